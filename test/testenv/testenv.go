@@ -1,0 +1,78 @@
+// Package testenv tells tests what the machine offers and helps them wait.
+//
+// A test that lacks something it needs skips and says why. Under CI=true it
+// fails instead, so that a green build cannot hide tests that never ran.
+//
+// The package runs with the privilege of the test that calls it.
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+)
+
+// Patience bounds a wait for something that ought to happen. It leaves room for
+// an emulated machine 15 times slower than a real one; only a failing test
+// spends it.
+const Patience = 60 * time.Second
+
+// CI reports whether a missing prerequisite is a failure.
+func CI() bool {
+	return os.Getenv("CI") == "true"
+}
+
+// Unavailable ends a test that this machine cannot run: as a skip with the
+// given reason, or under CI=true as a failure.
+func Unavailable(t testing.TB, format string, args ...any) {
+	t.Helper()
+	reason := fmt.Sprintf(format, args...)
+	if CI() {
+		t.Fatalf("%s (CI=true forbids skipping)", reason)
+	}
+	t.Skip(reason)
+}
+
+// RequireRoot ends the test unless it runs as root.
+func RequireRoot(t testing.TB) {
+	t.Helper()
+	if uid := os.Geteuid(); uid != 0 {
+		Unavailable(t, "needs root, but runs as uid %d", uid)
+	}
+}
+
+// RequireTool returns the path of the named program, and ends the test if it is
+// not installed.
+func RequireTool(t testing.TB, name string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		Unavailable(t, "needs the program %s: %v", name, err)
+	}
+	return path
+}
+
+// Eventually polls cond until it holds, and fails the test if that takes longer
+// than Patience. what completes the phrase "waiting for".
+func Eventually(t testing.TB, what string, cond func() bool) {
+	t.Helper()
+	if !poll(Patience, cond) {
+		t.Fatalf("gave up after %v waiting for %s", Patience, what)
+	}
+}
+
+// poll backs off, so that a quick condition is seen quickly and a slow one does
+// not lose processor time to its observer.
+func poll(limit time.Duration, cond func() bool) bool {
+	const longestPause = 50 * time.Millisecond
+	deadline := time.Now().Add(limit)
+	for pause := time.Millisecond; !cond(); pause = min(2*pause, longestPause) {
+		if time.Now().After(deadline) {
+			return false
+		}
+		time.Sleep(pause)
+	}
+	return true
+}
