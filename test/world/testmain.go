@@ -1,0 +1,87 @@
+package world
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"testing"
+
+	"github.com/cordon/cordon/test/testenv"
+)
+
+// entered is the outcome of Main's Enter. A process is in one world at most, and
+// this is written once, before any test starts.
+var entered struct {
+	world *World
+	err   error
+}
+
+// Setup prepares something that all the tests of a package share. The cleanup,
+// if not nil, runs after them.
+type Setup func(*World) (cleanup func(), err error)
+
+// Main is the body of a TestMain: it enters a world, calls the setups, runs the
+// tests and exits. Without the privilege to make a world it calls no setup and
+// runs the tests in place, where those that call Get skip.
+//
+// A test binary that runs itself in other roles must dispatch them before Main.
+func Main(m *testing.M, setups ...Setup) {
+	status, err := runTests(m, setups)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		status = 1
+	}
+	os.Exit(status)
+}
+
+func runTests(m *testing.M, setups []Setup) (int, error) {
+	entered.world, entered.err = Enter()
+	if errors.Is(entered.err, os.ErrPermission) {
+		return m.Run(), nil
+	}
+	if entered.err != nil {
+		return 0, entered.err
+	}
+	for _, setup := range setups {
+		cleanup, err := setup(entered.world)
+		if err != nil {
+			return 0, fmt.Errorf("set up the tests: %w", err)
+		}
+		if cleanup != nil {
+			defer cleanup()
+		}
+	}
+	return m.Run(), nil
+}
+
+// Get returns the world that Main entered. If there is none the test skips, or
+// under CI=true fails, so call it before sending any traffic.
+func Get(t testing.TB) *World {
+	t.Helper()
+	if entered.err != nil {
+		testenv.Unavailable(t, "%v", entered.err)
+	}
+	if entered.world == nil {
+		t.Fatal("world.Get needs a TestMain that calls world.Main")
+	}
+	return entered.world
+}
+
+// Rewrite replaces the content of a file, such as HostsFile or ResolvConf, in
+// place and until the test ends. Go's own resolver takes up to five seconds to
+// notice, in a process that has already looked a name up.
+func Rewrite(t testing.TB, path, content string) {
+	t.Helper()
+	previous, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := os.WriteFile(path, previous, 0o644); err != nil {
+			t.Error(err)
+		}
+	})
+	if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
+		t.Fatal(err)
+	}
+}
