@@ -93,8 +93,8 @@ func ordinaryCalls() calls {
 		unix.SYS_PTRACE, unix.SYS_PROCESS_VM_READV, unix.SYS_PROCESS_VM_WRITEV, unix.SYS_PROCESS_MADVISE,
 		unix.SYS_PROCESS_MRELEASE, unix.SYS_PIDFD_GETFD, unix.SYS_KCMP,
 
-		// Further confinement. A later filter cannot turn an errno from this one
-		// into success: ERRNO outranks USER_NOTIF, TRACE and ALLOW.
+		// Further confinement. A later filter cannot run a call that this one
+		// refuses: ERRNO outranks USER_NOTIF, TRACE and ALLOW.
 		unix.SYS_SECCOMP, unix.SYS_LANDLOCK_CREATE_RULESET, unix.SYS_LANDLOCK_ADD_RULE,
 		unix.SYS_LANDLOCK_RESTRICT_SELF,
 

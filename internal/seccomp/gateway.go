@@ -72,7 +72,7 @@ func gatewayCalls() calls {
 		unix.SYS_BRK, unix.SYS_MREMAP, unix.SYS_SET_ROBUST_LIST, unix.SYS_RSEQ, unix.SYS_CLOCK_NANOSLEEP,
 
 		// Relaying. Listeners arrive ready, so listen is absent and the gateway
-		// cannot accept TCP connections on the host.
+		// cannot open a TCP port of its own on the host.
 		unix.SYS_READ, unix.SYS_READV, unix.SYS_WRITE, unix.SYS_WRITEV, unix.SYS_CLOSE, unix.SYS_PIPE2,
 		unix.SYS_SPLICE, unix.SYS_ACCEPT4, unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_SHUTDOWN,
 		unix.SYS_GETSOCKNAME, unix.SYS_GETPEERNAME, unix.SYS_GETSOCKOPT, unix.SYS_SETSOCKOPT,

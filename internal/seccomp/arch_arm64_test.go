@@ -1,0 +1,3 @@
+package seccomp
+
+func archProbes() map[string]probe { return nil }
