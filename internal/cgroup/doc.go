@@ -1,0 +1,36 @@
+// Package cgroup limits, measures, freezes and kills the processes of
+// sandboxes. It runs in the supervisor, as root, and writes only within the
+// control group that the supervisor was started in.
+//
+// Two layouts are supported: cgroup v2 alone, and hybrid, where controllers
+// live in v1 hierarchies. Both use the v2 tree to know which processes belong
+// to whom, since only it can kill a group atomically and report it empty.
+//
+//	cordon.supervisor/    the supervisor itself, where v2 requires it to move
+//	cordon-<instance>/    mode 0700, which hides the files chowned below
+//	    <sandbox>/
+//	        init/         no limits; in the v2 tree only
+//	        gateway/      limits of its own; made on first use
+//	        work/         the sandbox's limits
+//	            cmd-<n>/  one per command; in the v2 tree and the memory hierarchy
+//
+// Processes are born in their groups (see [Placement]). Migrating one takes a
+// system-wide lock that costs milliseconds, and would let it run unlimited first.
+//
+// Limits are written with containerd/cgroups. Its managers are not used to
+// create, read or kill groups: they enable controllers in every ancestor,
+// report an unreadable counter as zero, and wait either not at all or forever.
+//
+// Every method is safe for concurrent use. A sandbox holds no descriptor and no
+// goroutine between calls.
+package cgroup
+
+import "errors"
+
+// ErrUnsupported is wrapped by every error that means this host cannot do what
+// was asked, as opposed to this attempt having failed.
+var ErrUnsupported = errors.New("unsupported on this host")
+
+// ErrKilled is wrapped by the error for placing a process in a sandbox after
+// Kill or Destroy was called.
+var ErrKilled = errors.New("the sandbox has been killed")

@@ -1,0 +1,107 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+)
+
+// sweepBatch is how many lingering leaves each Release tries again. More than
+// the one it can add, so the backlog drains; few, so Release takes constant time.
+const sweepBatch = 4
+
+// Leaf is the group of one command and all its descendants.
+type Leaf struct {
+	sandbox  *Sandbox
+	group    Group // Pids and CPU are not its own, and are set to Unified
+	released bool  // guarded by sandbox.mu
+}
+
+// NewLeaf creates the group for one command. The Placement works for the
+// sandbox's init, with no capability.
+func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.killed {
+		return nil, Placement{}, ErrKilled
+	}
+	s.lastLeaf++
+	group := s.work.Child("cmd-" + strconv.FormatUint(s.lastLeaf, 10))
+	group.Pids, group.CPU = group.Unified, group.Unified
+	if err := group.create(); err != nil {
+		return nil, Placement{}, err
+	}
+	if err := admit(group.Unified, s.initUID); err != nil {
+		return nil, Placement{}, errors.Join(err, group.remove())
+	}
+	v1 := s.work.V1()
+	if i := slices.Index(v1, s.work.Memory); i >= 0 {
+		v1[i] = group.Memory
+	}
+	p, err := openPlacement(group.Unified, v1)
+	if err != nil {
+		return nil, Placement{}, errors.Join(err, group.remove())
+	}
+	leaf := &Leaf{sandbox: s, group: group}
+	s.leaves[leaf] = struct{}{}
+	return leaf, p, nil
+}
+
+// Kill ends the command and all its descendants, and waits until none is left.
+// It also works after Release. A command that init has yet to start may be missed.
+func (l *Leaf) Kill(ctx context.Context) error {
+	if l.sandbox.isDestroyed() {
+		return nil
+	}
+	return kill(ctx, l.group.Unified)
+}
+
+// Release removes the leaf if it is empty. One that still holds background jobs
+// is removed by a later Release in the same sandbox, or by Destroy.
+func (l *Leaf) Release() {
+	s := l.sandbox
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l.released || s.destroyed {
+		return
+	}
+	l.released = true
+	for range min(sweepBatch, len(s.lingering)) {
+		oldest := s.lingering[0]
+		s.lingering = s.lingering[1:]
+		s.retire(oldest)
+	}
+	s.retire(l)
+}
+
+// retire removes a leaf or queues it for another try. Errors need no report:
+// Destroy meets any that persists.
+func (s *Sandbox) retire(l *Leaf) {
+	if !s.tryRemove(l) {
+		s.lingering = append(s.lingering, l)
+	}
+}
+
+func (s *Sandbox) tryRemove(l *Leaf) bool {
+	// The v2 directory may have gone in an earlier try, while init's forking
+	// thread still held the v1 one.
+	populated, err := readKey(l.group.Unified+"/cgroup.events", "populated")
+	if populated != 0 || err != nil && !gone(err) {
+		return false
+	}
+	var kills uint64
+	if s.localOOMKills {
+		if kills, err = l.group.oomKills(); err != nil && !gone(err) {
+			return false
+		}
+	}
+	for _, dir := range l.group.Dirs() {
+		if rmdir(dir) != nil {
+			return false
+		}
+	}
+	s.pastOOMKills += kills
+	delete(s.leaves, l)
+	return true
+}

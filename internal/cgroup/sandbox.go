@@ -1,0 +1,205 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+)
+
+// Sandbox is the groups of one sandbox.
+type Sandbox struct {
+	features
+	group   Group
+	work    Group
+	initUID int
+
+	freezer   chan struct{} // held by Freeze or Thaw; unlike a mutex, it can be given up on
+	gatewayMu sync.Mutex    // held while the gateway's group is replaced; taken before mu
+
+	// mu is held while groups are created, so that none appears after Kill, and
+	// never while waiting for a process.
+	mu           sync.Mutex
+	killed       bool
+	destroyed    bool
+	lastLeaf     uint64
+	leaves       map[*Leaf]struct{} // those whose memory group exists
+	lingering    []*Leaf            // released while in use, least recently tried first
+	pastOOMKills uint64             // of removed leaves, if localOOMKills
+}
+
+// NewSandbox creates the groups of a sandbox whose commands share limits, and
+// whose init has the effective uid initUID on the host. It leaves nothing if it
+// fails.
+func (r *Root) NewSandbox(id string, limits Limits, initUID int) (*Sandbox, error) {
+	if err := checkName("sandbox id", id); err != nil {
+		return nil, err
+	}
+	if err := r.check(limits); err != nil {
+		return nil, err
+	}
+	group := r.group.Child(id)
+	if err := group.create(); err != nil {
+		return nil, err
+	}
+	s := &Sandbox{
+		features: r.features,
+		group:    group,
+		work:     group.Child("work"),
+		initUID:  initUID,
+		freezer:  make(chan struct{}, 1),
+		leaves:   map[*Leaf]struct{}{},
+	}
+	if err := s.build(limits); err != nil {
+		return nil, errors.Join(err, group.remove())
+	}
+	return s, nil
+}
+
+func (s *Sandbox) build(limits Limits) error {
+	if err := s.group.enable(s.group.V2Controllers()...); err != nil {
+		return err
+	}
+	if err := admit(s.group.Unified, s.initUID); err != nil {
+		return err
+	}
+	if err := mkdir(s.initDir(), 0o755); err != nil {
+		return err
+	}
+	if err := s.work.create(); err != nil {
+		return err
+	}
+	if s.work.memoryOnV2() {
+		if err := s.work.enable("memory"); err != nil {
+			return err
+		}
+	}
+	return s.apply(s.work, limits)
+}
+
+func (s *Sandbox) initDir() string { return s.group.Unified + "/init" }
+
+// InitPlacement returns the place of the sandbox's init, outside the limits.
+//
+// Init must not get a cgroup namespace rooted there: where the v2 tree is
+// mounted with nsdelegate, as systemd does, it could not reach the leaves.
+func (s *Sandbox) InitPlacement() (Placement, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.killed {
+		return Placement{}, ErrKilled
+	}
+	return openPlacement(s.initDir(), nil)
+}
+
+// GatewayPlacement returns a new group for the sandbox's gateway. It first kills
+// what is left of an earlier gateway and removes that one's group, which after a
+// kill could take no new process.
+func (s *Sandbox) GatewayPlacement(limits Limits) (Placement, error) {
+	if err := s.check(limits); err != nil {
+		return Placement{}, err
+	}
+	s.gatewayMu.Lock()
+	defer s.gatewayMu.Unlock()
+	// The id of a destroyed sandbox may be another's by now.
+	if s.isDestroyed() {
+		return Placement{}, ErrKilled
+	}
+	gateway := s.group.Child("gateway")
+	ctx, cancel := context.WithTimeout(context.Background(), reapTimeout)
+	defer cancel()
+	if err := gateway.Destroy(ctx); err != nil {
+		return Placement{}, fmt.Errorf("remove the previous gateway: %w", err)
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.killed {
+		return Placement{}, ErrKilled
+	}
+	if err := gateway.create(); err != nil {
+		return Placement{}, err
+	}
+	if err := s.apply(gateway, limits); err != nil {
+		return Placement{}, errors.Join(err, gateway.remove())
+	}
+	p, err := openPlacement(gateway.Unified, gateway.V1())
+	if err != nil {
+		return Placement{}, errors.Join(err, gateway.remove())
+	}
+	return p, nil
+}
+
+// Limits reads the limits of the sandbox's commands back from the kernel. A
+// memory limit that swap could exceed without bound reads as none.
+func (s *Sandbox) Limits() (Limits, error) {
+	return s.limits(s.work)
+}
+
+// Freeze stops every command and waits until all have stopped. If ctx ends
+// first, they are resumed. Init and the gateway keep running, and a command
+// started meanwhile stops before its exec.
+func (s *Sandbox) Freeze(ctx context.Context) error {
+	return s.setFrozen(ctx, 1)
+}
+
+// Thaw resumes the commands.
+func (s *Sandbox) Thaw(ctx context.Context) error {
+	return s.setFrozen(ctx, 0)
+}
+
+func (s *Sandbox) setFrozen(ctx context.Context, frozen uint64) error {
+	select {
+	case s.freezer <- struct{}{}:
+		defer func() { <-s.freezer }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	file := s.work.Unified + "/cgroup.freeze"
+	if err := write(file, fmt.Sprint(frozen)); err != nil {
+		return err
+	}
+	err := await(ctx, s.work.Unified, "frozen", frozen)
+	if err != nil && frozen == 1 {
+		err = errors.Join(err, write(file, "0"))
+	}
+	return err
+}
+
+// Kill ends every process of the sandbox, init and the gateway too, and waits
+// until none is left. Usage can still be read, but nothing more can be placed.
+func (s *Sandbox) Kill(ctx context.Context) error {
+	if !s.markKilled() {
+		return nil
+	}
+	return kill(ctx, s.group.Unified)
+}
+
+// Destroy kills the sandbox and removes its groups. It can be repeated, after a
+// success or a failure.
+func (s *Sandbox) Destroy(ctx context.Context) error {
+	if !s.markKilled() {
+		return nil
+	}
+	if err := s.group.Destroy(ctx); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.destroyed, s.leaves, s.lingering = true, nil, nil
+	return nil
+}
+
+// markKilled refuses further placements, and reports whether the groups remain.
+func (s *Sandbox) markKilled() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.killed = true
+	return !s.destroyed
+}
+
+func (s *Sandbox) isDestroyed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.destroyed
+}
