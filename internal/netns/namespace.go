@@ -1,0 +1,171 @@
+// Package netns builds a sandbox's two network namespaces, and the sockets
+// that the gateway serves in them.
+//
+//	sandbox                       outer (no uplink)
+//	lo, eth0, default route ═veth═ every address is local
+//
+// It runs as root, with CAP_SYS_ADMIN and CAP_NET_ADMIN, and never acts in the
+// process's own namespace. Nothing here needs an undo: the kernel removes
+// links, routes and addresses along with the last reference to a namespace.
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/osthread"
+)
+
+// kernelTimeout bounds each wait for the kernel. It is generous because the
+// destruction of thousands of namespaces stalls all others for seconds.
+const kernelTimeout = 30 * time.Second
+
+// A Namespace is a network namespace other than the process's own. It holds
+// one descriptor, and is safe for concurrent use.
+type Namespace struct {
+	file *os.File
+}
+
+// New creates an empty namespace.
+func New() (*Namespace, error) {
+	return create(func() error { return nil })
+}
+
+// create makes a namespace and runs prepare inside it, on the same thread.
+func create(prepare func() error) (*Namespace, error) {
+	var file *os.File
+	err := osthread.Do(func() (err error) {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return os.NewSyscallError("unshare", err)
+		}
+		if err := prepare(); err != nil {
+			return err
+		}
+		file, err = os.Open("/proc/thread-self/ns/net")
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("create network namespace: %w", err)
+	}
+	return &Namespace{file: file}, nil
+}
+
+// FromFile wraps an open network namespace, such as /proc/PID/ns/net. It
+// refuses the process's own. On success the Namespace owns the file.
+func FromFile(file *os.File) (*Namespace, error) {
+	n := &Namespace{file: file}
+	err := n.control(func(fd int) error {
+		if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+			return fmt.Errorf("%s is not a network namespace", file.Name())
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	given, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	own, err := os.Stat("/proc/self/ns/net")
+	if err != nil {
+		return nil, err
+	}
+	if os.SameFile(given, own) {
+		return nil, errors.New("refusing to configure the host's network namespace")
+	}
+	return n, nil
+}
+
+// File returns the namespace's descriptor, which is valid until Close.
+func (n *Namespace) File() *os.File { return n.file }
+
+// Close drops this reference to the namespace. Its processes and sockets keep
+// it alive.
+func (n *Namespace) Close() error { return n.file.Close() }
+
+// Do runs fn on a thread inside the namespace. Goroutines that fn starts are
+// not inside it; sockets that fn opens stay there for life.
+func (n *Namespace) Do(fn func() error) error {
+	return osthread.Do(func() error {
+		err := n.control(func(fd int) error {
+			return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET))
+		})
+		if err != nil {
+			return fmt.Errorf("enter network namespace: %w", err)
+		}
+		return fn()
+	})
+}
+
+// Cookie returns the number that SO_NETNS_COOKIE gives for the namespace's
+// sockets. Unlike an inode number, it is not reused until the next boot.
+func (n *Namespace) Cookie() (uint64, error) {
+	var cookie uint64
+	err := n.Do(func() error {
+		fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return os.NewSyscallError("socket", err)
+		}
+		defer unix.Close(fd)
+		cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+		return os.NewSyscallError("getsockopt SO_NETNS_COOKIE", err)
+	})
+	return cookie, err
+}
+
+// control lends fn the descriptor, so that a concurrent Close cannot make its
+// number mean another sandbox's namespace.
+func (n *Namespace) control(fn func(fd int) error) error {
+	raw, err := n.file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var fnErr error
+	if err := raw.Control(func(fd uintptr) { fnErr = fn(int(fd)) }); err != nil {
+		return err
+	}
+	return fnErr
+}
+
+// configure runs fn inside the namespace with a routing socket.
+func (n *Namespace) configure(fn func(*netlink.Handle) error) error {
+	return n.Do(func() error { return withHandle(fn) })
+}
+
+// withHandle lends fn a routing socket in the calling thread's namespace. The
+// library falls back to that namespace when a handle cannot serve a request,
+// so handles are used only on threads that have left the host's.
+func withHandle(fn func(*netlink.Handle) error) error {
+	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return fmt.Errorf("open routing socket: %w", err)
+	}
+	defer h.Close()
+	if err := h.SetSocketTimeout(kernelTimeout); err != nil {
+		return fmt.Errorf("set routing socket's timeout: %w", err)
+	}
+	return fn(h)
+}
+
+// await polls for work that the kernel finishes on a queue of its own, as a
+// rule before the first look.
+func await(what string, done func() (bool, error)) error {
+	deadline := time.Now().Add(kernelTimeout)
+	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
+		switch ok, err := done(); {
+		case err != nil:
+			return fmt.Errorf("wait for %s: %w", what, err)
+		case ok:
+			return nil
+		case time.Now().After(deadline):
+			return fmt.Errorf("wait for %s: %w", what, os.ErrDeadlineExceeded)
+		}
+		time.Sleep(pause)
+	}
+}
