@@ -1,0 +1,95 @@
+package nft
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/osthread"
+)
+
+const (
+	// elementsPerMessage keeps a list within the 16-bit length of a netlink
+	// attribute. The library lets a longer one wrap, and the kernel then
+	// stores a part of it and reports success.
+	elementsPerMessage = 512
+
+	// socketBuffer must hold a whole transaction, which is one datagram. It
+	// is a limit, not an allocation.
+	socketBuffer = 32 << 20
+
+	// The library waits for one answer to each message, and the kernel sends
+	// fewer when it rejects a batch as a whole.
+	baseTimeout    = 30 * time.Second
+	elementTimeout = 10 * time.Millisecond
+)
+
+// A conn is a lasting connection to nftables in one namespace. Closing a
+// connection after a deletion waits for an RCU grace period, so one for each
+// operation would be some forty times slower.
+type conn struct {
+	*nftables.Conn
+	socket *netlink.Conn
+}
+
+func dial(ns *os.File) (*conn, error) {
+	c := &conn{}
+	err := inNamespace(ns, func() (err error) {
+		c.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(s *netlink.Conn) error {
+			c.socket = s
+			return nil
+		}))
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("connect to nftables: %w", err)
+	}
+	err = errors.Join(
+		c.socket.SetWriteBuffer(socketBuffer),
+		c.socket.SetReadBuffer(socketBuffer),
+		c.socket.SetOption(netlink.CapAcknowledge, true),
+	)
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("configure nftables socket: %w", err), c.CloseLasting())
+	}
+	return c, nil
+}
+
+// inNamespace runs fn on a disposable thread inside ns. The libraries' own way
+// in would borrow any thread, the main one included.
+func inNamespace(ns *os.File, fn func() error) error {
+	raw, err := ns.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return osthread.Do(func() error {
+		var setnsErr error
+		if err := raw.Control(func(fd uintptr) { setnsErr = unix.Setns(int(fd), unix.CLONE_NEWNET) }); err != nil {
+			return err
+		}
+		if setnsErr != nil {
+			return os.NewSyscallError("setns", setnsErr)
+		}
+		return fn()
+	})
+}
+
+func (c *conn) allowTimeFor(elements int) error {
+	return c.socket.SetDeadline(time.Now().Add(baseTimeout + time.Duration(elements)*elementTimeout))
+}
+
+// inMessages queues elements with queue, as many at a time as a message holds.
+func inMessages(queue func(*nftables.Set, []nftables.SetElement) error, set *nftables.Set, elements []nftables.SetElement) error {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		if err := queue(set, chunk); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,189 @@
+package nft
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+)
+
+// A Count is an amount of traffic. Bytes include IP and transport headers, and
+// a packet is up to 64 KiB, whatever it is cut into on its way upstream.
+type Count struct{ Packets, Bytes uint64 }
+
+// A Counter is the traffic with one address, as the sandbox sees it.
+type Counter struct {
+	Addr   netip.Addr
+	Tx, Rx Count
+}
+
+// A Refusal is the traffic that was refused on its way to one destination.
+type Refusal struct {
+	Destination
+	Count
+}
+
+// Counters reads the allowed traffic of each address that has had any, in order
+// of address. Removing an element does not change them.
+func (t *Table) Counters() ([]Counter, error) {
+	return t.readLedger(func(f *family) ledger { return f.passed })
+}
+
+// Held reads the traffic of connections while they were held, which is neither
+// in Counters nor in Refused. If a connection is then allowed, the gateway
+// relays what it sent meanwhile, so a host's total is the sum of both counters.
+func (t *Table) Held() ([]Counter, error) {
+	if t.config.Hold == 0 {
+		return nil, nil
+	}
+	return t.readLedger(func(f *family) ledger { return f.held })
+}
+
+func (t *Table) readLedger(which func(*family) ledger) ([]Counter, error) {
+	var counters []Counter
+	err := t.do(0, func(c *conn) error {
+		for _, f := range t.families() {
+			// An address enters tx first, so in this order none is in rx alone.
+			rx, err := c.counts(which(f).rx)
+			if err != nil {
+				return err
+			}
+			tx, err := c.counts(which(f).tx)
+			if err != nil {
+				return err
+			}
+			for key := range tx {
+				addr, ok := netip.AddrFromSlice([]byte(key))
+				if !ok {
+					return fmt.Errorf("the kernel returned an address of %d bytes", len(key))
+				}
+				counters = append(counters, Counter{Addr: addr, Tx: tx[key], Rx: rx[key]})
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read counters: %w", err)
+	}
+	slices.SortFunc(counters, func(a, b Counter) int { return a.Addr.Compare(b.Addr) })
+	return counters, nil
+}
+
+// counts reads a set's counters by key. The kernel resumes a long listing by
+// position, so a hash table that grows meanwhile repeats some elements and skips
+// others. A repeat is the sign to read again, and add what was skipped.
+func (c *conn) counts(set *nftables.Set) (map[string]Count, error) {
+	const maxReads = 4
+	counts := make(map[string]Count)
+	for range maxReads {
+		elements, err := c.GetSetElements(set)
+		if err != nil {
+			return nil, err
+		}
+		read := make(map[string]Count, len(elements))
+		for _, e := range elements {
+			if e.Counter == nil {
+				return nil, fmt.Errorf("an element of %s has no counter", set.Name)
+			}
+			read[string(e.Key)] = Count{Packets: e.Counter.Packets, Bytes: e.Counter.Bytes}
+		}
+		maps.Copy(counts, read)
+		if len(read) == len(elements) {
+			break
+		}
+	}
+	return counts, nil
+}
+
+func (t *Table) refusedTotal() *nftables.CounterObj {
+	return &nftables.CounterObj{Table: t.table, Name: refusedTotalName}
+}
+
+// Refused reads the total of all that was ever refused, with one small request.
+func (t *Table) Refused() (total Count, err error) {
+	err = t.do(0, func(c *conn) error {
+		total, err = t.refused(c)
+		return err
+	})
+	if err != nil {
+		return Count{}, fmt.Errorf("read refused total: %w", err)
+	}
+	return total, nil
+}
+
+func (t *Table) refused(c *conn) (Count, error) {
+	obj, err := c.GetObject(t.refusedTotal())
+	if err != nil {
+		return Count{}, err
+	}
+	counter, ok := obj.(*nftables.CounterObj)
+	if !ok {
+		return Count{}, errors.New("the kernel returned no counter")
+	}
+	return Count{Packets: counter.Packets, Bytes: counter.Bytes}, nil
+}
+
+// DrainRefusals returns what was refused since the last call, in order of
+// destination, and makes room for more. If there is nothing, it costs what
+// Refused does. Refusals that found the record full, or came while room was
+// being made, are in the total alone, as are pings.
+func (t *Table) DrainRefusals() ([]Refusal, error) {
+	var refusals []Refusal
+	err := t.do(0, func(c *conn) error {
+		total, err := t.refused(c)
+		if err != nil || total == t.drained {
+			return err
+		}
+		reported := make(map[Destination]Count)
+		for _, f := range t.families() {
+			fresh, err := t.drain(c, f.refused, reported)
+			if err != nil {
+				return err
+			}
+			refusals = append(refusals, fresh...)
+		}
+		if err := c.Flush(); err != nil {
+			return err
+		}
+		t.reported, t.drained = reported, total
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read refusals: %w", err)
+	}
+	slices.SortFunc(refusals, func(a, b Refusal) int {
+		return cmp.Or(a.Addr.Compare(b.Addr), cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Port, b.Port))
+	})
+	return refusals, nil
+}
+
+// drain returns what is new in one set. Deleting an element loses whatever it
+// counted after it was read, so until the set is half full its elements stay,
+// and are noted in reported instead.
+func (t *Table) drain(c *conn, set *nftables.Set, reported map[Destination]Count) ([]Refusal, error) {
+	counts, err := c.counts(set)
+	if err != nil {
+		return nil, err
+	}
+	var fresh []Refusal
+	var doomed []nftables.SetElement
+	for key, now := range counts {
+		d, err := parseDestination([]byte(key))
+		if err != nil {
+			return nil, err
+		}
+		if old := t.reported[d]; now.Packets > old.Packets {
+			fresh = append(fresh, Refusal{d, Count{now.Packets - old.Packets, now.Bytes - old.Bytes}})
+		}
+		if len(counts) > MaxRefusals/2 {
+			doomed = append(doomed, nftables.SetElement{Key: []byte(key)})
+		} else {
+			reported[d] = now
+		}
+	}
+	return fresh, inMessages(c.SetDeleteElements, set, doomed)
+}

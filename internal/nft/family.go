@@ -1,0 +1,116 @@
+package nft
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/policy"
+)
+
+// An ipVersion is what the rules need to know about IPv4 or IPv6.
+type ipVersion struct {
+	number              uint32
+	nfproto             byte
+	addrType            nftables.SetDatatype
+	source, destination uint32 // offsets in the IP header
+	icmp, echoRequest   byte
+}
+
+func ipv4() ipVersion {
+	return ipVersion{
+		number: 4, nfproto: unix.NFPROTO_IPV4, addrType: nftables.TypeIPAddr,
+		source: 12, destination: 16, icmp: unix.IPPROTO_ICMP, echoRequest: 8,
+	}
+}
+
+func ipv6() ipVersion {
+	return ipVersion{
+		number: 6, nfproto: unix.NFPROTO_IPV6, addrType: nftables.TypeIP6Addr,
+		source: 8, destination: 24, icmp: unix.IPPROTO_ICMPV6, echoRequest: 128,
+	}
+}
+
+// A family is the sets of one IP version.
+type family struct {
+	ipVersion
+	allowed *nftables.Set // ranges of address . protocol . port
+	refused *nftables.Set // address . protocol . port, with counters
+	passed  ledger
+
+	// These exist only with Config.Hold.
+	waiting *nftables.Set // address . port . the sandbox's port
+	held    ledger
+}
+
+// A ledger is a counter for each address and direction. It is apart from the
+// allowed set because an element's counter is deleted with the element.
+type ledger struct{ tx, rx *nftables.Set }
+
+func newFamily(table *nftables.Table, v ipVersion, config Config) *family {
+	// The library's own numbering of sets is a data race.
+	id := 100 * v.number
+	set := func(name string, s nftables.Set) *nftables.Set {
+		id++
+		s.Table, s.ID, s.Name = table, id, fmt.Sprint(name, v.number)
+		return &s
+	}
+	// A ledger's sets are neither sized nor marked dynamic: the kernel would
+	// allocate all their buckets now, and sweep them every second. Packets can
+	// fill them all the same, and a rule bounds them.
+	newLedger := func(name string) ledger {
+		return ledger{
+			tx: set(name+"_tx", nftables.Set{KeyType: v.addrType, Counter: true}),
+			rx: set(name+"_rx", nftables.Set{KeyType: v.addrType, Counter: true}),
+		}
+	}
+	destination := nftables.MustConcatSetType(v.addrType, nftables.TypeInetProto, nftables.TypeInetService)
+	f := &family{
+		ipVersion: v,
+		allowed:   set("allowed", nftables.Set{KeyType: destination, Concatenation: true, Interval: true, HasTimeout: true}),
+		refused:   set("refused", nftables.Set{KeyType: destination, Counter: true, Dynamic: true, Size: MaxRefusals}),
+		passed:    newLedger("passed"),
+	}
+	if config.Hold > 0 {
+		flow := nftables.MustConcatSetType(v.addrType, nftables.TypeInetService, nftables.TypeInetService)
+		f.waiting = set("waiting", nftables.Set{
+			KeyType: flow, Dynamic: true, Size: MaxHeld, HasTimeout: true, Timeout: max(config.Hold, minTimeout),
+		})
+		f.held = newLedger("held")
+	}
+	return f
+}
+
+func (f *family) sets() []*nftables.Set {
+	sets := []*nftables.Set{f.allowed, f.refused, f.passed.tx, f.passed.rx}
+	if f.waiting != nil {
+		sets = append(sets, f.waiting, f.held.tx, f.held.rx)
+	}
+	return sets
+}
+
+func (f *family) has(addr netip.Addr) bool { return addr.BitLen() == 8*int(f.addrType.Bytes) }
+
+// A Destination is where a packet was going.
+type Destination struct {
+	Addr     netip.Addr
+	Protocol policy.Protocol // an IP protocol number, not always TCP or UDP
+	Port     uint16
+}
+
+// key encodes d for a set, in which each field is padded to four bytes.
+func (d Destination) key() []byte {
+	return append(d.Addr.AsSlice(), byte(d.Protocol), 0, 0, 0, byte(d.Port>>8), byte(d.Port), 0, 0)
+}
+
+func parseDestination(key []byte) (Destination, error) {
+	n := max(len(key)-8, 0)
+	addr, ok := netip.AddrFromSlice(key[:n])
+	if !ok {
+		return Destination{}, fmt.Errorf("the kernel returned a key of %d bytes", len(key))
+	}
+	return Destination{addr, policy.Protocol(key[n]), binary.BigEndian.Uint16(key[n+4:])}, nil
+}
