@@ -1,0 +1,107 @@
+package client
+
+import (
+	"context"
+	"io"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+)
+
+// Attachment joins a detached command, running or ended. It comes from
+// [Sandbox.Attach], and runs once. Whatever happens to it, the command goes on.
+type Attachment struct {
+	// Stdin, if not nil, is sent to the command, and its end is the end of
+	// the command's input. Wait does not wait for a Read in progress.
+	Stdin io.Reader
+	// Stdout and Stderr receive the output, one Write at a time; nil discards
+	// it. A failed Write ends the attachment.
+	Stdout, Stderr io.Writer
+	// StdoutOffset and StderrOffset are the first bytes wanted. Once Wait has
+	// returned, they are where another attachment would carry on.
+	StdoutOffset, StderrOffset uint64
+	// Dropped, if not nil, is called between Writes where n bytes of stream,
+	// "stdout" or "stderr", had left the replay buffer.
+	Dropped func(stream string, n uint64)
+
+	// Info is the command's record. Start sets it.
+	Info *cordonv1.CommandInfo
+	// Result says how the command ended. Wait sets it.
+	Result *cordonv1.Result
+
+	ctx     context.Context
+	sandbox *Sandbox
+	id      string
+	session *session
+}
+
+// Attach prepares to join the detached command with the given id. The
+// attachment ends with the command or with ctx.
+func (s *Sandbox) Attach(ctx context.Context, id string) *Attachment {
+	return &Attachment{ctx: ctx, sandbox: s, id: id}
+}
+
+// Start joins the command. After a successful Start, Wait must be called.
+func (a *Attachment) Start() error {
+	if a.session != nil {
+		return errStarted
+	}
+	session := newSession(a.ctx, a.sandbox)
+	stream, err := a.sandbox.client.rpc.Attach(session.ctx)
+	if err != nil {
+		return session.abort(err)
+	}
+	session.recv = func() (response, error) { return stream.Recv() }
+	session.send = func(input *cordonv1.Input) error {
+		return stream.Send(&cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Input{Input: input}})
+	}
+	start := &cordonv1.AttachStart{Sandbox: a.sandbox.ref, CommandId: a.id, StdoutOffset: a.StdoutOffset, StderrOffset: a.StderrOffset}
+	if err := session.begin(stream.Send(&cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Start{Start: start}})); err != nil {
+		return err
+	}
+
+	a.session, a.Info = session, session.info
+	if a.Stdin != nil {
+		go session.feed(a.Stdin)
+	}
+	go session.receive(a.sink("stdout", a.Stdout, &a.StdoutOffset), a.sink("stderr", a.Stderr, &a.StderrOffset))
+	return nil
+}
+
+func (a *Attachment) sink(stream string, w io.Writer, offset *uint64) func(*cordonv1.Output) error {
+	return func(output *cordonv1.Output) error {
+		if output.GetDropped() > 0 && a.Dropped != nil {
+			a.Dropped(stream, output.GetDropped())
+		}
+		n, err := write(w, output.GetData())
+		*offset = output.GetOffset() + uint64(n)
+		return err
+	}
+}
+
+// Wait waits until the command has ended and its output has been written. Its
+// errors are those of [Cmd.Wait].
+func (a *Attachment) Wait() error {
+	if a.session == nil {
+		return errNotStarted
+	}
+	var err error
+	a.Result, err = a.session.wait()
+	return waitError(a.Result, err)
+}
+
+// Run joins the command and waits for it.
+func (a *Attachment) Run() error {
+	if err := a.Start(); err != nil {
+		return err
+	}
+	return a.Wait()
+}
+
+// Resize changes the size of the command's terminal. After Start has returned,
+// it may be called from any goroutine.
+func (a *Attachment) Resize(size *cordonv1.TerminalSize) error {
+	if a.session == nil {
+		return errNotStarted
+	}
+	return a.session.resize(size)
+}
