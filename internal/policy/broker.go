@@ -28,10 +28,29 @@ func parseBroker(address string) (broker, error) {
 	if err == nil && (strings.ContainsAny(address, "/*") || rule.ports.len() != 1) {
 		err = errors.New("a broker is one socket or one TCP port; write unix:PATH or HOST:PORT")
 	}
+	if err == nil && rule.Kind() == KindAddress && blockOf(rule.Prefix()).access == noGrant {
+		err = errors.New("the address is not that of one host; write localhost:PORT for a broker on this one")
+	}
 	if err != nil {
 		return broker{}, entryError("address", address, err)
 	}
 	return broker{rule: rule}, nil
+}
+
+// asRules returns the allow rules that would reach as much as a TCP broker does.
+func (b broker) asRules() []Rule {
+	if b.rule.Kind() != KindAddress {
+		return []Rule{b.rule}
+	}
+	var out []Rule
+	for _, addr := range forms(b.rule.Prefix().Addr()) {
+		r := b.rule
+		if r.hosts = addrHosts(addr); addr.IsLoopback() {
+			r.hosts = hosts{kind: KindLoopback}
+		}
+		out = append(out, r)
+	}
+	return out
 }
 
 // CheckBroker reports, with an [*Error], why a sandbox may not have the broker
@@ -45,13 +64,18 @@ func (op Operator) CheckBroker(address string) error {
 	if err != nil {
 		return invalid(FieldBroker, -1, "%v", err)
 	}
-	if b.socket == "" && newList(denying, op.Deny).covers(b.rule.hosts, b.rule.portSet(allowing)) {
+	deny := newList(denying, op.Deny)
+	denied := func(r Rule) bool { return deny.covers(r.hosts, r.portSet(allowing)) }
+	if b.socket == "" && (denied(b.rule) || slices.ContainsFunc(b.asRules(), denied)) {
 		return forbidden(FieldBroker, -1, "%s is on the operator's deny list; use another broker", quote(address))
 	}
-	if why := op.Ceiling.brokerExcess(b); why != "" {
-		return forbidden(FieldBroker, -1, "%s is %s; use another, or ask the operator to list it as a broker", quote(address), why)
+	var why string
+	for _, c := range op.Ceiling.operands() {
+		if why = c.brokerExcess(b); why == "" {
+			return nil
+		}
 	}
-	return nil
+	return forbidden(FieldBroker, -1, "%s is %s; use another, or ask the operator to list it as a broker", quote(address), why)
 }
 
 func (c Ceiling) brokerExcess(b broker) string {
@@ -60,7 +84,7 @@ func (c Ceiling) brokerExcess(b broker) string {
 			return ""
 		}
 	}
-	if !c.takesUnlistedBrokers() {
+	if c.Brokers.Bounded {
 		return "not among the brokers that the operator permits"
 	}
 	if b.socket != "" {
@@ -74,7 +98,13 @@ func (c Ceiling) brokerExcess(b broker) string {
 	if b.rule.Kind() == KindName && !c.Rules.Bounded && (c.Private.Bounded || c.LoopbackPorts.Bounded) {
 		return "a name, which could lead outside the private ranges and loopback ports that the operator permits"
 	}
-	return c.bounds().excess(b.rule)
+	bounds := c.bounds()
+	for _, r := range b.asRules() {
+		if why := bounds.excess(r); why != "" {
+			return why
+		}
+	}
+	return ""
 }
 
 // GuardBroker judges the address that a broker's HOST:PORT resolved to. Brokers

@@ -19,8 +19,11 @@ func Only[T comparable](items ...T) Limit[T] { return Limit[T]{Bounded: true, It
 func (l Limit[T]) clone() Limit[T] { return Limit[T]{l.Bounded, slices.Clone(l.Items)} }
 
 func (l Limit[T]) union(other Limit[T]) Limit[T] {
-	if !l.Bounded || !other.Bounded {
-		return Limit[T]{}
+	if !l.Bounded {
+		return l
+	}
+	if !other.Bounded {
+		return other
 	}
 	seen := map[T]bool{}
 	return Only(slices.DeleteFunc(slices.Concat(l.Items, other.Items), func(item T) bool {
@@ -59,29 +62,33 @@ type Ceiling struct {
 	// permit as an allow rule.
 	Brokers Limit[string]
 
-	// alsoUnlisted records that Brokers was unset in one operand of a Union.
-	alsoUnlisted bool
+	// parts holds the operands of a Union. What an unset field permits depends
+	// on its neighbours, so the merged fields alone could permit less than a part.
+	parts []Ceiling
 }
 
-// Union returns the ceiling of a caller to whom both c and other apply. It is
-// taken field by field, so a request may draw on both at once.
+// Union returns the ceiling of a caller to whom both c and other apply. It
+// permits whatever either does, and a request may draw on both at once. The
+// result's fields are for reading: narrowing them does not narrow the ceiling.
 func (c Ceiling) Union(other Ceiling) Ceiling {
 	// Unset fields take their meaning from Rules, which the union may widen, so
 	// they are spelt out first.
-	u := Ceiling{
+	return Ceiling{
 		Rules:         c.Rules.union(other.Rules),
 		Modes:         c.modes().union(other.modes()),
 		Private:       c.Private.union(other.Private),
 		LoopbackPorts: c.loopbackPorts().union(other.loopbackPorts()),
+		Brokers:       c.Brokers.union(other.Brokers),
+		parts:         slices.Concat(c.operands(), other.operands()),
 	}
-	if c.Brokers.Bounded || other.Brokers.Bounded {
-		u.Brokers = Only(c.Brokers.Items...).union(Only(other.Brokers.Items...))
-		u.alsoUnlisted = c.takesUnlistedBrokers() || other.takesUnlistedBrokers()
-	}
-	return u
 }
 
-func (c Ceiling) takesUnlistedBrokers() bool { return !c.Brokers.Bounded || c.alsoUnlisted }
+func (c Ceiling) operands() []Ceiling {
+	if len(c.parts) == 0 {
+		return []Ceiling{c}
+	}
+	return c.parts
+}
 
 func (c Ceiling) modes() Limit[Mode] {
 	if !c.Modes.Bounded && c.Rules.Bounded {
@@ -109,6 +116,11 @@ func (c Ceiling) loopbackPorts() Limit[PortRange] {
 }
 
 func (c Ceiling) validate() error {
+	for _, part := range c.parts {
+		if err := part.validate(); err != nil {
+			return err
+		}
+	}
 	for _, err := range []error{
 		validateLimit("rules", c.Rules, func(r Rule) error { return checkRule(r, allowing) }),
 		validateLimit("private ranges", c.Private, checkPrefix),
@@ -176,8 +188,13 @@ func (c Ceiling) check(req Request) error {
 		return forbidden(FieldMode, -1, "the operator does not permit you the mode %s; use another, or ask the operator to raise your ceiling", req.Mode)
 	}
 	b := c.bounds()
+	var parts []*bounds
+	for _, part := range c.parts {
+		parts = append(parts, part.bounds())
+	}
 	for i, r := range req.Allow {
-		if why := b.excess(r); why != "" {
+		why := b.excess(r)
+		if why != "" && !slices.ContainsFunc(parts, func(part *bounds) bool { return part.excess(r) == "" }) {
 			return forbidden(FieldAllow, i, "%q is %s"+askOperator, r, why)
 		}
 	}
@@ -213,7 +230,7 @@ func (b *bounds) excess(r Rule) string {
 		}
 		return ""
 	}
-	// No single holder has more than an IPv4 /8 or an IPv6 /16.
+	// Anything wider than an IPv4 /8 or an IPv6 /16 is no one organisation's.
 	wide := r.Prefix().Bits() < 8 || r.Prefix().Addr().Is6() && r.Prefix().Bits() < 16
 	if wide && !b.Rules.Bounded && !b.permitsMode(Public) {
 		return "as wide as the mode public, which the operator does not permit"

@@ -18,6 +18,10 @@ const (
 	// MaxSpans bounds the spans of the literal rules, before the stand-in range
 	// is cut out of them.
 	MaxSpans = 65536
+
+	// maxSpanWork bounds the port ranges that are read to build the spans, which
+	// can be many even when the spans are few.
+	maxSpanWork = 4 * MaxSpans
 )
 
 // Field names a part of a spec.
@@ -160,21 +164,44 @@ func (p *Policy) checkConflicts() error {
 // checkSize counts only the request's own port ranges, so that the operator's
 // lists cannot use up the allowance.
 func (p *Policy) checkSize() error {
-	for _, own := range []struct {
-		field Field
-		*list
-	}{{FieldAllow, p.allow}, {FieldDeny, p.deny}} {
-		for i, r := range own.rules {
-			ranges := 0
-			count := func(n *node) bool {
-				ranges += len(n.ports)
-				return true
-			}
-			p.allow.visit(r.hosts, 0, count)
-			p.deny.visit(r.hosts, 0, count)
-			if ranges > MaxHostRanges {
-				return invalid(own.field, i, "%d separate port ranges bear on %q; join them into at most %d", ranges, r.Host(), MaxHostRanges)
-			}
+	seen := map[hosts]bool{}
+	work := 0
+	check := func(field Field, index int, h hosts) error {
+		if seen[h] {
+			return nil
+		}
+		seen[h] = true
+		ranges := 0
+		count := func(n *node) bool {
+			ranges += len(n.ports)
+			return true
+		}
+		p.allow.visit(h, 0, count)
+		p.deny.visit(h, 0, count)
+		if ranges > MaxHostRanges {
+			return invalid(field, index, "%d separate port ranges bear on %q; join them into at most %d", ranges, h, MaxHostRanges)
+		}
+		if h.kind == KindAddress {
+			work += ranges
+		}
+		if work > maxSpanWork {
+			return invalid(field, -1, "too many addresses lie inside prefixes with many port ranges; use fewer of either")
+		}
+		return nil
+	}
+	for i, r := range p.allow.rules {
+		if err := check(FieldAllow, i, r.hosts); err != nil {
+			return err
+		}
+	}
+	for i, r := range p.deny.rules {
+		if err := check(FieldDeny, i, r.hosts); err != nil {
+			return err
+		}
+	}
+	for i, prefix := range p.allowPrivate {
+		if err := check(FieldAllowPrivate, i, hosts{kind: KindAddress, prefix: prefix}); err != nil {
+			return err
 		}
 	}
 	if n := len(p.LoopbackPorts()); n > MaxLoopbackPorts {
