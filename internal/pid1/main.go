@@ -1,0 +1,175 @@
+package pid1
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/reexec"
+	"github.com/cordon/cordon/internal/rootfs"
+)
+
+func init() { reexec.Main(role, run) }
+
+// server is init once it has given up root.
+type server struct {
+	conn    *ipc.Conn
+	spawner spawner
+
+	// mu is held from a fork until its child is listed, and while reaping and
+	// signalling, so that a pid always stands for the right command.
+	mu    sync.Mutex
+	exits map[int]chan<- unix.WaitStatus
+	pids  map[uint64]int
+}
+
+// run is init's whole life. When it returns, the kernel kills the sandbox.
+func run(conn *ipc.Conn) error {
+	if os.Getpid() != 1 {
+		return errors.New("not started by a supervisor")
+	}
+	s := &server{conn: conn, exits: map[int]chan<- unix.WaitStatus{}, pids: map[uint64]int{}}
+	if err := s.setUp(); err != nil {
+		reply := setupReply{Error: clip(err.Error())}
+		if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
+			reply = setupReply{Error: clip(target.Problem), Field: target.Field}
+		}
+		return conn.Send(reply)
+	}
+	if err := conn.Send(setupReply{}); err != nil {
+		return err
+	}
+
+	children := make(chan os.Signal, 1)
+	signal.Notify(children, unix.SIGCHLD)
+	go func() {
+		for range children {
+			s.reap()
+		}
+	}()
+	for {
+		var req request
+		files, err := conn.Recv(&req)
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		switch {
+		case req.Start != nil:
+			// On this thread, whose capability sets Drop emptied.
+			s.start(req.ID, req.Start, files)
+		case req.Discard:
+			for _, f := range files {
+				go discard(f)
+			}
+		default:
+			s.signal(req.ID, unix.Signal(req.Signal))
+		}
+	}
+}
+
+func (s *server) setUp() error {
+	var setup Setup
+	files, err := s.conn.Recv(&setup)
+	if err != nil {
+		return err
+	}
+	defer ipc.CloseAll(files)
+	if err := harden.AllowOOMKill(); err != nil {
+		return err
+	}
+	if err := rootfs.Build(setup.Root, files); err != nil {
+		return err
+	}
+	if setup.Broker {
+		if err := listen(files[len(files)-1], setup.Identity); err != nil {
+			return fmt.Errorf("listen on %s: %w", BrokerSocket, err)
+		}
+	}
+	unix.Umask(0o022)
+	if s.spawner, err = newSpawner(setup.Identity.UID, setup.CommandFilter); err != nil {
+		return err
+	}
+	// For ps, which would show "exe". Failing costs nothing else.
+	_ = os.WriteFile("/proc/self/comm", []byte(role), 0)
+	return harden.Drop(setup.Identity, setup.Filter)
+}
+
+func listen(socket *os.File, owner harden.Identity) error {
+	fd := int(socket.Fd())
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: BrokerSocket}); err != nil {
+		return err
+	}
+	return errors.Join(os.Chmod(BrokerSocket, 0o600), os.Chown(BrokerSocket, owner.UID, owner.GID), unix.Listen(fd, unix.SOMAXCONN))
+}
+
+func (s *server) start(id uint64, program *Program, files []*os.File) {
+	defer ipc.CloseAll(files)
+	exit := make(chan unix.WaitStatus, 1)
+
+	s.mu.Lock()
+	child, failure := s.spawner.spawn(program, files)
+	if failure == nil {
+		s.exits[child.pid], s.pids[id] = exit, child.pid
+	}
+	s.mu.Unlock()
+
+	// The child may be stopped before its exec, so nothing here waits for it.
+	// A send fails only if the supervisor is gone, which ends run too.
+	go func() {
+		if failure == nil {
+			failure = child.awaitExec()
+		}
+		if failure != nil {
+			_ = s.conn.Send(report{ID: id, Failed: failure})
+		} else {
+			_ = s.conn.Send(report{ID: id, PID: int32(child.pid)})
+			_ = s.conn.Send(report{ID: id, Status: new(uint16(<-exit))})
+		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.pids, id)
+	}()
+}
+
+func (s *server) reap() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for {
+		var status unix.WaitStatus
+		pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
+		if err != nil || pid == 0 {
+			return
+		}
+		// A child that asked to be traced by its parent reports stops too.
+		if exit, ok := s.exits[pid]; ok && (status.Exited() || status.Signaled()) {
+			exit <- status
+			delete(s.exits, pid)
+		}
+	}
+}
+
+func (s *server) signal(id uint64, sig unix.Signal) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if pid := s.pids[id]; s.exits[pid] != nil {
+		// It fails only if the group is already gone.
+		_ = unix.Kill(-pid, sig)
+	}
+}
+
+// discard keeps a background job from blocking, or dying of SIGPIPE, on the
+// output of a command that has ended.
+func discard(f *os.File) {
+	defer f.Close()
+	_, _ = io.Copy(io.Discard, f)
+}

@@ -1,0 +1,99 @@
+// Package pid1 is a sandbox's init, and the supervisor's handle on it. Init
+// starts as root, builds the root filesystem, gives up every privilege, and
+// from then on starts commands and reaps orphans.
+//
+// Its effective uid is the workload's, so that it can start commands without a
+// capability. Its real and saved uid are reserved, so that the workload can
+// neither signal it, trace it nor change its limits.
+//
+// Beyond the standard library and x/sys, the package imports only packages
+// that are as small, which lets init take over before the rest of the binary
+// is initialised.
+package pid1
+
+import (
+	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/rootfs"
+)
+
+const role = "cordon-init"
+
+// BrokerSocket is where init binds the broker's listener.
+const BrokerSocket = rootfs.RunDir + "/broker.sock"
+
+// Setup is init's first message.
+type Setup struct {
+	Root     rootfs.Plan
+	Identity harden.Identity
+	// Filter is init's seccomp program, which commands inherit.
+	Filter []byte
+	// CommandFilter is stacked on it in each command.
+	CommandFilter []byte
+	// Broker says that the last descriptor is a Unix socket for init to listen
+	// on. The others are the trees of Root's grants.
+	Broker bool
+}
+
+// setupReply is init's answer to Setup. It is empty on success.
+type setupReply struct {
+	Error string `json:",omitempty"`
+	// Field is set if a mount target is at fault.
+	Field string `json:",omitempty"`
+}
+
+// Program is what a command runs.
+type Program struct {
+	Argv [][]byte
+	Env  []string
+	Dir  string
+	// Terminal makes stdin the command's controlling terminal.
+	Terminal bool
+}
+
+// request is any later message to init. It does one of three things.
+type request struct {
+	ID uint64
+	// Start comes with stdin, stdout, stderr, a cgroup v2 directory, and any
+	// cgroup v1 tasks files.
+	Start *Program `json:",omitempty"`
+	// Signal goes to the command's process group.
+	Signal int `json:",omitempty"`
+	// Discard comes with descriptors to read to their end.
+	Discard bool `json:",omitempty"`
+}
+
+// Exit codes of a command that could not start, as shells and runtimes use them.
+const (
+	CodeFailed        = 125
+	CodeNotExecutable = 126
+	CodeNotFound      = 127
+)
+
+// StartError says why a command could not start.
+type StartError struct {
+	Code    int
+	Message string
+}
+
+func (e *StartError) Error() string { return e.Message }
+
+// report is init's news of a command: Failed alone, or PID and later Status.
+type report struct {
+	ID     uint64
+	Failed *StartError `json:",omitempty"`
+	PID    int32       `json:",omitempty"`
+	Status *uint16     `json:",omitempty"`
+}
+
+// maxText keeps a report within maxReportBytes however JSON escapes it.
+const (
+	maxText        = 2048
+	maxReportBytes = 8 * maxText
+)
+
+func clip(text string) string {
+	if len(text) <= maxText {
+		return text
+	}
+	return text[:maxText/2-2] + "..." + text[len(text)-maxText/2+1:]
+}

@@ -1,0 +1,200 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// attacher makes a plan's mounts. Their targets may lie in trees that an
+// earlier workload wrote, so it follows no link there and creates nothing there.
+type attacher struct {
+	account Account
+	// private is the device of the sandbox's own tmpfs.
+	private uint64
+}
+
+func attachAll(plan Plan, trees []*os.File) error {
+	var root unix.Stat_t
+	if err := unix.Stat("/", &root); err != nil {
+		return err
+	}
+	a := attacher{account: plan.Account, private: root.Dev}
+	gids := make([]int, len(plan.Account.Groups))
+	for i, g := range plan.Account.Groups {
+		gids[i] = g.GID
+	}
+	if err := unix.Setgroups(gids); err != nil {
+		return fmt.Errorf("setgroups: %w", err)
+	}
+	for _, m := range plan.Mounts {
+		var err error
+		switch m.Kind {
+		case Grant:
+			if len(trees) == 0 {
+				return errors.New("fewer trees than grants")
+			}
+			err, trees = a.grant(m, trees[0]), trees[1:]
+		case Private:
+			err = a.privateDir(m)
+		case Mask:
+			err = a.mask(m)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", m.Target, err)
+		}
+	}
+	return nil
+}
+
+func (a attacher) grant(m Mount, tree *os.File) error {
+	var source unix.Stat_t
+	if err := unix.Fstat(int(tree.Fd()), &source); err != nil {
+		return err
+	}
+	target, stat, err := a.walk(m, m.Target, isDir(source))
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	switch {
+	case isDir(source) && !isDir(stat):
+		return m.problem("%s is a file, but the source is a directory", m.Target)
+	case !isDir(source) && isDir(stat):
+		return m.problem("%s is a directory, but the source is a file", m.Target)
+	}
+	return moveOnto(tree, target)
+}
+
+func (a attacher) privateDir(m Mount) error {
+	target, stat, err := a.walk(m, m.Target, true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	if stat.Dev != a.private || !isDir(stat) {
+		return m.problem("%s is taken by a part of the host; choose another place", m.Target)
+	}
+	if !m.Writable {
+		return nil
+	}
+	return a.giveToWorkload(target, "")
+}
+
+func (a attacher) mask(m Mount) error {
+	parent, _, err := a.walk(m, path.Dir(m.Target), true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(parent)
+	target, stat, err := a.lookup(parent, path.Base(m.Target), unix.O_NOFOLLOW)
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	if err != nil {
+		return m.problem("%s: %v", m.Target, err)
+	}
+	defer unix.Close(target)
+
+	empty := RunDir + "/empty-file"
+	if isDir(stat) {
+		empty = RunDir + "/empty-dir"
+	}
+	if err := create(unix.AT_FDCWD, empty, isDir(stat)); err != nil && !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	tree, err := cloneTree(unix.AT_FDCWD, empty, restrictions(false))
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	return moveOnto(tree, target)
+}
+
+// walk opens target, creating whatever is missing of it in the private tmpfs.
+func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
+	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	walked := ""
+	for name := range strings.SplitSeq(strings.TrimPrefix(target, "/"), "/") {
+		walked += "/" + name
+		parent, parentStat := fd, stat
+		fd, stat, err = a.descend(parent, parentStat, name, wantDir || walked != target)
+		_ = unix.Close(parent)
+		switch {
+		case errors.Is(err, unix.ENOENT):
+			return -1, stat, m.problem("%s does not exist, and would have to be made on the host; create it first", walked)
+		case err != nil:
+			return -1, stat, m.problem("%s: %v", walked, err)
+		case stat.Mode&unix.S_IFMT == unix.S_IFLNK:
+			_ = unix.Close(fd)
+			return -1, stat, m.problem("%s is a symbolic link; name the place that it leads to", walked)
+		}
+	}
+	return fd, stat, nil
+}
+
+func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir bool) (int, unix.Stat_t, error) {
+	if dirStat.Dev != a.private {
+		return a.lookup(dir, name, unix.O_NOFOLLOW)
+	}
+	// The only links in the private tmpfs are those that Build made.
+	err := create(dir, name, wantDir)
+	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) {
+		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
+		err = a.giveToWorkload(dir, name)
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return -1, dirStat, err
+	}
+	return a.lookup(dir, name, 0)
+}
+
+// lookup opens name with the workload's rights. With root's, a target would
+// tell the caller what exists in directories that it cannot search.
+func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
+	// These calls cannot report failure, and need only the capabilities that
+	// giving up root will need next.
+	_ = unix.Setfsgid(a.account.Groups[0].GID)
+	_ = unix.Setfsuid(a.account.UID)
+	defer func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }()
+
+	var stat unix.Stat_t
+	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	if err := unix.Fstat(fd, &stat); err != nil {
+		_ = unix.Close(fd)
+		return -1, stat, err
+	}
+	return fd, stat, nil
+}
+
+func (a attacher) giveToWorkload(dir int, name string) error {
+	return unix.Fchownat(dir, name, a.account.UID, a.account.Groups[0].GID, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
+}
+
+func create(dir int, name string, directory bool) error {
+	if directory {
+		return unix.Mkdirat(dir, name, 0o755)
+	}
+	return unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0)
+}
+
+func moveOnto(tree *os.File, target int) error {
+	const flags = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", target, "", flags))
+}
+
+func isDir(stat unix.Stat_t) bool { return stat.Mode&unix.S_IFMT == unix.S_IFDIR }
+
+func (m Mount) problem(format string, args ...any) error {
+	return &TargetError{Field: m.Field, Problem: fmt.Sprintf(format, args...)}
+}

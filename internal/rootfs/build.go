@@ -1,0 +1,169 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// stage is where the new root is assembled: a directory that every host has,
+// and that nothing is taken from.
+const stage = "/proc"
+
+// systemDirs are shown read-only where the host has them.
+func systemDirs() []string {
+	return []string{
+		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store", "/gnu/store",
+		// Runtimes size their thread pools from this.
+		"/sys/devices/system/cpu",
+	}
+}
+
+func devices() []string {
+	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
+}
+
+// Build replaces the root of the calling process, which must be alone in new
+// mount, pid and UTS namespaces, and locked to its thread. Each Grant in the
+// plan takes one of trees.
+func Build(plan Plan, trees []*os.File) error {
+	defer unix.Umask(unix.Umask(0))
+	for _, step := range []struct {
+		name string
+		do   func() error
+	}{
+		// First, or every later mount would propagate to the host.
+		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
+		{"mount the root", func() error { return mountRoot(plan) }},
+		{"mount the system directories", mountSystem},
+		{"mount /etc", func() error { return mountEtc(plan) }},
+		{"mount /dev", mountDev},
+		{"mount /proc", mountProc},
+		{"enter the root", pivot},
+		// After the pivot, so that no target can resolve to the host.
+		{"attach mounts", func() error { return attachAll(plan, trees) }},
+		{"set the host name", func() error { return unix.Sethostname([]byte(plan.Hostname)) }},
+	} {
+		if err := step.do(); err != nil {
+			return fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	return nil
+}
+
+func mountRoot(plan Plan) error {
+	options := fmt.Sprintf("mode=755,size=%d", plan.PrivateBytes)
+	if err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return err
+	}
+	const shared = 0o777 | fs.ModeSticky
+	home := plan.Account.Home()
+	for _, dir := range []struct {
+		path string
+		mode fs.FileMode
+	}{
+		{"/dev", 0o755}, {"/dev/pts", 0o755}, {"/dev/shm", shared},
+		{"/etc", 0o755}, {"/proc", 0o555}, {"/tmp", shared},
+		{"/var", 0o755}, {"/var/tmp", shared},
+		{"/run", shared}, {RunDir, 0o755},
+		{"/home", 0o755}, {home, 0o700},
+	} {
+		if err := os.Mkdir(stage+dir.path, dir.mode); err != nil {
+			return err
+		}
+	}
+	for link, target := range map[string]string{
+		"/var/run":    "/run",
+		"/dev/ptmx":   "pts/ptmx",
+		"/dev/fd":     "/proc/self/fd",
+		"/dev/stdin":  "/proc/self/fd/0",
+		"/dev/stdout": "/proc/self/fd/1",
+		"/dev/stderr": "/proc/self/fd/2",
+	} {
+		if err := os.Symlink(target, stage+link); err != nil {
+			return err
+		}
+	}
+	return os.Chown(stage+home, plan.Account.UID, plan.Account.Groups[0].GID)
+}
+
+func mountSystem() error {
+	for _, dir := range systemDirs() {
+		if err := mountSystemDir(dir); err != nil {
+			return fmt.Errorf("%s: %w", dir, err)
+		}
+	}
+	return nil
+}
+
+func mountSystemDir(dir string) error {
+	target, err := os.Readlink(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	isLink := err == nil
+	if err := os.MkdirAll(stage+filepath.Dir(dir), 0o755); err != nil {
+		return err
+	}
+	if isLink {
+		return os.Symlink(target, stage+dir)
+	}
+	if err := os.Mkdir(stage+dir, 0o755); err != nil {
+		return err
+	}
+	return bind(dir, stage+dir, restrictions(false))
+}
+
+func mountDev() error {
+	for _, device := range devices() {
+		if err := unix.Mknod(stage+device, unix.S_IFREG, 0); err != nil {
+			return fmt.Errorf("%s: %w", device, err)
+		}
+		// Bound, since a supervisor in a container may not make device nodes.
+		if err := unix.Mount(device, stage+device, "", unix.MS_BIND, ""); err != nil {
+			return fmt.Errorf("%s: %w", device, err)
+		}
+	}
+	// Terminals come from one pool for the whole machine, hence the maximum.
+	return unix.Mount("devpts", stage+"/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,max=256")
+}
+
+func mountProc() error {
+	if err := unix.Mount("proc", stage+"/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	// It would list the keys that the same uid holds on the host. The other
+	// files that runtimes mask are closed to an unprivileged user already.
+	if err := unix.Mount(os.DevNull, stage+"/proc/keys", "", unix.MS_BIND, ""); !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return nil
+}
+
+// pivot stacks the old root on the new one and detaches it, which needs no
+// directory to park it in.
+func pivot() error {
+	if err := unix.Chdir(stage); err != nil {
+		return err
+	}
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return fmt.Errorf("pivot_root (the supervisor cannot run in a chroot or an initramfs): %w", err)
+	}
+	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
+		return err
+	}
+	return unix.Chdir("/")
+}
+
+func bind(source, target string, attributes uint64) error {
+	tree, err := cloneTree(unix.AT_FDCWD, source, attributes)
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	return unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
+}

@@ -1,0 +1,111 @@
+// Package rootfs builds a sandbox's root filesystem. The supervisor turns the
+// caller's open paths into detached mounts with Tree; init, still root and
+// before any workload exists, calls Build in its new mount namespace. It
+// imports only the standard library and x/sys.
+//
+// The root is one private tmpfs. Its top belongs to root, so the workload can
+// write only in /tmp, /var/tmp, /dev/shm, /run, its home and writable grants.
+package rootfs
+
+import (
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// RunDir belongs to root inside the sandbox and holds what Cordon puts there.
+const RunDir = "/run/cordon"
+
+// Plan describes a root filesystem.
+type Plan struct {
+	Account  Account
+	Hostname string
+	// Resolver is the address of the DNS server.
+	Resolver string
+	// PrivateBytes bounds all private files together.
+	PrivateBytes uint64
+	// Mounts are made in order, so a parent must come before what lies in it.
+	Mounts []Mount
+}
+
+// Account is the workload's user.
+type Account struct {
+	Name   string
+	UID    int
+	Groups []Group // the primary group first
+}
+
+// Group is one of the workload's groups.
+type Group struct {
+	Name string
+	GID  int
+}
+
+// Home returns the account's private home directory.
+func (a Account) Home() string { return "/home/" + a.Name }
+
+// Kind says what a Mount puts at its target.
+type Kind int
+
+const (
+	// Grant attaches the next of the trees given to Build.
+	Grant Kind = iota
+	// Private makes an empty directory of the workload's own.
+	Private
+	// Mask hides what is at the target, if anything, under an empty read-only
+	// file or directory.
+	Mask
+)
+
+// Mount is one addition to the standard root.
+type Mount struct {
+	Kind   Kind
+	Target string
+	// Writable records how a Grant's tree was made.
+	Writable bool
+	// Field names the part of the request that asked for it.
+	Field string
+}
+
+// TargetError is a Mount whose target the caller chose badly.
+type TargetError struct {
+	Field   string
+	Problem string
+}
+
+func (e *TargetError) Error() string { return e.Field + ": " + e.Problem }
+
+// Tree returns a detached copy of source and the mounts beneath it. Leaving
+// those out would uncover files that they hide from the caller.
+func Tree(source *os.File, writable bool) (*os.File, error) {
+	return cloneTree(int(source.Fd()), "", restrictions(writable))
+}
+
+// MapIDs makes a tree's files appear under the owners that userns maps them to.
+func MapIDs(tree, userns *os.File) error {
+	attr := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(userns.Fd())}
+	return os.NewSyscallError("mount_setattr", unix.MountSetattr(int(tree.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr))
+}
+
+func restrictions(writable bool) uint64 {
+	if writable {
+		return unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
+	}
+	return unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_RDONLY
+}
+
+func cloneTree(dir int, path string, attributes uint64) (*os.File, error) {
+	const recursive = unix.AT_EMPTY_PATH | unix.AT_RECURSIVE
+	fd, err := unix.OpenTree(dir, path, recursive|unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("open_tree: %w", err)
+	}
+	// A copy starts as a peer of its original: what the sandbox mounted on it
+	// would appear on the host, and the host's later mounts inside, writable.
+	if err := unix.MountSetattr(fd, "", recursive, &unix.MountAttr{Attr_set: attributes, Propagation: unix.MS_PRIVATE}); err != nil {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("mount_setattr: %w", err)
+	}
+	return os.NewFile(uintptr(fd), "tree"), nil
+}
