@@ -31,6 +31,6 @@ import "errors"
 // was asked, as opposed to this attempt having failed.
 var ErrUnsupported = errors.New("unsupported on this host")
 
-// ErrKilled is wrapped by the error for placing a process in a sandbox after
-// Kill or Destroy was called.
+// ErrKilled is the error for placing a process in a sandbox after Kill or
+// Destroy was called, and for freezing or thawing a destroyed one.
 var ErrKilled = errors.New("the sandbox has been killed")

@@ -93,8 +93,8 @@ func (s *Sandbox) InitPlacement() (Placement, error) {
 }
 
 // GatewayPlacement returns a new group for the sandbox's gateway. It first kills
-// what is left of an earlier gateway and removes that one's group, which after a
-// kill could take no new process.
+// what is left of an earlier gateway and removes that one's group, since on some
+// kernels a group that was once killed kills whatever is cloned into it.
 func (s *Sandbox) GatewayPlacement(limits Limits) (Placement, error) {
 	if err := s.check(limits); err != nil {
 		return Placement{}, err
@@ -154,6 +154,9 @@ func (s *Sandbox) setFrozen(ctx context.Context, frozen uint64) error {
 		defer func() { <-s.freezer }()
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+	if s.isDestroyed() {
+		return ErrKilled
 	}
 	file := s.work.Unified + "/cgroup.freeze"
 	if err := write(file, fmt.Sprint(frozen)); err != nil {

@@ -197,6 +197,9 @@ func TestKillEndsEverythingAndAdmitsNothingMore(t *testing.T) {
 	check(t, s.Destroy(patient(t)))
 	_, successor := command(t, h.sandbox(t, "a", cgroup.Limits{}), "read go; echo alive")
 	check(t, errors.Join(leaf.Kill(patient(t)), s.Kill(patient(t)), s.Destroy(patient(t))))
+	if err := s.Freeze(patient(t)); !errors.Is(err, cgroup.ErrKilled) {
+		t.Fatalf("Freeze after Destroy: %v", err)
+	}
 	leaf.Release()
 	check(t, successor.in.Close())
 	successor.expect(t, "alive")

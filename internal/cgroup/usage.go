@@ -10,7 +10,8 @@ import (
 type Usage struct {
 	UserCPU, SystemCPU time.Duration
 	// PeakMemoryBytes and MemoryBytes count resident memory, with the page
-	// cache and kernel memory charged to the group.
+	// cache and kernel memory charged to the group. The peak can pass the limit,
+	// which the kernel waives for a process that it has begun to kill.
 	PeakMemoryBytes, MemoryBytes uint64
 	// Pids is the present number of processes and threads.
 	Pids uint64

@@ -44,16 +44,16 @@ func await(ctx context.Context, dir, key string, want uint64) error {
 	}
 }
 
-// rekillInterval is how long kill waits before it signals again. Before Linux
-// 6.14, a child being forked at the moment of cgroup.kill could be missed.
+// rekillInterval is how long kill waits before it signals again. Older kernels
+// can miss a child that is being forked at the moment of cgroup.kill.
 const rekillInterval = 100 * time.Millisecond
 
 // kill ends every process in the v2 group dir and beneath it, frozen or not,
 // and waits until none is left. The signal is sent even if ctx is already done.
 //
-// The group must take no new process afterwards: kernels that count kills per
-// group compare the count of the parent's group with that of the target of
-// CLONE_INTO_CGROUP, and kill the child if the two differ.
+// The group must take no new process afterwards: some kernels compare the kill
+// count of the parent's group with that of the target of CLONE_INTO_CGROUP, and
+// kill the child if the two differ.
 func kill(ctx context.Context, dir string) error {
 	for {
 		err := write(dir+"/cgroup.kill", "1")
