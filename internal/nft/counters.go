@@ -30,7 +30,7 @@ type Refusal struct {
 // Counters reads the allowed traffic of each address that has had any, in order
 // of address. Removing an element does not change them.
 func (t *Table) Counters() ([]Counter, error) {
-	return t.readLedger(func(f *family) ledger { return f.passed })
+	return t.readLedger(func(f family) ledger { return f.passed })
 }
 
 // Held reads the traffic of connections while they were held, which is neither
@@ -40,13 +40,13 @@ func (t *Table) Held() ([]Counter, error) {
 	if t.config.Hold == 0 {
 		return nil, nil
 	}
-	return t.readLedger(func(f *family) ledger { return f.held })
+	return t.readLedger(func(f family) ledger { return f.held })
 }
 
-func (t *Table) readLedger(which func(*family) ledger) ([]Counter, error) {
+func (t *Table) readLedger(which func(family) ledger) ([]Counter, error) {
 	var counters []Counter
-	err := t.do(0, func(c *conn) error {
-		for _, f := range t.families() {
+	err := t.do(func(c *conn) error {
+		for _, f := range t.families {
 			// An address enters tx first, so in this order none is in rx alone.
 			rx, err := c.counts(which(f).rx)
 			if err != nil {
@@ -105,7 +105,7 @@ func (t *Table) refusedTotal() *nftables.CounterObj {
 
 // Refused reads the total of all that was ever refused, with one small request.
 func (t *Table) Refused() (total Count, err error) {
-	err = t.do(0, func(c *conn) error {
+	err = t.do(func(c *conn) error {
 		total, err = t.refused(c)
 		return err
 	})
@@ -133,13 +133,13 @@ func (t *Table) refused(c *conn) (Count, error) {
 // being made, are in the total alone, as are pings.
 func (t *Table) DrainRefusals() ([]Refusal, error) {
 	var refusals []Refusal
-	err := t.do(0, func(c *conn) error {
+	err := t.do(func(c *conn) error {
 		total, err := t.refused(c)
 		if err != nil || total == t.drained {
 			return err
 		}
 		reported := make(map[Destination]Count)
-		for _, f := range t.families() {
+		for _, f := range t.families {
 			fresh, err := t.drain(c, f.refused, reported)
 			if err != nil {
 				return err

@@ -73,6 +73,7 @@ func TestWhenCountersAreFullNewAddressesAreRefused(t *testing.T) {
 		b.wantOpen("udp", standIn(i, 123))
 	}
 	b.wantRefused("udp", standIn(most, 123))
+	ok(t, b.EnableIPv6()) // replacing the rules must not make room
 	b.wantRefused("udp", standIn(most, 123))
 	b.exchange(standIn(0, 123), 1, 1)
 	if n := len(get(b.Counters())(t)); n != most {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/policy"
@@ -48,9 +49,14 @@ type family struct {
 
 // A ledger is a counter for each address and direction. It is apart from the
 // allowed set because an element's counter is deleted with the element.
-type ledger struct{ tx, rx *nftables.Set }
+type ledger struct {
+	tx, rx *nftables.Set
+	// room is a bucket with a token for each address. It has the slowest
+	// refill at which the kernel's arithmetic holds for every size.
+	room *nftables.NamedObj
+}
 
-func newFamily(table *nftables.Table, v ipVersion, config Config) *family {
+func newFamily(table *nftables.Table, v ipVersion, config Config) family {
 	// The library's own numbering of sets is a data race.
 	id := 100 * v.number
 	set := func(name string, s nftables.Set) *nftables.Set {
@@ -60,18 +66,21 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) *family {
 	}
 	// A ledger's sets are neither sized nor marked dynamic: the kernel would
 	// allocate all their buckets now, and sweep them every second. Packets can
-	// fill them all the same, and a rule bounds them.
+	// fill them all the same, and room bounds them.
 	newLedger := func(name string) ledger {
 		return ledger{
 			tx: set(name+"_tx", nftables.Set{KeyType: v.addrType, Counter: true}),
 			rx: set(name+"_rx", nftables.Set{KeyType: v.addrType, Counter: true}),
+			room: &nftables.NamedObj{
+				Table: table, Name: fmt.Sprint(name, "_room", v.number), Type: nftables.ObjTypeLimit,
+				Obj: &expr.Limit{Rate: 1, Unit: expr.LimitTimeDay, Burst: uint32(config.MaxAddresses), Over: true},
+			},
 		}
 	}
-	destination := nftables.MustConcatSetType(v.addrType, nftables.TypeInetProto, nftables.TypeInetService)
-	f := &family{
+	f := family{
 		ipVersion: v,
-		allowed:   set("allowed", nftables.Set{KeyType: destination, Concatenation: true, Interval: true, HasTimeout: true}),
-		refused:   set("refused", nftables.Set{KeyType: destination, Counter: true, Dynamic: true, Size: MaxRefusals}),
+		allowed:   newAllowedSet(table, v, 0),
+		refused:   set("refused", nftables.Set{KeyType: v.destinationType(), Counter: true, Dynamic: true, Size: MaxRefusals}),
 		passed:    newLedger("passed"),
 	}
 	if config.Hold > 0 {
@@ -84,12 +93,31 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) *family {
 	return f
 }
 
-func (f *family) sets() []*nftables.Set {
+func newAllowedSet(table *nftables.Table, v ipVersion, generation int) *nftables.Set {
+	return &nftables.Set{
+		Table: table, ID: v.number, Name: fmt.Sprintf("allowed%d_%d", v.number, generation),
+		KeyType: v.destinationType(), Concatenation: true, Interval: true, HasTimeout: true,
+	}
+}
+
+func (v ipVersion) destinationType() nftables.SetDatatype {
+	return nftables.MustConcatSetType(v.addrType, nftables.TypeInetProto, nftables.TypeInetService)
+}
+
+// addTo queues the creation of the family's sets and objects.
+func (f *family) addTo(c *conn) error {
 	sets := []*nftables.Set{f.allowed, f.refused, f.passed.tx, f.passed.rx}
+	c.AddObj(f.passed.room)
 	if f.waiting != nil {
 		sets = append(sets, f.waiting, f.held.tx, f.held.rx)
+		c.AddObj(f.held.room)
 	}
-	return sets
+	for _, set := range sets {
+		if err := c.AddSet(set, nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (f *family) has(addr netip.Addr) bool { return addr.BitLen() == 8*int(f.addrType.Bytes) }

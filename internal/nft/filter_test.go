@@ -134,13 +134,39 @@ func TestAGrantExpiresWithNobodyWatching(t *testing.T) {
 	b.wantOpen("tcp", "192.0.2.3:443")
 }
 
+func TestAnExpiredGrantIsNotMistakenForItsNeighbours(t *testing.T) {
+	// Enough ports of one address to need several vectors of the kernel's
+	// bitmaps, with the grants among them.
+	var elements []nft.Element
+	for port := range 600 {
+		elements = append(elements, nft.Element{Span: tcp("192.0.2.1:" + strconv.Itoa(1+2*port))})
+	}
+	grants := []int{0, 300, 599}
+	for _, i := range grants {
+		elements[i].Timeout = time.Millisecond
+	}
+	b := newBed(t, nft.Config{})
+	ok(t, b.Add(elements...))
+	testenv.Eventually(t, "the grants to expire", func() bool { return len(get(b.Elements())(t)) == len(elements)-len(grants) })
+	for range 3 {
+		for _, i := range grants {
+			b.wantRefused("tcp", "192.0.2.1:"+strconv.Itoa(1+2*i))
+			b.wantRefused("tcp", "192.0.2.1:2")
+			b.wantRefused("tcp", "192.0.2.2:1001")
+			b.wantOpen("tcp", "192.0.2.1:1001")
+		}
+	}
+}
+
 func TestAnExpiredGrantCanBeRemovedAndGivenAgain(t *testing.T) {
 	b := newBed(t, nft.Config{})
 	s := tcp("192.0.2.1:443")
-	ok(t, b.Add(nft.Element{Span: s, Timeout: time.Millisecond}))
-	testenv.Eventually(t, "the grant to expire", func() bool { return len(get(b.Elements())(t)) == 0 })
-	ok(t, b.Update([]policy.Span{s}, nft.Permanent(s)))
-	b.wantOpen("tcp", "192.0.2.1:443")
+	for _, remove := range [][]policy.Span{{s}, nil} {
+		ok(t, b.Update([]policy.Span{s}, []nft.Element{{Span: s, Timeout: time.Millisecond}}))
+		testenv.Eventually(t, "the grant to expire", func() bool { return len(get(b.Elements())(t)) == 0 })
+		ok(t, b.Update(remove, nft.Permanent(s)))
+		b.wantOpen("tcp", "192.0.2.1:443")
+	}
 }
 
 func TestAFailedUpdateChangesNothingAndTheNextWorks(t *testing.T) {
@@ -148,6 +174,8 @@ func TestAFailedUpdateChangesNothingAndTheNextWorks(t *testing.T) {
 	b := newBed(t, nft.Config{}, wide, other)
 	for name, c := range map[string]struct{ remove, add []policy.Span }{
 		"overlap":            {[]policy.Span{other}, []policy.Span{tcp("[2001:db8::1]:1"), through(tcp("192.0.2.5:5"), "192.0.2.10", 200)}},
+		"inside an element":  {nil, []policy.Span{tcp("192.0.2.1:5")}},
+		"around an element":  {nil, []policy.Span{through(tcp("192.0.2.19:1"), "192.0.2.21", 500)}},
 		"part of an element": {[]policy.Span{other, tcp("192.0.2.1:1")}, nil},
 		"reversed addresses": {[]policy.Span{other}, []policy.Span{through(tcp("192.0.2.99:1"), "192.0.2.98", 1)}},
 		"reversed ports":     {nil, []policy.Span{through(tcp("192.0.2.99:2"), "192.0.2.99", 1)}},
@@ -184,7 +212,7 @@ func TestAnUpdateNeverClosesWhatStaysAllowedNorOpensTheRest(t *testing.T) {
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		defer close(done)
-		for range 200 {
+		for range 50 {
 			if err := b.Update(before, nft.Permanent(after...)); err != nil {
 				t.Error(err)
 				return

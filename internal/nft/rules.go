@@ -87,7 +87,7 @@ func (f *family) rules(config Config) []rule {
 	tx, rx := f.outbound(), f.inbound()
 	rules := []rule{
 		f.rule(chainPrerouting, tx.address, notIn(f.passed.tx), tx.destination, in(f.allowed),
-			after(config.MaxAddresses), goTo(chainRefuse)),
+			noRoomIn(f.passed), goTo(chainRefuse)),
 		// Should the count fail, so does the rule: nothing passes uncounted.
 		f.rule(chainPrerouting, tx.destination, in(f.allowed), f.divert(config.Port),
 			tx.address, add(f.passed.tx), accept()),
@@ -127,7 +127,7 @@ func (f *family) holdRules(config Config) (before, behind []rule) {
 			rx.address, add(f.held.rx), accept()),
 	}
 	behind = []rule{
-		f.rule(chainPrerouting, syn, literal, tx.address, notIn(f.held.tx), after(config.MaxAddresses), goTo(chainRefuse)),
+		f.rule(chainPrerouting, syn, literal, tx.address, notIn(f.held.tx), noRoomIn(f.held), goTo(chainRefuse)),
 		f.rule(chainPrerouting, syn, literal, tx.destination, notIn(f.allowed), tx.flow, add(f.waiting)),
 		f.rule(chainPrerouting, tcp, tx.flow, in(f.waiting), f.divert(config.Port),
 			tx.address, add(f.held.tx), accept()),

@@ -118,10 +118,9 @@ func countIn(counter string) step {
 	return step{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: counter}}
 }
 
-// after matches once n packets have reached it. It is a token bucket, with the
-// slowest refill at which the kernel's arithmetic holds for every n.
-func after(n int) step {
-	return step{&expr.Limit{Type: expr.LimitTypePkts, Rate: 1, Unit: expr.LimitTimeDay, Burst: uint32(n), Over: true}}
+// noRoomIn takes a place in a ledger, and matches if there was none.
+func noRoomIn(l ledger) step {
+	return step{&expr.Objref{Type: unix.NFT_OBJECT_LIMIT, Name: l.room.Name}}
 }
 
 func ringDoorbell() step {

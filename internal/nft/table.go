@@ -79,7 +79,12 @@ type Table struct {
 	mu       sync.Mutex
 	conn     *conn // nil after an error, until the next operation
 	closed   bool
-	v4, v6   *family // v6 is nil until it is needed
+	families []family // IPv4, then IPv6 once it is needed
+
+	stored     []entry // what the allowed sets hold, in order
+	unsure     bool    // an update failed, perhaps after the kernel had applied it
+	generation int     // of the newest allowed sets
+
 	reported map[Destination]Count
 	drained  Count // the refused total when the record was last read
 }
@@ -88,24 +93,32 @@ type Table struct {
 // with the given elements allowed. The caller keeps ns open until Close.
 func Create(ns *os.File, config Config, allow []Element) (*Table, error) {
 	config.MaxAddresses = cmp.Or(config.MaxAddresses, DefaultMaxAddresses)
-	if err := errors.Join(config.validate(), validate(allow), refuseOwnNamespace(ns)); err != nil {
+	p, err := newPlan(nil, nil, allow, time.Now())
+	if err := errors.Join(err, config.validate(), refuseOwnNamespace(ns)); err != nil {
 		return nil, fmt.Errorf("create firewall: %w", err)
 	}
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon"}
-	t := &Table{ns: ns, config: config, table: table, v4: newFamily(table, ipv4(), config)}
-	err := t.do(len(allow), func(c *conn) error {
+	t := &Table{ns: ns, config: config, table: table, stored: p.result}
+	t.families = []family{newFamily(table, ipv4(), config)}
+	if hasIPv6(p.added) {
+		t.families = append(t.families, newFamily(table, ipv6(), config))
+	}
+	err = t.do(func(c *conn) error {
+		if err := c.allowTimeFor(len(allow)); err != nil {
+			return err
+		}
 		c.CreateTable(table)
 		c.AddObj(t.refusedTotal())
 		for _, chain := range chains(table) {
 			c.AddChain(chain)
 		}
-		for _, r := range commonRules() {
-			c.AddRule(r.in(table))
+		for _, f := range t.families {
+			if err := f.addTo(c); err != nil {
+				return err
+			}
 		}
-		if err := t.install(c, t.v4); err != nil {
-			return err
-		}
-		return t.commit(c, allow, false)
+		t.addRules(c, t.families)
+		return t.change(c, p)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("create firewall: %w", err)
@@ -131,40 +144,47 @@ func refuseOwnNamespace(ns *os.File) error {
 
 // EnableIPv6 installs the IPv6 sets and rules, as the first IPv6 element does.
 // Until then IPv6 is refused and counted in the total, but neither recorded nor
-// held; leaving it out nearly halves the cost of Create.
+// held; leaving it out makes Create faster.
 func (t *Table) EnableIPv6() error {
-	if err := t.do(0, func(c *conn) error { return t.commit(c, nil, true) }); err != nil {
+	if err := t.do(t.enableIPv6); err != nil {
 		return fmt.Errorf("filter IPv6: %w", err)
 	}
 	return nil
 }
 
-// install queues a family's sets, and its rules ahead of the common ones.
-func (t *Table) install(c *conn, f *family) error {
-	for _, set := range f.sets() {
-		if err := c.AddSet(set, nil); err != nil {
-			return err
-		}
+func (t *Table) enableIPv6(c *conn) error {
+	if len(t.families) > 1 {
+		return nil
 	}
-	rules := f.rules(t.config)
-	for i := range rules {
-		c.InsertRule(rules[len(rules)-1-i].in(t.table))
+	both := []family{t.families[0], newFamily(t.table, ipv6(), t.config)}
+	if err := both[1].addTo(c); err != nil {
+		return err
 	}
+	c.FlushTable(t.table)
+	t.addRules(c, both)
+	if err := c.Flush(); err != nil {
+		return err
+	}
+	t.families = both
 	return nil
 }
 
-// families returns those that are installed. The caller holds t.mu.
-func (t *Table) families() []*family {
-	if t.v6 == nil {
-		return []*family{t.v4}
+// addRules queues every rule. What must last is kept in sets and named objects,
+// so the rules can be flushed and added again in any transaction.
+func (t *Table) addRules(c *conn, families []family) {
+	var rules []rule
+	for _, f := range families {
+		rules = append(rules, f.rules(t.config)...)
 	}
-	return []*family{t.v4, t.v6}
+	for _, r := range append(rules, commonRules()...) {
+		c.AddRule(r.in(t.table))
+	}
 }
 
-// do runs one operation, on about so many elements, with the table locked.
-// After an error the socket may hold unread answers and the library unsent
-// messages, so the connection is discarded.
-func (t *Table) do(elements int, op func(*conn) error) (err error) {
+// do runs one operation with the table locked. After an error the socket may
+// hold unread answers and the library unsent messages, so the connection is
+// discarded.
+func (t *Table) do(op func(*conn) error) (err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed {
@@ -175,7 +195,7 @@ func (t *Table) do(elements int, op func(*conn) error) (err error) {
 			return err
 		}
 	}
-	if err = t.conn.allowTimeFor(elements); err == nil {
+	if err = t.conn.allowTimeFor(0); err == nil {
 		err = op(t.conn)
 	}
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -125,15 +126,15 @@ func standIns(n int) []policy.Span {
 	return spans
 }
 
-// BenchmarkSetUp times each step of a launch, one after another.
+// BenchmarkSetUp reports the median time of each step of a launch.
 func BenchmarkSetUp(b *testing.B) {
 	testenv.RequireRoot(b)
 	allow := nft.Permanent(standIns(20)...)
-	spent := make(map[string]time.Duration)
+	spent := make(map[string][]time.Duration)
 	for b.Loop() {
 		start := time.Now()
 		lap := func(step string) {
-			spent[step] += time.Since(start)
+			spent[step] = append(spent[step], time.Since(start))
 			start = time.Now()
 		}
 		sandbox := get(netns.New())(b)
@@ -148,7 +149,8 @@ func BenchmarkSetUp(b *testing.B) {
 		lap("Close")
 	}
 	for step, d := range spent {
-		b.ReportMetric(float64(d.Microseconds())/float64(b.N), step+"-µs")
+		slices.Sort(d)
+		b.ReportMetric(float64(d[len(d)/2].Microseconds()), step+"-µs")
 	}
 }
 
@@ -166,6 +168,20 @@ func BenchmarkAddAndRemove(b *testing.B) {
 				ok(b, bed.Update([]policy.Span{s}, nil))
 			}
 			b.ReportMetric(float64(adding.Microseconds())/float64(b.N), "Add-µs")
+		})
+	}
+}
+
+// BenchmarkReplace times an update that has to rebuild the allowed set.
+func BenchmarkReplace(b *testing.B) {
+	testenv.RequireRoot(b)
+	for name, n := range map[string]int{"20": 20, "10000": 10_000} {
+		spans := standIns(n)
+		bed := buildBed(b, nft.Config{}, spans)
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				ok(b, bed.Update(spans[:1], nft.Permanent(spans[0])))
+			}
 		})
 	}
 }

@@ -1,0 +1,129 @@
+package nft
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/policy"
+)
+
+// An entry is the table's own note of an element that it gave the kernel.
+type entry struct {
+	policy.Span
+	deadline time.Time // zero for a permanent element
+}
+
+func (e entry) timed() bool { return !e.deadline.IsZero() }
+
+// A plan is a checked change to the allowed sets.
+//
+// The kernel's interval sets cannot be left to judge a change. Linux 6.1
+// ignores some overlapping elements and reports success, deletes whichever
+// element contains a key, hides a new element behind an expired one, and
+// matches neither of two elements while one is replacing the other.
+type plan struct {
+	removed, added []entry
+	result         []entry // in order
+	// rebuild is set unless the change is safe to make in place: it removes
+	// only permanent elements, and adds nothing where they were.
+	rebuild bool
+}
+
+func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time) (plan, error) {
+	if err := cmp.Or(validate(Permanent(remove...)), validate(add)); err != nil {
+		return plan{}, err
+	}
+	unmatched := make(map[policy.Span]bool, len(remove))
+	for _, s := range remove {
+		unmatched[s] = true
+	}
+	p := plan{result: make([]entry, 0, len(stored)+len(add))}
+	for _, e := range stored {
+		if unmatched[e.Span] || e.timed() && !now.Before(e.deadline) {
+			delete(unmatched, e.Span)
+			p.removed = append(p.removed, e)
+		} else {
+			p.result = append(p.result, e)
+		}
+	}
+	for s := range unmatched {
+		if i := slices.IndexFunc(p.result, func(e entry) bool { return overlap(s, e.Span) }); i >= 0 {
+			return plan{}, fmt.Errorf("cannot remove %v: it is not an element, yet overlaps %v", s, p.result[i].Span)
+		}
+	}
+
+	seen := make(map[policy.Span]bool, len(add))
+	for _, e := range add {
+		fresh := entry{Span: e.Span}
+		if e.Timeout > 0 {
+			fresh.deadline = now.Add(e.Timeout)
+		}
+		if _, kept := slices.BinarySearchFunc(p.result, fresh, compareEntries); !kept && !seen[e.Span] {
+			seen[e.Span] = true
+			p.added = append(p.added, fresh)
+		}
+	}
+	p.result = append(p.result, p.added...)
+	if err := sortDisjoint(p.result); err != nil {
+		return plan{}, err
+	}
+	p.rebuild = slices.ContainsFunc(p.removed, entry.timed) ||
+		len(p.removed) > 0 && sortDisjoint(slices.Concat(p.removed, p.added)) != nil
+	return p, nil
+}
+
+func validate(elements []Element) error {
+	for _, e := range elements {
+		switch {
+		case !e.First.IsValid() || e.First.BitLen() != e.Last.BitLen() || e.Last.Less(e.First) || e.First.Zone()+e.Last.Zone() != "":
+			return fmt.Errorf("%s-%s is not a range of addresses", e.First, e.Last)
+		case e.Protocol != policy.TCP && e.Protocol != policy.UDP:
+			return fmt.Errorf("protocol %d is neither TCP nor UDP", e.Protocol)
+		case e.Ports.Last < e.Ports.First:
+			return fmt.Errorf("%d-%d is not a range of ports", e.Ports.First, e.Ports.Last)
+		case e.Timeout < 0:
+			return fmt.Errorf("timeout %s is in the past", e.Timeout)
+		}
+	}
+	return nil
+}
+
+// sortDisjoint sorts entries, and reports two that overlap.
+func sortDisjoint(entries []entry) error {
+	slices.SortFunc(entries, compareEntries)
+	var open []policy.Span // those whose addresses reach the current entry's
+	for i, e := range entries {
+		if i > 0 && entries[i-1].First != e.First {
+			open = slices.DeleteFunc(open, func(s policy.Span) bool { return s.Last.Less(e.First) })
+		}
+		for _, s := range open {
+			if overlap(s, e.Span) {
+				return fmt.Errorf("%v overlaps %v", s, e.Span)
+			}
+		}
+		open = append(open, e.Span)
+	}
+	return nil
+}
+
+func overlap(a, b policy.Span) bool {
+	return a.Protocol == b.Protocol &&
+		a.Ports.First <= b.Ports.Last && b.Ports.First <= a.Ports.Last &&
+		a.First.Compare(b.Last) <= 0 && b.First.Compare(a.Last) <= 0
+}
+
+func compareEntries(a, b entry) int { return compareSpans(a.Span, b.Span) }
+
+func compareSpans(a, b policy.Span) int {
+	if c := a.First.Compare(b.First); c != 0 {
+		return c
+	}
+	return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Ports.First, b.Ports.First),
+		cmp.Compare(a.Ports.Last, b.Ports.Last), a.Last.Compare(b.Last))
+}
+
+func hasIPv6(entries []entry) bool {
+	return slices.ContainsFunc(entries, func(e entry) bool { return e.First.Is6() })
+}
