@@ -112,9 +112,8 @@ func (n *Namespace) Cookie() (uint64, error) {
 		if err != nil {
 			return os.NewSyscallError("socket", err)
 		}
-		defer unix.Close(fd)
 		cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
-		return os.NewSyscallError("getsockopt SO_NETNS_COOKIE", err)
+		return errors.Join(os.NewSyscallError("getsockopt SO_NETNS_COOKIE", err), unix.Close(fd))
 	})
 	return cookie, err
 }

@@ -144,7 +144,7 @@ func (b *bed) reaches(network, address string) bool {
 		return false
 	}
 	ok(b.t, err)
-	defer conn.Close()
+	defer func() { _ = conn.Close() }()
 	if network == "tcp" {
 		// A reset leaves no closing handshake to be counted later.
 		ok(b.t, conn.(*net.TCPConn).SetLinger(0))

@@ -32,7 +32,7 @@ const (
 
 // A conn is a lasting connection to nftables in one namespace. Closing a
 // connection after a deletion waits for an RCU grace period, so one for each
-// operation would be some forty times slower.
+// operation would be many times slower.
 type conn struct {
 	*nftables.Conn
 	socket *netlink.Conn
