@@ -1,0 +1,88 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// report is what --report writes. Every key is always present.
+type report struct {
+	SandboxID string `json:"sandboxId"`
+	// ExitCode is supctl's own.
+	ExitCode int `json:"exitCode"`
+	// Error is Cordon's own failure, if there was one.
+	Error    string    `json:"error"`
+	Result   protoJSON `json:"result"`
+	Counters protoJSON `json:"counters"`
+}
+
+func newReport(end ending, code int, failure error) report {
+	r := report{SandboxID: end.sandboxID, ExitCode: code, Result: protoJSON{end.result}, Counters: protoJSON{end.counters}}
+	if failure != nil {
+		r.Error = failure.Error()
+	}
+	return r
+}
+
+// reportFile is opened before the command runs. It often lies in the workspace,
+// where the command can fill it, remove it or put a link in its place, so its
+// path is never followed a second time.
+type reportFile struct {
+	file *os.File
+	// dir is the directory of a regular file, and nil for anything else, such as /dev/stderr.
+	dir *os.File
+}
+
+func createReport(path string) (*reportFile, error) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o666) //nolint:gosec // As a shell would create it.
+	if err != nil {
+		return nil, fmt.Errorf("--report: %w", err)
+	}
+	r := &reportFile{file: file}
+	if info, err := os.Lstat(path); err == nil && info.Mode().IsRegular() {
+		if r.dir, err = os.OpenFile(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY, 0); err != nil {
+			return nil, errors.Join(fmt.Errorf("--report: %w", err), file.Close())
+		}
+	}
+	return r, nil
+}
+
+// write writes the report and closes the file.
+func (r *reportFile) write(content report) error {
+	var err error
+	if r.dir != nil {
+		err = errors.Join(r.reclaim(), r.dir.Close())
+	}
+	if err == nil {
+		err = writeJSON(r.file, content)
+	}
+	if err = errors.Join(err, r.file.Close()); err != nil {
+		return fmt.Errorf("--report: %w", err)
+	}
+	return nil
+}
+
+// reclaim leaves r.file empty and under its name.
+func (r *reportFile) reclaim() error {
+	dir, name := int(r.dir.Fd()), filepath.Base(r.file.Name())
+	var ours, there unix.Stat_t
+	if unix.Fstat(int(r.file.Fd()), &ours) == nil && unix.Fstatat(dir, name, &there, unix.AT_SYMLINK_NOFOLLOW) == nil &&
+		ours.Dev == there.Dev && ours.Ino == there.Ino {
+		return r.file.Truncate(0)
+	}
+	if err := unix.Unlinkat(dir, name, 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return &fs.PathError{Op: "replace", Path: r.file.Name(), Err: err}
+	}
+	fd, err := unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o666)
+	if err != nil {
+		return &fs.PathError{Op: "create", Path: r.file.Name(), Err: err}
+	}
+	old := r.file
+	r.file = os.NewFile(uintptr(fd), old.Name())
+	return old.Close()
+}

@@ -1,0 +1,262 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/specfile"
+)
+
+// specFlag is a flag that edits a spec.
+type specFlag struct {
+	name, usage string
+	apply       func(spec *cordonv1.Spec, value string) error
+}
+
+func specFlagTable() []specFlag {
+	return []specFlag{
+		{"name", "a `NAME` to use in place of the id", func(s *cordonv1.Spec, v string) error {
+			s.Name = v
+			return nil
+		}},
+		{"workspace", "work in a host directory: `DIR[:DST][:ro]` (default: an empty one, at /workspace)", applyWorkspace},
+		{"mount", "show a host path inside: `SRC[:DST][:ro|rw]`, read-only by default; repeatable", applyMount},
+		{"git", "what is seen of the workspace's .git: `MODE` is readonly (default), hidden or shared", func(s *cordonv1.Spec, v string) error {
+			n, err := specfile.ParseEnum(cordonv1.GitMode(0).Descriptor(), v)
+			ensure(&s.Workspace).Git = cordonv1.GitMode(n)
+			return err
+		}},
+		{"network", "`MODE` is none, allowlist or public (default: allowlist with --allow or --ask, else none)", func(s *cordonv1.Spec, v string) error {
+			n, err := specfile.ParseEnum(cordonv1.NetworkMode(0).Descriptor(), v)
+			ensure(&s.Network).Mode = cordonv1.NetworkMode(n)
+			return err
+		}},
+		{"allow", "allow a `RULE` such as a.test, '*.a.test:443' or localhost:5432; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&ensure(&s.Network).Allow)(v)
+		}},
+		{"deny", "refuse a `RULE` even if it is allowed; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&ensure(&s.Network).Deny)(v)
+		}},
+		{"allow-private", "let allowed names lead to the private addresses in `CIDR`; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&ensure(&s.Network).AllowPrivate)(v)
+		}},
+		{"ask", "hold connections to unlisted hosts until they are approved or rejected", func(s *cordonv1.Spec, v string) (err error) {
+			if ensure(&s.Network).Ask, err = strconv.ParseBool(v); err != nil {
+				return errors.New("want true or false")
+			}
+			return nil
+		}},
+		{"ask-timeout", "refuse a held connection after `DURATION` (default: 60s)", func(s *cordonv1.Spec, v string) error {
+			return applyDuration(&ensure(&s.Network).AskTimeout, v)
+		}},
+		{"max-send", "send at most `SIZE` to all hosts together", func(s *cordonv1.Spec, v string) (err error) {
+			ensure(&s.Network).MaxSendBytes, err = parseSize(v, leastBareQuota)
+			return err
+		}},
+		{"max-send-per-host", "send at most `SIZE` to each host", func(s *cordonv1.Spec, v string) (err error) {
+			ensure(&s.Network).MaxSendBytesPerHost, err = parseSize(v, leastBareQuota)
+			return err
+		}},
+		{"broker", "relay 127.0.0.1:8787 inside to `UPSTREAM`: unix:PATH or HOST:PORT", func(s *cordonv1.Spec, v string) (err error) {
+			ensure(&s.Broker).Upstream, err = specfile.Upstream(v, ".")
+			return err
+		}},
+		{"memory", "limit memory and swap to `SIZE`, such as 512MiB", func(s *cordonv1.Spec, v string) (err error) {
+			ensure(&s.Limits).MemoryBytes, err = parseSize(v, leastBareMemory)
+			return err
+		}},
+		{"pids", "limit processes and threads to `N`", applyPids},
+		{"cpus", "limit CPU time to `N` processors, such as 0.5", applyCPUs},
+		{"env", "set a variable: `K[=V]`, where K alone passes on its value here; repeatable", func(s *cordonv1.Spec, v string) error {
+			return applyEntry(&s.Env, parseEnv, v)
+		}},
+		{"label", "attach `K=V` to the sandbox and its events; repeatable", func(s *cordonv1.Spec, v string) error {
+			return applyEntry(&s.Labels, parseLabel, v)
+		}},
+		{"user", "run as `UID[:GID]`; only root may name somebody else", applyUser},
+		{"max-age", "end the sandbox `DURATION` after its launch", func(s *cordonv1.Spec, v string) error {
+			return applyDuration(&ensure(&s.Lifetime).MaxAge, v)
+		}},
+		{"idle-timeout", "end the sandbox after `DURATION` with nothing running", func(s *cordonv1.Spec, v string) error {
+			return applyDuration(&ensure(&s.Lifetime).IdleTimeout, v)
+		}},
+	}
+}
+
+// Below these, a size with no unit is taken for a slip.
+const (
+	leastBareMemory = 4 << 20
+	leastBareQuota  = 1 << 10
+)
+
+// specFlags collects the SPEC flags. They are applied after the file has been
+// read, wherever -f stands among them.
+type specFlags struct {
+	file  string
+	edits []func(*cordonv1.Spec) error
+}
+
+func addSpecFlags(cmd *cobra.Command) *specFlags {
+	f, flags := &specFlags{}, cmd.Flags()
+	flags.SortFlags = false
+	flags.VarP(flagFunc(func(path string) error {
+		if f.file != "" {
+			return errors.New("only one spec file can be given")
+		}
+		f.file = path
+		return nil
+	}), "file", "f", "read the spec from a YAML or JSON `FILE`; flags add to it and override it")
+
+	for _, flag := range specFlagTable() {
+		flags.Var(flagFunc(func(value string) error {
+			f.edits = append(f.edits, func(spec *cordonv1.Spec) error { return flag.edit(spec, value) })
+			return nil
+		}), flag.name, flag.usage)
+	}
+	ask := flags.Lookup("ask")
+	ask.NoOptDefVal, ask.Value = "true", boolFlag{ask.Value.(flagFunc)}
+	return f
+}
+
+// boolFlag is a flagFunc that the help shows without a value.
+type boolFlag struct{ flagFunc }
+
+func (boolFlag) Type() string { return "bool" }
+
+func (f specFlag) edit(spec *cordonv1.Spec, value string) error {
+	err := errors.New("the value is not UTF-8")
+	if utf8.ValidString(value) {
+		err = f.apply(spec, value)
+	}
+	if err == nil {
+		return nil
+	}
+	if f.name == "env" {
+		// The value may be a secret.
+		value, _, _ = strings.Cut(value, "=")
+	}
+	return usagef("--%s %s: %w", f.name, shellQuote(value), err)
+}
+
+func (f *specFlags) spec() (spec *cordonv1.Spec, err error) {
+	spec = &cordonv1.Spec{}
+	if f.file != "" {
+		if spec, err = specfile.Load(f.file); err != nil {
+			return nil, err
+		}
+	}
+	for _, edit := range f.edits {
+		if err := edit(spec); err != nil {
+			return nil, err
+		}
+	}
+	return spec, nil
+}
+
+// ensure returns the message in *field, which it creates if need be.
+func ensure[T any](field **T) *T {
+	if *field == nil {
+		*field = new(T)
+	}
+	return *field
+}
+
+// grant is SRC[:DST][:ro|rw]. A path with a colon needs a spec file.
+type grant struct {
+	source, target, access string
+}
+
+func parseGrant(text string) (g grant, err error) {
+	parts := strings.Split(text, ":")
+	if last := len(parts) - 1; last > 0 && (parts[last] == "ro" || parts[last] == "rw") {
+		g.access, parts = parts[last], parts[:last]
+	}
+	if len(parts) > 2 || len(parts) == 2 && !strings.HasPrefix(parts[1], "/") {
+		return g, errors.New("want a host path, then optionally :/path/inside, then optionally :ro or :rw")
+	}
+	if len(parts) == 2 {
+		g.target = parts[1]
+	}
+	g.source, err = specfile.HostPath(parts[0], ".")
+	return g, err
+}
+
+func applyWorkspace(spec *cordonv1.Spec, value string) error {
+	g, err := parseGrant(value)
+	workspace := ensure(&spec.Workspace)
+	workspace.Source = g.source
+	if g.target != "" {
+		workspace.Target = g.target
+	}
+	if g.access != "" {
+		workspace.ReadOnly = g.access == "ro"
+	}
+	return err
+}
+
+func applyMount(spec *cordonv1.Spec, value string) error {
+	g, err := parseGrant(value)
+	spec.Mounts = append(spec.Mounts, &cordonv1.Mount{Source: g.source, Target: g.target, Writable: g.access == "rw"})
+	return err
+}
+
+func applyDuration(field **durationpb.Duration, value string) error {
+	duration, err := parseDuration(value)
+	*field = durationpb.New(duration)
+	return err
+}
+
+func applyEntry(into *map[string]string, parse func(string) (string, string, error), text string) error {
+	key, value, err := parse(text)
+	if err != nil {
+		return err
+	}
+	if *into == nil {
+		*into = map[string]string{}
+	}
+	(*into)[key] = value
+	return nil
+}
+
+func applyPids(spec *cordonv1.Spec, value string) error {
+	n, err := strconv.ParseUint(value, 10, 32)
+	if err != nil || n == 0 {
+		return errors.New("want a whole number above 0")
+	}
+	ensure(&spec.Limits).Pids = uint32(n)
+	return nil
+}
+
+func applyCPUs(spec *cordonv1.Spec, value string) error {
+	n, err := strconv.ParseFloat(value, 64)
+	if err != nil || n <= 0 || math.IsNaN(n) || math.IsInf(n, 0) {
+		return errors.New("want a number above 0, such as 2 or 0.5")
+	}
+	ensure(&spec.Limits).Cpus = n
+	return nil
+}
+
+func applyUser(spec *cordonv1.Spec, value string) error {
+	var ids []uint32
+	for _, part := range strings.SplitN(value, ":", 2) {
+		id, err := strconv.ParseUint(part, 10, 32)
+		if err != nil {
+			return fmt.Errorf("want numeric ids, as in 1000 or 1000:1000, not %q", part)
+		}
+		ids = append(ids, uint32(id))
+	}
+	spec.User = &cordonv1.User{Uid: ids[0]}
+	if len(ids) == 2 {
+		spec.User.Gid = proto.Uint32(ids[1])
+	}
+	return nil
+}

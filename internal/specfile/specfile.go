@@ -1,0 +1,195 @@
+// Package specfile reads a sandbox's spec from a YAML or JSON file, and the
+// sizes, durations and host paths that people write in files and flags.
+//
+// The keys are the fields of the API's Spec, found by reflection, so a new
+// field needs no code here. Three conventions give a field its notation: an
+// integer with "bytes" in its name is a size, a string named "source" is a host
+// path, and one named "upstream" may be "unix:" and a host path.
+//
+// The package runs in the client, with the user's rights. It judges only
+// notation: what a spec may ask for is for the supervisor to say.
+package specfile
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/yamlfile"
+)
+
+// maxFileSize is far above any spec that fits in a request.
+const maxFileSize = 16 << 20
+
+// Load reads the spec file at path. Relative host paths in it start at its
+// directory; for a pipe, which has none, at the working directory.
+func Load(path string) (*cordonv1.Spec, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close() //nolint:errcheck // It was only read.
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > maxFileSize {
+		return nil, fmt.Errorf("%s: larger than %s, so not a spec file", path, FormatSize(maxFileSize))
+	}
+	dir := "."
+	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() && path != "/dev/stdin" {
+		dir = filepath.Dir(path)
+	}
+	if dir, err = HostPath(dir, "."); err != nil {
+		return nil, err
+	}
+	spec, err := Parse(data, dir)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return spec, nil
+}
+
+// Parse reads a spec whose relative host paths start at dir.
+func Parse(data []byte, dir string) (*cordonv1.Spec, error) {
+	root, err := yamlfile.Parse(data)
+	if err != nil {
+		return nil, err
+	}
+	spec := &cordonv1.Spec{}
+	if err := (decoder{dir}).message(root, spec.ProtoReflect()); err != nil {
+		return nil, err
+	}
+	return spec, nil
+}
+
+type decoder struct {
+	dir string
+}
+
+func (d decoder) message(node *yaml.Node, into protoreflect.Message) error {
+	entries, err := yamlfile.Pairs(node)
+	if err != nil {
+		return err
+	}
+	fields := into.Descriptor().Fields()
+	// Two spellings of a field are duplicates too, as are two members of a oneof.
+	seen := map[protoreflect.Descriptor]*yaml.Node{}
+	for _, entry := range entries {
+		field := fields.ByName(protoreflect.Name(entry.Key.Value))
+		if field == nil {
+			field = fields.ByJSONName(entry.Key.Value)
+		}
+		if field == nil {
+			return unknownKey(entry.Key, into.Descriptor())
+		}
+		var slot protoreflect.Descriptor = field
+		if oneof := field.ContainingOneof(); oneof != nil {
+			slot = oneof
+		}
+		if first := seen[slot]; first != nil {
+			return yamlfile.DuplicateKey(entry.Key, first)
+		}
+		seen[slot] = entry.Key
+		if err := d.field(entry.Value, into, field); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// unknownKey also looks one level down, because a flag such as --allow has no
+// level and so its key is often written without one.
+func unknownKey(key *yaml.Node, message protoreflect.MessageDescriptor) error {
+	for i := range message.Fields().Len() {
+		outer := message.Fields().Get(i)
+		if outer.Message() == nil || outer.IsMap() {
+			continue
+		}
+		for _, inner := range keys(outer.Message()) {
+			if inner == key.Value || inner == key.Value+"_bytes" {
+				return yamlfile.Errorf(key, "unknown key %q; did you mean %q, indented under %q?", key.Value, inner, outer.Name())
+			}
+		}
+	}
+	return yamlfile.UnknownKey(key, keys(message))
+}
+
+func keys(message protoreflect.MessageDescriptor) []string {
+	names := make([]string, message.Fields().Len())
+	for i := range names {
+		names[i] = string(message.Fields().Get(i).Name())
+	}
+	return names
+}
+
+func (d decoder) field(node *yaml.Node, into protoreflect.Message, field protoreflect.FieldDescriptor) error {
+	switch {
+	case yamlfile.IsNull(node) && node.Value == "~" && field.Name() == hostPathField:
+		return yamlfile.Errorf(node, `%s: a bare ~ means "no value" in YAML; for the home directory write "~" in quotes`, field.Name())
+	case yamlfile.IsNull(node):
+		return nil
+	case field.IsMap():
+		return d.mapField(node, into.Mutable(field).Map(), field)
+	case field.IsList():
+		list := into.Mutable(field).List()
+		for _, item := range yamlfile.Items(node) {
+			value, err := d.value(item, field, string(field.Name()), list.NewElement())
+			if err != nil {
+				return err
+			}
+			list.Append(value)
+		}
+		return nil
+	default:
+		value, err := d.value(node, field, string(field.Name()), into.NewField(field))
+		if err == nil {
+			into.Set(field, value)
+		}
+		return err
+	}
+}
+
+func (d decoder) mapField(node *yaml.Node, into protoreflect.Map, field protoreflect.FieldDescriptor) error {
+	entries, err := yamlfile.Pairs(node)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		key, err := d.value(entry.Key, field.MapKey(), string(field.Name()), protoreflect.Value{})
+		if err != nil {
+			return err
+		}
+		value, err := d.value(entry.Value, field.MapValue(), string(field.Name())+"."+entry.Key.Value, into.NewValue())
+		if err != nil {
+			return err
+		}
+		into.Set(key.MapKey(), value)
+	}
+	return nil
+}
+
+// value reads one value of a field. A message is read into empty.
+func (d decoder) value(node *yaml.Node, field protoreflect.FieldDescriptor, name string, empty protoreflect.Value) (protoreflect.Value, error) {
+	if message := field.Message(); message != nil && message.FullName() != durationMessage {
+		if node.Kind != yaml.MappingNode {
+			return empty, yamlfile.Errorf(node, "%s: want a mapping with the keys %s, not %s",
+				name, strings.Join(keys(message), ", "), yamlfile.Describe(node))
+		}
+		return empty, d.message(node, empty.Message())
+	}
+	if node.Kind != yaml.ScalarNode || yamlfile.IsNull(node) {
+		return empty, yamlfile.Errorf(node, "%s: want a single value, not %s", name, yamlfile.Describe(node))
+	}
+	value, err := d.scalar(node.Value, field)
+	if err != nil {
+		return empty, yamlfile.Errorf(node, "%s: %v", name, err)
+	}
+	return value, nil
+}
