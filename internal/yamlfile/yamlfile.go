@@ -57,7 +57,7 @@ func Parse(data []byte) (*yaml.Node, error) {
 	}
 }
 
-// syntaxError adds the remedy for the two slips that the parser explains worst.
+// syntaxError adds the remedy for the slips that the parser explains worst.
 func syntaxError(text []byte, err error) error {
 	message, line := strings.TrimPrefix(err.Error(), "yaml: "), 1
 	if rest, ok := strings.CutPrefix(message, "line "); ok {
@@ -74,6 +74,15 @@ func syntaxError(text []byte, err error) error {
 			return &Error{Line: i + 1, Message: message + "; indent with spaces, not tabs"}
 		case strings.Contains(lines[i], " *.") || strings.Contains(lines[i], "[*."):
 			return &Error{Line: i + 1, Message: message + "; put a value that starts with * in quotes"}
+		}
+	}
+	// These come from pasting, and the parser may stumble long after them.
+	for i, l := range lines {
+		switch {
+		case strings.HasPrefix(l, "```"):
+			return &Error{Line: i + 1, Message: "remove the Markdown fence (```)"}
+		case strings.Contains(l, ":\u00a0") || strings.HasPrefix(strings.TrimLeft(l, " -"), "\u00a0"):
+			return &Error{Line: i + 1, Message: "replace the no-break space (U+00A0) with a plain one"}
 		}
 	}
 	return &Error{Line: line, Message: message}

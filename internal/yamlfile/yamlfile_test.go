@@ -95,6 +95,8 @@ func TestAMistakeIsReportedWithItsLineAndRemedy(t *testing.T) {
 		{"name: a\nfloor:\n  - *.a.test\n", "line 3:", "in quotes"},
 		{"default:\n\tpids: 1\n", "line 2:", "not tabs"},
 		{"name: a\n# caf\xe9\n", "line 2:", "save the file as UTF-8"},
+		{"```yaml\nname: a\n```\n", "line 1:", "Markdown fence"},
+		{"name:\u00a0a\nfloor: b\n", "line 1:", "no-break space"},
 		{"- a\n", "line 1:", "not a list"},
 	} {
 		_, err := read(c.data)
