@@ -96,10 +96,10 @@ func New(op Operator, req Request) (*Policy, error) {
 	if err := op.Ceiling.check(req); err != nil {
 		return nil, err
 	}
-	return compile(op, req)
+	return compile(op, req, (*Policy).checkConflicts)
 }
 
-func compile(op Operator, req Request) (*Policy, error) {
+func compile(op Operator, req Request, checks ...func(*Policy) error) (*Policy, error) {
 	if req.Mode == None {
 		op.Floor = nil
 	}
@@ -114,8 +114,8 @@ func compile(op Operator, req Request) (*Policy, error) {
 		privateCeiling: op.Ceiling.Private.clone(),
 	}
 	// The size is checked before the spans are built, because it bounds that work.
-	for _, step := range []func() error{p.checkConflicts, p.checkSize, p.buildSpans} {
-		if err := step(); err != nil {
+	for _, step := range append(checks, (*Policy).checkSize, (*Policy).buildSpans) {
+		if err := step(p); err != nil {
 			return nil, err
 		}
 	}
@@ -180,6 +180,8 @@ func (p *Policy) Snapshot() Snapshot {
 
 // Restore rebuilds a Policy. It checks that the snapshot is well formed but
 // cannot check it against the ceiling, so it must come from the supervisor.
+// Rules that the operator's lists have since come to override are no error: the
+// order of precedence settles them.
 func Restore(s Snapshot) (*Policy, error) {
 	op := Operator{Floor: s.Floor, Deny: s.OperatorDeny, Ceiling: Ceiling{Private: s.PrivateCeiling}}
 	req := Request{Mode: s.Mode, Allow: s.Allow, Deny: s.Deny, AllowPrivate: s.AllowPrivate}
