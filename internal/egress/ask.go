@@ -1,0 +1,274 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/nft"
+	"github.com/cordon/cordon/internal/policy"
+)
+
+// maxRejections bounds the rejections that are remembered for a sandbox's life.
+const maxRejections = 4096
+
+// An Ask is a destination whose connections are held for an answer.
+type Ask struct {
+	Host string
+	Port uint16
+	// Expires is when they are refused for lack of one.
+	Expires time.Time
+}
+
+type ask struct {
+	target  policy.Target
+	expires time.Time
+	timer   *time.Timer
+	calls   []uint64 // one for each held connection of the running gateway
+}
+
+type askTable struct {
+	open []*ask // oldest first
+	held int
+	// admitted counts the live connections that were approved for now. The
+	// firewall lets their destination through for as long as there are any, and
+	// it is the gateway that holds new connections to it.
+	admitted map[policy.Target]int
+	rejected map[policy.Target]bool
+}
+
+func (t *askTable) abandon() {
+	for _, a := range t.open {
+		a.timer.Stop()
+	}
+	t.open, t.held = nil, 0
+}
+
+// Asks returns what awaits an answer, oldest first.
+func (n *Network) Asks() []Ask {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	var asks []Ask
+	for _, a := range n.asks.open {
+		asks = append(asks, Ask{Host: a.target.Host(), Port: a.target.Port, Expires: a.expires})
+	}
+	return asks
+}
+
+// Answer settles the ask for a host and port, or with port 0 all those for the
+// host. The answer holds for the held connections, or with always for the
+// sandbox's life.
+func (n *Network) Answer(ctx context.Context, host string, port uint16, approve, always bool) error {
+	n.changeMu.Lock()
+	defer n.changeMu.Unlock()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	wanted, _ := gateway.TargetOf(host, policy.TCP, port)
+	n.mu.Lock()
+	matches := slices.DeleteFunc(slices.Clone(n.asks.open), func(a *ask) bool {
+		return a.target.Name != wanted.Name || a.target.Addr != wanted.Addr || port != 0 && a.target.Port != port
+	})
+	if len(matches) == 0 {
+		n.mu.Unlock()
+		return errdefs.New(errdefs.AskNotFound, "host", "no connection to %.300q is waiting for an answer", describe(wanted))
+	}
+	if !approve || !always {
+		defer n.mu.Unlock()
+		return n.answer(matches, approve, always)
+	}
+	n.mu.Unlock()
+
+	// The change settles every ask that it covers.
+	var change Change
+	for _, a := range matches {
+		change.Allow = append(change.Allow, policy.Suggest([]policy.Target{a.target})...)
+	}
+	_, err := n.update(change)
+	return err
+}
+
+// answer, like the rest of this file, needs n.mu held.
+func (n *Network) answer(asks []*ask, approve, always bool) error {
+	if always && len(n.asks.rejected)+len(asks) > maxRejections {
+		return errdefs.New(errdefs.QuotaExceeded, "always", "%d rejections are remembered already; add a deny rule instead", len(n.asks.rejected))
+	}
+	for _, a := range asks {
+		t := a.target
+		if approve {
+			if err := n.admit(a); err != nil {
+				return err
+			}
+			continue
+		}
+		if always {
+			n.asks.rejected = orEmpty(n.asks.rejected)
+			n.asks.rejected[t] = true
+		}
+		n.refuseAsk(a, n.unapproved(t, events.Rejected, "was rejected"))
+	}
+	return nil
+}
+
+func orEmpty[K comparable, V any](m map[K]V) map[K]V {
+	if m == nil {
+		return map[K]V{}
+	}
+	return m
+}
+
+// askable reports whether an answer could allow t, which may be a lookup.
+func (n *Network) askable(t policy.Target) bool {
+	if !n.cfg.Ask || t.Name == gateway.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.decide(t).Source != policy.SourceNoMatch {
+		return false
+	}
+	_, permitted := n.rules.grantor().Rule(t)
+	return permitted
+}
+
+// hold answers OpAsk, at once or when the ask is settled.
+func (n *Network) hold(c *child, r gateway.Request) error {
+	t := r.Target
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if _, known := n.names.addrs[t.Name]; !n.cfg.Ask || t.Protocol != policy.TCP || !known && !t.Addr.IsValid() {
+		return errors.New("nothing of the kind can be held")
+	}
+	i := slices.IndexFunc(n.asks.open, func(a *ask) bool { return a.target == t })
+	switch {
+	case n.rules.policy.Decide(t).Allowed:
+		n.countAdmitted(t, 1)
+		c.reply(gateway.Reply{ID: r.ID, OK: true})
+		return nil
+	case n.closed || !n.askable(t):
+		n.cfg.Record(n.refusedByRules(t))
+	case n.asks.rejected[t]:
+		n.cfg.Record(n.unapproved(t, events.Rejected, "was rejected for the sandbox's life"))
+	case n.asks.held == nft.MaxHeld || i < 0 && len(n.asks.open) == MaxAsks:
+		n.cfg.Record(n.unapproved(t, events.LimitReached, "was refused, as too many connections await an answer"))
+	default:
+		if i < 0 {
+			i = len(n.asks.open)
+			n.raise(t)
+		}
+		n.asks.open[i].calls = append(n.asks.open[i].calls, r.ID)
+		n.asks.held++
+		return nil
+	}
+	c.reply(gateway.Reply{ID: r.ID})
+	return nil
+}
+
+func (n *Network) raise(t policy.Target) {
+	a := &ask{target: t, expires: time.Now().Add(n.cfg.AskTimeout)}
+	a.timer = n.after(n.cfg.AskTimeout, func() {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		if slices.Contains(n.asks.open, a) {
+			n.refuseAsk(a, n.unapproved(t, events.NoAnswer, "got no answer in "+n.cfg.AskTimeout.String()))
+		}
+	})
+	n.asks.open = append(n.asks.open, a)
+	e := about(t, events.Asked, "a connection to %s is waiting for an answer", t)
+	e.SuggestedRule = n.refusedByRules(t).SuggestedRule
+	n.cfg.Record(e)
+}
+
+// unapproved is the refusal of a connection that was, or could have been, held.
+func (n *Network) unapproved(t policy.Target, reason events.Reason, what string) events.Event {
+	e := refusal(t, reason, "the connection to %s %s", t, what)
+	if e.SuggestedRule = n.refusedByRules(t).SuggestedRule; e.SuggestedRule != "" {
+		e.Message += "; allow it with --allow " + e.SuggestedRule
+	}
+	return e
+}
+
+func (n *Network) admit(a *ask) error {
+	t, d := a.target, n.rules.policy.Decide(a.target)
+	if span := n.names.span(t); !d.Allowed && !n.installed[span] {
+		if err := n.edit(nil, []policy.Span{span}); err != nil {
+			return err
+		}
+	}
+	n.countAdmitted(t, len(a.calls))
+	e := about(t, events.Answered, "the connection to %s was approved", t)
+	e.Reason, e.Rule = events.Approved, d.Rule.String()
+	n.cfg.Record(e)
+	n.closeAsk(a, true)
+	return nil
+}
+
+func (n *Network) refuseAsk(a *ask, refused events.Event) {
+	answered := about(a.target, events.Answered, "%s", refused.Message)
+	answered.Reason = events.Rejected
+	if refused.Reason == events.NoAnswer {
+		answered.Reason = events.NoAnswer
+	}
+	refused.Count = uint64(len(a.calls))
+	n.cfg.Record(answered)
+	n.cfg.Record(refused)
+	n.closeAsk(a, false)
+}
+
+func (n *Network) closeAsk(a *ask, approved bool) {
+	a.timer.Stop()
+	n.asks.open = slices.DeleteFunc(n.asks.open, func(open *ask) bool { return open == a })
+	n.asks.held -= len(a.calls)
+	for _, id := range a.calls {
+		n.gateway.reply(gateway.Reply{ID: id, OK: approved})
+	}
+}
+
+// settleAsks answers the asks that a policy change has decided.
+func (n *Network) settleAsks() {
+	for _, a := range slices.Clone(n.asks.open) {
+		if n.rules.policy.Decide(a.target).Allowed {
+			_ = n.admit(a) // it fails only on the firewall, which allows this already
+		} else if !n.askable(a.target) {
+			n.refuseAsk(a, n.refusedByRules(a.target))
+		}
+	}
+}
+
+func (n *Network) countAdmitted(t policy.Target, delta int) {
+	n.asks.admitted = orEmpty(n.asks.admitted)
+	if n.asks.admitted[t] += delta; n.asks.admitted[t] > 0 {
+		return
+	}
+	delete(n.asks.admitted, t)
+	if span := n.names.span(t); !n.closed && undecided(n.rules.policy, t) && n.installed[span] {
+		// If it stays, the gateway still holds new connections, and the next
+		// policy change removes it.
+		if err := n.edit([]policy.Span{span}, nil); err != nil {
+			n.cfg.Log.Error("cannot remove an approval from the firewall", "error", err)
+		}
+	}
+}
+
+// release answers OpRelease. It takes n.mu.
+func (n *Network) release(t policy.Target) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.asks.admitted[t] == 0 {
+		return errors.New("no such connection was admitted")
+	}
+	n.countAdmitted(t, -1)
+	return nil
+}
+
+// forgetAsks drops what ended with a gateway: its held and admitted connections.
+func (n *Network) forgetAsks() {
+	for _, a := range n.asks.open {
+		e := about(a.target, events.Answered, "the connection to %s ended with the gateway", a.target)
+		e.Reason = events.NoAnswer
+		n.cfg.Record(e)
+	}
+	n.asks.abandon()
+	for t, count := range n.asks.admitted {
+		n.countAdmitted(t, -count)
+	}
+}

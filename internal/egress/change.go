@@ -1,0 +1,293 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/policy"
+)
+
+const (
+	// A gateway that has not applied a policy in this time is killed.
+	ackTimeout        = time.Second
+	ackTimeoutPerRule = 200 * time.Microsecond
+
+	// maxListed bounds the notices and events of each sort that one change makes.
+	maxListed = 16
+	// retryDelay is the wait before another attempt to remove an expired grant.
+	retryDelay = time.Second
+)
+
+// A Change edits a sandbox's own rules. Revocations come first, so a rule can be
+// replaced.
+type Change struct {
+	Allow, Revoke, Deny []policy.Rule
+	AllowPrivate        []netip.Prefix
+	// For is how long the rules in Allow last. Zero is the sandbox's life.
+	For time.Duration
+}
+
+// Update applies all of a change or none of it. When it returns, connections
+// that are no longer allowed have been cut.
+func (n *Network) Update(ctx context.Context, c Change) (notices []string, err error) {
+	n.changeMu.Lock()
+	defer n.changeMu.Unlock()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	return n.update(c)
+}
+
+// update needs n.changeMu held.
+func (n *Network) update(c Change) (notices []string, err error) {
+	next := n.draft()
+	if err := n.checkChange(next, c); err != nil {
+		return nil, requestError("", err)
+	}
+	if err := next.revoke(c.Revoke); err != nil {
+		return nil, err
+	}
+	var expires time.Time
+	lasting := ""
+	if c.For > 0 {
+		expires, lasting = time.Now().Add(c.For), " for "+c.For.String()
+	}
+	for _, r := range first(next.grant(c.Allow, expires)) {
+		notices = append(notices, fmt.Sprintf("%q was already allowed for longer, and still is", r))
+	}
+	next.deny, next.private = union(next.deny, c.Deny), union(next.private, c.AllowPrivate)
+	if err := next.compile(); err != nil {
+		if e, ok := errors.AsType[*policy.Error](err); ok {
+			e.Index = -1 // it counts in the sandbox's list, not in the request's
+		}
+		return nil, requestError("", err)
+	}
+	news := slices.Concat(
+		changed(events.Revoked, c.Revoke, "revoked %s"),
+		changed(events.Granted, c.Allow, "allowed %s"+lasting),
+		changed(events.Revoked, c.Deny, "denied %s"),
+		changed(events.Granted, c.AllowPrivate, "lifted the address guard for %s"),
+	)
+	if err := n.commit(next, &c, news); err != nil {
+		return nil, requestError("", err)
+	}
+	return append(notices, next.surprises(c)...), nil
+}
+
+// draft returns a copy of the rules to edit.
+func (n *Network) draft() *ruleset {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.rules.clone()
+}
+
+// checkChange holds what a change adds to the operator's present policy.
+func (n *Network) checkChange(s *ruleset, c Change) error {
+	switch {
+	case s.mode == policy.None:
+		return errdefs.New(errdefs.InvalidArgument, "sandbox", "the network mode is none, which lasts for the sandbox's life; launch one with --network allowlist")
+	case c.For < 0:
+		return errdefs.New(errdefs.InvalidArgument, "duration", "%s is negative", c.For)
+	case c.For > 0 && len(c.Allow) == 0:
+		return errdefs.New(errdefs.InvalidArgument, "duration", "only allow rules can be temporary, and there are none")
+	}
+	op := s.operator
+	if len(c.Allow)+len(c.AllowPrivate) == 0 {
+		op.Ceiling = policy.Ceiling{} // closing is permitted even in a mode that no longer is
+	}
+	added, err := policy.New(op, policy.Request{Mode: s.mode, Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate})
+	if err != nil || len(c.Allow) == 0 {
+		return err
+	}
+	return n.checkFits(added)
+}
+
+func (s *ruleset) revoke(rules []policy.Rule) error {
+	doomed := make(map[policy.Rule]bool, len(rules))
+	for _, r := range rules {
+		doomed[r] = false
+	}
+	s.allow = slices.DeleteFunc(s.allow, func(g grant) bool {
+		_, ok := doomed[g.rule]
+		if ok {
+			doomed[g.rule] = true
+		}
+		return ok
+	})
+	for i, r := range rules {
+		if doomed[r] {
+			continue
+		}
+		field := fmt.Sprintf("revoke[%d]", i)
+		if slices.Contains(s.operator.Floor, r) {
+			return errdefs.New(errdefs.PolicyConflict, field, "%q is in the operator's floor, which no caller can remove", r)
+		}
+		if j := slices.IndexFunc(s.allow, func(g grant) bool { return g.rule.Covers(r) || r.Covers(g.rule) }); j >= 0 {
+			return errdefs.New(errdefs.InvalidArgument, field, "%q is not one of the sandbox's allow rules; revoke %q, or add a deny rule", r, s.allow[j].rule)
+		}
+		return errdefs.New(errdefs.InvalidArgument, field, "%q is not one of the sandbox's allow rules", r)
+	}
+	return nil
+}
+
+// surprises says where a change has less effect than its author may think.
+func (s *ruleset) surprises(c Change) (notices []string) {
+	allow := slices.Concat(s.operator.Floor, s.allowRules())
+	for _, r := range first(c.Revoke) {
+		if slices.Contains(c.Allow, r) {
+			continue
+		}
+		if i := slices.IndexFunc(allow, func(kept policy.Rule) bool { return kept.Covers(r) }); i >= 0 {
+			notices = append(notices, fmt.Sprintf("%q is still allowed, by %q", r, allow[i]))
+		} else if i := slices.IndexFunc(allow, r.Covers); i >= 0 {
+			notices = append(notices, fmt.Sprintf("part of %q is still allowed, by %q", r, allow[i]))
+		} else if s.mode == policy.Public && r.Protocol() == policy.TCP && r.Kind() != policy.KindLoopback {
+			notices = append(notices, fmt.Sprintf("the mode public still allows what is public in %q; add a deny rule to close it", r))
+		}
+	}
+	for _, r := range first(c.Allow) {
+		if i := slices.IndexFunc(s.deny, func(d policy.Rule) bool { return d.Covers(r) }); i >= 0 {
+			notices = append(notices, fmt.Sprintf("%q has no effect, because the deny rule %q wins", r, s.deny[i]))
+		}
+	}
+	return notices
+}
+
+func first[T any](items []T) []T { return items[:min(len(items), maxListed)] }
+
+// changed returns an event for each of the first few items, and one for the rest.
+func changed[T fmt.Stringer](reason events.Reason, items []T, format string) (news []events.Event) {
+	for _, item := range first(items) {
+		news = append(news, events.Event{Type: events.PolicyChanged, Reason: reason, Rule: item.String(), Message: fmt.Sprintf(format, item)})
+	}
+	if rest := len(items) - len(news); rest > 0 {
+		news = append(news, events.Event{Type: events.PolicyChanged, Reason: reason, Message: fmt.Sprintf(format, fmt.Sprint(rest, " more"))})
+	}
+	return news
+}
+
+// SetOperator replaces the operator's policy. Its deny list and floor take effect
+// at once; its ceiling binds later changes.
+func (n *Network) SetOperator(ctx context.Context, op policy.Operator) error {
+	n.changeMu.Lock()
+	defer n.changeMu.Unlock()
+	if err := errors.Join(ctx.Err(), op.Validate()); err != nil {
+		return err
+	}
+	next := n.draft()
+	if reflect.DeepEqual(next.operator, op) {
+		return nil
+	}
+	next.setOperator(op)
+	if err := next.compile(); err != nil {
+		return err
+	}
+	return n.commit(next, nil, []events.Event{{Type: events.PolicyChanged, Reason: events.Reloaded, Message: "the operator's policy was reloaded"}})
+}
+
+// expire removes the temporary grants whose time is up.
+func (n *Network) expire() {
+	n.changeMu.Lock()
+	defer n.changeMu.Unlock()
+	next, now := n.draft(), time.Now()
+	var ended []policy.Rule
+	next.allow = slices.DeleteFunc(next.allow, func(g grant) bool {
+		over := !g.expires.IsZero() && !g.expires.After(now)
+		if over {
+			ended = append(ended, g.rule)
+		}
+		return over
+	})
+	if len(ended) == 0 {
+		return // a change came first, and has set the timer anew
+	}
+	err := next.compile()
+	if err == nil {
+		err = n.commit(next, nil, changed(events.Expired, ended, "the grant of %s expired"))
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err != nil && !n.closed {
+		n.cfg.Log.Error("cannot remove an expired grant", "error", err)
+		n.expiry = n.after(retryDelay, n.expire)
+	}
+}
+
+// commit puts a ruleset in force, on a caller's request if asked is not nil. The
+// caller holds n.changeMu.
+//
+// Traffic needs the consent of both the firewall and the gateway, and each goes
+// from the old rules to the new in one step. So whatever passes meanwhile is
+// allowed by one or the other.
+func (n *Network) commit(next *ruleset, asked *Change, news []events.Event) error {
+	// Earlier refusals are to be explained by the rules that made them.
+	n.drainRefusals()
+
+	n.mu.Lock()
+	opened, err := n.install(next, asked)
+	if err != nil {
+		n.mu.Unlock()
+		return err
+	}
+	retired := n.retireLoopback(next.policy)
+	for _, e := range news {
+		n.cfg.Record(e)
+	}
+	running := n.gateway
+	var acked <-chan struct{}
+	if running != nil {
+		for _, l := range opened {
+			running.send(gateway.Order{Listen: &l.Listener}, l.file)
+		}
+		acked = running.sendForAck(gateway.Order{Policy: new(next.policy.Snapshot())})
+	}
+	n.settleAsks()
+	n.mu.Unlock()
+
+	if running != nil {
+		rules := len(next.allow) + len(next.deny) + len(next.operator.Floor) + len(next.operator.Deny)
+		running.insist(acked, ackTimeout+time.Duration(rules)*ackTimeoutPerRule)
+	}
+	closeListeners(retired) // only now, as one may still have been on its way to the gateway
+	return nil
+}
+
+// install does the part of a commit that can fail, and returns the listeners
+// that it opened. The caller holds n.mu.
+func (n *Network) install(next *ruleset, asked *Change) (opened []listener, err error) {
+	if n.closed {
+		return nil, n.usable()
+	}
+	before := len(n.listeners)
+	if n.sandbox != nil {
+		if opened, err = n.openLoopback(next.policy, asked != nil); err != nil {
+			return nil, err
+		}
+	}
+	if n.tripwire != nil {
+		err = n.tripwire.watch(opened)
+	}
+	if err == nil {
+		err = n.updateFirewall(next.policy, asked)
+	}
+	if err != nil {
+		n.dropListenersFrom(before)
+		return nil, err
+	}
+	n.rules = next
+	if n.expiry != nil {
+		n.expiry.Stop()
+	}
+	if at := next.nextExpiry(); !at.IsZero() {
+		n.expiry = n.after(time.Until(at), n.expire)
+	}
+	return opened, nil
+}

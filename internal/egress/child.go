@@ -1,0 +1,313 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/reexec"
+)
+
+const (
+	// The pause before a restart doubles with each death, until a gateway has
+	// lasted for steadyAfter.
+	minBackoff  = 10 * time.Millisecond
+	maxBackoff  = 5 * time.Second
+	steadyAfter = 10 * time.Second
+
+	// maxQueued is above all the orders that can be due at once: a listener for
+	// each loopback port and family, and a reply to each call and ask.
+	maxQueued = 2048
+	// maxQueuedFiles bounds the descriptors that unread replies hold.
+	maxQueuedFiles = 2 * gateway.MaxCalls
+	// reapTimeout bounds the wait for a killed gateway on a caller's behalf.
+	reapTimeout = 5 * time.Second
+	// maxProcs bounds the gateway's threads and per-processor caches.
+	maxProcs = 4
+)
+
+var errUnresponsive = errors.New("it did not apply a policy change in time")
+
+// A child is one run of the gateway. Nothing that is called on it waits for the
+// gateway without a bound.
+type child struct {
+	process *reexec.Process
+	ctx     context.Context // its cause is why the gateway was killed
+	cancel  context.CancelCauseFunc
+	helpers sync.WaitGroup
+	reaped  chan struct{}
+
+	// reported is set when the gateway has passed on reports since the last
+	// Sync, and so may be folding more.
+	reported atomic.Bool
+	dialling atomic.Int32 // connections to the broker in progress
+
+	mu          sync.Mutex
+	queue       []envelope
+	queuedFiles int
+	wake        chan struct{}
+	acks        map[uint64]chan struct{}
+	lastAck     uint64
+}
+
+type envelope struct {
+	order gateway.Order
+	files []*os.File
+	owned bool // the files are closed once sent
+}
+
+// supervise runs one gateway after another, each when there is traffic for it.
+func (n *Network) supervise() {
+	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		err := n.awaitTraffic()
+		if err == nil {
+			began := time.Now()
+			if err = n.runGateway(); time.Since(began) > steadyAfter {
+				backoff = minBackoff
+			}
+		}
+		if n.ctx.Err() != nil {
+			return
+		}
+		n.cfg.Log.Warn("the gateway ended", "error", err)
+		message := "the gateway ended, and its connections with it: " + err.Error()
+		if errors.Is(err, ipc.ErrProtocol) {
+			// What it wrote may be a dump of its memory, the proxy's password included.
+			message = "the gateway crashed or misbehaved, and its connections ended with it; the supervisor's log has details"
+		}
+		n.cfg.Record(events.Event{Type: events.GatewayDied, Message: message})
+		if !pause(n.ctx, backoff) {
+			return
+		}
+	}
+}
+
+func (n *Network) awaitTraffic() (err error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := n.usable(); err != nil {
+		return err
+	}
+	wire, err := newTripwire(n.listeners)
+	if err != nil {
+		return err
+	}
+	n.tripwire = wire
+	n.mu.Unlock()
+	err = wire.wait()
+	n.mu.Lock()
+	n.tripwire = nil
+	wire.close()
+	return err
+}
+
+// runGateway returns why the gateway ended, once it has been reaped.
+func (n *Network) runGateway() error {
+	process, err := n.spawn()
+	if err != nil {
+		return fmt.Errorf("it could not start: %w", err)
+	}
+	c := &child{process: process, reaped: make(chan struct{}), wake: make(chan struct{}, 1), acks: map[uint64]chan struct{}{}}
+	c.ctx, c.cancel = context.WithCancelCause(n.ctx)
+	c.helpers.Go(c.deliver)
+	if err = n.enlist(c); err == nil {
+		err = n.serveRequests(c)
+	}
+	c.kill(err)
+	status, waitErr := process.Wait()
+	close(c.reaped)
+
+	n.mu.Lock()
+	n.gateway = nil
+	n.forgetAsks()
+	n.mu.Unlock()
+	c.helpers.Wait()
+	for _, e := range c.take() {
+		c.discard(e)
+	}
+
+	cause := context.Cause(c.ctx)
+	switch gone := errors.Is(cause, io.EOF) || errors.Is(cause, unix.EPIPE) || errors.Is(cause, unix.ECONNRESET); {
+	case !gone || waitErr != nil:
+		return errors.Join(cause, waitErr)
+	case status.Signaled():
+		return fmt.Errorf("it got %s", unix.SignalName(status.Signal()))
+	default:
+		return fmt.Errorf("it exited with status %d", status.ExitStatus())
+	}
+}
+
+func (n *Network) spawn() (*reexec.Process, error) {
+	placement, err := n.cfg.Cgroup()
+	if err != nil {
+		return nil, err
+	}
+	defer placement.Close()
+	return reexec.Start(gateway.Role, reexec.Options{
+		// Without the second setting the runtime keeps the host's cgroup files open.
+		Env:         []string{fmt.Sprint("GOMAXPROCS=", min(runtime.GOMAXPROCS(0), maxProcs)), "GODEBUG=containermaxprocs=0"},
+		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		CgroupDir:   placement.Dir,
+		CgroupTasks: placement.Tasks,
+		Limits:      ipc.Limits{Bytes: gateway.MaxRequestBytes},
+	})
+}
+
+// enlist gives a new gateway the present state, and with it every later change.
+func (n *Network) enlist(c *child) (err error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := n.usable(); err != nil {
+		return err
+	}
+	if n.meter == nil {
+		if n.meter, err = gateway.NewMeter(); err != nil {
+			return err
+		}
+	}
+	n.gateway = c
+	c.send(gateway.Order{Start: &gateway.Start{
+		User:                n.cfg.User,
+		Filter:              n.cfg.Filter,
+		Policy:              n.rules.policy.Snapshot(),
+		StandIns:            n.cfg.StandIns,
+		Names:               slices.Clone(n.names.names),
+		FirstStandIn:        n.names.first,
+		Ask:                 n.cfg.Ask,
+		MaxSendBytes:        n.cfg.MaxSendBytes,
+		MaxSendBytesPerHost: n.cfg.MaxSendBytesPerHost,
+		Proxy:               n.cfg.Proxy,
+		Broker:              n.broker,
+	}}, n.meter.File())
+	for _, l := range n.listeners {
+		c.send(gateway.Order{Listen: &l.Listener}, l.file)
+	}
+	return nil
+}
+
+// kill ends the gateway. The first cause is the one that is reported.
+func (c *child) kill(cause error) {
+	c.cancel(cause)
+	c.process.Kill()
+	_ = c.process.Conn.Close() // it may be closed already
+}
+
+// send queues an order. The files stay the caller's, and must stay open.
+func (c *child) send(order gateway.Order, files ...*os.File) {
+	c.enqueue(envelope{order: order, files: files})
+}
+
+// reply queues a reply, and takes its files over.
+func (c *child) reply(r gateway.Reply, files ...*os.File) {
+	c.enqueue(envelope{order: gateway.Order{Reply: &r}, files: files, owned: true})
+}
+
+func (c *child) enqueue(e envelope) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.queue = append(c.queue, e)
+	if e.owned {
+		c.queuedFiles += len(e.files)
+	}
+	if len(c.queue) > maxQueued || c.queuedFiles > maxQueuedFiles {
+		c.kill(errors.New("it did not read its messages"))
+	}
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (c *child) take() []envelope {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	queue := c.queue
+	c.queue = nil
+	return queue
+}
+
+func (c *child) discard(e envelope) {
+	if e.owned {
+		ipc.CloseAll(e.files)
+	}
+}
+
+// deliver is the only writer to the gateway, and so the only goroutine that a
+// stopped gateway can block.
+func (c *child) deliver() {
+	for {
+		select {
+		case <-c.wake:
+		case <-c.ctx.Done():
+			return
+		}
+		for _, e := range c.take() {
+			if e.owned {
+				// Before the reply leaves, since the gateway may ask again at once.
+				c.mu.Lock()
+				c.queuedFiles -= len(e.files)
+				c.mu.Unlock()
+			}
+			err := c.process.Conn.Send(e.order, e.files...)
+			c.discard(e)
+			// A gateway that has exited is left to the reader, which gets its last words.
+			if err != nil && !errors.Is(err, unix.EPIPE) {
+				c.kill(err)
+			}
+		}
+	}
+}
+
+// sendForAck queues an order, and returns a channel that closes when the gateway
+// says that it has taken effect.
+func (c *child) sendForAck(order gateway.Order) <-chan struct{} {
+	acked := make(chan struct{})
+	c.mu.Lock()
+	c.lastAck++
+	order.Ack = c.lastAck
+	c.acks[order.Ack] = acked
+	c.mu.Unlock()
+	c.send(order)
+	return acked
+}
+
+// acknowledge reports false if no such acknowledgement was due.
+func (c *child) acknowledge(id uint64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	acked, ok := c.acks[id]
+	if ok {
+		close(acked)
+		delete(c.acks, id)
+	}
+	return ok
+}
+
+// insist returns when the gateway has acknowledged an order or is dead, which
+// closes its connections just as well.
+func (c *child) insist(acked <-chan struct{}, patience time.Duration) {
+	select {
+	case <-acked:
+		return
+	case <-c.reaped:
+		return
+	case <-time.After(patience):
+	}
+	c.kill(errUnresponsive)
+	select {
+	case <-c.reaped:
+	case <-time.After(reapTimeout):
+	}
+}
