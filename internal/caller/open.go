@@ -25,7 +25,7 @@ type Opener struct {
 	distrusted []fs.FileInfo
 }
 
-// WithOpener runs fn with the caller's rights. If there are sharedRoots, only
+// WithOpener runs fn with the caller's rights. Unless sharedRoots is nil, only
 // paths beneath one of them open.
 func (id Identity) WithOpener(sharedRoots []string, fn func(*Opener) error) error {
 	return id.do(func() error { return fn(&Opener{id: id, sharedRoots: sharedRoots}) })
@@ -57,10 +57,10 @@ func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
 func (o *Opener) fences(path string) ([]string, error) {
 	var fences []string
 	start := "/"
-	if len(o.sharedRoots) > 0 {
+	if o.sharedRoots != nil {
 		i := slices.IndexFunc(o.sharedRoots, func(root string) bool { return spec.Within(root, path) })
 		if i < 0 {
-			return nil, fmt.Errorf("%s: %w: the operator shares only %s", path, ErrForbidden, strings.Join(o.sharedRoots, ", "))
+			return nil, fmt.Errorf("%s: %w: the operator shares only %q", path, ErrForbidden, o.sharedRoots)
 		}
 		start = o.sharedRoots[i]
 		fences = append(fences, start)

@@ -77,19 +77,19 @@ func (i *Init) Configure(setup Setup, files []*os.File) error { return i.send(se
 // Ready waits until init has built the root and given up its privileges. A bad
 // mount target is a *rootfs.TargetError.
 func (i *Init) Ready(ctx context.Context) error {
-	defer context.AfterFunc(ctx, func() { i.fail(context.Cause(ctx)) })()
+	defer context.AfterFunc(ctx, func() { i.Kill(context.Cause(ctx)) })()
 	var reply setupReply
 	if _, err := i.process.Conn.Recv(&reply); err != nil {
-		i.fail(err)
+		i.Kill(err)
 		return i.Err()
 	}
 	switch {
 	case reply.Field != "":
 		return &rootfs.TargetError{Field: reply.Field, Problem: reply.Error}
 	case reply.Error != "":
-		return errors.New(reply.Error)
+		return setupError{reply}
 	}
-	go func() { i.fail(i.receive()) }()
+	go func() { i.Kill(i.receive()) }()
 	return nil
 }
 
@@ -102,13 +102,15 @@ func (i *Init) Err() error {
 	return i.err
 }
 
-// Stop kills init, and with it every process in the sandbox, and waits for them.
+// Stop kills init and waits until no process of the sandbox is left.
 func (i *Init) Stop() error {
-	i.fail(errors.New("init was stopped"))
+	i.Kill(errors.New("init was stopped"))
 	return i.process.Stop()
 }
 
-func (i *Init) fail(err error) {
+// Kill kills init, and with it every process in the sandbox. Unless init is
+// lost already, err becomes its Err.
+func (i *Init) Kill(err error) {
 	i.lose.Do(func() {
 		if errors.Is(err, io.EOF) {
 			err = errors.New("init has died")
@@ -163,7 +165,7 @@ func (i *Init) send(message any, files ...*os.File) error {
 	}
 	if err != nil {
 		// Half a frame may have gone out, so nothing more can follow it.
-		i.fail(fmt.Errorf("init does not take requests: %w", err))
+		i.Kill(fmt.Errorf("init does not take requests: %w", err))
 		return i.Err()
 	}
 	return nil

@@ -38,10 +38,17 @@ func run(conn *ipc.Conn) error {
 	s := &server{conn: conn, exits: map[int]chan<- unix.WaitStatus{}, pids: map[uint64]int{}}
 	if err := s.setUp(); err != nil {
 		reply := setupReply{Error: clip(err.Error())}
+		reply.Errno, _ = errors.AsType[unix.Errno](err)
 		if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
 			reply = setupReply{Error: clip(target.Problem), Field: target.Field}
 		}
-		return conn.Send(reply)
+		// Staying until it is killed keeps its namespaces there for the steps
+		// that the supervisor is running meanwhile, so this error is the first.
+		if err := conn.Send(reply); err != nil {
+			return err
+		}
+		_, err := conn.Recv(&struct{}{})
+		return err
 	}
 	if err := conn.Send(setupReply{}); err != nil {
 		return err

@@ -12,6 +12,8 @@
 package pid1
 
 import (
+	"syscall"
+
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/rootfs"
 )
@@ -37,9 +39,17 @@ type Setup struct {
 // setupReply is init's answer to Setup. It is empty on success.
 type setupReply struct {
 	Error string `json:",omitempty"`
+	// Errno is the system error behind Error, if there is one.
+	Errno syscall.Errno `json:",omitempty"`
 	// Field is set if a mount target is at fault.
 	Field string `json:",omitempty"`
 }
+
+// setupError is a failed setupReply, as the supervisor returns it.
+type setupError struct{ reply setupReply }
+
+func (e setupError) Error() string { return e.reply.Error }
+func (e setupError) Unwrap() error { return e.reply.Errno }
 
 // Program is what a command runs.
 type Program struct {

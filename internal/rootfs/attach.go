@@ -11,7 +11,7 @@ import (
 )
 
 // attacher makes a plan's mounts. Their targets may lie in trees that an
-// earlier workload wrote, so it follows no link there and creates nothing there.
+// earlier workload wrote, so it follows no link, and creates nothing there.
 type attacher struct {
 	account Account
 	// private is the device of the sandbox's own tmpfs.
@@ -24,11 +24,7 @@ func attachAll(plan Plan, trees []*os.File) error {
 		return err
 	}
 	a := attacher{account: plan.Account, private: root.Dev}
-	gids := make([]int, len(plan.Account.Groups))
-	for i, g := range plan.Account.Groups {
-		gids[i] = g.GID
-	}
-	if err := unix.Setgroups(gids); err != nil {
+	if err := unix.Setgroups(plan.Account.GIDs()); err != nil {
 		return fmt.Errorf("setgroups: %w", err)
 	}
 	for _, m := range plan.Mounts {
@@ -144,7 +140,6 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir boo
 	if dirStat.Dev != a.private {
 		return a.lookup(dir, name, unix.O_NOFOLLOW)
 	}
-	// The only links in the private tmpfs are those that Build made.
 	err := create(dir, name, wantDir)
 	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) {
 		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
@@ -153,7 +148,7 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir boo
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return -1, dirStat, err
 	}
-	return a.lookup(dir, name, 0)
+	return a.lookup(dir, name, unix.O_NOFOLLOW)
 }
 
 // lookup opens name with the workload's rights. With root's, a target would

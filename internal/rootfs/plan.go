@@ -45,13 +45,22 @@ type Group struct {
 // Home returns the account's private home directory.
 func (a Account) Home() string { return "/home/" + a.Name }
 
+// GIDs returns the ids of the account's groups.
+func (a Account) GIDs() []int {
+	gids := make([]int, len(a.Groups))
+	for i, g := range a.Groups {
+		gids[i] = g.GID
+	}
+	return gids
+}
+
 // Kind says what a Mount puts at its target.
 type Kind int
 
 const (
 	// Grant attaches the next of the trees given to Build.
 	Grant Kind = iota
-	// Private makes an empty directory of the workload's own.
+	// Private makes an empty directory.
 	Private
 	// Mask hides what is at the target, if anything, under an empty read-only
 	// file or directory.
@@ -62,7 +71,8 @@ const (
 type Mount struct {
 	Kind   Kind
 	Target string
-	// Writable records how a Grant's tree was made.
+	// Writable says how a Grant's tree was made, or that a Private directory
+	// belongs to the workload.
 	Writable bool
 	// Field names the part of the request that asked for it.
 	Field string

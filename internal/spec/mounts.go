@@ -162,8 +162,12 @@ func cleanTarget(problems *errdefs.Problems, field string, target *string) {
 	if !cleanPath(problems, field, target) || Within("/dev/shm", *target) {
 		return
 	}
-	for _, reserved := range []string{"/proc", "/dev", "/run/cordon", "/var/run/cordon"} {
-		if Within(reserved, *target) || *target != "/var" && Within(*target, reserved) {
+	// Inside, as on most hosts, /var/run is a link to /run.
+	if Within("/var/run", *target) {
+		*target = strings.TrimPrefix(*target, "/var")
+	}
+	for _, reserved := range []string{"/proc", "/dev", "/run/cordon"} {
+		if Within(reserved, *target) || Within(*target, reserved) {
 			problems.Addf(field, "%.200s would cover the sandbox's own %s; choose another target", *target, reserved)
 			return
 		}

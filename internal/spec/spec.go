@@ -4,6 +4,7 @@
 package spec
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -86,6 +87,11 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	checkDuration(&problems, "spec.lifetime.max_age", s.Lifetime.MaxAge)
 	checkDuration(&problems, "spec.lifetime.idle_timeout", s.Lifetime.IdleTimeout)
 	return notices, problems.Err()
+}
+
+// Or returns l with each zero field taken from defaults.
+func (l Limits) Or(defaults Limits) Limits {
+	return Limits{cmp.Or(l.MemoryBytes, defaults.MemoryBytes), cmp.Or(l.Pids, defaults.Pids), cmp.Or(l.CPUs, defaults.CPUs)}
 }
 
 // Check adds the limits that the kernel could not enforce to problems.

@@ -1,0 +1,52 @@
+// Command supervisor is Cordon's root daemon. It also runs as each sandbox's
+// init and gateway, whose packages take over before main.
+package main
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/internal/daemon"
+	"github.com/cordon/cordon/internal/version"
+)
+
+func main() {
+	if err := command().Execute(); err != nil {
+		fmt.Fprintln(os.Stderr, "supervisor:", err)
+		os.Exit(1)
+	}
+}
+
+func command() *cobra.Command {
+	var opts daemon.Options
+	var logLevel string
+	cmd := &cobra.Command{
+		Use:   "supervisor",
+		Short: "Run sandboxes for unprivileged clients",
+		Long: `Serves Cordon's API on a Unix socket, as root. Whoever may open the socket can run
+confined commands as themselves. SIGHUP reloads the config; SIGTERM tears every sandbox down.`,
+		Example: `  sudo supervisor --socket-group "$(id -g)"
+  sudo supervisor --socket-group cordon --config /etc/cordon/config.yaml`,
+		Version:       version.String(),
+		Args:          cobra.NoArgs,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		RunE: func(*cobra.Command, []string) error {
+			var level slog.Level
+			if err := level.UnmarshalText([]byte(logLevel)); err != nil {
+				return fmt.Errorf("--log-level: %q is not debug, info, warn or error", logLevel)
+			}
+			return daemon.Run(opts, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&opts.Socket, "socket", "/run/cordon/supervisor.sock", "`PATH` of the API's socket, made with mode 0660")
+	flags.StringVar(&opts.SocketGroup, "socket-group", "", "`NAME|GID` of the group that may use the socket (default: root's)")
+	flags.StringVar(&opts.StateDir, "state-dir", "/var/lib/cordon", "`DIR` for this supervisor's state")
+	flags.StringVar(&opts.Config, "config", "", "`FILE` with the operator's policy")
+	flags.StringVar(&logLevel, "log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
+	return cmd
+}

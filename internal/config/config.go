@@ -1,0 +1,165 @@
+// Package config reads the operator's config file. It runs in the supervisor.
+// A loaded Config is immutable, so a reload replaces it whole or not at all.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/netns"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/yamlfile"
+)
+
+// Config is the operator's policy. docs/supervisor.md describes each key.
+type Config struct {
+	Admins []UID `yaml:"admins"`
+	// SharedRoots is nil if callers may name any path.
+	SharedRoots []string `yaml:"shared_roots"`
+	AuditLog    string   `yaml:"audit_log"`
+	Defaults    Defaults `yaml:"defaults"`
+	PerCaller   Quotas   `yaml:"per_caller"`
+	Network     Network  `yaml:"network"`
+}
+
+// Defaults are the limits of a sandbox whose spec sets none.
+type Defaults struct {
+	Memory Size    `yaml:"memory"`
+	Pids   uint32  `yaml:"pids"`
+	CPUs   float64 `yaml:"cpus"`
+}
+
+// Limits returns the defaults as a spec has them.
+func (d Defaults) Limits() spec.Limits {
+	return spec.Limits{MemoryBytes: uint64(d.Memory), Pids: d.Pids, CPUs: d.CPUs}
+}
+
+// Quotas bound what one uid may hold at a time.
+type Quotas struct {
+	Sandboxes   int `yaml:"sandboxes"`
+	Commands    int `yaml:"commands"`
+	Calls       int `yaml:"calls"`
+	Connections int `yaml:"connections"`
+}
+
+// Network is the operator's part of every sandbox's egress.
+type Network struct {
+	StandInRange  netip.Prefix    `yaml:"stand_in_range"`
+	Floor         []policy.Rule   `yaml:"floor"`
+	Deny          []policy.Rule   `yaml:"deny"`
+	Ceiling       Ceiling         `yaml:"ceiling"`
+	UserCeilings  map[UID]Ceiling `yaml:"user_ceilings"`
+	GroupCeilings map[GID]Ceiling `yaml:"group_ceilings"`
+	ProxyURL      string          `yaml:"proxy"`
+	NoProxy       []string        `yaml:"no_proxy"`
+
+	// Proxy is ProxyURL and NoProxy, parsed; nil if there is none.
+	Proxy *egress.Proxy `yaml:"-"`
+}
+
+// Size is a number of bytes, written like 512MiB or 2GB.
+type Size uint64
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (s *Size) UnmarshalText(text []byte) error {
+	n, err := humanize.ParseBytes(string(text))
+	if err != nil || slices.Contains(text, ',') {
+		return fmt.Errorf("%q is not a size such as 512MiB or 2GB", text)
+	}
+	*s = Size(n)
+	return nil
+}
+
+// Load reads the file at path. The empty path gives the defaults.
+func Load(path string) (*Config, error) {
+	if path == "" {
+		return Parse(nil)
+	}
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	c, err := Parse(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return c, nil
+}
+
+// Parse reads the text of a config file.
+func Parse(data []byte) (*Config, error) {
+	var host unix.Sysinfo_t
+	if err := unix.Sysinfo(&host); err != nil {
+		return nil, os.NewSyscallError("sysinfo", err)
+	}
+	const mebibyte = 1 << 20
+	c := &Config{
+		Admins:    []UID{0},
+		Defaults:  Defaults{Memory: Size(host.Totalram * uint64(host.Unit) / 2 / mebibyte * mebibyte), Pids: 4096},
+		PerCaller: Quotas{Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024},
+		Network:   Network{StandInRange: netns.DefaultStandIns()},
+	}
+	node, err := yamlfile.Parse(data)
+	if err != nil {
+		return nil, err
+	}
+	if err := yamlfile.Decode(node, c); err != nil {
+		return nil, err
+	}
+	if err := c.complete(); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Config) complete() error {
+	var problems errdefs.Problems
+	for i, root := range c.SharedRoots {
+		if !filepath.IsAbs(root) {
+			problems.Addf("shared_roots", "%q is not an absolute path", root)
+		}
+		c.SharedRoots[i] = filepath.Clean(root)
+	}
+	if c.AuditLog != "" && !filepath.IsAbs(c.AuditLog) {
+		problems.Addf("audit_log", "%q is not an absolute path", c.AuditLog)
+	}
+	c.Defaults.Limits().Check(&problems, "defaults")
+	if c.Defaults.Memory == 0 || c.Defaults.Pids == 0 {
+		problems.Addf("defaults", "memory and pids cannot be 0: every sandbox is bounded")
+	}
+	if q := c.PerCaller; min(q.Sandboxes, q.Commands, q.Calls, q.Connections) < 1 {
+		problems.Addf("per_caller", "each quota must be at least 1")
+	}
+	if err := c.Network.complete(); err != nil {
+		problems.Addf("network", "%w", err)
+	}
+	return problems.Err()
+}
+
+func (n *Network) complete() (err error) {
+	if _, err := netns.Divide(n.StandInRange); err != nil {
+		return fmt.Errorf("stand_in_range: %w", err)
+	}
+	switch {
+	case n.ProxyURL != "":
+		if n.Proxy, err = egress.ParseProxy(n.ProxyURL, n.NoProxy); err != nil {
+			return fmt.Errorf("proxy: %w", err)
+		}
+	case len(n.NoProxy) > 0:
+		return errors.New("no_proxy has no effect without proxy")
+	}
+	return n.checkCeilings()
+}
+
+// IsAdmin reports whether uid sees and controls every sandbox.
+func (c *Config) IsAdmin(uid uint32) bool { return slices.Contains(c.Admins, UID(uid)) }

@@ -1,0 +1,45 @@
+package daemon
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// state is a supervisor's hold on its state directory.
+type state struct {
+	*os.File
+	// instance names the supervisor's cgroups. It follows from the directory, so
+	// that a successor finds what this supervisor leaves.
+	instance string
+}
+
+func lockState(dir string) (*state, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	dir, err := filepath.Abs(dir)
+	if err == nil {
+		dir, err = filepath.EvalSymlinks(dir)
+	}
+	if err != nil {
+		return nil, err
+	}
+	lock, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			err = fmt.Errorf("another supervisor is using %s", dir)
+		}
+		return nil, errors.Join(err, lock.Close())
+	}
+	sum := sha256.Sum256([]byte(dir))
+	return &state{File: lock, instance: hex.EncodeToString(sum[:6])}, nil
+}

@@ -1,0 +1,234 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/pid1"
+	"github.com/cordon/cordon/internal/procfs"
+	"github.com/cordon/cordon/internal/rootfs"
+)
+
+// parts are what a running sandbox consists of.
+type parts struct {
+	root rootfs.Plan
+	// mounts is the mount table as init built it.
+	mounts  []procfs.Mount
+	cgroup  *cgroup.Sandbox
+	init    *pid1.Init
+	network *egress.Network
+}
+
+// builder carries what one step of a launch leaves for a later one.
+type builder struct {
+	*Sandbox
+	ctx  context.Context
+	cfg  *config.Config
+	undo *undoStack
+
+	grants []openGrant
+	broker *caller.Socket
+	// forInit go to init with its set-up: trees, then the broker's listener.
+	forInit []*os.File
+	// awaitNetwork joins the goroutine that builds the outer network.
+	awaitNetwork func() (*egress.Network, error)
+}
+
+type step struct {
+	name string
+	do   func() error
+}
+
+// steps are a launch. Each registers its own undo.
+func (b *builder) steps() []step {
+	return []step{
+		{"open the caller's paths", b.openPaths},
+		{"choose the workload's user", b.chooseUser},
+		{"create the cgroups", b.createCgroups},
+		// Init takes longest to get going, so it starts before what it will need.
+		{"start init", b.startInit},
+		{"prepare the mounts", b.prepareMounts},
+		{"start on the network", b.startNetwork},
+		{"configure init", b.configureInit},
+		{"build the network", b.attachNetwork},
+		{"set up init", b.awaitInit},
+		{"check the mounts", b.checkMounts},
+	}
+}
+
+func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
+	ctx, cancel := context.WithTimeout(s.life, launchTimeout)
+	defer cancel()
+	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo}
+	defer func() {
+		ipc.CloseAll(b.forInit)
+		for _, g := range b.grants {
+			_ = g.source.Close()
+		}
+	}()
+	for _, step := range b.steps() {
+		err := ctx.Err()
+		if err == nil {
+			err = step.do()
+		}
+		if errdefs.ReasonOf(err) != "" {
+			return err
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	s.network.Serve()
+	return nil
+}
+
+func (b *builder) createCgroups() (err error) {
+	if b.cgroup, err = b.manager.cgroups.NewSandbox(b.id, cgroup.Limits(b.spec.Limits), b.root.Account.UID); err != nil {
+		return err
+	}
+	b.undo.push("remove the cgroups", b.cgroup.Destroy)
+	return nil
+}
+
+func (b *builder) startInit() error {
+	placement, err := b.cgroup.InitPlacement()
+	if err != nil {
+		return err
+	}
+	defer placement.Close()
+	if b.init, err = pid1.Start(placement.Dir); err != nil {
+		return err
+	}
+	b.undo.push("stop init", func(context.Context) error { return b.init.Stop() })
+	return nil
+}
+
+func (b *builder) startNetwork() error {
+	n, groups := b.spec.Network, b.cgroup
+	cfg := egress.Config{
+		Operator: b.cfg.Network.Operator(b.owner), Request: n.Request,
+		Ask: n.Ask, AskTimeout: n.AskTimeout,
+		MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
+		StandIns: b.cfg.Network.StandInRange, Proxy: b.cfg.Network.Proxy,
+		User: identityOf(b.root.Account), Filter: b.manager.filters.gateway,
+		Cgroup: func() (cgroup.Placement, error) {
+			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
+		},
+		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
+	}
+	if b.spec.Broker != "" {
+		listener, err := b.brokerListener()
+		if err != nil {
+			return err
+		}
+		cfg.Broker = &egress.Broker{Listener: listener, Upstream: b.spec.Broker}
+		if b.broker != nil {
+			cfg.Broker.DialUnix = b.broker.Dial
+		}
+	}
+	b.awaitNetwork = sync.OnceValues(func() (*egress.Network, error) { return egress.New(cfg) })
+	go b.awaitNetwork() //nolint:errcheck // Every later call returns the same result.
+	b.undo.push("remove the network", b.removeNetwork)
+	return nil
+}
+
+// The bounds of a gateway, apart from those of the sandbox that it serves.
+const (
+	gatewayMemory = 512 << 20
+	gatewayPids   = 256
+)
+
+// brokerListener makes a socket that init will bind inside the sandbox.
+func (b *builder) brokerListener() (*os.File, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	b.forInit = append(b.forInit, os.NewFile(uintptr(fd), "broker"))
+	// A second descriptor, since the network and the builder each close theirs.
+	if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	return os.NewFile(uintptr(fd), "broker"), nil
+}
+
+func (b *builder) configureInit() error {
+	identity := identityOf(b.root.Account)
+	identity.RealUID = InitID
+	return b.init.Configure(pid1.Setup{
+		Root: b.root, Identity: identity, Broker: b.spec.Broker != "",
+		Filter: b.manager.filters.init, CommandFilter: b.manager.filters.command,
+	}, b.forInit)
+}
+
+func (b *builder) attachNetwork() error {
+	network, err := b.awaitNetwork()
+	if err != nil {
+		return err
+	}
+	namespace, err := os.Open(b.init.Proc("ns/net"))
+	if err != nil {
+		return err
+	}
+	if err := network.Attach(namespace); err != nil {
+		return err
+	}
+	b.network = network
+	b.manager.namespaces.add(network.Cookie())
+	return nil
+}
+
+func (b *builder) awaitInit() error {
+	err := b.init.Ready(b.ctx)
+	if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
+		return errdefs.New(errdefs.InvalidArgument, target.Field, "%s", target.Problem)
+	}
+	return err
+}
+
+func (b *builder) removeNetwork(ctx context.Context) error {
+	network, err := b.awaitNetwork()
+	if err != nil {
+		return nil //nolint:nilerr // It was never built, and the launch has said why.
+	}
+	if b.network != nil {
+		// The last process must be gone before the counters can be called final.
+		if err := b.init.Stop(); err != nil {
+			return err
+		}
+		network.Sync(ctx)
+		final, err := network.Counters()
+		if err != nil {
+			b.notice("the final counters could not be read: " + err.Error())
+		}
+		b.mu.Lock()
+		b.final = final
+		b.mu.Unlock()
+		b.manager.namespaces.retire(network.Cookie())
+		b.network = nil
+	}
+	return network.Close()
+}
+
+// classifyLaunchError tells what this host cannot do from what went wrong this time.
+func classifyLaunchError(err error) error {
+	for _, lacking := range []error{
+		cgroup.ErrUnsupported, errors.ErrUnsupported, unix.EPERM, unix.ENODEV, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT,
+	} {
+		if errors.Is(err, lacking) {
+			return errdefs.New(errdefs.HostUnsupported, "", "this host cannot %w; `supctl doctor` says what it needs", err)
+		}
+	}
+	return errdefs.New(errdefs.LaunchFailed, "", "cannot %w", err)
+}

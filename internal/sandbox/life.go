@@ -1,0 +1,148 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+)
+
+const (
+	launchTimeout = 2 * time.Minute
+	undoTimeout   = 30 * time.Second
+	undoRetry     = 10 * time.Second
+)
+
+// undoStack holds what must be reversed. A failed launch and a teardown run the same one.
+type undoStack []undo
+
+type undo struct {
+	name string
+	do   func(context.Context) error
+}
+
+func (u *undoStack) push(name string, do func(context.Context) error) {
+	*u = append(*u, undo{name, do})
+}
+
+// run reverses everything, last first, and keeps what failed for another run.
+func (u *undoStack) run() error {
+	var errs []error
+	for i, step := range slices.Backward(*u) {
+		// Not the request's context: that one may be why this is happening.
+		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
+		if err := step.do(ctx); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", step.name, err))
+		} else {
+			*u = slices.Delete(*u, i, i+1)
+		}
+		cancel()
+	}
+	return errors.Join(errs...)
+}
+
+// live is the sandbox's whole life.
+func (s *Sandbox) live(cfg *config.Config) {
+	var undo undoStack
+	launchErr := s.launch(cfg, &undo)
+	if launchErr == nil {
+		s.serve(cfg)
+	} else {
+		launchErr = s.failLaunch(launchErr)
+	}
+
+	s.mu.Lock()
+	s.state, s.launchErr, s.endMessage = Ending, launchErr, s.endingOf().message
+	s.lifetime.stop()
+	s.mu.Unlock()
+	if s.init != nil {
+		s.init.Kill(s.endingOf())
+	}
+	// Nothing can take a new hold now, and with init dead the old ones are short.
+	s.holders.Wait()
+
+	reported := launchErr == nil
+	for err := undo.run(); err != nil; err = undo.run() {
+		s.manager.log.Error("cannot remove a sandbox; will try again", "sandbox", s.id, "error", err)
+		s.mu.Lock()
+		s.undoErr = fmt.Errorf("remove sandbox %s: %w", s.id, err)
+		s.mu.Unlock()
+		if !reported {
+			reported = true
+			close(s.started)
+		}
+		s.changed.Raise()
+		select {
+		case <-s.retry:
+		case <-time.After(undoRetry):
+		}
+	}
+	s.finish()
+	if !reported {
+		close(s.started)
+	}
+}
+
+// serve marks the sandbox running, and returns when it is to end.
+func (s *Sandbox) serve(cfg *config.Config) {
+	s.events.Record(events.Event{Type: events.Launched, Message: fmt.Sprintf("launched by uid %d", s.owner.UID)})
+	s.manager.log.Debug("launched", "sandbox", s.id, "owner", s.owner.UID, "took", time.Since(s.created))
+	s.mu.Lock()
+	s.state, s.rules = Running, s.network
+	s.startLifetime()
+	s.mu.Unlock()
+	// A reload that came during the launch passed this sandbox by.
+	if s.manager.Config() != cfg {
+		s.setOperator(s.life)
+	}
+	close(s.started)
+
+	select {
+	case <-s.life.Done():
+	case <-s.init.Lost():
+		s.manager.log.Warn("lost a sandbox's init", "sandbox", s.id, "error", s.init.Err())
+		s.end(events.InitDied, s.init.Err().Error())
+	}
+}
+
+// failLaunch returns the error that the caller is to see.
+func (s *Sandbox) failLaunch(err error) error {
+	if s.life.Err() != nil {
+		return s.notRunning("was ended while it was starting: " + s.endingOf().message)
+	}
+	if errdefs.ReasonOf(err) == "" {
+		s.manager.log.Error("a launch failed", "sandbox", s.id, "owner", s.owner.UID, "error", err)
+		err = classifyLaunchError(err)
+	}
+	s.end(events.LaunchFailed, err.Error())
+	return err
+}
+
+// finish turns the sandbox into a record that holds nothing.
+func (s *Sandbox) finish() {
+	why := s.endingOf()
+	s.events.Record(events.Event{Type: events.Ended, Reason: why.reason, Message: why.message})
+	s.manager.log.Debug("ended", "sandbox", s.id, "reason", why.reason)
+	s.manager.records.retire(s)
+
+	s.mu.Lock()
+	s.state, s.endTime, s.undoErr = Ended, time.Now(), nil
+	if s.launchErr != nil {
+		s.state = Failed
+	}
+	s.parts = parts{}
+	s.commands.dropOutput()
+	// The values may be secrets, and no command will need them again.
+	names := make(map[string]string, len(s.spec.Env))
+	for name := range s.spec.Env {
+		names[name] = ""
+	}
+	s.spec.Env = names
+	s.mu.Unlock()
+	s.changed.Raise()
+}

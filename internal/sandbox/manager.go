@@ -1,0 +1,243 @@
+// Package sandbox is the life cycle of sandboxes: the steps that build one,
+// their undo, and the commands that run in it. It runs in the supervisor, as
+// root, and is the only package that knows all the mechanisms.
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/idmap"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/seccomp"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// Manager holds every sandbox of one supervisor.
+type Manager struct {
+	log     *slog.Logger
+	config  atomic.Pointer[config.Config]
+	cgroups *cgroup.Root
+	filters filters
+	records registry
+	// namespaces tells a peer inside a sandbox from one outside.
+	namespaces namespaceSet
+	commands   quota.Counter
+	anyEvent   events.Signal
+
+	// lives counts the goroutines that own a sandbox.
+	lives sync.WaitGroup
+
+	rootMapMu sync.Mutex
+	rootMap   *os.File
+}
+
+type filters struct{ init, command, gateway seccomp.Program }
+
+// NewManager prepares the host, and removes what an earlier supervisor of the
+// same instance left behind.
+func NewManager(instance string, cfg *config.Config, log *slog.Logger) (*Manager, error) {
+	m := &Manager{log: log}
+	m.config.Store(cfg)
+	var errs [3]error
+	m.filters.init, errs[0] = seccomp.Init()
+	m.filters.command, errs[1] = seccomp.Command()
+	m.filters.gateway, errs[2] = seccomp.Gateway()
+	err := errors.Join(errs[:]...)
+	if err != nil {
+		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)
+	}
+	if m.cgroups, err = cgroup.Open(instance); err != nil {
+		return nil, fmt.Errorf("cgroups: %w", err)
+	}
+	return m, nil
+}
+
+// Config returns the operator's policy as it stands.
+func (m *Manager) Config() *config.Config { return m.config.Load() }
+
+// CgroupLayout returns "v2" or "hybrid".
+func (m *Manager) CgroupLayout() string { return m.cgroups.Layout() }
+
+// Reload replaces the operator's policy, and applies its floor and deny list
+// to the sandboxes that are running.
+func (m *Manager) Reload(ctx context.Context, cfg *config.Config) {
+	m.config.Store(cfg)
+	for _, s := range m.records.list(func(*Sandbox) bool { return true }) {
+		s.applyOperator(ctx)
+	}
+}
+
+// IsInside reports whether a network namespace cookie is a sandbox's.
+func (m *Manager) IsInside(netns uint64) bool { return m.namespaces.has(netns) }
+
+// LaunchOptions say how a launch is to be carried out.
+type LaunchOptions struct {
+	// NoWait returns while the sandbox is still starting.
+	NoWait bool
+	// RequestID makes a launch repeatable; Fingerprint tells its requests apart.
+	RequestID   string
+	Fingerprint [32]byte
+	// Client ends when the caller's connection closes.
+	Client context.Context
+}
+
+// Launch builds a sandbox for owner, or fails and leaves nothing.
+func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spec, opts LaunchOptions) (*Sandbox, error) {
+	cfg := m.Config()
+	notices, err := admit(cfg, owner, &sp)
+	if err != nil {
+		return nil, err
+	}
+	fresh := newSandbox(m, owner, sp, notices, opts)
+	s, err := m.records.add(fresh, cfg.PerCaller.Sandboxes, func() { m.lives.Go(func() { fresh.live(cfg) }) })
+	if err != nil {
+		return nil, err
+	}
+	s.bindClient(opts.Client)
+	if opts.NoWait {
+		return s, nil
+	}
+	if err := s.WaitStarted(ctx); err != nil {
+		if opts.RequestID == "" {
+			// Nobody will ever learn its id.
+			s.end(events.ClientGone, "the launch was cancelled")
+		}
+		return nil, err
+	}
+	if err := s.launchError(); err != nil {
+		if s == fresh {
+			m.records.forget(s)
+		}
+		return nil, err
+	}
+	return s, nil
+}
+
+// admit checks all that can be checked without a system call, and completes sp.
+func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, error) {
+	notices, err := sp.Normalize()
+	if err != nil {
+		return nil, err
+	}
+	if err := checkUser(owner, sp.User); err != nil {
+		return nil, err
+	}
+	op := cfg.Network.Operator(owner)
+	rules, err := policy.New(op, sp.Network.Request)
+	if err == nil {
+		err = rules.CheckStandIns(cfg.Network.StandInRange)
+	}
+	if err == nil && sp.Broker != "" {
+		err = op.CheckBroker(sp.Broker)
+	}
+	if err != nil {
+		return nil, policyError(err)
+	}
+	sp.Limits = sp.Limits.Or(cfg.Defaults.Limits())
+	return notices, nil
+}
+
+func policyError(err error) error {
+	refusal, ok := errors.AsType[*policy.Error](err)
+	if !ok {
+		return err
+	}
+	reason, field := errdefs.InvalidArgument, "spec.network."+string(refusal.Field)
+	if refusal.Forbidden {
+		reason = errdefs.PolicyConflict
+	}
+	if refusal.Field == policy.FieldBroker {
+		field = spec.BrokerField
+	} else if refusal.Index >= 0 {
+		field += fmt.Sprintf("[%d]", refusal.Index)
+	}
+	return errdefs.New(reason, field, "%s", refusal.Message)
+}
+
+// Discard tears a sandbox down and keeps no record of it.
+func (m *Manager) Discard(ctx context.Context, s *Sandbox) error {
+	defer m.records.forget(s)
+	return s.Teardown(ctx)
+}
+
+// Find returns the sandbox that ref names among those that viewer may see.
+// Another caller's sandbox is reported exactly as one that does not exist.
+func (m *Manager) Find(viewer caller.Identity, ref string) (*Sandbox, error) {
+	return m.records.find(viewer, ref)
+}
+
+// List returns the sandboxes that viewer may see, ended ones too, oldest first.
+func (m *Manager) List(viewer caller.Identity) []*Sandbox {
+	visible := m.records.list(func(s *Sandbox) bool { return s.visibleTo(viewer) })
+	slices.SortFunc(visible, func(a, b *Sandbox) int { return a.created.Compare(b.created) })
+	return visible
+}
+
+// Shutdown refuses further launches and ends every sandbox.
+func (m *Manager) Shutdown(ctx context.Context) error {
+	for _, s := range m.records.close() {
+		s.end(events.Shutdown, "the supervisor was stopped")
+	}
+	ended := make(chan struct{})
+	go func() {
+		m.lives.Wait()
+		close(ended)
+	}()
+	select {
+	case <-ended:
+	case <-ctx.Done():
+		return errors.New("some sandboxes did not end in time; the next start removes them")
+	}
+	if m.rootMap != nil {
+		_ = m.rootMap.Close()
+	}
+	return m.cgroups.Close()
+}
+
+// rootMapping returns the user namespace that maps root to the reserved id.
+func (m *Manager) rootMapping() (_ *os.File, err error) {
+	m.rootMapMu.Lock()
+	defer m.rootMapMu.Unlock()
+	if m.rootMap == nil {
+		m.rootMap, err = idmap.RootAs(WorkloadID)
+	}
+	return m.rootMap, err
+}
+
+func newID() string {
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // documented never to fail
+	return hex.EncodeToString(id[:])
+}
+
+// namespaceSet holds the network namespace cookies of sandboxes.
+type namespaceSet struct{ cookies sync.Map }
+
+func (n *namespaceSet) add(cookie uint64) { n.cookies.Store(cookie, nil) }
+
+// retire drops a cookie only after a delay: a connection that the workload
+// made, with a request already written, may still be waiting to be accepted.
+func (n *namespaceSet) retire(cookie uint64) {
+	time.AfterFunc(5*time.Minute, func() { n.cookies.Delete(cookie) })
+}
+
+func (n *namespaceSet) has(cookie uint64) bool {
+	_, ok := n.cookies.Load(cookie)
+	return ok
+}

@@ -1,0 +1,159 @@
+package sandbox
+
+import (
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/quota"
+)
+
+const (
+	// MaxEndedRecords is how many ended sandboxes of each owner stay on record.
+	MaxEndedRecords = 256
+	minIDPrefix     = 4
+)
+
+// registry is the one table of sandboxes. The zero value is ready.
+type registry struct {
+	mu     sync.RWMutex
+	byID   map[string]*Sandbox
+	byName map[ownedKey]*Sandbox // live ones only
+	// byRequest has the sandboxes that were launched with a request id.
+	byRequest map[ownedKey]*Sandbox
+	ended     map[uint32][]*Sandbox // by owner, oldest first
+	live      quota.Counter
+	closed    bool
+}
+
+type ownedKey struct {
+	owner uint32
+	key   string
+}
+
+// add records s and calls start, unless s repeats an earlier request, whose
+// sandbox it then returns.
+func (r *registry) add(s *Sandbox, limit int, start func()) (*Sandbox, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil, errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down")
+	}
+	if r.byID == nil {
+		r.byID, r.ended = map[string]*Sandbox{}, map[uint32][]*Sandbox{}
+		r.byName, r.byRequest = map[ownedKey]*Sandbox{}, map[ownedKey]*Sandbox{}
+	}
+	if earlier := r.byRequest[s.requestKey()]; earlier != nil {
+		if earlier.options.Fingerprint != s.options.Fingerprint {
+			return nil, errdefs.New(errdefs.AlreadyExists, "request_id", "%q launched sandbox %s from a different spec", s.options.RequestID, earlier.id)
+		}
+		return earlier, nil
+	}
+	if other := r.byName[s.nameKey()]; other != nil {
+		return nil, errdefs.New(errdefs.AlreadyExists, "spec.name", "%q is the name of sandbox %s; tear that down or choose another", s.spec.Name, other.id)
+	}
+	var err error
+	if s.releaseQuota, err = r.live.Take(s.owner.UID, limit, "sandboxes"); err != nil {
+		return nil, err
+	}
+	r.byID[s.id] = s
+	if s.spec.Name != "" {
+		r.byName[s.nameKey()] = s
+	}
+	if s.options.RequestID != "" {
+		r.byRequest[s.requestKey()] = s
+	}
+	// Under the lock, so that close sees every sandbox that will ever start.
+	start()
+	return s, nil
+}
+
+func (s *Sandbox) nameKey() ownedKey    { return ownedKey{s.owner.UID, s.spec.Name} }
+func (s *Sandbox) requestKey() ownedKey { return ownedKey{s.owner.UID, s.options.RequestID} }
+
+// retire frees the name and quota of a sandbox that has left nothing behind.
+func (r *registry) retire(s *Sandbox) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s.releaseQuota()
+	delete(r.byName, s.nameKey())
+	owner := s.owner.UID
+	r.ended[owner] = append(r.ended[owner], s)
+	if len(r.ended[owner]) > MaxEndedRecords {
+		r.drop(r.ended[owner][0])
+	}
+}
+
+// forget removes the record of s, if it is retired.
+func (r *registry) forget(s *Sandbox) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.drop(s)
+}
+
+func (r *registry) drop(s *Sandbox) {
+	owner := s.owner.UID
+	if i := slices.Index(r.ended[owner], s); i >= 0 {
+		r.ended[owner] = slices.Delete(r.ended[owner], i, i+1)
+		delete(r.byID, s.id)
+		delete(r.byRequest, s.requestKey())
+	}
+}
+
+// close refuses further sandboxes, and returns those on record.
+func (r *registry) close() []*Sandbox {
+	r.mu.Lock()
+	r.closed = true
+	r.mu.Unlock()
+	return r.list(func(*Sandbox) bool { return true })
+}
+
+func (r *registry) list(keep func(*Sandbox) bool) []*Sandbox {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.filter(keep)
+}
+
+func (r *registry) filter(keep func(*Sandbox) bool) []*Sandbox {
+	var kept []*Sandbox
+	for _, s := range r.byID {
+		if keep(s) {
+			kept = append(kept, s)
+		}
+	}
+	return kept
+}
+
+// find prefers an id, then a name of the viewer's own, live before ended, and
+// only then looks at other owners' names and at prefixes. So a name whose
+// sandbox has just ended does not come to mean a different sandbox.
+func (r *registry) find(viewer caller.Identity, ref string) (*Sandbox, error) {
+	if ref == "" {
+		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "an id or a name is required")
+	}
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if s := r.byID[ref]; s != nil && s.visibleTo(viewer) {
+		return s, nil
+	}
+	if s := r.byName[ownedKey{viewer.UID, ref}]; s != nil {
+		return s, nil
+	}
+	for _, s := range slices.Backward(r.ended[viewer.UID]) {
+		if s.spec.Name == ref {
+			return s, nil
+		}
+	}
+	matches := r.filter(func(s *Sandbox) bool {
+		return s.visibleTo(viewer) && (r.byName[ownedKey{s.owner.UID, ref}] == s || len(ref) >= minIDPrefix && strings.HasPrefix(s.id, ref))
+	})
+	switch len(matches) {
+	case 0:
+		return nil, errdefs.New(errdefs.SandboxNotFound, "sandbox", "there is no sandbox %.80q", ref)
+	case 1:
+		return matches[0], nil
+	}
+	return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "%q matches %d sandboxes; give a whole id", ref, len(matches))
+}

@@ -1,0 +1,218 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// State is where a sandbox is in its life.
+type State int
+
+// The states, numbered as in the API.
+const (
+	Starting State = iota + 1
+	Running
+	Paused
+	Ending
+	Ended
+	Failed
+)
+
+// Sandbox is one sandbox's record, from its launch until well after its end.
+// One goroutine, live, builds it and takes it down.
+type Sandbox struct {
+	manager *Manager
+	id      string
+	owner   caller.Identity
+	spec    spec.Spec
+	options LaunchOptions
+	created time.Time
+	events  *events.Log
+
+	// life is cancelled, with an *ending, when the sandbox is to end.
+	life   context.Context
+	cancel context.CancelCauseFunc
+	// started is closed when the launch has succeeded, or failed and been undone.
+	started chan struct{}
+	// changed is raised after each attempt to take the sandbox down.
+	changed events.Signal
+	retry   chan struct{}
+
+	releaseQuota func()
+	// parts belong to live, and between hold and its release to the holder too.
+	parts
+	holders sync.WaitGroup
+	// freezeMu orders Pause and Resume, and operatorMu the reloads.
+	freezeMu, operatorMu sync.Mutex
+
+	mu         sync.Mutex
+	state      State
+	notices    []string
+	runAs      *spec.User
+	rules      *egress.Network // once it is serving; kept for its last rules
+	launchErr  error
+	undoErr    error
+	endTime    time.Time
+	endMessage string
+	final      egress.Counters
+	// suspect is set while the last isolation report was not SANDBOXED.
+	suspect  bool
+	commands commandTable
+	lifetime lifetime
+}
+
+// ending is why a sandbox ends.
+type ending struct {
+	reason  events.Reason
+	message string
+}
+
+func (e *ending) Error() string { return e.message }
+
+func newSandbox(m *Manager, owner caller.Identity, sp spec.Spec, notices []string, opts LaunchOptions) *Sandbox {
+	s := &Sandbox{
+		manager: m, id: newID(), owner: owner, spec: sp, options: opts, created: time.Now(),
+		events:  events.NewLog(time.Now, &m.anyEvent),
+		started: make(chan struct{}), retry: make(chan struct{}, 1),
+		state: Starting, notices: notices,
+	}
+	s.life, s.cancel = context.WithCancelCause(context.Background())
+	return s
+}
+
+func (s *Sandbox) visibleTo(viewer caller.Identity) bool {
+	return viewer.Admin || viewer.UID == s.owner.UID
+}
+
+// Info is a sandbox's record at one moment.
+type Info struct {
+	ID       string
+	OwnerUID uint32
+	State    State
+	// Spec holds the values of variables, which must not be shown.
+	Spec       spec.Spec
+	Created    time.Time
+	Ended      time.Time
+	EndMessage string
+	Notices    []string
+}
+
+// Info returns the sandbox's record.
+func (s *Sandbox) Info() Info {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	info := Info{
+		ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec,
+		Created: s.created, Ended: s.endTime, EndMessage: s.endMessage, Notices: slices.Clone(s.notices),
+	}
+	if s.runAs != nil {
+		info.Spec.User = s.runAs
+	}
+	return info
+}
+
+func (s *Sandbox) notice(text string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.notices = append(s.notices, text)
+}
+
+// WaitStarted waits until the launch has succeeded or failed.
+func (s *Sandbox) WaitStarted(ctx context.Context) error {
+	select {
+	case <-s.started:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (s *Sandbox) launchError() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.launchErr
+}
+
+// hold waits out the launch, and then keeps the sandbox's parts from being
+// removed until release. Their processes can still be killed.
+func (s *Sandbox) hold(ctx context.Context) (release func(), err error) {
+	if err := s.WaitStarted(ctx); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.launchErr != nil:
+		return nil, s.notRunning("failed to launch: " + s.launchErr.Error())
+	case s.life.Err() != nil:
+		return nil, s.notRunning("has ended: " + context.Cause(s.life).Error())
+	}
+	s.holders.Add(1)
+	return s.holders.Done, nil
+}
+
+// bound returns a context that also ends with the sandbox, for work under a hold.
+func (s *Sandbox) bound(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	unbind := context.AfterFunc(s.life, cancel)
+	return ctx, func() {
+		unbind()
+		cancel()
+	}
+}
+
+func (s *Sandbox) notRunning(why string) error {
+	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %s", s.id, why)
+}
+
+// end asks for the sandbox to be taken down. The first reason stands.
+func (s *Sandbox) end(reason events.Reason, message string) {
+	s.cancel(&ending{reason, message})
+}
+
+// Teardown ends the sandbox and waits until nothing of it is left. If that
+// fails the record stays, and another call tries again.
+func (s *Sandbox) Teardown(ctx context.Context) error {
+	s.end(events.TornDown, "it was torn down")
+	return s.waitGone(ctx)
+}
+
+func (s *Sandbox) waitGone(ctx context.Context) error {
+	for attempted := false; ; attempted = true {
+		changed := s.changed.Next()
+		s.mu.Lock()
+		gone, undoErr := s.state >= Ended, s.undoErr
+		s.mu.Unlock()
+		switch {
+		case gone:
+			return nil
+		case undoErr != nil && attempted:
+			return undoErr
+		case undoErr != nil:
+			select {
+			case s.retry <- struct{}{}:
+			default:
+			}
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// endingOf returns why the sandbox's life was cancelled.
+func (s *Sandbox) endingOf() *ending {
+	e, _ := errors.AsType[*ending](context.Cause(s.life))
+	return e
+}

@@ -1,0 +1,120 @@
+// Package server is the supervisor's gRPC edge. It identifies callers, refuses
+// what it does not understand, and converts between the API and the sandbox
+// package. It runs as root, on requests from callers that it does not trust.
+package server
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"runtime/debug"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/sandbox"
+)
+
+const (
+	maxRequestBytes = 4 << 20
+	maxHeaderBytes  = 16 << 10
+	// flowWindow is fixed, which spares each connection the pings that size it,
+	// and bounds what a stream can make the supervisor hold.
+	flowWindow = 1 << 20
+)
+
+// Server serves the API for one Manager.
+type Server struct {
+	cordonv1.UnimplementedSupervisorServiceServer
+	manager *sandbox.Manager
+	log     *slog.Logger
+	grpc    *grpc.Server
+	health  *health.Server
+	// draining is closed to end the streams that would otherwise never end.
+	draining chan struct{}
+
+	calls, connections quota.Counter
+}
+
+// New returns a server that is ready to Serve.
+func New(manager *sandbox.Manager, log *slog.Logger) *Server {
+	s := &Server{manager: manager, log: log, health: health.NewServer(), draining: make(chan struct{})}
+	s.grpc = grpc.NewServer(
+		grpc.Creds(peerCredentials{s}),
+		grpc.UnaryInterceptor(s.interceptUnary),
+		grpc.StreamInterceptor(s.interceptStream),
+		grpc.MaxRecvMsgSize(maxRequestBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.StaticStreamWindowSize(flowWindow),
+		grpc.StaticConnWindowSize(4*flowWindow),
+		grpc.WriteBufferSize(256<<10),
+	)
+	cordonv1.RegisterSupervisorServiceServer(s.grpc, s)
+	s.health.SetServingStatus(cordonv1.SupervisorService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
+	healthpb.RegisterHealthServer(s.grpc, s.health)
+	reflection.Register(s.grpc)
+	return s
+}
+
+// Serve answers on a Unix socket until Stop.
+func (s *Server) Serve(listener net.Listener) error { return s.grpc.Serve(listener) }
+
+// Stop lets calls deliver their last messages until ctx ends, and then cuts them.
+func (s *Server) Stop(ctx context.Context) {
+	s.health.Shutdown()
+	close(s.draining)
+	defer context.AfterFunc(ctx, s.grpc.Stop)()
+	s.grpc.GracefulStop()
+}
+
+func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
+	err = s.call(ctx, info.FullMethod, func(ctx context.Context) (err error) {
+		if err = refuseUnknown(req); err == nil {
+			resp, err = handler(ctx, req)
+		}
+		return err
+	})
+	return resp, err
+}
+
+func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	return s.call(stream.Context(), info.FullMethod, func(ctx context.Context) error {
+		return handler(service, checkedStream{stream, ctx})
+	})
+}
+
+// call is what every RPC passes through.
+func (s *Server) call(ctx context.Context, method string, handle func(context.Context) error) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			s.log.Error("a call panicked", "method", method, "panic", p, "stack", string(debug.Stack()))
+			err = errPanicked
+		}
+		err = s.toStatus(method, err)
+	}()
+	ctx, release, err := s.authorize(ctx, method)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return handle(ctx)
+}
+
+// checkedStream carries the caller's identity, and checks each message.
+type checkedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (c checkedStream) Context() context.Context { return c.ctx }
+
+func (c checkedStream) RecvMsg(message any) error {
+	if err := c.ServerStream.RecvMsg(message); err != nil {
+		return err
+	}
+	return refuseUnknown(message)
+}
