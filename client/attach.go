@@ -46,11 +46,11 @@ func (a *Attachment) Start() error {
 		return errStarted
 	}
 	session := newSession(a.ctx, a.sandbox)
-	stream, err := a.sandbox.client.rpc.Attach(session.ctx)
+	stream, err := a.sandbox.client.rpc.Attach(session.ctx, withFrames())
 	if err != nil {
 		return session.abort(err)
 	}
-	session.recv = func() (response, error) { return stream.Recv() }
+	session.stream = stream
 	session.send = func(input *cordonv1.Input) error {
 		return stream.Send(&cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Input{Input: input}})
 	}

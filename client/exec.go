@@ -23,11 +23,11 @@ type execution struct {
 
 func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
 	session := newSession(ctx, s)
-	stream, err := s.client.rpc.Exec(session.ctx)
+	stream, err := s.client.rpc.Exec(session.ctx, withFrames())
 	if err != nil {
 		return nil, session.abort(err)
 	}
-	session.recv = func() (response, error) { return stream.Recv() }
+	session.stream = stream
 	session.send = func(input *cordonv1.Input) error {
 		return stream.Send(&cordonv1.ExecRequest{Request: &cordonv1.ExecRequest_Input{Input: input}})
 	}

@@ -8,23 +8,18 @@ import (
 	"sync"
 	"syscall"
 
+	"google.golang.org/grpc"
+
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
-
-// response is what Exec and Attach both send.
-type response interface {
-	GetStarted() *cordonv1.CommandInfo
-	GetStdout() *cordonv1.Output
-	GetStderr() *cordonv1.Output
-	GetResult() *cordonv1.Result
-}
 
 // session is an Exec or Attach stream whose first request has been sent.
 type session struct {
 	sandbox *Sandbox
 	ctx     context.Context
 	cancel  context.CancelFunc
-	recv    func() (response, error)
+	stream  grpc.ClientStream
+	frame   frame
 
 	sendMu sync.Mutex
 	send   func(*cordonv1.Input) error
@@ -42,6 +37,10 @@ func newSession(ctx context.Context, sandbox *Sandbox) *session {
 	s := &session{sandbox: sandbox, inputErr: make(chan error, 1), done: make(chan struct{})}
 	s.ctx, s.cancel = context.WithCancel(ctx)
 	return s
+}
+
+func (s *session) recv() (*frame, error) {
+	return &s.frame, s.stream.RecvMsg(&s.frame)
 }
 
 // begin reads the first response, given the outcome of the first request.
