@@ -1,0 +1,109 @@
+package harness
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cordon/cordon/internal/cgroup"
+)
+
+// Member is a process in the supervisor's cgroup or beneath it.
+type Member struct {
+	// PID is its id outside the sandbox.
+	PID int
+	// Cgroup is its v2 group, relative to the supervisor's. In a sandbox that is
+	// INSTANCE/ID/ and then init, gateway or work/cmd-N.
+	Cgroup string
+	// Command is its arguments, joined by spaces.
+	Command string
+}
+
+// Processes lists the supervisor and everything that it has started.
+func (s *Supervisor) Processes() []Member {
+	var members []Member
+	for _, dir := range directories(s.Cgroup.Unified) {
+		// A group or a process that has gone meanwhile reads as empty.
+		procs, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+		for field := range strings.FieldsSeq(string(procs)) {
+			argv, _ := os.ReadFile("/proc/" + field + "/cmdline")
+			pid, _ := strconv.Atoi(field)
+			members = append(members, Member{
+				PID:     pid,
+				Cgroup:  strings.TrimPrefix(dir, s.Cgroup.Unified),
+				Command: strings.TrimSpace(strings.ReplaceAll(string(argv), "\x00", " ")),
+			})
+		}
+	}
+	return members
+}
+
+// Cgroups lists the groups that the supervisor has made, in every hierarchy.
+func (s *Supervisor) Cgroups() []string {
+	var made []string
+	for _, root := range s.Cgroup.Dirs() {
+		made = append(made, slices.DeleteFunc(directories(root), func(dir string) bool {
+			return dir == root || filepath.Base(dir) == cgroup.SupervisorGroup
+		})...)
+	}
+	return made
+}
+
+func directories(root string) []string {
+	var dirs []string
+	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			dirs = append(dirs, path)
+		}
+		return nil
+	})
+	return dirs
+}
+
+// Footprint counts what a supervisor holds in the kernel.
+type Footprint struct {
+	// Processes includes children that have ended and were not reaped.
+	Processes, Descriptors, Mounts, Cgroups int
+}
+
+// Footprint measures the supervisor now. Each open connection is a descriptor.
+func (s *Supervisor) Footprint() Footprint {
+	s.t.Helper()
+	proc := fmt.Sprint("/proc/", s.PID())
+	descriptors, err := os.ReadDir(proc + "/fd")
+	Check(s.t, err)
+	return Footprint{
+		Processes:   len(s.Processes()) + s.zombies(),
+		Descriptors: len(descriptors),
+		Mounts:      strings.Count(ReadFile(s.t, proc+"/mountinfo"), "\n"),
+		Cgroups:     len(s.Cgroups()),
+	}
+}
+
+// zombies counts the supervisor's unreaped children, which no cgroup lists.
+func (s *Supervisor) zombies() int {
+	paths, _ := filepath.Glob("/proc/[0-9]*/stat")
+	n := 0
+	for _, path := range paths {
+		stat, _ := os.ReadFile(path)
+		if strings.Contains(string(stat), fmt.Sprintf(") Z %d ", s.PID())) {
+			n++
+		}
+	}
+	return n
+}
+
+// AwaitFootprint waits until the supervisor holds no more than it did at before.
+func (s *Supervisor) AwaitFootprint(before Footprint) {
+	s.t.Helper()
+	var now Footprint
+	await(s.t, func() string { return fmt.Sprintf("the supervisor's %+v to return to %+v", now, before) }, func() bool {
+		now = s.Footprint()
+		return now.Processes <= before.Processes && now.Descriptors <= before.Descriptors &&
+			now.Mounts <= before.Mounts && now.Cgroups <= before.Cgroups
+	})
+}

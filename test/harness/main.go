@@ -1,0 +1,109 @@
+// Package harness runs the real supervisor and supctl in the test world, for the
+// end-to-end tests, the demo and the benchmarks.
+//
+//	s := harness.Start(t)                      // a supervisor of the test's own
+//	s.Run("--", "echo", "hi").WantOut("hi\n")  // supctl run, as Alice
+//	box := s.Launch("--allow", "a.test")
+//	box.Sh("curl -sS http://b.test/").WantCode(6).WantErr("--allow b.test")
+//	s.As(harness.Bob).Supctl("inspect", box.ID).WantCode(125)
+//
+// A helper that cannot do its job ends the test, so call helpers from the test's
+// goroutine, and in a subtest through [Caller.T]. The package needs root.
+package harness
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"testing"
+
+	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
+)
+
+// prebuiltVariable names a directory that holds supervisor and supctl. Without
+// it they are built from the module around the working directory.
+const prebuiltVariable = "CORDON_TEST_BIN"
+
+const module = "github.com/cordon/cordon"
+
+// entered is the process's one world. It is written before any test starts.
+var entered *world.World
+
+// Main is the body of a TestMain: it enters a world, puts the binaries there and
+// runs the tests.
+func Main(m *testing.M, setups ...world.Setup) {
+	prepareCgroups()
+	world.Main(m, append([]world.Setup{install}, setups...)...)
+}
+
+// World returns the world that the tests run in. Without root the test skips, or
+// under CI=true fails.
+func World(t testing.TB) *world.World {
+	t.Helper()
+	if entered == nil {
+		return world.Get(t)
+	}
+	return entered
+}
+
+// Binary returns the path of "supervisor" or "supctl", which every user can run.
+func Binary(t testing.TB, name string) string {
+	t.Helper()
+	return filepath.Join(binDir(World(t)), name)
+}
+
+// Race reports whether this program has the race detector. Binaries that the
+// harness builds have it too.
+func Race() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// prepareCgroups must precede the world, whose pid namespace hides the processes
+// that are in the way. testenv.NewCgroup meets any failure again, and reports it.
+func prepareCgroups() {
+	if os.Geteuid() == 0 {
+		_, _ = testenv.PrepareCgroups()
+	}
+}
+
+func binDir(w *world.World) string { return filepath.Join(w.Dir, "bin") }
+
+// install copies even prebuilt binaries, since the test's users may be unable to
+// search the directory that they are in.
+func install(w *world.World) (cleanup func(), err error) {
+	dir := binDir(w)
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return nil, err
+	}
+	supervisor, supctl := filepath.Join(dir, "supervisor"), filepath.Join(dir, "supctl")
+	if out, err := producer(dir).CombinedOutput(); err != nil {
+		return nil, fmt.Errorf("get the binaries: %w\n%s", err, out)
+	}
+	for _, path := range []string{dir, supervisor, supctl} {
+		if err := os.Chmod(path, 0o755); err != nil {
+			return nil, err
+		}
+	}
+	entered = w
+	return nil, nil
+}
+
+// producer returns the command that puts the two binaries in dir.
+func producer(dir string) *exec.Cmd {
+	if from := os.Getenv(prebuiltVariable); from != "" {
+		return exec.Command("cp", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
+	}
+	args, cgo := []string{"build", "-buildvcs=false", "-o", dir}, "0"
+	if Race() {
+		args, cgo = append(args, "-race"), "1"
+	}
+	cmd := exec.Command("go", append(args, module+"/cmd/supervisor", module+"/cmd/supctl")...)
+	// The world has no uplink, so a missing module had better fail at once.
+	cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off")
+	return cmd
+}

@@ -1,0 +1,148 @@
+package harness
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
+)
+
+// Supervisor is a supervisor that belongs to one test. As a [Caller] it is Alice.
+type Supervisor struct {
+	Caller
+	World *world.World
+	// Socket is open to every user, unless Flags has --socket-group.
+	Socket     string
+	StateDir   string
+	ConfigFile string
+	// Cgroup holds the supervisor and all that it starts.
+	Cgroup *testenv.Cgroup
+
+	config     string
+	flags, env []string
+	wrapper    []string
+	process    *Process
+}
+
+// An Option changes how [Start] starts a supervisor.
+type Option func(*Supervisor)
+
+// Config is the text of the config file.
+func Config(text string) Option { return func(s *Supervisor) { s.config = text } }
+
+// Flags are further arguments of the supervisor.
+func Flags(flags ...string) Option { return func(s *Supervisor) { s.flags = flags } }
+
+// Environment is further variables of the supervisor, as K=V.
+func Environment(variables ...string) Option { return func(s *Supervisor) { s.env = variables } }
+
+// Wrapper is a command, such as setpriv, that is to exec the supervisor.
+func Wrapper(argv ...string) Option { return func(s *Supervisor) { s.wrapper = argv } }
+
+// Start starts a supervisor and waits until it serves. When the test ends it is
+// stopped as by [Supervisor.Stop], and if the test has failed its log is shown.
+func Start(t testing.TB, options ...Option) *Supervisor {
+	t.Helper()
+	s := &Supervisor{World: World(t), Cgroup: testenv.NewCgroup(t)}
+	dir := TempDir(t, Root)
+	s.Socket = filepath.Join(dir, "supervisor.sock")
+	s.StateDir = filepath.Join(dir, "state")
+	s.ConfigFile = filepath.Join(dir, "config.yaml")
+	s.Caller = NewCaller(t, s.Socket)
+	for _, option := range options {
+		option(s)
+	}
+	WriteFile(t, Root, s.ConfigFile, s.config)
+	t.Cleanup(func() {
+		if s.process == nil {
+			return
+		}
+		s.Stop()
+		if t.Failed() {
+			t.Logf("the supervisor's log:\n%s", s.Log())
+		}
+	})
+	s.start()
+	return s
+}
+
+func (s *Supervisor) start() {
+	s.t.Helper()
+	argv := slices.Concat(s.wrapper,
+		[]string{Binary(s.t, "supervisor"), "--socket", s.Socket, "--state-dir", s.StateDir, "--config", s.ConfigFile},
+		s.flags)
+	cmd := exec.Command(argv[0], argv[1:]...)
+	cmd.Dir, cmd.Env = "/", append(baseEnvironment(), s.env...)
+	s.process = spawn(s.t, cmd, s.Cgroup.Start)
+	s.process.AwaitErr("msg=serving")
+	if !slices.Contains(s.flags, "--socket-group") {
+		Check(s.t, os.Chmod(s.Socket, 0o666))
+	}
+}
+
+// PID returns the supervisor's process id.
+func (s *Supervisor) PID() int { return s.process.PID() }
+
+// Log returns what the supervisor has logged since it last started.
+func (s *Supervisor) Log() string { return s.process.Stderr() }
+
+// Reload replaces the config and waits until it is in force.
+func (s *Supervisor) Reload(config string) {
+	s.t.Helper()
+	if !s.TryReload(config) {
+		s.t.Fatal("the supervisor refused its new config")
+	}
+}
+
+// TryReload replaces the config, and reports whether the supervisor accepted it.
+func (s *Supervisor) TryReload(config string) (accepted bool) {
+	s.t.Helper()
+	WriteFile(s.t, Root, s.ConfigFile, config)
+	seen := len(s.Log())
+	s.process.Signal(syscall.SIGHUP)
+	testenv.Eventually(s.t, "the supervisor to reload", func() bool {
+		news := s.Log()[seen:]
+		accepted = strings.Contains(news, "reloaded the config")
+		return accepted || strings.Contains(news, "was not reloaded")
+	})
+	return accepted
+}
+
+// Stop sends SIGTERM. The test fails unless the supervisor exits with 0, has
+// logged no race or panic, and leaves no process or cgroup. It may be repeated.
+func (s *Supervisor) Stop() {
+	s.t.Helper()
+	if s.process.waited {
+		return
+	}
+	s.process.Signal(syscall.SIGTERM)
+	if code := s.process.Wait().Code; code != 0 {
+		s.t.Errorf("the supervisor exited with %d", code)
+	}
+	if left := s.Processes(); len(left) > 0 {
+		s.t.Errorf("the supervisor left processes behind: %v", left)
+	}
+	if left := s.Cgroups(); len(left) > 0 {
+		s.t.Errorf("the supervisor left cgroups behind: %q", left)
+	}
+}
+
+// Kill sends SIGKILL, so that the supervisor cleans up nothing.
+func (s *Supervisor) Kill() {
+	s.t.Helper()
+	s.process.Signal(syscall.SIGKILL)
+	s.process.Wait()
+}
+
+// Restart stops the supervisor if it runs, and starts another in its place.
+func (s *Supervisor) Restart() {
+	s.t.Helper()
+	s.Stop()
+	s.start()
+}
