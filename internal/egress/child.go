@@ -52,6 +52,9 @@ type child struct {
 	// reported is set when the gateway has passed on reports since the last
 	// Sync, and so may be folding more.
 	reported atomic.Bool
+	// hurried is set while a policy awaits its acknowledgement, which must not
+	// be late merely for being queued behind a flood.
+	hurried  atomic.Bool
 	dialling atomic.Int32 // connections to the broker in progress
 
 	mu          sync.Mutex
@@ -298,6 +301,8 @@ func (c *child) acknowledge(id uint64) bool {
 // insist returns when the gateway has acknowledged an order or is dead, which
 // closes its connections just as well.
 func (c *child) insist(acked <-chan struct{}, patience time.Duration) {
+	c.hurried.Store(true)
+	defer c.hurried.Store(false)
 	select {
 	case <-acked:
 		return

@@ -70,6 +70,9 @@ func (n *Network) serveRequests(c *child) error {
 		if err := n.handle(c, r); err != nil {
 			return fmt.Errorf("%w: in %.32q: %w", ipc.ErrProtocol, r.Op, err)
 		}
+		if c.hurried.Load() {
+			continue
+		}
 		if now := time.Now(); due.Before(now) {
 			due = now
 		}

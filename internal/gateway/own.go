@@ -1,0 +1,63 @@
+package gateway
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// ownAddresses lists the host's addresses for the guard. The kernel queues a
+// notice before an address can be used, so a list with none pending is current.
+type ownAddresses struct {
+	notices int // a netlink socket, open for the life of the process
+
+	mu    sync.Mutex
+	addrs []netip.Addr
+	fresh bool
+}
+
+func watchOwnAddresses() (*ownAddresses, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	if err := unix.Bind(fd, &unix.SockaddrNetlink{Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR}); err != nil {
+		return nil, errors.Join(os.NewSyscallError("bind", err), unix.Close(fd))
+	}
+	return &ownAddresses{notices: fd}, nil
+}
+
+func (o *ownAddresses) list() ([]netip.Addr, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for {
+		var scrap [1]byte // the rest of a notice is dropped
+		_, err := unix.Read(o.notices, scrap[:])
+		if errors.Is(err, unix.EAGAIN) {
+			break
+		}
+		o.fresh = false
+		if err != nil && !errors.Is(err, unix.ENOBUFS) {
+			return nil, err
+		}
+	}
+	if o.fresh {
+		return o.addrs, nil
+	}
+	found, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, err
+	}
+	o.addrs, o.fresh = nil, true
+	for _, a := range found {
+		if prefix, ok := a.(*net.IPNet); ok {
+			addr, _ := netip.AddrFromSlice(prefix.IP)
+			o.addrs = append(o.addrs, addr.Unmap())
+		}
+	}
+	return o.addrs, nil
+}

@@ -1,0 +1,201 @@
+package resolve
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
+)
+
+const (
+	// maxDatagram is what fits any path without fragments.
+	maxDatagram = 1232
+	// familyDelay is how long one family's addresses wait for the other's (RFC 8305).
+	familyDelay = 50 * time.Millisecond
+)
+
+var (
+	errTruncated = errors.New("the answer does not fit a datagram")
+	errStray     = errors.New("not an answer to this query")
+)
+
+// ask tries each server in turn. An answer that the name does not exist is final.
+func (c config) ask(ctx context.Context, name string) (a answer, err error) {
+	var last netip.AddrPort
+	for range c.attempts {
+		for _, last = range c.servers {
+			if !c.tcp {
+				a, err = exchange(ctx, "udp", last, name, c.timeout)
+			}
+			if c.tcp || errors.Is(err, errTruncated) {
+				a, err = exchange(ctx, "tcp", last, name, c.timeout)
+			}
+			if err == nil || errors.Is(err, ErrNotFound) {
+				return a, err
+			}
+			if ctx.Err() != nil {
+				return answer{}, fmt.Errorf("the name server %s did not answer in time", last.Addr())
+			}
+		}
+	}
+	if e, ok := errors.AsType[*net.OpError](err); ok {
+		err = e.Err
+	}
+	return answer{}, fmt.Errorf("the name server %s failed: %w", last.Addr(), err)
+}
+
+// exchange asks one server for both families at once.
+func exchange(ctx context.Context, network string, server netip.AddrPort, name string, timeout time.Duration) (answer, error) {
+	pending, err := newQueries(name)
+	if err != nil {
+		return answer{}, err
+	}
+	deadline := time.Now().Add(timeout)
+	conn, err := (&net.Dialer{Deadline: deadline}).DialContext(ctx, network, server.String())
+	if err != nil {
+		return answer{}, err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	if err := conn.SetDeadline(deadline); err != nil {
+		return answer{}, err
+	}
+	for _, q := range pending {
+		if err := q.send(conn, network == "tcp"); err != nil {
+			return answer{}, err
+		}
+	}
+
+	a := answer{expires: time.Now().Add(maxTTL)}
+	failure := ErrNotFound
+	for len(pending) > 0 {
+		message, err := receive(conn, network == "tcp")
+		if err != nil {
+			if len(a.addrs) > 0 && (errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, io.EOF)) {
+				return answer{addrs: a.addrs}, nil // half an answer is not to be cached
+			}
+			return answer{}, err
+		}
+		pending = slices.DeleteFunc(pending, func(q query) bool {
+			addrs, ttl, err := q.read(message)
+			if expires := time.Now().Add(ttl); len(addrs) > 0 && expires.Before(a.expires) {
+				a.expires = expires
+			}
+			if err != nil && !errors.Is(err, errStray) && !errors.Is(failure, errTruncated) {
+				failure = err
+			}
+			a.addrs = append(a.addrs, addrs...)
+			return !errors.Is(err, errStray)
+		})
+		if errors.Is(failure, errTruncated) {
+			return answer{}, failure
+		}
+		// IPv6 addresses alone are no use to a host without IPv6, so they wait in full.
+		if len(pending) > 0 && slices.ContainsFunc(a.addrs, netip.Addr.Is4) {
+			_ = conn.SetDeadline(time.Now().Add(familyDelay)) // it fails only once closed
+		}
+	}
+	if len(a.addrs) == 0 {
+		return answer{}, failure
+	}
+	return a, nil
+}
+
+type query struct {
+	id       uint16
+	question dnsmessage.Question
+}
+
+func newQueries(name string) (queries []query, err error) {
+	rooted, err := dnsmessage.NewName(name + ".")
+	for _, kind := range []dnsmessage.Type{dnsmessage.TypeA, dnsmessage.TypeAAAA} {
+		//nolint:gosec // the runtime's generator is ChaCha8, seeded by the kernel, as for package net
+		id := uint16(rand.Uint32())
+		queries = append(queries, query{id, dnsmessage.Question{Name: rooted, Type: kind, Class: dnsmessage.ClassINET}})
+	}
+	return queries, err
+}
+
+func (q query) send(conn io.Writer, framed bool) error {
+	var opt dnsmessage.ResourceHeader
+	if err := opt.SetEDNS0(maxDatagram, dnsmessage.RCodeSuccess, false); err != nil {
+		return err
+	}
+	message := dnsmessage.Message{
+		Header:      dnsmessage.Header{ID: q.id, RecursionDesired: true},
+		Questions:   []dnsmessage.Question{q.question},
+		Additionals: []dnsmessage.Resource{{Header: opt, Body: &dnsmessage.OPTResource{}}},
+	}
+	packed, err := message.Pack()
+	if err != nil {
+		return err
+	}
+	if framed {
+		packed = append(binary.BigEndian.AppendUint16(nil, uint16(len(packed))), packed...)
+	}
+	_, err = conn.Write(packed)
+	return err
+}
+
+func receive(conn io.Reader, framed bool) ([]byte, error) {
+	if !framed {
+		message := make([]byte, maxDatagram)
+		n, err := conn.Read(message)
+		return message[:n], err
+	}
+	var size [2]byte
+	if _, err := io.ReadFull(conn, size[:]); err != nil {
+		return nil, err
+	}
+	message := make([]byte, binary.BigEndian.Uint16(size[:]))
+	_, err := io.ReadFull(conn, message)
+	return message, err
+}
+
+// read returns the addresses in an answer to q, which may be none, and how long
+// they and the aliases that lead to them last.
+func (q query) read(message []byte) (addrs []netip.Addr, ttl time.Duration, err error) {
+	var p dnsmessage.Parser
+	header, err := p.Start(message)
+	if err != nil || !header.Response || header.ID != q.id {
+		return nil, 0, errStray
+	}
+	echoed, err := p.AllQuestions()
+	if err != nil || len(echoed) != 1 || echoed[0].Type != q.question.Type ||
+		!strings.EqualFold(echoed[0].Name.String(), q.question.Name.String()) {
+		return nil, 0, errStray
+	}
+	switch {
+	case header.Truncated:
+		return nil, 0, errTruncated
+	case header.RCode == dnsmessage.RCodeNameError:
+		return nil, 0, nil
+	case header.RCode != dnsmessage.RCodeSuccess:
+		return nil, 0, fmt.Errorf("it answered %s", strings.TrimPrefix(header.RCode.String(), "RCode"))
+	}
+	answers, err := p.AllAnswers()
+	if err != nil {
+		return nil, 0, fmt.Errorf("its answer is malformed: %w", err)
+	}
+	ttl = maxTTL
+	for _, record := range answers {
+		ttl = min(ttl, time.Duration(record.Header.TTL)*time.Second)
+		switch body := record.Body.(type) {
+		case *dnsmessage.AResource:
+			addrs = append(addrs, netip.AddrFrom4(body.A))
+		case *dnsmessage.AAAAResource:
+			addrs = append(addrs, netip.AddrFrom16(body.AAAA).Unmap())
+		}
+	}
+	return addrs, ttl, nil
+}

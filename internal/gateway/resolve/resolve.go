@@ -1,0 +1,154 @@
+// Package resolve finds the real addresses of a name, from the host's hosts file
+// and name servers. It runs in the gateway, without privilege.
+//
+// Package net's resolver will not do there: it reads both files by path, which
+// the gateway's root cannot keep up with, and it has no cache.
+package resolve
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+)
+
+const (
+	// recheckAfter is how long a change to either file can go unnoticed.
+	recheckAfter = 100 * time.Millisecond
+
+	maxTTL    = 30 * time.Second
+	maxCached = 1024
+
+	// Glance waits for glanceTimeout, and after a miss leaves the name servers
+	// alone for glanceRest.
+	glanceTimeout = 500 * time.Millisecond
+	glanceRest    = 30 * time.Second
+)
+
+// ErrNotFound says that a name does not exist, or has no address.
+var ErrNotFound = errors.New("the name does not resolve")
+
+// An Opener opens the present hosts file and resolv.conf. If it cannot, the last
+// ones that it could stay in force.
+type Opener func() (hosts, resolvConf *os.File, ok bool)
+
+// A Resolver is safe for concurrent use.
+type Resolver struct {
+	open Opener
+
+	mu         sync.Mutex
+	checked    time.Time
+	hosts      watched[map[string][]netip.Addr]
+	config     watched[config]
+	cache      map[string]answer
+	quietUntil time.Time // for Glance
+}
+
+// An answer is what the name servers said of a name.
+type answer struct {
+	addrs   []netip.Addr
+	expires time.Time
+}
+
+// New returns a Resolver, which opens nothing until it is used.
+func New(open Opener) *Resolver {
+	return &Resolver{open: open, cache: map[string]answer{}, config: watched[config]{value: parseConfig("")}}
+}
+
+// Lookup returns at least one address for a canonical name, to which no search
+// suffix is added. The families alternate, IPv4 first.
+func (r *Resolver) Lookup(ctx context.Context, name string) ([]netip.Addr, error) {
+	addrs, config := r.known(name)
+	if len(addrs) > 0 {
+		return addrs, nil
+	}
+	a, err := config.ask(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	a.addrs = interleave(a.addrs)
+	if time.Now().Before(a.expires) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if len(r.cache) == maxCached {
+			clear(r.cache)
+		}
+		r.cache[name] = a
+	}
+	return a.addrs, nil
+}
+
+// Glance is Lookup for a host whose name servers may never answer. It returns
+// what can be learnt quickly, which may be nothing.
+func (r *Resolver) Glance(ctx context.Context, name string) []netip.Addr {
+	addrs, _ := r.known(name)
+	r.mu.Lock()
+	resting := time.Now().Before(r.quietUntil)
+	r.mu.Unlock()
+	if len(addrs) > 0 || resting {
+		return addrs
+	}
+	brief, cancel := context.WithTimeout(ctx, glanceTimeout)
+	defer cancel()
+	addrs, err := r.Lookup(brief, name)
+	// One slow name, which the workload may own, must not blind the guard to the
+	// others: the servers are given up only if they cannot answer for the root.
+	if err != nil && brief.Err() != nil && ctx.Err() == nil && !r.serversAnswer(ctx) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.quietUntil = time.Now().Add(glanceRest)
+	}
+	return addrs
+}
+
+func (r *Resolver) serversAnswer(ctx context.Context) bool {
+	brief, cancel := context.WithTimeout(ctx, glanceTimeout)
+	defer cancel()
+	_, config := r.known("")
+	_, _ = config.ask(brief, "") // any outcome in time will do
+	return brief.Err() == nil
+}
+
+// known answers from the hosts file or the cache, and says whom to ask otherwise.
+func (r *Resolver) known(name string) ([]netip.Addr, config) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if time.Since(r.checked) > recheckAfter {
+		r.checked = time.Now()
+		if hosts, resolvConf, ok := r.open(); ok {
+			r.hosts.update(hosts, parseHosts)
+			if r.config.update(resolvConf, parseConfig) {
+				clear(r.cache)
+				r.quietUntil = time.Time{}
+			}
+		}
+	}
+	if addrs := r.hosts.value[name]; len(addrs) > 0 {
+		return interleave(addrs), r.config.value
+	}
+	if a := r.cache[name]; time.Now().Before(a.expires) {
+		return a.addrs, r.config.value
+	}
+	return nil, r.config.value
+}
+
+// maxAddrs bounds the addresses that are tried for one connection.
+const maxAddrs = 16
+
+func interleave(addrs []netip.Addr) (out []netip.Addr) {
+	var v4, v6 []netip.Addr
+	for _, addr := range addrs {
+		if addr.Is4() {
+			v4 = append(v4, addr)
+		} else {
+			v6 = append(v6, addr)
+		}
+	}
+	for i := range max(len(v4), len(v6)) {
+		out = append(out, v4[min(i, len(v4)):min(i+1, len(v4))]...)
+		out = append(out, v6[min(i, len(v6)):min(i+1, len(v6))]...)
+	}
+	return out[:min(len(out), maxAddrs)]
+}

@@ -1,0 +1,98 @@
+package gateway
+
+import (
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/gateway/wire"
+	"github.com/cordon/cordon/internal/policy"
+)
+
+// serveStreams hands each connection to serve, while fewer than MaxConnections
+// are open.
+func (g *gateway) serveStreams(listener *socket, open *atomic.Int32, serve func(client *socket)) {
+	for client := listener.accept(); client != nil; client = listener.accept() {
+		client.resetOnClose(true)
+		client.tune(func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_NODELAY, 1) })
+		if open.Add(1) > MaxConnections {
+			// Waiting here leaves the rest of a flood in the kernel's queue.
+			g.reports.record(Occurrence{Kind: RefusedConnections})
+			client.close()
+			open.Add(-1)
+			continue
+		}
+		go func() {
+			defer open.Add(-1)
+			serve(client)
+		}()
+	}
+}
+
+func (g *gateway) relayDiverted(client *socket) {
+	to := client.localAddr()
+	if !to.IsValid() {
+		client.close()
+		return
+	}
+	g.relayTo(client, g.targetAt(to, policy.TCP))
+}
+
+func (g *gateway) relayTo(client *socket, t policy.Target) {
+	f := g.newFlow(t)
+	f.own(client)
+	admitted := f.admit(false)
+	if !admitted && g.config.Ask && t.Name != Localhost {
+		if reply, _ := g.supervisor.call(Request{Op: OpAsk, Target: t}); !reply.OK {
+			f.end()
+			return
+		}
+		defer g.supervisor.tell(Request{Op: OpRelease, Target: t})
+		admitted = f.admit(true)
+	}
+	defer f.end()
+	if !admitted {
+		g.reports.record(Occurrence{Kind: RefusedByRules, Target: t})
+		return
+	}
+	account, ok := g.accountFor(t)
+	if !ok {
+		return
+	}
+	server, err := f.dial()
+	if err != nil {
+		f.report(err)
+		return
+	}
+	watcher := wire.New(f.checkClaim)
+	if t.Name == Localhost {
+		watcher.Ignore() // the port is the service, whatever it is called
+	}
+	relay(f, client, server, watcher, account)
+}
+
+func (g *gateway) relayToBroker(client *socket) {
+	f := g.newFlow(policy.Target{})
+	f.broker = true
+	f.own(client)
+	defer f.end()
+
+	var server *socket
+	if g.config.Broker == nil {
+		if server = g.supervisor.socket(OpBroker, policy.Target{}); server == nil {
+			return
+		}
+		f.own(server)
+	} else {
+		f.target = *g.config.Broker
+		f.admit(false) // no rule is needed, but the operator may come to deny the address
+		var err error
+		if server, err = f.dial(); err != nil {
+			f.report(err)
+			return
+		}
+	}
+	watcher := wire.New(nil)
+	watcher.Ignore()
+	relay(f, client, server, watcher, account{})
+}
