@@ -1,0 +1,104 @@
+# docs/development.md describes the targets. Everything is built as the invoking
+# user; only what has to run as root goes through sudo.
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+
+# PKGS and TESTFLAGS narrow a run: make test PKGS=./test/e2e TESTFLAGS='-run Broker -v'
+PKGS ?= ./...
+TESTFLAGS ?=
+BENCHFLAGS ?=
+# The race detector needs cgo. RACE= turns it off.
+RACE ?= $(if $(shell command -v "$$(go env CC)"),-race)
+
+PRIVILEGED := $(CURDIR)/scripts/in-cgroup
+TOOLS := $(CURDIR)/.tools
+TEST_BIN := $(CURDIR)/.cache/test-bin
+GO_TEST = CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
+	go test $(RACE) -count=1 -timeout 20m -exec "'$(PRIVILEGED)'"
+
+# $(call tests-in,FILES) is a -run pattern for the tests in those files.
+tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p' $(1) </dev/null | paste -sd'|'))$$'
+
+# $(call tool,PACKAGE,VERSION) installs a program unless that version is there.
+tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
+	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
+
+.PHONY: build demo test test-packages test-bin test-clients test-vm bench lint generate check-generated cross clean \
+	buf golangci-lint protoc-plugins
+
+build:
+	CGO_ENABLED=0 go build -trimpath -o bin/ ./cmd/...
+
+demo: build
+	@scripts/need demo
+	CGO_ENABLED=0 go build -trimpath -o .cache/demo ./test/demo
+	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/demo
+
+bench: build
+	@scripts/need bench
+	CGO_ENABLED=0 go build -trimpath -o .cache/bench ./test/bench
+	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench $(BENCHFLAGS)
+
+test: test-bin
+	$(GO_TEST) $(PKGS) $(TESTFLAGS)
+
+# A target of its own, so that RACE is decided after the compiler is installed.
+test-packages:
+	@scripts/need test
+
+test-bin: test-packages
+	CGO_ENABLED=$(if $(RACE),1,0) go build $(RACE) -o '$(TEST_BIN)/' ./cmd/...
+
+CLIENT_TESTS = $(shell grep -l '^//go:build clients' test/e2e/*_test.go)
+
+test-clients: test-bin
+	$(if $(CLIENT_TESTS),,$(error no test in test/e2e has the build tag clients))
+	@scripts/need clients
+	$(GO_TEST) -tags clients -run $(call tests-in,$(CLIENT_TESTS)) ./test/e2e $(TESTFLAGS)
+
+# What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
+VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
+VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor)
+VM_TEST = CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
+	go test -p 1 -count=1 -timeout 60m -exec "'$(CURDIR)/test/vm/run' --timeout 3600"
+
+test-vm: build
+ifeq ($(VM),all)
+	@scripts/need vm test
+	$(VM_TEST) $(PKGS) $(TESTFLAGS)
+else
+	@scripts/need vm
+	$(VM_TEST) $(VM_PKGS) $(TESTFLAGS)
+	$(VM_TEST) -run $(call tests-in,$(VM_E2E)) ./test/e2e $(TESTFLAGS)
+endif
+
+lint: buf golangci-lint check-generated
+	go vet -tags clients ./...
+	'$(TOOLS)/golangci-lint' run ./...
+	'$(TOOLS)/buf' lint
+	'$(TOOLS)/buf' format --diff --exit-code
+	go mod tidy -diff
+
+generate: buf protoc-plugins
+	PATH='$(TOOLS)':"$$PATH" '$(TOOLS)/buf' generate
+
+check-generated: buf protoc-plugins
+	PATH='$(TOOLS)':"$$PATH" '$(TOOLS)/buf' generate --output .cache/generated
+	@diff -ru gen .cache/generated/gen || { echo 'gen/ is out of date; run make generate' >&2; exit 1; }
+
+cross:
+	GOARCH=arm64 CGO_ENABLED=0 go build -trimpath -o bin/arm64/ ./cmd/...
+
+buf:
+	$(call tool,github.com/bufbuild/buf/cmd/buf,v1.75.0)
+
+golangci-lint:
+	$(call tool,github.com/golangci/golangci-lint/v2/cmd/golangci-lint,v2.15.0)
+
+protoc-plugins:
+	$(call tool,google.golang.org/protobuf/cmd/protoc-gen-go,v1.36.12)
+	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
+
+clean:
+	rm -rf bin .cache .tools
