@@ -10,10 +10,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/internal/daemon"
+	"github.com/cordon/cordon/internal/reexec"
 	"github.com/cordon/cordon/internal/version"
 )
 
 func main() {
+	// A child whose role did not take over must never become a second supervisor.
+	if reexec.IsChild() {
+		fmt.Fprintf(os.Stderr, "supervisor: this binary has no role %q\n", os.Args[0])
+		os.Exit(1)
+	}
 	if err := command().Execute(); err != nil {
 		fmt.Fprintln(os.Stderr, "supervisor:", err)
 		os.Exit(1)

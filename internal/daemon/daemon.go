@@ -56,7 +56,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
 	defer state.Close()
-	manager, err := sandbox.NewManager(state.instance, cfg, log)
+	manager, err := sandbox.NewManager(state.instance, state.dir, cfg, log)
 	if err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 // state is a supervisor's hold on its state directory.
 type state struct {
 	*os.File
+	dir string
 	// instance names the supervisor's cgroups. It follows from the directory, so
 	// that a successor finds what this supervisor leaves.
 	instance string
@@ -41,5 +42,5 @@ func lockState(dir string) (*state, error) {
 		return nil, errors.Join(err, lock.Close())
 	}
 	sum := sha256.Sum256([]byte(dir))
-	return &state{File: lock, instance: hex.EncodeToString(sum[:6])}, nil
+	return &state{File: lock, dir: dir, instance: hex.EncodeToString(sum[:6])}, nil
 }

@@ -28,6 +28,10 @@ const (
 	HostUnsupported   Reason = "HOST_UNSUPPORTED"
 	LaunchFailed      Reason = "LAUNCH_FAILED"
 	ShuttingDown      Reason = "SHUTTING_DOWN"
+	FileFailed        Reason = "FILE_FAILED"
+	Conflict          Reason = "CONFLICT"
+	ExportFailed      Reason = "EXPORT_FAILED"
+	ImageUnavailable  Reason = "IMAGE_UNAVAILABLE"
 )
 
 // Error is a failure of one class, about one field of a request or none.

@@ -20,7 +20,13 @@ import (
 	"github.com/cordon/cordon/internal/osthread"
 )
 
-const controlFD = 3
+const (
+	controlFD = 3
+	childEnv  = "CORDON_CHILD"
+)
+
+// IsChild reports whether Start started this process.
+func IsChild() bool { return os.Getenv(childEnv) != "" }
 
 // Main runs fn and exits if this process was started in role, and otherwise
 // returns at once. Called from an init function, fn is locked to the main thread.
@@ -46,7 +52,7 @@ func Main(role string, fn func(supervisor *ipc.Conn) error) {
 
 // Options say how to start a child.
 type Options struct {
-	// Env is the child's whole environment.
+	// Env is the child's environment. It inherits nothing.
 	Env []string
 	// Cloneflags are the namespaces to create for it.
 	Cloneflags uintptr
@@ -121,7 +127,7 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 	}
 	p.PID, err = syscall.ForkExec("/proc/self/exe", []string{role}, &syscall.ProcAttr{
 		Dir:   "/",
-		Env:   opts.Env,
+		Env:   append([]string{childEnv + "=1"}, opts.Env...),
 		Files: []uintptr{null.Fd(), null.Fd(), peer.Fd(), controlFD: peer.Fd()},
 		Sys:   sys,
 	})

@@ -24,10 +24,7 @@ func attachAll(plan Plan, trees []*os.File) error {
 		return err
 	}
 	a := attacher{account: plan.Account, private: root.Dev}
-	if err := unix.Setgroups(plan.Account.GIDs()); err != nil {
-		return fmt.Errorf("setgroups: %w", err)
-	}
-	for _, m := range plan.Mounts {
+	for i, m := range plan.Mounts {
 		var err error
 		switch m.Kind {
 		case Grant:
@@ -39,6 +36,12 @@ func attachAll(plan Plan, trees []*os.File) error {
 			err = a.privateDir(m)
 		case Mask:
 			err = a.mask(m)
+		case Hide, Protect:
+			err = a.cover(m)
+		case Tmpfs:
+			err = a.tmpfs(m)
+		case Shelf:
+			err = a.shelf(m, ShelfPath(i))
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", m.Target, err)
@@ -95,20 +98,33 @@ func (a attacher) mask(m Mount) error {
 		return m.problem("%s: %v", m.Target, err)
 	}
 	defer unix.Close(target)
+	return maskWithEmpty(RunDir, target, isDir(stat))
+}
 
-	empty := RunDir + "/empty-file"
-	if isDir(stat) {
-		empty = RunDir + "/empty-dir"
-	}
-	if err := create(unix.AT_FDCWD, empty, isDir(stat)); err != nil && !errors.Is(err, unix.EEXIST) {
+func (a attacher) tmpfs(m Mount) error {
+	target, _, err := a.walk(m, m.Target, true)
+	if err != nil {
 		return err
 	}
-	tree, err := cloneTree(unix.AT_FDCWD, empty, restrictions(false))
+	_ = unix.Close(target)
+	// By path, which walk has just found free of links. No workload runs yet.
+	options := fmt.Sprintf("mode=755,size=%d,uid=%d,gid=%d", m.Size, a.account.UID, a.account.Groups[0].GID)
+	if err = unix.Mount("cordon", m.Target, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); errors.Is(err, unix.ENOTDIR) {
+		return m.problem("%s is not a directory", m.Target)
+	}
+	return err
+}
+
+func (a attacher) shelf(m Mount, store string) error {
+	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), os.Mkdir(store, 0o755), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
+		return err
+	}
+	tree, err := cloneTree(unix.AT_FDCWD, store, restrictions(false))
 	if err != nil {
 		return err
 	}
 	defer tree.Close()
-	return moveOnto(tree, target)
+	return a.grant(m, tree)
 }
 
 // walk opens target, creating whatever is missing of it in the private tmpfs.
@@ -154,12 +170,7 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir boo
 // lookup opens name with the workload's rights. With root's, a target would
 // tell the caller what exists in directories that it cannot search.
 func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
-	// These calls cannot report failure, and need only the capabilities that
-	// giving up root will need next.
-	_ = unix.Setfsgid(a.account.Groups[0].GID)
-	_ = unix.Setfsuid(a.account.UID)
-	defer func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }()
-
+	defer a.account.assume()()
 	var stat unix.Stat_t
 	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -170,6 +181,13 @@ func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, err
 		return -1, stat, err
 	}
 	return fd, stat, nil
+}
+
+// assume gives this thread the account's access to files until restore. The calls
+// cannot report failure, and need only what giving up root will need next.
+func (a Account) assume() (restore func()) {
+	_, _ = unix.Setfsgid(a.Groups[0].GID), unix.Setfsuid(a.UID)
+	return func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }
 }
 
 func (a attacher) giveToWorkload(dir int, name string) error {

@@ -16,11 +16,7 @@ const stage = "/proc"
 
 // systemDirs are shown read-only where the host has them.
 func systemDirs() []string {
-	return []string{
-		"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store", "/gnu/store",
-		// Runtimes size their thread pools from this.
-		"/sys/devices/system/cpu",
-	}
+	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store"}
 }
 
 func devices() []string {
@@ -32,14 +28,18 @@ func devices() []string {
 // plan takes one of trees.
 func Build(plan Plan, trees []*os.File) error {
 	defer unix.Umask(unix.Umask(0))
+	var host *exposer
 	for _, step := range []struct {
 		name string
 		do   func() error
 	}{
 		// First, or every later mount would propagate to the host.
 		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
+		// Before the stage covers /proc.
+		{"list the host's mounts", func() (err error) { host, err = newExposer(plan); return err }},
+		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
 		{"mount the root", func() error { return mountRoot(plan) }},
-		{"mount the system directories", mountSystem},
+		{"mount the host's directories", func() error { return mountHost(plan, host) }},
 		{"mount /etc", func() error { return mountEtc(plan) }},
 		{"mount /dev", mountDev},
 		{"mount /proc", mountProc},
@@ -61,7 +61,7 @@ func mountRoot(plan Plan) error {
 		return err
 	}
 	const shared = 0o777 | fs.ModeSticky
-	home := plan.Account.Home()
+	home := plan.Account.Home
 	for _, dir := range []struct {
 		path string
 		mode fs.FileMode
@@ -70,7 +70,6 @@ func mountRoot(plan Plan) error {
 		{"/etc", 0o755}, {"/proc", 0o555}, {"/tmp", shared},
 		{"/var", 0o755}, {"/var/tmp", shared},
 		{"/run", shared}, {RunDir, 0o755},
-		{"/home", 0o755}, {home, 0o700},
 	} {
 		if err := os.Mkdir(stage+dir.path, dir.mode); err != nil {
 			return err
@@ -88,16 +87,26 @@ func mountRoot(plan Plan) error {
 			return err
 		}
 	}
+	if err := errors.Join(os.MkdirAll(stage+filepath.Dir(home), 0o755), os.Mkdir(stage+home, 0o700)); err != nil {
+		return err
+	}
 	return os.Chown(stage+home, plan.Account.UID, plan.Account.Groups[0].GID)
 }
 
-func mountSystem() error {
-	for _, dir := range systemDirs() {
+func mountHost(plan Plan, host *exposer) error {
+	// Runtimes size their thread pools from the first.
+	binds := []string{"/sys/devices/system/cpu"}
+	// Packages in /opt keep their servers' sockets there, so it is never bound.
+	exposed := "/"
+	if !plan.Full {
+		binds, exposed = append(binds, systemDirs()...), "/opt"
+	}
+	for _, dir := range binds {
 		if err := mountSystemDir(dir); err != nil {
 			return fmt.Errorf("%s: %w", dir, err)
 		}
 	}
-	return nil
+	return host.expose(exposed)
 }
 
 func mountSystemDir(dir string) error {

@@ -29,7 +29,7 @@ func etcFiles(plan Plan) map[string]string {
 	const nobody = 65534
 	a := plan.Account
 	// Lookups take the first match, so the workload's own entries lead.
-	passwd := fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\nroot:x:0:0::/root:/bin/sh\n", a.Name, a.UID, a.Groups[0].GID, a.Home())
+	passwd := fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\nroot:x:0:0::/root:/bin/sh\n", a.Name, a.UID, a.Groups[0].GID, a.Home)
 	if a.UID != nobody {
 		passwd += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
 	}

@@ -25,6 +25,8 @@ type Plan struct {
 	Resolver string
 	// PrivateBytes bounds all private files together.
 	PrivateBytes uint64
+	// Full shows all of the host's files, and not only its system directories.
+	Full bool
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
 }
@@ -34,6 +36,8 @@ type Account struct {
 	Name   string
 	UID    int
 	Groups []Group // the primary group first
+	// Home is private to the sandbox.
+	Home string
 }
 
 // Group is one of the workload's groups.
@@ -41,9 +45,6 @@ type Group struct {
 	Name string
 	GID  int
 }
-
-// Home returns the account's private home directory.
-func (a Account) Home() string { return "/home/" + a.Name }
 
 // GIDs returns the ids of the account's groups.
 func (a Account) GIDs() []int {
@@ -65,7 +66,19 @@ const (
 	// Mask hides what is at the target, if anything, under an empty read-only
 	// file or directory.
 	Mask
+	// Hide is a Mask whose target must exist, and cannot then be moved.
+	Hide
+	// Protect makes the target read-only, and keeps it from being moved.
+	Protect
+	// Tmpfs mounts a new tmpfs of Size bytes.
+	Tmpfs
+	// Shelf shows an empty directory read-only. It can be filled at ShelfPath.
+	Shelf
 )
+
+// ShelfPath is where the Shelf at an index of Plan.Mounts can be written. The
+// directory above it is closed to all but root.
+func ShelfPath(index int) string { return fmt.Sprintf("%s/shelves/%d", RunDir, index) }
 
 // Mount is one addition to the standard root.
 type Mount struct {
@@ -74,6 +87,7 @@ type Mount struct {
 	// Writable says how a Grant's tree was made, or that a Private directory
 	// belongs to the workload.
 	Writable bool
+	Size     uint64
 	// Field names the part of the request that asked for it.
 	Field string
 }

@@ -168,7 +168,7 @@ func (c *Command) spawn(command spec.Command) (*watcher, error) {
 	c.process, err = s.init.Spawn(pid1.Program{
 		Argv:     command.Argv,
 		Env:      spec.Environment(s.baseEnvironment(command), s.spec.Env, command.Env),
-		Dir:      s.spec.WorkingDirectory(command.Cwd),
+		Dir:      s.spec.Inside(command.Cwd),
 		Terminal: command.Terminal != nil,
 	}, c.streams.Child, placement.Dir, placement.Tasks)
 	if err != nil {
@@ -180,7 +180,7 @@ func (c *Command) spawn(command spec.Command) (*watcher, error) {
 }
 
 func (s *Sandbox) baseEnvironment(command spec.Command) map[string]string {
-	env := map[string]string{"PATH": defaultPath, "HOME": s.root.Account.Home(), "USER": s.root.Account.Name, "LANG": "C.UTF-8"}
+	env := map[string]string{"PATH": defaultPath, "HOME": s.root.Account.Home, "USER": s.root.Account.Name, "LANG": "C.UTF-8"}
 	if command.Terminal != nil {
 		env["TERM"] = "xterm-256color"
 	}

@@ -28,6 +28,10 @@ type parts struct {
 	cgroup  *cgroup.Sandbox
 	init    *pid1.Init
 	network *egress.Network
+	git     gitParts
+	cow     cowParts
+	image   imageParts
+	files   fileParts
 }
 
 // builder carries what one step of a launch leaves for a later one.
@@ -37,8 +41,9 @@ type builder struct {
 	cfg  *config.Config
 	undo *undoStack
 
-	grants []openGrant
-	broker *caller.Socket
+	grants  []openGrant
+	broker  *caller.Socket
+	planned []plannedMount
 	// forInit go to init with its set-up: trees, then the broker's listener.
 	forInit []*os.File
 	// awaitNetwork joins the goroutine that builds the outer network.
@@ -56,9 +61,12 @@ func (b *builder) steps() []step {
 		{"open the caller's paths", b.openPaths},
 		{"choose the workload's user", b.chooseUser},
 		{"create the cgroups", b.createCgroups},
+		{"prepare the image", b.prepareImage},
 		// Init takes longest to get going, so it starts before what it will need.
 		{"start init", b.startInit},
-		{"prepare the mounts", b.prepareMounts},
+		{"prepare the mounts", b.planPlaces},
+		{"prepare the git directory", b.planGit},
+		{"plan the root", b.finishPlan},
 		{"start on the network", b.startNetwork},
 		{"configure init", b.configureInit},
 		{"build the network", b.attachNetwork},
@@ -73,6 +81,9 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo}
 	defer func() {
 		ipc.CloseAll(b.forInit)
+		for _, m := range b.planned {
+			_ = m.tree.Close()
+		}
 		for _, g := range b.grants {
 			_ = g.source.Close()
 		}

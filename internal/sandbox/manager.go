@@ -40,6 +40,11 @@ type Manager struct {
 	commands   quota.Counter
 	anyEvent   events.Signal
 
+	// What outlives a sandbox, in the state directory.
+	git     gitStore
+	changes changeStore
+	images  imageStore
+
 	// lives counts the goroutines that own a sandbox.
 	lives sync.WaitGroup
 
@@ -51,7 +56,7 @@ type filters struct{ init, command, gateway seccomp.Program }
 
 // NewManager prepares the host, and removes what an earlier supervisor of the
 // same instance left behind.
-func NewManager(instance string, cfg *config.Config, log *slog.Logger) (*Manager, error) {
+func NewManager(instance, stateDir string, cfg *config.Config, log *slog.Logger) (*Manager, error) {
 	m := &Manager{log: log}
 	m.config.Store(cfg)
 	var errs [3]error
@@ -64,6 +69,10 @@ func NewManager(instance string, cfg *config.Config, log *slog.Logger) (*Manager
 	}
 	if m.cgroups, err = cgroup.Open(instance); err != nil {
 		return nil, fmt.Errorf("cgroups: %w", err)
+	}
+	// After the cgroups, so that no workload of the last supervisor is still writing.
+	if err := errors.Join(m.openGitStore(stateDir), m.openChangeStore(stateDir), m.openImageStore(stateDir)); err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", stateDir, err), m.cgroups.Close())
 	}
 	return m, nil
 }
@@ -137,6 +146,9 @@ func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	}
 	if err := checkUser(owner, sp.User); err != nil {
 		return nil, err
+	}
+	if sp.FullFilesystem && cfg.SharedRoots != nil {
+		return nil, errdefs.New(errdefs.PolicyConflict, "spec.filesystem", "full is not available: the operator shares only %q", cfg.SharedRoots)
 	}
 	op := cfg.Network.Operator(owner)
 	rules, err := policy.New(op, sp.Network.Request)

@@ -7,17 +7,12 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/spec"
 )
 
@@ -75,7 +70,7 @@ func (b *builder) openGrant(opener *caller.Opener, g spec.Grant) error {
 	b.grants = append(b.grants, openGrant{g, source, info})
 	isWorkspace := g.Field == spec.WorkspaceField
 	switch {
-	case isWorkspace && !info.IsDir():
+	case g.Directory && !info.IsDir():
 		return fmt.Errorf("%s: %w", g.Source, unix.ENOTDIR)
 	case info.Mode()&fs.ModeDevice != 0:
 		return fmt.Errorf("%s is a device, and devices do not work in a sandbox", g.Source)
@@ -96,78 +91,4 @@ func pathError(field string, err error) error {
 		reason = errdefs.LaunchFailed
 	}
 	return errdefs.New(reason, field, "%w", err)
-}
-
-// prepareMounts completes the plan of the root, and makes a tree for each grant.
-func (b *builder) prepareMounts() error {
-	b.root.Hostname, b.root.Resolver = "cordon", egress.ResolverAddr
-	// Private files count as memory and cannot be reclaimed. With some left
-	// over, a full /tmp is an error and not a sandbox where nothing can run.
-	b.root.PrivateBytes = b.spec.Limits.MemoryBytes / 4 * 3
-
-	w := b.spec.Workspace
-	var mounts []rootfs.Mount
-	sources := map[string]openGrant{}
-	for _, g := range b.grants {
-		mounts = append(mounts, rootfs.Mount{Kind: rootfs.Grant, Target: g.Target, Writable: g.Writable, Field: g.Field + ".target"})
-		sources[g.Target] = g
-	}
-	switch {
-	case w.Source == "":
-		mounts = append(mounts, rootfs.Mount{Kind: rootfs.Private, Target: w.Target, Writable: !w.ReadOnly, Field: spec.WorkspaceField + ".target"})
-	case w.Git != spec.GitShared:
-		mask := rootfs.Mount{Kind: rootfs.Mask, Target: path.Join(w.Target, ".git"), Field: spec.WorkspaceField + ".git"}
-		mounts = slices.Insert(mounts, 1, mask)
-	}
-	slices.SortStableFunc(mounts, func(x, y rootfs.Mount) int {
-		return cmp.Compare(strings.Count(x.Target, "/"), strings.Count(y.Target, "/"))
-	})
-	b.root.Mounts = mounts
-
-	for _, m := range mounts {
-		if m.Kind == rootfs.Grant {
-			if err := b.addTree(sources[m.Target]); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (b *builder) addTree(g openGrant) error {
-	tree, err := rootfs.Tree(g.source, g.Writable)
-	if err != nil {
-		return fmt.Errorf("%s: %w", g.Source, err)
-	}
-	b.forInit = append(b.forInit, tree)
-	if b.root.Account.UID != WorkloadID {
-		return nil
-	}
-	userns, err := b.manager.rootMapping()
-	if err == nil {
-		err = rootfs.MapIDs(tree, userns)
-	}
-	switch {
-	case err == nil:
-		return nil
-	case g.Writable:
-		return errdefs.New(errdefs.HostUnsupported, g.Field+".source",
-			"%s cannot be id-mapped (%w), which a workload needs in order to write as root; give it to another user, or choose one with --user", g.Source, err)
-	}
-	b.notice(fmt.Sprintf("%s cannot be id-mapped, so the workload reads only what any user may read there", g.Source))
-	return nil
-}
-
-// checkMounts asks the kernel whether each grant is there with the access that
-// was asked for, and keeps the answer for the isolation report to compare with.
-func (b *builder) checkMounts() (err error) {
-	if b.mounts, err = procfs.ReadMounts(b.init.Proc(".")); err != nil {
-		return err
-	}
-	for _, g := range b.grants {
-		if !slices.ContainsFunc(b.mounts, func(m procfs.Mount) bool { return m.Target == g.Target && (g.Writable || !m.Writable) }) {
-			return fmt.Errorf("the kernel does not show %s as it was asked for", g.Target)
-		}
-	}
-	return nil
 }

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"fmt"
+	"os"
 	"os/user"
 	"regexp"
 	"slices"
@@ -73,6 +74,11 @@ func (b *builder) chooseUser() error {
 		}
 	}
 	b.root.Account = newAccount(uid, gid, groups)
+	b.root.Account.Home = "/home/" + b.root.Account.Name
+	if b.spec.FullFilesystem {
+		// There, /home is the host's.
+		b.root.Account.Home = "/run/home"
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.runAs = &spec.User{UID: uid, GID: &gid}
@@ -114,4 +120,24 @@ func newAccount(uid, gid uint32, supplementary []uint32) rootfs.Account {
 
 func identityOf(account rootfs.Account) harden.Identity {
 	return harden.Identity{UID: account.UID, GID: account.Groups[0].GID, Groups: account.GIDs()}
+}
+
+// mapOwners gives root's files in a grant's tree to a workload that stands in for root.
+func (b *builder) mapOwners(tree *os.File, g spec.Grant) error {
+	if b.root.Account.UID != WorkloadID {
+		return nil
+	}
+	userns, err := b.manager.rootMapping()
+	if err == nil {
+		err = rootfs.MapIDs(tree, userns)
+	}
+	switch {
+	case err == nil:
+		return nil
+	case g.Writable:
+		return errdefs.New(errdefs.HostUnsupported, g.Field+".source",
+			"%s cannot be id-mapped (%w), which a workload needs in order to write as root; give it to another user, or choose one with --user", g.Source, err)
+	}
+	b.notice(fmt.Sprintf("%s cannot be id-mapped, so the workload reads only what any user may read there", g.Source))
+	return nil
 }

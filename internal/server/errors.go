@@ -30,8 +30,11 @@ func codeOf(reason errdefs.Reason) codes.Code {
 		return codes.AlreadyExists
 	case errdefs.QuotaExceeded:
 		return codes.ResourceExhausted
-	case errdefs.SandboxNotRunning, errdefs.PortUnreachable, errdefs.HostUnsupported:
+	case errdefs.SandboxNotRunning, errdefs.PortUnreachable, errdefs.HostUnsupported,
+		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable:
 		return codes.FailedPrecondition
+	case errdefs.Conflict:
+		return codes.Aborted
 	case errdefs.ShuttingDown:
 		return codes.Unavailable
 	default:

@@ -10,7 +10,12 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 	w, n, limits, lifetime := p.GetWorkspace(), p.GetNetwork(), p.GetLimits(), p.GetLifetime()
 	s := spec.Spec{
 		Name: p.GetName(), Labels: p.GetLabels(), Env: p.GetEnv(), Broker: p.GetBroker().GetUpstream(),
-		Workspace: spec.Workspace{Source: w.GetSource(), Target: w.GetTarget(), ReadOnly: w.GetReadOnly(), Git: spec.GitMode(w.GetGit())},
+		Workspace:      spec.Workspace{Source: w.GetSource(), Target: w.GetTarget(), ReadOnly: w.GetReadOnly(), Git: spec.GitMode(w.GetGit()), CopyOnWrite: w.GetCopyOnWrite()},
+		FullFilesystem: p.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL,
+		Hide:           p.GetHide(), Protect: p.GetProtect(), Layout: layoutFromProto(p.GetLayout()), Image: imageFromProto(p.GetImage()),
+		Tmpfs: each(p.GetTmpfs(), func(t *cordonv1.Tmpfs) spec.Tmpfs {
+			return spec.Tmpfs{Target: t.GetTarget(), SizeBytes: t.GetSizeBytes()}
+		}),
 		Network: spec.Network{
 			Allow: n.GetAllow(), Deny: n.GetDeny(), AllowPrivate: n.GetAllowPrivate(),
 			Ask: n.GetAsk(), AskTimeout: n.GetAskTimeout().AsDuration(),
@@ -37,6 +42,26 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 		return s, invalid(spec.BrokerField, "write it as unix:PATH or HOST:PORT")
 	}
 	return s, nil
+}
+
+func layoutFromProto(p *cordonv1.Layout) spec.Layout {
+	place := func(p *cordonv1.Place) *spec.Place {
+		if p == nil {
+			return nil
+		}
+		return &spec.Place{Source: p.GetSource(), Target: p.GetTarget()}
+	}
+	return spec.Layout{
+		Outputs: place(p.GetOutputs()), Uploads: place(p.GetUploads()), ToolResults: place(p.GetToolResults()),
+		Transcripts: place(p.GetTranscripts()), Scratch: place(p.GetScratch()), Skills: eachValue(p.GetSkills(), place),
+	}
+}
+
+func imageFromProto(p *cordonv1.Image) *spec.Image {
+	if p == nil {
+		return nil
+	}
+	return &spec.Image{Source: p.GetSource(), Reference: p.GetReference(), Root: p.GetRoot()}
 }
 
 // commandFromProto also checks the command, whose place in the request is field.

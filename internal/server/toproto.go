@@ -23,6 +23,14 @@ func each[From, To any](values []From, convert func(From) To) []To {
 	return converted
 }
 
+func eachValue[From, To any](values map[string]From, convert func(From) To) map[string]To {
+	converted := make(map[string]To, len(values))
+	for key, v := range values {
+		converted[key] = convert(v)
+	}
+	return converted
+}
+
 func timeToProto(t time.Time) *timestamppb.Timestamp {
 	if t.IsZero() {
 		return nil
@@ -63,8 +71,10 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 func specToProto(s spec.Spec) *cordonv1.Spec {
 	w, n := s.Workspace, s.Network
 	p := &cordonv1.Spec{
-		Name: s.Name, Labels: s.Labels, Limits: limitsToProto(s.Limits), Env: map[string]string{},
-		Workspace: &cordonv1.Workspace{Source: w.Source, Target: w.Target, ReadOnly: w.ReadOnly, Git: cordonv1.GitMode(w.Git)},
+		Name: s.Name, Labels: s.Labels, Limits: limitsToProto(s.Limits), Env: eachValue(s.Env, func(string) string { return "" }),
+		Workspace:  &cordonv1.Workspace{Source: w.Source, Target: w.Target, ReadOnly: w.ReadOnly, Git: cordonv1.GitMode(w.Git), CopyOnWrite: w.CopyOnWrite},
+		Filesystem: cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED, Hide: s.Hide, Protect: s.Protect, Layout: layoutToProto(s.Layout),
+		Tmpfs: each(s.Tmpfs, func(t spec.Tmpfs) *cordonv1.Tmpfs { return &cordonv1.Tmpfs{Target: t.Target, SizeBytes: t.SizeBytes} }),
 		Mounts: each(s.Mounts, func(m spec.Mount) *cordonv1.Mount {
 			return &cordonv1.Mount{Source: m.Source, Target: m.Target, Writable: m.Writable}
 		}),
@@ -78,8 +88,11 @@ func specToProto(s spec.Spec) *cordonv1.Spec {
 			MaxAge:         optionalDuration(s.Lifetime.MaxAge), IdleTimeout: optionalDuration(s.Lifetime.IdleTimeout),
 		},
 	}
-	for name := range s.Env {
-		p.Env[name] = ""
+	if s.FullFilesystem {
+		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL
+	}
+	if i := s.Image; i != nil {
+		p.Image = &cordonv1.Image{Source: i.Source, Reference: i.Reference, Root: i.Root}
 	}
 	if s.Broker != "" {
 		p.Broker = &cordonv1.Broker{Upstream: s.Broker}
@@ -88,6 +101,19 @@ func specToProto(s spec.Spec) *cordonv1.Spec {
 		p.User = &cordonv1.User{Uid: s.User.UID, Gid: s.User.GID}
 	}
 	return p
+}
+
+func layoutToProto(l spec.Layout) *cordonv1.Layout {
+	place := func(p *spec.Place) *cordonv1.Place {
+		if p == nil {
+			return nil
+		}
+		return &cordonv1.Place{Source: p.Source, Target: p.Target}
+	}
+	return &cordonv1.Layout{
+		Outputs: place(l.Outputs), Uploads: place(l.Uploads), ToolResults: place(l.ToolResults),
+		Transcripts: place(l.Transcripts), Scratch: place(l.Scratch), Skills: eachValue(l.Skills, place),
+	}
 }
 
 func limitsToProto(l spec.Limits) *cordonv1.Limits {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/errdefs"
@@ -15,6 +16,7 @@ const (
 	// MaxMounts keeps a launch's descriptors within one message to init.
 	MaxMounts    = 128
 	maxPathBytes = 4095
+	maxBytes     = 1 << 62
 )
 
 // GitMode says what the workload sees of the workspace's .git.
@@ -25,15 +27,17 @@ const (
 	GitReadOnly GitMode = iota + 1
 	GitHidden
 	GitShared
+	GitPrivate
 )
 
 // Workspace is the directory that commands work in.
 type Workspace struct {
 	// Source is empty for a private workspace.
-	Source   string
-	Target   string
-	ReadOnly bool
-	Git      GitMode
+	Source      string
+	Target      string
+	ReadOnly    bool
+	Git         GitMode
+	CopyOnWrite bool
 }
 
 // Mount grants a host path.
@@ -43,26 +47,41 @@ type Mount struct {
 	Writable bool
 }
 
-// Grant is the workspace or a mount, with its place in the request.
+// Tmpfs is a private directory with a size of its own.
+type Tmpfs struct {
+	Target    string
+	SizeBytes uint64
+}
+
+// Grant is the workspace, a mount or a role, with its place in the request.
+// Its Source is empty if it is private to the sandbox.
 type Grant struct {
 	Mount
-	// Field is "spec.workspace" or "spec.mounts[i]".
+	// Field is such as "spec.workspace" or "spec.mounts[0]".
 	Field string
+	// Directory says that Source may be nothing else.
+	Directory bool
 }
 
 // WorkspaceField is the Field of the workspace's Grant.
 const WorkspaceField = "spec.workspace"
 
-// Grants returns the host paths that the sandbox is given, the workspace first.
-func (s *Spec) Grants() []Grant {
-	var grants []Grant
-	if w := s.Workspace; w.Source != "" {
-		grants = append(grants, Grant{Mount{w.Source, w.Target, !w.ReadOnly}, WorkspaceField})
-	}
+// Places returns the workspace, the mounts and the roles, in that order.
+func (s *Spec) Places() []Grant {
+	w := s.Workspace
+	places := []Grant{{Mount{w.Source, w.Target, !w.ReadOnly}, WorkspaceField, true}}
 	for i, m := range s.Mounts {
-		grants = append(grants, Grant{m, fmt.Sprintf("spec.mounts[%d]", i)})
+		places = append(places, Grant{m, fmt.Sprintf("spec.mounts[%d]", i), false})
 	}
-	return grants
+	for _, r := range s.Layout.roles() {
+		places = append(places, Grant{Mount{r.Source, r.Target, r.writable}, r.field, true})
+	}
+	return places
+}
+
+// Grants returns those of Places that are host paths.
+func (s *Spec) Grants() []Grant {
+	return slices.DeleteFunc(s.Places(), func(g Grant) bool { return g.Source == "" })
 }
 
 // Waiver is a part of the host that a spec exposes on purpose.
@@ -77,38 +96,42 @@ func (s *Spec) Waivers() []Waiver {
 	if s.Workspace.Source != "" && s.Workspace.Git == GitShared {
 		waivers = append(waivers, Waiver{"workspace.git", "the host's .git is shared, with its credentials, config and hooks"})
 	}
-	for i, m := range s.Mounts {
+	if s.FullFilesystem {
+		waivers = append(waivers, Waiver{"filesystem", "all of the host's files that the user may read are readable, home directories and credentials included"})
+	}
+	for _, g := range s.Grants() {
+		if g.Field == WorkspaceField {
+			continue
+		}
 		access := "readable"
-		if m.Writable {
+		if g.Writable {
 			access = "writable"
 		}
-		waivers = append(waivers, Waiver{fmt.Sprintf("mounts[%d]", i), fmt.Sprintf("the host's %s is %s at %s", m.Source, access, m.Target)})
+		waivers = append(waivers, Waiver{strings.TrimPrefix(g.Field, "spec."), fmt.Sprintf("the host's %s is %s at %s", g.Source, access, g.Target)})
 	}
 	return waivers
 }
 
-// WorkingDirectory turns a command's cwd into a path inside the sandbox. A path
-// within a grant's target is one already. Failing that, one within a grant's
-// source is translated. Any other is left for chdir to accept or refuse.
-func (s *Spec) WorkingDirectory(cwd string) string {
-	if !path.IsAbs(cwd) {
-		return path.Join(s.Workspace.Target, cwd)
+// Inside turns a path from a request into one inside the sandbox. A relative
+// path starts at the workspace, and one within a place's target is inside already.
+// Failing that, one within a grant's source is translated. Any other is left as
+// it is, for the kernel to find or refuse.
+func (s *Spec) Inside(p string) string {
+	if !path.IsAbs(p) {
+		return path.Join(s.Workspace.Target, p)
 	}
-	cwd = path.Clean(cwd)
-	if Within(s.Workspace.Target, cwd) {
-		return cwd
-	}
+	p = path.Clean(p)
 	var best Mount
-	for _, g := range s.Grants() {
-		if Within(g.Target, cwd) {
-			return cwd
+	for _, g := range s.Places() {
+		if Within(g.Target, p) {
+			return p
 		}
 		// Every path lies within "/", so that source says nothing about this one.
-		if g.Source != "/" && Within(g.Source, cwd) && len(g.Source) > len(best.Source) {
+		if len(g.Source) > max(len(best.Source), len("/")) && Within(g.Source, p) {
 			best = g.Mount
 		}
 	}
-	return path.Join(best.Target, strings.TrimPrefix(cwd, best.Source))
+	return path.Join(best.Target, strings.TrimPrefix(p, best.Source))
 }
 
 // Within reports whether the clean, absolute path p is dir or lies beneath it.
@@ -117,29 +140,62 @@ func Within(dir, p string) bool {
 }
 
 func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
-	w := &s.Workspace
+	for field, count := range map[string]int{"mounts": len(s.Mounts), "tmpfs": len(s.Tmpfs), "hide": len(s.Hide), "protect": len(s.Protect)} {
+		if count > MaxMounts {
+			problems.Addf("spec."+field, "%d entries; at most %d", count, MaxMounts)
+			return
+		}
+	}
+	taken := map[string]string{}
+	claim := func(field string, target *string) {
+		cleanTarget(problems, field+".target", target)
+		if other, ok := taken[*target]; ok {
+			problems.Addf(field+".target", "%.200s is already the target of %s", *target, other)
+		}
+		taken[*target] = field
+	}
+	s.Workspace.normalize(problems)
+	claim(WorkspaceField, &s.Workspace.Target)
+	for i := range s.Mounts {
+		m, field := &s.Mounts[i], fmt.Sprintf("spec.mounts[%d]", i)
+		if cleanPath(problems, field+".source", &m.Source) {
+			m.Target = cmp.Or(m.Target, m.Source)
+			claim(field, &m.Target)
+		}
+	}
+	for i := range s.Tmpfs {
+		t, field := &s.Tmpfs[i], fmt.Sprintf("spec.tmpfs[%d]", i)
+		if t.SizeBytes == 0 || t.SizeBytes > maxBytes {
+			problems.Addf(field+".size_bytes", "give a size, of at most 4EiB")
+		}
+		claim(field, &t.Target)
+	}
+	s.Layout.normalize(problems, claim)
+	s.normalizeCovers(problems, "spec.hide", s.Hide)
+	s.normalizeCovers(problems, "spec.protect", s.Protect)
+}
+
+func (w *Workspace) normalize(problems *errdefs.Problems) {
 	if w.Source != "" {
 		cleanPath(problems, WorkspaceField+".source", &w.Source)
 	}
 	w.Target, w.Git = cmp.Or(w.Target, DefaultWorkspace), cmp.Or(w.Git, GitReadOnly)
-	cleanTarget(problems, WorkspaceField+".target", &w.Target)
-
-	if len(s.Mounts) > MaxMounts {
-		problems.Addf("spec.mounts", "%d mounts; at most %d", len(s.Mounts), MaxMounts)
-		return
+	switch {
+	case w.CopyOnWrite && (w.Source == "" || w.ReadOnly):
+		problems.Addf(WorkspaceField+".copy_on_write", "needs a writable workspace from the host")
+	case w.CopyOnWrite && w.Git == GitShared:
+		problems.Addf(WorkspaceField+".git", "shared contradicts copy_on_write, under which nothing reaches the host unreviewed; use private")
+	case w.Git == GitPrivate && w.Source == "":
+		problems.Addf(WorkspaceField+".git", "private needs a workspace from the host, to hand commits back to")
 	}
-	taken := map[string]string{w.Target: WorkspaceField}
-	for i := range s.Mounts {
-		m, field := &s.Mounts[i], fmt.Sprintf("spec.mounts[%d]", i)
-		if !cleanPath(problems, field+".source", &m.Source) {
-			continue
+}
+
+func (s *Spec) normalizeCovers(problems *errdefs.Problems, field string, paths []string) {
+	for i, p := range paths {
+		if p != "" {
+			paths[i] = s.Inside(p)
 		}
-		m.Target = cmp.Or(m.Target, m.Source)
-		cleanTarget(problems, field+".target", &m.Target)
-		if other, ok := taken[m.Target]; ok {
-			problems.Addf(field+".target", "%s is already the target of %s", m.Target, other)
-		}
-		taken[m.Target] = field
+		cleanTarget(problems, fmt.Sprintf("%s[%d]", field, i), &paths[i])
 	}
 }
 

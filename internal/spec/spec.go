@@ -45,6 +45,12 @@ type Spec struct {
 	Env      map[string]string
 	User     *User
 	Lifetime Lifetime
+	// FullFilesystem shows all of the host's files, read-only.
+	FullFilesystem bool
+	Hide, Protect  []string
+	Tmpfs          []Tmpfs
+	Layout         Layout
+	Image          *Image
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -71,11 +77,12 @@ type Lifetime struct {
 // the caller should know about how s was read, and every problem in it.
 func (s *Spec) Normalize() (notices []string, err error) {
 	var problems errdefs.Problems
-	if s.Name != "" && (len(s.Name) > 63 || !namePattern.MatchString(s.Name)) {
-		problems.Addf("spec.name", "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", s.Name)
+	if s.Name != "" {
+		checkName(&problems, "spec.name", s.Name)
 	}
 	checkLabels(&problems, s.Labels)
 	s.normalizeMounts(&problems)
+	s.normalizeImage(&problems)
 	notices = s.Network.normalize(&problems)
 	s.normalizeBroker(&problems)
 	s.Limits.Check(&problems, "spec.limits")
@@ -96,7 +103,7 @@ func (l Limits) Or(defaults Limits) Limits {
 
 // Check adds the limits that the kernel could not enforce to problems.
 func (l Limits) Check(problems *errdefs.Problems, field string) {
-	if l.MemoryBytes != 0 && (l.MemoryBytes < MinMemoryBytes || l.MemoryBytes > 1<<62) {
+	if l.MemoryBytes != 0 && (l.MemoryBytes < MinMemoryBytes || l.MemoryBytes > maxBytes) {
 		problems.Addf(field+".memory_bytes", "%d bytes: give at least 4MiB and at most 4EiB", l.MemoryBytes)
 	}
 	if l.Pids > MaxPids {
@@ -105,6 +112,12 @@ func (l Limits) Check(problems *errdefs.Problems, field string) {
 	// Written so that NaN fails too.
 	if inRange := l.CPUs >= MinCPUs && l.CPUs <= MaxCPUs; l.CPUs != 0 && !inRange {
 		problems.Addf(field+".cpus", "%v: give a number from %v to %d", l.CPUs, MinCPUs, MaxCPUs)
+	}
+}
+
+func checkName(problems *errdefs.Problems, field, name string) {
+	if len(name) > 63 || !namePattern.MatchString(name) {
+		problems.Addf(field, "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", name)
 	}
 }
 

@@ -62,6 +62,15 @@ const (
 	ErrorReason_ERROR_REASON_SHUTTING_DOWN ErrorReason = 15
 	// INTERNAL.
 	ErrorReason_ERROR_REASON_INTERNAL ErrorReason = 16
+	// FAILED_PRECONDITION: a file operation failed for a cause that no other
+	// reason names, such as a directory where a file was wanted.
+	ErrorReason_ERROR_REASON_FILE_FAILED ErrorReason = 17
+	// ABORTED: the host's files have changed since the sandbox copied them.
+	ErrorReason_ERROR_REASON_CONFLICT ErrorReason = 18
+	// FAILED_PRECONDITION: commits could not be handed back, and are kept.
+	ErrorReason_ERROR_REASON_EXPORT_FAILED ErrorReason = 19
+	// FAILED_PRECONDITION: an image could not be fetched or unpacked.
+	ErrorReason_ERROR_REASON_IMAGE_UNAVAILABLE ErrorReason = 20
 )
 
 // Enum value maps for ErrorReason.
@@ -84,6 +93,10 @@ var (
 		14: "ERROR_REASON_LAUNCH_FAILED",
 		15: "ERROR_REASON_SHUTTING_DOWN",
 		16: "ERROR_REASON_INTERNAL",
+		17: "ERROR_REASON_FILE_FAILED",
+		18: "ERROR_REASON_CONFLICT",
+		19: "ERROR_REASON_EXPORT_FAILED",
+		20: "ERROR_REASON_IMAGE_UNAVAILABLE",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -103,6 +116,10 @@ var (
 		"ERROR_REASON_LAUNCH_FAILED":       14,
 		"ERROR_REASON_SHUTTING_DOWN":       15,
 		"ERROR_REASON_INTERNAL":            16,
+		"ERROR_REASON_FILE_FAILED":         17,
+		"ERROR_REASON_CONFLICT":            18,
+		"ERROR_REASON_EXPORT_FAILED":       19,
+		"ERROR_REASON_IMAGE_UNAVAILABLE":   20,
 	}
 )
 
@@ -137,7 +154,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xc6\x04\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xc3\x05\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -156,7 +173,11 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	"\x1dERROR_REASON_HOST_UNSUPPORTED\x10\r\x12\x1e\n" +
 	"\x1aERROR_REASON_LAUNCH_FAILED\x10\x0e\x12\x1e\n" +
 	"\x1aERROR_REASON_SHUTTING_DOWN\x10\x0f\x12\x19\n" +
-	"\x15ERROR_REASON_INTERNAL\x10\x10B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x15ERROR_REASON_INTERNAL\x10\x10\x12\x1c\n" +
+	"\x18ERROR_REASON_FILE_FAILED\x10\x11\x12\x19\n" +
+	"\x15ERROR_REASON_CONFLICT\x10\x12\x12\x1e\n" +
+	"\x1aERROR_REASON_EXPORT_FAILED\x10\x13\x12\"\n" +
+	"\x1eERROR_REASON_IMAGE_UNAVAILABLE\x10\x14B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once

@@ -23,6 +23,60 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// How much of the host can be read. Writes are confined in every mode.
+type FilesystemMode int32
+
+const (
+	// The same as FILESYSTEM_MODE_SCOPED.
+	FilesystemMode_FILESYSTEM_MODE_UNSPECIFIED FilesystemMode = 0
+	// The system directories, the workspace and the mounts.
+	FilesystemMode_FILESYSTEM_MODE_SCOPED FilesystemMode = 1
+	// Every file that the workload's user may read, home directories included,
+	// but not the host's /tmp, /run, /dev, /proc, /sys or sockets. Reported as a waiver.
+	FilesystemMode_FILESYSTEM_MODE_FULL FilesystemMode = 2
+)
+
+// Enum value maps for FilesystemMode.
+var (
+	FilesystemMode_name = map[int32]string{
+		0: "FILESYSTEM_MODE_UNSPECIFIED",
+		1: "FILESYSTEM_MODE_SCOPED",
+		2: "FILESYSTEM_MODE_FULL",
+	}
+	FilesystemMode_value = map[string]int32{
+		"FILESYSTEM_MODE_UNSPECIFIED": 0,
+		"FILESYSTEM_MODE_SCOPED":      1,
+		"FILESYSTEM_MODE_FULL":        2,
+	}
+)
+
+func (x FilesystemMode) Enum() *FilesystemMode {
+	p := new(FilesystemMode)
+	*p = x
+	return p
+}
+
+func (x FilesystemMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FilesystemMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_sandbox_proto_enumTypes[0].Descriptor()
+}
+
+func (FilesystemMode) Type() protoreflect.EnumType {
+	return &file_cordon_v1_sandbox_proto_enumTypes[0]
+}
+
+func (x FilesystemMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FilesystemMode.Descriptor instead.
+func (FilesystemMode) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{0}
+}
+
 // What the workload sees of the workspace's .git.
 type GitMode int32
 
@@ -35,6 +89,9 @@ const (
 	GitMode_GIT_MODE_HIDDEN GitMode = 2
 	// The real thing, with its credentials and hooks. Reported as a waiver.
 	GitMode_GIT_MODE_SHARED GitMode = 3
+	// As READONLY, but writable, in a git directory of the sandbox's own. New
+	// commits reach the host under refs/cordon/<id>/, at the end or by ExportGit.
+	GitMode_GIT_MODE_PRIVATE GitMode = 4
 )
 
 // Enum value maps for GitMode.
@@ -44,12 +101,14 @@ var (
 		1: "GIT_MODE_READONLY",
 		2: "GIT_MODE_HIDDEN",
 		3: "GIT_MODE_SHARED",
+		4: "GIT_MODE_PRIVATE",
 	}
 	GitMode_value = map[string]int32{
 		"GIT_MODE_UNSPECIFIED": 0,
 		"GIT_MODE_READONLY":    1,
 		"GIT_MODE_HIDDEN":      2,
 		"GIT_MODE_SHARED":      3,
+		"GIT_MODE_PRIVATE":     4,
 	}
 )
 
@@ -64,11 +123,11 @@ func (x GitMode) String() string {
 }
 
 func (GitMode) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[0].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[1].Descriptor()
 }
 
 func (GitMode) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[0]
+	return &file_cordon_v1_sandbox_proto_enumTypes[1]
 }
 
 func (x GitMode) Number() protoreflect.EnumNumber {
@@ -77,7 +136,7 @@ func (x GitMode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use GitMode.Descriptor instead.
 func (GitMode) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{0}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
 }
 
 // Where a sandbox is in its life.
@@ -131,11 +190,11 @@ func (x SandboxState) String() string {
 }
 
 func (SandboxState) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[1].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[2].Descriptor()
 }
 
 func (SandboxState) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[1]
+	return &file_cordon_v1_sandbox_proto_enumTypes[2]
 }
 
 func (x SandboxState) Number() protoreflect.EnumNumber {
@@ -144,7 +203,7 @@ func (x SandboxState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SandboxState.Descriptor instead.
 func (SandboxState) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 // What a sandbox is asked to be. Launch applies all of it or fails. The empty
@@ -177,7 +236,20 @@ type Spec struct {
 	// workspace's owner. Only root may name somebody else.
 	User *User `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
 	// When the sandbox ends by itself. Default: never.
-	Lifetime      *Lifetime `protobuf:"bytes,10,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	Lifetime *Lifetime `protobuf:"bytes,10,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	// How much of the host can be read.
+	Filesystem FilesystemMode `protobuf:"varint,11,opt,name=filesystem,proto3,enum=cordon.v1.FilesystemMode" json:"filesystem,omitempty"`
+	// Files and directories to cover with empty, read-only ones. Each is named as
+	// Command.cwd is, and must exist and be no symbolic link. At most 128.
+	Hide []string `protobuf:"bytes,12,rep,name=hide,proto3" json:"hide,omitempty"`
+	// Files and directories to make read-only, named as in hide. At most 128.
+	Protect []string `protobuf:"bytes,13,rep,name=protect,proto3" json:"protect,omitempty"`
+	// Private directories with a size of their own. At most 128.
+	Tmpfs []*Tmpfs `protobuf:"bytes,14,rep,name=tmpfs,proto3" json:"tmpfs,omitempty"`
+	// Directories with a role. A role that is not given is absent.
+	Layout *Layout `protobuf:"bytes,15,opt,name=layout,proto3" json:"layout,omitempty"`
+	// The root filesystem. Default: the host's system directories.
+	Image         *Image `protobuf:"bytes,16,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -282,6 +354,316 @@ func (x *Spec) GetLifetime() *Lifetime {
 	return nil
 }
 
+func (x *Spec) GetFilesystem() FilesystemMode {
+	if x != nil {
+		return x.Filesystem
+	}
+	return FilesystemMode_FILESYSTEM_MODE_UNSPECIFIED
+}
+
+func (x *Spec) GetHide() []string {
+	if x != nil {
+		return x.Hide
+	}
+	return nil
+}
+
+func (x *Spec) GetProtect() []string {
+	if x != nil {
+		return x.Protect
+	}
+	return nil
+}
+
+func (x *Spec) GetTmpfs() []*Tmpfs {
+	if x != nil {
+		return x.Tmpfs
+	}
+	return nil
+}
+
+func (x *Spec) GetLayout() *Layout {
+	if x != nil {
+		return x.Layout
+	}
+	return nil
+}
+
+func (x *Spec) GetImage() *Image {
+	if x != nil {
+		return x.Image
+	}
+	return nil
+}
+
+// An empty, writable directory in memory.
+type Tmpfs struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	Target string `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	// Required. What it holds also counts against Limits.memory_bytes.
+	SizeBytes     uint64 `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tmpfs) Reset() {
+	*x = Tmpfs{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tmpfs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tmpfs) ProtoMessage() {}
+
+func (x *Tmpfs) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tmpfs.ProtoReflect.Descriptor instead.
+func (*Tmpfs) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Tmpfs) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *Tmpfs) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+// The directories that agent runtimes exchange files through.
+type Layout struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Writable. Default target: /mnt/user-data/outputs.
+	Outputs *Place `protobuf:"bytes,1,opt,name=outputs,proto3" json:"outputs,omitempty"`
+	// Read-only. Default target: /mnt/user-data/uploads.
+	Uploads *Place `protobuf:"bytes,2,opt,name=uploads,proto3" json:"uploads,omitempty"`
+	// Read-only. Default target: /mnt/user-data/tool_results.
+	ToolResults *Place `protobuf:"bytes,3,opt,name=tool_results,json=toolResults,proto3" json:"tool_results,omitempty"`
+	// Read-only. Default target: /mnt/transcripts.
+	Transcripts *Place `protobuf:"bytes,4,opt,name=transcripts,proto3" json:"transcripts,omitempty"`
+	// Read-only, by id, which is written as a sandbox's name is. Default target:
+	// /mnt/skills/<id>. At most 64.
+	Skills map[string]*Place `protobuf:"bytes,5,rep,name=skills,proto3" json:"skills,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Writable. Default target: "scratch" beside outputs. Never inside outputs.
+	Scratch       *Place `protobuf:"bytes,6,opt,name=scratch,proto3" json:"scratch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Layout) Reset() {
+	*x = Layout{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Layout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Layout) ProtoMessage() {}
+
+func (x *Layout) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Layout.ProtoReflect.Descriptor instead.
+func (*Layout) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Layout) GetOutputs() *Place {
+	if x != nil {
+		return x.Outputs
+	}
+	return nil
+}
+
+func (x *Layout) GetUploads() *Place {
+	if x != nil {
+		return x.Uploads
+	}
+	return nil
+}
+
+func (x *Layout) GetToolResults() *Place {
+	if x != nil {
+		return x.ToolResults
+	}
+	return nil
+}
+
+func (x *Layout) GetTranscripts() *Place {
+	if x != nil {
+		return x.Transcripts
+	}
+	return nil
+}
+
+func (x *Layout) GetSkills() map[string]*Place {
+	if x != nil {
+		return x.Skills
+	}
+	return nil
+}
+
+func (x *Layout) GetScratch() *Place {
+	if x != nil {
+		return x.Scratch
+	}
+	return nil
+}
+
+// One directory of a Layout.
+type Place struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A host directory. Default: an empty one, private to the sandbox, which
+	// WriteFile can fill even where commands may only read it.
+	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
+	// Where it appears inside. Default: the role's.
+	Target        string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Place) Reset() {
+	*x = Place{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Place) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Place) ProtoMessage() {}
+
+func (x *Place) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Place.ProtoReflect.Descriptor instead.
+func (*Place) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Place) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *Place) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+// A root filesystem, under a writable layer that ends with the sandbox. Give
+// source or reference. The image's environment, user and entry point are not used.
+type Image struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A host path: a root directory, an OCI layout or a docker-save archive.
+	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
+	// An image in a registry.
+	Reference string `protobuf:"bytes,2,opt,name=reference,proto3" json:"reference,omitempty"`
+	// Commands are uid 0 of a user namespace, so that they can install packages.
+	Root          bool `protobuf:"varint,3,opt,name=root,proto3" json:"root,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Image) Reset() {
+	*x = Image{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Image) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Image) ProtoMessage() {}
+
+func (x *Image) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Image.ProtoReflect.Descriptor instead.
+func (*Image) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Image) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *Image) GetReference() string {
+	if x != nil {
+		return x.Reference
+	}
+	return ""
+}
+
+func (x *Image) GetRoot() bool {
+	if x != nil {
+		return x.Root
+	}
+	return false
+}
+
 // The directory that commands work in.
 type Workspace struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -292,14 +674,16 @@ type Workspace struct {
 	// Default: the workload may write to it.
 	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	// What the workload sees of the workspace's .git.
-	Git           GitMode `protobuf:"varint,4,opt,name=git,proto3,enum=cordon.v1.GitMode" json:"git,omitempty"`
+	Git GitMode `protobuf:"varint,4,opt,name=git,proto3,enum=cordon.v1.GitMode" json:"git,omitempty"`
+	// Writes go to an overlay, and reach source only through ApplyChanges.
+	CopyOnWrite   bool `protobuf:"varint,5,opt,name=copy_on_write,json=copyOnWrite,proto3" json:"copy_on_write,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Workspace) Reset() {
 	*x = Workspace{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[1]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -311,7 +695,7 @@ func (x *Workspace) String() string {
 func (*Workspace) ProtoMessage() {}
 
 func (x *Workspace) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[1]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -324,7 +708,7 @@ func (x *Workspace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Workspace.ProtoReflect.Descriptor instead.
 func (*Workspace) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Workspace) GetSource() string {
@@ -355,6 +739,13 @@ func (x *Workspace) GetGit() GitMode {
 	return GitMode_GIT_MODE_UNSPECIFIED
 }
 
+func (x *Workspace) GetCopyOnWrite() bool {
+	if x != nil {
+		return x.CopyOnWrite
+	}
+	return false
+}
+
 // A host file or directory, with the mounts beneath it.
 type Mount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -371,7 +762,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +774,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +787,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Mount) GetSource() string {
@@ -433,7 +824,7 @@ type Broker struct {
 
 func (x *Broker) Reset() {
 	*x = Broker{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -445,7 +836,7 @@ func (x *Broker) String() string {
 func (*Broker) ProtoMessage() {}
 
 func (x *Broker) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -458,7 +849,7 @@ func (x *Broker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Broker.ProtoReflect.Descriptor instead.
 func (*Broker) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Broker) GetUpstream() string {
@@ -483,7 +874,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -495,7 +886,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -508,7 +899,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Limits) GetMemoryBytes() uint64 {
@@ -545,7 +936,7 @@ type User struct {
 
 func (x *User) Reset() {
 	*x = User{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +948,7 @@ func (x *User) String() string {
 func (*User) ProtoMessage() {}
 
 func (x *User) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +961,7 @@ func (x *User) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use User.ProtoReflect.Descriptor instead.
 func (*User) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *User) GetUid() uint32 {
@@ -602,7 +993,7 @@ type Lifetime struct {
 
 func (x *Lifetime) Reset() {
 	*x = Lifetime{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -614,7 +1005,7 @@ func (x *Lifetime) String() string {
 func (*Lifetime) ProtoMessage() {}
 
 func (x *Lifetime) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -627,7 +1018,7 @@ func (x *Lifetime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lifetime.ProtoReflect.Descriptor instead.
 func (*Lifetime) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Lifetime) GetEndsWithClient() bool {
@@ -671,7 +1062,8 @@ type Sandbox struct {
 	Policy *Policy `protobuf:"bytes,9,opt,name=policy,proto3" json:"policy,omitempty"`
 	// Requests that wait for AnswerAsk.
 	Asks []*Ask `protobuf:"bytes,10,rep,name=asks,proto3" json:"asks,omitempty"`
-	// What the caller should know about how the spec was read.
+	// What the caller should know, oldest first: how the spec was read, and once
+	// the sandbox has ended, where its commits and changes are.
 	Notices []string `protobuf:"bytes,11,rep,name=notices,proto3" json:"notices,omitempty"`
 	// What the spec exposes on purpose.
 	Waivers []*Waiver `protobuf:"bytes,12,rep,name=waivers,proto3" json:"waivers,omitempty"`
@@ -683,7 +1075,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -695,7 +1087,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -708,7 +1100,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Sandbox) GetId() string {
@@ -814,7 +1206,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -826,7 +1218,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -839,7 +1231,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Waiver) GetField() string {
@@ -877,7 +1269,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -889,7 +1281,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -902,7 +1294,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Usage) GetUserCpu() *durationpb.Duration {
@@ -958,7 +1350,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa6\x04\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8a\x06\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -970,18 +1362,48 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x03env\x18\b \x03(\v2\x18.cordon.v1.Spec.EnvEntryR\x03env\x12#\n" +
 	"\x04user\x18\t \x01(\v2\x0f.cordon.v1.UserR\x04user\x12/\n" +
 	"\blifetime\x18\n" +
-	" \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x1a9\n" +
+	" \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x129\n" +
+	"\n" +
+	"filesystem\x18\v \x01(\x0e2\x19.cordon.v1.FilesystemModeR\n" +
+	"filesystem\x12\x12\n" +
+	"\x04hide\x18\f \x03(\tR\x04hide\x12\x18\n" +
+	"\aprotect\x18\r \x03(\tR\aprotect\x12&\n" +
+	"\x05tmpfs\x18\x0e \x03(\v2\x10.cordon.v1.TmpfsR\x05tmpfs\x12)\n" +
+	"\x06layout\x18\x0f \x01(\v2\x11.cordon.v1.LayoutR\x06layout\x12&\n" +
+	"\x05image\x18\x10 \x01(\v2\x10.cordon.v1.ImageR\x05image\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"~\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\">\n" +
+	"\x05Tmpfs\x12\x16\n" +
+	"\x06target\x18\x01 \x01(\tR\x06target\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\"\xf9\x02\n" +
+	"\x06Layout\x12*\n" +
+	"\aoutputs\x18\x01 \x01(\v2\x10.cordon.v1.PlaceR\aoutputs\x12*\n" +
+	"\auploads\x18\x02 \x01(\v2\x10.cordon.v1.PlaceR\auploads\x123\n" +
+	"\ftool_results\x18\x03 \x01(\v2\x10.cordon.v1.PlaceR\vtoolResults\x122\n" +
+	"\vtranscripts\x18\x04 \x01(\v2\x10.cordon.v1.PlaceR\vtranscripts\x125\n" +
+	"\x06skills\x18\x05 \x03(\v2\x1d.cordon.v1.Layout.SkillsEntryR\x06skills\x12*\n" +
+	"\ascratch\x18\x06 \x01(\v2\x10.cordon.v1.PlaceR\ascratch\x1aK\n" +
+	"\vSkillsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12&\n" +
+	"\x05value\x18\x02 \x01(\v2\x10.cordon.v1.PlaceR\x05value:\x028\x01\"7\n" +
+	"\x05Place\x12\x16\n" +
+	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
+	"\x06target\x18\x02 \x01(\tR\x06target\"Q\n" +
+	"\x05Image\x12\x16\n" +
+	"\x06source\x18\x01 \x01(\tR\x06source\x12\x1c\n" +
+	"\treference\x18\x02 \x01(\tR\treference\x12\x12\n" +
+	"\x04root\x18\x03 \x01(\bR\x04root\"\xa2\x01\n" +
 	"\tWorkspace\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1b\n" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12$\n" +
-	"\x03git\x18\x04 \x01(\x0e2\x12.cordon.v1.GitModeR\x03git\"S\n" +
+	"\x03git\x18\x04 \x01(\x0e2\x12.cordon.v1.GitModeR\x03git\x12\"\n" +
+	"\rcopy_on_write\x18\x05 \x01(\bR\vcopyOnWrite\"S\n" +
 	"\x05Mount\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1a\n" +
@@ -1031,12 +1453,17 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x12\n" +
 	"\x04pids\x18\x05 \x01(\rR\x04pids\x12\x1b\n" +
 	"\toom_kills\x18\x06 \x01(\rR\boomKills\x12$\n" +
-	"\x0epid_limit_hits\x18\a \x01(\rR\fpidLimitHits*d\n" +
+	"\x0epid_limit_hits\x18\a \x01(\rR\fpidLimitHits*g\n" +
+	"\x0eFilesystemMode\x12\x1f\n" +
+	"\x1bFILESYSTEM_MODE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16FILESYSTEM_MODE_SCOPED\x10\x01\x12\x18\n" +
+	"\x14FILESYSTEM_MODE_FULL\x10\x02*z\n" +
 	"\aGitMode\x12\x18\n" +
 	"\x14GIT_MODE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11GIT_MODE_READONLY\x10\x01\x12\x13\n" +
 	"\x0fGIT_MODE_HIDDEN\x10\x02\x12\x13\n" +
-	"\x0fGIT_MODE_SHARED\x10\x03*\xcb\x01\n" +
+	"\x0fGIT_MODE_SHARED\x10\x03\x12\x14\n" +
+	"\x10GIT_MODE_PRIVATE\x10\x04*\xcb\x01\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n" +
@@ -1058,58 +1485,75 @@ func file_cordon_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_sandbox_proto_rawDescData
 }
 
-var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_cordon_v1_sandbox_proto_goTypes = []any{
-	(GitMode)(0),                  // 0: cordon.v1.GitMode
-	(SandboxState)(0),             // 1: cordon.v1.SandboxState
-	(*Spec)(nil),                  // 2: cordon.v1.Spec
-	(*Workspace)(nil),             // 3: cordon.v1.Workspace
-	(*Mount)(nil),                 // 4: cordon.v1.Mount
-	(*Broker)(nil),                // 5: cordon.v1.Broker
-	(*Limits)(nil),                // 6: cordon.v1.Limits
-	(*User)(nil),                  // 7: cordon.v1.User
-	(*Lifetime)(nil),              // 8: cordon.v1.Lifetime
-	(*Sandbox)(nil),               // 9: cordon.v1.Sandbox
-	(*Waiver)(nil),                // 10: cordon.v1.Waiver
-	(*Usage)(nil),                 // 11: cordon.v1.Usage
-	nil,                           // 12: cordon.v1.Spec.LabelsEntry
-	nil,                           // 13: cordon.v1.Spec.EnvEntry
-	nil,                           // 14: cordon.v1.Sandbox.LabelsEntry
-	(*Network)(nil),               // 15: cordon.v1.Network
-	(*durationpb.Duration)(nil),   // 16: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*Policy)(nil),                // 18: cordon.v1.Policy
-	(*Ask)(nil),                   // 19: cordon.v1.Ask
+	(FilesystemMode)(0),           // 0: cordon.v1.FilesystemMode
+	(GitMode)(0),                  // 1: cordon.v1.GitMode
+	(SandboxState)(0),             // 2: cordon.v1.SandboxState
+	(*Spec)(nil),                  // 3: cordon.v1.Spec
+	(*Tmpfs)(nil),                 // 4: cordon.v1.Tmpfs
+	(*Layout)(nil),                // 5: cordon.v1.Layout
+	(*Place)(nil),                 // 6: cordon.v1.Place
+	(*Image)(nil),                 // 7: cordon.v1.Image
+	(*Workspace)(nil),             // 8: cordon.v1.Workspace
+	(*Mount)(nil),                 // 9: cordon.v1.Mount
+	(*Broker)(nil),                // 10: cordon.v1.Broker
+	(*Limits)(nil),                // 11: cordon.v1.Limits
+	(*User)(nil),                  // 12: cordon.v1.User
+	(*Lifetime)(nil),              // 13: cordon.v1.Lifetime
+	(*Sandbox)(nil),               // 14: cordon.v1.Sandbox
+	(*Waiver)(nil),                // 15: cordon.v1.Waiver
+	(*Usage)(nil),                 // 16: cordon.v1.Usage
+	nil,                           // 17: cordon.v1.Spec.LabelsEntry
+	nil,                           // 18: cordon.v1.Spec.EnvEntry
+	nil,                           // 19: cordon.v1.Layout.SkillsEntry
+	nil,                           // 20: cordon.v1.Sandbox.LabelsEntry
+	(*Network)(nil),               // 21: cordon.v1.Network
+	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*Policy)(nil),                // 24: cordon.v1.Policy
+	(*Ask)(nil),                   // 25: cordon.v1.Ask
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
-	12, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
-	3,  // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
-	4,  // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
-	15, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
-	5,  // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
-	6,  // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
-	13, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
-	7,  // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
-	8,  // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
-	0,  // 9: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	16, // 10: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	16, // 11: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	14, // 12: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	1,  // 13: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	17, // 14: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	17, // 15: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	2,  // 16: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	18, // 17: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	19, // 18: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	10, // 19: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	16, // 20: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	16, // 21: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	22, // [22:22] is the sub-list for method output_type
-	22, // [22:22] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	17, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
+	8,  // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
+	9,  // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
+	21, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
+	10, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
+	11, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
+	18, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
+	12, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
+	13, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
+	0,  // 9: cordon.v1.Spec.filesystem:type_name -> cordon.v1.FilesystemMode
+	4,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
+	5,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
+	7,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
+	6,  // 13: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	6,  // 14: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	6,  // 15: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	6,  // 16: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	19, // 17: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	6,  // 18: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	1,  // 19: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	22, // 20: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	22, // 21: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	20, // 22: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	2,  // 23: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	23, // 24: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	23, // 25: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	3,  // 26: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	24, // 27: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	25, // 28: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	15, // 29: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	22, // 30: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	22, // 31: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	6,  // 32: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -1118,14 +1562,14 @@ func file_cordon_v1_sandbox_proto_init() {
 		return
 	}
 	file_cordon_v1_network_proto_init()
-	file_cordon_v1_sandbox_proto_msgTypes[5].OneofWrappers = []any{}
+	file_cordon_v1_sandbox_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_sandbox_proto_rawDesc), len(file_cordon_v1_sandbox_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   13,
+			NumEnums:      3,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -19,29 +19,42 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SupervisorService_Launch_FullMethodName        = "/cordon.v1.SupervisorService/Launch"
-	SupervisorService_Teardown_FullMethodName      = "/cordon.v1.SupervisorService/Teardown"
-	SupervisorService_Get_FullMethodName           = "/cordon.v1.SupervisorService/Get"
-	SupervisorService_List_FullMethodName          = "/cordon.v1.SupervisorService/List"
-	SupervisorService_Pause_FullMethodName         = "/cordon.v1.SupervisorService/Pause"
-	SupervisorService_Resume_FullMethodName        = "/cordon.v1.SupervisorService/Resume"
-	SupervisorService_GetUsage_FullMethodName      = "/cordon.v1.SupervisorService/GetUsage"
-	SupervisorService_GetIsolation_FullMethodName  = "/cordon.v1.SupervisorService/GetIsolation"
-	SupervisorService_Exec_FullMethodName          = "/cordon.v1.SupervisorService/Exec"
-	SupervisorService_Run_FullMethodName           = "/cordon.v1.SupervisorService/Run"
-	SupervisorService_StartCommand_FullMethodName  = "/cordon.v1.SupervisorService/StartCommand"
-	SupervisorService_Attach_FullMethodName        = "/cordon.v1.SupervisorService/Attach"
-	SupervisorService_ListCommands_FullMethodName  = "/cordon.v1.SupervisorService/ListCommands"
-	SupervisorService_SignalCommand_FullMethodName = "/cordon.v1.SupervisorService/SignalCommand"
-	SupervisorService_WaitCommand_FullMethodName   = "/cordon.v1.SupervisorService/WaitCommand"
-	SupervisorService_Forward_FullMethodName       = "/cordon.v1.SupervisorService/Forward"
-	SupervisorService_GetCounters_FullMethodName   = "/cordon.v1.SupervisorService/GetCounters"
-	SupervisorService_UpdatePolicy_FullMethodName  = "/cordon.v1.SupervisorService/UpdatePolicy"
-	SupervisorService_AnswerAsk_FullMethodName     = "/cordon.v1.SupervisorService/AnswerAsk"
-	SupervisorService_SuggestPolicy_FullMethodName = "/cordon.v1.SupervisorService/SuggestPolicy"
-	SupervisorService_WatchEvents_FullMethodName   = "/cordon.v1.SupervisorService/WatchEvents"
-	SupervisorService_GetInfo_FullMethodName       = "/cordon.v1.SupervisorService/GetInfo"
-	SupervisorService_Diagnose_FullMethodName      = "/cordon.v1.SupervisorService/Diagnose"
+	SupervisorService_Launch_FullMethodName         = "/cordon.v1.SupervisorService/Launch"
+	SupervisorService_Teardown_FullMethodName       = "/cordon.v1.SupervisorService/Teardown"
+	SupervisorService_Get_FullMethodName            = "/cordon.v1.SupervisorService/Get"
+	SupervisorService_List_FullMethodName           = "/cordon.v1.SupervisorService/List"
+	SupervisorService_Pause_FullMethodName          = "/cordon.v1.SupervisorService/Pause"
+	SupervisorService_Resume_FullMethodName         = "/cordon.v1.SupervisorService/Resume"
+	SupervisorService_GetUsage_FullMethodName       = "/cordon.v1.SupervisorService/GetUsage"
+	SupervisorService_GetIsolation_FullMethodName   = "/cordon.v1.SupervisorService/GetIsolation"
+	SupervisorService_Exec_FullMethodName           = "/cordon.v1.SupervisorService/Exec"
+	SupervisorService_Run_FullMethodName            = "/cordon.v1.SupervisorService/Run"
+	SupervisorService_StartCommand_FullMethodName   = "/cordon.v1.SupervisorService/StartCommand"
+	SupervisorService_Attach_FullMethodName         = "/cordon.v1.SupervisorService/Attach"
+	SupervisorService_ListCommands_FullMethodName   = "/cordon.v1.SupervisorService/ListCommands"
+	SupervisorService_SignalCommand_FullMethodName  = "/cordon.v1.SupervisorService/SignalCommand"
+	SupervisorService_WaitCommand_FullMethodName    = "/cordon.v1.SupervisorService/WaitCommand"
+	SupervisorService_Forward_FullMethodName        = "/cordon.v1.SupervisorService/Forward"
+	SupervisorService_GetCounters_FullMethodName    = "/cordon.v1.SupervisorService/GetCounters"
+	SupervisorService_UpdatePolicy_FullMethodName   = "/cordon.v1.SupervisorService/UpdatePolicy"
+	SupervisorService_AnswerAsk_FullMethodName      = "/cordon.v1.SupervisorService/AnswerAsk"
+	SupervisorService_SuggestPolicy_FullMethodName  = "/cordon.v1.SupervisorService/SuggestPolicy"
+	SupervisorService_WatchEvents_FullMethodName    = "/cordon.v1.SupervisorService/WatchEvents"
+	SupervisorService_ReadFile_FullMethodName       = "/cordon.v1.SupervisorService/ReadFile"
+	SupervisorService_WriteFile_FullMethodName      = "/cordon.v1.SupervisorService/WriteFile"
+	SupervisorService_ListFiles_FullMethodName      = "/cordon.v1.SupervisorService/ListFiles"
+	SupervisorService_Stat_FullMethodName           = "/cordon.v1.SupervisorService/Stat"
+	SupervisorService_Remove_FullMethodName         = "/cordon.v1.SupervisorService/Remove"
+	SupervisorService_ExportGit_FullMethodName      = "/cordon.v1.SupervisorService/ExportGit"
+	SupervisorService_ListChangeSets_FullMethodName = "/cordon.v1.SupervisorService/ListChangeSets"
+	SupervisorService_DiffChanges_FullMethodName    = "/cordon.v1.SupervisorService/DiffChanges"
+	SupervisorService_ApplyChanges_FullMethodName   = "/cordon.v1.SupervisorService/ApplyChanges"
+	SupervisorService_DiscardChanges_FullMethodName = "/cordon.v1.SupervisorService/DiscardChanges"
+	SupervisorService_PullImage_FullMethodName      = "/cordon.v1.SupervisorService/PullImage"
+	SupervisorService_ListImages_FullMethodName     = "/cordon.v1.SupervisorService/ListImages"
+	SupervisorService_PruneImages_FullMethodName    = "/cordon.v1.SupervisorService/PruneImages"
+	SupervisorService_GetInfo_FullMethodName        = "/cordon.v1.SupervisorService/GetInfo"
+	SupervisorService_Diagnose_FullMethodName       = "/cordon.v1.SupervisorService/Diagnose"
 )
 
 // SupervisorServiceClient is the client API for SupervisorService service.
@@ -107,6 +120,34 @@ type SupervisorServiceClient interface {
 	SuggestPolicy(ctx context.Context, in *SuggestPolicyRequest, opts ...grpc.CallOption) (*SuggestPolicyResponse, error)
 	// Streams events: those still kept, then with follow the new ones.
 	WatchEvents(ctx context.Context, in *WatchEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchEventsResponse], error)
+	// Streams a file out. Like the other file calls, it acts as the workload's user
+	// in the sandbox's view, and needs no program there.
+	ReadFile(ctx context.Context, in *ReadFileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadFileResponse], error)
+	// Streams a file in, and replaces the old one atomically or not at all.
+	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// Lists the regular files beneath a directory. A missing one has none.
+	ListFiles(ctx context.Context, in *ListFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListFilesResponse], error)
+	// Describes a file.
+	Stat(ctx context.Context, in *StatRequest, opts ...grpc.CallOption) (*StatResponse, error)
+	// Removes a file or a directory.
+	Remove(ctx context.Context, in *RemoveRequest, opts ...grpc.CallOption) (*RemoveResponse, error)
+	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
+	// those kept after a sandbox's end.
+	ExportGit(ctx context.Context, in *ExportGitRequest, opts ...grpc.CallOption) (*ExportGitResponse, error)
+	// Lists the copy-on-write workspaces that have changes, of ended sandboxes too.
+	ListChangeSets(ctx context.Context, in *ListChangeSetsRequest, opts ...grpc.CallOption) (*ListChangeSetsResponse, error)
+	// Streams what a copy-on-write workspace has changed.
+	DiffChanges(ctx context.Context, in *DiffChangesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffChangesResponse], error)
+	// Writes those changes to the host, as the sandbox's owner.
+	ApplyChanges(ctx context.Context, in *ApplyChangesRequest, opts ...grpc.CallOption) (*ApplyChangesResponse, error)
+	// Drops those changes. Nothing else ever does.
+	DiscardChanges(ctx context.Context, in *DiscardChangesRequest, opts ...grpc.CallOption) (*DiscardChangesResponse, error)
+	// Fetches and unpacks an image as Launch would, and streams its progress.
+	PullImage(ctx context.Context, in *PullImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullImageResponse], error)
+	// Lists unpacked images.
+	ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error)
+	// Removes unpacked images that no sandbox uses.
+	PruneImages(ctx context.Context, in *PruneImagesRequest, opts ...grpc.CallOption) (*PruneImagesResponse, error)
 	// Describes the supervisor and says who it takes the caller for.
 	GetInfo(ctx context.Context, in *GetInfoRequest, opts ...grpc.CallOption) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
@@ -349,6 +390,175 @@ func (c *supervisorServiceClient) WatchEvents(ctx context.Context, in *WatchEven
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type SupervisorService_WatchEventsClient = grpc.ServerStreamingClient[WatchEventsResponse]
 
+func (c *supervisorServiceClient) ReadFile(ctx context.Context, in *ReadFileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadFileResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[4], SupervisorService_ReadFile_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ReadFileRequest, ReadFileResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_ReadFileClient = grpc.ServerStreamingClient[ReadFileResponse]
+
+func (c *supervisorServiceClient) WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteFileRequest, WriteFileResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[5], SupervisorService_WriteFile_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WriteFileRequest, WriteFileResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_WriteFileClient = grpc.ClientStreamingClient[WriteFileRequest, WriteFileResponse]
+
+func (c *supervisorServiceClient) ListFiles(ctx context.Context, in *ListFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListFilesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[6], SupervisorService_ListFiles_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ListFilesRequest, ListFilesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_ListFilesClient = grpc.ServerStreamingClient[ListFilesResponse]
+
+func (c *supervisorServiceClient) Stat(ctx context.Context, in *StatRequest, opts ...grpc.CallOption) (*StatResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StatResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_Stat_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) Remove(ctx context.Context, in *RemoveRequest, opts ...grpc.CallOption) (*RemoveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_Remove_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) ExportGit(ctx context.Context, in *ExportGitRequest, opts ...grpc.CallOption) (*ExportGitResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExportGitResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ExportGit_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) ListChangeSets(ctx context.Context, in *ListChangeSetsRequest, opts ...grpc.CallOption) (*ListChangeSetsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListChangeSetsResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ListChangeSets_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) DiffChanges(ctx context.Context, in *DiffChangesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffChangesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[7], SupervisorService_DiffChanges_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[DiffChangesRequest, DiffChangesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_DiffChangesClient = grpc.ServerStreamingClient[DiffChangesResponse]
+
+func (c *supervisorServiceClient) ApplyChanges(ctx context.Context, in *ApplyChangesRequest, opts ...grpc.CallOption) (*ApplyChangesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ApplyChangesResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ApplyChanges_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) DiscardChanges(ctx context.Context, in *DiscardChangesRequest, opts ...grpc.CallOption) (*DiscardChangesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DiscardChangesResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_DiscardChanges_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) PullImage(ctx context.Context, in *PullImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullImageResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[8], SupervisorService_PullImage_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[PullImageRequest, PullImageResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_PullImageClient = grpc.ServerStreamingClient[PullImageResponse]
+
+func (c *supervisorServiceClient) ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListImagesResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ListImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) PruneImages(ctx context.Context, in *PruneImagesRequest, opts ...grpc.CallOption) (*PruneImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PruneImagesResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_PruneImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *supervisorServiceClient) GetInfo(ctx context.Context, in *GetInfoRequest, opts ...grpc.CallOption) (*GetInfoResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetInfoResponse)
@@ -432,6 +642,34 @@ type SupervisorServiceServer interface {
 	SuggestPolicy(context.Context, *SuggestPolicyRequest) (*SuggestPolicyResponse, error)
 	// Streams events: those still kept, then with follow the new ones.
 	WatchEvents(*WatchEventsRequest, grpc.ServerStreamingServer[WatchEventsResponse]) error
+	// Streams a file out. Like the other file calls, it acts as the workload's user
+	// in the sandbox's view, and needs no program there.
+	ReadFile(*ReadFileRequest, grpc.ServerStreamingServer[ReadFileResponse]) error
+	// Streams a file in, and replaces the old one atomically or not at all.
+	WriteFile(grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// Lists the regular files beneath a directory. A missing one has none.
+	ListFiles(*ListFilesRequest, grpc.ServerStreamingServer[ListFilesResponse]) error
+	// Describes a file.
+	Stat(context.Context, *StatRequest) (*StatResponse, error)
+	// Removes a file or a directory.
+	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
+	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
+	// those kept after a sandbox's end.
+	ExportGit(context.Context, *ExportGitRequest) (*ExportGitResponse, error)
+	// Lists the copy-on-write workspaces that have changes, of ended sandboxes too.
+	ListChangeSets(context.Context, *ListChangeSetsRequest) (*ListChangeSetsResponse, error)
+	// Streams what a copy-on-write workspace has changed.
+	DiffChanges(*DiffChangesRequest, grpc.ServerStreamingServer[DiffChangesResponse]) error
+	// Writes those changes to the host, as the sandbox's owner.
+	ApplyChanges(context.Context, *ApplyChangesRequest) (*ApplyChangesResponse, error)
+	// Drops those changes. Nothing else ever does.
+	DiscardChanges(context.Context, *DiscardChangesRequest) (*DiscardChangesResponse, error)
+	// Fetches and unpacks an image as Launch would, and streams its progress.
+	PullImage(*PullImageRequest, grpc.ServerStreamingServer[PullImageResponse]) error
+	// Lists unpacked images.
+	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
+	// Removes unpacked images that no sandbox uses.
+	PruneImages(context.Context, *PruneImagesRequest) (*PruneImagesResponse, error)
 	// Describes the supervisor and says who it takes the caller for.
 	GetInfo(context.Context, *GetInfoRequest) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
@@ -508,6 +746,45 @@ func (UnimplementedSupervisorServiceServer) SuggestPolicy(context.Context, *Sugg
 }
 func (UnimplementedSupervisorServiceServer) WatchEvents(*WatchEventsRequest, grpc.ServerStreamingServer[WatchEventsResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchEvents not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ReadFile(*ReadFileRequest, grpc.ServerStreamingServer[ReadFileResponse]) error {
+	return status.Error(codes.Unimplemented, "method ReadFile not implemented")
+}
+func (UnimplementedSupervisorServiceServer) WriteFile(grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]) error {
+	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ListFiles(*ListFilesRequest, grpc.ServerStreamingServer[ListFilesResponse]) error {
+	return status.Error(codes.Unimplemented, "method ListFiles not implemented")
+}
+func (UnimplementedSupervisorServiceServer) Stat(context.Context, *StatRequest) (*StatResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Stat not implemented")
+}
+func (UnimplementedSupervisorServiceServer) Remove(context.Context, *RemoveRequest) (*RemoveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Remove not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ExportGit(context.Context, *ExportGitRequest) (*ExportGitResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ExportGit not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ListChangeSets(context.Context, *ListChangeSetsRequest) (*ListChangeSetsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListChangeSets not implemented")
+}
+func (UnimplementedSupervisorServiceServer) DiffChanges(*DiffChangesRequest, grpc.ServerStreamingServer[DiffChangesResponse]) error {
+	return status.Error(codes.Unimplemented, "method DiffChanges not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ApplyChanges(context.Context, *ApplyChangesRequest) (*ApplyChangesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ApplyChanges not implemented")
+}
+func (UnimplementedSupervisorServiceServer) DiscardChanges(context.Context, *DiscardChangesRequest) (*DiscardChangesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DiscardChanges not implemented")
+}
+func (UnimplementedSupervisorServiceServer) PullImage(*PullImageRequest, grpc.ServerStreamingServer[PullImageResponse]) error {
+	return status.Error(codes.Unimplemented, "method PullImage not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListImages not implemented")
+}
+func (UnimplementedSupervisorServiceServer) PruneImages(context.Context, *PruneImagesRequest) (*PruneImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PruneImages not implemented")
 }
 func (UnimplementedSupervisorServiceServer) GetInfo(context.Context, *GetInfoRequest) (*GetInfoResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetInfo not implemented")
@@ -874,6 +1151,201 @@ func _SupervisorService_WatchEvents_Handler(srv interface{}, stream grpc.ServerS
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type SupervisorService_WatchEventsServer = grpc.ServerStreamingServer[WatchEventsResponse]
 
+func _SupervisorService_ReadFile_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ReadFileRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SupervisorServiceServer).ReadFile(m, &grpc.GenericServerStream[ReadFileRequest, ReadFileResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_ReadFileServer = grpc.ServerStreamingServer[ReadFileResponse]
+
+func _SupervisorService_WriteFile_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(SupervisorServiceServer).WriteFile(&grpc.GenericServerStream[WriteFileRequest, WriteFileResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_WriteFileServer = grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]
+
+func _SupervisorService_ListFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ListFilesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SupervisorServiceServer).ListFiles(m, &grpc.GenericServerStream[ListFilesRequest, ListFilesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_ListFilesServer = grpc.ServerStreamingServer[ListFilesResponse]
+
+func _SupervisorService_Stat_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StatRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).Stat(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_Stat_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).Stat(ctx, req.(*StatRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_Remove_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).Remove(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_Remove_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).Remove(ctx, req.(*RemoveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_ExportGit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExportGitRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ExportGit(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ExportGit_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ExportGit(ctx, req.(*ExportGitRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_ListChangeSets_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListChangeSetsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ListChangeSets(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ListChangeSets_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ListChangeSets(ctx, req.(*ListChangeSetsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_DiffChanges_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(DiffChangesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SupervisorServiceServer).DiffChanges(m, &grpc.GenericServerStream[DiffChangesRequest, DiffChangesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_DiffChangesServer = grpc.ServerStreamingServer[DiffChangesResponse]
+
+func _SupervisorService_ApplyChanges_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ApplyChangesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ApplyChanges(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ApplyChanges_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ApplyChanges(ctx, req.(*ApplyChangesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_DiscardChanges_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DiscardChangesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).DiscardChanges(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_DiscardChanges_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).DiscardChanges(ctx, req.(*DiscardChangesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_PullImage_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(PullImageRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SupervisorServiceServer).PullImage(m, &grpc.GenericServerStream[PullImageRequest, PullImageResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_PullImageServer = grpc.ServerStreamingServer[PullImageResponse]
+
+func _SupervisorService_ListImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ListImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ListImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ListImages(ctx, req.(*ListImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_PruneImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PruneImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).PruneImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_PruneImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).PruneImages(ctx, req.(*PruneImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_GetInfo_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetInfoRequest)
 	if err := dec(in); err != nil {
@@ -986,6 +1458,38 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SupervisorService_SuggestPolicy_Handler,
 		},
 		{
+			MethodName: "Stat",
+			Handler:    _SupervisorService_Stat_Handler,
+		},
+		{
+			MethodName: "Remove",
+			Handler:    _SupervisorService_Remove_Handler,
+		},
+		{
+			MethodName: "ExportGit",
+			Handler:    _SupervisorService_ExportGit_Handler,
+		},
+		{
+			MethodName: "ListChangeSets",
+			Handler:    _SupervisorService_ListChangeSets_Handler,
+		},
+		{
+			MethodName: "ApplyChanges",
+			Handler:    _SupervisorService_ApplyChanges_Handler,
+		},
+		{
+			MethodName: "DiscardChanges",
+			Handler:    _SupervisorService_DiscardChanges_Handler,
+		},
+		{
+			MethodName: "ListImages",
+			Handler:    _SupervisorService_ListImages_Handler,
+		},
+		{
+			MethodName: "PruneImages",
+			Handler:    _SupervisorService_PruneImages_Handler,
+		},
+		{
 			MethodName: "GetInfo",
 			Handler:    _SupervisorService_GetInfo_Handler,
 		},
@@ -1016,6 +1520,31 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WatchEvents",
 			Handler:       _SupervisorService_WatchEvents_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "ReadFile",
+			Handler:       _SupervisorService_ReadFile_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WriteFile",
+			Handler:       _SupervisorService_WriteFile_Handler,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "ListFiles",
+			Handler:       _SupervisorService_ListFiles_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "DiffChanges",
+			Handler:       _SupervisorService_DiffChanges_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "PullImage",
+			Handler:       _SupervisorService_PullImage_Handler,
 			ServerStreams: true,
 		},
 	},

@@ -1,0 +1,201 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// exposer shows host directories at their own paths, read-only, through
+// overlays. Through a read-only bind, a socket could still be connected to and
+// a FIFO written; an overlay gives each an inode of its own, which leads nowhere.
+type exposer struct {
+	plan Plan
+	// mounts are the host's mount points, outermost first.
+	mounts []string
+}
+
+func newExposer(plan Plan) (*exposer, error) {
+	table, err := os.ReadFile("/proc/self/mountinfo")
+	if err != nil {
+		return nil, err
+	}
+	e := &exposer{plan: plan}
+	for line := range strings.Lines(string(table)) {
+		const mountPoint = 4
+		if fields := strings.SplitN(line, " ", mountPoint+2); len(fields) > mountPoint {
+			e.mounts = append(e.mounts, unescape(fields[mountPoint]))
+		}
+	}
+	slices.Sort(e.mounts)
+	e.mounts = slices.Compact(e.mounts)
+	return e, nil
+}
+
+// unescape undoes the kernel's octal escapes of spaces and the like.
+func unescape(field string) string {
+	before, after, found := strings.Cut(field, `\`)
+	if !found || len(after) < 3 {
+		return field
+	}
+	code, _ := strconv.ParseUint(after[:3], 8, 8)
+	return before + string([]byte{byte(code)}) + unescape(after[3:])
+}
+
+// ownPaths are never the host's.
+func ownPaths() []string {
+	return []string{"/dev", "/etc", "/proc", "/run", "/sys", "/tmp", "/var/run", "/var/tmp"}
+}
+
+func (e *exposer) expose(name string) error {
+	info, err := os.Lstat(name)
+	if errors.Is(err, fs.ErrNotExist) || slices.Contains(ownPaths(), name) || e.isTarget(name) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	switch mode := info.Mode(); {
+	case mode.IsDir() && e.mustSplit(name, mode):
+		return e.split(name)
+	case mode.IsDir(), mode.IsRegular():
+		if err := create(unix.AT_FDCWD, stage+name, mode.IsDir()); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		return e.showWithMounts(name)
+	case mode.Type() == fs.ModeSymlink:
+		target, err := os.Readlink(name)
+		if err != nil {
+			return err
+		}
+		return os.Symlink(target, stage+name)
+	}
+	return nil
+}
+
+func (e *exposer) isTarget(name string) bool {
+	return slices.ContainsFunc(e.plan.Mounts, func(m Mount) bool { return m.Target == name && m.Kind != Hide && m.Kind != Protect })
+}
+
+// mustSplit reports whether dir has to hold something that the host's does not.
+// Only a top-level directory that anyone may list qualifies: the copy is open
+// to all, and its entries are root's choice and not the caller's.
+func (e *exposer) mustSplit(dir string, mode fs.FileMode) bool {
+	if dir == "/" || dir == "/var" {
+		return true
+	}
+	return path.Dir(dir) == "/" && mode&0o007 == 0o005 && slices.ContainsFunc(e.plan.Mounts, func(m Mount) bool {
+		rest, beneath := strings.CutPrefix(m.Target, dir+"/")
+		entry, _, _ := strings.Cut(rest, "/")
+		if !beneath {
+			return false
+		}
+		_, err := os.Lstat(path.Join(dir, entry))
+		return errors.Is(err, fs.ErrNotExist)
+	})
+}
+
+// split makes dir in the private tmpfs, and exposes its entries one by one.
+func (e *exposer) split(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err == nil {
+		err = os.MkdirAll(stage+dir, 0o755)
+	}
+	for _, entry := range entries {
+		if err == nil {
+			err = e.expose(path.Join(dir, entry.Name()))
+		}
+	}
+	return err
+}
+
+// showWithMounts shows name and each mount beneath it, since an overlay is of
+// one filesystem only.
+func (e *exposer) showWithMounts(name string) error {
+	if err := e.show(name); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	for _, mount := range e.mounts {
+		if strings.HasPrefix(mount, name+"/") {
+			if err := e.show(mount); err != nil {
+				return fmt.Errorf("%s: %w", mount, err)
+			}
+		}
+	}
+	return nil
+}
+
+// show mounts the host's name over its place in the stage. What cannot be shown
+// is masked, or the files that a host mount hides would come to light.
+func (e *exposer) show(name string) error {
+	// Users can mount beneath their own directories, and swap those for links.
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
+	restore := e.plan.Account.assume()
+	target, err := unix.Openat2(unix.AT_FDCWD, stage+name, &how)
+	source, sourceErr := unix.Openat2(unix.AT_FDCWD, name, &how)
+	restore()
+	defer unix.Close(source)
+	if err != nil {
+		return nil //nolint:nilerr // The workload cannot get there either.
+	}
+	defer unix.Close(target)
+
+	var from, to unix.Stat_t
+	if err := unix.Fstat(target, &to); err != nil {
+		return err
+	}
+	if sourceErr == nil && holdsFiles(source) && unix.Fstat(source, &from) == nil {
+		switch from.Mode & unix.S_IFMT {
+		case unix.S_IFREG:
+			return bindOnto(source, "", target, restrictions(false))
+		case unix.S_IFDIR:
+			if overlayOnto(source, target) == nil {
+				return nil
+			}
+		}
+	}
+	return maskWithEmpty(stage+RunDir, target, isDir(to))
+}
+
+// holdsFiles is false for the kernel's own filesystems, as in a chroot's /proc.
+func holdsFiles(fd int) bool {
+	var filesystem unix.Statfs_t
+	return unix.Fstatfs(fd, &filesystem) == nil && !slices.Contains([]int64{
+		unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC, unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC,
+		unix.DEVPTS_SUPER_MAGIC, unix.NSFS_MAGIC, unix.AUTOFS_SUPER_MAGIC,
+	}, filesystem.Type)
+}
+
+func overlayOnto(source, target int) error {
+	// An overlay without an upper layer needs two lower ones.
+	const empty = stage + RunDir + "/empty-dir"
+	if err := create(unix.AT_FDCWD, empty, true); err != nil && !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	// Layers are named by path, and "." is the one that cannot be redirected.
+	if err := unix.Fchdir(source); err != nil {
+		return err
+	}
+	context, err := unix.Fsopen("overlay", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(context)
+	if err := errors.Join(unix.FsconfigSetString(context, "lowerdir", ".:"+empty), unix.FsconfigCreate(context)); err != nil {
+		return err
+	}
+	fd, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, int(restrictions(false)))
+	if err != nil {
+		return err
+	}
+	tree := os.NewFile(uintptr(fd), "overlay")
+	defer tree.Close()
+	return moveOnto(tree, target)
+}

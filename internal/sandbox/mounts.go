@@ -1,0 +1,117 @@
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/procfs"
+	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// plannedMount is a mount, with its tree if it is a rootfs.Grant.
+type plannedMount struct {
+	rootfs.Mount
+	tree *os.File
+}
+
+// plan adds a mount and takes over its tree. Mounts are made outermost first,
+// and at one depth in the order of the calls.
+func (b *builder) plan(m rootfs.Mount, tree *os.File) {
+	b.planned = append(b.planned, plannedMount{m, tree})
+}
+
+// planPlaces plans the workspace, the mounts, the roles and the tmpfs.
+func (b *builder) planPlaces() error {
+	for _, g := range b.grants {
+		makeTree := b.grantTree
+		if g.Field == spec.WorkspaceField && b.spec.Workspace.CopyOnWrite {
+			makeTree = b.copyOnWriteTree
+		}
+		tree, err := makeTree(g)
+		if err != nil {
+			return err
+		}
+		b.plan(rootfs.Mount{Kind: rootfs.Grant, Target: g.Target, Writable: g.Writable, Field: g.Field + ".target"}, tree)
+	}
+	for _, p := range b.spec.Places() {
+		if p.Source != "" {
+			continue
+		}
+		kind := rootfs.Private
+		if !p.Writable {
+			kind = rootfs.Shelf
+		}
+		b.plan(rootfs.Mount{Kind: kind, Target: p.Target, Writable: p.Writable, Field: p.Field + ".target"}, nil)
+	}
+	for i, t := range b.spec.Tmpfs {
+		b.plan(rootfs.Mount{Kind: rootfs.Tmpfs, Target: t.Target, Writable: true, Size: t.SizeBytes, Field: fmt.Sprintf("spec.tmpfs[%d].target", i)}, nil)
+	}
+	return nil
+}
+
+// finishPlan completes the plan of the root, and lines up its trees for init.
+func (b *builder) finishPlan() error {
+	b.root.Hostname, b.root.Resolver, b.root.Full = "cordon", egress.ResolverAddr, b.spec.FullFilesystem
+	// Private files count as memory and cannot be reclaimed. With some left
+	// over, a full /tmp is an error and not a sandbox where nothing can run.
+	b.root.PrivateBytes = b.spec.Limits.MemoryBytes / 4 * 3
+
+	depth := func(path string) int { return strings.Count(path, "/") }
+	slices.SortStableFunc(b.planned, func(x, y plannedMount) int { return cmp.Compare(depth(x.Target), depth(y.Target)) })
+	for _, m := range b.planned {
+		b.root.Mounts = append(b.root.Mounts, m.Mount)
+		if m.tree != nil {
+			b.forInit = append(b.forInit, m.tree)
+		}
+	}
+	b.planned = nil
+
+	// Covers come last, so that no mount undoes one, and innermost first, while
+	// their targets can still be seen.
+	var covers []rootfs.Mount
+	for i, target := range b.spec.Protect {
+		covers = append(covers, rootfs.Mount{Kind: rootfs.Protect, Target: target, Field: fmt.Sprintf("spec.protect[%d]", i)})
+	}
+	for i, target := range b.spec.Hide {
+		covers = append(covers, rootfs.Mount{Kind: rootfs.Hide, Target: target, Field: fmt.Sprintf("spec.hide[%d]", i)})
+	}
+	slices.SortStableFunc(covers, func(x, y rootfs.Mount) int { return cmp.Compare(depth(y.Target), depth(x.Target)) })
+	b.root.Mounts = append(b.root.Mounts, covers...)
+	return nil
+}
+
+// grantTree returns a detached mount of a grant, as the workload is to see it.
+func (b *builder) grantTree(g openGrant) (*os.File, error) {
+	tree, err := rootfs.Tree(g.source, g.Writable)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", g.Source, err)
+	}
+	if err := b.mapOwners(tree, g.Grant); err != nil {
+		_ = tree.Close()
+		return nil, err
+	}
+	return tree, nil
+}
+
+// checkMounts asks the kernel whether each grant is there with the access that
+// was asked for, and keeps the answer for the isolation report to compare with.
+func (b *builder) checkMounts() (err error) {
+	if b.mounts, err = procfs.ReadMounts(b.init.Proc(".")); err != nil {
+		return err
+	}
+	for _, want := range b.root.Mounts {
+		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask {
+			continue
+		}
+		if !slices.ContainsFunc(b.mounts, func(m procfs.Mount) bool { return m.Target == want.Target && (want.Writable || !m.Writable) }) {
+			return errdefs.New(errdefs.LaunchFailed, want.Field, "the kernel does not show %s as it was asked for", want.Target)
+		}
+	}
+	return nil
+}
