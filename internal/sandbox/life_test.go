@@ -1,0 +1,33 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+)
+
+func TestUndoRunsBackwardsAndRemembersOnlyWhatFailed(t *testing.T) {
+	var stack undoStack
+	var ran []string
+	busy := errors.New("busy")
+	stuck := busy
+	for _, name := range []string{"a", "b", "c", "d"} {
+		stack.push(name, func(context.Context) error {
+			if ran = append(ran, name); name == "b" || name == "d" {
+				return stuck
+			}
+			return nil
+		})
+	}
+	if err := stack.run(); !errors.Is(err, busy) || err.Error() != "d: busy\nb: busy" {
+		t.Errorf("first run: %v", err)
+	}
+	stuck = nil
+	if err := errors.Join(stack.run(), stack.run()); err != nil {
+		t.Errorf("later runs: %v", err)
+	}
+	if got := strings.Join(ran, ""); got != "dcbadb" {
+		t.Errorf("ran %s", got)
+	}
+}
