@@ -76,7 +76,7 @@ func (n *Network) update(c Change) (notices []string, err error) {
 		changed(events.Revoked, c.Deny, "denied %s"),
 		changed(events.Granted, c.AllowPrivate, "lifted the address guard for %s"),
 	)
-	if err := n.commit(next, &c, news); err != nil {
+	if err := n.commit(next, c.Allow, news); err != nil {
 		return nil, requestError("", err)
 	}
 	return append(notices, next.surprises(c)...), nil
@@ -221,18 +221,18 @@ func (n *Network) expire() {
 	}
 }
 
-// commit puts a ruleset in force, on a caller's request if asked is not nil. The
-// caller holds n.changeMu.
+// commit puts a ruleset in force. It fails if one of the requested rules cannot
+// work here, which no other rule can make it do. The caller holds n.changeMu.
 //
 // Traffic needs the consent of both the firewall and the gateway, and each goes
 // from the old rules to the new in one step. So whatever passes meanwhile is
 // allowed by one or the other.
-func (n *Network) commit(next *ruleset, asked *Change, news []events.Event) error {
+func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.Event) error {
 	// Earlier refusals are to be explained by the rules that made them.
 	n.drainRefusals()
 
 	n.mu.Lock()
-	opened, err := n.install(next, asked)
+	opened, err := n.install(next, requested)
 	if err != nil {
 		n.mu.Unlock()
 		return err
@@ -262,13 +262,13 @@ func (n *Network) commit(next *ruleset, asked *Change, news []events.Event) erro
 
 // install does the part of a commit that can fail, and returns the listeners
 // that it opened. The caller holds n.mu.
-func (n *Network) install(next *ruleset, asked *Change) (opened []listener, err error) {
+func (n *Network) install(next *ruleset, requested []policy.Rule) (opened []listener, err error) {
 	if n.closed {
 		return nil, n.usable()
 	}
 	before := len(n.listeners)
 	if n.sandbox != nil {
-		if opened, err = n.openLoopback(next.policy, asked != nil); err != nil {
+		if opened, err = n.openLoopback(next.policy, requested); err != nil {
 			return nil, err
 		}
 	}
@@ -276,7 +276,7 @@ func (n *Network) install(next *ruleset, asked *Change) (opened []listener, err 
 		err = n.tripwire.watch(opened)
 	}
 	if err == nil {
-		err = n.updateFirewall(next.policy, asked)
+		err = n.updateFirewall(next.policy, requested)
 	}
 	if err != nil {
 		n.dropListenersFrom(before)

@@ -121,10 +121,10 @@ func (n *Network) whyNot(t policy.Target) events.Event {
 	case d.Source == policy.SourceDeny:
 		e.Reason, e.Rule = events.DenyRule, d.Rule.String()
 		e.Message = fmt.Sprintf("%s is denied by the rule %q", t, d.Rule)
-	case d.Allowed:
-		e.Message = fmt.Sprintf("%s was refused just before it became allowed", t)
 	case n.cfg.StandIns.Contains(t.Addr):
 		e.Message += ": the address is in the stand-in range, and stands for no name"
+	case d.Allowed:
+		e.Message = fmt.Sprintf("%s was refused just before it became allowed", t)
 	case len(policy.Suggest([]policy.Target{t})) == 0:
 		// No rule could allow it.
 	default:

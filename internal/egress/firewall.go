@@ -12,6 +12,9 @@ import (
 	"github.com/cordon/cordon/internal/policy"
 )
 
+// linkBits is the length of the link's subnet, the first of the stand-in range.
+const linkBits = 30
+
 // holdMargin lets the refusal of an unanswered ask reach the client before the
 // kernel forgets the connection.
 const holdMargin = 5 * time.Second
@@ -71,7 +74,9 @@ func hasIPv6(spans []policy.Span) bool {
 func (n *Network) createFirewall() (err error) {
 	config := nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts}
 	if n.cfg.Ask {
-		config.Hold, config.StandIns = n.cfg.AskTimeout+holdMargin, n.cfg.StandIns
+		// Names that are not allowed have stand-ins too, and are held like literals,
+		// so only the link's own addresses are exempt.
+		config.Hold, config.StandIns = n.cfg.AskTimeout+holdMargin, netip.PrefixFrom(n.cfg.StandIns.Addr(), linkBits)
 	}
 	spans := n.rules.policy.AddressSpans(n.cfg.StandIns)
 	if n.firewall, err = nft.Create(n.outer.File(), config, nft.Permanent(spans...)); err != nil {
@@ -125,7 +130,7 @@ func (n *Network) routeIPv6(requested []policy.Rule) error {
 
 // updateFirewall makes the firewall allow what p does, in one transaction. Like
 // the rest of this file, it needs n.mu held.
-func (n *Network) updateFirewall(p *policy.Policy, asked *Change) error {
+func (n *Network) updateFirewall(p *policy.Policy, requested []policy.Rule) error {
 	if n.firewall == nil {
 		return nil
 	}
@@ -136,10 +141,6 @@ func (n *Network) updateFirewall(p *policy.Policy, asked *Change) error {
 				return err
 			}
 			n.ipv6 = true
-		}
-		var requested []policy.Rule
-		if asked != nil {
-			requested = asked.Allow
 		}
 		if err := n.routeIPv6(requested); err != nil {
 			return err

@@ -1,13 +1,10 @@
 package egress
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/policy"
@@ -58,7 +55,7 @@ func (n *Network) Inspect() (Report, error) {
 
 	elements, err := n.firewall.Elements()
 	// A set that is gone is among the mismatches already.
-	if err != nil && (len(r.Mismatches) == 0 || !errors.Is(err, unix.ENOENT)) {
+	if err != nil && len(r.Mismatches) == 0 {
 		return Report{}, err
 	}
 	missing := maps.Clone(n.installed)

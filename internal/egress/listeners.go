@@ -104,9 +104,9 @@ func control(file *os.File, fn func(fd int) error) error {
 }
 
 // openLoopback opens listeners for the loopback ports of p that lack them, and
-// returns those. A port that the workload has taken is an error if strict is
-// set, and is otherwise left to the workload.
-func (n *Network) openLoopback(p *policy.Policy, strict bool) ([]listener, error) {
+// returns those. A port that the workload has taken is an error if it is being
+// asked for now, and is otherwise left to the workload.
+func (n *Network) openLoopback(p *policy.Policy, requested []policy.Rule) ([]listener, error) {
 	before := len(n.listeners)
 	for _, port := range p.LoopbackPorts() {
 		l := listener{Listener: gateway.Listener{Service: gateway.ServeLoopback, Port: port}}
@@ -122,8 +122,7 @@ func (n *Network) openLoopback(p *policy.Policy, strict bool) ([]listener, error
 			}
 		}
 		if errors.Is(err, unix.EADDRINUSE) {
-			// A port that was allowed already, and taken then, is no fault of this change.
-			if !strict || n.serving && slices.Contains(n.rules.policy.LoopbackPorts(), port) {
+			if !slices.ContainsFunc(requested, func(r policy.Rule) bool { return r.Kind() == policy.KindLoopback && r.Ports().Contains(port) }) {
 				n.cfg.Log.Warn("a loopback port is in use inside the sandbox, so it does not lead to the host", "port", port)
 				continue
 			}

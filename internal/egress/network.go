@@ -142,7 +142,8 @@ func (n *Network) Attach(ns *os.File) error {
 	if err != nil {
 		return err
 	}
-	if err := n.routeIPv6(n.rules.allowRules()); err != nil {
+	requested := n.rules.allowRules()
+	if err := n.routeIPv6(requested); err != nil {
 		return requestError(specField, err)
 	}
 	if err := n.openListeners(); err != nil {
@@ -156,7 +157,7 @@ func (n *Network) Attach(ns *os.File) error {
 	if err != nil {
 		return err
 	}
-	_, err = n.openLoopback(n.rules.policy, true)
+	_, err = n.openLoopback(n.rules.policy, requested)
 	return requestError(specField, err)
 }
 

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/events"
@@ -79,8 +80,12 @@ func (n *Network) drainRefusals() {
 		return
 	}
 	n.drained.total = total.Packets
+	full := sync.OnceValue(func() bool {
+		counted, err := n.firewall.Counters()
+		return err == nil && len(counted) >= MaxHosts
+	})
 	for _, r := range refusals {
-		e := n.refusedByKernel(r.Destination)
+		e := n.refusedByKernel(r.Destination, full)
 		e.Count = r.Packets
 		n.cfg.Record(e)
 		n.drained.recorded += r.Packets
@@ -92,16 +97,15 @@ func (n *Network) drainRefusals() {
 	}
 }
 
-// refusedByKernel needs n.mu held.
-func (n *Network) refusedByKernel(d nft.Destination) events.Event {
+// refusedByKernel needs n.mu held. full says whether the firewall has run out of
+// room to count hosts, which is the one lasting reason to refuse what is allowed.
+func (n *Network) refusedByKernel(d nft.Destination, full func() bool) events.Event {
 	t := n.names.target(d.Addr, d.Protocol, d.Port)
 	if d.Protocol != policy.TCP && d.Protocol != policy.UDP {
 		t.Port = 0
 		return refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
 	}
-	if n.rules.policy.Decide(t).Allowed && !n.cfg.StandIns.Contains(t.Addr) {
-		// Refusals are drained before each change, so what is allowed now was
-		// allowed then, and only the bound on addresses refuses that.
+	if n.rules.policy.Decide(t).Allowed && !n.cfg.StandIns.Contains(t.Addr) && full() {
 		return tooManyHosts(t)
 	}
 	return n.refusedByRules(t)

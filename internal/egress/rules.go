@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/gateway"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/policy"
 )
@@ -179,10 +180,16 @@ func union[T comparable](list, more []T) []T {
 
 // checkFits refuses allow rules that this sandbox's own addresses are in the way of.
 func (n *Network) checkFits(p *policy.Policy) error {
-	if n.cfg.Broker != nil && slices.Contains(p.LoopbackPorts(), BrokerPort) {
+	if n.cfg.Broker != nil && asksForLoopback(p, BrokerPort) {
 		return invalidAllow("port %d of localhost is the broker's inside this sandbox; use another port", BrokerPort)
 	}
 	return p.CheckStandIns(n.cfg.StandIns)
+}
+
+// asksForLoopback reports whether a loopback port is open by the sandbox's own
+// rule. One of the floor's is not the caller's to do without.
+func asksForLoopback(p *policy.Policy, port uint16) bool {
+	return p.Decide(policy.Target{Name: gateway.Localhost, Protocol: policy.TCP, Port: port}).Source == policy.SourceAllow
 }
 
 func invalidAllow(format string, args ...any) error {

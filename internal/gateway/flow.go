@@ -23,11 +23,12 @@ func (i *incident) Error() string { return string(i.Kind) + ": " + i.Detail }
 // A flow is a TCP connection or a UDP conversation, with everything about it
 // that a later policy could object to.
 type flow struct {
-	g      *gateway
-	target policy.Target
-	broker bool
-	ctx    context.Context // ends when the flow is cut
-	cancel context.CancelFunc
+	g        *gateway
+	target   policy.Target
+	broker   bool
+	answered bool            // it was held, and then admitted
+	ctx      context.Context // ends when the flow is cut
+	cancel   context.CancelFunc
 
 	// These are guarded by g.mu.
 	approved bool            // by an answer, and by no rule

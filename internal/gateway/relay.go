@@ -69,8 +69,13 @@ func (s *stream) finish(to *socket, err error) bool {
 	case s.broken.Load():
 		s.reset()
 	default:
-		s.client.resetOnClose(false)
 		s.server.resetOnClose(false)
+		// The firewall closes behind an answered connection, so what is still
+		// queued for the client cannot be left for the kernel to deliver.
+		for pause := 100 * time.Microsecond; s.answered && !s.client.finished(); pause = min(2*pause, time.Second) {
+			time.Sleep(pause)
+		}
+		s.client.resetOnClose(false)
 		s.cut()
 	}
 	return false

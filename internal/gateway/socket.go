@@ -128,6 +128,17 @@ func (s *socket) unsent() (waiting bool) {
 	return waiting
 }
 
+// finished reports whether a TCP connection is over, with all of it acknowledged.
+func (s *socket) finished() bool {
+	over := true
+	s.tune(func(fd int) error {
+		info, err := unix.GetsockoptTCPInfo(fd, unix.SOL_TCP, unix.TCP_INFO)
+		over = err != nil || info.State == unix.BPF_TCP_CLOSE
+		return err
+	})
+	return over
+}
+
 // awaitFailure waits on a socket whose peer has finished sending, until the peer
 // is gone altogether or the socket is closed. Keep-alive probes find a peer that
 // has closed for good, which a server that never answers would not.

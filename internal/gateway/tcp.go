@@ -48,7 +48,7 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 			return
 		}
 		defer g.supervisor.tell(Request{Op: OpRelease, Target: t})
-		admitted = f.admit(true)
+		f.answered, admitted = true, f.admit(true)
 	}
 	defer f.end()
 	if !admitted {

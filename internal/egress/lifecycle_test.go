@@ -1,0 +1,239 @@
+package egress
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/netns"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
+)
+
+func TestTheGatewayStartsOnFirstUseAndIsConfined(t *testing.T) {
+	b := newBed(t, allowing("a.test"))
+	inheritable := must(unix.Open("/", unix.O_RDONLY, 0))(t)
+	defer unix.Close(inheritable)
+	b.Sync(t.Context())
+	b.update(Change{Allow: rules("c.test")})
+	if b.pid() != 0 {
+		t.Fatal("a gateway runs for an idle sandbox")
+	}
+	b.reaches("c.test:80", world.ServerC)
+
+	proc := fmt.Sprint("/proc/", b.pid())
+	for _, task := range must(os.ReadDir(proc + "/task"))(t) {
+		status := string(must(os.ReadFile(proc + "/task/" + task.Name() + "/status"))(t))
+		for _, want := range []string{
+			fmt.Sprintf("Uid:\t%d\t%[1]d\t%[1]d\t%[1]d", gatewayUID), "CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2",
+		} {
+			if !strings.Contains(status, want) {
+				t.Errorf("thread %s lacks %q", task.Name(), want)
+			}
+		}
+	}
+	for _, kind := range []string{"pid", "mnt", "ipc", "uts", "net"} {
+		if shared := must(os.Readlink(proc+"/ns/"+kind))(t) == must(os.Readlink("/proc/self/ns/"+kind))(t); shared != (kind == "net") {
+			t.Errorf("the %s namespace is shared: %t", kind, shared)
+		}
+	}
+	check(t, fs.WalkDir(os.DirFS(proc+"/root/"), ".", func(path string, d fs.DirEntry, err error) error {
+		if err == nil && !d.IsDir() && path != "etc/ssl/certs/ca-certificates.crt" {
+			t.Errorf("its root has %s", path)
+		}
+		return err
+	}))
+	if err := os.Mkdir(proc+"/root/x", 0o755); !errors.Is(err, unix.EROFS) {
+		t.Errorf("its root is writable: %v", err)
+	}
+	if n := countFiles(t, b.pid(), "/") - countFiles(t, b.pid(), os.DevNull); n > 0 {
+		t.Errorf("it holds %d of the host's files open", n)
+	}
+}
+
+func TestTheGatewayImportsNoRPCLibrary(t *testing.T) {
+	out := must(exec.CommandContext(t.Context(), testenv.RequireTool(t, "go"), "list", "-deps", "../gateway").Output())(t)
+	if deps := string(out); strings.Contains(deps, "grpc") || strings.Contains(deps, "protobuf") || !strings.Contains(deps, "dnsmessage") {
+		t.Errorf("its imports are:\n%s", deps)
+	}
+}
+
+func TestAKilledGatewayResetsItsConnectionsAndComesBack(t *testing.T) {
+	var starts atomic.Int32
+	cfg := allowing("a.test")
+	cfg.Cgroup = func() (cgroup.Placement, error) {
+		if starts.Add(1) == 2 {
+			return cgroup.Placement{}, errors.New("no room")
+		}
+		return cgroup.Placement{}, nil
+	}
+	b := newBed(t, cfg)
+	address := b.lookUp("a.test").String() + ":" + serveA(t, echo)
+	conn := b.connect(address)
+	expectEcho(t, conn, "\x00")
+	b.killGateway()
+	expectReset(t, conn)
+
+	expectEcho(t, b.connect(address), "\x00with no new lookup")
+	deaths := b.eventsOf(events.GatewayDied)
+	if len(deaths) != 2 || !strings.HasSuffix(deaths[0].Message, "SIGKILL") || !strings.HasSuffix(deaths[1].Message, "no room") {
+		t.Errorf("got %+v", deaths)
+	}
+}
+
+func TestCookieIsThatOfTheSandboxsNamespace(t *testing.T) {
+	listener, _ := brokerSocket(t)
+	cfg := allowing("a.test")
+	cfg.Broker = &Broker{Listener: listener, Upstream: "localhost:1"}
+	for _, b := range []*bed{newBed(t, cfg), newBed(t, Config{})} {
+		if want := must(b.ns.Cookie())(t); b.Cookie() != want {
+			t.Errorf("got %d, want %d", b.Cookie(), want)
+		}
+	}
+}
+
+func TestARequestOutsideTheTableEndsTheGateway(t *testing.T) {
+	b := newBed(t, allowing("a.test"))
+	b.lookUp("a.test")
+	a := policy.Target{Name: "a.test", Protocol: policy.TCP, Port: 80}
+	report := func(o gateway.Occurrence) []gateway.Report { return []gateway.Report{{Occurrence: o, Count: 1}} }
+	c := &child{}
+	for name, r := range map[string]gateway.Request{
+		"unknown operation": {Op: "exec"},
+		"stray ack":         {Op: gateway.OpAck, ID: 7},
+		"no name":           {Op: gateway.OpLookup},
+		"odd name":          {Op: gateway.OpLookup, Target: policy.Target{Name: "A.test"}},
+		"zone":              {Op: gateway.OpSlot, Target: policy.Target{Addr: netip.MustParseAddr("2001:db8::1%x")}},
+		"ask without --ask": {Op: gateway.OpAsk, Target: a},
+		"stray release":     {Op: gateway.OpRelease, Target: a},
+		"TCP reply socket":  {Op: gateway.OpReplySocket, Target: a},
+		"no broker":         {Op: gateway.OpBroker},
+		"no broker to fail": {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: gateway.BrokerFailed})},
+		"unknown kind":      {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: "ended"})},
+		"long text":         {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: gateway.Connected, Detail: strings.Repeat("x", 256)})},
+		"many reports":      {Op: gateway.OpReport, Reports: make([]gateway.Report, gateway.MaxReports+1)},
+	} {
+		if b.handle(c, r) == nil {
+			t.Errorf("%s was accepted", name)
+		}
+	}
+
+	other := policy.Target{Name: "b.test", Protocol: policy.UDP, Port: 7}
+	for _, op := range []gateway.Op{gateway.OpLookup, gateway.OpSlot, gateway.OpReplySocket} {
+		check(t, b.handle(c, gateway.Request{Op: op, ID: 1, Target: other}))
+		if e := c.take()[0]; e.order.Reply.OK || len(e.files) > 0 {
+			t.Errorf("%s was granted against the policy", op)
+		}
+	}
+
+	// The runtime answers SIGQUIT with a dump, which is no frame.
+	check(t, unix.Kill(b.pid(), unix.SIGQUIT))
+	if e := b.awaitEvent(events.GatewayDied, ""); strings.Contains(e.Message, "goroutine") || !strings.Contains(e.Message, "misbehaved") {
+		t.Errorf("got %q", e.Message)
+	}
+	b.reaches("a.test:80", world.ServerA)
+}
+
+func TestAFloodIsFoldedOrPacedButFullyCounted(t *testing.T) {
+	b := newBed(t, allowing("a.test"))
+	conn := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
+	const lookups, refusals = 2000, requestBurst + 1000
+	for range lookups {
+		ask53(t, conn, "a.test", dnsmessage.TypeA)
+	}
+	var count uint64
+	testenv.Eventually(t, "every lookup to be counted", func() bool {
+		count = 0
+		for _, e := range b.eventsOf(events.Lookup) {
+			count += e.Count
+		}
+		return count == lookups
+	})
+	if n := len(b.eventsOf(events.Lookup)); n > lookups/4 {
+		t.Errorf("%d lookups made %d events", lookups, n)
+	}
+
+	began := time.Now()
+	for range refusals {
+		ask53(t, conn, "b.test", dnsmessage.TypeA)
+	}
+	if took, least := time.Since(began), (refusals-requestBurst-1)*requestInterval; took < least || len(b.eventsOf(events.Refused)) != refusals {
+		t.Errorf("%d refusals were recorded in %v", len(b.eventsOf(events.Refused)), took)
+	}
+}
+
+func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
+	world.Get(t)
+	port := serveA(t, echo)
+	stages := map[string]func(*testing.T){
+		"failed New": func(t *testing.T) {
+			cfg := allowing("localhost:8787")
+			listener, _ := brokerSocket(t)
+			cfg.Broker = &Broker{Listener: listener, Upstream: "localhost:1"}
+			_, err := New(cfg)
+			expectError(t, err, errdefs.InvalidArgument, "spec.network.allow")
+		},
+		"New": func(t *testing.T) { check(t, must(New(allowing("a.test")))(t).Close()) },
+		"failed Attach": func(t *testing.T) {
+			n := must(New(allowing("a.test")))(t)
+			if n.Attach(must(os.Open("/proc/self/ns/net"))(t)) == nil {
+				t.Error("the host's namespace was attached")
+			}
+			check(t, n.Close())
+		},
+		"Attach after Close": func(t *testing.T) {
+			n := must(New(allowing("a.test")))(t)
+			check(t, n.Close())
+			if n.Attach(must(netns.New())(t).File()) == nil {
+				t.Error("a closed network was attached")
+			}
+			n.Serve()
+		},
+		"idle": func(t *testing.T) { newBed(t, allowing("a.test")) },
+		"starting": func(t *testing.T) {
+			must(must(newBed(t, Config{}).dialAddr("udp", ResolverAddr+":53"))(t).Write([]byte{0}))(t)
+		},
+		"busy, then stopped": func(t *testing.T) {
+			b := newBed(t, asking("a.test", "a.test:7/udp", "localhost:5432"))
+			b.update(Change{Allow: rules("b.test"), For: time.Hour})
+			expectEcho(t, b.connect("a.test:"+port), "\x00")
+			expectEcho(t, must(b.dial("udp", "a.test:7"))(t), "x")
+			b.connect("c.test:80")
+			b.awaitHeld(1)
+			check(t, unix.Kill(b.pid(), unix.SIGSTOP))
+			check(t, errors.Join(b.Close(), b.Close()))
+			_, err := b.Update(t.Context(), Change{Allow: rules("c.test")})
+			expectError(t, err, errdefs.SandboxNotRunning, "")
+			b.Sync(t.Context())
+			if deaths := b.eventsOf(events.GatewayDied); len(deaths) > 0 {
+				t.Errorf("got %+v", deaths)
+			}
+		},
+	}
+	for name, stage := range stages {
+		files, goroutines := countFiles(t, os.Getpid(), ""), runtime.NumGoroutine()
+		t.Run(name, stage)
+		testenv.Eventually(t, "the descriptors and goroutines of "+name+" to end", func() bool {
+			return countFiles(t, os.Getpid(), "") <= files && runtime.NumGoroutine() <= goroutines
+		})
+		if _, err := unix.Wait4(-1, nil, unix.WNOHANG, nil); !errors.Is(err, unix.ECHILD) {
+			t.Errorf("%s left a process: %v", name, err)
+		}
+	}
+}
