@@ -33,6 +33,10 @@ var (
 	ErrLaunchFailed      = sentinel(cordonv1.ErrorReason_ERROR_REASON_LAUNCH_FAILED, "the launch failed")
 	ErrShuttingDown      = sentinel(cordonv1.ErrorReason_ERROR_REASON_SHUTTING_DOWN, "the supervisor is shutting down")
 	ErrInternal          = sentinel(cordonv1.ErrorReason_ERROR_REASON_INTERNAL, "internal error")
+	ErrFileFailed        = sentinel(cordonv1.ErrorReason_ERROR_REASON_FILE_FAILED, "the file operation failed")
+	ErrConflict          = sentinel(cordonv1.ErrorReason_ERROR_REASON_CONFLICT, "the host's files have changed")
+	ErrExportFailed      = sentinel(cordonv1.ErrorReason_ERROR_REASON_EXPORT_FAILED, "the commits could not be handed back")
+	ErrImageUnavailable  = sentinel(cordonv1.ErrorReason_ERROR_REASON_IMAGE_UNAVAILABLE, "the image is unavailable")
 )
 
 // ErrUnreachable means that no supervisor answered, or that the connection to

@@ -31,7 +31,8 @@ func TestEachReasonMatchesOneSentinel(t *testing.T) {
 	sentinels := []error{
 		ErrInvalidArgument, ErrUnknownField, ErrPathNotFound, ErrPermissionDenied, ErrPolicyConflict, ErrSandboxNotFound,
 		ErrCommandNotFound, ErrAskNotFound, ErrAlreadyExists, ErrQuotaExceeded, ErrSandboxNotRunning, ErrPortUnreachable,
-		ErrHostUnsupported, ErrLaunchFailed, ErrShuttingDown, ErrInternal, ErrUnreachable,
+		ErrHostUnsupported, ErrLaunchFailed, ErrShuttingDown, ErrInternal, ErrFileFailed, ErrConflict, ErrExportFailed,
+		ErrImageUnavailable, ErrUnreachable,
 	}
 	for number, name := range cordonv1.ErrorReason_name {
 		st, err := status.New(codes.Unavailable, "why").WithDetails(&errdetails.ErrorInfo{

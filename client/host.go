@@ -54,7 +54,7 @@ func (host) start(ctx context.Context, c *Cmd, _ *cordonv1.Command) (process, er
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	cmd := exec.Command(c.Args[0], c.Args[1:]...) //nolint:gosec,noctx // Running the caller's program is the job, and supervise watches ctx.
+	cmd := exec.Command(c.Args[0], c.Args[1:]...)
 	cmd.Dir = c.Dir
 	cmd.Env = append(cmd.Environ(), c.Env...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
@@ -69,7 +69,7 @@ func (host) start(ctx context.Context, c *Cmd, _ *cordonv1.Command) (process, er
 			return nil, err
 		}
 		// If the child never starts, this ends the copier too.
-		defer w.Close() //nolint:errcheck // Nothing was written through this copy.
+		defer w.Close()
 		*stream.child, p.outputs = w, append(p.outputs, r)
 		p.copiers.Go(func() { p.copyOutput(stream.to, r) })
 	}
@@ -109,7 +109,7 @@ func (p *hostProcess) copyInput(pipe io.WriteCloser, stdin io.Reader) {
 // copyOutput copies until the pipe's deadline says that the command has ended,
 // and then only what the pipe holds, so that a background job cannot delay Wait.
 func (p *hostProcess) copyOutput(to io.Writer, pipe *os.File) {
-	defer pipe.Close() //nolint:errcheck // It was only read.
+	defer pipe.Close()
 	w := writerFunc(func(data []byte) (int, error) {
 		p.writeMu.Lock()
 		defer p.writeMu.Unlock()

@@ -93,7 +93,7 @@ func (s *session) receive(stdout, stderr func(*cordonv1.Output) error) {
 func (s *session) feed(stdin io.Reader) {
 	// Most commands get little input, so the buffer starts small.
 	buf := make([]byte, 4<<10)
-	for s.ctx.Err() == nil {
+	for !s.over() {
 		n, err := stdin.Read(buf)
 		if n > 0 && s.input(&cordonv1.Input{Input: &cordonv1.Input_Stdin{Stdin: buf[:n]}}) != nil {
 			return
@@ -122,12 +122,15 @@ func (s *session) input(input *cordonv1.Input) error {
 	return s.send(input)
 }
 
+// over reports whether the stream has ended, for a reason that wait returns.
+func (s *session) over() bool { return s.ctx.Err() != nil }
+
 func (s *session) id() string { return s.info.GetId() }
 
 func (s *session) signal(signal syscall.Signal) error {
 	err := s.sandbox.SignalCommand(s.ctx, s.id(), signal)
 	// The record of a command that ended can be gone before its output is read.
-	if s.ctx.Err() != nil || errors.Is(err, ErrCommandNotFound) {
+	if s.over() || errors.Is(err, ErrCommandNotFound) {
 		return nil
 	}
 	return err
@@ -142,7 +145,7 @@ func (s *session) resize(size *cordonv1.TerminalSize) error {
 		return invalid("resize", "want at most 65535 columns and rows")
 	}
 	err := s.input(&cordonv1.Input{Input: &cordonv1.Input_Resize{Resize: size}})
-	if s.ctx.Err() != nil || errors.Is(err, io.EOF) {
+	if s.over() || errors.Is(err, io.EOF) {
 		return nil
 	}
 	return s.sandbox.client.translate(s.ctx, err)

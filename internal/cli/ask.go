@@ -105,7 +105,7 @@ func (k *asker) prompt(ctx context.Context, ask *cordonv1.Ask) bool {
 	if err != nil {
 		return false
 	}
-	defer tty.Close() //nolint:errcheck // A terminal has nothing to flush.
+	defer tty.Close()
 	k.console.keyboard.Lock()
 	defer k.console.keyboard.Unlock()
 	k.console.screen.Lock()

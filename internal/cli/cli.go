@@ -33,7 +33,7 @@ func Main(args []string, stdin *os.File, stdout, stderr io.Writer) int {
 	root.SetArgs(append([]string{}, args...))
 	cmd, err := root.ExecuteC()
 	if a.client != nil {
-		defer a.client.Close() //nolint:errcheck // Every call has had its answer.
+		defer a.client.Close()
 	}
 	if err == nil {
 		return 0

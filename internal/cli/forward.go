@@ -124,13 +124,13 @@ func awaitEnd(ctx context.Context, sandbox *client.Sandbox) error {
 // carry relays one connection, and returns an error only if it could not be
 // made. A failure reaches the local side as a reset, never as a clean end.
 func carry(ctx context.Context, local *net.TCPConn, sandbox *client.Sandbox, port uint16) error {
-	defer local.Close() //nolint:errcheck // Both directions have ended.
+	defer local.Close()
 	remote, err := sandbox.Dial(ctx, port)
 	if err != nil {
 		_ = local.SetLinger(0)
 		return err
 	}
-	defer remote.Close() //nolint:errcheck // It cannot fail.
+	defer remote.Close()
 	reset := func() {
 		_ = local.SetLinger(0)
 		_ = local.Close()

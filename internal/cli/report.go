@@ -39,7 +39,7 @@ type reportFile struct {
 }
 
 func createReport(path string) (*reportFile, error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o666) //nolint:gosec // As a shell would create it.
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o666)
 	if err != nil {
 		return nil, fmt.Errorf("--report: %w", err)
 	}

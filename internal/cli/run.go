@@ -91,6 +91,9 @@ func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, ar
 		end.cleanupErr = err
 	}
 	end.sandboxID, end.counters = sandbox.ID(), final.GetCounters()
+	// The end of a sandbox can add to the notices of its launch.
+	notices := final.GetSandbox().GetNotices()
+	a.sayAll(notices[min(len(notices), len(sandbox.Notices())):])
 	a.sayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
 	a.sayAll(explainDenials(end.result.GetDenials(), remedies{supctl: a.supctl(), sandbox: sandbox.ID(), ended: true}))
 	return j.finish(end)

@@ -3,6 +3,7 @@ package specfile
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -92,7 +93,9 @@ func TestEveryFieldOfTheSpecHasTheNotationItNeeds(t *testing.T) {
 		}
 	}
 	walk((&cordonv1.Spec{}).ProtoReflect().Descriptor())
-	if got, want := strings.Join(paths, " "), "Workspace.source Mount.source Broker.upstream"; got != want {
+	slices.Sort(paths)
+	const want = "Broker.upstream Image.source Mount.source Place.source Workspace.source"
+	if got := strings.Join(slices.Compact(paths), " "); got != want {
 		t.Errorf("these fields are read as host paths: %s; want %s", got, want)
 	}
 }
