@@ -25,7 +25,7 @@ func Example() {
 
 	sandbox, err := c.Launch(ctx, &cordonv1.Spec{
 		Workspace: &cordonv1.Workspace{Source: "/home/me/project"},
-		Network:   &cordonv1.Network{Allow: []string{"proxy.golang.org"}},
+		Network:   &cordonv1.Network{Allow: []string{"modules.example"}},
 		Lifetime:  &cordonv1.Lifetime{EndsWithClient: true},
 	})
 	if err != nil {

@@ -46,7 +46,7 @@ func (a *app) runCommand() *cobra.Command {
 		Short: "Run a command in a new sandbox, then remove it",
 		Long:  "Run launches a sandbox, runs a command in it and tears it down.\n\n" + exitCodesHelp,
 		Example: `  supctl run --workspace . -- make test
-  supctl run --workspace . --allow registry.npmjs.org --memory 2GiB -- npm ci
+  supctl run --workspace . --allow registry.example --memory 2GiB -- npm ci
   supctl run -t --workspace . --ask -- bash
   supctl run -f sandbox.yaml --timeout 10m --report report.json -- ./build.sh`,
 	}

@@ -16,7 +16,7 @@ func (a *app) launchCommand() *cobra.Command {
 		Use:   "launch [flags]",
 		Short: "Launch a sandbox and print its id",
 		Long:  "Launch builds a sandbox that lasts until it is torn down, and prints its id alone.",
-		Example: `  id=$(supctl launch --workspace . --allow proxy.golang.org)
+		Example: `  id=$(supctl launch --workspace . --allow modules.example)
   supctl launch --name dev -f sandbox.yaml --idle-timeout 30m`,
 		Args: operands(),
 	}
@@ -70,7 +70,9 @@ func (a *app) teardownCommand() *cobra.Command {
 		Example:    "  supctl teardown dev\n  supctl ls -q --label job=42 | xargs -r supctl teardown",
 		SuggestFor: []string{"rm", "stop", "delete"},
 	}, func(sandbox *client.Sandbox, ctx context.Context) error {
-		_, err := sandbox.Teardown(ctx)
+		final, err := sandbox.Teardown(ctx)
+		// They say where its commits and changes have gone.
+		a.sayAll(final.GetSandbox().GetNotices())
 		return err
 	})
 }

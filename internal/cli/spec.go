@@ -30,7 +30,25 @@ func specFlagTable() []specFlag {
 		}},
 		{"workspace", "work in a host directory: `DIR[:DST][:ro]` (default: an empty one, at /workspace)", applyWorkspace},
 		{"mount", "show a host path inside: `SRC[:DST][:ro|rw]`, read-only by default; repeatable", applyMount},
-		{"git", "what is seen of the workspace's .git: `MODE` is readonly (default), hidden or shared", func(s *cordonv1.Spec, v string) error {
+		{"tmpfs", "add a private directory in memory: `DST:SIZE`; repeatable", applyTmpfs},
+		{"hide", "cover `PATH` with an empty one; relative to the workspace; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&s.Hide)(v)
+		}},
+		{"protect", "make `PATH` read-only; relative to the workspace; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&s.Protect)(v)
+		}},
+		{"filesystem", "how much of the host can be read: `MODE` is scoped (default) or full", func(s *cordonv1.Spec, v string) error {
+			n, err := specfile.ParseEnum(cordonv1.FilesystemMode(0).Descriptor(), v)
+			s.Filesystem = cordonv1.FilesystemMode(n)
+			return err
+		}},
+		{"cow", "keep writes to the workspace apart, for diff and apply", func(s *cordonv1.Spec, v string) error {
+			return applyBool(&ensure(&s.Workspace).CopyOnWrite, v)
+		}},
+		{"root", "with --image, be uid 0 inside, so that packages can be installed", func(s *cordonv1.Spec, v string) error {
+			return applyBool(&ensure(&s.Image).Root, v)
+		}},
+		{"git", "what is seen of the workspace's .git: `MODE` is readonly (default), private, hidden or shared", func(s *cordonv1.Spec, v string) error {
 			n, err := specfile.ParseEnum(cordonv1.GitMode(0).Descriptor(), v)
 			ensure(&s.Workspace).Git = cordonv1.GitMode(n)
 			return err
@@ -49,11 +67,8 @@ func specFlagTable() []specFlag {
 		{"allow-private", "let allowed names lead to the private addresses in `CIDR`; repeatable", func(s *cordonv1.Spec, v string) error {
 			return appendString(&ensure(&s.Network).AllowPrivate)(v)
 		}},
-		{"ask", "hold connections to unlisted hosts until they are approved or rejected", func(s *cordonv1.Spec, v string) (err error) {
-			if ensure(&s.Network).Ask, err = strconv.ParseBool(v); err != nil {
-				return errors.New("want true or false")
-			}
-			return nil
+		{"ask", "hold connections to unlisted hosts until they are approved or rejected", func(s *cordonv1.Spec, v string) error {
+			return applyBool(&ensure(&s.Network).Ask, v)
 		}},
 		{"ask-timeout", "refuse a held connection after `DURATION` (default: 60s)", func(s *cordonv1.Spec, v string) error {
 			return applyDuration(&ensure(&s.Network).AskTimeout, v)
@@ -122,8 +137,10 @@ func addSpecFlags(cmd *cobra.Command) *specFlags {
 			return nil
 		}), flag.name, flag.usage)
 	}
-	ask := flags.Lookup("ask")
-	ask.NoOptDefVal, ask.Value = "true", boolFlag{ask.Value.(flagFunc)}
+	for _, name := range []string{"ask", "cow", "root"} {
+		flag := flags.Lookup(name)
+		flag.NoOptDefVal, flag.Value = "true", boolFlag{flag.Value.(flagFunc)}
+	}
 	return f
 }
 
@@ -207,6 +224,23 @@ func applyMount(spec *cordonv1.Spec, value string) error {
 	g, err := parseGrant(value)
 	spec.Mounts = append(spec.Mounts, &cordonv1.Mount{Source: g.source, Target: g.target, Writable: g.access == "rw"})
 	return err
+}
+
+func applyTmpfs(spec *cordonv1.Spec, value string) error {
+	target, sizeText, _ := strings.Cut(value, ":")
+	if !strings.HasPrefix(target, "/") || sizeText == "" {
+		return errors.New("want a path inside and a size, as in /cache:1GiB")
+	}
+	size, err := parseSize(sizeText, leastBareMemory)
+	spec.Tmpfs = append(spec.Tmpfs, &cordonv1.Tmpfs{Target: target, SizeBytes: size})
+	return err
+}
+
+func applyBool(field *bool, value string) (err error) {
+	if *field, err = strconv.ParseBool(value); err != nil {
+		return errors.New("want true or false")
+	}
+	return nil
 }
 
 func applyDuration(field **durationpb.Duration, value string) error {

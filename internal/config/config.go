@@ -50,6 +50,7 @@ type Quotas struct {
 	Commands    int `yaml:"commands"`
 	Calls       int `yaml:"calls"`
 	Connections int `yaml:"connections"`
+	FileCalls   int `yaml:"file_calls"`
 }
 
 // Network is the operator's part of every sandbox's egress.
@@ -106,7 +107,7 @@ func Parse(data []byte) (*Config, error) {
 	c := &Config{
 		Admins:    []UID{0},
 		Defaults:  Defaults{Memory: Size(host.Totalram * uint64(host.Unit) / 2 / mebibyte * mebibyte), Pids: 4096},
-		PerCaller: Quotas{Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024},
+		PerCaller: Quotas{Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64},
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
 	}
 	node, err := yamlfile.Parse(data)
@@ -114,6 +115,9 @@ func Parse(data []byte) (*Config, error) {
 		return nil, err
 	}
 	if err := yamlfile.Decode(node, c); err != nil {
+		return nil, err
+	}
+	if err := refuseEmptyRoots(node); err != nil {
 		return nil, err
 	}
 	if err := c.complete(); err != nil {
@@ -137,7 +141,7 @@ func (c *Config) complete() error {
 	if c.Defaults.Memory == 0 || c.Defaults.Pids == 0 {
 		problems.Addf("defaults", "memory and pids cannot be 0: every sandbox is bounded")
 	}
-	if q := c.PerCaller; min(q.Sandboxes, q.Commands, q.Calls, q.Connections) < 1 {
+	if q := c.PerCaller; min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls) < 1 {
 		problems.Addf("per_caller", "each quota must be at least 1")
 	}
 	if err := c.Network.complete(); err != nil {

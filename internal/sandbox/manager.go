@@ -38,6 +38,7 @@ type Manager struct {
 	// namespaces tells a peer inside a sandbox from one outside.
 	namespaces namespaceSet
 	commands   quota.Counter
+	fileCalls  quota.Counter
 	anyEvent   events.Signal
 
 	// What outlives a sandbox, in the state directory.
@@ -52,17 +53,18 @@ type Manager struct {
 	rootMap   *os.File
 }
 
-type filters struct{ init, command, gateway seccomp.Program }
+type filters struct{ init, command, gateway, files seccomp.Program }
 
 // NewManager prepares the host, and removes what an earlier supervisor of the
 // same instance left behind.
 func NewManager(instance, stateDir string, cfg *config.Config, log *slog.Logger) (*Manager, error) {
 	m := &Manager{log: log}
 	m.config.Store(cfg)
-	var errs [3]error
+	var errs [4]error
 	m.filters.init, errs[0] = seccomp.Init()
 	m.filters.command, errs[1] = seccomp.Command()
 	m.filters.gateway, errs[2] = seccomp.Gateway()
+	m.filters.files, errs[3] = seccomp.Files()
 	err := errors.Join(errs[:]...)
 	if err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)

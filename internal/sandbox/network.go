@@ -94,7 +94,7 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn *net.TCPConn, ope
 	open, done = s.bound(ctx)
 	if conn, err = s.network.DialLoopback(open, port); err != nil {
 		done()
-		return nil, nil, nil, errdefs.New(errdefs.PortUnreachable, "start.port", "nothing in sandbox %s answers on port %d: %w", s.id, port, err)
+		return nil, nil, nil, err
 	}
 	idle := s.markBusy()
 	context.AfterFunc(open, func() {
