@@ -67,7 +67,10 @@ func (g *gateway) serveDNSStreams(listener *socket) {
 		go func() {
 			defer func() { <-slots }()
 			defer conn.close()
-			for conn.SetDeadline(time.Now().Add(dnsStreamIdle)) == nil && answerStream(conn, g.respond) == nil {
+			for conn.SetDeadline(time.Now().Add(dnsStreamIdle)) == nil {
+				if answerStream(conn, g.respond) != nil {
+					return
+				}
 			}
 		}()
 	}

@@ -68,8 +68,9 @@ func (f *frames) scan(w *Watcher, p []byte) (n int, err error) {
 		return n, nil
 	}
 
-	fragment, ok := f.frame[frameHeaderSize:], true
+	fragment := f.frame[frameHeaderSize:]
 	if kind == frameHeaders {
+		var ok bool
 		if fragment, ok = unwrapHeaders(fragment, flags); !ok {
 			return 0, unreadable("a frame of HTTP/2 headers is malformed")
 		}

@@ -143,8 +143,8 @@ func (o *opening) judge(w *Watcher) error {
 		startHTTP2(w)
 	case hasVersion(parts) && (shaped || len(parts) <= 3):
 		return startHTTP(w).requestLine(w, line)
-	case was.suspect && isHeader && strings.EqualFold(strings.TrimRight(name, blanks), "host"):
-		return w.claimHeader(strings.Trim(value, blanks), 0)
+	case was.suspect && isHeader && strings.EqualFold(strings.Join(words(name), " "), "host"):
+		return w.claimHeader(strings.Join(words(value), " "), 0)
 	case shaped && len(parts) == 2 && strings.EqualFold(parts[0], "GET") && parts[1][0] != '/' && parts[1] != "*":
 		_, err := w.claimURL(parts[1])
 		return err
