@@ -83,7 +83,7 @@ func ExampleSandbox_Events() {
 	ctx, sandbox := context.Background(), dev()
 	for event, err := range sandbox.Events(ctx, client.EventOptions{Follow: true}) {
 		if err == nil && event.GetType() == cordonv1.EventType_EVENT_TYPE_ASKED {
-			err = sandbox.AnswerAsk(ctx, &cordonv1.AnswerAskRequest{Host: event.GetHost(), Approve: event.GetHost() == "pypi.org"})
+			err = sandbox.AnswerAsk(ctx, &cordonv1.AnswerAskRequest{Host: event.GetHost(), Approve: event.GetHost() == "index.example"})
 		}
 		if err != nil && !errors.Is(err, client.ErrAskNotFound) {
 			log.Fatal(err)

@@ -24,7 +24,7 @@ func (a *app) allowCommand() *cobra.Command {
 		Use:   "allow ID [RULE...] [flags]",
 		Short: "Let a running sandbox reach more hosts",
 		Long:  "Allow adds rules to a running sandbox, all of them or none. The sandbox must\nhave been launched with a network.",
-		Example: `  supctl allow dev pypi.org files.pythonhosted.org
+		Example: `  supctl allow dev index.example files.example
   supctl allow dev '*.github.com:443' --for 10m
   supctl allow dev mirror.corp.example --private 10.20.0.0/16`,
 		Args: operands("ID", "[RULE...]"),
@@ -66,7 +66,7 @@ func (a *app) revokeCommand() *cobra.Command {
 		Use:     "revoke ID RULE...",
 		Short:   "Take allow rules away from a running sandbox",
 		Long:    "Revoke removes allow rules. When it returns, their connections have been cut.",
-		Example: "  supctl revoke dev pypi.org",
+		Example: "  supctl revoke dev index.example",
 		Args:    operands("ID", "RULE..."),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return a.updatePolicy(cmd, args[0], &cordonv1.UpdatePolicyRequest{Revoke: args[1:]})
@@ -79,7 +79,7 @@ func (a *app) approveCommand() *cobra.Command {
 		Use:     "approve ID HOST[:PORT] [flags]",
 		Short:   "Let through the connections that --ask holds",
 		Long:    "Approve lets the held connections to a host through. `supctl inspect` lists them.",
-		Example: "  supctl approve dev pypi.org\n  supctl approve dev pypi.org:443 --always",
+		Example: "  supctl approve dev index.example\n  supctl approve dev index.example:443 --always",
 	})
 }
 

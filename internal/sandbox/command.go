@@ -128,7 +128,7 @@ func (s *Sandbox) admitCommand(ctx context.Context) (release func(), err error) 
 	s.mu.Unlock()
 	if paused {
 		err = s.notRunning("is paused; resume it first")
-	} else if suspect {
+	} else if suspect || s.mountsChanged() {
 		if report := s.readBack(); report.Reason != Confined {
 			err = s.notRunning("may not be confined: " + report.Message)
 		}
