@@ -9,6 +9,7 @@ package cordonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,15 +22,166 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What kind of thing a path names.
+type FileType int32
+
+const (
+	FileType_FILE_TYPE_UNSPECIFIED FileType = 0
+	FileType_FILE_TYPE_REGULAR     FileType = 1
+	FileType_FILE_TYPE_DIRECTORY   FileType = 2
+	FileType_FILE_TYPE_SYMLINK     FileType = 3
+	// A FIFO, a socket or a device. It cannot be read, written or replaced.
+	FileType_FILE_TYPE_SPECIAL FileType = 4
+)
+
+// Enum value maps for FileType.
+var (
+	FileType_name = map[int32]string{
+		0: "FILE_TYPE_UNSPECIFIED",
+		1: "FILE_TYPE_REGULAR",
+		2: "FILE_TYPE_DIRECTORY",
+		3: "FILE_TYPE_SYMLINK",
+		4: "FILE_TYPE_SPECIAL",
+	}
+	FileType_value = map[string]int32{
+		"FILE_TYPE_UNSPECIFIED": 0,
+		"FILE_TYPE_REGULAR":     1,
+		"FILE_TYPE_DIRECTORY":   2,
+		"FILE_TYPE_SYMLINK":     3,
+		"FILE_TYPE_SPECIAL":     4,
+	}
+)
+
+func (x FileType) Enum() *FileType {
+	p := new(FileType)
+	*p = x
+	return p
+}
+
+func (x FileType) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FileType) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_files_proto_enumTypes[0].Descriptor()
+}
+
+func (FileType) Type() protoreflect.EnumType {
+	return &file_cordon_v1_files_proto_enumTypes[0]
+}
+
+func (x FileType) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FileType.Descriptor instead.
+func (FileType) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{0}
+}
+
+// A file at one moment. The workload chooses its name and its link target, so
+// neither is safe to print or to use on the host as it is.
+type FileInfo struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absolute, inside the sandbox, by way of the path in the request.
+	Path []byte   `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Type FileType `protobuf:"varint,2,opt,name=type,proto3,enum=cordon.v1.FileType" json:"type,omitempty"`
+	// The length of a regular file. 0 for the other types.
+	SizeBytes uint64 `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// The permission bits, at most 0777 in octal.
+	Mode uint32 `protobuf:"varint,4,opt,name=mode,proto3" json:"mode,omitempty"`
+	// When the content last changed, held to the years 1 to 9999.
+	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
+	// The text of a symbolic link. Empty for the other types.
+	LinkTarget    []byte `protobuf:"bytes,6,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileInfo) Reset() {
+	*x = FileInfo{}
+	mi := &file_cordon_v1_files_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileInfo) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileInfo) ProtoMessage() {}
+
+func (x *FileInfo) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileInfo.ProtoReflect.Descriptor instead.
+func (*FileInfo) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *FileInfo) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *FileInfo) GetType() FileType {
+	if x != nil {
+		return x.Type
+	}
+	return FileType_FILE_TYPE_UNSPECIFIED
+}
+
+func (x *FileInfo) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *FileInfo) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *FileInfo) GetModifyTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ModifyTime
+	}
+	return nil
+}
+
+func (x *FileInfo) GetLinkTarget() []byte {
+	if x != nil {
+		return x.LinkTarget
+	}
+	return nil
+}
+
 type ReadFileRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// A regular file, or a link to one.
+	Path          []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadFileRequest) Reset() {
 	*x = ReadFileRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[0]
+	mi := &file_cordon_v1_files_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -41,7 +193,7 @@ func (x *ReadFileRequest) String() string {
 func (*ReadFileRequest) ProtoMessage() {}
 
 func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[0]
+	mi := &file_cordon_v1_files_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -54,18 +206,39 @@ func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileRequest.ProtoReflect.Descriptor instead.
 func (*ReadFileRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{0}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *ReadFileRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ReadFileRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+// The first response is info, and exactly its size_bytes of data follow. What is
+// appended meanwhile is left out; a file that shrinks ends the call with an error.
 type ReadFileResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Response:
+	//
+	//	*ReadFileResponse_Info
+	//	*ReadFileResponse_Data
+	Response      isReadFileResponse_Response `protobuf_oneof:"response"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReadFileResponse) Reset() {
 	*x = ReadFileResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[1]
+	mi := &file_cordon_v1_files_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -77,7 +250,7 @@ func (x *ReadFileResponse) String() string {
 func (*ReadFileResponse) ProtoMessage() {}
 
 func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[1]
+	mi := &file_cordon_v1_files_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -90,18 +263,67 @@ func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileResponse.ProtoReflect.Descriptor instead.
 func (*ReadFileResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *ReadFileResponse) GetResponse() isReadFileResponse_Response {
+	if x != nil {
+		return x.Response
+	}
+	return nil
+}
+
+func (x *ReadFileResponse) GetInfo() *FileInfo {
+	if x != nil {
+		if x, ok := x.Response.(*ReadFileResponse_Info); ok {
+			return x.Info
+		}
+	}
+	return nil
+}
+
+func (x *ReadFileResponse) GetData() []byte {
+	if x != nil {
+		if x, ok := x.Response.(*ReadFileResponse_Data); ok {
+			return x.Data
+		}
+	}
+	return nil
+}
+
+type isReadFileResponse_Response interface {
+	isReadFileResponse_Response()
+}
+
+type ReadFileResponse_Info struct {
+	Info *FileInfo `protobuf:"bytes,1,opt,name=info,proto3,oneof"`
+}
+
+type ReadFileResponse_Data struct {
+	// At most 256 KiB.
+	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
+}
+
+func (*ReadFileResponse_Info) isReadFileResponse_Response() {}
+
+func (*ReadFileResponse_Data) isReadFileResponse_Response() {}
+
+// A start, any amount of data, and an end.
 type WriteFileRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Request:
+	//
+	//	*WriteFileRequest_Start
+	//	*WriteFileRequest_Data
+	//	*WriteFileRequest_End
+	Request       isWriteFileRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteFileRequest) Reset() {
 	*x = WriteFileRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[2]
+	mi := &file_cordon_v1_files_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -113,7 +335,7 @@ func (x *WriteFileRequest) String() string {
 func (*WriteFileRequest) ProtoMessage() {}
 
 func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[2]
+	mi := &file_cordon_v1_files_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -126,18 +348,199 @@ func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileRequest.ProtoReflect.Descriptor instead.
 func (*WriteFileRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *WriteFileRequest) GetRequest() isWriteFileRequest_Request {
+	if x != nil {
+		return x.Request
+	}
+	return nil
+}
+
+func (x *WriteFileRequest) GetStart() *WriteFileStart {
+	if x != nil {
+		if x, ok := x.Request.(*WriteFileRequest_Start); ok {
+			return x.Start
+		}
+	}
+	return nil
+}
+
+func (x *WriteFileRequest) GetData() []byte {
+	if x != nil {
+		if x, ok := x.Request.(*WriteFileRequest_Data); ok {
+			return x.Data
+		}
+	}
+	return nil
+}
+
+func (x *WriteFileRequest) GetEnd() *WriteFileEnd {
+	if x != nil {
+		if x, ok := x.Request.(*WriteFileRequest_End); ok {
+			return x.End
+		}
+	}
+	return nil
+}
+
+type isWriteFileRequest_Request interface {
+	isWriteFileRequest_Request()
+}
+
+type WriteFileRequest_Start struct {
+	// The first message, and only the first.
+	Start *WriteFileStart `protobuf:"bytes,1,opt,name=start,proto3,oneof"`
+}
+
+type WriteFileRequest_Data struct {
+	// The next bytes of a regular file. 128 KiB is a good size.
+	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
+}
+
+type WriteFileRequest_End struct {
+	// The last message. A stream that closes without it changes no file.
+	End *WriteFileEnd `protobuf:"bytes,3,opt,name=end,proto3,oneof"`
+}
+
+func (*WriteFileRequest_Start) isWriteFileRequest_Request() {}
+
+func (*WriteFileRequest_Data) isWriteFileRequest_Request() {}
+
+func (*WriteFileRequest_End) isWriteFileRequest_Request() {}
+
+type WriteFileStart struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Missing parents are made, with mode 0755. A link at the path is followed,
+	// unless the type is FILE_TYPE_SYMLINK.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Default: FILE_TYPE_REGULAR. A file or a link replaces a file or a link. A
+	// directory that exists is kept, with what it holds. Not FILE_TYPE_SPECIAL.
+	Type FileType `protobuf:"varint,3,opt,name=type,proto3,enum=cordon.v1.FileType" json:"type,omitempty"`
+	// The permission bits, at most 0777 in octal; no umask applies. Default: those
+	// of what is there, or else 0644 for a file and 0755 for a directory. Not for a link.
+	Mode *uint32 `protobuf:"varint,4,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	// The text of a link: required for one, and for nothing else. At most 4095 bytes.
+	LinkTarget    []byte `protobuf:"bytes,5,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFileStart) Reset() {
+	*x = WriteFileStart{}
+	mi := &file_cordon_v1_files_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFileStart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFileStart) ProtoMessage() {}
+
+func (x *WriteFileStart) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFileStart.ProtoReflect.Descriptor instead.
+func (*WriteFileStart) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *WriteFileStart) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *WriteFileStart) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *WriteFileStart) GetType() FileType {
+	if x != nil {
+		return x.Type
+	}
+	return FileType_FILE_TYPE_UNSPECIFIED
+}
+
+func (x *WriteFileStart) GetMode() uint32 {
+	if x != nil && x.Mode != nil {
+		return *x.Mode
+	}
+	return 0
+}
+
+func (x *WriteFileStart) GetLinkTarget() []byte {
+	if x != nil {
+		return x.LinkTarget
+	}
+	return nil
+}
+
+// Says that all of the data has been sent.
+type WriteFileEnd struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFileEnd) Reset() {
+	*x = WriteFileEnd{}
+	mi := &file_cordon_v1_files_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFileEnd) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFileEnd) ProtoMessage() {}
+
+func (x *WriteFileEnd) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFileEnd.ProtoReflect.Descriptor instead.
+func (*WriteFileEnd) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{5}
 }
 
 type WriteFileResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What was written.
+	Info          *FileInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteFileResponse) Reset() {
 	*x = WriteFileResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[3]
+	mi := &file_cordon_v1_files_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -149,7 +552,7 @@ func (x *WriteFileResponse) String() string {
 func (*WriteFileResponse) ProtoMessage() {}
 
 func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[3]
+	mi := &file_cordon_v1_files_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -162,18 +565,31 @@ func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileResponse.ProtoReflect.Descriptor instead.
 func (*WriteFileResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *WriteFileResponse) GetInfo() *FileInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
 }
 
 type ListFilesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// A directory, which is not itself listed, or a file, which is. A link here
+	// is followed; those beneath it are not.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Also list directories, links and special files. Default: regular files only.
+	AllTypes      bool `protobuf:"varint,3,opt,name=all_types,json=allTypes,proto3" json:"all_types,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListFilesRequest) Reset() {
 	*x = ListFilesRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[4]
+	mi := &file_cordon_v1_files_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -185,7 +601,7 @@ func (x *ListFilesRequest) String() string {
 func (*ListFilesRequest) ProtoMessage() {}
 
 func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[4]
+	mi := &file_cordon_v1_files_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -198,18 +614,43 @@ func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesRequest.ProtoReflect.Descriptor instead.
 func (*ListFilesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{7}
 }
 
+func (x *ListFilesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ListFilesRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *ListFilesRequest) GetAllTypes() bool {
+	if x != nil {
+		return x.AllTypes
+	}
+	return false
+}
+
+// A directory comes before what it holds; otherwise there is no order. If some
+// cannot be read, the rest is listed and the call then ends with an error.
 type ListFilesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At least one, and about 64 KiB at most.
+	Files         []*FileInfo `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListFilesResponse) Reset() {
 	*x = ListFilesResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[5]
+	mi := &file_cordon_v1_files_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -221,7 +662,7 @@ func (x *ListFilesResponse) String() string {
 func (*ListFilesResponse) ProtoMessage() {}
 
 func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[5]
+	mi := &file_cordon_v1_files_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -234,18 +675,29 @@ func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ListFilesResponse) GetFiles() []*FileInfo {
+	if x != nil {
+		return x.Files
+	}
+	return nil
 }
 
 type StatRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Path    []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Describe a link at the path. Default: what it leads to.
+	NoFollow      bool `protobuf:"varint,3,opt,name=no_follow,json=noFollow,proto3" json:"no_follow,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatRequest) Reset() {
 	*x = StatRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[6]
+	mi := &file_cordon_v1_files_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +709,7 @@ func (x *StatRequest) String() string {
 func (*StatRequest) ProtoMessage() {}
 
 func (x *StatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[6]
+	mi := &file_cordon_v1_files_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,18 +722,40 @@ func (x *StatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatRequest.ProtoReflect.Descriptor instead.
 func (*StatRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *StatRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *StatRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *StatRequest) GetNoFollow() bool {
+	if x != nil {
+		return x.NoFollow
+	}
+	return false
 }
 
 type StatResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Info          *FileInfo              `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatResponse) Reset() {
 	*x = StatResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	mi := &file_cordon_v1_files_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -293,7 +767,7 @@ func (x *StatResponse) String() string {
 func (*StatResponse) ProtoMessage() {}
 
 func (x *StatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	mi := &file_cordon_v1_files_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -306,18 +780,31 @@ func (x *StatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatResponse.ProtoReflect.Descriptor instead.
 func (*StatResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *StatResponse) GetInfo() *FileInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
 }
 
 type RemoveRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// It must exist and be no mount point. A link is removed, never what it leads to.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Remove a directory with all that it holds, stopping at the first failure.
+	// Default: it must be empty.
+	Recursive     bool `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	mi := &file_cordon_v1_files_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -329,7 +816,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	mi := &file_cordon_v1_files_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -342,7 +829,28 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *RemoveRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *RemoveRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *RemoveRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
 }
 
 type RemoveResponse struct {
@@ -353,7 +861,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	mi := &file_cordon_v1_files_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -365,7 +873,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	mi := &file_cordon_v1_files_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -378,24 +886,71 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{12}
 }
 
 var File_cordon_v1_files_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_files_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/files.proto\x12\tcordon.v1\"\x11\n" +
-	"\x0fReadFileRequest\"\x12\n" +
-	"\x10ReadFileResponse\"\x12\n" +
-	"\x10WriteFileRequest\"\x13\n" +
-	"\x11WriteFileResponse\"\x12\n" +
-	"\x10ListFilesRequest\"\x13\n" +
-	"\x11ListFilesResponse\"\r\n" +
-	"\vStatRequest\"\x0e\n" +
-	"\fStatResponse\"\x0f\n" +
-	"\rRemoveRequest\"\x10\n" +
-	"\x0eRemoveResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd8\x01\n" +
+	"\bFileInfo\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
+	"\x04type\x18\x02 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x03 \x01(\x04R\tsizeBytes\x12\x12\n" +
+	"\x04mode\x18\x04 \x01(\rR\x04mode\x12;\n" +
+	"\vmodify_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"modifyTime\x12\x1f\n" +
+	"\vlink_target\x18\x06 \x01(\fR\n" +
+	"linkTarget\"?\n" +
+	"\x0fReadFileRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\"_\n" +
+	"\x10ReadFileResponse\x12)\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoH\x00R\x04info\x12\x14\n" +
+	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\n" +
+	"\n" +
+	"\bresponse\"\x93\x01\n" +
+	"\x10WriteFileRequest\x121\n" +
+	"\x05start\x18\x01 \x01(\v2\x19.cordon.v1.WriteFileStartH\x00R\x05start\x12\x14\n" +
+	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12+\n" +
+	"\x03end\x18\x03 \x01(\v2\x17.cordon.v1.WriteFileEndH\x00R\x03endB\t\n" +
+	"\arequest\"\xaa\x01\n" +
+	"\x0eWriteFileStart\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12'\n" +
+	"\x04type\x18\x03 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x17\n" +
+	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x1f\n" +
+	"\vlink_target\x18\x05 \x01(\fR\n" +
+	"linkTargetB\a\n" +
+	"\x05_mode\"\x0e\n" +
+	"\fWriteFileEnd\"<\n" +
+	"\x11WriteFileResponse\x12'\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"]\n" +
+	"\x10ListFilesRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
+	"\tall_types\x18\x03 \x01(\bR\ballTypes\">\n" +
+	"\x11ListFilesResponse\x12)\n" +
+	"\x05files\x18\x01 \x03(\v2\x13.cordon.v1.FileInfoR\x05files\"X\n" +
+	"\vStatRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
+	"\tno_follow\x18\x03 \x01(\bR\bnoFollow\"7\n" +
+	"\fStatResponse\x12'\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"[\n" +
+	"\rRemoveRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1c\n" +
+	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x10\n" +
+	"\x0eRemoveResponse*\x83\x01\n" +
+	"\bFileType\x12\x19\n" +
+	"\x15FILE_TYPE_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11FILE_TYPE_REGULAR\x10\x01\x12\x17\n" +
+	"\x13FILE_TYPE_DIRECTORY\x10\x02\x12\x15\n" +
+	"\x11FILE_TYPE_SYMLINK\x10\x03\x12\x15\n" +
+	"\x11FILE_TYPE_SPECIAL\x10\x04B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_files_proto_rawDescOnce sync.Once
@@ -409,25 +964,40 @@ func file_cordon_v1_files_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_files_proto_rawDescData
 }
 
-var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_cordon_v1_files_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_cordon_v1_files_proto_goTypes = []any{
-	(*ReadFileRequest)(nil),   // 0: cordon.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),  // 1: cordon.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),  // 2: cordon.v1.WriteFileRequest
-	(*WriteFileResponse)(nil), // 3: cordon.v1.WriteFileResponse
-	(*ListFilesRequest)(nil),  // 4: cordon.v1.ListFilesRequest
-	(*ListFilesResponse)(nil), // 5: cordon.v1.ListFilesResponse
-	(*StatRequest)(nil),       // 6: cordon.v1.StatRequest
-	(*StatResponse)(nil),      // 7: cordon.v1.StatResponse
-	(*RemoveRequest)(nil),     // 8: cordon.v1.RemoveRequest
-	(*RemoveResponse)(nil),    // 9: cordon.v1.RemoveResponse
+	(FileType)(0),                 // 0: cordon.v1.FileType
+	(*FileInfo)(nil),              // 1: cordon.v1.FileInfo
+	(*ReadFileRequest)(nil),       // 2: cordon.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),      // 3: cordon.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),      // 4: cordon.v1.WriteFileRequest
+	(*WriteFileStart)(nil),        // 5: cordon.v1.WriteFileStart
+	(*WriteFileEnd)(nil),          // 6: cordon.v1.WriteFileEnd
+	(*WriteFileResponse)(nil),     // 7: cordon.v1.WriteFileResponse
+	(*ListFilesRequest)(nil),      // 8: cordon.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),     // 9: cordon.v1.ListFilesResponse
+	(*StatRequest)(nil),           // 10: cordon.v1.StatRequest
+	(*StatResponse)(nil),          // 11: cordon.v1.StatResponse
+	(*RemoveRequest)(nil),         // 12: cordon.v1.RemoveRequest
+	(*RemoveResponse)(nil),        // 13: cordon.v1.RemoveResponse
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
 }
 var file_cordon_v1_files_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	0,  // 0: cordon.v1.FileInfo.type:type_name -> cordon.v1.FileType
+	14, // 1: cordon.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	1,  // 2: cordon.v1.ReadFileResponse.info:type_name -> cordon.v1.FileInfo
+	5,  // 3: cordon.v1.WriteFileRequest.start:type_name -> cordon.v1.WriteFileStart
+	6,  // 4: cordon.v1.WriteFileRequest.end:type_name -> cordon.v1.WriteFileEnd
+	0,  // 5: cordon.v1.WriteFileStart.type:type_name -> cordon.v1.FileType
+	1,  // 6: cordon.v1.WriteFileResponse.info:type_name -> cordon.v1.FileInfo
+	1,  // 7: cordon.v1.ListFilesResponse.files:type_name -> cordon.v1.FileInfo
+	1,  // 8: cordon.v1.StatResponse.info:type_name -> cordon.v1.FileInfo
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_files_proto_init() }
@@ -435,18 +1005,29 @@ func file_cordon_v1_files_proto_init() {
 	if File_cordon_v1_files_proto != nil {
 		return
 	}
+	file_cordon_v1_files_proto_msgTypes[2].OneofWrappers = []any{
+		(*ReadFileResponse_Info)(nil),
+		(*ReadFileResponse_Data)(nil),
+	}
+	file_cordon_v1_files_proto_msgTypes[3].OneofWrappers = []any{
+		(*WriteFileRequest_Start)(nil),
+		(*WriteFileRequest_Data)(nil),
+		(*WriteFileRequest_End)(nil),
+	}
+	file_cordon_v1_files_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_files_proto_rawDesc), len(file_cordon_v1_files_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   10,
+			NumEnums:      1,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_cordon_v1_files_proto_goTypes,
 		DependencyIndexes: file_cordon_v1_files_proto_depIdxs,
+		EnumInfos:         file_cordon_v1_files_proto_enumTypes,
 		MessageInfos:      file_cordon_v1_files_proto_msgTypes,
 	}.Build()
 	File_cordon_v1_files_proto = out.File

@@ -1,0 +1,70 @@
+package files
+
+import (
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+func (w *worker) stat(req request) ([]Info, error) {
+	p, err := w.resolve(req.Path, lookup{follow: !req.NoFollow})
+	if err != nil {
+		return nil, err
+	}
+	defer p.close()
+	info, err := p.file.info(req.Path)
+	return []Info{info}, err
+}
+
+// read sends the file up to the size that it had at first, so that one which
+// keeps growing still has an end.
+func (w *worker) read(req request) error {
+	p, err := w.resolve(req.Path, lookup{follow: true})
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	info, err := p.file.info(req.Path)
+	if err = errors.Join(err, wantFile(p.file)); err != nil {
+		return err
+	}
+	// Without O_NONBLOCK, a lease that the workload holds would stall the open.
+	fd, err := w.reopen(p.file, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), "file")
+	defer file.Close()
+	if err := w.conn.Send(reply{Infos: []Info{info}}); err != nil {
+		return err
+	}
+	for left := info.Size; left > 0; {
+		chunk := w.buffer[:min(left, chunkSize)]
+		if _, err := io.ReadFull(file, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			return errShrank
+		} else if err != nil {
+			return err
+		}
+		if err := w.conn.Send(reply{Bytes: len(chunk)}); err != nil {
+			return err
+		}
+		if _, err := w.data.Write(chunk); err != nil {
+			return err
+		}
+		left -= uint64(len(chunk))
+	}
+	return nil
+}
+
+// wantFile refuses what is neither a regular file nor a link.
+func wantFile(n *node) error {
+	switch n.kind() {
+	case Directory:
+		return unix.EISDIR
+	case Special:
+		return errSpecial
+	}
+	return nil
+}

@@ -1,0 +1,170 @@
+package files
+
+import (
+	"errors"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// direntBytes is how much of a directory is held at a time, at each level.
+const direntBytes = 4 << 10
+
+// eachName visits the names in a directory, as the kernel gives them. Sorting
+// them would take memory that the workload chooses.
+func (w *worker) eachName(dir *node, visit func(name string) error) error {
+	fd, err := w.reopen(dir, unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	for {
+		n, err := unix.Getdents(fd, w.buffer[:direntBytes])
+		if n <= 0 {
+			return err
+		}
+		_, _, names := unix.ParseDirent(w.buffer[:n], -1, nil)
+		for _, name := range names {
+			if err := visit(name); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func join(dir, name string) string { return strings.TrimSuffix(dir, "/") + "/" + name }
+
+// lister is one listing in progress.
+type lister struct {
+	*worker
+	allTypes bool
+	batch    []Info
+	size     int
+	// missed is the first path that could not be listed.
+	missed *failure
+	// lost is why nobody is listening any more.
+	lost error
+}
+
+// list sends full batches, and returns the last.
+func (w *worker) list(req request) ([]Info, error) {
+	p, err := w.resolve(req.Path, lookup{follow: true})
+	if errors.Is(err, unix.ENOENT) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer p.close()
+	l, path := &lister{worker: w, allTypes: req.AllTypes}, string(req.Path)
+	if p.file.kind() == Directory {
+		l.note(path, l.listDir(p.file, path))
+	} else {
+		l.note(path, l.add(p.file, path))
+	}
+	if l.missed != nil {
+		return l.batch, l.missed
+	}
+	return l.batch, nil
+}
+
+// note records a failure. A file that has gone meanwhile is none.
+func (l *lister) note(path string, err error) {
+	switch {
+	case err == nil, errors.Is(err, unix.ENOENT):
+	case l.missed == nil:
+		l.missed = failureAt(path, err)
+	default:
+		l.missed.Others++
+	}
+}
+
+func (l *lister) listDir(dir *node, path string) error {
+	return l.eachName(dir, func(name string) error {
+		child := join(path, name)
+		l.note(child, l.visit(dir, name, child))
+		return l.lost
+	})
+}
+
+func (l *lister) visit(dir *node, name, path string) error {
+	if len(path) > MaxPath {
+		return unix.ENAMETOOLONG
+	}
+	n, err := openNode(dir.fd, name)
+	if err != nil {
+		return err
+	}
+	defer n.close()
+	if err := l.add(n, path); err != nil || n.kind() != Directory || n.isKernel() {
+		return err
+	}
+	return l.listDir(n, path)
+}
+
+func (l *lister) add(n *node, path string) error {
+	if !l.allTypes && n.kind() != Regular {
+		return nil
+	}
+	info, err := n.info([]byte(path))
+	if err != nil {
+		return err
+	}
+	const otherFields = 128
+	l.batch = append(l.batch, info)
+	if l.size += otherFields + len(info.Path) + len(info.Target); l.size >= batchBytes {
+		l.lost = l.conn.Send(reply{Infos: l.batch})
+		l.batch, l.size = l.batch[:0], 0
+	}
+	return l.lost
+}
+
+func (w *worker) remove(req request) error {
+	p, err := w.resolve(req.Path, lookup{})
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	if p.name == "." {
+		return errMountPoint
+	}
+	if f := w.unlink(p.dir().writable(), p.name, string(req.Path), req.Recursive); f != nil {
+		return f
+	}
+	return nil
+}
+
+// unlink empties a directory only once the kernel has said that nothing else
+// stands in the way. So it never enters a mount, nor a directory that must stay.
+func (w *worker) unlink(dir int, name, path string, recursive bool) *failure {
+	err := unix.Unlinkat(dir, name, 0)
+	if errors.Is(err, unix.EISDIR) {
+		err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+	}
+	if recursive && errors.Is(err, unix.ENOTEMPTY) {
+		if err = w.empty(dir, name, path); err == nil {
+			err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+		}
+	}
+	if errors.Is(err, unix.EBUSY) {
+		err = errMountPoint
+	}
+	return failureAt(path, err)
+}
+
+func (w *worker) empty(parent int, name, path string) error {
+	if len(path) > MaxPath {
+		return unix.ENAMETOOLONG
+	}
+	dir, err := openNode(parent, name)
+	if err != nil {
+		return err
+	}
+	defer dir.close()
+	return w.eachName(dir, func(name string) error {
+		if f := w.unlink(dir.fd, name, join(path, name), true); f != nil && f.Errno != unix.ENOENT {
+			return f
+		}
+		return nil
+	})
+}
