@@ -1,0 +1,186 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/signal"
+	"path"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/client"
+)
+
+func (a *app) cpCommand() *cobra.Command {
+	var follow, quiet bool
+	cmd := &cobra.Command{
+		Use:   "cp [-L] [-q] SRC DST",
+		Short: "Copy files and directories into or out of a sandbox",
+		Long: `Cp copies a file, a link or a whole directory. One side is ID:PATH, where a
+relative PATH starts at the workspace. Write a local name with a colon as ./NAME.
+
+If DST is a directory, SRC is copied into it; otherwise the copy is named DST.
+SRC/. copies only what a directory holds. Files are replaced whole or not at all,
+and directories are merged. Modes and links are kept; owners and times are not.
+A local side of - is the bytes of one file, on stdin or stdout.`,
+		Example: `  supctl cp report.pdf dev:/mnt/user-data/uploads/
+  supctl cp dev:/mnt/user-data/outputs/. ./results
+  supctl cp dev:build.log - | tail`,
+		Args: operands("SRC", "DST"),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			fromRef, from := splitCopyOperand(args[0])
+			toRef, to := splitCopyOperand(args[1])
+			if (fromRef == "") == (toRef == "") {
+				return usagef("exactly one of SRC and DST must be ID:PATH; write a local name with a colon as ./NAME")
+			}
+			// By id from here on, since a name could pass to another sandbox.
+			record, err := a.client.Sandbox(fromRef + toRef).Get(cmd.Context())
+			if err != nil {
+				return err
+			}
+			box := a.client.Sandbox(record.GetId())
+			switch {
+			case args[0] == "-":
+				return a.copyFromStdin(cmd.Context(), box, to)
+			case args[1] == "-":
+				return a.copyToStdout(cmd.Context(), box, from)
+			}
+			c := &copier{app: a, follow: follow, progress: a.newCopyProgress(quiet)}
+			return untilSignal(cmd.Context(), func(ctx context.Context) error {
+				if toRef != "" {
+					return c.copyIn(ctx, from, box, to)
+				}
+				return c.copyOut(ctx, box, from, to)
+			})
+		},
+	}
+	cmd.Flags().BoolVarP(&follow, "follow-link", "L", false, "if SRC is a symbolic link, copy what it leads to")
+	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "show no progress on a terminal")
+	return cmd
+}
+
+// splitCopyOperand returns an empty ref for a local path.
+func splitCopyOperand(operand string) (ref, name string) {
+	ref, name, found := strings.Cut(operand, ":")
+	switch {
+	case !found || ref == "" || ref[0] == '.' || strings.Contains(ref, "/"):
+		return "", operand
+	case name == "":
+		return ref, "."
+	}
+	return ref, name
+}
+
+// untilSignal cancels do on a signal, so that it can remove its temporary files.
+// A second signal ends supctl at once.
+func untilSignal(ctx context.Context, do func(context.Context) error) error {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		defer signal.Stop(signals)
+		select {
+		case got := <-signals:
+			cancel(exitStatus(exitSignalBase + got.(syscall.Signal)))
+		case <-ctx.Done():
+		}
+	}()
+	err := do(ctx)
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func (a *app) copyFromStdin(ctx context.Context, box *client.Sandbox, to string) error {
+	if namesDirectory(to) {
+		return usagef("%s is a directory; name the file that stdin is to become", to)
+	}
+	_, err := box.WriteFile(ctx, to, a.stdin)
+	return err
+}
+
+func (a *app) copyToStdout(ctx context.Context, box *client.Sandbox, from string) error {
+	file, err := box.ReadFile(ctx, from)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(a.stdout, file)
+	return err
+}
+
+// namesContents reports whether a source has no name of its own to give its copy.
+func namesContents(name string) bool {
+	base := path.Base(name)
+	return base == "." || base == ".." || base == "/"
+}
+
+// namesDirectory reports whether a path, by its spelling, can only be a directory.
+func namesDirectory(name string) bool { return strings.HasSuffix(name, "/") || namesContents(name) }
+
+// chooseTarget applies cp's rules. existing is what is at dst, or nil. It returns
+// the name that the copy takes inside dst, or "" if the copy is dst itself.
+func chooseTarget(src string, top copyEntry, dst string, existing *copyEntry) (string, error) {
+	switch isDir := top.mode.IsDir(); {
+	case !isDir && namesDirectory(src):
+		return "", fmt.Errorf("%s is not a directory", src)
+	case top.mode&fs.ModeIrregular != 0:
+		return "", fmt.Errorf("%s is a FIFO, a socket or a device, which cannot be copied", src)
+	case existing == nil && !isDir && namesDirectory(dst):
+		return "", fmt.Errorf("there is no directory %s; to make the file's parents, give its whole name", dst)
+	case existing == nil:
+		return "", nil
+	case existing.mode.IsDir() && namesContents(src):
+		return "", nil
+	case existing.mode.IsDir():
+		return path.Base(src), nil
+	case isDir || namesDirectory(dst):
+		return "", fmt.Errorf("%s exists and is not a directory", dst)
+	}
+	return "", nil
+}
+
+func (c *copier) copyIn(ctx context.Context, src string, box *client.Sandbox, dst string) error {
+	from, top, err := openLocalSource(src, c.follow)
+	if err != nil {
+		return err
+	}
+	defer from.close()
+	var existing *copyEntry
+	if info, err := box.Stat(ctx, dst); err == nil {
+		existing = new(remoteEntry(".", info))
+	} else if !errors.Is(err, client.ErrPathNotFound) {
+		return err
+	}
+	name, err := chooseTarget(src, top, dst, existing)
+	if err != nil {
+		return err
+	}
+	return c.copy(ctx, from, remoteTree{box, path.Join(dst, name)}, top)
+}
+
+func (c *copier) copyOut(ctx context.Context, box *client.Sandbox, src, dst string) error {
+	stat := box.Lstat
+	if c.follow || namesDirectory(src) {
+		stat = box.Stat
+	}
+	info, err := stat(ctx, src)
+	if err != nil {
+		return err
+	}
+	top := remoteEntry(".", info)
+	to, err := openLocalTarget(src, top, dst)
+	if err != nil {
+		return err
+	}
+	defer to.close()
+	return c.copy(ctx, remoteTree{box, string(info.GetPath())}, to, top)
+}

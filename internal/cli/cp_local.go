@@ -1,0 +1,205 @@
+package cli
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"iter"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+// localTree is the host's side of a copy. A workload may have made any link in
+// it, now or in an earlier copy, so it is reached only through a root.
+type localTree struct {
+	root *os.Root
+	// top names the top of the copy in root: ".", or an entry of it.
+	top string
+}
+
+// openLocalTree opens the directory above name, or with whole name itself.
+func openLocalTree(name string, whole bool) (*localTree, error) {
+	dir, top := name, "."
+	if !whole {
+		dir, top = filepath.Split(strings.TrimRight(name, "/"))
+		dir += "."
+	}
+	root, err := os.OpenRoot(dir)
+	return &localTree{root: root, top: top}, err
+}
+
+// explain gives an error the path that the user knows, in place of one in the root.
+func (t *localTree) explain(name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if e, ok := errors.AsType[*fs.PathError](err); ok {
+		err = e.Err
+	} else if e, ok := errors.AsType[*os.LinkError](err); ok {
+		err = e.Err
+	}
+	return fmt.Errorf("%s: %w", filepath.Join(t.root.Name(), t.top, name), err)
+}
+
+func localEntry(name string, info fs.FileInfo) copyEntry {
+	e := copyEntry{name: name, mode: info.Mode() & (fs.ModePerm | fs.ModeDir | fs.ModeSymlink)}
+	if info.Mode().IsRegular() {
+		e.size = uint64(info.Size())
+	} else if e.mode.Type() == 0 {
+		e.mode |= fs.ModeIrregular
+	}
+	return e
+}
+
+func openLocalSource(src string, follow bool) (t *localTree, top copyEntry, err error) {
+	if follow {
+		if src, err = filepath.EvalSymlinks(src); err != nil {
+			return nil, top, err
+		}
+	}
+	info, err := os.Lstat(src)
+	if err != nil {
+		return nil, top, err
+	}
+	if top = localEntry(".", info); top.mode&fs.ModeSymlink != 0 {
+		if top.link, err = os.Readlink(src); err != nil {
+			return nil, top, err
+		}
+	}
+	t, err = openLocalTree(src, info.IsDir())
+	return t, top, err
+}
+
+func (t *localTree) walk(ctx context.Context) iter.Seq2[copyEntry, error] {
+	return func(yield func(copyEntry, error) bool) { t.walkDir(ctx, ".", yield) }
+}
+
+// walkDir is not fs.WalkDir, which refuses names that are not UTF-8.
+func (t *localTree) walkDir(ctx context.Context, dir string, yield func(copyEntry, error) bool) bool {
+	var names []string
+	file, err := t.root.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err == nil {
+		names, err = file.Readdirnames(-1)
+		_ = file.Close()
+	}
+	if err = errors.Join(err, ctx.Err()); err != nil {
+		return yield(copyEntry{}, t.explain(dir, err))
+	}
+	for _, name := range names {
+		name = path.Join(dir, name)
+		var e copyEntry
+		info, err := t.root.Lstat(name)
+		if err == nil {
+			if e = localEntry(name, info); e.mode&fs.ModeSymlink != 0 {
+				e.link, err = t.root.Readlink(name)
+			}
+		}
+		if !yield(e, t.explain(name, err)) || e.mode.IsDir() && !t.walkDir(ctx, name, yield) {
+			return false
+		}
+	}
+	return true
+}
+
+func (t *localTree) open(_ context.Context, name string) (io.ReadCloser, error) {
+	// Without O_NONBLOCK, a FIFO that has taken the file's place would stall the open.
+	file, err := t.root.OpenFile(path.Join(t.top, name), os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, t.explain(name, err)
+	}
+	return file, nil
+}
+
+func openLocalTarget(src string, top copyEntry, dst string) (*localTree, error) {
+	var existing *copyEntry
+	switch info, err := os.Lstat(dst); {
+	case errors.Is(err, fs.ErrNotExist):
+	case err != nil:
+		return nil, err
+	case info.Mode()&fs.ModeSymlink != 0 && top.mode&fs.ModeSymlink == 0:
+		// An earlier copy may have put it there, to aim this one.
+		return nil, fmt.Errorf("%s is a symbolic link; remove it, or write %s/ to copy into the directory that it leads to", dst, dst)
+	default:
+		if existing = new(localEntry(".", info)); existing.mode&fs.ModeIrregular != 0 {
+			return nil, fmt.Errorf("%s is a FIFO, a socket or a device; copy to - and redirect that", dst)
+		}
+	}
+	name, err := chooseTarget(src, top, dst, existing)
+	switch {
+	case err != nil:
+		return nil, err
+	case name != "":
+		return openLocalTree(dst+"/"+name, false)
+	}
+	return openLocalTree(dst, existing != nil && existing.mode.IsDir())
+}
+
+// mkdir narrows the root to the top once that exists, so that no link beneath it
+// reaches even its neighbours.
+func (t *localTree) mkdir(_ context.Context, e copyEntry) (made bool, err error) {
+	name := path.Join(t.top, e.name)
+	err = t.root.Mkdir(name, e.mode.Perm()|ownerAll)
+	if made = err == nil; errors.Is(err, fs.ErrExist) {
+		var info fs.FileInfo
+		if info, err = t.root.Lstat(name); err == nil && !info.IsDir() {
+			err = errors.New("it exists and is not a directory")
+		}
+	}
+	if err != nil || e.name != "." {
+		return made, t.explain(e.name, err)
+	}
+	inner, err := t.root.OpenRoot(name)
+	if err != nil {
+		return made, t.explain(e.name, err)
+	}
+	_ = t.root.Close()
+	t.root, t.top = inner, "."
+	return made, nil
+}
+
+func (t *localTree) seal(_ context.Context, e copyEntry) error {
+	info, err := t.root.Lstat(e.name)
+	if err == nil {
+		err = t.root.Chmod(e.name, info.Mode()&^(ownerAll&^e.mode))
+	}
+	return t.explain(e.name, err)
+}
+
+func (t *localTree) symlink(_ context.Context, e copyEntry) error {
+	return t.replace(e, func(temp string) error { return t.explain(e.name, t.root.Symlink(e.link, temp)) })
+}
+
+func (t *localTree) write(_ context.Context, e copyEntry, content io.Reader) error {
+	return t.replace(e, func(temp string) error {
+		file, err := t.root.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, e.mode.Perm())
+		if err != nil {
+			return t.explain(e.name, err)
+		}
+		// The wrapper hides ReadFrom, which would copy in pieces of 32 KiB.
+		_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, make([]byte, min(e.size, 256<<10)+1<<10))
+		return t.explain(e.name, errors.Join(err, file.Close()))
+	})
+}
+
+// replace renames a new entry into place. So a failure leaves the old one, and a
+// link there is replaced and not followed.
+func (t *localTree) replace(e copyEntry, create func(temp string) error) error {
+	name := path.Join(t.top, e.name)
+	temp := path.Join(path.Dir(name), ".cordon-"+rand.Text())
+	err := create(temp)
+	if err == nil {
+		err = t.explain(e.name, t.root.Rename(temp, name))
+	}
+	if err != nil {
+		_ = t.root.Remove(temp)
+	}
+	return err
+}
+
+func (t *localTree) close() { _ = t.root.Close() }

@@ -1,0 +1,107 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/term"
+
+	"github.com/cordon/cordon/internal/specfile"
+)
+
+const (
+	progressInterval = 100 * time.Millisecond
+	eraseLine        = "\r\x1b[K"
+)
+
+// copyProgress counts what has been copied, and shows it on one line of a terminal.
+type copyProgress struct {
+	// terminal is nil if nothing is to be shown.
+	terminal     io.Writer
+	files, bytes atomic.Uint64
+	current      atomic.Pointer[string]
+	// mu is held while writing to the user.
+	mu sync.Mutex
+}
+
+func (a *app) newCopyProgress(quiet bool) *copyProgress {
+	if quiet || terminalFD(a.stderr) < 0 {
+		return &copyProgress{}
+	}
+	return &copyProgress{terminal: a.stderr}
+}
+
+// Write counts content as it passes.
+func (p *copyProgress) Write(content []byte) (int, error) {
+	p.bytes.Add(uint64(len(content)))
+	return len(content), nil
+}
+
+// start shows the progress through plan until stop, which leaves the last count.
+func (p *copyProgress) start(plan []copyEntry) (stop func()) {
+	if p.terminal == nil {
+		return func() {}
+	}
+	var files, bytes uint64
+	for _, e := range plan {
+		if !e.mode.IsDir() {
+			files, bytes = files+1, bytes+e.size
+		}
+	}
+	count := func() string {
+		return fmt.Sprintf("%d of %s, %s of %s", p.files.Load(), plural(files, "file"), specfile.FormatSize(p.bytes.Load()), specfile.FormatSize(bytes))
+	}
+	done := make(chan struct{})
+	var drawing sync.WaitGroup
+	drawing.Go(func() {
+		ticker := time.NewTicker(progressInterval)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ticker.C:
+				p.draw(count())
+			case <-done:
+				return
+			}
+		}
+	})
+	return func() {
+		close(done)
+		drawing.Wait()
+		p.interrupt(func() { _, _ = fmt.Fprintln(p.terminal, "copied", count()) })
+	}
+}
+
+func (p *copyProgress) draw(line string) {
+	if name := p.current.Load(); name != nil && *name != "." {
+		line += "  " + escape(*name)
+	}
+	width, _, err := term.GetSize(terminalFD(p.terminal))
+	if err != nil || width == 0 {
+		width = 80
+	}
+	// A line that wrapped could not be erased. Beyond ASCII, assume two columns.
+	for i, r := range line {
+		if width--; r > '~' {
+			width--
+		}
+		if width < 1 {
+			line = line[:i]
+			break
+		}
+	}
+	p.interrupt(func() { _, _ = io.WriteString(p.terminal, line) })
+}
+
+// interrupt clears the line for what say writes.
+func (p *copyProgress) interrupt(say func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.terminal != nil {
+		_, _ = io.WriteString(p.terminal, eraseLine)
+	}
+	say()
+}
