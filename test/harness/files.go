@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -71,4 +72,20 @@ func ReadFile(t testing.TB, path string) string {
 func own(t testing.TB, owner User, path string, mode fs.FileMode) {
 	t.Helper()
 	Check(t, errors.Join(os.Chown(path, int(owner.UID), int(owner.GID)), os.Chmod(path, mode)))
+}
+
+// Exists reports whether there is anything at path, a dangling link included.
+func Exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// WantOwner fails the test unless the file has owner's uid and gid on the host.
+func WantOwner(t testing.TB, path string, owner User) {
+	t.Helper()
+	var stat syscall.Stat_t
+	Check(t, syscall.Lstat(path, &stat))
+	if stat.Uid != owner.UID || stat.Gid != owner.GID {
+		t.Errorf("%s belongs to %d:%d, want %d:%d", path, stat.Uid, stat.Gid, owner.UID, owner.GID)
+	}
 }

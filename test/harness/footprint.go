@@ -107,3 +107,19 @@ func (s *Supervisor) AwaitFootprint(before Footprint) {
 			now.Mounts <= before.Mounts && now.Cgroups <= before.Cgroups
 	})
 }
+
+// Running counts the supervisor's descendants that have exactly this command line.
+func (s *Supervisor) Running(command string) int {
+	return len(slices.DeleteFunc(s.Processes(), func(m Member) bool { return m.Command != command }))
+}
+
+// Helper returns the process id of a sandbox's "init" or "gateway", which must run.
+func (s *Supervisor) Helper(box Sandbox, role string) int {
+	s.t.Helper()
+	members := s.Processes()
+	i := slices.IndexFunc(members, func(m Member) bool { return strings.HasSuffix(m.Cgroup, "/"+box.ID+"/"+role) })
+	if i < 0 {
+		s.t.Fatalf("sandbox %s has no %s among %v", box.ID, role, members)
+	}
+	return members[i].PID
+}

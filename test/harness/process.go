@@ -143,15 +143,13 @@ func (p *Process) abandon() {
 // await is testenv.Eventually with a description that is made when it gives up.
 func await(t testing.TB, what func() string, cond func() bool) {
 	t.Helper()
-	held := false
-	defer func() {
-		t.Helper()
-		if !held {
-			t.Logf("was waiting for %s", what())
+	deadline := time.Now().Add(testenv.Patience)
+	for pause := time.Millisecond; !cond(); pause = min(2*pause, 50*time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up after %v waiting for %s", testenv.Patience, what())
 		}
-	}()
-	testenv.Eventually(t, "a condition", cond)
-	held = true
+		time.Sleep(pause)
+	}
 }
 
 // transcript is a buffer that can be read while it is written.
