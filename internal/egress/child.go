@@ -159,8 +159,7 @@ func (n *Network) spawn() (*reexec.Process, error) {
 	}
 	defer placement.Close()
 	return reexec.Start(gateway.Role, reexec.Options{
-		// Without the second setting the runtime keeps the host's cgroup files open.
-		Env:         []string{fmt.Sprint("GOMAXPROCS=", min(runtime.GOMAXPROCS(0), maxProcs)), "GODEBUG=containermaxprocs=0"},
+		Env:         []string{fmt.Sprint("GOMAXPROCS=", min(runtime.GOMAXPROCS(0), maxProcs))},
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   placement.Dir,
 		CgroupTasks: placement.Tasks,

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -14,25 +13,6 @@ import (
 
 // caBundle is where crypto/x509 looks first.
 const caBundle = "/etc/ssl/certs/ca-certificates.crt"
-
-// closeInherited closes what the supervisor was itself started with, and so
-// passed on. It comes first, while all that is wanted is the standard streams,
-// the supervisor's socket and the runtime's poller.
-func closeInherited() error {
-	const dir, lastWanted = "/proc/self/fd/", 3
-	entries, err := os.ReadDir(dir)
-	if err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		fd, _ := strconv.Atoi(entry.Name())
-		link, err := os.Readlink(dir + entry.Name()) // it fails for the listing's own descriptor
-		if err == nil && fd > lastWanted && link != "anon_inode:[eventpoll]" && link != "anon_inode:[eventfd]" {
-			_ = unix.Close(fd) // it is gone whatever the result
-		}
-	}
-	return nil
-}
 
 // confine must run on the thread that the process began with.
 func confine(user harden.Identity, filter []byte) error {

@@ -43,9 +43,6 @@ type gateway struct {
 }
 
 func run(conn *ipc.Conn) error {
-	if err := closeInherited(); err != nil {
-		return err
-	}
 	var first Order
 	files, err := conn.Recv(&first)
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path"
 	"runtime"
@@ -68,6 +69,12 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 		return nil, failed(CodeFailed, "a NUL byte in an argument or a variable")
 	}
 
+	r, w, err := os.Pipe()
+	if err != nil {
+		return nil, failed(CodeFailed, "%v", err)
+	}
+	defer w.Close()
+
 	var script script
 	defer script.pins.Unpin()
 	for _, tasks := range files[cgroupDir+1:] {
@@ -81,17 +88,16 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	if program.Terminal {
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
+	// Close-on-exec is too late: the working directory and the program are paths
+	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
+	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w.Fd()-1)
+	script.add("close_range", unix.SYS_CLOSE_RANGE, w.Fd()+1, math.MaxUint32)
 	script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
 	script.add(stepChdir, unix.SYS_CHDIR, pin(&script, paths[1]))
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(&script, new(uint64)), 0, sigsetSize)
 	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(&script, s.filter))
 	script.add(stepExec, unix.SYS_EXECVE, pin(&script, paths[0]), pin(&script, &argvp[0]), pin(&script, &envp[0]))
 
-	r, w, err := os.Pipe()
-	if err != nil {
-		return nil, failed(CodeFailed, "%v", err)
-	}
-	defer w.Close()
 	pid, errno := fork(&cloneArgs{
 		flags:      unix.CLONE_INTO_CGROUP | unix.CLONE_CLEAR_SIGHAND,
 		exitSignal: uint64(unix.SIGCHLD),

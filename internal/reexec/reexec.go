@@ -10,6 +10,7 @@ package reexec
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"sync"
 	"syscall"
@@ -23,6 +24,8 @@ import (
 const (
 	controlFD = 3
 	childEnv  = "CORDON_CHILD"
+	// Without this the Go runtime keeps the host's cgroup files open.
+	noCgroupFiles = "GODEBUG=containermaxprocs=0"
 )
 
 // IsChild reports whether Start started this process.
@@ -34,12 +37,7 @@ func Main(role string, fn func(supervisor *ipc.Conn) error) {
 	if len(os.Args) != 1 || os.Args[0] != role {
 		return
 	}
-	// The supervisor may itself have inherited descriptors without close-on-exec.
-	err := unix.CloseRange(controlFD, ^uint(0), unix.CLOSE_RANGE_CLOEXEC)
-	var conn *ipc.Conn
-	if err == nil {
-		conn, err = ipc.FromFD(controlFD, ipc.Limits{Bytes: ipc.MaxBytes, Files: ipc.MaxFiles})
-	}
+	conn, err := ipc.FromFD(controlFD, ipc.Limits{Bytes: ipc.MaxBytes, Files: ipc.MaxFiles})
 	if err == nil {
 		err = fn(conn)
 	}
@@ -101,6 +99,10 @@ func Start(role string, opts Options) (*Process, error) {
 }
 
 func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
+	// Whatever this process was itself started with must not reach the child.
+	if err := unix.CloseRange(uint(unix.Stderr+1), math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC); err != nil {
+		return os.NewSyscallError("close_range", err)
+	}
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return err
@@ -127,7 +129,7 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 	}
 	p.PID, err = syscall.ForkExec("/proc/self/exe", []string{role}, &syscall.ProcAttr{
 		Dir:   "/",
-		Env:   append([]string{childEnv + "=1"}, opts.Env...),
+		Env:   append([]string{childEnv + "=1", noCgroupFiles}, opts.Env...),
 		Files: []uintptr{null.Fd(), null.Fd(), peer.Fd(), controlFD: peer.Fd()},
 		Sys:   sys,
 	})

@@ -152,3 +152,20 @@ func TestATimeoutDoesNotDependOnInit(t *testing.T) {
 	awaitProcess(t, s, "sleep 605", false)
 	box.Teardown()
 }
+
+func TestNoDescriptorOfInitsCanBeAWorkingDirectory(t *testing.T) {
+	// The supervisor inherits the host's root as descriptor 9.
+	s := harness.Start(t, harness.Wrapper("sh", "-c", `exec "$@" 9</`, "sh"))
+	box, ctx := s.Client().Sandbox(s.Launch().ID), harness.Context(t)
+	startIn := func(dir string) error {
+		cmd := box.Command(ctx, "true")
+		cmd.Dir = dir
+		return cmd.Run()
+	}
+	harness.Check(t, startIn("/proc/self/root"))
+	for fd := range 32 {
+		if startIn(fmt.Sprint("/proc/self/fd/", fd)) == nil {
+			t.Errorf("a command started in descriptor %d", fd)
+		}
+	}
+}
