@@ -19,6 +19,12 @@ import (
 func measurements() []measurement {
 	return []measurement{
 		startup(),
+		egressLaunch(),
+		egressRulesByName(),
+		egressRulesByAddress(),
+		egressRulesByNewName(),
+		egressConnect(),
+		egressDownload(),
 	}
 }
 
@@ -40,6 +46,7 @@ type contender struct {
 }
 
 func main() {
+	serveAsProbe()
 	only := flag.String("run", "", "run only the measurements whose names match this `pattern`")
 	rounds := flag.Int("rounds", 0, "how often each contender runs (default: the measurement's own)")
 	flag.Parse()
