@@ -27,11 +27,12 @@ func layers() [][]string {
 		{"internal/sandbox"},
 		{"internal/config"},
 		// These drive a child process or several mechanisms.
-		{"internal/egress", "internal/pid1"},
+		{"internal/egress", "internal/gitview", "internal/image", "internal/pid1"},
 		// The mechanisms, of which none knows another.
 		{
-			"internal/caller", "internal/cgroup", "internal/events", "internal/gateway", "internal/idmap", "internal/netns",
-			"internal/nft", "internal/procfs", "internal/quota", "internal/rootfs", "internal/seccomp", "internal/stdio",
+			"internal/caller", "internal/cgroup", "internal/cow", "internal/events", "internal/files", "internal/gateway",
+			"internal/idmap", "internal/netns", "internal/nft", "internal/procfs", "internal/quota",
+			"internal/rootfs", "internal/seccomp", "internal/stdio",
 		},
 		{"internal/spec", "internal/reexec"},
 		{
