@@ -74,6 +74,9 @@ func (c *copier) copy(ctx context.Context, from copySource, to copyTarget, top c
 		if !e.mode.IsDir() {
 			continue
 		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		made, err := to.mkdir(ctx, e)
 		if err != nil {
 			return err

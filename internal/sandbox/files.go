@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/files"
@@ -62,23 +63,7 @@ func (s *Sandbox) fileCall(ctx context.Context, field, path string, writes bool,
 	defer h.releaseQuota()
 	defer s.markBusy()()
 
-	done, cut := make(chan struct{}), make(chan error, 1)
-	go func() {
-		why := s.awaitCut(ctx, done)
-		if why != nil {
-			h.stop()
-		}
-		cut <- why
-	}()
-	func() {
-		defer close(done)
-		err = do(h.Helper, path)
-	}()
-	why := <-cut
-	if why == nil && h.Ready() && s.parkHelper(h) {
-		return err
-	}
-	h.stop()
+	why, err := s.lend(ctx, h, func() error { return do(h.Helper, path) })
 	switch {
 	case !errors.Is(err, files.ErrLost):
 		return err
@@ -90,6 +75,27 @@ func (s *Sandbox) fileCall(ctx context.Context, field, path string, writes bool,
 		return errdefs.New(errdefs.QuotaExceeded, "", "cannot write %q: %s", path, h.starved)
 	}
 	return fmt.Errorf("%q: %w", path, err)
+}
+
+// lend runs do, and then parks or stops the helper, even after a panic. cut is
+// why the helper was stopped before do had returned, if it was.
+func (s *Sandbox) lend(ctx context.Context, h *fileHelper, do func() error) (cut, err error) {
+	done := make(chan struct{})
+	var watching sync.WaitGroup
+	var why error
+	watching.Go(func() {
+		if why = s.awaitCut(ctx, done); why != nil {
+			h.stop()
+		}
+	})
+	defer func() {
+		close(done)
+		watching.Wait()
+		if cut = why; cut != nil || !h.Ready() || !s.parkHelper(h) {
+			h.stop()
+		}
+	}()
+	return nil, do()
 }
 
 func (s *Sandbox) filePath(field, path string) (string, error) {
