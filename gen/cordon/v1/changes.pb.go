@@ -9,6 +9,7 @@ package cordonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,6 +22,427 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What happened to a path.
+type ChangeKind int32
+
+const (
+	ChangeKind_CHANGE_KIND_UNSPECIFIED ChangeKind = 0
+	// The host has nothing there.
+	ChangeKind_CHANGE_KIND_ADDED ChangeKind = 1
+	// The content or a link's target differs, and perhaps the mode.
+	ChangeKind_CHANGE_KIND_MODIFIED ChangeKind = 2
+	// What was in a deleted directory is listed too. A rename is a deletion and an addition.
+	ChangeKind_CHANGE_KIND_DELETED ChangeKind = 3
+	// Only the permissions differ.
+	ChangeKind_CHANGE_KIND_MODE_CHANGED ChangeKind = 4
+	// A file has become a directory, for example.
+	ChangeKind_CHANGE_KIND_TYPE_CHANGED ChangeKind = 5
+)
+
+// Enum value maps for ChangeKind.
+var (
+	ChangeKind_name = map[int32]string{
+		0: "CHANGE_KIND_UNSPECIFIED",
+		1: "CHANGE_KIND_ADDED",
+		2: "CHANGE_KIND_MODIFIED",
+		3: "CHANGE_KIND_DELETED",
+		4: "CHANGE_KIND_MODE_CHANGED",
+		5: "CHANGE_KIND_TYPE_CHANGED",
+	}
+	ChangeKind_value = map[string]int32{
+		"CHANGE_KIND_UNSPECIFIED":  0,
+		"CHANGE_KIND_ADDED":        1,
+		"CHANGE_KIND_MODIFIED":     2,
+		"CHANGE_KIND_DELETED":      3,
+		"CHANGE_KIND_MODE_CHANGED": 4,
+		"CHANGE_KIND_TYPE_CHANGED": 5,
+	}
+)
+
+func (x ChangeKind) Enum() *ChangeKind {
+	p := new(ChangeKind)
+	*p = x
+	return p
+}
+
+func (x ChangeKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ChangeKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_changes_proto_enumTypes[0].Descriptor()
+}
+
+func (ChangeKind) Type() protoreflect.EnumType {
+	return &file_cordon_v1_changes_proto_enumTypes[0]
+}
+
+func (x ChangeKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ChangeKind.Descriptor instead.
+func (ChangeKind) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{0}
+}
+
+// The type of file.
+type ChangeSide_Type int32
+
+const (
+	ChangeSide_TYPE_UNSPECIFIED ChangeSide_Type = 0
+	// A regular file.
+	ChangeSide_TYPE_FILE ChangeSide_Type = 1
+	// A directory.
+	ChangeSide_TYPE_DIRECTORY ChangeSide_Type = 2
+	// A symbolic link.
+	ChangeSide_TYPE_SYMLINK ChangeSide_Type = 3
+	// A socket, a FIFO or a device.
+	ChangeSide_TYPE_OTHER ChangeSide_Type = 4
+)
+
+// Enum value maps for ChangeSide_Type.
+var (
+	ChangeSide_Type_name = map[int32]string{
+		0: "TYPE_UNSPECIFIED",
+		1: "TYPE_FILE",
+		2: "TYPE_DIRECTORY",
+		3: "TYPE_SYMLINK",
+		4: "TYPE_OTHER",
+	}
+	ChangeSide_Type_value = map[string]int32{
+		"TYPE_UNSPECIFIED": 0,
+		"TYPE_FILE":        1,
+		"TYPE_DIRECTORY":   2,
+		"TYPE_SYMLINK":     3,
+		"TYPE_OTHER":       4,
+	}
+)
+
+func (x ChangeSide_Type) Enum() *ChangeSide_Type {
+	p := new(ChangeSide_Type)
+	*p = x
+	return p
+}
+
+func (x ChangeSide_Type) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ChangeSide_Type) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_changes_proto_enumTypes[1].Descriptor()
+}
+
+func (ChangeSide_Type) Type() protoreflect.EnumType {
+	return &file_cordon_v1_changes_proto_enumTypes[1]
+}
+
+func (x ChangeSide_Type) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ChangeSide_Type.Descriptor instead.
+func (ChangeSide_Type) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{2, 0}
+}
+
+// What a sandbox has written to a copy-on-write workspace. It outlives the
+// sandbox and the supervisor, until it is applied or discarded. Only its owner
+// can read or apply it; admins can also list and discard it.
+type ChangeSet struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox's id.
+	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// The sandbox's name, if it had one. Several kept sets may share it.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The caller that launched the sandbox.
+	OwnerUid uint32 `protobuf:"varint,3,opt,name=owner_uid,json=ownerUid,proto3" json:"owner_uid,omitempty"`
+	// The host directory that the changes are to.
+	Workspace string `protobuf:"bytes,4,opt,name=workspace,proto3" json:"workspace,omitempty"`
+	// When the sandbox was launched. What the host changes later is a conflict.
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// The sandbox has not ended, so the set may be empty, and may grow.
+	Live          bool `protobuf:"varint,6,opt,name=live,proto3" json:"live,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeSet) Reset() {
+	*x = ChangeSet{}
+	mi := &file_cordon_v1_changes_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeSet) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeSet) ProtoMessage() {}
+
+func (x *ChangeSet) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_changes_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeSet.ProtoReflect.Descriptor instead.
+func (*ChangeSet) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *ChangeSet) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *ChangeSet) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ChangeSet) GetOwnerUid() uint32 {
+	if x != nil {
+		return x.OwnerUid
+	}
+	return 0
+}
+
+func (x *ChangeSet) GetWorkspace() string {
+	if x != nil {
+		return x.Workspace
+	}
+	return ""
+}
+
+func (x *ChangeSet) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *ChangeSet) GetLive() bool {
+	if x != nil {
+		return x.Live
+	}
+	return false
+}
+
+// One path at which the sandbox's workspace differs from the host's. Its texts
+// come from the workload: escape them before they reach a terminal.
+type Change struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Relative to the workspace. Bytes that are not UTF-8 are replaced by U+FFFD.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// The exact path, only if that is not UTF-8.
+	RawPath []byte `protobuf:"bytes,2,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
+	// What happened to it.
+	Kind ChangeKind `protobuf:"varint,3,opt,name=kind,proto3,enum=cordon.v1.ChangeKind" json:"kind,omitempty"`
+	// What the host has now. Absent if it has nothing.
+	Host *ChangeSide `protobuf:"bytes,4,opt,name=host,proto3" json:"host,omitempty"`
+	// What the sandbox has. Absent if it has nothing.
+	Sandbox *ChangeSide `protobuf:"bytes,5,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Why the host might execute or obey it: "executable", "link-out", "git",
+	// "hook", "shell", "build", "ci", "editor" or "agent". More may be added.
+	// A change without a flag is not thereby safe.
+	Flags []string `protobuf:"bytes,6,rep,name=flags,proto3" json:"flags,omitempty"`
+	// What the host has done to the path meanwhile, for people. Empty if nothing.
+	Conflict string `protobuf:"bytes,7,opt,name=conflict,proto3" json:"conflict,omitempty"`
+	// Why ApplyChanges leaves it out, for people. Empty if it does not.
+	SkipReason string `protobuf:"bytes,8,opt,name=skip_reason,json=skipReason,proto3" json:"skip_reason,omitempty"`
+	// If asked for, the hunks of a unified diff from host to sandbox, without
+	// the lines that name the files. At most 1 MiB.
+	Patch string `protobuf:"bytes,9,opt,name=patch,proto3" json:"patch,omitempty"`
+	// Why a file has no patch though one was asked for: "binary", "too large" or "unreadable".
+	NoPatchReason string `protobuf:"bytes,10,opt,name=no_patch_reason,json=noPatchReason,proto3" json:"no_patch_reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Change) Reset() {
+	*x = Change{}
+	mi := &file_cordon_v1_changes_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Change) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Change) ProtoMessage() {}
+
+func (x *Change) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_changes_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Change.ProtoReflect.Descriptor instead.
+func (*Change) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Change) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Change) GetRawPath() []byte {
+	if x != nil {
+		return x.RawPath
+	}
+	return nil
+}
+
+func (x *Change) GetKind() ChangeKind {
+	if x != nil {
+		return x.Kind
+	}
+	return ChangeKind_CHANGE_KIND_UNSPECIFIED
+}
+
+func (x *Change) GetHost() *ChangeSide {
+	if x != nil {
+		return x.Host
+	}
+	return nil
+}
+
+func (x *Change) GetSandbox() *ChangeSide {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+func (x *Change) GetFlags() []string {
+	if x != nil {
+		return x.Flags
+	}
+	return nil
+}
+
+func (x *Change) GetConflict() string {
+	if x != nil {
+		return x.Conflict
+	}
+	return ""
+}
+
+func (x *Change) GetSkipReason() string {
+	if x != nil {
+		return x.SkipReason
+	}
+	return ""
+}
+
+func (x *Change) GetPatch() string {
+	if x != nil {
+		return x.Patch
+	}
+	return ""
+}
+
+func (x *Change) GetNoPatchReason() string {
+	if x != nil {
+		return x.NoPatchReason
+	}
+	return ""
+}
+
+// One side of a Change.
+type ChangeSide struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What is there.
+	Type ChangeSide_Type `protobuf:"varint,1,opt,name=type,proto3,enum=cordon.v1.ChangeSide_Type" json:"type,omitempty"`
+	// The permissions, and a directory's sticky bit. Never setuid or setgid.
+	Mode uint32 `protobuf:"varint,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	// Of a file's content or a link's target.
+	SizeBytes uint64 `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// A link's target. Bytes that are not UTF-8 are replaced by U+FFFD.
+	LinkTarget    string `protobuf:"bytes,4,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeSide) Reset() {
+	*x = ChangeSide{}
+	mi := &file_cordon_v1_changes_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeSide) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeSide) ProtoMessage() {}
+
+func (x *ChangeSide) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_changes_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeSide.ProtoReflect.Descriptor instead.
+func (*ChangeSide) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ChangeSide) GetType() ChangeSide_Type {
+	if x != nil {
+		return x.Type
+	}
+	return ChangeSide_TYPE_UNSPECIFIED
+}
+
+func (x *ChangeSide) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *ChangeSide) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *ChangeSide) GetLinkTarget() string {
+	if x != nil {
+		return x.LinkTarget
+	}
+	return ""
+}
+
 type ListChangeSetsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -29,7 +451,7 @@ type ListChangeSetsRequest struct {
 
 func (x *ListChangeSetsRequest) Reset() {
 	*x = ListChangeSetsRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[0]
+	mi := &file_cordon_v1_changes_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -41,7 +463,7 @@ func (x *ListChangeSetsRequest) String() string {
 func (*ListChangeSetsRequest) ProtoMessage() {}
 
 func (x *ListChangeSetsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[0]
+	mi := &file_cordon_v1_changes_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -54,18 +476,20 @@ func (x *ListChangeSetsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangeSetsRequest.ProtoReflect.Descriptor instead.
 func (*ListChangeSetsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{0}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{3}
 }
 
 type ListChangeSetsResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Oldest first.
+	ChangeSets    []*ChangeSet `protobuf:"bytes,1,rep,name=change_sets,json=changeSets,proto3" json:"change_sets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListChangeSetsResponse) Reset() {
 	*x = ListChangeSetsResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[1]
+	mi := &file_cordon_v1_changes_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -77,7 +501,7 @@ func (x *ListChangeSetsResponse) String() string {
 func (*ListChangeSetsResponse) ProtoMessage() {}
 
 func (x *ListChangeSetsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[1]
+	mi := &file_cordon_v1_changes_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -90,18 +514,33 @@ func (x *ListChangeSetsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangeSetsResponse.ProtoReflect.Descriptor instead.
 func (*ListChangeSetsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ListChangeSetsResponse) GetChangeSets() []*ChangeSet {
+	if x != nil {
+		return x.ChangeSets
+	}
+	return nil
 }
 
 type DiffChangesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox, live or ended. A name means the live one, or else must be that of one kept set.
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Only changes at or beneath these, which are relative to the workspace, and
+	// the new directories that lead to them. The sandbox must have touched each.
+	// Default: all. At most 4096.
+	Paths []string `protobuf:"bytes,2,rep,name=paths,proto3" json:"paths,omitempty"`
+	// Fill in each change's patch.
+	Patch         bool `protobuf:"varint,3,opt,name=patch,proto3" json:"patch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiffChangesRequest) Reset() {
 	*x = DiffChangesRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[2]
+	mi := &file_cordon_v1_changes_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -113,7 +552,7 @@ func (x *DiffChangesRequest) String() string {
 func (*DiffChangesRequest) ProtoMessage() {}
 
 func (x *DiffChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[2]
+	mi := &file_cordon_v1_changes_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -126,18 +565,44 @@ func (x *DiffChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffChangesRequest.ProtoReflect.Descriptor instead.
 func (*DiffChangesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *DiffChangesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *DiffChangesRequest) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *DiffChangesRequest) GetPatch() bool {
+	if x != nil {
+		return x.Patch
+	}
+	return false
 }
 
 type DiffChangesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next changes. A directory comes before what is in it.
+	Changes []*Change `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	// In the last response only: stands for the paths, modes and content of the
+	// changes sent. For ApplyChangesRequest.digest.
+	Digest        string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiffChangesResponse) Reset() {
 	*x = DiffChangesResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[3]
+	mi := &file_cordon_v1_changes_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -149,7 +614,7 @@ func (x *DiffChangesResponse) String() string {
 func (*DiffChangesResponse) ProtoMessage() {}
 
 func (x *DiffChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[3]
+	mi := &file_cordon_v1_changes_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -162,18 +627,43 @@ func (x *DiffChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffChangesResponse.ProtoReflect.Descriptor instead.
 func (*DiffChangesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{6}
 }
 
+func (x *DiffChangesResponse) GetChanges() []*Change {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+func (x *DiffChangesResponse) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+// A running sandbox is frozen for the time of the call. Everything is checked
+// before anything is written. After a failure in writing, repeat the call.
 type ApplyChangesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in DiffChangesRequest.
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// As in DiffChangesRequest.
+	Paths []string `protobuf:"bytes,2,rep,name=paths,proto3" json:"paths,omitempty"`
+	// From a diff of the same paths, or of all. If the changes are no longer
+	// those, the error is CONFLICT. Default: apply whatever there is.
+	Digest string `protobuf:"bytes,3,opt,name=digest,proto3" json:"digest,omitempty"`
+	// Overwrite what the host has changed meanwhile. Default: the error is CONFLICT.
+	Force         bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ApplyChangesRequest) Reset() {
 	*x = ApplyChangesRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[4]
+	mi := &file_cordon_v1_changes_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -185,7 +675,7 @@ func (x *ApplyChangesRequest) String() string {
 func (*ApplyChangesRequest) ProtoMessage() {}
 
 func (x *ApplyChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[4]
+	mi := &file_cordon_v1_changes_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -198,18 +688,52 @@ func (x *ApplyChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyChangesRequest.ProtoReflect.Descriptor instead.
 func (*ApplyChangesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ApplyChangesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ApplyChangesRequest) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *ApplyChangesRequest) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *ApplyChangesRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
 }
 
 type ApplyChangesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many changes were written.
+	Applied uint32 `protobuf:"varint,1,opt,name=applied,proto3" json:"applied,omitempty"`
+	// How many of those asked for have a skip_reason.
+	Skipped uint32 `protobuf:"varint,2,opt,name=skipped,proto3" json:"skipped,omitempty"`
+	// How many the set still holds, the skipped included. At 0, an ended sandbox's set is removed.
+	Remaining     uint32 `protobuf:"varint,3,opt,name=remaining,proto3" json:"remaining,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ApplyChangesResponse) Reset() {
 	*x = ApplyChangesResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[5]
+	mi := &file_cordon_v1_changes_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -221,7 +745,7 @@ func (x *ApplyChangesResponse) String() string {
 func (*ApplyChangesResponse) ProtoMessage() {}
 
 func (x *ApplyChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[5]
+	mi := &file_cordon_v1_changes_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -234,18 +758,41 @@ func (x *ApplyChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyChangesResponse.ProtoReflect.Descriptor instead.
 func (*ApplyChangesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ApplyChangesResponse) GetApplied() uint32 {
+	if x != nil {
+		return x.Applied
+	}
+	return 0
+}
+
+func (x *ApplyChangesResponse) GetSkipped() uint32 {
+	if x != nil {
+		return x.Skipped
+	}
+	return 0
+}
+
+func (x *ApplyChangesResponse) GetRemaining() uint32 {
+	if x != nil {
+		return x.Remaining
+	}
+	return 0
 }
 
 type DiscardChangesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in DiffChangesRequest. The sandbox must have ended.
+	Sandbox       string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DiscardChangesRequest) Reset() {
 	*x = DiscardChangesRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[6]
+	mi := &file_cordon_v1_changes_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +804,7 @@ func (x *DiscardChangesRequest) String() string {
 func (*DiscardChangesRequest) ProtoMessage() {}
 
 func (x *DiscardChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[6]
+	mi := &file_cordon_v1_changes_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,7 +817,14 @@ func (x *DiscardChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiscardChangesRequest.ProtoReflect.Descriptor instead.
 func (*DiscardChangesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *DiscardChangesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
 }
 
 type DiscardChangesResponse struct {
@@ -281,7 +835,7 @@ type DiscardChangesResponse struct {
 
 func (x *DiscardChangesResponse) Reset() {
 	*x = DiscardChangesResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	mi := &file_cordon_v1_changes_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -293,7 +847,7 @@ func (x *DiscardChangesResponse) String() string {
 func (*DiscardChangesResponse) ProtoMessage() {}
 
 func (x *DiscardChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	mi := &file_cordon_v1_changes_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -306,22 +860,82 @@ func (x *DiscardChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiscardChangesResponse.ProtoReflect.Descriptor instead.
 func (*DiscardChangesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{10}
 }
 
 var File_cordon_v1_changes_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/changes.proto\x12\tcordon.v1\"\x17\n" +
-	"\x15ListChangeSetsRequest\"\x18\n" +
-	"\x16ListChangeSetsResponse\"\x14\n" +
-	"\x12DiffChangesRequest\"\x15\n" +
-	"\x13DiffChangesResponse\"\x15\n" +
-	"\x13ApplyChangesRequest\"\x16\n" +
-	"\x14ApplyChangesResponse\"\x17\n" +
-	"\x15DiscardChangesRequest\"\x18\n" +
-	"\x16DiscardChangesResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x17cordon/v1/changes.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x01\n" +
+	"\tChangeSet\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
+	"\towner_uid\x18\x03 \x01(\rR\bownerUid\x12\x1c\n" +
+	"\tworkspace\x18\x04 \x01(\tR\tworkspace\x12;\n" +
+	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x12\x12\n" +
+	"\x04live\x18\x06 \x01(\bR\x04live\"\xcf\x02\n" +
+	"\x06Change\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x19\n" +
+	"\braw_path\x18\x02 \x01(\fR\arawPath\x12)\n" +
+	"\x04kind\x18\x03 \x01(\x0e2\x15.cordon.v1.ChangeKindR\x04kind\x12)\n" +
+	"\x04host\x18\x04 \x01(\v2\x15.cordon.v1.ChangeSideR\x04host\x12/\n" +
+	"\asandbox\x18\x05 \x01(\v2\x15.cordon.v1.ChangeSideR\asandbox\x12\x14\n" +
+	"\x05flags\x18\x06 \x03(\tR\x05flags\x12\x1a\n" +
+	"\bconflict\x18\a \x01(\tR\bconflict\x12\x1f\n" +
+	"\vskip_reason\x18\b \x01(\tR\n" +
+	"skipReason\x12\x14\n" +
+	"\x05patch\x18\t \x01(\tR\x05patch\x12&\n" +
+	"\x0fno_patch_reason\x18\n" +
+	" \x01(\tR\rnoPatchReason\"\xf3\x01\n" +
+	"\n" +
+	"ChangeSide\x12.\n" +
+	"\x04type\x18\x01 \x01(\x0e2\x1a.cordon.v1.ChangeSide.TypeR\x04type\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x03 \x01(\x04R\tsizeBytes\x12\x1f\n" +
+	"\vlink_target\x18\x04 \x01(\tR\n" +
+	"linkTarget\"a\n" +
+	"\x04Type\x12\x14\n" +
+	"\x10TYPE_UNSPECIFIED\x10\x00\x12\r\n" +
+	"\tTYPE_FILE\x10\x01\x12\x12\n" +
+	"\x0eTYPE_DIRECTORY\x10\x02\x12\x10\n" +
+	"\fTYPE_SYMLINK\x10\x03\x12\x0e\n" +
+	"\n" +
+	"TYPE_OTHER\x10\x04\"\x17\n" +
+	"\x15ListChangeSetsRequest\"O\n" +
+	"\x16ListChangeSetsResponse\x125\n" +
+	"\vchange_sets\x18\x01 \x03(\v2\x14.cordon.v1.ChangeSetR\n" +
+	"changeSets\"Z\n" +
+	"\x12DiffChangesRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
+	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x14\n" +
+	"\x05patch\x18\x03 \x01(\bR\x05patch\"Z\n" +
+	"\x13DiffChangesResponse\x12+\n" +
+	"\achanges\x18\x01 \x03(\v2\x11.cordon.v1.ChangeR\achanges\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\tR\x06digest\"s\n" +
+	"\x13ApplyChangesRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
+	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x16\n" +
+	"\x06digest\x18\x03 \x01(\tR\x06digest\x12\x14\n" +
+	"\x05force\x18\x04 \x01(\bR\x05force\"h\n" +
+	"\x14ApplyChangesResponse\x12\x18\n" +
+	"\aapplied\x18\x01 \x01(\rR\aapplied\x12\x18\n" +
+	"\askipped\x18\x02 \x01(\rR\askipped\x12\x1c\n" +
+	"\tremaining\x18\x03 \x01(\rR\tremaining\"1\n" +
+	"\x15DiscardChangesRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\"\x18\n" +
+	"\x16DiscardChangesResponse*\xaf\x01\n" +
+	"\n" +
+	"ChangeKind\x12\x1b\n" +
+	"\x17CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11CHANGE_KIND_ADDED\x10\x01\x12\x18\n" +
+	"\x14CHANGE_KIND_MODIFIED\x10\x02\x12\x17\n" +
+	"\x13CHANGE_KIND_DELETED\x10\x03\x12\x1c\n" +
+	"\x18CHANGE_KIND_MODE_CHANGED\x10\x04\x12\x1c\n" +
+	"\x18CHANGE_KIND_TYPE_CHANGED\x10\x05B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_changes_proto_rawDescOnce sync.Once
@@ -335,23 +949,37 @@ func file_cordon_v1_changes_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_changes_proto_rawDescData
 }
 
-var file_cordon_v1_changes_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_cordon_v1_changes_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_cordon_v1_changes_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_cordon_v1_changes_proto_goTypes = []any{
-	(*ListChangeSetsRequest)(nil),  // 0: cordon.v1.ListChangeSetsRequest
-	(*ListChangeSetsResponse)(nil), // 1: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesRequest)(nil),     // 2: cordon.v1.DiffChangesRequest
-	(*DiffChangesResponse)(nil),    // 3: cordon.v1.DiffChangesResponse
-	(*ApplyChangesRequest)(nil),    // 4: cordon.v1.ApplyChangesRequest
-	(*ApplyChangesResponse)(nil),   // 5: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesRequest)(nil),  // 6: cordon.v1.DiscardChangesRequest
-	(*DiscardChangesResponse)(nil), // 7: cordon.v1.DiscardChangesResponse
+	(ChangeKind)(0),                // 0: cordon.v1.ChangeKind
+	(ChangeSide_Type)(0),           // 1: cordon.v1.ChangeSide.Type
+	(*ChangeSet)(nil),              // 2: cordon.v1.ChangeSet
+	(*Change)(nil),                 // 3: cordon.v1.Change
+	(*ChangeSide)(nil),             // 4: cordon.v1.ChangeSide
+	(*ListChangeSetsRequest)(nil),  // 5: cordon.v1.ListChangeSetsRequest
+	(*ListChangeSetsResponse)(nil), // 6: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesRequest)(nil),     // 7: cordon.v1.DiffChangesRequest
+	(*DiffChangesResponse)(nil),    // 8: cordon.v1.DiffChangesResponse
+	(*ApplyChangesRequest)(nil),    // 9: cordon.v1.ApplyChangesRequest
+	(*ApplyChangesResponse)(nil),   // 10: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesRequest)(nil),  // 11: cordon.v1.DiscardChangesRequest
+	(*DiscardChangesResponse)(nil), // 12: cordon.v1.DiscardChangesResponse
+	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
 }
 var file_cordon_v1_changes_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	13, // 0: cordon.v1.ChangeSet.create_time:type_name -> google.protobuf.Timestamp
+	0,  // 1: cordon.v1.Change.kind:type_name -> cordon.v1.ChangeKind
+	4,  // 2: cordon.v1.Change.host:type_name -> cordon.v1.ChangeSide
+	4,  // 3: cordon.v1.Change.sandbox:type_name -> cordon.v1.ChangeSide
+	1,  // 4: cordon.v1.ChangeSide.type:type_name -> cordon.v1.ChangeSide.Type
+	2,  // 5: cordon.v1.ListChangeSetsResponse.change_sets:type_name -> cordon.v1.ChangeSet
+	3,  // 6: cordon.v1.DiffChangesResponse.changes:type_name -> cordon.v1.Change
+	7,  // [7:7] is the sub-list for method output_type
+	7,  // [7:7] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_changes_proto_init() }
@@ -364,13 +992,14 @@ func file_cordon_v1_changes_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_changes_proto_rawDesc), len(file_cordon_v1_changes_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   8,
+			NumEnums:      2,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_cordon_v1_changes_proto_goTypes,
 		DependencyIndexes: file_cordon_v1_changes_proto_depIdxs,
+		EnumInfos:         file_cordon_v1_changes_proto_enumTypes,
 		MessageInfos:      file_cordon_v1_changes_proto_msgTypes,
 	}.Build()
 	File_cordon_v1_changes_proto = out.File

@@ -1,0 +1,92 @@
+package cow
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/reexec"
+)
+
+const (
+	helperRole  = "cordon-changes"
+	removerRole = "cordon-discard"
+)
+
+func init() {
+	reexec.Main(helperRole, serve)
+	reexec.Main(removerRole, serveRemoval)
+}
+
+// helper is one request being carried out, as the workload's user.
+type helper struct {
+	upper, host tree
+	base        *base
+	// tempName is where a file is written before it takes its place. Being the
+	// same each time, what a killed apply left is cleared by the next.
+	tempName string
+	emit     func(Change) error
+}
+
+func serve(supervisor *ipc.Conn) error {
+	var req request
+	files, err := supervisor.Recv(&req)
+	if err != nil {
+		return err
+	}
+	// Closing the workspace's descriptor would take its tree apart.
+	defer ipc.CloseAll(files)
+	if len(files) != 3 {
+		return fmt.Errorf("%d descriptors came with the request", len(files))
+	}
+	if err := errors.Join(harden.AllowOOMKill(), harden.Drop(req.User, req.Filter)); err != nil {
+		return err
+	}
+	unix.Umask(0)
+	go exitWith(supervisor)
+
+	h := &helper{
+		upper: tree{top: files[0], lend: mayRead}, host: tree{top: files[1]},
+		tempName: ".cordon-" + req.ID + ".tmp",
+		emit:     func(c Change) error { return supervisor.Send(reply{Change: &c}) },
+	}
+	var summary Summary
+	if h.base, err = loadBase(files[2], req.Since); err == nil {
+		summary, err = h.do(req.Op, req.Query)
+	}
+	return answer(supervisor, summary, err)
+}
+
+// exitWith keeps a helper from working alongside those of the next supervisor.
+func exitWith(supervisor *ipc.Conn) {
+	_, _ = supervisor.Recv(&struct{}{})
+	os.Exit(1)
+}
+
+func answer(supervisor *ipc.Conn, summary Summary, err error) error {
+	if err != nil {
+		return supervisor.Send(reply{Failure: &failure{Reason: errdefs.ReasonOf(err), Message: err.Error()}})
+	}
+	return supervisor.Send(reply{Done: &summary})
+}
+
+func (h *helper) do(op operation, query Query) (Summary, error) {
+	if op == opSurvey {
+		return Summary{}, h.survey()
+	}
+	all, err := h.scan(query.Paths)
+	switch {
+	case err != nil:
+		return Summary{}, err
+	case op == opDiff:
+		return h.diff(all, query)
+	case op == opApply:
+		return h.apply(all, query)
+	}
+	return Summary{Remaining: len(all)}, nil
+}

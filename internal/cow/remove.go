@@ -1,0 +1,108 @@
+package cow
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/ipc"
+)
+
+// empty has a helper delete everything in dir.
+func empty(ctx context.Context, dir string, uid int) error {
+	top, err := os.OpenFile(dir, unix.O_PATH|unix.O_NOFOLLOW|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	_, err = converse(ctx, removerRole, uid, []*os.File{top}, nil)
+	return err
+}
+
+func serveRemoval(supervisor *ipc.Conn) error {
+	var uid int
+	files, err := supervisor.Recv(&uid)
+	if err != nil {
+		return err
+	}
+	if len(files) != 1 {
+		return fmt.Errorf("%d descriptors came with the request", len(files))
+	}
+	if err := jail(files[0], uid); err != nil {
+		return err
+	}
+	go exitWith(supervisor)
+	return answer(supervisor, Summary{}, emptyRoot())
+}
+
+// jail makes dir the root, and keeps of root's rights only those to delete. The
+// owner's would not do: a layer has copies of other users' directories.
+func jail(dir *os.File, uid int) error {
+	if err := errors.Join(dir.Chdir(), dir.Close()); err != nil {
+		return err
+	}
+	if err := unix.Chroot("."); err != nil {
+		return os.NewSyscallError("chroot", err)
+	}
+	const keep = 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER
+	kept := [2]unix.CapUserData{{Permitted: keep, Effective: keep}}
+	return errors.Join(
+		unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0),
+		syscall.Setgroups(nil), syscall.Setresgid(uid, uid, uid), syscall.Setresuid(uid, uid, uid),
+		unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &kept[0]),
+		unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0),
+	)
+}
+
+// emptyRoot moves each directory to the top instead of descending into it, so
+// that no depth can use up its descriptors or its stack.
+func emptyRoot() error {
+	for {
+		top, err := os.ReadDir("/")
+		if err != nil || len(top) == 0 {
+			return err
+		}
+		for _, entry := range top {
+			if entry.IsDir() {
+				err = hoist("/" + entry.Name())
+			}
+			if err := errors.Join(err, os.Remove("/"+entry.Name())); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// hoist deletes the files in a directory, and moves its directories to the top.
+func hoist(path string) error {
+	dir, err := os.OpenFile(path, unix.O_NOFOLLOW|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for {
+		names, err := dir.Readdirnames(1024)
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		for _, name := range names {
+			if err = unix.Unlinkat(int(dir.Fd()), name, 0); errors.Is(err, unix.EISDIR) {
+				var stat unix.Stat_t
+				if err = unix.Lstat(path+"/"+name, &stat); err == nil {
+					err = unix.Rename(path+"/"+name, fmt.Sprint("/", stat.Dev, "-", stat.Ino))
+				}
+			}
+			if err != nil {
+				break
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+}

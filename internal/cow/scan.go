@@ -1,0 +1,218 @@
+package cow
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/errdefs"
+)
+
+// These bound a helper's memory and descriptors, whatever the workload has made.
+const (
+	maxChanges = 1_000_000
+	maxPath    = unix.PathMax - 1
+)
+
+// scanner compares the upper layer with the workspace.
+type scanner struct {
+	*helper
+	found []*difference
+	// unseen are the paths of a query that the sandbox is not known to have touched.
+	unseen map[string]bool
+}
+
+// place is one directory, on both sides.
+type place struct {
+	path        string
+	upper, host *handle
+	// hides is set if the sandbox sees nothing of the host's directory.
+	hides   bool
+	history history
+}
+
+// scan returns every difference, each directory before what is in it. Each of
+// paths must be one that the sandbox has touched.
+func (h *helper) scan(paths []string) ([]*difference, error) {
+	s := &scanner{helper: h, unseen: map[string]bool{}}
+	for _, path := range paths {
+		s.unseen[path] = true
+	}
+	var top place
+	var err error
+	if top.upper, err = h.upper.openTop(); err != nil {
+		return nil, fmt.Errorf("read the changes: %w", err)
+	}
+	defer top.upper.close()
+	if top.host, err = h.host.openTop(); err != nil {
+		return nil, fmt.Errorf("read the workspace: %w", err)
+	}
+	defer top.host.close()
+	n, err := top.host.stat("")
+	if err == nil {
+		top.history, err = h.base.recall(history{}, "", n, top.host)
+	}
+	if err == nil {
+		err = s.walk(top)
+	}
+	if err == nil && len(s.unseen) > 0 {
+		err = errdefs.New(errdefs.PathNotFound, "", "the sandbox has changed nothing at %q; give paths as diff lists them, relative to the workspace",
+			slices.Min(slices.Collect(maps.Keys(s.unseen))))
+	}
+	return s.found, err
+}
+
+func (s *scanner) walk(at place) error {
+	names, err := at.upper.names()
+	if err == nil && at.hides {
+		var hidden []string
+		hidden, err = at.host.names()
+		names = append(names, hidden...)
+	}
+	if err != nil {
+		return fmt.Errorf("list %q: %w", at.path, err)
+	}
+	// A file that was added, applied and deleted again may leave no whiteout.
+	names = slices.AppendSeq(names, maps.Keys(s.base.agreed[at.path]))
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		if len(s.found) >= maxChanges {
+			return fmt.Errorf("there are more than %d changes, which is too many to review", maxChanges)
+		}
+		if err := s.visit(at, name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *scanner) visit(at place, name string) error {
+	d := &difference{path: join(at.path, name)}
+	delete(s.unseen, d.path)
+	var upperErr, hostErr error
+	d.new, upperErr = at.upper.stat(name)
+	d.old, hostErr = at.host.stat(name)
+	agreed, hasAgreed := s.base.agreed[at.path][name]
+	switch {
+	case upperErr != nil || hostErr != nil:
+		return s.skip(d, unreadable(errors.Join(upperErr, hostErr)))
+	case d.new.isWhiteout:
+		d.new = node{}
+	case !d.new.exists() && (!at.hides && !hasAgreed || name == s.tempName):
+		return nil
+	}
+	if err := s.readIfAlike(at, name, d, agreed); err != nil {
+		return s.skip(d, unreadable(err))
+	}
+	switch {
+	case d.new.isDir():
+	case hasAgreed && d.new.state == agreed:
+		// Applied already. Whatever the host has done since is its own affair.
+		return nil
+	case d.new.state == d.old.state:
+		return s.base.agree(d.path, d.new.state)
+	}
+	switch {
+	case len(d.path) > maxPath:
+		return s.skip(d, "its path is too long")
+	case d.old.isMount:
+		return s.skip(d, "it is a mount point on the host")
+	case inGit(d.path):
+		d.skipped = "the workspace's .git is never written"
+	case name == s.tempName:
+		d.skipped = "its name is reserved"
+	case d.new.exists() && !d.new.isDir() && !d.new.isFile() && !d.new.isLink():
+		d.skipped = "it is no file, directory or symbolic link"
+	}
+	if d.new.isDir() || d.old.isDir() {
+		return s.descend(at, name, d)
+	}
+	d.conflict = s.base.conflict(at.history, d.path, d.old, history{})
+	s.found = append(s.found, d)
+	return nil
+}
+
+// readIfAlike reads the files that cannot be told apart by their sizes.
+func (s *scanner) readIfAlike(at place, name string, d *difference, agreed state) (err error) {
+	alike := func(a, b state) bool { return a.isFile() && b.isFile() && a.Size == b.Size }
+	both := alike(d.new.state, d.old.state)
+	if both || alike(d.old.state, agreed) {
+		// A file that cannot be read can still be replaced. It is equal to none.
+		d.old.state, _ = s.host.read(at.host, name, d.old.state, io.Discard)
+	}
+	if both || alike(d.new.state, agreed) {
+		d.new.state, err = s.upper.read(at.upper, name, d.new.state, io.Discard)
+	}
+	return err
+}
+
+// descend handles a path at which either side has a directory.
+func (s *scanner) descend(at place, name string, d *difference) error {
+	inner, err := s.enter(at, name, d)
+	defer inner.upper.close()
+	defer inner.host.close()
+	if err != nil {
+		return s.skip(d, unreadable(err))
+	}
+	if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host); err != nil {
+		return err
+	}
+	d.conflict = s.base.conflict(at.history, d.path, d.old, inner.history)
+
+	// The overlay copies a directory for the sake of what is in it. That is no
+	// change of the directory's, even if the host's has since become different.
+	was, known := s.base.stateOf(d.path)
+	untouched := d.new.isDir() && known && was == d.new.state
+	if d.old.isDir() && (untouched || d.old.state == d.new.state) {
+		return s.walk(inner)
+	}
+	index := len(s.found)
+	s.found = append(s.found, d)
+	if err := s.walk(inner); err != nil {
+		return err
+	}
+	contents := s.found[index+1:]
+	switch {
+	case untouched && len(contents) == 0:
+		s.found = s.found[:index]
+	case d.skipped != "":
+		for _, c := range contents {
+			c.skipped = d.skipped
+		}
+	case !d.new.isDir() && slices.ContainsFunc(contents, func(c *difference) bool { return c.skipped != "" }):
+		d.skipped = "something in it cannot be deleted"
+	}
+	return nil
+}
+
+func (s *scanner) enter(at place, name string, d *difference) (inner place, err error) {
+	inner = place{path: d.path, hides: at.hides || !d.new.isDir()}
+	if d.new.isDir() {
+		if inner.upper, err = s.upper.open(at.upper, name, unix.S_IFDIR); err == nil && !inner.hides {
+			inner.hides, err = inner.upper.isOpaque()
+		}
+	}
+	if err == nil && d.old.isDir() {
+		inner.host, err = s.host.open(at.host, name, unix.S_IFDIR)
+	}
+	return inner, err
+}
+
+func (s *scanner) skip(d *difference, why string) error {
+	d.skipped = why
+	s.found = append(s.found, d)
+	return nil
+}
+
+func unreadable(err error) string { return "it cannot be read: " + err.Error() }
+
+// inGit reports whether path is the workspace's own .git, or lies in it.
+func inGit(path string) bool {
+	top, _, _ := strings.Cut(path, "/")
+	return strings.EqualFold(top, ".git")
+}

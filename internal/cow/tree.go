@@ -1,0 +1,212 @@
+package cow
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// What a helper may need of a directory.
+const (
+	mayRead  = unix.S_IRUSR | unix.S_IXUSR
+	mayWrite = mayRead | unix.S_IWUSR
+)
+
+var errReplaced = errors.New("it was replaced while it was being read")
+
+// tree is the upper layer or the workspace. Either may hold any link and change
+// at any time, so files are reached one name at a time and no link is followed.
+type tree struct {
+	top *os.File
+	// lend are the permissions that a file's owner gives themselves while it is
+	// open, where the workload has taken them away.
+	lend uint32
+}
+
+// handle is an open file or directory. A nil one is an empty directory.
+type handle struct {
+	*os.File
+	fd int
+	// restore is the mode to put back, if lent is set.
+	restore uint32
+	lent    bool
+}
+
+func (h *handle) close() {
+	if h == nil {
+		return
+	}
+	if h.lent {
+		_ = unix.Fchmod(h.fd, h.restore) // it was ours to change a moment ago
+	}
+	_ = h.Close()
+}
+
+func (h *handle) names() ([]string, error) {
+	if h == nil {
+		return nil, nil
+	}
+	if _, err := h.Seek(0, io.SeekStart); err != nil {
+		return nil, err
+	}
+	return h.Readdirnames(0)
+}
+
+func (t tree) openTop() (*handle, error) { return t.reopen(int(t.top.Fd()), unix.S_IFDIR) }
+
+// open opens name for reading if it is of the given type. Opening anything else
+// could block, or act on a device.
+func (t tree) open(dir *handle, name string, fileType uint32) (*handle, error) {
+	located, err := unix.Openat(dir.fd, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(located)
+	return t.reopen(located, fileType)
+}
+
+func (t tree) reopen(located int, fileType uint32) (*handle, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(located, &stat); err != nil {
+		return nil, err
+	}
+	if stat.Mode&unix.S_IFMT != fileType {
+		return nil, errReplaced
+	}
+	self, need := "/proc/self/fd/"+strconv.Itoa(located), t.lend
+	if fileType != unix.S_IFDIR {
+		need &= unix.S_IRUSR
+	}
+	h := &handle{restore: stat.Mode & (unix.S_ISVTX | 0o777)}
+	// If this fails the file is somebody else's, and may be open to us all the same.
+	h.lent = stat.Mode&need != need && unix.Chmod(self, h.restore|need) == nil
+	var err error
+	if h.fd, err = unix.Open(self, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
+		return nil, err
+	}
+	h.File = os.NewFile(uintptr(h.fd), "file")
+	return h, nil
+}
+
+// in calls fn with the directory that holds path, and path's last name.
+func (t tree) in(path string, fn func(dir *handle, name string) error) error {
+	dir, err := t.openTop()
+	for err == nil {
+		name, rest, deeper := strings.Cut(path, "/")
+		parent := dir
+		if !deeper {
+			defer parent.close()
+			return fn(parent, name)
+		}
+		dir, err = t.open(parent, name, unix.S_IFDIR)
+		parent.close()
+		path = rest
+	}
+	return err
+}
+
+// read copies a file to w, and returns the state of exactly what it copied.
+func (t tree) read(dir *handle, name string, was state, w io.Writer) (state, error) {
+	file, err := t.open(dir, name, unix.S_IFREG)
+	if err != nil {
+		return was, err
+	}
+	defer file.close()
+	hash := sha256.New()
+	// The limit keeps a file that grows from being read for ever.
+	size, err := io.Copy(io.MultiWriter(hash, w), io.LimitReader(file, was.Size))
+	if err != nil {
+		return was, err
+	}
+	return state{Mode: was.Mode, Size: size, Sum: hex.EncodeToString(hash.Sum(nil))}, nil
+}
+
+// readPath is read, by path, into n.
+func (t tree) readPath(path string, n *node, w io.Writer) error {
+	return t.in(path, func(dir *handle, name string) (err error) {
+		n.state, err = t.read(dir, name, n.state, w)
+		return err
+	})
+}
+
+// node is what is at a name.
+type node struct {
+	state
+	target       string
+	inode        uint64
+	gid, links   uint32
+	ctime, mtime int64
+	isMount      bool
+	// isWhiteout is set for the device 0:0.
+	isWhiteout bool
+}
+
+// stat describes name, or the directory itself if name is empty. That there is
+// nothing is no error.
+func (h *handle) stat(name string) (node, error) {
+	if h == nil {
+		return node{}, nil
+	}
+	var stat unix.Statx_t
+	err := unix.Statx(h.fd, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH|unix.AT_NO_AUTOMOUNT, unix.STATX_BASIC_STATS, &stat)
+	if errors.Is(err, unix.ENOENT) {
+		return node{}, nil
+	}
+	if err != nil {
+		return node{}, err
+	}
+	n := node{
+		// Setuid and setgid bits are dropped here, so nothing later can set them.
+		state: state{Mode: uint32(stat.Mode) & (unix.S_IFMT | 0o777)},
+		inode: stat.Ino, gid: stat.Gid, links: stat.Nlink, ctime: nanoseconds(stat.Ctime), mtime: nanoseconds(stat.Mtime),
+		isMount: stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0,
+	}
+	switch n.fileType() {
+	case unix.S_IFREG:
+		n.Size = int64(stat.Size)
+	case unix.S_IFDIR:
+		n.Mode |= uint32(stat.Mode) & unix.S_ISVTX
+	case unix.S_IFCHR:
+		n.isWhiteout = stat.Rdev_major == 0 && stat.Rdev_minor == 0
+	case unix.S_IFLNK:
+		target := make([]byte, unix.PathMax)
+		size, err := unix.Readlinkat(h.fd, name, target)
+		if err != nil {
+			return node{}, err
+		}
+		sum := sha256.Sum256(target[:size])
+		n.target, n.Size, n.Sum = string(target[:size]), int64(size), hex.EncodeToString(sum[:])
+	}
+	return n, nil
+}
+
+// isOpaque reports whether a directory of the upper layer hides the host's.
+func (h *handle) isOpaque() (bool, error) {
+	var value [8]byte
+	n, err := unix.Fgetxattr(h.fd, opaqueAttr, value[:])
+	if isUnset(err) {
+		return false, nil
+	}
+	return err == nil && string(value[:n]) == "y", err
+}
+
+func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
+
+func join(dir, name string) string {
+	if dir == "" {
+		return name
+	}
+	return dir + "/" + name
+}
+
+// split undoes join.
+func split(path string) (dir, name string) {
+	i := strings.LastIndexByte(path, '/')
+	return path[:max(i, 0)], path[i+1:]
+}
