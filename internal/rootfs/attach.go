@@ -36,7 +36,7 @@ func attachAll(plan Plan, trees []*os.File) error {
 			err = a.privateDir(m)
 		case Mask:
 			err = a.mask(m)
-		case Hide, Protect:
+		case Hide, Protect, Pin:
 			err = a.cover(m)
 		case Tmpfs:
 			err = a.tmpfs(m)

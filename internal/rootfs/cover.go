@@ -8,7 +8,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// cover hides or protects a path. Every directory on the way to it
+// Pin keeps a directory, and those above it, from being moved or removed, so
+// that what is mounted in it keeps its path.
+const Pin Kind = 100
+
+// cover hides, protects or pins a path. Every directory on the way to it
 // becomes a mount point, which cannot be renamed: otherwise the workload could
 // move the parent aside and put a file of its own in the protected place.
 func (a attacher) cover(m Mount) error {
@@ -22,7 +26,7 @@ func (a attacher) cover(m Mount) error {
 		walked += "/" + name
 		parent := fd
 		fd, stat, err = a.lookup(parent, name, unix.O_NOFOLLOW)
-		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && (walked != m.Target || m.Kind == Protect) {
+		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && (walked != m.Target || m.Kind != Hide) {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
 		_ = unix.Close(parent)
@@ -35,8 +39,11 @@ func (a attacher) cover(m Mount) error {
 			return m.problem("%s is a symbolic link; name the place that it leads to", walked)
 		}
 	}
-	if m.Kind == Hide {
+	switch m.Kind {
+	case Hide:
 		return maskWithEmpty(RunDir, fd, isDir(stat))
+	case Pin:
+		return nil
 	}
 	// In place: a copy for each of many nested paths would double the mounts each time.
 	readOnly := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}

@@ -1,20 +1,331 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
 	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/gitview"
+	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/spec"
 )
 
-type gitParts struct{}
-type gitStore struct{}
+const (
+	gitField          = spec.WorkspaceField + ".git"
+	gitPrepareTimeout = time.Minute
+)
 
-func (m *Manager) openGitStore(string) error { return nil }
+type gitParts struct {
+	// dir is the sandbox's place in the gitStore, and recorded says that commits
+	// in it are owed to the host.
+	dir      string
+	recorded bool
+}
+
+// gitPlanner is the launch step that covers the workspace's git directories.
+type gitPlanner struct {
+	*builder
+	workspace openGrant
+	// path is the workspace's, without links.
+	path string
+	// opened are the directories that the helper asked for, in order.
+	opened []hostGitDir
+}
+
+type hostGitDir struct {
+	gitPlace
+	file *os.File
+}
 
 func (b *builder) planGit() error {
-	if w := b.spec.Workspace; w.Source != "" && w.Git != spec.GitShared {
-		b.plan(rootfs.Mount{Kind: rootfs.Mask, Target: path.Join(w.Target, ".git"), Field: spec.WorkspaceField + ".git"}, nil)
+	w := b.spec.Workspace
+	if w.Source == "" || w.Git == spec.GitShared {
+		return nil
+	}
+	var stat unix.Stat_t
+	err := unix.Fstatat(int(b.grants[0].source.Fd()), ".git", &stat, unix.AT_SYMLINK_NOFOLLOW)
+	if errors.Is(err, fs.ErrNotExist) {
+		// One may yet appear before init mounts the workspace.
+		b.plan(rootfs.Mount{Kind: rootfs.Mask, Target: path.Join(w.Target, ".git"), Field: gitField}, nil)
+	} else if err := (&gitPlanner{builder: b, workspace: b.grants[0]}).run(); err != nil {
+		return err
+	}
+	if w.Git == spec.GitPrivate && !b.git.recorded {
+		b.notice(w.Source + " has no repository that the sandbox can use, so no commits will be handed back")
 	}
 	return nil
+}
+
+func (p *gitPlanner) run() (err error) {
+	defer func() {
+		for _, dir := range p.opened {
+			_ = dir.file.Close()
+		}
+	}()
+	private := p.spec.Workspace.Git == spec.GitPrivate
+	if private {
+		if err := p.admitPrivate(); err != nil {
+			return err
+		}
+	}
+	if p.path, err = caller.RealPath(p.workspace.source); err != nil {
+		return err
+	}
+	p.git.dir = p.manager.git.reserve(p.owner.UID, p.id, private)
+	p.undo.push("put away the git directories", p.finishGit)
+	store, err := createGitStore(p.git.dir, identityOf(p.root.Account))
+	if err != nil {
+		return err
+	}
+	defer closeGitStore(store)
+
+	view, err := p.prepare(store)
+	if err != nil {
+		return err
+	}
+	for _, text := range view.Notices {
+		p.notice(text)
+	}
+	for _, name := range view.Shadows {
+		p.cover(name, rootfs.Mount{Kind: rootfs.Mask}, nil)
+	}
+	if len(view.Repositories) == 0 {
+		return nil
+	}
+	if err := p.planRepositories(store, view.Repositories, private); err != nil || !private {
+		return err
+	}
+	return p.record(view.Repositories)
+}
+
+// admitPrivate refuses a launch whose commits could not be handed back or kept.
+func (p *gitPlanner) admitPrivate() error {
+	if _, err := gitview.FindGit(); err != nil {
+		return errdefs.New(errdefs.HostUnsupported, gitField, "private needs git to hand commits back, and %w", err)
+	}
+	kept := p.manager.git.kept(p.owner.UID)
+	if len(kept) == 0 {
+		return nil
+	}
+	text := fmt.Sprintf("the commits of %d ended sandboxes are still kept (%s); hand each back with `supctl git export ID`, or drop it with `supctl git discard ID`",
+		len(kept), strings.Join(kept, ", "))
+	if len(kept) >= maxKeptGit {
+		return errdefs.New(errdefs.QuotaExceeded, gitField, "%s", text)
+	}
+	p.notice(text)
+	return nil
+}
+
+func (p *gitPlanner) prepare(store gitview.Store) (gitview.View, error) {
+	opts, err := p.options()
+	if err != nil {
+		return gitview.View{}, err
+	}
+	workspace, err := p.manager.gitTree(p.workspace.source, false, p.root.Account.UID)
+	if err != nil {
+		return gitview.View{}, err
+	}
+	defer workspace.Close()
+	placement, err := p.cgroup.InitPlacement()
+	if err != nil {
+		return gitview.View{}, err
+	}
+	defer placement.Close()
+	helper := p.manager.gitHelper(identityOf(p.root.Account))
+	helper.CgroupDir = placement.Dir
+
+	ctx, cancel := context.WithTimeout(p.ctx, gitPrepareTimeout)
+	defer cancel()
+	return gitview.Prepare(ctx, helper, opts, store, workspace, p.open)
+}
+
+func (p *gitPlanner) options() (gitview.Options, error) {
+	w := p.spec.Workspace
+	opts := gitview.Options{
+		Mode: w.Git, Path: p.path, Source: w.Source,
+		// All trees go to init in one message, with the broker's socket. A repository has two.
+		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - 2) / 2,
+		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID,
+	}
+	targets := slices.Clone(p.spec.Hide)
+	for _, m := range p.planned {
+		targets = append(targets, m.Target)
+	}
+	for _, target := range targets {
+		if name, ok := strings.CutPrefix(target, w.Target+"/"); ok {
+			opts.Replaced = append(opts.Replaced, name)
+		}
+	}
+	for _, g := range p.grants {
+		resolved, err := caller.RealPath(g.source)
+		if err != nil {
+			return opts, err
+		}
+		opts.Grants = append(opts.Grants, spec.Mount{Source: g.Source, Target: g.Target}, spec.Mount{Source: resolved, Target: g.Target})
+	}
+	return opts, nil
+}
+
+// open serves the helper. A path from it has no more authority than one in the
+// request, and within the workspace it follows no link at all.
+func (p *gitPlanner) open(name string) (*os.File, string, error) {
+	dir := hostGitDir{gitPlace: gitPlace{Named: name}}
+	err := p.owner.WithOpener(p.cfg.SharedRoots, func(opener *caller.Opener) (err error) {
+		for _, root := range []string{p.path, p.workspace.Source} {
+			if rest, ok := strings.CutPrefix(name, root+"/"); ok {
+				dir.Named = path.Join(p.workspace.Source, rest)
+				dir.file, err = opener.OpenDirIn(p.workspace.source, rest)
+				return err
+			}
+		}
+		for _, g := range p.grants {
+			if g.Writable || g.Field == spec.WorkspaceField {
+				opener.Distrust(g.info)
+			}
+		}
+		dir.file, err = openDir(opener, name)
+		return err
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	var tree *os.File
+	if dir.Resolved, err = caller.RealPath(dir.file); err == nil {
+		tree, err = p.manager.gitTree(dir.file, false, p.root.Account.UID)
+	}
+	if err != nil {
+		return nil, "", errors.Join(err, dir.file.Close())
+	}
+	p.opened = append(p.opened, dir)
+	return tree, dir.Resolved, nil
+}
+
+func openDir(opener *caller.Opener, name string) (*os.File, error) {
+	dir, info, err := opener.Open(name)
+	if err == nil && !info.IsDir() {
+		return nil, errors.Join(fmt.Errorf("%s: %w", name, unix.ENOTDIR), dir.Close())
+	}
+	return dir, err
+}
+
+func (p *gitPlanner) planRepositories(store gitview.Store, repositories []gitview.Repository, writable bool) error {
+	dirs, err := rootfs.Tree(store.Dirs, writable)
+	if err != nil {
+		return err
+	}
+	p.plan(rootfs.Mount{Kind: rootfs.Grant, Target: gitview.DirsPath, Writable: writable, Field: gitField}, dirs)
+	for n, r := range repositories {
+		if err := p.planObjects(n, r); err != nil {
+			return err
+		}
+		entry, err := p.openEntry(store, n, r.Pointer)
+		if err != nil {
+			return err
+		}
+		m := rootfs.Mount{Kind: rootfs.Grant, Writable: writable && !r.Pointer}
+		tree, err := rootfs.Tree(entry, m.Writable)
+		if _ = entry.Close(); err != nil {
+			return err
+		}
+		p.cover(path.Join(r.Worktree, ".git"), m, tree)
+	}
+	return nil
+}
+
+// planObjects shows the host's objects as a whole directory, in which the host
+// may repack as it likes.
+func (p *gitPlanner) planObjects(n int, r gitview.Repository) error {
+	var objects *os.File
+	if err := p.owner.WithOpener(p.cfg.SharedRoots, func(opener *caller.Opener) (err error) {
+		objects, err = opener.OpenDirIn(p.opened[r.Common].file, "objects")
+		return err
+	}); err != nil {
+		return pathError(gitField, err)
+	}
+	defer objects.Close()
+	tree, err := p.manager.gitTree(objects, false, p.root.Account.UID)
+	if err != nil {
+		return err
+	}
+	p.plan(rootfs.Mount{Kind: rootfs.Grant, Target: gitview.ObjectsPath(n), Field: gitField}, tree)
+	if r.Borrows {
+		p.plan(rootfs.Mount{Kind: rootfs.Mask, Target: gitview.ObjectsPath(n) + "/info", Field: gitField}, nil)
+	}
+	return nil
+}
+
+// openEntry opens what takes the place of repository n's .git: its directory, or
+// where the host has a file, a file that points to it.
+func (p *gitPlanner) openEntry(store gitview.Store, n int, pointer bool) (*os.File, error) {
+	if !pointer {
+		fd, err := unix.Openat(int(store.Dirs.Fd()), strconv.Itoa(n), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		return os.NewFile(uintptr(fd), ".git"), os.NewSyscallError("open", err)
+	}
+	name, user := fmt.Sprintf("%s/pointer-%d", p.git.dir, n), identityOf(p.root.Account)
+	if err := errors.Join(os.WriteFile(name, []byte(gitview.Pointer(n)), 0o644), os.Chown(name, user.UID, user.GID)); err != nil {
+		return nil, err
+	}
+	return os.Open(name)
+}
+
+// cover plans a mount at a path in the workspace, and pins the directories above
+// it: otherwise the workload could move a submodule aside, and put a .git of its
+// own where the host's git will look.
+func (p *gitPlanner) cover(name string, m rootfs.Mount, tree *os.File) {
+	m.Target, m.Field = path.Join(p.workspace.Target, name), gitField
+	if path.Dir(name) != "." {
+		p.plan(rootfs.Mount{Kind: rootfs.Pin, Target: path.Dir(m.Target), Writable: true, Field: gitField}, nil)
+	}
+	p.plan(m, tree)
+}
+
+// record writes down where the commits are to go, before any can be made.
+func (p *gitPlanner) record(repositories []gitview.Repository) error {
+	w := p.spec.Workspace
+	record := gitRecord{Name: p.spec.Name, InPlace: !w.ReadOnly && !w.CopyOnWrite}
+	for _, r := range repositories {
+		target := gitTarget{Worktree: path.Join(w.Source, r.Worktree), Own: p.opened[r.Own].gitPlace, Common: p.opened[r.Common].gitPlace}
+		for _, dir := range p.opened {
+			if slices.Contains(r.Alternates, dir.Resolved) && !slices.Contains(target.Alternates, dir.gitPlace) {
+				target.Alternates = append(target.Alternates, dir.gitPlace)
+			}
+		}
+		record.Repositories = append(record.Repositories, target)
+	}
+	p.git.recorded = true
+	return record.write(p.git.dir)
+}
+
+func (m *Manager) gitHelper(user harden.Identity) gitview.Helper {
+	return gitview.Helper{User: user, Filter: m.filters.init, CommandFilter: m.filters.command}
+}
+
+// gitTree returns a detached mount of a host directory, as uid is to see it.
+func (m *Manager) gitTree(dir *os.File, writable bool, uid int) (*os.File, error) {
+	tree, err := rootfs.Tree(dir, writable)
+	if err != nil || uid != WorkloadID {
+		return tree, err
+	}
+	userns, err := m.rootMapping()
+	if err == nil {
+		err = rootfs.MapIDs(tree, userns)
+	}
+	// Unmapped, it can still be read as far as anybody can.
+	if err != nil && writable {
+		return nil, errors.Join(fmt.Errorf("%s cannot be id-mapped: %w", dir.Name(), err), tree.Close())
+	}
+	return tree, nil
 }

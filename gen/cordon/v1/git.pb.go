@@ -21,8 +21,17 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Only a sandbox's owner may ask, and the export has the owner's rights. It is
+// safe to repeat. If it fails with EXPORT_FAILED the commits are kept, also
+// across a restart of the supervisor.
 type ExportGitRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A sandbox that was launched with GIT_MODE_PRIVATE. It may be running, or
+	// have ended with its commits kept.
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Delete the kept commits of an ended sandbox instead of handing them back.
+	// Default: false.
+	Discard       bool `protobuf:"varint,2,opt,name=discard,proto3" json:"discard,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -57,8 +66,30 @@ func (*ExportGitRequest) Descriptor() ([]byte, []int) {
 	return file_cordon_v1_git_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *ExportGitRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ExportGitRequest) GetDiscard() bool {
+	if x != nil {
+		return x.Discard
+	}
+	return false
+}
+
+// What the host's repositories have of the sandbox's.
 type ExportGitResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The whole id, as it appears in the names of the refs.
+	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// The workspace's repository and its submodules, as far as they have any of
+	// the sandbox's refs. Empty if all was handed back at the sandbox's end.
+	Repositories []*ExportedRepository `protobuf:"bytes,2,rep,name=repositories,proto3" json:"repositories,omitempty"`
+	// For the user: what arrived, and how to merge it.
+	Notices       []string `protobuf:"bytes,3,rep,name=notices,proto3" json:"notices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -93,13 +124,179 @@ func (*ExportGitResponse) Descriptor() ([]byte, []int) {
 	return file_cordon_v1_git_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *ExportGitResponse) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *ExportGitResponse) GetRepositories() []*ExportedRepository {
+	if x != nil {
+		return x.Repositories
+	}
+	return nil
+}
+
+func (x *ExportGitResponse) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
+}
+
+// One repository on the host.
+type ExportedRepository struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The absolute path of its worktree.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// How many commits this call added to it.
+	NewCommits uint64 `protobuf:"varint,2,opt,name=new_commits,json=newCommits,proto3" json:"new_commits,omitempty"`
+	// The one that is checked out in the sandbox comes first, if it has moved.
+	// At most 256.
+	Refs []*ExportedRef `protobuf:"bytes,3,rep,name=refs,proto3" json:"refs,omitempty"`
+	// How many more there are.
+	UnlistedRefs  uint64 `protobuf:"varint,4,opt,name=unlisted_refs,json=unlistedRefs,proto3" json:"unlisted_refs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportedRepository) Reset() {
+	*x = ExportedRepository{}
+	mi := &file_cordon_v1_git_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportedRepository) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportedRepository) ProtoMessage() {}
+
+func (x *ExportedRepository) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_git_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportedRepository.ProtoReflect.Descriptor instead.
+func (*ExportedRepository) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_git_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ExportedRepository) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *ExportedRepository) GetNewCommits() uint64 {
+	if x != nil {
+		return x.NewCommits
+	}
+	return 0
+}
+
+func (x *ExportedRepository) GetRefs() []*ExportedRef {
+	if x != nil {
+		return x.Refs
+	}
+	return nil
+}
+
+func (x *ExportedRepository) GetUnlistedRefs() uint64 {
+	if x != nil {
+		return x.UnlistedRefs
+	}
+	return 0
+}
+
+// A ref in a repository on the host.
+type ExportedRef struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Such as refs/cordon/<id>/heads/main, refs/cordon/<id>/tags/v1, or for a
+	// detached HEAD, refs/cordon/<id>/HEAD. Bytes that are not UTF-8 are replaced.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What it points to, in hexadecimal.
+	ObjectId      string `protobuf:"bytes,2,opt,name=object_id,json=objectId,proto3" json:"object_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportedRef) Reset() {
+	*x = ExportedRef{}
+	mi := &file_cordon_v1_git_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportedRef) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportedRef) ProtoMessage() {}
+
+func (x *ExportedRef) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_git_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportedRef.ProtoReflect.Descriptor instead.
+func (*ExportedRef) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_git_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ExportedRef) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ExportedRef) GetObjectId() string {
+	if x != nil {
+		return x.ObjectId
+	}
+	return ""
+}
+
 var File_cordon_v1_git_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_git_proto_rawDesc = "" +
 	"\n" +
-	"\x13cordon/v1/git.proto\x12\tcordon.v1\"\x12\n" +
-	"\x10ExportGitRequest\"\x13\n" +
-	"\x11ExportGitResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x13cordon/v1/git.proto\x12\tcordon.v1\"F\n" +
+	"\x10ExportGitRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x18\n" +
+	"\adiscard\x18\x02 \x01(\bR\adiscard\"\x8f\x01\n" +
+	"\x11ExportGitResponse\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12A\n" +
+	"\frepositories\x18\x02 \x03(\v2\x1d.cordon.v1.ExportedRepositoryR\frepositories\x12\x18\n" +
+	"\anotices\x18\x03 \x03(\tR\anotices\"\x9a\x01\n" +
+	"\x12ExportedRepository\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1f\n" +
+	"\vnew_commits\x18\x02 \x01(\x04R\n" +
+	"newCommits\x12*\n" +
+	"\x04refs\x18\x03 \x03(\v2\x16.cordon.v1.ExportedRefR\x04refs\x12#\n" +
+	"\runlisted_refs\x18\x04 \x01(\x04R\funlistedRefs\">\n" +
+	"\vExportedRef\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
+	"\tobject_id\x18\x02 \x01(\tR\bobjectIdB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_git_proto_rawDescOnce sync.Once
@@ -113,17 +310,21 @@ func file_cordon_v1_git_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_git_proto_rawDescData
 }
 
-var file_cordon_v1_git_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_cordon_v1_git_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_cordon_v1_git_proto_goTypes = []any{
-	(*ExportGitRequest)(nil),  // 0: cordon.v1.ExportGitRequest
-	(*ExportGitResponse)(nil), // 1: cordon.v1.ExportGitResponse
+	(*ExportGitRequest)(nil),   // 0: cordon.v1.ExportGitRequest
+	(*ExportGitResponse)(nil),  // 1: cordon.v1.ExportGitResponse
+	(*ExportedRepository)(nil), // 2: cordon.v1.ExportedRepository
+	(*ExportedRef)(nil),        // 3: cordon.v1.ExportedRef
 }
 var file_cordon_v1_git_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	2, // 0: cordon.v1.ExportGitResponse.repositories:type_name -> cordon.v1.ExportedRepository
+	3, // 1: cordon.v1.ExportedRepository.refs:type_name -> cordon.v1.ExportedRef
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_git_proto_init() }
@@ -137,7 +338,7 @@ func file_cordon_v1_git_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_git_proto_rawDesc), len(file_cordon_v1_git_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,57 @@
+package cli
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/client"
+)
+
+func (a *app) gitCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "git COMMAND",
+		Short:   "Hand back the commits of a sandbox with --git private",
+		Example: "  supctl git export dev",
+		Args:    operands(),
+		RunE:    func(*cobra.Command, []string) error { return usagef("missing COMMAND: export or discard") },
+	}
+	cmd.AddCommand(a.gitExportCommand(), a.forEach(&cobra.Command{
+		Use:     "discard ID...",
+		Short:   "Delete the kept commits of ended sandboxes",
+		Long:    "Discard deletes commits that were kept because they could not be handed back.\nRefs that have already arrived stay.",
+		Example: "  supctl git discard 3f9a1c0d5e7b2468",
+	}, (*client.Sandbox).DiscardGit))
+	return cmd
+}
+
+func (a *app) gitExportCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "export ID [flags]",
+		Short: "Add a sandbox's new commits to the host's repository",
+		Long: `Export adds the sandbox's new commits to the host's repository, and lists their
+refs, which are under refs/cordon/ID/. Branches, index and config stay as they are.
+
+A sandbox's end does the same. Export is for a look while it runs, and for commits
+that were kept because that failed or the supervisor was killed.`,
+		Example: "  supctl git export dev\n  supctl git export dev -o json | jq -r '.repositories[].refs[].name'",
+		Args:    operands("ID"),
+	}
+	asJSON := outputFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		export, err := a.client.Sandbox(args[0]).ExportGit(cmd.Context())
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return writeJSON(a.stdout, export)
+		}
+		a.sayAll(export.GetNotices())
+		var t table
+		for _, repository := range export.GetRepositories() {
+			for _, ref := range repository.GetRefs() {
+				t.row(ref.GetObjectId(), ref.GetName(), repository.GetPath())
+			}
+		}
+		return t.writeTo(a.stdout)
+	}
+	return cmd
+}

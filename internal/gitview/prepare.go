@@ -1,0 +1,100 @@
+package gitview
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+
+	"github.com/cordon/cordon/internal/gitview/gitdir"
+	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// preparer is the helper's side of Prepare. What it opens is closed by its exit.
+type preparer struct {
+	Options
+	supervisor             *ipc.Conn
+	workspace, dirs, bases gitdir.Dir
+
+	view View
+	// entries are the .git entries seen so far, and gitDirs what they lead to.
+	entries, gitDirs []string
+	// budget is how many more bytes may be copied.
+	budget int64
+}
+
+func prepare(supervisor *ipc.Conn, opts Options, store Store, workspace *os.File) (View, error) {
+	p := &preparer{
+		Options: opts, supervisor: supervisor, budget: maxCopyBytes,
+		workspace: gitdir.Dir{File: workspace}, dirs: gitdir.Dir{File: store.Dirs}, bases: gitdir.Dir{File: store.Bases},
+	}
+	if _, err := p.visit(".", opts.Mode != spec.GitHidden); err != nil {
+		return View{}, err
+	}
+	slices.Sort(p.gitDirs)
+	covered := slices.Concat(p.entries, p.Replaced)
+	for _, dir := range p.gitDirs {
+		if !slices.ContainsFunc(covered, func(other string) bool { return within(other, dir) || within(dir, other) }) {
+			p.view.Shadows, covered = append(p.view.Shadows, dir), append(covered, dir)
+		}
+	}
+	return p.view, nil
+}
+
+// visit covers the .git of a worktree and those of its submodules, and reports
+// whether its own was shadowed. An error means that something could stay uncovered.
+func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) {
+	entry := path.Join(worktree, ".git")
+	info, err := p.workspace.Lstat(entry)
+	if err != nil || slices.Contains(p.entries, entry) {
+		return false, nil //nolint:nilerr // The workload cannot get there either.
+	}
+	if p.entries = append(p.entries, entry); len(p.entries) > maxCovers || !isInside(entry) {
+		return false, fmt.Errorf("the workspace has more than %d submodules, or one more than %d directories deep", maxCovers, maxDepth)
+	}
+	replaced := slices.ContainsFunc(p.Replaced, func(dir string) bool { return within(dir, entry) })
+	show = show && !replaced
+
+	var taken *snapshot
+	s, problem := p.locate(worktree, info.Mode())
+	switch {
+	case !show:
+	case problem != nil:
+	case len(p.view.Repositories) >= p.MaxRepositories:
+		problem = errors.New("there are too many submodules to show")
+	default:
+		taken, problem = p.read(worktree, s)
+	}
+	if taken == nil && !replaced {
+		p.view.Shadows = append(p.view.Shadows, entry)
+		if show {
+			p.notice("%s is shadowed by an empty one: %v", path.Join(p.Source, entry), problem)
+		}
+	}
+
+	incomplete := false
+	for _, place := range p.submodules(worktree, s) {
+		shadowed, err := p.visit(place, taken != nil)
+		if err != nil {
+			return false, err
+		}
+		incomplete = incomplete || shadowed
+	}
+	if taken == nil {
+		return true, nil
+	}
+	return false, p.write(taken, p.config(s, incomplete))
+}
+
+func (p *preparer) notice(format string, args ...any) {
+	text := clip(fmt.Sprintf(format, args...))
+	switch count := len(p.view.Notices); {
+	case count > maxNotices || slices.Contains(p.view.Notices, text):
+		return
+	case count == maxNotices:
+		text = "there are further problems with the workspace's repositories"
+	}
+	p.view.Notices = append(p.view.Notices, text)
+}

@@ -1,0 +1,291 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/gitview"
+	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/ipc"
+)
+
+const (
+	// maxKeptGit is how many ended sandboxes of one owner may have commits waiting.
+	maxKeptGit       = 64
+	gitRecordName    = "record.json"
+	gitRecordVersion = 1
+)
+
+// gitStore holds the sandboxes' git directories, in the state directory:
+//
+//	git/views/ID    of a sandbox that cannot commit
+//	git/UID/ID      of one that can; it outlives the sandbox while it has a record
+//
+// Each is root's alone. In it, dirs and bases belong to the workload's user.
+type gitStore struct {
+	dir string
+	// open ends when exports that callers have asked for are to stop.
+	open   context.Context
+	cancel context.CancelCauseFunc
+
+	mu sync.Mutex
+	// live has the places whose sandboxes may still write to them.
+	live map[string]bool
+	// busy has a channel for each locked place, which its unlock closes.
+	busy map[string]chan struct{}
+}
+
+// gitRecord says where a sandbox's commits are to go.
+type gitRecord struct {
+	Version int    `json:"version"`
+	Name    string `json:"name,omitempty"`
+	// InPlace says that the workload changed the host's files directly.
+	InPlace bool `json:"in_place"`
+	// Repositories are in the order of their numbers in dirs.
+	Repositories []gitTarget `json:"repositories"`
+}
+
+type gitTarget struct {
+	Worktree   string     `json:"worktree"`
+	Own        gitPlace   `json:"git_dir"`
+	Common     gitPlace   `json:"common_dir"`
+	Alternates []gitPlace `json:"alternates,omitempty"`
+}
+
+// gitPlace is a host directory as it was named, and where that led.
+type gitPlace struct {
+	Named    string `json:"named"`
+	Resolved string `json:"resolved"`
+}
+
+// openGitStore removes what an earlier supervisor left, unless it may hold commits.
+func (m *Manager) openGitStore(stateDir string) error {
+	g := &m.git
+	g.dir, g.live, g.busy = filepath.Join(stateDir, "git"), map[string]bool{}, map[string]chan struct{}{}
+	g.open, g.cancel = context.WithCancelCause(context.Background())
+	if err := os.MkdirAll(g.dir, 0o700); err != nil {
+		return err
+	}
+	places, err := fs.Glob(os.DirFS(g.dir), "*/*")
+	for _, place := range places {
+		dir := filepath.Join(g.dir, place)
+		if hasGitRecord(dir) {
+			m.log.Warn("a sandbox's commits are kept until its owner runs `supctl git export`", "sandbox", filepath.Base(dir), "dir", dir)
+		} else if err := removeGitDir(dir); err != nil {
+			m.log.Error("cannot remove a sandbox's git directories", "error", err)
+		}
+	}
+	return err
+}
+
+// close stops the exports that are still under way, whose commits stay kept. It
+// comes after the last sandbox has ended.
+func (g *gitStore) close() {
+	g.cancel(errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down"))
+	g.mu.Lock()
+	busy := slices.Collect(maps.Values(g.busy))
+	g.mu.Unlock()
+	for _, unlocked := range busy {
+		<-unlocked
+	}
+}
+
+func (g *gitStore) ownerDir(owner uint32) string { return filepath.Join(g.dir, fmt.Sprint(owner)) }
+
+// reserve returns the place for a new sandbox, which is live until retire.
+func (g *gitStore) reserve(owner uint32, id string, private bool) string {
+	dir := filepath.Join(g.dir, "views", id)
+	if private {
+		dir = filepath.Join(g.ownerDir(owner), id)
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.live[dir] = true
+	return dir
+}
+
+func (g *gitStore) retire(dir string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.live, dir)
+}
+
+func (g *gitStore) isLive(dir string) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.live[dir]
+}
+
+// lock makes exports and the removal of one place take turns.
+func (g *gitStore) lock(ctx context.Context, dir string) (unlock func(), err error) {
+	mine := make(chan struct{})
+	for {
+		g.mu.Lock()
+		other := g.busy[dir]
+		if other == nil {
+			g.busy[dir] = mine
+		}
+		g.mu.Unlock()
+		if other == nil {
+			break
+		}
+		select {
+		case <-other:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		delete(g.busy, dir)
+		close(mine)
+	}, nil
+}
+
+// kept returns the ids of an owner's ended sandboxes that still have a record.
+func (g *gitStore) kept(owner uint32) (ids []string) {
+	entries, _ := os.ReadDir(g.ownerDir(owner)) // It exists from the owner's first launch.
+	for _, entry := range entries {
+		if dir := filepath.Join(g.ownerDir(owner), entry.Name()); !g.isLive(dir) && hasGitRecord(dir) {
+			ids = append(ids, entry.Name())
+		}
+	}
+	return ids
+}
+
+// hasGitRecord errs towards yes, since no leads to removal.
+func hasGitRecord(dir string) bool {
+	_, err := os.Lstat(filepath.Join(dir, gitRecordName))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+func (r gitRecord) write(dir string) error {
+	r.Version = gitRecordVersion
+	name := filepath.Join(dir, gitRecordName)
+	file, err := os.OpenFile(name+".new", os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(json.NewEncoder(file).Encode(r), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), name)
+}
+
+func readGitRecord(dir string) (record gitRecord, err error) {
+	text, err := os.ReadFile(filepath.Join(dir, gitRecordName))
+	if err == nil {
+		err = json.Unmarshal(text, &record)
+	}
+	if err == nil && record.Version != gitRecordVersion {
+		err = fmt.Errorf("its record is of version %d, and this supervisor reads version %d", record.Version, gitRecordVersion)
+	}
+	return record, err
+}
+
+func createGitStore(dir string, user harden.Identity) (gitview.Store, error) {
+	err := os.MkdirAll(dir, 0o700)
+	for _, name := range []string{dir + "/dirs", dir + "/bases"} {
+		// A root caller's export may run as another user than its workload did.
+		err = errors.Join(err, os.Mkdir(name, 0o755), os.Chmod(name, 0o755), os.Chown(name, user.UID, user.GID))
+	}
+	if err != nil {
+		return gitview.Store{}, err
+	}
+	return loadGitStore(dir)
+}
+
+func loadGitStore(dir string) (store gitview.Store, err error) {
+	if store.Dirs, err = os.Open(dir + "/dirs"); err != nil {
+		return store, err
+	}
+	if store.Bases, err = os.Open(dir + "/bases"); err != nil {
+		_ = store.Dirs.Close()
+	}
+	return store, err
+}
+
+func closeGitStore(store gitview.Store) { ipc.CloseAll([]*os.File{store.Dirs, store.Bases}) }
+
+// removeGitDir removes a place that nothing writes to any more. A workload chose
+// its depth, and os.RemoveAll holds a descriptor for each level. So directories
+// are moved to the top, under numbers, and emptied there.
+func removeGitDir(dir string) error {
+	// First, so that half a repository is never taken for one with commits.
+	if err := os.Remove(filepath.Join(dir, gitRecordName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	top, err := os.Open(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	queue, err := top.Readdirnames(0)
+	earlier, count := slices.Clone(queue), 0
+	hoist := func(parent int, name string) error {
+		for count++; slices.Contains(earlier, strconv.Itoa(count)); count++ {
+		}
+		queue = append(queue, strconv.Itoa(count))
+		return unix.Renameat(parent, name, int(top.Fd()), strconv.Itoa(count))
+	}
+	for err == nil && len(queue) > 0 {
+		name := queue[0]
+		queue = queue[1:]
+		err = removeShallow(int(top.Fd()), name, hoist)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", dir, err)
+	}
+	return os.Remove(dir)
+}
+
+// removeShallow removes name, and leaves the directories in it that are not empty to hoist.
+func removeShallow(parent int, name string, hoist func(parent int, name string) error) error {
+	if err := unlinkAny(parent, name); !errors.Is(err, unix.ENOTEMPTY) {
+		return err
+	}
+	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	dir := os.NewFile(uintptr(fd), name)
+	defer dir.Close()
+	for {
+		entries, err := dir.Readdirnames(1024)
+		if errors.Is(err, io.EOF) {
+			return unlinkAny(parent, name)
+		}
+		for i := 0; err == nil && i < len(entries); i++ {
+			if err = unlinkAny(fd, entries[i]); errors.Is(err, unix.ENOTEMPTY) {
+				err = hoist(fd, entries[i])
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func unlinkAny(parent int, name string) error {
+	if err := unix.Unlinkat(parent, name, 0); !errors.Is(err, unix.EISDIR) {
+		return err
+	}
+	return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR)
+}
