@@ -30,6 +30,7 @@ type Config struct {
 	Defaults    Defaults `yaml:"defaults"`
 	PerCaller   Quotas   `yaml:"per_caller"`
 	Network     Network  `yaml:"network"`
+	Images      Images   `yaml:"images"`
 }
 
 // Defaults are the limits of a sandbox whose spec sets none.
@@ -109,6 +110,7 @@ func Parse(data []byte) (*Config, error) {
 		Defaults:  Defaults{Memory: Size(host.Totalram * uint64(host.Unit) / 2 / mebibyte * mebibyte), Pids: 4096},
 		PerCaller: Quotas{Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64},
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
+		Images:    defaultImages(),
 	}
 	node, err := yamlfile.Parse(data)
 	if err != nil {
@@ -144,6 +146,7 @@ func (c *Config) complete() error {
 	if q := c.PerCaller; min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls) < 1 {
 		problems.Addf("per_caller", "each quota must be at least 1")
 	}
+	c.Images.check(&problems)
 	if err := c.Network.complete(); err != nil {
 		problems.Addf("network", "%w", err)
 	}

@@ -24,6 +24,7 @@ const sendTimeout = 30 * time.Second
 type Init struct {
 	process *reexec.Process
 	sendMu  sync.Mutex
+	witness uint32
 
 	mu       sync.Mutex
 	commands map[uint64]*Command
@@ -89,9 +90,14 @@ func (i *Init) Ready(ctx context.Context) error {
 	case reply.Error != "":
 		return setupError{reply}
 	}
+	i.witness = reply.Witness
 	go func() { i.Kill(i.receive()) }()
 	return nil
 }
+
+// Witness returns the /proc directory of a process that has the credentials of
+// a command that is root. It is there from Ready until the first Spawn.
+func (i *Init) Witness() string { return i.Proc(fmt.Sprint("root/proc/", i.witness)) }
 
 // Lost is closed once init can no longer be heard.
 func (i *Init) Lost() <-chan struct{} { return i.lost }

@@ -22,6 +22,7 @@ func init() { reexec.Main(role, run) }
 type server struct {
 	conn    *ipc.Conn
 	spawner spawner
+	witness int
 
 	// mu is held from a fork until its child is listed, and while reaping and
 	// signalling, so that a pid always stands for the right command.
@@ -50,7 +51,7 @@ func run(conn *ipc.Conn) error {
 		_, err := conn.Recv(&struct{}{})
 		return err
 	}
-	if err := conn.Send(setupReply{}); err != nil {
+	if err := conn.Send(setupReply{Witness: uint32(s.witness)}); err != nil {
 		return err
 	}
 
@@ -69,6 +70,10 @@ func run(conn *ipc.Conn) error {
 		}
 		if err != nil {
 			return err
+		}
+		if s.witness != 0 {
+			s.witness = 0
+			s.reap()
 		}
 		switch {
 		case req.Start != nil:
@@ -94,6 +99,13 @@ func (s *server) setUp() error {
 	if err := harden.AllowOOMKill(); err != nil {
 		return err
 	}
+	var userns *userNamespace
+	if setup.UserNamespace {
+		if userns, err = keepUserNamespace(files[0], setup.Identity.RealUID); err != nil {
+			return err
+		}
+		files = files[1:]
+	}
 	if err := rootfs.Build(setup.Root, files); err != nil {
 		return err
 	}
@@ -108,7 +120,12 @@ func (s *server) setUp() error {
 	}
 	// For ps, which would show "exe". Failing costs nothing else.
 	_ = os.WriteFile("/proc/self/comm", []byte(role), 0)
-	return harden.Drop(setup.Identity, setup.Filter)
+	if err := harden.Drop(setup.Identity, setup.Filter); err != nil || userns == nil {
+		return err
+	}
+	s.spawner.userns = userns
+	s.witness, err = s.spawner.witness()
+	return err
 }
 
 func listen(socket *os.File, owner harden.Identity) error {

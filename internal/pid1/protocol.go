@@ -32,13 +32,18 @@ type Setup struct {
 	// CommandFilter is stacked on it in each command.
 	CommandFilter []byte
 	// Broker says that the last descriptor is a Unix socket for init to listen
-	// on. The others are the trees of Root's grants.
+	// on. The others are the trees that Root needs.
 	Broker bool
+	// UserNamespace says that they follow a user namespace, in which commands
+	// are root. Identity.RealUID must own it.
+	UserNamespace bool
 }
 
-// setupReply is init's answer to Setup. It is empty on success.
+// setupReply is init's answer to Setup.
 type setupReply struct {
-	Error string `json:",omitempty"`
+	// Witness comes with success if there is a user namespace. See Init.Witness.
+	Witness uint32 `json:",omitempty"`
+	Error   string `json:",omitempty"`
 	// Errno is the system error behind Error, if there is one.
 	Errno syscall.Errno `json:",omitempty"`
 	// Field is set if a mount target is at fault.

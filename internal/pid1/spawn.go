@@ -23,6 +23,8 @@ import (
 type spawner struct {
 	uid    uintptr
 	filter *unix.SockFprog
+	// userns is nil unless commands are root.
+	userns *userNamespace
 }
 
 func newSpawner(uid int, filter []byte) (spawner, error) {
@@ -88,11 +90,11 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	if program.Terminal {
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
+	s.becomeWorkload(&script)
 	// Close-on-exec is too late: the working directory and the program are paths
 	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w.Fd()-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w.Fd()+1, math.MaxUint32)
-	script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
 	script.add(stepChdir, unix.SYS_CHDIR, pin(&script, paths[1]))
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(&script, new(uint64)), 0, sigsetSize)
 	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(&script, s.filter))
@@ -160,7 +162,7 @@ func lookPath(program *Program) (string, *StartError) {
 	if notExecutable != "" {
 		return "", failed(CodeNotExecutable, "%q: %v", notExecutable, unix.EACCES)
 	}
-	return "", failed(CodeNotFound, "%q: not found in the sandbox's PATH (%s)", name, search)
+	return "", failed(CodeNotFound, "%q: not found in the sandbox's PATH", name)
 }
 
 func within(dir, file string) string {

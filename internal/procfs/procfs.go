@@ -61,6 +61,26 @@ func ReadStatus(dir string) (Status, error) {
 	return status, errors.Join(errs...)
 }
 
+// UserNamespace is a process in a user namespace of its own.
+type UserNamespace struct {
+	Status
+	// UIDMap and GIDMap are the kernel's numbers, with one space between them.
+	UIDMap, GIDMap string
+	SetGroups      bool
+}
+
+// ReadUserNamespace reads it for the process whose /proc directory is dir.
+func ReadUserNamespace(dir string) (UserNamespace, error) {
+	status, err := ReadStatus(dir)
+	read := func(name string) string {
+		text, readErr := os.ReadFile(dir + "/" + name)
+		err = errors.Join(err, readErr)
+		return strings.Join(strings.Fields(string(text)), " ")
+	}
+	ns := UserNamespace{Status: status, UIDMap: read("uid_map"), GIDMap: read("gid_map"), SetGroups: read("setgroups") != "deny"}
+	return ns, err
+}
+
 // OwnNamespaces returns the kinds of namespace, of those asked about, that the
 // process in dir does not share with this one.
 func OwnNamespaces(dir string, kinds []string) ([]string, error) {

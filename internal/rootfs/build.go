@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
+	"path"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,11 +24,15 @@ func devices() []string {
 }
 
 // Build replaces the root of the calling process, which must be alone in new
-// mount, pid and UTS namespaces, and locked to its thread. Each Grant in the
-// plan takes one of trees.
+// mount, pid and UTS namespaces, and locked to its thread. The plan's Image
+// takes the first of trees, and each Grant the next.
 func Build(plan Plan, trees []*os.File) error {
 	defer unix.Umask(unix.Umask(0))
 	var host *exposer
+	var image *os.File
+	if plan.Image != nil {
+		image, trees = trees[0], trees[1:]
+	}
 	for _, step := range []struct {
 		name string
 		do   func() error
@@ -38,7 +42,7 @@ func Build(plan Plan, trees []*os.File) error {
 		// Before the stage covers /proc.
 		{"list the host's mounts", func() (err error) { host, err = newExposer(plan); return err }},
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
-		{"mount the root", func() error { return mountRoot(plan) }},
+		{"mount the root", func() error { return mountRoot(plan, image) }},
 		{"mount the host's directories", func() error { return mountHost(plan, host) }},
 		{"mount /etc", func() error { return mountEtc(plan) }},
 		{"mount /dev", mountDev},
@@ -55,13 +59,23 @@ func Build(plan Plan, trees []*os.File) error {
 	return nil
 }
 
-func mountRoot(plan Plan) error {
+func mountRoot(plan Plan, image *os.File) error {
 	options := fmt.Sprintf("mode=755,size=%d", plan.PrivateBytes)
 	if err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return err
 	}
-	const shared = 0o777 | fs.ModeSticky
-	home := plan.Account.Home
+	if image != nil {
+		return mountImage(plan, image)
+	}
+	return makeSkeleton(stage, plan.Account)
+}
+
+// shared is the mode of a directory that every user may write.
+const shared = 0o777 | fs.ModeSticky
+
+// makeSkeleton makes the directories and links that every sandbox has.
+func makeSkeleton(root string, account Account) error {
+	home := account.Home
 	for _, dir := range []struct {
 		path string
 		mode fs.FileMode
@@ -71,7 +85,7 @@ func mountRoot(plan Plan) error {
 		{"/var", 0o755}, {"/var/tmp", shared},
 		{"/run", shared}, {RunDir, 0o755},
 	} {
-		if err := os.Mkdir(stage+dir.path, dir.mode); err != nil {
+		if err := os.Mkdir(root+dir.path, dir.mode); err != nil {
 			return err
 		}
 	}
@@ -83,19 +97,22 @@ func mountRoot(plan Plan) error {
 		"/dev/stdout": "/proc/self/fd/1",
 		"/dev/stderr": "/proc/self/fd/2",
 	} {
-		if err := os.Symlink(target, stage+link); err != nil {
+		if err := os.Symlink(target, root+link); err != nil {
 			return err
 		}
 	}
-	if err := errors.Join(os.MkdirAll(stage+filepath.Dir(home), 0o755), os.Mkdir(stage+home, 0o700)); err != nil {
+	if err := errors.Join(os.MkdirAll(root+path.Dir(home), 0o755), os.Mkdir(root+home, 0o700)); err != nil {
 		return err
 	}
-	return os.Chown(stage+home, plan.Account.UID, plan.Account.Groups[0].GID)
+	return os.Chown(root+home, account.UID, account.Groups[0].GID)
 }
 
 func mountHost(plan Plan, host *exposer) error {
 	// Runtimes size their thread pools from the first.
 	binds := []string{"/sys/devices/system/cpu"}
+	if plan.Image != nil {
+		return mountSystemDir(binds[0])
+	}
 	// Packages in /opt keep their servers' sockets there, so it is never bound.
 	exposed := "/"
 	if !plan.Full {
@@ -115,7 +132,7 @@ func mountSystemDir(dir string) error {
 		return nil
 	}
 	isLink := err == nil
-	if err := os.MkdirAll(stage+filepath.Dir(dir), 0o755); err != nil {
+	if err := os.MkdirAll(stage+path.Dir(dir), 0o755); err != nil {
 		return err
 	}
 	if isLink {

@@ -2,7 +2,9 @@ package rootfs
 
 import (
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -12,6 +14,9 @@ import (
 // namesake would not last: such a mount falls off when the host renames a new
 // file into place. An overlay also cuts off any socket beneath it.
 func mountEtc(plan Plan) error {
+	if plan.Image != nil {
+		return nil
+	}
 	const etc = stage + "/etc"
 	for name, text := range etcFiles(plan) {
 		if err := os.WriteFile(etc+"/"+name, []byte(text), 0o644); err != nil {
@@ -25,33 +30,46 @@ func mountEtc(plan Plan) error {
 	return nil
 }
 
+const rootPasswd = "root:x:0:0::/root:/bin/sh\n"
+
 func etcFiles(plan Plan) map[string]string {
 	const nobody = 65534
 	a := plan.Account
-	// Lookups take the first match, so the workload's own entries lead.
-	passwd := fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\nroot:x:0:0::/root:/bin/sh\n", a.Name, a.UID, a.Groups[0].GID, a.Home)
+	files := accountFiles(a)
+	files["passwd"] += rootPasswd
 	if a.UID != nobody {
-		passwd += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
-	}
-	var group strings.Builder
-	seen := map[int]bool{}
-	for _, g := range a.Groups {
-		fmt.Fprintf(&group, "%s:x:%d:%s\n", g.Name, g.GID, a.Name)
-		seen[g.GID] = true
+		files["passwd"] += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
 	}
 	for _, g := range []Group{{"root", 0}, {"nogroup", nobody}} {
-		if !seen[g.GID] {
-			fmt.Fprintf(&group, "%s:x:%d:\n", g.Name, g.GID)
+		if !slices.Contains(a.GIDs(), g.GID) {
+			files["group"] += fmt.Sprintf("%s:x:%d:\n", g.Name, g.GID)
 		}
 	}
+	files["nsswitch.conf"] = "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n"
+	// A caller in the shadow group could read the host's.
+	for _, name := range []string{"shadow", "shadow-", "gshadow", "gshadow-"} {
+		files[name] = ""
+	}
+	maps.Copy(files, networkFiles(plan))
+	return files
+}
+
+// accountFiles has the workload's own entries. Lookups take the first match, so they lead.
+func accountFiles(a Account) map[string]string {
+	var group strings.Builder
+	for _, g := range a.Groups {
+		fmt.Fprintf(&group, "%s:x:%d:%s\n", g.Name, g.GID, a.Name)
+	}
 	return map[string]string{
-		"passwd":        passwd,
-		"group":         group.String(),
-		"hostname":      plan.Hostname + "\n",
-		"hosts":         "127.0.0.1 localhost " + plan.Hostname + "\n::1 localhost ip6-localhost\n",
-		"resolv.conf":   "nameserver " + plan.Resolver + "\n",
-		"nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n",
-		// A caller in the shadow group could read the host's.
-		"shadow": "", "shadow-": "", "gshadow": "", "gshadow-": "",
+		"passwd": fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n", a.Name, a.UID, a.Groups[0].GID, a.Home),
+		"group":  group.String(),
+	}
+}
+
+func networkFiles(plan Plan) map[string]string {
+	return map[string]string{
+		"hostname":    plan.Hostname + "\n",
+		"hosts":       "127.0.0.1 localhost " + plan.Hostname + "\n::1 localhost ip6-localhost\n",
+		"resolv.conf": "nameserver " + plan.Resolver + "\n",
 	}
 }

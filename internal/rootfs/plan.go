@@ -1,10 +1,13 @@
 // Package rootfs builds a sandbox's root filesystem. The supervisor turns the
 // caller's open paths into detached mounts with Tree; init, still root and
 // before any workload exists, calls Build in its new mount namespace. It
-// imports only the standard library and x/sys.
+// imports only the standard library and x/sys, and not path/filepath: Go
+// initialises that after protobuf, which init would then have to wait for.
 //
 // The root is one private tmpfs. Its top belongs to root, so the workload can
 // write only in /tmp, /var/tmp, /dev/shm, /run, its home and writable grants.
+// With an image, that tmpfs is the upper layer of an overlay, all of which the
+// workload can write.
 package rootfs
 
 import (
@@ -27,6 +30,8 @@ type Plan struct {
 	PrivateBytes uint64
 	// Full shows all of the host's files, and not only its system directories.
 	Full bool
+	// Image, unless nil, takes the place of the host's directories.
+	Image *Image
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
 }

@@ -78,6 +78,11 @@ func (s *Sandbox) readBack() Isolation {
 	} else {
 		report = Isolation{Mechanisms: m}
 	}
+	// Init has neither, but commands do.
+	if m, root := report.Mechanisms, s.image.root; m != nil && root != nil {
+		m.Namespaces = slices.Sorted(slices.Values(append(m.Namespaces, "user")))
+		m.Capabilities |= root.witnessed.Capabilities
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.suspect = report.Reason != Confined

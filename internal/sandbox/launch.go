@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -40,11 +41,14 @@ type builder struct {
 	ctx  context.Context
 	cfg  *config.Config
 	undo *undoStack
+	// timeout ends ctx.
+	timeout *time.Timer
 
 	grants  []openGrant
 	broker  *caller.Socket
 	planned []plannedMount
-	// forInit go to init with its set-up: trees, then the broker's listener.
+	// forInit go to init with its set-up: a user namespace, the image, the other
+	// trees, then the broker's listener.
 	forInit []*os.File
 	// awaitNetwork joins the goroutine that builds the outer network.
 	awaitNetwork func() (*egress.Network, error)
@@ -66,19 +70,23 @@ func (b *builder) steps() []step {
 		{"start init", b.startInit},
 		{"prepare the mounts", b.planPlaces},
 		{"prepare the git directory", b.planGit},
+		{"close the mounts to other ids", b.fenceMounts},
 		{"plan the root", b.finishPlan},
 		{"start on the network", b.startNetwork},
 		{"configure init", b.configureInit},
 		{"build the network", b.attachNetwork},
 		{"set up init", b.awaitInit},
 		{"check the mounts", b.checkMounts},
+		{"check the user namespace", b.checkRoot},
 	}
 }
 
 func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
-	ctx, cancel := context.WithTimeout(s.life, launchTimeout)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(s.life)
+	defer cancel(nil)
 	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo}
+	b.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
+	defer b.timeout.Stop()
 	defer func() {
 		ipc.CloseAll(b.forInit)
 		for _, m := range b.planned {
@@ -89,7 +97,7 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 		}
 	}()
 	for _, step := range b.steps() {
-		err := ctx.Err()
+		err := context.Cause(ctx)
 		if err == nil {
 			err = step.do()
 		}
@@ -177,10 +185,16 @@ func (b *builder) brokerListener() (*os.File, error) {
 func (b *builder) configureInit() error {
 	identity := identityOf(b.root.Account)
 	identity.RealUID = InitID
-	return b.init.Configure(pid1.Setup{
+	setup := pid1.Setup{
 		Root: b.root, Identity: identity, Broker: b.spec.Broker != "",
 		Filter: b.manager.filters.init, CommandFilter: b.manager.filters.command,
-	}, b.forInit)
+	}
+	if b.image.root != nil {
+		if err := b.addUserNamespace(&setup); err != nil {
+			return err
+		}
+	}
+	return b.init.Configure(setup, b.forInit)
 }
 
 func (b *builder) attachNetwork() error {

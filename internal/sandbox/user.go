@@ -79,6 +79,9 @@ func (b *builder) chooseUser() error {
 		// There, /home is the host's.
 		b.root.Account.Home = "/run/home"
 	}
+	if b.spec.Image != nil && b.spec.Image.Root {
+		b.root.Account.Name, b.root.Account.Home = "root", "/root"
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.runAs = &spec.User{UID: uid, GID: &gid}
@@ -126,6 +129,10 @@ func identityOf(account rootfs.Account) harden.Identity {
 func (b *builder) mapOwners(tree *os.File, g spec.Grant) error {
 	if b.root.Account.UID != WorkloadID {
 		return nil
+	}
+	if b.image.root != nil && g.Writable {
+		// A mount takes one map only, so this one must do both jobs.
+		return b.fence(tree, WorkloadID, g.Source)
 	}
 	userns, err := b.manager.rootMapping()
 	if err == nil {

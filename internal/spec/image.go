@@ -5,6 +5,8 @@ import "github.com/cordon/cordon/internal/errdefs"
 // ImageField is where a Launch names its image.
 const ImageField = "spec.image"
 
+const maxReference = 1024
+
 // Image is a root filesystem: a host path or a registry reference.
 type Image struct {
 	Source    string
@@ -30,5 +32,7 @@ func (i *Image) Normalize(problems *errdefs.Problems, field string) {
 		problems.Addf(field, "give either a source or a reference")
 	case i.Source != "":
 		cleanPath(problems, field+".source", &i.Source)
+	case len(i.Reference) > maxReference:
+		problems.Addf(field+".reference", "%d bytes; at most %d", len(i.Reference), maxReference)
 	}
 }

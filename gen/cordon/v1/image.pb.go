@@ -9,6 +9,8 @@ package cordonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,15 +23,254 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What a pull is doing.
+type PullPhase int32
+
+const (
+	PullPhase_PULL_PHASE_UNSPECIFIED PullPhase = 0
+	// Finding the image's digest.
+	PullPhase_PULL_PHASE_RESOLVING PullPhase = 1
+	// Another of the caller's images, or this very one, is being unpacked.
+	PullPhase_PULL_PHASE_WAITING PullPhase = 2
+	// Reading the image and writing its files.
+	PullPhase_PULL_PHASE_UNPACKING PullPhase = 3
+)
+
+// Enum value maps for PullPhase.
+var (
+	PullPhase_name = map[int32]string{
+		0: "PULL_PHASE_UNSPECIFIED",
+		1: "PULL_PHASE_RESOLVING",
+		2: "PULL_PHASE_WAITING",
+		3: "PULL_PHASE_UNPACKING",
+	}
+	PullPhase_value = map[string]int32{
+		"PULL_PHASE_UNSPECIFIED": 0,
+		"PULL_PHASE_RESOLVING":   1,
+		"PULL_PHASE_WAITING":     2,
+		"PULL_PHASE_UNPACKING":   3,
+	}
+)
+
+func (x PullPhase) Enum() *PullPhase {
+	p := new(PullPhase)
+	*p = x
+	return p
+}
+
+func (x PullPhase) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (PullPhase) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_image_proto_enumTypes[0].Descriptor()
+}
+
+func (PullPhase) Type() protoreflect.EnumType {
+	return &file_cordon_v1_image_proto_enumTypes[0]
+}
+
+func (x PullPhase) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use PullPhase.Descriptor instead.
+func (PullPhase) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{0}
+}
+
+// An unpacked image. Each caller has a store of its own.
+type StoredImage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "sha256:" and 64 digits. For an image of layers it is the digest of the
+	// config, which Docker calls the image id; for a root directory it stands
+	// for one state of that directory.
+	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	// The references and host paths that last led to it. At most 32.
+	Names []string `protobuf:"bytes,2,rep,name=names,proto3" json:"names,omitempty"`
+	// The caller whose store it is in.
+	OwnerUid uint32 `protobuf:"varint,3,opt,name=owner_uid,json=ownerUid,proto3" json:"owner_uid,omitempty"`
+	// What counts against the operator's limits: every entry of every layer, in
+	// whole blocks of 4 KiB.
+	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// The number of those entries.
+	Entries uint64 `protobuf:"varint,5,opt,name=entries,proto3" json:"entries,omitempty"`
+	// When it was unpacked.
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// When it was last pulled or launched.
+	UseTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
+	// How many sandboxes use it now.
+	Sandboxes uint32 `protobuf:"varint,8,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	// What the caller should know, such as files that could not be read.
+	Notices       []string `protobuf:"bytes,9,rep,name=notices,proto3" json:"notices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredImage) Reset() {
+	*x = StoredImage{}
+	mi := &file_cordon_v1_image_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredImage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredImage) ProtoMessage() {}
+
+func (x *StoredImage) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_image_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredImage.ProtoReflect.Descriptor instead.
+func (*StoredImage) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *StoredImage) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *StoredImage) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
+func (x *StoredImage) GetOwnerUid() uint32 {
+	if x != nil {
+		return x.OwnerUid
+	}
+	return 0
+}
+
+func (x *StoredImage) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *StoredImage) GetEntries() uint64 {
+	if x != nil {
+		return x.Entries
+	}
+	return 0
+}
+
+func (x *StoredImage) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *StoredImage) GetUseTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.UseTime
+	}
+	return nil
+}
+
+func (x *StoredImage) GetSandboxes() uint32 {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *StoredImage) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
+}
+
+// A login to a registry. It serves one pull, and is never stored or returned.
+type RegistryCredentials struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	Username string `protobuf:"bytes,1,opt,name=username,proto3" json:"username,omitempty"`
+	// A password or an access token.
+	Password      string `protobuf:"bytes,2,opt,name=password,proto3" json:"password,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RegistryCredentials) Reset() {
+	*x = RegistryCredentials{}
+	mi := &file_cordon_v1_image_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RegistryCredentials) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RegistryCredentials) ProtoMessage() {}
+
+func (x *RegistryCredentials) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_image_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RegistryCredentials.ProtoReflect.Descriptor instead.
+func (*RegistryCredentials) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *RegistryCredentials) GetUsername() string {
+	if x != nil {
+		return x.Username
+	}
+	return ""
+}
+
+func (x *RegistryCredentials) GetPassword() string {
+	if x != nil {
+		return x.Password
+	}
+	return ""
+}
+
 type PullImageRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. Its root field makes no difference.
+	Image *Image `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
+	// Ask the registry what the reference means now. Default: as in Launch, a
+	// reference that is stored is used as it is.
+	Refresh bool `protobuf:"varint,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
+	// Default: none, as in Launch.
+	Credentials   *RegistryCredentials `protobuf:"bytes,3,opt,name=credentials,proto3" json:"credentials,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PullImageRequest) Reset() {
 	*x = PullImageRequest{}
-	mi := &file_cordon_v1_image_proto_msgTypes[0]
+	mi := &file_cordon_v1_image_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -41,7 +282,7 @@ func (x *PullImageRequest) String() string {
 func (*PullImageRequest) ProtoMessage() {}
 
 func (x *PullImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[0]
+	mi := &file_cordon_v1_image_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -54,18 +295,45 @@ func (x *PullImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullImageRequest.ProtoReflect.Descriptor instead.
 func (*PullImageRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{0}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *PullImageRequest) GetImage() *Image {
+	if x != nil {
+		return x.Image
+	}
+	return nil
+}
+
+func (x *PullImageRequest) GetRefresh() bool {
+	if x != nil {
+		return x.Refresh
+	}
+	return false
+}
+
+func (x *PullImageRequest) GetCredentials() *RegistryCredentials {
+	if x != nil {
+		return x.Credentials
+	}
+	return nil
+}
+
+// Any number with progress, and then one with the image.
 type PullImageResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Update:
+	//
+	//	*PullImageResponse_Progress
+	//	*PullImageResponse_Image
+	Update        isPullImageResponse_Update `protobuf_oneof:"update"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PullImageResponse) Reset() {
 	*x = PullImageResponse{}
-	mi := &file_cordon_v1_image_proto_msgTypes[1]
+	mi := &file_cordon_v1_image_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -77,7 +345,7 @@ func (x *PullImageResponse) String() string {
 func (*PullImageResponse) ProtoMessage() {}
 
 func (x *PullImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[1]
+	mi := &file_cordon_v1_image_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -90,7 +358,114 @@ func (x *PullImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullImageResponse.ProtoReflect.Descriptor instead.
 func (*PullImageResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *PullImageResponse) GetUpdate() isPullImageResponse_Update {
+	if x != nil {
+		return x.Update
+	}
+	return nil
+}
+
+func (x *PullImageResponse) GetProgress() *PullProgress {
+	if x != nil {
+		if x, ok := x.Update.(*PullImageResponse_Progress); ok {
+			return x.Progress
+		}
+	}
+	return nil
+}
+
+func (x *PullImageResponse) GetImage() *StoredImage {
+	if x != nil {
+		if x, ok := x.Update.(*PullImageResponse_Image); ok {
+			return x.Image
+		}
+	}
+	return nil
+}
+
+type isPullImageResponse_Update interface {
+	isPullImageResponse_Update()
+}
+
+type PullImageResponse_Progress struct {
+	// A few a second at most, and none for an image that is found by its name.
+	Progress *PullProgress `protobuf:"bytes,1,opt,name=progress,proto3,oneof"`
+}
+
+type PullImageResponse_Image struct {
+	// The image is ready.
+	Image *StoredImage `protobuf:"bytes,2,opt,name=image,proto3,oneof"`
+}
+
+func (*PullImageResponse_Progress) isPullImageResponse_Update() {}
+
+func (*PullImageResponse_Image) isPullImageResponse_Update() {}
+
+// How far a pull has come.
+type PullProgress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What it is doing.
+	Phase PullPhase `protobuf:"varint,1,opt,name=phase,proto3,enum=cordon.v1.PullPhase" json:"phase,omitempty"`
+	// Bytes read from the source, before decompression.
+	DoneBytes uint64 `protobuf:"varint,2,opt,name=done_bytes,json=doneBytes,proto3" json:"done_bytes,omitempty"`
+	// What the source says it holds. Zero until that is known.
+	TotalBytes    uint64 `protobuf:"varint,3,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PullProgress) Reset() {
+	*x = PullProgress{}
+	mi := &file_cordon_v1_image_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PullProgress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PullProgress) ProtoMessage() {}
+
+func (x *PullProgress) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_image_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PullProgress.ProtoReflect.Descriptor instead.
+func (*PullProgress) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *PullProgress) GetPhase() PullPhase {
+	if x != nil {
+		return x.Phase
+	}
+	return PullPhase_PULL_PHASE_UNSPECIFIED
+}
+
+func (x *PullProgress) GetDoneBytes() uint64 {
+	if x != nil {
+		return x.DoneBytes
+	}
+	return 0
+}
+
+func (x *PullProgress) GetTotalBytes() uint64 {
+	if x != nil {
+		return x.TotalBytes
+	}
+	return 0
 }
 
 type ListImagesRequest struct {
@@ -101,7 +476,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_cordon_v1_image_proto_msgTypes[2]
+	mi := &file_cordon_v1_image_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -113,7 +488,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[2]
+	mi := &file_cordon_v1_image_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -126,18 +501,20 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{5}
 }
 
 type ListImagesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The caller's, or for an admin everybody's, oldest first.
+	Images        []*StoredImage `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_cordon_v1_image_proto_msgTypes[3]
+	mi := &file_cordon_v1_image_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -149,7 +526,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[3]
+	mi := &file_cordon_v1_image_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -162,18 +539,32 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListImagesResponse) GetImages() []*StoredImage {
+	if x != nil {
+		return x.Images
+	}
+	return nil
 }
 
 type PruneImagesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only these: references, host paths, or at least 12 digits of a digest. If one
+	// is missing or in use, nothing is removed. Default: all that are not in use.
+	Images []string `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
+	// Only those not pulled or launched for this long.
+	UnusedFor *durationpb.Duration `protobuf:"bytes,2,opt,name=unused_for,json=unusedFor,proto3" json:"unused_for,omitempty"`
+	// Prune every caller's store. Admins only. Default: the caller's own.
+	AllOwners     bool `protobuf:"varint,3,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PruneImagesRequest) Reset() {
 	*x = PruneImagesRequest{}
-	mi := &file_cordon_v1_image_proto_msgTypes[4]
+	mi := &file_cordon_v1_image_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -185,7 +576,7 @@ func (x *PruneImagesRequest) String() string {
 func (*PruneImagesRequest) ProtoMessage() {}
 
 func (x *PruneImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[4]
+	mi := &file_cordon_v1_image_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -198,18 +589,41 @@ func (x *PruneImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneImagesRequest.ProtoReflect.Descriptor instead.
 func (*PruneImagesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *PruneImagesRequest) GetImages() []string {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
+func (x *PruneImagesRequest) GetUnusedFor() *durationpb.Duration {
+	if x != nil {
+		return x.UnusedFor
+	}
+	return nil
+}
+
+func (x *PruneImagesRequest) GetAllOwners() bool {
+	if x != nil {
+		return x.AllOwners
+	}
+	return false
 }
 
 type PruneImagesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What was removed, oldest first.
+	Images        []*StoredImage `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PruneImagesResponse) Reset() {
 	*x = PruneImagesResponse{}
-	mi := &file_cordon_v1_image_proto_msgTypes[5]
+	mi := &file_cordon_v1_image_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -221,7 +635,7 @@ func (x *PruneImagesResponse) String() string {
 func (*PruneImagesResponse) ProtoMessage() {}
 
 func (x *PruneImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_image_proto_msgTypes[5]
+	mi := &file_cordon_v1_image_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -234,20 +648,66 @@ func (x *PruneImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PruneImagesResponse.ProtoReflect.Descriptor instead.
 func (*PruneImagesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_image_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_image_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *PruneImagesResponse) GetImages() []*StoredImage {
+	if x != nil {
+		return x.Images
+	}
+	return nil
 }
 
 var File_cordon_v1_image_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_image_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/image.proto\x12\tcordon.v1\"\x12\n" +
-	"\x10PullImageRequest\"\x13\n" +
-	"\x11PullImageResponse\"\x13\n" +
-	"\x11ListImagesRequest\"\x14\n" +
-	"\x12ListImagesResponse\"\x14\n" +
-	"\x12PruneImagesRequest\"\x15\n" +
-	"\x13PruneImagesResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x15cordon/v1/image.proto\x12\tcordon.v1\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbd\x02\n" +
+	"\vStoredImage\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\tR\x06digest\x12\x14\n" +
+	"\x05names\x18\x02 \x03(\tR\x05names\x12\x1b\n" +
+	"\towner_uid\x18\x03 \x01(\rR\bownerUid\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x04 \x01(\x04R\tsizeBytes\x12\x18\n" +
+	"\aentries\x18\x05 \x01(\x04R\aentries\x12;\n" +
+	"\vcreate_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x125\n" +
+	"\buse_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\auseTime\x12\x1c\n" +
+	"\tsandboxes\x18\b \x01(\rR\tsandboxes\x12\x18\n" +
+	"\anotices\x18\t \x03(\tR\anotices\"M\n" +
+	"\x13RegistryCredentials\x12\x1a\n" +
+	"\busername\x18\x01 \x01(\tR\busername\x12\x1a\n" +
+	"\bpassword\x18\x02 \x01(\tR\bpassword\"\x96\x01\n" +
+	"\x10PullImageRequest\x12&\n" +
+	"\x05image\x18\x01 \x01(\v2\x10.cordon.v1.ImageR\x05image\x12\x18\n" +
+	"\arefresh\x18\x02 \x01(\bR\arefresh\x12@\n" +
+	"\vcredentials\x18\x03 \x01(\v2\x1e.cordon.v1.RegistryCredentialsR\vcredentials\"\x84\x01\n" +
+	"\x11PullImageResponse\x125\n" +
+	"\bprogress\x18\x01 \x01(\v2\x17.cordon.v1.PullProgressH\x00R\bprogress\x12.\n" +
+	"\x05image\x18\x02 \x01(\v2\x16.cordon.v1.StoredImageH\x00R\x05imageB\b\n" +
+	"\x06update\"z\n" +
+	"\fPullProgress\x12*\n" +
+	"\x05phase\x18\x01 \x01(\x0e2\x14.cordon.v1.PullPhaseR\x05phase\x12\x1d\n" +
+	"\n" +
+	"done_bytes\x18\x02 \x01(\x04R\tdoneBytes\x12\x1f\n" +
+	"\vtotal_bytes\x18\x03 \x01(\x04R\n" +
+	"totalBytes\"\x13\n" +
+	"\x11ListImagesRequest\"D\n" +
+	"\x12ListImagesResponse\x12.\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.cordon.v1.StoredImageR\x06images\"\x85\x01\n" +
+	"\x12PruneImagesRequest\x12\x16\n" +
+	"\x06images\x18\x01 \x03(\tR\x06images\x128\n" +
+	"\n" +
+	"unused_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\tunusedFor\x12\x1d\n" +
+	"\n" +
+	"all_owners\x18\x03 \x01(\bR\tallOwners\"E\n" +
+	"\x13PruneImagesResponse\x12.\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.cordon.v1.StoredImageR\x06images*s\n" +
+	"\tPullPhase\x12\x1a\n" +
+	"\x16PULL_PHASE_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14PULL_PHASE_RESOLVING\x10\x01\x12\x16\n" +
+	"\x12PULL_PHASE_WAITING\x10\x02\x12\x18\n" +
+	"\x14PULL_PHASE_UNPACKING\x10\x03B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_image_proto_rawDescOnce sync.Once
@@ -261,21 +721,39 @@ func file_cordon_v1_image_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_image_proto_rawDescData
 }
 
-var file_cordon_v1_image_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_cordon_v1_image_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_cordon_v1_image_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_cordon_v1_image_proto_goTypes = []any{
-	(*PullImageRequest)(nil),    // 0: cordon.v1.PullImageRequest
-	(*PullImageResponse)(nil),   // 1: cordon.v1.PullImageResponse
-	(*ListImagesRequest)(nil),   // 2: cordon.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),  // 3: cordon.v1.ListImagesResponse
-	(*PruneImagesRequest)(nil),  // 4: cordon.v1.PruneImagesRequest
-	(*PruneImagesResponse)(nil), // 5: cordon.v1.PruneImagesResponse
+	(PullPhase)(0),                // 0: cordon.v1.PullPhase
+	(*StoredImage)(nil),           // 1: cordon.v1.StoredImage
+	(*RegistryCredentials)(nil),   // 2: cordon.v1.RegistryCredentials
+	(*PullImageRequest)(nil),      // 3: cordon.v1.PullImageRequest
+	(*PullImageResponse)(nil),     // 4: cordon.v1.PullImageResponse
+	(*PullProgress)(nil),          // 5: cordon.v1.PullProgress
+	(*ListImagesRequest)(nil),     // 6: cordon.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),    // 7: cordon.v1.ListImagesResponse
+	(*PruneImagesRequest)(nil),    // 8: cordon.v1.PruneImagesRequest
+	(*PruneImagesResponse)(nil),   // 9: cordon.v1.PruneImagesResponse
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*Image)(nil),                 // 11: cordon.v1.Image
+	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
 }
 var file_cordon_v1_image_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	10, // 0: cordon.v1.StoredImage.create_time:type_name -> google.protobuf.Timestamp
+	10, // 1: cordon.v1.StoredImage.use_time:type_name -> google.protobuf.Timestamp
+	11, // 2: cordon.v1.PullImageRequest.image:type_name -> cordon.v1.Image
+	2,  // 3: cordon.v1.PullImageRequest.credentials:type_name -> cordon.v1.RegistryCredentials
+	5,  // 4: cordon.v1.PullImageResponse.progress:type_name -> cordon.v1.PullProgress
+	1,  // 5: cordon.v1.PullImageResponse.image:type_name -> cordon.v1.StoredImage
+	0,  // 6: cordon.v1.PullProgress.phase:type_name -> cordon.v1.PullPhase
+	1,  // 7: cordon.v1.ListImagesResponse.images:type_name -> cordon.v1.StoredImage
+	12, // 8: cordon.v1.PruneImagesRequest.unused_for:type_name -> google.protobuf.Duration
+	1,  // 9: cordon.v1.PruneImagesResponse.images:type_name -> cordon.v1.StoredImage
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_image_proto_init() }
@@ -283,18 +761,24 @@ func file_cordon_v1_image_proto_init() {
 	if File_cordon_v1_image_proto != nil {
 		return
 	}
+	file_cordon_v1_sandbox_proto_init()
+	file_cordon_v1_image_proto_msgTypes[3].OneofWrappers = []any{
+		(*PullImageResponse_Progress)(nil),
+		(*PullImageResponse_Image)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_image_proto_rawDesc), len(file_cordon_v1_image_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   6,
+			NumEnums:      1,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_cordon_v1_image_proto_goTypes,
 		DependencyIndexes: file_cordon_v1_image_proto_depIdxs,
+		EnumInfos:         file_cordon_v1_image_proto_enumTypes,
 		MessageInfos:      file_cordon_v1_image_proto_msgTypes,
 	}.Build()
 	File_cordon_v1_image_proto = out.File

@@ -1,0 +1,168 @@
+package unpack
+
+import (
+	"archive/tar"
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"strings"
+
+	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	whiteoutPrefix = ".wh."
+	opaqueMarker   = ".wh..wh..opq"
+	maxZstdWindow  = 128 << 20
+)
+
+// decompress goes by the first bytes, since media types are often wrong or
+// absent. The result is nil if r is not compressed.
+func decompress(r *bufio.Reader) (io.ReadCloser, error) {
+	// A stream too short to have them is left for the tar reader to refuse.
+	switch magic, _ := r.Peek(4); {
+	case bytes.HasPrefix(magic, []byte{0x1f, 0x8b}):
+		return gzip.NewReader(r)
+	case bytes.Equal(magic, []byte{0x28, 0xb5, 0x2f, 0xfd}):
+		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+		if err != nil {
+			return nil, err
+		}
+		return decoder.IOReadCloser(), nil
+	}
+	return nil, nil
+}
+
+// bounded fails a tar stream that is longer than any image within the limits,
+// which stops one that expands without end and holds no entry.
+type bounded struct {
+	io.Reader
+	limits Limits
+	read   uint64
+}
+
+func (b *bounded) Read(p []byte) (int, error) {
+	n, err := b.Reader.Read(p)
+	if b.read += uint64(n); b.read/2 > b.limits.Bytes {
+		return n, b.limits.tooLarge()
+	}
+	return n, err
+}
+
+// changeset applies one layer to a tree.
+type changeset struct {
+	*tree
+	// own has what this layer wrote, and the directories above it. Whiteouts
+	// are for lower layers only. Paths are hashed, as they may be long.
+	own map[[16]byte]struct{}
+}
+
+// applyLayer reads a tar stream up to its last entry.
+func applyLayer(t *tree, stream io.Reader) error {
+	c := changeset{t, map[[16]byte]struct{}{}}
+	for entries := tar.NewReader(stream); ; {
+		header, err := entries.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if err := c.apply(header, entries); err != nil {
+			return fmt.Errorf("%.200q: %w", header.Name, err)
+		}
+	}
+}
+
+// inside makes an entry's name relative to the image's root, where ".." leads nowhere.
+func inside(name string) string { return path.Join(".", path.Clean("/"+name)) }
+
+func (c changeset) apply(header *tar.Header, content io.Reader) error {
+	if err := c.admit(max(0, header.Size)); err != nil {
+		return err
+	}
+	name := inside(header.Name)
+	switch {
+	case name == "." || header.Typeflag == tar.TypeXGlobalHeader:
+		return nil
+	case strings.HasPrefix(path.Base(name), whiteoutPrefix):
+		return c.whiteout(path.Dir(name), path.Base(name))
+	}
+	p, err := c.locate(name)
+	if err != nil {
+		return err
+	}
+	for written := p.real; written != "." && !c.wrote(written); written = path.Dir(written) {
+		c.own[pathKey(written)] = struct{}{}
+	}
+	switch mode := header.FileInfo().Mode(); header.Typeflag {
+	case tar.TypeDir:
+		return c.directory(p, mode)
+	case tar.TypeReg, tar.TypeGNUSparse, tar.TypeCont:
+		return c.file(p, mode, header.ModTime, content)
+	case tar.TypeSymlink:
+		return c.symlink(p, header.Linkname)
+	case tar.TypeLink:
+		return c.link(p, inside(header.Linkname))
+	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
+		// It is not made, but it still replaces what a lower layer had there.
+		return c.remove(p.real)
+	}
+	return fmt.Errorf("an entry of the unknown type %q", header.Typeflag)
+}
+
+func (c changeset) whiteout(dir, marker string) error {
+	real, err := c.resolve(dir, false)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	switch name := strings.TrimPrefix(marker, whiteoutPrefix); {
+	case marker == opaqueMarker:
+		return c.dropLowerIn(real)
+	case name == "" || name == "." || name == "..":
+		return errors.New("a whiteout that names no file")
+	default:
+		return c.dropLower(path.Join(real, name))
+	}
+}
+
+// dropLower removes what lower layers put at real and beneath it.
+func (c changeset) dropLower(real string) error {
+	if !c.wrote(real) {
+		return c.remove(real)
+	}
+	if info, err := c.root.Lstat(real); err == nil && info.IsDir() {
+		return c.dropLowerIn(real)
+	}
+	return nil
+}
+
+func (c changeset) dropLowerIn(dir string) error {
+	names, err := namesIn(c.root, dir)
+	for _, name := range names {
+		if err == nil {
+			err = c.dropLower(path.Join(dir, name))
+		}
+	}
+	return err
+}
+
+func (c changeset) wrote(real string) bool {
+	_, ok := c.own[pathKey(real)]
+	return ok
+}
+
+func pathKey(real string) [16]byte {
+	sum := sha256.Sum256([]byte(real))
+	return [16]byte(sum[:])
+}

@@ -1,0 +1,81 @@
+package pid1
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// RootCapabilities are those of a command that is root. They reach only the
+// files and processes of ids that its user namespace maps, since that
+// namespace owns no other.
+const RootCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
+	1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+
+// userNamespace is where the commands of a sandbox are root.
+type userNamespace struct {
+	fd uintptr
+	// owner is init's real uid. Only under that id can a child of init enter,
+	// and no process of the caller's can ever take it.
+	owner          uintptr
+	lastCapability uintptr
+}
+
+func keepUserNamespace(file *os.File, owner int) (*userNamespace, error) {
+	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	ns := &userNamespace{fd: uintptr(fd), owner: uintptr(owner)}
+	for unix.Prctl(unix.PR_CAPBSET_READ, ns.lastCapability+1, 0, 0, 0) == nil {
+		ns.lastCapability++
+	}
+	return ns, nil
+}
+
+// becomeWorkload adds the calls by which a child of init takes a command's ids.
+func (s spawner) becomeWorkload(script *script) {
+	ns := s.userns
+	if ns == nil {
+		script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
+		return
+	}
+	script.add("setresuid", unix.SYS_SETRESUID, ns.owner, ns.owner, ns.owner)
+	// Entering grants every capability there, and refills the bounding set.
+	script.add("enter the user namespace", unix.SYS_SETNS, ns.fd, unix.CLONE_NEWUSER)
+	for capability := range ns.lastCapability + 1 {
+		if uint64(RootCapabilities)>>capability&1 == 0 {
+			script.add("shrink the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+		}
+	}
+	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
+	script.add("capset", unix.SYS_CAPSET,
+		pin(script, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
+		pin(script, &[2]unix.CapUserData{{Effective: RootCapabilities, Permitted: RootCapabilities}}))
+}
+
+// witness returns the pid of a child that took a command's credentials and
+// exited. Until it is reaped, the kernel shows the supervisor what they were.
+func (s spawner) witness() (int, error) {
+	var script script
+	defer script.pins.Unpin()
+	s.becomeWorkload(&script)
+	script.add("exit", unix.SYS_EXIT_GROUP, 0)
+	r, w, err := os.Pipe()
+	if err != nil {
+		return 0, err
+	}
+	pid, errno := fork(&cloneArgs{flags: unix.CLONE_CLEAR_SIGHAND, exitSignal: uint64(unix.SIGCHLD)}, script.calls, w.Fd())
+	_ = w.Close()
+	if errno != 0 {
+		return 0, errors.Join(fmt.Errorf("fork: %w", errno), r.Close())
+	}
+	// Its SIGCHLD must be past before init listens for any, or it would be reaped.
+	defer unix.Waitid(unix.P_PID, int(pid), nil, unix.WEXITED|unix.WNOWAIT, nil) //nolint:errcheck // The supervisor notices if it is gone.
+	if failure := (&child{failures: r, steps: script.names}).awaitExec(); failure != nil {
+		return 0, failure
+	}
+	return int(pid), nil
+}

@@ -1,0 +1,51 @@
+package seccomp
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Unpacker returns the filter of the helper that unpacks images. Only one that
+// pulls from a registry gets the network.
+func Unpacker(network bool) (Program, error) { return unpackerPolicy(network).assemble() }
+
+func unpackerPolicy(network bool) policy {
+	rules := []rule{{calls: calls{unix.SYS_FCHDIR, unix.SYS_UTIMENSAT, unix.SYS_SYNCFS}, then: allow}}
+	if network {
+		rules = append(rules, rule{calls: calls{unix.SYS_BIND, unix.SYS_CONNECT}, then: allow})
+		for _, r := range gatewayPolicy().rules {
+			if slices.Contains(r.calls, unix.SYS_SOCKET) {
+				rules = append(rules, r)
+			}
+		}
+	}
+	p := filesPolicy()
+	p.rules = append(rules, p.rules...)
+	return p
+}
+
+// RootInit is [Init] for a sandbox whose commands enter a user namespace.
+func RootInit() (Program, error) { return rootInitPolicy().assemble() }
+
+// RootCommand is [Command] to go with [RootInit]. Together they refuse all that
+// the ordinary two do.
+func RootCommand() (Program, error) { return rootCommandPolicy().assemble() }
+
+func rootInitPolicy() policy {
+	p := initPolicy()
+	p.rules = slices.Insert(p.rules, 0, rule{calls{unix.SYS_SETNS}, when{arg(1).is(unix.CLONE_NEWUSER)}, allow})
+	return p
+}
+
+// rootCommandPolicy has setgroups succeed and do nothing. The namespace forbids
+// it, because shedding a group would open the files that are closed to that
+// group; but apt, su and most daemons give up if it fails.
+func rootCommandPolicy() policy {
+	p := commandPolicy()
+	p.rules = append(p.rules,
+		rule{calls: calls{unix.SYS_SETNS}, then: fail(unix.EPERM)},
+		rule{calls: calls{unix.SYS_SETGROUPS}, then: fail(0)},
+	)
+	return p
+}
