@@ -32,16 +32,17 @@ func (id Identity) WithOpener(sharedRoots []string, fn func(*Opener) error) erro
 }
 
 // Distrust notes that an earlier workload may have planted links in dir. From
-// now on a path that enters dir must stay inside it.
+// now on, a path that enters dir follows none. Even one that stays inside could
+// lead a grant to the .git or a hidden file, and show it without its cover.
 func (o *Opener) Distrust(dir fs.FileInfo) { o.distrusted = append(o.distrusted, dir) }
 
 // Open returns an O_PATH descriptor for a clean, absolute path.
 func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
-	fences, err := o.fences(path)
+	legs, err := o.legs(path)
 	if err != nil {
 		return nil, nil, err
 	}
-	file, err := openBeneath(fences, path)
+	file, err := travel(legs, path)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -52,56 +53,63 @@ func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
 	return file, info, nil
 }
 
-// fences returns the ancestors of path that resolving it must not leave once
-// it has entered them, outermost first.
-func (o *Opener) fences(path string) ([]string, error) {
-	var fences []string
-	start := "/"
+// A leg is the part of a path's resolution that starts at one of its ancestors.
+type leg struct {
+	from string
+	// resolve restricts this leg and the later ones.
+	resolve uint64
+}
+
+func (o *Opener) legs(path string) ([]leg, error) {
+	// Magic links would resolve to the supervisor's own descriptors and root.
+	legs := []leg{{"/", unix.RESOLVE_NO_MAGICLINKS}}
 	if o.sharedRoots != nil {
 		i := slices.IndexFunc(o.sharedRoots, func(root string) bool { return spec.Within(root, path) })
 		if i < 0 {
 			return nil, fmt.Errorf("%s: %w: the operator shares only %q", path, ErrForbidden, o.sharedRoots)
 		}
-		start = o.sharedRoots[i]
-		fences = append(fences, start)
+		legs = append(legs, leg{o.sharedRoots[i], unix.RESOLVE_BENEATH})
 	}
-	if len(o.distrusted) == 0 {
-		return fences, nil
-	}
-	var inner []string
-	for dir := filepath.Dir(path); spec.Within(start, dir) && dir != "/"; dir = filepath.Dir(dir) {
+	start, outermost := legs[len(legs)-1].from, ""
+	for dir := path; len(o.distrusted) > 0 && dir != start; {
+		dir = filepath.Dir(dir)
 		// What cannot be examined here cannot be opened later either.
 		info, err := os.Stat(dir)
 		if err == nil && slices.ContainsFunc(o.distrusted, func(d fs.FileInfo) bool { return os.SameFile(d, info) }) {
-			inner = append(inner, dir)
+			outermost = dir
 		}
 	}
-	slices.Reverse(inner)
-	return append(fences, inner...), nil
+	if outermost != "" {
+		legs = append(legs, leg{outermost, unix.RESOLVE_NO_SYMLINKS})
+	}
+	return legs, nil
 }
 
-// openBeneath opens each fence in turn from the one before it, and then path.
-func openBeneath(fences []string, path string) (*os.File, error) {
-	// Magic links would resolve to the supervisor's own descriptors and root.
-	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
-	dir, at := unix.AT_FDCWD, ""
-	for _, next := range append(fences, path) {
-		name := next
-		if at != "" {
-			name = "./" + strings.TrimPrefix(next, at)
+func travel(legs []leg, path string) (*os.File, error) {
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC}
+	dir := unix.AT_FDCWD
+	for i, l := range legs {
+		name := path
+		if i+1 < len(legs) {
+			name = legs[i+1].from
+		}
+		how.Resolve |= l.resolve
+		if i > 0 {
+			name = "./" + strings.TrimPrefix(name, l.from)
 		}
 		fd, err := openat2(dir, name, &how)
-		if at != "" {
+		if i > 0 {
 			_ = unix.Close(dir)
 		}
-		if errors.Is(err, unix.EXDEV) {
-			return nil, fmt.Errorf("%s: %w: a symbolic link in it is absolute or leads out of %s; name the link's target itself", path, ErrForbidden, at)
-		}
-		if err != nil {
+		switch {
+		case errors.Is(err, unix.ELOOP) && l.resolve == unix.RESOLVE_NO_SYMLINKS:
+			return nil, fmt.Errorf("%s: %w: it leads through a symbolic link in %s, where a workload could have planted it; name the link's target itself", path, ErrForbidden, l.from)
+		case errors.Is(err, unix.EXDEV):
+			return nil, fmt.Errorf("%s: %w: a symbolic link in it is absolute or leads out of %s; name the link's target itself", path, ErrForbidden, l.from)
+		case err != nil:
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
-		dir, at = fd, next
-		how.Resolve |= unix.RESOLVE_BENEATH
+		dir = fd
 	}
 	return os.NewFile(uintptr(dir), path), nil
 }

@@ -81,7 +81,7 @@ func TestTheSupervisorsOwnDescriptorsCannotBeNamed(t *testing.T) {
 	}
 }
 
-func TestAPlantedLinkCannotLeadOutOfAWorkspaceOrASharedRoot(t *testing.T) {
+func TestALinkIsNotFollowedInAWorkspaceNorOutOfASharedRoot(t *testing.T) {
 	dir := openDir(t)
 	must(t, os.MkdirAll(dir+"/ws/real", 0o755), os.Mkdir(dir+"/secret", 0o755), os.Mkdir(dir+"/ws2", 0o755), os.Symlink("ws", dir+"/alias"),
 		os.Symlink("real", dir+"/ws/inside"), os.Symlink("../secret", dir+"/ws/up"), os.Symlink(dir+"/secret", dir+"/ws/absolute"))
@@ -91,7 +91,8 @@ func TestAPlantedLinkCannotLeadOutOfAWorkspaceOrASharedRoot(t *testing.T) {
 		planted, share error
 	}{
 		{"ws", nil, nil},
-		{"ws/inside", nil, nil},
+		{"ws/real", nil, nil},
+		{"ws/inside", ErrForbidden, nil},
 		{"ws/up", ErrForbidden, ErrForbidden},
 		{"ws/absolute", ErrForbidden, ErrForbidden},
 		{"alias/up", ErrForbidden, ErrForbidden},

@@ -1,13 +1,11 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -30,10 +28,17 @@ func (b *builder) openPaths() error {
 	if len(grants) == 0 && !hasSocket {
 		return nil
 	}
-	// The workspace, then outer directories before what lies in them, so that
-	// each writable one is distrusted before a path leads through it.
-	slices.SortStableFunc(grants, func(x, y spec.Grant) int { return cmp.Compare(openOrder(x), openOrder(y)) })
 	return b.owner.WithOpener(b.cfg.SharedRoots, func(opener *caller.Opener) error {
+		// All of them first, since any grant may lie within any other.
+		for _, g := range grants {
+			if !g.Writable && g.Field != spec.WorkspaceField {
+				continue
+			}
+			// Opening it reports any failure.
+			if info, err := os.Stat(g.Source); err == nil {
+				opener.Distrust(info)
+			}
+		}
 		for _, g := range grants {
 			if err := b.openGrant(opener, g); err != nil {
 				return pathError(g.Field+".source", err)
@@ -55,27 +60,17 @@ func (b *builder) openPaths() error {
 	})
 }
 
-func openOrder(g spec.Grant) int {
-	if g.Field == spec.WorkspaceField {
-		return 0
-	}
-	return len(g.Source)
-}
-
 func (b *builder) openGrant(opener *caller.Opener, g spec.Grant) error {
 	source, info, err := opener.Open(g.Source)
 	if err != nil {
 		return err
 	}
 	b.grants = append(b.grants, openGrant{g, source, info})
-	isWorkspace := g.Field == spec.WorkspaceField
 	switch {
 	case g.Directory && !info.IsDir():
 		return fmt.Errorf("%s: %w", g.Source, unix.ENOTDIR)
 	case info.Mode()&fs.ModeDevice != 0:
 		return fmt.Errorf("%s is a device, and devices do not work in a sandbox", g.Source)
-	case info.IsDir() && (isWorkspace || g.Writable):
-		opener.Distrust(info)
 	}
 	return nil
 }

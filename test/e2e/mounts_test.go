@@ -164,3 +164,21 @@ layout:
 	}
 	s.Supctl("launch", "-f", specFile(t, "layout: {outputs: {source: 's3://bucket/out'}}")).WantCode(125).WantErr("s3")
 }
+
+func TestALinkThatOneRunPlantsDoesNotRedirectTheNextRunsGrants(t *testing.T) {
+	s := harness.Start(t)
+	secret := s.TempDir(harness.File{Name: ".env", Content: "TOKEN"})
+	for name, c := range map[string]struct{ workspace, mount, plant string }{
+		"to an uncovered view of the workspace": {"", "/out", "rmdir out; ln -s . out"},
+		"out of the workspace":                  {"", "/out", "rmdir out; ln -s " + secret + " out"},
+		"in place of the workspace":             {"/out", "", "mv /grant/out /grant/old; ln -s " + secret + " /grant/out"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := s.TempDir()
+			harness.Mkdir(t, harness.Alice, dir+"/out")
+			flags := []string{"--workspace", dir + c.workspace, "--mount", dir + c.mount + ":/grant:rw"}
+			s.T(t).Sh(c.plant, flags...).OK()
+			s.T(t).Sh("true", flags...).WantCode(125).WantErr("symbolic link", "planted")
+		})
+	}
+}
