@@ -20,6 +20,8 @@ type Socket struct {
 	id   Identity
 	dir  *os.File
 	name string
+	// dialling is held during an attempt, each of which takes a thread.
+	dialling chan struct{}
 }
 
 // OpenSocket pins the directory of the socket at path, which need not exist yet.
@@ -28,7 +30,7 @@ func (o *Opener) OpenSocket(path string) (socket *Socket, exists bool, err error
 	if err != nil {
 		return nil, false, err
 	}
-	socket = &Socket{id: o.id, dir: dir, name: filepath.Base(path)}
+	socket = &Socket{id: o.id, dir: dir, name: filepath.Base(path), dialling: make(chan struct{}, 1)}
 	err = socket.withInode(func(fd int) error {
 		return unix.Faccessat2(fd, "", unix.W_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 	})
@@ -48,7 +50,7 @@ func (s *Socket) Dial(ctx context.Context) (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	if err := s.id.do(func() error { return s.connect(ctx, fd) }); err != nil {
+	if err := s.connect(ctx, fd); err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
@@ -56,13 +58,11 @@ func (s *Socket) Dial(ctx context.Context) (*os.File, error) {
 }
 
 func (s *Socket) connect(ctx context.Context, fd int) error {
-	const retryEvery, giveUpAfter = 10 * time.Millisecond, 5 * time.Second
+	const giveUpAfter = 5 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, giveUpAfter)
 	defer cancel()
-	for {
-		err := s.withInode(func(inode int) error {
-			return unix.Connect(fd, &unix.SockaddrUnix{Name: fmt.Sprintf("/proc/self/fd/%d", inode)})
-		})
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+		err := s.attempt(ctx, fd)
 		if err == nil {
 			return refuseSupervisor(fd)
 		}
@@ -71,11 +71,25 @@ func (s *Socket) connect(ctx context.Context, fd int) error {
 			return err
 		}
 		select {
-		case <-time.After(retryEvery):
+		case <-time.After(pause):
 		case <-ctx.Done():
 			return errors.New("it accepts no connections")
 		}
 	}
+}
+
+func (s *Socket) attempt(ctx context.Context, fd int) error {
+	select {
+	case s.dialling <- struct{}{}:
+		defer func() { <-s.dialling }()
+	case <-ctx.Done():
+		return unix.EAGAIN
+	}
+	return s.id.do(func() error {
+		return s.withInode(func(inode int) error {
+			return unix.Connect(fd, &unix.SockaddrUnix{Name: fmt.Sprintf("/proc/self/fd/%d", inode)})
+		})
+	})
 }
 
 // withInode passes fn an O_PATH descriptor of the socket. The name may lie in

@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -89,9 +88,12 @@ func (m *Manager) CgroupLayout() string { return m.cgroups.Layout() }
 // to the sandboxes that are running.
 func (m *Manager) Reload(ctx context.Context, cfg *config.Config) {
 	m.config.Store(cfg)
+	// Together, so that one caller's stalled gateways delay nobody else's rules.
+	var applying sync.WaitGroup
 	for _, s := range m.records.list(func(*Sandbox) bool { return true }) {
-		s.applyOperator(ctx)
+		applying.Go(func() { s.applyOperator(ctx) })
 	}
+	applying.Wait()
 }
 
 // IsInside reports whether a network namespace cookie is a sandbox's.
@@ -184,7 +186,7 @@ func policyError(err error) error {
 	return errdefs.New(reason, field, "%s", refusal.Message)
 }
 
-// Discard tears a sandbox down and keeps no record of it.
+// Discard tears a sandbox down and keeps only its events.
 func (m *Manager) Discard(ctx context.Context, s *Sandbox) error {
 	defer m.records.forget(s)
 	return s.Teardown(ctx)
@@ -198,13 +200,12 @@ func (m *Manager) Find(viewer caller.Identity, ref string) (*Sandbox, error) {
 
 // List returns the sandboxes that viewer may see, ended ones too, oldest first.
 func (m *Manager) List(viewer caller.Identity) []*Sandbox {
-	visible := m.records.list(func(s *Sandbox) bool { return s.visibleTo(viewer) })
-	slices.SortFunc(visible, func(a, b *Sandbox) int { return a.created.Compare(b.created) })
-	return visible
+	return m.records.list(func(s *Sandbox) bool { return s.visibleTo(viewer) && !s.forgotten })
 }
 
 // Shutdown refuses further launches and ends every sandbox.
 func (m *Manager) Shutdown(ctx context.Context) error {
+	m.stopPulls()
 	for _, s := range m.records.close() {
 		s.end(events.Shutdown, "the supervisor was stopped")
 	}
@@ -218,6 +219,7 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	case <-ctx.Done():
 		return errors.New("some sandboxes did not end in time; the next start removes them")
 	}
+	m.git.close()
 	if m.rootMap != nil {
 		_ = m.rootMap.Close()
 	}

@@ -14,6 +14,8 @@ import (
 	"github.com/cordon/cordon/internal/spec"
 )
 
+const maxKernelMounts = 2048
+
 // plannedMount is a mount, with its tree if it is a rootfs.Grant.
 type plannedMount struct {
 	rootfs.Mount
@@ -104,6 +106,11 @@ func (b *builder) grantTree(g openGrant) (*os.File, error) {
 func (b *builder) checkMounts() (err error) {
 	if b.mounts, err = procfs.ReadMounts(b.init.Proc(".")); err != nil {
 		return err
+	}
+	// Each directory above a cover repeats the mounts beneath it, and every
+	// command pays for reading them all.
+	if len(b.mounts) > maxKernelMounts {
+		return errdefs.New(errdefs.QuotaExceeded, "spec", "its mounts and covers come to %d mounts in the kernel; at most %d", len(b.mounts), maxKernelMounts)
 	}
 	for _, want := range b.root.Mounts {
 		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask {

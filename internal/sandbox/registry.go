@@ -82,22 +82,26 @@ func (r *registry) retire(s *Sandbox) {
 	owner := s.owner.UID
 	r.ended[owner] = append(r.ended[owner], s)
 	if len(r.ended[owner]) > MaxEndedRecords {
-		r.drop(r.ended[owner][0])
+		oldest := r.ended[owner][0]
+		r.unlist(oldest)
+		delete(r.byID, oldest.id)
+		r.ended[owner] = slices.Delete(r.ended[owner], 0, 1)
 	}
 }
 
-// forget removes the record of s, if it is retired.
+// forget leaves nothing of a retired sandbox but its events, which watchers
+// and the audit file may not have read yet.
 func (r *registry) forget(s *Sandbox) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.drop(s)
+	if slices.Contains(r.ended[s.owner.UID], s) {
+		r.unlist(s)
+	}
 }
 
-func (r *registry) drop(s *Sandbox) {
-	owner := s.owner.UID
-	if i := slices.Index(r.ended[owner], s); i >= 0 {
-		r.ended[owner] = slices.Delete(r.ended[owner], i, i+1)
-		delete(r.byID, s.id)
+func (r *registry) unlist(s *Sandbox) {
+	if !s.forgotten {
+		s.forgotten = true
 		delete(r.byRequest, s.requestKey())
 	}
 }
@@ -110,10 +114,13 @@ func (r *registry) close() []*Sandbox {
 	return r.list(func(*Sandbox) bool { return true })
 }
 
+// list returns the sandboxes that keep accepts, oldest first.
 func (r *registry) list(keep func(*Sandbox) bool) []*Sandbox {
 	r.mu.RLock()
-	defer r.mu.RUnlock()
-	return r.filter(keep)
+	kept := r.filter(keep)
+	r.mu.RUnlock()
+	slices.SortFunc(kept, func(a, b *Sandbox) int { return a.created.Compare(b.created) })
+	return kept
 }
 
 func (r *registry) filter(keep func(*Sandbox) bool) []*Sandbox {
@@ -135,19 +142,20 @@ func (r *registry) find(viewer caller.Identity, ref string) (*Sandbox, error) {
 	}
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	if s := r.byID[ref]; s != nil && s.visibleTo(viewer) {
+	findable := func(s *Sandbox) bool { return s.visibleTo(viewer) && !s.forgotten }
+	if s := r.byID[ref]; s != nil && findable(s) {
 		return s, nil
 	}
 	if s := r.byName[ownedKey{viewer.UID, ref}]; s != nil {
 		return s, nil
 	}
 	for _, s := range slices.Backward(r.ended[viewer.UID]) {
-		if s.spec.Name == ref {
+		if s.spec.Name == ref && findable(s) {
 			return s, nil
 		}
 	}
 	matches := r.filter(func(s *Sandbox) bool {
-		return s.visibleTo(viewer) && (r.byName[ownedKey{s.owner.UID, ref}] == s || len(ref) >= minIDPrefix && strings.HasPrefix(s.id, ref))
+		return findable(s) && (r.byName[ownedKey{s.owner.UID, ref}] == s || len(ref) >= minIDPrefix && strings.HasPrefix(s.id, ref))
 	})
 	switch len(matches) {
 	case 0:

@@ -47,7 +47,9 @@ type Sandbox struct {
 	changed events.Signal
 	retry   chan struct{}
 
+	// The registry's lock guards these two.
 	releaseQuota func()
+	forgotten    bool
 	// parts belong to live, and between hold and its release to the holder too.
 	parts
 	holders sync.WaitGroup

@@ -38,7 +38,7 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 			changed, sandboxes = w.Sandbox.events.Changed(), []*Sandbox{w.Sandbox}
 		} else {
 			changed = m.anyEvent.Next()
-			sandboxes = m.List(w.Viewer)
+			sandboxes = m.records.list(func(s *Sandbox) bool { return s.visibleTo(w.Viewer) })
 		}
 		next := make(map[string]uint64, len(sandboxes))
 		for _, s := range sandboxes {

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/tap"
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/errdefs"
@@ -20,6 +21,8 @@ type connection struct {
 	inside bool
 	// open ends when the connection closes.
 	open context.Context
+	// releaseCall is set in each call's copy, and gives back its quota.
+	releaseCall func()
 }
 
 func (connection) AuthType() string { return "peercred" }
@@ -70,21 +73,24 @@ func (c trackedConn) Close() error {
 
 type connectionKey struct{}
 
-// authorize is the one place that decides who is calling and whether they may.
-// What they may see is then a matter of ownership, in Manager.Find and List.
-func (s *Server) authorize(ctx context.Context, method string) (_ context.Context, release func(), err error) {
+// admit is the one place that decides who is calling and whether they may. What
+// they may see is then a matter of ownership, in Manager.Find and List. It runs
+// on a call's headers, so a refused call has none of its request read.
+func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, err error) {
 	p, _ := peer.FromContext(ctx)
-	conn := p.AuthInfo.(connection)
+	conn, cfg := p.AuthInfo.(connection), s.manager.Config()
 	if conn.inside {
-		s.log.Debug("refused a call from inside a sandbox", "uid", conn.UID, "method", method)
-		return nil, nil, errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
+		err = errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
+	} else {
+		conn.releaseCall, err = s.calls.Take(conn.UID, cfg.PerCaller.Calls, "calls")
 	}
-	cfg := s.manager.Config()
-	if release, err = s.calls.Take(conn.UID, cfg.PerCaller.Calls, "calls"); err != nil {
-		return nil, nil, err
+	if err != nil {
+		s.log.Debug("refused a call", "uid", conn.UID, "method", call.FullMethodName, "reason", err)
+		return ctx, s.toStatus(call.FullMethodName, err)
 	}
+	context.AfterFunc(ctx, conn.releaseCall)
 	conn.Admin = cfg.IsAdmin(conn.UID)
-	return context.WithValue(ctx, connectionKey{}, conn), release, nil
+	return context.WithValue(ctx, connectionKey{}, conn), nil
 }
 
 func connectionOf(ctx context.Context) connection { return ctx.Value(connectionKey{}).(connection) }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"runtime/debug"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
@@ -20,8 +21,9 @@ import (
 )
 
 const (
-	maxRequestBytes = 4 << 20
-	maxHeaderBytes  = 16 << 10
+	maxRequestBytes  = 4 << 20
+	maxHeaderBytes   = 16 << 10
+	handshakeTimeout = 5 * time.Second
 	// flowWindow is fixed, which spares each connection the pings that size it,
 	// and bounds what a stream can make the supervisor hold.
 	flowWindow = 1 << 20
@@ -45,6 +47,9 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 	s := &Server{manager: manager, log: log, health: health.NewServer(), draining: make(chan struct{})}
 	s.grpc = grpc.NewServer(
 		grpc.Creds(peerCredentials{s}),
+		// Stopping waits for a connection that has yet to speak.
+		grpc.ConnectionTimeout(handshakeTimeout),
+		grpc.InTapHandle(s.admit),
 		grpc.UnaryInterceptor(s.interceptUnary),
 		grpc.StreamInterceptor(s.interceptStream),
 		grpc.MaxRecvMsgSize(maxRequestBytes),
@@ -72,7 +77,7 @@ func (s *Server) Stop(ctx context.Context) {
 }
 
 func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
-	err = s.call(ctx, info.FullMethod, func(ctx context.Context) (err error) {
+	err = s.call(ctx, info.FullMethod, func() (err error) {
 		if err = refuseUnknown(req); err == nil {
 			resp, err = handler(ctx, req)
 		}
@@ -82,13 +87,11 @@ func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 }
 
 func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	return s.call(stream.Context(), info.FullMethod, func(ctx context.Context) error {
-		return handler(service, checkedStream{stream, ctx})
-	})
+	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checkedStream{stream}) })
 }
 
-// call is what every RPC passes through.
-func (s *Server) call(ctx context.Context, method string, handle func(context.Context) error) (err error) {
+// call is what every admitted RPC passes through.
+func (s *Server) call(ctx context.Context, method string, handle func() error) (err error) {
 	defer func() {
 		if p := recover(); p != nil {
 			s.log.Error("a call panicked", "method", method, "panic", p, "stack", string(debug.Stack()))
@@ -96,21 +99,13 @@ func (s *Server) call(ctx context.Context, method string, handle func(context.Co
 		}
 		err = s.toStatus(method, err)
 	}()
-	ctx, release, err := s.authorize(ctx, method)
-	if err != nil {
-		return err
-	}
-	defer release()
-	return handle(ctx)
+	// Before the answer leaves, since the caller's next call may follow at once.
+	defer connectionOf(ctx).releaseCall()
+	return handle()
 }
 
-// checkedStream carries the caller's identity, and checks each message.
-type checkedStream struct {
-	grpc.ServerStream
-	ctx context.Context
-}
-
-func (c checkedStream) Context() context.Context { return c.ctx }
+// checkedStream checks each message.
+type checkedStream struct{ grpc.ServerStream }
 
 func (c checkedStream) RecvMsg(message any) error {
 	if err := c.ServerStream.RecvMsg(message); err != nil {

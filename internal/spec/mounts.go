@@ -14,9 +14,10 @@ const (
 	// DefaultWorkspace is where the workspace appears unless the spec says otherwise.
 	DefaultWorkspace = "/workspace"
 	// MaxMounts keeps a launch's descriptors within one message to init.
-	MaxMounts    = 128
-	maxPathBytes = 4095
-	maxBytes     = 1 << 62
+	MaxMounts      = 128
+	maxTargetDepth = 32
+	maxPathBytes   = 4095
+	maxBytes       = 1 << 62
 )
 
 // GitMode says what the workload sees of the workspace's .git.
@@ -217,6 +218,9 @@ func cleanPath(problems *errdefs.Problems, field string, p *string) bool {
 func cleanTarget(problems *errdefs.Problems, field string, target *string) {
 	if !cleanPath(problems, field, target) || Within("/dev/shm", *target) {
 		return
+	}
+	if strings.Count(*target, "/") > maxTargetDepth {
+		problems.Addf(field, "%.200s is more than %d directories deep", *target, maxTargetDepth)
 	}
 	// Inside, as on most hosts, /var/run is a link to /run.
 	if Within("/var/run", *target) {
