@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/ipc"
 )
 
 const (
@@ -43,6 +45,7 @@ func (s *Streams) Copy(stdout, stderr io.Writer) (open []*os.File) {
 
 // Finish says that the command has ended.
 func (s *Streams) Finish() {
+	ipc.CloseAll(s.Child[:])
 	for _, output := range s.outputs {
 		_ = output.SetReadDeadline(time.Now())
 	}

@@ -90,16 +90,22 @@ func OpenTerminal(ptmx string, owner Owner, size spec.TerminalSize) (*Streams, e
 }
 
 func (s *Streams) abandon(what string, err error) error {
-	s.CloseChild()
 	s.Close()
 	return fmt.Errorf("%s: %w", what, err)
 }
 
-// CloseChild closes the command's ends, once they have been handed on.
-func (s *Streams) CloseChild() { ipc.CloseAll(s.Child[:]) }
+// CloseChild closes the command's ends of pipes, once they have been handed on.
+// A terminal's stays open until Finish: with none open the master reads as
+// ended, though the command can still open /dev/tty.
+func (s *Streams) CloseChild() {
+	if !s.terminal {
+		ipc.CloseAll(s.Child[:])
+	}
+}
 
-// Close closes the supervisor's ends.
+// Close closes every end.
 func (s *Streams) Close() {
+	ipc.CloseAll(s.Child[:])
 	ipc.CloseAll([]*os.File{s.stdin})
 	ipc.CloseAll(s.outputs)
 }

@@ -13,6 +13,10 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
@@ -266,4 +270,46 @@ func TestManyCommandsAtOnceEachGetTheirOwnOutputAndLeaveNothing(t *testing.T) {
 	open()
 	running.Wait()
 	s.AwaitFootprint(before)
+}
+
+func TestATerminalOutlastsTheCommandsOwnStreams(t *testing.T) {
+	// The pause lets the supervisor see the terminal with nobody on it.
+	harness.Start(t).Sh("exec </dev/null >/dev/null 2>&1; sleep 0.2; echo prompt >/dev/tty", "-t").WantOut("prompt\r\n")
+}
+
+func TestACallCountsAgainstItsQuotaBeforeItsRequestIsRead(t *testing.T) {
+	s := harness.Start(t, harness.Config("per_caller: {calls: 2}"))
+	conn := s.Conn()
+	unfinished, abandon := context.WithCancel(harness.Context(t))
+	defer abandon()
+	for range 2 {
+		_, err := conn.NewStream(unfinished, &grpc.StreamDesc{ClientStreams: true}, cordonv1.SupervisorService_Get_FullMethodName)
+		harness.Check(t, err)
+	}
+	list := func() error {
+		_, err := cordonv1.NewSupervisorServiceClient(conn).List(harness.Context(t), &cordonv1.ListRequest{})
+		return err
+	}
+	if st := status.Convert(list()); st.Code() != codes.ResourceExhausted || len(st.Details()) == 0 {
+		t.Fatalf("a third call: %v", st.Proto())
+	}
+	s.As(harness.Bob).Supctl("ls").OK()
+	abandon()
+	testenv.Eventually(t, "the quota to come back", func() bool { return list() == nil })
+}
+
+func TestEveryFailedLaunchReachesTheAuditFileAndLeavesNoRecord(t *testing.T) {
+	audit := harness.TempDir(t, harness.Root) + "/audit"
+	s := harness.Start(t, harness.Config("audit_log: "+audit))
+	for range 20 {
+		s.Supctl("launch", "--name", "doomed", "--mount", "/no/such/path").WantCode(125)
+	}
+	s.Supctl("counters", "doomed").WantCode(125).WantErr("no sandbox")
+	if left := s.List("-a"); len(left) != 0 {
+		t.Errorf("on record: %v", left)
+	}
+	s.Stop()
+	if n := strings.Count(harness.ReadFile(t, audit), "EVENT_REASON_LAUNCH_FAILED"); n != 20 {
+		t.Errorf("%d of 20 failed launches were audited", n)
+	}
 }
