@@ -20,7 +20,7 @@ func hitLimit(result *cordonv1.Result) bool {
 }
 
 // explainEnd says what the exit code alone does not: why the command could not
-// start, what ended it, and which limits it met. limits may be nil.
+// start, what ended it, which limits it met and what it could not reach. limits may be nil.
 func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []string) {
 	memoryLimit := "the memory limit"
 	if limits.GetMemoryBytes() > 0 {
@@ -54,6 +54,14 @@ func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []strin
 			limit = fmt.Sprintf("the limit of %d processes", limits.GetPids())
 		}
 		lines = append(lines, fmt.Sprintf("%s (--pids) refused %s", limit, plural(uint64(hits), "fork")))
+	}
+	// The command saw only a reset.
+	failures := result.GetFailures()
+	for _, f := range failures[:min(len(failures), maxExplained)] {
+		lines = append(lines, f.GetMessage())
+	}
+	if more := len(failures) - maxExplained; more > 0 {
+		lines = append(lines, fmt.Sprintf("cannot reach %d more; the sandbox's events list them", more))
 	}
 	return lines
 }
@@ -139,5 +147,11 @@ func refusalReason(d *cordonv1.Denial) string {
 	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_NOT_ALLOWED {
 		return "no rule allows it"
 	}
-	return cmp.Or(d.GetMessage(), strings.ReplaceAll(enumName(d.GetReason()), "_", " "))
+	// The remedy follows in a line of its own, in the form that fits.
+	message, _, _ := strings.Cut(d.GetMessage(), "; allow it with ")
+	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_QUOTA_REACHED {
+		_, quota, _ := strings.Cut(message, "refused: ")
+		return cmp.Or(quota, message) + " (--max-send, --max-send-per-host)"
+	}
+	return cmp.Or(message, strings.ReplaceAll(enumName(d.GetReason()), "_", " "))
 }

@@ -29,18 +29,13 @@ type Log struct {
 	ring    []Event
 	last    Event
 	closed  bool
-	denials denials
+	tallies tallies
 
 	window *time.Timer
 	// folded has an entry for each event seen in this window, whose Count is
 	// the repeats not yet reported. order keeps them as they came.
-	folded map[foldKey]*Event
+	folded map[subject]*Event
 	order  []*Event
-}
-
-type foldKey struct {
-	kind Type
-	destination
 }
 
 // NewLog returns an empty log that raises anyChanged with each new event.
@@ -61,10 +56,10 @@ func (l *Log) Record(e Event) {
 		return
 	}
 	switch e.Type {
-	case Refused:
-		l.denials.add(e)
+	case Refused, UpstreamFailed, BrokerFailed:
+		l.tallies.add(e)
 		l.fold(e)
-	case Lookup, Connected, UpstreamFailed, BrokerFailed:
+	case Lookup, Connected:
 		l.fold(e)
 	default:
 		// Repeats from before a change must not be reported after it.
@@ -76,16 +71,16 @@ func (l *Log) Record(e Event) {
 
 func (l *Log) fold(e Event) {
 	if l.window == nil {
-		l.folded = map[foldKey]*Event{}
+		l.folded = map[subject]*Event{}
 		l.window = time.AfterFunc(foldWindow, l.Flush)
 	}
-	key := foldKey{e.Type, destinationOf(e)}
+	key := subjectOf(e)
 	if l.folded[key] == nil && len(l.folded) < maxDistinct {
 		l.append(e)
 		e.Count = 0
 	} else if l.folded[key] == nil {
 		e = Event{Type: e.Type, Reason: e.Reason, Count: e.Count, Message: "too many different hosts to list"}
-		key = foldKey{e.Type, destinationOf(e)}
+		key = subjectOf(e)
 	}
 	if repeats := l.folded[key]; repeats != nil {
 		repeats.Count += e.Count

@@ -88,8 +88,8 @@ func TestAFloodOfDifferentHostsIsCountedWithoutFillingTheLog(t *testing.T) {
 		if events := all(l); len(events) != maxDistinct+1 || total(events) != 10000 {
 			t.Errorf("%d events stand for %d refusals, want %d for 10000", len(events), total(events), maxDistinct+1)
 		}
-		if denials := l.Denials(nil); len(denials) != MaxDenials || denials[MaxDenials-1].Host != "9999.test" {
-			t.Errorf("want the %d newest denials, got %d", MaxDenials, len(denials))
+		if denials := l.Denials(nil); len(denials) != MaxTallies || denials[MaxTallies-1].Host != "9999.test" {
+			t.Errorf("want the %d newest denials, got %d", MaxTallies, len(denials))
 		}
 	})
 }

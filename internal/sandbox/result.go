@@ -41,6 +41,7 @@ type Result struct {
 	WallTime time.Duration
 	Usage    Usage
 	Denials  []events.Event
+	Failures []events.Event
 }
 
 // Usage is what a command or a sandbox has used.
@@ -173,5 +174,5 @@ func (w *watcher) measure() {
 		r.Message = "out of memory: the sandbox's limit is " + humanize.IBytes(s.spec.Limits.MemoryBytes)
 	}
 	s.network.Sync(s.life)
-	r.Denials = s.events.Denials(w.refusedBefore)
+	r.Denials, r.Failures = s.events.Denials(w.refusedBefore), s.events.Failures(w.refusedBefore)
 }

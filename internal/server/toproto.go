@@ -188,6 +188,9 @@ func resultToProto(r sandbox.Result) *cordonv1.Result {
 	return &cordonv1.Result{
 		Outcome: cordonv1.Outcome(r.Outcome), ExitCode: int32(r.ExitCode), Signal: uint32(r.Signal), Message: r.Message,
 		WallTime: durationpb.New(r.WallTime), Usage: usageToProto(r.Usage), Denials: each(r.Denials, denialToProto),
+		Failures: each(r.Failures, func(e events.Event) *cordonv1.Failure {
+			return &cordonv1.Failure{Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Message: e.Message, Count: e.Count}
+		}),
 	}
 }
 

@@ -461,7 +461,9 @@ type Result struct {
 	// The command with its descendants; pid_limit_hits are the sandbox's while it ran.
 	Usage *Usage `protobuf:"bytes,6,opt,name=usage,proto3" json:"usage,omitempty"`
 	// What the sandbox was refused while the command ran.
-	Denials       []*Denial `protobuf:"bytes,7,rep,name=denials,proto3" json:"denials,omitempty"`
+	Denials []*Denial `protobuf:"bytes,7,rep,name=denials,proto3" json:"denials,omitempty"`
+	// What it was allowed, but could not reach, meanwhile.
+	Failures      []*Failure `protobuf:"bytes,8,rep,name=failures,proto3" json:"failures,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -541,6 +543,13 @@ func (x *Result) GetUsage() *Usage {
 func (x *Result) GetDenials() []*Denial {
 	if x != nil {
 		return x.Denials
+	}
+	return nil
+}
+
+func (x *Result) GetFailures() []*Failure {
+	if x != nil {
+		return x.Failures
 	}
 	return nil
 }
@@ -670,7 +679,7 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\x06Output\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x18\n" +
-	"\adropped\x18\x03 \x01(\x04R\adropped\"\x92\x02\n" +
+	"\adropped\x18\x03 \x01(\x04R\adropped\"\xc2\x02\n" +
 	"\x06Result\x12,\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x12.cordon.v1.OutcomeR\aoutcome\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\x05R\bexitCode\x12\x16\n" +
@@ -678,7 +687,8 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\amessage\x18\x04 \x01(\tR\amessage\x126\n" +
 	"\twall_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bwallTime\x12&\n" +
 	"\x05usage\x18\x06 \x01(\v2\x10.cordon.v1.UsageR\x05usage\x12+\n" +
-	"\adenials\x18\a \x03(\v2\x11.cordon.v1.DenialR\adenials\"\xe1\x01\n" +
+	"\adenials\x18\a \x03(\v2\x11.cordon.v1.DenialR\adenials\x12.\n" +
+	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\"\xe1\x01\n" +
 	"\vCommandInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\fR\x04argv\x12\x10\n" +
@@ -723,7 +733,8 @@ var file_cordon_v1_command_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
 	(*Usage)(nil),                 // 10: cordon.v1.Usage
 	(*Denial)(nil),                // 11: cordon.v1.Denial
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*Failure)(nil),               // 12: cordon.v1.Failure
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
 }
 var file_cordon_v1_command_proto_depIdxs = []int32{
 	8,  // 0: cordon.v1.Command.env:type_name -> cordon.v1.Command.EnvEntry
@@ -735,13 +746,14 @@ var file_cordon_v1_command_proto_depIdxs = []int32{
 	9,  // 6: cordon.v1.Result.wall_time:type_name -> google.protobuf.Duration
 	10, // 7: cordon.v1.Result.usage:type_name -> cordon.v1.Usage
 	11, // 8: cordon.v1.Result.denials:type_name -> cordon.v1.Denial
-	12, // 9: cordon.v1.CommandInfo.start_time:type_name -> google.protobuf.Timestamp
-	6,  // 10: cordon.v1.CommandInfo.result:type_name -> cordon.v1.Result
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	12, // 9: cordon.v1.Result.failures:type_name -> cordon.v1.Failure
+	13, // 10: cordon.v1.CommandInfo.start_time:type_name -> google.protobuf.Timestamp
+	6,  // 11: cordon.v1.CommandInfo.result:type_name -> cordon.v1.Result
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_command_proto_init() }

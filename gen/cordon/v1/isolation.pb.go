@@ -239,11 +239,14 @@ func (x *Isolation) GetWaivers() []*Waiver {
 type Mechanisms struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The kinds of namespace that differ from the supervisor's, such as "net".
+	// With Image.root also "user", which commands enter and init does not.
 	Namespaces []string `protobuf:"bytes,1,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
 	Uid        uint32   `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
 	Gid        uint32   `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
 	Groups     []uint32 `protobuf:"varint,4,rep,packed,name=groups,proto3" json:"groups,omitempty"`
-	// The union of the five capability sets, as a bit mask.
+	// The union of the five capability sets, as a bit mask. With Image.root, those
+	// that commands hold in their user namespace, read at launch from a process
+	// started as they are.
 	Capabilities uint64 `protobuf:"varint,5,opt,name=capabilities,proto3" json:"capabilities,omitempty"`
 	NoNewPrivs   bool   `protobuf:"varint,6,opt,name=no_new_privs,json=noNewPrivs,proto3" json:"no_new_privs,omitempty"`
 	// A filter of the sandbox's own is installed.

@@ -666,6 +666,85 @@ func (x *Denial) GetCount() uint64 {
 	return 0
 }
 
+// Failed attempts to reach one allowed destination, or with no host, the
+// broker. Fields are as in Event.
+type Failure struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Host     string                 `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	Port     uint32                 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
+	Protocol string                 `protobuf:"bytes,3,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	// About the latest attempt.
+	Message       string `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
+	Count         uint64 `protobuf:"varint,5,opt,name=count,proto3" json:"count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Failure) Reset() {
+	*x = Failure{}
+	mi := &file_cordon_v1_network_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Failure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Failure) ProtoMessage() {}
+
+func (x *Failure) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_network_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Failure.ProtoReflect.Descriptor instead.
+func (*Failure) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Failure) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *Failure) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *Failure) GetProtocol() string {
+	if x != nil {
+		return x.Protocol
+	}
+	return ""
+}
+
+func (x *Failure) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Failure) GetCount() uint64 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
 var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
@@ -720,7 +799,13 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\amessage\x18\x06 \x01(\tR\amessage\x12%\n" +
 	"\x0esuggested_rule\x18\a \x01(\tR\rsuggestedRule\x12+\n" +
 	"\x11suggested_private\x18\b \x01(\tR\x10suggestedPrivate\x12\x14\n" +
-	"\x05count\x18\t \x01(\x04R\x05count*w\n" +
+	"\x05count\x18\t \x01(\x04R\x05count\"}\n" +
+	"\aFailure\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1a\n" +
+	"\bprotocol\x18\x03 \x01(\tR\bprotocol\x12\x18\n" +
+	"\amessage\x18\x04 \x01(\tR\amessage\x12\x14\n" +
+	"\x05count\x18\x05 \x01(\x04R\x05count*w\n" +
 	"\vNetworkMode\x12\x1c\n" +
 	"\x18NETWORK_MODE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11NETWORK_MODE_NONE\x10\x01\x12\x1a\n" +
@@ -740,7 +825,7 @@ func file_cordon_v1_network_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_network_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_cordon_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_cordon_v1_network_proto_goTypes = []any{
 	(NetworkMode)(0),              // 0: cordon.v1.NetworkMode
 	(*Network)(nil),               // 1: cordon.v1.Network
@@ -750,21 +835,22 @@ var file_cordon_v1_network_proto_goTypes = []any{
 	(*Counters)(nil),              // 5: cordon.v1.Counters
 	(*HostCounters)(nil),          // 6: cordon.v1.HostCounters
 	(*Denial)(nil),                // 7: cordon.v1.Denial
-	(*durationpb.Duration)(nil),   // 8: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(EventReason)(0),              // 10: cordon.v1.EventReason
+	(*Failure)(nil),               // 8: cordon.v1.Failure
+	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(EventReason)(0),              // 11: cordon.v1.EventReason
 }
 var file_cordon_v1_network_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.Network.mode:type_name -> cordon.v1.NetworkMode
-	8,  // 1: cordon.v1.Network.ask_timeout:type_name -> google.protobuf.Duration
+	9,  // 1: cordon.v1.Network.ask_timeout:type_name -> google.protobuf.Duration
 	0,  // 2: cordon.v1.Policy.mode:type_name -> cordon.v1.NetworkMode
 	3,  // 3: cordon.v1.Policy.allow:type_name -> cordon.v1.Rule
 	3,  // 4: cordon.v1.Policy.deny:type_name -> cordon.v1.Rule
-	9,  // 5: cordon.v1.Rule.expire_time:type_name -> google.protobuf.Timestamp
-	9,  // 6: cordon.v1.Ask.expire_time:type_name -> google.protobuf.Timestamp
+	10, // 5: cordon.v1.Rule.expire_time:type_name -> google.protobuf.Timestamp
+	10, // 6: cordon.v1.Ask.expire_time:type_name -> google.protobuf.Timestamp
 	6,  // 7: cordon.v1.Counters.hosts:type_name -> cordon.v1.HostCounters
 	7,  // 8: cordon.v1.Counters.denials:type_name -> cordon.v1.Denial
-	10, // 9: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
+	11, // 9: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
 	10, // [10:10] is the sub-list for method output_type
 	10, // [10:10] is the sub-list for method input_type
 	10, // [10:10] is the sub-list for extension type_name
@@ -784,7 +870,7 @@ func file_cordon_v1_network_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_network_proto_rawDesc), len(file_cordon_v1_network_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
