@@ -76,11 +76,10 @@ func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, ar
 		return err
 	}
 	defer j.close()
-	sandbox, err := a.client.Launch(j.ctx, spec)
+	sandbox, err := a.launch(j.ctx, spec, false)
 	if err != nil {
 		return j.finish(ending{err: j.cause(err)})
 	}
-	a.sayAll(sandbox.Notices())
 	j.ask = spec.GetNetwork().GetAsk()
 	end := j.execute(sandbox, argv)
 

@@ -32,18 +32,27 @@ func (a *app) launchCommand() *cobra.Command {
 		if spec.GetLifetime().GetEndsWithClient() {
 			return usagef("%s: ends_with_client would end the sandbox as soon as launch returns; remove it, or use run", flags.file)
 		}
-		options := []client.LaunchOption{client.RequestID(requestID)}
-		if *noWait {
-			options = append(options, client.NoWait())
-		}
-		sandbox, err := a.client.Launch(cmd.Context(), spec, options...)
+		sandbox, err := a.launch(cmd.Context(), spec, *noWait, client.RequestID(requestID))
 		if err != nil {
 			return err
 		}
-		a.sayAll(sandbox.Notices())
 		return a.println(sandbox.ID())
 	}
 	return cmd
+}
+
+// launch also shows the progress of a pull that it waits for, and the sandbox's notices.
+func (a *app) launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, options ...client.LaunchOption) (*client.Sandbox, error) {
+	if noWait {
+		options = append(options, client.NoWait())
+	} else if err := a.pullWithProgress(ctx, spec); err != nil {
+		return nil, err
+	}
+	sandbox, err := a.client.Launch(ctx, spec, options...)
+	if err == nil {
+		a.sayAll(sandbox.Notices())
+	}
+	return sandbox, err
 }
 
 // forEach makes a command that does something to each sandbox named. A failure

@@ -45,6 +45,7 @@ func specFlagTable() []specFlag {
 		{"cow", "keep writes to the workspace apart, for diff and apply", func(s *cordonv1.Spec, v string) error {
 			return applyBool(&ensure(&s.Workspace).CopyOnWrite, v)
 		}},
+		{"image", "use `REF` as the root filesystem: a registry reference, or a path that starts with /, ./ or ~", applyImage},
 		{"root", "with --image, be uid 0 inside, so that packages can be installed", func(s *cordonv1.Spec, v string) error {
 			return applyBool(&ensure(&s.Image).Root, v)
 		}},
