@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 
@@ -131,6 +132,10 @@ func (s *scanner) visit(at place, name string) error {
 	}
 	if d.new.isDir() || d.old.isDir() {
 		return s.descend(at, name, d)
+	}
+	if !d.new.exists() && d.old.isFile() && d.old.uid != uint32(os.Geteuid()) && unix.Faccessat(at.host.fd, name, unix.R_OK, 0) != nil {
+		// If this is half of a rename, the other half cannot be applied.
+		d.skipped = "it is another user's, and cannot be read"
 	}
 	d.conflict = s.base.conflict(at.history, d.path, d.old, history{})
 	s.found = append(s.found, d)

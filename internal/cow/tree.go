@@ -140,7 +140,8 @@ type node struct {
 	state
 	target       string
 	inode        uint64
-	gid, links   uint32
+	uid, gid     uint32
+	links        uint32
 	ctime, mtime int64
 	isMount      bool
 	// isWhiteout is set for the device 0:0.
@@ -164,7 +165,7 @@ func (h *handle) stat(name string) (node, error) {
 	n := node{
 		// Setuid and setgid bits are dropped here, so nothing later can set them.
 		state: state{Mode: uint32(stat.Mode) & (unix.S_IFMT | 0o777)},
-		inode: stat.Ino, gid: stat.Gid, links: stat.Nlink, ctime: nanoseconds(stat.Ctime), mtime: nanoseconds(stat.Mtime),
+		inode: stat.Ino, uid: stat.Uid, gid: stat.Gid, links: stat.Nlink, ctime: nanoseconds(stat.Ctime), mtime: nanoseconds(stat.Mtime),
 		isMount: stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0,
 	}
 	switch n.fileType() {

@@ -1,0 +1,44 @@
+package cow
+
+import (
+	"path"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestEveryPatternCanMatch(t *testing.T) {
+	for _, rule := range nameRules() {
+		for _, pattern := range rule.patterns {
+			if _, err := path.Match(pattern, ""); err != nil || pattern != strings.ToLower(pattern) || strings.Contains(pattern, "/") {
+				t.Errorf("%s: %q can match no element of a path in lower case (%v)", rule.flag, pattern, err)
+			}
+		}
+	}
+}
+
+func TestFlagsNameWhatTheHostObeys(t *testing.T) {
+	for _, c := range []struct{ path, target, want string }{
+		{"src/main.go", "", ""},
+		{"web/package.json", "", "build"},
+		{".github/workflows/ci.yml", "", "ci"},
+		{"vendor/x/.GIT/hooks/pre-push", "", "git"},
+		{".husky/pre-commit", "", "hook"},
+		{".vscode", "settings", "editor"},
+		{".claude/settings.json", "", "agent"},
+		{"notes", ".git/config", "git"},
+		{"a/b/link", "../../c", ""},
+		{"a/b/link", "../../../c", "link-out"},
+		{"a/b/link", "self/..", "link-out"},
+		{"link", "/etc/passwd", "link-out"},
+	} {
+		n := node{state: state{Mode: unix.S_IFREG | 0o644}}
+		if c.target != "" {
+			n = node{state: state{Mode: unix.S_IFLNK | 0o777}, target: c.target}
+		}
+		if got := strings.Join(flagsOf(c.path, n), ","); got != c.want {
+			t.Errorf("%s (link to %q) is flagged %q, want %q", c.path, c.target, got, c.want)
+		}
+	}
+}
