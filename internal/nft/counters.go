@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -73,30 +72,43 @@ func (t *Table) readLedger(which func(family) ledger) ([]Counter, error) {
 	return counters, nil
 }
 
-// counts reads a set's counters by key. The kernel resumes a long listing by
-// position, so a hash table that grows meanwhile repeats some elements and skips
-// others. A repeat is the sign to read again, and add what was skipped.
+// counts reads a set's counters by key.
 func (c *conn) counts(set *nftables.Set) (map[string]Count, error) {
+	elements, err := c.hashed(set)
+	if err != nil {
+		return nil, err
+	}
+	counts := make(map[string]Count, len(elements))
+	for key, e := range elements {
+		if e.Counter == nil {
+			return nil, fmt.Errorf("an element of %s has no counter", set.Name)
+		}
+		counts[key] = Count{Packets: e.Counter.Packets, Bytes: e.Counter.Bytes}
+	}
+	return counts, nil
+}
+
+// hashed reads a hash table's elements by key. The kernel resumes a long listing
+// by position, so a table that grows meanwhile repeats some elements and skips
+// others. A repeat is the sign to read again, and add what was skipped.
+func (c *conn) hashed(set *nftables.Set) (map[string]nftables.SetElement, error) {
 	const maxReads = 4
-	counts := make(map[string]Count)
+	all := make(map[string]nftables.SetElement)
 	for range maxReads {
 		elements, err := c.GetSetElements(set)
 		if err != nil {
 			return nil, err
 		}
-		read := make(map[string]Count, len(elements))
+		seen := make(map[string]bool, len(elements))
 		for _, e := range elements {
-			if e.Counter == nil {
-				return nil, fmt.Errorf("an element of %s has no counter", set.Name)
-			}
-			read[string(e.Key)] = Count{Packets: e.Counter.Packets, Bytes: e.Counter.Bytes}
+			key := string(e.Key)
+			all[key], seen[key] = e, true
 		}
-		maps.Copy(counts, read)
-		if len(read) == len(elements) {
+		if len(seen) == len(elements) {
 			break
 		}
 	}
-	return counts, nil
+	return all, nil
 }
 
 func (t *Table) refusedTotal() *nftables.CounterObj {

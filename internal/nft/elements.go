@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -73,10 +74,10 @@ func (t *Table) Update(remove []policy.Span, add []Element) error {
 // change edits the allowed sets in place, in one transaction.
 func (t *Table) change(c *conn, p plan) error {
 	for _, f := range t.families {
-		if err := inMessages(c.SetDeleteElements, f.allowed, f.encode(p.removed)); err != nil {
+		if err := f.queue(c.SetDeleteElements, p.removed); err != nil {
 			return err
 		}
-		if err := inMessages(c.SetAddElements, f.allowed, f.encode(p.added)); err != nil {
+		if err := f.queue(c.SetAddElements, p.added); err != nil {
 			return err
 		}
 	}
@@ -91,11 +92,11 @@ func (t *Table) rebuild(c *conn, p plan) error {
 	next := slices.Clone(t.families)
 	for i := range next {
 		f := &next[i]
-		f.allowed = newAllowedSet(t.table, f.ipVersion, t.generation)
-		if err := c.AddSet(f.allowed, nil); err != nil {
+		f.allowed = newAllowlist(t.table, f.ipVersion, t.generation)
+		if err := errors.Join(c.AddSet(f.allowed.ranges, nil), c.AddSet(f.allowed.hosts, nil)); err != nil {
 			return err
 		}
-		if err := inMessages(c.SetAddElements, f.allowed, f.encode(p.result)); err != nil {
+		if err := f.queue(c.SetAddElements, p.result); err != nil {
 			return err
 		}
 	}
@@ -106,32 +107,14 @@ func (t *Table) rebuild(c *conn, p plan) error {
 	c.FlushTable(t.table)
 	t.addRules(c, next)
 	for _, f := range t.families {
-		c.DelSet(f.allowed)
+		c.DelSet(f.allowed.ranges)
+		c.DelSet(f.allowed.hosts)
 	}
 	if err := c.Flush(); err != nil {
 		return err
 	}
 	t.families = next
 	return nil
-}
-
-// encode returns the kernel's form of those entries that are of this family.
-func (f *family) encode(entries []entry) []nftables.SetElement {
-	var encoded []nftables.SetElement
-	for _, e := range entries {
-		if !f.has(e.First) {
-			continue
-		}
-		element := nftables.SetElement{
-			Key:    Destination{e.First, e.Protocol, e.Ports.First}.key(),
-			KeyEnd: Destination{e.Last, e.Protocol, e.Ports.Last}.key(),
-		}
-		if e.timed() {
-			element.Timeout = max(time.Until(e.deadline), minTimeout)
-		}
-		encoded = append(encoded, element)
-	}
-	return encoded
 }
 
 // Elements reads what is allowed from the kernel, in order of address, protocol
@@ -151,17 +134,11 @@ func (t *Table) Elements() (elements []Element, err error) {
 func (t *Table) elements(c *conn) ([]Element, error) {
 	var elements []Element
 	for _, f := range t.families {
-		stored, err := c.GetSetElements(f.allowed)
+		stored, err := f.allowed.read(c)
 		if err != nil {
 			return nil, err
 		}
-		for _, s := range stored {
-			e, err := decode(s)
-			if err != nil {
-				return nil, err
-			}
-			elements = append(elements, e)
-		}
+		elements = append(elements, stored...)
 	}
 	return elements, nil
 }

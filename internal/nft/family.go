@@ -38,7 +38,7 @@ func ipv6() ipVersion {
 // A family is the sets of one IP version.
 type family struct {
 	ipVersion
-	allowed *nftables.Set // ranges of address . protocol . port
+	allowed allowlist
 	refused *nftables.Set // address . protocol . port, with counters
 	passed  ledger
 
@@ -79,7 +79,7 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) family {
 	}
 	f := family{
 		ipVersion: v,
-		allowed:   newAllowedSet(table, v, 0),
+		allowed:   newAllowlist(table, v, 0),
 		refused:   set("refused", nftables.Set{KeyType: v.destinationType(), Counter: true, Dynamic: true, Size: MaxRefusals}),
 		passed:    newLedger("passed"),
 	}
@@ -93,20 +93,13 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) family {
 	return f
 }
 
-func newAllowedSet(table *nftables.Table, v ipVersion, generation int) *nftables.Set {
-	return &nftables.Set{
-		Table: table, ID: v.number, Name: fmt.Sprintf("allowed%d_%d", v.number, generation),
-		KeyType: v.destinationType(), Concatenation: true, Interval: true, HasTimeout: true,
-	}
-}
-
 func (v ipVersion) destinationType() nftables.SetDatatype {
 	return nftables.MustConcatSetType(v.addrType, nftables.TypeInetProto, nftables.TypeInetService)
 }
 
 // addTo queues the creation of the family's sets and objects.
 func (f *family) addTo(c *conn) error {
-	sets := []*nftables.Set{f.allowed, f.refused, f.passed.tx, f.passed.rx}
+	sets := []*nftables.Set{f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx}
 	c.AddObj(f.passed.room)
 	if f.waiting != nil {
 		sets = append(sets, f.waiting, f.held.tx, f.held.rx)

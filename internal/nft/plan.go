@@ -25,9 +25,10 @@ func (e entry) timed() bool { return !e.deadline.IsZero() }
 // matches neither of two elements while one is replacing the other.
 type plan struct {
 	removed, added []entry
-	result         []entry // in order
+	result         []entry
 	// rebuild is set unless the change is safe to make in place: it removes
-	// only permanent elements, and adds nothing where they were.
+	// only permanent elements, and adds nothing where they were. It is also set
+	// where that is faster than deleting.
 	rebuild bool
 }
 
@@ -35,6 +36,37 @@ func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time)
 	if err := cmp.Or(validate(Permanent(remove...)), validate(add)); err != nil {
 		return plan{}, err
 	}
+	if len(remove) == 0 && len(add) > 0 {
+		// Each new name comes this way, and must not cost a sort of all the others.
+		if p, err := planChange(neighbours(stored, add), nil, add, now); err != nil || len(p.removed) == 0 {
+			p.result = append(stored, p.added...)
+			return p, err
+		}
+	}
+	return planChange(stored, remove, add, now)
+}
+
+// neighbours returns the entries that can bear on an addition: those among its
+// addresses, and those that may have expired.
+func neighbours(stored []entry, add []Element) (near []entry) {
+	first, last := add[0].First, add[0].Last
+	for _, e := range add {
+		if e.First.Less(first) {
+			first = e.First
+		}
+		if last.Less(e.Last) {
+			last = e.Last
+		}
+	}
+	for i := range stored {
+		if e := &stored[i]; !e.Last.Less(first) && !last.Less(e.First) || !e.deadline.IsZero() {
+			near = append(near, *e)
+		}
+	}
+	return near
+}
+
+func planChange(stored []entry, remove []policy.Span, add []Element, now time.Time) (plan, error) {
 	unmatched := make(map[policy.Span]bool, len(remove))
 	for _, s := range remove {
 		unmatched[s] = true
@@ -54,6 +86,7 @@ func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time)
 		}
 	}
 
+	slices.SortFunc(p.result, compareEntries)
 	seen := make(map[policy.Span]bool, len(add))
 	for _, e := range add {
 		fresh := entry{Span: e.Span}
@@ -69,9 +102,25 @@ func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time)
 	if err := sortDisjoint(p.result); err != nil {
 		return plan{}, err
 	}
-	p.rebuild = slices.ContainsFunc(p.removed, entry.timed) ||
+	p.rebuild = slices.ContainsFunc(p.removed, entry.timed) || cheaperAnew(p) ||
 		len(p.removed) > 0 && sortDisjoint(slices.Concat(p.removed, p.added)) != nil
 	return p, nil
+}
+
+// cheaperAnew weighs deleting ranges, for each of which the kernel rewrites the
+// whole set, against inserting those that stay.
+func cheaperAnew(p plan) bool {
+	const few, costOfDeletion = 16, 8
+	ranges := func(entries []entry) (n int) {
+		for _, e := range entries {
+			if e.isRange() {
+				n++
+			}
+		}
+		return n
+	}
+	removed := ranges(p.removed)
+	return removed > few && costOfDeletion*removed > ranges(p.result)
 }
 
 func validate(elements []Element) error {

@@ -85,20 +85,21 @@ func commonRules() []rule {
 // rules returns the rules of one family, which go ahead of the common ones.
 func (f *family) rules(config Config) []rule {
 	tx, rx := f.outbound(), f.inbound()
-	rules := []rule{
-		f.rule(chainPrerouting, tx.address, notIn(f.passed.tx), tx.destination, in(f.allowed),
-			noRoomIn(f.passed), goTo(chainRefuse)),
-		// Should the count fail, so does the rule: nothing passes uncounted.
-		f.rule(chainPrerouting, tx.destination, in(f.allowed), f.divert(config.Port),
-			tx.address, add(f.passed.tx), accept()),
-
+	var rules []rule
+	for _, allowed := range f.allowed.matches(tx) {
+		rules = append(rules,
+			f.rule(chainPrerouting, tx.address, notIn(f.passed.tx), allowed, noRoomIn(f.passed), goTo(chainRefuse)),
+			// Should the count fail, so does the rule: nothing passes uncounted.
+			f.rule(chainPrerouting, allowed, f.divert(config.Port), tx.address, add(f.passed.tx), accept()))
+	}
+	rules = append(rules,
 		f.rule(chainRefuse, protocolIsNot(f.icmp), tx.destination, add(f.refused)),
 
 		// Only an address that has been sent to can answer, so the bound on
 		// one set of the ledger holds for the other.
-		f.rule(chainOutput, rx.address, notIn(f.passed.tx), goTo(chainAnswer)),
-		f.rule(chainOutput, notLoopback(expr.MetaKeyOIF), rx.destination, in(f.allowed),
-			rx.address, add(f.passed.rx), accept()),
+		f.rule(chainOutput, rx.address, notIn(f.passed.tx), goTo(chainAnswer)))
+	for _, allowed := range f.allowed.matches(rx) {
+		rules = append(rules, f.rule(chainOutput, notLoopback(expr.MetaKeyOIF), allowed, rx.address, add(f.passed.rx), accept()))
 	}
 	if config.Hold == 0 {
 		return rules
@@ -119,16 +120,16 @@ func (f *family) holdRules(config Config) (before, behind []rule) {
 	if f.has(config.StandIns.Addr()) {
 		literal = slices.Concat(tx.address, outside(config.StandIns))
 	}
-	before = []rule{
-		f.rule(chainPrerouting, tcp, tx.flow, in(f.waiting), tx.destination, in(f.allowed), tx.flow, remove(f.waiting)),
-
+	for _, allowed := range f.allowed.matches(tx) {
+		before = append(before, f.rule(chainPrerouting, tcp, tx.flow, in(f.waiting), allowed, tx.flow, remove(f.waiting)))
+	}
+	before = append(before,
 		f.rule(chainOutput, rst, rx.flow, remove(f.waiting)),
 		f.rule(chainOutput, notLoopback(expr.MetaKeyOIF), tcp, rx.flow, in(f.waiting),
-			rx.address, add(f.held.rx), accept()),
-	}
+			rx.address, add(f.held.rx), accept()))
 	behind = []rule{
 		f.rule(chainPrerouting, syn, literal, tx.address, notIn(f.held.tx), noRoomIn(f.held), goTo(chainRefuse)),
-		f.rule(chainPrerouting, syn, literal, tx.destination, notIn(f.allowed), tx.flow, add(f.waiting)),
+		f.rule(chainPrerouting, syn, literal, tx.hasPort, f.allowed.misses(tx), tx.flow, add(f.waiting)),
 		f.rule(chainPrerouting, tcp, tx.flow, in(f.waiting), f.divert(config.Port),
 			tx.address, add(f.held.tx), accept()),
 	}

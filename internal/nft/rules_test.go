@@ -22,7 +22,7 @@ func TestNoRuleAdmitsAPacketUncheckedUndivertedOrUncounted(t *testing.T) {
 			for _, e := range r.exprs {
 				switch e := e.(type) {
 				case *expr.Lookup:
-					checked = checked || !e.Invert && (e.SetName == f.allowed.Name || e.SetName == f.waiting.Name)
+					checked = checked || !e.Invert && (e.SetName == f.allowed.ranges.Name || e.SetName == f.allowed.hosts.Name || e.SetName == f.waiting.Name)
 				case *expr.TProxy:
 					diverted = checked
 				case *expr.Dynset:
@@ -38,8 +38,8 @@ func TestNoRuleAdmitsAPacketUncheckedUndivertedOrUncounted(t *testing.T) {
 				}
 			}
 		}
-		if admitting != 2 {
-			t.Errorf("%d IPv%d rules admit packets, want one for allowed and one for held", admitting, v.number)
+		if admitting != 4 {
+			t.Errorf("%d IPv%d rules admit packets, want three for allowed and one for held", admitting, v.number)
 		}
 	}
 }

@@ -36,7 +36,9 @@ const (
 type keys struct {
 	address     step
 	destination step // address . protocol . port
+	everyPort   step // address . protocol . everyPort
 	flow        step // address . port . the sandbox's port
+	hasPort     step // matches unless the port is 0
 }
 
 func (v ipVersion) outbound() keys {
@@ -50,9 +52,12 @@ func (v ipVersion) inbound() keys {
 func (v ipVersion) keys(remoteAddr, remotePort, sandboxPort uint32) keys {
 	addr := &expr.Payload{DestRegister: reg, Base: expr.PayloadBaseNetworkHeader, Offset: remoteAddr, Len: v.addrType.Bytes}
 	next := reg + v.addrType.Bytes/4
+	proto := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: next}
 	return keys{
+		everyPort:   step{addr, proto, &expr.Immediate{Register: next + 1, Data: make([]byte, 4)}},
+		hasPort:     step{transport(reg, remotePort, 2), &expr.Cmp{Op: expr.CmpOpNeq, Register: reg, Data: make([]byte, 2)}},
 		address:     step{addr},
-		destination: step{addr, &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: next}, transport(next+1, remotePort, 2)},
+		destination: step{addr, proto, transport(next+1, remotePort, 2)},
 		flow:        step{addr, transport(next, remotePort, 2), transport(next+1, sandboxPort, 2)},
 	}
 }

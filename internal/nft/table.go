@@ -81,7 +81,7 @@ type Table struct {
 	closed   bool
 	families []family // IPv4, then IPv6 once it is needed
 
-	stored     []entry // what the allowed sets hold, in order
+	stored     []entry // what the allowed sets hold
 	unsure     bool    // an update failed, perhaps after the kernel had applied it
 	generation int     // of the newest allowed sets
 
@@ -212,6 +212,7 @@ func (t *Table) Close() error {
 	defer t.mu.Unlock()
 	c := t.conn
 	t.conn, t.closed = nil, true
+	t.families, t.stored, t.reported = nil, nil, nil
 	if c == nil {
 		return nil
 	}
