@@ -164,6 +164,7 @@ type bounds struct {
 	private         prefixTree
 	loopback        portSet
 	loopbackBounded bool
+	operands        []*bounds // of a Union
 }
 
 func (c Ceiling) bounds() *bounds {
@@ -172,7 +173,12 @@ func (c Ceiling) bounds() *bounds {
 	for _, ports := range loopback.Items {
 		runs = append(runs, runOf(TCP, ports))
 	}
+	var operands []*bounds
+	for _, part := range c.parts {
+		operands = append(operands, part.bounds())
+	}
 	return &bounds{
+		operands:        operands,
 		Ceiling:         c,
 		rules:           newList(allowing, c.Rules.Items),
 		private:         newPrefixTree(slices.Clone(c.Private.Items)),
@@ -188,13 +194,8 @@ func (c Ceiling) check(req Request) error {
 		return forbidden(FieldMode, -1, "the operator does not permit you the mode %s; use another, or ask the operator to raise your ceiling", req.Mode)
 	}
 	b := c.bounds()
-	var parts []*bounds
-	for _, part := range c.parts {
-		parts = append(parts, part.bounds())
-	}
 	for i, r := range req.Allow {
-		why := b.excess(r)
-		if why != "" && !slices.ContainsFunc(parts, func(part *bounds) bool { return part.excess(r) == "" }) {
+		if why := b.excess(r); why != "" {
 			return forbidden(FieldAllow, i, "%q is %s"+askOperator, r, why)
 		}
 	}
@@ -211,6 +212,14 @@ func (c Ceiling) check(req Request) error {
 
 // excess says how an allow rule exceeds the ceiling, or returns "".
 func (b *bounds) excess(r Rule) string {
+	why := b.excessOverFields(r)
+	if why != "" && slices.ContainsFunc(b.operands, func(part *bounds) bool { return part.excess(r) == "" }) {
+		return ""
+	}
+	return why
+}
+
+func (b *bounds) excessOverFields(r Rule) string {
 	ports := r.portSet(allowing)
 	if r.Kind() == KindLoopback {
 		if b.loopbackBounded && len(ports.minus(b.loopback)) > 0 {

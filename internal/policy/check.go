@@ -85,7 +85,9 @@ func (req Request) validate() error {
 	switch {
 	case req.Mode > Public:
 		return invalid(FieldMode, -1, "unknown network mode %d; use none, allowlist or public", req.Mode)
-	case req.Mode == None && len(req.Allow)+len(req.AllowPrivate) > 0:
+	case req.Mode == None && len(req.Allow) == 0 && len(req.AllowPrivate) > 0:
+		return invalid(FieldMode, -1, "a private range allows no host by itself, and the mode none allows nothing; add an allow rule, or use allowlist or public")
+	case req.Mode == None && len(req.Allow) > 0:
 		return invalid(FieldMode, -1, "the mode none allows nothing; use allowlist, or remove the allow rules and private ranges")
 	case len(req.Allow) > MaxRules:
 		return invalid(FieldAllow, -1, "%d rules are too many; use at most %d", len(req.Allow), MaxRules)
