@@ -128,3 +128,21 @@ func TestRevokingANameCutsAConnectionThatUsedItOnTheWire(t *testing.T) {
 	expectReset(t, borrowed)
 	must(roundTrip(plain, "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n"))(t)
 }
+
+func TestARequestThatTheEndOfInputCompletesIsChecked(t *testing.T) {
+	b := newBed(t, allowing("a.test"))
+	ended := make(chan error, 1)
+	port := serveA(t, func(conn net.Conn) {
+		_, err := io.ReadAll(conn)
+		ended <- err
+	})
+	for host, clean := range map[string]bool{"a.test": true, "b.test": false} {
+		conn := b.connect("a.test:" + port)
+		must(io.WriteString(conn, "GET / HTTP/1.1\r\nHost: "+host))(t)
+		check(t, conn.CloseWrite())
+		if err := <-ended; (err == nil) != clean {
+			t.Fatalf("for %s the server's input ended with %v", host, err)
+		}
+	}
+	b.refused("b.test", events.NameOnWire, "b.test:"+port)
+}

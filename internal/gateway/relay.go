@@ -40,6 +40,12 @@ func relay(f *flow, client, server *socket, watcher *wire.Watcher, account accou
 		s.finish(client, err)
 	}()
 	err := s.pump(client, watcher.ClientUnseen, s.upload)
+	if errors.Is(err, io.EOF) {
+		if refused := watcher.ClientEnded(); s.binds(refused) {
+			s.report(refused)
+			err = refused
+		}
+	}
 	if s.finish(server, err) && errors.Is(err, io.EOF) {
 		client.awaitFailure()
 		f.cut()
@@ -158,7 +164,7 @@ func (s *stream) upload(c chunk) error {
 	}
 	for rest := c.data; len(rest) > 0; {
 		n, wait, refused := s.watcher.Client(rest)
-		if _, ok := errors.AsType[wire.UnreadableError](refused); ok && !s.mustBeReadable() {
+		if refused != nil && !s.binds(refused) {
 			s.watcher.Ignore()
 			continue
 		}
@@ -178,6 +184,12 @@ func (s *stream) upload(c chunk) error {
 		}
 	}
 	return nil
+}
+
+// binds reports whether an error of the watcher ends the connection.
+func (s *stream) binds(err error) bool {
+	_, unreadable := errors.AsType[wire.UnreadableError](err)
+	return err != nil && (!unreadable || s.mustBeReadable())
 }
 
 // send writes as much of a chunk to the server as the quotas leave.

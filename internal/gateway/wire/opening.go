@@ -74,6 +74,7 @@ type opening struct {
 	// overlong is set once part of the line has been dropped, and versioned if
 	// that part had an HTTP version in it.
 	overlong, versioned bool
+	odd                 bool // the first word is no token, which some servers do not mind
 	suspect             bool // an earlier line had the shape of a request
 }
 
@@ -93,13 +94,19 @@ func (o *opening) scan(w *Watcher, p []byte) (int, error) {
 			o.keep(p[:n])
 			return n, nil
 		case !isBlank(c) && !o.suspect:
-			w.ignore()
-			return 0, nil
+			if o.odd = true; (c < ' ' || c > '~') && !o.inMethod {
+				w.ignore() // a binary protocol, such as WebSocket, which may well carry HTTP
+				return 0, nil
+			}
 		}
 		o.past = true
 	}
 	p = p[:min(len(p), maxLine)]
 	end := bytes.IndexByte(p, '\n')
+	if o.odd && len(o.line)+len(p) > maxLine && (end < 0 || len(o.line)+end >= maxLine) {
+		w.ignore()
+		return 0, nil
+	}
 	if end < 0 {
 		o.keep(p)
 		return len(p), nil
@@ -139,6 +146,8 @@ func (o *opening) judge(w *Watcher) error {
 	shaped := len(parts) > 1 && (parts[1][0] == '/' || parts[1] == "*" || strings.Contains(parts[1], "://"))
 	name, value, isHeader := strings.Cut(line, ":")
 	switch {
+	case was.odd && (len(parts) != 3 || !shaped || len(parts[2]) != len("HTTP/1.1") || !hasVersion(parts)):
+		w.ignore()
 	case line == prefaceLine:
 		startHTTP2(w)
 	case hasVersion(parts) && (shaped || len(parts) <= 3):

@@ -107,6 +107,19 @@ func (r *requests) scan(w *Watcher, p []byte) (int, error) {
 	return n, err
 }
 
+// endLine judges a line that was cut short as if it were whole.
+func (r *requests) endLine(w *Watcher) error {
+	line := strings.TrimSuffix(string(r.lines.partial), "\r")
+	switch {
+	case line == "":
+	case r.stage == atStart:
+		return r.requestLine(w, line+"\n")
+	case r.stage == inHead || r.stage == inTrailer:
+		return r.headerLine(w, line+r.ending)
+	}
+	return nil
+}
+
 // finish moves on from a request once the client sends more. If the request
 // asked to change protocol, what that is depends on the server.
 func (r *requests) finish(w *Watcher) {

@@ -125,6 +125,22 @@ func (w *Watcher) Client(p []byte) (n int, wait <-chan struct{}, err error) {
 	return n, nil, nil
 }
 
+// ClientEnded says that the client will send no more. Some servers take that for
+// the end of a line, so after an error the end must reach the server as a reset.
+func (w *Watcher) ClientEnded() (err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch s := w.client.scanner.(type) {
+	case *opening:
+		if len(s.line) > 0 {
+			_, err = s.scan(w, []byte("\n"))
+		}
+	case *requests:
+		err = s.endLine(w)
+	}
+	return err
+}
+
 // Server takes the server's next bytes, before the client can see them.
 func (w *Watcher) Server(p []byte) {
 	w.mu.Lock()

@@ -125,3 +125,13 @@ func FuzzHowAStreamIsSplitMakesNoDifference(f *testing.F) {
 		}
 	})
 }
+
+func TestARequestIsNotHiddenByAnOddMethod(t *testing.T) {
+	const rest = " / HTTP/1.1\r\nHost: b.test\r\n\r\n"
+	expect(t, refused, map[string]string{"separator": "G(T" + rest, "first": "@" + rest, "NUL": "GET\x00" + rest, "not ASCII": "G\xffT" + rest})
+	expect(t, passes, map[string]string{
+		"JSON":   `{"url": "http://b.test", "line": "GET / HTTP/1.1"}` + "\n" + badGet,
+		"SOCKS":  "\x05\x01\x00GET" + rest,
+		"binary": "@" + strings.Repeat("\x00", 3*maxLine) + rest,
+	})
+}
