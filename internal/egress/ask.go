@@ -135,8 +135,11 @@ func (n *Network) hold(c *child, r gateway.Request) error {
 	t := r.Target
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if _, known := n.names.addrs[t.Name]; !n.cfg.Ask || t.Protocol != policy.TCP || !known && !t.Addr.IsValid() {
+	if _, known := n.names.addrs[t.Name]; !n.cfg.Ask || t.Protocol != policy.TCP || t.Port == 0 || !known && !t.Addr.IsValid() {
 		return errors.New("nothing of the kind can be held")
+	}
+	if len(n.asks.admitted) >= gateway.MaxConnections {
+		return errors.New("more admitted connections than can be open")
 	}
 	i := slices.IndexFunc(n.asks.open, func(a *ask) bool { return a.target == t })
 	switch {

@@ -73,7 +73,7 @@ func (n *Network) update(c Change) (notices []string, err error) {
 	news := slices.Concat(
 		changed(events.Revoked, c.Revoke, "revoked %s"),
 		changed(events.Granted, c.Allow, "allowed %s"+lasting),
-		changed(events.Revoked, c.Deny, "denied %s"),
+		changed(events.Denied, c.Deny, "denied %s"),
 		changed(events.Granted, c.AllowPrivate, "lifted the address guard for %s"),
 	)
 	if err := n.commit(next, c.Allow, news); err != nil {
@@ -209,9 +209,18 @@ func (n *Network) expire() {
 	if len(ended) == 0 {
 		return // a change came first, and has set the timer anew
 	}
+	news := changed(events.Expired, ended, "the grant of %s expired")
 	err := next.compile()
+	if err != nil {
+		// A wide grant can join more ranges than a policy may have apart. It has to
+		// end all the same, and there is no telling which of them matter least.
+		news = append(news, events.Event{Type: events.PolicyChanged, Reason: events.Revoked,
+			Message: fmt.Sprintf("revoked every allow rule, as they are too many without the expired grant: %v", err)})
+		next.allow = nil
+		err = next.compile()
+	}
 	if err == nil {
-		err = n.commit(next, nil, changed(events.Expired, ended, "the grant of %s expired"))
+		err = n.commit(next, nil, news)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -36,6 +36,11 @@ const (
 	MaxNames = 16384
 	// MaxHosts bounds the names and literal addresses that are counted.
 	MaxHosts = 2 * MaxNames
+	// MaxNameEntries bounds the firewall's entries for names, which have one for
+	// each port or range of ports. MaxNameRanges bounds the ranges among them that
+	// are short of all ports, each of which slows the kernel's work on the next.
+	MaxNameEntries = 4 * MaxNames
+	MaxNameRanges  = 4096
 	// MaxAsks bounds the destinations that await an answer.
 	MaxAsks = 32
 )

@@ -32,6 +32,10 @@ func tooManyHosts(t policy.Target) events.Event {
 	return refusal(t, events.LimitReached, "%s was refused: the sandbox has reached its limit of %d hosts", t, MaxHosts)
 }
 
+func tooManyPorts(t policy.Target) events.Event {
+	return refusal(t, events.LimitReached, "%s was refused: the firewall has no room for the ports of another name; allow fewer separate ports or ranges, or all ports", t)
+}
+
 func (n *Network) brokerFailed(why string) events.Event {
 	return events.Event{Type: events.BrokerFailed, Message: fmt.Sprintf("cannot reach the broker at %s: %s", n.cfg.Broker.Upstream, why)}
 }

@@ -67,6 +67,21 @@ func nameSpans(p *policy.Policy, name string, addr netip.Addr) (spans []policy.S
 	return spans
 }
 
+// A load is the part of the firewall that lookups have filled. The workload
+// chooses the names and each brings all its ports, so no bound on rules bounds it.
+type load struct{ entries, ranges int }
+
+// with adds a name's spans, and reports whether they fit.
+func (l load) with(spans []policy.Span) (load, bool) {
+	l.entries += len(spans)
+	for _, s := range spans {
+		if nft.IsRange(s) {
+			l.ranges++
+		}
+	}
+	return l, l.entries <= MaxNameEntries && l.ranges <= MaxNameRanges
+}
+
 func hasIPv6(spans []policy.Span) bool {
 	return slices.ContainsFunc(spans, func(s policy.Span) bool { return s.First.Is6() })
 }
@@ -146,8 +161,14 @@ func (n *Network) updateFirewall(p *policy.Policy, requested []policy.Rule) erro
 			return err
 		}
 	}
-	for name, addr := range n.names.addrs {
-		spans = append(spans, nameSpans(p, name, addr)...)
+	// The newest names stay closed if there is no room, as a change that closes
+	// something else must not fail.
+	var used load
+	for _, name := range n.names.names {
+		own := nameSpans(p, name, n.names.addrs[name])
+		if more, fits := used.with(own); fits {
+			spans, used = append(spans, own...), more
+		}
 	}
 	for t := range n.asks.admitted {
 		if undecided(p, t) {
@@ -167,7 +188,17 @@ func (n *Network) updateFirewall(p *policy.Policy, requested []policy.Rule) erro
 			remove = append(remove, s)
 		}
 	}
-	return n.edit(remove, add)
+	if err := n.edit(remove, add); err != nil {
+		return err
+	}
+	n.nameLoad = used
+	return nil
+}
+
+// crowdedOut reports whether t is allowed, but its name found no room in the firewall.
+func (n *Network) crowdedOut(t policy.Target) bool {
+	spans := nameSpans(n.rules.policy, t.Name, n.names.addrs[t.Name])
+	return len(spans) > 0 && !n.installed[spans[0]]
 }
 
 func (n *Network) edit(remove, add []policy.Span) error {

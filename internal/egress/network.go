@@ -65,6 +65,7 @@ type Network struct {
 	rules      *ruleset
 	expiry     *time.Timer
 	installed  map[policy.Span]bool // what the firewall allows
+	nameLoad   load                 // what names take of it
 	layout     nft.Layout           // the firewall as it was installed
 	ipv6       bool                 // whether the firewall has its IPv6 half
 	editFailed bool                 // whether its last update failed
@@ -265,7 +266,9 @@ func (n *Network) close() error {
 		}
 	}
 	// A closed Network is kept for Rules and Suggest, which need none of this.
-	n.installed, n.slots, n.names = nil, nil, nameTable{}
+	n.cfg = Config{StandIns: n.cfg.StandIns}
+	n.installed, n.slots, n.names, n.asks = nil, nil, nameTable{}, askTable{}
+	n.broker, n.link, n.meter, n.layout, n.expiry, n.history.bare = nil, nil, nil, nil, nil, nil
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("close the network: %w", err)
 	}

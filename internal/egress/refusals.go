@@ -18,6 +18,7 @@ const flushTimeout = 100 * time.Millisecond
 type drainState struct {
 	total    uint64 // the kernel's count of packets at the last look
 	recorded uint64 // the packets that events stand for
+	full     bool   // there is no room to count more hosts
 }
 
 // Sync returns once every refusal so far has been passed to Record. The gateway
@@ -81,8 +82,13 @@ func (n *Network) drainRefusals() {
 	}
 	n.drained.total = total.Packets
 	full := sync.OnceValue(func() bool {
-		counted, err := n.firewall.Counters()
-		return err == nil && len(counted) >= MaxHosts
+		// Reading a full ledger is slow, and a flood would have it read ten times a
+		// second. Packets that race for one address each take a place, hence the margin.
+		if !n.drained.full {
+			counted, err := n.firewall.Counters()
+			n.drained.full = err == nil && len(counted) >= MaxHosts-MaxHosts/16
+		}
+		return n.drained.full
 	})
 	for _, r := range refusals {
 		e := n.refusedByKernel(r.Destination, full)
@@ -98,14 +104,18 @@ func (n *Network) drainRefusals() {
 }
 
 // refusedByKernel needs n.mu held. full says whether the firewall has run out of
-// room to count hosts, which is the one lasting reason to refuse what is allowed.
+// room to count hosts, which makes it refuse what is allowed.
 func (n *Network) refusedByKernel(d nft.Destination, full func() bool) events.Event {
 	t := n.names.target(d.Addr, d.Protocol, d.Port)
 	if d.Protocol != policy.TCP && d.Protocol != policy.UDP {
 		t.Port = 0
 		return refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
 	}
-	if n.rules.policy.Decide(t).Allowed && !n.cfg.StandIns.Contains(t.Addr) && full() {
+	switch {
+	case !n.rules.policy.Decide(t).Allowed || n.cfg.StandIns.Contains(t.Addr):
+	case n.crowdedOut(t):
+		return tooManyPorts(t)
+	case full():
 		return tooManyHosts(t)
 	}
 	return n.refusedByRules(t)

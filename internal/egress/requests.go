@@ -161,11 +161,17 @@ func (n *Network) standIn(name string) (netip.Addr, *events.Event) {
 	if !ok {
 		return netip.Addr{}, new(refusal(t, events.LimitReached, "%s was not resolved: the sandbox has used all %d of its names", name, len(n.names.names)))
 	}
-	if err := n.edit(nil, nameSpans(n.rules.policy, name, addr)); err != nil {
+	spans := nameSpans(n.rules.policy, name, addr)
+	used, fits := n.nameLoad.with(spans)
+	if !fits {
+		return netip.Addr{}, new(tooManyPorts(t))
+	}
+	if err := n.edit(nil, spans); err != nil {
 		n.cfg.Log.Error("cannot add a name to the firewall", "error", err)
 		return netip.Addr{}, new(about(t, events.UpstreamFailed, "%s could not be added to the firewall", name))
 	}
 	n.names.add(name, addr)
+	n.nameLoad = used
 	n.history.saw(t)
 	return addr, nil
 }

@@ -45,6 +45,7 @@ const (
 	NoAnswer       Reason = "NO_ANSWER"
 	Granted        Reason = "GRANTED"
 	Revoked        Reason = "REVOKED"
+	Denied         Reason = "DENIED"
 	Expired        Reason = "EXPIRED"
 	Reloaded       Reason = "RELOADED"
 	TornDown       Reason = "TORN_DOWN"

@@ -149,6 +149,8 @@ const (
 	// The causes of a policy change.
 	EventReason_EVENT_REASON_GRANTED EventReason = 11
 	EventReason_EVENT_REASON_REVOKED EventReason = 12
+	// A deny rule was added.
+	EventReason_EVENT_REASON_DENIED  EventReason = 22
 	EventReason_EVENT_REASON_EXPIRED EventReason = 13
 	// The operator's config was reloaded.
 	EventReason_EVENT_REASON_RELOADED EventReason = 14
@@ -178,6 +180,7 @@ var (
 		10: "EVENT_REASON_NO_ANSWER",
 		11: "EVENT_REASON_GRANTED",
 		12: "EVENT_REASON_REVOKED",
+		22: "EVENT_REASON_DENIED",
 		13: "EVENT_REASON_EXPIRED",
 		14: "EVENT_REASON_RELOADED",
 		15: "EVENT_REASON_TORN_DOWN",
@@ -202,6 +205,7 @@ var (
 		"EVENT_REASON_NO_ANSWER":       10,
 		"EVENT_REASON_GRANTED":         11,
 		"EVENT_REASON_REVOKED":         12,
+		"EVENT_REASON_DENIED":          22,
 		"EVENT_REASON_EXPIRED":         13,
 		"EVENT_REASON_RELOADED":        14,
 		"EVENT_REASON_TORN_DOWN":       15,
@@ -466,7 +470,7 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x19EVENT_TYPE_POLICY_CHANGED\x10\r\x12\x14\n" +
 	"\x10EVENT_TYPE_ASKED\x10\x0e\x12\x17\n" +
 	"\x13EVENT_TYPE_ANSWERED\x10\x0f\x12\x12\n" +
-	"\x0eEVENT_TYPE_GAP\x10\x10*\x83\x05\n" +
+	"\x0eEVENT_TYPE_GAP\x10\x10*\x9c\x05\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -481,7 +485,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x16EVENT_REASON_NO_ANSWER\x10\n" +
 	"\x12\x18\n" +
 	"\x14EVENT_REASON_GRANTED\x10\v\x12\x18\n" +
-	"\x14EVENT_REASON_REVOKED\x10\f\x12\x18\n" +
+	"\x14EVENT_REASON_REVOKED\x10\f\x12\x17\n" +
+	"\x13EVENT_REASON_DENIED\x10\x16\x12\x18\n" +
 	"\x14EVENT_REASON_EXPIRED\x10\r\x12\x19\n" +
 	"\x15EVENT_REASON_RELOADED\x10\x0e\x12\x1a\n" +
 	"\x16EVENT_REASON_TORN_DOWN\x10\x0f\x12\x1c\n" +
