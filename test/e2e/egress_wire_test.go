@@ -53,7 +53,7 @@ func egressHello(t *testing.T, name string) string {
 	near, far := net.Pipe()
 	ended := make(chan error)
 	go func() { ended <- tls.Client(near, &tls.Config{ServerName: name}).HandshakeContext(t.Context()) }()
-	defer func() { _ = far.Close(); <-ended }()
+	defer func() { _, _ = far.Close(), <-ended }()
 	record := make([]byte, 1<<14)
 	n, err := far.Read(record)
 	harness.Check(t, err)
