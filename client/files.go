@@ -152,7 +152,7 @@ func sendContent(stream cordonv1.SupervisorService_WriteFileClient, content io.R
 			buffer = make([]byte, chunkSize)
 		}
 	}
-	if readErr == io.EOF { //nolint:errorlint // An error that wraps it is a failure, not the end.
+	if readErr == io.EOF { // An error that wraps it is a failure, not the end.
 		readErr = nil
 	}
 	return readErr, sendErr

@@ -85,7 +85,7 @@ func (h *Helper) feed(next func() ([]byte, error)) error {
 		for chunk := range slices.Chunk(data, chunkSize) {
 			h.send(piece{Bytes: len(chunk)})
 			if _, err := h.data.Write(chunk); err != nil {
-				return nil //nolint:nilerr // Its reply has the cause.
+				return nil // Its reply has the cause.
 			}
 		}
 	}

@@ -1,8 +1,8 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -136,20 +136,20 @@ func TestPausedSandboxRefusesFileCallsUntilItIsResumed(t *testing.T) {
 
 func TestWritesCountAgainstTheSandboxsSpaceAndMemory(t *testing.T) {
 	const mebibyte = 1 << 20
-	b := filesLaunch(t, harness.Start(t).Caller, "--memory", "64MiB", "--tmpfs", "/small:1MiB", "--tmpfs", "/large:1GiB")
+	b := filesLaunch(t, harness.Start(t).Caller, "--memory", "16MiB", "--tmpfs", "/small:1MiB", "--tmpfs", "/large:1GiB")
 	fill := func(path string, size int64) error {
-		_, err := b.api.WriteFile(b.ctx, path, io.LimitReader(rand.Reader, size))
+		_, err := b.api.WriteFile(b.ctx, path, bytes.NewReader(make([]byte, size)))
 		return err
 	}
 	harness.Check(t, b.write("/small/f", "old"))
 	filesWantError(t, fill("/small/f", 2*mebibyte), client.ErrQuotaExceeded, "/small/f", "no space")
 	b.wantList("/small", true, "/small/f REGULAR 3")
 
-	filesWantError(t, fill("/large/f", 128*mebibyte), client.ErrQuotaExceeded, "/large/f", "out of memory")
+	filesWantError(t, fill("/large/f", 32*mebibyte), client.ErrQuotaExceeded, "/large/f", "out of memory")
 	b.wantList("/large", true)
-	harness.Check(t, fill("/large/f", 24*mebibyte))
-	if used := b.Inspect().Usage.GetMemoryBytes(); used < 24*mebibyte {
-		t.Fatalf("the sandbox is charged %d bytes for a file of 24 MiB", used)
+	harness.Check(t, fill("/large/f", 6*mebibyte))
+	if used := b.Inspect().Usage.GetMemoryBytes(); used < 6*mebibyte {
+		t.Fatalf("the sandbox is charged %d bytes for a file of 6 MiB", used)
 	}
 }
 
