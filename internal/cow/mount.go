@@ -155,10 +155,7 @@ func (s *Set) makeOverlay() (*os.File, error) {
 	if err == nil {
 		err = unix.FsconfigCreate(config)
 	}
-	switch {
-	case errors.Is(err, unix.ELOOP):
-		return nil, errdefs.New(errdefs.InvalidArgument, "", "%s holds the supervisor's state directory, where its changes would be kept; choose a directory within it", s.Workspace)
-	case err != nil:
+	if err != nil {
 		return nil, errdefs.New(errdefs.HostUnsupported, "",
 			"the kernel refuses an overlay of %s (%w), and its log says why; the supervisor's --state-dir must be on a local filesystem that is no overlay itself", s.Workspace, err)
 	}

@@ -17,7 +17,7 @@ const (
 func (h *helper) survey() error {
 	top, err := h.host.openTop()
 	if err != nil {
-		return nil //nolint:nilerr // What cannot be listed stays unknown.
+		return nil // What cannot be listed stays unknown.
 	}
 	defer top.close()
 	s := surveyor{helper: h}
