@@ -27,6 +27,8 @@ type rootParts struct {
 	first int
 	// fenced are the trees that are closed to that block.
 	fenced []*os.File
+	// changesFenced says the same of a copy-on-write workspace's upper layer.
+	changesFenced bool
 	// witnessed is what the kernel said of a process that init started as it
 	// starts commands. A namespace's maps cannot change once they are written.
 	witnessed procfs.UserNamespace
@@ -81,13 +83,27 @@ func (b *builder) fence(tree *os.File, rootAs int, name string) error {
 	return nil
 }
 
-// fenceMounts covers every writable tree, whichever step planned it.
-func (b *builder) fenceMounts() error {
+// changesFence returns what fences the mount that holds a copy-on-write
+// workspace's changes, or nil if nothing needs to. An overlay itself takes no id map.
+func (b *builder) changesFence() func(tree *os.File) error {
 	if b.image.root == nil {
 		return nil
 	}
+	return func(tree *os.File) error {
+		b.image.root.changesFenced = true
+		return b.fence(tree, 0, "the supervisor's state directory")
+	}
+}
+
+// fenceMounts covers every writable tree, whichever step planned it.
+func (b *builder) fenceMounts() error {
+	root := b.image.root
+	if root == nil {
+		return nil
+	}
 	for _, m := range b.planned {
-		if m.tree == nil || !m.Writable || slices.Contains(b.image.root.fenced, m.tree) {
+		isOverlay := root.changesFenced && m.Field == spec.WorkspaceField+".target"
+		if m.tree == nil || !m.Writable || isOverlay || slices.Contains(root.fenced, m.tree) {
 			continue
 		}
 		if err := b.fence(m.tree, 0, m.Target); err != nil {

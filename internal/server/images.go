@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"sync"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -17,12 +18,20 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 	}
 	// Only the latest progress is kept, so that a client that does not read
 	// holds up neither the pull nor the launches that wait for it.
-	latest, pulled := make(chan image.Progress, 1), make(chan struct{})
-	var stored image.Image
-	var err error
-	go func() {
-		defer close(pulled)
-		stored, err = s.manager.PullImage(stream.Context(), callerOf(stream.Context()), sandbox.Pull{
+	latest := make(chan image.Progress, 1)
+	var sending sync.WaitGroup
+	sending.Go(func() {
+		for p := range latest {
+			// If it fails the call's context has ended, which ends the pull.
+			_ = stream.Send(&cordonv1.PullImageResponse{Update: &cordonv1.PullImageResponse_Progress{Progress: &cordonv1.PullProgress{
+				Phase: cordonv1.PullPhase(p.Phase), DoneBytes: p.Done, TotalBytes: p.Total,
+			}}})
+		}
+	})
+	stored, err := func() (image.Image, error) {
+		defer sending.Wait()
+		defer close(latest)
+		return s.manager.PullImage(stream.Context(), callerOf(stream.Context()), sandbox.Pull{
 			Image: *imageFromProto(req.GetImage()), Refresh: req.GetRefresh(),
 			Username: req.GetCredentials().GetUsername(), Password: req.GetCredentials().GetPassword(),
 			Report: func(p image.Progress) {
@@ -34,20 +43,10 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 			},
 		})
 	}()
-	for {
-		select {
-		case p := <-latest:
-			// If it fails the call's context has ended, which ends the pull.
-			_ = stream.Send(&cordonv1.PullImageResponse{Update: &cordonv1.PullImageResponse_Progress{Progress: &cordonv1.PullProgress{
-				Phase: cordonv1.PullPhase(p.Phase), DoneBytes: p.Done, TotalBytes: p.Total,
-			}}})
-		case <-pulled:
-			if err != nil {
-				return err
-			}
-			return stream.Send(&cordonv1.PullImageResponse{Update: &cordonv1.PullImageResponse_Image{Image: storedImageToProto(stored)}})
-		}
+	if err != nil {
+		return err
 	}
+	return stream.Send(&cordonv1.PullImageResponse{Update: &cordonv1.PullImageResponse_Image{Image: storedImageToProto(stored)}})
 }
 
 // ListImages implements the API.

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/harden"
 )
 
 // directory is a root filesystem as it lies on the host. It is copied, and not
@@ -27,9 +29,11 @@ type directory struct {
 
 // fromDirectory takes a digest of every entry's inode and change time, which
 // tells one state of a directory from another without reading a file.
-func fromDirectory(root *os.Root, limits Limits) (contents, error) {
+func fromDirectory(root *os.Root, limits Limits, reader harden.Identity) (contents, error) {
 	d := &directory{root: root, limits: limits}
 	sum := sha256.New()
+	// What a copy holds depends on the groups that it was read with.
+	_, _ = fmt.Fprintln(sum, reader.GID, reader.Groups)
 	err := d.walk(func(_ *os.Root, name string, info fs.FileInfo) error {
 		stat := info.Sys().(*syscall.Stat_t)
 		if info.Mode().IsRegular() {

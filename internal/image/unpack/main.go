@@ -95,7 +95,7 @@ func identify(job Job, files []*os.File) (contents, error) {
 	if _, err := root.Lstat(layoutMarker); err == nil {
 		return fromLayout(func(name string) (io.ReadCloser, error) { return openRegular(root, name) })
 	}
-	return fromDirectory(root, job.Limits)
+	return fromDirectory(root, job.Limits, job.User)
 }
 
 // rootAt goes through the working directory, as there is no /proc to name dir by.

@@ -1,0 +1,42 @@
+package seccomp
+
+import (
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestRootsCommandsMayDoNoMoreThanOthers(t *testing.T) {
+	ordinary, root := simulate(t, Init, Command), simulate(t, RootInit, RootCommand)
+	for nr := range uint32(numberLimit) {
+		for _, a := range []args{{}, {unix.CLONE_NEWUSER}, {3, unix.CLONE_NEWUSER}, {3, unix.S_ISUID, unix.S_ISUID}} {
+			want := ordinary(nativeCall(nr, a))
+			if nr == unix.SYS_SETGROUPS {
+				want = fail(0)
+			}
+			if got := root(nativeCall(nr, a)); got != want {
+				t.Errorf("call %d%#x: got %#x, want %#x", nr, a, got, want)
+			}
+		}
+	}
+	expect(t, simulate(t, RootInit),
+		expectation{unix.SYS_SETNS, args{3, unix.CLONE_NEWUSER}, 0},
+		expectation{unix.SYS_SETNS, args{3, 0}, unix.EPERM},
+		expectation{unix.SYS_SETNS, args{3, unix.CLONE_NEWUSER | unix.CLONE_NEWNS}, unix.EPERM})
+}
+
+func TestUnpackerRunsNothingAndHasTheNetworkOnlyForARegistry(t *testing.T) {
+	for network, dial := range map[bool]unix.Errno{true: 0, false: unix.EPERM} {
+		run := simulate(t, func() (Program, error) { return Unpacker(network) })
+		expect(t, run,
+			expectation{unix.SYS_SOCKET, args{unix.AF_INET, unix.SOCK_STREAM}, dial},
+			expectation{unix.SYS_CONNECT, args{}, dial},
+			expectation{unix.SYS_FCHMODAT, args{3, 0, 0o755}, 0},
+			expectation{unix.SYS_FCHMODAT, args{3, 0, 0o4755}, unix.EPERM},
+			expectation{unix.SYS_MKNODAT, args{}, unix.EPERM},
+			expectation{unix.SYS_EXECVE, args{}, unix.ENOSYS})
+		if run(nativeCall(unix.SYS_SOCKET, args{unix.AF_UNIX, unix.SOCK_STREAM})) == allow {
+			t.Error("it can reach the host's abstract sockets")
+		}
+	}
+}
