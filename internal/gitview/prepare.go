@@ -7,6 +7,8 @@ import (
 	"path"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/gitview/gitdir"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/spec"
@@ -47,14 +49,18 @@ func prepare(supervisor *ipc.Conn, opts Options, store Store, workspace *os.File
 // whether its own was shadowed. An error means that something could stay uncovered.
 func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) {
 	entry := path.Join(worktree, ".git")
+	replaced := slices.ContainsFunc(p.Replaced, func(dir string) bool { return within(dir, entry) })
 	info, err := p.workspace.Lstat(entry)
-	if err != nil || slices.Contains(p.entries, entry) {
-		return false, nil //nolint:nilerr // The workload cannot get there either.
+	switch {
+	case isAbsent(err), err != nil && replaced, slices.Contains(p.entries, entry):
+		return false, nil
+	case err != nil:
+		// One workload could close a directory, and the next open it again.
+		return false, fmt.Errorf("%s/%w; it cannot be covered until the directories above it can be searched", p.Source, err)
 	}
 	if p.entries = append(p.entries, entry); len(p.entries) > maxCovers || !isInside(entry) {
 		return false, fmt.Errorf("the workspace has more than %d submodules, or one more than %d directories deep", maxCovers, maxDepth)
 	}
-	replaced := slices.ContainsFunc(p.Replaced, func(dir string) bool { return within(dir, entry) })
 	show = show && !replaced
 
 	var taken *snapshot
@@ -86,6 +92,13 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 		return true, nil
 	}
 	return false, p.write(taken, p.config(s, incomplete))
+}
+
+// isAbsent reports whether an error says that there is nothing at a path, short
+// of following a link.
+func isAbsent(err error) bool {
+	errno, _ := errors.AsType[unix.Errno](err)
+	return slices.Contains([]unix.Errno{unix.ENOENT, unix.ENOTDIR, unix.ENAMETOOLONG, unix.EINVAL}, errno)
 }
 
 func (p *preparer) notice(format string, args ...any) {

@@ -192,7 +192,7 @@ func (t *transfer) copyObjects(revisions string) error {
 	if err != nil {
 		return fmt.Errorf("cannot write to the host's objects: %w", errors.Unwrap(err))
 	}
-	defer os.RemoveAll(quarantine) //nolint:errcheck // See above.
+	defer os.RemoveAll(quarantine)
 	if err := os.Mkdir(quarantine+"/pack", 0o700); err != nil {
 		return err
 	}

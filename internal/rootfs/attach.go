@@ -14,8 +14,8 @@ import (
 // earlier workload wrote, so it follows no link, and creates nothing there.
 type attacher struct {
 	account Account
-	// private is the device of the sandbox's own tmpfs.
-	private uint64
+	// private has the devices of the sandbox's own filesystems.
+	private map[uint64]bool
 }
 
 func attachAll(plan Plan, trees []*os.File) error {
@@ -23,7 +23,7 @@ func attachAll(plan Plan, trees []*os.File) error {
 	if err := unix.Stat("/", &root); err != nil {
 		return err
 	}
-	a := attacher{account: plan.Account, private: root.Dev}
+	a := attacher{account: plan.Account, private: map[uint64]bool{root.Dev: true}}
 	for i, m := range plan.Mounts {
 		var err error
 		switch m.Kind {
@@ -36,7 +36,7 @@ func attachAll(plan Plan, trees []*os.File) error {
 			err = a.privateDir(m)
 		case Mask:
 			err = a.mask(m)
-		case Hide, Protect, Pin:
+		case Hide, Protect:
 			err = a.cover(m)
 		case Tmpfs:
 			err = a.tmpfs(m)
@@ -75,7 +75,7 @@ func (a attacher) privateDir(m Mount) error {
 		return err
 	}
 	defer unix.Close(target)
-	if stat.Dev != a.private || !isDir(stat) {
+	if !a.private[stat.Dev] || !isDir(stat) {
 		return m.problem("%s is taken by a part of the host; choose another place", m.Target)
 	}
 	if !m.Writable {
@@ -112,7 +112,15 @@ func (a attacher) tmpfs(m Mount) error {
 	if err = unix.Mount("cordon", m.Target, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); errors.Is(err, unix.ENOTDIR) {
 		return m.problem("%s is not a directory", m.Target)
 	}
-	return err
+	var stat unix.Stat_t
+	if err == nil {
+		err = unix.Stat(m.Target, &stat)
+	}
+	if err != nil {
+		return err
+	}
+	a.private[stat.Dev] = true
+	return nil
 }
 
 func (a attacher) shelf(m Mount, store string) error {
@@ -127,7 +135,9 @@ func (a attacher) shelf(m Mount, store string) error {
 	return a.grant(m, tree)
 }
 
-// walk opens target, creating whatever is missing of it in the private tmpfs.
+// walk opens target, creating whatever is missing of it in a private tmpfs. It
+// pins the directories above the mount: otherwise the workload could move one
+// aside, mount and all, and put files of its own at that path.
 func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
 	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
 	if err != nil {
@@ -138,6 +148,9 @@ func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, 
 		walked += "/" + name
 		parent, parentStat := fd, stat
 		fd, stat, err = a.descend(parent, parentStat, name, wantDir || walked != target)
+		if err == nil && walked != m.Target && m.Kind != Private && isDir(stat) && isMovable(parent, parentStat, stat) {
+			fd, stat, err = a.pin(parent, name, fd, stat)
+		}
 		_ = unix.Close(parent)
 		switch {
 		case errors.Is(err, unix.ENOENT):
@@ -152,8 +165,19 @@ func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, 
 	return fd, stat, nil
 }
 
+// isMovable is false where the workload certainly cannot rename an entry of dir.
+// A needless pin would cost a mount, and keep files from being renamed across it.
+func isMovable(dir int, dirStat, entry unix.Stat_t) bool {
+	var filesystem unix.Statfs_t
+	if unix.Fstatfs(dir, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
+		return false
+	}
+	closed := dirStat.Mode&(unix.S_IWGRP|unix.S_IWOTH) == 0 || dirStat.Mode&unix.S_ISVTX != 0 && entry.Uid == 0
+	return dirStat.Uid != 0 || !closed
+}
+
 func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir bool) (int, unix.Stat_t, error) {
-	if dirStat.Dev != a.private {
+	if !a.private[dirStat.Dev] {
 		return a.lookup(dir, name, unix.O_NOFOLLOW)
 	}
 	err := create(dir, name, wantDir)

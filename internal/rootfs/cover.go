@@ -8,11 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Pin keeps a directory, and those above it, from being moved or removed, so
-// that what is mounted in it keeps its path.
-const Pin Kind = 100
-
-// cover hides, protects or pins a path. Every directory on the way to it
+// cover hides or protects a path. Every directory on the way to it
 // becomes a mount point, which cannot be renamed: otherwise the workload could
 // move the parent aside and put a file of its own in the protected place.
 func (a attacher) cover(m Mount) error {
@@ -26,7 +22,7 @@ func (a attacher) cover(m Mount) error {
 		walked += "/" + name
 		parent := fd
 		fd, stat, err = a.lookup(parent, name, unix.O_NOFOLLOW)
-		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && (walked != m.Target || m.Kind != Hide) {
+		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && (walked != m.Target || m.Kind == Protect) {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
 		_ = unix.Close(parent)
@@ -39,11 +35,8 @@ func (a attacher) cover(m Mount) error {
 			return m.problem("%s is a symbolic link; name the place that it leads to", walked)
 		}
 	}
-	switch m.Kind {
-	case Hide:
+	if m.Kind == Hide {
 		return maskWithEmpty(RunDir, fd, isDir(stat))
-	case Pin:
-		return nil
 	}
 	// In place: a copy for each of many nested paths would double the mounts each time.
 	readOnly := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}

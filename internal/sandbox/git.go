@@ -26,6 +26,9 @@ import (
 const (
 	gitField          = spec.WorkspaceField + ".git"
 	gitPrepareTimeout = time.Minute
+	// laterFiles is room for the git directories' own tree, and for what later
+	// steps send to init.
+	laterFiles = 8
 )
 
 type gitParts struct {
@@ -156,8 +159,8 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 	w := p.spec.Workspace
 	opts := gitview.Options{
 		Mode: w.Git, Path: p.path, Source: w.Source,
-		// All trees go to init in one message, with the broker's socket. A repository has two.
-		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - 2) / 2,
+		// All descriptors go to init in one message, and a repository has two.
+		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - laterFiles) / 2,
 		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID,
 	}
 	targets := slices.Clone(p.spec.Hide)
@@ -281,14 +284,9 @@ func (p *gitPlanner) openEntry(store gitview.Store, n int, pointer bool) (*os.Fi
 	return os.Open(name)
 }
 
-// cover plans a mount at a path in the workspace, and pins the directories above
-// it: otherwise the workload could move a submodule aside, and put a .git of its
-// own where the host's git will look.
+// cover plans a mount at a path in the workspace.
 func (p *gitPlanner) cover(name string, m rootfs.Mount, tree *os.File) {
 	m.Target, m.Field = path.Join(p.workspace.Target, name), gitField
-	if path.Dir(name) != "." {
-		p.plan(rootfs.Mount{Kind: rootfs.Pin, Target: path.Dir(m.Target), Writable: true, Field: gitField}, nil)
-	}
 	p.plan(m, tree)
 }
 

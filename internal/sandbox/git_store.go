@@ -240,7 +240,9 @@ func removeGitDir(dir string) error {
 	queue, err := top.Readdirnames(0)
 	earlier, count := slices.Clone(queue), 0
 	hoist := func(parent int, name string) error {
-		for count++; slices.Contains(earlier, strconv.Itoa(count)); count++ {
+		// An attempt that was cut short has left numbers behind.
+		for count++; slices.Contains(earlier, strconv.Itoa(count)); {
+			count++
 		}
 		queue = append(queue, strconv.Itoa(count))
 		return unix.Renameat(parent, name, int(top.Fd()), strconv.Itoa(count))

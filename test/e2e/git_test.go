@@ -17,11 +17,11 @@ const gitToken = "ghp_s3cr3t"
 // repository with two commits, a tag, and a token wherever git keeps one.
 const gitPrelude = `set -e
 export GIT_AUTHOR_NAME=Host GIT_AUTHOR_EMAIL=host@a.test GIT_COMMITTER_NAME=Host GIT_COMMITTER_EMAIL=host@a.test
-export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=protocol.file.allow GIT_CONFIG_VALUE_0=always
+export GIT_ADVICE=0 GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=protocol.file.allow GIT_CONFIG_VALUE_0=always
 url=https://x:` + gitToken + `@a.test/r
 secrets() (
 	cd "$1"
-	git config remote.up.url $url
+	git config remote.up.pushurl $url
 	git config user.signingkey $url
 	git update-ref --create-reflog -m "pull $url" refs/heads/logged HEAD
 	echo "$(git rev-parse HEAD)		branch 'main' of $url" > "$(git rev-parse --git-path FETCH_HEAD)"
@@ -147,7 +147,7 @@ func TestHiddenGitIsEmptyAndSharedGitIsAWaiver(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w; repo w/inner; git -C w submodule -q add ./inner inner`)
 	g.inside("ls -A .git; ls -A inner/.git; "+gitSearch, "--git", "hidden").WantOut("none\n")
 	box := g.launch("--git", "shared")
-	box.Sh("git remote get-url up; git branch made").WantOutHas(gitToken)
+	box.Sh("git config remote.up.pushurl; git branch made").WantOutHas(gitToken)
 	g.host("git -C w rev-parse --verify made")
 	if waivers := box.Inspect().Isolation.GetWaivers(); len(waivers) != 1 || waivers[0].GetField() != "workspace.git" {
 		t.Errorf("the waivers are %v", waivers)
@@ -213,6 +213,20 @@ func TestSubmodulesGitCannotBeReplaced(t *testing.T) {
 	g.inside(attempts, "--git", "shared").WantOut("yyyyyy")
 }
 
+func TestLaunchFailsIfASubmoduleCannotBeCovered(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, gitSubmodules)
+	g.inside("chmod 0 deps").OK()
+	g.inside("chmod 755 deps; echo >> deps/lib/.git").WantCode(125).WantErr("deps/lib/.git: permission denied")
+	g.inside("true", "--hide", "deps").OK()
+}
+
+func TestSubmodulesBeyondTheLimitAreShadowed(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo s --template=; repo w; cd w
+		for i in $(seq 100 229); do cp -r ../s $i; printf '[submodule "%s"]\npath = %s\n' $i $i; done > .gitmodules`)
+	g.inside("git -C 100 log -1 --format=%s; ls -A 229/.git;"+gitSearch, "--broker", "unix:"+g.dir+"/broker.sock").
+		WantOut("second\nnone\n").WantErr("too many submodules")
+}
+
 func TestHiddenSubmoduleKeepsItsHistoryHidden(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, gitSubmodules)
 	const search = `for d in /run/cordon/git/dirs/*; do git --git-dir $d log --format=%s; done | grep first | sort`
@@ -222,7 +236,7 @@ func TestHiddenSubmoduleKeepsItsHistoryHidden(t *testing.T) {
 
 func TestBrokenSubmoduleIsShadowedAndTheRestWorks(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, gitSubmodules+`echo '[broken' >> embedded/.git/config; echo x >> a`)
-	g.inside("git status --porcelain;" + gitSearch).WantOut(" M a\nnone\n").WantErr("embedded/.git is shadowed", "config: line")
+	g.inside("git status --porcelain;"+gitSearch).WantOut(" M a\nnone\n").WantErr("embedded/.git is shadowed", "config: line")
 }
 
 func TestPlantedGitLeadsNowhere(t *testing.T) {

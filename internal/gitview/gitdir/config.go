@@ -55,7 +55,8 @@ func parseConfig(text string) (Config, error) {
 		if rest = strings.TrimLeft(rest, " \t\r\n"); rest == "" {
 			return config, nil
 		}
-		at, ok := len(text)-len(rest), false
+		at := len(text) - len(rest)
+		var ok bool
 		switch rest[0] {
 		case '#', ';':
 			_, rest, ok = strings.Cut(rest, "\n")
