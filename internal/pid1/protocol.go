@@ -4,7 +4,8 @@
 //
 // Its effective uid is the workload's, so that it can start commands without a
 // capability. Its real and saved uid are reserved, so that the workload can
-// neither signal it, trace it nor change its limits.
+// neither signal it, trace it nor change its limits. Where commands are root,
+// that uid owns their user namespace, which lets a child of init enter it.
 //
 // Beyond the standard library and x/sys, the package imports only packages
 // that are as small, which lets init take over before the rest of the binary

@@ -194,7 +194,8 @@ func TestImageThatIsDamagedOrUnfitIsRefusedAndLeavesNothing(t *testing.T) {
 	s.As(harness.Root).Host("sh", "-ec", `cd "${0%/*}"; cp "$1/blobs/sha256/$2" "$2.tar.gz"; tar -rf "$0" "$2.tar.gz"`, archive, layout, manifest.Layers[1].Digest.Hex).OK()
 	foreign, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{OS: "linux", Architecture: "s390x"})
 	harness.Check(t, err)
-	files := s.TempDir(harness.File{Name: "text", Content: "not an archive"}, harness.File{Name: "plain", Content: forged})
+	files := s.TempDir(harness.File{Name: "text", Content: "not an archive"}, harness.File{Name: "plain", Content: forged},
+		harness.File{Name: "cut", Content: harness.ReadFile(t, archive)[:100_000]})
 
 	for source, problem := range map[string]string{
 		layout: "has the digest", archive: "has the digest",
@@ -202,6 +203,7 @@ func TestImageThatIsDamagedOrUnfitIsRefusedAndLeavesNothing(t *testing.T) {
 		imageLayout(t, swapped, imageOf(t)):  "holds 2 images",
 		files + "/text":                      "neither a docker-save archive nor an OCI layout",
 		files + "/plain":                     "unpack a plain root filesystem",
+		files + "/cut":                       "read the archive: unexpected EOF",
 		files + "/absent":                    "no such file",
 		"/dev/null":                          "neither a directory nor a regular file",
 		"registry.wild.test/Capitals Spaced": "not of the form",

@@ -41,8 +41,8 @@ type archive struct {
 func fromArchive(a archive) (contents, error) {
 	const expected = "it is neither a docker-save archive nor an OCI layout; unpack a plain root filesystem into a directory"
 	members, err := a.list()
-	if err != nil {
-		return nil, fmt.Errorf("%s (%w)", expected, err)
+	if err != nil && len(members) > 0 {
+		return nil, fmt.Errorf("read the archive: %w", err)
 	}
 	open := func(name string) (io.ReadCloser, error) {
 		m, err := members.find(name)
@@ -125,6 +125,7 @@ func (a archive) rewind() (*tar.Reader, io.Closer, error) {
 	return tar.NewReader(&bounded{Reader: plain, limits: a.limits}), plain, nil
 }
 
+// list returns what it has found even if it fails.
 func (a archive) list() (memberTable, error) {
 	entries, closer, err := a.rewind()
 	if err != nil {
@@ -138,7 +139,7 @@ func (a archive) list() (memberTable, error) {
 			return members, nil
 		}
 		if err != nil {
-			return nil, err
+			return members, err
 		}
 		name, m := inside(header.Name), member{index: i, size: header.Size}
 		switch header.Typeflag {
@@ -149,7 +150,7 @@ func (a archive) list() (memberTable, error) {
 		}
 		members[name] = m
 	}
-	return nil, a.limits.tooMany()
+	return members, a.limits.tooMany()
 }
 
 func (a archive) open(m member) (io.ReadCloser, error) {

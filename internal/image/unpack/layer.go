@@ -99,7 +99,7 @@ func (c changeset) apply(header *tar.Header, content io.Reader) error {
 	if err != nil {
 		return err
 	}
-	for written := p.real; written != "." && !c.wrote(written); written = path.Dir(written) {
+	for written := p.resolved; written != "." && !c.wrote(written); written = path.Dir(written) {
 		c.own[pathKey(written)] = struct{}{}
 	}
 	switch mode := header.FileInfo().Mode(); header.Typeflag {
@@ -113,13 +113,13 @@ func (c changeset) apply(header *tar.Header, content io.Reader) error {
 		return c.link(p, inside(header.Linkname))
 	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
 		// It is not made, but it still replaces what a lower layer had there.
-		return c.remove(p.real)
+		return c.remove(p.resolved)
 	}
 	return fmt.Errorf("an entry of the unknown type %q", header.Typeflag)
 }
 
 func (c changeset) whiteout(dir, marker string) error {
-	real, err := c.resolve(dir, false)
+	resolved, err := c.resolve(dir, false)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) {
 		return nil
 	}
@@ -128,21 +128,21 @@ func (c changeset) whiteout(dir, marker string) error {
 	}
 	switch name := strings.TrimPrefix(marker, whiteoutPrefix); {
 	case marker == opaqueMarker:
-		return c.dropLowerIn(real)
+		return c.dropLowerIn(resolved)
 	case name == "" || name == "." || name == "..":
 		return errors.New("a whiteout that names no file")
 	default:
-		return c.dropLower(path.Join(real, name))
+		return c.dropLower(path.Join(resolved, name))
 	}
 }
 
-// dropLower removes what lower layers put at real and beneath it.
-func (c changeset) dropLower(real string) error {
-	if !c.wrote(real) {
-		return c.remove(real)
+// dropLower removes what lower layers put at resolved and beneath it.
+func (c changeset) dropLower(resolved string) error {
+	if !c.wrote(resolved) {
+		return c.remove(resolved)
 	}
-	if info, err := c.root.Lstat(real); err == nil && info.IsDir() {
-		return c.dropLowerIn(real)
+	if info, err := c.root.Lstat(resolved); err == nil && info.IsDir() {
+		return c.dropLowerIn(resolved)
 	}
 	return nil
 }
@@ -157,12 +157,12 @@ func (c changeset) dropLowerIn(dir string) error {
 	return err
 }
 
-func (c changeset) wrote(real string) bool {
-	_, ok := c.own[pathKey(real)]
+func (c changeset) wrote(resolved string) bool {
+	_, ok := c.own[pathKey(resolved)]
 	return ok
 }
 
-func pathKey(real string) [16]byte {
-	sum := sha256.Sum256([]byte(real))
+func pathKey(resolved string) [16]byte {
+	sum := sha256.Sum256([]byte(resolved))
 	return [16]byte(sum[:])
 }

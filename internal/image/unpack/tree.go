@@ -32,8 +32,8 @@ type tree struct {
 
 	// last is the directory of the latest entry, which the next one usually shares.
 	last struct {
-		asked, real string
-		dir         *os.Root
+		asked, resolved string
+		dir             *os.Root
 	}
 }
 
@@ -67,15 +67,15 @@ func (l Limits) tooLarge() error {
 // resolve returns the path, free of links, that dir stands for when the tree is
 // taken as the root. With create, it makes the directories that are missing.
 func (t *tree) resolve(dir string, create bool) (string, error) {
-	real, rest := ".", strings.Split(dir, "/")
+	resolved, rest := ".", strings.Split(dir, "/")
 	for links := 0; len(rest) > 0; {
 		name := rest[0]
 		rest = rest[1:]
 		if name == ".." {
-			real = path.Dir(real)
+			resolved = path.Dir(resolved)
 			continue
 		}
-		next := path.Join(real, name)
+		next := path.Join(resolved, name)
 		if strings.Count(next, "/") >= maxDepth {
 			return "", fmt.Errorf("it lies more than %d directories deep", maxDepth)
 		}
@@ -93,7 +93,7 @@ func (t *tree) resolve(dir string, create bool) (string, error) {
 		default:
 			var target string
 			target, err = t.root.Readlink(next)
-			next, rest, links = real, append(strings.Split(target, "/"), rest...), links+1
+			next, rest, links = resolved, append(strings.Split(target, "/"), rest...), links+1
 			if path.IsAbs(target) {
 				next = "."
 			}
@@ -101,42 +101,42 @@ func (t *tree) resolve(dir string, create bool) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		real = next
+		resolved = next
 	}
-	return real, nil
+	return resolved, nil
 }
 
 // place is where an entry goes.
 type place struct {
 	dir  *os.Root
 	base string
-	// real is its path in the tree, free of links.
-	real string
+	// resolved is its path in the tree, free of links.
+	resolved string
 }
 
 // locate returns the place of a clean, relative name. It is valid until the next call.
 func (t *tree) locate(name string) (place, error) {
 	if asked := path.Dir(name); asked != t.last.asked {
-		real, err := t.resolve(asked, true)
+		resolved, err := t.resolve(asked, true)
 		if err != nil {
 			return place{}, err
 		}
-		dir, err := t.root.OpenRoot(real)
+		dir, err := t.root.OpenRoot(resolved)
 		if err != nil {
 			return place{}, err
 		}
 		if t.last.dir != nil {
 			_ = t.last.dir.Close()
 		}
-		t.last.asked, t.last.real, t.last.dir = asked, real, dir
+		t.last.asked, t.last.resolved, t.last.dir = asked, resolved, dir
 	}
-	return place{t.last.dir, path.Base(name), path.Join(t.last.real, path.Base(name))}, nil
+	return place{t.last.dir, path.Base(name), path.Join(t.last.resolved, path.Base(name))}, nil
 }
 
-func (t *tree) remove(real string) error {
+func (t *tree) remove(resolved string) error {
 	// The way to the latest directory may have led through it.
 	t.last.asked = ""
-	return t.root.RemoveAll(real)
+	return t.root.RemoveAll(resolved)
 }
 
 // replace runs create, which must follow no link, after removing what is in its way.
@@ -144,7 +144,7 @@ func (t *tree) replace(p place, create func() error) error {
 	if err := create(); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	if err := t.remove(p.real); err != nil {
+	if err := t.remove(p.resolved); err != nil {
 		return err
 	}
 	return create()
@@ -184,10 +184,10 @@ func (t *tree) link(p place, target string) error {
 	if err != nil {
 		return err
 	}
-	if target = path.Join(dir, path.Base(target)); target == p.real {
+	if target = path.Join(dir, path.Base(target)); target == p.resolved {
 		return nil
 	}
-	return t.replace(p, func() error { return t.root.Link(target, p.real) })
+	return t.replace(p, func() error { return t.root.Link(target, p.resolved) })
 }
 
 // sync keeps a power failure from leaving an image of empty files.
