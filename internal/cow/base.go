@@ -19,8 +19,10 @@ import (
 // It is stored as lines of JSON, of which later ones replace earlier ones. Losing
 // any of them can cause a needless conflict, but not hide one.
 type base struct {
-	file     *os.File
-	since    int64
+	file  *os.File
+	since int64
+	// precise is set if the filesystem is known to keep fractions of a second.
+	precise  bool
 	listings map[string]*listing
 	// agreed has, by directory and name, the last state that both sides shared.
 	agreed map[string]map[string]state
@@ -100,7 +102,7 @@ func (b *base) stateOf(path string) (state, bool) {
 // touched reports whether a host file may have changed since the launch. Unlike
 // the mtime, the ctime cannot be set back, and a rename moves it too.
 func (b *base) touched(n node) bool {
-	if n.ctime%int64(time.Second) == 0 {
+	if !b.precise && n.ctime%int64(time.Second) == 0 {
 		// The filesystem may round down, by as much as two seconds.
 		return n.ctime+int64(2*time.Second) > b.since
 	}

@@ -20,6 +20,10 @@ func TestWholeSecondTimestampsErrTowardsAConflict(t *testing.T) {
 			t.Errorf("a ctime %v from the launch counts as touched: %v", ctime.Sub(launch), got)
 		}
 	}
+	b.precise = true
+	if b.touched(node{ctime: time.Unix(1001, 0).UnixNano()}) {
+		t.Error("a filesystem that keeps fractions was taken to have rounded")
+	}
 }
 
 // This is what a workspace too large for the survey comes to.

@@ -36,6 +36,8 @@ type request struct {
 	ID     string
 	Since  time.Time
 	Query  Query
+	// Precise is as in base.
+	Precise bool
 }
 
 // reply with neither Done nor Failure is followed by another.
@@ -91,6 +93,8 @@ func (s *Set) call(ctx context.Context, access Access, op operation, query Query
 		return Summary{}, err
 	}
 	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query}
+	// On some clocks one ctime in a few hundred is a whole second by chance.
+	req.Precise = s.Directory.Birth%int64(time.Second) != 0
 	return converse(ctx, helperRole, req, []*os.File{upper, access.Workspace, base}, yield)
 }
 
