@@ -17,7 +17,7 @@ import (
 
 // measurements are run in this order. Each has a file of its own.
 func measurements() []measurement {
-	return []measurement{
+	return append([]measurement{
 		startup(),
 		egressLaunch(),
 		egressRulesByName(),
@@ -25,7 +25,9 @@ func measurements() []measurement {
 		egressRulesByNewName(),
 		egressConnect(),
 		egressDownload(),
-	}
+		largeFile(),
+		smallFiles(),
+	}, gitLaunches()...)
 }
 
 // A measurement compares ways of doing one job.

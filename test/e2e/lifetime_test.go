@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"syscall"
 	"testing"
+	"time"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
@@ -25,6 +26,14 @@ func TestBackgroundJobDoesNotHoldUpItsCommandAndLivesUntilTeardown(t *testing.T)
 	}
 }
 
+// timeToGetGoing returns a timeout within which a script can start, however slow
+// the machine is.
+func timeToGetGoing(box harness.Sandbox) string {
+	began := time.Now()
+	box.Sh("setsid -w sh -c 'sleep 0'").OK()
+	return (time.Second + 4*time.Since(began)).String()
+}
+
 func TestTimeoutKillsTheWholeTreeAndNoOtherCommand(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch()
@@ -32,7 +41,7 @@ func TestTimeoutKillsTheWholeTreeAndNoOtherCommand(t *testing.T) {
 	other := box.Background("exec", "--", "sh", "-c", "echo ready; cat go")
 	other.AwaitOut("ready")
 
-	box.Sh("setsid sh -c 'echo started; exec sleep 600' & wait", "--timeout", "2s").WantCode(124).WantOutHas("started").WantErr("timed out")
+	box.Sh("setsid sh -c 'echo started; exec sleep 600' & wait", "--timeout", timeToGetGoing(box)).WantCode(124).WantOutHas("started").WantErr("timed out")
 	if n := s.Running("sleep 600"); n != 0 {
 		t.Errorf("%d descendants outlived the timeout", n)
 	}
@@ -140,7 +149,7 @@ func TestSandboxEndsWhenItsInitIsKilledFromOutside(t *testing.T) {
 func TestTimeoutAndTeardownDoNotDependOnInit(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch()
-	command := box.Background("exec", "--timeout", "3s", "--", "sh", "-c", "echo ready; exec sleep 600")
+	command := box.Background("exec", "--timeout", timeToGetGoing(box), "--", "sh", "-c", "echo ready; exec sleep 600")
 	command.AwaitOut("ready")
 	harness.Check(t, syscall.Kill(s.Helper(box, "init"), syscall.SIGSTOP))
 	command.Wait().WantCode(124)
