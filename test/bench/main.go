@@ -19,6 +19,9 @@ import (
 func measurements() []measurement {
 	return append([]measurement{
 		startup(),
+		manyCommands(),
+		commandsAtOnce(),
+		stdoutRate(),
 		egressLaunch(),
 		egressRulesByName(),
 		egressRulesByAddress(),

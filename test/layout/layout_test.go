@@ -160,6 +160,10 @@ func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 		if g.owns(imported) && !slices.Contains(helpers, imported) || isThirdParty(imported) && !within("golang.org/x/sys", imported) {
 			t.Errorf("init depends on %s", imported)
 		}
+		// Ready packages are initialised in the order of their names.
+		if imported == "path/filepath" || imported == "net" {
+			t.Errorf("init depends on %s, which is initialised after protobuf", imported)
+		}
 	}
 }
 
