@@ -143,7 +143,7 @@ func (e *exposer) show(name string) error {
 	restore()
 	defer unix.Close(source)
 	if err != nil {
-		return nil //nolint:nilerr // The workload cannot get there either.
+		return nil // The workload cannot get there either.
 	}
 	defer unix.Close(target)
 

@@ -70,9 +70,8 @@ func forwardIn(stream cordonv1.SupervisorService_ForwardServer, conn *net.TCPCon
 			return invalid("start", "only the first message may be a start")
 		}
 		if _, err := conn.Write(req.GetData()); err != nil {
-			// A server may answer and close without reading everything. Its
-			// answer is still to be delivered, and the read side sees any reset.
-			return nil //nolint:nilerr
+			// A server may answer and close without reading everything.
+			return nil //nolint:nilerr // Its answer is still to be delivered, and the read side sees any reset.
 		}
 	}
 }

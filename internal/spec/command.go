@@ -12,9 +12,8 @@ import (
 	"github.com/cordon/cordon/internal/errdefs"
 )
 
+// The sizes count each entry's terminator and pointer, as the kernel does.
 const (
-	// MaxArgvBytes and MaxEnvBytes count each entry's terminator and pointer,
-	// as the kernel does.
 	MaxArgvBytes  = 1 << 20
 	MaxEnvBytes   = 1 << 20
 	entryOverhead = 9
