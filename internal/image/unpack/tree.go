@@ -158,7 +158,13 @@ func (t *tree) directory(p place, mode fs.FileMode) error {
 			return err
 		}
 	}
-	return p.dir.Chmod(p.base, mode&(fs.ModePerm|fs.ModeSticky)|0o700)
+	// Before Linux 6.6, Root.Chmod needs a /proc.
+	dir, err := p.dir.Open(p.base)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Chmod(mode&(fs.ModePerm|fs.ModeSticky) | 0o700)
 }
 
 func (t *tree) file(p place, mode fs.FileMode, modified time.Time, content io.Reader) error {
