@@ -35,7 +35,7 @@ func wantNoGitDirectories(t *testing.T, s *harness.Supervisor) {
 }
 
 func TestCommitsArriveAndTheAdviceMergesThem(t *testing.T) {
-	eachGitLayout(t, func(t *testing.T, g gitShell) {
+	eachGitLayout(t, func(g gitShell) {
 		before := g.host(gitHostState)
 		run := g.inside("git config core.pager evil;"+gitCommit, "--git", "private").WantCode(0).WantErr("1 new commit arrived", "refs/cordon/")
 		g.want(gitHostState, before)

@@ -101,14 +101,14 @@ func gitLayouts() []gitLayout {
 	}
 }
 
-func eachGitLayout(t *testing.T, check func(t *testing.T, g gitShell)) {
+func eachGitLayout(t *testing.T, check func(gitShell)) {
 	s := harness.Start(t)
 	for _, layout := range gitLayouts() {
 		t.Run(layout.name, func(t *testing.T) {
 			if strings.Contains(layout.script, "--ref-format") && exec.Command("git", "init", "--ref-format=reftable", t.TempDir()).Run() != nil {
 				t.Skip("reftable needs git 2.45")
 			}
-			check(t, newGitShell(t, s.Caller, layout.script))
+			check(newGitShell(t, s.Caller, layout.script))
 		})
 	}
 }
@@ -120,7 +120,7 @@ const (
 )
 
 func TestGitAnswersAsOnTheHostWithoutItsSecrets(t *testing.T) {
-	eachGitLayout(t, func(t *testing.T, g gitShell) {
+	eachGitLayout(t, func(g gitShell) {
 		want := g.host(`cd w; echo staged > s; git add s 2>/dev/null; echo three >> a; touch untracked; ` + gitQuestions)
 		g.host(`grep -rqF ` + gitToken + ` "$(git -C w rev-parse --path-format=absolute --git-common-dir)"`)
 		for _, mode := range []string{"readonly", "private"} {
