@@ -31,8 +31,8 @@ func overlayOptions() [][2]string {
 const opaqueAttr = "user.overlay.opaque"
 
 // Mount returns a detached overlay of the set on workspace, a detached tree that
-// is of no use afterwards.
-func (s *Set) Mount(workspace *os.File, user harden.Identity) (overlay *os.File, err error) {
+// is of no use afterwards. fence, unless nil, id-maps the mount of the upper layer.
+func (s *Set) Mount(workspace *os.File, user harden.Identity, fence func(*os.File) error) (overlay *os.File, err error) {
 	err = osthread.Do(func() error {
 		// Older kernels take only layers that are attached. This namespace ends with the thread.
 		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
@@ -40,6 +40,11 @@ func (s *Set) Mount(workspace *os.File, user harden.Identity) (overlay *os.File,
 		}
 		if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), unix.Chdir(s.dir)); err != nil {
 			return err
+		}
+		if fence != nil {
+			if err := enterThrough(fence); err != nil {
+				return err
+			}
 		}
 		if err := unix.MoveMount(int(workspace.Fd()), "", unix.AT_FDCWD, lowerDir, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
 			return os.NewSyscallError("move_mount", err)
@@ -60,6 +65,21 @@ func (s *Set) Mount(workspace *os.File, user harden.Identity) (overlay *os.File,
 		awaitTick(s.Created)
 	}
 	return overlay, err
+}
+
+// enterThrough covers the working directory with a mount of itself that prepare
+// has set up, and enters that.
+func enterThrough(prepare func(*os.File) error) error {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, ".", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("open_tree", err)
+	}
+	tree := os.NewFile(uintptr(fd), "changes")
+	defer tree.Close()
+	if err := prepare(tree); err != nil {
+		return err
+	}
+	return errors.Join(unix.MoveMount(fd, "", unix.AT_FDCWD, ".", unix.MOVE_MOUNT_F_EMPTY_PATH), unix.Fchdir(fd))
 }
 
 // refuseMounts looks at this thread's own copy of the workspace, which nobody can

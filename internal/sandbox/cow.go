@@ -53,7 +53,7 @@ func (b *builder) copyOnWriteTree(g openGrant) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	overlay, err := stored.Mount(lower, user)
+	overlay, err := stored.Mount(lower, user, b.changesFence())
 	if classified, ok := errors.AsType[*errdefs.Error](err); ok {
 		classified.Field = spec.WorkspaceField + ".copy_on_write"
 	}

@@ -186,3 +186,12 @@ func TestImageRootWorksWithGitAndFileCalls(t *testing.T) {
 	s.Supctl("cp", workspace+"/f", box.ID+":/etc/f").OK()
 	box.Sh("stat -c %U /etc/f; cat /etc/f").WantOut("root\ncopied")
 }
+
+func TestImageRootOwnsEveryChangeToACopyOnWriteWorkspace(t *testing.T) {
+	s := harness.Start(t)
+	workspace := s.TempDir(harness.File{Name: "old", Content: "old"})
+	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--root", "--workspace", workspace, "--cow")
+	box.Sh("chmod 777 . && echo new >new && ! chown service old && ! su service -c 'touch foreign'").WantCode(0)
+	box.Supctl("apply").OK()
+	harness.WantOwner(t, workspace+"/new", harness.Alice)
+}
