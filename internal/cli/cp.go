@@ -56,7 +56,7 @@ A local side of - is the bytes of one file, on stdin or stdout.`,
 				if toRef != "" {
 					return c.copyIn(ctx, from, box, to)
 				}
-				return c.copyOut(ctx, box, from, to)
+				return c.copyOut(ctx, remoteTree{box: box, spec: record.GetSpec()}, from, to)
 			})
 		},
 	}
@@ -164,17 +164,20 @@ func (c *copier) copyIn(ctx context.Context, src string, box *client.Sandbox, ds
 	if err != nil {
 		return err
 	}
-	return c.copy(ctx, from, remoteTree{box, path.Join(dst, name)}, top)
+	return c.copy(ctx, from, remoteTree{box: box, top: path.Join(dst, name)}, top)
 }
 
-func (c *copier) copyOut(ctx context.Context, box *client.Sandbox, src, dst string) error {
-	stat := box.Lstat
+func (c *copier) copyOut(ctx context.Context, from remoteTree, src, dst string) error {
+	stat := from.box.Lstat
 	if c.follow || namesDirectory(src) {
-		stat = box.Stat
+		stat = from.box.Stat
 	}
 	info, err := stat(ctx, src)
 	if err != nil {
 		return err
+	}
+	if from.top = string(info.GetPath()); from.hides(from.top) {
+		return fmt.Errorf("%s is hidden from the sandbox, which has only an empty stand-in", src)
 	}
 	top := remoteEntry(".", info)
 	to, err := openLocalTarget(src, top, dst)
@@ -182,5 +185,5 @@ func (c *copier) copyOut(ctx context.Context, box *client.Sandbox, src, dst stri
 		return err
 	}
 	defer to.close()
-	return c.copy(ctx, remoteTree{box, string(info.GetPath())}, to, top)
+	return c.copy(ctx, from, to, top)
 }

@@ -9,6 +9,7 @@ import (
 	"iter"
 	"slices"
 	"sync/atomic"
+	"syscall"
 
 	"golang.org/x/sync/errgroup"
 
@@ -32,6 +33,8 @@ type copyEntry struct {
 	mode fs.FileMode
 	size uint64
 	link string
+	// leftOut says why it is not to be copied, if it is not.
+	leftOut string
 }
 
 // copySource is the side that is read.
@@ -118,6 +121,8 @@ func (c *copier) plan(ctx context.Context, from copySource, top copyEntry) ([]co
 			if err := c.tolerate(err); err != nil {
 				return nil, err
 			}
+		case e.leftOut != "":
+			c.sayf("skipping %s: %s", e.name, e.leftOut)
 		case e.mode&fs.ModeIrregular != 0:
 			c.sayf("skipping %s: it is a FIFO, a socket or a device", e.name)
 		case size > maxPlanBytes:
@@ -132,7 +137,7 @@ func (c *copier) plan(ctx context.Context, from copySource, top copyEntry) ([]co
 // tolerate reports an error that concerns one file alone, so that the rest is
 // still copied. It returns any other.
 func (c *copier) tolerate(err error) error {
-	local := []error{fs.ErrPermission, fs.ErrNotExist, client.ErrPermissionDenied, client.ErrPathNotFound, client.ErrFileFailed}
+	local := []error{fs.ErrPermission, fs.ErrNotExist, syscall.EISDIR, client.ErrPermissionDenied, client.ErrPathNotFound, client.ErrFileFailed}
 	if errors.Is(err, client.ErrUnreachable) || !slices.ContainsFunc(local, func(kind error) bool { return errors.Is(err, kind) }) {
 		return err
 	}

@@ -194,7 +194,11 @@ func (t *localTree) replace(e copyEntry, create func(temp string) error) error {
 	temp := path.Join(path.Dir(name), ".cordon-"+rand.Text())
 	err := create(temp)
 	if err == nil {
-		err = t.explain(e.name, t.root.Rename(temp, name))
+		if err = t.root.Rename(temp, name); errors.Is(err, fs.ErrExist) {
+			// The library's word for a directory that is in the way.
+			err = syscall.EISDIR
+		}
+		err = t.explain(e.name, err)
 	}
 	if err != nil {
 		_ = t.root.Remove(temp)

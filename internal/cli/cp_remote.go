@@ -9,6 +9,7 @@ import (
 	"iter"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/client"
@@ -19,6 +20,24 @@ import (
 type remoteTree struct {
 	box *client.Sandbox
 	top string
+	// spec is set for a tree that is read.
+	spec *cordonv1.Spec
+}
+
+func (t remoteTree) hides(name string) bool { return slices.Contains(t.spec.GetHide(), name) }
+
+// whyLeftOut names what the sandbox has in place of the host's own files. Copied
+// back over the workspace, it would destroy them.
+func (t remoteTree) whyLeftOut(name string) string {
+	workspace := t.spec.GetWorkspace()
+	switch {
+	case t.hides(name):
+		return "it is hidden from the sandbox"
+	case path.Base(name) == ".git" && strings.HasPrefix(name, workspace.GetTarget()+"/") &&
+		workspace.GetSource() != "" && workspace.GetGit() != cordonv1.GitMode_GIT_MODE_SHARED:
+		return "it may stand in for the host's; name it as SRC to copy it"
+	}
+	return ""
 }
 
 func remoteEntry(name string, info *cordonv1.FileInfo) copyEntry {
@@ -46,12 +65,21 @@ func (t remoteTree) relative(listed string) (string, error) {
 
 func (t remoteTree) walk(ctx context.Context) iter.Seq2[copyEntry, error] {
 	return func(yield func(copyEntry, error) bool) {
+		// A listing gives all that a directory holds right after the directory.
+		var leftOut string
 		for info, err := range t.box.ListFiles(ctx, t.top, client.ListFilesOptions{AllTypes: true}) {
 			var name string
 			if err == nil {
 				name, err = t.relative(string(info.GetPath()))
 			}
-			if !yield(remoteEntry(name, info), err) {
+			if leftOut != "" && strings.HasPrefix(name, leftOut) {
+				continue
+			}
+			e := remoteEntry(name, info)
+			if e.leftOut = t.whyLeftOut(string(info.GetPath())); e.leftOut != "" {
+				leftOut = name + "/"
+			}
+			if !yield(e, err) {
 				return
 			}
 		}

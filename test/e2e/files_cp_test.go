@@ -131,3 +131,24 @@ func TestCpShowsProgressOnATerminal(t *testing.T) {
 	terminal.expect("copied 2 of 2 files, 3MiB of 3MiB")
 	terminal.Wait().WantCode(0)
 }
+
+func TestCpOutGoesOnPastADirectoryInAFilesPlace(t *testing.T) {
+	s := harness.Start(t)
+	user, box := s.In(s.TempDir()), s.Launch()
+	box.Sh("for i in $(seq 20); do touch file$i clash$i; done").OK()
+	user.Host("sh", "-ec", "for i in $(seq 20); do mkdir clash$i; done").OK()
+	user.Supctl("cp", box.ID+":", ".").WantCode(125).WantErr("clash7: is a directory", "after 20 errors")
+	user.Host("sh", "-ec", "ls -A | wc -l").WantOut("40\n")
+}
+
+func TestCpOutNeverPutsAStandInOverTheHostsFile(t *testing.T) {
+	s := harness.Start(t)
+	b := newCowBed(t, s.Caller, "git init -q; git remote add origin https://a.test/r; echo secret >.env")
+	b.box = b.Launch("--workspace", b.dir, "--cow", "--hide", ".env")
+	b.inside("echo new >.gitignore")
+	b.Supctl("cp", b.box.ID+":.", ".").WantCode(0).WantErr("skipping .env", "skipping .git:")
+	b.Supctl("cp", b.box.ID+":.env", ".").WantCode(125).WantErr("hidden")
+	b.Host("sh", "-ec", "cat .env .gitignore; git remote").WantOut("secret\nnew\norigin\n")
+	b.Supctl("cp", b.box.ID+":.git", "view").OK()
+	b.Host("test", "-f", "view/HEAD").OK()
+}
