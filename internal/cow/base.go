@@ -9,6 +9,8 @@ import (
 	"os"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // base is what is known of the files that the sandbox started from. There is no
@@ -17,12 +19,15 @@ import (
 // been swapped, and which later changes were the sandbox's own.
 //
 // It is stored as lines of JSON, of which later ones replace earlier ones. Losing
-// any of them can cause a needless conflict, but not hide one.
+// one can cause a needless conflict, but not hide one. While the sandbox runs, it
+// could also hide an edit that returns a file to a state that was agreed earlier.
 type base struct {
 	file  *os.File
 	since int64
 	// precise is set if the filesystem is known to keep fractions of a second.
-	precise  bool
+	precise bool
+	// final is set once the sandbox can write no more.
+	final    bool
 	listings map[string]*listing
 	// agreed has, by directory and name, the last state that both sides shared.
 	agreed map[string]map[string]state
@@ -77,10 +82,16 @@ func (b *base) note(line baseLine) {
 
 func (b *base) add(line baseLine) error {
 	b.note(line)
-	if err := json.NewEncoder(b.file).Encode(line); err != nil {
-		return fmt.Errorf("write to the supervisor's state directory: %w", err)
+	err := json.NewEncoder(b.file).Encode(line)
+	full := errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)
+	switch {
+	case err == nil, full && b.final:
+		// The changes may be what has filled the disk, and must still come out.
+		return nil
+	case full:
+		return errors.New("the supervisor's state directory is full; delete files in the sandbox, or tear it down first")
 	}
-	return nil
+	return fmt.Errorf("write to the supervisor's state directory: %w", err)
 }
 
 func (b *base) agree(path string, shared state) error {

@@ -36,8 +36,8 @@ type request struct {
 	ID     string
 	Since  time.Time
 	Query  Query
-	// Precise is as in base.
-	Precise bool
+	// Precise and Final are as in base.
+	Precise, Final bool
 }
 
 // reply with neither Done nor Failure is followed by another.
@@ -59,6 +59,8 @@ type Access struct {
 	User      harden.Identity
 	// Filter is the helper's seccomp program.
 	Filter []byte
+	// Ended says that the sandbox can write no more.
+	Ended bool
 }
 
 // Survey notes which names the workspace's directories hold, so that a file which
@@ -92,7 +94,7 @@ func (s *Set) call(ctx context.Context, access Access, op operation, query Query
 	if err := errors.Join(upperErr, baseErr); err != nil {
 		return Summary{}, err
 	}
-	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query}
+	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query, Final: access.Ended}
 	// On some clocks one ctime in a few hundred is a whole second by chance.
 	req.Precise = s.Directory.Birth%int64(time.Second) != 0
 	return converse(ctx, helperRole, req, []*os.File{upper, access.Workspace, base}, yield)

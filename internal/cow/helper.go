@@ -57,7 +57,7 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	var summary Summary
 	if h.base, err = loadBase(files[2], req.Since); err == nil {
-		h.base.precise = req.Precise
+		h.base.precise, h.base.final = req.Precise, req.Final
 		summary, err = h.do(req.Op, req.Query)
 	}
 	return answer(supervisor, summary, err)

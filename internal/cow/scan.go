@@ -17,13 +17,16 @@ import (
 // These bound a helper's memory and descriptors, whatever the workload has made.
 const (
 	maxChanges = 1_000_000
-	maxPath    = unix.PathMax - 1
+	// maxNameBytes is for the paths and link targets of all changes together.
+	maxNameBytes = 256 << 20
+	maxPath      = unix.PathMax - 1
 )
 
 // scanner compares the upper layer with the workspace.
 type scanner struct {
 	*helper
-	found []*difference
+	found     []*difference
+	nameBytes int
 	// unseen are the paths of a query that the sandbox is not known to have touched.
 	unseen map[string]bool
 }
@@ -82,8 +85,8 @@ func (s *scanner) walk(at place) error {
 	names = slices.AppendSeq(names, maps.Keys(s.base.agreed[at.path]))
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		if len(s.found) >= maxChanges {
-			return fmt.Errorf("there are more than %d changes, which is too many to review", maxChanges)
+		if len(s.found) >= maxChanges || s.nameBytes > maxNameBytes {
+			return fmt.Errorf("there are more than %d changes, or %d MiB of their names, which is too many to review", maxChanges, maxNameBytes>>20)
 		}
 		if err := s.visit(at, name); err != nil {
 			return err
@@ -138,7 +141,7 @@ func (s *scanner) visit(at place, name string) error {
 		d.skipped = "it is another user's, and cannot be read"
 	}
 	d.conflict = s.base.conflict(at.history, d.path, d.old, history{})
-	s.found = append(s.found, d)
+	s.add(d)
 	return nil
 }
 
@@ -177,7 +180,7 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 		return s.walk(inner)
 	}
 	index := len(s.found)
-	s.found = append(s.found, d)
+	s.add(d)
 	if err := s.walk(inner); err != nil {
 		return err
 	}
@@ -208,9 +211,14 @@ func (s *scanner) enter(at place, name string, d *difference) (inner place, err 
 	return inner, err
 }
 
+func (s *scanner) add(d *difference) {
+	s.found = append(s.found, d)
+	s.nameBytes += len(d.path) + len(d.old.target) + len(d.new.target)
+}
+
 func (s *scanner) skip(d *difference, why string) error {
 	d.skipped = why
-	s.found = append(s.found, d)
+	s.add(d)
 	return nil
 }
 

@@ -76,6 +76,7 @@ func (m *Manager) review(ctx context.Context, owner caller.Identity, ref string,
 		// Asked first: if it ends meanwhile, it may have written after fn looked.
 		ended := set.live.Load() == nil
 		return m.withAccess(owner, set, func(access cow.Access) error {
+			access.Ended = ended
 			remaining, err := fn(set, access)
 			if err == nil && remaining == 0 && ended {
 				return m.dropChanges(set)

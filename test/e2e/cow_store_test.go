@@ -7,6 +7,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
@@ -135,4 +137,29 @@ func TestCowCommandsNameWhatIsMissing(t *testing.T) {
 	s.Launch().Supctl("diff").WantCode(125).WantErr("no copy-on-write workspace")
 	s.Supctl("apply", "nothing").WantCode(125).WantErr(`no change set "nothing"`)
 	newCowBed(t, s.Caller, "").launch("true").box.Supctl("diff").WantOut("").WantErr("no changes")
+}
+
+func TestCowChangesThatFillTheStateDirectoryCanStillBeApplied(t *testing.T) {
+	s := harness.Start(t)
+	store := filepath.Join(s.StateDir, "changes")
+	cowMount(t, store, 0)
+	harness.Check(t, unix.Mount("", store, "", unix.MS_REMOUNT, "size=4m"))
+	if err := unix.Setxattr(store, "user.test", nil, 0); err != nil {
+		t.Skipf("tmpfs takes user.* attributes from Linux 6.6 on: %v", err)
+	}
+	b := newCowBed(t, s.Caller, "").launch("for i in $(seq 200); do echo $i >f$i; done; ! cat /dev/zero >big")
+	b.box.Supctl("apply").WantCode(125).WantErr("is full", "tear it down")
+	b.box.Teardown()
+	b.box.Supctl("diff").WantOutHas("f99")
+	b.box.Supctl("apply").OK()
+	b.Host("sh", "-ec", "cat f* | wc -l").WantOut("200\n")
+	wantNoChangeSets(t, s)
+}
+
+func TestCowLongNamesCannotSwellAHelper(t *testing.T) {
+	s := harness.Start(t)
+	// Each change has 4,000 bytes of path, and as many of target.
+	b := newCowBed(t, s.Caller, "").launch(`deep=$(printf '%0249d/' $(seq 16)); mkdir -p $deep; cd $deep; ln -s $deep link
+		python3 -c 'import os; [os.link("link", str(i), follow_symlinks=False) for i in range(35000)]'`)
+	b.box.Supctl("diff", "-o", "json", "missing").WantCode(125).WantErr("too many to review")
 }
