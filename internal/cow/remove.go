@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"syscall"
 
@@ -13,15 +14,21 @@ import (
 	"github.com/cordon/cordon/internal/ipc"
 )
 
-// empty has a helper delete everything in dir.
-func empty(ctx context.Context, dir string, uid int) error {
+// RemoveTree deletes dir, if it exists. A workload may have written anything in it,
+// but must do so no more. A helper with the unprivileged id uid does the walking.
+func RemoveTree(ctx context.Context, dir string, uid int) error {
+	if err := os.Remove(dir); err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
 	top, err := os.OpenFile(dir, unix.O_PATH|unix.O_NOFOLLOW|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return err
 	}
 	defer top.Close()
-	_, err = converse(ctx, removerRole, uid, []*os.File{top}, nil)
-	return err
+	if _, err := converse(ctx, removerRole, uid, []*os.File{top}, nil); err != nil {
+		return fmt.Errorf("%s: %w", dir, err)
+	}
+	return os.Remove(dir)
 }
 
 func serveRemoval(supervisor *ipc.Conn) error {

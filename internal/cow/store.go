@@ -156,11 +156,5 @@ func Remove(ctx context.Context, dir string, uid int) error {
 	for _, name := range []string{baseFile, lowerDir, upperDir, workDir + "/work", workDir} {
 		_ = os.Remove(filepath.Join(dir, name))
 	}
-	if err := os.Remove(dir); err == nil || errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err := empty(ctx, dir, uid); err != nil {
-		return err
-	}
-	return os.Remove(dir)
+	return RemoveTree(ctx, dir, uid)
 }

@@ -5,17 +5,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/gitview"
 	"github.com/cordon/cordon/internal/harden"
@@ -221,73 +218,12 @@ func loadGitStore(dir string) (store gitview.Store, err error) {
 
 func closeGitStore(store gitview.Store) { ipc.CloseAll([]*os.File{store.Dirs, store.Bases}) }
 
-// removeGitDir removes a place that nothing writes to any more. A workload chose
-// its depth, and os.RemoveAll holds a descriptor for each level. So directories
-// are moved to the top, under numbers, and emptied there.
+// removeGitDir removes a place that nothing writes to any more.
 func removeGitDir(dir string) error {
 	// First, so that half a repository is never taken for one with commits.
 	if err := os.Remove(filepath.Join(dir, gitRecordName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	top, err := os.Open(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer top.Close()
-	queue, err := top.Readdirnames(0)
-	earlier, count := slices.Clone(queue), 0
-	hoist := func(parent int, name string) error {
-		// An attempt that was cut short has left numbers behind.
-		for count++; slices.Contains(earlier, strconv.Itoa(count)); {
-			count++
-		}
-		queue = append(queue, strconv.Itoa(count))
-		return unix.Renameat(parent, name, int(top.Fd()), strconv.Itoa(count))
-	}
-	for err == nil && len(queue) > 0 {
-		name := queue[0]
-		queue = queue[1:]
-		err = removeShallow(int(top.Fd()), name, hoist)
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", dir, err)
-	}
-	return os.Remove(dir)
-}
-
-// removeShallow removes name, and leaves the directories in it that are not empty to hoist.
-func removeShallow(parent int, name string, hoist func(parent int, name string) error) error {
-	if err := unlinkAny(parent, name); !errors.Is(err, unix.ENOTEMPTY) {
-		return err
-	}
-	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	dir := os.NewFile(uintptr(fd), name)
-	defer dir.Close()
-	for {
-		entries, err := dir.Readdirnames(1024)
-		if errors.Is(err, io.EOF) {
-			return unlinkAny(parent, name)
-		}
-		for i := 0; err == nil && i < len(entries); i++ {
-			if err = unlinkAny(fd, entries[i]); errors.Is(err, unix.ENOTEMPTY) {
-				err = hoist(fd, entries[i])
-			}
-		}
-		if err != nil {
-			return err
-		}
-	}
-}
-
-func unlinkAny(parent int, name string) error {
-	if err := unix.Unlinkat(parent, name, 0); !errors.Is(err, unix.EISDIR) {
-		return err
-	}
-	return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR)
+	// Not a caller's to cancel, or they could leave files that no quota counts.
+	return cow.RemoveTree(context.Background(), dir, WorkloadID)
 }
