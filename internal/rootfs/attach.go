@@ -101,26 +101,49 @@ func (a attacher) mask(m Mount) error {
 	return maskWithEmpty(RunDir, target, isDir(stat))
 }
 
+// tmpfs goes by descriptors alone. The caller can rename the target from outside,
+// and by its path a filesystem of the host's could then pass for a private one,
+// in which root creates entries and gives them away.
 func (a attacher) tmpfs(m Mount) error {
-	target, _, err := a.walk(m, m.Target, true)
+	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
 		return err
 	}
-	_ = unix.Close(target)
-	// By path, which walk has just found free of links. No workload runs yet.
-	options := fmt.Sprintf("mode=755,size=%d,uid=%d,gid=%d", m.Size, a.account.UID, a.account.Groups[0].GID)
-	if err = unix.Mount("cordon", m.Target, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); errors.Is(err, unix.ENOTDIR) {
+	defer unix.Close(target)
+	if !isDir(stat) {
 		return m.problem("%s is not a directory", m.Target)
 	}
-	var stat unix.Stat_t
-	if err == nil {
-		err = unix.Stat(m.Target, &stat)
-	}
+	tree, err := newTmpfs(m.Size, a.account)
 	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	if err := unix.Fstat(int(tree.Fd()), &stat); err != nil {
 		return err
 	}
 	a.private[stat.Dev] = true
-	return nil
+	return moveOnto(tree, target)
+}
+
+func newTmpfs(size uint64, owner Account) (*os.File, error) {
+	config, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("fsopen", err)
+	}
+	defer unix.Close(config)
+	for key, value := range map[string]any{"source": "cordon", "mode": "755", "size": size, "uid": owner.UID, "gid": owner.Groups[0].GID} {
+		if err := unix.FsconfigSetString(config, key, fmt.Sprint(value)); err != nil {
+			return nil, fmt.Errorf("set the %s of a tmpfs: %w", key, err)
+		}
+	}
+	if err := unix.FsconfigCreate(config); err != nil {
+		return nil, os.NewSyscallError("fsconfig", err)
+	}
+	fd, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, int(restrictions(true)))
+	if err != nil {
+		return nil, os.NewSyscallError("fsmount", err)
+	}
+	return os.NewFile(uintptr(fd), "tmpfs"), nil
 }
 
 func (a attacher) shelf(m Mount, store string) error {
