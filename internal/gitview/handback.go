@@ -31,6 +31,9 @@ func moved(store Store, number int) (refs gitdir.Refs, current string, err error
 	if refs, err = gitdir.ReadRefs(dir, dir.Has("reftable/tables.list")); err != nil {
 		return nil, "", err
 	}
+	if err := refs.AddWorktreeHeads(dir); err != nil {
+		return nil, "", err
+	}
 	base := gitdir.Unpack(text)
 	current, _ = refs.Resolve("HEAD")
 	maps.DeleteFunc(refs, func(name, value string) bool {

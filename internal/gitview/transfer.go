@@ -4,6 +4,8 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"io/fs"
+	"maps"
 	"os"
 	"os/exec"
 	"path"
@@ -56,7 +58,7 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	for name, content := range files {
 		err = errors.Join(err, os.WriteFile(path.Join(scratchPath, name), []byte(content), 0o644))
 	}
-	if err := errors.Join(err, t.linkSandboxObjects()); err != nil {
+	if err := errors.Join(err, t.linkSandboxObjects(), t.removeLocks()); err != nil {
 		return nil, err
 	}
 	// What is added is open to whom the repository is, which may be a group.
@@ -66,6 +68,17 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	}
 	unix.Umask(int(^info.Mode() & 0o077))
 	return t, nil
+}
+
+// removeLocks clears up after an export that was killed while it wrote refs, and
+// would otherwise block every later one. A sandbox's exports take turns.
+func (t *transfer) removeLocks() error {
+	return filepath.WalkDir(path.Join(scratchPath, t.Prefix), func(name string, entry fs.DirEntry, _ error) error {
+		if entry != nil && entry.Type().IsRegular() && strings.HasSuffix(name, ".lock") {
+			return os.Remove(name)
+		}
+		return nil // What cannot be read matters only if git needs it, and then git says so.
+	})
 }
 
 func (t *transfer) linkSandboxObjects() error {
@@ -121,7 +134,17 @@ func (t *transfer) send(refs []Ref) (commits int, err error) {
 	if len(refs) == 0 {
 		return 0, nil
 	}
-	isNew, commits, err := t.newCommits(refs)
+	isNew, commits, err := t.newCommits(refs, t.known)
+	if err != nil {
+		return 0, err
+	}
+	// A commit that only an earlier export holds needs its ref all the same: that
+	// export's ref may be about to move, or to be removed.
+	lasting, exports := maps.Clone(t.known), path.Dir(path.Clean(t.Prefix))+"/"
+	maps.DeleteFunc(lasting, func(name, _ string) bool { return strings.HasPrefix(name, exports) })
+	if len(lasting) < len(t.known) && slices.ContainsFunc(refs, func(ref Ref) bool { return !isNew[ref.ID] }) {
+		isNew, _, err = t.newCommits(refs, lasting)
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -131,7 +154,7 @@ func (t *transfer) send(refs []Ref) (commits int, err error) {
 	if len(refs) == 0 {
 		return 0, nil
 	}
-	if err := t.copyObjects(t.revisions(refs)); err != nil {
+	if err := t.copyObjects(revisions(refs, t.known)); err != nil {
 		return 0, err
 	}
 	var updates strings.Builder
@@ -147,13 +170,13 @@ func (t *transfer) send(refs []Ref) (commits int, err error) {
 	return commits, nil
 }
 
-// revisions selects what refs lead to and the host's own do not.
-func (t *transfer) revisions(refs []Ref) string {
+// revisions selects what refs lead to and known do not.
+func revisions(refs []Ref, known gitdir.Refs) string {
 	var lines strings.Builder
 	for _, ref := range refs {
 		lines.WriteString(ref.ID + "\n")
 	}
-	for name, id := range t.known {
+	for name, id := range known {
 		// The other root refs keep nothing from being pruned.
 		if gitdir.IsID(id) && (name == "HEAD" || strings.HasPrefix(name, "refs/")) {
 			lines.WriteString("^" + id + "\n")
@@ -162,13 +185,13 @@ func (t *transfer) revisions(refs []Ref) string {
 	return lines.String()
 }
 
-// newCommits counts the commits that the host lacks, and says which of refs' are among them.
-func (t *transfer) newCommits(refs []Ref) (isNew map[string]bool, count int, err error) {
+// newCommits counts the commits that known do not lead to, and says which of refs' are among them.
+func (t *transfer) newCommits(refs []Ref, known gitdir.Refs) (isNew map[string]bool, count int, err error) {
 	isNew = map[string]bool{}
 	for _, ref := range refs {
 		isNew[ref.ID] = false
 	}
-	list := t.git(sandboxObjectsPath, t.revisions(refs), "rev-list", "--stdin")
+	list := t.git(sandboxObjectsPath, revisions(refs, known), "rev-list", "--stdin")
 	out, err := list.StdoutPipe()
 	if err == nil {
 		err = list.Start()

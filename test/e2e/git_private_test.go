@@ -238,3 +238,29 @@ func TestRootsCommitsBelongToTheRepositorysOwner(t *testing.T) {
 		})
 	}
 }
+
+func TestExportedCommitsSurviveTheirBranchBeingReused(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	box := g.launch("--git", "private")
+	box.Sh(gitCommit).OK()
+	g.export(box.ID).OK()
+	box.Sh("git branch aside; git reset -q --hard HEAD^; git commit -q --allow-empty -m afresh").OK()
+	box.Supctl("teardown").WantCode(0).WantErr("1 new commit")
+	g.want(gitArrived, "heads/aside work\nheads/main afresh")
+}
+
+func TestCommitsOfADetachedWorktreeArrive(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	g.inside("for d in idle busy; do git worktree add -q --detach /tmp/$d; done; cd /tmp/busy;"+gitCommit, "--git", "private").WantCode(0)
+	g.want(gitArrived, "worktrees/busy/HEAD work")
+}
+
+func TestHandBackThatWasCutShortCanBeRepeated(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	box := g.launch("--git", "private")
+	box.Sh(gitCommit).OK()
+	// What git leaves when it is killed among the refs, and a lock of the host's own.
+	g.host("cd w/.git/refs; mkdir -p cordon/" + box.ID + "/heads; touch cordon/" + box.ID + "/heads/main.lock heads/main.lock")
+	g.export(box.ID).OK()
+	g.want(gitArrived+"; find w -name '*.lock'", "heads/main work\nw/.git/refs/heads/main.lock")
+}

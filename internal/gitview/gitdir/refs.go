@@ -52,6 +52,19 @@ func ReadRefs(d Dir, reftable bool) (Refs, error) {
 	return refs, nil
 }
 
+// AddWorktreeHeads adds the HEAD of each linked worktree of a git directory, as
+// refs/worktrees/NAME/HEAD.
+func (r Refs) AddWorktreeHeads(d Dir) error {
+	names, err := d.List("worktrees")
+	for _, name := range names {
+		head := "worktrees/" + name + "/HEAD"
+		if text, err := d.Text(head, 2*maxNameBytes); err == nil {
+			r.add("refs/"+head, text)
+		}
+	}
+	return err
+}
+
 func (r Refs) readLoose(d Dir, dir string, left *int) error {
 	names, err := d.List(dir)
 	if err != nil {
