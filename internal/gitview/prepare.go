@@ -38,7 +38,9 @@ func prepare(supervisor *ipc.Conn, opts Options, store Store, workspace *os.File
 	slices.Sort(p.gitDirs)
 	covered := slices.Concat(p.entries, p.Replaced)
 	for _, dir := range p.gitDirs {
-		if !slices.ContainsFunc(covered, func(other string) bool { return within(other, dir) || within(dir, other) }) {
+		// A cover beneath dir leaves its config open, so dir is shadowed even though
+		// that cover then has no target, and fails the launch.
+		if !slices.ContainsFunc(covered, func(other string) bool { return within(other, dir) }) {
 			p.view.Shadows, covered = append(p.view.Shadows, dir), append(covered, dir)
 		}
 	}

@@ -142,10 +142,13 @@ func (p *preparer) write(taken *snapshot, config string) error {
 		p.dirs.Put(number+"/objects/info/alternates", alternates),
 		p.dirs.Mkdir(number + "/refs"),
 		p.dirs.Mkdir(number + "/refs/heads"),
+		// In every mode, since a spec may hide or protect them.
+		p.dirs.Mkdir(number + "/hooks"),
+		p.dirs.Mkdir(number + "/info"),
 	}
 	if p.Mode == spec.GitPrivate {
 		_, head := taken.refs.Resolve("HEAD")
-		errs = append(errs, p.bases.Put(number, packed+head+" HEAD\n"), p.dirs.Mkdir(number+"/hooks"), p.dirs.Mkdir(number+"/info"))
+		errs = append(errs, p.bases.Put(number, packed+head+" HEAD\n"))
 	}
 	for name, value := range loose {
 		errs = append(errs, p.dirs.Put(number+"/"+name, value+"\n"))

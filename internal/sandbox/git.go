@@ -161,7 +161,7 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 		Mode: w.Git, Path: p.path, Source: w.Source,
 		// All descriptors go to init in one message, and a repository has two.
 		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - laterFiles) / 2,
-		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID,
+		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID || p.image.root != nil,
 	}
 	targets := slices.Clone(p.spec.Hide)
 	for _, m := range p.planned {

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"archive/tar"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -296,4 +297,30 @@ func TestPointerIsNotFollowedWhereTheCallerCouldNotGo(t *testing.T) {
 	g.inside("git log").WantFailure().WantErr("shadowed", "the operator shares only")
 	s.Reload("shared_roots: [" + g.dir + "]")
 	g.inside("git log -1 --format=%s").WantOut("second\n")
+}
+
+func TestGitSeesNoChangesWhereCommandsAreRoot(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; touch -d yesterday a d/b; git update-index --refresh`)
+	entries := imageBase(t)
+	for path := range strings.FieldsSeq(g.host(`git=$(command -v git); echo $git; ldd $git | grep -o '/[^ ]*'`)) {
+		entries = append(entries, imageEntry{tar.TypeReg, path, harness.ReadFile(t, path), 0o755})
+	}
+	g.inside("git diff-files --name-only; git log -1 --format=%s", "--image", imageDirectory(t, harness.Root, entries...), "--root").WantOut("second\n")
+}
+
+func TestHooksCanBeProtectedInEveryModeThatShowsThem(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	for _, mode := range []string{"readonly", "private", "shared"} {
+		g.inside("git log -1 --format=%s; ! touch .git/hooks/x", "--protect", ".git/hooks", "--git", mode).WantOut("second\n").WantErr("Read-only file system")
+	}
+}
+
+func TestGitDirectoryUnderAnotherNameIsNeverLeftOpen(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; mv .git .bare; echo "gitdir: .bare" > .git; git config core.worktree "$PWD"`)
+	g.inside("git log -1 --format=%s;" + gitSearch).WantOut("second\nnone\n")
+	g.inside(gitSearch, "--hide", ".bare/hooks").WantCode(125).WantErr("does not exist in the sandbox")
+
+	g.host("git -C w worktree add -q .bare/side")
+	g.inside("git config -f .gitmodules submodule.x.path .bare/side").OK()
+	g.inside(gitSearch).WantNowhere(".bare/config")
 }
