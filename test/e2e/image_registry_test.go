@@ -221,3 +221,25 @@ func TestImageRegistryNeedsATrustedCertificate(t *testing.T) {
 	harness.Start(t, harness.Environment("SSL_CERT_FILE="+os.DevNull)).Supctl("images", "pull", tag).WantCode(125).WantErr("certificate")
 	imageSupervisor(t, "").Supctl("images", "pull", tag).OK()
 }
+
+func TestImageNamedByDigestCannotBeSwappedByItsRegistry(t *testing.T) {
+	s, registry := imageSupervisor(t, ""), newImageRegistry(t, "")
+	genuine, forged := imageSaying(t, "genuine"), imageSaying(t, "forged")
+	registry.push("tool", forged)
+	digest, err := genuine.Digest()
+	harness.Check(t, err)
+	manifest, err := forged.RawManifest()
+	harness.Check(t, err)
+	registry.intercept(func(w http.ResponseWriter, r *http.Request) {
+		if !strings.Contains(r.URL.Path, "/manifests/") {
+			registry.content.ServeHTTP(w, r)
+			return
+		}
+		// Of this type, the registry library believes the header.
+		w.Header().Set("Content-Type", "application/vnd.docker.distribution.manifest.v1+prettyjws")
+		w.Header().Set("Docker-Content-Digest", digest.String())
+		_, _ = w.Write(manifest)
+	})
+	s.Sh("cat /says", "--image", registry.host+"/tool@"+digest.String()).WantCode(125).WantErr("has the digest")
+	imageWantNone(t, s)
+}

@@ -3,6 +3,7 @@ package unpack
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -60,6 +61,13 @@ func fromRegistry(r *Registry) (contents, error) {
 	top, err := puller.Get(ctx, ref)
 	if err != nil {
 		return nil, err
+	}
+	// The library checks this too, but takes the registry's word for the digest
+	// of a manifest that is labelled as signed schema 1.
+	if pinned, ok := ref.(name.Digest); ok {
+		if got := fmt.Sprintf("sha256:%x", sha256.Sum256(top.Manifest)); got != pinned.DigestStr() {
+			return nil, fmt.Errorf("its manifest has the digest %s", got)
+		}
 	}
 	return blobs{
 		manifest: func(digest v1.Hash) (io.ReadCloser, error) {
