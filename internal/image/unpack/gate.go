@@ -18,9 +18,13 @@ type gate struct {
 	operator policy.Operator
 	registry policy.Target
 	env      policy.GuardEnv
-	// private is set once the registry has turned out to have a private address.
-	private atomic.Bool
+	// private and public say at which kinds of address the registry was tried.
+	private, public atomic.Bool
 }
+
+// registryIsPrivate takes more than one private address, which the owner of any
+// name can list before the one that answers.
+func (g *gate) registryIsPrivate() bool { return g.private.Load() && !g.public.Load() }
 
 func isLoopback(t policy.Target) bool { return t.Name == gateway.Localhost || t.Addr.IsLoopback() }
 
@@ -73,13 +77,15 @@ func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 		switch named := target == g.registry; {
 		case unaided.Class == policy.ClassDenied:
 			return fmt.Errorf("%w: %w", errForbidden, unaided.Err())
-		case !named && !g.private.Load(), !g.guard(target, addr, everything...).Allowed:
+		case !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
 			unaided.Grantable = false
 			return unaided.Err()
 		case named:
 			g.private.Store(true)
 		}
 		grant = []netip.Prefix{netip.PrefixFrom(unaided.Addr, unaided.Addr.BitLen())}
+	} else if target == g.registry {
+		g.public.Store(true)
 	}
 	p, err := g.policyFor(target, grant)
 	if err != nil {

@@ -29,6 +29,9 @@ func TestGateGrantsOnlyWhatNamingTheRegistryStandsFor(t *testing.T) {
 			{"mirror.test", "10.0.0.1", true}, {"storage.test", "10.0.0.2", true}, {"storage.test", "127.0.0.1", false},
 			{"storage.test", "169.254.169.254", false}, {"169.254.169.254", "169.254.169.254", false}, {"storage.test", "fd00:ec2::254", false},
 		},
+		"a public registry that also lists a private address": {
+			{"a.test", "10.0.0.1", true}, {"a.test", "192.0.2.10", true}, {"inner.test", "10.0.0.2", false},
+		},
 		"a name for metadata":    {{"a.test", "169.254.169.254", false}, {"a.test", "100.100.100.200", false}},
 		"metadata by address":    {{"169.254.169.254", "169.254.169.254", false}},
 		"a name for loopback":    {{"a.test", "127.0.0.1", false}, {"a.test", "0.0.0.0", false}},
