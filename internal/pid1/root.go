@@ -51,6 +51,9 @@ func (s spawner) becomeWorkload(script *script) {
 		}
 	}
 	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
+	// A change of uid resets this to fs.suid_dumpable. It must be off again before
+	// the child is the workload's equal, since it still has init's descriptors.
+	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
 	script.add("capset", unix.SYS_CAPSET,
 		pin(script, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
 		pin(script, &[2]unix.CapUserData{{Effective: RootCapabilities, Permitted: RootCapabilities}}))
