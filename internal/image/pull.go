@@ -94,7 +94,10 @@ func (s *Store) Get(ctx context.Context, p Pull) (*Lease, error) {
 	if lease, err := s.byDigest(p.Owner, digest, name); lease != nil || err != nil {
 		return lease, err
 	}
-	return s.add(h, digest, name, p.Quota-min(stored, p.Quota))
+	if stored.images >= maxImages {
+		return nil, errdefs.New(errdefs.QuotaExceeded, p.Field, "you have %d images, and may have no more; run `supctl images prune`", stored.images)
+	}
+	return s.add(h, digest, name, p.Quota-min(stored.bytes, p.Quota))
 }
 
 // name returns what the image is to be called, and whether an image that has

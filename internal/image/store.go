@@ -17,6 +17,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -33,6 +34,8 @@ const (
 	filesDir   = "rootfs"
 	// maxNames bounds a record. The oldest name makes way for a new one.
 	maxNames = 32
+	// maxImages bounds one owner's records, which no limit on bytes does: an image may be empty.
+	maxImages = 1024
 )
 
 var digestPattern = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
@@ -69,6 +72,7 @@ type Image struct {
 type Store struct {
 	dir string
 
+	// mu guards only the map.
 	mu      sync.Mutex
 	shelves map[uint32]*shelf
 }
@@ -77,7 +81,9 @@ type Store struct {
 type shelf struct {
 	// turn is held while an image is unpacked. One at a time, no image is
 	// unpacked twice and the owner's limit holds exactly.
-	turn   chan struct{}
+	turn chan struct{}
+	// mu is held while records are synced to disk, so it is not shared between owners.
+	mu     sync.Mutex
 	images map[string]*Image
 }
 
@@ -118,8 +124,9 @@ func (s *Store) path(image *Image) string {
 	return filepath.Join(s.dir, fmt.Sprint(image.Owner), strings.TrimPrefix(image.Digest, "sha256:"))
 }
 
-// shelf needs s.mu held.
 func (s *Store) shelf(owner uint32) *shelf {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.shelves[owner] == nil {
 		s.shelves[owner] = &shelf{turn: make(chan struct{}, 1), images: map[string]*Image{}}
 	}
@@ -170,24 +177,26 @@ type Lease struct {
 	Release func()
 }
 
-// lease needs s.mu held.
+// lease needs the shelf's mu held.
 func (s *Store) lease(image *Image) *Lease {
 	image.Leases++
 	image.Used = time.Now()
 	// If it fails, the image only seems older after a restart.
 	_ = os.Chtimes(s.path(image), image.Used, image.Used)
 	return &Lease{Image: *image, Dir: filepath.Join(s.path(image), filesDir), Release: sync.OnceFunc(func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
+		own := s.shelf(image.Owner)
+		own.mu.Lock()
+		defer own.mu.Unlock()
 		image.Leases--
 	})}
 }
 
 // byName leases the image that has name, if one does.
 func (s *Store) byName(owner uint32, name Name) *Lease {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, image := range s.shelf(owner).images {
+	own := s.shelf(owner)
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	for _, image := range own.images {
 		if slices.Contains(image.Names, name) {
 			return s.lease(image)
 		}
@@ -197,17 +206,18 @@ func (s *Store) byName(owner uint32, name Name) *Lease {
 
 // byDigest moves name to the image that has digest and leases it, if one does.
 func (s *Store) byDigest(owner uint32, digest string, name Name) (*Lease, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	image := s.shelf(owner).images[digest]
+	own := s.shelf(owner)
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	image := own.images[digest]
 	if image == nil {
 		return nil, nil
 	}
 	return s.nameAndLease(image, name)
 }
 
-// nameAndLease needs s.mu held. The name is taken from its old image first, so
-// that a crash cannot leave it on two.
+// nameAndLease needs the shelf's mu held. The name is taken from its old image
+// first, so that a crash cannot leave it on two.
 func (s *Store) nameAndLease(image *Image, name Name) (*Lease, error) {
 	if slices.Contains(image.Names, name) {
 		return s.lease(image), nil
@@ -237,12 +247,12 @@ func (s *Store) rename(image *Image, names []Name) error {
 	return nil
 }
 
-// takeTurn waits until the owner unpacks nothing else, and returns how much it
+type usage struct{ images, bytes uint64 }
+
+// takeTurn waits until the owner unpacks nothing else, and returns what it
 // stores. waiting is called if that is not at once.
-func (s *Store) takeTurn(ctx context.Context, owner uint32, waiting func()) (stored uint64, done func(), err error) {
-	s.mu.Lock()
+func (s *Store) takeTurn(ctx context.Context, owner uint32, waiting func()) (stored usage, done func(), err error) {
 	own := s.shelf(owner)
-	s.mu.Unlock()
 	select {
 	case own.turn <- struct{}{}:
 	default:
@@ -250,13 +260,14 @@ func (s *Store) takeTurn(ctx context.Context, owner uint32, waiting func()) (sto
 		select {
 		case own.turn <- struct{}{}:
 		case <-ctx.Done():
-			return 0, nil, context.Cause(ctx)
+			return usage{}, nil, context.Cause(ctx)
 		}
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	own.mu.Lock()
+	defer own.mu.Unlock()
 	for _, image := range own.images {
-		stored += image.Bytes
+		stored.images++
+		stored.bytes += image.Bytes
 	}
 	return stored, func() { <-own.turn }, nil
 }
@@ -266,34 +277,39 @@ func (s *Store) commit(staged string, image *Image, name Name) (*Lease, error) {
 	if err := errors.Join(writeRecord(staged, image.Record), os.MkdirAll(filepath.Dir(s.path(image)), 0o700)); err != nil {
 		return nil, err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	own := s.shelf(image.Owner)
+	own.mu.Lock()
+	defer own.mu.Unlock()
 	if err := os.Rename(staged, s.path(image)); err != nil {
 		return nil, err
 	}
-	s.shelf(image.Owner).images[image.Digest] = image
+	own.images[image.Digest] = image
 	return s.nameAndLease(image, name)
 }
 
-// List returns the images that keep accepts, oldest first.
-func (s *Store) List(keep func(Image) bool) []Image {
+// List returns the images of the owners that inScope accepts, oldest first.
+func (s *Store) List(inScope func(owner uint32) bool) []Image {
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	shelves := maps.Clone(s.shelves)
+	s.mu.Unlock()
 	var images []Image
-	for _, own := range s.shelves {
-		for _, image := range own.images {
-			if keep(*image) {
-				images = append(images, *image)
-			}
+	for owner, own := range shelves {
+		if !inScope(owner) {
+			continue
 		}
+		own.mu.Lock()
+		for _, image := range own.images {
+			images = append(images, *image)
+		}
+		own.mu.Unlock()
 	}
 	slices.SortFunc(images, func(a, b Image) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Digest, b.Digest)) })
 	return images
 }
 
-// Prune removes the images that chosen accepts and nobody holds, and returns them.
-func (s *Store) Prune(chosen func(Image) bool) (removed []Image, err error) {
-	for _, image := range s.List(chosen) {
+// Prune removes those of the listed images that nobody holds, and returns them.
+func (s *Store) Prune(listed []Image) (removed []Image, err error) {
+	for _, image := range listed {
 		trash := filepath.Join(s.tmp(), rand.Text())
 		taken, err := s.withdraw(image, trash)
 		if taken {
@@ -307,15 +323,15 @@ func (s *Store) Prune(chosen func(Image) bool) (removed []Image, err error) {
 }
 
 func (s *Store) withdraw(listed Image, trash string) (bool, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	images := s.shelf(listed.Owner).images
-	if image := images[listed.Digest]; image == nil || image.Leases > 0 {
+	own := s.shelf(listed.Owner)
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	if image := own.images[listed.Digest]; image == nil || image.Leases > 0 {
 		return false, nil
 	}
 	if err := os.Rename(s.path(&listed), trash); err != nil {
 		return false, err
 	}
-	delete(images, listed.Digest)
+	delete(own.images, listed.Digest)
 	return true, nil
 }

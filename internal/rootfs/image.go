@@ -57,8 +57,9 @@ func mountImage(plan Plan, image *os.File) error {
 		return fmt.Errorf("overlayfs: %w", err)
 	}
 	// The workload owns the root, and could rename these were they not mount
-	// points. The supervisor and its helpers open paths in them.
-	for _, dir := range []string{"/dev", "/run", RunDir} {
+	// points. The supervisor and its helpers open paths in them, and a sandbox
+	// whose mounts have moved runs no more commands.
+	for _, dir := range []string{"/dev", "/run", RunDir, "/sys"} {
 		if err := bind(stage+dir, stage+dir, 0); err != nil {
 			return fmt.Errorf("%s: %w", dir, err)
 		}

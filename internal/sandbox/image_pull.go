@@ -195,7 +195,7 @@ func openImageSource(cfg *config.Config, owner caller.Identity, p Pull) (*os.Fil
 
 // Images lists the images that viewer may see.
 func (m *Manager) Images(viewer caller.Identity) []image.Image {
-	return m.images.List(func(i image.Image) bool { return viewer.Admin || i.Owner == viewer.UID })
+	return m.images.List(func(owner uint32) bool { return viewer.Admin || owner == viewer.UID })
 }
 
 // Prune selects images to remove.
@@ -214,7 +214,7 @@ func (m *Manager) PruneImages(viewer caller.Identity, p Prune) ([]image.Image, e
 	case p.UnusedFor < 0:
 		return nil, errdefs.New(errdefs.InvalidArgument, "unused_for", "%v is negative", p.UnusedFor)
 	}
-	inScope := func(i image.Image) bool { return p.AllOwners || i.Owner == viewer.UID }
+	inScope := func(owner uint32) bool { return p.AllOwners || owner == viewer.UID }
 	candidates, named := m.images.List(inScope), map[string]bool{}
 	for n, ref := range p.Images {
 		field, matches := fmt.Sprintf("images[%d]", n), imageMatcher(ref)
@@ -228,9 +228,9 @@ func (m *Manager) PruneImages(viewer caller.Identity, p Prune) ([]image.Image, e
 			}
 		}
 	}
-	return m.images.Prune(func(i image.Image) bool {
-		return inScope(i) && (len(named) == 0 || named[i.Digest]) && time.Since(i.Used) >= p.UnusedFor
-	})
+	return m.images.Prune(slices.DeleteFunc(candidates, func(i image.Image) bool {
+		return len(named) > 0 && !named[i.Digest] || time.Since(i.Used) < p.UnusedFor
+	}))
 }
 
 func imageMatcher(ref string) func(image.Image) bool {

@@ -68,7 +68,7 @@ func TestImageWritesAreOneSandboxsAndBounded(t *testing.T) {
 	first.Sh("echo changed >/says; mv /etc /etc2; cat /says").WantOut("changed\n")
 	first.Sh("dd if=/dev/zero of=/big bs=1M count=60").WantFailure().WantErr("No space left")
 	second.Sh("cat /says; test -d /etc").WantOut("original")
-	for _, dir := range []string{"/dev", "/proc", "/run", "/run/cordon"} {
+	for _, dir := range []string{"/dev", "/proc", "/run", "/run/cordon", "/sys"} {
 		second.Exec("mv", dir, dir+".aside").WantFailure()
 	}
 	s.Kill()
@@ -263,4 +263,18 @@ func TestImageStoresAreApartAndPruneSparesWhatIsInUse(t *testing.T) {
 	s.Supctl("images", "ls").WantOutHas(used)
 	root.Supctl("images", "prune", "--all-owners").WantOutHas(used)
 	imageWantNone(t, s)
+}
+
+func TestImageStoreBoundsEvenEmptyImages(t *testing.T) {
+	s, image := harness.Start(t), imageLayout(t, empty.Image)
+	for n := range 1024 {
+		dir := fmt.Sprintf("%s/images/v1/%d/%064x", s.StateDir, harness.Alice.UID, n)
+		harness.Check(t, os.MkdirAll(dir, 0o700))
+		harness.Check(t, os.WriteFile(dir+"/image.json", []byte("{}"), 0o600))
+	}
+	s.Restart()
+	s.Supctl("images", "pull", image).WantCode(125).WantErr("1024 images", "supctl images prune")
+	s.As(harness.Bob).Supctl("images", "pull", image).OK()
+	s.Supctl("images", "prune", fmt.Sprintf("%064x", 0)).OK()
+	s.Supctl("images", "pull", image).OK()
 }
