@@ -21,7 +21,7 @@ type Images struct {
 
 // The default ids lie above those that systemd, shadow and SSSD hand out.
 func defaultImages() Images {
-	return Images{MaxSize: 16 << 30, MaxEntries: 1 << 20, MaxSizePerCaller: 64 << 30, PullTimeout: time.Hour, RootSandboxes: 1024, FirstID: 0x78000000}
+	return Images{MaxSize: 16 << 30, MaxEntries: 1 << 20, MaxSizePerCaller: 64 << 30, PullTimeout: time.Hour, RootSandboxes: 2048, FirstID: 0x78000000}
 }
 
 func (i Images) lastID() int { return int(i.FirstID) + int(i.RootSandboxes)*idmap.BlockSize - 1 }

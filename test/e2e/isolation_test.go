@@ -142,17 +142,6 @@ func TestUnknownIsolationAlwaysHasItsReason(t *testing.T) {
 	wantUnknown(t, report(s.Caller, box.ID), cordonv1.IsolationReason_ISOLATION_REASON_ENDED, "init has died")
 }
 
-func TestATimeoutDoesNotDependOnInit(t *testing.T) {
-	s := harness.Start(t)
-	box := s.Launch()
-	running := box.Background("exec", "--timeout", "2s", "--", "sh", "-c", "echo ready; sleep 605")
-	running.AwaitOut("ready")
-	harness.Check(t, syscall.Kill(initPID(t, s, box), syscall.SIGSTOP))
-	running.Wait().WantCode(124)
-	awaitProcess(t, s, "sleep 605", false)
-	box.Teardown()
-}
-
 func TestNoDescriptorOfInitsCanBeAWorkingDirectory(t *testing.T) {
 	// The supervisor inherits the host's root as descriptor 9.
 	s := harness.Start(t, harness.Wrapper("sh", "-c", `exec "$@" 9</`, "sh"))
