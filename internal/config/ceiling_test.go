@@ -1,6 +1,7 @@
 package config
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -77,5 +78,17 @@ func TestNoFileBoundsEverySandboxAndSharesEveryPath(t *testing.T) {
 	c, err = Parse([]byte("shared_roots: []\nadmins: []"))
 	if err != nil || c.SharedRoots == nil || c.IsAdmin(0) {
 		t.Errorf("empty lists should mean none: %+v, %v", c, err)
+	}
+}
+
+func TestAnEmptyFileIsNotTakenForTheDefaults(t *testing.T) {
+	path := t.TempDir() + "/config.yaml"
+	for text, accepted := range map[string]bool{"": false, "\n": false, "{}": true, "# admins: [0]\n": true} {
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := Load(path); (err == nil) != accepted {
+			t.Errorf("%q: %v", text, err)
+		}
 	}
 }

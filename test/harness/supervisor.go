@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -58,7 +59,7 @@ func Start(t testing.TB, options ...Option) *Supervisor {
 	for _, option := range options {
 		option(s)
 	}
-	WriteFile(t, Root, s.ConfigFile, s.config)
+	WriteFile(t, Root, s.ConfigFile, cmp.Or(s.config, "{}"))
 	t.Cleanup(func() {
 		if s.process == nil {
 			return
@@ -103,7 +104,7 @@ func (s *Supervisor) Reload(config string) {
 // TryReload replaces the config, and reports whether the supervisor accepted it.
 func (s *Supervisor) TryReload(config string) (accepted bool) {
 	s.t.Helper()
-	WriteFile(s.t, Root, s.ConfigFile, config)
+	WriteFile(s.t, Root, s.ConfigFile, cmp.Or(config, "{}"))
 	seen := len(s.Log())
 	s.process.Signal(syscall.SIGHUP)
 	testenv.Eventually(s.t, "the supervisor to reload", func() bool {
