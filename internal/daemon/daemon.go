@@ -40,6 +40,8 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if os.Geteuid() != 0 {
 		return errors.New("the supervisor must run as root, since it makes namespaces and cgroups; start it with sudo")
 	}
+	// Modes are chosen where files are made, and helpers inherit this.
+	syscall.Umask(0o022)
 	// Before anything is created, so that no signal can skip its removal.
 	signals := make(chan os.Signal, 2)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)

@@ -40,6 +40,8 @@ func Enter() (*World, error) {
 	if err := os.Unsetenv(dirVariable); err != nil {
 		return nil, fmt.Errorf("world: %w", err)
 	}
+	// Fixtures that root writes are read by other users.
+	syscall.Umask(0o022)
 	w, err := build(dir)
 	if err != nil {
 		return nil, fmt.Errorf("world: %w", err)
