@@ -14,7 +14,8 @@ RACE ?= $(if $(shell command -v "$$(go env CC)"),-race)
 PRIVILEGED := $(CURDIR)/scripts/in-cgroup
 TOOLS := $(CURDIR)/.tools
 TEST_BIN := $(CURDIR)/.cache/test-bin
-GO_TEST = CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
+# The tests run their own binaries, and read their fixtures, as other users.
+GO_TEST = umask 022; CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
 	go test $(RACE) -count=1 -timeout 20m -exec "'$(PRIVILEGED)'"
 
 # $(call tests-in,FILES) is a -run pattern for the tests in those files.
@@ -60,7 +61,7 @@ test-clients: test-bin
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor)
-VM_TEST = CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
+VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
 	go test -p 1 -count=1 -timeout 60m -exec "'$(CURDIR)/test/vm/run' --timeout 3600"
 
 test-vm: build
