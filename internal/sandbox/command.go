@@ -101,7 +101,7 @@ func (s *Sandbox) start(ctx, owner context.Context, command spec.Command, detach
 		c.releaseQuota()
 		release()
 		if s.life.Err() != nil {
-			return nil, s.notRunning("has ended: " + s.endingOf().message)
+			return nil, s.hasEnded()
 		}
 		return nil, fmt.Errorf("start the command: %w", err)
 	}

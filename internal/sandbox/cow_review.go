@@ -202,11 +202,7 @@ func (m *Manager) changeAccess(source *os.File, user harden.Identity) (cow.Acces
 		return cow.Access{}, err
 	}
 	if user.UID == WorkloadID {
-		userns, err := m.rootMapping()
-		if err == nil {
-			err = rootfs.MapIDs(tree, userns)
-		}
-		if err != nil {
+		if err := m.mapRoot(tree); err != nil {
 			return cow.Access{}, errors.Join(err, tree.Close())
 		}
 	}

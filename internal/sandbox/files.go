@@ -127,5 +127,3 @@ func (s *Sandbox) awaitCut(ctx context.Context, done <-chan struct{}) error {
 		}
 	}
 }
-
-func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.endingOf().message) }

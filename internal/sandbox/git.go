@@ -317,12 +317,8 @@ func (m *Manager) gitTree(dir *os.File, writable bool, uid int) (*os.File, error
 	if err != nil || uid != WorkloadID {
 		return tree, err
 	}
-	userns, err := m.rootMapping()
-	if err == nil {
-		err = rootfs.MapIDs(tree, userns)
-	}
 	// Unmapped, it can still be read as far as anybody can.
-	if err != nil && writable {
+	if err := m.mapRoot(tree); err != nil && writable {
 		return nil, errors.Join(fmt.Errorf("%s cannot be id-mapped: %w", dir.Name(), err), tree.Close())
 	}
 	return tree, nil

@@ -148,3 +148,14 @@ func mountDifferences(built, now []procfs.Mount) []string {
 	}
 	return found
 }
+
+// mountsChanged is the one part of the read-back that every command pays for.
+// Unlike the rest, a mount can be lost without root: by an editor on the host
+// replacing a hidden file. The sandbox must be held.
+func (s *Sandbox) mountsChanged() bool {
+	if len(s.spec.Grants()) == 0 {
+		return false
+	}
+	now, err := procfs.ReadMounts(s.init.Proc("."))
+	return err != nil || !slices.Equal(s.mounts, now)
+}

@@ -23,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/idmap"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/seccomp"
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -224,6 +225,15 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 		_ = m.rootMap.Close()
 	}
 	return m.cgroups.Close()
+}
+
+// mapRoot gives root's files in a detached mount to the reserved id.
+func (m *Manager) mapRoot(tree *os.File) error {
+	userns, err := m.rootMapping()
+	if err != nil {
+		return err
+	}
+	return rootfs.MapIDs(tree, userns)
 }
 
 // rootMapping returns the user namespace that maps root to the reserved id.

@@ -156,7 +156,7 @@ func (s *Sandbox) hold(ctx context.Context) (release func(), err error) {
 	case s.launchErr != nil:
 		return nil, s.notRunning("failed to launch: " + s.launchErr.Error())
 	case s.life.Err() != nil:
-		return nil, s.notRunning("has ended: " + context.Cause(s.life).Error())
+		return nil, s.hasEnded()
 	}
 	s.holders.Add(1)
 	return s.holders.Done, nil
@@ -175,6 +175,8 @@ func (s *Sandbox) bound(ctx context.Context) (context.Context, func()) {
 func (s *Sandbox) notRunning(why string) error {
 	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %s", s.id, why)
 }
+
+func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.endingOf().message) }
 
 // end asks for the sandbox to be taken down. The first reason stands.
 func (s *Sandbox) end(reason events.Reason, message string) {

@@ -134,11 +134,7 @@ func (b *builder) mapOwners(tree *os.File, g spec.Grant) error {
 		// A mount takes one map only, so this one must do both jobs.
 		return b.fence(tree, WorkloadID, g.Source)
 	}
-	userns, err := b.manager.rootMapping()
-	if err == nil {
-		err = rootfs.MapIDs(tree, userns)
-	}
-	switch {
+	switch err := b.manager.mapRoot(tree); {
 	case err == nil:
 		return nil
 	case g.Writable:
