@@ -52,6 +52,10 @@ const (
 	EventType_EVENT_TYPE_ANSWERED EventType = 15
 	// The count events up to and including sequence are no longer kept.
 	EventType_EVENT_TYPE_GAP EventType = 16
+	// A route's upstream has answered a request.
+	EventType_EVENT_TYPE_ROUTE_USED EventType = 30
+	// A route's secret was rotated, or the operator changed or withdrew the route.
+	EventType_EVENT_TYPE_ROUTE_CHANGED EventType = 31
 )
 
 // Enum value maps for EventType.
@@ -74,6 +78,8 @@ var (
 		14: "EVENT_TYPE_ASKED",
 		15: "EVENT_TYPE_ANSWERED",
 		16: "EVENT_TYPE_GAP",
+		30: "EVENT_TYPE_ROUTE_USED",
+		31: "EVENT_TYPE_ROUTE_CHANGED",
 	}
 	EventType_value = map[string]int32{
 		"EVENT_TYPE_UNSPECIFIED":     0,
@@ -93,6 +99,8 @@ var (
 		"EVENT_TYPE_ASKED":           14,
 		"EVENT_TYPE_ANSWERED":        15,
 		"EVENT_TYPE_GAP":             16,
+		"EVENT_TYPE_ROUTE_USED":      30,
+		"EVENT_TYPE_ROUTE_CHANGED":   31,
 	}
 )
 
@@ -142,6 +150,10 @@ const (
 	EventReason_EVENT_REASON_QUOTA_REACHED EventReason = 6
 	// The sandbox is at its limit of names or connections.
 	EventReason_EVENT_REASON_LIMIT_REACHED EventReason = 7
+	// There is no such route, or it does not permit the method or the path.
+	EventReason_EVENT_REASON_ROUTE_FORBIDS EventReason = 30
+	// A route's token budget is used up.
+	EventReason_EVENT_REASON_BUDGET_SPENT EventReason = 31
 	// The outcomes of an ask.
 	EventReason_EVENT_REASON_APPROVED  EventReason = 8
 	EventReason_EVENT_REASON_REJECTED  EventReason = 9
@@ -175,6 +187,8 @@ var (
 		5:  "EVENT_REASON_NAME_ON_WIRE",
 		6:  "EVENT_REASON_QUOTA_REACHED",
 		7:  "EVENT_REASON_LIMIT_REACHED",
+		30: "EVENT_REASON_ROUTE_FORBIDS",
+		31: "EVENT_REASON_BUDGET_SPENT",
 		8:  "EVENT_REASON_APPROVED",
 		9:  "EVENT_REASON_REJECTED",
 		10: "EVENT_REASON_NO_ANSWER",
@@ -200,6 +214,8 @@ var (
 		"EVENT_REASON_NAME_ON_WIRE":    5,
 		"EVENT_REASON_QUOTA_REACHED":   6,
 		"EVENT_REASON_LIMIT_REACHED":   7,
+		"EVENT_REASON_ROUTE_FORBIDS":   30,
+		"EVENT_REASON_BUDGET_SPENT":    31,
 		"EVENT_REASON_APPROVED":        8,
 		"EVENT_REASON_REJECTED":        9,
 		"EVENT_REASON_NO_ANSWER":       10,
@@ -277,7 +293,11 @@ type Event struct {
 	// folded into one later event.
 	Count uint64 `protobuf:"varint,15,opt,name=count,proto3" json:"count,omitempty"`
 	// The sandbox's labels.
-	Labels        map[string]string `protobuf:"bytes,16,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Labels map[string]string `protobuf:"bytes,16,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The name of the route that it is about, if any.
+	Route string `protobuf:"bytes,20,opt,name=route,proto3" json:"route,omitempty"`
+	// In ROUTE_USED, the model tokens that the route has used since launch.
+	RouteTokens   uint64 `protobuf:"varint,21,opt,name=route_tokens,json=routeTokens,proto3" json:"route_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -424,11 +444,25 @@ func (x *Event) GetLabels() map[string]string {
 	return nil
 }
 
+func (x *Event) GetRoute() string {
+	if x != nil {
+		return x.Route
+	}
+	return ""
+}
+
+func (x *Event) GetRouteTokens() uint64 {
+	if x != nil {
+		return x.RouteTokens
+	}
+	return 0
+}
+
 var File_cordon_v1_event_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd2\x04\n" +
+	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8b\x05\n" +
 	"\x05Event\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1a\n" +
@@ -448,10 +482,12 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\n" +
 	"command_id\x18\x0e \x01(\tR\tcommandId\x12\x14\n" +
 	"\x05count\x18\x0f \x01(\x04R\x05count\x124\n" +
-	"\x06labels\x18\x10 \x03(\v2\x1c.cordon.v1.Event.LabelsEntryR\x06labels\x1a9\n" +
+	"\x06labels\x18\x10 \x03(\v2\x1c.cordon.v1.Event.LabelsEntryR\x06labels\x12\x14\n" +
+	"\x05route\x18\x14 \x01(\tR\x05route\x12!\n" +
+	"\froute_tokens\x18\x15 \x01(\x04R\vrouteTokens\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xc9\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x82\x04\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13EVENT_TYPE_LAUNCHED\x10\x01\x12\x14\n" +
@@ -470,7 +506,9 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x19EVENT_TYPE_POLICY_CHANGED\x10\r\x12\x14\n" +
 	"\x10EVENT_TYPE_ASKED\x10\x0e\x12\x17\n" +
 	"\x13EVENT_TYPE_ANSWERED\x10\x0f\x12\x12\n" +
-	"\x0eEVENT_TYPE_GAP\x10\x10*\x9c\x05\n" +
+	"\x0eEVENT_TYPE_GAP\x10\x10\x12\x19\n" +
+	"\x15EVENT_TYPE_ROUTE_USED\x10\x1e\x12\x1c\n" +
+	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xdb\x05\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -479,7 +517,9 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x1aEVENT_REASON_ADDRESS_GUARD\x10\x04\x12\x1d\n" +
 	"\x19EVENT_REASON_NAME_ON_WIRE\x10\x05\x12\x1e\n" +
 	"\x1aEVENT_REASON_QUOTA_REACHED\x10\x06\x12\x1e\n" +
-	"\x1aEVENT_REASON_LIMIT_REACHED\x10\a\x12\x19\n" +
+	"\x1aEVENT_REASON_LIMIT_REACHED\x10\a\x12\x1e\n" +
+	"\x1aEVENT_REASON_ROUTE_FORBIDS\x10\x1e\x12\x1d\n" +
+	"\x19EVENT_REASON_BUDGET_SPENT\x10\x1f\x12\x19\n" +
 	"\x15EVENT_REASON_APPROVED\x10\b\x12\x19\n" +
 	"\x15EVENT_REASON_REJECTED\x10\t\x12\x1a\n" +
 	"\x16EVENT_REASON_NO_ANSWER\x10\n" +

@@ -402,8 +402,10 @@ type Counters struct {
 	Denials []*Denial `protobuf:"bytes,4,rep,name=denials,proto3" json:"denials,omitempty"`
 	// Payload bytes charged to Network.max_send_bytes. 0 without a quota.
 	QuotaUsedBytes uint64 `protobuf:"varint,5,opt,name=quota_used_bytes,json=quotaUsedBytes,proto3" json:"quota_used_bytes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// In the order of Spec.routes. Their traffic is not among hosts.
+	Routes        []*RouteUsage `protobuf:"bytes,6,rep,name=routes,proto3" json:"routes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Counters) Reset() {
@@ -469,6 +471,13 @@ func (x *Counters) GetQuotaUsedBytes() uint64 {
 		return x.QuotaUsedBytes
 	}
 	return 0
+}
+
+func (x *Counters) GetRoutes() []*RouteUsage {
+	if x != nil {
+		return x.Routes
+	}
+	return nil
 }
 
 // Traffic with one name or literal address. Tx is from the sandbox.
@@ -749,7 +758,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x15cordon/v1/event.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x02\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x02\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -774,13 +783,14 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12;\n" +
 	"\vexpire_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"expireTime\"\xde\x01\n" +
+	"expireTime\"\x8d\x02\n" +
 	"\bCounters\x12-\n" +
 	"\x05hosts\x18\x01 \x03(\v2\x17.cordon.v1.HostCountersR\x05hosts\x12'\n" +
 	"\x0frefused_packets\x18\x02 \x01(\x04R\x0erefusedPackets\x12#\n" +
 	"\rrefused_bytes\x18\x03 \x01(\x04R\frefusedBytes\x12+\n" +
 	"\adenials\x18\x04 \x03(\v2\x11.cordon.v1.DenialR\adenials\x12(\n" +
-	"\x10quota_used_bytes\x18\x05 \x01(\x04R\x0equotaUsedBytes\"\xc0\x01\n" +
+	"\x10quota_used_bytes\x18\x05 \x01(\x04R\x0equotaUsedBytes\x12-\n" +
+	"\x06routes\x18\x06 \x03(\v2\x15.cordon.v1.RouteUsageR\x06routes\"\xc0\x01\n" +
 	"\fHostCounters\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x19\n" +
 	"\btx_bytes\x18\x02 \x01(\x04R\atxBytes\x12\x19\n" +
@@ -838,7 +848,8 @@ var file_cordon_v1_network_proto_goTypes = []any{
 	(*Failure)(nil),               // 8: cordon.v1.Failure
 	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
 	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(EventReason)(0),              // 11: cordon.v1.EventReason
+	(*RouteUsage)(nil),            // 11: cordon.v1.RouteUsage
+	(EventReason)(0),              // 12: cordon.v1.EventReason
 }
 var file_cordon_v1_network_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.Network.mode:type_name -> cordon.v1.NetworkMode
@@ -850,12 +861,13 @@ var file_cordon_v1_network_proto_depIdxs = []int32{
 	10, // 6: cordon.v1.Ask.expire_time:type_name -> google.protobuf.Timestamp
 	6,  // 7: cordon.v1.Counters.hosts:type_name -> cordon.v1.HostCounters
 	7,  // 8: cordon.v1.Counters.denials:type_name -> cordon.v1.Denial
-	11, // 9: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	11, // 9: cordon.v1.Counters.routes:type_name -> cordon.v1.RouteUsage
+	12, // 10: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_network_proto_init() }
@@ -864,6 +876,7 @@ func file_cordon_v1_network_proto_init() {
 		return
 	}
 	file_cordon_v1_event_proto_init()
+	file_cordon_v1_route_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

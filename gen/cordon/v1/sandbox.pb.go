@@ -249,7 +249,9 @@ type Spec struct {
 	// Directories with a role. A role that is not given is absent.
 	Layout *Layout `protobuf:"bytes,15,opt,name=layout,proto3" json:"layout,omitempty"`
 	// The root filesystem. Default: the host's system directories.
-	Image         *Image `protobuf:"bytes,16,opt,name=image,proto3" json:"image,omitempty"`
+	Image *Image `protobuf:"bytes,16,opt,name=image,proto3" json:"image,omitempty"`
+	// Upstreams that get a credential which the sandbox never holds. At most 32.
+	Routes        []*Route `protobuf:"bytes,17,rep,name=routes,proto3" json:"routes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -392,6 +394,13 @@ func (x *Spec) GetLayout() *Layout {
 func (x *Spec) GetImage() *Image {
 	if x != nil {
 		return x.Image
+	}
+	return nil
+}
+
+func (x *Spec) GetRoutes() []*Route {
+	if x != nil {
+		return x.Routes
 	}
 	return nil
 }
@@ -1350,7 +1359,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8a\x06\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb4\x06\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1370,7 +1379,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\aprotect\x18\r \x03(\tR\aprotect\x12&\n" +
 	"\x05tmpfs\x18\x0e \x03(\v2\x10.cordon.v1.TmpfsR\x05tmpfs\x12)\n" +
 	"\x06layout\x18\x0f \x01(\v2\x11.cordon.v1.LayoutR\x06layout\x12&\n" +
-	"\x05image\x18\x10 \x01(\v2\x10.cordon.v1.ImageR\x05image\x1a9\n" +
+	"\x05image\x18\x10 \x01(\v2\x10.cordon.v1.ImageR\x05image\x12(\n" +
+	"\x06routes\x18\x11 \x03(\v2\x10.cordon.v1.RouteR\x06routes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1510,10 +1520,11 @@ var file_cordon_v1_sandbox_proto_goTypes = []any{
 	nil,                           // 19: cordon.v1.Layout.SkillsEntry
 	nil,                           // 20: cordon.v1.Sandbox.LabelsEntry
 	(*Network)(nil),               // 21: cordon.v1.Network
-	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*Policy)(nil),                // 24: cordon.v1.Policy
-	(*Ask)(nil),                   // 25: cordon.v1.Ask
+	(*Route)(nil),                 // 22: cordon.v1.Route
+	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*Policy)(nil),                // 25: cordon.v1.Policy
+	(*Ask)(nil),                   // 26: cordon.v1.Ask
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	17, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
@@ -1529,31 +1540,32 @@ var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	4,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
 	5,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
 	7,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
-	6,  // 13: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
-	6,  // 14: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
-	6,  // 15: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
-	6,  // 16: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
-	19, // 17: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
-	6,  // 18: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
-	1,  // 19: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	22, // 20: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	22, // 21: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	20, // 22: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	2,  // 23: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	23, // 24: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	23, // 25: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	3,  // 26: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	24, // 27: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	25, // 28: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	15, // 29: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	22, // 30: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	22, // 31: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	6,  // 32: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	22, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
+	6,  // 14: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	6,  // 15: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	6,  // 16: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	6,  // 17: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	19, // 18: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	6,  // 19: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	1,  // 20: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	23, // 21: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	23, // 22: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	20, // 23: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	2,  // 24: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	24, // 25: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	24, // 26: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	3,  // 27: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	25, // 28: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	26, // 29: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	15, // 30: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	23, // 31: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	23, // 32: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	6,  // 33: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -1562,6 +1574,7 @@ func file_cordon_v1_sandbox_proto_init() {
 		return
 	}
 	file_cordon_v1_network_proto_init()
+	file_cordon_v1_route_proto_init()
 	file_cordon_v1_sandbox_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

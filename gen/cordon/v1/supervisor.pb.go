@@ -2810,7 +2810,7 @@ var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
@@ -2977,7 +2977,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
-	"\x06remedy\x18\x04 \x01(\tR\x06remedy2\xb6\x14\n" +
+	"\x06remedy\x18\x04 \x01(\tR\x06remedy2\x87\x15\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x124\n" +
@@ -2998,7 +2998,8 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\vGetCounters\x12\x1d.cordon.v1.GetCountersRequest\x1a\x1e.cordon.v1.GetCountersResponse\x12O\n" +
 	"\fUpdatePolicy\x12\x1e.cordon.v1.UpdatePolicyRequest\x1a\x1f.cordon.v1.UpdatePolicyResponse\x12F\n" +
 	"\tAnswerAsk\x12\x1b.cordon.v1.AnswerAskRequest\x1a\x1c.cordon.v1.AnswerAskResponse\x12R\n" +
-	"\rSuggestPolicy\x12\x1f.cordon.v1.SuggestPolicyRequest\x1a .cordon.v1.SuggestPolicyResponse\x12N\n" +
+	"\rSuggestPolicy\x12\x1f.cordon.v1.SuggestPolicyRequest\x1a .cordon.v1.SuggestPolicyResponse\x12O\n" +
+	"\fRotateSecret\x12\x1e.cordon.v1.RotateSecretRequest\x1a\x1f.cordon.v1.RotateSecretResponse\x12N\n" +
 	"\vWatchEvents\x12\x1d.cordon.v1.WatchEventsRequest\x1a\x1e.cordon.v1.WatchEventsResponse0\x01\x12E\n" +
 	"\bReadFile\x12\x1a.cordon.v1.ReadFileRequest\x1a\x1b.cordon.v1.ReadFileResponse0\x01\x12H\n" +
 	"\tWriteFile\x12\x1b.cordon.v1.WriteFileRequest\x1a\x1c.cordon.v1.WriteFileResponse(\x01\x12H\n" +
@@ -3097,32 +3098,34 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*Policy)(nil),                 // 63: cordon.v1.Policy
 	(*Network)(nil),                // 64: cordon.v1.Network
 	(*Event)(nil),                  // 65: cordon.v1.Event
-	(*ReadFileRequest)(nil),        // 66: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 67: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 68: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 69: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 70: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 71: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 72: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 73: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 74: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 75: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 76: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 77: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 78: cordon.v1.PruneImagesRequest
-	(*ReadFileResponse)(nil),       // 79: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 80: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 81: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 82: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 83: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 84: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 85: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 86: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 87: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 88: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 89: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 90: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 91: cordon.v1.PruneImagesResponse
+	(*RotateSecretRequest)(nil),    // 66: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 67: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 68: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 69: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 70: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 71: cordon.v1.RemoveRequest
+	(*ExportGitRequest)(nil),       // 72: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 73: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 74: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 75: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 76: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 77: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 78: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 79: cordon.v1.PruneImagesRequest
+	(*RotateSecretResponse)(nil),   // 80: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 81: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 82: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 83: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 84: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 85: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 86: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 87: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 88: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 89: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 90: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 91: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 92: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 93: cordon.v1.PruneImagesResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	52, // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
@@ -3181,60 +3184,62 @@ var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	37, // 53: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
 	39, // 54: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
 	41, // 55: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	43, // 56: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	66, // 57: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	67, // 58: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	68, // 59: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	69, // 60: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	70, // 61: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	71, // 62: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	72, // 63: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	73, // 64: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	74, // 65: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	75, // 66: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	76, // 67: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	77, // 68: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	78, // 69: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	45, // 70: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	47, // 71: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,  // 72: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,  // 73: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,  // 74: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	7,  // 75: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	9,  // 76: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	11, // 77: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	13, // 78: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	15, // 79: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	18, // 80: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	20, // 81: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	22, // 82: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	25, // 83: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	27, // 84: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	29, // 85: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	31, // 86: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	34, // 87: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	36, // 88: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	38, // 89: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	40, // 90: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	42, // 91: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	44, // 92: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	79, // 93: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	80, // 94: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	81, // 95: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	82, // 96: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	83, // 97: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	84, // 98: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	85, // 99: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	86, // 100: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	87, // 101: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	88, // 102: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	89, // 103: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	90, // 104: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	91, // 105: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	46, // 106: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	48, // 107: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	72, // [72:108] is the sub-list for method output_type
-	36, // [36:72] is the sub-list for method input_type
+	66, // 56: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	43, // 57: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	67, // 58: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	68, // 59: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	69, // 60: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	70, // 61: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	71, // 62: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	72, // 63: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	73, // 64: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	74, // 65: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	75, // 66: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	76, // 67: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	77, // 68: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	78, // 69: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	79, // 70: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	45, // 71: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	47, // 72: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,  // 73: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,  // 74: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,  // 75: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	7,  // 76: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	9,  // 77: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	11, // 78: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	13, // 79: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	15, // 80: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	18, // 81: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	20, // 82: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	22, // 83: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	25, // 84: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	27, // 85: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	29, // 86: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	31, // 87: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	34, // 88: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	36, // 89: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	38, // 90: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	40, // 91: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	42, // 92: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	80, // 93: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	44, // 94: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	81, // 95: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	82, // 96: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	83, // 97: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	84, // 98: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	85, // 99: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	86, // 100: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	87, // 101: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	88, // 102: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	89, // 103: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	90, // 104: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	91, // 105: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	92, // 106: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	93, // 107: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	46, // 108: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	48, // 109: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	73, // [73:110] is the sub-list for method output_type
+	36, // [36:73] is the sub-list for method input_type
 	36, // [36:36] is the sub-list for extension type_name
 	36, // [36:36] is the sub-list for extension extendee
 	0,  // [0:36] is the sub-list for field type_name
@@ -3253,6 +3258,7 @@ func file_cordon_v1_supervisor_proto_init() {
 	file_cordon_v1_image_proto_init()
 	file_cordon_v1_isolation_proto_init()
 	file_cordon_v1_network_proto_init()
+	file_cordon_v1_route_proto_init()
 	file_cordon_v1_sandbox_proto_init()
 	file_cordon_v1_supervisor_proto_msgTypes[16].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),

@@ -39,6 +39,7 @@ const (
 	SupervisorService_UpdatePolicy_FullMethodName   = "/cordon.v1.SupervisorService/UpdatePolicy"
 	SupervisorService_AnswerAsk_FullMethodName      = "/cordon.v1.SupervisorService/AnswerAsk"
 	SupervisorService_SuggestPolicy_FullMethodName  = "/cordon.v1.SupervisorService/SuggestPolicy"
+	SupervisorService_RotateSecret_FullMethodName   = "/cordon.v1.SupervisorService/RotateSecret"
 	SupervisorService_WatchEvents_FullMethodName    = "/cordon.v1.SupervisorService/WatchEvents"
 	SupervisorService_ReadFile_FullMethodName       = "/cordon.v1.SupervisorService/ReadFile"
 	SupervisorService_WriteFile_FullMethodName      = "/cordon.v1.SupervisorService/WriteFile"
@@ -118,6 +119,9 @@ type SupervisorServiceClient interface {
 	AnswerAsk(ctx context.Context, in *AnswerAskRequest, opts ...grpc.CallOption) (*AnswerAskResponse, error)
 	// Returns the smallest allowlist that covers what a sandbox reached or was refused.
 	SuggestPolicy(ctx context.Context, in *SuggestPolicyRequest, opts ...grpc.CallOption) (*SuggestPolicyResponse, error)
+	// Replaces a route's secret. Requests that begin after it returns carry the
+	// new one; those under way go on.
+	RotateSecret(ctx context.Context, in *RotateSecretRequest, opts ...grpc.CallOption) (*RotateSecretResponse, error)
 	// Streams events: those still kept, then with follow the new ones.
 	WatchEvents(ctx context.Context, in *WatchEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchEventsResponse], error)
 	// Streams a file out. Like the other file calls, it acts as the workload's user
@@ -365,6 +369,16 @@ func (c *supervisorServiceClient) SuggestPolicy(ctx context.Context, in *Suggest
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SuggestPolicyResponse)
 	err := c.cc.Invoke(ctx, SupervisorService_SuggestPolicy_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) RotateSecret(ctx context.Context, in *RotateSecretRequest, opts ...grpc.CallOption) (*RotateSecretResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RotateSecretResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_RotateSecret_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -640,6 +654,9 @@ type SupervisorServiceServer interface {
 	AnswerAsk(context.Context, *AnswerAskRequest) (*AnswerAskResponse, error)
 	// Returns the smallest allowlist that covers what a sandbox reached or was refused.
 	SuggestPolicy(context.Context, *SuggestPolicyRequest) (*SuggestPolicyResponse, error)
+	// Replaces a route's secret. Requests that begin after it returns carry the
+	// new one; those under way go on.
+	RotateSecret(context.Context, *RotateSecretRequest) (*RotateSecretResponse, error)
 	// Streams events: those still kept, then with follow the new ones.
 	WatchEvents(*WatchEventsRequest, grpc.ServerStreamingServer[WatchEventsResponse]) error
 	// Streams a file out. Like the other file calls, it acts as the workload's user
@@ -743,6 +760,9 @@ func (UnimplementedSupervisorServiceServer) AnswerAsk(context.Context, *AnswerAs
 }
 func (UnimplementedSupervisorServiceServer) SuggestPolicy(context.Context, *SuggestPolicyRequest) (*SuggestPolicyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SuggestPolicy not implemented")
+}
+func (UnimplementedSupervisorServiceServer) RotateSecret(context.Context, *RotateSecretRequest) (*RotateSecretResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RotateSecret not implemented")
 }
 func (UnimplementedSupervisorServiceServer) WatchEvents(*WatchEventsRequest, grpc.ServerStreamingServer[WatchEventsResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchEvents not implemented")
@@ -1140,6 +1160,24 @@ func _SupervisorService_SuggestPolicy_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SupervisorService_RotateSecret_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RotateSecretRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).RotateSecret(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_RotateSecret_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).RotateSecret(ctx, req.(*RotateSecretRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_WatchEvents_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(WatchEventsRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -1456,6 +1494,10 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SuggestPolicy",
 			Handler:    _SupervisorService_SuggestPolicy_Handler,
+		},
+		{
+			MethodName: "RotateSecret",
+			Handler:    _SupervisorService_RotateSecret_Handler,
 		},
 		{
 			MethodName: "Stat",
