@@ -69,11 +69,12 @@ type Process struct {
 	// Conn is the child's only channel. What it writes to stderr arrives here
 	// too, as the text of a protocol error.
 	Conn *ipc.Conn
-	// PID stays the child's until Wait or Stop reaps it.
+	// PID stays the child's until Wait or Stop reaps it, unless it was adopted.
 	PID int
 
-	pidfd *os.File
-	wait  func() (unix.WaitStatus, error)
+	pidfd   *os.File
+	procDir string
+	wait    func() (unix.WaitStatus, error)
 }
 
 // Start starts a child in role, in a session of its own.
@@ -94,7 +95,7 @@ func Start(role string, opts Options) (*Process, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("start %s: %w", role, err), conn.Close())
 	}
-	p.wait = sync.OnceValues(p.reap)
+	p.procDir, p.wait = fmt.Sprint("/proc/", p.PID), sync.OnceValues(p.reap)
 	return p, nil
 }
 
@@ -158,6 +159,9 @@ func (p *Process) Stop() error {
 	p.Kill()
 	_, err := p.Wait()
 	_ = p.Conn.Close() // its reader may have closed it already
+	if errors.Is(err, ErrNoStatus) {
+		return nil
+	}
 	return err
 }
 

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"context"
 	"fmt"
 	"time"
 
@@ -14,6 +13,8 @@ type lifetime struct {
 	// busy counts running commands and forwarded connections.
 	busy         int
 	unbindClient func() bool
+	// awaitsClient is set from an adoption until the client is back.
+	awaitsClient bool
 }
 
 func (s *Sandbox) startLifetime() {
@@ -31,20 +32,6 @@ func (s *Sandbox) startLifetime() {
 			}
 		})
 	}
-}
-
-// bindClient ties the sandbox to a connection, if the spec asks for that. A
-// retried launch moves the tie to the connection of the retry.
-func (s *Sandbox) bindClient(client context.Context) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.spec.Lifetime.EndsWithClient || s.state >= Ending {
-		return
-	}
-	if s.lifetime.unbindClient != nil {
-		s.lifetime.unbindClient()
-	}
-	s.lifetime.unbindClient = context.AfterFunc(client, func() { s.end(events.ClientGone, "the client that launched it has gone") })
 }
 
 // markBusy keeps the sandbox from counting as idle until done is called.

@@ -11,6 +11,7 @@ import (
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/keeper"
 	"github.com/cordon/cordon/internal/spec"
 )
 
@@ -37,6 +38,8 @@ type Sandbox struct {
 	options LaunchOptions
 	created time.Time
 	events  *events.Log
+	// shelf holds what the next supervisor needs in order to adopt the sandbox.
+	shelf *keeper.Shelf
 
 	// life is cancelled, with an *ending, when the sandbox is to end.
 	life   context.Context

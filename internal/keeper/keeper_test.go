@@ -1,0 +1,152 @@
+package keeper
+
+import (
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/test/testenv"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func open(t *testing.T, dir string, opts Options) *Keeper {
+	t.Helper()
+	k, err := Open(dir, opts)
+	must(t, err)
+	t.Cleanup(func() {
+		if !k.stopped() {
+			must(t, k.Close())
+		}
+	})
+	return k
+}
+
+func pipe(t *testing.T) (r, w *os.File) {
+	t.Helper()
+	r, w, err := os.Pipe()
+	must(t, err)
+	t.Cleanup(func() { _, _ = r.Close(), w.Close() })
+	return r, w
+}
+
+func (k *Keeper) child() int {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.process == nil {
+		return 0
+	}
+	return k.process.PID
+}
+
+func TestValuesAndDescriptorsOutliveTheirSupervisor(t *testing.T) {
+	dir := t.TempDir() + "/" + strings.Repeat("long", 40)
+	must(t, os.Mkdir(dir, 0o700))
+	first := open(t, dir, Options{})
+	r, w := pipe(t)
+	large := strings.Repeat("0123456789", 100_000)
+	shelf := first.Shelf("a")
+	must(t, errors.Join(shelf.Put("pipe", "old"), shelf.Put("pipe", large, w), shelf.Put("gone", 1),
+		shelf.Sub("sub").Put("x", 1), shelf.Put("subway", 1), first.Shelf("b").Put("x", 1)))
+	shelf.Delete("gone")
+	shelf.Sub("sub").Clear()
+	first.Shelf("b").Clear()
+	first.Leave()
+	must(t, w.Close())
+
+	next := open(t, dir, Options{})
+	shelf = next.Shelf("a")
+	if shelves, names := next.Shelves(), shelf.Names(""); !slices.Equal(shelves, []string{"a"}) || !slices.Equal(names, []string{"pipe", "subway"}) {
+		t.Errorf("the shelves are %q, and the first has %q", shelves, names)
+	}
+	if _, err := shelf.Get("gone", nil); !errors.Is(err, ErrNotFound) {
+		t.Errorf("a deleted entry gives %v", err)
+	}
+	var value string
+	files, err := shelf.Get("pipe", &value)
+	if must(t, err); value != large || len(files) != 1 {
+		t.Fatalf("got %d bytes and %d files", len(value), len(files))
+	}
+	_, err = files[0].WriteString("still open")
+	shelf.Delete("pipe")
+	must(t, errors.Join(err, files[0].Close()))
+	// It ends only if the keeper has closed its copy.
+	if text, err := io.ReadAll(r); string(text) != "still open" {
+		t.Errorf("read %q: %v", text, err)
+	}
+}
+
+func TestKilledKeeperIsReplacedAndRefilled(t *testing.T) {
+	dir := t.TempDir()
+	first := open(t, dir, Options{})
+	_, w := pipe(t)
+	must(t, first.Shelf("a").Put("before", 1, w))
+	killed := first.child()
+	must(t, unix.Kill(killed, unix.SIGKILL))
+	must(t, first.Shelf("a").Put("meanwhile", 2))
+	testenv.Eventually(t, "another keeper", func() bool { return first.child() != 0 && first.child() != killed })
+	first.Leave()
+
+	shelf := open(t, dir, Options{}).Shelf("a")
+	files, err := shelf.Get("before", nil)
+	if must(t, err); len(files) != 1 || len(shelf.Names("")) != 2 {
+		t.Errorf("the new keeper has %q, with %d files", shelf.Names(""), len(files))
+	}
+}
+
+func TestHalfSentEntryIsNotKept(t *testing.T) {
+	dir := t.TempDir()
+	first := open(t, dir, Options{})
+	must(t, first.Shelf("a").Put("x", "whole"))
+	must(t, first.wire.sendPacket(opMore, []byte("a/x\x00\"hal"), nil))
+	first.Leave()
+	var value string
+	if _, err := open(t, dir, Options{}).Shelf("a").Get("x", &value); value != "whole" {
+		t.Errorf("got %q: %v", value, err)
+	}
+}
+
+func TestKeeperWithNothingToKeepEndsWithItsSupervisor(t *testing.T) {
+	k := open(t, t.TempDir(), Options{})
+	pid := k.child()
+	k.Leave()
+	testenv.Eventually(t, "the keeper to exit", func() bool { return unix.Kill(pid, 0) != nil })
+}
+
+func TestKeeperOfAnUnknownVersionIsReportedAndReplaced(t *testing.T) {
+	dir := t.TempDir()
+	listener, err := listen(&unix.SockaddrUnix{Name: dir + "/" + SocketName})
+	must(t, err)
+	defer listener.Close()
+	go func() {
+		if fd, _, err := unix.Accept4(int(listener.Fd()), unix.SOCK_CLOEXEC); err == nil {
+			future := newWire(fd)
+			defer future.file.Close()
+			_ = future.send(opHello, []byte("2"), nil)
+		}
+	}()
+	var warning error
+	k := open(t, dir, Options{Warn: func(err error) { warning = err }})
+	if warning == nil || !strings.Contains(warning.Error(), `version "2"`) || k.child() == 0 {
+		t.Errorf("the warning is %v, and the keeper %d", warning, k.child())
+	}
+}
+
+func TestClosedFileFailsOnlyItsOwnPut(t *testing.T) {
+	k := open(t, t.TempDir(), Options{Warn: func(err error) { t.Error(err) }})
+	_, w := pipe(t)
+	must(t, w.Close())
+	if err := k.Shelf("a").Put("x", 1, w); !errors.Is(err, os.ErrClosed) || len(k.Shelves()) > 0 {
+		t.Errorf("got %v, and the shelves %q", err, k.Shelves())
+	}
+}
