@@ -48,6 +48,7 @@ confined commands as themselves. SIGHUP reloads the config; SIGTERM tears every 
 			return daemon.Run(opts, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 		},
 	}
+	cmd.AddCommand(standaloneCommand())
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Socket, "socket", "/run/cordon/supervisor.sock", "`PATH` of the API's socket, made with mode 0660")
 	flags.StringVar(&opts.SocketGroup, "socket-group", "", "`NAME|GID` of the group that may use the socket (default: root's)")

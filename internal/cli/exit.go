@@ -10,6 +10,7 @@ import (
 
 const (
 	exitCheckFailed = 1
+	exitDenied      = 123
 	exitFailure     = 125
 	exitSignalBase  = 128
 )
@@ -38,6 +39,8 @@ func exitCode(err error) (code int, own error) {
 	switch {
 	case err == nil:
 		return 0, nil
+	case errors.Is(err, exitStatus(exitDenied)):
+		return exitDenied, nil
 	case wasInterrupted:
 		return exitSignalBase + int(signal), nil
 	case outputLost && !errors.Is(lost, syscall.EPIPE):

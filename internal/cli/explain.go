@@ -68,6 +68,7 @@ func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []strin
 
 // remedies says how the user can lift a refusal.
 type remedies struct {
+	// supctl is empty if the supervisor has gone too.
 	supctl, sandbox string
 	// ended means that the sandbox is gone, so only the next one can be given a rule.
 	ended bool
@@ -119,15 +120,18 @@ func explainDenials(denials []*cordonv1.Denial, r remedies) (lines []string) {
 		private = appendNew(private, g.private[:min(len(g.private), maxPorts)]...)
 	}
 	id := shellQuote(r.sandbox)
-	if more := len(groups) - maxExplained; more > 0 {
+	if more := len(groups) - maxExplained; more > 0 && r.supctl == "" {
+		lines = append(lines, fmt.Sprintf("refused %d more; --report lists them", more))
+	} else if more > 0 {
 		lines = append(lines, fmt.Sprintf("refused %d more; `%s counters %s` lists them", more, r.supctl, id))
 	}
 	switch {
 	case len(rules)+len(private) == 0:
 	case r.ended:
-		lines = append(lines,
-			"to allow, add:"+words(" --allow ", rules)+words(" --allow-private ", private),
-			fmt.Sprintf("for a spec file, run: %s suggest %s", r.supctl, id))
+		lines = append(lines, "to allow, add:"+words(" --allow ", rules)+words(" --allow-private ", private))
+		if r.supctl != "" {
+			lines = append(lines, fmt.Sprintf("for a spec file, run: %s suggest %s", r.supctl, id))
+		}
 	default:
 		lines = append(lines, fmt.Sprintf("to allow, run: %s allow %s%s%s", r.supctl, id, words(" ", rules), words(" --private ", private)))
 	}

@@ -26,6 +26,8 @@ type execFlags struct {
 	cwd      string
 	report   string
 	env      []string
+
+	failOnDenied bool
 }
 
 func addExecFlags(cmd *cobra.Command) *execFlags {
@@ -37,6 +39,7 @@ func addExecFlags(cmd *cobra.Command) *execFlags {
 	flags.Var(setDuration(&f.timeout), "timeout", "kill the command and its descendants after `DURATION`")
 	flags.Var(setString(&f.cwd), "cwd", "start in `DIR` (default: the workspace)")
 	flags.Var(setString(&f.report), "report", "write how the command ended, its resource use and its traffic to `FILE`, as JSON")
+	flags.BoolVar(&f.failOnDenied, "fail-on-denied", false, "exit with 123 if the command succeeds but anything was refused")
 	return f
 }
 
@@ -48,9 +51,10 @@ func (a *app) runCommand() *cobra.Command {
 		Example: `  supctl run --workspace . -- make test
   supctl run --workspace . --allow registry.example --memory 2GiB -- npm ci
   supctl run -t --workspace . --ask -- bash
-  supctl run -f sandbox.yaml --timeout 10m --report report.json -- ./build.sh`,
+  supctl run -f sandbox.yaml --timeout 10m --report report.json -- ./build.sh
+  sudo supctl run --standalone --workspace . --allow modules.example --fail-on-denied -- make`,
 	}
-	specFlags, execFlags := addSpecFlags(cmd), addExecFlags(cmd)
+	specFlags, execFlags, standalone := addSpecFlags(cmd), addExecFlags(cmd), addStandaloneFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, argv []string) error {
 		if len(argv) == 0 {
 			return usagef("missing the program to run")
@@ -59,26 +63,44 @@ func (a *app) runCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if err := standalone.check(a.socket, spec); err != nil {
+			return err
+		}
 		// However supctl ends, its connection closes.
 		ensure(&spec.Lifetime).EndsWithClient = true
 		// A terminal brings a TERM, which must not replace one that was asked for.
 		if term, ok := spec.GetEnv()["TERM"]; ok {
 			execFlags.env = append(execFlags.env, "TERM="+term)
 		}
-		return a.run(cmd.Context(), spec, execFlags, argv)
+		return a.run(cmd.Context(), spec, execFlags, standalone, argv)
 	}
 	return cmd
 }
 
-func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, argv []string) error {
+func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, standalone *standaloneFlags, argv []string) error {
 	j, err := a.newJob(ctx, flags)
 	if err != nil {
 		return err
 	}
 	defer j.close()
-	sandbox, err := a.launch(j.ctx, spec, false)
+	if !standalone.wanted {
+		return j.finish(j.inNewSandbox(ctx, spec, argv, a.supctl()))
+	}
+	stop, err := a.startSupervisor(j.ctx, standalone.config)
 	if err != nil {
 		return j.finish(ending{err: j.cause(err)})
+	}
+	end := j.inNewSandbox(ctx, spec, argv, "")
+	end.cleanupErr = errors.Join(end.cleanupErr, stop())
+	return j.finish(end)
+}
+
+// inNewSandbox launches, executes and tears down. supctl is how the user can ask
+// about the sandbox afterwards, and is empty if they cannot.
+func (j *job) inNewSandbox(ctx context.Context, spec *cordonv1.Spec, argv []string, supctl string) ending {
+	sandbox, err := j.launch(j.ctx, spec, false)
+	if err != nil {
+		return ending{err: j.cause(err)}
 	}
 	j.ask = spec.GetNetwork().GetAsk()
 	end := j.execute(sandbox, argv)
@@ -92,10 +114,25 @@ func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, ar
 	end.sandboxID, end.counters = sandbox.ID(), final.GetCounters()
 	// The end of a sandbox can add to the notices of its launch.
 	notices := final.GetSandbox().GetNotices()
-	a.sayAll(notices[min(len(notices), len(sandbox.Notices())):])
-	a.sayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
-	a.sayAll(explainDenials(end.result.GetDenials(), remedies{supctl: a.supctl(), sandbox: sandbox.ID(), ended: true}))
-	return j.finish(end)
+	j.sayAll(notices[min(len(notices), len(sandbox.Notices())):])
+	j.sayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
+	// The sandbox's refusals include those of jobs that outlived the command.
+	denials := end.result.GetDenials()
+	if len(end.counters.GetDenials()) > 0 {
+		denials = end.counters.GetDenials()
+	}
+	j.reportDenials(&end, denials, remedies{supctl: supctl, sandbox: sandbox.ID(), ended: true})
+	return end
+}
+
+// reportDenials explains them, and applies --fail-on-denied. A command's own
+// failure says more, so it stands.
+func (j *job) reportDenials(end *ending, denials []*cordonv1.Denial, r remedies) {
+	j.sayAll(explainDenials(denials, r))
+	if j.flags.failOnDenied && len(denials) > 0 && end.err == nil {
+		j.sayf("the command succeeded, but something was refused (--fail-on-denied)")
+		end.err = exitStatus(exitDenied)
+	}
 }
 
 func (a *app) execCommand() *cobra.Command {
@@ -133,6 +170,8 @@ func (a *app) execCommand() *cobra.Command {
 			return usagef("missing the program to run")
 		case *detach && flags.report != "":
 			return usagef("--report needs the command's end, which --detach does not wait for; use `supctl wait -o json`")
+		case *detach && flags.failOnDenied:
+			return usagef("--fail-on-denied needs the command's end, which --detach does not wait for")
 		case *openStdin && !*detach:
 			return usagef("--open-stdin needs --detach")
 		}
@@ -173,7 +212,7 @@ func (a *app) exec(ctx context.Context, sandbox *client.Sandbox, flags *execFlag
 		}
 	}
 	a.sayAll(end.explain(record.GetSpec().GetLimits()))
-	a.sayAll(explainDenials(end.result.GetDenials(), remedies{supctl: a.supctl(), sandbox: sandbox.ID()}))
+	j.reportDenials(&end, end.result.GetDenials(), remedies{supctl: a.supctl(), sandbox: sandbox.ID()})
 	return j.finish(end)
 }
 

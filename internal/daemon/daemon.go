@@ -32,6 +32,8 @@ type Options struct {
 	StateDir    string
 	// Config is empty for the defaults.
 	Config string
+	// Ready, if not nil, is called once the socket takes calls and signals are caught.
+	Ready func()
 }
 
 // Run serves until SIGTERM or SIGINT, and then tears every sandbox down.
@@ -78,6 +80,9 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	// It scans every sandbox at each event, so it does not run unless it is wanted.
 	audit := sync.OnceFunc(func() { background.Go(func() { _ = srv.Audit(context.Background()) }) })
 	log.Info("serving", "socket", opts.Socket, "version", version.String(), "cgroups", manager.CgroupLayout())
+	if opts.Ready != nil {
+		opts.Ready()
+	}
 	for {
 		if manager.Config().AuditLog != "" {
 			audit()
