@@ -15,7 +15,7 @@ func BenchmarkSandbox(b *testing.B) {
 	var launch time.Duration
 	for b.Loop() {
 		began := time.Now()
-		s := must(h.NewSandbox("a", typical, initUID))
+		s := must(h.NewSandbox(cgroup.Owner{}, "a", typical, initUID))
 		must(s.InitPlacement()).Close()
 		launch += time.Since(began)
 		check(b, s.Destroy(b.Context()))

@@ -8,11 +8,16 @@
 //
 //	cordon.supervisor/    the supervisor itself, where v2 requires it to move
 //	cordon-<instance>/    mode 0700, which hides the files chowned below
-//	    <sandbox>/
-//	        init/         no limits; in the v2 tree only
-//	        gateway/      limits of its own; made on first use
-//	        work/         the sandbox's limits
+//	    <sandbox>/        bounds of its own; it names no owner
+//	        init/         in the v2 tree only
+//	    <uid>.work/       the total of one owner's commands
+//	        <sandbox>/    the sandbox's limits
 //	            cmd-<n>/  one per command; in the v2 tree and the memory hierarchy
+//	    <uid>.helpers/    the total of its gateways and helpers
+//	        <sandbox>/    made on first use
+//	            gateway/  limits of its own
+//	            jobs/
+//	        job-<name>/   a helper that needs no running sandbox
 //
 // Processes are born in their groups (see [Placement]). Migrating one takes a
 // system-wide lock that costs milliseconds, and would let it run unlimited first.

@@ -99,7 +99,7 @@ func newHost(t testing.TB) host {
 
 func (h host) sandbox(t testing.TB, id string, limits cgroup.Limits) *cgroup.Sandbox {
 	t.Helper()
-	s, err := h.NewSandbox(id, limits, initUID)
+	s, err := h.NewSandbox(cgroup.Owner{}, id, limits, initUID)
 	check(t, err)
 	t.Cleanup(func() { check(t, s.Destroy(patient(t))) })
 	return s

@@ -103,7 +103,7 @@ func TestCPULimitAboveTheSupervisorsOwnIsExplainedOnV1(t *testing.T) {
 	h.sandbox(t, "within", cgroup.Limits{CPUs: 0.5})
 	if !onV1 {
 		h.sandbox(t, "above", cgroup.Limits{CPUs: 0.6})
-	} else if _, err := h.NewSandbox("above", cgroup.Limits{CPUs: 0.6}, initUID); !errors.Is(err, cgroup.ErrUnsupported) {
+	} else if _, err := h.NewSandbox(cgroup.Owner{}, "above", cgroup.Limits{CPUs: 0.6}, initUID); !errors.Is(err, cgroup.ErrUnsupported) {
 		t.Errorf("got %v, want ErrUnsupported", err)
 	}
 }
@@ -137,7 +137,7 @@ func TestLimitsAreReadFromTheKernel(t *testing.T) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 
-	work := h.dirs.Child("bound").Child("work")
+	work := h.dirs.Child("0.work").Child("bound")
 	check(t, os.WriteFile(work.Pids+"/pids.max", []byte("7"), 0))
 	if got := must(s.Limits()); got.Pids != 7 {
 		t.Errorf("got %+v after root set pids.max to 7", got)
@@ -163,7 +163,7 @@ func TestRefusedSandboxLeavesNothingAndHarmsNoOther(t *testing.T) {
 	before := groupsIn(h.dirs)
 	refuse := func(id string, limits cgroup.Limits) {
 		t.Helper()
-		if _, err := h.NewSandbox(id, limits, initUID); err == nil {
+		if _, err := h.NewSandbox(cgroup.Owner{}, id, limits, initUID); err == nil {
 			t.Errorf("accepted %q with %+v", id, limits)
 		}
 		if after := groupsIn(h.dirs); !slices.Equal(before, after) {
@@ -181,7 +181,7 @@ func TestRefusedSandboxLeavesNothingAndHarmsNoOther(t *testing.T) {
 	}
 
 	// Have the kernel refuse each of the sandbox's v2 groups in turn.
-	const existing = 4 // taken, with its init, work and leaf
+	const existing = 5 // taken, with its init, work and leaf, and the total
 	allow := func(n int) {
 		check(t, os.WriteFile(h.dirs.Unified+"/cgroup.max.descendants", []byte(strconv.Itoa(existing+n)), 0))
 	}

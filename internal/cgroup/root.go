@@ -22,6 +22,7 @@ type Root struct {
 	own   Group
 	group Group
 	features
+	totals totals
 
 	mu    sync.Mutex
 	lock  *os.File // nil once closed
@@ -91,6 +92,12 @@ func (r *Root) prepare() error {
 		if err := makePrivate(dir); err != nil {
 			return err
 		}
+	}
+	// Every init needs this file, as that of the closest ancestor that it shares
+	// with its leaves. The leaves' own files decide where it may start a process.
+	procs := r.group.Unified + "/cgroup.procs"
+	if err := unix.Chmod(procs, 0o666); err != nil {
+		return pathError("chmod", procs, err)
 	}
 	if err := r.reap(); err != nil {
 		return fmt.Errorf("remove the sandboxes of an earlier supervisor: %w", err)

@@ -32,7 +32,7 @@ func playSupervisor() error {
 	} else if err != nil {
 		return err
 	}
-	s := must(root.NewSandbox("a", cgroup.Limits{MemoryBytes: 64 * mib, Pids: 8, CPUs: 1}, initUID))
+	s := must(root.NewSandbox(cgroup.Owner{}, "a", cgroup.Limits{MemoryBytes: 64 * mib, Pids: 8, CPUs: 1}, initUID))
 	_, p, err := s.NewLeaf()
 	if err != nil {
 		return err
@@ -97,7 +97,7 @@ func supervise(t *testing.T, c *testenv.Cgroup, cmd *exec.Cmd) (process, string)
 		t.Fatalf("the supervisor wrote %q, want the pid of its command", pid)
 	}
 	groups := string(must(os.ReadFile("/proc/" + pid + "/cgroup")))
-	if n := strings.Count(groups, filepath.Base(c.Unified)+"/cordon-main/a/work"); n != len(c.Dirs()) {
+	if n := strings.Count(groups, filepath.Base(c.Unified)+"/cordon-main/0.work/a"); n != len(c.Dirs()) {
 		t.Errorf("the command is not beneath the supervisor's group in every hierarchy:\n%s", groups)
 	}
 	return supervisor, pid

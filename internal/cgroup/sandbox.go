@@ -4,15 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"sync"
+)
+
+// The bounds of an init, which serves at most one caller's commands.
+const (
+	initMemory = 1 << 30
+	initPids   = 4096
 )
 
 // Sandbox is the groups of one sandbox.
 type Sandbox struct {
 	features
-	group   Group
-	work    Group
-	initUID int
+	// group holds init. work and helpers are beneath the owner's totals.
+	group, work, helpers    Group
+	workTotal, helpersTotal total
+	initUID                 int
 
 	freezer   chan struct{} // held by Freeze or Thaw; unlike a mutex, it can be given up on
 	gatewayMu sync.Mutex    // held while the gateway's group is replaced; taken before mu
@@ -22,6 +30,7 @@ type Sandbox struct {
 	mu           sync.Mutex
 	killed       bool
 	destroyed    bool
+	hasHelpers   bool // the helpers group has been built
 	lastLeaf     uint64
 	leaves       map[*Leaf]struct{} // those whose memory group exists
 	lingering    []*Leaf            // released while in use, least recently tried first
@@ -31,42 +40,49 @@ type Sandbox struct {
 // NewSandbox creates the groups of a sandbox whose commands share limits, and
 // whose init has the effective uid initUID on the host. It leaves nothing if it
 // fails.
-func (r *Root) NewSandbox(id string, limits Limits, initUID int) (*Sandbox, error) {
+func (r *Root) NewSandbox(owner Owner, id string, limits Limits, initUID int) (*Sandbox, error) {
 	if err := checkName("sandbox id", id); err != nil {
 		return nil, err
 	}
 	if err := r.check(limits); err != nil {
 		return nil, err
 	}
-	group := r.group.Child(id)
-	if err := group.create(); err != nil {
+	s := r.sandbox(owner, id, initUID)
+	if err := s.group.create(); err != nil {
 		return nil, err
 	}
-	s := &Sandbox{
-		features: r.features,
-		group:    group,
-		work:     group.Child("work"),
-		initUID:  initUID,
-		freezer:  make(chan struct{}, 1),
-		leaves:   map[*Leaf]struct{}{},
-	}
 	if err := s.build(limits); err != nil {
-		return nil, errors.Join(err, group.remove())
+		return nil, errors.Join(err, s.work.remove(), s.workTotal.prune(), s.group.remove())
 	}
 	return s, nil
 }
 
+// sandbox names the groups of a sandbox, and creates nothing.
+func (r *Root) sandbox(owner Owner, id string, initUID int) *Sandbox {
+	work, helpers := r.total(owner.UID, "work", owner.Work), r.total(owner.UID, "helpers", owner.Helpers)
+	return &Sandbox{
+		features:     r.features,
+		group:        r.group.Child(id),
+		work:         work.group.Child(id),
+		helpers:      helpers.group.Child(id),
+		workTotal:    work,
+		helpersTotal: helpers,
+		initUID:      initUID,
+		freezer:      make(chan struct{}, 1),
+		leaves:       map[*Leaf]struct{}{},
+	}
+}
+
 func (s *Sandbox) build(limits Limits) error {
-	if err := s.group.enable(s.group.V2Controllers()...); err != nil {
-		return err
-	}
-	if err := admit(s.group.Unified, s.initUID); err != nil {
-		return err
-	}
 	if err := mkdir(s.initDir(), 0o755); err != nil {
 		return err
 	}
-	if err := s.work.create(); err != nil {
+	// Where swap is not accounted this bounds resident memory only, which is
+	// no reason to refuse a launch.
+	if err := s.apply(s.group, Limits{MemoryBytes: initMemory, Pids: initPids}); err != nil {
+		return err
+	}
+	if err := s.workTotal.add(s.features, s.work); err != nil {
 		return err
 	}
 	if s.work.memoryOnV2() {
@@ -79,7 +95,8 @@ func (s *Sandbox) build(limits Limits) error {
 
 func (s *Sandbox) initDir() string { return s.group.Unified + "/init" }
 
-// InitPlacement returns the place of the sandbox's init, outside the limits.
+// InitPlacement returns the place of the sandbox's init, which has bounds of
+// its own and is outside the owner's.
 //
 // Init must not get a cgroup namespace rooted there: where the v2 tree is
 // mounted with nsdelegate, as systemd does, it could not reach the leaves.
@@ -89,7 +106,37 @@ func (s *Sandbox) InitPlacement() (Placement, error) {
 	if s.killed {
 		return Placement{}, ErrKilled
 	}
-	return openPlacement(s.initDir(), nil)
+	return openPlacement(s.initDir(), s.group.V1())
+}
+
+// HelperPlacement returns the place of the sandbox's short-lived helpers.
+func (s *Sandbox) HelperPlacement() (Placement, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.killed {
+		return Placement{}, ErrKilled
+	}
+	if err := s.buildHelpers(); err != nil {
+		return Placement{}, err
+	}
+	jobs := s.helpers.Child("jobs")
+	if err := jobs.create(); err != nil && !errors.Is(err, fs.ErrExist) {
+		return Placement{}, err
+	}
+	return openPlacement(jobs.Unified, jobs.V1())
+}
+
+// buildHelpers makes the helpers group on first use. s.mu must be held.
+func (s *Sandbox) buildHelpers() error {
+	if s.hasHelpers {
+		return nil
+	}
+	if err := s.helpersTotal.add(s.features, s.helpers); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	err := s.helpers.enable(s.helpers.V2Controllers()...)
+	s.hasHelpers = err == nil
+	return err
 }
 
 // GatewayPlacement returns a new group for the sandbox's gateway. It first kills
@@ -105,7 +152,7 @@ func (s *Sandbox) GatewayPlacement(limits Limits) (Placement, error) {
 	if s.isDestroyed() {
 		return Placement{}, ErrKilled
 	}
-	gateway := s.group.Child("gateway")
+	gateway := s.helpers.Child("gateway")
 	ctx, cancel := context.WithTimeout(context.Background(), reapTimeout)
 	defer cancel()
 	if err := gateway.Destroy(ctx); err != nil {
@@ -116,6 +163,9 @@ func (s *Sandbox) GatewayPlacement(limits Limits) (Placement, error) {
 	defer s.mu.Unlock()
 	if s.killed {
 		return Placement{}, ErrKilled
+	}
+	if err := s.buildHelpers(); err != nil {
+		return Placement{}, err
 	}
 	if err := gateway.create(); err != nil {
 		return Placement{}, err
@@ -175,7 +225,7 @@ func (s *Sandbox) Kill(ctx context.Context) error {
 	if !s.markKilled() {
 		return nil
 	}
-	return kill(ctx, s.group.Unified)
+	return errors.Join(kill(ctx, s.group.Unified), kill(ctx, s.work.Unified), kill(ctx, s.helpers.Unified))
 }
 
 // Destroy kills the sandbox and removes its groups. It can be repeated, after a
@@ -184,7 +234,11 @@ func (s *Sandbox) Destroy(ctx context.Context) error {
 	if !s.markKilled() {
 		return nil
 	}
-	if err := s.group.Destroy(ctx); err != nil {
+	// Init's group names the sandbox, so it is killed first and removed last.
+	if err := errors.Join(kill(ctx, s.group.Unified), s.work.Destroy(ctx), s.helpers.Destroy(ctx)); err != nil {
+		return err
+	}
+	if err := errors.Join(s.workTotal.prune(), s.helpersTotal.prune(), s.group.Destroy(ctx)); err != nil {
 		return err
 	}
 	s.mu.Lock()

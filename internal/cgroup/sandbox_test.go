@@ -69,14 +69,25 @@ func TestOnlyItsUnprivilegedInitCanStartACommandInALeaf(t *testing.T) {
 	}
 
 	got := try(s, initUID)
-	if strings.Count(got, "/a/work") != 1+len(leaf.Tasks) || !strings.Contains(got, "/a/work/cmd-1\n") {
+	if strings.Count(got, "/0.work/a") != 1+len(leaf.Tasks) || !strings.Contains(got, "/0.work/a/cmd-1\n") {
 		t.Errorf("the command is not under work in every hierarchy:\n%s", got)
 	}
 	if got := try(s, initUID+1); !strings.Contains(got, "permission denied") {
 		t.Errorf("another user: %s", got)
 	}
-	if got := try(other, initUID); !strings.Contains(got, "permission denied") {
-		t.Errorf("another sandbox's init: %s", got)
+
+	// Another sandbox's init has only the directories of its own leaves.
+	_, others, err := other.NewLeaf()
+	check(t, err)
+	defer others.Close()
+	reaches := func(path string) bool {
+		cmd := exec.Command("/bin/sh", "-c", `: >>"/proc/self/fd/3/$0/cgroup.procs"`, path)
+		cmd.ExtraFiles = []*os.File{others.Dir}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: initUID, Gid: initUID}}
+		return cmd.Run() == nil
+	}
+	if own, foreign := reaches("../cmd-1"), reaches("../../a/cmd-1"); !own || foreign {
+		t.Errorf("another sandbox's init reaches its own leaf: %t, and this one: %t", own, foreign)
 	}
 }
 
@@ -84,7 +95,7 @@ func TestInitsUserOnTheHostCannotReachItsFiles(t *testing.T) {
 	h := newHost(t)
 	h.sandbox(t, "a", cgroup.Limits{})
 	writable := func() bool {
-		cmd := exec.Command("/bin/sh", "-c", `: >>"$0"`, h.dirs.Unified+"/a/cgroup.procs")
+		cmd := exec.Command("/bin/sh", "-c", `: >>"$0"`, h.dirs.Unified+"/cgroup.procs")
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: initUID, Gid: initUID}}
 		return cmd.Run() == nil
 	}

@@ -46,15 +46,6 @@ func (d Defaults) Limits() spec.Limits {
 	return spec.Limits{MemoryBytes: uint64(d.Memory), Pids: d.Pids, CPUs: d.CPUs}
 }
 
-// Quotas bound what one uid may hold at a time.
-type Quotas struct {
-	Sandboxes   int `yaml:"sandboxes"`
-	Commands    int `yaml:"commands"`
-	Calls       int `yaml:"calls"`
-	Connections int `yaml:"connections"`
-	FileCalls   int `yaml:"file_calls"`
-}
-
 // Network is the operator's part of every sandbox's egress.
 type Network struct {
 	StandInRange  netip.Prefix    `yaml:"stand_in_range"`
@@ -109,11 +100,11 @@ func Parse(data []byte) (*Config, error) {
 	if err := unix.Sysinfo(&host); err != nil {
 		return nil, os.NewSyscallError("sysinfo", err)
 	}
-	const mebibyte = 1 << 20
+	ram := host.Totalram * uint64(host.Unit)
 	c := &Config{
 		Admins:    []UID{0},
-		Defaults:  Defaults{Memory: Size(host.Totalram * uint64(host.Unit) / 2 / mebibyte * mebibyte), Pids: 4096},
-		PerCaller: Quotas{Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64},
+		Defaults:  Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
+		PerCaller: defaultQuotas(ram),
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
 		Images:    defaultImages(),
 	}
@@ -148,9 +139,7 @@ func (c *Config) complete() error {
 	if c.Defaults.Memory == 0 || c.Defaults.Pids == 0 {
 		problems.Addf("defaults", "memory and pids cannot be 0: every sandbox is bounded")
 	}
-	if q := c.PerCaller; min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls) < 1 {
-		problems.Addf("per_caller", "each quota must be at least 1")
-	}
+	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
 	if err := c.Network.complete(); err != nil {
 		problems.Addf("network", "%w", err)

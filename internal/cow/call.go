@@ -61,6 +61,9 @@ type Access struct {
 	Filter []byte
 	// Ended says that the sandbox can write no more.
 	Ended bool
+	// CgroupDir and CgroupTasks are as in reexec.Options.
+	CgroupDir   *os.File
+	CgroupTasks []*os.File
 }
 
 // Survey notes which names the workspace's directories hold, so that a file which
@@ -97,12 +100,13 @@ func (s *Set) call(ctx context.Context, access Access, op operation, query Query
 	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query, Final: access.Ended}
 	// On some clocks one ctime in a few hundred is a whole second by chance.
 	req.Precise = s.Directory.Birth%int64(time.Second) != 0
-	return converse(ctx, helperRole, req, []*os.File{upper, access.Workspace, base}, yield)
+	return converse(ctx, helperRole, reexec.Options{CgroupDir: access.CgroupDir, CgroupTasks: access.CgroupTasks}, req, []*os.File{upper, access.Workspace, base}, yield)
 }
 
 // converse runs a helper to its end, or to that of ctx.
-func converse(ctx context.Context, role string, req any, files []*os.File, yield func(*Change) error) (Summary, error) {
-	helper, err := reexec.Start(role, reexec.Options{Limits: ipc.Limits{Bytes: maxReply}})
+func converse(ctx context.Context, role string, opts reexec.Options, req any, files []*os.File, yield func(*Change) error) (Summary, error) {
+	opts.Limits = ipc.Limits{Bytes: maxReply}
+	helper, err := reexec.Start(role, opts)
 	if err != nil {
 		return Summary{}, err
 	}

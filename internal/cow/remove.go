@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/reexec"
 )
 
 // RemoveTree deletes dir, if it exists. A workload may have written anything in it,
@@ -25,7 +26,7 @@ func RemoveTree(ctx context.Context, dir string, uid int) error {
 		return err
 	}
 	defer top.Close()
-	if _, err := converse(ctx, removerRole, uid, []*os.File{top}, nil); err != nil {
+	if _, err := converse(ctx, removerRole, reexec.Options{}, uid, []*os.File{top}, nil); err != nil {
 		return fmt.Errorf("%s: %w", dir, err)
 	}
 	return os.Remove(dir)

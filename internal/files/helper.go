@@ -27,7 +27,7 @@ var ErrLost = errors.New("the file helper ended")
 // Stop may come at any moment, and ends the call. Paths are absolute and clean.
 type Helper struct {
 	setup   Setup
-	home    *os.File
+	home    []*os.File
 	process *reexec.Process
 	data    *os.File
 	exited  chan struct{}
@@ -37,16 +37,18 @@ type Helper struct {
 	writing atomic.Pointer[request]
 }
 
-// Start starts a helper in the cgroup v2 directory home, which it takes over. The
-// helper then moves itself by writing to each of join. The caller must call Stop.
+// Start starts a helper in home, a cgroup v2 directory followed by any v1 tasks
+// files, which it takes over. The helper then moves itself by writing to each of
+// join. The caller must call Stop.
 //
 // It is not born under the workload's limits, because the supervisor's runtime
 // stands still between a fork and its exec: a frozen or throttled group would
 // stall every other caller.
-func Start(setup Setup, home *os.File, join []*os.File) (*Helper, error) {
+func Start(setup Setup, home, join []*os.File) (*Helper, error) {
 	h := &Helper{setup: setup, home: home}
 	if err := h.start(join); err != nil {
-		return nil, errors.Join(err, home.Close())
+		ipc.CloseAll(home)
+		return nil, err
 	}
 	return h, nil
 }
@@ -62,10 +64,11 @@ func (h *Helper) start(join []*os.File) error {
 	defer peer.Close()
 	h.process, err = reexec.Start(role, reexec.Options{
 		// Without the last setting the runtime keeps the host's cgroup files open.
-		Env:        []string{"GOMAXPROCS=1", "GODEBUG=containermaxprocs=0"},
-		Cloneflags: unix.CLONE_NEWPID,
-		CgroupDir:  h.home,
-		Limits:     ipc.Limits{Bytes: maxReply},
+		Env:         []string{"GOMAXPROCS=1", "GODEBUG=containermaxprocs=0"},
+		Cloneflags:  unix.CLONE_NEWPID,
+		CgroupDir:   h.home[0],
+		CgroupTasks: h.home[1:],
+		Limits:      ipc.Limits{Bytes: maxReply},
 	})
 	if err != nil {
 		return errors.Join(err, data.Close())
@@ -94,7 +97,7 @@ func (h *Helper) Ready() bool {
 // Stop ends the helper and reaps it. An unfinished write leaves no temporary
 // file, unless the helper had to be killed and the sandbox is gone too.
 func (h *Helper) Stop() {
-	defer h.home.Close()
+	defer ipc.CloseAll(h.home)
 	if unfinished := h.halt(); unfinished != nil {
 		h.sweep(*unfinished)
 	}

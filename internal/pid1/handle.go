@@ -53,14 +53,15 @@ type Started struct {
 	Err *StartError
 }
 
-// Start starts an init in new namespaces and in the given cgroup v2 directory.
+// Start starts an init in new namespaces and in the given cgroup v2 directory and v1 groups.
 // It waits as root for Configure. Its owner must call Stop.
-func Start(cgroup *os.File) (*Init, error) {
+func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
 	process, err := reexec.Start(role, reexec.Options{
-		Env:        []string{"GOMAXPROCS=1"},
-		Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
-		CgroupDir:  cgroup,
-		Limits:     ipc.Limits{Bytes: maxReportBytes},
+		Env:         []string{"GOMAXPROCS=1"},
+		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+		CgroupDir:   cgroup,
+		CgroupTasks: tasks,
+		Limits:      ipc.Limits{Bytes: maxReportBytes},
 	})
 	if err != nil {
 		return nil, err

@@ -70,6 +70,11 @@ func (b *builder) startSurvey(g openGrant) (await func(), err error) {
 	if err != nil {
 		return nil, err
 	}
+	placement, err := b.cgroup.HelperPlacement()
+	if err != nil {
+		return nil, errors.Join(err, access.Workspace.Close())
+	}
+	access.CgroupDir, access.CgroupTasks = placement.Dir, placement.Tasks
 	set, log := b.cow.set, b.manager.log
 	// Nobody else can have the turn: they wait for the launch first.
 	set.turn <- struct{}{}
@@ -80,6 +85,7 @@ func (b *builder) startSurvey(g openGrant) (await func(), err error) {
 		defer begin()
 		defer set.release()
 		defer access.Workspace.Close()
+		defer placement.Close()
 		if err := set.Survey(ctx, access, begin); err != nil && ctx.Err() == nil {
 			// What it has missed is taken for a conflict when in doubt.
 			log.Warn("cannot survey a workspace", "sandbox", set.ID, "error", err)

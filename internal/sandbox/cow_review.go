@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/harden"
@@ -172,6 +173,12 @@ func (m *Manager) withAccess(owner caller.Identity, set *changeSet, fn func(cow.
 		return err
 	}
 	defer access.Workspace.Close()
+	placement, remove, err := m.placeHelper(owner.UID, cgroup.Limits{})
+	if err != nil {
+		return err
+	}
+	defer remove()
+	access.CgroupDir, access.CgroupTasks = placement.Dir, placement.Tasks
 	return fn(access)
 }
 

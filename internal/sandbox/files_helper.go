@@ -31,7 +31,7 @@ type fileParts struct{ parked []*fileHelper }
 // fileHelper is a helper that holds its sandbox until stop.
 //
 // Only one that writes is under the workload's limits, where the memory of
-// private files must be counted. The others stay beside init, so that results
+// private files must be counted. The others stay among the helpers, so that results
 // can be fetched, and space freed, when the workload has used everything up.
 type fileHelper struct {
 	*files.Helper
@@ -84,9 +84,9 @@ func (s *Sandbox) startHelper(writes bool) (_ *fileHelper, err error) {
 		defer limits.join.Close()
 	}
 	h := &fileHelper{writes: writes}
-	home, err := s.cgroup.InitPlacement()
+	home, err := s.cgroup.HelperPlacement()
 	if err == nil {
-		h.Helper, err = files.Start(setup, home.Dir, limits.join.Tasks)
+		h.Helper, err = files.Start(setup, append([]*os.File{home.Dir}, home.Tasks...), limits.join.Tasks)
 	}
 	if err != nil {
 		limits.release(s)

@@ -142,13 +142,13 @@ func (p *gitPlanner) prepare(store gitview.Store) (gitview.View, error) {
 		return gitview.View{}, err
 	}
 	defer workspace.Close()
-	placement, err := p.cgroup.InitPlacement()
+	placement, err := p.cgroup.HelperPlacement()
 	if err != nil {
 		return gitview.View{}, err
 	}
 	defer placement.Close()
 	helper := p.manager.gitHelper(identityOf(p.root.Account))
-	helper.CgroupDir = placement.Dir
+	helper.CgroupDir, helper.CgroupTasks = placement.Dir, placement.Tasks
 
 	ctx, cancel := context.WithTimeout(p.ctx, gitPrepareTimeout)
 	defer cancel()

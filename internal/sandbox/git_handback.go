@@ -35,23 +35,11 @@ func (m *Manager) handBack(ctx context.Context, owner caller.Identity, dir strin
 		return export, err
 	}
 	defer closeGitStore(store)
-	// The sandbox's own cgroups may be frozen, full or gone.
-	groups, err := m.cgroups.NewSandbox(export.SandboxID+"-git", cgroup.Limits{MemoryBytes: handBackMemory, Pids: handBackPids}, 0)
+	placement, remove, err := m.placeHelper(owner.UID, cgroup.Limits{MemoryBytes: handBackMemory, Pids: handBackPids})
 	if err != nil {
 		return export, err
 	}
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
-		defer cancel()
-		if err := groups.Destroy(ctx); err != nil {
-			m.log.Error("cannot remove the cgroups of a hand-back; the next start will", "sandbox", export.SandboxID, "error", err)
-		}
-	}()
-	_, placement, err := groups.NewLeaf()
-	if err != nil {
-		return export, err
-	}
-	defer placement.Close()
+	defer remove()
 
 	// Most repositories have nothing new, and then the host's need not even exist.
 	user, err := handBackUser(owner, store.Bases)

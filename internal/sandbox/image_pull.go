@@ -120,12 +120,11 @@ func (m *Manager) leaseImage(ctx context.Context, cfg *config.Config, owner call
 			return cgroup.Placement{}, err
 		}
 		undo.push("count the helper out", func(context.Context) error { release(); return nil })
-		groups, err := m.cgroups.NewSandbox("image-"+newID(), cgroup.Limits{}, 0)
-		if err != nil {
-			return cgroup.Placement{}, err
+		placement, remove, err := m.placeHelper(owner.UID, cgroup.Limits{MemoryBytes: unpackerMemory, Pids: unpackerPids})
+		if err == nil {
+			undo.push("remove the cgroups", func(context.Context) error { remove(); return nil })
 		}
-		undo.push("remove the cgroups", groups.Destroy)
-		return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: unpackerMemory, Pids: unpackerPids})
+		return placement, err
 	}
 	return m.images.Get(ctx, pull)
 }

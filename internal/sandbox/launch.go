@@ -113,8 +113,8 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 }
 
 func (b *builder) createCgroups() (err error) {
-	if b.cgroup, err = b.manager.cgroups.NewSandbox(b.id, cgroup.Limits(b.spec.Limits), b.root.Account.UID); err != nil {
-		return err
+	if b.cgroup, err = b.manager.cgroups.NewSandbox(b.manager.cgroupOwner(b.owner.UID), b.id, cgroup.Limits(b.spec.Limits), b.root.Account.UID); err != nil {
+		return classifyTotal(err)
 	}
 	b.undo.push("remove the cgroups", b.cgroup.Destroy)
 	return nil
@@ -126,7 +126,7 @@ func (b *builder) startInit() error {
 		return err
 	}
 	defer placement.Close()
-	if b.init, err = pid1.Start(placement.Dir); err != nil {
+	if b.init, err = pid1.Start(placement.Dir, placement.Tasks); err != nil {
 		return err
 	}
 	b.undo.push("stop init", func(context.Context) error { return b.init.Stop() })

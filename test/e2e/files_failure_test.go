@@ -190,6 +190,11 @@ func TestFileCallsAreBoundedPerCallerAndLeaveNothingBehind(t *testing.T) {
 		harness.Check(t, err)
 	}
 	before := s.Footprint()
+	// The groups for a sandbox's helpers are made on first use, and stay until teardown.
+	for _, box := range []filesBox{b, bob} {
+		filesWantError(t, box.readErr("g"), client.ErrPathNotFound)
+	}
+	before.Cgroups = len(s.Cgroups())
 	finish := b.stallWrite(b.ctx, "f")
 	filesWantError(t, b.write("g", "x"), client.ErrQuotaExceeded, "per_caller.file_calls")
 	harness.Check(t, bob.write("g", "x"))

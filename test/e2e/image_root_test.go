@@ -137,7 +137,7 @@ func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
 
 	box.Background("exec", "--", "sh", "-c", "echo up; exec sleep 601").AwaitOut("up")
 	for _, m := range s.Processes() {
-		if !strings.Contains(m.Cgroup, "/work/") {
+		if !strings.Contains(m.Cgroup, ".work/") {
 			continue
 		}
 		if uid := strings.Fields(harness.ProcStatus(t, m.PID)["Uid"])[1]; strings.Contains(m.Command, "601") && uid != fmt.Sprint(harness.Alice.UID) {

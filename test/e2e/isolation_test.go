@@ -107,7 +107,7 @@ func TestCommandsRunAgainOnceTheKernelAgreesAgain(t *testing.T) {
 	box := s.Launch("--pids", "50")
 	setLimit := func(limit string) {
 		for _, dir := range s.Cgroups() {
-			if _, err := os.Stat(dir + "/pids.max"); err == nil && strings.HasSuffix(dir, box.ID+"/work") {
+			if _, err := os.Stat(dir + "/pids.max"); err == nil && strings.HasSuffix(dir, ".work/"+box.ID) {
 				harness.Check(t, os.WriteFile(dir+"/pids.max", []byte(limit), 0))
 			}
 		}

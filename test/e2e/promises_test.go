@@ -179,7 +179,7 @@ func TestPromiseReportsAreReadFromTheKernel(t *testing.T) {
 		t.Fatalf("before the change: %v", report)
 	}
 
-	limits, err := filepath.Glob(filepath.Join(s.Cgroup.Pids, "*", box.ID, "work", "pids.max"))
+	limits, err := filepath.Glob(filepath.Join(s.Cgroup.Pids, "*", "*.work", box.ID, "pids.max"))
 	if len(limits) != 1 {
 		t.Fatalf("the sandbox's pids.max is %q: %v", limits, err)
 	}

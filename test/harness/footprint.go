@@ -17,7 +17,7 @@ type Member struct {
 	// PID is its id outside the sandbox.
 	PID int
 	// Cgroup is its v2 group, relative to the supervisor's. In a sandbox that is
-	// INSTANCE/ID/ and then init, gateway or work/cmd-N.
+	// INSTANCE/ and then ID/init, UID.helpers/ID/gateway or UID.work/ID/cmd-N.
 	Cgroup string
 	// Command is its arguments, joined by spaces.
 	Command string

@@ -1,0 +1,151 @@
+package cgroup
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strconv"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Owner is a caller, and what all its sandboxes may use together.
+type Owner struct {
+	UID uint32
+	// Work bounds its commands. Helpers bounds its gateways and helpers apart,
+	// so that results can be fetched when the commands have used everything up.
+	Work, Helpers Limits
+}
+
+// ErrOverTotal means that an owner already uses more than its new total.
+var ErrOverTotal = errors.New("the caller uses more memory than its total, which has been lowered")
+
+// total is the group above one kind of an owner's processes. It exists for as
+// long as it has a child.
+type total struct {
+	*totals
+	group  Group
+	limits Limits
+}
+
+// totals is what the totals of a Root share.
+type totals struct {
+	// mu keeps a total from being removed between its creation and its child's.
+	mu sync.Mutex
+	// applied has the limits that were last written, by v2 directory.
+	applied map[string]Limits
+}
+
+// total names a group with a dot, which no sandbox's id has.
+func (r *Root) total(uid uint32, kind string, limits Limits) total {
+	return total{&r.totals, r.group.Child(fmt.Sprintf("%d.%s", uid, kind)), limits}
+}
+
+// add creates child, a group directly beneath t.
+func (t total) add(f features, child Group) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	err := t.ensure(f)
+	if err == nil {
+		err = child.create()
+	}
+	if err != nil {
+		return errors.Join(err, t.pruneLocked())
+	}
+	return nil
+}
+
+func (t total) ensure(f features) error {
+	if applied, ok := t.applied[t.group.Unified]; ok && applied == t.limits {
+		return nil
+	}
+	if err := f.check(t.limits); err != nil {
+		return err
+	}
+	for _, dir := range t.group.Dirs() {
+		// The mode stops an init, which is given its leaves' directories, from
+		// walking up and into another sandbox's.
+		if err := mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	if err := t.group.enable(t.group.V2Controllers()...); err != nil {
+		return err
+	}
+	if !t.group.memoryOnV2() && t.limits.MemoryBytes != 0 {
+		// v1 keeps memory at or below memory plus swap, so a rise starts with the
+		// latter. In any other case this write fails, and apply's order is right.
+		_ = write(t.group.swapLimitFile(), strconv.FormatUint(t.limits.MemoryBytes, 10))
+	}
+	if err := f.apply(t.group, t.limits); errors.Is(err, unix.EBUSY) {
+		return ErrOverTotal
+	} else if err != nil {
+		return err
+	}
+	if t.applied == nil {
+		t.applied = map[string]Limits{}
+	}
+	t.applied[t.group.Unified] = t.limits
+	return nil
+}
+
+// prune removes t if it has no child.
+func (t total) prune() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.pruneLocked()
+}
+
+func (t total) pruneLocked() error {
+	// Children lose their v2 directory first, so from the other end a total
+	// that is still in use is left whole.
+	for _, dir := range slices.Backward(t.group.Dirs()) {
+		if err := rmdir(dir); errors.Is(err, unix.EBUSY) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		delete(t.applied, t.group.Unified)
+	}
+	return nil
+}
+
+// Helper is the group of a helper that belongs to no running sandbox.
+type Helper struct {
+	Placement
+	total total
+	group Group
+}
+
+// NewHelper creates a group with limits of its own, within owner.Helpers.
+func (r *Root) NewHelper(owner Owner, limits Limits) (*Helper, error) {
+	if err := r.check(limits); err != nil {
+		return nil, err
+	}
+	h := &Helper{total: r.total(owner.UID, "helpers", owner.Helpers)}
+	h.group = h.total.group.Child("job-" + rand.Text())
+	if err := h.total.add(r.features, h.group); err != nil {
+		return nil, err
+	}
+	err := r.apply(h.group, limits)
+	if err == nil {
+		h.Placement, err = openPlacement(h.group.Unified, h.group.V1())
+	}
+	if err != nil {
+		return nil, errors.Join(err, h.group.remove(), h.total.prune())
+	}
+	return h, nil
+}
+
+// Destroy closes the Placement, kills what is in the group and removes it.
+func (h *Helper) Destroy(ctx context.Context) error {
+	h.Close()
+	if err := h.group.Destroy(ctx); err != nil {
+		return err
+	}
+	return h.total.prune()
+}

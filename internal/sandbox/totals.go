@@ -1,0 +1,43 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/errdefs"
+)
+
+// cgroupOwner returns what the operator lets uid's processes use in all.
+func (m *Manager) cgroupOwner(uid uint32) cgroup.Owner {
+	q := m.Config().PerCaller
+	return cgroup.Owner{
+		UID:     uid,
+		Work:    cgroup.Limits{MemoryBytes: uint64(q.Memory), Pids: q.Pids},
+		Helpers: cgroup.Limits{MemoryBytes: uint64(q.HelperMemory), Pids: q.HelperPids},
+	}
+}
+
+// classifyTotal makes a quota error of cgroup.ErrOverTotal.
+func classifyTotal(err error) error {
+	if errors.Is(err, cgroup.ErrOverTotal) {
+		return errdefs.New(errdefs.QuotaExceeded, "", "%w; end some sandboxes, or ask the operator about per_caller.memory and per_caller.helper_memory", err)
+	}
+	return err
+}
+
+// placeHelper returns a place among uid's helpers, apart from any sandbox, whose
+// own groups may be frozen, full or gone. remove ends whatever is left in it.
+func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
+	helper, err := m.cgroups.NewHelper(m.cgroupOwner(uid), limits)
+	if err != nil {
+		return cgroup.Placement{}, nil, classifyTotal(err)
+	}
+	return helper.Placement, func() {
+		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
+		defer cancel()
+		if err := helper.Destroy(ctx); err != nil {
+			m.log.Error("cannot remove the cgroups of a helper; the next start will", "uid", uid, "error", err)
+		}
+	}, nil
+}
