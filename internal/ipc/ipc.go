@@ -2,16 +2,18 @@
 // supervisor and its children. Root reads through it, so it trusts nothing
 // about the peer: sizes, descriptor counts and field names are all checked.
 //
-// A frame is a zero byte, a 24-bit length and that many bytes of JSON.
+// A message is JSON, or what a Packer makes, cut into packets. The first starts
+// with a zero byte and the message's length in 24 bits, and each later one with
+// a one and its offset. The kernel moves a packet whole or not at all, so a
+// supervisor can take over the socket of one that was killed at any moment: it
+// loses only the message that was on its way.
 package ipc
 
 import (
-	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"sync"
 	"syscall"
@@ -21,8 +23,11 @@ import (
 )
 
 const (
+	opening, continuing = 0, 1
+
 	headerSize = 4
-	// MaxBytes is the largest message that a frame can hold.
+	maxPacket  = 64 << 10
+	// MaxBytes is the largest message that a header can describe.
 	MaxBytes = 1<<24 - 1
 	// MaxFiles is the most descriptors that the kernel passes in one message.
 	MaxFiles = 253
@@ -38,6 +43,17 @@ type Limits struct {
 	Files int
 }
 
+// A Packer is a message with an encoding of its own, for where JSON costs too much.
+type Packer interface {
+	// Pack appends the message to buf.
+	Pack(buf []byte) []byte
+}
+
+// An Unpacker reads what a Packer made, and may keep body.
+type Unpacker interface {
+	Unpack(body []byte) error
+}
+
 // Conn is one end of a connection. Send is safe for concurrent use; Recv
 // belongs to one goroutine.
 type Conn struct {
@@ -45,11 +61,13 @@ type Conn struct {
 	raw    syscall.RawConn
 	limits Limits
 	sendMu sync.Mutex
+	// control receives descriptors.
+	control []byte
 }
 
 // Pair returns a connection and the descriptor of its other end.
 func Pair(limits Limits) (*Conn, *os.File, error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, fmt.Errorf("socketpair: %w", err)
 	}
@@ -61,7 +79,7 @@ func Pair(limits Limits) (*Conn, *os.File, error) {
 	return conn, peer, nil
 }
 
-// FromFD takes ownership of a connected stream socket.
+// FromFD takes ownership of an end of a Pair.
 func FromFD(fd int, limits Limits) (*Conn, error) {
 	unix.CloseOnExec(fd)
 	if err := unix.SetNonblock(fd, true); err != nil {
@@ -86,15 +104,18 @@ func (c *Conn) SetWriteDeadline(t time.Time) error { return c.file.SetWriteDeadl
 
 // Send writes one message with copies of files, which stay the caller's to close.
 func (c *Conn) Send(message any, files ...*os.File) error {
-	body, err := json.Marshal(message)
-	if err != nil {
+	frame := make([]byte, headerSize, 512)
+	if packer, ok := message.(Packer); ok {
+		frame = packer.Pack(frame)
+	} else if body, err := json.Marshal(message); err == nil {
+		frame = append(frame, body...)
+	} else {
 		return err
 	}
-	if len(body) > MaxBytes {
-		return fmt.Errorf("a message of %d bytes is over the limit of %d", len(body), MaxBytes)
+	size := len(frame) - headerSize
+	if size > MaxBytes {
+		return fmt.Errorf("a message of %d bytes is over the limit of %d", size, MaxBytes)
 	}
-	frame := binary.BigEndian.AppendUint32(make([]byte, 0, headerSize+len(body)), uint32(len(body)))
-	frame = append(frame, body...)
 
 	c.sendMu.Lock()
 	defer c.sendMu.Unlock()
@@ -103,24 +124,33 @@ func (c *Conn) Send(message any, files ...*os.File) error {
 		if len(fds) > 0 {
 			rights = unix.UnixRights(fds...)
 		}
-		var sendErr error
-		err := c.raw.Write(func(fd uintptr) bool {
-			for len(frame) > 0 {
-				n, err := unix.SendmsgN(int(fd), frame, rights, nil, unix.MSG_NOSIGNAL)
-				switch {
-				case err == nil:
-					frame, rights = frame[n:], nil
-				case errors.Is(err, unix.EAGAIN):
-					return false
-				case !errors.Is(err, unix.EINTR):
-					sendErr = os.NewSyscallError("sendmsg", err)
-					return true
-				}
+		binary.BigEndian.PutUint32(frame, uint32(size))
+		for offset := 0; ; rights = nil {
+			packet := frame[offset:min(offset+maxPacket, len(frame))]
+			if err := c.writePacket(packet, rights); err != nil {
+				return err
 			}
-			return true
-		})
-		return errors.Join(err, sendErr)
+			if offset += len(packet) - headerSize; offset == size {
+				return nil
+			}
+			// The next header replaces bytes that have been sent.
+			binary.BigEndian.PutUint32(frame[offset:], continuing<<24|uint32(offset))
+		}
 	})
+}
+
+func (c *Conn) writePacket(packet, rights []byte) error {
+	var sendErr error
+	err := c.raw.Write(func(fd uintptr) bool {
+		for sendErr = unix.EINTR; errors.Is(sendErr, unix.EINTR); {
+			sendErr = unix.Sendmsg(int(fd), packet, rights, nil, unix.MSG_NOSIGNAL)
+		}
+		return !errors.Is(sendErr, unix.EAGAIN)
+	})
+	if err != nil {
+		return err
+	}
+	return os.NewSyscallError("sendmsg", sendErr)
 }
 
 // withFDs pins every file while fn runs, so that a concurrent Close cannot
@@ -136,103 +166,6 @@ func withFDs(files []*os.File, fds []int, fn func([]int) error) error {
 	var fnErr error
 	err = raw.Control(func(fd uintptr) { fnErr = withFDs(files[1:], append(fds, int(fd)), fn) })
 	return errors.Join(err, fnErr)
-}
-
-// Recv reads one message into the value that message points to, and returns
-// the descriptors that came with it. It returns io.EOF once the peer is gone.
-func (c *Conn) Recv(message any) ([]*os.File, error) {
-	var files []*os.File
-	if err := c.recv(message, &files); err != nil {
-		CloseAll(files)
-		return nil, err
-	}
-	return files, nil
-}
-
-func (c *Conn) recv(message any, files *[]*os.File) error {
-	var header [headerSize]byte
-	if err := c.fill(header[:], files); err != nil {
-		return err
-	}
-	if header[0] != 0 {
-		return fmt.Errorf("%w: the peer wrote %q", ErrProtocol, append(header[:], c.lastWords()...))
-	}
-	size := int(binary.BigEndian.Uint32(header[:]))
-	if size > c.limits.Bytes {
-		return fmt.Errorf("%w: a message of %d bytes, over the limit of %d", ErrProtocol, size, c.limits.Bytes)
-	}
-	body := make([]byte, size)
-	if err := c.fill(body, files); err != nil {
-		return err
-	}
-	decoder := json.NewDecoder(bytes.NewReader(body))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(message); err != nil {
-		return fmt.Errorf("%w: %q", ErrProtocol, err.Error())
-	}
-	return nil
-}
-
-// lastWords collects text that is not a frame. A child's stderr is this
-// socket, so this is how its crash report reaches the log.
-func (c *Conn) lastWords() []byte {
-	text := make([]byte, 4096)
-	if c.file.SetReadDeadline(time.Now().Add(100*time.Millisecond)) != nil {
-		return nil
-	}
-	n, _ := io.ReadFull(c.file, text)
-	return text[:n]
-}
-
-func (c *Conn) fill(buf []byte, files *[]*os.File) error {
-	// With no room for descriptors the kernel discards them and sets MSG_CTRUNC.
-	var control []byte
-	if c.limits.Files > 0 {
-		control = make([]byte, unix.CmsgSpace(4*c.limits.Files))
-	}
-	for len(buf) > 0 {
-		var n, controlLen, flags int
-		var recvErr error
-		if err := c.raw.Read(func(fd uintptr) bool {
-			n, controlLen, flags, _, recvErr = unix.Recvmsg(int(fd), buf, control, unix.MSG_CMSG_CLOEXEC)
-			return !errors.Is(recvErr, unix.EAGAIN)
-		}); err != nil {
-			return err
-		}
-		switch {
-		case errors.Is(recvErr, unix.EINTR):
-			continue
-		case errors.Is(recvErr, unix.ECONNRESET), recvErr == nil && n == 0:
-			return io.EOF
-		case recvErr != nil:
-			return os.NewSyscallError("recvmsg", recvErr)
-		}
-		if err := appendRights(files, control[:controlLen]); err != nil {
-			return err
-		}
-		if flags&unix.MSG_CTRUNC != 0 || len(*files) > c.limits.Files {
-			return fmt.Errorf("%w: more than %d descriptors, or no room for them", ErrProtocol, c.limits.Files)
-		}
-		buf = buf[n:]
-	}
-	return nil
-}
-
-func appendRights(files *[]*os.File, control []byte) error {
-	messages, err := unix.ParseSocketControlMessage(control)
-	if err != nil {
-		return err
-	}
-	for i := range messages {
-		fds, err := unix.ParseUnixRights(&messages[i])
-		if err != nil {
-			return err
-		}
-		for _, fd := range fds {
-			*files = append(*files, os.NewFile(uintptr(fd), "received"))
-		}
-	}
-	return nil
 }
 
 // CloseAll closes descriptors whose contents no longer matter. It skips nil.

@@ -104,6 +104,40 @@ func TestAChildsCrashReportBecomesAnEscapedError(t *testing.T) {
 	}
 }
 
+func TestAMessageTornByAKillIsDroppedAndTheNextArrives(t *testing.T) {
+	for name, torn := range map[string]string{
+		"its writer died": "\x00\x00\x00\x30{\"Text\":",
+		"its reader died": "\x01\x00\x00\x08\"lost\"}",
+	} {
+		t.Run(name, func(t *testing.T) {
+			conn, peer := pair(t, Limits{Bytes: 64})
+			_, _ = peer.file.WriteString(torn)
+			_ = peer.Send(message{"whole"})
+			var m message
+			if _, err := conn.Recv(&m); err != nil || m.Text != "whole" {
+				t.Errorf("got %q: %v", m.Text, err)
+			}
+			for range 100 {
+				_, _ = peer.file.WriteString(torn)
+			}
+			if _, err := conn.Recv(&m); !errors.Is(err, ErrProtocol) {
+				t.Errorf("a flood of torn messages: %v", err)
+			}
+		})
+	}
+}
+
+func TestALastMessageArrivesThoughItsSenderLeftOneUnread(t *testing.T) {
+	conn, peer := pair(t, Limits{Bytes: 64})
+	if err := errors.Join(conn.Send(message{"unread"}), peer.Send(message{"last"}), peer.Close()); err != nil {
+		t.Fatal(err)
+	}
+	var m message
+	if _, err := conn.Recv(&m); err != nil || m.Text != "last" {
+		t.Errorf("got %q: %v", m.Text, err)
+	}
+}
+
 func FuzzRecvNeverReturnsMoreThanItsLimit(f *testing.F) {
 	for _, seed := range []string{"\x00\x00\x00\x0c{\"Text\":\"a\"}", "\x00\xff\xff\xff", "\x00\x00\x00\x05{", "panic", ""} {
 		f.Add([]byte(seed))

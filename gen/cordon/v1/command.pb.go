@@ -387,7 +387,7 @@ type Output struct {
 	// The position of data's first byte in its stream.
 	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	// How many bytes just before offset this reader asked for and will not get,
-	// because they had left the replay buffer. Always 0 in Exec.
+	// because they had left the replay buffer. In Exec, only after resuming.
 	Dropped       uint64 `protobuf:"varint,3,opt,name=dropped,proto3" json:"dropped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -567,7 +567,12 @@ type CommandInfo struct {
 	Terminal  bool                   `protobuf:"varint,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	// Unset while it runs.
-	Result        *Result `protobuf:"bytes,7,opt,name=result,proto3" json:"result,omitempty"`
+	Result *Result `protobuf:"bytes,7,opt,name=result,proto3" json:"result,omitempty"`
+	// How many bytes of input it has been given, or have been dropped for it. A
+	// resumed call goes on from here, and must have kept the last 4 MiB it sent.
+	StdinOffset uint64 `protobuf:"varint,8,opt,name=stdin_offset,json=stdinOffset,proto3" json:"stdin_offset,omitempty"`
+	// The end of its input came after those bytes.
+	StdinEnded    bool `protobuf:"varint,9,opt,name=stdin_ended,json=stdinEnded,proto3" json:"stdin_ended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -651,6 +656,20 @@ func (x *CommandInfo) GetResult() *Result {
 	return nil
 }
 
+func (x *CommandInfo) GetStdinOffset() uint64 {
+	if x != nil {
+		return x.StdinOffset
+	}
+	return 0
+}
+
+func (x *CommandInfo) GetStdinEnded() bool {
+	if x != nil {
+		return x.StdinEnded
+	}
+	return false
+}
+
 var File_cordon_v1_command_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_command_proto_rawDesc = "" +
@@ -688,7 +707,7 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\twall_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bwallTime\x12&\n" +
 	"\x05usage\x18\x06 \x01(\v2\x10.cordon.v1.UsageR\x05usage\x12+\n" +
 	"\adenials\x18\a \x03(\v2\x11.cordon.v1.DenialR\adenials\x12.\n" +
-	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\"\xe1\x01\n" +
+	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\"\xa5\x02\n" +
 	"\vCommandInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\fR\x04argv\x12\x10\n" +
@@ -697,7 +716,10 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\bterminal\x18\x05 \x01(\bR\bterminal\x129\n" +
 	"\n" +
 	"start_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12)\n" +
-	"\x06result\x18\a \x01(\v2\x11.cordon.v1.ResultR\x06result*\x98\x01\n" +
+	"\x06result\x18\a \x01(\v2\x11.cordon.v1.ResultR\x06result\x12!\n" +
+	"\fstdin_offset\x18\b \x01(\x04R\vstdinOffset\x12\x1f\n" +
+	"\vstdin_ended\x18\t \x01(\bR\n" +
+	"stdinEnded*\x98\x01\n" +
 	"\aOutcome\x12\x17\n" +
 	"\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eOUTCOME_EXITED\x10\x01\x12\x14\n" +

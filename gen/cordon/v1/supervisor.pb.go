@@ -230,7 +230,10 @@ type GetRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Wait until the sandbox has left the state STARTING.
-	Wait          bool `protobuf:"varint,2,opt,name=wait,proto3" json:"wait,omitempty"`
+	Wait bool `protobuf:"varint,2,opt,name=wait,proto3" json:"wait,omitempty"`
+	// Ties a sandbox with ends_with_client to this connection, if a restart of the
+	// supervisor has cut the one that launched it. Otherwise it does nothing.
+	Reclaim       bool `protobuf:"varint,3,opt,name=reclaim,proto3" json:"reclaim,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -275,6 +278,13 @@ func (x *GetRequest) GetSandbox() string {
 func (x *GetRequest) GetWait() bool {
 	if x != nil {
 		return x.Wait
+	}
+	return false
+}
+
+func (x *GetRequest) GetReclaim() bool {
+	if x != nil {
+		return x.Reclaim
 	}
 	return false
 }
@@ -842,9 +852,25 @@ func (*ExecRequest_Start) isExecRequest_Request() {}
 func (*ExecRequest_Input) isExecRequest_Request() {}
 
 type ExecStart struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	Command       *Command               `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Command *Command               `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
+	// Makes the call resumable. If it fails with UNAVAILABLE, send this message
+	// again, with the next three fields: it joins the command, or starts it if
+	// that never happened. A restarted supervisor waits a minute for that, and
+	// then kills the command. The call stays open after the result until it is
+	// cancelled, which says that the result has arrived. The same id with another
+	// command is ALREADY_EXISTS. At most 128 bytes. Default: not resumable.
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// From the started response, once there was one. With it, a command that is
+	// no longer on record is NOT_FOUND, and is never started again.
+	CommandId string `protobuf:"bytes,4,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
+	// How much of each stream has arrived. The last 2 MiB that were sent are kept,
+	// which is enough for a client whose flow-control window is at most 1 MiB.
+	StdoutOffset uint64 `protobuf:"varint,5,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
+	StderrOffset uint64 `protobuf:"varint,6,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	// Stdin is at its end from the start. Not on a terminal. Default: it is open.
+	EmptyStdin    bool `protobuf:"varint,7,opt,name=empty_stdin,json=emptyStdin,proto3" json:"empty_stdin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -891,6 +917,41 @@ func (x *ExecStart) GetCommand() *Command {
 		return x.Command
 	}
 	return nil
+}
+
+func (x *ExecStart) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *ExecStart) GetCommandId() string {
+	if x != nil {
+		return x.CommandId
+	}
+	return ""
+}
+
+func (x *ExecStart) GetStdoutOffset() uint64 {
+	if x != nil {
+		return x.StdoutOffset
+	}
+	return 0
+}
+
+func (x *ExecStart) GetStderrOffset() uint64 {
+	if x != nil {
+		return x.StderrOffset
+	}
+	return 0
+}
+
+func (x *ExecStart) GetEmptyStdin() bool {
+	if x != nil {
+		return x.EmptyStdin
+	}
+	return false
 }
 
 type ExecResponse struct {
@@ -1017,8 +1078,11 @@ type RunRequest struct {
 	// How much to keep of the start of each output stream; the rest is discarded
 	// and the command goes on. Default: 1 MiB. At most 16 MiB.
 	MaxOutputBytes uint32 `protobuf:"varint,4,opt,name=max_output_bytes,json=maxOutputBytes,proto3" json:"max_output_bytes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Makes the call safe to repeat after UNAVAILABLE: the command runs once, and
+	// the repeat gets all of its output. Otherwise as ExecStart.request_id.
+	RequestId     string `protobuf:"bytes,5,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RunRequest) Reset() {
@@ -1077,6 +1141,13 @@ func (x *RunRequest) GetMaxOutputBytes() uint32 {
 		return x.MaxOutputBytes
 	}
 	return 0
+}
+
+func (x *RunRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
 }
 
 type RunResponse struct {
@@ -1153,7 +1224,10 @@ type StartCommandRequest struct {
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Command *Command               `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
 	// Keep stdin open for Attach. Default: it is at its end, except on a terminal.
-	OpenStdin     bool `protobuf:"varint,3,opt,name=open_stdin,json=openStdin,proto3" json:"open_stdin,omitempty"`
+	OpenStdin bool `protobuf:"varint,3,opt,name=open_stdin,json=openStdin,proto3" json:"open_stdin,omitempty"`
+	// Makes the call safe to repeat: while the command that this id started is on
+	// record, the same request returns it. At most 128 bytes.
+	RequestId     string `protobuf:"bytes,4,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1207,6 +1281,13 @@ func (x *StartCommandRequest) GetOpenStdin() bool {
 		return x.OpenStdin
 	}
 	return false
+}
+
+func (x *StartCommandRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
 }
 
 type StartCommandResponse struct {
@@ -1342,8 +1423,13 @@ type AttachStart struct {
 	Sandbox   string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	CommandId string                 `protobuf:"bytes,2,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
 	// The first byte wanted of each stream. Not past what has been written.
-	StdoutOffset  uint64 `protobuf:"varint,3,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
-	StderrOffset  uint64 `protobuf:"varint,4,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	StdoutOffset uint64 `protobuf:"varint,3,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
+	StderrOffset uint64 `protobuf:"varint,4,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
+	// The caller will attach again if the supervisor restarts, so the next one
+	// holds the command's output back for it, for up to a minute.
+	Resumable bool `protobuf:"varint,5,opt,name=resumable,proto3" json:"resumable,omitempty"`
+	// This is that return. It reaches 2 MiB behind what had been sent.
+	Resumed       bool `protobuf:"varint,6,opt,name=resumed,proto3" json:"resumed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1404,6 +1490,20 @@ func (x *AttachStart) GetStderrOffset() uint64 {
 		return x.StderrOffset
 	}
 	return 0
+}
+
+func (x *AttachStart) GetResumable() bool {
+	if x != nil {
+		return x.Resumable
+	}
+	return false
+}
+
+func (x *AttachStart) GetResumed() bool {
+	if x != nil {
+		return x.Resumed
+	}
+	return false
 }
 
 type AttachResponse struct {
@@ -2822,11 +2922,12 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"q\n" +
 	"\x10TeardownResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\":\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"T\n" +
 	"\n" +
 	"GetRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
-	"\x04wait\x18\x02 \x01(\bR\x04wait\";\n" +
+	"\x04wait\x18\x02 \x01(\bR\x04wait\x12\x18\n" +
+	"\areclaim\x18\x03 \x01(\bR\areclaim\";\n" +
 	"\vGetResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\xa9\x01\n" +
 	"\vListRequest\x12:\n" +
@@ -2854,45 +2955,59 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\vExecRequest\x12,\n" +
 	"\x05start\x18\x01 \x01(\v2\x14.cordon.v1.ExecStartH\x00R\x05start\x12(\n" +
 	"\x05input\x18\x02 \x01(\v2\x10.cordon.v1.InputH\x00R\x05inputB\t\n" +
-	"\arequest\"S\n" +
+	"\arequest\"\xfc\x01\n" +
 	"\tExecStart\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12,\n" +
-	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\"\xd5\x01\n" +
+	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12\x1d\n" +
+	"\n" +
+	"command_id\x18\x04 \x01(\tR\tcommandId\x12#\n" +
+	"\rstdout_offset\x18\x05 \x01(\x04R\fstdoutOffset\x12#\n" +
+	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1f\n" +
+	"\vempty_stdin\x18\a \x01(\bR\n" +
+	"emptyStdin\"\xd5\x01\n" +
 	"\fExecResponse\x122\n" +
 	"\astarted\x18\x01 \x01(\v2\x16.cordon.v1.CommandInfoH\x00R\astarted\x12+\n" +
 	"\x06stdout\x18\x02 \x01(\v2\x11.cordon.v1.OutputH\x00R\x06stdout\x12+\n" +
 	"\x06stderr\x18\x03 \x01(\v2\x11.cordon.v1.OutputH\x00R\x06stderr\x12+\n" +
 	"\x06result\x18\x04 \x01(\v2\x11.cordon.v1.ResultH\x00R\x06resultB\n" +
 	"\n" +
-	"\bresponse\"\x94\x01\n" +
+	"\bresponse\"\xb3\x01\n" +
 	"\n" +
 	"RunRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12,\n" +
 	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12\x14\n" +
 	"\x05stdin\x18\x03 \x01(\fR\x05stdin\x12(\n" +
-	"\x10max_output_bytes\x18\x04 \x01(\rR\x0emaxOutputBytes\"\x86\x01\n" +
+	"\x10max_output_bytes\x18\x04 \x01(\rR\x0emaxOutputBytes\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x05 \x01(\tR\trequestId\"\x86\x01\n" +
 	"\vRunResponse\x12\x16\n" +
 	"\x06stdout\x18\x01 \x01(\fR\x06stdout\x12\x16\n" +
 	"\x06stderr\x18\x02 \x01(\fR\x06stderr\x12\x1c\n" +
 	"\ttruncated\x18\x03 \x01(\bR\ttruncated\x12)\n" +
-	"\x06result\x18\x04 \x01(\v2\x11.cordon.v1.ResultR\x06result\"|\n" +
+	"\x06result\x18\x04 \x01(\v2\x11.cordon.v1.ResultR\x06result\"\x9b\x01\n" +
 	"\x13StartCommandRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12,\n" +
 	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12\x1d\n" +
 	"\n" +
-	"open_stdin\x18\x03 \x01(\bR\topenStdin\"H\n" +
+	"open_stdin\x18\x03 \x01(\bR\topenStdin\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x04 \x01(\tR\trequestId\"H\n" +
 	"\x14StartCommandResponse\x120\n" +
 	"\acommand\x18\x01 \x01(\v2\x16.cordon.v1.CommandInfoR\acommand\"t\n" +
 	"\rAttachRequest\x12.\n" +
 	"\x05start\x18\x01 \x01(\v2\x16.cordon.v1.AttachStartH\x00R\x05start\x12(\n" +
 	"\x05input\x18\x02 \x01(\v2\x10.cordon.v1.InputH\x00R\x05inputB\t\n" +
-	"\arequest\"\x90\x01\n" +
+	"\arequest\"\xc8\x01\n" +
 	"\vAttachStart\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x02 \x01(\tR\tcommandId\x12#\n" +
 	"\rstdout_offset\x18\x03 \x01(\x04R\fstdoutOffset\x12#\n" +
-	"\rstderr_offset\x18\x04 \x01(\x04R\fstderrOffset\"\xd7\x01\n" +
+	"\rstderr_offset\x18\x04 \x01(\x04R\fstderrOffset\x12\x1c\n" +
+	"\tresumable\x18\x05 \x01(\bR\tresumable\x12\x18\n" +
+	"\aresumed\x18\x06 \x01(\bR\aresumed\"\xd7\x01\n" +
 	"\x0eAttachResponse\x122\n" +
 	"\astarted\x18\x01 \x01(\v2\x16.cordon.v1.CommandInfoH\x00R\astarted\x12+\n" +
 	"\x06stdout\x18\x02 \x01(\v2\x11.cordon.v1.OutputH\x00R\x06stdout\x12+\n" +

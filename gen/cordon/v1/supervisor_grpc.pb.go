@@ -90,7 +90,8 @@ type SupervisorServiceClient interface {
 	// Runs a command. The responses are started (unless it could not start), its
 	// output, and after the last byte its result. A slow reader slows the command
 	// and loses nothing. Closing the request side ends stdin; cancelling the call
-	// kills the command and its descendants.
+	// kills the command and its descendants. See ExecStart.request_id for how a
+	// call outlasts a restart of the supervisor.
 	Exec(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ExecRequest, ExecResponse], error)
 	// Runs a command to its end in one call.
 	Run(ctx context.Context, in *RunRequest, opts ...grpc.CallOption) (*RunResponse, error)
@@ -625,7 +626,8 @@ type SupervisorServiceServer interface {
 	// Runs a command. The responses are started (unless it could not start), its
 	// output, and after the last byte its result. A slow reader slows the command
 	// and loses nothing. Closing the request side ends stdin; cancelling the call
-	// kills the command and its descendants.
+	// kills the command and its descendants. See ExecStart.request_id for how a
+	// call outlasts a restart of the supervisor.
 	Exec(grpc.BidiStreamingServer[ExecRequest, ExecResponse]) error
 	// Runs a command to its end in one call.
 	Run(context.Context, *RunRequest) (*RunResponse, error)
