@@ -100,7 +100,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
 		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.forwardCommand())
 	group("Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
-	group("Installation", a.doctorCommand(), a.versionCommand())
+	group("Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
 	return root
 }
 

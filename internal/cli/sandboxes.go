@@ -36,6 +36,7 @@ func (a *app) launchCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		flags.warnOfUnprotected()
 		return a.println(sandbox.ID())
 	}
 	return cmd

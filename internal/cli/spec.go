@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/profile"
 	"github.com/cordon/cordon/internal/specfile"
 )
 
@@ -117,12 +118,16 @@ const (
 // specFlags collects the SPEC flags. They are applied after the file has been
 // read, wherever -f stands among them.
 type specFlags struct {
-	file  string
-	edits []func(*cordonv1.Spec) error
+	cmd      *cobra.Command
+	file     string
+	edits    []func(*cordonv1.Spec) error
+	profiles []string
+	// watch is set by spec.
+	watch profile.Watch
 }
 
 func addSpecFlags(cmd *cobra.Command) *specFlags {
-	f, flags := &specFlags{}, cmd.Flags()
+	f, flags := &specFlags{cmd: cmd}, cmd.Flags()
 	flags.SortFlags = false
 	flags.VarP(flagFunc(func(path string) error {
 		if f.file != "" {
@@ -131,6 +136,7 @@ func addSpecFlags(cmd *cobra.Command) *specFlags {
 		f.file = path
 		return nil
 	}), "file", "f", "read the spec from a YAML or JSON `FILE`; flags add to it and override it")
+	flags.Var(appendString(&f.profiles), "profile", "set up for the agent or toolchain `NAME`, or auto; see supctl profile ls; repeatable")
 
 	for _, flag := range specFlagTable() {
 		flags.Var(flagFunc(func(value string) error {
@@ -165,19 +171,19 @@ func (f specFlag) edit(spec *cordonv1.Spec, value string) error {
 	return usagef("--%s %s: %w", f.name, shellQuote(value), err)
 }
 
-func (f *specFlags) spec() (spec *cordonv1.Spec, err error) {
-	spec = &cordonv1.Spec{}
+func (f *specFlags) spec() (_ *cordonv1.Spec, err error) {
+	file := specfile.File{Spec: &cordonv1.Spec{}}
 	if f.file != "" {
-		if spec, err = specfile.Load(f.file); err != nil {
+		if file, err = specfile.LoadFile(f.file); err != nil {
 			return nil, err
 		}
 	}
 	for _, edit := range f.edits {
-		if err := edit(spec); err != nil {
+		if err := edit(file.Spec); err != nil {
 			return nil, err
 		}
 	}
-	return spec, nil
+	return file.Spec, f.applyProfiles(file.Spec, append(f.profiles, file.Profiles...))
 }
 
 // ensure returns the message in *field, which it creates if need be.

@@ -19,7 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/stdio"
 )
 
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+const defaultPath = spec.DefaultPath
 
 // Command is a command that runs, or ran, in a sandbox.
 type Command struct {

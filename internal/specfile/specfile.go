@@ -27,46 +27,84 @@ import (
 // maxFileSize is far above any spec that fits in a request.
 const maxFileSize = 16 << 20
 
-// Load reads the spec file at path. Relative host paths in it start at its
+// profilesKey is the one key that is no field of Spec.
+const profilesKey = "profiles"
+
+// File is what a spec file says.
+type File struct {
+	Spec *cordonv1.Spec
+	// Profiles are the names of those that the client is to add to Spec.
+	Profiles []string
+}
+
+// Load is LoadFile for a reader that applies no profiles.
+func Load(path string) (*cordonv1.Spec, error) { return specOnly(LoadFile(path)) }
+
+// LoadFile reads the spec file at path. Relative host paths in it start at its
 // directory; for a pipe, which has none, at the working directory.
-func Load(path string) (*cordonv1.Spec, error) {
+func LoadFile(path string) (File, error) {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return File{}, err
 	}
 	defer file.Close()
 	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
 	if err != nil {
-		return nil, err
+		return File{}, err
 	}
 	if len(data) > maxFileSize {
-		return nil, fmt.Errorf("%s: larger than %s, so not a spec file", path, FormatSize(maxFileSize))
+		return File{}, fmt.Errorf("%s: larger than %s, so not a spec file", path, FormatSize(maxFileSize))
 	}
 	dir := "."
 	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() && path != "/dev/stdin" {
 		dir = filepath.Dir(path)
 	}
 	if dir, err = HostPath(dir, "."); err != nil {
-		return nil, err
+		return File{}, err
 	}
-	spec, err := Parse(data, dir)
+	parsed, err := parseFile(data, dir)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return File{}, fmt.Errorf("%s: %w", path, err)
 	}
-	return spec, nil
+	return parsed, nil
 }
 
 // Parse reads a spec whose relative host paths start at dir.
-func Parse(data []byte, dir string) (*cordonv1.Spec, error) {
+func Parse(data []byte, dir string) (*cordonv1.Spec, error) { return specOnly(parseFile(data, dir)) }
+
+func specOnly(file File, err error) (*cordonv1.Spec, error) {
+	if err == nil && len(file.Profiles) > 0 {
+		return nil, fmt.Errorf("the key %q cannot be used here", profilesKey)
+	}
+	return file.Spec, err
+}
+
+func parseFile(data []byte, dir string) (File, error) {
 	root, err := yamlfile.Parse(data)
 	if err != nil {
-		return nil, err
+		return File{}, err
 	}
-	spec := &cordonv1.Spec{}
-	if err := (decoder{dir}).message(root, spec.ProtoReflect()); err != nil {
-		return nil, err
+	entries, err := yamlfile.Pairs(root)
+	if err != nil {
+		return File{}, err
 	}
-	return spec, nil
+	file, rest := File{Spec: &cordonv1.Spec{}}, &yaml.Node{Kind: yaml.MappingNode}
+	for _, entry := range entries {
+		switch entry.Key.Value {
+		case profilesKey:
+			if err := yamlfile.Decode(entry.Value, &file.Profiles); err != nil {
+				return File{}, yamlfile.Errorf(entry.Key, "%s: want a list of names; a spec file chooses profiles, and cannot define one", profilesKey)
+			}
+		case "profile":
+			return File{}, yamlfile.UnknownKey(entry.Key, []string{profilesKey})
+		default:
+			rest.Content = append(rest.Content, entry.Key, entry.Value)
+		}
+	}
+	if err := (decoder{dir}).message(rest, file.Spec.ProtoReflect()); err != nil {
+		return File{}, err
+	}
+	return file, nil
 }
 
 type decoder struct {

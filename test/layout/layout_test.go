@@ -22,7 +22,9 @@ func layers() [][]string {
 	return [][]string{
 		{"cmd/supervisor", "cmd/supctl"},
 		{"internal/daemon", "internal/cli"},
-		{"internal/server", "client", "internal/specfile"},
+		{"internal/profile"},
+		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
+		{"internal/userenv"},
 		{"internal/doctor", "gen/cordon/v1"},
 		{"internal/sandbox"},
 		{"internal/config"},

@@ -1,0 +1,27 @@
+description: Google's Gemini CLI
+include: [host-hooks]
+binary: gemini
+detect: [GEMINI.md, .gemini, .geminiignore]
+routes:
+  - name: gemini
+    url: https://generativelanguage.googleapis.com
+    url_env: GOOGLE_GEMINI_BASE_URL
+    ca_env: NODE_EXTRA_CA_CERTS
+    keys:
+      - {env: GEMINI_API_KEY, header: x-goog-api-key}
+    methods: [GET, POST]
+    paths: [/v1beta/models/**, /v1/models/**]
+env:
+  GEMINI_CLI_TRUST_WORKSPACE: "true"
+pass_env: [GEMINI_MODEL]
+files:
+  # The sandbox is the boundary, and with -p nobody is there to be asked.
+  ~/.gemini/settings.json: |
+    {
+      "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
+      "privacy": {"usageStatisticsEnabled": false},
+      "security": {"auth": {"selectedType": "gemini-api-key"}},
+      "tools": {"allowed": ["run_shell_command", "write_file", "replace"]}
+    }
+git: private
+probe: [gemini, -p, hello]

@@ -1,0 +1,76 @@
+package toolchain
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/url"
+	"path"
+	"regexp"
+	"strings"
+)
+
+func (q *inquiry) golang(ctx context.Context) error {
+	// Left to itself, go may download another toolchain to answer.
+	out, err := q.env.With(map[string]string{"GOTOOLCHAIN": "local", "GOWORK": "off"}).Output(ctx, q.program, "env", "-json",
+		"GOROOT", "GOVERSION", "GOHOSTARCH", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")
+	if err != nil {
+		return err
+	}
+	var config map[string]string
+	if err := json.Unmarshal([]byte(out), &config); err != nil {
+		return fmt.Errorf("`%s env -json` did not print JSON", q.program)
+	}
+	q.Dirs = []string{config["GOROOT"]}
+	q.read(path.Join(config["GOROOT"], "go.env"))
+	if err := q.trust("SSL_CERT_FILE", q.env.Get("SSL_CERT_FILE")); err != nil {
+		return err
+	}
+	for _, name := range []string{"GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"} {
+		q.Env[name] = config[name]
+	}
+
+	// The toolchain is a module that public proxies have, and large enough to be
+	// among those that they redirect.
+	version, _, _ := strings.Cut(config["GOVERSION"], " ")
+	sample := fmt.Sprintf("golang.org/toolchain/@v/v0.0.1-%s.linux-%s.zip", version, config["GOHOSTARCH"])
+	q.Env["GOPROXY"] = regexp.MustCompile(`[^,|]+`).ReplaceAllStringFunc(config["GOPROXY"], func(proxy string) string {
+		if proxy = strings.TrimSpace(proxy); proxy == "direct" || proxy == "off" || strings.HasPrefix(proxy, "file:") || err != nil {
+			return proxy
+		}
+		var r *registry
+		if r, err = q.add(withScheme(proxy), q.netrc); err != nil {
+			return ""
+		}
+		_, _ = q.fetch(ctx, r, http.MethodHead, r.url.JoinPath(sample)) // A failure has made its notice.
+		return r.inside
+	})
+	if err != nil {
+		return err
+	}
+	return q.goChecksums(strings.Fields(config["GOSUMDB"]))
+}
+
+// goChecksums opens the checksum database, which is "off" or NAME[+KEY] [URL].
+func (q *inquiry) goChecksums(database []string) error {
+	if len(database) == 0 || database[0] == "off" {
+		return nil
+	}
+	where, _, _ := strings.Cut(database[0], "+")
+	if len(database) > 1 {
+		where = database[1]
+	}
+	r, err := q.add(withScheme(where), func(*url.URL) Credential { return Credential{} })
+	if err == nil && len(database) > 1 {
+		q.Env["GOSUMDB"] = database[0] + " " + r.inside
+	}
+	return err
+}
+
+func withScheme(address string) string {
+	if strings.Contains(address, "://") {
+		return address
+	}
+	return "https://" + address
+}

@@ -1,0 +1,36 @@
+package userenv
+
+import (
+	"encoding/pem"
+	"fmt"
+	"os"
+)
+
+// Certificates returns the certificates in a PEM file, followed by the host's
+// own. A private key in the same file is left out.
+func Certificates(path string) ([]byte, error) {
+	rest, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	for _, bundle := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"} {
+		if system, err := os.ReadFile(bundle); err == nil {
+			if block, _ := pem.Decode(rest); block != nil {
+				rest = append(append(rest, '\n'), system...)
+			}
+			break
+		}
+	}
+	var certificates []byte
+	seen := map[string]bool{}
+	for block, rest := pem.Decode(rest); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" && !seen[string(block.Bytes)] {
+			seen[string(block.Bytes)] = true
+			certificates = append(certificates, pem.EncodeToMemory(block)...)
+		}
+	}
+	if certificates == nil {
+		return nil, fmt.Errorf("%s holds no PEM certificate", path)
+	}
+	return certificates, nil
+}
