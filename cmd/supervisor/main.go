@@ -11,6 +11,7 @@ import (
 
 	"github.com/cordon/cordon/internal/daemon"
 	"github.com/cordon/cordon/internal/reexec"
+	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/version"
 )
 
@@ -28,12 +29,14 @@ func main() {
 
 func command() *cobra.Command {
 	var opts daemon.Options
-	var logLevel string
+	var logLevel, onExit string
 	cmd := &cobra.Command{
 		Use:   "supervisor",
 		Short: "Run sandboxes for unprivileged clients",
 		Long: `Serves Cordon's API on a Unix socket, as root. Whoever may open the socket can run
-confined commands as themselves. SIGHUP reloads the config; SIGTERM tears every sandbox down.`,
+confined commands as themselves. SIGHUP reloads the config. SIGTERM does what --on-exit says,
+and SIGUSR1 tears every sandbox down. Sandboxes outlive a supervisor that is killed, and the
+next one on the same state directory adopts them.`,
 		Example: `  sudo supervisor --socket-group "$(id -g)"
   sudo supervisor --socket-group cordon --config /etc/cordon/config.yaml`,
 		Version:       version.String(),
@@ -45,6 +48,12 @@ confined commands as themselves. SIGHUP reloads the config; SIGTERM tears every 
 			if err := level.UnmarshalText([]byte(logLevel)); err != nil {
 				return fmt.Errorf("--log-level: %q is not debug, info, warn or error", logLevel)
 			}
+			if opts.Keep = onExit == "keep"; !opts.Keep && onExit != "teardown" {
+				return fmt.Errorf("--on-exit: %q is not teardown or keep", onExit)
+			}
+			if opts.ReturnGrace <= 0 {
+				return fmt.Errorf("--client-grace: %v is not a positive duration", opts.ReturnGrace)
+			}
 			return daemon.Run(opts, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
 		},
 	}
@@ -54,6 +63,8 @@ confined commands as themselves. SIGHUP reloads the config; SIGTERM tears every 
 	flags.StringVar(&opts.SocketGroup, "socket-group", "", "`NAME|GID` of the group that may use the socket (default: root's)")
 	flags.StringVar(&opts.StateDir, "state-dir", "/var/lib/cordon", "`DIR` for this supervisor's state")
 	flags.StringVar(&opts.Config, "config", "", "`FILE` with the operator's policy")
+	flags.StringVar(&onExit, "on-exit", "teardown", "`teardown|keep`: end the sandboxes at SIGTERM and SIGINT, or leave them to the next supervisor")
+	flags.DurationVar(&opts.ReturnGrace, "client-grace", sandbox.ReturnGrace, "`DURATION` for which adopted runs and commands wait for their clients to reconnect")
 	flags.StringVar(&logLevel, "log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
 	return cmd
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strconv"
 )
 
 // sweepBatch is how many lingering leaves each Release tries again. More than
@@ -27,8 +26,7 @@ func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
 		return nil, Placement{}, ErrKilled
 	}
 	s.lastLeaf++
-	group := s.work.Child("cmd-" + strconv.FormatUint(s.lastLeaf, 10))
-	group.Pids, group.CPU = group.Unified, group.Unified
+	group := s.leafGroup(s.lastLeaf)
 	if err := group.create(); err != nil {
 		return nil, Placement{}, err
 	}

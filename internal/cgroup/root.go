@@ -1,7 +1,6 @@
 package cgroup
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/flock"
 )
 
 // reapTimeout bounds the kills in calls that take no context. Only a process
@@ -42,6 +43,20 @@ type features struct {
 // whatever an earlier supervisor of that instance left in it. It fails if that
 // supervisor is still running.
 func Open(instance string) (*Root, error) {
+	r, err := Reopen(instance, Group{})
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(r.RemoveKeeper(), r.Sweep(func(string) bool { return false })); err != nil {
+		return nil, errors.Join(fmt.Errorf("remove the sandboxes of an earlier supervisor: %w", err), r.Close())
+	}
+	return r, nil
+}
+
+// Reopen is Open, but it leaves what it finds to Sweep and AdoptSandbox. If
+// processes are left in the earlier supervisor's Group it stays with that one,
+// wherever this process runs, since they cannot be moved with their charges.
+func Reopen(instance string, earlier Group) (*Root, error) {
 	if err := checkName("instance", instance); err != nil {
 		return nil, err
 	}
@@ -50,7 +65,9 @@ func Open(instance string) (*Root, error) {
 		return nil, err
 	}
 	r := &Root{own: own, group: own.Child("cordon-" + instance)}
-	if r.moved, err = delegate(own); err != nil {
+	if earlier != r.group && earlier.inUse("cordon-"+instance) {
+		r.group = earlier
+	} else if r.moved, err = delegate(own); err != nil {
 		return nil, err
 	}
 	if err := r.acquire(); err != nil {
@@ -77,7 +94,7 @@ func (r *Root) acquire() error {
 	if err != nil {
 		return err
 	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	if err := flock.Take(lock); err != nil {
 		return errors.Join(fmt.Errorf("cgroup %s is in use by another supervisor: %w", r.group.Unified, err), lock.Close())
 	}
 	r.lock = lock
@@ -99,9 +116,6 @@ func (r *Root) prepare() error {
 	if err := unix.Chmod(procs, 0o666); err != nil {
 		return pathError("chmod", procs, err)
 	}
-	if err := r.reap(); err != nil {
-		return fmt.Errorf("remove the sandboxes of an earlier supervisor: %w", err)
-	}
 	if !r.group.memoryOnV2() {
 		// A disabled OOM killer is inherited, and would leave a workload at its
 		// limit hanging instead of ending it.
@@ -110,28 +124,6 @@ func (r *Root) prepare() error {
 		}
 	}
 	return r.group.enable(r.group.V2Controllers()...)
-}
-
-// reap destroys every sandbox. It lists each hierarchy, because a supervisor
-// can die between creating or removing a group in one and in the next.
-func (r *Root) reap() error {
-	ctx, cancel := context.WithTimeout(context.Background(), reapTimeout)
-	defer cancel()
-	if err := kill(ctx, r.group.Unified); err != nil {
-		return err
-	}
-	for _, dir := range r.group.Dirs() {
-		ids, err := children(dir)
-		if err != nil {
-			return err
-		}
-		for _, id := range ids {
-			if err := r.group.Child(id).Destroy(ctx); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 // makePrivate ensures that dir exists and that only root can enter it.

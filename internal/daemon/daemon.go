@@ -32,12 +32,18 @@ type Options struct {
 	StateDir    string
 	// Config is empty for the defaults.
 	Config string
+	// Keep leaves the sandboxes to the next supervisor at SIGTERM and SIGINT.
+	Keep bool
+	// Transient and ReturnGrace are as in sandbox.Options.
+	Transient   bool
+	ReturnGrace time.Duration
 	// Ready, if not nil, is called once the socket takes calls and signals are caught.
 	Ready func()
 }
 
-// Run serves until SIGTERM or SIGINT, and then tears every sandbox down.
-// SIGHUP reloads the config.
+// Run serves until SIGTERM or SIGINT, and then tears every sandbox down, unless
+// opts.Keep is set: then it returns with everything still running, and the
+// process must exit. SIGUSR1 always tears down. SIGHUP reloads the config.
 func Run(opts Options, log *slog.Logger) (err error) {
 	if os.Geteuid() != 0 {
 		return errors.New("the supervisor must run as root, since it makes namespaces and cgroups; start it with sudo")
@@ -45,8 +51,8 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	// Modes are chosen where files are made, and helpers inherit this.
 	syscall.Umask(0o022)
 	// Before anything is created, so that no signal can skip its removal.
-	signals := make(chan os.Signal, 2)
-	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1, syscall.SIGHUP)
 	defer signal.Stop(signals)
 	// Losing the reader of the log must not end every sandbox.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
@@ -59,22 +65,31 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
-	defer state.Close()
-	manager, err := sandbox.NewManager(state.instance, state.dir, cfg, log)
+	// Before the adoption, so that a bad flag costs no sandbox, and so that the
+	// clients that come back meanwhile wait in the queue.
+	listener, err := listen(opts.Socket, opts.SocketGroup)
 	if err != nil {
-		return err
+		return errors.Join(err, state.Close())
+	}
+	manager, err := sandbox.NewManager(sandbox.Options{
+		Instance: state.instance, StateDir: state.dir, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
+	}, cfg, log)
+	if err != nil {
+		return errors.Join(err, listener.Close(), state.Close())
 	}
 	srv := server.New(manager, log)
 	var background sync.WaitGroup
+	keep := opts.Keep
 	defer func() {
-		err = errors.Join(err, stop(manager, srv))
-		background.Wait()
+		// Keeping is the same as being killed, so there is one case to get right.
+		// Even the lock stays, for as long as anything here can still act.
+		if !keep {
+			err = errors.Join(err, stop(manager, srv))
+			background.Wait()
+			_ = state.Close()
+		}
 	}()
 
-	listener, err := listen(opts.Socket, opts.SocketGroup)
-	if err != nil {
-		return err
-	}
 	failed := make(chan error, 1)
 	background.Go(func() { failed <- srv.Serve(listener) })
 	// It scans every sandbox at each event, so it does not run unless it is wanted.
@@ -92,7 +107,8 @@ func Run(opts Options, log *slog.Logger) (err error) {
 			return fmt.Errorf("serve: %w", err)
 		case sig := <-signals:
 			if sig != syscall.SIGHUP {
-				log.Info("stopping", "signal", sig.String())
+				keep = keep && sig != syscall.SIGUSR1
+				log.Info("stopping", "signal", sig.String(), "keep", keep)
 				return nil
 			}
 			reload(manager, opts.Config, log)

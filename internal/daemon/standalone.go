@@ -59,7 +59,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	}
 	defer func() { err = errors.Join(err, removeRun(run, own)) }()
 
-	opts := Options{Socket: filepath.Join(run.Name(), "socket"), StateDir: run.Name(), Config: config}
+	opts := Options{Socket: filepath.Join(run.Name(), "socket"), StateDir: run.Name(), Config: config, Transient: true}
 	opts.Ready = func() {
 		// A client that has gone is noticed on the lifeline.
 		_, _ = fmt.Fprintln(announce, opts.Socket)

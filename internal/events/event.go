@@ -26,6 +26,7 @@ const (
 	Asked          Type = "ASKED"
 	Answered       Type = "ANSWERED"
 	Gap            Type = "GAP"
+	Adopted        Type = "ADOPTED"
 )
 
 // Reason says why, spelt as in the API's EventReason.
@@ -55,6 +56,7 @@ const (
 	InitDied       Reason = "INIT_DIED"
 	LaunchFailed   Reason = "LAUNCH_FAILED"
 	Shutdown       Reason = "SHUTDOWN"
+	NotAdopted     Reason = "NOT_ADOPTED"
 )
 
 // Event is one entry of a Log, which sets Sequence and Time and escapes the text.

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/cordon/cordon/internal/keeper"
 )
 
 const (
@@ -26,6 +28,7 @@ type Log struct {
 	anyChanged *Signal
 
 	mu      sync.Mutex
+	shelf   *keeper.Shelf
 	ring    []Event
 	last    Event
 	closed  bool
@@ -123,6 +126,7 @@ func (l *Log) append(e Event) {
 		l.ring[(e.Sequence-1)%Capacity] = e
 	}
 	l.last = e
+	l.keep(e)
 	l.changed.Raise()
 	l.anyChanged.Raise()
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"container/list"
 	"slices"
+
+	"github.com/cordon/cordon/internal/keeper"
 )
 
 // MaxTallies is how many distinct refusals and failures a Log tallies. The one that has
@@ -27,6 +29,8 @@ type tallies struct {
 	bySubject map[subject]*list.Element
 	byRecency list.List // of *tally
 	created   uint64
+	touches   uint64
+	shelf     *keeper.Shelf
 }
 
 type tally struct {
@@ -42,6 +46,7 @@ func (d *tallies) add(e Event) {
 		e.Count += t.latest.Count
 		t.latest = e
 		d.byRecency.MoveToBack(element)
+		d.keep(t)
 		return
 	}
 	if d.bySubject == nil {
@@ -50,9 +55,12 @@ func (d *tallies) add(e Event) {
 	if d.byRecency.Len() == MaxTallies {
 		oldest := d.byRecency.Remove(d.byRecency.Front()).(*tally)
 		delete(d.bySubject, subjectOf(oldest.latest))
+		d.shelf.Delete(oldest.name())
 	}
 	d.created++
-	d.bySubject[key] = d.byRecency.PushBack(&tally{serial: d.created, latest: e})
+	t := &tally{serial: d.created, latest: e}
+	d.bySubject[key] = d.byRecency.PushBack(t)
+	d.keep(t)
 }
 
 // Mark is the state of the tallies at one moment. The zero Mark is the launch.

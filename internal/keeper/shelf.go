@@ -21,6 +21,8 @@ var ErrNotFound = errors.New("nothing is kept")
 type Shelf struct {
 	keeper *Keeper
 	prefix string
+	// discarded is shared with the shelf's parts. The keeper's lock guards it.
+	discarded *bool
 }
 
 // Shelf returns the shelf called name, which has no slash. A nil Keeper's are nil.
@@ -28,7 +30,7 @@ func (k *Keeper) Shelf(name string) *Shelf {
 	if k == nil {
 		return nil
 	}
-	return &Shelf{keeper: k, prefix: name + "/"}
+	return &Shelf{keeper: k, prefix: name + "/", discarded: new(bool)}
 }
 
 // Sub returns the part of the shelf whose names start with name and a slash.
@@ -36,7 +38,7 @@ func (s *Shelf) Sub(name string) *Shelf {
 	if s == nil {
 		return nil
 	}
-	return &Shelf{keeper: s.keeper, prefix: s.prefix + name + "/"}
+	return &Shelf{keeper: s.keeper, prefix: s.prefix + name + "/", discarded: s.discarded}
 }
 
 // Put replaces an entry. The files stay the caller's, who keeps them open until
@@ -58,6 +60,9 @@ func (s *Shelf) Put(name string, value any, files ...*os.File) error {
 	k, whole, e := s.keeper, s.prefix+name, &entry{value: text, files: slices.Clone(files), borrowed: true}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if *s.discarded {
+		return nil
+	}
 	if err := k.tell(func(w *wire) error { return w.sendEntry(whole, e) }); err != nil {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
@@ -116,6 +121,18 @@ func (s *Shelf) Delete(name string) {
 	}
 }
 
+// Discard clears a shelf that Keeper.Shelf returned, and makes it and its parts
+// ignore the Puts of those who have yet to notice.
+func (s *Shelf) Discard() {
+	if s == nil {
+		return
+	}
+	s.keeper.mu.Lock()
+	*s.discarded = true
+	s.keeper.mu.Unlock()
+	s.Clear()
+}
+
 // Clear removes every entry, all at once.
 func (s *Shelf) Clear() {
 	if s == nil {
@@ -124,6 +141,7 @@ func (s *Shelf) Clear() {
 	k := s.keeper
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	_ = k.tell(func(w *wire) error { return w.send(opClear, []byte(s.prefix), nil) }) // It has no file to fail on.
-	k.kept.clear(s.prefix)
+	if k.kept.clear(s.prefix) {
+		_ = k.tell(func(w *wire) error { return w.send(opClear, []byte(s.prefix), nil) }) // It has no file to fail on.
+	}
 }

@@ -59,10 +59,12 @@ func (t table) names(prefix string) (names []string) {
 	return names
 }
 
-func (t table) clear(prefix string) {
+func (t table) clear(prefix string) (found bool) {
 	for _, name := range t.names(prefix) {
 		t.delete(name)
+		found = true
 	}
+	return found
 }
 
 func (t table) clearAll() {

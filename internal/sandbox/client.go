@@ -8,7 +8,7 @@ import (
 	"github.com/cordon/cordon/internal/events"
 )
 
-// ReturnGrace is how long, from its adoption, what belongs to a client's
+// ReturnGrace is by default how long, from its adoption, what belongs to a client's
 // connection waits for that client to come back.
 const ReturnGrace = time.Minute
 
@@ -49,7 +49,7 @@ func (s *Sandbox) awaitClient() {
 		return
 	}
 	s.lifetime.awaitsClient = true
-	s.lifetime.unbindClient = time.AfterFunc(ReturnGrace, func() {
-		s.end(events.ClientGone, fmt.Sprintf("the client that launched it did not come back within %v of the supervisor's restart", ReturnGrace))
+	s.lifetime.unbindClient = time.AfterFunc(s.manager.returnGrace, func() {
+		s.end(events.ClientGone, fmt.Sprintf("the client that launched it did not come back within %v of the supervisor's restart", s.manager.returnGrace))
 	}).Stop
 }

@@ -109,7 +109,7 @@ func (b *builder) settleChanges(ctx context.Context) error {
 		b.cow.stopSurvey()
 	}
 	// Until init has been reaped, a command may still be writing.
-	if err := b.init.Stop(); err != nil {
+	if err := b.stopProcesses(ctx); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
@@ -135,8 +135,12 @@ func (b *builder) settleChanges(ctx context.Context) error {
 	case count == 1:
 		what = fmt.Sprintf("1 change to %s is", set.Workspace)
 	}
-	b.notice(fmt.Sprintf("%s kept: review with `supctl diff %[2]s`, then `supctl apply %[2]s` or `supctl discard %[2]s`", what, b.id))
+	b.notice(keptChanges(what, b.id))
 	return nil
+}
+
+func keptChanges(what, id string) string {
+	return fmt.Sprintf("%s kept: review with `supctl diff %[2]s`, then `supctl apply %[2]s` or `supctl discard %[2]s`", what, id)
 }
 
 // whileFrozen runs fn while none of the sandbox's commands can. Its context ends

@@ -47,7 +47,7 @@ func (c *changeSet) acquire(ctx context.Context) error {
 func (c *changeSet) release() { <-c.turn }
 
 // openChangeStore takes over the sets that earlier supervisors have kept.
-func (m *Manager) openChangeStore(stateDir string) error {
+func (m *Manager) openChangeStore(stateDir string, isLive func(id string) bool) error {
 	store := &m.changes
 	store.dir, store.byID = filepath.Join(stateDir, "changes"), map[string]*changeSet{}
 	if err := os.MkdirAll(store.dir, 0o700); err != nil {
@@ -57,7 +57,7 @@ func (m *Manager) openChangeStore(stateDir string) error {
 	for _, entry := range entries {
 		dir := filepath.Join(store.dir, entry.Name())
 		switch stored, err := cow.Load(dir); {
-		case errors.Is(err, cow.ErrNoRecord), err == nil && stored.DropIfUntouched():
+		case errors.Is(err, cow.ErrNoRecord), err == nil && !isLive(stored.ID) && stored.DropIfUntouched():
 			m.removeLayers(dir)
 		case err != nil:
 			m.log.Error("cannot read a change set; leaving it alone", "path", dir, "error", err)

@@ -40,7 +40,7 @@ type GitArrival struct {
 // and the teardown goes on.
 func (s *Sandbox) finishGit(ctx context.Context) error {
 	// Nothing may write to what is read for the last time, and then removed.
-	if err := s.init.Stop(); err != nil {
+	if err := s.stopProcesses(ctx); err != nil {
 		return err
 	}
 	store, dir := &s.manager.git, s.git.dir

@@ -68,8 +68,8 @@ type gitPlace struct {
 	Resolved string `json:"resolved"`
 }
 
-// openGitStore removes what an earlier supervisor left, unless it may hold commits.
-func (m *Manager) openGitStore(stateDir string) error {
+// openGitStore removes what an earlier supervisor left, unless it is in use or may hold commits.
+func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) error {
 	g := &m.git
 	g.dir, g.live, g.busy = filepath.Join(stateDir, "git"), map[string]bool{}, map[string]chan struct{}{}
 	g.open, g.cancel = context.WithCancelCause(context.Background())
@@ -79,6 +79,9 @@ func (m *Manager) openGitStore(stateDir string) error {
 	places, err := fs.Glob(os.DirFS(g.dir), "*/*")
 	for _, place := range places {
 		dir := filepath.Join(g.dir, place)
+		if isLive(filepath.Base(dir)) {
+			continue
+		}
 		if hasGitRecord(dir) {
 			m.log.Warn("a sandbox's commits are kept until its owner runs `supctl git export`", "sandbox", filepath.Base(dir), "dir", dir)
 		} else if err := removeGitDir(dir); err != nil {

@@ -23,7 +23,8 @@ import (
 // imageParts are what an image adds to a sandbox.
 type imageParts struct {
 	// root is nil unless commands are root.
-	root *rootParts
+	root   *rootParts
+	digest string
 }
 
 // imageStore is the Manager's part in images.
@@ -75,7 +76,7 @@ func (b *builder) prepareImage() error {
 	if err != nil {
 		return err
 	}
-	b.undo.push("release the image", func(context.Context) error { lease.Release(); return nil })
+	b.holdImage(lease)
 	if lease.Notice != "" {
 		b.notice(lease.Notice)
 	}
@@ -99,6 +100,11 @@ func (b *builder) prepareImage() error {
 		return err
 	}
 	return nil
+}
+
+func (b *builder) holdImage(lease *image.Lease) {
+	b.image.digest = lease.Digest
+	b.undo.push("release the image", func(context.Context) error { lease.Release(); return nil })
 }
 
 func ownerOf(file *os.File) (idmap.IDs, error) {

@@ -56,15 +56,18 @@ func (b *builder) prepareRoot() error {
 	if slices.ContainsFunc(append(user.Groups, user.UID), pool.Reserves) {
 		return errdefs.New(errdefs.HostUnsupported, rootField, "your ids lie among those that the supervisor reserves; the operator must move images.first_id")
 	}
-	blocks := &b.manager.images.blocks
-	first, ok := blocks.take(pool)
+	first, ok := b.manager.images.blocks.take(pool)
 	if !ok {
 		return errdefs.New(errdefs.QuotaExceeded, rootField,
 			"%d sandboxes have it already; end some, or ask the operator to raise images.root_sandboxes", pool.RootSandboxes)
 	}
-	b.undo.push("release the ids", func(context.Context) error { blocks.taken.Delete(first); return nil })
-	b.image.root = &rootParts{first: first}
+	b.holdIDs(first)
 	return nil
+}
+
+func (b *builder) holdIDs(first int) {
+	b.undo.push("release the ids", func(context.Context) error { b.manager.images.blocks.taken.Delete(first); return nil })
+	b.image.root = &rootParts{first: first}
 }
 
 // fence keeps the sandbox's other ids from owning anything in a tree.

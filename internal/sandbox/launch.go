@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"sync"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/config"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/fault"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/pid1"
 	"github.com/cordon/cordon/internal/procfs"
@@ -29,10 +31,12 @@ type parts struct {
 	cgroup  *cgroup.Sandbox
 	init    *pid1.Init
 	network *egress.Network
-	git     gitParts
-	cow     cowParts
-	image   imageParts
-	files   fileParts
+	// standIns is the range as it was at the launch.
+	standIns netip.Prefix
+	git      gitParts
+	cow      cowParts
+	image    imageParts
+	files    fileParts
 }
 
 // builder carries what one step of a launch leaves for a later one.
@@ -52,6 +56,8 @@ type builder struct {
 	forInit []*os.File
 	// awaitNetwork joins the goroutine that builds the outer network.
 	awaitNetwork func() (*egress.Network, error)
+	// commandsAdopted is for an adoption, whose steps use a builder too.
+	commandsAdopted bool
 }
 
 type step struct {
@@ -62,6 +68,7 @@ type step struct {
 // steps are a launch. Each registers its own undo.
 func (b *builder) steps() []step {
 	return []step{
+		{"write the record", b.writeRecord},
 		{"open the caller's paths", b.openPaths},
 		{"choose the workload's user", b.chooseUser},
 		{"create the cgroups", b.createCgroups},
@@ -78,6 +85,7 @@ func (b *builder) steps() []step {
 		{"set up init", b.awaitInit},
 		{"check the mounts", b.checkMounts},
 		{"check the user namespace", b.checkRoot},
+		{"hand it to the keeper", b.commit},
 	}
 }
 
@@ -98,6 +106,9 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 	}()
 	for _, step := range b.steps() {
 		err := context.Cause(ctx)
+		if err == nil {
+			err = fault.At("launch", step.name)
+		}
 		if err == nil {
 			err = step.do()
 		}
@@ -133,13 +144,14 @@ func (b *builder) startInit() error {
 	return nil
 }
 
-func (b *builder) startNetwork() error {
+// egressConfig serves a launch and an adoption. Its Broker has no Listener.
+func (b *builder) egressConfig() egress.Config {
 	n, groups := b.spec.Network, b.cgroup
 	cfg := egress.Config{
 		Operator: b.cfg.Network.Operator(b.owner), Request: n.Request,
 		Ask: n.Ask, AskTimeout: n.AskTimeout,
 		MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		StandIns: b.cfg.Network.StandInRange, Proxy: b.cfg.Network.Proxy,
+		StandIns: b.standIns, Proxy: b.cfg.Network.Proxy,
 		User: identityOf(b.root.Account), Filter: b.manager.filters.gateway,
 		Cgroup: func() (cgroup.Placement, error) {
 			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
@@ -147,13 +159,20 @@ func (b *builder) startNetwork() error {
 		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
 	if b.spec.Broker != "" {
-		listener, err := b.brokerListener()
-		if err != nil {
-			return err
-		}
-		cfg.Broker = &egress.Broker{Listener: listener, Upstream: b.spec.Broker}
+		cfg.Broker = &egress.Broker{Upstream: b.spec.Broker}
 		if b.broker != nil {
 			cfg.Broker.DialUnix = b.broker.Dial
+		}
+	}
+	return cfg
+}
+
+func (b *builder) startNetwork() (err error) {
+	b.standIns = b.cfg.Network.StandInRange
+	cfg := b.egressConfig()
+	if cfg.Broker != nil {
+		if cfg.Broker.Listener, err = b.brokerListener(); err != nil {
+			return err
 		}
 	}
 	b.awaitNetwork = sync.OnceValues(func() (*egress.Network, error) { return egress.New(cfg) })
@@ -229,7 +248,7 @@ func (b *builder) removeNetwork(ctx context.Context) error {
 	}
 	if b.network != nil {
 		// The last process must be gone before the counters can be called final.
-		if err := b.init.Stop(); err != nil {
+		if err := b.stopProcesses(ctx); err != nil {
 			return err
 		}
 		network.Sync(ctx)
@@ -237,9 +256,7 @@ func (b *builder) removeNetwork(ctx context.Context) error {
 		if err != nil {
 			b.notice("the final counters could not be read: " + err.Error())
 		}
-		b.mu.Lock()
-		b.final = final
-		b.mu.Unlock()
+		b.keepFinalCounters(final)
 		b.manager.namespaces.retire(network.Cookie())
 		b.network = nil
 	}
@@ -248,6 +265,9 @@ func (b *builder) removeNetwork(ctx context.Context) error {
 
 // classifyLaunchError tells what this host cannot do from what went wrong this time.
 func classifyLaunchError(err error) error {
+	if isDiskFull(err) {
+		return errdefs.New(errdefs.QuotaExceeded, "", "the disk of the supervisor's state directory is full: cannot %w", err)
+	}
 	for _, lacking := range []error{
 		cgroup.ErrUnsupported, errors.ErrUnsupported, unix.EPERM, unix.ENODEV, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT,
 	} {

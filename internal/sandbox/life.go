@@ -10,6 +10,7 @@ import (
 	"github.com/cordon/cordon/internal/config"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/fault"
 )
 
 const (
@@ -36,7 +37,11 @@ func (u *undoStack) run() error {
 	for i, step := range slices.Backward(*u) {
 		// Not the request's context: that one may be why this is happening.
 		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
-		if err := step.do(ctx); err != nil {
+		err := fault.At("undo", step.name)
+		if err == nil {
+			err = step.do(ctx)
+		}
+		if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", step.name, err))
 		} else {
 			*u = slices.Delete(*u, i, i+1)
@@ -51,17 +56,25 @@ func (s *Sandbox) live(cfg *config.Config) {
 	var undo undoStack
 	launchErr := s.launch(cfg, &undo)
 	if launchErr == nil {
+		s.recordLaunch()
 		s.serve(cfg)
 	} else {
 		launchErr = s.failLaunch(launchErr)
 	}
+	s.takeDown(&undo, launchErr)
+}
 
+// takeDown is the end of every life. It returns when nothing is left.
+func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
+	// Before anything is killed, so that a successor finishes the job for the same reason.
+	why := s.endingOf()
+	s.keep(endingEntry, keptEnding{why.reason, why.message})
 	s.mu.Lock()
-	s.state, s.launchErr, s.endMessage = Ending, launchErr, s.endingOf().message
+	s.state, s.launchErr, s.endMessage = Ending, launchErr, why.message
 	s.lifetime.stop()
 	s.mu.Unlock()
 	if s.init != nil {
-		s.init.Kill(s.endingOf())
+		s.init.Kill(why)
 	}
 	// Nothing can take a new hold now, and with init dead the old ones are short.
 	s.holders.Wait()
@@ -88,12 +101,18 @@ func (s *Sandbox) live(cfg *config.Config) {
 	}
 }
 
-// serve marks the sandbox running, and returns when it is to end.
-func (s *Sandbox) serve(cfg *config.Config) {
+func (s *Sandbox) recordLaunch() {
 	s.events.Record(events.Event{Type: events.Launched, Message: fmt.Sprintf("launched by uid %d", s.owner.UID)})
 	s.manager.log.Debug("launched", "sandbox", s.id, "owner", s.owner.UID, "took", time.Since(s.created))
+}
+
+// serve marks the sandbox running, and returns when it is to end.
+func (s *Sandbox) serve(cfg *config.Config) {
 	s.mu.Lock()
 	s.state, s.rules = Running, s.network
+	if s.kept(pausedEntry, nil) {
+		s.state = Paused
+	}
 	s.startLifetime()
 	s.mu.Unlock()
 	// A reload that came during the launch passed this sandbox by.
@@ -123,15 +142,31 @@ func (s *Sandbox) failLaunch(err error) error {
 	return err
 }
 
+// stopProcesses returns once nothing runs in the sandbox.
+func (s *Sandbox) stopProcesses(ctx context.Context) error {
+	if s.init == nil {
+		return s.cgroup.Kill(ctx)
+	}
+	return s.init.Stop()
+}
+
 // finish turns the sandbox into a record that holds nothing.
 func (s *Sandbox) finish() {
 	why := s.endingOf()
 	s.events.Record(events.Event{Type: events.Ended, Reason: why.reason, Message: why.message})
 	s.manager.log.Debug("ended", "sandbox", s.id, "reason", why.reason)
+	s.shelf.Delete(socketEntry)
+	s.shelf.Sub(initShelf).Clear()
+	s.shelf.Sub(networkShelf).Clear()
+	// Before its name is free, or a successor could find two sandboxes that have it.
+	endTime := time.Now()
+	if !s.kept(endedEntry, &endTime) {
+		s.keep(endedEntry, endTime)
+	}
 	s.manager.records.retire(s)
 
 	s.mu.Lock()
-	s.state, s.endTime, s.undoErr = Ended, time.Now(), nil
+	s.state, s.endTime, s.undoErr = Ended, endTime, nil
 	if s.launchErr != nil {
 		s.state = Failed
 	}
@@ -142,7 +177,9 @@ func (s *Sandbox) finish() {
 	for name := range s.spec.Env {
 		names[name] = ""
 	}
-	s.spec.Env = names
+	if s.spec.Env = names; len(names) > 0 {
+		s.keepLaunch()
+	}
 	s.mu.Unlock()
 	s.changed.Raise()
 }

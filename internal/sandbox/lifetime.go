@@ -24,7 +24,15 @@ func (s *Sandbox) startLifetime() {
 		})
 	}
 	if timeout := s.spec.Lifetime.IdleTimeout; timeout > 0 {
-		s.lifetime.idle = time.AfterFunc(timeout, func() {
+		// One that was busy when its supervisor died counts from now.
+		var since time.Time
+		if s.kept(idleEntry, &since); since.IsZero() {
+			since = time.Now()
+		}
+		if s.lifetime.busy == 0 {
+			s.keep(idleEntry, since)
+		}
+		s.lifetime.idle = time.AfterFunc(time.Until(since.Add(timeout)), func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if s.lifetime.busy == 0 {
@@ -38,12 +46,15 @@ func (s *Sandbox) startLifetime() {
 func (s *Sandbox) markBusy() (done func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.lifetime.busy++
+	if s.lifetime.busy++; s.lifetime.busy == 1 && s.spec.Lifetime.IdleTimeout > 0 {
+		s.keep(idleEntry, time.Time{})
+	}
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.lifetime.busy--; s.lifetime.busy == 0 && s.lifetime.idle != nil {
 			s.lifetime.idle.Reset(s.spec.Lifetime.IdleTimeout)
+			s.keep(idleEntry, time.Now())
 		}
 	}
 }

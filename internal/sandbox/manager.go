@@ -4,6 +4,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -21,17 +22,25 @@ import (
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/idmap"
+	"github.com/cordon/cordon/internal/keeper"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/quota"
 	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/seccomp"
 	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/state"
 )
 
 // Manager holds every sandbox of one supervisor.
 type Manager struct {
-	log     *slog.Logger
-	config  atomic.Pointer[config.Config]
+	log    *slog.Logger
+	config atomic.Pointer[config.Config]
+	began  time.Time
+	// returnGrace is how long an adopted sandbox, or command, waits for its client.
+	returnGrace time.Duration
+	// store and keeper are nil if the supervisor is transient.
+	store   *state.Store
+	keeper  *keeper.Keeper
 	cgroups *cgroup.Root
 	filters filters
 	records registry
@@ -55,10 +64,21 @@ type Manager struct {
 
 type filters struct{ init, command, gateway, files seccomp.Program }
 
-// NewManager prepares the host, and removes what an earlier supervisor of the
-// same instance left behind.
-func NewManager(instance, stateDir string, cfg *config.Config, log *slog.Logger) (*Manager, error) {
-	m := &Manager{log: log}
+// Options are a Manager's part of the supervisor's flags.
+type Options struct {
+	// Instance names the cgroups.
+	Instance string
+	StateDir string
+	// Transient does without a keeper and records, so that sandboxes die with the supervisor.
+	Transient bool
+	// ReturnGrace replaces the constant of that name, unless it is 0.
+	ReturnGrace time.Duration
+}
+
+// NewManager prepares the host, and adopts or reaps each sandbox that an earlier
+// supervisor of the same instance has left. If it fails, they run on as they were.
+func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, error) {
+	m := &Manager{log: log, began: time.Now(), returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
 	m.config.Store(cfg)
 	var errs [4]error
 	m.filters.init, errs[0] = seccomp.Init()
@@ -69,14 +89,34 @@ func NewManager(instance, stateDir string, cfg *config.Config, log *slog.Logger)
 	if err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)
 	}
-	if m.cgroups, err = cgroup.Open(instance); err != nil {
-		return nil, fmt.Errorf("cgroups: %w", err)
+	found, err := m.open(opts)
+	if err != nil {
+		if m.cgroups != nil && len(m.keeper.Shelves()) == 0 {
+			err = errors.Join(err, m.closeHost())
+		}
+		return nil, err
 	}
-	// After the cgroups, so that no workload of the last supervisor is still writing.
-	if err := errors.Join(m.openGitStore(stateDir), m.openChangeStore(stateDir), m.openImageStore(stateDir)); err != nil {
-		return nil, errors.Join(fmt.Errorf("%s: %w", stateDir, err), m.cgroups.Close())
-	}
+	m.reconcile(found)
 	return m, nil
+}
+
+func (m *Manager) open(opts Options) (found inheritance, err error) {
+	if err := m.openHost(opts); err != nil {
+		return found, err
+	}
+	dir := opts.StateDir
+	if found, err = m.survey(); err != nil {
+		return found, fmt.Errorf("%s: %w", dir, err)
+	}
+	// Before the stores, so that no lost workload is still writing to them. One
+	// that is stuck in the kernel is no reason to strand the others.
+	if err := m.cgroups.Sweep(found.isLive); err != nil {
+		m.log.Error("cannot remove all that the last supervisor left; the next start tries again", "error", err)
+	}
+	if err := errors.Join(m.openGitStore(dir, found.isLive), m.openChangeStore(dir, found.isLive), m.openImageStore(dir)); err != nil {
+		return found, fmt.Errorf("%s: %w", dir, err)
+	}
+	return found, nil
 }
 
 // Config returns the operator's policy as it stands.
@@ -118,7 +158,7 @@ func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spe
 	if err != nil {
 		return nil, err
 	}
-	fresh := newSandbox(m, owner, sp, notices, opts)
+	fresh := newSandbox(m, newID(), owner, sp, notices, opts)
 	s, err := m.records.add(fresh, cfg.PerCaller.Sandboxes, func() { m.lives.Go(func() { fresh.live(cfg) }) })
 	if err != nil {
 		return nil, err
@@ -224,7 +264,7 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	if m.rootMap != nil {
 		_ = m.rootMap.Close()
 	}
-	return m.cgroups.Close()
+	return m.closeHost()
 }
 
 // mapRoot gives root's files in a detached mount to the reserved id.

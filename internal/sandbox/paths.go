@@ -51,13 +51,17 @@ func (b *builder) openPaths() error {
 		if err != nil {
 			return pathError(spec.BrokerField, err)
 		}
-		b.broker = broker
-		b.undo.push("close the broker's directory", func(context.Context) error { return broker.Close() })
+		b.holdSocket(broker)
 		if !exists {
 			b.notice(fmt.Sprintf("there is no broker at %s yet; connections to it fail until there is", socket))
 		}
 		return nil
 	})
+}
+
+func (b *builder) holdSocket(broker *caller.Socket) {
+	b.broker = broker
+	b.undo.push("close the broker's directory", func(context.Context) error { return broker.Close() })
 }
 
 func (b *builder) openGrant(opener *caller.Opener, g spec.Grant) error {

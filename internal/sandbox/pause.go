@@ -34,7 +34,11 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state == from {
-		s.state = to
+		if s.state = to; paused {
+			s.keep(pausedEntry, nil)
+		} else {
+			s.shelf.Delete(pausedEntry)
+		}
 		s.events.Record(events.Event{Type: event})
 	}
 	return nil

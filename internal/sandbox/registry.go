@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -41,10 +42,6 @@ func (r *registry) add(s *Sandbox, limit int, start func()) (*Sandbox, error) {
 	if r.closed {
 		return nil, errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down")
 	}
-	if r.byID == nil {
-		r.byID, r.ended = map[string]*Sandbox{}, map[uint32][]*Sandbox{}
-		r.byName, r.byRequest = map[ownedKey]*Sandbox{}, map[ownedKey]*Sandbox{}
-	}
 	if earlier := r.byRequest[s.requestKey()]; earlier != nil {
 		if earlier.options.Fingerprint != s.options.Fingerprint {
 			return nil, errdefs.New(errdefs.AlreadyExists, "request_id", "%q launched sandbox %s from a different spec", s.options.RequestID, earlier.id)
@@ -58,16 +55,32 @@ func (r *registry) add(s *Sandbox, limit int, start func()) (*Sandbox, error) {
 	if s.releaseQuota, err = r.live.Take(s.owner.UID, limit, "sandboxes"); err != nil {
 		return nil, err
 	}
+	r.enter(s)
+	// Under the lock, so that close sees every sandbox that will ever start.
+	start()
+	return s, nil
+}
+
+// restore records an earlier supervisor's sandbox, whatever the quota is now.
+func (r *registry) restore(s *Sandbox) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	s.releaseQuota, _ = r.live.Take(s.owner.UID, math.MaxInt, "sandboxes")
+	r.enter(s)
+}
+
+func (r *registry) enter(s *Sandbox) {
+	if r.byID == nil {
+		r.byID, r.ended = map[string]*Sandbox{}, map[uint32][]*Sandbox{}
+		r.byName, r.byRequest = map[ownedKey]*Sandbox{}, map[ownedKey]*Sandbox{}
+	}
 	r.byID[s.id] = s
 	if s.spec.Name != "" {
 		r.byName[s.nameKey()] = s
 	}
-	if s.options.RequestID != "" {
+	if s.options.RequestID != "" && !s.forgotten {
 		r.byRequest[s.requestKey()] = s
 	}
-	// Under the lock, so that close sees every sandbox that will ever start.
-	start()
-	return s, nil
 }
 
 func (s *Sandbox) nameKey() ownedKey    { return ownedKey{s.owner.UID, s.spec.Name} }
@@ -83,6 +96,7 @@ func (r *registry) retire(s *Sandbox) {
 	r.ended[owner] = append(r.ended[owner], s)
 	if len(r.ended[owner]) > MaxEndedRecords {
 		oldest := r.ended[owner][0]
+		oldest.shelf.Discard()
 		r.unlist(oldest)
 		delete(r.byID, oldest.id)
 		r.ended[owner] = slices.Delete(r.ended[owner], 0, 1)
@@ -102,6 +116,7 @@ func (r *registry) forget(s *Sandbox) {
 func (r *registry) unlist(s *Sandbox) {
 	if !s.forgotten {
 		s.forgotten = true
+		s.keep(forgottenEntry, nil)
 		delete(r.byRequest, s.requestKey())
 	}
 }

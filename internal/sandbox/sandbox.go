@@ -83,14 +83,17 @@ type ending struct {
 
 func (e *ending) Error() string { return e.message }
 
-func newSandbox(m *Manager, owner caller.Identity, sp spec.Spec, notices []string, opts LaunchOptions) *Sandbox {
+func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, notices []string, opts LaunchOptions) *Sandbox {
 	s := &Sandbox{
-		manager: m, id: newID(), owner: owner, spec: sp, options: opts, created: time.Now(),
+		manager: m, id: id, shelf: m.keeper.Shelf(id), owner: owner, spec: sp, options: opts, created: time.Now(),
 		events:  events.NewLog(time.Now, &m.anyEvent),
 		started: make(chan struct{}), retry: make(chan struct{}, 1),
 		state: Starting, notices: notices,
 	}
 	s.life, s.cancel = context.WithCancelCause(context.Background())
+	if err := s.events.Keep(s.shelf.Sub(eventsShelf)); err != nil {
+		m.log.Warn("some of a sandbox's events are lost", "sandbox", id, "error", err)
+	}
 	return s
 }
 
@@ -129,6 +132,10 @@ func (s *Sandbox) notice(text string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.notices = append(s.notices, text)
+	// Those of a launch are kept with its parts.
+	if s.state != Starting {
+		s.keep(noticesEntry, s.notices)
+	}
 }
 
 // WaitStarted waits until the launch has succeeded or failed.

@@ -17,6 +17,9 @@ type Watch struct {
 	// Follow waits for new events until it is closed, or until Sandbox has had
 	// its last. If it is nil, only past events are sent.
 	Follow <-chan struct{}
+	// Name, unless empty, makes the watch go on where the last of that name had
+	// got to, even under an earlier supervisor.
+	Name string
 }
 
 // Event is an event with the sandbox that it belongs to.
@@ -45,13 +48,20 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 			if last {
 				s.SyncEvents(ctx)
 			}
-			batch, closed := s.events.Since(cursor[s.id])
-			next[s.id] = cursor[s.id]
+			after, known := cursor[s.id]
+			if !known && w.Name != "" {
+				s.kept(cursorEntry+w.Name, &after)
+			}
+			batch, closed := s.events.Since(after)
+			next[s.id] = after
 			for _, e := range batch {
 				if err := deliver(Event{e, s.id, s.spec.Labels}); err != nil {
 					return err
 				}
 				next[s.id] = e.Sequence
+			}
+			if len(batch) > 0 && w.Name != "" {
+				s.keep(cursorEntry+w.Name, next[s.id])
 			}
 			last = last || closed && w.Sandbox != nil
 		}

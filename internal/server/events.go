@@ -70,7 +70,7 @@ func (s *Server) Audit(ctx context.Context) error {
 		}
 		return err
 	}
-	return s.manager.Watch(ctx, sandbox.Watch{Viewer: caller.Identity{Admin: true}, Follow: s.draining}, func(e sandbox.Event) error {
+	return s.manager.Watch(ctx, sandbox.Watch{Viewer: caller.Identity{Admin: true}, Follow: s.draining, Name: "audit"}, func(e sandbox.Event) error {
 		err := write(e)
 		if err != nil && !failing {
 			s.log.Error("cannot write the audit log; events are missing from it from here on", "sandbox", e.SandboxID, "sequence", e.Sequence, "error", err)

@@ -16,9 +16,9 @@ import (
 
 func TestCowChangesSurviveEveryEnding(t *testing.T) {
 	for name, end := range map[string]func(*harness.Supervisor, *harness.Process){
-		"a killed run":        func(_ *harness.Supervisor, run *harness.Process) { run.Signal(syscall.SIGKILL) },
-		"a shutdown":          func(s *harness.Supervisor, _ *harness.Process) { s.Restart() },
-		"a killed supervisor": func(s *harness.Supervisor, _ *harness.Process) { s.Kill(); s.Restart() },
+		"a killed run":    func(_ *harness.Supervisor, run *harness.Process) { run.Signal(syscall.SIGKILL) },
+		"a shutdown":      func(s *harness.Supervisor, _ *harness.Process) { s.Restart() },
+		"a power failure": func(s *harness.Supervisor, _ *harness.Process) { s.PowerOff(); s.Restart() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := harness.Start(t)
@@ -61,7 +61,7 @@ func TestCowEmptyChangeSetLeavesNothing(t *testing.T) {
 	s.AwaitFootprint(before)
 
 	b.launch("true")
-	s.Kill()
+	s.PowerOff()
 	s.Restart()
 	wantNoChangeSets(t, s)
 }

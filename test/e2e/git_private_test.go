@@ -182,12 +182,12 @@ func TestCommitsSurviveEveryEnd(t *testing.T) {
 		s.Restart()
 		g.want(gitArrived, "heads/main work")
 	})
-	t.Run("the supervisor is killed", func(t *testing.T) {
+	t.Run("the power fails", func(t *testing.T) {
 		g := newGitShell(t, s.Caller, `repo w`)
 		g.launch()
 		box := g.launch("--git", "private")
 		box.Sh(gitCommit).OK()
-		s.Kill()
+		s.PowerOff()
 		s.Restart()
 		g.export(box.ID[:6]).OK()
 		g.want(gitArrived, "heads/main work")

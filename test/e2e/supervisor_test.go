@@ -90,13 +90,13 @@ func TestBadConfigLeavesTheOldOneInForce(t *testing.T) {
 	s.Launch()
 }
 
-func TestNextSupervisorRemovesWhatAKilledOneLeft(t *testing.T) {
+func TestNextSupervisorRemovesWhatItCannotAdopt(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch("--name", "dev", "--allow", "a.test")
 	box.Sh("curl -sSf http://a.test/ && { setsid sleep 600 & }").OK()
 	ofTheSandbox := func(dir string) bool { return strings.Contains(dir, box.ID) }
 
-	s.Kill()
+	s.PowerOff()
 	if !slices.ContainsFunc(s.Cgroups(), ofTheSandbox) {
 		t.Fatal("the killed supervisor left nothing to remove")
 	}

@@ -23,8 +23,21 @@ type Member struct {
 	Command string
 }
 
-// Processes lists the supervisor and everything that it has started.
-func (s *Supervisor) Processes() []Member {
+// Processes lists the supervisor and everything that it has started but its keeper.
+func (s *Supervisor) Processes() []Member { return slices.DeleteFunc(s.members(), Member.isKeeper) }
+
+func (m Member) isKeeper() bool { return strings.HasSuffix(m.Cgroup, "/keeper") }
+
+// Keeper returns the keeper's process id, or 0 if none runs.
+func (s *Supervisor) Keeper() int {
+	members := s.members()
+	if i := slices.IndexFunc(members, Member.isKeeper); i >= 0 {
+		return members[i].PID
+	}
+	return 0
+}
+
+func (s *Supervisor) members() []Member {
 	var members []Member
 	for _, dir := range directories(s.Cgroup.Unified) {
 		// A group or a process that has gone meanwhile reads as empty.
@@ -68,6 +81,8 @@ func directories(root string) []string {
 type Footprint struct {
 	// Processes includes children that have ended and were not reaped.
 	Processes, Descriptors, Mounts, Cgroups int
+	// Kept counts the keeper's descriptors.
+	Kept int
 }
 
 // Footprint measures the supervisor now. Each open connection is a descriptor.
@@ -76,8 +91,10 @@ func (s *Supervisor) Footprint() Footprint {
 	proc := fmt.Sprint("/proc/", s.PID())
 	descriptors, err := os.ReadDir(proc + "/fd")
 	Check(s.t, err)
+	kept, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Keeper())) // With no keeper, nothing is.
 	return Footprint{
-		Processes:   len(s.Processes()) + s.zombies(),
+		Kept:        len(kept),
+		Processes:   len(s.members()) + s.zombies(),
 		Descriptors: len(descriptors),
 		Mounts:      strings.Count(ReadFile(s.t, proc+"/mountinfo"), "\n"),
 		Cgroups:     len(s.Cgroups()),
@@ -104,7 +121,7 @@ func (s *Supervisor) AwaitFootprint(before Footprint) {
 	await(s.t, func() string { return fmt.Sprintf("the supervisor's %+v to return to %+v", now, before) }, func() bool {
 		now = s.Footprint()
 		return now.Processes <= before.Processes && now.Descriptors <= before.Descriptors &&
-			now.Mounts <= before.Mounts && now.Cgroups <= before.Cgroups
+			now.Mounts <= before.Mounts && now.Cgroups <= before.Cgroups && now.Kept <= before.Kept
 	})
 }
 

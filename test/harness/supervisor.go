@@ -115,18 +115,22 @@ func (s *Supervisor) TryReload(config string) (accepted bool) {
 	return accepted
 }
 
-// Stop sends SIGTERM. The test fails unless the supervisor exits with 0, has
+// Stop sends SIGTERM, or with --on-exit SIGUSR1. The test fails unless the supervisor exits with 0, has
 // logged no race or panic, and leaves no process or cgroup. It may be repeated.
 func (s *Supervisor) Stop() {
 	s.t.Helper()
 	if s.process.waited {
 		return
 	}
-	s.process.Signal(syscall.SIGTERM)
+	if slices.Contains(s.flags, "--on-exit") {
+		s.process.Signal(syscall.SIGUSR1)
+	} else {
+		s.process.Signal(syscall.SIGTERM)
+	}
 	if code := s.process.Wait().Code; code != 0 {
 		s.t.Errorf("the supervisor exited with %d", code)
 	}
-	if left := s.Processes(); len(left) > 0 {
+	if left := s.members(); len(left) > 0 {
 		s.t.Errorf("the supervisor left processes behind: %v", left)
 	}
 	if left := s.Cgroups(); len(left) > 0 {
@@ -134,11 +138,30 @@ func (s *Supervisor) Stop() {
 	}
 }
 
-// Kill sends SIGKILL, so that the supervisor cleans up nothing.
+// Kill sends SIGKILL, so that the supervisor cleans up nothing. Its sandboxes run on.
 func (s *Supervisor) Kill() {
 	s.t.Helper()
-	s.process.Signal(syscall.SIGKILL)
-	s.process.Wait()
+	s.End(syscall.SIGKILL)
+}
+
+// End sends a signal, and waits for the supervisor's end.
+func (s *Supervisor) End(signal syscall.Signal) Result {
+	s.t.Helper()
+	s.process.Signal(signal)
+	return s.process.Wait()
+}
+
+// Ended reports whether the supervisor has exited.
+func (s *Supervisor) Ended() bool { return s.process.Ended() }
+
+// PowerOff kills the supervisor and its keeper, which the sandboxes cannot outlive.
+func (s *Supervisor) PowerOff() {
+	s.t.Helper()
+	s.Kill()
+	if keeper := s.Keeper(); keeper != 0 {
+		_ = syscall.Kill(keeper, syscall.SIGKILL) // One that keeps nothing may have left by itself.
+	}
+	testenv.Eventually(s.t, "the keeper to die", func() bool { return s.Keeper() == 0 })
 }
 
 // Restart stops the supervisor if it runs, and starts another in its place.

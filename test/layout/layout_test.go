@@ -40,7 +40,7 @@ func layers() [][]string {
 		{"internal/spec", "internal/reexec"},
 		{
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
-			"internal/version", "internal/yamlfile",
+			"internal/fault", "internal/flock", "internal/state", "internal/version", "internal/yamlfile",
 		},
 	}
 }

@@ -52,6 +52,8 @@ const (
 	EventType_EVENT_TYPE_ANSWERED EventType = 15
 	// The count events up to and including sequence are no longer kept.
 	EventType_EVENT_TYPE_GAP EventType = 16
+	// A new supervisor has taken the sandbox over.
+	EventType_EVENT_TYPE_ADOPTED EventType = 17
 	// A route's upstream has answered a request.
 	EventType_EVENT_TYPE_ROUTE_USED EventType = 30
 	// A route's secret was rotated, or the operator changed or withdrew the route.
@@ -78,6 +80,7 @@ var (
 		14: "EVENT_TYPE_ASKED",
 		15: "EVENT_TYPE_ANSWERED",
 		16: "EVENT_TYPE_GAP",
+		17: "EVENT_TYPE_ADOPTED",
 		30: "EVENT_TYPE_ROUTE_USED",
 		31: "EVENT_TYPE_ROUTE_CHANGED",
 	}
@@ -99,6 +102,7 @@ var (
 		"EVENT_TYPE_ASKED":           14,
 		"EVENT_TYPE_ANSWERED":        15,
 		"EVENT_TYPE_GAP":             16,
+		"EVENT_TYPE_ADOPTED":         17,
 		"EVENT_TYPE_ROUTE_USED":      30,
 		"EVENT_TYPE_ROUTE_CHANGED":   31,
 	}
@@ -174,6 +178,8 @@ const (
 	EventReason_EVENT_REASON_INIT_DIED     EventReason = 19
 	EventReason_EVENT_REASON_LAUNCH_FAILED EventReason = 20
 	EventReason_EVENT_REASON_SHUTDOWN      EventReason = 21
+	// It did not outlive its supervisor: the host was restarted, for instance.
+	EventReason_EVENT_REASON_NOT_ADOPTED EventReason = 23
 )
 
 // Enum value maps for EventReason.
@@ -204,6 +210,7 @@ var (
 		19: "EVENT_REASON_INIT_DIED",
 		20: "EVENT_REASON_LAUNCH_FAILED",
 		21: "EVENT_REASON_SHUTDOWN",
+		23: "EVENT_REASON_NOT_ADOPTED",
 	}
 	EventReason_value = map[string]int32{
 		"EVENT_REASON_UNSPECIFIED":     0,
@@ -231,6 +238,7 @@ var (
 		"EVENT_REASON_INIT_DIED":       19,
 		"EVENT_REASON_LAUNCH_FAILED":   20,
 		"EVENT_REASON_SHUTDOWN":        21,
+		"EVENT_REASON_NOT_ADOPTED":     23,
 	}
 )
 
@@ -487,7 +495,7 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\froute_tokens\x18\x15 \x01(\x04R\vrouteTokens\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x82\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9a\x04\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13EVENT_TYPE_LAUNCHED\x10\x01\x12\x14\n" +
@@ -506,9 +514,10 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x19EVENT_TYPE_POLICY_CHANGED\x10\r\x12\x14\n" +
 	"\x10EVENT_TYPE_ASKED\x10\x0e\x12\x17\n" +
 	"\x13EVENT_TYPE_ANSWERED\x10\x0f\x12\x12\n" +
-	"\x0eEVENT_TYPE_GAP\x10\x10\x12\x19\n" +
+	"\x0eEVENT_TYPE_GAP\x10\x10\x12\x16\n" +
+	"\x12EVENT_TYPE_ADOPTED\x10\x11\x12\x19\n" +
 	"\x15EVENT_TYPE_ROUTE_USED\x10\x1e\x12\x1c\n" +
-	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xdb\x05\n" +
+	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xf9\x05\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -535,7 +544,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x11EVENT_REASON_IDLE\x10\x12\x12\x1a\n" +
 	"\x16EVENT_REASON_INIT_DIED\x10\x13\x12\x1e\n" +
 	"\x1aEVENT_REASON_LAUNCH_FAILED\x10\x14\x12\x19\n" +
-	"\x15EVENT_REASON_SHUTDOWN\x10\x15B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x15EVENT_REASON_SHUTDOWN\x10\x15\x12\x1c\n" +
+	"\x18EVENT_REASON_NOT_ADOPTED\x10\x17B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_event_proto_rawDescOnce sync.Once

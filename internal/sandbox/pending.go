@@ -1,0 +1,19 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+)
+
+// Init, its commands and the network cannot be kept yet, so their sandbox ends
+// with its supervisor, and the next one takes it down.
+
+func (b *builder) keepChildren() error { return nil }
+
+func (b *builder) adoptNetwork() error { return nil }
+
+func (b *builder) adoptInit() error { return errors.ErrUnsupported }
+
+func (s *Sandbox) adoptCommands(context.Context) error { return errors.ErrUnsupported }
+
+func (s *Sandbox) adoptEndedCommands() {}

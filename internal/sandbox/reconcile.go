@@ -1,0 +1,181 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/state"
+)
+
+// openHost opens the records, the cgroups and the keeper, and changes no sandbox.
+func (m *Manager) openHost(opts Options) (err error) {
+	if !opts.Transient {
+		if m.store, err = state.Open(opts.StateDir); err != nil {
+			return fmt.Errorf("--state-dir: %w", err)
+		}
+	}
+	earlier, err := m.store.Cgroup()
+	if err != nil {
+		m.log.Warn("cannot read where the last supervisor's cgroups are", "dir", m.store.Dir(), "error", err)
+	}
+	if m.cgroups, err = cgroup.Reopen(opts.Instance, cgroup.Group(earlier)); err != nil {
+		return fmt.Errorf("cgroups: %w", err)
+	}
+	if opts.Transient {
+		return nil
+	}
+	if now := state.Cgroup(m.cgroups.Group()); now != earlier {
+		if err := m.store.SetCgroup(now); err != nil {
+			m.log.Warn("the next supervisor finds the sandboxes only if it starts in the same cgroup", "error", err)
+		}
+	}
+	m.keeper, err = keeper.Open(m.store.Dir(), keeper.Options{
+		Place: m.cgroups.KeeperPlacement,
+		Warn: func(err error) {
+			m.log.Warn("sandboxes outlive the supervisor only while its keeper runs", "error", err)
+		},
+	})
+	return err
+}
+
+// closeHost ends the keeper, and removes the cgroups if no sandbox is left in them.
+func (m *Manager) closeHost() error {
+	var err error
+	if m.keeper != nil {
+		err = errors.Join(m.keeper.Close(), m.cgroups.RemoveKeeper())
+	}
+	return errors.Join(err, m.cgroups.Close())
+}
+
+// inheritance is what earlier supervisors have left.
+type inheritance struct {
+	// live are to be adopted or taken down, and ended only listed.
+	live  map[string]*Sandbox
+	ended []*Sandbox
+	// lost are those of which there is only a record, with the reason for that.
+	lost map[string]lostSandbox
+}
+
+type lostSandbox struct {
+	state.Record
+	why string
+}
+
+func (i inheritance) isLive(id string) bool { return i.live[id] != nil }
+
+// survey compares the records with what the keeper has.
+func (m *Manager) survey() (inheritance, error) {
+	found := inheritance{live: map[string]*Sandbox{}, lost: map[string]lostSandbox{}}
+	records, aside, err := m.store.Load()
+	if err != nil {
+		return found, err
+	}
+	for _, u := range aside {
+		m.log.Error("set aside a record that cannot be read", "sandbox", u.ID, "path", u.Path, "error", u.Err)
+		// A later release may have given it a protection that this one would drop.
+		if errors.Is(u.Err, state.ErrVersion) {
+			m.keeper.Shelf(u.ID).Clear()
+		}
+	}
+	for id, record := range records {
+		why := "the supervisor and its keeper both died"
+		if m.store.Rebooted(record) {
+			why = "the host was restarted"
+		}
+		found.lost[id] = lostSandbox{record, why}
+	}
+	for _, id := range m.keeper.Shelves() {
+		s, err := m.restore(id)
+		if err != nil {
+			m.log.Error("cannot adopt a sandbox", "sandbox", id, "error", err)
+			m.keeper.Shelf(id).Clear()
+			if record, ok := records[id]; ok {
+				found.lost[id] = lostSandbox{record, "the next supervisor could not adopt it: " + err.Error()}
+			}
+			continue
+		}
+		delete(found.lost, id)
+		if s.kept(endedEntry, &s.endTime) {
+			found.ended = append(found.ended, s)
+			continue
+		}
+		found.live[id] = s
+		if _, ok := records[id]; !ok && s.life.Err() == nil {
+			if err := m.store.Write(s.record()); err != nil {
+				m.log.Warn("cannot write a sandbox's record again", "sandbox", id, "error", err)
+			}
+		}
+	}
+	return found, nil
+}
+
+// reconcile returns once each sandbox that was found runs again or has been killed.
+func (m *Manager) reconcile(found inheritance) {
+	// First, so that one whose name is in use again does not take it with it.
+	slices.SortFunc(found.ended, func(a, b *Sandbox) int { return a.endTime.Compare(b.endTime) })
+	for _, s := range found.ended {
+		m.records.restore(s)
+		s.adoptEndedCommands()
+		s.finishAtOnce()
+	}
+	for _, lost := range found.lost {
+		m.mourn(lost)
+	}
+	cfg := m.Config()
+	for _, s := range found.live {
+		m.records.restore(s)
+		m.lives.Go(s.reclaim(cfg).resume)
+	}
+	adopted := 0
+	for _, s := range found.live {
+		// Only a process that is stuck in the kernel outlasts the sandbox's own timeouts.
+		select {
+		case <-s.started:
+		case <-time.After(time.Until(m.began.Add(adoptTimeout + undoTimeout))):
+		}
+		if s.life.Err() == nil {
+			adopted++
+		}
+	}
+	if total := len(found.live) + len(found.lost); total > 0 {
+		m.log.Info("took over from the last supervisor", "adopted", adopted, "reaped", total-adopted)
+	}
+}
+
+// mourn lists a sandbox whose processes have gone, so that its owner learns why.
+func (m *Manager) mourn(lost lostSandbox) {
+	sp := spec.Spec{
+		Name: lost.Name, Labels: lost.Labels, Network: spec.Network{Mode: new(policy.None)},
+		Workspace: spec.Workspace{Source: lost.Workspace, CopyOnWrite: lost.CopyOnWrite},
+	}
+	if lost.PrivateGit {
+		sp.Workspace.Git = spec.GitPrivate
+	}
+	s := newSandbox(m, lost.ID, caller.Identity{UID: lost.OwnerUID}, sp, m.keptNotices(lost.OwnerUID, lost.ID), LaunchOptions{})
+	s.created = lost.Created
+	m.log.Warn("a sandbox was lost", "sandbox", s.id, "owner", s.owner.UID, "why", lost.why)
+	s.end(events.NotAdopted, lost.why)
+	s.keepLaunch()
+	s.keep(noticesEntry, s.notices)
+	s.keep(endingEntry, keptEnding{events.NotAdopted, lost.why})
+	m.records.restore(s)
+	s.finishAtOnce()
+	if err := m.store.Remove(s.id); err != nil {
+		m.log.Error("cannot remove a sandbox's record", "error", err)
+	}
+}
+
+// finishAtOnce ends the life of a sandbox that has no parts.
+func (s *Sandbox) finishAtOnce() {
+	s.endMessage = s.endingOf().message
+	s.finish()
+	close(s.started)
+}
