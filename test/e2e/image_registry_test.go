@@ -112,7 +112,7 @@ func TestImageUnpackThatIsCutShortLeavesNothing(t *testing.T) {
 				t.Fatal(result)
 			}
 			testenv.Eventually(t, "the helper's cgroup to go", func() bool {
-				return !slices.ContainsFunc(s.Cgroups(), func(group string) bool { return strings.Contains(group, "/image-") })
+				return !slices.ContainsFunc(s.Cgroups(), func(group string) bool { return strings.Contains(group, "/job-") })
 			})
 			imageWantNone(t, s)
 			release()
