@@ -1,12 +1,14 @@
 package main
 
 import (
+	"encoding/json"
 	"log/slog"
 	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/internal/daemon"
+	"github.com/cordon/cordon/internal/doctor"
 )
 
 // standaloneCommand is for supctl alone.
@@ -19,7 +21,11 @@ func standaloneCommand() *cobra.Command {
 	}
 	config := cmd.Flags().String("config", "", "`FILE` with the operator's policy")
 	sweep := cmd.Flags().Bool("sweep", false, "only remove what killed runs have left")
+	probe := cmd.Flags().Bool("probe", false, "only try the kernel's features, and print the results as JSON")
 	cmd.RunE = func(*cobra.Command, []string) error {
+		if *probe {
+			return json.NewEncoder(os.Stdout).Encode(doctor.Host())
+		}
 		if *sweep {
 			return daemon.Sweep()
 		}

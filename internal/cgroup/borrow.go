@@ -15,6 +15,9 @@ import (
 // found divided. Whoever leaves last needs to know, and may not be who came first.
 const borrowedMark = "cordon.borrowed"
 
+// Exists reports whether g is there in any hierarchy.
+func (g Group) Exists() bool { return slices.ContainsFunc(g.Dirs(), exists) }
+
 // Occupied reports whether processes in g keep it from giving v2 controllers to its children.
 func (g Group) Occupied() (bool, error) {
 	if !g.mustBeEmpty() {

@@ -3,10 +3,12 @@ package cli
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -17,6 +19,9 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/version"
 )
+
+// packagedConfig is the file that the systemd unit gives the supervisor.
+const packagedConfig = "/etc/cordon/config.yaml"
 
 // infoPatience bounds the wait for a supervisor that accepts and never answers.
 const infoPatience = 5 * time.Second
@@ -35,14 +40,26 @@ func (a *app) doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [flags]",
 		Short: "Check that sandboxes work here, and say what to do if not",
-		Long: `Doctor checks the socket, then has the supervisor try each of the host's
-features with real sandboxes. It exits with 1 if a check fails.`,
-		Example: "  supctl doctor\n  supctl doctor -o json | jq '.checks[] | select(.ok | not)'",
+		Long: `Doctor checks the socket, then has the supervisor try each kernel feature and
+launch real sandboxes. It gives a remedy for each failure, and then exits with 1.
+
+If no supervisor answers, run it as root: it then tries the same with a private
+one, which shows why the real one cannot start.`,
+		Example: "  supctl doctor\n  sudo supctl doctor --standalone\n  supctl doctor -o json | jq '.checks[] | select(.ok | not)'",
 		Args:    operands(),
 	}
 	asJSON := outputFlag(cmd)
+	var standalone standaloneFlags
+	cmd.Flags().BoolVar(&standalone.wanted, "standalone", false, "as root, check only what run --standalone needs")
+	cmd.Flags().Var(setString(&standalone.config), "supervisor-config",
+		"give a private supervisor the policy in `FILE` (default without --standalone: "+packagedConfig+", if it exists)")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		info, checks := a.diagnose(cmd.Context())
+		if standalone.wanted {
+			if err := standalone.check(a.socket, nil); err != nil {
+				return err
+			}
+		}
+		info, checks := a.diagnose(cmd.Context(), standalone)
 		if *asJSON {
 			list := make([]protoJSON, len(checks))
 			for i, check := range checks {
@@ -63,20 +80,74 @@ features with real sandboxes. It exits with 1 if a check fails.`,
 	return cmd
 }
 
-func (a *app) diagnose(ctx context.Context) (*cordonv1.GetInfoResponse, []*cordonv1.Check) {
-	checks := []*cordonv1.Check{checkSocket(a.client.Socket())}
+func (a *app) diagnose(ctx context.Context, standalone standaloneFlags) (*cordonv1.GetInfoResponse, []*cordonv1.Check) {
+	if standalone.wanted {
+		return a.diagnosePrivately(ctx, standalone.config)
+	}
+	socket := checkSocket(a.client.Socket())
+	info, checks := a.askSupervisor(ctx, "supervisor")
+	checks = append([]*cordonv1.Check{socket}, checks...)
+	if info != nil {
+		return info, checks
+	}
+	if os.Geteuid() != 0 {
+		return nil, append(checks, &cordonv1.Check{
+			Name: "features", Detail: "only root can try them without a supervisor",
+			Remedy: "if the supervisor does not start, `sudo supctl doctor` says why",
+		})
+	}
+	if _, err := os.Stat(packagedConfig); err == nil {
+		standalone.config = cmp.Or(standalone.config, packagedConfig)
+	}
+	_, more := a.diagnosePrivately(ctx, standalone.config)
+	return nil, append(checks, more...)
+}
+
+// askSupervisor returns no info if there is no answer.
+func (a *app) askSupervisor(ctx context.Context, name string) (*cordonv1.GetInfoResponse, []*cordonv1.Check) {
 	info, err := a.info(ctx)
 	if err != nil {
-		return nil, append(checks, failedCheck("supervisor", err))
+		return nil, []*cordonv1.Check{failedCheck(name, err)}
 	}
-	checks = append(checks, &cordonv1.Check{Name: "supervisor", Ok: true, Detail: fmt.Sprintf(
+	checks := []*cordonv1.Check{{Name: name, Ok: true, Detail: fmt.Sprintf(
 		"version %s, kernel %s, %s cgroups; you are uid %d%s", info.GetVersion(), info.GetKernel(),
-		info.GetCgroupLayout(), info.GetCallerUid(), choose(info.GetCallerIsAdmin(), ", an admin", ""))})
+		info.GetCgroupLayout(), info.GetCallerUid(), choose(info.GetCallerIsAdmin(), ", an admin", ""))}}
 	more, err := a.client.Diagnose(ctx)
 	if err != nil {
 		more = []*cordonv1.Check{failedCheck("features", err)}
 	}
 	return info, append(checks, more...)
+}
+
+func (a *app) diagnosePrivately(ctx context.Context, config string) (*cordonv1.GetInfoResponse, []*cordonv1.Check) {
+	const name = "private supervisor"
+	stop, err := a.startSupervisor(ctx, config)
+	if err != nil {
+		failure := failedCheck(name, err)
+		failure.Remedy = cmp.Or(failure.GetRemedy(), "mend that, and any failure below")
+		return nil, append([]*cordonv1.Check{failure}, probeHost(ctx)...)
+	}
+	info, checks := a.askSupervisor(ctx, name)
+	if err := stop(); err != nil {
+		checks = append(checks, failedCheck("clean-up", err))
+	}
+	return info, checks
+}
+
+// probeHost tries the features that need no running supervisor.
+func probeHost(ctx context.Context) (checks []*cordonv1.Check) {
+	program, err := findSupervisor()
+	var results []byte
+	if err == nil {
+		results, err = exec.CommandContext(ctx, program, "standalone", "--probe").Output()
+	}
+	if err == nil {
+		err = json.Unmarshal(results, &checks)
+	}
+	if err != nil {
+		return []*cordonv1.Check{failedCheck("features", err)}
+	}
+	return checks
 }
 
 // failedCheck splits an error at the semicolon that its remedy follows.
@@ -91,7 +162,7 @@ func checkSocket(path string) *cordonv1.Check {
 	check := &cordonv1.Check{Name: "socket"}
 	info, err := os.Stat(path)
 	if err != nil {
-		check.Detail = err.Error()
+		check.Detail, check.Remedy = err.Error(), "with the package, start the supervisor by `sudo systemctl start cordon`"
 		return check
 	}
 	stat := info.Sys().(*syscall.Stat_t)

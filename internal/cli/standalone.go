@@ -3,6 +3,7 @@ package cli
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -98,7 +99,7 @@ func (a *app) startSupervisor(ctx context.Context, config string) (stop func() e
 	unwatch()
 	if err != nil {
 		if failure := p.stop(); ctx.Err() == nil {
-			return nil, errors.Join(errors.New("the private supervisor did not start"), failure)
+			return nil, fmt.Errorf("the private supervisor did not start: %w", cmp.Or(failure, err))
 		}
 		return nil, ctx.Err()
 	}

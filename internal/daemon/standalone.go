@@ -183,8 +183,11 @@ func removeRun(run *os.File, own cgroup.Group) error {
 	defer state.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), teardownTimeout)
 	defer cancel()
-	if err := own.Child("cordon-" + state.instance).Destroy(ctx); err != nil {
-		return err
+	// In a read-only tree, removing even what is not there fails.
+	if group := own.Child("cordon-" + state.instance); group.Exists() {
+		if err := group.Destroy(ctx); err != nil {
+			return err
+		}
 	}
 	ids := sandbox.KeptCommits(dir)
 	if len(ids) == 0 {

@@ -1,5 +1,6 @@
-// Package doctor finds out whether this host can run sandboxes by launching
-// some, as the caller and under the operator's policy. It runs in the supervisor.
+// Package doctor finds out whether this host can run sandboxes by trying each
+// kernel feature, and by launching some as the caller and under the operator's
+// policy. It runs in the supervisor, as root.
 package doctor
 
 import (
@@ -7,11 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os/user"
 	"strings"
+	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/errdefs"
@@ -31,60 +30,55 @@ type Check struct {
 // errNotTried leaves a check out of the report.
 var errNotTried = errors.New("not tried")
 
-// Run tries each feature in turn.
-func Run(ctx context.Context, manager *sandbox.Manager, who caller.Identity) []Check {
+// Doctor is ready as its zero value.
+type Doctor struct {
+	// probing makes callers take turns, since no quota counts Host's namespaces.
+	probing sync.Mutex
+}
+
+// Run tries the kernel's features, and then launches sandboxes.
+func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.Identity) []Check {
 	t := trial{ctx, manager, who}
-	var checks []Check
-	for _, c := range []struct {
-		name   string
-		try    func() (string, error)
-		remedy string
-	}{
-		{"kernel", checkKernel, "use Linux 6.1 or newer"},
-		{"reserved ids", checkReservedIDs, "give that account another id"},
-		{"sandbox", t.plain, "the kernel needs namespaces, overlayfs and seccomp; in a container the supervisor needs CAP_SYS_ADMIN, " +
-			"CAP_NET_ADMIN, CAP_SYS_PTRACE and the default capabilities, and no seccomp or AppArmor profile"},
+	return append(d.host(ctx), try([]feature{
+		{"sandbox", t.plain, "mend the failures above first; in a container the supervisor also needs CAP_SYS_PTRACE " +
+			"and the default capabilities; " + unconfined},
 		{"cpu limit", t.cpuLimit, "delegate the cpu controller to the supervisor's cgroup (systemd: Delegate=yes)"},
-		{"network", t.network, "load the kernel modules veth, nf_tables, nft_tproxy, nft_reject_inet, nft_limit, nft_log and nfnetlink_log"},
+		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
 		{"gateway", t.gateway, "`supctl events` and the supervisor's log say why the gateway does not start"},
-	} {
-		detail, err := c.try()
+	})...)
+}
+
+func (d *Doctor) host(ctx context.Context) []Check {
+	d.probing.Lock()
+	defer d.probing.Unlock()
+	if ctx.Err() != nil {
+		return nil
+	}
+	return Host()
+}
+
+// feature is something to try. try says what it found.
+type feature struct {
+	name   string
+	try    func() (string, error)
+	remedy string
+}
+
+func try(features []feature) (checks []Check) {
+	for _, f := range features {
+		detail, err := f.try()
 		switch {
 		case errors.Is(err, errNotTried):
 		case errdefs.ReasonOf(err) == errdefs.QuotaExceeded:
-			checks = append(checks, Check{Name: c.name, Detail: err.Error(), Remedy: "tear a sandbox down and try again"})
+			checks = append(checks, Check{Name: f.name, Detail: err.Error(), Remedy: "tear a sandbox down and try again"})
 		case err != nil:
 			detail, _, _ = strings.Cut(err.Error(), "; `supctl doctor`")
-			checks = append(checks, Check{Name: c.name, Detail: detail, Remedy: c.remedy})
+			checks = append(checks, Check{Name: f.name, Detail: detail, Remedy: f.remedy})
 		default:
-			checks = append(checks, Check{Name: c.name, OK: true, Detail: detail})
+			checks = append(checks, Check{Name: f.name, OK: true, Detail: detail})
 		}
 	}
 	return checks
-}
-
-// Kernel returns the kernel's release.
-func Kernel() string {
-	var name unix.Utsname
-	_ = unix.Uname(&name) // fails only on a bad pointer
-	return unix.ByteSliceToString(name.Release[:])
-}
-
-func checkKernel() (string, error) {
-	var major, minor int
-	if _, err := fmt.Sscanf(Kernel(), "%d.%d", &major, &minor); err != nil || major < 6 || major == 6 && minor < 1 {
-		return "", fmt.Errorf("this is Linux %s", Kernel())
-	}
-	return "Linux " + Kernel(), nil
-}
-
-func checkReservedIDs() (string, error) {
-	for _, id := range []int{sandbox.InitID, sandbox.WorkloadID} {
-		if u, err := user.LookupId(fmt.Sprint(id)); err == nil {
-			return "", fmt.Errorf("the account %q has uid %d, which sandboxes use", u.Username, id)
-		}
-	}
-	return fmt.Sprintf("no account has uid %d or %d", sandbox.InitID, sandbox.WorkloadID), nil
 }
 
 type trial struct {

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/reflection"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/doctor"
 	"github.com/cordon/cordon/internal/quota"
 	"github.com/cordon/cordon/internal/sandbox"
 )
@@ -36,6 +37,7 @@ type Server struct {
 	log     *slog.Logger
 	grpc    *grpc.Server
 	health  *health.Server
+	doctor  doctor.Doctor
 	// draining is closed to end the streams that would otherwise never end.
 	draining chan struct{}
 
