@@ -32,6 +32,7 @@ type Config struct {
 	PerCaller   Quotas   `yaml:"per_caller"`
 	Network     Network  `yaml:"network"`
 	Images      Images   `yaml:"images"`
+	Metrics     Metrics  `yaml:"metrics"`
 }
 
 // Defaults are the limits of a sandbox whose spec sets none.

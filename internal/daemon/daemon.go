@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/metrics"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/server"
 	"github.com/cordon/cordon/internal/version"
@@ -90,6 +91,13 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		}
 	}()
 
+	endpoint := metrics.NewEndpoint(manager, log)
+	defer endpoint.Close()
+	// Transient supervisors may share a config, but cannot share its port.
+	if !opts.Transient {
+		endpoint.Apply(cfg.Metrics)
+	}
+
 	failed := make(chan error, 1)
 	background.Go(func() { failed <- srv.Serve(listener) })
 	// It scans every sandbox at each event, so it does not run unless it is wanted.
@@ -112,6 +120,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 				return nil
 			}
 			reload(manager, opts.Config, log)
+			endpoint.Apply(manager.Config().Metrics)
 		}
 	}
 }

@@ -25,7 +25,7 @@ func layers() [][]string {
 		{"internal/profile"},
 		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
 		{"internal/userenv"},
-		{"internal/doctor", "gen/cordon/v1"},
+		{"internal/doctor", "internal/metrics", "gen/cordon/v1"},
 		{"internal/sandbox"},
 		{"internal/config"},
 		// These drive a child process or several mechanisms.
