@@ -95,12 +95,13 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 		}
 	}
 	group("Sandboxes", a.runCommand(), a.launchCommand(), a.teardownCommand(), a.lsCommand(),
-		a.inspectCommand(), a.statsCommand(), a.pauseCommand(), a.resumeCommand())
+		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand())
 	group("Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
 	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
 		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.forwardCommand())
 	group("Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
 	group("Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
+	a.addHelp(root)
 	return root
 }
 
