@@ -3,6 +3,7 @@ module github.com/cordon/cordon
 go 1.26.0
 
 require (
+	github.com/andybalholm/brotli v1.3.0
 	github.com/containerd/cgroups/v3 v3.1.3
 	github.com/creack/pty v1.1.24
 	github.com/dustin/go-humanize v1.1.0

@@ -98,7 +98,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand())
 	group("Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
 	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
-		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.forwardCommand())
+		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.rotateCommand(), a.forwardCommand())
 	group("Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
 	group("Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
 	a.addHelp(root)

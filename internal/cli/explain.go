@@ -88,7 +88,7 @@ func groupDenials(denials []*cordonv1.Denial) []*refusal {
 			i, groups = len(groups), append(groups, &refusal{Denial: d})
 		}
 		g := groups[i]
-		g.destinations = appendNew(g.destinations, destination(cmp.Or(d.GetHost(), "other hosts"), d.GetPort(), d.GetProtocol()))
+		g.destinations = appendNew(g.destinations, destination(cmp.Or(d.GetHost(), choose(d.GetReason() == cordonv1.EventReason_EVENT_REASON_ROUTE_FORBIDS, "a request", "other hosts")), d.GetPort(), d.GetProtocol()))
 		g.rules = appendNew(g.rules, d.GetSuggestedRule())
 		g.private = appendNew(g.private, d.GetSuggestedPrivate())
 	}

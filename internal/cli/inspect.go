@@ -97,6 +97,7 @@ func describeRecord(t *table, s *cordonv1.Sandbox) {
 	})...)
 	t.field("Variables", strings.Join(slices.Sorted(maps.Keys(spec.GetEnv())), " "))
 	t.field("Broker", spec.GetBroker().GetUpstream())
+	t.field("Routes", describeRoutes(spec.GetRoutes())...)
 	life := spec.GetLifetime()
 	t.field("Ends", choose(life.GetEndsWithClient(), "with its client", ""),
 		durationf("at the age of %v", life.GetMaxAge()), durationf("after %v idle", life.GetIdleTimeout()))

@@ -44,6 +44,10 @@ func (a *app) launchCommand() *cobra.Command {
 
 // launch also shows the progress of a pull that it waits for, and the sandbox's notices.
 func (a *app) launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, options ...client.LaunchOption) (*client.Sandbox, error) {
+	spec, err := client.ResolveSecrets(spec)
+	if err != nil {
+		return nil, err
+	}
 	if noWait {
 		options = append(options, client.NoWait())
 	} else if err := a.pullWithProgress(ctx, spec); err != nil {

@@ -87,6 +87,7 @@ func specFlagTable() []specFlag {
 			ensure(&s.Broker).Upstream, err = specfile.Upstream(v, ".")
 			return err
 		}},
+		{"route", routeUsage, applyRoute},
 		{"memory", "limit memory and swap to `SIZE`, such as 512MiB", func(s *cordonv1.Spec, v string) (err error) {
 			ensure(&s.Limits).MemoryBytes, err = parseSize(v, leastBareMemory)
 			return err
@@ -163,6 +164,9 @@ func (f specFlag) edit(spec *cordonv1.Spec, value string) error {
 	}
 	if err == nil {
 		return nil
+	}
+	if f.name == "route" {
+		return usagef("--route: %w", err) // the value may hold a secret
 	}
 	if f.name == "env" {
 		// The value may be a secret.

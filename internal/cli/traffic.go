@@ -54,7 +54,7 @@ func writeCounters(w io.Writer, c *cordonv1.Counters) error {
 	totals.field("Charged to the quota:", sizef("%s", c.GetQuotaUsedBytes()))
 
 	err := hosts.writeTo(w)
-	for _, t := range []table{denials, totals} {
+	for _, t := range []table{routeUsageTable(c.GetRoutes()), denials, totals} {
 		if err == nil && len(t.rows) > 0 {
 			if _, err = io.WriteString(w, "\n"); err == nil {
 				err = t.writeTo(w)
@@ -125,6 +125,7 @@ func eventLine(e *cordonv1.Event) string {
 	detail("address", e.GetAddress())
 	detail("rule", e.GetRule())
 	detail("command", e.GetCommandId())
+	detail("tokens", choose(e.GetRouteTokens() == 0, "", fmt.Sprint(e.GetRouteTokens())))
 	detail("count", choose(e.GetCount() <= 1, "", fmt.Sprint(e.GetCount())))
 	if e.GetMessage() != "" {
 		parts = append(parts, "("+e.GetMessage()+")")

@@ -33,6 +33,7 @@ type Config struct {
 	Network     Network  `yaml:"network"`
 	Images      Images   `yaml:"images"`
 	Metrics     Metrics  `yaml:"metrics"`
+	Routes      Routes   `yaml:"routes"`
 }
 
 // Defaults are the limits of a sandbox whose spec sets none.
@@ -142,6 +143,7 @@ func (c *Config) complete() error {
 	}
 	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
+	c.Routes.complete(&problems)
 	if err := c.Network.complete(); err != nil {
 		problems.Addf("network", "%w", err)
 	}

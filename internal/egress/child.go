@@ -193,6 +193,7 @@ func (n *Network) enlist(c *child) (err error) {
 		Proxy:               n.cfg.Proxy,
 		Broker:              n.broker,
 	}}, n.meter.File())
+	n.sendRoutes(c)
 	for _, l := range n.listeners {
 		c.send(gateway.Order{Listen: &l.Listener}, l.file)
 	}

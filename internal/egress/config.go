@@ -19,6 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/gateway"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/route"
 	"github.com/cordon/cordon/internal/seccomp"
 )
 
@@ -72,6 +73,8 @@ type Config struct {
 
 	// Broker is nil if the sandbox has none.
 	Broker *Broker
+	// Routes need a Broker, whose Upstream may then be empty. They hold secrets.
+	Routes []route.Route
 
 	// Record receives events, from several goroutines. It must neither block
 	// nor call the Network. The text is not escaped.
@@ -93,7 +96,7 @@ type Broker struct {
 
 // target returns what the gateway is to dial, or nil if it is not to.
 func (b *Broker) target() (*policy.Target, error) {
-	if b == nil || b.DialUnix != nil {
+	if b == nil || b.DialUnix != nil || b.Upstream == "" {
 		return nil, nil
 	}
 	host, port, err := net.SplitHostPort(b.Upstream)

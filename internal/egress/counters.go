@@ -17,6 +17,7 @@ type Counters struct {
 	RefusedPackets, RefusedBytes uint64
 	// QuotaUsedBytes is 0 unless Config.MaxSendBytes is set.
 	QuotaUsedBytes uint64
+	Routes         []RouteUsage
 }
 
 // HostCounters is the traffic with one name or literal address, as the firewall
@@ -34,6 +35,16 @@ type HostCounters struct {
 
 // Counters reads the counters. It must come before Close.
 func (n *Network) Counters() (Counters, error) {
+	c, err := n.hostCounters()
+	if err == nil {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		c.Routes, err = n.routeUsage()
+	}
+	return c, err
+}
+
+func (n *Network) hostCounters() (Counters, error) {
 	if n.firewall == nil {
 		return Counters{}, nil
 	}

@@ -51,6 +51,9 @@ func describe(t policy.Target) string {
 // explain turns the gateway's facts into an event, and notes them for Suggest.
 // Like the methods below, it needs n.mu held.
 func (n *Network) explain(o gateway.Occurrence) (e events.Event, err error) {
+	if o.Route != "" || o.Kind == gateway.RefusedRoute || o.Kind == gateway.RouteAnswered {
+		return n.explainRoute(o)
+	}
 	t := o.Target
 	switch o.Kind {
 	case gateway.LookedUp:

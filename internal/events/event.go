@@ -25,6 +25,8 @@ const (
 	PolicyChanged  Type = "POLICY_CHANGED"
 	Asked          Type = "ASKED"
 	Answered       Type = "ANSWERED"
+	RouteUsed      Type = "ROUTE_USED"
+	RouteChanged   Type = "ROUTE_CHANGED"
 	Gap            Type = "GAP"
 	Adopted        Type = "ADOPTED"
 )
@@ -41,6 +43,8 @@ const (
 	NameOnWire     Reason = "NAME_ON_WIRE"
 	QuotaReached   Reason = "QUOTA_REACHED"
 	LimitReached   Reason = "LIMIT_REACHED"
+	RouteForbids   Reason = "ROUTE_FORBIDS"
+	BudgetSpent    Reason = "BUDGET_SPENT"
 	Approved       Reason = "APPROVED"
 	Rejected       Reason = "REJECTED"
 	NoAnswer       Reason = "NO_ANSWER"
@@ -82,6 +86,9 @@ type Event struct {
 	// SuggestedPrivate is the private range whose grant would lift a refusal.
 	SuggestedPrivate string
 	CommandID        string
+	// Route names the route that it is about, and RouteTokens is that route's total.
+	Route       string `json:",omitempty"`
+	RouteTokens uint64 `json:",omitempty"`
 	// Count is how many occurrences the event stands for. Record reads 0 as 1.
 	Count uint64
 }

@@ -62,7 +62,7 @@ func (l *Log) Record(e Event) {
 	case Refused, UpstreamFailed, BrokerFailed:
 		l.tallies.add(e)
 		l.fold(e)
-	case Lookup, Connected:
+	case Lookup, Connected, RouteUsed:
 		l.fold(e)
 	default:
 		// Repeats from before a change must not be reported after it.
@@ -87,6 +87,7 @@ func (l *Log) fold(e Event) {
 	}
 	if repeats := l.folded[key]; repeats != nil {
 		repeats.Count += e.Count
+		repeats.RouteTokens = e.RouteTokens
 		return
 	}
 	l.folded[key], l.order = &e, append(l.order, &e)

@@ -18,10 +18,15 @@ type subject struct {
 	host, protocol string
 	port           uint16
 	reason         Reason
+	route, answer  string
 }
 
 func subjectOf(e Event) subject {
-	return subject{kind: e.Type, host: e.Host, protocol: e.Protocol, port: e.Port, reason: e.Reason}
+	s := subject{kind: e.Type, host: e.Host, protocol: e.Protocol, port: e.Port, reason: e.Reason, route: e.Route}
+	if e.Type == RouteUsed {
+		s.answer = e.Message
+	}
+	return s
 }
 
 // tallies counts refusals and failures exactly, however the log folds or forgets their events.

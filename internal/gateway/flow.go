@@ -26,6 +26,7 @@ type flow struct {
 	g        *gateway
 	target   policy.Target
 	broker   bool
+	route    *routeFlow      // set if it is to a route's upstream
 	answered bool            // it was held, and then admitted
 	ctx      context.Context // ends when the flow is cut
 	cancel   context.CancelFunc
@@ -88,6 +89,9 @@ func (f *flow) end() {
 // policy returns what the flow is judged by. It needs g.mu held, as do the next two.
 func (f *flow) policy() *policy.Policy {
 	g := f.g
+	if f.route != nil {
+		return f.route.policy(g.policy)
+	}
 	// Once a rule speaks of the target, the approval has had its day: a later
 	// revocation of that rule ends this flow too.
 	if f.approved = f.approved && g.policy.Decide(f.target).Source == policy.SourceNoMatch; !f.approved {
@@ -128,7 +132,7 @@ func (f *flow) mayName(p *policy.Policy, t policy.Target) bool {
 
 // guard returns nil if the flow may go to addr.
 func (f *flow) guard(p *policy.Policy, addr netip.Addr) *incident {
-	if f.broker {
+	if f.broker || f.route.chosenByOperator() {
 		if err := p.GuardBroker(f.target, addr).Err(); err != nil {
 			return &incident{Kind: UpstreamFailed, Detail: err.Error()}
 		}
@@ -240,7 +244,7 @@ func (f *flow) report(err error) {
 // noteConnected reports success. An address of the host's own is marked, since
 // only a grant can have let it through.
 func (f *flow) noteConnected(addr netip.Addr, detail string) {
-	o := Occurrence{Kind: Connected, Target: f.target, Address: addr, Detail: detail}
+	o := Occurrence{Kind: Connected, Target: f.target, Address: addr, Detail: detail, Route: f.route.name()}
 	if own, _ := f.g.own.list(); slices.Contains(own, addr) {
 		o.Own = addr
 	}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/broker"
 	"github.com/cordon/cordon/internal/gateway/resolve"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/policy"
@@ -27,6 +28,7 @@ type gateway struct {
 	ledger     ledger
 	buffers    bufferPool
 	pipes      pipePool
+	broker     atomic.Pointer[broker.Broker] // nil without routes
 
 	connections, brokerConnections atomic.Int32
 	loopback                       map[*socket]uint16 // listeners, by port; only obey uses it
@@ -109,6 +111,10 @@ func (g *gateway) obey(order Order, files []*os.File) error {
 		g.supervisor.deliver(*order.Reply, files)
 	case order.Listen != nil && len(files) == 1:
 		return g.listen(*order.Listen, files[0])
+	case order.Routes != nil:
+		if g.setRoutes(*order.Routes); order.Ack != 0 {
+			go g.supervisor.tell(Request{Op: OpAck, ID: order.Ack})
+		}
 	case order.Policy != nil:
 		p, err := policy.Restore(*order.Policy)
 		if err != nil {
@@ -145,7 +151,7 @@ func (g *gateway) listen(l Listener, file *os.File) error {
 			g.relayTo(client, policy.Target{Name: Localhost, Protocol: policy.TCP, Port: l.Port})
 		})
 	case ServeBroker:
-		go g.serveStreams(s, &g.brokerConnections, g.relayToBroker)
+		go g.serveStreams(s, &g.brokerConnections, g.serveBroker)
 	default:
 		return fmt.Errorf("unknown service %q", l.Service)
 	}

@@ -33,7 +33,7 @@ func NewMeter() (*Meter, error) {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	file := os.NewFile(uintptr(fd), "meter")
-	if err = file.Truncate(int64(MeterSlots * slotSize)); err == nil {
+	if err = file.Truncate(int64(meterBytes)); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
 	}
 	if err != nil {
@@ -65,15 +65,18 @@ type ledger struct {
 
 	mu    sync.Mutex // makes a check and its charge one step
 	slots []struct{ sent, received atomic.Uint64 }
+
+	routes *routeUsage
 }
 
 // open maps the meter for the life of the process.
 func (l *ledger) open(meter *os.File) error {
-	memory, err := unix.Mmap(int(meter.Fd()), 0, MeterSlots*slotSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	memory, err := unix.Mmap(int(meter.Fd()), 0, meterBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return fmt.Errorf("map the meter: %w", err)
 	}
 	l.slots = unsafe.Slice((*struct{ sent, received atomic.Uint64 })(unsafe.Pointer(&memory[0])), MeterSlots)
+	l.routes = (*routeUsage)(unsafe.Pointer(&memory[routesOffset]))
 	return nil
 }
 

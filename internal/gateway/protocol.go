@@ -39,6 +39,7 @@ type Order struct {
 	Listen *Listener        `json:",omitempty"`
 	Policy *policy.Snapshot `json:",omitempty"`
 	Reply  *Reply           `json:",omitempty"`
+	Routes *Routes          `json:",omitempty"`
 	// Ack, if not zero, is to be returned in an OpAck once the order has taken
 	// effect. For a policy, that is when all that it forbids has been cut.
 	Ack uint64 `json:",omitempty"`
@@ -167,6 +168,8 @@ type Occurrence struct {
 	// Own is set if the guard found this address to be the host's own.
 	Own    netip.Addr `json:",omitzero"`
 	Detail string     `json:",omitempty"`
+	// Route is the name of the route that it happened on, if any.
+	Route string `json:",omitempty"`
 }
 
 // A Report says how often something occurred.

@@ -77,22 +77,27 @@ func (g *gateway) relayToBroker(client *socket) {
 	f.own(client)
 	defer f.end()
 
-	var server *socket
-	if g.config.Broker == nil {
-		if server = g.supervisor.socket(OpBroker, policy.Target{}); server == nil {
-			return
-		}
-		f.own(server)
-	} else {
-		f.target = *g.config.Broker
-		f.admit(false) // no rule is needed, but the operator may come to deny the address
-		var err error
-		if server, err = f.dial(); err != nil {
-			f.report(err)
-			return
-		}
+	if server := f.dialBroker(); server != nil {
+		watcher := wire.New(nil)
+		watcher.Ignore()
+		relay(f, client, server, watcher, account{})
 	}
-	watcher := wire.New(nil)
-	watcher.Ignore()
-	relay(f, client, server, watcher, account{})
+}
+
+// dialBroker returns nil if it fails, and an event says why.
+func (f *flow) dialBroker() *socket {
+	if f.g.config.Broker == nil {
+		server := f.g.supervisor.socket(OpBroker, policy.Target{})
+		if server != nil {
+			f.own(server)
+		}
+		return server
+	}
+	f.target = *f.g.config.Broker
+	f.admit(false) // no rule is needed, but the operator may come to deny the address
+	server, err := f.dial()
+	if err != nil {
+		f.report(err)
+	}
+	return server
 }

@@ -128,6 +128,7 @@ func (b *builder) adoptionSteps() []step {
 	return []step{
 		{"end the helpers", func() error { return b.cgroup.KillHelpers(b.ctx) }},
 		{"adopt the broker's socket", b.adoptSocket},
+		{"adopt the routes", b.adoptRoutes},
 		// Even a sandbox that has died since has counters to be read.
 		{"adopt the network", b.adoptNetwork},
 		{"adopt init", b.adoptInit},

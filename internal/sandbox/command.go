@@ -184,7 +184,7 @@ func (s *Sandbox) baseEnvironment(command spec.Command) map[string]string {
 	if command.Terminal != nil {
 		env["TERM"] = "xterm-256color"
 	}
-	if s.spec.Broker != "" {
+	if s.spec.HasBroker() {
 		env["CORDON_BROKER_URL"] = fmt.Sprintf("http://127.0.0.1:%d", egress.BrokerPort)
 	}
 	return env

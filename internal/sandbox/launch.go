@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/pid1"
 	"github.com/cordon/cordon/internal/procfs"
 	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/route"
 )
 
 // parts are what a running sandbox consists of.
@@ -50,6 +51,7 @@ type builder struct {
 
 	grants  []openGrant
 	broker  *caller.Socket
+	routes  []route.Route
 	planned []plannedMount
 	// forInit go to init with its set-up: a user namespace, the image, the other
 	// trees, then the broker's listener.
@@ -70,6 +72,7 @@ func (b *builder) steps() []step {
 	return []step{
 		{"write the record", b.writeRecord},
 		{"open the caller's paths", b.openPaths},
+		{"read the routes' files", b.readRoutes},
 		{"choose the workload's user", b.chooseUser},
 		{"create the cgroups", b.createCgroups},
 		{"prepare the image", b.prepareImage},
@@ -158,7 +161,8 @@ func (b *builder) egressConfig() egress.Config {
 		},
 		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
-	if b.spec.Broker != "" {
+	cfg.Routes, cfg.User.RealUID = b.routes, b.gatewayRealUID()
+	if b.spec.HasBroker() {
 		cfg.Broker = &egress.Broker{Upstream: b.spec.Broker}
 		if b.broker != nil {
 			cfg.Broker.DialUnix = b.broker.Dial
@@ -205,7 +209,7 @@ func (b *builder) configureInit() error {
 	identity := identityOf(b.root.Account)
 	identity.RealUID = InitID
 	setup := pid1.Setup{
-		Root: b.root, Identity: identity, Broker: b.spec.Broker != "",
+		Root: b.root, Identity: identity, Broker: b.spec.HasBroker(),
 		Filter: b.manager.filters.init, CommandFilter: b.manager.filters.command,
 	}
 	if b.image.root != nil {

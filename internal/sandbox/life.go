@@ -158,6 +158,7 @@ func (s *Sandbox) finish() {
 	s.shelf.Delete(socketEntry)
 	s.shelf.Sub(initShelf).Clear()
 	s.shelf.Sub(networkShelf).Clear()
+	s.shelf.Sub(routesShelf).Clear()
 	// Before its name is free, or a successor could find two sandboxes that have it.
 	endTime := time.Now()
 	if !s.kept(endedEntry, &endTime) {

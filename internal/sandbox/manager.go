@@ -206,6 +206,9 @@ func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	if err != nil {
 		return nil, policyError(err)
 	}
+	if err := admitRoutes(cfg, owner, sp); err != nil {
+		return nil, err
+	}
 	sp.Limits = sp.Limits.Or(cfg.Defaults.Limits())
 	return notices, nil
 }

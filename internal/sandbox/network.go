@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"net"
 
 	"github.com/cordon/cordon/internal/egress"
@@ -76,7 +77,7 @@ func (s *Sandbox) applyOperator(ctx context.Context) {
 func (s *Sandbox) setOperator(ctx context.Context) {
 	s.operatorMu.Lock()
 	defer s.operatorMu.Unlock()
-	if err := s.network.SetOperator(ctx, s.manager.Config().Network.Operator(s.owner)); err != nil {
+	if err := errors.Join(s.network.SetOperator(ctx, s.manager.Config().Network.Operator(s.owner)), s.reloadRoutes()); err != nil {
 		// Running on under rules that the operator has withdrawn would fail open.
 		s.manager.log.Error("cannot apply the new policy; ending the sandbox", "sandbox", s.id, "error", err)
 		s.end(events.Reloaded, "the operator's new policy could not be applied: "+err.Error())

@@ -30,15 +30,7 @@ func (b *builder) openPaths() error {
 	}
 	return b.owner.WithOpener(b.cfg.SharedRoots, func(opener *caller.Opener) error {
 		// All of them first, since any grant may lie within any other.
-		for _, g := range grants {
-			if !g.Writable && g.Field != spec.WorkspaceField {
-				continue
-			}
-			// Opening it reports any failure.
-			if info, err := os.Stat(g.Source); err == nil {
-				opener.Distrust(info)
-			}
-		}
+		distrustWritable(opener, grants)
 		for _, g := range grants {
 			if err := b.openGrant(opener, g); err != nil {
 				return pathError(g.Field+".source", err)
@@ -62,6 +54,18 @@ func (b *builder) openPaths() error {
 func (b *builder) holdSocket(broker *caller.Socket) {
 	b.broker = broker
 	b.undo.push("close the broker's directory", func(context.Context) error { return broker.Close() })
+}
+
+func distrustWritable(opener *caller.Opener, grants []spec.Grant) {
+	for _, g := range grants {
+		if !g.Writable && g.Field != spec.WorkspaceField {
+			continue
+		}
+		// Opening it reports any failure.
+		if info, err := os.Stat(g.Source); err == nil {
+			opener.Distrust(info)
+		}
+	}
 }
 
 func (b *builder) openGrant(opener *caller.Opener, g spec.Grant) error {

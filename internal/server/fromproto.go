@@ -16,6 +16,7 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 		Tmpfs: each(p.GetTmpfs(), func(t *cordonv1.Tmpfs) spec.Tmpfs {
 			return spec.Tmpfs{Target: t.GetTarget(), SizeBytes: t.GetSizeBytes()}
 		}),
+		Routes: each(p.GetRoutes(), routeFromProto),
 		Network: spec.Network{
 			Allow: n.GetAllow(), Deny: n.GetDeny(), AllowPrivate: n.GetAllowPrivate(),
 			Ask: n.GetAsk(), AskTimeout: n.GetAskTimeout().AsDuration(),

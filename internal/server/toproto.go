@@ -78,6 +78,7 @@ func specToProto(s spec.Spec) *cordonv1.Spec {
 		Mounts: each(s.Mounts, func(m spec.Mount) *cordonv1.Mount {
 			return &cordonv1.Mount{Source: m.Source, Target: m.Target, Writable: m.Writable}
 		}),
+		Routes: each(s.Routes, routeToProto),
 		Network: &cordonv1.Network{
 			Mode: modeToProto(*n.Mode), Allow: n.Allow, Deny: n.Deny, AllowPrivate: n.AllowPrivate,
 			Ask: n.Ask, AskTimeout: optionalDuration(n.AskTimeout),
@@ -152,7 +153,7 @@ func countersToProto(c sandbox.Counters) *cordonv1.Counters {
 			}
 		}),
 		RefusedPackets: c.RefusedPackets, RefusedBytes: c.RefusedBytes, QuotaUsedBytes: c.QuotaUsedBytes,
-		Denials: each(c.Denials, denialToProto),
+		Denials: each(c.Denials, denialToProto), Routes: each(c.Routes, routeUsageToProto),
 	}
 }
 
@@ -169,6 +170,7 @@ func eventToProto(e sandbox.Event) *cordonv1.Event {
 		Type: cordonv1.EventType(cordonv1.EventType_value["EVENT_TYPE_"+string(e.Type)]), Reason: reasonToProto(e.Reason),
 		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Address: e.Address, Rule: e.Rule, Message: e.Message,
 		SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, CommandId: e.CommandID, Count: e.Count,
+		Route: e.Route, RouteTokens: e.RouteTokens,
 	}
 }
 

@@ -51,6 +51,7 @@ type Spec struct {
 	Tmpfs          []Tmpfs
 	Layout         Layout
 	Image          *Image
+	Routes         []Route
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -85,6 +86,7 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	s.normalizeImage(&problems)
 	notices = s.Network.normalize(&problems)
 	s.normalizeBroker(&problems)
+	s.normalizeRoutes(&problems)
 	s.Limits.Check(&problems, "spec.limits")
 	checkEnv(&problems, "spec.env", s.Env)
 	// The kernel reads the largest id as "leave unchanged", which would be root.

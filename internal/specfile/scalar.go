@@ -52,7 +52,7 @@ func (d decoder) scalar(text string, field protoreflect.FieldDescriptor) (protor
 
 func (d decoder) text(text string, field protoreflect.FieldDescriptor) (string, error) {
 	switch {
-	case field.Name() == hostPathField && text != "":
+	case (field.Name() == hostPathField || strings.HasSuffix("_"+string(field.Name()), "_file")) && text != "":
 		return HostPath(text, d.dir)
 	case field.Name() == upstreamField:
 		return Upstream(text, d.dir)

@@ -3,8 +3,8 @@
 //
 // The keys are the fields of the API's Spec, found by reflection, so a new
 // field needs no code here. Three conventions give a field its notation: an
-// integer with "bytes" in its name is a size, a string named "source" is a host
-// path, and one named "upstream" may be "unix:" and a host path.
+// integer with "bytes" in its name is a size, a string named "source" or ending
+// in "file" is a host path, and one named "upstream" may be "unix:" and a host path.
 //
 // The package runs in the client, with the user's rights. It judges only
 // notation: what a spec may ask for is for the supervisor to say.

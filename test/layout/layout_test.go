@@ -37,7 +37,8 @@ func layers() [][]string {
 			"internal/rootfs", "internal/seccomp", "internal/stdio",
 		},
 		{"internal/keeper"},
-		{"internal/spec", "internal/reexec"},
+		{"internal/spec", "internal/broker", "internal/reexec"},
+		{"internal/route"},
 		{
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
 			"internal/fault", "internal/flock", "internal/state", "internal/version", "internal/yamlfile",
@@ -173,10 +174,10 @@ func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 // The gateway's own package also holds the messages that the supervisor exchanges
 // with it, so it is the parsers' packages that must stay out of root's reach.
 func TestOnlyTheGatewayImportsParsersOfTraffic(t *testing.T) {
-	parsers := []string{"internal/gateway/wire", "internal/gateway/resolve", "golang.org/x/net/dns/dnsmessage", "crypto/tls"}
+	parsers := []string{"internal/gateway/wire", "internal/gateway/resolve", "golang.org/x/net/dns/dnsmessage", "crypto/tls", "internal/broker"}
 	for pkg, imports := range load(t) {
 		for _, imported := range imports {
-			if slices.Contains(parsers, imported) && !within("internal/gateway", pkg) {
+			if slices.Contains(parsers, imported) && !within("internal/gateway", pkg) && !within("internal/broker", pkg) {
 				t.Errorf("%s imports %s", pkg, imported)
 			}
 		}

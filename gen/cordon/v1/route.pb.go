@@ -109,7 +109,11 @@ type Route struct {
 	Paths []string `protobuf:"bytes,9,rep,name=paths,proto3" json:"paths,omitempty"`
 	// Once this many model tokens are used, requests get the status 402.
 	// Default: no limit.
-	MaxTokens     uint64 `protobuf:"varint,10,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
+	MaxTokens uint64 `protobuf:"varint,10,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
+	// In JSON and HTML replies, replace url with the route's address inside, for a
+	// registry that gives absolute links to its files. Such replies arrive
+	// decompressed. Default: bodies pass unchanged.
+	RewriteUrls   bool `protobuf:"varint,11,opt,name=rewrite_urls,json=rewriteUrls,proto3" json:"rewrite_urls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -212,6 +216,13 @@ func (x *Route) GetMaxTokens() uint64 {
 		return x.MaxTokens
 	}
 	return 0
+}
+
+func (x *Route) GetRewriteUrls() bool {
+	if x != nil {
+		return x.RewriteUrls
+	}
+	return false
 }
 
 // Where a secret comes from. A secret is at most 16 KiB with no control
@@ -567,7 +578,7 @@ var File_cordon_v1_route_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/route.proto\x12\tcordon.v1\"\x9f\x02\n" +
+	"\x15cordon/v1/route.proto\x12\tcordon.v1\"\xc2\x02\n" +
 	"\x05Route\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
@@ -580,7 +591,8 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\x05paths\x18\t \x03(\tR\x05paths\x12\x1d\n" +
 	"\n" +
 	"max_tokens\x18\n" +
-	" \x01(\x04R\tmaxTokens\"w\n" +
+	" \x01(\x04R\tmaxTokens\x12!\n" +
+	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"w\n" +
 	"\x06Secret\x12\x1b\n" +
 	"\x05value\x18\x01 \x01(\tB\x03\x80\x01\x01H\x00R\x05value\x12\x14\n" +
 	"\x04file\x18\x02 \x01(\tH\x00R\x04file\x12\x12\n" +

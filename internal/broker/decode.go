@@ -1,0 +1,128 @@
+package broker
+
+import (
+	"bufio"
+	"compress/flate"
+	"compress/gzip"
+	"compress/zlib"
+	"errors"
+	"io"
+	"strings"
+
+	"github.com/andybalholm/brotli"
+	"github.com/klauspost/compress/zstd"
+)
+
+const (
+	// pieceSize is more than flate's window, so that it returns all that it has.
+	pieceSize = 48 << 10
+	// maxZstdWindow is the most that HTTP's zstd coding may use (RFC 9659).
+	maxZstdWindow = 8 << 20
+)
+
+// decoderFor returns nil for a content coding that cannot be read.
+func decoderFor(coding string) func(*recorder) (io.Reader, error) {
+	switch strings.ToLower(strings.TrimSpace(coding)) {
+	case "gzip", "x-gzip":
+		return func(r *recorder) (io.Reader, error) { return gzip.NewReader(r) }
+	case "deflate":
+		return func(r *recorder) (io.Reader, error) {
+			// Some servers leave zlib's header out.
+			if first, err := r.source.Peek(1); err == nil && first[0]&0x0f != 8 {
+				return flate.NewReader(r), nil
+			}
+			return zlib.NewReader(r)
+		}
+	case "br":
+		return func(r *recorder) (io.Reader, error) { return brotli.NewReader(r), nil }
+	case "zstd":
+		// With no concurrency it has no goroutines, and needs no closing.
+		return func(r *recorder) (io.Reader, error) {
+			return zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+		}
+	}
+	return nil
+}
+
+// A piece is the next part of a body. Its bytes are valid until the next is read.
+type piece struct {
+	plain []byte
+	// If decoded is set, wire is what was consumed to make plain, and drained says
+	// that all the wire's bytes so far have had their content shown.
+	decoded, drained bool
+	wire             []byte
+	err              error
+}
+
+// A decoder reads a body together with its meaning. From where that cannot be
+// decoded, it reads the bytes as they are: the reply is the client's to judge.
+type decoder struct {
+	body     io.Reader
+	open     func(*recorder) (io.Reader, error)
+	recorder *recorder
+	plain    io.Reader
+	buffer   []byte
+}
+
+func newDecoder(body io.Reader, coding string) *decoder {
+	d := &decoder{body: body, open: decoderFor(coding)}
+	if d.open == nil {
+		d.buffer = make([]byte, pieceSize/3)
+		return d
+	}
+	d.recorder, d.buffer = &recorder{source: bufio.NewReader(body)}, make([]byte, pieceSize)
+	d.body = d.recorder.source
+	return d
+}
+
+func (d *decoder) next() piece {
+	if d.open == nil {
+		n, err := d.body.Read(d.buffer)
+		return piece{plain: d.buffer[:n], err: err}
+	}
+	r := d.recorder
+	r.consumed = r.consumed[:0]
+	var n int
+	var err error
+	if d.plain == nil {
+		d.plain, err = d.open(r)
+	}
+	if err == nil {
+		n, err = d.plain.Read(d.buffer)
+	}
+	p := piece{plain: d.buffer[:n], decoded: true, drained: n < len(d.buffer) || err != nil, wire: r.consumed}
+	if err != nil {
+		d.open, p.err = nil, r.err
+	}
+	return p
+}
+
+// A recorder keeps what a decompressor takes. It has ReadByte so that flate takes
+// no more than it needs.
+type recorder struct {
+	source   *bufio.Reader
+	consumed []byte
+	err      error
+}
+
+func (r *recorder) Read(p []byte) (int, error) {
+	n, err := r.source.Read(p)
+	r.consumed = append(r.consumed, p[:n]...)
+	return n, r.note(err)
+}
+
+func (r *recorder) ReadByte() (byte, error) {
+	c, err := r.source.ReadByte()
+	if err == nil {
+		r.consumed = append(r.consumed, c)
+	}
+	return c, r.note(err)
+}
+
+// note keeps the body's own error apart from those of decoding.
+func (r *recorder) note(err error) error {
+	if err != nil && (r.err == nil || errors.Is(r.err, io.EOF)) {
+		r.err = err
+	}
+	return err
+}

@@ -1,0 +1,24 @@
+package broker
+
+import (
+	"encoding/json"
+	"net/http"
+	"strings"
+)
+
+// writeError answers in a shape from which the SDKs of Anthropic, OpenAI and Google
+// all take the message.
+func writeError(w http.ResponseWriter, status int, code, message string) {
+	h := w.Header()
+	clear(h)
+	h.Set("Content-Type", "application/json")
+	h.Set("Cordon-Error", code)
+	if status < http.StatusInternalServerError {
+		h.Set("X-Should-Retry", "false")
+	}
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(map[string]any{ // it fails only if the client has gone
+		"type":  "error",
+		"error": map[string]any{"type": code, "code": status, "status": strings.ToUpper(code), "message": "cordon: " + message},
+	})
+}

@@ -1,0 +1,169 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync"
+)
+
+// An exchange is one request that was let through, with its reply.
+type exchange struct {
+	*endpoint
+	path   string
+	tab    *tab
+	report func(Report)
+
+	request  *http.Request
+	body     *requestBody
+	response *http.Response // nil until there is one
+	finished sync.Once
+}
+
+func (x *exchange) run(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	defer context.AfterFunc(x.link.open, cancel)()
+	defer x.finish(cutShort) // also when a broken reply ends the handler with a panic
+
+	x.request, x.body = r, &requestBody{ReadCloser: r.Body, count: x.tab.sent}
+	r = r.WithContext(ctx)
+	r.Body = x.body
+	_ = http.NewResponseController(w).EnableFullDuplex() // both protocols have it
+	proxy := httputil.ReverseProxy{
+		Transport: x.link.transport, FlushInterval: -1, ErrorLog: silent(),
+		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r, x.path) },
+		ModifyResponse: x.answer,
+		ErrorHandler:   x.fail,
+	}
+	proxy.ServeHTTP(replyWriter{w, x}, r)
+}
+
+// answer prepares the upstream's reply for the workload.
+func (x *exchange) answer(res *http.Response) error {
+	x.response = res
+	if res.StatusCode >= http.StatusMultipleChoices {
+		x.tab.close(unserved)
+	}
+	if location := res.Header.Get("Location"); location != "" {
+		res.Header.Set("Location", x.relocate(location))
+	}
+	if res.StatusCode != http.StatusSwitchingProtocols {
+		res.Body = x.replyBody()
+		return nil
+	}
+	conn, ok := res.Body.(io.ReadWriteCloser)
+	if !ok || res.Request.Header.Get("Upgrade") == "" {
+		return errors.New("it switched protocols unasked")
+	}
+	// This head goes straight to the connection, past replyWriter.
+	x.cleanHeader(res.Header)
+	res.Status, res.Body = "", newSocket(x, conn)
+	return nil
+}
+
+func (x *exchange) replyBody() io.ReadCloser {
+	body, h := newReply(x), x.response.Header
+	if !x.RewriteURLs || !hasLinks(x.response) {
+		return body
+	}
+	body.decompress = true
+	h.Del("Content-Encoding")
+	h.Del("Content-Length")
+	return &relinker{ReadCloser: body, from: []byte(x.URL), to: []byte("http://" + x.request.Host + "/" + x.Name)}
+}
+
+func (x *exchange) cleanHeader(h http.Header) {
+	// A session is a credential too.
+	h.Del("Set-Cookie")
+	x.secrets.maskHeader(h)
+}
+
+// relocate has a redirect that stays beneath the route's URL lead through the
+// route, and any other say in full where it goes.
+func (x *exchange) relocate(location string) string {
+	from, err := url.Parse(x.URL + x.path)
+	if err != nil {
+		return location
+	}
+	to, err := from.Parse(location)
+	if err != nil {
+		return location
+	}
+	if rest, ok := strings.CutPrefix(to.String(), x.URL); ok && (rest == "" || strings.ContainsAny(rest[:1], "/?#")) {
+		return "/" + x.Name + rest
+	}
+	if strings.HasPrefix(location, "/") || strings.HasPrefix(location, ".") {
+		return to.String()
+	}
+	return location
+}
+
+// fail answers a request that got no reply.
+func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
+	if x.request.Context().Err() != nil {
+		// A client that has only half-closed must not take silence for a success.
+		panic(http.ErrAbortHandler)
+	}
+	x.tab.close(unserved)
+	if x.link.open.Err() != nil {
+		err = errors.New("the operator has changed or withdrawn the route")
+	}
+	detail := x.failed(err)
+	status, code := http.StatusBadGateway, "upstream_failed"
+	if errors.Is(err, ErrForbidden) {
+		status, code = http.StatusForbidden, "route_forbids"
+	}
+	writeError(w, status, code, fmt.Sprintf("route %s: cannot reach %s: %s", x.Name, x.Target(), detail))
+}
+
+// failed reports an error, and returns what may be said of it.
+func (x *exchange) failed(err error) string {
+	// net/http quotes what it cannot parse, in part and escaped, which masking would miss.
+	detail, _, _ := strings.Cut(err.Error(), ` "`)
+	detail = x.secrets.maskText(detail)
+	x.report(Report{Outcome: Failed, Route: x.Name, Detail: detail, Err: err})
+	return detail
+}
+
+// finish closes the books. Only the first call counts.
+func (x *exchange) finish(how ending) {
+	x.finished.Do(func() {
+		if x.response == nil && !x.body.ended.Load() {
+			how = unserved
+		}
+		x.tab.close(how)
+		if x.response != nil {
+			x.report(Report{Outcome: Answered, Route: x.Name, Detail: strconv.Itoa(x.response.StatusCode)})
+		}
+	})
+}
+
+// A replyWriter sees every head that goes to the workload, interim ones too.
+type replyWriter struct {
+	http.ResponseWriter
+	x *exchange
+}
+
+func (w replyWriter) WriteHeader(status int) {
+	h, r := w.Header(), w.x.request
+	w.x.cleanHeader(h)
+	if status >= http.StatusOK {
+		if r.ProtoMajor == 1 && r.ContentLength != 0 && !w.x.body.ended.Load() {
+			// What is left of the request could not be told from the next one.
+			h.Set("Connection", "close")
+		}
+		if h["Content-Type"] == nil {
+			h["Content-Type"] = nil // or net/http would guess one
+		}
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

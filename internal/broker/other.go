@@ -1,0 +1,31 @@
+package broker
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"net/http/httputil"
+)
+
+// newOther passes the requests that are for no route to the user's own broker.
+// That is done request by request, because a client's one connection may carry both sorts.
+func newOther(dial func() (net.Conn, error)) http.Handler {
+	transport := &http.Transport{
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return dial() },
+		// The broker may restart between two requests.
+		DisableKeepAlives: true, DisableCompression: true,
+	}
+	proxy := &httputil.ReverseProxy{
+		Transport: transport, FlushInterval: -1, ErrorLog: silent(),
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = "http", "broker", r.In.URL.RawQuery
+		},
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) {
+			writeError(w, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
+		},
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		r.Body = &requestBody{ReadCloser: r.Body, count: func(int) {}}
+		proxy.ServeHTTP(w, r)
+	})
+}

@@ -1,0 +1,94 @@
+package usage
+
+import "bytes"
+
+// A Scanner reads one reply as it passes, in pieces of any size and in constant
+// memory. The reply is JSON or server-sent events, as its first byte tells. The
+// zero Scanner is ready.
+type Scanner struct {
+	json    lexer
+	framing framing
+	// column counts the bytes of dataField that this line has matched, and is
+	// negative in any other line.
+	column  int
+	afterCR bool
+}
+
+type framing uint8
+
+const (
+	undecided framing = iota
+	document
+	eventStream
+)
+
+const dataField = "data:"
+
+// Reading is what a Scanner knows so far. No figure in it ever falls.
+type Reading struct {
+	Tokens
+	// Final is set once there are figures for the output, and not merely those
+	// with which a stream opens.
+	Final bool
+	// Optional is set for a stream of chat completions that has brought no usage
+	// object. Whether it does is the client's choice.
+	Optional bool
+	// TextBytes is the size of the generated text.
+	TextBytes uint64
+}
+
+// Reading returns what has been found.
+func (s *Scanner) Reading() Reading {
+	l := &s.json
+	return Reading{
+		Tokens: l.figures.tokens(), Final: l.final, TextBytes: l.textBytes,
+		Optional: s.framing == eventStream && l.sawChoices && !l.sawUsage,
+	}
+}
+
+// Scan takes the next piece of the reply.
+func (s *Scanner) Scan(p []byte) {
+	for ; s.framing == undecided && len(p) > 0; p = p[1:] {
+		if c := p[0]; c > ' ' && c < 0x80 { // neither space nor a byte order mark
+			if s.framing = eventStream; c == '{' || c == '[' {
+				s.framing = document
+			}
+			break
+		}
+	}
+	if s.framing == document {
+		s.json.scan(p)
+		return
+	}
+	for len(p) > 0 {
+		p = p[s.scanEvents(p):]
+	}
+}
+
+// scanEvents returns how much of p it has dealt with.
+func (s *Scanner) scanEvents(p []byte) int {
+	c, afterCR := p[0], s.afterCR
+	s.afterCR = c == '\r'
+	switch {
+	case c == '\n' && afterCR:
+	case c == '\n' || c == '\r':
+		if s.column == 0 {
+			s.json.place = place{} // so that a malformed event does not spoil the next
+		}
+		s.column = 0
+	case s.column < 0 || s.column == len(dataField):
+		end := bytes.IndexAny(p, "\r\n")
+		if end < 0 {
+			end = len(p)
+		}
+		if s.column > 0 {
+			s.json.scan(p[:end])
+		}
+		return end
+	case c == dataField[s.column]:
+		s.column++
+	default:
+		s.column = -1
+	}
+	return 1
+}

@@ -1,0 +1,36 @@
+package caller
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+)
+
+// ReadFile returns a regular file of at most limit bytes, with the path that it has
+// once links are resolved.
+func (o *Opener) ReadFile(path string, limit int64) (content []byte, realPath string, err error) {
+	place, info, err := o.Open(path)
+	if err != nil {
+		return nil, "", err
+	}
+	defer place.Close()
+	if !info.Mode().IsRegular() {
+		return nil, "", fmt.Errorf("%s is not a regular file", path)
+	}
+	// This is where the kernel checks the caller's right to read it.
+	file, err := os.Open("/proc/self/fd/" + strconv.Itoa(int(place.Fd())))
+	if err != nil {
+		return nil, "", fmt.Errorf("%s: %w", path, errors.Unwrap(err))
+	}
+	defer file.Close()
+	switch content, err = io.ReadAll(io.LimitReader(file, limit+1)); {
+	case err != nil:
+		return nil, "", fmt.Errorf("%s: %w", path, errors.Unwrap(err))
+	case int64(len(content)) > limit:
+		return nil, "", fmt.Errorf("%s is longer than %d bytes", path, limit)
+	}
+	realPath, err = RealPath(place)
+	return content, realPath, err
+}

@@ -1,0 +1,47 @@
+package route
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+	"unicode/utf8"
+)
+
+// MaxSecretBytes bounds a secret.
+const MaxSecretBytes = 16 << 10
+
+// A Secret does not print. It does marshal, which is how it reaches the gateway.
+type Secret string
+
+func (Secret) String() string { return "[secret]" }
+
+// GoString implements fmt.GoStringer.
+func (s Secret) GoString() string { return s.String() }
+
+// ParseSecret drops the white space that files and shells put around a secret.
+// Its errors never quote the text.
+func ParseSecret(text string) (Secret, error) {
+	secret := strings.TrimSpace(strings.TrimPrefix(text, "\ufeff"))
+	switch {
+	case len(text) > MaxSecretBytes:
+		return "", fmt.Errorf("the secret is longer than %d bytes", MaxSecretBytes)
+	case secret == "":
+		return "", errors.New("the secret is empty")
+	case strings.ContainsFunc(secret, isControl) || !utf8.ValidString(secret):
+		return "", errors.New("the secret must be one line of text, with no control characters")
+	}
+	return Secret(secret), nil
+}
+
+// CheckCA catches the wrong file. The certificates themselves are left to the
+// gateway, so that root does not parse them.
+func CheckCA(pem []byte) error {
+	switch {
+	case len(pem) > MaxCABytes:
+		return fmt.Errorf("it is longer than %d bytes", MaxCABytes)
+	case !bytes.Contains(pem, []byte("-----BEGIN CERTIFICATE-----")):
+		return errors.New("it holds no PEM certificate")
+	}
+	return nil
+}

@@ -1,0 +1,224 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// routesShelf has each route as it stands, by name, with its secret. A shelf is
+// never on disk.
+const routesShelf = "routes"
+
+// admitRoutes holds a spec's routes to the operator's policy.
+func admitRoutes(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
+	for i, asked := range sp.Routes {
+		op, request, field := cfg.Network.Operator(owner), sp.Network.Request, spec.RouteField(i)
+		r, granted := routeFor(cfg, owner, asked)
+		if !granted {
+			// One answer for both, so that a caller learns nothing of other people's routes.
+			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that is granted to uid %d", asked.Secret.Operator, owner.UID)
+		}
+		if request.AllowPrivate = r.Private; r.Operator {
+			op.Ceiling = policy.Ceiling{} // the grant is the operator's permission
+		} else {
+			field += ".url"
+		}
+		err := op.CheckRoute(request, r.Target())
+		if refusal, ok := errors.AsType[*policy.Error](err); ok {
+			reason := errdefs.InvalidArgument
+			if refusal.Forbidden {
+				reason = errdefs.PolicyConflict
+			}
+			return errdefs.New(reason, field, "a route to %s is judged as an allow rule: %s", r.Target(), refusal.Message)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// routeFor returns all of a route but what is in the caller's files. It reports
+// false for one of the operator's that owner may not use.
+func routeFor(cfg *config.Config, owner caller.Identity, asked spec.Route) (route.Route, bool) {
+	r := route.Route{Upstream: asked.Upstream, Secret: asked.Secret.Value, Private: asked.Private}
+	if name := asked.Secret.Operator; name != "" {
+		var granted bool
+		if r, granted = cfg.Routes.Granted(name, owner); !granted {
+			return r, false
+		}
+	}
+	r.Name, r.Scopes, r.RewriteURLs = asked.Name, append(slices.Clip(r.Scopes), asked.Scope), asked.RewriteURLs
+	r.MaxTokens = cmp.Or(min(r.MaxTokens, asked.MaxTokens), r.MaxTokens, asked.MaxTokens)
+	return r, true
+}
+
+// readRoutes comes after openPaths.
+func (b *builder) readRoutes() error {
+	caBytes := 0
+	for i, asked := range b.spec.Routes {
+		field := spec.RouteField(i)
+		r, _ := routeFor(b.cfg, b.owner, asked) // admitted under this very config
+		var err error
+		if path := asked.Secret.File; path != "" {
+			var notice string
+			if r.Secret, notice, err = b.readSecret(b.cfg, b.owner, path); err != nil {
+				return pathError(field+".secret.file", err)
+			} else if notice != "" {
+				b.notice(notice)
+			}
+		}
+		if asked.CAFile != "" {
+			if r.CA, _, err = b.readAs(b.cfg, b.owner, asked.CAFile, route.MaxCABytes); err == nil {
+				err = route.CheckCA(r.CA)
+			}
+			if err != nil {
+				return pathError(field+".ca_file", err)
+			}
+		}
+		if caBytes += len(r.CA); caBytes > route.MaxTotalCABytes {
+			return errdefs.New(errdefs.InvalidArgument, field+".ca_file", "the routes' certificates come to more than %d bytes", route.MaxTotalCABytes)
+		}
+		if err := b.shelf.Sub(routesShelf).Put(r.Name, r); err != nil {
+			return err
+		}
+		b.routes = append(b.routes, r)
+	}
+	return nil
+}
+
+func (b *builder) adoptRoutes() error {
+	if b.kept(countersEntry, nil) {
+		return nil // the network is gone
+	}
+	b.routes = make([]route.Route, len(b.spec.Routes))
+	for i, asked := range b.spec.Routes {
+		if _, err := b.shelf.Sub(routesShelf).Get(asked.Name, &b.routes[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// changeRoute is the network's ChangeRoute, for the next supervisor too.
+func (s *Sandbox) changeRoute(i int, edit func(*route.Route) (news string)) error {
+	var keepErr error
+	err := s.network.ChangeRoute(i, func(r *route.Route) string {
+		news := edit(r)
+		if news != "" {
+			keepErr = s.shelf.Sub(routesShelf).Put(r.Name, r)
+		}
+		return news
+	})
+	return errors.Join(err, keepErr)
+}
+
+// readAs reads a file with a caller's rights, following no link that a workload
+// of this sandbox could have planted.
+func (s *Sandbox) readAs(cfg *config.Config, who caller.Identity, path string, limit int64) (content []byte, realPath string, err error) {
+	err = who.WithOpener(cfg.SharedRoots, func(opener *caller.Opener) (err error) {
+		distrustWritable(opener, s.spec.Grants())
+		content, realPath, err = opener.ReadFile(path, limit)
+		return err
+	})
+	return content, realPath, err
+}
+
+// readSecret also returns a notice if the spec shows the file to the workload.
+func (s *Sandbox) readSecret(cfg *config.Config, who caller.Identity, path string) (secret route.Secret, notice string, err error) {
+	text, realPath, err := s.readAs(cfg, who, path, route.MaxSecretBytes)
+	if err != nil {
+		return "", "", err
+	}
+	if secret, err = route.ParseSecret(string(text)); err != nil {
+		return "", "", fmt.Errorf("%s: %w", path, err)
+	}
+	shows := func(g spec.Grant) bool { return spec.Within(g.Source, path) || spec.Within(g.Source, realPath) }
+	if s.spec.FullFilesystem || slices.ContainsFunc(s.spec.Grants(), shows) {
+		notice = fmt.Sprintf("the secret in %s is among the files that the sandbox is given; unless it is hidden, the workload can read it", path)
+	}
+	return secret, notice, nil
+}
+
+// RotateSecret replaces a route's secret. A file is read with the rights of who,
+// and the zero secret stands for the one that the spec names.
+func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) error {
+	i := slices.IndexFunc(s.spec.Routes, func(r spec.Route) bool { return r.Name == name })
+	switch {
+	case i < 0:
+		return errdefs.New(errdefs.InvalidArgument, "route", "the sandbox has no route named %.80q", name)
+	case s.spec.Routes[i].Secret.Operator != "":
+		return errdefs.New(errdefs.PolicyConflict, "route", "the secret of %s is the operator's, who rotates it by reloading the config", name)
+	case source.Operator != "":
+		return errdefs.New(errdefs.InvalidArgument, "secret.operator", "an operator's route can only be chosen at launch")
+	case source == spec.Secret{}:
+		if source.File = s.spec.Routes[i].Secret.File; source.File == "" {
+			return errdefs.New(errdefs.InvalidArgument, "secret", "%s was not launched with a file to read again; give the new secret", name)
+		}
+	}
+	var problems errdefs.Problems
+	if source.Normalize(&problems, "secret"); problems.Err() != nil {
+		return problems.Err()
+	}
+	if source.File != "" {
+		var err error
+		if source.Value, _, err = s.readSecret(s.manager.Config(), who, source.File); err != nil {
+			return pathError("secret.file", err)
+		}
+	}
+	release, err := s.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return s.changeRoute(i, func(r *route.Route) string {
+		r.Secret = source.Value
+		return "its secret was rotated"
+	})
+}
+
+// reloadRoutes brings the operator's routes up to date with the config.
+func (s *Sandbox) reloadRoutes() error {
+	for i, asked := range s.spec.Routes {
+		if asked.Secret.Operator == "" {
+			continue
+		}
+		next, granted := routeFor(s.manager.Config(), s.owner, asked)
+		err := s.changeRoute(i, func(r *route.Route) string {
+			news := "the operator changed it"
+			if !granted {
+				next, news = *r, "the operator withdrew it"
+				next.Secret, next.Withdrawn = "", true
+			}
+			if reflect.DeepEqual(*r, next) {
+				return ""
+			}
+			*r = next
+			return news
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// gatewayRealUID keeps a gateway that holds an operator's secret from being the
+// caller's in the kernel's eyes, so that the caller can neither signal it nor,
+// whatever fs.suid_dumpable says, attach to it.
+func (s *Sandbox) gatewayRealUID() int {
+	if slices.ContainsFunc(s.spec.Routes, func(r spec.Route) bool { return r.Secret.Operator != "" }) {
+		return InitID
+	}
+	return 0
+}
