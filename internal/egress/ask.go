@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -38,7 +39,10 @@ type askTable struct {
 	// firewall lets their destination through for as long as there are any, and
 	// it is the gateway that holds new connections to it.
 	admitted map[policy.Target]int
-	rejected map[policy.Target]bool
+	// inherited has the destinations that an earlier supervisor admitted. Each has
+	// a count of one in admitted until the gateway has said what is left of them.
+	inherited map[policy.Target]bool
+	rejected  map[policy.Target]bool
 }
 
 func (t *askTable) abandon() {
@@ -108,6 +112,7 @@ func (n *Network) answer(asks []*ask, approve, always bool) error {
 		if always {
 			n.asks.rejected = orEmpty(n.asks.rejected)
 			n.asks.rejected[t] = true
+			n.shelf.note(targetName(keptRejected, t), keptTargetOf(t))
 		}
 		n.refuseAsk(a, n.unapproved(t, events.Rejected, "was rejected"))
 	}
@@ -154,9 +159,14 @@ func (n *Network) hold(c *child, r gateway.Request) error {
 	case n.asks.held == nft.MaxHeld || i < 0 && len(n.asks.open) == MaxAsks:
 		n.cfg.Record(n.unapproved(t, events.LimitReached, "was refused, as too many connections await an answer"))
 	default:
+		// A connection that was held under an earlier supervisor has less time left.
+		left := min(cmp.Or(r.Left, n.cfg.AskTimeout), n.cfg.AskTimeout)
 		if i < 0 {
 			i = len(n.asks.open)
-			n.raise(t)
+			n.raise(t, left)
+		} else if a := n.asks.open[i]; left < time.Until(a.expires) {
+			a.expires = time.Now().Add(left)
+			a.timer.Reset(left)
 		}
 		n.asks.open[i].calls = append(n.asks.open[i].calls, r.ID)
 		n.asks.held++
@@ -166,9 +176,9 @@ func (n *Network) hold(c *child, r gateway.Request) error {
 	return nil
 }
 
-func (n *Network) raise(t policy.Target) {
-	a := &ask{target: t, expires: time.Now().Add(n.cfg.AskTimeout)}
-	a.timer = n.after(n.cfg.AskTimeout, func() {
+func (n *Network) raise(t policy.Target, left time.Duration) {
+	a := &ask{target: t, expires: time.Now().Add(left)}
+	a.timer = n.after(left, func() {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		if slices.Contains(n.asks.open, a) {
@@ -192,8 +202,8 @@ func (n *Network) unapproved(t policy.Target, reason events.Reason, what string)
 
 func (n *Network) admit(a *ask) error {
 	t, d := a.target, n.rules.policy.Decide(a.target)
-	if span := n.names.span(t); !d.Allowed && !n.installed[span] {
-		if err := n.edit(nil, []policy.Span{span}); err != nil {
+	if span := n.names.span(t); !d.Allowed && !n.isInstalled(span) {
+		if err := n.edit(nil, []opening{{Span: span}}); err != nil {
 			return err
 		}
 	}
@@ -201,7 +211,7 @@ func (n *Network) admit(a *ask) error {
 	e := about(t, events.Answered, "the connection to %s was approved", t)
 	e.Reason, e.Rule = events.Approved, d.Rule.String()
 	n.cfg.Record(e)
-	n.closeAsk(a, true)
+	n.closeAsk(a, gateway.Reply{OK: true, Approved: !d.Allowed})
 	return nil
 }
 
@@ -214,15 +224,15 @@ func (n *Network) refuseAsk(a *ask, refused events.Event) {
 	refused.Count = uint64(len(a.calls))
 	n.cfg.Record(answered)
 	n.cfg.Record(refused)
-	n.closeAsk(a, false)
+	n.closeAsk(a, gateway.Reply{})
 }
 
-func (n *Network) closeAsk(a *ask, approved bool) {
+func (n *Network) closeAsk(a *ask, reply gateway.Reply) {
 	a.timer.Stop()
 	n.asks.open = slices.DeleteFunc(n.asks.open, func(open *ask) bool { return open == a })
 	n.asks.held -= len(a.calls)
-	for _, id := range a.calls {
-		n.gateway.reply(gateway.Reply{ID: id, OK: approved})
+	for _, reply.ID = range a.calls {
+		n.gateway.reply(reply)
 	}
 }
 
@@ -239,11 +249,16 @@ func (n *Network) settleAsks() {
 
 func (n *Network) countAdmitted(t policy.Target, delta int) {
 	n.asks.admitted = orEmpty(n.asks.admitted)
+	if n.asks.admitted[t] == 0 {
+		n.shelf.note(targetName(keptAdmitted, t), keptTargetOf(t))
+	}
 	if n.asks.admitted[t] += delta; n.asks.admitted[t] > 0 {
 		return
 	}
 	delete(n.asks.admitted, t)
-	if span := n.names.span(t); !n.closed && undecided(n.rules.policy, t) && n.installed[span] {
+	delete(n.asks.inherited, t)
+	n.shelf.Delete(targetName(keptAdmitted, t))
+	if span := n.names.span(t); !n.closed && undecided(n.rules.policy, t) && n.isInstalled(span) {
 		// If it stays, the gateway still holds new connections, and the next
 		// policy change removes it.
 		if err := n.edit([]policy.Span{span}, nil); err != nil {
@@ -261,6 +276,26 @@ func (n *Network) release(t policy.Target) error {
 	}
 	n.countAdmitted(t, -1)
 	return nil
+}
+
+// readmit answers OpReadmit. It takes n.mu.
+func (n *Network) readmit(t policy.Target, count int) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !n.asks.inherited[t] || count < 1 || count > gateway.MaxConnections {
+		return errors.New("no such connections were admitted")
+	}
+	delete(n.asks.inherited, t)
+	n.countAdmitted(t, count-1)
+	return nil
+}
+
+// forgetInherited drops the approvals whose connections ended with no supervisor.
+func (n *Network) forgetInherited() {
+	for t := range n.asks.inherited {
+		delete(n.asks.inherited, t)
+		n.countAdmitted(t, -1)
+	}
 }
 
 // forgetAsks drops what ended with a gateway: its held and admitted connections.

@@ -112,7 +112,7 @@ func newBed(t testing.TB, cfg Config) *bed {
 }
 
 func (b *bed) namespaceFile() *os.File {
-	return os.NewFile(uintptr(must(unix.FcntlInt(b.ns.File().Fd(), unix.F_DUPFD_CLOEXEC, 0))(b.t)), "sandbox")
+	return must(b.ns.Dup())(b.t)
 }
 
 func (b *bed) stop() {

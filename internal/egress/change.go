@@ -190,44 +190,71 @@ func (n *Network) SetOperator(ctx context.Context, op policy.Operator) error {
 	if err := next.compile(); err != nil {
 		return err
 	}
-	return n.commit(next, nil, []events.Event{{Type: events.PolicyChanged, Reason: events.Reloaded, Message: "the operator's policy was reloaded"}})
+	return n.commit(next, nil, []events.Event{reloaded()})
+}
+
+func reloaded() events.Event {
+	return events.Event{Type: events.PolicyChanged, Reason: events.Reloaded, Message: "the operator's policy was reloaded"}
 }
 
 // expire removes the temporary grants whose time is up.
 func (n *Network) expire() {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
-	next, now := n.draft(), time.Now()
-	var ended []policy.Rule
-	next.allow = slices.DeleteFunc(next.allow, func(g grant) bool {
-		over := !g.expires.IsZero() && !g.expires.After(now)
-		if over {
-			ended = append(ended, g.rule)
+	next := n.draft()
+	var err error
+	if ended := next.dropLapsed(); len(ended) > 0 {
+		var news []events.Event
+		if news, err = next.compileWithout(ended); err == nil {
+			err = n.commit(next, nil, news)
 		}
-		return over
-	})
-	if len(ended) == 0 {
-		return // a change came first, and has set the timer anew
-	}
-	news := changed(events.Expired, ended, "the grant of %s expired")
-	err := next.compile()
-	if err != nil {
-		// A wide grant can join more ranges than a policy may have apart. It has to
-		// end all the same, and there is no telling which of them matter least.
-		news = append(news, events.Event{Type: events.PolicyChanged, Reason: events.Revoked,
-			Message: fmt.Sprintf("revoked every allow rule, as they are too many without the expired grant: %v", err)})
-		next.allow = nil
-		err = next.compile()
-	}
-	if err == nil {
-		err = n.commit(next, nil, news)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if err != nil && !n.closed {
 		n.cfg.Log.Error("cannot remove an expired grant", "error", err)
 		n.expiry = n.after(retryDelay, n.expire)
+	} else if !n.closed {
+		n.awaitExpiry() // for an end that was adopted follows the wall clock, which may step
 	}
+}
+
+// awaitExpiry sets the timer for the next grant to end. The caller holds n.mu.
+func (n *Network) awaitExpiry() {
+	if n.expiry != nil {
+		n.expiry.Stop()
+	}
+	if at := n.rules.nextExpiry(); !at.IsZero() {
+		n.expiry = n.after(time.Until(at), n.expire)
+	}
+}
+
+// dropLapsed removes and returns the grants whose time is up.
+func (s *ruleset) dropLapsed() (ended []policy.Rule) {
+	now := time.Now()
+	s.allow = slices.DeleteFunc(s.allow, func(g grant) bool {
+		over := !g.expires.IsZero() && !g.expires.After(now)
+		if over {
+			ended = append(ended, g.rule)
+		}
+		return over
+	})
+	return ended
+}
+
+// compileWithout compiles what dropLapsed has left, and says what has changed.
+func (s *ruleset) compileWithout(ended []policy.Rule) ([]events.Event, error) {
+	news := changed(events.Expired, ended, "the grant of %s expired")
+	err := s.compile()
+	if err != nil && len(ended) > 0 {
+		// A wide grant can join more ranges than a policy may have apart. It has to
+		// end all the same, and there is no telling which of them matter least.
+		news = append(news, events.Event{Type: events.PolicyChanged, Reason: events.Revoked,
+			Message: fmt.Sprintf("revoked every allow rule, as they are too many without the expired grant: %v", err)})
+		s.allow = nil
+		err = s.compile()
+	}
+	return news, err
 }
 
 // commit puts a ruleset in force. It fails if one of the requested rules cannot
@@ -235,7 +262,8 @@ func (n *Network) expire() {
 //
 // Traffic needs the consent of both the firewall and the gateway, and each goes
 // from the old rules to the new in one step. So whatever passes meanwhile is
-// allowed by one or the other.
+// allowed by one or the other, even if the supervisor dies in between. The new
+// rules are on the shelf before either has them, and the next one finishes the change.
 func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.Event) error {
 	// Earlier refusals are to be explained by the rules that made them.
 	n.drainRefusals()
@@ -256,7 +284,7 @@ func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.E
 		for _, l := range opened {
 			running.send(gateway.Order{Listen: &l.Listener}, l.file)
 		}
-		acked = running.sendForAck(gateway.Order{Policy: new(next.policy.Snapshot())})
+		acked = running.sendForAck(gateway.Order{Policy: new(next.policy.Snapshot()), Ends: next.ends()})
 	}
 	n.settleAsks()
 	n.mu.Unlock()
@@ -265,7 +293,7 @@ func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.E
 		rules := len(next.allow) + len(next.deny) + len(next.operator.Floor) + len(next.operator.Deny)
 		running.insist(acked, ackTimeout+time.Duration(rules)*ackTimeoutPerRule)
 	}
-	closeListeners(retired) // only now, as one may still have been on its way to the gateway
+	n.closePorts(retired) // only now, as one may still have been on its way to the gateway
 	return nil
 }
 
@@ -276,27 +304,20 @@ func (n *Network) install(next *ruleset, requested []policy.Rule) (opened []list
 		return nil, n.usable()
 	}
 	before := len(n.listeners)
-	if n.sandbox != nil {
-		if opened, err = n.openLoopback(next.policy, requested); err != nil {
-			return nil, err
-		}
+	if err = n.keepRules(next); err == nil && n.sandbox != nil {
+		opened, err = n.openLoopback(next.policy, requested)
 	}
-	if n.tripwire != nil {
+	if err == nil && n.tripwire != nil {
 		err = n.tripwire.watch(opened)
 	}
 	if err == nil {
-		err = n.updateFirewall(next.policy, requested)
+		err = n.updateFirewall(next, requested)
 	}
 	if err != nil {
 		n.dropListenersFrom(before)
-		return nil, err
+		return nil, errors.Join(err, n.keepRules(n.rules))
 	}
 	n.rules = next
-	if n.expiry != nil {
-		n.expiry.Stop()
-	}
-	if at := next.nextExpiry(); !at.IsZero() {
-		n.expiry = n.after(time.Until(at), n.expire)
-	}
+	n.awaitExpiry()
 	return opened, nil
 }

@@ -44,6 +44,9 @@ var errUnresponsive = errors.New("it did not apply a policy change in time")
 // gateway without a bound.
 type child struct {
 	process *reexec.Process
+	// session carries all but the greeting, and ends with this supervisor.
+	session *ipc.Conn
+	stop    func()          // takes the process off the shelf and kills it, once
 	ctx     context.Context // its cause is why the gateway was killed
 	cancel  context.CancelCauseFunc
 	helpers sync.WaitGroup
@@ -72,12 +75,16 @@ type envelope struct {
 }
 
 // supervise runs one gateway after another, each when there is traffic for it.
-func (n *Network) supervise() {
-	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
-		err := n.awaitTraffic()
+// The first may be running already.
+func (n *Network) supervise(running *child) {
+	for backoff := minBackoff; ; backoff, running = min(2*backoff, maxBackoff), nil {
+		var err error
+		if running == nil {
+			running, err = n.startOnTraffic()
+		}
 		if err == nil {
 			began := time.Now()
-			if err = n.runGateway(); time.Since(began) > steadyAfter {
+			if err = n.attend(running); time.Since(began) > steadyAfter {
 				backoff = minBackoff
 			}
 		}
@@ -116,21 +123,27 @@ func (n *Network) awaitTraffic() (err error) {
 	return err
 }
 
-// runGateway returns why the gateway ended, once it has been reaped.
-func (n *Network) runGateway() error {
+func (n *Network) startOnTraffic() (*child, error) {
+	if err := n.awaitTraffic(); err != nil {
+		return nil, err
+	}
 	process, err := n.spawn()
-	if err != nil {
-		return fmt.Errorf("it could not start: %w", err)
+	if err == nil {
+		var c *child
+		if c, _, err = n.enlist(process); err == nil {
+			return c, nil
+		}
 	}
-	c := &child{process: process, reaped: make(chan struct{}), wake: make(chan struct{}, 1), acks: map[uint64]chan struct{}{}}
-	c.ctx, c.cancel = context.WithCancelCause(n.ctx)
+	return nil, fmt.Errorf("it could not start: %w", err)
+}
+
+// attend returns why the gateway ended, once it has been reaped.
+func (n *Network) attend(c *child) error {
 	c.helpers.Go(c.deliver)
-	if err = n.enlist(c); err == nil {
-		err = n.serveRequests(c)
-	}
-	c.kill(err)
-	status, waitErr := process.Wait()
+	c.kill(n.serveRequests(c))
+	status, waitErr := c.process.Wait()
 	close(c.reaped)
+	lastWords := c.lastWords()
 
 	n.mu.Lock()
 	n.gateway = nil
@@ -143,14 +156,31 @@ func (n *Network) runGateway() error {
 
 	cause := context.Cause(c.ctx)
 	switch gone := errors.Is(cause, io.EOF) || errors.Is(cause, unix.EPIPE) || errors.Is(cause, unix.ECONNRESET); {
-	case !gone || waitErr != nil:
-		return errors.Join(cause, waitErr)
+	case !gone:
+		return cause
+	case lastWords != nil:
+		return lastWords
+	case waitErr != nil:
+		return waitErr
 	case status.Signaled():
 		return fmt.Errorf("it got %s", unix.SignalName(status.Signal()))
 	default:
 		return fmt.Errorf("it exited with status %d", status.ExitStatus())
 	}
 }
+
+// lastWords closes the control socket of a gateway that has ended, and returns
+// what it wrote there as its stderr, if anything.
+func (c *child) lastWords() error {
+	defer c.process.Conn.Close()
+	_ = c.process.Conn.SetReadDeadline(time.Now().Add(reapTimeout)) // it fails only once closed
+	if _, err := c.process.Conn.Recv(new(gateway.Greeting)); errors.Is(err, ipc.ErrProtocol) {
+		return err
+	}
+	return nil
+}
+
+func gatewayLimits() ipc.Limits { return ipc.Limits{Bytes: gateway.MaxRequestBytes} }
 
 func (n *Network) spawn() (*reexec.Process, error) {
 	placement, err := n.cfg.Cgroup()
@@ -163,24 +193,24 @@ func (n *Network) spawn() (*reexec.Process, error) {
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   placement.Dir,
 		CgroupTasks: placement.Tasks,
-		Limits:      ipc.Limits{Bytes: gateway.MaxRequestBytes},
+		Limits:      gatewayLimits(),
 	})
 }
 
-// enlist gives a new gateway the present state, and with it every later change.
-func (n *Network) enlist(c *child) (err error) {
+// enlist gives a gateway, new or adopted, the present state, and with it every
+// later change. The channel closes when that is in force. It takes the process
+// over, even if it fails; otherwise the caller must attend to the child.
+func (n *Network) enlist(process *reexec.Process) (*child, <-chan struct{}, error) {
 	n.mu.Lock()
+	c, err := n.connect(process)
+	if err != nil {
+		n.mu.Unlock()
+		n.shelf.Delete(keptGateway)
+		return nil, nil, errors.Join(err, process.Stop())
+	}
 	defer n.mu.Unlock()
-	if err := n.usable(); err != nil {
-		return err
-	}
-	if n.meter == nil {
-		if n.meter, err = gateway.NewMeter(); err != nil {
-			return err
-		}
-	}
 	n.gateway = c
-	c.send(gateway.Order{Start: &gateway.Start{
+	c.send(gateway.Order{Ends: n.rules.ends(), Start: &gateway.Start{
 		User:                n.cfg.User,
 		Filter:              n.cfg.Filter,
 		Policy:              n.rules.policy.Snapshot(),
@@ -188,23 +218,72 @@ func (n *Network) enlist(c *child) (err error) {
 		Names:               slices.Clone(n.names.names),
 		FirstStandIn:        n.names.first,
 		Ask:                 n.cfg.Ask,
+		AskTimeout:          n.cfg.AskTimeout,
 		MaxSendBytes:        n.cfg.MaxSendBytes,
 		MaxSendBytesPerHost: n.cfg.MaxSendBytesPerHost,
 		Proxy:               n.cfg.Proxy,
 		Broker:              n.broker,
 	}}, n.meter.File())
 	n.sendRoutes(c)
+	if files := n.resolverFiles(); files != nil {
+		c.enqueue(envelope{order: gateway.Order{Resolver: true}, files: files, owned: true})
+	}
 	for _, l := range n.listeners {
 		c.send(gateway.Order{Listen: &l.Listener}, l.file)
 	}
+	return c, c.sendForAck(gateway.Order{}), nil
+}
+
+// connect opens a session with a gateway. The caller holds n.mu.
+func (n *Network) connect(process *reexec.Process) (*child, error) {
+	if err := n.usable(); err != nil {
+		return nil, err
+	}
+	if err := n.needMeter(); err != nil {
+		return nil, err
+	}
+	shelf := n.shelf
+	if err := process.Keep(shelf, keptGateway, keptVersion{gateway.Version}); err != nil {
+		return nil, err
+	}
+	session, peer, err := ipc.Pair(gatewayLimits())
+	if err != nil {
+		return nil, err
+	}
+	defer peer.Close()
+	// If this fails the gateway is dead or stuck, and the session ends at once.
+	_ = process.Conn.SetWriteDeadline(time.Now().Add(ackTimeout))
+	_ = process.Conn.Send(gateway.Greeting{}, peer)
+
+	c := &child{process: process, session: session, reaped: make(chan struct{}), wake: make(chan struct{}, 1), acks: map[uint64]chan struct{}{}}
+	c.ctx, c.cancel = context.WithCancelCause(n.ctx)
+	c.stop = sync.OnceFunc(func() {
+		process.Kill()
+		shelf.Delete(keptGateway)
+		_ = session.Close() // nothing is buffered
+	})
+	return c, nil
+}
+
+func (n *Network) needMeter() error {
+	if n.meter != nil {
+		return nil
+	}
+	meter, err := gateway.NewMeter()
+	if err != nil {
+		return err
+	}
+	if err := n.shelf.Put(keptMeter, nil, meter.File()); err != nil {
+		return errors.Join(err, meter.Close())
+	}
+	n.meter = meter
 	return nil
 }
 
 // kill ends the gateway. The first cause is the one that is reported.
 func (c *child) kill(cause error) {
 	c.cancel(cause)
-	c.process.Kill()
-	_ = c.process.Conn.Close() // it may be closed already
+	c.stop()
 }
 
 // send queues an order. The files stay the caller's, and must stay open.
@@ -263,7 +342,7 @@ func (c *child) deliver() {
 				c.queuedFiles -= len(e.files)
 				c.mu.Unlock()
 			}
-			err := c.process.Conn.Send(e.order, e.files...)
+			err := c.session.Send(e.order, e.files...)
 			c.discard(e)
 			// A gateway that has exited is left to the reader, which gets its last words.
 			if err != nil && !errors.Is(err, unix.EPIPE) {

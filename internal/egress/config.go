@@ -18,6 +18,7 @@ import (
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/gateway"
 	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/keeper"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/route"
 	"github.com/cordon/cordon/internal/seccomp"
@@ -75,6 +76,9 @@ type Config struct {
 	Broker *Broker
 	// Routes need a Broker, whose Upstream may then be empty. They hold secrets.
 	Routes []route.Route
+
+	// Shelf is where the network outlasts the supervisor, from Keep on. It may be nil.
+	Shelf *keeper.Shelf
 
 	// Record receives events, from several goroutines. It must neither block
 	// nor call the Network. The text is not escaped.

@@ -87,6 +87,8 @@ func (n *Network) explain(o gateway.Occurrence) (e events.Event, err error) {
 		e.Reason, e.Message = events.NameOnWire, fmt.Sprintf("a connection to %s had %s as its %s: %s", o.Via, t.Host(), o.Detail, e.Message)
 	case gateway.RefusedUnreadable:
 		e = refusal(t, events.NameOnWire, "cannot tell which host a connection to %s is for: %s", describe(t), o.Detail)
+	case gateway.RefusedUnanswered:
+		e = n.unapproved(t, events.NoAnswer, "got no answer in "+n.cfg.AskTimeout.String()+", as no supervisor was running")
 	case gateway.RefusedHostQuota:
 		e = refusal(t, events.QuotaReached, "sending to %s was refused: the quota of %d bytes for each host is used up", describe(t), n.cfg.MaxSendBytesPerHost)
 	case gateway.RefusedTotalQuota:
@@ -130,6 +132,9 @@ func (n *Network) whyNot(t policy.Target) events.Event {
 		e.Message = fmt.Sprintf("%s is denied by the rule %q", t, d.Rule)
 	case n.cfg.StandIns.Contains(t.Addr):
 		e.Message += ": the address is in the stand-in range, and stands for no name"
+	case d.Allowed && n.rules.hasLapsed(d):
+		e.Message += fmt.Sprintf(": the grant of %s has expired", d.Rule)
+		e.SuggestedRule = d.Rule.String()
 	case d.Allowed:
 		e.Message = fmt.Sprintf("%s was refused just before it became allowed", t)
 	case len(policy.Suggest([]policy.Target{t})) == 0:

@@ -71,69 +71,33 @@ func nameSpans(p *policy.Policy, name string, addr netip.Addr) (spans []policy.S
 // chooses the names and each brings all its ports, so no bound on rules bounds it.
 type load struct{ entries, ranges int }
 
-// with adds a name's spans, and reports whether they fit.
-func (l load) with(spans []policy.Span) (load, bool) {
-	l.entries += len(spans)
-	for _, s := range spans {
-		if nft.IsRange(s) {
+// with adds a name's openings, and reports whether they fit.
+func (l load) with(openings []opening) (load, bool) {
+	l.entries += len(openings)
+	for _, o := range openings {
+		if nft.IsRange(o.Span) || !o.ends.IsZero() {
 			l.ranges++
 		}
 	}
 	return l, l.entries <= MaxNameEntries && l.ranges <= MaxNameRanges
 }
 
-func hasIPv6(spans []policy.Span) bool {
-	return slices.ContainsFunc(spans, func(s policy.Span) bool { return s.First.Is6() })
-}
+func baseFirewall() nft.Config { return nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts} }
 
-func (n *Network) createFirewall() (err error) {
-	config := nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts}
+func (n *Network) firewallConfig() nft.Config {
+	config := baseFirewall()
 	if n.cfg.Ask {
 		// Names that are not allowed have stand-ins too, and are held like literals,
 		// so only the link's own addresses are exempt.
 		config.Hold, config.StandIns = n.cfg.AskTimeout+holdMargin, netip.PrefixFrom(n.cfg.StandIns.Addr(), linkBits)
 	}
-	spans := n.rules.policy.AddressSpans(n.cfg.StandIns)
-	if n.firewall, err = nft.Create(n.outer.File(), config, nft.Permanent(spans...)); err != nil {
-		return err
-	}
-	for _, s := range spans {
-		n.installed[s] = true
-	}
-	// IPv6 literals can be asked for only if they can be held.
-	if n.ipv6 = n.cfg.Ask || hasIPv6(spans); n.ipv6 {
-		if err := n.firewall.EnableIPv6(); err != nil {
-			return err
-		}
-	}
-	if n.layout, err = n.firewall.Layout(); err != nil {
-		return err
-	}
-	n.doorbell, err = n.firewall.Doorbell()
-	return err
-}
-
-// reshape runs an operation that may replace the firewall's rules or sets, and
-// has the expected layout follow. Earlier tampering does not become expected.
-func (n *Network) reshape(operation func() error) error {
-	before, err := n.firewall.Layout()
-	if err != nil {
-		return err
-	}
-	err = operation()
-	if after, readErr := n.firewall.Layout(); readErr == nil {
-		n.layout.Follow(before, after)
-	} else {
-		// The operation stands, and Inspect will report what it changed.
-		n.cfg.Log.Error("cannot read the firewall back", "error", readErr)
-	}
-	return err
+	return config
 }
 
 // routeIPv6 gives the sandbox an IPv6 route if the firewall has a use for one. A
 // host without IPv6 is an error only if one of the requested rules spells it out.
 func (n *Network) routeIPv6(requested []policy.Rule) error {
-	if !n.ipv6 || n.link == nil {
+	if !n.firewall.HasIPv6() {
 		return nil
 	}
 	err := n.link.EnableIPv6()
@@ -143,49 +107,54 @@ func (n *Network) routeIPv6(requested []policy.Rule) error {
 	return err
 }
 
-// updateFirewall makes the firewall allow what p does, in one transaction. Like
-// the rest of this file, it needs n.mu held.
-func (n *Network) updateFirewall(p *policy.Policy, requested []policy.Rule) error {
-	if n.firewall == nil {
-		return nil
-	}
-	spans := p.AddressSpans(n.cfg.StandIns)
-	if hasIPv6(spans) {
-		if !n.ipv6 {
-			if err := n.reshape(n.firewall.EnableIPv6); err != nil {
-				return err
-			}
-			n.ipv6 = true
-		}
-		if err := n.routeIPv6(requested); err != nil {
-			return err
-		}
-	}
+// wanted returns what the firewall is to allow under a ruleset. Like the rest of
+// this file, it needs n.mu held.
+func (n *Network) wanted(s *ruleset) (openings []opening, used load) {
+	openings = s.addressOpenings(n.cfg.StandIns)
 	// The newest names stay closed if there is no room, as a change that closes
 	// something else must not fail.
-	var used load
 	for _, name := range n.names.names {
-		own := nameSpans(p, name, n.names.addrs[name])
+		own := s.nameOpenings(name, n.names.addrs[name])
 		if more, fits := used.with(own); fits {
-			spans, used = append(spans, own...), more
+			openings, used = append(openings, own...), more
 		}
 	}
 	for t := range n.asks.admitted {
-		if undecided(p, t) {
-			spans = append(spans, n.names.span(t))
+		if undecided(s.policy, t) {
+			openings = append(openings, opening{Span: n.names.span(t)})
 		}
+	}
+	return openings, used
+}
+
+// updateFirewall makes the firewall allow what s does, as one change.
+func (n *Network) updateFirewall(s *ruleset, requested []policy.Rule) error {
+	if n.firewall == nil {
+		return nil
+	}
+	openings, used := n.wanted(s)
+	if slices.ContainsFunc(openings, func(o opening) bool { return o.First.Is6() }) {
+		if err := n.firewall.EnableIPv6(); err != nil {
+			return err
+		}
+	}
+	if err := n.routeIPv6(requested); err != nil {
+		return err
 	}
 
-	wanted := make(map[policy.Span]bool, len(spans))
-	var remove, add []policy.Span
-	for _, s := range spans {
-		if wanted[s] = true; !n.installed[s] {
-			add = append(add, s)
+	stays := make(map[policy.Span]bool, len(openings))
+	var remove []policy.Span
+	var add []opening
+	for _, o := range openings {
+		if ends, ok := n.installed[o.Span]; ok && ends.Equal(o.ends) {
+			stays[o.Span] = true
+		} else {
+			add = append(add, o)
 		}
 	}
-	for s := range n.installed {
-		if !wanted[s] {
-			remove = append(remove, s)
+	for span := range n.installed {
+		if !stays[span] {
+			remove = append(remove, span)
 		}
 	}
 	if err := n.edit(remove, add); err != nil {
@@ -195,32 +164,29 @@ func (n *Network) updateFirewall(p *policy.Policy, requested []policy.Rule) erro
 	return nil
 }
 
-// crowdedOut reports whether t is allowed, but its name found no room in the firewall.
-func (n *Network) crowdedOut(t policy.Target) bool {
-	spans := nameSpans(n.rules.policy, t.Name, n.names.addrs[t.Name])
-	return len(spans) > 0 && !n.installed[spans[0]]
+func (n *Network) isInstalled(s policy.Span) bool {
+	_, ok := n.installed[s]
+	return ok
 }
 
-func (n *Network) edit(remove, add []policy.Span) error {
+// crowdedOut reports whether t is allowed, but its name found no room in the firewall.
+func (n *Network) crowdedOut(t policy.Target) bool {
+	openings := n.rules.nameOpenings(t.Name, n.names.addrs[t.Name])
+	return len(openings) > 0 && !n.isInstalled(openings[0].Span)
+}
+
+func (n *Network) edit(remove []policy.Span, add []opening) error {
 	if len(remove)+len(add) == 0 {
 		return nil
 	}
-	update := func() error { return n.firewall.Update(remove, nft.Permanent(add...)) }
-	// The firewall rebuilds itself for some removals, and after any failure.
-	var err error
-	if len(remove) > 0 || n.editFailed {
-		err = n.reshape(update)
-	} else {
-		err = update()
-	}
-	if n.editFailed = err != nil; err != nil {
+	if err := n.firewall.Update(remove, elements(add)); err != nil {
 		return err
 	}
 	for _, s := range remove {
 		delete(n.installed, s)
 	}
-	for _, s := range add {
-		n.installed[s] = true
+	for _, o := range add {
+		n.installed[o.Span] = o.ends
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/policy"
@@ -46,12 +47,12 @@ func (n *Network) Inspect() (Report, error) {
 	if _, err = r.readInterfaces(n.outer, "the outer namespace", "lo", "sandbox"); err != nil {
 		return Report{}, err
 	}
-	layout, err := n.firewall.Layout()
+	layout, differences, err := n.firewall.Layout()
 	if err != nil {
 		return Report{}, err
 	}
 	r.Firewall = &Firewall{Chains: layout.Chains()}
-	r.Mismatches = append(r.Mismatches, n.layout.Diff(layout)...)
+	r.Mismatches = append(r.Mismatches, differences...)
 
 	elements, err := n.firewall.Elements()
 	// A set that is gone is among the mismatches already.
@@ -62,13 +63,15 @@ func (n *Network) Inspect() (Report, error) {
 	for _, e := range elements {
 		text := n.spanText(e.Span)
 		r.Firewall.Allowed = append(r.Firewall.Allowed, text)
-		if !missing[e.Span] {
+		if ends, ok := missing[e.Span]; !ok || !ends.IsZero() && e.Timeout == 0 {
 			r.Mismatches = append(r.Mismatches, fmt.Sprintf("the firewall allows %s, which no rule does", text))
 		}
 		delete(missing, e.Span)
 	}
-	for s := range missing {
-		r.Mismatches = append(r.Mismatches, fmt.Sprintf("the firewall no longer allows %s", n.spanText(s)))
+	for s, ends := range missing {
+		if ends.IsZero() || time.Until(ends) > 0 {
+			r.Mismatches = append(r.Mismatches, fmt.Sprintf("the firewall no longer allows %s", n.spanText(s)))
+		}
 	}
 	slices.Sort(r.Mismatches)
 	return r, nil

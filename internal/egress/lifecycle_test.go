@@ -20,7 +20,6 @@ import (
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
@@ -200,7 +199,7 @@ func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
 		"Attach after Close": func(t *testing.T) {
 			n := must(New(allowing("a.test")))(t)
 			check(t, n.Close())
-			if n.Attach(must(netns.New())(t).File()) == nil {
+			if n.Use(must(NewSpare(n.Shape(), nil))(t)) == nil {
 				t.Error("a closed network was attached")
 			}
 			n.Serve()

@@ -33,63 +33,61 @@ func closeListeners(listeners []listener) {
 	}
 }
 
-// openListeners opens those that last for the sandbox's life, the ones in its
-// own namespace last. Like the rest of this file, it needs n.mu held.
-func (n *Network) openListeners() error {
-	serve := func(s gateway.Service) listener { return listener{Listener: gateway.Listener{Service: s}} }
-	if n.outer != nil {
-		err := n.open(n.outer, []listener{serve(gateway.ServeTCP), serve(gateway.ServeUDP)}, netns.ProxyTCP(), netns.ProxyUDP())
-		if err != nil {
-			return err
-		}
+func serving(services ...gateway.Service) (listeners []listener) {
+	for _, s := range services {
+		listeners = append(listeners, listener{Listener: gateway.Listener{Service: s}})
 	}
-	resolver := netip.AddrPortFrom(netip.MustParseAddr(ResolverAddr), 53)
-	inside := []listener{serve(gateway.ServeDNSUDP), serve(gateway.ServeDNSTCP)}
-	sockets := []netns.Socket{netns.LoopbackUDP(resolver), netns.LoopbackTCP(resolver)}
-	if n.cfg.Broker != nil {
-		inside = append(inside, serve(gateway.ServeBroker))
-		sockets = append(sockets, netns.LoopbackTCP(netip.AddrPortFrom(loopbackAddrs()[0], BrokerPort)))
-	}
-	return n.open(n.sandbox, inside, sockets...)
+	return listeners
 }
 
-func (n *Network) open(ns *netns.Namespace, listeners []listener, sockets ...netns.Socket) error {
+// socket returns that of a service, or nil. Like the rest of this file, it needs
+// n.mu held once the plumbing is a Network's.
+func (p *plumbing) socket(s gateway.Service) *os.File {
+	if i := slices.IndexFunc(p.listeners, func(l listener) bool { return l.Service == s }); i >= 0 {
+		return p.listeners[i].file
+	}
+	return nil
+}
+
+func (p *plumbing) open(ns *netns.Namespace, listeners []listener, sockets ...netns.Socket) error {
 	files, err := ns.Open(sockets...)
 	if err != nil {
 		return err
 	}
-	return n.adopt(listeners, files)
+	return p.takeOver(listeners, files)
 }
 
-// adopt takes files over as the sockets of listeners.
-func (n *Network) adopt(listeners []listener, files []*os.File) error {
+// takeOver makes files the sockets of listeners.
+func (p *plumbing) takeOver(listeners []listener, files []*os.File) error {
 	defer ipc.CloseAll(files)
+	return p.copyIn(listeners, files)
+}
+
+func (p *plumbing) copyIn(listeners []listener, files []*os.File) error {
 	for i, l := range listeners {
 		var err error
 		if l.file, err = unpolled(files[i]); err != nil {
 			return fmt.Errorf("take over the %s listener: %w", l.Service, err)
 		}
-		n.listeners = append(n.listeners, l)
+		p.listeners = append(p.listeners, l)
 	}
 	return nil
 }
 
 // unpolled returns a copy of a non-blocking socket that the runtime does not
 // poll. Otherwise every connection and query would wake the supervisor too.
-func unpolled(socket *os.File) (clone *os.File, err error) {
-	err = control(socket, func(fd int) error {
-		if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err != nil {
-			return err
-		}
-		// NewFile polls what is non-blocking at the time.
-		err := unix.SetNonblock(fd, false)
-		clone = os.NewFile(uintptr(fd), socket.Name())
-		if err = errors.Join(err, unix.SetNonblock(fd, true)); err != nil {
-			return errors.Join(err, clone.Close())
-		}
-		return nil
-	})
-	return clone, err
+func unpolled(socket *os.File) (*os.File, error) {
+	// NewFile polls what is non-blocking at the time, and a gateway may be using
+	// the socket. So the file begins as something else.
+	place, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("eventfd", err)
+	}
+	clone := os.NewFile(uintptr(place), socket.Name())
+	if err := control(socket, func(fd int) error { return unix.Dup3(fd, place, unix.O_CLOEXEC) }); err != nil {
+		return nil, errors.Join(err, clone.Close())
+	}
+	return clone, nil
 }
 
 // control lends fn a file's descriptor.
@@ -121,6 +119,10 @@ func (n *Network) openLoopback(p *policy.Policy, requested []policy.Rule) ([]lis
 				err = nil // a host without IPv6
 			}
 		}
+		if err := n.keepPort(port); err != nil {
+			n.dropListenersFrom(before)
+			return nil, err
+		}
 		if errors.Is(err, unix.EADDRINUSE) {
 			if !slices.ContainsFunc(requested, func(r policy.Rule) bool { return r.Kind() == policy.KindLoopback && r.Ports().Contains(port) }) {
 				n.cfg.Log.Warn("a loopback port is in use inside the sandbox, so it does not lead to the host", "port", port)
@@ -137,8 +139,18 @@ func (n *Network) openLoopback(p *policy.Policy, requested []policy.Rule) ([]lis
 }
 
 func (n *Network) dropListenersFrom(i int) {
-	closeListeners(n.listeners[i:])
+	n.closePorts(n.listeners[i:])
 	n.listeners = n.listeners[:i]
+}
+
+// closePorts closes loopback listeners, and frees their ports at once, though
+// the keeper's copies last a moment longer.
+func (n *Network) closePorts(listeners []listener) {
+	for _, l := range listeners {
+		n.shelf.Delete(numbered(keptPorts, int(l.Port)))
+		_ = control(l.file, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) }) // closing it will do, if later
+	}
+	closeListeners(listeners)
 }
 
 // retireLoopback removes and returns the listeners of ports that p does not allow.

@@ -5,7 +5,8 @@
 // It runs in the supervisor, as root, and never sees a packet. It owns all the
 // state that matters (rules, names, asks, quotas), so a gateway can be killed at
 // any time, and it treats the gateway as hostile: requests.go lists what one may
-// ask for, and anything else ends it.
+// ask for, and anything else ends it. That state is also written ahead to a shelf
+// (kept.go), from which the next supervisor adopts the network.
 package egress
 
 import (
@@ -20,12 +21,9 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/gateway"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/nft"
 	"github.com/cordon/cordon/internal/policy"
 )
 
@@ -34,11 +32,11 @@ const specField = "spec.network."
 
 // A Network is the network of one sandbox. Its methods are safe for concurrent use.
 type Network struct {
-	cfg      Config
-	broker   *policy.Target
-	outer    *netns.Namespace // nil in mode none, like firewall and doorbell
-	firewall *nft.Table
-	doorbell *nft.Doorbell
+	cfg    Config
+	broker *policy.Target
+	// plumbing is empty until Attach. From then on mu guards its listeners.
+	plumbing
+	shelf shelf // keeps nothing until Keep
 
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -53,124 +51,135 @@ type Network struct {
 	drained  drainState
 
 	// mu is never held while waiting for the gateway.
-	mu         sync.Mutex
-	closed     bool
-	serving    bool
-	sandbox    *netns.Namespace // nil until Attach
-	link       *netns.Link
-	cookie     uint64
-	listeners  []listener
-	tripwire   *tripwire // set while no gateway runs
-	gateway    *child    // set while one does
-	rules      *ruleset
-	expiry     *time.Timer
-	installed  map[policy.Span]bool // what the firewall allows
-	nameLoad   load                 // what names take of it
-	layout     nft.Layout           // the firewall as it was installed
-	ipv6       bool                 // whether the firewall has its IPv6 half
-	editFailed bool                 // whether its last update failed
-	names      nameTable
-	meter      *gateway.Meter // nil until the first gateway
-	slots      map[string]int // in the meter, by account
-	asks       askTable
-	history    history
+	mu        sync.Mutex
+	closed    bool
+	serving   bool
+	tripwire  *tripwire // set while no gateway runs
+	gateway   *child    // set while one does
+	rules     *ruleset
+	expiry    *time.Timer
+	installed map[policy.Span]time.Time // what the firewall allows, and until when
+	nameLoad  load                      // what names take of it
+	names     nameTable
+	meter     *gateway.Meter // nil until the first gateway
+	slots     map[string]int // in the meter, by account
+	asks      askTable
+	history   history
 }
 
-// New builds what needs no sandbox yet. It leaves nothing if it fails.
+// New checks the config and compiles its rules. It leaves nothing if it fails.
 func New(cfg Config) (*Network, error) {
-	cfg.StandIns = cmp.Or(cfg.StandIns, netns.DefaultStandIns())
-	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
-	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None
-	if cfg.Log == nil {
-		cfg.Log = slog.New(slog.DiscardHandler)
-	}
-	n := &Network{cfg: cfg, installed: map[policy.Span]bool{}, slots: map[string]int{}}
-	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.closeOnce = sync.OnceValue(n.close)
+	n := newNetwork(cfg)
 	if err := n.build(); err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
 	return n, nil
 }
 
+func newNetwork(cfg Config) *Network {
+	cfg.StandIns = cmp.Or(cfg.StandIns, netns.DefaultStandIns())
+	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
+	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None
+	if cfg.Log == nil {
+		cfg.Log = slog.New(slog.DiscardHandler)
+	}
+	n := &Network{cfg: cfg, installed: map[policy.Span]time.Time{}, slots: map[string]int{}}
+	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.closeOnce = sync.OnceValue(n.close)
+	return n
+}
+
 func (n *Network) build() (err error) {
 	if b := n.cfg.Broker; b != nil {
-		if err := n.adopt([]listener{{Listener: gateway.Listener{Service: gateway.ServeBroker}}}, []*os.File{b.Listener}); err != nil {
+		if err := n.takeOver(serving(gateway.ServeBroker), []*os.File{b.Listener}); err != nil {
 			return err
 		}
 	}
+	if err := n.configure(); err != nil {
+		return err
+	}
+	if n.rules, err = firstRuleset(n.cfg.Operator, n.cfg.Request); err != nil {
+		return requestError(specField, err)
+	}
+	return requestError(specField, n.checkFits(n.rules.policy))
+}
+
+// configure sets what follows from the config alone, at launch and at adoption.
+func (n *Network) configure() (err error) {
 	if n.broker, err = n.cfg.Broker.target(); err != nil {
 		return errdefs.New(errdefs.InvalidArgument, "spec.broker.upstream", "%w", err)
 	}
 	addrs, err := netns.Divide(n.cfg.StandIns)
-	if err != nil {
-		return err
-	}
 	n.names = nameTable{pool: n.cfg.StandIns, first: addrs.FirstStandIn, addrs: map[string]netip.Addr{}}
-	if n.rules, err = firstRuleset(n.cfg.Operator, n.cfg.Request); err != nil {
-		return requestError(specField, err)
-	}
-	if err := n.checkFits(n.rules.policy); err != nil {
-		return requestError(specField, err)
-	}
-	if n.rules.mode == policy.None {
-		return nil
-	}
-	if n.outer, err = netns.NewOuter(); err != nil {
-		return err
-	}
-	return n.createFirewall()
+	return err
 }
 
-// Attach connects the sandbox's network namespace and opens the listeners in
-// it. It takes the file over, even if it fails; the Network must then be closed.
-func (n *Network) Attach(ns *os.File) error {
-	sandbox, err := netns.FromFile(ns)
-	if err != nil {
-		return errors.Join(err, ns.Close())
-	}
+// Shape returns that of the spare which Use needs.
+func (n *Network) Shape() Shape {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.closed || n.sandbox != nil {
-		return errors.Join(errors.New("the network is closed or already attached"), sandbox.Close())
-	}
-	n.sandbox = sandbox
-	if n.outer == nil {
-		err = sandbox.SetUpLoopback()
-	} else {
-		n.link, err = netns.Connect(sandbox, n.outer, n.cfg.StandIns)
-	}
+	return ShapeOf(n.cfg.Request.Mode, n.cfg.StandIns)
+}
+
+// Attach is Use with a spare that it builds now, around the sandbox's network
+// namespace. It takes the file over, even if it fails.
+func (n *Network) Attach(ns *os.File) error {
+	spare, err := NewSpare(n.Shape(), ns)
 	if err != nil {
 		return err
+	}
+	return n.Use(spare)
+}
+
+// Use makes a spare the sandbox's network. For rules of names alone that takes no
+// system call, and for addresses one netlink batch; asks, IPv6, loopback ports
+// and a broker add their own. It takes the spare over, even if it fails; the
+// Network must then be closed.
+func (n *Network) Use(spare *Spare) error {
+	shape := n.Shape()
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case n.closed || n.sandbox != nil:
+		return errors.Join(errors.New("the network is closed or already attached"), spare.Close())
+	case spare.sandbox == nil || spare.shape != shape:
+		return errors.Join(errors.New("the spare network is used, or of another shape"), spare.Close())
+	}
+	own := n.listeners
+	n.plumbing = spare.take()
+	n.listeners = append(n.listeners, own...)
+
+	if n.cfg.Broker != nil {
+		at := netip.AddrPortFrom(loopbackAddrs()[0], BrokerPort)
+		if err := n.open(n.sandbox, serving(gateway.ServeBroker), netns.LoopbackTCP(at)); err != nil {
+			return err
+		}
+	}
+	if config := n.firewallConfig(); config.Hold > 0 {
+		if err := n.firewall.EnableHold(config.Hold, config.StandIns); err != nil {
+			return err
+		}
 	}
 	requested := n.rules.allowRules()
-	if err := n.routeIPv6(requested); err != nil {
-		return requestError(specField, err)
+	err := n.updateFirewall(n.rules, requested)
+	if err == nil {
+		_, err = n.openLoopback(n.rules.policy, requested)
 	}
-	if err := n.openListeners(); err != nil {
-		return err
-	}
-	// The cookie of any socket is that of its namespace, which saves a visit.
-	err = control(n.listeners[len(n.listeners)-1].file, func(fd int) (err error) {
-		n.cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
-		return os.NewSyscallError("getsockopt SO_NETNS_COOKIE", err)
-	})
-	if err != nil {
-		return err
-	}
-	_, err = n.openLoopback(n.rules.policy, requested)
 	return requestError(specField, err)
 }
 
 // Serve returns at once. From then on, traffic on any listener starts the gateway.
-func (n *Network) Serve() {
+func (n *Network) Serve() { n.serve(nil) }
+
+// serve begins with a gateway that is running already, if one is given.
+func (n *Network) serve(running *child) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed || n.serving {
 		return
 	}
 	n.serving = true
-	n.workers.Go(n.supervise)
+	n.workers.Go(func() { n.supervise(running) })
 	if n.doorbell != nil {
 		n.workers.Go(n.answerDoorbell)
 	}
@@ -248,27 +257,16 @@ func (n *Network) close() error {
 	defer n.changeMu.Unlock()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	closeListeners(n.listeners)
-	n.listeners = nil
-	var errs []error
+	n.cfg.Shelf.Clear()
+	errs := []error{n.plumbing.release()}
 	if n.meter != nil {
 		errs = append(errs, n.meter.Close())
-	}
-	if n.doorbell != nil {
-		errs = append(errs, n.doorbell.Close())
-	}
-	if n.firewall != nil {
-		errs = append(errs, n.firewall.Close())
-	}
-	for _, ns := range []*netns.Namespace{n.outer, n.sandbox} {
-		if ns != nil {
-			errs = append(errs, ns.Close())
-		}
 	}
 	// A closed Network is kept for Rules and Suggest, which need none of this.
 	n.cfg = Config{StandIns: n.cfg.StandIns}
 	n.installed, n.slots, n.names, n.asks = nil, nil, nameTable{}, askTable{}
-	n.broker, n.link, n.meter, n.layout, n.expiry, n.history.bare = nil, nil, nil, nil, nil, nil
+	n.broker, n.link, n.meter, n.expiry, n.history.bare = nil, nil, nil, nil, nil
+	n.shelf, n.history.shelf = shelf{}, shelf{}
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("close the network: %w", err)
 	}

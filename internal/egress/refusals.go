@@ -101,6 +101,7 @@ func (n *Network) drainRefusals() {
 		e.Count, n.drained.recorded = total.Packets-n.drained.recorded, total.Packets
 		n.cfg.Record(e)
 	}
+	n.shelf.note(keptRefusals, keptDrain{Recorded: n.drained.recorded, Firewall: n.firewall.Progress()})
 }
 
 // refusedByKernel needs n.mu held. full says whether the firewall has run out of

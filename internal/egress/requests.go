@@ -47,6 +47,8 @@ func (n *Network) handle(c *child, r gateway.Request) error {
 		return n.hold(c, r)
 	case gateway.OpRelease:
 		return n.release(r.Target)
+	case gateway.OpReadmit:
+		return n.readmit(r.Target, r.Count)
 	case gateway.OpSlot:
 		return n.assignSlot(c, r)
 	case gateway.OpReplySocket:
@@ -54,7 +56,8 @@ func (n *Network) handle(c *child, r gateway.Request) error {
 	case gateway.OpBroker:
 		return n.dialBroker(c, r)
 	case gateway.OpResolverFiles:
-		n.openResolverFiles(c, r)
+		files := n.resolverFiles()
+		c.reply(gateway.Reply{ID: r.ID, OK: files != nil}, files...)
 		return nil
 	}
 	return errors.New("an unknown operation")
@@ -64,7 +67,7 @@ func (n *Network) serveRequests(c *child) error {
 	var due time.Time // when the work done so far will have been paid for
 	for {
 		var r gateway.Request
-		if _, err := c.process.Conn.Recv(&r); err != nil {
+		if _, err := c.session.Recv(&r); err != nil {
 			return err
 		}
 		if err := n.handle(c, r); err != nil {
@@ -125,11 +128,10 @@ func (n *Network) takeReports(c *child, r gateway.Request) error {
 		e.Count = uint64(report.Count)
 		n.cfg.Record(e)
 	}
-	if r.ID == 0 {
+	if r.Folding {
 		c.reported.Store(true)
-	} else {
-		c.reply(gateway.Reply{ID: r.ID, OK: true})
 	}
+	c.reply(gateway.Reply{ID: r.ID, OK: true})
 	return nil
 }
 
@@ -161,15 +163,17 @@ func (n *Network) standIn(name string) (netip.Addr, *events.Event) {
 	if !ok {
 		return netip.Addr{}, new(refusal(t, events.LimitReached, "%s was not resolved: the sandbox has used all %d of its names", name, len(n.names.names)))
 	}
-	spans := nameSpans(n.rules.policy, name, addr)
-	used, fits := n.nameLoad.with(spans)
+	openings := n.rules.nameOpenings(name, addr)
+	used, fits := n.nameLoad.with(openings)
 	if !fits {
 		return netip.Addr{}, new(tooManyPorts(t))
 	}
-	if err := n.edit(nil, spans); err != nil {
+	if err := n.edit(nil, openings); err != nil {
 		n.cfg.Log.Error("cannot add a name to the firewall", "error", err)
 		return netip.Addr{}, new(about(t, events.UpstreamFailed, "%s could not be added to the firewall", name))
 	}
+	// The gateway has yet to learn of it, so an element that the shelf lacks is unused.
+	n.shelf.note(numbered(keptNames, len(n.names.names)), name)
 	n.names.add(name, addr)
 	n.nameLoad = used
 	n.history.saw(t)
@@ -195,6 +199,7 @@ func (n *Network) assignSlot(c *child, r gateway.Request) error {
 	case len(n.slots)+1 == gateway.MeterSlots:
 		n.cfg.Record(tooManyHosts(r.Target))
 	default:
+		n.shelf.note(numbered(keptSlots, len(n.slots)), account)
 		n.slots[account] = len(n.slots) + 1
 	}
 	c.reply(gateway.Reply{ID: r.ID, OK: n.slots[account] > 0, Slot: n.slots[account]})
@@ -241,11 +246,10 @@ func (n *Network) dialBroker(c *child, r gateway.Request) error {
 	return nil
 }
 
-// openResolverFiles opens the files by name on each request, which is how the
-// gateway follows renames and symbolic links from a root that has neither. Root
-// does not read them. One that is missing arrives empty.
-func (n *Network) openResolverFiles(c *child, r gateway.Request) {
-	var files []*os.File
+// resolverFiles opens the files by name each time, which is how the gateway
+// follows renames and symbolic links from a root that has neither. Root does not
+// read them. One that is missing arrives empty. On failure there are none.
+func (n *Network) resolverFiles() (files []*os.File) {
 	for _, path := range []string{"/etc/hosts", "/etc/resolv.conf"} {
 		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
 		if errors.Is(err, unix.ENOENT) {
@@ -254,10 +258,9 @@ func (n *Network) openResolverFiles(c *child, r gateway.Request) {
 		if err != nil {
 			n.cfg.Log.Warn("cannot open a resolver file", "path", path, "error", err)
 			ipc.CloseAll(files)
-			c.reply(gateway.Reply{ID: r.ID})
-			return
+			return nil
 		}
 		files = append(files, os.NewFile(uintptr(fd), path))
 	}
-	c.reply(gateway.Reply{ID: r.ID, OK: true}, files...)
+	return files
 }

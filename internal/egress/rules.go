@@ -36,12 +36,7 @@ func (n *Network) Rules() Rules {
 	set := n.rules
 	n.mu.Unlock()
 
-	expiries := make(map[policy.Rule]time.Time)
-	for _, g := range set.allow {
-		if !g.expires.IsZero() {
-			expiries[g.rule] = g.expires
-		}
-	}
+	expiries := set.ends()
 	rules := Rules{Mode: set.mode}
 	allow, deny := set.policy.Rules()
 	for _, e := range allow {
@@ -76,13 +71,14 @@ type grant struct {
 // A ruleset is the policy at one time, with what it was made from. A change
 // edits a clone and compiles it; from then on it is immutable.
 type ruleset struct {
-	operator policy.Operator
-	grantor  func() policy.Grantor // of the operator's ceiling, built on first use
-	mode     policy.Mode
-	allow    []grant
-	deny     []policy.Rule
-	private  []netip.Prefix
-	policy   *policy.Policy
+	operator  policy.Operator
+	grantor   func() policy.Grantor // of the operator's ceiling, built on first use
+	mode      policy.Mode
+	allow     []grant
+	deny      []policy.Rule
+	private   []netip.Prefix
+	policy    *policy.Policy
+	timetable *timetable // nil unless a grant is temporary
 }
 
 func firstRuleset(op policy.Operator, req policy.Request) (*ruleset, error) {
@@ -151,7 +147,14 @@ func (s *ruleset) nextExpiry() (first time.Time) {
 // were checked when they were added, and where the operator's lists have changed
 // since, those simply take precedence.
 func (s *ruleset) compile() (err error) {
-	s.policy, err = policy.Restore(policy.Snapshot{
+	if s.policy, err = policy.Restore(s.snapshot()); err == nil {
+		s.timetable, err = newTimetable(s)
+	}
+	return err
+}
+
+func (s *ruleset) snapshot() policy.Snapshot {
+	return policy.Snapshot{
 		Mode:           s.mode,
 		OperatorDeny:   s.operator.Deny,
 		Floor:          s.operator.Floor,
@@ -159,8 +162,26 @@ func (s *ruleset) compile() (err error) {
 		Allow:          s.allowRules(),
 		AllowPrivate:   s.private,
 		PrivateCeiling: s.operator.Ceiling.Private,
+	}
+}
+
+// ends returns when each temporary grant does.
+func (s *ruleset) ends() gateway.Ends {
+	ends := gateway.Ends{}
+	for _, g := range s.allow {
+		if !g.expires.IsZero() {
+			ends[g.rule] = g.expires
+		}
+	}
+	return ends
+}
+
+// hasLapsed reports whether a decision rests on a grant that the gateway has
+// ended, and that the supervisor is about to.
+func (s *ruleset) hasLapsed(d policy.Decision) bool {
+	return d.Source == policy.SourceAllow && slices.ContainsFunc(s.allow, func(g grant) bool {
+		return g.rule == d.Rule && !g.expires.IsZero() && time.Until(g.expires) <= 0
 	})
-	return err
 }
 
 // union appends to list those of more that it lacks.

@@ -25,38 +25,53 @@ type history struct {
 	private    map[netip.Addr]bool
 	incomplete bool
 	bare       *policy.Policy
+	shelf      shelf
 }
 
 func (h *history) saw(t policy.Target) { h.bar(t, "") }
 
 func (h *history) bar(t policy.Target, why string) {
 	if !hasHost(t) {
-		h.incomplete = true // a flood was folded
+		h.miss() // a flood was folded
 		return
 	}
 	if h.targets == nil {
 		h.targets = map[policy.Target]string{}
 	}
-	if t.Protocol != 0 {
+	lookup := policy.Target{Name: t.Name}
+	if _, known := h.targets[lookup]; known && t.Protocol != 0 {
 		// A connection says more than the lookup before it.
-		delete(h.targets, policy.Target{Name: t.Name})
+		delete(h.targets, lookup)
+		defer h.shelf.Delete(targetName(keptTried, lookup))
 	}
-	if _, known := h.targets[t]; !known && len(h.targets) == maxHistory {
+	switch old, known := h.targets[t]; {
+	case !known && len(h.targets) >= maxHistory:
+		h.miss()
+	case !known || old != why:
+		h.targets[t] = why
+		h.shelf.note(targetName(keptTried, t), keptAttempt{keptTargetOf(t), why})
+	}
+}
+
+func (h *history) miss() {
+	if !h.incomplete {
 		h.incomplete = true
-		return
+		h.shelf.note(keptIncomplete, true)
 	}
-	h.targets[t] = why
 }
 
 func (h *history) needs(addr netip.Addr) {
 	if h.private == nil {
 		h.private = map[netip.Addr]bool{}
 	}
-	if !h.private[addr] && len(h.private) == maxPrivate {
-		h.incomplete = true
-		return
+	switch {
+	case h.private[addr]:
+	case len(h.private) == maxPrivate:
+		h.miss()
+	default:
+		h.private[addr] = true
+		h.shelf.note(keptPrivate+addr.String(), addr)
 	}
-	h.private[addr] = true
 }
 
 // ungranted returns a policy with no rule and no grant.

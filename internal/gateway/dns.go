@@ -23,7 +23,11 @@ const (
 	// standInTTL could be for ever, but for a client that should notice a revocation.
 	standInTTL = 30
 
-	maxDNSStreams = 64
+	// maxQueries bounds the datagrams being answered, and the connections. Only
+	// maxWaitingLookups of them wait for a supervisor, so that known names do not.
+	maxQueries        = 256
+	maxWaitingLookups = maxQueries / 2
+
 	dnsStreamIdle = 10 * time.Second
 )
 
@@ -33,11 +37,18 @@ type question struct {
 	kind dnsmessage.Type
 }
 
-// A responder returns a record, or none, and whether the name exists.
-type responder func(question) (record dnsmessage.ResourceBody, exists bool)
+// The outcomes of a question.
+const (
+	exists   = dnsmessage.RCodeSuccess
+	unknown  = dnsmessage.RCodeNameError
+	tryAgain = dnsmessage.RCodeServerFailure
+)
+
+// A responder returns a record, or none, and the outcome.
+type responder func(question) (dnsmessage.ResourceBody, dnsmessage.RCode)
 
 func (g *gateway) serveDNSDatagrams(s *socket) {
-	slots := make(chan struct{}, MaxCalls)
+	slots := make(chan struct{}, maxQueries)
 	for {
 		var query [maxQuery]byte
 		var from unix.Sockaddr
@@ -61,7 +72,7 @@ func (g *gateway) serveDNSDatagrams(s *socket) {
 }
 
 func (g *gateway) serveDNSStreams(listener *socket) {
-	slots := make(chan struct{}, maxDNSStreams)
+	slots := make(chan struct{}, maxQueries)
 	for conn := listener.accept(); conn != nil; conn = listener.accept() {
 		slots <- struct{}{}
 		go func() {
@@ -117,10 +128,9 @@ func answerQuery(query []byte, limit int, respond responder) []byte {
 	default:
 		q := questions[0]
 		reply.Questions = questions
-		record, exists := respond(question{lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), q.Type})
-		if !exists {
-			reply.RCode = dnsmessage.RCodeNameError
-		} else if record != nil {
+		var record dnsmessage.ResourceBody
+		record, reply.RCode = respond(question{lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), q.Type})
+		if record != nil {
 			header := dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class, TTL: standInTTL}
 			reply.Answers = []dnsmessage.Resource{{Header: header, Body: record}}
 		}
@@ -148,22 +158,22 @@ func lowerASCII(s string) string {
 }
 
 // respond never asks upstream, so a name that is not allowed cannot carry data out.
-func (g *gateway) respond(q question) (dnsmessage.ResourceBody, bool) {
+func (g *gateway) respond(q question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
 	switch {
 	case q.name == "":
-		return nil, true
+		return nil, exists
 	case q.name == Localhost || strings.HasSuffix(q.name, "."+Localhost):
 		if q.kind == dnsmessage.TypeAAAA {
-			return &dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}, true
+			return &dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}, exists
 		}
-		return addressRecord(q, netip.AddrFrom4([4]byte{127, 0, 0, 1})), true
+		return addressRecord(q, netip.AddrFrom4([4]byte{127, 0, 0, 1})), exists
 	case strings.HasSuffix(q.name, ".in-addr.arpa") || strings.HasSuffix(q.name, ".ip6.arpa"):
 		return g.reverse(q)
 	}
 	name, err := policy.CanonicalName(q.name)
 	if err != nil {
 		g.reports.record(Occurrence{Kind: RefusedQuery, Detail: q.name})
-		return nil, false
+		return nil, unknown
 	}
 	t := policy.Target{Name: name}
 
@@ -171,28 +181,52 @@ func (g *gateway) respond(q question) (dnsmessage.ResourceBody, bool) {
 	addr, known := g.standIns[name]
 	d := g.policy.DecideName(name)
 	g.mu.Unlock()
+	possible := d.Allowed || g.config.Ask && !Denied(d)
 	if q.kind != dnsmessage.TypeA && q.kind != dnsmessage.TypeAAAA {
 		// Such a question needs no stand-in, and must not use one up.
-		if d.Allowed || g.config.Ask && !Denied(d) {
-			return nil, true
+		if possible {
+			return nil, exists
 		}
 		g.reports.record(Occurrence{Kind: RefusedQuery, Target: t})
-		return nil, false
+		return nil, unknown
 	}
 	if !known || !d.Allowed {
-		reply, _ := g.supervisor.call(Request{Op: OpLookup, Target: t})
-		if !reply.OK {
-			return nil, false
+		var outcome dnsmessage.RCode
+		if addr, outcome = g.lookUp(t, addr, possible); outcome != exists {
+			return nil, outcome
 		}
-		addr = reply.Addr
-		g.mu.Lock()
-		g.standIns[name], g.names[addr] = addr, name
-		g.mu.Unlock()
 	}
 	if q.kind == dnsmessage.TypeA {
 		g.reports.note(Occurrence{Kind: LookedUp, Target: t})
 	}
-	return addressRecord(q, addr), true
+	return addressRecord(q, addr), exists
+}
+
+// lookUp has the supervisor judge a name, since its policy may be newer. While
+// there is none, only a name that is possible and has no stand-in yet waits.
+func (g *gateway) lookUp(t policy.Target, known netip.Addr, possible bool) (netip.Addr, dnsmessage.RCode) {
+	var deadline time.Time
+	if possible && !known.IsValid() {
+		defer g.waitingLookups.Add(-1)
+		if g.waitingLookups.Add(1) <= maxWaitingLookups {
+			deadline = time.Now().Add(Patience)
+		}
+	}
+	request := Request{Op: OpLookup, Target: t}
+	switch a, heard := g.supervisor.try(request, deadline); {
+	case a.reply.OK:
+		g.learnNames(a.reply.Addr, []string{t.Name})
+		return a.reply.Addr, exists
+	case heard:
+		return netip.Addr{}, unknown
+	case !possible:
+		g.reports.record(Occurrence{Kind: RefusedByRules, Target: t})
+		return netip.Addr{}, unknown
+	case known.IsValid():
+		return known, exists
+	}
+	g.supervisor.giveUp(request)
+	return netip.Addr{}, tryAgain
 }
 
 func addressRecord(q question, addr netip.Addr) dnsmessage.ResourceBody {
@@ -204,7 +238,7 @@ func addressRecord(q question, addr netip.Addr) dnsmessage.ResourceBody {
 
 // reverse names stand-ins and loopback. Tools ask about any address that they
 // see, so the lack of a name is no refusal and makes no event.
-func (g *gateway) reverse(q question) (dnsmessage.ResourceBody, bool) {
+func (g *gateway) reverse(q question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
 	labels := strings.Split(strings.TrimSuffix(q.name, ".in-addr.arpa"), ".")
 	slices.Reverse(labels)
 	addr, _ := netip.ParseAddr(strings.Join(labels, ".")) // the zero address has no name
@@ -213,8 +247,11 @@ func (g *gateway) reverse(q question) (dnsmessage.ResourceBody, bool) {
 		name = Localhost
 	}
 	target, err := dnsmessage.NewName(name + ".")
-	if name == "" || err != nil || q.kind != dnsmessage.TypePTR {
-		return nil, name != ""
+	switch {
+	case name == "":
+		return nil, unknown
+	case err != nil || q.kind != dnsmessage.TypePTR:
+		return nil, exists
 	}
-	return &dnsmessage.PTRResource{PTR: target}, true
+	return &dnsmessage.PTRResource{PTR: target}, exists
 }

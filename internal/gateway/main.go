@@ -3,10 +3,14 @@ package gateway
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/broker"
 	"github.com/cordon/cordon/internal/gateway/resolve"
@@ -17,8 +21,7 @@ import (
 
 func init() { reexec.Main(Role, run) }
 
-// A gateway is the state of the process. Its goroutines end with the process,
-// which ends when the supervisor hangs up.
+// A gateway is the state of the process. Its goroutines end with the process.
 type gateway struct {
 	config     Start
 	supervisor *supervisor
@@ -31,7 +34,13 @@ type gateway struct {
 	broker     atomic.Pointer[broker.Broker] // nil without routes
 
 	connections, brokerConnections atomic.Int32
-	loopback                       map[*socket]uint16 // listeners, by port; only obey uses it
+	waitingLookups                 atomic.Int32
+	listeners                      map[uint64]listener // by the socket's cookie; only obey uses it
+
+	// enforcing orders changes of policy, and is taken before mu.
+	enforcing sync.Mutex
+	ends      Ends
+	lapse     *time.Timer
 
 	// mu makes the admission of a flow and a change of policy exclude each other,
 	// so that no flow is missed by a revocation.
@@ -44,98 +53,139 @@ type gateway struct {
 	slots    map[string]int
 }
 
-func run(conn *ipc.Conn) error {
-	var first Order
-	files, err := conn.Recv(&first)
-	if err != nil {
-		return err
-	}
-	if first.Start == nil || len(files) != 1 {
-		return errors.New("the first order is not a start")
-	}
-	g, err := newGateway(conn, *first.Start, files[0])
-	if err != nil {
-		return err
-	}
-	if err := confine(g.config.User, g.config.Filter); err != nil {
-		return err
-	}
-	go g.reports.run()
+// A listener is a socket that is being served.
+type listener struct {
+	Listener
+	*socket
+}
+
+// run serves one supervisor after another, until nobody holds the control socket.
+func run(control *ipc.Conn) error {
+	var g *gateway
 	for {
-		var order Order
-		files, err := conn.Recv(&order)
+		s, err := acceptSession(control)
 		if err != nil {
 			return err
 		}
-		if err := g.obey(order, files); err != nil {
-			return err
+		for {
+			var order Order
+			files, err := s.conn.Recv(&order)
+			if errors.Is(err, io.EOF) {
+				break
+			}
+			if err == nil && g == nil {
+				g, err = newGateway(order, files)
+			}
+			if err == nil {
+				err = g.obey(s, order, files)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		if g == nil {
+			s.end()
+		} else {
+			g.supervisor.end(s)
 		}
 	}
 }
 
-func newGateway(conn *ipc.Conn, config Start, meter *os.File) (g *gateway, err error) {
-	defer meter.Close()
+// newGateway sets the process up from its first order, and confines it.
+func newGateway(first Order, files []*os.File) (g *gateway, err error) {
+	if first.Start == nil || len(files) == 0 {
+		return nil, errors.New("the first order is not a start")
+	}
+	config := *first.Start
+	config.Names, config.Policy = nil, policy.Snapshot{} // obey takes these
 	g = &gateway{
 		config:     config,
-		supervisor: newSupervisor(conn),
+		supervisor: newSupervisor(),
 		ledger:     ledger{maxTotal: config.MaxSendBytes, maxPerHost: config.MaxSendBytesPerHost},
-		loopback:   map[*socket]uint16{},
+		listeners:  map[uint64]listener{},
 		approved:   map[policy.Target]*policy.Policy{},
 		flows:      map[*flow]struct{}{},
 		standIns:   map[string]netip.Addr{},
 		names:      map[netip.Addr]string{},
 		slots:      map[string]int{},
 	}
-	g.reports = newReporter(g.supervisor)
+	g.reports = g.supervisor.reports
 	g.resolver = resolve.New(g.supervisor.resolverFiles)
-	addr := config.FirstStandIn
-	for _, name := range config.Names {
-		g.standIns[name], g.names[addr] = addr, name
-		addr = addr.Next()
-	}
-	if g.policy, err = policy.Restore(config.Policy); err != nil {
-		return nil, err
-	}
 	if g.own, err = watchOwnAddresses(); err != nil {
 		return nil, err
 	}
-	g.config.Names, g.config.Policy = nil, policy.Snapshot{}
-	return g, g.ledger.open(meter)
+	if err := g.ledger.open(files[0]); err != nil {
+		return nil, err
+	}
+	if err := confine(config.User, config.Filter); err != nil {
+		return nil, err
+	}
+	go g.reports.run()
+	return g, nil
 }
 
-// obey never waits for the supervisor to read or answer, since it is also how
-// answers arrive.
-func (g *gateway) obey(order Order, files []*os.File) error {
+// obey never waits for the supervisor to answer, since it is also how answers arrive.
+func (g *gateway) obey(from *session, order Order, files []*os.File) error {
 	switch {
 	case order.Reply != nil:
-		g.supervisor.deliver(*order.Reply, files)
+		g.supervisor.deliver(from, *order.Reply, files)
+		return nil
 	case order.Listen != nil && len(files) == 1:
 		return g.listen(*order.Listen, files[0])
 	case order.Routes != nil:
-		if g.setRoutes(*order.Routes); order.Ack != 0 {
-			go g.supervisor.tell(Request{Op: OpAck, ID: order.Ack})
-		}
+		g.setRoutes(*order.Routes)
+	case order.Resolver && len(files) == 2:
+		g.resolver.Offer(files[0], files[1])
+		return nil
 	case order.Policy != nil:
-		p, err := policy.Restore(*order.Policy)
-		if err != nil {
+		if err := g.setPolicy(*order.Policy, order.Ends); err != nil {
 			return err
 		}
-		g.enforce(p)
-		go g.supervisor.tell(Request{Op: OpAck, ID: order.Ack})
-	default:
+	case order.Start != nil:
+		ipc.CloseAll(files)
+		g.learnNames(order.Start.FirstStandIn, order.Start.Names)
+		if err := g.setPolicy(order.Start.Policy, order.Ends); err != nil {
+			return err
+		}
+		g.supervisor.begin(from)
+	}
+	if order.Ack != 0 {
 		go func() {
-			g.reports.flush()
-			g.supervisor.tell(Request{Op: OpAck, ID: order.Ack})
+			// A change is not to wait behind reports.
+			if order.Policy == nil && order.Routes == nil {
+				g.reports.flush()
+			}
+			from.tell(Request{Op: OpAck, ID: order.Ack})
 		}()
 	}
 	return nil
 }
 
+func (g *gateway) learnNames(addr netip.Addr, names []string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, name := range names {
+		g.standIns[name], g.names[addr] = addr, name
+		addr = addr.Next()
+	}
+}
+
+// listen serves a socket, unless an earlier supervisor has sent the same one.
 func (g *gateway) listen(l Listener, file *os.File) error {
 	s, err := newSocket(file)
 	if err != nil {
 		return err
 	}
+	var cookie uint64
+	s.tune(func(fd int) error {
+		cookie, err = unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_COOKIE)
+		return err
+	})
+	if _, served := g.listeners[cookie]; served || err != nil {
+		s.close()
+		return os.NewSyscallError("getsockopt SO_COOKIE", err)
+	}
+	g.listeners[cookie] = listener{l, s}
 	switch l.Service {
 	case ServeDNSUDP:
 		go g.serveDNSDatagrams(s)
@@ -146,7 +196,6 @@ func (g *gateway) listen(l Listener, file *os.File) error {
 	case ServeTCP:
 		go g.serveStreams(s, &g.connections, g.relayDiverted)
 	case ServeLoopback:
-		g.loopback[s] = l.Port
 		go g.serveStreams(s, &g.connections, func(client *socket) {
 			g.relayTo(client, policy.Target{Name: Localhost, Protocol: policy.TCP, Port: l.Port})
 		})
@@ -156,36 +205,6 @@ func (g *gateway) listen(l Listener, file *os.File) error {
 		return fmt.Errorf("unknown service %q", l.Service)
 	}
 	return nil
-}
-
-// enforce puts a policy in force, and returns once all that it forbids is cut.
-func (g *gateway) enforce(p *policy.Policy) {
-	g.mu.Lock()
-	g.policy = p
-	clear(g.approved)
-	var doomed []*flow
-	for f := range g.flows {
-		if !f.stillAllowed() {
-			doomed = append(doomed, f)
-		}
-	}
-	g.mu.Unlock()
-
-	for _, f := range doomed {
-		f.cut()
-	}
-	for listener, port := range g.loopback {
-		if !p.Decide(policy.Target{Name: Localhost, Protocol: policy.TCP, Port: port}).Allowed {
-			listener.close()
-			delete(g.loopback, listener)
-		}
-	}
-}
-
-func (g *gateway) currentPolicy() *policy.Policy {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.policy
 }
 
 // targetAt says what the workload means by an address that it dialled.
@@ -200,7 +219,7 @@ func (g *gateway) targetAt(to netip.AddrPort, protocol policy.Protocol) policy.T
 
 // accountFor returns where a target's bytes are counted. Without a quota only
 // loopback ports need it, as the firewall counts the rest. If it reports false,
-// the supervisor has recorded why.
+// an event says why.
 func (g *gateway) accountFor(t policy.Target) (account, bool) {
 	if !g.ledger.limited() && t.Name != Localhost {
 		return account{}, true

@@ -42,6 +42,9 @@ func NewMeter() (*Meter, error) {
 	return &Meter{file}, nil
 }
 
+// MeterFrom takes over what another process got from File.
+func MeterFrom(file *os.File) *Meter { return &Meter{file} }
+
 // File returns the descriptor to pass to a gateway. It is valid until Close.
 func (m *Meter) File() *os.File { return m.file }
 

@@ -24,8 +24,11 @@ func packQuery(t testing.TB, header dnsmessage.Header, class dnsmessage.Class, n
 	return packed
 }
 
-func onlyA(q question) (dnsmessage.ResourceBody, bool) {
-	return addressRecord(q, netip.MustParseAddr("198.18.0.4")), q.name == "a.test"
+func onlyA(q question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+	if q.name != "a.test" {
+		return nil, unknown
+	}
+	return addressRecord(q, netip.MustParseAddr("198.18.0.4")), exists
 }
 
 func TestOddQueriesGetTheUsualCodes(t *testing.T) {
@@ -103,7 +106,8 @@ func FuzzTextIsMadePrintableAndShort(f *testing.F) {
 }
 
 func TestAFloodOfHostsIsFoldedIntoOneBatch(t *testing.T) {
-	r := newReporter(nil)
+	r := newSupervisor().reports
+	r.supervisor.current.Store(&session{})
 	kinds := []Kind{LookedUp, Connected, UpstreamFailed, RefusedHostQuota, RefusedTotalQuota, RefusedFlows}
 	for i := range 1000 {
 		for _, kind := range kinds {

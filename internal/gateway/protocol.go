@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/policy"
@@ -9,6 +10,13 @@ import (
 
 // Role is the name under which the supervisor starts a gateway.
 const Role = "cordon-gateway"
+
+// Version numbers this protocol. A gateway outlives the supervisor that started
+// it, and one of another version is replaced, at the cost of its connections.
+const Version = 1
+
+// Patience is how long a connection or a lookup waits for the next supervisor.
+const Patience = 30 * time.Second
 
 // Limits of one sandbox that the gateway enforces.
 const (
@@ -31,8 +39,17 @@ const (
 	MaxRequestBytes = 256 << 10
 )
 
+// A Greeting is the only message on the control socket, which outlasts a
+// supervisor. Each sends one, with a socket of its own for all the rest. So the
+// gateway sees a supervisor's end, and none inherits half a message.
+type Greeting struct{}
+
+// Ends says when each temporary allow rule lapses. The gateway sees to that by
+// itself, as there may be no supervisor then.
+type Ends map[policy.Rule]time.Time
+
 // An Order is a message from the supervisor. The first is a Start; each of the
-// others has one of the remaining pointers set, or none to ask for the reports
+// others has one of the next five fields set, or none to ask for the reports
 // that are still being folded.
 type Order struct {
 	Start  *Start           `json:",omitempty"`
@@ -40,12 +57,17 @@ type Order struct {
 	Policy *policy.Snapshot `json:",omitempty"`
 	Reply  *Reply           `json:",omitempty"`
 	Routes *Routes          `json:",omitempty"`
+	// Resolver comes with the descriptors that OpResolverFiles would get.
+	Resolver bool `json:",omitempty"`
+	// Ends goes with the policy of a Start or a Policy.
+	Ends Ends `json:",omitempty"`
 	// Ack, if not zero, is to be returned in an OpAck once the order has taken
 	// effect. For a policy, that is when all that it forbids has been cut.
 	Ack uint64 `json:",omitempty"`
 }
 
-// Start configures a gateway. It comes with the descriptor of a [Meter].
+// Start configures a gateway. It comes with the descriptor of a [Meter]. One
+// that is running already takes only Policy and Names from it.
 type Start struct {
 	User   harden.Identity
 	Filter []byte
@@ -57,6 +79,7 @@ type Start struct {
 	FirstStandIn netip.Addr
 
 	Ask                               bool
+	AskTimeout                        time.Duration
 	MaxSendBytes, MaxSendBytesPerHost uint64
 	Proxy                             *Proxy
 	// Broker is the broker's host and port. It is nil if there is no broker, or
@@ -92,23 +115,29 @@ type Reply struct {
 	OK   bool
 	Addr netip.Addr `json:",omitzero"`
 	Slot int        `json:",omitempty"`
+	// Approved is set if an answer let a held connection through, and no rule.
+	Approved bool `json:",omitempty"`
 }
 
 // An Op is something that a gateway may ask of the supervisor.
 type Op string
 
-// The operations. All but OpAck, OpReport and OpRelease get a Reply.
+// The operations. All but OpAck, OpRelease and OpReadmit get a Reply.
 const (
 	// OpAck returns an Order's Ack as its ID.
 	OpAck Op = "ack"
-	// OpReport passes Reports on. With an ID it gets a reply, once they are recorded.
+	// OpReport passes Reports on. The reply says that they are recorded.
 	OpReport Op = "report"
 	// OpLookup asks for the stand-in of Target.Name, as Reply.Addr.
 	OpLookup Op = "lookup"
-	// OpAsk asks whether a held connection to Target may go on.
+	// OpAsk asks whether a held connection to Target may go on. The answer is
+	// due within Left.
 	OpAsk Op = "ask"
 	// OpRelease says that a connection which OpAsk admitted has ended.
 	OpRelease Op = "release"
+	// OpReadmit says, as soon as a Start is in force, that Count connections to
+	// Target which earlier supervisors admitted are still open.
+	OpReadmit Op = "readmit"
 	// OpSlot asks for the place of Target's host in the meter, as Reply.Slot.
 	OpSlot Op = "slot"
 	// OpReplySocket asks for a socket that can answer datagrams sent to Target.
@@ -125,6 +154,10 @@ type Request struct {
 	ID      uint64        `json:",omitempty"`
 	Target  policy.Target `json:",omitzero"`
 	Reports []Report      `json:",omitempty"`
+	// Folding is set if more reports may be held back for a moment.
+	Folding bool          `json:",omitempty"`
+	Left    time.Duration `json:",omitempty"`
+	Count   int           `json:",omitempty"`
 }
 
 // A Kind is a sort of thing that happens in the gateway.
@@ -149,6 +182,8 @@ const (
 	RefusedName Kind = "name"
 	// RefusedUnreadable is a connection whose name could not be established.
 	RefusedUnreadable Kind = "unreadable"
+	// RefusedUnanswered is a held connection whose time ran out with no supervisor.
+	RefusedUnanswered Kind = "unanswered"
 
 	RefusedHostQuota   Kind = "host-quota"
 	RefusedTotalQuota  Kind = "total-quota"

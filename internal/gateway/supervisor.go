@@ -2,73 +2,133 @@ package gateway
 
 import (
 	"os"
-	"slices"
-	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/policy"
 )
 
-// foldInterval is the least time between two batches of reports.
-const foldInterval = 50 * time.Millisecond
-
-// supervisor is the gateway's way to ask for things. Its methods wait without a
-// bound, because the process ends as soon as the connection does.
+// supervisor is the gateway's way to ask for things, of whichever supervisor is
+// running. A request that one leaves unanswered is put to the next.
 type supervisor struct {
-	conn  *ipc.Conn
-	slots chan struct{} // one for each call in progress
+	reports *reporter
+	current atomic.Pointer[session] // nil between two supervisors
 
-	mu      sync.Mutex
-	lastID  uint64
-	waiting map[uint64]chan<- answer
+	mu       sync.Mutex
+	arrived  chan struct{}         // is closed when current is next set
+	admitted map[policy.Target]int // the open connections that OpAsk let through
 }
 
-type answer struct {
-	reply Reply
-	files []*os.File
+func newSupervisor() *supervisor {
+	s := &supervisor{arrived: make(chan struct{}), admitted: map[policy.Target]int{}}
+	s.reports = newReporter(s)
+	return s
 }
 
-func newSupervisor(conn *ipc.Conn) *supervisor {
-	return &supervisor{conn: conn, slots: make(chan struct{}, MaxCalls), waiting: map[uint64]chan<- answer{}}
-}
-
-// tell sends a request that has no reply.
-func (s *supervisor) tell(r Request) {
-	if s.conn.Send(r) != nil {
-		_ = s.conn.Close() // which the main loop notices
-	}
-}
-
-func (s *supervisor) call(r Request) (Reply, []*os.File) {
-	// An ask lasts long, and has a bound of its own in the supervisor.
-	if r.Op != OpAsk {
-		s.slots <- struct{}{}
-		defer func() { <-s.slots }()
-	}
-	answered := make(chan answer, 1)
+// begin turns all requests to a new session.
+func (s *supervisor) begin(to *session) {
+	// The lock keeps a release from overtaking the count that it is part of.
 	s.mu.Lock()
-	s.lastID++
-	r.ID = s.lastID
-	s.waiting[r.ID] = answered
-	s.mu.Unlock()
-	s.tell(r)
-	a := <-answered
+	defer s.mu.Unlock()
+	for t, count := range s.admitted {
+		to.tell(Request{Op: OpReadmit, Target: t, Count: count})
+	}
+	s.current.Store(to)
+	close(s.arrived)
+	s.arrived = make(chan struct{})
+}
+
+func (s *supervisor) end(gone *session) {
+	s.current.Store(nil)
+	s.reports.takeBack(gone.end())
+}
+
+// await returns the session, or nil if there has been none by the deadline.
+func (s *supervisor) await(deadline time.Time) *session {
+	for {
+		s.mu.Lock()
+		to, arrived := s.current.Load(), s.arrived
+		s.mu.Unlock()
+		if to != nil || !time.Now().Before(deadline) {
+			return to
+		}
+		select {
+		case <-arrived:
+		case <-time.After(time.Until(deadline)):
+		}
+	}
+}
+
+// try reports false if no supervisor has answered and the deadline has passed.
+// One that is running is waited for without a bound, as it always answers or ends.
+func (s *supervisor) try(r Request, deadline time.Time) (answer, bool) {
+	for to := s.await(deadline); to != nil; to = s.await(deadline) {
+		if r.Op == OpAsk {
+			r.Left = time.Until(deadline)
+		}
+		if a, ok := to.call(r); ok {
+			return a, true
+		}
+	}
+	return answer{}, false
+}
+
+// call is try for a connection. If the reply is not OK, an event says why.
+func (s *supervisor) call(r Request) (Reply, []*os.File) {
+	a, heard := s.try(r, time.Now().Add(Patience))
+	if !heard {
+		s.giveUp(r)
+	}
 	return a.reply, a.files
 }
 
-func (s *supervisor) deliver(reply Reply, files []*os.File) {
+func (s *supervisor) giveUp(r Request) {
+	o := Occurrence{Kind: UpstreamFailed, Target: r.Target, Detail: "no supervisor was running"}
+	if r.Op == OpBroker {
+		o.Kind = BrokerFailed
+	}
+	s.reports.note(o)
+}
+
+// ask finds out whether a held connection may go on. If so, its end needs a release.
+func (s *supervisor) ask(t policy.Target, timeout time.Duration) Reply {
+	a, heard := s.try(Request{Op: OpAsk, Target: t}, time.Now().Add(timeout))
+	if !heard {
+		s.reports.record(Occurrence{Kind: RefusedUnanswered, Target: t})
+	}
+	return a.reply
+}
+
+func (s *supervisor) release(t policy.Target) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if answered, ok := s.waiting[reply.ID]; ok {
-		delete(s.waiting, reply.ID)
-		answered <- answer{reply, files}
+	if s.admitted[t]--; s.admitted[t] == 0 {
+		delete(s.admitted, t)
+	}
+	to := s.current.Load()
+	s.mu.Unlock()
+	if to != nil {
+		to.tell(Request{Op: OpRelease, Target: t})
 	}
 }
 
-// socket makes a call whose reply carries one. If it returns nil, the supervisor
-// has recorded why.
+func (s *supervisor) deliver(from *session, reply Reply, files []*os.File) {
+	o, ok := from.take(reply.ID)
+	if !ok {
+		ipc.CloseAll(files)
+		return
+	}
+	// Here and not in ask, so that it is counted before the next session begins.
+	if o.Op == OpAsk && reply.OK {
+		s.mu.Lock()
+		s.admitted[o.Target]++
+		s.mu.Unlock()
+	}
+	o.answered <- answer{reply, files}
+}
+
+// socket makes a call whose reply carries one. If it returns nil, an event says why.
 func (s *supervisor) socket(op Op, t policy.Target) *socket {
 	reply, files := s.call(Request{Op: op, Target: t})
 	if !reply.OK || len(files) != 1 {
@@ -82,110 +142,13 @@ func (s *supervisor) socket(op Op, t policy.Target) *socket {
 	return sock
 }
 
+// resolverFiles never waits for a supervisor: the files that came with the start
+// stay in force until there is one.
 func (s *supervisor) resolverFiles() (hosts, resolvConf *os.File, ok bool) {
-	reply, files := s.call(Request{Op: OpResolverFiles})
-	if !reply.OK || len(files) != 2 {
-		ipc.CloseAll(files)
+	a, _ := s.try(Request{Op: OpResolverFiles}, time.Time{})
+	if !a.reply.OK || len(a.files) != 2 {
+		ipc.CloseAll(a.files)
 		return nil, nil, false
 	}
-	return files[0], files[1], true
-}
-
-// A reporter tells the supervisor what happens.
-type reporter struct {
-	supervisor *supervisor
-	wake       chan struct{}
-	rested     chan struct{} // cuts the pause between batches short
-	sending    sync.Mutex    // held from taking a batch until it is sent
-
-	mu      sync.Mutex
-	pending []Report
-}
-
-func newReporter(s *supervisor) *reporter {
-	return &reporter{supervisor: s, wake: make(chan struct{}, 1), rested: make(chan struct{}, 1)}
-}
-
-// record returns once the supervisor has the event. A refusal or a failure goes
-// this way before the workload can see it, so that whoever asks why finds it.
-func (r *reporter) record(o Occurrence) {
-	r.send() // what led up to it comes first
-	o.Detail = printable(o.Detail)
-	r.supervisor.call(Request{Op: OpReport, Reports: []Report{{o, 1}}})
-}
-
-// note never waits. Repeats are folded into a count, and so are the hosts of a
-// flood that would overfill a batch.
-func (r *reporter) note(o Occurrence) {
-	const kinds = 16 // room for a folded report of every kind
-	o.Detail = printable(o.Detail)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	find := func() int { return slices.IndexFunc(r.pending, func(p Report) bool { return p.Occurrence == o }) }
-	i := find()
-	if i < 0 && len(r.pending) >= MaxReports-kinds {
-		o = Occurrence{Kind: o.Kind}
-		i = find()
-	}
-	if i >= 0 {
-		r.pending[i].Count++
-		return
-	}
-	r.pending = append(r.pending, Report{o, 1})
-	signal(r.wake)
-	if len(r.pending) == MaxReports/4 {
-		signal(r.rested) // so that hosts are lost only if the supervisor falls behind
-	}
-}
-
-// run sends the first note after a quiet time at once, and later ones in batches.
-func (r *reporter) run() {
-	for range r.wake {
-		if !r.send() {
-			continue
-		}
-		select {
-		case <-time.After(foldInterval):
-		case <-r.rested:
-		}
-	}
-}
-
-// flush sends what is pending, and has the next note sent at once.
-func (r *reporter) flush() {
-	r.send()
-	signal(r.rested)
-}
-
-func (r *reporter) send() bool {
-	r.sending.Lock()
-	defer r.sending.Unlock()
-	r.mu.Lock()
-	batch := r.pending
-	r.pending = nil
-	r.mu.Unlock()
-	if len(batch) > 0 {
-		r.supervisor.tell(Request{Op: OpReport, Reports: batch})
-	}
-	return len(batch) > 0
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
-// printable fits text to the protocol, which JSON would not carry other bytes through.
-func printable(text string) string {
-	out := make([]byte, 0, min(len(text), MaxText))
-	for i := 0; i < len(text) && len(out) < MaxText; i++ {
-		if c := text[i]; ' ' <= c && c <= '~' {
-			out = append(out, c)
-		} else {
-			out = append(out, `\x`+strconv.FormatUint(0x100|uint64(c), 16)[1:]...)
-		}
-	}
-	return string(out[:min(len(out), MaxText)])
+	return a.files[0], a.files[1], true
 }

@@ -43,12 +43,13 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 	f.own(client)
 	admitted := f.admit(false)
 	if !admitted && g.config.Ask && t.Name != Localhost {
-		if reply, _ := g.supervisor.call(Request{Op: OpAsk, Target: t}); !reply.OK {
+		reply := g.supervisor.ask(t, g.config.AskTimeout)
+		if !reply.OK {
 			f.end()
 			return
 		}
-		defer g.supervisor.tell(Request{Op: OpRelease, Target: t})
-		f.answered, admitted = true, f.admit(true)
+		defer g.supervisor.release(t)
+		f.answered, admitted = true, f.admit(reply.Approved)
 	}
 	defer f.end()
 	if !admitted {

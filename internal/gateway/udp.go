@@ -28,6 +28,8 @@ const (
 	maxBacklog = 1 << 20
 	// backlogOverhead is charged for each datagram, so that empty ones count.
 	backlogOverhead = 64
+	// keptReplySockets stay open with no flow, since only a supervisor can make one.
+	keptReplySockets = 32
 
 	maxUDP = 1 << 16
 )
@@ -205,7 +207,7 @@ func (r *udpRelay) run(f *udpFlow) {
 	}
 }
 
-var errRecorded = errors.New("the supervisor refused, and has recorded why")
+var errRecorded = errors.New("an event says why already")
 
 func (r *udpRelay) relay(f *udpFlow) error {
 	if !f.admit(false) {
@@ -311,7 +313,7 @@ func (r *udpRelay) releaseReply(port uint16) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	reply := r.replies[port]
-	if reply.users--; reply.users == 0 {
+	if reply.users--; reply.users == 0 && len(r.replies) > keptReplySockets {
 		reply.close()
 		delete(r.replies, port)
 	}

@@ -43,7 +43,11 @@ func (l *Link) EnableIPv6() error {
 	})
 	if err == nil {
 		err = l.sandbox.configure(func(h *netlink.Handle) error {
-			e := end{l.eth0, sandbox, gateway, outerMAC()}
+			eth0, err := findEth0(h)
+			if err != nil {
+				return err
+			}
+			e := end{eth0, sandbox, gateway, outerMAC()}
 			if err := addressIPv6(h, e); err != nil {
 				return err
 			}

@@ -80,7 +80,6 @@ func NewOuter() (*Namespace, error) {
 // of its own, and lasts as long as both namespaces do.
 type Link struct {
 	sandbox, outer *Namespace
-	eth0           int // interface index
 
 	mu   sync.Mutex
 	ipv6 bool
@@ -94,7 +93,6 @@ func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Link{sandbox: sandbox, outer: outer}
 	err = outer.configure(func(out *netlink.Handle) error {
 		if err := sandbox.control(func(fd int) error { return addVeth(out, fd) }); err != nil {
 			return err
@@ -102,7 +100,7 @@ func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 		if err := raise(out, outerLinkIndex); err != nil {
 			return err
 		}
-		if err := sandbox.configure(func(in *netlink.Handle) error { return l.setUpSandbox(in, addrs) }); err != nil {
+		if err := sandbox.configure(func(in *netlink.Handle) error { return setUpSandbox(in, addrs) }); err != nil {
 			return err
 		}
 		if err := (end{outerLinkIndex, addrs.Gateway, addrs.Sandbox, sandboxMAC()}).address(out); err != nil {
@@ -118,7 +116,20 @@ func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("connect network namespaces: %w", err)
 	}
-	return l, nil
+	return Between(sandbox, outer), nil
+}
+
+// Between returns the link of two namespaces that have been connected.
+func Between(sandbox, outer *Namespace) *Link { return &Link{sandbox: sandbox, outer: outer} }
+
+// findEth0 returns its index, which varies: tunnel modules put a device in every
+// new namespace.
+func findEth0(in *netlink.Handle) (int, error) {
+	eth0, err := in.LinkByName(sandboxLinkName)
+	if err != nil {
+		return 0, fmt.Errorf("find %s: %w", sandboxLinkName, err)
+	}
+	return eth0.Attrs().Index, nil
 }
 
 // addVeth creates each end where it will stay: moving a device between
@@ -138,20 +149,18 @@ func addVeth(out *netlink.Handle, sandboxFD int) error {
 	return nil
 }
 
-func (l *Link) setUpSandbox(in *netlink.Handle, addrs Addresses) error {
+func setUpSandbox(in *netlink.Handle, addrs Addresses) error {
 	if err := raiseLoopback(in); err != nil {
 		return err
 	}
-	// The index varies: tunnel modules put a device in every new namespace.
-	eth0, err := in.LinkByName(sandboxLinkName)
+	eth0, err := findEth0(in)
 	if err != nil {
-		return fmt.Errorf("find %s: %w", sandboxLinkName, err)
-	}
-	l.eth0 = eth0.Attrs().Index
-	if err := raise(in, l.eth0); err != nil {
 		return err
 	}
-	e := end{l.eth0, addrs.Sandbox, addrs.Gateway, outerMAC()}
+	if err := raise(in, eth0); err != nil {
+		return err
+	}
+	e := end{eth0, addrs.Sandbox, addrs.Gateway, outerMAC()}
 	if err := e.address(in); err != nil {
 		return err
 	}

@@ -189,7 +189,7 @@ func TestFromFileTakesOnlyAnotherNetworkNamespace(t *testing.T) {
 			t.Errorf("%s was accepted", path)
 		}
 	}
-	file := get(os.Open(fmt.Sprint("/proc/self/fd/", sandbox.File().Fd())))(t)
+	file := get(sandbox.Dup())(t)
 	if same := closeLater(t, get(FromFile(file))(t)); get(same.Cookie())(t) != get(sandbox.Cookie())(t) {
 		t.Error("two descriptors of one namespace have different cookies")
 	}

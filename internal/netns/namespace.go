@@ -26,9 +26,11 @@ import (
 const kernelTimeout = 30 * time.Second
 
 // A Namespace is a network namespace other than the process's own. It holds
-// one descriptor, and is safe for concurrent use.
+// at most one descriptor, and is safe for concurrent use.
 type Namespace struct {
 	file *os.File
+	// borrowed is set if file is somebody else's socket in the namespace.
+	borrowed bool
 }
 
 // New creates an empty namespace.
@@ -59,35 +61,62 @@ func create(prepare func() error) (*Namespace, error) {
 // refuses the process's own. On success the Namespace owns the file.
 func FromFile(file *os.File) (*Namespace, error) {
 	n := &Namespace{file: file}
+	return n.checked()
+}
+
+// Of returns the namespace that a socket is in, unless that is the process's own.
+// It takes no descriptor, and works for as long as the caller keeps the socket open.
+func Of(socket *os.File) (*Namespace, error) {
+	n := &Namespace{file: socket, borrowed: true}
+	return n.checked()
+}
+
+func (n *Namespace) checked() (*Namespace, error) {
 	err := n.control(func(fd int) error {
 		if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
-			return fmt.Errorf("%s is not a network namespace", file.Name())
+			return fmt.Errorf("%s is not a network namespace", n.file.Name())
+		}
+		var given, own unix.Stat_t
+		if err := errors.Join(unix.Fstat(fd, &given), unix.Stat("/proc/self/ns/net", &own)); err != nil {
+			return os.NewSyscallError("stat", err)
+		}
+		if given.Dev == own.Dev && given.Ino == own.Ino {
+			return errors.New("refusing to configure the host's network namespace")
 		}
 		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	given, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	own, err := os.Stat("/proc/self/ns/net")
-	if err != nil {
-		return nil, err
-	}
-	if os.SameFile(given, own) {
-		return nil, errors.New("refusing to configure the host's network namespace")
-	}
 	return n, nil
 }
 
-// File returns the namespace's descriptor, which is valid until Close.
-func (n *Namespace) File() *os.File { return n.file }
+// Dup returns a descriptor of the namespace, which the caller closes.
+func (n *Namespace) Dup() (file *os.File, err error) {
+	err = n.control(func(fd int) error {
+		if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
+			file = os.NewFile(uintptr(fd), "netns")
+		}
+		return os.NewSyscallError("dup", err)
+	})
+	return file, err
+}
 
 // Close drops this reference to the namespace. Its processes and sockets keep
 // it alive.
-func (n *Namespace) Close() error { return n.file.Close() }
+func (n *Namespace) Close() error {
+	if n.borrowed {
+		return nil
+	}
+	return n.file.Close()
+}
+
+// Lean closes the namespace's own descriptor, and relies on a socket in it from
+// then on, as Of does. Nothing else may be using n meanwhile.
+func (n *Namespace) Lean(socket *os.File) {
+	_ = n.Close() // it holds no data
+	n.file, n.borrowed = socket, true
+}
 
 // Do runs fn on a thread inside the namespace. Goroutines that fn starts are
 // not inside it; sockets that fn opens stay there for life.
@@ -126,10 +155,18 @@ func (n *Namespace) control(fn func(fd int) error) error {
 		return err
 	}
 	var fnErr error
-	if err := raw.Control(func(fd uintptr) { fnErr = fn(int(fd)) }); err != nil {
-		return err
-	}
-	return fnErr
+	err = raw.Control(func(held uintptr) {
+		fd := int(held)
+		if n.borrowed {
+			if fd, fnErr = unix.IoctlRetInt(fd, unix.SIOCGSKNS); fnErr != nil {
+				fnErr = os.NewSyscallError("ioctl SIOCGSKNS", fnErr)
+				return
+			}
+			defer unix.Close(fd)
+		}
+		fnErr = fn(fd)
+	})
+	return errors.Join(err, fnErr)
 }
 
 // configure runs fn inside the namespace with a routing socket.

@@ -22,6 +22,9 @@ type allowlist struct {
 	hosts  *nftables.Set // single addresses, with one port or with everyPort
 }
 
+// allowedPrefix begins the names of these sets, and their generation ends them.
+const allowedPrefix = "allowed"
+
 // everyPort stands for the ports from 1 up in a key of allowlist.hosts.
 const everyPort = 0
 
@@ -30,11 +33,11 @@ func allPorts() policy.PortRange { return policy.PortRange{First: 1, Last: math.
 func newAllowlist(table *nftables.Table, v ipVersion, generation int) allowlist {
 	return allowlist{
 		ranges: &nftables.Set{
-			Table: table, ID: v.number, Name: fmt.Sprintf("allowed%d_%d", v.number, generation),
+			Table: table, ID: v.number, Name: fmt.Sprintf("%s%d_%d", allowedPrefix, v.number, generation),
 			KeyType: v.destinationType(), Concatenation: true, Interval: true, HasTimeout: true,
 		},
 		hosts: &nftables.Set{
-			Table: table, ID: 10 * v.number, Name: fmt.Sprintf("allowed_hosts%d_%d", v.number, generation),
+			Table: table, ID: 10 * v.number, Name: fmt.Sprintf("%s_hosts%d_%d", allowedPrefix, v.number, generation),
 			KeyType: v.destinationType(),
 		},
 	}

@@ -71,7 +71,7 @@ func buildBed(t tb, config nft.Config, allow []policy.Span) *bed {
 	b := &bed{t: t}
 	b.sandbox = closeLater(t, get(netns.New())(t))
 	b.outer = closeLater(t, get(netns.NewOuter())(t))
-	b.Table = closeLater(t, get(nft.Create(b.outer.File(), config, nft.Permanent(allow...)))(t))
+	b.Table = closeLater(t, get(nft.Create(b.outer, config, nft.Permanent(allow...)))(t))
 	b.link = get(netns.Connect(b.sandbox, b.outer, config.StandIns))(t)
 	ok(t, b.link.EnableIPv6())
 

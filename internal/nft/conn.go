@@ -9,9 +9,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/osthread"
 )
 
 const (
@@ -38,7 +35,7 @@ type conn struct {
 	socket *netlink.Conn
 }
 
-func dial(ns *os.File) (*conn, error) {
+func dial(ns Namespace) (*conn, error) {
 	c := &conn{}
 	err := inNamespace(ns, func() (err error) {
 		c.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(s *netlink.Conn) error {
@@ -61,20 +58,26 @@ func dial(ns *os.File) (*conn, error) {
 	return c, nil
 }
 
-// inNamespace runs fn on a disposable thread inside ns. The libraries' own way
-// in would borrow any thread, the main one included.
-func inNamespace(ns *os.File, fn func() error) error {
-	raw, err := ns.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return osthread.Do(func() error {
-		var setnsErr error
-		if err := raw.Control(func(fd uintptr) { setnsErr = unix.Setns(int(fd), unix.CLONE_NEWNET) }); err != nil {
+// A Namespace is a network namespace.
+type Namespace interface {
+	// Do runs a function on a thread inside it. The libraries' own way in would
+	// borrow any thread, the main one included.
+	Do(func() error) error
+}
+
+// inNamespace guards the host, which the table would cut off.
+func inNamespace(ns Namespace, fn func() error) error {
+	return ns.Do(func() error {
+		entered, err := os.Stat("/proc/thread-self/ns/net")
+		if err != nil {
 			return err
 		}
-		if setnsErr != nil {
-			return os.NewSyscallError("setns", setnsErr)
+		own, err := os.Stat("/proc/self/ns/net")
+		if err != nil {
+			return err
+		}
+		if os.SameFile(entered, own) {
+			return errors.New("refusing to filter the host's network namespace")
 		}
 		return fn()
 	})

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"cmp"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -12,7 +13,10 @@ import (
 
 // A Count is an amount of traffic. Bytes include IP and transport headers, and
 // a packet is up to 64 KiB, whatever it is cut into on its way upstream.
-type Count struct{ Packets, Bytes uint64 }
+type Count struct {
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
+}
 
 // A Counter is the traffic with one address, as the sandbox sees it.
 type Counter struct {
@@ -36,9 +40,6 @@ func (t *Table) Counters() ([]Counter, error) {
 // in Counters nor in Refused. If a connection is then allowed, the gateway
 // relays what it sent meanwhile, so a host's total is the sum of both counters.
 func (t *Table) Held() ([]Counter, error) {
-	if t.config.Hold == 0 {
-		return nil, nil
-	}
 	return t.readLedger(func(f family) ledger { return f.held })
 }
 
@@ -46,6 +47,9 @@ func (t *Table) readLedger(which func(family) ledger) ([]Counter, error) {
 	var counters []Counter
 	err := t.do(func(c *conn) error {
 		for _, f := range t.families {
+			if which(f).tx == nil {
+				continue
+			}
 			// An address enters tx first, so in this order none is in rx alone.
 			rx, err := c.counts(which(f).rx)
 			if err != nil {
@@ -139,6 +143,20 @@ func (t *Table) refused(c *conn) (Count, error) {
 	return Count{Packets: counter.Packets, Bytes: counter.Bytes}, nil
 }
 
+// Progress is how far DrainRefusals has come, for Adopt to go on from.
+type Progress struct {
+	Total Count `json:"total"`
+	// Reported has what was returned of each element of the record, by its key in hexadecimal.
+	Reported map[string]Count `json:"reported,omitempty"`
+}
+
+// Progress returns the present one, which is not to be changed.
+func (t *Table) Progress() Progress {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.progress
+}
+
 // DrainRefusals returns what was refused since the last call, in order of
 // destination, and makes room for more. If there is nothing, it costs what
 // Refused does. Refusals that found the record full, or came while room was
@@ -147,10 +165,10 @@ func (t *Table) DrainRefusals() ([]Refusal, error) {
 	var refusals []Refusal
 	err := t.do(func(c *conn) error {
 		total, err := t.refused(c)
-		if err != nil || total == t.drained {
+		if err != nil || total == t.progress.Total {
 			return err
 		}
-		reported := make(map[Destination]Count)
+		reported := make(map[string]Count)
 		for _, f := range t.families {
 			fresh, err := t.drain(c, f.refused, reported)
 			if err != nil {
@@ -161,7 +179,7 @@ func (t *Table) DrainRefusals() ([]Refusal, error) {
 		if err := c.Flush(); err != nil {
 			return err
 		}
-		t.reported, t.drained = reported, total
+		t.progress = Progress{total, reported}
 		return nil
 	})
 	if err != nil {
@@ -176,7 +194,7 @@ func (t *Table) DrainRefusals() ([]Refusal, error) {
 // drain returns what is new in one set. Deleting an element loses whatever it
 // counted after it was read, so until the set is half full its elements stay,
 // and are noted in reported instead.
-func (t *Table) drain(c *conn, set *nftables.Set, reported map[Destination]Count) ([]Refusal, error) {
+func (t *Table) drain(c *conn, set *nftables.Set, reported map[string]Count) ([]Refusal, error) {
 	counts, err := c.counts(set)
 	if err != nil {
 		return nil, err
@@ -188,13 +206,13 @@ func (t *Table) drain(c *conn, set *nftables.Set, reported map[Destination]Count
 		if err != nil {
 			return nil, err
 		}
-		if old := t.reported[d]; now.Packets > old.Packets {
+		if old := t.progress.Reported[hex.EncodeToString([]byte(key))]; now.Packets > old.Packets {
 			fresh = append(fresh, Refusal{d, Count{now.Packets - old.Packets, now.Bytes - old.Bytes}})
 		}
 		if len(counts) > MaxRefusals/2 {
 			doomed = append(doomed, nftables.SetElement{Key: []byte(key)})
 		} else {
-			reported[d] = now
+			reported[hex.EncodeToString([]byte(key))] = now
 		}
 	}
 	return fresh, inMessages(c.SetDeleteElements, set, doomed)

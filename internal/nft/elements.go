@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -55,11 +54,11 @@ func (t *Table) Update(remove []policy.Span, add []Element) error {
 				return err
 			}
 		}
-		apply := t.change
 		if p.rebuild || t.unsure {
-			apply = t.rebuild
+			err = t.reshape(c, func() error { return t.rebuild(c, p, t.allowedSets()) })
+		} else {
+			err = t.change(c, p)
 		}
-		err = apply(c, p)
 		if t.unsure = err != nil; err == nil {
 			t.stored = p.result
 		}
@@ -86,14 +85,14 @@ func (t *Table) change(c *conn, p plan) error {
 
 // rebuild fills new allowed sets, then turns the rules to them. That takes two
 // transactions, because the kernel publishes a transaction's rules before its
-// elements; only the second affects packets.
-func (t *Table) rebuild(c *conn, p plan) error {
+// elements; only the second affects packets, and deletes the old sets.
+func (t *Table) rebuild(c *conn, p plan, old []*nftables.Set) error {
 	t.generation++
 	next := slices.Clone(t.families)
 	for i := range next {
 		f := &next[i]
 		f.allowed = newAllowlist(t.table, f.ipVersion, t.generation)
-		if err := errors.Join(c.AddSet(f.allowed.ranges, nil), c.AddSet(f.allowed.hosts, nil)); err != nil {
+		if err := c.addSets(f.allowed.ranges, f.allowed.hosts); err != nil {
 			return err
 		}
 		if err := f.queue(c.SetAddElements, p.result); err != nil {
@@ -105,16 +104,22 @@ func (t *Table) rebuild(c *conn, p plan) error {
 	}
 
 	c.FlushTable(t.table)
-	t.addRules(c, next)
-	for _, f := range t.families {
-		c.DelSet(f.allowed.ranges)
-		c.DelSet(f.allowed.hosts)
+	t.addRules(c, next, t.config)
+	for _, set := range old {
+		c.DelSet(set)
 	}
 	if err := c.Flush(); err != nil {
 		return err
 	}
 	t.families = next
 	return nil
+}
+
+func (t *Table) allowedSets() (sets []*nftables.Set) {
+	for _, f := range t.families {
+		sets = append(sets, f.allowed.ranges, f.allowed.hosts)
+	}
+	return sets
 }
 
 // Elements reads what is allowed from the kernel, in order of address, protocol

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -99,12 +100,20 @@ func (v ipVersion) destinationType() nftables.SetDatatype {
 
 // addTo queues the creation of the family's sets and objects.
 func (f *family) addTo(c *conn) error {
-	sets := []*nftables.Set{f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx}
 	c.AddObj(f.passed.room)
-	if f.waiting != nil {
-		sets = append(sets, f.waiting, f.held.tx, f.held.rx)
-		c.AddObj(f.held.room)
+	return errors.Join(c.addSets(f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx), f.addHoldTo(c))
+}
+
+// addHoldTo queues those that only Config.Hold needs.
+func (f *family) addHoldTo(c *conn) error {
+	if f.waiting == nil {
+		return nil
 	}
+	c.AddObj(f.held.room)
+	return c.addSets(f.waiting, f.held.tx, f.held.rx)
+}
+
+func (c *conn) addSets(sets ...*nftables.Set) error {
 	for _, set := range sets {
 		if err := c.AddSet(set, nil); err != nil {
 			return err

@@ -3,7 +3,6 @@ package nft_test
 import (
 	"errors"
 	"net/netip"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -264,14 +263,17 @@ func TestTenThousandElementsAreAllStoredAndAllRemoved(t *testing.T) {
 	}
 }
 
+type ownNamespace struct{}
+
+func (ownNamespace) Do(fn func() error) error { return fn() }
+
 // The test runs itself in a namespace of its own, so that a broken guard would
 // not filter the machine.
 func TestTheProcesssOwnNamespaceIsRefused(t *testing.T) {
 	if !inOwnNamespace(t) {
 		return
 	}
-	own := closeLater(t, get(os.Open("/proc/self/ns/net"))(t))
-	if _, err := nft.Create(own, nft.Config{Port: 1}, nil); err == nil || !strings.Contains(err.Error(), "host's") {
+	if _, err := nft.Create(ownNamespace{}, nft.Config{Port: 1}, nil); err == nil || !strings.Contains(err.Error(), "host's") {
 		t.Errorf("Create gave %v, want a refusal", err)
 	}
 	newBed(t, nft.Config{}, tcp("192.0.2.1:443")).wantOpen("tcp", "192.0.2.1:443")

@@ -74,30 +74,59 @@ func listings() []listing {
 	}
 }
 
-// Layout reads the layout of the table's whole namespace.
-func (t *Table) Layout() (Layout, error) {
-	layout := Layout{}
-	err := t.do(func(c *conn) error {
-		for _, l := range listings() {
-			messages, err := c.socket.Execute(netlink.Message{
-				Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | l.request, Flags: netlink.Request | netlink.Dump},
-				Data:   []byte{unix.NFPROTO_UNSPEC, unix.NFNETLINK_V0, 0, 0},
-			})
-			if err != nil {
-				return err
-			}
-			for _, m := range messages {
-				if err := l.decode(m.Data, layout); err != nil {
-					return err
-				}
-			}
+// Layout reads the layout of the table's whole namespace, and says how it differs
+// from what was installed.
+func (t *Table) Layout() (now Layout, differences []string, err error) {
+	err = t.do(func(c *conn) error {
+		if now, err = c.layout(); err == nil {
+			differences = t.expected.diff(now)
 		}
-		return nil
+		return err
 	})
 	if err != nil {
-		return nil, fmt.Errorf("read firewall: %w", err)
+		return nil, nil, fmt.Errorf("read firewall: %w", err)
+	}
+	return now, differences, nil
+}
+
+func (c *conn) layout() (Layout, error) {
+	layout := Layout{}
+	for _, l := range listings() {
+		messages, err := c.socket.Execute(netlink.Message{
+			Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | l.request, Flags: netlink.Request | netlink.Dump},
+			Data:   []byte{unix.NFPROTO_UNSPEC, unix.NFNETLINK_V0, 0, 0},
+		})
+		if err != nil {
+			return nil, err
+		}
+		for _, m := range messages {
+			if err := l.decode(m.Data, layout); err != nil {
+				return nil, err
+			}
+		}
 	}
 	return layout, nil
+}
+
+// reshape runs an operation that replaces rules or sets, and has the expected
+// layout follow. Earlier tampering does not become expected.
+func (t *Table) reshape(c *conn, operation func() error) error {
+	before, err := c.layout()
+	if err != nil {
+		return err
+	}
+	if err = operation(); err != nil {
+		// Part of it may stand, and c is of no more use.
+		if c, _ = dial(t.ns); c == nil {
+			return err
+		}
+		defer c.CloseLasting() //nolint:errcheck // It only reads.
+	}
+	// If this fails the operation stands, and Layout will report what it changed.
+	if after, err := c.layout(); err == nil {
+		t.expected.follow(before, after)
+	}
+	return err
 }
 
 func (l listing) decode(data []byte, into Layout) error {
@@ -132,8 +161,8 @@ func (l listing) decode(data []byte, into Layout) error {
 	return attrs.Err()
 }
 
-// Diff says how now differs from l, in order.
-func (l Layout) Diff(now Layout) (differences []string) {
+// diff says how now differs from l, in order.
+func (l Layout) diff(now Layout) (differences []string) {
 	for part, was := range l {
 		switch is, ok := now[part]; {
 		case !ok:
@@ -153,9 +182,9 @@ func (l Layout) Diff(now Layout) (differences []string) {
 	return differences
 }
 
-// Follow makes the same changes to l as lead from before to after. A difference
+// follow makes the same changes to l as lead from before to after. A difference
 // that l had from both stays a difference.
-func (l Layout) Follow(before, after Layout) {
+func (l Layout) follow(before, after Layout) {
 	maps.DeleteFunc(l, func(part Part, _ Form) bool {
 		_, was := before[part]
 		_, is := after[part]

@@ -33,7 +33,7 @@ const (
 	MaxHeld = 256
 )
 
-// Config is what is fixed for a table's life.
+// Config is the shape of a table.
 type Config struct {
 	// Port is where the gateway's transparent TCP and UDP sockets are bound.
 	// While they are not open, everything is refused.
@@ -72,7 +72,7 @@ func (c Config) validate() error {
 // A Table is the firewall of one sandbox. It holds one descriptor, and is safe
 // for concurrent use.
 type Table struct {
-	ns     *os.File
+	ns     Namespace
 	config Config
 	table  *nftables.Table
 
@@ -85,61 +85,56 @@ type Table struct {
 	unsure     bool    // an update failed, perhaps after the kernel had applied it
 	generation int     // of the newest allowed sets
 
-	reported map[Destination]Count
-	drained  Count // the refused total when the record was last read
+	expected Layout // as it was installed
+	progress Progress
 }
 
 // Create installs the table in the network namespace ns, in one transaction,
 // with the given elements allowed. The caller keeps ns open until Close.
-func Create(ns *os.File, config Config, allow []Element) (*Table, error) {
-	config.MaxAddresses = cmp.Or(config.MaxAddresses, DefaultMaxAddresses)
-	p, err := newPlan(nil, nil, allow, time.Now())
-	if err := errors.Join(err, config.validate(), refuseOwnNamespace(ns)); err != nil {
-		return nil, fmt.Errorf("create firewall: %w", err)
+func Create(ns Namespace, config Config, allow []Element) (*Table, error) {
+	t, p, err := newTable(ns, config, allow)
+	if err == nil {
+		err = t.do(func(c *conn) error { return t.create(c, p) })
 	}
-	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon"}
-	t := &Table{ns: ns, config: config, table: table, stored: p.result}
-	t.families = []family{newFamily(table, ipv4(), config)}
-	if hasIPv6(p.added) {
-		t.families = append(t.families, newFamily(table, ipv6(), config))
-	}
-	err = t.do(func(c *conn) error {
-		if err := c.allowTimeFor(len(allow)); err != nil {
-			return err
-		}
-		c.CreateTable(table)
-		c.AddObj(t.refusedTotal())
-		for _, chain := range chains(table) {
-			c.AddChain(chain)
-		}
-		for _, f := range t.families {
-			if err := f.addTo(c); err != nil {
-				return err
-			}
-		}
-		t.addRules(c, t.families)
-		return t.change(c, p)
-	})
 	if err != nil {
 		return nil, fmt.Errorf("create firewall: %w", err)
 	}
 	return t, nil
 }
 
-// refuseOwnNamespace guards the host, which this table would cut off.
-func refuseOwnNamespace(ns *os.File) error {
-	given, err := ns.Stat()
-	if err != nil {
-		return fmt.Errorf("network namespace: %w", err)
+func newTable(ns Namespace, config Config, allow []Element) (*Table, plan, error) {
+	config.MaxAddresses = cmp.Or(config.MaxAddresses, DefaultMaxAddresses)
+	p, err := newPlan(nil, nil, allow, time.Now())
+	if err := errors.Join(err, config.validate()); err != nil {
+		return nil, plan{}, err
 	}
-	own, err := os.Stat("/proc/self/ns/net")
-	if err != nil {
+	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon"}
+	return &Table{ns: ns, config: config, table: table, stored: p.result, families: []family{newFamily(table, ipv4(), config)}}, p, nil
+}
+
+func (t *Table) create(c *conn, p plan) (err error) {
+	if err := c.allowTimeFor(len(p.added)); err != nil {
 		return err
 	}
-	if os.SameFile(given, own) {
-		return errors.New("refusing to filter the host's network namespace")
+	if hasIPv6(p.added) {
+		t.families = append(t.families, newFamily(t.table, ipv6(), t.config))
 	}
-	return nil
+	c.CreateTable(t.table)
+	c.AddObj(t.refusedTotal())
+	for _, chain := range chains(t.table) {
+		c.AddChain(chain)
+	}
+	for _, f := range t.families {
+		if err := f.addTo(c); err != nil {
+			return err
+		}
+	}
+	t.addRules(c, t.families, t.config)
+	if err := t.change(c, p); err != nil {
+		return err
+	}
+	t.expected, err = c.layout()
+	return err
 }
 
 // EnableIPv6 installs the IPv6 sets and rules, as the first IPv6 element does.
@@ -152,29 +147,69 @@ func (t *Table) EnableIPv6() error {
 	return nil
 }
 
+// HasIPv6 reports whether the IPv6 sets and rules are installed.
+func (t *Table) HasIPv6() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.families) > 1
+}
+
 func (t *Table) enableIPv6(c *conn) error {
 	if len(t.families) > 1 {
 		return nil
 	}
-	both := []family{t.families[0], newFamily(t.table, ipv6(), t.config)}
-	if err := both[1].addTo(c); err != nil {
-		return err
+	return t.extend(c, t.config)
+}
+
+// EnableHold sets Config.Hold and Config.StandIns of a table that was made
+// without them, and enables IPv6, whose literals could not be held otherwise.
+func (t *Table) EnableHold(hold time.Duration, standIns netip.Prefix) error {
+	err := t.do(func(c *conn) error {
+		config := t.config
+		config.Hold, config.StandIns = hold, standIns
+		if err := config.validate(); err != nil {
+			return err
+		}
+		return t.extend(c, config)
+	})
+	if err != nil {
+		return fmt.Errorf("hold connections: %w", err)
 	}
-	c.FlushTable(t.table)
-	t.addRules(c, both)
-	if err := c.Flush(); err != nil {
-		return err
-	}
-	t.families = both
 	return nil
+}
+
+// extend installs what the table lacks of both families under config.
+func (t *Table) extend(c *conn, config Config) error {
+	both := []family{newFamily(t.table, ipv4(), config), newFamily(t.table, ipv6(), config)}
+	return t.reshape(c, func() error {
+		for i := range both {
+			add := both[i].addTo
+			if i < len(t.families) {
+				if both[i].allowed = t.families[i].allowed; t.families[i].waiting != nil {
+					continue
+				}
+				add = both[i].addHoldTo
+			}
+			if err := add(c); err != nil {
+				return err
+			}
+		}
+		c.FlushTable(t.table)
+		t.addRules(c, both, config)
+		if err := c.Flush(); err != nil {
+			return err
+		}
+		t.families, t.config = both, config
+		return nil
+	})
 }
 
 // addRules queues every rule. What must last is kept in sets and named objects,
 // so the rules can be flushed and added again in any transaction.
-func (t *Table) addRules(c *conn, families []family) {
+func (t *Table) addRules(c *conn, families []family, config Config) {
 	var rules []rule
 	for _, f := range families {
-		rules = append(rules, f.rules(t.config)...)
+		rules = append(rules, f.rules(config)...)
 	}
 	for _, r := range append(rules, commonRules()...) {
 		c.AddRule(r.in(t.table))
@@ -212,7 +247,7 @@ func (t *Table) Close() error {
 	defer t.mu.Unlock()
 	c := t.conn
 	t.conn, t.closed = nil, true
-	t.families, t.stored, t.reported = nil, nil, nil
+	t.families, t.stored, t.expected, t.progress = nil, nil, nil, Progress{}
 	if c == nil {
 		return nil
 	}

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -37,6 +38,8 @@ type Opener func() (hosts, resolvConf *os.File, ok bool)
 // A Resolver is safe for concurrent use.
 type Resolver struct {
 	open Opener
+	// offered is apart from mu, which is held while open waits.
+	offered atomic.Pointer[[2]*os.File]
 
 	mu         sync.Mutex
 	checked    time.Time
@@ -55,6 +58,23 @@ type answer struct {
 // New returns a Resolver, which opens nothing until it is used.
 func New(open Opener) *Resolver {
 	return &Resolver{open: open, cache: map[string]answer{}, config: watched[config]{value: parseConfig("")}}
+}
+
+// Offer takes over both files as just opened, and so ensures that there are some
+// should the Opener fail. It never waits.
+func (r *Resolver) Offer(hosts, resolvConf *os.File) {
+	if unread := r.offered.Swap(&[2]*os.File{hosts, resolvConf}); unread != nil {
+		_, _ = unread[0].Close(), unread[1].Close()
+	}
+}
+
+// load needs r.mu held.
+func (r *Resolver) load(hosts, resolvConf *os.File) {
+	r.hosts.update(hosts, parseHosts)
+	if r.config.update(resolvConf, parseConfig) {
+		clear(r.cache)
+		r.quietUntil = time.Time{}
+	}
 }
 
 // Lookup returns at least one address for a canonical name, to which no search
@@ -115,14 +135,13 @@ func (r *Resolver) serversAnswer(ctx context.Context) bool {
 func (r *Resolver) known(name string) ([]netip.Addr, config) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if files := r.offered.Swap(nil); files != nil {
+		r.load(files[0], files[1])
+	}
 	if time.Since(r.checked) > recheckAfter {
 		r.checked = time.Now()
 		if hosts, resolvConf, ok := r.open(); ok {
-			r.hosts.update(hosts, parseHosts)
-			if r.config.update(resolvConf, parseConfig) {
-				clear(r.cache)
-				r.quietUntil = time.Time{}
-			}
+			r.load(hosts, resolvConf)
 		}
 	}
 	if addrs := r.hosts.value[name]; len(addrs) > 0 {
