@@ -159,7 +159,7 @@ func (b *builder) egressConfig() egress.Config {
 		Cgroup: func() (cgroup.Placement, error) {
 			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
 		},
-		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
+		Shelf: b.shelf.Sub(networkShelf), Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
 	cfg.Routes, cfg.User.RealUID = b.routes, b.gatewayRealUID()
 	if b.spec.HasBroker() {

@@ -10,6 +10,21 @@ import (
 	"github.com/cordon/cordon/internal/events"
 )
 
+// adoptNetwork takes over the network that an earlier supervisor kept, unless
+// that one had got as far as removing it.
+func (b *builder) adoptNetwork() error {
+	if b.kept(countersEntry, nil) {
+		return nil
+	}
+	network, err := egress.Adopt(b.egressConfig())
+	if err != nil {
+		return err
+	}
+	b.network, b.awaitNetwork = network, func() (*egress.Network, error) { return network, nil }
+	b.undo.push("remove the network", b.removeNetwork)
+	return nil
+}
+
 // Counters is a sandbox's traffic and what it was refused.
 type Counters struct {
 	egress.Counters

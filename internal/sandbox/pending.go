@@ -5,12 +5,10 @@ import (
 	"errors"
 )
 
-// Init, its commands and the network cannot be kept yet, so their sandbox ends
+// Init and its commands cannot be kept yet, so their sandbox ends
 // with its supervisor, and the next one takes it down.
 
-func (b *builder) keepChildren() error { return nil }
-
-func (b *builder) adoptNetwork() error { return nil }
+func (b *builder) keepChildren() error { return b.network.Keep() }
 
 func (b *builder) adoptInit() error { return errors.ErrUnsupported }
 

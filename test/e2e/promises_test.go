@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -251,11 +252,10 @@ func hostConnections(t *testing.T, pid int) (n int) {
 // speakAsGateway sends the supervisor one frame on an idle gateway's channel.
 func speakAsGateway(t *testing.T, pid int, message string) {
 	t.Helper()
-	const controlFD = 3
 	process, err := unix.PidfdOpen(pid, 0)
 	harness.Check(t, err)
 	defer unix.Close(process)
-	fd, err := unix.PidfdGetfd(process, controlFD, 0)
+	fd, err := unix.PidfdGetfd(process, sessionFD(t, pid, process), 0)
 	harness.Check(t, err)
 	channel := os.NewFile(uintptr(fd), "channel")
 	defer channel.Close()
@@ -267,4 +267,24 @@ func speakAsGateway(t *testing.T, pid int, message string) {
 	if len(message) <= gateway.MaxRequestBytes {
 		harness.Check(t, err)
 	}
+}
+
+// sessionFD finds the gateway's one packet socket besides its control socket.
+func sessionFD(t *testing.T, pid, process int) int {
+	t.Helper()
+	const controlFD = 3
+	entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
+	harness.Check(t, err)
+	for _, entry := range entries {
+		number, _ := strconv.Atoi(entry.Name())
+		if fd, err := unix.PidfdGetfd(process, number, 0); err == nil {
+			kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE) // not all are sockets
+			harness.Check(t, unix.Close(fd))
+			if number > controlFD && kind == unix.SOCK_SEQPACKET {
+				return number
+			}
+		}
+	}
+	t.Fatal("the gateway has no session")
+	return 0
 }
