@@ -1,0 +1,287 @@
+package gate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"mvdan.cc/sh/v3/syntax"
+)
+
+const (
+	// The parser recurses once for each level of nesting, so a script's length
+	// bounds its stack. Linux takes no longer argument for sh -c either.
+	maxScript = 128 << 10
+	// maxDepth bounds scripts within scripts, and wrappers around wrappers.
+	maxDepth = 16
+	// opaque stands for a part of a word that is known only when the script runs.
+	opaque = "\x00"
+	// home stands for the home directory, wherever that is.
+	home = "/home/~"
+)
+
+// reader follows a script far enough to see which programs it runs, and where.
+type reader struct {
+	workspace string
+	dir       string
+	depth     int
+	// harm is the first that was found, and unreadable the first failure to look.
+	harm       string
+	unreadable error
+}
+
+// inspect says what known harm a call's command does, if any.
+func inspect(call Call) (harm string, unreadable error) {
+	r := &reader{workspace: path.Clean(cmp.Or(call.Workspace, "/workspace"))}
+	r.dir = r.workspace
+	r.dir = r.resolve(call.Dir)
+	r.command(call.Argv, "")
+	r.script(call.Script)
+	return r.harm, r.unreadable
+}
+
+func (r *reader) found(harm string) { r.harm = cmp.Or(r.harm, harm) }
+
+func (r *reader) failed(err error) { r.unreadable = cmp.Or(r.unreadable, err) }
+
+// resolve makes a path absolute. It is opaque if any part of it is.
+func (r *reader) resolve(name string) string {
+	if !path.IsAbs(name) {
+		name = r.dir + "/" + name
+	}
+	if strings.Contains(name, opaque) {
+		return opaque
+	}
+	return path.Clean(name)
+}
+
+func (r *reader) script(text string) {
+	if len(text) > maxScript {
+		r.failed(fmt.Errorf("it is longer than %d KiB", maxScript>>10))
+		return
+	}
+	// A shell runs the statements before a syntax error, so they count. The
+	// parser drops NUL bytes, which would turn "$X/" in a nested script into "/".
+	source := strings.NewReader(strings.ReplaceAll(text, opaque, "${_}"))
+	for statement, err := range syntax.NewParser().StmtsSeq(source) {
+		if err != nil {
+			r.failed(err)
+			continue
+		}
+		r.walk(statement)
+	}
+}
+
+func (r *reader) walk(node syntax.Node) {
+	syntax.Walk(node, func(node syntax.Node) bool {
+		switch n := node.(type) {
+		case *syntax.Subshell:
+			r.subshell(n.Stmts)
+			return false
+		case *syntax.CmdSubst:
+			r.subshell(n.Stmts)
+			return false
+		case *syntax.FuncDecl:
+			if n.Name != nil && pipesIntoItself(n) {
+				r.found("is a fork bomb")
+			}
+		case *syntax.Stmt:
+			r.statement(n)
+		}
+		return r.harm == ""
+	})
+}
+
+func (r *reader) subshell(statements []*syntax.Stmt) {
+	defer func(dir string) { r.dir = dir }(r.dir)
+	for _, statement := range statements {
+		r.walk(statement)
+	}
+}
+
+func (r *reader) statement(statement *syntax.Stmt) {
+	var input string
+	for _, redirect := range statement.Redirs {
+		switch redirect.Op {
+		case syntax.Hdoc, syntax.DashHdoc:
+			input = r.word(redirect.Hdoc)
+		case syntax.WordHdoc:
+			input = r.word(redirect.Word)
+		case syntax.RdrOut, syntax.AppOut, syntax.RdrClob, syntax.RdrAll, syntax.AppAll:
+			r.found(r.overwrites(r.word(redirect.Word)))
+		default:
+		}
+	}
+	if call, ok := statement.Cmd.(*syntax.CallExpr); ok {
+		argv := make([]string, len(call.Args))
+		for i, word := range call.Args {
+			argv[i] = r.word(word)
+		}
+		r.command(argv, input)
+	}
+}
+
+// command looks at one program with its arguments and its literal input.
+func (r *reader) command(argv []string, input string) {
+	if len(argv) == 0 {
+		return
+	}
+	if r.depth == maxDepth {
+		r.failed(errors.New("it is nested too deeply"))
+		return
+	}
+	r.depth++
+	defer func() { r.depth-- }()
+
+	switch name, args := path.Base(argv[0]), argv[1:]; name {
+	case "cd", "pushd":
+		r.dir = r.resolve(destination(split(args).operands))
+	case "popd":
+		r.dir = opaque
+	case "eval":
+		r.script(strings.Join(args, " "))
+	case "sh", "bash", "dash", "ash", "ksh", "zsh":
+		defer func(dir string) { r.dir = dir }(r.dir)
+		if i := slices.IndexFunc(args, func(arg string) bool { return split([]string{arg}).has("c") }); i >= 0 {
+			input = ""
+			if operands := split(args[i+1:]).operands; len(operands) > 0 {
+				input = operands[0]
+			}
+		}
+		r.script(input)
+	default:
+		if inner, ok := unwrap(name, args); ok {
+			r.command(inner, input)
+		} else {
+			r.found(r.harmOf(name, args))
+		}
+	}
+}
+
+// destination is where cd goes with these operands.
+func destination(operands []string) string {
+	switch {
+	case len(operands) == 0:
+		return home
+	case operands[0] == "-":
+		return opaque
+	default:
+		return operands[0]
+	}
+}
+
+// unwrap returns the command that a program such as sudo or env would run.
+func unwrap(name string, args []string) (inner []string, ok bool) {
+	// valued are the short options that take the next argument.
+	var valued string
+	switch name {
+	case "command":
+		if len(args) > 0 && strings.EqualFold(args[0], "-v") {
+			return nil, true
+		}
+	case "builtin", "busybox", "nohup", "setsid", "time":
+	case "sudo", "doas":
+		valued = "CDghpRTUu"
+	case "env":
+		valued = "Cu"
+	case "exec":
+		valued = "a"
+	case "nice", "ionice":
+		valued = "cn"
+	case "stdbuf":
+		valued = "eio"
+	case "timeout":
+		valued = "ks"
+	case "xargs":
+		valued = "adEILnPs"
+	default:
+		return nil, false
+	}
+	for len(args) > 0 && (strings.HasPrefix(args[0], "-") || strings.Contains(args[0], "=")) {
+		if len(args[0]) == 2 && strings.Contains(valued, args[0][1:]) && len(args) > 1 {
+			args = args[1:]
+		}
+		args = args[1:]
+	}
+	if name == "timeout" && len(args) > 0 {
+		args = args[1:]
+	}
+	return args, true
+}
+
+// word returns a word without its quotes. Patterns stay as they are.
+func (r *reader) word(word *syntax.Word) string {
+	if word == nil {
+		return ""
+	}
+	text := r.parts(word.Parts, false)
+	if len(word.Parts) > 0 {
+		if first, ok := word.Parts[0].(*syntax.Lit); ok && (first.Value == "~" || strings.HasPrefix(first.Value, "~/")) {
+			return home + text[1:]
+		}
+	}
+	return text
+}
+
+func (r *reader) parts(parts []syntax.WordPart, quoted bool) string {
+	var text strings.Builder
+	for _, part := range parts {
+		switch p := part.(type) {
+		case *syntax.Lit:
+			text.WriteString(unescape(p.Value, quoted))
+		case *syntax.SglQuoted:
+			text.WriteString(p.Value)
+		case *syntax.DblQuoted:
+			text.WriteString(r.parts(p.Parts, true))
+		case *syntax.ParamExp:
+			text.WriteString(r.variable(p))
+		default:
+			text.WriteString(opaque)
+		}
+	}
+	return text.String()
+}
+
+// unescape drops the backslashes that a shell would.
+func unescape(text string, quoted bool) string {
+	var plain strings.Builder
+	for i := 0; i < len(text); i++ {
+		if text[i] == '\\' && i+1 < len(text) && (!quoted || strings.IndexByte("\"\\$`", text[i+1]) >= 0) {
+			i++
+		}
+		plain.WriteByte(text[i])
+	}
+	return plain.String()
+}
+
+func (r *reader) variable(p *syntax.ParamExp) string {
+	switch {
+	case p.Param == nil || p.Length || p.Excl || p.Exp != nil || p.Repl != nil || p.Slice != nil:
+		return opaque
+	case p.Param.Value == "HOME":
+		return home
+	case p.Param.Value == "PWD":
+		return r.dir
+	default:
+		return opaque
+	}
+}
+
+func pipesIntoItself(function *syntax.FuncDecl) (found bool) {
+	recurses := func(statement *syntax.Stmt) bool {
+		call, ok := statement.Cmd.(*syntax.CallExpr)
+		return ok && len(call.Args) > 0 && call.Args[0].Lit() == function.Name.Value
+	}
+	syntax.Walk(function.Body, func(node syntax.Node) bool {
+		if pipe, ok := node.(*syntax.BinaryCmd); ok && pipe.Op == syntax.Pipe && recurses(pipe.X) && recurses(pipe.Y) {
+			found = true
+		}
+		// A function within has a turn of its own.
+		_, nested := node.(*syntax.FuncDecl)
+		return !found && !nested
+	})
+	return found
+}
