@@ -28,8 +28,10 @@ tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\
 .PHONY: build demo test test-packages test-bin test-clients test-vm bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
+# The tag slim leaves the MCP server out of supctl, which then starts sooner.
 build:
-	CGO_ENABLED=0 go build -trimpath -o bin/ ./cmd/...
+	CGO_ENABLED=0 go build -trimpath -tags slim -o bin/ ./cmd/...
+	CGO_ENABLED=0 go build -trimpath -o bin/supctl-mcp ./cmd/supctl
 
 demo: build
 	@scripts/need demo

@@ -94,7 +94,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 			root.AddCommand(cmd)
 		}
 	}
-	group("Sandboxes", a.runCommand(), a.launchCommand(), a.teardownCommand(), a.lsCommand(),
+	group("Sandboxes", a.runCommand(), a.launchCommand(), a.mcpCommand(), a.teardownCommand(), a.lsCommand(),
 		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand())
 	group("Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
 	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),

@@ -22,7 +22,7 @@ func layers() [][]string {
 	return [][]string{
 		{"cmd/supervisor", "cmd/supctl"},
 		{"internal/daemon", "internal/cli"},
-		{"internal/profile"},
+		{"internal/profile", "internal/mcpserver"},
 		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
 		{"internal/userenv"},
 		{"internal/doctor", "internal/metrics", "gen/cordon/v1"},

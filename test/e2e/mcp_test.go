@@ -1,0 +1,124 @@
+package e2e
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
+)
+
+// test/sdk tries the tools with the TypeScript client. These tests need a client
+// that misbehaves, or a look at the server's process.
+
+type mcpServer struct {
+	*harness.Process
+	session *mcp.ClientSession
+	stdin   io.Closer
+}
+
+func startMCP(t *testing.T, c harness.Caller, options *mcp.ClientOptions, flags ...string) mcpServer {
+	t.Helper()
+	theirIn, ourOut, err := os.Pipe()
+	harness.Check(t, err)
+	defer theirIn.Close()
+	ourIn, theirOut, err := os.Pipe()
+	harness.Check(t, err)
+	defer theirOut.Close()
+	cmd := c.Command(harness.Binary(t, "supctl"), append([]string{"mcp"}, flags...)...)
+	cmd.Stdin, cmd.Stdout = theirIn, theirOut
+	process := c.Spawn(cmd)
+	process.AwaitErr("serving MCP")
+	session, err := mcp.NewClient(&mcp.Implementation{Name: "test"}, options).
+		Connect(harness.Context(t), &mcp.IOTransport{Reader: ourIn, Writer: ourOut}, nil)
+	harness.Check(t, err)
+	t.Cleanup(func() { _ = session.Close() })
+	return mcpServer{process, session, ourOut}
+}
+
+func mcpExec(script string) *mcp.CallToolParams {
+	return &mcp.CallToolParams{Name: "exec", Arguments: map[string]any{"command": script}}
+}
+
+func TestMCPSandboxEndsWithTheServerEvenDuringACommand(t *testing.T) {
+	for name, c := range map[string]struct {
+		end  func(mcpServer)
+		code int
+	}{
+		"the end of stdin": {func(m mcpServer) { _ = m.stdin.Close() }, 0},
+		"SIGTERM":          {func(m mcpServer) { m.Signal(syscall.SIGTERM) }, 0},
+		"SIGKILL":          {func(m mcpServer) { m.Signal(syscall.SIGKILL) }, 137},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := harness.Start(t)
+			workspace := s.TempDir()
+			m := startMCP(t, s.Caller, nil, "--gate", "allow-shell", "--workspace", workspace)
+			go func() { _, _ = m.session.CallTool(t.Context(), mcpExec("touch running; sleep 600")) }()
+			testenv.Eventually(t, "the command", func() bool { return harness.Exists(filepath.Join(workspace, "running")) })
+			c.end(m)
+			m.Wait().WantCode(c.code)
+			testenv.Eventually(t, "the sandbox to end", func() bool { return len(s.List()) == 0 })
+		})
+	}
+}
+
+func TestMCPApprovalCountsOnceAndOnlyForTheCallThatWasShown(t *testing.T) {
+	s := harness.Start(t)
+	workspace := s.TempDir()
+	m := startMCP(t, s.Caller, &mcp.ClientOptions{
+		// It declares the capability, but the test does the answering.
+		ElicitationHandler: func(context.Context, *mcp.ElicitRequest) (*mcp.ElicitResult, error) { return nil, io.EOF },
+		MultiRoundTrip:     &mcp.MultiRoundTripOptions{Disabled: true},
+	}, "--workspace", workspace)
+	approved := func(script, state string) *mcp.CallToolResult {
+		t.Helper()
+		call := mcpExec(script)
+		call.RequestState, call.InputResponses = state, mcp.InputResponseMap{"review": &mcp.ElicitResult{Action: "accept"}}
+		result, err := m.session.CallTool(harness.Context(t), call)
+		harness.Check(t, err)
+		return result
+	}
+
+	unasked := approved("echo shown >>log", "")
+	other := approved("echo other >>log", unasked.RequestState)
+	first := approved("echo shown >>log", unasked.RequestState)
+	again := approved("echo shown >>log", unasked.RequestState)
+	if !unasked.NeedsInput() || !other.NeedsInput() || first.NeedsInput() || !again.NeedsInput() {
+		t.Errorf("want only the third call to run, got %+v, %+v, %+v, %+v", unasked, other, first, again)
+	}
+	if log := harness.ReadFile(t, filepath.Join(workspace, "log")); log != "shown\n" {
+		t.Errorf("the commands wrote %q", log)
+	}
+}
+
+func TestMCPSaysWhenItsSandboxIsGone(t *testing.T) {
+	s := harness.Start(t)
+	m := startMCP(t, s.Caller, nil, "--name", "model", "--gate", "allow-shell")
+	for _, want := range []string{"exit code 0", "the sandbox is gone"} {
+		result, err := m.session.CallTool(harness.Context(t), mcpExec("true"))
+		harness.Check(t, err)
+		if got := result.Content[0].(*mcp.TextContent).Text; !strings.HasPrefix(got, want) {
+			t.Errorf("got %q, want %q", got, want)
+		}
+		s.Sandbox("model").Teardown()
+	}
+}
+
+func TestMCPRefusesBadFlagsBeforeItLaunches(t *testing.T) {
+	s := harness.Start(t)
+	s.Supctl("mcp", "--gate", "open").WantCode(125).WantErr("review-shell or allow-shell")
+	s.Supctl("mcp", "--tool", "exce=deny").WantCode(125).WantErr(`"exce" is not one of exec, read_file`)
+	s.Supctl("mcp", "--tool", "exec=never").WantCode(125).WantErr("allow, ask, deny or hidden")
+	s.Supctl("mcp", "--tool", "exec").WantCode(125).WantErr("NAME=SETTING")
+	if launched := s.List("--all"); len(launched) > 0 {
+		t.Errorf("launched %v", launched)
+	}
+	s.Supctl("mcp", "--gate", "allow-shell", "--tool", "exec=deny").WantOut("")
+}
