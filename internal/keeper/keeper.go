@@ -40,6 +40,8 @@ type Options struct {
 	Place func() (*os.File, error)
 	// Warn is told of each keeper that is lost or cannot be started.
 	Warn func(error)
+	// Replaced is called when a lost keeper's successor has been sent everything.
+	Replaced func()
 }
 
 // Keeper is the supervisor's copy of what is kept, and its link to the process
@@ -225,6 +227,9 @@ func (k *Keeper) watch() {
 		}
 		if k.replace(); k.stopped() {
 			return
+		}
+		if k.wire != nil && k.opts.Replaced != nil {
+			k.opts.Replaced()
 		}
 	}
 }

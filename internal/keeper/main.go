@@ -15,7 +15,14 @@ import (
 // Role is the name of the keeper's process.
 const Role = "cordon-keeper"
 
-func init() { reexec.Main(Role, run) }
+func init() {
+	reexec.Main(Role, func(starter *ipc.Conn) error {
+		// Off the main thread, to which each message would have to be handed over.
+		ended := make(chan error)
+		go func() { ended <- run(starter) }()
+		return <-ended
+	})
+}
 
 // run serves one supervisor after another, until one leaves nothing to keep. The
 // first comes ready connected, so a keeper never waits for one that has died.
@@ -34,7 +41,7 @@ func run(starter *ipc.Conn) error {
 
 	kept := table{}
 	for whole := false; ; {
-		fd, _, err := unix.Accept4(int(listener.Fd()), unix.SOCK_CLOEXEC)
+		fd, _, err := unix.Accept4(int(listener.Fd()), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 		if errors.Is(err, unix.EINTR) {
 			continue
 		}

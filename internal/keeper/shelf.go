@@ -57,7 +57,7 @@ func (s *Shelf) Put(name string, value any, files ...*os.File) error {
 	if err != nil {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
-	k, whole, e := s.keeper, s.prefix+name, &entry{value: text, files: slices.Clone(files), borrowed: true}
+	k, whole, e := s.keeper, s.prefix+name, &entry{value: text, files: slices.Clone(files)}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if *s.discarded {
@@ -88,7 +88,10 @@ func (s *Shelf) Get(name string, value any) ([]*os.File, error) {
 			return nil, fmt.Errorf("what is kept of %s: %w", name, err)
 		}
 	}
-	e.borrowed = true
+	for _, fd := range e.fds {
+		e.files = append(e.files, os.NewFile(uintptr(fd), name))
+	}
+	e.fds = nil
 	return slices.Clone(e.files), nil
 }
 

@@ -4,20 +4,29 @@ import (
 	"os"
 	"strings"
 
-	"github.com/cordon/cordon/internal/ipc"
+	"golang.org/x/sys/unix"
 )
 
 // entry is what is kept under one name.
 type entry struct {
 	value []byte
+	// fds have been received, and are the entry's until Get makes files of them,
+	// which are somebody else's. As files they would be in this process's poller,
+	// and wake it at each of their events.
+	fds   []int
 	files []*os.File
-	// borrowed says that somebody else closes the files.
-	borrowed bool
 }
 
+// release does not wait: the last close of a pipe takes a lock that a workload can hold.
 func (e *entry) release() {
-	if e != nil && !e.borrowed {
-		ipc.CloseAll(e.files)
+	if e != nil && len(e.fds) > 0 {
+		go closeAll(e.fds)
+	}
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
 	}
 }
 

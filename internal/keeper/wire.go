@@ -59,15 +59,13 @@ func newWire(fd int) *wire {
 	return w
 }
 
-func (w *wire) send(op byte, payload []byte, files []*os.File) error {
-	return pin(files, nil, func(fds []int) error {
-		for ; len(payload) > maxPayload; payload = payload[maxPayload:] {
-			if err := w.sendPacket(opMore, payload[:maxPayload], nil); err != nil {
-				return err
-			}
+func (w *wire) send(op byte, payload []byte, fds []int) error {
+	for ; len(payload) > maxPayload; payload = payload[maxPayload:] {
+		if err := w.sendPacket(opMore, payload[:maxPayload], nil); err != nil {
+			return err
 		}
-		return w.sendPacket(op, payload, fds)
-	})
+	}
+	return w.sendPacket(op, payload, fds)
 }
 
 func (w *wire) sendPacket(op byte, payload []byte, fds []int) error {
@@ -102,7 +100,9 @@ func pin(files []*os.File, fds []int, fn func([]int) error) (err error) {
 }
 
 func (w *wire) sendEntry(name string, e *entry) error {
-	return w.send(opPut, append(append([]byte(name), 0), e.value...), e.files)
+	return pin(e.files, e.fds, func(fds []int) error {
+		return w.send(opPut, append(append([]byte(name), 0), e.value...), fds)
+	})
 }
 
 func (w *wire) sendTable(t table) error {
@@ -118,7 +118,7 @@ func (w *wire) sendTable(t table) error {
 }
 
 // receive returns the next whole message, or io.EOF.
-func (w *wire) receive() (op byte, payload []byte, files []*os.File, err error) {
+func (w *wire) receive() (op byte, payload []byte, fds []int, err error) {
 	for {
 		var n, controlLen, flags int
 		var recvErr error
@@ -137,45 +137,41 @@ func (w *wire) receive() (op byte, payload []byte, files []*os.File, err error) 
 		case n == 0:
 			return 0, nil, nil, io.EOF
 		}
-		if files, err = rightsIn(w.control[:controlLen]); err == nil && flags&(unix.MSG_CTRUNC|unix.MSG_TRUNC) != 0 {
+		if fds, err = rightsIn(w.control[:controlLen]); err == nil && flags&(unix.MSG_CTRUNC|unix.MSG_TRUNC) != 0 {
 			err = fmt.Errorf("a message was cut short: %w", unix.EMFILE)
 		}
 		if err != nil {
-			ipc.CloseAll(files)
+			closeAll(fds)
 			return 0, nil, nil, err
 		}
 		if payload = append(payload, w.packet[1:n]...); w.packet[0] != opMore {
-			return w.packet[0], payload, files, nil
+			return w.packet[0], payload, fds, nil
 		}
 	}
 }
 
-func rightsIn(control []byte) (files []*os.File, err error) {
+func rightsIn(control []byte) ([]int, error) {
 	messages, err := unix.ParseSocketControlMessage(control)
 	if err != nil || len(messages) == 0 {
 		return nil, err
 	}
-	fds, err := unix.ParseUnixRights(&messages[0])
-	for _, fd := range fds {
-		files = append(files, os.NewFile(uintptr(fd), "kept"))
-	}
-	return files, err
+	return unix.ParseUnixRights(&messages[0])
 }
 
 // apply carries out messages on t until one that is not about an entry, and returns that.
 func (w *wire) apply(t table) (op byte, err error) {
 	for {
-		op, payload, files, err := w.receive()
+		op, payload, fds, err := w.receive()
 		switch op {
 		case opPut:
 			name, value, _ := bytes.Cut(payload, []byte{0})
-			t.put(string(name), &entry{value: value, files: files})
+			t.put(string(name), &entry{value: value, fds: fds})
 		case opDelete:
 			t.delete(string(payload))
 		case opClear:
 			t.clear(string(payload))
 		default:
-			ipc.CloseAll(files)
+			closeAll(fds)
 			return op, err
 		}
 	}

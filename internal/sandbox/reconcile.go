@@ -42,6 +42,7 @@ func (m *Manager) openHost(opts Options) (err error) {
 		Warn: func(err error) {
 			m.log.Warn("sandboxes outlive the supervisor only while its keeper runs", "error", err)
 		},
+		Replaced: func() { m.log.Info("a new keeper has taken over") },
 	})
 	return err
 }
@@ -104,6 +105,7 @@ func (m *Manager) survey() (inheritance, error) {
 		}
 		delete(found.lost, id)
 		if s.kept(endedEntry, &s.endTime) {
+			s.end(events.NotAdopted, "it had ended, for a reason that cannot be read")
 			found.ended = append(found.ended, s)
 			continue
 		}
