@@ -66,9 +66,8 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
-	// Before the adoption, so that a bad flag costs no sandbox, and so that the
-	// clients that come back meanwhile wait in the queue.
-	listener, err := listen(opts.Socket, opts.SocketGroup)
+	// Before the adoption, so that a bad flag costs no sandbox.
+	socket, err := bind(opts.Socket, opts.SocketGroup)
 	if err != nil {
 		return errors.Join(err, state.Close())
 	}
@@ -76,7 +75,13 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		Instance: state.instance, StateDir: state.dir, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
 	}, cfg, log)
 	if err != nil {
-		return errors.Join(err, listener.Close(), state.Close())
+		return errors.Join(err, socket.abandon(), state.Close())
+	}
+	// Only now: a workload that has just been reaped could otherwise have left a
+	// call in the queue, from a namespace that is not known to be a sandbox's.
+	listener, err := socket.listen()
+	if err != nil {
+		return fmt.Errorf("--socket: %w", err)
 	}
 	srv := server.New(manager, log)
 	var background sync.WaitGroup

@@ -5,18 +5,30 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net"
 	"os"
 	"path/filepath"
 	"sync"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/config"
 )
 
-// listen creates the API's socket with mode 0660. It changes the umask for a
+// socket is the API's, between bind and listen. It refuses connections.
+type socket struct {
+	file *os.File
+	path string
+	// replaced says that it took the place of an earlier supervisor's, for whose
+	// successor clients may be waiting.
+	replaced bool
+}
+
+// bind creates the API's socket with mode 0660. It changes the umask for a
 // moment, so nothing else may be creating files.
-func listen(path, group string) (net.Listener, error) {
+func bind(path, group string) (*socket, error) {
 	var gid config.GID
 	if group != "" {
 		if err := gid.UnmarshalText([]byte(group)); err != nil {
@@ -31,63 +43,96 @@ func listen(path, group string) (net.Listener, error) {
 	if limit := len(syscall.RawSockaddrUnix{}.Path); len(path) >= limit {
 		return nil, fmt.Errorf("--socket: %s is longer than the %d bytes that a socket's path can have", path, limit-1)
 	}
-	defer syscall.Umask(syscall.Umask(0o022))
-	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), checkStale(path)); err != nil {
-		return nil, fmt.Errorf("--socket: %w", err)
+	s := &socket{path: path}
+	if s.replaced, err = isStale(path); err == nil {
+		err = os.MkdirAll(filepath.Dir(path), 0o755)
 	}
-	syscall.Umask(0o117)
-	return replaceSocket(path, int(gid))
-}
-
-// replaceSocket makes the socket under another name first. So a client that is
-// waiting out a restart never finds it missing, or closed to its group.
-func replaceSocket(path string, gid int) (net.Listener, error) {
-	dir, err := os.Open(filepath.Dir(path))
+	if err == nil {
+		err = s.create(int(gid))
+	}
 	if err != nil {
 		return nil, fmt.Errorf("--socket: %w", err)
 	}
-	defer dir.Close()
-	pending := fmt.Sprintf("/proc/self/fd/%d/.%s", dir.Fd(), rand.Text())
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: pending})
-	if err != nil {
-		return nil, fmt.Errorf("--socket: %s: %w", path, err)
-	}
-	if err := os.Lchown(pending, 0, gid); err != nil {
-		return nil, errors.Join(fmt.Errorf("--socket-group: %w", err), listener.Close())
-	}
-	if err := os.Rename(pending, path); err != nil {
-		return nil, errors.Join(fmt.Errorf("--socket: %w", err), listener.Close())
-	}
-	listener.SetUnlinkOnClose(false)
-	return &socket{listener, sync.OnceValue(func() error { return os.Remove(path) })}, nil
+	return s, nil
 }
 
-// socket removes its file when it is closed, which tells clients not to wait.
-type socket struct {
-	*net.UnixListener
-	remove func() error
-}
-
-func (s *socket) Close() error { return errors.Join(s.remove(), s.UnixListener.Close()) }
-
-// checkStale accepts the socket of a supervisor that has gone, and nothing else.
-func checkStale(path string) error {
-	info, err := os.Lstat(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
+// create makes the socket under another name first. So a client that is waiting
+// out a restart never finds it missing, or closed to its group.
+func (s *socket) create(gid int) error {
+	dir, err := os.Open(filepath.Dir(s.path))
 	if err != nil {
 		return err
 	}
+	defer dir.Close()
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	s.file = os.NewFile(uintptr(fd), s.path)
+	pending := fmt.Sprintf("/proc/self/fd/%d/.%s", dir.Fd(), rand.Text())
+	// A chmod, which goes by name, could be led elsewhere.
+	defer syscall.Umask(syscall.Umask(0o117))
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: pending}); err != nil {
+		return errors.Join(&os.PathError{Op: "bind", Path: s.path, Err: err}, s.file.Close())
+	}
+	if err = os.Lchown(pending, 0, gid); err == nil {
+		err = os.Rename(pending, s.path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(pending), s.file.Close())
+	}
+	return nil
+}
+
+// listen takes the socket over.
+func (s *socket) listen() (net.Listener, error) {
+	defer s.file.Close()
+	// The kernel lowers the backlog to its own limit.
+	if err := unix.Listen(int(s.file.Fd()), math.MaxUint16); err != nil {
+		return nil, os.NewSyscallError("listen", err)
+	}
+	l, err := net.FileListener(s.file)
+	if err != nil {
+		return nil, err
+	}
+	return &listener{l, sync.OnceValue(func() error { return os.Remove(s.path) })}, nil
+}
+
+// abandon is for a supervisor that cannot start.
+func (s *socket) abandon() error {
+	if s.replaced {
+		return s.file.Close()
+	}
+	return errors.Join(os.Remove(s.path), s.file.Close())
+}
+
+// listener removes its file when it is closed, which tells clients not to wait.
+type listener struct {
+	net.Listener
+	remove func() error
+}
+
+func (l *listener) Close() error { return errors.Join(l.remove(), l.Listener.Close()) }
+
+// isStale reports whether path is the socket of a supervisor that has gone.
+// Anything else that is there is an error.
+func isStale(path string) (bool, error) {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
 	if info.Mode().Type() != fs.ModeSocket {
-		return fmt.Errorf("%s exists and is not a socket", path)
+		return false, fmt.Errorf("%s exists and is not a socket", path)
 	}
 	conn, err := net.Dial("unix", path)
 	if errors.Is(err, syscall.ECONNREFUSED) {
-		return nil
+		return true, nil
 	}
 	if err == nil {
 		_ = conn.Close()
 	}
-	return fmt.Errorf("%s is in use, probably by another supervisor", path)
+	return false, fmt.Errorf("%s is in use, probably by another supervisor", path)
 }
