@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -37,6 +38,10 @@ func RequireCgroups(t testing.TB) cgroup.Group {
 	return own
 }
 
+// ownGroup is read once, since Cgroup.Start may have the main thread, which
+// /proc/self describes, in another test's group for a moment.
+var ownGroup = sync.OnceValues(cgroup.Own)
+
 // PrepareCgroups is RequireCgroups for TestMain. Call it before entering a pid
 // namespace, from where the processes in the way cannot be named.
 //
@@ -44,7 +49,7 @@ func RequireCgroups(t testing.TB) cgroup.Group {
 // so those in the test's group move to a leaf. They stay there, since other test
 // binaries may be relying on it.
 func PrepareCgroups() (cgroup.Group, error) {
-	own, err := cgroup.Own()
+	own, err := ownGroup()
 	if err != nil || len(own.V2Controllers()) == 0 {
 		return own, err
 	}
