@@ -44,7 +44,7 @@ func (m *Manager) restore(id string) (*Sandbox, error) {
 		return nil, err
 	}
 
-	launch.Spec.Network.Request = launch.Request
+	launch.Spec.Network.Request, launch.Spec.Network.Mode = launch.Request, &launch.Request.Mode
 	opts := LaunchOptions{RequestID: launch.RequestID}
 	copy(opts.Fingerprint[:], launch.Fingerprint)
 	s := newSandbox(m, id, launch.Owner, launch.Spec, kept.Notices, opts)
@@ -90,8 +90,7 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 	}
 	b.undo.push("remove the record", s.removeRecord)
 	if kept.Cookie != 0 {
-		m.namespaces.add(kept.Cookie)
-		b.undo.push("forget the namespace", func(context.Context) error { m.namespaces.retire(kept.Cookie); return nil })
+		b.refuseAsPeer(kept.Cookie)
 	}
 	if kept.FirstID != 0 {
 		m.images.blocks.taken.Store(kept.FirstID, nil)

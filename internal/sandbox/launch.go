@@ -34,10 +34,12 @@ type parts struct {
 	network *egress.Network
 	// standIns is the range as it was at the launch.
 	standIns netip.Prefix
-	git      gitParts
-	cow      cowParts
-	image    imageParts
-	files    fileParts
+	// cookie is that of its network namespace.
+	cookie uint64
+	git    gitParts
+	cow    cowParts
+	image  imageParts
+	files  fileParts
 }
 
 // builder carries what one step of a launch leaves for a later one.
@@ -89,6 +91,7 @@ func (b *builder) steps() []step {
 		{"check the mounts", b.checkMounts},
 		{"check the user namespace", b.checkRoot},
 		{"hand it to the keeper", b.commit},
+		{"serve the network", func() error { b.network.Serve(); return nil }},
 	}
 }
 
@@ -122,7 +125,6 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 			return fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
-	s.network.Serve()
 	return nil
 }
 
@@ -233,8 +235,14 @@ func (b *builder) attachNetwork() error {
 		return err
 	}
 	b.network = network
-	b.manager.namespaces.add(network.Cookie())
+	b.refuseAsPeer(network.Cookie())
 	return nil
+}
+
+// refuseAsPeer closes the API to connections from the sandbox's network namespace.
+func (b *builder) refuseAsPeer(cookie uint64) {
+	b.manager.namespaces.add(cookie)
+	b.cookie = cookie
 }
 
 func (b *builder) awaitInit() error {
@@ -261,7 +269,6 @@ func (b *builder) removeNetwork(ctx context.Context) error {
 			b.notice("the final counters could not be read: " + err.Error())
 		}
 		b.keepFinalCounters(final)
-		b.manager.namespaces.retire(network.Cookie())
 		b.network = nil
 	}
 	return network.Close()

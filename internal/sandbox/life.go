@@ -95,6 +95,7 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 		case <-time.After(undoRetry):
 		}
 	}
+	_ = fault.At("end", "nothing is left") // There is nothing to fail, but the supervisor can die.
 	s.finish()
 	if !reported {
 		close(s.started)
@@ -170,6 +171,9 @@ func (s *Sandbox) finish() {
 	s.state, s.endTime, s.undoErr = Ended, endTime, nil
 	if s.launchErr != nil {
 		s.state = Failed
+	}
+	if s.cookie != 0 {
+		s.manager.namespaces.retire(s.cookie)
 	}
 	s.parts = parts{}
 	s.commands.dropOutput()

@@ -138,7 +138,7 @@ func (b *builder) commit() error {
 	if err := b.keepChildren(); err != nil {
 		return err
 	}
-	kept := keptParts{Root: b.root, Cookie: b.network.Cookie(), StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}
+	kept := keptParts{Root: b.root, Cookie: b.cookie, StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}
 	for _, m := range b.mounts {
 		kept.Mounts = append(kept.Mounts, keptMount{[]byte(m.Target), m.Filesystem, m.Writable})
 	}

@@ -2,6 +2,7 @@ package harness
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -40,6 +41,12 @@ func Config(text string) Option { return func(s *Supervisor) { s.config = text }
 // Flags are further arguments of the supervisor.
 func Flags(flags ...string) Option { return func(s *Supervisor) { s.flags = flags } }
 
+// Survivable is Flags for a test that restarts the supervisor under its clients:
+// SIGTERM keeps the sandboxes, and the socket is Alice's from its first moment.
+func Survivable(flags ...string) Option {
+	return Flags(append([]string{"--on-exit", "keep", "--socket-group", fmt.Sprint(Alice.GID)}, flags...)...)
+}
+
 // Environment is further variables of the supervisor, as K=V.
 func Environment(variables ...string) Option { return func(s *Supervisor) { s.env = variables } }
 
@@ -73,7 +80,14 @@ func Start(t testing.TB, options ...Option) *Supervisor {
 	return s
 }
 
-func (s *Supervisor) start() {
+// StartDoomed starts a supervisor that is to die before it serves, and waits for that.
+func (s *Supervisor) StartDoomed() Result {
+	s.t.Helper()
+	s.spawn()
+	return s.process.Wait()
+}
+
+func (s *Supervisor) spawn() {
 	s.t.Helper()
 	argv := slices.Concat(s.wrapper,
 		[]string{Binary(s.t, "supervisor"), "--socket", s.Socket, "--state-dir", s.StateDir, "--config", s.ConfigFile},
@@ -81,6 +95,11 @@ func (s *Supervisor) start() {
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Dir, cmd.Env = "/", append(baseEnvironment(), s.env...)
 	s.process = spawn(s.t, cmd, s.Cgroup.Start)
+}
+
+func (s *Supervisor) start() {
+	s.t.Helper()
+	s.spawn()
 	s.process.AwaitErr("msg=serving")
 	if !slices.Contains(s.flags, "--socket-group") {
 		Check(s.t, os.Chmod(s.Socket, 0o666))
