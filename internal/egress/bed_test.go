@@ -107,6 +107,7 @@ func newBed(t testing.TB, cfg Config) *bed {
 	b.Network = must(New(b.complete(cfg)))(t)
 	t.Cleanup(b.stop)
 	check(t, b.Attach(b.namespaceFile()))
+	check(t, b.Keep())
 	b.Serve()
 	return b
 }
@@ -212,10 +213,14 @@ func (b *bed) query(network, name string, kind dnsmessage.Type) (reply dnsmessag
 	return ask53(b.t, conn, name, kind)
 }
 
+func packQuestion(t testing.TB, name string, kind dnsmessage.Type) []byte {
+	question := dnsmessage.Question{Name: dnsmessage.MustNewName(name + "."), Type: kind, Class: dnsmessage.ClassINET}
+	return must((&dnsmessage.Message{Questions: []dnsmessage.Question{question}}).Pack())(t)
+}
+
 func ask53(t testing.TB, conn net.Conn, name string, kind dnsmessage.Type) (reply dnsmessage.Message) {
 	t.Helper()
-	question := dnsmessage.Question{Name: dnsmessage.MustNewName(name + "."), Type: kind, Class: dnsmessage.ClassINET}
-	packed := must((&dnsmessage.Message{Questions: []dnsmessage.Question{question}}).Pack())(t)
+	packed := packQuestion(t, name, kind)
 	buf := make([]byte, 512)
 	if _, stream := conn.(*net.TCPConn); stream {
 		must(conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(packed))), packed...)))(t)

@@ -217,6 +217,7 @@ func (n *Network) enlist(process *reexec.Process) (*child, <-chan struct{}, erro
 		StandIns:            n.cfg.StandIns,
 		Names:               slices.Clone(n.names.names),
 		FirstStandIn:        n.names.first,
+		Patience:            n.cfg.Patience,
 		Ask:                 n.cfg.Ask,
 		AskTimeout:          n.cfg.AskTimeout,
 		MaxSendBytes:        n.cfg.MaxSendBytes,

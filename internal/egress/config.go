@@ -50,6 +50,9 @@ const (
 // DefaultAskTimeout is the default of Config.AskTimeout.
 const DefaultAskTimeout = time.Minute
 
+// DefaultPatience is the default of Config.Patience.
+const DefaultPatience = 30 * time.Second
+
 // Config is what a sandbox's network is made from.
 type Config struct {
 	Operator policy.Operator
@@ -79,6 +82,8 @@ type Config struct {
 
 	// Shelf is where the network outlasts the supervisor, from Keep on. It may be nil.
 	Shelf *keeper.Shelf
+	// Patience is how long a connection or a lookup waits for the next supervisor.
+	Patience time.Duration
 
 	// Record receives events, from several goroutines. It must neither block
 	// nor call the Network. The text is not escaped.

@@ -176,7 +176,7 @@ func (n *Network) crowdedOut(t policy.Target) bool {
 }
 
 func (n *Network) edit(remove []policy.Span, add []opening) error {
-	if len(remove)+len(add) == 0 {
+	if n.firewall == nil || len(remove)+len(add) == 0 {
 		return nil
 	}
 	if err := n.firewall.Update(remove, elements(add)); err != nil {

@@ -79,6 +79,7 @@ func New(cfg Config) (*Network, error) {
 func newNetwork(cfg Config) *Network {
 	cfg.StandIns = cmp.Or(cfg.StandIns, netns.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
+	cfg.Patience = cmp.Or(cfg.Patience, DefaultPatience)
 	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)

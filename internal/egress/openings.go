@@ -17,7 +17,7 @@ const (
 	kernelGrace = 100 * time.Millisecond
 	// maxDivisionWork bounds the comparisons, and maxPieces the results, of dividing
 	// one list of spans. Grants that cross each other can make both quadratic.
-	maxDivisionWork = 1 << 22
+	maxDivisionWork = 1 << 21
 	maxPieces       = policy.MaxSpans
 )
 
@@ -143,7 +143,9 @@ func divide(spans, lasting []policy.Span, timed []opening, otherwise time.Time) 
 			for j := len(rest) - 1; j >= 0; j-- {
 				if common, ok := intersect(rest[j], covers[i].Span); ok {
 					pieces = append(pieces, opening{common, covers[i].ends})
-					rest = slices.Replace(rest, j, j+1, around(rest[j], common)...)
+					left, last := around(rest[j], common), len(rest)-1
+					rest[j] = rest[last]
+					rest = append(rest[:last], left...)
 				}
 			}
 		}

@@ -66,12 +66,9 @@ func (n *Network) handle(c *child, r gateway.Request) error {
 func (n *Network) serveRequests(c *child) error {
 	var due time.Time // when the work done so far will have been paid for
 	for {
-		var r gateway.Request
-		if _, err := c.session.Recv(&r); err != nil {
+		r, err := n.serveRequest(c)
+		if err != nil {
 			return err
-		}
-		if err := n.handle(c, r); err != nil {
-			return fmt.Errorf("%w: in %.32q: %w", ipc.ErrProtocol, r.Op, err)
 		}
 		if c.hurried.Load() {
 			continue
@@ -84,6 +81,16 @@ func (n *Network) serveRequests(c *child) error {
 			return c.ctx.Err()
 		}
 	}
+}
+
+func (n *Network) serveRequest(c *child) (r gateway.Request, err error) {
+	if _, err := c.session.Recv(&r); err != nil {
+		return r, err
+	}
+	if err := n.handle(c, r); err != nil {
+		return r, fmt.Errorf("%w: in %.32q: %w", ipc.ErrProtocol, r.Op, err)
+	}
+	return r, nil
 }
 
 func checkRequest(r gateway.Request) error {

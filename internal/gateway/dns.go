@@ -209,7 +209,7 @@ func (g *gateway) lookUp(t policy.Target, known netip.Addr, possible bool) (neti
 	if possible && !known.IsValid() {
 		defer g.waitingLookups.Add(-1)
 		if g.waitingLookups.Add(1) <= maxWaitingLookups {
-			deadline = time.Now().Add(Patience)
+			deadline = time.Now().Add(g.config.Patience)
 		}
 	}
 	request := Request{Op: OpLookup, Target: t}

@@ -100,7 +100,7 @@ func newGateway(first Order, files []*os.File) (g *gateway, err error) {
 	config.Names, config.Policy = nil, policy.Snapshot{} // obey takes these
 	g = &gateway{
 		config:     config,
-		supervisor: newSupervisor(),
+		supervisor: newSupervisor(config.Patience),
 		ledger:     ledger{maxTotal: config.MaxSendBytes, maxPerHost: config.MaxSendBytesPerHost},
 		listeners:  map[uint64]listener{},
 		approved:   map[policy.Target]*policy.Policy{},

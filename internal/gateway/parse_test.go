@@ -106,7 +106,7 @@ func FuzzTextIsMadePrintableAndShort(f *testing.F) {
 }
 
 func TestAFloodOfHostsIsFoldedIntoOneBatch(t *testing.T) {
-	r := newSupervisor().reports
+	r := newSupervisor(0).reports
 	r.supervisor.current.Store(&session{})
 	kinds := []Kind{LookedUp, Connected, UpstreamFailed, RefusedHostQuota, RefusedTotalQuota, RefusedFlows}
 	for i := range 1000 {

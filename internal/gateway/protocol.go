@@ -15,9 +15,6 @@ const Role = "cordon-gateway"
 // it, and one of another version is replaced, at the cost of its connections.
 const Version = 1
 
-// Patience is how long a connection or a lookup waits for the next supervisor.
-const Patience = 30 * time.Second
-
 // Limits of one sandbox that the gateway enforces.
 const (
 	// MaxConnections bounds the open TCP connections, held ones included. The
@@ -77,6 +74,9 @@ type Start struct {
 	// Names have the consecutive stand-ins that begin at FirstStandIn.
 	Names        []string
 	FirstStandIn netip.Addr
+
+	// Patience is how long a connection or a lookup waits for the next supervisor.
+	Patience time.Duration
 
 	Ask                               bool
 	AskTimeout                        time.Duration

@@ -13,16 +13,17 @@ import (
 // supervisor is the gateway's way to ask for things, of whichever supervisor is
 // running. A request that one leaves unanswered is put to the next.
 type supervisor struct {
-	reports *reporter
-	current atomic.Pointer[session] // nil between two supervisors
+	patience time.Duration
+	reports  *reporter
+	current  atomic.Pointer[session] // nil between two supervisors
 
 	mu       sync.Mutex
 	arrived  chan struct{}         // is closed when current is next set
 	admitted map[policy.Target]int // the open connections that OpAsk let through
 }
 
-func newSupervisor() *supervisor {
-	s := &supervisor{arrived: make(chan struct{}), admitted: map[policy.Target]int{}}
+func newSupervisor(patience time.Duration) *supervisor {
+	s := &supervisor{patience: patience, arrived: make(chan struct{}), admitted: map[policy.Target]int{}}
 	s.reports = newReporter(s)
 	return s
 }
@@ -77,7 +78,7 @@ func (s *supervisor) try(r Request, deadline time.Time) (answer, bool) {
 
 // call is try for a connection. If the reply is not OK, an event says why.
 func (s *supervisor) call(r Request) (Reply, []*os.File) {
-	a, heard := s.try(r, time.Now().Add(Patience))
+	a, heard := s.try(r, time.Now().Add(s.patience))
 	if !heard {
 		s.giveUp(r)
 	}

@@ -1,0 +1,457 @@
+package egress
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
+)
+
+// A keptBed is a bed whose supervisor can die and be followed by another.
+type keptBed struct {
+	*bed
+	config Config
+	dir    string
+	keeper *keeper.Keeper
+	dead   []*Network
+}
+
+func newKeptBed(t *testing.T, cfg Config) *keptBed {
+	world.Get(t)
+	b := &keptBed{config: cfg, dir: t.TempDir()}
+	b.openKeeper(t)
+	t.Cleanup(func() {
+		check(t, b.keeper.Close())
+		for _, n := range b.dead {
+			_ = n.Close() // some of it is closed already
+		}
+	})
+	b.bed = newBed(t, b.config)
+	return b
+}
+
+func (b *keptBed) openKeeper(t testing.TB) {
+	b.keeper = must(keeper.Open(b.dir, keeper.Options{}))(t)
+	b.config.Shelf = b.keeper.Shelf("network")
+}
+
+// crash does to the network what the supervisor's death does, and no more.
+func (b *keptBed) crash() {
+	n := b.Network
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	b.keeper.Leave()
+	n.closed, n.cfg.Record = true, func(events.Event) {}
+	if c := n.gateway; c != nil {
+		c.stop = func() {}
+		defer c.session.Close()
+	}
+	if n.tripwire != nil {
+		n.tripwire.close()
+	}
+	n.asks.abandon()
+	n.cancel()
+	if n.doorbell != nil {
+		check(b.t, errors.Join(n.doorbell.Close(), n.firewall.Close()))
+	}
+	for _, l := range n.listeners {
+		check(b.t, l.file.Close())
+	}
+	b.dead = append(b.dead, n)
+}
+
+// adopt starts the next supervisor, which may first change what was kept.
+func (b *keptBed) adopt(edits ...func(*keeper.Shelf)) {
+	b.t.Helper()
+	b.openKeeper(b.t)
+	for _, edit := range edits {
+		edit(b.config.Shelf)
+	}
+	b.Network = must(Adopt(b.complete(b.config)))(b.t)
+	b.expectIntact()
+}
+
+// refusedAtOnce checks that the kernel itself refuses a connection.
+func (b *bed) refusedAtOnce(address string) bool {
+	conn, err := b.dialAddr("tcp", address)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return errors.Is(err, unix.ECONNREFUSED)
+}
+
+func (b *bed) countOf(kind events.Type, host string) (total uint64) {
+	b.Sync(b.t.Context())
+	for _, e := range b.events(func(e events.Event) bool { return e.Type == kind && e.Host == host }) {
+		total += e.Count
+	}
+	return total
+}
+
+func TestANetworkWorksWithNoSupervisorAndIsAdoptedWhole(t *testing.T) {
+	port, local := serveA(t, echo), serveHost(t, "127.0.0.1", echo)
+	cfg := allowing("a.test", "b.test", "a.test:7/udp", "[2001:db8::10]:80")
+	cfg.MaxSendBytes = 1 << 20
+	b := newKeptBed(t, cfg)
+	b.update(Change{Allow: rules("localhost:" + local), Revoke: rules("b.test"), Deny: rules("bad.wild.test"), AllowPrivate: prefixes("10.77.0.10/32")})
+	b.update(Change{Allow: rules("*.wild.test"), For: time.Hour})
+	wild, pid := b.lookUp("x.wild.test"), b.pid()
+	open := []net.Conn{b.connect("a.test:" + port), b.connect("127.0.0.1:" + local), must(b.dial("udp", "a.test:7"))(t)}
+	flowing := func() {
+		t.Helper()
+		for _, conn := range open {
+			expectEcho(t, conn, "\x00")
+		}
+	}
+	flowing()
+	b.cannotReach(world.ServerC + ":80")
+	b.Sync(t.Context())
+	inForce, firewall := b.Rules(), must(b.Inspect())(t).Firewall
+
+	for round := range uint64(2) {
+		before := must(b.Counters())(t)
+		b.crash()
+		flowing()
+		b.reaches("a.test:80", world.ServerA)
+		expectEcho(t, b.connect("[::1]:"+local), "new")
+		expectEcho(t, must(b.dial("udp", "a.test:7"))(t), "new")
+		if b.lookUp("x.wild.test") != wild || b.lookUp("b.test").IsValid() || !b.refusedAtOnce(world.ServerC+":80") {
+			t.Fatal("names or refusals changed with no supervisor")
+		}
+
+		b.adopt()
+		flowing()
+		b.reaches("[2001:db8::10]:80", "2001:db8::10")
+		after := must(b.Counters())(t)
+		if b.pid() != pid || b.lookUp("x.wild.test") != wild || b.Cookie() != must(b.ns.Cookie())(t) {
+			t.Error("the gateway, a stand-in or the cookie changed")
+		}
+		if got := b.Rules(); !reflect.DeepEqual(asJSON(t, got), asJSON(t, inForce)) {
+			t.Errorf("the rules are %+v, want %+v", got, inForce)
+		}
+		if got := must(b.Inspect())(t).Firewall; !reflect.DeepEqual(got, firewall) {
+			t.Errorf("the firewall is %+v, want %+v", got, firewall)
+		}
+		if after.QuotaUsedBytes <= before.QuotaUsedBytes || after.RefusedPackets != round+2 || b.counter("localhost:"+local).TxBytes != 1+5*(round+1) {
+			t.Errorf("the counters went from %+v to %+v", before, after)
+		}
+		if kernel, lookups := b.countOf(events.Refused, world.ServerC), b.countOf(events.Refused, "b.test"); kernel != round+2 || lookups != round+1 {
+			t.Errorf("%d packets and %d lookups were reported as refused in round %d", kernel, lookups, round)
+		}
+	}
+	if allow, _, _ := b.Suggest(); !slices.Contains(allow, "x.wild.test") || !slices.Contains(allow, "b.test") {
+		t.Errorf("the suggestion is %q", allow)
+	}
+
+	b.update(Change{Revoke: rules("a.test", "localhost:"+local)})
+	expectReset(t, open[0])
+	expectReset(t, open[1])
+	b.update(Change{Allow: rules("localhost:" + local)})
+	b.killGateway()
+	expectEcho(t, b.connect("127.0.0.1:"+local), "after")
+	b.reaches("x.wild.test:80", world.ServerA)
+}
+
+func asJSON(t testing.TB, v any) string { return string(must(json.Marshal(v))(t)) }
+
+func TestWhatNeedsASupervisorWaitsForTheNext(t *testing.T) {
+	for _, started := range []bool{true, false} {
+		t.Run(fmt.Sprint("gateway=", started), func(t *testing.T) {
+			listener, inside := brokerSocket(t)
+			outside := filepath.Join(t.TempDir(), "out.sock")
+			serveOn(t, must(new(net.ListenConfig).Listen(t.Context(), "unix", outside))(t), echo)
+			cfg := asking("a.test", "c.test")
+			cfg.Broker = &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}
+			b := newKeptBed(t, cfg)
+			if started {
+				b.lookUp("c.test")
+			}
+			b.crash()
+			resolver := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
+			must(resolver.Write(packQuestion(t, "a.test", dnsmessage.TypeA)))(t)
+			broker, held := must(b.dialAddr("unix", inside))(t), b.connect(world.ServerA+":"+serveA(t, echo))
+			if started {
+				b.reaches("c.test:80", world.ServerC) // for the first time, so it is resolved with no supervisor
+			}
+
+			b.adopt()
+			var reply dnsmessage.Message
+			buf := make([]byte, 512)
+			check(t, reply.Unpack(buf[:must(resolver.Read(buf))(t)]))
+			if addr := addressIn(reply); !addr.IsValid() || addr != b.lookUp("a.test") {
+				t.Errorf("the lookup got %+v", reply)
+			}
+			expectEcho(t, broker, "broker")
+			b.awaitHeld(1)
+			check(t, b.Answer(t.Context(), world.ServerA, 0, true, false))
+			expectEcho(t, held, "\x00")
+		})
+	}
+}
+
+func TestTheWaitForASupervisorIsBoundedAndReported(t *testing.T) {
+	listener, _ := brokerSocket(t)
+	cfg := asking("a.test", "c.test")
+	cfg.Patience, cfg.AskTimeout = 50*time.Millisecond, 50*time.Millisecond
+	cfg.Broker = &Broker{Listener: listener, Upstream: "unix:none", DialUnix: dialUnix("/nonexistent")}
+	b := newKeptBed(t, cfg)
+	b.lookUp("c.test")
+	b.crash()
+	if reply := b.query("udp", "a.test", dnsmessage.TypeA); reply.RCode != dnsmessage.RCodeServerFailure {
+		t.Errorf("the lookup got %v", reply.RCode)
+	}
+	b.expectResetAt("127.0.0.1:8787")
+	b.expectResetAt(world.ServerA + ":80")
+
+	b.adopt()
+	b.refused(world.ServerA, events.NoAnswer, world.ServerA+":80")
+	for _, e := range []events.Event{b.event(events.UpstreamFailed, "a.test"), b.event(events.BrokerFailed, "")} {
+		if !strings.Contains(e.Message, "no supervisor") {
+			t.Errorf("got %q", e.Message)
+		}
+	}
+	b.reaches("a.test:80", world.ServerA)
+}
+
+func TestWaitingLookupsDoNotHoldUpKnownNames(t *testing.T) {
+	cfg := allowing("*.wild.test")
+	cfg.Patience = time.Hour
+	b := newKeptBed(t, cfg)
+	known := b.lookUp("known.wild.test")
+	b.crash()
+	flood := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
+	for i := range 400 {
+		must(flood.Write(packQuestion(t, fmt.Sprintf("n%d.wild.test", i), dnsmessage.TypeA)))(t)
+		if b.lookUp("known.wild.test") != known {
+			t.Fatalf("the known name failed behind %d others", i)
+		}
+	}
+	b.adopt()
+}
+
+func TestGrantsExpireWithNoSupervisor(t *testing.T) {
+	port, local := serveA(t, echo), serveHost(t, "127.0.0.1", echo)
+	b := newKeptBed(t, allowing("a.test:80", world.ServerA+":80"))
+	grants := rules("a.test", "192.0.2.8/29", "localhost:"+local)
+	b.update(Change{Allow: grants, For: time.Hour})
+	b.update(Change{Allow: rules("a.test:2222"), For: time.Hour})
+	a := b.lookUp("a.test").String()
+	open := []net.Conn{b.connect(a + ":" + port), b.connect(world.ServerA + ":" + port), b.connect("127.0.0.1:" + local)}
+	for _, conn := range open {
+		expectEcho(t, conn, "\x00")
+	}
+	b.update(Change{Revoke: grants, Allow: grants, For: time.Second})
+	b.crash()
+
+	for _, conn := range open {
+		expectReset(t, conn)
+	}
+	for _, address := range []string{a + ":" + port, world.ServerA + ":" + port, world.ServerC + ":80"} {
+		testenv.Eventually(t, "the kernel to refuse "+address, func() bool { return b.refusedAtOnce(address) })
+	}
+	b.expectResetAt("127.0.0.1:" + local)
+	b.reaches("a.test:80", world.ServerA)
+	b.reaches(world.ServerA+":80", world.ServerA)
+	expectEcho(t, b.connect(a+":2222"), world.Greeting)
+
+	b.adopt()
+	if expired := b.events(func(e events.Event) bool { return e.Reason == events.Expired }); len(expired) != len(grants) || len(b.Rules().Allow) != 3 {
+		t.Errorf("%+v expired, and %+v are left", expired, b.Rules().Allow)
+	}
+	testenv.Eventually(t, "the port to be the workload's again", func() bool {
+		l, err := b.listenInside("127.0.0.1:" + local)
+		return err == nil && l.Close() == nil
+	})
+}
+
+func TestAdoptionAppliesTheOperatorsPresentPolicy(t *testing.T) {
+	port := serveA(t, echo)
+	cfg := allowing("a.test", "b.test")
+	cfg.Operator.Floor = rules("v6.test")
+	b := newKeptBed(t, cfg)
+	denied, kept := b.connect("a.test:"+port), b.connect("b.test:"+port)
+	expectEcho(t, denied, "\x00")
+	b.reaches("v6.test:80", "2001:db8::10")
+	b.crash()
+	b.config.Operator = policy.Operator{Floor: rules("c.test"), Deny: rules("a.test")}
+	b.adopt()
+	expectReset(t, denied)
+	expectEcho(t, kept, "\x00")
+	b.cannotReach("v6.test:80")
+	b.reaches("c.test:80", world.ServerC)
+	if e := b.event(events.PolicyChanged, ""); e.Reason != events.Reloaded {
+		t.Errorf("got %+v", e)
+	}
+}
+
+func TestAnswersOutlastTheSupervisor(t *testing.T) {
+	port := serveA(t, echo)
+	b := newKeptBed(t, asking())
+	answered := func(address string, approve, always bool) net.Conn {
+		conn := b.connect(address)
+		b.awaitHeld(1)
+		check(t, b.Answer(t.Context(), address[:strings.IndexByte(address, ':')], 0, approve, always))
+		return conn
+	}
+	lasting, brief := answered("a.test:"+port, true, false), answered("b.test:"+port, true, false)
+	expectEcho(t, brief, "\x00")
+	expectReset(t, answered("c.test:80", false, true))
+	held := b.connect(world.ServerA + ":" + port)
+	b.awaitHeld(1)
+	expires := b.Asks()[0].Expires
+
+	b.crash()
+	check(t, brief.Close())
+	expectEcho(t, lasting, "\x00")
+	b.adopt()
+	expectEcho(t, lasting, "\x00")
+	b.awaitHeld(1)
+	if ask := b.Asks()[0]; ask.Expires.Sub(expires).Abs() > holdMargin/2 {
+		t.Errorf("the ask ends at %v, not at %v", ask.Expires, expires)
+	}
+	b.expectResetAt("c.test:80")
+	check(t, b.Answer(t.Context(), world.ServerA, 0, false, false))
+	expectReset(t, held)
+	allowed := func(want ...string) func() bool {
+		return func() bool { return slices.Equal(must(b.Inspect())(t).Firewall.Allowed, want) }
+	}
+	testenv.Eventually(t, "only the open connection's approval to be left", allowed("a.test tcp "+port))
+	check(t, lasting.Close())
+	testenv.Eventually(t, "that one to go too", allowed())
+}
+
+func TestQuotasOutlastBothTheSupervisorAndTheGateway(t *testing.T) {
+	cfg := allowing("a.test", "b.test")
+	cfg.MaxSendBytesPerHost = 1000
+	b := newKeptBed(t, cfg)
+	send := b.sink()
+	send("b.test", 1)
+	send("a.test", 300)
+	pid := b.pid()
+	b.crash()
+	send("a.test", 300)
+	check(t, unix.Kill(pid, unix.SIGKILL))
+	b.adopt()
+	b.awaitEvent(events.GatewayDied, "")
+	if got := send("a.test", 1000); got != 400 {
+		t.Errorf("%d bytes arrived, want the 400 that were left", got)
+	}
+}
+
+func TestAChangeThatWasCutShortIsFinished(t *testing.T) {
+	port := serveA(t, echo)
+	for steps := range 3 {
+		b := newKeptBed(t, allowing("a.test", "b.test", "192.0.2.10/31:1-9"))
+		revoked, kept := b.connect("a.test:"+port), b.connect("b.test:"+port)
+		expectEcho(t, revoked, "\x00")
+		local := serveHost(t, "127.0.0.1", echo)
+		next := b.draft()
+		check(t, next.revoke(rules("a.test", "192.0.2.10/31:1-9")))
+		next.grant(rules(world.ServerC, "localhost:"+local, "[2001:db8::10]"), time.Time{})
+		check(t, next.compile())
+		b.mu.Lock()
+		for _, step := range []func() error{
+			func() error { return b.keepRules(next) },
+			func() error { _, err := b.openLoopback(next.policy, nil); return err },
+			func() error { return b.updateFirewall(next, nil) },
+		}[:steps+1] {
+			check(t, step())
+		}
+		b.mu.Unlock()
+		b.crash()
+		b.cannotReach(world.ServerC + ":80") // the gateway has not heard of it
+
+		b.adopt()
+		expectReset(t, revoked)
+		expectEcho(t, kept, "\x00")
+		expectEcho(t, b.connect("127.0.0.1:"+local), "local")
+		b.reaches(world.ServerC+":80", world.ServerC)
+		b.reaches("[2001:db8::10]:80", "2001:db8::10")
+	}
+}
+
+func TestAChangeThatFailedIsNotAdopted(t *testing.T) {
+	b := newKeptBed(t, allowing("a.test"))
+	taken := serveOn(t, must(b.listenInside("127.0.0.1:0"))(t), echo)
+	if _, err := b.Update(t.Context(), Change{Allow: rules("c.test", "localhost:"+taken)}); err == nil {
+		t.Fatal("a port in use was allowed")
+	}
+	b.crash()
+	b.adopt()
+	b.cannotReach("c.test:80")
+	b.reaches("a.test:80", world.ServerA)
+}
+
+func TestAGatewayOfAnotherVersionIsReplaced(t *testing.T) {
+	b := newKeptBed(t, Config{})
+	b.lookUp("a.test")
+	pid := b.pid()
+	check(t, b.gateway.process.Keep(b.shelf, keptGateway, keptVersion{gateway.Version + 1}))
+	b.crash()
+	b.adopt()
+	b.event(events.GatewayDied, "")
+	if !b.lookUp("localhost").IsLoopback() || b.pid() == pid {
+		t.Error("no new gateway serves")
+	}
+}
+
+func TestAnUnknownFormatIsNotAdopted(t *testing.T) {
+	b := newKeptBed(t, allowing("a.test"))
+	b.crash()
+	b.openKeeper(t)
+	check(t, b.config.Shelf.Put(keptNetwork, keptBase{keptVersion: keptVersion{keptFormat + 1}}))
+	if _, err := Adopt(b.complete(b.config)); err == nil || !strings.Contains(err.Error(), "format 2") {
+		t.Errorf("got %v", err)
+	}
+	if left := b.config.Shelf.Names(""); len(left) > 0 {
+		t.Errorf("%q are left", left)
+	}
+	b.Network = must(New(Config{}))(t) // for the bed to close
+}
+
+func TestFormat1IsAdopted(t *testing.T) {
+	var sample map[string]json.RawMessage
+	check(t, json.Unmarshal(must(os.ReadFile("testdata/kept-1.json"))(t), &sample))
+	b := newKeptBed(t, asking())
+	b.crash()
+	b.adopt(func(shelf *keeper.Shelf) {
+		for name, value := range sample {
+			check(t, shelf.Put(name, value))
+		}
+		base := json.RawMessage(`{"version": 1, "services": ["tcp", "udp", "dns-udp", "dns-tcp"]}`)
+		check(t, shelf.Put("network", base, must(shelf.Get("network", nil))(t)...))
+	})
+	want := `{"Mode":"allowlist","Allow":[{"Rule":"a.test","Operator":false,"Expires":"0001-01-01T00:00:00Z"},` +
+		`{"Rule":"*.wild.test:80","Operator":false,"Expires":"2200-01-01T00:00:00Z"}],` +
+		`"Deny":[{"Rule":"bad.wild.test","Operator":false,"Expires":"0001-01-01T00:00:00Z"}],"AllowPrivate":["10.77.0.10"]}`
+	if got := asJSON(t, b.Rules()); got != want {
+		t.Errorf("the rules are %s", got)
+	}
+	allow, private, notices := b.Suggest()
+	if got := fmt.Sprint(allow, private, len(notices)); got != "[a.test:443] [10.77.0.10] 2" {
+		t.Errorf("the suggestion is %s: %q", got, notices)
+	}
+	if got := b.lookUp("a.test").String(); got != "198.18.0.5" {
+		t.Errorf("a.test stands at %s", got)
+	}
+	b.reaches("x.wild.test:80", world.ServerA)
+	b.expectResetAt(world.ServerC + ":80")
+	b.refused(world.ServerC, events.Rejected, world.ServerC+":80")
+}
