@@ -8,6 +8,9 @@ SHELL := bash
 PKGS ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
+# How long each fuzz target runs, and a pattern for their names.
+FUZZTIME ?= 1m
+FUZZ ?= .
 # The race detector needs cgo. RACE= turns it off.
 RACE ?= $(if $(shell command -v "$$(go env CC)"),-race)
 
@@ -25,7 +28,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-packages test-bin test-clients test-vm bench lint generate check-generated cross clean \
+.PHONY: build demo test test-packages test-bin test-clients test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
@@ -52,6 +55,10 @@ test-packages:
 
 test-bin: test-packages
 	CGO_ENABLED=$(if $(RACE),1,0) go build $(RACE) -o '$(TEST_BIN)/' ./cmd/...
+
+# make test runs each target's seeds, and the failures kept in testdata/fuzz.
+fuzz:
+	@CGO_ENABLED=0 scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(PKGS)
 
 CLIENT_TESTS = $(shell grep -l '^//go:build clients' test/e2e/*_test.go)
 

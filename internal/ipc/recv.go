@@ -38,7 +38,9 @@ func decode(body []byte, message any) (err error) {
 	} else {
 		decoder := json.NewDecoder(bytes.NewReader(body))
 		decoder.DisallowUnknownFields()
-		err = decoder.Decode(message)
+		if err = decoder.Decode(message); err == nil && len(bytes.TrimLeft(body[decoder.InputOffset():], " \t\r\n")) > 0 {
+			err = errors.New("text after the message")
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("%w: %q", ErrProtocol, err.Error())

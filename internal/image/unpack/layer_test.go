@@ -11,8 +11,15 @@ import (
 	"pgregory.net/rapid"
 )
 
+func TestNoLayerTouchesAnythingOutsideItsTree(t *testing.T) { rapid.Check(t, layersStayInside(t)) }
+
+func FuzzNoLayerTouchesAnythingOutsideItsTree(f *testing.F) {
+	f.Add(bytes.Repeat([]byte("a seed is a run of choices."), 256))
+	f.Fuzz(rapid.MakeFuzz(layersStayInside(f)))
+}
+
 // Unlike the helper, this test has no mount around the tree to stop what gets past the code.
-func TestNoLayerTouchesAnythingOutsideItsTree(t *testing.T) {
+func layersStayInside(t testing.TB) func(*rapid.T) {
 	outer := t.TempDir()
 	victim := filepath.Join(outer, "victim")
 	if err := os.WriteFile(victim, []byte("intact"), 0o600); err != nil {
@@ -21,7 +28,7 @@ func TestNoLayerTouchesAnythingOutsideItsTree(t *testing.T) {
 	parts := rapid.SampledFrom([]string{"a", "b", "..", "", outer, "victim", ".wh.a", ".wh.victim", opaqueMarker})
 	paths := rapid.Map(rapid.SliceOfN(parts, 1, 3), func(p []string) string { return strings.TrimRight(strings.Join(p, "/"), "/") })
 	kinds := rapid.SampledFrom([]byte{tar.TypeReg, tar.TypeDir, tar.TypeSymlink, tar.TypeLink, tar.TypeChar})
-	rapid.Check(t, func(t *rapid.T) {
+	return func(t *rapid.T) {
 		must := func(err error) {
 			if err != nil {
 				t.Fatal(err)
@@ -57,5 +64,5 @@ func TestNoLayerTouchesAnythingOutsideItsTree(t *testing.T) {
 			}
 			return err
 		}))
-	})
+	}
 }
