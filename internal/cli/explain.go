@@ -32,7 +32,7 @@ func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []strin
 	case cordonv1.Outcome_OUTCOME_TIMED_OUT:
 		lines = append(lines, cmp.Or(result.GetMessage(), "timed out")+" (--timeout)")
 	case cordonv1.Outcome_OUTCOME_OUT_OF_MEMORY:
-		if limits.GetMemoryBytes() == 0 && result.GetMessage() != "" {
+		if message := result.GetMessage(); limits.GetMemoryBytes() == 0 && message != "" || strings.Contains(message, "per_caller.") {
 			lines = append(lines, result.GetMessage())
 		} else {
 			lines = append(lines, "out of memory: the command reached "+memoryLimit+" (--memory)")

@@ -229,6 +229,8 @@ func requestError(prefix string, err error) error {
 	reason, field := errdefs.InvalidArgument, prefix+string(e.Field)
 	if e.Forbidden {
 		reason = errdefs.PolicyConflict
+	} else if e.TooMany {
+		reason = errdefs.QuotaExceeded
 	}
 	if e.Index >= 0 {
 		field += fmt.Sprintf("[%d]", e.Index)

@@ -72,8 +72,17 @@ type Problems []*Error
 
 // Addf records an invalid argument.
 func (p *Problems) Addf(field, format string, args ...any) {
+	p.add(InvalidArgument, field, format, args...)
+}
+
+// TooManyf records a list that is past its limit.
+func (p *Problems) TooManyf(field, format string, args ...any) {
+	p.add(QuotaExceeded, field, format, args...)
+}
+
+func (p *Problems) add(reason Reason, field, format string, args ...any) {
 	if len(*p) < maxProblems {
-		*p = append(*p, &Error{Reason: InvalidArgument, Field: field, Err: fmt.Errorf(format, args...)})
+		*p = append(*p, &Error{Reason: reason, Field: field, Err: fmt.Errorf(format, args...)})
 	}
 }
 

@@ -45,6 +45,8 @@ type Error struct {
 	// Forbidden is set when the request is well formed, but the operator's
 	// policy does not permit it.
 	Forbidden bool
+	// TooMany is set when it is well formed, but past one of the bounds above.
+	TooMany bool
 }
 
 func (e *Error) Error() string {
@@ -56,6 +58,10 @@ func (e *Error) Error() string {
 
 func invalid(field Field, index int, format string, args ...any) error {
 	return &Error{Field: field, Index: index, Message: fmt.Sprintf(format, args...)}
+}
+
+func tooMany(field Field, index int, format string, args ...any) error {
+	return &Error{Field: field, Index: index, Message: fmt.Sprintf(format, args...), TooMany: true}
 }
 
 func forbidden(field Field, index int, format string, args ...any) error {
@@ -90,11 +96,11 @@ func (req Request) validate() error {
 	case req.Mode == None && len(req.Allow) > 0:
 		return invalid(FieldMode, -1, "the mode none allows nothing; use allowlist, or remove the allow rules and private ranges")
 	case len(req.Allow) > MaxRules:
-		return invalid(FieldAllow, -1, "%d rules are too many; use at most %d", len(req.Allow), MaxRules)
+		return tooMany(FieldAllow, -1, "%d rules are too many; use at most %d", len(req.Allow), MaxRules)
 	case len(req.Deny) > MaxRules:
-		return invalid(FieldDeny, -1, "%d rules are too many; use at most %d", len(req.Deny), MaxRules)
+		return tooMany(FieldDeny, -1, "%d rules are too many; use at most %d", len(req.Deny), MaxRules)
 	case len(req.AllowPrivate) > MaxRules:
-		return invalid(FieldAllowPrivate, -1, "%d ranges are too many; use at most %d", len(req.AllowPrivate), MaxRules)
+		return tooMany(FieldAllowPrivate, -1, "%d ranges are too many; use at most %d", len(req.AllowPrivate), MaxRules)
 	}
 	for i, r := range req.Allow {
 		if err := checkRule(r, allowing); err != nil {
@@ -181,13 +187,13 @@ func (p *Policy) checkSize() error {
 		p.allow.visit(h, 0, count)
 		p.deny.visit(h, 0, count)
 		if ranges > MaxHostRanges {
-			return invalid(field, index, "%d separate port ranges bear on %q; join them into at most %d", ranges, h, MaxHostRanges)
+			return tooMany(field, index, "%d separate port ranges bear on %q; join them into at most %d", ranges, h, MaxHostRanges)
 		}
 		if h.kind == KindAddress {
 			work += ranges
 		}
 		if work > maxSpanWork {
-			return invalid(field, -1, "too many addresses lie inside prefixes with many port ranges; use fewer of either")
+			return tooMany(field, -1, "too many addresses lie inside prefixes with many port ranges; use fewer of either")
 		}
 		return nil
 	}
@@ -207,7 +213,7 @@ func (p *Policy) checkSize() error {
 		}
 	}
 	if n := len(p.LoopbackPorts()); n > MaxLoopbackPorts {
-		return invalid(FieldAllow, -1, "%d loopback ports are too many; use at most %d", n, MaxLoopbackPorts)
+		return tooMany(FieldAllow, -1, "%d loopback ports are too many; use at most %d", n, MaxLoopbackPorts)
 	}
 	return nil
 }

@@ -71,7 +71,7 @@ func (p *Policy) buildSpans() error {
 				continue
 			}
 			if len(p.spans) == MaxSpans {
-				return invalid(FieldAllow, -1, "the address rules, less the denied ones, make more than %d ranges; use fewer addresses or fewer separate ports", MaxSpans)
+				return tooMany(FieldAllow, -1, "the address rules, less the denied ones, make more than %d ranges; use fewer addresses or fewer separate ports", MaxSpans)
 			}
 			ports := r.protoPorts()
 			next = append(next, openSpan{r, len(p.spans)})

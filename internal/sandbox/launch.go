@@ -110,6 +110,11 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 			_ = g.source.Close()
 		}
 	}()
+	release, err := b.takeDescriptors()
+	if err != nil {
+		return err
+	}
+	defer release()
 	for _, step := range b.steps() {
 		err := context.Cause(ctx)
 		if err == nil {

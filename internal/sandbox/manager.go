@@ -45,10 +45,11 @@ type Manager struct {
 	filters filters
 	records registry
 	// namespaces tells a peer inside a sandbox from one outside.
-	namespaces namespaceSet
-	commands   quota.Counter
-	fileCalls  quota.Counter
-	anyEvent   events.Signal
+	namespaces  namespaceSet
+	commands    quota.Counter
+	fileCalls   quota.Counter
+	descriptors quota.Counter
+	anyEvent    events.Signal
 
 	// What outlives a sandbox, in the state directory.
 	git     gitStore
@@ -80,6 +81,7 @@ type Options struct {
 func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, error) {
 	m := &Manager{log: log, began: time.Now(), returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
 	m.config.Store(cfg)
+	m.countDescriptors()
 	var errs [4]error
 	m.filters.init, errs[0] = seccomp.Init()
 	m.filters.command, errs[1] = seccomp.Command()
@@ -221,6 +223,8 @@ func policyError(err error) error {
 	reason, field := errdefs.InvalidArgument, "spec.network."+string(refusal.Field)
 	if refusal.Forbidden {
 		reason = errdefs.PolicyConflict
+	} else if refusal.TooMany {
+		reason = errdefs.QuotaExceeded
 	}
 	if refusal.Field == policy.FieldBroker {
 		field = spec.BrokerField

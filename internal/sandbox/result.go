@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
@@ -171,7 +170,7 @@ func (w *watcher) measure() {
 	r.Usage = Usage{Usage: usage, PidLimitHits: hits - min(hits, w.hitsBefore)}
 	if usage.OOMKills > 0 && r.ExitCode != 0 && r.Outcome != TimedOut {
 		r.Outcome = OutOfMemory
-		r.Message = "out of memory: the sandbox's limit is " + humanize.IBytes(s.spec.Limits.MemoryBytes)
+		r.Message = s.outOfMemory()
 	}
 	s.network.Sync(s.life)
 	r.Denials, r.Failures = s.events.Denials(w.refusedBefore), s.events.Failures(w.refusedBefore)

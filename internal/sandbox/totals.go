@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/errdefs"
 )
@@ -40,4 +42,15 @@ func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placem
 			m.log.Error("cannot remove the cgroups of a helper; the next start will", "uid", uid, "error", err)
 		}
 	}, nil
+}
+
+// outOfMemory says which limit the kernel killed a command for.
+func (s *Sandbox) outOfMemory() string {
+	own := s.spec.Limits.MemoryBytes
+	// The kernel charges in batches, so a peak can fall a little short of its limit.
+	if usage, err := s.cgroup.Usage(); err == nil && usage.PeakMemoryBytes < own-own/8 {
+		total := uint64(s.manager.Config().PerCaller.Memory)
+		return "out of memory: either the host is, or its owner's sandboxes have reached per_caller.memory, " + humanize.IBytes(total)
+	}
+	return "out of memory: the sandbox's limit is " + humanize.IBytes(own)
 }

@@ -10,8 +10,10 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/tap"
 
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/sandbox"
 )
 
 // connection is what the kernel said of a connection when it was accepted.
@@ -20,8 +22,10 @@ type connection struct {
 	// inside is decided once, since the record of a namespace does not last for ever.
 	inside bool
 	// open ends when the connection closes.
-	open context.Context
-	// releaseCall is set in each call's copy, and gives back its quota.
+	open   context.Context
+	ledger *ledger
+	// These are set in each call's copy. releaseCall gives back its quotas.
+	account     *account
 	releaseCall func()
 }
 
@@ -46,8 +50,8 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 		return nil, nil, err
 	}
 	open, cancel := context.WithCancel(context.Background())
-	info := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open}
-	return trackedConn{raw, func() { cancel(); release() }}, info, nil
+	counted := p.server.newLedger(raw, who.UID, func() { cancel(); release() })
+	return counted, connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, ledger: counted}, nil
 }
 
 func (peerCredentials) ClientHandshake(context.Context, string, net.Conn) (net.Conn, credentials.AuthInfo, error) {
@@ -61,16 +65,6 @@ func (peerCredentials) Info() credentials.ProtocolInfo {
 func (p peerCredentials) Clone() credentials.TransportCredentials { return p }
 func (peerCredentials) OverrideServerName(string) error           { return nil }
 
-type trackedConn struct {
-	net.Conn
-	closed func()
-}
-
-func (c trackedConn) Close() error {
-	c.closed()
-	return c.Conn.Close()
-}
-
 type connectionKey struct{}
 
 // admit is the one place that decides who is calling and whether they may. What
@@ -82,7 +76,7 @@ func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, 
 	if conn.inside {
 		err = errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
 	} else {
-		conn.releaseCall, err = s.calls.Take(conn.UID, cfg.PerCaller.Calls, "calls")
+		err = s.takeQuotas(&conn, call.FullMethodName)
 	}
 	if err != nil {
 		s.log.Debug("refused a call", "uid", conn.UID, "method", call.FullMethodName, "reason", err)
@@ -91,6 +85,38 @@ func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, 
 	context.AfterFunc(ctx, conn.releaseCall)
 	conn.Admin = cfg.IsAdmin(conn.UID)
 	return context.WithValue(ctx, connectionKey{}, conn), nil
+}
+
+// takeQuotas counts a call, or leaves nothing counted.
+func (s *Server) takeQuotas(conn *connection, method string) error {
+	releaseCall, err := s.calls.Take(conn.UID, s.manager.Config().PerCaller.Calls, "calls")
+	if err != nil {
+		return err
+	}
+	releaseDescriptors, err := s.manager.TakeDescriptors(conn.UID, descriptorsOf(method))
+	if err != nil {
+		releaseCall()
+		return err
+	}
+	conn.releaseCall = func() { releaseDescriptors(); releaseCall() }
+	if conn.account, err = conn.ledger.open(); err != nil {
+		conn.releaseCall()
+	}
+	return err
+}
+
+// descriptorsOf returns how many descriptors a call holds, apart from those of
+// any sandbox, command or file helper, which are counted where they are made.
+func descriptorsOf(method string) int {
+	switch method {
+	case cordonv1.SupervisorService_Forward_FullMethodName:
+		return 1
+	case cordonv1.SupervisorService_DiffChanges_FullMethodName, cordonv1.SupervisorService_ApplyChanges_FullMethodName,
+		cordonv1.SupervisorService_ExportGit_FullMethodName, cordonv1.SupervisorService_PullImage_FullMethodName:
+		return sandbox.HelperDescriptors
+	default:
+		return 0
+	}
 }
 
 func connectionOf(ctx context.Context) connection { return ctx.Value(connectionKey{}).(connection) }

@@ -34,8 +34,9 @@ func (s *Server) findCommand(ctx context.Context, ref, id string) (*sandbox.Comm
 	return box.Command(id)
 }
 
-// cappedBuffer keeps the start of what is written to it.
+// cappedBuffer keeps the start of what is written to it, while its caller has room.
 type cappedBuffer struct {
+	account   *account
 	data      []byte
 	limit     int
 	truncated bool
@@ -43,6 +44,9 @@ type cappedBuffer struct {
 
 func (b *cappedBuffer) Write(data []byte) (int, error) {
 	kept := min(len(data), b.limit-len(b.data))
+	if b.truncated || !b.account.hold(kept) {
+		kept = 0
+	}
 	b.data, b.truncated = append(b.data, data[:kept]...), b.truncated || kept < len(data)
 	return len(data), nil
 }
@@ -69,8 +73,10 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 		c.Streams().Write(ctx, req.GetStdin())
 		c.Streams().CloseStdin(ctx)
 	}()
-	stdout, stderr := cappedBuffer{limit: limit}, cappedBuffer{limit: limit}
+	account := connectionOf(ctx).account
+	stdout, stderr := cappedBuffer{account: account, limit: limit}, cappedBuffer{account: account, limit: limit}
 	result := c.Collect(&stdout, &stderr)
+	account.add(-len(stdout.data) - len(stderr.data)) // They are counted again as the response.
 	return &cordonv1.RunResponse{
 		Stdout: stdout.data, Stderr: stderr.data, Truncated: stdout.truncated || stderr.truncated, Result: resultToProto(result),
 	}, ctx.Err()

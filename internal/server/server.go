@@ -41,7 +41,7 @@ type Server struct {
 	// draining is closed to end the streams that would otherwise never end.
 	draining chan struct{}
 
-	calls, connections quota.Counter
+	calls, connections, buffers quota.Counter
 }
 
 // New returns a server that is ready to Serve.
@@ -59,10 +59,13 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 		grpc.StaticStreamWindowSize(flowWindow),
 		grpc.StaticConnWindowSize(4*flowWindow),
 		grpc.WriteBufferSize(256<<10),
+		// The ledger has the buffer, and must see no frame before gRPC does.
+		grpc.ReadBufferSize(0),
+		grpc.ForceServerCodecV2(newCodec()),
 	)
-	cordonv1.RegisterSupervisorServiceServer(s.grpc, s)
+	cordonv1.RegisterSupervisorServiceServer(s, s)
 	s.health.SetServingStatus(cordonv1.SupervisorService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
-	healthpb.RegisterHealthServer(s.grpc, s.health)
+	healthpb.RegisterHealthServer(s, s.health)
 	reflection.Register(s.grpc)
 	return s
 }
@@ -80,8 +83,8 @@ func (s *Server) Stop(ctx context.Context) {
 
 func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
 	err = s.call(ctx, info.FullMethod, func() (err error) {
-		if err = refuseUnknown(req); err == nil {
-			resp, err = handler(ctx, req)
+		if resp, err = handler(ctx, req); err == nil {
+			connectionOf(ctx).account.send(resp)
 		}
 		return err
 	})
@@ -89,7 +92,8 @@ func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 }
 
 func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checkedStream{stream}) })
+	checked := &checkedStream{ServerStream: stream, account: connectionOf(stream.Context()).account}
+	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checked) })
 }
 
 // call is what every admitted RPC passes through.
@@ -104,14 +108,4 @@ func (s *Server) call(ctx context.Context, method string, handle func() error) (
 	// Before the answer leaves, since the caller's next call may follow at once.
 	defer connectionOf(ctx).releaseCall()
 	return handle()
-}
-
-// checkedStream checks each message.
-type checkedStream struct{ grpc.ServerStream }
-
-func (c checkedStream) RecvMsg(message any) error {
-	if err := c.ServerStream.RecvMsg(message); err != nil {
-		return err
-	}
-	return refuseUnknown(message)
 }

@@ -143,7 +143,7 @@ func Within(dir, p string) bool {
 func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 	for field, count := range map[string]int{"mounts": len(s.Mounts), "tmpfs": len(s.Tmpfs), "hide": len(s.Hide), "protect": len(s.Protect)} {
 		if count > MaxMounts {
-			problems.Addf("spec."+field, "%d entries; at most %d", count, MaxMounts)
+			problems.TooManyf("spec."+field, "%d entries; at most %d", count, MaxMounts)
 			return
 		}
 	}

@@ -45,7 +45,7 @@ func (n *Network) normalize(problems *errdefs.Problems) []string {
 		AllowPrivate: parser.Private(field+"allow_private", n.AllowPrivate),
 	}
 	if total := len(n.Allow) + len(n.Deny); total > MaxRules && len(n.Allow) <= MaxRules && len(n.Deny) <= MaxRules {
-		problems.Addf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
+		problems.TooManyf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
 	}
 	wantsNetwork := len(n.Allow) > 0 || n.Ask
 	switch {
@@ -94,7 +94,7 @@ func (p *RuleParser) Private(field string, entries []string) []netip.Prefix {
 
 func parseList[T any](problems *errdefs.Problems, field string, entries []string, limit int, parse func(string) (T, error)) []T {
 	if len(entries) > limit {
-		problems.Addf(field, "%d entries; at most %d", len(entries), limit)
+		problems.TooManyf(field, "%d entries; at most %d", len(entries), limit)
 		return nil
 	}
 	var parsed []T

@@ -28,11 +28,11 @@ func Context(t testing.TB) context.Context {
 }
 
 // Conn returns a new gRPC connection that the supervisor takes for the user's.
-func (c Caller) Conn() *grpc.ClientConn {
+func (c Caller) Conn(options ...grpc.DialOption) *grpc.ClientConn {
 	c.t.Helper()
-	conn, err := grpc.NewClient("passthrough:///cordon",
+	conn, err := grpc.NewClient("passthrough:///cordon", append(options,
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return c.dial() }),
-		grpc.WithTransportCredentials(insecure.NewCredentials()))
+		grpc.WithTransportCredentials(insecure.NewCredentials()))...)
 	Check(c.t, err)
 	c.t.Cleanup(func() { _ = conn.Close() })
 	return conn
