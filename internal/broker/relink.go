@@ -27,7 +27,7 @@ type relinker struct {
 }
 
 func (r *relinker) Read(p []byte) (int, error) {
-	for r.out.Len() == 0 {
+	for r.out.Len() == 0 && len(p) > 0 {
 		if r.err != nil {
 			return 0, r.err
 		}

@@ -32,6 +32,8 @@ type probeJob struct {
 	LookUpOnce bool
 	// NewNames sends each request to another subdomain of Host.
 	NewNames bool
+	// Stream replaces all of the above.
+	Stream *streamJob
 }
 
 func (job probeJob) onHost(t testing.TB, name string, s *harness.Supervisor) contender {
@@ -96,6 +98,9 @@ func serveAsProbe() {
 }
 
 func (job probeJob) serve(requests io.Reader, replies io.Writer) error {
+	if job.Stream != nil {
+		return job.Stream.serve(requests, replies)
+	}
 	host, address := job.Host, job.Host
 	if job.LookUpOnce {
 		addresses, err := net.LookupHost(host)

@@ -28,6 +28,7 @@ func measurements() []measurement {
 		egressRulesByNewName(),
 		egressConnect(),
 		egressDownload(),
+		routeFirstByte(),
 		largeFile(),
 		smallFiles(),
 	}, gitLaunches()...)
