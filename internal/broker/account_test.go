@@ -114,6 +114,18 @@ func TestOnlyFiguresThatTheClientDeclinedAreEstimated(t *testing.T) {
 	}
 }
 
+func TestReplyTrimmedByAFieldMaskIsEstimated(t *testing.T) {
+	t.Parallel()
+	b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		send(w, `{"candidates":[{"content":{"parts":[{"text":"12345678"}]}}]}`)
+	})
+	b.text(b.post(strings.Repeat("x", 40)))
+	b.wantTokens(0, 0, 0)
+	b.text(b.post(strings.Repeat("x", 40), "X-Goog-FieldMask", "candidates"))
+	b.wantTokens(0, 0, 10+2)
+}
+
 func TestEarlyRefusalOfALargeUploadReachesTheClient(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		b := newBed(t, h2, 1000, func(w http.ResponseWriter, _ *http.Request) {

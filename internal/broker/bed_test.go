@@ -6,6 +6,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -50,7 +51,7 @@ func onBothProtocols(t *testing.T, test func(t *testing.T, h2 bool)) {
 func newBed(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFunc) *bed {
 	t.Helper()
 	incoming := newHandoff()
-	server := &httptest.Server{Listener: incoming, Config: &http.Server{Handler: upstream, ErrorLog: silent(), ReadHeaderTimeout: patience}}
+	server := &httptest.Server{Listener: incoming, Config: &http.Server{Handler: upstream, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError), ReadHeaderTimeout: patience}}
 	server.TLS = tlsOffering(h2)
 	server.StartTLS()
 	b := &bed{t: t, usage: make([]route.Usage, 1), route: route.Route{

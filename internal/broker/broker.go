@@ -9,8 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"log"
+	"log/slog"
 	"net"
 	"net/http"
 	"strings"
@@ -79,7 +78,8 @@ type slot struct {
 	endpoint atomic.Pointer[endpoint]
 }
 
-// New returns a Broker whose goroutines last until Close.
+// New returns a Broker whose goroutines last until Close. net/http may quote an
+// upstream in the process's default log, which should therefore be silenced.
 func New(cfg Config) *Broker {
 	b := &Broker{cfg: cfg, incoming: newHandoff(), slots: make([]slot, len(cfg.Routes))}
 	for i, r := range cfg.Routes {
@@ -92,7 +92,9 @@ func New(cfg Config) *Broker {
 		b.other = newOther(cfg.DialOther)
 	}
 	b.server = &http.Server{
-		Handler: http.HandlerFunc(b.serve), Protocols: new(http.Protocols), ErrorLog: silent(),
+		Handler: http.HandlerFunc(b.serve), Protocols: new(http.Protocols),
+		// Its messages may quote traffic.
+		ErrorLog:          slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		ReadHeaderTimeout: headerTimeout, MaxHeaderBytes: maxHeaderBytes, DisableGeneralOptionsHandler: true,
 	}
 	b.server.Protocols.SetHTTP1(true)
@@ -100,9 +102,6 @@ func New(cfg Config) *Broker {
 	go b.server.Serve(b.incoming) //nolint:errcheck // It ends only with Close.
 	return b
 }
-
-// silent is a log for net/http, whose messages may quote traffic.
-func silent() *log.Logger { return log.New(io.Discard, "", 0) }
 
 // ServeConn takes a connection over, and returns once it is closed.
 func (b *Broker) ServeConn(conn net.Conn) { b.incoming.serve(conn) }

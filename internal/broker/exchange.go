@@ -37,7 +37,7 @@ func (x *exchange) run(w http.ResponseWriter, r *http.Request) {
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // both protocols have it
 	proxy := httputil.ReverseProxy{
-		Transport: x.link.transport, FlushInterval: -1, ErrorLog: silent(),
+		Transport: x.link.transport, FlushInterval: -1,
 		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r, x.path) },
 		ModifyResponse: x.answer,
 		ErrorHandler:   x.fail,
@@ -137,6 +137,8 @@ func (x *exchange) finish(how ending) {
 	x.finished.Do(func() {
 		if x.response == nil && !x.body.ended.Load() {
 			how = unserved
+		} else if trimsReply(x.request) {
+			how = cutShort
 		}
 		x.tab.close(how)
 		if x.response != nil {

@@ -16,7 +16,7 @@ func newOther(dial func() (net.Conn, error)) http.Handler {
 		DisableKeepAlives: true, DisableCompression: true,
 	}
 	proxy := &httputil.ReverseProxy{
-		Transport: transport, FlushInterval: -1, ErrorLog: silent(),
+		Transport: transport, FlushInterval: -1,
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = "http", "broker", r.In.URL.RawQuery
 		},

@@ -64,6 +64,15 @@ func (e *endpoint) withoutKeys(query string) string {
 	}), "&")
 }
 
+// trimsReply reports whether a request uses one of the ways in which Google's APIs
+// let a client have the reply without its figures.
+func trimsReply(r *http.Request) bool {
+	query := r.URL.Query()
+	unreadable := func(format string) bool { return format != "json" && format != "sse" }
+	return r.Header.Get("X-Goog-Fieldmask") != "" || query.Has("fields") || query.Has("$fields") ||
+		query.Has("callback") || query.Has("$callback") || slices.ContainsFunc(slices.Concat(query["alt"], query["$alt"]), unreadable)
+}
+
 // narrowEncodings keeps the workload from asking for a reply that cannot be read here.
 func narrowEncodings(h http.Header) {
 	const header = "Accept-Encoding"

@@ -4,8 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"log"
+	"log/slog"
 	"net"
 	"os"
 	"unsafe"
@@ -54,8 +53,8 @@ func (g *gateway) setRoutes(r Routes) {
 		b.Update(r.Routes)
 		return
 	}
-	// net/http's client logs what an upstream sends unasked, and stderr is not for text.
-	log.SetOutput(io.Discard)
+	// net/http logs there, and any text on stderr ends the gateway.
+	slog.SetDefault(slog.New(slog.DiscardHandler))
 	cfg := broker.Config{Routes: r.Routes, Usage: g.ledger.routes[:], Dial: g.dialRoute, Report: g.reportRoute}
 	if r.Relay {
 		cfg.DialOther = g.dialOwnBroker
