@@ -54,15 +54,19 @@ next one on the same state directory adopts them.`,
 			if opts.ReturnGrace <= 0 {
 				return fmt.Errorf("--client-grace: %v is not a positive duration", opts.ReturnGrace)
 			}
-			return daemon.Run(opts, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})))
+			log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+			opts.Ready = daemon.NotifySystemd(log)
+			return daemon.Run(opts, log)
 		},
 	}
+	cmd.CompletionOptions.HiddenDefaultCmd = true
 	cmd.AddCommand(standaloneCommand())
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Socket, "socket", "/run/cordon/supervisor.sock", "`PATH` of the API's socket, made with mode 0660")
 	flags.StringVar(&opts.SocketGroup, "socket-group", "", "`NAME|GID` of the group that may use the socket (default: root's)")
 	flags.StringVar(&opts.StateDir, "state-dir", "/var/lib/cordon", "`DIR` for this supervisor's state")
 	flags.StringVar(&opts.Config, "config", "", "`FILE` with the operator's policy")
+	flags.StringVar(&opts.Cgroup, "cgroup", "", "`PATH` of a cgroup delegated to the sandboxes, as /proc/PID/cgroup shows it (default: the supervisor's own)")
 	flags.StringVar(&onExit, "on-exit", "teardown", "`teardown|keep`: end the sandboxes at SIGTERM and SIGINT, or leave them to the next supervisor")
 	flags.DurationVar(&opts.ReturnGrace, "client-grace", sandbox.ReturnGrace, "`DURATION` for which adopted runs and commands wait for their clients to reconnect")
 	flags.StringVar(&logLevel, "log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")

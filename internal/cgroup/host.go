@@ -15,15 +15,22 @@ import (
 // Own returns the group that this process may create groups in: the one it is
 // in, or on v2 the parent if that one is called [SupervisorGroup].
 func Own() (Group, error) {
-	own, _, err := discover()
+	own, _, err := discover("")
 	return own, err
 }
 
-// discover returns this process's group and the mount that shows its v2 side.
-func discover() (Group, mount, error) {
+// discover returns the group at path, or this process's if that is empty, and
+// the mount that shows its v2 side.
+func discover(path string) (Group, mount, error) {
 	v1, v2, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup")
 	if err != nil {
 		return Group{}, mount{}, fmt.Errorf("%w: find this process's cgroups: %w", ErrUnsupported, err)
+	}
+	if path != "" {
+		v2 = path
+		for controller := range v1 {
+			v1[controller] = path
+		}
 	}
 	mountinfo, err := os.ReadFile("/proc/self/mountinfo")
 	if err != nil {

@@ -56,11 +56,14 @@ func Open(instance string) (*Root, error) {
 // Reopen is Open, but it leaves what it finds to Sweep and AdoptSandbox. If
 // processes are left in the earlier supervisor's Group it stays with that one,
 // wherever this process runs, since they cannot be moved with their charges.
-func Reopen(instance string, earlier Group) (*Root, error) {
+func Reopen(instance string, earlier Group) (*Root, error) { return ReopenIn("", instance, earlier) }
+
+// ReopenIn is Reopen beneath the group at the path parent, unless that is empty.
+func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 	if err := checkName("instance", instance); err != nil {
 		return nil, err
 	}
-	own, unified, err := discover()
+	own, unified, err := findParent(parent)
 	if err != nil {
 		return nil, err
 	}

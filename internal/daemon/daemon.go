@@ -35,7 +35,8 @@ type Options struct {
 	Config string
 	// Keep leaves the sandboxes to the next supervisor at SIGTERM and SIGINT.
 	Keep bool
-	// Transient and ReturnGrace are as in sandbox.Options.
+	// Cgroup, Transient and ReturnGrace are as in sandbox.Options.
+	Cgroup      string
 	Transient   bool
 	ReturnGrace time.Duration
 	// Ready, if not nil, is called once the socket takes calls and signals are caught.
@@ -72,7 +73,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		return errors.Join(err, state.Close())
 	}
 	manager, err := sandbox.NewManager(sandbox.Options{
-		Instance: state.instance, StateDir: state.dir, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
+		Instance: state.instance, StateDir: state.dir, Cgroup: opts.Cgroup, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
 	}, cfg, log)
 	if err != nil {
 		return errors.Join(err, socket.abandon(), state.Close())

@@ -70,6 +70,8 @@ type Options struct {
 	// Instance names the cgroups.
 	Instance string
 	StateDir string
+	// Cgroup is the path of the group to hold the sandboxes, or empty for the supervisor's own.
+	Cgroup string
 	// Transient does without a keeper and records, so that sandboxes die with the supervisor.
 	Transient bool
 	// ReturnGrace replaces the constant of that name, unless it is 0.

@@ -26,7 +26,7 @@ func (m *Manager) openHost(opts Options) (err error) {
 	if err != nil {
 		m.log.Warn("cannot read where the last supervisor's cgroups are", "dir", m.store.Dir(), "error", err)
 	}
-	if m.cgroups, err = cgroup.Reopen(opts.Instance, cgroup.Group(earlier)); err != nil {
+	if m.cgroups, err = cgroup.ReopenIn(opts.Cgroup, opts.Instance, cgroup.Group(earlier)); err != nil {
 		return fmt.Errorf("cgroups: %w", err)
 	}
 	if opts.Transient {
