@@ -34,7 +34,6 @@ func wantChecks(t *testing.T, r harness.Result, want map[string]string) {
 }
 
 func TestDoctorTriesEachFeatureAndLeavesNothing(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	s.Supctl("doctor").OK()
 	before, want := s.Footprint(), map[string]string{}
@@ -46,7 +45,6 @@ func TestDoctorTriesEachFeatureAndLeavesNothing(t *testing.T) {
 }
 
 func TestDoctorNamesTheFeaturesThatAreMissing(t *testing.T) {
-	t.Parallel()
 	for capability, want := range map[string]map[string]string{
 		"net_admin": {"capabilities": "CAP_NET_ADMIN", "namespaces": "", "overlayfs": "", "veth": "veth", "nftables": "nf_tables", "tproxy": "nft_tproxy"},
 		"sys_admin": {"capabilities": "CAP_SYS_ADMIN", "namespaces": "mnt namespace", "overlayfs": "overlay", "seccomp": ""},
@@ -57,7 +55,6 @@ func TestDoctorNamesTheFeaturesThatAreMissing(t *testing.T) {
 }
 
 func TestDoctorSaysWhyASupervisorCannotStart(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	doctor := []string{"supctl", "doctor", "-o", "json"}
 	wantChecks(t, job.As(harness.Alice).Supctl(doctor[1:]...).WantCode(1), map[string]string{"features": "sudo supctl doctor"})

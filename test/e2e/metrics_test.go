@@ -54,7 +54,6 @@ func awaitMetric(t *testing.T, url, name string, want float64) (page string, sam
 }
 
 func TestMetricsSumUpLiveAndEndedSandboxesAndNameNothing(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t, harness.Config(metricsOn))
 	url := metricsURL(t, s)
 	s.Sh("curl -sSo /dev/null http://a.test/mb/2", "--allow", "a.test").OK()
@@ -96,7 +95,6 @@ func TestMetricsSumUpLiveAndEndedSandboxesAndNameNothing(t *testing.T) {
 }
 
 func TestMetricsAreOffUntilTheConfigAsksForThem(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	listens := func() bool {
 		return strings.Contains(s.As(harness.Root).Host("ss", "-Hltnp").OK(), fmt.Sprintf("pid=%d,", s.PID()))

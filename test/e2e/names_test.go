@@ -24,7 +24,6 @@ func commandsWithID(cmd *cobra.Command) (paths []string) {
 
 // A command that is added without an entry here is tried with the ID alone.
 func TestNamesAndPrefixesWorkWhereverAnIDDoes(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, "repo w")
 	const ask = `supctl exec $FULL -d -- curl http://b.test/; until supctl events $FULL | grep asked; do :; done; `
@@ -75,7 +74,6 @@ func TestNamesAndPrefixesWorkWhereverAnIDDoes(t *testing.T) {
 }
 
 func TestShellsCompleteTheCallersOwnSandboxes(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	box := s.Launch("--name", "dev")
 	s.As(harness.Bob).Launch("--name", "bobs")
@@ -85,7 +83,6 @@ func TestShellsCompleteTheCallersOwnSandboxes(t *testing.T) {
 }
 
 func TestNamesAndPrefixesFindWhatAKilledSupervisorKept(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, "repo w")
 	var ids []string

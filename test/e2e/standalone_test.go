@@ -86,7 +86,6 @@ func onlyChild(t *testing.T, p *harness.Process) int {
 const standaloneBusy = "curl -sSf http://a.test/; setsid sleep 600 & echo started; sleep 600"
 
 func TestStandaloneRunNeedsNoDaemonAndProvesWhatItContacted(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	dir := harness.TempDir(t, harness.Alice)
 	job.standalone("curl -sSf http://a.test/ >page; id -u; grep SigIgn /proc/self/status",
@@ -101,7 +100,6 @@ func TestStandaloneRunNeedsNoDaemonAndProvesWhatItContacted(t *testing.T) {
 }
 
 func TestStandaloneRunHasItsLimitsAndTheGivenPolicy(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	job.standalone("head -c 256M /dev/zero | tail -c 200M", "--memory", "32MiB").Wait().WantCode(137).WantErr("out of memory")
 	dir := job.TempDir(harness.File{Name: "good", Content: "network: {deny: [b.test]}"}, harness.File{Name: "bad", Content: "netwrk: {}"})
@@ -112,7 +110,6 @@ func TestStandaloneRunHasItsLimitsAndTheGivenPolicy(t *testing.T) {
 }
 
 func TestStandaloneRefusesWhatItCannotHonour(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	dir := job.TempDir(harness.File{Name: "spec.yaml", Content: "workspace: {source: ., copy_on_write: true}"})
 	job.standalone("true", "--workspace", dir, "--cow").Wait().WantCode(125).WantErr("--cow", "before they can be applied")
@@ -126,7 +123,6 @@ func TestStandaloneRefusesWhatItCannotHonour(t *testing.T) {
 }
 
 func TestStandaloneLeavesNothingWhicheverOfItsProcessesIsKilled(t *testing.T) {
-	t.Parallel()
 	start := func(t *testing.T) (*ciJob, *harness.Process) {
 		job := newCIJob(t)
 		run := job.standalone(standaloneBusy, "--allow", "a.test")
@@ -170,7 +166,6 @@ func TestStandaloneLeavesNothingWhicheverOfItsProcessesIsKilled(t *testing.T) {
 }
 
 func TestStandaloneRunsOfOneJobLeaveEachOtherAlone(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	dir := harness.TempDir(t, harness.Alice)
 	first := job.standalone("echo started; sleep 600")
@@ -185,7 +180,6 @@ func TestStandaloneRunsOfOneJobLeaveEachOtherAlone(t *testing.T) {
 }
 
 func TestStandaloneHandsCommitsBackOrKeepsThem(t *testing.T) {
-	t.Parallel()
 	job := newCIJob(t)
 	g := newGitShell(t, job.As(harness.Alice), "repo w")
 	flags := []string{"--workspace", g.dir + "/w", "--git", "private"}
@@ -212,7 +206,6 @@ func TestStandaloneHandsCommitsBackOrKeepsThem(t *testing.T) {
 }
 
 func TestFailOnDeniedFailsACommandThatShrugsARefusalOff(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	report := s.TempDir() + "/report.json"
 	flags := []string{"--allow", "a.test", "--fail-on-denied", "--report", report}

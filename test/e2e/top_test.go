@@ -11,7 +11,6 @@ import (
 )
 
 func TestTopShowsUseTrafficAndRefusalsOfTheCallersOwnSandboxes(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	idle := s.Launch("--label", "kind=idle")
 	busy := s.Launch("--name", "busy", "--allow", "a.test", "--memory", "256MiB")
@@ -50,7 +49,6 @@ func TestTopShowsUseTrafficAndRefusalsOfTheCallersOwnSandboxes(t *testing.T) {
 }
 
 func TestTopOnATerminalFollowsChangesAndPutsTheTerminalBack(t *testing.T) {
-	t.Parallel()
 	s := harness.Start(t)
 	for name, leave := range map[string]func(*userTerminal){
 		"key":    func(u *userTerminal) { _, _ = u.master.WriteString("q") },
