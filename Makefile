@@ -83,8 +83,29 @@ else
 	$(VM_TEST) -run $(call tests-in,$(VM_E2E)) ./test/e2e $(TESTFLAGS)
 endif
 
+# ARCHES=amd64 narrows it, and VERSION=1.2.3 replaces what git says.
+ARCHES ?= amd64 arm64
+
+dist: nfpm
+	scripts/dist '$(TOOLS)/nfpm' $(ARCHES)
+
+# The packages, go install, and the pages for operators and CI jobs.
+test-dist: dist build actionlint
+	@scripts/need vm dist
+	'$(TOOLS)/actionlint' deploy/github-actions/*.yml
+	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' go test -tags dist -count=1 -exec "'$(PRIVILEGED)'" ./test/dist $(TESTFLAGS)
+	CGO_ENABLED=0 go test -tags dist -count=1 -timeout 30m -exec "'$(CURDIR)/test/vm/run' '$(CURDIR)/test/systemd/boot'" ./test/systemd $(TESTFLAGS)
+
+nfpm:
+	$(call tool,github.com/goreleaser/nfpm/v2/cmd/nfpm,v2.48.0)
+
+actionlint:
+	$(call tool,github.com/rhysd/actionlint/cmd/actionlint,v1.7.12)
+
+.PHONY: dist test-dist nfpm actionlint
+
 lint: buf golangci-lint check-generated
-	go vet -tags clients ./...
+	go vet -tags dist,manual,clients ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code
@@ -111,4 +132,4 @@ protoc-plugins:
 	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
 
 clean:
-	rm -rf bin .cache .tools
+	rm -rf bin dist .cache .tools
