@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 	"io"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -45,26 +46,39 @@ func (a *Attachment) Start() error {
 	if a.session != nil {
 		return errStarted
 	}
-	session := newSession(a.ctx, a.sandbox)
-	stream, err := a.sandbox.client.rpc.Attach(session.ctx, withFrames())
+	session, err := a.begin(a.sandbox.client.patience > 0)
+	if errors.Is(err, ErrUnknownField) {
+		// The supervisor is too old to resume anything.
+		session, err = a.begin(false)
+	}
 	if err != nil {
-		return session.abort(err)
-	}
-	session.stream = stream
-	session.send = func(input *cordonv1.Input) error {
-		return stream.Send(&cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Input{Input: input}})
-	}
-	start := &cordonv1.AttachStart{Sandbox: a.sandbox.ref, CommandId: a.id, StdoutOffset: a.StdoutOffset, StderrOffset: a.StderrOffset}
-	if err := session.begin(stream.Send(&cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Start{Start: start}})); err != nil {
 		return err
 	}
-
 	a.session, a.Info = session, session.info
 	if a.Stdin != nil {
 		go session.feed(a.Stdin)
 	}
 	go session.receive(a.sink("stdout", a.Stdout, &a.StdoutOffset), a.sink("stderr", a.Stderr, &a.StderrOffset))
 	return nil
+}
+
+func (a *Attachment) begin(resumable bool) (*session, error) {
+	session := &session{offsets: [2]uint64{a.StdoutOffset, a.StderrOffset}}
+	session.open = func(ctx context.Context) (*link, error) {
+		stream, err := a.sandbox.client.rpc.Attach(ctx, withFrames())
+		if err != nil {
+			return nil, err
+		}
+		start := &cordonv1.AttachStart{
+			Sandbox: a.sandbox.ref, CommandId: a.id, StdoutOffset: session.offsets[0], StderrOffset: session.offsets[1],
+			Resumable: resumable, Resumed: session.info != nil,
+		}
+		return newLink(stream, &cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Start{Start: start}},
+			func(input *cordonv1.Input) *cordonv1.AttachRequest {
+				return &cordonv1.AttachRequest{Request: &cordonv1.AttachRequest_Input{Input: input}}
+			})
+	}
+	return session, session.begin(a.ctx, a.sandbox, resumable)
 }
 
 func (a *Attachment) sink(stream string, w io.Writer, offset *uint64) func(*cordonv1.Output) error {

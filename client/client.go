@@ -43,24 +43,39 @@ const (
 )
 
 // Client is a connection to a supervisor. It is safe for concurrent use, and
-// reconnects by itself if the supervisor restarts.
+// rides through a restart of the supervisor: commands go on where they were, and
+// calls that are safe to repeat are repeated. See [Reconnect].
 type Client struct {
 	socket string
 	conn   *grpc.ClientConn
 	rpc    cordonv1.SupervisorServiceClient
 	// dialErr holds the outcome of the latest dial, which gRPC reports only as text.
 	dialErr atomic.Pointer[error]
+
+	patience time.Duration
+	// connected says that a supervisor has been reached, and connections how often.
+	connected   atomic.Bool
+	connections atomic.Uint64
+	ties        ties
 }
 
 // New returns a client of the supervisor at socket. An empty socket means
 // $CORDON_SOCKET, or else [DefaultSocket]. The first call connects, and fails
 // with [ErrUnreachable] if it cannot.
-func New(socket string) (*Client, error) {
+func New(socket string, options ...Option) (*Client, error) {
 	c := &Client{socket: cmp.Or(socket, os.Getenv("CORDON_SOCKET"), DefaultSocket)}
+	var err error
+	if c.patience, err = patienceFromEnvironment(); err != nil {
+		return nil, err
+	}
+	for _, option := range options {
+		option(c)
+	}
 	// The path stays out of the target, where it would be parsed as a URL.
 	conn, err := grpc.NewClient("passthrough:///cordon",
 		grpc.WithContextDialer(c.dial),
 		grpc.WithNoProxy(),
+		grpc.WithUnaryInterceptor(c.rideThrough),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		// Closing an idle connection would end the sandboxes that are tied to it.
 		grpc.WithIdleTimeout(0),
@@ -85,6 +100,9 @@ func (c *Client) dial(ctx context.Context, _ string) (net.Conn, error) {
 	var dialer net.Dialer
 	conn, err := dialer.DialContext(ctx, "unix", c.socket)
 	c.dialErr.Store(&err)
+	if err == nil {
+		c.connections.Add(1)
+	}
 	return conn, err
 }
 
@@ -116,9 +134,13 @@ func (c *Client) Launch(ctx context.Context, spec *cordonv1.Spec, options ...Lau
 	for _, option := range options {
 		option(req)
 	}
+	connections := c.connections.Load()
 	resp, err := c.rpc.Launch(ctx, req)
 	if err != nil {
 		return nil, c.translate(ctx, err)
+	}
+	if spec.GetLifetime().GetEndsWithClient() {
+		c.tie(ctx, resp.GetSandbox().GetId(), connections)
 	}
 	return &Sandbox{client: c, ref: resp.GetSandbox().GetId(), notices: resp.GetSandbox().GetNotices()}, nil
 }

@@ -102,10 +102,7 @@ func (c *Client) translate(ctx context.Context, err error) error {
 
 // unreachable explains why there is no connection, and what to do about it.
 func (c *Client) unreachable(st *status.Status) error {
-	var cause error
-	if last := c.dialErr.Load(); last != nil {
-		cause = *last
-	}
+	cause := c.lastDial()
 	if errno, ok := errors.AsType[syscall.Errno](cause); ok {
 		cause = errno
 	}

@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"syscall"
 	"time"
@@ -22,38 +23,57 @@ type execution struct {
 }
 
 func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
-	session := newSession(ctx, s)
-	stream, err := s.client.rpc.Exec(session.ctx, withFrames())
-	if err != nil {
-		return nil, session.abort(err)
-	}
-	session.stream = stream
-	session.send = func(input *cordonv1.Input) error {
-		return stream.Send(&cordonv1.ExecRequest{Request: &cordonv1.ExecRequest_Input{Input: input}})
-	}
-	start := &cordonv1.ExecStart{Sandbox: s.ref, Command: command}
-	if err := session.begin(stream.Send(&cordonv1.ExecRequest{Request: &cordonv1.ExecRequest_Start{Start: start}})); err != nil {
+	var session *session
+	var requestID string
+	emptyStdin := false
+	err := s.client.withRequestID(&requestID, func() error {
+		// A supervisor that is too old for the one is too old for the other.
+		emptyStdin = requestID != "" && c.Stdin == nil && c.Terminal == nil
+		session = s.execSession(&cordonv1.ExecStart{Sandbox: s.ref, Command: command, RequestId: requestID, EmptyStdin: emptyStdin})
+		return session.begin(ctx, s, requestID != "")
+	})
+	switch {
+	case err != nil:
 		return nil, err
-	}
-
-	if c.Stdin == nil {
-		session.endInput()
-	} else {
+	case c.Stdin != nil:
 		go session.feed(c.Stdin)
+	case !emptyStdin:
+		go session.endInput()
 	}
 	e := &execution{session, outlet{session: session, w: c.Stdout}, outlet{session: session, w: c.Stderr}}
 	go session.receive(e.stdout.write, e.stderr.write)
 	return e, nil
 }
 
+func (s *Sandbox) execSession(start *cordonv1.ExecStart) *session {
+	session := &session{}
+	session.open = func(ctx context.Context) (*link, error) {
+		stream, err := s.client.rpc.Exec(ctx, withFrames())
+		if err != nil {
+			return nil, err
+		}
+		start.CommandId, start.StdoutOffset, start.StderrOffset = session.id(), session.offsets[0], session.offsets[1]
+		return newLink(stream, &cordonv1.ExecRequest{Request: &cordonv1.ExecRequest_Start{Start: start}},
+			func(input *cordonv1.Input) *cordonv1.ExecRequest {
+				return &cordonv1.ExecRequest{Request: &cordonv1.ExecRequest_Input{Input: input}}
+			})
+	}
+	return session
+}
+
 func (s *Sandbox) detach(ctx context.Context, command *cordonv1.Command, openStdin bool) (*cordonv1.CommandInfo, error) {
-	resp, err := s.client.rpc.StartCommand(ctx, &cordonv1.StartCommandRequest{Sandbox: s.ref, Command: command, OpenStdin: openStdin})
-	return resp.GetCommand(), s.client.translate(ctx, err)
+	req := &cordonv1.StartCommandRequest{Sandbox: s.ref, Command: command, OpenStdin: openStdin}
+	var resp *cordonv1.StartCommandResponse
+	err := s.client.withRequestID(&req.RequestId, func() (err error) {
+		resp, err = s.client.rpc.StartCommand(ctx, req)
+		return s.client.translate(ctx, err)
+	})
+	return resp.GetCommand(), err
 }
 
 func (e *execution) wait() (*cordonv1.Result, error) {
 	result, err := e.session.wait()
-	if lost := errors.Join(e.stdout.err, e.stderr.err); lost != nil {
+	if lost := errors.Join(e.stdout.err, e.stderr.err, e.stdout.gap, e.stderr.gap); lost != nil {
 		err = errors.Join(err, lost)
 	}
 	return result, err
@@ -66,9 +86,14 @@ type outlet struct {
 	err     error
 	broke   time.Time
 	killed  bool
+	// gap is set if a resumed stream did not go on where the last had ended.
+	gap error
 }
 
 func (o *outlet) write(output *cordonv1.Output) error {
+	if n := output.GetDropped(); n > 0 {
+		o.gap = fmt.Errorf("%d bytes of output were lost with the connection to the supervisor", n)
+	}
 	// The signals are best effort: a command that cannot be signalled has ended
 	// or is out of reach, and the stream says which.
 	switch {

@@ -44,6 +44,7 @@ func (s *Sandbox) WaitLaunched(ctx context.Context) (*cordonv1.Sandbox, error) {
 // record and counters, and may be repeated.
 func (s *Sandbox) Teardown(ctx context.Context) (*cordonv1.TeardownResponse, error) {
 	resp, err := s.client.rpc.Teardown(ctx, &cordonv1.TeardownRequest{Sandbox: s.ref})
+	s.client.ties.ids.Delete(resp.GetSandbox().GetId())
 	return resp, s.client.translate(ctx, err)
 }
 
@@ -140,8 +141,12 @@ func (s *Sandbox) WaitCommand(ctx context.Context, id string) (*cordonv1.Result,
 func (s *Sandbox) Run(ctx context.Context, run *cordonv1.RunRequest) (*cordonv1.RunResponse, error) {
 	req := clone(run)
 	req.Sandbox = s.ref
-	resp, err := s.client.rpc.Run(ctx, req)
-	return resp, s.client.translate(ctx, err)
+	var resp *cordonv1.RunResponse
+	err := s.client.withRequestID(&req.RequestId, func() (err error) {
+		resp, err = s.client.rpc.Run(ctx, req)
+		return s.client.translate(ctx, err)
+	})
+	return resp, err
 }
 
 // Argv converts a program and its arguments for [cordonv1.Command].

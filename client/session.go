@@ -5,58 +5,111 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"sync"
+	"math"
+	"sync/atomic"
 	"syscall"
 
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
-// session is an Exec or Attach stream whose first request has been sent.
+// session is a command's Exec or Attach stream, and those that replace it after
+// restarts of the supervisor.
 type session struct {
 	sandbox *Sandbox
 	ctx     context.Context
 	cancel  context.CancelFunc
-	stream  grpc.ClientStream
+	// open begins a stream at offsets. Until info is set it is the first.
+	open      func(context.Context) (*link, error)
+	resumable bool
+
+	link atomic.Pointer[link]
+	in   input
+
 	frame   frame
-
-	sendMu sync.Mutex
-	send   func(*cordonv1.Input) error
-
-	info *cordonv1.CommandInfo
-	// inputErr holds the error that cut the input short, if one did.
-	inputErr chan error
+	offsets [2]uint64
+	info    *cordonv1.CommandInfo
 	// done is closed once result and err are set.
 	done   chan struct{}
 	result *cordonv1.Result
 	err    error
 }
 
-func newSession(ctx context.Context, sandbox *Sandbox) *session {
-	s := &session{sandbox: sandbox, inputErr: make(chan error, 1), done: make(chan struct{})}
-	s.ctx, s.cancel = context.WithCancel(ctx)
-	return s
+// link is one stream of a session.
+type link struct {
+	stream grpc.ClientStream
+	send   func(*cordonv1.Input) error
+	// replaced is closed when the session has another.
+	replaced chan struct{}
+	// How far the command's input has got, which the input's lock guards.
+	offset uint64
+	ended  bool
+	size   *cordonv1.TerminalSize
 }
 
-func (s *session) recv() (*frame, error) {
-	return &s.frame, s.stream.RecvMsg(&s.frame)
-}
-
-// begin reads the first response, given the outcome of the first request.
-func (s *session) begin(sendErr error) error {
+// newLink sends a stream's first request. wrap makes the later ones.
+func newLink[Request any](stream grpc.ClientStream, first Request, wrap func(*cordonv1.Input) Request) (*link, error) {
+	l := &link{stream: stream, replaced: make(chan struct{}), send: func(in *cordonv1.Input) error { return stream.SendMsg(wrap(in)) }}
 	// io.EOF from a send means only that the reason is waiting to be received.
-	if sendErr != nil && !errors.Is(sendErr, io.EOF) {
-		return s.abort(sendErr)
+	if err := stream.SendMsg(first); !errors.Is(err, io.EOF) {
+		return l, err
 	}
-	first, err := s.recv()
+	return l, nil
+}
+
+// begin opens the first stream and reads its first response.
+func (s *session) begin(ctx context.Context, sandbox *Sandbox, resumable bool) error {
+	s.sandbox, s.resumable, s.done, s.in.err = sandbox, resumable, make(chan struct{}), make(chan error, 1)
+	s.ctx, s.cancel = context.WithCancel(ctx)
+	l, err := s.connect()
 	if err != nil {
 		return s.abort(err)
 	}
-	if s.info = first.GetStarted(); s.info == nil {
+	if s.info = s.frame.GetStarted(); s.info == nil {
 		s.cancel()
-		return &ExitError{Result: first.GetResult()}
+		return &ExitError{Result: s.frame.GetResult()}
 	}
+	l.offset, s.in.end = s.info.GetStdinOffset(), s.info.GetStdinOffset()
+	s.link.Store(l)
+	return nil
+}
+
+// connect opens a stream, and leaves its first response in the frame.
+func (s *session) connect() (l *link, err error) {
+	how := ifUnsent
+	if s.resumable {
+		how = underWay
+	}
+	err = s.sandbox.client.persist(s.ctx, how, s.info != nil, func() (sent bool, err error) {
+		if l, err = s.open(s.ctx); err != nil {
+			return false, err
+		}
+		return true, l.stream.RecvMsg(&s.frame)
+	})
+	return l, err
+}
+
+// next receives a response into the frame, from a new stream if it must.
+func (s *session) next() error {
+	old := s.link.Load()
+	if err := old.stream.RecvMsg(&s.frame); !s.resumable || !isLost(err) {
+		return err
+	}
+	l, err := s.connect()
+	if err != nil {
+		return err
+	}
+	// With no started response the command is over, and wants no input.
+	l.offset, l.ended = math.MaxUint64, true
+	if info := s.frame.GetStarted(); info != nil {
+		l.offset, l.ended = info.GetStdinOffset(), info.GetStdinEnded()
+	}
+	s.link.Store(l)
+	close(old.replaced)
+	// Apart from this goroutine, since the command may not read until it is read.
+	go s.give(func(*input) {})
 	return nil
 }
 
@@ -73,53 +126,21 @@ func (s *session) abort(err error) error {
 func (s *session) receive(stdout, stderr func(*cordonv1.Output) error) {
 	defer close(s.done)
 	defer s.cancel()
+	pass := func(i int, output *cordonv1.Output, sink func(*cordonv1.Output) error) {
+		s.offsets[i], s.err = output.GetOffset()+uint64(len(output.GetData())), sink(output)
+	}
 	for s.result == nil && s.err == nil {
-		resp, err := s.recv()
-		switch {
+		switch err := s.next(); {
 		case err != nil:
 			s.err = s.abort(err)
-		case resp.GetStdout() != nil:
-			s.err = stdout(resp.GetStdout())
-		case resp.GetStderr() != nil:
-			s.err = stderr(resp.GetStderr())
+		case s.frame.GetStdout() != nil:
+			pass(0, s.frame.GetStdout(), stdout)
+		case s.frame.GetStderr() != nil:
+			pass(1, s.frame.GetStderr(), stderr)
 		default:
-			s.result = resp.GetResult()
+			s.result = s.frame.GetResult()
 		}
 	}
-}
-
-// feed sends stdin and then its end. A Read cannot be interrupted, so nothing
-// waits for feed: it returns at the first Read after the stream has ended.
-func (s *session) feed(stdin io.Reader) {
-	// Most commands get little input, so the buffer starts small.
-	buf := make([]byte, 4<<10)
-	for !s.over() {
-		n, err := stdin.Read(buf)
-		if n > 0 && s.input(&cordonv1.Input{Input: &cordonv1.Input_Stdin{Stdin: buf[:n]}}) != nil {
-			return
-		}
-		if err != nil {
-			if !errors.Is(err, io.EOF) {
-				s.inputErr <- fmt.Errorf("read stdin: %w", err)
-			}
-			s.endInput()
-			return
-		}
-		if n == len(buf) && n < chunkSize {
-			buf = make([]byte, chunkSize)
-		}
-	}
-}
-
-func (s *session) endInput() {
-	// If the stream has failed, receive reports it.
-	_ = s.input(&cordonv1.Input{Input: &cordonv1.Input_StdinEnd{StdinEnd: &cordonv1.StdinEnd{}}})
-}
-
-func (s *session) input(input *cordonv1.Input) error {
-	s.sendMu.Lock()
-	defer s.sendMu.Unlock()
-	return s.send(input)
 }
 
 // over reports whether the stream has ended, for a reason that wait returns.
@@ -144,11 +165,8 @@ func (s *session) resize(size *cordonv1.TerminalSize) error {
 	if size == nil || max(size.GetColumns(), size.GetRows()) > 0xffff {
 		return invalid("resize", "want at most 65535 columns and rows")
 	}
-	err := s.input(&cordonv1.Input{Input: &cordonv1.Input_Resize{Resize: size}})
-	if s.over() || errors.Is(err, io.EOF) {
-		return nil
-	}
-	return s.sandbox.client.translate(s.ctx, err)
+	s.give(func(in *input) { in.size = proto.CloneOf(size) })
+	return nil
 }
 
 func (s *session) wait() (*cordonv1.Result, error) {
@@ -157,7 +175,7 @@ func (s *session) wait() (*cordonv1.Result, error) {
 		return nil, s.err
 	}
 	select {
-	case err := <-s.inputErr:
+	case err := <-s.in.err:
 		return s.result, err
 	default:
 		return s.result, nil

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"crypto/rand"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -52,6 +53,10 @@ func (a *app) launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, opti
 		options = append(options, client.NoWait())
 	} else if err := a.pullWithProgress(ctx, spec); err != nil {
 		return nil, err
+	}
+	if spec.GetLifetime().GetEndsWithClient() {
+		// So that it outlasts a restart. The caller's own id, if any, comes later and wins.
+		options = append([]client.LaunchOption{client.RequestID(rand.Text())}, options...)
 	}
 	sandbox, err := a.client.Launch(ctx, spec, options...)
 	if err == nil {

@@ -25,33 +25,19 @@ type Init struct {
 	process *reexec.Process
 	sendMu  sync.Mutex
 	witness uint32
+	ledger  ledger
 
-	mu       sync.Mutex
-	commands map[uint64]*Command
-	lastID   uint64
+	// shelfMu orders Keep and Kill.
+	shelfMu sync.Mutex
+	shelf   Shelf
 
 	lose sync.Once
 	lost chan struct{}
 	err  error
 }
 
-// Command is a command that init was asked to start.
-type Command struct {
-	// Started receives once: the command's pid inside, or why there is none.
-	Started chan Started
-	// Exited receives once, after a successful start.
-	Exited chan unix.WaitStatus
-
-	init    *Init
-	id      uint64
-	running bool
-}
-
-// Started is the outcome of starting a command.
-type Started struct {
-	PID int
-	Err *StartError
-}
+// ErrDied is why an init that nobody killed is lost.
+var ErrDied = errors.New("init has died")
 
 // Start starts an init in new namespaces and in the given cgroup v2 directory and v1 groups.
 // It waits as root for Configure. Its owner must call Stop.
@@ -66,12 +52,12 @@ func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Init{process: process, commands: map[uint64]*Command{}, lost: make(chan struct{})}, nil
+	return &Init{process: process, lost: make(chan struct{})}, nil
 }
 
-// Proc returns the path of an entry in init's /proc directory. The pid is not
-// reused before Stop.
-func (i *Init) Proc(name string) string { return fmt.Sprintf("/proc/%d/%s", i.process.PID, name) }
+// Proc returns the path of an entry in init's /proc directory. It leads to no
+// other process before Stop.
+func (i *Init) Proc(name string) string { return i.process.Proc(name) }
 
 // Configure sends init its set-up, and returns while init works on it.
 func (i *Init) Configure(setup Setup, files []*os.File) error { return i.send(setup, files...) }
@@ -120,10 +106,15 @@ func (i *Init) Stop() error {
 func (i *Init) Kill(err error) {
 	i.lose.Do(func() {
 		if errors.Is(err, io.EOF) {
-			err = errors.New("init has died")
+			err = ErrDied
 		}
 		i.err = err
 		i.process.Kill()
+		i.shelfMu.Lock()
+		defer i.shelfMu.Unlock()
+		if i.shelf != nil {
+			i.shelf.Delete(shelfName)
+		}
 		_ = i.process.Conn.Close()
 		close(i.lost)
 	})
@@ -135,32 +126,15 @@ func (i *Init) receive() error {
 		if _, err := i.process.Conn.Recv(&r); err != nil {
 			return err
 		}
-		if !i.deliver(r) {
+		if !i.ledger.admit(r) {
 			return fmt.Errorf("%w: init sent a report that answers no request", ipc.ErrProtocol)
 		}
 	}
 }
 
-func (i *Init) deliver(r report) bool {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	c := i.commands[r.ID]
-	switch {
-	case c == nil:
-		return false
-	case !c.running && r.Failed != nil && r.Failed.Code >= CodeFailed && r.Failed.Code <= CodeNotFound:
-		c.Started <- Started{Err: r.Failed}
-		delete(i.commands, r.ID)
-	case !c.running && r.PID > 1:
-		c.running = true
-		c.Started <- Started{PID: int(r.PID)}
-	case c.running && r.Status != nil:
-		c.Exited <- unix.WaitStatus(*r.Status)
-		delete(i.commands, r.ID)
-	default:
-		return false
-	}
-	return true
+func (i *Init) ask(r request, files ...*os.File) error {
+	r.IDs = i.ledger.takeSettled()
+	return i.send(&r, files...)
 }
 
 func (i *Init) send(message any, files ...*os.File) error {
@@ -171,29 +145,30 @@ func (i *Init) send(message any, files ...*os.File) error {
 		err = i.process.Conn.Send(message, files...)
 	}
 	if err != nil {
-		// Half a frame may have gone out, so nothing more can follow it.
 		i.Kill(fmt.Errorf("init does not take requests: %w", err))
 		return i.Err()
 	}
 	return nil
 }
 
-// Spawn asks init to start program on stdio, in the cgroup that dir and tasks
-// stand for. The descriptors stay the caller's to close.
-func (i *Init) Spawn(program Program, stdio [3]*os.File, dir *os.File, tasks []*os.File) (*Command, error) {
-	c := &Command{Started: make(chan Started, 1), Exited: make(chan unix.WaitStatus, 1), init: i}
-	i.mu.Lock()
-	i.lastID++
-	c.id = i.lastID
-	i.commands[c.id] = c
-	i.mu.Unlock()
-	return c, i.send(request{ID: c.id, Start: &program}, append(append(stdio[:], dir), tasks...)...)
+// Place is a command's cgroup.
+type Place struct {
+	// Dir is the v2 directory, and Tasks are the v1 tasks files.
+	Dir   *os.File
+	Tasks []*os.File
+	// KillSwitch is the group's cgroup.kill, which a program with a Deadline needs.
+	KillSwitch *os.File
 }
 
-// Signal signals the command's process group, unless the command has ended.
-func (c *Command) Signal(sig unix.Signal) error {
-	return c.init.send(request{ID: c.id, Signal: int(sig)})
+// Spawn asks init to start program on stdio, under an id that no other command
+// has had. The descriptors stay the caller's to close.
+func (i *Init) Spawn(id uint64, program Program, stdio [3]*os.File, place Place) (*Command, error) {
+	files := append(append(stdio[:], place.Dir), place.Tasks...)
+	if program.Deadline != 0 {
+		files = append(files, place.KillSwitch)
+	}
+	return i.ledger.expect(i, id), i.ask(request{Kind: askStart, ID: id, Program: program}, files...)
 }
 
 // Discard has init read outputs to their end. They stay the caller's to close.
-func (i *Init) Discard(outputs []*os.File) error { return i.send(request{Discard: true}, outputs...) }
+func (i *Init) Discard(outputs []*os.File) error { return i.ask(request{Kind: askDiscard}, outputs...) }

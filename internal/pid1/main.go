@@ -6,7 +6,6 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -23,12 +22,6 @@ type server struct {
 	conn    *ipc.Conn
 	spawner spawner
 	witness int
-
-	// mu is held from a fork until its child is listed, and while reaping and
-	// signalling, so that a pid always stands for the right command.
-	mu    sync.Mutex
-	exits map[int]chan<- unix.WaitStatus
-	pids  map[uint64]int
 }
 
 // run is init's whole life. When it returns, the kernel kills the sandbox.
@@ -36,7 +29,7 @@ func run(conn *ipc.Conn) error {
 	if os.Getpid() != 1 {
 		return errors.New("not started by a supervisor")
 	}
-	s := &server{conn: conn, exits: map[int]chan<- unix.WaitStatus{}, pids: map[uint64]int{}}
+	s := &server{conn: conn}
 	if err := s.setUp(); err != nil {
 		reply := setupReply{Error: clip(err.Error())}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
@@ -54,17 +47,24 @@ func run(conn *ipc.Conn) error {
 	if err := conn.Send(setupReply{Witness: uint32(s.witness)}); err != nil {
 		return err
 	}
+	return s.serve()
+}
 
+// serve answers one supervisor after another. The connection ends only when
+// none of them has it kept.
+func (s *server) serve() error {
+	jobs := newJobs()
+	go jobs.send(s.conn)
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)
 	go func() {
 		for range children {
-			s.reap()
+			jobs.reap()
 		}
 	}()
 	for {
 		var req request
-		files, err := conn.Recv(&req)
+		files, err := s.conn.Recv(&req)
 		if errors.Is(err, io.EOF) {
 			return nil
 		}
@@ -73,18 +73,22 @@ func run(conn *ipc.Conn) error {
 		}
 		if s.witness != 0 {
 			s.witness = 0
-			s.reap()
+			jobs.reap()
 		}
-		switch {
-		case req.Start != nil:
-			// On this thread, whose capability sets Drop emptied.
-			s.start(req.ID, req.Start, files)
-		case req.Discard:
+		if req.Kind == askRecall {
+			jobs.recall(req.ID, req.IDs)
+			continue
+		}
+		jobs.forget(req.IDs)
+		switch req.Kind {
+		case askStart:
+			jobs.start(s.spawner, req.ID, &req.Program, files)
+		case askSignal:
+			jobs.signal(req.ID, unix.Signal(req.Number))
+		case askDiscard:
 			for _, f := range files {
 				go discard(f)
 			}
-		default:
-			s.signal(req.ID, unix.Signal(req.Signal))
 		}
 	}
 }
@@ -134,61 +138,6 @@ func listen(socket *os.File, owner harden.Identity) error {
 		return err
 	}
 	return errors.Join(os.Chmod(BrokerSocket, 0o600), os.Chown(BrokerSocket, owner.UID, owner.GID), unix.Listen(fd, unix.SOMAXCONN))
-}
-
-func (s *server) start(id uint64, program *Program, files []*os.File) {
-	defer ipc.CloseAll(files)
-	exit := make(chan unix.WaitStatus, 1)
-
-	s.mu.Lock()
-	child, failure := s.spawner.spawn(program, files)
-	if failure == nil {
-		s.exits[child.pid], s.pids[id] = exit, child.pid
-	}
-	s.mu.Unlock()
-
-	// The child may be stopped before its exec, so nothing here waits for it.
-	// A send fails only if the supervisor is gone, which ends run too.
-	go func() {
-		if failure == nil {
-			failure = child.awaitExec()
-		}
-		if failure != nil {
-			_ = s.conn.Send(report{ID: id, Failed: failure})
-		} else {
-			_ = s.conn.Send(report{ID: id, PID: int32(child.pid)})
-			_ = s.conn.Send(report{ID: id, Status: new(uint16(<-exit))})
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.pids, id)
-	}()
-}
-
-func (s *server) reap() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for {
-		var status unix.WaitStatus
-		pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
-		if err != nil || pid == 0 {
-			return
-		}
-		// A child that asked to be traced by its parent reports stops too.
-		if exit, ok := s.exits[pid]; ok && (status.Exited() || status.Signaled()) {
-			exit <- status
-			delete(s.exits, pid)
-		}
-	}
-}
-
-func (s *server) signal(id uint64, sig unix.Signal) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if pid := s.pids[id]; s.exits[pid] != nil {
-		// It fails only if the group is already gone.
-		_ = unix.Kill(-pid, sig)
-	}
 }
 
 // discard keeps a background job from blocking, or dying of SIGPIPE, on the

@@ -1,6 +1,7 @@
 // Package pid1 is a sandbox's init, and the supervisor's handle on it. Init
 // starts as root, builds the root filesystem, gives up every privilege, and
-// from then on starts commands and reaps orphans.
+// from then on starts commands and reaps orphans. It remembers how each command
+// ended until a supervisor says that the result is safe.
 //
 // Its effective uid is the workload's, so that it can start commands without a
 // capability. Its real and saved uid are reserved, so that the workload can
@@ -13,7 +14,11 @@
 package pid1
 
 import (
+	"math"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/rootfs"
@@ -64,19 +69,27 @@ type Program struct {
 	Dir  string
 	// Terminal makes stdin the command's controlling terminal.
 	Terminal bool
+	// Deadline, if not zero, is when init kills the command's cgroup. That keeps
+	// a timeout while no supervisor runs; one that does run relies on itself.
+	Deadline Instant
 }
 
-// request is any later message to init. It does one of three things.
-type request struct {
-	ID uint64
-	// Start comes with stdin, stdout, stderr, a cgroup v2 directory, and any
-	// cgroup v1 tasks files.
-	Start *Program `json:",omitempty"`
-	// Signal goes to the command's process group.
-	Signal int `json:",omitempty"`
-	// Discard comes with descriptors to read to their end.
-	Discard bool `json:",omitempty"`
+// Instant is a reading of the kernel's monotonic clock. Unlike the one within a
+// time.Time, it means the same to every process.
+type Instant int64
+
+// Now returns the present Instant.
+func Now() Instant {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // Every kernel has this clock.
+	return Instant(now.Nano())
 }
+
+// Sub returns the time from earlier to i.
+func (i Instant) Sub(earlier Instant) time.Duration { return time.Duration(i - earlier) }
+
+// Add returns the Instant d after i, or the last one that there is.
+func (i Instant) Add(d time.Duration) Instant { return i + min(Instant(d), math.MaxInt64-i) }
 
 // Exit codes of a command that could not start, as shells and runtimes use them.
 const (
@@ -93,15 +106,7 @@ type StartError struct {
 
 func (e *StartError) Error() string { return e.Message }
 
-// report is init's news of a command: Failed alone, or PID and later Status.
-type report struct {
-	ID     uint64
-	Failed *StartError `json:",omitempty"`
-	PID    int32       `json:",omitempty"`
-	Status *uint16     `json:",omitempty"`
-}
-
-// maxText keeps a report within maxReportBytes however JSON escapes it.
+// maxText keeps a setupReply within maxReportBytes however JSON escapes it.
 const (
 	maxText        = 2048
 	maxReportBytes = 8 * maxText

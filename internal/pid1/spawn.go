@@ -50,7 +50,7 @@ const (
 	stepExec  = "execve"
 )
 
-// spawn forks a command. files are laid out as request.Start says.
+// spawn forks a command. files are laid out as askStart says.
 func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError) {
 	const cgroupDir = 3
 	if len(files) <= cgroupDir || len(program.Argv) == 0 {

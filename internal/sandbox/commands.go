@@ -2,10 +2,15 @@ package sandbox
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"strconv"
+	"sync"
+	"sync/atomic"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/stdio"
 )
 
 const (
@@ -20,55 +25,95 @@ const (
 	maxRecordedArgv     = 4 << 10
 )
 
-// commandTable is a sandbox's commands. Sandbox.mu guards it.
+// commandTable is a sandbox's commands. Sandbox.mu guards all but the first two.
 type commandTable struct {
-	lastID uint64
-	// all is in order of start, and retired in order of end.
-	all, retired []*Command
+	lastID atomic.Uint64
+	// starting has a channel for each request id that is being acted on.
+	starting sync.Map
+
+	shelf *keeper.Shelf
+	spool *stdio.Spool
+	// loaded are the commands of an earlier supervisor, during their adoption.
+	loaded []*Command
+
+	// listed is in order of id, and retired in order of end.
+	listed, retired []*Command
+	// byRequest also has commands that are no longer listed, but still claimed.
+	byRequest map[string]*Command
+	closed    bool
 }
 
-func (s *Sandbox) addCommand(c *Command) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.commands.lastID++
-	c.info.ID = strconv.FormatUint(s.commands.lastID, 10)
-	s.commands.all = append(s.commands.all, c)
+func (t *commandTable) find(number uint64) (int, bool) {
+	return slices.BinarySearchFunc(t.listed, number, func(c *Command, n uint64) int { return cmp.Compare(c.Number, n) })
 }
 
-// retireCommand notes that c is over, and forgets what is then too old.
-func (s *Sandbox) retireCommand(c *Command) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	t := &s.commands
-	t.retired = append(t.retired, c)
+func (t *commandTable) add(c *Command) {
+	i, _ := t.find(c.Number)
+	t.listed = slices.Insert(t.listed, i, c)
+	if c.RequestID != "" {
+		if t.byRequest == nil {
+			t.byRequest = map[string]*Command{}
+		}
+		t.byRequest[c.RequestID] = c
+	}
+}
+
+// retire notes that c is over, and forgets what is then too old.
+func (t *commandTable) retire(c *Command) {
+	t.retired, c.retired = append(t.retired, c), true
+	t.settle(c)
 	alike, replayBytes := 0, 0
 	for i, old := range slices.Backward(t.retired) {
-		if old.info.Detached != c.info.Detached {
+		if old.Detached != c.Detached {
 			continue
 		}
 		if alike++; alike > MaxEndedCommands {
-			t.retired = slices.Delete(t.retired, i, i+1)
-			t.all = slices.DeleteFunc(t.all, func(other *Command) bool { return other == old })
+			at, _ := t.find(old.Number)
+			t.listed, t.retired = slices.Delete(t.listed, at, at+1), slices.Delete(t.retired, i, i+1)
+			old.evicted = true
+			t.settle(old)
 			return
 		}
-		if old.info.Detached {
-			if replayBytes += old.replay[0].Len() + old.replay[1].Len(); replayBytes > maxEndedReplayBytes || s.state >= Ended {
-				old.dropOutput()
+		if old.Detached {
+			if replayBytes += old.replayBytes(); replayBytes > maxEndedReplayBytes {
+				old.unwanted = true
+				t.settle(old)
 			}
 		}
 	}
 }
 
-func (t *commandTable) dropOutput() {
-	for _, c := range t.retired {
+// settle frees as much of c as nobody can ask for any more.
+func (t *commandTable) settle(c *Command) {
+	switch {
+	case !c.retired || c.claims > 0:
+	case c.evicted:
+		if t.byRequest[c.RequestID] == c {
+			delete(t.byRequest, c.RequestID)
+		}
+		c.erase()
+	case !c.Detached || c.unwanted || t.closed:
 		c.dropOutput()
 	}
 }
 
-func (c *Command) dropOutput() {
-	if c.info.Detached {
-		c.replay[0].Drop()
-		c.replay[1].Drop()
+func (c *Command) replayBytes() (total int) {
+	for i := range c.streams.Output {
+		_, kept := c.streams.Output[i].Len()
+		total += min(kept, ReplayBytes)
+	}
+	return total
+}
+
+// dropOutput follows the sandbox's end. Those who are reading may finish.
+func (t *commandTable) dropOutput() {
+	t.closed = true
+	for _, c := range t.retired {
+		t.settle(c)
+	}
+	if t.spool != nil {
+		t.shelf.Delete(spoolEntry)
+		t.spool.Close()
 	}
 }
 
@@ -76,17 +121,22 @@ func (c *Command) dropOutput() {
 func (s *Sandbox) Commands() []*Command {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Clone(s.commands.all)
+	return slices.Clone(s.commands.listed)
 }
 
 // Command returns the command with an id.
 func (s *Sandbox) Command(id string) (*Command, error) {
+	number, _ := strconv.ParseUint(id, 10, 64)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if i := slices.IndexFunc(s.commands.all, func(c *Command) bool { return c.info.ID == id }); i >= 0 {
-		return s.commands.all[i], nil
+	if i, ok := s.commands.find(number); ok && s.commands.listed[i].id() == id {
+		return s.commands.listed[i], nil
 	}
-	return nil, errdefs.New(errdefs.CommandNotFound, "command_id", "sandbox %s has no command %.40q on record", s.id, id)
+	return nil, s.noCommand(id)
+}
+
+func (s *Sandbox) noCommand(id string) error {
+	return errdefs.New(errdefs.CommandNotFound, "command_id", "sandbox %s has no command %.40q on record", s.id, id)
 }
 
 // clipArgv copies the start of argv, so that a record does not pin a whole request.

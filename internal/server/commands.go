@@ -3,27 +3,53 @@ package server
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"time"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/stdio"
 )
 
 const (
 	defaultRunOutput = 1 << 20
 	maxRunOutput     = 16 << 20
+	// runReceipt is how long the output of a repeatable Run is kept after its
+	// response is queued. A call with one response cannot say that it arrived.
+	runReceipt = 3 * time.Second
 )
 
-// prepare checks a command and finds the sandbox that it is for.
-func (s *Server) prepare(ctx context.Context, ref string, p *cordonv1.Command, field string) (*sandbox.Sandbox, spec.Command, error) {
+// start checks a command, and starts it in the sandbox that it is for.
+func (s *Server) start(ctx context.Context, ref string, p *cordonv1.Command, field string, opts sandbox.StartOptions) (*sandbox.Attachment, error) {
 	command, err := commandFromProto(p, field)
 	if err != nil {
-		return nil, command, err
+		return nil, err
 	}
 	box, err := s.find(ctx, ref)
-	return box, command, err
+	if err != nil {
+		return nil, err
+	}
+	return box.Start(ctx, command, opts)
+}
+
+// identify makes a start repeatable if it has a request id. essence is the part
+// of the request that a repeat must have in common with it.
+func identify(opts *sandbox.StartOptions, field, requestID string, essence proto.Message) error {
+	if requestID == "" {
+		return nil
+	}
+	if len(requestID) > maxRequestID {
+		return invalid(field, "%d bytes; at most %d", len(requestID), maxRequestID)
+	}
+	encoded, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte(proto.MessageName(essence)), essence)
+	sum := sha256.Sum256(encoded)
+	opts.RequestID, opts.Fingerprint = requestID, sum[:]
+	return err
 }
 
 func (s *Server) findCommand(ctx context.Context, ref, id string) (*sandbox.Command, error) {
@@ -34,21 +60,26 @@ func (s *Server) findCommand(ctx context.Context, ref, id string) (*sandbox.Comm
 	return box.Command(id)
 }
 
-// cappedBuffer keeps the start of what is written to it, while its caller has room.
+// cappedBuffer keeps the start of a stream, while its caller has room.
 type cappedBuffer struct {
 	account   *account
+	source    *stdio.Replay
 	data      []byte
 	limit     int
 	truncated bool
 }
 
-func (b *cappedBuffer) Write(data []byte) (int, error) {
-	kept := min(len(data), b.limit-len(b.data))
+func (b *cappedBuffer) add(c stdio.Chunk) error {
+	if c.Dropped > 0 {
+		return errdefs.New(errdefs.AlreadyExists, "request_id", "its command has run already, and the output is no longer kept")
+	}
+	kept := min(len(c.Data), b.limit-len(b.data))
 	if b.truncated || !b.account.hold(kept) {
 		kept = 0
+		b.source.Cut()
 	}
-	b.data, b.truncated = append(b.data, data[:kept]...), b.truncated || kept < len(data)
-	return len(data), nil
+	b.data, b.truncated = append(b.data, c.Data[:kept]...), b.truncated || kept < len(c.Data)
+	return nil
 }
 
 // Run implements the API.
@@ -60,39 +91,62 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 	if req.GetCommand().GetTerminal() != nil {
 		return nil, invalid("command.terminal", "Run has no terminal; use Exec")
 	}
-	box, command, err := s.prepare(ctx, req.GetSandbox(), req.GetCommand(), "command")
+	// One byte more tells output that was cut from output that just fits.
+	opts := sandbox.StartOptions{Head: limit + 1, EmptyStdin: len(req.GetStdin()) == 0}
+	essence := &cordonv1.RunRequest{Command: req.GetCommand(), Stdin: req.GetStdin(), MaxOutputBytes: req.GetMaxOutputBytes()}
+	if err := identify(&opts, "request_id", req.GetRequestId(), essence); err != nil {
+		return nil, err
+	}
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	a, err := s.start(ctx, req.GetSandbox(), req.GetCommand(), "command", opts)
 	if err != nil {
 		return nil, err
 	}
-	c, err := box.Exec(ctx, command)
-	if err != nil {
-		return nil, err
+	if !opts.EmptyStdin {
+		// The command's end closes stdin, which ends a write that it never read.
+		go func() {
+			if err := a.Streams().WriteRest(ctx, req.GetStdin()); err != nil {
+				abort(err)
+			}
+			a.CloseStdin(ctx)
+		}()
 	}
-	// Collect closes stdin, which ends a write that the command never read.
-	go func() {
-		c.Streams().Write(ctx, req.GetStdin())
-		c.Streams().CloseStdin(ctx)
-	}()
 	account := connectionOf(ctx).account
-	stdout, stderr := cappedBuffer{account: account, limit: limit}, cappedBuffer{account: account, limit: limit}
-	result := c.Collect(&stdout, &stderr)
+	stdout := cappedBuffer{account: account, limit: limit, source: &a.Streams().Output[0]}
+	stderr := cappedBuffer{account: account, limit: limit, source: &a.Streams().Output[1]}
+	result, err := a.Copy(ctx, [2]func(stdio.Chunk) error{stdout.add, stderr.add})
 	account.add(-len(stdout.data) - len(stderr.data)) // They are counted again as the response.
+	if err = cmp.Or(context.Cause(ctx), err); err != nil || opts.RequestID == "" {
+		a.Close()
+	} else {
+		a.CloseAfter(runReceipt)
+	}
 	return &cordonv1.RunResponse{
 		Stdout: stdout.data, Stderr: stderr.data, Truncated: stdout.truncated || stderr.truncated, Result: resultToProto(result),
-	}, ctx.Err()
+	}, err
 }
 
 // StartCommand implements the API.
 func (s *Server) StartCommand(ctx context.Context, req *cordonv1.StartCommandRequest) (*cordonv1.StartCommandResponse, error) {
-	box, command, err := s.prepare(ctx, req.GetSandbox(), req.GetCommand(), "command")
+	opts := sandbox.StartOptions{Detached: true, EmptyStdin: !req.GetOpenStdin() && req.GetCommand().GetTerminal() == nil}
+	essence := &cordonv1.StartCommandRequest{Command: req.GetCommand(), OpenStdin: req.GetOpenStdin()}
+	if err := identify(&opts, "request_id", req.GetRequestId(), essence); err != nil {
+		return nil, err
+	}
+	a, err := s.start(ctx, req.GetSandbox(), req.GetCommand(), "command", opts)
 	if err != nil {
 		return nil, err
 	}
-	c, err := box.Detach(ctx, command, req.GetOpenStdin())
-	if err != nil {
-		return nil, err
+	defer a.Close()
+	if a.Info().PID == 0 {
+		// It could not start, and the answer is to say why.
+		nowhere := func(stdio.Chunk) error { return nil }
+		if _, err := a.Copy(ctx, [2]func(stdio.Chunk) error{nowhere, nowhere}); err != nil {
+			return nil, err
+		}
 	}
-	return &cordonv1.StartCommandResponse{Command: commandToProto(c)}, nil
+	return &cordonv1.StartCommandResponse{Command: commandToProto(a.Command)}, nil
 }
 
 // ListCommands implements the API.

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -32,17 +33,31 @@ func serialized[T any](send func(T) error) func(T) error {
 	}
 }
 
-// outputWriter turns writes into Output messages. gRPC encodes a message before
-// Send returns, so the data needs no copy.
-type outputWriter struct {
-	offset uint64
-	send   func(*cordonv1.Output) error
+// outputs returns the functions that send stdout and stderr. gRPC encodes a
+// message before Send returns, so the data needs no copy.
+func outputs[T any](send func(T) error, stdout, stderr func(*cordonv1.Output) T) (deliver [2]func(stdio.Chunk) error) {
+	for i, wrap := range []func(*cordonv1.Output) T{stdout, stderr} {
+		deliver[i] = func(c stdio.Chunk) error {
+			return send(wrap(&cordonv1.Output{Data: c.Data, Offset: c.Offset, Dropped: c.Dropped}))
+		}
+	}
+	return deliver
 }
 
-func (w *outputWriter) Write(data []byte) (int, error) {
-	err := w.send(&cordonv1.Output{Data: data, Offset: w.offset})
-	w.offset += uint64(len(data))
-	return len(data), err
+func execOptions(start *cordonv1.ExecStart) (sandbox.StartOptions, error) {
+	opts := sandbox.StartOptions{
+		EmptyStdin: start.GetEmptyStdin(), CommandID: start.GetCommandId(),
+		Offsets: [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()},
+	}
+	switch {
+	case opts.EmptyStdin && start.GetCommand().GetTerminal() != nil:
+		return opts, invalid("start.empty_stdin", "a terminal's input cannot be closed; send stdin_end")
+	case opts.CommandID != "" && start.GetRequestId() == "":
+		return opts, invalid("start.command_id", "only a call with a request_id can be resumed")
+	case opts.CommandID == "" && opts.Offsets != [2]uint64{}:
+		return opts, invalid("start.command_id", "it is required with an offset")
+	}
+	return opts, identify(&opts, "start.request_id", start.GetRequestId(), &cordonv1.ExecStart{Command: start.GetCommand(), EmptyStdin: opts.EmptyStdin})
 }
 
 // Exec implements the API.
@@ -50,44 +65,74 @@ func (s *Server) Exec(stream cordonv1.SupervisorService_ExecServer) error {
 	ctx, abort := context.WithCancelCause(stream.Context())
 	defer abort(nil)
 	first, err := stream.Recv()
-	if first.GetStart() == nil {
+	start := first.GetStart()
+	if start == nil {
 		return errNoStart(err)
 	}
-	box, command, err := s.prepare(ctx, first.GetStart().GetSandbox(), first.GetStart().GetCommand(), "start.command")
+	opts, err := execOptions(start)
 	if err != nil {
 		return err
 	}
-	c, err := box.Exec(ctx, command)
+	a, err := s.start(ctx, start.GetSandbox(), start.GetCommand(), "start.command", opts)
 	if err != nil {
 		return err
 	}
+	defer a.Close()
+	// Read before any new input can move its stdin_offset.
+	info := commandToProto(a.Command)
 	// It ends when this handler returns, which fails its Recv.
 	go func() {
-		if err := feed(ctx, c, stream.Recv); err != nil {
+		if err := feed(ctx, a.Command, stream.Recv); err != nil {
 			abort(err)
-		} else {
-			c.Streams().CloseStdin(ctx)
+		} else if opts.RequestID == "" {
+			a.CloseStdin(ctx)
 		}
 	}()
 
 	send := serialized(stream.Send)
-	if info := commandToProto(c); info.GetPid() != 0 {
+	if info.GetPid() != 0 {
 		info.Result = nil
-		// A failed Send has cancelled ctx, and the command must still be collected.
+		// A failed Send has cancelled ctx, and the command must still be seen out.
 		_ = send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Started{Started: info}})
 	}
-	result := c.Collect(
-		&outputWriter{send: func(o *cordonv1.Output) error {
-			return send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Stdout{Stdout: o}})
-		}},
-		&outputWriter{send: func(o *cordonv1.Output) error {
-			return send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Stderr{Stderr: o}})
-		}},
-	)
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
+	result, err := a.Copy(ctx, outputs(send,
+		func(o *cordonv1.Output) *cordonv1.ExecResponse {
+			return &cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Stdout{Stdout: o}}
+		},
+		func(o *cordonv1.Output) *cordonv1.ExecResponse {
+			return &cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Stderr{Stderr: o}}
+		},
+	))
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
+		return err
 	}
-	return send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Result{Result: resultToProto(result)}})
+	last := func() error {
+		return send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Result{Result: resultToProto(result)}})
+	}
+	if opts.RequestID == "" {
+		return last()
+	}
+	return s.untilReceived(ctx, last)
+}
+
+// untilReceived sends a result, and waits for the caller to cancel the call. A
+// Send only queues its message, which a kill of the supervisor would still lose.
+func (s *Server) untilReceived(ctx context.Context, send func() error) error {
+	// The caller's next call may follow at once, so the wait has a count of its own.
+	release, full := s.receipts.Take(callerOf(ctx).UID, s.manager.Config().PerCaller.Calls, "calls")
+	connectionOf(ctx).releaseCall()
+	if full != nil {
+		return send()
+	}
+	defer release()
+	if err := send(); err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+	case <-s.draining:
+	}
+	return nil
 }
 
 // Attach implements the API.
@@ -103,30 +148,31 @@ func (s *Server) Attach(stream cordonv1.SupervisorService_AttachServer) error {
 	if err != nil {
 		return err
 	}
-	send := serialized(stream.Send)
-	ready := func() error {
-		go func() {
-			if err := feed(ctx, c, stream.Recv); err != nil {
-				abort(err)
-			}
-		}()
-		return send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Started{Started: commandToProto(c)}})
-	}
-	output := func(c stdio.Chunk) *cordonv1.Output {
-		return &cordonv1.Output{Data: c.Data, Offset: c.Offset, Dropped: c.Dropped}
-	}
-	result, err := c.Attach(ctx, [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()}, ready, [2]func(stdio.Chunk) error{
-		func(c stdio.Chunk) error {
-			return send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Stdout{Stdout: output(c)}})
-		},
-		func(c stdio.Chunk) error {
-			return send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Stderr{Stderr: output(c)}})
-		},
+	a, err := c.Attach(sandbox.AttachOptions{
+		Offsets: [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()}, Resumable: start.GetResumable(), Resumed: start.GetResumed(),
 	})
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
 	if err != nil {
+		return err
+	}
+	defer a.Close()
+	send := serialized(stream.Send)
+	if err := send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Started{Started: commandToProto(c)}}); err != nil {
+		return err
+	}
+	go func() {
+		if err := feed(ctx, c, stream.Recv); err != nil {
+			abort(err)
+		}
+	}()
+	result, err := a.Copy(ctx, outputs(send,
+		func(o *cordonv1.Output) *cordonv1.AttachResponse {
+			return &cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Stdout{Stdout: o}}
+		},
+		func(o *cordonv1.Output) *cordonv1.AttachResponse {
+			return &cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Stderr{Stderr: o}}
+		},
+	))
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		return err
 	}
 	return send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Result{Result: resultToProto(result)}})
@@ -151,9 +197,9 @@ func feed[Request interface{ GetInput() *cordonv1.Input }](ctx context.Context, 
 func apply(ctx context.Context, c *sandbox.Command, input *cordonv1.Input) error {
 	switch input := input.GetInput().(type) {
 	case *cordonv1.Input_Stdin:
-		c.Streams().Write(ctx, input.Stdin)
+		return c.Streams().Write(ctx, input.Stdin)
 	case *cordonv1.Input_StdinEnd:
-		c.Streams().CloseStdin(ctx)
+		c.CloseStdin(ctx)
 	case *cordonv1.Input_Signal:
 		if err := spec.CheckSignal("input.signal", input.Signal); err != nil {
 			return err

@@ -62,6 +62,9 @@ func (s *Server) Teardown(ctx context.Context, req *cordonv1.TeardownRequest) (*
 // Get implements the API.
 func (s *Server) Get(ctx context.Context, req *cordonv1.GetRequest) (*cordonv1.GetResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
+	if err == nil && req.GetReclaim() {
+		box.Reclaim(connectionOf(ctx).open)
+	}
 	if err == nil && req.GetWait() {
 		err = box.WaitStarted(ctx)
 	}

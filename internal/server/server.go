@@ -41,7 +41,7 @@ type Server struct {
 	// draining is closed to end the streams that would otherwise never end.
 	draining chan struct{}
 
-	calls, connections, buffers quota.Counter
+	calls, connections, buffers, receipts quota.Counter
 }
 
 // New returns a server that is ready to Serve.

@@ -200,6 +200,7 @@ func commandToProto(c *sandbox.Command) *cordonv1.CommandInfo {
 	info := c.Info()
 	p := &cordonv1.CommandInfo{
 		Id: info.ID, Argv: info.Argv, Pid: uint32(info.PID), Detached: info.Detached, Terminal: info.Terminal, StartTime: timeToProto(info.Started),
+		StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded,
 	}
 	if info.Result != nil {
 		p.Result = resultToProto(*info.Result)

@@ -8,32 +8,35 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/ipc"
 )
 
-const (
-	// A stream starts with a small buffer, as most commands say little, and
-	// gets a large one and a larger pipe once it has filled that.
-	smallBuffer = 4 << 10
-	largeBuffer = 256 << 10
-	// terminalBacklog is more than a terminal holds, which FIONREAD understates.
-	terminalBacklog = 128 << 10
-)
+// terminalBacklog is more than a terminal holds, which FIONREAD understates.
+const terminalBacklog = 128 << 10
 
-// Copy copies the command's output until Finish, and then what had been written
-// by that time. It does not wait for the end of a stream, which a background job
-// may hold open for ever, and returns the outputs that are still held.
-func (s *Streams) Copy(stdout, stderr io.Writer) (open []*os.File) {
-	writers := []io.Writer{stdout, stderr}
-	ended := make([]bool, len(s.outputs))
+// Copy moves the command's output into its replays until Finish, and then what
+// had been written by that time. It does not wait for the end of a stream, which
+// a background job may hold open for ever, and returns the outputs that are still
+// held. failed is called for a stream that could not be stored.
+func (s *Streams) Copy(failed func(error)) (open []*os.File) {
+	var ended [2]bool
 	var copying sync.WaitGroup
-	for i, output := range s.outputs {
-		copying.Go(func() {
-			c := copier{from: output, to: writers[i], buffer: make([]byte, smallBuffer)}
-			ended[i] = c.untilFinished() || c.backlog()
-		})
+	run := func(i int) {
+		defer s.Output[i].close()
+		c := copier{from: s.outputs[i], to: &s.Output[i], stage: s.stage}
+		err := c.untilFinished()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = c.backlog()
+		}
+		if ended[i] = errors.Is(err, io.EOF); !ended[i] && err != nil {
+			failed(err)
+		}
 	}
+	if s.terminal {
+		s.Output[1].close()
+	} else {
+		copying.Go(func() { run(1) })
+	}
+	run(0)
 	copying.Wait()
 	for i, output := range s.outputs {
 		if !ended[i] {
@@ -45,59 +48,97 @@ func (s *Streams) Copy(stdout, stderr io.Writer) (open []*os.File) {
 
 // Finish says that the command has ended.
 func (s *Streams) Finish() {
-	ipc.CloseAll(s.Child[:])
 	for _, output := range s.outputs {
 		_ = output.SetReadDeadline(time.Now())
 	}
 }
 
 type copier struct {
-	from   *os.File
-	to     io.Writer
-	buffer []byte
+	from *os.File
+	to   *Replay
+	// stage is the pipe that a terminal's output passes through, since a splice
+	// needs one.
+	stage   []*os.File
+	widened bool
+	scrap   []byte
 }
 
-// untilFinished reports whether the stream ended first. A terminal ends with EIO.
-func (c *copier) untilFinished() bool {
-	for {
-		n, err := c.from.Read(c.buffer)
-		c.deliver(n)
-		if err != nil {
-			return !errors.Is(err, os.ErrDeadlineExceeded)
+// untilFinished returns io.EOF if the stream ends first.
+func (c *copier) untilFinished() error {
+	raw, err := c.from.SyscallConn()
+	for err == nil {
+		var moveErr error
+		if err = raw.Read(func(fd uintptr) bool {
+			_, moveErr = c.move(int(fd))
+			return !errors.Is(moveErr, unix.EAGAIN)
+		}); err == nil {
+			err = moveErr
 		}
 	}
+	return err
 }
 
-// backlog copies what is waiting, and reports whether the stream has ended.
-func (c *copier) backlog() (ended bool) {
+// backlog copies what is waiting, and returns io.EOF if the stream has ended.
+func (c *copier) backlog() (err error) {
 	control(c.from, func(fd int) {
 		waiting, _ := unix.IoctlGetInt(fd, unix.TIOCINQ)
-		for budget := waiting + terminalBacklog; budget > 0; {
-			n, err := unix.Read(fd, c.buffer)
-			if errors.Is(err, unix.EINTR) {
-				continue
-			}
-			if n <= 0 {
-				ended = !errors.Is(err, unix.EAGAIN)
-				return
-			}
-			c.deliver(n)
+		for budget := waiting + terminalBacklog; budget > 0 && err == nil; {
+			var n int
+			n, err = c.move(fd)
 			budget -= n
 		}
 	})
-	return ended
+	if errors.Is(err, unix.EAGAIN) {
+		return nil
+	}
+	return err
 }
 
-func (c *copier) deliver(n int) {
-	if n == 0 {
-		return
+// move stores one piece of output, and returns EAGAIN if there is none.
+func (c *copier) move(fd int) (n int, err error) {
+	if c.stage == nil {
+		n, err = c.store(fd)
+	} else {
+		// First, since an earlier supervisor may have left something there.
+		control(c.stage[0], func(stage int) { n, err = c.store(stage) })
+		if errors.Is(err, unix.EAGAIN) {
+			control(c.stage[1], func(stage int) {
+				var staged int64
+				if staged, err = unix.Splice(fd, nil, stage, nil, smallChunk, unix.SPLICE_F_NONBLOCK); err == nil && staged == 0 {
+					err = io.EOF
+				}
+			})
+			n = 0
+		}
 	}
-	if _, err := c.to.Write(c.buffer[:n]); err != nil {
-		c.to = io.Discard
+	switch {
+	case errors.Is(err, unix.EINTR):
+		return 0, nil
+	case errors.Is(err, unix.EIO):
+		// This is how a terminal ends.
+		return 0, io.EOF
 	}
-	if n == smallBuffer && len(c.buffer) == smallBuffer {
-		c.buffer = make([]byte, largeBuffer)
-		// Only for speed, and it does not apply to a terminal.
-		control(c.from, func(fd int) { _, _ = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, largeBuffer) })
+	return n, err
+}
+
+func (c *copier) store(pipe int) (n int, err error) {
+	if room := c.to.room(); room > 0 {
+		n, err = c.to.store(pipe, room)
+	} else {
+		if c.scrap == nil {
+			c.scrap = make([]byte, largeChunk)
+		}
+		n, err = unix.Read(pipe, c.scrap)
 	}
+	switch {
+	case err != nil:
+		return 0, err
+	case n == 0:
+		return 0, io.EOF
+	case n > smallChunk && !c.widened:
+		// Only for speed.
+		_, _ = unix.FcntlInt(uintptr(pipe), unix.F_SETPIPE_SZ, largeChunk)
+		c.widened = true
+	}
+	return n, nil
 }

@@ -3,23 +3,45 @@ package stdio
 import (
 	"context"
 	"fmt"
+	"io"
+	"os"
 	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A reader starts with a small buffer, as most commands say little.
+	smallChunk = 4 << 10
+	largeChunk = 256 << 10
+	// runAhead is how far a command's output may get ahead of its slowest reader.
+	runAhead = 512 << 10
+	// Lookback is how much stays behind a reader. What a supervisor had sent when
+	// it died may not have arrived, and this is more than can be on its way.
+	Lookback = 2<<20 + largeChunk
+	// ringBytes leaves a chunk for the bytes that are being overwritten.
+	ringBytes = Lookback + runAhead + largeChunk
+	// Everything is the reach of a reader that wants all that is kept.
+	Everything = 1 << 62
 )
 
 // Replay keeps the end of a stream for readers that come later. With no reader
-// it overwrites its oldest bytes; with one, the writer waits instead.
+// it overwrites its oldest bytes; with one, the command waits instead. A Replay
+// that is headOnly keeps the start of the stream and discards the rest.
 type Replay struct {
-	capacity int
+	area     area
+	headOnly bool
+	// release is called once, when the area is no longer needed.
+	release func()
 
 	mu      sync.Mutex
 	changed sync.Cond
-	// ring holds the bytes from start to end, byte n at n % capacity. It grows
-	// as it is first filled.
-	ring       []byte
+	// The area holds the bytes from start to end, byte n at n % its size.
 	start, end uint64
 	readers    map[*Reader]struct{}
 	closed     bool
 	dropped    bool
+	cut        bool
 }
 
 // Chunk is a piece of a stream. Data is valid only during the call it is passed to.
@@ -30,62 +52,81 @@ type Chunk struct {
 	Dropped uint64
 }
 
-// NewReplay returns a Replay that keeps capacity bytes.
-func NewReplay(capacity int) *Replay {
-	r := &Replay{capacity: capacity, readers: map[*Reader]struct{}{}}
-	r.changed.L = &r.mu
-	return r
+func (r *Replay) init(a area, headOnly bool, release func()) {
+	r.area, r.headOnly, r.release, r.changed.L = a, headOnly, release, &r.mu
+	r.advance()
 }
 
-// Write appends to the stream. It never fails.
-func (r *Replay) Write(data []byte) (int, error) {
+// initGone makes r a stream of which only the length is known.
+func (r *Replay) initGone(length uint64) {
+	r.start, r.end, r.closed, r.dropped, r.changed.L = length, length, true, true, &r.mu
+}
+
+// room waits until more can be stored with no loss to a reader, and says how
+// much. It is 0 only for a head that is complete, or cut.
+func (r *Replay) room() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for rest := data; len(rest) > 0; {
-		at := int(r.end % uint64(r.capacity))
-		n := min(len(rest), r.capacity-at, r.room())
-		if n == 0 {
-			r.changed.Wait()
-			continue
-		}
-		if len(r.ring) < r.capacity {
-			r.ring = append(r.ring, rest[:n]...)
-		} else {
-			copy(r.ring[at:], rest[:n])
-		}
-		rest, r.end = rest[n:], r.end+uint64(n)
-		r.start = r.end - uint64(len(r.ring))
-		r.changed.Broadcast()
+	if r.cut {
+		return 0
 	}
-	return len(data), nil
+	if r.headOnly {
+		return min(largeChunk, int(uint64(r.area.size)-r.end))
+	}
+	for {
+		slowest := r.end
+		for reader := range r.readers {
+			slowest = min(slowest, reader.offset)
+		}
+		if ahead := int(r.end - slowest); ahead < runAhead {
+			return min(largeChunk, runAhead-ahead)
+		}
+		r.changed.Wait()
+	}
 }
 
-// room is how much can be written before a reader would lose something.
-func (r *Replay) room() int {
-	slowest := r.end
-	for reader := range r.readers {
-		slowest = min(slowest, reader.offset)
+// store moves at most limit bytes from a pipe, and does not wait for any.
+func (r *Replay) store(pipe, limit int) (int, error) {
+	at, room := r.area.next()
+	n, err := unix.Splice(pipe, nil, r.area.fd, at, min(limit, room), unix.SPLICE_F_NONBLOCK)
+	if err != nil || n == 0 {
+		return 0, err
 	}
-	return r.capacity - int(r.end-slowest)
+	r.advance()
+	return int(n), nil
 }
 
-// Close ends the stream.
-func (r *Replay) Close() {
+func (r *Replay) advance() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.end = r.area.count(); !r.headOnly {
+		r.start = r.end - min(r.end, ringBytes-largeChunk)
+	}
+	r.changed.Broadcast()
+}
+
+func (r *Replay) close() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.closed = true
 	r.changed.Broadcast()
 }
 
-// Len returns how many bytes are kept.
-func (r *Replay) Len() int {
+// Cut discards whatever comes from now on.
+func (r *Replay) Cut() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return len(r.ring)
+	r.cut = true
 }
 
-// Drop frees the bytes of a closed stream, as soon as it has no reader.
-func (r *Replay) Drop() {
+// Len returns how many bytes the stream has had, and how many of them are kept.
+func (r *Replay) Len() (total uint64, kept int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.end, int(r.end - r.start)
+}
+
+func (r *Replay) drop() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.dropped = true
@@ -93,8 +134,9 @@ func (r *Replay) Drop() {
 }
 
 func (r *Replay) freeIfDropped() {
-	if r.dropped && len(r.readers) == 0 {
-		r.ring, r.start = nil, r.end
+	if r.dropped && len(r.readers) == 0 && r.release != nil {
+		r.release()
+		r.start, r.release = r.end, nil
 	}
 }
 
@@ -106,20 +148,24 @@ type Reader struct {
 	dropped uint64
 }
 
-// Open returns a reader at offset, or at the oldest byte if that one is gone.
-func (r *Replay) Open(offset uint64) (*Reader, error) {
+// Open returns a reader at offset, or at the oldest byte that is kept and is no
+// more than reach bytes from the end.
+func (r *Replay) Open(offset, reach uint64) (*Reader, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if offset > r.end {
 		return nil, fmt.Errorf("%d is past the %d bytes written so far", offset, r.end)
 	}
-	reader := &Reader{replay: r, offset: max(offset, r.start)}
+	reader := &Reader{replay: r, offset: max(offset, r.start, r.end-min(r.end, reach))}
 	reader.dropped = reader.offset - offset
+	if r.readers == nil {
+		r.readers = map[*Reader]struct{}{}
+	}
 	r.readers[reader] = struct{}{}
 	return reader, nil
 }
 
-// Close lets the writer pass the reader.
+// Close lets the command pass the reader. It may be repeated.
 func (reader *Reader) Close() {
 	r := reader.replay
 	r.mu.Lock()
@@ -129,7 +175,7 @@ func (reader *Reader) Close() {
 	r.changed.Broadcast()
 }
 
-// Each passes the rest of the stream to deliver.
+// Each passes the rest of the stream to deliver. Close must wait for it.
 func (reader *Reader) Each(ctx context.Context, deliver func(Chunk) error) error {
 	r := reader.replay
 	defer context.AfterFunc(ctx, func() {
@@ -137,21 +183,42 @@ func (reader *Reader) Each(ctx context.Context, deliver func(Chunk) error) error
 		defer r.mu.Unlock()
 		r.changed.Broadcast()
 	})()
+	var buffer []byte
 	for delivered := 0; ; {
-		chunk := reader.next(ctx, delivered)
-		if err := ctx.Err(); err != nil || len(chunk.Data) == 0 && chunk.Dropped == 0 {
+		chunk, waiting := reader.next(ctx, delivered)
+		if err := ctx.Err(); err != nil || waiting == 0 && chunk.Dropped == 0 {
+			return err
+		}
+		if waiting > largeChunk/8 && len(buffer) < largeChunk {
+			buffer = make([]byte, largeChunk)
+		} else if waiting > len(buffer) {
+			buffer = make([]byte, max(waiting, smallChunk))
+		}
+		chunk.Data = buffer[:waiting]
+		if err := r.read(chunk); err != nil {
 			return err
 		}
 		if err := deliver(chunk); err != nil {
 			return err
 		}
-		delivered = len(chunk.Data)
+		delivered = waiting
 	}
 }
 
-// next gives up the bytes delivered last and waits for more. The chunk points
-// into the ring, which is safe because the writer does not pass this reader.
-func (reader *Reader) next(ctx context.Context, delivered int) Chunk {
+// read needs no lock, since the writer does not pass a reader.
+func (r *Replay) read(chunk Chunk) error {
+	if len(chunk.Data) == 0 {
+		return nil
+	}
+	n, err := unix.Pread(r.area.fd, chunk.Data, r.area.base+int64(chunk.Offset%uint64(r.area.size)))
+	if err == nil && n < len(chunk.Data) {
+		err = io.ErrUnexpectedEOF
+	}
+	return os.NewSyscallError("read the spool", err)
+}
+
+// next gives up the bytes delivered last, and waits for more.
+func (reader *Reader) next(ctx context.Context, delivered int) (chunk Chunk, size int) {
 	r := reader.replay
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -160,11 +227,11 @@ func (reader *Reader) next(ctx context.Context, delivered int) Chunk {
 	for reader.offset == r.end && reader.dropped == 0 && !r.closed && ctx.Err() == nil {
 		r.changed.Wait()
 	}
-	chunk := Chunk{Offset: reader.offset, Dropped: reader.dropped}
+	chunk = Chunk{Offset: reader.offset, Dropped: reader.dropped}
 	reader.dropped = 0
 	if reader.offset < r.end {
-		at := int(reader.offset % uint64(r.capacity))
-		chunk.Data = r.ring[at : at+min(int(r.end-reader.offset), r.capacity-at, largeBuffer)]
+		lap := uint64(r.area.size)
+		size = int(min(r.end-reader.offset, lap-reader.offset%lap, largeChunk))
 	}
-	return chunk
+	return chunk, size
 }

@@ -1,14 +1,14 @@
 // Package stdio holds the supervisor's ends of a command's pipes or terminal.
-// It runs as root and moves the bytes without looking at them.
+// It runs as root and moves the bytes without looking at them. They pass through
+// a Spool, from which another supervisor can go on with none lost or doubled.
 package stdio
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"time"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -22,80 +22,127 @@ var ErrNoTerminal = errors.New("the command has no terminal")
 // Owner is who the command's ends belong to. Reopening /dev/stdout checks that.
 type Owner struct{ UID, GID int }
 
+// Options say what streams a command is to have.
+type Options struct {
+	Owner Owner
+	// Terminal is nil for pipes. Otherwise it comes from the multiplexer at Ptmx.
+	Terminal *spec.TerminalSize
+	Ptmx     string
+	// EmptyStdin makes a pipe that is at its end from the start.
+	EmptyStdin bool
+	// Head, if not zero, keeps that much of the start of each output, and not its end.
+	Head int
+}
+
 // Streams are the standard streams of one command.
 type Streams struct {
 	// Child are the command's stdin, stdout and stderr, until CloseChild.
 	Child [3]*os.File
+	// Output are stdout and stderr, as far as Copy has got.
+	Output [2]Replay
+
+	spool *Spool
+	slot  int
+	head  int
+	// users counts those of the three streams that still need the slot.
+	users atomic.Int32
 
 	stdin *os.File
 	// outputs are stdout and stderr, or a terminal's master alone.
 	outputs  []*os.File
+	stage    []*os.File
 	terminal bool
-	// writing is held by the one writer of stdin.
+
+	stdinOffset atomic.Uint64
+	// writing is held by the one writer of stdin, and guards what follows.
 	writing chan struct{}
+	input   area
 	midLine bool
+	closed  bool
 }
 
-// OpenPipes returns streams made of three pipes. Made by root, they do not
-// count against the pipe budget of a user who has other work.
-func OpenPipes(owner Owner) (*Streams, error) {
-	s := &Streams{writing: make(chan struct{}, 1)}
+// Open returns new streams. Their owner calls Close and Drop.
+func Open(spool *Spool, opts Options) (*Streams, error) {
+	slot, err := spool.take(opts.Terminal != nil)
+	if err != nil {
+		return nil, err
+	}
+	s := &Streams{terminal: opts.Terminal != nil, head: opts.Head, writing: make(chan struct{}, 1)}
+	s.occupy(spool, slot)
+	if s.terminal {
+		err = s.openTerminal(opts)
+	} else {
+		err = s.openPipes(opts)
+	}
+	if err != nil {
+		s.Close()
+		s.Drop()
+		return nil, err
+	}
+	return s, nil
+}
+
+// openPipes makes three pipes. Made by root, they do not count against the pipe
+// budget of a user who has other work.
+func (s *Streams) openPipes(opts Options) error {
 	for i := range s.Child {
 		var fds [2]int
 		if err := unix.Pipe2(fds[:], unix.O_CLOEXEC); err != nil {
-			return nil, s.abandon("pipe", err)
+			return fmt.Errorf("pipe: %w", err)
 		}
 		ours, theirs := fds[0], fds[1]
 		if i == 0 {
 			ours, theirs = theirs, ours
 		}
-		// Only our end is non-blocking: programs do not expect it of theirs.
-		err := errors.Join(unix.SetNonblock(ours, true), unix.Fchown(theirs, owner.UID, owner.GID))
 		s.Child[i] = os.NewFile(uintptr(theirs), "pipe")
-		if file := os.NewFile(uintptr(ours), "pipe"); i == 0 {
-			s.stdin = file
+		err := unix.Fchown(theirs, opts.Owner.UID, opts.Owner.GID)
+		if i == 0 && opts.EmptyStdin {
+			err = errors.Join(err, unix.Close(ours))
 		} else {
-			s.outputs = append(s.outputs, file)
+			// Only our end is non-blocking: programs do not expect it of theirs.
+			_, setErr := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK)
+			if file := os.NewFile(uintptr(ours), "pipe"); i == 0 {
+				s.stdin = file
+			} else {
+				s.outputs = append(s.outputs, file)
+			}
+			err = errors.Join(err, setErr)
 		}
 		if err != nil {
-			return nil, s.abandon("pipe", err)
+			return fmt.Errorf("pipe: %w", err)
 		}
 	}
-	return s, nil
+	return nil
 }
 
-// OpenTerminal returns streams on a new terminal from the multiplexer at ptmx.
-func OpenTerminal(ptmx string, owner Owner, size spec.TerminalSize) (*Streams, error) {
+func (s *Streams) openTerminal(opts Options) error {
 	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
-	fd, err := unix.Open(ptmx, flags|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
+	fd, err := unix.Open(opts.Ptmx, flags|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return nil, fmt.Errorf("open a terminal: %w", err)
+		return fmt.Errorf("open a terminal: %w", err)
 	}
-	master := os.NewFile(uintptr(fd), "terminal")
-	s := &Streams{stdin: master, outputs: []*os.File{master}, terminal: true, writing: make(chan struct{}, 1)}
+	s.stdin = os.NewFile(uintptr(fd), "terminal")
+	s.outputs = []*os.File{s.stdin}
 	if err := unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0); err != nil {
-		return nil, s.abandon("unlock the terminal", err)
+		return fmt.Errorf("unlock the terminal: %w", err)
 	}
 	// By descriptor, so that no path in the sandbox is involved.
 	peer, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.TIOCGPTPEER, flags)
 	if errno != 0 {
-		return nil, s.abandon("open the terminal's other end", errno)
+		return fmt.Errorf("open the terminal's other end: %w", errno)
 	}
 	slave := os.NewFile(peer, "terminal")
 	s.Child = [3]*os.File{slave, slave, slave}
-	if err := errors.Join(slave.Chown(owner.UID, owner.GID), s.Resize(size)); err != nil {
-		return nil, s.abandon("set up the terminal", err)
+	r, w, err := os.Pipe()
+	s.stage = []*os.File{r, w}
+	if err := errors.Join(err, slave.Chown(opts.Owner.UID, opts.Owner.GID), s.Resize(*opts.Terminal)); err != nil {
+		return fmt.Errorf("set up the terminal: %w", err)
 	}
-	return s, nil
-}
-
-func (s *Streams) abandon(what string, err error) error {
-	s.Close()
-	return fmt.Errorf("%s: %w", what, err)
+	return nil
 }
 
 // CloseChild closes the command's ends of pipes, once they have been handed on.
-// A terminal's stays open until Finish: with none open the master reads as
+// A terminal's stays open until Close: with none open the master reads as
 // ended, though the command can still open /dev/tty.
 func (s *Streams) CloseChild() {
 	if !s.terminal {
@@ -103,63 +150,20 @@ func (s *Streams) CloseChild() {
 	}
 }
 
-// Close closes every end.
+// Close closes every end. The workload can hold a pipe's lock, and with it this
+// call, for as long as it lives, so the caller must hold no lock of its own.
 func (s *Streams) Close() {
 	ipc.CloseAll(s.Child[:])
 	ipc.CloseAll([]*os.File{s.stdin})
 	ipc.CloseAll(s.outputs)
-}
-
-// Write writes to stdin, and blocks while the command does not read, until ctx
-// ends. What the command can no longer receive is dropped.
-func (s *Streams) Write(ctx context.Context, data []byte) {
-	select {
-	case s.writing <- struct{}{}:
-		defer func() { <-s.writing }()
-	case <-ctx.Done():
-		return
+	ipc.CloseAll(s.stage)
+	// A writer is on its way out now, and none after it may touch the slot.
+	s.writing <- struct{}{}
+	if !s.closed {
+		s.closed = true
+		s.leave()
 	}
-	s.write(ctx, data)
-}
-
-func (s *Streams) write(ctx context.Context, data []byte) {
-	if len(data) == 0 {
-		return
-	}
-	interrupted := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() {
-		_ = s.stdin.SetWriteDeadline(time.Now())
-		close(interrupted)
-	})
-	_, _ = s.stdin.Write(data)
-	s.midLine = data[len(data)-1] != '\n'
-	if !stop() {
-		// A detached command's stdin may have another writer to come.
-		<-interrupted
-		_ = s.stdin.SetWriteDeadline(time.Time{})
-	}
-}
-
-// CloseStdin ends the command's input. A terminal cannot be half closed, so
-// there it types the end-of-file character.
-func (s *Streams) CloseStdin(ctx context.Context) {
-	if !s.terminal {
-		_ = s.stdin.Close()
-		return
-	}
-	select {
-	case s.writing <- struct{}{}:
-		defer func() { <-s.writing }()
-	case <-ctx.Done():
-		return
-	}
-	const eof = 0x04
-	if s.midLine {
-		// The first only hands over the unfinished line.
-		s.write(ctx, []byte{eof})
-	}
-	s.write(ctx, []byte{eof})
-	s.midLine = false
+	<-s.writing
 }
 
 // Resize sets the terminal's size, which signals its foreground job.

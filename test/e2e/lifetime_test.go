@@ -104,7 +104,7 @@ func TestCommandCutShortNeverReportsSuccess(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := harness.Start(t)
-			box := s.Launch()
+			box := s.Env("CORDON_RECONNECT=100ms").Launch()
 			command := box.Background("exec", "--", "sh", "-c", "trap 'exit 0' TERM HUP INT; sleep 600 & echo ready; wait")
 			command.AwaitOut("ready")
 			c.cut(s, box)

@@ -139,7 +139,7 @@ func TestTerminalIsRestoredOnEveryWayOut(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := harness.Start(t)
-			u := supctlOnTerminal(t, s.Caller, "run", "-t", "--name", "box", "--", "sh", "-c", "echo ready; read line")
+			u := supctlOnTerminal(t, s.Env("CORDON_RECONNECT=100ms"), "run", "-t", "--name", "box", "--", "sh", "-c", "echo ready; read line")
 			u.expect("ready")
 			if !u.isRaw() {
 				t.Error("the terminal is not raw while the command runs")

@@ -859,8 +859,9 @@ type ExecStart struct {
 	// again, with the next three fields: it joins the command, or starts it if
 	// that never happened. A restarted supervisor waits a minute for that, and
 	// then kills the command. The call stays open after the result until it is
-	// cancelled, which says that the result has arrived. The same id with another
-	// command is ALREADY_EXISTS. At most 128 bytes. Default: not resumable.
+	// cancelled, which says that the result has arrived. Closing the request side
+	// does not end stdin; stdin_end does. The same id with another command is
+	// ALREADY_EXISTS. At most 128 bytes. Default: not resumable.
 	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// From the started response, once there was one. With it, a command that is
 	// no longer on record is NOT_FOUND, and is never started again.
