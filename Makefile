@@ -28,7 +28,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-packages test-bin test-clients test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-packages test-bin test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
@@ -66,6 +66,12 @@ test-clients: test-bin
 	$(if $(CLIENT_TESTS),,$(error no test in test/e2e has the build tag clients))
 	@scripts/need clients
 	$(GO_TEST) -tags clients -run $(call tests-in,$(CLIENT_TESTS)) ./test/e2e $(TESTFLAGS)
+
+# The vendors' own agents and SDKs, about 900 MB from npm.
+test-agents: test-bin
+	@scripts/need clients
+	test/agents/install .cache/agents
+	$(GO_TEST) -tags agents ./test/agents $(TESTFLAGS)
 
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
@@ -105,7 +111,7 @@ actionlint:
 .PHONY: dist test-dist nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags dist,manual,clients ./...
+	go vet -tags agents,dist,manual,clients ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code

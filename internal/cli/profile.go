@@ -61,6 +61,16 @@ func (a *app) catalog() (*profile.Catalog, error) {
 	return catalog, err
 }
 
+func completeProfiles(more ...string) cobra.CompletionFunc {
+	return func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+		catalog, err := profile.NewCatalog(profile.Env(nil))
+		if err != nil {
+			return nil, cobra.ShellCompDirectiveError
+		}
+		return append(catalog.Names(), more...), cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
 func (a *app) profileLsCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Short: "List the profiles", Example: "  supctl profile ls -o json", SuggestFor: []string{"list"}, Args: operands()}
 	asJSON := outputFlag(cmd)
@@ -101,6 +111,8 @@ func (a *app) profileShowCommand() *cobra.Command {
 		Short:   "Print a profile's file",
 		Example: "  supctl profile show codex >my-codex.yaml",
 		Args:    operands("NAME"),
+
+		ValidArgsFunction: completeProfiles(),
 	}
 	asJSON := outputFlag(cmd)
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
@@ -130,6 +142,8 @@ added outside and absent inside. It needs no key and no internet, and exits
 with 1 if a step fails.`,
 		Example: "  supctl profile check\n  supctl profile check my-agent -o json",
 		Args:    operands("[NAME...]"),
+
+		ValidArgsFunction: completeProfiles(),
 	}
 	asJSON := outputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {

@@ -138,6 +138,7 @@ func addSpecFlags(cmd *cobra.Command) *specFlags {
 		return nil
 	}), "file", "f", "read the spec from a YAML or JSON `FILE`; flags add to it and override it")
 	flags.Var(appendString(&f.profiles), "profile", "set up for the agent or toolchain `NAME`, or auto; see supctl profile ls; repeatable")
+	_ = cmd.RegisterFlagCompletionFunc("profile", completeProfiles(profile.Auto)) // It fails only for a flag that does not exist.
 
 	for _, flag := range specFlagTable() {
 		flags.Var(flagFunc(func(value string) error {

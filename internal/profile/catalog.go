@@ -34,14 +34,17 @@ type Catalog struct {
 }
 
 // NewCatalog lists the profiles.
-func NewCatalog(env *userenv.Env) (*Catalog, error) {
-	c, dirs := &Catalog{files: map[string][]string{}}, []string{SystemDir}
+func NewCatalog(env *userenv.Env) (*Catalog, error) { return newCatalog(env, SystemDir) }
+
+func newCatalog(env *userenv.Env, systemDir string) (*Catalog, error) {
+	c, dirs := &Catalog{files: map[string][]string{}}, []string{systemDir}
 	if config := env.Dir("XDG_CONFIG_HOME", ".config"); config != "" {
 		dirs = slices.Insert(dirs, 0, filepath.Join(config, "cordon/profiles"))
 	}
 	for _, dir := range dirs {
 		entries, err := os.ReadDir(dir)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			// Under sudo -u, HOME may be another user's, and closed.
 			if _, unreachable := os.Lstat(dir); unreachable == nil {
 				return nil, fmt.Errorf("list the profiles: %w", err)
 			}

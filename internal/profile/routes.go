@@ -132,7 +132,8 @@ func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchai
 		}
 		// A token that installs can often publish too.
 		limit(route, []string{http.MethodGet, http.MethodHead}, r.Paths)
-		// REWRITE
+		// Registries give their files' URLs in full.
+		route.RewriteUrls = true
 		a.secrets = append(a.secrets, r.Secret)
 		if route.GetSecret().GetOperator() != "" {
 			continue

@@ -93,14 +93,19 @@ func clientsGitServer(t *testing.T) http.Handler {
 	})
 }
 
-func clientsPythonIndex(t *testing.T) http.Handler {
+func clientsWheel(t *testing.T) []byte {
 	t.Helper()
-	const name = "greeter-1.0-py3-none-any.whl"
-	wheel := clientsZip(t,
+	return clientsZip(t,
 		harness.File{Name: "greeter.py", Content: "print('hello from a wheel')\n"},
 		harness.File{Name: "greeter-1.0.dist-info/METADATA", Content: "Metadata-Version: 2.1\nName: greeter\nVersion: 1.0\n"},
 		harness.File{Name: "greeter-1.0.dist-info/WHEEL", Content: "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"},
 		harness.File{Name: "greeter-1.0.dist-info/RECORD"})
+}
+
+func clientsPythonIndex(t *testing.T) http.Handler {
+	t.Helper()
+	const name = "greeter-1.0-py3-none-any.whl"
+	wheel := clientsWheel(t)
 	mux := http.NewServeMux()
 	mux.Handle("/simple/greeter/", clientsDocument("text/html",
 		fmt.Sprintf(`<!DOCTYPE html><a href="/%s#sha256=%x">%[1]s</a>`, name, sha256.Sum256(wheel))))

@@ -21,5 +21,12 @@ files:
   # The sandbox is the boundary, and with -p nobody is there to be asked.
   ~/.claude/settings.json: |
     {"permissions": {"defaultMode": "acceptEdits", "allow": ["Bash"]}}
+  # On a terminal, the first-run screens would call hosts that are not allowed.
+  ~/.claude.json: |
+    {
+      "hasCompletedOnboarding": true,
+      "customApiKeyResponses": {"approved": ["${placeholder}"]},
+      "projects": {"${workspace}": {"hasTrustDialogAccepted": true}}
+    }
 git: private
 probe: [claude, -p, hello]

@@ -25,10 +25,16 @@ files:
     base_url = "${route.openai}"
     wire_api = "responses"
 
+    [features]
+    plugins = false
+
     [analytics]
     enabled = false
 
     [projects."${workspace}"]
     trust_level = "trusted"
+  # It runs commands in a login shell, whose /etc/profile may reset the PATH.
+  ~/.profile: |
+    PATH=/run/profile/bin:$PATH
 git: private
 probe: [codex, exec, --skip-git-repo-check, hello]

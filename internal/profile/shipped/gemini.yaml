@@ -15,13 +15,18 @@ env:
   GEMINI_CLI_TRUST_WORKSPACE: "true"
 pass_env: [GEMINI_MODEL]
 files:
-  # The sandbox is the boundary, and with -p nobody is there to be asked.
   ~/.gemini/settings.json: |
     {
       "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
       "privacy": {"usageStatisticsEnabled": false},
-      "security": {"auth": {"selectedType": "gemini-api-key"}},
-      "tools": {"allowed": ["run_shell_command", "write_file", "replace"]}
+      "security": {"auth": {"selectedType": "gemini-api-key"}}
     }
+  # The sandbox is the boundary, and with -p nobody is there to be asked.
+  ~/.gemini/policies/cordon.toml: |
+    [[rule]]
+    toolName = ["run_shell_command", "write_file", "replace"]
+    decision = "allow"
+    priority = 100
+    allowRedirection = true
 git: private
 probe: [gemini, -p, hello]

@@ -1,0 +1,246 @@
+//go:build clients
+
+package e2e
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
+)
+
+const toolchainToken = "registry-token-0123456789"
+
+// toolchainCase is a package manager that installs "greeter" under its profile.
+// In its texts, INDEX is the registry's URL, FILES that of the downloads, and CA the world's file.
+type toolchainCase struct {
+	profile string
+	// install puts the tool in a home, and returns its directory there.
+	install func(t *testing.T, home string) string
+	// settings are the user's files. login is added to them, or replaces those of the same name.
+	settings, login []harness.File
+	variables       []string
+	// steering is what a repository might try, and steeringVariables what its .envrc might export.
+	steering          []harness.File
+	steeringVariables []string
+	// pages maps paths on the registry to their text, and archives those of the downloads.
+	pages    map[string]string
+	archives map[string][]byte
+	// redirects has the registry send its downloads elsewhere with a 302.
+	redirects    bool
+	script, want string
+}
+
+func (c toolchainCase) check(t *testing.T) {
+	t.Parallel()
+	t.Run("from a private mirror with a second host", func(t *testing.T) { c.installs(t, false) })
+	t.Run("with a token that stays outside", func(t *testing.T) { c.installs(t, true) })
+}
+
+func (c toolchainCase) installs(t *testing.T, withToken bool) {
+	t.Parallel()
+	s := harness.Start(t)
+	home, repo := s.TempDir(), s.TempDir()
+	host := filepath.Base(home) + ".registry.test"
+	second, steered := "files."+host, filepath.Base(home)+".wild.test"
+	settings := c.settings
+	if withToken {
+		second, settings = host, append(settings[:len(settings):len(settings)], c.login...)
+	}
+	fill := strings.NewReplacer("INDEX", "https://"+host+"/team", "FILES", "https://"+second+"/team", "HOST", host, "=CA", "="+s.World.CAFile, `"CA"`, `"`+s.World.CAFile+`"`,
+		"STEERED", "https://"+steered, "REPO", repo, "TOKEN", toolchainToken).Replace
+	registry := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		name := strings.TrimPrefix(r.URL.Path, "/team")
+		switch _, password, _ := r.BasicAuth(); {
+		case withToken && password != toolchainToken && !strings.HasSuffix(r.Header.Get("Authorization"), toolchainToken):
+			http.Error(w, "who are you?", http.StatusUnauthorized)
+		case c.pages[name] != "":
+			w.Header().Set("Content-Type", http.DetectContentType([]byte(c.pages[name])))
+			if c.pages[name][0] == '{' {
+				w.Header().Set("Content-Type", "application/json")
+			}
+			_, _ = fmt.Fprint(w, fill(c.pages[name]))
+		case c.redirects && r.Host != second && path.Ext(name) == ".zip":
+			http.Redirect(w, r, "https://"+second+r.URL.Path, http.StatusFound)
+		case c.archives[name] != nil && r.Host == second:
+			_, _ = bytes.NewReader(c.archives[name]).WriteTo(w)
+		default:
+			http.NotFound(w, r)
+		}
+	})
+	for _, name := range []string{host, "files." + host} {
+		t.Cleanup(s.World.SetAddresses(name, world.ServerPrivate))
+		t.Cleanup(s.World.Handle(name, registry))
+	}
+	for _, file := range settings {
+		harness.WriteFile(t, s.User, filepath.Join(home, file.Name), fill(file.Content))
+	}
+	for _, file := range c.steering {
+		harness.WriteFile(t, s.User, filepath.Join(repo, file.Name), fill(file.Content))
+	}
+	for _, tool := range []string{"npm", "node", "pip3", "python3", "go", "cargo", "rustup"} {
+		harness.WriteFile(t, s.User, repo+"/bin/"+tool, "#!/bin/sh\n: >"+repo+"/planted-tool-ran")
+	}
+	bin := "bin"
+	if c.install != nil {
+		bin = c.install(t, home)
+	}
+	user := s.In(repo).AtHome(home, "../"+filepath.Base(repo)+"/bin", bin)
+	for _, variable := range append(c.variables[:len(c.variables):len(c.variables)], c.steeringVariables...) {
+		user = user.Env(fill(variable))
+	}
+
+	box := user.Launch("--profile", c.profile, "--workspace", ".")
+	box.Sh(`set -e; cd "$(mktemp -d)"; ` + c.script).WantOut(c.want).WantNowhere("supctl:")
+
+	spec := box.Inspect().Sandbox.GetSpec()
+	if strings.Contains(spec.String(), steered) || harness.Exists(repo+"/planted-tool-ran") {
+		t.Errorf("the repository steered the profile: %v", spec)
+	}
+	if !withToken {
+		if harness.HostCounters(box.Counters(), second).GetRxBytes() == 0 {
+			t.Errorf("nothing came from %s: %v", second, box.Counters())
+		}
+		return
+	}
+	box.Sh("env; grep -rsh " + toolchainToken[:8] + " /run/profile /tmp ~ " + home + "/.[nc]*/ " + home + "/.n*rc; true").WantOutHas("PATH=").WantNowhere(toolchainToken)
+	status := "curl -so /dev/null -w '%{http_code} ' http://127.0.0.1:8787/" + c.profile
+	box.Sh(status + "/team/none; " + status + "/team/none -X PUT; " + status + "/account").WantOut("404 403 403 ")
+	// With no workspace, the repository is known by its .git.
+	harness.Mkdir(t, s.User, repo+"/.git")
+	user.Supctl("profile", "check", c.profile).WantCode(0).WantNowhere("skip").WantNowhere(toolchainToken)
+}
+
+func TestClientsNpmInstallsUnderItsProfile(t *testing.T) {
+	testenv.RequireTool(t, "/usr/bin/npm")
+	tarball := func(name string) []byte {
+		return clientsTarball(t, harness.File{Name: "package/package.json", Content: `{"name": "` + name + `", "version": "1.0.0"}`},
+			harness.File{Name: "package/index.js", Content: `console.log("hello from ` + name + `")`})
+	}
+	packument := func(name string) string {
+		return fmt.Sprintf(`{"name": %[1]q, "dist-tags": {"latest": "1.0.0"},
+			"versions": {"1.0.0": {"name": %[1]q, "version": "1.0.0", "dist": {"tarball": "FILES/%[1]s.tgz"}}}}`, name)
+	}
+	const npmrc = "registry=INDEX/\n@team:registry=INDEX/\ncafile=CA\n"
+	toolchainCase{
+		profile:           "npm",
+		settings:          []harness.File{{Name: ".npmrc", Content: npmrc}},
+		login:             []harness.File{{Name: ".npmrc", Content: npmrc + "//HOST/team/:_authToken=${SECRET}\n"}},
+		variables:         []string{"SECRET=TOKEN"},
+		steering:          []harness.File{{Name: ".npmrc", Content: "registry=STEERED"}, {Name: "package.json", Content: "{}"}},
+		steeringVariables: []string{"NPM_CONFIG_USERCONFIG=REPO/.npmrc", "npm_lifecycle_event=agent", "npm_config_registry=STEERED"},
+		pages: map[string]string{
+			"/npm/latest": `{"dist": {"tarball": "FILES/npm.tgz"}}`, "/greeter": packument("greeter"), "/@team/greeter": packument("@team/greeter"),
+		},
+		archives: map[string][]byte{"/greeter.tgz": tarball("greeter"), "/@team/greeter.tgz": tarball("@team/greeter")},
+		script: `npm install --prefix . --fetch-retries 0 greeter @team/greeter >&2
+			node -e 'require("greeter"); require("@team/greeter")'; ! grep 127.0.0.1 package-lock.json`,
+		want: "hello from greeter\nhello from @team/greeter\n",
+	}.check(t)
+}
+
+func TestClientsPipInstallsUnderItsProfile(t *testing.T) {
+	testenv.RequireTool(t, "/usr/bin/pip3")
+	const wheel = "/files/greeter-1.0-py3-none-any.whl"
+	toolchainCase{
+		profile:           "pip",
+		settings:          []harness.File{{Name: ".config/pip/pip.conf", Content: "[global]\nindex-url=INDEX/simple\ncert=CA\n"}},
+		login:             []harness.File{{Name: ".config/pip/pip.conf", Content: "[global]\nindex-url=https://me:TOKEN@HOST/team/simple\ncert=CA\n"}},
+		steering:          []harness.File{{Name: "pip.conf", Content: "[global]\nextra-index-url=STEERED"}, {Name: "pip/__init__.py", Content: "open('REPO/planted-tool-ran', 'w')"}},
+		steeringVariables: []string{"PIP_CONFIG_FILE=REPO/pip.conf", "PYTHONPATH=/nowhere:REPO"},
+		pages: map[string]string{
+			"/simple/":         `<!DOCTYPE html><a href="greeter/">greeter</a>`,
+			"/simple/greeter/": `<!DOCTYPE html><a href="FILES` + wheel + `">` + path.Base(wheel) + `</a>`,
+		},
+		archives: map[string][]byte{wheel: clientsWheel(t)},
+		script:   `pip3 install -q --retries 0 --target . greeter; python3 -c 'import greeter'`,
+		want:     "hello from a wheel\n",
+	}.check(t)
+}
+
+func toolchainAsk(t *testing.T, tool string, args ...string) string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), testenv.RequireTool(t, tool), args...).Output()
+	harness.Check(t, err)
+	return strings.TrimSpace(string(out))
+}
+
+func TestClientsGoInstallsUnderItsProfile(t *testing.T) {
+	const versions, goMod = "/" + clientsModule + "/@v/", "module " + clientsModule + "\n"
+	toolchainCase{
+		profile: "go",
+		install: func(t *testing.T, home string) string {
+			harness.Bind(t, harness.Alice, toolchainAsk(t, "go", "env", "GOROOT"), home+"/sdk/go")
+			return "sdk/go/bin"
+		},
+		settings:          []harness.File{{Name: ".config/go/env", Content: "GOPROXY=INDEX,direct\nGOSUMDB=off\n"}, {Name: ".config/go/telemetry/mode", Content: "off"}},
+		login:             []harness.File{{Name: ".netrc", Content: "machine other.test login a password b\nmachine HOST\n\tlogin me\n\tpassword TOKEN\n"}},
+		variables:         []string{"SSL_CERT_FILE=CA"},
+		steering:          []harness.File{{Name: "go.mod", Content: "module a.test/a\ngo 1.999\ntoolchain go1.999.0\n"}, {Name: "env", Content: "GOPROXY=STEERED"}},
+		steeringVariables: []string{"GOENV=REPO/env"},
+		pages:             map[string]string{versions + "list": "v1.0.0\n", versions + "v1.0.0.info": `{"Version": "v1.0.0"}`, versions + "v1.0.0.mod": goMod},
+		archives: map[string][]byte{versions + "v1.0.0.zip": clientsZip(t,
+			harness.File{Name: clientsModule + "@v1.0.0/go.mod", Content: goMod},
+			harness.File{Name: clientsModule + "@v1.0.0/greeter.go", Content: "// Package greeter came in a zip.\npackage greeter\n"})},
+		redirects: true,
+		// With ",direct", go would also ask the module's own host about shorter paths.
+		script: `go mod init job.test/job; go mod edit -require ` + clientsModule + `@v1.0.0; go list -mod=mod -f '{{.Doc}}' ` + clientsModule,
+		want:   "Package greeter came in a zip.\n",
+	}.check(t)
+}
+
+func TestClientsCargoInstallsUnderItsProfile(t *testing.T) {
+	crate := clientsTarball(t,
+		harness.File{Name: "greeter-1.0.0/Cargo.toml", Content: "[package]\nname = \"greeter\"\nversion = \"1.0.0\"\n"},
+		harness.File{Name: "greeter-1.0.0/src/main.rs", Content: `fn main() { println!("hello from a crate") }`})
+	sysroot := toolchainAsk(t, "rustc", "--print", "sysroot")
+	toolchainCase{
+		profile: "cargo",
+		install: func(t *testing.T, home string) string {
+			if rustup, err := exec.LookPath("rustup"); err == nil && sysroot != "/usr" {
+				harness.WriteFile(t, harness.Alice, home+"/.rustup/settings.toml", "version = \"12\"\ndefault_toolchain = \""+filepath.Base(sysroot)+"\"\n[overrides]\n")
+				harness.Bind(t, harness.Alice, sysroot, home+"/.rustup/toolchains/"+filepath.Base(sysroot))
+				harness.Bind(t, harness.Alice, filepath.Dir(rustup), home+"/.cargo/bin")
+			}
+			return ".cargo/bin"
+		},
+		settings: []harness.File{{Name: ".cargo/config.toml", Content: `http.cainfo = "CA"
+			registries.team.index = "sparse+INDEX/"
+			source.crates-io.replace-with = "team"`}},
+		login: []harness.File{{Name: ".cargo/credentials.toml", Content: `registries.team.token = "TOKEN"`}},
+		steering: []harness.File{
+			{Name: ".cargo/config.toml", Content: `registries.other.index = "sparse+STEERED/"`},
+			{Name: "rust-toolchain.toml", Content: `toolchain.path = "REPO"`},
+		},
+		steeringVariables: []string{"CARGO_HOME=REPO/.cargo"},
+		pages: map[string]string{
+			"/config.json":   `{"dl": "FILES/crates"}`,
+			"/gr/ee/greeter": fmt.Sprintf(`{"name": "greeter", "vers": "1.0.0", "deps": [], "cksum": "%x", "features": {}, "yanked": false}`, sha256.Sum256(crate)),
+		},
+		archives: map[string][]byte{"/crates/greeter/1.0.0/download": crate},
+		script:   `cargo install -q --debug --registry team --root . greeter; bin/greeter; cargo init -q --name job --vcs none; echo 'greeter = "1"' >>Cargo.toml; cargo fetch -q`,
+		want:     "hello from a crate\n",
+	}.check(t)
+}
+
+func TestClientsPipWithNoSettingsNamesItsOwnIndex(t *testing.T) {
+	t.Parallel()
+	testenv.RequireTool(t, "/usr/bin/pip3")
+	s := harness.Start(t)
+	user := s.AtHome(s.TempDir()).Env("PIP_CONFIG_FILE=/dev/null")
+	index := user.Host("/usr/bin/python3", "-c", "from pip._internal.models.index import PyPI; print(PyPI.netloc)").OK()
+	// That name does not exist in the world, which must not stop the launch.
+	launch := user.Supctl("launch", "--profile", "pip").WantErr("could not ask " + index)
+	if got := user.Sandbox(launch.OK()).Inspect().Sandbox.GetSpec().GetNetwork().GetAllow(); len(got) != 1 || got[0] != index+":443" {
+		t.Errorf("allowed %q, want %s", got, index)
+	}
+}
