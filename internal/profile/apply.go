@@ -108,10 +108,6 @@ func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
 	return a.refuseLeaks()
 }
 
-func (a *applier) noticef(format string, args ...any) {
-	a.Notices = append(a.Notices, fmt.Sprintf(format, args...))
-}
-
 func (a *applier) setEnv(name, value string) {
 	if _, set := a.spec.Env[name]; !set {
 		a.spec.Env[name] = value

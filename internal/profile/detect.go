@@ -13,7 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/userenv"
 )
 
-// Auto, as a profile's name, lets the workspace's files choose.
+// Auto is the name that lets the workspace's files choose.
 const Auto = "auto"
 
 // match is a profile with the files that speak for it.

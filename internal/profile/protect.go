@@ -23,7 +23,7 @@ func (a *applier) protect(patterns []string) {
 	w := a.spec.GetWorkspace()
 	dir, err := filepath.EvalSymlinks(w.GetSource())
 	// The supervisor has the better words for a workspace that is not there.
-	if w.GetSource() == "" || w.GetReadOnly() || err != nil {
+	if patterns == nil || w.GetSource() == "" || w.GetReadOnly() || err != nil {
 		return
 	}
 	for _, name := range slices.Sorted(maps.Keys(survey(dir, patterns))) {
@@ -39,6 +39,10 @@ func (a *applier) protect(patterns []string) {
 	// Under copy-on-write, nothing reaches the host unreviewed.
 	if !w.GetCopyOnWrite() {
 		patterns = slices.Concat(a.Watch.patterns, patterns)
+		// The git mode covers one that exists. A new one brings hooks and a config.
+		if _, err := os.Lstat(filepath.Join(dir, ".git")); err != nil && !slices.Contains(patterns, ".git") {
+			patterns = append(patterns, ".git")
+		}
 		a.Watch = Watch{dir, patterns, survey(dir, patterns)}
 	}
 }

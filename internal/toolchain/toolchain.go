@@ -23,9 +23,10 @@ import (
 const (
 	// Dir holds the generated files inside a sandbox.
 	Dir = "/run/profile"
-	// BrokerURL, on BrokerPort, is where routes begin inside a sandbox.
+	// BrokerPort is the port of BrokerURL.
 	BrokerPort = 8787
-	BrokerURL  = "http://127.0.0.1:8787"
+	// BrokerURL is where routes begin inside a sandbox.
+	BrokerURL = "http://127.0.0.1:8787"
 )
 
 // Answer is how a sandbox is to be set up for one tool.

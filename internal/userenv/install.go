@@ -69,7 +69,7 @@ func (in *Installation) showProgram(path string) error {
 			in.Show(part)
 		}
 		target, err := os.Readlink(path)
-		if err != nil {
+		if isLink := err == nil; !isLink {
 			break
 		}
 		if !filepath.IsAbs(target) {

@@ -171,7 +171,8 @@ func TestFilesThatTheHostRunsAreProtectedOrReported(t *testing.T) {
 		user.Sh(write, "--workspace", dir).WantCode(0)
 	}
 	user.Supctl(append([]string{"launch"}, flags...)...).WantErr("can create", ".mcp.json").WantNowhere(".claude")
-	user.Sh("echo >.mcp.json; rm .envrc; echo >.envrc", flags...).WantCode(0).WantErr("warning: "+dir+"/.mcp.json", "warning: "+dir+"/.envrc")
+	user.Sh("echo >.mcp.json; rm .envrc; echo >.envrc; mkdir .git", flags...).WantCode(0).
+		WantErr("warning: "+dir+"/.git ", "warning: "+dir+"/.mcp.json", "warning: "+dir+"/.envrc")
 }
 
 func TestAnAgentsProfileGoesWithOtherFlags(t *testing.T) {
