@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [agents, dist, manual, clients]
+  build-tags: [agents, sdk, dist, manual, clients]
 
 linters:
   default: standard

@@ -111,7 +111,7 @@ actionlint:
 .PHONY: dist test-dist nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags agents,dist,manual,clients ./...
+	go vet -tags agents,sdk,dist,manual,clients ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code
@@ -136,6 +136,8 @@ golangci-lint:
 protoc-plugins:
 	$(call tool,google.golang.org/protobuf/cmd/protoc-gen-go,v1.36.12)
 	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
+
+include sdk/sdk.mk
 
 clean:
 	rm -rf bin dist .cache .tools

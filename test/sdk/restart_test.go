@@ -1,0 +1,44 @@
+//go:build sdk
+
+package sdk
+
+import (
+	"os"
+	"syscall"
+	"testing"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/test/harness"
+)
+
+// outlastsRestarts runs a program that sends data through cat in a tied sandbox.
+// Twice it prints a word, with data on its way in both directions, and reads a line
+// before it goes on. It then prints "intact", and waits to be killed.
+func outlastsRestarts(t *testing.T, alice harness.Caller, program string) {
+	// Longer than any wait here, so that only a reclaimed sandbox ends with its client.
+	s := harness.Start(t, harness.Survivable("--client-grace", "1h"))
+	theirs, ours, err := os.Pipe()
+	harness.Check(t, err)
+	defer theirs.Close()
+	defer ours.Close()
+	alice = alice.T(t).Env("CORDON_SOCKET=" + s.Socket).Stdin(theirs)
+	client := alice.Spawn(alice.Command("bash", "-c", "exec "+program))
+
+	for _, step := range []struct {
+		word   string
+		signal syscall.Signal
+	}{{"first", syscall.SIGKILL}, {"second", syscall.SIGTERM}} {
+		client.AwaitOut(step.word)
+		s.End(step.signal)
+		// The client meets an absent supervisor, not just a new one.
+		_, err := ours.WriteString("\n")
+		harness.Check(t, err)
+		s.Restart()
+	}
+	client.AwaitOut("intact")
+	box := s.Sandbox(s.List()[0].GetId())
+	client.Signal(syscall.SIGKILL)
+	if ended := box.AwaitEvent(cordonv1.EventType_EVENT_TYPE_ENDED, ""); ended.GetReason() != cordonv1.EventReason_EVENT_REASON_CLIENT_GONE {
+		t.Errorf("the sandbox ended with %v", ended)
+	}
+}
