@@ -28,7 +28,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-packages test-bin test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
@@ -59,6 +59,19 @@ test-bin: test-packages
 # make test runs each target's seeds, and the failures kept in testdata/fuzz.
 fuzz:
 	@CGO_ENABLED=0 scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(PKGS)
+
+# The supervisor's fault points exist only under the build tag, so its binaries are kept apart.
+test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin
+test-faults: test-packages
+	CGO_ENABLED=$(if $(RACE),1,0) go build $(RACE) -tags faults -o '$(TEST_BIN)/' ./cmd/...
+	$(GO_TEST) -tags faults -run $(call tests-in,test/e2e/faults_test.go) ./test/e2e $(TESTFLAGS)
+
+SOAKFLAGS ?= -cycles 10000 -clients 16 -kills 100
+
+soak: build
+	@scripts/need test
+	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
+		go test -count=1 -timeout 60m -exec "'$(PRIVILEGED)'" ./test/soak -v -args $(SOAKFLAGS)
 
 CLIENT_TESTS = $(shell grep -l '^//go:build clients' test/e2e/*_test.go)
 

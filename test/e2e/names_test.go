@@ -91,7 +91,7 @@ func TestNamesAndPrefixesFindWhatAKilledSupervisorKept(t *testing.T) {
 		box.Sh(gitCommit).OK()
 		ids = append(ids, box.ID)
 	}
-	s.Kill()
+	s.PowerOff()
 	s.Restart()
 	for _, ref := range []string{"first", ids[1][:8]} {
 		g.Supctl("diff", ref).WantOutHas("new")
