@@ -32,7 +32,13 @@ import (
 	"github.com/cordon/cordon/test/world"
 )
 
-func TestMain(m *testing.M) { world.Main(m) }
+func TestMain(m *testing.M) {
+	// The fuzzer's workers would lose their pipes on the way into the world, and need none.
+	if slices.ContainsFunc(os.Args, func(arg string) bool { return strings.HasPrefix(arg, "-test.fuzz=") }) {
+		os.Exit(m.Run())
+	}
+	world.Main(m)
+}
 
 const gatewayUID = 61234
 

@@ -18,6 +18,8 @@ const (
 	// namesPerRound keeps a run at the few hundred names that a real job has.
 	namesPerRound = 10
 	downloadMiB   = 256
+	// usualTTL is in seconds.
+	usualTTL = 60
 )
 
 func egressLaunch() measurement {
@@ -85,7 +87,14 @@ func againstDirect(name, about string, rounds int, job probeJob) measurement {
 		rounds: rounds,
 		prepare: func(t testing.TB) []contender {
 			s := harness.Start(t)
-			return []contender{job.onHost(t, "direct", s), job.inSandbox(t, "through the gateway", s, "--allow", job.Host)}
+			// The direct client looks the name up once, which a TTL lets the gateway do too.
+			t.Cleanup(s.World.SetCacheable(job.Host, usualTTL, world.ServerA))
+			contenders := []contender{job.onHost(t, "direct", s), job.inSandbox(t, "through the gateway", s, "--allow", job.Host)}
+			if job.Count > 1 {
+				job.Host = "b.test"
+				contenders = append(contenders, job.inSandbox(t, "the same, with a TTL of 0", s, "--allow", job.Host))
+			}
+			return contenders
 		},
 	}
 }

@@ -22,13 +22,19 @@ const (
 type record struct {
 	alias     *dnsmessage.Name
 	addresses []netip.Addr
+	ttl       uint32
 }
 
 // SetAddresses makes name, which may be a wildcard such as "*.a.test", resolve
 // to the given addresses; with none, it exists but has no address. Answers have
 // a TTL of zero. It panics if an address is malformed.
 func (w *World) SetAddresses(name string, addresses ...string) (undo func()) {
-	var r record
+	return w.SetCacheable(name, 0, addresses...)
+}
+
+// SetCacheable is SetAddresses with a TTL in seconds, as real names have.
+func (w *World) SetCacheable(name string, ttl uint32, addresses ...string) (undo func()) {
+	r := record{ttl: ttl}
 	for _, address := range addresses {
 		r.addresses = append(r.addresses, netip.MustParseAddr(address))
 	}
@@ -109,8 +115,8 @@ func (w *World) answerQuery(query []byte, network string, limit int) []byte {
 
 func (w *World) resolve(name dnsmessage.Name, kind dnsmessage.Type) ([]dnsmessage.Resource, dnsmessage.RCode) {
 	var answers []dnsmessage.Resource
-	add := func(body dnsmessage.ResourceBody) {
-		header := dnsmessage.ResourceHeader{Name: name, Class: dnsmessage.ClassINET}
+	add := func(ttl uint32, body dnsmessage.ResourceBody) {
+		header := dnsmessage.ResourceHeader{Name: name, Class: dnsmessage.ClassINET, TTL: ttl}
 		answers = append(answers, dnsmessage.Resource{Header: header, Body: body})
 	}
 	for range maxAliases {
@@ -119,16 +125,16 @@ func (w *World) resolve(name dnsmessage.Name, kind dnsmessage.Type) ([]dnsmessag
 			return answers, dnsmessage.RCodeNameError
 		}
 		if r.alias != nil {
-			add(&dnsmessage.CNAMEResource{CNAME: *r.alias})
+			add(r.ttl, &dnsmessage.CNAMEResource{CNAME: *r.alias})
 			name = *r.alias
 			continue
 		}
 		for _, address := range r.addresses {
 			switch {
 			case kind == dnsmessage.TypeA && address.Is4():
-				add(&dnsmessage.AResource{A: address.As4()})
+				add(r.ttl, &dnsmessage.AResource{A: address.As4()})
 			case kind == dnsmessage.TypeAAAA && address.Is6():
-				add(&dnsmessage.AAAAResource{AAAA: address.As16()})
+				add(r.ttl, &dnsmessage.AAAAResource{AAAA: address.As16()})
 			}
 		}
 		return answers, dnsmessage.RCodeSuccess
