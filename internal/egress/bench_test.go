@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"testing"
 
 	"github.com/cordon/cordon/internal/netns"
+	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/world"
 )
 
@@ -92,6 +94,34 @@ func BenchmarkLifeCycle(b *testing.B) {
 					bed.lookUp("a.test")
 				}
 				bed.stop()
+			}
+		})
+	}
+}
+
+// BenchmarkSpare times what can be built ahead, and BenchmarkUse what cannot.
+func BenchmarkSpare(b *testing.B) {
+	world.Get(b)
+	for b.Loop() {
+		check(b, must(NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b).Close())
+	}
+}
+
+func BenchmarkUse(b *testing.B) {
+	for name, last := range map[string]string{"names": "a.test", "address": world.ServerA} {
+		b.Run(name, func(b *testing.B) {
+			cfg := manyRules(19)
+			cfg.Request.Allow = append(cfg.Request.Allow, rules(last)...)
+			cfg = (&bed{t: b, world: world.Get(b)}).complete(cfg)
+			for b.Loop() {
+				b.StopTimer()
+				spare := must(NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b)
+				b.StartTimer()
+				n := must(New(cfg))(b)
+				check(b, n.Use(spare))
+				b.StopTimer()
+				check(b, n.Close())
+				b.StartTimer()
 			}
 		})
 	}

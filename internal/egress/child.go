@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -34,8 +33,6 @@ const (
 	maxQueuedFiles = 2 * gateway.MaxCalls
 	// reapTimeout bounds the wait for a killed gateway on a caller's behalf.
 	reapTimeout = 5 * time.Second
-	// maxProcs bounds the gateway's threads and per-processor caches.
-	maxProcs = 4
 )
 
 var errUnresponsive = errors.New("it did not apply a policy change in time")
@@ -189,7 +186,8 @@ func (n *Network) spawn() (*reexec.Process, error) {
 	}
 	defer placement.Close()
 	return reexec.Start(gateway.Role, reexec.Options{
-		Env:         []string{fmt.Sprint("GOMAXPROCS=", min(runtime.GOMAXPROCS(0), maxProcs))},
+		// Waking a second thread costs more than the work that it would take over.
+		Env:         []string{"GOMAXPROCS=1"},
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   placement.Dir,
 		CgroupTasks: placement.Tasks,

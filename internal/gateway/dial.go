@@ -20,20 +20,25 @@ const (
 )
 
 // addressesOf resolves a target.
-func (g *gateway) addressesOf(ctx context.Context, t policy.Target) ([]netip.Addr, error) {
+func (g *gateway) addressesOf(ctx context.Context, t policy.Target, deadline time.Time) ([]netip.Addr, error) {
 	switch t.Name {
 	case "":
 		return []netip.Addr{t.Addr}, nil
 	case Localhost:
 		return []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}, nil
 	}
+	if addrs := g.resolver.Known(t.Name); len(addrs) > 0 {
+		return addrs, nil
+	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
 	return g.resolver.Lookup(ctx, t.Name)
 }
 
 // resolve returns the addresses of the flow's target that it may go to. There
 // is at least one.
-func (f *flow) resolve(ctx context.Context) ([]netip.Addr, error) {
-	addrs, err := f.g.addressesOf(ctx, f.target)
+func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
+	addrs, err := f.g.addressesOf(f.ctx, f.target, deadline)
 	if err != nil {
 		return nil, err
 	}
@@ -46,30 +51,33 @@ func (f *flow) resolve(ctx context.Context) ([]netip.Addr, error) {
 
 // dial connects to the flow's target.
 func (f *flow) dial() (*socket, error) {
-	ctx, cancel := context.WithTimeout(f.ctx, dialTimeout)
-	defer cancel()
 	if !f.broker && f.g.config.Proxy.Carries(f.target) {
-		return f.dialThrough(ctx, f.g.config.Proxy)
+		return f.dialThrough(f.g.config.Proxy)
 	}
-	addrs, err := f.resolve(ctx)
+	deadline := time.Now().Add(dialTimeout)
+	addrs, err := f.resolve(deadline)
 	if err != nil {
 		return nil, err
 	}
-	conn, addr, err := dialFirst(ctx, addrs, f.target.Port)
+	server, addr, err := dialFirst(f.ctx, addrs, f.target.Port, deadline)
 	if err != nil {
 		return nil, &incident{Kind: UpstreamFailed, Target: f.target, Address: addr, Detail: plainly(err)}
 	}
+	f.own(server)
 	f.settle(addr)
 	if !f.broker {
 		f.noteConnected(addr, "")
 	}
-	return f.adopt(conn)
+	return server, nil
 }
 
 // dialThrough leaves the name to the proxy, which may be the only one who can
 // resolve it. Whatever this host knows of the name must pass the guard, and all
 // of it, because the choice among addresses is the proxy's.
-func (f *flow) dialThrough(ctx context.Context, proxy *Proxy) (*socket, error) {
+func (f *flow) dialThrough(proxy *Proxy) (*socket, error) {
+	deadline := time.Now().Add(dialTimeout)
+	ctx, cancel := context.WithDeadline(f.ctx, deadline)
+	defer cancel()
 	known := []netip.Addr{f.target.Addr}
 	if f.target.Name != "" {
 		known = f.g.resolver.Glance(ctx, f.target.Name)
@@ -78,16 +86,16 @@ func (f *flow) dialThrough(ctx context.Context, proxy *Proxy) (*socket, error) {
 		return nil, refused
 	}
 	failed := func(err error) error { return fmt.Errorf("the proxy at %s: %s", proxy.Server, plainly(err)) }
-	addrs, err := f.g.addressesOf(ctx, proxy.Server)
+	addrs, err := f.g.addressesOf(ctx, proxy.Server, deadline)
 	if err != nil {
 		return nil, failed(err)
 	}
-	conn, _, err := dialFirst(ctx, addrs, proxy.Server.Port)
+	conn, _, err := dialFirst(ctx, addrs, proxy.Server.Port, deadline)
 	if err != nil {
 		return nil, failed(err)
 	}
 	if err := proxy.tunnel(ctx, conn, f.target); err != nil {
-		_ = conn.Close() // the first error says more
+		conn.close()
 		return nil, failed(err)
 	}
 	var addr netip.Addr
@@ -95,37 +103,27 @@ func (f *flow) dialThrough(ctx context.Context, proxy *Proxy) (*socket, error) {
 		addr = known[0]
 	}
 	f.noteConnected(addr, "through the proxy")
-	return f.adopt(conn)
-}
-
-func (f *flow) adopt(conn *net.TCPConn) (*socket, error) {
-	s, err := newSocket(conn)
-	if err != nil {
-		return nil, err
-	}
-	s.resetOnClose(true)
-	f.own(s)
-	return s, nil
+	f.own(conn)
+	return conn, nil
 }
 
 // dialFirst returns the first connection that succeeds. Each address is tried
 // once the one before it has failed or had its head start. After a failure, the
 // address is the one that the error is about.
-func dialFirst(ctx context.Context, addrs []netip.Addr, port uint16) (*net.TCPConn, netip.Addr, error) {
+func dialFirst(ctx context.Context, addrs []netip.Addr, port uint16, deadline time.Time) (*socket, netip.Addr, error) {
 	type outcome struct {
-		conn *net.TCPConn
+		conn *socket
 		addr netip.Addr
 		err  error
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	attempt := func(addr netip.Addr) outcome {
-		conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, netip.AddrPortFrom(addr, port))
-		return outcome{conn, addr, err}
-	}
 	if len(addrs) == 1 {
-		o := attempt(addrs[0])
-		return o.conn, o.addr, o.err
+		conn, err := connect(ctx, netip.AddrPortFrom(addrs[0], port), deadline)
+		return conn, addrs[0], err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	attempt := func(addr netip.Addr) outcome {
+		conn, err := connect(ctx, netip.AddrPortFrom(addr, port), deadline)
+		return outcome{conn, addr, err}
 	}
 
 	outcomes := make(chan outcome, len(addrs))
@@ -136,7 +134,7 @@ func dialFirst(ctx context.Context, addrs []netip.Addr, port uint16) (*net.TCPCo
 		close(outcomes)
 		for late := range outcomes {
 			if late.err == nil {
-				_ = late.conn.Close() // nothing was sent on it
+				late.conn.close()
 			}
 		}
 	}()

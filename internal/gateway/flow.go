@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cordon/cordon/internal/gateway/wire"
 	"github.com/cordon/cordon/internal/policy"
@@ -77,6 +78,19 @@ func (f *flow) cut() {
 	for _, s := range f.sockets {
 		s.close()
 	}
+}
+
+// retire is cut for a connection that both peers have seen the end of, and whose
+// sockets are therefore in no hurry.
+func (f *flow) retire() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.cancel()
+	for _, s := range f.sockets {
+		_ = s.SetReadDeadline(time.Unix(1, 0)) // ends awaitFailure, as closing would
+	}
+	f.g.closer.later(f.sockets)
+	f.sockets = nil
 }
 
 func (f *flow) end() {

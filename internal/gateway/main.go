@@ -31,6 +31,8 @@ type gateway struct {
 	ledger     ledger
 	buffers    bufferPool
 	pipes      pipePool
+	workers    workerPool
+	closer     closer
 	broker     atomic.Pointer[broker.Broker] // nil without routes
 
 	connections, brokerConnections atomic.Int32
@@ -102,6 +104,7 @@ func newGateway(first Order, files []*os.File) (g *gateway, err error) {
 		config:     config,
 		supervisor: newSupervisor(config.Patience),
 		ledger:     ledger{maxTotal: config.MaxSendBytes, maxPerHost: config.MaxSendBytesPerHost},
+		workers:    workerPool{jobs: make(chan func())},
 		listeners:  map[uint64]listener{},
 		approved:   map[policy.Target]*policy.Policy{},
 		flows:      map[*flow]struct{}{},

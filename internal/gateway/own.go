@@ -36,7 +36,7 @@ func (o *ownAddresses) list() ([]netip.Addr, error) {
 	defer o.mu.Unlock()
 	for {
 		var scrap [1]byte // the rest of a notice is dropped
-		_, err := unix.Read(o.notices, scrap[:])
+		_, err := sysRead(o.notices, scrap[:])
 		if errors.Is(err, unix.EAGAIN) {
 			break
 		}

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -34,10 +35,7 @@ func (p *bufferPool) put(b *buffer) { p.pool.Put(b) }
 
 type pipe struct{ r, w int }
 
-func (p *pipe) drain(fd, size int) (int, error) {
-	n, err := unix.Splice(p.r, nil, fd, nil, size, unix.SPLICE_F_NONBLOCK)
-	return int(n), err
-}
+func (p *pipe) drain(fd, size int) (int, error) { return sysSplice(p.r, fd, size) }
 
 func (p *pipe) close() { _, _ = unix.Close(p.r), unix.Close(p.w) }
 
@@ -57,12 +55,12 @@ func (p *pipePool) fill(fd int, limit int64) (*pipe, int, error) {
 	if lent == nil {
 		return nil, 0, nil
 	}
-	n, err := unix.Splice(fd, nil, lent.w, nil, int(min(limit, pipeSize)), unix.SPLICE_F_NONBLOCK)
+	n, err := sysSplice(fd, lent.w, int(min(limit, pipeSize)))
 	if n <= 0 {
 		p.put(lent, true)
 		return nil, 0, err
 	}
-	return lent, int(n), nil
+	return lent, n, nil
 }
 
 func (p *pipePool) get() *pipe {
@@ -109,4 +107,60 @@ func (p *pipePool) sweep() {
 	}
 	p.open -= len(p.idle)
 	p.idle, p.sweeper = nil, nil
+}
+
+// maxIdleWorkers is enough for a few connections, which take two each.
+const maxIdleWorkers = 8
+
+// A workerPool reuses goroutines, whose stacks would otherwise be grown and copied
+// for each connection.
+type workerPool struct {
+	jobs chan func()
+	idle atomic.Int32
+}
+
+// run starts job at once.
+func (p *workerPool) run(job func()) {
+	select {
+	case p.jobs <- job:
+	default:
+		go p.work(job)
+	}
+}
+
+func (p *workerPool) work(job func()) {
+	for job(); p.idle.Add(1) <= maxIdleWorkers; job() {
+		job = <-p.jobs
+		p.idle.Add(-1)
+	}
+	p.idle.Add(-1)
+}
+
+// closeDelay is how long a closer gathers sockets.
+const closeDelay = 10 * time.Millisecond
+
+// A closer closes the sockets of finished connections a few at a time. Each Close
+// after a pause wakes the scheduler's monitor, which then costs a sixth of a connection.
+type closer struct {
+	mu      sync.Mutex
+	sockets []*socket
+}
+
+func (c *closer) later(sockets []*socket) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.sockets) == 0 {
+		time.AfterFunc(closeDelay, c.closeAll)
+	}
+	c.sockets = append(c.sockets, sockets...)
+}
+
+func (c *closer) closeAll() {
+	c.mu.Lock()
+	sockets := c.sockets
+	c.sockets = nil
+	c.mu.Unlock()
+	for _, s := range sockets {
+		s.close()
+	}
 }

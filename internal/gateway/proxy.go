@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -52,7 +51,7 @@ func (p *Proxy) Carries(t policy.Target) bool {
 }
 
 // tunnel asks the proxy at the other end of conn for a connection to t.
-func (p *Proxy) tunnel(ctx context.Context, conn net.Conn, t policy.Target) error {
+func (p *Proxy) tunnel(ctx context.Context, conn *socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	defer stop()
 

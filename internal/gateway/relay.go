@@ -33,12 +33,12 @@ type stream struct {
 func relay(f *flow, client, server *socket, watcher *wire.Watcher, account account) {
 	s := &stream{flow: f, client: client, server: server, watcher: watcher, account: account}
 	done := make(chan struct{})
-	go func() {
+	f.g.workers.run(func() {
 		defer close(done)
 		err := s.pump(server, watcher.ServerUnseen, s.download)
 		watcher.ServerEnded()
 		s.finish(client, err)
-	}()
+	})
 	err := s.pump(client, watcher.ClientUnseen, s.upload)
 	if errors.Is(err, io.EOF) {
 		if refused := watcher.ClientEnded(); s.binds(refused) {
@@ -82,7 +82,7 @@ func (s *stream) finish(to *socket, err error) bool {
 			time.Sleep(pause)
 		}
 		s.client.resetOnClose(false)
-		s.cut()
+		s.retire()
 	}
 	return false
 }
@@ -119,7 +119,7 @@ func (s *stream) pump(from *socket, unseen func() int64, deliver func(chunk) err
 				}
 			}
 			buffer = buffers.get()
-			if n, err = unix.Read(fd, buffer[:]); n <= 0 {
+			if n, err = sysRead(fd, buffer[:]); n <= 0 {
 				buffers.put(buffer)
 			}
 			return n, err
@@ -209,7 +209,7 @@ func (c chunk) writeTo(to *socket) error {
 		if c.pipe != nil {
 			return c.pipe.drain(fd, c.size-done)
 		}
-		return unix.Write(fd, c.data[done:c.size])
+		return sysWrite(fd, c.data[done:c.size])
 	})
 	if err != nil {
 		return errWrite

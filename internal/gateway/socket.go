@@ -28,7 +28,8 @@ type handle interface {
 // needs to see, and would hold a buffer or a pipe for each idle connection.
 type socket struct {
 	handle
-	raw syscall.RawConn
+	raw   syscall.RawConn
+	reads uint // the poller lets one reader in at a time
 
 	// The kernel reports a reset once, to whichever call comes first. If that is
 	// a write, the reader sees a clean end, and has to look here.
@@ -74,14 +75,17 @@ func (s *socket) resetOnClose(on bool) {
 	if on {
 		linger.Onoff = 1
 	}
-	s.tune(func(fd int) error { return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &linger) })
+	s.tune(func(fd int) error { return sysSetOption(fd, unix.SOL_SOCKET, unix.SO_LINGER, linger) })
 }
 
-func (s *socket) closeWrite() { s.tune(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) }) }
+func (s *socket) closeWrite() { s.tune(sysCloseWrite) }
 
 // read calls a non-blocking read until it no longer would block.
 func (s *socket) read(call func(fd int) (int, error)) (n int, err error) {
 	pollErr := s.raw.Read(func(fd uintptr) bool {
+		if s.reads++; s.reads%heedEvery == 0 {
+			heedScheduler()
+		}
 		n, err = call(int(fd))
 		return !errors.Is(err, unix.EAGAIN)
 	})
@@ -144,17 +148,9 @@ func (s *socket) finished() bool {
 // has closed for good, which a server that never answers would not.
 func (s *socket) awaitFailure() {
 	const idleSeconds = 75 // past the minute for which a closed peer's kernel still answers
-	s.tune(func(fd int) error {
-		return errors.Join(
-			unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_KEEPIDLE, idleSeconds),
-			unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1))
-	})
-	_ = s.raw.Read(func(fd uintptr) bool {
-		// It is only asked about, and left for the other direction's writer to find.
-		ready := []unix.PollFd{{Fd: int32(fd)}}
-		_, _ = unix.Poll(ready, 0)
-		return ready[0].Revents&unix.POLLERR != 0
-	})
+	s.keepAlive(idleSeconds)
+	// The error is left for the other direction's writer to find.
+	_ = s.raw.Read(func(fd uintptr) bool { return sysFailed(int(fd)) })
 }
 
 // accept returns the next connection, or nil once the listener is closed.
@@ -162,7 +158,7 @@ func (s *socket) accept() *socket {
 	for {
 		var acceptErr error
 		fd, err := s.read(func(fd int) (conn int, err error) {
-			conn, _, acceptErr = syscall.Accept4(fd, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+			conn, acceptErr = sysAccept(fd)
 			return conn, acceptErr
 		})
 		switch {
@@ -181,8 +177,14 @@ func (s *socket) accept() *socket {
 // localAddr is, for a diverted connection, where the workload was going.
 func (s *socket) localAddr() (addr netip.AddrPort) {
 	s.tune(func(fd int) error {
-		sa, err := unix.Getsockname(fd)
-		addr = addrPort(sa)
+		// Package unix would ask for the protocol too.
+		sa, err := syscall.Getsockname(fd)
+		switch sa := sa.(type) {
+		case *syscall.SockaddrInet4:
+			addr = addrPort(&unix.SockaddrInet4{Addr: sa.Addr, Port: sa.Port})
+		case *syscall.SockaddrInet6:
+			addr = addrPort(&unix.SockaddrInet6{Addr: sa.Addr, Port: sa.Port})
+		}
 		return err
 	})
 	return addr

@@ -3,8 +3,6 @@ package gateway
 import (
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/gateway/wire"
 	"github.com/cordon/cordon/internal/policy"
 )
@@ -13,8 +11,7 @@ import (
 // are open.
 func (g *gateway) serveStreams(listener *socket, open *atomic.Int32, serve func(client *socket)) {
 	for client := listener.accept(); client != nil; client = listener.accept() {
-		client.resetOnClose(true)
-		client.tune(func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_NODELAY, 1) })
+		client.prepareStream()
 		if open.Add(1) > MaxConnections {
 			// Waiting here leaves the rest of a flood in the kernel's queue.
 			g.reports.record(Occurrence{Kind: RefusedConnections})
@@ -22,10 +19,10 @@ func (g *gateway) serveStreams(listener *socket, open *atomic.Int32, serve func(
 			open.Add(-1)
 			continue
 		}
-		go func() {
+		g.workers.run(func() {
 			defer open.Add(-1)
 			serve(client)
-		}()
+		})
 	}
 }
 

@@ -2,7 +2,6 @@ package gateway
 
 import (
 	"bytes"
-	"context"
 	"encoding/binary"
 	"errors"
 	"net"
@@ -254,17 +253,15 @@ func (f *udpFlow) connect() (*socket, error) {
 	if f.g.config.Proxy.Carries(f.target) {
 		return nil, errors.New("UDP cannot go through the operator's proxy, and the host is not on its no-proxy list")
 	}
-	ctx, cancel := context.WithTimeout(f.ctx, dialTimeout)
-	defer cancel()
 	// Package net turns broadcasts on, and the guard does not know the host's subnets.
 	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BROADCAST, 0) })
 		return errors.Join(controlErr, err)
 	}}
-	addrs, err := f.resolve(ctx)
+	addrs, err := f.resolve(time.Now().Add(dialTimeout))
 	for _, addr := range addrs {
 		var conn *net.UDPConn
-		if conn, err = dialer.DialUDP(ctx, "udp", netip.AddrPort{}, netip.AddrPortFrom(addr, f.target.Port)); err != nil {
+		if conn, err = dialer.DialUDP(f.ctx, "udp", netip.AddrPort{}, netip.AddrPortFrom(addr, f.target.Port)); err != nil {
 			err = errors.New(plainly(err))
 			continue
 		}

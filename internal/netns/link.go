@@ -25,6 +25,10 @@ const (
 	// No packet reaches a wire, so the link can have the largest aligned MTU.
 	linkMTU = 65520
 
+	// Nor does the link lose or queue any. The host's choice may be BBR, whose
+	// pacing would cost a timer for each packet. Every kernel has this one.
+	linkCongestion = "reno"
+
 	addrGenModeNone = 1 // IN6_ADDR_GEN_MODE_NONE
 )
 
@@ -218,7 +222,7 @@ func (e end) address(h *netlink.Handle) error {
 }
 
 func (e end) routeAllToPeer(h *netlink.Handle) error {
-	err := h.RouteReplace(&netlink.Route{LinkIndex: e.index, Dst: everywhere(e.peer), Gw: e.peer.AsSlice()})
+	err := h.RouteReplace(&netlink.Route{LinkIndex: e.index, Dst: everywhere(e.peer), Gw: e.peer.AsSlice(), Congctl: linkCongestion})
 	if err != nil {
 		return fmt.Errorf("add default route via %s: %w", e.peer, err)
 	}

@@ -120,6 +120,9 @@ func (s Socket) bind(fd, family int, local unix.Sockaddr) error {
 		return os.NewSyscallError("bind", err)
 	}
 	if s.kind == unix.SOCK_STREAM {
+		if err := unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, linkCongestion); err != nil {
+			return os.NewSyscallError("setsockopt TCP_CONGESTION", err)
+		}
 		return os.NewSyscallError("listen", unix.Listen(fd, unix.SOMAXCONN))
 	}
 	return nil

@@ -100,6 +100,12 @@ func (r *Resolver) Lookup(ctx context.Context, name string) ([]netip.Addr, error
 	return a.addrs, nil
 }
 
+// Known returns what Lookup would without asking a name server, which may be nothing.
+func (r *Resolver) Known(name string) []netip.Addr {
+	addrs, _ := r.known(name)
+	return addrs
+}
+
 // Glance is Lookup for a host whose name servers may never answer. It returns
 // what can be learnt quickly, which may be nothing.
 func (r *Resolver) Glance(ctx context.Context, name string) []netip.Addr {
