@@ -101,13 +101,15 @@ func BenchmarkLifeCycle(b *testing.B) {
 
 // BenchmarkSpare times what can be built ahead, and BenchmarkUse what cannot.
 func BenchmarkSpare(b *testing.B) {
+	workshop := NewWorkshop()
 	world.Get(b)
 	for b.Loop() {
-		check(b, must(NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b).Close())
+		check(b, must(workshop.NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b).Close())
 	}
 }
 
 func BenchmarkUse(b *testing.B) {
+	workshop := NewWorkshop()
 	for name, last := range map[string]string{"names": "a.test", "address": world.ServerA} {
 		b.Run(name, func(b *testing.B) {
 			cfg := manyRules(19)
@@ -115,7 +117,7 @@ func BenchmarkUse(b *testing.B) {
 			cfg = (&bed{t: b, world: world.Get(b)}).complete(cfg)
 			for b.Loop() {
 				b.StopTimer()
-				spare := must(NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b)
+				spare := must(workshop.NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b)
 				b.StartTimer()
 				n := must(New(cfg))(b)
 				check(b, n.Use(spare))

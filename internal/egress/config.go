@@ -80,6 +80,8 @@ type Config struct {
 	// Routes need a Broker, whose Upstream may then be empty. They hold secrets.
 	Routes []route.Route
 
+	// Workshop is where Attach has its spare built. It may be nil.
+	Workshop *Workshop
 	// Shelf is where the network outlasts the supervisor, from Keep on. It may be nil.
 	Shelf *keeper.Shelf
 	// Patience is how long a connection or a lookup waits for the next supervisor.

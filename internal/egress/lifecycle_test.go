@@ -199,7 +199,7 @@ func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
 		"Attach after Close": func(t *testing.T) {
 			n := must(New(allowing("a.test")))(t)
 			check(t, n.Close())
-			if n.Use(must(NewSpare(n.Shape(), nil))(t)) == nil {
+			if n.Use(must(NewWorkshop().NewSpare(n.Shape(), nil))(t)) == nil {
 				t.Error("a closed network was attached")
 			}
 			n.Serve()

@@ -32,8 +32,9 @@ const specField = "spec.network."
 
 // A Network is the network of one sandbox. Its methods are safe for concurrent use.
 type Network struct {
-	cfg    Config
-	broker *policy.Target
+	cfg      Config
+	workshop *Workshop
+	broker   *policy.Target
 	// plumbing is empty until Attach. From then on mu guards its listeners.
 	plumbing
 	shelf shelf // keeps nothing until Keep
@@ -84,7 +85,7 @@ func newNetwork(cfg Config) *Network {
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
-	n := &Network{cfg: cfg, installed: map[policy.Span]time.Time{}, slots: map[string]int{}}
+	n := &Network{cfg: cfg, workshop: cfg.Workshop, installed: map[policy.Span]time.Time{}, slots: map[string]int{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.closeOnce = sync.OnceValue(n.close)
 	return n
@@ -125,7 +126,7 @@ func (n *Network) Shape() Shape {
 // Attach is Use with a spare that it builds now, around the sandbox's network
 // namespace. It takes the file over, even if it fails.
 func (n *Network) Attach(ns *os.File) error {
-	spare, err := NewSpare(n.Shape(), ns)
+	spare, err := n.workshop.NewSpare(n.Shape(), ns)
 	if err != nil {
 		return err
 	}

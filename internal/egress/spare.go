@@ -50,28 +50,40 @@ type plumbing struct {
 	listeners []listener
 }
 
+// A Workshop builds spares, and keeps the work that is the same for all. It is
+// safe for concurrent use. A nil Workshop works too, more slowly.
+type Workshop struct{ firewall *nft.Blueprint }
+
+// NewWorkshop does no work until the first spare is built.
+func NewWorkshop() *Workshop { return &Workshop{nft.NewBlueprint(baseFirewall())} }
+
 // NewSpare builds a spare around the sandbox's network namespace, which must be
 // unused, or with a nil ns around a new one. It takes ns over, even if it fails.
-func NewSpare(shape Shape, ns *os.File) (*Spare, error) {
+func (w *Workshop) NewSpare(shape Shape, ns *os.File) (*Spare, error) {
+	if w == nil {
+		w = NewWorkshop()
+	}
 	s := &Spare{shape: shape}
-	var err error
-	if ns == nil {
-		s.sandbox, err = netns.New()
-	} else if s.sandbox, err = netns.FromFile(ns); err != nil {
-		return nil, errors.Join(err, ns.Close())
+	if ns != nil {
+		var err error
+		if s.sandbox, err = netns.FromFile(ns); err != nil {
+			return nil, errors.Join(err, ns.Close())
+		}
 	}
-	if err == nil {
-		err = s.build()
-	}
-	if err != nil {
+	if err := netns.WithVisit(func(v *netns.Visit) error { return s.build(v, w) }); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
 }
 
-func (s *Spare) build() (err error) {
+func (s *Spare) build(v *netns.Visit, w *Workshop) (err error) {
+	if s.sandbox != nil {
+		v.Include(s.sandbox)
+	} else if s.sandbox, err = v.New(); err != nil {
+		return err
+	}
 	if s.shape.StandIns.IsValid() {
-		err = s.buildOuter()
+		err = s.buildOuter(v, w)
 	} else {
 		err = s.sandbox.SetUpLoopback()
 	}
@@ -87,11 +99,11 @@ func (s *Spare) build() (err error) {
 	return s.readCookie()
 }
 
-func (s *Spare) buildOuter() (err error) {
-	if s.outer, err = netns.NewOuter(); err != nil {
+func (s *Spare) buildOuter(v *netns.Visit, w *Workshop) (err error) {
+	if s.outer, err = v.NewOuter(); err != nil {
 		return err
 	}
-	if s.firewall, err = nft.Create(s.outer, baseFirewall(), nil); err != nil {
+	if s.firewall, err = w.firewall.Create(s.outer); err != nil {
 		return err
 	}
 	if s.doorbell, err = s.firewall.Doorbell(); err != nil {

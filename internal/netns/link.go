@@ -64,20 +64,29 @@ func (n *Namespace) SetUpLoopback() error {
 
 // NewOuter creates an outer namespace: one with no way out, in which every
 // address is local. It depends on no sandbox, so it can be made ahead of time.
-func NewOuter() (*Namespace, error) {
-	return create(func() error {
+func NewOuter() (*Namespace, error) { return onItsOwn((*Visit).NewOuter) }
+
+// NewOuter is the package's NewOuter, and includes the result.
+func (v *Visit) NewOuter() (*Namespace, error) {
+	n, err := v.New()
+	if err != nil {
+		return nil, err
+	}
+	err = n.configure(func(h *netlink.Handle) error {
 		// A refused datagram is answered by ICMP, and a client whose answer
 		// fell to the rate limit would wait for its own timeout.
 		if err := writeSysctl("ipv4/icmp_ratemask", "0"); err != nil {
 			return err
 		}
-		return withHandle(func(h *netlink.Handle) error {
-			if err := raiseLoopback(h); err != nil {
-				return err
-			}
-			return makeAllLocal(h, netip.IPv4Unspecified())
-		})
+		if err := raiseLoopback(h); err != nil {
+			return err
+		}
+		return makeAllLocal(h, netip.IPv4Unspecified())
 	})
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("create network namespace: %w", err), n.Close())
+	}
+	return n, nil
 }
 
 // A Link joins a sandbox's namespace to its outer one. It holds no descriptor

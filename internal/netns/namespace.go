@@ -17,8 +17,6 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/osthread"
 )
 
 // kernelTimeout bounds each wait for the kernel. It is generous because the
@@ -31,31 +29,11 @@ type Namespace struct {
 	file *os.File
 	// borrowed is set if file is somebody else's socket in the namespace.
 	borrowed bool
+	visit    *Visit // set while one includes it
 }
 
 // New creates an empty namespace.
-func New() (*Namespace, error) {
-	return create(func() error { return nil })
-}
-
-// create makes a namespace and runs prepare inside it, on the same thread.
-func create(prepare func() error) (*Namespace, error) {
-	var file *os.File
-	err := osthread.Do(func() (err error) {
-		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-			return os.NewSyscallError("unshare", err)
-		}
-		if err := prepare(); err != nil {
-			return err
-		}
-		file, err = os.Open("/proc/thread-self/ns/net")
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("create network namespace: %w", err)
-	}
-	return &Namespace{file: file}, nil
-}
+func New() (*Namespace, error) { return onItsOwn((*Visit).New) }
 
 // FromFile wraps an open network namespace, such as /proc/PID/ns/net. It
 // refuses the process's own. On success the Namespace owns the file.
@@ -121,15 +99,19 @@ func (n *Namespace) Lean(socket *os.File) {
 // Do runs fn on a thread inside the namespace. Goroutines that fn starts are
 // not inside it; sockets that fn opens stay there for life.
 func (n *Namespace) Do(fn func() error) error {
-	return osthread.Do(func() error {
-		err := n.control(func(fd int) error {
-			return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET))
-		})
-		if err != nil {
-			return fmt.Errorf("enter network namespace: %w", err)
-		}
-		return fn()
-	})
+	if n.visit != nil {
+		return n.visit.do(n, fn)
+	}
+	return WithVisit(func(v *Visit) error { return v.do(n, fn) })
+}
+
+// enter moves the calling thread, which must be a Visit's.
+func (n *Namespace) enter() error {
+	err := n.control(func(fd int) error { return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET)) })
+	if err != nil {
+		return fmt.Errorf("enter network namespace: %w", err)
+	}
+	return nil
 }
 
 // Cookie returns the number that SO_NETNS_COOKIE gives for the namespace's

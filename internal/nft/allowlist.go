@@ -95,7 +95,7 @@ func (f *family) queue(op func(*nftables.Set, []nftables.SetElement) error, entr
 
 // read returns the elements of both sets.
 func (a allowlist) read(c *conn) ([]Element, error) {
-	stored, err := c.GetSetElements(a.ranges)
+	stored, err := c.reader.GetSetElements(a.ranges)
 	if err != nil {
 		return nil, err
 	}

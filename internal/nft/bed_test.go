@@ -71,7 +71,7 @@ func buildBed(t tb, config nft.Config, allow []policy.Span) *bed {
 	b := &bed{t: t}
 	b.sandbox = closeLater(t, get(netns.New())(t))
 	b.outer = closeLater(t, get(netns.NewOuter())(t))
-	b.Table = closeLater(t, get(nft.Create(b.outer, config, nft.Permanent(allow...)))(t))
+	b.Table = closeLater(t, get(create(b.outer, config, nft.Permanent(allow...)))(t))
 	b.link = get(netns.Connect(b.sandbox, b.outer, config.StandIns))(t)
 	ok(t, b.link.EnableIPv6())
 
@@ -261,4 +261,16 @@ func wantCut(t tb, client, gateway net.Conn) {
 func standIn(n int, port uint16) string {
 	n += 4
 	return fmt.Sprintf("198.%d.%d.%d:%d", 18+n>>16, n>>8&0xff, n&0xff, port)
+}
+
+// create returns a table that allows some elements.
+func create(ns nft.Namespace, config nft.Config, allow []nft.Element) (*nft.Table, error) {
+	table, err := nft.NewBlueprint(config).Create(ns)
+	if err != nil {
+		return nil, err
+	}
+	if err := table.Add(allow...); err != nil {
+		return nil, errors.Join(err, table.Close())
+	}
+	return table, nil
 }

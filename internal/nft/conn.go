@@ -21,8 +21,10 @@ const (
 	// is a limit, not an allocation.
 	socketBuffer = 32 << 20
 
-	// The library waits for one answer to each message, and the kernel sends
-	// fewer when it rejects a batch as a whole.
+	// headerSize is that of struct nfgenmsg, which comes before a message's attributes.
+	headerSize = 4
+
+	// These bound the wait for the kernel, which is long for a large batch.
 	baseTimeout    = 30 * time.Second
 	elementTimeout = 10 * time.Millisecond
 )
@@ -31,14 +33,15 @@ const (
 // connection after a deletion waits for an RCU grace period, so one for each
 // operation would be many times slower.
 type conn struct {
-	*nftables.Conn
+	*draft
+	reader *nftables.Conn
 	socket *netlink.Conn
 }
 
 func dial(ns Namespace) (*conn, error) {
-	c := &conn{}
+	c := &conn{draft: newDraft()}
 	err := inNamespace(ns, func() (err error) {
-		c.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(s *netlink.Conn) error {
+		c.reader, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(s *netlink.Conn) error {
 			c.socket = s
 			return nil
 		}))
@@ -53,10 +56,12 @@ func dial(ns Namespace) (*conn, error) {
 		c.socket.SetOption(netlink.CapAcknowledge, true),
 	)
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("configure nftables socket: %w", err), c.CloseLasting())
+		return nil, errors.Join(fmt.Errorf("configure nftables socket: %w", err), c.close())
 	}
 	return c, nil
 }
+
+func (c *conn) close() error { return c.reader.CloseLasting() }
 
 // A Namespace is a network namespace.
 type Namespace interface {

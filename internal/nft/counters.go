@@ -99,7 +99,7 @@ func (c *conn) hashed(set *nftables.Set) (map[string]nftables.SetElement, error)
 	const maxReads = 4
 	all := make(map[string]nftables.SetElement)
 	for range maxReads {
-		elements, err := c.GetSetElements(set)
+		elements, err := c.reader.GetSetElements(set)
 		if err != nil {
 			return nil, err
 		}
@@ -132,7 +132,7 @@ func (t *Table) Refused() (total Count, err error) {
 }
 
 func (t *Table) refused(c *conn) (Count, error) {
-	obj, err := c.GetObject(t.refusedTotal())
+	obj, err := c.reader.GetObject(t.refusedTotal())
 	if err != nil {
 		return Count{}, err
 	}

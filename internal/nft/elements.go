@@ -104,7 +104,7 @@ func (t *Table) rebuild(c *conn, p plan, old []*nftables.Set) error {
 	}
 
 	c.FlushTable(t.table)
-	t.addRules(c, next, t.config)
+	t.addRules(c.draft, next, t.config)
 	for _, set := range old {
 		c.DelSet(set)
 	}

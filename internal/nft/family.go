@@ -99,23 +99,23 @@ func (v ipVersion) destinationType() nftables.SetDatatype {
 }
 
 // addTo queues the creation of the family's sets and objects.
-func (f *family) addTo(c *conn) error {
-	c.AddObj(f.passed.room)
-	return errors.Join(c.addSets(f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx), f.addHoldTo(c))
+func (f *family) addTo(d *draft) error {
+	d.AddObj(f.passed.room)
+	return errors.Join(d.addSets(f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx), f.addHoldTo(d))
 }
 
 // addHoldTo queues those that only Config.Hold needs.
-func (f *family) addHoldTo(c *conn) error {
+func (f *family) addHoldTo(d *draft) error {
 	if f.waiting == nil {
 		return nil
 	}
-	c.AddObj(f.held.room)
-	return c.addSets(f.waiting, f.held.tx, f.held.rx)
+	d.AddObj(f.held.room)
+	return d.addSets(f.waiting, f.held.tx, f.held.rx)
 }
 
-func (c *conn) addSets(sets ...*nftables.Set) error {
+func (d *draft) addSets(sets ...*nftables.Set) error {
 	for _, set := range sets {
-		if err := c.AddSet(set, nil); err != nil {
+		if err := d.AddSet(set, nil); err != nil {
 			return err
 		}
 	}

@@ -273,7 +273,7 @@ func TestTheProcesssOwnNamespaceIsRefused(t *testing.T) {
 	if !inOwnNamespace(t) {
 		return
 	}
-	if _, err := nft.Create(ownNamespace{}, nft.Config{Port: 1}, nil); err == nil || !strings.Contains(err.Error(), "host's") {
+	if _, err := create(ownNamespace{}, nft.Config{Port: 1}, nil); err == nil || !strings.Contains(err.Error(), "host's") {
 		t.Errorf("Create gave %v, want a refusal", err)
 	}
 	newBed(t, nft.Config{}, tcp("192.0.2.1:443")).wantOpen("tcp", "192.0.2.1:443")

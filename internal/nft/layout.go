@@ -120,7 +120,7 @@ func (t *Table) reshape(c *conn, operation func() error) error {
 		if c, _ = dial(t.ns); c == nil {
 			return err
 		}
-		defer c.CloseLasting() //nolint:errcheck // It only reads.
+		defer c.close() //nolint:errcheck // It only reads.
 	}
 	// If this fails the operation stands, and Layout will report what it changed.
 	if after, err := c.layout(); err == nil {
@@ -130,7 +130,6 @@ func (t *Table) reshape(c *conn, operation func() error) error {
 }
 
 func (l listing) decode(data []byte, into Layout) error {
-	const headerSize = 4 // struct nfgenmsg
 	if len(data) < headerSize {
 		return errors.New("the kernel returned a short message")
 	}

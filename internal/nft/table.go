@@ -89,19 +89,6 @@ type Table struct {
 	progress Progress
 }
 
-// Create installs the table in the network namespace ns, in one transaction,
-// with the given elements allowed. The caller keeps ns open until Close.
-func Create(ns Namespace, config Config, allow []Element) (*Table, error) {
-	t, p, err := newTable(ns, config, allow)
-	if err == nil {
-		err = t.do(func(c *conn) error { return t.create(c, p) })
-	}
-	if err != nil {
-		return nil, fmt.Errorf("create firewall: %w", err)
-	}
-	return t, nil
-}
-
 func newTable(ns Namespace, config Config, allow []Element) (*Table, plan, error) {
 	config.MaxAddresses = cmp.Or(config.MaxAddresses, DefaultMaxAddresses)
 	p, err := newPlan(nil, nil, allow, time.Now())
@@ -112,34 +99,25 @@ func newTable(ns Namespace, config Config, allow []Element) (*Table, plan, error
 	return &Table{ns: ns, config: config, table: table, stored: p.result, families: []family{newFamily(table, ipv4(), config)}}, p, nil
 }
 
-func (t *Table) create(c *conn, p plan) (err error) {
-	if err := c.allowTimeFor(len(p.added)); err != nil {
-		return err
-	}
-	if hasIPv6(p.added) {
-		t.families = append(t.families, newFamily(t.table, ipv6(), t.config))
-	}
-	c.CreateTable(t.table)
-	c.AddObj(t.refusedTotal())
+// addTo queues the creation of the table.
+func (t *Table) addTo(d *draft) error {
+	d.CreateTable(t.table)
+	d.AddObj(t.refusedTotal())
 	for _, chain := range chains(t.table) {
-		c.AddChain(chain)
+		d.AddChain(chain)
 	}
 	for _, f := range t.families {
-		if err := f.addTo(c); err != nil {
+		if err := f.addTo(d); err != nil {
 			return err
 		}
 	}
-	t.addRules(c, t.families, t.config)
-	if err := t.change(c, p); err != nil {
-		return err
-	}
-	t.expected, err = c.layout()
-	return err
+	t.addRules(d, t.families, t.config)
+	return nil
 }
 
 // EnableIPv6 installs the IPv6 sets and rules, as the first IPv6 element does.
 // Until then IPv6 is refused and counted in the total, but neither recorded nor
-// held; leaving it out makes Create faster.
+// held; leaving it out makes a table cheaper.
 func (t *Table) EnableIPv6() error {
 	if err := t.do(t.enableIPv6); err != nil {
 		return fmt.Errorf("filter IPv6: %w", err)
@@ -190,12 +168,12 @@ func (t *Table) extend(c *conn, config Config) error {
 				}
 				add = both[i].addHoldTo
 			}
-			if err := add(c); err != nil {
+			if err := add(c.draft); err != nil {
 				return err
 			}
 		}
 		c.FlushTable(t.table)
-		t.addRules(c, both, config)
+		t.addRules(c.draft, both, config)
 		if err := c.Flush(); err != nil {
 			return err
 		}
@@ -206,13 +184,13 @@ func (t *Table) extend(c *conn, config Config) error {
 
 // addRules queues every rule. What must last is kept in sets and named objects,
 // so the rules can be flushed and added again in any transaction.
-func (t *Table) addRules(c *conn, families []family, config Config) {
+func (t *Table) addRules(d *draft, families []family, config Config) {
 	var rules []rule
 	for _, f := range families {
 		rules = append(rules, f.rules(config)...)
 	}
 	for _, r := range append(rules, commonRules()...) {
-		c.AddRule(r.in(t.table))
+		d.AddRule(r.in(t.table))
 	}
 }
 
@@ -234,7 +212,7 @@ func (t *Table) do(op func(*conn) error) (err error) {
 		err = op(t.conn)
 	}
 	if err != nil {
-		err = errors.Join(err, t.conn.CloseLasting())
+		err = errors.Join(err, t.conn.close())
 		t.conn = nil
 	}
 	return err
@@ -251,5 +229,5 @@ func (t *Table) Close() error {
 	if c == nil {
 		return nil
 	}
-	return c.CloseLasting()
+	return c.close()
 }

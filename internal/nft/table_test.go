@@ -80,11 +80,11 @@ func TestABadConfigIsRefused(t *testing.T) {
 		"cannot hold":     {Port: 1, Hold: -time.Second},
 		"stand-in range":  {Port: 1, Hold: time.Second, StandIns: netip.Prefix{}},
 	} {
-		if _, err := nft.Create(outer, config, nil); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := create(outer, config, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Create(%+v) gave %v, want %q", config, err, want)
 		}
 	}
-	closeLater(t, get(nft.Create(outer, nft.Config{Port: 1, MaxAddresses: 1<<16 - 1}, nil))(t))
+	closeLater(t, get(create(outer, nft.Config{Port: 1, MaxAddresses: 1<<16 - 1}, nil))(t))
 }
 
 func TestATableHoldsOneDescriptorAndLeaksNothing(t *testing.T) {
@@ -96,8 +96,8 @@ func TestATableHoldsOneDescriptorAndLeaksNothing(t *testing.T) {
 	fds, goroutines := descriptors(), runtime.NumGoroutine()
 
 	config := nft.Config{Port: netns.ProxyPort}
-	table := get(nft.Create(outer, config, nft.Permanent(through(tcp("192.0.2.1:1"), "192.0.2.1", 9))))(t)
-	if _, err := nft.Create(outer, config, nil); !errors.Is(err, os.ErrExist) {
+	table := get(create(outer, config, nft.Permanent(through(tcp("192.0.2.1:1"), "192.0.2.1", 9))))(t)
+	if _, err := create(outer, config, nil); !errors.Is(err, os.ErrExist) {
 		t.Errorf("a second table gave %v, want EEXIST", err)
 	}
 	if err := table.Add(nft.Permanent(tcp("192.0.2.1:5"))...); err == nil {
@@ -141,7 +141,7 @@ func BenchmarkSetUp(b *testing.B) {
 		lap("New")
 		outer := get(netns.NewOuter())(b)
 		lap("NewOuter")
-		table := get(nft.Create(outer, nft.Config{Port: netns.ProxyPort}, allow))(b)
+		table := get(create(outer, nft.Config{Port: netns.ProxyPort}, allow))(b)
 		lap("Create")
 		get(netns.Connect(sandbox, outer, netns.DefaultStandIns()))(b)
 		lap("Connect")
