@@ -166,7 +166,8 @@ func (b *builder) egressConfig() egress.Config {
 		Cgroup: func() (cgroup.Placement, error) {
 			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
 		},
-		Shelf: b.shelf.Sub(networkShelf), Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
+		Workshop: b.manager.networks, Shelf: b.shelf.Sub(networkShelf),
+		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
 	cfg.Routes, cfg.User.RealUID = b.routes, b.gatewayRealUID()
 	if b.spec.HasBroker() {

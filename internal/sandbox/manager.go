@@ -19,6 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/idmap"
@@ -39,11 +40,12 @@ type Manager struct {
 	// returnGrace is how long an adopted sandbox, or command, waits for its client.
 	returnGrace time.Duration
 	// store and keeper are nil if the supervisor is transient.
-	store   *state.Store
-	keeper  *keeper.Keeper
-	cgroups *cgroup.Root
-	filters filters
-	records registry
+	store    *state.Store
+	keeper   *keeper.Keeper
+	cgroups  *cgroup.Root
+	filters  filters
+	networks *egress.Workshop
+	records  registry
 	// namespaces tells a peer inside a sandbox from one outside.
 	namespaces  namespaceSet
 	commands    quota.Counter
@@ -82,6 +84,7 @@ type Options struct {
 // supervisor of the same instance has left. If it fails, they run on as they were.
 func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, error) {
 	m := &Manager{log: log, began: time.Now(), returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
+	m.networks = egress.NewWorkshop()
 	m.config.Store(cfg)
 	m.countDescriptors()
 	var errs [4]error
