@@ -76,6 +76,8 @@ func TestAFullLedgerIsExplainedWithoutBeingReadAgain(t *testing.T) {
 		return err
 	})
 	testenv.Eventually(t, "the refusal", func() bool {
+		// Again, since the flood may have left the kernel no memory to record it with.
+		_, _ = must(b.dialAddr("udp", netip.AddrPortFrom(addr, 9).String()))(t).Write(nil)
 		b.Sync(t.Context())
 		return len(b.events(func(e events.Event) bool { return e.Host == addr.String() })) > 0
 	})
