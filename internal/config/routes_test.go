@@ -1,0 +1,43 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/cordon/cordon/internal/caller"
+)
+
+func TestOperatorsRouteIsReadOrRefusedWithItsCause(t *testing.T) {
+	key := filepath.Join(t.TempDir(), "key")
+	if err := os.WriteFile(key, []byte("\ufeffthe-secret\r\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	const head = "routes:\n  team:\n    url: https://a.test\n    groups: 7\n"
+	good := head + "    secret_file: " + key + "\n"
+	c, err := Parse([]byte(good))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if r, ok := c.Routes.Granted("team", caller.Identity{UID: 1, GID: 7}); !ok || r.Credential() != "Bearer the-secret" {
+		t.Errorf("a member got %+v, %v", r, ok)
+	}
+	if _, ok := c.Routes.Granted("team", caller.Identity{Admin: true}); ok {
+		t.Error("it is granted to an admin who is not listed")
+	}
+
+	for text, cause := range map[string]string{
+		head:                                   "routes.team.secret_file",
+		head + "    secret_file: the-secret\n": "absolute path",
+		head + "    secret: the-secret\n":      `unknown key "secret"`,
+		good + "    paths:\n":                  "paths is empty",
+		good + "    methods: []\n":             "methods is empty",
+		good + "    form: digest\n":            "routes.team.form",
+		good + "    ca_file: " + key + "\n":    "no PEM certificate",
+	} {
+		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "the-secret") {
+			t.Errorf("got %v, want %q, for\n%s", err, cause, text)
+		}
+	}
+}
