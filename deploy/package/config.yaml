@@ -48,6 +48,14 @@ admins: [root]
   ## The addresses that names get inside a sandbox.
 #  stand_in_range: 198.18.0.0/15
 
+## Secrets that sandboxes may use but never see. broker.md describes them.
+#routes:
+#  team-model:
+#    url: https://model.example
+#    header: x-api-key
+#    secret_file: /etc/cordon/model.key
+#    users: [root]
+
 ## Root filesystems from --image.
 #images:
 #  max_size: 16GiB
