@@ -104,7 +104,8 @@ func (a *app) startSupervisor(ctx context.Context, config string) (stop func() e
 		return nil, ctx.Err()
 	}
 	socket = strings.TrimSuffix(socket, "\n")
-	private, err := client.New(socket)
+	// No other will take its place.
+	private, err := client.New(socket, client.Reconnect(0))
 	if err != nil {
 		return nil, errors.Join(err, p.stop())
 	}

@@ -87,6 +87,12 @@ func (a *app) printSamples(ctx context.Context, t *top, count uint, asJSON bool)
 func (a *app) topOnScreen(ctx context.Context, t *top) error {
 	ctx, quit := signal.NotifyContext(ctx, fatalSignals()...)
 	defer quit()
+	// The screen is to say that the supervisor is away, and not to wait for it in silence.
+	var err error
+	if t.client, err = client.New(a.socket, client.Reconnect(0)); err != nil {
+		return err
+	}
+	defer t.client.Close()
 	now, err := t.sample(ctx)
 	if err != nil {
 		return err
