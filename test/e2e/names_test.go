@@ -1,7 +1,7 @@
 package e2e
 
 import (
-	"slices"
+	"cmp"
 	"strings"
 	"testing"
 
@@ -38,36 +38,33 @@ func TestNamesAndPrefixesWorkWhereverAnIDDoes(t *testing.T) {
 		"revoke":  "supctl revoke $ID a.test",
 		"approve": ask + "supctl approve $ID b.test",
 		"reject":  ask + "supctl reject $ID b.test",
+		"rotate":  "supctl rotate $ID api --env KEY",
 		"cp":      "supctl cp w/a $ID:copy",
-		"discard": "supctl exec $FULL -- touch x; supctl teardown $FULL; supctl discard $ID",
+		"discard": "supctl exec $FULL -- touch x || true; supctl teardown $FULL; supctl discard $ID",
 		// It never ends by itself, but prints its address once it has found the sandbox.
 		"forward":     `coproc supctl forward $ID 0:80; read -r <&$COPROC; kill $COPROC_PID`,
 		"git discard": "supctl teardown $FULL; supctl git discard $ID",
 	}
+	cow, git := []string{"--workspace", "w", "--cow"}, []string{"--workspace", "w", "--git", "private"}
+	specs := map[string][]string{
+		"diff": cow, "apply": cow, "discard": cow, "git export": git, "git discard": git,
+		"approve": {"--ask"}, "reject": {"--ask"}, "rotate": {"--route", "name=api,url=https://a.test,env=KEY"},
+	}
 	for _, command := range append(commandsWithID(cli.Commands()), "cp") {
 		t.Run(command, func(t *testing.T) {
-			script, special := scripts[command]
-			if !special {
-				script = "supctl " + command + " $ID"
-			}
-			name := strings.ReplaceAll(command, " ", "-")
-			flags := []string{"--name", name, "--workspace", "w", "--allow", "a.test", "--ask"}
-			if slices.Contains([]string{"diff", "apply", "discard"}, command) {
-				flags = append(flags, "--cow")
-			} else if strings.HasPrefix(command, "git ") {
-				flags = append(flags, "--git", "private")
-			}
-			user := g.T(t)
-			for ref, works := range map[string]bool{name: true, "${FULL:0:8}": true, "nobody": false} {
-				box := user.Launch(flags...)
-				if r := user.Env("FULL=" + box.ID).Script("ID=" + ref + "; " + script); (r.Code == 0) != works {
-					t.Errorf("with %s: %s", ref, r)
+			name, script := strings.ReplaceAll(command, " ", "-"), cmp.Or(scripts[command], "supctl "+command+" $ID")
+			user := g.T(t).Env("KEY=0123456789abcdef")
+			for _, ref := range []string{name, "${FULL:0:8}"} {
+				box := user.Launch(append([]string{"--name", name, "--allow", "a.test"}, specs[command]...)...)
+				with := user.Env("FULL=" + box.ID)
+				with.Script("ID=" + ref + "; " + script).OK()
+				if ref != name {
+					// The command does look the sandbox up.
+					if r := with.Script("ID=nobody; " + script); r.Code == 0 || !strings.Contains(r.Stdout+r.Stderr, "nobody") {
+						t.Errorf("with an unknown name: %s", r)
+					}
 				}
 				box.Teardown()
-				if slices.Contains(flags, "--cow") {
-					// Or the name would come to mean two change sets.
-					user.Supctl("discard", box.ID).OK()
-				}
 			}
 		})
 	}
