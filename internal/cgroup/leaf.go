@@ -3,7 +3,6 @@ package cgroup
 import (
 	"context"
 	"errors"
-	"slices"
 )
 
 // sweepBatch is how many lingering leaves each Release tries again. More than
@@ -33,11 +32,7 @@ func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
 	if err := admit(group.Unified, s.initUID); err != nil {
 		return nil, Placement{}, errors.Join(err, group.remove())
 	}
-	v1 := s.work.V1()
-	if i := slices.Index(v1, s.work.Memory); i >= 0 {
-		v1[i] = group.Memory
-	}
-	p, err := openPlacement(group.Unified, v1)
+	p, err := s.leafPlacement(group)
 	if err != nil {
 		return nil, Placement{}, errors.Join(err, group.remove())
 	}

@@ -2,7 +2,6 @@ package pid1
 
 import (
 	"fmt"
-	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -15,12 +14,19 @@ import (
 type script struct {
 	calls []call
 	names []string
-	pins  runtime.Pinner
+	// held keeps what the calls point to on the heap, where nothing moves.
+	held []any
 }
 
 type call struct {
 	number uintptr
 	args   [4]uintptr
+}
+
+// reset keeps the room, since each page that init writes to is one more to copy.
+func (s *script) reset() {
+	clear(s.held)
+	s.calls, s.held, s.names = s.calls[:0], s.held[:0], make([]string, 0, len(s.names))
 }
 
 func (s *script) add(name string, number uintptr, args ...uintptr) {
@@ -29,9 +35,9 @@ func (s *script) add(name string, number uintptr, args ...uintptr) {
 	s.calls, s.names = append(s.calls, c), append(s.names, name)
 }
 
-// pin returns the address of *p, which stays valid until s.pins.Unpin.
+// pin returns the address of *p, which stays valid for as long as s does.
 func pin[T any](s *script, p *T) uintptr {
-	s.pins.Pin(p)
+	s.held = append(s.held, p)
 	return uintptr(unsafe.Pointer(p))
 }
 

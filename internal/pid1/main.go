@@ -6,6 +6,8 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime/debug"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -16,6 +18,8 @@ import (
 )
 
 func init() { reexec.Main(role, run) }
+
+const gcPercent = 15
 
 // server is init once it has given up root.
 type server struct {
@@ -54,6 +58,9 @@ func run(conn *ipc.Conn) error {
 // none of them has it kept.
 func (s *server) serve() error {
 	jobs := newJobs()
+	// Each fork copies the page tables of the heap, which would otherwise grow to
+	// 4 MiB of garbage. Not before the first command, which is not to wait for it.
+	shrinkHeap := sync.OnceFunc(func() { debug.SetGCPercent(gcPercent) })
 	go jobs.send(s.conn)
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)
@@ -83,6 +90,7 @@ func (s *server) serve() error {
 		switch req.Kind {
 		case askStart:
 			jobs.start(s.spawner, req.ID, &req.Program, files)
+			shrinkHeap()
 		case askSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
 		case askDiscard:

@@ -62,9 +62,9 @@ func (s spawner) becomeWorkload(script *script) {
 // witness returns the pid of a child that took a command's credentials and
 // exited. Until it is reaped, the kernel shows the supervisor what they were.
 func (s spawner) witness() (int, error) {
-	var script script
-	defer script.pins.Unpin()
-	s.becomeWorkload(&script)
+	script := s.script
+	defer script.reset()
+	s.becomeWorkload(script)
 	script.add("exit", unix.SYS_EXIT_GROUP, 0)
 	r, w, err := os.Pipe()
 	if err != nil {

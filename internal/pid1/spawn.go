@@ -25,6 +25,7 @@ type spawner struct {
 	filter *unix.SockFprog
 	// userns is nil unless commands are root.
 	userns *userNamespace
+	script *script
 }
 
 func newSpawner(uid int, filter []byte) (spawner, error) {
@@ -32,7 +33,7 @@ func newSpawner(uid int, filter []byte) (spawner, error) {
 	if err != nil {
 		return spawner{}, err
 	}
-	return spawner{uid: uintptr(uid), filter: program}, stopIgnoringSignals()
+	return spawner{uid: uintptr(uid), filter: program, script: &script{}}, stopIgnoringSignals()
 }
 
 // child is a forked command that may not have reached its exec.
@@ -71,16 +72,17 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 		return nil, failed(CodeFailed, "a NUL byte in an argument or a variable")
 	}
 
-	r, w, err := os.Pipe()
-	if err != nil {
-		return nil, failed(CodeFailed, "%v", err)
+	var pipe [2]int
+	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
+		return nil, failed(CodeFailed, "pipe: %v", err)
 	}
-	defer w.Close()
+	r, w := os.NewFile(uintptr(pipe[0]), "failures"), uintptr(pipe[1])
+	defer unix.Close(pipe[1]) //nolint:errcheck // Nothing was written to it.
 
-	var script script
-	defer script.pins.Unpin()
+	script := s.script
+	defer script.reset()
 	for _, tasks := range files[cgroupDir+1:] {
-		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin(&script, paths[2]), 1)
+		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin(script, paths[2]), 1)
 	}
 	script.add("setsid", unix.SYS_SETSID)
 	for target, stream := range files[:cgroupDir] {
@@ -90,21 +92,21 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	if program.Terminal {
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
-	s.becomeWorkload(&script)
+	s.becomeWorkload(script)
 	// Close-on-exec is too late: the working directory and the program are paths
 	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
-	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w.Fd()-1)
-	script.add("close_range", unix.SYS_CLOSE_RANGE, w.Fd()+1, math.MaxUint32)
-	script.add(stepChdir, unix.SYS_CHDIR, pin(&script, paths[1]))
-	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(&script, new(uint64)), 0, sigsetSize)
-	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(&script, s.filter))
-	script.add(stepExec, unix.SYS_EXECVE, pin(&script, paths[0]), pin(&script, &argvp[0]), pin(&script, &envp[0]))
+	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
+	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
+	script.add(stepChdir, unix.SYS_CHDIR, pin(script, paths[1]))
+	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(script, new(uint64)), 0, sigsetSize)
+	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(script, s.filter))
+	script.add(stepExec, unix.SYS_EXECVE, pin(script, paths[0]), pin(script, &argvp[0]), pin(script, &envp[0]))
 
 	pid, errno := fork(&cloneArgs{
 		flags:      unix.CLONE_INTO_CGROUP | unix.CLONE_CLEAR_SIGHAND,
 		exitSignal: uint64(unix.SIGCHLD),
 		cgroup:     uint64(files[cgroupDir].Fd()),
-	}, script.calls, w.Fd())
+	}, script.calls, w)
 	runtime.KeepAlive(files)
 	if errno != 0 {
 		_ = r.Close()
@@ -151,7 +153,8 @@ func lookPath(program *Program) (string, *StartError) {
 	}
 	for dir := range strings.SplitSeq(search, ":") {
 		file := within(program.Dir, path.Join(dir, name))
-		if info, err := os.Stat(file); err != nil || info.IsDir() {
+		var stat unix.Stat_t
+		if unix.Stat(file, &stat) != nil || stat.Mode&unix.S_IFMT == unix.S_IFDIR {
 			continue
 		}
 		if unix.Faccessat2(unix.AT_FDCWD, file, unix.X_OK, unix.AT_EACCESS) == nil {

@@ -168,7 +168,9 @@ func (s *Sandbox) resumeCommands(watchers []*watcher) {
 		var err error
 		if w.releaseQuota, err = s.manager.commands.Take(s.owner.UID, math.MaxInt, "commands"); err != nil {
 			// What runs already is counted, and never refused.
-			w.releaseQuota, _ = s.manager.commands.TakeN(s.owner.UID, 1, math.MaxInt, "commands")
+			command, _ := s.manager.commands.TakeN(s.owner.UID, 1, math.MaxInt, "commands")
+			descriptors, _ := s.manager.descriptors.TakeN(s.owner.UID, commandDescriptors, math.MaxInt, "descriptors")
+			w.releaseQuota = func() { command(); descriptors() }
 		}
 		w.adopted = true
 		s.holders.Add(1)

@@ -171,7 +171,7 @@ func (s *Sandbox) spawn(command spec.Command, opts StartOptions) (_ *watcher, er
 	}
 	w := &watcher{}
 	var placement cgroup.Placement
-	if w.leaf, placement, err = s.cgroup.NewLeaf(); err != nil {
+	if w.leaf, placement, err = s.commands.leaves.take(s.cgroup); err != nil {
 		return nil, err
 	}
 	defer placement.Close()

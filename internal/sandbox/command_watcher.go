@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"time"
 
@@ -58,7 +59,7 @@ func (w *watcher) follow(release func()) {
 		}
 		if w.leaf != nil {
 			w.process.Forget()
-			w.leaf.Release()
+			w.sandbox.commands.leaves.giveBack(w.leaf)
 		}
 		release()
 		if !quick {
@@ -84,6 +85,7 @@ func (w *watcher) watch() {
 	result, ran := w.awaitStart()
 	close(w.started)
 	if ran {
+		w.sandbox.commands.leaves.tend(w.sandbox.cgroup)
 		w.recordOnce(events.CommandStarted, fmt.Sprintf("started %.200q", w.Argv[0]))
 		result = w.awaitExit()
 	}
@@ -132,6 +134,8 @@ func (w *watcher) conclude(open []*os.File) {
 	w.sandbox.commands.retire(w.Command)
 	w.sandbox.mu.Unlock()
 	close(w.done)
+	// The answer goes ahead of the clearing up.
+	runtime.Gosched()
 
 	w.mu.Lock()
 	if !w.Dropped {

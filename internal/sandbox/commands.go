@@ -25,11 +25,12 @@ const (
 	maxRecordedArgv     = 4 << 10
 )
 
-// commandTable is a sandbox's commands. Sandbox.mu guards all but the first two.
+// commandTable is a sandbox's commands. Sandbox.mu guards all but the first three.
 type commandTable struct {
 	lastID atomic.Uint64
 	// starting has a channel for each request id that is being acted on.
 	starting sync.Map
+	leaves   leafStock
 
 	shelf *keeper.Shelf
 	spool *stdio.Spool
