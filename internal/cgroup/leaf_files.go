@@ -25,8 +25,6 @@ func (s *Sandbox) SpareLeaf() (*Leaf, error) {
 		return nil, err
 	}
 	placement.Close()
-	// The first open of a control file costs several times as much as the next.
-	_, _ = leaf.Usage()
 	return leaf, nil
 }
 

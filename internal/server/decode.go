@@ -34,7 +34,9 @@ type weighed struct {
 // weighingCodec is gRPC's protobuf codec, but leaves a costly request undecoded.
 type weighingCodec struct{ encoding.CodecV2 }
 
-func newCodec() weighingCodec { return weighingCodec{encoding.GetCodecV2(grpcproto.Name)} }
+func newCodec() weighingCodec {
+	return weighingCodec{&bulkCodec{CodecV2: encoding.GetCodecV2(grpcproto.Name)}}
+}
 
 func (c weighingCodec) Unmarshal(data mem.BufferSlice, into any) error {
 	request, ok := into.(*weighed)

@@ -24,6 +24,7 @@ import (
 const (
 	maxRequestBytes  = 4 << 20
 	maxHeaderBytes   = 16 << 10
+	streamWorkers    = 4
 	handshakeTimeout = 5 * time.Second
 	// flowWindow is fixed, which spares each connection the pings that size it,
 	// and bounds what a stream can make the supervisor hold.
@@ -58,6 +59,8 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.StaticStreamWindowSize(flowWindow),
 		grpc.StaticConnWindowSize(4*flowWindow),
+		// A call on a new goroutine has to grow its stack first.
+		grpc.NumStreamWorkers(streamWorkers),
 		grpc.WriteBufferSize(256<<10),
 		// The ledger has the buffer, and must see no frame before gRPC does.
 		grpc.ReadBufferSize(0),
