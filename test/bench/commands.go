@@ -5,6 +5,7 @@ import (
 	"io"
 	"os/exec"
 	"path"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -12,6 +13,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 // directSandbox launches a sandbox for a client with no relay in its way, which
@@ -30,6 +32,26 @@ func manyCommands() measurement {
 			return []contender{
 				{"fork and exec, with no sandbox", func() error { return exec.Command("true").Run() }},
 				{"Exec", sampling(t, s, 2500, func() error { return box.Command(t.Context(), "true").Run() })},
+			}
+		},
+	}
+}
+
+func execAgainstRunc() measurement {
+	return measurement{
+		name: "exec", about: "run true in a sandbox or a container that exists", rounds: 300,
+		prepare: func(t testing.TB) []contender {
+			s, box := directSandbox(t)
+			bundle, path := runcBundle(t), testenv.RequireTool(t, "runc")
+			runc := func(args ...string) error {
+				return s.As(harness.Root).Command(path, append([]string{"--root", filepath.Join(bundle, "state")}, args...)...).Run()
+			}
+			// Created and never started, its first process waits.
+			harness.Check(t, runc("create", "--bundle", bundle, "bench"))
+			t.Cleanup(func() { harness.Check(t, runc("delete", "--force", "bench")) })
+			return []contender{
+				{"Exec", func() error { return box.Command(t.Context(), "true").Run() }},
+				{"runc exec", func() error { return runc("exec", "bench", "true") }},
 			}
 		},
 	}

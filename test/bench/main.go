@@ -20,6 +20,7 @@ func measurements() []measurement {
 	return append([]measurement{
 		startup(),
 		manyCommands(),
+		execAgainstRunc(),
 		commandsAtOnce(),
 		stdoutRate(),
 		egressLaunch(),
