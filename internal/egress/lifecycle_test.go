@@ -3,7 +3,9 @@ package egress
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"net"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -20,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
@@ -236,3 +239,82 @@ func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
 		}
 	}
 }
+
+func TestASpareAllowsNothingAndServesOnce(t *testing.T) {
+	b := &bed{t: t, world: world.Get(t)}
+	workshop, shape := NewWorkshop(), ShapeOf(policy.Allowlist, netip.Prefix{})
+	check(t, must(workshop.NewSpare(shape, nil))(t).Close()) // so that the next is built from what this left
+	spare := must(workshop.NewSpare(shape, nil))(t)
+	b.ns = must(netns.FromFile(must(spare.Namespace())(t)))(t)
+	if !b.refusedAtOnce(world.ServerA + ":80") {
+		t.Error("a spare allows a connection")
+	}
+	b.Network = must(New(b.complete(allowing(world.ServerA))))(t)
+	t.Cleanup(b.stop)
+	check(t, b.Use(spare))
+	check(t, spare.Close())
+	b.Serve()
+	b.reaches(world.ServerA+":80", world.ServerA)
+	b.expectIntact()
+
+	for what, unfit := range map[string]*Spare{"used": spare, "of mode none": must(workshop.NewSpare(Shape{}, nil))(t)} {
+		n := must(New(allowing("a.test")))(t)
+		if n.Use(unfit) == nil {
+			t.Errorf("a spare that is %s was taken", what)
+		}
+		check(t, n.Close())
+	}
+}
+
+func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
+	world.Get(t)
+	before := countFiles(t, os.Getpid(), "") + 1 // and the bed's own
+	b := newBed(t, allowing("a.test"))
+	atMost := func(n int) {
+		testenv.Eventually(t, fmt.Sprint("at most ", n, " descriptors"), func() bool { return countFiles(t, os.Getpid(), "") <= before+n })
+	}
+	atMost(7)
+	b.lookUp("a.test")
+	atMost(10)
+}
+
+func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {
+	b := newBed(t, allowing("a.test"))
+	address := b.lookUp("a.test").String() + ":" + serveA(t, echo)
+	anonymous := func() (kib int) {
+		_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", b.pid())))(t)), "RssAnon:")
+		must(fmt.Sscan(rest, &kib))(t)
+		return kib
+	}
+	var open []net.Conn
+	for range 400 {
+		open = append(open, b.connect(address))
+		expectEcho(t, open[len(open)-1], "\x00")
+	}
+	busy := anonymous()
+	for _, conn := range open {
+		check(t, conn.Close())
+	}
+	testenv.Eventually(t, fmt.Sprintf("it to shrink from %d KiB", busy), func() bool { return anonymous() < busy-1024 })
+	t.Logf("%d KiB, then %d", busy, anonymous())
+}
+
+func TestBulkTrafficDoesNotKeepTheGatewayFromAChange(t *testing.T) {
+	b := newBed(t, allowing("a.test", "b.test"))
+	conn := b.connect("a.test:" + serveA(t, func(c net.Conn) { _, _ = io.CopyN(c, zeros{}, 64<<30) }))
+	must(io.CopyN(io.Discard, conn, 16<<20))(t)
+	drained := make(chan error)
+	go func() {
+		_, err := io.Copy(io.Discard, conn)
+		drained <- err
+	}()
+	b.reaches("b.test:80", world.ServerA)
+	b.update(Change{Revoke: rules("a.test")})
+	if err := <-drained; !errors.Is(err, unix.ECONNRESET) || len(b.eventsOf(events.GatewayDied)) > 0 {
+		t.Errorf("the download ended with %v, after %+v", err, b.eventsOf(events.GatewayDied))
+	}
+}
+
+type zeros struct{}
+
+func (zeros) Read(p []byte) (int, error) { return len(p), nil }

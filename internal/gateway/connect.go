@@ -34,7 +34,12 @@ func connect(ctx context.Context, to netip.AddrPort, deadline time.Time) (*socke
 	}
 	s.prepareStream()
 	s.keepAlive(keepAliveSeconds)
-	if err := s.awaitConnection(ctx, to, deadline); err != nil {
+	err = s.awaitConnection(ctx, to, deadline)
+	// With nothing listening, the kernel may pick that very port and connect it to itself.
+	if err == nil && to.Addr().IsLoopback() && s.localAddr() == to {
+		err = unix.ECONNREFUSED
+	}
+	if err != nil {
 		s.close()
 		return nil, err
 	}

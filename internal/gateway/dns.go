@@ -159,6 +159,7 @@ func lowerASCII(s string) string {
 
 // respond never asks upstream, so a name that is not allowed cannot carry data out.
 func (g *gateway) respond(q question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+	g.trimmer.stir()
 	switch {
 	case q.name == "":
 		return nil, exists

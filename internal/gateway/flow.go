@@ -94,6 +94,7 @@ func (f *flow) retire() {
 }
 
 func (f *flow) end() {
+	f.g.trimmer.stir()
 	f.cut()
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()

@@ -32,6 +32,7 @@ type gateway struct {
 	buffers    bufferPool
 	pipes      pipePool
 	workers    workerPool
+	trimmer    trimmer
 	closer     closer
 	broker     atomic.Pointer[broker.Broker] // nil without routes
 
