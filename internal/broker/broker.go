@@ -69,6 +69,7 @@ type Broker struct {
 	incoming *handoff
 	slots    []slot
 	other    http.Handler
+	buffers  bufferPool
 }
 
 // A slot is a route for the sandbox's life, through any number of changes.
@@ -164,6 +165,6 @@ func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, pat
 		return
 	}
 	// Loaded again, since the secret may have changed while the request waited.
-	x := &exchange{endpoint: s.endpoint.Load(), path: path, tab: tab, report: b.cfg.Report}
+	x := &exchange{endpoint: s.endpoint.Load(), path: path, tab: tab, report: b.cfg.Report, buffers: &b.buffers}
 	x.run(w, r)
 }

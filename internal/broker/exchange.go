@@ -16,9 +16,10 @@ import (
 // An exchange is one request that was let through, with its reply.
 type exchange struct {
 	*endpoint
-	path   string
-	tab    *tab
-	report func(Report)
+	path    string
+	tab     *tab
+	report  func(Report)
+	buffers *bufferPool
 
 	request  *http.Request
 	body     *requestBody
@@ -37,7 +38,7 @@ func (x *exchange) run(w http.ResponseWriter, r *http.Request) {
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // both protocols have it
 	proxy := httputil.ReverseProxy{
-		Transport: x.link.transport, FlushInterval: -1,
+		Transport: x.link.transport, FlushInterval: -1, BufferPool: x.buffers,
 		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r, x.path) },
 		ModifyResponse: x.answer,
 		ErrorHandler:   x.fail,
@@ -169,3 +170,18 @@ func (w replyWriter) WriteHeader(status int) {
 }
 
 func (w replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+// A bufferPool spares each request its largest allocation. The gateway's heap is
+// so small that these would otherwise set the pace of its collections.
+type bufferPool struct{ pool sync.Pool }
+
+type copyBuffer = [32 << 10]byte
+
+func (p *bufferPool) Get() []byte {
+	if buffer, ok := p.pool.Get().(*copyBuffer); ok {
+		return buffer[:]
+	}
+	return new(copyBuffer)[:]
+}
+
+func (p *bufferPool) Put(buffer []byte) { p.pool.Put((*copyBuffer)(buffer)) }
