@@ -108,12 +108,23 @@ ARCHES ?= amd64 arm64
 dist: nfpm
 	scripts/dist '$(TOOLS)/nfpm' $(ARCHES)
 
-# The packages, go install, and the pages for operators and CI jobs.
+# Side by side, since the VM keeps little more than one processor busy.
 test-dist: dist build actionlint
 	@scripts/need vm dist
+	$(MAKE) --keep-going --jobs 2 --output-sync --old-file dist --old-file build --old-file actionlint test-install test-systemd
+
+# The packages' contents, go install, and the page for CI jobs.
+test-install: dist build actionlint
+	@scripts/need dist
 	'$(TOOLS)/actionlint' deploy/github-actions/*.yml
-	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' go test -tags dist -count=1 -exec "'$(PRIVILEGED)'" ./test/dist $(TESTFLAGS)
-	CGO_ENABLED=0 go test -tags dist -count=1 -timeout 30m -exec "'$(CURDIR)/test/vm/run' '$(CURDIR)/test/systemd/boot'" ./test/systemd $(TESTFLAGS)
+	go mod download
+	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' go test -trimpath -tags dist -count=1 -exec "'$(PRIVILEGED)'" ./test/dist $(TESTFLAGS)
+
+# The page for operators. VM=all adds an upgrade, a bad config and the .rpm.
+test-systemd: dist
+	@scripts/need vm dist
+	CGO_ENABLED=0 go test -trimpath -tags dist -count=1 -timeout 30m $(if $(filter all,$(VM)),,-short) \
+		-exec "'$(CURDIR)/test/vm/run' '$(CURDIR)/test/systemd/boot'" ./test/systemd $(TESTFLAGS)
 
 nfpm:
 	$(call tool,github.com/goreleaser/nfpm/v2/cmd/nfpm,v2.48.0)
@@ -121,7 +132,7 @@ nfpm:
 actionlint:
 	$(call tool,github.com/rhysd/actionlint/cmd/actionlint,v1.7.12)
 
-.PHONY: dist test-dist nfpm actionlint
+.PHONY: dist test-dist test-install test-systemd nfpm actionlint
 
 lint: buf golangci-lint check-generated
 	go vet -tags agents,sdk,dist,manual,clients ./...

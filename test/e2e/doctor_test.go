@@ -71,3 +71,12 @@ func TestDoctorSaysWhyASupervisorCannotStart(t *testing.T) {
 		map[string]string{"private supervisor": "writable cgroup tree", "namespaces": ""})
 	job.wantNoTrace()
 }
+
+func TestSupervisorRefusesACgroupThatIsNotThere(t *testing.T) {
+	root := harness.NewCaller(t, "").As(harness.Root)
+	dir := root.TempDir()
+	for path, says := range map[string]string{"/no/such.service": "there is no group", "cordon.service": "is not a path"} {
+		root.Host(harness.Binary(t, "supervisor"), "--socket", dir+"/s", "--state-dir", dir+"/state", "--cgroup", path).
+			WantCode(1).WantErr("--cgroup", says)
+	}
+}

@@ -71,7 +71,8 @@ func wantRemoved(t *testing.T) {
 	}
 }
 
-// The steps share one boot, and each builds on the last.
+// The steps share one boot, and each builds on the last. -short leaves out those
+// that take longest under emulation.
 func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T) {
 	prepare(t)
 	page := harness.ReadPage(t, "docs/install.md")
@@ -108,11 +109,13 @@ func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T
 	survives("a restart", "systemctl restart cordon")
 	survives("kill -9", `kill -9 $old
 		timeout 60 sh -c "while systemctl show cordon -p MainPID -p ActiveState | grep -qxE 'MainPID=$old|ActiveState=(activating|deactivating|failed)'; do sleep 0.2; done"`)
-	survives("an upgrade", "dpkg -i dist/*.deb")
-	survives("a bad config, which doctor names", `echo 'admin: []' >>/etc/cordon/config.yaml
+	if !testing.Short() {
+		survives("an upgrade", "dpkg -i dist/*.deb")
+		survives("a bad config, which doctor names", `echo 'admin: []' >>/etc/cordon/config.yaml
 		if systemctl restart cordon; then exit 1; fi
 		{ supctl doctor || true; } | grep 'unknown key "admin"'
 		sed -i '$d' /etc/cordon/config.yaml; systemctl reset-failed cordon; systemctl restart cordon`)
+	}
 
 	step("its limits still hold, and it can be watched", func(t *testing.T) {
 		as(t, "olga", "supctl exec dev -- dd if=/dev/zero of=/dev/null bs=128M count=1 && exit 1 || test $? = 137")
@@ -148,10 +151,13 @@ func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T
 		wantRemoved(t)
 	})
 	page.WantAllUsed()
+	if testing.Short() {
+		return
+	}
 
 	step("the rpm does the same", func(t *testing.T) {
 		// Debian's rpm knows of no package, not even the one that has /bin/sh.
-		as(t, "olga", "sudo rpm --dbpath /tmp/rpm -U --nodeps dist/*.rpm; systemctl is-enabled cordon; supctl launch; sudo rpm --dbpath /tmp/rpm -e cordon")
+		as(t, "olga", "sudo rpm --dbpath /tmp/rpm -U --nodeps dist/*.rpm; sudo systemctl is-enabled cordon; supctl launch; sudo rpm --dbpath /tmp/rpm -e cordon")
 		wantRemoved(t)
 	})
 }
