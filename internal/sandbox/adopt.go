@@ -84,7 +84,8 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 	m, b := s.manager, &builder{Sandbox: s, cfg: cfg, undo: new(undoStack)}
 	var kept keptParts
 	s.kept(partsEntry, &kept)
-	s.root, s.standIns = kept.Root, kept.StandIns
+	s.root, s.standIns, s.inheritedFilters, s.reclaimed = kept.Root, kept.StandIns, kept.InheritedFilters, true
+	s.awaitClient()
 	for _, mount := range kept.Mounts {
 		s.mounts = append(s.mounts, procfs.Mount{Target: string(mount.Target), Filesystem: mount.Filesystem, Writable: mount.Writable})
 	}
@@ -139,18 +140,20 @@ func (b *builder) adoptionSteps() []step {
 }
 
 // adopt ends the sandbox if it cannot be made to run as it did.
-func (b *builder) adopt() {
+func (b *builder) adopt(turns turns) {
+	if !b.wasBuilt() {
+		return
+	}
+	defer turns.take()()
 	ctx, cancel := context.WithTimeout(context.Background(), adoptTimeout)
 	defer cancel()
 	b.ctx = ctx
 	// It ends any wait for a child that does not answer.
+	groups := b.cgroup
 	defer context.AfterFunc(ctx, func() {
 		b.end(events.NotAdopted, fmt.Sprintf("the next supervisor could not adopt it within %v", adoptTimeout))
-		_ = b.cgroup.Kill(ctx)
+		_ = groups.Kill(ctx)
 	})()
-	if !b.wasBuilt() {
-		return
-	}
 	for _, step := range b.adoptionSteps() {
 		err := fault.At("adoption", step.name)
 		if err == nil {
@@ -165,6 +168,8 @@ func (b *builder) adopt() {
 		}
 	}
 	if !b.commandsAdopted {
+		// They are about to be reported killed, and there may be no init to do it.
+		_ = groups.Kill(ctx) // The teardown reports what persists.
 		b.adoptEndedCommands()
 	}
 }
@@ -206,9 +211,9 @@ func (b *builder) adoptRunningCommands() error {
 }
 
 // resume is the rest of a restored sandbox's life.
-func (b *builder) resume() {
+func (b *builder) resume(turns turns) {
 	s := b.Sandbox
-	b.adopt()
+	b.adopt(turns)
 	if s.life.Err() == nil {
 		s.network.Serve()
 		s.setOperator(s.life)
@@ -218,13 +223,10 @@ func (b *builder) resume() {
 			s.recordLaunch()
 		}
 		s.events.Record(events.Event{Type: events.Adopted, Message: "a new supervisor has taken over"})
-		s.awaitClient()
 		s.serve(b.cfg)
 	} else if s.launchErr == nil {
-		// No workload may run once the socket is served, but the rest can wait.
-		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
-		_ = s.cgroup.Kill(ctx) // The teardown reports what persists.
-		cancel()
+		// Unlike a failed launch, it frees no name that a client is about to use
+		// again, so nobody need wait for its teardown.
 		s.mu.Lock()
 		s.state, s.endMessage = Ending, s.endingOf().message
 		s.mu.Unlock()

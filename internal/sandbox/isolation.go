@@ -41,7 +41,7 @@ type Isolation struct {
 type Mechanisms struct {
 	procfs.Status
 	Namespaces []string
-	// Seccomp says that init has a filter beyond any that the supervisor has.
+	// Seccomp says that init has a filter beyond any that its supervisor had.
 	Seccomp      bool
 	CgroupLayout string
 	Limits       spec.Limits
@@ -91,16 +91,14 @@ func (s *Sandbox) readBack() Isolation {
 
 func (s *Sandbox) readMechanisms() (*Mechanisms, error) {
 	m, dir := &Mechanisms{CgroupLayout: s.manager.CgroupLayout()}, s.init.Proc(".")
-	var supervisor procfs.Status
 	var limits cgroup.Limits
-	var errs [6]error
+	var errs [5]error
 	m.Status, errs[0] = procfs.ReadStatus(dir)
-	supervisor, errs[1] = procfs.ReadStatus("/proc/self")
-	m.Namespaces, errs[2] = procfs.OwnNamespaces(dir, requiredNamespaces())
-	m.Mounts, errs[3] = procfs.ReadMounts(dir)
-	limits, errs[4] = s.cgroup.Limits()
-	m.Network, errs[5] = s.network.Inspect()
-	m.Seccomp, m.Limits = m.SeccompFilters > supervisor.SeccompFilters, spec.Limits(limits)
+	m.Namespaces, errs[1] = procfs.OwnNamespaces(dir, requiredNamespaces())
+	m.Mounts, errs[2] = procfs.ReadMounts(dir)
+	limits, errs[3] = s.cgroup.Limits()
+	m.Network, errs[4] = s.network.Inspect()
+	m.Seccomp, m.Limits = m.SeccompFilters > s.inheritedFilters, spec.Limits(limits)
 	return m, errors.Join(errs[:]...)
 }
 

@@ -36,10 +36,12 @@ type parts struct {
 	standIns netip.Prefix
 	// cookie is that of its network namespace.
 	cookie uint64
-	git    gitParts
-	cow    cowParts
-	image  imageParts
-	files  fileParts
+	// inheritedFilters is Manager.ownFilters of the supervisor that started init.
+	inheritedFilters uint64
+	git              gitParts
+	cow              cowParts
+	image            imageParts
+	files            fileParts
 }
 
 // builder carries what one step of a launch leaves for a later one.
@@ -142,6 +144,7 @@ func (b *builder) createCgroups() (err error) {
 }
 
 func (b *builder) startInit() error {
+	b.inheritedFilters = b.manager.ownFilters
 	placement, err := b.cgroup.InitPlacement()
 	if err != nil {
 		return err

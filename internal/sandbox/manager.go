@@ -25,6 +25,7 @@ import (
 	"github.com/cordon/cordon/internal/idmap"
 	"github.com/cordon/cordon/internal/keeper"
 	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/procfs"
 	"github.com/cordon/cordon/internal/quota"
 	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/seccomp"
@@ -36,7 +37,8 @@ import (
 type Manager struct {
 	log    *slog.Logger
 	config atomic.Pointer[config.Config]
-	began  time.Time
+	// ownFilters counts the seccomp filters that this process passes on to its children.
+	ownFilters uint64
 	// returnGrace is how long an adopted sandbox, or command, waits for its client.
 	returnGrace time.Duration
 	// store and keeper are nil if the supervisor is transient.
@@ -83,7 +85,7 @@ type Options struct {
 // NewManager prepares the host, and adopts or reaps each sandbox that an earlier
 // supervisor of the same instance has left. If it fails, they run on as they were.
 func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, error) {
-	m := &Manager{log: log, began: time.Now(), returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
+	m := &Manager{log: log, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
 	m.networks = egress.NewWorkshop()
 	m.config.Store(cfg)
 	m.countDescriptors()
@@ -96,6 +98,11 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	if err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)
 	}
+	own, err := procfs.ReadStatus("/proc/self")
+	if err != nil {
+		return nil, err
+	}
+	m.ownFilters = own.SeccompFilters
 	found, err := m.open(opts)
 	if err != nil {
 		if m.cgroups != nil && len(m.keeper.Shelves()) == 0 {
@@ -248,7 +255,12 @@ func (m *Manager) Discard(ctx context.Context, s *Sandbox) error {
 // Find returns the sandbox that ref names among those that viewer may see.
 // Another caller's sandbox is reported exactly as one that does not exist.
 func (m *Manager) Find(viewer caller.Identity, ref string) (*Sandbox, error) {
-	return m.records.find(viewer, ref)
+	s, err := m.records.find(viewer, ref)
+	if err == nil && s.reclaimed {
+		// Until then it would seem to have no commands. Adoptions have timeouts.
+		<-s.started
+	}
+	return s, err
 }
 
 // List returns the sandboxes that viewer may see, ended ones too, oldest first.

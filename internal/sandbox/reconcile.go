@@ -3,7 +3,9 @@ package sandbox
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/caller"
@@ -13,6 +15,14 @@ import (
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/spec"
 	"github.com/cordon/cordon/internal/state"
+)
+
+const (
+	// settleFirst is how long the API waits for all adoptions. After that, a call
+	// waits only for its own sandbox.
+	settleFirst     = 3 * time.Second
+	adoptionsPerCPU = 4
+	turnLength      = 2 * time.Second
 )
 
 // openHost opens the records, the cgroups and the keeper, and changes no sandbox.
@@ -119,7 +129,8 @@ func (m *Manager) survey() (inheritance, error) {
 	return found, nil
 }
 
-// reconcile returns once each sandbox that was found runs again or has been killed.
+// reconcile lists every sandbox that was found, and sets about adopting or
+// reaping the live ones. When it returns the API may be served.
 func (m *Manager) reconcile(found inheritance) {
 	// First, so that one whose name is in use again does not take it with it.
 	slices.SortFunc(found.ended, func(a, b *Sandbox) int { return a.endTime.Compare(b.endTime) })
@@ -131,24 +142,44 @@ func (m *Manager) reconcile(found inheritance) {
 	for _, lost := range found.lost {
 		m.mourn(lost)
 	}
-	cfg := m.Config()
+	if len(found.live)+len(found.lost) == 0 {
+		return
+	}
+	cfg, turns := m.Config(), make(turns, adoptionsPerCPU*runtime.GOMAXPROCS(0))
 	for _, s := range found.live {
 		m.records.restore(s)
-		m.lives.Go(s.reclaim(cfg).resume)
+		b := s.reclaim(cfg)
+		m.lives.Go(func() { b.resume(turns) })
 	}
-	adopted := 0
-	for _, s := range found.live {
-		// Only a process that is stuck in the kernel outlasts the sandbox's own timeouts.
-		select {
-		case <-s.started:
-		case <-time.After(time.Until(m.began.Add(adoptTimeout + undoTimeout))):
+	settled := make(chan struct{})
+	m.lives.Go(func() {
+		defer close(settled)
+		adopted := 0
+		for _, s := range found.live {
+			if <-s.started; s.life.Err() == nil {
+				adopted++
+			}
 		}
-		if s.life.Err() == nil {
-			adopted++
-		}
+		m.log.Info("took over from the last supervisor", "adopted", adopted, "reaped", len(found.live)+len(found.lost)-adopted)
+	})
+	select {
+	case <-settled:
+	case <-time.After(settleFirst):
 	}
-	if total := len(found.live) + len(found.lost); total > 0 {
-		m.log.Info("took over from the last supervisor", "adopted", adopted, "reaped", total-adopted)
+}
+
+// turns lets a few adoptions run at once. If a thousand did, each would spend its
+// timeout waiting for the processor.
+type turns chan struct{}
+
+// take waits for a turn, which ends at done, or sooner for one that stalls.
+func (t turns) take() (done func()) {
+	t <- struct{}{}
+	end := sync.OnceFunc(func() { <-t })
+	stalled := time.AfterFunc(turnLength, end)
+	return func() {
+		stalled.Stop()
+		end()
 	}
 }
 

@@ -40,6 +40,8 @@ type Sandbox struct {
 	events  *events.Log
 	// shelf holds what the next supervisor needs in order to adopt the sandbox.
 	shelf *keeper.Shelf
+	// reclaimed says that an earlier supervisor left it running, or ending.
+	reclaimed bool
 
 	// life is cancelled, with an *ending, when the sandbox is to end.
 	life   context.Context

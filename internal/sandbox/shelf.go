@@ -56,11 +56,12 @@ type keptLaunch struct {
 
 // keptParts is what the launch has made of it.
 type keptParts struct {
-	Root     rootfs.Plan  `json:"root"`
-	Mounts   []keptMount  `json:"mounts"`
-	Cookie   uint64       `json:"cookie"`
-	StandIns netip.Prefix `json:"stand_ins"`
-	Notices  []string     `json:"notices,omitempty"`
+	Root             rootfs.Plan  `json:"root"`
+	Mounts           []keptMount  `json:"mounts"`
+	Cookie           uint64       `json:"cookie"`
+	StandIns         netip.Prefix `json:"stand_ins"`
+	Notices          []string     `json:"notices,omitempty"`
+	InheritedFilters uint64       `json:"inherited_filters,omitempty"`
 	// Image is the digest of the one that it holds.
 	Image string `json:"image,omitempty"`
 	// FirstID and Witnessed are there if commands are root.
@@ -139,6 +140,7 @@ func (b *builder) commit() error {
 		return err
 	}
 	kept := keptParts{Root: b.root, Cookie: b.cookie, StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}
+	kept.InheritedFilters = b.inheritedFilters
 	for _, m := range b.mounts {
 		kept.Mounts = append(kept.Mounts, keptMount{[]byte(m.Target), m.Filesystem, m.Writable})
 	}

@@ -216,11 +216,17 @@ func TestInitKilledWithNoSupervisorEndsItsSandboxWithAnEvent(t *testing.T) {
 func TestStoppedInitDelaysNoOtherAdoption(t *testing.T) {
 	s := harness.Start(t)
 	stuck, other := s.Launch(), s.Launch()
+	command := stuck.Supctl("exec", "-d", "--", "sleep", "600").OK()
 	s.Kill()
 	harness.Check(t, syscall.Kill(s.Helper(stuck, "init"), syscall.SIGSTOP))
 	s.Restart()
 	other.Exec("true").OK()
-	stuck.Teardown()
+	if strings.Contains(s.Log(), "took over") {
+		t.Fatal("the other sandbox had to wait until this one's adoption was over")
+	}
+	harness.Check(t, syscall.Kill(s.Helper(stuck, "init"), syscall.SIGCONT))
+	stuck.Supctl("kill", command).OK()
+	stuck.Exec("true").OK()
 }
 
 func TestKilledKeeperCostsNothing(t *testing.T) {
