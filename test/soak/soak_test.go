@@ -42,11 +42,6 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 	packets := watchForbidden(t, s)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-
-	// Each connection is a descriptor of the supervisor's, so the first cycle's is closed.
-	warmUp := client{conn: s.Conn()}
-	harness.Check(t, warmUp.cycle(ctx, 0))
-	harness.Check(t, warmUp.conn.Close())
 	before := s.Footprint()
 
 	var begun, finished, retries atomic.Int64
@@ -162,7 +157,7 @@ func wantOnlyAllowedTraffic(t *testing.T, w *world.World) int {
 		seen[request.Host]++
 	}
 	allowed := map[string]bool{}
-	for n := 0; n <= *cycles; n++ {
+	for n := 1; n <= *cycles; n++ {
 		if host := hostOf(n); host != "" {
 			if allowed[host] = true; seen[host] != 1 {
 				t.Errorf("%s got %d requests, and not one", host, seen[host])
