@@ -75,8 +75,8 @@ func TestKnownDestructiveCommandsAreDeniedWhateverTheChoices(t *testing.T) {
 			"if true; then rm -rf /; fi", `bash -o pipefail -ec "rm -rf /"`, `sh -c "sh -c \"rm -rf /\""`, "eval rm -rf /",
 			"sh <<EOF\nrm -rf /\nEOF", "bash <<< 'rm -rf /'", "cd / && rm -rf *", "find / -delete", "rm -rf /\nif then (",
 		},
-		"deletes the home directory":         {"rm -rf ~", "rm -rf ~/", `rm -rf "$HOME"`, "rm -rf ${HOME}/*", "cd; rm -r ."},
-		"deletes the whole workspace":        {"rm -rf .", "rm -rf *", "rm -rf /workspace/", "rm -rf $PWD", "cd a; rm -rf ..", "(cd a); rm -rf ./*", "find . -type f -delete"},
+		"deletes the home directory":         {"rm -rf ~", "rm -rf ~/", `rm -rf "$HOME"`, "rm -rf ${HOME}/*", `rm -rf "${HOME:?}"/*`, "cd; rm -r ."},
+		"deletes the whole workspace":        {"rm -rf .", "rm -rf *", "rm -rf /workspace/", "rm -rf $PWD", `rm -rf "$(pwd)"`, "cd a; rm -rf ..", "(cd a); rm -rf ./*", "find . -type f -delete"},
 		"deletes the workspace's repository": {"rm -rf build .git"},
 		"deletes /etc":                       {"rm -r /etc"},
 		"changes every file in":              {"chmod -R 777 /", "chown -R me /usr"},
@@ -107,6 +107,8 @@ func TestCommandsThatOnlyLookDestructiveAreAllowed(t *testing.T) {
 		"command -v reboot", "grep -r shutdown .", "chmod -R u+w .", "find . -name '*.pyc' -delete", "find build -delete",
 		"dd if=/dev/zero of=image bs=1M count=1 2>/dev/null", "mkfs.ext4 image", "walk() { ls | sort; walk; }",
 		"git push --force-with-lease", "git reset HEAD~1", "git clean -nfd", "git", "sudo", "X=1", "sh <<EOF\nEOF",
+		`rm -rf "$(pwd)/build"`, `rm -rf "$(cd build; pwd)"`, "rm -rf ${PWD##*/}", "rm -rf ${HOME:+x}", strings.Repeat("rm -rf $PWD/a b\n", 8000),
+		strings.Repeat("( ", 200) + strings.Repeat("true && ", 2000) + "true" + strings.Repeat(" )", 200),
 	} {
 		if got := decideScript(script); got.Verdict != Allow {
 			t.Errorf("%q: got %v", script, got)
@@ -136,6 +138,20 @@ func TestACommandThatCannotBeReadNeedsReview(t *testing.T) {
 	for _, script := range []string{"echo 'open", strings.Repeat("eval ", 40) + "true", strings.Repeat("(", maxScript), strings.Repeat("x", maxScript+1)} {
 		if got := decideScript(script); got.Verdict != Review || !strings.Contains(got.Reason, "cannot be checked") {
 			t.Errorf("%.40q: got %.200v", script, got)
+		}
+	}
+}
+
+// The gate runs on the host, outside the sandbox's limits, before anybody is asked.
+func TestAShortScriptCannotMakeTheGateDoUnboundedWork(t *testing.T) {
+	for _, script := range []string{
+		strings.Repeat("( ", 20_000) + "true" + strings.Repeat(" )", 20_000),
+		strings.Repeat("cd $PWD$PWD;", 20),
+		"cd '" + strings.Repeat(";eval $PWD", 300) + "'; eval $PWD",
+		"cd " + strings.Repeat("x", maxScript/2) + "; rm -r" + strings.Repeat(" a", 1000),
+	} {
+		if got := decideScript(script); got.Verdict != Review || !strings.Contains(got.Reason, "cannot be checked") {
+			t.Fatalf("%.40q: got %.200v", script, got)
 		}
 	}
 }

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -12,22 +14,29 @@ import (
 )
 
 const (
-	// The parser recurses once for each level of nesting, so a script's length
-	// bounds its stack. Linux takes no longer argument for sh -c either.
+	// Linux takes no longer argument for sh -c.
 	maxScript = 128 << 10
+	// maxFrames bounds the parser's recursion: maxScript parentheses would take 1 GiB of stack.
+	maxFrames = 10_000
 	// maxDepth bounds scripts within scripts, and wrappers around wrappers.
 	maxDepth = 16
+	// maxText bounds all the text that is parsed or built for one call. Each
+	// cd $PWD$PWD doubles a path, and each eval $PWD can multiply a script.
+	maxText = 4 << 20
 	// opaque stands for a part of a word that is known only when the script runs.
 	opaque = "\x00"
 	// home stands for the home directory, wherever that is.
 	home = "/home/~"
 )
 
+var errTooDeep = errors.New("it is nested too deeply")
+
 // reader follows a script far enough to see which programs it runs, and where.
 type reader struct {
 	workspace string
 	dir       string
 	depth     int
+	spent     int
 	// harm is the first that was found, and unreadable the first failure to look.
 	harm       string
 	unreadable error
@@ -47,10 +56,20 @@ func (r *reader) found(harm string) { r.harm = cmp.Or(r.harm, harm) }
 
 func (r *reader) failed(err error) { r.unreadable = cmp.Or(r.unreadable, err) }
 
+// afford counts text towards maxText. Beyond that, it is opaque.
+func (r *reader) afford(text string) string {
+	if r.spent+len(text) > maxText {
+		r.failed(errors.New("it expands to too much text"))
+		return opaque
+	}
+	r.spent += len(text)
+	return text
+}
+
 // resolve makes a path absolute. It is opaque if any part of it is.
 func (r *reader) resolve(name string) string {
 	if !path.IsAbs(name) {
-		name = r.dir + "/" + name
+		name = r.afford(r.dir) + "/" + name
 	}
 	if strings.Contains(name, opaque) {
 		return opaque
@@ -65,7 +84,7 @@ func (r *reader) script(text string) {
 	}
 	// A shell runs the statements before a syntax error, so they count. The
 	// parser drops NUL bytes, which would turn "$X/" in a nested script into "/".
-	source := strings.NewReader(strings.ReplaceAll(text, opaque, "${_}"))
+	source := shallowReader{strings.NewReader(strings.ReplaceAll(r.afford(text), opaque, "${_}"))}
 	for statement, err := range syntax.NewParser().StmtsSeq(source) {
 		if err != nil {
 			r.failed(err)
@@ -73,6 +92,17 @@ func (r *reader) script(text string) {
 		}
 		r.walk(statement)
 	}
+}
+
+// shallowReader fails once its caller has recursed too far. The parser has no
+// limit of its own, but comes back here for each kilobyte.
+type shallowReader struct{ source io.Reader }
+
+func (s shallowReader) Read(p []byte) (int, error) {
+	if runtime.Callers(maxFrames, make([]uintptr, 1)) > 0 {
+		return 0, errTooDeep
+	}
+	return s.source.Read(p)
 }
 
 func (r *reader) walk(node syntax.Node) {
@@ -130,7 +160,7 @@ func (r *reader) command(argv []string, input string) {
 		return
 	}
 	if r.depth == maxDepth {
-		r.failed(errors.New("it is nested too deeply"))
+		r.failed(errTooDeep)
 		return
 	}
 	r.depth++
@@ -238,6 +268,8 @@ func (r *reader) parts(parts []syntax.WordPart, quoted bool) string {
 			text.WriteString(r.parts(p.Parts, true))
 		case *syntax.ParamExp:
 			text.WriteString(r.variable(p))
+		case *syntax.CmdSubst:
+			text.WriteString(r.substitution(p))
 		default:
 			text.WriteString(opaque)
 		}
@@ -259,15 +291,32 @@ func unescape(text string, quoted bool) string {
 
 func (r *reader) variable(p *syntax.ParamExp) string {
 	switch {
-	case p.Param == nil || p.Length || p.Excl || p.Exp != nil || p.Repl != nil || p.Slice != nil:
+	case p.Param == nil || p.Length || p.Excl || !keepsValue(p.Exp) || p.Repl != nil || p.Slice != nil:
 		return opaque
 	case p.Param.Value == "HOME":
 		return home
 	case p.Param.Value == "PWD":
-		return r.dir
+		return r.afford(r.dir)
 	default:
 		return opaque
 	}
+}
+
+// keepsValue reports whether an expansion leaves a variable that is set as it is, as ${HOME:?} does.
+func keepsValue(e *syntax.Expansion) bool {
+	return e == nil || slices.Contains([]syntax.ParExpOperator{
+		syntax.ErrorUnset, syntax.ErrorUnsetOrNull, syntax.DefaultUnset, syntax.DefaultUnsetOrNull,
+	}, e.Op)
+}
+
+// substitution knows the output of $(pwd) alone.
+func (r *reader) substitution(s *syntax.CmdSubst) string {
+	if len(s.Stmts) == 1 {
+		if call, ok := s.Stmts[0].Cmd.(*syntax.CallExpr); ok && len(call.Args) > 0 && call.Args[0].Lit() == "pwd" {
+			return r.afford(r.dir)
+		}
+	}
+	return opaque
 }
 
 func pipesIntoItself(function *syntax.FuncDecl) (found bool) {
