@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"os/signal"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -26,7 +25,10 @@ func (a *app) mcp(ctx context.Context, flags *mcpFlags) error {
 		return err
 	}
 	ensure(&spec.Lifetime).EndsWithClient = true
-	protectSpecFile(spec, flags.spec.file)
+	if err := protectSpecFile(spec, flags.spec.file); err != nil {
+		return err
+	}
+	defer flags.spec.warnOfPlanted()
 
 	// With SIGPIPE caught, a client that has gone still leads to a teardown.
 	session, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
@@ -54,20 +56,4 @@ func (a *app) mcp(ctx context.Context, flags *mcpFlags) error {
 	notices := final.GetSandbox().GetNotices()
 	a.sayAll(notices[min(len(notices), len(sandbox.Notices())):])
 	return errors.Join(err, teardownErr)
-}
-
-// protectSpecFile keeps the model from editing the policy of its next session,
-// where that lies in its workspace.
-func protectSpecFile(spec *cordonv1.Spec, file string) {
-	if file == "" || spec.GetWorkspace().GetSource() == "" {
-		return
-	}
-	// Launch reports a workspace that does not resolve, and a file that does not is a pipe.
-	workspace, workspaceErr := filepath.EvalSymlinks(spec.GetWorkspace().GetSource())
-	file, absErr := filepath.Abs(file)
-	file, fileErr := filepath.EvalSymlinks(file)
-	inside, err := filepath.Rel(workspace, file)
-	if errors.Join(workspaceErr, absErr, fileErr, err) == nil && filepath.IsLocal(inside) {
-		spec.Protect = appendNew(spec.Protect, inside)
-	}
 }

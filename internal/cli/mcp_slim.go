@@ -21,8 +21,9 @@ func (a *app) mcp(context.Context, *mcpFlags) error {
 		return err
 	}
 	full := filepath.Join(filepath.Dir(self), fullSupctl)
-	if full == self {
-		return fmt.Errorf("%s was built with the tag slim, which leaves the MCP server out", self)
+	// A link back to this program would have it start itself for ever.
+	if target, _ := filepath.EvalSymlinks(full); target == self {
+		return fmt.Errorf("%s was built with the tag slim, which leaves the MCP server out", full)
 	}
 	err = syscall.Exec(full, os.Args, os.Environ())
 	return fmt.Errorf("run %s: %w; it holds the MCP server, and must be installed beside supctl", full, err)

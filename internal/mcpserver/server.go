@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"path"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -95,6 +96,7 @@ func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Con
 		call := gate.Call{Tool: tool.Name, Kind: kind, Workspace: s.workspace()}
 		if c, ok := any(in).(commander); ok {
 			call.Script, call.Dir = c.command()
+			call.Dir = s.inside(ctx, call.Dir)
 		}
 		result, err := s.admit(ctx, req, call, in)
 		if result == nil && err == nil {
@@ -102,6 +104,17 @@ func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Con
 		}
 		return result, nil, err
 	})
+}
+
+// inside names a directory as the gate needs it. Clients tell the model where the
+// project is on the host, and a command can start there by that name.
+func (s *server) inside(ctx context.Context, dir string) string {
+	if path.IsAbs(dir) {
+		if info, err := s.Sandbox.Stat(ctx, dir); err == nil {
+			return string(info.GetPath())
+		}
+	}
+	return dir
 }
 
 // admit returns a question for the user, a refusal, or neither if the call may run.

@@ -47,6 +47,64 @@ func mcpExec(script string) *mcp.CallToolParams {
 	return &mcp.CallToolParams{Name: "exec", Arguments: map[string]any{"command": script}}
 }
 
+// sh returns the result's first block, which is in Cordon's own words.
+func (m mcpServer) sh(t *testing.T, cwd, script string) string {
+	t.Helper()
+	result, err := m.session.CallTool(harness.Context(t), &mcp.CallToolParams{Name: "exec", Arguments: map[string]any{"command": script, "cwd": cwd}})
+	harness.Check(t, err)
+	return result.Content[0].(*mcp.TextContent).Text
+}
+
+func TestMCPGateKnowsTheWorkspaceByItsNameOnTheHost(t *testing.T) {
+	s := harness.Start(t)
+	workspace := s.TempDir(harness.File{Name: "build/old"})
+	m := startMCP(t, s.Caller, nil, "--gate", "allow-shell", "--workspace", workspace)
+	if got := m.sh(t, workspace, "rm -rf *"); got != "denied: the command deletes the whole workspace" {
+		t.Errorf("in the workspace: %s", got)
+	}
+	if got := m.sh(t, workspace+"/build", "rm -rf *"); got != "exit code 0" || harness.Exists(workspace+"/build/old") {
+		t.Errorf("beneath it: %s", got)
+	}
+}
+
+func TestMCPModelCannotChangeTheSpecFileOfItsNextSession(t *testing.T) {
+	s := harness.Start(t)
+	alice := s.In(s.TempDir())
+	alice.Script(`mkdir -p w/conf other; echo {} | tee spec.yaml w/conf/spec.yaml other/spec.yaml
+		ln -s ../spec.yaml w/link.yaml; ln -s ../other w/dir; ln -s w/link.yaml chain.yaml; ln -s w alias`).OK()
+	for _, file := range []string{"w/link.yaml", "w/dir/spec.yaml", "chain.yaml"} {
+		alice.Supctl("mcp", "-f", file, "--workspace", "alias").WantCode(125).WantErr("could replace the link", "use -f /")
+		alice.Supctl("mcp", "-f", file, "--workspace", "w:ro").WantOut("")
+	}
+	for dir, flags := range map[string][]string{
+		"/workspace/conf": {"-f", "alias/conf/spec.yaml", "--workspace", "w"},
+		"/other":          {"-f", "other/spec.yaml", "--mount", "other:/other:rw"},
+	} {
+		m := startMCP(t, alice, nil, append(flags, "--gate", "allow-shell")...)
+		for script, want := range map[string]string{"touch beside": "exit code 0", "echo >spec.yaml || rm spec.yaml || mv $PWD $PWD.old": "exit code 1"} {
+			if got := m.sh(t, dir, script); got != want {
+				t.Errorf("%s in %s: got %q, want %q", script, dir, got, want)
+			}
+		}
+	}
+	// What is hidden needs no more.
+	for _, hidden := range []string{"conf", "conf/spec.yaml"} {
+		alice.Supctl("mcp", "-f", "w/conf/spec.yaml", "--workspace", "w", "--hide", hidden).WantOut("")
+	}
+}
+
+func TestMCPWarnsOfFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
+	s := harness.Start(t)
+	for file, want := range map[string]bool{"notes": false, ".envrc": true} {
+		m := startMCP(t, s.Env("HOME="+s.TempDir()), nil, "--gate", "allow-shell", "--workspace", s.TempDir(), "--profile", "host-hooks")
+		m.sh(t, "", "touch "+file)
+		harness.Check(t, m.stdin.Close())
+		if said := m.Wait().WantCode(0).Stderr; strings.Contains(said, file+" appeared") != want {
+			t.Errorf("after a write to %s it said %q", file, said)
+		}
+	}
+}
+
 func TestMCPSandboxEndsWithTheServerEvenDuringACommand(t *testing.T) {
 	for name, c := range map[string]struct {
 		end  func(mcpServer)
