@@ -31,7 +31,7 @@ func newReport(end ending, code int, failure error) report {
 
 // reportFile is opened before the command runs. It often lies in the workspace,
 // where the command can fill it, remove it or put a link in its place, so its
-// path is never followed a second time.
+// path is never opened a second time.
 type reportFile struct {
 	file *os.File
 	// dir is the directory of a regular file, and nil for anything else, such as /dev/stderr.
@@ -39,7 +39,16 @@ type reportFile struct {
 }
 
 func createReport(path string) (*reportFile, error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o666)
+	flags := os.O_WRONLY | os.O_CREATE | os.O_TRUNC | os.O_APPEND
+	// Under sudo, a link that came with a checkout must not lead root to another file.
+	var link unix.Stat_t
+	if os.Geteuid() == 0 && (unix.Lstat(path, &link) != nil || link.Uid != 0) {
+		if link.Mode&unix.S_IFMT == unix.S_IFLNK {
+			return nil, fmt.Errorf("--report: %s is a link of uid %d, which root does not follow; remove it, or name another file", path, link.Uid)
+		}
+		flags |= unix.O_NOFOLLOW
+	}
+	file, err := os.OpenFile(path, flags, 0o666)
 	if err != nil {
 		return nil, fmt.Errorf("--report: %w", err)
 	}
@@ -61,18 +70,26 @@ func (r *reportFile) write(content report) error {
 	if err == nil {
 		err = writeJSON(r.file, content)
 	}
+	if err == nil && r.dir != nil && !r.isAt(unix.AT_FDCWD, r.file.Name()) {
+		err = fmt.Errorf("a directory above %s was moved during the run, so that name no longer leads to the report; "+
+			"keep the report outside the workspace", r.file.Name())
+	}
 	if err = errors.Join(err, r.file.Close()); err != nil {
 		return fmt.Errorf("--report: %w", err)
 	}
 	return nil
 }
 
+func (r *reportFile) isAt(dir int, name string) bool {
+	var ours, there unix.Stat_t
+	return unix.Fstat(int(r.file.Fd()), &ours) == nil && unix.Fstatat(dir, name, &there, unix.AT_SYMLINK_NOFOLLOW) == nil &&
+		ours.Dev == there.Dev && ours.Ino == there.Ino
+}
+
 // reclaim leaves r.file empty and under its name.
 func (r *reportFile) reclaim() error {
 	dir, name := int(r.dir.Fd()), filepath.Base(r.file.Name())
-	var ours, there unix.Stat_t
-	if unix.Fstat(int(r.file.Fd()), &ours) == nil && unix.Fstatat(dir, name, &there, unix.AT_SYMLINK_NOFOLLOW) == nil &&
-		ours.Dev == there.Dev && ours.Ino == there.Ino {
+	if r.isAt(dir, name) {
 		return r.file.Truncate(0)
 	}
 	if err := unix.Unlinkat(dir, name, 0); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -224,3 +224,22 @@ func TestFailOnDeniedFailsACommandThatShrugsARefusalOff(t *testing.T) {
 	box.Sh("curl -sSf http://a.test/", "--fail-on-denied").OK()
 	box.Sh("true", "--fail-on-denied", "--detach").WantCode(125).WantErr("--detach")
 }
+
+func TestACheckoutCannotRedirectOrForgeRootsReport(t *testing.T) {
+	job := newCIJob(t)
+	dir, precious := harness.TempDir(t, harness.Alice), job.TempDir(harness.File{Name: "file", Content: "precious"})+"/file"
+	job.As(harness.Alice).In(dir).Script("mkdir out; ln -s " + precious + " planted").OK()
+	job.standalone("echo ran", "--workspace", dir, "--report", dir+"/planted").Wait().WantCode(125).WantErr("does not follow").WantNowhere("ran\n")
+	if got := harness.ReadFile(t, precious); got != "precious" {
+		t.Errorf("the link's target now holds %q", got)
+	}
+	job.In(dir).Script("ln -s " + precious + " roots").OK()
+	job.standalone("true", "--report", dir+"/roots").Wait().OK()
+	harness.ReadReport(t, precious)
+
+	flags := []string{"--workspace", dir, "--report", dir + "/out/report.json"}
+	job.standalone("rm out/report.json; echo forged >out/report.json", flags...).Wait().OK()
+	harness.ReadReport(t, dir+"/out/report.json")
+	job.standalone("mv out aside; mkdir out; echo forged >out/report.json", flags...).Wait().WantCode(125).WantErr("no longer leads to the report")
+	harness.ReadReport(t, dir+"/aside/report.json")
+}
