@@ -1,11 +1,13 @@
 """These run in the test world, against the installed package: see test/sdk."""
 
 import asyncio
+import gc
 import io
 import os
 import queue
 import signal
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +22,7 @@ from cordon import (
     IsolationReason,
     IsolationStatus,
     Lifetime,
+    Network,
     Outcome,
     Sandbox,
     SandboxState,
@@ -97,7 +100,7 @@ def test_a_streamed_command_answers_while_it_runs_and_takes_signals(sandbox: San
             assert next(iter(command)) == ("stderr", line)
         command.kill()
         result = command.wait()
-        command.kill(signal.SIGKILL)
+        command.kill(signal=signal.SIGKILL)
     lines.put(b"")
     assert (result.exit_code, result.stdout) == (5, "bye\n")
 
@@ -117,6 +120,24 @@ def test_an_abort_from_another_thread_kills_the_tree(sandbox: Sandbox) -> None:
         command.abort()
         assert failure(waiting.result).reason == failure(command.wait).reason == "ABORTED"
     eventually("the tree to end", lambda: not sleeping(sandbox))
+
+
+def test_a_command_that_nobody_keeps_runs_on_and_is_forgotten_once_it_is_over(sandbox: Sandbox) -> None:
+    kept = weakref.ref(sandbox.spawn(TREE))
+    eventually("the tree to start", lambda: sleeping(sandbox))
+    gc.collect()
+    command = kept()
+    assert command
+    command.kill()
+    assert command.wait().exit_code == 128 + signal.SIGTERM
+    del command
+    eventually("it to be collected", lambda: gc.collect() >= 0 and kept() is None)
+
+
+def test_a_dict_spec_takes_paths(client: Client, tmp_path: Path) -> None:
+    (tmp_path / "f").write_text("seen")
+    with client.launch({"mounts": [{"source": tmp_path, "target": Path("/data")}]}) as sandbox:
+        assert sandbox.read_file("/data/f") == b"seen"
 
 
 def test_a_keyboard_interrupt_kills_the_tree(sandbox: Sandbox) -> None:
@@ -222,6 +243,8 @@ def test_a_bad_spec_names_its_field_and_nothing_is_launched(client: Client) -> N
     assert (error.reason, "memory" in error.field) == ("INVALID_ARGUMENT", True)
     with pytest.raises(ValueError, match="denny"):
         client.launch({"network": {"denny": ["a.test"]}})
+    with pytest.raises(TypeError, match=r"network\.deny.*'intranet'"):
+        client.launch(Spec(network=Network(allow=["a.test"], deny="intranet")))
     assert not client.list()
     assert failure(lambda: client.sandbox("nobody").exec("true")).reason == "SANDBOX_NOT_FOUND"
 

@@ -1,5 +1,6 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { type CallOptions, Connection, required } from "./connection.js";
+import { checkOptions } from "./fields.js";
 import type { Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
 import { type Link, Sandbox } from "./sandbox.js";
 
@@ -20,7 +21,9 @@ export class Client implements Disposable {
   readonly #link: Link;
   #watching = false;
 
-  constructor({ socket, reconnectMs = 30_000 }: ClientOptions = {}) {
+  constructor(options: ClientOptions = {}) {
+    checkOptions(options, "socket", "reconnectMs");
+    const { socket, reconnectMs = 30_000 } = options;
     this.api = new Connection(socket || process.env.CORDON_SOCKET || "/run/cordon/supervisor.sock");
     this.#link = { api: this.api, reconnectMs, tied: new Set() };
   }

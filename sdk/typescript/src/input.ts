@@ -1,3 +1,5 @@
+import { Readable } from "node:stream";
+
 /** Text, which is sent as UTF-8; bytes; or pieces of either, such as a Readable gives. */
 export type Data = string | Uint8Array | Iterable<string | Uint8Array> | AsyncIterable<string | Uint8Array>;
 
@@ -6,7 +8,13 @@ const CHUNK_BYTES = 128 << 10;
 const KEPT_BYTES = 4 << 20;
 
 /** Yields data in pieces that fit a request. */
-export async function* chunks(data: Data): AsyncGenerator<Uint8Array, void> {
+export function chunks(data: Data): AsyncGenerator<Uint8Array, void> {
+  // A stream can fail before it is read, which with no listener ends the process. Reading it throws the error.
+  if (data instanceof Readable) data.on("error", () => {});
+  return split(data);
+}
+
+async function* split(data: Data): AsyncGenerator<Uint8Array, void> {
   for await (const piece of typeof data === "string" || data instanceof Uint8Array ? [data] : data) {
     const bytes = typeof piece === "string" ? Buffer.from(piece) : piece;
     if (!(bytes instanceof Uint8Array)) throw new TypeError(`want text or bytes, not ${typeof piece}`);

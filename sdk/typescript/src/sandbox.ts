@@ -2,7 +2,7 @@ import { create } from "@bufbuild/protobuf";
 import { type Argv, Command, type ExecResult, type SpawnOptions, type WaitOptions } from "./command.js";
 import { type CallOptions, type Connection, only, type Request, type Response, required } from "./connection.js";
 import { CordonError, invalid } from "./errors.js";
-import { duration } from "./fields.js";
+import { checkOptions, duration } from "./fields.js";
 import type { Event } from "./gen/cordon/v1/event_pb.js";
 import type { FileInfo } from "./gen/cordon/v1/files_pb.js";
 import { type Isolation, IsolationReason, IsolationSchema, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
@@ -38,6 +38,8 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
+const SPAWN_OPTIONS = ["stdin", "env", "cwd", "timeoutMs", "signal"] as const;
+
 /** @internal What a client shares with its handles. */
 export interface Link {
   api: Connection;
@@ -67,12 +69,14 @@ export class Sandbox implements AsyncDisposable {
 
   /** Runs a command to its end. However it ended, that is a result. An abort kills it and its descendants. */
   async exec(argv: Argv, options: SpawnOptions & WaitOptions = {}): Promise<ExecResult> {
-    await using command = await this.spawn(argv, options);
+    checkOptions(options, ...SPAWN_OPTIONS, "maxOutputBytes");
+    await using command = await Command.start(this.#api, this.#link.reconnectMs, this.id, argv, options);
     return await command.wait(options);
   }
 
   /** Starts a command, to read its output as it comes. */
-  spawn(argv: Argv, options: SpawnOptions = {}): Promise<Command> {
+  async spawn(argv: Argv, options: SpawnOptions = {}): Promise<Command> {
+    checkOptions(options, ...SPAWN_OPTIONS);
     return Command.start(this.#api, this.#link.reconnectMs, this.id, argv, options);
   }
 
@@ -92,10 +96,12 @@ export class Sandbox implements AsyncDisposable {
 
   /** Replaces a file in one step, or not at all, and makes its missing directories. */
   async writeFile(path: Path, data: Data, options: CallOptions & { mode?: number } = {}): Promise<FileEntry> {
+    checkOptions(options, "mode", "signal");
     const start = { ...this.#at(path), mode: options.mode };
+    const pieces = chunks(data);
     async function* requests(): AsyncGenerator<Request<"writeFile">> {
       yield { request: { case: "start", value: start } };
-      for await (const value of chunks(data)) yield { request: { case: "data", value } };
+      for await (const value of pieces) yield { request: { case: "data", value } };
       yield { request: { case: "end", value: {} } };
     }
     return entry(required((await only(this.#api.stream("writeFile", requests(), options))).info));
@@ -103,6 +109,7 @@ export class Sandbox implements AsyncDisposable {
 
   /** Yields the regular files at any depth, in no order; with allTypes, directories and links too. */
   async *listFiles(path: Path = ".", options: CallOptions & { allTypes?: boolean } = {}): AsyncGenerator<FileEntry> {
+    checkOptions(options, "allTypes", "signal");
     const request = { ...this.#at(path), allTypes: options.allTypes };
     for await (const { files } of this.#api.stream("listFiles", [request], options)) yield* files.map(entry);
   }
@@ -121,6 +128,7 @@ export class Sandbox implements AsyncDisposable {
 
   /** Yields the events that are still kept, oldest first. */
   async *events(options: EventOptions = {}): AsyncGenerator<Event, void> {
+    checkOptions(options, "follow", "after", "signal");
     const { follow, after } = options;
     const request = { sandbox: this.id, follow, after: after && { [after.sandboxId]: after.sequence } };
     for await (const { event } of this.#api.stream("watchEvents", [request], options)) yield required(event);

@@ -1,7 +1,7 @@
 // These run in the test world, against the installed package: see test/sdk.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
-import { mkdtempSync, readFileSync, statSync, symlinkSync } from "node:fs";
+import { createReadStream, mkdtempSync, readFileSync, statSync, symlinkSync } from "node:fs";
 import { resolve } from "node:path";
 import { PassThrough } from "node:stream";
 import { after, test } from "node:test";
@@ -113,6 +113,8 @@ test("a source that fails is never taken for the end of the data", async () => {
   await sandbox.writeFile("f", "old");
   await assert.rejects(sandbox.writeFile("f", failing()), /the source broke/);
   await assert.rejects(sandbox.exec("cat && echo new >f", { stdin: failing() }), /the source broke/);
+  await assert.rejects(sandbox.writeFile("f", createReadStream("missing")), { code: "ENOENT" });
+  await assert.rejects(sandbox.exec("cat && echo new >f", { stdin: createReadStream("missing") }), { code: "ENOENT" });
   await eventually("the command to end", async () => {
     const { commands } = await client.api.call("listCommands", { sandbox: sandbox.id });
     return commands.every(({ result }) => result);
@@ -184,11 +186,36 @@ test("a bad spec names its field, and nothing is launched", async () => {
     [{ mounts: [{ source: "/usr", readOnly: true }] }, "UNKNOWN_FIELD", /^spec.mounts\[0\].readOnly$/],
     [{ network: { deny: "a.test" } }, "INVALID_ARGUMENT", /^spec.network.deny$/],
     [{ workspace: "/tmp" }, "INVALID_ARGUMENT", /^spec.workspace$/],
+    [{ mounts: [{ source: "/usr", writable: "false" }] }, "INVALID_ARGUMENT", /^spec.mounts\[0\].writable$/],
+    [{ network: { deny: [undefined] } }, "INVALID_ARGUMENT", /^spec.network.deny\[0\]$/],
+    [{ network: { mode: "none" } }, "INVALID_ARGUMENT", /^spec.network.mode$/],
+    [{ limits: { memoryBytes: "512MiB" } }, "INVALID_ARGUMENT", /^spec.limits.memoryBytes$/],
+    [{ env: ["A=b"] }, "INVALID_ARGUMENT", /^spec.env$/],
+    [{ env: new Map([["A", "b"]]) }, "INVALID_ARGUMENT", /^spec.env$/],
+    [{ env: { A: undefined } }, "INVALID_ARGUMENT", /^spec.env\[A\]$/],
   ] as const) {
     await assert.rejects(client.launch(spec as unknown as Spec), { name: "CordonError", reason, field });
   }
   assert.deepEqual(await client.list(), []);
   await assert.rejects(client.sandbox("nobody").exec("true"), { reason: "SANDBOX_NOT_FOUND" });
+});
+
+test("an option that does not exist is an error, and nothing runs", async () => {
+  await using sandbox = await client.launch();
+  const misspelt = { timeout: 1 } as object;
+  for (const call of [
+    () => sandbox.exec("touch ran", misspelt),
+    () => sandbox.spawn("touch ran", misspelt),
+    () => sandbox.writeFile("ran", "", misspelt),
+    () => all(sandbox.listFiles(".", misspelt)),
+    () => all(sandbox.events(misspelt)),
+    async () => new Client(misspelt),
+  ]) {
+    await assert.rejects(call, { reason: "UNKNOWN_FIELD", field: "timeout" });
+  }
+  await assert.rejects(sandbox.exec("touch", ["ran"] as object), { reason: "INVALID_ARGUMENT", field: "options" });
+  assert.deepEqual(await all(sandbox.listFiles()), []);
+  assert.equal((await sandbox.exec("echo $PATH", { env: process.env as Record<string, string> })).exitCode, 0);
 });
 
 test("with no supervisor the error says what to do, and isolation is unknown", async () => {

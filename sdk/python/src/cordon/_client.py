@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from cordon._connection import Connection
 from cordon._sandbox import Sandbox
 from cordon.v1 import sandbox_pb2
+from cordon.v1.network_pb2 import Network
 from cordon.v1.supervisor_pb2 import LaunchRequest, ListRequest
 
 
@@ -28,7 +29,8 @@ class Client:
 
         With no spec it has no network, and an empty, private workspace.
         """
-        request = LaunchRequest(spec=spec or {})
+        request = LaunchRequest(spec=_with_plain_paths(spec or {}))
+        _check_rules(request.spec.network)
         with self._api.errors():
             record: sandbox_pb2.Sandbox = self.stub.Launch(request).sandbox
         if request.spec.lifetime.ends_with_client:
@@ -54,3 +56,20 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _with_plain_paths(value: object) -> Any:  # noqa: ANN401
+    """Protobuf takes no Path, and does not say which field had one."""
+    if isinstance(value, Mapping):
+        return {key: _with_plain_paths(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_plain_paths(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _check_rules(network: Network) -> None:
+    """Protobuf and mypy both take a string for a list, and deny="intranet" would deny eight one-letter hosts."""
+    for name in ("allow", "deny", "allow_private"):
+        rules = getattr(network, name)
+        if len(rules) > 1 and all(len(rule) == 1 for rule in rules):
+            raise TypeError(f"network.{name}: want a list of rules, not the string {''.join(rules)!r}")

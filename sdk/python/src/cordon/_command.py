@@ -2,13 +2,13 @@
 
 import os
 import queue
-import signal
 import threading
 import time
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from signal import SIGTERM
 from typing import Literal, NamedTuple, Self
 
 import grpc
@@ -115,11 +115,11 @@ class Command:
             truncated=truncated,
         )
 
-    def kill(self, number: int = signal.SIGTERM) -> None:
+    def kill(self, signal: int = SIGTERM) -> None:
         """Signals the command's process group. It does nothing once the command has ended."""
         if self._result is not None:
             return
-        request = SignalCommandRequest(sandbox=self._start.sandbox, command_id=self.id, signal=number)
+        request = SignalCommandRequest(sandbox=self._start.sandbox, command_id=self.id, signal=signal)
         try:
             with self._api.errors():
                 self._api.stub.SignalCommand(request)
@@ -169,6 +169,8 @@ class Command:
             if self._failure:
                 raise self._failure
             call = self._call = self._api.stub.Exec(self._requests(ExecRequest(start=self._start), started))
+        self._api.commands[call] = self
+        call.add_done_callback(self._api.commands.pop)
         # Or gRPC's thread would wait for ever on a command that never starts.
         call.add_done_callback(lambda _: started.put(None))
         with closing(self._api.responses(call, ExecResponse)) as responses:

@@ -35,6 +35,8 @@ class Connection:
         self.channel = grpc.insecure_channel(f"unix:{quote(socket)}", _OPTIONS)
         self.stub = SupervisorServiceStub(self.channel)
         self.ties = Ties(self.channel, self.stub)
+        self.commands: dict[grpc.Call, object] = {}
+        """Those whose calls are open. Collecting one that the caller did not keep would kill it."""
 
     @contextmanager
     def errors(self) -> Iterator[None]:
