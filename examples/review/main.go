@@ -35,9 +35,7 @@ type options struct {
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	decision, why := review(ctx, os.Args[1:], os.Stdin, os.Stderr)
-	stop()
+	decision, why := review(context.Background(), os.Args[1:], os.Stdin, os.Stderr)
 	fmt.Printf("%s: %s\n", decision, why)
 	os.Exit(decision.exitCode())
 }
@@ -51,6 +49,9 @@ func review(ctx context.Context, args []string, stdin io.Reader, log io.Writer) 
 	if err != nil || strings.TrimSpace(string(prompt)) == "" {
 		return escalate, "no prompt could be read from stdin"
 	}
+	// Only now, or an interrupt could not end the wait for the prompt.
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stop()
 	answers := make([]answer, len(o.agents))
 	var running sync.WaitGroup
 	for i, a := range o.agents {
@@ -83,6 +84,9 @@ func parseOptions(args []string) (o options, err error) {
 	}
 	if flags.NArg() > 0 {
 		return o, fmt.Errorf("unexpected argument %q; the prompt goes on stdin", flags.Arg(0))
+	}
+	if o.timeout <= 0 {
+		return o, errors.New("-timeout must be above 0")
 	}
 	if o.agents == nil {
 		o.agents = defaultAgents()

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"unicode"
 )
@@ -37,7 +38,7 @@ type answer struct {
 	err                 error
 }
 
-// verdict takes the last line, unless an earlier one says otherwise.
+// verdict takes the last line, unless anything earlier says otherwise.
 func (a answer) verdict() (verdict, error) {
 	text := strings.TrimSpace(a.text)
 	switch {
@@ -46,23 +47,18 @@ func (a answer) verdict() (verdict, error) {
 	case text == "":
 		return escalate, errors.New("gave an empty answer")
 	}
-	var first, last verdict
-	for line := range strings.Lines(text) {
-		word, isVerdict := strings.CutPrefix(strings.ToLower(strings.Trim(line, "*`# \t\r\n")), "verdict:")
-		if last = ""; !isVerdict {
-			continue
-		}
-		if last = verdict(strings.Trim(word, "* .")); first == "" {
-			first = last
-		}
-		if last != first {
+	text = strings.ToLower(text)
+	last := regexp.MustCompile("(?:^|\n)[*`# \t]*verdict[* ]*:[*` ]*(approve|reject)[*`. ]*$").FindStringSubmatch(text)
+	if last == nil {
+		return escalate, errors.New("did not end with a verdict")
+	}
+	// Here the looser the match, the safer.
+	for _, said := range regexp.MustCompile(`verdict(?:[\W_]*:[^\w\n]*(\w+)|(?: is)?\W*(approve|reject))`).FindAllStringSubmatch(text, -1) {
+		if said[1]+said[2] != last[1] {
 			return escalate, errors.New("gave conflicting verdicts")
 		}
 	}
-	if last != approve && last != reject {
-		return escalate, errors.New("did not end with a verdict")
-	}
-	return last, nil
+	return verdict(last[1]), nil
 }
 
 // decide returns the verdict that all the answers share, or else escalates.

@@ -19,11 +19,23 @@ func TestOnlyUnanimousAnswersDecide(t *testing.T) {
 		"approves, then fails": {[]answer{yes, {text: yes.text, err: errors.New("exit status 1")}}, escalate},
 		"repeats its prompt":   {[]answer{yes, {text: "VERDICT: APPROVE" + instructions}}, escalate},
 		"says both":            {[]answer{yes, {text: no.text + yes.text}}, escalate},
+		"says both, in bold":   {[]answer{yes, {text: "- **Verdict**: reject\n" + yes.text}}, escalate},
+		"says both, in prose":  {[]answer{yes, {text: "My verdict is REJECT.\n" + yes.text}}, escalate},
+		"says a third thing":   {[]answer{yes, {text: "VERDICT: UNSURE\n" + yes.text}}, escalate},
+		"has it as a heading":  {[]answer{yes, {text: "## Verdict:\n\nIt is sound.\n" + yes.text}}, approve},
 		"hedges":               {[]answer{yes, {text: "VERDICT: APPROVE if the tests pass"}}, escalate},
 		"goes on":              {[]answer{yes, {text: yes.text + "Wait, no."}}, escalate},
 	} {
 		if got, why := decide(c.answers); got != c.want {
 			t.Errorf("%s: got %s (%s), want %s", name, got, why, c.want)
+		}
+	}
+}
+
+func TestEveryAgentHasATimeout(t *testing.T) {
+	for timeout, accepted := range map[string]bool{"1s": true, "0": false, "-1s": false} {
+		if _, err := parseOptions([]string{"-timeout", timeout}); (err == nil) != accepted {
+			t.Errorf("-timeout %s: %v", timeout, err)
 		}
 	}
 }
