@@ -81,7 +81,6 @@ func (a *account) admit(ctx context.Context, size int64) (*tab, error) {
 		}
 		if a.limit == 0 || t.reserved == 0 || a.used()+a.reserved < a.limit {
 			a.reserved += t.reserved
-			atomic.AddUint64(&a.usage.Requests, 1)
 			return t, nil
 		}
 		changed := a.changed
@@ -149,11 +148,13 @@ func (t *tab) next() {
 // reckon keeps the estimate where it outlives this process.
 func (t *tab) reckon() {
 	var estimate uint64
-	if r := t.reading; t.limit > 0 && !t.closed && !r.Final {
+	if r := t.reading; t.limit > 0 && !t.closed {
 		if r.Input == 0 {
 			estimate = t.sentBytes / bytesPerToken
 		}
-		estimate += max(r.TextBytes/bytesPerToken, r.Output) - r.Output
+		if !r.Final {
+			estimate += max(r.TextBytes/bytesPerToken, r.Output) - r.Output
+		}
 	}
 	atomic.AddUint64(&t.usage.PendingTokens, estimate-t.pending) // which wraps around to subtract
 	t.pending = estimate

@@ -153,18 +153,28 @@ func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, pat
 		b.cfg.Report(Report{Outcome: outcome, Route: s.name, Detail: detail})
 		writeError(w, status, code, "route "+s.name+": "+detail)
 	}
-	if err := s.endpoint.Load().permits(r.Method, path); err != nil {
+	e := s.endpoint.Load()
+	if err := e.permits(r, path); err != nil {
 		refuse(Forbidden, http.StatusForbidden, "route_forbids", err.Error())
 		return
 	}
 	tab, err := s.account.admit(r.Context(), r.ContentLength)
 	if err != nil {
 		if !errors.Is(err, context.Canceled) {
-			refuse(OverBudget, http.StatusPaymentRequired, "budget_exceeded", err.Error())
+			refuse(OverBudget, spentStatus(path), "budget_exceeded", err.Error())
 		}
 		return
 	}
-	// Loaded again, since the secret may have changed while the request waited.
-	x := &exchange{endpoint: s.endpoint.Load(), path: path, tab: tab, report: b.cfg.Report, buffers: &b.buffers}
+	// The route may have changed while the request waited.
+	if now := s.endpoint.Load(); now != e {
+		e = now
+		if err := e.permits(r, path); err != nil {
+			tab.close(unserved)
+			refuse(Forbidden, http.StatusForbidden, "route_forbids", err.Error())
+			return
+		}
+	}
+	atomic.AddUint64(&s.account.usage.Requests, 1)
+	x := &exchange{endpoint: e, path: path, tab: tab, report: b.cfg.Report, buffers: &b.buffers}
 	x.run(w, r)
 }

@@ -92,10 +92,15 @@ func (l *link) close() {
 }
 
 // permits says why a request may not pass, if so.
-func (e *endpoint) permits(method, path string) error {
+func (e *endpoint) permits(r *http.Request, path string) error {
 	if e.Withdrawn {
 		return errWithdrawn
 	}
+	// HTTP/2 can bring one, and in HTTP/1.1's request line it would end the path early.
+	if strings.Contains(r.RequestURI, " ") {
+		return errors.New("the path or the query has a space; write it as %20")
+	}
+	method := r.Method
 	if err := route.CheckPath(path); err != nil {
 		return err
 	}

@@ -6,6 +6,16 @@ import (
 	"strings"
 )
 
+// spentStatus is the status for a spent budget. No one status stops every agent at
+// once: Codex, which speaks OpenAI's Responses, retries a 402, and Claude Code tries
+// a request again in simpler forms after a 400.
+func spentStatus(path string) int {
+	if strings.HasSuffix(strings.TrimSuffix(path, "/compact"), "/responses") {
+		return http.StatusBadRequest
+	}
+	return http.StatusPaymentRequired
+}
+
 // writeError answers in a shape from which the SDKs of Anthropic, OpenAI and Google
 // all take the message.
 func writeError(w http.ResponseWriter, status int, code, message string) {

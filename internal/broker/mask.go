@@ -4,22 +4,19 @@ import (
 	"bytes"
 	"net/http"
 	"strings"
+
+	"github.com/cordon/cordon/internal/route"
 )
 
-const (
-	// minMasked is the shortest secret that is masked. A shorter one would turn up
-	// by chance, and spoil replies.
-	minMasked = 8
-	// minHeld is the shortest word that is held back at the end of a piece.
-	minHeld = 4
-)
+// minHeld is the shortest word that is held back at the end of a piece.
+const minHeld = 4
 
 // secrets are the texts that must not reach the workload, should an upstream echo them.
 type secrets [][]byte
 
 func newSecrets(spellings []string) (s secrets) {
 	for _, text := range spellings {
-		if len(text) >= minMasked {
+		if len(text) >= route.MinSoughtBytes {
 			s = append(s, []byte(text))
 		}
 	}

@@ -54,13 +54,14 @@ func isWithheld(header string) bool {
 	return false
 }
 
-// withoutKeys drops the credentials that a query can hold, and leaves the rest as it is.
+// withoutKeys drops the credentials that a query can hold, and Google's stand-ins
+// for a method and headers. It leaves the rest as it is.
 func (e *endpoint) withoutKeys(query string) string {
 	google := e.Header == "X-Goog-Api-Key" || strings.HasSuffix(e.Target().Name, ".googleapis.com")
 	return strings.Join(slices.DeleteFunc(strings.Split(query, "&"), func(pair string) bool {
 		name, _, _ := strings.Cut(pair, "=")
 		name, _ = url.QueryUnescape(name)
-		return name == "access_token" || name == "private_token" || google && (name == "key" || name == "$key")
+		return name == "access_token" || name == "private_token" || google && slices.Contains([]string{"key", "$key", "$httpMethod", "$httpHeaders"}, name)
 	}), "&")
 }
 
@@ -69,7 +70,7 @@ func (e *endpoint) withoutKeys(query string) string {
 func trimsReply(r *http.Request) bool {
 	query := r.URL.Query()
 	unreadable := func(format string) bool { return format != "json" && format != "sse" }
-	return r.Header.Get("X-Goog-Fieldmask") != "" || query.Has("fields") || query.Has("$fields") ||
+	return r.Header["X-Goog-Fieldmask"] != nil || query.Has("fields") || query.Has("$fields") ||
 		query.Has("callback") || query.Has("$callback") || slices.ContainsFunc(slices.Concat(query["alt"], query["$alt"]), unreadable)
 }
 

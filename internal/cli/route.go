@@ -23,12 +23,15 @@ const routeUsage = "add a credential outside the sandbox: `ROUTE` is name=N,url=
 
 // applyRoute adds a route, or adjusts the one of that name.
 func applyRoute(spec *cordonv1.Spec, value string) error {
-	r, err := parseRoute(value)
+	r, given, err := parseRoute(value)
 	if err != nil {
 		return err
 	}
 	if i := slices.IndexFunc(spec.Routes, func(old *cordonv1.Route) bool { return old.GetName() == r.GetName() }); i >= 0 {
 		spec.Routes[i] = mergeRoute(spec.Routes[i], r)
+		if given["rewrite-urls"] {
+			spec.Routes[i].RewriteUrls = r.GetRewriteUrls() // a merge passes over false
+		}
 	} else {
 		spec.Routes = append(spec.Routes, r)
 	}
@@ -52,30 +55,31 @@ func mergeRoute(base, over *cordonv1.Route) *cordonv1.Route {
 }
 
 // parseRoute quotes nothing that could be a secret given by mistake.
-func parseRoute(text string) (*cordonv1.Route, error) {
-	r, seen := &cordonv1.Route{}, map[string]bool{}
+func parseRoute(text string) (r *cordonv1.Route, given map[string]bool, err error) {
+	r, given = &cordonv1.Route{}, map[string]bool{}
 	for i, pair := range strings.Split(text, ",") {
 		key, value, _ := strings.Cut(pair, "=")
-		set := routeKey(r, strings.ReplaceAll(key, "_", "-"))
+		key = strings.ReplaceAll(key, "_", "-")
+		set := routeKey(r, key)
 		switch isSecret := key == "env" || key == "file" || key == "operator"; {
 		case set == nil:
-			return nil, fmt.Errorf("part %d is not KEY=VALUE with one of the keys name, url, header, form, user, env, file, operator, ca, method, path, max-tokens and rewrite-urls", i+1)
+			return nil, nil, fmt.Errorf("part %d is not KEY=VALUE with one of the keys name, url, header, form, user, env, file, operator, ca, method, path, max-tokens and rewrite-urls", i+1)
 		case value == "":
-			return nil, fmt.Errorf("%s has no value", key)
+			return nil, nil, fmt.Errorf("%s has no value", key)
 		case isSecret && r.Secret != nil:
-			return nil, errors.New("give only one of env, file and operator")
-		case seen[key] && key != "method" && key != "path":
-			return nil, fmt.Errorf("%s is given twice", key)
+			return nil, nil, errors.New("give only one of env, file and operator")
+		case given[key] && key != "method" && key != "path":
+			return nil, nil, fmt.Errorf("%s is given twice", key)
 		}
-		seen[key] = true
+		given[key] = true
 		if err := set(value); err != nil {
-			return nil, fmt.Errorf("%s: %w", key, err)
+			return nil, nil, fmt.Errorf("%s: %w", key, err)
 		}
 	}
 	if r.GetName() == "" {
-		return nil, errors.New("a name is required, as in name=api,url=https://api.example.com,env=API_KEY")
+		return nil, nil, errors.New("a name is required, as in name=api,url=https://api.example.com,env=API_KEY")
 	}
-	return r, nil
+	return r, given, nil
 }
 
 // routeKey returns what sets a key of --route, or nil if there is no such key.

@@ -86,6 +86,9 @@ func (r *Route) complete(problems *errdefs.Problems, field string) {
 	if err == nil {
 		r.ready.Secret, err = route.ParseSecret(string(text))
 	}
+	if err == nil {
+		err = r.checkClosedToCallers()
+	}
 	if err != nil {
 		problems.Addf(field+"secret_file", "%w", err)
 	}
@@ -98,6 +101,21 @@ func (r *Route) complete(problems *errdefs.Problems, field string) {
 	if err != nil {
 		problems.Addf(field+"ca_file", "%w", err)
 	}
+}
+
+// checkClosedToCallers refuses a secret's file that is open to those whom the route
+// is to keep it from.
+func (r *Route) checkClosedToCallers() error {
+	var file unix.Stat_t
+	switch err := unix.Stat(r.SecretFile, &file); {
+	case err != nil:
+		return fmt.Errorf("stat %s: %w", r.SecretFile, err)
+	case file.Uid != 0 && slices.Contains(r.Users, UID(file.Uid)):
+		return fmt.Errorf("%s belongs to uid %d, who is granted the route and could read its secret; run chown root on it", r.SecretFile, file.Uid)
+	case file.Mode&unix.S_IRGRP != 0 && slices.Contains(r.Groups, GID(file.Gid)):
+		return fmt.Errorf("%s can be read by gid %d, which is granted the route; run chmod g-rwx on it", r.SecretFile, file.Gid)
+	}
+	return nil
 }
 
 // readRouteFile reads one byte past limit, and refuses a file with any of the forbidden permissions.

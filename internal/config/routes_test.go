@@ -1,6 +1,9 @@
 package config
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -38,6 +41,23 @@ func TestOperatorsRouteIsReadOrRefusedWithItsCause(t *testing.T) {
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "the-secret") {
 			t.Errorf("got %v, want %q, for\n%s", err, cause, text)
+		}
+	}
+}
+
+func TestOperatorsSecretMustBeClosedToThoseWhoAreGrantedItsRoute(t *testing.T) {
+	key, uid, gid := filepath.Join(t.TempDir(), "key"), cmp.Or(os.Getuid(), 42000), os.Getgid()
+	if err := errors.Join(os.WriteFile(key, []byte("the-secret"), 0o600), os.Chown(key, uid, gid), os.Chmod(key, 0o640)); err != nil {
+		t.Fatal(err)
+	}
+	for grant, cause := range map[string]string{
+		fmt.Sprintf("users: %d, groups: %d", uid+1, gid+1): "",
+		fmt.Sprintf("users: %d", uid):                      "chown root",
+		fmt.Sprintf("groups: %d", gid):                     "chmod g-rwx",
+	} {
+		_, err := Parse(fmt.Appendf(nil, "routes: {team: {url: 'https://a.test', secret_file: %s, %s}}", key, grant))
+		if (err == nil) != (cause == "") || !strings.Contains(fmt.Sprint(err), cause) {
+			t.Errorf("%s: got %v, want %q", grant, err, cause)
 		}
 	}
 }

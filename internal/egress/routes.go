@@ -7,6 +7,7 @@ import (
 
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/route"
 )
 
@@ -111,7 +112,10 @@ func (n *Network) explainRoute(o gateway.Occurrence) (e events.Event, err error)
 	case gateway.RefusedByRules:
 		e = n.whyNot(t)
 	case gateway.RefusedByGuard:
-		e = n.refusedByGuard(o)
+		if e = n.refusedByGuard(o); e.SuggestedPrivate != "" && n.rules.mode == policy.None {
+			// A suggestion is for a live change too, and this mode takes none.
+			e.SuggestedPrivate, e.Message = "", e.Message+" at the next launch"
+		}
 	default:
 		return e, errors.New("an unknown kind of report")
 	}

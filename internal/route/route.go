@@ -184,11 +184,18 @@ func (r *Route) Spellings() []string {
 	spellings := []string{string(r.Secret)}
 	if r.Form == Basic {
 		spellings = append(spellings, strings.TrimPrefix(r.Credential(), "Basic "))
-		if _, password, ok := strings.Cut(string(r.Secret), ":"); ok && r.Username == "" {
-			spellings = append(spellings, password)
+		if r.Username == "" {
+			spellings = append(spellings, Password(string(r.Secret)))
 		}
 	}
 	return spellings
+}
+
+// Password returns the part of USER:PASSWORD that is secret. With no password,
+// that is the user, as in https://TOKEN@HOST.
+func Password(login string) string {
+	user, password, _ := strings.Cut(login, ":")
+	return cmp.Or(password, user)
 }
 
 func isControl(r rune) bool { return r < ' ' || r == 0x7f }

@@ -11,6 +11,15 @@ import (
 // MaxSecretBytes bounds a secret.
 const MaxSecretBytes = 16 << 10
 
+// MinSoughtBytes is the shortest secret that is searched for. A shorter one would
+// turn up by chance.
+const MinSoughtBytes = 8
+
+// Holds reports whether text has a secret in it, and not by chance.
+func Holds(text, secret string) bool {
+	return len(secret) >= MinSoughtBytes && strings.Contains(text, secret)
+}
+
 // A Secret does not print. It does marshal, which is how it reaches the gateway.
 type Secret string
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
 
@@ -78,6 +79,10 @@ func (b *builder) readRoutes() error {
 				b.notice(notice)
 			}
 		}
+		// Never for the operator's, which the caller could then guess at.
+		if !r.Operator {
+			b.noticeSecretInEnv(&r)
+		}
 		if asked.CAFile != "" {
 			if r.CA, _, err = b.readAs(b.cfg, b.owner, asked.CAFile, route.MaxCABytes); err == nil {
 				err = route.CheckCA(r.CA)
@@ -95,6 +100,16 @@ func (b *builder) readRoutes() error {
 		b.routes = append(b.routes, r)
 	}
 	return nil
+}
+
+// noticeSecretInEnv catches the habit of --env KEY, which undoes a route.
+func (b *builder) noticeSecretInEnv(r *route.Route) {
+	for _, name := range slices.Sorted(maps.Keys(b.spec.Env)) {
+		if slices.ContainsFunc(r.Spellings(), func(secret string) bool { return route.Holds(b.spec.Env[name], secret) }) {
+			b.notice(fmt.Sprintf("the variable %s carries the secret of the route %s into the sandbox; the route needs no key inside", name, r.Name))
+			return
+		}
+	}
 }
 
 func (b *builder) adoptRoutes() error {
@@ -144,7 +159,7 @@ func (s *Sandbox) readSecret(cfg *config.Config, who caller.Identity, path strin
 		return "", "", fmt.Errorf("%s: %w", path, err)
 	}
 	shows := func(g spec.Grant) bool { return spec.Within(g.Source, path) || spec.Within(g.Source, realPath) }
-	if s.spec.FullFilesystem || slices.ContainsFunc(s.spec.Grants(), shows) {
+	if s.spec.FullFilesystem || s.spec.Image == nil && spec.InSystemDirs(realPath) || slices.ContainsFunc(s.spec.Grants(), shows) {
 		notice = fmt.Sprintf("the secret in %s is among the files that the sandbox is given; unless it is hidden, the workload can read it", path)
 	}
 	return secret, notice, nil

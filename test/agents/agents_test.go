@@ -122,14 +122,10 @@ func TestAnAgentFixesAWorkspaceWithNoKeyInside(t *testing.T) {
 
 func TestAnAgentStopsAtASpentBudget(t *testing.T) {
 	t.Parallel()
-	for _, agent := range []struct {
-		profile, route, command string
-		attempts                uint64
-	}{
-		{"claude-code", "anthropic", "claude -p hello", 1},
-		// Codex reconnects five times, whatever the refusal says.
-		{"codex", "openai", "codex exec hello", 6},
-		{"gemini", "gemini", "gemini -m test-model -p hello", 1},
+	for _, agent := range []struct{ profile, route, command string }{
+		{"claude-code", "anthropic", "claude -p hello"},
+		{"codex", "openai", "codex exec hello"},
+		{"gemini", "gemini", "gemini -m test-model -p hello"},
 	} {
 		t.Run(agent.profile, func(t *testing.T) {
 			t.Parallel()
@@ -137,8 +133,8 @@ func TestAnAgentStopsAtASpentBudget(t *testing.T) {
 			d.model.Answer = func(string) model.Reply { return model.Reply{Shell: "true"} }
 			box := d.Launch("--profile", agent.profile, "--workspace", d.repository(), "--route", "name="+agent.route+",max-tokens=1")
 			box.Sh(agent.command + " 2>&1").WantFailure().WantOutHas("budget")
-			if usage := box.Counters().GetRoutes()[0]; usage.GetRefusedRequests() != agent.attempts || d.model.Generated() != 1 {
-				t.Errorf("want one reply and %d refusals, got %v", agent.attempts, usage)
+			if usage := box.Counters().GetRoutes()[0]; usage.GetRefusedRequests() != 1 || d.model.Generated() != 1 {
+				t.Errorf("want one reply and one refusal, got %v", usage)
 			}
 		})
 	}
@@ -172,8 +168,9 @@ func TestClaudeCodeTakesEitherKindOfToken(t *testing.T) {
 
 func TestAnSDKStreamsIsCountedAndDoesNotRetryASpentBudget(t *testing.T) {
 	t.Parallel()
-	for _, sdk := range []struct{ api, profile, route string }{
-		{"anthropic", "claude-code", "anthropic"}, {"chat", "codex", "openai"}, {"responses", "codex", "openai"}, {"gemini", "gemini", "gemini"},
+	for _, sdk := range []struct{ api, profile, route, status string }{
+		{"anthropic", "claude-code", "anthropic", "402"}, {"chat", "codex", "openai", "402"},
+		{"responses", "codex", "openai", "400"}, {"gemini", "gemini", "gemini", "402"},
 	} {
 		t.Run(sdk.api, func(t *testing.T) {
 			t.Parallel()
@@ -200,7 +197,7 @@ func TestAnSDKStreamsIsCountedAndDoesNotRetryASpentBudget(t *testing.T) {
 			streamed.Wait().WantOut(model.Greeting)
 			wantCounted(t, box.Counters().GetRoutes()[0], 2)
 
-			box.Exec("node", "sdk.mjs", sdk.api, "stream").WantCode(1).WantErr("status 402", "budget")
+			box.Exec("node", "sdk.mjs", sdk.api, "stream").WantCode(1).WantErr("status "+sdk.status, "budget")
 			if usage := box.Counters().GetRoutes()[0]; usage.GetRefusedRequests() != 1 || len(d.model.Requests()) != 2 {
 				t.Errorf("want one refusal and two requests upstream, got %v and %d", usage, len(d.model.Requests()))
 			}

@@ -39,6 +39,8 @@ func TestOperatorsSecretServesThoseItIsGrantedToAndOnlyItsUpstream(t *testing.T)
 	if got := box.Counters().GetRoutes()[0].GetMaxTokens(); got != 500 {
 		t.Errorf("the budget is %d, want the operator's 500", got)
 	}
+	// A notice here would confirm a guess.
+	s.Sh("true", team, "--env", "GUESS="+routeSecret).WantCode(0).WantNowhere("GUESS")
 	box.Supctl("inspect", "-o", "json").WantOutHas("team").WantNowhere(routeSecret)
 	s.Env("KEY=mine").Supctl("rotate", box.ID, "api", "--env", "KEY").WantCode(125).WantErr("is the operator's")
 
@@ -102,6 +104,12 @@ func TestRouteToAPrivateAddressNeedsAGrantUnlessItIsTheOperators(t *testing.T) {
 	routeCaller(s).Sh(routeStatus(routeURL), flags...).WantOut("403").WantErr("--allow-private " + world.ServerPrivate)
 	routeCaller(s).Sh(routeStatus(routeURL), append(flags, "--allow-private", world.ServerPrivate)...).WantOut("200")
 	s.Sh(routeStatus(routeURL), "--route", "name=api,operator=team").WantOut("200")
+
+	routeCaller(s).Launch(flags...).Sh(routeStatus(routeURL)).WantErr("--allow-private " + world.ServerPrivate + " at the next launch").WantNowhere("to allow, run")
+	box := routeCaller(s).Launch(append(flags, "--network", "allowlist")...)
+	box.Sh(routeStatus(routeURL)).WantOut("403").WantErr("allow " + box.ID + " --private " + world.ServerPrivate)
+	box.Supctl("allow", "--private", world.ServerPrivate).WantCode(0)
+	box.Sh(routeStatus(routeURL)).WantOut("200")
 
 	local := httptest.NewUnstartedServer(harness.Says("local"))
 	local.Listener = routeTLS(t, local.Listener)

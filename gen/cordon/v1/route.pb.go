@@ -107,7 +107,8 @@ type Route struct {
 	// any text within a segment, and a last segment "**" for everything beneath.
 	// Default: all. At most 64.
 	Paths []string `protobuf:"bytes,9,rep,name=paths,proto3" json:"paths,omitempty"`
-	// Once this many model tokens are used, requests get the status 402.
+	// Once this many model tokens are used, requests get the status 402, or 400
+	// for OpenAI's Responses API, whose agent would retry a 402.
 	// Default: no limit.
 	MaxTokens uint64 `protobuf:"varint,10,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
 	// In JSON and HTML replies, replace url with the route's address inside, for a
