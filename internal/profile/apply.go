@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/route"
 	"github.com/cordon/cordon/internal/spec"
 	"github.com/cordon/cordon/internal/specfile"
 	"github.com/cordon/cordon/internal/toolchain"
@@ -253,8 +254,7 @@ func (a *applier) refuseLeaks() error {
 	return nil
 }
 
-// holds passes over a secret so short that it could turn up by chance.
+// holds passes over a dummy key, such as "placeholder" for a local model.
 func holds(text, secret string) bool {
-	const shortest = 8
-	return len(secret) >= shortest && secret != Placeholder && strings.Contains(text, secret)
+	return !strings.Contains(Placeholder, secret) && route.Holds(text, secret)
 }

@@ -3,9 +3,11 @@ package profile
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
@@ -81,8 +83,11 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 	}
 	route.Url = cmp.Or(route.Url, r.URL)
 	if file := a.env.Get(r.CAEnv); route.CaFile == "" && file != "" {
-		certificates, err := userenv.Certificates(file)
-		if err != nil {
+		certificates, err := a.env.Certificates(file)
+		if errors.Is(err, userenv.ErrUntrusted) {
+			a.Notices = append(a.Notices, fmt.Sprintf("%s is ignored: %v", r.CAEnv, err))
+			return nil
+		} else if err != nil {
 			return fmt.Errorf("%s: %w", r.CAEnv, err)
 		}
 		route.CaFile, err = a.store.file(string(certificates))
@@ -134,7 +139,7 @@ func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchai
 		limit(route, []string{http.MethodGet, http.MethodHead}, r.Paths)
 		// Registries give their files' URLs in full.
 		route.RewriteUrls = true
-		a.secrets = append(a.secrets, r.Secret)
+		a.secrets = append(a.secrets, r.Secret, r.Password())
 		if route.GetSecret().GetOperator() != "" {
 			continue
 		}
@@ -154,8 +159,11 @@ func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchai
 	}
 	if a.allow(answer.Hosts...) {
 		for _, rule := range answer.Hosts {
-			host, _, _ := net.SplitHostPort(rule)
-			a.grantIntranet(ctx, host)
+			// A public registry's word opens nothing on the caller's own network.
+			if registry := answer.NamedBy[rule]; registry == "" || slices.ContainsFunc(resolve(ctx, registry), isLocal) {
+				host, _, _ := net.SplitHostPort(rule)
+				a.grantIntranet(ctx, host)
+			}
 		}
 	}
 	for name, value := range answer.Env {
@@ -193,14 +201,20 @@ func (a *applier) allow(rules ...string) bool {
 	return true
 }
 
-// grantIntranet lets a host from the caller's own settings be a company's mirror
-// or gateway. If it does not resolve, the gateway will say so when it is used.
-func (a *applier) grantIntranet(ctx context.Context, host string) {
+func isLocal(addr netip.Addr) bool { return policy.IsIntranet(addr) || addr.IsLoopback() }
+
+// resolve leaves a failure for the gateway to report when the host is used.
+func resolve(ctx context.Context, host string) []netip.Addr {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	return addresses
+}
+
+// grantIntranet lets a host from the caller's own settings be a company's mirror or gateway.
+func (a *applier) grantIntranet(ctx context.Context, host string) {
 	var grants []string
-	for _, addr := range addresses {
+	for _, addr := range resolve(ctx, host) {
 		if text := addr.Unmap().String(); policy.IsIntranet(addr) && !slices.Contains(a.network().AllowPrivate, text) {
 			grants = append(grants, text)
 		}

@@ -75,10 +75,8 @@ func (q *inquiry) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	config := cargoConfig{Registries: map[string]cargoRegistry{}}
 	args := []string{"-Zunstable-options", "config", "get", "--format=json"}
 	home := q.env.Dir("CARGO_HOME", ".cargo")
-	for _, name := range []string{"config", "config.toml", "credentials.toml"} {
-		if home != "" && !q.env.Trusted(path.Join(home, name)) {
-			return config, fmt.Errorf("%s lies in the repository or where the sandbox can write; mount only its registry directory", home)
-		}
+	if err := q.requireOwn(path.Join(home, "config"), path.Join(home, "config.toml"), path.Join(home, "credentials.toml")); err != nil {
+		return config, err
 	}
 	if _, err := os.Stat(path.Join(home, "credentials.toml")); err == nil && home != "" {
 		args = append(args, "--config", path.Join(home, "credentials.toml"))

@@ -8,11 +8,13 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"time"
 
 	"golang.org/x/net/http/httpproxy"
 
 	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/route"
 )
 
 // A registry may serve its files from a second host, which no setting names. So
@@ -109,7 +111,18 @@ func (q *inquiry) allowDownloads(r *registry, u *url.URL) {
 		q.noticef("%s serves downloads from %.200q, which only --allow can open", r.url.Host, u.Host)
 		return
 	}
+	if !slices.Contains(q.Hosts, HostPort(u)) {
+		q.NamedBy[HostPort(u)] = r.url.Hostname()
+	}
 	q.allow(u)
+}
+
+// Password returns the secret without a user's name.
+func (c Credential) Password() string {
+	if c.Scheme == "basic" {
+		return route.Password(c.Secret)
+	}
+	return c.Secret
 }
 
 // Header returns the value of the Authorization header.

@@ -1,6 +1,7 @@
 package toolchain
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -12,6 +13,9 @@ import (
 )
 
 func (q *inquiry) golang(ctx context.Context) error {
+	if err := q.requireOwn(cmp.Or(q.env.Get("GOENV"), path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "go/env"))); err != nil {
+		return err
+	}
 	// Left to itself, go may download another toolchain to answer.
 	out, err := q.env.With(map[string]string{"GOTOOLCHAIN": "local", "GOWORK": "off"}).Output(ctx, q.program, "env", "-json",
 		"GOROOT", "GOVERSION", "GOHOSTARCH", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")

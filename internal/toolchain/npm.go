@@ -1,6 +1,7 @@
 package toolchain
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
@@ -15,6 +16,9 @@ import (
 )
 
 func (q *inquiry) npm(ctx context.Context) error {
+	if err := q.requireOwn(cmp.Or(q.env.Get("npm_config_userconfig"), q.env.Get("NPM_CONFIG_USERCONFIG"), path.Join(q.env.Home(), ".npmrc"))); err != nil {
+		return err
+	}
 	out, err := q.env.Output(ctx, q.program, "config", "list", "--json", "--no-update-notifier", "--logs-max=0")
 	if err != nil {
 		return err
@@ -24,6 +28,9 @@ func (q *inquiry) npm(ctx context.Context) error {
 		return fmt.Errorf("`%s config list --json` did not print JSON", q.program)
 	}
 	text := func(key string) string { s, _ := config[key].(string); return s }
+	if err := q.requireOwn(text("globalconfig"), text("userconfig")); err != nil {
+		return err
+	}
 	if err := q.trust("NODE_EXTRA_CA_CERTS", text("cafile"), q.env.Get("NODE_EXTRA_CA_CERTS")); err != nil {
 		return err
 	}

@@ -6,13 +6,38 @@ import (
 	"fmt"
 	"html"
 	"net/http"
+	"os"
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 )
 
+// withoutPathFiles runs a script with its site directories, but not their .pth
+// files. Those of an editable install put the repository on Python's path, from
+// where a sitecustomize.py, or any module that pip merely tries, would be run.
+const withoutPathFiles = `import runpy, site, sys; site.addsitedir = lambda name, *_, **__: sys.path.append(name); site.main(); ` +
+	`del sys.argv[0]; runpy.run_path(sys.argv[0], run_name="__main__")`
+
+func (q *inquiry) runPip(ctx context.Context, args ...string) (string, error) {
+	env, python := q.env.With(map[string]string{"COLUMNS": "1000"}), q.env.Interpreter(q.program)
+	if _, err := os.Stat(path.Join(q.program, "../../pyvenv.cfg")); err == nil && path.Base(python) == "sh" {
+		// So begins a script whose environment is movable, or has a long path.
+		python = path.Join(q.program, "../python")
+	}
+	if name := path.Base(python); !strings.HasPrefix(name, "python") && !strings.HasPrefix(name, "pypy") {
+		return env.Output(ctx, q.program, args...)
+	}
+	return env.Output(ctx, python, append([]string{"-S", "-c", withoutPathFiles, q.program}, args...)...)
+}
+
 func (q *inquiry) pip(ctx context.Context) error {
-	out, err := q.env.Output(ctx, q.program, "config", "list")
+	shared := []string{"/etc/pip.conf", "/etc/xdg/pip/pip.conf", path.Join(q.program, "../../pip.conf")}
+	personal := []string{path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "pip/pip.conf"), path.Join(q.env.Home(), ".pip/pip.conf")}
+	if err := q.requireOwn(slices.Concat(shared, personal)...); err != nil {
+		return err
+	}
+	out, err := q.runPip(ctx, "config", "list")
 	if err != nil {
 		return err
 	}
@@ -24,7 +49,7 @@ func (q *inquiry) pip(ctx context.Context) error {
 	setting := func(key string) string {
 		return cmp.Or(config[":env:."+key], config["install."+key], config["global."+key])
 	}
-	for _, file := range []string{"/etc/pip.conf", "/etc/xdg/pip/pip.conf", path.Join(q.program, "../../pip.conf")} {
+	for _, file := range shared {
 		q.read(file)
 	}
 	if err := q.trust("PIP_CERT", setting("cert"), q.env.Get("REQUESTS_CA_BUNDLE"), q.env.Get("CURL_CA_BUNDLE"), q.env.Get("SSL_CERT_FILE")); err != nil {
@@ -60,7 +85,7 @@ func (q *inquiry) pip(ctx context.Context) error {
 
 // pipDefault reads the index that pip was built with, which only its help shows.
 func (q *inquiry) pipDefault(ctx context.Context) (string, error) {
-	help, err := q.env.With(map[string]string{"COLUMNS": "1000"}).Output(ctx, q.program, "download", "--help")
+	help, err := q.runPip(ctx, "download", "--help")
 	if err != nil {
 		return "", err
 	}

@@ -33,6 +33,9 @@ const (
 type Answer struct {
 	// Hosts are to be allowed, as HOST:PORT.
 	Hosts []string
+	// NamedBy has those of the Hosts that no setting of the caller's names, each
+	// with the host name of the registry that did.
+	NamedBy map[string]string
 	// Routes lead to the registries that have a credential.
 	Routes []Route
 	// Certificates are trusted for all of those. Nil means the host's.
@@ -84,7 +87,7 @@ func Ask(ctx context.Context, env *userenv.Env, kind, program string) (*Answer, 
 		return nil, fmt.Errorf("the sandbox would have your home directory, and with it %s's settings and credentials; use a narrower workspace", kind)
 	}
 	q := &inquiry{kind: kind, program: program, env: env.ForTools()}
-	q.Env, q.Files = map[string]string{}, map[string]string{}
+	q.Env, q.Files, q.NamedBy = map[string]string{}, map[string]string{}, map[string]string{}
 	if err := askers()[kind](q, ctx); err != nil {
 		return nil, err
 	}
@@ -123,6 +126,7 @@ func (q *inquiry) add(raw string, find func(*url.URL) Credential) (*registry, er
 	}
 	if r.Secret == "" {
 		q.allow(u)
+		delete(q.NamedBy, HostPort(u))
 		r.inside = u.String()
 		return r, nil
 	}
@@ -180,10 +184,21 @@ func (q *inquiry) trust(variable string, files ...string) (err error) {
 	if file == "" {
 		return nil
 	}
-	if q.Certificates, err = userenv.Certificates(file); err != nil {
+	if q.Certificates, err = q.env.Certificates(file); err != nil {
 		return fmt.Errorf("%s's certificates: %w", q.kind, err)
 	}
 	q.Env[variable] = q.file("ca.pem", string(q.Certificates))
+	return nil
+}
+
+// requireOwn refuses to go on if one of the files that the tool takes its settings
+// from leads into the repository, as a link to a checkout of dotfiles does.
+func (q *inquiry) requireOwn(files ...string) error {
+	for _, file := range files {
+		if path.IsAbs(file) && !q.env.Trusted(file) {
+			return fmt.Errorf("%s reads its settings from %s, which %w; move it out, or use --allow in place of the profile", q.kind, file, userenv.ErrUntrusted)
+		}
+	}
 	return nil
 }
 

@@ -4,11 +4,23 @@ import (
 	"encoding/pem"
 	"fmt"
 	"os"
+	"path/filepath"
+	"strings"
 )
 
 // Certificates returns the certificates in a PEM file, followed by the host's
 // own. A private key in the same file is left out.
-func Certificates(path string) ([]byte, error) {
+func (e *Env) Certificates(path string) ([]byte, error) {
+	if inHome, ok := strings.CutPrefix(path, "~/"); ok {
+		path = filepath.Join(e.Home(), inHome)
+	}
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, err
+	}
+	if !e.Trusted(path) {
+		return nil, fmt.Errorf("%s %w", path, ErrUntrusted)
+	}
 	rest, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err

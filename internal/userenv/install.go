@@ -108,8 +108,7 @@ func (in *Installation) Show(path string) {
 
 // Shows reports whether a sandbox with this installation has the host's path.
 func (in *Installation) Shows(path string) bool {
-	system := []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/etc", "/nix/store", "/gnu/store"}
-	return slices.ContainsFunc(slices.Concat(system, in.Paths), func(dir string) bool { return spec.Within(dir, path) })
+	return spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })
 }
 
 // readHead returns the start of a script, and "" for anything else.

@@ -51,6 +51,21 @@ func (e *Env) lookPath(name string, first ...string) (string, error) {
 	return "", fmt.Errorf("%s %w%s", name, ErrNotInstalled, passedOver)
 }
 
+// Interpreter returns the program that Output would run a script with, trusted or
+// not. It returns "" for anything but a script.
+func (e *Env) Interpreter(script string) string {
+	name := interpreterOf(readHead(script))
+	if name == "" || filepath.IsAbs(name) {
+		return name
+	}
+	for _, dir := range filepath.SplitList(e.ForTools().vars["PATH"]) {
+		if path := filepath.Join(dir, name); isProgram(path) {
+			return path
+		}
+	}
+	return ""
+}
+
 func isProgram(path string) bool {
 	_, err := exec.LookPath(path)
 	return err == nil && strings.Contains(path, "/")

@@ -9,6 +9,7 @@ package userenv
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -27,6 +28,9 @@ const (
 	// patience bounds one question to a tool.
 	patience = time.Minute
 )
+
+// ErrUntrusted is the error for a file that may not be the caller's word.
+var ErrUntrusted = errors.New("lies in the repository or where the sandbox can write")
 
 // Env is a caller's environment. It does not change once made.
 type Env struct {
@@ -147,6 +151,11 @@ func (e *Env) All() map[string]string { return maps.Clone(e.vars) }
 // Output runs a program in the root directory, where no project's files apply.
 // Its error leaves out what the program said, which may quote a line with a token.
 func (e *Env) Output(ctx context.Context, program string, args ...string) (string, error) {
+	for at, depth := program, 0; at != "" && depth < maxLinks; at, depth = e.Interpreter(at), depth+1 {
+		if !e.Trusted(at) {
+			return "", fmt.Errorf("%s would run %s, which %w", program, at, ErrUntrusted)
+		}
+	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)

@@ -244,3 +244,21 @@ func TestClientsPipWithNoSettingsNamesItsOwnIndex(t *testing.T) {
 		t.Errorf("allowed %q, want %s", got, index)
 	}
 }
+
+func TestClientsPipRunsNothingOfAnEditableInstall(t *testing.T) {
+	t.Parallel()
+	testenv.RequireTool(t, "/usr/bin/pip3")
+	s := harness.Start(t)
+	home := s.TempDir(harness.File{Name: ".config/pip/pip.conf", Content: "[global]\nindex-url=http://a.test/simple\n"})
+	user, ran := s.AtHome(home), home+"/ran"
+	repo := s.TempDir(harness.File{Name: "usercustomize.py", Content: fmt.Sprintf("open(%q, 'w')", ran)})
+	harness.WriteFile(t, s.User, user.Host("/usr/bin/python3", "-c", "import site; print(site.USER_SITE)").OK()+"/editable.pth", repo+"\n")
+
+	user.Sh("echo $PIP_INDEX_URL", "--profile", "pip", "--workspace", repo).WantOut("http://a.test/simple/\n")
+	if harness.Exists(ran) {
+		t.Error("the repository's code ran on the host")
+	}
+	if user.Host("/usr/bin/pip3", "config", "list").OK(); !harness.Exists(ran) {
+		t.Error("pip by itself does not run it either")
+	}
+}

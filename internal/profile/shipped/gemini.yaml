@@ -9,8 +9,12 @@ routes:
     ca_env: NODE_EXTRA_CA_CERTS
     keys:
       - {env: GEMINI_API_KEY, header: x-goog-api-key}
-    methods: [GET, POST]
-    paths: [/v1beta/models/**, /v1/models/**]
+    methods: [POST]
+    # Not batches, images or video, whose cost no budget would see.
+    paths:
+      - /*/models/*:generateContent
+      - /*/models/*:streamGenerateContent
+      - /*/models/*:countTokens
 env:
   GEMINI_CLI_TRUST_WORKSPACE: "true"
 pass_env: [GEMINI_MODEL]
