@@ -6,6 +6,8 @@ import (
 	"io"
 	"os"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 // ReadFile returns a regular file of at most limit bytes, with the path that it has
@@ -19,9 +21,12 @@ func (o *Opener) ReadFile(path string, limit int64) (content []byte, realPath st
 	if !info.Mode().IsRegular() {
 		return nil, "", fmt.Errorf("%s is not a regular file", path)
 	}
-	// This is where the kernel checks the caller's right to read it.
-	file, err := os.Open("/proc/self/fd/" + strconv.Itoa(int(place.Fd())))
-	if err != nil {
+	// This is where the kernel checks the caller's right to read it. It must not wait
+	// for a lease, or the file's owner could use up the supervisor's threads.
+	file, err := os.OpenFile("/proc/self/fd/"+strconv.Itoa(int(place.Fd())), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return nil, "", fmt.Errorf("%s: another process has a lease on it; try again", path)
+	} else if err != nil {
 		return nil, "", fmt.Errorf("%s: %w", path, errors.Unwrap(err))
 	}
 	defer file.Close()
