@@ -15,6 +15,9 @@ import (
 	"github.com/cordon/cordon/internal/reexec"
 )
 
+// batch is how many names the helper holds of one directory.
+const batch = 1024
+
 // RemoveTree deletes dir, if it exists. A workload may have written anything in it,
 // but must do so no more. A helper with the unprivileged id uid does the walking.
 func RemoveTree(ctx context.Context, dir string, uid int) error {
@@ -26,7 +29,7 @@ func RemoveTree(ctx context.Context, dir string, uid int) error {
 		return err
 	}
 	defer top.Close()
-	if _, err := converse(ctx, removerRole, reexec.Options{}, uid, []*os.File{top}, nil); err != nil {
+	if _, err := converse(ctx, removerRole, reexec.Options{Env: []string{"GOMAXPROCS=1"}}, uid, []*os.File{top}, nil); err != nil {
 		return fmt.Errorf("%s: %w", dir, err)
 	}
 	return os.Remove(dir)
@@ -71,16 +74,33 @@ func jail(dir *os.File, uid int) error {
 // that no depth can use up its descriptors or its stack.
 func emptyRoot() error {
 	for {
-		top, err := os.ReadDir("/")
-		if err != nil || len(top) == 0 {
+		if found, err := sweepRoot(); err != nil || !found {
 			return err
 		}
-		for _, entry := range top {
+	}
+}
+
+// sweepRoot goes through the top once. It reads a part at a time, since the
+// workload chooses how many directories come to be there.
+func sweepRoot() (found bool, err error) {
+	top, err := os.Open("/")
+	if err != nil {
+		return false, err
+	}
+	defer top.Close()
+	for ; ; found = true {
+		entries, err := top.ReadDir(batch)
+		if errors.Is(err, io.EOF) {
+			return found, nil
+		} else if err != nil {
+			return found, err
+		}
+		for _, entry := range entries {
 			if entry.IsDir() {
 				err = hoist("/" + entry.Name())
 			}
 			if err := errors.Join(err, os.Remove("/"+entry.Name())); err != nil {
-				return err
+				return found, err
 			}
 		}
 	}
@@ -94,7 +114,7 @@ func hoist(path string) error {
 	}
 	defer dir.Close()
 	for {
-		names, err := dir.Readdirnames(1024)
+		names, err := dir.Readdirnames(batch)
 		if errors.Is(err, io.EOF) {
 			return nil
 		}

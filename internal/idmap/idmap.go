@@ -96,7 +96,13 @@ func same(from, until int) syscall.SysProcIDMap {
 	return syscall.SysProcIDMap{ContainerID: from, HostID: from, Size: until - from}
 }
 
+// holders bounds those processes, which no caller's total counts. Each lasts a
+// few milliseconds, and waits for nothing that a caller controls.
+var holders = make(chan struct{}, 8)
+
 func create(uids, gids table) (*os.File, error) {
+	holders <- struct{}{}
+	defer func() { <-holders }()
 	holder, err := reexec.Start(role, reexec.Options{Cloneflags: syscall.CLONE_NEWUSER, UIDMappings: uids, GIDMappings: gids})
 	if err != nil {
 		return nil, err
