@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/osthread"
 	"github.com/cordon/cordon/test/testenv"
 )
 
@@ -86,6 +87,16 @@ func TestValuesAndDescriptorsOutliveTheirSupervisor(t *testing.T) {
 	}
 }
 
+func TestSizeFollowsEveryChangeToOneShelf(t *testing.T) {
+	k := open(t, t.TempDir(), Options{})
+	shelf := k.Shelf("a")
+	must(t, errors.Join(shelf.Put("x", 1000), shelf.Put("x", 1), shelf.Put("y", 22), shelf.Sub("s").Put("z", 333), k.Shelf("b").Put("x", 1)))
+	shelf.Sub("s").Clear()
+	if now, peak := shelf.Size(); now != len("a/x1a/y22") || peak != now+len("a/s/z333") {
+		t.Errorf("it has %d bytes, and has had %d", now, peak)
+	}
+}
+
 func TestKilledKeeperIsReplacedAndRefilled(t *testing.T) {
 	dir := t.TempDir()
 	first := open(t, dir, Options{})
@@ -121,6 +132,38 @@ func TestKeeperWithNothingToKeepEndsWithItsSupervisor(t *testing.T) {
 	pid := k.child()
 	k.Leave()
 	testenv.Eventually(t, "the keeper to exit", func() bool { return unix.Kill(pid, 0) != nil })
+}
+
+func TestKeeperTellsAnotherUserNothingWhateverItsSocketsMode(t *testing.T) {
+	testenv.RequireRoot(t)
+	dir := t.TempDir()
+	first := open(t, dir, Options{})
+	must(t, first.Shelf("a").Put("secret", 1))
+	first.Leave()
+	must(t, errors.Join(os.Chmod(dir, 0o755), os.Chmod(dir+"/"+SocketName, 0o666)))
+
+	var stranger *wire
+	must(t, first.inDir(func(address *unix.SockaddrUnix) error {
+		return osthread.Do(func() (err error) {
+			const keep = ^uintptr(0)
+			if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, keep, 1001, keep); errno != 0 {
+				return errno
+			}
+			fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+			if err != nil {
+				return err
+			}
+			stranger = newWire(fd)
+			return unix.Connect(fd, address)
+		})
+	}))
+	if op, _, _, err := stranger.receive(); !errors.Is(err, io.EOF) {
+		t.Errorf("another user was sent %q: %v", op, err)
+	}
+	must(t, stranger.file.Close())
+	if names := open(t, dir, Options{}).Shelf("a").Names(""); len(names) != 1 {
+		t.Errorf("root finds %q", names)
+	}
 }
 
 func TestKeeperOfAnUnknownVersionIsReportedAndReplaced(t *testing.T) {

@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
+	"runtime/debug"
 
 	"golang.org/x/sys/unix"
 
@@ -38,6 +40,10 @@ func run(starter *ipc.Conn) error {
 	defer listener.Close()
 	// For ps, which would show "exe". Failing costs nothing else.
 	_ = os.WriteFile("/proc/self/comm", []byte(Role), 0)
+
+	// A workload can hold up one close for each thread of its own, so the pid
+	// limits bound these. At the runtime's limit, the keeper would crash.
+	debug.SetMaxThreads(math.MaxInt32)
 
 	kept := table{}
 	for whole := false; ; {

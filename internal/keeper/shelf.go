@@ -110,6 +110,18 @@ func (s *Shelf) Names(prefix string) []string {
 	return names
 }
 
+// Size returns the bytes in the whole shelf that s is a part of, and the most that
+// it has had. The keeper and the supervisor each hold a copy of them.
+func (s *Shelf) Size() (now, peak int) {
+	if s == nil {
+		return 0, 0
+	}
+	s.keeper.mu.Lock()
+	defer s.keeper.mu.Unlock()
+	r := s.keeper.kept.shelf(s.prefix)
+	return r.size, r.peak
+}
+
 // Delete removes an entry, if there is one.
 func (s *Shelf) Delete(name string) {
 	if s == nil {

@@ -19,7 +19,7 @@ type entry struct {
 
 // release does not wait: the last close of a pipe takes a lock that a workload can hold.
 func (e *entry) release() {
-	if e != nil && len(e.fds) > 0 {
+	if len(e.fds) > 0 {
 		go closeAll(e.fds)
 	}
 }
@@ -32,35 +32,62 @@ func closeAll(fds []int) {
 
 // table holds entries by the first element of their name and then by the whole
 // of it, so that work on one shelf does not grow with the others.
-type table map[string]map[string]*entry
+type table map[string]*row
+
+// row is the entries of one shelf.
+type row struct {
+	entries map[string]*entry
+	// size counts the bytes of their names and values, and peak is its highest.
+	size, peak int
+}
 
 func shelfOf(name string) string {
 	shelf, _, _ := strings.Cut(name, "/")
 	return shelf
 }
 
-func (t table) get(name string) *entry { return t[shelfOf(name)][name] }
+// shelf returns the row that a name belongs in, or an empty one that is not the table's.
+func (t table) shelf(name string) row {
+	if r := t[shelfOf(name)]; r != nil {
+		return *r
+	}
+	return row{}
+}
+
+func (t table) get(name string) *entry { return t.shelf(name).entries[name] }
 
 func (t table) put(name string, e *entry) {
 	shelf := shelfOf(name)
 	if t[shelf] == nil {
-		t[shelf] = map[string]*entry{}
+		t[shelf] = &row{entries: map[string]*entry{}}
 	}
-	t[shelf][name].release()
-	t[shelf][name] = e
+	r := t[shelf]
+	r.remove(name)
+	r.entries[name] = e
+	r.size += len(name) + len(e.value)
+	r.peak = max(r.peak, r.size)
 }
 
 func (t table) delete(name string) {
 	shelf := shelfOf(name)
-	t[shelf][name].release()
-	if delete(t[shelf], name); len(t[shelf]) == 0 {
-		delete(t, shelf)
+	if r := t[shelf]; r != nil {
+		if r.remove(name); len(r.entries) == 0 {
+			delete(t, shelf)
+		}
+	}
+}
+
+func (r *row) remove(name string) {
+	if e := r.entries[name]; e != nil {
+		e.release()
+		r.size -= len(name) + len(e.value)
+		delete(r.entries, name)
 	}
 }
 
 // names returns, in no order, the names that start with prefix, which includes a shelf.
 func (t table) names(prefix string) (names []string) {
-	for name := range t[shelfOf(prefix)] {
+	for name := range t.shelf(prefix).entries {
 		if strings.HasPrefix(name, prefix) {
 			names = append(names, name)
 		}

@@ -107,7 +107,7 @@ func (w *wire) sendEntry(name string, e *entry) error {
 
 func (w *wire) sendTable(t table) error {
 	for _, shelf := range t {
-		for name, e := range shelf {
+		for name, e := range shelf.entries {
 			// An entry with a closed file is one that its owner is about to delete.
 			if err := w.sendEntry(name, e); err != nil && !errors.Is(err, os.ErrClosed) {
 				return err

@@ -119,7 +119,7 @@ func (s *Sandbox) loadCommands() error {
 		}
 	}
 	if len(spoolFiles) == 1 {
-		if t.spool, err = stdio.AdoptSpool(spoolFiles[0], slots); err != nil {
+		if t.spool, err = stdio.AdoptSpool(spoolFiles[0], slots, s.meterOutput); err != nil {
 			t.shelf.Delete(spoolEntry)
 			errs = append(errs, err)
 		}

@@ -127,8 +127,13 @@ func (a *Attachment) Close() {
 	a.release()
 }
 
-// CloseAfter calls Close after a time, or at the sandbox's end.
+// CloseAfter calls Close after a time, or at the sandbox's end. It does not wait
+// if the owner has too much output in memory.
 func (a *Attachment) CloseAfter(wait time.Duration) {
+	if a.sandbox.meterOutput(0) {
+		a.Close()
+		return
+	}
 	a.sandbox.mu.Lock()
 	defer a.sandbox.mu.Unlock()
 	a.expire(wait)

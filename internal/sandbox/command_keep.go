@@ -116,7 +116,7 @@ func (s *Sandbox) spool() (*stdio.Spool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if t := &s.commands; t.spool == nil {
-		spool, err := stdio.NewSpool()
+		spool, err := stdio.NewSpool(s.meterOutput)
 		if err != nil {
 			return nil, err
 		}

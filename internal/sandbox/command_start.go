@@ -70,6 +70,9 @@ func (s *Sandbox) startOnce(ctx context.Context, command spec.Command, opts Star
 			return a, err
 		}
 	}
+	if err := s.checkGrowth(); err != nil {
+		return nil, err
+	}
 	release, err := s.admitCommand(ctx)
 	if err != nil {
 		return nil, err

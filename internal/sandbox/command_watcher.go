@@ -227,6 +227,9 @@ func (w *watcher) measure(r *Result) {
 		r.Outcome = OutOfMemory
 		r.Message = s.outOfMemory()
 	}
+	if r.Usage.PidLimitHits > 0 && !s.cgroup.ReachedPidLimit() {
+		s.blamePidTotal(r)
+	}
 	s.network.Sync(s.life)
 	r.Denials, r.Failures = s.events.Denials(w.RefusedBefore), s.events.Failures(w.RefusedBefore)
 }

@@ -20,8 +20,10 @@ const (
 	MaxEndedCommands = 64
 	// ReplayBytes is how much is kept of each stream of a detached command.
 	ReplayBytes = 1 << 20
-	// maxEndedReplayBytes bounds that for a sandbox's ended commands together.
+	// maxEndedReplayBytes bounds that for a sandbox's ended commands together, and
+	// crowdedReplayBytes does while its owner has too much output in memory.
 	maxEndedReplayBytes = 16 << 20
+	crowdedReplayBytes  = 256 << 10
 	maxRecordedArgv     = 4 << 10
 )
 
@@ -63,7 +65,10 @@ func (t *commandTable) add(c *Command) {
 func (t *commandTable) retire(c *Command) {
 	t.retired, c.retired = append(t.retired, c), true
 	t.settle(c)
-	alike, replayBytes := 0, 0
+	alike, replayBytes, room := 0, 0, maxEndedReplayBytes
+	if c.Detached && c.sandbox.meterOutput(0) {
+		room = max(crowdedReplayBytes, c.replayBytes())
+	}
 	for i, old := range slices.Backward(t.retired) {
 		if old.Detached != c.Detached {
 			continue
@@ -76,7 +81,7 @@ func (t *commandTable) retire(c *Command) {
 			return
 		}
 		if old.Detached {
-			if replayBytes += old.replayBytes(); replayBytes > maxEndedReplayBytes {
+			if replayBytes += old.replayBytes(); replayBytes > room {
 				old.unwanted = true
 				t.settle(old)
 			}

@@ -25,8 +25,12 @@ type registry struct {
 	// byRequest has the sandboxes that were launched with a request id.
 	byRequest map[ownedKey]*Sandbox
 	ended     map[uint32][]*Sandbox // by owner, oldest first
-	live      quota.Counter
-	closed    bool
+	// weights are the bytes that the ended ones count for.
+	weights map[*Sandbox]int
+	live    quota.Counter
+	// output counts the bytes in each owner's spools.
+	output quota.Counter
+	closed bool
 }
 
 type ownedKey struct {
@@ -72,6 +76,7 @@ func (r *registry) restore(s *Sandbox) {
 func (r *registry) enter(s *Sandbox) {
 	if r.byID == nil {
 		r.byID, r.ended = map[string]*Sandbox{}, map[uint32][]*Sandbox{}
+		r.weights = map[*Sandbox]int{}
 		r.byName, r.byRequest = map[ownedKey]*Sandbox{}, map[ownedKey]*Sandbox{}
 	}
 	r.byID[s.id] = s
@@ -88,17 +93,26 @@ func (s *Sandbox) requestKey() ownedKey { return ownedKey{s.owner.UID, s.options
 
 // retire frees the name and quota of a sandbox that has left nothing behind.
 func (r *registry) retire(s *Sandbox) {
+	// A launch that was refused before its first step has left no entry, by which
+	// to weigh it or for a successor to list it.
+	if !s.kept(launchEntry, nil) {
+		s.keepLaunch()
+	}
+	// The peak, since its last rules have left the shelf but are still in memory.
+	_, weight := s.shelf.Size()
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.weights[s] = weight
 	s.releaseQuota()
 	delete(r.byName, s.nameKey())
 	owner := s.owner.UID
 	r.ended[owner] = append(r.ended[owner], s)
-	if len(r.ended[owner]) > MaxEndedRecords {
+	for range r.surplus(owner, s.manager.bufferLimit()/endedShare) {
 		oldest := r.ended[owner][0]
 		oldest.shelf.Discard()
 		r.unlist(oldest)
 		delete(r.byID, oldest.id)
+		delete(r.weights, oldest)
 		r.ended[owner] = slices.Delete(r.ended[owner], 0, 1)
 	}
 }

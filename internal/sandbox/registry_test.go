@@ -5,13 +5,25 @@ import (
 	"testing"
 
 	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/config"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/spec"
 )
 
+func configured(t *testing.T) *Manager {
+	t.Helper()
+	cfg, err := config.Parse([]byte("{}"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	m := &Manager{}
+	m.config.Store(cfg)
+	return m
+}
+
 func record(t *testing.T, r *registry, uid uint32, id, name string) *Sandbox {
 	t.Helper()
-	s, err := r.add(&Sandbox{id: id, owner: caller.Identity{UID: uid}, spec: spec.Spec{Name: name}}, 10, func() {})
+	s, err := r.add(&Sandbox{manager: configured(t), id: id, owner: caller.Identity{UID: uid}, spec: spec.Spec{Name: name}}, 10, func() {})
 	if err != nil {
 		t.Fatal(err)
 	}

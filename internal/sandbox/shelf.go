@@ -113,6 +113,10 @@ func (s *Sandbox) record() state.Record {
 // writeRecord is a launch's first step, so that nothing is made unaccounted for.
 func (b *builder) writeRecord() error {
 	b.keepLaunch()
+	// With its own spec counted, so that launches cannot all pass at once.
+	if err := b.checkStored(); err != nil {
+		return err
+	}
 	err := b.manager.store.Write(b.record())
 	if err == nil {
 		b.undo.push("remove the record", b.removeRecord)

@@ -28,7 +28,8 @@ func withSampleShelf(t *testing.T) (*Manager, map[string]json.RawMessage) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	m := &Manager{log: slog.New(slog.DiscardHandler)}
+	m := configured(t)
+	m.log = slog.New(slog.DiscardHandler)
 	if m.keeper, err = keeper.Open(t.TempDir(), keeper.Options{}); err != nil {
 		t.Fatal(err)
 	}

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/dustin/go-humanize"
 
@@ -42,6 +43,16 @@ func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placem
 			m.log.Error("cannot remove the cgroups of a helper; the next start will", "uid", uid, "error", err)
 		}
 	}, nil
+}
+
+// blamePidTotal corrects a result whose forks were refused by a limit above the
+// sandbox's, which some kernels count as the sandbox's own refusals.
+func (s *Sandbox) blamePidTotal(r *Result) {
+	r.Usage.PidLimitHits = 0
+	if r.Outcome == Exited && r.ExitCode != 0 || r.Outcome == StartFailed {
+		r.Message = fmt.Sprintf("cannot fork: its owner's sandboxes have reached per_caller.pids, %d, or the supervisor's own cgroup is at its limit",
+			s.manager.Config().PerCaller.Pids)
+	}
 }
 
 // outOfMemory says which limit the kernel killed a command for.

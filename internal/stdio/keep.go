@@ -89,7 +89,9 @@ func (s *Streams) occupy(spool *Spool, slot int) {
 	}
 	s.users.Store(int32(len(s.Output)) + 1)
 	for i := range s.Output {
-		s.Output[i].init(spool.area(slot, i, size), s.head > 0, s.leave)
+		r := &s.Output[i]
+		r.floor, r.meter = &spool.cursors(slot).floors[i], spool.meter
+		r.init(spool.area(slot, i, size), s.head > 0, s.leave)
 	}
 }
 

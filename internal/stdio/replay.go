@@ -21,6 +21,9 @@ const (
 	Lookback = 2<<20 + largeChunk
 	// ringBytes leaves a chunk for the bytes that are being overwritten.
 	ringBytes = Lookback + runAhead + largeChunk
+	// scantBytes replaces runAhead and Lookback while the Meter says crowded. It
+	// divides ringBytes, and is a multiple of any page size.
+	scantBytes = 64 << 10
 	// Everything is the reach of a reader that wants all that is kept.
 	Everything = 1 << 62
 )
@@ -33,6 +36,7 @@ type Replay struct {
 	headOnly bool
 	// release is called once, when the area is no longer needed.
 	release func()
+	meter   Meter
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -42,6 +46,11 @@ type Replay struct {
 	closed     bool
 	dropped    bool
 	cut        bool
+	// floor is in the spool's table. The bytes before it have been given back.
+	floor *uint64
+	// held is what the meter has been told of, and crowded its last answer.
+	held    int
+	crowded bool
 }
 
 // Chunk is a piece of a stream. Data is valid only during the call it is passed to.
@@ -74,15 +83,23 @@ func (r *Replay) room() int {
 		return min(largeChunk, int(uint64(r.area.size)-r.end))
 	}
 	for {
-		slowest := r.end
-		for reader := range r.readers {
-			slowest = min(slowest, reader.offset)
+		window := runAhead
+		if r.crowded {
+			window = scantBytes
 		}
-		if ahead := int(r.end - slowest); ahead < runAhead {
-			return min(largeChunk, runAhead-ahead)
+		if ahead := int(r.end - r.slowest()); ahead < window {
+			return min(largeChunk, window-ahead)
 		}
 		r.changed.Wait()
 	}
+}
+
+func (r *Replay) slowest() uint64 {
+	slowest := r.end
+	for reader := range r.readers {
+		slowest = min(slowest, reader.offset)
+	}
+	return slowest
 }
 
 // store moves at most limit bytes from a pipe, and does not wait for any.
@@ -92,17 +109,41 @@ func (r *Replay) store(pipe, limit int) (int, error) {
 	if err != nil || n == 0 {
 		return 0, err
 	}
-	r.advance()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.advance(); r.crowded && !r.headOnly {
+		r.shed()
+	}
 	return int(n), nil
 }
 
 func (r *Replay) advance() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	if r.end = r.area.count(); !r.headOnly {
-		r.start = r.end - min(r.end, ringBytes-largeChunk)
+		r.start = max(*r.floor, r.end-min(r.end, ringBytes-largeChunk))
 	}
+	r.hold(int(r.end - r.oldest()))
 	r.changed.Broadcast()
+}
+
+// oldest returns the first byte that takes memory, which can be before start.
+func (r *Replay) oldest() uint64 { return max(*r.floor, r.end-min(r.end, uint64(r.area.size))) }
+
+func (r *Replay) hold(n int) { r.held, r.crowded = n, r.meter(n-r.held) }
+
+// shed gives back all but the last scantBytes and what a reader has yet to get.
+func (r *Replay) shed() {
+	// Rounded up, since the oldest bytes share their block with the newest.
+	from := (r.oldest() + scantBytes - 1) &^ (scantBytes - 1)
+	until := min(r.slowest(), r.end-min(r.end, scantBytes)) &^ (scantBytes - 1)
+	if until <= from {
+		return
+	}
+	// First, or the next supervisor might take the holes for output.
+	*r.floor = until
+	for ; from < until; from += scantBytes {
+		punch(r.area.fd, r.area.base+int64(from%ringBytes), scantBytes)
+	}
+	r.advance()
 }
 
 func (r *Replay) close() {
@@ -135,6 +176,7 @@ func (r *Replay) drop() {
 
 func (r *Replay) freeIfDropped() {
 	if r.dropped && len(r.readers) == 0 && r.release != nil {
+		r.hold(0)
 		r.release()
 		r.start, r.release = r.end, nil
 	}

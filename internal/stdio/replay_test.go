@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -26,8 +27,12 @@ func noise(size int) []byte {
 	return data
 }
 
-func open(t testing.TB, head int) *Streams {
-	spool, err := NewSpool()
+func roomy(int) bool { return false }
+
+func open(t testing.TB, head int) *Streams { return openMetered(t, head, roomy) }
+
+func openMetered(t testing.TB, head int, meter Meter) *Streams {
+	spool, err := NewSpool(meter)
 	check(t, err)
 	s, err := Open(spool, Options{Owner: Owner{os.Getuid(), os.Getgid()}, Head: head})
 	check(t, err)
@@ -146,6 +151,47 @@ func TestDroppedOutputIsFreedButNotTakenFromAReader(t *testing.T) {
 	}
 }
 
+func TestACrowdedStreamKeepsLittleAndStillLosesAReaderNothing(t *testing.T) {
+	// It comes to be crowded at once, in its first lap, and in a later one.
+	for _, from := range []int64{0, 1 << 20, ringBytes + 5000} {
+		var held, read atomic.Int64
+		s := openMetered(t, 0, func(change int) bool { held.Add(int64(change)); return read.Load() >= from })
+		idle, written := memoryOf(t, s.spool), noise(2*ringBytes+77)
+		reader, err := s.Output[0].Open(0, Everything)
+		check(t, err)
+		go emit(t, s, written)
+		check(t, reader.Each(t.Context(), func(c Chunk) error {
+			if !bytes.HasPrefix(written[read.Load():], c.Data) {
+				t.Fatalf("other bytes came at %d", c.Offset)
+			}
+			read.Add(int64(len(c.Data)))
+			return nil
+		}))
+		reader.Close()
+		if taken := memoryOf(t, s.spool) - idle; read.Load() != int64(len(written)) || held.Load() > 2*scantBytes || taken > held.Load()+scantBytes {
+			t.Errorf("after %d of %d bytes, %d are counted and %d taken", read.Load(), len(written), held.Load(), taken)
+		}
+
+		// Neither this supervisor nor the next takes what was given back for output.
+		fd, err := unix.FcntlInt(uintptr(s.spool.fd), unix.F_DUPFD_CLOEXEC, 0)
+		check(t, err)
+		spool, err := AdoptSpool(os.NewFile(uintptr(fd), "spool"), []int{s.slot}, roomy)
+		check(t, err)
+		adopted, err := AdoptStreams(spool, s.Kept(false), nil)
+		check(t, err)
+		for _, s := range []*Streams{s, adopted} {
+			if data, dropped := readAll(t, s, 0, Everything); len(data) < scantBytes || !bytes.Equal(data, written[dropped:]) {
+				t.Errorf("a late reader got %d bytes after %d dropped, or others", len(data), dropped)
+			}
+		}
+		adopted.Drop()
+		spool.Close()
+		if s.Drop(); held.Load() != 0 {
+			t.Errorf("%d bytes are counted once it is dropped", held.Load())
+		}
+	}
+}
+
 func TestInputThatWaitsInThePipeIsNotChangedByLaterInput(t *testing.T) {
 	s := open(t, 0)
 	for _, piece := range []string{"one ", "two ", "three"} {
@@ -172,7 +218,7 @@ func TestASpoolOfTheFirstFormatStillOpens(t *testing.T) {
 		_, err := file.WriteAt(data, offset)
 		check(t, err)
 	}
-	spool, err := AdoptSpool(file, []int{slot})
+	spool, err := AdoptSpool(file, []int{slot}, roomy)
 	check(t, err)
 	defer spool.Close()
 	s, err := AdoptStreams(spool, Kept{Slot: new(slot)}, nil)

@@ -27,7 +27,9 @@ const (
 
 type cursors struct {
 	areas [3]cursor
-	_     [56]byte
+	// floors are the counts of stdout and stderr before which all was given back.
+	floors [2]uint64
+	_      [40]byte
 }
 
 // cursor counts the bytes that have passed through an area. The kernel itself
@@ -64,12 +66,17 @@ func punch(fd int, from, size int64) {
 	_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, from, size) // It cannot fail in memory.
 }
 
+// Meter counts the bytes of output that are in memory. It adds change, and reports
+// whether they are then too many, so that streams are to keep as little as they can.
+type Meter func(change int) (crowded bool)
+
 // Spool holds the output and the positions of a sandbox's commands, in a file
 // that can be kept for the next supervisor.
 type Spool struct {
 	file  *os.File
 	fd    int
 	table []byte
+	meter Meter
 
 	mu sync.Mutex
 	// Slots from fresh on have never been used.
@@ -80,7 +87,7 @@ type Spool struct {
 }
 
 // NewSpool returns an empty spool.
-func NewSpool() (*Spool, error) {
+func NewSpool(meter Meter) (*Spool, error) {
 	fd, err := unix.MemfdCreate("cordon-spool", unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
@@ -89,13 +96,13 @@ func NewSpool() (*Spool, error) {
 	if err := file.Truncate(int64(tableSize)); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return AdoptSpool(file, nil)
+	return AdoptSpool(file, nil, meter)
 }
 
 // AdoptSpool takes over the File of an earlier supervisor's spool. It empties all
 // slots but those in use, each of which must then be given to AdoptStreams.
-func AdoptSpool(file *os.File, inUse []int) (*Spool, error) {
-	s := &Spool{file: file, fd: int(file.Fd()), used: len(inUse)}
+func AdoptSpool(file *os.File, inUse []int, meter Meter) (*Spool, error) {
+	s := &Spool{file: file, fd: int(file.Fd()), meter: meter, used: len(inUse)}
 	taken := map[int]bool{}
 	for _, slot := range inUse {
 		if slot < 0 || slot >= maxSlots || taken[slot] {
@@ -139,9 +146,12 @@ func slotBase(slot int) int64 { return (4*int64(slot) + 4) * areaBytes }
 
 func (s *Spool) empty(from, to int) { punch(s.fd, slotBase(from), slotBase(to)-slotBase(from)) }
 
+func (s *Spool) cursors(slot int) *cursors {
+	return &unsafe.Slice((*cursors)(unsafe.Pointer(&s.table[0])), maxSlots)[slot]
+}
+
 func (s *Spool) area(slot, which, size int) area {
-	table := unsafe.Slice((*cursors)(unsafe.Pointer(&s.table[0])), maxSlots)
-	return area{cursor: &table[slot].areas[which], fd: s.fd, base: slotBase(slot) + int64(which)*areaBytes, size: int64(size)}
+	return area{cursor: &s.cursors(slot).areas[which], fd: s.fd, base: slotBase(slot) + int64(which)*areaBytes, size: int64(size)}
 }
 
 func (s *Spool) inputArea(slot int, terminal bool) area {
@@ -167,6 +177,7 @@ func (s *Spool) take(terminal bool) (slot int, err error) {
 		return 0, fmt.Errorf("the sandbox holds the output of %d commands already", maxSlots)
 	}
 	s.used++
+	s.cursors(slot).floors = [2]uint64{}
 	for _, a := range []area{s.area(slot, 0, 0), s.area(slot, 1, 0), s.inputArea(slot, terminal)} {
 		*a.cursor = cursor{at: [2]int64{a.base}}
 	}

@@ -50,11 +50,12 @@ func TestCallersPidsAreBoundedWhateverItsSandboxesAskFor(t *testing.T) {
 	before := s.Footprint()
 	first, second := s.Launch("--pids", "1000"), s.Launch("--pids", "1000")
 	first.Sh("echo kept >/tmp/result; " + forks).OK()
-	second.Sh(forks).WantFailure()
+	second.Sh(forks).WantFailure().WantNowhere("--pids")
 	if n := first.Inspect().Usage.GetPids() + second.Inspect().Usage.GetPids(); n != 63 {
 		t.Errorf("the caller has %d jobs, want 63", n)
 	}
 	s.As(harness.Bob).Sh(forks).OK()
+	s.As(harness.Bob).Sh(forks, "--pids", "8").WantFailure().WantErr("(--pids) refused")
 
 	// Its helpers are counted apart, so its results can still be fetched.
 	dir := s.TempDir()
