@@ -71,6 +71,7 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 	}
 
 	s.AwaitFootprint(before)
+	wantNoErrorLogged(t, s)
 	if records, _ := filepath.Glob(s.StateDir + "/sandboxes/*.json*"); len(records) > 0 || len(s.List()) > 0 {
 		t.Errorf("the records %q and the sandboxes %v are left", records, s.List())
 	}
@@ -83,6 +84,13 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 	t.Logf("held before %+v, and after %+v", before, s.Footprint())
 	if slices.Sort(restarts); len(restarts) > 0 {
 		t.Logf("from a supervisor's start until it served: median %v, longest %v", restarts[len(restarts)/2].Round(time.Millisecond), restarts[len(restarts)-1].Round(time.Millisecond))
+	}
+}
+
+func wantNoErrorLogged(t *testing.T, s *harness.Supervisor) {
+	t.Helper()
+	if log := s.Log(); strings.Contains(log, "level=ERROR") {
+		t.Errorf("the supervisor logged an error:\n%s", log)
 	}
 }
 
@@ -109,10 +117,8 @@ func killAtRandom(ctx context.Context, t *testing.T, s *harness.Supervisor, fini
 			break
 		}
 		time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond))))
-		if log := s.Log(); strings.Contains(log, "level=ERROR") {
-			t.Errorf("the supervisor logged an error:\n%s", log)
-		}
 		s.Kill()
+		wantNoErrorLogged(t, s)
 		time.Sleep(time.Duration(random.Int64N(int64(maxOutage))))
 		began := time.Now()
 		s.Restart()
