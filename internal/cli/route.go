@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"slices"
 	"strconv"
@@ -126,6 +127,10 @@ func secretInFile(name string) (*cordonv1.Secret, error) {
 		return nil, err
 	}
 	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) && !strings.Contains(name, "/") {
+		// Not quoted, nor sent on: it may be the secret itself.
+		return nil, errors.New("there is no such file in the current directory; give the path of a file that holds the secret")
+	}
 	if ours := path == "/dev/stdin" || strings.HasPrefix(path, "/dev/fd/"); !ours && (err != nil || info.Mode()&os.ModeNamedPipe == 0) {
 		return &cordonv1.Secret{Source: &cordonv1.Secret_File{File: path}}, nil
 	}

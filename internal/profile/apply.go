@@ -103,7 +103,7 @@ func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
 		}
 		a.protect(p.Protect)
 	}
-	if err := a.addMounts(); err != nil {
+	if err := cmp.Or(a.refuseStrayRoutes(), a.addMounts()); err != nil {
 		return err
 	}
 	return a.refuseLeaks()
@@ -242,6 +242,16 @@ func (a *applier) addMounts() error {
 	a.mount(links, binDir)
 	a.spec.Env["PATH"] = binDir + ":" + cmp.Or(a.spec.Env["PATH"], spec.DefaultPath)
 	return err
+}
+
+// refuseStrayRoutes catches a --route that was meant to adjust a profile's, under a wrong name.
+func (a *applier) refuseStrayRoutes() error {
+	for _, r := range a.spec.Routes {
+		if len(a.routes) > 0 && a.routes[r.GetName()] == "" && r.GetUrl() == "" && r.GetSecret().GetOperator() == "" {
+			return fmt.Errorf("the route %q has no url, and is none of the profiles' routes: %s", r.GetName(), strings.Join(slices.Sorted(maps.Keys(a.routes)), ", "))
+		}
+	}
+	return nil
 }
 
 // refuseLeaks catches the old habit of --env KEY, which would undo the route.

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/url"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -18,7 +17,9 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/route"
 	"github.com/cordon/cordon/internal/specfile"
 	"github.com/cordon/cordon/internal/toolchain"
 	"github.com/cordon/cordon/internal/yamlfile"
@@ -159,8 +160,8 @@ func (p *Profile) validateRoutes(found *problems) {
 	for _, r := range p.Routes {
 		found.unless(isName(r.Name) && !slices.Contains(names, r.Name), "routes: each needs a name of its own, not %q", r.Name)
 		names = append(names, r.Name)
-		u, err := url.Parse(r.URL)
-		found.unless(err == nil && u.Scheme == "https" && u.Host != "" && u.User == nil, "route %s: url must be https://HOST[/PATH]", r.Name)
+		err := r.check()
+		found.unless(err == nil, "route %s: %v", r.Name, err)
 		found.unless(r.URLEnv != "" || strings.Contains(texts, routeReference(r.Name)),
 			"route %s: nothing tells the agent where it is; give url_env, or use %s in env or files", r.Name, routeReference(r.Name))
 		found.unless(len(r.Keys) > 0, "route %s: keys must name a variable that holds the secret", r.Name)
@@ -180,6 +181,18 @@ func (p *Profile) validateRoutes(found *problems) {
 	for _, match := range regexp.MustCompile(`\$\{route\.([^}]*)\}`).FindAllStringSubmatch(texts, -1) {
 		found.unless(slices.Contains(names, match[1]), "%s names no route of this profile", match[0])
 	}
+}
+
+// check judges a route as the supervisor will, with each of its keys.
+func (r Route) check() error {
+	var found errdefs.Problems
+	(&route.Scope{Methods: r.Methods, Paths: r.Paths}).Normalize(&found, "")
+	for _, key := range r.Keys {
+		if (&route.Upstream{URL: r.URL, Header: key.Header}).Normalize(&found, ""); found.Err() != nil {
+			break // or the URL's fault would be told once for each
+		}
+	}
+	return found.Err()
 }
 
 func routeReference(name string) string { return "${route." + name + "}" }

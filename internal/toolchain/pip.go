@@ -3,6 +3,7 @@ package toolchain
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"html"
 	"net/http"
@@ -11,6 +12,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/cordon/cordon/internal/userenv"
 )
 
 // withoutPathFiles runs a script with its site directories, but not their .pth
@@ -28,7 +31,12 @@ func (q *inquiry) runPip(ctx context.Context, args ...string) (string, error) {
 	if name := path.Base(python); !strings.HasPrefix(name, "python") && !strings.HasPrefix(name, "pypy") {
 		return env.Output(ctx, q.program, args...)
 	}
-	return env.Output(ctx, python, append([]string{"-S", "-c", withoutPathFiles, q.program}, args...)...)
+	command := append([]string{q.program}, args...)
+	out, err := env.Output(ctx, python, append([]string{"-S", "-c", withoutPathFiles}, command...)...)
+	if failure, ok := errors.AsType[*userenv.CommandError](err); ok {
+		failure.Command = command
+	}
+	return out, err
 }
 
 func (q *inquiry) pip(ctx context.Context) error {

@@ -165,7 +165,20 @@ func (e *Env) Output(ctx context.Context, program string, args ...string) (strin
 	}
 	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("`%s %s`, run in /: %w; run it there to see why", program, strings.Join(args, " "), err)
+		return "", &CommandError{append([]string{program}, args...), err}
 	}
 	return string(bytes.TrimSpace(out)), nil
 }
+
+// CommandError is the failure of a program that Output ran.
+type CommandError struct {
+	// Command is what the user can run to see the cause.
+	Command []string
+	Err     error
+}
+
+func (e *CommandError) Error() string {
+	return fmt.Sprintf("`%s`, run in /: %v; run it there to see why", strings.Join(e.Command, " "), e.Err)
+}
+
+func (e *CommandError) Unwrap() error { return e.Err }

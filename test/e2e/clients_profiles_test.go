@@ -261,4 +261,6 @@ func TestClientsPipRunsNothingOfAnEditableInstall(t *testing.T) {
 	if user.Host("/usr/bin/pip3", "config", "list").OK(); !harness.Exists(ran) {
 		t.Error("pip by itself does not run it either")
 	}
+	harness.WriteFile(t, s.User, home+"/.config/pip/pip.conf", "[global")
+	user.Sh("true", "--profile", "pip").WantCode(125).WantErr("`/usr/bin/pip3 config list`")
 }

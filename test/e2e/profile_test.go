@@ -1,11 +1,15 @@
 package e2e
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
@@ -55,6 +59,7 @@ func TestAUsersOwnProfileRunsItsAgentWithTheKeyOutside(t *testing.T) {
 	user.Sh("env", "--profile", "mine").WantOutHas("MINE_KEY=cordon-placeholder").WantNowhere(profileKey)
 	user.Sh("env", "--profile", "mine", "--env", "MINE_KEY").WantCode(125).WantErr("MINE_KEY would carry").WantNowhere(profileKey)
 	user.Sh("mine; mine", "--profile", "mine", "--route", "name=mine,max-tokens=1").WantOutHas(model.Greeting, "budget")
+	user.Sh("mine", "--profile", "mine", "--route", "name=mien,max-tokens=1").WantCode(125).WantErr("none of the profiles' routes: mine")
 
 	dir := user.TempDir(harness.File{Name: "key", Content: profileKey}, harness.File{Name: "spec.yaml", Content: "profiles: [mine]\nroutes: [{name: mine, secret: {file: key}}]"})
 	user.Env("MINE_KEY=").Run("-f", dir+"/spec.yaml", "--", "mine").WantOutHas(model.Greeting)
@@ -256,6 +261,20 @@ func TestTheReviewExampleApprovesOnlyWhenEveryAgentDoes(t *testing.T) {
 	review("echo VERDICT: APPROVE; echo >code").WantCode(2).WantOutHas("failed").WantErr("Read-only")
 	review("echo VERDICT: APPROVE; sleep 600", "-timeout", "1s").WantCode(2).WantOutHas("no end after 1s")
 	review("echo VERDICT: APPROVE", "-agent", "unknown=true").WantCode(2).WantErr("no profile")
+
+	// More than a pipe holds, so that the signal comes while the prompt is being read.
+	prompt, typist, err := os.Pipe()
+	harness.Check(t, err)
+	defer prompt.Close()
+	defer typist.Close()
+	waiting := user.Command(program)
+	waiting.Stdin = prompt
+	harness.Check(t, waiting.Start())
+	_, err = typist.Write(make([]byte, 2<<20))
+	harness.Check(t, errors.Join(err, waiting.Process.Signal(syscall.SIGTERM)))
+	if err := waiting.Wait(); !strings.Contains(fmt.Sprint(err), "terminated") {
+		t.Errorf("a signal while it waited for the prompt gave %v", err)
+	}
 }
 
 func TestAToolchainHidesItsTokenAndOpensNoAddressOnARegistrysWord(t *testing.T) {

@@ -257,6 +257,7 @@ func TestBadRouteIsRefusedWithItsCauseAndWithoutItsSecret(t *testing.T) {
 		"name=api,url=https://a.test,env=KEY,path=v1":                      "start it with a slash",
 		"name=api,url=https://a.test,env=KEY,method=trace":                 "never passes",
 		"name=api,url=https://a.test,env=KEY,max-tokens=-1":                "above 0",
+		"name=api,url=https://a.test,file=" + routeSecret:                  "path of a file",
 		"name=api,url=https://a.test,file=/nonexistent":                    "no such file",
 	} {
 		routeCaller(s).Sh("true", "--route", route).WantCode(125).WantErr(cause).WantNowhere(routeSecret)
