@@ -50,9 +50,7 @@ func newCollector(ctx context.Context, manager *sandbox.Manager) *collector {
 		ended:    zeros("reason", events.TornDown, events.InitDied, events.LaunchFailed),
 		launches: newHistogram(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
 	}
-	// What sandboxes sent before now is not news.
 	c.readTraffic(ctx, manager.List(everyone()))
-	c.total = traffic{}
 	return c
 }
 
@@ -112,7 +110,9 @@ func (c *collector) forgetGone() {
 	kept := map[string]traffic{}
 	for _, box := range c.manager.List(everyone()) {
 		id := box.Info().ID
-		kept[id] = c.counted[id]
+		if counted, ok := c.counted[id]; ok {
+			kept[id] = counted
+		}
 	}
 	c.counted = kept
 }
@@ -126,8 +126,9 @@ func (c *collector) readTraffic(ctx context.Context, boxes []*sandbox.Sandbox) {
 	for _, box := range boxes {
 		reads.Go(func() error {
 			if info := box.Info(); info.State != sandbox.Starting {
-				counters, _ := box.Counters(ctx)
-				c.addTraffic(info.ID, counters)
+				if counters, err := box.Counters(ctx); err == nil || len(counters.Hosts) > 0 {
+					c.addTraffic(info.ID, info.Created, counters)
+				}
 			}
 			return nil
 		})
@@ -135,7 +136,7 @@ func (c *collector) readTraffic(ctx context.Context, boxes []*sandbox.Sandbox) {
 	_ = reads.Wait()
 }
 
-func (c *collector) addTraffic(id string, counters sandbox.Counters) {
+func (c *collector) addTraffic(id string, created time.Time, counters sandbox.Counters) {
 	var now traffic
 	for _, host := range counters.Hosts {
 		now.sent += host.TxBytes
@@ -143,7 +144,11 @@ func (c *collector) addTraffic(id string, counters sandbox.Counters) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	before := c.counted[id]
+	before, known := c.counted[id]
+	// An older sandbox's past would show as a burst, and one can be adopted long after the start.
+	if !known && created.Before(c.since) {
+		before = now
+	}
 	now = traffic{max(now.sent, before.sent), max(now.received, before.received)}
 	c.total.sent += now.sent - before.sent
 	c.total.received += now.received - before.received

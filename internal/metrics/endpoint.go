@@ -52,7 +52,12 @@ func (e *Endpoint) Apply(cfg config.Metrics) {
 	if !address.IsValid() {
 		return
 	}
-	listener, err := net.Listen("tcp", address.String())
+	network := "tcp"
+	if address.Addr().Is4() {
+		// Or 0.0.0.0 would open every IPv6 address too, which a firewall may not cover.
+		network = "tcp4"
+	}
+	listener, err := net.Listen(network, address.String())
 	if err != nil {
 		e.log.Error("metrics are off until the next reload", "error", err)
 		return

@@ -121,3 +121,15 @@ func TestMetricsAreOffUntilTheConfigAsksForThem(t *testing.T) {
 	s.Reload("{}")
 	testenv.Eventually(t, "the port to close", func() bool { return !listens() })
 }
+
+func TestMetricsOnEveryIPv4AddressAreNotOnIPv6(t *testing.T) {
+	for address, onIPv6 := range map[string]bool{"0.0.0.0": false, "[::]": true} {
+		s := harness.Start(t, harness.Config(`metrics: {listen: "`+address+`:0"}`))
+		url := metricsURL(t, s)
+		rest := url[strings.LastIndex(url, ":"):]
+		scrapeMetrics(t, "http://127.0.0.1"+rest)
+		if r := s.Host("curl", "-sS", "http://[::1]"+rest); (r.Code == 0) != onIPv6 {
+			t.Errorf("listening on %s, over IPv6: %s", address, r)
+		}
+	}
+}
