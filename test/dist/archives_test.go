@@ -62,3 +62,9 @@ func TestEachPackageHasStaticBinariesForItsArchitectureAndTheirManuals(t *testin
 		shell.Script(". usr/share/bash-completion/completions/supctl; complete -p supctl").OK()
 	}
 }
+
+func TestAVersionThatNoPackageCanHaveIsRefusedAndTheLastPackagesStay(t *testing.T) {
+	root := harness.NewCaller(t, "").As(harness.Root).In(harness.Checkout(t, "."))
+	root.Env("VERSION=latest").Host("scripts/dist", "false", "amd64").WantCode(1).WantErr("latest is not like 1.2.3")
+	root.Host("test", "-s", "dist/SHA256SUMS").OK()
+}
