@@ -36,7 +36,7 @@ const (
 // Options say how to run a keeper. The zero value will do.
 type Options struct {
 	// Place kills what is left of an earlier keeper, and opens the cgroup v2
-	// directory for a new one.
+	// directory for a new one. It may freeze the groups beside that for a moment.
 	Place func() (*os.File, error)
 	// Warn is told of each keeper that is lost or cannot be started.
 	Warn func(error)
@@ -169,7 +169,11 @@ func (k *Keeper) start(address *unix.SockaddrUnix) error {
 	if err != nil {
 		return errors.Join(err, w.file.Close())
 	}
-	err = errors.Join(process.Conn.Send(struct{}{}, listener), process.Conn.Close(), listener.Close())
+	files := []*os.File{listener}
+	if opts.CgroupDir != nil {
+		files = append(files, opts.CgroupDir)
+	}
+	err = errors.Join(process.Conn.Send(struct{}{}, files...), process.Conn.Close(), listener.Close())
 	if err == nil {
 		err = greet(w, table{})
 	}

@@ -29,14 +29,15 @@ func init() {
 // run serves one supervisor after another, until one leaves nothing to keep. The
 // first comes ready connected, so a keeper never waits for one that has died.
 func run(starter *ipc.Conn) error {
-	sockets, err := starter.Recv(&struct{}{})
+	files, err := starter.Recv(&struct{}{})
 	if err != nil {
 		return err
 	}
-	if len(sockets) != 1 {
+	if len(files) == 0 {
 		return errors.New("not started by a supervisor")
 	}
-	listener := sockets[0]
+	// The second is its cgroup, if it has one of its own.
+	listener, cgroup := files[0], append(files, nil)[1]
 	defer listener.Close()
 	// For ps, which would show "exe". Failing costs nothing else.
 	_ = os.WriteFile("/proc/self/comm", []byte(Role), 0)
@@ -59,9 +60,11 @@ func run(starter *ipc.Conn) error {
 			_ = supervisor.file.Close()
 			continue
 		}
+		hangUp := watchPeer(fd, cgroup)
 		if whole, err = serve(supervisor, kept, whole); err != nil || !whole || len(kept) == 0 {
 			return err
 		}
+		hangUp()
 		_ = supervisor.file.Close()
 	}
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -227,6 +228,51 @@ func TestStoppedInitDelaysNoOtherAdoption(t *testing.T) {
 	harness.Check(t, syscall.Kill(s.Helper(stuck, "init"), syscall.SIGCONT))
 	stuck.Supctl("kill", command).OK()
 	stuck.Exec("true").OK()
+}
+
+func TestWorkloadThatLocksItsPipesCannotKeepAKilledSupervisorAlive(t *testing.T) {
+	s := harness.Start(t)
+	box, paused := s.Launch(), s.Launch()
+	paused.Sh("sleep 600 &").OK()
+	paused.Supctl("pause").OK()
+	// The splice waits for the socket with stdout locked, and gets there between a
+	// write and the supervisor's read of it, since the supervisor is stopped.
+	id := box.Supctl("exec", "--detach", "--", "python3", "-c", `import os, signal, socket
+signal.alarm(120)
+a, b = socket.socketpair()
+def finish(*_): b.send(b'second')
+signal.signal(signal.SIGUSR2, finish)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+open('/tmp/ready', 'w').close()
+signal.sigwait([signal.SIGUSR1])
+os.write(1, b'first ')
+os.splice(a.fileno(), 1, 100)`).OK()
+	box.Sh("until test -e /tmp/ready; do sleep 0.01; done").OK()
+	members := s.Processes()
+	workload := members[slices.IndexFunc(members, func(m harness.Member) bool { return strings.HasPrefix(m.Command, "python3") })].PID
+	anyThread := func(pid int, file, text string) func() bool {
+		return func() bool {
+			paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/%s", pid, file))
+			return slices.ContainsFunc(paths, func(path string) bool {
+				content, _ := os.ReadFile(path) // The thread may have ended.
+				return strings.Contains(string(content), text)
+			})
+		}
+	}
+	harness.Check(t, syscall.Kill(s.PID(), syscall.SIGSTOP))
+	testenv.Eventually(t, "the supervisor to stop", func() bool { return !anyThread(s.PID(), "stat", ") S ")() && !anyThread(s.PID(), "stat", ") R ")() })
+	harness.Check(t, syscall.Kill(workload, syscall.SIGUSR1))
+	testenv.Eventually(t, "the splice", anyThread(workload, "syscall", fmt.Sprint(syscall.SYS_SPLICE, " 0x")))
+	harness.Check(t, syscall.Kill(s.PID(), syscall.SIGCONT))
+	testenv.Eventually(t, "the supervisor to wait for the lock", anyThread(s.PID(), "syscall", fmt.Sprint(syscall.SYS_SPLICE, " 0x")))
+
+	crashAndRestart(s)
+	harness.Check(t, syscall.Kill(workload, syscall.SIGUSR2))
+	box.Supctl("attach", id).WantCode(0).WantOut("first second")
+	frozen, _ := filepath.Glob(s.Cgroup.Unified + "/cordon-*/*.work/" + paused.ID + "/cgroup.freeze")
+	if len(frozen) != 1 || harness.ReadFile(t, frozen[0]) != "1\n" {
+		t.Errorf("the paused sandbox, at %q, is not frozen", frozen)
+	}
 }
 
 func TestKilledKeeperCostsNothing(t *testing.T) {
