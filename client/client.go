@@ -49,6 +49,8 @@ type Client struct {
 	socket string
 	conn   *grpc.ClientConn
 	rpc    cordonv1.SupervisorServiceClient
+	// schedules is the second service on the same connection.
+	schedules cordonv1.ScheduleServiceClient
 	// dialErr holds the outcome of the latest dial, which gRPC reports only as text.
 	dialErr atomic.Pointer[error]
 
@@ -92,7 +94,7 @@ func New(socket string, options ...Option) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("set up a connection to %s: %w", c.socket, err)
 	}
-	c.conn, c.rpc = conn, cordonv1.NewSupervisorServiceClient(conn)
+	c.conn, c.rpc, c.schedules = conn, cordonv1.NewSupervisorServiceClient(conn), cordonv1.NewScheduleServiceClient(conn)
 	return c, nil
 }
 

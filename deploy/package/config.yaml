@@ -28,6 +28,15 @@ admins: [root]
 #  commands: 1024
 #  memory: 16GiB
 #  pids: 16384
+#  schedules: 100
+#  scheduled_runs: 4
+
+## Unattended runs from `supctl schedule`. schedules.md describes them.
+#schedules:
+#  enabled: true
+  ## How many run at once, for all users together. Others that are due wait.
+#  max_running: 16
+#  max_run_time: 24h
 
 #network:
   ## Allowed in every sandbox that has a network.

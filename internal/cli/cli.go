@@ -70,15 +70,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 			a.client, err = client.New(a.socket)
 			return err
 		},
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return cmd.Help()
-			}
-			if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-				return usagef("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
-			}
-			return usagef("unknown command %q", args[0])
-		},
+		RunE: helpOrSuggest,
 	}
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
@@ -95,7 +87,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 		}
 	}
 	group("Sandboxes", a.runCommand(), a.launchCommand(), a.mcpCommand(), a.teardownCommand(), a.lsCommand(),
-		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand())
+		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand(), a.scheduleCommand())
 	group("Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
 	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
 		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.rotateCommand(), a.forwardCommand())
@@ -103,6 +95,17 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 	group("Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
 	a.addHelp(root)
 	return root
+}
+
+// helpOrSuggest runs a command that only has others beneath it.
+func helpOrSuggest(cmd *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return cmd.Help()
+	}
+	if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+		return usagef("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
+	}
+	return usagef("unknown command %q", args[0])
 }
 
 // sayf writes one line to the user. If stderr fails there is nowhere to say so.

@@ -72,6 +72,8 @@ type remedies struct {
 	supctl, sandbox string
 	// ended means that the sandbox is gone, so only the next one can be given a rule.
 	ended bool
+	// unlisted says what shows further refusals if supctl is empty. Default: --report.
+	unlisted string
 }
 
 // refusal is the denials of one host for one reason.
@@ -121,7 +123,7 @@ func explainDenials(denials []*cordonv1.Denial, r remedies) (lines []string) {
 	}
 	id := shellQuote(r.sandbox)
 	if more := len(groups) - maxExplained; more > 0 && r.supctl == "" {
-		lines = append(lines, fmt.Sprintf("refused %d more; --report lists them", more))
+		lines = append(lines, fmt.Sprintf("refused %d more; %s lists them", more, cmp.Or(r.unlisted, "--report")))
 	} else if more > 0 {
 		lines = append(lines, fmt.Sprintf("refused %d more; `%s counters %s` lists them", more, r.supctl, id))
 	}

@@ -60,17 +60,23 @@ func (a *app) completeSandboxes(cmd *cobra.Command) {
 
 // liveSandboxes returns their names and ids, or none if there is no answer.
 func (a *app) liveSandboxes(ctx context.Context) (refs []string) {
+	a.askForCompletion(ctx, func(ctx context.Context, c *client.Client) {
+		records, _ := c.List(ctx, nil)
+		for _, record := range records {
+			refs = appendNew(refs, record.GetName(), record.GetId())
+		}
+	})
+	return refs
+}
+
+func (a *app) askForCompletion(ctx context.Context, ask func(context.Context, *client.Client)) {
 	// a.client was made before the --socket on the line being completed was read.
 	c, err := client.New(a.socket)
 	if err != nil {
-		return nil
+		return
 	}
 	defer c.Close()
 	ctx, cancel := context.WithTimeout(ctx, completionPatience)
 	defer cancel()
-	records, _ := c.List(ctx, nil)
-	for _, record := range records {
-		refs = appendNew(refs, record.GetName(), record.GetId())
-	}
-	return refs
+	ask(ctx, c)
 }

@@ -26,14 +26,15 @@ import (
 type Config struct {
 	Admins []UID `yaml:"admins"`
 	// SharedRoots is nil if callers may name any path.
-	SharedRoots []string `yaml:"shared_roots"`
-	AuditLog    string   `yaml:"audit_log"`
-	Defaults    Defaults `yaml:"defaults"`
-	PerCaller   Quotas   `yaml:"per_caller"`
-	Network     Network  `yaml:"network"`
-	Images      Images   `yaml:"images"`
-	Metrics     Metrics  `yaml:"metrics"`
-	Routes      Routes   `yaml:"routes"`
+	SharedRoots []string  `yaml:"shared_roots"`
+	AuditLog    string    `yaml:"audit_log"`
+	Defaults    Defaults  `yaml:"defaults"`
+	PerCaller   Quotas    `yaml:"per_caller"`
+	Network     Network   `yaml:"network"`
+	Images      Images    `yaml:"images"`
+	Metrics     Metrics   `yaml:"metrics"`
+	Routes      Routes    `yaml:"routes"`
+	Schedules   Schedules `yaml:"schedules"`
 }
 
 // Defaults are the limits of a sandbox whose spec sets none.
@@ -109,6 +110,7 @@ func Parse(data []byte) (*Config, error) {
 		PerCaller: defaultQuotas(ram),
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
 		Images:    defaultImages(),
+		Schedules: defaultSchedules(),
 	}
 	node, err := yamlfile.Parse(data)
 	if err != nil {
@@ -143,6 +145,7 @@ func (c *Config) complete() error {
 	}
 	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
+	c.Schedules.check(&problems)
 	c.Routes.complete(&problems)
 	if err := c.Network.complete(); err != nil {
 		problems.Addf("network", "%w", err)

@@ -27,6 +27,9 @@ type Quotas struct {
 	Descriptors int  `yaml:"descriptors"`
 	Buffers     Size `yaml:"buffers"`
 
+	Schedules     int `yaml:"schedules"`
+	ScheduledRuns int `yaml:"scheduled_runs"`
+
 	Memory       Size   `yaml:"memory"`
 	Pids         uint32 `yaml:"pids"`
 	HelperMemory Size   `yaml:"helper_memory"`
@@ -38,7 +41,7 @@ func defaultQuotas(ram uint64) Quotas {
 	tasks := hostTasks()
 	return Quotas{
 		Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64,
-		Descriptors: descriptorLimit() / 4 * 3, Buffers: 512 * mebibyte,
+		Descriptors: descriptorLimit() / 4 * 3, Buffers: 512 * mebibyte, Schedules: 100, ScheduledRuns: 4,
 		Memory: Size(ram / 4 * 3 / mebibyte * mebibyte), Pids: tasks / 2,
 		HelperMemory: Size(max(ram/8/mebibyte, 512) * mebibyte), HelperPids: tasks / 4,
 	}
@@ -67,7 +70,7 @@ func hostTasks() uint32 {
 }
 
 func (q Quotas) check(problems *errdefs.Problems) {
-	if min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls, q.Descriptors) < 1 || min(q.Memory, q.HelperMemory) < 1 || min(q.Pids, q.HelperPids) < 1 {
+	if min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls, q.Descriptors, q.Schedules, q.ScheduledRuns) < 1 || min(q.Memory, q.HelperMemory) < 1 || min(q.Pids, q.HelperPids) < 1 {
 		problems.Addf("per_caller", "each quota must be at least 1")
 	}
 	if q.Buffers < minBuffers || q.Buffers > maxBuffers {

@@ -67,6 +67,12 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
+	var timed *schedules
+	if !opts.Transient {
+		if timed, err = openSchedules(state.dir, log); err != nil {
+			return errors.Join(err, state.Close())
+		}
+	}
 	// Before the adoption, so that a bad flag costs no sandbox.
 	socket, err := bind(opts.Socket, opts.SocketGroup)
 	if err != nil {
@@ -85,13 +91,15 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		return fmt.Errorf("--socket: %w", err)
 	}
 	srv := server.New(manager, log)
+	timed.start(manager, srv, socket.path)
 	var background sync.WaitGroup
 	keep := opts.Keep
 	defer func() {
+		awaitRuns := timed.stop()
 		// Keeping is the same as being killed, so there is one case to get right.
 		// Even the lock stays, for as long as anything here can still act.
 		if !keep {
-			err = errors.Join(err, stop(manager, srv))
+			err = errors.Join(err, stop(manager, srv, awaitRuns))
 			background.Wait()
 			_ = state.Close()
 		}
@@ -125,7 +133,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 				log.Info("stopping", "signal", sig.String(), "keep", keep)
 				return nil
 			}
-			reload(manager, opts.Config, log)
+			reload(manager, timed, opts.Config, log)
 			endpoint.Apply(manager.Config().Metrics)
 		}
 	}
@@ -146,22 +154,27 @@ func loadConfig(path string) (*config.Config, error) {
 	return cfg, file.Close()
 }
 
-func reload(manager *sandbox.Manager, path string, log *slog.Logger) {
+func reload(manager *sandbox.Manager, timed *schedules, path string, log *slog.Logger) {
 	cfg, err := loadConfig(path)
 	if err != nil {
 		log.Error("the config was not reloaded; the old one stays in force", "error", err)
 		return
 	}
 	manager.Reload(context.Background(), cfg)
+	timed.apply(cfg)
 	log.Info("reloaded the config")
 }
 
 // stop ends the sandboxes before the calls, so that each running command's
 // caller is told how it ended.
-func stop(manager *sandbox.Manager, srv *server.Server) error {
+func stop(manager *sandbox.Manager, srv *server.Server, awaitRuns func()) error {
 	ctx, cancel := context.WithTimeout(context.Background(), teardownTimeout)
 	defer cancel()
 	err := manager.Shutdown(ctx)
+	// The run of a sandbox that would not end is left to the next supervisor.
+	if err == nil {
+		awaitRuns()
+	}
 	ctx, cancel = context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
 	srv.Stop(ctx)

@@ -32,6 +32,8 @@ const (
 	Conflict          Reason = "CONFLICT"
 	ExportFailed      Reason = "EXPORT_FAILED"
 	ImageUnavailable  Reason = "IMAGE_UNAVAILABLE"
+	ScheduleNotFound  Reason = "SCHEDULE_NOT_FOUND"
+	ScheduleRunning   Reason = "SCHEDULE_RUNNING"
 )
 
 // Error is a failure of one class, about one field of a request or none.

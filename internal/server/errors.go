@@ -22,7 +22,7 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	switch reason {
 	case errdefs.InvalidArgument, errdefs.UnknownField:
 		return codes.InvalidArgument
-	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound:
+	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound, errdefs.ScheduleNotFound:
 		return codes.NotFound
 	case errdefs.PermissionDenied, errdefs.PolicyConflict:
 		return codes.PermissionDenied
@@ -31,7 +31,7 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	case errdefs.QuotaExceeded:
 		return codes.ResourceExhausted
 	case errdefs.SandboxNotRunning, errdefs.PortUnreachable, errdefs.HostUnsupported,
-		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable:
+		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable, errdefs.ScheduleRunning:
 		return codes.FailedPrecondition
 	case errdefs.Conflict:
 		return codes.Aborted

@@ -59,7 +59,7 @@ func (l *Layout) normalize(problems *errdefs.Problems, claim func(field string, 
 		return
 	}
 	for _, id := range slices.Sorted(maps.Keys(l.Skills)) {
-		checkName(problems, "spec.layout.skills", id)
+		CheckName(problems, "spec.layout.skills", id)
 	}
 	for _, r := range l.roles() {
 		if scheme, _, isURL := strings.Cut(r.Source, "://"); isURL {

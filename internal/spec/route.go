@@ -46,7 +46,7 @@ func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
 	request := &s.Network.Request
 	for i := range s.Routes {
 		r, field := &s.Routes[i], RouteField(i)+"."
-		checkName(problems, field+"name", r.Name)
+		CheckName(problems, field+"name", r.Name)
 		if slices.ContainsFunc(s.Routes[:i], func(earlier Route) bool { return earlier.Name == r.Name }) {
 			problems.Addf(field+"name", "there is another route named %.80q", r.Name)
 		}
@@ -77,7 +77,7 @@ func (s *Secret) Normalize(problems *errdefs.Problems, field string) {
 	case s.File != "":
 		cleanPath(problems, field+".file", &s.File)
 	case s.Operator != "":
-		checkName(problems, field+".operator", s.Operator)
+		CheckName(problems, field+".operator", s.Operator)
 	case s.Value == "":
 		problems.Addf(field, "a secret is required: a variable, a file, or the name of one of the operator's routes")
 	default:

@@ -79,7 +79,7 @@ type Lifetime struct {
 func (s *Spec) Normalize() (notices []string, err error) {
 	var problems errdefs.Problems
 	if s.Name != "" {
-		checkName(&problems, "spec.name", s.Name)
+		CheckName(&problems, "spec.name", s.Name)
 	}
 	checkLabels(&problems, s.Labels)
 	s.normalizeMounts(&problems)
@@ -117,7 +117,8 @@ func (l Limits) Check(problems *errdefs.Problems, field string) {
 	}
 }
 
-func checkName(problems *errdefs.Problems, field, name string) {
+// CheckName adds a name that is not written as a sandbox's is to problems.
+func CheckName(problems *errdefs.Problems, field, name string) {
 	if len(name) > 63 || !namePattern.MatchString(name) {
 		problems.Addf(field, "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", name)
 	}

@@ -25,8 +25,8 @@ func layers() [][]string {
 		{"internal/profile", "internal/mcpserver"},
 		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
 		{"internal/userenv"},
-		{"internal/doctor", "internal/metrics", "gen/cordon/v1"},
-		{"internal/sandbox"},
+		{"internal/doctor", "internal/metrics", "internal/unattended", "gen/cordon/v1"},
+		{"internal/sandbox", "internal/schedule"},
 		{"internal/config"},
 		// These drive a child process or several mechanisms.
 		{"internal/egress", "internal/gitview", "internal/image", "internal/pid1"},

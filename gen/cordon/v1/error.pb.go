@@ -71,6 +71,10 @@ const (
 	ErrorReason_ERROR_REASON_EXPORT_FAILED ErrorReason = 19
 	// FAILED_PRECONDITION: an image could not be fetched or unpacked.
 	ErrorReason_ERROR_REASON_IMAGE_UNAVAILABLE ErrorReason = 20
+	// NOT_FOUND: there is no such schedule, or it has no such run on record.
+	ErrorReason_ERROR_REASON_SCHEDULE_NOT_FOUND ErrorReason = 21
+	// FAILED_PRECONDITION: a run of the schedule is under way.
+	ErrorReason_ERROR_REASON_SCHEDULE_RUNNING ErrorReason = 22
 )
 
 // Enum value maps for ErrorReason.
@@ -97,6 +101,8 @@ var (
 		18: "ERROR_REASON_CONFLICT",
 		19: "ERROR_REASON_EXPORT_FAILED",
 		20: "ERROR_REASON_IMAGE_UNAVAILABLE",
+		21: "ERROR_REASON_SCHEDULE_NOT_FOUND",
+		22: "ERROR_REASON_SCHEDULE_RUNNING",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -120,6 +126,8 @@ var (
 		"ERROR_REASON_CONFLICT":            18,
 		"ERROR_REASON_EXPORT_FAILED":       19,
 		"ERROR_REASON_IMAGE_UNAVAILABLE":   20,
+		"ERROR_REASON_SCHEDULE_NOT_FOUND":  21,
+		"ERROR_REASON_SCHEDULE_RUNNING":    22,
 	}
 )
 
@@ -154,7 +162,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xc3\x05\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\x8b\x06\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -177,7 +185,9 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	"\x18ERROR_REASON_FILE_FAILED\x10\x11\x12\x19\n" +
 	"\x15ERROR_REASON_CONFLICT\x10\x12\x12\x1e\n" +
 	"\x1aERROR_REASON_EXPORT_FAILED\x10\x13\x12\"\n" +
-	"\x1eERROR_REASON_IMAGE_UNAVAILABLE\x10\x14B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x1eERROR_REASON_IMAGE_UNAVAILABLE\x10\x14\x12#\n" +
+	"\x1fERROR_REASON_SCHEDULE_NOT_FOUND\x10\x15\x12!\n" +
+	"\x1dERROR_REASON_SCHEDULE_RUNNING\x10\x16B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once

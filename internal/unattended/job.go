@@ -1,0 +1,163 @@
+package unattended
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/schedule"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// The labels of a run's sandbox.
+const (
+	scheduleLabel = "cordon/schedule"
+	runLabel      = "cordon/run"
+)
+
+const maxEnvFiles = 32
+
+// Job is what a schedule runs.
+type Job struct {
+	// Spec returns a new copy each time, since a spec is completed in place, and only once.
+	Spec    func() spec.Spec
+	Command spec.Command
+	// EnvFiles has, by variable, the host file that holds its value.
+	EnvFiles map[string]string
+}
+
+// check reports what a launch would accept, and a schedule cannot.
+func (j Job) check() error {
+	var problems errdefs.Problems
+	sp := j.Spec()
+	for i, r := range sp.Routes {
+		if r.Secret.Value != "" || r.Secret.Env != "" {
+			problems.Addf(spec.RouteField(i)+".secret", "a schedule stores no secret; put it in a file, and give the route %.80q that file", r.Name)
+		}
+	}
+	if sp.Lifetime.EndsWithClient {
+		problems.Addf("spec.lifetime.ends_with_client", "a scheduled run has no client")
+	}
+	for _, label := range []string{scheduleLabel, runLabel} {
+		if _, taken := sp.Labels[label]; taken {
+			problems.Addf("spec.labels", "%s is set by each run", label)
+		}
+	}
+	if j.Command.Terminal != nil {
+		problems.Addf("command.terminal", "a scheduled run has no terminal")
+	}
+	if len(j.EnvFiles) > maxEnvFiles {
+		problems.Addf("env_files", "%d files; at most %d", len(j.EnvFiles), maxEnvFiles)
+	}
+	for _, name := range slices.Sorted(maps.Keys(j.EnvFiles)) {
+		_, inSpec := sp.Env[name]
+		_, inCommand := j.Command.Env[name]
+		switch shown, _, hasEquals := strings.Cut(name, "="); {
+		case name == "" || hasEquals || strings.ContainsRune(name, 0):
+			problems.Addf("env_files", "%.80q: a name cannot be empty or have '=' or a NUL byte", shown)
+		case inSpec || inCommand:
+			problems.Addf(envFileField(name), "the variable has a value as well; give one or the other")
+		case !path.IsAbs(j.EnvFiles[name]):
+			problems.Addf(envFileField(name), "give the absolute path of a file")
+		}
+	}
+	return problems.Err()
+}
+
+func envFileField(name string) string { return fmt.Sprintf("env_files[%.80q]", name) }
+
+// specFor returns the spec of one run.
+func (j Job) specFor(name, runID string) spec.Spec {
+	sp := j.Spec()
+	if sp.Labels == nil {
+		sp.Labels = map[string]string{}
+	}
+	sp.Labels[scheduleLabel], sp.Labels[runLabel] = name, runID
+	return sp
+}
+
+// Accept returns who as the owner of a new schedule, if a run of job could start
+// now. So a mistake is reported to somebody who is there to read it.
+func (r *Runner) Accept(who caller.Identity, job Job) (owner schedule.Owner, notices []string, err error) {
+	if err := job.check(); err != nil {
+		return owner, nil, err
+	}
+	a, err := lookUp(who.UID)
+	if err != nil {
+		return owner, nil, err
+	}
+	owner = a.ownerFor(who)
+	if who, err = r.authorize(owner); err != nil {
+		return owner, nil, err
+	}
+	sp := job.specFor("", "")
+	if notices, err = r.manager.Admit(who, &sp); err != nil {
+		return owner, nil, err
+	}
+	if err := r.tryPaths(who, &sp); err != nil {
+		return owner, nil, err
+	}
+	_, err = r.readEnvFiles(who, &sp, job.EnvFiles)
+	return owner, notices, err
+}
+
+func (r *Runner) tryPaths(who caller.Identity, sp *spec.Spec) error {
+	for _, g := range sp.Grants() {
+		if err := r.manager.WithPath(who, sp, g.Field+".source", func(opener *caller.Opener) error {
+			file, _, err := opener.Open(g.Source)
+			if err != nil {
+				return err
+			}
+			return file.Close()
+		}); err != nil {
+			return err
+		}
+	}
+	for i, asked := range sp.Routes {
+		if asked.Secret.File == "" {
+			continue
+		}
+		if _, err := r.readValue(who, sp, spec.RouteField(i)+".secret.file", asked.Secret.File); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// readEnvFiles returns the variables that it has read, also with an error.
+func (r *Runner) readEnvFiles(who caller.Identity, sp *spec.Spec, files map[string]string) (map[string]string, error) {
+	values := map[string]string{}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		value, err := r.readValue(who, sp, envFileField(name), path.Clean(files[name]))
+		if err != nil {
+			return values, err
+		}
+		values[name] = value
+	}
+	return values, nil
+}
+
+// readValue quotes nothing of the file.
+func (r *Runner) readValue(who caller.Identity, sp *spec.Spec, field, file string) (value string, err error) {
+	err = r.manager.WithPath(who, sp, field, func(opener *caller.Opener) error {
+		content, _, err := opener.ReadFile(file, route.MaxSecretBytes)
+		// Editors add these.
+		value = strings.TrimSuffix(strings.TrimSuffix(strings.TrimPrefix(string(content), "\ufeff"), "\n"), "\r")
+		switch {
+		case err != nil:
+			return err
+		case value == "":
+			return fmt.Errorf("%s is empty", file)
+		case !utf8.ValidString(value) || strings.ContainsRune(value, 0):
+			return fmt.Errorf("%s is not text in UTF-8", file)
+		}
+		return nil
+	})
+	return value, err
+}
