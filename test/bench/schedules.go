@@ -15,8 +15,8 @@ import (
 
 const (
 	storedSchedules = 10_000
-	// idleWindow takes in a whole minute, and one of the collections that Go forces every two.
-	idleWindow = 130 * time.Second
+	// idleWindow takes in a collection, which Go forces after two minutes and notices within a third.
+	idleWindow = 190 * time.Second
 )
 
 // idleSchedules prints what two supervisors use while nothing is asked of them,
