@@ -37,21 +37,14 @@ type Sandbox struct {
 	pastOOMKills uint64             // of removed leaves, if localOOMKills
 }
 
-// NewSandbox creates the groups of a sandbox whose commands share limits, and
-// whose init has the effective uid initUID on the host. It leaves nothing if it
-// fails.
+// NewSandbox is NewUnclaimed, Claim and Limit. It leaves nothing if it fails.
 func (r *Root) NewSandbox(owner Owner, id string, limits Limits, initUID int) (*Sandbox, error) {
-	if err := checkName("sandbox id", id); err != nil {
+	unclaimed, err := r.NewUnclaimed(id)
+	if err != nil {
 		return nil, err
 	}
-	if err := r.check(limits); err != nil {
-		return nil, err
-	}
-	s := r.sandbox(owner, id, initUID)
-	if err := s.group.create(); err != nil {
-		return nil, err
-	}
-	if err := s.build(limits); err != nil {
+	s := unclaimed.Claim(owner, initUID)
+	if err := s.Limit(limits); err != nil {
 		return nil, errors.Join(err, s.work.remove(), s.workTotal.prune(), s.group.remove())
 	}
 	return s, nil
@@ -73,14 +66,15 @@ func (r *Root) sandbox(owner Owner, id string, initUID int) *Sandbox {
 	}
 }
 
-func (s *Sandbox) build(limits Limits) error {
-	if err := mkdir(s.initDir(), 0o755); err != nil {
+// Limit creates the group whose limits the commands share.
+func (s *Sandbox) Limit(limits Limits) error {
+	if err := s.check(limits); err != nil {
 		return err
 	}
-	// Where swap is not accounted this bounds resident memory only, which is
-	// no reason to refuse a launch.
-	if err := s.apply(s.group, Limits{MemoryBytes: initMemory, Pids: initPids}); err != nil {
-		return err
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.killed {
+		return ErrKilled
 	}
 	if err := s.workTotal.add(s.features, s.work); err != nil {
 		return err
@@ -93,8 +87,6 @@ func (s *Sandbox) build(limits Limits) error {
 	return s.apply(s.work, limits)
 }
 
-func (s *Sandbox) initDir() string { return s.group.Unified + "/init" }
-
 // InitPlacement returns the place of the sandbox's init, which has bounds of
 // its own and is outside the owner's.
 //
@@ -106,7 +98,7 @@ func (s *Sandbox) InitPlacement() (Placement, error) {
 	if s.killed {
 		return Placement{}, ErrKilled
 	}
-	return openPlacement(s.initDir(), s.group.V1())
+	return openPlacement(initDir(s.group), s.group.V1())
 }
 
 // HelperPlacement returns the place of the sandbox's short-lived helpers.

@@ -28,6 +28,7 @@ type Config struct {
 	// SharedRoots is nil if callers may name any path.
 	SharedRoots []string  `yaml:"shared_roots"`
 	AuditLog    string    `yaml:"audit_log"`
+	Spares      int       `yaml:"spares"`
 	Defaults    Defaults  `yaml:"defaults"`
 	PerCaller   Quotas    `yaml:"per_caller"`
 	Network     Network   `yaml:"network"`
@@ -36,6 +37,9 @@ type Config struct {
 	Routes      Routes    `yaml:"routes"`
 	Schedules   Schedules `yaml:"schedules"`
 }
+
+// maxSpares keeps their descriptors within what the callers' quotas leave over.
+const maxSpares = 32
 
 // Defaults are the limits of a sandbox whose spec sets none.
 type Defaults struct {
@@ -106,6 +110,7 @@ func Parse(data []byte) (*Config, error) {
 	ram := host.Totalram * uint64(host.Unit)
 	c := &Config{
 		Admins:    []UID{0},
+		Spares:    2,
 		Defaults:  Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
 		PerCaller: defaultQuotas(ram),
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
@@ -138,6 +143,9 @@ func (c *Config) complete() error {
 	}
 	if c.AuditLog != "" && !filepath.IsAbs(c.AuditLog) {
 		problems.Addf("audit_log", "%q is not an absolute path", c.AuditLog)
+	}
+	if c.Spares < 0 || c.Spares > maxSpares {
+		problems.Addf("spares", "%d is not between 0 and %d", c.Spares, maxSpares)
 	}
 	c.Defaults.Limits().Check(&problems, "defaults")
 	if c.Defaults.Memory == 0 || c.Defaults.Pids == 0 {

@@ -65,6 +65,26 @@ func (i *Init) Configure(setup Setup, files []*os.File) error { return i.send(se
 // Ready waits until init has built the root and given up its privileges. A bad
 // mount target is a *rootfs.TargetError.
 func (i *Init) Ready(ctx context.Context) error {
+	if err := i.awaitReply(ctx); err != nil {
+		return err
+	}
+	go func() { i.Kill(i.receive()) }()
+	return nil
+}
+
+// Prepare has init build a rootfs.Base, and waits for that. The root that
+// Configure then asks for must fit it.
+func (i *Init) Prepare(ctx context.Context, hostname, resolver string) error {
+	if err := i.send(Setup{Ahead: true, Root: rootfs.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
+		return err
+	}
+	return i.awaitReply(ctx)
+}
+
+// Alive reports whether init has yet to end.
+func (i *Init) Alive() bool { return i.process.Alive() }
+
+func (i *Init) awaitReply(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { i.Kill(context.Cause(ctx)) })()
 	var reply setupReply
 	if _, err := i.process.Conn.Recv(&reply); err != nil {
@@ -78,7 +98,6 @@ func (i *Init) Ready(ctx context.Context) error {
 		return setupError{reply}
 	}
 	i.witness = reply.Witness
-	go func() { i.Kill(i.receive()) }()
 	return nil
 }
 

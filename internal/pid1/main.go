@@ -8,6 +8,7 @@ import (
 	"os/signal"
 	"runtime/debug"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -102,15 +103,22 @@ func (s *server) serve() error {
 }
 
 func (s *server) setUp() error {
+	if err := harden.AllowOOMKill(); err != nil {
+		return err
+	}
 	var setup Setup
 	files, err := s.conn.Recv(&setup)
+	build := rootfs.Build
+	if err == nil && setup.Ahead {
+		if build, err = s.prepare(setup.Root); err == nil {
+			setup = Setup{}
+			files, err = s.conn.Recv(&setup)
+		}
+	}
 	if err != nil {
 		return err
 	}
 	defer ipc.CloseAll(files)
-	if err := harden.AllowOOMKill(); err != nil {
-		return err
-	}
 	var userns *userNamespace
 	if setup.UserNamespace {
 		if userns, err = keepUserNamespace(files[0], setup.Identity.RealUID); err != nil {
@@ -118,7 +126,7 @@ func (s *server) setUp() error {
 		}
 		files = files[1:]
 	}
-	if err := rootfs.Build(setup.Root, files); err != nil {
+	if err := build(setup.Root, files); err != nil {
 		return err
 	}
 	if setup.Broker {
@@ -130,14 +138,29 @@ func (s *server) setUp() error {
 	if s.spawner, err = newSpawner(setup.Identity.UID, setup.CommandFilter); err != nil {
 		return err
 	}
-	// For ps, which would show "exe". Failing costs nothing else.
-	_ = os.WriteFile("/proc/self/comm", []byte(role), 0)
+	setName(role)
 	if err := harden.Drop(setup.Identity, setup.Filter); err != nil || userns == nil {
 		return err
 	}
 	s.spawner.userns = userns
 	s.witness, err = s.spawner.witness()
 	return err
+}
+
+// prepare does what it can before the sandbox is known, and returns the rest of rootfs.Build.
+func (s *server) prepare(plan rootfs.Plan) (func(rootfs.Plan, []*os.File) error, error) {
+	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
+	if err != nil {
+		return nil, err
+	}
+	setName(SpareName)
+	return base.Finish, s.conn.Send(setupReply{})
+}
+
+// setName is for ps, which would show "exe". Failing costs nothing else.
+func setName(name string) {
+	text := []byte(name + "\x00")
+	_, _, _ = unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_NAME, uintptr(unsafe.Pointer(&text[0])), 0)
 }
 
 func listen(socket *os.File, owner harden.Identity) error {

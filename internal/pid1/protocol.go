@@ -29,8 +29,14 @@ const role = "cordon-init"
 // BrokerSocket is where init binds the broker's listener.
 const BrokerSocket = rootfs.RunDir + "/broker.sock"
 
+// SpareName is what ps calls an init that is prepared and has no sandbox yet.
+const SpareName = "cordon-spare"
+
 // Setup is init's first message.
 type Setup struct {
+	// Ahead asks only for a rootfs.Base, with Root's host name and resolver.
+	// Another Setup follows.
+	Ahead    bool
 	Root     rootfs.Plan
 	Identity harden.Identity
 	// Filter is init's seccomp program, which commands inherit.

@@ -14,6 +14,9 @@ import (
 // and that nothing is taken from.
 const stage = "/proc"
 
+// cpuDir is where runtimes learn what size to make their thread pools.
+const cpuDir = "/sys/devices/system/cpu"
+
 // systemDirs are shown read-only where the host has them.
 func systemDirs() []string {
 	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store"}
@@ -27,16 +30,22 @@ func devices() []string {
 // mount, pid and UTS namespaces, and locked to its thread. The plan's Image
 // takes the first of trees, and each Grant the next.
 func Build(plan Plan, trees []*os.File) error {
-	defer unix.Umask(unix.Umask(0))
-	var host *exposer
 	var image *os.File
 	if plan.Image != nil {
 		image, trees = trees[0], trees[1:]
 	}
-	for _, step := range []struct {
-		name string
-		do   func() error
-	}{
+	if err := enter(plan, image, func() error { return nil }); err != nil {
+		return err
+	}
+	// After the pivot, so that no target can resolve to the host.
+	return runSteps([]step{{"attach mounts", func() error { return attachAll(plan, trees) }}})
+}
+
+// enter builds and enters the root, but for the plan's mounts. It calls etcWritten
+// while the generated files can still be opened.
+func enter(plan Plan, image *os.File, etcWritten func() error) error {
+	var host *exposer
+	return runSteps([]step{
 		// First, or every later mount would propagate to the host.
 		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
 		// Before the stage covers /proc.
@@ -44,14 +53,22 @@ func Build(plan Plan, trees []*os.File) error {
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
 		{"mount the root", func() error { return mountRoot(plan, image) }},
 		{"mount the host's directories", func() error { return mountHost(plan, host) }},
-		{"mount /etc", func() error { return mountEtc(plan) }},
+		{"mount /etc", func() error { return mountEtc(plan, etcWritten) }},
 		{"mount /dev", mountDev},
 		{"mount /proc", mountProc},
 		{"enter the root", pivot},
-		// After the pivot, so that no target can resolve to the host.
-		{"attach mounts", func() error { return attachAll(plan, trees) }},
 		{"set the host name", func() error { return unix.Sethostname([]byte(plan.Hostname)) }},
-	} {
+	})
+}
+
+type step struct {
+	name string
+	do   func() error
+}
+
+func runSteps(steps []step) error {
+	defer unix.Umask(unix.Umask(0))
+	for _, step := range steps {
 		if err := step.do(); err != nil {
 			return fmt.Errorf("%s: %w", step.name, err)
 		}
@@ -75,7 +92,6 @@ const shared = 0o777 | fs.ModeSticky
 
 // makeSkeleton makes the directories and links that every sandbox has.
 func makeSkeleton(root string, account Account) error {
-	home := account.Home
 	for _, dir := range []struct {
 		path string
 		mode fs.FileMode
@@ -101,6 +117,15 @@ func makeSkeleton(root string, account Account) error {
 			return err
 		}
 	}
+	// A Base has no account yet.
+	if account.Home == "" {
+		return nil
+	}
+	return makeHome(root, account)
+}
+
+func makeHome(root string, account Account) error {
+	home := account.Home
 	if err := errors.Join(os.MkdirAll(root+path.Dir(home), 0o755), os.Mkdir(root+home, 0o700)); err != nil {
 		return err
 	}
@@ -108,15 +133,14 @@ func makeSkeleton(root string, account Account) error {
 }
 
 func mountHost(plan Plan, host *exposer) error {
-	// Runtimes size their thread pools from the first.
-	binds := []string{"/sys/devices/system/cpu"}
+	binds := []string{cpuDir}
 	if plan.Image != nil {
 		return mountSystemDir(binds[0])
 	}
 	// Packages in /opt keep their servers' sockets there, so it is never bound.
 	exposed := "/"
 	if !plan.Full {
-		binds, exposed = append(binds, systemDirs()...), "/opt"
+		binds, exposed = append(binds, systemDirs()...), optDir
 	}
 	for _, dir := range binds {
 		if err := mountSystemDir(dir); err != nil {

@@ -13,7 +13,7 @@ import (
 // mountEtc lays generated files over the host's /etc. Binding each over its
 // namesake would not last: such a mount falls off when the host renames a new
 // file into place. An overlay also cuts off any socket beneath it.
-func mountEtc(plan Plan) error {
+func mountEtc(plan Plan, written func() error) error {
 	if plan.Image != nil {
 		return nil
 	}
@@ -22,6 +22,9 @@ func mountEtc(plan Plan) error {
 		if err := os.WriteFile(etc+"/"+name, []byte(text), 0o644); err != nil {
 			return err
 		}
+	}
+	if err := written(); err != nil {
+		return err
 	}
 	const flags = unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV
 	if err := unix.Mount("overlay", etc, "overlay", flags, "lowerdir="+etc+":/etc"); err != nil {

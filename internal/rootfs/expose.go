@@ -23,20 +23,26 @@ type exposer struct {
 }
 
 func newExposer(plan Plan) (*exposer, error) {
-	table, err := os.ReadFile("/proc/self/mountinfo")
+	table, err := os.ReadFile(mountTable)
 	if err != nil {
 		return nil, err
 	}
 	e := &exposer{plan: plan}
 	for line := range strings.Lines(string(table)) {
-		const mountPoint = 4
-		if fields := strings.SplitN(line, " ", mountPoint+2); len(fields) > mountPoint {
-			e.mounts = append(e.mounts, unescape(fields[mountPoint]))
-		}
+		e.mounts = append(e.mounts, mountPoint(line))
 	}
 	slices.Sort(e.mounts)
 	e.mounts = slices.Compact(e.mounts)
 	return e, nil
+}
+
+// mountPoint reads a line of the mount table.
+func mountPoint(line string) string {
+	const column = 4
+	if fields := strings.SplitN(line, " ", column+2); len(fields) > column {
+		return unescape(fields[column])
+	}
+	return ""
 }
 
 // unescape undoes the kernel's octal escapes of spaces and the like.

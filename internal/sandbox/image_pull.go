@@ -109,7 +109,7 @@ func (m *Manager) leaseImage(ctx context.Context, cfg *config.Config, owner call
 
 	var undo undoStack
 	defer func() {
-		if err := undo.run(); err != nil {
+		if err := undo.run(nil); err != nil {
 			m.log.Error("cannot clean up after an image's helper; the next start will", "error", err)
 		}
 	}()

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,6 +54,9 @@ type builder struct {
 	// timeout ends ctx.
 	timeout *time.Timer
 
+	// spare is empty if the pool had none.
+	spare *spare
+
 	grants  []openGrant
 	broker  *caller.Socket
 	routes  []route.Route
@@ -86,9 +90,12 @@ func (b *builder) steps() []step {
 		{"prepare the git directory", b.planGit},
 		{"close the mounts to other ids", b.fenceMounts},
 		{"plan the root", b.finishPlan},
+		{"match init to the plan", b.replaceUnfitInit},
 		{"start on the network", b.startNetwork},
 		{"configure init", b.configureInit},
+		// These run while init is at work.
 		{"build the network", b.attachNetwork},
+		{"limit the commands", b.limitCommands},
 		{"set up init", b.awaitInit},
 		{"check the mounts", b.checkMounts},
 		{"check the user namespace", b.checkRoot},
@@ -97,10 +104,11 @@ func (b *builder) steps() []step {
 	}
 }
 
-func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
+func (s *Sandbox) launch(cfg *config.Config, ahead *spare, undo *undoStack) error {
 	ctx, cancel := context.WithCancelCause(s.life)
 	defer cancel(nil)
-	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo}
+	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo, spare: cmp.Or(ahead, &spare{})}
+	undo.push("remove the unused spare parts", b.spare.remove)
 	b.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
 	defer b.timeout.Stop()
 	defer func() {
@@ -117,6 +125,8 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 		return err
 	}
 	defer release()
+	watch := s.startStopwatch()
+	defer watch.log("the steps of a launch")
 	for _, step := range b.steps() {
 		err := context.Cause(ctx)
 		if err == nil {
@@ -125,6 +135,7 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 		if err == nil {
 			err = step.do()
 		}
+		watch.lap(step.name)
 		if errdefs.ReasonOf(err) != "" {
 			return err
 		}
@@ -136,25 +147,46 @@ func (s *Sandbox) launch(cfg *config.Config, undo *undoStack) error {
 }
 
 func (b *builder) createCgroups() (err error) {
-	if b.cgroup, err = b.manager.cgroups.NewSandbox(b.manager.cgroupOwner(b.owner.UID), b.id, cgroup.Limits(b.spec.Limits), b.root.Account.UID); err != nil {
-		return classifyTotal(err)
+	unclaimed := b.spare.cgroup
+	if b.spare.cgroup = nil; unclaimed == nil {
+		if unclaimed, err = b.manager.cgroups.NewUnclaimed(b.id); err != nil {
+			return err
+		}
 	}
+	b.cgroup = unclaimed.Claim(b.manager.cgroupOwner(b.owner.UID), b.root.Account.UID)
 	b.undo.push("remove the cgroups", b.cgroup.Destroy)
 	return nil
 }
 
-func (b *builder) startInit() error {
+func (b *builder) limitCommands() error {
+	return classifyTotal(b.cgroup.Limit(cgroup.Limits(b.spec.Limits)))
+}
+
+func (b *builder) startInit() (err error) {
 	b.inheritedFilters = b.manager.ownFilters
-	placement, err := b.cgroup.InitPlacement()
-	if err != nil {
-		return err
-	}
-	defer placement.Close()
-	if b.init, err = pid1.Start(placement.Dir, placement.Tasks); err != nil {
-		return err
+	if b.init, b.spare.init = b.spare.init, nil; b.init == nil {
+		if b.init, err = startInit(b.cgroup.InitPlacement); err != nil {
+			return err
+		}
 	}
 	b.undo.push("stop init", func(context.Context) error { return b.init.Stop() })
 	return nil
+}
+
+// replaceUnfitInit is for the rare plan that turns out not to fit the spare's root.
+func (b *builder) replaceUnfitInit() error {
+	if b.spare.network == nil || b.root.FitsBase() {
+		return nil
+	}
+	err := errors.Join(b.init.Stop(), b.spare.network.Close())
+	if b.spare.network = nil; err != nil {
+		return err
+	}
+	fresh, err := startInit(b.cgroup.InitPlacement)
+	if err == nil {
+		b.init = fresh
+	}
+	return err
 }
 
 // egressConfig serves a launch and an adoption. Its Broker has no Listener.
@@ -236,11 +268,14 @@ func (b *builder) attachNetwork() error {
 	if err != nil {
 		return err
 	}
-	namespace, err := os.Open(b.init.Proc("ns/net"))
-	if err != nil {
-		return err
+	if b.spare.network != nil {
+		err = network.Use(b.spare.network)
+	} else if namespace, openErr := os.Open(b.init.Proc("ns/net")); openErr != nil {
+		err = openErr
+	} else {
+		err = network.Attach(namespace)
 	}
-	if err := network.Attach(namespace); err != nil {
+	if err != nil {
 		return err
 	}
 	b.network = network

@@ -32,7 +32,8 @@ func (u *undoStack) push(name string, do func(context.Context) error) {
 }
 
 // run reverses everything, last first, and keeps what failed for another run.
-func (u *undoStack) run() error {
+func (u *undoStack) run(watch *stopwatch) error {
+	defer watch.log("the steps of a teardown")
 	var errs []error
 	for i, step := range slices.Backward(*u) {
 		// Not the request's context: that one may be why this is happening.
@@ -47,14 +48,15 @@ func (u *undoStack) run() error {
 			*u = slices.Delete(*u, i, i+1)
 		}
 		cancel()
+		watch.lap(step.name)
 	}
 	return errors.Join(errs...)
 }
 
 // live is the sandbox's whole life.
-func (s *Sandbox) live(cfg *config.Config) {
+func (s *Sandbox) live(cfg *config.Config, ahead *spare) {
 	var undo undoStack
-	launchErr := s.launch(cfg, &undo)
+	launchErr := s.launch(cfg, ahead, &undo)
 	if launchErr == nil {
 		s.recordLaunch()
 		s.serve(cfg)
@@ -80,7 +82,7 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 	s.holders.Wait()
 
 	reported := launchErr == nil
-	for err := undo.run(); err != nil; err = undo.run() {
+	for err := undo.run(s.startStopwatch()); err != nil; err = undo.run(nil) {
 		s.manager.log.Error("cannot remove a sandbox; will try again", "sandbox", s.id, "error", err)
 		s.mu.Lock()
 		s.undoErr = fmt.Errorf("remove sandbox %s: %w", s.id, err)

@@ -47,6 +47,7 @@ type Manager struct {
 	cgroups  *cgroup.Root
 	filters  filters
 	networks *egress.Workshop
+	spares   *sparePool
 	records  registry
 	// namespaces tells a peer inside a sandbox from one outside.
 	namespaces  namespaceSet
@@ -111,6 +112,9 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 		return nil, err
 	}
 	m.reconcile(found)
+	if !opts.Transient {
+		m.spares = newSparePool(m)
+	}
 	return m, nil
 }
 
@@ -143,6 +147,7 @@ func (m *Manager) CgroupLayout() string { return m.cgroups.Layout() }
 // to the sandboxes that are running.
 func (m *Manager) Reload(ctx context.Context, cfg *config.Config) {
 	m.config.Store(cfg)
+	m.spares.tendWithin(0)
 	// Together, so that one caller's stalled gateways delay nobody else's rules.
 	var applying sync.WaitGroup
 	for _, s := range m.records.list(func(*Sandbox) bool { return true }) {
@@ -172,8 +177,15 @@ func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spe
 	if err != nil {
 		return nil, err
 	}
-	fresh := newSandbox(m, newID(), owner, sp, notices, opts)
-	s, err := m.records.add(fresh, cfg.PerCaller.Sandboxes, func() { m.lives.Go(func() { fresh.live(cfg) }) })
+	id, ahead := newID(), m.spares.take(cfg, sp)
+	if ahead != nil {
+		id = ahead.id
+	}
+	fresh := newSandbox(m, id, owner, sp, notices, opts)
+	s, err := m.records.add(fresh, cfg.PerCaller.Sandboxes, func() { m.lives.Go(func() { fresh.live(cfg, ahead) }) })
+	if s != fresh {
+		m.spares.put(ahead)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -276,6 +288,7 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	}
 	ended := make(chan struct{})
 	go func() {
+		m.spares.close()
 		m.lives.Wait()
 		close(ended)
 	}()

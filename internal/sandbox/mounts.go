@@ -14,7 +14,10 @@ import (
 	"github.com/cordon/cordon/internal/spec"
 )
 
-const maxKernelMounts = 2048
+const (
+	hostname        = "cordon"
+	maxKernelMounts = 2048
+)
 
 // plannedMount is a mount, with its tree if it is a rootfs.Grant.
 type plannedMount struct {
@@ -59,7 +62,7 @@ func (b *builder) planPlaces() error {
 
 // finishPlan completes the plan of the root, and lines up its trees for init.
 func (b *builder) finishPlan() error {
-	b.root.Hostname, b.root.Resolver, b.root.Full = "cordon", egress.ResolverAddr, b.spec.FullFilesystem
+	b.root.Hostname, b.root.Resolver, b.root.Full = hostname, egress.ResolverAddr, b.spec.FullFilesystem
 	// Private files count as memory and cannot be reclaimed. With some left
 	// over, a full /tmp is an error and not a sandbox where nothing can run.
 	b.root.PrivateBytes = b.spec.Limits.MemoryBytes / 4 * 3

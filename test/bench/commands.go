@@ -5,7 +5,6 @@ import (
 	"io"
 	"os/exec"
 	"path"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -13,7 +12,6 @@ import (
 
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/test/harness"
-	"github.com/cordon/cordon/test/testenv"
 )
 
 // directSandbox launches a sandbox for a client with no relay in its way, which
@@ -21,7 +19,7 @@ import (
 func directSandbox(t testing.TB) (*harness.Supervisor, *client.Sandbox) {
 	s := harness.Start(t)
 	root := s.As(harness.Root)
-	return s, root.Client().Sandbox(root.Launch("--allow", "a.test", "--workspace", s.TempDir()).ID)
+	return s, root.Client().Sandbox(root.Launch(append(usualFlags(), "--workspace", s.TempDir())...).ID)
 }
 
 func manyCommands() measurement {
@@ -30,8 +28,8 @@ func manyCommands() measurement {
 		prepare: func(t testing.TB) []contender {
 			s, box := directSandbox(t)
 			return []contender{
-				{"fork and exec, with no sandbox", func() error { return exec.Command("true").Run() }},
-				{"Exec", sampling(t, s, 2500, func() error { return box.Command(t.Context(), "true").Run() })},
+				{name: "fork and exec, with no sandbox", run: func() error { return exec.Command("true").Run() }},
+				{name: "Exec", run: sampling(t, s, 2500, func() error { return box.Command(t.Context(), "true").Run() })},
 			}
 		},
 	}
@@ -42,16 +40,13 @@ func execAgainstRunc() measurement {
 		name: "exec", about: "run true in a sandbox or a container that exists", rounds: 300,
 		prepare: func(t testing.TB) []contender {
 			s, box := directSandbox(t)
-			bundle, path := runcBundle(t), testenv.RequireTool(t, "runc")
-			runc := func(args ...string) error {
-				return s.As(harness.Root).Command(path, append([]string{"--root", filepath.Join(bundle, "state")}, args...)...).Run()
-			}
+			runc := peersOf(t, s).runc()
 			// Created and never started, its first process waits.
-			harness.Check(t, runc("create", "--bundle", bundle, "bench"))
+			harness.Check(t, runc("create", "bench"))
 			t.Cleanup(func() { harness.Check(t, runc("delete", "--force", "bench")) })
 			return []contender{
-				{"Exec", func() error { return box.Command(t.Context(), "true").Run() }},
-				{"runc exec", func() error { return runc("exec", "bench", "true") }},
+				{name: "Exec", run: func() error { return box.Command(t.Context(), "true").Run() }},
+				{name: "runc exec", run: func() error { return runc("exec", "bench", "true") }},
 			}
 		},
 	}
@@ -62,7 +57,7 @@ func commandsAtOnce() measurement {
 		name: "commands-at-once", about: "run 200 commands that are all alive together, in one sandbox", rounds: 50,
 		prepare: func(t testing.TB) []contender {
 			s, box := directSandbox(t)
-			return []contender{{"200 times Exec of cat", sampling(t, s, 10, func() error {
+			return []contender{{name: "200 times Exec of cat", run: sampling(t, s, 10, func() error {
 				var inputs []io.Closer
 				var running errgroup.Group
 				for range 200 {
@@ -92,12 +87,12 @@ func stdoutRate() measurement {
 			// Without its ReadFrom, which would read in pieces of 8 KiB.
 			discard := struct{ io.Writer }{io.Discard}
 			return []contender{
-				{"a plain pipe", func() error {
+				{name: "a plain pipe", run: func() error {
 					cmd := exec.Command("dd", args...)
 					cmd.Stdout = discard
 					return cmd.Run()
 				}},
-				{"Exec", func() error {
+				{name: "Exec", run: func() error {
 					cmd := box.Command(t.Context(), "dd", args...)
 					cmd.Stdout = discard
 					return cmd.Run()

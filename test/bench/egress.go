@@ -89,12 +89,13 @@ func againstDirect(name, about string, rounds int, job probeJob) measurement {
 			s := harness.Start(t)
 			// The direct client looks the name up once, which a TTL lets the gateway do too.
 			t.Cleanup(s.World.SetCacheable(job.Host, usualTTL, world.ServerA))
-			contenders := []contender{job.onHost(t, "direct", s), job.inSandbox(t, "through the gateway", s, "--allow", job.Host)}
+			contenders := []contender{job.onHost(t, "direct", s).asBaseline("direct"), job.inSandbox(t, "through the gateway", s, usualFlags()...)}
 			if job.Count > 1 {
 				job.Host = "b.test"
 				contenders = append(contenders, job.inSandbox(t, "the same, with a TTL of 0", s, "--allow", job.Host))
 			}
-			return contenders
+			job.Host = world.ServerA
+			return append(contenders, job.throughSlirp(t, s).asBaseline("slirp4netns"))
 		},
 	}
 }

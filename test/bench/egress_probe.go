@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -46,6 +47,16 @@ func (job probeJob) inSandbox(t testing.TB, name string, s *harness.Supervisor, 
 	return probeContender(t, name, s, s.Command(harness.Binary(t, "supctl"), "exec", box.ID, "--env", job.variable(t), "--", "./"+filepath.Base(probe)))
 }
 
+func (job probeJob) throughSlirp(t testing.TB, s *harness.Supervisor) contender {
+	peer := peersOf(t, s).slirped(installProbe(t))
+	peer.cmd.Args = slices.Insert(peer.cmd.Args, 1, "--die-with-parent")
+	peer.cmd.Env = append(peer.cmd.Env, job.variable(t))
+	c := probeContender(t, "through slirp4netns", s, peer.cmd)
+	harness.Check(t, peer.connect())
+	t.Cleanup(func() { harness.Check(t, peer.disconnect()) })
+	return c
+}
+
 func (job probeJob) variable(t testing.TB) string {
 	text, err := json.Marshal(job)
 	harness.Check(t, err)
@@ -66,7 +77,7 @@ func probeContender(t testing.TB, name string, s *harness.Supervisor, cmd *exec.
 	out, err := cmd.StdoutPipe()
 	harness.Check(t, err)
 	probe, replies := s.Spawn(cmd), bufio.NewReader(out)
-	return contender{name, func() error {
+	return contender{name: name, run: func() error {
 		_, _ = io.WriteString(requests, "\n") // a failure shows in the read
 		reply, err := replies.ReadString('\n')
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"runtime"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -16,9 +17,13 @@ import (
 )
 
 // measurements are run in this order. Each has a file of its own.
-func measurements() []measurement {
+func measurements(srtPrefix string) []measurement {
 	return append([]measurement{
-		startup(),
+		startup(srtPrefix),
+		steps("steps-warm", ""),
+		steps("steps-cold", noSpares),
+		sustained(),
+		crowded(),
 		manyCommands(),
 		execAgainstRunc(),
 		commandsAtOnce(),
@@ -41,21 +46,20 @@ type measurement struct {
 	about string
 	// rounds is how often each contender runs, unless -rounds says otherwise.
 	rounds int
-	// prepare sets up what the contenders need. The first is the one that the
-	// others are compared with.
+	// rest is the pause before each run.
+	rest time.Duration
+	// charted is the one that -chart draws.
+	charted bool
+	// prepare sets up what the contenders need.
 	prepare func(t testing.TB) []contender
-}
-
-// A contender does the job once in each call of run, which is what is timed.
-type contender struct {
-	name string
-	run  func() error
 }
 
 func main() {
 	serveAsProbe()
 	only := flag.String("run", "", "run only the measurements whose names match this `pattern`")
 	rounds := flag.Int("rounds", 0, "how often each contender runs (default: the measurement's own)")
+	srtPrefix := flag.String("srt", "", "the absolute path of a `directory` in which npm has installed sandbox-runtime")
+	chartFile := flag.String("chart", "", "draw the start-up times in the SVG `file` at this absolute path")
 	flag.Parse()
 	pattern, err := regexp.Compile(*only)
 	if err != nil || *rounds < 0 || flag.NArg() > 0 {
@@ -63,7 +67,7 @@ func main() {
 		os.Exit(2)
 	}
 	var chosen []measurement
-	for _, m := range measurements() {
+	for _, m := range measurements(*srtPrefix) {
 		if *rounds > 0 {
 			m.rounds = *rounds
 		}
@@ -80,10 +84,14 @@ func main() {
 		describeMachine(t)
 		for _, m := range chosen {
 			fmt.Printf("\n%s: %s (%d rounds)\n", m.name, m.about, m.rounds)
-			contenders := m.prepare(t)
-			times, err := interleave(t.Context(), contenders, m.rounds)
-			harness.Check(t, err)
-			harness.Check(t, tabulate(os.Stdout, contenders, times))
+			harness.Scope(t, func(t testing.TB) {
+				results, err := interleave(t.Context(), m.prepare(t), m.rounds, m.rest)
+				harness.Check(t, err)
+				harness.Check(t, tabulate(os.Stdout, results))
+				if m.charted && *chartFile != "" {
+					harness.Check(t, os.WriteFile(*chartFile, []byte(chart(m.about, results)), 0o644))
+				}
+			})
 		}
 	})
 }

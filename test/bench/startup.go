@@ -1,69 +1,79 @@
 package main
 
 import (
-	"crypto/rand"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"testing"
+	"time"
 
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
-	"github.com/cordon/cordon/test/testenv"
 )
 
-func startup() measurement {
+const (
+	usualRules = 20
+	// settle lets a supervisor, and the kernel, finish what the last run has left them.
+	settle   = 60 * time.Millisecond
+	noSpares = "spares: 0"
+)
+
+func usualAllowlist() []string {
+	rules := []string{"a.test"}
+	for i := range usualRules - 1 {
+		rules = append(rules, fmt.Sprintf([]string{"n%d.filler.test", "*.w%d.filler.test", "p%d.filler.test:443"}[i%3], i))
+	}
+	return rules
+}
+
+func usualFlags() (flags []string) {
+	for _, rule := range usualAllowlist() {
+		flags = append(flags, "--allow", rule)
+	}
+	return flags
+}
+
+func usualSpec() *cordonv1.Spec {
+	return &cordonv1.Spec{Network: &cordonv1.Network{Allow: usualAllowlist()}}
+}
+
+func startup(srtPrefix string) measurement {
 	return measurement{
-		name:   "startup",
-		about:  "make a sandbox, run true in it, and remove it",
-		rounds: 200,
+		name: "startup", about: "make a sandbox and run true in it, on a machine at rest", rounds: 200, rest: settle, charted: true,
 		prepare: func(t testing.TB) []contender {
-			s := harness.Start(t)
-			root := s.As(harness.Root)
-			supctl, runc, bwrap := harness.Binary(t, "supctl"), testenv.RequireTool(t, "runc"), testenv.RequireTool(t, "bwrap")
-			bundle := runcBundle(t)
-			return []contender{
-				program("supctl run --allow a.test", func() *exec.Cmd {
-					return s.Command(supctl, "run", "--allow", "a.test", "--", "true")
-				}),
-				program("runc run (no network)", func() *exec.Cmd {
-					return root.Command(runc, "--root", filepath.Join(bundle, "state"), "run", "--bundle", bundle, "bench")
-				}),
-				// As root, since some hosts give other users no user namespaces.
-				program("bwrap --unshare-all (no network, no limits)", func() *exec.Cmd {
-					return root.Command(bwrap, "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true")
-				}),
+			s, cold := harness.Start(t), harness.Start(t, harness.Config(noSpares))
+			p, supctl := peersOf(t, s), harness.Binary(t, "supctl")
+			args := append(append([]string{"run"}, usualFlags()...), "--", "true")
+			contenders := []contender{
+				launchAndExec(t, "Cordon: Launch + Exec", s),
+				launchAndExec(t, "Cordon: the same with no spares", cold),
+				program("Cordon: supctl run, the whole process", func() *exec.Cmd { return s.Command(supctl, args...) }),
+				p.bwrapTrue(), p.slirpedTrue(), p.runcTrue(),
 			}
+			if srtPrefix != "" {
+				contenders = append(contenders, p.srtTrue(srtPrefix))
+			}
+			return contenders
 		},
 	}
 }
 
-// runcBundle returns a container that runs true from the host's /usr, with the
-// namespaces that a sandbox has but no seccomp filter, which favours runc. Its
-// cgroup path is relative, so that runc stays beneath this program's group.
-func runcBundle(t testing.TB) string {
-	const config = `{
-		"ociVersion": "1.0.2",
-		"process": {"args": ["true"], "cwd": "/", "env": ["PATH=/usr/bin"], "noNewPrivileges": true,
-			"user": {"uid": %d, "gid": %d}},
-		"root": {"path": "rootfs", "readonly": true},
-		"mounts": [
-			{"destination": "/proc", "type": "proc", "source": "proc"},
-			{"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
-			{"destination": "/usr", "type": "bind", "source": "/usr", "options": ["rbind", "ro"]}
-		],
-		"linux": {
-			"cgroupsPath": "cordon-bench-%s",
-			"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}]
-		}
-	}`
-	bundle := harness.TempDir(t, harness.Root, harness.File{
-		Name: "config.json", Content: fmt.Sprintf(config, harness.Alice.UID, harness.Alice.GID, rand.Text()),
-	})
-	rootfs := filepath.Join(bundle, "rootfs")
-	harness.Mkdir(t, harness.Root, rootfs)
-	for _, dir := range []string{"lib", "lib64"} {
-		harness.Check(t, os.Symlink("usr/"+dir, filepath.Join(rootfs, dir)))
+// launchAndExec calls as root, whose client alone has no relay in its way. The
+// workload is still unprivileged.
+func launchAndExec(t testing.TB, name string, s *harness.Supervisor) contender {
+	api, spec := s.As(harness.Root).Client(), usualSpec()
+	var box *client.Sandbox
+	return contender{
+		name: name,
+		run: func() (err error) {
+			if box, err = api.Launch(t.Context(), spec); err != nil {
+				return err
+			}
+			return box.Command(t.Context(), "true").Run()
+		},
+		after: func() error {
+			_, err := box.Teardown(t.Context())
+			return err
+		},
 	}
-	return bundle
 }

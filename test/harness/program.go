@@ -29,15 +29,27 @@ func Program(name string, run func(t testing.TB)) {
 	}
 	ctx, cancel := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	p := &program{name: name, ctx: ctx}
-	isolate(func() { run(p) })
+	if p.run(run, cancel); p.Failed() {
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// Scope is a subtest for a Program: what run sets up is gone when it returns.
+func Scope(t testing.TB, run func(t testing.TB)) {
+	ctx, cancel := context.WithCancel(t.Context())
+	p := &program{name: t.Name(), ctx: ctx}
+	if p.run(run, cancel); p.Failed() {
+		t.Fatal("stopped after that failure")
+	}
+}
+
+func (p *program) run(body func(t testing.TB), cancel context.CancelFunc) {
+	isolate(func() { body(p) })
 	cancel()
 	for cleanup := p.nextCleanup(); cleanup != nil; cleanup = p.nextCleanup() {
 		isolate(cleanup)
 	}
-	if p.Failed() {
-		os.Exit(1)
-	}
-	os.Exit(0)
 }
 
 // isolate gives f a goroutine of its own for Fatal to end.

@@ -1,0 +1,74 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// optDir is the one directory that a scoped root shows through an overlay.
+const optDir = "/opt"
+
+// A Base is a root that was built before its plan was known. It lacks the
+// account, the size and the mounts.
+type Base struct {
+	// accounts are /etc's passwd and group, in the layer beneath the overlay.
+	accounts map[string]*os.File
+}
+
+// FitsBase reports whether Base.Finish gives the same root as Build.
+func (p Plan) FitsBase() bool {
+	return !p.Full && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return isAtOrBeneath(m.Target, optDir) })
+}
+
+func isAtOrBeneath(name, dir string) bool {
+	return name == dir || strings.HasPrefix(name, dir+"/")
+}
+
+// NewBase is the first half of Build. It is good for as long as Host.Sources stays the same.
+func NewBase(hostname, resolver string) (*Base, error) {
+	const enough = 1 << 20
+	base := &Base{accounts: map[string]*os.File{}}
+	plan := Plan{Account: Account{Groups: []Group{{}}}, Hostname: hostname, Resolver: resolver, PrivateBytes: enough}
+	return base, enter(plan, nil, func() (err error) {
+		for name := range accountFiles(plan.Account) {
+			if base.accounts[name], err = os.OpenFile(stage+"/etc/"+name, os.O_WRONLY|os.O_TRUNC, 0); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// Finish is the second half of Build, for a plan that fits.
+func (b *Base) Finish(plan Plan, trees []*os.File) error {
+	if !plan.FitsBase() {
+		return errors.New("the root was built for another kind of plan")
+	}
+	return runSteps([]step{
+		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
+		{"size the root", func() error {
+			return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, fmt.Sprint("size=", plan.PrivateBytes))
+		}},
+		// Nothing has been looked up in the overlay yet, so it has nothing cached.
+		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},
+		{"make the home", func() error { return makeHome("", plan.Account) }},
+		{"attach mounts", func() error { return attachAll(plan, trees) }},
+	})
+}
+
+func (b *Base) writeAccounts(texts map[string]string) error {
+	for name, file := range b.accounts {
+		if _, err := file.WriteString(texts[name]); err != nil {
+			return err
+		}
+		if err := file.Close(); err != nil {
+			return err
+		}
+	}
+	return nil
+}

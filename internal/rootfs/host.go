@@ -1,0 +1,103 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+const mountTable = "/proc/self/mountinfo"
+
+// ErrNoBase is for a host on which only Build will do: who may see a mount beneath
+// /opt depends on the account.
+var ErrNoBase = errors.New("something is mounted beneath " + optDir)
+
+// Host follows the parts of the host that a Base is made from. It runs in the
+// supervisor, and is safe for concurrent use.
+type Host struct {
+	// The kernel reports a change once to each open file, so there is one to wait
+	// on and one to ask.
+	bell  *os.File
+	asked int
+
+	mu sync.Mutex
+	// mounts is empty until the table has been read.
+	mounts string
+	unfit  bool
+}
+
+// WatchHost returns a Host, which the caller closes.
+func WatchHost() (*Host, error) {
+	bell, err := os.Open(mountTable)
+	if err != nil {
+		return nil, err
+	}
+	asked, err := unix.Open(mountTable, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, errors.Join(&os.PathError{Op: "open", Path: mountTable, Err: err}, bell.Close())
+	}
+	return &Host{bell: bell, asked: asked}, nil
+}
+
+// Close ends Follow. No other call may be under way, or come later.
+func (h *Host) Close() error { return errors.Join(h.bell.Close(), unix.Close(h.asked)) }
+
+// Follow calls changed at once, and then whenever the host's mounts change, until Close.
+func (h *Host) Follow(changed func()) {
+	if raw, err := h.bell.SyscallConn(); err == nil {
+		_ = raw.Read(func(uintptr) bool { changed(); return false }) // It fails when it is closed.
+	}
+}
+
+func sources() []string {
+	return slices.Concat(systemDirs(), devices(), []string{cpuDir, "/etc", optDir})
+}
+
+// Sources describes the mounts and files that a Base would now be made from.
+func (h *Host) Sources() (string, error) {
+	mounts, err := h.relevantMounts()
+	if err != nil {
+		return "", err
+	}
+	text := []byte(mounts)
+	for _, name := range sources() {
+		var stat unix.Stat_t
+		_ = unix.Lstat(name, &stat) // What is missing is all zeros.
+		if name != optDir && stat.Mode&unix.S_IFMT != unix.S_IFLNK {
+			// A bind shows later changes by itself.
+			stat.Ctim = unix.Timespec{}
+		}
+		text = fmt.Appendln(text, stat.Ino, stat.Mode, stat.Ctim.Nano())
+	}
+	return string(text), nil
+}
+
+func (h *Host) relevantMounts() (string, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	changes, err := unix.Poll([]unix.PollFd{{Fd: int32(h.asked), Events: unix.POLLPRI}}, 0) //nolint:gosec // A descriptor is a C int.
+	if changes != 0 || err != nil || h.mounts == "" {
+		h.mounts, h.unfit = "", false
+		table, err := os.ReadFile(mountTable)
+		if err != nil {
+			return "", err
+		}
+		names := sources()
+		for line := range strings.Lines(string(table)) {
+			at := mountPoint(line)
+			if at == "/" || slices.ContainsFunc(names, func(name string) bool { return isAtOrBeneath(at, name) || isAtOrBeneath(name, at) }) {
+				h.mounts += line
+				h.unfit = h.unfit || strings.HasPrefix(at, optDir+"/")
+			}
+		}
+	}
+	if h.unfit {
+		return "", ErrNoBase
+	}
+	return h.mounts, nil
+}

@@ -1,0 +1,222 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+const (
+	// refillAfter keeps the building of a spare out of the way of the launch that
+	// took one, and of a short command. The last one is replaced at once.
+	refillAfter = 20 * time.Millisecond
+	// recheckAfter spaces out the reading of a mount table that keeps changing.
+	recheckAfter = time.Second
+	// retryAfter is how long a kind that could not be built is left alone.
+	retryAfter = time.Minute
+	// firstFill is how long the API waits for the first spares.
+	firstFill = 2 * time.Second
+)
+
+// sparePool keeps the config's number of spares with a network, and as many
+// without. A nil pool has none.
+type sparePool struct {
+	manager *Manager
+	host    *rootfs.Host
+	wake    chan struct{}
+	stop    context.CancelFunc
+	tending sync.WaitGroup
+	// failed belongs to tend.
+	failed map[spareKind]time.Time
+
+	mu     sync.Mutex
+	closed bool
+	ready  []*spare // oldest first
+	// alarm raises wake at due, unless that is zero.
+	alarm *time.Timer
+	due   time.Time
+}
+
+func newSparePool(m *Manager) *sparePool {
+	host, err := rootfs.WatchHost()
+	if err != nil {
+		m.log.Warn("launches will be slower, since no spares can be kept", "error", err)
+		return nil
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	p := &sparePool{manager: m, host: host, wake: make(chan struct{}, 1), stop: stop, failed: map[spareKind]time.Time{}}
+	filled := make(chan struct{})
+	p.tending.Go(func() {
+		p.tend(ctx)
+		close(filled)
+		for {
+			select {
+			case <-p.wake:
+				p.tend(ctx)
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	// A spare would keep a filesystem in use after the operator has unmounted it.
+	go host.Follow(func() { p.tendWithin(recheckAfter) })
+	select {
+	case <-filled:
+	case <-time.After(firstFill):
+	}
+	return p
+}
+
+// take returns a spare for a spec, or nil.
+func (p *sparePool) take(cfg *config.Config, sp spec.Spec) *spare {
+	if p == nil || cfg.Spares == 0 || sp.FullFilesystem || sp.Image != nil {
+		return nil
+	}
+	delay := time.Duration(0)
+	defer func() { p.tendWithin(delay) }()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return nil
+	}
+	sources, err := p.host.Sources()
+	if err != nil {
+		return nil
+	}
+	kind := spareKind{egress.ShapeOf(sp.Network.Request.Mode, cfg.Network.StandInRange), sources}
+	fits := func(s *spare) bool { return s.kind == kind && s.init.Alive() }
+	i := slices.IndexFunc(p.ready, fits)
+	if i < 0 {
+		return nil
+	}
+	s := p.ready[i]
+	if p.ready = slices.Delete(p.ready, i, i+1); slices.ContainsFunc(p.ready, fits) {
+		delay = refillAfter
+	}
+	return s
+}
+
+// put adds a spare that no launch has touched. It accepts nil.
+func (p *sparePool) put(s *spare) {
+	if s == nil {
+		return
+	}
+	p.mu.Lock()
+	closed := p.closed
+	if !closed {
+		p.ready = append(p.ready, s)
+	}
+	p.mu.Unlock()
+	if closed {
+		p.discard(s)
+	}
+}
+
+// tendWithin has the pool brought up to date after d at the latest.
+func (p *sparePool) tendWithin(d time.Duration) {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	due := time.Now().Add(d)
+	if p.closed || !p.due.IsZero() && p.due.Before(due) {
+		return
+	}
+	if p.due = due; p.alarm != nil {
+		p.alarm.Stop()
+	}
+	p.alarm = time.AfterFunc(d, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.due = time.Time{}
+		select {
+		case p.wake <- struct{}{}:
+		default:
+		}
+	})
+}
+
+// tend removes the spares that are of no use, and builds those that are missing.
+func (p *sparePool) tend(ctx context.Context) {
+	for ctx.Err() == nil {
+		useless, missing := p.review()
+		for _, s := range useless {
+			p.discard(s)
+		}
+		i := slices.IndexFunc(missing, func(kind spareKind) bool { return time.Since(p.failed[kind]) > retryAfter })
+		if i < 0 {
+			return
+		}
+		building, cancel := context.WithTimeout(ctx, launchTimeout)
+		s, err := p.manager.newSpare(building, missing[i])
+		cancel()
+		if err != nil && ctx.Err() == nil {
+			p.manager.log.Warn("cannot build a spare; launches will build their own parts", "error", err)
+			for kind, when := range p.failed {
+				if time.Since(when) > retryAfter {
+					delete(p.failed, kind)
+				}
+			}
+			p.failed[missing[i]] = time.Now()
+		}
+		p.put(s)
+	}
+}
+
+func (p *sparePool) review() (useless []*spare, missing []spareKind) {
+	cfg := p.manager.Config()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var kinds []spareKind
+	wanted := map[spareKind]int{}
+	if sources, err := p.host.Sources(); err == nil {
+		for _, mode := range []policy.Mode{policy.Allowlist, policy.None} {
+			kind := spareKind{egress.ShapeOf(mode, cfg.Network.StandInRange), sources}
+			kinds, wanted[kind] = append(kinds, kind), cfg.Spares
+		}
+	} else if len(p.ready) > 0 || !errors.Is(err, rootfs.ErrNoBase) {
+		p.manager.log.Info("launches will build their own parts", "why", err)
+	}
+	p.ready = slices.DeleteFunc(p.ready, func(s *spare) bool {
+		if wanted[s.kind] > 0 && s.init.Alive() {
+			wanted[s.kind]--
+			return false
+		}
+		useless = append(useless, s)
+		return true
+	})
+	return useless, slices.DeleteFunc(kinds, func(kind spareKind) bool { return wanted[kind] == 0 })
+}
+
+func (p *sparePool) discard(s *spare) {
+	if err := s.remove(context.Background()); err != nil {
+		p.manager.log.Error("cannot remove a spare; the next start will", "error", err)
+	}
+}
+
+// close removes every spare.
+func (p *sparePool) close() {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.stop()
+	p.tending.Wait()
+	var removing sync.WaitGroup
+	for _, s := range p.ready {
+		removing.Go(func() { p.discard(s) })
+	}
+	removing.Wait()
+	_ = p.host.Close() // Nothing was written.
+}

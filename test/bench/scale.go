@@ -1,0 +1,118 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cordon/cordon/client"
+	"github.com/cordon/cordon/test/harness"
+)
+
+const (
+	cyclesPerRound = 200
+	crowd          = 1000
+	// roomy lets one caller have the whole crowd.
+	roomy = "per_caller: {sandboxes: 1100, descriptors: 18000, helper_pids: 20000}\n"
+	// quiet is longer than any delay after which a supervisor clears up.
+	quiet = 3 * time.Second
+)
+
+func sustained() measurement {
+	return measurement{
+		name: "sustained", about: fmt.Sprint(cyclesPerRound, " times launch, exec and teardown, with no pause"), rounds: 10,
+		prepare: func(t testing.TB) []contender {
+			s := harness.Start(t)
+			cycle, runc := launchAndExec(t, "Cordon", s), peersOf(t, s).runcTrue()
+			once, teardown, first := cycle.run, cycle.after, memoryInUse(t)
+			cycle.run = repeat(func() error {
+				if err := once(); err != nil {
+					return err
+				}
+				return teardown()
+			})
+			// What the kernel has yet to clear up shows as memory.
+			cycle.after = func() error {
+				fmt.Printf("straight after a round, the machine uses %+d MiB\n", (memoryInUse(t)-first)>>20)
+				return nil
+			}
+			runc.run = repeat(runc.run)
+			return []contender{cycle, runc}
+		},
+	}
+}
+
+func repeat(run func() error) func() error {
+	return func() (err error) {
+		for i := 0; i < cyclesPerRound && err == nil; i++ {
+			err = run()
+		}
+		return err
+	}
+}
+
+// crowded times launches before and after the crowd is there, since it would
+// also slow an empty supervisor on the same kernel. Bubblewrap shows by how much.
+func crowded() measurement {
+	return measurement{
+		name: "crowd", about: fmt.Sprint("launches beside ", crowd, " live sandboxes, and what those cost"), rounds: 100, rest: settle,
+		prepare: func(t testing.TB) []contender {
+			s := harness.Start(t, harness.Config(roomy))
+			contenders := []contender{launchAndExec(t, "Launch + Exec", s), peersOf(t, s).bwrapTrue()}
+			fmt.Println("with none:")
+			results, err := interleave(t.Context(), contenders, 100, settle)
+			harness.Check(t, err)
+			harness.Check(t, tabulate(os.Stdout, results))
+
+			api, boxes := s.As(harness.Root).Client(), make([]*client.Sandbox, crowd)
+			time.Sleep(quiet)
+			empty := memoryInUse(t)
+			for i := range boxes {
+				boxes[i], err = api.Launch(t.Context(), usualSpec())
+				harness.Check(t, err)
+				harness.Check(t, boxes[i].Command(t.Context(), "true").Run())
+			}
+			describeIdle(t, s, "that have run a command", empty)
+			for _, box := range boxes {
+				harness.Check(t, box.Command(t.Context(), "curl", "-sSf", "http://a.test/").Run())
+			}
+			describeIdle(t, s, "that have also used their network", empty)
+			fmt.Printf("with %d:\n", crowd)
+			return contenders
+		},
+	}
+}
+
+func describeIdle(t testing.TB, s *harness.Supervisor, which string, empty int64) {
+	time.Sleep(quiet)
+	each, held := float64(memoryInUse(t)-empty)/crowd/(1<<20), s.Footprint()
+	fmt.Printf("%d sandboxes %s: %.2f MiB each; %d descriptors in the supervisor and %d in its keeper; %v\n",
+		crowd, which, each, held.Descriptors, held.Kept, idleCPU(t, s))
+}
+
+// idleCPU is the time that a supervisor and all its sandboxes use when left alone.
+func idleCPU(t testing.TB, s *harness.Supervisor) string {
+	const window = 10 * time.Second
+	used := func() time.Duration {
+		return time.Duration(field(t, s.Cgroup.Unified+"/cpu.stat", "usage_usec")) * time.Microsecond
+	}
+	before := used()
+	time.Sleep(window)
+	return fmt.Sprintf("%v of CPU in %v", used()-before, window)
+}
+
+// memoryInUse is all of the machine's that is neither free nor a cache of files.
+// It includes the kernel's, also the part that it could reclaim.
+func memoryInUse(t testing.TB) int64 {
+	kib := func(name string) int64 { return field(t, "/proc/meminfo", name+":") }
+	return (kib("MemTotal") - kib("MemFree") - kib("Active(file)") - kib("Inactive(file)")) << 10
+}
+
+func field(t testing.TB, path, name string) (value int64) {
+	_, rest, _ := strings.Cut(harness.ReadFile(t, path), name)
+	_, err := fmt.Sscan(rest, &value)
+	harness.Check(t, err)
+	return value
+}
