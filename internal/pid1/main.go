@@ -6,8 +6,6 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"runtime/debug"
-	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -20,13 +18,13 @@ import (
 
 func init() { reexec.Main(role, run) }
 
-const gcPercent = 15
-
 // server is init once it has given up root.
 type server struct {
 	conn    *ipc.Conn
 	spawner spawner
 	witness int
+	// jobs is nil until startJobs.
+	jobs *jobs
 }
 
 // run is init's whole life. When it returns, the kernel kills the sandbox.
@@ -58,18 +56,7 @@ func run(conn *ipc.Conn) error {
 // serve answers one supervisor after another. The connection ends only when
 // none of them has it kept.
 func (s *server) serve() error {
-	jobs := newJobs()
-	// Each fork copies the page tables of the heap, which would otherwise grow to
-	// 4 MiB of garbage. Not before the first command, which is not to wait for it.
-	shrinkHeap := sync.OnceFunc(func() { debug.SetGCPercent(gcPercent) })
-	go jobs.send(s.conn)
-	children := make(chan os.Signal, 1)
-	signal.Notify(children, unix.SIGCHLD)
-	go func() {
-		for range children {
-			jobs.reap()
-		}
-	}()
+	jobs := s.startJobs()
 	for {
 		var req request
 		files, err := s.conn.Recv(&req)
@@ -91,7 +78,6 @@ func (s *server) serve() error {
 		switch req.Kind {
 		case askStart:
 			jobs.start(s.spawner, req.ID, &req.Program, files)
-			shrinkHeap()
 		case askSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
 		case askDiscard:
@@ -100,6 +86,22 @@ func (s *server) serve() error {
 			}
 		}
 	}
+}
+
+// startJobs starts the reporting and the reaping, unless they have been.
+func (s *server) startJobs() *jobs {
+	if s.jobs == nil {
+		s.jobs = newJobs()
+		go s.jobs.send(s.conn)
+		children := make(chan os.Signal, 1)
+		signal.Notify(children, unix.SIGCHLD)
+		go func() {
+			for range children {
+				s.jobs.reap()
+			}
+		}()
+	}
+	return s.jobs
 }
 
 func (s *server) setUp() error {
@@ -151,6 +153,12 @@ func (s *server) setUp() error {
 func (s *server) prepare(plan rootfs.Plan) (func(rootfs.Plan, []*os.File) error, error) {
 	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
 	if err != nil {
+		return nil, err
+	}
+	// The runtime starts threads for this and for its first signal, which the first
+	// command would otherwise wait for. A Base has no witness to be reaped early.
+	s.startJobs()
+	if err := unix.Kill(os.Getpid(), unix.SIGCHLD); err != nil {
 		return nil, err
 	}
 	setName(SpareName)
