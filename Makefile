@@ -33,7 +33,7 @@ tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
 build:
-	CGO_ENABLED=0 go build -trimpath -tags slim -o bin/ ./cmd/...
+	CGO_ENABLED=0 go build -trimpath -tags slim,grpcnotrace -o bin/ ./cmd/...
 	CGO_ENABLED=0 go build -trimpath -o bin/supctl-mcp ./cmd/supctl
 
 demo: build
@@ -64,7 +64,7 @@ fuzz:
 test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin
 test-faults: test-packages
 	CGO_ENABLED=$(if $(RACE),1,0) go build $(RACE) -tags faults -o '$(TEST_BIN)/' ./cmd/...
-	$(GO_TEST) -tags faults -run $(call tests-in,test/e2e/faults_test.go) ./test/e2e $(TESTFLAGS)
+	$(GO_TEST) -tags faults -run $(call tests-in,$(wildcard test/e2e/faults*_test.go)) ./test/e2e $(TESTFLAGS)
 
 SOAKFLAGS ?= -cycles 10000 -clients 16 -kills 100
 
@@ -135,7 +135,7 @@ actionlint:
 .PHONY: dist test-dist test-install test-systemd nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags agents,sdk,dist,manual,clients ./...
+	go vet -tags agents,sdk,dist,manual,clients,faults ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code

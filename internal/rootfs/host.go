@@ -13,9 +13,9 @@ import (
 
 const mountTable = "/proc/self/mountinfo"
 
-// ErrNoBase is for a host on which only Build will do: who may see a mount beneath
+// errNoBase is for a host on which only Build will do: who may see a mount beneath
 // /opt depends on the account.
-var ErrNoBase = errors.New("something is mounted beneath " + optDir)
+var errNoBase = errors.New("something is mounted beneath " + optDir)
 
 // Host follows the parts of the host that a Base is made from. It runs in the
 // supervisor, and is safe for concurrent use.
@@ -58,7 +58,8 @@ func sources() []string {
 	return slices.Concat(systemDirs(), devices(), []string{cpuDir, "/etc", optDir})
 }
 
-// Sources describes the mounts and files that a Base would now be made from.
+// Sources describes the mounts and files that a Base would now be made from, or
+// says why there can be none.
 func (h *Host) Sources() (string, error) {
 	mounts, err := h.relevantMounts()
 	if err != nil {
@@ -97,7 +98,7 @@ func (h *Host) relevantMounts() (string, error) {
 		}
 	}
 	if h.unfit {
-		return "", ErrNoBase
+		return "", errNoBase
 	}
 	return h.mounts, nil
 }

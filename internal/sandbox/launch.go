@@ -108,7 +108,9 @@ func (s *Sandbox) launch(cfg *config.Config, ahead *spare, undo *undoStack) erro
 	ctx, cancel := context.WithCancelCause(s.life)
 	defer cancel(nil)
 	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo, spare: cmp.Or(ahead, &spare{})}
-	undo.push("remove the unused spare parts", b.spare.remove)
+	if ahead != nil {
+		undo.push("remove the unused spare parts", ahead.remove)
+	}
 	b.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
 	defer b.timeout.Stop()
 	defer func() {

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -34,7 +33,8 @@ type sparePool struct {
 	wake    chan struct{}
 	stop    context.CancelFunc
 	tending sync.WaitGroup
-	// failed belongs to tend.
+	// These belong to tend. unfit says that the host allows no spares.
+	unfit  bool
 	failed map[spareKind]time.Time
 
 	mu     sync.Mutex
@@ -178,14 +178,16 @@ func (p *sparePool) review() (useless []*spare, missing []spareKind) {
 	defer p.mu.Unlock()
 	var kinds []spareKind
 	wanted := map[spareKind]int{}
-	if sources, err := p.host.Sources(); err == nil {
+	sources, err := p.host.Sources()
+	if err == nil {
 		for _, mode := range []policy.Mode{policy.Allowlist, policy.None} {
 			kind := spareKind{egress.ShapeOf(mode, cfg.Network.StandInRange), sources}
 			kinds, wanted[kind] = append(kinds, kind), cfg.Spares
 		}
-	} else if len(p.ready) > 0 || !errors.Is(err, rootfs.ErrNoBase) {
-		p.manager.log.Info("launches will build their own parts", "why", err)
+	} else if !p.unfit && cfg.Spares > 0 {
+		p.manager.log.Info("no spares are kept; launches will build their own parts", "why", err)
 	}
+	p.unfit = err != nil
 	p.ready = slices.DeleteFunc(p.ready, func(s *spare) bool {
 		if wanted[s.kind] > 0 && s.init.Alive() {
 			wanted[s.kind]--

@@ -23,8 +23,13 @@ type Member struct {
 	Command string
 }
 
-// Processes lists the supervisor and everything that it has started but its keeper.
-func (s *Supervisor) Processes() []Member { return slices.DeleteFunc(s.members(), Member.isKeeper) }
+// Processes lists the supervisor and everything that it has started but its keeper and its spares.
+func (s *Supervisor) Processes() []Member {
+	members, spares := s.settled()
+	return slices.DeleteFunc(members, func(m Member) bool {
+		return m.isKeeper() || slices.ContainsFunc(spares, func(spare Spare) bool { return spare.PID == m.PID })
+	})
+}
 
 func (m Member) isKeeper() bool { return strings.HasSuffix(m.Cgroup, "/keeper") }
 
@@ -55,8 +60,10 @@ func (s *Supervisor) members() []Member {
 	return members
 }
 
-// Cgroups lists the groups that the supervisor has made, in every hierarchy.
+// Cgroups lists the groups that the supervisor has made, in every hierarchy. Those of
+// its spares are among them.
 func (s *Supervisor) Cgroups() []string {
+	s.settled()
 	var made []string
 	for _, root := range s.Cgroup.Dirs() {
 		made = append(made, slices.DeleteFunc(directories(root), func(dir string) bool {
@@ -85,16 +92,17 @@ type Footprint struct {
 	Kept int
 }
 
-// Footprint measures the supervisor now. Each open connection is a descriptor.
+// Footprint measures the supervisor with its spares. Each open connection is a descriptor.
 func (s *Supervisor) Footprint() Footprint {
 	s.t.Helper()
+	members, _ := s.settled()
 	proc := fmt.Sprint("/proc/", s.PID())
 	descriptors, err := os.ReadDir(proc + "/fd")
 	Check(s.t, err)
 	kept, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Keeper())) // With no keeper, nothing is.
 	return Footprint{
 		Kept:        len(kept),
-		Processes:   len(s.members()) + s.zombies(),
+		Processes:   len(members) + s.zombies(),
 		Descriptors: len(descriptors),
 		Mounts:      strings.Count(ReadFile(s.t, proc+"/mountinfo"), "\n"),
 		Cgroups:     len(s.Cgroups()),

@@ -131,6 +131,9 @@ func (s *Supervisor) TryReload(config string) (accepted bool) {
 		accepted = strings.Contains(news, "reloaded the config")
 		return accepted || strings.Contains(news, "was not reloaded")
 	})
+	if accepted {
+		s.config = config
+	}
 	return accepted
 }
 

@@ -1,0 +1,43 @@
+package harness
+
+import (
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/pid1"
+)
+
+// Spare is an init that waits for a sandbox, which will have its ID.
+type Spare struct {
+	ID  string
+	PID int
+}
+
+// Spares waits until the supervisor has all that it is going to build.
+func (s *Supervisor) Spares() []Spare {
+	s.t.Helper()
+	_, spares := s.settled()
+	return spares
+}
+
+// settled returns the members at a moment when no spare is half built.
+func (s *Supervisor) settled() (members []Member, spares []Spare) {
+	s.t.Helper()
+	cfg, err := config.Parse([]byte(s.config))
+	Check(s.t, err)
+	await(s.t, func() string { return fmt.Sprintf("%d spares of each kind among %v", cfg.Spares, members) }, func() bool {
+		members, spares = s.members(), nil
+		for _, m := range members {
+			if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.PID)); string(name) == pid1.SpareName+"\n" {
+				spares = append(spares, Spare{path.Base(path.Dir(m.Cgroup)), m.PID})
+			}
+		}
+		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", s.PID()))
+		buildsNone := s.Ended() || strings.Contains(string(stat), ") T ") || strings.Contains(s.Log(), "launches will build their own parts")
+		return buildsNone || len(spares) == 2*cfg.Spares
+	})
+	return members, spares
+}
