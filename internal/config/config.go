@@ -38,8 +38,12 @@ type Config struct {
 	Schedules   Schedules `yaml:"schedules"`
 }
 
-// maxSpares keeps their descriptors within what the callers' quotas leave over.
-const maxSpares = 32
+const (
+	// DefaultSpares is of each kind: with a network, and without.
+	DefaultSpares = 2
+	// maxSpares keeps their descriptors within what the callers' quotas leave over.
+	maxSpares = 32
+)
 
 // Defaults are the limits of a sandbox whose spec sets none.
 type Defaults struct {
@@ -110,7 +114,7 @@ func Parse(data []byte) (*Config, error) {
 	ram := host.Totalram * uint64(host.Unit)
 	c := &Config{
 		Admins:    []UID{0},
-		Spares:    2,
+		Spares:    DefaultSpares,
 		Defaults:  Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
 		PerCaller: defaultQuotas(ram),
 		Network:   Network{StandInRange: netns.DefaultStandIns()},

@@ -20,11 +20,11 @@ func TestUndoRunsBackwardsAndRemembersOnlyWhatFailed(t *testing.T) {
 			return nil
 		})
 	}
-	if err := stack.run(); !errors.Is(err, busy) || err.Error() != "d: busy\nb: busy" {
+	if err := stack.run(nil); !errors.Is(err, busy) || err.Error() != "d: busy\nb: busy" {
 		t.Errorf("first run: %v", err)
 	}
 	stuck = nil
-	if err := errors.Join(stack.run(), stack.run()); err != nil {
+	if err := errors.Join(stack.run(nil), stack.run(nil)); err != nil {
 		t.Errorf("later runs: %v", err)
 	}
 	if got := strings.Join(ran, ""); got != "dcbadb" {

@@ -3,11 +3,12 @@ package e2e
 import (
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
@@ -25,17 +26,29 @@ func initPID(t *testing.T, s *harness.Supervisor, box harness.Sandbox) int {
 	return 0
 }
 
-// outerNamespace finds the namespace with the firewall of the supervisor's only sandbox.
-func outerNamespace(t *testing.T, s *harness.Supervisor) string {
+// outerNamespace finds the namespace with a sandbox's firewall, by the sockets of its gateway.
+func outerNamespace(t *testing.T, s *harness.Supervisor, box harness.Sandbox) string {
 	t.Helper()
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", s.PID()))
-	for _, fd := range descriptors {
-		if target, _ := os.Readlink(fd); strings.HasPrefix(target, "net:") &&
-			s.As(harness.Root).Host("nsenter", "--net="+fd, "nft", "list", "tables").OK() != "" {
-			return fd
+	box.Exec("getent", "hosts", "a.test").OK()
+	gateway, err := unix.PidfdOpen(s.Helper(box, "gateway"), 0)
+	harness.Check(t, err)
+	defer unix.Close(gateway)
+	for target := range 64 {
+		socket, err := unix.PidfdGetfd(gateway, target, 0)
+		if err != nil {
+			continue
+		}
+		namespace, err := unix.IoctlRetInt(socket, unix.SIOCGSKNS)
+		if _ = unix.Close(socket); err != nil {
+			continue
+		}
+		t.Cleanup(func() { _ = unix.Close(namespace) })
+		path := fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), namespace)
+		if strings.Contains(s.As(harness.Root).Host("nsenter", "--net="+path, "nft", "list", "tables").OK(), "cordon") {
+			return path
 		}
 	}
-	t.Fatal("the supervisor holds no namespace with a firewall")
+	t.Fatal("the gateway has no socket in a namespace with a firewall")
 	return ""
 }
 
@@ -69,8 +82,8 @@ func TestIsolationReportShowsWhatTheKernelHas(t *testing.T) {
 func TestATamperedSandboxIsUnknownAndRefusesCommands(t *testing.T) {
 	testenv.RequireTool(t, "nft")
 	nft := func(command string) func(*testing.T, *harness.Supervisor, harness.Sandbox) {
-		return func(t *testing.T, s *harness.Supervisor, _ harness.Sandbox) {
-			s.As(harness.Root).Host("nsenter", "--net="+outerNamespace(t, s), "nft", command).OK()
+		return func(t *testing.T, s *harness.Supervisor, box harness.Sandbox) {
+			s.As(harness.Root).Host("nsenter", "--net="+outerNamespace(t, s, box), "nft", command).OK()
 		}
 	}
 	inside := func(namespace string, argv ...string) func(*testing.T, *harness.Supervisor, harness.Sandbox) {

@@ -6,6 +6,8 @@ import (
 	"path"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
+
 	"github.com/cordon/cordon/internal/config"
 	"github.com/cordon/cordon/internal/pid1"
 )
@@ -26,8 +28,9 @@ func (s *Supervisor) Spares() []Spare {
 // settled returns the members at a moment when no spare is half built.
 func (s *Supervisor) settled() (members []Member, spares []Spare) {
 	s.t.Helper()
-	cfg, err := config.Parse([]byte(s.config))
-	Check(s.t, err)
+	// Only this key is read, since others name files that may have gone.
+	cfg := struct{ Spares int }{config.DefaultSpares}
+	Check(s.t, yaml.Unmarshal([]byte(s.config), &cfg))
 	await(s.t, func() string { return fmt.Sprintf("%d spares of each kind among %v", cfg.Spares, members) }, func() bool {
 		members, spares = s.members(), nil
 		for _, m := range members {
