@@ -29,6 +29,10 @@ func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []strin
 	switch result.GetOutcome() {
 	case cordonv1.Outcome_OUTCOME_START_FAILED:
 		lines = append(lines, cmp.Or(result.GetMessage(), "the command could not start"))
+	case cordonv1.Outcome_OUTCOME_EXITED:
+		if message := result.GetMessage(); message != "" {
+			lines = append(lines, message)
+		}
 	case cordonv1.Outcome_OUTCOME_TIMED_OUT:
 		lines = append(lines, cmp.Or(result.GetMessage(), "timed out")+" (--timeout)")
 	case cordonv1.Outcome_OUTCOME_OUT_OF_MEMORY:

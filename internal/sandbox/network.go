@@ -64,6 +64,12 @@ func (s *Sandbox) UpdatePolicy(ctx context.Context, change egress.Change) ([]str
 		return nil, err
 	}
 	defer release()
+	// What narrows the rules must work at any limit.
+	if len(change.Allow) > 0 {
+		if err := s.checkGrowth(); err != nil {
+			return nil, err
+		}
+	}
 	return s.network.Update(ctx, change)
 }
 

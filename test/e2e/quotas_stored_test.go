@@ -45,6 +45,8 @@ func TestStoredSpecsRefuseTheirCallersLaunchesAndNotItsTeardowns(t *testing.T) {
 	grown.Supctl("allow", allow...).OK()
 	crashAndRestart(s)
 	grown.Exec("true").WantCode(125).WantErr("per_caller.buffers")
+	grown.Supctl("allow", "b.test").WantCode(125).WantErr("per_caller.buffers")
+	grown.Supctl("revoke", "a.test").OK()
 	small.Exec("true").OK()
 	bulky[0].Teardown()
 	bulky[1].Teardown()

@@ -50,7 +50,11 @@ func TestCallersPidsAreBoundedWhateverItsSandboxesAskFor(t *testing.T) {
 	before := s.Footprint()
 	first, second := s.Launch("--pids", "1000"), s.Launch("--pids", "1000")
 	first.Sh("echo kept >/tmp/result; " + forks).OK()
-	second.Sh(forks).WantFailure().WantNowhere("--pids")
+	refused := second.Sh(forks).WantFailure().WantNowhere("--pids")
+	// Newer kernels tell a v2 group nothing of a refusal by a group above it.
+	if s.Cgroup.Pids != s.Cgroup.Unified {
+		refused.WantErr("per_caller.pids")
+	}
 	if n := first.Inspect().Usage.GetPids() + second.Inspect().Usage.GetPids(); n != 63 {
 		t.Errorf("the caller has %d jobs, want 63", n)
 	}
