@@ -11,6 +11,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/errdefs"
 )
 
 // Owner is a caller, and what all its sandboxes may use together.
@@ -93,6 +95,21 @@ func (t total) ensure(f features) error {
 	return nil
 }
 
+// helperThreads is what a helper needs to start, with the thread that forks it.
+const helperThreads = 8
+
+// checkRoom fails if a helper would find no threads in t. It would otherwise die
+// in the runtime's start-up, which could not say why.
+func (t total) checkRoom() error {
+	limit, limitErr := readUint(t.group.Pids + "/pids.max")
+	used, usedErr := readUint(t.group.Pids + "/pids.current")
+	if limitErr == nil && usedErr == nil && used+helperThreads > limit {
+		return errdefs.New(errdefs.QuotaExceeded, "",
+			"the caller's gateways and helpers have %d of their %d threads; end some, or ask the operator to raise per_caller.helper_pids", used, limit)
+	}
+	return nil
+}
+
 // prune removes t if it has no child.
 func (t total) prune() error {
 	t.mu.Lock()
@@ -131,7 +148,7 @@ func (r *Root) NewHelper(owner Owner, limits Limits) (*Helper, error) {
 	if err := h.total.add(r.features, h.group); err != nil {
 		return nil, err
 	}
-	err := r.apply(h.group, limits)
+	err := errors.Join(r.apply(h.group, limits), h.total.checkRoom())
 	if err == nil {
 		h.Placement, err = openPlacement(h.group.Unified, h.group.V1())
 	}

@@ -111,6 +111,9 @@ func (s *Sandbox) HelperPlacement() (Placement, error) {
 	if err := s.buildHelpers(); err != nil {
 		return Placement{}, err
 	}
+	if err := s.helpersTotal.checkRoom(); err != nil {
+		return Placement{}, err
+	}
 	jobs := s.helpers.Child("jobs")
 	if err := jobs.create(); err != nil && !errors.Is(err, fs.ErrExist) {
 		return Placement{}, err

@@ -100,8 +100,13 @@ func TestInitsAndHelpersAreBoundedApartFromTheCommands(t *testing.T) {
 		return []harness.Result{s.Sh("true", "--workspace", repository), s.Supctl("cp", box.ID+":f", s.TempDir()), box.Supctl("diff")}
 	}
 	for _, result := range needHelpers() {
-		result.WantCode(125)
+		result.WantCode(125).WantErr("per_caller.helper_pids")
 	}
+	stub, ctx := s.Stub(), harness.Context(t)
+	_, err := stub.Launch(ctx, &cordonv1.LaunchRequest{Spec: &cordonv1.Spec{Workspace: &cordonv1.Workspace{Source: repository}}})
+	quotaRefusal("", "per_caller.helper_pids").Check(t, err)
+	_, err = stub.Stat(ctx, &cordonv1.StatRequest{Sandbox: box.ID, Path: []byte("f")})
+	quotaRefusal("", "per_caller.helper_pids").Check(t, err)
 	box.Exec("true").OK()
 	s.Reload("{}")
 	for _, result := range needHelpers() {
