@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"sync"
 	"syscall"
 	"time"
@@ -52,6 +54,9 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	}
 	// Modes are chosen where files are made, and helpers inherit this.
 	syscall.Umask(0o022)
+	// Callers can hold threads in the kernel, within their quotas. At the runtime's
+	// own limit, the supervisor would crash.
+	debug.SetMaxThreads(math.MaxInt32)
 	// Before anything is created, so that no signal can skip its removal.
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1, syscall.SIGHUP)

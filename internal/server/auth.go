@@ -27,6 +27,9 @@ type connection struct {
 	// These are set in each call's copy. releaseCall gives back its quotas.
 	account     *account
 	releaseCall func()
+	// handled is called as the handler starts. From then on the call counts until
+	// that returns, or a caller could pile up handlers by cancelling them.
+	handled func() bool
 }
 
 func (connection) AuthType() string { return "peercred" }
@@ -82,7 +85,7 @@ func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, 
 		s.log.Debug("refused a call", "uid", conn.UID, "method", call.FullMethodName, "reason", err)
 		return ctx, s.toStatus(call.FullMethodName, err)
 	}
-	context.AfterFunc(ctx, conn.releaseCall)
+	conn.handled = context.AfterFunc(ctx, conn.releaseCall)
 	conn.Admin = cfg.IsAdmin(conn.UID)
 	return context.WithValue(ctx, connectionKey{}, conn), nil
 }

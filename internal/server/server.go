@@ -109,6 +109,10 @@ func (s *Server) call(ctx context.Context, method string, handle func() error) (
 		err = s.toStatus(method, err)
 	}()
 	// Before the answer leaves, since the caller's next call may follow at once.
-	defer connectionOf(ctx).releaseCall()
+	conn := connectionOf(ctx)
+	defer conn.releaseCall()
+	if !conn.handled() {
+		return context.Canceled
+	}
 	return handle()
 }

@@ -6,7 +6,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -224,6 +226,30 @@ func TestRequestsThatPileUpCostTheirCallerItsConnection(t *testing.T) {
 		t.Errorf("with 24 MiB of input held: %v", err)
 	}
 	box.Exec("true").OK()
+}
+
+func TestCancelledCallCountsUntilItsHandlerReturns(t *testing.T) {
+	s := harness.Start(t, harness.Config("per_caller: {calls: 4}"))
+	// A call waits for the adoption of its sandbox, which waits for this init.
+	box := s.Launch()
+	init := s.Helper(box, "init")
+	harness.Check(t, syscall.Kill(init, syscall.SIGSTOP))
+	crashAndRestart(s)
+	stub := s.Stub()
+	list := func() error {
+		_, err := stub.List(harness.Context(t), &cordonv1.ListRequest{})
+		return err
+	}
+	var err error
+	for n := 0; err == nil && n < 40; n++ {
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		_, _ = stub.Get(ctx, &cordonv1.GetRequest{Sandbox: box.ID})
+		cancel()
+		err = list()
+	}
+	quotaRefusal("", "per_caller.calls").Check(t, err)
+	harness.Check(t, syscall.Kill(init, syscall.SIGCONT))
+	testenv.Eventually(t, "the quota to come back", func() bool { return list() == nil })
 }
 
 func TestCallerCannotMakeTheSupervisorHoldMoreThanItsDescriptors(t *testing.T) {
