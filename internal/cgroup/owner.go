@@ -131,6 +131,9 @@ func (t total) pruneLocked() error {
 	return nil
 }
 
+// HelperPrefix starts the name by which Sweep knows a Helper.
+const HelperPrefix = "job-"
+
 // Helper is the group of a helper that belongs to no running sandbox.
 type Helper struct {
 	Placement
@@ -144,7 +147,7 @@ func (r *Root) NewHelper(owner Owner, limits Limits) (*Helper, error) {
 		return nil, err
 	}
 	h := &Helper{total: r.total(owner.UID, "helpers", owner.Helpers)}
-	h.group = h.total.group.Child("job-" + rand.Text())
+	h.group = h.total.group.Child(HelperPrefix + rand.Text())
 	if err := h.total.add(r.features, h.group); err != nil {
 		return nil, err
 	}

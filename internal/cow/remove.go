@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/reexec"
 )
@@ -18,9 +19,17 @@ import (
 // batch is how many names the helper holds of one directory.
 const batch = 1024
 
+// Remover says how to run the helper that deletes a tree.
+type Remover struct {
+	// UID is an unprivileged id.
+	UID int
+	// Place, unless nil, makes the helper's cgroups, as in reexec.Options.
+	Place func() (dir *os.File, tasks []*os.File, remove func(), err error)
+}
+
 // RemoveTree deletes dir, if it exists. A workload may have written anything in it,
-// but must do so no more. A helper with the unprivileged id uid does the walking.
-func RemoveTree(ctx context.Context, dir string, uid int) error {
+// but must do so no more. A helper does the walking.
+func RemoveTree(ctx context.Context, dir string, by Remover) error {
 	if err := os.Remove(dir); err == nil || errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -29,7 +38,15 @@ func RemoveTree(ctx context.Context, dir string, uid int) error {
 		return err
 	}
 	defer top.Close()
-	if _, err := converse(ctx, removerRole, reexec.Options{Env: []string{"GOMAXPROCS=1"}}, uid, []*os.File{top}, nil); err != nil {
+	opts := reexec.Options{Env: []string{"GOMAXPROCS=1"}}
+	if by.Place != nil {
+		var remove func()
+		if opts.CgroupDir, opts.CgroupTasks, remove, err = by.Place(); err != nil {
+			return err
+		}
+		defer remove()
+	}
+	if _, err := converse(ctx, removerRole, opts, by.UID, []*os.File{top}, nil); err != nil {
 		return fmt.Errorf("%s: %w", dir, err)
 	}
 	return os.Remove(dir)
@@ -43,6 +60,9 @@ func serveRemoval(supervisor *ipc.Conn) error {
 	}
 	if len(files) != 1 {
 		return fmt.Errorf("%d descriptors came with the request", len(files))
+	}
+	if err := harden.AllowOOMKill(); err != nil {
+		return err
 	}
 	if err := jail(files[0], uid); err != nil {
 		return err

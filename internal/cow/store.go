@@ -146,9 +146,8 @@ func Forget(dir string) error {
 	return nil
 }
 
-// Remove deletes the set in dir, which no workload may be using. A helper with
-// the unprivileged id uid deletes the layers.
-func Remove(ctx context.Context, dir string, uid int) error {
+// Remove deletes the set in dir, which no workload may be using.
+func Remove(ctx context.Context, dir string, by Remover) error {
 	if err := Forget(dir); err != nil {
 		return err
 	}
@@ -156,5 +155,5 @@ func Remove(ctx context.Context, dir string, uid int) error {
 	for _, name := range []string{baseFile, lowerDir, upperDir, workDir + "/work", workDir} {
 		_ = os.Remove(filepath.Join(dir, name))
 	}
-	return RemoveTree(ctx, dir, uid)
+	return RemoveTree(ctx, dir, by)
 }

@@ -191,7 +191,7 @@ func removeRun(run *os.File, own cgroup.Group) error {
 	}
 	ids := sandbox.KeptCommits(dir)
 	if len(ids) == 0 {
-		return cow.RemoveTree(context.Background(), dir, sandbox.WorkloadID)
+		return cow.RemoveTree(context.Background(), dir, cow.Remover{UID: sandbox.WorkloadID})
 	}
 	kept := filepath.Join(filepath.Dir(dir), keptPrefix+strings.TrimPrefix(filepath.Base(dir), runPrefix))
 	if err := os.Rename(dir, kept); err != nil {

@@ -103,7 +103,7 @@ func (b *builder) startSurvey(g openGrant) (await func(), err error) {
 func (b *builder) settleChanges(ctx context.Context) error {
 	m, set := b.manager, b.cow.set
 	if set == nil {
-		return cow.Remove(ctx, filepath.Join(m.changes.dir, b.id), WorkloadID)
+		return cow.Remove(ctx, filepath.Join(m.changes.dir, b.id), m.remover())
 	}
 	if b.cow.stopSurvey != nil {
 		b.cow.stopSurvey()

@@ -168,7 +168,7 @@ func (m *Manager) dropChanges(set *changeSet) error {
 
 // removeLayers is not the caller's to cancel, or they could leave files that no quota counts.
 func (m *Manager) removeLayers(dir string) {
-	if err := cow.Remove(context.Background(), dir, WorkloadID); err != nil {
+	if err := cow.Remove(context.Background(), dir, m.remover()); err != nil {
 		m.log.Error("cannot remove a change set's files; the next start tries again", "path", dir, "error", err)
 	}
 }

@@ -46,7 +46,7 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 	store, dir := &s.manager.git, s.git.dir
 	defer store.retire(dir)
 	if !s.git.recorded || s.launchError() != nil {
-		return removeGitDir(dir)
+		return s.manager.removeGitDir(dir)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, gitTeardownTimeout, errors.New("it takes longer than a teardown waits"))
 	defer cancel()
@@ -65,7 +65,7 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 		return nil
 	}
 	s.git.recorded = false
-	return removeGitDir(dir)
+	return s.manager.removeGitDir(dir)
 }
 
 func keptError(dir string, err error) error {
@@ -99,7 +99,7 @@ func (m *Manager) ExportGit(ctx context.Context, who caller.Identity, ref string
 			return GitExport{}, keptError(dir, err)
 		}
 		if ended {
-			err = removeGitDir(dir)
+			err = m.removeGitDir(dir)
 		}
 	}
 	if len(export.Notices) == 0 {
@@ -119,7 +119,7 @@ func (m *Manager) DiscardGit(ctx context.Context, who caller.Identity, ref strin
 	if m.git.isLive(dir) {
 		return GitExport{}, errdefs.New(errdefs.InvalidArgument, "discard", "sandbox %s is still using its git directory; tear it down first", id)
 	}
-	return GitExport{SandboxID: id}, removeGitDir(dir)
+	return GitExport{SandboxID: id}, m.removeGitDir(dir)
 }
 
 // lockGit locks the place in the store of the sandbox that ref names.

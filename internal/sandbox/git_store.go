@@ -84,7 +84,7 @@ func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) err
 		}
 		if hasGitRecord(dir) {
 			m.log.Warn("a sandbox's commits are kept until its owner runs `supctl git export`", "sandbox", filepath.Base(dir), "dir", dir)
-		} else if err := removeGitDir(dir); err != nil {
+		} else if err := m.removeGitDir(dir); err != nil {
 			m.log.Error("cannot remove a sandbox's git directories", "error", err)
 		}
 	}
@@ -222,11 +222,11 @@ func loadGitStore(dir string) (store gitview.Store, err error) {
 func closeGitStore(store gitview.Store) { ipc.CloseAll([]*os.File{store.Dirs, store.Bases}) }
 
 // removeGitDir removes a place that nothing writes to any more.
-func removeGitDir(dir string) error {
+func (m *Manager) removeGitDir(dir string) error {
 	// First, so that half a repository is never taken for one with commits.
 	if err := os.Remove(filepath.Join(dir, gitRecordName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	// Not a caller's to cancel, or they could leave files that no quota counts.
-	return cow.RemoveTree(context.Background(), dir, WorkloadID)
+	return cow.RemoveTree(context.Background(), dir, m.remover())
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -59,9 +60,10 @@ func (m *Manager) openHost(opts Options) (err error) {
 
 // closeHost ends the keeper, and removes the cgroups if no sandbox is left in them.
 func (m *Manager) closeHost() error {
-	var err error
+	// The deletion of a tree may be under way, and the next start finishes it.
+	err := m.cgroups.Sweep(func(name string) bool { return !strings.HasPrefix(name, cgroup.HelperPrefix) })
 	if m.keeper != nil {
-		err = errors.Join(m.keeper.Close(), m.cgroups.RemoveKeeper())
+		err = errors.Join(err, m.keeper.Close(), m.cgroups.RemoveKeeper())
 	}
 	return errors.Join(err, m.cgroups.Close())
 }

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"os"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 )
 
@@ -32,7 +35,27 @@ func classifyTotal(err error) error {
 // placeHelper returns a place among uid's helpers, apart from any sandbox, whose
 // own groups may be frozen, full or gone. remove ends whatever is left in it.
 func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
-	helper, err := m.cgroups.NewHelper(m.cgroupOwner(uid), limits)
+	return m.placeUnder(m.cgroupOwner(uid), limits)
+}
+
+// The bounds of a helper that deletes a tree.
+const (
+	removerMemory = 128 << 20
+	removerPids   = 32
+)
+
+// remover keeps those helpers out of the supervisor's cgroup, and out of any
+// caller's total too: one that has used that up must still be able to tear down.
+func (m *Manager) remover() cow.Remover {
+	return cow.Remover{UID: WorkloadID, Place: func() (*os.File, []*os.File, func(), error) {
+		// No caller has this uid.
+		placement, remove, err := m.placeUnder(cgroup.Owner{UID: math.MaxUint32}, cgroup.Limits{MemoryBytes: removerMemory, Pids: removerPids})
+		return placement.Dir, placement.Tasks, remove, err
+	}}
+}
+
+func (m *Manager) placeUnder(owner cgroup.Owner, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
+	helper, err := m.cgroups.NewHelper(owner, limits)
 	if err != nil {
 		return cgroup.Placement{}, nil, classifyTotal(err)
 	}
@@ -40,7 +63,7 @@ func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placem
 		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
 		defer cancel()
 		if err := helper.Destroy(ctx); err != nil {
-			m.log.Error("cannot remove the cgroups of a helper; the next start will", "uid", uid, "error", err)
+			m.log.Error("cannot remove the cgroups of a helper; the next start will", "uid", owner.UID, "error", err)
 		}
 	}, nil
 }

@@ -114,6 +114,12 @@ func TestInitsAndHelpersAreBoundedApartFromTheCommands(t *testing.T) {
 	for _, result := range needHelpers() {
 		result.OK()
 	}
+
+	// Nor does the total keep a tree from being deleted.
+	box.Teardown()
+	s.Reload("per_caller: {helper_pids: 1}")
+	box.Supctl("discard").OK()
+	wantNoChangeSets(t, s)
 }
 
 func TestOversizedRequestsAreRefusedAsExhaustion(t *testing.T) {
