@@ -13,6 +13,9 @@ const blanks = " \t\v\f\r\n\x1c\x1d\x1e\x1f\x85\xa0"
 
 func isBlank(c byte) bool { return strings.IndexByte(blanks, c) >= 0 }
 
+// isSeparator is true of the blanks at which every server splits a request's first line.
+func isSeparator(c rune) bool { return c == ' ' || c == '\t' }
+
 func isToken(c byte) bool {
 	return '!' <= c && c <= '~' && strings.IndexByte(`"(),/:;<=>?@[\]{}`, c) < 0
 }
@@ -150,7 +153,7 @@ func (o *opening) judge(w *Watcher) error {
 		w.ignore()
 	case line == prefaceLine:
 		startHTTP2(w)
-	case hasVersion(parts) && (shaped || len(parts) <= 3):
+	case hasVersion(parts) && (shaped || len(parts) <= 3 || len(strings.FieldsFunc(line, isSeparator)) == 3):
 		return startHTTP(w).requestLine(w, line)
 	case was.suspect && isHeader && strings.EqualFold(strings.Join(words(name), " "), "host"):
 		return w.claimHeader(strings.Join(words(value), " "), 0)

@@ -152,7 +152,7 @@ func (r *requests) requestLine(w *Watcher, line string) (err error) {
 		return err
 	}
 	// Bytes above ASCII, which some servers split at, are common in raw paths.
-	parts := strings.FieldsFunc(line, func(c rune) bool { return c == ' ' || c == '\t' })
+	parts := strings.FieldsFunc(line, isSeparator)
 	if len(parts) != 3 || !allToken(parts[0]) || len(parts[2]) != len("HTTP/1.1") || !hasPrefixFold(parts[2], "HTTP/1.") {
 		return unreadable("the first line of an HTTP request is malformed")
 	}
