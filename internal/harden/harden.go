@@ -45,7 +45,7 @@ func Drop(id Identity, filter []byte) error {
 		do   func() error
 	}{
 		{"leave root's keyring", leaveKeyring},
-		{"empty the bounding set", emptyBoundingSet},
+		{"empty the bounding set", EmptyBoundingSet},
 		{"setgroups", func() error { return syscall.Setgroups(id.Groups) }},
 		{"setresgid", func() error { return syscall.Setresgid(id.GID, id.GID, id.GID) }},
 		{"setresuid", func() error { return syscall.Setresuid(realUID, id.UID, realUID) }},
@@ -87,11 +87,16 @@ func leaveKeyring() error {
 	return err
 }
 
-func emptyBoundingSet() error {
+// EmptyBoundingSet is a step of Drop that its thread can take ahead, since it
+// costs a process that is root nothing until its next exec.
+func EmptyBoundingSet() error {
 	for capability := uintptr(0); ; capability++ {
-		err := unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0)
+		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, capability, 0, 0, 0)
 		if errors.Is(err, unix.EINVAL) {
 			return nil // past the last one that this kernel knows
+		}
+		if err == nil && held != 0 {
+			err = unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0)
 		}
 		if err != nil {
 			return err

@@ -17,7 +17,8 @@ import (
 // repeats after the thaw.
 
 const (
-	lookEvery = 250 * time.Millisecond
+	idleLookEvery = 2 * time.Second
+	lookEvery     = 250 * time.Millisecond
 	// The sandboxes stand still for at most maxFreezes times maxFrozen.
 	maxFreezes = 3
 	maxFrozen  = time.Second
@@ -45,7 +46,7 @@ func watchPeer(socket int, cgroup *os.File) (hangUp func()) {
 			select {
 			case <-hungUp:
 				connected = false
-			case <-time.After(lookEvery):
+			case <-time.After(idleLookEvery):
 			}
 		}
 		for range maxFreezes {

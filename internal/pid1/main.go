@@ -158,7 +158,7 @@ func (s *server) prepare(plan rootfs.Plan) (func(rootfs.Plan, []*os.File) error,
 	// The runtime starts threads for this and for its first signal, which the first
 	// command would otherwise wait for. A Base has no witness to be reaped early.
 	s.startJobs()
-	if err := unix.Kill(os.Getpid(), unix.SIGCHLD); err != nil {
+	if err := errors.Join(unix.Kill(os.Getpid(), unix.SIGCHLD), harden.EmptyBoundingSet()); err != nil {
 		return nil, err
 	}
 	setName(SpareName)
