@@ -162,6 +162,8 @@ func sendContent(stream cordonv1.SupervisorService_WriteFileClient, content io.R
 type ListFilesOptions struct {
 	// AllTypes adds directories, links and special files to the regular ones.
 	AllTypes bool
+	// Shallow lists only what the directory itself holds.
+	Shallow bool
 }
 
 // ListFiles yields the regular files at any depth beneath path, in no order and
@@ -171,7 +173,7 @@ func (s *Sandbox) ListFiles(ctx context.Context, path string, options ListFilesO
 	return func(yield func(*cordonv1.FileInfo, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		stream, err := s.client.rpc.ListFiles(ctx, &cordonv1.ListFilesRequest{Sandbox: s.ref, Path: []byte(path), AllTypes: options.AllTypes})
+		stream, err := s.client.rpc.ListFiles(ctx, &cordonv1.ListFilesRequest{Sandbox: s.ref, Path: []byte(path), AllTypes: options.AllTypes, Shallow: options.Shallow})
 		for err == nil {
 			var batch *cordonv1.ListFilesResponse
 			batch, err = stream.Recv()

@@ -38,9 +38,12 @@ func (h *Helper) Read(path string, opened func(Info) error, deliver func([]byte)
 	})
 }
 
+// ListOptions widen a listing beyond regular files, and narrow it to one directory.
+type ListOptions struct{ AllTypes, Shallow bool }
+
 // List passes what lies beneath path to deliver, in batches.
-func (h *Helper) List(path string, allTypes bool, deliver func([]Info) error) error {
-	return h.call(request{Op: opList, Entry: Entry{Path: []byte(path)}, AllTypes: allTypes}, func(r reply) error {
+func (h *Helper) List(path string, options ListOptions, deliver func([]Info) error) error {
+	return h.call(request{Op: opList, Entry: Entry{Path: []byte(path)}, ListOptions: options}, func(r reply) error {
 		if len(r.Infos) == 0 {
 			return nil
 		}

@@ -92,7 +92,8 @@ func (o op) verb() string {
 type request struct {
 	Op op
 	Entry
-	NoFollow, AllTypes, Recursive bool
+	ListOptions
+	NoFollow, Recursive bool
 	// Temp is the name that a write may use in the directory of its file.
 	Temp string
 }

@@ -37,9 +37,9 @@ func join(dir, name string) string { return strings.TrimSuffix(dir, "/") + "/" +
 // lister is one listing in progress.
 type lister struct {
 	*worker
-	allTypes bool
-	batch    []Info
-	size     int
+	ListOptions
+	batch []Info
+	size  int
 	// missed is the first path that could not be listed.
 	missed *failure
 	// lost is why nobody is listening any more.
@@ -56,7 +56,7 @@ func (w *worker) list(req request) ([]Info, error) {
 		return nil, err
 	}
 	defer p.close()
-	l, path := &lister{worker: w, allTypes: req.AllTypes}, string(req.Path)
+	l, path := &lister{worker: w, ListOptions: req.ListOptions}, string(req.Path)
 	if p.file.kind() == Directory {
 		l.note(path, l.listDir(p.file, path))
 	} else {
@@ -96,14 +96,14 @@ func (l *lister) visit(dir *node, name, path string) error {
 		return err
 	}
 	defer n.close()
-	if err := l.add(n, path); err != nil || n.kind() != Directory || n.isKernel() {
+	if err := l.add(n, path); err != nil || l.Shallow || n.kind() != Directory || n.isKernel() {
 		return err
 	}
 	return l.listDir(n, path)
 }
 
 func (l *lister) add(n *node, path string) error {
-	if !l.allTypes && n.kind() != Regular {
+	if !l.AllTypes && n.kind() != Regular {
 		return nil
 	}
 	info, err := n.info([]byte(path))

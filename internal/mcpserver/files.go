@@ -108,7 +108,7 @@ func (s *server) listFiles(ctx context.Context, in listInput) (*mcp.CallToolResu
 	prefix := strings.TrimSuffix(string(top.GetPath()), "/") + "/"
 	entries, walked := map[string]*cordonv1.FileInfo{}, 0
 	var notes []string
-	for info, err := range s.Sandbox.ListFiles(ctx, string(top.GetPath()), client.ListFilesOptions{AllTypes: true}) {
+	for info, err := range s.Sandbox.ListFiles(ctx, string(top.GetPath()), client.ListFilesOptions{AllTypes: true, Shallow: !in.Recursive}) {
 		if err != nil {
 			if walked == 0 {
 				return nil, err
@@ -121,7 +121,7 @@ func (s *server) listFiles(ctx context.Context, in listInput) (*mcp.CallToolResu
 			break
 		}
 		name := strings.TrimPrefix(string(info.GetPath()), prefix)
-		if !strings.Contains(name, "/") || in.Recursive && !strings.Contains("/"+name, "/.git/") {
+		if !strings.Contains("/"+name, "/.git/") {
 			entries[name] = info
 		}
 	}

@@ -26,8 +26,8 @@ func (s *Sandbox) ReadFile(ctx context.Context, path string, opened func(files.I
 }
 
 // ListFiles passes what lies beneath path to deliver, in batches.
-func (s *Sandbox) ListFiles(ctx context.Context, path string, allTypes bool, deliver func([]files.Info) error) error {
-	return s.fileCall(ctx, "path", path, false, func(h *files.Helper, path string) error { return h.List(path, allTypes, deliver) })
+func (s *Sandbox) ListFiles(ctx context.Context, path string, options files.ListOptions, deliver func([]files.Info) error) error {
+	return s.fileCall(ctx, "path", path, false, func(h *files.Helper, path string) error { return h.List(path, options, deliver) })
 }
 
 // RemoveFile removes the file, link or directory at path.

@@ -77,7 +77,8 @@ func (s *Server) ListFiles(req *cordonv1.ListFilesRequest, stream cordonv1.Super
 	if err != nil {
 		return err
 	}
-	return box.ListFiles(stream.Context(), string(req.GetPath()), req.GetAllTypes(), func(batch []files.Info) error {
+	options := files.ListOptions{AllTypes: req.GetAllTypes(), Shallow: req.GetShallow()}
+	return box.ListFiles(stream.Context(), string(req.GetPath()), options, func(batch []files.Info) error {
 		return stream.Send(&cordonv1.ListFilesResponse{Files: each(batch, fileInfoToProto)})
 	})
 }

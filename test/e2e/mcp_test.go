@@ -180,3 +180,17 @@ func TestMCPRefusesBadFlagsBeforeItLaunches(t *testing.T) {
 	}
 	s.Supctl("mcp", "--gate", "allow-shell", "--tool", "exec=deny").WantOut("")
 }
+
+func TestMCPListsADirectoryWithoutEnteringThoseInIt(t *testing.T) {
+	s := harness.Start(t)
+	m := startMCP(t, s.Caller, nil, "--gate", "allow-shell")
+	m.sh(t, "", "mkdir -m 0 closed")
+	// Only a listing that enters it has a failure to add.
+	for recursive, blocks := range map[bool]int{false: 1, true: 2} {
+		result, err := m.session.CallTool(harness.Context(t), &mcp.CallToolParams{Name: "list_files", Arguments: map[string]any{"recursive": recursive}})
+		harness.Check(t, err)
+		if got := result.Content[0].(*mcp.TextContent).Text; got != "closed/" || len(result.Content) != blocks {
+			t.Errorf("recursive %v: got %q in %d blocks", recursive, got, len(result.Content))
+		}
+	}
+}

@@ -582,7 +582,9 @@ type ListFilesRequest struct {
 	// is followed; those beneath it are not.
 	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// Also list directories, links and special files. Default: regular files only.
-	AllTypes      bool `protobuf:"varint,3,opt,name=all_types,json=allTypes,proto3" json:"all_types,omitempty"`
+	AllTypes bool `protobuf:"varint,3,opt,name=all_types,json=allTypes,proto3" json:"all_types,omitempty"`
+	// List only what the directory itself holds. Default: any depth.
+	Shallow       bool `protobuf:"varint,4,opt,name=shallow,proto3" json:"shallow,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -634,6 +636,13 @@ func (x *ListFilesRequest) GetPath() []byte {
 func (x *ListFilesRequest) GetAllTypes() bool {
 	if x != nil {
 		return x.AllTypes
+	}
+	return false
+}
+
+func (x *ListFilesRequest) GetShallow() bool {
+	if x != nil {
+		return x.Shallow
 	}
 	return false
 }
@@ -927,11 +936,12 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\x05_mode\"\x0e\n" +
 	"\fWriteFileEnd\"<\n" +
 	"\x11WriteFileResponse\x12'\n" +
-	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"]\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"w\n" +
 	"\x10ListFilesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
-	"\tall_types\x18\x03 \x01(\bR\ballTypes\">\n" +
+	"\tall_types\x18\x03 \x01(\bR\ballTypes\x12\x18\n" +
+	"\ashallow\x18\x04 \x01(\bR\ashallow\">\n" +
 	"\x11ListFilesResponse\x12)\n" +
 	"\x05files\x18\x01 \x03(\v2\x13.cordon.v1.FileInfoR\x05files\"X\n" +
 	"\vStatRequest\x12\x18\n" +
