@@ -72,7 +72,7 @@ func accountFiles(a Account) map[string]string {
 func networkFiles(plan Plan) map[string]string {
 	return map[string]string{
 		"hostname":    plan.Hostname + "\n",
-		"hosts":       "127.0.0.1 localhost " + plan.Hostname + "\n::1 localhost ip6-localhost\n",
+		"hosts":       "127.0.0.1 localhost " + plan.Hostname + "\n::1 localhost ip6-localhost " + plan.Hostname + "\n",
 		"resolv.conf": "nameserver " + plan.Resolver + "\n",
 	}
 }

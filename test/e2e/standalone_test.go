@@ -243,3 +243,7 @@ func TestACheckoutCannotRedirectOrForgeRootsReport(t *testing.T) {
 	job.standalone("mv out aside; mkdir out; echo forged >out/report.json", flags...).Wait().WantCode(125).WantErr("no longer leads to the report")
 	harness.ReadReport(t, dir+"/aside/report.json")
 }
+
+func TestLookingUpTheSandboxsOwnNameIsNoRefusal(t *testing.T) {
+	harness.Start(t).Sh(`getent hosts "$(hostname)"`, "--allow", "a.test", "--fail-on-denied").WantCode(0).WantOutHas("localhost")
+}
