@@ -198,6 +198,9 @@ func (n *Network) refusedByGuard(o gateway.Occurrence) events.Event {
 		e.SuggestedPrivate = v.Addr.String()
 		n.history.needs(v.Addr)
 	}
+	if o.Route != "" {
+		return e // A route needs no rule, so none is to be suggested.
+	}
 	if v.Grantable {
 		n.history.saw(t)
 	} else {

@@ -123,19 +123,18 @@ func (s *slirped) disconnect() error {
 }
 
 func (p peers) slirpedTrue() contender {
-	var s *slirped
-	return contender{
-		name: "bwrap + slirp4netns + nft", baseline: "bwrap+slirp+nft",
-		run: func() error {
-			s = p.slirped("true")
-			s.cmd.Stderr = os.Stderr
-			if err := s.cmd.Start(); err != nil {
-				return err
-			}
-			return errors.Join(s.connect(), s.cmd.Wait())
-		},
-		after: func() error { return s.disconnect() },
-	}
+	// Like supctl run, it is over when nothing of it is left.
+	return contender{name: "bwrap + slirp4netns + nft", baseline: "bwrap+slirp+nft", run: func() error {
+		s := p.slirped("true")
+		s.cmd.Stderr = os.Stderr
+		if err := s.cmd.Start(); err != nil {
+			return err
+		}
+		if err := s.connect(); err != nil {
+			return err
+		}
+		return errors.Join(s.cmd.Wait(), s.disconnect())
+	}}
 }
 
 // srtTrue needs the package that make bench installs.
