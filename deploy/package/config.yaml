@@ -16,6 +16,9 @@ admins: [root]
 #metrics:
 #  listen: 127.0.0.1:9787
 
+## How many half-built sandboxes to keep ready with a network, and as many without. Default: 2.
+#spares: 4
+
 ## The limits of a sandbox that sets none. Default: half of the memory, 4096 processes, every processor.
 #defaults:
 #  memory: 4GiB

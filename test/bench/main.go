@@ -37,6 +37,7 @@ func measurements(srtPrefix string) []measurement {
 		routeFirstByte(),
 		largeFile(),
 		smallFiles(),
+		idleSchedules(),
 	}, gitLaunches()...)
 }
 
