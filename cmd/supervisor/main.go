@@ -30,6 +30,7 @@ func main() {
 func command() *cobra.Command {
 	var opts daemon.Options
 	var logLevel, onExit string
+	var inContainer bool
 	cmd := &cobra.Command{
 		Use:   "supervisor",
 		Short: "Run sandboxes for unprivileged clients",
@@ -55,6 +56,9 @@ next one on the same state directory adopts them.`,
 				return fmt.Errorf("--client-grace: %v is not a positive duration", opts.ReturnGrace)
 			}
 			log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+			if inContainer {
+				return runInContainer(opts, log)
+			}
 			opts.Ready = daemon.NotifySystemd(log)
 			return daemon.Run(opts, log)
 		},
@@ -67,6 +71,7 @@ next one on the same state directory adopts them.`,
 	flags.StringVar(&opts.StateDir, "state-dir", "/var/lib/cordon", "`DIR` for this supervisor's state")
 	flags.StringVar(&opts.Config, "config", "", "`FILE` with the operator's policy")
 	flags.StringVar(&opts.Cgroup, "cgroup", "", "`PATH` of a cgroup delegated to the sandboxes, as /proc/PID/cgroup shows it (default: the supervisor's own)")
+	flags.BoolVar(&inContainer, "container", false, "be a container's first process: make its cgroup and /proc/sys writable, reap orphans, and restart after a crash")
 	flags.StringVar(&onExit, "on-exit", "teardown", "`teardown|keep`: end the sandboxes at SIGTERM and SIGINT, or leave them to the next supervisor")
 	flags.DurationVar(&opts.ReturnGrace, "client-grace", sandbox.ReturnGrace, "`DURATION` for which adopted runs and commands wait for their clients to reconnect")
 	flags.StringVar(&logLevel, "log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")

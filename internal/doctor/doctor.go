@@ -40,8 +40,7 @@ type Doctor struct {
 func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.Identity) []Check {
 	t := trial{ctx, manager, who}
 	return append(d.host(ctx), try([]feature{
-		{"sandbox", t.plain, "mend the failures above first; in a container the supervisor also needs CAP_SYS_PTRACE " +
-			"and the default capabilities; " + unconfined},
+		{"sandbox", t.plain, "mend the failures above first; " + unconfined + ", and start the supervisor with --container"},
 		{"cpu limit", t.cpuLimit, "delegate the cpu controller to the supervisor's cgroup (systemd: Delegate=yes)"},
 		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
 		{"gateway", t.gateway, "`supctl events` and the supervisor's log say why the gateway does not start"},
@@ -123,14 +122,19 @@ func (t trial) run(box *sandbox.Sandbox, argv ...[]byte) (sandbox.Result, error)
 func (t trial) plain() (string, error) {
 	detail := fmt.Sprintf("namespaces, root filesystem, seccomp, and memory and pid limits on %s cgroups", t.manager.CgroupLayout())
 	err := t.in(spec.Spec{}, func(box *sandbox.Sandbox) error {
+		ran := "; a command ran"
 		result, err := t.run(box, []byte("true"))
+		if errors.Is(err, errNotTried) {
+			ran += ", but the supervisor's root has no tools, so give sandboxes an --image"
+			result, err = t.run(box, []byte("supctl"), []byte("--version"))
+		}
 		switch {
 		case errors.Is(err, errNotTried):
 			return nil
 		case err == nil && result.ExitCode != 0:
-			return fmt.Errorf("`true` ended with %d: %s", result.ExitCode, result.Message)
+			return fmt.Errorf("a trial command ended with %d: %s", result.ExitCode, result.Message)
 		}
-		detail += "; a command ran"
+		detail += ran
 		return err
 	})
 	return detail, err

@@ -3,8 +3,10 @@ package doctor
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/user"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -65,31 +67,29 @@ func checkReservedIDs() (string, error) {
 	return fmt.Sprintf("no account has uid %d or %d", sandbox.InitID, sandbox.WorkloadID), nil
 }
 
-// checkCapabilities knows only those without which nothing works. The trial
-// launches show whether others are missed.
+// checkCapabilities names what the trial launches would miss: a supervisor that
+// lacks one may fail only at some feature's first use, or hang.
 func checkCapabilities() (string, error) {
 	var sets [2]unix.CapUserData
 	if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]); err != nil {
 		return "", os.NewSyscallError("capget", err)
 	}
-	var held, missing []string
-	for _, c := range []struct {
-		name string
-		bit  uint
-	}{
-		{"CAP_SYS_ADMIN", unix.CAP_SYS_ADMIN}, {"CAP_NET_ADMIN", unix.CAP_NET_ADMIN},
-		{"CAP_SETUID", unix.CAP_SETUID}, {"CAP_SETGID", unix.CAP_SETGID},
-	} {
-		if sets[0].Effective&(1<<c.bit) == 0 {
-			missing = append(missing, c.name)
-		} else {
-			held = append(held, c.name)
+	needed := map[string]uint{
+		"CAP_CHOWN": unix.CAP_CHOWN, "CAP_DAC_OVERRIDE": unix.CAP_DAC_OVERRIDE, "CAP_FOWNER": unix.CAP_FOWNER, "CAP_KILL": unix.CAP_KILL,
+		"CAP_NET_ADMIN": unix.CAP_NET_ADMIN, "CAP_NET_BIND_SERVICE": unix.CAP_NET_BIND_SERVICE,
+		"CAP_SETFCAP": unix.CAP_SETFCAP, "CAP_SETGID": unix.CAP_SETGID, "CAP_SETPCAP": unix.CAP_SETPCAP, "CAP_SETUID": unix.CAP_SETUID,
+		"CAP_SYS_ADMIN": unix.CAP_SYS_ADMIN, "CAP_SYS_CHROOT": unix.CAP_SYS_CHROOT, "CAP_SYS_PTRACE": unix.CAP_SYS_PTRACE,
+	}
+	var missing []string
+	for _, name := range slices.Sorted(maps.Keys(needed)) {
+		if sets[0].Effective&(1<<needed[name]) == 0 {
+			missing = append(missing, name)
 		}
 	}
 	if len(missing) > 0 {
 		return "", fmt.Errorf("the supervisor lacks %s", strings.Join(missing, ", "))
 	}
-	return strings.Join(held, ", "), nil
+	return fmt.Sprintf("the supervisor has all %d that it uses", len(needed)), nil
 }
 
 func tryNamespaces() (string, error) {

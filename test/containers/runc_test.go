@@ -1,0 +1,70 @@
+//go:build containers
+
+package containers
+
+import (
+	"encoding/json"
+	"fmt"
+	"syscall"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
+)
+
+// newBundle is runc's default container, with its masks and read-only mounts, but
+// for the manifests' capabilities and the world's network.
+func (h host) newBundle(volumes map[string]string) string {
+	h.t.Helper()
+	bundle := h.TempDir()
+	h.In(bundle).Script("runc spec; install -D -t rootfs/usr/local/bin " + harness.Binary(h.t, "supervisor") + " " + harness.Binary(h.t, "supctl")).OK()
+	var config specs.Spec
+	harness.Check(h.t, json.Unmarshal([]byte(harness.ReadFile(h.t, bundle+"/config.json")), &config))
+	var added []string
+	for _, name := range manifestCapabilities(h.t) {
+		added = append(added, "CAP_"+name)
+	}
+	config.Process.Terminal = false
+	config.Process.Args = []string{"supervisor", "--container", fmt.Sprint("--socket-group=", harness.Alice.GID)}
+	config.Process.Capabilities = &specs.LinuxCapabilities{Bounding: added, Effective: added, Permitted: added}
+	config.Linux.CgroupsPath = "/runc"
+	for i, namespace := range config.Linux.Namespaces {
+		if namespace.Type == specs.NetworkNamespace {
+			config.Linux.Namespaces[i].Path = "/proc/1/ns/net"
+		}
+	}
+	for target, source := range volumes {
+		config.Mounts = append(config.Mounts, specs.Mount{Destination: target, Source: source, Options: []string{"rbind"}})
+	}
+	text, err := json.Marshal(config)
+	harness.Check(h.t, err)
+	harness.WriteFile(h.t, harness.Root, bundle+"/config.json", string(text))
+	return bundle
+}
+
+// This one is light enough for the VM, which has cgroup v2 with nsdelegate.
+func TestUnderRuncLimitsHoldAndProbesStillEnter(t *testing.T) {
+	h := newHost(t)
+	t.Parallel()
+	testenv.RequireTool(t, "runc")
+	sockets, image := h.TempDir(), h.busyboxRoot(harness.Alice)
+	bundle := h.newBundle(map[string]string{
+		"/run/cordon": sockets, "/var/lib": h.TempDir(), image: image, "/etc/resolv.conf": harness.World(t).ResolvConf,
+	})
+	runc := h.Spawn(h.In(bundle).Command("runc", "run", "cordon"))
+	runc.AwaitErr("serving")
+	t.Log(runc.Stderr())
+
+	client := harness.NewCaller(t, sockets+"/supervisor.sock")
+	box := client.Supctl("launch", "--image", image, "--allow", "a.test", "--memory", "32MiB").OK()
+	client.Supctl("exec", box, "--", "wget", "-qO-", "http://a.test/").WantCode(0).WantOutHas("a.test /")
+	client.Supctl("exec", box, "--", "wget", "-qO-", "http://c.test/").WantFailure().WantErr("refused c.test")
+	client.Supctl("exec", box, "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1").WantCode(137).WantErr("out of memory")
+
+	// On v2 the container's own group can no longer hold a process.
+	h.Host("runc", "exec", "cordon", "supctl", "doctor").WantCode(0).WantOutHas("a command ran")
+	runc.Signal(syscall.SIGTERM)
+	runc.Wait().WantCode(0)
+}
