@@ -142,7 +142,7 @@ func makePrivate(dir string) error {
 func explainDenial(err error) error {
 	if errors.Is(err, unix.EROFS) || errors.Is(err, fs.ErrPermission) {
 		return fmt.Errorf("%w: %w; the supervisor needs root and a writable cgroup tree "+
-			"(in a container, remount it read-write; under systemd, set Delegate=yes and ProtectControlGroups=no)", ErrUnsupported, err)
+			"(in a container, start it with --container; under systemd, set Delegate=yes and ProtectControlGroups=no)", ErrUnsupported, err)
 	}
 	return err
 }

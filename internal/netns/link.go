@@ -260,7 +260,7 @@ func makeAllLocal(h *netlink.Handle, family netip.Addr) error {
 func writeSysctl(name, value string) error {
 	f, err := os.OpenFile("/proc/sys/net/"+name, os.O_WRONLY, 0)
 	if errors.Is(err, unix.EROFS) {
-		return fmt.Errorf("%w; in a container, mount a fresh proc on /proc", err)
+		return fmt.Errorf("%w; in a container, start the supervisor with --container", err)
 	}
 	if err != nil {
 		return err

@@ -21,7 +21,7 @@ const (
 func layers() [][]string {
 	return [][]string{
 		{"cmd/supervisor", "cmd/supctl"},
-		{"internal/daemon", "internal/cli"},
+		{"internal/daemon", "internal/cli", "internal/container"},
 		{"internal/profile", "internal/mcpserver"},
 		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
 		{"internal/userenv"},
