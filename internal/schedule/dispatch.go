@@ -103,7 +103,9 @@ func (s *Scheduler) collect() {
 	var due []*entry
 	var alarm time.Time
 	for e := range s.entries {
-		if e.from.Sub(now) > maxRewind {
+		// A clock that was far behind, as after a boot, may since have been put right.
+		corrected := !e.next.IsZero() && e.from.Before(e.record.Settled) && e.record.Settled.Sub(now) <= maxRewind
+		if corrected || e.from.Sub(now) > maxRewind {
 			s.plan(e)
 		}
 		switch {

@@ -47,6 +47,14 @@ func TestAClockSetBackRepeatsNoSlotUnlessItWasFarOut(t *testing.T) {
 	})
 }
 
+func TestAClockThatIsPutRightAfterABootRunsOnlyWhatWasMissed(t *testing.T) {
+	inBed(t, func(_ *testing.T, b *bed) {
+		b.add(1, "daily", "@daily")
+		b.add(1, "hourly", "@hourly")
+		b.crash("2020-01-01T00:30Z").starts().step("2026-01-05T13:30Z").starts("hourly").step("2026-01-06T00:00Z").starts("daily")
+	})
+}
+
 func TestARunIsNeverOverlapped(t *testing.T) {
 	inBed(t, func(t *testing.T, b *bed) {
 		key := b.add(1, "a", "@hourly")
