@@ -48,16 +48,30 @@ func scheduleAwaitFile(t *testing.T, path string) {
 	testenv.Eventually(t, "a run to make "+path, func() bool { return harness.Exists(path) })
 }
 
+// scheduleZoneFile describes a time zone that is always so many seconds ahead of UTC.
+func scheduleZoneFile(offset int) string {
+	const header, noTransitions, oneType, name = "TZif", 32, "\x00\x00\x00\x01\x00\x00\x00\x04", "\x00\x00TST\x00"
+	return header + strings.Repeat("\x00", noTransitions) + oneType + string([]byte{0, 0, 0, byte(offset)}) + name
+}
+
 func TestScheduleRunsAsItsOwnerWhenTheClockReachesItsSlot(t *testing.T) {
-	s := harness.Start(t)
+	t.Parallel()
+	zones := harness.TempDir(t, harness.Root)
+	s := harness.Start(t, harness.Environment("ZONEINFO="+zones))
 	dir := s.TempDir()
+	scheduleAdd(s.Caller, "later", "true", "--tz", "Asia/Kathmandu").WantErr("first runs at", "04:17:00+05:45")
+
+	// The clock is the real one, in a zone whose next minute begins within two seconds.
 	added := time.Now()
-	scheduleAdd(s.Caller, "tick", "echo tick; touch ran", "--cron", "* * * * *", "--tz", "Asia/Kathmandu", "--workspace", dir).WantErr("first runs at", "+05:45")
+	second := (added.Second() + 2) % 60
+	harness.WriteFile(t, harness.Root, zones+"/Soon", scheduleZoneFile(60-second))
+	scheduleAdd(s.Caller, "tick", "echo tick; touch ran", "--cron", "* * * * *", "--tz", "Soon", "--workspace", dir).OK()
+	// On a machine that is too slow for that slot, there is another.
 	s.Spawn(s.Command("sh", "-c", "until test -e $0/ran; do sleep 0.1; done", dir)).WaitFor(time.Minute + testenv.Patience).OK()
 	harness.WantOwner(t, dir+"/ran", harness.Alice)
 	s.Supctl("schedule", "logs", "tick", "--run", "1", "--wait").WantOut("tick\n").WantErr("succeeded")
 	run := scheduleRuns(s.Caller, "tick")[0]
-	if slot := run.GetSlotTime().AsTime(); slot.Before(added) || slot.Second() != 0 || run.GetStartTime().AsTime().Before(slot) {
+	if slot := run.GetSlotTime().AsTime(); slot.Before(added) || slot.Second() != second || run.GetStartTime().AsTime().Before(slot) {
 		t.Errorf("added at %v, it ran as %v", added, run)
 	}
 }
