@@ -30,7 +30,7 @@ Secrets are given as files, which are read at each run: --route file=FILE, or --
 	flags.BoolVar(&req.Disabled, "disabled", false, "leave it to supctl schedule run until it is enabled")
 	flags.Var(flagFunc(func(v string) error { return applyDuration(&job.Command.Timeout, v) }), "timeout", "kill the command and its descendants after `DURATION`")
 	flags.Var(setString(&job.Command.Cwd), "cwd", "start in `DIR` (default: the workspace)")
-	flags.Var(flagFunc(func(v string) error { return applyEntry(&job.EnvFiles, parseEnvFile, v) }), "env-from-file",
+	flags.Var(flagFunc(func(v string) error { return applyEntry(&job.EnvFromFiles, parseEnvFile, v) }), "env-from-file",
 		"set a variable to a file's content at each run: `K=FILE`; repeatable")
 	specFlags := addSpecFlags(cmd)
 	passedOn := watchPassedOn(cmd)

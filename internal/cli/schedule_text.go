@@ -71,7 +71,7 @@ func writeSchedule(w io.Writer, s *cordonv1.Schedule) error {
 	for _, arg := range command.GetArgv() {
 		argv = append(argv, shellQuote(string(arg)))
 	}
-	for name, file := range s.GetJob().GetEnvFiles() {
+	for name, file := range s.GetJob().GetEnvFromFiles() {
 		files = append(files, name+" from "+file)
 	}
 	slices.Sort(files)

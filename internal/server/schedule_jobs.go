@@ -67,7 +67,7 @@ func jobFromProto(p *cordonv1.ScheduleJob) (unattended.Job, error) {
 	if err != nil {
 		return unattended.Job{}, err
 	}
-	return unattended.Job{Command: command, EnvFiles: p.GetEnvFiles(), Spec: func() spec.Spec {
+	return unattended.Job{Command: command, EnvFromFiles: p.GetEnvFromFiles(), Spec: func() spec.Spec {
 		sp, _ := specFromProto(proto.CloneOf(p.GetSpec())) // as above
 		return sp
 	}}, nil

@@ -28,8 +28,8 @@ type Job struct {
 	// Spec returns a new copy each time, since a spec is completed in place, and only once.
 	Spec    func() spec.Spec
 	Command spec.Command
-	// EnvFiles has, by variable, the host file that holds its value.
-	EnvFiles map[string]string
+	// EnvFromFiles has, by variable, the host file that holds its value.
+	EnvFromFiles map[string]string
 }
 
 // check reports what a launch would accept, and a schedule cannot.
@@ -52,25 +52,25 @@ func (j Job) check() error {
 	if j.Command.Terminal != nil {
 		problems.Addf("command.terminal", "a scheduled run has no terminal")
 	}
-	if len(j.EnvFiles) > maxEnvFiles {
-		problems.Addf("env_files", "%d files; at most %d", len(j.EnvFiles), maxEnvFiles)
+	if len(j.EnvFromFiles) > maxEnvFiles {
+		problems.Addf("env_from_files", "%d files; at most %d", len(j.EnvFromFiles), maxEnvFiles)
 	}
-	for _, name := range slices.Sorted(maps.Keys(j.EnvFiles)) {
+	for _, name := range slices.Sorted(maps.Keys(j.EnvFromFiles)) {
 		_, inSpec := sp.Env[name]
 		_, inCommand := j.Command.Env[name]
 		switch shown, _, hasEquals := strings.Cut(name, "="); {
 		case name == "" || hasEquals || strings.ContainsRune(name, 0):
-			problems.Addf("env_files", "%.80q: a name cannot be empty or have '=' or a NUL byte", shown)
+			problems.Addf("env_from_files", "%.80q: a name cannot be empty or have '=' or a NUL byte", shown)
 		case inSpec || inCommand:
 			problems.Addf(envFileField(name), "the variable has a value as well; give one or the other")
-		case !path.IsAbs(j.EnvFiles[name]):
+		case !path.IsAbs(j.EnvFromFiles[name]):
 			problems.Addf(envFileField(name), "give the absolute path of a file")
 		}
 	}
 	return problems.Err()
 }
 
-func envFileField(name string) string { return fmt.Sprintf("env_files[%.80q]", name) }
+func envFileField(name string) string { return fmt.Sprintf("env_from_files[%.80q]", name) }
 
 // specFor returns the spec of one run.
 func (j Job) specFor(name, runID string) spec.Spec {
@@ -103,7 +103,7 @@ func (r *Runner) Accept(who caller.Identity, job Job) (owner schedule.Owner, not
 	if err := r.tryPaths(who, &sp); err != nil {
 		return owner, nil, err
 	}
-	_, err = r.readEnvFiles(who, &sp, job.EnvFiles)
+	_, err = r.readEnvFiles(who, &sp, job.EnvFromFiles)
 	return owner, notices, err
 }
 

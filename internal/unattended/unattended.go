@@ -82,14 +82,14 @@ func atMost(asked, limit time.Duration) time.Duration { return min(cmp.Or(asked,
 
 // secretsOf reads the job's env files, by the rules of its spec.
 func (r *Runner) secretsOf(who caller.Identity, job Job) (map[string]string, error) {
-	if len(job.EnvFiles) == 0 {
+	if len(job.EnvFromFiles) == 0 {
 		return map[string]string{}, nil
 	}
 	sp := job.Spec()
 	if _, err := sp.Normalize(); err != nil {
 		return nil, err
 	}
-	return r.readEnvFiles(who, &sp, job.EnvFiles)
+	return r.readEnvFiles(who, &sp, job.EnvFromFiles)
 }
 
 // Resume is Run for a run that an earlier supervisor began. It starts nothing,

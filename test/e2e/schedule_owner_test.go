@@ -87,7 +87,7 @@ func TestScheduleReadsItsSecretsAtEachRunWithItsOwnersRightsAndStoresNone(t *tes
 	s.Supctl("schedule", "inspect", "job", "-o", "json").WantOutHas("MODE").WantNowhere("a-setting")
 
 	harness.Check(t, os.Chmod(work+"/token", 0))
-	s.Supctl("schedule", "run", "job").WantCode(125).WantErr(`env_files["TOKEN"]`, "permission denied")
+	s.Supctl("schedule", "run", "job").WantCode(125).WantErr(`env_from_files["TOKEN"]`, "permission denied")
 	// As an earlier run could have done.
 	s.In(work).Script("ln -sf " + keys + "/key token").OK()
 	s.Supctl("schedule", "run", "job").WantCode(125).WantErr("a workload could have planted it")

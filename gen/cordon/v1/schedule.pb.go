@@ -136,15 +136,16 @@ func (x *ScheduleRef) GetOwnerUid() uint32 {
 type ScheduleJob struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A route's secret must be a file or the operator's, and ends_with_client is
-	// refused. The values of env are stored, so secrets belong in env_files. Each
-	// run adds the labels "cordon/schedule" and "cordon/run".
+	// refused. The values of env are stored, so secrets belong in env_from_files.
+	// Each run adds the labels "cordon/schedule" and "cordon/run".
 	Spec *Spec `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
 	// Required. It has no terminal and no input. The values of env are stored.
+	// The operator's schedules.max_run_time is its default and longest timeout.
 	Command *Command `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
-	// Variables of the command, each with the absolute path of a host file that
+	// Variables of the sandbox, each with the absolute path of a host file that
 	// holds its value. The files are read at each run with the owner's rights, and
 	// a final line break is dropped. At most 32 files of 16 KiB each.
-	EnvFiles      map[string]string `protobuf:"bytes,3,rep,name=env_files,json=envFiles,proto3" json:"env_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	EnvFromFiles  map[string]string `protobuf:"bytes,3,rep,name=env_from_files,json=envFromFiles,proto3" json:"env_from_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -193,9 +194,9 @@ func (x *ScheduleJob) GetCommand() *Command {
 	return nil
 }
 
-func (x *ScheduleJob) GetEnvFiles() map[string]string {
+func (x *ScheduleJob) GetEnvFromFiles() map[string]string {
 	if x != nil {
-		return x.EnvFiles
+		return x.EnvFromFiles
 	}
 	return nil
 }
@@ -432,7 +433,7 @@ type ScheduleRunReport struct {
 	Result   *Result   `protobuf:"bytes,2,opt,name=result,proto3" json:"result,omitempty"`
 	Counters *Counters `protobuf:"bytes,3,opt,name=counters,proto3" json:"counters,omitempty"`
 	// The last 32 KiB of each stream, after as many bytes as dropped says. Values
-	// from env_files of 8 bytes or more are overwritten with '*'.
+	// from env_from_files of 8 bytes or more are overwritten with '*'.
 	Stdout *Output `protobuf:"bytes,4,opt,name=stdout,proto3" json:"stdout,omitempty"`
 	Stderr *Output `protobuf:"bytes,5,opt,name=stderr,proto3" json:"stderr,omitempty"`
 	// The sandbox's, which say where its commits and changes are.
@@ -1377,12 +1378,12 @@ const file_cordon_v1_schedule_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\towner_uid\x18\x02 \x01(\rH\x00R\bownerUid\x88\x01\x01B\f\n" +
 	"\n" +
-	"_owner_uid\"\xe0\x01\n" +
+	"_owner_uid\"\xf1\x01\n" +
 	"\vScheduleJob\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12,\n" +
-	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12A\n" +
-	"\tenv_files\x18\x03 \x03(\v2$.cordon.v1.ScheduleJob.EnvFilesEntryR\benvFiles\x1a;\n" +
-	"\rEnvFilesEntry\x12\x10\n" +
+	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12N\n" +
+	"\x0eenv_from_files\x18\x03 \x03(\v2(.cordon.v1.ScheduleJob.EnvFromFilesEntryR\fenvFromFiles\x1a?\n" +
+	"\x11EnvFromFilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd2\x02\n" +
 	"\bSchedule\x12\x12\n" +
@@ -1515,7 +1516,7 @@ var file_cordon_v1_schedule_proto_goTypes = []any{
 	(*RunScheduleResponse)(nil),     // 21: cordon.v1.RunScheduleResponse
 	(*GetScheduleRunRequest)(nil),   // 22: cordon.v1.GetScheduleRunRequest
 	(*GetScheduleRunResponse)(nil),  // 23: cordon.v1.GetScheduleRunResponse
-	nil,                             // 24: cordon.v1.ScheduleJob.EnvFilesEntry
+	nil,                             // 24: cordon.v1.ScheduleJob.EnvFromFilesEntry
 	(*Spec)(nil),                    // 25: cordon.v1.Spec
 	(*Command)(nil),                 // 26: cordon.v1.Command
 	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
@@ -1526,7 +1527,7 @@ var file_cordon_v1_schedule_proto_goTypes = []any{
 var file_cordon_v1_schedule_proto_depIdxs = []int32{
 	25, // 0: cordon.v1.ScheduleJob.spec:type_name -> cordon.v1.Spec
 	26, // 1: cordon.v1.ScheduleJob.command:type_name -> cordon.v1.Command
-	24, // 2: cordon.v1.ScheduleJob.env_files:type_name -> cordon.v1.ScheduleJob.EnvFilesEntry
+	24, // 2: cordon.v1.ScheduleJob.env_from_files:type_name -> cordon.v1.ScheduleJob.EnvFromFilesEntry
 	27, // 3: cordon.v1.Schedule.create_time:type_name -> google.protobuf.Timestamp
 	27, // 4: cordon.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
 	2,  // 5: cordon.v1.Schedule.job:type_name -> cordon.v1.ScheduleJob
