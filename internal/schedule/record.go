@@ -29,17 +29,29 @@ type Key struct {
 	Name  string
 }
 
-// Owner is what is stored of a schedule's owner. It grants no membership of a
-// group: the Runner looks those up at each run, and these can only narrow them.
+// Owner is what is stored of a schedule's owner. It grants nothing: the Runner
+// looks the owner's rights up at each run, and these can only narrow them.
 type Owner struct {
 	UID uint32 `json:"uid"`
 	GID uint32 `json:"gid"`
 	// Account is the uid's name when the schedule was added, if it had one.
 	Account string `json:"account,omitempty"`
+	Admin   bool   `json:"admin,omitempty"`
+	// Groups are those that both the account and the caller had.
+	Groups []uint32 `json:"groups,omitempty"`
 	// Withheld are groups that the account had and the caller did not.
 	Withheld []uint32 `json:"withheld_groups,omitempty"`
 	// Unlisted are groups that the caller had and the account did not.
 	Unlisted []uint32 `json:"unlisted_groups,omitempty"`
+}
+
+// Pin is where a host path led when its schedule was added.
+type Pin struct {
+	RealPath string `json:"real_path"`
+	// UID owned what was there.
+	UID uint32 `json:"uid"`
+	// LinkWithin is the real path of its directory, if it was a link that stayed beneath that.
+	LinkWithin string `json:"link_within,omitempty"`
 }
 
 // Definition is what a schedule is added with.
@@ -49,8 +61,9 @@ type Definition struct {
 	Cron     string `json:"cron"`
 	TimeZone string `json:"time_zone"`
 	Enabled  bool   `json:"enabled"`
-	// Job is for the Runner to read.
-	Job json.RawMessage `json:"job"`
+	// Job and Paths are for the Runner to read.
+	Job   json.RawMessage `json:"job"`
+	Paths map[string]Pin  `json:"paths,omitempty"`
 }
 
 // Record is a schedule as it is stored. Its slices are replaced, never written to.
@@ -89,8 +102,11 @@ func (d Definition) check() error {
 	} else if !json.Valid(d.Job) {
 		problems.Addf("job", "it is missing")
 	}
-	if o := d.Owner; len(o.Withheld)+len(o.Unlisted) > maxGroups || len(o.Account) > maxAccountName {
-		problems.Addf("", "the owner's groups differ from its account's in more than %d, or its name is over %d bytes", maxGroups, maxAccountName)
+	if paths, _ := json.Marshal(d.Paths); len(paths) > MaxJobBytes { // Strings and numbers always encode.
+		problems.Addf("job", "its host paths, with the places that they lead to, come to %d bytes; at most %d", len(paths), MaxJobBytes)
+	}
+	if o := d.Owner; len(o.Groups)+len(o.Withheld)+len(o.Unlisted) > maxGroups || len(o.Account) > maxAccountName {
+		problems.Addf("", "the owner has more than %d groups, or its name is over %d bytes", maxGroups, maxAccountName)
 	}
 	return problems.Err()
 }

@@ -82,6 +82,7 @@ func TestWhatIsStoredIsBounded(t *testing.T) {
 			func(d *Definition) { d.Name = "../a" },
 			func(d *Definition) { d.Name = strings.Repeat("a", 64) },
 			func(d *Definition) { d.Job = text(MaxJobBytes + 1) },
+			func(d *Definition) { d.Paths = map[string]Pin{"/a": {RealPath: strings.Repeat("a", MaxJobBytes)}} },
 			func(d *Definition) { d.Owner.Unlisted = make([]uint32, maxGroups+1) },
 		} {
 			d := definition(1, "a", "@hourly")

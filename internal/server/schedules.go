@@ -57,8 +57,8 @@ func (s *scheduleService) AddSchedule(ctx context.Context, req *cordonv1.AddSche
 	if err != nil {
 		return nil, err
 	}
-	var notices []string
-	if d.Owner, notices, err = s.runner.Accept(callerOf(ctx), job); err != nil {
+	notices, err := s.runner.Accept(callerOf(ctx), job, &d)
+	if err != nil {
 		return nil, err
 	}
 	if d.Job, err = encodeStored(req.GetJob()); err != nil {

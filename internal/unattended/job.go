@@ -82,61 +82,50 @@ func (j Job) specFor(name, runID string) spec.Spec {
 	return sp
 }
 
-// Accept returns who as the owner of a new schedule, if a run of job could start
+// Accept gives a new schedule its owner and paths, if a run of job could start
 // now. So a mistake is reported to somebody who is there to read it.
-func (r *Runner) Accept(who caller.Identity, job Job) (owner schedule.Owner, notices []string, err error) {
+func (r *Runner) Accept(who caller.Identity, job Job, d *schedule.Definition) (notices []string, err error) {
 	if err := job.check(); err != nil {
-		return owner, nil, err
+		return nil, err
 	}
 	a, err := lookUp(who.UID)
 	if err != nil {
-		return owner, nil, err
+		return nil, err
 	}
-	owner = a.ownerFor(who)
-	if who, err = r.authorize(owner); err != nil {
-		return owner, nil, err
+	d.Owner = a.ownerFor(who)
+	if who, err = r.authorize(d.Owner, job); err != nil {
+		return nil, err
 	}
 	sp := job.specFor("", "")
 	if notices, err = r.manager.Admit(who, &sp); err != nil {
-		return owner, nil, err
+		return nil, err
 	}
-	if err := r.tryPaths(who, &sp); err != nil {
-		return owner, nil, err
+	pinned := pins{}
+	if err := r.visitPaths(who, &sp, job, pinned.add); err != nil {
+		return nil, err
 	}
-	_, err = r.readEnvFiles(who, &sp, job.EnvFromFiles)
-	return owner, notices, err
-}
-
-func (r *Runner) tryPaths(who caller.Identity, sp *spec.Spec) error {
-	for _, g := range sp.Grants() {
-		if err := r.manager.WithPath(who, sp, g.Field+".source", func(opener *caller.Opener) error {
-			file, _, err := opener.Open(g.Source)
-			if err != nil {
-				return err
-			}
-			return file.Close()
-		}); err != nil {
-			return err
-		}
-	}
+	d.Paths = pinned
 	for i, asked := range sp.Routes {
 		if asked.Secret.File == "" {
 			continue
 		}
-		if _, err := r.readValue(who, sp, spec.RouteField(i)+".secret.file", asked.Secret.File); err != nil {
-			return err
+		if _, err := r.readValue(who, &sp, spec.RouteField(i)+".secret.file", asked.Secret.File); err != nil {
+			return nil, err
 		}
 	}
-	return nil
+	if limit := r.manager.Config().Schedules.MaxRunTime; job.Command.Timeout > limit {
+		notices = append(notices, fmt.Sprintf("a run is killed after %v, the operator's schedules.max_run_time, which is less than the timeout", limit))
+	}
+	_, err = r.readEnvFiles(who, &sp, job.EnvFromFiles)
+	return notices, err
 }
 
-// readEnvFiles returns the variables that it has read, also with an error.
 func (r *Runner) readEnvFiles(who caller.Identity, sp *spec.Spec, files map[string]string) (map[string]string, error) {
 	values := map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		value, err := r.readValue(who, sp, envFileField(name), path.Clean(files[name]))
 		if err != nil {
-			return values, err
+			return nil, err
 		}
 		values[name] = value
 	}

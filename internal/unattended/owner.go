@@ -1,6 +1,7 @@
 package unattended
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -31,11 +32,9 @@ type account struct {
 func lookUp(uid uint32) (a account, err error) {
 	u, err := user.LookupId(fmt.Sprint(uid))
 	if _, unknown := errors.AsType[user.UnknownUserIdError](err); unknown || errors.Is(err, fs.ErrNotExist) {
-		nsswitch, err := os.ReadFile("/etc/nsswitch.conf")
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return a, err
-		}
-		return a, checkNoAccount(uid, string(nsswitch))
+		nsswitch, nsswitchErr := readOptional("/etc/nsswitch.conf")
+		subuid, subuidErr := readOptional("/etc/subuid")
+		return a, cmp.Or(nsswitchErr, subuidErr, checkNotSubordinate(uid, subuid), checkNoAccount(uid, nsswitch))
 	}
 	if err != nil {
 		return a, fmt.Errorf("look uid %d up: %w", uid, err)
@@ -55,6 +54,27 @@ func lookUp(uid uint32) (a account, err error) {
 	}
 	a.name, a.gid = u.Username, a.groups[0]
 	return a, nil
+}
+
+func readOptional(path string) (string, error) {
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	}
+	return string(text), err
+}
+
+// checkNotSubordinate refuses a uid that some account can take at will. Under it,
+// that account's schedules would outlast its groups, and the account itself.
+func checkNotSubordinate(uid uint32, subuid string) error {
+	for line := range strings.Lines(subuid) {
+		holder, numbers, _ := strings.Cut(strings.TrimSpace(line), ":")
+		var first, count uint64
+		if _, err := fmt.Sscanf(numbers, "%v:%v", &first, &count); err == nil && uint64(uid) >= first && uint64(uid)-first < count {
+			return denied("uid %d is one that /etc/subuid lends to %s; schedules need an account's own uid", uid, holder)
+		}
+	}
+	return nil
 }
 
 // checkNoAccount refuses a uid that is in no file but may have an account
@@ -88,13 +108,26 @@ func except(groups, others []uint32) []uint32 {
 // ownerFor notes how a caller differs from its account.
 func (a account) ownerFor(who caller.Identity) schedule.Owner {
 	held := slices.Compact(slices.Sorted(slices.Values(append([]uint32{who.GID}, who.Groups...))))
-	return schedule.Owner{UID: who.UID, GID: who.GID, Account: a.name, Withheld: except(a.groups, held), Unlisted: except(held, a.groups)}
+	unlisted := except(held, a.groups)
+	return schedule.Owner{
+		UID: who.UID, GID: who.GID, Account: a.name, Admin: who.Admin,
+		Groups: except(held, unlisted), Withheld: except(a.groups, held), Unlisted: unlisted,
+	}
 }
 
-// identityOf returns who the owner is now: what a login would be, less the groups
-// that the caller did without. A uid with no account has its gid and no other group.
+// joinedSince returns the groups that are new to both the account and the schedule's owner.
+func (a account) joinedSince(owner schedule.Owner) []uint32 {
+	return except(a.groups, slices.Concat(owner.Groups, owner.Withheld, owner.Unlisted))
+}
+
+// identityOf returns the rights that the caller had and its account still has. It
+// gains none, since the caller may have been a container's user with the same uid.
+// A uid with no account has its gid and no other group.
 func (a account) identityOf(owner schedule.Owner, cfg *config.Config) (caller.Identity, error) {
-	who := caller.Identity{UID: owner.UID, GID: owner.GID, Groups: except(a.groups, owner.Withheld), Admin: cfg.IsAdmin(owner.UID)}
+	who := caller.Identity{
+		UID: owner.UID, GID: owner.GID, Admin: owner.Admin && cfg.IsAdmin(owner.UID),
+		Groups: except(a.groups, slices.Concat(owner.Withheld, a.joinedSince(owner))),
+	}
 	switch {
 	case a.name == "" && owner.Account != "":
 		return who, denied("the account %s, which added the schedule, no longer exists", owner.Account)
@@ -118,7 +151,7 @@ func (a account) identityOf(owner schedule.Owner, cfg *config.Config) (caller.Id
 }
 
 // authorize returns the owner's identity, if that could call the supervisor now.
-func (r *Runner) authorize(owner schedule.Owner) (caller.Identity, error) {
+func (r *Runner) authorize(owner schedule.Owner, job Job) (caller.Identity, error) {
 	a, err := lookUp(owner.UID)
 	if err != nil {
 		return caller.Identity{}, err
@@ -139,7 +172,15 @@ func (r *Runner) authorize(owner schedule.Owner) (caller.Identity, error) {
 		return errors.Join(err, socket.Close())
 	})
 	if err != nil {
-		return who, denied("uid %d has no access to the supervisor's socket with the groups that the account files give it: %w", who.UID, err)
+		return who, denied("uid %d has no access to the supervisor's socket with the groups that the account files still give it: %w", who.UID, err)
+	}
+	// A new group gives the run nothing, but its ceiling binds as it would bind a login.
+	if joined := a.joinedSince(owner); len(joined) > 0 {
+		login := who
+		login.Groups = slices.Concat(who.Groups, joined)
+		if _, err := r.manager.Admit(login, new(job.Spec())); err != nil {
+			return who, err
+		}
 	}
 	return who, nil
 }

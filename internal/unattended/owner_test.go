@@ -23,7 +23,8 @@ func TestAnOwnerHasNoGroupThatItLacksNowOrDidWithoutThen(t *testing.T) {
 	}{
 		{"unchanged", []uint32{1, 2}, in(1, 2), in(1, 2), "1 [1 2]"},
 		{"left a group", []uint32{1, 2}, in(1, 2), in(1), "1 [1]"},
-		{"joined a group", []uint32{1}, in(1), in(1, 99), "1 [1 99]"},
+		{"joined a group", []uint32{1}, in(1), in(1, 99), "1 [1]"},
+		{"joined a group that it held already", []uint32{1, 2}, in(1), in(1, 2), "1 [1 2]"},
 		{"did without a group", []uint32{1}, in(1, 2), in(1, 2), "1 [1]"},
 		{"held a group that is in no file", []uint32{1, 2}, in(1), in(1), "1 [1]"},
 		{"left the group that it had switched to", []uint32{2, 1}, in(1, 2), in(1), "1 [1]"},
@@ -37,6 +38,30 @@ func TestAnOwnerHasNoGroupThatItLacksNowOrDidWithoutThen(t *testing.T) {
 		who, err := c.now.identityOf(c.then.ownerFor(caller.Identity{UID: 1000, GID: c.held[0], Groups: c.held[1:]}), cfg)
 		if got := fmt.Sprint(who.GID, who.Groups); err == nil && got != c.want || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %s, %v; want %s", c.what, got, err, c.want)
+		}
+	}
+}
+
+func TestAnOwnerIsAnAdminOnlyIfItWasThenAndIsNow(t *testing.T) {
+	root := account{name: "root", groups: []uint32{0}}
+	for text, now := range map[string]bool{"admins: [0]": true, "admins: []": false} {
+		cfg, err := config.Parse([]byte(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, then := range []bool{true, false} {
+			if who, err := root.identityOf(root.ownerFor(caller.Identity{Admin: then}), cfg); err != nil || who.Admin != (then && now) {
+				t.Errorf("an admin then: %t, and now %s: %+v, %v", then, text, who, err)
+			}
+		}
+	}
+}
+
+func TestAUidThatIsLentToAnAccountIsRefused(t *testing.T) {
+	const subuid = "\nnonsense\nalice:100000:65536\n1001:300000:1"
+	for uid, refused := range map[uint32]bool{99999: false, 100000: true, 165535: true, 165536: false, 300000: true} {
+		if err := checkNotSubordinate(uid, subuid); (err != nil) != refused {
+			t.Errorf("uid %d: %v", uid, err)
 		}
 	}
 }

@@ -35,10 +35,14 @@ func (t *tail) add(c stdio.Chunk) error {
 	return nil
 }
 
-// masked returns the tail, with each of the secrets overwritten.
+// masked returns the tail, with each of the secrets overwritten. An empty one has
+// been forgotten at its sandbox's end, and then nothing is safe to keep.
 func (t *tail) masked(secrets map[string]string) stdio.Chunk {
 	data := bytes.Clone(t.data)
 	for _, secret := range secrets {
+		if secret == "" {
+			return stdio.Chunk{Offset: t.end, Dropped: t.end}
+		}
 		// In the original, since one secret may be part of another.
 		for from := 0; len(secret) >= shortestMasked; from += len(secret) {
 			i := bytes.Index(t.data[from:], []byte(secret))

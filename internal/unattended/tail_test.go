@@ -24,3 +24,11 @@ func TestATailIsTheEndOfTheStreamWithNoPartOfASecret(t *testing.T) {
 		}
 	}
 }
+
+func TestATailIsDroppedIfASecretIsNoLongerKnown(t *testing.T) {
+	var kept tail
+	_ = kept.add(stdio.Chunk{Data: []byte("0123456789")})
+	if got := kept.masked(map[string]string{"TOKEN": ""}); len(got.Data) > 0 || got.Dropped != 10 {
+		t.Errorf("%q after %d", got.Data, got.Dropped)
+	}
+}

@@ -46,7 +46,7 @@ type Report struct {
 // Run runs job to its end, or that of ctx. The report is nil if there was no
 // sandbox, and may come with an error.
 func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, job Job) (*Report, error) {
-	who, err := r.authorize(d.Owner)
+	who, err := r.authorize(d.Owner, job)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +56,14 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	}); earlier != nil {
 		return nil, fmt.Errorf("sandbox %s of an earlier run is still there; tear it down", earlier.Info().ID)
 	}
-	secrets, err := r.secretsOf(who, job)
+	normal := job.Spec()
+	if _, err := normal.Normalize(); err != nil {
+		return nil, err
+	}
+	if err := r.visitPaths(who, &normal, job, pins(d.Paths).check); err != nil {
+		return nil, err
+	}
+	secrets, err := r.readEnvFiles(who, &normal, job.EnvFromFiles)
 	if err != nil {
 		return nil, err
 	}
@@ -64,8 +71,10 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	command.Timeout = atMost(command.Timeout, cfg.Schedules.MaxRunTime)
 	// For a sandbox that nobody comes back to.
 	sp.Lifetime.MaxAge = atMost(sp.Lifetime.MaxAge, cfg.Images.PullTimeout+command.Timeout+teardownTimeout)
-	command.Env = maps.Clone(secrets)
-	maps.Copy(command.Env, job.Command.Env)
+	// Unlike a command's variables, the sandbox's reach the next supervisor, through the keeper.
+	env := maps.Clone(secrets)
+	maps.Copy(env, sp.Env)
+	sp.Env = env
 
 	box, err := r.manager.Launch(ctx, who, sp, sandbox.LaunchOptions{})
 	if err != nil {
@@ -80,18 +89,6 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 // atMost takes 0 for no limit.
 func atMost(asked, limit time.Duration) time.Duration { return min(cmp.Or(asked, limit), limit) }
 
-// secretsOf reads the job's env files, by the rules of its spec.
-func (r *Runner) secretsOf(who caller.Identity, job Job) (map[string]string, error) {
-	if len(job.EnvFromFiles) == 0 {
-		return map[string]string{}, nil
-	}
-	sp := job.Spec()
-	if _, err := sp.Normalize(); err != nil {
-		return nil, err
-	}
-	return r.readEnvFiles(who, &sp, job.EnvFromFiles)
-}
-
 // Resume is Run for a run that an earlier supervisor began. It starts nothing,
 // since the command may have done its work.
 func (r *Runner) Resume(ctx context.Context, d schedule.Definition, runID string, job Job) (*Report, error) {
@@ -99,11 +96,9 @@ func (r *Runner) Resume(ctx context.Context, d schedule.Definition, runID string
 	if box == nil {
 		return nil, errors.New("the supervisor stopped during the run, and the next one found no sandbox of it")
 	}
-	// They are wanted only for masking, and the run is to be seen out without them too.
-	var secrets map[string]string
-	if who, err := r.authorize(d.Owner); err == nil {
-		secrets, _ = r.secretsOf(who, job)
-	}
+	// The files may hold other values by now. If the job could not be read, any variable may be a secret.
+	secrets := maps.Clone(box.Info().Spec.Env)
+	maps.DeleteFunc(secrets, func(name, _ string) bool { return job.Spec != nil && job.EnvFromFiles[name] == "" })
 	return follow(ctx, box, secrets, func() (*sandbox.Attachment, error) {
 		if err := box.WaitStarted(ctx); err != nil {
 			return nil, err

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -40,6 +41,13 @@ func TestScheduleHasOnlyTheGroupsAndTheAccessThatItsOwnerHasAtEachRun(t *testing
 	setGroups(socketGroup)
 	session.Supctl("schedule", "run", "job").WantOut("42001 43000\n")
 
+	// A group that it joins gives it nothing, and yet binds it.
+	scheduleAdd(session, "online", "id -G", "--allow", "a.test").OK()
+	setGroups(socketGroup + "interns:x:43002:scheduler\n")
+	session.Supctl("schedule", "run", "online").WantOut("42001 43000\n")
+	s.Reload("network: {group_ceilings: {43002: {rules: [b.test]}}}")
+	session.Supctl("schedule", "run", "online").WantCode(125).WantErr("a.test")
+
 	setGroups(team)
 	harness.Check(t, os.Remove(dir+"/ran"))
 	s.Stop()
@@ -64,6 +72,40 @@ func TestScheduleOfAUidWithNoAccountRunsWhileItsGidOpensTheSocket(t *testing.T) 
 	s.Supctl("schedule", "run", "job").WantOut("42001\n")
 	harness.Check(t, os.Chown(s.Socket, 0, 43001))
 	s.As(harness.Root).Supctl("schedule", "run", "job", "--owner", fmt.Sprint(harness.Alice.UID)).WantCode(125).WantErr("no access to the supervisor's socket")
+}
+
+func TestScheduleOfARootThatWasNoAdminNeverGetsRootsRights(t *testing.T) {
+	s := harness.Start(t, harness.Config("admins: []"))
+	root, dir := s.As(harness.Root), s.TempDir(harness.File{Name: "token", Content: "0123456789"})
+	harness.Check(t, errors.Join(os.Chmod(dir, 0o755), os.Chmod(dir+"/token", 0o644)))
+	scheduleAdd(root, "before", "echo ${#TOKEN}", "--env-from-file", "TOKEN="+dir+"/token").OK()
+	s.Reload("admins: [0]")
+	harness.Check(t, os.Chmod(dir+"/token", 0o600))
+	root.Supctl("schedule", "run", "before").WantCode(125).WantErr("permission denied")
+	scheduleAdd(root, "after", "echo ${#TOKEN}", "--env-from-file", "TOKEN="+dir+"/token").OK()
+	root.Supctl("schedule", "run", "after").WantOut("10\n")
+}
+
+func TestScheduleIsNotLedElsewhereByAPathThatIsSwappedLater(t *testing.T) {
+	t.Parallel()
+	s := harness.Start(t)
+	root, private := s.As(harness.Root), harness.TempDir(t, harness.Root, harness.File{Name: "token", Content: "short"})
+	home := s.TempDir(harness.File{Name: "token", Content: "first"}, harness.File{Name: "key-1", Content: "one"})
+	alice := s.In(home)
+	alice.Script("mkdir app data && ln -s key-1 key").OK()
+	scheduleAdd(root, "job", "echo $TOKEN $KEY; ls /data", "--workspace", home+"/app", "--mount", home+"/data:/data",
+		"--env-from-file", "TOKEN="+home+"/token", "--env-from-file", "KEY="+home+"/key").OK()
+	for name, target := range map[string]string{"app": private, "data": "app", "token": private + "/token", "key": private + "/token"} {
+		alice.Script(fmt.Sprintf("mv %s aside && ln -s %s %[1]s", name, target)).OK()
+		root.Supctl("schedule", "run", "job").WantCode(125).WantErr(home+"/"+name, "it leads to", "add the schedule again")
+		alice.Script(fmt.Sprintf("rm %s && mv aside %[1]s", name)).OK()
+	}
+
+	// What is replaced in its place still counts, as does a link that stays in its directory.
+	alice.Script("rmdir app && mkdir app && echo second >new && mv new token && echo two >key-2 && ln -sf key-2 key").OK()
+	root.Supctl("schedule", "run", "job").WantOut("second two\n")
+	harness.Check(t, os.Chown(home+"/app", int(harness.Bob.UID), int(harness.Bob.GID)))
+	root.Supctl("schedule", "run", "job").WantCode(125).WantErr("it belongs to uid")
 }
 
 func TestScheduleReadsItsSecretsAtEachRunWithItsOwnersRightsAndStoresNone(t *testing.T) {

@@ -78,6 +78,24 @@ func TestScheduledRunIsRecordedHoweverItEndsInAnOutage(t *testing.T) {
 	}
 }
 
+func TestScheduledRunIsMaskedAfterARestartWithTheSecretsThatItWasGiven(t *testing.T) {
+	t.Parallel()
+	s := harness.Start(t, harness.Survivable())
+	dir, keys := s.TempDir(), s.TempDir(harness.File{Name: "a", Content: "5ecret-one"}, harness.File{Name: "b", Content: "5ecret-two"})
+	scheduleAdd(s.Caller, "job", "touch runs; until test -e go; do sleep 0.02; done; echo $A $B $MODE", "--workspace", dir,
+		"--env", "MODE=a-setting", "--env-from-file", "A="+keys+"/a", "--env-from-file", "B="+keys+"/b").OK()
+	s.Supctl("schedule", "run", "job", "--no-wait").OK()
+	scheduleAwaitFile(t, dir+"/runs")
+	s.Supctl("inspect", s.Supctl("ls", "-q").OK(), "-o", "json").WantOutHas("MODE").WantNowhere("5ecret")
+	s.Kill()
+	s.As(harness.Root).Host("grep", "-rq", "5ecret", s.StateDir).WantCode(1)
+	harness.WriteFile(t, harness.Alice, keys+"/a", "its successor")
+	harness.Check(t, os.Remove(keys+"/b"))
+	s.Restart()
+	harness.WriteFile(t, harness.Alice, dir+"/go", "")
+	s.Supctl("schedule", "logs", "job", "--wait").WantOut("********** ********** a-setting\n")
+}
+
 func TestSchedulesThatWereMissedRunOnceAndInTurn(t *testing.T) {
 	s := harness.Start(t, harness.Survivable(), harness.Config("schedules: {max_running: 1}"))
 	dir, names := s.TempDir(), []string{"a", "b", "c", "disabled"}

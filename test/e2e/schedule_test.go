@@ -114,13 +114,16 @@ func TestScheduleThatCouldNotRunIsRefusedWhenAdded(t *testing.T) {
 		"GH_TOKEN is named like":  {"--env", "GH_TOKEN=" + routeSecret},
 		"name=api,file=FILE":      {"--route", "name=api,url=https://a.test,env=KEY"},
 		"routes[0].secret.file":   {"--route", "name=api,url=https://a.test,file=/no/such/key"},
+		"routes[0].ca_file":       {"--route", "name=api,url=https://a.test,file=/etc/hosts,ca=/no/such/ca"},
+		"spec.image.source":       {"--image", "/no/such/image"},
+		"/no/such/broker":         {"--broker", "unix:/no/such/broker/socket"},
 		"shadow: permission deni": {"--env-from-file", "A=/etc/shadow"},
 	} {
 		scheduleAdd(routeCaller(s), "job", "true", flags...).WantCode(125).WantErr(says).WantNowhere(routeSecret)
 	}
 	scheduleAdd(s.Caller, "../job", "true").WantCode(125).WantErr(`"../job"`)
 	s.Supctl("schedule", "ls", "-q").WantOut("")
-	scheduleAdd(s.Caller, "job", "true", "--allow", "a.test").OK()
+	scheduleAdd(s.Caller, "job", "true", "--allow", "a.test", "--timeout", "25h").WantCode(0).WantErr("killed after 24h")
 	scheduleAdd(s.Caller, "job", "true").WantCode(125).WantErr("you have a schedule named")
 }
 
