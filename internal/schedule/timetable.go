@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"strings"
@@ -73,7 +74,10 @@ func parseCron(expression string) (*cron.SpecSchedule, error) {
 	}
 	parser := cron.NewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom | cron.Descriptor)
 	parsed, err := parser.WithMaxSearchYears(searchYears).Parse(strings.Join(fields, " "))
-	if err != nil {
+	if err != nil && strings.Contains(err.Error(), "option") {
+		// The library names a switch of its own, which no caller can set.
+		return nil, errors.New("L, W, H and # are not supported; a field takes *, numbers, names, lists, ranges and steps")
+	} else if err != nil {
 		return nil, err
 	}
 	readings, ok := parsed.(*cron.SpecSchedule)

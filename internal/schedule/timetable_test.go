@@ -30,6 +30,7 @@ func TestSlotsFollowTheZoneThroughDaylightSaving(t *testing.T) {
 		{"the end of a leap year", "0 12 * * *", "Europe/Berlin", "2040-12-30T13:00Z", "2040-12-31T12:00+01:00 2041-01-01T12:00+01:00"},
 		{"eight years without a leap day", "0 0 29 2 *", "Europe/Berlin", "2096-03-01T00:00Z", "2104-02-29T00:00+01:00"},
 		{"either day field counts", "0 0 13 * FRI", "UTC", "2026-01-08T00:00Z", "2026-01-09T00:00Z 2026-01-13T00:00Z 2026-01-16T00:00Z"},
+		{"also if one has a step", "0 0 */10 * FRI", "UTC", "2026-01-08T00:00Z", "2026-01-09T00:00Z 2026-01-11T00:00Z"},
 		{"7 is Sunday", " 0  0\t* * 7\r\n", "UTC", "2026-01-01T00:00Z", "2026-01-04T00:00Z"},
 	} {
 		times, err := new(zones).timetable(c.cron, c.zone)
@@ -83,9 +84,9 @@ func TestSlotsAreThoseThatSomebodyWatchingTheClockWouldPick(t *testing.T) {
 func TestBadExpressionsAndZonesAreRefusedAndQuoted(t *testing.T) {
 	for _, cron := range []string{
 		"", "0 3 * *", "0 0 3 * * *", "60 * * * *", "* 24 * * *", "*/0 * * * *", "0 0 30 2 *", "0 0 * * noday", ", * * * *", "0 0 , * *",
-		"@every 1m", "@reboot", "@triggered", "TZ=UTC 0 3 * * *", "TZ=UTC", "H * * * *",
+		"@every 1m", "@reboot", "@triggered", "TZ=UTC 0 3 * * *", "TZ=UTC", "H * * * *", "0 0 L * *", "0 0 15W * *", "0 0 * * 5#2", "0 0 * * 5L",
 	} {
-		if _, err := new(zones).timetable(cron, "UTC"); err == nil || !strings.Contains(err.Error(), `cron: "`+cron+`"`) {
+		if _, err := new(zones).timetable(cron, "UTC"); err == nil || !strings.Contains(err.Error(), `cron: "`+cron+`"`) || strings.Contains(err.Error(), "option") {
 			t.Errorf("%q: %v", cron, err)
 		}
 	}
