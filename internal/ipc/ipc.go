@@ -96,6 +96,13 @@ func FromFD(fd int, limits Limits) (*Conn, error) {
 // Close ends the connection and wakes a blocked Send or Recv.
 func (c *Conn) Close() error { return c.file.Close() }
 
+// Descriptor is for an owner that polls the connection itself, and does not close it meanwhile.
+func (c *Conn) Descriptor() (fd int) {
+	fd = -1
+	_ = c.raw.Control(func(held uintptr) { fd = int(held) }) // It fails only once closed.
+	return fd
+}
+
 // SetReadDeadline bounds Recv. After a timeout the connection must be closed.
 func (c *Conn) SetReadDeadline(t time.Time) error { return c.file.SetReadDeadline(t) }
 

@@ -13,8 +13,13 @@ import (
 // jobs are the commands as init knows them. Nothing here waits for the
 // supervisor, which may be away for any time.
 type jobs struct {
-	// posted is raised when outbox has gained a report.
-	posted chan struct{}
+	// bell is an eventfd, by which the reaper says that outbox has gained a report.
+	bell int
+	// These belong to the main thread. starting have yet to reach their exec.
+	starting  []*job
+	polled    []unix.PollFd
+	hasReaper bool
+	reaperDue Instant
 
 	// mu is held from a fork until its child is listed, and while reaping and
 	// signalling, so that a pid always stands for the right command.
@@ -29,37 +34,20 @@ type jobs struct {
 type job struct {
 	id  uint64
 	pid int
+	// child is nil once its start is known.
+	child *child
 	// start and exit are the two reports, each with a Kind once it is known.
 	start, exit report
 	// disarm drops the deadline, if there is one.
 	disarm func()
 }
 
-func newJobs() *jobs {
-	return &jobs{posted: make(chan struct{}, 1), byID: map[uint64]*job{}, byPID: map[int]*job{}}
+func newJobs() (*jobs, error) {
+	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	return &jobs{bell: bell, byID: map[uint64]*job{}, byPID: map[int]*job{}}, os.NewSyscallError("eventfd", err)
 }
 
-// send passes reports on for as long as init lives.
-func (js *jobs) send(conn *ipc.Conn) {
-	for range js.posted {
-		js.mu.Lock()
-		batch := js.outbox
-		js.outbox = nil
-		js.mu.Unlock()
-		for i := range batch {
-			// It fails only once nobody holds the other end, which ends run too.
-			_ = conn.Send(&batch[i])
-		}
-	}
-}
-
-func (js *jobs) post(r report) {
-	js.outbox = append(js.outbox, r)
-	select {
-	case js.posted <- struct{}{}:
-	default:
-	}
-}
+func (js *jobs) post(r report) { js.outbox = append(js.outbox, r) }
 
 // tell posts all that is known of j.
 func (js *jobs) tell(j *job) {
@@ -95,12 +83,10 @@ func (js *jobs) start(s spawner, id uint64, program *Program, files []*os.File) 
 		j.disarm = arm(killSwitch, program.Deadline)
 	}
 	// The child may be stopped before its exec, so nothing here waits for it.
-	go func() {
-		failure := child.awaitExec()
-		js.mu.Lock()
-		defer js.mu.Unlock()
-		js.started(j, failure)
-	}()
+	j.child, js.starting = child, append(js.starting, j)
+	if !js.hasReaper {
+		js.reaperDue = Now().Add(reaperAfter)
+	}
 }
 
 // arm keeps a timeout while there is no supervisor to do so.
@@ -120,14 +106,15 @@ func (js *jobs) started(j *job, failure *StartError) {
 	js.tell(j)
 }
 
-func (js *jobs) reap() {
+// reap reports whether it has posted anything.
+func (js *jobs) reap() (posted bool) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
 	for {
 		var status unix.WaitStatus
 		pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
 		if err != nil || pid == 0 {
-			return
+			return posted
 		}
 		j := js.byPID[pid]
 		// A child that asked to be traced by its parent reports stops too.
@@ -141,6 +128,7 @@ func (js *jobs) reap() {
 		j.exit = report{Kind: saidExited, ID: j.id, Number: uint64(status), At: Now()}
 		if j.start.Kind == saidStarted && js.byID[j.id] == j {
 			js.post(j.exit)
+			posted = true
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -23,8 +22,6 @@ type server struct {
 	conn    *ipc.Conn
 	spawner spawner
 	witness int
-	// jobs is nil until startJobs.
-	jobs *jobs
 }
 
 // run is init's whole life. When it returns, the kernel kills the sandbox.
@@ -56,8 +53,17 @@ func run(conn *ipc.Conn) error {
 // serve answers one supervisor after another. The connection ends only when
 // none of them has it kept.
 func (s *server) serve() error {
-	jobs := s.startJobs()
+	jobs, err := newJobs()
+	if err != nil {
+		return err
+	}
 	for {
+		// The witness is not to be reaped before the first request.
+		if s.witness == 0 {
+			if err := jobs.awaitRequest(s.conn); err != nil {
+				return err
+			}
+		}
 		var req request
 		files, err := s.conn.Recv(&req)
 		if errors.Is(err, io.EOF) {
@@ -88,33 +94,24 @@ func (s *server) serve() error {
 	}
 }
 
-// startJobs starts the reporting and the reaping, unless they have been.
-func (s *server) startJobs() *jobs {
-	if s.jobs == nil {
-		s.jobs = newJobs()
-		go s.jobs.send(s.conn)
-		children := make(chan os.Signal, 1)
-		signal.Notify(children, unix.SIGCHLD)
-		go func() {
-			for range children {
-				s.jobs.reap()
-			}
-		}()
+// receiveSetup waits on this thread. The runtime would wait on another, and hand over.
+func (s *server) receiveSetup() (setup Setup, files []*os.File, err error) {
+	if err := poll([]unix.PollFd{pollFor(s.conn.Descriptor())}, nil); err != nil {
+		return setup, nil, err
 	}
-	return s.jobs
+	files, err = s.conn.Recv(&setup)
+	return setup, files, err
 }
 
 func (s *server) setUp() error {
 	if err := harden.AllowOOMKill(); err != nil {
 		return err
 	}
-	var setup Setup
-	files, err := s.conn.Recv(&setup)
+	setup, files, err := s.receiveSetup()
 	build := rootfs.Build
 	if err == nil && setup.Ahead {
 		if build, err = s.prepare(setup.Root); err == nil {
-			setup = Setup{}
-			files, err = s.conn.Recv(&setup)
+			setup, files, err = s.receiveSetup()
 		}
 	}
 	if err != nil {
@@ -155,10 +152,7 @@ func (s *server) prepare(plan rootfs.Plan) (func(rootfs.Plan, []*os.File) error,
 	if err != nil {
 		return nil, err
 	}
-	// The runtime starts threads for this and for its first signal, which the first
-	// command would otherwise wait for. A Base has no witness to be reaped early.
-	s.startJobs()
-	if err := errors.Join(unix.Kill(os.Getpid(), unix.SIGCHLD), harden.EmptyBoundingSet()); err != nil {
+	if err := harden.EmptyBoundingSet(); err != nil {
 		return nil, err
 	}
 	setName(SpareName)

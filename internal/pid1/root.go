@@ -66,16 +66,17 @@ func (s spawner) witness() (int, error) {
 	defer script.reset()
 	s.becomeWorkload(script)
 	script.add("exit", unix.SYS_EXIT_GROUP, 0)
-	r, w, err := os.Pipe()
-	if err != nil {
-		return 0, err
+	var pipe [2]int
+	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
+		return 0, os.NewSyscallError("pipe", err)
 	}
-	pid, errno := fork(&cloneArgs{flags: unix.CLONE_CLEAR_SIGHAND, exitSignal: uint64(unix.SIGCHLD)}, script.calls, w.Fd())
-	_ = w.Close()
+	r, w := pipe[0], pipe[1]
+	pid, errno := fork(&cloneArgs{flags: unix.CLONE_CLEAR_SIGHAND, exitSignal: uint64(unix.SIGCHLD)}, script.calls, uintptr(w))
+	_ = unix.Close(w)
 	if errno != 0 {
-		return 0, errors.Join(fmt.Errorf("fork: %w", errno), r.Close())
+		return 0, errors.Join(fmt.Errorf("fork: %w", errno), unix.Close(r))
 	}
-	// Its SIGCHLD must be past before init listens for any, or it would be reaped.
+	// Its credentials are final only once it has exited.
 	defer unix.Waitid(unix.P_PID, int(pid), nil, unix.WEXITED|unix.WNOWAIT, nil) //nolint:errcheck // The supervisor notices if it is gone.
 	if failure := (&child{failures: r, steps: script.names}).awaitExec(); failure != nil {
 		return 0, failure

@@ -3,7 +3,6 @@ package pid1
 import (
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"os"
 	"path"
@@ -39,8 +38,8 @@ func newSpawner(uid int, filter []byte) (spawner, error) {
 // child is a forked command that may not have reached its exec.
 type child struct {
 	pid int
-	// failures ends empty at a successful exec.
-	failures *os.File
+	// failures is a pipe, which ends empty at a successful exec.
+	failures int
 	steps    []string
 	program  string
 	dir      string
@@ -73,10 +72,10 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	}
 
 	var pipe [2]int
-	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
+	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
 		return nil, failed(CodeFailed, "pipe: %v", err)
 	}
-	r, w := os.NewFile(uintptr(pipe[0]), "failures"), uintptr(pipe[1])
+	r, w := pipe[0], uintptr(pipe[1])
 	defer unix.Close(pipe[1]) //nolint:errcheck // Nothing was written to it.
 
 	script := s.script
@@ -109,7 +108,7 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	}, script.calls, w)
 	runtime.KeepAlive(files)
 	if errno != 0 {
-		_ = r.Close()
+		_ = unix.Close(r)
 		if errno == unix.EAGAIN {
 			return nil, failed(CodeFailed, "cannot fork: the sandbox is at its limit of processes")
 		}
@@ -120,9 +119,14 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 
 // awaitExec returns nil once the child runs its program, or has been killed.
 func (c *child) awaitExec() *StartError {
-	defer c.failures.Close()
+	defer unix.Close(c.failures)
 	var f failure
-	if _, err := io.ReadFull(c.failures, unsafe.Slice((*byte)(unsafe.Pointer(&f)), unsafe.Sizeof(f))); err != nil {
+	whole := unsafe.Slice((*byte)(unsafe.Pointer(&f)), unsafe.Sizeof(f))
+	n, err := unix.Read(c.failures, whole)
+	for errors.Is(err, unix.EINTR) {
+		n, err = unix.Read(c.failures, whole)
+	}
+	if n != len(whole) {
 		return nil
 	}
 	switch step := c.steps[f.call]; {

@@ -38,6 +38,14 @@ func (k *leafStock) take(groups *cgroup.Sandbox) (*cgroup.Leaf, cgroup.Placement
 	return leaf, placement, err
 }
 
+// prime makes the first command's leaf while its request is on the way.
+func (k *leafStock) prime(groups *cgroup.Sandbox) {
+	k.mu.Lock()
+	k.extend()
+	k.mu.Unlock()
+	k.tend(groups)
+}
+
 func (k *leafStock) giveBack(leaf *cgroup.Leaf) {
 	k.mu.Lock()
 	defer k.mu.Unlock()

@@ -161,7 +161,11 @@ func (b *builder) createCgroups() (err error) {
 }
 
 func (b *builder) limitCommands() error {
-	return classifyTotal(b.cgroup.Limit(cgroup.Limits(b.spec.Limits)))
+	if err := b.cgroup.Limit(cgroup.Limits(b.spec.Limits)); err != nil {
+		return classifyTotal(err)
+	}
+	b.commands.leaves.prime(b.cgroup)
+	return nil
 }
 
 func (b *builder) startInit() (err error) {
