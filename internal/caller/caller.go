@@ -5,6 +5,8 @@ package caller
 import (
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"syscall"
 	"unsafe"
 
@@ -20,6 +22,9 @@ type Identity struct {
 	// Admin is set by the server from the operator's config. An admin sees
 	// every sandbox, and if it is also uid 0, opens paths as root does.
 	Admin bool
+	// Vet, if not nil, may refuse what an Opener has opened. It sees the very file
+	// that will be used, so a path that is swapped at any moment does not get past it.
+	Vet func(*os.File, fs.FileInfo) error `json:"-"`
 }
 
 // IsRoot reports whether the caller has root's rights here. A uid 0 that is no

@@ -50,6 +50,11 @@ func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
 	if err != nil {
 		return nil, nil, errors.Join(fmt.Errorf("%s: %w", path, err), file.Close())
 	}
+	if o.id.Vet != nil {
+		if err := o.id.Vet(file, info); err != nil {
+			return nil, nil, errors.Join(err, file.Close())
+		}
+	}
 	return file, info, nil
 }
 

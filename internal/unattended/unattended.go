@@ -60,9 +60,7 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	if _, err := normal.Normalize(); err != nil {
 		return nil, err
 	}
-	if err := r.visitPaths(who, &normal, job, pins(d.Paths).check); err != nil {
-		return nil, err
-	}
+	who.Vet = pins(d.Paths).check
 	secrets, err := r.readEnvFiles(who, &normal, job.EnvFromFiles)
 	if err != nil {
 		return nil, err
