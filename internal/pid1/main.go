@@ -104,7 +104,7 @@ func (s *server) receiveSetup() (setup Setup, files []*os.File, err error) {
 }
 
 func (s *server) setUp() error {
-	if err := harden.AllowOOMKill(); err != nil {
+	if err := errors.Join(harden.AllowOOMKill(), stopIgnoringSignals(), travelLight()); err != nil {
 		return err
 	}
 	setup, files, err := s.receiveSetup()

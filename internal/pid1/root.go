@@ -55,15 +55,18 @@ func (s spawner) becomeWorkload(script *script) {
 	// the child is the workload's equal, since it still has init's descriptors.
 	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
 	script.add("capset", unix.SYS_CAPSET,
-		pin(script, &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
-		pin(script, &[2]unix.CapUserData{{Effective: RootCapabilities, Permitted: RootCapabilities}}))
+		pin(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
+		pin(script, [2]unix.CapUserData{{Effective: RootCapabilities, Permitted: RootCapabilities}}))
 }
 
 // witness returns the pid of a child that took a command's credentials and
 // exited. Until it is reaped, the kernel shows the supervisor what they were.
 func (s spawner) witness() (int, error) {
-	script := s.script
-	defer script.reset()
+	script, err := newScript(0)
+	if err != nil {
+		return 0, err
+	}
+	defer script.free()
 	s.becomeWorkload(script)
 	script.add("exit", unix.SYS_EXIT_GROUP, 0)
 	var pipe [2]int
@@ -71,15 +74,15 @@ func (s spawner) witness() (int, error) {
 		return 0, os.NewSyscallError("pipe", err)
 	}
 	r, w := pipe[0], pipe[1]
-	pid, errno := fork(&cloneArgs{flags: unix.CLONE_CLEAR_SIGHAND, exitSignal: uint64(unix.SIGCHLD)}, script.calls, uintptr(w))
+	pid, err := script.fork(cloneArgs{}, w)
 	_ = unix.Close(w)
-	if errno != 0 {
-		return 0, errors.Join(fmt.Errorf("fork: %w", errno), unix.Close(r))
+	if err != nil {
+		return 0, errors.Join(fmt.Errorf("fork: %w", err), unix.Close(r))
 	}
 	// Its credentials are final only once it has exited.
-	defer unix.Waitid(unix.P_PID, int(pid), nil, unix.WEXITED|unix.WNOWAIT, nil) //nolint:errcheck // The supervisor notices if it is gone.
+	defer unix.Waitid(unix.P_PID, pid, nil, unix.WEXITED|unix.WNOWAIT, nil) //nolint:errcheck // The supervisor notices if it is gone.
 	if failure := (&child{failures: r, steps: script.names}).awaitExec(); failure != nil {
 		return 0, failure
 	}
-	return int(pid), nil
+	return pid, nil
 }

@@ -7,8 +7,8 @@ import (
 	"os"
 	"path"
 	"runtime"
+	"slices"
 	"strings"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -21,10 +21,9 @@ import (
 // the very call that placed it in its cgroup.
 type spawner struct {
 	uid    uintptr
-	filter *unix.SockFprog
+	filter []unix.SockFilter
 	// userns is nil unless commands are root.
 	userns *userNamespace
-	script *script
 }
 
 func newSpawner(uid int, filter []byte) (spawner, error) {
@@ -32,7 +31,7 @@ func newSpawner(uid int, filter []byte) (spawner, error) {
 	if err != nil {
 		return spawner{}, err
 	}
-	return spawner{uid: uintptr(uid), filter: program, script: &script{}}, stopIgnoringSignals()
+	return spawner{uid: uintptr(uid), filter: unsafe.Slice(program.Filter, program.Len)}, nil
 }
 
 // child is a forked command that may not have reached its exec.
@@ -60,16 +59,15 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	if failure != nil {
 		return nil, failure
 	}
-	argv := make([]string, len(program.Argv))
-	for i, arg := range program.Argv {
-		argv[i] = string(arg)
-	}
-	paths, pathsErr := syscall.SlicePtrFromStrings([]string{file, program.Dir, "0"})
-	argvp, argvErr := syscall.SlicePtrFromStrings(argv)
-	envp, envErr := syscall.SlicePtrFromStrings(program.Env)
-	if errors.Join(pathsErr, argvErr, envErr) != nil {
+	paths := []string{file, program.Dir}
+	if hasNUL(paths) || hasNUL(program.Argv) || hasNUL(program.Env) {
 		return nil, failed(CodeFailed, "a NUL byte in an argument or a variable")
 	}
+	script, err := newScript(sizeOfList(paths) + sizeOfList(program.Argv) + sizeOfList(program.Env) + len(s.filter)*unix.SizeofSockFilter)
+	if err != nil {
+		return nil, failed(CodeFailed, "%v", err)
+	}
+	defer script.free()
 
 	var pipe [2]int
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
@@ -78,10 +76,8 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	r, w := pipe[0], uintptr(pipe[1])
 	defer unix.Close(pipe[1]) //nolint:errcheck // Nothing was written to it.
 
-	script := s.script
-	defer script.reset()
 	for _, tasks := range files[cgroupDir+1:] {
-		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin(script, paths[2]), 1)
+		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin[byte](script, '0'), 1)
 	}
 	script.add("setsid", unix.SYS_SETSID)
 	for target, stream := range files[:cgroupDir] {
@@ -96,25 +92,32 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
-	script.add(stepChdir, unix.SYS_CHDIR, pin(script, paths[1]))
-	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(script, new(uint64)), 0, sigsetSize)
-	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(script, s.filter))
-	script.add(stepExec, unix.SYS_EXECVE, pin(script, paths[0]), pin(script, &argvp[0]), pin(script, &envp[0]))
+	script.add(stepChdir, unix.SYS_CHDIR, pin(script, []byte(program.Dir)...))
+	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(script, uint64(0)), 0, sigsetSize)
+	filter := sockFprog{uint16(len(s.filter)), pin(script, s.filter...)} //nolint:gosec // It came from a uint16.
+	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(script, filter))
+	script.add(stepExec, unix.SYS_EXECVE, pin(script, []byte(file)...), pinList(script, program.Argv), pinList(script, program.Env))
 
-	pid, errno := fork(&cloneArgs{
-		flags:      unix.CLONE_INTO_CGROUP | unix.CLONE_CLEAR_SIGHAND,
-		exitSignal: uint64(unix.SIGCHLD),
-		cgroup:     uint64(files[cgroupDir].Fd()),
-	}, script.calls, w)
+	pid, err := script.fork(cloneArgs{flags: unix.CLONE_INTO_CGROUP, cgroup: uint64(files[cgroupDir].Fd())}, pipe[1])
 	runtime.KeepAlive(files)
-	if errno != 0 {
+	if err != nil {
 		_ = unix.Close(r)
-		if errno == unix.EAGAIN {
+		if errors.Is(err, unix.EAGAIN) {
 			return nil, failed(CodeFailed, "cannot fork: the sandbox is at its limit of processes")
 		}
-		return nil, failed(CodeFailed, "cannot fork: %v", errno)
+		return nil, failed(CodeFailed, "cannot fork: %v", err)
 	}
-	return &child{pid: int(pid), failures: r, steps: script.names, program: file, dir: program.Dir}, nil
+	return &child{pid: pid, failures: r, steps: script.names, program: file, dir: program.Dir}, nil
+}
+
+// sockFprog is unix.SockFprog without a Go pointer.
+type sockFprog struct {
+	count  uint16
+	filter uintptr
+}
+
+func hasNUL[T string | []byte](texts []T) bool {
+	return slices.ContainsFunc(texts, func(text T) bool { return strings.Contains(string(text), "\x00") })
 }
 
 // awaitExec returns nil once the child runs its program, or has been killed.

@@ -80,6 +80,7 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 	}
 	// Nothing can take a new hold now, and with init dead the old ones are short.
 	s.holders.Wait()
+	s.mountWatch.close()
 
 	reported := launchErr == nil
 	for err := undo.run(s.startStopwatch()); err != nil; err = undo.run(nil) {

@@ -1,0 +1,103 @@
+package pid1
+
+import (
+	"os"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A forked child is a copy of one thread of a Go program. It may not allocate,
+// grow its stack or run a signal handler, so all that it does is worked out
+// beforehand, as a list of raw system calls.
+type script struct {
+	calls []call
+	names []string
+	// room is a mapping that holds all that the child reads, apart from its code.
+	room []byte
+	used int
+}
+
+type call struct {
+	number uintptr
+	args   [4]uintptr
+}
+
+// failure is what a child writes when one of its calls fails.
+type failure struct {
+	call  int
+	errno syscall.Errno
+}
+
+// cloneArgs is the kernel's struct clone_args.
+type cloneArgs struct {
+	flags      uint64
+	_          [3]uint64 // pidfd, child_tid, parent_tid
+	exitSignal uint64
+	_          [5]uint64 // stack, stack_size, tls, set_tid, set_tid_size
+	cgroup     uint64
+}
+
+const wordSize = int(unsafe.Sizeof(uintptr(0)))
+
+// newScript has room for the calls, their small arguments, and extra bytes. The
+// caller must free it.
+func newScript(extra int) (*script, error) {
+	const enough = 16 << 10
+	room, err := unix.Mmap(-1, 0, enough+extra, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	return &script{room: room}, os.NewSyscallError("mmap", err)
+}
+
+func (s *script) free() { _ = unix.Munmap(s.room) } // It is a whole mapping, so this cannot fail.
+
+func (s *script) add(name string, number uintptr, args ...uintptr) {
+	c := call{number: number}
+	copy(c.args[:], args)
+	s.calls, s.names = append(s.calls, c), append(s.names, name)
+}
+
+// place copies values, which hold no Go pointer, into the script, and puts a zero after them.
+func place[T any](s *script, values ...T) *T {
+	size := int(unsafe.Sizeof(*new(T))) * (len(values) + 1)
+	first := (*T)(unsafe.Pointer(&s.room[s.used:][:size][0]))
+	copy(unsafe.Slice(first, len(values)), values)
+	s.used += (size + wordSize - 1) &^ (wordSize - 1)
+	return first
+}
+
+// pin is place for a call's argument.
+func pin[T any](s *script, values ...T) uintptr { return uintptr(unsafe.Pointer(place(s, values...))) }
+
+// pinList returns a list of C strings.
+func pinList[T string | []byte](s *script, texts []T) uintptr {
+	list := make([]uintptr, len(texts))
+	for i, text := range texts {
+		list[i] = pin(s, []byte(text)...)
+	}
+	return pin(s, list...)
+}
+
+// sizeOfList is the most room that pinList takes, apart from the last zero.
+func sizeOfList[T string | []byte](texts []T) (size int) {
+	for _, text := range texts {
+		size += len(text) + 2*wordSize
+	}
+	return size
+}
+
+// fork starts a child that makes the calls in order, of which the last is an exec
+// or an exit. If one fails, the child writes a failure to the descriptor failures.
+//
+// The child does not share init's memory: one that the workload stops, or that is
+// killed for lack of memory, must not take init with it.
+func (s *script) fork(args cloneArgs, failures int) (pid int, err error) {
+	// This keeps Go's handlers out of the child.
+	args.flags |= unix.CLONE_CLEAR_SIGHAND
+	args.exitSignal = uint64(unix.SIGCHLD)
+	result := cloneAndRun(&args, place(s, s.calls...), len(s.calls), failures, place(s, failure{}))
+	if result < 0 {
+		return 0, syscall.Errno(-result)
+	}
+	return result, nil
+}
