@@ -33,7 +33,8 @@ func Main(args []string, stdin *os.File, stdout, stderr io.Writer) int {
 	root.SetArgs(append([]string{}, args...))
 	cmd, err := root.ExecuteC()
 	if a.client != nil {
-		defer a.client.Close()
+		// An exit does as much, without waiting for the supervisor's goodbye.
+		defer func() { go a.client.Close() }()
 	}
 	if err == nil {
 		return 0

@@ -46,6 +46,15 @@ func (e ending) explain(limits *cordonv1.Limits) []string {
 // newJob fails before anything runs if the report cannot be written. From here
 // until close, no signal is lost.
 func (a *app) newJob(ctx context.Context, flags *execFlags) (*job, error) {
+	j, err := a.newEarlyJob(ctx, flags)
+	if err == nil {
+		j.relay.awaitCatching()
+	}
+	return j, err
+}
+
+// newEarlyJob is newJob for a caller that awaits the relay itself.
+func (a *app) newEarlyJob(ctx context.Context, flags *execFlags) (*job, error) {
 	j := &job{app: a, flags: flags, console: newConsole(a.stdin)}
 	if flags.report != "" {
 		var err error

@@ -50,6 +50,7 @@ type relay struct {
 	console *console
 
 	signals, resizes chan os.Signal
+	catching         chan struct{}
 	expected         atomic.Bool
 	ready            chan struct{}
 	to               recipient // set before ready is closed
@@ -59,18 +60,26 @@ type relay struct {
 
 func startRelay(ctx context.Context, cancel context.CancelCauseFunc, console *console) *relay {
 	r := &relay{
-		ctx: ctx, cancel: cancel, console: console, ready: make(chan struct{}),
+		ctx: ctx, cancel: cancel, console: console, ready: make(chan struct{}), catching: make(chan struct{}),
 		signals: make(chan os.Signal, 16), resizes: make(chan os.Signal, 1),
 	}
-	// A closed stdout must be an error, which the command is told of. A read of
-	// the terminal from the background must be one too, and not stop supctl.
-	signal.Ignore(unix.SIGPIPE, unix.SIGTTIN)
-	signal.Notify(r.signals, append(fatalSignals(), unix.SIGTSTP, unix.SIGCONT)...)
-	signal.Notify(r.resizes, unix.SIGWINCH)
+	// Catching signals starts three threads, which need not hold up a launch.
+	r.workers.Go(func() {
+		defer close(r.catching)
+		signal.Notify(r.signals, append(fatalSignals(), unix.SIGTSTP, unix.SIGCONT)...)
+		signal.Notify(r.resizes, unix.SIGWINCH)
+		// A closed stdout must be an error, which the command is told of. A read of
+		// the terminal from the background must be one too, and not stop supctl.
+		signal.Ignore(unix.SIGPIPE, unix.SIGTTIN)
+	})
 	r.workers.Go(r.relaySignals)
 	r.workers.Go(r.relayResizes)
 	return r
 }
+
+// awaitCatching comes before anything that supctl would have to undo. Until it
+// returns, a signal may still end supctl at once.
+func (r *relay) awaitCatching() { <-r.catching }
 
 // expect says that the command is about to be asked for.
 func (r *relay) expect() { r.expected.Store(true) }

@@ -79,11 +79,15 @@ func (a *app) runCommand() *cobra.Command {
 }
 
 func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, standalone *standaloneFlags, argv []string) error {
-	j, err := a.newJob(ctx, flags)
+	j, err := a.newEarlyJob(ctx, flags)
 	if err != nil {
 		return err
 	}
 	defer j.close()
+	// A sandbox ends with its client, but a report or a private supervisor would be left.
+	if standalone.wanted || j.report != nil {
+		j.relay.awaitCatching()
+	}
 	if !standalone.wanted {
 		return j.finish(j.inNewSandbox(ctx, spec, argv, a.supctl()))
 	}
@@ -100,6 +104,7 @@ func (a *app) run(ctx context.Context, spec *cordonv1.Spec, flags *execFlags, st
 // about the sandbox afterwards, and is empty if they cannot.
 func (j *job) inNewSandbox(ctx context.Context, spec *cordonv1.Spec, argv []string, supctl string) ending {
 	sandbox, err := j.launch(j.ctx, spec, false)
+	j.relay.awaitCatching()
 	if err != nil {
 		return ending{err: j.cause(err)}
 	}

@@ -43,8 +43,8 @@ var ErrDied = errors.New("init has died")
 // It waits as root for Configure. Its owner must call Stop.
 func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
 	process, err := reexec.Start(role, reexec.Options{
-		// Each fork copies the page tables of the heap, which would otherwise grow to 4 MiB of garbage.
-		Env:         []string{"GOMAXPROCS=1", "GOGC=15"},
+		// The heap would otherwise grow to 4 MiB of garbage. Any lower, and set-up would wait for a collection.
+		Env:         []string{"GOMAXPROCS=1", "GOGC=50"},
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   cgroup,
 		CgroupTasks: tasks,

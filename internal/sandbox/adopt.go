@@ -106,7 +106,7 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 		}
 	}
 	s.cgroup = m.cgroups.AdoptSandbox(m.cgroupOwner(s.owner.UID), s.id, s.root.Account.UID)
-	b.undo.push("remove the cgroups", s.cgroup.Destroy)
+	b.undo.push("empty the cgroups", s.cgroup.Kill)
 
 	if s.spec.Workspace.CopyOnWrite {
 		if sets := m.changes.match(s.owner, s.id); len(sets) == 1 && sets[0].ID == s.id {

@@ -156,7 +156,7 @@ func (b *builder) createCgroups() (err error) {
 		}
 	}
 	b.cgroup = unclaimed.Claim(b.manager.cgroupOwner(b.owner.UID), b.root.Account.UID)
-	b.undo.push("remove the cgroups", b.cgroup.Destroy)
+	b.undo.push("empty the cgroups", b.cgroup.Kill)
 	return nil
 }
 

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
+	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/config"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
@@ -98,10 +100,32 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 		case <-time.After(undoRetry):
 		}
 	}
-	_ = fault.At("end", "nothing is left") // There is nothing to fail, but the supervisor can die.
+	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
+	groups := s.cgroup
 	s.finish()
 	if !reported {
 		close(s.started)
+	}
+	if groups != nil {
+		s.removeCgroups(groups)
+	}
+}
+
+// removeCgroups comes after the caller has its answer, since they are empty and
+// take longer to remove than all the rest. What a crash leaves, the next start sweeps.
+func (s *Sandbox) removeCgroups(groups *cgroup.Sandbox) {
+	runtime.Gosched()
+	for pause := undoRetry / 128; ; pause = min(2*pause, undoRetry) {
+		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
+		err := fault.At("reclaim", "remove the cgroups")
+		if err == nil {
+			err = groups.Destroy(ctx)
+		}
+		if cancel(); err == nil {
+			return
+		}
+		s.manager.log.Error("cannot remove a sandbox's cgroups; will try again", "sandbox", s.id, "error", err)
+		time.Sleep(pause)
 	}
 }
 

@@ -196,7 +196,7 @@ func (s *Sandbox) end(reason events.Reason, message string) {
 	s.cancel(&ending{reason, message})
 }
 
-// Teardown ends the sandbox and waits until nothing of it is left. If that
+// Teardown ends the sandbox and waits until nothing of it is left but empty cgroups. If that
 // fails the record stays, and another call tries again.
 func (s *Sandbox) Teardown(ctx context.Context) error {
 	s.end(events.TornDown, "it was torn down")
