@@ -29,7 +29,15 @@ type app struct {
 // Main runs supctl with the arguments after the program's name, and returns its exit code.
 func Main(args []string, stdin *os.File, stdout, stderr io.Writer) int {
 	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
-	root := a.rootCommand()
+	var root *cobra.Command
+	if len(args) > 0 && args[0] == "run" {
+		// A run may be made for each tool call, so it builds no command but its own.
+		go warmMessages()
+		root = a.bareRoot()
+		addGroup(root, "Sandboxes", a.runCommand())
+	} else {
+		root = a.rootCommand()
+	}
 	root.SetArgs(append([]string{}, args...))
 	cmd, err := root.ExecuteC()
 	if a.client != nil {
@@ -50,7 +58,7 @@ func Main(args []string, stdin *os.File, stdout, stderr io.Writer) int {
 	return exitFailure
 }
 
-func (a *app) rootCommand() *cobra.Command {
+func (a *app) bareRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "supctl",
 		Short: "Run commands in Cordon sandboxes",
@@ -78,22 +86,27 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 	root.Flags().Bool("version", false, "print supctl's version")
 	root.PersistentFlags().StringVar(&a.socket, "socket", "",
 		"the supervisor's socket at `PATH` (default: $CORDON_SOCKET, or "+client.DefaultSocket+")")
+	return root
+}
 
-	group := func(title string, commands ...*cobra.Command) {
-		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
-		for _, cmd := range commands {
-			cmd.GroupID = title
-			cmd.DisableFlagsInUseLine = true
-			root.AddCommand(cmd)
-		}
+func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
+	root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+	for _, cmd := range commands {
+		cmd.GroupID = title
+		cmd.DisableFlagsInUseLine = true
+		root.AddCommand(cmd)
 	}
-	group("Sandboxes", a.runCommand(), a.launchCommand(), a.mcpCommand(), a.teardownCommand(), a.lsCommand(),
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := a.bareRoot()
+	addGroup(root, "Sandboxes", a.runCommand(), a.launchCommand(), a.mcpCommand(), a.teardownCommand(), a.lsCommand(),
 		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand(), a.scheduleCommand())
-	group("Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
-	group("Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
+	addGroup(root, "Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
+	addGroup(root, "Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
 		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.rotateCommand(), a.forwardCommand())
-	group("Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
-	group("Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
+	addGroup(root, "Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
+	addGroup(root, "Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
 	a.addHelp(root)
 	return root
 }

@@ -78,7 +78,7 @@ type step struct {
 // steps are a launch. Each registers its own undo.
 func (b *builder) steps() []step {
 	return []step{
-		{"write the record", b.writeRecord},
+		{"keep the request", b.keepRequest},
 		{"open the caller's paths", b.openPaths},
 		{"read the routes' files", b.readRoutes},
 		{"choose the workload's user", b.chooseUser},
@@ -94,6 +94,7 @@ func (b *builder) steps() []step {
 		{"start on the network", b.startNetwork},
 		{"configure init", b.configureInit},
 		// These run while init is at work.
+		{"write the record", b.writeRecord},
 		{"build the network", b.attachNetwork},
 		{"limit the commands", b.limitCommands},
 		{"set up init", b.awaitInit},

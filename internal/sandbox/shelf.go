@@ -110,19 +110,17 @@ func (s *Sandbox) record() state.Record {
 	}
 }
 
-// writeRecord is a launch's first step, so that nothing is made unaccounted for.
-func (b *builder) writeRecord() error {
+// keepRequest is a launch's first step, so that nothing is made unaccounted for.
+func (b *builder) keepRequest() error {
 	b.keepLaunch()
+	// The record comes later, but is to be the last thing to go.
+	b.undo.push("remove the record", b.removeRecord)
 	// With its own spec counted, so that launches cannot all pass at once.
-	if err := b.checkStored(); err != nil {
-		return err
-	}
-	err := b.manager.store.Write(b.record())
-	if err == nil {
-		b.undo.push("remove the record", b.removeRecord)
-	}
-	return err
+	return b.checkStored()
 }
+
+// writeRecord is for when the keeper is lost too. It matters once a command can run.
+func (b *builder) writeRecord() error { return b.manager.store.Write(b.record()) }
 
 func (s *Sandbox) removeRecord(context.Context) error { return s.manager.store.Remove(s.id) }
 
