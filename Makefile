@@ -32,6 +32,7 @@ tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
+# grpcnotrace leaves out a debugging page that nothing serves, and its templates.
 build:
 	CGO_ENABLED=0 go build -trimpath -tags slim,grpcnotrace -o bin/ ./cmd/...
 	CGO_ENABLED=0 go build -trimpath -o bin/supctl-mcp ./cmd/supctl
@@ -41,10 +42,14 @@ demo: build
 	CGO_ENABLED=0 go build -trimpath -o .cache/demo ./test/demo
 	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/demo
 
+SRT_VERSION := 0.0.78
+SRT := $(CURDIR)/.cache/srt-$(SRT_VERSION)
+
 bench: build
 	@scripts/need bench
+	[[ -d '$(SRT)/node_modules' ]] || npm install --prefix '$(SRT)' --ignore-scripts --no-audit --no-fund --loglevel=error @anthropic-ai/sandbox-runtime@$(SRT_VERSION)
 	CGO_ENABLED=0 go build -trimpath -o .cache/bench ./test/bench
-	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench $(BENCHFLAGS)
+	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
 
 test: test-bin
 	$(GO_TEST) $(PKGS) $(TESTFLAGS)
@@ -88,7 +93,7 @@ test-agents: test-bin
 
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
-VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor)
+VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
 VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
 	go test -p 1 -count=1 -timeout 60m -exec "'$(CURDIR)/test/vm/run' --timeout 3600"
 

@@ -35,7 +35,7 @@ func newDraft() *draft {
 
 // finish returns what has been queued, and starts afresh.
 func (d *draft) finish() (batch, error) {
-	err := d.Conn.Flush()
+	err := d.Flush()
 	b := d.encoded
 	if d.encoded = nil; err != nil || len(b) == 0 {
 		return nil, err

@@ -120,7 +120,7 @@ func (t *Table) reshape(c *conn, operation func() error) error {
 		if c, _ = dial(t.ns); c == nil {
 			return err
 		}
-		defer c.close() //nolint:errcheck // It only reads.
+		defer c.close()
 	}
 	// If this fails the operation stands, and Layout will report what it changed.
 	if after, err := c.layout(); err == nil {

@@ -74,7 +74,7 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 		return nil, failed(CodeFailed, "pipe: %v", err)
 	}
 	r, w := pipe[0], uintptr(pipe[1])
-	defer unix.Close(pipe[1]) //nolint:errcheck // Nothing was written to it.
+	defer unix.Close(pipe[1])
 
 	for _, tasks := range files[cgroupDir+1:] {
 		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin[byte](script, '0'), 1)

@@ -190,7 +190,7 @@ func (b *builder) adoptSocket() error {
 // restorePause also thaws a sandbox that was frozen only while its changes were applied.
 func (b *builder) restorePause() error {
 	switch {
-	case b.life.Err() != nil:
+	case isClosed(b.life.Done()):
 		return nil
 	case b.kept(pausedEntry, nil):
 		return b.cgroup.Freeze(b.ctx)
@@ -199,7 +199,7 @@ func (b *builder) restorePause() error {
 }
 
 func (b *builder) adoptRunningCommands() error {
-	if b.life.Err() != nil {
+	if isClosed(b.life.Done()) {
 		return nil
 	}
 	if err := b.adoptCommands(b.ctx); err != nil {

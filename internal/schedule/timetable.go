@@ -72,11 +72,11 @@ func parseCron(expression string) (*cron.SpecSchedule, error) {
 	case len(fields) != 5 && (len(fields) != 1 || fields[0][0] != '@'):
 		return nil, fmt.Errorf("%s, not %d", form, len(fields))
 	}
-	parser := cron.NewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom | cron.Descriptor)
+	parser := cron.MustNewParser(cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.DowOrDom | cron.Descriptor)
 	parsed, err := parser.WithMaxSearchYears(searchYears).Parse(strings.Join(fields, " "))
 	if err != nil && strings.Contains(err.Error(), "option") {
 		// The library names a switch of its own, which no caller can set.
-		return nil, errors.New("L, W, H and # are not supported; a field takes *, numbers, names, lists, ranges and steps")
+		return nil, errors.New("the forms L, W, H and # are not supported; a field takes *, numbers, names, lists, ranges and steps")
 	} else if err != nil {
 		return nil, err
 	}

@@ -136,7 +136,7 @@ func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) 
 	checked := *service
 	checked.Methods = slices.Clone(service.Methods)
 	for i, method := range service.Methods {
-		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC's signature.
+		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
 			return method.Handler(srv, ctx, func(into any) error {
 				conn := connectionOf(ctx)
 				_, err := conn.account.receive(decode, into)

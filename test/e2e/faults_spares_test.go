@@ -32,7 +32,9 @@ func eachFaultPoint(t *testing.T, phase string, try func(s *harness.Supervisor, 
 	for point := range points {
 		t.Log(point)
 		s.Spares()
-		try(s, func(fault string) { harness.WriteFile(t, harness.Root, fmt.Sprintf("%s/%s %s", control, fault, point), "") })
+		try(s, func(fault string) {
+			harness.WriteFile(t, harness.Root, fmt.Sprintf("%s/%s %s", control, fault, point), "")
+		})
 		s.AwaitFootprint(before)
 	}
 }

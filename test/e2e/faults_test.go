@@ -193,6 +193,21 @@ func TestTeardownCutShortAtAnyStepIsFinishedByTheNextSupervisor(t *testing.T) {
 	})
 }
 
+func TestCgroupsThatOutlastATeardownAreRemovedLater(t *testing.T) {
+	b := newFaultBed(t)
+	for _, fault := range []string{"fail", "kill"} {
+		box, trigger := b.use(b.launch(fault)), b.control+"/"+fault+" reclaim: remove the cgroups"
+		harness.WriteFile(t, harness.Root, trigger, "")
+		box.Supctl("teardown")
+		testenv.Eventually(t, "the fault", func() bool { return !harness.Exists(trigger) })
+		if fault == "kill" {
+			b.restartOnceKilled()
+		}
+		b.collect(box)
+		b.AwaitFootprint(b.footprint)
+	}
+}
+
 func TestAdoptionThatFailsAtAnyStepKeepsTheWork(t *testing.T) {
 	b := newFaultBed(t)
 	// The fault would strike whichever sandbox came first.

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
@@ -156,4 +157,23 @@ func TestSparesFollowTheHostsMounts(t *testing.T) {
 	onHost("chmod 755 /opt; mkdir /opt/sub; mount -t tmpfs none /opt/sub; touch /opt/sub/g")
 	s.Sh("ls /opt/sub").WantOut("g\n")
 	testenv.Eventually(t, "the log to say why there are no spares", func() bool { return strings.Contains(s.Log(), "mounted beneath /opt") })
+}
+
+// Go initialises packages in the order of their names, as their imports allow. One
+// more import in init's package can put it behind everything that gRPC needs.
+func TestInitTakesOverBeforeProtobufIsInitialised(t *testing.T) {
+	t.Parallel()
+	trace := func(role string) string {
+		cmd := exec.Command(harness.Binary(t, "supervisor"))
+		cmd.Args[0], cmd.Env = role, []string{"GODEBUG=inittrace=1", "CORDON_CHILD=1"}
+		out, _ := cmd.CombinedOutput() // With no supervisor behind it, it fails.
+		return string(out)
+	}
+	const heavy = "init google.golang.org/protobuf/internal/impl "
+	if got := trace("cordon-init"); strings.Contains(got, heavy) || !strings.Contains(got, "cordon-init: ") {
+		t.Errorf("init's start:\n%s", got)
+	}
+	if got := trace("no-such-role"); !strings.Contains(got, heavy) {
+		t.Errorf("the supervisor's start:\n%s", got)
+	}
 }
