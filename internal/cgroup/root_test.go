@@ -188,7 +188,7 @@ func TestOpenWorksInAContainersViewOfTheTree(t *testing.T) {
 	}
 	t.Run("readonly", func(t *testing.T) {
 		c := testenv.NewCgroup(t)
-		launch(t, inContainer(t, "readonly"), c.Start).expectUnsupported(t, "remount")
+		launch(t, inContainer(t, "readonly"), c.Start).expectUnsupported(t, "--container")
 		expectUndivided(t, c)
 	})
 }
