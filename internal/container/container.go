@@ -8,6 +8,7 @@
 package container
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -30,6 +31,10 @@ func Run(log *slog.Logger) (status int, err error) {
 	if uid := os.Geteuid(); uid != 0 {
 		return 0, fmt.Errorf("the container runs as uid %d; the supervisor needs 0 (runAsUser: 0)", uid)
 	}
+	// The kernel's PROC_PID_INIT_INO. There, the processes of the caller's cgroup are not its own to move.
+	if ns, _ := os.Readlink("/proc/self/ns/pid"); ns == "pid:[4026531836]" {
+		return 0, errors.New("this is the host's pid namespace; on a host, leave the flag out, and in a Pod, leave out hostPID")
+	}
 	// First, or a stop that comes during the set-up would be lost.
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1, syscall.SIGHUP)
@@ -37,7 +42,7 @@ func Run(log *slog.Logger) (status int, err error) {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
 	// The child inherits the thread's mounts. Probes and `kubectl exec` keep the
-	// runtime's, as does a host on which this is run by mistake.
+	// runtime's.
 	err = osthread.Do(func() (err error) {
 		if err = prepareMounts(); err == nil {
 			status, err = supervise(signals, log)

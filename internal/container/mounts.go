@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/containerd/cgroups/v3"
 	"golang.org/x/sys/unix"
@@ -78,10 +81,29 @@ func mountUnified() error {
 		return err
 	}
 	defer unix.Close(mount)
+	if err := checkOwn(fmt.Sprint("/proc/self/fd/", mount)); err != nil {
+		return err
+	}
 	if err := os.MkdirAll(unifiedDir, 0o755); err != nil {
 		return err
 	}
 	return os.NewSyscallError("move_mount", unix.MoveMount(mount, "", unix.AT_FDCWD, unifiedDir, unix.MOVE_MOUNT_F_EMPTY_PATH))
+}
+
+// checkOwn refuses a v2 group that the container shares, in which two supervisors
+// could take each other's sandboxes for their own.
+func checkOwn(dir string) error {
+	// A runtime's own process may be there for a moment.
+	const attempts, pause = 40, 50 * time.Millisecond
+	for range attempts {
+		procs, err := os.ReadFile(dir + "/cgroup.procs")
+		// Another pid namespace's processes are listed as 0.
+		if err != nil || !slices.Contains(strings.Fields(string(procs)), "0") {
+			return err
+		}
+		time.Sleep(pause)
+	}
+	return errors.New("the runtime has given the container no cgroup v2 group of its own; use a newer runc, or a host with cgroup v2 alone")
 }
 
 func isUnified(dir string) bool {

@@ -24,7 +24,9 @@ const reaperAfter = 10 * time.Millisecond
 func (js *jobs) awaitRequest(conn *ipc.Conn) error {
 	const supervisor, bell, firstChild = 0, 1, 2
 	for {
-		js.reap()
+		if js.reap() {
+			js.ring()
+		}
 		js.mu.Lock()
 		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.bell))
 		if len(js.outbox) > 0 {
@@ -87,10 +89,15 @@ func (js *jobs) startReaper() {
 		// It begins with any child that has ended unheard.
 		for ; ; <-children {
 			if js.reap() {
-				_, _ = unix.Write(js.bell, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot fill up.
+				js.ring()
 			}
 		}
 	}()
+}
+
+// ring makes the main thread's poll return.
+func (js *jobs) ring() {
+	_, _ = unix.Write(js.bell, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot fill up.
 }
 
 // settle reports the children whose pipes say that they have reached their exec, or will not.

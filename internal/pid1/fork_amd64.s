@@ -55,9 +55,3 @@ exit:
 	MOVQ	$SYS_exit_group, AX
 	SYSCALL
 	JMP	exit
-
-// func cloneAndRunAddress() uintptr
-TEXT ·cloneAndRunAddress(SB), NOSPLIT, $0-8
-	MOVQ	$·cloneAndRun(SB), AX
-	MOVQ	AX, ret+0(FP)
-	RET

@@ -33,6 +33,3 @@ func cloneAndRun(args *cloneArgs, calls *call, count, failures int, report *fail
 		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, CodeFailed, 0, 0, 0, 0, 0)
 	}
 }
-
-// travelLight does nothing, since this child needs init's stack.
-func travelLight() error { return nil }

@@ -13,7 +13,7 @@ import (
 // jobs are the commands as init knows them. Nothing here waits for the
 // supervisor, which may be away for any time.
 type jobs struct {
-	// bell is an eventfd, by which the reaper says that outbox has gained a report.
+	// bell is an eventfd, which says that there is more to reap or to report.
 	bell int
 	// These belong to the main thread. starting have yet to reach their exec.
 	starting  []*job
@@ -106,15 +106,18 @@ func (js *jobs) started(j *job, failure *StartError) {
 	js.tell(j)
 }
 
-// reap reports whether it has posted anything.
-func (js *jobs) reap() (posted bool) {
+// reapBatch keeps a storm of orphans from starving the supervisor's requests.
+const reapBatch = 256
+
+// reap reports whether it has left the main thread anything to do.
+func (js *jobs) reap() (more bool) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
-	for {
+	for range reapBatch {
 		var status unix.WaitStatus
 		pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
 		if err != nil || pid == 0 {
-			return posted
+			return more
 		}
 		j := js.byPID[pid]
 		// A child that asked to be traced by its parent reports stops too.
@@ -128,9 +131,10 @@ func (js *jobs) reap() (posted bool) {
 		j.exit = report{Kind: saidExited, ID: j.id, Number: uint64(status), At: Now()}
 		if j.start.Kind == saidStarted && js.byID[j.id] == j {
 			js.post(j.exit)
-			posted = true
+			more = true
 		}
 	}
+	return true
 }
 
 func (js *jobs) signal(id uint64, sig unix.Signal) {

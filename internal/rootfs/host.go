@@ -25,10 +25,13 @@ type Host struct {
 	bell  *os.File
 	asked int
 
-	mu sync.Mutex
+	mu     sync.Mutex
+	closed bool
 	// mounts is empty until the table has been read.
 	mounts string
 	unfit  bool
+	// changes counts those of the whole table.
+	changes uint64
 }
 
 // WatchHost returns a Host, which the caller closes.
@@ -44,8 +47,22 @@ func WatchHost() (*Host, error) {
 	return &Host{bell: bell, asked: asked}, nil
 }
 
-// Close ends Follow. No other call may be under way, or come later.
-func (h *Host) Close() error { return errors.Join(h.bell.Close(), unix.Close(h.asked)) }
+// Close ends Follow, and makes Sources fail.
+func (h *Host) Close() error {
+	h.mu.Lock()
+	h.closed = true
+	err := unix.Close(h.asked)
+	h.mu.Unlock()
+	return errors.Join(err, h.bell.Close())
+}
+
+// Changes is a number that stays the same for as long as no mount at all comes or goes.
+func (h *Host) Changes() uint64 {
+	_, _ = h.relevantMounts() // Only its count is wanted.
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.changes
+}
 
 // Follow calls changed at once, and then whenever the host's mounts change, until Close.
 func (h *Host) Follow(changed func()) {
@@ -81,9 +98,12 @@ func (h *Host) Sources() (string, error) {
 func (h *Host) relevantMounts() (string, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if h.closed {
+		return "", os.ErrClosed
+	}
 	changes, err := unix.Poll([]unix.PollFd{{Fd: int32(h.asked), Events: unix.POLLPRI}}, 0) //nolint:gosec // A descriptor is a C int.
 	if changes != 0 || err != nil || h.mounts == "" {
-		h.mounts, h.unfit = "", false
+		h.mounts, h.unfit, h.changes = "", false, h.changes+1
 		table, err := os.ReadFile(mountTable)
 		if err != nil {
 			return "", err

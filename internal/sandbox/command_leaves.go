@@ -61,7 +61,7 @@ func (k *leafStock) extend() {
 	}
 }
 
-// tend is for a command that has reached its exec. Any earlier, it would hold
+// tend is for a command that has reached its exec, or failed to. Any earlier, it would hold
 // the kernel's cgroup lock against the fork.
 func (k *leafStock) tend(groups *cgroup.Sandbox) {
 	k.mu.Lock()

@@ -84,8 +84,8 @@ func (w *watcher) watch() {
 	}
 	result, ran := w.awaitStart()
 	close(w.started)
+	w.sandbox.commands.leaves.tend(w.sandbox.cgroup)
 	if ran {
-		w.sandbox.commands.leaves.tend(w.sandbox.cgroup)
 		w.recordOnce(events.CommandStarted, fmt.Sprintf("started %.200q", w.Argv[0]))
 		result = w.awaitExit()
 	}

@@ -8,7 +8,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
@@ -155,30 +154,7 @@ func (s *Sandbox) mountsChanged() bool {
 	if len(s.spec.Grants()) == 0 {
 		return false
 	}
-	w := &s.mountWatch
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.watch == nil {
-		// Without one, each command reads the table.
-		w.watch, _ = procfs.WatchMounts(s.init.Proc("."))
-	} else if !w.watch.Changed() && w.same {
-		return false
-	}
+	// Polling the table would be cheaper, but the kernel reports no rename that way.
 	now, err := procfs.ReadMounts(s.init.Proc("."))
-	w.same = err == nil && slices.Equal(s.mounts, now)
-	return !w.same
-}
-
-// mountWatch saves reading a table that is as it was.
-type mountWatch struct {
-	mu    sync.Mutex
-	watch *procfs.MountWatch
-	// same is the outcome of the last reading, which came after the watch was opened.
-	same bool
-}
-
-// close lets the mounts go. Nothing may hold the sandbox any more.
-func (w *mountWatch) close() {
-	w.watch.Close()
-	w.watch = nil
+	return err != nil || !slices.Equal(s.mounts, now)
 }

@@ -19,6 +19,8 @@ const (
 	launchTimeout = 2 * time.Minute
 	undoTimeout   = 30 * time.Second
 	undoRetry     = 10 * time.Second
+	// maxReclaiming bounds the ended sandboxes whose cgroups have yet to be removed.
+	maxReclaiming = 32
 )
 
 // undoStack holds what must be reversed. A failed launch and a teardown run the same one.
@@ -82,7 +84,6 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 	}
 	// Nothing can take a new hold now, and with init dead the old ones are short.
 	s.holders.Wait()
-	s.mountWatch.close()
 
 	reported := launchErr == nil
 	for err := undo.run(s.startStopwatch()); err != nil; err = undo.run(nil) {
@@ -102,19 +103,27 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 	}
 	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
 	groups := s.cgroup
+	if groups != nil {
+		defer s.manager.reclaiming.Add(-1)
+		// Past this many, the owner waits, and its quota stays taken.
+		if s.manager.reclaiming.Add(1) > maxReclaiming {
+			s.removeCgroups(groups)
+			groups = nil
+		}
+	}
 	s.finish()
 	if !reported {
 		close(s.started)
 	}
 	if groups != nil {
+		runtime.Gosched()
 		s.removeCgroups(groups)
 	}
 }
 
-// removeCgroups comes after the caller has its answer, since they are empty and
+// removeCgroups usually comes after the caller has its answer, since they are empty and
 // take longer to remove than all the rest. What a crash leaves, the next start sweeps.
 func (s *Sandbox) removeCgroups(groups *cgroup.Sandbox) {
-	runtime.Gosched()
 	for pause := undoRetry / 128; ; pause = min(2*pause, undoRetry) {
 		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
 		err := fault.At("reclaim", "remove the cgroups")

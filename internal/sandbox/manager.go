@@ -63,6 +63,8 @@ type Manager struct {
 
 	// lives counts the goroutines that own a sandbox.
 	lives sync.WaitGroup
+	// reclaiming counts those that have only cgroups left to remove.
+	reclaiming atomic.Int32
 
 	rootMapMu sync.Mutex
 	rootMap   *os.File
@@ -183,9 +185,7 @@ func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spe
 	}
 	fresh := newSandbox(m, id, owner, sp, notices, opts)
 	s, err := m.records.add(fresh, cfg.PerCaller.Sandboxes, func() { m.lives.Go(func() { fresh.live(cfg, ahead) }) })
-	if s != fresh {
-		m.spares.put(ahead)
-	}
+	m.spares.settle(ahead, s == fresh)
 	if err != nil {
 		return nil, err
 	}

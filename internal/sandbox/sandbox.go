@@ -57,8 +57,7 @@ type Sandbox struct {
 	forgotten    bool
 	// parts belong to live, and between hold and its release to the holder too.
 	parts
-	holders    sync.WaitGroup
-	mountWatch mountWatch
+	holders sync.WaitGroup
 	// freezeMu orders Pause and Resume, and operatorMu the reloads.
 	freezeMu, operatorMu sync.Mutex
 

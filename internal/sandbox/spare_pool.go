@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -32,7 +33,8 @@ type sparePool struct {
 	host    *rootfs.Host
 	wake    chan struct{}
 	stop    context.CancelFunc
-	tending sync.WaitGroup
+	// lent counts the spares between take and settle.
+	tending, lent sync.WaitGroup
 	// These belong to tend. unfit says that the host allows no spares.
 	unfit  bool
 	failed map[spareKind]time.Time
@@ -75,20 +77,18 @@ func newSparePool(m *Manager) *sparePool {
 	return p
 }
 
-// take returns a spare for a spec, or nil.
+// take returns a spare for a spec, or nil. The caller must call settle.
 func (p *sparePool) take(cfg *config.Config, sp spec.Spec) *spare {
 	if p == nil || cfg.Spares == 0 || sp.FullFilesystem || sp.Image != nil {
 		return nil
 	}
 	delay := time.Duration(0)
 	defer func() { p.tendWithin(delay) }()
+	// Outside the lock, since a filesystem may hang.
+	sources, err := p.host.Sources()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed {
-		return nil
-	}
-	sources, err := p.host.Sources()
-	if err != nil {
+	if p.closed || err != nil {
 		return nil
 	}
 	kind := spareKind{egress.ShapeOf(sp.Network.Request.Mode, cfg.Network.StandInRange), sources}
@@ -101,14 +101,22 @@ func (p *sparePool) take(cfg *config.Config, sp spec.Spec) *spare {
 	if p.ready = slices.Delete(p.ready, i, i+1); slices.ContainsFunc(p.ready, fits) {
 		delay = refillAfter
 	}
+	p.lent.Add(1)
 	return s
 }
 
-// put adds a spare that no launch has touched. It accepts nil.
-func (p *sparePool) put(s *spare) {
+// settle follows each take. A spare that no launch has touched is put back.
+func (p *sparePool) settle(s *spare, used bool) {
 	if s == nil {
 		return
 	}
+	defer p.lent.Done()
+	if !used {
+		p.put(s)
+	}
+}
+
+func (p *sparePool) put(s *spare) {
 	p.mu.Lock()
 	closed := p.closed
 	if !closed {
@@ -156,29 +164,43 @@ func (p *sparePool) tend(ctx context.Context) {
 		if i < 0 {
 			return
 		}
-		building, cancel := context.WithTimeout(ctx, launchTimeout)
-		s, err := p.manager.newSpare(building, missing[i])
-		cancel()
-		if err != nil && ctx.Err() == nil {
-			p.manager.log.Warn("cannot build a spare; launches will build their own parts", "error", err)
-			for kind, when := range p.failed {
-				if time.Since(when) > retryAfter {
-					delete(p.failed, kind)
-				}
-			}
-			p.failed[missing[i]] = time.Now()
+		if !p.build(ctx, missing[i]) {
+			p.tendWithin(recheckAfter)
+			return
 		}
-		p.put(s)
 	}
+}
+
+// build reports false if the host's mounts changed meanwhile. The spare could then
+// have one that has come and gone, which its kind does not show.
+func (p *sparePool) build(ctx context.Context, kind spareKind) (steady bool) {
+	building, cancel := context.WithTimeout(ctx, launchTimeout)
+	defer cancel()
+	before := p.host.Changes()
+	if now, _ := p.host.Sources(); now != kind.sources {
+		return false
+	}
+	s, err := p.manager.newSpare(building, kind)
+	switch steady = p.host.Changes() == before; {
+	case err == nil && steady:
+		p.put(s)
+	case err == nil:
+		p.discard(s)
+	case ctx.Err() == nil:
+		p.manager.log.Warn("cannot build a spare; launches will build their own parts", "error", err)
+		maps.DeleteFunc(p.failed, func(_ spareKind, when time.Time) bool { return time.Since(when) > retryAfter })
+		p.failed[kind] = time.Now()
+	}
+	return steady
 }
 
 func (p *sparePool) review() (useless []*spare, missing []spareKind) {
 	cfg := p.manager.Config()
+	sources, err := p.host.Sources()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var kinds []spareKind
 	wanted := map[spareKind]int{}
-	sources, err := p.host.Sources()
 	if err == nil {
 		for _, mode := range []policy.Mode{policy.Allowlist, policy.None} {
 			kind := spareKind{egress.ShapeOf(mode, cfg.Network.StandInRange), sources}
@@ -215,6 +237,7 @@ func (p *sparePool) close() {
 	p.mu.Unlock()
 	p.stop()
 	p.tending.Wait()
+	p.lent.Wait()
 	var removing sync.WaitGroup
 	for _, s := range p.ready {
 		removing.Go(func() { p.discard(s) })

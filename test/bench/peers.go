@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/test/harness"
@@ -81,6 +83,8 @@ func (s *slirped) connect() error {
 		if time.Since(began) > testenv.Patience {
 			return errors.New("bwrap did not raise its loopback")
 		}
+		// Not time.Sleep, which an idle runtime rounds up to a millisecond.
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 100_000}, nil)
 	}
 	ready, tell := pipe(s.t)
 	defer ready.Close()
@@ -122,10 +126,12 @@ func (s *slirped) disconnect() error {
 	return err
 }
 
-func (p peers) slirpedTrue() contender {
-	// Like supctl run, it is over when nothing of it is left.
-	return contender{name: "bwrap + slirp4netns + nft", baseline: "bwrap+slirp+nft", run: func() error {
-		s := p.slirped("true")
+// slirpedTrue times the stopping of slirp4netns only if whole. That waits for the
+// kernel to remove the tap device, which is most of the time.
+func (p peers) slirpedTrue(whole bool) contender {
+	var s *slirped
+	start := func() error {
+		s = p.slirped("true")
 		s.cmd.Stderr = os.Stderr
 		if err := s.cmd.Start(); err != nil {
 			return err
@@ -133,7 +139,16 @@ func (p peers) slirpedTrue() contender {
 		if err := s.connect(); err != nil {
 			return err
 		}
-		return errors.Join(s.cmd.Wait(), s.disconnect())
+		return s.cmd.Wait()
+	}
+	if !whole {
+		return contender{name: "bwrap + slirp4netns + nft", baseline: "slirp", run: start, after: func() error { return s.disconnect() }}
+	}
+	return contender{name: "bwrap + slirp4netns + nft, and its exit", baseline: "slirp and exit", run: func() error {
+		if err := start(); err != nil {
+			return err
+		}
+		return s.disconnect()
 	}}
 }
 

@@ -14,8 +14,6 @@ import (
 const (
 	cyclesPerRound = 200
 	crowd          = 1000
-	// roomy lets one caller have the whole crowd.
-	roomy = "per_caller: {sandboxes: 1100, descriptors: 18000, helper_pids: 20000}\n"
 	// quiet is longer than any delay after which a supervisor clears up.
 	quiet = 3 * time.Second
 )
@@ -33,9 +31,11 @@ func sustained() measurement {
 				}
 				return teardown()
 			})
-			// What the kernel has yet to clear up shows as memory.
+			// What the kernel has yet to clear up shows as memory, and as dying cgroups.
 			cycle.after = func() error {
-				fmt.Printf("straight after a round, the machine uses %+d MiB\n", (memoryInUse(t)-first)>>20)
+				stat := s.Cgroup.Unified + "/cgroup.stat"
+				fmt.Printf("straight after a round: %+d MiB on the machine; %d cgroups, and %d dying\n",
+					(memoryInUse(t)-first)>>20, field(t, stat, "nr_descendants"), field(t, stat, "nr_dying_descendants"))
 				return nil
 			}
 			runc.run = repeat(runc.run)
@@ -59,7 +59,7 @@ func crowded() measurement {
 	return measurement{
 		name: "crowd", about: fmt.Sprint("launches beside ", crowd, " live sandboxes, and what those cost"), rounds: 100, rest: settle,
 		prepare: func(t testing.TB) []contender {
-			s := harness.Start(t, harness.Config(roomy))
+			s := harness.Start(t, harness.Wrapper("prlimit", "--nofile=20000:20000"))
 			contenders := []contender{launchAndExec(t, "Launch + Exec", s), peersOf(t, s).bwrapTrue()}
 			fmt.Println("with none:")
 			results, err := interleave(t.Context(), contenders, 100, settle)

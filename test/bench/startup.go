@@ -48,7 +48,7 @@ func startup(srtPrefix string) measurement {
 				launchAndExec(t, "Cordon: Launch + Exec", s),
 				launchAndExec(t, "Cordon: the same with no spares", cold),
 				program("Cordon: supctl run, the whole process", func() *exec.Cmd { return s.Command(supctl, args...) }),
-				p.bwrapTrue(), p.slirpedTrue(), p.runcTrue(),
+				p.bwrapTrue(), p.slirpedTrue(false), p.slirpedTrue(true), p.runcTrue(),
 			}
 			if srtPrefix != "" {
 				contenders = append(contenders, p.srtTrue(srtPrefix))

@@ -103,6 +103,15 @@ func TestACoverThatCannotBeMadeFailsTheLaunch(t *testing.T) {
 	}
 }
 
+func TestAMaskThatTheHostMovesAsideStopsTheNextCommand(t *testing.T) {
+	s := harness.Start(t)
+	dir := s.TempDir(harness.File{Name: ".env", Content: "old"})
+	box := s.Launch("--workspace", dir, "--hide", ".env")
+	box.Exec("cat", ".env").WantOut("")
+	s.In(dir).Host("sh", "-ec", "mv .env .env.bak; echo TOKEN >.env").OK()
+	box.Exec("cat", ".env").WantCode(125).WantErr("may not be confined").WantNowhere("TOKEN")
+}
+
 func TestAMaskThatTheHostKnocksOffIsReported(t *testing.T) {
 	s := harness.Start(t)
 	dir := s.TempDir(harness.File{Name: ".env", Content: "old"}, harness.File{Name: "next", Content: "new"})

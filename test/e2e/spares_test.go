@@ -177,3 +177,17 @@ func TestInitTakesOverBeforeProtobufIsInitialised(t *testing.T) {
 		t.Errorf("the supervisor's start:\n%s", got)
 	}
 }
+
+func TestCommandsThatCannotStartLeaveNoCgroupsPilingUp(t *testing.T) {
+	s := harness.Start(t)
+	box := s.Client().Sandbox(s.Launch().ID)
+	before := len(s.Cgroups())
+	for range 100 {
+		if box.Command(harness.Context(t), "no-such-program").Run() == nil {
+			t.Fatal("a missing program ran")
+		}
+	}
+	if now := len(s.Cgroups()); now > before+40 {
+		t.Errorf("%d cgroups have become %d", before, now)
+	}
+}
