@@ -171,8 +171,9 @@ func TestKeeperOfAnUnknownVersionIsReportedAndReplaced(t *testing.T) {
 	listener, err := listen(&unix.SockaddrUnix{Name: dir + "/" + SocketName})
 	must(t, err)
 	defer listener.Close()
+	socket := int(listener.Fd())
 	go func() {
-		if fd, _, err := unix.Accept4(int(listener.Fd()), unix.SOCK_CLOEXEC); err == nil {
+		if fd, _, err := unix.Accept4(socket, unix.SOCK_CLOEXEC); err == nil {
 			future := newWire(fd)
 			defer future.file.Close()
 			_ = future.send(opHello, []byte("2"), nil)
