@@ -19,7 +19,7 @@ TOOLS := $(CURDIR)/.tools
 TEST_BIN := $(CURDIR)/.cache/test-bin
 # The tests run their own binaries, and read their fixtures, as other users.
 GO_TEST = umask 022; CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
-	go test $(RACE) -count=1 -timeout 20m -exec "'$(PRIVILEGED)'"
+	go test $(RACE) -count=1 -timeout 25m -exec "'$(PRIVILEGED)'"
 
 # $(call tests-in,FILES) is a -run pattern for the tests in those files.
 tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p' $(1) </dev/null | paste -sd'|'))$$'
@@ -28,7 +28,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-others test-first-half test-second-half test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
@@ -52,7 +52,23 @@ bench: build
 	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
 
 test: test-bin
+ifeq ($(PKGS)$(TESTFLAGS),./...)
+	$(MAKE) --keep-going --jobs 3 --output-sync test-others test-first-half test-second-half
+else
 	$(GO_TEST) $(PKGS) $(TESTFLAGS)
+endif
+
+# Most end-to-end tests need a world to themselves, so two worlds halve the time.
+FIRST_HALF := '^Test[A-E]'
+
+test-first-half:
+	$(GO_TEST) -run $(FIRST_HALF) ./test/e2e
+
+test-second-half:
+	$(GO_TEST) -skip $(FIRST_HALF) ./test/e2e
+
+test-others:
+	$(GO_TEST) $$(go list ./... | grep -v '/test/e2e$$')
 
 # A target of its own, so that RACE is decided after the compiler is installed.
 test-packages:
