@@ -14,6 +14,10 @@ FUZZ ?= .
 # The race detector needs cgo. RACE= turns it off.
 RACE ?= $(if $(shell command -v "$$(go env CC)"),-race)
 
+# The same for every build that can have them, so that all share one cache.
+export CGO_ENABLED := 0
+export GOFLAGS := $(strip $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimpath)
+
 PRIVILEGED := $(CURDIR)/scripts/in-cgroup
 TOOLS := $(CURDIR)/.tools
 TEST_BIN := $(CURDIR)/.cache/test-bin
@@ -170,7 +174,7 @@ check-generated: buf protoc-plugins
 	@diff -ru gen .cache/generated/gen || { echo 'gen/ is out of date; run make generate' >&2; exit 1; }
 
 cross:
-	GOARCH=arm64 CGO_ENABLED=0 go build -trimpath -o bin/arm64/ ./cmd/...
+	GOARCH=arm64 go build -o bin/arm64/ ./cmd/...
 
 buf:
 	$(call tool,github.com/bufbuild/buf/cmd/buf,v1.75.0)
