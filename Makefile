@@ -20,7 +20,7 @@ export GOFLAGS := $(strip $(filter-out -trimpath,$(shell go env GOFLAGS)) -trimp
 
 PRIVILEGED := $(CURDIR)/scripts/in-cgroup
 TOOLS := $(CURDIR)/.tools
-TEST_BIN := $(CURDIR)/.cache/test-bin
+TEST_BIN = $(CURDIR)/.cache/test-bin$(RACE)
 # The tests run their own binaries, and read their fixtures, as other users.
 GO_TEST = umask 022; CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
 	go test $(RACE) -count=1 -timeout 25m -exec "'$(PRIVILEGED)'"
@@ -32,7 +32,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-others test-first-half test-second-half test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-race test-others test-first-half test-second-half test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 # The tag slim leaves the MCP server out of supctl, which then starts sooner.
@@ -73,6 +73,14 @@ test-second-half:
 
 test-others:
 	$(GO_TEST) $$(go list ./... | grep -v '/test/e2e$$')
+
+# The race detector makes the end-to-end tests three times as slow, so CI runs all
+# of them without it, and with it these, which have the most going on at once.
+RACE_E2E := $(patsubst %,test/e2e/%_test.go,mainjob streams lifecycle spares commands_restart egress_change route_usage)
+
+test-race: test-bin
+	$(GO_TEST) $$(go list ./... | grep -v '/test/e2e$$')
+	$(GO_TEST) -run $(call tests-in,$(RACE_E2E)) ./test/e2e
 
 # A target of its own, so that RACE is decided after the compiler is installed.
 test-packages:
@@ -176,8 +184,17 @@ check-generated: buf protoc-plugins
 cross:
 	GOARCH=arm64 go build -o bin/arm64/ ./cmd/...
 
+BUF_VERSION := 1.75.0
+
+# Its makers' build from npm saves minutes of compiling.
 buf:
-	$(call tool,github.com/bufbuild/buf/cmd/buf,v1.75.0)
+ifneq ($(shell command -v npm),)
+	@[[ $$('$(TOOLS)/buf' --version 2>/dev/null) == $(BUF_VERSION) ]] || { echo 'installing buf $(BUF_VERSION)'; \
+		npm install --prefix .cache/buf --ignore-scripts --no-audit --no-fund --loglevel=error @bufbuild/buf@$(BUF_VERSION) && \
+		install -D .cache/buf/node_modules/@bufbuild/buf-*/bin/buf '$(TOOLS)/buf'; }
+else
+	$(call tool,github.com/bufbuild/buf/cmd/buf,v$(BUF_VERSION))
+endif
 
 golangci-lint:
 	$(call tool,github.com/golangci/golangci-lint/v2/cmd/golangci-lint,v2.15.0)

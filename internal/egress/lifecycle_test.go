@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -282,8 +283,16 @@ func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {
 	b := newBed(t, allowing("a.test"))
 	address := b.lookUp("a.test").String() + ":" + serveA(t, echo)
 	anonymous := func() (kib int) {
-		_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", b.pid())))(t)), "RssAnon:")
-		must(fmt.Sscan(rest, &kib))(t)
+		maps := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/smaps", b.pid())))(t))
+		// The race detector never gives its own memory back. It puts the heap at this address.
+		raced, counts := strings.Contains(maps, "\nc000000000-"), true
+		for line := range strings.Lines(maps) {
+			if first := strings.Fields(line)[0]; !strings.HasSuffix(first, ":") {
+				counts = !raced || strings.HasPrefix(first, "c00")
+			} else if first == "Anonymous:" && counts {
+				kib += must(strconv.Atoi(strings.Fields(line)[1]))(t)
+			}
+		}
 		return kib
 	}
 	var open []net.Conn
