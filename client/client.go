@@ -81,8 +81,10 @@ func New(socket string, options ...Option) (*Client, error) {
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		// Closing an idle connection would end the sandboxes that are tied to it.
 		grpc.WithIdleTimeout(0),
+		// The delay stays short instead of being reset when a call waits:
+		// ResetConnectBackoff walks a map without its lock, and can end the process.
 		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
+			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: redialInterval},
 			MinConnectTimeout: 20 * time.Second,
 		}),
 		grpc.WithStaticStreamWindowSize(streamWindow),

@@ -157,7 +157,6 @@ func (c *Client) awaitSupervisor(ctx context.Context, lostAt time.Time, withoutS
 		if time.Since(lostAt) >= min(limit, c.patience) {
 			return false
 		}
-		c.conn.ResetConnectBackoff()
 		c.conn.Connect()
 		select {
 		case <-ctx.Done():

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -44,7 +45,6 @@ func retry[Request, Response any](ctx context.Context, c *client, call func(cont
 func (c *client) cycle(ctx context.Context, n int) error {
 	ctx, cancel := context.WithTimeout(ctx, testenv.Patience)
 	defer cancel()
-	go c.hurry(ctx)
 	api, key, host := cordonv1.NewSupervisorServiceClient(c.conn), fmt.Sprint("n", n), hostOf(n)
 
 	spec := &cordonv1.Spec{Name: key, Env: map[string]string{"KEY": key}}
@@ -100,15 +100,12 @@ func (c *client) cycle(ctx context.Context, n int) error {
 	return nil
 }
 
-// hurry spares the connection gRPC's backoff, which would outlast most outages.
-func (c *client) hurry(ctx context.Context) {
-	for ticks := time.Tick(20 * time.Millisecond); ; c.conn.ResetConnectBackoff() {
-		select {
-		case <-ticks:
-		case <-ctx.Done():
-			return
-		}
-	}
+// hurried replaces gRPC's backoff, which would outlast most outages.
+func hurried() grpc.DialOption {
+	const delay = 20 * time.Millisecond
+	return grpc.WithConnectParams(grpc.ConnectParams{
+		Backoff: backoff.Config{BaseDelay: delay, Multiplier: 1, MaxDelay: delay}, MinConnectTimeout: testenv.Patience,
+	})
 }
 
 func (c *client) readOutput(ctx context.Context, start *cordonv1.AttachStart, options ...grpc.CallOption) (out string, err error) {

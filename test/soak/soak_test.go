@@ -50,7 +50,7 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 	defer cancel()
 	start := time.Now()
 	for range *clients {
-		c := client{conn: s.Conn()}
+		c := client{conn: s.Conn(hurried())}
 		running.Go(func() {
 			defer c.conn.Close()
 			for n := begun.Add(1); n <= int64(*cycles) && ctx.Err() == nil; n = begun.Add(1) {
