@@ -5,6 +5,7 @@ package containers
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"syscall"
 	"testing"
 
@@ -29,7 +30,7 @@ func (h host) newBundle(volumes map[string]string) string {
 	config.Process.Terminal = false
 	config.Process.Args = []string{"supervisor", "--container", fmt.Sprint("--socket-group=", harness.Alice.GID)}
 	config.Process.Capabilities = &specs.LinuxCapabilities{Bounding: added, Effective: added, Permitted: added}
-	config.Linux.CgroupsPath = "/runc"
+	config.Linux.CgroupsPath = "/" + h.t.Name()
 	for i, namespace := range config.Linux.Namespaces {
 		if namespace.Type == specs.NetworkNamespace {
 			config.Linux.Namespaces[i].Path = "/proc/1/ns/net"
@@ -65,6 +66,28 @@ func TestUnderRuncLimitsHoldAndProbesStillEnter(t *testing.T) {
 
 	// On v2 the container's own group can no longer hold a process.
 	h.Host("runc", "exec", "cordon", "supctl", "doctor").WantCode(0).WantOutHas("a command ran")
+	runc.Signal(syscall.SIGTERM)
+	runc.Wait().WantCode(0)
+}
+
+func TestAGroupSharedWithAnOutsideProcessIsRefused(t *testing.T) {
+	h := newHost(t)
+	t.Parallel()
+	testenv.RequireTool(t, "runc")
+	const unified = "/sys/fs/cgroup/unified/"
+	if _, err := os.Stat(unified); err != nil {
+		t.Skip("only on the hybrid layout can a runtime leave a container without a v2 group")
+	}
+	bundle := h.In(h.newBundle(map[string]string{"/run/cordon": h.TempDir(), "/var/lib": h.TempDir()}))
+	harness.Check(t, os.Mkdir(unified+t.Name(), 0o755))
+	outsider := h.Spawn(h.Command("sh", "-ec", "echo 0 >"+unified+t.Name()+"/cgroup.procs; echo inside; exec sleep 600"))
+	outsider.AwaitOut("inside")
+	h.Spawn(bundle.Command("runc", "run", "shared")).Wait().WantCode(1).WantErr("no cgroup v2 group of its own")
+
+	outsider.Signal(syscall.SIGKILL)
+	outsider.Wait()
+	runc := h.Spawn(bundle.Command("runc", "run", "alone"))
+	runc.AwaitErr("serving")
 	runc.Signal(syscall.SIGTERM)
 	runc.Wait().WantCode(0)
 }
