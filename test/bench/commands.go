@@ -28,7 +28,8 @@ func manyCommands() measurement {
 		prepare: func(t testing.TB) []contender {
 			s, box := directSandbox(t)
 			return []contender{
-				{name: "fork and exec, with no sandbox", run: func() error { return exec.Command("true").Run() }},
+				bareTrue(),
+				emptyCall(t, s),
 				{name: "Exec", run: sampling(t, s, 2500, func() error { return box.Command(t.Context(), "true").Run() })},
 			}
 		},

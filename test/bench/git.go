@@ -6,25 +6,27 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/test/harness"
 )
 
 const gitScale = 100_000
 
 func gitLaunches() []measurement {
-	var large string // Making it takes longer than measuring, so the modes share it.
 	launch := func(mode string) measurement {
 		return measurement{
 			name:   "git-" + mode,
 			about:  "run true in a sandbox with --git " + mode + ", and remove it",
 			rounds: 100,
+			rest:   settle,
 			prepare: func(t testing.TB) []contender {
 				s := harness.Start(t)
 				empty := s.TempDir()
 				s.In(empty).Host("git", "init", "-q").OK()
-				if large == "" {
-					large = largeRepository(t, s.Caller)
-				}
+				large := largeRepository(t, s.Caller)
+				// Or the kernel would be writing it out during the rounds.
+				unix.Sync()
 				on := func(name, dir string) contender {
 					return program(name, func() *exec.Cmd {
 						return s.Command(harness.Binary(t, "supctl"), "run", "--workspace", dir, "--git", mode, "--", "true")

@@ -22,6 +22,7 @@ func measurements(srtPrefix string) []measurement {
 		startup(srtPrefix),
 		steps("steps-warm", ""),
 		steps("steps-cold", noSpares),
+		pieces(),
 		sustained(),
 		crowded(),
 		manyCommands(),

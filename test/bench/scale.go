@@ -25,23 +25,57 @@ func sustained() measurement {
 			s := harness.Start(t)
 			cycle, runc := launchAndExec(t, "Cordon", s), peersOf(t, s).runcTrue()
 			once, teardown, first := cycle.run, cycle.after, memoryInUse(t)
-			cycle.run = repeat(func() error {
+			cycles := repeat(func() error {
 				if err := once(); err != nil {
 					return err
 				}
 				return teardown()
 			})
+			var before cpuUse
+			cycle.run = func() error {
+				before = cpuUsed(t, s)
+				return cycles()
+			}
 			// What the kernel has yet to clear up shows as memory, and as dying cgroups.
 			cycle.after = func() error {
 				stat := s.Cgroup.Unified + "/cgroup.stat"
-				fmt.Printf("straight after a round: %+d MiB on the machine; %d cgroups, and %d dying\n",
-					(memoryInUse(t)-first)>>20, field(t, stat, "nr_descendants"), field(t, stat, "nr_dying_descendants"))
+				fmt.Printf("straight after a round: %+d MiB on the machine; %d cgroups, and %d dying; %s\n",
+					(memoryInUse(t)-first)>>20, field(t, stat, "nr_descendants"), field(t, stat, "nr_dying_descendants"),
+					cpuUsed(t, s).perCycleSince(before))
 				return nil
 			}
 			runc.run = repeat(runc.run)
 			return []contender{cycle, runc}
 		},
 	}
+}
+
+// cpuUse has three totals, each of which includes the one before.
+type cpuUse struct{ supervisor, cordon, machine time.Duration }
+
+func cpuUsed(t testing.TB, s *harness.Supervisor) cpuUse {
+	const tick = 10 * time.Millisecond
+	var user, nice, system, idle, waiting, irq, softIRQ time.Duration
+	_, err := fmt.Sscanf(harness.ReadFile(t, "/proc/stat"), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softIRQ)
+	harness.Check(t, err)
+	// Not cpuTime, which leaves out the threads that have ended.
+	_, stat, _ := strings.Cut(harness.ReadFile(t, fmt.Sprintf("/proc/%d/stat", s.PID())), ") ")
+	var inUser, inKernel time.Duration
+	_, err = fmt.Sscan(strings.Join(strings.Fields(stat)[11:13], " "), &inUser, &inKernel)
+	harness.Check(t, err)
+	return cpuUse{(inUser + inKernel) * tick, cgroupCPU(t, s), (user + nice + system + irq + softIRQ) * tick}
+}
+
+func (u cpuUse) perCycleSince(before cpuUse) string {
+	each := func(d time.Duration) float64 { return d.Seconds() * 1000 / cyclesPerRound }
+	supervisor, cordon, machine := each(u.supervisor-before.supervisor), each(u.cordon-before.cordon), each(u.machine-before.machine)
+	return fmt.Sprintf("CPU per cycle: supervisor %.1f ms, its children %.1f ms, the client and kernel threads %.1f ms",
+		supervisor, cordon-supervisor, machine-cordon)
+}
+
+// cgroupCPU is the time that a supervisor and all its sandboxes have used.
+func cgroupCPU(t testing.TB, s *harness.Supervisor) time.Duration {
+	return time.Duration(field(t, s.Cgroup.Unified+"/cpu.stat", "usage_usec")) * time.Microsecond
 }
 
 func repeat(run func() error) func() error {
@@ -95,12 +129,9 @@ func describeIdle(t testing.TB, s *harness.Supervisor, which string, empty int64
 // idleCPU is the time that a supervisor and all its sandboxes use when left alone.
 func idleCPU(t testing.TB, s *harness.Supervisor) string {
 	const window = 10 * time.Second
-	used := func() time.Duration {
-		return time.Duration(field(t, s.Cgroup.Unified+"/cpu.stat", "usage_usec")) * time.Microsecond
-	}
-	before := used()
+	before := cgroupCPU(t, s)
 	time.Sleep(window)
-	return fmt.Sprintf("%v of CPU in %v", used()-before, window)
+	return fmt.Sprintf("%v of CPU in %v", cgroupCPU(t, s)-before, window)
 }
 
 // memoryInUse is all of the machine's that is neither free nor a cache of files.

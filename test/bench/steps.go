@@ -2,12 +2,14 @@ package main
 
 import (
 	"fmt"
+	"os/exec"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/test/harness"
 )
 
@@ -21,6 +23,52 @@ func steps(name, config string) measurement {
 			return []contender{launchAndExec(t, "Launch + Exec", s)}
 		},
 	}
+}
+
+// pieces times what a start-up consists of, each after the same rest as the whole.
+func pieces() measurement {
+	return measurement{
+		name: "pieces", about: "the parts of a start-up, each alone, on a machine at rest", rounds: 100, rest: settle,
+		prepare: func(t testing.TB) []contender {
+			s, running := directSandbox(t)
+			api, supctl := s.As(harness.Root).Client(), harness.Binary(t, "supctl")
+			var box *client.Sandbox
+			launch := func() (err error) {
+				box, err = api.Launch(t.Context(), usualSpec())
+				return err
+			}
+			teardown := func() error {
+				_, err := box.Teardown(t.Context())
+				return err
+			}
+			return []contender{
+				peersOf(t, s).bwrapTrue(),
+				bareTrue(),
+				emptyCall(t, s),
+				{name: "Launch", run: launch, after: teardown},
+				{name: "Exec", run: func() error { return running.Command(t.Context(), "true").Run() }},
+				{name: "Launch + Teardown", run: func() error {
+					if err := launch(); err != nil {
+						return err
+					}
+					return teardown()
+				}},
+				program("supctl ls", func() *exec.Cmd { return s.Command(supctl, "ls") }),
+			}
+		},
+	}
+}
+
+func bareTrue() contender {
+	return contender{name: "fork and exec, with no sandbox", run: func() error { return exec.Command("true").Run() }}
+}
+
+func emptyCall(t testing.TB, s *harness.Supervisor) contender {
+	api := s.As(harness.Root).Client()
+	return contender{name: "a call that does nothing (GetInfo)", run: func() error {
+		_, err := api.Info(t.Context())
+		return err
+	}}
 }
 
 func printSteps(log string) {
