@@ -54,16 +54,16 @@ func sustained() measurement {
 type cpuUse struct{ supervisor, cordon, machine time.Duration }
 
 func cpuUsed(t testing.TB, s *harness.Supervisor) cpuUse {
-	const tick = 10 * time.Millisecond
-	var user, nice, system, idle, waiting, irq, softIRQ time.Duration
+	ticks := func(n int64) time.Duration { return time.Duration(n) * 10 * time.Millisecond }
+	var user, nice, system, idle, waiting, irq, softIRQ int64
 	_, err := fmt.Sscanf(harness.ReadFile(t, "/proc/stat"), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softIRQ)
 	harness.Check(t, err)
 	// Not cpuTime, which leaves out the threads that have ended.
 	_, stat, _ := strings.Cut(harness.ReadFile(t, fmt.Sprintf("/proc/%d/stat", s.PID())), ") ")
-	var inUser, inKernel time.Duration
+	var inUser, inKernel int64
 	_, err = fmt.Sscan(strings.Join(strings.Fields(stat)[11:13], " "), &inUser, &inKernel)
 	harness.Check(t, err)
-	return cpuUse{(inUser + inKernel) * tick, cgroupCPU(t, s), (user + nice + system + irq + softIRQ) * tick}
+	return cpuUse{ticks(inUser + inKernel), cgroupCPU(t, s), ticks(user + nice + system + irq + softIRQ)}
 }
 
 func (u cpuUse) perCycleSince(before cpuUse) string {
