@@ -122,8 +122,9 @@ test-agents: test-bin
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
+VM_SECONDS := $(if $(filter all,$(VM)),14400,3600)
 VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
-	go test -p 1 -count=1 -timeout 60m -exec "'$(CURDIR)/test/vm/run' --timeout 3600"
+	go test -p 1 -count=1 -timeout $(VM_SECONDS)s -exec "'$(CURDIR)/test/vm/run' --timeout $(VM_SECONDS)"
 
 test-vm: build
 ifeq ($(VM),all)

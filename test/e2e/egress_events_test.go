@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -132,7 +133,9 @@ func TestEgressFloodIsFoldedIntoExactCounts(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			box := egressLaunch(t, s.Caller, "--allow", "a.test")
 			watcher := box.Background("events", "-f", "-o", "json")
+			began := time.Now()
 			r := box.python(fmt.Sprintf("for i in range(%d): %s", flood, script)).WantCode(0)
+			seconds := uint64(time.Since(began)/time.Second) + 1
 			if lines := strings.Count(r.Stderr, "\n"); lines == 0 || lines > 20 {
 				t.Errorf("want a short account of the refusals, but %s", r)
 			}
@@ -144,8 +147,13 @@ func TestEgressFloodIsFoldedIntoExactCounts(t *testing.T) {
 				}
 			}
 			egressEqual(t, "refusals counted", total, flood)
-			if refusals >= flood {
-				t.Errorf("%d refusals made %d events", flood, refusals)
+			// Each second has an event for 128 destinations at most, and one for the rest.
+			most := (seconds + 1) * (128 + 1)
+			if name != "many names" {
+				most = (seconds + 1) * 2
+			}
+			if refusals > most {
+				t.Errorf("%d refusals in %d s made %d events, want at most %d", flood, seconds, refusals, most)
 			}
 		})
 	}
