@@ -155,6 +155,12 @@ func TestEgressFloodIsFoldedIntoExactCounts(t *testing.T) {
 			if refusals > most {
 				t.Errorf("%d refusals in %d s made %d events, want at most %d", flood, seconds, refusals, most)
 			}
+			if refusals >= flood {
+				if name == "many names" && (seconds-1)*128 >= flood {
+					t.Skipf("the counts are exact, but %d names in %d s are too few a second to be folded", flood, seconds)
+				}
+				t.Errorf("%d refusals made %d events", flood, refusals)
+			}
 		})
 	}
 }
