@@ -24,13 +24,7 @@ func sustained() measurement {
 		prepare: func(t testing.TB) []contender {
 			s := harness.Start(t)
 			cycle, runc := launchAndExec(t, "Cordon", s), peersOf(t, s).runcTrue()
-			once, teardown, first := cycle.run, cycle.after, memoryInUse(t)
-			cycles := repeat(func() error {
-				if err := once(); err != nil {
-					return err
-				}
-				return teardown()
-			})
+			cycles, first := repeat(inTurn(cycle.run, cycle.after)), memoryInUse(t)
 			var before cpuUse
 			cycle.run = func() error {
 				before = cpuUsed(t, s)

@@ -58,22 +58,44 @@ func startup(srtPrefix string) measurement {
 	}
 }
 
-// launchAndExec calls as root, whose client alone has no relay in its way. The
-// workload is still unprivileged.
-func launchAndExec(t testing.TB, name string, s *harness.Supervisor) contender {
-	api, spec := s.As(harness.Root).Client(), usualSpec()
-	var box *client.Sandbox
-	return contender{
-		name: name,
-		run: func() (err error) {
-			if box, err = api.Launch(t.Context(), spec); err != nil {
+// lifeCycle has the steps of one sandbox after another. It calls as root, whose
+// client alone has no relay in its way. The workload is still unprivileged.
+type lifeCycle struct {
+	t    testing.TB
+	api  *client.Client
+	spec *cordonv1.Spec
+	box  *client.Sandbox
+}
+
+func lifeCycleOn(t testing.TB, s *harness.Supervisor) *lifeCycle {
+	return &lifeCycle{t: t, api: s.As(harness.Root).Client(), spec: usualSpec()}
+}
+
+func (l *lifeCycle) launch() (err error) {
+	l.box, err = l.api.Launch(l.t.Context(), l.spec)
+	return err
+}
+
+func (l *lifeCycle) exec() error { return l.box.Command(l.t.Context(), "true").Run() }
+
+func (l *lifeCycle) teardown() error {
+	_, err := l.box.Teardown(l.t.Context())
+	return err
+}
+
+// inTurn stops at the first step that fails.
+func inTurn(steps ...func() error) func() error {
+	return func() error {
+		for _, step := range steps {
+			if err := step(); err != nil {
 				return err
 			}
-			return box.Command(t.Context(), "true").Run()
-		},
-		after: func() error {
-			_, err := box.Teardown(t.Context())
-			return err
-		},
+		}
+		return nil
 	}
+}
+
+func launchAndExec(t testing.TB, name string, s *harness.Supervisor) contender {
+	l := lifeCycleOn(t, s)
+	return contender{name: name, run: inTurn(l.launch, l.exec), after: l.teardown}
 }

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/test/harness"
 )
 
@@ -31,28 +30,14 @@ func pieces() measurement {
 		name: "pieces", about: "the parts of a start-up, each alone, on a machine at rest", rounds: 100, rest: settle,
 		prepare: func(t testing.TB) []contender {
 			s, running := directSandbox(t)
-			api, supctl := s.As(harness.Root).Client(), harness.Binary(t, "supctl")
-			var box *client.Sandbox
-			launch := func() (err error) {
-				box, err = api.Launch(t.Context(), usualSpec())
-				return err
-			}
-			teardown := func() error {
-				_, err := box.Teardown(t.Context())
-				return err
-			}
+			l, supctl := lifeCycleOn(t, s), harness.Binary(t, "supctl")
 			return []contender{
 				peersOf(t, s).bwrapTrue(),
 				bareTrue(),
 				emptyCall(t, s),
-				{name: "Launch", run: launch, after: teardown},
+				{name: "Launch", run: l.launch, after: l.teardown},
 				{name: "Exec", run: func() error { return running.Command(t.Context(), "true").Run() }},
-				{name: "Launch + Teardown", run: func() error {
-					if err := launch(); err != nil {
-						return err
-					}
-					return teardown()
-				}},
+				{name: "Launch + Teardown", run: inTurn(l.launch, l.teardown)},
 				program("supctl ls", func() *exec.Cmd { return s.Command(supctl, "ls") }),
 			}
 		},
