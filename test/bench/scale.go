@@ -53,11 +53,7 @@ func cpuUsed(t testing.TB, s *harness.Supervisor) cpuUse {
 	_, err := fmt.Sscanf(harness.ReadFile(t, "/proc/stat"), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softIRQ)
 	harness.Check(t, err)
 	// Not cpuTime, which leaves out the threads that have ended.
-	_, stat, _ := strings.Cut(harness.ReadFile(t, fmt.Sprintf("/proc/%d/stat", s.PID())), ") ")
-	var inUser, inKernel int64
-	_, err = fmt.Sscan(strings.Join(strings.Fields(stat)[11:13], " "), &inUser, &inKernel)
-	harness.Check(t, err)
-	return cpuUse{ticks(inUser + inKernel), cgroupCPU(t, s), ticks(user + nice + system + irq + softIRQ)}
+	return cpuUse{ticks(int64(harness.CPUTicks(t, s.PID()))), cgroupCPU(t, s), ticks(user + nice + system + irq + softIRQ)}
 }
 
 func (u cpuUse) perCycleSince(before cpuUse) string {

@@ -120,8 +120,8 @@ func TestEgressIsNoWiderThanAskedWhenAChangeIsCutShort(t *testing.T) {
 		for i := range 2000 {
 			rules = append(rules, fmt.Sprintf("198.51.100.%d:%d-%d", i%250, 3*i+1, 3*i+2))
 		}
-		change, idle := box.Background(verb, rules...), egressCPU(t, s.PID())
-		testenv.Eventually(t, "the change to be under way", func() bool { return egressCPU(t, s.PID()) > idle+round || change.Ended() })
+		change, idle := box.Background(verb, rules...), harness.CPUTicks(t, s.PID())
+		testenv.Eventually(t, "the change to be under way", func() bool { return harness.CPUTicks(t, s.PID()) > idle+round || change.Ended() })
 		s.Kill()
 		acknowledged := change.Wait().Code == 0
 		if open := inside.reaches(world.ServerA); acknowledged && open != (verb == "allow") {
@@ -140,14 +140,4 @@ func TestEgressIsNoWiderThanAskedWhenAChangeIsCutShort(t *testing.T) {
 		t.Logf("%s: acknowledged %t, granted %t", verb, acknowledged, granted)
 	}
 	egressEqual(t, "connections to the forbidden server", s.World.Connections(world.ServerC+":7000"), 0)
-}
-
-// egressCPU returns the clock ticks that a process has used.
-func egressCPU(t *testing.T, pid int) (ticks int) {
-	t.Helper()
-	_, stat, _ := strings.Cut(harness.ReadFile(t, fmt.Sprintf("/proc/%d/stat", pid)), ") ")
-	var user, system int
-	_, err := fmt.Sscan(strings.Join(strings.Fields(stat)[11:13], " "), &user, &system)
-	harness.Check(t, err)
-	return user + system
 }

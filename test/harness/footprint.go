@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"testing"
 
 	"github.com/cordon/cordon/internal/cgroup"
 )
@@ -147,4 +148,14 @@ func (s *Supervisor) Helper(box Sandbox, role string) int {
 		s.t.Fatalf("sandbox %s has no %s among %v", box.ID, role, members)
 	}
 	return members[i].PID
+}
+
+// CPUTicks returns the clock ticks that a process has used.
+func CPUTicks(t testing.TB, pid int) int {
+	t.Helper()
+	_, stat, _ := strings.Cut(ReadFile(t, fmt.Sprintf("/proc/%d/stat", pid)), ") ")
+	var user, system int
+	_, err := fmt.Sscan(strings.Join(strings.Fields(stat)[11:13], " "), &user, &system)
+	Check(t, err)
+	return user + system
 }
