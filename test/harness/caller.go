@@ -1,9 +1,11 @@
 package harness
 
 import (
+	"cmp"
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -24,7 +26,7 @@ var (
 )
 
 // Caller is a user at a shell. Its With-like methods (T, As, In, Env, Stdin,
-// Input) return a changed copy.
+// Input, Using) return a changed copy.
 type Caller struct {
 	User User
 
@@ -33,6 +35,8 @@ type Caller struct {
 	dir    string
 	env    []string
 	stdin  io.Reader
+	// bin holds supctl. It is empty for this checkout's.
+	bin string
 }
 
 // NewCaller returns Alice, in the root directory, with socket as CORDON_SOCKET.
@@ -61,6 +65,11 @@ func (c Caller) Stdin(r io.Reader) Caller { c.stdin = r; return c }
 // Input is Stdin for one command's text.
 func (c Caller) Input(text string) Caller { return c.Stdin(strings.NewReader(text)) }
 
+// Using runs the supctl in dir.
+func (c Caller) Using(dir string) Caller { c.bin = dir; return c }
+
+func (c Caller) binDir() string { return cmp.Or(c.bin, binDir(World(c.t))) }
+
 // Supctl runs supctl to its end.
 func (c Caller) Supctl(args ...string) Result {
 	c.t.Helper()
@@ -82,7 +91,7 @@ func (c Caller) Sh(script string, flags ...string) Result {
 // Background starts supctl.
 func (c Caller) Background(args ...string) *Process {
 	c.t.Helper()
-	return c.Spawn(c.Command(Binary(c.t, "supctl"), args...))
+	return c.Spawn(c.Command(filepath.Join(c.binDir(), "supctl"), args...))
 }
 
 // Host runs a program to its end as the user, outside any sandbox. supctl is on
@@ -98,7 +107,7 @@ func (c Caller) Command(program string, args ...string) *exec.Cmd {
 	c.t.Helper()
 	cmd := exec.Command(program, args...)
 	cmd.Dir, cmd.Stdin = c.dir, c.stdin
-	path := binDir(World(c.t)) + ":" + os.Getenv("PATH")
+	path := c.binDir() + ":" + os.Getenv("PATH")
 	cmd.Env = slices.Concat(baseEnvironment(), []string{"PATH=" + path, "CORDON_SOCKET=" + c.socket}, c.env)
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Setsid:     true,

@@ -37,7 +37,7 @@ func Symlink(t testing.TB, owner User, target, path string) {
 // directories in that home, and the system's.
 func (c Caller) AtHome(home string, dirs ...string) Caller {
 	c.t.Helper()
-	path := binDir(World(c.t))
+	path := c.binDir()
 	for _, dir := range dirs {
 		path += ":" + filepath.Join(home, dir)
 	}

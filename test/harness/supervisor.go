@@ -29,6 +29,7 @@ type Supervisor struct {
 	config     string
 	flags, env []string
 	wrapper    []string
+	program    string
 	process    *Process
 }
 
@@ -53,11 +54,16 @@ func Environment(variables ...string) Option { return func(s *Supervisor) { s.en
 // Wrapper is a command, such as setpriv, that is to exec the supervisor.
 func Wrapper(argv ...string) Option { return func(s *Supervisor) { s.wrapper = argv } }
 
+// Release starts the supervisor in dir, until [Supervisor.Upgrade].
+func Release(dir string) Option {
+	return func(s *Supervisor) { s.program = filepath.Join(dir, "supervisor") }
+}
+
 // Start starts a supervisor and waits until it serves. When the test ends it is
 // stopped as by [Supervisor.Stop], and if the test has failed its log is shown.
 func Start(t testing.TB, options ...Option) *Supervisor {
 	t.Helper()
-	s := &Supervisor{World: World(t), Cgroup: testenv.NewCgroup(t)}
+	s := &Supervisor{World: World(t), Cgroup: testenv.NewCgroup(t), program: Binary(t, "supervisor")}
 	dir := TempDir(t, Root)
 	s.Socket = filepath.Join(dir, "supervisor.sock")
 	s.StateDir = filepath.Join(dir, "state")
@@ -90,7 +96,7 @@ func (s *Supervisor) StartDoomed() Result {
 func (s *Supervisor) spawn() {
 	s.t.Helper()
 	argv := slices.Concat(s.wrapper,
-		[]string{Binary(s.t, "supervisor"), "--socket", s.Socket, "--state-dir", s.StateDir, "--config", s.ConfigFile},
+		[]string{s.program, "--socket", s.Socket, "--state-dir", s.StateDir, "--config", s.ConfigFile},
 		s.flags)
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Dir, cmd.Env = "/", append(baseEnvironment(), s.env...)
@@ -191,4 +197,11 @@ func (s *Supervisor) Restart() {
 	s.t.Helper()
 	s.Stop()
 	s.start()
+}
+
+// Upgrade is Restart with this checkout's supervisor in the place of a release's.
+func (s *Supervisor) Upgrade() {
+	s.t.Helper()
+	s.program = Binary(s.t, "supervisor")
+	s.Restart()
 }
