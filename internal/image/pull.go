@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -73,8 +74,25 @@ func (s *Store) Get(ctx context.Context, p Pull) (*Lease, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer h.stop()
+	var stored usage
+	var endTurn func()
+	takeTurn := sync.OnceValue(func() (err error) {
+		stored, endTurn, err = s.takeTurn(ctx, p.Owner, func() { p.Report(Progress{Phase: Waiting}) })
+		return err
+	})
+	defer func() {
+		// The helper goes first, and its scratch file with it.
+		if h.stop(); endTurn != nil {
+			endTurn()
+		}
+	}()
 	reply, err := h.ask(p.Job, p.Source)
+	if err == nil && reply.NeedsScratch {
+		// The turn keeps an owner to one scratch file at a time.
+		if err = takeTurn(); err == nil {
+			reply, err = h.giveScratch(s.tmp())
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -85,11 +103,9 @@ func (s *Store) Get(ctx context.Context, p Pull) (*Lease, error) {
 	if lease, err := s.byDigest(p.Owner, digest, name); lease != nil || err != nil {
 		return lease, err
 	}
-	stored, done, err := s.takeTurn(ctx, p.Owner, func() { p.Report(Progress{Phase: Waiting}) })
-	if err != nil {
+	if err := takeTurn(); err != nil {
 		return nil, err
 	}
-	defer done()
 	// Whoever had the turn may have unpacked this very image.
 	if lease, err := s.byDigest(p.Owner, digest, name); lease != nil || err != nil {
 		return lease, err
@@ -167,6 +183,20 @@ func (h *helper) stop() {
 	h.unwatch()
 	// It fails only if the child was reaped elsewhere, and so is gone too.
 	_ = h.process.Stop()
+}
+
+// giveScratch hands the helper a file in dir that lasts until the helper closes
+// it, and returns the next reply.
+func (h *helper) giveScratch(dir string) (unpack.Reply, error) {
+	file, err := os.CreateTemp(dir, "")
+	if err != nil {
+		return unpack.Reply{}, err
+	}
+	defer file.Close()
+	if err := os.Remove(file.Name()); err != nil {
+		return unpack.Reply{}, err
+	}
+	return h.ask(struct{}{}, file)
 }
 
 func (h *helper) unpackInto(dir string, room uint64) (*unpack.Summary, error) {

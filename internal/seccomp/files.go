@@ -19,7 +19,7 @@ func filesPolicy() policy {
 			{calls: calls{unix.SYS_SOCKET, unix.SYS_BIND, unix.SYS_CONNECT, unix.SYS_MKNODAT}, then: fail(unix.EPERM)},
 			{calls: calls{
 				unix.SYS_MKDIRAT, unix.SYS_UNLINKAT, unix.SYS_RENAMEAT, unix.SYS_RENAMEAT2, unix.SYS_LINKAT,
-				unix.SYS_SYMLINKAT, unix.SYS_FCHOWN, unix.SYS_FSYNC, unix.SYS_FSTATFS,
+				unix.SYS_SYMLINKAT, unix.SYS_FCHOWN, unix.SYS_FSYNC, unix.SYS_FSTATFS, unix.SYS_PWRITE64, unix.SYS_FTRUNCATE,
 			}, then: allow},
 		},
 		modeRules(), gatewayPolicy().rules,

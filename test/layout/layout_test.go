@@ -41,7 +41,7 @@ func layers() [][]string {
 		{"internal/route"},
 		{
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
-			"internal/fault", "internal/flock", "internal/state", "internal/version", "internal/yamlfile",
+			"internal/fault", "internal/flock", "internal/sparse", "internal/state", "internal/version", "internal/yamlfile",
 		},
 	}
 }

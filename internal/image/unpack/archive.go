@@ -8,9 +8,13 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
+	"os"
 	"path"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 const (
@@ -30,18 +34,19 @@ func fromLayout(open func(name string) (io.ReadCloser, error)) (contents, error)
 	return blobs{manifest: blob, blob: blob}.image(index)
 }
 
-// archive is a tar file, perhaps compressed. Its members are read in place.
+// archive is a tar file. Its members are read in place.
 type archive struct {
-	file   io.ReaderAt
-	size   int64
+	file   *os.File
 	limits Limits
+	// scratch returns an empty file for the plain copy of a compressed archive.
+	scratch func() (*os.File, error)
 }
 
 // fromArchive reads what docker save writes, or a layout in a tar file.
-func fromArchive(a archive) (contents, error) {
+func fromArchive(a *archive) (contents, error) {
 	const expected = "it is neither a docker-save archive nor an OCI layout; unpack a plain root filesystem into a directory"
-	members, err := a.list()
-	if err != nil && len(members) > 0 {
+	members, err := a.index()
+	if err != nil && (len(members) > 0 || errors.As(err, new(*fs.PathError))) {
 		return nil, fmt.Errorf("read the archive: %w", err)
 	}
 	open := func(name string) (io.ReadCloser, error) {
@@ -113,25 +118,38 @@ func (t memberTable) find(name string) (member, error) {
 	return member{}, fmt.Errorf("%.200q: %w", name, fs.ErrNotExist)
 }
 
-// rewind starts at the first member. Without compression, skipping one is a seek.
-func (a archive) rewind() (*tar.Reader, io.Closer, error) {
-	plain, err := decompress(bufio.NewReaderSize(io.NewSectionReader(a.file, 0, a.size), 256<<10))
-	if err != nil {
-		return nil, nil, err
-	}
-	if plain == nil {
-		return tar.NewReader(io.NewSectionReader(a.file, 0, a.size)), io.NopCloser(nil), nil
-	}
-	return tar.NewReader(&bounded{Reader: plain, limits: a.limits}), plain, nil
-}
+// rewind returns the file from its start. It can seek, so a tar reader skips
+// members without reading them.
+func (a *archive) rewind() io.Reader { return io.NewSectionReader(a.file, 0, math.MaxInt64) }
 
-// list returns what it has found even if it fails.
-func (a archive) list() (memberTable, error) {
-	entries, closer, err := a.rewind()
+// index lists the members. A compressed stream cannot seek, so as it is listed
+// it is also copied to a scratch file, which then takes the archive's place.
+func (a *archive) index() (memberTable, error) {
+	plain, err := decompress(bufio.NewReaderSize(a.rewind(), 256<<10))
 	if err != nil {
 		return nil, err
 	}
-	defer closer.Close()
+	if plain == nil {
+		return a.list(a.rewind())
+	}
+	defer plain.Close()
+	scratch, err := a.scratch()
+	if err != nil {
+		return nil, err
+	}
+	out := sparse.NewWriter(scratch)
+	buffered := bufio.NewWriterSize(out, 256<<10)
+	members, err := a.list(io.TeeReader(&bounded{Reader: plain, limits: a.limits}, buffered))
+	if err != nil {
+		return members, err
+	}
+	a.file = scratch
+	return members, errors.Join(buffered.Flush(), out.Finish())
+}
+
+// list returns what it has found even if it fails.
+func (a *archive) list(stream io.Reader) (memberTable, error) {
+	entries := tar.NewReader(stream)
 	members := memberTable{}
 	for i := 0; uint64(i) <= a.limits.Entries; i++ {
 		header, err := entries.Next()
@@ -153,15 +171,12 @@ func (a archive) list() (memberTable, error) {
 	return members, a.limits.tooMany()
 }
 
-func (a archive) open(m member) (io.ReadCloser, error) {
-	entries, closer, err := a.rewind()
-	if err != nil {
-		return nil, err
-	}
+func (a *archive) open(m member) (io.ReadCloser, error) {
+	entries := tar.NewReader(a.rewind())
 	for range m.index + 1 {
 		if _, err := entries.Next(); err != nil {
-			return nil, errors.Join(err, closer.Close())
+			return nil, err
 		}
 	}
-	return readCloser{entries, closer}, nil
+	return io.NopCloser(entries), nil
 }

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -30,7 +31,7 @@ func decompress(r *bufio.Reader) (io.ReadCloser, error) {
 	switch magic, _ := r.Peek(4); {
 	case bytes.HasPrefix(magic, []byte{0x1f, 0x8b}):
 		return gzip.NewReader(r)
-	case bytes.Equal(magic, []byte{0x28, 0xb5, 0x2f, 0xfd}):
+	case isZstd(magic):
 		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
 		if err != nil {
 			return nil, err
@@ -38,6 +39,17 @@ func decompress(r *bufio.Reader) (io.ReadCloser, error) {
 		return decoder.IOReadCloser(), nil
 	}
 	return nil, nil
+}
+
+// isZstd also knows the sixteen magic numbers of a skippable frame, with which
+// pzstd starts its output.
+func isZstd(magic []byte) bool {
+	const frame, skippable = 0xfd2fb528, 0x184d2a50
+	if len(magic) < 4 {
+		return false
+	}
+	number := binary.LittleEndian.Uint32(magic)
+	return number == frame || number&^0xf == skippable
 }
 
 // bounded fails a tar stream that is longer than any image within the limits,
@@ -112,8 +124,7 @@ func (c changeset) apply(header *tar.Header, content io.Reader) error {
 	case tar.TypeLink:
 		return c.link(p, inside(header.Linkname))
 	case tar.TypeChar, tar.TypeBlock, tar.TypeFifo:
-		// It is not made, but it still replaces what a lower layer had there.
-		return c.remove(p.resolved)
+		return c.omit(p)
 	}
 	return fmt.Errorf("an entry of the unknown type %q", header.Typeflag)
 }

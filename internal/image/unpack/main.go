@@ -54,7 +54,16 @@ func run(conn *ipc.Conn) error {
 }
 
 func work(conn *ipc.Conn, job Job, files []*os.File) (Summary, error) {
-	image, err := identify(job, files)
+	var scratch []*os.File
+	image, err := identify(job, files, func() (_ *os.File, err error) {
+		if err := conn.Send(Reply{NeedsScratch: true}); err != nil {
+			return nil, err
+		}
+		if scratch, err = conn.Recv(&struct{}{}); err != nil {
+			return nil, err
+		}
+		return scratch[0], nil
+	})
 	if err != nil {
 		return Summary{}, err
 	}
@@ -74,10 +83,12 @@ func work(conn *ipc.Conn, job Job, files []*os.File) (Summary, error) {
 	if err := image.writeTo(out, progress); err != nil {
 		return Summary{}, err
 	}
+	// Closing the scratch file deletes it, which spares the sync its content.
+	ipc.CloseAll(scratch)
 	return out.summary, out.sync()
 }
 
-func identify(job Job, files []*os.File) (contents, error) {
+func identify(job Job, files []*os.File, scratch func() (*os.File, error)) (contents, error) {
 	if job.Registry != nil {
 		return fromRegistry(job.Registry)
 	}
@@ -86,7 +97,7 @@ func identify(job Job, files []*os.File) (contents, error) {
 		return nil, err
 	}
 	if !info.IsDir() {
-		return fromArchive(archive{files[0], info.Size(), job.Limits})
+		return fromArchive(&archive{files[0], job.Limits, scratch})
 	}
 	root, err := rootAt(files[0])
 	if err != nil {

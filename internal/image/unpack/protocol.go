@@ -39,7 +39,7 @@ type Registry struct {
 // Limits bound what all the layers of one image hold together.
 type Limits struct{ Bytes, Entries uint64 }
 
-// Order is the second message, sent only if the image is not in the store. It
+// Order answers the Digest, and is sent only if the image is not in the store. It
 // comes with a detached mount of an empty directory.
 type Order struct {
 	// Room is what the caller's store can still take, in bytes.
@@ -49,6 +49,10 @@ type Order struct {
 // Reply is a message from the helper: Digest first, and after the Order any
 // number of Progress and then Done. Error can take the place of each.
 type Reply struct {
+	// NeedsScratch may come once, before Digest. The answer is an empty message
+	// with a file that has no name, for the plain copy of a compressed archive.
+	NeedsScratch bool `json:",omitempty"`
+
 	Digest   string    `json:",omitempty"`
 	Progress *Progress `json:",omitempty"`
 	Done     *Summary  `json:",omitempty"`

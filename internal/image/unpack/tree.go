@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 const (
@@ -29,6 +31,8 @@ type tree struct {
 	room    uint64
 	summary Summary
 	buffer  []byte
+	// omitted has the paths of the devices and FIFOs, which are not made.
+	omitted map[[16]byte]bool
 
 	// last is the directory of the latest entry, which the next one usually shares.
 	last struct {
@@ -38,7 +42,7 @@ type tree struct {
 }
 
 func newTree(root *os.Root, limits Limits, room uint64) *tree {
-	return &tree{root: root, limits: limits, room: room, buffer: make([]byte, 256<<10)}
+	return &tree{root: root, limits: limits, room: room, buffer: make([]byte, 256<<10), omitted: map[[16]byte]bool{}}
 }
 
 // admit counts an entry before anything of it is written.
@@ -175,9 +179,10 @@ func (t *tree) file(p place, mode fs.FileMode, modified time.Time, content io.Re
 	}); err != nil {
 		return err
 	}
-	// Hiding ReadFrom makes the copy use the buffer, and not allocate one for each file.
-	_, err := io.CopyBuffer(struct{ io.Writer }{file}, content, t.buffer)
-	return errors.Join(err, file.Close(), p.dir.Chtimes(p.base, modified, modified))
+	// Most layers hold a sparse file as its zeros, so any file may have been one.
+	out := sparse.NewWriter(file)
+	_, err := io.CopyBuffer(out, content, t.buffer)
+	return errors.Join(err, out.Finish(), file.Close(), p.dir.Chtimes(p.base, modified, modified))
 }
 
 func (t *tree) symlink(p place, target string) error {
@@ -193,7 +198,17 @@ func (t *tree) link(p place, target string) error {
 	if target = path.Join(dir, path.Base(target)); target == p.resolved {
 		return nil
 	}
-	return t.replace(p, func() error { return t.root.Link(target, p.resolved) })
+	err = t.replace(p, func() error { return t.root.Link(target, p.resolved) })
+	if errors.Is(err, fs.ErrNotExist) && t.omitted[pathKey(target)] {
+		return t.omit(p)
+	}
+	return err
+}
+
+// omit makes no entry, but still removes what a lower layer had in its place.
+func (t *tree) omit(p place) error {
+	t.omitted[pathKey(p.resolved)] = true
+	return t.remove(p.resolved)
 }
 
 // sync keeps a power failure from leaving an image of empty files.
