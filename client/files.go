@@ -87,6 +87,11 @@ func FileMode(perm fs.FileMode) WriteOption {
 	return func(start *cordonv1.WriteFileStart) { start.Mode = new(uint32(perm)) }
 }
 
+// Sparse has [Sandbox.WriteFile] store each block of zeros as a hole.
+func Sparse() WriteOption {
+	return func(start *cordonv1.WriteFileStart) { start.Sparse = true }
+}
+
 // WriteFile makes a file of all that content yields, and its missing parents. It
 // replaces an old file in one step, and keeps that one's mode; a new one has 0644.
 // If content fails or ctx ends before the last byte is sent, the old file stays.

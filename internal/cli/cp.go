@@ -27,7 +27,7 @@ relative PATH starts at the workspace. Write a local name with a colon as ./NAME
 
 If DST is a directory, SRC is copied into it; otherwise the copy is named DST.
 SRC/. copies only what a directory holds. Files are replaced whole or not at all,
-and directories are merged. Modes and links are kept; owners and times are not.
+and directories are merged. Modes, links and holes are kept; owners and times are not.
 A local side of - is the bytes of one file, on stdin or stdout.`,
 		Example: `  supctl cp report.pdf dev:/mnt/user-data/uploads/
   supctl cp dev:/mnt/user-data/outputs/. ./results

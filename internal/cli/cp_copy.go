@@ -33,6 +33,8 @@ type copyEntry struct {
 	mode fs.FileMode
 	size uint64
 	link string
+	// sparse is set for a file with holes, which its copy gets too.
+	sparse bool
 	// leftOut says why it is not to be copied, if it is not.
 	leftOut string
 }

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 // localTree is the host's side of a copy. A workload may have made any link in
@@ -50,7 +52,7 @@ func (t *localTree) explain(name string, err error) error {
 func localEntry(name string, info fs.FileInfo) copyEntry {
 	e := copyEntry{name: name, mode: info.Mode() & (fs.ModePerm | fs.ModeDir | fs.ModeSymlink)}
 	if info.Mode().IsRegular() {
-		e.size = uint64(info.Size())
+		e.size, e.sparse = uint64(info.Size()), sparse.HasHoles(info.Size(), info.Sys().(*syscall.Stat_t).Blocks)
 	} else if e.mode.Type() == 0 {
 		e.mode |= fs.ModeIrregular
 	}
@@ -181,8 +183,15 @@ func (t *localTree) write(_ context.Context, e copyEntry, content io.Reader) err
 		if err != nil {
 			return t.explain(e.name, err)
 		}
-		// The wrapper hides ReadFrom, which would copy in pieces of 32 KiB.
-		_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, make([]byte, min(e.size, 256<<10)+1<<10))
+		buffer := make([]byte, min(e.size, 256<<10)+1<<10)
+		if e.sparse {
+			out := sparse.NewWriter(file)
+			_, err = io.CopyBuffer(out, content, buffer)
+			err = errors.Join(err, out.Finish())
+		} else {
+			// The wrapper hides ReadFrom, which would copy in pieces of 32 KiB.
+			_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, buffer)
+		}
 		return t.explain(e.name, errors.Join(err, file.Close()))
 	})
 }

@@ -41,7 +41,7 @@ func (t remoteTree) whyLeftOut(name string) string {
 }
 
 func remoteEntry(name string, info *cordonv1.FileInfo) copyEntry {
-	e := copyEntry{name: name, mode: fs.FileMode(info.GetMode()).Perm(), size: info.GetSizeBytes(), link: string(info.GetLinkTarget())}
+	e := copyEntry{name: name, mode: fs.FileMode(info.GetMode()).Perm(), size: info.GetSizeBytes(), link: string(info.GetLinkTarget()), sparse: info.GetSparse()}
 	switch info.GetType() {
 	case cordonv1.FileType_FILE_TYPE_REGULAR:
 	case cordonv1.FileType_FILE_TYPE_DIRECTORY:
@@ -110,6 +110,10 @@ func (t remoteTree) symlink(ctx context.Context, e copyEntry) error {
 }
 
 func (t remoteTree) write(ctx context.Context, e copyEntry, content io.Reader) error {
-	_, err := t.box.WriteFile(ctx, path.Join(t.top, e.name), content, client.FileMode(e.mode.Perm()))
+	options := []client.WriteOption{client.FileMode(e.mode.Perm())}
+	if e.sparse {
+		options = append(options, client.Sparse())
+	}
+	_, err := t.box.WriteFile(ctx, path.Join(t.top, e.name), content, options...)
 	return err
 }

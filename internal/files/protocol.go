@@ -49,6 +49,8 @@ type Info struct {
 	Seconds int64
 	Nanos   uint32
 	Target  []byte `json:",omitempty"`
+	// Sparse is set for a regular file with holes.
+	Sparse bool `json:",omitempty"`
 }
 
 // Entry is something to write.
@@ -59,6 +61,8 @@ type Entry struct {
 	Mode *fs.FileMode
 	// Target is the text of a Symlink.
 	Target []byte
+	// Sparse has a regular file's blocks of zeros stored as holes.
+	Sparse bool
 }
 
 // Setup tells a helper where to work and as whom.

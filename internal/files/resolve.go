@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 const (
@@ -83,7 +85,7 @@ func (n *node) info(path []byte) (info Info, err error) {
 	info = Info{Path: path, Type: n.kind(), Mode: n.mode(), Seconds: n.stat.Mtim.Sec, Nanos: uint32(n.stat.Mtim.Nsec)}
 	switch info.Type {
 	case Regular:
-		info.Size = uint64(n.stat.Size)
+		info.Size, info.Sparse = uint64(n.stat.Size), sparse.HasHoles(n.stat.Size, n.stat.Blocks)
 	case Symlink:
 		info.Target, err = n.readlink()
 	}

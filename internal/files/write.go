@@ -8,6 +8,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 const (
@@ -129,7 +131,15 @@ func (w *worker) receiveFile(dir int, old *node, req request) error {
 	}
 	file := os.NewFile(uintptr(fd), "file")
 	defer file.Close()
-	if err := w.receive(file); err != nil {
+	if req.Sparse {
+		out := sparse.NewWriter(file)
+		if err = w.receive(out); err == nil {
+			err = out.Finish()
+		}
+	} else {
+		err = w.receive(file)
+	}
+	if err != nil {
 		return err
 	}
 	mode := defaultFileMode

@@ -21,10 +21,9 @@ func (m *Manager) TakeDescriptors(uid uint32, n int) (release func(), err error)
 	return m.descriptors.TakeN(uid, n, m.Config().PerCaller.Descriptors, "descriptors")
 }
 
-// countDescriptors makes each command and file call count its descriptors too.
+// countDescriptors makes each command count its descriptors too.
 func (m *Manager) countDescriptors() {
 	m.commands.Also = func(uid uint32) (func(), error) { return m.TakeDescriptors(uid, commandDescriptors) }
-	m.fileCalls.Also = func(uid uint32) (func(), error) { return m.TakeDescriptors(uid, HelperDescriptors) }
 }
 
 // takeDescriptors counts those of the sandbox until its undo, and those of the

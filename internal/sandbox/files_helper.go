@@ -46,7 +46,7 @@ type fileHelper struct {
 
 // borrowHelper returns a helper for one call. The sandbox must be held.
 func (s *Sandbox) borrowHelper(writes bool) (*fileHelper, error) {
-	release, err := s.manager.fileCalls.Take(s.owner.UID, s.manager.Config().PerCaller.FileCalls, "file_calls")
+	release, err := s.manager.TakeDescriptors(s.owner.UID, HelperDescriptors)
 	if err != nil {
 		return nil, err
 	}

@@ -52,7 +52,8 @@ type Manager struct {
 	// namespaces tells a peer inside a sandbox from one outside.
 	namespaces  namespaceSet
 	commands    quota.Counter
-	fileCalls   quota.Counter
+	fileCalls   quota.Queue
+	applies     quota.Queue
 	descriptors quota.Counter
 	anyEvent    events.Signal
 

@@ -103,7 +103,7 @@ func (s *Server) Remove(ctx context.Context, req *cordonv1.RemoveRequest) (*cord
 }
 
 func fileEntryFromProto(start *cordonv1.WriteFileStart) (files.Entry, error) {
-	entry := files.Entry{Path: start.GetPath(), Type: max(files.Type(start.GetType()), files.Regular), Target: start.GetLinkTarget()}
+	entry := files.Entry{Path: start.GetPath(), Type: max(files.Type(start.GetType()), files.Regular), Target: start.GetLinkTarget(), Sparse: start.GetSparse()}
 	if start.Mode != nil {
 		entry.Mode = new(fs.FileMode(start.GetMode()))
 	}
@@ -126,7 +126,7 @@ func fileInfoToProto(info files.Info) *cordonv1.FileInfo {
 	// A workload can set any time, and one out of range would not decode.
 	const year1, year9999 = -62135596800, 253402300799
 	return &cordonv1.FileInfo{
-		Path: info.Path, Type: cordonv1.FileType(info.Type), SizeBytes: info.Size, Mode: uint32(info.Mode), LinkTarget: info.Target,
+		Path: info.Path, Type: cordonv1.FileType(info.Type), SizeBytes: info.Size, Mode: uint32(info.Mode), LinkTarget: info.Target, Sparse: info.Sparse,
 		ModifyTime: &timestamppb.Timestamp{Seconds: min(max(info.Seconds, year1), year9999), Nanos: int32(info.Nanos)},
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -196,11 +197,15 @@ func TestFileCallsAreBoundedPerCallerAndLeaveNothingBehind(t *testing.T) {
 	}
 	before.Cgroups = len(s.Cgroups())
 	finish := b.stallWrite(b.ctx, "f")
-	filesWantError(t, b.write("g", "x"), client.ErrQuotaExceeded, "per_caller.file_calls")
+	brief, cancel := context.WithTimeout(b.ctx, 200*time.Millisecond)
+	defer cancel()
+	_, err := b.api.WriteFile(brief, "cancelled", strings.NewReader("x"))
+	filesWantError(t, err, context.DeadlineExceeded)
 	harness.Check(t, bob.write("g", "x"))
 	harness.Check(t, finish())
 	harness.Check(t, b.write("g", "x"))
 	b.wantContent("g", "x")
+	filesWantError(t, b.readErr("cancelled"), client.ErrPathNotFound)
 	s.AwaitFootprint(before)
 }
 

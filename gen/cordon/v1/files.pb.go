@@ -93,7 +93,9 @@ type FileInfo struct {
 	// When the content last changed, held to the years 1 to 9999.
 	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
 	// The text of a symbolic link. Empty for the other types.
-	LinkTarget    []byte `protobuf:"bytes,6,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	LinkTarget []byte `protobuf:"bytes,6,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	// A regular file takes less space than its length, as one with holes does.
+	Sparse        bool `protobuf:"varint,7,opt,name=sparse,proto3" json:"sparse,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -168,6 +170,13 @@ func (x *FileInfo) GetLinkTarget() []byte {
 		return x.LinkTarget
 	}
 	return nil
+}
+
+func (x *FileInfo) GetSparse() bool {
+	if x != nil {
+		return x.Sparse
+	}
+	return false
 }
 
 type ReadFileRequest struct {
@@ -423,7 +432,9 @@ type WriteFileStart struct {
 	// of what is there, or else 0644 for a file and 0755 for a directory. Not for a link.
 	Mode *uint32 `protobuf:"varint,4,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
 	// The text of a link: required for one, and for nothing else. At most 4095 bytes.
-	LinkTarget    []byte `protobuf:"bytes,5,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	LinkTarget []byte `protobuf:"bytes,5,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	// Store each block of zeros in a regular file as a hole. Default: write them all.
+	Sparse        bool `protobuf:"varint,6,opt,name=sparse,proto3" json:"sparse,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -491,6 +502,13 @@ func (x *WriteFileStart) GetLinkTarget() []byte {
 		return x.LinkTarget
 	}
 	return nil
+}
+
+func (x *WriteFileStart) GetSparse() bool {
+	if x != nil {
+		return x.Sparse
+	}
+	return false
 }
 
 // Says that all of the data has been sent.
@@ -902,7 +920,7 @@ var File_cordon_v1_files_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_files_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd8\x01\n" +
+	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf0\x01\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x1d\n" +
@@ -912,7 +930,8 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\vmodify_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"modifyTime\x12\x1f\n" +
 	"\vlink_target\x18\x06 \x01(\fR\n" +
-	"linkTarget\"?\n" +
+	"linkTarget\x12\x16\n" +
+	"\x06sparse\x18\a \x01(\bR\x06sparse\"?\n" +
 	"\x0fReadFileRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\"_\n" +
@@ -925,14 +944,15 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x19.cordon.v1.WriteFileStartH\x00R\x05start\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12+\n" +
 	"\x03end\x18\x03 \x01(\v2\x17.cordon.v1.WriteFileEndH\x00R\x03endB\t\n" +
-	"\arequest\"\xaa\x01\n" +
+	"\arequest\"\xc2\x01\n" +
 	"\x0eWriteFileStart\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12'\n" +
 	"\x04type\x18\x03 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x17\n" +
 	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x1f\n" +
 	"\vlink_target\x18\x05 \x01(\fR\n" +
-	"linkTargetB\a\n" +
+	"linkTarget\x12\x16\n" +
+	"\x06sparse\x18\x06 \x01(\bR\x06sparseB\a\n" +
 	"\x05_mode\"\x0e\n" +
 	"\fWriteFileEnd\"<\n" +
 	"\x11WriteFileResponse\x12'\n" +
