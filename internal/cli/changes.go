@@ -1,13 +1,18 @@
 package cli
 
 import (
+	"cmp"
+	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/specfile"
 )
 
 // changeCommands deal with what sandboxes have written to copy-on-write workspaces.
@@ -62,17 +67,19 @@ Each PATH is relative to the workspace.`,
 	}
 	req, asJSON := &cordonv1.DiffChangesRequest{}, outputFlag(cmd)
 	cmd.Flags().BoolVarP(&req.Patch, "patch", "p", false, "show the content too, as a unified diff")
+	cmd.Flags().Var(setString(&req.To), "to", "compare with `DIR` in place of the workspace")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		req.Paths = args[1:]
-		// All of it is fetched first: a pager must not keep the set busy.
-		all := &cordonv1.DiffChangesResponse{}
-		all.Digest, err = a.client.Sandbox(args[0]).DiffChanges(cmd.Context(), req, func(change *cordonv1.Change) error {
-			all.Changes = append(all.Changes, change)
-			return nil
-		})
-		switch {
-		case err != nil:
+		if req.To, err = absoluteTarget(req.GetTo()); err != nil {
 			return err
+		}
+		// All of it is fetched first: a pager must not keep the set busy.
+		all, err := a.client.Sandbox(args[0]).Diff(cmd.Context(), req)
+		if err != nil {
+			return err
+		}
+		settleWithGit(cmd.Context(), all)
+		switch {
 		case *asJSON:
 			return writeJSON(a.stdout, all)
 		case len(all.GetChanges()) == 0:
@@ -85,11 +92,40 @@ Each PATH is relative to the workspace.`,
 		}
 		if err == nil {
 			a.sayf("%s", tally(all.GetChanges()))
-			a.sayf("to apply exactly these: %s", a.commandLine("apply --digest "+all.GetDigest(), args))
+			a.sayHowToApply(all, req.GetTo(), args)
 		}
 		return err
 	}
 	return cmd
+}
+
+// absoluteTarget returns the absolute path of --to, or "" if it was not given.
+func absoluteTarget(to string) (string, error) {
+	if to == "" {
+		return "", nil
+	}
+	return specfile.HostPath(to, ".")
+}
+
+// withTarget adds --to to a verb, unless to is empty.
+func withTarget(verb, to string) string {
+	if to == "" {
+		return verb
+	}
+	return verb + " --to " + shellQuote(to)
+}
+
+// sayHowToApply ends a diff that was asked for with to and args.
+func (a *app) sayHowToApply(diff *cordonv1.DiffChangesResponse, to string, args []string) {
+	if to == "" && diff.GetElsewhere() {
+		if to = diff.GetDirectory(); to == "" {
+			a.sayf("the workspace %s has gone, so nothing was compared with it", diff.GetChangeSet().GetWorkspace())
+			a.sayf("to write these to another directory: %s", a.commandLine("apply --to DIR", args))
+			return
+		}
+		a.sayf("%s is not the directory that the sandbox was given; it was compared as it is now", to)
+	}
+	a.sayf("to apply exactly these: %s", a.commandLine(withTarget("apply", to)+" --digest "+diff.GetDigest(), args))
 }
 
 // commandLine returns a further supctl command, ready to paste.
@@ -111,19 +147,29 @@ func (a *app) applyCommand() *cobra.Command {
 		Long: `Apply writes the sandbox's changes to its workspace on the host, as you. If the host
 has changed any of the same files since the launch, it writes nothing. It is safe to
 repeat. A sandbox that is running is frozen meanwhile, but may have changed files
-since you looked: give the digest from diff to rule that out.`,
-		Example: "  supctl apply dev\n  supctl apply dev src README.md\n  supctl apply dev --digest \"$digest\"",
+since you looked: give the digest from diff to rule that out.
+
+If the workspace was deleted, moved or cloned again, name a directory with --to.`,
+		Example: "  supctl apply dev\n  supctl apply dev src README.md\n  supctl apply dev --to ~/new-clone\n  supctl apply dev --digest \"$digest\"",
 		Args:    operands("ID", "[PATH...]"),
 	}
 	req, asJSON := &cordonv1.ApplyChangesRequest{}, outputFlag(cmd)
 	cmd.Flags().Var(setString(&req.Digest), "digest", "write nothing unless the changes are still those for which diff gave `DIGEST`")
 	cmd.Flags().BoolVar(&req.Force, "force", false, "overwrite what the host has changed meanwhile")
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+	cmd.Flags().Var(setString(&req.To), "to", "write to `DIR`, such as a new clone, in place of the workspace")
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		req.Paths = args[1:]
-		done, err := a.client.Sandbox(args[0]).ApplyChanges(cmd.Context(), req)
-		review := a.commandLine("diff", args[:1])
+		if req.To, err = absoluteTarget(req.GetTo()); err != nil {
+			return err
+		}
+		box := a.client.Sandbox(args[0])
+		done, err := box.ApplyChanges(cmd.Context(), req)
+		if isFileConflict(err) && req.GetTo() != "" && !req.GetForce() {
+			done, err = a.applyIfGitSettles(cmd.Context(), box, req, err)
+		}
+		review := a.commandLine(withTarget("diff", req.GetTo()), args[:1])
 		switch {
-		case errors.Is(err, client.ErrConflict) && req.GetDigest() == "" && !req.GetForce():
+		case isFileConflict(err) && req.GetDigest() == "" && !req.GetForce():
 			a.sayf("%v", err)
 			a.sayf("see `%s`; name the paths to apply, or overwrite the host's files with --force", review)
 			return exitStatus(exitFailure)
@@ -137,9 +183,36 @@ since you looked: give the digest from diff to rule that out.`,
 			a.sayf("%s %s; see `%s`", plural(uint64(done.GetRemaining()), "change"),
 				choose(done.GetSkipped() == done.GetRemaining(), "cannot be applied", "left"), review)
 		}
+		if done.GetKept() {
+			a.sayf("the changes are still kept, so that they can be applied to the workspace or a copy of it; drop them with `%s`", a.commandLine("discard", args[:1]))
+		}
 		return nil
 	}
 	return cmd
+}
+
+// isFileConflict tells a conflict over files from a workspace that has been replaced.
+func isFileConflict(err error) bool {
+	failure, ok := errors.AsType[*client.Error](err)
+	return ok && errors.Is(err, client.ErrConflict) && failure.Field == ""
+}
+
+// applyIfGitSettles repeats an apply that failed with conflict, if git's history
+// settles every conflict. The digest keeps it from overwriting anything else.
+func (a *app) applyIfGitSettles(ctx context.Context, box *client.Sandbox, req *cordonv1.ApplyChangesRequest, conflict error) (*cordonv1.ApplyChangesResponse, error) {
+	diff, err := box.Diff(ctx, &cordonv1.DiffChangesRequest{Paths: req.GetPaths(), To: req.GetTo()})
+	if err != nil || settleWithGit(ctx, diff) == 0 {
+		return nil, cmp.Or(err, conflict)
+	}
+	left := slices.DeleteFunc(diff.GetChanges(), func(c *cordonv1.Change) bool { return c.GetConflict() == "" || c.GetSkipReason() != "" })
+	if len(left) == 0 {
+		return box.ApplyChanges(ctx, &cordonv1.ApplyChangesRequest{Paths: req.GetPaths(), To: req.GetTo(), Force: true, Digest: cmp.Or(req.GetDigest(), diff.GetDigest())})
+	}
+	message := fmt.Sprintf("nothing was written, since the host has changes of its own: %q (%s)", changePath(left[0]), left[0].GetConflict())
+	if len(left) > 1 {
+		message += fmt.Sprintf(", and %d more", len(left)-1)
+	}
+	return nil, &client.Error{Reason: cordonv1.ErrorReason_ERROR_REASON_CONFLICT, Message: message}
 }
 
 func (a *app) discardCommand() *cobra.Command {

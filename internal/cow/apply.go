@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 // maxNamed is how many conflicts an error names. A diff shows them all.
@@ -32,7 +33,7 @@ func (h *helper) apply(all []*difference, query Query) (Summary, error) {
 	if err := h.write(todo); err != nil {
 		return Summary{}, fmt.Errorf("%w; other changes may have been written, and applying again goes on from there", err)
 	}
-	return Summary{Applied: len(todo), Skipped: len(selected) - len(todo), Remaining: len(all) - len(todo)}, nil
+	return Summary{Applied: len(todo), Skipped: len(selected) - len(todo), Remaining: len(all) - len(todo), Unapplied: h.unapplied}, nil
 }
 
 func conflictsIn(differences []*difference) error {
@@ -61,6 +62,9 @@ func (h *helper) write(todo []*difference) error {
 	if len(todo) == 0 {
 		return nil
 	}
+	if err := h.base.notePlan(todo); err != nil {
+		return err
+	}
 	backward := slices.Clone(todo)
 	slices.Reverse(backward)
 	for _, pass := range []struct {
@@ -68,9 +72,7 @@ func (h *helper) write(todo []*difference) error {
 		wants func(*difference) bool
 		do    func(dir *handle, name string, d *difference) error
 	}{
-		{backward, func(d *difference) bool {
-			return d.old.exists() && (!d.new.exists() || d.old.isDir() != d.new.isDir())
-		}, h.remove},
+		{backward, (*difference).removes, h.remove},
 		{todo, func(d *difference) bool { return d.new.exists() && !d.old.isDir() }, h.create},
 		{backward, func(d *difference) bool { return d.new.isDir() && d.old.state != d.new.state }, h.setMode},
 	} {
@@ -83,13 +85,7 @@ func (h *helper) write(todo []*difference) error {
 			}
 		}
 	}
-	// The set may be removed next, and the host's copy be the only one.
-	top, err := h.host.openTop()
-	if err != nil {
-		return err
-	}
-	defer top.close()
-	return os.NewSyscallError("syncfs", unix.Syncfs(top.fd))
+	return nil
 }
 
 // recheck narrows to an instant the time in which a write on the host goes unnoticed.
@@ -121,7 +117,8 @@ func (h *helper) remove(dir *handle, name string, d *difference) error {
 		return err
 	}
 	d.old = node{}
-	return h.base.agree(d.path, state{})
+	h.written = append(h.written, agreement(d.path, state{}))
+	return nil
 }
 
 func (h *helper) create(dir *handle, name string, d *difference) (err error) {
@@ -132,7 +129,8 @@ func (h *helper) create(dir *handle, name string, d *difference) (err error) {
 		if d.old, err = dir.stat(name); err != nil {
 			return err
 		}
-		return h.base.add(baseLine{Path: []byte(d.path), Agreed: &d.old.state, Listing: &listing{Inode: d.old.inode, Mode: d.old.Mode}})
+		h.written = append(h.written, madeDirectory(d.path, d.old))
+		return nil
 	}
 	// Making the new one reports whatever is wrong here.
 	_ = unix.Unlinkat(dir.fd, h.tempName, 0)
@@ -151,7 +149,8 @@ func (h *helper) create(dir *handle, name string, d *difference) (err error) {
 		_ = unix.Unlinkat(dir.fd, h.tempName, 0)
 		return err
 	}
-	return h.base.agree(d.path, d.new.state)
+	h.written = append(h.written, agreement(d.path, d.new.state))
+	return nil
 }
 
 func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
@@ -162,7 +161,15 @@ func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
 	temp := os.NewFile(uintptr(fd), h.tempName)
 	defer func() { err = errors.Join(err, temp.Close()) }()
 	copied := d.new
-	if err := h.upper.readPath(d.path, &copied, temp); err != nil {
+	if d.new.stored < d.new.Size {
+		out := sparse.NewWriter(temp)
+		if err = h.upper.readPath(d.path, &copied, out); err == nil {
+			err = out.Finish()
+		}
+	} else {
+		err = h.upper.readPath(d.path, &copied, temp)
+	}
+	if err != nil {
 		return err
 	}
 	// Freezing a sandbox stops its commands, but not a write through the API.
@@ -187,5 +194,6 @@ func (h *helper) setMode(dir *handle, name string, d *difference) error {
 	if err := unix.Fchmod(target.fd, d.new.perm()); err != nil {
 		return err
 	}
-	return h.base.agree(d.path, d.new.state)
+	h.written = append(h.written, agreement(d.path, d.new.state))
+	return nil
 }

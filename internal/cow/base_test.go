@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 func TestWholeSecondTimestampsErrTowardsAConflict(t *testing.T) {
@@ -27,7 +29,7 @@ func TestWholeSecondTimestampsErrTowardsAConflict(t *testing.T) {
 }
 
 // This is what a workspace too large for the survey comes to.
-func TestWithoutASurveyDoubtIsAConflict(t *testing.T) {
+func TestWithoutASurveyTheHostsChangesAreStillFound(t *testing.T) {
 	host, upper := t.TempDir(), t.TempDir()
 	write := func(top, content string, paths ...string) {
 		for _, path := range paths {
@@ -44,7 +46,8 @@ func TestWithoutASurveyDoubtIsAConflict(t *testing.T) {
 	write(host, "old", "quiet/f", "busy/f", "busy/gone", "swap/d/f", "swap/other/f")
 	launch := time.Now()
 	awaitTick(launch)
-	write(upper, "box", "quiet/f", "quiet/new", "busy/f", "busy/gone", "swap/d/f")
+	write(upper, "box", "quiet/f", "quiet/new", "busy/f", "busy/gone", "busy/new", "swap/d/f")
+	check(t, unix.Setxattr(upper+"/busy/gone", originAttr, nil, 0))
 	check(t, os.Remove(host+"/busy/gone"))
 	check(t, os.Rename(host+"/swap/d", host+"/swap/was"))
 	check(t, os.Rename(host+"/swap/other", host+"/swap/d"))
@@ -57,7 +60,7 @@ func TestWithoutASurveyDoubtIsAConflict(t *testing.T) {
 		got[d.path], _, _ = strings.Cut(d.conflict, " on the host")
 	}
 	want := map[string]string{
-		"quiet/f": "", "quiet/new": "", "busy/f": "", "busy/gone": "perhaps deleted", "swap/d/f": "its directory may have been replaced",
+		"quiet/f": "", "quiet/new": "", "busy/f": "", "busy/new": "", "busy/gone": "deleted", "swap/d/f": "its directory may have been replaced",
 	}
 	if !maps.Equal(got, want) {
 		t.Errorf("the conflicts are %q, want %q", got, want)

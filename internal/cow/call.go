@@ -28,7 +28,7 @@ const (
 	opApply
 )
 
-// request comes with the upper layer, the workspace and the base.
+// request comes with the upper layer, the base and, unless it has gone, the workspace.
 type request struct {
 	Op     operation
 	User   harden.Identity
@@ -36,8 +36,9 @@ type request struct {
 	ID     string
 	Since  time.Time
 	Query  Query
-	// Precise and Final are as in base.
+	// Precise, Final and Other are as in base.
 	Precise, Final bool
+	Other          *Directory
 }
 
 // reply with neither Done nor Failure is followed by another.
@@ -55,8 +56,11 @@ type failure struct {
 // Access is how a helper reaches the host's side of a set.
 type Access struct {
 	// Workspace is the host's directory, with its owners as the workload saw them.
+	// It is nil if there is none, which only a diff accepts.
 	Workspace *os.File
-	User      harden.Identity
+	// Other identifies Workspace if it is not the directory that the sandbox was given.
+	Other *Directory
+	User  harden.Identity
 	// Filter is the helper's seccomp program.
 	Filter []byte
 	// Ended says that the sandbox can write no more.
@@ -97,10 +101,14 @@ func (s *Set) call(ctx context.Context, access Access, op operation, query Query
 	if err := errors.Join(upperErr, baseErr); err != nil {
 		return Summary{}, err
 	}
-	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query, Final: access.Ended}
+	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query, Final: access.Ended, Other: access.Other}
 	// On some clocks one ctime in a few hundred is a whole second by chance.
 	req.Precise = s.Directory.Birth%int64(time.Second) != 0
-	return converse(ctx, helperRole, reexec.Options{CgroupDir: access.CgroupDir, CgroupTasks: access.CgroupTasks}, req, []*os.File{upper, access.Workspace, base}, yield)
+	files := []*os.File{upper, base}
+	if access.Workspace != nil {
+		files = append(files, access.Workspace)
+	}
+	return converse(ctx, helperRole, reexec.Options{CgroupDir: access.CgroupDir, CgroupTasks: access.CgroupTasks}, req, files, yield)
 }
 
 // converse runs a helper to its end, or to that of ctx.

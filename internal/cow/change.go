@@ -24,6 +24,8 @@ type Change struct {
 	Flags []string
 	// Conflict says what the host has done to the path meanwhile, if anything.
 	Conflict string
+	// Unsure is set for a conflict in another directory that no content has shown.
+	Unsure bool
 	// Skipped says why the change cannot be applied, if it cannot.
 	Skipped string
 	// Patch is the hunks of a unified diff. NoPatch says why a file has none.
@@ -46,6 +48,9 @@ type Summary struct {
 	Applied, Skipped int
 	// Remaining counts all that the set still holds.
 	Remaining int
+	// Unapplied is set if a deletion met nothing in a directory that began empty.
+	// The set then knows more than that directory does.
+	Unapplied bool
 }
 
 // Query selects changes, and says what to do with them.
@@ -80,6 +85,12 @@ type difference struct {
 	path              string
 	old, new          node
 	conflict, skipped string
+	unsure            bool
+}
+
+// removes reports whether what the host has must be deleted, and not just replaced.
+func (d *difference) removes() bool {
+	return d.old.exists() && (!d.new.exists() || d.old.isDir() != d.new.isDir())
 }
 
 func (d *difference) kind() Kind {
@@ -100,6 +111,6 @@ func (d *difference) change() Change {
 	version := func(n node) Version { return Version{Mode: n.Mode, Size: n.Size, Target: []byte(n.target)} }
 	return Change{
 		Path: []byte(d.path), Kind: d.kind(), Old: version(d.old), New: version(d.new),
-		Flags: flagsOf(d.path, d.new), Conflict: d.conflict, Skipped: d.skipped,
+		Flags: flagsOf(d.path, d.new), Conflict: d.conflict, Unsure: d.unsure, Skipped: d.skipped,
 	}
 }

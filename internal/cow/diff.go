@@ -23,7 +23,9 @@ func (h *helper) diff(all []*difference, query Query) (Summary, error) {
 		}
 		h.readNew(d)
 		change := d.change()
-		change.Patch, change.NoPatch = patch, noPatch
+		if change.Patch, change.NoPatch = patch, noPatch; h.host.isGone() {
+			change.Old = Version{}
+		}
 		if err := h.emit(change); err != nil {
 			return Summary{}, err
 		}
@@ -86,14 +88,15 @@ func (h *helper) digest(differences []*difference) string {
 // patch returns the hunks of a change, or why there are none. It leaves in d the
 // sum of the very bytes that it shows, so that the digest is of those.
 func (h *helper) patch(d *difference) (hunks, whyNot string) {
-	if !d.old.isFile() && !d.new.isFile() {
+	hasOld := d.old.isFile() && !h.host.isGone()
+	if !hasOld && !d.new.isFile() {
 		return "", ""
 	}
-	if max(d.old.Size, d.new.Size) > maxPatch {
+	if hasOld && d.old.Size > maxPatch || d.new.Size > maxPatch {
 		return "", "too large"
 	}
 	var before, after bytes.Buffer
-	if d.old.isFile() && h.host.readPath(d.path, &d.old, &before) != nil || d.new.isFile() && h.upper.readPath(d.path, &d.new, &after) != nil {
+	if hasOld && h.host.readPath(d.path, &d.old, &before) != nil || d.new.isFile() && h.upper.readPath(d.path, &d.new, &after) != nil {
 		return "", "unreadable"
 	}
 	isText := func(b []byte) bool { return utf8.Valid(b) && bytes.IndexByte(b, 0) < 0 }

@@ -26,7 +26,7 @@ func baseOf(t *testing.T, text []byte, since time.Time) *base {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_APPEND, 0)
 	check(t, err)
 	t.Cleanup(func() { _ = file.Close() })
-	b, err := loadBase(file, since)
+	b, err := loadBase(file, since, nil)
 	check(t, err)
 	return b
 }
@@ -47,7 +47,7 @@ func TestBaseOfVersion1StaysReadableAfterATornWrite(t *testing.T) {
 	text, err := os.ReadFile(filepath.Join(sample, baseFile))
 	check(t, err)
 	b := baseOf(t, append(text, `{"path":"eA==","agr`...), time.Now())
-	check(t, b.agree("later", state{Mode: unix.S_IFDIR | 0o700}))
+	check(t, b.add(agreement("later", state{Mode: unix.S_IFDIR | 0o700})))
 	text, err = os.ReadFile(b.file.Name())
 	check(t, err)
 
@@ -62,7 +62,7 @@ func TestBaseOfVersion1StaysReadableAfterATornWrite(t *testing.T) {
 			t.Errorf("%q is %+v (known: %v), want %+v", path, got, known, want)
 		}
 	}
-	if top := b.listings[""]; top.Inode != 4242 || !top.nameSet()["src"] || !top.nameSet()["old"] {
+	if top := b.listings[""]; top.Inode != 4242 || !top.history().names["src"] || !top.history().names["old"] {
 		t.Errorf("the top directory is %+v", top)
 	}
 }

@@ -31,6 +31,10 @@ type helper struct {
 	// same each time, what a killed apply left is cleared by the next.
 	tempName string
 	emit     func(Change) error
+	// written are the agreements that hold once the host's files are on its disk.
+	written []baseLine
+	// unapplied is as in Summary.
+	unapplied bool
 }
 
 func serve(supervisor *ipc.Conn) error {
@@ -41,7 +45,7 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	// Closing the workspace's descriptor would take its tree apart.
 	defer ipc.CloseAll(files)
-	if len(files) != 3 {
+	if len(files) != 2 && len(files) != 3 {
 		return fmt.Errorf("%d descriptors came with the request", len(files))
 	}
 	if err := errors.Join(harden.AllowOOMKill(), harden.Drop(req.User, req.Filter)); err != nil {
@@ -51,16 +55,33 @@ func serve(supervisor *ipc.Conn) error {
 	go exitWith(supervisor)
 
 	h := &helper{
-		upper: tree{top: files[0], lend: mayRead}, host: tree{top: files[1]},
+		upper:    tree{top: files[0], lend: mayRead},
 		tempName: ".cordon-" + req.ID + ".tmp",
 		emit:     func(c Change) error { return supervisor.Send(reply{Change: &c}) },
 	}
+	if len(files) == 3 {
+		h.host.top = files[2]
+	}
 	var summary Summary
-	if h.base, err = loadBase(files[2], req.Since); err == nil {
+	if h.base, err = loadBase(files[1], req.Since, req.Other); err == nil {
 		h.base.precise, h.base.final = req.Precise, req.Final
-		summary, err = h.do(req.Op, req.Query)
+		summary, err = h.run(req.Op, req.Query)
 	}
 	return answer(supervisor, summary, err)
+}
+
+// run carries out op, after whatever an earlier helper left half done.
+func (h *helper) run(op operation, query Query) (Summary, error) {
+	h.host.lending = h.base.noteLoan
+	h.upper.lending = func(path string, l loan) {
+		l.Upper = true
+		h.base.noteLoan(path, l)
+	}
+	if err := h.resume(); err != nil {
+		return Summary{}, err
+	}
+	summary, err := h.do(op, query)
+	return summary, errors.Join(err, h.finish())
 }
 
 // exitWith keeps a helper from working alongside those of the next supervisor.
@@ -81,12 +102,14 @@ func (h *helper) do(op operation, query Query) (Summary, error) {
 		return Summary{}, h.survey()
 	}
 	all, err := h.scan(query.Paths)
-	switch {
-	case err != nil:
+	if err != nil {
 		return Summary{}, err
-	case op == opDiff:
+	}
+	h.noteOriginals(all)
+	if op == opDiff {
 		return h.diff(all, query)
-	case op == opApply:
+	}
+	if op == opApply {
 		return h.apply(all, query)
 	}
 	return Summary{Remaining: len(all)}, nil

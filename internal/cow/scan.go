@@ -57,6 +57,10 @@ func (h *helper) scan(paths []string) ([]*difference, error) {
 		return nil, fmt.Errorf("read the workspace: %w", err)
 	}
 	defer top.host.close()
+	if h.base.other != nil && len(h.base.agreed) == 0 {
+		names, err := top.host.names()
+		h.base.beganEmpty = h.base.beganEmpty || err == nil && len(names) == 0
+	}
 	n, err := top.host.stat("")
 	if err == nil {
 		top.history, err = h.base.recall(history{}, "", n, top.host)
@@ -75,7 +79,9 @@ func (s *scanner) walk(at place) error {
 	names, err := at.upper.names()
 	if err == nil && at.hides {
 		var hidden []string
-		hidden, err = at.host.names()
+		if hidden, err = at.host.names(); s.host.isGone() {
+			hidden = slices.Collect(maps.Keys(at.history.names))
+		}
 		names = append(names, hidden...)
 	}
 	if err != nil {
@@ -102,24 +108,32 @@ func (s *scanner) visit(at place, name string) error {
 	d.new, upperErr = at.upper.stat(name)
 	d.old, hostErr = at.host.stat(name)
 	agreed, hasAgreed := s.base.agreed[at.path][name]
+	if s.host.isGone() {
+		d.old.state = s.recollect(at, name, d.new)
+	}
 	switch {
 	case upperErr != nil || hostErr != nil:
 		return s.skip(d, unreadable(errors.Join(upperErr, hostErr)))
 	case d.new.isWhiteout:
 		d.new = node{}
+		s.unapplied = s.unapplied || s.base.beganEmpty && !d.old.exists()
 	case !d.new.exists() && (!at.hides && !hasAgreed || name == s.tempName):
 		return nil
 	}
-	if err := s.readIfAlike(at, name, d, agreed); err != nil {
+	unedited, hasUnedited := agreed, hasAgreed
+	if !hasAgreed {
+		unedited, hasUnedited = s.base.uneditedAt(d.path)
+	}
+	if err := s.readIfAlike(at, name, d, agreed, unedited); err != nil {
 		return s.skip(d, unreadable(err))
 	}
 	switch {
 	case d.new.isDir():
-	case hasAgreed && d.new.state == agreed:
-		// Applied already. Whatever the host has done since is its own affair.
+	case hasUnedited && d.new.state == unedited:
+		// Applied already, or never changed. Whatever the host has done since is its own affair.
 		return nil
 	case d.new.state == d.old.state:
-		return s.base.agree(d.path, d.new.state)
+		return s.agree(at, name, d)
 	}
 	switch {
 	case len(d.path) > maxPath:
@@ -136,24 +150,55 @@ func (s *scanner) visit(at place, name string) error {
 	if d.new.isDir() || d.old.isDir() {
 		return s.descend(at, name, d)
 	}
-	if !d.new.exists() && d.old.isFile() && d.old.uid != uint32(os.Geteuid()) && unix.Faccessat(at.host.fd, name, unix.R_OK, 0) != nil {
+	if !d.new.exists() && d.old.isFile() && at.host != nil && d.old.uid != uint32(os.Geteuid()) && unix.Faccessat(at.host.fd, name, unix.R_OK, 0) != nil {
 		// If this is half of a rename, the other half cannot be applied.
 		d.skipped = "it is another user's, and cannot be read"
 	}
-	d.conflict = s.base.conflict(at.history, d.path, d.old, history{})
+	s.judge(at, name, d, history{})
 	s.add(d)
 	return nil
 }
 
+// agree stores that both sides have the same at d's path.
+func (s *scanner) agree(at place, name string, d *difference) error {
+	if s.host.isGone() {
+		return nil
+	}
+	line := agreement(d.path, d.new.state)
+	if s.judge(at, name, d, history{}); s.base.lacksOriginal(d) {
+		line.Original = line.Agreed
+	}
+	return s.base.add(line)
+}
+
+// recollect returns what a workspace that has gone had at name, where the sandbox
+// has n. If all that is known is that there was something, it is taken to be like n.
+func (s *scanner) recollect(at place, name string, n node) state {
+	path := join(at.path, name)
+	switch original := s.base.originals[path]; {
+	case original.exists():
+		return original
+	case !n.isWhiteout && !s.existed(at, name):
+		return state{}
+	case n.isDir():
+		return n.state
+	case s.base.listings[path] != nil:
+		return state{Mode: unix.S_IFDIR}
+	case n.isFile() || n.isLink():
+		return state{Mode: n.Mode, Size: -1}
+	}
+	return state{Mode: unix.S_IFREG, Size: -1}
+}
+
 // readIfAlike reads the files that cannot be told apart by their sizes.
-func (s *scanner) readIfAlike(at place, name string, d *difference, agreed state) (err error) {
+func (s *scanner) readIfAlike(at place, name string, d *difference, agreed, unedited state) (err error) {
 	alike := func(a, b state) bool { return a.isFile() && b.isFile() && a.Size == b.Size }
 	both := alike(d.new.state, d.old.state)
-	if both || alike(d.old.state, agreed) {
+	if at.host != nil && (both || alike(d.old.state, agreed)) {
 		// A file that cannot be read can still be replaced. It is equal to none.
 		d.old.state, _ = s.host.read(at.host, name, d.old.state, io.Discard)
 	}
-	if both || alike(d.new.state, agreed) {
+	if both || alike(d.new.state, unedited) {
 		d.new.state, err = s.upper.read(at.upper, name, d.new.state, io.Discard)
 	}
 	return err
@@ -170,7 +215,7 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 	if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host); err != nil {
 		return err
 	}
-	d.conflict = s.base.conflict(at.history, d.path, d.old, inner.history)
+	s.judge(at, name, d, inner.history)
 
 	// The overlay copies a directory for the sake of what is in it. That is no
 	// change of the directory's, even if the host's has since become different.
@@ -205,7 +250,7 @@ func (s *scanner) enter(at place, name string, d *difference) (inner place, err 
 			inner.hides, err = inner.upper.isOpaque()
 		}
 	}
-	if err == nil && d.old.isDir() {
+	if err == nil && d.old.isDir() && at.host != nil {
 		inner.host, err = s.host.open(at.host, name, unix.S_IFDIR)
 	}
 	return inner, err

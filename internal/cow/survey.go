@@ -1,7 +1,7 @@
 package cow
 
 import (
-	"io"
+	"errors"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,6 +21,7 @@ func (h *helper) survey() error {
 	}
 	defer top.close()
 	s := surveyor{helper: h}
+	h.base.early = true
 	return s.walk(history{}, "", top)
 }
 
@@ -35,20 +36,21 @@ func (s *surveyor) walk(parent history, path string, dir *handle) error {
 		return err
 	}
 	own, err := s.base.recall(parent, path, n, dir)
+	if errors.Is(err, unix.ENOENT) {
+		return nil // The host has just deleted it.
+	}
 	if err != nil {
 		return err
 	}
 	before := s.seen
 	if s.seen += len(own.names); before < surveyHead && s.seen >= surveyHead {
+		s.base.early = false
 		if err := s.emit(Change{}); err != nil {
 			return err
 		}
 	}
-	if _, err := dir.Seek(0, io.SeekStart); err != nil {
-		return err
-	}
 	// The directory may be gone by now, and then stays unknown too.
-	entries, _ := dir.ReadDir(0)
+	entries, _ := dir.entries()
 	for _, entry := range entries {
 		inner := join(path, entry.Name())
 		if !entry.IsDir() || inGit(inner) || len(inner) > maxPath || s.seen > surveyLimit {

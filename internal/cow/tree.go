@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/sparse"
 )
 
 // What a helper may need of a directory.
@@ -18,21 +20,34 @@ const (
 	mayWrite = mayRead | unix.S_IWUSR
 )
 
+const (
+	// modeBits are those of a mode that a helper may set.
+	modeBits = unix.S_ISVTX | 0o777
+	// originAttr marks a file or directory that the overlay has copied from the workspace.
+	originAttr = "user.overlay.origin"
+)
+
 var errReplaced = errors.New("it was replaced while it was being read")
 
 // tree is the upper layer or the workspace. Either may hold any link and change
 // at any time, so files are reached one name at a time and no link is followed.
 type tree struct {
+	// top is nil for a workspace that has gone.
 	top *os.File
 	// lend are the permissions that a file's owner gives themselves while it is
 	// open, where the workload has taken them away.
 	lend uint32
+	// lending, unless nil, is told of each loan before it is made.
+	lending func(path string, l loan)
 }
+
+func (t tree) isGone() bool { return t.top == nil }
 
 // handle is an open file or directory. A nil one is an empty directory.
 type handle struct {
 	*os.File
-	fd int
+	fd   int
+	path string
 	// restore is the mode to put back, if lent is set.
 	restore uint32
 	lent    bool
@@ -58,7 +73,20 @@ func (h *handle) names() ([]string, error) {
 	return h.Readdirnames(0)
 }
 
-func (t tree) openTop() (*handle, error) { return t.reopen(int(t.top.Fd()), unix.S_IFDIR) }
+// entries is names with their types.
+func (h *handle) entries() ([]os.DirEntry, error) {
+	if _, err := h.Seek(0, io.SeekStart); err != nil {
+		return nil, err
+	}
+	return h.ReadDir(0)
+}
+
+func (t tree) openTop() (*handle, error) {
+	if t.isGone() {
+		return nil, nil
+	}
+	return t.reopen(int(t.top.Fd()), "", unix.S_IFDIR)
+}
 
 // open opens name for reading if it is of the given type. Opening anything else
 // could block, or act on a device.
@@ -68,10 +96,10 @@ func (t tree) open(dir *handle, name string, fileType uint32) (*handle, error) {
 		return nil, err
 	}
 	defer unix.Close(located)
-	return t.reopen(located, fileType)
+	return t.reopen(located, join(dir.path, name), fileType)
 }
 
-func (t tree) reopen(located int, fileType uint32) (*handle, error) {
+func (t tree) reopen(located int, path string, fileType uint32) (*handle, error) {
 	var stat unix.Stat_t
 	if err := unix.Fstat(located, &stat); err != nil {
 		return nil, err
@@ -79,13 +107,18 @@ func (t tree) reopen(located int, fileType uint32) (*handle, error) {
 	if stat.Mode&unix.S_IFMT != fileType {
 		return nil, errReplaced
 	}
-	self, need := "/proc/self/fd/"+strconv.Itoa(located), t.lend
+	self, need := pathOf(located), t.lend
 	if fileType != unix.S_IFDIR {
 		need &= unix.S_IRUSR
 	}
-	h := &handle{restore: stat.Mode & (unix.S_ISVTX | 0o777)}
-	// If this fails the file is somebody else's, and may be open to us all the same.
-	h.lent = stat.Mode&need != need && unix.Chmod(self, h.restore|need) == nil
+	h := &handle{path: path, restore: stat.Mode & modeBits}
+	if stat.Mode&need != need {
+		if t.lending != nil {
+			t.lending(path, loan{Inode: stat.Ino, Mode: h.restore, Lent: h.restore | need})
+		}
+		// If this fails the file is somebody else's, and may be open to us all the same.
+		h.lent = unix.Chmod(self, h.restore|need) == nil
+	}
 	var err error
 	if h.fd, err = unix.Open(self, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, err
@@ -93,6 +126,8 @@ func (t tree) reopen(located int, fileType uint32) (*handle, error) {
 	h.File = os.NewFile(uintptr(h.fd), "file")
 	return h, nil
 }
+
+func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // in calls fn with the directory that holds path, and path's last name.
 func (t tree) in(path string, fn func(dir *handle, name string) error) error {
@@ -111,30 +146,6 @@ func (t tree) in(path string, fn func(dir *handle, name string) error) error {
 	return err
 }
 
-// read copies a file to w, and returns the state of exactly what it copied.
-func (t tree) read(dir *handle, name string, was state, w io.Writer) (state, error) {
-	file, err := t.open(dir, name, unix.S_IFREG)
-	if err != nil {
-		return was, err
-	}
-	defer file.close()
-	hash := sha256.New()
-	// The limit keeps a file that grows from being read for ever.
-	size, err := io.Copy(io.MultiWriter(hash, w), io.LimitReader(file, was.Size))
-	if err != nil {
-		return was, err
-	}
-	return state{Mode: was.Mode, Size: size, Sum: hex.EncodeToString(hash.Sum(nil))}, nil
-}
-
-// readPath is read, by path, into n.
-func (t tree) readPath(path string, n *node, w io.Writer) error {
-	return t.in(path, func(dir *handle, name string) (err error) {
-		n.state, err = t.read(dir, name, n.state, w)
-		return err
-	})
-}
-
 // node is what is at a name.
 type node struct {
 	state
@@ -143,7 +154,9 @@ type node struct {
 	uid, gid     uint32
 	links        uint32
 	ctime, mtime int64
-	isMount      bool
+	// stored is how many bytes of a file are not holes, at most its size.
+	stored  int64
+	isMount bool
 	// isWhiteout is set for the device 0:0.
 	isWhiteout bool
 }
@@ -170,7 +183,10 @@ func (h *handle) stat(name string) (node, error) {
 	}
 	switch n.fileType() {
 	case unix.S_IFREG:
-		n.Size = int64(stat.Size)
+		n.Size, n.stored = int64(stat.Size), int64(stat.Size)
+		if sparse.HasHoles(n.Size, int64(stat.Blocks)) {
+			n.stored = int64(stat.Blocks) * 512
+		}
 	case unix.S_IFDIR:
 		n.Mode |= uint32(stat.Mode) & unix.S_ISVTX
 	case unix.S_IFCHR:
@@ -195,6 +211,22 @@ func (h *handle) isOpaque() (bool, error) {
 		return false, nil
 	}
 	return err == nil && string(value[:n]) == "y", err
+}
+
+// isCopy reports whether the overlay has marked name, in the upper layer, as a
+// copy of something in the workspace.
+func (t tree) isCopy(dir *handle, name string) bool {
+	n, err := dir.stat(name)
+	if err != nil || !n.isFile() && !n.isDir() {
+		return false
+	}
+	file, err := t.open(dir, name, n.fileType())
+	if err != nil {
+		return false
+	}
+	defer file.close()
+	_, err = unix.Fgetxattr(file.fd, originAttr, nil)
+	return err == nil
 }
 
 func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }

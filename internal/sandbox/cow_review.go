@@ -4,17 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path"
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/quota"
 )
 
 const maxQueryPaths = 4096
@@ -35,56 +34,109 @@ func (m *Manager) ListChangeSets(viewer caller.Identity) []ChangeSetInfo {
 	return infos
 }
 
-// DiffChanges yields what the sandbox ref has changed. It does not freeze a
-// running one, which a slow reader would then hold up: the digest stands for
-// what was yielded, whatever has happened since.
-func (m *Manager) DiffChanges(ctx context.Context, owner caller.Identity, ref string, query cow.Query, yield func(*cow.Change) error) (summary cow.Summary, err error) {
-	err = m.review(ctx, owner, ref, &query, func(set *changeSet, access cow.Access) (int, error) {
-		summary, err = set.Diff(ctx, access, query, yield)
-		return summary.Remaining, err
-	})
-	return summary, err
+// ReviewRequest asks for a diff or an apply.
+type ReviewRequest struct {
+	// Ref names the sandbox.
+	Ref string
+	cow.Query
+	// To, unless empty, is the directory to use in place of the workspace.
+	To string
 }
 
-// ApplyChanges writes what the sandbox ref has changed to the host.
-func (m *Manager) ApplyChanges(ctx context.Context, owner caller.Identity, ref string, query cow.Query) (summary cow.Summary, err error) {
-	err = m.review(ctx, owner, ref, &query, func(set *changeSet, access cow.Access) (int, error) {
+// Review is the result of a diff or an apply.
+type Review struct {
+	cow.Summary
+	// Set is nil if nothing was left of it.
+	Set *ChangeSetInfo
+	// Directory is what the set was compared with, or empty if the workspace has gone.
+	Directory string
+	// Elsewhere is set if that is not the directory that the sandbox was given.
+	Elsewhere bool
+	// Kept is set if an ended sandbox's set stays although Directory lacks nothing.
+	Kept bool
+}
+
+// DiffChanges yields what a sandbox has changed. It does not freeze a running
+// one, which a slow reader would then hold up: the digest stands for what was
+// yielded, whatever has happened since.
+func (m *Manager) DiffChanges(ctx context.Context, owner caller.Identity, req ReviewRequest, yield func(*cow.Change) error) (Review, error) {
+	return m.review(ctx, owner, req, false, func(set *changeSet, access cow.Access, query cow.Query) (cow.Summary, error) {
+		return set.Diff(ctx, access, query, yield)
+	})
+}
+
+// ApplyChanges writes what a sandbox has changed to the host.
+func (m *Manager) ApplyChanges(ctx context.Context, owner caller.Identity, req ReviewRequest) (Review, error) {
+	return m.review(ctx, owner, req, true, func(set *changeSet, access cow.Access, query cow.Query) (summary cow.Summary, err error) {
+		// One at a time, so that each checks the files that the one before has
+		// written. By owner, since one workspace may lie within another.
+		slot, err := m.applies.Wait(ctx, quota.Request{UID: owner.UID, Limit: 1})
+		if err != nil {
+			return summary, err
+		}
+		defer slot.Release()
 		apply := func(ctx context.Context) (err error) {
 			summary, err = set.Apply(ctx, access, query)
 			return err
 		}
-		var err error
 		if box := set.live.Load(); box == nil {
 			err = apply(ctx)
 		} else if err = box.whileFrozen(ctx, apply); errors.Is(err, errEnded) {
 			err = box.notRunning("is ending; apply again once it has ended")
 		}
-		return summary.Remaining, err
+		return summary, err
 	})
-	return summary, err
 }
 
 // review runs fn in its turn on a set of owner's, unless nothing is left of the
-// set. fn returns how many changes remain.
-func (m *Manager) review(ctx context.Context, owner caller.Identity, ref string, query *cow.Query, fn func(*changeSet, cow.Access) (int, error)) error {
-	if err := normalizeQuery(query); err != nil {
-		return err
+// set. Afterwards it removes a set that is of no more use.
+func (m *Manager) review(ctx context.Context, owner caller.Identity, req ReviewRequest, writes bool,
+	fn func(*changeSet, cow.Access, cow.Query) (cow.Summary, error),
+) (result Review, err error) {
+	if err := normalizeReview(&req); err != nil {
+		return result, err
 	}
-	return m.inTurn(ctx, owner, ref, func(set *changeSet) error {
+	err = m.inTurn(ctx, owner, req.Ref, func(set *changeSet) error {
 		if set.OwnerUID != owner.UID {
 			return errdefs.New(errdefs.PermissionDenied, "", "the changes of sandbox %s are for uid %d alone to read and apply", set.ID, set.OwnerUID)
 		}
 		// Asked first: if it ends meanwhile, it may have written after fn looked.
 		ended := set.live.Load() == nil
-		return m.withAccess(owner, set, func(access cow.Access) error {
+		target, err := m.chooseTarget(owner, set, req.To, writes)
+		if err != nil {
+			return err
+		}
+		defer target.close()
+		result = Review{Set: &ChangeSetInfo{set.Record, !ended}, Directory: target.path, Elsewhere: !target.isWorkspaceOf(set)}
+		workspaceLacks := result.Elsewhere && m.workspaceLacksChanges(ctx, owner, set, ended)
+		err = m.withAccessTo(owner, set, target, func(access cow.Access) (err error) {
 			access.Ended = ended
-			remaining, err := fn(set, access)
-			if err == nil && remaining == 0 && ended {
-				return m.dropChanges(set)
-			}
+			result.Summary, err = fn(set, access, req.Query)
 			return err
 		})
+		if err != nil || result.Remaining > 0 || !ended {
+			return err
+		}
+		if result.Kept = result.Elsewhere && (!writes || workspaceLacks || result.Unapplied); result.Kept {
+			return nil
+		}
+		return m.dropChanges(set)
 	})
+	return result, err
+}
+
+// workspaceLacksChanges reports whether a set's own workspace is still in place, and
+// may lack some of its changes. Looking also notes the content of the files that they
+// replace, by which another directory is judged.
+func (m *Manager) workspaceLacksChanges(ctx context.Context, owner caller.Identity, set *changeSet, ended bool) (lacks bool) {
+	// A workspace that cannot be reached is no reason to refuse another directory.
+	_ = m.withAccess(owner, set, func(access cow.Access) error {
+		access.Ended = ended
+		count, err := set.Count(ctx, access)
+		lacks = err != nil || count > 0
+		return err
+	})
+	return lacks
 }
 
 // DiscardChanges drops what the ended sandbox ref has changed.
@@ -123,8 +175,14 @@ func (m *Manager) inTurn(ctx context.Context, viewer caller.Identity, ref string
 	return fn(set)
 }
 
-func normalizeQuery(query *cow.Query) error {
+func normalizeReview(req *ReviewRequest) error {
 	var problems errdefs.Problems
+	if to := req.To; to != "" {
+		if req.To = path.Clean(to); !path.IsAbs(to) || len(to) >= unix.PathMax || strings.Contains(to, "\x00") {
+			problems.Addf(toField, "%.200q is not an absolute path", to)
+		}
+	}
+	query := &req.Query
 	if len(query.Paths) > maxQueryPaths {
 		problems.Addf("paths", "%d paths; at most %d", len(query.Paths), maxQueryPaths)
 	}
@@ -143,75 +201,4 @@ func normalizeQuery(query *cow.Query) error {
 		problems.Addf("digest", "%.80q is not the %d hexadecimal digits that a diff gives", d, digestDigits)
 	}
 	return problems.Err()
-}
-
-// withAccess opens a set's workspace afresh, with the rights that its owner has now.
-func (m *Manager) withAccess(owner caller.Identity, set *changeSet, fn func(cow.Access) error) error {
-	user, err := reviewerOf(owner, set.Record)
-	if err != nil {
-		return err
-	}
-	var source *os.File
-	var found cow.Directory
-	err = owner.WithOpener(m.Config().SharedRoots, func(opener *caller.Opener) (err error) {
-		if source, _, err = opener.Open(set.Workspace); err == nil {
-			found, err = cow.Identify(source)
-		}
-		return err
-	})
-	if source != nil {
-		defer source.Close()
-	}
-	if err != nil {
-		return pathError("", fmt.Errorf("the changes are kept, but their workspace cannot be opened: %w", err))
-	}
-	if found != set.Directory {
-		return errdefs.New(errdefs.Conflict, "", "%s is no longer the directory that sandbox %s was given; put that back, or discard the changes", set.Workspace, set.ID)
-	}
-	access, err := m.changeAccess(source, user)
-	if err != nil {
-		return err
-	}
-	defer access.Workspace.Close()
-	placement, remove, err := m.placeHelper(owner.UID, cgroup.Limits{})
-	if err != nil {
-		return err
-	}
-	defer remove()
-	access.CgroupDir, access.CgroupTasks = placement.Dir, placement.Tasks
-	return fn(access)
-}
-
-// reviewerOf returns the workload's user, less the groups that its owner has lost since.
-func reviewerOf(owner caller.Identity, record cow.Record) (harden.Identity, error) {
-	user := harden.Identity{UID: record.UID, GID: record.GID, Groups: []int{record.GID}}
-	switch {
-	case owner.IsRoot() || record.UID == WorkloadID:
-		return user, nil
-	case record.UID != int(owner.UID):
-		return user, errdefs.New(errdefs.PermissionDenied, "", "sandbox %s ran as uid %d, and only an admin may act as that user", record.ID, record.UID)
-	}
-	user.Groups = []int{int(owner.GID)}
-	for _, gid := range owner.Groups {
-		user.Groups = append(user.Groups, int(gid))
-	}
-	if !slices.Contains(user.Groups, user.GID) {
-		user.GID = int(owner.GID)
-	}
-	return user, nil
-}
-
-// changeAccess gives a helper the view of source that user has of a grant. Its
-// Workspace is the caller's to close.
-func (m *Manager) changeAccess(source *os.File, user harden.Identity) (cow.Access, error) {
-	tree, err := rootfs.Tree(source, true)
-	if err != nil {
-		return cow.Access{}, err
-	}
-	if user.UID == WorkloadID {
-		if err := m.mapRoot(tree); err != nil {
-			return cow.Access{}, errors.Join(err, tree.Close())
-		}
-	}
-	return cow.Access{Workspace: tree, User: user, Filter: m.filters.init}, nil
 }

@@ -19,18 +19,14 @@ const changeBatchBytes = 256 << 10
 
 // ListChangeSets implements the API.
 func (s *Server) ListChangeSets(ctx context.Context, _ *cordonv1.ListChangeSetsRequest) (*cordonv1.ListChangeSetsResponse, error) {
-	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.ListChangeSets(callerOf(ctx)), func(c sandbox.ChangeSetInfo) *cordonv1.ChangeSet {
-		return &cordonv1.ChangeSet{
-			SandboxId: c.ID, Name: c.Name, OwnerUid: c.OwnerUID, Workspace: c.Workspace, CreateTime: timeToProto(c.Created), Live: c.Live,
-		}
-	})}, nil
+	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.ListChangeSets(callerOf(ctx)), changeSetToProto)}, nil
 }
 
 // DiffChanges implements the API.
 func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.ServerStreamingServer[cordonv1.DiffChangesResponse]) error {
 	ctx, query := stream.Context(), cow.Query{Paths: req.GetPaths(), Patch: req.GetPatch()}
 	batch, size := &cordonv1.DiffChangesResponse{}, 0
-	summary, err := s.manager.DiffChanges(ctx, callerOf(ctx), req.GetSandbox(), query, func(c *cow.Change) error {
+	review, err := s.manager.DiffChanges(ctx, callerOf(ctx), sandbox.ReviewRequest{Ref: req.GetSandbox(), Query: query, To: req.GetTo()}, func(c *cow.Change) error {
 		change := changeToProto(c)
 		batch.Changes = append(batch.Changes, change)
 		if size += proto.Size(change); size < changeBatchBytes {
@@ -43,15 +39,18 @@ func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.Serve
 	if err != nil {
 		return err
 	}
-	batch.Digest = summary.Digest
+	batch.Digest, batch.Directory, batch.Elsewhere = review.Digest, review.Directory, review.Elsewhere
+	if review.Set != nil {
+		batch.ChangeSet = changeSetToProto(*review.Set)
+	}
 	return stream.Send(batch)
 }
 
 // ApplyChanges implements the API.
 func (s *Server) ApplyChanges(ctx context.Context, req *cordonv1.ApplyChangesRequest) (*cordonv1.ApplyChangesResponse, error) {
 	query := cow.Query{Paths: req.GetPaths(), Digest: req.GetDigest(), Force: req.GetForce()}
-	summary, err := s.manager.ApplyChanges(ctx, callerOf(ctx), req.GetSandbox(), query)
-	return &cordonv1.ApplyChangesResponse{Applied: uint32(summary.Applied), Skipped: uint32(summary.Skipped), Remaining: uint32(summary.Remaining)}, err
+	done, err := s.manager.ApplyChanges(ctx, callerOf(ctx), sandbox.ReviewRequest{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
+	return &cordonv1.ApplyChangesResponse{Applied: uint32(done.Applied), Skipped: uint32(done.Skipped), Remaining: uint32(done.Remaining), Kept: done.Kept}, err
 }
 
 // DiscardChanges implements the API.
@@ -59,11 +58,15 @@ func (s *Server) DiscardChanges(ctx context.Context, req *cordonv1.DiscardChange
 	return &cordonv1.DiscardChangesResponse{}, s.manager.DiscardChanges(ctx, callerOf(ctx), req.GetSandbox())
 }
 
+func changeSetToProto(c sandbox.ChangeSetInfo) *cordonv1.ChangeSet {
+	return &cordonv1.ChangeSet{SandboxId: c.ID, Name: c.Name, OwnerUid: c.OwnerUID, Workspace: c.Workspace, CreateTime: timeToProto(c.Created), Live: c.Live}
+}
+
 func changeToProto(c *cow.Change) *cordonv1.Change {
 	change := &cordonv1.Change{
 		Path: strings.ToValidUTF8(string(c.Path), "\uFFFD"), Kind: cordonv1.ChangeKind(c.Kind),
 		Host: changeSideToProto(c.Old), Sandbox: changeSideToProto(c.New),
-		Flags: c.Flags, Conflict: c.Conflict, SkipReason: c.Skipped, Patch: c.Patch, NoPatchReason: c.NoPatch,
+		Flags: c.Flags, Conflict: c.Conflict, ConflictUnsure: c.Unsure, SkipReason: c.Skipped, Patch: c.Patch, NoPatchReason: c.NoPatch,
 	}
 	if !utf8.Valid(c.Path) {
 		change.RawPath = c.Path

@@ -266,8 +266,12 @@ type Change struct {
 	Patch string `protobuf:"bytes,9,opt,name=patch,proto3" json:"patch,omitempty"`
 	// Why a file has no patch though one was asked for: "binary", "too large" or "unreadable".
 	NoPatchReason string `protobuf:"bytes,10,opt,name=no_patch_reason,json=noPatchReason,proto3" json:"no_patch_reason,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The conflict is one of doubt: the directory is not the workspace that the
+	// sandbox was given, and either it lacks the file that the sandbox started
+	// from, or that file's content is unknown. Version control may settle it.
+	ConflictUnsure bool `protobuf:"varint,11,opt,name=conflict_unsure,json=conflictUnsure,proto3" json:"conflict_unsure,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Change) Reset() {
@@ -368,6 +372,13 @@ func (x *Change) GetNoPatchReason() string {
 		return x.NoPatchReason
 	}
 	return ""
+}
+
+func (x *Change) GetConflictUnsure() bool {
+	if x != nil {
+		return x.ConflictUnsure
+	}
+	return false
 }
 
 // One side of a Change.
@@ -533,7 +544,11 @@ type DiffChangesRequest struct {
 	// Default: all. At most 4096.
 	Paths []string `protobuf:"bytes,2,rep,name=paths,proto3" json:"paths,omitempty"`
 	// Fill in each change's patch.
-	Patch         bool `protobuf:"varint,3,opt,name=patch,proto3" json:"patch,omitempty"`
+	Patch bool `protobuf:"varint,3,opt,name=patch,proto3" json:"patch,omitempty"`
+	// The absolute path of a host directory to compare with. It is opened with the
+	// caller's rights, and must lie within the operator's shared_roots. Default:
+	// whatever directory is at the workspace's path, or nothing if there is none.
+	To            string `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -589,13 +604,29 @@ func (x *DiffChangesRequest) GetPatch() bool {
 	return false
 }
 
+func (x *DiffChangesRequest) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
 type DiffChangesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next changes. A directory comes before what is in it.
 	Changes []*Change `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
 	// In the last response only: stands for the paths, modes and content of the
 	// changes sent. For ApplyChangesRequest.digest.
-	Digest        string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	Digest string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	// In the last response only: the set that was read. Absent if it has been removed.
+	ChangeSet *ChangeSet `protobuf:"bytes,3,opt,name=change_set,json=changeSet,proto3" json:"change_set,omitempty"`
+	// In the last response only: the directory that the changes were compared with.
+	// Empty if the workspace has gone: no change then has a host side or a conflict,
+	// and a patch shows the whole file.
+	Directory string `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
+	// In the last response only: directory is not the one that the sandbox was
+	// given, so ApplyChanges needs `to`.
+	Elsewhere     bool `protobuf:"varint,5,opt,name=elsewhere,proto3" json:"elsewhere,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -644,6 +675,27 @@ func (x *DiffChangesResponse) GetDigest() string {
 	return ""
 }
 
+func (x *DiffChangesResponse) GetChangeSet() *ChangeSet {
+	if x != nil {
+		return x.ChangeSet
+	}
+	return nil
+}
+
+func (x *DiffChangesResponse) GetDirectory() string {
+	if x != nil {
+		return x.Directory
+	}
+	return ""
+}
+
+func (x *DiffChangesResponse) GetElsewhere() bool {
+	if x != nil {
+		return x.Elsewhere
+	}
+	return false
+}
+
 // A running sandbox is frozen for the time of the call. Everything is checked
 // before anything is written. After a failure in writing, repeat the call.
 type ApplyChangesRequest struct {
@@ -656,7 +708,11 @@ type ApplyChangesRequest struct {
 	// those, the error is CONFLICT. Default: apply whatever there is.
 	Digest string `protobuf:"bytes,3,opt,name=digest,proto3" json:"digest,omitempty"`
 	// Overwrite what the host has changed meanwhile. Default: the error is CONFLICT.
-	Force         bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
+	Force bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
+	// The absolute path of the host directory to write to, such as a new clone. It
+	// must exist, and is opened as in DiffChangesRequest. Default: the workspace; if
+	// that has gone or been replaced, the error names this field.
+	To            string `protobuf:"bytes,5,opt,name=to,proto3" json:"to,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -719,14 +775,25 @@ func (x *ApplyChangesRequest) GetForce() bool {
 	return false
 }
 
+func (x *ApplyChangesRequest) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
 type ApplyChangesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How many changes were written.
 	Applied uint32 `protobuf:"varint,1,opt,name=applied,proto3" json:"applied,omitempty"`
 	// How many of those asked for have a skip_reason.
 	Skipped uint32 `protobuf:"varint,2,opt,name=skipped,proto3" json:"skipped,omitempty"`
-	// How many the set still holds, the skipped included. At 0, an ended sandbox's set is removed.
-	Remaining     uint32 `protobuf:"varint,3,opt,name=remaining,proto3" json:"remaining,omitempty"`
+	// How many the set still holds, the skipped included. At 0, an ended
+	// sandbox's set is removed, unless `kept` says otherwise.
+	Remaining uint32 `protobuf:"varint,3,opt,name=remaining,proto3" json:"remaining,omitempty"`
+	// Nothing remains for the directory `to`, but the ended sandbox's set is kept: its
+	// workspace still lacks the changes, or `to` was empty and could take no deletion.
+	Kept          bool `protobuf:"varint,4,opt,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -780,6 +847,13 @@ func (x *ApplyChangesResponse) GetRemaining() uint32 {
 		return x.Remaining
 	}
 	return 0
+}
+
+func (x *ApplyChangesResponse) GetKept() bool {
+	if x != nil {
+		return x.Kept
+	}
+	return false
 }
 
 type DiscardChangesRequest struct {
@@ -876,7 +950,7 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\tworkspace\x18\x04 \x01(\tR\tworkspace\x12;\n" +
 	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x12\n" +
-	"\x04live\x18\x06 \x01(\bR\x04live\"\xcf\x02\n" +
+	"\x04live\x18\x06 \x01(\bR\x04live\"\xf8\x02\n" +
 	"\x06Change\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x19\n" +
 	"\braw_path\x18\x02 \x01(\fR\arawPath\x12)\n" +
@@ -889,7 +963,8 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"skipReason\x12\x14\n" +
 	"\x05patch\x18\t \x01(\tR\x05patch\x12&\n" +
 	"\x0fno_patch_reason\x18\n" +
-	" \x01(\tR\rnoPatchReason\"\xf3\x01\n" +
+	" \x01(\tR\rnoPatchReason\x12'\n" +
+	"\x0fconflict_unsure\x18\v \x01(\bR\x0econflictUnsure\"\xf3\x01\n" +
 	"\n" +
 	"ChangeSide\x12.\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x1a.cordon.v1.ChangeSide.TypeR\x04type\x12\x12\n" +
@@ -908,23 +983,30 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\x15ListChangeSetsRequest\"O\n" +
 	"\x16ListChangeSetsResponse\x125\n" +
 	"\vchange_sets\x18\x01 \x03(\v2\x14.cordon.v1.ChangeSetR\n" +
-	"changeSets\"Z\n" +
+	"changeSets\"j\n" +
 	"\x12DiffChangesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x14\n" +
-	"\x05patch\x18\x03 \x01(\bR\x05patch\"Z\n" +
+	"\x05patch\x18\x03 \x01(\bR\x05patch\x12\x0e\n" +
+	"\x02to\x18\x04 \x01(\tR\x02to\"\xcb\x01\n" +
 	"\x13DiffChangesResponse\x12+\n" +
 	"\achanges\x18\x01 \x03(\v2\x11.cordon.v1.ChangeR\achanges\x12\x16\n" +
-	"\x06digest\x18\x02 \x01(\tR\x06digest\"s\n" +
+	"\x06digest\x18\x02 \x01(\tR\x06digest\x123\n" +
+	"\n" +
+	"change_set\x18\x03 \x01(\v2\x14.cordon.v1.ChangeSetR\tchangeSet\x12\x1c\n" +
+	"\tdirectory\x18\x04 \x01(\tR\tdirectory\x12\x1c\n" +
+	"\telsewhere\x18\x05 \x01(\bR\telsewhere\"\x83\x01\n" +
 	"\x13ApplyChangesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\tR\x06digest\x12\x14\n" +
-	"\x05force\x18\x04 \x01(\bR\x05force\"h\n" +
+	"\x05force\x18\x04 \x01(\bR\x05force\x12\x0e\n" +
+	"\x02to\x18\x05 \x01(\tR\x02to\"|\n" +
 	"\x14ApplyChangesResponse\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\rR\aapplied\x12\x18\n" +
 	"\askipped\x18\x02 \x01(\rR\askipped\x12\x1c\n" +
-	"\tremaining\x18\x03 \x01(\rR\tremaining\"1\n" +
+	"\tremaining\x18\x03 \x01(\rR\tremaining\x12\x12\n" +
+	"\x04kept\x18\x04 \x01(\bR\x04kept\"1\n" +
 	"\x15DiscardChangesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"\x18\n" +
 	"\x16DiscardChangesResponse*\xaf\x01\n" +
@@ -975,11 +1057,12 @@ var file_cordon_v1_changes_proto_depIdxs = []int32{
 	1,  // 4: cordon.v1.ChangeSide.type:type_name -> cordon.v1.ChangeSide.Type
 	2,  // 5: cordon.v1.ListChangeSetsResponse.change_sets:type_name -> cordon.v1.ChangeSet
 	3,  // 6: cordon.v1.DiffChangesResponse.changes:type_name -> cordon.v1.Change
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	2,  // 7: cordon.v1.DiffChangesResponse.change_set:type_name -> cordon.v1.ChangeSet
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_changes_proto_init() }
