@@ -182,3 +182,12 @@ func (n *Network) complete() (err error) {
 
 // IsAdmin reports whether uid sees and controls every sandbox.
 func (c *Config) IsAdmin(uid uint32) bool { return slices.Contains(c.Admins, UID(uid)) }
+
+// Files returns the paths that the config names for the supervisor to read or write. Some may be empty.
+func (c *Config) Files() []string {
+	files := []string{c.AuditLog}
+	for _, route := range c.Routes {
+		files = append(files, route.SecretFile, route.CAFile)
+	}
+	return files
+}

@@ -1,21 +1,21 @@
 package cow
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	records "github.com/cordon/cordon/internal/state"
 )
 
 // What a set's directory holds.
 const (
-	recordFile = "record.json"
+	recordFile = records.WorkRecord
 	baseFile   = "base.jsonl"
 	upperDir   = "upper"
 	workDir    = "work"
@@ -25,10 +25,6 @@ const (
 
 // formatVersion covers the record, the base and the options of the overlay.
 const formatVersion = 1
-
-// ErrNoRecord marks a directory whose making or removal was cut short. It holds
-// nothing that anybody wants.
-var ErrNoRecord = errors.New("there is no record")
 
 // Record describes a set. It is written once.
 type Record struct {
@@ -75,46 +71,25 @@ type Set struct {
 	dir string
 }
 
-// Create makes an empty set in dir, which must not exist. If it fails, [Remove]
-// clears what is left.
+// Create makes an empty set in dir, a work directory that has no record yet.
 func Create(dir string, record Record) (*Set, error) {
 	record.Version, record.Created = formatVersion, time.Now().UTC()
 	s := &Set{Record: record, dir: dir}
-	for _, name := range []string{"", upperDir, workDir, lowerDir} {
+	for _, name := range []string{upperDir, workDir, lowerDir} {
 		if err := os.Mkdir(s.path(name), 0o700); err != nil {
 			return nil, err
 		}
 	}
-	text, err := json.Marshal(record)
-	if err != nil {
+	if err := os.WriteFile(s.path(baseFile), nil, 0o600); err != nil {
 		return nil, err
 	}
-	pending := s.path(recordFile + ".new")
-	if err := errors.Join(os.WriteFile(s.path(baseFile), nil, 0o600), os.WriteFile(pending, append(text, '\n'), 0o600), flush(pending)); err != nil {
-		return nil, err
-	}
-	// Durable before there is anything to lose: a set without a record is removed.
-	if err := os.Rename(pending, s.path(recordFile)); err != nil {
-		return nil, err
-	}
-	return s, flush(dir)
-}
-
-func flush(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(file.Sync(), file.Close())
+	return s, records.CommitWork(dir, record)
 }
 
 // Load reads the set in dir.
 func Load(dir string) (*Set, error) {
 	s := &Set{dir: dir}
 	text, err := os.ReadFile(s.path(recordFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrNoRecord
-	}
 	if err == nil {
 		err = json.Unmarshal(text, &s.Record)
 	}
@@ -131,29 +106,14 @@ func Load(dir string) (*Set, error) {
 
 func (s *Set) path(name string) string { return filepath.Join(s.dir, name) }
 
-// DropIfUntouched removes the upper layer if nothing was ever written to it, and
-// reports whether it is gone. Such a set is good only for [Remove].
-func (s *Set) DropIfUntouched() bool {
-	err := unix.Rmdir(s.path(upperDir))
-	return err == nil || errors.Is(err, unix.ENOENT)
-}
-
-// Forget is the moment at which the set in dir ceases to exist.
-func Forget(dir string) error {
-	if err := unix.Unlink(filepath.Join(dir, recordFile)); !errors.Is(err, unix.ENOENT) {
-		return os.NewSyscallError("remove the record", err)
+// DropIfUntouched removes the layers of the set in dir if nothing was ever written
+// to them, and reports whether they are gone. What is left of it needs no helper to remove.
+func DropIfUntouched(dir string) bool {
+	if err := unix.Rmdir(filepath.Join(dir, upperDir)); err != nil && !errors.Is(err, unix.ENOENT) {
+		return false
 	}
-	return nil
-}
-
-// Remove deletes the set in dir, which no workload may be using.
-func Remove(ctx context.Context, dir string, by Remover) error {
-	if err := Forget(dir); err != nil {
-		return err
+	for _, name := range []string{lowerDir, workDir + "/work", workDir} {
+		_ = unix.Rmdir(filepath.Join(dir, name))
 	}
-	// This is all there is to an untouched set, which then needs no helper.
-	for _, name := range []string{baseFile, lowerDir, upperDir, workDir + "/work", workDir} {
-		_ = os.Remove(filepath.Join(dir, name))
-	}
-	return RemoveTree(ctx, dir, by)
+	return true
 }

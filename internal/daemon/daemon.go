@@ -68,7 +68,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return err
 	}
-	state, err := lockState(opts.StateDir)
+	state, err := lockState(opts.StateDir, append(cfg.Files(), opts.Config, opts.Socket)...)
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}

@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/sandbox"
 )
 
@@ -159,7 +158,7 @@ func Sweep() error {
 	entries, _ := os.ReadDir(parent)
 	var errs []error
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), runPrefix) {
+		if number, ok := strings.CutPrefix(entry.Name(), runPrefix); !ok || number == "" || strings.Trim(number, "0123456789") != "" {
 			continue
 		}
 		run, err := lockRun(filepath.Join(parent, entry.Name()))
@@ -191,7 +190,7 @@ func removeRun(run *os.File, own cgroup.Group) error {
 	}
 	ids := sandbox.KeptCommits(dir)
 	if len(ids) == 0 {
-		return cow.RemoveTree(context.Background(), dir, cow.Remover{UID: sandbox.WorkloadID})
+		return sandbox.RemoveState(dir)
 	}
 	kept := filepath.Join(filepath.Dir(dir), keptPrefix+strings.TrimPrefix(filepath.Base(dir), runPrefix))
 	if err := os.Rename(dir, kept); err != nil {

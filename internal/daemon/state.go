@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/flock"
+	records "github.com/cordon/cordon/internal/state"
 )
 
 // state is a supervisor's hold on its state directory.
@@ -22,7 +23,9 @@ type state struct {
 	instance string
 }
 
-func lockState(dir string) (*state, error) {
+// lockState takes dir, unless it holds what no supervisor made. The operator's
+// files may be in it, and are given by their paths, or as "".
+func lockState(dir string, files ...string) (*state, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -31,6 +34,10 @@ func lockState(dir string) (*state, error) {
 		dir, err = filepath.EvalSymlinks(dir)
 	}
 	if err != nil {
+		return nil, err
+	}
+	// Before the lock is made, so that a refusal changes nothing.
+	if err := records.Check(dir, resolveAll(files)); err != nil {
 		return nil, err
 	}
 	lock, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
@@ -45,4 +52,19 @@ func lockState(dir string) (*state, error) {
 	}
 	sum := sha256.Sum256([]byte(dir))
 	return &state{File: lock, dir: dir, instance: hex.EncodeToString(sum[:6])}, nil
+}
+
+// resolveAll returns the paths, absolute and with no link in their directories.
+// It leaves out those whose directories do not exist.
+func resolveAll(paths []string) (resolved []string) {
+	for _, path := range paths {
+		dir, err := filepath.Abs(filepath.Dir(path))
+		if err == nil {
+			dir, err = filepath.EvalSymlinks(dir)
+		}
+		if err == nil && path != "" {
+			resolved = append(resolved, filepath.Join(dir, filepath.Base(path)))
+		}
+	}
+	return resolved
 }

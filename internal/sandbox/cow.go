@@ -12,6 +12,7 @@ import (
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/state"
 )
 
 // settleTimeout bounds how long a teardown looks for changes. After it they are kept unseen.
@@ -42,7 +43,11 @@ func (b *builder) copyOnWriteTree(g openGrant) (*os.File, error) {
 
 	user := identityOf(b.root.Account)
 	b.undo.push("settle the changes", b.settleChanges)
-	stored, err := cow.Create(filepath.Join(store.dir, b.id), cow.Record{
+	dir := filepath.Join(store.dir, b.id)
+	if err := state.BeginWork(dir); err != nil {
+		return nil, err
+	}
+	stored, err := cow.Create(dir, cow.Record{
 		ID: b.id, Name: b.spec.Name, OwnerUID: b.owner.UID, UID: user.UID, GID: user.GID, Workspace: g.Source, Directory: directory,
 	})
 	if err != nil {
@@ -102,8 +107,9 @@ func (b *builder) startSurvey(g openGrant) (await func(), err error) {
 // to the store and tells the owner.
 func (b *builder) settleChanges(ctx context.Context) error {
 	m, set := b.manager, b.cow.set
+	dir := filepath.Join(m.changes.dir, b.id)
 	if set == nil {
-		return cow.Remove(ctx, filepath.Join(m.changes.dir, b.id), m.remover())
+		return m.removeWork(dir)
 	}
 	if b.cow.stopSurvey != nil {
 		b.cow.stopSurvey()
@@ -117,7 +123,7 @@ func (b *builder) settleChanges(ctx context.Context) error {
 	count, err := 0, set.acquire(ctx)
 	if err == nil {
 		defer set.release()
-		if !set.DropIfUntouched() {
+		if !cow.DropIfUntouched(dir) {
 			err = m.withAccess(b.owner, set, func(access cow.Access) (err error) {
 				count, err = set.Count(ctx, access)
 				return err

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/state"
 )
 
 // MaxKeptChangeSets is how many change sets of ended sandboxes an owner may have
@@ -56,8 +58,14 @@ func (m *Manager) openChangeStore(stateDir string, isLive func(id string) bool) 
 	entries, err := os.ReadDir(store.dir)
 	for _, entry := range entries {
 		dir := filepath.Join(store.dir, entry.Name())
-		switch stored, err := cow.Load(dir); {
-		case errors.Is(err, cow.ErrNoRecord), err == nil && !isLive(stored.ID) && stored.DropIfUntouched():
+		if entry.Name() == "lost+found" {
+			continue
+		}
+		stored, err := cow.Load(dir)
+		// Without a record it is removed only if nobody can want it.
+		known := err == nil || errors.Is(err, fs.ErrNotExist)
+		switch {
+		case state.Abandoned(dir), known && !isLive(entry.Name()) && cow.DropIfUntouched(dir):
 			m.removeLayers(dir)
 		case err != nil:
 			m.log.Error("cannot read a change set; leaving it alone", "path", dir, "error", err)
@@ -155,7 +163,7 @@ func (m *Manager) findChanges(ctx context.Context, viewer caller.Identity, ref s
 // dropChanges removes a set whose sandbox has ended. Its turn must be held.
 func (m *Manager) dropChanges(set *changeSet) error {
 	dir := filepath.Join(m.changes.dir, set.ID)
-	if err := cow.Forget(dir); err != nil {
+	if err := state.Abandon(dir); err != nil {
 		return err
 	}
 	set.removed = true
@@ -166,9 +174,8 @@ func (m *Manager) dropChanges(set *changeSet) error {
 	return nil
 }
 
-// removeLayers is not the caller's to cancel, or they could leave files that no quota counts.
 func (m *Manager) removeLayers(dir string) {
-	if err := cow.Remove(context.Background(), dir, m.remover()); err != nil {
+	if err := m.removeWork(dir); err != nil {
 		m.log.Error("cannot remove a change set's files; the next start tries again", "path", dir, "error", err)
 	}
 }

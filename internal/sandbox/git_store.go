@@ -12,18 +12,21 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/gitview"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/state"
 )
 
 const (
 	// maxKeptGit is how many ended sandboxes of one owner may have commits waiting.
 	maxKeptGit       = 64
-	gitRecordName    = "record.json"
 	gitRecordVersion = 1
+	// gitViews has the places of sandboxes that cannot commit.
+	gitViews = "views"
+	// gitPlaces matches those and the owners' places, but nothing in lost+found.
+	gitPlaces = "[v0-9]*/*"
 )
 
 // gitStore holds the sandboxes' git directories, in the state directory:
@@ -76,11 +79,14 @@ func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) err
 	if err := os.MkdirAll(g.dir, 0o700); err != nil {
 		return err
 	}
-	places, err := fs.Glob(os.DirFS(g.dir), "*/*")
+	places, err := fs.Glob(os.DirFS(g.dir), gitPlaces)
 	for _, place := range places {
 		dir := filepath.Join(g.dir, place)
 		if isLive(filepath.Base(dir)) {
 			continue
+		}
+		if err := state.RecoverWork(dir); err != nil {
+			m.log.Error("cannot recover the record of a sandbox's commits", "error", err)
 		}
 		if hasGitRecord(dir) {
 			m.log.Warn("a sandbox's commits are kept until its owner runs `supctl git export`", "sandbox", filepath.Base(dir), "dir", dir)
@@ -107,7 +113,7 @@ func (g *gitStore) ownerDir(owner uint32) string { return filepath.Join(g.dir, f
 
 // reserve returns the place for a new sandbox, which is live until retire.
 func (g *gitStore) reserve(owner uint32, id string, private bool) string {
-	dir := filepath.Join(g.dir, "views", id)
+	dir := filepath.Join(g.dir, gitViews, id)
 	if private {
 		dir = filepath.Join(g.ownerDir(owner), id)
 	}
@@ -169,25 +175,31 @@ func (g *gitStore) kept(owner uint32) (ids []string) {
 
 // hasGitRecord errs towards yes, since no leads to removal.
 func hasGitRecord(dir string) bool {
-	_, err := os.Lstat(filepath.Join(dir, gitRecordName))
+	_, err := os.Lstat(filepath.Join(dir, state.WorkRecord))
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
+// mayHoldCommits reports whether a place must be kept, with or without its record.
+func mayHoldCommits(dir string) bool {
+	if hasGitRecord(dir) {
+		return true
+	}
+	if isGitView(dir) || state.Abandoned(dir) {
+		return false
+	}
+	repositories, err := os.ReadDir(dir + "/dirs")
+	return len(repositories) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist)
+}
+
+func isGitView(dir string) bool { return filepath.Base(filepath.Dir(dir)) == gitViews }
+
 func (r gitRecord) write(dir string) error {
 	r.Version = gitRecordVersion
-	name := filepath.Join(dir, gitRecordName)
-	file, err := os.OpenFile(name+".new", os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(json.NewEncoder(file).Encode(r), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), name)
+	return state.CommitWork(dir, r)
 }
 
 func readGitRecord(dir string) (record gitRecord, err error) {
-	text, err := os.ReadFile(filepath.Join(dir, gitRecordName))
+	text, err := os.ReadFile(filepath.Join(dir, state.WorkRecord))
 	if err == nil {
 		err = json.Unmarshal(text, &record)
 	}
@@ -198,7 +210,7 @@ func readGitRecord(dir string) (record gitRecord, err error) {
 }
 
 func createGitStore(dir string, user harden.Identity) (gitview.Store, error) {
-	err := os.MkdirAll(dir, 0o700)
+	err := state.BeginWork(dir)
 	for _, name := range []string{dir + "/dirs", dir + "/bases"} {
 		// A root caller's export may run as another user than its workload did.
 		err = errors.Join(err, os.Mkdir(name, 0o755), os.Chmod(name, 0o755), os.Chown(name, user.UID, user.GID))
@@ -223,10 +235,9 @@ func closeGitStore(store gitview.Store) { ipc.CloseAll([]*os.File{store.Dirs, st
 
 // removeGitDir removes a place that nothing writes to any more.
 func (m *Manager) removeGitDir(dir string) error {
-	// First, so that half a repository is never taken for one with commits.
-	if err := os.Remove(filepath.Join(dir, gitRecordName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if !hasGitRecord(dir) && mayHoldCommits(dir) {
+		m.log.Error("a git directory has lost its record, and may hold commits; leaving it alone", "dir", dir)
+		return nil
 	}
-	// Not a caller's to cancel, or they could leave files that no quota counts.
-	return cow.RemoveTree(context.Background(), dir, m.remover())
+	return m.removeWork(dir)
 }

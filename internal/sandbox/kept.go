@@ -1,9 +1,14 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/cordon/cordon/internal/cow"
+	"github.com/cordon/cordon/internal/seccomp"
 )
 
 // KeptCommits returns the ids of the sandboxes that may have commits waiting in a
@@ -11,9 +16,27 @@ import (
 func KeptCommits(stateDir string) (ids []string) {
 	places, _ := fs.Glob(os.DirFS(stateDir), "git/*/*") // fails only for a bad pattern
 	for _, place := range places {
-		if hasGitRecord(filepath.Join(stateDir, place)) {
+		if mayHoldCommits(filepath.Join(stateDir, place)) {
 			ids = append(ids, filepath.Base(place))
 		}
 	}
 	return ids
+}
+
+// RemoveState deletes a state directory which no supervisor is using.
+func RemoveState(stateDir string) error {
+	filter, err := seccomp.Remover()
+	if err != nil {
+		return err
+	}
+	// Only the git directories are a workload's. The rest stays root's, and keeps
+	// its layout, so that a removal which is cut short is recognised and finished.
+	trees, _ := fs.Glob(os.DirFS(stateDir), "git/*/*/*") // fails only for a bad pattern
+	for _, tree := range trees {
+		err = errors.Join(err, cow.RemoveTree(context.Background(), filepath.Join(stateDir, tree), cow.Remover{UID: WorkloadID, Filter: filter}))
+	}
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(stateDir)
 }

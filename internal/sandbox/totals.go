@@ -4,13 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
-	"os"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 )
 
@@ -36,22 +33,6 @@ func classifyTotal(err error) error {
 // own groups may be frozen, full or gone. remove ends whatever is left in it.
 func (m *Manager) placeHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
 	return m.placeUnder(m.cgroupOwner(uid), limits)
-}
-
-// The bounds of a helper that deletes a tree.
-const (
-	removerMemory = 128 << 20
-	removerPids   = 32
-)
-
-// remover keeps those helpers out of the supervisor's cgroup, and out of any
-// caller's total too: one that has used that up must still be able to tear down.
-func (m *Manager) remover() cow.Remover {
-	return cow.Remover{UID: WorkloadID, Place: func() (*os.File, []*os.File, func(), error) {
-		// No caller has this uid.
-		placement, remove, err := m.placeUnder(cgroup.Owner{UID: math.MaxUint32}, cgroup.Limits{MemoryBytes: removerMemory, Pids: removerPids})
-		return placement.Dir, placement.Tasks, remove, err
-	}}
 }
 
 func (m *Manager) placeUnder(owner cgroup.Owner, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {

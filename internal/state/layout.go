@@ -1,0 +1,91 @@
+package state
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// entry describes some of the names that a supervisor makes in one directory.
+type entry struct {
+	name *regexp.Regexp
+	kind fs.FileMode
+	// within is what such a directory may hold. If it is nil, the directory's
+	// content is a workload's or an image's, and is not looked at.
+	within []entry
+}
+
+func named(pattern string, kind fs.FileMode, within ...entry) entry {
+	return entry{regexp.MustCompile("^(?:" + pattern + ")$"), kind, within}
+}
+
+// layout returns all that any release puts in a state directory. The stores
+// delete what they find in their parts of it, so a new name belongs here first.
+func layout() []entry {
+	const (
+		file, dir, socket = 0, fs.ModeDir, fs.ModeSocket
+		id, uid           = `[0-9a-f]{16}`, `[0-9]+`
+	)
+	work := named(`record\.json(\.new)?|abandoned|disk\.img`, file)
+	image := []entry{named(`rootfs`, dir), named(`image\.json(\.new)?`, file)}
+	return []entry{
+		named(`lock`, file),
+		named(`lost\+found`, dir),
+		// The API's socket, wherever an earlier supervisor was told to put it.
+		named(`.*`, socket),
+		named(`sandboxes`, dir, named(`(`+id+`\.json|cgroup)(\.new)?`, file), named(`.*`, socket), named(`aside`, dir)),
+		named(`git`, dir, named(`lost\+found`, dir),
+			named(`views|`+uid, dir, named(id, dir, work, named(`dirs|bases`, dir), named(`pointer-[0-9]+`, file)))),
+		named(`changes`, dir, named(`lost\+found`, dir),
+			named(id, dir, work, named(`upper|work|lower`, dir), named(`base\.jsonl`, file))),
+		named(`images`, dir, named(`lost\+found`, dir), named(`v1`, dir,
+			named(`tmp`, dir, named(`[0-9]+|[A-Z2-7]{26}`, dir, image...), named(`[0-9]+`, file)),
+			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...)))),
+		named(`schedules`, dir, named(`aside`, dir),
+			named(uid, dir, named(`.*`, dir, named(`schedule\.json|pending|run-[0-9]+\.json`, file)))),
+	}
+}
+
+// Check fails unless dir is root's alone, and holds only what a supervisor has
+// made. It changes nothing. The operator's own files, such as the config, may be
+// there if they are among allowed, with the copies that share their prefix.
+func Check(dir string, allowed []string) error {
+	return check(dir, layout(), allowed)
+}
+
+func check(dir string, within []entry, allowed []string) error {
+	info, err := os.Lstat(dir)
+	if err != nil {
+		return err
+	}
+	if uid := info.Sys().(*syscall.Stat_t).Uid; uid != 0 {
+		return fmt.Errorf("%q belongs to uid %d, and must be root's; name a directory of root's, or one that does not exist yet", dir, uid)
+	}
+	// With an ACL, the group's bits are the most that any other user is given.
+	if mode := info.Mode().Perm(); mode&0o022 != 0 {
+		return fmt.Errorf("%q can be written by other users (mode %04o); run `chmod go-w` on it, or name a directory that does not exist yet", dir, mode)
+	}
+	found, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, f := range found {
+		path := filepath.Join(dir, f.Name())
+		switch i := slices.IndexFunc(within, func(e entry) bool { return e.kind == f.Type() && e.name.MatchString(f.Name()) }); {
+		case i >= 0 && within[i].within != nil:
+			// A supervisor that is still running may have just removed it.
+			if err := check(path, within[i].within, nil); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+		case i < 0 && !slices.ContainsFunc(allowed, func(own string) bool { return strings.HasPrefix(path, own) || strings.HasPrefix(own, path+"/") }):
+			return fmt.Errorf("%q was not made by Cordon, and nothing has been changed; move it away, or name a directory that is empty or does not exist yet", path)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,110 @@
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// A work directory holds a sandbox's commits or changes. Only [Abandoned] says
+// that one may be deleted: a record that is merely missing proves nothing.
+const (
+	// WorkRecord says whose the work is, and where it is to go.
+	WorkRecord = "record.json"
+	// abandonedMark is there before the record is written, and after it is withdrawn.
+	abandonedMark = "abandoned"
+)
+
+// BeginWork makes a work directory, which counts as abandoned until [CommitWork].
+func BeginWork(dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, abandonedMark), nil, 0o600)
+}
+
+// CommitWork writes a work directory's record. When it returns, the record and
+// the path to it will outlast a power failure.
+func CommitWork(dir string, record any) error {
+	name := filepath.Join(dir, WorkRecord)
+	file, err := os.OpenFile(name+pendingSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(json.NewEncoder(file).Encode(record), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	if err := errors.Join(os.Rename(file.Name(), name), os.Remove(filepath.Join(dir, abandonedMark))); err != nil {
+		return err
+	}
+	// The deepest is STATE/git/UID/ID, and any of those entries may be new.
+	const levels = 4
+	for range levels {
+		if err := syncDir(dir); err != nil {
+			return err
+		}
+		dir = filepath.Dir(dir)
+	}
+	return nil
+}
+
+func syncDir(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// RecoverWork completes the rename of a record, if a power failure has undone it.
+func RecoverWork(dir string) error {
+	name := filepath.Join(dir, WorkRecord)
+	if text, _ := os.ReadFile(name + pendingSuffix); !json.Valid(text) || exists(name) || Abandoned(dir) {
+		return nil
+	}
+	return os.Rename(name+pendingSuffix, name)
+}
+
+// Abandoned reports whether the making or the removal of a work directory was cut short.
+func Abandoned(dir string) bool {
+	_, err := os.Lstat(filepath.Join(dir, abandonedMark))
+	return err == nil && !exists(filepath.Join(dir, WorkRecord))
+}
+
+// exists errs towards yes.
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Abandon withdraws a work directory's record. It needs no free space.
+func Abandon(dir string) error {
+	err := os.Rename(filepath.Join(dir, WorkRecord), filepath.Join(dir, abandonedMark))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// RemoveWork deletes a work directory, by passing each of its entries to remove.
+func RemoveWork(dir string, remove func(path string) error) error {
+	if err := Abandon(dir); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, entry := range entries {
+		// The mark goes last, so that the next start finishes a removal that is cut short.
+		if err == nil && entry.Name() != abandonedMark {
+			err = remove(filepath.Join(dir, entry.Name()))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(remove(filepath.Join(dir, abandonedMark)), os.Remove(dir))
+}
