@@ -34,13 +34,7 @@ func (c config) ask(ctx context.Context, name string) (a answer, err error) {
 	var last netip.AddrPort
 	for range c.attempts {
 		for _, last = range c.servers {
-			if !c.tcp {
-				a, err = exchange(ctx, "udp", last, name, c.timeout)
-			}
-			if c.tcp || errors.Is(err, errTruncated) {
-				a, err = exchange(ctx, "tcp", last, name, c.timeout)
-			}
-			if err == nil || errors.Is(err, ErrNotFound) {
+			if a, err = c.askServer(ctx, last, name); err == nil || errors.Is(err, ErrNotFound) {
 				return a, err
 			}
 			if ctx.Err() != nil {
@@ -54,8 +48,38 @@ func (c config) ask(ctx context.Context, name string) (a answer, err error) {
 	return answer{}, fmt.Errorf("the name server %s failed: %w", last.Addr(), err)
 }
 
+// A transport is how queries travel.
+type transport uint8
+
+const (
+	plainUDP transport = iota // answers of up to 512 bytes
+	overTCP
+	largeUDP // EDNS, for answers of up to maxDatagram
+)
+
+// askServer asks as the C library does, without EDNS, which some servers reject
+// and some firewalls drop. That is the last resort, for a long answer from a server
+// that cannot be reached over TCP.
+func (c config) askServer(ctx context.Context, server netip.AddrPort, name string) (answer, error) {
+	if c.tcp {
+		return exchange(ctx, overTCP, server, name, c.timeout)
+	}
+	a, err := exchange(ctx, plainUDP, server, name, c.timeout)
+	if !errors.Is(err, errTruncated) {
+		return a, err
+	}
+	if a, err = exchange(ctx, overTCP, server, name, c.timeout); err == nil || errors.Is(err, ErrNotFound) {
+		return a, err
+	}
+	return exchange(ctx, largeUDP, server, name, c.timeout)
+}
+
 // exchange asks one server for both families at once.
-func exchange(ctx context.Context, network string, server netip.AddrPort, name string, timeout time.Duration) (answer, error) {
+func exchange(ctx context.Context, via transport, server netip.AddrPort, name string, timeout time.Duration) (answer, error) {
+	network := "udp"
+	if via == overTCP {
+		network = "tcp"
+	}
 	pending, err := newQueries(name)
 	if err != nil {
 		return answer{}, err
@@ -71,7 +95,7 @@ func exchange(ctx context.Context, network string, server netip.AddrPort, name s
 		return answer{}, err
 	}
 	for _, q := range pending {
-		if err := q.send(conn, network == "tcp"); err != nil {
+		if err := q.send(conn, via); err != nil {
 			return answer{}, err
 		}
 	}
@@ -79,7 +103,7 @@ func exchange(ctx context.Context, network string, server netip.AddrPort, name s
 	a := answer{expires: time.Now().Add(maxTTL)}
 	failure := ErrNotFound
 	for len(pending) > 0 {
-		message, err := receive(conn, network == "tcp")
+		message, err := receive(conn, via == overTCP)
 		if err != nil {
 			if len(a.addrs) > 0 && (errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, io.EOF)) {
 				return answer{addrs: a.addrs}, nil // half an answer is not to be cached
@@ -126,21 +150,23 @@ func newQueries(name string) (queries []query, err error) {
 	return queries, err
 }
 
-func (q query) send(conn io.Writer, framed bool) error {
-	var opt dnsmessage.ResourceHeader
-	if err := opt.SetEDNS0(maxDatagram, dnsmessage.RCodeSuccess, false); err != nil {
-		return err
-	}
+func (q query) send(conn io.Writer, via transport) error {
 	message := dnsmessage.Message{
-		Header:      dnsmessage.Header{ID: q.id, RecursionDesired: true},
-		Questions:   []dnsmessage.Question{q.question},
-		Additionals: []dnsmessage.Resource{{Header: opt, Body: &dnsmessage.OPTResource{}}},
+		Header:    dnsmessage.Header{ID: q.id, RecursionDesired: true},
+		Questions: []dnsmessage.Question{q.question},
+	}
+	if via == largeUDP {
+		var opt dnsmessage.ResourceHeader
+		if err := opt.SetEDNS0(maxDatagram, dnsmessage.RCodeSuccess, false); err != nil {
+			return err
+		}
+		message.Additionals = []dnsmessage.Resource{{Header: opt, Body: &dnsmessage.OPTResource{}}}
 	}
 	packed, err := message.Pack()
 	if err != nil {
 		return err
 	}
-	if framed {
+	if via == overTCP {
 		packed = append(binary.BigEndian.AppendUint16(nil, uint16(len(packed))), packed...)
 	}
 	_, err = conn.Write(packed)

@@ -142,6 +142,17 @@ func TestAFailingServerGivesWayToTheNext(t *testing.T) {
 	}
 }
 
+func TestALongAnswerArrivesFromAServerWithNoTCP(t *testing.T) {
+	r, _ := newResolver(t, serve(t, func(q dnsmessage.Message) []dnsmessage.Message {
+		reply := replyTo(q, 0)
+		if len(q.Additionals) == 0 {
+			reply.Truncated, reply.Answers = true, nil
+		}
+		return []dnsmessage.Message{reply}
+	}))
+	expectAddrs(t, r, "long.test", "[192.0.2.99]")
+}
+
 func TestOneSlowNameDoesNotBlindGlance(t *testing.T) {
 	r, _ := newResolver(t, serve(t, func(q dnsmessage.Message) []dnsmessage.Message {
 		if strings.HasPrefix(q.Questions[0].Name.String(), "slow.") {
