@@ -95,7 +95,7 @@ func replace[T any](field, with *T) {
 // its user, else the union of those of its groups, else the default.
 func (n *Network) Operator(id caller.Identity) policy.Operator {
 	byDefault := n.Ceiling.over(policy.Ceiling{})
-	op := policy.Operator{Floor: n.Floor, Deny: n.Deny, Ceiling: byDefault}
+	op := policy.Operator{Floor: n.Floor, Deny: n.Deny.Rules(), Ceiling: byDefault}
 	if own, ok := n.UserCeilings[UID(id.UID)]; ok {
 		op.Ceiling = own.over(byDefault)
 		return op
@@ -115,7 +115,7 @@ func (n *Network) Operator(id caller.Identity) policy.Operator {
 }
 
 func (n *Network) checkCeilings() error {
-	op := policy.Operator{Floor: n.Floor, Deny: n.Deny}
+	op := policy.Operator{Floor: n.Floor, Deny: n.Deny.Rules()}
 	byDefault := n.Ceiling.over(policy.Ceiling{})
 	for _, c := range slices.Concat([]Ceiling{{}}, slices.Collect(maps.Values(n.UserCeilings)), slices.Collect(maps.Values(n.GroupCeilings))) {
 		op.Ceiling = c.over(byDefault)

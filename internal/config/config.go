@@ -61,7 +61,7 @@ func (d Defaults) Limits() spec.Limits {
 type Network struct {
 	StandInRange  netip.Prefix    `yaml:"stand_in_range"`
 	Floor         []policy.Rule   `yaml:"floor"`
-	Deny          []policy.Rule   `yaml:"deny"`
+	Deny          policy.DenyList `yaml:"deny"`
 	Ceiling       Ceiling         `yaml:"ceiling"`
 	UserCeilings  map[UID]Ceiling `yaml:"user_ceilings"`
 	GroupCeilings map[GID]Ceiling `yaml:"group_ceilings"`

@@ -119,8 +119,16 @@ func (b *Broker) target() (*policy.Target, error) {
 
 func serverAt(host, port string) (policy.Target, bool) {
 	number, err := strconv.ParseUint(port, 10, 16)
-	t, ok := gateway.TargetOf(host, policy.TCP, uint16(number))
+	t, ok := writtenTarget(host, uint16(number))
 	return t, ok && err == nil && number != 0
+}
+
+// writtenTarget returns the TCP target for a name or an address that a person wrote.
+func writtenTarget(host string, port uint16) (policy.Target, bool) {
+	if name, err := policy.ParseName(host); err == nil {
+		host = name
+	}
+	return gateway.TargetOf(host, policy.TCP, port)
 }
 
 // A Proxy is an upstream HTTP proxy. It prints without its credentials.
@@ -160,7 +168,7 @@ func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
 		if strings.HasPrefix(entry, ".") {
 			entry = "*" + entry
 		}
-		rule, _, err := policy.Parse(entry)
+		rule, _, err := policy.ParseDeny(entry) // as there, a URL stands for its whole host
 		if err != nil {
 			return nil, fmt.Errorf("no-proxy entry %d: %w", i, err)
 		}

@@ -24,7 +24,7 @@ func parseBroker(address string) (broker, error) {
 		}
 		return broker{socket: socket}, nil
 	}
-	rule, _, err := parse(address)
+	rule, _, err := parse(address, allowing)
 	if err == nil && (strings.ContainsAny(address, "/*") || rule.ports.len() != 1) {
 		err = errors.New("a broker is one socket or one TCP port; write unix:PATH or HOST:PORT")
 	}

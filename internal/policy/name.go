@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf8"
+
+	"golang.org/x/net/idna"
 )
 
 const (
@@ -23,6 +25,29 @@ func CanonicalName(name string) (string, error) {
 		return "", fmt.Errorf("host name %s: %w", quote(name), err)
 	}
 	return canonical, nil
+}
+
+// ParseName is CanonicalName for a name that a person wrote, which may be an
+// international one. It is not for traffic: a server might not convert a name as
+// this does, and would then serve a host that was not checked.
+func ParseName(name string) (string, error) {
+	canonical, err := parseName(name)
+	if err != nil {
+		return "", fmt.Errorf("host name %s: %w", quote(name), err)
+	}
+	return canonical, nil
+}
+
+func parseName(name string) (string, error) {
+	if !strings.ContainsFunc(name, func(c rune) bool { return c >= utf8.RuneSelf }) {
+		return canonicalName(name)
+	}
+	// These are the options of browsers (the WHATWG URL standard).
+	ascii, err := idna.New(idna.MapForLookup(), idna.BidiRule(), idna.StrictDomainName(false), idna.CheckHyphens(false)).ToASCII(name)
+	if err != nil || !utf8.ValidString(name) {
+		return "", errors.New("the name is not a valid international name; check its spelling, or write its xn-- form")
+	}
+	return canonicalName(ascii)
 }
 
 func canonicalName(name string) (string, error) {

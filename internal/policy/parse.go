@@ -16,9 +16,10 @@ const (
 	MaxRuleLoopbackPorts = 64
 )
 
-// Parse reads one entry of an allow or deny list:
+// Parse reads one entry of an allow list:
 //
-//	a.test  A.Test.  https://a.test     that name, any TCP port
+//	a.test  A.Test.  Bücher.test        that name, any TCP port
+//	https://a.test  http://a.test       that name, on the scheme's port
 //	*.a.test                            its subdomains, not a.test itself
 //	a.test:443  a.test:8000-8100        those TCP ports
 //	a.test:123/udp  a.test/udp          those UDP ports, or any
@@ -28,16 +29,21 @@ const (
 //
 // The notice, if not empty, tells the user of a part that has no effect. Errors
 // quote the entry, less any credentials, and suggest a fix.
-func Parse(entry string) (rule Rule, notice string, err error) {
-	rule, droppedPath, err := parse(entry)
+func Parse(entry string) (rule Rule, notice string, err error) { return parseEntry(entry, allowing) }
+
+// ParseDeny is Parse for a deny list. There a URL with no port stands for its
+// whole host: whoever denies https://a.test does not mean to leave port 80 open.
+func ParseDeny(entry string) (rule Rule, notice string, err error) { return parseEntry(entry, denying) }
+
+func parseEntry(entry string, s sense) (Rule, string, error) {
+	rule, remarks, err := parse(entry, s)
 	if err != nil {
 		return Rule{}, "", entryError("rule", entry, err)
 	}
-	if droppedPath {
-		// The path is not repeated: webhook URLs keep their secret there.
-		notice = fmt.Sprintf("rule %q: the URL's path was dropped; a rule applies to every path on its host", rule)
+	if len(remarks) == 0 {
+		return rule, "", nil
 	}
-	return rule, notice, nil
+	return rule, fmt.Sprintf("rule %q: %s", rule, strings.Join(remarks, "; ")), nil
 }
 
 // entryError quotes a bad entry without the parts of a URL that hold secrets.
@@ -53,22 +59,22 @@ func entryError(what, entry string, err error) error {
 	return fmt.Errorf("%s %s: %w", what, quote(entry), err)
 }
 
-func parse(entry string) (rule Rule, droppedPath bool, err error) {
+func parse(entry string, s sense) (rule Rule, remarks []string, err error) {
 	switch {
 	case strings.TrimSpace(entry) == "":
-		return Rule{}, false, errors.New("the entry is empty; write a host such as example.com, or leave the entry out")
+		return Rule{}, nil, errors.New("the entry is empty; write a host such as example.com, or leave the entry out")
 	case len(entry) > maxEntryLen:
-		return Rule{}, false, errors.New("the entry is too long; write only the host and port")
+		return Rule{}, nil, errors.New("the entry is too long; write only the host and port")
 	case strings.ContainsAny(entry, ",;"):
-		return Rule{}, false, errors.New("a rule names one host; give each host or port as an entry of its own")
+		return Rule{}, nil, errors.New("a rule names one host; give each host or port as an entry of its own")
 	case strings.ContainsFunc(entry, unicode.IsSpace):
-		return Rule{}, false, errors.New("a rule has no spaces; remove them, and give each host as an entry of its own")
+		return Rule{}, nil, errors.New("a rule has no spaces; remove them, and give each host as an entry of its own")
 	}
 	if scheme, rest, ok := strings.Cut(entry, "://"); ok {
-		return parseURL(scheme, rest)
+		return parseURL(scheme, rest, s)
 	}
 	if strings.ContainsAny(entry, "?#") {
-		return Rule{}, false, errors.New("a rule cannot match a query; write only the host and port")
+		return Rule{}, nil, errors.New("a rule cannot match a query; write only the host and port")
 	}
 	var proto Protocol
 	if slash := strings.LastIndexByte(entry, '/'); slash >= 0 {
@@ -79,29 +85,69 @@ func parse(entry string) (rule Rule, droppedPath bool, err error) {
 			entry, proto = entry[:slash], UDP
 		}
 	}
-	rule, err = parseHostPorts(entry, proto)
-	return rule, false, err
+	rule, err = parseHostPorts(entry, proto, "")
+	return rule, nil, err
 }
 
-func parseURL(scheme, rest string) (rule Rule, droppedPath bool, err error) {
+func parseURL(scheme, rest string, s sense) (rule Rule, remarks []string, err error) {
 	scheme = strings.ToLower(scheme)
 	if scheme == "" || strings.Trim(scheme, "abcdefghijklmnopqrstuvwxyz0123456789+-") != "" {
-		return Rule{}, false, errors.New("the URL's scheme is malformed; write only the host and port")
+		return Rule{}, nil, errors.New("the URL's scheme is malformed; write only the host and port")
 	}
 	if scheme == "udp" {
-		return Rule{}, false, errors.New("a URL always means TCP; write HOST:PORT/udp")
+		return Rule{}, nil, errors.New("a URL always means TCP; write HOST:PORT/udp")
 	}
 	if end := strings.IndexAny(rest, "/?#"); end >= 0 {
-		rest, droppedPath = rest[:end], rest[end:] != "/"
+		if rest[end:] != "/" {
+			// The path is not repeated: webhook URLs keep their secret there.
+			remarks = append(remarks, "the URL's path was dropped; a rule applies to every path on its host")
+		}
+		rest = rest[:end]
 	}
-	rule, err = parseHostPorts(rest, 0)
-	return rule, droppedPath, err
+	if s == denying {
+		rule, err = parseHostPorts(rest, 0, "")
+		return rule, remarks, err
+	}
+	if rule, err = parseHostPorts(rest, 0, schemePort(scheme)); rule.proto == 0 {
+		remarks = append(remarks, "the URL's scheme stands for no one port, so every TCP port is allowed; add :PORT to choose")
+	}
+	return rule, remarks, err
 }
 
-func parseHostPorts(s string, proto Protocol) (Rule, error) {
+// schemePort returns the port of a URL that names none, or "" if there is no one
+// such port. In a scheme such as git+https, the last part is the transport.
+func schemePort(scheme string) string {
+	switch scheme[strings.LastIndexByte(scheme, '+')+1:] {
+	case "https", "wss":
+		return "443"
+	case "http", "ws":
+		return "80"
+	case "ssh", "sftp":
+		return "22"
+	case "git":
+		return "9418"
+	case "rsync":
+		return "873"
+	case "postgres", "postgresql":
+		return "5432"
+	case "mysql":
+		return "3306"
+	case "redis", "rediss":
+		return "6379"
+	case "mongodb":
+		return "27017"
+	}
+	return ""
+}
+
+// parseHostPorts reads HOST[:PORTS]. With no ports and no defaultPort, the rule has all.
+func parseHostPorts(s string, proto Protocol, defaultPort string) (Rule, error) {
 	host, ports, hasPorts, err := splitHostPorts(s)
 	if err != nil {
 		return Rule{}, err
+	}
+	if !hasPorts && defaultPort != "" {
+		ports, hasPorts = defaultPort, true
 	}
 	rule := Rule{proto: proto, ports: allPorts()}
 	if rule.hosts, err = parseHosts(host); err != nil {
@@ -170,16 +216,16 @@ func parseNames(s string) (hosts, error) {
 	case s == "*" || s == "*.":
 		return hosts{}, errors.New("a rule cannot match every host; use the network mode public or none, or write *.example.com")
 	case strings.Contains(base, "*"):
-		if name, err := canonicalName(strings.TrimLeft(s, "*.")); err == nil {
+		if name, err := parseName(strings.TrimLeft(s, "*.")); err == nil {
 			return hosts{}, fmt.Errorf("a wildcard is one whole label, at the start; write *.%s", name)
 		}
 		return hosts{}, errors.New("a wildcard is one whole label, at the start; write *.example.com, or 192.0.2.0/24 for addresses")
 	case strings.HasPrefix(s, "."):
-		if name, err := canonicalName(s[1:]); err == nil {
+		if name, err := parseName(s[1:]); err == nil {
 			return hosts{}, fmt.Errorf("a name cannot start with a dot; write *.%s for its subdomains", name)
 		}
 	}
-	name, err := canonicalName(base)
+	name, err := parseName(base)
 	switch {
 	case err != nil:
 		return hosts{}, err

@@ -54,9 +54,20 @@ func goodEntries() map[string]string {
 		"intranet":                    "intranet",
 		"xn--bcher-kva.test":          "xn--bcher-kva.test",
 		"1.2.3.4.test":                "1.2.3.4.test",
-		"HTTPS://a.test/":             "a.test",
+		"HTTPS://a.test/":             "a.test:443",
+		"http://a.test":               "a.test:80",
+		"https://a.test:80":           "a.test:80",
+		"git+https://a.test":          "a.test:443",
+		"ssh://a.test":                "a.test:22",
+		"wss://[2001:db8::7]":         "[2001:db8::7]:443",
+		"http://localhost":            "localhost:80",
+		"Bücher.test":                 "xn--bcher-kva.test",
+		"Bu\u0308cher\u3002test.":     "xn--bcher-kva.test",
+		"https://*.BÜCHER.test":       "*.xn--bcher-kva.test:443",
+		"_x.straße.test":              "_x.xn--strae-oqa.test",
+		"\u212a.test":                 "k.test",
 		"git+ssh://a.test:22":         "a.test:22",
-		"https://*.a.test":            "*.a.test",
+		"https://*.a.test":            "*.a.test:443",
 		"http://[2001:db8::7]:80":     "[2001:db8::7]:80",
 		"*.A.test.:443":               "*.a.test:443",
 		"a.test:8000-8100":            "a.test:8000-8100",
@@ -109,8 +120,6 @@ func badEntries() map[string]string {
 		"a..test":                     "extra dot",
 		"a.test..":                    "extra dot",
 		"--memory":                    "hyphen",
-		"bücher.test":                 "xn--",
-		"\u212a.test":                 "xn--",
 		"0x7f.1":                      "four decimal numbers",
 		"2130706433":                  "four decimal numbers",
 		"0X7F000001":                  "four decimal numbers",
@@ -135,7 +144,11 @@ func badEntries() map[string]string {
 		"localhost":                   "localhost:5432",
 		"127.0.0.1":                   "localhost:5432",
 		"::1":                         "localhost:5432",
-		"http://localhost":            "localhost:5432",
+		"tcp://localhost":             "localhost:5432",
+		"b\xfccher.test":              "xn--",
+		"a\u200db.test":               "xn--",
+		"\uff0a.a.test":               "use letters",
+		"\uff11\uff19\uff12.0.2.7":    "four decimal numbers",
 		"localhost:53/udp":            "remove /udp",
 		"localhost:1-65":              "at most 64",
 		"app.localhost:3000":          "localhost:PORT",
@@ -176,6 +189,20 @@ func TestURLPathIsDroppedWithANotice(t *testing.T) {
 	}
 }
 
+func TestURLOfAnUnknownSchemeAllowsEveryPortWithANotice(t *testing.T) {
+	if r, notice, err := Parse("ftp://a.test"); err != nil || r.String() != "a.test" || !strings.Contains(notice, "every TCP port") {
+		t.Errorf("got %q, %q, %v", r, notice, err)
+	}
+}
+
+func TestDeniedURLStandsForItsWholeHostUnlessItNamesAPort(t *testing.T) {
+	for entry, want := range map[string]string{"https://a.test": "a.test", "ftp://a.test/": "a.test", "https://a.test:443": "a.test:443"} {
+		if r, notice, err := ParseDeny(entry); err != nil || notice != "" || r.String() != want {
+			t.Errorf("ParseDeny(%q) = %q, %q, %v; want %q", entry, r, notice, err, want)
+		}
+	}
+}
+
 func TestErrorsNeverEchoCredentials(t *testing.T) {
 	for _, entry := range []string{
 		"https://me:s3cret@a.test", "https://s3cret@a.test/x", "me:s3cret@a.test", "https://me:s3cret/x@a.test",
@@ -193,7 +220,7 @@ func TestTrafficAndRulesShareCanonicalNames(t *testing.T) {
 	if got, err := CanonicalName("_X.A.Test."); got != "_x.a.test" || err != nil {
 		t.Errorf("got %q, %v", got, err)
 	}
-	for _, name := range []string{"", ".", "*.a.test", "a.test:80", "a.test\x00.b.test", `a\.b.test`, "192.0.2.7", "::1", "0x7f.1", "a.0x", "\xff"} {
+	for _, name := range []string{"", ".", "*.a.test", "a.test:80", "a.test\x00.b.test", `a\.b.test`, "192.0.2.7", "::1", "0x7f.1", "a.0x", "\xff", "bücher.test", "\u212a.test"} {
 		if got, err := CanonicalName(name); err == nil {
 			t.Errorf("CanonicalName(%q) = %q", name, got)
 		}

@@ -217,7 +217,7 @@ func TestRequestSizeIsBounded(t *testing.T) {
 
 func TestRulesListTheOperatorsFirstAndOnce(t *testing.T) {
 	op := Operator{Floor: rules(t, "f.test"), Deny: rules(t, "d.test")}
-	req := allowlist(t, "b.test F.test. a.test https://b.test")
+	req := allowlist(t, "b.test F.test. a.test B.test.")
 	req.Deny = rules(t, "a.test d.test")
 	allow, deny := build(t, op, req).Rules()
 	const want = "[{f.test floor} {b.test allow} {a.test allow}] [{d.test operator deny} {a.test deny}]"

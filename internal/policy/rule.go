@@ -120,6 +120,25 @@ func (r *Rule) UnmarshalText(text []byte) error {
 	return nil
 }
 
+// A DenyList is rules that are read from text with [ParseDeny].
+type DenyList []denyEntry
+
+type denyEntry struct{ rule Rule }
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (e *denyEntry) UnmarshalText(text []byte) (err error) {
+	e.rule, _, err = ParseDeny(string(text))
+	return err
+}
+
+// Rules returns the list's rules.
+func (l DenyList) Rules() (rules []Rule) {
+	for _, e := range l {
+		rules = append(rules, e.rule)
+	}
+	return rules
+}
+
 // Covers reports whether r matches every destination that other does, reading
 // both as allow rules. Names, addresses and loopback ports never cover one
 // another. Whether a matched address also passes the guard is a separate

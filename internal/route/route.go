@@ -144,7 +144,7 @@ func targetOf(u *url.URL) (policy.Target, error) {
 		t.Addr = addr.WithZone("").Unmap()
 		return t, nil
 	}
-	t.Name, err = policy.CanonicalName(u.Hostname())
+	t.Name, err = policy.ParseName(u.Hostname())
 	return t, err
 }
 

@@ -24,7 +24,7 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	var problems errdefs.Problems
 	parser := spec.RuleParser{Problems: &problems}
 	change := egress.Change{
-		Allow: parser.Rules("allow", req.GetAllow()), Revoke: parser.Rules("revoke", req.GetRevoke()), Deny: parser.Rules("deny", req.GetDeny()),
+		Allow: parser.Rules("allow", req.GetAllow()), Revoke: parser.Rules("revoke", req.GetRevoke()), Deny: parser.DenyRules("deny", req.GetDeny()),
 		AllowPrivate: parser.Private("allow_private", req.GetAllowPrivate()), For: req.GetDuration().AsDuration(),
 	}
 	switch {

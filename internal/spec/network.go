@@ -41,7 +41,7 @@ func (n *Network) normalize(problems *errdefs.Problems) []string {
 	parser := RuleParser{Problems: problems}
 	n.Request = policy.Request{
 		Allow:        parser.Rules(field+"allow", n.Allow),
-		Deny:         parser.Rules(field+"deny", n.Deny),
+		Deny:         parser.DenyRules(field+"deny", n.Deny),
 		AllowPrivate: parser.Private(field+"allow_private", n.AllowPrivate),
 	}
 	if total := len(n.Allow) + len(n.Deny); total > MaxRules && len(n.Allow) <= MaxRules && len(n.Deny) <= MaxRules {
@@ -76,10 +76,19 @@ type RuleParser struct {
 	Notices  []string
 }
 
-// Rules parses a list of allow or deny rules.
+// Rules parses a list of allow rules.
 func (p *RuleParser) Rules(field string, entries []string) []policy.Rule {
+	return p.rules(field, entries, policy.Parse)
+}
+
+// DenyRules parses a list of deny rules.
+func (p *RuleParser) DenyRules(field string, entries []string) []policy.Rule {
+	return p.rules(field, entries, policy.ParseDeny)
+}
+
+func (p *RuleParser) rules(field string, entries []string, parse func(string) (policy.Rule, string, error)) []policy.Rule {
 	return parseList(p.Problems, field, entries, MaxRules, func(entry string) (policy.Rule, error) {
-		rule, notice, err := policy.Parse(entry)
+		rule, notice, err := parse(entry)
 		if notice != "" && len(p.Notices) < maxNotices {
 			p.Notices = append(p.Notices, notice)
 		}
@@ -141,7 +150,7 @@ func (s *Spec) normalizeBroker(problems *errdefs.Problems) {
 	}
 	if addr, err := netip.ParseAddr(host); err == nil {
 		host = addr.String()
-	} else if host, err = policy.CanonicalName(host); err != nil {
+	} else if host, err = policy.ParseName(host); err != nil {
 		problems.Addf(BrokerField, "%w", err)
 	}
 	s.Broker = net.JoinHostPort(host, strconv.FormatUint(port, 10))

@@ -94,7 +94,7 @@ func TestNormalizeGivesOneSpelling(t *testing.T) {
 	}
 	got := slices.Concat([]string{s.Workspace.Source, s.Workspace.Target, s.Mounts[0].Target}, s.Hide,
 		[]string{s.Layout.Scratch.Target, s.Layout.Skills["pdf"].Target, s.Network.Mode.String(), s.Broker}, s.Network.Allow)
-	want := "/home/u/w /workspace /run/x.sock /workspace/.env /workspace/secrets /data/scratch /mnt/skills/pdf allowlist broker.test:80 a.test b.test"
+	want := "/home/u/w /workspace /run/x.sock /workspace/.env /workspace/secrets /data/scratch /mnt/skills/pdf allowlist broker.test:80 a.test b.test:443"
 	if strings.Join(got, " ") != want {
 		t.Errorf("got  %s\nwant %s", strings.Join(got, " "), want)
 	}
