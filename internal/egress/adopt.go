@@ -55,6 +55,7 @@ func (n *Network) restore() error {
 		n.restoreTables,
 		n.restoreHistory,
 		func() (err error) { news, err = n.restoreRules(); return err },
+		n.restoreSink,
 		n.restoreFirewall,
 		n.keepAll,
 		func() error { _, err := n.openLoopback(n.rules.policy, nil); return err },
@@ -163,7 +164,15 @@ func (n *Network) restoreRules() ([]events.Event, error) {
 		news = append(news, reloaded())
 	}
 	n.rules = s
-	return news, err
+	return append(news, n.withdrawals(nil, s)...), err
+}
+
+func (n *Network) restoreSink() error {
+	var drain keptDrain
+	if _, err := optional(n.shelf, keptUnrouted, &drain); err != nil {
+		return err
+	}
+	return n.addSink(n.workshop, n.rules.mode != policy.None, drain)
 }
 
 func (n *Network) restoreFirewall() (err error) {
@@ -179,7 +188,6 @@ func (n *Network) restoreFirewall() (err error) {
 	if _, err := optional(n.shelf, keptRefusals, &drain); err != nil {
 		return err
 	}
-	n.drained = drainState{total: drain.Recorded, recorded: drain.Recorded}
 	var openings []opening
 	openings, n.nameLoad = n.wanted(n.rules)
 	if n.firewall, err = nft.Adopt(n.outer, n.firewallConfig(), elements(openings), drain.Firewall); err != nil {
@@ -188,7 +196,7 @@ func (n *Network) restoreFirewall() (err error) {
 	for _, o := range openings {
 		n.installed[o.Span] = o.ends
 	}
-	if n.doorbell, err = n.firewall.Doorbell(); err != nil {
+	if err := n.watch(n.firewall, keptRefusals, drain); err != nil {
 		return err
 	}
 	return n.routeIPv6(nil)
@@ -196,7 +204,7 @@ func (n *Network) restoreFirewall() (err error) {
 
 // resume starts serving, with the gateway that is running if it can be used.
 func (n *Network) resume() error {
-	var kept keptVersion
+	var kept keptChild
 	var running *child
 	var started <-chan struct{}
 	switch process, err := reexec.Adopt(n.shelf, keptGateway, &kept, gatewayLimits()); {
@@ -211,7 +219,10 @@ func (n *Network) resume() error {
 		}
 		n.cfg.Record(events.Event{Type: events.GatewayDied, Message: "the gateway was of another release and was ended, and its connections with it"})
 	default:
-		if running, started, err = n.enlist(process); err != nil {
+		if !kept.TakesUpstreams && kept.Fixed == nil {
+			kept.Fixed = &gateway.Upstreams{Proxy: n.cfg.Proxy} // its supervisor did not say, so the config is the best guide
+		}
+		if running, started, err = n.enlist(process, kept.Fixed); err != nil {
 			return err
 		}
 	}

@@ -68,8 +68,8 @@ func (b *keptBed) crash() {
 	}
 	n.asks.abandon()
 	n.cancel()
-	if n.doorbell != nil {
-		check(b.t, errors.Join(n.doorbell.Close(), n.firewall.Close()))
+	for _, r := range n.refusers {
+		check(b.t, errors.Join(r.doorbell.Close(), r.table.Close()))
 	}
 	for _, l := range n.listeners {
 		check(b.t, l.file.Close())

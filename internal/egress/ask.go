@@ -72,7 +72,7 @@ func (n *Network) Answer(ctx context.Context, host string, port uint16, approve,
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	wanted, _ := gateway.TargetOf(host, policy.TCP, port)
+	wanted, _ := writtenTarget(host, port)
 	n.mu.Lock()
 	matches := slices.DeleteFunc(slices.Clone(n.asks.open), func(a *ask) bool {
 		return a.target.Name != wanted.Name || a.target.Addr != wanted.Addr || port != 0 && a.target.Port != port
@@ -131,8 +131,7 @@ func (n *Network) askable(t policy.Target) bool {
 	if !n.cfg.Ask || t.Name == gateway.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.decide(t).Source != policy.SourceNoMatch {
 		return false
 	}
-	_, permitted := n.rules.grantor().Rule(t)
-	return permitted
+	return n.rules.approvable(t)
 }
 
 // hold answers OpAsk, at once or when the ask is settled.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"reflect"
 	"slices"
 	"time"
 
@@ -103,7 +102,7 @@ func (n *Network) checkChange(s *ruleset, c Change) error {
 	if len(c.Allow)+len(c.AllowPrivate) == 0 {
 		op.Ceiling = policy.Ceiling{} // closing is permitted even in a mode that no longer is
 	}
-	added, err := policy.New(op, policy.Request{Mode: s.mode, Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate})
+	added, err := policy.New(op, policy.Request{Mode: max(s.inForce.mode, policy.Allowlist), Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate})
 	if err != nil || len(c.Allow) == 0 {
 		return err
 	}
@@ -149,7 +148,7 @@ func (s *ruleset) surprises(c Change) (notices []string) {
 			notices = append(notices, fmt.Sprintf("%q is still allowed, by %q", r, allow[i]))
 		} else if i := slices.IndexFunc(allow, r.Covers); i >= 0 {
 			notices = append(notices, fmt.Sprintf("part of %q is still allowed, by %q", r, allow[i]))
-		} else if s.mode == policy.Public && r.Protocol() == policy.TCP && r.Kind() != policy.KindLoopback {
+		} else if s.inForce.mode == policy.Public && r.Protocol() == policy.TCP && r.Kind() != policy.KindLoopback {
 			notices = append(notices, fmt.Sprintf("the mode public still allows what is public in %q; add a deny rule to close it", r))
 		}
 	}
@@ -172,29 +171,6 @@ func changed[T fmt.Stringer](reason events.Reason, items []T, format string) (ne
 		news = append(news, events.Event{Type: events.PolicyChanged, Reason: reason, Message: fmt.Sprintf(format, fmt.Sprint(rest, " more"))})
 	}
 	return news
-}
-
-// SetOperator replaces the operator's policy. Its deny list and floor take effect
-// at once; its ceiling binds later changes.
-func (n *Network) SetOperator(ctx context.Context, op policy.Operator) error {
-	n.changeMu.Lock()
-	defer n.changeMu.Unlock()
-	if err := errors.Join(ctx.Err(), op.Validate()); err != nil {
-		return err
-	}
-	next := n.draft()
-	if reflect.DeepEqual(next.operator, op) {
-		return nil
-	}
-	next.setOperator(op)
-	if err := next.compile(); err != nil {
-		return err
-	}
-	return n.commit(next, nil, []events.Event{reloaded()})
-}
-
-func reloaded() events.Event {
-	return events.Event{Type: events.PolicyChanged, Reason: events.Reloaded, Message: "the operator's policy was reloaded"}
 }
 
 // expire removes the temporary grants whose time is up.
@@ -284,17 +260,27 @@ func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.E
 		for _, l := range opened {
 			running.send(gateway.Order{Listen: &l.Listener}, l.file)
 		}
-		acked = running.sendForAck(gateway.Order{Policy: new(next.policy.Snapshot()), Ends: next.ends()})
+		acked = running.sendForAck(next.order())
 	}
 	n.settleAsks()
 	n.mu.Unlock()
 
 	if running != nil {
-		rules := len(next.allow) + len(next.deny) + len(next.operator.Floor) + len(next.operator.Deny)
-		running.insist(acked, ackTimeout+time.Duration(rules)*ackTimeoutPerRule)
+		running.insist(acked, next.ackTimeout())
 	}
 	n.closePorts(retired) // only now, as one may still have been on its way to the gateway
 	return nil
+}
+
+// order returns the message that puts s in force in a gateway.
+func (s *ruleset) order() gateway.Order {
+	return gateway.Order{Policy: new(s.policy.Snapshot()), Ends: s.ends()}
+}
+
+// ackTimeout returns how long a gateway may take to obey that order.
+func (s *ruleset) ackTimeout() time.Duration {
+	rules := len(s.inForce.allow) + len(s.deny) + len(s.operator.Floor) + len(s.operator.Deny)
+	return ackTimeout + time.Duration(rules)*ackTimeoutPerRule
 }
 
 // install does the part of a commit that can fail, and returns the listeners

@@ -148,15 +148,16 @@ func TestAReloadTakesEffectInARunningSandbox(t *testing.T) {
 
 	// Each part would have refused the launch.
 	op := policy.Operator{Deny: rules("a.test"), Floor: rules("c.test"), Ceiling: policy.Ceiling{Rules: policy.Only(rules("*.wild.test")...)}}
-	check(t, b.SetOperator(t.Context(), op))
-	check(t, b.SetOperator(t.Context(), op))
+	check(t, b.SetOperator(t.Context(), op, nil))
+	check(t, b.SetOperator(t.Context(), op, nil))
 	expectReset(t, conn)
 	b.killGateway()
 	b.cannotReach("a.test:80")
 	b.refused("a.test", events.OperatorDenied, "")
 	b.reaches("c.test:80", world.ServerC)
-	b.reaches("v6.test:80", world.ServerV6)
-	if changes := b.eventsOf(events.PolicyChanged); len(changes) != 1 || changes[0].Reason != events.Reloaded {
+	b.cannotReach("v6.test:80")
+	// The reload, and the two rules that are beyond its ceiling.
+	if changes := b.eventsOf(events.PolicyChanged); len(changes) != 3 || changes[0].Reason != events.Reloaded {
 		t.Errorf("got %+v", changes)
 	}
 
@@ -164,7 +165,7 @@ func TestAReloadTakesEffectInARunningSandbox(t *testing.T) {
 	expectError(t, err, errdefs.PolicyConflict, "allow[0]")
 	b.update(Change{Allow: rules("x.wild.test"), Revoke: rules("v6.test")})
 	check(t, b.Close())
-	want := []RuleInForce{{Rule: "c.test", Operator: true}, {Rule: "a.test"}, {Rule: "x.wild.test"}}
+	want := []RuleInForce{{Rule: "c.test", Operator: true}, {Rule: "x.wild.test"}}
 	if got := b.Rules().Allow; !slices.Equal(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}

@@ -48,6 +48,8 @@ type child struct {
 	cancel  context.CancelCauseFunc
 	helpers sync.WaitGroup
 	reaped  chan struct{}
+	// fixed is set for a gateway whose upstreams cannot be changed.
+	fixed *gateway.Upstreams
 
 	// reported is set when the gateway has passed on reports since the last
 	// Sync, and so may be folding more.
@@ -127,7 +129,7 @@ func (n *Network) startOnTraffic() (*child, error) {
 	process, err := n.spawn()
 	if err == nil {
 		var c *child
-		if c, _, err = n.enlist(process); err == nil {
+		if c, _, err = n.enlist(process, nil); err == nil {
 			return c, nil
 		}
 	}
@@ -198,9 +200,9 @@ func (n *Network) spawn() (*reexec.Process, error) {
 // enlist gives a gateway, new or adopted, the present state, and with it every
 // later change. The channel closes when that is in force. It takes the process
 // over, even if it fails; otherwise the caller must attend to the child.
-func (n *Network) enlist(process *reexec.Process) (*child, <-chan struct{}, error) {
+func (n *Network) enlist(process *reexec.Process, fixed *gateway.Upstreams) (*child, <-chan struct{}, error) {
 	n.mu.Lock()
-	c, err := n.connect(process)
+	c, err := n.connect(process, fixed)
 	if err != nil {
 		n.mu.Unlock()
 		n.shelf.Delete(keptGateway)
@@ -223,6 +225,8 @@ func (n *Network) enlist(process *reexec.Process) (*child, <-chan struct{}, erro
 		Proxy:               n.cfg.Proxy,
 		Broker:              n.broker,
 	}}, n.meter.File())
+	n.sendUpstreams(c)
+	n.cutApprovals(c)
 	n.sendRoutes(c)
 	if files := n.resolverFiles(); files != nil {
 		c.enqueue(envelope{order: gateway.Order{Resolver: true}, files: files, owned: true})
@@ -234,7 +238,7 @@ func (n *Network) enlist(process *reexec.Process) (*child, <-chan struct{}, erro
 }
 
 // connect opens a session with a gateway. The caller holds n.mu.
-func (n *Network) connect(process *reexec.Process) (*child, error) {
+func (n *Network) connect(process *reexec.Process, fixed *gateway.Upstreams) (*child, error) {
 	if err := n.usable(); err != nil {
 		return nil, err
 	}
@@ -242,7 +246,7 @@ func (n *Network) connect(process *reexec.Process) (*child, error) {
 		return nil, err
 	}
 	shelf := n.shelf
-	if err := process.Keep(shelf, keptGateway, keptVersion{gateway.Version}); err != nil {
+	if err := process.Keep(shelf, keptGateway, keptChild{keptVersion{gateway.Version}, fixed == nil, fixed}); err != nil {
 		return nil, err
 	}
 	session, peer, err := ipc.Pair(gatewayLimits())
@@ -254,7 +258,7 @@ func (n *Network) connect(process *reexec.Process) (*child, error) {
 	_ = process.Conn.SetWriteDeadline(time.Now().Add(ackTimeout))
 	_ = process.Conn.Send(gateway.Greeting{}, peer)
 
-	c := &child{process: process, session: session, reaped: make(chan struct{}), wake: make(chan struct{}, 1), acks: map[uint64]chan struct{}{}}
+	c := &child{process: process, session: session, fixed: fixed, reaped: make(chan struct{}), wake: make(chan struct{}, 1), acks: map[uint64]chan struct{}{}}
 	c.ctx, c.cancel = context.WithCancelCause(n.ctx)
 	c.stop = sync.OnceFunc(func() {
 		process.Kill()

@@ -44,9 +44,17 @@ func (n *Network) Counters() (Counters, error) {
 	return c, err
 }
 
-func (n *Network) hostCounters() (Counters, error) {
+func (n *Network) hostCounters() (c Counters, err error) {
+	for _, r := range n.refusers {
+		refused, err := r.table.Refused()
+		if err != nil {
+			return Counters{}, err
+		}
+		c.RefusedPackets += refused.Packets
+		c.RefusedBytes += refused.Bytes
+	}
 	if n.firewall == nil {
-		return Counters{}, nil
+		return c, nil
 	}
 	passed, err := n.firewall.Counters()
 	if err != nil {
@@ -56,11 +64,6 @@ func (n *Network) hostCounters() (Counters, error) {
 	if err != nil {
 		return Counters{}, err
 	}
-	refused, err := n.firewall.Refused()
-	if err != nil {
-		return Counters{}, err
-	}
-	c := Counters{RefusedPackets: refused.Packets, RefusedBytes: refused.Bytes}
 
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -120,7 +120,7 @@ func (n *Network) wanted(s *ruleset) (openings []opening, used load) {
 		}
 	}
 	for t := range n.asks.admitted {
-		if undecided(s.policy, t) {
+		if undecided(s.policy, t) && s.approvable(t) {
 			openings = append(openings, opening{Span: n.names.span(t)})
 		}
 	}

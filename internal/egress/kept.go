@@ -27,8 +27,9 @@ const (
 	keptNames      = "name/"      // the name, in the order of the stand-ins
 	keptMeter      = "meter"      // only its descriptor
 	keptSlots      = "slot/"      // the account, in the order of the meter's slots
-	keptGateway    = "gateway"    // the process, with a keptVersion
+	keptGateway    = "gateway"    // the process, with a keptChild
 	keptRefusals   = "refusals"   // keptDrain
+	keptUnrouted   = "unrouted"   // keptDrain, of the sink
 	keptAdmitted   = "admitted/"  // keptTarget
 	keptRejected   = "rejected/"  // keptTarget
 	keptTried      = "tried/"     // keptAttempt
@@ -38,6 +39,14 @@ const (
 
 type keptVersion struct {
 	Version int `json:"version"`
+}
+
+type keptChild struct {
+	keptVersion
+	// TakesUpstreams is set for a gateway that obeys gateway.Order.Upstreams. Any
+	// other goes by Fixed for life.
+	TakesUpstreams bool               `json:"takesUpstreams,omitempty"`
+	Fixed          *gateway.Upstreams `json:"fixed,omitempty"`
 }
 
 type keptBase struct {

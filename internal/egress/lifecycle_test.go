@@ -274,9 +274,9 @@ func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
 	atMost := func(n int) {
 		testenv.Eventually(t, fmt.Sprint("at most ", n, " descriptors"), func() bool { return countFiles(t, os.Getpid(), "") <= before+n })
 	}
-	atMost(7)
+	atMost(8)
 	b.lookUp("a.test")
-	atMost(10)
+	atMost(11)
 }
 
 func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {

@@ -49,7 +49,8 @@ type Network struct {
 	// taken in that order, and before mu.
 	changeMu sync.Mutex
 	drainMu  sync.Mutex
-	drained  drainState
+	// full is set, under drainMu, once the firewall has no room to count more hosts.
+	full bool
 
 	// mu is never held while waiting for the gateway.
 	mu        sync.Mutex
@@ -81,6 +82,9 @@ func newNetwork(cfg Config) *Network {
 	cfg.StandIns = cmp.Or(cfg.StandIns, netns.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
 	cfg.Patience = cmp.Or(cfg.Patience, DefaultPatience)
+	if cfg.Workshop == nil {
+		cfg.Workshop = NewWorkshop()
+	}
 	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
@@ -182,8 +186,8 @@ func (n *Network) serve(running *child) {
 	}
 	n.serving = true
 	n.workers.Go(func() { n.supervise(running) })
-	if n.doorbell != nil {
-		n.workers.Go(n.answerDoorbell)
+	for _, r := range n.refusers {
+		n.workers.Go(func() { n.answerDoorbell(r) })
 	}
 }
 

@@ -56,7 +56,7 @@ func newTimetable(s *ruleset) (*timetable, error) {
 	lasting := s.snapshot()
 	lasting.Allow = nil
 	addresses := map[time.Time][]policy.Rule{}
-	for _, g := range s.allow {
+	for _, g := range s.inForce.allow {
 		switch {
 		case g.expires.IsZero():
 			lasting.Allow = append(lasting.Allow, g.rule)
@@ -77,7 +77,7 @@ func newTimetable(s *ruleset) (*timetable, error) {
 	// A prefix alone would not do: a wide one leaves out the guarded ranges in it.
 	for _, ends := range slices.SortedFunc(maps.Keys(addresses), time.Time.Compare) {
 		alone, err := policy.Restore(policy.Snapshot{
-			Mode: policy.Allowlist, Allow: addresses[ends], AllowPrivate: s.private, PrivateCeiling: lasting.PrivateCeiling,
+			Mode: policy.Allowlist, Allow: addresses[ends], AllowPrivate: s.inForce.private, PrivateCeiling: lasting.PrivateCeiling,
 		})
 		if err != nil {
 			return nil, err

@@ -24,7 +24,7 @@ func TestTheFirewallAllowsAtEachTimeWhatThePolicyThenWould(t *testing.T) {
 
 	rapid.Check(t, func(t *rapid.T) {
 		s := &ruleset{mode: rapid.SampledFrom([]policy.Mode{policy.Allowlist, policy.Public}).Draw(t, "mode"), deny: rapid.SliceOfN(rule, 0, 2).Draw(t, "deny")}
-		s.operator.Floor = rapid.SliceOfN(rule, 0, 1).Draw(t, "floor")
+		s.setOperator(policy.Operator{Floor: rapid.SliceOfN(rule, 0, 1).Draw(t, "floor")})
 		for _, ends := range []time.Time{{}, hour(1), hour(2), hour(3)} {
 			s.grant(rapid.SliceOfN(rule, 0, 3).Draw(t, "allow"), ends)
 		}
@@ -61,6 +61,7 @@ func TestTheFirewallAllowsAtEachTimeWhatThePolicyThenWould(t *testing.T) {
 
 func TestGrantsThatCrossEachOtherCannotOverfillTheFirewall(t *testing.T) {
 	s := &ruleset{mode: policy.Allowlist}
+	s.setOperator(policy.Operator{})
 	s.grant(rules("198.51.0.0/16"), time.Now().Add(time.Minute))
 	for i := range 400 {
 		s.grant(rules(fmt.Sprintf("198.51.%d.%d", i/100, 2*(i%100))), time.Now().Add(time.Hour))

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -14,11 +15,38 @@ import (
 // flushTimeout bounds what a stuck gateway adds to one Sync.
 const flushTimeout = 100 * time.Millisecond
 
-// drainState is how far the kernel's refusals have been turned into events.
-type drainState struct {
+// A refuser is a table in the kernel whose refusals become events.
+type refuser struct {
+	table    nft.Refuser
+	doorbell *nft.Doorbell
+	entry    string // where the shelf has its keptDrain
+
+	// These are guarded by drainMu.
 	total    uint64 // the kernel's count of packets at the last look
 	recorded uint64 // the packets that events stand for
-	full     bool   // there is no room to count more hosts
+}
+
+// watch adds a table to the refusers. It takes the table over, even if it fails.
+func (p *plumbing) watch(table nft.Refuser, entry string, from keptDrain) error {
+	doorbell, err := table.Doorbell()
+	if err != nil {
+		return errors.Join(err, table.Close())
+	}
+	p.refusers = append(p.refusers, &refuser{table: table, doorbell: doorbell, entry: entry, total: from.Recorded, recorded: from.Recorded})
+	return nil
+}
+
+// addSink makes a refusal of what the sandbox sends where it has no route: anywhere
+// if it has no link, and otherwise over IPv6 until a rule needs that.
+func (p *plumbing) addSink(w *Workshop, linked bool, from keptDrain) error {
+	sink, err := w.sinks[linked].Install(p.sandbox, from.Firewall)
+	if err != nil {
+		return err
+	}
+	if err := p.watch(sink, keptUnrouted, from); err != nil {
+		return err
+	}
+	return p.sandbox.RouteToSink(linked)
 }
 
 // Sync returns once every refusal so far has been passed to Record. The gateway
@@ -42,9 +70,9 @@ func (n *Network) Sync(ctx context.Context) {
 	}
 }
 
-func (n *Network) answerDoorbell() {
+func (n *Network) answerDoorbell(r *refuser) {
 	for {
-		err := n.doorbell.Wait(n.ctx)
+		err := r.doorbell.Wait(n.ctx)
 		if n.ctx.Err() != nil {
 			return
 		}
@@ -52,24 +80,27 @@ func (n *Network) answerDoorbell() {
 			n.cfg.Log.Error("the firewall's refusals are now reported only after each command", "error", err)
 			return
 		}
-		n.drainRefusals()
+		n.drain(r)
 	}
 }
 
-// drainRefusals records what the firewall has refused since it last did.
+// drainRefusals records what the kernel has refused since it last did.
 func (n *Network) drainRefusals() {
-	if n.firewall == nil {
-		return
+	for _, r := range n.refusers {
+		n.drain(r)
 	}
+}
+
+func (n *Network) drain(from *refuser) {
 	n.drainMu.Lock()
 	defer n.drainMu.Unlock()
-	total, err := n.firewall.Refused()
-	if err == nil && total.Packets == n.drained.total {
+	total, err := from.table.Refused()
+	if err == nil && total.Packets == from.total {
 		return
 	}
 	var refusals []nft.Refusal
 	if err == nil {
-		refusals, err = n.firewall.DrainRefusals()
+		refusals, err = from.table.DrainRefusals()
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -80,28 +111,28 @@ func (n *Network) drainRefusals() {
 		n.cfg.Log.Error("cannot read the firewall's refusals", "error", err)
 		return
 	}
-	n.drained.total = total.Packets
+	from.total = total.Packets
 	full := sync.OnceValue(func() bool {
 		// Reading a full ledger is slow, and a flood would have it read ten times a
 		// second. Packets that race for one address each take a place, hence the margin.
-		if !n.drained.full {
+		if !n.full && n.firewall != nil {
 			counted, err := n.firewall.Counters()
-			n.drained.full = err == nil && len(counted) >= MaxHosts-MaxHosts/16
+			n.full = err == nil && len(counted) >= MaxHosts-MaxHosts/16
 		}
-		return n.drained.full
+		return n.full
 	})
 	for _, r := range refusals {
 		e := n.refusedByKernel(r.Destination, full)
 		e.Count = r.Packets
 		n.cfg.Record(e)
-		n.drained.recorded += r.Packets
+		from.recorded += r.Packets
 	}
-	if total.Packets > n.drained.recorded {
+	if total.Packets > from.recorded {
 		e := refusal(policy.Target{}, events.NotAllowed, "packets were refused with no record of where they were going: pings, or a flood")
-		e.Count, n.drained.recorded = total.Packets-n.drained.recorded, total.Packets
+		e.Count, from.recorded = total.Packets-from.recorded, total.Packets
 		n.cfg.Record(e)
 	}
-	n.shelf.note(keptRefusals, keptDrain{Recorded: n.drained.recorded, Firewall: n.firewall.Progress()})
+	n.shelf.note(from.entry, keptDrain{Recorded: from.recorded, Firewall: from.table.Progress()})
 }
 
 // refusedByKernel needs n.mu held. full says whether the firewall has run out of

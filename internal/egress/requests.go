@@ -235,6 +235,14 @@ func (n *Network) dialBroker(c *child, r gateway.Request) error {
 	if broker == nil || broker.DialUnix == nil {
 		return errors.New("there is no broker socket")
 	}
+	n.mu.Lock()
+	forbidden := n.rules.forbidsBroker(broker)
+	n.mu.Unlock()
+	if forbidden {
+		n.cfg.Record(n.brokerFailed(gateway.BrokerWithdrawn))
+		c.reply(gateway.Reply{ID: r.ID})
+		return nil
+	}
 	if c.dialling.Add(1) > gateway.MaxCalls {
 		return errors.New("too many calls at once")
 	}

@@ -58,7 +58,7 @@ func (n *Network) sendRoutes(c *child) {
 }
 
 func (n *Network) routesOrder() gateway.Order {
-	return gateway.Order{Routes: &gateway.Routes{Routes: n.cfg.Routes, Relay: n.cfg.Broker.Upstream != ""}}
+	return gateway.Order{Routes: &gateway.Routes{Routes: n.routesInForce(), Relay: n.cfg.Broker.Upstream != ""}}
 }
 
 func (n *Network) routeUsage() ([]RouteUsage, error) {

@@ -37,7 +37,7 @@ func (n *Network) Rules() Rules {
 	n.mu.Unlock()
 
 	expiries := set.ends()
-	rules := Rules{Mode: set.mode}
+	rules := Rules{Mode: set.inForce.mode}
 	allow, deny := set.policy.Rules()
 	for _, e := range allow {
 		r := RuleInForce{Rule: e.Rule.String(), Operator: e.Source == policy.SourceFloor}
@@ -49,7 +49,7 @@ func (n *Network) Rules() Rules {
 	for _, e := range deny {
 		rules.Deny = append(rules.Deny, RuleInForce{Rule: e.Rule.String(), Operator: e.Source == policy.SourceOperatorDeny})
 	}
-	for _, p := range set.private {
+	for _, p := range set.inForce.private {
 		rules.AllowPrivate = append(rules.AllowPrivate, prefixText(p))
 	}
 	return rules
@@ -77,6 +77,7 @@ type ruleset struct {
 	allow     []grant
 	deny      []policy.Rule
 	private   []netip.Prefix
+	inForce   permitted // of the mode, allow and private
 	policy    *policy.Policy
 	timetable *timetable // nil unless a grant is temporary
 }
@@ -89,6 +90,7 @@ func firstRuleset(op policy.Operator, req policy.Request) (*ruleset, error) {
 	s := &ruleset{mode: req.Mode, deny: union(nil, req.Deny), private: union(nil, req.AllowPrivate), policy: p}
 	s.setOperator(op)
 	s.grant(req.Allow, time.Time{})
+	s.inForce = permitted{mode: s.mode, allow: s.allow, private: s.private}
 	return s, nil
 }
 
@@ -125,9 +127,10 @@ func (s *ruleset) grant(rules []policy.Rule, expires time.Time) (outlasting []po
 	return outlasting
 }
 
+// allowRules returns the sandbox's own rules that are in force.
 func (s *ruleset) allowRules() []policy.Rule {
-	rules := make([]policy.Rule, len(s.allow))
-	for i, g := range s.allow {
+	rules := make([]policy.Rule, len(s.inForce.allow))
+	for i, g := range s.inForce.allow {
 		rules[i] = g.rule
 	}
 	return rules
@@ -143,10 +146,10 @@ func (s *ruleset) nextExpiry() (first time.Time) {
 	return first
 }
 
-// compile builds the policy. It does not hold the rules to the operator's: they
-// were checked when they were added, and where the operator's lists have changed
-// since, those simply take precedence.
+// compile builds the policy. Rules that the operator has since overruled are no
+// error: the ceiling narrows them, and the operator's lists take precedence.
 func (s *ruleset) compile() (err error) {
+	s.inForce = s.withinCeiling()
 	if s.policy, err = policy.Restore(s.snapshot()); err == nil {
 		s.timetable, err = newTimetable(s)
 	}
@@ -155,12 +158,12 @@ func (s *ruleset) compile() (err error) {
 
 func (s *ruleset) snapshot() policy.Snapshot {
 	return policy.Snapshot{
-		Mode:           s.mode,
+		Mode:           s.inForce.mode,
 		OperatorDeny:   s.operator.Deny,
 		Floor:          s.operator.Floor,
 		Deny:           s.deny,
 		Allow:          s.allowRules(),
-		AllowPrivate:   s.private,
+		AllowPrivate:   s.inForce.private,
 		PrivateCeiling: s.operator.Ceiling.Private,
 	}
 }
@@ -168,7 +171,7 @@ func (s *ruleset) snapshot() policy.Snapshot {
 // ends returns when each temporary grant does.
 func (s *ruleset) ends() gateway.Ends {
 	ends := gateway.Ends{}
-	for _, g := range s.allow {
+	for _, g := range s.inForce.allow {
 		if !g.expires.IsZero() {
 			ends[g.rule] = g.expires
 		}
@@ -179,7 +182,7 @@ func (s *ruleset) ends() gateway.Ends {
 // hasLapsed reports whether a decision rests on a grant that the gateway has
 // ended, and that the supervisor is about to.
 func (s *ruleset) hasLapsed(d policy.Decision) bool {
-	return d.Source == policy.SourceAllow && slices.ContainsFunc(s.allow, func(g grant) bool {
+	return d.Source == policy.SourceAllow && slices.ContainsFunc(s.inForce.allow, func(g grant) bool {
 		return g.rule == d.Rule && !g.expires.IsZero() && time.Until(g.expires) <= 0
 	})
 }

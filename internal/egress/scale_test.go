@@ -81,7 +81,7 @@ func TestAFullLedgerIsExplainedWithoutBeingReadAgain(t *testing.T) {
 		b.Sync(t.Context())
 		return len(b.events(func(e events.Event) bool { return e.Host == addr.String() })) > 0
 	})
-	if b.refused(addr.String(), events.LimitReached, ""); !b.drained.full {
+	if b.refused(addr.String(), events.LimitReached, ""); !b.full {
 		t.Error("the next refusal would read the ledger again")
 	}
 }

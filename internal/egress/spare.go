@@ -41,21 +41,30 @@ type Spare struct {
 type plumbing struct {
 	sandbox *netns.Namespace
 	cookie  uint64 // of sandbox
+	// refusers has the sink, and the firewall if there is one.
+	refusers []*refuser
 	// These are nil in mode none.
 	outer    *netns.Namespace
 	link     *netns.Link
 	firewall *nft.Table
-	doorbell *nft.Doorbell
 	// The listeners keep the namespaces, which have no descriptors of their own.
 	listeners []listener
 }
 
 // A Workshop builds spares, and keeps the work that is the same for all. It is
 // safe for concurrent use. A nil Workshop works too, more slowly.
-type Workshop struct{ firewall *nft.Blueprint }
+type Workshop struct {
+	firewall *nft.Blueprint
+	sinks    map[bool]*nft.SinkBlueprint // by whether the sandbox has a link
+}
 
 // NewWorkshop does no work until the first spare is built.
-func NewWorkshop() *Workshop { return &Workshop{nft.NewBlueprint(baseFirewall())} }
+func NewWorkshop() *Workshop {
+	return &Workshop{nft.NewBlueprint(baseFirewall()), map[bool]*nft.SinkBlueprint{
+		false: nft.NewSinkBlueprint(netns.LocalAddresses(false)),
+		true:  nft.NewSinkBlueprint(netns.LocalAddresses(true)),
+	}}
+}
 
 // NewSpare builds a spare around the sandbox's network namespace, which must be
 // unused, or with a nil ns around a new one. It takes ns over, even if it fails.
@@ -90,6 +99,9 @@ func (s *Spare) build(v *netns.Visit, w *Workshop) (err error) {
 	if err != nil {
 		return err
 	}
+	if err := s.addSink(w, s.link != nil, keptDrain{}); err != nil {
+		return err
+	}
 	resolver := netip.AddrPortFrom(netip.MustParseAddr(ResolverAddr), 53)
 	err = s.open(s.sandbox, serving(gateway.ServeDNSUDP, gateway.ServeDNSTCP), netns.LoopbackUDP(resolver), netns.LoopbackTCP(resolver))
 	if err != nil {
@@ -106,7 +118,7 @@ func (s *Spare) buildOuter(v *netns.Visit, w *Workshop) (err error) {
 	if s.firewall, err = w.firewall.Create(s.outer); err != nil {
 		return err
 	}
-	if s.doorbell, err = s.firewall.Doorbell(); err != nil {
+	if err := s.watch(s.firewall, keptRefusals, keptDrain{}); err != nil {
 		return err
 	}
 	if s.link, err = netns.Connect(s.sandbox, s.outer, s.shape.StandIns); err != nil {
@@ -151,11 +163,8 @@ func (p *plumbing) readCookie() error {
 // in its own time.
 func (p *plumbing) release() error {
 	var errs []error
-	if p.doorbell != nil {
-		errs = append(errs, p.doorbell.Close())
-	}
-	if p.firewall != nil {
-		errs = append(errs, p.firewall.Close())
+	for _, r := range p.refusers {
+		errs = append(errs, r.doorbell.Close(), r.table.Close())
 	}
 	for _, ns := range []*netns.Namespace{p.outer, p.sandbox} {
 		if ns != nil {

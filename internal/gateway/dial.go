@@ -3,7 +3,6 @@ package gateway
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -51,8 +50,8 @@ func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
 
 // dial connects to the flow's target.
 func (f *flow) dial() (*socket, error) {
-	if !f.broker && f.g.config.Proxy.Carries(f.target) {
-		return f.dialThrough(f.g.config.Proxy)
+	if proxy := f.chooseProxy(); proxy != nil {
+		return f.dialThrough(proxy)
 	}
 	deadline := time.Now().Add(dialTimeout)
 	addrs, err := f.resolve(deadline)
@@ -71,40 +70,53 @@ func (f *flow) dial() (*socket, error) {
 	return server, nil
 }
 
-// dialThrough leaves the name to the proxy, which may be the only one who can
-// resolve it. Whatever this host knows of the name must pass the guard, and all
-// of it, because the choice among addresses is the proxy's.
+// dialThrough asks the proxy for a tunnel.
 func (f *flow) dialThrough(proxy *Proxy) (*socket, error) {
-	deadline := time.Now().Add(dialTimeout)
-	ctx, cancel := context.WithDeadline(f.ctx, deadline)
+	addr, err := f.screenForProxy()
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(f.ctx, dialTimeout)
 	defer cancel()
-	known := []netip.Addr{f.target.Addr}
-	if f.target.Name != "" {
-		known = f.g.resolver.Glance(ctx, f.target.Name)
-	}
-	if _, refused := f.screen(known); refused != nil {
-		return nil, refused
-	}
-	failed := func(err error) error { return fmt.Errorf("the proxy at %s: %s", proxy.Server, plainly(err)) }
-	addrs, err := f.g.addressesOf(ctx, proxy.Server, deadline)
+	conn, err := f.g.dialProxy(ctx, proxy)
 	if err != nil {
-		return nil, failed(err)
-	}
-	conn, _, err := dialFirst(ctx, addrs, proxy.Server.Port, deadline)
-	if err != nil {
-		return nil, failed(err)
+		return nil, proxy.failed(err)
 	}
 	if err := proxy.tunnel(ctx, conn, f.target); err != nil {
 		conn.close()
-		return nil, failed(err)
-	}
-	var addr netip.Addr
-	if len(known) > 0 {
-		addr = known[0]
+		return nil, proxy.failed(err)
 	}
 	f.noteConnected(addr, "through the proxy")
 	f.own(conn)
 	return conn, nil
+}
+
+// screenForProxy leaves the name to the proxy, which may be the only one who can
+// resolve it. Whatever this host knows of the name must pass the guard, and all
+// of it, because the choice among addresses is the proxy's. It returns the first
+// address, if one is known.
+func (f *flow) screenForProxy() (first netip.Addr, err error) {
+	known := []netip.Addr{f.target.Addr}
+	if f.target.Name != "" {
+		known = f.g.resolver.Glance(f.ctx, f.target.Name)
+	}
+	if _, refused := f.screen(known); refused != nil {
+		return first, refused
+	}
+	if len(known) > 0 {
+		first = known[0]
+	}
+	return first, nil
+}
+
+func (g *gateway) dialProxy(ctx context.Context, proxy *Proxy) (*socket, error) {
+	deadline := time.Now().Add(dialTimeout)
+	addrs, err := g.addressesOf(ctx, proxy.Server, deadline)
+	if err != nil {
+		return nil, err
+	}
+	conn, _, err := dialFirst(ctx, addrs, proxy.Server.Port, deadline)
+	return conn, err
 }
 
 // dialFirst returns the first connection that succeeds. Each address is tried

@@ -34,6 +34,7 @@ type flow struct {
 
 	// These are guarded by g.mu.
 	approved bool            // by an answer, and by no rule
+	direct   bool            // it was dialled without the proxy
 	addrs    []netip.Addr    // that passed the guard
 	claims   []policy.Target // other hosts that were named on the wire
 
@@ -129,7 +130,7 @@ func (f *flow) policy() *policy.Policy {
 
 func (f *flow) stillAllowed() bool {
 	p := f.policy()
-	if !f.broker && !p.Decide(f.target).Allowed || len(f.claims) > maxClaims {
+	if !f.broker && !p.Decide(f.target).Allowed || len(f.claims) > maxClaims || !f.fitsUpstreams() {
 		return false
 	}
 	if slices.ContainsFunc(f.claims, func(t policy.Target) bool { return !f.mayName(p, t) }) {
@@ -222,6 +223,12 @@ func (f *flow) checkClaim(c wire.Claim) error {
 		f.claims = append(f.claims, t)
 	}
 	return nil
+}
+
+// binds reports whether an error about a name on the wire ends the connection.
+func (f *flow) binds(err error) bool {
+	_, unreadable := errors.AsType[wire.UnreadableError](err)
+	return err != nil && (!unreadable || f.mustBeReadable())
 }
 
 // mustBeReadable reports whether a name that cannot be read could be a forbidden one.

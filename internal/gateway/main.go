@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/netip"
 	"os"
 	"sync"
@@ -47,13 +48,14 @@ type gateway struct {
 
 	// mu makes the admission of a flow and a change of policy exclude each other,
 	// so that no flow is missed by a revocation.
-	mu       sync.Mutex
-	policy   *policy.Policy
-	approved map[policy.Target]*policy.Policy // policy, with a rule for the target
-	flows    map[*flow]struct{}
-	standIns map[string]netip.Addr
-	names    map[netip.Addr]string
-	slots    map[string]int
+	mu        sync.Mutex
+	upstreams Upstreams
+	policy    *policy.Policy
+	approved  map[policy.Target]*policy.Policy // policy, with a rule for the target
+	flows     map[*flow]struct{}
+	standIns  map[string]netip.Addr
+	names     map[netip.Addr]string
+	slots     map[string]int
 }
 
 // A listener is a socket that is being served.
@@ -103,6 +105,7 @@ func newGateway(first Order, files []*os.File) (g *gateway, err error) {
 	config.Names, config.Policy = nil, policy.Snapshot{} // obey takes these
 	g = &gateway{
 		config:     config,
+		upstreams:  Upstreams{Proxy: config.Proxy},
 		supervisor: newSupervisor(config.Patience),
 		ledger:     ledger{maxTotal: config.MaxSendBytes, maxPerHost: config.MaxSendBytesPerHost},
 		workers:    workerPool{jobs: make(chan func())},
@@ -121,6 +124,8 @@ func newGateway(first Order, files []*os.File) (g *gateway, err error) {
 	if err := g.ledger.open(files[0]); err != nil {
 		return nil, err
 	}
+	// net/http logs there, and any text on stderr ends the gateway.
+	slog.SetDefault(slog.New(slog.DiscardHandler))
 	if err := confine(config.User, config.Filter); err != nil {
 		return nil, err
 	}
@@ -138,6 +143,8 @@ func (g *gateway) obey(from *session, order Order, files []*os.File) error {
 		return g.listen(*order.Listen, files[0])
 	case order.Routes != nil:
 		g.setRoutes(*order.Routes)
+	case order.Upstreams != nil:
+		g.setUpstreams(*order.Upstreams)
 	case order.Resolver && len(files) == 2:
 		g.resolver.Offer(files[0], files[1])
 		return nil

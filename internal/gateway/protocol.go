@@ -46,7 +46,7 @@ type Greeting struct{}
 type Ends map[policy.Rule]time.Time
 
 // An Order is a message from the supervisor. The first is a Start; each of the
-// others has one of the next five fields set, or none to ask for the reports
+// others has one of the next six fields set, or none to ask for the reports
 // that are still being folded.
 type Order struct {
 	Start  *Start           `json:",omitempty"`
@@ -54,6 +54,8 @@ type Order struct {
 	Policy *policy.Snapshot `json:",omitempty"`
 	Reply  *Reply           `json:",omitempty"`
 	Routes *Routes          `json:",omitempty"`
+	// Upstreams replaces Start.Proxy, and what earlier orders said.
+	Upstreams *Upstreams `json:",omitempty"`
 	// Resolver comes with the descriptors that OpResolverFiles would get.
 	Resolver bool `json:",omitempty"`
 	// Ends goes with the policy of a Start or a Policy.

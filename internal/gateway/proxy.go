@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,7 +17,7 @@ import (
 
 const maxProxyReply = 16 << 10
 
-// A Proxy is an HTTP proxy that TCP connections are tunnelled through.
+// A Proxy is an HTTP proxy that TCP connections go through.
 type Proxy struct {
 	Server policy.Target
 	// Authorization is the value of the Proxy-Authorization header, if any.
@@ -50,6 +51,29 @@ func (p *Proxy) Carries(t policy.Target) bool {
 	})
 }
 
+// A statusError is the status of a proxy's refusal.
+type statusError int
+
+func (e statusError) Error() string {
+	if e == http.StatusProxyAuthRequired {
+		return "it did not accept the credentials (status 407)"
+	}
+	return fmt.Sprintf("it answered with status %d", int(e))
+}
+
+// forbidsTunnel reports whether a proxy that answers CONNECT so may yet forward plain HTTP.
+func (e statusError) forbidsTunnel() bool {
+	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
+}
+
+// failed blames the proxy for an error. Of its answers only the status is quoted.
+func (p *Proxy) failed(err error) error {
+	if status, ok := errors.AsType[statusError](err); ok {
+		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
+	}
+	return fmt.Errorf("the proxy at %s: %s", p.Server, plainly(err))
+}
+
 // tunnel asks the proxy at the other end of conn for a connection to t.
 func (p *Proxy) tunnel(ctx context.Context, conn *socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
@@ -66,10 +90,8 @@ func (p *Proxy) tunnel(ctx context.Context, conn *socket, t policy.Target) error
 	switch {
 	case err != nil:
 		return err
-	case status == 407:
-		return errors.New("it did not accept the credentials (status 407)")
 	case status/100 != 2:
-		return fmt.Errorf("it answered with status %d", status)
+		return statusError(status)
 	case !stop():
 		return ctx.Err()
 	}

@@ -76,15 +76,20 @@ func (s *stream) finish(to *socket, err error) bool {
 		s.reset()
 	default:
 		s.server.resetOnClose(false)
-		// The firewall closes behind an answered connection, so what is still
-		// queued for the client cannot be left for the kernel to deliver.
-		for pause := 100 * time.Microsecond; s.answered && !s.client.finished(); pause = min(2*pause, time.Second) {
-			time.Sleep(pause)
-		}
-		s.client.resetOnClose(false)
-		s.retire()
+		s.letFinish(s.client)
 	}
 	return false
+}
+
+// letFinish ends a flow without a reset, so that the client gets all that was sent to it.
+func (f *flow) letFinish(client *socket) {
+	// The firewall closes behind an answered connection, so what is still
+	// queued for the client cannot be left for the kernel to deliver.
+	for pause := 100 * time.Microsecond; f.answered && !client.finished(); pause = min(2*pause, time.Second) {
+		time.Sleep(pause)
+	}
+	client.resetOnClose(false)
+	f.retire()
 }
 
 // reset ends the connection, once what is queued has left: a reset discards it.
@@ -184,12 +189,6 @@ func (s *stream) upload(c chunk) error {
 		}
 	}
 	return nil
-}
-
-// binds reports whether an error of the watcher ends the connection.
-func (s *stream) binds(err error) bool {
-	_, unreadable := errors.AsType[wire.UnreadableError](err)
-	return err != nil && (!unreadable || s.mustBeReadable())
 }
 
 // send writes as much of a chunk to the server as the quotas leave.

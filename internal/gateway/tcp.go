@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"errors"
 	"sync/atomic"
 
 	"github.com/cordon/cordon/internal/gateway/wire"
@@ -58,6 +59,10 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 		return
 	}
 	server, err := f.dial()
+	if status, ok := errors.AsType[statusError](err); ok && status.forbidsTunnel() {
+		f.forward(client, account, err)
+		return
+	}
 	if err != nil {
 		f.report(err)
 		return
@@ -84,6 +89,14 @@ func (g *gateway) relayToBroker(client *socket) {
 
 // dialBroker returns nil if it fails, and an event says why.
 func (f *flow) dialBroker() *socket {
+	if f.g.config.Broker != nil {
+		f.target = *f.g.config.Broker
+	}
+	// No rule is needed, but the operator may withdraw the broker or deny its address.
+	if !f.admit(false) {
+		f.report(errors.New(BrokerWithdrawn))
+		return nil
+	}
 	if f.g.config.Broker == nil {
 		server := f.g.supervisor.socket(OpBroker, policy.Target{})
 		if server != nil {
@@ -91,8 +104,6 @@ func (f *flow) dialBroker() *socket {
 		}
 		return server
 	}
-	f.target = *f.g.config.Broker
-	f.admit(false) // no rule is needed, but the operator may come to deny the address
 	server, err := f.dial()
 	if err != nil {
 		f.report(err)

@@ -250,7 +250,7 @@ func (r *udpRelay) relay(f *udpFlow) error {
 
 // connect uses the first address that there is a route to.
 func (f *udpFlow) connect() (*socket, error) {
-	if f.g.config.Proxy.Carries(f.target) {
+	if f.chooseProxy() != nil {
 		return nil, errors.New("UDP cannot go through the operator's proxy, and the host is not on its no-proxy list")
 	}
 	// Package net turns broadcasts on, and the guard does not know the host's subnets.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -34,6 +35,8 @@ type Doorbell struct {
 	socket *netlink.Conn
 	// recheck is set when there may have been refusals that did not ring.
 	recheck bool
+	// rung is set before the first ring is taken from the socket.
+	rung atomic.Bool
 }
 
 // Doorbell opens the table's doorbell, of which only one can be open. The
@@ -55,7 +58,24 @@ func (t *Table) Doorbell() (*Doorbell, error) {
 	if err != nil {
 		return nil, errors.Join(err, socket.Close())
 	}
-	return &Doorbell{socket: socket, recheck: total.Packets > 0}, nil
+	d := &Doorbell{socket: socket, recheck: total.Packets > 0}
+	d.rung.Store(d.recheck)
+	return d, nil
+}
+
+// hasRung reports whether the table may ever have refused anything.
+func (d *Doorbell) hasRung() bool {
+	waiting := true
+	if raw, err := d.socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { waiting = hasRing(fd) }) // it fails only once closed
+	}
+	// In this order, since Wait may take the ring meanwhile.
+	return waiting || d.rung.Load()
+}
+
+func hasRing(socket uintptr) bool {
+	_, _, err := unix.Recvfrom(int(socket), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	return !errors.Is(err, unix.EAGAIN)
 }
 
 func bindLogGroup(socket *netlink.Conn) error {
@@ -127,19 +147,21 @@ func (d *Doorbell) discardRings(ctx context.Context, block bool) (rang bool, err
 	var readErr error
 	err = raw.Read(func(fd uintptr) bool {
 		var scrap [1]byte // the rest of a datagram is dropped
-		for {
+		for hasRing(fd) {
+			d.rung.Store(true)
 			if _, readErr = unix.Read(int(fd), scrap[:]); readErr != nil {
-				return rang || !block || !errors.Is(readErr, unix.EAGAIN)
+				return true
 			}
 			rang = true
 		}
+		return rang || !block
 	})
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return false, ctx.Err()
 	case err != nil:
 		return false, err
-	case !errors.Is(readErr, unix.EAGAIN):
+	case readErr != nil:
 		return false, os.NewSyscallError("read", readErr)
 	}
 	return rang, nil

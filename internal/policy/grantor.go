@@ -1,13 +1,22 @@
 package policy
 
-import "net/netip"
+import (
+	"net/netip"
+	"sync"
+)
 
 // A Grantor says what a caller could still be granted under a ceiling. It is
 // built once for many questions, and is safe for concurrent use.
-type Grantor struct{ bounds *bounds }
+type Grantor struct {
+	bounds      *bounds
+	listedHosts func() []hosts
+}
 
 // Grantor indexes the ceiling.
-func (c Ceiling) Grantor() Grantor { return Grantor{c.bounds()} }
+func (c Ceiling) Grantor() Grantor {
+	b := c.bounds()
+	return Grantor{b, sync.OnceValue(b.listedHosts)}
+}
 
 // Permits reports whether the ceiling permits an allow rule.
 func (g Grantor) Permits(r Rule) bool {
@@ -38,7 +47,9 @@ func (g Grantor) Rule(t Target) (Rule, bool) {
 }
 
 // PermitsPrivate reports whether the ceiling permits a grant of addr alone.
-func (g Grantor) PermitsPrivate(addr netip.Addr) bool {
-	b, p := g.bounds, addrHosts(addr).prefix
+func (g Grantor) PermitsPrivate(addr netip.Addr) bool { return g.permitsRange(addrHosts(addr).prefix) }
+
+func (g Grantor) permitsRange(p netip.Prefix) bool {
+	b := g.bounds
 	return (!b.Private.Bounded || b.private.covers(p)) && (!b.loopbackBounded || blockOf(p).class != ClassLoopback)
 }

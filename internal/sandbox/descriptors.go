@@ -7,7 +7,7 @@ import (
 // What each thing counts towards per_caller.descriptors. These are upper
 // estimates, and an end-to-end test holds them against the real numbers.
 const (
-	sandboxDescriptors = 13
+	sandboxDescriptors = 14
 	commandDescriptors = 4
 	// HelperDescriptors is the cost of a call that has a helper process.
 	HelperDescriptors = 16

@@ -127,8 +127,7 @@ func TestEgressReloadReachesRunningSandboxes(t *testing.T) {
 	box.refuses("a.test", egressOperator, "http://a.test/")
 	box.refuses("v6.test", egressOperator, "http://v6.test/")
 
-	// A ceiling binds what is asked for from now on, and takes no grant away.
-	box.reaches("http://x.wild.test/")
+	box.refuses("x.wild.test", egressOperator, "http://x.wild.test/")
 	box.Supctl("allow", "y.wild.test").WantCode(125).WantErr("y.wild.test", "operator")
 }
 

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -136,12 +137,24 @@ func TestEgressProxyCredentialsAreNeverShown(t *testing.T) {
 	egressEqual(t, "the password in the log", strings.Contains(s.Log(), "s3cr"), false)
 }
 
-func TestEgressReloadedProxyServesLaterLaunches(t *testing.T) {
+func TestEgressReloadedProxyReachesRunningSandboxes(t *testing.T) {
 	proxy := egressStartProxy(t)
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Survivable())
 	box := egressLaunch(t, s.Caller, "--allow", "a.test")
+	wantCut := box.holdConnection("a.test")
+	s.Reload(proxy.config("agent:stale", ""))
+	wantCut()
+	box.Exec(egressCurl("http://a.test/")...).WantFailure().WantErr("credentials")
+
 	s.Reload(proxy.config(egressProxyUserinfo, ""))
-	box.reaches("http://a.test/")
-	egressLaunch(t, s.Caller, "--allow", "a.test").reaches("https://a.test/")
+	box.reaches("https://a.test/")
 	egressEqualList(t, "tunnels", proxy.asked(), "a.test:443")
+
+	// A new password, even across a restart, leaves open tunnels alone.
+	wantOpen := box.openConnection("a.test")
+	harness.Check(t, os.WriteFile(s.ConfigFile, []byte(proxy.config("agent:stale", "")), 0o644))
+	s.Kill()
+	s.Restart()
+	box.Exec(egressCurl("http://a.test/")...).WantFailure().WantErr("credentials")
+	wantOpen()
 }

@@ -1,0 +1,137 @@
+package nft
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+// A Refuser is a table that refuses packets and keeps a record of them.
+type Refuser interface {
+	Refused() (Count, error)
+	DrainRefusals() ([]Refusal, error)
+	Progress() Progress
+	Doorbell() (*Doorbell, error)
+	Close() error
+}
+
+// A SinkBlueprint makes sinks. A sink is a table in the sandbox's own namespace. It
+// refuses and records what is sent over the loopback to an address that is not the
+// sandbox's, which is where netns.RouteToSink sends all that has no other route.
+//
+// Nothing can leave over a loopback, so a sink confines nothing. It is there so that
+// such an attempt is reported. It is safe for concurrent use.
+type SinkBlueprint struct{ batch func() (batch, error) }
+
+// NewSinkBlueprint takes the addresses that a sink lets pass. It leaves an IP version
+// alone if none of them is of that version.
+func NewSinkBlueprint(local []netip.Prefix) *SinkBlueprint {
+	return &SinkBlueprint{sync.OnceValues(func() (batch, error) {
+		d := newDraft()
+		if err := newSinkTable(nil).addSinkTo(d, local); err != nil {
+			return nil, err
+		}
+		return d.finish()
+	})}
+}
+
+// Install creates the sink in ns, or takes over the one that is there and goes on
+// from progress. The caller keeps ns open until Close.
+func (b *SinkBlueprint) Install(ns Namespace, progress Progress) (Refuser, error) {
+	t := newSinkTable(ns)
+	t.progress = progress
+	transaction, err := b.batch()
+	if err == nil {
+		err = t.do(func(c *conn) error { return c.commit(transaction) })
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return nil, fmt.Errorf("create the record of unrouted packets: %w", err)
+	}
+	return &sink{Table: t}, nil
+}
+
+// A sink is seldom read, so it keeps no connection open, and makes none until its
+// doorbell has rung. Open the doorbell before anything else.
+type sink struct {
+	*Table
+	doorbell *Doorbell
+}
+
+func (s *sink) Doorbell() (_ *Doorbell, err error) {
+	defer s.disconnect()
+	s.doorbell, err = s.Table.Doorbell()
+	return s.doorbell, err
+}
+
+func (s *sink) Refused() (Count, error) {
+	if !s.doorbell.hasRung() {
+		return Count{}, nil
+	}
+	defer s.disconnect()
+	return s.Table.Refused()
+}
+
+func (s *sink) DrainRefusals() ([]Refusal, error) {
+	defer s.disconnect()
+	return s.Table.DrainRefusals()
+}
+
+func (s *sink) disconnect() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.conn != nil {
+		_ = s.conn.close() // nothing is pending
+		s.conn = nil
+	}
+}
+
+// newSinkTable returns a Table that has, of all its sets, only the record of refusals.
+func newSinkTable(ns Namespace) *Table {
+	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon_sink"}
+	t := &Table{ns: ns, table: table}
+	for _, v := range []ipVersion{ipv4(), ipv6()} {
+		t.families = append(t.families, family{ipVersion: v, refused: newFamily(table, v, Config{}).refused})
+	}
+	return t
+}
+
+func (t *Table) addSinkTo(d *draft, local []netip.Prefix) error {
+	d.CreateTable(t.table)
+	d.AddObj(t.refusedTotal())
+	d.AddChain(&nftables.Chain{
+		Table: t.table, Name: chainOutput, Type: nftables.ChainTypeFilter,
+		Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityFilter,
+	})
+	d.AddChain(&nftables.Chain{Table: t.table, Name: chainRefuse})
+	rules := []rule{newRule(chainOutput, notLoopback(expr.MetaKeyOIF), accept())}
+	for _, f := range t.families {
+		if err := d.addSets(f.refused); err != nil {
+			return err
+		}
+		var foreign step
+		for _, p := range local {
+			if f.has(p.Addr()) {
+				foreign = append(append(foreign, f.outbound().address...), outside(p)...)
+			}
+		}
+		if foreign != nil {
+			rules = append(rules,
+				f.rule(chainOutput, foreign, goTo(chainRefuse)),
+				f.rule(chainRefuse, protocolIsNot(f.icmp), f.outbound().destination, add(f.refused)))
+		}
+	}
+	// In this hook a drop fails the call that sent the datagram.
+	for _, r := range append(rules,
+		newRule(chainRefuse, countIn(refusedTotalName), ringDoorbell()),
+		newRule(chainRefuse, protocol(unix.IPPROTO_TCP), reject(unix.NFT_REJECT_TCP_RST, 0)),
+		newRule(chainRefuse, drop()),
+	) {
+		d.AddRule(r.in(t.table))
+	}
+	return nil
+}
