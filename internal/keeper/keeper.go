@@ -53,11 +53,16 @@ type Keeper struct {
 	stop     chan struct{}
 	watching sync.WaitGroup
 
-	mu   sync.Mutex
-	kept table
+	// sendMu orders the changes, and is held while a slow keeper is waited for.
+	sendMu sync.Mutex
 	// wire is nil while there is no keeper, and process unless it is a child.
 	wire    *wire
 	process *reexec.Process
+
+	// Changing kept takes sendMu and then keptMu, and reading it takes either.
+	// Nothing is waited for under keptMu, so a slow keeper holds up no reader.
+	keptMu sync.RWMutex
+	kept   table
 }
 
 // Open takes over from the keeper whose socket is in dir, or starts one. Only
@@ -177,8 +182,8 @@ func (k *Keeper) start(address *unix.SockaddrUnix) error {
 	if err == nil {
 		err = greet(w, table{})
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
 	if err == nil {
 		err = w.sendTable(k.kept)
 	}
@@ -249,10 +254,10 @@ func (k *Keeper) stopped() bool {
 
 // dismiss hangs up, and ends the keeper if it is a child.
 func (k *Keeper) dismiss() {
-	k.mu.Lock()
+	k.sendMu.Lock()
 	w, process := k.wire, k.process
 	k.wire, k.process = nil, nil
-	k.mu.Unlock()
+	k.sendMu.Unlock()
 	if w != nil {
 		_ = w.file.Close()
 	}
@@ -261,7 +266,14 @@ func (k *Keeper) dismiss() {
 	}
 }
 
-// tell passes a change on to the keeper, if there is one. k.mu is held.
+// change runs a function that changes kept. k.sendMu is held.
+func (k *Keeper) change(apply func()) {
+	k.keptMu.Lock()
+	defer k.keptMu.Unlock()
+	apply()
+}
+
+// tell passes a change on to the keeper, if there is one. k.sendMu is held.
 func (k *Keeper) tell(send func(*wire) error) error {
 	w := k.wire
 	if w == nil {
@@ -284,23 +296,23 @@ func (k *Keeper) Shelves() []string {
 	if k == nil {
 		return nil
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.keptMu.RLock()
+	defer k.keptMu.RUnlock()
 	return slices.Sorted(maps.Keys(k.kept))
 }
 
 // Leave hangs up as the supervisor's death would. The keeper runs on.
 func (k *Keeper) Leave() {
 	close(k.stop)
-	k.mu.Lock()
+	k.sendMu.Lock()
 	if k.wire != nil {
 		_ = k.wire.file.SetReadDeadline(time.Now())
 	}
-	k.mu.Unlock()
+	k.sendMu.Unlock()
 	k.watching.Wait()
 
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
 	if k.wire != nil {
 		_ = k.wire.file.Close()
 	}
@@ -308,7 +320,7 @@ func (k *Keeper) Leave() {
 		go process.Wait() //nolint:errcheck // It only saves a zombie.
 	}
 	k.wire, k.process = nil, nil
-	k.kept.clearAll()
+	k.change(k.kept.clearAll)
 }
 
 // Close forgets everything and ends the keeper. It accepts nil.
@@ -317,13 +329,13 @@ func (k *Keeper) Close() error {
 		return nil
 	}
 	close(k.stop)
-	k.mu.Lock()
+	k.sendMu.Lock()
 	// Its exit ends watch.
 	_ = k.tell(func(w *wire) error {
 		return errors.Join(w.file.SetReadDeadline(time.Now().Add(patience)), w.send(opQuit, nil, nil))
 	})
-	k.kept.clearAll()
-	k.mu.Unlock()
+	k.change(k.kept.clearAll)
+	k.sendMu.Unlock()
 	k.watching.Wait()
 	k.dismiss()
 	if err := os.Remove(k.dir + "/" + SocketName); !errors.Is(err, os.ErrNotExist) {

@@ -42,8 +42,8 @@ func pipe(t *testing.T) (r, w *os.File) {
 }
 
 func (k *Keeper) child() int {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
 	if k.process == nil {
 		return 0
 	}
@@ -193,4 +193,24 @@ func TestClosedFileFailsOnlyItsOwnPut(t *testing.T) {
 	if err := k.Shelf("a").Put("x", 1, w); !errors.Is(err, os.ErrClosed) || len(k.Shelves()) > 0 {
 		t.Errorf("got %v, and the shelves %q", err, k.Shelves())
 	}
+}
+
+func TestReadingDoesNotWaitForAStalledKeeper(t *testing.T) {
+	k := open(t, t.TempDir(), Options{Warn: func(err error) { t.Error(err) }})
+	shelf, pid := k.Shelf("a"), k.child()
+	must(t, errors.Join(shelf.Put("x", 1), unix.Kill(pid, unix.SIGSTOP)))
+	put := make(chan error)
+	go func() { put <- k.Shelf("b").Put("large", strings.Repeat("x", 8<<20)) }()
+	testenv.Eventually(t, "the Put to wait", func() bool {
+		free := k.sendMu.TryLock()
+		if free {
+			k.sendMu.Unlock()
+		}
+		return !free
+	})
+	_, err := shelf.Get("x", nil)
+	if size, _ := shelf.Size(); err != nil || size == 0 || len(shelf.Names("")) != 1 || len(k.Shelves()) != 1 {
+		t.Errorf("got %v, %d bytes, %q and %q", err, size, shelf.Names(""), k.Shelves())
+	}
+	must(t, errors.Join(unix.Kill(pid, unix.SIGCONT), <-put))
 }

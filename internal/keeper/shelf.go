@@ -17,11 +17,13 @@ var ErrNotFound = errors.New("nothing is kept")
 // safe for concurrent use. A nil Shelf keeps nothing.
 //
 // Changes reach the keeper in the order of the calls, and each survives the
-// supervisor's death from the moment that its call returns. None awaits a reply.
+// supervisor's death from the moment that its call returns. None awaits a reply,
+// but each waits while the keeper's socket is full, so make none under a lock that
+// different users' calls share. Reading does not wait for the keeper.
 type Shelf struct {
 	keeper *Keeper
 	prefix string
-	// discarded is shared with the shelf's parts. The keeper's lock guards it.
+	// discarded is shared with the shelf's parts. The keeper's sendMu guards it.
 	discarded *bool
 }
 
@@ -58,15 +60,15 @@ func (s *Shelf) Put(name string, value any, files ...*os.File) error {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
 	k, whole, e := s.keeper, s.prefix+name, &entry{value: text, files: slices.Clone(files)}
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
 	if *s.discarded {
 		return nil
 	}
 	if err := k.tell(func(w *wire) error { return w.sendEntry(whole, e) }); err != nil {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
-	k.kept.put(whole, e)
+	k.change(func() { k.kept.put(whole, e) })
 	return nil
 }
 
@@ -77,21 +79,43 @@ func (s *Shelf) Get(name string, value any) ([]*os.File, error) {
 	if s == nil {
 		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
 	}
-	s.keeper.mu.Lock()
-	defer s.keeper.mu.Unlock()
-	e := s.keeper.kept.get(s.prefix + name)
+	k := s.keeper
+	k.keptMu.RLock()
+	e := k.kept.get(s.prefix + name)
+	var held entry
+	if e != nil {
+		held = *e
+	}
+	k.keptMu.RUnlock()
 	if e == nil {
 		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
 	}
 	if value != nil {
-		if err := json.Unmarshal(e.value, value); err != nil {
+		if err := json.Unmarshal(held.value, value); err != nil {
 			return nil, fmt.Errorf("what is kept of %s: %w", name, err)
 		}
 	}
-	for _, fd := range e.fds {
-		e.files = append(e.files, os.NewFile(uintptr(fd), name))
+	if len(held.fds) > 0 {
+		return s.takeFiles(name)
 	}
-	e.fds = nil
+	return slices.Clone(held.files), nil
+}
+
+// takeFiles turns the descriptors that an entry was received with into files.
+func (s *Shelf) takeFiles(name string) ([]*os.File, error) {
+	k := s.keeper
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
+	e := k.kept.get(s.prefix + name)
+	if e == nil {
+		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
+	}
+	k.change(func() {
+		for _, fd := range e.fds {
+			e.files = append(e.files, os.NewFile(uintptr(fd), name))
+		}
+		e.fds = nil
+	})
 	return slices.Clone(e.files), nil
 }
 
@@ -100,9 +124,9 @@ func (s *Shelf) Names(prefix string) []string {
 	if s == nil {
 		return nil
 	}
-	s.keeper.mu.Lock()
+	s.keeper.keptMu.RLock()
 	names := s.keeper.kept.names(s.prefix + prefix)
-	s.keeper.mu.Unlock()
+	s.keeper.keptMu.RUnlock()
 	for i, name := range names {
 		names[i] = name[len(s.prefix):]
 	}
@@ -116,8 +140,8 @@ func (s *Shelf) Size() (now, peak int) {
 	if s == nil {
 		return 0, 0
 	}
-	s.keeper.mu.Lock()
-	defer s.keeper.mu.Unlock()
+	s.keeper.keptMu.RLock()
+	defer s.keeper.keptMu.RUnlock()
 	r := s.keeper.kept.shelf(s.prefix)
 	return r.size, r.peak
 }
@@ -128,11 +152,11 @@ func (s *Shelf) Delete(name string) {
 		return
 	}
 	k := s.keeper
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
 	if name = s.prefix + name; k.kept.get(name) != nil {
 		_ = k.tell(func(w *wire) error { return w.send(opDelete, []byte(name), nil) }) // It has no file to fail on.
-		k.kept.delete(name)
+		k.change(func() { k.kept.delete(name) })
 	}
 }
 
@@ -142,9 +166,9 @@ func (s *Shelf) Discard() {
 	if s == nil {
 		return
 	}
-	s.keeper.mu.Lock()
+	s.keeper.sendMu.Lock()
 	*s.discarded = true
-	s.keeper.mu.Unlock()
+	s.keeper.sendMu.Unlock()
 	s.Clear()
 }
 
@@ -154,9 +178,10 @@ func (s *Shelf) Clear() {
 		return
 	}
 	k := s.keeper
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.kept.clear(s.prefix) {
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
+	var found bool
+	if k.change(func() { found = k.kept.clear(s.prefix) }); found {
 		_ = k.tell(func(w *wire) error { return w.send(opClear, []byte(s.prefix), nil) }) // It has no file to fail on.
 	}
 }

@@ -19,6 +19,7 @@ const (
 
 // registry is the one table of sandboxes. The zero value is ready.
 type registry struct {
+	// mu is taken by every caller's lookups, so no shelf is changed under it.
 	mu     sync.RWMutex
 	byID   map[string]*Sandbox
 	byName map[ownedKey]*Sandbox // live ones only
@@ -100,20 +101,22 @@ func (r *registry) retire(s *Sandbox) {
 	}
 	// The peak, since its last rules have left the shelf but are still in memory.
 	_, weight := s.shelf.Size()
+	owner := s.owner.UID
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	r.weights[s] = weight
 	s.releaseQuota()
 	delete(r.byName, s.nameKey())
-	owner := s.owner.UID
 	r.ended[owner] = append(r.ended[owner], s)
-	for range r.surplus(owner, s.manager.bufferLimit()/endedShare) {
-		oldest := r.ended[owner][0]
-		oldest.shelf.Discard()
-		r.unlist(oldest)
-		delete(r.byID, oldest.id)
-		delete(r.weights, oldest)
-		r.ended[owner] = slices.Delete(r.ended[owner], 0, 1)
+	dropped := slices.Clone(r.ended[owner][:r.surplus(owner, s.manager.bufferLimit()/endedShare)])
+	r.ended[owner] = slices.Delete(r.ended[owner], 0, len(dropped))
+	for _, old := range dropped {
+		r.unlist(old)
+		delete(r.byID, old.id)
+		delete(r.weights, old)
+	}
+	r.mu.Unlock()
+	for _, old := range dropped {
+		old.shelf.Discard()
 	}
 }
 
@@ -121,16 +124,19 @@ func (r *registry) retire(s *Sandbox) {
 // and the audit file may not have read yet.
 func (r *registry) forget(s *Sandbox) {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if slices.Contains(r.ended[s.owner.UID], s) {
+	retired := slices.Contains(r.ended[s.owner.UID], s)
+	if retired {
 		r.unlist(s)
+	}
+	r.mu.Unlock()
+	if retired {
+		s.keep(forgottenEntry, nil)
 	}
 }
 
 func (r *registry) unlist(s *Sandbox) {
-	if !s.forgotten {
-		s.forgotten = true
-		s.keep(forgottenEntry, nil)
+	s.forgotten = true
+	if r.byRequest[s.requestKey()] == s {
 		delete(r.byRequest, s.requestKey())
 	}
 }
