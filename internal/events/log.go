@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/keeper"
 )
 
@@ -159,7 +160,7 @@ func (l *Log) Changed() <-chan struct{} { return l.changed.Next() }
 // Escape makes text safe for a terminal or a log line: printable ASCII, and short.
 func Escape(text string) string {
 	if len(text) > maxText {
-		text = text[:maxText] + "..."
+		text = clip.Head(text, maxText) + "..."
 	}
 	plain := func(r rune) bool { return r >= ' ' && r <= '~' }
 	if !strings.ContainsFunc(text, func(r rune) bool { return !plain(r) }) {

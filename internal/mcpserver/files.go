@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/client/gate"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/clip"
 )
 
 const (
@@ -75,8 +76,8 @@ func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResul
 	}
 	more := offset+uint64(len(data)) < size
 	// A character that the limit has cut belongs to the next part.
-	for cut := 1; more && cut < utf8.UTFMax && !utf8.Valid(data); cut++ {
-		data = data[:len(data)-1]
+	if more {
+		data = clip.TrimEnd(data)
 	}
 	// With bytes replaced, what the model wrote back would corrupt the file.
 	if !utf8.Valid(data) || slices.Contains(data, 0) {

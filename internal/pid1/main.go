@@ -31,10 +31,10 @@ func run(conn *ipc.Conn) error {
 	}
 	s := &server{conn: conn}
 	if err := s.setUp(); err != nil {
-		reply := setupReply{Error: clip(err.Error())}
+		reply := setupReply{Error: shorten(err.Error())}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
 		if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
-			reply = setupReply{Error: clip(target.Problem), Field: target.Field}
+			reply = setupReply{Error: shorten(target.Problem), Field: target.Field}
 		}
 		// Staying until it is killed keeps its namespaces there for the steps
 		// that the supervisor is running meanwhile, so this error is the first.

@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/rootfs"
 )
@@ -118,9 +119,4 @@ const (
 	maxReportBytes = 8 * maxText
 )
 
-func clip(text string) string {
-	if len(text) <= maxText {
-		return text
-	}
-	return text[:maxText/2-2] + "..." + text[len(text)-maxText/2+1:]
-}
+func shorten(text string) string { return clip.Middle(text, maxText, "...") }

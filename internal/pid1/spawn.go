@@ -183,5 +183,5 @@ func within(dir, file string) string {
 }
 
 func failed(code int, format string, args ...any) *StartError {
-	return &StartError{Code: code, Message: clip(fmt.Sprintf(format, args...))}
+	return &StartError{Code: code, Message: shorten(fmt.Sprintf(format, args...))}
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/toolchain"
 	"github.com/cordon/cordon/internal/userenv"
 )
@@ -169,7 +170,7 @@ func (t *trial) probe(ctx context.Context, p *Profile, install *userenv.Installa
 	}
 	if err != nil {
 		const tail = 300
-		err = fmt.Errorf("%s: %w; it said %q", command, err, bytes.TrimSpace(out[max(0, len(out)-tail):]))
+		err = fmt.Errorf("%s: %w; it said %q", command, err, bytes.TrimSpace(clip.Tail(out, tail)))
 	}
 	t.step("probe", command+did, err)
 }
@@ -195,7 +196,7 @@ func (t *trial) callRoute(ctx context.Context, route *cordonv1.Route) error {
 	defer response.Body.Close()
 	if !called() {
 		body, _ := io.ReadAll(io.LimitReader(response.Body, 1<<10))
-		return fmt.Errorf("%s %s gave %s: %s", method, request.URL.Path, response.Status, bytes.TrimSpace(body))
+		return fmt.Errorf("%s %s gave %s: %s", method, request.URL.Path, response.Status, bytes.TrimSpace(clip.TrimEnd(body)))
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -123,10 +124,5 @@ func (r Run) underWay() bool { return r.Number > 0 && r.Ended.IsZero() }
 
 // fail keeps both ends of a long error, which say what failed and why.
 func (r *Run) fail(err error) {
-	const gap = " ... "
-	text := err.Error()
-	if half := (maxErrorBytes - len(gap)) / 2; len(text) > maxErrorBytes {
-		text = text[:half] + gap + text[len(text)-half:]
-	}
-	r.ExitCode, r.Error = codeFailure, strings.ToValidUTF8(text, "?")
+	r.ExitCode, r.Error = codeFailure, strings.ToValidUTF8(clip.Middle(err.Error(), maxErrorBytes, " ... "), "?")
 }

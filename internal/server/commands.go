@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/spec"
@@ -82,6 +83,14 @@ func (b *cappedBuffer) add(c stdio.Chunk) error {
 	return nil
 }
 
+// bytes returns what was kept, without a character that has been cut.
+func (b *cappedBuffer) bytes() []byte {
+	if b.truncated {
+		return clip.TrimEnd(b.data)
+	}
+	return b.data
+}
+
 // Run implements the API.
 func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.RunResponse, error) {
 	limit := int(cmp.Or(req.GetMaxOutputBytes(), defaultRunOutput))
@@ -123,7 +132,7 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 		a.CloseAfter(runReceipt)
 	}
 	return &cordonv1.RunResponse{
-		Stdout: stdout.data, Stderr: stderr.data, Truncated: stdout.truncated || stderr.truncated, Result: resultToProto(result),
+		Stdout: stdout.bytes(), Stderr: stderr.bytes(), Truncated: stdout.truncated || stderr.truncated, Result: resultToProto(result),
 	}, err
 }
 

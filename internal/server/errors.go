@@ -3,7 +3,6 @@ package server
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -11,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/protoadapt"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/errdefs"
 )
 
@@ -68,24 +68,20 @@ func (s *Server) toStatus(method string, err error) error {
 		}
 		var bad errdetails.BadRequest
 		for _, p := range problems {
-			bad.FieldViolations = append(bad.FieldViolations, &errdetails.BadRequest_FieldViolation{Field: p.Field, Description: clip(p.Err, 200)})
+			bad.FieldViolations = append(bad.FieldViolations, &errdetails.BadRequest_FieldViolation{Field: p.Field, Description: shorten(p.Err, 200)})
 		}
 		details = append(details, &bad)
 	}
-	st, detailsErr := status.New(code, clip(err, 1500)).WithDetails(details...)
+	st, detailsErr := status.New(code, shorten(err, 1500)).WithDetails(details...)
 	if detailsErr != nil {
-		return status.Error(code, clip(err, 1500))
+		return status.Error(code, shorten(err, 1500))
 	}
 	return st.Err()
 }
 
-// clip keeps a status within the 8 KiB of headers that some clients accept.
-func clip(err error, limit int) string {
-	text := err.Error()
-	if len(text) > limit {
-		text = fmt.Sprintf("%s ... %s", text[:limit/2], text[len(text)-limit/2:])
-	}
-	return strings.ToValidUTF8(text, "?")
+// shorten keeps a status within the 8 KiB of headers that some clients accept.
+func shorten(err error, limit int) string {
+	return strings.ToValidUTF8(clip.Middle(err.Error(), limit, " ... "), "?")
 }
 
 func invalid(field, format string, args ...any) error {

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/schedule"
 	"github.com/cordon/cordon/internal/spec"
 	"github.com/cordon/cordon/internal/stdio"
@@ -95,7 +96,7 @@ func outcomeOf(r *unattended.Report, err error) schedule.Outcome {
 	p := &cordonv1.ScheduleRunReport{
 		SandboxId: r.SandboxID, Counters: countersToProto(r.Counters), Stdout: output(r.Output[0]), Stderr: output(r.Output[1]),
 		Notices: each(firstEntries(r.Notices), func(notice string) string {
-			return strings.ToValidUTF8(notice[:min(len(notice), maxNoticeBytes)], "?")
+			return strings.ToValidUTF8(clip.Head(notice, maxNoticeBytes), "?")
 		}),
 	}
 	p.Counters.Hosts, p.Counters.Denials = firstEntries(p.Counters.GetHosts()), firstEntries(p.Counters.GetDenials())

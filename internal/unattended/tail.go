@@ -3,6 +3,7 @@ package unattended
 import (
 	"bytes"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/route"
 	"github.com/cordon/cordon/internal/stdio"
 )
@@ -53,7 +54,9 @@ func (t *tail) masked(secrets map[string]string) stdio.Chunk {
 			copy(data[from:], bytes.Repeat([]byte{'*'}, len(secret)))
 		}
 	}
-	data = last(data, TailBytes)
+	if data = last(data, TailBytes); t.end > uint64(len(data)) {
+		data = clip.TrimStart(data)
+	}
 	start := t.end - uint64(len(data))
 	return stdio.Chunk{Data: data, Offset: start, Dropped: start}
 }
