@@ -37,6 +37,8 @@ var (
 	ErrConflict          = sentinel(cordonv1.ErrorReason_ERROR_REASON_CONFLICT, "the host's files have changed")
 	ErrExportFailed      = sentinel(cordonv1.ErrorReason_ERROR_REASON_EXPORT_FAILED, "the commits could not be handed back")
 	ErrImageUnavailable  = sentinel(cordonv1.ErrorReason_ERROR_REASON_IMAGE_UNAVAILABLE, "the image is unavailable")
+
+	ErrTeardownIncomplete = sentinel(cordonv1.ErrorReason_ERROR_REASON_TEARDOWN_INCOMPLETE, "the sandbox is not removed yet")
 )
 
 // ErrUnreachable means that no supervisor answered, or that the connection to

@@ -55,6 +55,9 @@ next one on the same state directory adopts them.`,
 			if opts.ReturnGrace <= 0 {
 				return fmt.Errorf("--client-grace: %v is not a positive duration", opts.ReturnGrace)
 			}
+			if opts.TeardownTimeout <= 0 {
+				return fmt.Errorf("--teardown-timeout: %v is not a positive duration", opts.TeardownTimeout)
+			}
 			log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 			if inContainer {
 				return runInContainer(opts, log)
@@ -74,6 +77,7 @@ next one on the same state directory adopts them.`,
 	flags.BoolVar(&inContainer, "container", false, "be a container's first process: make its cgroup and /proc/sys writable, reap orphans, and restart after a crash")
 	flags.StringVar(&onExit, "on-exit", "teardown", "`teardown|keep`: end the sandboxes at SIGTERM and SIGINT, or leave them to the next supervisor")
 	flags.DurationVar(&opts.ReturnGrace, "client-grace", sandbox.ReturnGrace, "`DURATION` for which adopted runs and commands wait for their clients to reconnect")
+	flags.DurationVar(&opts.TeardownTimeout, "teardown-timeout", sandbox.TeardownTimeout, "`DURATION` after which a teardown's caller is told that it is not finished")
 	flags.StringVar(&logLevel, "log-level", "info", "`LEVEL` of the log on stderr: debug, info, warn or error")
 	return cmd
 }

@@ -37,10 +37,11 @@ type Options struct {
 	Config string
 	// Keep leaves the sandboxes to the next supervisor at SIGTERM and SIGINT.
 	Keep bool
-	// Cgroup, Transient and ReturnGrace are as in sandbox.Options.
-	Cgroup      string
-	Transient   bool
-	ReturnGrace time.Duration
+	// The next four are as in sandbox.Options.
+	Cgroup          string
+	Transient       bool
+	ReturnGrace     time.Duration
+	TeardownTimeout time.Duration
 	// Ready, if not nil, is called once the socket takes calls and signals are caught.
 	Ready func()
 }
@@ -85,6 +86,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	}
 	manager, err := sandbox.NewManager(sandbox.Options{
 		Instance: state.instance, StateDir: state.dir, Cgroup: opts.Cgroup, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
+		TeardownTimeout: opts.TeardownTimeout,
 	}, cfg, log)
 	if err != nil {
 		return errors.Join(err, socket.abandon(), state.Close())

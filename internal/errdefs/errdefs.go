@@ -34,6 +34,8 @@ const (
 	ImageUnavailable  Reason = "IMAGE_UNAVAILABLE"
 	ScheduleNotFound  Reason = "SCHEDULE_NOT_FOUND"
 	ScheduleRunning   Reason = "SCHEDULE_RUNNING"
+
+	TeardownIncomplete Reason = "TEARDOWN_INCOMPLETE"
 )
 
 // Error is a failure of one class, about one field of a request or none.

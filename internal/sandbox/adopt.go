@@ -81,7 +81,7 @@ func (s *Sandbox) wasBuilt() bool { return s.kept(partsEntry, nil) }
 // on disk, and returns the undo of it all. Unlike the rest of an adoption this
 // cannot fail, so a sandbox that has to be reaped is taken down like any other.
 func (s *Sandbox) reclaim(cfg *config.Config) *builder {
-	m, b := s.manager, &builder{Sandbox: s, cfg: cfg, undo: new(undoStack)}
+	m, b := s.manager, &builder{Sandbox: s, cfg: cfg, undo: s.newUndoStack()}
 	var kept keptParts
 	s.kept(partsEntry, &kept)
 	s.root, s.standIns, s.inheritedFilters, s.reclaimed = kept.Root, kept.StandIns, kept.InheritedFilters, true
@@ -91,7 +91,6 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 	}
 	m.descriptors.Add(s.owner.UID, sandboxDescriptors)
 	b.undo.push("count the descriptors out", func(context.Context) error { m.descriptors.Add(s.owner.UID, -sandboxDescriptors); return nil })
-	b.undo.push("remove the record", s.removeRecord)
 	if kept.Cookie != 0 {
 		b.refuseAsPeer(kept.Cookie)
 	}
@@ -169,7 +168,10 @@ func (b *builder) adopt(turns turns) {
 	}
 	if !b.commandsAdopted {
 		// They are about to be reported killed, and there may be no init to do it.
-		_ = groups.Kill(ctx) // The teardown reports what persists.
+		// Calls wait for this, so a process that is stuck is left to the teardown.
+		brief, cancel := context.WithTimeout(ctx, turnLength)
+		defer cancel()
+		_ = groups.Kill(brief)
 		b.adoptEndedCommands()
 	}
 }
@@ -228,7 +230,7 @@ func (b *builder) resume(turns turns) {
 		// Unlike a failed launch, it frees no name that a client is about to use
 		// again, so nobody need wait for its teardown.
 		s.mu.Lock()
-		s.state, s.endMessage = Ending, s.endingOf().message
+		s.setInfo(func() { s.state, s.endMessage = Ending, s.endingOf().message })
 		s.mu.Unlock()
 		close(s.started)
 	}

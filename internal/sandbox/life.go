@@ -2,10 +2,9 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"runtime"
-	"slices"
+	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
@@ -17,90 +16,50 @@ import (
 
 const (
 	launchTimeout = 2 * time.Minute
-	undoTimeout   = 30 * time.Second
-	undoRetry     = 10 * time.Second
 	// maxReclaiming bounds the ended sandboxes whose cgroups have yet to be removed.
 	maxReclaiming = 32
 )
 
-// undoStack holds what must be reversed. A failed launch and a teardown run the same one.
-type undoStack []undo
-
-type undo struct {
-	name string
-	do   func(context.Context) error
-}
-
-func (u *undoStack) push(name string, do func(context.Context) error) {
-	*u = append(*u, undo{name, do})
-}
-
-// run reverses everything, last first, and keeps what failed for another run.
-func (u *undoStack) run(watch *stopwatch) error {
-	defer watch.log("the steps of a teardown")
-	var errs []error
-	for i, step := range slices.Backward(*u) {
-		// Not the request's context: that one may be why this is happening.
-		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
-		err := fault.At("undo", step.name)
-		if err == nil {
-			err = step.do(ctx)
-		}
-		if err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", step.name, err))
-		} else {
-			*u = slices.Delete(*u, i, i+1)
-		}
-		cancel()
-		watch.lap(step.name)
-	}
-	return errors.Join(errs...)
-}
-
 // live is the sandbox's whole life.
 func (s *Sandbox) live(cfg *config.Config, ahead *spare) {
-	var undo undoStack
-	launchErr := s.launch(cfg, ahead, &undo)
+	undo := s.newUndoStack()
+	launchErr := s.launch(cfg, ahead, undo)
 	if launchErr == nil {
 		s.recordLaunch()
 		s.serve(cfg)
 	} else {
 		launchErr = s.failLaunch(launchErr)
 	}
-	s.takeDown(&undo, launchErr)
+	s.takeDown(undo, launchErr)
 }
 
 // takeDown is the end of every life. It returns when nothing is left.
 func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
+	// The caller of a failed launch waits for the clean-up, but only as a teardown's does.
+	reportFailure := sync.OnceFunc(func() {
+		if launchErr != nil {
+			close(s.started)
+		}
+	})
 	// Before anything is killed, so that a successor finishes the job for the same reason.
 	why := s.endingOf()
 	s.keep(endingEntry, keptEnding{why.reason, why.message})
 	s.mu.Lock()
-	s.state, s.launchErr, s.endMessage = Ending, launchErr, why.message
+	s.launchErr = launchErr
+	s.setInfo(func() { s.state, s.endMessage = Ending, why.message })
 	s.lifetime.stop()
 	s.mu.Unlock()
+	overdue := time.AfterFunc(s.manager.teardownTimeout, func() {
+		s.manager.log.Warn("a teardown is overdue, and goes on", "sandbox", s.id, "step", s.teardownStep())
+		reportFailure()
+	})
 	if s.init != nil {
 		s.init.Kill(why)
 	}
 	// Nothing can take a new hold now, and with init dead the old ones are short.
 	s.holders.Wait()
-
-	reported := launchErr == nil
-	for err := undo.run(s.startStopwatch()); err != nil; err = undo.run(nil) {
-		s.manager.log.Error("cannot remove a sandbox; will try again", "sandbox", s.id, "error", err)
-		s.mu.Lock()
-		s.undoErr = fmt.Errorf("remove sandbox %s: %w", s.id, err)
-		s.mu.Unlock()
-		if !reported {
-			reported = true
-			close(s.started)
-		}
-		s.changed.Raise()
-		select {
-		case <-s.retry:
-		case <-time.After(undoRetry):
-		}
-	}
+	s.undoAll(undo, reportFailure)
+	overdue.Stop()
 	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
 	groups := s.cgroup
 	if groups != nil {
@@ -112,9 +71,7 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 		}
 	}
 	s.finish()
-	if !reported {
-		close(s.started)
-	}
+	reportFailure()
 	if groups != nil {
 		runtime.Gosched()
 		s.removeCgroups(groups)
@@ -146,10 +103,11 @@ func (s *Sandbox) recordLaunch() {
 // serve marks the sandbox running, and returns when it is to end.
 func (s *Sandbox) serve(cfg *config.Config) {
 	s.mu.Lock()
-	s.state, s.rules = Running, s.network
+	state := Running
 	if s.kept(pausedEntry, nil) {
-		s.state = Paused
+		state = Paused
 	}
+	s.setInfo(func() { s.state, s.rules = state, s.network })
 	s.startLifetime()
 	s.mu.Unlock()
 	// A reload that came during the launch passed this sandbox by.
@@ -204,9 +162,9 @@ func (s *Sandbox) finish() {
 	s.manager.records.retire(s)
 
 	s.mu.Lock()
-	s.state, s.endTime, s.undoErr = Ended, endTime, nil
+	state := Ended
 	if s.launchErr != nil {
-		s.state = Failed
+		state = Failed
 	}
 	if s.cookie != 0 {
 		s.manager.namespaces.retire(s.cookie)
@@ -218,7 +176,8 @@ func (s *Sandbox) finish() {
 	for name := range s.spec.Env {
 		names[name] = ""
 	}
-	if s.spec.Env = names; len(names) > 0 {
+	s.setInfo(func() { s.state, s.endTime, s.undoErr, s.spec.Env = state, endTime, nil, names })
+	if len(names) > 0 {
 		s.keepLaunch()
 	}
 	s.mu.Unlock()

@@ -41,6 +41,8 @@ type Manager struct {
 	ownFilters uint64
 	// returnGrace is how long an adopted sandbox, or command, waits for its client.
 	returnGrace time.Duration
+	// teardownTimeout is how long a caller waits for a sandbox's removal.
+	teardownTimeout time.Duration
 	// store and keeper are nil if the supervisor is transient.
 	store    *state.Store
 	keeper   *keeper.Keeper
@@ -82,14 +84,14 @@ type Options struct {
 	Cgroup string
 	// Transient does without a keeper and records, so that sandboxes die with the supervisor.
 	Transient bool
-	// ReturnGrace replaces the constant of that name, unless it is 0.
-	ReturnGrace time.Duration
+	// ReturnGrace and TeardownTimeout replace the constants of those names, unless they are 0.
+	ReturnGrace, TeardownTimeout time.Duration
 }
 
 // NewManager prepares the host, and adopts or reaps each sandbox that an earlier
 // supervisor of the same instance has left. If it fails, they run on as they were.
 func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, error) {
-	m := &Manager{log: log, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace)}
+	m := &Manager{log: log, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace), teardownTimeout: cmp.Or(opts.TeardownTimeout, TeardownTimeout)}
 	m.networks = egress.NewWorkshop()
 	m.config.Store(cfg)
 	m.countDescriptors()

@@ -52,8 +52,8 @@ func (s *Sandbox) Counters(ctx context.Context) (Counters, error) {
 // Network returns the sandbox's network for reading its rules, asks and
 // suggestions, which outlast it. It is nil unless the launch has succeeded.
 func (s *Sandbox) Network() *egress.Network {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.infoMu.RLock()
+	defer s.infoMu.RUnlock()
 	return s.rules
 }
 

@@ -34,7 +34,7 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state == from {
-		if s.state = to; paused {
+		if s.setInfo(func() { s.state = to }); paused {
 			s.keep(pausedEntry, nil)
 		} else {
 			s.shelf.Delete(pausedEntry)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cordon/cordon/internal/caller"
@@ -51,6 +52,8 @@ type Sandbox struct {
 	// changed is raised after each attempt to take the sandbox down.
 	changed events.Signal
 	retry   chan struct{}
+	// undoing names the step that a teardown is at.
+	undoing atomic.Pointer[string]
 
 	// The registry's lock guards these two.
 	releaseQuota func()
@@ -61,16 +64,22 @@ type Sandbox struct {
 	// freezeMu orders Pause and Resume, and operatorMu the reloads.
 	freezeMu, operatorMu sync.Mutex
 
-	mu         sync.Mutex
+	// mu may be held while the keeper is waited for.
+	mu sync.Mutex
+	// infoMu never is, so that listings do not wait. The next fields, and spec,
+	// are read under either lock, and changed under both, by setInfo.
+	infoMu     sync.RWMutex
 	state      State
 	notices    []string
 	runAs      *spec.User
 	rules      *egress.Network // once it is serving; kept for its last rules
-	launchErr  error
 	undoErr    error
 	endTime    time.Time
 	endMessage string
-	final      egress.Counters
+
+	// mu alone guards the rest.
+	launchErr error
+	final     egress.Counters
 	// suspect is set while the last isolation report was not SANDBOXED.
 	suspect  bool
 	commands commandTable
@@ -118,8 +127,8 @@ type Info struct {
 
 // Info returns the sandbox's record.
 func (s *Sandbox) Info() Info {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.infoMu.RLock()
+	defer s.infoMu.RUnlock()
 	info := Info{
 		ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec,
 		Created: s.created, Ended: s.endTime, EndMessage: s.endMessage, Notices: slices.Clone(s.notices),
@@ -130,10 +139,17 @@ func (s *Sandbox) Info() Info {
 	return info
 }
 
+// setInfo runs a function that changes what Info returns. The caller holds mu.
+func (s *Sandbox) setInfo(change func()) {
+	s.infoMu.Lock()
+	defer s.infoMu.Unlock()
+	change()
+}
+
 func (s *Sandbox) notice(text string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.notices = append(s.notices, text)
+	s.setInfo(func() { s.notices = append(s.notices, text) })
 	// Those of a launch are kept with its parts.
 	if s.state != Starting {
 		s.keep(noticesEntry, s.notices)
@@ -193,38 +209,6 @@ func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.endin
 // end asks for the sandbox to be taken down. The first reason stands.
 func (s *Sandbox) end(reason events.Reason, message string) {
 	s.cancel(&ending{reason, message})
-}
-
-// Teardown ends the sandbox and waits until nothing of it is left but empty cgroups. If that
-// fails the record stays, and another call tries again.
-func (s *Sandbox) Teardown(ctx context.Context) error {
-	s.end(events.TornDown, "it was torn down")
-	return s.waitGone(ctx)
-}
-
-func (s *Sandbox) waitGone(ctx context.Context) error {
-	for attempted := false; ; attempted = true {
-		changed := s.changed.Next()
-		s.mu.Lock()
-		gone, undoErr := s.state >= Ended, s.undoErr
-		s.mu.Unlock()
-		switch {
-		case gone:
-			return nil
-		case undoErr != nil && attempted:
-			return undoErr
-		case undoErr != nil:
-			select {
-			case s.retry <- struct{}{}:
-			default:
-			}
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
 }
 
 // endingOf returns why the sandbox's life was cancelled.

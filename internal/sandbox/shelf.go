@@ -113,8 +113,6 @@ func (s *Sandbox) record() state.Record {
 // keepRequest is a launch's first step, so that nothing is made unaccounted for.
 func (b *builder) keepRequest() error {
 	b.keepLaunch()
-	// The record comes later, but is to be the last thing to go.
-	b.undo.push("remove the record", b.removeRecord)
 	// With its own spec counted, so that launches cannot all pass at once.
 	return b.checkStored()
 }

@@ -84,7 +84,7 @@ func (b *builder) chooseUser() error {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.runAs = &spec.User{UID: uid, GID: &gid}
+	b.setInfo(func() { b.runAs = &spec.User{UID: uid, GID: &gid} })
 	return nil
 }
 

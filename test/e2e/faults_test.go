@@ -173,6 +173,12 @@ func TestTeardownThatFailsAtAnyStepIsFinishedByTheNext(t *testing.T) {
 		box := b.use(b.launch(point))
 		arm()
 		box.Supctl("teardown").WantCode(125).WantErr("injected fault")
+		if trace := harness.ReadFile(t, b.control+"/trace"); !strings.HasSuffix(trace, point+"\n") {
+			t.Errorf("it went on past %s", point)
+		}
+		if !harness.Exists(b.StateDir + "/sandboxes/" + box.ID + ".json") {
+			t.Errorf("its record went before %s had worked", point)
+		}
 		box.Teardown()
 		b.collect(box)
 	})

@@ -75,6 +75,9 @@ const (
 	ErrorReason_ERROR_REASON_SCHEDULE_NOT_FOUND ErrorReason = 21
 	// FAILED_PRECONDITION: a run of the schedule is under way.
 	ErrorReason_ERROR_REASON_SCHEDULE_RUNNING ErrorReason = 22
+	// INTERNAL: the sandbox is ENDING, but its removal has failed or is taking too
+	// long. The supervisor keeps trying, and another Teardown waits for it again.
+	ErrorReason_ERROR_REASON_TEARDOWN_INCOMPLETE ErrorReason = 23
 )
 
 // Enum value maps for ErrorReason.
@@ -103,6 +106,7 @@ var (
 		20: "ERROR_REASON_IMAGE_UNAVAILABLE",
 		21: "ERROR_REASON_SCHEDULE_NOT_FOUND",
 		22: "ERROR_REASON_SCHEDULE_RUNNING",
+		23: "ERROR_REASON_TEARDOWN_INCOMPLETE",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -128,6 +132,7 @@ var (
 		"ERROR_REASON_IMAGE_UNAVAILABLE":   20,
 		"ERROR_REASON_SCHEDULE_NOT_FOUND":  21,
 		"ERROR_REASON_SCHEDULE_RUNNING":    22,
+		"ERROR_REASON_TEARDOWN_INCOMPLETE": 23,
 	}
 )
 
@@ -162,7 +167,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\x8b\x06\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xb1\x06\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -187,7 +192,8 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	"\x1aERROR_REASON_EXPORT_FAILED\x10\x13\x12\"\n" +
 	"\x1eERROR_REASON_IMAGE_UNAVAILABLE\x10\x14\x12#\n" +
 	"\x1fERROR_REASON_SCHEDULE_NOT_FOUND\x10\x15\x12!\n" +
-	"\x1dERROR_REASON_SCHEDULE_RUNNING\x10\x16B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x1dERROR_REASON_SCHEDULE_RUNNING\x10\x16\x12$\n" +
+	" ERROR_REASON_TEARDOWN_INCOMPLETE\x10\x17B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once
