@@ -21,7 +21,8 @@ type Attachment struct {
 	// returned, they are where another attachment would carry on.
 	StdoutOffset, StderrOffset uint64
 	// Dropped, if not nil, is called between Writes where n bytes of stream,
-	// "stdout" or "stderr", had left the replay buffer.
+	// "stdout" or "stderr", had left the replay buffer. Without it, Wait returns
+	// a [*LostOutputError] for those that a restart of the supervisor has cost.
 	Dropped func(stream string, n uint64)
 
 	// Info is the command's record. Start sets it.
@@ -33,6 +34,8 @@ type Attachment struct {
 	sandbox *Sandbox
 	id      string
 	session *session
+	// lost counts the bytes of stdout and stderr that nobody has been told are missing.
+	lost [2]uint64
 }
 
 // Attach prepares to join the detached command with the given id. The
@@ -58,12 +61,12 @@ func (a *Attachment) Start() error {
 	if a.Stdin != nil {
 		go session.feed(a.Stdin)
 	}
-	go session.receive(a.sink("stdout", a.Stdout, &a.StdoutOffset), a.sink("stderr", a.Stderr, &a.StderrOffset))
+	go session.receive(a.sink("stdout", a.Stdout, &a.StdoutOffset, &a.lost[0]), a.sink("stderr", a.Stderr, &a.StderrOffset, &a.lost[1]))
 	return nil
 }
 
 func (a *Attachment) begin(resumable bool) (*session, error) {
-	session := &session{offsets: [2]uint64{a.StdoutOffset, a.StderrOffset}}
+	session := &session{subject: "command " + a.id, offsets: [2]uint64{a.StdoutOffset, a.StderrOffset}}
 	session.open = func(ctx context.Context) (*link, error) {
 		stream, err := a.sandbox.client.rpc.Attach(ctx, withFrames())
 		if err != nil {
@@ -81,13 +84,20 @@ func (a *Attachment) begin(resumable bool) (*session, error) {
 	return session, session.begin(a.ctx, a.sandbox, resumable)
 }
 
-func (a *Attachment) sink(stream string, w io.Writer, offset *uint64) func(*cordonv1.Output) error {
+func (a *Attachment) sink(stream string, w io.Writer, offset, lost *uint64) func(*cordonv1.Output) error {
 	return func(output *cordonv1.Output) error {
-		if output.GetDropped() > 0 && a.Dropped != nil {
-			a.Dropped(stream, output.GetDropped())
+		skipped := 0
+		if output.GetDropped() > 0 {
+			// A character that has lost its start is dropped whole.
+			skipped = restOfCharacter(output.GetData())
+			if dropped := output.GetDropped() + uint64(skipped); a.Dropped != nil {
+				a.Dropped(stream, dropped)
+			} else if a.session.resumed {
+				*lost += dropped
+			}
 		}
-		n, err := write(w, output.GetData())
-		*offset = output.GetOffset() + uint64(n)
+		n, err := write(w, output.GetData()[skipped:])
+		*offset = output.GetOffset() + uint64(skipped+n)
 		return err
 	}
 }
@@ -100,6 +110,9 @@ func (a *Attachment) Wait() error {
 	}
 	var err error
 	a.Result, err = a.session.wait()
+	if lost := lostOutput(a.lost[0], a.lost[1]); lost != nil {
+		err = errors.Join(err, lost)
+	}
 	return waitError(a.Result, err)
 }
 

@@ -59,6 +59,9 @@ type Client struct {
 	connected   atomic.Bool
 	connections atomic.Uint64
 	ties        ties
+	// open ends at Close.
+	open       context.Context
+	markClosed context.CancelFunc
 }
 
 // New returns a client of the supervisor at socket. An empty socket means
@@ -96,6 +99,7 @@ func New(socket string, options ...Option) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("set up a connection to %s: %w", c.socket, err)
 	}
+	c.open, c.markClosed = context.WithCancel(context.Background())
 	c.conn, c.rpc, c.schedules = conn, cordonv1.NewSupervisorServiceClient(conn), cordonv1.NewScheduleServiceClient(conn)
 	return c, nil
 }
@@ -115,7 +119,10 @@ func (c *Client) Socket() string { return c.socket }
 
 // Close ends the connection. That kills the client's attached commands, and
 // ends the sandboxes that it launched with Lifetime.EndsWithClient.
-func (c *Client) Close() error { return c.conn.Close() }
+func (c *Client) Close() error {
+	c.markClosed()
+	return c.conn.Close()
+}
 
 // A LaunchOption changes how [Client.Launch] works.
 type LaunchOption func(*cordonv1.LaunchRequest)

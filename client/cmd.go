@@ -48,6 +48,9 @@ type Cmd struct {
 	// it. A slow writer slows the command. When a Write fails the command gets
 	// SIGPIPE, and is killed if it is still writing there a second later.
 	Stdout, Stderr io.Writer
+	// MergeStderr makes the command's stderr its stdout, as 2>&1 does, so that the
+	// two keep their order. It is implied if Stdout and Stderr are the same writer.
+	MergeStderr bool
 	// OpenStdin keeps the input of a detached command open for an [Attachment].
 	OpenStdin bool
 
@@ -136,6 +139,7 @@ func (c *Cmd) prepare() (*cordonv1.Command, error) {
 	}
 	c.started = true
 	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, Terminal: c.Terminal}
+	command.MergeStderr = c.MergeStderr || sameWriter(c.Stdout, c.Stderr)
 	for i, entry := range c.Env {
 		// The entry may be a secret, so the message gives only its place.
 		key, value, ok := strings.Cut(entry, "=")
@@ -156,8 +160,8 @@ func invalid(field, problem string) error {
 
 // Wait waits until the command has ended and its output has been written. It
 // returns nil only if the command exited with 0 and no input or output was
-// lost, and an [*ExitError] if it ended in any other way. If the context ended
-// first, it returns the context's error.
+// lost, and an [*ExitError] if it ended in any other way. Lost output adds a
+// [*LostOutputError]. If the context ended first, it returns the context's error.
 func (c *Cmd) Wait() error {
 	switch {
 	case c.process == nil:
@@ -204,7 +208,7 @@ func (c *Cmd) Output() ([]byte, error) {
 	}
 	err := c.Run()
 	if exit, ok := errors.AsType[*ExitError](err); ok {
-		exit.Stderr = stderr.data
+		exit.Stderr = stderr.bytes()
 	}
 	return stdout.Bytes(), err
 }
@@ -243,15 +247,4 @@ func (c *Cmd) Resize(size *cordonv1.TerminalSize) error {
 		return errNotStarted
 	}
 	return c.process.resize(size)
-}
-
-// head keeps the start of what is written to it.
-type head struct {
-	data  []byte
-	limit int
-}
-
-func (h *head) Write(p []byte) (int, error) {
-	h.data = append(h.data, p[:min(len(p), h.limit-len(h.data))]...)
-	return len(p), nil
 }

@@ -3,7 +3,6 @@ package client
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"syscall"
 	"time"
@@ -46,7 +45,7 @@ func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) 
 }
 
 func (s *Sandbox) execSession(start *cordonv1.ExecStart) *session {
-	session := &session{}
+	session := &session{subject: "request " + start.GetRequestId()}
 	session.open = func(ctx context.Context) (*link, error) {
 		stream, err := s.client.rpc.Exec(ctx, withFrames())
 		if err != nil {
@@ -73,7 +72,7 @@ func (s *Sandbox) detach(ctx context.Context, command *cordonv1.Command, openStd
 
 func (e *execution) wait() (*cordonv1.Result, error) {
 	result, err := e.session.wait()
-	if lost := errors.Join(e.stdout.err, e.stderr.err, e.stdout.gap, e.stderr.gap); lost != nil {
+	if lost := errors.Join(e.stdout.err, e.stderr.err, lostOutput(e.stdout.dropped, e.stderr.dropped)); lost != nil {
 		err = errors.Join(err, lost)
 	}
 	return result, err
@@ -86,14 +85,12 @@ type outlet struct {
 	err     error
 	broke   time.Time
 	killed  bool
-	// gap is set if a resumed stream did not go on where the last had ended.
-	gap error
+	// dropped counts the bytes that a resumed stream could not be given.
+	dropped uint64
 }
 
 func (o *outlet) write(output *cordonv1.Output) error {
-	if n := output.GetDropped(); n > 0 {
-		o.gap = fmt.Errorf("%d bytes of output were lost with the connection to the supervisor", n)
-	}
+	o.dropped += output.GetDropped()
 	// The signals are best effort: a command that cannot be signalled has ended
 	// or is out of reach, and the stream says which.
 	switch {

@@ -47,7 +47,7 @@ type hostProcess struct {
 	err    error
 }
 
-func (host) start(ctx context.Context, c *Cmd, _ *cordonv1.Command) (process, error) {
+func (host) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
 	if c.Terminal != nil {
 		return nil, errNeedsSandbox
 	}
@@ -72,6 +72,9 @@ func (host) start(ctx context.Context, c *Cmd, _ *cordonv1.Command) (process, er
 		defer w.Close()
 		*stream.child, p.outputs = w, append(p.outputs, r)
 		p.copiers.Go(func() { p.copyOutput(stream.to, r) })
+	}
+	if command.GetMergeStderr() {
+		cmd.Stderr = cmd.Stdout
 	}
 	stdin, err := cmd.StdinPipe()
 	if err != nil {

@@ -101,7 +101,12 @@ func (c *Client) rideThrough(ctx context.Context, method string, req, resp any, 
 			how = repeatable
 		}
 	}
+	var line *lifeline
+	defer func() { line.close() }()
 	return c.persist(ctx, how, false, func() (bool, error) {
+		if run, ok := req.(*cordonv1.RunRequest); ok && how == repeatable && line.ended() {
+			line = c.openLifeline(ctx, run.GetSandbox(), "request "+run.GetRequestId())
+		}
 		var reached peer.Peer
 		err := invoke(ctx, method, req, resp, conn, append(opts, grpc.Peer(&reached))...)
 		return reached.Addr != nil, err
@@ -111,7 +116,7 @@ func (c *Client) rideThrough(ctx context.Context, method string, req, resp any, 
 // persist calls try until it ends in anything but a lost connection, or no
 // supervisor returns in time. sent says whether a request has reached one.
 func (c *Client) persist(ctx context.Context, how repetition, sent bool, try func() (sent bool, err error)) error {
-	var lostAt time.Time
+	var waited time.Duration
 	for {
 		began := time.Now()
 		reached, err := try()
@@ -123,10 +128,10 @@ func (c *Client) persist(ctx context.Context, how repetition, sent bool, try fun
 		}
 		// Each outage gets the whole wait, but a request that ends one supervisor
 		// after another does not.
-		if lostAt.IsZero() || reached && time.Since(began) > time.Second {
-			lostAt = time.Now()
+		if reached && time.Since(began) > time.Second {
+			waited = 0
 		}
-		if !c.awaitSupervisor(ctx, lostAt, sent && how == underWay) {
+		if !c.awaitSupervisor(ctx, &waited, sent && how == underWay) {
 			return err
 		}
 	}
@@ -138,8 +143,9 @@ func isLost(err error) bool {
 	return ok && st.Code() == codes.Unavailable && len(st.Details()) == 0
 }
 
-// awaitSupervisor reports whether there is a connection again.
-func (c *Client) awaitSupervisor(ctx context.Context, lostAt time.Time, withoutSocket bool) bool {
+// awaitSupervisor reports whether there is a connection again. It adds its pauses
+// to waited: by the clock, a client that was suspended would give up without a try.
+func (c *Client) awaitSupervisor(ctx context.Context, waited *time.Duration, withoutSocket bool) bool {
 	// A stranger that is let in and dropped has been refused, unless the next
 	// dial shows that the supervisor has just died.
 	connected, limit := c.connected.Load(), 4*redialInterval
@@ -154,7 +160,7 @@ func (c *Client) awaitSupervisor(ctx context.Context, lostAt time.Time, withoutS
 		case cause != nil:
 			return false
 		}
-		if time.Since(lostAt) >= min(limit, c.patience) {
+		if *waited >= min(limit, c.patience) {
 			return false
 		}
 		c.conn.Connect()
@@ -162,6 +168,7 @@ func (c *Client) awaitSupervisor(ctx context.Context, lostAt time.Time, withoutS
 		case <-ctx.Done():
 			return false
 		case <-time.After(redialInterval):
+			*waited += redialInterval
 		}
 		// After Close, the next try says so.
 		if state := c.conn.GetState(); state == connectivity.Ready || state == connectivity.Shutdown {

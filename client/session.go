@@ -24,6 +24,11 @@ type session struct {
 	// open begins a stream at offsets. Until info is set it is the first.
 	open      func(context.Context) (*link, error)
 	resumable bool
+	// subject names the command to the supervisor, for its lifeline.
+	subject  string
+	lifeline *lifeline
+	// resumed says that the first stream has been replaced.
+	resumed bool
 
 	link atomic.Pointer[link]
 	in   input
@@ -88,6 +93,14 @@ func (s *session) connect() (l *link, err error) {
 		}
 		return true, l.stream.RecvMsg(&s.frame)
 	})
+	if err == nil && s.resumable && s.frame.GetStarted() != nil {
+		// The earlier one says that this client has yet to come back.
+		earlier := s.lifeline
+		s.lifeline = s.sandbox.client.openLifeline(s.ctx, s.sandbox.ref, s.subject)
+		// Before any output, whose writing may block.
+		<-s.lifeline.answered
+		earlier.close()
+	}
 	return l, err
 }
 
@@ -106,6 +119,7 @@ func (s *session) next() error {
 	if info := s.frame.GetStarted(); info != nil {
 		l.offset, l.ended = info.GetStdinOffset(), info.GetStdinEnded()
 	}
+	s.resumed = true
 	s.link.Store(l)
 	close(old.replaced)
 	// Apart from this goroutine, since the command may not read until it is read.

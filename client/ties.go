@@ -13,6 +13,7 @@ import (
 // ties are the sandboxes that end with a client. A restart of the supervisor
 // cuts its connection, so the client claims them again on the next one.
 type ties struct {
+	// ids has each one's lifeline.
 	ids   sync.Map
 	watch sync.Once
 }
@@ -22,7 +23,7 @@ func (c *Client) tie(ctx context.Context, id string, connections uint64) {
 	if c.patience <= 0 {
 		return
 	}
-	c.ties.ids.Store(id, nil)
+	c.renewLifeline(id)
 	seen := c.connections.Load()
 	c.ties.watch.Do(func() { go c.keepTies(seen) })
 	if seen > max(connections, 1) {
@@ -56,5 +57,15 @@ func (c *Client) reclaim(ctx context.Context, id string) {
 	resp, err := c.rpc.Get(ctx, &cordonv1.GetRequest{Sandbox: id, Reclaim: true})
 	if resp.GetSandbox().GetEndTime() != nil || errors.Is(c.translate(ctx, err), ErrSandboxNotFound) {
 		c.ties.ids.Delete(id)
+	} else if err == nil {
+		c.renewLifeline(id)
+	}
+}
+
+// renewLifeline opens one for a tied sandbox, unless it has one. The supervisor
+// hangs up when the sandbox ends.
+func (c *Client) renewLifeline(id string) {
+	if l, ok := c.ties.ids.Load(id); !ok || l.(*lifeline).ended() {
+		c.ties.ids.Store(id, c.openLifeline(c.open, id, "sandbox"))
 	}
 }

@@ -36,6 +36,7 @@ func exitCode(err error) (code int, own error) {
 	signal, wasInterrupted := errors.AsType[interrupted](err)
 	exit, exited := errors.AsType[*client.ExitError](err)
 	lost, outputLost := errors.AsType[streamError](err)
+	missing, outputMissing := errors.AsType[*client.LostOutputError](err)
 	switch {
 	case err == nil:
 		return 0, nil
@@ -43,6 +44,8 @@ func exitCode(err error) (code int, own error) {
 		return exitDenied, nil
 	case wasInterrupted:
 		return exitSignalBase + int(signal), nil
+	case outputMissing && exited:
+		return exitFailure, fmt.Errorf("%w; the command's exit code was %d", missing, exit.ExitCode())
 	case outputLost && !errors.Is(lost, syscall.EPIPE):
 		return exitFailure, lost
 	case outputLost && (!exited || exit.Result.GetSignal() == uint32(syscall.SIGKILL)):

@@ -99,6 +99,7 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) ending {
 	cmd := j.command(j.ctx, sandbox, j.flags, argv)
 	cmd.Stdin = j.console.input()
 	cmd.Stdout, cmd.Stderr = j.console.output(j.stdout), j.console.output(j.stderr)
+	cmd.MergeStderr = sameFile(j.stdout, j.stderr)
 	if j.flags.terminal {
 		// Raw mode comes first, or the first output would be translated twice.
 		if err := j.console.makeRaw(); err != nil {
@@ -133,6 +134,17 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) ending {
 		err := cmd.Wait()
 		return ending{result: cmd.Result, err: err}
 	})
+}
+
+// sameFile reports whether two streams lead to one file, pipe or terminal.
+func sameFile(a, b io.Writer) bool {
+	stat := func(w io.Writer) (info os.FileInfo) {
+		if file, ok := w.(*os.File); ok {
+			info, _ = file.Stat() // One that is closed is the same as no other.
+		}
+		return info
+	}
+	return os.SameFile(stat(a), stat(b))
 }
 
 // await returns what wait does, unless the job is cancelled first: wait cannot

@@ -9,8 +9,10 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/client/gate"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/clip"
 )
 
 const (
@@ -52,12 +54,17 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 		// Rounded down to zero, it would mean no limit.
 		cmd.Timeout = max(time.Millisecond, time.Duration(in.TimeoutSeconds*float64(time.Second)))
 	}
-	if err := cmd.Run(); cmd.Result == nil {
+	err := cmd.Run()
+	if cmd.Result == nil {
 		return nil, err
 	}
 
 	// A block each, so that a command cannot pass its output off as Cordon's words.
 	status := append([]string{fmt.Sprintf("exit code %d", cmd.Result.GetExitCode())}, s.ExplainEnd(cmd.Result, s.spec.GetLimits())...)
+	lost, outputLost := errors.AsType[*client.LostOutputError](err)
+	if outputLost {
+		status = append(status, lost.Error())
+	}
 	parts := []string{strings.Join(append(status, s.refusals(cmd.Result.GetDenials())...), "\n")}
 	if stdout.total > 0 {
 		parts = append(parts, "stdout:\n"+stdout.String())
@@ -66,7 +73,7 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 		parts = append(parts, "stderr:\n"+stderr.String())
 	}
 	result := text(parts...)
-	result.IsError = cmd.Result.GetExitCode() != 0
+	result.IsError = cmd.Result.GetExitCode() != 0 || outputLost
 	return result, nil
 }
 
@@ -94,9 +101,10 @@ func (e *ends) Write(p []byte) (int, error) {
 }
 
 func (e *ends) String() string {
-	var gap string
-	if lost := e.total - int64(len(e.head)+len(e.tail)); lost > 0 {
-		gap = fmt.Sprintf("\n[%d bytes left out]\n", lost)
+	head, gap, tail := e.head, "", e.tail
+	if e.total > int64(len(head)+len(tail)) {
+		head, tail = clip.TrimEnd(head), clip.TrimStart(tail)
+		gap = fmt.Sprintf("\n[%d bytes left out]\n", e.total-int64(len(head)+len(tail)))
 	}
-	return strings.ToValidUTF8(string(e.head)+gap+string(e.tail), "\uFFFD")
+	return strings.ToValidUTF8(string(head)+gap+string(tail), "\uFFFD")
 }

@@ -71,6 +71,7 @@ func (m *Manager) restore(id string) (*Sandbox, error) {
 	if isEnding {
 		s.end(why.Reason, why.Message)
 	}
+	s.adoptLifelines()
 	return s, nil
 }
 

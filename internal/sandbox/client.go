@@ -9,7 +9,7 @@ import (
 )
 
 // ReturnGrace is by default how long, from its adoption, what belongs to a client's
-// connection waits for that client to come back.
+// connection waits for that client to come back. A lifeline extends the wait.
 const ReturnGrace = time.Minute
 
 // bindClient ties the sandbox to a connection, if the spec asks for that. A
@@ -49,7 +49,11 @@ func (s *Sandbox) awaitClient() {
 		return
 	}
 	s.lifetime.awaitsClient = true
-	s.lifetime.unbindClient = time.AfterFunc(s.manager.returnGrace, func() {
-		s.end(events.ClientGone, fmt.Sprintf("the client that launched it did not come back within %v of the supervisor's restart", s.manager.returnGrace))
-	}).Stop
+	s.lifetime.unbindClient = s.afterClientLeaves(ForSandbox, s.manager.returnGrace, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.lifetime.awaitsClient {
+			s.end(events.ClientGone, fmt.Sprintf("the client that launched it did not come back within %v of the supervisor's restart", s.manager.returnGrace))
+		}
+	})
 }

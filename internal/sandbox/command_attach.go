@@ -127,8 +127,8 @@ func (a *Attachment) Close() {
 	a.release()
 }
 
-// CloseAfter calls Close after a time, or at the sandbox's end. It does not wait
-// if the owner has too much output in memory.
+// CloseAfter calls Close after a time, or at the sandbox's end, once the caller has
+// no lifeline. It does not wait if the owner has too much output in memory.
 func (a *Attachment) CloseAfter(wait time.Duration) {
 	if a.sandbox.meterOutput(0) {
 		a.Close()
@@ -139,13 +139,17 @@ func (a *Attachment) CloseAfter(wait time.Duration) {
 	a.expire(wait)
 }
 
-// expire needs Sandbox.mu.
+// expire closes the attachment after wait, or later if its caller has a lifeline.
+// The caller holds Sandbox.mu.
 func (a *Attachment) expire(wait time.Duration) {
 	if a.unbind != nil {
 		a.unbind()
 	}
-	ctx, cancel := context.WithTimeout(a.sandbox.life, wait)
-	stop := context.AfterFunc(ctx, func() {
+	subject := ForRequest + a.RequestID
+	if a.Detached {
+		subject = ForCommand + a.id()
+	}
+	a.unbind = a.sandbox.afterClientLeaves(subject, wait, func() {
 		a.sandbox.mu.Lock()
 		defer a.sandbox.mu.Unlock()
 		// At the sandbox's end, the result is to name that as the cause.
@@ -154,10 +158,6 @@ func (a *Attachment) expire(wait time.Duration) {
 		}
 		a.release()
 	})
-	a.unbind = func() bool {
-		defer cancel()
-		return stop()
-	}
 }
 
 // release needs Sandbox.mu.

@@ -122,7 +122,7 @@ func (s *Sandbox) spool() (*stdio.Spool, error) {
 		}
 		t.shelf = s.commandShelf()
 		if err := t.shelf.Put(spoolEntry, nil, spool.File()); err != nil {
-			spool.Close()
+			spool.Close(nil)
 			return nil, err
 		}
 		t.spool = spool

@@ -228,7 +228,7 @@ func (s *Sandbox) openStreams(command spec.Command, opts StartOptions) (*stdio.S
 	return stdio.Open(spool, stdio.Options{
 		Owner:    stdio.Owner{UID: s.root.Account.UID, GID: s.root.Account.Groups[0].GID},
 		Terminal: command.Terminal, Ptmx: s.init.Proc("root/dev/pts/ptmx"),
-		EmptyStdin: opts.EmptyStdin, Head: opts.Head,
+		EmptyStdin: opts.EmptyStdin, MergeStderr: command.MergeStderr, Head: opts.Head,
 	})
 }
 

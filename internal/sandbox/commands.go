@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/clip"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/keeper"
 	"github.com/cordon/cordon/internal/stdio"
@@ -111,15 +112,15 @@ func (c *Command) replayBytes() (total int) {
 	return total
 }
 
-// dropOutput follows the sandbox's end. Those who are reading may finish.
+// dropOutput follows the sandbox's end. Those who are reading may finish, even
+// under the next supervisor.
 func (t *commandTable) dropOutput() {
 	t.closed = true
 	for _, c := range t.retired {
 		t.settle(c)
 	}
 	if t.spool != nil {
-		t.shelf.Delete(spoolEntry)
-		t.spool.Close()
+		t.spool.Close(func() { t.shelf.Delete(spoolEntry) })
 	}
 }
 
@@ -153,7 +154,7 @@ func clipArgv(argv [][]byte) [][]byte {
 		if room <= 0 {
 			break
 		}
-		clipped = append(clipped, bytes.Clone(arg[:min(len(arg), room)]))
+		clipped = append(clipped, bytes.Clone(clip.Head(arg, room)))
 		room -= len(arg) + 1
 	}
 	return clipped

@@ -60,7 +60,8 @@ type Sandbox struct {
 	forgotten    bool
 	// parts belong to live, and between hold and its release to the holder too.
 	parts
-	holders sync.WaitGroup
+	holders   sync.WaitGroup
+	lifelines lifelineSet
 	// freezeMu orders Pause and Resume, and operatorMu the reloads.
 	freezeMu, operatorMu sync.Mutex
 

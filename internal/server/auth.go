@@ -54,7 +54,13 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 	}
 	open, cancel := context.WithCancel(context.Background())
 	counted := p.server.newLedger(raw, who.UID, func() { cancel(); release() })
-	return counted, connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, ledger: counted}, nil
+	conn := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, ledger: counted}
+	if isLifeline(counted.reader) {
+		p.server.answerLifeline(unixConn, conn)
+		_ = counted.Close()
+		return nil, nil, credentials.ErrConnDispatched
+	}
+	return counted, conn, nil
 }
 
 func (peerCredentials) ClientHandshake(context.Context, string, net.Conn) (net.Conn, credentials.AuthInfo, error) {
@@ -70,6 +76,8 @@ func (peerCredentials) OverrideServerName(string) error           { return nil }
 
 type connectionKey struct{}
 
+var errInside = errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
+
 // admit is the one place that decides who is calling and whether they may. What
 // they may see is then a matter of ownership, in Manager.Find and List. It runs
 // on a call's headers, so a refused call has none of its request read.
@@ -77,7 +85,7 @@ func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, 
 	p, _ := peer.FromContext(ctx)
 	conn, cfg := p.AuthInfo.(connection), s.manager.Config()
 	if conn.inside {
-		err = errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
+		err = errInside
 	} else {
 		err = s.takeQuotas(&conn, call.FullMethodName)
 	}

@@ -28,6 +28,8 @@ type Command struct {
 	Timeout time.Duration
 	// Terminal is nil for pipes.
 	Terminal *TerminalSize
+	// MergeStderr makes stderr the same pipe as stdout.
+	MergeStderr bool
 }
 
 // TerminalSize is in characters.

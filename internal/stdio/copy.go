@@ -28,6 +28,7 @@ func (s *Streams) Copy(failed func(error)) (open []*os.File) {
 			err = c.backlog()
 		}
 		if ended[i] = errors.Is(err, io.EOF); !ended[i] && err != nil {
+			s.Output[i].lose(err)
 			failed(err)
 		}
 	}

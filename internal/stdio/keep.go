@@ -67,6 +67,9 @@ func AdoptStreams(spool *Spool, k Kept, files []*os.File) (s *Streams, err error
 		s.Output[0].initGone(k.Lengths[0])
 		s.Output[1].initGone(k.Lengths[1])
 		s.stdinOffset.Store(k.Lengths[stdinArea])
+		if err != nil {
+			s.Output[0].lose(err)
+		}
 		return s, err
 	}
 	s.occupy(spool, *k.Slot)

@@ -46,6 +46,8 @@ type Replay struct {
 	closed     bool
 	dropped    bool
 	cut        bool
+	// lost, if not nil, says why the stream's end is missing.
+	lost error
 	// floor is in the spool's table. The bytes before it have been given back.
 	floor *uint64
 	// held is what the meter has been told of, and crowded its last answer.
@@ -153,6 +155,13 @@ func (r *Replay) close() {
 	r.changed.Broadcast()
 }
 
+// lose makes each reader fail when it has had the last byte that was stored.
+func (r *Replay) lose(why error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lost = fmt.Errorf("some of the command's output is lost: %w", why)
+}
+
 // Cut discards whatever comes from now on.
 func (r *Replay) Cut() {
 	r.mu.Lock()
@@ -228,8 +237,13 @@ func (reader *Reader) Each(ctx context.Context, deliver func(Chunk) error) error
 	var buffer []byte
 	for delivered := 0; ; {
 		chunk, waiting := reader.next(ctx, delivered)
-		if err := ctx.Err(); err != nil || waiting == 0 && chunk.Dropped == 0 {
+		if err := ctx.Err(); err != nil {
 			return err
+		}
+		if waiting == 0 && chunk.Dropped == 0 {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			return r.lost
 		}
 		if waiting > largeChunk/8 && len(buffer) < largeChunk {
 			buffer = make([]byte, largeChunk)

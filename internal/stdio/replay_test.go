@@ -36,7 +36,7 @@ func openMetered(t testing.TB, head int, meter Meter) *Streams {
 	check(t, err)
 	s, err := Open(spool, Options{Owner: Owner{os.Getuid(), os.Getgid()}, Head: head})
 	check(t, err)
-	t.Cleanup(func() { s.Close(); s.Drop(); spool.Close() })
+	t.Cleanup(func() { s.Close(); s.Drop(); spool.Close(nil) })
 	return s
 }
 
@@ -185,7 +185,7 @@ func TestACrowdedStreamKeepsLittleAndStillLosesAReaderNothing(t *testing.T) {
 			}
 		}
 		adopted.Drop()
-		spool.Close()
+		spool.Close(nil)
 		if s.Drop(); held.Load() != 0 {
 			t.Errorf("%d bytes are counted once it is dropped", held.Load())
 		}
@@ -220,7 +220,7 @@ func TestASpoolOfTheFirstFormatStillOpens(t *testing.T) {
 	}
 	spool, err := AdoptSpool(file, []int{slot}, roomy)
 	check(t, err)
-	defer spool.Close()
+	defer spool.Close(nil)
 	s, err := AdoptStreams(spool, Kept{Slot: new(slot)}, nil)
 	check(t, err)
 	defer s.Drop()

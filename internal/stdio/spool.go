@@ -84,6 +84,8 @@ type Spool struct {
 	free   []int
 	used   int
 	closed bool
+	// unused is Close's argument.
+	unused func()
 }
 
 // NewSpool returns an empty spool.
@@ -127,16 +129,20 @@ func AdoptSpool(file *os.File, inUse []int, meter Meter) (*Spool, error) {
 // File is what has to be kept. It stays the spool's.
 func (s *Spool) File() *os.File { return s.file }
 
-// Close frees the spool as soon as no command uses it.
-func (s *Spool) Close() {
+// Close frees the spool as soon as no command uses it. Just before, it calls
+// unused, unless that is nil.
+func (s *Spool) Close(unused func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = true
+	s.closed, s.unused = true, unused
 	s.freeIfUnused()
 }
 
 func (s *Spool) freeIfUnused() {
 	if s.closed && s.used == 0 && s.table != nil {
+		if s.unused != nil {
+			s.unused()
+		}
 		_, _ = unix.Munmap(s.table), s.file.Close()
 		s.table = nil
 	}

@@ -30,6 +30,8 @@ type Options struct {
 	Ptmx     string
 	// EmptyStdin makes a pipe that is at its end from the start.
 	EmptyStdin bool
+	// MergeStderr gives the command its stdout as its stderr too.
+	MergeStderr bool
 	// Head, if not zero, keeps that much of the start of each output, and not its end.
 	Head int
 }
@@ -111,6 +113,12 @@ func (s *Streams) openPipes(opts Options) error {
 		if err != nil {
 			return fmt.Errorf("pipe: %w", err)
 		}
+	}
+	if opts.MergeStderr {
+		// Stderr is then a stream like any other, which is empty and has ended.
+		unused := s.Child[2]
+		s.Child[2] = s.Child[1]
+		return unused.Close()
 	}
 	return nil
 }

@@ -55,4 +55,7 @@ func TestPython(t *testing.T) {
 	t.Run("a command and a tied sandbox outlast restarts", func(t *testing.T) {
 		outlastsRestarts(t, alice, "python3 tests/restart.py")
 	})
+	t.Run("a client that is suspended or busy is waited for", func(t *testing.T) {
+		isWaitedFor(t, alice, "python3 -W error tests/busy.py")
+	})
 }

@@ -48,6 +48,9 @@ func TestTypeScript(t *testing.T) {
 	t.Run("a command and a tied sandbox outlast restarts", func(t *testing.T) {
 		outlastsRestarts(t, alice, "node --import tsx test/restart.mts")
 	})
+	t.Run("a client that is suspended or busy is waited for", func(t *testing.T) {
+		isWaitedFor(t, alice, "node --import tsx test/busy.mts")
+	})
 	t.Run("the MCP server with the official client", func(t *testing.T) {
 		alice, page := alice.T(t), harness.ReadPage(t, "docs/mcp.md")
 		version := harness.JSONMember(t, harness.JSONMember(t, harness.ReadFile(t, harness.Checkout(t, "sdk/typescript/package.json")),

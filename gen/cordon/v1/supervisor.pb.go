@@ -857,8 +857,9 @@ type ExecStart struct {
 	Command *Command               `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
 	// Makes the call resumable. If it fails with UNAVAILABLE, send this message
 	// again, with the next three fields: it joins the command, or starts it if
-	// that never happened. A restarted supervisor waits a minute for that, and
-	// then kills the command. The call stays open after the result until it is
+	// that never happened. A restarted supervisor waits a minute for that, or for
+	// as long as the client has a lifeline (see docs/commands.md), and then kills
+	// the command. The call stays open after the result until it is
 	// cancelled, which says that the result has arrived. Closing the request side
 	// does not end stdin; stdin_end does. The same id with another command is
 	// ALREADY_EXISTS. At most 128 bytes. Default: not resumable.

@@ -72,7 +72,8 @@ type SupervisorServiceClient interface {
 	// Builds a sandbox, or fails and leaves nothing.
 	Launch(ctx context.Context, in *LaunchRequest, opts ...grpc.CallOption) (*LaunchResponse, error)
 	// Kills everything in a sandbox and removes it. A repeat gets the same answer
-	// for as long as the record is kept.
+	// for as long as the record is kept. A removal that fails, or takes over 50 s,
+	// is TEARDOWN_INCOMPLETE and goes on.
 	Teardown(ctx context.Context, in *TeardownRequest, opts ...grpc.CallOption) (*TeardownResponse, error)
 	// Returns a sandbox's record.
 	Get(ctx context.Context, in *GetRequest, opts ...grpc.CallOption) (*GetResponse, error)
@@ -608,7 +609,8 @@ type SupervisorServiceServer interface {
 	// Builds a sandbox, or fails and leaves nothing.
 	Launch(context.Context, *LaunchRequest) (*LaunchResponse, error)
 	// Kills everything in a sandbox and removes it. A repeat gets the same answer
-	// for as long as the record is kept.
+	// for as long as the record is kept. A removal that fails, or takes over 50 s,
+	// is TEARDOWN_INCOMPLETE and goes on.
 	Teardown(context.Context, *TeardownRequest) (*TeardownResponse, error)
 	// Returns a sandbox's record.
 	Get(context.Context, *GetRequest) (*GetResponse, error)

@@ -91,6 +91,16 @@ def test_input_and_output_beyond_a_message_arrive_byte_for_byte_and_output_can_b
     assert sandbox.exec(["wc", "-c"]).stdout == "0\n"
 
 
+def test_output_is_not_cut_inside_a_character(sandbox: Sandbox) -> None:
+    kept = [sandbox.exec(["printf", "é€😀a"], max_output_bytes=n).stdout for n in range(1, 11)]
+    assert kept == ["", "é", "é", "é", "é€", "é€", "é€", "é€", "é€😀", "é€😀a"]
+
+
+def test_merged_output_keeps_its_order(sandbox: Sandbox) -> None:
+    merged = sandbox.exec("for i in $(seq 200); do echo o; echo e >&2; done", merge_stderr=True)
+    assert (merged.stdout, merged.stderr) == ("o\ne\n" * 200, "")
+
+
 def test_a_streamed_command_answers_while_it_runs_and_takes_signals(sandbox: Sandbox) -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     script = 'trap "echo bye; exit 5" TERM; while read x; do echo "$x" >&2; done'

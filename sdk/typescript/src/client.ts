@@ -25,14 +25,14 @@ export class Client implements Disposable {
     checkOptions(options, "socket", "reconnectMs");
     const { socket, reconnectMs = 30_000 } = options;
     this.api = new Connection(socket || process.env.CORDON_SOCKET || "/run/cordon/supervisor.sock");
-    this.#link = { api: this.api, reconnectMs, tied: new Set() };
+    this.#link = { api: this.api, reconnectMs, tied: new Map() };
   }
 
   /** Builds a sandbox, or fails and leaves nothing. Host paths must be absolute. */
   async launch(spec: Spec = {}, options?: CallOptions): Promise<Sandbox> {
     const { id, notices } = required((await this.api.call("launch", { spec }, options)).sandbox);
     if (spec.lifetime?.endsWithClient) {
-      this.#link.tied.add(id);
+      this.#link.tied.set(id, await this.api.lifeline(id, "sandbox"));
       if (!this.#watching) this.api.stayConnected(() => this.#reclaim());
       this.#watching = true;
     }
@@ -60,6 +60,13 @@ export class Client implements Disposable {
 
   /** Ties sandboxes to a new connection. If that fails they end, and their next call says why. */
   async #reclaim(): Promise<void> {
-    for (const sandbox of this.#link.tied) await this.api.call("get", { sandbox, reclaim: true }).catch(() => {});
+    const { tied } = this.#link;
+    for (const sandbox of tied.keys()) {
+      const live = await this.api.call("get", { sandbox, reclaim: true }).then(
+        (response) => !response.sandbox?.endTime,
+        () => false,
+      );
+      if (live && tied.get(sandbox)?.destroyed) tied.set(sandbox, await this.api.lifeline(sandbox, "sandbox"));
+    }
   }
 }

@@ -1,5 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
+import type { Socket } from "node:net";
 import { constants } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type CallOptions, type Connection, type Request, required } from "./connection.js";
@@ -7,6 +8,8 @@ import { CordonError, invalid } from "./errors.js";
 import { duration } from "./fields.js";
 import type { CommandInfo, Result } from "./gen/cordon/v1/command_pb.js";
 import { type Data, Input } from "./input.js";
+
+const RETRY_MS = 50;
 
 /** A program and its arguments, or a script for /bin/sh. */
 export type Argv = readonly string[] | string;
@@ -20,6 +23,8 @@ export interface SpawnOptions extends CallOptions {
   cwd?: string | undefined;
   /** When the command and its descendants are killed. Unlike an abort, it leaves a result. Default: never. */
   timeoutMs?: number | undefined;
+  /** As 2>&1: all output arrives as stdout, in the order of its writing. Default: two streams. */
+  mergeStderr?: boolean | undefined;
 }
 
 export interface WaitOptions {
@@ -40,7 +45,7 @@ export interface ExecResult extends Omit<Result, "$typeName" | "$unknown"> {
   stderr: string;
   stdoutBytes: Buffer;
   stderrBytes: Buffer;
-  /** Some output was beyond maxOutputBytes. */
+  /** Some output was beyond maxOutputBytes. The cut is never inside a UTF-8 character. */
   truncated: boolean;
 }
 
@@ -90,7 +95,7 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
       room[stream] -= data.length;
     }
     const { $typeName, $unknown, ...result } = required(this.#result);
-    const [stdoutBytes, stderrBytes] = [Buffer.concat(kept.stdout), Buffer.concat(kept.stderr)];
+    const [stdoutBytes, stderrBytes] = [join(kept.stdout, room.stdout < 0), join(kept.stderr, room.stderr < 0)];
     const truncated = room.stdout < 0 || room.stderr < 0;
     return { ...result, stdout: `${stdoutBytes}`, stderr: `${stderrBytes}`, stdoutBytes, stderrBytes, truncated };
   }
@@ -113,7 +118,7 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
 
   /** Yields undefined at each start or resumption, and otherwise output, up to the result. */
   async *#follow(argv: Argv, options: SpawnOptions, reconnectMs: number): AsyncGenerator<Output | undefined, void> {
-    const { stdin, env, cwd, timeoutMs, signal } = options;
+    const { stdin, env, cwd, timeoutMs, mergeStderr, signal } = options;
     signal?.throwIfAborted();
     const start = {
       sandbox: this.#sandbox,
@@ -124,32 +129,40 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
         env,
         cwd,
         timeout: timeoutMs === undefined ? undefined : duration(timeoutMs),
+        mergeStderr,
       },
     };
     const input = new Input(stdin ?? "");
     const abort = () => this.#abort.abort(signal?.reason);
     signal?.addEventListener("abort", abort);
+    let lifeline: Socket | undefined;
     try {
-      for (let giveUp: number | undefined; ; await sleep(50)) {
+      // Not by the clock, or a process that was suspended or blocked would give up without a try.
+      for (let waitedMs = 0; ; waitedMs += await sleep(RETRY_MS, RETRY_MS)) {
         const { stdout: stdoutOffset, stderr: stderrOffset } = this.#offsets;
         const value = { ...start, commandId: this.#id, stdoutOffset, stderrOffset };
         try {
           for await (const output of this.#attempt({ request: { case: "start", value } }, input)) {
-            giveUp = undefined;
+            waitedMs = 0;
+            if (!output) {
+              const earlier = lifeline;
+              lifeline = await this.#api.lifeline(this.#sandbox, `request ${start.requestId}`, this.#abort.signal);
+              earlier?.destroy();
+            }
             yield output;
           }
           return;
         } catch (error) {
-          giveUp ??= performance.now() + reconnectMs;
           const away = error instanceof CordonError && ["UNREACHABLE", "SHUTTING_DOWN"].includes(error.reason);
           // A supervisor that means to come back leaves its socket.
-          if (away && performance.now() < giveUp && existsSync(this.#api.socket)) continue;
+          if (away && waitedMs < reconnectMs && existsSync(this.#api.socket)) continue;
           this.#failure = error;
           throw error;
         }
       }
     } finally {
       signal?.removeEventListener("abort", abort);
+      lifeline?.destroy();
       input.close();
     }
   }
@@ -188,4 +201,16 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
     }
     throw new Error("the supervisor did not say how the command ended");
   }
+}
+
+/** Joins the pieces of a stream. If it was cut short, a character that the cut has split is left out. */
+function join(pieces: Buffer[], cut: boolean): Buffer {
+  const data = Buffer.concat(pieces);
+  for (let n = 1; cut && n <= Math.min(3, data.length); n++) {
+    const byte = data.readUInt8(data.length - n);
+    // The first byte of a character has a leading one for each of its bytes.
+    if (byte >= 0xc0) return Math.clz32(~(byte << 24)) > n ? data.subarray(0, -n) : data;
+    if (byte < 0x80) break;
+  }
+  return data;
 }

@@ -1,3 +1,4 @@
+import { connect, type Socket } from "node:net";
 import {
   create,
   type DescMessage,
@@ -90,6 +91,25 @@ export class Connection {
     const state = channel.getConnectivityState(true);
     if (state === connectivityState.READY) onConnected();
     channel.watchConnectivityState(state, Infinity, () => this.stayConnected(onConnected));
+  }
+
+  /**
+   * @internal Opens a lifeline: a silent connection that outlasts a restart, and has the next supervisor wait for
+   * this client until it is destroyed. If that fails, there is only the supervisor's grace period.
+   */
+  async lifeline(sandbox: string, subject: string, signal?: AbortSignal): Promise<Socket> {
+    const line = connect({ path: this.socket });
+    const end = () => line.destroy();
+    if (this.#closed.signal.aborted || signal?.aborted) return end();
+    this.#calls.add(end);
+    signal?.addEventListener("abort", end);
+    line.on("error", end).once("close", () => {
+      this.#calls.delete(end);
+      signal?.removeEventListener("abort", end);
+    });
+    line.write(`LIFELINE ${sandbox} ${subject}\n`);
+    await new Promise((answered) => line.on("data", answered).once("close", answered));
+    return line.unref();
   }
 
   /** Cancels the calls in progress and disconnects. */

@@ -1,3 +1,4 @@
+import type { Socket } from "node:net";
 import { create } from "@bufbuild/protobuf";
 import { type Argv, Command, type ExecResult, type SpawnOptions, type WaitOptions } from "./command.js";
 import { type CallOptions, type Connection, only, type Request, type Response, required } from "./connection.js";
@@ -38,14 +39,14 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
-const SPAWN_OPTIONS = ["stdin", "env", "cwd", "timeoutMs", "signal"] as const;
+const SPAWN_OPTIONS = ["stdin", "env", "cwd", "timeoutMs", "mergeStderr", "signal"] as const;
 
 /** @internal What a client shares with its handles. */
 export interface Link {
   api: Connection;
   reconnectMs: number;
-  /** The sandboxes that end with the client. */
-  tied: Set<string>;
+  /** The sandboxes that end with the client, each with its lifeline, which the supervisor closes at their end. */
+  tied: Map<string, Socket>;
 }
 
 /** A handle on a sandbox, from Client.launch or Client.sandbox. `await using` tears the sandbox down. */

@@ -60,6 +60,19 @@ test("input and output beyond a message's size arrive byte for byte, and output 
   assert.equal((await sandbox.exec(["wc", "-c"])).stdout, "0\n");
 });
 
+test("output is not cut inside a character", async () => {
+  await using sandbox = await client.launch();
+  const kept = [];
+  for (let n = 1; n <= 10; n++) kept.push((await sandbox.exec(["printf", "é€😀a"], { maxOutputBytes: n })).stdout);
+  assert.deepEqual(kept, ["", "é", "é", "é", "é€", "é€", "é€", "é€", "é€😀", "é€😀a"]);
+});
+
+test("merged output keeps its order", async () => {
+  await using sandbox = await client.launch();
+  const merged = await sandbox.exec("for i in $(seq 200); do echo o; echo e >&2; done", { mergeStderr: true });
+  assert.deepEqual([merged.stdout, merged.stderr], ["o\ne\n".repeat(200), ""]);
+});
+
 test("a streamed command answers while it runs, and takes signals", async () => {
   await using sandbox = await client.launch();
   const stdin = new PassThrough();

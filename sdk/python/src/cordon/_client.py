@@ -49,6 +49,7 @@ class Client:
     def close(self) -> None:
         """Kills this client's commands, and ends the sandboxes that it launched with lifetime.ends_with_client."""
         self._api.ties.close()
+        self._api.lifelines.close_all()
         self._api.channel.close()
 
     def __enter__(self) -> Self:

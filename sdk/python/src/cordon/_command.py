@@ -1,7 +1,9 @@
 """A command on an Exec stream."""
 
+import codecs
 import os
 import queue
+import socket
 import threading
 import time
 import uuid
@@ -22,6 +24,7 @@ from cordon.v1.sandbox_pb2 import Usage
 from cordon.v1.supervisor_pb2 import ExecRequest, ExecResponse, ExecStart, SignalCommandRequest
 
 MAX_OUTPUT_BYTES = 16 << 20
+_RETRY_INTERVAL = 0.05
 
 
 class Output(NamedTuple):
@@ -46,7 +49,7 @@ class ExecResult:
     stdout_bytes: bytes
     stderr_bytes: bytes
     truncated: bool
-    """Some output was beyond max_output_bytes."""
+    """Some output was beyond max_output_bytes. The cut is never inside a UTF-8 character."""
 
     @property
     def stdout(self) -> str:
@@ -74,6 +77,7 @@ class Command:
         self._result: command_pb2.Result | None = None
         self._lock = threading.Lock()
         self._call: grpc.Call | None = None
+        self._lifeline: socket.socket | None = None
         self._failure: BaseException | None = None
         self._output = self._follow()
         next(self._output, None)
@@ -94,11 +98,14 @@ class Command:
     def wait(self, *, max_output_bytes: int = MAX_OUTPUT_BYTES) -> ExecResult:
         """Waits for the end, keeping the start of each stream. However the command ended, that is a result."""
         kept = {"stdout": bytearray(), "stderr": bytearray()}
-        truncated = False
+        cut: set[str] = set()
         for stream, data in self:
             room = max(0, max_output_bytes - len(kept[stream]))
             kept[stream] += data[:room]
-            truncated |= len(data) > room
+            if len(data) > room:
+                cut.add(stream)
+        for name in cut:
+            _trim_partial_character(kept[name])
         result = self._result
         assert result is not None
         return ExecResult(
@@ -112,7 +119,7 @@ class Command:
             failures=tuple(result.failures),
             stdout_bytes=bytes(kept["stdout"]),
             stderr_bytes=bytes(kept["stderr"]),
-            truncated=truncated,
+            truncated=bool(cut),
         )
 
     def kill(self, signal: int = SIGTERM) -> None:
@@ -142,26 +149,36 @@ class Command:
             self._failure = self._failure or failure
             if self._call:
                 self._call.cancel()
+        self._replace_lifeline(None)
+
+    def _replace_lifeline(self, line: socket.socket | None) -> None:
+        with self._lock:
+            earlier, self._lifeline = self._lifeline, line
+            if self._failure:
+                self._api.lifelines.close(line)
+        self._api.lifelines.close(earlier)
 
     def _follow(self) -> Generator[Output | None, None, None]:
         """Yields None at each start or resumption, and otherwise output, up to the result."""
-        give_up: float | None = None
+        # Not by the clock, or a process that was suspended would give up without a try.
+        waited = 0.0
         while True:
             try:
                 for output in self._attempt():
-                    give_up = None
+                    waited = 0
                     yield output
+                self._replace_lifeline(None)
                 return
             except BaseException as error:
-                give_up = give_up or time.monotonic() + self._api.reconnect
                 away = isinstance(error, CordonError) and error.reason in ("UNREACHABLE", "SHUTTING_DOWN")
                 # A supervisor that means to come back leaves its socket.
-                if self._failure or not away or time.monotonic() >= give_up or not os.path.exists(self._api.socket):
+                if self._failure or not away or waited >= self._api.reconnect or not os.path.exists(self._api.socket):
                     self._fail(error)
                     if self._failure in (error, None) or not isinstance(error, CordonError):
                         raise
                     raise self._failure from None
-            time.sleep(0.05)
+            time.sleep(_RETRY_INTERVAL)
+            waited += _RETRY_INTERVAL
 
     def _attempt(self) -> Iterator[Output | None]:
         started: queue.SimpleQueue[command_pb2.CommandInfo | None] = queue.SimpleQueue()
@@ -179,6 +196,8 @@ class Command:
                     case "started":
                         self._start.command_id = response.started.id
                         started.put(response.started)
+                        subject = f"request {self._start.request_id}"
+                        self._replace_lifeline(self._api.lifelines.open(self._start.sandbox, subject))
                         yield None
                     case "stdout":
                         self._start.stdout_offset = _end_of(response.stdout)
@@ -207,6 +226,13 @@ class Command:
             self._fail(error)
         else:
             yield ExecRequest(input=command_pb2.Input(stdin_end=command_pb2.StdinEnd()))
+
+
+def _trim_partial_character(data: bytearray) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(data[-3:])
+    unfinished, _ = decoder.getstate()
+    del data[len(data) - len(unfinished) :]
 
 
 def _end_of(output: command_pb2.Output) -> int:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import grpc
 
 from cordon._errors import translate
+from cordon._lifelines import Lifelines
 from cordon._ties import Ties
 from cordon.v1.supervisor_pb2_grpc import SupervisorServiceStub
 
@@ -34,7 +35,8 @@ class Connection:
         self.socket, self.reconnect = socket, reconnect
         self.channel = grpc.insecure_channel(f"unix:{quote(socket)}", _OPTIONS)
         self.stub = SupervisorServiceStub(self.channel)
-        self.ties = Ties(self.channel, self.stub)
+        self.lifelines = Lifelines(socket)
+        self.ties = Ties(self.channel, self.stub, self.lifelines)
         self.commands: dict[grpc.Call, object] = {}
         """Those whose calls are open. Collecting one that the caller did not keep would kill it."""
 

@@ -56,10 +56,11 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
         timeout: float | None = None,
+        merge_stderr: bool = False,
         max_output_bytes: int = MAX_OUTPUT_BYTES,
     ) -> ExecResult:
         """Runs a command to its end, as spawn and then Command.wait would. A KeyboardInterrupt aborts it."""
-        with self.spawn(argv, stdin=stdin, env=env, cwd=cwd, timeout=timeout) as command:
+        with self.spawn(argv, stdin=stdin, env=env, cwd=cwd, timeout=timeout, merge_stderr=merge_stderr) as command:
             return command.wait(max_output_bytes=max_output_bytes)
 
     def spawn(
@@ -70,15 +71,21 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
         timeout: float | None = None,
+        merge_stderr: bool = False,
     ) -> Command:
         """Starts a command, to read its output as it comes.
 
         env adds to the sandbox's variables; nothing comes from this process. After timeout seconds the command
         and its descendants are killed, which unlike an abort leaves a result. If stdin raises, it is aborted.
+        merge_stderr is 2>&1: all output arrives as stdout, in the order of its writing.
         """
         words = ["/bin/sh", "-c", argv] if isinstance(argv, str) else argv
         command = command_pb2.Command(
-            argv=[os.fsencode(word) for word in words], env=env, cwd=os.fspath(cwd), timeout=_duration(timeout)
+            argv=[os.fsencode(word) for word in words],
+            env=env,
+            cwd=os.fspath(cwd),
+            timeout=_duration(timeout),
+            merge_stderr=merge_stderr,
         )
         return Command(self._api, self.id, command, stdin)
 
