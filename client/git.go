@@ -17,6 +17,12 @@ func (s *Sandbox) ExportGit(ctx context.Context) (*cordonv1.ExportGitResponse, e
 
 // DiscardGit deletes the commits that are kept of an ended sandbox.
 func (s *Sandbox) DiscardGit(ctx context.Context) error {
-	_, err := s.client.rpc.ExportGit(ctx, &cordonv1.ExportGitRequest{Sandbox: s.ref, Discard: true})
-	return s.client.translate(ctx, err)
+	_, err := s.DiscardGitWithNotices(ctx)
+	return err
+}
+
+// DiscardGitWithNotices is DiscardGit, and also returns what the user should be told.
+func (s *Sandbox) DiscardGitWithNotices(ctx context.Context) ([]string, error) {
+	resp, err := s.client.rpc.ExportGit(ctx, &cordonv1.ExportGitRequest{Sandbox: s.ref, Discard: true})
+	return resp.GetNotices(), s.client.translate(ctx, err)
 }

@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"context"
+
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
@@ -19,7 +21,11 @@ func (a *app) gitCommand() *cobra.Command {
 		Short:   "Delete the kept commits of ended sandboxes",
 		Long:    "Discard deletes commits that were kept because they could not be handed back.\nRefs that have already arrived stay.",
 		Example: "  supctl git discard 3f9a1c0d5e7b2468",
-	}, (*client.Sandbox).DiscardGit))
+	}, func(sandbox *client.Sandbox, ctx context.Context) error {
+		notices, err := sandbox.DiscardGitWithNotices(ctx)
+		a.sayAll(notices)
+		return err
+	}))
 	return cmd
 }
 
@@ -27,8 +33,9 @@ func (a *app) gitExportCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "export ID [flags]",
 		Short: "Add a sandbox's new commits to the host's repository",
-		Long: `Export adds the sandbox's new commits to the host's repository, and lists their
-refs, which are under refs/cordon/ID/. Branches, index and config stay as they are.
+		Long: `Export adds the sandbox's new commits, stashes and LFS objects to the host's
+repository, and lists their refs, which are under refs/cordon/ID/. Branches, index
+and config stay as they are.
 
 A sandbox's end does the same. Export is for a look while it runs, and for commits
 that were kept because that failed or the supervisor was killed.`,

@@ -27,23 +27,72 @@ const (
 	alternatesPath  = "/alternates/"
 )
 
-// MaxListedRefs is how many refs an Arrival names.
-const MaxListedRefs = 256
+const (
+	// MaxListedRefs is how many refs an Arrival names.
+	MaxListedRefs = 256
+	// MaxClones is how many submodules that were cloned in a sandbox are handed back.
+	MaxClones = 1024
 
-// Destination is the host's side of an export. All but Own and Common are
-// detached mounts, which the export uses up.
-type Destination struct {
-	// Own and Common are the git directories. Only the helper reads them.
-	Own, Common *os.File
-	// Objects and Refs are writable. Reftable is too, and nil if there is none.
-	Objects, Refs, Reftable *os.File
-	Alternates              []*os.File
+	exportsPrefix = "refs/cordon/"
+)
+
+// The names, beneath a sandbox's prefix, of the refs that are no branch or tag.
+const (
+	// StashRef is the newest stash, and the others are beneath StashesRef.
+	StashRef   = "stash"
+	StashesRef = "stashes/"
+	// IndexRef is a commit of what was staged.
+	IndexRef = "index"
+	// LostRef leads to every commit that no other ref does.
+	LostRef = "lost-found"
+)
+
+// Action is what a helper does to a host's repository. Each but Pin first removes
+// what a killed helper of the same sandbox has left there.
+type Action int
+
+const (
+	// Pin keeps the host's git from pruning the objects that the sandbox starts with.
+	Pin Action = iota
+	// Export checks the sandbox's new objects, adds them to the host's, and makes refs
+	// for them. If all arrive and the sandbox has ended, it removes the pins.
+	Export
+	// Tidy removes the pins only if the sandbox has ended with nothing to hand back.
+	Tidy
+	// Discard removes the pins.
+	Discard
+)
+
+// Task is an action on one of a sandbox's repositories.
+type Task struct {
+	Action    Action
+	SandboxID string
+	// Dir is the git directory in Store.Dirs: a repository's number, or the Dir of a Clone.
+	Dir string
+	// Ended says that no workload can write to it any more.
+	Ended bool
+	// GitDir and Worktree are the host's paths of Destination.Own and Destination.Files.
+	GitDir, Worktree string
 }
 
-// Arrival is what an export did.
+// Prefix is what the names of the refs that an export makes begin with.
+func (t Task) Prefix() string { return exportsPrefix + t.SandboxID + "/" }
+
+// Destination is the host's side of a task, as detached mounts, which the task uses up.
+type Destination struct {
+	// Own and Common are the git directories, and Files is the worktree, or nil if the
+	// workload did not write to it. The helper uses them, and git never sees them.
+	Own, Common, Files *os.File
+	// Objects and Refs are shown to git, and so are Alternates, which are read-only.
+	Objects, Refs *os.File
+	Alternates    []*os.File
+}
+
+// Arrival is what a task did.
 type Arrival struct {
-	// Commits is how many the host's repository has gained.
-	Commits int
+	// Commits is how many the host's repository has gained, Lost how many more LostRef
+	// has, and LFSObjects how many files its LFS store has.
+	Commits, Lost, LFSObjects int
 	// Refs are the first of those that the host has of the sandbox, the one that
 	// is checked out there first. Unlisted counts the rest.
 	Refs     []Ref
@@ -51,19 +100,33 @@ type Arrival struct {
 	// Continues says that the first is checked out in the sandbox, and descends
 	// from the host's HEAD.
 	Continues bool
-	// Problem says why some refs were left behind, if any were.
+	// Created says that the host's repository is a Clone's, and has just been filled.
+	Created bool
+	// Clones each need a task of their own.
+	Clones []Clone
+	// Problem says why some work was left behind, if any was.
 	Problem string
 }
 
 // Ref is a ref in the host's repository.
 type Ref struct{ Name, ID string }
 
+// Clone is a submodule that was cloned in the sandbox.
+type Clone struct {
+	// Dir is its git directory, relative to its superproject's, both there and on the host.
+	Dir string
+	// Worktree is relative to the superproject's, and empty if it is not known.
+	Worktree string
+}
+
 type exportTask struct {
+	Task
 	Git        string
 	Root       rootfs.Plan
-	Number     int
-	Prefix     string
 	Alternates []string
+	HasFiles   bool
+	// files is Destination.Files, in the helper.
+	files *os.File
 }
 
 // FindGit returns the git that exports run: the first on the PATH that lies in
@@ -78,8 +141,8 @@ func FindGit() (string, error) {
 	return "", errors.New("the supervisor finds no git in the host's system directories")
 }
 
-// Changed returns the numbers of the repositories, of count in store, whose refs
-// are not known to be the ones that they began with.
+// Changed returns the numbers of the repositories, of count in store, that may
+// have something to hand back.
 func Changed(ctx context.Context, h Helper, store Store, count int) ([]int, error) {
 	r, err := run(ctx, job{Helper: h, Changed: count}, []*os.File{store.Dirs, store.Bases}, nil)
 	if len(r.Changed) > count || slices.ContainsFunc(r.Changed, func(n int) bool { return n < 0 || n >= count }) {
@@ -88,9 +151,8 @@ func Changed(ctx context.Context, h Helper, store Store, count int) ([]int, erro
 	return r.Changed, err
 }
 
-// Export checks the new objects of repository number in store, adds them to the
-// host's, and points refs beneath prefix at them.
-func Export(ctx context.Context, h Helper, store Store, number int, prefix string, to Destination) (*Arrival, error) {
+// Do carries out a task in a helper.
+func Do(ctx context.Context, h Helper, store Store, what Task, to Destination) (*Arrival, error) {
 	git, err := FindGit()
 	if err != nil {
 		return nil, err
@@ -100,17 +162,20 @@ func Export(ctx context.Context, h Helper, store Store, number int, prefix strin
 		return nil, err
 	}
 	defer dirs.Close()
-	task := &exportTask{Git: git, Number: number, Prefix: prefix, Root: rootfs.Plan{
+	task := &exportTask{Task: what, Git: git, HasFiles: to.Files != nil, Root: rootfs.Plan{
 		Account:  rootfs.Account{Name: "cordon", UID: h.User.UID, Groups: []rootfs.Group{{Name: "cordon", GID: h.User.GID}}, Home: "/home/cordon"},
-		Hostname: "cordon", Resolver: "127.0.0.1", PrivateBytes: 256 << 20,
+		Hostname: "cordon", Resolver: "127.0.0.1", PrivateBytes: maxIndexBytes * 2,
 		Mounts: []rootfs.Mount{{Kind: rootfs.Private, Target: scratchPath, Writable: true}},
 	}}
-	trees := map[string]*os.File{DirsPath: dirs, hostObjectsPath: to.Objects, scratchPath + "/refs": to.Refs, scratchPath + "/reftable": to.Reftable}
+	trees := map[string]*os.File{DirsPath: dirs, hostObjectsPath: to.Objects, scratchPath + "/refs": to.Refs}
 	for i, tree := range to.Alternates {
 		task.Alternates = append(task.Alternates, alternatesPath+strconv.Itoa(i))
 		trees[task.Alternates[i]] = tree
 	}
 	files := []*os.File{store.Dirs, store.Bases, to.Own, to.Common}
+	if task.HasFiles {
+		files = append(files, to.Files)
+	}
 	for target, tree := range trees {
 		if tree == nil {
 			continue
@@ -127,18 +192,22 @@ func Export(ctx context.Context, h Helper, store Store, number int, prefix strin
 		return nil, err
 	}
 	a := r.Arrival
-	if a == nil || min(a.Commits, a.Unlisted) < 0 || len(a.Refs) > MaxListedRefs ||
-		slices.ContainsFunc(a.Refs, func(ref Ref) bool { return !strings.HasPrefix(ref.Name, prefix) || !gitdir.IsID(ref.ID) }) {
+	if a == nil || min(a.Commits, a.Lost, a.LFSObjects, a.Unlisted) < 0 || len(a.Refs) > MaxListedRefs || len(a.Clones) > MaxClones ||
+		slices.ContainsFunc(a.Refs, func(ref Ref) bool { return !strings.HasPrefix(ref.Name, what.Prefix()) || !gitdir.IsID(ref.ID) }) ||
+		slices.ContainsFunc(a.Clones, func(c Clone) bool { return !c.valid() }) {
 		return nil, fmt.Errorf("%w: the git helper's answer is out of bounds", ipc.ErrProtocol)
 	}
 	a.Problem = clip(a.Problem)
 	return a, nil
 }
 
-func (t *exportTask) enterRoot(trees []*os.File) error {
+func (t *exportTask) enterRoot(files []*os.File) error {
 	// A helper that was started by hand would otherwise take the host's root away.
 	if os.Getpid() != 1 {
 		return errors.New("not in namespaces of its own")
 	}
-	return rootfs.Build(t.Root, trees)
+	if t.HasFiles {
+		t.files, files = files[0], files[1:]
+	}
+	return rootfs.Build(t.Root, files)
 }

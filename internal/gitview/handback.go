@@ -16,88 +16,155 @@ import (
 // maxRetries is how many refs are tried alone once they have failed together.
 const maxRetries = 32
 
-// moved returns the refs of a sandbox's repository that are not where they began,
-// and the name of the one that is checked out. The workload's config is not read.
-func moved(store Store, number int) (refs gitdir.Refs, current string, err error) {
-	text, err := gitdir.Dir{File: store.Bases}.Text(strconv.Itoa(number), 2*gitdir.MaxRefBytes)
-	if err != nil {
-		return nil, "", err
+// work is one of a sandbox's git directories. Its config is never obeyed.
+type work struct {
+	gitdir.Dir
+	// refs are all that it has, and base those that it began with.
+	refs, base gitdir.Refs
+}
+
+func readWork(store Store, dir string) (*work, error) {
+	w := &work{}
+	var err error
+	// A clone began with nothing.
+	if !strings.Contains(dir, "/") {
+		text, err := gitdir.Dir{File: store.Bases}.Text(dir, 2*gitdir.MaxRefBytes)
+		if err != nil {
+			return nil, err
+		}
+		w.base = gitdir.Unpack(text)
 	}
-	dir, err := gitdir.Dir{File: store.Dirs}.Sub(strconv.Itoa(number))
-	if err != nil {
-		return nil, "", err
+	if w.Dir, err = (gitdir.Dir{File: store.Dirs}).Sub(dir); err != nil {
+		return nil, err
 	}
-	defer dir.Close()
-	if refs, err = gitdir.ReadRefs(dir, dir.Has("reftable/tables.list")); err != nil {
-		return nil, "", err
+	if w.refs, err = gitdir.ReadRefs(w.Dir, w.Has("reftable/tables.list")); err != nil {
+		return nil, err
 	}
-	if err := refs.AddWorktreeHeads(dir); err != nil {
-		return nil, "", err
-	}
-	base := gitdir.Unpack(text)
-	current, _ = refs.Resolve("HEAD")
+	return w, w.refs.AddWorktreeHeads(w.Dir)
+}
+
+// moved returns the refs that are not where they began.
+func (w *work) moved() gitdir.Refs {
+	refs := maps.Clone(w.refs)
 	maps.DeleteFunc(refs, func(name, value string) bool {
-		// What was fetched can be fetched again, and the other root refs are bookmarks.
+		// Remote-tracking refs and the other root refs are bookmarks. Commits that only they lead to go to LostRef.
 		ours := name == "HEAD" || strings.HasPrefix(name, "refs/") && !strings.HasPrefix(name, "refs/remotes/")
-		return !ours || !gitdir.IsID(value) || value == base[name]
+		return !ours || !gitdir.IsID(value) || value == w.base[name]
 	})
-	return refs, current, nil
+	return refs
+}
+
+// isIdle reports whether there is certainly nothing to hand back.
+func (w *work) isIdle() bool {
+	isEmpty := func(dir string, except ...string) bool {
+		names, err := w.List(dir)
+		return err == nil && !slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(except, name) })
+	}
+	return len(w.moved()) == 0 && isEmpty("objects", "info", "pack") && isEmpty("objects/pack") && isEmpty(lfsObjectsDir) && isEmpty(modulesDir)
 }
 
 // changed is the helper's side of Changed.
 func changed(store Store, count int) (numbers []int) {
 	for n := range count {
-		if refs, _, err := moved(store, n); err != nil || len(refs) > 0 {
+		if w, err := readWork(store, strconv.Itoa(n)); err != nil || !w.isIdle() {
 			numbers = append(numbers, n)
 		}
 	}
 	return numbers
 }
 
-// export is the helper's side of Export.
+// export is the helper's side of Do.
 func export(task exportTask, store Store, own, common *os.File) (*Arrival, error) {
-	tips, current, err := moved(store, task.Number)
-	if err != nil {
-		return nil, fmt.Errorf("the sandbox's git directory: %w", err)
-	}
 	t, err := newTransfer(task, own, common)
+	if err == nil && task.Action != Pin {
+		err = t.tidy()
+	}
 	if err != nil {
 		return nil, fmt.Errorf("the host's repository: %w", err)
 	}
-	names := newNamer(task.Prefix, t.known)
-	var wanted []Ref
-	for _, name := range slices.Sorted(maps.Keys(tips)) {
-		ref := Ref{names.choose(name, tips[name]), tips[name]}
-		if name == current {
-			wanted, current = slices.Insert(wanted, 0, ref), ref.Name
-		} else {
-			wanted = append(wanted, ref)
+	var a Arrival
+	w, err := readWork(store, task.Dir)
+	unpin := task.Action == Discard
+	switch {
+	case err != nil:
+		err = fmt.Errorf("the sandbox's git directory: %w", err)
+	case task.Action == Pin:
+		err = t.pin(w)
+	case w.isIdle():
+		unpin = unpin || task.Ended
+	default:
+		a.Clones, err = t.findClones(w)
+		if task.Action == Export {
+			err = errors.Join(t.handBack(w, &a), err)
+			unpin = task.Ended && err == nil
 		}
 	}
-	var a Arrival
-	if a.Commits, err = t.send(wanted); err != nil && len(wanted) > 1 {
-		// One bad branch must not hold back the others.
-		if len(wanted) <= maxRetries {
-			err = nil
-		}
-		for _, ref := range wanted[:min(len(wanted), maxRetries)] {
-			count, refErr := t.send([]Ref{ref})
-			if a.Commits += count; refErr != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", strings.TrimPrefix(ref.Name, task.Prefix), refErr))
-			}
-		}
+	if unpin {
+		err = t.unpin()
 	}
 	if err != nil {
 		a.Problem = clip(err.Error())
 	}
-	arrived := slices.DeleteFunc(wanted, func(ref Ref) bool { return t.known[ref.Name] != ref.ID })
+	return &a, nil
+}
+
+// handBack sends all of a repository's work, and fills in what has arrived.
+func (t *transfer) handBack(w *work, a *Arrival) (err error) {
+	// First, so that no ref ever leads to a pointer whose content is missing.
+	if a.LFSObjects, err = t.copyLFS(w); err != nil {
+		return err
+	}
+	if a.Created, err = t.fillClone(w); err != nil {
+		return err
+	}
+	tips := w.moved()
+	maps.DeleteFunc(tips, func(name, id string) bool { return strings.HasPrefix(name, "refs/tags/") && t.known[name] == id })
+	maps.Copy(tips, w.stashes())
+	objects, listErr := t.listOwnObjects()
+	staged, stagedErr := t.commitIndexes(w, objects.blobs)
+	for name := range staged {
+		delete(tips, name)
+	}
+	delete(tips, "refs/"+LostRef)
+
+	names := newNamer(t.Prefix(), t.known)
+	current, _ := w.refs.Resolve("HEAD")
+	wanted, indexes := names.chooseAll(tips, current), names.chooseAll(staged, "")
+	a.Commits, err = t.sendEach(wanted)
+	if err == nil {
+		// Only now, since each has its HEAD for a parent, and would fail for the same reason.
+		_, err = t.sendEach(indexes)
+	}
+	if err == nil && listErr == nil {
+		a.Lost, err = t.sendUnreferenced(w, objects, names)
+	}
+
+	arrived := slices.Concat(wanted, indexes, []Ref{{t.Prefix() + LostRef, t.known[t.Prefix()+LostRef]}})
+	arrived = slices.DeleteFunc(arrived, func(ref Ref) bool { return ref.ID == "" || t.known[ref.Name] != ref.ID })
 	a.Refs = arrived[:min(len(arrived), MaxListedRefs)]
 	a.Unlisted = len(arrived) - len(a.Refs)
-	if len(arrived) > 0 && arrived[0].Name == current {
+	if len(arrived) > 0 && tips[current] != "" && arrived[0] == wanted[0] {
 		_, head := t.known.Resolve("HEAD")
-		a.Continues = head == "" || t.run(t.git(hostObjectsPath, "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
+		a.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
 	}
-	return &a, nil
+	return errors.Join(err, listErr, stagedErr)
+}
+
+// sendEach is send, except that one bad branch does not hold back the others.
+func (t *transfer) sendEach(refs []Ref) (commits int, err error) {
+	if commits, err = t.send(refs); err == nil || len(refs) == 1 {
+		return commits, err
+	}
+	if len(refs) <= maxRetries {
+		err = nil
+	}
+	for _, ref := range refs[:min(len(refs), maxRetries)] {
+		count, refErr := t.send([]Ref{ref})
+		if commits += count; refErr != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", strings.TrimPrefix(ref.Name, t.Prefix()), refErr))
+		}
+	}
+	return commits, err
 }
 
 // namer names a sandbox's refs in the host's repository.
@@ -138,4 +205,16 @@ func (n namer) choose(name, id string) string {
 		rest = strings.ReplaceAll(rest, "/", "-") + "-" + id[:12]
 	}
 	return n.take(rest)
+}
+
+// chooseAll names refs, and sorts them, with the one called first at the front.
+func (n namer) chooseAll(refs gitdir.Refs, first string) (named []Ref) {
+	for _, name := range slices.Sorted(maps.Keys(refs)) {
+		at := len(named)
+		if name == first {
+			at = 0
+		}
+		named = slices.Insert(named, at, Ref{n.choose(name, refs[name]), refs[name]})
+	}
+	return named
 }

@@ -1,10 +1,8 @@
 package gitview
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"os/exec"
@@ -18,17 +16,23 @@ import (
 	"github.com/cordon/cordon/internal/gitview/gitdir"
 )
 
-// sandboxObjectsPath shows git the sandbox's objects, and nothing that lies
-// beside them, such as alternates or a commit graph.
-const sandboxObjectsPath = scratchPath + "/sandbox"
+const (
+	// sandboxObjectsPath shows git the sandbox's objects, and nothing that lies
+	// beside them, such as alternates or a commit graph.
+	sandboxObjectsPath = scratchPath + "/sandbox"
+	// madeObjectsPath takes the trees and commits that an export makes itself.
+	madeObjectsPath = scratchPath + "/made"
+)
 
 // transfer moves objects and refs with the host's git, in a scratch repository
 // that has the host's format and a generated config.
 type transfer struct {
 	exportTask
-	partial bool
-	// known are the host's refs.
+	host *gitdir.Repository
+	// known are the host's refs, without the pins of other sandboxes.
 	known gitdir.Refs
+	// damagedLFS are the LFS objects that the host lacks, and that do not match their hashes.
+	damagedLFS []string
 }
 
 func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
@@ -36,10 +40,11 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &transfer{exportTask: task, partial: host.Partial()}
+	t := &transfer{exportTask: task, host: host}
 	if t.known, err = host.Refs(); err != nil {
 		return nil, err
 	}
+	maps.DeleteFunc(t.known, func(name, _ string) bool { return isPin(name) && !strings.HasPrefix(name, t.PinPrefix()) })
 	shallow, err := host.Common.Optional("shallow", gitdir.MaxRefBytes)
 	if err != nil {
 		return nil, err
@@ -48,8 +53,10 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	if host.Reftable() {
 		config["core.repositoryformatversion"], config["extensions.refstorage"] = "1", "reftable"
 	}
-	// The sandbox's copy is deleted afterwards, so the host's must be on disk.
-	config["core.fsync"] = "all"
+	if task.Action != Pin {
+		// The sandbox's copy is deleted afterwards, so the host's must be on disk.
+		config["core.fsync"] = "all"
+	}
 	config["core.bare"], config["core.multipackindex"], config["pack.usebitmaps"], config["pack.threads"] = "true", "false", "false", "2"
 	files := map[string]string{"config": render(config), "HEAD": "ref: refs/heads/.invalid\n"}
 	if shallow != "" {
@@ -58,7 +65,10 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	for name, content := range files {
 		err = errors.Join(err, os.WriteFile(path.Join(scratchPath, name), []byte(content), 0o644))
 	}
-	if err := errors.Join(err, t.linkSandboxObjects(), t.removeLocks()); err != nil {
+	if task.Action == Export {
+		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(madeObjectsPath, 0o755))
+	}
+	if err != nil {
 		return nil, err
 	}
 	// What is added is open to whom the repository is, which may be a group.
@@ -70,17 +80,6 @@ func newTransfer(task exportTask, own, common *os.File) (*transfer, error) {
 	return t, nil
 }
 
-// removeLocks clears up after an export that was killed while it wrote refs, and
-// would otherwise block every later one. A sandbox's exports take turns.
-func (t *transfer) removeLocks() error {
-	return filepath.WalkDir(path.Join(scratchPath, t.Prefix), func(name string, entry fs.DirEntry, _ error) error {
-		if entry != nil && entry.Type().IsRegular() && strings.HasSuffix(name, ".lock") {
-			return os.Remove(name)
-		}
-		return nil // What cannot be read matters only if git needs it, and then git says so.
-	})
-}
-
 func (t *transfer) linkSandboxObjects() error {
 	err := os.Mkdir(sandboxObjectsPath, 0o755)
 	names := []string{"pack"}
@@ -88,22 +87,35 @@ func (t *transfer) linkSandboxObjects() error {
 		names = append(names, fmt.Sprintf("%02x", i))
 	}
 	for _, name := range names {
-		err = errors.Join(err, os.Symlink(fmt.Sprintf("%s/%d/objects/%s", DirsPath, t.Number, name), path.Join(sandboxObjectsPath, name)))
+		err = errors.Join(err, os.Symlink(path.Join(DirsPath, t.Dir, "objects", name), path.Join(sandboxObjectsPath, name)))
 	}
 	return err
 }
 
-// git prepares a command whose own objects are in the given directory, and that
-// borrows the host's.
-func (t *transfer) git(objects, input string, args ...string) *exec.Cmd {
+// hostObjects lists the host's object directories, after any that are given.
+func (t *transfer) hostObjects(first ...string) []string {
+	return slices.Concat(first, []string{hostObjectsPath}, t.Alternates)
+}
+
+// allObjects lists the sandbox's too. Nothing that is written with them reaches the host unchecked.
+func (t *transfer) allObjects() []string { return t.hostObjects(madeObjectsPath, sandboxObjectsPath) }
+
+// git prepares a command that reads from the given object directories, and writes to the first.
+func (t *transfer) git(objects []string, input string, args ...string) *exec.Cmd {
 	cmd := exec.Command(t.Git, args...)
 	cmd.Dir, cmd.Stdin, cmd.Stderr = scratchPath, strings.NewReader(input), &tail{}
 	cmd.Env = []string{
-		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + scratchPath, "GIT_OBJECT_DIRECTORY=" + objects,
-		"GIT_ALTERNATE_OBJECT_DIRECTORIES=" + strings.Join(append([]string{hostObjectsPath}, t.Alternates...), ":"),
+		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + scratchPath, "GIT_OBJECT_DIRECTORY=" + objects[0],
+		"GIT_ALTERNATE_OBJECT_DIRECTORIES=" + strings.Join(objects[1:], ":"),
 		"GIT_CONFIG_NOSYSTEM=1", "GIT_NO_REPLACE_OBJECTS=1", "GIT_NO_LAZY_FETCH=1", "GIT_ALLOW_PROTOCOL=",
 	}
 	return cmd
+}
+
+// output runs a command, and returns what it printed, without the last newline.
+func (t *transfer) output(cmd *exec.Cmd) (string, error) {
+	out, err := cmd.Output()
+	return strings.TrimSuffix(string(out), "\n"), explain(cmd, err)
 }
 
 func (t *transfer) run(cmd *exec.Cmd) error { return explain(cmd, cmd.Run()) }
@@ -134,47 +146,48 @@ func (t *transfer) send(refs []Ref) (commits int, err error) {
 	if len(refs) == 0 {
 		return 0, nil
 	}
-	isNew, commits, err := t.newCommits(refs, t.known)
+	isNew, err := t.newCommits(refs, t.known)
 	if err != nil {
 		return 0, err
 	}
-	// A commit that only an earlier export holds needs its ref all the same: that
-	// export's ref may be about to move, or to be removed.
-	lasting, exports := maps.Clone(t.known), path.Dir(path.Clean(t.Prefix))+"/"
-	maps.DeleteFunc(lasting, func(name, _ string) bool { return strings.HasPrefix(name, exports) })
+	commits = len(isNew)
+	// A commit that only a pin or an earlier export holds needs its ref all the
+	// same: that ref may be about to move, or to be removed.
+	lasting := maps.Clone(t.known)
+	maps.DeleteFunc(lasting, func(name, _ string) bool { return strings.HasPrefix(name, exportsPrefix) || isPin(name) })
 	if len(lasting) < len(t.known) && slices.ContainsFunc(refs, func(ref Ref) bool { return !isNew[ref.ID] }) {
-		isNew, _, err = t.newCommits(refs, lasting)
+		isNew, err = t.newCommits(refs, lasting)
 	}
 	if err != nil {
 		return 0, err
 	}
 	refs = slices.DeleteFunc(refs, func(ref Ref) bool {
-		return !isNew[ref.ID] && t.known[ref.Name] == "" && !strings.HasPrefix(ref.Name, t.Prefix+"tags/")
+		return !isNew[ref.ID] && t.known[ref.Name] == "" && !strings.HasPrefix(ref.Name, t.Prefix()+"tags/")
 	})
 	if len(refs) == 0 {
 		return 0, nil
 	}
-	if err := t.copyObjects(revisions(refs, t.known)); err != nil {
+	if err := t.copyObjects(revisions(idsOf(refs), t.known), ""); err != nil {
 		return 0, err
 	}
-	var updates strings.Builder
-	for _, ref := range refs {
-		fmt.Fprintf(&updates, "update %s\x00%s\x00\x00", ref.Name, ref.ID)
-	}
-	if err := t.run(t.git(hostObjectsPath, updates.String(), "update-ref", "--no-deref", "-z", "--stdin")); err != nil {
+	if err := t.updateRefs(refs); err != nil {
 		return 0, err
-	}
-	for _, ref := range refs {
-		t.known[ref.Name] = ref.ID
 	}
 	return commits, nil
 }
 
-// revisions selects what refs lead to and known do not.
-func revisions(refs []Ref, known gitdir.Refs) string {
-	var lines strings.Builder
+func idsOf(refs []Ref) (ids []string) {
 	for _, ref := range refs {
-		lines.WriteString(ref.ID + "\n")
+		ids = append(ids, ref.ID)
+	}
+	return ids
+}
+
+// revisions selects what ids lead to and known do not.
+func revisions(ids []string, known gitdir.Refs) string {
+	var lines strings.Builder
+	for _, id := range ids {
+		lines.WriteString(id + "\n")
 	}
 	for name, id := range known {
 		// The other root refs keep nothing from being pruned.
@@ -185,51 +198,59 @@ func revisions(refs []Ref, known gitdir.Refs) string {
 	return lines.String()
 }
 
-// newCommits counts the commits that known do not lead to, and says which of refs' are among them.
-func (t *transfer) newCommits(refs []Ref, known gitdir.Refs) (isNew map[string]bool, count int, err error) {
-	isNew = map[string]bool{}
-	for _, ref := range refs {
-		isNew[ref.ID] = false
+// newCommits returns the commits that refs lead to and known do not.
+func (t *transfer) newCommits(refs []Ref, known gitdir.Refs) (map[string]bool, error) {
+	list, err := t.output(t.git(t.allObjects(), revisions(idsOf(refs), known), "rev-list", "--stdin"))
+	isNew := map[string]bool{}
+	for id := range strings.FieldsSeq(list) {
+		isNew[id] = true
 	}
-	list := t.git(sandboxObjectsPath, revisions(refs, known), "rev-list", "--stdin")
-	out, err := list.StdoutPipe()
-	if err == nil {
-		err = list.Start()
+	return isNew, err
+}
+
+// commit writes a commit of Cordon's own. The same arguments give the same id.
+func (t *transfer) commit(objects []string, tree string, parents []string, unixTime int64, message string) (string, error) {
+	var text strings.Builder
+	text.WriteString("tree " + tree + "\n")
+	for _, parent := range parents {
+		text.WriteString("parent " + parent + "\n")
 	}
+	fmt.Fprintf(&text, "author %s %d +0000\ncommitter %[1]s %[2]d +0000\n\n%s\n", "Cordon <cordon@cordon.invalid>", max(unixTime, 0), message)
+	return t.output(t.git(objects, text.String(), "hash-object", "-t", "commit", "-w", "--stdin"))
+}
+
+// join writes a commit that keeps all of commits from being pruned, and has the first one's files.
+func (t *transfer) join(objects, commits []string, unixTime int64, message string) (string, error) {
+	tree, err := t.output(t.git(objects, "", "rev-parse", "--verify", commits[0]+"^{tree}"))
 	if err != nil {
-		return nil, 0, err
+		return "", err
 	}
-	for lines := bufio.NewScanner(out); lines.Scan(); count++ {
-		if _, ok := isNew[lines.Text()]; ok {
-			isNew[lines.Text()] = true
-		}
-	}
-	return isNew, count, explain(list, list.Wait())
+	return t.commit(objects, tree, commits, unixTime, message)
 }
 
 // copyObjects trusts nothing that was read from the sandbox's directory: the pack
 // is hashed again, checked, and shown to be complete without that directory,
-// before it leaves its quarantine. Git's own gc removes an abandoned one.
-func (t *transfer) copyObjects(revisions string) error {
-	quarantine, err := os.MkdirTemp(hostObjectsPath, "tmp_objdir-cordon-")
-	if err != nil {
+// before it leaves its quarantine. excused lists checks to leave out, as git's --strict takes them.
+func (t *transfer) copyObjects(revisions, excused string) error {
+	if err := t.checkLFS(revisions); err != nil {
+		return err
+	}
+	quarantine := t.quarantine()
+	if err := os.MkdirAll(quarantine+"/pack", 0o700); err != nil {
 		return fmt.Errorf("cannot write to the host's objects: %w", errors.Unwrap(err))
 	}
 	defer os.RemoveAll(quarantine)
-	if err := os.Mkdir(quarantine+"/pack", 0o700); err != nil {
-		return err
-	}
-	strictness, missing := "--strict", "--missing=error"
-	if t.partial {
+	strictness, missing := "--strict"+excused, "--missing=error"
+	if t.host.Partial() {
 		// The same checks of each object, without wanting all that it refers to.
 		strictness, missing = "--fsck-objects", "--missing=allow-promisor"
 	}
-	pack := t.git(sandboxObjectsPath, revisions, "pack-objects", "--revs", "--local", "--delta-base-offset", "--stdout", "--quiet", missing)
-	index := t.git(quarantine, "", "index-pack", "--stdin", strictness)
+	pack := t.git(t.allObjects(), revisions, "pack-objects", "--revs", "--delta-base-offset", "--stdout", "--quiet", missing)
+	index := t.git(t.hostObjects(quarantine), "", "index-pack", "--stdin", strictness)
 	if err := t.pipe(pack, index); err != nil {
 		return err
 	}
-	if err := t.run(t.git(quarantine, revisions, "rev-list", "--objects", "--quiet", "--stdin", missing)); err != nil {
+	if err := t.run(t.git(t.hostObjects(quarantine), revisions, "rev-list", "--objects", "--quiet", "--stdin", missing)); err != nil {
 		return err
 	}
 	return admit(quarantine+"/pack", hostObjectsPath+"/pack")

@@ -19,6 +19,7 @@ import (
 const (
 	gitTeardownTimeout = 20 * time.Second
 	gitExportTimeout   = 30 * time.Minute
+	gitTidyTimeout     = 10 * time.Second
 )
 
 // GitExport is what the host's repositories have of a sandbox's.
@@ -34,6 +35,8 @@ type GitArrival struct {
 	// Worktree is its path on the host.
 	Worktree string
 	*gitview.Arrival
+	// superproject is the worktree above a submodule that was cloned in the sandbox.
+	superproject string
 }
 
 // finishGit is the undo of planGit. Commits that cannot be handed back are kept,
@@ -45,7 +48,7 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 	}
 	store, dir := &s.manager.git, s.git.dir
 	defer store.retire(dir)
-	if !s.git.recorded || s.launchError() != nil {
+	if !s.git.recorded {
 		return s.manager.removeGitDir(dir)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, gitTeardownTimeout, errors.New("it takes longer than a teardown waits"))
@@ -54,7 +57,11 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 	if err == nil {
 		defer unlock()
 		var export GitExport
-		export, err = s.manager.handBack(ctx, s.owner, dir)
+		if s.launchError() != nil {
+			export = s.manager.unpinGit(ctx, s.owner, dir)
+		} else {
+			export, err = s.manager.runGit(ctx, s.owner, dir, gitview.Export, true)
+		}
 		for _, text := range export.Notices {
 			s.notice(text)
 		}
@@ -92,7 +99,7 @@ func (m *Manager) ExportGit(ctx context.Context, who caller.Identity, ref string
 		ctx, cancel := context.WithTimeout(ctx, gitExportTimeout)
 		defer cancel()
 		defer context.AfterFunc(m.git.open, cancel)()
-		if export, err = m.handBack(ctx, who, dir); err != nil {
+		if export, err = m.runGit(ctx, who, dir, gitview.Export, ended); err != nil {
 			if len(export.Notices) > 0 {
 				err = fmt.Errorf("%w; but %.500s", err, export.Notices[0])
 			}
@@ -119,7 +126,13 @@ func (m *Manager) DiscardGit(ctx context.Context, who caller.Identity, ref strin
 	if m.git.isLive(dir) {
 		return GitExport{}, errdefs.New(errdefs.InvalidArgument, "discard", "sandbox %s is still using its git directory; tear it down first", id)
 	}
-	return GitExport{SandboxID: id}, m.removeGitDir(dir)
+	export := GitExport{SandboxID: id}
+	if hasGitRecord(dir) {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), gitTeardownTimeout)
+		defer cancel()
+		export = m.unpinGit(ctx, who, dir)
+	}
+	return export, m.removeGitDir(dir)
 }
 
 // lockGit locks the place in the store of the sandbox that ref names.
@@ -164,42 +177,4 @@ func (m *Manager) findKept(who caller.Identity, ref string, notFound error) (str
 		return "", errdefs.New(errdefs.SandboxNotFound, "sandbox", "there is no sandbox %.80q; commits are kept of %s", ref, strings.Join(kept, ", "))
 	}
 	return "", notFound
-}
-
-// describe says what arrived, and what to do with it.
-func (a GitArrival) describe(inPlace bool) []string {
-	const maxNamed = 4
-	var names []string
-	for _, ref := range a.Refs[:min(len(a.Refs), maxNamed)] {
-		names = append(names, ref.Name)
-	}
-	list := strings.Join(names, ", ")
-	if more := len(a.Refs) + a.Unlisted - len(names); more > 0 {
-		list += fmt.Sprintf(" and %d more", more)
-	}
-	arrived := fmt.Sprintf("%d new commits arrived in %s: %s", a.Commits, a.Worktree, list)
-	switch a.Commits {
-	case 0:
-		arrived = fmt.Sprintf("the sandbox's commits are in %s: %s", a.Worktree, list)
-	case 1:
-		arrived = fmt.Sprintf("1 new commit arrived in %s: %s", a.Worktree, list)
-	}
-	git, ref := "git -C "+shellWord(a.Worktree), shellWord(names[0])
-	switch {
-	case inPlace && a.Continues:
-		// Git refuses to merge over files that have been changed, even to the same content.
-		return []string{arrived, fmt.Sprintf("their files are already there, so put them on your branch with `%s reset %s`; or stash the files, and `%[1]s merge %[2]s`", git, ref)}
-	case inPlace:
-		return []string{arrived, fmt.Sprintf("stash any files that the sandbox left changed, and merge with `%s merge %s`", git, ref)}
-	}
-	return []string{arrived, fmt.Sprintf("merge with `%s merge %s`", git, ref)}
-}
-
-// shellWord quotes a word of a command that the user may paste. The workload
-// chooses the names of branches, and git allows $ and ; in them.
-func shellWord(word string) string {
-	if strings.Trim(word, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-") == "" {
-		return word
-	}
-	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
 }

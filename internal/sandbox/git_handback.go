@@ -1,12 +1,18 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/cordon/cordon/internal/caller"
@@ -20,55 +26,139 @@ import (
 const (
 	handBackMemory = 2 << 30
 	handBackPids   = 256
+	// gitTasksAtOnce is how many of a sandbox's repositories are worked on together.
+	gitTasksAtOnce = 4
 )
 
-// handBack exports each repository in a locked place of the store. Some may
-// arrive even if it returns an error.
-func (m *Manager) handBack(ctx context.Context, owner caller.Identity, dir string) (GitExport, error) {
+// gitRun applies one action to all of a sandbox's repositories.
+type gitRun struct {
+	manager *Manager
+	owner   caller.Identity
+	record  gitRecord
+	store   gitview.Store
+	task    gitview.Task
+	// placement is the helpers' cgroup.
+	placement cgroup.Placement
+	// clones counts the submodules that the helpers have found.
+	clones atomic.Int64
+}
+
+// runGit applies an action to each repository in a locked place of the store. Some
+// work may arrive even if it returns an error.
+func (m *Manager) runGit(ctx context.Context, owner caller.Identity, dir string, action gitview.Action, ended bool) (GitExport, error) {
 	export := GitExport{SandboxID: filepath.Base(dir)}
-	record, err := readGitRecord(dir)
-	if err != nil {
+	r := &gitRun{manager: m, owner: owner, task: gitview.Task{Action: action, SandboxID: export.SandboxID, Ended: ended}}
+	var err error
+	if r.record, err = readGitRecord(dir); err != nil {
 		return export, err
 	}
-	store, err := loadGitStore(dir)
-	if err != nil {
+	if r.store, err = loadGitStore(dir); err != nil {
 		return export, err
 	}
-	defer closeGitStore(store)
+	defer closeGitStore(r.store)
 	placement, remove, err := m.placeHelper(owner.UID, cgroup.Limits{MemoryBytes: handBackMemory, Pids: handBackPids})
 	if err != nil {
 		return export, err
 	}
 	defer remove()
+	r.placement = placement
 
-	// Most repositories have nothing new, and then the host's need not even exist.
-	user, err := handBackUser(owner, store.Bases)
-	if err != nil {
-		return export, err
+	count := len(r.record.Repositories)
+	arrivals, failures := make([][]GitArrival, count), make([]error, count)
+	var tasks sync.WaitGroup
+	turns := make(chan struct{}, gitTasksAtOnce)
+	for n, target := range r.record.Repositories {
+		turns <- struct{}{}
+		tasks.Go(func() {
+			arrivals[n], failures[n] = r.visit(ctx, strconv.Itoa(n), target, "")
+			<-turns
+		})
 	}
-	helper := m.gitHelper(user)
-	helper.CgroupDir, helper.CgroupTasks = placement.Dir, placement.Tasks
-	changed, err := gitview.Changed(ctx, helper, store, len(record.Repositories))
-	for _, n := range changed {
-		arrival := GitArrival{Worktree: record.Repositories[n].Worktree}
-		to := gitDestination{manager: m}
-		failure := to.open(owner, record.Repositories[n])
-		if helper.User = to.user; failure == nil {
-			arrival.Arrival, failure = gitview.Export(ctx, helper, store, n, "refs/cordon/"+export.SandboxID+"/", to.Destination)
-		}
-		ipc.CloseAll(to.files)
-		if failure == nil && len(arrival.Refs) > 0 {
+	tasks.Wait()
+	for _, arrival := range slices.Concat(arrivals...) {
+		if len(arrival.Refs) > 0 {
 			export.Repositories = append(export.Repositories, arrival)
-			export.Notices = append(export.Notices, arrival.describe(record.InPlace)...)
 		}
-		if failure == nil && arrival.Problem != "" {
-			failure = errors.New(arrival.Problem)
+		export.Notices = append(export.Notices, arrival.describe(r.task.Prefix(), r.record.InPlace)...)
+	}
+	if action == gitview.Export && ended {
+		export.Notices = append(export.Notices, r.excuseIdle(ctx, failures)...)
+	}
+	return export, cmp.Or(failures...)
+}
+
+// visit works on one repository, and then on the submodules that were cloned into it.
+// superproject is the worktree of a clone's.
+func (r *gitRun) visit(ctx context.Context, dir string, target gitTarget, superproject string) ([]GitArrival, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	task := r.task
+	task.Dir = dir
+	arrival, err := r.do(ctx, task, target)
+	if err != nil {
+		// The helper may have been killed, as it is when ctx ends.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), gitTidyTimeout)
+		defer cancel()
+		task.Action = gitview.Tidy
+		_, _ = r.do(ctx, task, target) // The next export or discard tidies too.
+	}
+	name := cmp.Or(target.Worktree, target.Own.Named)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	if arrival.Problem != "" {
+		err = fmt.Errorf("%s: %s", name, arrival.Problem)
+	}
+	arrivals := []GitArrival{{Worktree: name, Arrival: arrival, superproject: superproject}}
+	for _, clone := range arrival.Clones {
+		if r.clones.Add(1) > gitview.MaxClones {
+			return arrivals, fmt.Errorf("more than %d submodules were cloned", gitview.MaxClones)
 		}
-		if failure != nil && err == nil {
-			err = fmt.Errorf("%s: %w", arrival.Worktree, failure)
+		place := gitPlace{Named: path.Join(target.Own.Named, clone.Dir), Resolved: path.Join(target.Own.Resolved, clone.Dir)}
+		inner := gitTarget{Own: place, Common: place}
+		if clone.Worktree != "" && target.Worktree != "" {
+			inner.Worktree = path.Join(target.Worktree, clone.Worktree)
+		}
+		more, cloneErr := r.visit(ctx, path.Join(dir, clone.Dir), inner, name)
+		arrivals, err = append(arrivals, more...), cmp.Or(err, cloneErr)
+	}
+	return arrivals, err
+}
+
+func (r *gitRun) do(ctx context.Context, task gitview.Task, target gitTarget) (*gitview.Arrival, error) {
+	to := gitDestination{manager: r.manager, withFiles: r.record.InPlace && task.Action == gitview.Export}
+	defer func() { ipc.CloseAll(to.files) }()
+	if err := to.open(r.owner, target); err != nil {
+		return nil, err
+	}
+	task.GitDir, task.Worktree = target.Own.Resolved, to.worktree
+	return gitview.Do(ctx, r.helper(to.user), r.store, task, to.Destination)
+}
+
+// excuseIdle clears the failures of repositories that have nothing to hand back, for
+// which the host's need not even exist. It returns notices of the pins that may be left.
+func (r *gitRun) excuseIdle(ctx context.Context, failures []error) (notices []string) {
+	if cmp.Or(failures...) == nil {
+		return nil
+	}
+	user, err := handBackUser(r.owner, r.store.Bases)
+	var changed []int
+	if err == nil {
+		changed, err = gitview.Changed(ctx, r.helper(user), r.store, len(failures))
+	}
+	for n, failure := range failures {
+		if err == nil && failure != nil && !slices.Contains(changed, n) {
+			notices, failures[n] = []string{pinsNotice(r.task, failure)}, nil
 		}
 	}
-	return export, err
+	return notices
+}
+
+func (r *gitRun) helper(user harden.Identity) gitview.Helper {
+	helper := r.manager.gitHelper(user)
+	helper.CgroupDir, helper.CgroupTasks = r.placement.Dir, r.placement.Tasks
+	return helper
 }
 
 // handBackUser is the owner, as it is now. Root never runs git: for root it is
@@ -97,19 +187,24 @@ func handBackUser(owner caller.Identity, dir *os.File) (harden.Identity, error) 
 	return user, nil
 }
 
-// gitDestination is a host repository, opened for one export.
+// gitDestination is a host repository, opened for one task.
 type gitDestination struct {
 	gitview.Destination
 	manager *Manager
-	user    harden.Identity
+	// withFiles asks for Destination.Files.
+	withFiles bool
+	user      harden.Identity
+	// worktree is its path without links, if it exists.
+	worktree string
 	// files are to be closed, whether or not open succeeded.
 	files []*os.File
 }
 
 // open uses the rights that the owner has now, under the operator's present policy.
 func (d *gitDestination) open(owner caller.Identity, target gitTarget) error {
-	d.Alternates = make([]*os.File, len(target.Alternates))
+	d.Destination = gitview.Destination{Alternates: make([]*os.File, len(target.Alternates))}
 	err := owner.WithOpener(d.manager.Config().SharedRoots, func(opener *caller.Opener) error {
+		d.openWorktree(opener, target.Worktree)
 		return d.openDirs(opener, target)
 	})
 	if err != nil {
@@ -118,7 +213,7 @@ func (d *gitDestination) open(owner caller.Identity, target gitTarget) error {
 	if d.user, err = handBackUser(owner, d.Common); err != nil {
 		return err
 	}
-	writable := map[**os.File]bool{&d.Own: false, &d.Common: false, &d.Objects: true, &d.Refs: true, &d.Reftable: true}
+	writable := map[**os.File]bool{&d.Own: true, &d.Common: true, &d.Files: true, &d.Objects: true, &d.Refs: true}
 	for i := range d.Alternates {
 		writable[&d.Alternates[i]] = false
 	}
@@ -131,6 +226,25 @@ func (d *gitDestination) open(owner caller.Identity, target gitTarget) error {
 		}
 	}
 	return nil
+}
+
+// openWorktree cannot fail, since commits need no worktree. Wherever its path has come
+// to lead, a helper changes only a .git that points into a sandbox.
+func (d *gitDestination) openWorktree(opener *caller.Opener, name string) {
+	d.worktree = name
+	if name == "" {
+		return
+	}
+	dir, err := d.keep(openDir(opener, name))
+	if err != nil {
+		return
+	}
+	if resolved, err := caller.RealPath(dir); err == nil {
+		d.worktree = resolved
+	}
+	if d.withFiles {
+		d.Files = dir
+	}
 }
 
 func (d *gitDestination) openDirs(opener *caller.Opener, target gitTarget) (err error) {
@@ -150,12 +264,7 @@ func (d *gitDestination) openDirs(opener *caller.Opener, target gitTarget) (err 
 	if d.Objects, err = d.keep(opener.OpenDirIn(d.Common, "objects")); err != nil {
 		return err
 	}
-	if d.Refs, err = d.keep(opener.OpenDirIn(d.Common, "refs")); err != nil {
-		return err
-	}
-	if d.Reftable, err = d.keep(opener.OpenDirIn(d.Common, "reftable")); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
+	d.Refs, err = d.keep(opener.OpenDirIn(d.Common, "refs"))
 	return err
 }
 

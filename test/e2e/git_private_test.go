@@ -84,7 +84,7 @@ func TestExportFollowsARunningSandbox(t *testing.T) {
 	box.Supctl("pause").OK()
 	g.export("dev").OK()
 	box.Supctl("resume").OK()
-	g.want(gitArrived, "heads/a amended")
+	g.want(gitArrived+"/"+box.ID+"/heads", "heads/a amended")
 	g.Supctl("git", "discard", "dev").WantCode(125).WantErr("tear it down first")
 
 	// A name that git could not store beside the earlier one, and a workload that never rests.
@@ -140,8 +140,8 @@ func TestObjectsThatFailTheCheckStayOut(t *testing.T) {
 			box := g.launch("--git", "private")
 			box.Sh(forge).OK()
 			box.Supctl("teardown").WantCode(0).WantErr("could not be handed back", "supctl git discard "+box.ID)
-			g.want("find w/.git | sort", before)
 			g.Supctl("git", "discard", box.ID).OK()
+			g.want("find w/.git | sort", before)
 			wantNoGitDirectories(t, s)
 		})
 	}
