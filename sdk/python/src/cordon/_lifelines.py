@@ -13,7 +13,8 @@ class Lifelines:
     def __init__(self, path: str) -> None:
         self._path = path
         self._open: set[socket.socket] = set()
-        self._lock = threading.Lock()
+        # The collector may finish a command, and so close its lifeline, in a thread that holds this.
+        self._lock = threading.RLock()
         self._closed = False
 
     def open(self, sandbox: str, subject: str) -> socket.socket | None:
