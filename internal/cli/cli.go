@@ -66,7 +66,7 @@ func (a *app) bareRoot() *cobra.Command {
 
 Wherever a command takes an ID, the sandbox's name or the first digits of its
 id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
-		Example: `  supctl run --workspace . --allow github.com -- git fetch
+		Example: `  supctl run --allow example.org -- curl -sS http://example.org/
   id=$(supctl launch --workspace .) && supctl exec $id -- make test
   supctl doctor`,
 		Version:       version.String(),

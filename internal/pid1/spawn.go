@@ -133,6 +133,8 @@ func (c *child) awaitExec() *StartError {
 		return nil
 	}
 	switch step := c.steps[f.call]; {
+	case step == stepChdir && f.errno == unix.ENOENT:
+		return failed(CodeFailed, "working directory %q: %v; create it first, or mount it if it is the host's", c.dir, f.errno)
 	case step == stepChdir:
 		return failed(CodeFailed, "working directory %q: %v", c.dir, f.errno)
 	case step != stepExec:
@@ -140,10 +142,29 @@ func (c *child) awaitExec() *StartError {
 	case f.errno != unix.ENOENT:
 		return failed(CodeNotExecutable, "%q: %v", c.program, f.errno)
 	}
-	if _, err := os.Stat(within(c.dir, c.program)); err == nil {
-		return failed(CodeNotFound, "%q: its interpreter is not in the sandbox", c.program)
+	return failed(CodeNotFound, "%q: %s", c.program, whatIsMissing(within(c.dir, c.program)))
+}
+
+// whatIsMissing names the file for want of which the kernel did not find a program.
+func whatIsMissing(program string) string {
+	if _, err := os.Stat(program); err != nil {
+		if target, err := os.Readlink(program); err == nil {
+			return fmt.Sprintf("it is a link to %q, which is not in the sandbox", target)
+		}
+		return "no such file in the sandbox"
 	}
-	return failed(CodeNotFound, "%q: no such file in the sandbox", c.program)
+	// The kernel reads no more of a script's first line.
+	var head [256]byte
+	n := 0
+	if fd, err := unix.Open(program, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0); err == nil {
+		n, _ = unix.Pread(fd, head[:], 0)
+		_ = unix.Close(fd)
+	}
+	line, isScript := strings.CutPrefix(string(head[:max(n, 0)]), "#!")
+	if words := strings.FieldsFunc(line, func(r rune) bool { return r == ' ' || r == '\t' || r == '\n' }); isScript && len(words) > 0 {
+		return fmt.Sprintf("its interpreter is not in the sandbox: %q", words[0])
+	}
+	return "its interpreter is not in the sandbox"
 }
 
 // lookPath finds a program as a shell would, in the command's own PATH.

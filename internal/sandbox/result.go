@@ -8,6 +8,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/spec"
 )
 
 // Outcome is how a command ended.
@@ -58,5 +59,9 @@ func resultOf(status unix.WaitStatus) Result {
 		return Result{Outcome: Exited, ExitCode: status.ExitStatus()}
 	}
 	sig := unix.Signal(status & 0x7f)
-	return Result{Outcome: Signaled, ExitCode: codeSignaled + int(sig), Signal: sig, Message: "signal: " + sig.String()}
+	message := "signal: " + sig.String()
+	if sig == unix.SIGSYS {
+		message += "; " + spec.FilterAdvice
+	}
+	return Result{Outcome: Signaled, ExitCode: codeSignaled + int(sig), Signal: sig, Message: message}
 }

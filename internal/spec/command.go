@@ -114,3 +114,6 @@ func Environment(layers ...map[string]string) []string {
 	}
 	return entries
 }
+
+// FilterAdvice explains the signal SIGSYS, by which the seccomp filter ends a process.
+const FilterAdvice = "the sandbox's system call filter ends any program that makes 32-bit calls; use a 64-bit build of it"

@@ -28,6 +28,8 @@ func (s *Spec) normalizeImage(problems *errdefs.Problems) {
 // Normalize makes the image canonical. field is its place in the request.
 func (i *Image) Normalize(problems *errdefs.Problems, field string) {
 	switch {
+	case i.Root && i.Source == "" && i.Reference == "":
+		problems.Addf(field+".root", "needs an image: give a source or a reference")
 	case (i.Source == "") == (i.Reference == ""):
 		problems.Addf(field, "give either a source or a reference")
 	case i.Source != "":

@@ -11,6 +11,7 @@
 package specfile
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -87,6 +88,10 @@ func parseFile(data []byte, dir string) (File, error) {
 	entries, err := yamlfile.Pairs(root)
 	if err != nil {
 		return File{}, err
+	}
+	// A failed download or redirection leaves such a file. "{}" has a style, and is meant.
+	if len(entries) == 0 && root.Style == 0 {
+		return File{}, errors.New("it is empty; give it a key such as workspace, or write {} for the defaults")
 	}
 	file, rest := File{Spec: &cordonv1.Spec{}}, &yaml.Node{Kind: yaml.MappingNode}
 	for _, entry := range entries {

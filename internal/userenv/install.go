@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -114,12 +115,13 @@ func (in *Installation) Shows(path string) bool {
 // readHead returns the start of a script, and "" for anything else.
 func readHead(path string) string {
 	const enough = 8 << 10
-	file, err := os.Open(path)
+	// Without waiting, should it be a FIFO.
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return ""
 	}
 	defer file.Close()
-	head, _ := io.ReadAll(io.LimitReader(file, enough))
+	head, _ := io.ReadAll(io.NewSectionReader(file, 0, enough))
 	if !strings.HasPrefix(string(head), "#!") {
 		return ""
 	}
