@@ -114,7 +114,8 @@ type Call struct {
 	Argv []string
 	// Dir is where the command starts, absolute or relative to Workspace.
 	Dir string
-	// Workspace is the workspace's path inside the sandbox. Default: /workspace.
+	// Workspace is the workspace's path inside the sandbox, which is the target in
+	// its spec once it runs. Default: /workspace.
 	Workspace string
 }
 

@@ -126,6 +126,11 @@ func TestPathsAreJudgedFromWhereTheCommandStarts(t *testing.T) {
 		{Call{Script: "rm -rf /src/app"}, Allow},
 		{Call{Script: "rm -rf /src/app", Workspace: "/src/app"}, Deny},
 		{Call{Script: "rm -rf /src", Workspace: "/src/app"}, Deny},
+		{Call{Script: "rm -rf /workspace/*", Workspace: "/src/app"}, Deny},
+		{Call{Script: "rm -rf /workspace/build", Workspace: "/src/app"}, Allow},
+		{Call{Script: "rm -rf /workspace/app/build", Workspace: "/workspace/app"}, Allow},
+		{Call{Script: "rm -rf ~/src/app/.git", Workspace: "/home/ann/src/app"}, Deny},
+		{Call{Script: "rm -rf ~/.cache", Workspace: "/home/ann/src/app"}, Allow},
 	} {
 		c.call.Kind = KindShell
 		if got := (Gate{Preset: AllowShell}).Decide(c.call, sandboxed()); got.Verdict != c.want {

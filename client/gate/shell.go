@@ -26,7 +26,8 @@ const (
 	// opaque stands for a part of a word that is known only when the script runs.
 	opaque = "\x00"
 	// home stands for the home directory, wherever that is.
-	home = "/home/~"
+	home             = "/home/~"
+	defaultWorkspace = "/workspace"
 )
 
 var errTooDeep = errors.New("it is nested too deeply")
@@ -44,7 +45,7 @@ type reader struct {
 
 // inspect says what known harm a call's command does, if any.
 func inspect(call Call) (harm string, unreadable error) {
-	r := &reader{workspace: path.Clean(cmp.Or(call.Workspace, "/workspace"))}
+	r := &reader{workspace: path.Clean(cmp.Or(call.Workspace, defaultWorkspace))}
 	r.dir = r.workspace
 	r.dir = r.resolve(call.Dir)
 	r.command(call.Argv, "")
@@ -74,7 +75,19 @@ func (r *reader) resolve(name string) string {
 	if strings.Contains(name, opaque) {
 		return opaque
 	}
-	return path.Clean(name)
+	return r.throughAliases(path.Clean(name))
+}
+
+// throughAliases spells a path as the workspace's own is spelled. One at its host
+// path is reached through /workspace too, and may lie in the home directory.
+func (r *reader) throughAliases(name string) string {
+	if rest, ok := strings.CutPrefix(name+"/", defaultWorkspace+"/"); ok && !strings.HasPrefix(r.workspace, defaultWorkspace+"/") {
+		return path.Join(r.workspace, rest)
+	}
+	if rest, ok := strings.CutPrefix(name, home+"/"); ok && strings.HasPrefix(r.workspace, "/home/") {
+		return path.Join("/home", strings.Split(r.workspace, "/")[2], rest)
+	}
+	return name
 }
 
 func (r *reader) script(text string) {

@@ -29,7 +29,7 @@ func specFlagTable() []specFlag {
 			s.Name = v
 			return nil
 		}},
-		{"workspace", "work in a host directory: `DIR[:DST][:ro]` (default: an empty one, at /workspace)", applyWorkspace},
+		{"workspace", "work in a host directory: `DIR[:DST][:ro]`, at its own path by default (default: an empty one, which is not kept)", applyWorkspace},
 		{"mount", "show a host path inside: `SRC[:DST][:ro|rw]`, read-only by default; repeatable", applyMount},
 		{"tmpfs", "add a private directory in memory: `DST:SIZE`; repeatable", applyTmpfs},
 		{"hide", "cover `PATH` with an empty one; relative to the workspace; repeatable", func(s *cordonv1.Spec, v string) error {
@@ -187,6 +187,9 @@ func (f *specFlags) spec() (_ *cordonv1.Spec, err error) {
 		if err := edit(file.Spec); err != nil {
 			return nil, err
 		}
+	}
+	if image := file.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
+		return nil, errors.New("--root needs --image")
 	}
 	return file.Spec, f.applyProfiles(file.Spec, append(f.profiles, file.Profiles...))
 }

@@ -3,6 +3,7 @@ package profile
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -157,13 +158,16 @@ func (a *applier) addInstallation(ctx context.Context, p *Profile, program strin
 }
 
 func (a *applier) addSettings(_ context.Context, p *Profile) error {
-	references := []string{"${workspace}", cmp.Or(a.spec.GetWorkspace().GetTarget(), spec.DefaultWorkspace), "${placeholder}", Placeholder}
+	references := []string{"${placeholder}", Placeholder}
 	for _, r := range p.Routes {
 		references = append(references, routeReference(r.Name), routeURL(r.Name))
 	}
-	expand := strings.NewReplacer(references...).Replace
+	expand := func(text, workspace string) string {
+		return strings.NewReplacer(append(references, "${workspace}", workspace)...).Replace(text)
+	}
+	workspace := a.workspacePath()
 	for name, value := range p.Env {
-		a.setEnv(name, expand(value))
+		a.setEnv(name, expand(value, workspace))
 	}
 	for _, name := range p.PassEnv {
 		if value := a.env.Get(name); value != "" {
@@ -172,7 +176,7 @@ func (a *applier) addSettings(_ context.Context, p *Profile) error {
 	}
 	for file, content := range p.Files {
 		if _, taken := a.files[a.inside(file)]; !taken {
-			a.files[a.inside(file)] = expand(content)
+			a.files[a.inside(file)] = expand(content, escapeFor(file, workspace))
 		}
 	}
 	for _, file := range p.Mounts {
@@ -197,6 +201,28 @@ func (a *applier) addSettings(_ context.Context, p *Profile) error {
 		return err
 	}
 	return nil
+}
+
+// workspacePath returns the working directory that commands will have.
+func (a *applier) workspacePath() string {
+	w := a.spec.GetWorkspace()
+	if w.GetTarget() != "" || w.GetSource() == "" {
+		return cmp.Or(w.GetTarget(), spec.DefaultWorkspace)
+	}
+	hostPath, err := filepath.EvalSymlinks(w.GetSource())
+	if err != nil || !spec.CanHoldWorkspace(hostPath) && !spec.Within(spec.DefaultWorkspace, hostPath) {
+		return spec.DefaultWorkspace
+	}
+	return hostPath
+}
+
+// escapeFor returns text as it is written between the double quotes of a JSON or TOML file.
+func escapeFor(file, text string) string {
+	if kind := path.Ext(file); kind != ".json" && kind != ".toml" {
+		return text
+	}
+	quoted, _ := json.Marshal(text) // Any string can be encoded.
+	return string(quoted[1 : len(quoted)-1])
 }
 
 // inside turns a path that may start with "~/" into one in the sandbox.

@@ -16,6 +16,8 @@ type attacher struct {
 	account Account
 	// private has the devices of the sandbox's own filesystems.
 	private map[uint64]bool
+	// workspace is Plan.Workspace, unless the root is an image, all of which is writable.
+	workspace string
 }
 
 func attachAll(plan Plan, trees []*os.File) error {
@@ -24,6 +26,9 @@ func attachAll(plan Plan, trees []*os.File) error {
 		return err
 	}
 	a := attacher{account: plan.Account, private: map[uint64]bool{root.Dev: true}}
+	if plan.Image == nil {
+		a.workspace = plan.Workspace
+	}
 	for i, m := range plan.Mounts {
 		var err error
 		switch m.Kind {
@@ -39,9 +44,14 @@ func attachAll(plan Plan, trees []*os.File) error {
 		case Hide, Protect:
 			err = a.cover(m)
 		case Tmpfs:
-			err = a.tmpfs(m)
+			err = a.tmpfs(m, tmpfsHandle(i))
 		case Shelf:
 			err = a.shelf(m, ShelfPath(i))
+		case Link:
+			a.link(m, plan.Workspace)
+		}
+		if target, ok := errors.AsType[*TargetError](err); ok && m.Target == plan.Workspace {
+			target.Problem += "; or show the workspace elsewhere, as with --workspace DIR:/workspace"
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", m.Target, err)
@@ -84,6 +94,22 @@ func (a attacher) privateDir(m Mount) error {
 	return a.giveToWorkload(target, "")
 }
 
+// link gives up where the name lies among the host's files, which have the host's own link.
+func (a attacher) link(m Mount, to string) {
+	parent := unix.AT_FDCWD
+	if dir := path.Dir(m.Target); dir != "/" {
+		fd, stat, err := a.walk(m, dir, true)
+		if err != nil {
+			return
+		}
+		defer unix.Close(fd)
+		if parent, m.Target = fd, path.Base(m.Target); !a.private[stat.Dev] {
+			return
+		}
+	}
+	_ = unix.Symlinkat(to, parent, m.Target)
+}
+
 func (a attacher) mask(m Mount) error {
 	parent, _, err := a.walk(m, path.Dir(m.Target), true)
 	if err != nil {
@@ -104,7 +130,7 @@ func (a attacher) mask(m Mount) error {
 // tmpfs goes by descriptors alone. The caller can rename the target from outside,
 // and by its path a filesystem of the host's could then pass for a private one,
 // in which root creates entries and gives them away.
-func (a attacher) tmpfs(m Mount) error {
+func (a attacher) tmpfs(m Mount, handle string) error {
 	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
 		return err
@@ -122,28 +148,10 @@ func (a attacher) tmpfs(m Mount) error {
 		return err
 	}
 	a.private[stat.Dev] = true
-	return moveOnto(tree, target)
-}
-
-func newTmpfs(size uint64, owner Account) (*os.File, error) {
-	config, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return nil, os.NewSyscallError("fsopen", err)
+	if err := moveOnto(tree, target); err != nil {
+		return err
 	}
-	defer unix.Close(config)
-	for key, value := range map[string]any{"source": "cordon", "mode": "755", "size": size, "uid": owner.UID, "gid": owner.Groups[0].GID} {
-		if err := unix.FsconfigSetString(config, key, fmt.Sprint(value)); err != nil {
-			return nil, fmt.Errorf("set the %s of a tmpfs: %w", key, err)
-		}
-	}
-	if err := unix.FsconfigCreate(config); err != nil {
-		return nil, os.NewSyscallError("fsconfig", err)
-	}
-	fd, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, int(restrictions(true)))
-	if err != nil {
-		return nil, os.NewSyscallError("fsmount", err)
-	}
-	return os.NewFile(uintptr(fd), "tmpfs"), nil
+	return mountHandle(int(tree.Fd()), "", handle)
 }
 
 func (a attacher) shelf(m Mount, store string) error {
@@ -170,8 +178,8 @@ func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, 
 	for name := range strings.SplitSeq(strings.TrimPrefix(target, "/"), "/") {
 		walked += "/" + name
 		parent, parentStat := fd, stat
-		fd, stat, err = a.descend(parent, parentStat, name, wantDir || walked != target)
-		if err == nil && walked != m.Target && m.Kind != Private && isDir(stat) && isMovable(parent, parentStat, stat) {
+		fd, stat, err = a.descend(parent, parentStat, walked, wantDir || walked != target)
+		if err == nil && walked != m.Target && m.Kind != Private && m.Kind != Link && isDir(stat) && isMovable(parent, parentStat, stat) {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
 		_ = unix.Close(parent)
@@ -199,12 +207,14 @@ func isMovable(dir int, dirStat, entry unix.Stat_t) bool {
 	return dirStat.Uid != 0 || !closed
 }
 
-func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir bool) (int, unix.Stat_t, error) {
+// descend opens the last name of walked, which lies in dir.
+func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir bool) (int, unix.Stat_t, error) {
+	name := path.Base(walked)
 	if !a.private[dirStat.Dev] {
 		return a.lookup(dir, name, unix.O_NOFOLLOW)
 	}
 	err := create(dir, name, wantDir)
-	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) {
+	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) && !a.looksLasting(walked) {
 		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
 		err = a.giveToWorkload(dir, name)
 	}
@@ -212,6 +222,14 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, name string, wantDir boo
 		return -1, dirStat, err
 	}
 	return a.lookup(dir, name, unix.O_NOFOLLOW)
+}
+
+// looksLasting reports whether a private directory stands for one of the host's
+// above the workspace. It stays root's, so that writing to ../x is an error and
+// not a loss. Those in which tools keep their caches are the workload's all the same.
+func (a attacher) looksLasting(dir string) bool {
+	inHome, _ := strings.CutPrefix(dir, a.account.Home+"/")
+	return strings.HasPrefix(a.workspace, dir+"/") && !strings.HasPrefix(inHome, ".") && inHome != "go"
 }
 
 // lookup opens name with the workload's rights. With root's, a target would

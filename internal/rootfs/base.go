@@ -2,7 +2,6 @@ package rootfs
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -52,7 +51,7 @@ func (b *Base) Finish(plan Plan, trees []*os.File) error {
 	return runSteps([]step{
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
 		{"size the root", func() error {
-			return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, fmt.Sprint("size=", plan.PrivateBytes))
+			return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, tmpfsOptions(plan.PrivateBytes))
 		}},
 		// Nothing has been looked up in the overlay yet, so it has nothing cached.
 		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},

@@ -77,7 +77,7 @@ func runSteps(steps []step) error {
 }
 
 func mountRoot(plan Plan, image *os.File) error {
-	options := fmt.Sprintf("mode=755,size=%d", plan.PrivateBytes)
+	options := "mode=755," + tmpfsOptions(plan.PrivateBytes)
 	if err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return err
 	}

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// cover hides or protects a path. Every directory on the way to it
+// cover hides or protects a path. Every movable directory on the way to it
 // becomes a mount point, which cannot be renamed: otherwise the workload could
 // move the parent aside and put a file of its own in the protected place.
 func (a attacher) cover(m Mount) error {
@@ -20,9 +20,13 @@ func (a attacher) cover(m Mount) error {
 	walked := ""
 	for name := range strings.SplitSeq(strings.TrimPrefix(m.Target, "/"), "/") {
 		walked += "/" + name
-		parent := fd
+		parent, parentStat := fd, stat
 		fd, stat, err = a.lookup(parent, name, unix.O_NOFOLLOW)
-		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && (walked != m.Target || m.Kind == Protect) {
+		pins := !a.private[parentStat.Dev] || isMovable(parent, parentStat, stat)
+		if walked == m.Target {
+			pins = m.Kind == Protect
+		}
+		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && pins {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
 		_ = unix.Close(parent)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -64,7 +65,10 @@ func mountImage(plan Plan, image *os.File) error {
 			return fmt.Errorf("%s: %w", dir, err)
 		}
 	}
-	return unix.MoveMount(int(shm.Fd()), "", unix.AT_FDCWD, stage+"/dev/shm", unix.MOVE_MOUNT_F_EMPTY_PATH)
+	if err := unix.MoveMount(int(shm.Fd()), "", unix.AT_FDCWD, stage+"/dev/shm", unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+		return os.NewSyscallError("move_mount", err)
+	}
+	return mountHandle(int(shm.Fd()), "", stage+upperHandle)
 }
 
 func fillUpper(plan Plan, image *os.File) error {
@@ -74,6 +78,12 @@ func fillUpper(plan Plan, image *os.File) error {
 	for _, dir := range []string{"/dev", "/proc", "/sys", RunDir} {
 		if err := unix.Setxattr(upperDir+dir, "trusted.overlay.opaque", []byte("y"), 0); err != nil {
 			return fmt.Errorf("make %s opaque: %w", dir, err)
+		}
+	}
+	// Many images have a directory of this name, which the link is to replace.
+	for _, m := range plan.Mounts {
+		if m.Kind == Link && strings.Count(m.Target, "/") == 1 {
+			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // Only a name of the skeleton's is taken.
 		}
 	}
 	owned := []string{"", "/etc", "/home", "/run", "/tmp", "/var", "/var/tmp"}

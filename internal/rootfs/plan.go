@@ -26,12 +26,14 @@ type Plan struct {
 	Hostname string
 	// Resolver is the address of the DNS server.
 	Resolver string
-	// PrivateBytes bounds all private files together.
+	// PrivateBytes bounds the private files that are in no Tmpfs.
 	PrivateBytes uint64
 	// Full shows all of the host's files, and not only its system directories.
 	Full bool
 	// Image, unless nil, takes the place of the host's directories.
 	Image *Image
+	// Workspace is the target of a workspace that is shown at its host path.
+	Workspace string
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
 }
@@ -79,6 +81,8 @@ const (
 	Tmpfs
 	// Shelf shows an empty directory read-only. It can be filled at ShelfPath.
 	Shelf
+	// Link makes a symbolic link to Plan.Workspace, unless the target is the host's or taken.
+	Link
 )
 
 // ShelfPath is where the Shelf at an index of Plan.Mounts can be written. The

@@ -86,6 +86,7 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 	var kept keptParts
 	s.kept(partsEntry, &kept)
 	s.root, s.standIns, s.inheritedFilters, s.reclaimed = kept.Root, kept.StandIns, kept.InheritedFilters, true
+	s.planTime = kept.PlanTime
 	s.awaitClient()
 	for _, mount := range kept.Mounts {
 		s.mounts = append(s.mounts, procfs.Mount{Target: string(mount.Target), Filesystem: mount.Filesystem, Writable: mount.Writable})

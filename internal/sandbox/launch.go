@@ -28,6 +28,8 @@ import (
 // parts are what a running sandbox consists of.
 type parts struct {
 	root rootfs.Plan
+	// planTime is a fileTime later than that of an image's files, and no later than a command's.
+	planTime int64
 	// mounts is the mount table as init built it.
 	mounts  []procfs.Mount
 	cgroup  *cgroup.Sandbox
@@ -82,6 +84,7 @@ func (b *builder) steps() []step {
 		{"open the caller's paths", b.openPaths},
 		{"read the routes' files", b.readRoutes},
 		{"choose the workload's user", b.chooseUser},
+		{"place the workspace", b.placeWorkspace},
 		{"create the cgroups", b.createCgroups},
 		{"prepare the image", b.prepareImage},
 		// Init takes longest to get going, so it starts before what it will need.

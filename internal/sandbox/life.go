@@ -43,6 +43,9 @@ func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
 	})
 	// Before anything is killed, so that a successor finishes the job for the same reason.
 	why := s.endingOf()
+	if launchErr == nil {
+		s.noticeDroppedFiles()
+	}
 	s.keep(endingEntry, keptEnding{why.reason, why.message})
 	s.mu.Lock()
 	s.launchErr = launchErr
@@ -114,6 +117,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	if s.manager.Config() != cfg {
 		s.setOperator(s.life)
 	}
+	defer s.countPrivateFiles()()
 	close(s.started)
 
 	select {

@@ -31,6 +31,7 @@ import (
 	"github.com/cordon/cordon/internal/seccomp"
 	"github.com/cordon/cordon/internal/spec"
 	"github.com/cordon/cordon/internal/state"
+	"github.com/cordon/cordon/internal/tmpfs"
 )
 
 // Manager holds every sandbox of one supervisor.
@@ -58,6 +59,8 @@ type Manager struct {
 	applies     quota.Queue
 	descriptors quota.Counter
 	anyEvent    events.Signal
+
+	privateFiles tmpfs.Pools
 
 	// What outlives a sandbox, in the state directory.
 	git     gitStore
@@ -94,6 +97,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	m := &Manager{log: log, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace), teardownTimeout: cmp.Or(opts.TeardownTimeout, TeardownTimeout)}
 	m.networks = egress.NewWorkshop()
 	m.config.Store(cfg)
+	m.privateFiles.Total, m.privateFiles.Log = func() uint64 { return uint64(m.Config().PerCaller.Memory) }, log
 	m.countDescriptors()
 	var errs [4]error
 	m.filters.init, errs[0] = seccomp.Init()

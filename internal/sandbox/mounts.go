@@ -54,18 +54,14 @@ func (b *builder) planPlaces() error {
 		}
 		b.plan(rootfs.Mount{Kind: kind, Target: p.Target, Writable: p.Writable, Field: p.Field + ".target"}, nil)
 	}
-	for i, t := range b.spec.Tmpfs {
-		b.plan(rootfs.Mount{Kind: rootfs.Tmpfs, Target: t.Target, Writable: true, Size: t.SizeBytes, Field: fmt.Sprintf("spec.tmpfs[%d].target", i)}, nil)
-	}
+	b.planTmpfs()
 	return nil
 }
 
 // finishPlan completes the plan of the root, and lines up its trees for init.
 func (b *builder) finishPlan() error {
+	b.planTime = fileTime()
 	b.root.Hostname, b.root.Resolver, b.root.Full = hostname, egress.ResolverAddr, b.spec.FullFilesystem
-	// Private files count as memory and cannot be reclaimed. With some left
-	// over, a full /tmp is an error and not a sandbox where nothing can run.
-	b.root.PrivateBytes = b.spec.Limits.MemoryBytes / 4 * 3
 
 	depth := func(path string) int { return strings.Count(path, "/") }
 	slices.SortStableFunc(b.planned, func(x, y plannedMount) int { return cmp.Compare(depth(x.Target), depth(y.Target)) })
@@ -116,7 +112,7 @@ func (b *builder) checkMounts() (err error) {
 		return errdefs.New(errdefs.QuotaExceeded, "spec", "its mounts and covers come to %d mounts in the kernel; at most %d", len(b.mounts), maxKernelMounts)
 	}
 	for _, want := range b.root.Mounts {
-		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask {
+		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask || want.Kind == rootfs.Link {
 			continue
 		}
 		if !slices.ContainsFunc(b.mounts, func(m procfs.Mount) bool { return m.Target == want.Target && (want.Writable || !m.Writable) }) {

@@ -62,6 +62,7 @@ type keptParts struct {
 	StandIns         netip.Prefix `json:"stand_ins"`
 	Notices          []string     `json:"notices,omitempty"`
 	InheritedFilters uint64       `json:"inherited_filters,omitempty"`
+	PlanTime         int64        `json:"plan_time,omitempty"`
 	// Image is the digest of the one that it holds.
 	Image string `json:"image,omitempty"`
 	// FirstID and Witnessed are there if commands are root.
@@ -140,7 +141,7 @@ func (b *builder) commit() error {
 		return err
 	}
 	kept := keptParts{Root: b.root, Cookie: b.cookie, StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}
-	kept.InheritedFilters = b.inheritedFilters
+	kept.InheritedFilters, kept.PlanTime = b.inheritedFilters, b.planTime
 	for _, m := range b.mounts {
 		kept.Mounts = append(kept.Mounts, keptMount{[]byte(m.Target), m.Filesystem, m.Writable})
 	}

@@ -77,7 +77,7 @@ func (b *builder) chooseUser() error {
 	b.root.Account.Home = "/home/" + b.root.Account.Name
 	if b.spec.FullFilesystem {
 		// There, /home is the host's.
-		b.root.Account.Home = "/run/home"
+		b.root.Account.Home = spareHome
 	}
 	if b.spec.Image != nil && b.spec.Image.Root {
 		b.root.Account.Name, b.root.Account.Home = "root", "/root"

@@ -11,35 +11,12 @@ import (
 )
 
 const (
-	// DefaultWorkspace is where the workspace appears unless the spec says otherwise.
-	DefaultWorkspace = "/workspace"
 	// MaxMounts keeps a launch's descriptors within one message to init.
 	MaxMounts      = 128
 	maxTargetDepth = 32
 	maxPathBytes   = 4095
 	maxBytes       = 1 << 62
 )
-
-// GitMode says what the workload sees of the workspace's .git.
-type GitMode int
-
-// The modes, numbered as in the API.
-const (
-	GitReadOnly GitMode = iota + 1
-	GitHidden
-	GitShared
-	GitPrivate
-)
-
-// Workspace is the directory that commands work in.
-type Workspace struct {
-	// Source is empty for a private workspace.
-	Source      string
-	Target      string
-	ReadOnly    bool
-	Git         GitMode
-	CopyOnWrite bool
-}
 
 // Mount grants a host path.
 type Mount struct {
@@ -121,7 +98,9 @@ func (s *Spec) Inside(p string) string {
 	if !path.IsAbs(p) {
 		return path.Join(s.Workspace.Target, p)
 	}
-	p = path.Clean(p)
+	if p = path.Clean(p); s.Workspace.IsMoved() {
+		p = Rebase(p, DefaultWorkspace, s.Workspace.Target)
+	}
 	var best Mount
 	for _, g := range s.Places() {
 		if Within(g.Target, p) {
@@ -174,21 +153,6 @@ func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 	s.Layout.normalize(problems, claim)
 	s.normalizeCovers(problems, "spec.hide", s.Hide)
 	s.normalizeCovers(problems, "spec.protect", s.Protect)
-}
-
-func (w *Workspace) normalize(problems *errdefs.Problems) {
-	if w.Source != "" {
-		cleanPath(problems, WorkspaceField+".source", &w.Source)
-	}
-	w.Target, w.Git = cmp.Or(w.Target, DefaultWorkspace), cmp.Or(w.Git, GitReadOnly)
-	switch {
-	case w.CopyOnWrite && (w.Source == "" || w.ReadOnly):
-		problems.Addf(WorkspaceField+".copy_on_write", "needs a writable workspace from the host")
-	case w.CopyOnWrite && w.Git == GitShared:
-		problems.Addf(WorkspaceField+".git", "shared contradicts copy_on_write, under which nothing reaches the host unreviewed; use private")
-	case w.Git == GitPrivate && w.Source == "":
-		problems.Addf(WorkspaceField+".git", "private needs a workspace from the host, to hand commits back to")
-	}
 }
 
 func (s *Spec) normalizeCovers(problems *errdefs.Problems, field string, paths []string) {

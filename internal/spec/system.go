@@ -2,8 +2,12 @@ package spec
 
 import "slices"
 
+// systemDirs are the host's directories that a sandbox without an image sees unasked.
+func systemDirs() []string {
+	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/etc", "/nix/store", "/gnu/store"}
+}
+
 // InSystemDirs reports whether a sandbox without an image sees the host's path unasked.
 func InSystemDirs(path string) bool {
-	dirs := []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/etc", "/nix/store", "/gnu/store"}
-	return slices.ContainsFunc(dirs, func(dir string) bool { return Within(dir, path) })
+	return slices.ContainsFunc(systemDirs(), func(dir string) bool { return Within(dir, path) })
 }

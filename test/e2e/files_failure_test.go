@@ -87,7 +87,7 @@ func TestUnfinishedWriteLeavesTheOldFileAndNothingElse(t *testing.T) {
 		"the helper is killed": func(t *testing.T, b filesBox) {
 			finish := b.stallWrite(b.ctx, "f")
 			harness.Check(t, syscall.Kill(filesHelpers(s)[0].PID, syscall.SIGKILL))
-			filesWantError(t, finish(), client.ErrInternal, "/workspace/f")
+			filesWantError(t, finish(), client.ErrInternal, `/f"`)
 		},
 		"the sandbox is paused": func(t *testing.T, b filesBox) {
 			finish := b.stallWrite(b.ctx, "f")
@@ -116,12 +116,13 @@ func TestUnfinishedWriteLeavesTheOldFileAndNothingElse(t *testing.T) {
 
 func TestOldFileIsReadUntilTheNewOneIsWhole(t *testing.T) {
 	s := harness.Start(t)
-	b := filesLaunch(t, s.Caller, "--workspace", filesOverlay(t, s))
+	dir := filesOverlay(t, s)
+	b := filesLaunch(t, s.Caller, "--workspace", dir)
 	harness.Check(t, b.write("f", "old"))
 	finish := b.stallWrite(b.ctx, "f")
 	b.Exec("cat", "f").WantOut("old")
 	harness.Check(t, finish())
-	b.wantList(".", true, "/workspace/f REGULAR 4194304")
+	b.wantList(".", true, dir+"/f REGULAR 4194304")
 }
 
 func TestPausedSandboxRefusesFileCallsUntilItIsResumed(t *testing.T) {
@@ -146,7 +147,11 @@ func TestWritesCountAgainstTheSandboxsSpaceAndMemory(t *testing.T) {
 	filesWantError(t, fill("/small/f", 2*mebibyte), client.ErrQuotaExceeded, "/small/f", "no space")
 	b.wantList("/small", true, "/small/f REGULAR 3")
 
-	filesWantError(t, fill("/large/f", 32*mebibyte), client.ErrQuotaExceeded, "/large/f", "out of memory")
+	filesWantError(t, fill("/large/f", 32*mebibyte), client.ErrQuotaExceeded, "/large/f", "no space")
+	// With shared memory taking over half, the memory runs out before the space.
+	b.Exec("perl", "-e", `$id = shmget(0, 9<<20, 0600); shmwrite($id, "x", $_<<12, 1) or die for 0..2303`).OK()
+	filesWantError(t, fill("/large/f", 9*mebibyte), client.ErrQuotaExceeded, "/large/f", "out of memory")
+	b.Exec("ipcrm", "-a").OK()
 	b.wantList("/large", true)
 	harness.Check(t, fill("/large/f", 6*mebibyte))
 	if used := b.Inspect().Usage.GetMemoryBytes(); used < 6*mebibyte {

@@ -242,7 +242,7 @@ func TestFileCallsHaveOnlyTheWorkloadsRights(t *testing.T) {
 	asRoot := b
 	asRoot.api = s.As(harness.Root).Client().Sandbox(b.ID)
 	for _, b := range []filesBox{b, asRoot} {
-		filesWantError(t, b.readErr("roots/secret"), client.ErrPermissionDenied, "/workspace/roots/secret")
+		filesWantError(t, b.readErr("roots/secret"), client.ErrPermissionDenied, dir+"/roots/secret")
 		filesWantError(t, b.write("roots/new", "x"), client.ErrPermissionDenied)
 		filesWantError(t, b.write("/ro/mine", "x"), client.ErrPermissionDenied, "read-only")
 		harness.Check(t, b.write("mine", "again"))

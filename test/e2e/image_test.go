@@ -133,8 +133,9 @@ func TestImageLinksNeverLeadInitToTheHost(t *testing.T) {
 				WantCode(0).WantOutHas("localhost").WantNowhere("host-secret")
 		}
 	}
-	s.Sh("true", "--image", imageArchive(t, imageOf(t, []imageEntry{imageLink("workspace", host)})), "--workspace", s.TempDir()).
-		WantCode(125).WantErr("/workspace is a symbolic link")
+	linked := imageArchive(t, imageOf(t, []imageEntry{imageLink("workspace", host)}))
+	s.Sh("true", "--image", linked, "--workspace", s.TempDir()+":/workspace").WantCode(125).WantErr("/workspace is a symbolic link")
+	s.Sh("ls /workspace/", "--image", linked, "--workspace", s.TempDir(harness.File{Name: "mine"})).WantOut("mine\n")
 	s.Host("sh", "-c", `ls "$0"; cat "$0/passwd"`, host).WantOut("passwd\nhost-secret")
 	harness.WantOwner(t, host, harness.Root)
 }

@@ -96,7 +96,7 @@ func TestACoverThatCannotBeMadeFailsTheLaunch(t *testing.T) {
 	s := harness.Start(t)
 	dir := s.TempDir(harness.File{Name: "real", Content: ""})
 	harness.Check(t, os.Symlink("real", dir+"/link"))
-	s.Sh("true", "--workspace", dir, "--hide", "missing").WantCode(125).WantErr("spec.hide[0]", "/workspace/missing")
+	s.Sh("true", "--workspace", dir, "--hide", "missing").WantCode(125).WantErr("spec.hide[0]", dir+"/missing")
 	s.Sh("true", "--workspace", dir, "--protect", "link").WantCode(125).WantErr("spec.protect[0]", "symbolic link")
 	if entries, _ := os.ReadDir(dir); len(entries) != 2 {
 		t.Errorf("the host's tree now has %v", entries)
@@ -118,7 +118,7 @@ func TestAMaskThatTheHostKnocksOffIsReported(t *testing.T) {
 	box := s.Launch("--workspace", dir, "--hide", ".env")
 	box.Exec("cat", ".env").WantOut("")
 	harness.Check(t, os.Rename(dir+"/next", dir+"/.env"))
-	box.Exec("cat", ".env").WantCode(125).WantErr("/workspace/.env").WantNowhere("new")
+	box.Exec("cat", ".env").WantCode(125).WantErr(dir + "/.env").WantNowhere("new")
 }
 
 func TestPrivateFilesAreBounded(t *testing.T) {
@@ -134,14 +134,14 @@ func TestTwoSandboxesShareAWorkspaceAndNothingElse(t *testing.T) {
 	dir := s.TempDir()
 	first, second := s.Launch("--workspace", dir), s.Launch("--workspace", dir)
 	first.Sh(`echo shared >file; touch "$HOME/own" /tmp/own /dev/shm/own`).OK()
-	second.Sh(`cat file; find "$HOME" /tmp /dev/shm -mindepth 1`).WantOut("shared\n")
+	second.Sh(`cat file; find "$HOME" /tmp /dev/shm -type f`).WantOut("shared\n" + dir + "/file\n")
 }
 
 func TestAHostWorkingDirectoryIsTranslatedOrRefused(t *testing.T) {
 	s := harness.Start(t)
 	workspace, data, outside := s.TempDir(harness.File{Name: "src/x"}), s.TempDir(harness.File{Name: "sub/x"}), s.TempDir()
 	box := s.Launch("--workspace", workspace, "--mount", data+":/data")
-	for cwd, want := range map[string]string{workspace + "/src": "/workspace/src", data + "/sub": "/data/sub", "src": "/workspace/src", "/tmp": "/tmp"} {
+	for cwd, want := range map[string]string{workspace + "/src": workspace + "/src", data + "/sub": "/data/sub", "src": workspace + "/src", "/tmp": "/tmp"} {
 		box.Sh("pwd", "--cwd", cwd).WantOut(want + "\n")
 	}
 	box.Sh("pwd", "--cwd", outside).WantCode(125).WantErr(outside)

@@ -34,7 +34,7 @@ func layers() [][]string {
 		{
 			"internal/caller", "internal/cgroup", "internal/cow", "internal/events", "internal/files", "internal/gateway",
 			"internal/idmap", "internal/netns", "internal/nft", "internal/procfs", "internal/quota",
-			"internal/rootfs", "internal/seccomp", "internal/stdio",
+			"internal/rootfs", "internal/seccomp", "internal/stdio", "internal/tmpfs",
 		},
 		{"internal/keeper"},
 		{"internal/spec", "internal/broker", "internal/reexec"},

@@ -678,7 +678,9 @@ type Workspace struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A host directory. Default: an empty one, private to the sandbox.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
-	// Where it appears inside. Default: /workspace.
+	// Where it appears inside. Default: at the source's real path, with /workspace
+	// as a link to it; or at /workspace, if there is no source or the sandbox needs
+	// that path for something else. Once the sandbox runs, its spec has the result.
 	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
 	// Default: the workload may write to it.
 	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`

@@ -1,0 +1,159 @@
+package tmpfs
+
+import (
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+	"runtime"
+	"sync"
+	"time"
+)
+
+const (
+	// A processor fills a tmpfs at under 4 GB/s, and more than four gain little.
+	bytesPerSecond = 4 << 30
+	maxWriters     = 4
+	// minPause is between two rounds while the limits leave too much room. maxPause
+	// is between those that only give back what has been freed.
+	minPause, maxPause = 2 * time.Millisecond, time.Second
+)
+
+// Pools has a pool of memory for each owner. Its methods are safe for concurrent use.
+type Pools struct {
+	// Total returns the memory that all of one owner's commands may use.
+	Total func() uint64
+	Log   *slog.Logger
+
+	mu      sync.Mutex
+	byOwner map[uint32]*pool
+}
+
+// pool is one owner's filesystems.
+type pool struct {
+	*Pools
+	// holders is guarded by Pools.mu.
+	holders int
+
+	mu      sync.Mutex
+	members map[*Filesystem]struct{}
+	// most is the memory that they would take if all were full.
+	most uint64
+	// next is nil while no round is due, since they all fit.
+	next *time.Timer
+	// short says that the last round has lowered limits.
+	short bool
+}
+
+// Add counts a sandbox's filesystems against its owner, until remove is called.
+func (ps *Pools) Add(owner uint32, filesystems []*Filesystem) (remove func()) {
+	p := ps.hold(owner)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, f := range filesystems {
+		p.members[f] = struct{}{}
+		p.most += f.Most.memory()
+		// An earlier supervisor may have lowered it.
+		p.short = f.measure() == nil && f.limit.Bytes < pages(f.Most.Bytes) || p.short
+	}
+	p.changed()
+	return func() {
+		defer ps.release(owner)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for _, f := range filesystems {
+			delete(p.members, f)
+			p.most -= f.Most.memory()
+		}
+		p.changed()
+	}
+}
+
+func (ps *Pools) hold(owner uint32) *pool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if ps.byOwner == nil {
+		ps.byOwner = map[uint32]*pool{}
+	}
+	if ps.byOwner[owner] == nil {
+		ps.byOwner[owner] = &pool{Pools: ps, members: map[*Filesystem]struct{}{}}
+	}
+	ps.byOwner[owner].holders++
+	return ps.byOwner[owner]
+}
+
+func (ps *Pools) release(owner uint32) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if ps.byOwner[owner].holders--; ps.byOwner[owner].holders == 0 {
+		delete(ps.byOwner, owner)
+	}
+}
+
+// changed has a round at once, unless the one that is due comes soon enough. The caller holds mu.
+func (p *pool) changed() {
+	if p.next == nil || p.short || len(p.members) == 0 {
+		p.round()
+	}
+}
+
+// round measures the filesystems, sets their limits, and plans the next round. The caller holds mu.
+//
+// Files may take five eighths of the total. While half of that is free, each
+// filesystem has its full size. After that each is offered what is still free,
+// and whatever the others do, an equal part of a further sixteenth. Since the same
+// room is offered to all, the next round comes before writers could pass another sixteenth.
+func (p *pool) round() {
+	if p.next != nil {
+		p.next.Stop()
+		p.next = nil
+	}
+	total := p.Total()
+	budget, margin := total/8*5, total/16
+	if len(p.members) == 0 || p.most <= budget+margin && !p.short {
+		return
+	}
+	free := budget
+	for f := range p.members {
+		p.report(f, f.measure())
+		free -= min(free, f.used.memory())
+	}
+	p.short = free < budget/2
+	// In steps, so that a small change does not resize them all.
+	offer, least := free-free%max(margin/16, 1), margin/uint64(len(p.members))
+	var room uint64
+	for f := range p.members {
+		want := Size{min(f.Most.Bytes, budget), f.Most.Files}
+		if p.short {
+			want.Bytes = min(want.Bytes, max(f.used.Bytes+offer, least))
+			want.Files = min(want.Files, max(f.used.Files+offer/fileCost, least/8/fileCost))
+		}
+		if want.Bytes = pages(want.Bytes); want != f.limit {
+			p.report(f, f.resize(want))
+		}
+		room += f.limit.memory() - min(f.limit.memory(), f.used.memory())
+	}
+	pause := maxPause
+	if room > free+margin+margin/4 || !p.short {
+		rate := float64(bytesPerSecond * min(runtime.NumCPU(), maxWriters))
+		pause = max(time.Duration(float64(free+margin)/rate*float64(time.Second)), minPause)
+	}
+	p.next = time.AfterFunc(pause, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.round()
+	})
+}
+
+// report logs a failure, unless the sandbox has ended and is about to be removed.
+func (p *pool) report(f *Filesystem, err error) {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, errReplaced) {
+		p.Log.Warn("cannot bound a sandbox's private files", "path", f.Path, "error", err)
+	}
+}
+
+// pages rounds up to whole pages, as the kernel does with a size.
+func pages(bytes uint64) uint64 {
+	page := uint64(os.Getpagesize())
+	return (bytes + page - 1) / page * page
+}
