@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"strconv"
@@ -43,6 +44,8 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 	if taken.refs, err = s.Refs(); err != nil {
 		return nil, err
 	}
+	// Or overlapping sandboxes would pass each other's pins on for ever.
+	maps.DeleteFunc(taken.refs, func(name, _ string) bool { return isPin(name) })
 	budget := p.budget
 	for name, value := range taken.refs {
 		budget -= 2 * int64(len(name)+len(value))

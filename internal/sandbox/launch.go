@@ -100,6 +100,7 @@ func (b *builder) steps() []step {
 		{"write the record", b.writeRecord},
 		{"build the network", b.attachNetwork},
 		{"limit the commands", b.limitCommands},
+		{"pin the host's commits", b.pinGit},
 		{"set up init", b.awaitInit},
 		{"check the mounts", b.checkMounts},
 		{"check the user namespace", b.checkRoot},

@@ -121,6 +121,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 		return nil, err
 	}
 	m.reconcile(found)
+	m.tidyGit()
 	if !opts.Transient {
 		m.spares = newSparePool(m)
 	}
