@@ -22,6 +22,9 @@ type Identity struct {
 	// Admin is set by the server from the operator's config. An admin sees
 	// every sandbox, and if it is also uid 0, opens paths as root does.
 	Admin bool
+	// Env has the few variables that say where the caller's own settings are. It is
+	// the caller's word, and gives no rights.
+	Env map[string]string `json:",omitempty"`
 	// Vet, if not nil, may refuse what an Opener has opened. It sees the very file
 	// that will be used, so a path that is swapped at any moment does not get past it.
 	Vet func(*os.File, fs.FileInfo) error `json:"-"`
@@ -36,6 +39,8 @@ type Peer struct {
 	Identity
 	// NetNS is the cookie of the network namespace that the peer connected from.
 	NetNS uint64
+	// PID is the process that connected, or 0 if that is outside the supervisor's pid namespace.
+	PID int32
 }
 
 // Identify asks the kernel about the peer of an accepted connection.
@@ -64,7 +69,7 @@ func identify(fd int) (Peer, error) {
 	if err != nil {
 		return Peer{}, fmt.Errorf("SO_NETNS_COOKIE: %w", err)
 	}
-	return Peer{Identity: Identity{UID: cred.Uid, GID: cred.Gid, Groups: groups}, NetNS: cookie}, nil
+	return Peer{Identity: Identity{UID: cred.Uid, GID: cred.Gid, Groups: groups}, NetNS: cookie, PID: cred.Pid}, nil
 }
 
 func peerGroups(fd int) ([]uint32, error) {

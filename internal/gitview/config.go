@@ -71,10 +71,10 @@ func (p *preparer) config(s *source, incomplete bool) string {
 	return render(config)
 }
 
-// render writes a config whose values need no quoting.
+// render writes a config in the order of its keys.
 func render(config gitdir.Config) string {
 	var text strings.Builder
-	quote, last := strings.NewReplacer(`\`, `\\`, `"`, `\"`), ""
+	quote, last := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`), ""
 	for _, key := range slices.Sorted(maps.Keys(config)) {
 		if strings.ContainsAny(key, "\n\x00") {
 			continue
@@ -87,7 +87,11 @@ func render(config gitdir.Config) string {
 		if header != last {
 			fmt.Fprintf(&text, "[%s]\n", header)
 		}
-		fmt.Fprintf(&text, "\t%s = %s\n", key[dot+1:], config[key])
+		value := config[key]
+		if strings.ContainsAny(value, " \t\r\n#;\"\\") {
+			value = `"` + quote.Replace(value) + `"`
+		}
+		fmt.Fprintf(&text, "\t%s = %s\n", key[dot+1:], value)
 		last = header
 	}
 	return text.String()

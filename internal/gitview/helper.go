@@ -57,7 +57,7 @@ type Store struct {
 }
 
 // job is the first message to a helper. The two directories of a Store come with
-// it, and then the task's own.
+// it, and then the task's own. A Prepare has those of its Dirs instead.
 type job struct {
 	Helper  Helper
 	Prepare *Options    `json:",omitempty"`
@@ -67,22 +67,28 @@ type job struct {
 
 // reply is any message from a helper. One without Open is its last.
 type reply struct {
-	Open    string   `json:",omitempty"`
+	Open string `json:",omitempty"`
+	// Read says that Open names a file, whose content is wanted.
+	Read    bool     `json:",omitempty"`
 	Error   string   `json:",omitempty"`
 	View    View     `json:",omitzero"`
 	Changed []int    `json:",omitempty"`
 	Arrival *Arrival `json:",omitempty"`
 }
 
-// opened answers an Open. Unless it has an Error, the directory comes with it.
+// opened answers an Open. Unless it has an Error, a directory comes with it.
 type opened struct {
-	Handle int
-	Path   string
-	Error  string
+	Handle  int
+	Path    string
+	Content []byte `json:",omitempty"`
+	Error   string
+	// Missing and Unshared say that the Error is for a path that does not exist, or
+	// that the operator does not share.
+	Missing, Unshared bool
 }
 
 // run starts a helper and returns its last reply. answer serves its requests.
-func run(ctx context.Context, j job, files []*os.File, answer func(*ipc.Conn, string) error) (reply, error) {
+func run(ctx context.Context, j job, files []*os.File, answer func(*ipc.Conn, reply) error) (reply, error) {
 	opts := reexec.Options{
 		Env: []string{"GOMAXPROCS=1"}, Limits: ipc.Limits{Bytes: maxReplyBytes},
 		CgroupDir: j.Helper.CgroupDir, CgroupTasks: j.Helper.CgroupTasks,
@@ -108,7 +114,7 @@ func run(ctx context.Context, j job, files []*os.File, answer func(*ipc.Conn, st
 		case answer == nil:
 			err = ipc.ErrProtocol
 		default:
-			err = answer(helper.Conn, r.Open)
+			err = answer(helper.Conn, r)
 		}
 	}
 	if ctx.Err() != nil {
@@ -136,11 +142,14 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	defer ipc.CloseAll(files)
 	var r reply
-	store, files := Store{files[0], files[1]}, files[2:]
+	var store Store
+	if j.Prepare == nil {
+		store, files = Store{files[0], files[1]}, files[2:]
+	}
 	switch err = confine(j, files); {
 	case err != nil:
 	case j.Prepare != nil:
-		r.View, err = prepare(supervisor, *j.Prepare, store, files[0])
+		r.View, err = prepare(supervisor, *j.Prepare, files)
 	case j.Export != nil:
 		r.Arrival, err = export(*j.Export, store, files[0], files[1])
 	default:

@@ -30,21 +30,25 @@ type source struct {
 }
 
 func (p *preparer) open(name string) (hostDir, error) {
-	if !isClean(name) {
-		return hostDir{}, fmt.Errorf("%.80q is not a path", name)
-	}
-	var answer opened
-	if err := p.supervisor.Send(reply{Open: name}); err != nil {
-		return hostDir{}, err
-	}
-	files, err := p.supervisor.Recv(&answer)
+	answer, files, err := p.ask(reply{Open: name})
 	if err != nil {
 		return hostDir{}, err
 	}
-	if answer.Error != "" {
-		return hostDir{}, errors.New(answer.Error)
-	}
 	return hostDir{gitdir.Dir{File: files[0]}, answer.Handle, answer.Path}, nil
+}
+
+// ask sends the supervisor a request. If that refuses, the answer says why.
+func (p *preparer) ask(request reply) (answer opened, files []*os.File, err error) {
+	if !isClean(request.Open) || !path.IsAbs(request.Open) {
+		return answer, nil, fmt.Errorf("%.80q is not a path", request.Open)
+	}
+	if err = p.supervisor.Send(request); err == nil {
+		files, err = p.supervisor.Recv(&answer)
+	}
+	if err == nil && answer.Error != "" {
+		err = errors.New(answer.Error)
+	}
+	return answer, files, err
 }
 
 // locate finds the repository of a worktree, whose .git is of the given kind.

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -17,23 +18,35 @@ import (
 // preparer is the helper's side of Prepare. What it opens is closed by its exit.
 type preparer struct {
 	Options
-	supervisor             *ipc.Conn
-	workspace, dirs, bases gitdir.Dir
+	supervisor                       *ipc.Conn
+	settings, workspace, dirs, bases gitdir.Dir
 
 	view View
 	// entries are the .git entries seen so far, and gitDirs what they lead to.
 	entries, gitDirs []string
 	// budget is how many more bytes may be copied.
 	budget int64
+
+	// files are the host's files that have been asked for, by name.
+	files map[string]*hostFile
+	// repositories are those whose settings are known.
+	repositories []*repository
+	// copies are the user's files that are in the settings, and saved the bytes of
+	// filtered files that are.
+	copies []*hostFile
+	saved  int64
 }
 
-func prepare(supervisor *ipc.Conn, opts Options, store Store, workspace *os.File) (View, error) {
-	p := &preparer{
-		Options: opts, supervisor: supervisor, budget: maxCopyBytes,
-		workspace: gitdir.Dir{File: workspace}, dirs: gitdir.Dir{File: store.Dirs}, bases: gitdir.Dir{File: store.Bases},
+// prepare takes the files of a Dirs, in their order.
+func prepare(supervisor *ipc.Conn, opts Options, files []*os.File) (View, error) {
+	p := &preparer{Options: opts, supervisor: supervisor, budget: maxCopyBytes, files: map[string]*hostFile{}}
+	for i, dir := range []*gitdir.Dir{&p.settings, &p.workspace, &p.dirs, &p.bases}[:len(files)] {
+		dir.File = files[i]
 	}
-	if _, err := p.visit(".", opts.Mode != spec.GitHidden); err != nil {
-		return View{}, err
+	if p.dirs.File != nil {
+		if _, err := p.visit(".", opts.Mode != spec.GitHidden); err != nil {
+			return View{}, err
+		}
 	}
 	slices.Sort(p.gitDirs)
 	covered := slices.Concat(p.entries, p.Replaced)
@@ -44,7 +57,13 @@ func prepare(supervisor *ipc.Conn, opts Options, store Store, workspace *os.File
 			p.view.Shadows, covered = append(p.view.Shadows, dir), append(covered, dir)
 		}
 	}
-	return p.view, nil
+	// From here on it is known what the workload must not see.
+	p.Replaced = slices.Concat(covered, p.view.Shadows)
+	if p.workspace.File != nil {
+		p.findUncovered()
+	}
+	err := p.writeSettings()
+	return p.view, err
 }
 
 // visit covers the .git of a worktree and those of its submodules, and reports
@@ -70,10 +89,13 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	switch {
 	case !show:
 	case problem != nil:
-	case len(p.view.Repositories) >= p.MaxRepositories:
+	case p.view.room(p.Options) <= 0:
 		problem = errors.New("there are too many submodules to show")
 	default:
-		taken, problem = p.read(worktree, s)
+		if taken, problem = p.read(worktree, s); taken != nil {
+			r := p.addRepository(worktree, s, false)
+			p.view.Repositories[taken.number].LFSObjects, taken.hasLFS = r.lfs.path, r.lfs.mounted
+		}
 	}
 	if taken == nil && !replaced {
 		p.view.Shadows = append(p.view.Shadows, entry)
@@ -93,7 +115,7 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	if taken == nil {
 		return true, nil
 	}
-	return false, p.write(taken, p.config(s, incomplete))
+	return false, p.write(taken, p.config(s, incomplete)+include(settingsOf(taken.number)+"/config"))
 }
 
 // isAbsent reports whether an error says that there is nothing at a path, short
@@ -112,4 +134,16 @@ func (p *preparer) notice(format string, args ...any) {
 		text = "there are further problems with the workspace's repositories"
 	}
 	p.view.Notices = append(p.view.Notices, text)
+}
+
+// isReplaced reports whether the sandbox sees something else at a path in the
+// workspace. It ignores case, as the workspace's filesystem may.
+func (p *preparer) isReplaced(name string) bool {
+	return slices.ContainsFunc(p.Replaced, func(dir string) bool { return within(strings.ToLower(dir), strings.ToLower(name)) })
+}
+
+// isVisible reports whether the sandbox sees what the host has at a path.
+func (p *preparer) isVisible(hostPath string) bool {
+	name, inWorkspace := strings.CutPrefix(hostPath, p.Path+"/")
+	return p.granted(hostPath) != "" && (!inWorkspace || !p.isReplaced(name))
 }

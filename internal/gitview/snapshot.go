@@ -30,6 +30,8 @@ type snapshot struct {
 	number int
 	refs   gitdir.Refs
 	files  []openFile
+	// hasLFS says that the host's LFS objects are shown.
+	hasLFS bool
 }
 
 type openFile struct {
@@ -137,6 +139,9 @@ func (p *preparer) write(taken *snapshot, config string) error {
 	alternates := ObjectsPath(taken.number) + "\n"
 	for _, dir := range p.view.Repositories[taken.number].Alternates {
 		alternates += p.granted(dir) + "\n"
+	}
+	if taken.hasLFS {
+		alternates += lfsReference(taken.number) + "\n"
 	}
 	packed, loose := taken.refs.Pack()
 	errs := []error{

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -21,21 +22,50 @@ const (
 	maxDepth      = 32
 	maxAlternates = 16
 	maxNotices    = 8
+	// MaxFileBytes bounds one of the user's config, ignore or attributes files.
+	MaxFileBytes = 512 << 10
 )
 
 // Options say what to make of a workspace.
 type Options struct {
 	Mode spec.GitMode
-	// Path is the workspace's path without links, and Source as it was named.
+	// Path is the workspace's path without links, and Source as it was named. Both
+	// are empty if there is no workspace.
 	Path, Source string
 	// Replaced are paths in the workspace at which the sandbox sees something else.
 	Replaced []string
-	// Grants are the host's directories that the sandbox sees.
+	// Grants are the host's directories that the sandbox sees. Writable says that
+	// some workload may write there, which is so for every workspace.
 	Grants []spec.Mount
 	// MaxRepositories is how many can be shown. Further ones are shadowed.
 	MaxRepositories int
 	// Remapped says that files have other owners or inodes than on the host.
 	Remapped bool
+	// ReadOnly says that the workload cannot write to the workspace.
+	ReadOnly bool
+	// Image says that the sandbox does not see the host's /etc.
+	Image bool
+	// Env has the caller's variables that say where git's config is.
+	Env Env
+}
+
+// Dirs are the directories that Prepare works in.
+type Dirs struct {
+	// Settings is empty, and is to be shown at SettingsPath.
+	Settings *os.File
+	// Workspace is nil if there is none.
+	Workspace *os.File
+	// Store is empty unless the workspace has a .git that is to be covered.
+	Store Store
+}
+
+// Host decides whether the caller may have what the helper asks for. Each method
+// also returns the path free of links.
+type Host interface {
+	// OpenDir returns a directory, which Prepare closes.
+	OpenDir(path string) (*os.File, string, error)
+	// ReadFile returns a regular file of at most MaxFileBytes.
+	ReadFile(path string) ([]byte, string, error)
 }
 
 // View is what is to be mounted. Its paths are relative to the workspace.
@@ -45,7 +75,15 @@ type View struct {
 	// Shadows are to be covered with something empty.
 	Shadows []string
 	Notices []string
+	// Settings says that Dirs.Settings has been filled, and Overrides that commands
+	// need OverrideVariable.
+	Settings, Overrides bool
+	// LFS are the host's LFS object directories, to be shown read-only.
+	LFS []LFSMount
 }
+
+// LFSMount puts the directory that was opened as Handle at LFSPath(Number).
+type LFSMount struct{ Number, Handle int }
 
 // Repository is a git directory that has been made in the Store.
 type Repository struct {
@@ -54,47 +92,72 @@ type Repository struct {
 	// Pointer says that its .git is a file.
 	Pointer bool
 	// Own and Common are the host's git directories, as the numbers of the
-	// successful calls of open, from 0.
+	// successful calls of OpenDir, from 0.
 	Own, Common int
 	// Borrows says that the host's objects/info names other repositories, by
 	// paths or URLs that mean nothing in the sandbox.
 	Borrows bool
 	// Alternates are those of them that lie in a grant.
 	Alternates []string
+	// LFSObjects is the directory in which the host keeps the repository's LFS
+	// objects, or would. It is empty if the host has no LFS filter.
+	LFSObjects string
 }
 
-// Prepare fills store from the repositories of a workspace. For each directory
-// that the helper wants, open must decide whether the caller may have it, and
-// return it with its path free of links. Prepare closes it.
-func Prepare(ctx context.Context, h Helper, opts Options, store Store, workspace *os.File, open func(path string) (*os.File, string, error)) (View, error) {
+// Prepare fills dirs from the repositories of a workspace and the caller's git config.
+func Prepare(ctx context.Context, h Helper, opts Options, dirs Dirs, host Host) (View, error) {
 	asked, handles := 0, 0
-	answer := func(conn *ipc.Conn, name string) error {
-		if asked++; asked > 4*maxCovers || !isClean(name) || !path.IsAbs(name) {
+	answer := func(conn *ipc.Conn, request reply) error {
+		name := request.Open
+		if asked++; asked > 8*maxCovers || !isClean(name) || !path.IsAbs(name) {
 			return fmt.Errorf("%w: a request for %.80q", ipc.ErrProtocol, name)
 		}
-		dir, resolved, err := open(name)
+		if request.Read {
+			content, resolved, err := host.ReadFile(name)
+			if err != nil {
+				return conn.Send(refusal(err))
+			}
+			return conn.Send(opened{Path: resolved, Content: content})
+		}
+		dir, resolved, err := host.OpenDir(name)
 		if err != nil {
-			return conn.Send(opened{Error: err.Error()})
+			return conn.Send(refusal(err))
 		}
 		defer dir.Close()
 		handles++
 		return conn.Send(opened{Handle: handles - 1, Path: resolved}, dir)
 	}
-	r, err := run(ctx, job{Helper: h, Prepare: &opts}, []*os.File{store.Dirs, store.Bases, workspace}, answer)
+	files := []*os.File{dirs.Settings, dirs.Workspace, dirs.Store.Dirs, dirs.Store.Bases}
+	files = slices.DeleteFunc(files, func(file *os.File) bool { return file == nil })
+	r, err := run(ctx, job{Helper: h, Prepare: &opts}, files, answer)
 	if err == nil {
 		err = r.View.check(opts, handles)
 	}
 	return r.View, err
 }
 
+func refusal(err error) opened {
+	return opened{Error: err.Error(), Missing: isAbsent(err), Unshared: errors.Is(err, caller.ErrForbidden)}
+}
+
+// room returns how many more repositories can be shown. Each takes two descriptors,
+// and a directory of LFS objects one.
+func (v *View) room(opts Options) int {
+	return opts.MaxRepositories - len(v.Repositories) - (len(v.LFS)+1)/2
+}
+
 // check makes sure that a view names only what the helper was given.
 func (v *View) check(opts Options, handles int) error {
-	ok := len(v.Repositories) <= opts.MaxRepositories && len(v.Shadows) <= 2*maxCovers && len(v.Notices) <= maxNotices+1
+	ok := (v.room(opts) >= 0 || len(v.Repositories)+len(v.LFS) == 0) && len(v.Shadows) <= 2*maxCovers && len(v.Notices) <= maxNotices+1
 	for _, r := range v.Repositories {
 		ok = ok && isInside(r.Worktree) && min(r.Own, r.Common) >= 0 && max(r.Own, r.Common) < handles && len(r.Alternates) <= maxAlternates &&
-			!slices.ContainsFunc(r.Alternates, func(dir string) bool { return !isClean(dir) || opts.granted(dir) == "" })
+			!slices.ContainsFunc(r.Alternates, func(dir string) bool { return !isClean(dir) || opts.granted(dir) == "" }) &&
+			(r.LFSObjects == "" || isClean(r.LFSObjects) && path.IsAbs(r.LFSObjects))
 	}
-	if !ok || slices.ContainsFunc(v.Shadows, func(name string) bool { return !isInside(name) || name == "." }) {
+	for _, m := range v.LFS {
+		ok = ok && v.Settings && min(m.Number, m.Handle) >= 0 && m.Handle < handles
+	}
+	if !ok || opts.Path == "" && len(v.Shadows) > 0 || slices.ContainsFunc(v.Shadows, func(name string) bool { return !isInside(name) || name == "." }) {
 		return errors.New("the git helper's answer is out of bounds")
 	}
 	for i, notice := range v.Notices {

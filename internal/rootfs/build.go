@@ -129,7 +129,7 @@ func makeHome(root string, account Account) error {
 	if err := errors.Join(os.MkdirAll(root+path.Dir(home), 0o755), os.Mkdir(root+home, 0o700)); err != nil {
 		return err
 	}
-	return os.Chown(root+home, account.UID, account.Groups[0].GID)
+	return errors.Join(fillHome(root+home, account), os.Chown(root+home, account.UID, account.Groups[0].GID))
 }
 
 func mountHost(plan Plan, host *exposer) error {

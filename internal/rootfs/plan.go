@@ -36,6 +36,8 @@ type Plan struct {
 	Workspace string
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
+	// Env has variables that commands need in this root.
+	Env map[string]string `json:",omitempty"`
 }
 
 // Account is the workload's user.
@@ -45,6 +47,8 @@ type Account struct {
 	Groups []Group // the primary group first
 	// Home is private to the sandbox.
 	Home string
+	// HomeFiles are the files that Home begins with, by their paths in it.
+	HomeFiles map[string]string `json:",omitempty"`
 }
 
 // Group is one of the workload's groups.

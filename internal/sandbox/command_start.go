@@ -206,7 +206,7 @@ func (s *Sandbox) spawn(command spec.Command, opts StartOptions) (_ *watcher, er
 	if err = w.put(); err == nil {
 		w.process, err = s.init.Spawn(w.Number, pid1.Program{
 			Argv:     command.Argv,
-			Env:      spec.Environment(s.baseEnvironment(command), s.spec.Env, command.Env),
+			Env:      spec.Environment(s.baseEnvironment(command), s.root.Env, s.spec.Env, command.Env),
 			Dir:      s.spec.Inside(command.Cwd),
 			Terminal: w.Terminal,
 			Deadline: w.deadline(),

@@ -26,9 +26,9 @@ import (
 const (
 	gitField          = spec.WorkspaceField + ".git"
 	gitPrepareTimeout = time.Minute
-	// laterFiles is room for the git directories' own tree, and for what later
-	// steps send to init.
-	laterFiles = 8
+	// laterFiles is room for the trees of the git directories and of the settings, and
+	// for what later steps send to init.
+	laterFiles = 9
 )
 
 type gitParts struct {
@@ -38,10 +38,13 @@ type gitParts struct {
 	recorded bool
 }
 
-// gitPlanner is the launch step that covers the workspace's git directories.
+// gitPlanner is the launch step that covers the workspace's git directories, and
+// brings in the caller's git settings.
 type gitPlanner struct {
 	*builder
+	// workspace is empty if there is none.
 	workspace openGrant
+	env       gitview.Env
 	// path is the workspace's, without links.
 	path string
 	// opened are the directories that the helper asked for, in order.
@@ -54,38 +57,42 @@ type hostGitDir struct {
 }
 
 func (b *builder) planGit() error {
-	w := b.spec.Workspace
-	if w.Source == "" || w.Git == spec.GitShared {
-		return nil
-	}
-	var stat unix.Stat_t
-	err := unix.Fstatat(int(b.grants[0].source.Fd()), ".git", &stat, unix.AT_SYMLINK_NOFOLLOW)
-	if errors.Is(err, fs.ErrNotExist) {
-		// One may yet appear before init mounts the workspace.
-		b.plan(rootfs.Mount{Kind: rootfs.Mask, Target: path.Join(w.Target, ".git"), Field: gitField}, nil)
-	} else if err := (&gitPlanner{builder: b, workspace: b.grants[0]}).run(); err != nil {
-		return err
-	}
-	if w.Git == spec.GitPrivate && !b.git.recorded {
-		b.notice(w.Source + " has no repository that the sandbox can use, so no commits will be handed back")
-	}
-	return nil
-}
-
-func (p *gitPlanner) run() (err error) {
+	w, p := b.spec.Workspace, &gitPlanner{builder: b, env: gitEnvironment(b.owner)}
 	defer func() {
 		for _, dir := range p.opened {
 			_ = dir.file.Close()
 		}
 	}()
+	hasGit := false
+	if w.Source != "" {
+		var stat unix.Stat_t
+		p.workspace = b.grants[0]
+		hasGit = !errors.Is(unix.Fstatat(int(p.workspace.source.Fd()), ".git", &stat, unix.AT_SYMLINK_NOFOLLOW), fs.ErrNotExist)
+		if !hasGit && w.Git != spec.GitShared {
+			// One may yet appear before init mounts the workspace.
+			p.cover(".git", rootfs.Mount{Kind: rootfs.Mask}, nil)
+		}
+	}
+	var err error
+	switch {
+	case hasGit && w.Git != spec.GitShared:
+		err = p.run()
+	case hasGit || p.needsSettings():
+		_, err = p.prepare(gitview.Store{})
+	}
+	if err == nil && w.Source != "" && w.Git == spec.GitPrivate && !b.git.recorded {
+		b.notice(w.Source + " has no repository that the sandbox can use, so no commits will be handed back")
+	}
+	return err
+}
+
+// run gives the sandbox git directories of its own.
+func (p *gitPlanner) run() (err error) {
 	private := p.spec.Workspace.Git == spec.GitPrivate
 	if private {
 		if err := p.admitPrivate(); err != nil {
 			return err
 		}
-	}
-	if p.path, err = caller.RealPath(p.workspace.source); err != nil {
-		return err
 	}
 	p.git.dir = p.manager.git.reserve(p.owner.UID, p.id, private)
 	p.undo.push("put away the git directories", p.finishGit)
@@ -96,17 +103,8 @@ func (p *gitPlanner) run() (err error) {
 	defer closeGitStore(store)
 
 	view, err := p.prepare(store)
-	if err != nil {
+	if err != nil || len(view.Repositories) == 0 {
 		return err
-	}
-	for _, text := range view.Notices {
-		p.notice(text)
-	}
-	for _, name := range view.Shadows {
-		p.cover(name, rootfs.Mount{Kind: rootfs.Mask}, nil)
-	}
-	if len(view.Repositories) == 0 {
-		return nil
 	}
 	if err := p.planRepositories(store, view.Repositories, private); err != nil || !private {
 		return err
@@ -132,16 +130,41 @@ func (p *gitPlanner) admitPrivate() error {
 	return nil
 }
 
-func (p *gitPlanner) prepare(store gitview.Store) (gitview.View, error) {
+// prepare runs the helper, and plans all that it asks for but the git directories.
+func (p *gitPlanner) prepare(store gitview.Store) (view gitview.View, err error) {
+	dirs := gitview.Dirs{Store: store}
+	if p.workspace.source != nil {
+		if p.path, err = caller.RealPath(p.workspace.source); err != nil {
+			return view, err
+		}
+		if dirs.Workspace, err = p.manager.gitTree(p.workspace.source, false, p.root.Account.UID); err != nil {
+			return view, err
+		}
+		defer dirs.Workspace.Close()
+	}
+	if dirs.Settings, err = rootfs.Scratch(gitview.SettingsBytes, p.root.Account); err != nil {
+		return view, err
+	}
+	if view, err = p.runHelper(dirs); err != nil {
+		return view, errors.Join(err, dirs.Settings.Close())
+	}
+	for _, text := range view.Notices {
+		p.notice(text)
+	}
+	for _, name := range view.Shadows {
+		p.cover(name, rootfs.Mount{Kind: rootfs.Mask}, nil)
+	}
+	if !view.Settings {
+		return view, dirs.Settings.Close()
+	}
+	return view, p.planSettings(dirs.Settings, view)
+}
+
+func (p *gitPlanner) runHelper(dirs gitview.Dirs) (gitview.View, error) {
 	opts, err := p.options()
 	if err != nil {
 		return gitview.View{}, err
 	}
-	workspace, err := p.manager.gitTree(p.workspace.source, false, p.root.Account.UID)
-	if err != nil {
-		return gitview.View{}, err
-	}
-	defer workspace.Close()
 	placement, err := p.cgroup.HelperPlacement()
 	if err != nil {
 		return gitview.View{}, err
@@ -152,7 +175,7 @@ func (p *gitPlanner) prepare(store gitview.Store) (gitview.View, error) {
 
 	ctx, cancel := context.WithTimeout(p.ctx, gitPrepareTimeout)
 	defer cancel()
-	return gitview.Prepare(ctx, helper, opts, store, workspace, p.open)
+	return gitview.Prepare(ctx, helper, opts, dirs, p)
 }
 
 func (p *gitPlanner) options() (gitview.Options, error) {
@@ -162,6 +185,7 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 		// All descriptors go to init in one message, and a repository has two.
 		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - laterFiles) / 2,
 		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID || p.image.root != nil,
+		ReadOnly:        w.ReadOnly, Image: p.spec.Image != nil, Env: p.env,
 	}
 	targets := slices.Clone(p.spec.Hide)
 	for _, m := range p.planned {
@@ -177,18 +201,20 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 		if err != nil {
 			return opts, err
 		}
-		opts.Grants = append(opts.Grants, spec.Mount{Source: g.Source, Target: g.Target}, spec.Mount{Source: resolved, Target: g.Target})
+		for _, source := range []string{g.Source, resolved} {
+			opts.Grants = append(opts.Grants, spec.Mount{Source: source, Target: g.Target, Writable: g.Writable || g.Field == spec.WorkspaceField})
+		}
 	}
 	return opts, nil
 }
 
-// open serves the helper. A path from it has no more authority than one in the
+// OpenDir serves the helper. A path from it has no more authority than one in the
 // request, and within the workspace it follows no link at all.
-func (p *gitPlanner) open(name string) (*os.File, string, error) {
+func (p *gitPlanner) OpenDir(name string) (*os.File, string, error) {
 	dir := hostGitDir{gitPlace: gitPlace{Named: name}}
 	err := p.owner.WithOpener(p.cfg.SharedRoots, func(opener *caller.Opener) (err error) {
 		for _, root := range []string{p.path, p.workspace.Source} {
-			if rest, ok := strings.CutPrefix(name, root+"/"); ok {
+			if rest, ok := strings.CutPrefix(name, root+"/"); ok && root != "" {
 				dir.Named = path.Join(p.workspace.Source, rest)
 				dir.file, err = opener.OpenDirIn(p.workspace.source, rest)
 				return err

@@ -44,6 +44,8 @@ type Owner struct {
 	Withheld []uint32 `json:"withheld_groups,omitempty"`
 	// Unlisted are groups that the caller had and the account did not.
 	Unlisted []uint32 `json:"unlisted_groups,omitempty"`
+	// Env has the caller's variables that said where its git settings are.
+	Env map[string]string `json:"env,omitempty"`
 }
 
 // Pin is where a host path led when its schedule was added.

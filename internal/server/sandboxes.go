@@ -36,7 +36,7 @@ func (s *Server) Launch(ctx context.Context, req *cordonv1.LaunchRequest) (*cord
 	if err != nil {
 		return nil, err
 	}
-	box, err := s.manager.Launch(ctx, callerOf(ctx), sp, opts)
+	box, err := s.manager.Launch(ctx, connectionOf(ctx).WithEnv(), sp, opts)
 	if err != nil {
 		return nil, err
 	}

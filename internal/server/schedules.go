@@ -57,7 +57,7 @@ func (s *scheduleService) AddSchedule(ctx context.Context, req *cordonv1.AddSche
 	if err != nil {
 		return nil, err
 	}
-	notices, err := s.runner.Accept(callerOf(ctx), job, &d)
+	notices, err := s.runner.Accept(connectionOf(ctx).WithEnv(), job, &d)
 	if err != nil {
 		return nil, err
 	}

@@ -110,7 +110,7 @@ func (a account) ownerFor(who caller.Identity) schedule.Owner {
 	held := slices.Compact(slices.Sorted(slices.Values(append([]uint32{who.GID}, who.Groups...))))
 	unlisted := except(held, a.groups)
 	return schedule.Owner{
-		UID: who.UID, GID: who.GID, Account: a.name, Admin: who.Admin,
+		UID: who.UID, GID: who.GID, Account: a.name, Admin: who.Admin, Env: who.Env,
 		Groups: except(held, unlisted), Withheld: except(a.groups, held), Unlisted: unlisted,
 	}
 }
@@ -125,7 +125,7 @@ func (a account) joinedSince(owner schedule.Owner) []uint32 {
 // A uid with no account has its gid and no other group.
 func (a account) identityOf(owner schedule.Owner, cfg *config.Config) (caller.Identity, error) {
 	who := caller.Identity{
-		UID: owner.UID, GID: owner.GID, Admin: owner.Admin && cfg.IsAdmin(owner.UID),
+		UID: owner.UID, GID: owner.GID, Admin: owner.Admin && cfg.IsAdmin(owner.UID), Env: owner.Env,
 		Groups: except(a.groups, slices.Concat(owner.Withheld, a.joinedSince(owner))),
 	}
 	switch {

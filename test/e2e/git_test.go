@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"archive/tar"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -117,7 +116,7 @@ func eachGitLayout(t *testing.T, check func(gitShell)) {
 const (
 	gitQuestions = `git rev-parse --abbrev-ref HEAD; git status --porcelain; git diff; git diff --cached; git log --format='%H %s'; git blame -s HEAD -- a
 		git for-each-ref; git describe --always`
-	gitSearch = `grep -rlF ` + gitToken + ` /workspace /run/cordon/git 2>/dev/null || echo none`
+	gitSearch = `grep -rlF ` + gitToken + ` /workspace/ /run/cordon/git 2>/dev/null || echo none`
 )
 
 func TestGitAnswersAsOnTheHostWithoutItsSecrets(t *testing.T) {
@@ -301,11 +300,7 @@ func TestPointerIsNotFollowedWhereTheCallerCouldNotGo(t *testing.T) {
 
 func TestGitSeesNoChangesWhereCommandsAreRoot(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; touch -d yesterday a d/b; git update-index --refresh`)
-	entries := imageBase(t)
-	for path := range strings.FieldsSeq(g.host(`git=$(command -v git); echo $git; ldd $git | grep -o '/[^ ]*'`)) {
-		entries = append(entries, imageEntry{tar.TypeReg, path, harness.ReadFile(t, path), 0o755})
-	}
-	g.inside("git diff-files --name-only; git log -1 --format=%s", "--image", imageDirectory(t, harness.Root, entries...), "--root").WantOut("second\n")
+	g.inside("git diff-files --name-only; git log -1 --format=%s", "--image", g.gitImage(), "--root").WantOut("second\n")
 }
 
 func TestHooksCanBeProtectedInEveryModeThatShowsThem(t *testing.T) {

@@ -47,13 +47,25 @@ func (c Config) Subsections(section, variable string) map[string]string {
 	return found
 }
 
-// parseConfig names a bad line by its number alone, since its text may be a secret.
 func parseConfig(text string) (Config, error) {
+	settings, err := ParseSettings(text)
+	config := Config{}
+	for _, s := range settings {
+		config[s.Key] = s.Value
+	}
+	return config, err
+}
+
+// Setting is one variable of a config file. Its key is written as in a Config.
+type Setting struct{ Key, Value string }
+
+// ParseSettings returns the variables of a config file in their order. It names a
+// bad line by its number alone, since its text may be a secret.
+func ParseSettings(text string) (settings []Setting, err error) {
 	text = strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n") + "\n"
-	config, section := Config{}, ""
-	for rest := text; ; {
+	for section, rest := "", text; ; {
 		if rest = strings.TrimLeft(rest, " \t\r\n"); rest == "" {
-			return config, nil
+			return settings, nil
 		}
 		at := len(text) - len(rest)
 		var ok bool
@@ -67,10 +79,10 @@ func parseConfig(text string) (Config, error) {
 			name, rest = cutName(rest, "-")
 			value, rest, ok = cutValue(rest)
 			ok = ok && name != ""
-			config[section+"."+name] = value
+			settings = append(settings, Setting{section + "." + name, value})
 		}
 		// Each key holds a copy of its section's name.
-		if !ok || len(section) > maxNameBytes || len(config) > maxEntries/4 {
+		if !ok || len(section) > maxNameBytes || len(settings) > maxEntries/4 {
 			return nil, fmt.Errorf("line %d cannot be read", 1+strings.Count(text[:at], "\n"))
 		}
 	}

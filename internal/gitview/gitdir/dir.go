@@ -144,6 +144,16 @@ func (d Dir) List(name string) ([]string, error) {
 	return names, err
 }
 
+// Peek returns the first entries of a directory, up to limit.
+func (d Dir) Peek(name string, limit int) ([]fs.DirEntry, error) {
+	dir, err := d.open(name, unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	return dir.ReadDir(limit)
+}
+
 // Create makes a new file, and the directories above it.
 func (d Dir) Create(name string) (*os.File, error) {
 	return d.open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)

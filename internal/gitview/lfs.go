@@ -1,0 +1,175 @@
+package gitview
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/gitview/gitdir"
+	"github.com/cordon/cordon/internal/spec"
+)
+
+// scratchLFS is git-lfs's storage where the git directory is read-only. It writes
+// a copy of a file even to find that the file has not changed.
+const scratchLFS = "/var/tmp/git-lfs"
+
+// LFSPath is where a sandbox sees the host's LFS objects of repository n.
+func LFSPath(n int) string { return settingsOf(n) + "/lfs/objects" }
+
+// lfsReference is an empty directory of git objects. With it as an alternate, git-lfs
+// takes what it lacks from the LFSPath beside it.
+func lfsReference(n int) string { return settingsOf(n) + "/objects" }
+
+// lfsStore is the directory in which the host keeps a repository's LFS objects.
+type lfsStore struct {
+	path string
+	// mounted says that it is shown at LFSPath.
+	mounted bool
+}
+
+// usesLFS reports whether the filter named lfs is plain git-lfs. An extension is a
+// further program, which may encrypt.
+func (c hostConfig) usesLFS() bool {
+	process, _ := c.last("filter.lfs.process")
+	clean, _ := c.last("filter.lfs.clean")
+	commands := process.Value + " " + clean.Value
+	return (strings.Contains(commands, "git-lfs") || strings.Contains(commands, "git lfs")) &&
+		!slices.ContainsFunc(c, func(s setting) bool { return strings.HasPrefix(s.Key, "lfs.extension.") })
+}
+
+// findLFS finds a repository's LFS objects, and has them mounted unless the sandbox sees them anyway.
+func (p *preparer) findLFS(r *repository) lfsStore {
+	usual := lfsStore{path: r.common.path + "/lfs/objects"}
+	storage, _ := r.config.last("lfs.storage")
+	name, trusted := usual.path, true
+	if storage.Value != "" {
+		name, trusted = path.Join(resolve(r.common.path, storage.Value), "objects"), storage.trusted
+	}
+	// People move these to a larger disk, and leave a link.
+	for _, link := range []string{"lfs", "lfs/objects"} {
+		if target, err := r.common.Readlink(link); err == nil && name == usual.path {
+			name, trusted = resolve(path.Dir(path.Join(r.common.path, link)), target)+strings.TrimPrefix("lfs/objects", link), false
+		}
+	}
+	if r.uncovered && p.isVisible(name) || name == usual.path && !r.common.Has("lfs/objects") {
+		return lfsStore{path: name}
+	}
+	objects, err := p.openLFS(r, name, trusted)
+	if err == nil && objects.File != nil && len(p.view.LFS)%2 == 0 && p.view.room(p.Options) <= 0 {
+		err = errors.New("there are too many submodules")
+	}
+	if err != nil {
+		p.notice("the LFS objects of %s cannot be read in the sandbox: %v", path.Join(p.Source, r.worktree), err)
+		return usual
+	}
+	if objects.File == nil {
+		return lfsStore{path: name}
+	}
+	p.view.LFS = append(p.view.LFS, LFSMount{Number: r.number, Handle: objects.handle})
+	inside, inWorkspace := strings.CutPrefix(objects.path, p.Path+"/")
+	if inWorkspace && !slices.ContainsFunc(slices.Concat(p.entries, p.gitDirs, p.Replaced, p.view.Shadows), func(dir string) bool { return within(dir, inside) }) {
+		p.view.Shadows = append(p.view.Shadows, inside)
+	}
+	return lfsStore{path: objects.path, mounted: true}
+}
+
+// openLFS opens a directory of LFS objects, and returns none if it has yet to be made.
+// A path that a workload may have chosen must lead to what git-lfs has made.
+func (p *preparer) openLFS(r *repository, name string, trusted bool) (hostDir, error) {
+	answer, files, err := p.ask(reply{Open: name})
+	if answer.Missing {
+		if trusted {
+			return hostDir{}, nil
+		}
+		storage, err := p.open(path.Dir(name))
+		if err != nil {
+			return hostDir{}, err
+		}
+		names, err := storage.List(".")
+		if path.Base(name) != "objects" || slices.ContainsFunc(names, func(entry string) bool {
+			return !slices.Contains([]string{"cache", "incomplete", "logs", "tmp"}, entry)
+		}) {
+			err = fmt.Errorf("%s is not git-lfs's storage", storage.path)
+		}
+		return hostDir{}, err
+	}
+	if err != nil {
+		return hostDir{}, err
+	}
+	objects := hostDir{gitdir.Dir{File: files[0]}, answer.Handle, answer.Path}
+	switch above := path.Dir(path.Dir(objects.path)); {
+	case trusted:
+	case !holdsLFSObjects(objects):
+		return hostDir{}, fmt.Errorf("%s holds something else", objects.path)
+	case above != r.common.path && p.isGitDir(above):
+		return hostDir{}, fmt.Errorf("%s belongs to another repository", objects.path)
+	}
+	return objects, nil
+}
+
+// isGitDir errs towards yes, except where the operator shares nothing.
+func (p *preparer) isGitDir(name string) bool {
+	answer, files, err := p.ask(reply{Open: name})
+	if err != nil {
+		return !answer.Unshared
+	}
+	return gitdir.Dir{File: files[0]}.Has("HEAD")
+}
+
+// holdsLFSObjects reports whether a directory is laid out as ab/cd/abcd…, going by
+// the first entry at each level.
+func holdsLFSObjects(objects hostDir) bool {
+	dir := "."
+	for _, digits := range []int{2, 2, 64} {
+		names, err := objects.List(dir)
+		names = slices.DeleteFunc(names, func(name string) bool { return dir == "." && name == "logs" })
+		if err != nil || slices.ContainsFunc(names, func(name string) bool { return len(name) != digits || strings.Trim(name, "0123456789abcdef") != "" }) {
+			return false
+		}
+		if len(names) == 0 {
+			return path.Base(objects.path) == "objects"
+		}
+		dir = path.Join(dir, names[0])
+	}
+	return true
+}
+
+// shareLFS tells git-lfs where to keep new objects, and makes the place for the host's.
+func (p *preparer) shareLFS(r *repository, config gitdir.Config) error {
+	if r.lfs.path == "" {
+		return nil
+	}
+	storage, _ := r.config.last("lfs.storage")
+	visible := r.uncovered && p.isVisible(r.lfs.path)
+	switch {
+	case r.uncovered && p.ReadOnly, !r.uncovered && p.Mode != spec.GitPrivate:
+		config["lfs.storage"] = scratchLFS
+	case !r.uncovered:
+		config["lfs.storage"] = "lfs"
+	case !visible:
+		config["lfs.storage"] = "cordon-lfs"
+		p.notice("new LFS objects of %s go to %s/cordon-lfs/objects; to have them go to %s, grant that directory writable with --mount",
+			path.Join(p.Source, r.worktree), r.common.path, path.Dir(r.lfs.path))
+	case storage.Value != "":
+		config["lfs.storage"] = path.Dir(p.granted(r.lfs.path))
+	}
+	if !r.uncovered {
+		// There is no remote. A checkout leaves the pointer of an object that the host
+		// has not fetched, where it would otherwise leave no file.
+		config["lfs.skipdownloaderrors"] = "true"
+	}
+	if !r.lfs.mounted && !visible {
+		return nil
+	}
+	number := strconv.Itoa(r.number)
+	err := errors.Join(p.settings.Mkdir(number), p.settings.Mkdir(number+"/objects"), p.settings.Mkdir(number+"/lfs"))
+	if r.lfs.mounted {
+		return errors.Join(err, p.settings.Mkdir(number+"/lfs/objects"))
+	}
+	return errors.Join(err, unix.Symlinkat(p.granted(r.lfs.path), int(p.settings.Fd()), number+"/lfs/objects"))
+}
