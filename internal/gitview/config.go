@@ -63,7 +63,11 @@ func (p *preparer) config(s *source, incomplete bool) string {
 		// Git gives up on the whole worktree if it cannot look into one submodule.
 		config["diff.ignoresubmodules"] = "dirty"
 	}
+	// There is no remote. A checkout leaves the pointer of an LFS object that the host
+	// has not fetched, where it would otherwise leave no file.
+	config["lfs.storage"], config["lfs.skipdownloaderrors"] = scratchLFS, "true"
 	if p.Mode == spec.GitPrivate {
+		config["lfs.storage"] = "lfs"
 		config["user.name"], config["user.email"] = "Cordon sandbox", "sandbox@cordon.invalid"
 		// Upkeep would be killed at teardown, and could move objects during an export.
 		config["gc.auto"], config["maintenance.auto"] = "0", "false"

@@ -93,20 +93,33 @@ run() {
 	cat "$work/errors" >&2
 }
 
-# only_looking says whether git runs a command that neither stores nor checks out.
+# only_looking says whether git runs a command that neither stores nor checks out
+# the worktree's files. When in doubt it says no.
 only_looking() {
-	tr '\0' '\n' <"/proc/$PPID/cmdline" | {
+	tr '\n\0' ' \n' <"/proc/$PPID/cmdline" | {
 		read -r word
 		while read -r word; do
 			case $word in
 			-c | -C | --git-dir | --work-tree | --namespace | --config-env) read -r word ;;
 			status | diff | diff-files | diff-index | ls-files | cat-file | archive) exit 0 ;;
+			commit) commits_index_alone && exit 0 || exit 1 ;;
 			-*) ;;
 			*) exit 1 ;;
 			esac
 		done
 		exit 1
 	}
+}
+
+# commits_index_alone reads the arguments of git commit.
+commits_index_alone() {
+	while read -r word; do
+		case $word in
+		-m | -qm | -sm | -F | --message | --file) read -r word ;;
+		-q | -s | -n | --quiet | --signoff | --no-* | --amend | --allow-empty | --message=* | --file=* | --author=*) ;;
+		*) return 1 ;;
+		esac
+	done
 }
 
 staged() { git cat-file blob ":0:$path" >"$work/out" 2>/dev/null; }
@@ -205,12 +218,11 @@ smudge_lfs() {
 	fi
 }
 
-receive_list() { size=0 && receive >/dev/null; }
-
-receive_list
+size=0
+receive >/dev/null
 say git-filter-server version=2
 capabilities="capability=clean capability=smudge"
-case $(size=0 && receive) in *capability=delay*) capabilities="$capabilities capability=delay" ;; esac
+case $(receive) in *capability=delay*) capabilities="$capabilities capability=delay" ;; esac
 say $capabilities
 
 while :; do

@@ -136,7 +136,7 @@ func FuzzNoHostConfigPutsAnotherKeyInTheSandboxs(f *testing.F) {
 		if err != nil {
 			t.Fatalf("%q: %v", generated, err)
 		}
-		own := []string{"core.bare", "core.repositoryformatversion", "extensions.objectformat", "extensions.partialclone"}
+		own := []string{"core.bare", "core.repositoryformatversion", "extensions.objectformat", "extensions.partialclone", "lfs.skipdownloaderrors", "lfs.storage"}
 		for key, value := range got {
 			carried := slices.Contains(carriedKeys(), key) || strings.HasPrefix(key, "submodule.") && strings.HasSuffix(key, ".active")
 			if !slices.Contains(own, key) && (!carried || !slices.Contains(carriedValues(), value)) {

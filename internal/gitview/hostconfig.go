@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/user"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -111,7 +112,7 @@ func (p *preparer) file(name string, usual bool) *hostFile {
 // is kept in git does not count.
 func (p *preparer) isExposed(file *hostFile) bool {
 	for _, name := range []string{file.name, file.path} {
-		if slices.ContainsFunc(p.Grants, func(g spec.Mount) bool { return g.Writable && spec.Within(g.Source, name) }) {
+		if p.isWritable(name) {
 			return true
 		}
 		for dir := path.Dir(name); dir != "/" && !spec.Within(dir, path.Clean(p.Env["HOME"])); dir = path.Dir(dir) {
@@ -224,7 +225,10 @@ func (c *configReader) isInclude(key string, file *hostFile) bool {
 	}
 	switch {
 	case kind == "gitdir" || kind == "gitdir/i":
-		if rest, ok := strings.CutPrefix(pattern, "./"); ok {
+		// Git looks here for the real place of the home and of the file.
+		if home, err := filepath.EvalSymlinks(c.Env["HOME"]); err == nil && strings.HasPrefix(pattern, "~/") {
+			pattern = home + pattern[1:]
+		} else if rest, ok := strings.CutPrefix(pattern, "./"); ok {
 			pattern = gitdir.EscapeGlob(path.Dir(file.path)) + "/" + rest
 		} else if pattern = c.Env.expand(pattern); !path.IsAbs(pattern) {
 			pattern = "**/" + pattern

@@ -28,8 +28,9 @@ func lfsReference(n int) string { return settingsOf(n) + "/objects" }
 // lfsStore is the directory in which the host keeps a repository's LFS objects.
 type lfsStore struct {
 	path string
-	// mounted says that it is shown at LFSPath.
-	mounted bool
+	// mounted says that it is shown at LFSPath, and writable that the directory above
+	// is shown with it, and can be written.
+	mounted, writable bool
 }
 
 // usesLFS reports whether the filter named lfs is plain git-lfs. An extension is a
@@ -60,12 +61,19 @@ func (p *preparer) findLFS(r *repository) lfsStore {
 		return lfsStore{path: name}
 	}
 	objects, err := p.openLFS(r, name, trusted)
-	if err == nil && objects.File != nil && len(p.view.LFS)%2 == 0 && p.view.room(p.Options) <= 0 {
+	if err == nil && len(p.view.LFS)%2 == 0 && p.view.room(p.Options) <= 0 {
 		err = errors.New("there are too many submodules")
 	}
 	if err != nil {
 		p.notice("the LFS objects of %s cannot be read in the sandbox: %v", path.Join(p.Source, r.worktree), err)
 		return usual
+	}
+	if p.sharesWrites() && path.Base(name) == "objects" && (trusted || objects.File != nil) {
+		// Git-lfs moves new objects in from a directory beside them.
+		if storage, err := p.openLFSStorage(path.Dir(name)); err == nil && !spec.Within(p.Path, storage.path) {
+			p.view.LFS = append(p.view.LFS, LFSMount{Number: r.number, Handle: storage.handle, Writable: true})
+			return lfsStore{path: name, mounted: true, writable: true}
+		}
 	}
 	if objects.File == nil {
 		return lfsStore{path: name}
@@ -86,17 +94,9 @@ func (p *preparer) openLFS(r *repository, name string, trusted bool) (hostDir, e
 		if trusted {
 			return hostDir{}, nil
 		}
-		storage, err := p.open(path.Dir(name))
-		if err != nil {
+		if _, err := p.openLFSStorage(path.Dir(name)); err != nil || path.Base(name) == "objects" {
 			return hostDir{}, err
 		}
-		names, err := storage.List(".")
-		if path.Base(name) != "objects" || slices.ContainsFunc(names, func(entry string) bool {
-			return !slices.Contains([]string{"cache", "incomplete", "logs", "tmp"}, entry)
-		}) {
-			err = fmt.Errorf("%s is not git-lfs's storage", storage.path)
-		}
-		return hostDir{}, err
 	}
 	if err != nil {
 		return hostDir{}, err
@@ -110,6 +110,20 @@ func (p *preparer) openLFS(r *repository, name string, trusted bool) (hostDir, e
 		return hostDir{}, fmt.Errorf("%s belongs to another repository", objects.path)
 	}
 	return objects, nil
+}
+
+// openLFSStorage opens a directory that holds nothing but what git-lfs keeps.
+func (p *preparer) openLFSStorage(name string) (hostDir, error) {
+	storage, err := p.open(name)
+	if err != nil {
+		return storage, err
+	}
+	names, err := storage.List(".")
+	known := []string{"bad", "cache", "incomplete", "lockcache.db", "logs", "objects", "tmp"}
+	if slices.ContainsFunc(names, func(entry string) bool { return !slices.Contains(known, entry) }) {
+		err = fmt.Errorf("%s is not git-lfs's storage", storage.path)
+	}
+	return storage, err
 }
 
 // isGitDir errs towards yes, except where the operator shares nothing.
@@ -139,7 +153,8 @@ func holdsLFSObjects(objects hostDir) bool {
 	return true
 }
 
-// shareLFS tells git-lfs where to keep new objects, and makes the place for the host's.
+// shareLFS makes the place for the host's LFS objects. In an uncovered repository it
+// also tells git-lfs where to keep new ones.
 func (p *preparer) shareLFS(r *repository, config gitdir.Config) error {
 	if r.lfs.path == "" {
 		return nil
@@ -147,21 +162,17 @@ func (p *preparer) shareLFS(r *repository, config gitdir.Config) error {
 	storage, _ := r.config.last("lfs.storage")
 	visible := r.uncovered && p.isVisible(r.lfs.path)
 	switch {
-	case r.uncovered && p.ReadOnly, !r.uncovered && p.Mode != spec.GitPrivate:
-		config["lfs.storage"] = scratchLFS
 	case !r.uncovered:
-		config["lfs.storage"] = "lfs"
-	case !visible:
+	case p.ReadOnly:
+		config["lfs.storage"] = scratchLFS
+	case r.lfs.writable:
+		config["lfs.storage"] = path.Dir(LFSPath(r.number))
+	case !visible || !p.isWritable(r.lfs.path):
 		config["lfs.storage"] = "cordon-lfs"
-		p.notice("new LFS objects of %s go to %s/cordon-lfs/objects; to have them go to %s, grant that directory writable with --mount",
+		p.notice("new LFS objects of %s go to %s/cordon-lfs/objects; to have them go to the usual place, add --mount %s:rw",
 			path.Join(p.Source, r.worktree), r.common.path, path.Dir(r.lfs.path))
 	case storage.Value != "":
 		config["lfs.storage"] = path.Dir(p.granted(r.lfs.path))
-	}
-	if !r.uncovered {
-		// There is no remote. A checkout leaves the pointer of an object that the host
-		// has not fetched, where it would otherwise leave no file.
-		config["lfs.skipdownloaderrors"] = "true"
 	}
 	if !r.lfs.mounted && !visible {
 		return nil

@@ -16,6 +16,7 @@ import (
 // SettingsPath is where a sandbox sees what it gets of the host's git settings:
 //
 //	config        the global config
+//	system        the same after the system's, for a sandbox whose home is elsewhere
 //	uncovered     includes, by git directory, for the repositories that the sandbox sees as they are
 //	patterns/N    copies of the user's ignore and attributes files
 //	filter        the program that stands in for filters
@@ -31,6 +32,12 @@ const GlobalConfigFile = ".config/git/config"
 
 // GlobalConfig returns a config that includes the generated one.
 func GlobalConfig() string { return include(SettingsPath + "/config") }
+
+// SystemVariable, set to SystemValue, brings in that config where git would not find the file.
+const (
+	SystemVariable = "GIT_CONFIG_SYSTEM"
+	SystemValue    = SettingsPath + "/system"
+)
 
 // OverrideVariable, set to OverrideValue, replaces those of an uncovered repository's
 // own settings that cannot work in the sandbox.
@@ -92,7 +99,10 @@ func (p *preparer) writeSettings() error {
 		return nil
 	}
 	global += include(settingsOf(rest.number)+"/config") + include(SettingsPath+"/uncovered")
-	return errors.Join(p.settings.Put("config", global), p.settings.Put("uncovered", uncovered.String()), p.settings.Put("filter", filterProgram))
+	return errors.Join(
+		p.settings.Put("config", global), p.settings.Put("system", include(SystemConfig)+GlobalConfig()),
+		p.settings.Put("uncovered", uncovered.String()), p.settings.Put("filter", filterProgram),
+	)
 }
 
 // settingsFor generates the config of one repository, and writes the files that it names.

@@ -56,8 +56,14 @@ func (p *preparer) addUncovered(worktree string) {
 	} else {
 		s, err = p.locate(worktree, info.Mode())
 	}
-	// Git in the sandbox cannot use it either.
-	if err != nil || !p.isVisible(s.own.path) {
+	// Git in the sandbox cannot use these either.
+	if err != nil {
+		return
+	}
+	if !p.isVisible(s.own.path) {
+		if worktree == "." {
+			p.notice("the git directory of %s lies outside it; for git to work, add --mount %s:rw, or use --git private", p.Source, s.common.path)
+		}
 		return
 	}
 	p.addRepository(worktree, s, true)

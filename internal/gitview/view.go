@@ -41,8 +41,8 @@ type Options struct {
 	MaxRepositories int
 	// Remapped says that files have other owners or inodes than on the host.
 	Remapped bool
-	// ReadOnly says that the workload cannot write to the workspace.
-	ReadOnly bool
+	// ReadOnly and CopyOnWrite are the workspace's.
+	ReadOnly, CopyOnWrite bool
 	// Image says that the sandbox does not see the host's /etc.
 	Image bool
 	// Env has the caller's variables that say where git's config is.
@@ -78,12 +78,16 @@ type View struct {
 	// Settings says that Dirs.Settings has been filled, and Overrides that commands
 	// need OverrideVariable.
 	Settings, Overrides bool
-	// LFS are the host's LFS object directories, to be shown read-only.
+	// LFS are the host's LFS object directories that are to be shown.
 	LFS []LFSMount
 }
 
 // LFSMount puts the directory that was opened as Handle at LFSPath(Number).
-type LFSMount struct{ Number, Handle int }
+type LFSMount struct {
+	Number, Handle int
+	// Writable says that it is git-lfs's whole storage, and belongs at the directory above.
+	Writable bool
+}
 
 // Repository is a git directory that has been made in the Store.
 type Repository struct {
@@ -155,7 +159,7 @@ func (v *View) check(opts Options, handles int) error {
 			(r.LFSObjects == "" || isClean(r.LFSObjects) && path.IsAbs(r.LFSObjects))
 	}
 	for _, m := range v.LFS {
-		ok = ok && v.Settings && min(m.Number, m.Handle) >= 0 && m.Handle < handles
+		ok = ok && v.Settings && min(m.Number, m.Handle) >= 0 && m.Handle < handles && (!m.Writable || opts.sharesWrites())
 	}
 	if !ok || opts.Path == "" && len(v.Shadows) > 0 || slices.ContainsFunc(v.Shadows, func(name string) bool { return !isInside(name) || name == "." }) {
 		return errors.New("the git helper's answer is out of bounds")
@@ -172,6 +176,16 @@ func isClean(name string) bool {
 
 func isInside(name string) bool {
 	return isClean(name) && filepath.IsLocal(name) && strings.Count(name, "/") <= maxDepth
+}
+
+// sharesWrites reports whether the workload is meant to write to the host's repository.
+func (o *Options) sharesWrites() bool {
+	return o.Mode == spec.GitShared && !o.ReadOnly && !o.CopyOnWrite
+}
+
+// isWritable reports whether a host path is in a grant that workloads may write.
+func (o *Options) isWritable(name string) bool {
+	return slices.ContainsFunc(o.Grants, func(g spec.Mount) bool { return g.Writable && spec.Within(g.Source, name) })
 }
 
 // granted returns where the sandbox sees a host path, or "" if it does not.

@@ -185,7 +185,7 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 		// All descriptors go to init in one message, and a repository has two.
 		MaxRepositories: (ipc.MaxFiles - len(p.planned) - len(p.forInit) - laterFiles) / 2,
 		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID || p.image.root != nil,
-		ReadOnly:        w.ReadOnly, Image: p.spec.Image != nil, Env: p.env,
+		ReadOnly:        w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.spec.Image != nil, Env: p.env,
 	}
 	targets := slices.Clone(p.spec.Hide)
 	for _, m := range p.planned {

@@ -6,11 +6,13 @@ import (
 	"maps"
 	"os"
 	"os/user"
+	"path"
 	"slices"
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/gitview"
 	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/spec"
 )
 
 // gitEnvironment returns the variables by which the caller's git finds its config.
@@ -64,15 +66,36 @@ func (p *gitPlanner) planSettings(settings *os.File, view gitview.View) error {
 	}
 	p.plan(rootfs.Mount{Kind: rootfs.Grant, Target: gitview.SettingsPath, Field: gitField}, settings)
 	for _, m := range view.LFS {
-		tree, err := p.manager.gitTree(p.opened[m.Handle].file, false, p.root.Account.UID)
-		if err != nil {
+		if err := p.planLFS(m); err != nil {
 			return err
 		}
-		p.plan(rootfs.Mount{Kind: rootfs.Grant, Target: gitview.LFSPath(m.Number), Field: gitField}, tree)
 	}
-	p.root.Account.HomeFiles = map[string]string{gitview.GlobalConfigFile: gitview.GlobalConfig()}
+	p.root.Account.HomeFiles, p.root.Env = map[string]string{gitview.GlobalConfigFile: gitview.GlobalConfig()}, map[string]string{}
+	if !p.findsGlobalConfig() {
+		p.root.Env[gitview.SystemVariable] = gitview.SystemValue
+	}
 	if view.Overrides {
-		p.root.Env = map[string]string{gitview.OverrideVariable: gitview.OverrideValue}
+		p.root.Env[gitview.OverrideVariable] = gitview.OverrideValue
 	}
 	return nil
+}
+
+func (p *gitPlanner) planLFS(m gitview.LFSMount) error {
+	dir, target := p.opened[m.Handle], gitview.LFSPath(m.Number)
+	if m.Writable {
+		target = path.Dir(target)
+	}
+	tree, err := p.grantTree(openGrant{Grant: spec.Grant{Mount: spec.Mount{Source: dir.Named, Writable: m.Writable}, Field: gitField}, source: dir.file})
+	if err == nil {
+		p.plan(rootfs.Mount{Kind: rootfs.Grant, Target: target, Writable: m.Writable, Field: gitField}, tree)
+	}
+	return err
+}
+
+// findsGlobalConfig reports whether git will read the file in the sandbox's home. A
+// profile may move the home, and a mount may cover it.
+func (p *gitPlanner) findsGlobalConfig() bool {
+	file := path.Join(p.root.Account.Home, gitview.GlobalConfigFile)
+	return !slices.ContainsFunc([]string{"HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"}, func(name string) bool { return p.spec.Env[name] != "" }) &&
+		!slices.ContainsFunc(p.planned, func(m plannedMount) bool { return spec.Within(m.Target, file) })
 }

@@ -44,8 +44,9 @@ func TestFilterThatCannotRunMakesGitRefuseThePath(t *testing.T) {
 	g := newCryptShell(t)
 	for _, change := range []string{"echo plain-longer > d/s.key", "echo plain-new > d/s.key"} {
 		g.inside(change+`; git status --porcelain; git diff --name-only; for try in 'commit -qam x' 'stash -q' 'add .'; do ! git $try || exit; done
-			echo b >> d/b; git add d/b; git checkout -q d/s.key; git commit -qm b; cat d/s.key; git reset -q --hard HEAD~`, "--git", "private").
-			WantOut(" M d/s.key\nd/s.key\nplain-one\n").WantErr("d/s.key: git cannot store changes", "git-crypt")
+			echo b >> d/b; git add d/b; git commit -qm b; git diff --name-only HEAD~ HEAD; git checkout -q d/s.key
+			cat d/s.key; git reset -q --hard HEAD~`, "--git", "private").
+			WantOut(" M d/s.key\nd/s.key\nd/b\nplain-one\n").WantErr("d/s.key: git cannot store changes", "git-crypt")
 	}
 	g.inside("echo plain-new > new.key; git add new.key || echo refused; rm new.key", "--git", "private").WantOut("refused\n")
 	g.want("cd w; git status --porcelain;"+storedPlaintext, "0")

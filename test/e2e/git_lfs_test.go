@@ -69,7 +69,8 @@ func TestLFSWorksInEveryModeAndLayout(t *testing.T) {
 			const all, want = lfsReads + ";" + lfsWrites, "30000\n40000\n30000\n1\nnew\n"
 			in(all, "--git", "private", "--cow").WantOut(want)
 			if c.shared {
-				in(all, "--git", "shared").WantOut(want)
+				in(all, "--git", "shared").WantOut(want).WantNowhere("supctl:")
+				g.want("cd w/"+c.dir+"; rm b.bin; git checkout -q b.bin; cut -c-3 b.bin", "new")
 			}
 		})
 	}

@@ -63,6 +63,7 @@ func TestIgnoredFileIsNeitherCommittedNorCleanedInAnyRepository(t *testing.T) {
 	g.inside(`dirs='nested work/own';`+each, "--git", "hidden").WantOut(nested)
 	g.host("rm -rf w/.git")
 	g.inside(`dirs='nested work/own';` + each + `; git config --global user.name A; git init -q ~/new; git -C ~/new check-ignore y.secret`).WantOut(nested + "y.secret\n")
+	g.inside(`dirs='nested work/own';`+each, "--env", "HOME=/tmp").WantOut(nested)
 	g.Sh(`dirs=/m;`+each, "--mount", g.dir+"/w/nested:/m:rw").WantOut("x.secret\n")
 }
 
