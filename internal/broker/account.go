@@ -10,29 +10,35 @@ import (
 	"github.com/cordon/cordon/internal/route"
 )
 
-const (
-	// bytesPerToken is the vendors' rule of thumb for English text.
-	bytesPerToken = 4
-	// replyAllowance is how many tokens a request under way is expected to yield.
-	replyAllowance = 16 << 10
-)
+// maxRemembered bounds the replies that an account knows by their ids.
+const maxRemembered = 4096
 
 // An account holds a route to its budget.
 //
-// What a request costs is known only at its end, so each one under way reserves a
-// share of what is left, and one for which nothing is left waits for the others.
-// Requests sent all at once thus overshoot little more than one after another would.
+// What a request costs is known only at its end, so each one under way reserves the
+// most that it may yet cost. Another is admitted while the budget is not used up by
+// what is spent and reserved, and otherwise waits. All but the last one admitted
+// therefore fit in the budget.
 type account struct {
 	usage *route.Usage
 
 	mu       sync.Mutex // guards the rest, usage's tokens, and every tab
 	limit    uint64
 	reserved uint64
-	changed  chan struct{}
+	// changed is closed when the limit changes or less is reserved. It is nil while nobody waits.
+	changed chan struct{}
+	// charged has what recent replies were charged, by id, for when they are fetched again.
+	charged map[string]charge
 }
 
+type charge struct {
+	usage.Tokens
+	estimate uint64
+}
+
+// open starts from the usage of earlier gateways, whose requests ended with them.
 func (a *account) open(u *route.Usage) {
-	a.usage, a.changed = u, make(chan struct{})
+	a.usage, a.charged = u, map[string]charge{}
 	atomic.AddUint64(&u.EstimatedTokens, atomic.SwapUint64(&u.PendingTokens, 0))
 }
 
@@ -43,9 +49,17 @@ func (a *account) setLimit(limit uint64) {
 	a.wake()
 }
 
+func (a *account) hasBudget() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.limit > 0
+}
+
 func (a *account) wake() {
-	close(a.changed)
-	a.changed = make(chan struct{})
+	if a.changed != nil {
+		close(a.changed)
+		a.changed = nil
+	}
 }
 
 func (a *account) used() uint64 {
@@ -67,21 +81,19 @@ func (a *account) checkLocked() error {
 	return nil
 }
 
-// admit opens a tab for a request whose body has size bytes, or -1 if that is unknown.
-func (a *account) admit(ctx context.Context, size int64) (*tab, error) {
-	t := &tab{account: a}
-	if size != 0 { // no model is prompted without a body
-		t.reserved = replyAllowance + uint64(min(max(size, 0), 1<<40))/bytesPerToken
-	}
+// admit opens a tab for a request, once the requests under way leave room for one.
+func (a *account) admit(ctx context.Context, p prompt) (*tab, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for {
 		if err := a.checkLocked(); err != nil {
 			return nil, err
 		}
-		if a.limit == 0 || t.reserved == 0 || a.used()+a.reserved < a.limit {
-			a.reserved += t.reserved
-			return t, nil
+		if a.limit == 0 || p.Output == 0 || a.used()+a.reserved < a.limit {
+			return a.newTab(p), nil
+		}
+		if a.changed == nil {
+			a.changed = make(chan struct{})
 		}
 		changed := a.changed
 		a.mu.Unlock()
@@ -96,83 +108,17 @@ func (a *account) admit(ctx context.Context, size int64) (*tab, error) {
 	}
 }
 
-// A tab is one request's part of an account. Tokens are charged as they are read,
-// before the workload gets the bytes that report them.
-type tab struct {
-	*account
-	reserved  uint64
-	sentBytes uint64
-	reading   usage.Reading
-	pending   uint64 // its share of usage.PendingTokens
-	closed    bool
+// force opens a tab for a reply that the upstream has begun already.
+func (a *account) force(p prompt) *tab {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.newTab(p)
 }
 
-// An ending is how a request ended.
-type ending uint8
-
-const (
-	whole    ending = iota
-	cutShort        // the upstream may have done work that it had yet to report
-	unserved        // it refused, or never had the request
-)
-
-func (t *tab) sent(n int) {
-	atomic.AddUint64(&t.usage.TxBytes, uint64(n))
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.sentBytes += uint64(n)
-	t.reckon()
-}
-
-func (t *tab) received(n int) { atomic.AddUint64(&t.usage.RxBytes, uint64(n)) }
-
-// read charges for what a reply has reported since the last call.
-func (t *tab) read(now usage.Reading) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	atomic.AddUint64(&t.usage.InputTokens, now.Input-t.reading.Input)
-	atomic.AddUint64(&t.usage.OutputTokens, now.Output-t.reading.Output)
-	atomic.AddUint64(&t.usage.CachedInputTokens, now.Cached-t.reading.Cached)
-	t.reading = now
-	t.reckon()
-}
-
-// next begins another reply on the same connection.
-func (t *tab) next() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.sentBytes, t.reading = 0, usage.Reading{}
-	t.reckon()
-}
-
-// reckon keeps the estimate where it outlives this process.
-func (t *tab) reckon() {
-	var estimate uint64
-	if r := t.reading; t.limit > 0 && !t.closed {
-		if r.Input == 0 {
-			estimate = t.sentBytes / bytesPerToken
-		}
-		if !r.Final {
-			estimate += max(r.TextBytes/bytesPerToken, r.Output) - r.Output
-		}
+// remember notes what a reply was charged. The caller holds mu.
+func (a *account) remember(id string, c charge) {
+	if len(a.charged) == maxRemembered {
+		clear(a.charged)
 	}
-	atomic.AddUint64(&t.usage.PendingTokens, estimate-t.pending) // which wraps around to subtract
-	t.pending = estimate
-}
-
-// close charges the estimate if the workload could have kept the figures away.
-// Only the first call counts.
-func (t *tab) close(how ending) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed {
-		return
-	}
-	if how == cutShort && t.sentBytes > 0 || how == whole && t.reading.Optional {
-		atomic.AddUint64(&t.usage.EstimatedTokens, t.pending)
-	}
-	t.closed = true
-	t.reckon()
-	t.account.reserved -= t.reserved
-	t.wake()
+	a.charged[id] = c
 }

@@ -43,7 +43,7 @@ func TestRequestsRunSideBySideWhileTheBudgetHasRoom(t *testing.T) {
 			<-r.Context().Done()
 		})
 		for range 20 {
-			b.expect(b.post("{}").Body, opening)
+			b.expect(b.post(`{"max_tokens":40000}`).Body, opening)
 		}
 	})
 }
@@ -59,7 +59,8 @@ func TestHangingUpCancelsTheUpstreamAndIsChargedAnEstimate(t *testing.T) {
 			{opening + text, 1000, 70, 1, 49},
 			{text, 1000, 0, 0, 100 + 50},
 			{opening + text + closing, 1000, 70, 30, 0},
-			{opening + text, 0, 70, 1, 0},
+			{opening + text + closing + text, 1000, 70, 30, 50},
+			{opening + text, 0, 70, 1, 0}, // its path is not a model's
 		} {
 			cancelled := make(chan struct{})
 			b := newBed(t, h2, c.budget, func(w http.ResponseWriter, r *http.Request) {
@@ -95,35 +96,6 @@ func TestHangingUpBeforeTheReplyCancelsTheUpstream(t *testing.T) {
 		<-cancelled
 		b.wantTokens(0, 0, 100)
 	})
-}
-
-func TestOnlyFiguresThatTheClientDeclinedAreEstimated(t *testing.T) {
-	t.Parallel()
-	const chunk = "data: {\"choices\":[{\"delta\":{\"content\":\"12345678\"}}],\"usage\":null}\n\n"
-	for reply, estimated := range map[string]uint64{
-		chunk + "data: [DONE]\n\n": 10 + 2,
-		chunk + "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":-1}}\n\n": 0,
-		`{"choices":[{"message":{"content":"12345678"}}]}`:                    0,
-	} {
-		b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
-			_, _ = io.Copy(io.Discard, r.Body)
-			send(w, reply)
-		})
-		b.text(b.post(strings.Repeat("x", 40)))
-		b.wantTokens(0, 0, estimated)
-	}
-}
-
-func TestReplyTrimmedByAFieldMaskIsEstimated(t *testing.T) {
-	t.Parallel()
-	b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
-		_, _ = io.Copy(io.Discard, r.Body)
-		send(w, `{"candidates":[{"content":{"parts":[{"text":"12345678"}]}}]}`)
-	})
-	b.text(b.post(strings.Repeat("x", 40)))
-	b.wantTokens(0, 0, 0)
-	b.text(b.post(strings.Repeat("x", 40), "X-Goog-FieldMask", "candidates"))
-	b.wantTokens(0, 0, 10+2)
 }
 
 func TestEarlyRefusalOfALargeUploadReachesTheClient(t *testing.T) {
@@ -175,13 +147,7 @@ func TestWebSocketIsCountedMaskedAndClosedAtTheBudget(t *testing.T) {
 				_ = websocket.Message.Send(ws, done)
 			}
 		}).ServeHTTP)
-		conn, err := connectTo(b.broker.ServeConn)
-		check(t, err)
-		config, err := websocket.NewConfig("ws://inside/api/live", "http://inside")
-		check(t, err)
-		ws, err := websocket.NewClient(config, conn)
-		check(t, err)
-		defer ws.Close()
+		ws := b.openSocket()
 		var got string
 		for range 2 {
 			check(t, websocket.Message.Send(ws, "hello "))
@@ -214,7 +180,7 @@ func FuzzWebSocketFramesPassUnchanged(f *testing.F) {
 	f.Fuzz(func(t *testing.T, frames []byte) {
 		var a account
 		a.open(new(route.Usage))
-		x := &exchange{endpoint: &endpoint{secrets: newSecrets([]string{testSecret})}, tab: &tab{account: &a}}
+		x := &exchange{endpoint: &endpoint{secrets: newSecrets([]string{testSecret})}, account: &a}
 		got, _ := io.ReadAll(newSocket(x, struct {
 			io.Reader
 			io.WriteCloser

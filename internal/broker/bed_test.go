@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/websocket"
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/route"
@@ -48,7 +49,7 @@ func onBothProtocols(t *testing.T, test func(t *testing.T, h2 bool)) {
 	t.Run("h2", func(t *testing.T) { t.Parallel(); test(t, true) })
 }
 
-func newBed(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFunc) *bed {
+func newBed(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFunc, options ...func(*Config)) *bed {
 	t.Helper()
 	incoming := newHandoff()
 	server := &httptest.Server{Listener: incoming, Config: &http.Server{Handler: upstream, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError), ReadHeaderTimeout: patience}}
@@ -59,7 +60,7 @@ func newBed(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFunc) 
 		Upstream: route.Upstream{URL: "https://example.com", Header: "X-Api-Key", Form: route.Raw},
 		CA:       pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
 	}}
-	b.broker = New(Config{
+	cfg := Config{
 		Routes: []route.Route{b.route}, Usage: b.usage,
 		Dial: func(*route.Route) (net.Conn, error) { return connectTo(incoming.serve) },
 		Report: func(r Report) {
@@ -67,7 +68,11 @@ func newBed(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFunc) 
 			defer b.mu.Unlock()
 			b.reports = append(b.reports, r)
 		},
-	})
+	}
+	for _, option := range options {
+		option(&cfg)
+	}
+	b.broker = New(cfg)
 	b.client = &http.Client{Timeout: patience, Transport: &http.Transport{
 		DialContext:        func(context.Context, string, string) (net.Conn, error) { return connectTo(b.broker.ServeConn) },
 		DisableCompression: true,
@@ -113,7 +118,12 @@ func check(t *testing.T, err error) {
 // post sends body with headers given as names and values. The reply closes with the test.
 func (b *bed) post(body string, headers ...string) *http.Response {
 	b.t.Helper()
-	req, err := http.NewRequestWithContext(b.t.Context(), http.MethodPost, "http://inside/api/v1", strings.NewReader(body))
+	return b.call(http.MethodPost, "/v1", strings.NewReader(body), headers...)
+}
+
+func (b *bed) call(method, path string, body io.Reader, headers ...string) *http.Response {
+	b.t.Helper()
+	req, err := http.NewRequestWithContext(b.t.Context(), method, "http://inside/api"+path, body)
 	check(b.t, err)
 	for i := 0; i < len(headers); i += 2 {
 		req.Header.Set(headers[i], headers[i+1])
@@ -122,6 +132,20 @@ func (b *bed) post(body string, headers ...string) *http.Response {
 	check(b.t, err)
 	b.t.Cleanup(func() { _ = res.Body.Close() })
 	return res
+}
+
+// openSocket returns a WebSocket through the route, which closes with the test.
+func (b *bed) openSocket() *websocket.Conn {
+	b.t.Helper()
+	conn, err := connectTo(b.broker.ServeConn)
+	check(b.t, err)
+	check(b.t, conn.SetDeadline(time.Now().Add(patience)))
+	config, err := websocket.NewConfig("ws://inside/api/live", "http://inside")
+	check(b.t, err)
+	ws, err := websocket.NewClient(config, conn)
+	check(b.t, err)
+	b.t.Cleanup(func() { _ = ws.Close() })
+	return ws
 }
 
 func (b *bed) text(res *http.Response) string {

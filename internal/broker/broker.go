@@ -37,6 +37,8 @@ type Config struct {
 	// DialOther, if not nil, connects to what gets the requests that are for no
 	// route. It reports its own failures.
 	DialOther func() (net.Conn, error)
+	// Quota, if not nil, returns what bounds the bytes sent to a route's upstream.
+	Quota func(*route.Route) (Quota, error)
 	// Report is called before the workload can see a refusal or a failure.
 	Report func(Report)
 }
@@ -49,6 +51,7 @@ const (
 	Answered Outcome = iota
 	Forbidden
 	OverBudget
+	OverQuota
 	Failed
 )
 
@@ -58,7 +61,7 @@ type Report struct {
 	// Route is empty if the request was for none.
 	Route  string
 	Detail string
-	// Err is the cause of a failure, for errors.As. Only Detail is safe to show.
+	// Err is the cause of a failure or of OverQuota, for errors.As. Only Detail is safe to show.
 	Err error
 }
 
@@ -70,6 +73,8 @@ type Broker struct {
 	slots    []slot
 	other    http.Handler
 	buffers  bufferPool
+	// readAhead counts the bytes of requests that are held in memory.
+	readAhead atomic.Int64
 }
 
 // A slot is a route for the sandbox's life, through any number of changes.
@@ -148,33 +153,54 @@ func (b *Broker) serve(w http.ResponseWriter, r *http.Request) {
 }
 
 func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, path string) {
-	refuse := func(outcome Outcome, status int, code, detail string) {
-		atomic.AddUint64(&s.account.usage.RefusedRequests, 1)
-		b.cfg.Report(Report{Outcome: outcome, Route: s.name, Detail: detail})
-		writeError(w, status, code, "route "+s.name+": "+detail)
-	}
-	e := s.endpoint.Load()
-	if err := e.permits(r, path); err != nil {
-		refuse(Forbidden, http.StatusForbidden, "route_forbids", err.Error())
+	body := &replayedBody{ReadCloser: r.Body, held: readAhead{total: &b.readAhead}}
+	defer body.release()
+	x := &exchange{path: path, request: r, account: &s.account, report: b.cfg.Report, buffers: &b.buffers, readAhead: &b.readAhead}
+	defer x.allowance.settle()
+
+	if !b.judge(w, x, s.endpoint.Load()) {
 		return
 	}
-	tab, err := s.account.admit(r.Context(), r.ContentLength)
-	if err != nil {
-		if !errors.Is(err, context.Canceled) {
-			refuse(OverBudget, spentStatus(path), "budget_exceeded", err.Error())
-		}
+	_, base := x.Split()
+	err := s.account.check()
+	if err == nil {
+		x.tab, err = s.account.admit(r.Context(), promptOf(r, body, base+path, s.account.hasBudget()))
+	}
+	if errors.Is(err, context.Canceled) {
+		panic(http.ErrAbortHandler) // a client that has only half-closed must not take silence for a success
+	} else if err != nil {
+		x.refuse(w, OverBudget, err)
 		return
 	}
 	// The route may have changed while the request waited.
-	if now := s.endpoint.Load(); now != e {
-		e = now
-		if err := e.permits(r, path); err != nil {
-			tab.close(unserved)
-			refuse(Forbidden, http.StatusForbidden, "route_forbids", err.Error())
-			return
-		}
+	if now := s.endpoint.Load(); now != x.endpoint && !b.judge(w, x, now) {
+		x.tab.close(unserved)
+		return
 	}
 	atomic.AddUint64(&s.account.usage.Requests, 1)
-	x := &exchange{endpoint: e, path: path, tab: tab, report: b.cfg.Report, buffers: &b.buffers}
-	x.run(w, r)
+	x.run(w, body)
+}
+
+// judge gives x its endpoint, and charges the request to the quota for that upstream.
+// If it reports false, it has answered.
+func (b *Broker) judge(w http.ResponseWriter, x *exchange, e *endpoint) bool {
+	x.endpoint = e
+	x.allowance.settle()
+	if err := e.permits(x.request, x.path); err != nil {
+		x.refuse(w, Forbidden, err)
+		return false
+	}
+	if b.cfg.Quota == nil {
+		return true
+	}
+	var err error
+	if x.allowance.quota, err = b.cfg.Quota(&e.Route); err != nil {
+		x.refuse(w, Forbidden, err)
+		return false
+	}
+	if err := x.allowance.prepay(headSize(x.request) + min(max(x.request.ContentLength, 0), 1<<62)); err != nil {
+		x.refuse(w, OverQuota, err)
+		return false
+	}
+	return true
 }

@@ -6,35 +6,75 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"net/url"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 )
 
-// An exchange is one request that was let through, with its reply.
+// An exchange is one request to a route, with its reply.
 type exchange struct {
 	*endpoint
-	path    string
-	tab     *tab
-	report  func(Report)
-	buffers *bufferPool
+	path      string
+	request   *http.Request
+	account   *account
+	allowance allowance
+	report    func(Report)
+	buffers   *bufferPool
+	readAhead *atomic.Int64
 
-	request  *http.Request
+	// The rest is set once the request has been let through.
+	tab      *tab
+	ctx      context.Context
+	cancel   context.CancelFunc
 	body     *requestBody
 	response *http.Response // nil until there is one
 	finished sync.Once
 }
 
-func (x *exchange) run(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithCancel(r.Context())
-	defer cancel()
-	defer context.AfterFunc(x.link.open, cancel)()
+// refuse answers a request that may not pass.
+func (x *exchange) refuse(w http.ResponseWriter, outcome Outcome, err error) {
+	atomic.AddUint64(&x.account.usage.RefusedRequests, 1)
+	x.report(Report{Outcome: outcome, Route: x.Name, Detail: err.Error(), Err: err})
+	status, code := http.StatusForbidden, "route_forbids"
+	if outcome == OverBudget {
+		status, code = spentStatus(x.path), "budget_exceeded"
+	} else if outcome == OverQuota {
+		status, code = spentStatus(x.path), quotaExceeded
+	}
+	writeError(w, status, code, "route "+x.Name+": "+err.Error())
+}
+
+func (x *exchange) countSent(n int)     { atomic.AddUint64(&x.account.usage.TxBytes, uint64(n)) }
+func (x *exchange) countReceived(n int) { atomic.AddUint64(&x.account.usage.RxBytes, uint64(n)) }
+
+// sending comes before n more bytes of the body are sent, and may forbid that.
+func (x *exchange) sending(n int, last bool) error {
+	if err := x.allowance.spend(int64(n)); err != nil {
+		return err
+	}
+	x.countSent(n)
+	x.tab.sent(n, last)
+	return nil
+}
+
+func (x *exchange) run(w http.ResponseWriter, body io.ReadCloser) {
+	x.ctx, x.cancel = context.WithCancel(x.request.Context())
+	defer x.cancel()
+	defer context.AfterFunc(x.link.open, x.cancel)()
 	defer x.finish(cutShort) // also when a broken reply ends the handler with a panic
 
-	x.request, x.body = r, &requestBody{ReadCloser: r.Body, count: x.tab.sent}
-	r = r.WithContext(ctx)
+	ctx := x.ctx
+	if x.allowance.quota != nil {
+		// The head is prepaid, and is sent only if the upstream can be reached.
+		spendHead := sync.OnceFunc(func() { _ = x.allowance.spend(headSize(x.request)) })
+		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { spendHead() }})
+	}
+	x.body = &requestBody{ReadCloser: body, sending: x.sending}
+	r := x.request.WithContext(ctx)
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // both protocols have it
 	proxy := httputil.ReverseProxy{
@@ -113,6 +153,10 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 		panic(http.ErrAbortHandler)
 	}
 	x.tab.close(unserved)
+	if refused := x.allowance.err(); refused != nil {
+		x.refuse(w, OverQuota, refused)
+		return
+	}
 	if x.link.open.Err() != nil {
 		err = errors.New("the operator has changed or withdrawn the route")
 	}
@@ -138,11 +182,12 @@ func (x *exchange) finish(how ending) {
 	x.finished.Do(func() {
 		if x.response == nil && !x.body.ended.Load() {
 			how = unserved
-		} else if trimsReply(x.request) {
-			how = cutShort
 		}
 		x.tab.close(how)
 		if x.response != nil {
+			if refused := x.allowance.err(); refused != nil && x.response.StatusCode != http.StatusSwitchingProtocols {
+				x.report(Report{Outcome: OverQuota, Route: x.Name, Detail: refused.Error(), Err: refused})
+			}
 			x.report(Report{Outcome: Answered, Route: x.Name, Detail: strconv.Itoa(x.response.StatusCode)})
 		}
 	})

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/http"
 	"net/http/httputil"
@@ -20,12 +21,16 @@ func newOther(dial func() (net.Conn, error)) http.Handler {
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = "http", "broker", r.In.URL.RawQuery
 		},
-		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) {
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			if errors.Is(err, ErrOverQuota) {
+				writeError(w, spentStatus(r.URL.Path), quotaExceeded, ErrOverQuota.Error())
+				return
+			}
 			writeError(w, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
 		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		r.Body = &requestBody{ReadCloser: r.Body, count: func(int) {}}
+		r.Body = &requestBody{ReadCloser: r.Body, sending: func(int, bool) error { return nil }}
 		proxy.ServeHTTP(w, r)
 	})
 }

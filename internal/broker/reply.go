@@ -97,7 +97,7 @@ func (r *reply) take(p piece) {
 	if p.decoded {
 		size = len(p.wire)
 	}
-	x.tab.received(size)
+	x.countReceived(size)
 	if r.compressed && r.masker.found {
 		x.failed(errEchoed)
 		r.err = errEchoed

@@ -65,15 +65,6 @@ func (e *endpoint) withoutKeys(query string) string {
 	}), "&")
 }
 
-// trimsReply reports whether a request uses one of the ways in which Google's APIs
-// let a client have the reply without its figures.
-func trimsReply(r *http.Request) bool {
-	query := r.URL.Query()
-	unreadable := func(format string) bool { return format != "json" && format != "sse" }
-	return r.Header["X-Goog-Fieldmask"] != nil || query.Has("fields") || query.Has("$fields") ||
-		query.Has("callback") || query.Has("$callback") || slices.ContainsFunc(slices.Concat(query["alt"], query["$alt"]), unreadable)
-}
-
 // narrowEncodings keeps the workload from asking for a reply that cannot be read here.
 func narrowEncodings(h http.Header) {
 	const header = "Accept-Encoding"
@@ -94,8 +85,9 @@ func narrowEncodings(h http.Header) {
 // asks once more, by when the server may have closed the body beneath.
 type requestBody struct {
 	io.ReadCloser
-	count func(n int)
-	ended atomic.Bool
+	// sending is told of the bytes before the transport gets them, and may withhold them.
+	sending func(n int, last bool) error
+	ended   atomic.Bool
 }
 
 func (b *requestBody) Read(p []byte) (int, error) {
@@ -103,7 +95,10 @@ func (b *requestBody) Read(p []byte) (int, error) {
 		return 0, io.EOF
 	}
 	n, err := b.ReadCloser.Read(p)
-	b.count(n)
-	b.ended.Store(errors.Is(err, io.EOF))
+	last := errors.Is(err, io.EOF)
+	if err := b.sending(n, last); err != nil {
+		return 0, err
+	}
+	b.ended.Store(last)
 	return n, err
 }

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/cordon/cordon/internal/broker/usage"
 	"github.com/cordon/cordon/internal/route"
 )
 
@@ -50,7 +51,7 @@ func TestRequestThatWaitedIsJudgedByTheRouteAsItThenIs(t *testing.T) {
 	for path, want := range map[string]int{"/v1": http.StatusOK, "/other": http.StatusForbidden} {
 		var arrived atomic.Uint64
 		b := newBed(t, true, 1000, func(http.ResponseWriter, *http.Request) { arrived.Add(1) })
-		ahead, err := b.broker.slots[0].account.admit(t.Context(), 1)
+		ahead, err := b.broker.slots[0].account.admit(t.Context(), prompt{Request: usage.Opaque()})
 		check(t, err)
 		ctx := waitingContext{t.Context(), sync.OnceFunc(func() {
 			b.route.Scopes = []route.Scope{{Paths: []string{path}}}
@@ -81,13 +82,8 @@ func TestFieldMaskThatKeepsTheOutputIsChargedForTheInput(t *testing.T) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		send(w, `{"usageMetadata":{"candidatesTokenCount":3}}`)
 	})
-	b.text(b.post(strings.Repeat("x", 40)))
-	b.wantTokens(0, 3, 0)
 	b.text(b.post(strings.Repeat("x", 40), "X-Goog-FieldMask", "usageMetadata.candidatesTokenCount"))
-	b.wantTokens(0, 6, 10)
-	if !trimsReply(&http.Request{URL: &url.URL{}, Header: http.Header{"X-Goog-Fieldmask": {"", "candidates"}}}) {
-		t.Error("a mask after an empty one was overlooked")
-	}
+	b.wantTokens(0, 3, 10)
 }
 
 func TestTokenInTheUsersPlaceIsMasked(t *testing.T) {

@@ -29,7 +29,7 @@ const (
 	// ResolverAddr is the name server for the sandbox's resolv.conf.
 	ResolverAddr = "127.0.0.53"
 	// BrokerPort is the broker's port on the sandbox's 127.0.0.1.
-	BrokerPort = 8787
+	BrokerPort = gateway.BrokerPort
 )
 
 // Limits of one sandbox. The gateway has those on connections.

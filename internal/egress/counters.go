@@ -40,6 +40,9 @@ func (n *Network) Counters() (Counters, error) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		c.Routes, err = n.routeUsage()
+		if err == nil && n.firewall == nil { // routes and the broker are charged even so
+			err = n.addMetered(&c)
+		}
 	}
 	return c, err
 }

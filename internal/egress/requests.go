@@ -201,7 +201,7 @@ func (n *Network) assignSlot(c *child, r gateway.Request) error {
 	account := gateway.Account(r.Target)
 	switch {
 	case n.slots[account] > 0:
-	case !n.entitled(r.Target):
+	case !n.entitled(r.Target) && !n.isUpstream(r.Target):
 		n.cfg.Record(n.refusedByRules(r.Target))
 	case len(n.slots)+1 == gateway.MeterSlots:
 		n.cfg.Record(tooManyHosts(r.Target))

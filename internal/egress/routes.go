@@ -61,6 +61,12 @@ func (n *Network) routesOrder() gateway.Order {
 	return gateway.Order{Routes: &gateway.Routes{Routes: n.routesInForce(), Relay: n.cfg.Broker.Upstream != ""}}
 }
 
+// isUpstream reports whether a route or the broker leads to t, and so needs no rule for it.
+func (n *Network) isUpstream(t policy.Target) bool {
+	return n.cfg.Broker != nil && n.cfg.Broker.Upstream != "" && t == gateway.BrokerAccount(n.broker) ||
+		slices.ContainsFunc(n.cfg.Routes, func(r route.Route) bool { return r.Target() == t })
+}
+
 func (n *Network) routeUsage() ([]RouteUsage, error) {
 	var all []RouteUsage
 	for _, r := range n.cfg.Routes {
@@ -109,6 +115,10 @@ func (n *Network) explainRoute(o gateway.Occurrence) (e events.Event, err error)
 		e = refusal(t, events.RouteForbids, "%s", o.Detail)
 	case gateway.RefusedBudget:
 		e = refusal(t, events.BudgetSpent, "%s", o.Detail)
+	case gateway.RefusedHostQuota:
+		e = refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for each host", t, n.cfg.MaxSendBytesPerHost)
+	case gateway.RefusedTotalQuota:
+		e = refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for all hosts", t, n.cfg.MaxSendBytes)
 	case gateway.RefusedByRules:
 		e = n.whyNot(t)
 	case gateway.RefusedByGuard:

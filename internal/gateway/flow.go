@@ -250,7 +250,9 @@ func (f *flow) occurrence(err error) Occurrence {
 	} else if _, ok := errors.AsType[wire.UnreadableError](err); ok {
 		o.Kind = RefusedUnreadable
 	}
-	if f.broker {
+	if f.broker && (o.Kind == RefusedHostQuota || o.Kind == RefusedTotalQuota) {
+		o.Target = BrokerAccount(f.g.config.Broker)
+	} else if f.broker {
 		o = Occurrence{Kind: BrokerFailed, Address: o.Address, Detail: o.Detail}
 	}
 	return o

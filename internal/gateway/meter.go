@@ -116,6 +116,15 @@ func (a account) send(n int, whole bool) (granted int, exceeded Kind) {
 	return int(grant), exceeded
 }
 
+// refund undoes the charge for n bytes that were never sent.
+func (a account) refund(n int) {
+	l := a.ledger
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.slots[0].sent.Add(-uint64(n))
+	l.slots[a.slot].sent.Add(-uint64(n))
+}
+
 func (a account) receive(n int) {
 	if a.ledger != nil {
 		a.ledger.slots[a.slot].received.Add(uint64(n))

@@ -56,6 +56,9 @@ func (g *gateway) setRoutes(r Routes) {
 	// net/http logs there, and any text on stderr ends the gateway.
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	cfg := broker.Config{Routes: r.Routes, Usage: g.ledger.routes[:], Dial: g.dialRoute, Report: g.reportRoute}
+	if g.ledger.limited() {
+		cfg.Quota = g.routeQuota
+	}
 	if r.Relay {
 		cfg.DialOther = g.dialOwnBroker
 	}
@@ -132,6 +135,10 @@ func (g *gateway) dialRoute(r *route.Route) (net.Conn, error) {
 }
 
 func (g *gateway) dialOwnBroker() (net.Conn, error) {
+	account, ok := g.brokerAccount()
+	if !ok {
+		return nil, errNoAccount
+	}
 	f := g.newFlow(policy.Target{})
 	f.broker = true
 	server := f.dialBroker()
@@ -139,7 +146,11 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 		f.end()
 		return nil, errors.New("the broker cannot be reached")
 	}
-	return f.conn(server)
+	conn, err := f.conn(server)
+	if err != nil {
+		return nil, err
+	}
+	return &brokerConn{conn, g, account}, nil
 }
 
 // conn returns one of the flow's sockets as a connection that ends with it, and ends it.
@@ -184,7 +195,7 @@ func (g *gateway) reportRoute(r broker.Report) {
 		o.Kind = RefusedRoute
 	case broker.OverBudget:
 		o.Kind = RefusedBudget
-	case broker.Failed:
+	case broker.Failed, broker.OverQuota:
 		o.Kind = UpstreamFailed
 		if i, ok := errors.AsType[*incident](r.Err); ok {
 			o = Occurrence(*i)

@@ -80,10 +80,14 @@ func (g *gateway) relayToBroker(client *socket) {
 	f.own(client)
 	defer f.end()
 
+	account, ok := g.brokerAccount()
+	if !ok {
+		return
+	}
 	if server := f.dialBroker(); server != nil {
 		watcher := wire.New(nil)
 		watcher.Ignore()
-		relay(f, client, server, watcher, account{})
+		relay(f, client, server, watcher, account)
 	}
 }
 

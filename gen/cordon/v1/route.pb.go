@@ -356,7 +356,7 @@ type RouteUsage struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Requests that were passed on, whatever came of them.
 	Requests uint64 `protobuf:"varint,2,opt,name=requests,proto3" json:"requests,omitempty"`
-	// Requests that the route's methods, paths or budget refused.
+	// Requests that the route's methods, paths or budget refused, or a quota did.
 	RefusedRequests uint64 `protobuf:"varint,3,opt,name=refused_requests,json=refusedRequests,proto3" json:"refused_requests,omitempty"`
 	// Bytes of request bodies and WebSocket frames.
 	TxBytes uint64 `protobuf:"varint,4,opt,name=tx_bytes,json=txBytes,proto3" json:"tx_bytes,omitempty"`
@@ -368,8 +368,8 @@ type RouteUsage struct {
 	OutputTokens uint64 `protobuf:"varint,7,opt,name=output_tokens,json=outputTokens,proto3" json:"output_tokens,omitempty"`
 	// The part of input_tokens that was read from a cache.
 	CachedInputTokens uint64 `protobuf:"varint,8,opt,name=cached_input_tokens,json=cachedInputTokens,proto3" json:"cached_input_tokens,omitempty"`
-	// Charged to a budget for replies whose figures the workload avoided, as by
-	// hanging up. 0 without a budget.
+	// An estimate for the replies that had no figures, or were cut off before them.
+	// It falls when a background reply is fetched with its figures.
 	EstimatedTokens uint64 `protobuf:"varint,9,opt,name=estimated_tokens,json=estimatedTokens,proto3" json:"estimated_tokens,omitempty"`
 	// The budget, against which input, output and estimated tokens count. 0 if there is none.
 	MaxTokens     uint64 `protobuf:"varint,10,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`

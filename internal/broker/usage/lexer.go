@@ -9,23 +9,32 @@ const (
 	otherKey key = iota
 	usageKey
 	messageKey  // holds the opening figures of an Anthropic stream
-	responseKey // holds those of OpenAI's Responses
-	choicesKey
+	responseKey // holds the reply, in the events of OpenAI's Responses and Gemini's Interactions
+	metadataKey // holds the running figures of Gemini's Interactions
 	textKey
+	deltaKey
+	idKey
+	eventKey
 )
 
 func keyOf(name []byte) key {
 	switch string(name) {
-	case "usage", "usageMetadata":
+	case "usage", "usageMetadata", "total_usage":
 		return usageKey
 	case "message":
 		return messageKey
-	case "response":
+	case "response", "interaction":
 		return responseKey
-	case "choices":
-		return choicesKey
-	case "text", "content", "delta", "thinking", "partial_json", "arguments", "reasoning_content", "refusal":
+	case "metadata":
+		return metadataKey
+	case "text", "content", "completion", "thinking", "partial_json", "arguments", "reasoning", "reasoning_content", "refusal":
 		return textKey
+	case "delta":
+		return deltaKey
+	case "id":
+		return idKey
+	case "type", "event_type":
+		return eventKey
 	}
 	return otherKey
 }
@@ -35,9 +44,13 @@ func keyOf(name []byte) key {
 // encoding/json would hold each string whole, and cannot be fed in pieces.
 type lexer struct {
 	place
-	figures                     figures
-	textBytes                   uint64
-	final, sawUsage, sawChoices bool
+	figures figures
+	// textBytes counts the generated text since the last final figures.
+	textBytes uint64
+	final     bool
+	// deltas is set once text has come as OpenAI's Responses streams it. Later events repeat that text.
+	deltas    bool
+	id, event string
 }
 
 // place is where a lexer is within one document.
@@ -49,8 +62,8 @@ type place struct {
 	key     key // of the value that comes next
 
 	inString, escaped bool
-	// name is the start of the last string, longer than any that keyOf knows.
-	name    [24]byte
+	// name is the start of the last string, long enough for any reply's id.
+	name    [128]byte
 	nameLen int
 
 	// usage collects the object that was opened at usageDepth, if that is not 0.
@@ -72,7 +85,6 @@ func (l *lexer) scan(p []byte) {
 			l.inString, l.nameLen = true, 0
 		case ':':
 			l.key = keyOf(l.name[:l.nameLen])
-			l.sawChoices = l.sawChoices || l.key == choicesKey && l.depth == 1
 		case ',':
 			l.key = otherKey
 		case '{', '[':
@@ -85,11 +97,11 @@ func (l *lexer) scan(p []byte) {
 
 func (l *lexer) stringByte(c byte) {
 	if c == '"' && !l.escaped {
-		l.inString = false
+		l.endString()
 		return
 	}
 	l.escaped = c == '\\' && !l.escaped
-	if l.key == textKey {
+	if l.key == deltaKey || (l.key == textKey || l.key == responseKey) && !l.deltas {
 		l.textBytes++
 	}
 	if l.nameLen < len(l.name) {
@@ -98,11 +110,23 @@ func (l *lexer) stringByte(c byte) {
 	}
 }
 
+func (l *lexer) endString() {
+	l.inString = false
+	switch {
+	case l.key == deltaKey && l.depth == 1:
+		l.deltas = true
+	case l.key == eventKey && l.depth == 1:
+		l.event = string(l.name[:l.nameLen])
+	case l.key == idKey && l.id == "" && (l.depth == 1 || l.depth == 2 && l.wrapper == responseKey):
+		l.id = string(l.name[:l.nameLen])
+	}
+}
+
 func (l *lexer) open(c byte) {
 	if c == '[' && l.depth == 0 {
 		return
 	}
-	own := l.depth == 1 || l.depth == 2 && (l.wrapper == messageKey || l.wrapper == responseKey)
+	own := l.depth == 1 || l.depth == 2 && (l.wrapper == messageKey || l.wrapper == responseKey || l.wrapper == metadataKey)
 	if l.depth == 1 {
 		l.wrapper = l.key
 	}
@@ -115,9 +139,12 @@ func (l *lexer) open(c byte) {
 
 func (l *lexer) close() {
 	if l.usageDepth > 0 && l.depth == l.usageDepth {
+		before := l.figures.tokens.Output
 		l.figures.merge(l.usage)
-		l.usageDepth, l.sawUsage = 0, true
-		l.final = l.final || l.wrapper != messageKey && l.figures.tokens().Output > 0
+		l.usageDepth = 0
+		if now := l.figures.tokens.Output; l.wrapper != messageKey && now > 0 && (now > before || !l.final) {
+			l.final, l.textBytes = true, 0
+		}
 	}
 	l.depth, l.key = max(l.depth-1, 0), otherKey
 }

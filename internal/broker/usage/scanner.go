@@ -24,26 +24,30 @@ const (
 
 const dataField = "data:"
 
-// Reading is what a Scanner knows so far. No figure in it ever falls.
+// Reading is what a Scanner knows so far. Its Tokens never fall.
 type Reading struct {
 	Tokens
 	// Final is set once there are figures for the output, and not merely those
 	// with which a stream opens.
 	Final bool
-	// Optional is set for a stream of chat completions that has brought no usage
-	// object. Whether it does is the client's choice.
-	Optional bool
-	// TextBytes is the size of the generated text.
+	// Events is set if the reply is a stream of server-sent events.
+	Events bool
+	// TextBytes is the size of the generated text that no final figures cover.
 	TextBytes uint64
+	// ID is the reply's own, and Event the type of its latest event. Either may be empty.
+	ID, Event string
 }
 
 // Reading returns what has been found.
 func (s *Scanner) Reading() Reading {
 	l := &s.json
-	return Reading{
-		Tokens: l.figures.tokens(), Final: l.final, TextBytes: l.textBytes,
-		Optional: s.framing == eventStream && l.sawChoices && !l.sawUsage,
-	}
+	return Reading{Tokens: l.figures.tokens, Final: l.final, Events: s.framing == eventStream, TextBytes: l.textBytes, ID: l.id, Event: l.event}
+}
+
+// NextMessage begins another WebSocket message of the same reply.
+func (s *Scanner) NextMessage() {
+	*s = Scanner{json: s.json}
+	s.json.place, s.json.event = place{}, ""
 }
 
 // Scan takes the next piece of the reply.

@@ -12,6 +12,23 @@ func samples() map[string]Tokens {
 		`{"content":[{"text":"hi"}],"usage":{"input_tokens":10,"cache_creation_input_tokens":200,"cache_read_input_tokens":3000,"cache_creation":{"ephemeral_5m_input_tokens":200},"output_tokens":5}}`: {3210, 5, 3000},
 		"event: message_start\ndata: {\"message\":{\"content\":[],\"usage\":{\"input_tokens\":25,\"output_tokens\":1}}}\n\n: ping\n\n" +
 			"event: message_delta\ndata: {\"usage\":{\"output_tokens\":9}}\n\ndata: {\"usage\":{\"input_tokens\":25,\"output_tokens\":15}}\n\n": {25, 15, 0},
+		// A compaction and an advisor are beside the top-level figures, and the other iterations within them.
+		`{"usage":{"input_tokens":23000,"output_tokens":1000,"iterations":[{"type":"compaction","input_tokens":180000,"output_tokens":3500},{"type":"message","input_tokens":23000,"output_tokens":1000}]}}`:                                                                          {203000, 4500, 0},
+		`{"usage":{"input_tokens":10,"output_tokens":5,"iterations":[{"type":"message","input_tokens":10,"output_tokens":2},{"type": "advisor_message","input_tokens":100,"output_tokens":50},{"type":"message","input_tokens":20,"cache_read_input_tokens":10,"output_tokens":3}]}}`: {140, 55, 10},
+		`{"usage":{"input_tokens":12,"output_tokens":9,"iterations":[{"type":"message","input_tokens":10,"output_tokens":1},{"type":"fallback_message","input_tokens":12,"output_tokens":9}]}}`:                                                                                       {22, 10, 0},
+		`{"usage":{"input_tokens":12,"output_tokens":9,"iterations":null}}`:                                       {12, 9, 0},
+		`{"usage":{"input_tokens":12,"output_tokens":9,"iterations":[7,{"type":"compaction","input_tokens":1}]}}`: {13, 9, 0},
+		"data: {\"message\":{\"usage\":{\"input_tokens\":900,\"output_tokens\":1}}}\n\n" +
+			`data: {"usage":{"input_tokens":50,"output_tokens":7,"iterations":[{"type":"compaction","input_tokens":900,"output_tokens":40},{"type":"message","input_tokens":50,"output_tokens":7}]}}`: {950, 47, 0},
+		// Servers that imitate OpenAI.
+		`{"usage":{"prompt_tokens":110,"completion_tokens":5,"cache_read_input_tokens":100}}`: {110, 5, 100},
+		`{"usage":{"prompt_tokens":10,"completion_tokens":5,"total_tokens":45}}`:              {10, 35, 0},
+		`{"usage":{"total_tokens":45}}`: {45, 0, 0},
+		// Gemini's Interactions.
+		`{"object":"interaction","usage":{"total_input_tokens":7,"initial_input_tokens":6,"total_cached_tokens":3,"total_output_tokens":20,"total_thought_tokens":22,"total_tool_use_tokens":4,"total_tokens":53,"input_tokens_by_modality":[{"modality":"text","tokens":7}]}}`: {11, 42, 3},
+		`data: {"event_type":"step.delta","metadata":{"total_usage":{"total_input_tokens":11,"total_output_tokens":2}}}`:                                                                                                                                                        {11, 2, 0},
+		`data: {"event_type":"step.stop","step_usage":{"total_output_tokens":4},"usage":{"total_input_tokens":11,"total_output_tokens":4}}` + "\n\n" +
+			`data: {"interaction":{"usage":{"total_input_tokens":11,"total_output_tokens":90,"total_thought_tokens":245,"total_tokens":346}},"event_type":"interaction.completed"}`: {11, 335, 0},
 		// OpenAI.
 		`{"usage":{"prompt_tokens":19,"completion_tokens":10,"total_tokens":29,"prompt_tokens_details":{"cached_tokens":4},"completion_tokens_details":{"reasoning_tokens":6}}}`:                  {19, 10, 4},
 		"data: {\"choices\":[{}],\"usage\":null}\n\ndata:{\"choices\":[],\"usage\":{\"prompt_tokens\":8,\"completion_tokens\":2}}\n\ndata: [DONE]\n\n":                                            {8, 2, 0},
