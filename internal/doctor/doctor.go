@@ -44,6 +44,7 @@ func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.I
 		{"cpu limit", t.cpuLimit, "delegate the cpu controller to the supervisor's cgroup (systemd: Delegate=yes)"},
 		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
 		{"gateway", t.gateway, "`supctl events` and the supervisor's log say why the gateway does not start"},
+		{"certificates", t.certificates, certificatesRemedy},
 	})...)
 }
 

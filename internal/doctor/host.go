@@ -36,6 +36,7 @@ func Host() []Check {
 		{"tproxy", tryRule("a rule that diverts connections", tproxyRule()...), needsModules("nft_tproxy")},
 		{"reject", tryRule("a rule that refuses at once", rejectRule()...), needsModules("nft_reject_inet")},
 		{"packet log", tryRule("a rule that reports packets", logRule()...), needsModules("nft_limit nft_log nfnetlink_log")},
+		{"CA bundle", checkBundle, certificatesRemedy},
 	})
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/cacerts"
 	"github.com/cordon/cordon/internal/harden"
 )
 
@@ -63,17 +64,15 @@ func enterEmptyRoot() error {
 
 // bindCertificates mounts the host's bundle, if it has one.
 func bindCertificates(target string) error {
-	for _, source := range []string{caBundle, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"} {
-		if info, err := os.Stat(source); err != nil || !info.Mode().IsRegular() {
-			continue
-		}
-		if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
-			return err
-		}
-		if err := unix.Mknod(target, unix.S_IFREG|0o644, 0); err != nil {
-			return err
-		}
-		return unix.Mount(source, target, "", unix.MS_BIND, "")
+	source := cacerts.Bundle()
+	if source == "" {
+		return nil
 	}
-	return nil
+	if err := os.MkdirAll(filepath.Dir(target), 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mknod(target, unix.S_IFREG|0o644, 0); err != nil {
+		return err
+	}
+	return unix.Mount(source, target, "", unix.MS_BIND, "")
 }

@@ -23,6 +23,9 @@ func mountEtc(plan Plan, written func() error) error {
 			return err
 		}
 	}
+	if err := copyCertificates(plan); err != nil {
+		return err
+	}
 	if err := written(); err != nil {
 		return err
 	}
@@ -33,10 +36,11 @@ func mountEtc(plan Plan, written func() error) error {
 	return nil
 }
 
+const nobody = 65534
+
 const rootPasswd = "root:x:0:0::/root:/bin/sh\n"
 
 func etcFiles(plan Plan) map[string]string {
-	const nobody = 65534
 	a := plan.Account
 	files := accountFiles(a)
 	files["passwd"] += rootPasswd

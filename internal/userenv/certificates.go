@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/cordon/cordon/internal/cacerts"
 )
 
 // Certificates returns the certificates in a PEM file, followed by the host's
@@ -25,12 +27,9 @@ func (e *Env) Certificates(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, bundle := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"} {
-		if system, err := os.ReadFile(bundle); err == nil {
-			if block, _ := pem.Decode(rest); block != nil {
-				rest = append(append(rest, '\n'), system...)
-			}
-			break
+	if system, err := os.ReadFile(cacerts.Bundle()); err == nil {
+		if block, _ := pem.Decode(rest); block != nil {
+			rest = append(append(rest, '\n'), system...)
 		}
 	}
 	var certificates []byte
