@@ -107,7 +107,7 @@ func TestLargeReplyIsCountedWhereverItsUsageStands(t *testing.T) {
 func TestReplyThatCannotBeDecodedPassesAsItIs(t *testing.T) {
 	t.Parallel()
 	for _, coding := range append(codings(), "compress") {
-		whole := compress(coding, `{"text":"`+rand.Text()+`"}`)[0]
+		whole := compress(coding, `{"other":"`+rand.Text()+`"}`)[0]
 		for _, wire := range []string{"", "not compressed at all", whole[:len(whole)/2], whole + "and more"} {
 			b := newBed(t, true, 100, func(w http.ResponseWriter, _ *http.Request) {
 				w.Header().Set("Content-Encoding", coding)

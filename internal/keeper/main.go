@@ -56,6 +56,7 @@ func run(starter *ipc.Conn) error {
 			return os.NewSyscallError("accept", err)
 		}
 		supervisor := newWire(fd)
+		supervisor.wipe = true
 		if !isRoot(fd) {
 			_ = supervisor.file.Close()
 			continue

@@ -15,10 +15,15 @@ type entry struct {
 	// and wake it at each of their events.
 	fds   []int
 	files []*os.File
+	// wipe has value overwritten when the entry goes. It may hold secrets.
+	wipe bool
 }
 
 // release does not wait: the last close of a pipe takes a lock that a workload can hold.
 func (e *entry) release() {
+	if e.wipe {
+		clear(e.value)
+	}
 	if len(e.fds) > 0 {
 		go closeAll(e.fds)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -47,6 +48,9 @@ type wire struct {
 	raw  syscall.RawConn
 	// packet and control are the buffers of receive.
 	packet, control []byte
+	// wipe is set in the keeper, which allocates too little ever to reuse the memory
+	// that a secret was in.
+	wipe bool
 }
 
 // newWire takes over a socket.
@@ -101,7 +105,9 @@ func pin(files []*os.File, fds []int, fn func([]int) error) (err error) {
 
 func (w *wire) sendEntry(name string, e *entry) error {
 	return pin(e.files, e.fds, func(fds []int) error {
-		return w.send(opPut, append(append([]byte(name), 0), e.value...), fds)
+		payload := slices.Concat([]byte(name), []byte{0}, e.value)
+		defer clear(payload)
+		return w.send(opPut, payload, fds)
 	})
 }
 
@@ -144,7 +150,11 @@ func (w *wire) receive() (op byte, payload []byte, fds []int, err error) {
 			closeAll(fds)
 			return 0, nil, nil, err
 		}
-		if payload = append(payload, w.packet[1:n]...); w.packet[0] != opMore {
+		earlier := payload
+		if payload = append(payload, w.packet[1:n]...); cap(payload) != cap(earlier) {
+			clear(earlier)
+		}
+		if clear(w.packet[1:n]); w.packet[0] != opMore {
 			return w.packet[0], payload, fds, nil
 		}
 	}
@@ -165,7 +175,7 @@ func (w *wire) apply(t table) (op byte, err error) {
 		switch op {
 		case opPut:
 			name, value, _ := bytes.Cut(payload, []byte{0})
-			t.put(string(name), &entry{value: value, fds: fds})
+			t.put(string(name), &entry{value: value, fds: fds, wipe: w.wipe})
 		case opDelete:
 			t.delete(string(payload))
 		case opClear:

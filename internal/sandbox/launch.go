@@ -45,6 +45,8 @@ type parts struct {
 	cow              cowParts
 	image            imageParts
 	files            fileParts
+	// secrets are the routes' inline ones, until the launch has read them.
+	secrets []route.Secret
 }
 
 // builder carries what one step of a launch leaves for a later one.
@@ -215,7 +217,7 @@ func (b *builder) egressConfig() egress.Config {
 		Workshop: b.manager.networks, Shelf: b.shelf.Sub(networkShelf),
 		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
-	cfg.Routes, cfg.User.RealUID = b.routes, b.gatewayRealUID()
+	cfg.Routes, cfg.User.RealUID = b.takeRoutes(), b.gatewayRealUID()
 	if b.spec.HasBroker() {
 		cfg.Broker = &egress.Broker{Upstream: b.spec.Broker}
 		if b.broker != nil {

@@ -64,11 +64,23 @@ func routeFor(cfg *config.Config, owner caller.Identity, asked spec.Route) (rout
 	return r, true
 }
 
+// takeSecrets moves the routes' inline secrets out of the spec, which outlasts both
+// their rotation and the sandbox.
+func (s *Sandbox) takeSecrets() {
+	s.spec.Routes = slices.Clone(s.spec.Routes)
+	for i := range s.spec.Routes {
+		secret := &s.spec.Routes[i].Secret
+		s.secrets, secret.Value = append(s.secrets, secret.Value), ""
+	}
+}
+
 // readRoutes comes after openPaths.
 func (b *builder) readRoutes() error {
+	defer clear(b.secrets)
 	caBytes := 0
 	for i, asked := range b.spec.Routes {
 		field := spec.RouteField(i)
+		asked.Secret.Value = b.secrets[i]
 		r, _ := routeFor(b.cfg, b.owner, asked) // admitted under this very config
 		var err error
 		if path := asked.Secret.File; path != "" {
@@ -100,6 +112,13 @@ func (b *builder) readRoutes() error {
 		b.routes = append(b.routes, r)
 	}
 	return nil
+}
+
+// takeRoutes hands the routes to the network. The builder lasts as long as the sandbox,
+// and would otherwise keep a secret after its rotation.
+func (b *builder) takeRoutes() (routes []route.Route) {
+	routes, b.routes = b.routes, nil
+	return routes
 }
 
 // noticeSecretInEnv catches the habit of --env KEY, which undoes a route.

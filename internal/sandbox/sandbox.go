@@ -102,6 +102,7 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, noti
 		started: make(chan struct{}), retry: make(chan struct{}, 1),
 		state: Starting, notices: notices,
 	}
+	s.takeSecrets()
 	s.life, s.cancel = context.WithCancelCause(context.Background())
 	if err := s.events.Keep(s.shelf.Sub(eventsShelf)); err != nil {
 		m.log.Warn("some of a sandbox's events are lost", "sandbox", id, "error", err)
