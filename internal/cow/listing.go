@@ -44,7 +44,8 @@ func (l *listing) history() history {
 
 // recall returns the history of the directory at path, and lists it if that has
 // not been done. n is what the host has there, and dir is nil unless a directory.
-func (b *base) recall(parent history, path string, n node, dir *handle) (history, error) {
+// upper is the sandbox's directory there, or nil.
+func (b *base) recall(parent history, path string, n node, dir, upper *handle) (history, error) {
 	_, name := split(path)
 	busy := b.touched(n)
 	empty := history{names: map[string]bool{}, complete: true, busy: true, foreign: true}
@@ -68,7 +69,7 @@ func (b *base) recall(parent history, path string, n node, dir *handle) (history
 		return history{}, nil
 	case dir == nil && n.exists() && !busy && !parent.foreign:
 		return empty, nil
-	case dir == nil || !b.early && parent.mayHaveSwapped(name, n, busy):
+	case dir == nil || !b.early && parent.mayHaveSwapped(name, n, busy) && !upper.isCopyOf(dir):
 		return history{busy: true, foreign: parent.foreign || parent.busy || dir != nil}, nil
 	}
 	l, err := b.list(dir)

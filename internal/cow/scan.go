@@ -63,7 +63,7 @@ func (h *helper) scan(paths []string) ([]*difference, error) {
 	}
 	n, err := top.host.stat("")
 	if err == nil {
-		top.history, err = h.base.recall(history{}, "", n, top.host)
+		top.history, err = h.base.recall(history{}, "", n, top.host, top.upper)
 	}
 	if err == nil {
 		err = s.walk(top)
@@ -212,7 +212,7 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 	if err != nil {
 		return s.skip(d, unreadable(err))
 	}
-	if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host); err != nil {
+	if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host, inner.upper); err != nil {
 		return err
 	}
 	s.judge(at, name, d, inner.history)

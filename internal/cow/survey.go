@@ -35,7 +35,7 @@ func (s *surveyor) walk(parent history, path string, dir *handle) error {
 	if err != nil {
 		return err
 	}
-	own, err := s.base.recall(parent, path, n, dir)
+	own, err := s.base.recall(parent, path, n, dir, nil)
 	if errors.Is(err, unix.ENOENT) {
 		return nil // The host has just deleted it.
 	}

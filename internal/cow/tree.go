@@ -1,6 +1,7 @@
 package cow
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -227,6 +228,21 @@ func (t tree) isCopy(dir *handle, name string) bool {
 	defer file.close()
 	_, err = unix.Fgetxattr(file.fd, originAttr, nil)
 	return err == nil
+}
+
+// isCopyOf reports whether the overlay copied h, a directory of the upper layer,
+// from dir. Its mark ends in the original's file handle, if the filesystem has those.
+func (h *handle) isCopyOf(dir *handle) bool {
+	if h == nil {
+		return false
+	}
+	var origin [256]byte
+	n, err := unix.Fgetxattr(h.fd, originAttr, origin[:])
+	if err != nil {
+		return false
+	}
+	id, _, err := unix.NameToHandleAt(dir.fd, "", unix.AT_EMPTY_PATH)
+	return err == nil && id.Size() > 0 && bytes.HasSuffix(origin[:n], id.Bytes())
 }
 
 func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }

@@ -50,13 +50,14 @@ func TestCowApplyOfOneHardLinkOrATouchIsNoConflictForTheRest(t *testing.T) {
 	b.Host("cat", "a", "b", "c").WantOut("a\nb\nc\n")
 }
 
-func TestCowFileThatTheHostDeletedIsFoundInADirectoryThatWasNotSurveyed(t *testing.T) {
+func TestCowDirectoriesThatWereNotSurveyedHaveOnlyTrueConflicts(t *testing.T) {
 	s := harness.Start(t)
-	b := newCowBed(t, s.Caller, "mkdir d; echo old >d/f").launch("echo more >>d/f; echo new >d/new")
-	b.box.Teardown()
+	b := newCowBed(t, s.Caller, "mkdir -p a/d a/swapped a/other; for f in d/gone d/f swapped/f other/f; do echo $f >a/$f; done")
+	b.launch("cd a; echo more | tee -a d/gone d/f d/new swapped/f").box.Teardown()
 	harness.WriteFile(t, harness.Root, s.StateDir+"/changes/"+b.box.ID+"/base.jsonl", "")
-	b.onHost("rm d/f")
-	b.box.Supctl("apply").WantCode(125).WantErr(`"d/f" (deleted`).WantNowhere("d/new")
+	b.onHost("touch new; cd a; rm d/gone; mv swapped was; mv other swapped; touch swapped/new")
+	b.box.Supctl("apply").WantCode(125).WantErr(`"a/d/gone" (deleted`, `"a/swapped/f" (its directory`)
+	b.box.Supctl("apply", "a/d/f", "a/d/new").OK()
 }
 
 func TestCowApplyThatStoppedBetweenAFileAndADirectoryGoesOn(t *testing.T) {
