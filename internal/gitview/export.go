@@ -57,6 +57,8 @@ const (
 	// Export checks the sandbox's new objects, adds them to the host's, and makes refs
 	// for them. If all arrive and the sandbox has ended, it removes the pins.
 	Export
+	// Attach makes an empty repository for each Clone that the host lacks. Export does too, and fills it.
+	Attach
 	// Tidy removes the pins only if the sandbox has ended with nothing to hand back.
 	Tidy
 	// Discard removes the pins.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -33,7 +34,7 @@ func isPlainPath(name string) bool {
 }
 
 // findClones returns the submodules that were cloned into w, and have a repository on
-// the host. An export makes an empty one where there is none.
+// the host. Attach and Export make an empty one where there is none.
 func (t *transfer) findClones(w *work) (clones []Clone, err error) {
 	dirs := []string{modulesDir}
 	for i := 0; i < len(dirs); i++ {
@@ -78,13 +79,19 @@ func (t *transfer) attachClone(w *work, dir string) (Clone, error) {
 	}
 	var pointer string
 	clone.Worktree, pointer = t.findWorktree(dir, source.Config["core.worktree"])
-	if t.Action != Export {
+	// Git sets core.worktree once it has finished cloning.
+	if t.Action != Export && t.Action != Attach || !t.Ended && source.Config["core.worktree"] == "" {
 		return clone, nil
 	}
-	if !t.host.Own.Has(dir + "/HEAD") {
-		if err := t.createClone(clone, source); err != nil {
-			return clone, err
-		}
+	switch head, _ := t.host.Own.Text(dir+"/HEAD", unix.PathMax); {
+	case !t.host.Own.Has(dir + "/HEAD"):
+		err = t.createClone(clone, source)
+	case t.Action == Export && head == t.unfilledHead()+"\n":
+		// The clone may have been moved since.
+		err = t.configureClone(clone, source)
+	}
+	if err != nil {
+		return clone, err
 	}
 	// Git in the sandbox needs the pointer as it is for as long as that runs.
 	if !t.Ended || !strings.HasSuffix(pointer, path.Join(DirsPath, t.Dir, dir)) {
@@ -125,8 +132,7 @@ func (t *transfer) findWorktree(dir, named string) (worktree, pointer string) {
 // unfilledHead is the HEAD of a repository that createClone has made, until fillClone is done.
 func (t *transfer) unfilledHead() string { return "ref: " + t.Prefix() + "unfilled" }
 
-// createClone makes an empty repository on the host. Its config is generated, and has
-// no URL but one that the user has already accepted with git submodule init.
+// createClone makes an empty repository on the host.
 func (t *transfer) createClone(clone Clone, source *gitdir.Repository) error {
 	host := t.host.Own
 	for above := path.Dir(clone.Dir); above != modulesDir; above = path.Dir(above) {
@@ -136,33 +142,34 @@ func (t *transfer) createClone(clone Clone, source *gitdir.Repository) error {
 	}
 	// Those are what an attempt that was cut short may have left.
 	names, err := host.List(clone.Dir)
-	if err != nil || slices.ContainsFunc(names, func(name string) bool { return !slices.Contains([]string{"objects", "refs", "config", "shallow"}, name) }) {
+	if err != nil || slices.ContainsFunc(names, func(name string) bool { return !slices.Contains([]string{"objects", "refs", "config"}, name) }) {
 		return errors.Join(err, fmt.Errorf("the host has something else at %s", clone.Dir))
 	}
+	if err := errors.Join(host.MkdirAll(clone.Dir+"/objects"), host.MkdirAll(clone.Dir+"/refs"), t.configureClone(clone, source)); err != nil {
+		return err
+	}
+	// Last, since it makes the directory a repository.
+	return t.replace(host, clone.Dir+"/HEAD", t.unfilledHead()+"\n")
+}
+
+// configureClone generates the config of a clone's repository on the host. It has no
+// URL but one that the user has already accepted with git submodule init.
+func (t *transfer) configureClone(clone Clone, source *gitdir.Repository) error {
 	config := gitdir.Config{"core.repositoryformatversion": "0", "core.bare": "false", "remote.origin.fetch": "+refs/heads/*:refs/remotes/origin/*"}
 	if source.SHA256() {
 		config["core.repositoryformatversion"], config["extensions.objectformat"] = "1", "sha256"
 	}
-	quote := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	if url := t.host.Config["submodule."+strings.TrimPrefix(clone.Dir, modulesDir+"/")+".url"]; url != "" {
-		config["remote.origin.url"] = `"` + quote.Replace(url) + `"`
+		config["remote.origin.url"] = url
 	}
 	if clone.Worktree != "" {
 		back, err := filepath.Rel(path.Join(t.GitDir, clone.Dir), path.Join(t.Worktree, clone.Worktree))
 		if err != nil {
 			return err
 		}
-		config["core.worktree"] = `"` + quote.Replace(back) + `"`
+		config["core.worktree"] = back
 	}
-	err = errors.Join(host.MkdirAll(clone.Dir+"/objects"), host.MkdirAll(clone.Dir+"/refs"), t.replace(host, clone.Dir+"/config", render(config)))
-	if shallow := (&work{Dir: source.Common}).idsIn("shallow"); err == nil && len(shallow) > 0 {
-		err = t.replace(host, clone.Dir+"/shallow", strings.Join(shallow, "\n")+"\n")
-	}
-	if err != nil {
-		return err
-	}
-	// Last, since it makes the directory a repository.
-	return t.replace(host, clone.Dir+"/HEAD", t.unfilledHead()+"\n")
+	return t.replace(t.host.Own, clone.Dir+"/config", render(config))
 }
 
 // fillClone gives a repository that createClone has made the clone's branches, tags and
@@ -187,7 +194,13 @@ func (t *transfer) fillClone(w *work) (bool, error) {
 		return false, errors.New("its HEAD names no branch and no commit")
 	}
 	ids := slices.DeleteFunc(slices.Collect(maps.Values(refs)), func(id string) bool { return !gitdir.IsID(id) })
-	err := t.copyObjects(revisions(ids, nil), oldMistakes)
+	var err error
+	if shallow := strings.Join(w.idsIn("shallow"), "\n") + "\n"; shallow != "\n" {
+		err = errors.Join(os.WriteFile(scratchPath+"/shallow", []byte(shallow), 0o644), t.replace(t.host.Common, "shallow", shallow))
+	}
+	if err == nil {
+		err = t.copyObjects(revisions(ids, nil), oldMistakes)
+	}
 	if err == nil && head != "" {
 		if err = t.run(t.git(t.hostObjects(), "", "read-tree", head)); err == nil {
 			err = t.install(scratchPath+"/index", t.host.Own, "index")

@@ -127,7 +127,7 @@ func (r *gitRun) visit(ctx context.Context, dir string, target gitTarget, superp
 }
 
 func (r *gitRun) do(ctx context.Context, task gitview.Task, target gitTarget) (*gitview.Arrival, error) {
-	to := gitDestination{manager: r.manager, withFiles: r.record.InPlace && task.Action == gitview.Export}
+	to := gitDestination{manager: r.manager, withFiles: r.record.InPlace && (task.Action == gitview.Export || task.Action == gitview.Attach)}
 	defer func() { ipc.CloseAll(to.files) }()
 	if err := to.open(r.owner, target); err != nil {
 		return nil, err

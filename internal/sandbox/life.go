@@ -119,6 +119,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	}
 	defer s.countPrivateFiles()()
 	close(s.started)
+	defer s.watchClones()()
 
 	select {
 	case <-s.life.Done():

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 // gitUpstreams makes "up", where "top" has the submodule "lib", which has "leaf".
@@ -12,12 +13,14 @@ const gitUpstreams = `mkdir up; (cd up; repo leaf; repo lib; repo top; repo extr
 	git -C top submodule -q add --name by/name "file://$PWD/lib" deps/lib; git -C top commit -qm lib)
 `
 
+// gitCloning begins a script that clones submodules in a sandbox.
+const gitCloning = `export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=protocol.file.allow GIT_CONFIG_VALUE_0=always
+	export GIT_AUTHOR_NAME=A GIT_AUTHOR_EMAIL=a@a.test GIT_COMMITTER_NAME=A GIT_COMMITTER_EMAIL=a@a.test;`
+
 // withUpstreams runs a script in a private sandbox that can clone from $up.
 func (g gitShell) withUpstreams(script string, flags ...string) harness.Result {
 	g.t.Helper()
-	const prelude = `export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=protocol.file.allow GIT_CONFIG_VALUE_0=always
-		export GIT_AUTHOR_NAME=A GIT_AUTHOR_EMAIL=a@a.test GIT_COMMITTER_NAME=A GIT_COMMITTER_EMAIL=a@a.test;`
-	return g.inside(prelude+"up="+g.dir+"/up;"+script, append(flags, "--git", "private", "--mount", g.dir+"/up")...)
+	return g.inside(gitCloning+"up="+g.dir+"/up;"+script, append(flags, "--git", "private", "--mount", g.dir+"/up")...)
 }
 
 func TestSubmodulesClonedInsideWorkOnTheHost(t *testing.T) {
@@ -67,4 +70,18 @@ func TestSubmoduleClonedInACopyOnWriteWorkspaceKeepsItsCommits(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, gitUpstreams+`git clone -q up/top w`)
 	g.withUpstreams("git submodule -q update --init; cd deps/lib; git checkout -q main;"+gitCommit, "--cow").WantCode(0).WantErr("was cloned")
 	g.want("cd w; git status --porcelain; git submodule -q update --init; git -C deps/lib log -1 --format=%s main", "work")
+}
+
+func TestHostsGitWorksWhileASandboxHasClonedASubmodule(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, gitUpstreams+`git clone -q up/top w`)
+	box := g.launch("--git", "private", "--mount", g.dir+"/up")
+	box.Sh(gitCloning + "git submodule -q update --init --recursive").OK()
+	testenv.Eventually(t, "the host's git status to work", func() bool {
+		return g.host("git -C w status >/dev/null 2>&1 && git -C w/deps/lib/leaf status >/dev/null 2>&1 && echo works || :") == "works"
+	})
+	g.export(box.ID).WantCode(0).WantErr("was cloned")
+	g.want("git -C w status --porcelain", "")
+	box.Sh(gitCloning + "cd deps/lib/leaf;" + gitCommit).OK()
+	g.host(g.advice(box.Supctl("teardown"), "reset"))
+	g.want("cd w/deps/lib/leaf; git status --porcelain; git log -1 --format=%s", "work")
 }
