@@ -75,6 +75,9 @@ type Task struct {
 	Ended bool
 	// GitDir and Worktree are the host's paths of Destination.Own and Destination.Files.
 	GitDir, Worktree string
+	// LFSObjects is the host's LFS object directory, which may have yet to be made. It is
+	// relative to Destination.LFS, or without that to Destination.Common.
+	LFSObjects string
 }
 
 // Prefix is what the names of the refs that an export makes begin with.
@@ -82,9 +85,9 @@ func (t Task) Prefix() string { return exportsPrefix + t.SandboxID + "/" }
 
 // Destination is the host's side of a task, as detached mounts, which the task uses up.
 type Destination struct {
-	// Own and Common are the git directories, and Files is the worktree, or nil if the
-	// workload did not write to it. The helper uses them, and git never sees them.
-	Own, Common, Files *os.File
+	// Own and Common are the git directories. Files is the worktree, or nil if the workload
+	// did not write to it, and LFS may be nil too. The helper uses them, and git never sees them.
+	Own, Common, Files, LFS *os.File
 	// Objects and Refs are shown to git, and so are Alternates, which are read-only.
 	Objects, Refs *os.File
 	Alternates    []*os.File
@@ -126,9 +129,10 @@ type exportTask struct {
 	Git        string
 	Root       rootfs.Plan
 	Alternates []string
-	HasFiles   bool
-	// files is Destination.Files, in the helper.
-	files *os.File
+	// HasFiles and HasLFS say which of those directories are sent.
+	HasFiles, HasLFS bool
+	// files and lfs are Destination.Files and Destination.LFS, in the helper.
+	files, lfs *os.File
 }
 
 // FindGit returns the git that exports run: the first on the PATH that lies in
@@ -164,7 +168,7 @@ func Do(ctx context.Context, h Helper, store Store, what Task, to Destination) (
 		return nil, err
 	}
 	defer dirs.Close()
-	task := &exportTask{Task: what, Git: git, HasFiles: to.Files != nil, Root: rootfs.Plan{
+	task := &exportTask{Task: what, Git: git, HasFiles: to.Files != nil, HasLFS: to.LFS != nil, Root: rootfs.Plan{
 		Account:  rootfs.Account{Name: "cordon", UID: h.User.UID, Groups: []rootfs.Group{{Name: "cordon", GID: h.User.GID}}, Home: "/home/cordon"},
 		Hostname: "cordon", Resolver: "127.0.0.1", PrivateBytes: maxIndexBytes * 2,
 		Mounts: []rootfs.Mount{{Kind: rootfs.Private, Target: scratchPath, Writable: true}},
@@ -174,10 +178,8 @@ func Do(ctx context.Context, h Helper, store Store, what Task, to Destination) (
 		task.Alternates = append(task.Alternates, alternatesPath+strconv.Itoa(i))
 		trees[task.Alternates[i]] = tree
 	}
-	files := []*os.File{store.Dirs, store.Bases, to.Own, to.Common}
-	if task.HasFiles {
-		files = append(files, to.Files)
-	}
+	files := []*os.File{store.Dirs, store.Bases, to.Own, to.Common, to.Files, to.LFS}
+	files = slices.DeleteFunc(files, func(file *os.File) bool { return file == nil })
 	for target, tree := range trees {
 		if tree == nil {
 			continue
@@ -210,6 +212,9 @@ func (t *exportTask) enterRoot(files []*os.File) error {
 	}
 	if t.HasFiles {
 		t.files, files = files[0], files[1:]
+	}
+	if t.HasLFS {
+		t.lfs, files = files[0], files[1:]
 	}
 	return rootfs.Build(t.Root, files)
 }

@@ -1,6 +1,7 @@
 package gitview
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -18,13 +19,12 @@ const lfsObjectsDir = "lfs/objects"
 
 var errDamaged = errors.New("it is not a file with that hash")
 
-// lfsStorage returns the host's LFS directory, relative to its git directory. A config
-// that a workload may have planted cannot send a helper anywhere else.
-func (t *transfer) lfsStorage() string {
-	if dir := path.Clean(t.host.Config["lfs.storage"]); dir != "." && isInside(dir) {
-		return dir
+// hostLFS returns the host's LFS object directory, as a name in another.
+func (t *transfer) hostLFS() (above gitdir.Dir, name string) {
+	if t.lfs == nil {
+		return t.host.Common, cmp.Or(t.LFSObjects, lfsObjectsDir)
 	}
-	return "lfs"
+	return gitdir.Dir{File: t.lfs}, t.LFSObjects
 }
 
 // copyLFS adds the sandbox's LFS objects to the host's, and returns how many were new.
@@ -50,14 +50,15 @@ func (t *transfer) copyLFS(w *work) (count int, err error) {
 		return 0, nil
 	}
 	var storage gitdir.Dir
-	if err = t.host.Common.MkdirAll(t.lfsStorage()); err == nil {
-		storage, err = t.host.Common.Sub(t.lfsStorage())
+	above, objects := t.hostLFS()
+	if err = above.MkdirAll(objects); err == nil {
+		storage, err = above.Sub(objects)
 	}
 	if err != nil {
 		return 0, fmt.Errorf("the host's LFS store: %w", err)
 	}
 	for _, name := range names {
-		if storage.Has("objects/" + name) {
+		if storage.Has(name) {
 			continue
 		}
 		switch err := t.copyLFSObject(w, name, storage); {
@@ -83,7 +84,7 @@ func (t *transfer) copyLFSObject(w *work, name string, storage gitdir.Dir) error
 		return err
 	}
 	defer file.Close()
-	return storage.Replace("objects/"+name, t.temporary(), func(to io.Writer) error {
+	return storage.Replace(name, t.temporary(), func(to io.Writer) error {
 		hash := sha256.New()
 		_, err := io.Copy(io.MultiWriter(to, hash), io.LimitReader(file, info.Size()))
 		if err == nil && hex.EncodeToString(hash.Sum(nil)) != path.Base(name) {

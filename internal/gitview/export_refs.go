@@ -38,10 +38,8 @@ func (t *transfer) replace(dir gitdir.Dir, name, text string) error {
 
 // tidy removes what a killed helper of this sandbox has left in the host's repository.
 func (t *transfer) tidy() error {
-	errs := []error{
-		t.unlock(), t.host.Own.Remove(t.temporary()), t.host.Common.Remove(t.temporary()),
-		t.host.Common.Remove(path.Join(t.lfsStorage(), t.temporary())),
-	}
+	above, lfs := t.hostLFS()
+	errs := []error{t.unlock(), t.host.Own.Remove(t.temporary()), t.host.Common.Remove(t.temporary()), above.Remove(path.Join(lfs, t.temporary()))}
 	if _, err := os.Lstat(t.quarantine()); err == nil {
 		errs = append(errs, os.RemoveAll(t.quarantine()))
 	}

@@ -327,6 +327,7 @@ func (p *gitPlanner) record(repositories []gitview.Repository) error {
 				target.Alternates = append(target.Alternates, dir.gitPlace)
 			}
 		}
+		target.LFS = p.placeLFS(r.LFSObjects, target.Common)
 		record.Repositories = append(record.Repositories, target)
 	}
 	p.git.recorded = true

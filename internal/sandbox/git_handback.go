@@ -132,7 +132,7 @@ func (r *gitRun) do(ctx context.Context, task gitview.Task, target gitTarget) (*
 	if err := to.open(r.owner, target); err != nil {
 		return nil, err
 	}
-	task.GitDir, task.Worktree = target.Own.Resolved, to.worktree
+	task.GitDir, task.Worktree, task.LFSObjects = target.Own.Resolved, to.worktree, target.LFS.Objects
 	return gitview.Do(ctx, r.helper(to.user), r.store, task, to.Destination)
 }
 
@@ -213,7 +213,7 @@ func (d *gitDestination) open(owner caller.Identity, target gitTarget) error {
 	if d.user, err = handBackUser(owner, d.Common); err != nil {
 		return err
 	}
-	writable := map[**os.File]bool{&d.Own: true, &d.Common: true, &d.Files: true, &d.Objects: true, &d.Refs: true}
+	writable := map[**os.File]bool{&d.Own: true, &d.Common: true, &d.Files: true, &d.LFS: true, &d.Objects: true, &d.Refs: true}
 	for i := range d.Alternates {
 		writable[&d.Alternates[i]] = false
 	}
@@ -260,6 +260,11 @@ func (d *gitDestination) openDirs(opener *caller.Opener, target gitTarget) (err 
 	for i, place := range target.Alternates {
 		// If one that is gone was needed, git says which object it misses.
 		d.Alternates[i], _ = d.reopen(opener, place)
+	}
+	if target.LFS.Above != (gitPlace{}) {
+		if d.LFS, err = d.reopen(opener, target.LFS.Above); err != nil {
+			return err
+		}
 	}
 	if d.Objects, err = d.keep(opener.OpenDirIn(d.Common, "objects")); err != nil {
 		return err

@@ -63,6 +63,7 @@ type gitTarget struct {
 	Own        gitPlace   `json:"git_dir"`
 	Common     gitPlace   `json:"common_dir"`
 	Alternates []gitPlace `json:"alternates,omitempty"`
+	LFS        lfsPlace   `json:"lfs,omitzero"`
 }
 
 // gitPlace is a host directory as it was named, and where that led.

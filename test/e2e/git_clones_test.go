@@ -32,8 +32,8 @@ func TestSubmodulesClonedInsideWorkOnTheHost(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			g := newGitShell(t, s.Caller, gitUpstreams+c.layout)
-			run := g.withUpstreams(`git submodule -q update --init --recursive `+c.flags+`; git submodule -q add $up/extra extra
-				(cd deps/lib/leaf;`+gitCommit+`; echo aside >> a; git stash -q); (cd extra;`+gitCommit+`); git add extra; git commit -qm extra`).
+			run := g.withUpstreams(`git submodule -q update --init --recursive ` + c.flags + `; git submodule -q add $up/extra extra
+				(cd deps/lib/leaf;` + gitCommit + `; echo aside >> a; git stash -q); (cd extra;` + gitCommit + `); git add extra; git commit -qm extra`).
 				WantCode(0).WantErr("deps/lib/leaf was cloned").WantNowhere("kept")
 			g.host(g.advice(run, "reset refs"))
 			g.want("cd w; git submodule -q foreach --recursive '"+gitPrune+" git fsck'; git status --porcelain", "M deps/lib")
