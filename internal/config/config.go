@@ -33,6 +33,7 @@ type Config struct {
 	PerCaller   Quotas    `yaml:"per_caller"`
 	Network     Network   `yaml:"network"`
 	Images      Images    `yaml:"images"`
+	Disks       Disks     `yaml:"disks"`
 	Metrics     Metrics   `yaml:"metrics"`
 	Routes      Routes    `yaml:"routes"`
 	Schedules   Schedules `yaml:"schedules"`
@@ -119,6 +120,7 @@ func Parse(data []byte) (*Config, error) {
 		PerCaller: defaultQuotas(ram),
 		Network:   Network{StandInRange: netns.DefaultStandIns()},
 		Images:    defaultImages(),
+		Disks:     Disks{Enabled: true},
 		Schedules: defaultSchedules(),
 	}
 	node, err := yamlfile.Parse(data)
@@ -157,6 +159,7 @@ func (c *Config) complete() error {
 	}
 	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
+	c.Disks.check(&problems)
 	c.Schedules.check(&problems)
 	c.Routes.complete(&problems)
 	if err := c.Network.complete(); err != nil {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
@@ -95,7 +96,7 @@ func (s *Set) Apply(ctx context.Context, access Access, query Query) (Summary, e
 }
 
 func (s *Set) call(ctx context.Context, access Access, op operation, query Query, yield func(*Change) error) (Summary, error) {
-	upper, upperErr := os.OpenFile(s.path(upperDir), unix.O_PATH|unix.O_NOFOLLOW, 0)
+	upper, upperErr := disk.Open(s.dir, upperDir, unix.O_PATH|unix.O_NOFOLLOW)
 	base, baseErr := os.OpenFile(s.path(baseFile), os.O_RDWR|os.O_APPEND, 0)
 	defer ipc.CloseAll([]*os.File{upper, base})
 	if err := errors.Join(upperErr, baseErr); err != nil {

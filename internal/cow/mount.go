@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 	"unsafe"
@@ -11,9 +12,9 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/osthread"
 )
 
 // overlayOptions keep the upper layer plain, whatever the kernel's defaults: a
@@ -33,14 +34,8 @@ const opaqueAttr = "user.overlay.opaque"
 // Mount returns a detached overlay of the set on workspace, a detached tree that
 // is of no use afterwards. fence, unless nil, id-maps the mount of the upper layer.
 func (s *Set) Mount(workspace *os.File, user harden.Identity, fence func(*os.File) error) (overlay *os.File, err error) {
-	err = osthread.Do(func() error {
-		// Older kernels take only layers that are attached. This namespace ends with the thread.
-		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-			return os.NewSyscallError("unshare", err)
-		}
-		if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), unix.Chdir(s.dir)); err != nil {
-			return err
-		}
+	// Older kernels take only layers that are attached. The namespace ends with the thread.
+	err = disk.Enter(s.dir, func() error {
 		if fence != nil {
 			if err := enterThrough(fence); err != nil {
 				return err
@@ -90,7 +85,11 @@ func (s *Set) refuseMounts() error {
 		return err
 	}
 	defer table.Close()
-	lower := s.path(lowerDir)
+	files, err := unix.Getwd()
+	if err != nil {
+		return os.NewSyscallError("getcwd", err)
+	}
+	lower := filepath.Join(files, lowerDir)
 	beneath, err := mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) {
 		return !strings.HasPrefix(m.Mountpoint, lower+"/"), false
 	})

@@ -10,10 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/disk"
 	records "github.com/cordon/cordon/internal/state"
 )
 
-// What a set's directory holds.
+// What a set's directory holds. The three directories may be on a disk.
 const (
 	recordFile = records.WorkRecord
 	baseFile   = "base.jsonl"
@@ -24,7 +25,8 @@ const (
 )
 
 // formatVersion covers the record, the base and the options of the overlay.
-const formatVersion = 1
+// Version 1 differs only in that its layers are never on a disk.
+const formatVersion = 2
 
 // Record describes a set. It is written once.
 type Record struct {
@@ -75,10 +77,13 @@ type Set struct {
 func Create(dir string, record Record) (*Set, error) {
 	record.Version, record.Created = formatVersion, time.Now().UTC()
 	s := &Set{Record: record, dir: dir}
-	for _, name := range []string{upperDir, workDir, lowerDir} {
-		if err := os.Mkdir(s.path(name), 0o700); err != nil {
-			return nil, err
+	if err := disk.With(dir, func(files string) (err error) {
+		for _, name := range []string{upperDir, workDir, lowerDir} {
+			err = errors.Join(err, os.Mkdir(filepath.Join(files, name), 0o700))
 		}
+		return err
+	}); err != nil {
+		return nil, err
 	}
 	if err := os.WriteFile(s.path(baseFile), nil, 0o600); err != nil {
 		return nil, err
@@ -96,8 +101,8 @@ func Load(dir string) (*Set, error) {
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", recordFile, err)
-	case s.Version != formatVersion:
-		return nil, fmt.Errorf("%s has version %d, and this supervisor knows only %d", recordFile, s.Version, formatVersion)
+	case s.Version < 1 || s.Version > formatVersion:
+		return nil, fmt.Errorf("%s has version %d, and this supervisor knows only up to %d", recordFile, s.Version, formatVersion)
 	case s.ID != filepath.Base(dir):
 		return nil, fmt.Errorf("%s is that of %q", recordFile, s.ID)
 	}
@@ -109,11 +114,14 @@ func (s *Set) path(name string) string { return filepath.Join(s.dir, name) }
 // DropIfUntouched removes the layers of the set in dir if nothing was ever written
 // to them, and reports whether they are gone. What is left of it needs no helper to remove.
 func DropIfUntouched(dir string) bool {
-	if err := unix.Rmdir(filepath.Join(dir, upperDir)); err != nil && !errors.Is(err, unix.ENOENT) {
-		return false
-	}
-	for _, name := range []string{lowerDir, workDir + "/work", workDir} {
-		_ = unix.Rmdir(filepath.Join(dir, name))
-	}
-	return true
+	err := disk.With(dir, func(files string) error {
+		if err := unix.Rmdir(filepath.Join(files, upperDir)); err != nil && !errors.Is(err, unix.ENOENT) {
+			return err
+		}
+		for _, name := range []string{lowerDir, workDir + "/work", workDir} {
+			_ = unix.Rmdir(filepath.Join(files, name))
+		}
+		return nil
+	})
+	return err == nil
 }

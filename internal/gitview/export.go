@@ -163,7 +163,7 @@ func Do(ctx context.Context, h Helper, store Store, what Task, to Destination) (
 	if err != nil {
 		return nil, err
 	}
-	dirs, err := rootfs.Tree(store.Dirs, false)
+	dirs, err := store.Tree(".", false)
 	if err != nil {
 		return nil, err
 	}

@@ -54,6 +54,9 @@ type Store struct {
 	Dirs *os.File
 	// Bases holds the refs that each began with, and is never shown.
 	Bases *os.File
+	// Tree returns a detached mount of a directory in Dirs, or with "." of Dirs. The
+	// descriptors may be of a mount that cannot be cloned. A helper has no Tree.
+	Tree func(name string, writable bool) (*os.File, error)
 }
 
 // job is the first message to a helper. The two directories of a Store come with
@@ -144,7 +147,7 @@ func serve(supervisor *ipc.Conn) error {
 	var r reply
 	var store Store
 	if j.Prepare == nil {
-		store, files = Store{files[0], files[1]}, files[2:]
+		store, files = Store{Dirs: files[0], Bases: files[1]}, files[2:]
 	}
 	switch err = confine(j, files); {
 	case err != nil:

@@ -12,7 +12,6 @@ import (
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/state"
 )
 
 // settleTimeout bounds how long a teardown looks for changes. After it they are kept unseen.
@@ -44,7 +43,7 @@ func (b *builder) copyOnWriteTree(g openGrant) (*os.File, error) {
 	user := identityOf(b.root.Account)
 	b.undo.push("settle the changes", b.settleChanges)
 	dir := filepath.Join(store.dir, b.id)
-	if err := state.BeginWork(dir); err != nil {
+	if err := b.beginWork(dir); err != nil {
 		return nil, err
 	}
 	stored, err := cow.Create(dir, cow.Record{
@@ -141,6 +140,7 @@ func (b *builder) settleChanges(ctx context.Context) error {
 	case count == 1:
 		what = fmt.Sprintf("1 change to %s is", set.Workspace)
 	}
+	m.keepWork(dir)
 	b.notice(keptChanges(what, b.id))
 	return nil
 }

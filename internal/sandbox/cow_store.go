@@ -13,6 +13,7 @@ import (
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cow"
+	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/state"
 )
@@ -62,10 +63,15 @@ func (m *Manager) openChangeStore(stateDir string, isLive func(id string) bool) 
 			continue
 		}
 		stored, err := cow.Load(dir)
-		// Without a record it is removed only if nobody can want it.
+		live := isLive(entry.Name())
+		if err == nil {
+			m.restoreWork(dir, stored.OwnerUID, live)
+		}
+		// Without a record it is removed only if nobody can want it. One whose disk
+		// was shrunk is not mounted just to look.
 		known := err == nil || errors.Is(err, fs.ErrNotExist)
 		switch {
-		case state.Abandoned(dir), known && !isLive(entry.Name()) && cow.DropIfUntouched(dir):
+		case state.Abandoned(dir), known && !live && !disk.IsShrunk(dir) && cow.DropIfUntouched(dir):
 			m.removeLayers(dir)
 		case err != nil:
 			m.log.Error("cannot read a change set; leaving it alone", "path", dir, "error", err)

@@ -96,7 +96,7 @@ func (p *gitPlanner) run() (err error) {
 	}
 	p.git.dir = p.manager.git.reserve(p.owner.UID, p.id, private)
 	p.undo.push("put away the git directories", p.finishGit)
-	store, err := createGitStore(p.git.dir, identityOf(p.root.Account))
+	store, err := p.createGitStore()
 	if err != nil {
 		return err
 	}
@@ -251,7 +251,7 @@ func openDir(opener *caller.Opener, name string) (*os.File, error) {
 }
 
 func (p *gitPlanner) planRepositories(store gitview.Store, repositories []gitview.Repository, writable bool) error {
-	dirs, err := rootfs.Tree(store.Dirs, writable)
+	dirs, err := store.Tree(".", writable)
 	if err != nil {
 		return err
 	}
@@ -260,13 +260,9 @@ func (p *gitPlanner) planRepositories(store gitview.Store, repositories []gitvie
 		if err := p.planObjects(n, r); err != nil {
 			return err
 		}
-		entry, err := p.openEntry(store, n, r.Pointer)
-		if err != nil {
-			return err
-		}
 		m := rootfs.Mount{Kind: rootfs.Grant, Writable: writable && !r.Pointer}
-		tree, err := rootfs.Tree(entry, m.Writable)
-		if _ = entry.Close(); err != nil {
+		tree, err := p.entryTree(store, n, r.Pointer, m.Writable)
+		if err != nil {
 			return err
 		}
 		p.cover(path.Join(r.Worktree, ".git"), m, tree)
@@ -296,18 +292,17 @@ func (p *gitPlanner) planObjects(n int, r gitview.Repository) error {
 	return nil
 }
 
-// openEntry opens what takes the place of repository n's .git: its directory, or
+// entryTree mounts what takes the place of repository n's .git: its directory, or
 // where the host has a file, a file that points to it.
-func (p *gitPlanner) openEntry(store gitview.Store, n int, pointer bool) (*os.File, error) {
+func (p *gitPlanner) entryTree(store gitview.Store, n int, pointer, writable bool) (*os.File, error) {
 	if !pointer {
-		fd, err := unix.Openat(int(store.Dirs.Fd()), strconv.Itoa(n), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-		return os.NewFile(uintptr(fd), ".git"), os.NewSyscallError("open", err)
+		return store.Tree(strconv.Itoa(n), writable)
 	}
 	name, user := fmt.Sprintf("%s/pointer-%d", p.git.dir, n), identityOf(p.root.Account)
 	if err := errors.Join(os.WriteFile(name, []byte(gitview.Pointer(n)), 0o644), os.Chown(name, user.UID, user.GID)); err != nil {
 		return nil, err
 	}
-	return os.Open(name)
+	return rootfs.TreeAt(name, writable)
 }
 
 // cover plans a mount at a path in the workspace.

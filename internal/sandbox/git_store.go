@@ -10,19 +10,22 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 
+	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/gitview"
-	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/rootfs"
 	"github.com/cordon/cordon/internal/state"
 )
 
 const (
 	// maxKeptGit is how many ended sandboxes of one owner may have commits waiting.
-	maxKeptGit       = 64
-	gitRecordVersion = 1
+	maxKeptGit = 64
+	// gitRecordVersion 1 differs only in that its place never has a disk.
+	gitRecordVersion = 2
 	// gitViews has the places of sandboxes that cannot commit.
 	gitViews = "views"
 	// gitPlaces matches those and the owners' places, but nothing in lost+found.
@@ -34,12 +37,15 @@ const (
 //	git/views/ID    of a sandbox that cannot commit
 //	git/UID/ID      of one that can; it outlives the sandbox while it has a record
 //
-// Each is root's alone. In it, dirs and bases belong to the workload's user.
+// Each is root's alone. Its dirs and bases belong to the workload's user, and are
+// on a disk if the sandbox can commit.
 type gitStore struct {
 	dir string
 	// open ends when exports that callers have asked for are to stop.
 	open   context.Context
 	cancel context.CancelCauseFunc
+	// keep is Manager.keepWork.
+	keep func(dir string)
 
 	mu sync.Mutex
 	// live has the places whose sandboxes may still write to them.
@@ -76,6 +82,7 @@ type gitPlace struct {
 func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) error {
 	g := &m.git
 	g.dir, g.live, g.busy = filepath.Join(stateDir, "git"), map[string]bool{}, map[string]chan struct{}{}
+	g.keep = m.keepWork
 	g.open, g.cancel = context.WithCancelCause(context.Background())
 	if err := os.MkdirAll(g.dir, 0o700); err != nil {
 		return err
@@ -83,7 +90,11 @@ func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) err
 	places, err := fs.Glob(os.DirFS(g.dir), gitPlaces)
 	for _, place := range places {
 		dir := filepath.Join(g.dir, place)
-		if isLive(filepath.Base(dir)) {
+		live := isLive(filepath.Base(dir))
+		if owner, err := strconv.ParseUint(filepath.Dir(place), 10, 32); err == nil {
+			m.restoreWork(dir, uint32(owner), live)
+		}
+		if live {
 			continue
 		}
 		if err := state.RecoverWork(dir); err != nil {
@@ -124,7 +135,9 @@ func (g *gitStore) reserve(owner uint32, id string, private bool) string {
 	return dir
 }
 
+// retire notes that a place's sandbox has ended. What is still there is kept.
 func (g *gitStore) retire(dir string) {
+	g.keep(dir)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.live, dir)
@@ -189,7 +202,7 @@ func mayHoldCommits(dir string) bool {
 		return false
 	}
 	repositories, err := os.ReadDir(dir + "/dirs")
-	return len(repositories) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist)
+	return disk.HasImage(dir) || len(repositories) > 0 || err != nil && !errors.Is(err, fs.ErrNotExist)
 }
 
 func isGitView(dir string) bool { return filepath.Base(filepath.Dir(dir)) == gitViews }
@@ -204,31 +217,46 @@ func readGitRecord(dir string) (record gitRecord, err error) {
 	if err == nil {
 		err = json.Unmarshal(text, &record)
 	}
-	if err == nil && record.Version != gitRecordVersion {
-		err = fmt.Errorf("its record is of version %d, and this supervisor reads version %d", record.Version, gitRecordVersion)
+	if err == nil && (record.Version < 1 || record.Version > gitRecordVersion) {
+		err = fmt.Errorf("its record is of version %d, and this supervisor reads up to version %d", record.Version, gitRecordVersion)
 	}
 	return record, err
 }
 
-func createGitStore(dir string, user harden.Identity) (gitview.Store, error) {
-	err := state.BeginWork(dir)
-	for _, name := range []string{dir + "/dirs", dir + "/bases"} {
-		// A root caller's export may run as another user than its workload did.
-		err = errors.Join(err, os.Mkdir(name, 0o755), os.Chmod(name, 0o755), os.Chown(name, user.UID, user.GID))
+// createGitStore makes the sandbox's place, and opens it.
+func (b *builder) createGitStore() (gitview.Store, error) {
+	dir, user, begin := b.git.dir, identityOf(b.root.Account), b.beginWork
+	if isGitView(dir) {
+		begin = state.BeginWork
 	}
-	if err != nil {
+	if err := begin(dir); err != nil {
+		return gitview.Store{}, err
+	}
+	if err := disk.With(dir, func(files string) (err error) {
+		for _, name := range []string{files + "/dirs", files + "/bases"} {
+			// A root caller's export may run as another user than its workload did.
+			err = errors.Join(err, os.Mkdir(name, 0o755), os.Chmod(name, 0o755), os.Chown(name, user.UID, user.GID))
+		}
+		return err
+	}); err != nil {
 		return gitview.Store{}, err
 	}
 	return loadGitStore(dir)
 }
 
 func loadGitStore(dir string) (store gitview.Store, err error) {
-	if store.Dirs, err = os.Open(dir + "/dirs"); err != nil {
-		return store, err
+	store.Tree = func(name string, writable bool) (*os.File, error) {
+		return disk.Tree(dir, "dirs/"+name, func(source *os.File) (*os.File, error) { return rootfs.Tree(source, writable) })
 	}
-	if store.Bases, err = os.Open(dir + "/bases"); err != nil {
-		_ = store.Dirs.Close()
-	}
+	err = disk.With(dir, func(files string) (err error) {
+		if store.Dirs, err = os.Open(files + "/dirs"); err != nil {
+			return err
+		}
+		if store.Bases, err = os.Open(files + "/bases"); err != nil {
+			_ = store.Dirs.Close()
+		}
+		return err
+	})
 	return store, err
 }
 

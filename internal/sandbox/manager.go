@@ -19,6 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/events"
@@ -66,6 +67,7 @@ type Manager struct {
 	git     gitStore
 	changes changeStore
 	images  imageStore
+	disks   disk.Pool
 
 	// lives counts the goroutines that own a sandbox.
 	lives sync.WaitGroup
@@ -141,7 +143,7 @@ func (m *Manager) open(opts Options) (found inheritance, err error) {
 	if err := m.cgroups.Sweep(found.isLive); err != nil {
 		m.log.Error("cannot remove all that the last supervisor left; the next start tries again", "error", err)
 	}
-	if err := errors.Join(m.openGitStore(dir, found.isLive), m.openChangeStore(dir, found.isLive), m.openImageStore(dir)); err != nil {
+	if err := errors.Join(m.openWork(dir, found.isLive), m.openImageStore(dir)); err != nil {
 		return found, fmt.Errorf("%s: %w", dir, err)
 	}
 	return found, nil

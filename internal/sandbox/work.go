@@ -2,11 +2,17 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"math"
 	"os"
+	"slices"
+
+	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/cow"
+	"github.com/cordon/cordon/internal/disk"
+	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/seccomp"
 	"github.com/cordon/cordon/internal/state"
 )
@@ -33,4 +39,83 @@ func (m *Manager) removeTree(path string) error {
 }
 
 // removeWork deletes a git directory or a change set that nothing writes to any more.
-func (m *Manager) removeWork(dir string) error { return state.RemoveWork(dir, m.removeTree) }
+func (m *Manager) removeWork(dir string) error {
+	if err := state.Abandon(dir); err != nil {
+		return err
+	}
+	if err := m.disks.Remove(dir, m.removeTree); err != nil {
+		return err
+	}
+	return state.RemoveWork(dir, m.removeTree)
+}
+
+// openWork takes over the commits and the changes that earlier supervisors have left.
+func (m *Manager) openWork(stateDir string, isLive func(id string) bool) error {
+	if err := errors.Join(m.openGitStore(stateDir, isLive), m.openChangeStore(stateDir, isLive)); err != nil {
+		return err
+	}
+	if err := m.disks.ShrinkIdle(); err != nil {
+		m.log.Warn("cannot free the unused room of kept work", "error", err)
+	}
+	if err := disk.Available(); err != nil && m.Config().Disks.Enabled {
+		m.log.Warn("private git directories and change sets cannot be bounded", "error", err)
+	}
+	return nil
+}
+
+// restoreWork counts a work directory's disk as its owner's.
+func (m *Manager) restoreWork(dir string, owner uint32, live bool) {
+	if err := m.disks.Restore(dir, owner, live); err != nil {
+		m.log.Error("cannot open a sandbox's disk", "dir", dir, "error", err)
+	}
+}
+
+// keepWork makes an ended sandbox's work durable, and frees the room that it did not use.
+func (m *Manager) keepWork(dir string) {
+	if err := m.disks.Keep(dir); err != nil {
+		m.log.Warn("cannot sync and shrink a sandbox's disk; the next start tries again", "dir", dir, "error", err)
+	}
+}
+
+// beginWork makes a work directory for the workload to write to, and bounds it.
+func (b *builder) beginWork(dir string) error {
+	if err := state.BeginWork(dir); err != nil || !b.cfg.Disks.Enabled {
+		return err
+	}
+	limits := b.cfg.Disks.Limits()
+	err := b.manager.disks.Allot(dir, b.owner.UID, limits)
+	if full, ok := errors.AsType[*disk.FullError](err); ok {
+		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
+			"tear some sandboxes down, apply or discard what `supctl changes` lists, or ask the operator about disks.max_size_per_caller",
+			humanize.IBytes(uint64(full.Held)), humanize.IBytes(uint64(full.Free))) //nolint:gosec // They are not negative.
+	}
+	notice, err := withoutDisks(limits, err)
+	if notice != "" && !slices.Contains(b.Info().Notices, notice) {
+		b.notice(notice)
+	}
+	return err
+}
+
+// withoutDisks turns disk.ErrUnsupported into a notice, unless the operator has
+// asked for limits. Any other error stays as it is.
+func withoutDisks(limits disk.Limits, err error) (notice string, _ error) {
+	switch {
+	case !errors.Is(err, disk.ErrUnsupported):
+		return "", err
+	case limits != disk.Limits{}:
+		return "", errdefs.New(errdefs.HostUnsupported, "", "the operator has set the size of disks, but %w", err)
+	}
+	return "only the supervisor's free space bounds what is written with --cow or --git private, since " + err.Error(), nil
+}
+
+// DescribeDisks says what bounds private git directories and change sets.
+func (m *Manager) DescribeDisks() (string, error) {
+	disks := m.Config().Disks
+	if !disks.Enabled {
+		return "the operator has turned them off, so --cow and --git private can fill the state directory", nil
+	}
+	if err := disk.Available(); err != nil {
+		return withoutDisks(disks.Limits(), err)
+	}
+	return "loop devices can be had, to bound --cow and --git private", nil
+}

@@ -122,9 +122,9 @@ func TestCowSetOfANewerSupervisorIsLeftAlone(t *testing.T) {
 	s.Stop()
 	record := filepath.Join(s.StateDir, "changes", b.box.ID, "record.json")
 	text := harness.ReadFile(t, record)
-	harness.Check(t, os.WriteFile(record, []byte(strings.Replace(text, `"version":1`, `"version":2`, 1)), 0o600))
+	harness.Check(t, os.WriteFile(record, []byte(strings.Replace(text, `"version":2`, `"version":3`, 1)), 0o600))
 	s.Restart()
-	if !strings.Contains(s.Log(), "has version 2") {
+	if !strings.Contains(s.Log(), "has version 3") {
 		t.Error("the log does not mention the set")
 	}
 	harness.Check(t, os.WriteFile(record, []byte(text), 0o600))
@@ -140,7 +140,7 @@ func TestCowCommandsNameWhatIsMissing(t *testing.T) {
 }
 
 func TestCowChangesThatFillTheStateDirectoryCanStillBeApplied(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {enabled: false}"))
 	store := filepath.Join(s.StateDir, "changes")
 	cowMount(t, store, 0)
 	harness.Check(t, unix.Mount("", store, "", unix.MS_REMOUNT, "size=4m"))

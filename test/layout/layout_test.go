@@ -36,7 +36,7 @@ func layers() [][]string {
 			"internal/idmap", "internal/netns", "internal/nft", "internal/procfs", "internal/quota",
 			"internal/rootfs", "internal/seccomp", "internal/stdio", "internal/tmpfs",
 		},
-		{"internal/keeper"},
+		{"internal/keeper", "internal/disk"},
 		{"internal/spec", "internal/broker", "internal/reexec"},
 		{"internal/route", "internal/cacerts"},
 		{

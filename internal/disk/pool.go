@@ -1,0 +1,314 @@
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// FullError says that a caller may have no more room.
+type FullError struct {
+	// Held is what its images take, and Free what the host has left.
+	Held, Free int64
+}
+
+func (e *FullError) Error() string {
+	return fmt.Sprintf("the caller's images take %d bytes, and %d are free", e.Held, e.Free)
+}
+
+// Pool gives work directories their images. Its zero value is ready. The calls
+// about one work directory must take turns.
+type Pool struct {
+	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
+	owners, byDir sync.Map
+	// reserving is held from a look at the host's free room until some is taken.
+	reserving sync.Mutex
+}
+
+// owner is one caller's images. They are never shared with another's.
+type owner struct {
+	mu     sync.Mutex
+	images []*pooled
+}
+
+// pooled is an image with the work directories that have a link to it.
+type pooled struct {
+	info fs.FileInfo
+	// dirs are true while their sandboxes may write.
+	dirs map[string]bool
+	// mount is held while any may. Only then has the image all its room, and can be joined.
+	mount *os.File
+}
+
+func (p *Pool) lockOwner(uid uint32) *owner {
+	value, _ := p.owners.LoadOrStore(uid, new(owner))
+	o := value.(*owner)
+	o.mu.Lock()
+	return o
+}
+
+// lockImage returns a work directory's image, with its owner locked, or nil if it has none.
+func (p *Pool) lockImage(dir string) (*owner, *pooled) {
+	value, ok := p.byDir.Load(dir)
+	if !ok {
+		return nil, nil
+	}
+	o := value.(*owner)
+	o.mu.Lock()
+	return o, o.images[slices.IndexFunc(o.images, func(image *pooled) bool { _, has := image.dirs[dir]; return has })]
+}
+
+// Restore counts a work directory that an earlier supervisor has left.
+func (p *Pool) Restore(dir string, uid uint32, live bool) error {
+	info, err := os.Lstat(imagePath(dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	o := p.lockOwner(uid)
+	defer o.mu.Unlock()
+	i := slices.IndexFunc(o.images, func(image *pooled) bool { return os.SameFile(image.info, info) })
+	if i < 0 {
+		i, o.images = len(o.images), append(o.images, &pooled{info: info, dirs: map[string]bool{}})
+	}
+	image := o.images[i]
+	image.dirs[dir] = live
+	p.byDir.Store(dir, o)
+	if live && image.mount == nil {
+		image.mount, err = mountImage(dir)
+	}
+	return err
+}
+
+// ShrinkIdle shrinks the images that a crash has left with all their room. It
+// follows the last Restore, and comes before any other call.
+func (p *Pool) ShrinkIdle() (err error) {
+	for _, value := range p.owners.Range {
+		for _, image := range value.(*owner).images {
+			if dir := image.anyDir(); !image.isLive() && !IsShrunk(dir) {
+				err = errors.Join(err, withImage(dir, (*Image).Shrink))
+			}
+		}
+	}
+	return err
+}
+
+func (i *pooled) anyDir() (dir string) {
+	for dir = range i.dirs {
+		break
+	}
+	return dir
+}
+
+func (i *pooled) isLive() bool {
+	for _, live := range i.dirs {
+		if live {
+			return true
+		}
+	}
+	return false
+}
+
+func withImage(dir string, fn func(*Image) error) error {
+	image, err := OpenImage(imagePath(dir))
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	return fn(image)
+}
+
+// Allot gives a new work directory of uid's room in an image. The two of one
+// sandbox have the same last name, and share one. After an error that wraps
+// [ErrUnsupported] the directory is as it was; after any other it needs Remove.
+func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
+	if err := Available(); err != nil {
+		return err
+	}
+	o := p.lockOwner(uid)
+	defer o.mu.Unlock()
+	image, err := p.place(o, dir, limits)
+	if err != nil {
+		return err
+	}
+	image.dirs[dir] = true
+	p.byDir.Store(dir, o)
+	return os.Mkdir(fdPath(image.mount)+"/"+innerName(dir), 0o700)
+}
+
+// place puts an image in dir: one that is in use, or a new one.
+func (p *Pool) place(o *owner, dir string, limits Limits) (*pooled, error) {
+	var r room
+	var emptiest *pooled
+	for _, image := range o.images {
+		if image.hasSandboxOf(dir) && image.link(dir) == nil {
+			return image, nil
+		}
+		r.held += image.taken()
+		if free := image.free(); free > r.emptiest && image.isBeside(dir) {
+			r.emptiest, emptiest = free, image
+		}
+	}
+	fresh, err := p.reserve(dir, r, limits)
+	if err != nil {
+		return nil, err
+	}
+	if fresh == nil {
+		return emptiest, emptiest.link(dir)
+	}
+	defer fresh.Close()
+	image := &pooled{dirs: map[string]bool{}}
+	if image.info, err = fresh.file.Stat(); err == nil {
+		err = fresh.Format()
+	}
+	if err == nil {
+		image.mount, err = fresh.Mount()
+	}
+	if err != nil {
+		return nil, errors.Join(err, os.Remove(imagePath(dir)))
+	}
+	o.images = append(o.images, image)
+	return image, nil
+}
+
+// reserve returns a new image in dir, or nil if the emptiest is to be joined.
+func (p *Pool) reserve(dir string, r room, limits Limits) (*Image, error) {
+	p.reserving.Lock()
+	defer p.reserving.Unlock()
+	var host unix.Statfs_t
+	if err := unix.Statfs(dir, &host); err != nil {
+		return nil, &os.PathError{Op: "statfs", Path: dir, Err: err}
+	}
+	r.free, r.inMemory = freeBytes(host), host.Type == unix.TMPFS_MAGIC
+	switch size, join := r.choose(limits); {
+	case join:
+		return nil, nil
+	case size == 0:
+		return nil, &FullError{Held: r.held, Free: r.free}
+	default:
+		return Reserve(imagePath(dir), size)
+	}
+}
+
+func freeBytes(stat unix.Statfs_t) int64 { return int64(stat.Bavail) * stat.Bsize } //nolint:gosec // No disk has 2^63 bytes.
+
+func (i *pooled) link(dir string) error { return os.Link(imagePath(i.anyDir()), imagePath(dir)) }
+
+func (i *pooled) hasSandboxOf(dir string) bool {
+	for other, live := range i.dirs {
+		if live && i.mount != nil && filepath.Base(other) == filepath.Base(dir) {
+			return true
+		}
+	}
+	return false
+}
+
+// isBeside reports whether dir is on the image's mount, as a link to it must be.
+func (i *pooled) isBeside(dir string) bool {
+	var a, b unix.Statx_t
+	return unix.Statx(unix.AT_FDCWD, dir, 0, unix.STATX_MNT_ID, &a) == nil &&
+		unix.Statx(unix.AT_FDCWD, i.anyDir(), 0, unix.STATX_MNT_ID, &b) == nil && a.Mnt_id == b.Mnt_id
+}
+
+// taken returns the room that the image takes of the host.
+func (i *pooled) taken() int64 {
+	var stat unix.Stat_t
+	if i.isLive() || unix.Lstat(imagePath(i.anyDir()), &stat) != nil {
+		return i.info.Size()
+	}
+	return stat.Blocks * 512
+}
+
+// free returns the room that another sandbox would find in the image.
+func (i *pooled) free() int64 {
+	var stat unix.Statfs_t
+	if i.mount == nil || unix.Fstatfs(int(i.mount.Fd()), &stat) != nil || stat.Flags&unix.ST_RDONLY != 0 {
+		return 0
+	}
+	// Each file is likely to need a block.
+	stat.Bavail = min(stat.Bavail, 2*stat.Ffree)
+	return freeBytes(stat)
+}
+
+// retire notes that dir's sandbox writes no more. It returns the mount that the
+// caller is to close, or nil while the image is in use. The caller holds the owner's mu.
+func (i *pooled) retire(dir string) (mount *os.File) {
+	if i.dirs[dir] = false; !i.isLive() {
+		mount, i.mount = i.mount, nil
+	}
+	return mount
+}
+
+// Keep makes a work directory's files durable, once its sandbox has ended. If no
+// other sandbox uses the image, that then takes only the room of its contents.
+func (p *Pool) Keep(dir string) error {
+	o, image := p.lockImage(dir)
+	if o == nil {
+		return nil
+	}
+	mount, finish := image.retire(dir), (*Image).Shrink
+	if image.isLive() {
+		finish = (*Image).Sync
+	}
+	o.mu.Unlock()
+	_ = mount.Close()
+	return withImage(dir, finish)
+}
+
+// Remove takes its image from a work directory that nothing writes to any more.
+// If others share the image, removeTree deletes this one's files in it.
+func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
+	image, err := OpenImage(imagePath(dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer image.Close()
+	if done, _, err := p.unlink(dir, true); done || err != nil {
+		return err
+	}
+	if err := With(dir, removeTree); err != nil {
+		return err
+	}
+	_, idle, err := p.unlink(dir, false)
+	if err != nil || !idle {
+		return err
+	}
+	// Only room is at stake, and the next start or removal tries again.
+	_ = image.Shrink()
+	return nil
+}
+
+// unlink removes dir's link to its image; with ifLast, only if there is no other.
+// idle says that the image is left to work directories whose sandboxes have ended.
+func (p *Pool) unlink(dir string, ifLast bool) (done, idle bool, err error) {
+	var mount *os.File
+	// After the unlock, since an unmount writes to the disk.
+	defer func() { _ = mount.Close() }()
+	o, image := p.lockImage(dir)
+	if o != nil {
+		defer o.mu.Unlock()
+	}
+	var stat unix.Stat_t
+	if err := unix.Lstat(imagePath(dir), &stat); err != nil || ifLast && stat.Nlink > 1 {
+		return false, false, err
+	}
+	if err := os.Remove(imagePath(dir)); err != nil || o == nil {
+		return err == nil, false, err
+	}
+	mount = image.retire(dir)
+	delete(image.dirs, dir)
+	p.byDir.Delete(dir)
+	if len(image.dirs) == 0 {
+		o.images = slices.DeleteFunc(o.images, func(other *pooled) bool { return other == image })
+	}
+	return true, len(image.dirs) > 0 && !image.isLive(), nil
+}
