@@ -41,7 +41,7 @@ func layout() []entry {
 		named(`.*`, socket),
 		named(`sandboxes`, dir, named(`(`+id+`\.json|cgroup)(\.new)?`, file), named(`.*`, socket), named(`aside`, dir)),
 		named(`git`, dir, named(`lost\+found`, dir),
-			named(`views|`+uid, dir, named(id, dir, work, named(`dirs|bases`, dir), named(`pointer-[0-9]+`, file)))),
+			named(`views|`+uid, dir, named(id, dir, work, named(`dirs|bases`, dir), named(`pointer-[0-9]+|owner\.json`, file)))),
 		named(`changes`, dir, named(`lost\+found`, dir),
 			named(id, dir, work, named(`upper|work|lower`, dir), named(`base\.jsonl`, file))),
 		named(`images`, dir, named(`lost\+found`, dir), named(`v1`, dir,
