@@ -40,9 +40,10 @@ func (x *exchange) refuse(w http.ResponseWriter, outcome Outcome, err error) {
 	atomic.AddUint64(&x.account.usage.RefusedRequests, 1)
 	x.report(Report{Outcome: outcome, Route: x.Name, Detail: err.Error(), Err: err})
 	status, code := http.StatusForbidden, "route_forbids"
-	if outcome == OverBudget {
+	switch outcome {
+	case OverBudget:
 		status, code = spentStatus(x.path), "budget_exceeded"
-	} else if outcome == OverQuota {
+	case OverQuota:
 		status, code = spentStatus(x.path), quotaExceeded
 	}
 	writeError(w, status, code, "route "+x.Name+": "+err.Error())

@@ -7,7 +7,10 @@ import (
 )
 
 // MinSize and MaxSize bound the size of an image.
-const MinSize, MaxSize = ext4.MinSize, ext4.MaxSize
+const (
+	MinSize = ext4.MinSize
+	MaxSize = ext4.MaxSize
+)
 
 const (
 	defaultSize  = 16 << 30

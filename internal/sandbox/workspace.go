@@ -37,7 +37,7 @@ func (b *builder) placeWorkspace() error {
 	}
 	if err != nil {
 		b.notice(fmt.Sprintf("the workspace is at %s, and not at its host path %q: %v", spec.DefaultWorkspace, hostPath, err))
-		return nil
+		return nil //nolint:nilerr // The workspace stays where it is, and the notice says why.
 	}
 	b.keepLaunch()
 	for i, g := range b.spec.Grants() {

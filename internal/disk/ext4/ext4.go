@@ -21,7 +21,8 @@ const (
 	// BlockSize is the unit of allocation, in bytes.
 	BlockSize = 4096
 	// MinSize and MaxSize bound the size of a filesystem.
-	MinSize, MaxSize = 8 << 20, 1 << 40
+	MinSize = 8 << 20
+	MaxSize = 1 << 40
 
 	groupBlocks    = 8 * BlockSize
 	descriptorSize = 32
