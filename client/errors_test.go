@@ -32,7 +32,7 @@ func TestEachReasonMatchesOneSentinel(t *testing.T) {
 		ErrInvalidArgument, ErrUnknownField, ErrPathNotFound, ErrPermissionDenied, ErrPolicyConflict, ErrSandboxNotFound,
 		ErrCommandNotFound, ErrAskNotFound, ErrAlreadyExists, ErrQuotaExceeded, ErrSandboxNotRunning, ErrPortUnreachable,
 		ErrHostUnsupported, ErrLaunchFailed, ErrShuttingDown, ErrInternal, ErrFileFailed, ErrConflict, ErrExportFailed,
-		ErrImageUnavailable, ErrScheduleNotFound, ErrScheduleRunning, ErrUnreachable,
+		ErrImageUnavailable, ErrScheduleNotFound, ErrScheduleRunning, ErrTeardownIncomplete, ErrUnreachable,
 	}
 	for number, name := range cordonv1.ErrorReason_name {
 		st, err := status.New(codes.Unavailable, "why").WithDetails(&errdetails.ErrorInfo{

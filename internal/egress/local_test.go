@@ -88,7 +88,7 @@ func dialUnix(path string) func(context.Context) (*os.File, error) {
 func TestTheBrokerIsRelayedWithNoNetworkAndMayRestart(t *testing.T) {
 	listener, inside := brokerSocket(t)
 	outside := filepath.Join(t.TempDir(), "out.sock")
-	b := newBed(t, Config{MaxSendBytes: 1, Broker: &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}})
+	b := newBed(t, Config{Broker: &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}})
 	for range 2 {
 		b.expectResetAt("127.0.0.1:8787")
 		if e := b.event(events.BrokerFailed, ""); !strings.Contains(e.Message, "unix:out.sock") {

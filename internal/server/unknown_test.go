@@ -43,7 +43,7 @@ func TestAnUnknownFieldIsFoundAtAnyDepth(t *testing.T) {
 func TestEveryReasonInTheAPIHasItsOwnCode(t *testing.T) {
 	for number, name := range cordonv1.ErrorReason_name {
 		reason := errdefs.Reason(strings.TrimPrefix(name, "ERROR_REASON_"))
-		internal := number == 0 || reason == "INTERNAL" || reason == errdefs.LaunchFailed
+		internal := number == 0 || reason == "INTERNAL" || reason == errdefs.LaunchFailed || reason == errdefs.TeardownIncomplete
 		if (codeOf(reason) == codes.Internal) != internal {
 			t.Errorf("%s maps to %v", reason, codeOf(reason))
 		}

@@ -21,7 +21,8 @@ func TestEgressRuleMeansWhatTheTableSays(t *testing.T) {
 	}{
 		{"A.Test.", "a.test", []string{"http://a.test/", "https://A.TEST/", "http://a.test./", "https://a.test./"},
 			[]refusal{{"b.test", "http://b.test/"}, {"x.a.test", "http://x.a.test/"}, {world.ServerA, "http://" + world.ServerA}}},
-		{"https://a.test", "a.test", []string{"http://a.test/", "https://a.test/"}, []refusal{{"xa.test", "http://xa.test/"}}},
+		{"https://a.test", "a.test:443", []string{"https://a.test/"}, []refusal{{"a.test", "http://a.test/"}, {"xa.test", "https://xa.test/"}}},
+		{"http://a.test", "a.test:80", []string{"http://a.test/"}, []refusal{{"a.test", "https://a.test/"}}},
 		{"*.wild.test", "*.wild.test", []string{"http://x.wild.test/", "https://x.y.z.wild.test/"},
 			[]refusal{{"wild.test", "http://wild.test/"}, {"xwild.test", "http://xwild.test/"}}},
 		{"a.test:443", "a.test:443", []string{"https://a.test/"}, []refusal{{"a.test", "http://a.test/"}}},

@@ -105,7 +105,7 @@ func TestFullDiskFailsTheLaunchAndNothingElse(t *testing.T) {
 	disk := harness.TempDir(t, harness.Root)
 	harness.Check(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=1M,mode=700"))
 	t.Cleanup(func() { harness.Check(t, unix.Unmount(disk, unix.MNT_DETACH)) })
-	s := harness.Start(t, func(s *harness.Supervisor) { s.StateDir = disk })
+	s := harness.Start(t, func(s *harness.Supervisor) { s.StateDir = disk + "/state" })
 	box, api := s.Launch("--allow", "a.test"), s.Stub()
 	_, err := api.List(harness.Context(t), &cordonv1.ListRequest{})
 	harness.Check(t, err)

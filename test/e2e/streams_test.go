@@ -30,7 +30,7 @@ func TestLargeInputArrivesWholeAndThenEnds(t *testing.T) {
 func TestBytesPassUnchangedAndTheStreamsStayApart(t *testing.T) {
 	data, err := io.ReadAll(io.LimitReader(rand.NewChaCha8([32]byte{}), 4<<20))
 	harness.Check(t, err)
-	r := harness.Start(t).Input(string(data)).Sh("tee copy; sha256sum <copy >&2")
+	r := harness.Start(t).Input(string(data)).Sh("tee /tmp/copy; sha256sum </tmp/copy >&2")
 	if want := fmt.Sprintf("%x  -\n", sha256.Sum256(data)); r.Code != 0 || r.Stdout != string(data) || r.Stderr != want {
 		t.Errorf("exit code %d, %d bytes of %d on stdout, stderr %.200q; want %q", r.Code, len(r.Stdout), len(data), r.Stderr, want)
 	}
