@@ -100,17 +100,21 @@ func TestRemovalThatWasCutShortIsFinished(t *testing.T) {
 }
 
 func TestRemoverHasNoCapabilityAndAFilter(t *testing.T) {
-	s := harness.Start(t)
+	// A disk that nothing shares is deleted whole, with no helper.
+	s := harness.Start(t, harness.Config("disks: {enabled: false}"))
 	b := newCowBed(t, s.Caller, "")
 	harness.Check(t, os.MkdirAll(b.dir+"/sticky", 0o700))
 	harness.Check(t, os.Chmod(b.dir+"/sticky", 0o777|os.ModeSticky))
 	b.launch(`touch sticky/f; python3 -c 'import os; [os.makedirs(f"{i}/a/b") for i in range(1500)]'`).box.Teardown()
 	discard := b.Background("discard", b.box.ID)
-	// It waits for the supervisor at each claim, so it cannot end while that is stopped.
+	// The helper waits for the supervisor at each claim. That runs only during a
+	// look, so the helper cannot come and go between two.
+	signal := func(sig syscall.Signal) { harness.Check(t, syscall.Kill(s.PID(), sig)) }
+	defer signal(syscall.SIGCONT)
 	var status string
 	testenv.Eventually(t, "the helper to be confined", func() bool {
-		harness.Check(t, syscall.Kill(s.PID(), syscall.SIGSTOP))
-		defer syscall.Kill(s.PID(), syscall.SIGCONT) //nolint:errcheck // The last signal arrived.
+		signal(syscall.SIGCONT)
+		defer signal(syscall.SIGSTOP)
 		paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 		for _, path := range paths {
 			if argv, _ := os.ReadFile(path); string(argv) == "cordon-discard\x00" {
@@ -120,6 +124,7 @@ func TestRemoverHasNoCapabilityAndAFilter(t *testing.T) {
 		}
 		return strings.Contains(status, "Seccomp:\t2") && strings.Contains(status, "NoNewPrivs:\t1")
 	})
+	signal(syscall.SIGCONT)
 	for _, set := range []string{"CapPrm", "CapEff", "CapBnd"} {
 		if !strings.Contains(status, set+":\t0000000000000000") {
 			t.Errorf("%s is not empty:\n%s", set, status)
