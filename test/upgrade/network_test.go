@@ -4,6 +4,7 @@ package upgrade
 
 import (
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
@@ -17,6 +18,7 @@ func TestTheOperatorsPolicyReachesTheReleasesSandboxes(t *testing.T) {
 	box := released.Launch("--allow", "https://a.test", "--allow", "*.wild.test", "--deny", "https://x.wild.test", "--broker", "unix:"+socket)
 	closed := released.Launch()
 	_, say := connect(t, box)
+	s.End(syscall.SIGTERM)
 	s.Upgrade()
 
 	// Stored rules keep their meaning.
