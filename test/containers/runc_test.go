@@ -11,6 +11,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/cordon/cordon/internal/cacerts"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 )
@@ -21,6 +22,7 @@ func (h host) newBundle(volumes map[string]string) string {
 	h.t.Helper()
 	bundle := h.TempDir()
 	h.In(bundle).Script("runc spec; install -D -t rootfs/usr/local/bin " + harness.Binary(h.t, "supervisor") + " " + harness.Binary(h.t, "supctl")).OK()
+	h.In(bundle).Host("install", "-D", "-m", "644", cacerts.Bundle(), "rootfs"+cacerts.Bundles()[0]).OK()
 	var config specs.Spec
 	harness.Check(h.t, json.Unmarshal([]byte(harness.ReadFile(h.t, bundle+"/config.json")), &config))
 	var added []string
