@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/state"
 )
 
 // version is the format that this release writes.
@@ -78,7 +79,7 @@ func makeDir(dir string) error {
 	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return syncDir(filepath.Dir(dir))
+	return state.SyncDir(filepath.Dir(dir))
 }
 
 func (s store) save(r Record) error { return s.write(r.key(), recordFile, r) }
@@ -103,15 +104,7 @@ func (s store) write(key Key, name string, value any) error {
 		_ = os.Remove(file.Name()) // It is never read.
 		return diskError(err)
 	}
-	return diskError(syncDir(dir))
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return diskError(state.SyncDir(dir))
 }
 
 func diskError(err error) error {
@@ -147,7 +140,7 @@ func (s store) remove(key Key) error {
 	dir := s.dirOf(key)
 	err := os.Remove(filepath.Join(dir, recordFile))
 	if err == nil {
-		err = syncDir(dir)
+		err = state.SyncDir(dir)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err

@@ -42,7 +42,7 @@ func CommitWork(dir string, record any) error {
 	// The deepest is STATE/git/UID/ID, and any of those entries may be new.
 	const levels = 4
 	for range levels {
-		if err := syncDir(dir); err != nil {
+		if err := SyncDir(dir); err != nil {
 			return err
 		}
 		dir = filepath.Dir(dir)
@@ -50,7 +50,8 @@ func CommitWork(dir string, record any) error {
 	return nil
 }
 
-func syncDir(path string) error {
+// SyncDir makes the entries of a directory outlast a power failure.
+func SyncDir(path string) error {
 	dir, err := os.Open(path)
 	if err != nil {
 		return err

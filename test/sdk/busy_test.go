@@ -3,7 +3,6 @@
 package sdk
 
 import (
-	"os"
 	"syscall"
 	"testing"
 
@@ -18,12 +17,7 @@ import (
 // reads nothing through the next.
 func isWaitedFor(t *testing.T, alice harness.Caller, program string) {
 	s := harness.Start(t, harness.Survivable("--client-grace", "10ms"))
-	theirs, ours, err := os.Pipe()
-	harness.Check(t, err)
-	defer theirs.Close()
-	defer ours.Close()
-	alice = alice.T(t).Env("CORDON_SOCKET=" + s.Socket).Stdin(theirs)
-	client := alice.Spawn(alice.Command("bash", "-c", "exec "+program))
+	client, input := startClient(t, s, alice, program)
 	client.AwaitOut("started")
 	client.Signal(syscall.SIGSTOP)
 	for range 2 {
@@ -38,12 +32,12 @@ func isWaitedFor(t *testing.T, alice harness.Caller, program string) {
 	if s.Running("sleep 601") != 1 {
 		t.Error("the command that nobody reads was killed")
 	}
-	_, err = ours.WriteString("\n")
+	_, err := input.WriteString("\n")
 	harness.Check(t, err)
 	client.AwaitOut("intact")
 	testenv.Eventually(t, "the aborted command to be killed", func() bool { return s.Running("sleep 601") == 0 })
-	_, err = ours.WriteString("\n")
+	_, err = input.WriteString("\n")
 	harness.Check(t, err)
-	harness.Check(t, ours.Close())
+	harness.Check(t, input.Close())
 	client.Wait().OK()
 }

@@ -11,18 +11,24 @@ import (
 	"github.com/cordon/cordon/test/harness"
 )
 
+// startClient starts a program that calls s, and returns it with the pipe to its input.
+func startClient(t *testing.T, s *harness.Supervisor, alice harness.Caller, program string) (*harness.Process, *os.File) {
+	t.Helper()
+	theirs, ours, err := os.Pipe()
+	harness.Check(t, err)
+	defer theirs.Close()
+	t.Cleanup(func() { _ = ours.Close() })
+	alice = alice.T(t).Env("CORDON_SOCKET=" + s.Socket).Stdin(theirs)
+	return alice.Spawn(alice.Command("bash", "-c", "exec "+program)), ours
+}
+
 // outlastsRestarts runs a program that sends data through cat in a tied sandbox.
 // Twice it prints a word, with data on its way in both directions, and reads a line
 // before it goes on. It then prints "intact", and waits to be killed.
 func outlastsRestarts(t *testing.T, alice harness.Caller, program string) {
 	// Longer than any wait here, so that only a reclaimed sandbox ends with its client.
 	s := harness.Start(t, harness.Survivable("--client-grace", "1h"))
-	theirs, ours, err := os.Pipe()
-	harness.Check(t, err)
-	defer theirs.Close()
-	defer ours.Close()
-	alice = alice.T(t).Env("CORDON_SOCKET=" + s.Socket).Stdin(theirs)
-	client := alice.Spawn(alice.Command("bash", "-c", "exec "+program))
+	client, input := startClient(t, s, alice, program)
 
 	for _, step := range []struct {
 		word   string
@@ -31,7 +37,7 @@ func outlastsRestarts(t *testing.T, alice harness.Caller, program string) {
 		client.AwaitOut(step.word)
 		s.End(step.signal)
 		// The client meets an absent supervisor, not just a new one.
-		_, err := ours.WriteString("\n")
+		_, err := input.WriteString("\n")
 		harness.Check(t, err)
 		s.Restart()
 	}
