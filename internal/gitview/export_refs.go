@@ -177,7 +177,7 @@ func (t *transfer) deleteRefs(prefix string) error {
 	}
 	loose := path.Join(scratchPath, prefix)
 	switch _, err := os.Lstat(loose); {
-	case len(refs) == 0 && errors.Is(err, fs.ErrNotExist):
+	case len(refs) == 0 && isAbsent(err):
 		return nil
 	case t.host.Reftable():
 		return t.updateRefs(refs)
