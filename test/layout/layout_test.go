@@ -43,7 +43,7 @@ func layers() [][]string {
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
 			"internal/fault", "internal/flock", "internal/sparse", "internal/state", "internal/version", "internal/yamlfile",
 		},
-		{"internal/clip"},
+		{"internal/clip", "internal/redact"},
 	}
 }
 
@@ -159,7 +159,7 @@ func TestSupctlAndTheClientKnowNothingOfTheSupervisor(t *testing.T) {
 // Init takes over in a package initialiser, so each import of its own is start-up
 // time and memory in every sandbox, and code within a workload's reach.
 func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
-	helpers := []string{"internal/cacerts", "internal/clip", "internal/harden", "internal/ipc", "internal/keeper", "internal/osthread", "internal/reexec", "internal/rootfs"}
+	helpers := []string{"internal/cacerts", "internal/clip", "internal/harden", "internal/ipc", "internal/keeper", "internal/osthread", "internal/redact", "internal/reexec", "internal/rootfs"}
 	g := load(t)
 	for _, imported := range g.reach(t, "internal/pid1") {
 		if g.owns(imported) && !slices.Contains(helpers, imported) || isThirdParty(imported) && !within("golang.org/x/sys", imported) {
