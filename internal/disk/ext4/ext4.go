@@ -20,8 +20,9 @@ import (
 const (
 	// BlockSize is the unit of allocation, in bytes.
 	BlockSize = 4096
-	// MinSize and MaxSize bound the size of a filesystem.
+	// MinSize is the size of the smallest filesystem.
 	MinSize = 8 << 20
+	// MaxSize is the size of the largest.
 	MaxSize = 1 << 40
 
 	groupBlocks    = 8 * BlockSize
