@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -49,6 +50,14 @@ func emit(t testing.TB, s *Streams, data []byte) {
 	if held := s.Copy(func(err error) { t.Error(err) }); len(held) > 0 {
 		t.Errorf("%d outputs are still held", len(held))
 	}
+}
+
+// emitInBackground is emit beside a reader. The end of stdout does not show that
+// stderr is stored too, so wait must come before the streams are closed.
+func emitInBackground(t testing.TB, s *Streams, data []byte) (wait func()) {
+	var command sync.WaitGroup
+	command.Go(func() { emit(t, s, data) })
+	return command.Wait
 }
 
 func drain(t testing.TB, reader *Reader) (data []byte, dropped uint64) {
@@ -93,7 +102,7 @@ func TestAReaderHoldsTheCommandBackLosesNothingAndCanGoBack(t *testing.T) {
 	reader, err := s.Output[0].Open(0, Everything)
 	check(t, err)
 	defer reader.Close()
-	go emit(t, s, written)
+	wait := emitInBackground(t, s, written)
 	var got []byte
 	check(t, reader.Each(t.Context(), func(c Chunk) error {
 		if total, kept := s.Output[0].Len(); total > c.Offset+runAhead || total-uint64(kept) > c.Offset-min(c.Offset, Lookback) {
@@ -102,6 +111,7 @@ func TestAReaderHoldsTheCommandBackLosesNothingAndCanGoBack(t *testing.T) {
 		got = append(got, c.Data...)
 		return nil
 	}))
+	wait()
 	if !bytes.Equal(got, written) {
 		t.Errorf("read %d of %d bytes, or others", len(got), len(written))
 	}
@@ -159,7 +169,7 @@ func TestACrowdedStreamKeepsLittleAndStillLosesAReaderNothing(t *testing.T) {
 		idle, written := memoryOf(t, s.spool), noise(2*ringBytes+77)
 		reader, err := s.Output[0].Open(0, Everything)
 		check(t, err)
-		go emit(t, s, written)
+		wait := emitInBackground(t, s, written)
 		check(t, reader.Each(t.Context(), func(c Chunk) error {
 			if !bytes.HasPrefix(written[read.Load():], c.Data) {
 				t.Fatalf("other bytes came at %d", c.Offset)
@@ -168,6 +178,7 @@ func TestACrowdedStreamKeepsLittleAndStillLosesAReaderNothing(t *testing.T) {
 			return nil
 		}))
 		reader.Close()
+		wait()
 		if taken := memoryOf(t, s.spool) - idle; read.Load() != int64(len(written)) || held.Load() > 2*scantBytes || taken > held.Load()+scantBytes {
 			t.Errorf("after %d of %d bytes, %d are counted and %d taken", read.Load(), len(written), held.Load(), taken)
 		}
