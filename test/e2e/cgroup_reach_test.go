@@ -18,7 +18,13 @@ func TestNoCallerOrWorkloadCanMoveAProcessIntoASandboxsCgroups(t *testing.T) {
 	box := s.Launch("--mount", s.Cgroup.Unified+":/mnt/groups:rw")
 	box.Sh("exec sleep 600", "--detach").OK()
 	instances, _ := filepath.Glob(s.Cgroup.Unified + "/cordon-*")
-	leaves, _ := filepath.Glob(s.Cgroup.Unified + "/cordon-*/*.work/" + box.ID + "/cmd-1")
+	// Not by its number: a leaf that was made in advance may have expired unused.
+	var leaves []string
+	for _, p := range s.Processes() {
+		if strings.Contains(p.Cgroup, ".work/"+box.ID+"/") {
+			leaves = append(leaves, s.Cgroup.Unified+p.Cgroup)
+		}
+	}
 	if len(instances) != 1 || len(leaves) != 1 {
 		t.Fatalf("the instances are %q, and the leaves %q", instances, leaves)
 	}
