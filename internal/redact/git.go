@@ -57,7 +57,7 @@ func isSecretGitValue(section, key, value string) bool {
 		return true
 	case "helper":
 		// A program's bare name, such as "store", has no room for a secret.
-		return skip(value, 0, func(c byte) bool { return isLower(c) || c == '-' || c == '/' }) < len(value)
+		return skip(value, 0, func(c byte) bool { return isLower(c) || c == '-' || c == '/' || c == '.' }) < len(value)
 	}
 	return section == "credential" || section != "alias" && isSecretName(key)
 }

@@ -39,7 +39,7 @@ func isSecretName(name string) bool {
 		return len(list) > 1
 	case "key":
 		return !slices.ContainsFunc(list, func(word string) bool {
-			return slices.Contains([]string{"public", "pub", "gpg", "signing", "ssl", "host"}, word)
+			return slices.Contains([]string{"public", "pub", "gpg", "signing", "ssl", "host", "meta"}, word)
 		})
 	}
 	return slices.ContainsFunc(list, func(word string) bool {

@@ -65,7 +65,7 @@ func TestOmitLeavesTheRestOfEachFormat(t *testing.T) {
 			"registry=https://«a:b@»a.test/\n//a.test/:_authToken=«s3 cret»\r\n_auth = «czM=»\nalways-auth=true\n//b.test/:_authToken=${NPM_TOKEN}\n",
 			"[global]\nextra-index-url =\n  https://«tok@»a.test/simple,https://«a:b@c@»b.test\ntimeout = 9\nproxy = «a:b@»p.test:1\n",
 			"PATH=\"/bin\"\nGITHUB_TOKEN=\"«x»\"\nAWS_SECRET_ACCESS_KEY=«a/b»\nOPTS=\"-Dhttp.proxyPassword=«x» -Xmx1g\"\nTOKENIZERS_PARALLELISM=8\nTOKEN_FILE=/a\n",
-			"Acquire::http::Proxy \"http://«a:b@»p.test:1/\";\nAcquire::ftp::Password \"«x»\";\n",
+			"Acquire::http::Proxy \"http://«a:b@»p.test:1/\";\nAcquire::ftp::Password \"«x»\";\nMetaKey \"a\";\n",
 			"[repo]\nusername=ann\npassword=«x»\nproxy_password = «x»\ngpgkey=https://a.test/key\n",
 			"channels:\n  - https://conda.a.test«/t/an-0123456789abcdef0123456789»/main\nnpmAuthToken: «x»\n",
 			"header = Authorization: «Bearer x»\nuser = \"«a:b»\"\n--proxy-user «a:b»\n",
