@@ -79,6 +79,8 @@ func (b *builder) openGrant(opener *caller.Opener, g spec.Grant) error {
 		return fmt.Errorf("%s: %w", g.Source, unix.ENOTDIR)
 	case info.Mode()&fs.ModeDevice != 0:
 		return fmt.Errorf("%s is a device, and devices do not work in a sandbox", g.Source)
+	case g.Field == spec.WorkspaceField:
+		return RefuseHome(b.owner, &b.spec, source)
 	}
 	return nil
 }

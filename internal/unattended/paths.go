@@ -13,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/schedule"
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -49,6 +50,11 @@ func (r *Runner) visitPaths(who caller.Identity, sp *spec.Spec, job Job, visit f
 				return err
 			}
 			defer file.Close()
+			if field == spec.WorkspaceField+".source" {
+				if err := sandbox.RefuseHome(who, sp, file); err != nil {
+					return err
+				}
+			}
 			return visit(file, info)
 		}); err != nil {
 			return err
