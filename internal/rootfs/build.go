@@ -57,6 +57,7 @@ func enter(plan Plan, image *os.File, etcWritten func() error) error {
 		{"mount /dev", mountDev},
 		{"mount /proc", mountProc},
 		{"enter the root", pivot},
+		{"leave out the credentials in the host's settings", func() error { return redactSettings(plan) }},
 		{"set the host name", func() error { return unix.Sethostname([]byte(plan.Hostname)) }},
 	})
 }

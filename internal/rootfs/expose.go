@@ -162,7 +162,7 @@ func (e *exposer) show(name string) error {
 		case unix.S_IFREG:
 			return bindOnto(source, "", target, restrictions(false))
 		case unix.S_IFDIR:
-			if overlayOnto(source, target) == nil {
+			if overlayOnto(stage+RunDir, source, target) == nil {
 				return nil
 			}
 		}
@@ -179,9 +179,10 @@ func holdsFiles(fd int) bool {
 	}, filesystem.Type)
 }
 
-func overlayOnto(source, target int) error {
+// overlayOnto changes the working directory. It keeps an empty directory in store.
+func overlayOnto(store string, source, target int) error {
 	// An overlay without an upper layer needs two lower ones.
-	const empty = stage + RunDir + "/empty-dir"
+	empty := store + "/empty-dir"
 	if err := create(unix.AT_FDCWD, empty, true); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}

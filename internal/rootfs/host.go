@@ -92,7 +92,7 @@ func (h *Host) Sources() (string, error) {
 		}
 		text = fmt.Appendln(text, stat.Ino, stat.Mode, stat.Ctim.Nano())
 	}
-	return string(describeCertificates(text)), nil
+	return string(describeSettings(describeCertificates(text))), nil
 }
 
 func (h *Host) relevantMounts() (string, error) {
