@@ -41,7 +41,7 @@ func formatOf(r *gitdir.Repository) gitdir.Config {
 }
 
 // config generates the sandbox's config. incomplete says that a submodule is shadowed.
-func (p *preparer) config(s *source, incomplete bool) string {
+func (p *preparer) config(s *source, taken *snapshot, incomplete bool) string {
 	config := formatOf(s.Repository)
 	config["core.bare"] = "false"
 	for _, key := range carriedKeys() {
@@ -49,6 +49,7 @@ func (p *preparer) config(s *source, incomplete bool) string {
 			config[key] = strings.ToLower(value)
 		}
 	}
+	maps.Copy(config, taken.config)
 	if p.Remapped {
 		// Or every file would look changed, and be read whole by each git status.
 		config["core.checkstat"] = "minimal"

@@ -94,12 +94,12 @@ func (p *preparer) replaceFilters(r *repository, attributes string, config gitdi
 	if len(filters) == 0 || r.source == nil {
 		return nil
 	}
-	entries, err := r.Index()
+	index, err := r.Index()
 	if err != nil {
 		p.notice("a checkout may empty the filtered files of %s: %v", path.Join(p.Source, r.worktree), err)
 	}
 	attributesOf := r.Filters(p.workspace, r.worktree, p.file("/etc/gitattributes", true).text+"\n"+attributes)
-	for _, entry := range entries {
+	for _, entry := range index.Entries {
 		if !entry.Regular || !isInside(entry.Path) {
 			continue
 		}

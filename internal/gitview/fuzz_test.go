@@ -130,7 +130,7 @@ func FuzzNoHostConfigPutsAnotherKeyInTheSandboxs(f *testing.F) {
 		if err != nil {
 			return
 		}
-		generated := new(preparer).config(&source{Repository: &gitdir.Repository{Config: host}}, false)
+		generated := new(preparer).config(&source{Repository: &gitdir.Repository{Config: host}}, &snapshot{}, false)
 		tree.put(t, map[string]string{"sandbox": generated})
 		got, err := gitdir.ReadConfig(dir, "sandbox")
 		if err != nil {

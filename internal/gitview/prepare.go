@@ -115,7 +115,7 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	if taken == nil {
 		return true, nil
 	}
-	return false, p.write(taken, p.config(s, incomplete)+include(settingsOf(taken.number)+"/config"))
+	return false, p.write(taken, p.config(s, taken, incomplete)+include(settingsOf(taken.number)+"/config"))
 }
 
 // isAbsent reports whether an error says that there is nothing at a path, short

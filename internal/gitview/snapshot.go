@@ -32,6 +32,19 @@ type snapshot struct {
 	files  []openFile
 	// hasLFS says that the host's LFS objects are shown.
 	hasLFS bool
+	// edited has the content of files that differ from the host's, and config the settings that go with them.
+	edited map[string]string
+	config gitdir.Config
+}
+
+// file returns the host's file of that name, or nil.
+func (t *snapshot) file(name string) *openFile {
+	for i := range t.files {
+		if t.files[i].Name() == name {
+			return &t.files[i]
+		}
+	}
+	return nil
 }
 
 type openFile struct {
@@ -86,6 +99,9 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 		if err := take(s.Common, name); err != nil && s.Common.Has(name) {
 			p.notice("%s/%v, and is left out", s.common.path, err)
 		}
+	}
+	if err := p.leaveHiddenAlone(worktree, s, taken); err != nil {
+		return nil, err
 	}
 	objects, err := s.Common.Sub("objects")
 	if err != nil {
@@ -161,23 +177,31 @@ func (p *preparer) write(taken *snapshot, config string) error {
 	for name, value := range loose {
 		errs = append(errs, p.dirs.Put(number+"/"+name, value+"\n"))
 	}
+	for name, content := range taken.edited {
+		errs = append(errs, p.dirs.Put(number+"/"+name, content))
+	}
 	for _, file := range taken.files {
-		errs = append(errs, file.copyTo(p.dirs, number+"/"+file.Name()))
+		name := number + "/" + file.Name()
+		if _, edited := taken.edited[file.Name()]; !edited {
+			errs = append(errs, file.copyTo(p.dirs, name))
+		}
+		errs = append(errs, file.copyTimeTo(p.dirs, name), file.Close())
 	}
 	return errors.Join(errs...)
 }
 
-// copyTo keeps the time of modification. By that of the index, git tells which
-// files changed too soon after it for their own times to be trusted.
 func (f openFile) copyTo(dir gitdir.Dir, name string) error {
-	defer f.Close()
 	copied, err := dir.Create(name)
 	if err != nil {
 		return err
 	}
-	if _, err = io.CopyN(copied, f.File, f.info.Size()); err == nil {
-		modified := unix.Timespec(f.info.Sys().(*syscall.Stat_t).Mtim)
-		err = unix.UtimesNanoAt(int(dir.Fd()), name, []unix.Timespec{modified, modified}, unix.AT_SYMLINK_NOFOLLOW)
-	}
+	_, err = io.CopyN(copied, f.File, f.info.Size())
 	return errors.Join(err, copied.Close())
+}
+
+// copyTimeTo keeps the time of modification. By that of the index, git tells which
+// files changed too soon after it for their own times to be trusted.
+func (f openFile) copyTimeTo(dir gitdir.Dir, name string) error {
+	modified := unix.Timespec(f.info.Sys().(*syscall.Stat_t).Mtim)
+	return unix.UtimesNanoAt(int(dir.Fd()), name, []unix.Timespec{modified, modified}, unix.AT_SYMLINK_NOFOLLOW)
 }

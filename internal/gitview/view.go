@@ -34,6 +34,9 @@ type Options struct {
 	Path, Source string
 	// Replaced are paths in the workspace at which the sandbox sees something else.
 	Replaced []string
+	// Hidden are paths in the workspace that show a stand-in for the host's file or
+	// directory. Git takes them as unchanged, and never stores them.
+	Hidden []string
 	// Grants are the host's directories that the sandbox sees. Writable says that
 	// some workload may write there, which is so for every workspace.
 	Grants []spec.Mount

@@ -196,6 +196,11 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 			opts.Replaced = append(opts.Replaced, name)
 		}
 	}
+	for _, target := range p.spec.Hide {
+		if name, ok := strings.CutPrefix(target, w.Target+"/"); ok {
+			opts.Hidden = append(opts.Hidden, name)
+		}
+	}
 	for _, g := range p.grants {
 		resolved, err := caller.RealPath(g.source)
 		if err != nil {

@@ -4,12 +4,20 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
 const maxIndexBytes = 256 << 20
+
+// The bits of an entry's flags, and one of its extended flags.
+const (
+	extendedBit  = 0x4000
+	stageBits    = 0x3000
+	skipWorktree = 0x4000
+)
 
 var errBadIndex = errors.New("its index is damaged, or of an unknown version")
 
@@ -21,29 +29,49 @@ type IndexEntry struct {
 	// Size and Modified are the low bits of the file's size and of its time in
 	// seconds, as git last saw them. A Size of 0 may also mean that git is unsure.
 	Size, Modified uint32
+	// Submodule says that it is a commit.
+	Submodule bool
+
+	// These are as the file has them.
+	statAndID            string
+	flags, extendedFlags uint16
 }
 
-// Index returns the entries of the worktree's index, in no order.
-func (r *Repository) Index() ([]IndexEntry, error) {
+// Index is a worktree's index.
+type Index struct {
+	// Entries are in no order.
+	Entries    []IndexEntry
+	extensions map[string]string
+	sha256     bool
+}
+
+// Index reads the worktree's index.
+func (r *Repository) Index() (Index, error) {
+	entries, extensions, err := r.readIndex()
+	return Index{entries, extensions, r.SHA256()}, err
+}
+
+func (r *Repository) readIndex() (_ []IndexEntry, extensions map[string]string, _ error) {
 	idBytes := 20
 	if r.SHA256() {
 		idBytes = 32
 	}
 	text, err := r.Own.Optional("index", maxIndexBytes)
 	if err != nil || text == "" {
-		return nil, err
+		return nil, nil, err
 	}
-	entries, link, err := parseIndex(text, idBytes)
+	entries, extensions, err := parseIndex(text, idBytes)
+	link := extensions["link"]
 	if err != nil || len(link) <= idBytes {
-		return entries, err
+		return entries, extensions, err
 	}
 	// A split index lists only how it differs from a shared one.
 	if text, err = r.Own.Text("sharedindex."+hex.EncodeToString([]byte(link[:idBytes])), maxIndexBytes); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	shared, _, err := parseIndex(text, idBytes)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	in := indexReader{rest: link[idBytes:]}
 	deleted, replaced := in.bitmap(len(shared)), in.bitmap(len(shared))
@@ -57,26 +85,26 @@ func (r *Repository) Index() ([]IndexEntry, error) {
 			all = append(all, entry)
 		}
 	}
-	return append(all, entries...), in.err
+	return append(all, entries...), extensions, in.err
 }
 
-// parseIndex reads versions 2 to 4, and also returns the extension of a split index.
-func parseIndex(text string, idBytes int) (entries []IndexEntry, link string, err error) {
-	const extended, stage = 0x4000, 0x3000
+// parseIndex reads versions 2 to 4, and also returns the extensions that are of use.
+func parseIndex(text string, idBytes int) (entries []IndexEntry, extensions map[string]string, err error) {
 	in := indexReader{rest: text}
 	signature, version, count := in.take(4), in.number(), in.number()
 	if signature != "DIRC" || version < 2 || version > 4 {
-		return nil, "", errBadIndex
+		return nil, nil, errBadIndex
 	}
 	for name := ""; count > 0 && in.err == nil; count-- {
-		start := len(in.rest)
+		from, start := in.rest, len(in.rest)
 		var stat [10]uint32
 		for i := range stat {
 			stat[i] = in.number()
 		}
 		id, flags := in.take(idBytes), binary.BigEndian.Uint16([]byte(in.take(2)))
-		if flags&extended != 0 {
-			in.take(2)
+		var extendedFlags uint16
+		if flags&extendedBit != 0 {
+			extendedFlags = binary.BigEndian.Uint16([]byte(in.take(2)))
 		}
 		if version == 4 {
 			name = name[:len(name)-in.offset(len(name))] + in.name()
@@ -85,19 +113,21 @@ func parseIndex(text string, idBytes int) (entries []IndexEntry, link string, er
 			in.take((len(in.rest) - start) & 7)
 		}
 		if len(name) > unix.PathMax {
-			return nil, "", errBadIndex
+			return nil, nil, errBadIndex
 		}
 		entries = append(entries, IndexEntry{
-			Path: name, ID: hex.EncodeToString([]byte(id)), Regular: stat[6]&unix.S_IFMT == unix.S_IFREG, Merged: flags&stage == 0,
-			Size: stat[9], Modified: stat[2],
+			Path: name, ID: hex.EncodeToString([]byte(id)), Regular: stat[6]&unix.S_IFMT == unix.S_IFREG, Merged: flags&stageBits == 0,
+			Size: stat[9], Modified: stat[2], Submodule: stat[6]&unix.S_IFMT == unix.S_IFDIR|unix.S_IFLNK,
+			statAndID: from[:min(4*len(stat)+idBytes, start)], flags: flags, extendedFlags: extendedFlags,
 		})
 	}
+	extensions = map[string]string{}
 	for in.err == nil && len(in.rest) > idBytes {
-		if signature, data := in.take(4), in.take(int(in.number())); signature == "link" {
-			link = data
+		if signature, data := in.take(4), in.take(int(in.number())); signature == "link" || slices.Contains(keptExtensions(), signature) {
+			extensions[signature] = data
 		}
 	}
-	return entries, link, in.err
+	return entries, extensions, in.err
 }
 
 // indexReader yields zeros once it has run out, and err then says so.

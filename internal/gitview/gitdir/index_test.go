@@ -58,13 +58,21 @@ func TestIndexIsReadAsGitReadsIt(t *testing.T) {
 			dir := t.TempDir()
 			want := runGit(t, dir, script+"\n"+`git ls-files -s | while read -r mode id stage name; do echo $name $id $(stat -c '%s %Y' $name); done`)
 			r, _ := loadWorktree(t, dir)
-			entries, err := r.Index()
+			index, err := r.Index()
 			var got []string
-			for _, e := range entries {
+			for _, e := range index.Entries {
 				got = append(got, fmt.Sprintln(e.Path, e.ID, e.Size, e.Modified))
 			}
 			if slices.Sort(got); err != nil || !slices.Equal(got, want) {
 				t.Errorf("got %q, %v; want %q", got, err, want)
+			}
+			const list = `git ls-files -s --debug | grep -v flags`
+			before := runGit(t, dir, list)
+			if err := os.WriteFile(dir+"/.git/index", index.Encode(), 0o644); err != nil {
+				t.Fatal(err)
+			}
+			if after := runGit(t, dir, "git fsck >/dev/null 2>&1 || exit 1\n"+list); !slices.Equal(before, after) {
+				t.Errorf("git reads the encoded index as %q; want %q", after, before)
 			}
 		})
 	}
