@@ -81,6 +81,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 		},
 		RunE: helpOrSuggest,
 	}
+	root.SetIn(a.stdin)
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
 	root.Flags().Bool("version", false, "print supctl's version")
@@ -106,7 +107,7 @@ func (a *app) rootCommand() *cobra.Command {
 	addGroup(root, "Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
 		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.rotateCommand(), a.forwardCommand())
 	addGroup(root, "Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
-	addGroup(root, "Installation", a.profileCommand(), a.doctorCommand(), a.versionCommand())
+	addGroup(root, "Installation", a.profileCommand(), a.trustCommand(), a.doctorCommand(), a.versionCommand())
 	a.addHelp(root)
 	return root
 }

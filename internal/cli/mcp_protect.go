@@ -6,9 +6,9 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
-	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/userenv"
 )
 
 // protectSpecFile keeps the model from changing the policy of its next session,
@@ -24,7 +24,7 @@ func protectSpecFile(spec *cordonv1.Spec, file string) error {
 	if err != nil {
 		return err
 	}
-	target, links := followLinks(cwd, file, nil)
+	target, links := userenv.FollowLinks(cwd, file)
 
 	// Paths inside by host path. Relative ones start at the workspace.
 	grants := map[string]string{}
@@ -37,7 +37,7 @@ func protectSpecFile(spec *cordonv1.Spec, file string) error {
 		grants[workspace.GetSource()] = ""
 	}
 	for source, inside := range grants {
-		source, _ = followLinks(cwd, source, nil)
+		source, _ = userenv.FollowLinks(cwd, source)
 		for _, link := range links {
 			if _, ok := beneath(source, link); ok {
 				return usagef("-f %s: the model could replace the link %s, and so choose its next policy; use -f %s",
@@ -54,22 +54,4 @@ func protectSpecFile(spec *cordonv1.Spec, file string) error {
 func beneath(dir, path string) (name string, ok bool) {
 	name, err := filepath.Rel(dir, path)
 	return name, err == nil && filepath.IsLocal(name)
-}
-
-// followLinks resolves a path from dir, which has no links in it, and appends
-// each link that it goes through. What does not exist is left as it is.
-func followLinks(dir, path string, links []string) (string, []string) {
-	// As many as the kernel follows.
-	const maxLinks = 40
-	if filepath.IsAbs(path) {
-		dir = "/"
-	}
-	for name := range strings.SplitSeq(path, "/") {
-		next := filepath.Join(dir, name)
-		if text, err := os.Readlink(next); err == nil && len(links) < maxLinks {
-			next, links = followLinks(dir, text, append(links, next))
-		}
-		dir = next
-	}
-	return dir, links
 }

@@ -121,6 +121,7 @@ const (
 type specFlags struct {
 	cmd      *cobra.Command
 	file     string
+	trusted  bool
 	edits    []func(*cordonv1.Spec) error
 	profiles []string
 	// watch is set by spec.
@@ -137,6 +138,7 @@ func addSpecFlags(cmd *cobra.Command) *specFlags {
 		f.file = path
 		return nil
 	}), "file", "f", "read the spec from a YAML or JSON `FILE`; flags add to it and override it")
+	flags.BoolVar(&f.trusted, "trust", false, "let the spec file reach beyond its repository this once, as in CI; see supctl trust")
 	flags.Var(appendString(&f.profiles), "profile", "set up for the agent or toolchain `NAME`, or auto; see supctl profile ls; repeatable")
 	_ = cmd.RegisterFlagCompletionFunc("profile", completeProfiles(profile.Auto)) // It fails only for a flag that does not exist.
 
@@ -180,6 +182,9 @@ func (f *specFlags) spec() (_ *cordonv1.Spec, err error) {
 	file := specfile.File{Spec: &cordonv1.Spec{}}
 	if f.file != "" {
 		if file, err = specfile.LoadFile(f.file); err != nil {
+			return nil, err
+		}
+		if err := f.checkTrust(file); err != nil {
 			return nil, err
 		}
 	}

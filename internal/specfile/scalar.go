@@ -52,7 +52,7 @@ func (d decoder) scalar(text string, field protoreflect.FieldDescriptor) (protor
 
 func (d decoder) text(text string, field protoreflect.FieldDescriptor) (string, error) {
 	switch {
-	case (field.Name() == hostPathField || strings.HasSuffix("_"+string(field.Name()), "_file")) && text != "":
+	case isHostPath(field) && text != "":
 		return HostPath(text, d.dir)
 	case field.Name() == upstreamField:
 		return Upstream(text, d.dir)
@@ -122,4 +122,13 @@ func ShortName(value protoreflect.EnumValueDescriptor) string {
 	zero := value.Parent().(protoreflect.EnumDescriptor).Values().Get(0)
 	prefix := strings.TrimSuffix(string(zero.Name()), "UNSPECIFIED")
 	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
+}
+
+func isHostPath(field protoreflect.FieldDescriptor) bool {
+	return field.Name() == hostPathField || strings.HasSuffix("_"+string(field.Name()), "_file")
+}
+
+// HoldsHostPath reports whether a field is a host path, or may be "unix:" and one.
+func HoldsHostPath(field protoreflect.FieldDescriptor) bool {
+	return isHostPath(field) || field.Name() == upstreamField
 }

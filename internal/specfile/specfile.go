@@ -11,6 +11,7 @@
 package specfile
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -36,6 +37,8 @@ type File struct {
 	Spec *cordonv1.Spec
 	// Profiles are the names of those that the client is to add to Spec.
 	Profiles []string
+	// SHA256 is the sum of the bytes that LoadFile read.
+	SHA256 [sha256.Size]byte
 }
 
 // Load is LoadFile for a reader that applies no profiles.
@@ -67,6 +70,7 @@ func LoadFile(path string) (File, error) {
 	if err != nil {
 		return File{}, fmt.Errorf("%s: %w", path, err)
 	}
+	parsed.SHA256 = sha256.Sum256(data)
 	return parsed, nil
 }
 

@@ -22,7 +22,7 @@ func layers() [][]string {
 	return [][]string{
 		{"cmd/supervisor", "cmd/supctl"},
 		{"internal/daemon", "internal/cli", "internal/container"},
-		{"internal/profile", "internal/mcpserver"},
+		{"internal/profile", "internal/mcpserver", "internal/trust"},
 		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
 		{"internal/userenv"},
 		{"internal/doctor", "internal/metrics", "internal/unattended", "gen/cordon/v1"},
