@@ -24,6 +24,11 @@ func carriedValues() []string {
 	return []string{"", "true", "false", "yes", "no", "on", "off", "1", "0", "input", "warn", "lf", "crlf", "native", "default", "minimal"}
 }
 
+// author is who commits in a private git directory, unless the workload says otherwise.
+func author() gitdir.Config {
+	return gitdir.Config{"user.name": "Cordon sandbox", "user.email": "sandbox@cordon.invalid"}
+}
+
 // formatOf returns the settings that say how a repository's objects are stored.
 func formatOf(r *gitdir.Repository) gitdir.Config {
 	config := gitdir.Config{"core.repositoryformatversion": "0"}
@@ -69,7 +74,7 @@ func (p *preparer) config(s *source, taken *snapshot, incomplete bool) string {
 	config["lfs.storage"], config["lfs.skipdownloaderrors"] = scratchLFS, "true"
 	if p.Mode == spec.GitPrivate {
 		config["lfs.storage"] = "lfs"
-		config["user.name"], config["user.email"] = "Cordon sandbox", "sandbox@cordon.invalid"
+		maps.Copy(config, author())
 		// Upkeep would be killed at teardown, and could move objects during an export.
 		config["gc.auto"], config["maintenance.auto"] = "0", "false"
 	}

@@ -95,6 +95,10 @@ func (p *preparer) writeSettings() error {
 		}
 	}
 	global := p.safeDirectories()
+	if p.Mode == spec.GitPrivate {
+		// A submodule that is cloned inside has no generated config.
+		global += render(author())
+	}
 	if p.view.Settings = p.view.Settings || global != ""; !p.view.Settings {
 		return nil
 	}

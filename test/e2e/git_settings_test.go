@@ -121,3 +121,10 @@ func TestUsersSafeDirectoryIsHonoured(t *testing.T) {
 	g.host("git config --global --add safe.directory ''")
 	log().WantOut("").WantErr("dubious ownership")
 }
+
+func TestRepositoryMadeInsideHasAnAuthor(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	g.inside(`git clone -q . /tmp/c; cd /tmp/c; git commit -q --allow-empty -m one
+		git config --global user.name Agent; git commit -q --allow-empty -m two; git log -2 --format=%an`, "--git", "private").
+		WantOut("Agent\nCordon sandbox\n")
+}
