@@ -105,6 +105,11 @@ type Arrival struct {
 	// Continues says that the first is checked out in the sandbox, and descends
 	// from the host's HEAD.
 	Continues bool
+	// Rewrites says that it does not, though the host has the same branch checked out, and
+	// has added nothing to it: the workload amended, rebased or reset it.
+	Rewrites bool
+	// Switched says that it is another branch than the host has checked out, to which the host has added nothing.
+	Switched bool
 	// Created says that the host's repository is a Clone's, and has just been filled.
 	Created bool
 	// Clones each need a task of their own.

@@ -83,16 +83,18 @@ func (t *transfer) listOwnObjects() (ownObjects, error) {
 	return own, err
 }
 
-// commitIndexes returns a ref for each worktree in which the workload has staged one of blobs.
+// commitIndexes returns a ref for each worktree in which the workload has staged one of blobs, or has
+// moved HEAD with anything staged: the reset by which the host follows it empties the host's index.
 func (t *transfer) commitIndexes(w *work, blobs map[string]bool) (refs gitdir.Refs, err error) {
 	refs = gitdir.Refs{}
 	for dir, headName := range w.worktrees() {
 		info, statErr := w.Lstat(path.Join(dir, "index"))
-		if statErr != nil || len(blobs) == 0 {
+		branch, head := w.refs.Resolve(headName)
+		moved := w.base != nil && head != w.base[branch]
+		if statErr != nil || len(blobs) == 0 && !moved {
 			continue
 		}
-		_, head := w.refs.Resolve(headName)
-		id, indexErr := t.commitIndex(w, dir, head, blobs, info.ModTime())
+		id, indexErr := t.commitIndex(w, dir, head, func(word string) bool { return moved || blobs[word] }, info.ModTime())
 		if indexErr != nil {
 			err = errors.Join(err, fmt.Errorf("%s: %w", path.Join(dir, "index"), indexErr))
 		} else if id != "" {
@@ -102,7 +104,8 @@ func (t *transfer) commitIndexes(w *work, blobs map[string]bool) (refs gitdir.Re
 	return refs, err
 }
 
-func (t *transfer) commitIndex(w *work, dir, head string, blobs map[string]bool, when time.Time) (string, error) {
+// commitIndex commits an index if its difference from head has a word that matters.
+func (t *transfer) commitIndex(w *work, dir, head string, matters func(string) bool, when time.Time) (string, error) {
 	tree, err := t.indexTree(t.allObjects(), w, dir)
 	if err != nil {
 		return "", err
@@ -112,7 +115,7 @@ func (t *transfer) commitIndex(w *work, dir, head string, blobs map[string]bool,
 		parents, compare = nil, []string{"ls-tree", "-r", tree}
 	}
 	staged, err := t.output(t.git(t.allObjects(), "", compare...))
-	if err != nil || !slices.ContainsFunc(strings.Fields(staged), func(word string) bool { return blobs[word] }) {
+	if err != nil || !slices.ContainsFunc(strings.Fields(staged), matters) {
 		return "", err
 	}
 	return t.commit(t.allObjects(), tree, parents, when.Unix(), "What was staged in sandbox "+t.SandboxID)

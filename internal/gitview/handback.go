@@ -130,6 +130,7 @@ func (t *transfer) handBack(w *work, a *Arrival) (err error) {
 	names := newNamer(t.Prefix(), t.known)
 	current, _ := w.refs.Resolve("HEAD")
 	wanted, indexes := names.chooseAll(tips, current), names.chooseAll(staged, "")
+	exported := t.known[t.Prefix()+strings.TrimPrefix(current, "refs/")]
 	a.Commits, err = t.sendEach(wanted)
 	if err == nil {
 		// Only now, since each has its HEAD for a parent, and would fail for the same reason.
@@ -144,8 +145,13 @@ func (t *transfer) handBack(w *work, a *Arrival) (err error) {
 	a.Refs = arrived[:min(len(arrived), MaxListedRefs)]
 	a.Unlisted = len(arrived) - len(a.Refs)
 	if len(arrived) > 0 && tips[current] != "" && arrived[0] == wanted[0] {
-		_, head := t.known.Resolve("HEAD")
+		checkedOut, head := t.known.Resolve("HEAD")
 		a.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
+		// Only then does the host lose none of its own commits by taking the sandbox's version of the branch.
+		if slices.Contains([]string{"", w.base[current], exported}, t.known[current]) {
+			a.Rewrites = checkedOut == current && !a.Continues
+			a.Switched = checkedOut != current && strings.HasPrefix(arrived[0].Name, t.Prefix()+"heads/")
+		}
 	}
 	return errors.Join(err, listErr, stagedErr)
 }

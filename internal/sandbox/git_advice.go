@@ -48,10 +48,21 @@ func (a GitArrival) describe(prefix string, inPlace bool) (notices []string) {
 	// Git refuses to merge over files that have been changed, even to the same content.
 	switch {
 	case branch == "":
+	case inPlace && a.Switched:
+		name := strings.TrimPrefix(a.Refs[0].Name, prefix+"heads/")
+		say("the sandbox switched to the branch %s, whose files are already there; follow it with "+
+			"`%s branch -f -- %[1]s %[3]s && %[2]s symbolic-ref HEAD %[4]s && %[2]s reset`", shellWord(name), git, branch, shellWord("refs/heads/"+name))
+	case inPlace && a.Rewrites:
+		say("the sandbox rewrote commits of your branch, and its files are already there; replace your commits with `%s reset %s`", git, branch)
+	case a.Rewrites:
+		say("the sandbox rewrote commits of your branch; replace your commits with `%s reset --keep %s`", git, branch)
 	case inPlace && a.Continues:
 		say("their files are already there, so put them on your branch with `%s reset %s`", git, branch)
 	case inPlace:
-		say("set aside the files that the sandbox left changed, and merge, with `%s stash -u && %[1]s merge %s`", git, branch)
+		say("stash the changed files and merge, with `%s stash -u && %[1]s merge %s`; "+
+			"whatever was not committed, your own edits and new files too, is then in that stash", git, branch)
+	case a.Continues:
+		say("merge with `%s merge %s`; or, if their files are there first, as after `supctl apply`, use `%[1]s reset %[2]s`", git, branch)
 	default:
 		say("merge with `%s merge %s`", git, branch)
 	}
@@ -63,7 +74,7 @@ func (a GitArrival) describe(prefix string, inPlace bool) (notices []string) {
 		}
 		say("get a stash's changes back with `%s`", apply)
 		if find(gitview.StashesRef+"*") != "" {
-			say("list the stashes with `%s for-each-ref --sort=-creatordate --format='%%(refname) %%(subject)' %s %s`",
+			say("older stashes may hold uncommitted work of yours: list them all with `%s for-each-ref --sort=-creatordate --format='%%(refname) %%(subject)' %s %s`",
 				git, prefix+gitview.StashRef, prefix+gitview.StashesRef)
 		}
 	}

@@ -148,6 +148,55 @@ func TestMergeAdviceWorksAfterTheHostHasMovedOn(t *testing.T) {
 	g.want("cd w; git status --porcelain; cat new; tail -1 a", "new\nmore")
 }
 
+func TestAdviceLeavesWhatGitWouldHaveWithoutASandbox(t *testing.T) {
+	s := harness.Start(t)
+	const (
+		setUp = `repo w; cd w; git checkout -qb other; echo o > o; git add o; git commit -qm other; git checkout -q main
+			echo 1 >> a; git commit -qam last; echo mine >> d/b; echo mine > notes`
+		amend = `echo 2 >> a; git commit -q --amend -m better a`
+		state = `cd w; git status -sb; cat a d/b notes; for b in $(git branch --format='%(refname)'); do echo $b; git log --format=%s $b; done`
+	)
+	for name, c := range map[string]struct{ script, flag string }{
+		"amend":           {script: amend},
+		"amend in a copy": {script: amend, flag: "--cow"},
+		"new branch":      {script: `git checkout -qb 'x/$(y)'; echo 2 >> a; git commit -qm work a`},
+		"existing branch": {script: `git checkout -q other; echo 2 >> o; git commit -qm work o`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			plain, g := newGitShell(t, s.Caller, setUp), newGitShell(t, s.Caller, setUp)
+			plain.host("cd w;" + c.script)
+			g.host(g.advice(g.inside(c.script, strings.Fields("--git private "+c.flag)...).WantCode(0), "reset"))
+			g.want(state, plain.host(state))
+		})
+	}
+	t.Run("the host's own commits are never replaced", func(t *testing.T) {
+		for _, branch := range []string{"main", "other"} {
+			g := newGitShell(t, s.Caller, setUp)
+			box := g.launch("--git", "private")
+			box.Sh("git checkout -q " + branch + ";" + amend).OK()
+			g.host("cd w; git update-ref refs/heads/" + branch + " $(git commit-tree -m later -p " + branch + " " + branch + "^{tree})")
+			box.Supctl("teardown").WantErr(" merge ", "your own edits").WantNowhere("branch -f").WantNowhere("replace your")
+		}
+	})
+}
+
+func TestAdviceTakesTheCommitsAfterAnApply(t *testing.T) {
+	s := harness.Start(t)
+	g := newGitShell(t, s.Caller, `repo w; echo mine >> w/d/b`)
+	run := g.inside("echo 1 >> a; git commit -qam work; echo 2 >> a", "--git", "private", "--cow", "--name", "agent")
+	s.Supctl("apply", "agent").WantCode(0)
+	g.host(g.advice(run, "reset"))
+	g.want("cd w; git log -1 --format=%s; git diff --name-only; tail -2 a", "work\na\n1\n2")
+}
+
+func TestWhatTheUserHadStagedOutlastsTheAdvice(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; echo staged > d/b; git add d/b; echo later > d/b`)
+	run := g.inside("echo x >> a; git commit -qm work a", "--git", "private")
+	g.host(g.advice(run, "reset"))
+	g.host("cd w;" + gitPrune)
+	g.want(g.advice(run, "show")+":d/b; cat w/d/b", "staged\nlater")
+}
+
 func TestThousandsOfRefsGetFewPins(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w
 		for i in $(seq 1000 2999); do printf 'commit refs/remotes/o/%s\ncommitter A <a@a.test> %s +0000\ndata 0\n' $i $i; done | git fast-import --quiet`)
