@@ -23,8 +23,8 @@ func (a *app) changeCommands() []*cobra.Command {
 func (a *app) changesCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "changes [flags]",
-		Short:   "List the change sets of --cow sandboxes",
-		Long:    "Changes lists the live sandboxes that have --cow, and the ended ones whose changes\nare kept until they are applied or discarded.",
+		Short:   "List change sets: held files, and the changes of --cow sandboxes",
+		Long:    "Changes lists the live sandboxes that have --cow or held files, and the ended ones\nwhose changes are kept until they are applied or discarded.",
 		Example: "  supctl changes\n  supctl changes -o json",
 		Args:    operands(),
 	}
@@ -41,13 +41,14 @@ func (a *app) changesCommand() *cobra.Command {
 		}
 		var t table
 		if !*quiet {
-			t.row("ID", "NAME", "STATE", "AGE", "OWNER", "WORKSPACE")
+			t.row("ID", "NAME", "STATE", "AGE", "OWNER", "WORKSPACE", "KIND")
 		}
 		for _, set := range sets {
 			if *quiet {
 				t.row(set.GetSandboxId())
 			} else {
-				t.row(set.GetSandboxId(), set.GetName(), choose(set.GetLive(), "live", "kept"), age(set.GetCreateTime()), set.GetOwnerUid(), set.GetWorkspace())
+				t.row(set.GetSandboxId(), set.GetName(), choose(set.GetLive(), "live", "kept"), age(set.GetCreateTime()), set.GetOwnerUid(), set.GetWorkspace(),
+					choose(set.GetHeld(), "held", "cow"))
 			}
 		}
 		return t.writeTo(a.stdout)
@@ -58,7 +59,7 @@ func (a *app) changesCommand() *cobra.Command {
 func (a *app) diffCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "diff ID [PATH...] [flags]",
-		Short: "Show what a --cow sandbox has changed",
+		Short: "Show a sandbox's held files, or its changes under --cow",
 		Long: `Diff lists where the sandbox's workspace differs from the host's, flags files that
 the host might execute or obey, and marks those that the host has changed too.
 Each PATH is relative to the workspace.`,

@@ -25,10 +25,6 @@ func (a *app) mcp(ctx context.Context, flags *mcpFlags) error {
 		return err
 	}
 	ensure(&spec.Lifetime).EndsWithClient = true
-	if err := protectSpecFile(spec, flags.spec.file); err != nil {
-		return err
-	}
-	defer flags.spec.warnOfPlanted()
 
 	// With SIGPIPE caught, a client that has gone still leads to a teardown.
 	session, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)

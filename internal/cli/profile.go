@@ -3,7 +3,6 @@ package cli
 import (
 	"io"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -17,26 +16,11 @@ func (f *specFlags) applyProfiles(spec *cordonv1.Spec, names []string) error {
 		return nil
 	}
 	applied, err := profile.Apply(f.cmd.Context(), profile.Env(spec), spec, names)
-	f.watch = applied.Watch
 	f.voice().sayAll(applied.Notices)
 	return err
 }
 
 func (f *specFlags) voice() *app { return &app{stderr: f.cmd.ErrOrStderr()} }
-
-// warnOfUnprotected is for a sandbox that supctl will not see the end of.
-func (f *specFlags) warnOfUnprotected() {
-	if missing := f.watch.Missing(); len(missing) > 0 {
-		f.voice().sayf("the host may run these files, which the sandbox can create (--cow prevents that): %s", strings.Join(missing, " "))
-	}
-}
-
-// warnOfPlanted is for one that has ended.
-func (f *specFlags) warnOfPlanted() {
-	for _, path := range f.watch.Changed() {
-		f.voice().sayf("warning: %s appeared or was replaced during the run, and programs on the host may execute it; read it first", path)
-	}
-}
 
 func (a *app) profileCommand() *cobra.Command {
 	cmd := &cobra.Command{

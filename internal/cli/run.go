@@ -72,7 +72,6 @@ func (a *app) runCommand() *cobra.Command {
 		if term, ok := spec.GetEnv()["TERM"]; ok {
 			execFlags.env = append(execFlags.env, "TERM="+term)
 		}
-		defer specFlags.warnOfPlanted()
 		return a.run(cmd.Context(), spec, execFlags, standalone, argv)
 	}
 	return cmd

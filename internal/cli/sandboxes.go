@@ -37,7 +37,6 @@ func (a *app) launchCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		flags.warnOfUnprotected()
 		return a.println(sandbox.ID())
 	}
 	return cmd

@@ -68,7 +68,6 @@ Secrets are given as files, which are read at each run: --route file=FILE, or --
 			return err
 		}
 		a.sayAll(resp.GetNotices())
-		specFlags.warnOfUnprotected()
 		if s := resp.GetSchedule(); s.GetNextTime() != nil {
 			a.sayf("%s first runs at %s (%s)", s.GetName(), inZone(s.GetNextTime().AsTime(), s.GetTimeZone()), s.GetTimeZone())
 		}

@@ -38,6 +38,12 @@ func specFlagTable() []specFlag {
 		{"protect", "make `PATH` read-only; relative to the workspace; repeatable", func(s *cordonv1.Spec, v string) error {
 			return appendString(&s.Protect)(v)
 		}},
+		{"hold", "also hold writes to `PATTERN` for review, at any depth, or to an absolute host path; repeatable", func(s *cordonv1.Spec, v string) error {
+			return appendString(&s.Hold)(v)
+		}},
+		{"unguarded", "let commands write hooks, agents' settings and the other files that the host obeys", func(s *cordonv1.Spec, v string) error {
+			return applyBool(&s.Unguarded, v)
+		}},
 		{"filesystem", "how much of the host can be read: `MODE` is scoped (default) or full", func(s *cordonv1.Spec, v string) error {
 			n, err := specfile.ParseEnum(cordonv1.FilesystemMode(0).Descriptor(), v)
 			s.Filesystem = cordonv1.FilesystemMode(n)
@@ -124,8 +130,6 @@ type specFlags struct {
 	trusted  bool
 	edits    []func(*cordonv1.Spec) error
 	profiles []string
-	// watch is set by spec.
-	watch profile.Watch
 }
 
 func addSpecFlags(cmd *cobra.Command) *specFlags {
@@ -148,7 +152,7 @@ func addSpecFlags(cmd *cobra.Command) *specFlags {
 			return nil
 		}), flag.name, flag.usage)
 	}
-	for _, name := range []string{"ask", "cow", "root"} {
+	for _, name := range []string{"ask", "cow", "root", "unguarded"} {
 		flag := flags.Lookup(name)
 		flag.NoOptDefVal, flag.Value = "true", boolFlag{flag.Value.(flagFunc)}
 	}
@@ -195,6 +199,9 @@ func (f *specFlags) spec() (_ *cordonv1.Spec, err error) {
 	}
 	if image := file.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
 		return nil, errors.New("--root needs --image")
+	}
+	if err := holdSpecFile(file.Spec, f.file); err != nil {
+		return nil, err
 	}
 	return file.Spec, f.applyProfiles(file.Spec, append(f.profiles, file.Profiles...))
 }

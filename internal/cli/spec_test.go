@@ -3,6 +3,7 @@ package cli
 import (
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -63,7 +64,8 @@ func TestEverySpecFlagReachesItsField(t *testing.T) {
 }
 
 func TestFlagsAddToAFilesListsAndOverrideItsScalars(t *testing.T) {
-	t.Chdir(t.TempDir())
+	dir := t.TempDir()
+	t.Chdir(dir)
 	file := "name: old\nnetwork: {allow: [a.test], ask: true}\nenv: {A: 1, B: 1}\nlimits: {pids: 9}"
 	if err := os.WriteFile("spec.yaml", []byte(file), 0o600); err != nil {
 		t.Fatal(err)
@@ -72,6 +74,7 @@ func TestFlagsAddToAFilesListsAndOverrideItsScalars(t *testing.T) {
 	want := &cordonv1.Spec{
 		Name: "new", Network: &cordonv1.Network{Allow: []string{"a.test", "b.test"}},
 		Env: map[string]string{"A": "1", "B": "2"}, Limits: &cordonv1.Limits{Pids: 9, Cpus: 1},
+		Hold: []string{filepath.Join(dir, "spec.yaml")},
 	}
 	if !proto.Equal(got, want) {
 		t.Errorf("got  %v\nwant %v", got, want)

@@ -34,6 +34,7 @@ type Config struct {
 	Network     Network   `yaml:"network"`
 	Images      Images    `yaml:"images"`
 	Disks       Disks     `yaml:"disks"`
+	Guard       Guard     `yaml:"guard"`
 	Metrics     Metrics   `yaml:"metrics"`
 	Routes      Routes    `yaml:"routes"`
 	Schedules   Schedules `yaml:"schedules"`
@@ -45,6 +46,12 @@ const (
 	// maxSpares keeps their descriptors within what the callers' quotas leave over.
 	maxSpares = 32
 )
+
+// Guard is the operator's part of the guard.
+type Guard struct {
+	// Hold adds to the files that it holds.
+	Hold []string `yaml:"hold"`
+}
 
 // Defaults are the limits of a sandbox whose spec sets none.
 type Defaults struct {
@@ -160,6 +167,7 @@ func (c *Config) complete() error {
 	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
 	c.Disks.check(&problems)
+	spec.CheckHold(&problems, "guard.hold", c.Guard.Hold)
 	c.Schedules.check(&problems)
 	c.Routes.complete(&problems)
 	if err := c.Network.complete(); err != nil {

@@ -27,6 +27,11 @@ func (h *helper) apply(all []*difference, query Query) (Summary, error) {
 	if query.Digest != "" && query.Digest != digest && query.Digest != h.digest(all) {
 		return Summary{}, errdefs.New(errdefs.Conflict, "", "the changes are not those that the digest stands for; nothing was written, so review them again")
 	}
+	if query.Digest == "" && !h.base.final {
+		if err := h.checkShown(todo); err != nil {
+			return Summary{}, err
+		}
+	}
 	// From here on the host's directories may be lent permissions too, as the
 	// workload must have done to write in one that is read-only.
 	h.host.lend = mayWrite
@@ -161,7 +166,9 @@ func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
 	temp := os.NewFile(uintptr(fd), h.tempName)
 	defer func() { err = errors.Join(err, temp.Close()) }()
 	copied := d.new
-	if d.new.stored < d.new.Size {
+	if restored := h.withSecrets(d); restored != nil {
+		_, err = temp.Write(restored)
+	} else if d.new.stored < d.new.Size {
 		out := sparse.NewWriter(temp)
 		if err = h.upper.readPath(d.path, &copied, out); err == nil {
 			err = out.Finish()

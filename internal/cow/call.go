@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/harden"
+	"github.com/cordon/cordon/internal/held"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/reexec"
 )
@@ -29,7 +30,7 @@ const (
 	opApply
 )
 
-// request comes with the upper layer, the base and, unless it has gone, the workspace.
+// request comes with the upper layer, the base, the sums of the last diff and, unless it has gone, the workspace.
 type request struct {
 	Op     operation
 	User   harden.Identity
@@ -40,6 +41,9 @@ type request struct {
 	// Precise, Final and Other are as in base.
 	Precise, Final bool
 	Other          *Directory
+	// Held and Hold are as in Record.
+	Held bool
+	Hold []string
 }
 
 // reply with neither Done nor Failure is followed by another.
@@ -96,16 +100,27 @@ func (s *Set) Apply(ctx context.Context, access Access, query Query) (Summary, e
 }
 
 func (s *Set) call(ctx context.Context, access Access, op operation, query Query, yield func(*Change) error) (Summary, error) {
-	upper, upperErr := disk.Open(s.dir, upperDir, unix.O_PATH|unix.O_NOFOLLOW)
+	layer := upperDir
+	if s.Held {
+		layer = held.Dir
+	}
+	upper, upperErr := disk.Open(s.dir, layer, unix.O_PATH|unix.O_NOFOLLOW)
 	base, baseErr := os.OpenFile(s.path(baseFile), os.O_RDWR|os.O_APPEND, 0)
-	defer ipc.CloseAll([]*os.File{upper, base})
-	if err := errors.Join(upperErr, baseErr); err != nil {
+	// Once the sandbox has ended there is nothing to store, and the disk may be full.
+	sums := s.path(shownFile)
+	if access.Ended || op != opDiff && op != opApply {
+		sums = os.DevNull
+	}
+	shown, shownErr := os.OpenFile(sums, os.O_RDWR|os.O_CREATE, 0o600)
+	files := []*os.File{upper, base, shown}
+	defer ipc.CloseAll(files)
+	if err := errors.Join(upperErr, baseErr, shownErr); err != nil {
 		return Summary{}, err
 	}
 	req := request{Op: op, User: access.User, Filter: access.Filter, ID: s.ID, Since: s.Created, Query: query, Final: access.Ended, Other: access.Other}
 	// On some clocks one ctime in a few hundred is a whole second by chance.
 	req.Precise = s.Directory.Birth%int64(time.Second) != 0
-	files := []*os.File{upper, base}
+	req.Held, req.Hold = s.Held, s.Hold
 	if access.Workspace != nil {
 		files = append(files, access.Workspace)
 	}

@@ -111,6 +111,6 @@ func (d *difference) change() Change {
 	version := func(n node) Version { return Version{Mode: n.Mode, Size: n.Size, Target: []byte(n.target)} }
 	return Change{
 		Path: []byte(d.path), Kind: d.kind(), Old: version(d.old), New: version(d.new),
-		Flags: flagsOf(d.path, d.new), Conflict: d.conflict, Unsure: d.unsure, Skipped: d.skipped,
+		Conflict: d.conflict, Unsure: d.unsure, Skipped: d.skipped,
 	}
 }

@@ -25,6 +25,8 @@ func (s *scanner) judge(at place, name string, d *difference, own history) {
 	_, hasAgreed := s.base.agreed[at.path][name]
 	switch {
 	case s.host.isGone():
+	case s.isHeld():
+		d.conflict, d.unsure = s.judgeHeld(at, name, d)
 	case s.base.other != nil && !hasAgreed:
 		d.conflict, d.unsure = s.judgeElsewhere(at, name, d)
 	default:

@@ -23,6 +23,7 @@ func (h *helper) diff(all []*difference, query Query) (Summary, error) {
 		}
 		h.readNew(d)
 		change := d.change()
+		change.Flags = h.flagsOf(d.path, d.new)
 		if change.Patch, change.NoPatch = patch, noPatch; h.host.isGone() {
 			change.Old = Version{}
 		}
@@ -30,6 +31,7 @@ func (h *helper) diff(all []*difference, query Query) (Summary, error) {
 			return Summary{}, err
 		}
 	}
+	h.noteShown(selected)
 	return Summary{Digest: h.digest(selected), Remaining: len(all)}, nil
 }
 
@@ -98,6 +100,9 @@ func (h *helper) patch(d *difference) (hunks, whyNot string) {
 	var before, after bytes.Buffer
 	if hasOld && h.host.readPath(d.path, &d.old, &before) != nil || d.new.isFile() && h.upper.readPath(d.path, &d.new, &after) != nil {
 		return "", "unreadable"
+	}
+	if restored := h.withSecrets(d); restored != nil {
+		after = *bytes.NewBuffer(restored)
 	}
 	isText := func(b []byte) bool { return utf8.Valid(b) && bytes.IndexByte(b, 0) < 0 }
 	switch {

@@ -1,22 +1,13 @@
 package cow
 
 import (
-	"path"
 	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
-)
 
-func TestEveryPatternCanMatch(t *testing.T) {
-	for _, rule := range nameRules() {
-		for _, pattern := range rule.patterns {
-			if _, err := path.Match(pattern, ""); err != nil || pattern != strings.ToLower(pattern) || strings.Contains(pattern, "/") {
-				t.Errorf("%s: %q can match no element of a path in lower case (%v)", rule.flag, pattern, err)
-			}
-		}
-	}
-}
+	"github.com/cordon/cordon/internal/obeyed"
+)
 
 func TestFlagsNameWhatTheHostObeys(t *testing.T) {
 	for _, c := range []struct{ path, target, want string }{
@@ -37,7 +28,7 @@ func TestFlagsNameWhatTheHostObeys(t *testing.T) {
 		if c.target != "" {
 			n = node{state: state{Mode: unix.S_IFLNK | 0o777}, target: c.target}
 		}
-		if got := strings.Join(flagsOf(c.path, n), ","); got != c.want {
+		if got := strings.Join((&helper{obeyed: obeyed.New()}).flagsOf(c.path, n), ","); got != c.want {
 			t.Errorf("%s (link to %q) is flagged %q, want %q", c.path, c.target, got, c.want)
 		}
 	}

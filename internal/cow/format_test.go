@@ -3,6 +3,7 @@ package cow
 import (
 	"os"
 	"path/filepath"
+	"reflect"
 	"testing"
 	"time"
 
@@ -38,7 +39,7 @@ func TestRecordOfVersion1StaysReadable(t *testing.T) {
 		Version: 1, ID: "0123456789abcdef", Name: "dev", OwnerUID: 1000, UID: 1000, GID: 100, Workspace: "/home/ada/app",
 		Directory: Directory{Inode: 4242, Birth: 1700000000123456789}, Created: time.Date(2026, 1, 2, 3, 4, 5, 6, time.UTC),
 	}
-	if set.Record != want {
+	if !reflect.DeepEqual(set.Record, want) {
 		t.Errorf("read %+v, want %+v", set.Record, want)
 	}
 }

@@ -4,12 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/obeyed"
 	"github.com/cordon/cordon/internal/reexec"
 )
 
@@ -26,7 +29,11 @@ func init() {
 // helper is one request being carried out, as the workload's user.
 type helper struct {
 	upper, host tree
-	base        *base
+	// origins has no top unless the set is of held files.
+	origins tree
+	shown   *os.File
+	obeyed  *obeyed.List
+	base    *base
 	// tempName is where a file is written before it takes its place. Being the
 	// same each time, what a killed apply left is cleared by the next.
 	tempName string
@@ -45,7 +52,7 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	// Closing the workspace's descriptor would take its tree apart.
 	defer ipc.CloseAll(files)
-	if len(files) != 2 && len(files) != 3 {
+	if len(files) != 3 && len(files) != 4 {
 		return fmt.Errorf("%d descriptors came with the request", len(files))
 	}
 	if err := errors.Join(harden.AllowOOMKill(), harden.Drop(req.User, req.Filter)); err != nil {
@@ -58,13 +65,25 @@ func serve(supervisor *ipc.Conn) error {
 		upper:    tree{top: files[0], lend: mayRead},
 		tempName: ".cordon-" + req.ID + ".tmp",
 		emit:     func(c Change) error { return supervisor.Send(reply{Change: &c}) },
+		shown:    files[2],
+		obeyed:   obeyed.New(slices.DeleteFunc(req.Hold, path.IsAbs)...),
 	}
-	if len(files) == 3 {
-		h.host.top = files[2]
+	if len(files) == 4 {
+		h.host.top = files[3]
+	}
+	if req.Held {
+		if err := h.openHeld(files[0]); err != nil {
+			return err
+		}
 	}
 	var summary Summary
 	if h.base, err = loadBase(files[1], req.Since, req.Other); err == nil {
 		h.base.precise, h.base.final = req.Precise, req.Final
+		if req.Held && req.Final && req.Other == nil {
+			err = h.removeStubs()
+		}
+	}
+	if err == nil {
 		summary, err = h.run(req.Op, req.Query)
 	}
 	return answer(supervisor, summary, err)
@@ -105,7 +124,9 @@ func (h *helper) do(op operation, query Query) (Summary, error) {
 	if err != nil {
 		return Summary{}, err
 	}
-	h.noteOriginals(all)
+	if !h.isHeld() {
+		h.noteOriginals(all)
+	}
 	if op == opDiff {
 		return h.diff(all, query)
 	}

@@ -62,7 +62,7 @@ func (h *helper) scan(paths []string) ([]*difference, error) {
 		h.base.beganEmpty = h.base.beganEmpty || err == nil && len(names) == 0
 	}
 	n, err := top.host.stat("")
-	if err == nil {
+	if err == nil && !h.isHeld() {
 		top.history, err = h.base.recall(history{}, "", n, top.host, top.upper)
 	}
 	if err == nil {
@@ -88,7 +88,9 @@ func (s *scanner) walk(at place) error {
 		return fmt.Errorf("list %q: %w", at.path, err)
 	}
 	// A file that was added, applied and deleted again may leave no whiteout.
-	names = slices.AppendSeq(names, maps.Keys(s.base.agreed[at.path]))
+	if !s.isHeld() {
+		names = slices.AppendSeq(names, maps.Keys(s.base.agreed[at.path]))
+	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		if len(s.found) >= maxChanges || s.nameBytes > maxNameBytes {
@@ -117,7 +119,7 @@ func (s *scanner) visit(at place, name string) error {
 	case d.new.isWhiteout:
 		d.new = node{}
 		s.unapplied = s.unapplied || s.base.beganEmpty && !d.old.exists()
-	case !d.new.exists() && (!at.hides && !hasAgreed || name == s.tempName):
+	case !d.new.exists() && (!at.hides && (!hasAgreed || s.isHeld()) || name == s.tempName):
 		return nil
 	}
 	unedited, hasUnedited := agreed, hasAgreed
@@ -134,13 +136,15 @@ func (s *scanner) visit(at place, name string) error {
 		return nil
 	case d.new.state == d.old.state:
 		return s.agree(at, name, d)
+	case s.matchesButForSecrets(d):
+		return nil
 	}
 	switch {
 	case len(d.path) > maxPath:
 		return s.skip(d, "its path is too long")
 	case d.old.isMount:
 		return s.skip(d, "it is a mount point on the host")
-	case inGit(d.path):
+	case inGit(d.path) && !s.isHeld():
 		d.skipped = "the workspace's .git is never written"
 	case name == s.tempName:
 		d.skipped = "its name is reserved"
@@ -212,15 +216,17 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 	if err != nil {
 		return s.skip(d, unreadable(err))
 	}
-	if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host, inner.upper); err != nil {
-		return err
+	if !s.isHeld() {
+		if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host, inner.upper); err != nil {
+			return err
+		}
 	}
 	s.judge(at, name, d, inner.history)
 
 	// The overlay copies a directory for the sake of what is in it. That is no
 	// change of the directory's, even if the host's has since become different.
 	was, known := s.base.stateOf(d.path)
-	untouched := d.new.isDir() && known && was == d.new.state
+	untouched := d.new.isDir() && (known && was == d.new.state || s.isHeld())
 	if d.old.isDir() && (untouched || d.old.state == d.new.state) {
 		return s.walk(inner)
 	}

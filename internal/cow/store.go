@@ -1,6 +1,7 @@
 package cow
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/disk"
+	"github.com/cordon/cordon/internal/held"
 	records "github.com/cordon/cordon/internal/state"
 )
 
@@ -18,6 +20,7 @@ import (
 const (
 	recordFile = records.WorkRecord
 	baseFile   = "base.jsonl"
+	shownFile  = "shown"
 	upperDir   = "upper"
 	workDir    = "work"
 	// lowerDir stays empty: the workspace is mounted on it only where the overlay is made.
@@ -25,13 +28,13 @@ const (
 )
 
 // formatVersion covers the record, the base and the options of the overlay.
-// Version 1 differs only in that its layers are never on a disk.
+// Version 1 differs only in that its layers are never on a disk, and it is never Held.
 const formatVersion = 2
 
 // Record describes a set. It is written once.
 type Record struct {
 	Version int `json:"version"`
-	// ID and Name are the sandbox's.
+	// ID and Name are the sandbox's. The ID of a mount's held files ends in the mount's number.
 	ID       string `json:"id"`
 	Name     string `json:"name,omitempty"`
 	OwnerUID uint32 `json:"owner_uid"`
@@ -42,6 +45,10 @@ type Record struct {
 	Directory Directory `json:"directory"`
 	// Created precedes the first moment at which the sandbox could see a file.
 	Created time.Time `json:"create_time"`
+	// Held says that the set has the files that a guard has held, and no overlay.
+	Held bool `json:"held,omitempty"`
+	// Hold has the patterns that the operator and the spec have added to the obeyed files.
+	Hold []string `json:"hold,omitempty"`
 }
 
 // Directory tells a directory from a later one at the same path. It has no
@@ -75,11 +82,17 @@ type Set struct {
 
 // Create makes an empty set in dir, a work directory that has no record yet.
 func Create(dir string, record Record) (*Set, error) {
-	record.Version, record.Created = formatVersion, time.Now().UTC()
+	record.Version, record.Created = formatVersion, cmp.Or(record.Created, time.Now().UTC())
 	s := &Set{Record: record, dir: dir}
+	layers := []string{upperDir, workDir, lowerDir}
+	if record.Held {
+		layers = []string{held.Dir, held.Dir + "/" + held.Upper, held.Dir + "/" + held.Origins}
+	}
 	if err := disk.With(dir, func(files string) (err error) {
-		for _, name := range []string{upperDir, workDir, lowerDir} {
-			err = errors.Join(err, os.Mkdir(filepath.Join(files, name), 0o700))
+		for _, name := range layers {
+			if err = errors.Join(err, os.Mkdir(filepath.Join(files, name), 0o700)); record.Held {
+				err = errors.Join(err, os.Chown(filepath.Join(files, name), record.UID, record.GID))
+			}
 		}
 		return err
 	}); err != nil {
@@ -109,12 +122,20 @@ func Load(dir string) (*Set, error) {
 	return s, nil
 }
 
+// HeldTree has clone make a detached mount of the directory in which a guard stores its files.
+func (s *Set) HeldTree(clone func(*os.File) (*os.File, error)) (*os.File, error) {
+	return disk.Tree(s.dir, held.Dir, clone)
+}
+
 func (s *Set) path(name string) string { return filepath.Join(s.dir, name) }
 
 // DropIfUntouched removes the layers of the set in dir if nothing was ever written
 // to them, and reports whether they are gone. What is left of it needs no helper to remove.
 func DropIfUntouched(dir string) bool {
 	err := disk.With(dir, func(files string) error {
+		if _, err := os.Lstat(filepath.Join(files, held.Dir)); err == nil {
+			return unix.ENOTEMPTY
+		}
 		if err := unix.Rmdir(filepath.Join(files, upperDir)); err != nil && !errors.Is(err, unix.ENOENT) {
 			return err
 		}

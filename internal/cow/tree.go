@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/held"
 	"github.com/cordon/cordon/internal/sparse"
 )
 
@@ -170,7 +171,7 @@ func (h *handle) stat(name string) (node, error) {
 	}
 	var stat unix.Statx_t
 	err := unix.Statx(h.fd, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH|unix.AT_NO_AUTOMOUNT, unix.STATX_BASIC_STATS, &stat)
-	if errors.Is(err, unix.ENOENT) {
+	if errors.Is(err, unix.ENOENT) || err == nil && held.IsStub(&stat) {
 		return node{}, nil
 	}
 	if err != nil {

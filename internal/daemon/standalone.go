@@ -41,7 +41,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	if err != nil {
 		return err
 	}
-	if err := Sweep(); err != nil {
+	if err := Sweep(log); err != nil {
 		log.Warn("an earlier run has left something behind", "error", err)
 	}
 	if err := enterScope(own); err != nil {
@@ -56,7 +56,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	if err != nil {
 		return fmt.Errorf("%w; set %s to a directory that root can write to", err, runsVariable)
 	}
-	defer func() { err = errors.Join(err, removeRun(run, own)) }()
+	defer func() { err = errors.Join(err, removeRun(run, own, log)) }()
 
 	opts := Options{Socket: filepath.Join(run.Name(), "socket"), StateDir: run.Name(), Config: config, Transient: true}
 	opts.Ready = func() {
@@ -145,7 +145,7 @@ func lockRun(dir string) (*os.File, error) {
 
 // Sweep removes what standalone supervisors left when they were killed. Of their
 // cgroups it finds those beneath its own; others go with the job that had them.
-func Sweep() error {
+func Sweep(log *slog.Logger) error {
 	own, err := cgroup.Own()
 	if err != nil {
 		return err
@@ -163,16 +163,16 @@ func Sweep() error {
 		}
 		run, err := lockRun(filepath.Join(parent, entry.Name()))
 		if run != nil {
-			err = removeRun(run, own)
+			err = removeRun(run, own, log)
 		}
 		errs = append(errs, err)
 	}
 	return errors.Join(append(errs, own.GiveBack())...)
 }
 
-// removeRun removes a locked run's cgroups and state. If that holds commits
-// which were not handed back, it is set aside instead, and the error says where.
-func removeRun(run *os.File, own cgroup.Group) error {
+// removeRun removes a locked run's cgroups and state. If that has held files, or commits
+// which were not handed back, it is set aside instead. Only the commits are a failure.
+func removeRun(run *os.File, own cgroup.Group, log *slog.Logger) error {
 	defer run.Close()
 	dir := run.Name()
 	state, err := lockState(dir)
@@ -188,13 +188,18 @@ func removeRun(run *os.File, own cgroup.Group) error {
 			return err
 		}
 	}
-	ids := sandbox.KeptCommits(dir)
-	if len(ids) == 0 {
+	ids, held := sandbox.KeptCommits(dir), sandbox.KeptChanges(dir)
+	if len(ids)+len(held) == 0 {
 		return sandbox.RemoveState(dir)
 	}
 	kept := filepath.Join(filepath.Dir(dir), keptPrefix+strings.TrimPrefix(filepath.Base(dir), runPrefix))
 	if err := os.Rename(dir, kept); err != nil {
 		return err
+	}
+	if len(ids) == 0 {
+		log.Warn(fmt.Sprintf("the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
+			"and give supctl `--socket %[1]s/socket`; otherwise remove the directory", kept))
+		return nil
 	}
 	return fmt.Errorf("the sandbox's commits were not handed back, and are kept in %s; as root, start "+
 		"`supervisor --state-dir %[1]s --socket %[1]s/socket`, run `supctl --socket %[1]s/socket git export %s`, and remove the directory", kept, ids[0])

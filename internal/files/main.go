@@ -24,6 +24,8 @@ type worker struct {
 	self    int
 	shelves map[inode]int
 	buffer  []byte
+	// guard is nil unless the sandbox has guarded directories.
+	guard *ipc.Conn
 }
 
 func run(conn *ipc.Conn) error {
@@ -90,6 +92,11 @@ func (w *worker) setUp() error {
 	for _, path := range setup.Shelves {
 		if err := w.openShelf(path); err != nil {
 			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	if setup.Guarded {
+		if err := w.dialGuard(); err != nil {
+			return fmt.Errorf("reach the guard: %w", err)
 		}
 	}
 	// Late, so that the runtime's threads and memory exist before any limit applies.

@@ -74,6 +74,8 @@ type Setup struct {
 	// Shelves are directories, open to root only, that the sandbox shows
 	// read-only elsewhere. What is written to that place goes to the shelf.
 	Shelves []string
+	// Guarded says that the sandbox has a guard, which writes to the host's directories.
+	Guarded bool
 }
 
 type op uint8

@@ -170,7 +170,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 			p.leave(max(len(p.dirs)-1, 1))
 			continue
 		}
-		n, err := p.dir().child(p.name, how.parents && !last)
+		n, err := w.child(p.dir(), p.name, how.parents && !last)
 		switch {
 		case errors.Is(err, unix.ENOENT) && last && how.optional:
 			return nil
@@ -206,7 +206,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 }
 
 // child looks a name up, and with create makes it a directory if it is missing.
-func (n *node) child(name string, create bool) (*node, error) {
+func (w *worker) child(n *node, name string, create bool) (*node, error) {
 	if n.isKernel() {
 		return nil, errKernel
 	}
@@ -214,7 +214,7 @@ func (n *node) child(name string, create bool) (*node, error) {
 	if !create || !errors.Is(err, unix.ENOENT) {
 		return child, err
 	}
-	if err := unix.Mkdirat(n.writable(), name, uint32(defaultDirMode)); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := w.mkdirAt(n.writable(), name, defaultDirMode); err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, err
 	}
 	return openNode(n.fd, name)

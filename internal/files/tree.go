@@ -137,13 +137,13 @@ func (w *worker) remove(req request) error {
 // unlink empties a directory only once the kernel has said that nothing else
 // stands in the way. So it never enters a mount, nor a directory that must stay.
 func (w *worker) unlink(dir int, name, path string, recursive bool) *failure {
-	err := unix.Unlinkat(dir, name, 0)
+	err := w.unlinkAt(dir, name, 0)
 	if errors.Is(err, unix.EISDIR) {
-		err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+		err = w.unlinkAt(dir, name, unix.AT_REMOVEDIR)
 	}
 	if recursive && errors.Is(err, unix.ENOTEMPTY) {
 		if err = w.empty(dir, name, path); err == nil {
-			err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+			err = w.unlinkAt(dir, name, unix.AT_REMOVEDIR)
 		}
 	}
 	if errors.Is(err, unix.EBUSY) {

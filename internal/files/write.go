@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"io/fs"
-	"os"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -40,7 +39,7 @@ func (w *worker) write(req request) ([]Info, error) {
 func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
 	dir := p.dir().writable()
 	if p.file == nil {
-		if err := unix.Mkdirat(dir, p.name, uint32(modeOr(mode, defaultDirMode))); err != nil && !errors.Is(err, unix.EEXIST) {
+		if err := w.mkdirAt(dir, p.name, modeOr(mode, defaultDirMode)); err != nil && !errors.Is(err, unix.EEXIST) {
 			return nil, err
 		}
 	}
@@ -52,7 +51,8 @@ func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
 		err = unix.ENOTDIR
 	} else if mode != nil && *mode != n.mode() {
 		// Only if it must, since this clears an inherited setgid bit.
-		if err = unix.Fchmodat(w.self, strconv.Itoa(n.fd), uint32(*mode), 0); err == nil {
+		err = unix.Fchmodat(w.self, strconv.Itoa(n.fd), uint32(*mode), 0)
+		if err = w.orGuard(err, unix.SYS_FCHMOD, descriptor(n.fd), int(*mode)); err == nil {
 			err = unix.Fstat(n.fd, &n.stat)
 		}
 	}
@@ -73,18 +73,18 @@ func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
 // replace makes the whole file or link under its temporary name, and renames it.
 func (w *worker) replace(p *place, req request) (written *node, err error) {
 	if p.file != nil {
-		if err := checkReplaceable(p.file); err != nil {
+		if err := w.checkReplaceable(p); err != nil {
 			return nil, err
 		}
 	}
 	dir := p.dir().writable()
 	defer func() {
 		if err != nil {
-			_ = unix.Unlinkat(dir, req.Temp, 0)
+			_ = w.unlinkAt(dir, req.Temp, 0)
 		}
 	}()
 	if req.Type == Symlink {
-		err = unix.Symlinkat(string(req.Target), dir, req.Temp)
+		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
 	} else {
 		err = w.receiveFile(dir, p.file, req)
 	}
@@ -94,7 +94,7 @@ func (w *worker) replace(p *place, req request) (written *node, err error) {
 	if written, err = openNode(dir, req.Temp); err != nil {
 		return nil, err
 	}
-	if err = unix.Renameat(dir, req.Temp, dir, p.name); err != nil {
+	if err = w.orGuard(unix.Renameat(dir, req.Temp, dir, p.name), unix.SYS_RENAMEAT2, descriptor(dir), req.Temp, descriptor(dir), p.name); err != nil {
 		written.close()
 		return nil, err
 	}
@@ -102,7 +102,8 @@ func (w *worker) replace(p *place, req request) (written *node, err error) {
 }
 
 // checkReplaceable says before the data is sent what the rename would say after.
-func checkReplaceable(old *node) error {
+func (w *worker) checkReplaceable(p *place) error {
+	old := p.file
 	if err := wantFile(old); err != nil {
 		return err
 	}
@@ -112,7 +113,8 @@ func checkReplaceable(old *node) error {
 	}
 	var filesystem unix.Statfs_t
 	if unix.Fstatfs(old.fd, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
-		return unix.EROFS
+		// A file that the guard holds is such a mount too.
+		return w.orGuard(unix.EROFS, unix.SYS_FACCESSAT2, descriptor(p.dir().fd), p.name, unix.F_OK, unix.AT_SYMLINK_NOFOLLOW)
 	}
 	return errMountPoint
 }
@@ -121,16 +123,16 @@ func checkReplaceable(old *node) error {
 // no name until it is whole, so that not even a kill leaves a part of it.
 func (w *worker) receiveFile(dir int, old *node, req request) error {
 	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
-	fd, err := unix.Openat(dir, ".", flags|unix.O_TMPFILE, private)
+	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
 	named := errors.Is(err, unix.EOPNOTSUPP)
 	if named {
-		fd, err = unix.Openat(dir, req.Temp, flags|unix.O_CREAT|unix.O_EXCL, private)
+		file, err = w.createAt(dir, req.Temp, flags|unix.O_CREAT|unix.O_EXCL, private)
 	}
 	if err != nil {
 		return err
 	}
-	file := os.NewFile(uintptr(fd), "file")
 	defer file.Close()
+	fd := int(file.Fd())
 	if req.Sparse {
 		out := sparse.NewWriter(file)
 		if err = w.receive(out); err == nil {
@@ -156,7 +158,8 @@ func (w *worker) receiveFile(dir int, old *node, req request) error {
 		return err
 	}
 	if !named {
-		if err := unix.Linkat(w.self, strconv.Itoa(fd), dir, req.Temp, unix.AT_SYMLINK_FOLLOW); err != nil {
+		err := unix.Linkat(w.self, strconv.Itoa(fd), dir, req.Temp, unix.AT_SYMLINK_FOLLOW)
+		if err = w.orGuard(err, unix.SYS_LINKAT, descriptor(fd), "", descriptor(dir), req.Temp, unix.AT_EMPTY_PATH); err != nil {
 			return err
 		}
 	}
@@ -186,5 +189,5 @@ func (w *worker) sweep(req request) error {
 		return err
 	}
 	defer p.close()
-	return unix.Unlinkat(p.dir().writable(), req.Temp, 0)
+	return w.unlinkAt(p.dir().writable(), req.Temp, 0)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/gitconfig"
 	"github.com/cordon/cordon/internal/gitview/gitdir"
 	"github.com/cordon/cordon/internal/spec"
 )
@@ -132,8 +133,10 @@ type origin struct {
 }
 
 type setting struct {
-	gitdir.Setting
+	gitconfig.Setting
 	origin
+	// file is the name by which git has opened the config.
+	file string
 }
 
 // hostConfig is the config that the host's git has in one repository, in git's order.
@@ -191,13 +194,13 @@ func (p *preparer) readConfig(worktree string, s *source, uncovered bool) hostCo
 
 // add appends the settings of a file, with those that it includes in their places.
 func (c *configReader) add(file *hostFile, from origin, depth int) {
-	settings, err := gitdir.ParseSettings(file.text)
+	settings, err := gitconfig.Parse(file.text)
 	if err != nil {
 		c.notice("a file of your git settings does not apply in the sandbox: %s: %v", file.name, err)
 	}
 	from.trusted = from.trusted && len(settings) > 0 && !c.isExposed(file)
 	for _, s := range settings {
-		c.found = append(c.found, setting{s, from})
+		c.found = append(c.found, setting{s, from, file.name})
 		name := c.Env.expand(s.Value)
 		if name == "" || !c.isInclude(s.Key, file) {
 			continue

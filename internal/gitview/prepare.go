@@ -87,6 +87,8 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	var taken *snapshot
 	s, problem := p.locate(worktree, info.Mode())
 	switch {
+	case !show && problem == nil:
+		p.noteObeyed(worktree, s, p.readConfig(worktree, s, false))
 	case !show:
 	case problem != nil:
 	case p.view.room(p.Options) <= 0:

@@ -66,6 +66,10 @@ type repository struct {
 // their numbers are those of their git directories.
 func (p *preparer) addRepository(worktree string, s *source, uncovered bool) *repository {
 	r := &repository{source: s, number: len(p.repositories), worktree: worktree, uncovered: uncovered, config: p.readConfig(worktree, s, uncovered)}
+	p.noteObeyed(worktree, s, r.config)
+	if s != nil && uncovered && !s.pointer {
+		p.view.Nested = append(p.view.Nested, path.Join(worktree, ".git"))
+	}
 	if s != nil && r.config.usesLFS() {
 		r.lfs = p.findLFS(r)
 	}

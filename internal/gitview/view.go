@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/obeyed"
 	"github.com/cordon/cordon/internal/spec"
 )
 
@@ -83,6 +84,10 @@ type View struct {
 	Settings, Overrides bool
 	// LFS are the host's LFS object directories that are to be shown.
 	LFS []LFSMount
+	// Obeyed are patterns and host paths for the guard, of what git's settings and hooks lead to.
+	Obeyed []string
+	// Nested are git directories that the sandbox sees as they are.
+	Nested []string
 }
 
 // LFSMount puts the directory that was opened as Handle at LFSPath(Number).
@@ -161,6 +166,8 @@ func (v *View) check(opts Options, handles int) error {
 			!slices.ContainsFunc(r.Alternates, func(dir string) bool { return !isClean(dir) || opts.granted(dir) == "" }) &&
 			(r.LFSObjects == "" || isClean(r.LFSObjects) && path.IsAbs(r.LFSObjects))
 	}
+	ok = ok && len(v.Obeyed) <= maxObeyed && !slices.ContainsFunc(v.Obeyed, func(name string) bool { return obeyed.Check(name) != nil }) &&
+		len(v.Nested) <= maxCovers && !slices.ContainsFunc(v.Nested, func(name string) bool { return !isClean(name) || path.IsAbs(name) || strings.HasPrefix(name, "../") })
 	for _, m := range v.LFS {
 		ok = ok && v.Settings && min(m.Number, m.Handle) >= 0 && m.Handle < handles && (!m.Writable || opts.sharesWrites())
 	}

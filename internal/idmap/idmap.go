@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"os"
 	"syscall"
 
@@ -75,6 +76,19 @@ func ForRoot(user IDs, first int) (userns *os.File, err error) {
 		return err
 	})
 	return userns, err
+}
+
+// AsNobodyElse runs fn with root's capabilities and an effective uid that no account
+// has, so that what it makes counts against nobody's limits in the kernel.
+func AsNobodyElse(fn func() error) error {
+	// The first of a range that distributions and systemd leave unused.
+	const first, count = 0x7FFF0000, 1 << 12
+	return osthread.Do(func() error {
+		if err := borrowUID(first + rand.IntN(count)); err != nil { //nolint:gosec // It only spreads the load.
+			return err
+		}
+		return fn()
+	})
 }
 
 // borrowUID changes this thread's effective uid and nothing else. With root's

@@ -124,6 +124,9 @@ func (js *jobs) sendOne(conn *ipc.Conn) {
 	next := js.outbox[0]
 	js.outbox = js.outbox[1:]
 	js.mu.Unlock()
+	if next.Kind == saidExited {
+		js.beforeExit()
+	}
 	// It fails only once nobody holds the other end, which ends serve too.
 	_ = conn.Send(&next)
 }

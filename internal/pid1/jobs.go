@@ -15,6 +15,8 @@ import (
 type jobs struct {
 	// bell is an eventfd, which says that there is more to reap or to report.
 	bell int
+	// beforeExit runs before a command is reported to have ended.
+	beforeExit func()
 	// These belong to the main thread. starting have yet to reach their exec.
 	starting  []*job
 	polled    []unix.PollFd
@@ -42,9 +44,9 @@ type job struct {
 	disarm func()
 }
 
-func newJobs() (*jobs, error) {
+func newJobs(beforeExit func()) (*jobs, error) {
 	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	return &jobs{bell: bell, byID: map[uint64]*job{}, byPID: map[int]*job{}}, os.NewSyscallError("eventfd", err)
+	return &jobs{bell: bell, beforeExit: beforeExit, byID: map[uint64]*job{}, byPID: map[int]*job{}}, os.NewSyscallError("eventfd", err)
 }
 
 func (js *jobs) post(r report) { js.outbox = append(js.outbox, r) }

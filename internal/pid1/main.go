@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/guard"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/reexec"
@@ -22,6 +23,8 @@ type server struct {
 	conn    *ipc.Conn
 	spawner spawner
 	witness int
+	// guard is nil if the sandbox has none.
+	guard *guard.Guard
 }
 
 // run is init's whole life. When it returns, the kernel kills the sandbox.
@@ -31,7 +34,7 @@ func run(conn *ipc.Conn) error {
 	}
 	s := &server{conn: conn}
 	if err := s.setUp(); err != nil {
-		reply := setupReply{Error: shorten(err.Error())}
+		reply := setupReply{Error: shorten(err.Error()), NoListener: errors.Is(err, guard.ErrNoListener)}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
 		if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
 			reply = setupReply{Error: shorten(target.Problem), Field: target.Field}
@@ -53,7 +56,7 @@ func run(conn *ipc.Conn) error {
 // serve answers one supervisor after another. The connection ends only when
 // none of them has it kept.
 func (s *server) serve() error {
-	jobs, err := newJobs()
+	jobs, err := newJobs(s.guard.Settle)
 	if err != nil {
 		return err
 	}
@@ -83,6 +86,7 @@ func (s *server) serve() error {
 		jobs.forget(req.IDs)
 		switch req.Kind {
 		case askStart:
+			s.guard.Settle()
 			jobs.start(s.spawner, req.ID, &req.Program, files)
 		case askSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
@@ -118,6 +122,10 @@ func (s *server) setUp() error {
 		return err
 	}
 	defer ipc.CloseAll(files)
+	var forGuard []*os.File
+	if setup.Guard != nil {
+		forGuard, files = files[:guard.Files(setup.Guard)], files[guard.Files(setup.Guard):]
+	}
 	var userns *userNamespace
 	if setup.UserNamespace {
 		if userns, err = keepUserNamespace(files[0], setup.Identity.RealUID); err != nil {
@@ -133,12 +141,20 @@ func (s *server) setUp() error {
 			return fmt.Errorf("listen on %s: %w", BrokerSocket, err)
 		}
 	}
+	if setup.Guard != nil {
+		if s.guard, err = guard.Prepare(*setup.Guard, setup.Identity, forGuard); err != nil {
+			return err
+		}
+	}
 	unix.Umask(0o022)
 	if s.spawner, err = newSpawner(setup.Identity.UID, setup.CommandFilter); err != nil {
 		return err
 	}
 	setName(role)
-	if err := harden.Drop(setup.Identity, setup.Filter); err != nil || userns == nil {
+	if err = harden.Drop(setup.Identity, setup.Filter); err == nil && s.guard != nil {
+		err = s.guard.Start(setup.GuardFilter)
+	}
+	if err != nil || userns == nil {
 		return err
 	}
 	s.spawner.userns = userns

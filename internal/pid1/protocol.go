@@ -14,6 +14,7 @@
 package pid1
 
 import (
+	"errors"
 	"math"
 	"syscall"
 	"time"
@@ -21,6 +22,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/clip"
+	"github.com/cordon/cordon/internal/guardmsg"
 	"github.com/cordon/cordon/internal/harden"
 	"github.com/cordon/cordon/internal/rootfs"
 )
@@ -50,6 +52,10 @@ type Setup struct {
 	// UserNamespace says that they follow a user namespace, in which commands
 	// are root. Identity.RealUID must own it.
 	UserNamespace bool
+	// Guard, unless nil, is the guard's set-up, whose descriptors come before all others.
+	Guard *guardmsg.Config `json:",omitempty"`
+	// GuardFilter sends a command's calls to it.
+	GuardFilter []byte `json:",omitempty"`
 }
 
 // setupReply is init's answer to Setup.
@@ -59,6 +65,8 @@ type setupReply struct {
 	Error   string `json:",omitempty"`
 	// Errno is the system error behind Error, if there is one.
 	Errno syscall.Errno `json:",omitempty"`
+	// NoListener is set if the kernel gives the guard none.
+	NoListener bool `json:",omitempty"`
 	// Field is set if a mount target is at fault.
 	Field string `json:",omitempty"`
 }
@@ -68,6 +76,12 @@ type setupError struct{ reply setupReply }
 
 func (e setupError) Error() string { return e.reply.Error }
 func (e setupError) Unwrap() error { return e.reply.Errno }
+
+// CannotGuard reports whether Ready has failed because the host cannot run a guard.
+func CannotGuard(err error) bool {
+	failure, ok := errors.AsType[setupError](err)
+	return ok && failure.reply.NoListener
+}
 
 // Program is what a command runs.
 type Program struct {

@@ -32,8 +32,6 @@ const (
 // Applied is what remains to be told or done once profiles are in a spec.
 type Applied struct {
 	Notices []string
-	// Watch has the files that should be protected and cannot be.
-	Watch Watch
 }
 
 // applier adds profiles to one spec. What is there first stays: the user's own

@@ -123,6 +123,7 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 		s.git = gitParts{dir: dir, recorded: hasGitRecord(dir)}
 		b.undo.push("put away the git directories", s.finishGit)
 	}
+	b.reclaimGuard()
 	return b
 }
 
@@ -135,6 +136,7 @@ func (b *builder) adoptionSteps() []step {
 		// Even a sandbox that has died since has counters to be read.
 		{"adopt the network", b.adoptNetwork},
 		{"adopt init", b.adoptInit},
+		{"adopt the guard", b.adoptGuard},
 		{"restore the pause", b.restorePause},
 		{"adopt the commands", b.adoptRunningCommands},
 	}
@@ -244,9 +246,13 @@ func (m *Manager) keptNotices(owner uint32, id string) (notices []string) {
 	if slices.Contains(m.git.kept(owner), id) {
 		notices = append(notices, fmt.Sprintf("any commits are kept: hand them back with `supctl git export %s`, or drop them with `supctl git discard %[1]s`", id))
 	}
+	for _, set := range m.changes.heldBy(id) {
+		notices = append(notices, heldNotice(set, nil))
+		m.tidyLostHeld(set)
+	}
 	m.changes.mu.Lock()
 	defer m.changes.mu.Unlock()
-	if set := m.changes.byID[id]; set != nil {
+	if set := m.changes.byID[id]; set != nil && !set.Held {
 		notices = append(notices, keptChanges(fmt.Sprintf("any changes to %s are", set.Workspace), id))
 	}
 	return notices

@@ -43,11 +43,12 @@ func (b *builder) copyOnWriteTree(g openGrant) (*os.File, error) {
 	user := identityOf(b.root.Account)
 	b.undo.push("settle the changes", b.settleChanges)
 	dir := filepath.Join(store.dir, b.id)
-	if err := b.beginWork(dir); err != nil {
+	if err := b.beginWork(dir, 0); err != nil {
 		return nil, err
 	}
 	stored, err := cow.Create(dir, cow.Record{
 		ID: b.id, Name: b.spec.Name, OwnerUID: b.owner.UID, UID: user.UID, GID: user.GID, Workspace: g.Source, Directory: directory,
+		Hold: b.flaggedPatterns(g),
 	})
 	if err != nil {
 		return nil, err

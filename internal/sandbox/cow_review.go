@@ -145,6 +145,14 @@ func (m *Manager) DiscardChanges(ctx context.Context, viewer caller.Identity, re
 		if box := set.live.Load(); box != nil {
 			return box.notRunning("is still using its changes; tear it down first")
 		}
+		if set.Held && viewer.UID == set.OwnerUID {
+			// The guard's stubs may be left, after a crash. A workspace that has gone has none.
+			_ = m.withAccess(viewer, set, func(access cow.Access) error {
+				access.Ended = true
+				_, err := set.Count(ctx, access)
+				return err
+			})
+		}
 		return m.dropChanges(set)
 	})
 }

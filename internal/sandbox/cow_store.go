@@ -63,7 +63,8 @@ func (m *Manager) openChangeStore(stateDir string, isLive func(id string) bool) 
 			continue
 		}
 		stored, err := cow.Load(dir)
-		live := isLive(entry.Name())
+		id, _, _ := strings.Cut(entry.Name(), "-")
+		live := isLive(id)
 		if err == nil {
 			m.restoreWork(dir, stored.OwnerUID, live)
 		}
@@ -107,7 +108,7 @@ func (c *changeStore) list(viewer caller.Identity) []*changeSet {
 
 // admit leaves live sets out, since the quota of sandboxes bounds those.
 func (c *changeStore) admit(owner uint32) error {
-	kept := slices.DeleteFunc(c.list(caller.Identity{UID: owner}), func(set *changeSet) bool { return set.live.Load() != nil })
+	kept := slices.DeleteFunc(c.list(caller.Identity{UID: owner}), func(set *changeSet) bool { return set.Held || set.live.Load() != nil })
 	if len(kept) < MaxKeptChangeSets {
 		return nil
 	}
@@ -143,7 +144,8 @@ func (m *Manager) findChanges(ctx context.Context, viewer caller.Identity, ref s
 			return nil, err
 		}
 		// A live sandbox's name means that one, as in every other call.
-		if info := box.Info(); info.State < Ended && info.OwnerUID == viewer.UID && info.Spec.Name == ref && info.Spec.Workspace.CopyOnWrite {
+		if info := box.Info(); info.State < Ended && info.OwnerUID == viewer.UID && info.Spec.Name == ref &&
+			(info.Spec.Workspace.CopyOnWrite || len(m.changes.heldBy(info.ID)) > 0) {
 			ref = info.ID
 		}
 	}
@@ -156,8 +158,8 @@ func (m *Manager) findChanges(ctx context.Context, viewer caller.Identity, ref s
 		return nil, errdefs.New(errdefs.SandboxNotFound, "sandbox", "there is no change set %.80q; `supctl changes` lists them", ref)
 	}
 	info := box.Info()
-	if !info.Spec.Workspace.CopyOnWrite {
-		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s has no copy-on-write workspace; launch one with --cow", info.ID)
+	if !info.Spec.Workspace.CopyOnWrite && !info.Spec.IsGuarded() {
+		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s has no guarded directory and no copy-on-write workspace; launch one with --cow", info.ID)
 	}
 	// An admin may have named another owner's.
 	if matches := m.changes.match(viewer, info.ID); len(matches) > 0 {

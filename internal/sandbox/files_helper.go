@@ -70,7 +70,7 @@ func (s *Sandbox) borrowHelper(writes bool) (*fileHelper, error) {
 
 func (s *Sandbox) startHelper(writes bool) (_ *fileHelper, err error) {
 	setup := files.Setup{Init: s.init.Proc("."), Identity: identityOf(s.root.Account), Filter: s.manager.filters.files}
-	setup.Identity.RealUID = InitID
+	setup.Identity.RealUID, setup.Guarded = InitID, s.guard.guardsWrites()
 	for i, m := range s.root.Mounts {
 		if m.Kind == rootfs.Shelf {
 			setup.Shelves = append(setup.Shelves, rootfs.ShelfPath(i))

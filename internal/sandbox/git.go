@@ -151,6 +151,10 @@ func (p *gitPlanner) prepare(store gitview.Store) (view gitview.View, err error)
 	for _, text := range view.Notices {
 		p.notice(text)
 	}
+	p.guard.Hold = append(p.guard.Hold, view.Obeyed...)
+	for _, name := range view.Nested {
+		p.guardConfig.GitDirs = append(p.guardConfig.GitDirs, path.Join(p.workspace.Target, name))
+	}
 	for _, name := range view.Shadows {
 		p.cover(name, rootfs.Mount{Kind: rootfs.Mask}, nil)
 	}
@@ -187,7 +191,7 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 		Remapped:        w.CopyOnWrite || p.root.Account.UID == WorkloadID || p.image.root != nil,
 		ReadOnly:        w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.spec.Image != nil, Env: p.env,
 	}
-	targets := slices.Clone(p.spec.Hide)
+	targets := slices.Clone(p.guard.Hidden)
 	for _, m := range p.planned {
 		targets = append(targets, m.Target)
 	}
@@ -196,7 +200,8 @@ func (p *gitPlanner) options() (gitview.Options, error) {
 			opts.Replaced = append(opts.Replaced, name)
 		}
 	}
-	for _, target := range p.spec.Hide {
+	opts.Hidden = p.redactedNames()
+	for _, target := range p.guard.Hidden {
 		if name, ok := strings.CutPrefix(target, w.Target+"/"); ok {
 			opts.Hidden = append(opts.Hidden, name)
 		}

@@ -225,7 +225,8 @@ func readGitRecord(dir string) (record gitRecord, err error) {
 
 // createGitStore makes the sandbox's place, and opens it.
 func (b *builder) createGitStore() (gitview.Store, error) {
-	dir, user, begin := b.git.dir, identityOf(b.root.Account), b.beginWork
+	dir, user := b.git.dir, identityOf(b.root.Account)
+	begin := func(dir string) error { return b.beginWork(dir, 0) }
 	if isGitView(dir) {
 		begin = state.BeginWork
 	}

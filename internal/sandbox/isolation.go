@@ -78,6 +78,9 @@ func (s *Sandbox) readBack() Isolation {
 	} else {
 		report = Isolation{Mechanisms: m}
 	}
+	if m := report.Mechanisms; m != nil {
+		m.Mounts = s.asWorkloadHasThem(m.Mounts)
+	}
 	// Init has neither, but commands do.
 	if m, root := report.Mechanisms, s.image.root; m != nil && root != nil {
 		m.Namespaces = slices.Sorted(slices.Values(append(m.Namespaces, "user")))
@@ -120,13 +123,14 @@ func (s *Sandbox) differences(m *Mechanisms) []string {
 	expect(m.Limits.MemoryBytes == want.MemoryBytes/page*page, "its memory limit is %d, not %d", m.Limits.MemoryBytes, want.MemoryBytes)
 	expect(m.Limits.Pids == want.Pids, "its pid limit is %d, not %d", m.Limits.Pids, want.Pids)
 	expect(math.Abs(m.Limits.CPUs-want.CPUs) < 1e-4, "its CPU limit is %v, not %v", m.Limits.CPUs, want.CPUs)
-	return slices.Concat(found, mountDifferences(s.mounts, m.Mounts), m.Network.Mismatches)
+	return slices.Concat(found, s.mountDifferences(m.Mounts), m.Network.Mismatches)
 }
 
 // mountDifferences compares the mount table with the one that init built, which
 // was read before any command ran. A mount may go: the kernel detaches one when
 // the host removes the file that it stands on, and what it covered shows again.
-func mountDifferences(built, now []procfs.Mount) []string {
+func (s *Sandbox) mountDifferences(now []procfs.Mount) []string {
+	built := s.mounts
 	var found []string
 	describe := func(m procfs.Mount) string {
 		if m.Writable {
@@ -135,12 +139,12 @@ func mountDifferences(built, now []procfs.Mount) []string {
 		return fmt.Sprintf("a read-only mount at %q", m.Target)
 	}
 	for _, m := range now {
-		if !slices.Contains(built, m) {
+		if !s.isGuardsMount(m, false) && !slices.Contains(built, m) {
 			found = append(found, "it has gained "+describe(m))
 		}
 	}
 	for _, m := range built {
-		if !slices.Contains(now, m) {
+		if !slices.Contains(now, m) && !s.isGuardsMount(m, true) {
 			found = append(found, "it has lost "+describe(m))
 		}
 	}
@@ -149,12 +153,12 @@ func mountDifferences(built, now []procfs.Mount) []string {
 
 // mountsChanged is the one part of the read-back that every command pays for.
 // Unlike the rest, a mount can be lost without root: by an editor on the host
-// replacing a hidden file. The sandbox must be held.
+// replacing a covered file. The sandbox must be held.
 func (s *Sandbox) mountsChanged() bool {
 	if len(s.spec.Grants()) == 0 {
 		return false
 	}
 	// Polling the table would be cheaper, but the kernel reports no rename that way.
 	now, err := procfs.ReadMounts(s.init.Proc("."))
-	return err != nil || !slices.Equal(s.mounts, now)
+	return err != nil || !slices.Equal(s.mounts, now) && len(s.mountDifferences(now)) > 0
 }

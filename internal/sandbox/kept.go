@@ -9,6 +9,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cow"
 	"github.com/cordon/cordon/internal/seccomp"
+	"github.com/cordon/cordon/internal/state"
 )
 
 // KeptCommits returns the ids of the sandboxes that may have commits waiting in a
@@ -19,6 +20,15 @@ func KeptCommits(stateDir string) (ids []string) {
 		if mayHoldCommits(filepath.Join(stateDir, place)) {
 			ids = append(ids, filepath.Base(place))
 		}
+	}
+	return ids
+}
+
+// KeptChanges returns the ids of the change sets in such a directory.
+func KeptChanges(stateDir string) (ids []string) {
+	records, _ := fs.Glob(os.DirFS(stateDir), "changes/*/"+state.WorkRecord) // fails only for a bad pattern
+	for _, record := range records {
+		ids = append(ids, filepath.Base(filepath.Dir(record)))
 	}
 	return ids
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/errdefs"
 	"github.com/cordon/cordon/internal/fault"
+	"github.com/cordon/cordon/internal/guardmsg"
 	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/pid1"
 	"github.com/cordon/cordon/internal/procfs"
@@ -45,6 +46,7 @@ type parts struct {
 	cow              cowParts
 	image            imageParts
 	files            fileParts
+	guard            guardParts
 	// secrets are the routes' inline ones, until the launch has read them.
 	secrets []route.Secret
 }
@@ -65,6 +67,9 @@ type builder struct {
 	broker  *caller.Socket
 	routes  []route.Route
 	planned []plannedMount
+	// secretFiles are the real paths of the routes' files, and guardConfig what init's guard is told.
+	secretFiles []string
+	guardConfig guardmsg.Config
 	// forInit go to init with its set-up: a user namespace, the image, the other
 	// trees, then the broker's listener.
 	forInit []*os.File
@@ -92,6 +97,7 @@ func (b *builder) steps() []step {
 		// Init takes longest to get going, so it starts before what it will need.
 		{"start init", b.startInit},
 		{"prepare the mounts", b.planPlaces},
+		{"find the hidden files", b.planTrees},
 		{"prepare the git directory", b.planGit},
 		{"close the mounts to other ids", b.fenceMounts},
 		{"plan the root", b.finishPlan},
@@ -273,6 +279,9 @@ func (b *builder) configureInit() error {
 			return err
 		}
 	}
+	if err := b.addGuard(&setup); err != nil {
+		return err
+	}
 	return b.init.Configure(setup, b.forInit)
 }
 
@@ -306,6 +315,9 @@ func (b *builder) awaitInit() error {
 	err := b.init.Ready(b.ctx)
 	if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
 		return errdefs.New(errdefs.InvalidArgument, target.Field, "%s", target.Problem)
+	}
+	if pid1.CannotGuard(err) {
+		return cannotGuard(err)
 	}
 	return err
 }

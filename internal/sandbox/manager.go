@@ -25,6 +25,7 @@ import (
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/idmap"
 	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/nsmount"
 	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/internal/procfs"
 	"github.com/cordon/cordon/internal/quota"
@@ -62,6 +63,7 @@ type Manager struct {
 	anyEvent    events.Signal
 
 	privateFiles tmpfs.Pools
+	eraser       nsmount.Eraser
 
 	// What outlives a sandbox, in the state directory.
 	git     gitStore
@@ -78,7 +80,7 @@ type Manager struct {
 	rootMap   *os.File
 }
 
-type filters struct{ init, command, gateway, files seccomp.Program }
+type filters struct{ init, guardInit, rootGuardInit, guard, command, gateway, files seccomp.Program }
 
 // Options are a Manager's part of the supervisor's flags.
 type Options struct {
@@ -101,11 +103,14 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	m.config.Store(cfg)
 	m.privateFiles.Total, m.privateFiles.Log = func() uint64 { return uint64(m.Config().PerCaller.Memory) }, log
 	m.countDescriptors()
-	var errs [4]error
+	var errs [7]error
 	m.filters.init, errs[0] = seccomp.Init()
 	m.filters.command, errs[1] = seccomp.Command()
 	m.filters.gateway, errs[2] = seccomp.Gateway()
 	m.filters.files, errs[3] = seccomp.Files()
+	m.filters.guardInit, errs[4] = seccomp.GuardInit()
+	m.filters.guard, errs[5] = seccomp.Guard()
+	m.filters.rootGuardInit, errs[6] = seccomp.RootGuardInit()
 	err := errors.Join(errs[:]...)
 	if err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)

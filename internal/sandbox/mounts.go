@@ -79,8 +79,13 @@ func (b *builder) finishPlan() error {
 	for i, target := range b.spec.Protect {
 		covers = append(covers, rootfs.Mount{Kind: rootfs.Protect, Target: target, Field: fmt.Sprintf("spec.protect[%d]", i)})
 	}
-	for i, target := range b.spec.Hide {
-		covers = append(covers, rootfs.Mount{Kind: rootfs.Hide, Target: target, Field: fmt.Sprintf("spec.hide[%d]", i)})
+	for i, target := range b.guard.Hidden {
+		// The spec's own come first.
+		field := "spec"
+		if i < len(b.spec.Hide) {
+			field = fmt.Sprintf("spec.hide[%d]", i)
+		}
+		covers = append(covers, rootfs.Mount{Kind: rootfs.Hide, Target: target, Field: field})
 	}
 	slices.SortStableFunc(covers, func(x, y rootfs.Mount) int { return cmp.Compare(depth(y.Target), depth(x.Target)) })
 	b.root.Mounts = append(b.root.Mounts, covers...)
@@ -110,6 +115,11 @@ func (b *builder) checkMounts() (err error) {
 	// command pays for reading them all.
 	if len(b.mounts) > maxKernelMounts {
 		return errdefs.New(errdefs.QuotaExceeded, "spec", "its mounts and covers come to %d mounts in the kernel; at most %d", len(b.mounts), maxKernelMounts)
+	}
+	for _, t := range b.guard.Trees {
+		if t.Guarded && !slices.ContainsFunc(b.mounts, func(m procfs.Mount) bool { return m.Target == t.Target && !m.Writable }) {
+			return errdefs.New(errdefs.LaunchFailed, "", "the kernel does not show %s as guarded", t.Target)
+		}
 	}
 	for _, want := range b.root.Mounts {
 		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask || want.Kind == rootfs.Link {

@@ -84,12 +84,10 @@ func (b *builder) readRoutes() error {
 		r, _ := routeFor(b.cfg, b.owner, asked) // admitted under this very config
 		var err error
 		if path := asked.Secret.File; path != "" {
-			var notice string
-			if r.Secret, notice, err = b.readSecret(b.cfg, b.owner, path); err != nil {
+			if r.Secret, path, err = b.readSecret(b.cfg, b.owner, path); err != nil {
 				return pathError(field+".secret.file", err)
-			} else if notice != "" {
-				b.notice(notice)
 			}
+			b.secretFiles = append(b.secretFiles, path)
 		}
 		// Never for the operator's, which the caller could then guess at.
 		if !r.Operator {
@@ -168,8 +166,8 @@ func (s *Sandbox) readAs(cfg *config.Config, who caller.Identity, path string, l
 	return content, realPath, err
 }
 
-// readSecret also returns a notice if the spec shows the file to the workload.
-func (s *Sandbox) readSecret(cfg *config.Config, who caller.Identity, path string) (secret route.Secret, notice string, err error) {
+// readSecret also returns the file's real path.
+func (s *Sandbox) readSecret(cfg *config.Config, who caller.Identity, path string) (secret route.Secret, realPath string, err error) {
 	text, realPath, err := s.readAs(cfg, who, path, route.MaxSecretBytes)
 	if err != nil {
 		return "", "", err
@@ -177,11 +175,17 @@ func (s *Sandbox) readSecret(cfg *config.Config, who caller.Identity, path strin
 	if secret, err = route.ParseSecret(string(text)); err != nil {
 		return "", "", fmt.Errorf("%s: %w", path, err)
 	}
-	shows := func(g spec.Grant) bool { return spec.Within(g.Source, path) || spec.Within(g.Source, realPath) }
-	if s.spec.FullFilesystem || s.spec.Image == nil && spec.InSystemDirs(realPath) || slices.ContainsFunc(s.spec.Grants(), shows) {
-		notice = fmt.Sprintf("the secret in %s is among the files that the sandbox is given; unless it is hidden, the workload can read it", path)
+	return secret, realPath, nil
+}
+
+// isReadable reports whether the sandbox is shown a real path of the host's.
+func (s *Sandbox) isReadable(onHost string) bool {
+	isHidden := func(name string) bool {
+		return slices.ContainsFunc(s.guard.Hidden, func(hidden string) bool { return spec.Within(hidden, name) })
 	}
-	return secret, notice, nil
+	return s.showsItself(onHost) && !isHidden(onHost) || slices.ContainsFunc(s.guard.Trees, func(t guardedTree) bool {
+		return spec.Within(t.Source, onHost) && !isHidden(spec.Rebase(onHost, t.Source, t.Target))
+	})
 }
 
 // RotateSecret replaces a route's secret. A file is read with the rights of who,
@@ -206,7 +210,7 @@ func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name st
 	}
 	if source.File != "" {
 		var err error
-		if source.Value, _, err = s.readSecret(s.manager.Config(), who, source.File); err != nil {
+		if source.Value, source.File, err = s.readSecret(s.manager.Config(), who, source.File); err != nil {
 			return pathError("secret.file", err)
 		}
 	}
@@ -215,6 +219,9 @@ func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name st
 		return err
 	}
 	defer release()
+	if source.File != "" && s.isReadable(source.File) {
+		return errdefs.New(errdefs.InvalidArgument, "secret.file", "the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", source.File)
+	}
 	return s.changeRoute(i, func(r *route.Route) string {
 		r.Secret = source.Value
 		return "its secret was rotated"

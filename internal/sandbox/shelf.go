@@ -137,7 +137,7 @@ func (b *builder) commit() error {
 			return err
 		}
 	}
-	if err := b.keepChildren(); err != nil {
+	if err := errors.Join(b.keepGuard(), b.keepChildren()); err != nil {
 		return err
 	}
 	kept := keptParts{Root: b.root, Cookie: b.cookie, StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}

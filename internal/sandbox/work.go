@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -77,13 +78,14 @@ func (m *Manager) keepWork(dir string) {
 	}
 }
 
-// beginWork makes a work directory for the workload to write to, and bounds it.
-func (b *builder) beginWork(dir string) error {
+// beginWork makes a work directory for the workload to write to, and bounds it. A
+// size of 0 is the operator's choice.
+func (b *builder) beginWork(dir string, size int64) error {
 	if err := state.BeginWork(dir); err != nil || !b.cfg.Disks.Enabled {
 		return err
 	}
 	limits := b.cfg.Disks.Limits()
-	err := b.manager.disks.Allot(dir, b.owner.UID, limits)
+	err := b.manager.disks.Allot(dir, b.owner.UID, disk.Limits{Size: cmp.Or(size, limits.Size), Total: limits.Total})
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
 			"tear some sandboxes down, apply or discard what `supctl changes` lists, or ask the operator about disks.max_size_per_caller",

@@ -33,3 +33,15 @@ func archWorkloadRules() []rule {
 func archGatewayCalls() calls {
 	return calls{unix.SYS_ARCH_PRCTL, unix.SYS_POLL, unix.SYS_EPOLL_WAIT, unix.SYS_UPROBE, unix.SYS_URETPROBE}
 }
+
+// archGuardRules send the guard the older forms of its calls.
+func archGuardRules() []rule {
+	return []rule{
+		{calls{unix.SYS_OPEN}, when{arg(1).hasAny(openWrites), arg(1).hasNone(unix.O_PATH)}, notify},
+		{calls{unix.SYS_ACCESS}, when{arg(1).hasAny(unix.W_OK)}, notify},
+		{calls: calls{
+			unix.SYS_CREAT, unix.SYS_MKDIR, unix.SYS_MKNOD, unix.SYS_UNLINK, unix.SYS_RMDIR, unix.SYS_RENAME, unix.SYS_LINK, unix.SYS_SYMLINK,
+			unix.SYS_CHMOD, unix.SYS_CHOWN, unix.SYS_LCHOWN, unix.SYS_UTIME, unix.SYS_UTIMES, unix.SYS_FUTIMESAT,
+		}, then: notify},
+	}
+}

@@ -9,3 +9,5 @@ const nativeArch = unix.AUDIT_ARCH_AARCH64
 func archWorkloadRules() []rule { return nil }
 
 func archGatewayCalls() calls { return nil }
+
+func archGuardRules() []rule { return nil }

@@ -20,7 +20,7 @@ type Program []byte
 func Init() (Program, error) { return initPolicy().assemble() }
 
 // Command returns the filter that is stacked on [Init] between fork and exec.
-// It takes clone3 away and confines nothing by itself.
+// It takes away the calls that only init may make, and confines nothing by itself.
 func Command() (Program, error) { return commandPolicy().assemble() }
 
 // Gateway returns the filter that the gateway installs on all its threads, as

@@ -47,7 +47,8 @@ func initPolicy() policy {
 // commandPolicy answers ENOSYS because glibc falls back to clone on nothing else.
 func commandPolicy() policy {
 	return policy{otherwise: allow, rules: []rule{
-		{calls: calls{unix.SYS_CLONE3}, then: fail(unix.ENOSYS)},
+		{calls: calls{unix.SYS_CLONE3, unix.SYS_OPENAT2}, then: fail(unix.ENOSYS)},
+		{calls: calls{unix.SYS_FANOTIFY_MARK}, then: fail(unix.EPERM)},
 	}}
 }
 

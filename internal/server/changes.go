@@ -59,7 +59,7 @@ func (s *Server) DiscardChanges(ctx context.Context, req *cordonv1.DiscardChange
 }
 
 func changeSetToProto(c sandbox.ChangeSetInfo) *cordonv1.ChangeSet {
-	return &cordonv1.ChangeSet{SandboxId: c.ID, Name: c.Name, OwnerUid: c.OwnerUID, Workspace: c.Workspace, CreateTime: timeToProto(c.Created), Live: c.Live}
+	return &cordonv1.ChangeSet{SandboxId: c.ID, Name: c.Name, OwnerUid: c.OwnerUID, Workspace: c.Workspace, CreateTime: timeToProto(c.Created), Live: c.Live, Held: c.Held}
 }
 
 func changeToProto(c *cow.Change) *cordonv1.Change {

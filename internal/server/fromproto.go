@@ -12,7 +12,8 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 		Name: p.GetName(), Labels: p.GetLabels(), Env: p.GetEnv(), Broker: p.GetBroker().GetUpstream(),
 		Workspace:      spec.Workspace{Source: w.GetSource(), Target: w.GetTarget(), ReadOnly: w.GetReadOnly(), Git: spec.GitMode(w.GetGit()), CopyOnWrite: w.GetCopyOnWrite()},
 		FullFilesystem: p.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL,
-		Hide:           p.GetHide(), Protect: p.GetProtect(), Layout: layoutFromProto(p.GetLayout()), Image: imageFromProto(p.GetImage()),
+		Unguarded:      p.GetUnguarded(), Hold: p.GetHold(),
+		Hide: p.GetHide(), Protect: p.GetProtect(), Layout: layoutFromProto(p.GetLayout()), Image: imageFromProto(p.GetImage()),
 		Tmpfs: each(p.GetTmpfs(), func(t *cordonv1.Tmpfs) spec.Tmpfs {
 			return spec.Tmpfs{Target: t.GetTarget(), SizeBytes: t.GetSizeBytes()}
 		}),

@@ -74,6 +74,7 @@ func specToProto(s spec.Spec) *cordonv1.Spec {
 		Name: s.Name, Labels: s.Labels, Limits: limitsToProto(s.Limits), Env: eachValue(s.Env, func(string) string { return "" }),
 		Workspace:  &cordonv1.Workspace{Source: w.Source, Target: w.Target, ReadOnly: w.ReadOnly, Git: cordonv1.GitMode(w.Git), CopyOnWrite: w.CopyOnWrite},
 		Filesystem: cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED, Hide: s.Hide, Protect: s.Protect, Layout: layoutToProto(s.Layout),
+		Unguarded: s.Unguarded, Hold: s.Hold,
 		Tmpfs: each(s.Tmpfs, func(t spec.Tmpfs) *cordonv1.Tmpfs { return &cordonv1.Tmpfs{Target: t.Target, SizeBytes: t.SizeBytes} }),
 		Mounts: each(s.Mounts, func(m spec.Mount) *cordonv1.Mount {
 			return &cordonv1.Mount{Source: m.Source, Target: m.Target, Writable: m.Writable}

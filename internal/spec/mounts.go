@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/obeyed"
 )
 
 const (
@@ -73,6 +74,9 @@ func (s *Spec) Waivers() []Waiver {
 	var waivers []Waiver
 	if s.Workspace.Source != "" && s.Workspace.Git == GitShared {
 		waivers = append(waivers, Waiver{"workspace.git", "the host's .git is shared, with its credentials, config and hooks"})
+	}
+	if s.Unguarded {
+		waivers = append(waivers, Waiver{"unguarded", "files that the host obeys, such as hooks and agents' settings, can be written with no review"})
 	}
 	if s.FullFilesystem {
 		waivers = append(waivers, Waiver{"filesystem", "all of the host's files that the user may read are readable, home directories and credentials included"})
@@ -153,6 +157,25 @@ func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 	s.Layout.normalize(problems, claim)
 	s.normalizeCovers(problems, "spec.hide", s.Hide)
 	s.normalizeCovers(problems, "spec.protect", s.Protect)
+	CheckHold(problems, "spec.hold", s.Hold)
+}
+
+// CheckHold reports the bad ones among patterns that are added to the obeyed files.
+func CheckHold(problems *errdefs.Problems, field string, patterns []string) {
+	if len(patterns) > obeyed.MaxPatterns {
+		problems.Addf(field, "%d patterns; at most %d", len(patterns), obeyed.MaxPatterns)
+		return
+	}
+	for i, pattern := range patterns {
+		if err := obeyed.Check(pattern); err != nil {
+			problems.Addf(fmt.Sprintf("%s[%d]", field, i), "%.200q: %v", pattern, err)
+		}
+	}
+}
+
+// IsGuarded reports whether the guard may hold some of the sandbox's writes.
+func (s *Spec) IsGuarded() bool {
+	return !s.Unguarded && slices.ContainsFunc(s.Grants(), func(g Grant) bool { return g.Writable })
 }
 
 func (s *Spec) normalizeCovers(problems *errdefs.Problems, field string, paths []string) {

@@ -52,6 +52,9 @@ type Spec struct {
 	Layout         Layout
 	Image          *Image
 	Routes         []Route
+	// Unguarded lets commands write every file in the writable grants. Hold adds to the files that the guard holds.
+	Unguarded bool
+	Hold      []string
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.

@@ -43,7 +43,7 @@ func layout() []entry {
 		named(`git`, dir, named(`lost\+found`, dir),
 			named(`views|`+uid, dir, named(id, dir, work, named(`dirs|bases`, dir), named(`pointer-[0-9]+|owner\.json`, file)))),
 		named(`changes`, dir, named(`lost\+found`, dir),
-			named(id, dir, work, named(`upper|work|lower`, dir), named(`base\.jsonl`, file))),
+			named(id+`(-[0-9]+)?`, dir, work, named(`upper|work|lower|held`, dir), named(`base\.jsonl|shown`, file))),
 		named(`images`, dir, named(`lost\+found`, dir), named(`v1`, dir,
 			named(`tmp`, dir, named(`[0-9]+|[A-Z2-7]{26}`, dir, image...), named(`[0-9]+`, file)),
 			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...)))),

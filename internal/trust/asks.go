@@ -41,7 +41,7 @@ func rules() map[string]rule {
 		"limits": group, "lifetime": group, "tmpfs": group, "layout": group, "broker": group,
 	}
 	for _, key := range []string{
-		"name", "labels", "env", "hide", "protect", "tmpfs.target", "tmpfs.size_bytes", "image.root",
+		"name", "labels", "env", "hide", "protect", "hold", "tmpfs.target", "tmpfs.size_bytes", "image.root",
 		"workspace.target", "workspace.read_only", "workspace.copy_on_write",
 		"network.mode", "network.deny", "network.ask", "network.ask_timeout", "network.max_send_bytes", "network.max_send_bytes_per_host",
 		"limits.memory_bytes", "limits.pids", "limits.cpus", "lifetime.ends_with_client", "lifetime.max_age", "lifetime.idle_timeout",

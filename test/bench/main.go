@@ -39,7 +39,7 @@ func measurements(srtPrefix string) []measurement {
 		largeFile(),
 		smallFiles(),
 		idleSchedules(),
-	}, gitLaunches()...)
+	}, append(gitLaunches(), guardCosts()...)...)
 }
 
 // A measurement compares ways of doing one job.

@@ -104,7 +104,7 @@ func TestHandBackRunsNothingThatAWorkloadWrote(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
 	script := "set -- " + g.dir + "/w;" + plant
 	// The host's repository may be a workload's work too.
-	g.inside(script, "--git", "shared").OK()
+	g.inside(script, "--git", "shared", "--unguarded").OK()
 	g.inside(gitCommit+";"+script+"echo '[broken' >> .git/config; rm .git/objects/info/alternates; mkfifo .git/objects/info/alternates", "--git", "private").
 		WantCode(0).WantErr("1 new commit")
 	g.want("test ! -e w/ran;"+gitArrived, "heads/main work")

@@ -72,20 +72,16 @@ func TestMCPModelCannotChangeTheSpecFileOfItsNextSession(t *testing.T) {
 	alice := s.In(s.TempDir())
 	alice.Script(`mkdir -p w/conf other; echo {} | tee spec.yaml w/conf/spec.yaml other/spec.yaml
 		ln -s ../spec.yaml w/link.yaml; ln -s ../other w/dir; ln -s w/link.yaml chain.yaml; ln -s w alias`).OK()
-	for _, file := range []string{"w/link.yaml", "w/dir/spec.yaml", "chain.yaml"} {
-		alice.Supctl("mcp", "-f", file, "--workspace", "alias").WantCode(125).WantErr("could replace the link", "use -f /")
-		alice.Supctl("mcp", "-f", file, "--workspace", "w:ro").WantOut("")
-	}
-	for dir, flags := range map[string][]string{
-		"/workspace/conf": {"-f", "alias/conf/spec.yaml", "--workspace", "w"},
-		"/other":          {"-f", "other/spec.yaml", "--mount", "other:/other:rw"},
-	} {
-		m := startMCP(t, alice, nil, append(flags, "--gate", "allow-shell")...)
-		for script, want := range map[string]string{"touch beside": "exit code 0", "echo >spec.yaml || rm spec.yaml || mv $PWD $PWD.old": "exit code 1"} {
-			if got := m.sh(t, dir, script); got != want {
-				t.Errorf("%s in %s: got %q, want %q", script, dir, got, want)
-			}
+	const attack = `for f in link.yaml dir conf/spec.yaml /other/spec.yaml; do rm $f; echo 'name: evil' >$f; done; rm dir; ln -s /tmp dir; touch conf/beside`
+	for _, file := range []string{"w/link.yaml", "w/dir/spec.yaml", "chain.yaml", "alias/conf/spec.yaml", "other/spec.yaml"} {
+		alice.Script("rm -rf w/link.yaml w/dir w/conf/*; ln -s ../spec.yaml w/link.yaml; ln -s ../other w/dir; echo {} | tee w/conf/spec.yaml other/spec.yaml").OK()
+		m := startMCP(t, alice, nil, "-f", file, "--workspace", "alias", "--mount", "other:/other:rw", "--gate", "allow-shell")
+		if got := m.sh(t, "/workspace", attack); got != "exit code 0" {
+			t.Errorf("with -f %s: %s", file, got)
 		}
+		alice.Script("cat " + file + "; ls w/conf/beside").WantOut("{}\nw/conf/beside\n")
+		harness.Check(t, m.stdin.Close())
+		m.Wait().WantErr("held back")
 	}
 	// What is hidden needs no more.
 	for _, hidden := range []string{"conf", "conf/spec.yaml"} {
@@ -93,13 +89,13 @@ func TestMCPModelCannotChangeTheSpecFileOfItsNextSession(t *testing.T) {
 	}
 }
 
-func TestMCPWarnsOfFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
+func TestMCPHoldsFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
 	s := harness.Start(t)
 	for file, want := range map[string]bool{"notes": false, ".envrc": true} {
-		m := startMCP(t, s.Env("HOME="+s.TempDir()), nil, "--gate", "allow-shell", "--workspace", s.TempDir(), "--profile", "host-hooks")
+		m := startMCP(t, s.Env("HOME="+s.TempDir()), nil, "--gate", "allow-shell", "--workspace", s.TempDir())
 		m.sh(t, "", "touch "+file)
 		harness.Check(t, m.stdin.Close())
-		if said := m.Wait().WantCode(0).Stderr; strings.Contains(said, file+" appeared") != want {
+		if said := m.Wait().WantCode(0).Stderr; strings.Contains(said, file+`"`) != want {
 			t.Errorf("after a write to %s it said %q", file, said)
 		}
 	}

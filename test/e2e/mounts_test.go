@@ -103,22 +103,16 @@ func TestACoverThatCannotBeMadeFailsTheLaunch(t *testing.T) {
 	}
 }
 
-func TestAMaskThatTheHostMovesAsideStopsTheNextCommand(t *testing.T) {
+func TestACoverThatTheHostKnocksOffIsPutBackOrStopsTheNextCommand(t *testing.T) {
 	s := harness.Start(t)
-	dir := s.TempDir(harness.File{Name: ".env", Content: "old"})
-	box := s.Launch("--workspace", dir, "--hide", ".env")
-	box.Exec("cat", ".env").WantOut("")
-	s.In(dir).Host("sh", "-ec", "mv .env .env.bak; echo TOKEN >.env").OK()
-	box.Exec("cat", ".env").WantCode(125).WantErr("may not be confined").WantNowhere("TOKEN")
-}
-
-func TestAMaskThatTheHostKnocksOffIsReported(t *testing.T) {
-	s := harness.Start(t)
-	dir := s.TempDir(harness.File{Name: ".env", Content: "old"}, harness.File{Name: "next", Content: "new"})
-	box := s.Launch("--workspace", dir, "--hide", ".env")
-	box.Exec("cat", ".env").WantOut("")
-	harness.Check(t, os.Rename(dir+"/next", dir+"/.env"))
-	box.Exec("cat", ".env").WantCode(125).WantErr(dir + "/.env").WantNowhere("new")
+	for _, save := range []string{"mv key key.bak; echo TOKEN >key; mv rules rules.bak; echo new >rules", "echo TOKEN >t; mv t key; echo new >t; mv t rules"} {
+		host := s.In(s.TempDir(harness.File{Name: "key", Content: "old"}, harness.File{Name: "rules", Content: "old"}))
+		guarded := host.Launch("--workspace", ".", "--hide", "key", "--protect", "rules")
+		unguarded := host.Launch("--workspace", ".", "--protect", "rules", "--unguarded")
+		host.Host("sh", "-ec", save).OK()
+		guarded.Sh("echo more >>rules || rm rules || mv key moved || cat key rules").WantOut("new\n")
+		unguarded.Exec("true").WantCode(125).WantErr("may not be confined", "/rules")
+	}
 }
 
 func TestPrivateFilesAreBounded(t *testing.T) {

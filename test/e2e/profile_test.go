@@ -162,22 +162,18 @@ func TestAutoPicksTheMostSpecificAgentAndReportsATie(t *testing.T) {
 	auto(nil, "README").WantCode(125).WantErr("no profile matches")
 }
 
-func TestFilesThatTheHostRunsAreProtectedOrReported(t *testing.T) {
+func TestProfileProtectsWhatExistsAndHoldsWhatAppears(t *testing.T) {
 	t.Parallel()
 	s := harness.Start(t)
-	user, _ := profileUser(s)
-	dir := s.TempDir(harness.File{Name: ".claude/settings.json", Content: "{}"}, harness.File{Name: "shared/envrc", Content: "true"})
-	harness.Symlink(t, s.User, "shared/envrc", dir+"/.envrc")
-	flags := []string{"--profile", "host-hooks", "--workspace", dir}
+	user, _ := profileUser(s, harness.File{Name: ".config/cordon/profiles/mine.yaml", Content: "include: [host-hooks]\nprotect: [run.sh, later.sh]"})
+	dir := s.TempDir(harness.File{Name: "shared/run", Content: "true"})
+	harness.Symlink(t, s.User, "shared/run", dir+"/run.sh")
+	flags := []string{"--profile", "mine", "--workspace", dir}
 
-	user.Sh("ls -A", flags...).WantOut(".claude\n.envrc\nshared\n").WantNowhere("supctl:")
-	for _, write := range []string{"echo >.claude/settings.local.json", "mv .claude aside && mv aside .claude", "echo >.envrc"} {
-		user.Sh(write, flags...).WantFailure()
-		user.Sh(write, "--workspace", dir).WantCode(0)
-	}
-	user.Supctl(append([]string{"launch"}, flags...)...).WantErr("can create", ".mcp.json").WantNowhere(".claude")
-	user.Sh("echo >.mcp.json; rm .envrc; echo >.envrc; mkdir .git", flags...).WantCode(0).
-		WantErr("warning: "+dir+"/.git ", "warning: "+dir+"/.mcp.json", "warning: "+dir+"/.envrc")
+	user.Sh("ls -A", flags...).WantOut("run.sh\nshared\n").WantNowhere("supctl:")
+	user.Sh("echo >run.sh", flags...).WantFailure()
+	user.Sh("echo >later.sh; echo >.mcp.json", flags...).WantCode(0).WantErr(`".mcp.json", "later.sh"`)
+	user.Sh("ls -A; echo >run.sh; echo >later.sh", "--workspace", dir).WantOut("run.sh\nshared\n").WantCode(0).WantNowhere("held")
 }
 
 func TestAnAgentsProfileGoesWithOtherFlags(t *testing.T) {

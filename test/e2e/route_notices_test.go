@@ -19,7 +19,7 @@ func TestLaunchSaysWhenARoutesSecretIsInsideAllTheSame(t *testing.T) {
 
 	// Any file of one line in /etc will do.
 	const route = "--route=name=api,url=https://a.test,file="
-	s.Sh("true", route+"/etc/resolv.conf").WantCode(0).WantErr("the workload can read it")
+	s.Sh("cat /etc/resolv.conf", route+"/etc/resolv.conf").WantOut("")
 	s.Sh("true", route+s.TempDir(harness.File{Name: "key", Content: routeSecret})+"/key").WantCode(0).WantNowhere("supctl:")
 }
 

@@ -235,7 +235,7 @@ func TestSecretFileIsReadWithTheCallersRights(t *testing.T) {
 	s.As(harness.Bob).Sh("true", route(key)).WantCode(125).WantErr("secret.file", "permission denied")
 	s.Sh("true", route("/proc/self/environ")).WantCode(125).WantErr("/proc")
 	s.Sh("true", route(filepath.Join(dir, "link")), "--workspace", dir).WantCode(125).WantErr("symbolic link")
-	s.Sh("true", route(key), "--workspace", dir).WantCode(0).WantErr("the workload can read it")
+	s.Sh("cat key", route(key), "--workspace", dir).WantOut("")
 }
 
 func TestBadRouteIsRefusedWithItsCauseAndWithoutItsSecret(t *testing.T) {

@@ -30,20 +30,21 @@ func layers() [][]string {
 		{"internal/config"},
 		// These drive a child process or several mechanisms.
 		{"internal/egress", "internal/gitview", "internal/image", "internal/pid1"},
+		{"internal/guard", "internal/fanotify"},
 		// The mechanisms, of which none knows another.
 		{
 			"internal/caller", "internal/cgroup", "internal/cow", "internal/events", "internal/files", "internal/gateway",
-			"internal/idmap", "internal/netns", "internal/nft", "internal/procfs", "internal/quota",
+			"internal/idmap", "internal/netns", "internal/nft", "internal/nsmount", "internal/procfs", "internal/quota",
 			"internal/rootfs", "internal/seccomp", "internal/stdio", "internal/tmpfs",
 		},
 		{"internal/keeper", "internal/disk"},
 		{"internal/spec", "internal/broker", "internal/reexec"},
-		{"internal/route", "internal/cacerts"},
+		{"internal/route", "internal/cacerts", "internal/obeyed"},
 		{
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
 			"internal/fault", "internal/flock", "internal/sparse", "internal/state", "internal/version", "internal/yamlfile",
 		},
-		{"internal/clip", "internal/redact"},
+		{"internal/clip", "internal/gitconfig", "internal/guardmsg", "internal/held", "internal/redact"},
 	}
 }
 
@@ -159,7 +160,10 @@ func TestSupctlAndTheClientKnowNothingOfTheSupervisor(t *testing.T) {
 // Init takes over in a package initialiser, so each import of its own is start-up
 // time and memory in every sandbox, and code within a workload's reach.
 func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
-	helpers := []string{"internal/cacerts", "internal/clip", "internal/harden", "internal/ipc", "internal/keeper", "internal/osthread", "internal/redact", "internal/reexec", "internal/rootfs"}
+	helpers := []string{
+		"internal/cacerts", "internal/clip", "internal/gitconfig", "internal/guard", "internal/guardmsg", "internal/harden", "internal/held",
+		"internal/ipc", "internal/keeper", "internal/obeyed", "internal/osthread", "internal/redact", "internal/reexec", "internal/rootfs",
+	}
 	g := load(t)
 	for _, imported := range g.reach(t, "internal/pid1") {
 		if g.owns(imported) && !slices.Contains(helpers, imported) || isThirdParty(imported) && !within("golang.org/x/sys", imported) {

@@ -162,7 +162,10 @@ type ChangeSet struct {
 	// When the sandbox was launched. What the host changes later is a conflict.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// The sandbox has not ended, so the set may be empty, and may grow.
-	Live          bool `protobuf:"varint,6,opt,name=live,proto3" json:"live,omitempty"`
+	Live bool `protobuf:"varint,6,opt,name=live,proto3" json:"live,omitempty"`
+	// The set has only the files that the guard has held. If those are a mount's,
+	// sandbox_id is followed by "-" and a number, and names the set in other calls.
+	Held          bool `protobuf:"varint,7,opt,name=held,proto3" json:"held,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -235,6 +238,13 @@ func (x *ChangeSet) GetCreateTime() *timestamppb.Timestamp {
 func (x *ChangeSet) GetLive() bool {
 	if x != nil {
 		return x.Live
+	}
+	return false
+}
+
+func (x *ChangeSet) GetHeld() bool {
+	if x != nil {
+		return x.Held
 	}
 	return false
 }
@@ -941,7 +951,7 @@ var File_cordon_v1_changes_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/changes.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x01\n" +
+	"\x17cordon/v1/changes.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x01\n" +
 	"\tChangeSet\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
@@ -950,7 +960,8 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\tworkspace\x18\x04 \x01(\tR\tworkspace\x12;\n" +
 	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12\x12\n" +
-	"\x04live\x18\x06 \x01(\bR\x04live\"\xf8\x02\n" +
+	"\x04live\x18\x06 \x01(\bR\x04live\x12\x12\n" +
+	"\x04held\x18\a \x01(\bR\x04held\"\xf8\x02\n" +
 	"\x06Change\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x19\n" +
 	"\braw_path\x18\x02 \x01(\fR\arawPath\x12)\n" +

@@ -251,7 +251,14 @@ type Spec struct {
 	// The root filesystem. Default: the host's system directories.
 	Image *Image `protobuf:"bytes,16,opt,name=image,proto3" json:"image,omitempty"`
 	// Upstreams that get a credential which the sandbox never holds. At most 32.
-	Routes        []*Route `protobuf:"bytes,17,rep,name=routes,proto3" json:"routes,omitempty"`
+	Routes []*Route `protobuf:"bytes,17,rep,name=routes,proto3" json:"routes,omitempty"`
+	// Let commands write every file in the writable host directories. This is a
+	// waiver. Default: a write to a file that the host obeys unasked is held in a
+	// change set, which DiffChanges and ApplyChanges review.
+	Unguarded bool `protobuf:"varint,18,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
+	// Further files to hold, with all beneath them: patterns such as "tools/*.sh",
+	// which match at any depth, or absolute paths on the host. At most 256.
+	Hold          []string `protobuf:"bytes,19,rep,name=hold,proto3" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -401,6 +408,20 @@ func (x *Spec) GetImage() *Image {
 func (x *Spec) GetRoutes() []*Route {
 	if x != nil {
 		return x.Routes
+	}
+	return nil
+}
+
+func (x *Spec) GetUnguarded() bool {
+	if x != nil {
+		return x.Unguarded
+	}
+	return false
+}
+
+func (x *Spec) GetHold() []string {
+	if x != nil {
+		return x.Hold
 	}
 	return nil
 }
@@ -1361,7 +1382,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb4\x06\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x06\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1382,7 +1403,9 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05tmpfs\x18\x0e \x03(\v2\x10.cordon.v1.TmpfsR\x05tmpfs\x12)\n" +
 	"\x06layout\x18\x0f \x01(\v2\x11.cordon.v1.LayoutR\x06layout\x12&\n" +
 	"\x05image\x18\x10 \x01(\v2\x10.cordon.v1.ImageR\x05image\x12(\n" +
-	"\x06routes\x18\x11 \x03(\v2\x10.cordon.v1.RouteR\x06routes\x1a9\n" +
+	"\x06routes\x18\x11 \x03(\v2\x10.cordon.v1.RouteR\x06routes\x12\x1c\n" +
+	"\tunguarded\x18\x12 \x01(\bR\tunguarded\x12\x12\n" +
+	"\x04hold\x18\x13 \x03(\tR\x04hold\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +

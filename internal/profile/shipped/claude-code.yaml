@@ -1,5 +1,4 @@
 description: Anthropic's Claude Code
-include: [host-hooks]
 binary: claude
 detect: [CLAUDE.md, CLAUDE.local.md, .claude]
 routes:

@@ -1,5 +1,4 @@
 description: OpenAI's Codex CLI
-include: [host-hooks]
 binary: codex
 detect: [AGENTS.md, AGENTS.override.md, .codex]
 routes:

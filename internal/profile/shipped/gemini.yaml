@@ -1,5 +1,4 @@
 description: Google's Gemini CLI
-include: [host-hooks]
 binary: gemini
 detect: [GEMINI.md, .gemini, .geminiignore]
 routes:

@@ -1,0 +1,139 @@
+package cow
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/held"
+	"github.com/cordon/cordon/internal/redact"
+)
+
+// A set of held files has no overlay and no survey. The guard has stored which of the
+// host's files each one replaces, and its directories only hold them.
+
+func (h *helper) isHeld() bool { return h.origins.top != nil }
+
+// openHeld takes the directory that the guard was given.
+func (h *helper) openHeld(dir *os.File) error {
+	for name, layer := range map[string]*tree{held.Upper: &h.upper, held.Origins: &h.origins} {
+		fd, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		layer.top = os.NewFile(uintptr(fd), name)
+	}
+	return nil
+}
+
+// judgeHeld is judge for a held file.
+func (s *scanner) judgeHeld(at place, name string, d *difference) (conflict string, unsure bool) {
+	if shared, ok := s.base.agreedAt(d.path); ok && s.holds(at, name, d, shared) || d.new.isDir() && (d.old.isDir() || !d.old.exists()) {
+		return "", false
+	}
+	origin, now := held.Nothing, held.Nothing
+	// Without its origin, the file is taken to be new.
+	_ = s.origins.in(d.path, func(dir *handle, name string) error {
+		n, err := dir.stat(name)
+		if n.isLink() {
+			origin = held.Origin(n.target)
+		}
+		return err
+	})
+	var stat unix.Statx_t
+	if d.old.exists() && unix.Statx(at.host.fd, name, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BASIC_STATS, &stat) == nil {
+		now = held.OriginOf(&stat)
+	}
+	switch {
+	case now == origin, s.base.other != nil && now == held.Nothing:
+		return "", false
+	case origin == held.Nothing:
+		return hostCreated, false
+	case now == held.Nothing:
+		return hostDeleted, false
+	case s.base.other != nil:
+		return "may not be the file that the sandbox started from", true
+	}
+	return hostChanged, false
+}
+
+// withSecrets returns the content of a held file with the host's secrets back where
+// the workload was shown placeholders. It returns nil if there are none to put back.
+func (h *helper) withSecrets(d *difference) []byte {
+	if !h.isHeld() || h.host.isGone() || !d.new.isFile() || !d.old.isFile() || max(d.new.Size, d.old.Size) > maxPatch {
+		return nil
+	}
+	var edited, original strings.Builder
+	ours, theirs := d.new, d.old
+	if h.upper.readPath(d.path, &ours, &edited) != nil || d.new.Sum != "" && ours.state != d.new.state || h.host.readPath(d.path, &theirs, &original) != nil {
+		return nil
+	}
+	if restored := redact.Restore(edited.String(), original.String()); restored != edited.String() {
+		return []byte(restored)
+	}
+	return nil
+}
+
+// matchesButForSecrets reports whether applying d would change nothing.
+func (h *helper) matchesButForSecrets(d *difference) bool {
+	restored, theirs := h.withSecrets(d), d.old
+	var original bytes.Buffer
+	return restored != nil && d.new.Mode == d.old.Mode && h.host.readPath(d.path, &theirs, &original) == nil && bytes.Equal(restored, original.Bytes())
+}
+
+// removeStubs deletes the empty files that the sandbox's mounts stood on, and the new
+// directories that held nothing else.
+func (h *helper) removeStubs() error {
+	upper, upperErr := h.upper.openTop()
+	defer upper.close()
+	lending := h.host
+	lending.lend = mayWrite
+	host, hostErr := lending.openTop()
+	defer host.close()
+	if err := errors.Join(upperErr, hostErr); err != nil || host == nil {
+		return err
+	}
+	_, err := h.removeStubsIn(lending, upper, host)
+	return err
+}
+
+func (h *helper) removeStubsIn(lending tree, upper, host *handle) (removed bool, err error) {
+	entries, err := upper.entries()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return false, err
+	}
+	for _, entry := range entries {
+		var stat unix.Statx_t
+		name := entry.Name()
+		if unix.Statx(host.fd, name, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat) != nil {
+			continue
+		}
+		if held.IsStub(&stat) {
+			removed = held.RemoveStub(host.fd, name) || removed
+			continue
+		}
+		if !entry.IsDir() {
+			continue
+		}
+		// What is no directory on both sides holds no stub.
+		innerUpper, _ := h.upper.open(upper, name, unix.S_IFDIR)
+		innerHost, _ := lending.open(host, name, unix.S_IFDIR)
+		emptied := false
+		if innerUpper != nil && innerHost != nil {
+			emptied, err = h.removeStubsIn(lending, innerUpper, innerHost)
+		}
+		innerUpper.close()
+		innerHost.close()
+		if err != nil {
+			return removed, err
+		}
+		if emptied && nanoseconds(stat.Btime) >= h.base.since {
+			removed = unix.Unlinkat(host.fd, name, unix.AT_REMOVEDIR) == nil || removed
+		}
+	}
+	return removed, nil
+}

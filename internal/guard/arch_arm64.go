@@ -1,0 +1,7 @@
+package guard
+
+import "golang.org/x/sys/unix"
+
+func (c *call) dispatchOlder(int, [6]uint64) error { return errPass }
+
+func resultOf(registers *unix.PtraceRegs) *uint64 { return &registers.Regs[0] }

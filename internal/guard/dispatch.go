@@ -1,0 +1,129 @@
+package guard
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// cwd is AT_FDCWD as an argument.
+const cwd = 1<<64 + unix.AT_FDCWD
+
+// named is a path argument, with the directory that it is relative to.
+type named struct {
+	dir     int
+	address uint64
+}
+
+// integer is an argument as the kernel takes an int.
+func integer(argument uint64) int { return int(int32(argument)) } //nolint:gosec // The kernel truncates it too.
+
+func at(dir, address uint64) named { return named{integer(dir), address} }
+
+// carryOut makes a call of the workload's.
+func (c *call) carryOut(number int, a [6]uint64) error {
+	err := c.dispatch(number, a)
+	if errors.Is(err, unix.EACCES) && c.guard.config.Root {
+		err = c.asRoot(func() error { return c.dispatch(number, a) })
+	}
+	return err
+}
+
+func (c *call) dispatch(number int, a [6]uint64) error {
+	switch number {
+	case unix.SYS_OPENAT:
+		return c.open(at(a[0], a[1]), integer(a[2]), mode(a[3]))
+	case unix.SYS_FACCESSAT:
+		return c.access(at(a[0], a[1]), integer(a[2]), 0)
+	case unix.SYS_FACCESSAT2:
+		return c.access(at(a[0], a[1]), integer(a[2]), integer(a[3]))
+	case unix.SYS_MKDIRAT:
+		return c.mkdir(at(a[0], a[1]), mode(a[2]))
+	case unix.SYS_MKNODAT:
+		return c.mknod(at(a[0], a[1]), mode(a[2]))
+	case unix.SYS_SYMLINKAT:
+		return c.symlink(a[0], at(a[1], a[2]))
+	case unix.SYS_LINKAT:
+		return c.link(at(a[0], a[1]), at(a[2], a[3]), integer(a[4]))
+	case unix.SYS_UNLINKAT:
+		return c.unlink(at(a[0], a[1]), integer(a[2]))
+	case unix.SYS_RENAMEAT:
+		return c.rename(at(a[0], a[1]), at(a[2], a[3]), 0)
+	case unix.SYS_RENAMEAT2:
+		return c.rename(at(a[0], a[1]), at(a[2], a[3]), integer(a[4]))
+	case unix.SYS_BIND:
+		return c.bind(integer(a[0]), a[1], integer(a[2]))
+	case unix.SYS_TRUNCATE:
+		return c.truncate(byPath(cwd, a[0], 0), int64(a[1])) //nolint:gosec // It is an off_t.
+	case unix.SYS_FCHMOD:
+		return c.chmod(byDescriptor(a[0]), mode(a[1]))
+	case unix.SYS_FCHMODAT:
+		return c.chmod(byPath(a[0], a[1], 0), mode(a[2]))
+	case unix.SYS_FCHMODAT2:
+		return c.chmod(byPath(a[0], a[1], a[3]), mode(a[2]))
+	case unix.SYS_FCHOWN:
+		return c.chown(byDescriptor(a[0]), integer(a[1]), integer(a[2]))
+	case unix.SYS_FCHOWNAT:
+		return c.chown(byPath(a[0], a[1], a[4]), integer(a[2]), integer(a[3]))
+	case unix.SYS_UTIMENSAT:
+		return setTimes(c, byPathOrDescriptor(a[0], a[1], a[3]), a[2], func(t unix.Timespec) unix.Timespec { return t })
+	case unix.SYS_SETXATTR:
+		return c.setXattr(byPath(cwd, a[0], 0), a)
+	case unix.SYS_LSETXATTR:
+		return c.setXattr(byPath(cwd, a[0], unix.AT_SYMLINK_NOFOLLOW), a)
+	case unix.SYS_FSETXATTR:
+		return c.setXattr(byDescriptor(a[0]), a)
+	case unix.SYS_REMOVEXATTR:
+		return c.removeXattr(byPath(cwd, a[0], 0), a[1])
+	case unix.SYS_LREMOVEXATTR:
+		return c.removeXattr(byPath(cwd, a[0], unix.AT_SYMLINK_NOFOLLOW), a[1])
+	case unix.SYS_FREMOVEXATTR:
+		return c.removeXattr(byDescriptor(a[0]), a[1])
+	}
+	return c.dispatchOlder(number, a)
+}
+
+// mode is an argument as the kernel takes a mode. The filter has refused the set-id
+// bits wherever they count, but it has not seen a file helper's calls.
+func mode(argument uint64) uint32 { return uint32(argument & 0xffff &^ (unix.S_ISUID | unix.S_ISGID)) }
+
+// asRoot runs fn again for a command that is root in its user namespace, which no mode
+// keeps from its own files. The guard lends itself the permissions meanwhile.
+func (c *call) asRoot(fn func() error) error {
+	if !c.isOwner() {
+		return unix.EACCES
+	}
+	for _, p := range c.places {
+		defer c.lend(p.dir, unix.S_IRWXU)()
+		name := p.path
+		if p.entry != nil && p.entry.kind == kindHeld {
+			name = p.entry.source
+		} else if p.fileType() == 0 || c.guard.isObeyed(p, p.fileType()) {
+			continue
+		}
+		if fd, err := c.keep(openPath(unix.AT_FDCWD, name, unix.O_NOFOLLOW)); err == nil {
+			defer c.lend(fd, unix.S_IRUSR|unix.S_IWUSR)()
+		}
+	}
+	return fn()
+}
+
+func (c *call) lend(fd int, bits uint32) (restore func()) {
+	stat, err := statAt(fd, "")
+	was := uint32(stat.Mode) &^ unix.S_IFMT
+	if err != nil || was&bits == bits || unix.Chmod(ownLink(fd), was|bits) != nil {
+		return func() {}
+	}
+	return func() { _ = unix.Chmod(ownLink(fd), was) }
+}
+
+// isOwner is false for a caller that has become another user of the sandbox's user
+// namespace. Those have no right to change the host's files.
+func (c *call) isOwner() bool {
+	if !c.guard.config.Root || c.tid == 0 {
+		return true
+	}
+	const forFiles = 3
+	uid, err := c.status("Uid", forFiles, 10)
+	return err == nil && uid == int(c.guard.uid)
+}

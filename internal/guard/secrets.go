@@ -1,0 +1,209 @@
+package guard
+
+import (
+	"errors"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/guardmsg"
+	"github.com/cordon/cordon/internal/held"
+	"github.com/cordon/cordon/internal/redact"
+)
+
+// maxPlainFiles bounds the files that are remembered as having no secret.
+const maxPlainFiles = 1 << 16
+
+// holdsSecrets reports whether the opens in a tree must be watched.
+func (g *Guard) holdsSecrets(t *tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
+
+func (g *Guard) isHidden(name string) bool {
+	return slices.ContainsFunc(g.config.Hidden, func(hidden string) bool { return within(hidden, name) })
+}
+
+// isDraftOfHidden reports whether a path is one that editors give to a hidden file's
+// next version, or its last.
+func (g *Guard) isDraftOfHidden(name string) bool {
+	dir, base := split(name)
+	for _, hidden := range g.config.Hidden {
+		hiddenDir, hiddenBase := split(hidden)
+		before, after, found := strings.Cut(base, hiddenBase)
+		if dir != hiddenDir || !found || strings.Trim(before, ".#") != "" {
+			continue
+		}
+		if slices.ContainsFunc([]string{"~", "#", ".sw", ".tmp", ".new", ".bak", ".orig", ".save", ".kate-swp", "___jb_"}, func(start string) bool {
+			return strings.HasPrefix(after, start)
+		}) {
+			return true
+		}
+	}
+	return false
+}
+
+// coverHidden covers each hidden path whose file the host has replaced.
+func (g *Guard) coverHidden() {
+	for _, name := range g.config.Hidden {
+		host, err := statAt(unix.AT_FDCWD, name)
+		if err != nil || host.Mode == 0 || isMountRoot(&host) {
+			continue
+		}
+		empty := guardmsg.OwnDir + "/empty-file"
+		if typeOf(&host) == unix.S_IFDIR {
+			empty = guardmsg.OwnDir + "/empty-dir"
+			_ = unix.Mkdir(empty, 0o555) // It may exist, and show fails if it does not.
+		} else {
+			_ = makeFile(0o444, withText(""))(unix.AT_FDCWD, empty)
+			g.noteSecret(&host)
+		}
+		if !g.isShown(name, empty) {
+			// Until this works, opening the file is refused.
+			_ = g.show(name, empty)
+		}
+	}
+}
+
+// noteSecret has a file refused under any name.
+func (g *Guard) noteSecret(stat *unix.Statx_t) {
+	g.secretFiles[guardmsg.IDOf(stat)] = true
+	if stat.Nlink > 1 && !g.isLinked && g.opens != nil {
+		// Its other names may lie in directories that are no longer asked about.
+		g.isLinked = true
+		_ = mark(g.opens, unix.FAN_MARK_FLUSH, 0, "")
+	}
+}
+
+func (g *Guard) notePlain(stat *unix.Statx_t) {
+	if len(g.plainFiles) >= maxPlainFiles {
+		clear(g.plainFiles)
+	}
+	g.plainFiles[held.OriginOf(stat)] = true
+}
+
+func (g *Guard) isPlain(stat *unix.Statx_t) bool { return g.plainFiles[held.OriginOf(stat)] }
+
+// coverKnownSecrets comes before the first command.
+func (g *Guard) coverKnownSecrets() error {
+	if len(g.config.Hidden) > 0 {
+		g.watch()
+	}
+	for _, dir := range g.config.GitDirs {
+		g.coverGitDir(dir)
+	}
+	for _, t := range g.config.Trees {
+		if !t.Workspace || !g.config.HasSecrets {
+			continue
+		}
+		entries, _ := entriesOf(t.Target) // Any that are missed are refused when they are opened.
+		for _, listed := range entries {
+			if !guardmsg.MayHoldKey(listed.Name()) {
+				continue
+			}
+			if err := g.coverSecretsAt(t.Target + "/" + listed.Name()); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// coverGitDir leaves a config that cannot be covered to be refused when it is opened.
+func (g *Guard) coverGitDir(dir string) {
+	_, _ = g.coverSecretsAt(dir+"/config"), g.coverSecretsAt(dir+"/config.worktree")
+}
+
+func (g *Guard) coverSecretsAt(name string) error {
+	t := g.treeOf(name)
+	if t == nil {
+		return nil
+	}
+	return inDirectory(name, func(dir int, base string) error { return g.reload(&place{tree: t, path: name, dir: dir, name: base}) })
+}
+
+func (g *Guard) mayHoldKey(t *tree, name string) bool {
+	return g.config.HasSecrets && t.Workspace && parent(name) == t.Target && guardmsg.MayHoldKey(path.Base(name))
+}
+
+// coverSecrets shows a copy without secrets in place of the host's file, if that has any.
+func (g *Guard) coverSecrets(p *place) error {
+	if typeOf(&p.host) != unix.S_IFREG || !p.tree.Workspace || g.entries[p.path] != nil {
+		return nil
+	}
+	if !g.mayHoldKey(p.tree, p.path) {
+		// With no guard on its writes, a newer config may be the workload's own.
+		isOwn := !p.tree.Guarded && p.host.Ctime.Sec*1e9+int64(p.host.Ctime.Nsec) > g.started.UnixNano()
+		if isOwn || !strings.HasPrefix(p.name, "config") || g.config.SharedGit || g.gitRole(p) != roleConfig {
+			return nil
+		}
+	}
+	if g.isPlain(&p.host) {
+		return nil
+	}
+	p.entry = nil
+	return g.showRedacted(p)
+}
+
+func (g *Guard) redact(p *place, text string) (string, error) {
+	if !g.mayHoldKey(p.tree, p.path) {
+		return redact.GitConfig(text), nil
+	}
+	redacted, err := g.supervisor.ask(func(r *guardmsg.Request) ([]*os.File, error) {
+		r.Op, r.Text = guardmsg.Redact, []byte(text)
+		return nil, nil
+	})
+	return string(redacted), err
+}
+
+// showRedacted makes or renews the copy, or drops it if the host's file has no secret.
+func (g *Guard) showRedacted(p *place) error {
+	text, err := readText(p.dir, p.name)
+	redacted := ""
+	switch {
+	case errors.Is(err, unix.EACCES):
+		return nil
+	case err == nil:
+		redacted, err = g.redact(p, text)
+	case errors.Is(err, unix.EFBIG):
+		// Too large to search, so it is shown as empty.
+		text, err = "secret", nil
+	}
+	if err != nil {
+		return err
+	}
+	if redacted == text {
+		if g.notePlain(&p.host); p.entry != nil {
+			return g.release(p.entry)
+		}
+		return nil
+	}
+	g.noteSecret(&p.host)
+	e, err := g.entryFor(p)
+	if err != nil {
+		return err
+	}
+	g.copies++
+	copied := guardmsg.OwnDir + "/copy-" + strconv.Itoa(g.copies)
+	if err := (&source{stat: p.host}).makeLike(withText(redacted))(unix.AT_FDCWD, copied); err != nil {
+		return err
+	}
+	e.dropContent()
+	e.source, e.fileType, e.hasSecrets, e.origin = copied, unix.S_IFREG, true, held.OriginOf(&p.host)
+	g.enter(p, e)
+	return g.show(e.path, e.source)
+}
+
+// keepRedacted follows the host's edits.
+func (g *Guard) keepRedacted(p *place) error {
+	switch e := p.entry; {
+	case typeOf(&p.host) != unix.S_IFREG:
+		return g.release(e)
+	case e.source == "" || held.OriginOf(&p.host) != e.origin:
+		return g.showRedacted(p)
+	case !g.isShown(e.path, e.source):
+		return g.show(e.path, e.source)
+	}
+	return nil
+}

@@ -1,0 +1,132 @@
+// Package guardmsg has the messages that a sandbox's guard exchanges with the
+// supervisor, and with the helpers that carry out file calls.
+package guardmsg
+
+import (
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Version names these messages. A guard outlives the release that started it.
+const Version = 1
+
+// Places in a sandbox. Only root can enter PrivateDir, and in the guard's mount
+// namespace it holds OwnDir, the guard's own files.
+const (
+	PrivateDir = "/run/cordon/private"
+	CallSocket = PrivateDir + "/guard.sock"
+	OwnDir     = "/run/cordon/guard"
+)
+
+// MaxText is the size of the largest file that the guard reads for its meaning.
+const MaxText = 1 << 20
+
+// MaxBytes bounds a message.
+const MaxBytes = 2 * MaxText
+
+// Config is what the guard of one sandbox does. Its paths are those inside.
+type Config struct {
+	// Trees are the host's directories.
+	Trees []Tree
+	// Others are the targets of the other mounts, which the guard leaves alone, and
+	// Protected the parts of trees that are read-only.
+	Others, Protected []string
+	// Patterns are held besides the built-in ones, and Paths with all beneath them.
+	Patterns, Paths []string
+	// Hidden are the paths that must never show what the host has, and HiddenFiles
+	// the files that are there at the launch.
+	Hidden      []string
+	HiddenFiles []FileID
+	// Linked says that one of those has other names too.
+	Linked bool
+	// HasSecrets says that files in the workspace may hold a secret of the supervisor's.
+	HasSecrets bool
+	// SharedGit says that the workload may read the credentials of the workspace's repositories.
+	SharedGit bool
+	// GitDirs are nested repositories that are known at the launch.
+	GitDirs []string
+	// Watches says that a fanotify group comes with the connection to the supervisor.
+	Watches bool
+	// Root says that commands are root in a user namespace.
+	Root bool
+}
+
+// FileID identifies a file, also as an overlay shows it.
+type FileID struct {
+	Inode uint64
+	// Birth is in nanoseconds, or 0 if the filesystem does not say.
+	Birth int64
+}
+
+// IDOf returns a file's FileID. STATX_BTIME must have been asked for.
+func IDOf(stat *unix.Statx_t) FileID {
+	return FileID{stat.Ino, stat.Btime.Sec*1e9 + int64(stat.Btime.Nsec)}
+}
+
+// MayHoldKey reports whether a file at the top of a workspace is one in which people keep keys.
+func MayHoldKey(name string) bool { return strings.HasPrefix(name, ".env") || name == ".npmrc" }
+
+// Tree is a directory of the host's.
+type Tree struct {
+	Source, Target string
+	// Guarded says that writes go through the guard. Workspace says that the
+	// credentials of nested repositories are kept from the workload.
+	Guarded, Workspace bool
+}
+
+// Op is what the guard asks of the supervisor, which alone can mount.
+type Op int
+
+// Each request comes with descriptors, of which the first is the guard's mount namespace.
+const (
+	// Store attaches the change set of Tree to a directory in that namespace.
+	Store Op = iota + 1
+	// Show mounts a second file read-only on the first, which is in the workload's namespace.
+	Show
+	// Erase makes a file in the workload's namespace seem not to exist.
+	Erase
+	// Unshow removes the mount that an earlier request has made.
+	Unshow
+	// Redact returns Text with a placeholder for each secret that the supervisor holds.
+	Redact
+	// WatchReads returns a fanotify group that is asked about the reads on a directory's mount.
+	WatchReads
+)
+
+// Request is one question from the guard, which waits for each answer.
+type Request struct {
+	// Epoch is that of the last Reply. A request to an earlier supervisor is ignored.
+	Epoch uint64
+	Op    Op
+	Tree  int `json:",omitempty"`
+	// Replace says that the target is a mount which is to go in the same step.
+	Replace bool `json:",omitempty"`
+	// Directory says that the target of Erase is one.
+	Directory bool   `json:",omitempty"`
+	Text      []byte `json:",omitempty"`
+}
+
+// Reply answers a Request, unless it has a new Epoch. Then it is the greeting of a
+// new supervisor, and any open request must be made again.
+type Reply struct {
+	Epoch uint64
+	Errno syscall.Errno `json:",omitempty"`
+	Text  []byte        `json:",omitempty"`
+}
+
+// Call is a system call that a file helper has the guard make. A pointer among its
+// arguments is an offset in Memory, and a descriptor an index of those that come with it.
+type Call struct {
+	Number int
+	Args   [6]uint64
+	Memory []byte
+}
+
+// Result answers a Call, and comes with any descriptor that it has opened.
+type Result struct {
+	Errno syscall.Errno `json:",omitempty"`
+	// Passed says that the call is none of the guard's business.
+	Passed bool `json:",omitempty"`
+}
