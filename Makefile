@@ -106,11 +106,13 @@ soak: build
 	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
 		go test -count=1 -timeout 60m -exec "'$(PRIVILEGED)'" ./test/soak -v -args $(SOAKFLAGS)
 
+PNPM_VERSION := 10.34.10
 CLIENT_TESTS = $(shell grep -l '^//go:build clients' test/e2e/*_test.go)
 
 test-clients: test-bin
 	$(if $(CLIENT_TESTS),,$(error no test in test/e2e has the build tag clients))
 	@scripts/need clients
+	umask 022; [[ -d .cache/pnpm/node_modules ]] || npm install --prefix .cache/pnpm --ignore-scripts --no-audit --no-fund --loglevel=error pnpm@$(PNPM_VERSION)
 	$(GO_TEST) -tags clients -run $(call tests-in,$(CLIENT_TESTS)) ./test/e2e $(TESTFLAGS)
 
 # The vendors' own agents and SDKs, about 900 MB from npm.
@@ -122,6 +124,7 @@ test-agents: test-bin
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
+VM_GUARD := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken
 VM_SECONDS := $(if $(filter all,$(VM)),14400,3600)
 VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
 	go test -p 1 -count=1 -timeout $(VM_SECONDS)s -exec "'$(CURDIR)/test/vm/run' --timeout $(VM_SECONDS)"
@@ -133,7 +136,7 @@ ifeq ($(VM),all)
 else
 	@scripts/need vm
 	$(VM_TEST) $(VM_PKGS) $(TESTFLAGS)
-	$(VM_TEST) -run $(call tests-in,$(VM_E2E)) ./test/e2e $(TESTFLAGS)
+	$(VM_TEST) -run $(call tests-in,$(VM_E2E))'|$(VM_GUARD)' ./test/e2e $(TESTFLAGS)
 endif
 
 # ARCHES=amd64 narrows it, and VERSION=1.2.3 replaces what git says.

@@ -71,7 +71,8 @@ type tree struct {
 	guardmsg.Tree
 	number int
 	// store is where its change set is attached, once it has one.
-	store string
+	store      string
+	isSurveyed bool
 }
 
 // treeOf returns the tree that a clean, absolute path lies in, or nil.

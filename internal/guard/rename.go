@@ -68,7 +68,8 @@ func (g *Guard) exchange(a, b *place) error {
 	if isMountRoot(&a.host) || isMountRoot(&b.host) {
 		return unix.EBUSY
 	}
-	if !g.isAlike(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || len(g.entriesIn(a.path))+len(g.entriesIn(b.path)) > 0 {
+	if !g.isAlike(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || g.isDraftOfHidden(a.path) || g.isDraftOfHidden(b.path) ||
+		len(g.entriesIn(a.path))+len(g.entriesIn(b.path)) > 0 {
 		return unix.EINVAL
 	}
 	g.rules.forget()
@@ -77,6 +78,9 @@ func (g *Guard) exchange(a, b *place) error {
 
 func (c *call) moveFile(from, to *place, flags int) error {
 	g := c.guard
+	if g.isDraftOfHidden(from.path) {
+		return unix.EACCES
+	}
 	// As a link, the file would be obeyed in the most places. And another sandbox
 	// can make it a link or a directory at any moment.
 	if g.isAlike(from, to) && !g.isObeyed(from, unix.S_IFLNK) && !g.isObeyed(to, unix.S_IFLNK) {

@@ -19,6 +19,8 @@ const (
 	maxRemembered = 1 << 16
 	// maxSearchDepth bounds the search for links beneath a directory such as .claude.
 	maxSearchDepth = 4
+	// maxSurveyed bounds the directories that are searched before a tree's first write.
+	maxSurveyed = 1000
 )
 
 // rules say which paths are obeyed: those on the list, and those that the host's own
@@ -56,6 +58,10 @@ func (r *rules) forget() { r.expiry = time.Time{} }
 // stateOf returns the state of a path in a tree.
 func (g *Guard) stateOf(t *tree, name string) obeyed.State {
 	g.refreshRules()
+	if !t.isSurveyed {
+		t.isSurveyed = true
+		g.survey(t)
+	}
 	if name != t.Target {
 		g.search(t, parent(name))
 	}
@@ -100,6 +106,16 @@ func (g *Guard) leads(p *place, s obeyed.State) bool {
 	return s.Leads() || len(g.rules.onTheWay) > 0 && g.rules.onTheWay[obeyed.Fold(p.path)]
 }
 
+// survey searches the directories nearest a tree's top, for what leads sideways.
+func (g *Guard) survey(t *tree) {
+	queue := []string{t.Target}
+	for i := 0; i < len(queue) && i < maxSurveyed; i++ {
+		if s := g.derive(t, queue[i]); !s.Packaged() && g.treeOf(queue[i]) == t && !t.isNamedGit(queue[i]) {
+			queue = append(queue, g.searchIn(t, queue[i], s, 0)...)
+		}
+	}
+}
+
 // search looks through dir, and each directory above it, for links and repositories
 // that make further files obeyed. Those nearly always lie beneath what leads to them.
 func (g *Guard) search(t *tree, dir string) {
@@ -116,7 +132,8 @@ func (g *Guard) search(t *tree, dir string) {
 	}
 }
 
-func (g *Guard) searchIn(t *tree, dir string, above obeyed.State, depth int) {
+// searchIn searches one directory, and returns those in it.
+func (g *Guard) searchIn(t *tree, dir string, above obeyed.State, depth int) (subdirs []string) {
 	entries, _ := entriesOf(dir) // What the user cannot list, the user's tools are unlikely to obey.
 	for _, entry := range entries {
 		name := dir + "/" + entry.Name()
@@ -126,6 +143,9 @@ func (g *Guard) searchIn(t *tree, dir string, above obeyed.State, depth int) {
 		if entry.Type()&(fs.ModeDir|fs.ModeSymlink) == 0 {
 			continue
 		}
+		if entry.IsDir() {
+			subdirs = append(subdirs, name)
+		}
 		switch s := g.rules.list.Step(above, entry.Name()); {
 		case !entry.IsDir() && (s.Holds() || s.Leads()):
 			g.addTarget(name, s)
@@ -133,6 +153,7 @@ func (g *Guard) searchIn(t *tree, dir string, above obeyed.State, depth int) {
 			g.searchIn(t, name, s, depth-1)
 		}
 	}
+	return subdirs
 }
 
 // addTarget gives a path a state, and also each path that the host's links lead to from there.

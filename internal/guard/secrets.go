@@ -35,8 +35,9 @@ func (g *Guard) isDraftOfHidden(name string) bool {
 		if dir != hiddenDir || !found || strings.Trim(before, ".#") != "" {
 			continue
 		}
-		if slices.ContainsFunc([]string{"~", "#", ".sw", ".tmp", ".new", ".bak", ".orig", ".save", ".kate-swp", "___jb_"}, func(start string) bool {
-			return strings.HasPrefix(after, start)
+		if slices.ContainsFunc([]string{"~", "[#]", ".sw?", ".tmp", ".tmp[^a-z]*", ".new", ".bak", ".orig", ".save*", ".kate-swp", "___jb_*"}, func(ending string) bool {
+			matched, _ := path.Match(ending, after) // The patterns are well formed.
+			return matched
 		}) {
 			return true
 		}
@@ -175,6 +176,7 @@ func (g *Guard) showRedacted(p *place) error {
 	}
 	if redacted == text {
 		if g.notePlain(&p.host); p.entry != nil {
+			delete(g.secretFiles, guardmsg.IDOf(&p.host))
 			return g.release(p.entry)
 		}
 		return nil

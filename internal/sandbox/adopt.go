@@ -44,6 +44,10 @@ func (m *Manager) restore(id string) (*Sandbox, error) {
 		return nil, err
 	}
 
+	// Releases that had no guard kept no such time either.
+	if len(kept.Root.Mounts) > 0 && kept.PlanTime == 0 && launch.Spec.IsGuarded() && !launch.Spec.Workspace.CopyOnWrite {
+		launch.Spec.Unguarded = true
+	}
 	launch.Spec.Network.Request, launch.Spec.Network.Mode = launch.Request, &launch.Request.Mode
 	opts := LaunchOptions{RequestID: launch.RequestID}
 	copy(opts.Fingerprint[:], launch.Fingerprint)

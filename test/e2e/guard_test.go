@@ -118,10 +118,10 @@ func TestUnguardedWritesEverythingAndIsReported(t *testing.T) {
 
 func TestLinksOfTheHostsMakeTheirTargetsObeyed(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `mkdir -p w/conf/agent w/a/b/c/d/shared; cd w; echo host | tee conf/envrc a/b/c/d/shared/env >conf/other
-		ln -s conf/hop .envrc; ln -s envrc conf/hop; ln -s "$PWD/conf/agent" .claude; ln -s shared/env a/b/c/d/.env`)
-	g.inside(`echo new | tee conf/envrc conf/agent/settings.json a/b/c/d/shared/env conf/agent/notes.md >conf/other; cat .envrc .claude/settings.json
+		ln -s conf/hop .envrc; ln -s envrc conf/hop; ln -s "$PWD/conf/agent" .claude; ln -s shared/env a/b/c/d/.env; echo host >sideways; ln -s ../../sideways a/b/.envrc`)
+	g.inside(`echo new | tee sideways conf/envrc conf/agent/settings.json a/b/c/d/shared/env conf/agent/notes.md >conf/other; cat .envrc .claude/settings.json
 		mv conf moved; mkdir conf; echo new >conf/hop`).WantOut("new\nnew\n").WantCode(0)
-	g.want("cd w; cat .envrc a/b/c/d/.env moved/other moved/agent/notes.md; test ! -e .claude/settings.json", "host\nhost\nnew\nnew")
+	g.want("cd w; cat a/b/.envrc .envrc a/b/c/d/.env moved/other moved/agent/notes.md; test ! -e .claude/settings.json", "host\nhost\nhost\nnew\nnew")
 }
 
 func TestWriteSparesTheOtherNamesOfAFile(t *testing.T) {
@@ -231,4 +231,30 @@ func TestOnlyTheGuardsTwoThreadsKeepACapability(t *testing.T) {
 	if !slices.Equal(kept, []string{"0000000000080000", "0000000000080000"}) {
 		t.Errorf("the threads have\n%s", out)
 	}
+}
+
+// withListener runs its arguments under a seccomp filter that has a listener, as WSL2 can.
+const withListener = `
+import ctypes, os, platform, struct, sys
+allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7fff0000))
+program = ctypes.create_string_buffer(struct.pack("HP", 1, ctypes.addressof(allow)))
+listener = ctypes.CDLL(None).syscall({"x86_64": 317, "aarch64": 277}[platform.machine()], 1, 8, program)
+os.set_inheritable(listener, True)
+os.execv(sys.argv[1], sys.argv[1:])`
+
+func TestHostThatCannotGuardSaysSoAndNamesTheFlag(t *testing.T) {
+	g := newGitShell(t, harness.Start(t, harness.Wrapper("/usr/bin/python3", "-c", withListener)).Caller, `mkdir w`)
+	g.inside("echo new >.envrc").WantCode(125).WantErr("cannot guard", "--unguarded")
+	g.inside("echo new >.envrc", "--cow").WantCode(0)
+	g.want("ls -A w", "")
+	g.inside("echo new >.envrc", "--unguarded").WantCode(0)
+	g.want("cat w/.envrc", "new")
+}
+
+func TestScheduledRunIsGuarded(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `mkdir w`)
+	g.Supctl("schedule", "add", "nightly", "--cron", "0 3 1 1 *", "--workspace", "w", "--", "sh", "-c", "echo new | tee .envrc >plain").OK()
+	g.Supctl("schedule", "run", "nightly").OK()
+	testenv.Eventually(t, "the run to end", func() bool { return strings.Contains(g.Supctl("changes").Stdout, "kept") })
+	g.want("ls -A w", "plain")
 }
