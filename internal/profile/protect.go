@@ -5,6 +5,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/cordon/cordon/internal/obeyed"
 )
 
 // protect makes the matches of the patterns read-only. The guard holds those that appear later.
@@ -17,7 +19,7 @@ func (a *applier) protect(patterns []string) {
 	}
 	for _, pattern := range patterns {
 		pattern = filepath.Clean(pattern)
-		if pattern != "." && !slices.Contains(a.spec.Hold, pattern) {
+		if obeyed.Check(pattern) == nil && !slices.Contains(a.spec.Hold, pattern) {
 			a.spec.Hold = append(a.spec.Hold, pattern)
 		}
 		names, _ := fs.Glob(os.DirFS(dir), pattern) // Parse has checked the pattern.
