@@ -76,12 +76,13 @@ func (s *starts) add(first *step) {
 
 // matching returns those of the patterns and of begun that name takes a step further.
 func (s *starts) matching(begun []*step, name string) []*step {
-	found := slices.Clone(s.byName[name])
-	for _, list := range [][]*step{begun, s.globs} {
-		for _, candidate := range list {
-			if candidate.matches(name) {
-				found = append(found, candidate)
-			}
+	return appendMatching(appendMatching(slices.Clone(s.byName[name]), begun, name), s.globs, name)
+}
+
+func appendMatching(found, candidates []*step, name string) []*step {
+	for _, candidate := range candidates {
+		if candidate.matches(name) {
+			found = append(found, candidate)
 		}
 	}
 	return found
@@ -150,7 +151,7 @@ func Check(pattern string) error {
 	}
 	parts := strings.Split(strings.TrimSuffix(strings.TrimPrefix(pattern, everything+"/"), "/"), "/")
 	for i, part := range parts {
-		if _, err := path.Match(part, ""); err != nil {
+		if _, err := path.Match(Fold(part), ""); err != nil {
 			return errors.New("it has an unclosed [ or a stray \\")
 		}
 		if part == "" || part == "." || part == ".." {
@@ -173,6 +174,9 @@ func (l *List) Flags(name string) []string {
 	var begun []*step
 	found := map[string]bool{}
 	for part := range strings.SplitSeq(name, "/") {
+		if part == "" || part == "." {
+			continue
+		}
 		matched := l.flagged.matching(begun, Fold(part))
 		begun = nil
 		for _, s := range matched {

@@ -12,7 +12,8 @@ type State struct {
 	begun []*step
 	// held is for a file at the path itself, and all for everything beneath it too.
 	held, all bool
-	// packaged is set beneath a directory of packages, where no pattern applies.
+	// packaged is set beneath a directory of packages, where no pattern begins.
+	// An added one that names the directory goes on.
 	packaged bool
 }
 
@@ -49,12 +50,18 @@ func (s State) With(other State) State {
 
 // Step returns the state of name in a directory whose state is dir.
 func (l *List) Step(dir State, name string) State {
-	if dir.all || dir.packaged {
-		return dir.inherited()
+	var matches []*step
+	switch {
+	case dir.all:
+		return Everything()
+	case !dir.packaged:
+		matches = l.guarded.matching(dir.begun, Fold(name))
+	case len(dir.begun) > 0:
+		matches = appendMatching(nil, dir.begun, Fold(name))
 	}
-	var s State
+	s := State{packaged: dir.packaged}
 	excepted := false
-	for _, matched := range l.guarded.matching(dir.begun, Fold(name)) {
+	for _, matched := range matches {
 		holds := matched.verb == verbHold
 		switch {
 		case matched.next == nil:
@@ -73,13 +80,11 @@ func (l *List) Step(dir State, name string) State {
 	case s.all:
 		return Everything()
 	case s.packaged:
-		return State{packaged: true}
+		s.begun = slices.DeleteFunc(s.begun, func(next *step) bool { return next.flag != CustomFlag })
 	}
 	s.held = s.held && !excepted
 	return s
 }
-
-func (s State) inherited() State { return State{held: s.all, all: s.all, packaged: !s.all} }
 
 // Start returns the state of a directory that is given to a sandbox. Its own name and
 // its parent's count, as in ~/.claude/hooks. A project that merely lies in a
