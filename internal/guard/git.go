@@ -98,7 +98,7 @@ func (c *call) lockGitDir(p *place) error {
 	c.locked = append(c.locked, dir)
 	for deadline := time.Now().Add(lockPatience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
-			return nil //nolint:nilerr // Some filesystems have no locks on directories.
+			return nil // Some filesystems have no locks on directories.
 		}
 	}
 	return unix.EBUSY
@@ -162,7 +162,8 @@ func (g *Guard) accept(p *place, s *source) (bool, error) {
 	if p.entry != nil && p.entry.origin != held.OriginOf(&p.host) {
 		return false, nil
 	}
-	text, ok := "", false
+	var text string
+	var ok bool
 	if role == roleConfig {
 		text, ok = harmlessConfig(parent(p.path), before, s)
 	} else if text, err = s.text(); err == nil {

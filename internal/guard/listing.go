@@ -74,7 +74,7 @@ func (g *Guard) relist(e *entry) {
 // stopRelisting is for when no entry needs it.
 func (l *listings) stopRelisting() {
 	for _, group := range l.groups {
-		go group.Close() //nolint:errcheck // It takes the kernel some milliseconds, and cannot fail.
+		go group.Close() // It takes the kernel some milliseconds.
 	}
 	clear(l.groups)
 	l.dirs.Clear()

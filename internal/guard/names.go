@@ -281,7 +281,8 @@ func (c *call) bind(socket int, address uint64, size int) error {
 		return err
 	}
 	dir, _ := c.pathOf(unix.AT_FDCWD)
-	if strings.HasPrefix(string(name), "/proc/") || strings.HasPrefix(string(name), "/dev/fd/") || len(name) == len(raw.Path) {
+	// To git, even a socket with one of two names completes a repository.
+	if len(c.locked) > 0 || strings.HasPrefix(string(name), "/proc/") || strings.HasPrefix(string(name), "/dev/fd/") || len(name) == len(raw.Path) {
 		dir, name = ownLink(p.dir), []byte(p.name)
 	}
 	if err := unix.Chdir(dir); err != nil && name[0] != '/' {

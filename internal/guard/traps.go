@@ -12,12 +12,12 @@ import (
 // The structs of linux/seccomp.h.
 type (
 	notification struct {
-		id         uint64
-		tid, flags uint32
-		number     int32
-		arch       uint32
-		_          uint64
-		args       [6]uint64
+		id     uint64
+		tid, _ uint32
+		number int32
+		_      uint32
+		_      uint64
+		args   [6]uint64
 	}
 	response struct {
 		id    uint64
@@ -26,8 +26,8 @@ type (
 		flags uint32
 	}
 	addition struct {
-		id                          uint64
-		flags, source, _, fileFlags uint32
+		id                      uint64
+		_, source, _, fileFlags uint32
 	}
 )
 

@@ -95,8 +95,8 @@ func (s *Sandbox) reclaim(cfg *config.Config) *builder {
 	for _, mount := range kept.Mounts {
 		s.mounts = append(s.mounts, procfs.Mount{Target: string(mount.Target), Filesystem: mount.Filesystem, Writable: mount.Writable})
 	}
-	m.descriptors.Add(s.owner.UID, sandboxDescriptors)
-	b.undo.push("count the descriptors out", func(context.Context) error { m.descriptors.Add(s.owner.UID, -sandboxDescriptors); return nil })
+	m.descriptors.Add(s.owner.UID, s.descriptorCost())
+	b.undo.push("count the descriptors out", func(context.Context) error { m.descriptors.Add(s.owner.UID, -s.descriptorCost()); return nil })
 	if kept.Cookie != 0 {
 		b.refuseAsPeer(kept.Cookie)
 	}

@@ -8,6 +8,8 @@ import (
 // estimates, and an end-to-end test holds them against the real numbers.
 const (
 	sandboxDescriptors = 14
+	// A guard has its connection, its fanotify group and a disk.
+	guardDescriptors   = 3
 	commandDescriptors = 4
 	// HelperDescriptors is the cost of a call that has a helper process.
 	HelperDescriptors = 16
@@ -26,10 +28,18 @@ func (m *Manager) countDescriptors() {
 	m.commands.Also = func(uid uint32) (func(), error) { return m.TakeDescriptors(uid, commandDescriptors) }
 }
 
+// descriptorCost is what the sandbox counts for as long as it lives.
+func (s *Sandbox) descriptorCost() int {
+	if len(s.spec.Grants())+len(s.spec.Hide)+len(s.spec.Routes) == 0 {
+		return sandboxDescriptors
+	}
+	return sandboxDescriptors + guardDescriptors
+}
+
 // takeDescriptors counts those of the sandbox until its undo, and those of the
 // launch until release.
 func (b *builder) takeDescriptors() (release func(), err error) {
-	kept, err := b.manager.TakeDescriptors(b.owner.UID, sandboxDescriptors)
+	kept, err := b.manager.TakeDescriptors(b.owner.UID, b.descriptorCost())
 	if err != nil {
 		return nil, err
 	}

@@ -97,7 +97,7 @@ func (b *builder) reclaimGuard() {
 func (b *builder) adoptGuard() error {
 	g := &b.guard
 	switch {
-	case len(g.Trees)+len(g.Hidden) == 0 || b.life.Err() != nil:
+	case len(g.Trees)+len(g.Hidden) == 0 || isClosed(b.life.Done()):
 		return nil
 	case g.conn == nil || g.Version != guardmsg.Version:
 		return fmt.Errorf("its guard speaks version %d, or cannot be reached", g.Version)
