@@ -69,10 +69,18 @@ func (g *Guard) gitRole(p *place) role {
 func isHookName(name string) bool { return slices.Contains(obeyed.HookNames(), obeyed.Fold(name)) }
 
 // hooksOwner returns the git directory whose hooks directory is or holds name, or "".
-func (t *tree) hooksOwner(name string) string {
+func (t *tree) hooksOwner(name string) string { return t.ownerOf("hooks", name) }
+
+// isJournal reports whether a file is one in which git notes commands and their URLs.
+func (t *tree) isJournal(name string) bool {
+	dir, base := split(name)
+	return base == "FETCH_HEAD" && t.isGitDir(dir) || strings.Contains(name, "/logs/") && t.ownerOf("logs", name) != ""
+}
+
+func (t *tree) ownerOf(part, name string) string {
 	for name != t.Target {
 		dir, base := split(name)
-		if obeyed.Fold(base) == "hooks" && t.isGitDir(dir) {
+		if obeyed.Fold(base) == part && t.isGitDir(dir) {
 			return dir
 		}
 		name = dir

@@ -103,6 +103,9 @@ const ownership = 0
 // elsewhere. empty says that the content is about to be dropped.
 func (c *call) writable(p *place, right uint32, empty bool) (*source, error) {
 	g := c.guard
+	if err := g.scrubJournal(p); err != nil {
+		return nil, err
+	}
 	s, err := c.openSeen(p)
 	if err != nil {
 		return nil, err

@@ -41,7 +41,7 @@ func (g *Guard) mayOpen(fd int) bool {
 	} else if t.Workspace && exists(dir+"/.git/config") {
 		g.coverGitDir(dir + "/.git")
 	}
-	if isGitDir || g.mayHoldKey(t, name) {
+	if isGitDir || t.Workspace && (t.hooksOwner(dir) != "" || t.isJournal(name)) || g.mayHoldKey(t, name) {
 		err := g.coverSecretsAt(name)
 		e := g.entries[name]
 		// The host may have replaced the file since, with one that has no secret.

@@ -247,6 +247,11 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 			return nil, err
 		}
 	}
+	if how == theName {
+		if err := g.scrubJournal(p); err != nil {
+			return nil, err
+		}
+	}
 	if how != theName && p.entry == nil && g.isSecret(p) {
 		return nil, unix.EACCES
 	}

@@ -111,9 +111,11 @@ func (g *Guard) coverKnownSecrets() error {
 	return nil
 }
 
-// coverGitDir leaves a config that cannot be covered to be refused when it is opened.
+// coverGitDir leaves a file that cannot be covered to be refused when it is opened.
 func (g *Guard) coverGitDir(dir string) {
-	_, _ = g.coverSecretsAt(dir+"/config"), g.coverSecretsAt(dir+"/config.worktree")
+	for _, name := range []string{"config", "config.worktree", "FETCH_HEAD", "logs/HEAD"} {
+		_ = g.coverSecretsAt(dir + "/" + name)
+	}
 }
 
 func (g *Guard) coverSecretsAt(name string) error {
@@ -134,9 +136,9 @@ func (g *Guard) coverSecrets(p *place) error {
 		return nil
 	}
 	if !g.mayHoldKey(p.tree, p.path) {
-		// With no guard on its writes, a newer config may be the workload's own.
+		// With no guard on its writes, a newer file may be the workload's own.
 		isOwn := !p.tree.Guarded && p.host.Ctime.Sec*1e9+int64(p.host.Ctime.Nsec) > g.started.UnixNano()
-		if isOwn || !strings.HasPrefix(p.name, "config") || g.config.SharedGit || g.gitRole(p) != roleConfig {
+		if isOwn || g.config.SharedGit || !g.mayHoldToken(p) {
 			return nil
 		}
 	}
@@ -147,9 +149,41 @@ func (g *Guard) coverSecrets(p *place) error {
 	return g.showRedacted(p)
 }
 
+// mayHoldToken reports whether a file is one of a repository's in which a remote's login ends up.
+func (g *Guard) mayHoldToken(p *place) bool {
+	role := g.gitRole(p)
+	return role == roleConfig || role == roleHook || p.tree.isJournal(p.path)
+}
+
+// scrubJournal takes the logins out of the host's own journal, which git is about to
+// write. Nothing needs them there, and the write then need not be held.
+func (g *Guard) scrubJournal(p *place) error {
+	e := p.entry
+	if e == nil || e.kind != kindRedacted || !p.tree.isJournal(p.path) {
+		return nil
+	}
+	if err := g.keepRedacted(p); err != nil || g.entries[p.path] == nil {
+		return errors.Join(err, g.reload(p))
+	}
+	copied, err := openSource(unix.AT_FDCWD, e.source)
+	if err != nil {
+		return err
+	}
+	defer copied.close()
+	if err := install(p.dir, p.dir, p.name, copied.copyTo); err != nil {
+		return err
+	}
+	g.forget(e)
+	return g.reload(p)
+}
+
 func (g *Guard) redact(p *place, text string) (string, error) {
-	if !g.mayHoldKey(p.tree, p.path) {
+	switch {
+	case g.mayHoldKey(p.tree, p.path):
+	case g.gitRole(p) == roleConfig:
 		return redact.GitConfig(text), nil
+	default:
+		return redact.URLs(text), nil
 	}
 	redacted, err := g.supervisor.ask(func(r *guardmsg.Request) ([]*os.File, error) {
 		r.Op, r.Text = guardmsg.Redact, []byte(text)
@@ -167,6 +201,9 @@ func (g *Guard) showRedacted(p *place) error {
 		return nil
 	case err == nil:
 		redacted, err = g.redact(p, text)
+	case errors.Is(err, unix.EFBIG) && !g.mayHoldKey(p.tree, p.path) && g.gitRole(p) != roleConfig:
+		// Git needs a long journal, or a hook that is a program, whole.
+		text, err = "", nil
 	case errors.Is(err, unix.EFBIG):
 		// Too large to search, so it is shown as empty.
 		text, err = "secret", nil

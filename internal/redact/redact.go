@@ -37,10 +37,15 @@ type span struct {
 
 // GitConfig replaces the secret part of each credential in a git config with Placeholder.
 // The lines stay in their order, and those with no credential stay as they are.
-func GitConfig(text string) string {
+func GitConfig(text string) string { return replace(text, find(Git, text)) }
+
+// URLs replaces the logins in the URLs of any text with Placeholder.
+func URLs(text string) string { return replace(text, urlSecrets(text)) }
+
+func replace(text string, secrets []span) string {
 	var out strings.Builder
 	at := 0
-	for _, s := range find(Git, text) {
+	for _, s := range secrets {
 		out.WriteString(text[at:s.start])
 		out.WriteString(Placeholder)
 		at = s.end

@@ -57,6 +57,13 @@ func TestNestedRepositorysTokenIsUnreadable(t *testing.T) {
 	g.want("cd w/near; git config user.email; grep -c "+gitToken+" .git/config", "a@a.test\n2")
 }
 
+func TestNestedRepositorysJournalsAndHooksKeepTheirTokensAndGitGoesOn(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; repo w/n; cd w/n; git checkout -q logged; git update-ref -m "pull $url" HEAD HEAD~`)
+	g.inside(asAuthor+gitSearch+"; cd n; git reflog | head -1; git commit -qam work; git fetch -q . main; git log -1 --format=%s FETCH_HEAD;"+gitSearch).
+		WantCode(0).WantOutHas("none\n", "pull https://cordon-placeholder@a.test/r\nsecond\nnone\n").WantNowhere("held")
+	g.want("cd w/n; git reflog -1 --format=%gs; grep -l "+gitToken+" .git/config .git/hooks/*", "commit: work\n.git/config\n.git/hooks/pre-push")
+}
+
 func TestKeyThatIsKeptOutsideIsNotReadableInTheWorkspace(t *testing.T) {
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, `repo w; cd w; echo `+routeSecret+` >d/key; printf 'A=1\nKEY=%s\n' `+routeSecret+` >.env; echo //a.test/:_authToken=`+routeSecret+` >.npmrc; git add .npmrc; git commit -qm npmrc`)

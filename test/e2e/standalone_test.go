@@ -205,6 +205,25 @@ func TestStandaloneHandsCommitsBackOrKeepsThem(t *testing.T) {
 	g.want(gitArrived+" | sort", "heads/main rescued\nheads/main work")
 }
 
+func TestStandaloneRunIsGuardedAndSaysWhereItsHeldFilesAre(t *testing.T) {
+	job := newCIJob(t)
+	g := newGitShell(t, job.As(harness.Alice), "mkdir w")
+	job.standalone("echo >.envrc; rm .envrc", "--workspace", g.dir+"/w").Wait().WantCode(0).WantNowhere("held")
+	job.wantNoTrace()
+	said := job.standalone("echo new | tee .envrc >plain", "--workspace", g.dir+"/w").Wait().WantCode(0).WantErr("held files are kept").Stderr
+	g.want("ls -A w", "plain")
+
+	advice := regexp.MustCompile("`(supervisor .*?)`.*`(--socket .*?)`").FindStringSubmatch(said)
+	own := newCIJob(t)
+	harness.Check(t, syscall.Kill(own.runner, syscall.SIGKILL))
+	supervisor := own.step(strings.Fields(advice[1])...)
+	supervisor.AwaitErr("msg=serving")
+	job.Script("supctl " + advice[2] + " apply $(supctl " + advice[2] + " changes -q)").OK()
+	supervisor.Signal(syscall.SIGTERM)
+	supervisor.Wait().OK()
+	g.want("cat w/.envrc", "new")
+}
+
 func TestFailOnDeniedFailsACommandThatShrugsARefusalOff(t *testing.T) {
 	s := harness.Start(t)
 	report := s.TempDir() + "/report.json"
