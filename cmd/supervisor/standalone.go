@@ -26,10 +26,10 @@ func standaloneCommand() *cobra.Command {
 		if *probe {
 			return json.NewEncoder(os.Stdout).Encode(doctor.Host())
 		}
-		log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 		if *sweep {
-			return daemon.Sweep(log)
+			return daemon.Sweep()
 		}
+		log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 		return daemon.Standalone(*config, os.Stdin, os.Stdout, log)
 	}
 	return cmd

@@ -170,7 +170,8 @@ If the workspace was deleted, moved or cloned again, name a directory with --to.
 		}
 		review := a.commandLine(withTarget("diff", req.GetTo()), args[:1])
 		switch {
-		case isFileConflict(err) && req.GetDigest() == "" && !req.GetForce():
+		// The refusal of files that no diff has shown has its own advice, and --force is none.
+		case isFileConflict(err) && req.GetDigest() == "" && !req.GetForce() && !strings.HasSuffix(err.Error(), "apply again"):
 			a.sayf("%v", err)
 			a.sayf("see `%s`; name the paths to apply, or overwrite the host's files with --force", review)
 			return exitStatus(exitFailure)

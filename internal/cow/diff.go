@@ -9,6 +9,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/rogpeppe/go-internal/diff"
+
+	"github.com/cordon/cordon/internal/redact"
 )
 
 // maxPatch bounds each side of a patch, and the patch itself.
@@ -101,8 +103,8 @@ func (h *helper) patch(d *difference) (hunks, whyNot string) {
 	if hasOld && h.host.readPath(d.path, &d.old, &before) != nil || d.new.isFile() && h.upper.readPath(d.path, &d.new, &after) != nil {
 		return "", "unreadable"
 	}
-	if restored := h.withSecrets(d); restored != nil {
-		after = *bytes.NewBuffer(restored)
+	if _, hasSecrets := h.originOf(d); hasSecrets {
+		before = *bytes.NewBufferString(asShown(before.String(), after.String(), redact.Restore(after.String(), before.String())))
 	}
 	isText := func(b []byte) bool { return utf8.Valid(b) && bytes.IndexByte(b, 0) < 0 }
 	switch {

@@ -2,9 +2,11 @@ package cow
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -30,25 +32,71 @@ func (h *helper) openHeld(dir *os.File) error {
 	return nil
 }
 
+// originOf returns the host's file that a held one replaces. Without a record, it is taken to be new.
+func (h *helper) originOf(d *difference) (origin held.Origin, hasSecrets bool) {
+	text := string(held.Nothing)
+	if h.isHeld() {
+		_ = h.origins.in(d.path, func(dir *handle, name string) error {
+			n, err := dir.stat(name)
+			text = cmp.Or(n.target, text)
+			return err
+		})
+	}
+	text, hasSecrets = strings.CutPrefix(text, held.HasSecrets)
+	return held.Origin(text), hasSecrets
+}
+
+// deleteDirectory lists a directory that the workload has deleted, unless the host has more in it.
+func (s *scanner) deleteDirectory(d *difference, inner place) error {
+	index := len(s.found)
+	d.new = node{}
+	s.add(d)
+	if err := s.walk(inner); err != nil {
+		return err
+	}
+	left, err := inner.host.names()
+	left = slices.DeleteFunc(left, func(name string) bool {
+		return slices.ContainsFunc(s.found[index+1:], func(c *difference) bool { return c.path == join(d.path, name) && !c.new.exists() })
+	})
+	if len(left) > 0 {
+		s.found = slices.Delete(s.found, index, index+1)
+	}
+	return err
+}
+
+// asShown returns the host's text with the placeholders that edited still has, for a
+// patch. A line that has gone may have had a secret, and loses its value.
+func asShown(original, edited, restored string) string {
+	shown := map[string]string{}
+	before, after := strings.Split(edited, "\n"), strings.Split(restored, "\n")
+	for i := range min(len(before), len(after)) {
+		shown[after[i]] = before[i]
+	}
+	lines := strings.Split(original, "\n")
+	for i, line := range lines {
+		var isKept bool
+		if lines[i], isKept = shown[line]; !isKept && line != "" {
+			lines[i] = line[:strings.IndexByte(line, '=')+1] + "[not shown]"
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
 // judgeHeld is judge for a held file.
 func (s *scanner) judgeHeld(at place, name string, d *difference) (conflict string, unsure bool) {
 	if shared, ok := s.base.agreedAt(d.path); ok && s.holds(at, name, d, shared) || d.new.isDir() && (d.old.isDir() || !d.old.exists()) {
 		return "", false
 	}
-	origin, now := held.Nothing, held.Nothing
-	// Without its origin, the file is taken to be new.
-	_ = s.origins.in(d.path, func(dir *handle, name string) error {
-		n, err := dir.stat(name)
-		if n.isLink() {
-			origin = held.Origin(n.target)
-		}
-		return err
-	})
+	origin, hasSecrets := s.originOf(d)
+	now := held.Nothing
 	var stat unix.Statx_t
 	if d.old.exists() && unix.Statx(at.host.fd, name, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BASIC_STATS, &stat) == nil {
 		now = held.OriginOf(&stat)
 	}
 	switch {
+	case hasSecrets && !d.new.isFile():
+		// If it was renamed, its new name has only the placeholders.
+		return "it has a secret that the sandbox did not see, and that would be lost", false
 	case now == origin, s.base.other != nil && now == held.Nothing:
 		return "", false
 	case origin == held.Nothing:

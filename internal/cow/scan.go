@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/held"
 )
 
 // These bound a helper's memory and descriptors, whatever the workload has made.
@@ -222,6 +223,9 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 		}
 	}
 	s.judge(at, name, d, inner.history)
+	if s.isHeld() && d.old.isDir() && d.new.isDir() && d.new.Mode&held.DeletedDir != 0 {
+		return s.deleteDirectory(d, inner)
+	}
 
 	// The overlay copies a directory for the sake of what is in it. That is no
 	// change of the directory's, even if the host's has since become different.

@@ -41,7 +41,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	if err != nil {
 		return err
 	}
-	if err := Sweep(log); err != nil {
+	if err := Sweep(); err != nil {
 		log.Warn("an earlier run has left something behind", "error", err)
 	}
 	if err := enterScope(own); err != nil {
@@ -56,7 +56,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	if err != nil {
 		return fmt.Errorf("%w; set %s to a directory that root can write to", err, runsVariable)
 	}
-	defer func() { err = errors.Join(err, removeRun(run, own, log)) }()
+	defer func() { err = errors.Join(err, removeRun(run, own)) }()
 
 	opts := Options{Socket: filepath.Join(run.Name(), "socket"), StateDir: run.Name(), Config: config, Transient: true}
 	opts.Ready = func() {
@@ -145,7 +145,7 @@ func lockRun(dir string) (*os.File, error) {
 
 // Sweep removes what standalone supervisors left when they were killed. Of their
 // cgroups it finds those beneath its own; others go with the job that had them.
-func Sweep(log *slog.Logger) error {
+func Sweep() error {
 	own, err := cgroup.Own()
 	if err != nil {
 		return err
@@ -163,7 +163,7 @@ func Sweep(log *slog.Logger) error {
 		}
 		run, err := lockRun(filepath.Join(parent, entry.Name()))
 		if run != nil {
-			err = removeRun(run, own, log)
+			err = removeRun(run, own)
 		}
 		errs = append(errs, err)
 	}
@@ -172,7 +172,7 @@ func Sweep(log *slog.Logger) error {
 
 // removeRun removes a locked run's cgroups and state. If that has held files, or commits
 // which were not handed back, it is set aside instead. Only the commits are a failure.
-func removeRun(run *os.File, own cgroup.Group, log *slog.Logger) error {
+func removeRun(run *os.File, own cgroup.Group) error {
 	defer run.Close()
 	dir := run.Name()
 	state, err := lockState(dir)
@@ -197,8 +197,9 @@ func removeRun(run *os.File, own cgroup.Group, log *slog.Logger) error {
 		return err
 	}
 	if len(ids) == 0 {
-		log.Warn(fmt.Sprintf("the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
-			"and give supctl `--socket %[1]s/socket`; otherwise remove the directory", kept))
+		// Not through the log, since supctl passes this on as it is.
+		fmt.Fprintf(os.Stderr, "the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
+			"and give supctl `--socket %[1]s/socket`; otherwise remove the directory\n", kept)
 		return nil
 	}
 	return fmt.Errorf("the sandbox's commits were not handed back, and are kept in %s; as root, start "+

@@ -6,7 +6,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -31,6 +30,8 @@ const (
 type entry struct {
 	tree *tree
 	path string
+	// dir is a handle on its directory.
+	dir  int
 	kind kind
 	// source is the file that is shown, and fileType its type. Both are empty for kindDeleted.
 	source   string
@@ -42,13 +43,13 @@ type entry struct {
 	hasSecrets bool
 	// isPending says that it may have been written since it was last compared with the host's file.
 	isPending bool
-	// compared is the host's file at that time.
+	// compared is the host's file at that time, and isSame says that the two were equal.
 	compared held.Origin
+	isSame   bool
 	// late is the file that it was copied from, while that is still being written.
 	late *source
-	// stub is what its mount stands on, if the host has no file. missing is since when that has gone.
-	stub    *os.File
-	missing time.Time
+	// stub is what its mount stands on, if the host has no file.
+	stub *os.File
 }
 
 // entryFor returns the entry of a place, which may be new and not yet listed.
@@ -59,11 +60,13 @@ func (g *Guard) entryFor(p *place) (*entry, error) {
 	if len(g.entries) >= maxEntries {
 		return nil, unix.EDQUOT
 	}
-	return &entry{tree: p.tree, path: p.path, kind: kindRedacted, origin: held.OriginOf(&p.host), hostType: typeOf(&p.host)}, nil
+	return &entry{tree: p.tree, path: p.path, dir: -1, kind: kindRedacted, origin: held.OriginOf(&p.host), hostType: typeOf(&p.host)}, nil
 }
 
 func (g *Guard) enter(p *place, e *entry) {
 	p.entry, g.entries[e.path] = e, e
+	e.dropDir()
+	e.dir, _ = unix.FcntlInt(uintptr(p.dir), unix.F_DUPFD_CLOEXEC, 0) // Without it, it does not follow a rename.
 	g.watch()
 }
 
@@ -131,6 +134,13 @@ func (g *Guard) showHeld(p *place) error {
 	return g.show(e.path, e.source)
 }
 
+func (e *entry) dropDir() {
+	if e.dir >= 0 {
+		_ = unix.Close(e.dir)
+	}
+	e.dir = -1
+}
+
 func (e *entry) dropStub() {
 	_ = e.stub.Close() // It may be nil.
 	e.stub = nil
@@ -162,10 +172,11 @@ func (g *Guard) put(p *place, s *source, isHeld bool) error {
 	return g.hold(p, s.makeLike(func(to *os.File) error { return errors.Join(s.pour(to), to.Sync()) }))
 }
 
-// followWriters has an entry copied again once s is closed, if it is still being written.
-func (g *Guard) followWriters(e *entry, s *source) {
-	if e.kind == kindHeld && errors.Is(s.checkIdle(), unix.EAGAIN) {
-		e.late, _ = newSource(unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)) // Without it, the copy stays as it is.
+// followWriters shows the very file that an entry was copied from, if that is still being
+// written. It is about to lose its last name on the host, and is copied again once it is closed.
+func (g *Guard) followWriters(e *entry, from *place, s *source) {
+	if e.kind == kindHeld && s.stat.Nlink == 1 && errors.Is(s.checkIdle(), unix.EAGAIN) && g.show(e.path, from.path) == nil {
+		e.late, _ = s.duplicate() // Without it, the upkeep shows the copy.
 	}
 }
 
@@ -188,6 +199,7 @@ func (g *Guard) erase(p *place) error {
 	}
 	e.kind, e.source, e.fileType, e.isPending = kindDeleted, "", 0, false
 	g.enter(p, e)
+	e.markDeleted(true)
 	g.relist(e)
 	return g.showNothing(e.path, e.hostType == unix.S_IFDIR)
 }
@@ -220,9 +232,11 @@ func (g *Guard) forget(e *entry) {
 	}
 	e.dropContent()
 	e.dropStub()
+	e.dropDir()
 	if e.isStored() {
 		e.unstore()
 	}
+	e.markDeleted(false)
 	delete(g.entries, e.path)
 }
 
@@ -240,16 +254,23 @@ func (e *entry) dropContent() {
 // moveEntries follows the rename of a directory. The mounts have moved with it.
 func (g *Guard) moveEntries(from, to string) (err error) {
 	for _, e := range g.entriesIn(from) {
-		before := *e
-		delete(g.entries, e.path)
-		e.path = to + strings.TrimPrefix(e.path, from)
-		g.entries[e.path] = e
-		g.relist(e)
-		if e.isStored() {
-			err = errors.Join(err, g.restore(e, &before))
-		}
+		err = errors.Join(err, g.moveEntry(e, to+strings.TrimPrefix(e.path, from)))
+	}
+	for _, e := range g.entriesIn(to) {
+		e.markDeleted(true)
 	}
 	return err
+}
+
+func (g *Guard) moveEntry(e *entry, to string) error {
+	before := *e
+	delete(g.entries, e.path)
+	e.path, g.entries[to] = to, e
+	g.relist(e)
+	if !e.isStored() {
+		return nil
+	}
+	return g.restore(e, &before)
 }
 
 // reload looks at a place again.

@@ -99,6 +99,10 @@ func openSource(dir int, name string) (*source, error) {
 	return newSource(openPath(dir, name, unix.O_NOFOLLOW))
 }
 
+func (s *source) duplicate() (*source, error) {
+	return newSource(unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0))
+}
+
 func (s *source) close() { _ = unix.Close(s.fd) }
 
 func (s *source) fileType() uint32 { return typeOf(&s.stat) }

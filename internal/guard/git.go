@@ -213,6 +213,23 @@ func (t *tree) pointedTo(pointer, text string) string {
 	return t.inside(parent(pointer), target)
 }
 
+// alternatesForHost serves a clone of the workspace's own repository. Git gives that the
+// path at which the sandbox has the host's objects, and this returns one that leads there on both sides.
+func (g *Guard) alternatesForHost(from, to *place) (string, bool) {
+	const borrowed = ownGitDirs + "/objects/0\n"
+	t := to.tree
+	if !strings.HasSuffix(to.path, "/objects/info/alternates") || !t.Workspace || g.isObeyed(to, unix.S_IFREG) ||
+		from.entry != nil || g.isSecret(from) || !exists(t.Target+"/.git/objects") {
+		return "", false
+	}
+	objects := t.Target + "/.git/objects\n"
+	if t.Source != t.Target {
+		objects = strings.Repeat("../", strings.Count(t.relative(to.path), "/")-1) + ".git/objects\n"
+	}
+	text, err := readText(from.dir, from.name)
+	return strings.ReplaceAll(text, borrowed, objects), err == nil && strings.Contains(text, borrowed)
+}
+
 // mayDelete reports whether the host loses no safeguard with an obeyed file. That lets
 // a workload remove a repository that it could have made.
 func (g *Guard) mayDelete(p *place) bool {

@@ -59,11 +59,13 @@ type Guard struct {
 	// secretFiles have been at a hidden path. plainFiles are known to hold no secret of the host's.
 	secretFiles map[guardmsg.FileID]bool
 	plainFiles  map[held.Origin]bool
-	isLinked    bool
-	isWatching  bool
-	umask       int
-	copies      int
-	statuses    map[int]int
+	// ownDrafts are the workload's files that are named like drafts of hidden ones.
+	ownDrafts  map[guardmsg.FileID]bool
+	isLinked   bool
+	isWatching bool
+	umask      int
+	copies     int
+	statuses   map[int]int
 }
 
 // tree is a directory of the host's.

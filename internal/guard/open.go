@@ -80,6 +80,9 @@ func (c *call) openNew(p *place, flags int, mode uint32) error {
 	if errors.Is(err, unix.EEXIST) && flags&unix.O_EXCL == 0 {
 		return errChanged
 	}
+	if err == nil {
+		c.guard.noteDraft(p)
+	}
 	return err
 }
 

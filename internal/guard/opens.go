@@ -26,7 +26,7 @@ func (g *Guard) mayOpen(fd int) bool {
 	if stat.Nlink == 0 {
 		name = strings.TrimSuffix(name, " (deleted)")
 	}
-	if g.isHidden(name) || g.isDraftOfHidden(name) {
+	if g.isHidden(name) || g.isDraftOfHidden(name, &stat) {
 		g.coverHidden()
 		return false
 	}

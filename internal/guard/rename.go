@@ -68,7 +68,7 @@ func (g *Guard) exchange(a, b *place) error {
 	if isMountRoot(&a.host) || isMountRoot(&b.host) {
 		return unix.EBUSY
 	}
-	if !g.isAlike(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || g.isDraftOfHidden(a.path) || g.isDraftOfHidden(b.path) ||
+	if !g.isAlike(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || g.isNamedAsDraft(a.path) || g.isNamedAsDraft(b.path) ||
 		len(g.entriesIn(a.path))+len(g.entriesIn(b.path)) > 0 {
 		return unix.EINVAL
 	}
@@ -78,8 +78,14 @@ func (g *Guard) exchange(a, b *place) error {
 
 func (c *call) moveFile(from, to *place, flags int) error {
 	g := c.guard
-	if g.isDraftOfHidden(from.path) {
+	if from.entry == nil && g.isDraftOfHidden(from.path, &from.host) {
 		return unix.EACCES
+	}
+	if text, ok := g.alternatesForHost(from, to); ok {
+		if err := install(to.dir, to.dir, to.name, makeFile(permissionsOf(&from.host), withText(text))); err != nil {
+			return err
+		}
+		return g.remove(from)
 	}
 	// As a link, the file would be obeyed in the most places. And another sandbox
 	// can make it a link or a directory at any moment.
@@ -89,6 +95,7 @@ func (c *call) moveFile(from, to *place, flags int) error {
 			err = unix.Renameat2(from.dir, from.name, to.dir, to.name, uint(flags)) //nolint:gosec // It is 0 or 1.
 		}
 		if err == nil && to.host.Ino != from.host.Ino {
+			g.noteDraft(to)
 			g.countLink(&to.host, false)
 		}
 		return err
@@ -103,7 +110,7 @@ func (c *call) moveFile(from, to *place, flags int) error {
 	wasObeyed := g.isObeyed(from, s.fileType())
 	switch {
 	case g.isObeyed(to, s.fileType()) || to.fileType() != 0 && g.isObeyed(to, to.fileType()):
-		err = g.put(to, s, from.entry != nil && from.entry.kind == kindHeld)
+		err = g.put(to, s, from.entry != nil && from.entry.kind == kindHeld && from.entry.late == nil)
 	case wasObeyed:
 		err = install(to.dir, to.dir, to.name, s.copyTo)
 	default:
@@ -118,7 +125,7 @@ func (c *call) moveFile(from, to *place, flags int) error {
 		return err
 	}
 	if !wasObeyed && to.entry != nil {
-		g.followWriters(to.entry, s)
+		g.followWriters(to.entry, from, s)
 	}
 	return g.remove(from)
 }

@@ -260,18 +260,21 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 }
 
 func (g *Guard) isSecret(p *place) bool {
-	return typeOf(&p.host) == unix.S_IFREG && (g.secretFiles[guardmsg.IDOf(&p.host)] || g.isDraftOfHidden(p.path))
+	return typeOf(&p.host) == unix.S_IFREG && (g.secretFiles[guardmsg.IDOf(&p.host)] || g.isDraftOfHidden(p.path, &p.host))
 }
 
 // openSeen returns a handle on the file that the workload sees at the place.
-func (c *call) openSeen(p *place) (*source, error) {
-	dir, name := p.dir, p.name
-	if p.entry != nil {
-		dir, name = unix.AT_FDCWD, p.entry.source
-	} else if c.guard.isSecret(p) {
-		return nil, unix.EACCES
+func (c *call) openSeen(p *place) (s *source, err error) {
+	switch {
+	case p.entry != nil && p.entry.late != nil:
+		s, err = p.entry.late.duplicate()
+	case p.entry != nil:
+		s, err = openSource(unix.AT_FDCWD, p.entry.source)
+	case c.guard.isSecret(p):
+		err = unix.EACCES
+	default:
+		s, err = openSource(p.dir, p.name)
 	}
-	s, err := openSource(dir, name)
 	if err == nil {
 		c.closing = append(c.closing, s.fd)
 	}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -18,6 +19,9 @@ import (
 // maxPlainFiles bounds the files that are remembered as having no secret.
 const maxPlainFiles = 1 << 16
 
+// clockTick is the most by which the times of files lag.
+const clockTick = 10 * time.Millisecond
+
 // holdsSecrets reports whether the opens in a tree must be watched.
 func (g *Guard) holdsSecrets(t *tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
 
@@ -25,9 +29,24 @@ func (g *Guard) isHidden(name string) bool {
 	return slices.ContainsFunc(g.config.Hidden, func(hidden string) bool { return within(hidden, name) })
 }
 
-// isDraftOfHidden reports whether a path is one that editors give to a hidden file's
-// next version, or its last.
-func (g *Guard) isDraftOfHidden(name string) bool {
+// isDraftOfHidden reports whether a file may be the next or the last version of a hidden
+// one, which the host's editor has made since the launch.
+func (g *Guard) isDraftOfHidden(name string, stat *unix.Statx_t) bool {
+	id := guardmsg.IDOf(stat)
+	return g.isNamedAsDraft(name) && !g.ownDrafts[id] && (id.Birth == 0 || id.Birth >= g.started.Add(-clockTick).UnixNano())
+}
+
+// noteDraft keeps a file that the workload has given such a name readable.
+func (g *Guard) noteDraft(p *place) {
+	if !g.isNamedAsDraft(p.path) || len(g.ownDrafts) >= maxPlainFiles {
+		return
+	}
+	if stat, err := statAt(p.dir, p.name); err == nil {
+		g.ownDrafts[guardmsg.IDOf(&stat)] = true
+	}
+}
+
+func (g *Guard) isNamedAsDraft(name string) bool {
 	dir, base := split(name)
 	for _, hidden := range g.config.Hidden {
 		hiddenDir, hiddenBase := split(hidden)

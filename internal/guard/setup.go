@@ -38,7 +38,7 @@ func Prepare(config guardmsg.Config, user harden.Identity, files []*os.File) (*G
 	runtime.LockOSThread()
 	g := &Guard{
 		config: config, mounts: map[string]*tree{}, started: time.Now(), uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
-		entries: map[string]*entry{}, ownLinks: map[guardmsg.FileID]uint32{}, statuses: map[int]int{},
+		entries: map[string]*entry{}, ownLinks: map[guardmsg.FileID]uint32{}, statuses: map[int]int{}, ownDrafts: map[guardmsg.FileID]bool{},
 		secretFiles: map[guardmsg.FileID]bool{}, plainFiles: map[held.Origin]bool{}, isLinked: config.Linked, umask: -1,
 	}
 	for _, id := range config.HiddenFiles {

@@ -83,7 +83,11 @@ func (g *Guard) storeAt(p *place, create maker) (*entry, error) {
 }
 
 func (g *Guard) storeOrigin(e *entry) error {
-	return g.storeIn(e, held.Origins, func(dir int, name string) error { return unix.Symlinkat(string(e.origin), dir, name) })
+	text := string(e.origin)
+	if e.hasSecrets {
+		text = held.HasSecrets + text
+	}
+	return g.storeIn(e, held.Origins, func(dir int, name string) error { return unix.Symlinkat(text, dir, name) })
 }
 
 func (g *Guard) storeIn(e *entry, layer string, create maker) error {
@@ -109,6 +113,21 @@ func (e *entry) unstore() {
 				break
 			}
 		}
+	}
+}
+
+// markDeleted notes in the change set whether a directory has been deleted with its files.
+func (e *entry) markDeleted(isDeleted bool) {
+	if e.hostType != unix.S_IFDIR || e.tree.store == "" {
+		return
+	}
+	mode := uint32(0o755)
+	if isDeleted {
+		mode |= held.DeletedDir
+	}
+	if dir, err := openPath(unix.AT_FDCWD, e.stored(held.Upper), unix.O_DIRECTORY); err == nil {
+		_ = unix.Chmod(ownLink(dir), mode) // At worst an empty directory stays.
+		_ = unix.Close(dir)
 	}
 }
 

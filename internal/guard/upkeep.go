@@ -3,6 +3,7 @@ package guard
 import (
 	"errors"
 	"maps"
+	"path"
 	"slices"
 	"time"
 
@@ -15,8 +16,6 @@ const (
 	// upkeepEvery is how soon the guard notices what no event tells it: that the host
 	// has edited or moved a file beneath a mount, or that the workload has closed one.
 	upkeepEvery = 200 * time.Millisecond
-	// stubDelay lets the host remove a whole directory before a stub in it is made again.
-	stubDelay = time.Second
 	// restFactor keeps the upkeep of many entries to a small part of the guard's time.
 	restFactor = 10
 )
@@ -63,8 +62,9 @@ func (g *Guard) upkeep(isUrgent bool) {
 		if e == nil {
 			continue
 		}
-		_ = inDirectory(name, func(dir int, base string) (err error) {
-			p := &place{tree: e.tree, path: name, dir: dir, name: base, entry: e}
+		g.follow(e)
+		_ = inDirectory(e.path, func(dir int, base string) (err error) {
+			p := &place{tree: e.tree, path: e.path, dir: dir, name: base, entry: e}
 			if p.host, err = statAt(dir, base); err != nil {
 				return err
 			}
@@ -80,12 +80,14 @@ func (g *Guard) upkeep(isUrgent bool) {
 	}
 }
 
-// keepHeld drops a held file that the host has too, as after an apply, gives the host a
+// keepHeld drops a held file that has nothing of the workload's any more, gives the host a
 // git file that has turned out harmless, and puts back a mount that the host has thrown off.
 func (g *Guard) keepHeld(p *place, isUrgent bool) error {
 	e := p.entry
-	if e.late != nil && !errors.Is(e.late.checkIdle(), unix.EAGAIN) {
-		late := e.late
+	if late := e.late; late != nil {
+		if errors.Is(late.checkIdle(), unix.EAGAIN) {
+			return nil
+		}
 		defer late.close()
 		if e.late = nil; errors.Join(restat(late), g.put(p, late, false)) != nil || p.entry != e {
 			return nil
@@ -96,14 +98,8 @@ func (g *Guard) keepHeld(p *place, isUrgent bool) error {
 			return err
 		}
 	}
-	if g.isShown(e.path, e.source) || typeOf(&p.host) == unix.S_IFDIR {
-		e.missing = time.Time{}
-		return nil
-	}
-	if e.missing.IsZero() {
-		e.missing = time.Now()
-	}
-	if p.host.Mode == 0 && !isUrgent && time.Since(e.missing) < stubDelay {
+	// A stub that the host has removed would be in the way of git stash pop or rm -r, so it waits until it is needed.
+	if g.isShown(e.path, e.source) || typeOf(&p.host) == unix.S_IFDIR || p.host.Mode == 0 && !isUrgent {
 		return nil
 	}
 	return g.showHeld(p)
@@ -114,7 +110,8 @@ func restat(s *source) (err error) {
 	return err
 }
 
-// settle reports whether an entry has gone.
+// settle reports whether an entry has gone. A copy that merely equals the host's file stays
+// until that changes: git would take a sudden other inode for an edit.
 func (g *Guard) settle(p *place) (bool, error) {
 	e := p.entry
 	s, err := openSource(unix.AT_FDCWD, e.source)
@@ -122,11 +119,17 @@ func (g *Guard) settle(p *place) (bool, error) {
 		return false, err
 	}
 	defer s.close()
-	if e.late != nil || s.fileType() == unix.S_IFREG && s.checkIdle() != nil {
+	if s.fileType() == unix.S_IFREG && s.checkIdle() != nil {
 		return false, nil
 	}
+	if e.isPending && typeOf(&p.host) == unix.S_IFREG {
+		// This changes nothing, but tells those who watch the directory.
+		_ = unix.Fchmodat(p.dir, p.name, uint32(p.host.Mode)&^unix.S_IFMT, 0)
+	}
+	wasSame := e.isSame && !e.isPending
 	e.isPending, e.compared = false, held.OriginOf(&p.host)
-	if e.compared == held.Nothing || !g.isSame(p, s) {
+	e.isSame = e.compared != held.Nothing && g.isSame(p, s)
+	if e.compared == e.origin || !e.isSame && !wasSame {
 		return g.accept(p, s)
 	}
 	if e.hasSecrets {
@@ -136,6 +139,21 @@ func (g *Guard) settle(p *place) (bool, error) {
 		return true, g.keepRedacted(p)
 	}
 	return true, g.release(e)
+}
+
+// follow moves an entry with its directory, which the host has renamed.
+func (g *Guard) follow(e *entry) {
+	dir, err := readlink(unix.AT_FDCWD, ownLink(e.dir))
+	name := dir + "/" + path.Base(e.path)
+	if err != nil || name == e.path || !exists(dir) {
+		return
+	}
+	if g.treeOf(name) == e.tree && g.entries[name] == nil {
+		_ = g.moveEntry(e, name) // At worst it is applied at its old path.
+	} else if e.stub != nil {
+		e.dropStub()
+		held.RemoveStub(e.dir, path.Base(e.path))
+	}
 }
 
 // isSame reports whether the host's file is like s, but for its secrets.

@@ -19,6 +19,12 @@ const (
 	Origins = "origins"
 )
 
+// DeletedDir is the mode bit of a directory beneath Upper that was deleted with its files.
+const DeletedDir = unix.S_ISVTX
+
+// HasSecrets comes before the Origin of a file that the workload saw with placeholders.
+const HasSecrets = "secrets "
+
 // StubTime is the modification time, in seconds, that marks a stub. It is even and
 // after 1980, so that every filesystem can store it.
 const StubTime = 470_617_202

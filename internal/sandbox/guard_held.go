@@ -95,7 +95,11 @@ func (b *builder) settleHeld(ctx context.Context) error {
 		} else if err != nil {
 			m.log.Warn("cannot list a sandbox's held files", "set", set.ID, "error", err)
 		}
-		b.notice(heldNotice(set, names))
+		notice := heldNotice(set, names)
+		if b.git.recorded && set.ID == b.id {
+			notice += "; if the sandbox has committed them, apply before you take its commits"
+		}
+		b.notice(notice)
 	}
 	return nil
 }
@@ -114,7 +118,7 @@ func (m *Manager) tidyHeld(ctx context.Context, owner caller.Identity, set *chan
 	err = m.withAccess(owner, set, func(access cow.Access) error {
 		access.Ended = true
 		_, err := set.Diff(ctx, access, cow.Query{}, func(c *cow.Change) error {
-			if c.New.Mode&unix.S_IFMT != unix.S_IFDIR {
+			if c.New.Mode&unix.S_IFMT != unix.S_IFDIR && c.Old.Mode&unix.S_IFMT != unix.S_IFDIR {
 				names = append(names, string(c.Path))
 			}
 			return nil

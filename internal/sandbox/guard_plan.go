@@ -51,11 +51,11 @@ func (b *builder) planTrees() error {
 	g.Hidden = slices.Clone(b.spec.Hide)
 	for _, hidden := range b.spec.Hide {
 		if onHost := b.hostPathOf(hidden); onHost != "" {
-			b.hideEverywhere(onHost)
+			b.hideWithBackups(onHost)
 		}
 	}
 	for _, file := range b.secretFiles {
-		b.hideEverywhere(file)
+		b.hideWithBackups(file)
 	}
 	return nil
 }
@@ -115,7 +115,19 @@ func (b *builder) namesInside(onHost string) (names []string) {
 	return names
 }
 
-func (b *builder) hideEverywhere(onHost string) {
+// hideWithBackups hides a path, and the copies that editors and people leave beside a file.
+func (b *builder) hideWithBackups(onHost string) {
+	if !b.hideEverywhere(onHost, false) {
+		return
+	}
+	dir, name := path.Split(onHost)
+	for _, backup := range []string{name + "~", name + ".bak", name + ".orig", name + ".save", "#" + name + "#", "." + strings.TrimPrefix(name, ".") + ".swp"} {
+		b.hideEverywhere(dir+backup, true)
+	}
+}
+
+// hideEverywhere reports whether the path is that of a regular file. With onlyFile, it leaves anything else alone.
+func (b *builder) hideEverywhere(onHost string, onlyFile bool) bool {
 	g := &b.guard
 	var stat unix.Statx_t
 	// What the caller cannot open, the launch does not show either.
@@ -125,12 +137,16 @@ func (b *builder) hideEverywhere(onHost string) {
 			return err
 		}
 		defer file.Close()
+		if resolved, err := caller.RealPath(file); err != nil || onlyFile && resolved != onHost {
+			return errors.Join(err, unix.ELOOP)
+		}
 		return unix.Statx(int(file.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat)
 	})
-	if err != nil {
-		return
+	isFile := stat.Mode&unix.S_IFMT == unix.S_IFREG
+	if err != nil || onlyFile && !isFile {
+		return false
 	}
-	if stat.Mode&unix.S_IFMT == unix.S_IFREG {
+	if isFile {
 		b.guardConfig.HiddenFiles = append(b.guardConfig.HiddenFiles, guardmsg.IDOf(&stat))
 		b.guardConfig.Linked = b.guardConfig.Linked || stat.Nlink > 1
 	}
@@ -141,6 +157,7 @@ func (b *builder) hideEverywhere(onHost string) {
 			g.Hidden = append(g.Hidden, name)
 		}
 	}
+	return isFile
 }
 
 // redactedNames returns the files at the top of the workspace that hold a route's secret.

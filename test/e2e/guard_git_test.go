@@ -83,6 +83,15 @@ func TestRepositoriesThatAWorkloadMakesWorkOnTheHost(t *testing.T) {
 	g.want("git -C w/new config alias.hi || git -C w/new config user.name", "Ann")
 }
 
+func TestCloneOfTheWorkspacesOwnRepositoryWorksOnBothSides(t *testing.T) {
+	s := harness.Start(t)
+	for _, flags := range [][]string{nil, {"--git", "private"}, {"--workspace", "w:/src"}} {
+		g := newGitShell(t, s.Caller, `repo w`)
+		g.inside(`git clone -q . sub/clone; git -C sub/clone log --format=%s; git -C sub/clone status -s`, flags...).WantOut("second\nfirst of w\n").WantNowhere("error")
+		g.want(`cd w/sub/clone; git fsck 2>&1; git log -1 --format=%s`, "second")
+	}
+}
+
 func TestCheckoutOfBranchesThatChangeObeyedFilesWorks(t *testing.T) {
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, `repo w; cd w; git branch bare; mkdir .vscode; echo main | tee .vscode/settings.json >.envrc; git add .; git commit -qm main
@@ -92,6 +101,10 @@ func TestCheckoutOfBranchesThatChangeObeyedFilesWorks(t *testing.T) {
 	g.inside(visit+`visit other; visit bare; visit other; visit bare; visit main`, "--git", "private").WantCode(0).WantNowhere("held").WantOut(
 		"other: .envrc .git .vscode a d other other\nbare: .git a d\nother: .envrc .git .vscode a d other other\nbare: .git a d\nmain: .envrc .git .vscode a d main\n")
 	g.want(treeOfW, before)
+
+	// Git compares inodes and times, which must not change behind its back.
+	g.inside(`git checkout -q bare; git checkout -q main; git cherry-pick other >/dev/null; git revert --no-edit HEAD >/dev/null; sleep 0.5; git diff-index --quiet HEAD
+		git checkout -q other; git rebase -q --force-rebase main; git checkout -q main; git diff-index --quiet HEAD`, "--git", "private").WantCode(0).WantNowhere("held back")
 
 	// As claude --worktree does.
 	g.inside(`git worktree add -q .claude/worktrees/x other; cd .claude/worktrees/x; echo fix >>a; git commit -qam fix; git status --porcelain; cat .envrc`, "--git", "private").

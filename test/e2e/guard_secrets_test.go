@@ -74,7 +74,16 @@ func TestKeyThatIsKeptOutsideIsNotReadableInTheWorkspace(t *testing.T) {
 	g.host("cd w; sed -i s/B=2/B=3/ .env")
 	box.Sh("echo C=4 >>.env; sed -i s/A=1/A=5/ .env; cp .npmrc copy; cat .env copy").WantOutHas("B=3\nC=4").WantNowhere(routeSecret)
 	box.Teardown()
-	box.Supctl("diff", "--patch").WantOutHas("+C=4").WantNowhere("placeholder")
+	box.Supctl("diff", "--patch").WantOutHas("+C=4", " KEY=cordon-placeholder").WantNowhere(routeSecret)
 	box.Supctl("apply").OK()
 	g.want("cat w/.env", strings.Join([]string{"A=5", "KEY=" + routeSecret, "B=3", "C=4"}, "\n"))
+
+	g.inside("mv .env .env.prod", "--route", "name=api,url=https://a.test,file="+g.dir+"/w/d/key").WantCode(0)
+	g.Supctl("diff", g.onlySet(), "--patch").WantOutHas("-KEY=").WantNowhere(routeSecret)
+	g.Supctl("apply", g.onlySet()).WantCode(125).WantErr("would be lost")
+}
+
+func TestBackupsOfAHiddenFileAreHiddenAndTheWorkloadsOwnAreNot(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; echo secret | tee key key.bak >.key.swp; echo other >key.new; sleep 0.05`)
+	g.inside(`echo own >key.tmp; cat key* .key.swp; git add -A; git status --porcelain`, "--git", "private", "--hide", "key").WantOut("other\nown\nA  key.new\nA  key.tmp\n")
 }

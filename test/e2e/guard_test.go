@@ -27,23 +27,24 @@ func TestWriteToAnObeyedFileIsHeldForReview(t *testing.T) {
 	s := harness.Start(t)
 	const start = `mkdir -p w/.claude w/sub/.vscode; cd w; echo host | tee .env .claude/settings.json sub/.vscode/tasks.json .envrc >plain`
 	for name, script := range map[string]string{
-		"create":           `echo new >.mcp.json; mkdir -p a/b/.claude; echo new >a/b/.claude/settings.local.json`,
-		"append":           `echo BASE_URL=x >>.env`,
-		"save by rename":   `sed -i s/host/new/ .claude/settings.json .env`,
-		"another case":     `echo new >.MCP.json`,
-		"delete":           `rm .envrc .claude/settings.json`,
-		"delete directory": `rm -r sub`,
-		"delete and make":  `rm -r .claude; mkdir .claude; echo new >.claude/settings.json`,
-		"mode":             `chmod +x .envrc; chmod 600 .env`,
-		"truncate":         `truncate -s 1 .env; python3 -c 'import os; os.truncate(".envrc", 2)'`,
-		"link":             `ln -sf plain .envrc; ln -s sub .gemini`,
-		"move in":          `mkdir /tmp/d; echo new >/tmp/d/mcp.json; mv /tmp/d d; mv d .cursor`,
-		"move aside":       `mv .env .env.old`,
-		"through a link":   `ln -s "$PWD/.env" /tmp/l; echo new >/tmp/l; exec 3<.envrc; echo new >/proc/self/fd/3`,
-		"out of packages":  `mkdir -p node_modules/p; echo new >node_modules/p/.envrc; mv node_modules/p p; rmdir node_modules`,
+		"create":            `echo new >.mcp.json; mkdir -p a/b/.claude; echo new >a/b/.claude/settings.local.json`,
+		"append":            `echo BASE_URL=x >>.env`,
+		"save by rename":    `sed -i s/host/new/ .claude/settings.json .env`,
+		"another case":      `echo new >.MCP.json`,
+		"delete":            `rm .envrc .claude/settings.json`,
+		"delete directory":  `rm -r sub`,
+		"delete and make":   `rm -r .claude; mkdir .claude; echo new >.claude/settings.json`,
+		"mode":              `chmod +x .envrc; chmod 600 .env`,
+		"truncate":          `truncate -s 1 .env; python3 -c 'import os; os.truncate(".envrc", 2)'`,
+		"link":              `ln -sf plain .envrc; ln -s sub .gemini`,
+		"move in":           `mkdir /tmp/d; echo new >/tmp/d/mcp.json; mv /tmp/d d; mv d .cursor`,
+		"move aside":        `mv .env .env.old`,
+		"through a link":    `ln -s "$PWD/.env" /tmp/l; echo new >/tmp/l; exec 3<.envrc; echo new >/proc/self/fd/3`,
+		"rename while open": `exec 5>tmp; echo new >&5; mv tmp .env; echo late >&5; echo last >>.env`,
+		"out of packages":   `mkdir -p node_modules/p; echo new >node_modules/p/.envrc; mv node_modules/p p; rmdir node_modules`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			const show = `; find . -type f -exec cksum {} + -o -type l -printf '%p %l\n' | sort; find . -type f -perm /111`
+			const show = `; find . -type f -exec cksum {} + -o -type l -printf '%p %l\n' -o -print | sort; find . -type f -perm /111`
 			g := newGitShell(t, s.Caller, start)
 			want := newGitShell(t, s.Caller, start).host("cd w;" + script + show + "; rm -f /tmp/l")
 			const obeyed = `cd w; ls -l --time-style=full-iso .env .envrc .claude/settings.json sub/.vscode/tasks.json; cat .env .envrc .claude/* sub/.vscode/*`
@@ -153,13 +154,31 @@ os.read(fd, 999); print(open(".env").read())`)
 	box.Supctl("teardown").WantNowhere("held")
 }
 
+func TestHeldWritesKeepTheirTimesReachWatchersAndFollowTheHostsRenames(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `mkdir -p w/src; echo host >w/.envrc`)
+	box := g.launch()
+	box.Sh("touch -d @1000000000 .envrc; echo own >src/.env").OK()
+	box.Sh("stat -c %Y .envrc").WantOut("1000000000\n")
+	g.host("cd w; echo later >>.envrc; mv src moved")
+	box.Sh("cat .envrc moved/.env").WantOut("host\nlater\nown\n")
+	box.Exec("python3", "-c", `
+import ctypes, os
+libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b"moved", 0x6)
+with open("moved/.env", "a") as f: f.write("more\n")
+print(b".env" in os.read(fd, 999))`).WantOut("True\n")
+	box.Teardown()
+	g.want("cd w; find . -type f", "./.envrc")
+	box.Supctl("apply").OK()
+	g.want("cd w; ls; cat moved/.env", "moved\nown\nmore")
+}
+
 func TestApplyToARunningSandboxWritesOnlyTheFlaggedFilesThatWereShown(t *testing.T) {
 	s := harness.Start(t)
 	for _, flags := range [][]string{nil, {"--cow"}} {
 		g := newGitShell(t, s.Caller, `mkdir w`)
 		box := g.launch(flags...)
 		box.Sh("echo shown >.envrc").OK()
-		box.Supctl("apply").WantCode(125).WantErr(`".envrc"`, "supctl diff")
+		box.Supctl("apply").WantCode(125).WantErr(`".envrc"`, "supctl diff").WantNowhere("--force")
 		box.Supctl("diff").OK()
 		box.Sh("echo swapped >.envrc").OK()
 		box.Supctl("apply", "--force").WantCode(125).WantErr(`".envrc"`)
