@@ -77,7 +77,7 @@ Each PATH is relative to the workspace.`,
 		// All of it is fetched first: a pager must not keep the set busy.
 		all, err := a.client.Sandbox(args[0]).Diff(cmd.Context(), req)
 		if err != nil {
-			return err
+			return withoutUnusedTo(err, req.GetTo())
 		}
 		settleWithGit(cmd.Context(), all)
 		switch {
@@ -176,7 +176,7 @@ If the workspace was deleted, moved or cloned again, name a directory with --to.
 			a.sayf("see `%s`; name the paths to apply, or overwrite the host's files with --force", review)
 			return exitStatus(exitFailure)
 		case err != nil:
-			return err
+			return withoutUnusedTo(err, req.GetTo())
 		case *asJSON:
 			return writeJSON(a.stdout, done)
 		}
@@ -191,6 +191,14 @@ If the workspace was deleted, moved or cloned again, name a directory with --to.
 		return nil
 	}
 	return cmd
+}
+
+// withoutUnusedTo takes the field's name off an error that asks for --to, if that was not given.
+func withoutUnusedTo(err error, to string) error {
+	if failure, ok := errors.AsType[*client.Error](err); ok && to == "" && failure.Field == "to" {
+		failure.Message = strings.TrimPrefix(failure.Message, "to: ")
+	}
+	return err
 }
 
 // isFileConflict tells a conflict over files from a workspace that has been replaced.

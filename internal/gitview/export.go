@@ -110,6 +110,8 @@ type Arrival struct {
 	Rewrites bool
 	// Switched says that it is another branch than the host has checked out, to which the host has added nothing.
 	Switched bool
+	// Move is nil unless the sandbox's HEAD has moved to a commit for which no ref arrived.
+	Move *Move
 	// Created says that the host's repository is a Clone's, and has just been filled.
 	Created bool
 	// Clones each need a task of their own.
@@ -201,7 +203,7 @@ func Do(ctx context.Context, h Helper, store Store, what Task, to Destination) (
 		return nil, err
 	}
 	a := r.Arrival
-	if a == nil || min(a.Commits, a.Lost, a.LFSObjects, a.Unlisted) < 0 || len(a.Refs) > MaxListedRefs || len(a.Clones) > MaxClones ||
+	if a == nil || min(a.Commits, a.Lost, a.LFSObjects, a.Unlisted) < 0 || len(a.Refs) > MaxListedRefs || len(a.Clones) > MaxClones || !a.Move.valid() ||
 		slices.ContainsFunc(a.Refs, func(ref Ref) bool { return !strings.HasPrefix(ref.Name, what.Prefix()) || !gitdir.IsID(ref.ID) }) ||
 		slices.ContainsFunc(a.Clones, func(c Clone) bool { return !c.valid() }) {
 		return nil, fmt.Errorf("%w: the git helper's answer is out of bounds", ipc.ErrProtocol)

@@ -99,6 +99,9 @@ func export(task exportTask, store Store, own, common *os.File) (*Arrival, error
 			unpin = task.Ended && err == nil
 		}
 	}
+	if err == nil && task.Action == Export {
+		a.Move = t.findMove(w, a.Refs)
+	}
 	if unpin {
 		err = t.unpin()
 	}

@@ -324,7 +324,7 @@ func (p *gitPlanner) cover(name string, m rootfs.Mount, tree *os.File) {
 // record writes down where the commits are to go, before any can be made.
 func (p *gitPlanner) record(repositories []gitview.Repository) error {
 	w := p.spec.Workspace
-	record := gitRecord{Name: p.spec.Name, InPlace: !w.ReadOnly && !w.CopyOnWrite}
+	record := gitRecord{Name: p.spec.Name, InPlace: !w.ReadOnly && !w.CopyOnWrite, CopyOnWrite: w.CopyOnWrite}
 	for _, r := range repositories {
 		target := gitTarget{Worktree: path.Join(w.Source, r.Worktree), Own: p.opened[r.Own].gitPlace, Common: p.opened[r.Common].gitPlace}
 		for _, dir := range p.opened {

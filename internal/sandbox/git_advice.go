@@ -9,10 +9,9 @@ import (
 	"github.com/cordon/cordon/internal/gitview"
 )
 
-// describe says what arrived beneath prefix, and what to do with it. inPlace says that
-// the workload changed the host's files directly.
-func (a GitArrival) describe(prefix string, inPlace bool) (notices []string) {
-	git := "git -C " + shellWord(a.Worktree)
+// describe says what a task has brought, and what to do with it.
+func (a GitArrival) describe(task gitview.Task, record gitRecord) (notices []string) {
+	git, prefix := "git -C "+shellWord(a.Worktree), task.Prefix()
 	say := func(format string, args ...any) { notices = append(notices, fmt.Sprintf(format, args...)) }
 	// find returns the first ref that matches one of the patterns, as a word of a command.
 	find := func(patterns ...string) string {
@@ -35,40 +34,58 @@ func (a GitArrival) describe(prefix string, inPlace bool) (notices []string) {
 	if a.LFSObjects > 0 {
 		say("%s arrived in %s", counted(a.LFSObjects, "LFS object", "LFS objects"), a.Worktree)
 	}
-	if len(a.Refs) == 0 {
-		return notices
-	}
-	if a.Commits == 0 {
-		say("the sandbox's work is in %s: %s", a.Worktree, a.refList())
-	} else {
+	if a.Commits > 0 && len(a.Refs) > 0 {
 		say("%s arrived in %s: %s", counted(a.Commits, "new commit", "new commits"), a.Worktree, a.refList())
+	} else if len(a.Refs) > 0 {
+		say("the sandbox's work is in %s: %s", a.Worktree, a.refList())
 	}
 
-	branch := find("heads...", "HEAD", "worktrees/*/HEAD")
+	branch, stash := find("heads...", "HEAD", "worktrees/*/HEAD"), find(gitview.StashRef, gitview.StashesRef+"*")
+	// Once a change set is applied, the host is as if the workload had written to it. Any
+	// other order has git and apply each take the other's work for an edit of the user's.
+	hasFiles, there := record.InPlace || record.CopyOnWrite, "already there"
+	moved := a.Move != nil && hasFiles
+	mustMerge := moved && a.Move.Diverged || !moved && branch != "" && !a.Switched && !a.Rewrites && !a.Continues
+	stashed := "whatever was not committed, your own edits and new files too, is then in that stash"
+	if record.CopyOnWrite {
+		there, stashed = "then there", "your own edits and new files are then in that stash, and what the sandbox did not commit stays in its change set"
+		if !mustMerge && (moved || branch != "" || stash != "") {
+			say("first bring the sandbox's files to the host, if it has changes left to apply, with `supctl apply %s`", task.SandboxID)
+		}
+	}
 	// Git refuses to merge over files that have been changed, even to the same content.
 	switch {
+	case moved && mustMerge:
+		step := "merge " + a.Move.ID
+		if !a.Move.SameBranch && a.Move.Branch != "" {
+			step = "switch -- " + shellWord(a.Move.Branch)
+		} else if !a.Move.SameBranch {
+			step = "switch --detach " + a.Move.ID
+		}
+		say("the sandbox moved to commit %.12s, and you have committed since; follow it with `%s stash -u && %[2]s %s`; %s", a.Move.ID, git, step, stashed)
+	case moved && a.Move.SameBranch:
+		say("the sandbox moved your branch to commit %.12s, whose files are %s; follow it with `%s reset %[1]s`", a.Move.ID, there, git)
+	case moved && a.Move.Branch == "":
+		say("the sandbox checked out commit %.12s, whose files are %s; follow it with `%s update-ref --no-deref HEAD %[1]s && %[3]s reset`", a.Move.ID, there, git)
+	case moved:
+		say("%s", switchAdvice(git, a.Move.Branch, a.Move.ID, there))
 	case branch == "":
-	case inPlace && a.Switched:
-		name := strings.TrimPrefix(a.Refs[0].Name, prefix+"heads/")
-		say("the sandbox switched to the branch %s, whose files are already there; follow it with "+
-			"`%s branch -f -- %[1]s %[3]s && %[2]s symbolic-ref HEAD %[4]s && %[2]s reset`", shellWord(name), git, branch, shellWord("refs/heads/"+name))
-	case inPlace && a.Rewrites:
-		say("the sandbox rewrote commits of your branch, and its files are already there; replace your commits with `%s reset %s`", git, branch)
+	case hasFiles && a.Switched:
+		say("%s", switchAdvice(git, strings.TrimPrefix(a.Refs[0].Name, prefix+"heads/"), branch, there))
+	case hasFiles && a.Rewrites:
+		say("the sandbox rewrote commits of your branch, and its files are %s; replace your commits with `%s reset %s`", there, git, branch)
 	case a.Rewrites:
 		say("the sandbox rewrote commits of your branch; replace your commits with `%s reset --keep %s`", git, branch)
-	case inPlace && a.Continues:
-		say("their files are already there, so put them on your branch with `%s reset %s`", git, branch)
-	case inPlace:
-		say("stash the changed files and merge, with `%s stash -u && %[1]s merge %s`; "+
-			"whatever was not committed, your own edits and new files too, is then in that stash", git, branch)
-	case a.Continues:
-		say("merge with `%s merge %s`; or, if their files are there first, as after `supctl apply`, use `%[1]s reset %[2]s`", git, branch)
+	case hasFiles && a.Continues:
+		say("their files are %s, so put them on your branch with `%s reset %s`", there, git, branch)
+	case hasFiles:
+		say("stash the changed files and merge, with `%s stash -u && %[1]s merge %s`; %s", git, branch, stashed)
 	default:
 		say("merge with `%s merge %s`", git, branch)
 	}
-	if stash := find(gitview.StashRef, gitview.StashesRef+"*"); stash != "" {
+	if stash != "" {
 		apply := git + " stash apply " + stash
-		if inPlace && branch == "" {
+		if hasFiles && branch == "" {
 			// The host's index may still have what was stashed, and git would then leave the file as it is.
 			apply = git + " reset -q && " + apply
 		}
@@ -85,6 +102,12 @@ func (a GitArrival) describe(prefix string, inPlace bool) (notices []string) {
 		say("list the commits that were amended, reset or dropped with `%s log %s --not --exclude=%[2]s --all`", git, lost)
 	}
 	return notices
+}
+
+// switchAdvice says how to check out the branch name at commit without touching the files.
+func switchAdvice(git, name, commit, there string) string {
+	return fmt.Sprintf("the sandbox switched to the branch %s, whose files are %s; follow it with "+
+		"`%s branch -f -- %[1]s %[4]s && %[3]s symbolic-ref HEAD %[5]s && %[3]s reset`", shellWord(name), there, git, commit, shellWord("refs/heads/"+name))
 }
 
 func (a GitArrival) refList() string {

@@ -76,9 +76,13 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 }
 
 func keptError(dir string, err error) error {
+	var first string
+	if moved, ok := errors.AsType[movedError](err); ok {
+		first = fmt.Sprintf("move the repository back to %.1000s and ", moved.path)
+	}
 	// The cause is cut short, for the sake of the header that carries the error.
 	return errdefs.New(errdefs.ExportFailed, "", "commits could not be handed back (%.2000s); they are kept in %s: "+
-		"try again with `supctl git export %s`, or drop them with `supctl git discard %[3]s`", err.Error(), dir, filepath.Base(dir))
+		"%stry again with `supctl git export %s`, or drop them with `supctl git discard %[4]s`", err.Error(), dir, first, filepath.Base(dir))
 }
 
 // ExportGit hands back the new commits of one of who's sandboxes, which may be

@@ -11,9 +11,12 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cgroup"
@@ -79,7 +82,7 @@ func (m *Manager) runGit(ctx context.Context, owner caller.Identity, dir string,
 		if len(arrival.Refs) > 0 {
 			export.Repositories = append(export.Repositories, arrival)
 		}
-		export.Notices = append(export.Notices, arrival.describe(r.task.Prefix(), r.record.InPlace)...)
+		export.Notices = append(export.Notices, arrival.describe(r.task, r.record)...)
 	}
 	if action == gitview.Export && ended {
 		export.Notices = append(export.Notices, r.excuseIdle(ctx, failures)...)
@@ -248,7 +251,9 @@ func (d *gitDestination) openWorktree(opener *caller.Opener, name string) {
 }
 
 func (d *gitDestination) openDirs(opener *caller.Opener, target gitTarget) (err error) {
-	if d.Common, err = d.reopen(opener, target.Common); err != nil {
+	if d.Common, err = d.reopen(opener, target.Common); errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, errLeadsElsewhere) {
+		return movedError{err, strings.TrimSuffix(target.Common.Resolved, "/.git")}
+	} else if err != nil {
 		return err
 	}
 	if d.Own, err = d.reopen(opener, target.Own); errors.Is(err, fs.ErrNotExist) {
@@ -273,6 +278,16 @@ func (d *gitDestination) openDirs(opener *caller.Opener, target gitTarget) (err 
 	return err
 }
 
+var errLeadsElsewhere = errors.New("now leads to")
+
+// movedError says that a repository is no longer at the path that it had at the launch.
+type movedError struct {
+	error
+	path string
+}
+
+func (e movedError) Unwrap() error { return e.error }
+
 // reopen refuses a path that has come to lead elsewhere, as it would if some
 // workload had put a link in its way.
 func (d *gitDestination) reopen(opener *caller.Opener, place gitPlace) (*os.File, error) {
@@ -282,7 +297,7 @@ func (d *gitDestination) reopen(opener *caller.Opener, place gitPlace) (*os.File
 	}
 	resolved, err := caller.RealPath(dir)
 	if err == nil && resolved != place.Resolved {
-		err = fmt.Errorf("%s now leads to %s, and no longer to %s", place.Named, resolved, place.Resolved)
+		err = fmt.Errorf("%s %w %s, and no longer to %s", place.Named, errLeadsElsewhere, resolved, place.Resolved)
 	}
 	if err != nil {
 		return nil, err

@@ -60,6 +60,8 @@ type gitRecord struct {
 	Name    string `json:"name,omitempty"`
 	// InPlace says that the workload changed the host's files directly.
 	InPlace bool `json:"in_place"`
+	// CopyOnWrite says that it changed them in a change set.
+	CopyOnWrite bool `json:"copy_on_write,omitempty"`
 	// Repositories are in the order of their numbers in dirs.
 	Repositories []gitTarget `json:"repositories"`
 }

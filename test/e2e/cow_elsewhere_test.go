@@ -46,13 +46,13 @@ func TestCowChangesOutliveTheirWorkspace(t *testing.T) {
 	b.onHost("rm -rf ws")
 	b.wantChanges(all...)
 	b.box.Supctl("diff", "--patch").WantOutHas("+edit\n+more\n").WantErr("has gone", "apply --to DIR")
-	b.box.Supctl("apply").WantCode(125).WantErr("--to")
+	b.box.Supctl("apply").WantCode(125).WantErr("supctl: the changes are kept", "--to")
 
 	// With no .git, so that only the content can vouch for it.
 	b.onHost("umask 002; git clone -q origin ws; rm -rf ws/.git")
 	b.wantChanges(all...)
 	b.box.Supctl("diff").WantNowhere("CONFLICT").WantErr("apply --to " + b.dir + " --digest")
-	b.box.Supctl("apply").WantCode(125).WantErr("no longer the directory", "--to").WantNowhere("--force")
+	b.box.Supctl("apply").WantCode(125).WantErr("no longer the directory", "--to").WantNowhere("--force").WantNowhere("supctl: to:")
 	b.box.Supctl("apply", "--to", "ws", "d").WantCode(0).WantErr("applied 2 changes")
 	b.box.Supctl("apply", "--to", "ws", "--digest", b.diff().GetDigest()).WantCode(0).WantErr("applied 9 changes")
 	b.wantEditsIn("ws", ":")

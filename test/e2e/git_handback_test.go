@@ -165,7 +165,7 @@ func TestAdviceLeavesWhatGitWouldHaveWithoutASandbox(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			plain, g := newGitShell(t, s.Caller, setUp), newGitShell(t, s.Caller, setUp)
 			plain.host("cd w;" + c.script)
-			g.host(g.advice(g.inside(c.script, strings.Fields("--git private "+c.flag)...).WantCode(0), "reset"))
+			g.follow(g.inside(c.script, strings.Fields("--git private "+c.flag)...).WantCode(0))
 			g.want(state, plain.host(state))
 		})
 	}

@@ -220,7 +220,7 @@ func TestPrivateGitWorksOnAWorkspaceThatIsNotWritten(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGitShell(t, s.Caller, `repo s; repo w; cd w; git submodule -q add ../s s; git commit -qm s; secrets s`)
-			g.Sh("set -e; git status --porcelain;"+gitSearch+";"+run[0], append(run[1:], "--git", "private")...).WantOut("none\n").WantErr("merge with `git -C")
+			g.Sh("set -e; git status --porcelain;"+gitSearch+";"+run[0], append(run[1:], "--git", "private")...).WantOut("none\n").WantErr("`git -C")
 			g.want("cd w; git status --porcelain; git merge -q $(git for-each-ref --format='%(refname)' refs/cordon); git log -1 --format=%s", "work")
 		})
 	}
