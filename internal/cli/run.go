@@ -122,6 +122,7 @@ func (j *job) inNewSandbox(ctx context.Context, spec *cordonv1.Spec, argv []stri
 	j.sayAll(notices[min(len(notices), len(sandbox.Notices())):])
 	j.sayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
 	j.sayAll(explainMissing(end.result, final.GetSandbox().GetSpec(), argv[0], j.flags.cwd))
+	j.sayAll(explainUnseen(end.result, final.GetSandbox().GetSpec(), argv[1:], j.flags.cwd))
 	// The sandbox's refusals include those of jobs that outlived the command.
 	denials := end.result.GetDenials()
 	if len(end.counters.GetDenials()) > 0 {
@@ -208,7 +209,7 @@ func (a *app) exec(ctx context.Context, sandbox *client.Sandbox, flags *execFlag
 	ctx, cancel := context.WithTimeout(ctx, cleanupTimeout)
 	defer cancel()
 	var record *cordonv1.Sandbox
-	if end.result != nil && (flags.report != "" || hitLimit(end.result) || end.result.GetExitCode() == exitNotFound) {
+	if end.result != nil && (flags.report != "" || hitLimit(end.result) || end.result.GetExitCode() != 0) {
 		record, err = sandbox.Get(ctx)
 		if flags.report != "" {
 			if err == nil {
@@ -219,6 +220,7 @@ func (a *app) exec(ctx context.Context, sandbox *client.Sandbox, flags *execFlag
 	}
 	a.sayAll(end.explain(record.GetSpec().GetLimits()))
 	a.sayAll(explainMissing(end.result, record.GetSpec(), argv[0], flags.cwd))
+	a.sayAll(explainUnseen(end.result, record.GetSpec(), argv[1:], flags.cwd))
 	j.reportDenials(&end, end.result.GetDenials(), remedies{supctl: a.supctl(), sandbox: sandbox.ID()})
 	return j.finish(end)
 }
