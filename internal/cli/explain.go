@@ -33,7 +33,8 @@ func explainEnd(result *cordonv1.Result, limits *cordonv1.Limits) (lines []strin
 	case cordonv1.Outcome_OUTCOME_EXITED:
 		if message := result.GetMessage(); message != "" {
 			lines = append(lines, message)
-		} else if result.GetExitCode() == exitSignalBase+int32(syscall.SIGSYS) {
+		}
+		if result.GetExitCode() == exitSignalBase+int32(syscall.SIGSYS) {
 			lines = append(lines, fmt.Sprintf("exit code %d is a shell's report of SIGSYS; %s", result.GetExitCode(), spec.FilterAdvice))
 		}
 	case cordonv1.Outcome_OUTCOME_TIMED_OUT:

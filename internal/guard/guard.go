@@ -28,6 +28,9 @@ import (
 
 // Guard serves one sandbox.
 type Guard struct {
+	// Forbids says which of the trapped calls are to fail with EPERM. It must be set before Start.
+	Forbids func(tid, number int, args [6]uint64) bool
+
 	config guardmsg.Config
 	// mounts has each mount's tree by its target, or nil for one that is no tree.
 	mounts   map[string]*tree

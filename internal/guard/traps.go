@@ -45,6 +45,9 @@ func (g *Guard) serveTraps() {
 		} else if err != nil {
 			fail(os.NewSyscallError("receive a system call", err))
 		}
+		if g.refuse(&n) {
+			continue
+		}
 		c.id, c.tid = n.id, int(n.tid)
 		g.mu.Lock()
 		c.respond(c.carryOut(int(n.number), n.args))

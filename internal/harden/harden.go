@@ -30,6 +30,13 @@ type Identity struct {
 // The bounding set, the inheritable set and the session keyring belong to a
 // thread, so the caller must be locked to the thread that will start any child.
 func Drop(id Identity, filter []byte) error {
+	return drop(id, func() error {
+		_, err := install(filter, 0)
+		return err
+	})
+}
+
+func drop(id Identity, installFilter func() error) error {
 	if id.UID == 0 {
 		return errors.New("refusing to stay uid 0")
 	}
@@ -52,7 +59,7 @@ func Drop(id Identity, filter []byte) error {
 		{"refuse debuggers", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }},
 		{"clear capabilities", clearCapabilities},
 		{"set no_new_privs", func() error { return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) }},
-		{"install the seccomp filter", func() error { return install(filter) }},
+		{"install the seccomp filter", installFilter},
 	} {
 		if err := step.do(); err != nil {
 			return fmt.Errorf("%s: %w", step.name, err)
@@ -126,14 +133,16 @@ func Fprog(filter []byte) (*unix.SockFprog, error) {
 	return &unix.SockFprog{Len: uint16(count), Filter: (*unix.SockFilter)(unsafe.Pointer(&filter[0]))}, nil
 }
 
-func install(filter []byte) error {
+// install puts every thread under filter. It returns the listener, if flags ask for one.
+func install(filter []byte, flags uintptr) (int, error) {
 	program, err := Fprog(filter)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program))); errno != 0 {
-		return errno
+	flags |= unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
+	listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
+	if errno != 0 {
+		return 0, errno
 	}
-	return nil
+	return int(listener), nil
 }

@@ -22,13 +22,13 @@ const reaperAfter = 10 * time.Millisecond
 
 // awaitRequest reaps and reports until the supervisor has something to say.
 func (js *jobs) awaitRequest(conn *ipc.Conn) error {
-	const supervisor, bell, firstChild = 0, 1, 2
+	const supervisor, bell, listener, firstChild = 0, 1, 2, 3
 	for {
 		if js.reap() {
 			js.ring()
 		}
 		js.mu.Lock()
-		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.bell))
+		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.bell), pollFor(js.listener))
 		if len(js.outbox) > 0 {
 			polled[supervisor].Events |= unix.POLLOUT
 		}
@@ -41,6 +41,9 @@ func (js *jobs) awaitRequest(conn *ipc.Conn) error {
 			return err
 		}
 		js.settle(polled[firstChild:])
+		if polled[listener].Revents&unix.POLLIN != 0 {
+			js.refuseOne()
+		}
 		if polled[bell].Revents != 0 {
 			_, _ = unix.Read(js.bell, make([]byte, 8)) // It is ready, and only this reads it.
 		}

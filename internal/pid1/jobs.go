@@ -2,12 +2,14 @@ package pid1
 
 import (
 	"os"
+	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/refusal"
 )
 
 // jobs are the commands as init knows them. Nothing here waits for the
@@ -17,6 +19,9 @@ type jobs struct {
 	bell int
 	// beforeExit runs before a command is reported to have ended.
 	beforeExit func()
+	// listener gets the calls in forbidden. It is -1 if the guard gets them, or nobody does.
+	listener  int
+	forbidden refusal.List
 	// These belong to the main thread. starting have yet to reach their exec.
 	starting  []*job
 	polled    []unix.PollFd
@@ -40,13 +45,17 @@ type job struct {
 	child *child
 	// start and exit are the two reports, each with a Kind once it is known.
 	start, exit report
+	// refused names the forbidden calls that it has made, each once.
+	refused []string
 	// disarm drops the deadline, if there is one.
 	disarm func()
 }
 
 func newJobs(beforeExit func()) (*jobs, error) {
 	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	return &jobs{bell: bell, beforeExit: beforeExit, byID: map[uint64]*job{}, byPID: map[int]*job{}}, os.NewSyscallError("eventfd", err)
+	return &jobs{
+		bell: bell, beforeExit: beforeExit, listener: -1, forbidden: refusal.Calls(), byID: map[uint64]*job{}, byPID: map[int]*job{},
+	}, os.NewSyscallError("eventfd", err)
 }
 
 func (js *jobs) post(r report) { js.outbox = append(js.outbox, r) }
@@ -130,7 +139,7 @@ func (js *jobs) reap() (more bool) {
 		if j.disarm != nil {
 			j.disarm()
 		}
-		j.exit = report{Kind: saidExited, ID: j.id, Number: uint64(status), At: Now()}
+		j.exit = report{Kind: saidExited, ID: j.id, Number: uint64(status), At: Now(), Text: strings.Join(j.refused, " ")}
 		if j.start.Kind == saidStarted && js.byID[j.id] == j {
 			js.post(j.exit)
 			more = true

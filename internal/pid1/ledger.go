@@ -2,6 +2,7 @@ package pid1
 
 import (
 	"math"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -30,6 +31,8 @@ type Started struct {
 type Exit struct {
 	Status unix.WaitStatus
 	At     Instant
+	// Refused names the forbidden calls that it made.
+	Refused []string
 }
 
 // ledger is what init owes the supervisor. It admits each answer once, and nothing else.
@@ -85,7 +88,7 @@ func (l *ledger) admit(r report) bool {
 	case !c.running && r.Kind == saidUnknown && l.recalled != nil:
 		l.unknown = append(l.unknown, r.ID)
 	case c.running && r.Kind == saidExited && r.Number <= math.MaxUint16:
-		c.Exited <- Exit{Status: unix.WaitStatus(r.Number), At: r.At}
+		c.Exited <- Exit{Status: unix.WaitStatus(r.Number), At: r.At, Refused: strings.Fields(r.Text)}
 	default:
 		return false
 	}

@@ -23,6 +23,7 @@ type server struct {
 	conn    *ipc.Conn
 	spawner spawner
 	witness int
+	jobs    *jobs
 	// guard is nil if the sandbox has none.
 	guard *guard.Guard
 }
@@ -56,10 +57,7 @@ func run(conn *ipc.Conn) error {
 // serve answers one supervisor after another. The connection ends only when
 // none of them has it kept.
 func (s *server) serve() error {
-	jobs, err := newJobs(s.guard.Settle)
-	if err != nil {
-		return err
-	}
+	jobs := s.jobs
 	for {
 		// The witness is not to be reaped before the first request.
 		if s.witness == 0 {
@@ -150,16 +148,31 @@ func (s *server) setUp() error {
 	if s.spawner, err = newSpawner(setup.Identity.UID, setup.CommandFilter); err != nil {
 		return err
 	}
-	setName(role)
-	if err = harden.Drop(setup.Identity, setup.Filter); err == nil && s.guard != nil {
-		err = s.guard.Start(setup.GuardFilter)
+	if s.jobs, err = newJobs(s.guard.Settle); err != nil {
+		return err
 	}
-	if err != nil || userns == nil {
+	setName(role)
+	if err := s.confine(&setup); err != nil || userns == nil {
 		return err
 	}
 	s.spawner.userns = userns
 	s.witness, err = s.spawner.witness()
 	return err
+}
+
+// confine gives up root and installs the filters. Forbidden calls go to the guard's
+// listener if there is to be one, and otherwise to init's own.
+func (s *server) confine(setup *Setup) (err error) {
+	if s.guard.Listens() {
+		err = harden.Drop(setup.Identity, setup.Filter)
+	} else {
+		s.jobs.listener, err = harden.DropAndListen(setup.Identity, setup.Filter)
+	}
+	if err != nil || s.guard == nil {
+		return err
+	}
+	s.guard.Forbids = s.jobs.noteForbidden
+	return s.guard.Start(setup.GuardFilter)
 }
 
 // prepare does what it can before the sandbox is known, and returns the rest of rootfs.Build.

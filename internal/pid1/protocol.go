@@ -42,7 +42,7 @@ type Setup struct {
 	Ahead    bool
 	Root     rootfs.Plan
 	Identity harden.Identity
-	// Filter is init's seccomp program, which commands inherit.
+	// Filter is init's seccomp program, which commands inherit. Init fails each call that it sends to a listener.
 	Filter []byte
 	// CommandFilter is stacked on it in each command.
 	CommandFilter []byte

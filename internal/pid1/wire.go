@@ -40,7 +40,8 @@ const (
 	saidStarted = iota + 1
 	// saidFailed has the exit code as its Number, and the reason as its Text.
 	saidFailed
-	// saidExited has the wait status as its Number, and its time as At.
+	// saidExited has the wait status as its Number, and its time as At. Its Text names the
+	// forbidden calls that the command made, with spaces between. An older init names none.
 	saidExited
 	saidRecalling
 	// saidUnknown answers askRecall for a command that init was never asked to start.

@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/events"
 	"github.com/cordon/cordon/internal/pid1"
+	"github.com/cordon/cordon/internal/refusal"
 )
 
 // initPatience is how long init may take to answer for a command that is to be killed.
@@ -195,6 +196,12 @@ func (w *watcher) resultOf(exit pid1.Exit) Result {
 	// The time is init's word, which counts only within what is possible.
 	at := min(max(exit.At, w.Began), pid1.Now())
 	result := resultOf(exit.Status)
+	if why := refusal.Explain(exit.Refused); why != "" && result.ExitCode != 0 {
+		if result.Message != "" {
+			result.Message += "; "
+		}
+		result.Message += why
+	}
 	if deadline := w.deadline(); deadline != 0 && at >= deadline && result.Signal == unix.SIGKILL {
 		w.killTree()
 		result = timedOut(w.Timeout)

@@ -272,7 +272,7 @@ func (b *builder) configureInit() error {
 	identity.RealUID = InitID
 	setup := pid1.Setup{
 		Root: b.root, Identity: identity, Broker: b.spec.HasBroker(),
-		Filter: b.manager.filters.init, CommandFilter: b.manager.filters.command,
+		Filter: b.manager.filters.reportingInit, CommandFilter: b.manager.filters.command,
 	}
 	if b.image.root != nil {
 		if err := b.addUserNamespace(&setup); err != nil {

@@ -80,7 +80,7 @@ type Manager struct {
 	rootMap   *os.File
 }
 
-type filters struct{ init, guardInit, rootGuardInit, guard, command, gateway, files seccomp.Program }
+type filters struct{ init, reportingInit, guardInit, rootGuardInit, guard, command, gateway, files seccomp.Program }
 
 // Options are a Manager's part of the supervisor's flags.
 type Options struct {
@@ -103,7 +103,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	m.config.Store(cfg)
 	m.privateFiles.Total, m.privateFiles.Log = func() uint64 { return uint64(m.Config().PerCaller.Memory) }, log
 	m.countDescriptors()
-	var errs [7]error
+	var errs [8]error
 	m.filters.init, errs[0] = seccomp.Init()
 	m.filters.command, errs[1] = seccomp.Command()
 	m.filters.gateway, errs[2] = seccomp.Gateway()
@@ -111,6 +111,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	m.filters.guardInit, errs[4] = seccomp.GuardInit()
 	m.filters.guard, errs[5] = seccomp.Guard()
 	m.filters.rootGuardInit, errs[6] = seccomp.RootGuardInit()
+	m.filters.reportingInit, errs[7] = seccomp.ReportingInit()
 	err := errors.Join(errs[:]...)
 	if err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)

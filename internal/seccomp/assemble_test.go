@@ -207,7 +207,7 @@ func TestPolicyTooLargeForTheKernelIsAnError(t *testing.T) {
 }
 
 func TestFiltersStaySmall(t *testing.T) {
-	for name, limit := range map[string]int{"init": 200, "command": 16, "gateway": 150} {
+	for name, limit := range map[string]int{"init": 200, "command": 24, "gateway": 150} {
 		if n := len(disassemble(t, policies()[name].assemble)); n > limit {
 			t.Errorf("%s has %d instructions, want at most %d", name, n, limit)
 		}
@@ -217,7 +217,9 @@ func TestFiltersStaySmall(t *testing.T) {
 // This follows seccomp_is_const_allow, which gives up at a load of anything but
 // the number or the architecture.
 func TestKernelCanCacheOrdinaryCalls(t *testing.T) {
-	for name, nrs := range map[string]calls{"init": ordinaryCalls(), "command": ordinaryCalls(), "gateway": gatewayCalls()} {
+	// A command's filter reads the flags of seccomp.
+	commands := slices.DeleteFunc(ordinaryCalls(), func(nr uint32) bool { return nr == unix.SYS_SECCOMP })
+	for name, nrs := range map[string]calls{"init": ordinaryCalls(), "command": commands, "gateway": gatewayCalls()} {
 		code := disassemble(t, policies()[name].assemble)
 		for i, ins := range code {
 			if load, ok := ins.(bpf.LoadAbsolute); ok && load.Off > offsetArch {

@@ -94,7 +94,7 @@ func ordinaryCalls() calls {
 		unix.SYS_PROCESS_MRELEASE, unix.SYS_PIDFD_GETFD, unix.SYS_KCMP,
 
 		// Further confinement. A later filter cannot run a call that this one
-		// refuses: ERRNO outranks USER_NOTIF, TRACE and ALLOW.
+		// refuses: ERRNO and USER_NOTIF outrank TRACE and ALLOW, and a command gets no listener.
 		unix.SYS_SECCOMP, unix.SYS_LANDLOCK_CREATE_RULESET, unix.SYS_LANDLOCK_ADD_RULE,
 		unix.SYS_LANDLOCK_RESTRICT_SELF,
 

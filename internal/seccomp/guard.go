@@ -8,7 +8,7 @@ import (
 
 const notify action = unix.SECCOMP_RET_USER_NOTIF
 
-// GuardInit returns [Init] with the calls that the guard makes, which runs in init.
+// GuardInit returns [ReportingInit] with the calls that the guard makes, which runs in init.
 // [Command] takes them away again.
 func GuardInit() (Program, error) { return withGuard(initPolicy()) }
 
@@ -17,13 +17,14 @@ func RootGuardInit() (Program, error) { return withGuard(rootInitPolicy()) }
 
 func withGuard(p policy) (Program, error) {
 	p.rules = append([]rule{{calls: calls{unix.SYS_OPENAT2, unix.SYS_FANOTIFY_MARK}, then: allow}}, p.rules...)
-	return p.assemble()
+	return reporting(p).assemble()
 }
 
 // Guard returns the filter that sends the guard each call that may change a file, or
 // that asks whether one can be. It confines nothing: the guarded directories
-// are mounted read-only, so that a call which it misses fails.
-func Guard() (Program, error) { return guardPolicy().assemble() }
+// are mounted read-only, so that a call which it misses fails. It also sends the
+// calls that [ReportingInit] does, since a sandbox has only one listener.
+func Guard() (Program, error) { return reporting(guardPolicy()).assemble() }
 
 // openWrites are the flags with which open needs a writable mount.
 const openWrites = unix.O_WRONLY | unix.O_RDWR | unix.O_CREAT | unix.O_TRUNC

@@ -25,8 +25,8 @@ func unpackerPolicy(network bool) policy {
 	return p
 }
 
-// RootInit is [Init] for a sandbox whose commands enter a user namespace.
-func RootInit() (Program, error) { return rootInitPolicy().assemble() }
+// RootInit is [ReportingInit] for a sandbox whose commands enter a user namespace.
+func RootInit() (Program, error) { return reporting(rootInitPolicy()).assemble() }
 
 // RootCommand is [Command] to go with [RootInit]. Together they refuse all that
 // the ordinary two do.

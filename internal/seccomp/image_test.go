@@ -7,12 +7,15 @@ import (
 )
 
 func TestRootsCommandsMayDoNoMoreThanOthers(t *testing.T) {
-	ordinary, root := simulate(t, Init, Command), simulate(t, RootInit, RootCommand)
+	ordinary, root := simulate(t, ReportingInit, Command), simulate(t, RootInit, RootCommand)
 	for nr := range uint32(numberLimit) {
 		for _, a := range []args{{}, {unix.CLONE_NEWUSER}, {3, unix.CLONE_NEWUSER}, {3, unix.S_ISUID, unix.S_ISUID}} {
 			want := ordinary(nativeCall(nr, a))
-			if nr == unix.SYS_SETGROUPS {
+			switch nr {
+			case unix.SYS_SETGROUPS:
 				want = fail(0)
+			case unix.SYS_SETNS:
+				want = fail(unix.EPERM)
 			}
 			if got := root(nativeCall(nr, a)); got != want {
 				t.Errorf("call %d%#x: got %#x, want %#x", nr, a, got, want)
@@ -21,8 +24,10 @@ func TestRootsCommandsMayDoNoMoreThanOthers(t *testing.T) {
 	}
 	expect(t, simulate(t, RootInit),
 		expectation{unix.SYS_SETNS, args{3, unix.CLONE_NEWUSER}, 0},
-		expectation{unix.SYS_SETNS, args{3, 0}, unix.EPERM},
-		expectation{unix.SYS_SETNS, args{3, unix.CLONE_NEWUSER | unix.CLONE_NEWNS}, unix.EPERM})
+		expectation{unix.SYS_SETNS, args{3, 0}, unix.EPERM})
+	if got := simulate(t, RootInit)(nativeCall(unix.SYS_SETNS, args{3, unix.CLONE_NEWUSER | unix.CLONE_NEWNS})); got != notify {
+		t.Errorf("setns for a mount namespace gets %#x", got)
+	}
 }
 
 func TestUnpackerRunsNothingAndHasTheNetworkOnlyForARegistry(t *testing.T) {

@@ -49,6 +49,9 @@ func commandPolicy() policy {
 	return policy{otherwise: allow, rules: []rule{
 		{calls: calls{unix.SYS_CLONE3, unix.SYS_OPENAT2}, then: fail(unix.ENOSYS)},
 		{calls: calls{unix.SYS_FANOTIFY_MARK}, then: fail(unix.EPERM)},
+		// A newer listener would get the calls that are meant for init's, and could let them
+		// run. The kernel gives this answer too, but not once a dying init has closed its own.
+		{calls{unix.SYS_SECCOMP}, when{arg(0).is(unix.SECCOMP_SET_MODE_FILTER), arg(1).hasAny(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER)}, fail(unix.EBUSY)},
 	}}
 }
 

@@ -126,6 +126,7 @@ func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
 	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--root", "--allow", "a.test")
 	box.Sh("id -un; echo $USER $HOME; awk '/^(CapEff|CapBnd|NoNewPrivs)/ {print $2}' /proc/self/status; ps -o stat | grep -c Z; true").
 		WantOut("root\nroot /root\n00000000000000eb\n00000000000000eb\n1\n0\n")
+	box.Sh("chroot / true").WantErr(filterRefused + "chroot")
 	box.Sh("mkfifo -m 666 /tmp/up; su service -c 'echo >/tmp/up; exec sleep 600' & cat /tmp/up; kill $!").WantCode(0)
 	for _, script := range []string{
 		"mount -t tmpfs x /tmp", "umount /proc/keys", "ip link set eth0 down", "hostname other", "mknod /null c 1 3", "chroot / true",

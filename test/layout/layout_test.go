@@ -44,7 +44,7 @@ func layers() [][]string {
 			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
 			"internal/fault", "internal/flock", "internal/sparse", "internal/state", "internal/version", "internal/yamlfile",
 		},
-		{"internal/clip", "internal/gitconfig", "internal/guardmsg", "internal/held", "internal/redact"},
+		{"internal/clip", "internal/gitconfig", "internal/guardmsg", "internal/held", "internal/redact", "internal/refusal"},
 	}
 }
 
@@ -162,7 +162,7 @@ func TestSupctlAndTheClientKnowNothingOfTheSupervisor(t *testing.T) {
 func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 	helpers := []string{
 		"internal/cacerts", "internal/clip", "internal/gitconfig", "internal/guard", "internal/guardmsg", "internal/harden", "internal/held",
-		"internal/ipc", "internal/keeper", "internal/obeyed", "internal/osthread", "internal/redact", "internal/reexec", "internal/rootfs",
+		"internal/ipc", "internal/keeper", "internal/obeyed", "internal/osthread", "internal/redact", "internal/reexec", "internal/refusal", "internal/rootfs",
 	}
 	g := load(t)
 	for _, imported := range g.reach(t, "internal/pid1") {

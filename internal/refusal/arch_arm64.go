@@ -1,0 +1,3 @@
+package refusal
+
+func archCalls() List { return nil }

@@ -1,0 +1,117 @@
+// Package refusal lists the forbidden system calls that a user is told about, and
+// says what to do about each. It is pure.
+//
+// The seccomp filters send exactly these calls to init, which fails them with EPERM
+// and notes their names. Calls that libraries try before they fall back on another,
+// such as io_uring_setup and keyctl, are left out: they explain no failure.
+package refusal
+
+import (
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Call is a system call, which is refused if all of When hold.
+type Call struct {
+	Number uint32
+	Name   string
+	When   []Bits
+	advice string
+}
+
+// Bits holds if the low half of the argument Arg has any bit of Mask.
+type Bits struct{ Arg, Mask uint32 }
+
+// List is a list of calls, no two with the same number.
+type List []Call
+
+const (
+	namespaces = "a sandbox cannot make or enter namespaces, so turn off the program's own sandbox (as with Chromium's --no-sandbox), or run it outside"
+	mounts     = "a sandbox cannot change its mounts or its root, so launch it with --mount, --tmpfs or --image instead"
+	setIDs     = "a sandbox cannot set or repeat a setuid or setgid bit, even on a directory, so leave the bit out (as with chmod g-s, or cp without -a or -p), or set it on the host"
+	tracing    = "a sandbox cannot use perf events or BPF, so use a tool that needs neither (such as strace, gdb or valgrind), or run this one outside"
+	host       = "a sandbox cannot administer the host, so do that outside"
+)
+
+const (
+	setID         = unix.S_ISUID | unix.S_ISGID
+	creates       = unix.O_CREAT | unix.O_TMPFILE&^unix.O_DIRECTORY
+	newNamespaces = unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWNET | unix.CLONE_NEWNS |
+		unix.CLONE_NEWPID | unix.CLONE_NEWUSER | unix.CLONE_NEWUTS
+)
+
+// Calls returns the list for this architecture.
+func Calls() List {
+	return append(List{
+		{unix.SYS_CLONE, "clone", []Bits{{0, newNamespaces}}, namespaces},
+		{unix.SYS_UNSHARE, "unshare", []Bits{{0, newNamespaces | unix.CLONE_NEWTIME}}, namespaces},
+		// A command that is root enters its user namespace under the same filters.
+		{unix.SYS_SETNS, "setns", []Bits{{1, ^uint32(unix.CLONE_NEWUSER)}}, namespaces},
+
+		{unix.SYS_MOUNT, "mount", nil, mounts},
+		{unix.SYS_UMOUNT2, "umount2", nil, mounts},
+		{unix.SYS_FSOPEN, "fsopen", nil, mounts},
+		{unix.SYS_FSPICK, "fspick", nil, mounts},
+		{unix.SYS_OPEN_TREE, "open_tree", nil, mounts},
+		{unix.SYS_MOVE_MOUNT, "move_mount", nil, mounts},
+		{unix.SYS_MOUNT_SETATTR, "mount_setattr", nil, mounts},
+		{unix.SYS_CHROOT, "chroot", nil, mounts},
+		{unix.SYS_PIVOT_ROOT, "pivot_root", nil, mounts},
+
+		{unix.SYS_FCHMOD, "fchmod", []Bits{{1, setID}}, setIDs},
+		{unix.SYS_FCHMODAT, "fchmodat", []Bits{{2, setID}}, setIDs},
+		{unix.SYS_FCHMODAT2, "fchmodat2", []Bits{{2, setID}}, setIDs},
+		{unix.SYS_MKNODAT, "mknodat", []Bits{{2, setID}}, setIDs},
+		{unix.SYS_OPENAT, "openat", []Bits{{2, creates}, {3, setID}}, setIDs},
+
+		{unix.SYS_PERF_EVENT_OPEN, "perf_event_open", nil, tracing},
+		{unix.SYS_BPF, "bpf", nil, tracing},
+
+		{unix.SYS_INIT_MODULE, "init_module", nil, host},
+		{unix.SYS_FINIT_MODULE, "finit_module", nil, host},
+		{unix.SYS_DELETE_MODULE, "delete_module", nil, host},
+		{unix.SYS_REBOOT, "reboot", nil, host},
+		{unix.SYS_SWAPON, "swapon", nil, host},
+		{unix.SYS_SWAPOFF, "swapoff", nil, host},
+		{unix.SYS_SYSLOG, "syslog", nil, host},
+		{unix.SYS_SETTIMEOFDAY, "settimeofday", nil, host},
+		{unix.SYS_CLOCK_SETTIME, "clock_settime", nil, host},
+		{unix.SYS_SETHOSTNAME, "sethostname", nil, host},
+		{unix.SYS_SETDOMAINNAME, "setdomainname", nil, host},
+	}, archCalls()...)
+}
+
+// Match returns the name of a call that is on the list with these arguments, or "".
+func (l List) Match(number int, args [6]uint64) string {
+	for _, c := range l {
+		if int(c.Number) == number && !slices.ContainsFunc(c.When, func(b Bits) bool { return args[b.Arg]&uint64(b.Mask) == 0 }) {
+			return c.Name
+		}
+	}
+	return ""
+}
+
+// Explain says which calls were refused and what to do, or returns "". It repeats no
+// name that is not on the list, so names may come from a process that is not trusted.
+func Explain(names []string) string {
+	if len(names) == 0 {
+		return ""
+	}
+	var advice []string
+	refused := map[string][]string{}
+	for _, c := range Calls() {
+		if !slices.Contains(names, c.Name) {
+			continue
+		}
+		if refused[c.advice] == nil {
+			advice = append(advice, c.advice)
+		}
+		refused[c.advice] = append(refused[c.advice], c.Name)
+	}
+	for i, text := range advice {
+		advice[i] = "the system call filter refused " + strings.Join(refused[text], ", ") + ": " + text
+	}
+	return strings.Join(advice, "; ")
+}

@@ -1,0 +1,26 @@
+package seccomp
+
+import (
+	"slices"
+
+	"github.com/cordon/cordon/internal/refusal"
+)
+
+// ReportingInit is [Init], except that the calls in [refusal.Calls] go to a listener,
+// which must fail them. While nobody listens, they fail with ENOSYS.
+func ReportingInit() (Program, error) { return reporting(initPolicy()).assemble() }
+
+// reporting makes p send the calls in [refusal.Calls] to a listener. Of two filters that
+// do so the newer gets the call, but an errno from either would come first.
+func reporting(p policy) policy {
+	var rules []rule
+	for _, c := range refusal.Calls() {
+		r := rule{calls: calls{c.Number}, then: notify}
+		for _, bits := range c.When {
+			r.when = append(r.when, arg(bits.Arg).hasAny(bits.Mask))
+		}
+		rules = append(rules, r)
+	}
+	p.rules = slices.Concat(rules, p.rules)
+	return p
+}
