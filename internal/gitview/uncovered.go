@@ -1,9 +1,9 @@
 package gitview
 
 import (
-	"os"
 	"path"
 	"slices"
+	"syscall"
 
 	"github.com/cordon/cordon/internal/gitview/gitdir"
 )
@@ -22,13 +22,15 @@ func (p *preparer) findUncovered() {
 	queue := []string{"."}
 	for i := 0; i < len(queue) && i < maxSearched; i++ {
 		dir := queue[i]
-		names, err := p.workspace.Peek(dir, maxSearchedEntries)
+		info, err := p.workspace.Lstat(dir)
 		if err != nil || p.isReplaced(dir) {
 			continue
 		}
-		if len(names) == maxSearchedEntries || slices.ContainsFunc(names, func(e os.DirEntry) bool { return e.Name() == ".git" }) {
-			p.addUncovered(dir)
+		// Where a filesystem counts a directory's links at all, two means that it has no directory in it.
+		if p.addUncovered(dir); info.Sys().(*syscall.Stat_t).Nlink == 2 {
+			continue
 		}
+		names, _ := p.workspace.Peek(dir, maxSearchedEntries) // What cannot be listed is not searched.
 		for _, entry := range names {
 			if entry.IsDir() && entry.Name() != ".git" && entry.Name() != "node_modules" {
 				queue = append(queue, path.Join(dir, entry.Name()))

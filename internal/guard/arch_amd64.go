@@ -40,7 +40,8 @@ func (c *call) dispatchOlder(number int, a [6]uint64) error {
 	case unix.SYS_FUTIMESAT:
 		return setTimes(c, byPathOrDescriptor(a[0], a[1], 0), a[2], fromTimeval)
 	}
-	return errPass
+	// The filter also sends forbidden calls, none of which may go on.
+	return unix.EPERM
 }
 
 // resultOf returns the register that has the result of a system call.
