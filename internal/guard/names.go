@@ -38,7 +38,8 @@ func (g *Guard) add(p *place, fileType uint32, create maker) error {
 
 func (c *call) mkdir(n named, mode uint32) error {
 	p, err := c.locate(n, theName)
-	if err == nil {
+	// Most calls find the directory there, and need no umask.
+	if err == nil && p.fileType() == 0 {
 		err = c.takeUmask()
 	}
 	if err != nil {
