@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 //go:embed testdata/random_files.py
@@ -150,4 +151,31 @@ func TestHostNeverSeesAByteAtAnObeyedName(t *testing.T) {
 	if planted := try(10_000); planted != 0 {
 		t.Errorf("the host saw a workload's file %d times", planted)
 	}
+}
+
+func TestGuardAnswersRightWhereverTheSupervisorIsKilled(t *testing.T) {
+	s := harness.Start(t)
+	g := newGitShell(t, s.Caller, `mkdir -p w/.claude signals; echo host | tee w/.env >w/.claude/settings.json`)
+	before := g.host(treeOfW)
+	box := g.launch("--mount", "signals:/signals:rw")
+	job := box.Background("exec", "--", "sh", "-ec", `for n in $(seq 10000); do
+			echo $n >t; mv t .env; test "$(cat .env)" = $n
+			rm -r .claude; test "$(ls -A)" = .env
+			mkdir .claude; echo $n >.claude/settings.json; echo $n >.envrc; test "$(cat .claude/* .envrc | uniq)" = $n; rm .envrc
+			touch /signals/$n; test ! -e /signals/stop || exit 0
+		done; exit 1`)
+	rounds := func() int { names, _ := os.ReadDir(g.dir + "/signals"); return len(names) }
+	for kill := range 15 {
+		seen := rounds()
+		testenv.Eventually(t, "another round", func() bool { return rounds() > seen || job.Ended() })
+		// Each kill comes at another point of the round.
+		time.Sleep(time.Duration(kill) * time.Millisecond)
+		s.Kill()
+		g.want("cat w/.env w/.claude/*", "host\nhost")
+		s.Restart()
+	}
+	g.host("touch signals/stop")
+	job.Wait().WantCode(0)
+	box.Teardown()
+	g.want(treeOfW, before)
 }
