@@ -28,8 +28,8 @@ func TestLFSObjectsComeBackToTheHostsStore(t *testing.T) {
 			g := newGitUser(t, s.Caller, lfsUser+script)
 			run := g.inside(`git lfs track '*.bin'; for n in 100 200; do seq $n > b.bin; git add .; git commit -qm $n; done`, "--git", "private", "--cow").
 				WantCode(0).WantErr("2 LFS objects arrived")
-			g.host(g.advice(run, "merge"))
-			g.want("cd w; wc -l < b.bin; git cat-file --filters HEAD~:b.bin | wc -l; git lfs fsck; cd ..; find . -name 'tmp_*'", "200\n100\nGit LFS fsck OK")
+			g.follow(run)
+			g.want("cd w; rm b.bin; git checkout -q .; wc -l < b.bin; git cat-file --filters HEAD~:b.bin | wc -l; git lfs fsck; cd ..; find . -name 'tmp_*'", "200\n100\nGit LFS fsck OK")
 		})
 	}
 }

@@ -122,6 +122,7 @@ func TestSandboxesOfTheReleaseGiveTheirWorkBackToThisOne(t *testing.T) {
 		after.Supctl("apply", editor.ID).OK()
 		after.In(edited).Host("cat", "a").WantOut("one\ntwo\nthree\n")
 
+		after.Sandbox(committer.ID).Supctl("inspect").WantOutHas("unguarded")
 		after.Sandbox(committer.ID).Teardown()
 		wantCommitArrived(after, committer.ID, committed)
 

@@ -55,8 +55,13 @@ test("the page's configuration gives the page's result, and its remedy works", a
   assert.ok(refused.failed);
   supctl("allow", id, "example.net");
   assert.match((await server.sh("curl -s http://example.net/")).text, /example.net \/ via/);
-  assert.ok((await server.call("write_file", { path: ".mcp.json", content: "{}" })).failed);
-  assert.ok(!(await server.call("write_file", { path: "other.json", content: "{}" })).failed);
+  const configuration = readFileSync(".mcp.json", "utf8");
+  for (const path of [".mcp.json", "other.json"]) {
+    assert.ok(!(await server.call("write_file", { path, content: "{}" })).failed);
+    assert.match((await server.call("read_file", { path })).text, /^\{\}/);
+  }
+  assert.equal(readFileSync(".mcp.json", "utf8"), configuration);
+  assert.equal(readFileSync("other.json", "utf8"), "{}");
 });
 
 test("exec gives the code and both streams, and bounds time and output", async () => {
@@ -113,7 +118,7 @@ test("the report shows rules, traffic and refusals, and nothing the model does w
   await using server = await open("-f", `${workspace}/sandbox.yaml`, "--workspace", workspace);
   assert.ok(!(await server.sh("curl -s http://a.test/")).failed);
   assert.match((await server.call("exec", { command: "true", allow: ["b.test"] })).text, /additional properties/);
-  assert.ok((await server.sh("echo 'network: {mode: public}' >sandbox.yaml")).failed);
+  assert.match((await server.sh("echo 'network: {mode: public}' >sandbox.yaml; cat sandbox.yaml")).text, /public/);
   assert.equal(readFileSync(`${workspace}/sandbox.yaml`, "utf8"), spec);
   assert.match((await server.sh("curl -s http://b.test/")).text, /refused b.test: no rule allows it/);
   const report = (await server.call("network_report")).text;
