@@ -1,10 +1,16 @@
 package rootfs
 
 import (
+	"io"
 	"os"
+	"path"
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/gitconfig"
+	"github.com/cordon/cordon/internal/obeyed"
 	"github.com/cordon/cordon/internal/redact"
 )
 
@@ -44,21 +50,77 @@ type settingsFile struct {
 	format redact.Format
 }
 
-// settingsFiles returns the files of those places, in a fixed order. They need not exist.
+// settingsFiles returns the files of those places, their backups, and what git's
+// files include, in a fixed order. They need not exist.
 func settingsFiles() []settingsFile {
 	var files []settingsFile
+	listed := map[string][]string{}
 	for format, places := range settingsPlaces() {
+		var names []string
 		for _, place := range places {
-			names := []string{""}
-			if strings.HasSuffix(place, "/") {
-				names = namesIn(place)
+			dir, base := path.Split(place)
+			if _, ok := listed[dir]; !ok {
+				listed[dir] = namesIn(dir)
 			}
-			for _, name := range names {
-				files = append(files, settingsFile{place + name, redact.Format(format)})
+			if base != "" {
+				names = append(names, place)
 			}
+			for _, name := range listed[dir] {
+				if base == "" || isBackup(name, base) {
+					names = append(names, dir+name)
+				}
+			}
+		}
+		if redact.Format(format) == redact.Git {
+			names = withIncludes(names)
+		}
+		for _, name := range names {
+			files = append(files, settingsFile{name, redact.Format(format)})
 		}
 	}
 	return files
+}
+
+// isBackup knows the names that editors, package managers and people give to
+// a copy of base, such as npmrc~, npmrc.dpkg-old and npmrc-2024.
+func isBackup(name, base string) bool {
+	suffix, ok := strings.CutPrefix(name, base)
+	return ok && suffix != "" && strings.Contains(".~-_", suffix[:1])
+}
+
+// withIncludes appends the files that git's configs include, at any depth and under any condition.
+func withIncludes(configs []string) []string {
+	limit := len(configs) + maxDirectoryFiles
+	for i := 0; i < len(configs); i++ {
+		for _, setting := range gitSettingsIn(configs[i]) {
+			name := setting.Value
+			if !obeyed.IsInclude(setting.Key) || name == "" || name[0] == '~' {
+				continue // A home is not among the host's settings.
+			}
+			if !path.IsAbs(name) {
+				name = path.Join(path.Dir(configs[i]), name)
+			}
+			if len(configs) < limit && !slices.Contains(configs, name) {
+				configs = append(configs, name)
+			}
+		}
+	}
+	return configs
+}
+
+func gitSettingsIn(name string) []gitconfig.Setting {
+	// The kernel's files, where a read may have an effect, have no size.
+	if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return nil
+	}
+	file, err := os.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	text, _ := io.ReadAll(io.LimitReader(file, maxSettingsBytes))
+	settings, _ := gitconfig.Parse(string(text)) // Git follows nothing in a file that it cannot parse.
+	return settings
 }
 
 // namesIn takes a name that ends in a slash, and so opens nothing but a directory.

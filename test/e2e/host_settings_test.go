@@ -47,6 +47,22 @@ func TestCredentialsInTheHostsSettingsAreLeftOutAndTheRestWorks(t *testing.T) {
 	boxes[0].Sh(search).WantOut("0\n")
 }
 
+func TestCredentialsInBackupsAndIncludedFilesAreLeftOut(t *testing.T) {
+	s := certificateHost(t, `
+		mkdir -p /etc/team; rm -f /etc/gitconfig
+		for f in npmrc.bak npmrc~ environment.dpkg-old pip.conf-2024; do echo A_TOKEN=s3cret >/etc/$f; done
+		printf '[include]\npath = team/first\n' >/etc/gitconfig
+		printf '[http]\nextraHeader = s3cret\n[include]\npath = first.d\n[includeIf "gitdir:/none/"]\npath = /etc/team/second\n[user]\nname = Ann\n' >/etc/team/first
+		printf '[http]\nextraHeader = s3cret\n[include]\npath = first\n' >/etc/team/second`)
+	const search = "grep -rls -D skip s3cret /etc | wc -l"
+	onHostOf(s, search).WantOut("6\n")
+	launchFromSpare(t, s, s.Caller).Sh(search + "; git config user.name; cat /etc/npmrc.bak").WantOut("0\nAnn\nA_TOKEN=\n")
+
+	s.Spares()
+	onHostOf(s, `printf '[http]\nextraHeader = s3cret\n' >/etc/team/first.d`).OK()
+	s.Sh(search).WantOut("0\n")
+}
+
 func TestSpareDoesNotShowACredentialThatWasAddedSinceItWasBuilt(t *testing.T) {
 	s := certificateHost(t, "echo A=1 >/etc/environment")
 	for _, c := range [][3]string{
