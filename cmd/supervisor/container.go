@@ -6,8 +6,8 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/cordon/cordon/internal/container"
 	"github.com/cordon/cordon/internal/daemon"
+	"github.com/cordon/cordon/internal/daemon/container"
 )
 
 // runInContainer runs twice: as the container's first process, and as its child.

@@ -10,9 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/internal/daemon"
-	"github.com/cordon/cordon/internal/reexec"
+	"github.com/cordon/cordon/internal/model/version"
+	"github.com/cordon/cordon/internal/process/reexec"
 	"github.com/cordon/cordon/internal/sandbox"
-	"github.com/cordon/cordon/internal/version"
 )
 
 func main() {

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/internal/daemon"
-	"github.com/cordon/cordon/internal/doctor"
+	"github.com/cordon/cordon/internal/daemon/doctor"
 )
 
 // standaloneCommand is for supctl alone.

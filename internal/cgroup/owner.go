@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
 // Owner is a caller, and what all its sandboxes may use together.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/flock"
+	"github.com/cordon/cordon/internal/process/flock"
 )
 
 // reapTimeout bounds the kills in calls that take no context. Only a process

@@ -12,7 +12,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 // changeCommands deal with what sandboxes have written to copy-on-write workspaces.

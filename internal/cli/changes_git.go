@@ -13,7 +13,7 @@ import (
 	"syscall"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/userenv"
+	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
 // settleWithGit clears each unsure conflict whose path, in the directory that diff

@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
-	"github.com/cordon/cordon/internal/version"
+	"github.com/cordon/cordon/internal/model/version"
 )
 
 // app is the state of one invocation.

@@ -14,7 +14,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/cordon/cordon/internal/sparse"
+	"github.com/cordon/cordon/internal/model/sparse"
 )
 
 // localTree is the host's side of a copy. A workload may have made any link in

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/version"
+	"github.com/cordon/cordon/internal/model/version"
 )
 
 // packagedConfig is the file that the systemd unit gives the supervisor.

@@ -8,8 +8,8 @@ import (
 	"syscall"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // maxExplained is how many refused hosts are listed after a command.

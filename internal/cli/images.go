@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 const maxPasswordBytes = 64 << 10

@@ -14,7 +14,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 // inspection is what is known of a sandbox. Only isolation is never nil.

@@ -11,7 +11,7 @@ import (
 	"syscall"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/mcpserver"
+	"github.com/cordon/cordon/internal/cli/mcpserver"
 )
 
 func (a *app) mcp(ctx context.Context, flags *mcpFlags) error {

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/userenv"
+	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // exitNotFound is how shells, env and the dynamic loader report a missing file.

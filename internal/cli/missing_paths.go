@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // The bounds on how many of a command's words are looked up, and how many paths are named.

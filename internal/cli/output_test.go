@@ -11,7 +11,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 func TestAWorkloadsTextCannotDriveTheTerminal(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/profile"
+	"github.com/cordon/cordon/internal/cli/profile"
 )
 
 // applyProfiles comes after the flags, which win over what a profile says.

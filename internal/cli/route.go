@@ -16,8 +16,8 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/route"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/model/route"
 )
 
 const routeUsage = "add a credential outside the sandbox: `ROUTE` is name=N,url=URL,env=VAR|file=FILE[,header=H][,ca=FILE][,max-tokens=N]...; repeatable"

@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/profile"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/profile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 func (a *app) scheduleAddCommand() *cobra.Command {

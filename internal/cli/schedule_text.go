@@ -10,7 +10,7 @@ import (
 	"time"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/specfile"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 func scheduleTable(schedules []*cordonv1.Schedule, namesOnly bool) *table {

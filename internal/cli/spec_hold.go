@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/userenv"
+	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
 // holdSpecFile keeps a workload from choosing the policy of its next run, by changing

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cordon/cordon/internal/specfile"
-	"github.com/cordon/cordon/internal/trust"
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/trust"
 )
 
 func (a *app) trustCommand() *cobra.Command {

@@ -15,11 +15,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/metrics"
+	"github.com/cordon/cordon/internal/daemon/metrics"
+	"github.com/cordon/cordon/internal/daemon/server"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/version"
 	"github.com/cordon/cordon/internal/sandbox"
-	"github.com/cordon/cordon/internal/server"
-	"github.com/cordon/cordon/internal/version"
 )
 
 const (

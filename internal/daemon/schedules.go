@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"log/slog"
 
-	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/daemon/schedule"
+	"github.com/cordon/cordon/internal/daemon/server"
+	"github.com/cordon/cordon/internal/daemon/unattended"
+	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/sandbox"
-	"github.com/cordon/cordon/internal/schedule"
-	"github.com/cordon/cordon/internal/server"
-	"github.com/cordon/cordon/internal/unattended"
 )
 
 // schedules is the supervisor's scheduler. A transient supervisor's is nil, and does nothing.

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/model/config"
 )
 
 // socket is the API's, between bind and listen. It refuses connections.

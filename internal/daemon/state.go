@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/flock"
-	records "github.com/cordon/cordon/internal/state"
+	"github.com/cordon/cordon/internal/process/flock"
+	records "github.com/cordon/cordon/internal/sandbox/state"
 )
 
 // state is a supervisor's hold on its state directory.

@@ -8,21 +8,21 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/reexec"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/process/reexec"
 )
 
 // adoptTimeout is longer than ackTimeout, since every gateway is asked at once
 // and has its backlog to send first.
 const adoptTimeout = 10 * time.Second
 
-// Adopt takes over the network that an earlier supervisor kept on cfg.Shelf,
+// Adopt takes over the network that an earlier supervisor kept on cfg.Bucket,
 // wherever that one stopped. The config is the launch's, but for the operator's
 // policy and proxy, and has no broker's listener.
 //
@@ -31,7 +31,7 @@ const adoptTimeout = 10 * time.Second
 // is lost.
 func Adopt(cfg Config) (*Network, error) {
 	n := newNetwork(cfg)
-	n.useShelf()
+	n.useBucket()
 	err := n.restore()
 	if err == nil {
 		err = n.resume()
@@ -61,7 +61,7 @@ func (n *Network) restore() error {
 		func() error { _, err := n.openLoopback(n.rules.policy, nil); return err },
 	} {
 		if err := step(); err != nil {
-			n.shelf.Clear()
+			n.bucket.Clear()
 			return err
 		}
 	}
@@ -74,7 +74,7 @@ func (n *Network) restore() error {
 
 func (n *Network) restoreListeners(kept *[]*os.File) (err error) {
 	var base keptBase
-	if *kept, err = n.shelf.Get(keptNetwork, &base); err != nil {
+	if *kept, err = n.bucket.Get(keptNetwork, &base); err != nil {
 		return err
 	}
 	if base.Version != keptFormat || len(*kept) != len(base.Services) {
@@ -83,9 +83,9 @@ func (n *Network) restoreListeners(kept *[]*os.File) (err error) {
 	if err := n.copyIn(serving(base.Services...), *kept); err != nil {
 		return err
 	}
-	for _, name := range n.shelf.Names(keptPorts) {
+	for _, name := range n.bucket.Names(keptPorts) {
 		l := listener{Listener: gateway.Listener{Service: gateway.ServeLoopback}}
-		files, err := n.shelf.Get(name, &l.Port)
+		files, err := n.bucket.Get(name, &l.Port)
 		if *kept = append(*kept, files...); err == nil {
 			err = n.copyIn(slices.Repeat([]listener{l}, len(files)), files)
 		}
@@ -100,7 +100,7 @@ func (n *Network) restoreListeners(kept *[]*os.File) (err error) {
 }
 
 // each decodes the items of a table, in order.
-func each[T any](s shelf, table string, use func(T)) error {
+func each[T any](s bucket, table string, use func(T)) error {
 	for _, name := range s.Names(table) {
 		var item T
 		if _, err := s.Get(name, &item); err != nil {
@@ -112,7 +112,7 @@ func each[T any](s shelf, table string, use func(T)) error {
 }
 
 // optional decodes an entry, if there is one.
-func optional(s shelf, name string, value any) ([]*os.File, error) {
+func optional(s bucket, name string, value any) ([]*os.File, error) {
 	files, err := s.Get(name, value)
 	if errors.Is(err, keeper.ErrNotFound) {
 		err = nil
@@ -121,36 +121,36 @@ func optional(s shelf, name string, value any) ([]*os.File, error) {
 }
 
 func (n *Network) restoreTables() error {
-	meter, err := optional(n.shelf, keptMeter, nil)
+	meter, err := optional(n.bucket, keptMeter, nil)
 	if len(meter) > 0 {
 		n.meter = gateway.MeterFrom(meter[0])
 	}
 	n.asks = askTable{admitted: map[policy.Target]int{}, inherited: map[policy.Target]bool{}, rejected: map[policy.Target]bool{}}
 	return errors.Join(err,
-		each(n.shelf, keptNames, func(name string) {
+		each(n.bucket, keptNames, func(name string) {
 			addr, _ := n.names.next() // there was room
 			n.names.add(name, addr)
 		}),
-		each(n.shelf, keptSlots, func(account string) { n.slots[account] = len(n.slots) + 1 }),
-		each(n.shelf, keptAdmitted, func(k keptTarget) { n.asks.admitted[k.target()], n.asks.inherited[k.target()] = 1, true }),
-		each(n.shelf, keptRejected, func(k keptTarget) { n.asks.rejected[k.target()] = true }),
+		each(n.bucket, keptSlots, func(account string) { n.slots[account] = len(n.slots) + 1 }),
+		each(n.bucket, keptAdmitted, func(k keptTarget) { n.asks.admitted[k.target()], n.asks.inherited[k.target()] = 1, true }),
+		each(n.bucket, keptRejected, func(k keptTarget) { n.asks.rejected[k.target()] = true }),
 	)
 }
 
 func (n *Network) restoreHistory() error {
 	h := &n.history
 	h.targets, h.private = map[policy.Target]string{}, map[netip.Addr]bool{}
-	_, err := optional(n.shelf, keptIncomplete, &h.incomplete)
+	_, err := optional(n.bucket, keptIncomplete, &h.incomplete)
 	return errors.Join(err,
-		each(n.shelf, keptTried, func(k keptAttempt) { h.targets[k.target()] = k.Barred }),
-		each(n.shelf, keptPrivate, func(addr netip.Addr) { h.private[addr] = true }),
+		each(n.bucket, keptTried, func(k keptAttempt) { h.targets[k.target()] = k.Barred }),
+		each(n.bucket, keptPrivate, func(addr netip.Addr) { h.private[addr] = true }),
 	)
 }
 
 // restoreRules brings the rules up to date, and says how that has changed them.
 func (n *Network) restoreRules() ([]events.Event, error) {
 	var kept keptRuleset
-	if _, err := n.shelf.Get(keptRules, &kept); err != nil {
+	if _, err := n.bucket.Get(keptRules, &kept); err != nil {
 		return nil, err
 	}
 	op := n.cfg.Operator
@@ -169,7 +169,7 @@ func (n *Network) restoreRules() ([]events.Event, error) {
 
 func (n *Network) restoreSink() error {
 	var drain keptDrain
-	if _, err := optional(n.shelf, keptUnrouted, &drain); err != nil {
+	if _, err := optional(n.bucket, keptUnrouted, &drain); err != nil {
 		return err
 	}
 	return n.addSink(n.workshop, n.rules.mode != policy.None, drain)
@@ -185,7 +185,7 @@ func (n *Network) restoreFirewall() (err error) {
 	n.link = netns.Between(n.sandbox, n.outer)
 
 	var drain keptDrain
-	if _, err := optional(n.shelf, keptRefusals, &drain); err != nil {
+	if _, err := optional(n.bucket, keptRefusals, &drain); err != nil {
 		return err
 	}
 	var openings []opening
@@ -207,13 +207,13 @@ func (n *Network) resume() error {
 	var kept keptChild
 	var running *child
 	var started <-chan struct{}
-	switch process, err := reexec.Adopt(n.shelf, keptGateway, &kept, gatewayLimits()); {
+	switch process, err := reexec.Adopt(n.bucket, keptGateway, &kept, gatewayLimits()); {
 	case errors.Is(err, keeper.ErrNotFound):
 	case err != nil:
 		return err
 	case kept.Version != gateway.Version:
 		process.Kill()
-		n.shelf.Delete(keptGateway)
+		n.bucket.Delete(keptGateway)
 		if err := process.Stop(); err != nil {
 			return err
 		}

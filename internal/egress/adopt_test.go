@@ -16,10 +16,10 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
@@ -49,7 +49,7 @@ func newKeptBed(t *testing.T, cfg Config) *keptBed {
 
 func (b *keptBed) openKeeper(t testing.TB) {
 	b.keeper = must(keeper.Open(b.dir, keeper.Options{}))(t)
-	b.config.Shelf = b.keeper.Shelf("network")
+	b.config.Bucket = b.keeper.Bucket("network")
 }
 
 // crash does to the network what the supervisor's death does, and no more.
@@ -78,11 +78,11 @@ func (b *keptBed) crash() {
 }
 
 // adopt starts the next supervisor, which may first change what was kept.
-func (b *keptBed) adopt(edits ...func(*keeper.Shelf)) {
+func (b *keptBed) adopt(edits ...func(*keeper.Bucket)) {
 	b.t.Helper()
 	b.openKeeper(b.t)
 	for _, edit := range edits {
-		edit(b.config.Shelf)
+		edit(b.config.Bucket)
 	}
 	b.Network = must(Adopt(b.complete(b.config)))(b.t)
 	b.expectIntact()
@@ -403,7 +403,7 @@ func TestAGatewayOfAnotherVersionIsReplaced(t *testing.T) {
 	b := newKeptBed(t, Config{})
 	b.lookUp("a.test")
 	pid := b.pid()
-	check(t, b.gateway.process.Keep(b.shelf, keptGateway, keptVersion{gateway.Version + 1}))
+	check(t, b.gateway.process.Keep(b.bucket, keptGateway, keptVersion{gateway.Version + 1}))
 	b.crash()
 	b.adopt()
 	b.event(events.GatewayDied, "")
@@ -416,11 +416,11 @@ func TestAnUnknownFormatIsNotAdopted(t *testing.T) {
 	b := newKeptBed(t, allowing("a.test"))
 	b.crash()
 	b.openKeeper(t)
-	check(t, b.config.Shelf.Put(keptNetwork, keptBase{keptVersion: keptVersion{keptFormat + 1}}))
+	check(t, b.config.Bucket.Put(keptNetwork, keptBase{keptVersion: keptVersion{keptFormat + 1}}))
 	if _, err := Adopt(b.complete(b.config)); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Errorf("got %v", err)
 	}
-	if left := b.config.Shelf.Names(""); len(left) > 0 {
+	if left := b.config.Bucket.Names(""); len(left) > 0 {
 		t.Errorf("%q are left", left)
 	}
 	b.Network = must(New(Config{}))(t) // for the bed to close
@@ -431,12 +431,12 @@ func TestFormat1IsAdopted(t *testing.T) {
 	check(t, json.Unmarshal(must(os.ReadFile("testdata/kept-1.json"))(t), &sample))
 	b := newKeptBed(t, asking())
 	b.crash()
-	b.adopt(func(shelf *keeper.Shelf) {
+	b.adopt(func(bucket *keeper.Bucket) {
 		for name, value := range sample {
-			check(t, shelf.Put(name, value))
+			check(t, bucket.Put(name, value))
 		}
 		base := json.RawMessage(`{"version": 1, "services": ["tcp", "udp", "dns-udp", "dns-tcp"]}`)
-		check(t, shelf.Put("network", base, must(shelf.Get("network", nil))(t)...))
+		check(t, bucket.Put("network", base, must(bucket.Get("network", nil))(t)...))
 	})
 	want := `{"Mode":"allowlist","Allow":[{"Rule":"a.test","Operator":false,"Expires":"0001-01-01T00:00:00Z"},` +
 		`{"Rule":"*.wild.test:80","Operator":false,"Expires":"2200-01-01T00:00:00Z"}],` +

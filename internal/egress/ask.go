@@ -7,11 +7,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // maxRejections bounds the rejections that are remembered for a sandbox's life.
@@ -112,7 +112,7 @@ func (n *Network) answer(asks []*ask, approve, always bool) error {
 		if always {
 			n.asks.rejected = orEmpty(n.asks.rejected)
 			n.asks.rejected[t] = true
-			n.shelf.note(targetName(keptRejected, t), keptTargetOf(t))
+			n.bucket.note(targetName(keptRejected, t), keptTargetOf(t))
 		}
 		n.refuseAsk(a, n.unapproved(t, events.Rejected, "was rejected"))
 	}
@@ -249,14 +249,14 @@ func (n *Network) settleAsks() {
 func (n *Network) countAdmitted(t policy.Target, delta int) {
 	n.asks.admitted = orEmpty(n.asks.admitted)
 	if n.asks.admitted[t] == 0 {
-		n.shelf.note(targetName(keptAdmitted, t), keptTargetOf(t))
+		n.bucket.note(targetName(keptAdmitted, t), keptTargetOf(t))
 	}
 	if n.asks.admitted[t] += delta; n.asks.admitted[t] > 0 {
 		return
 	}
 	delete(n.asks.admitted, t)
 	delete(n.asks.inherited, t)
-	n.shelf.Delete(targetName(keptAdmitted, t))
+	n.bucket.Delete(targetName(keptAdmitted, t))
 	if span := n.names.span(t); !n.closed && undecided(n.rules.policy, t) && n.isInstalled(span) {
 		// If it stays, the gateway still holds new connections, and the next
 		// policy change removes it.

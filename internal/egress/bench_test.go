@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/world"
 )
 

@@ -8,10 +8,10 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 )
 
 // This file holds a running sandbox to the operator's present policy. What the

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 const (
@@ -239,7 +239,7 @@ func (s *ruleset) compileWithout(ended []policy.Rule) ([]events.Event, error) {
 // Traffic needs the consent of both the firewall and the gateway, and each goes
 // from the old rules to the new in one step. So whatever passes meanwhile is
 // allowed by one or the other, even if the supervisor dies in between. The new
-// rules are on the shelf before either has them, and the next one finishes the change.
+// rules are on the bucket before either has them, and the next one finishes the change.
 func (n *Network) commit(next *ruleset, requested []policy.Rule, news []events.Event) error {
 	// Earlier refusals are to be explained by the rules that made them.
 	n.drainRefusals()

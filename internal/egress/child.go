@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/reexec"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/reexec"
 )
 
 const (
@@ -43,7 +43,7 @@ type child struct {
 	process *reexec.Process
 	// session carries all but the greeting, and ends with this supervisor.
 	session *ipc.Conn
-	stop    func()          // takes the process off the shelf and kills it, once
+	stop    func()          // takes the process off the bucket and kills it, once
 	ctx     context.Context // its cause is why the gateway was killed
 	cancel  context.CancelCauseFunc
 	helpers sync.WaitGroup
@@ -205,7 +205,7 @@ func (n *Network) enlist(process *reexec.Process, fixed *gateway.Upstreams) (*ch
 	c, err := n.connect(process, fixed)
 	if err != nil {
 		n.mu.Unlock()
-		n.shelf.Delete(keptGateway)
+		n.bucket.Delete(keptGateway)
 		return nil, nil, errors.Join(err, process.Stop())
 	}
 	defer n.mu.Unlock()
@@ -245,8 +245,8 @@ func (n *Network) connect(process *reexec.Process, fixed *gateway.Upstreams) (*c
 	if err := n.needMeter(); err != nil {
 		return nil, err
 	}
-	shelf := n.shelf
-	if err := process.Keep(shelf, keptGateway, keptChild{keptVersion{gateway.Version}, fixed == nil, fixed}); err != nil {
+	bucket := n.bucket
+	if err := process.Keep(bucket, keptGateway, keptChild{keptVersion{gateway.Version}, fixed == nil, fixed}); err != nil {
 		return nil, err
 	}
 	session, peer, err := ipc.Pair(gatewayLimits())
@@ -262,7 +262,7 @@ func (n *Network) connect(process *reexec.Process, fixed *gateway.Upstreams) (*c
 	c.ctx, c.cancel = context.WithCancelCause(n.ctx)
 	c.stop = sync.OnceFunc(func() {
 		process.Kill()
-		shelf.Delete(keptGateway)
+		bucket.Delete(keptGateway)
 		_ = session.Close() // nothing is buffered
 	})
 	return c, nil
@@ -276,7 +276,7 @@ func (n *Network) needMeter() error {
 	if err != nil {
 		return err
 	}
-	if err := n.shelf.Put(keptMeter, nil, meter.File()); err != nil {
+	if err := n.bucket.Put(keptMeter, nil, meter.File()); err != nil {
 		return errors.Join(err, meter.Close())
 	}
 	n.meter = meter

@@ -15,12 +15,12 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/seccomp"
 )
 
@@ -82,8 +82,8 @@ type Config struct {
 
 	// Workshop is where Attach has its spare built. It may be nil.
 	Workshop *Workshop
-	// Shelf is where the network outlasts the supervisor, from Keep on. It may be nil.
-	Shelf *keeper.Shelf
+	// Bucket is where the network outlasts the supervisor, from Keep on. It may be nil.
+	Bucket *keeper.Bucket
 	// Patience is how long a connection or a lookup waits for the next supervisor.
 	Patience time.Duration
 

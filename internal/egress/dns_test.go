@@ -12,7 +12,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )

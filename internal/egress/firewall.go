@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // linkBits is the length of the link's subnet, the first of the stand-in range.

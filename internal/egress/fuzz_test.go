@@ -9,11 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 func gatewaySeeds(t testing.TB) (seeds []string) {

@@ -6,8 +6,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
 )
 

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // A Report is a sandbox's network as the kernel has it.

@@ -8,17 +8,17 @@ import (
 	"os"
 	"time"
 
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 // keptFormat numbers the entries below, and the names of the firewall's sets.
 // Later releases adopt them: add fields, and change none.
 const keptFormat = 1
 
-// The entries of a network's shelf. Those that end in a slash are tables, with an
+// The entries of a network's bucket. Those that end in a slash are tables, with an
 // entry for each item. Counters are not among them: they stay in the kernel.
 const (
 	keptNetwork    = "network"    // keptBase, with the listeners that last
@@ -102,14 +102,14 @@ func targetName(table string, t policy.Target) string {
 	return fmt.Sprintf("%s%s %d %d", table, t.Host(), t.Protocol, t.Port)
 }
 
-// The zero shelf keeps nothing.
-type shelf struct {
-	*keeper.Shelf
+// The zero bucket keeps nothing.
+type bucket struct {
+	*keeper.Bucket
 	log *slog.Logger
 }
 
 // note puts an entry that has no descriptor, which only a bug can make fail.
-func (s shelf) note(name string, value any) {
+func (s bucket) note(name string, value any) {
 	if err := s.Put(name, value); err != nil {
 		s.log.Error("the next supervisor will lack a part of the network's state", "error", err)
 	}
@@ -123,13 +123,13 @@ func (n *Network) Keep() error {
 	if err := n.usable(); err != nil {
 		return err
 	}
-	n.useShelf()
+	n.useBucket()
 	return n.keepAll()
 }
 
-func (n *Network) useShelf() {
-	n.shelf = shelf{n.cfg.Shelf, n.cfg.Log}
-	n.history.shelf = n.shelf
+func (n *Network) useBucket() {
+	n.bucket = bucket{n.cfg.Bucket, n.cfg.Log}
+	n.history.bucket = n.bucket
 }
 
 // keepAll, like the rest of this file, needs n.mu held.
@@ -144,7 +144,7 @@ func (n *Network) keepAll() error {
 			base.Services, files = append(base.Services, l.Service), append(files, l.file)
 		}
 	}
-	return errors.Join(append(errs, n.shelf.Put(keptNetwork, base, files...))...)
+	return errors.Join(append(errs, n.bucket.Put(keptNetwork, base, files...))...)
 }
 
 func (n *Network) keepRules(s *ruleset) error {
@@ -152,7 +152,7 @@ func (n *Network) keepRules(s *ruleset) error {
 	for _, g := range s.allow {
 		kept.Allow = append(kept.Allow, keptGrant{g.rule, g.expires})
 	}
-	return n.shelf.Put(keptRules, kept)
+	return n.bucket.Put(keptRules, kept)
 }
 
 func (n *Network) keepPort(port uint16) error {
@@ -165,5 +165,5 @@ func (n *Network) keepPort(port uint16) error {
 	if len(files) == 0 {
 		return nil
 	}
-	return n.shelf.Put(numbered(keptPorts, int(port)), port, files...)
+	return n.bucket.Put(numbered(keptPorts, int(port)), port, files...)
 }

@@ -20,11 +20,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
@@ -71,7 +71,7 @@ func TestTheGatewayStartsOnFirstUseAndIsConfined(t *testing.T) {
 }
 
 func TestTheGatewayImportsNoRPCLibrary(t *testing.T) {
-	out := must(exec.CommandContext(t.Context(), testenv.RequireTool(t, "go"), "list", "-deps", "../gateway").Output())(t)
+	out := must(exec.CommandContext(t.Context(), testenv.RequireTool(t, "go"), "list", "-deps", "../child/gateway").Output())(t)
 	if deps := string(out); strings.Contains(deps, "grpc") || strings.Contains(deps, "protobuf") || !strings.Contains(deps, "dnsmessage") {
 		t.Errorf("its imports are:\n%s", deps)
 	}

@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // A listener is a socket that the gateway serves. The supervisor keeps it open,
@@ -147,7 +147,7 @@ func (n *Network) dropListenersFrom(i int) {
 // the keeper's copies last a moment longer.
 func (n *Network) closePorts(listeners []listener) {
 	for _, l := range listeners {
-		n.shelf.Delete(numbered(keptPorts, int(l.Port)))
+		n.bucket.Delete(numbered(keptPorts, int(l.Port)))
 		_ = control(l.file, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) }) // closing it will do, if later
 	}
 	closeListeners(listeners)

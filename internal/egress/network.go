@@ -5,7 +5,7 @@
 // It runs in the supervisor, as root, and never sees a packet. It owns all the
 // state that matters (rules, names, asks, quotas), so a gateway can be killed at
 // any time, and it treats the gateway as hostile: requests.go lists what one may
-// ask for, and anything else ends it. That state is also written ahead to a shelf
+// ask for, and anything else ends it. That state is also written ahead to a bucket
 // (kept.go), from which the next supervisor adopts the network.
 package egress
 
@@ -21,10 +21,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // specField is where a launch request has its network.
@@ -37,7 +37,7 @@ type Network struct {
 	broker   *policy.Target
 	// plumbing is empty until Attach. From then on mu guards its listeners.
 	plumbing
-	shelf shelf // keeps nothing until Keep
+	bucket bucket // keeps nothing until Keep
 
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -263,7 +263,7 @@ func (n *Network) close() error {
 	defer n.changeMu.Unlock()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.cfg.Shelf.Clear()
+	n.cfg.Bucket.Clear()
 	errs := []error{n.plumbing.release()}
 	if n.meter != nil {
 		errs = append(errs, n.meter.Close())
@@ -272,7 +272,7 @@ func (n *Network) close() error {
 	n.cfg = Config{StandIns: n.cfg.StandIns}
 	n.installed, n.slots, n.names, n.asks = nil, nil, nameTable{}, askTable{}
 	n.broker, n.link, n.meter, n.expiry, n.history.bare = nil, nil, nil, nil, nil
-	n.shelf, n.history.shelf = shelf{}, shelf{}
+	n.bucket, n.history.bucket = bucket{}, bucket{}
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("close the network: %w", err)
 	}

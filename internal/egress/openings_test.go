@@ -9,8 +9,8 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 func TestTheFirewallAllowsAtEachTimeWhatThePolicyThenWould(t *testing.T) {

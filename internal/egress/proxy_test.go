@@ -9,9 +9,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
 )
 

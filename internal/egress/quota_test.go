@@ -5,7 +5,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/test/world"
 )
 

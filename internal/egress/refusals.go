@@ -6,10 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // flushTimeout bounds what a stuck gateway adds to one Sync.
@@ -19,7 +19,7 @@ const flushTimeout = 100 * time.Millisecond
 type refuser struct {
 	table    nft.Refuser
 	doorbell *nft.Doorbell
-	entry    string // where the shelf has its keptDrain
+	entry    string // where the bucket has its keptDrain
 
 	// These are guarded by drainMu.
 	total    uint64 // the kernel's count of packets at the last look
@@ -132,7 +132,7 @@ func (n *Network) drain(from *refuser) {
 		e.Count, from.recorded = total.Packets-from.recorded, total.Packets
 		n.cfg.Record(e)
 	}
-	n.shelf.note(from.entry, keptDrain{Recorded: from.recorded, Firewall: from.table.Progress()})
+	n.bucket.note(from.entry, keptDrain{Recorded: from.recorded, Firewall: from.table.Progress()})
 }
 
 // refusedByKernel needs n.mu held. full says whether the firewall has run out of

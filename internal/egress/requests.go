@@ -10,11 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 const (
@@ -179,8 +179,8 @@ func (n *Network) standIn(name string) (netip.Addr, *events.Event) {
 		n.cfg.Log.Error("cannot add a name to the firewall", "error", err)
 		return netip.Addr{}, new(about(t, events.UpstreamFailed, "%s could not be added to the firewall", name))
 	}
-	// The gateway has yet to learn of it, so an element that the shelf lacks is unused.
-	n.shelf.note(numbered(keptNames, len(n.names.names)), name)
+	// The gateway has yet to learn of it, so an element that the bucket lacks is unused.
+	n.bucket.note(numbered(keptNames, len(n.names.names)), name)
 	n.names.add(name, addr)
 	n.nameLoad = used
 	n.history.saw(t)
@@ -206,7 +206,7 @@ func (n *Network) assignSlot(c *child, r gateway.Request) error {
 	case len(n.slots)+1 == gateway.MeterSlots:
 		n.cfg.Record(tooManyHosts(r.Target))
 	default:
-		n.shelf.note(numbered(keptSlots, len(n.slots)), account)
+		n.bucket.note(numbered(keptSlots, len(n.slots)), account)
 		n.slots[account] = len(n.slots) + 1
 	}
 	c.reply(gateway.Reply{ID: r.ID, OK: n.slots[account] > 0, Slot: n.slots[account]})

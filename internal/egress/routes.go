@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 )
 
 // RouteUsage is what has passed through one route.

@@ -8,10 +8,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // Rules are the rules in force, the operator's first.

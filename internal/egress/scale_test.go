@@ -12,10 +12,10 @@ import (
 
 	"golang.org/x/net/dns/dnsmessage"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )

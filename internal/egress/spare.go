@@ -8,10 +8,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/gateway"
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 // A Shape is all that a Spare depends on. It is comparable.

@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 const (
@@ -25,7 +25,7 @@ type history struct {
 	private    map[netip.Addr]bool
 	incomplete bool
 	bare       *policy.Policy
-	shelf      shelf
+	bucket     bucket
 }
 
 func (h *history) saw(t policy.Target) { h.bar(t, "") }
@@ -42,21 +42,21 @@ func (h *history) bar(t policy.Target, why string) {
 	if _, known := h.targets[lookup]; known && t.Protocol != 0 {
 		// A connection says more than the lookup before it.
 		delete(h.targets, lookup)
-		defer h.shelf.Delete(targetName(keptTried, lookup))
+		defer h.bucket.Delete(targetName(keptTried, lookup))
 	}
 	switch old, known := h.targets[t]; {
 	case !known && len(h.targets) >= maxHistory:
 		h.miss()
 	case !known || old != why:
 		h.targets[t] = why
-		h.shelf.note(targetName(keptTried, t), keptAttempt{keptTargetOf(t), why})
+		h.bucket.note(targetName(keptTried, t), keptAttempt{keptTargetOf(t), why})
 	}
 }
 
 func (h *history) miss() {
 	if !h.incomplete {
 		h.incomplete = true
-		h.shelf.note(keptIncomplete, true)
+		h.bucket.note(keptIncomplete, true)
 	}
 }
 
@@ -70,7 +70,7 @@ func (h *history) needs(addr netip.Addr) {
 		h.miss()
 	default:
 		h.private[addr] = true
-		h.shelf.note(keptPrivate+addr.String(), addr)
+		h.bucket.note(keptPrivate+addr.String(), addr)
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/test/world"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/osthread"
+	"github.com/cordon/cordon/internal/process/osthread"
 	"github.com/cordon/cordon/test/testenv"
 )
 

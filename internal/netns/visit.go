@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/osthread"
+	"github.com/cordon/cordon/internal/process/osthread"
 )
 
 // A Visit is one disposable thread that does all the work in some namespaces. Each

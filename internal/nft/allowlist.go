@@ -8,7 +8,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // An allowlist is the two sets that hold the allowed spans of one family. Both

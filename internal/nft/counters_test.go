@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 )
 

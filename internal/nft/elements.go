@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // minTimeout is the longest clock tick. The kernel rounds a timeout down to

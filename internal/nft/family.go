@@ -10,7 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // An ipVersion is what the rules need to know about IPv4 or IPv6.

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 )
 

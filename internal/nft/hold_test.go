@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 	"github.com/cordon/cordon/test/testenv"
 )
 

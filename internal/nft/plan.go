@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/policy"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // An entry is the table's own note of an element that it gave the kernel.

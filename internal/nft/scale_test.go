@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
-	"github.com/cordon/cordon/internal/policy"
 )
 
 func TestOneMoreNameCostsLittleHoweverManyThereAre(t *testing.T) {

@@ -9,34 +9,34 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/fault"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/fault"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 // adoptTimeout bounds the adoption of one sandbox. Past it, the sandbox is reaped.
 const adoptTimeout = 30 * time.Second
 
-// restore returns the sandbox that a shelf describes, with none of its parts.
+// restore returns the sandbox that a bucket describes, with none of its parts.
 func (m *Manager) restore(id string) (*Sandbox, error) {
-	shelf := m.keeper.Shelf(id)
+	bucket := m.keeper.Bucket(id)
 	var head struct{ Version int }
-	if _, err := shelf.Get(launchEntry, &head); err != nil {
+	if _, err := bucket.Get(launchEntry, &head); err != nil {
 		return nil, err
 	}
-	if head.Version != shelfVersion {
-		return nil, fmt.Errorf("its state is of version %d, and this supervisor reads version %d", head.Version, shelfVersion)
+	if head.Version != bucketVersion {
+		return nil, fmt.Errorf("its state is of version %d, and this supervisor reads version %d", head.Version, bucketVersion)
 	}
 	var launch keptLaunch
-	if _, err := shelf.Get(launchEntry, &launch); err != nil {
+	if _, err := bucket.Get(launchEntry, &launch); err != nil {
 		return nil, err
 	}
 	var kept keptParts
-	if _, err := shelf.Get(partsEntry, &kept); err == nil {
+	if _, err := bucket.Get(partsEntry, &kept); err == nil {
 		if len(kept.Root.Account.Groups) == 0 {
 			return nil, errors.New("its state names no user")
 		}
@@ -189,7 +189,7 @@ func (b *builder) adoptSocket() error {
 	if !hasSocket || b.kept(countersEntry, nil) {
 		return nil
 	}
-	files, err := b.shelf.Get(socketEntry, nil)
+	files, err := b.bucket.Get(socketEntry, nil)
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 )
 
 // ReturnGrace is by default how long, from its adoption, what belongs to a client's

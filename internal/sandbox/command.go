@@ -8,16 +8,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 // Command is a command that runs, or ran, in a sandbox.
 type Command struct {
 	sandbox *Sandbox
-	shelf   *keeper.Shelf
+	bucket  *keeper.Bucket
 	streams *stdio.Streams
 	// init and process are nil for a command that had ended before its adoption.
 	init    *pid1.Init
@@ -66,7 +66,7 @@ type CommandInfo struct {
 
 func (s *Sandbox) newCommand(origin commandOrigin) *Command {
 	c := &Command{
-		sandbox: s, shelf: s.commandShelf(), commandOrigin: origin,
+		sandbox: s, bucket: s.commandBucket(), commandOrigin: origin,
 		started: make(chan struct{}), ended: make(chan struct{}), done: make(chan struct{}),
 	}
 	c.running, c.kill = context.WithCancelCause(context.Background())

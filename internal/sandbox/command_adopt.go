@@ -9,21 +9,21 @@ import (
 	"os"
 	"slices"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 func (b *builder) keepChildren() error {
 	if err := b.network.Keep(); err != nil {
 		return err
 	}
-	return b.init.Keep(b.shelf.Sub(initShelf))
+	return b.init.Keep(b.bucket.Sub(initBucket))
 }
 
 func (b *builder) adoptInit() (err error) {
-	b.init, err = pid1.Adopt(b.shelf.Sub(initShelf))
+	b.init, err = pid1.Adopt(b.bucket.Sub(initBucket))
 	if errors.Is(err, pid1.ErrDied) || errors.Is(err, keeper.ErrNotFound) {
 		b.end(events.InitDied, pid1.ErrDied.Error())
 		return nil
@@ -92,15 +92,15 @@ func (s *Sandbox) adoptEndedCommands() {
 	s.resumeCommands(watchers)
 }
 
-// loadCommands reads the shelf into the table's loaded, once. It leaves out what
+// loadCommands reads the bucket into the table's loaded, once. It leaves out what
 // it cannot read.
 func (s *Sandbox) loadCommands() error {
 	t := &s.commands
-	if t.shelf != nil {
+	if t.bucket != nil {
 		return nil
 	}
-	t.shelf = s.commandShelf()
-	spoolFiles, err := t.shelf.Get(spoolEntry, nil)
+	t.bucket = s.commandBucket()
+	spoolFiles, err := t.bucket.Get(spoolEntry, nil)
 	if errors.Is(err, keeper.ErrNotFound) {
 		err = nil
 	}
@@ -108,9 +108,9 @@ func (s *Sandbox) loadCommands() error {
 	var records []keptCommand
 	var files [][]*os.File
 	var slots []int
-	for _, name := range t.shelf.Names(commandPrefix) {
+	for _, name := range t.bucket.Names(commandPrefix) {
 		var k keptCommand
-		held, err := t.shelf.Get(name, &k)
+		held, err := t.bucket.Get(name, &k)
 		if errs = append(errs, err); err != nil {
 			continue
 		}
@@ -120,7 +120,7 @@ func (s *Sandbox) loadCommands() error {
 	}
 	if len(spoolFiles) == 1 {
 		if t.spool, err = stdio.AdoptSpool(spoolFiles[0], slots, s.meterOutput); err != nil {
-			t.shelf.Delete(spoolEntry)
+			t.bucket.Delete(spoolEntry)
 			errs = append(errs, err)
 		}
 	}

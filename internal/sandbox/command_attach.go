@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 // Attachment is one caller's place in a command's output. The command does not

@@ -4,10 +4,10 @@ import (
 	"os"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 const (
@@ -15,9 +15,9 @@ const (
 	commandPrefix = "command/"
 )
 
-func (s *Sandbox) commandShelf() *keeper.Shelf { return s.shelf.Sub("commands") }
+func (s *Sandbox) commandBucket() *keeper.Bucket { return s.bucket.Sub("commands") }
 
-// keptCommand is a command's entry on the shelf, and a stored format. Its
+// keptCommand is a command's entry on the bucket, and a stored format. Its
 // descriptors are those of its streams, until it is drained.
 type keptCommand struct {
 	commandOrigin
@@ -77,7 +77,7 @@ func (c *Command) put() error {
 	if !c.Drained {
 		files = c.streams.Files(c.StdinEnd == nil)
 	}
-	return c.shelf.Put(commandPrefix+c.id(), &keptCommand{
+	return c.bucket.Put(commandPrefix+c.id(), &keptCommand{
 		commandOrigin: c.commandOrigin, commandProgress: c.commandProgress,
 		Streams: c.streams.Kept(c.Dropped), LastID: c.sandbox.commands.lastID.Load(),
 	}, files...)
@@ -107,7 +107,7 @@ func (c *Command) erase() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.erased, c.Dropped = true, true
-	c.shelf.Delete(commandPrefix + c.id())
+	c.bucket.Delete(commandPrefix + c.id())
 	c.streams.Drop()
 }
 
@@ -120,8 +120,8 @@ func (s *Sandbox) spool() (*stdio.Spool, error) {
 		if err != nil {
 			return nil, err
 		}
-		t.shelf = s.commandShelf()
-		if err := t.shelf.Put(spoolEntry, nil, spool.File()); err != nil {
+		t.bucket = s.commandBucket()
+		if err := t.bucket.Put(spoolEntry, nil, spool.File()); err != nil {
 			spool.Close(nil)
 			return nil, err
 		}

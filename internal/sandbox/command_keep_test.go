@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 func TestACommandKeptInTheFirstFormatStillReads(t *testing.T) {

@@ -7,11 +7,11 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 const defaultPath = spec.DefaultPath

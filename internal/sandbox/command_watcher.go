@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/refusal"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // initPatience is how long init may take to answer for a command that is to be killed.

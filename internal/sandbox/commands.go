@@ -8,10 +8,10 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/cordon/cordon/internal/clip"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/stdio"
+	"github.com/cordon/cordon/internal/model/clip"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
 const (
@@ -35,8 +35,8 @@ type commandTable struct {
 	starting sync.Map
 	leaves   leafStock
 
-	shelf *keeper.Shelf
-	spool *stdio.Spool
+	bucket *keeper.Bucket
+	spool  *stdio.Spool
 	// loaded are the commands of an earlier supervisor, during their adoption.
 	loaded []*Command
 
@@ -120,7 +120,7 @@ func (t *commandTable) dropOutput() {
 		t.settle(c)
 	}
 	if t.spool != nil {
-		t.spool.Close(func() { t.shelf.Delete(spoolEntry) })
+		t.spool.Close(func() { t.bucket.Delete(spoolEntry) })
 	}
 }
 

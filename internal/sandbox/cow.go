@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // settleTimeout bounds how long a teardown looks for changes. After it they are kept unseen.

@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const maxQueryPaths = 4096

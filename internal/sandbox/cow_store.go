@@ -11,11 +11,11 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/disk"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/state"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
 // MaxKeptChangeSets is how many change sets of ended sandboxes an owner may have

@@ -9,12 +9,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/harden"
 )
 
 // toField names the directory that a diff or an apply is given in place of the workspace.

@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/files"
-	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/child/files"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 // fileCallPatience is how long a file call waits behind calls that are all blocked

@@ -10,9 +10,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/files"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/child/files"
 )
 
 const (
@@ -72,8 +72,8 @@ func (s *Sandbox) startHelper(writes bool) (_ *fileHelper, err error) {
 	setup := files.Setup{Init: s.init.Proc("."), Identity: identityOf(s.root.Account), Filter: s.manager.filters.files}
 	setup.Identity.RealUID, setup.Guarded = InitID, s.guard.guardsWrites()
 	for i, m := range s.root.Mounts {
-		if m.Kind == rootfs.Shelf {
-			setup.Shelves = append(setup.Shelves, rootfs.ShelfPath(i))
+		if m.Kind == rootfs.Staged {
+			setup.StagingDirs = append(setup.StagingDirs, rootfs.StagingPath(i))
 		}
 	}
 	var limits helperLimits

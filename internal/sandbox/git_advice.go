@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cordon/cordon/internal/gitview"
+	"github.com/cordon/cordon/internal/child/gitview"
 )
 
 // describe says what a task has brought, and what to do with it.

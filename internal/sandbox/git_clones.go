@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/gitview"
+	"github.com/cordon/cordon/internal/child/gitview"
 )
 
 const (

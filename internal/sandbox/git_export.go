@@ -8,10 +8,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/gitview"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/child/gitview"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // An export gets little time at a sandbox's end, where it holds up the teardown,

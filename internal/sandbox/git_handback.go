@@ -18,11 +18,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/gitview"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/ipc"
+	"github.com/cordon/cordon/internal/child/gitview"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // The bounds of a hand-back, whose input a workload wrote.

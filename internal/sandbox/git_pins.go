@@ -8,8 +8,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/gitview"
+	"github.com/cordon/cordon/internal/child/gitview"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 const (

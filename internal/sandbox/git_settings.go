@@ -9,10 +9,10 @@ import (
 	"path"
 	"slices"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/gitview"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/gitview"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // gitEnvironment returns the variables by which the caller's git finds its config.

@@ -13,12 +13,12 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/cordon/cordon/internal/disk"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/gitview"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/state"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/gitview"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
 const (

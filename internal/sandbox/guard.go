@@ -12,20 +12,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/fanotify"
-	"github.com/cordon/cordon/internal/guardmsg"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/nsmount"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/route"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/fanotify"
+	"github.com/cordon/cordon/internal/backend/native/nsmount"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
-// guardEntry is a keptGuard on a sandbox's shelf, with the connection and any fanotify group.
+// guardEntry is a keptGuard on a sandbox's bucket, with the connection and any fanotify group.
 const guardEntry = "guard"
 
 // guardParts are the supervisor's side of a sandbox's guard, which runs in its init.
@@ -70,13 +70,13 @@ func (b *builder) keepGuard() error {
 	if g.Version = guardmsg.Version; g.opens != nil {
 		files = append(files, g.opens)
 	}
-	return b.shelf.Put(guardEntry, g.keptGuard, files...)
+	return b.bucket.Put(guardEntry, g.keptGuard, files...)
 }
 
 // reclaimGuard takes over what an earlier supervisor held of the guard.
 func (b *builder) reclaimGuard() {
 	g := &b.guard
-	files, err := b.shelf.Get(guardEntry, &g.keptGuard)
+	files, err := b.bucket.Get(guardEntry, &g.keptGuard)
 	if err == nil {
 		if len(files) > 1 {
 			g.opens = files[1]
@@ -176,7 +176,7 @@ func (b *builder) changeView(r guardmsg.Request, files []*os.File) error {
 func (b *builder) redact(text []byte) ([]byte, error) {
 	routes := make([]route.Route, len(b.spec.Routes))
 	for i, asked := range b.spec.Routes {
-		if _, err := b.shelf.Sub(routesShelf).Get(asked.Name, &routes[i]); err != nil {
+		if _, err := b.bucket.Sub(routesBucket).Get(asked.Name, &routes[i]); err != nil {
 			return nil, err
 		}
 	}
@@ -202,7 +202,7 @@ func (b *builder) stopGuard(ctx context.Context) error {
 	}
 	// The last to close a group waits some milliseconds, which the keeper does in the background.
 	_ = g.opens.Close() // It may be nil.
-	b.shelf.Delete(guardEntry)
+	b.bucket.Delete(guardEntry)
 	return nil
 }
 

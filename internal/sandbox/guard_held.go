@@ -13,10 +13,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/nsmount"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/backend/native/nsmount"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 const (

@@ -10,18 +10,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/fanotify"
-	"github.com/cordon/cordon/internal/guardmsg"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/obeyed"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/redact"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/route"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/fanotify"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/obeyed"
+	"github.com/cordon/cordon/internal/model/redact"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // planTrees is the launch step that tells the guard which of the host's directories it

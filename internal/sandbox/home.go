@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // RefuseHome fails if a workspace is the root directory, a home directory, or one above

@@ -11,13 +11,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/idmap"
-	"github.com/cordon/cordon/internal/image"
-	"github.com/cordon/cordon/internal/quota"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/seccomp"
-	"github.com/cordon/cordon/internal/spec"
 )
 
 // imageParts are what an image adds to a sandbox.

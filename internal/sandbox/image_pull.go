@@ -11,16 +11,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/idmap"
-	"github.com/cordon/cordon/internal/image"
-	"github.com/cordon/cordon/internal/image/unpack"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/child/unpack"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/sandbox/image"
 )
 
 // The bounds of the helper that unpacks an image.
@@ -103,7 +103,7 @@ func (m *Manager) leaseImage(ctx context.Context, cfg *config.Config, owner call
 		}
 		pull.Job.Filter, pull.Job.Registry = m.images.filters.registry, &unpack.Registry{
 			Reference: pull.Name, Username: p.Username, Password: p.Password,
-			Operator: cfg.Network.Operator(owner), StandIns: cfg.Network.StandInRange, Proxy: cfg.Network.Proxy,
+			Operator: cfg.Network.Operator(owner.UID, owner.GIDs()), StandIns: cfg.Network.StandInRange, Proxy: cfg.Network.Proxy,
 		}
 	}
 

@@ -10,13 +10,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/idmap"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 const rootField = spec.ImageField + ".root"

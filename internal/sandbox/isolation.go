@@ -9,10 +9,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // Doubt is why a sandbox is not known to be confined.

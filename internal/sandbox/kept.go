@@ -7,9 +7,9 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/cordon/cordon/internal/cow"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/sandbox/state"
 	"github.com/cordon/cordon/internal/seccomp"
-	"github.com/cordon/cordon/internal/state"
 )
 
 // KeptCommits returns the ids of the sandboxes that may have commits waiting in a

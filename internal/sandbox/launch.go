@@ -12,18 +12,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/fault"
-	"github.com/cordon/cordon/internal/guardmsg"
-	"github.com/cordon/cordon/internal/ipc"
-	"github.com/cordon/cordon/internal/pid1"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/route"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/fault"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // parts are what a running sandbox consists of.
@@ -212,7 +212,7 @@ func (b *builder) replaceUnfitInit() error {
 func (b *builder) egressConfig() egress.Config {
 	n, groups := b.spec.Network, b.cgroup
 	cfg := egress.Config{
-		Operator: b.cfg.Network.Operator(b.owner), Request: n.Request,
+		Operator: b.cfg.Network.Operator(b.owner.UID, b.owner.GIDs()), Request: n.Request,
 		Ask: n.Ask, AskTimeout: n.AskTimeout,
 		MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		StandIns: b.standIns, Proxy: b.cfg.Network.Proxy,
@@ -220,7 +220,7 @@ func (b *builder) egressConfig() egress.Config {
 		Cgroup: func() (cgroup.Placement, error) {
 			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
 		},
-		Workshop: b.manager.networks, Shelf: b.shelf.Sub(networkShelf),
+		Workshop: b.manager.networks, Bucket: b.bucket.Sub(networkBucket),
 		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
 	}
 	cfg.Routes, cfg.User.RealUID = b.takeRoutes(), b.gatewayRealUID()

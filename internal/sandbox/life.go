@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/fault"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/fault"
 )
 
 const (
@@ -155,10 +155,10 @@ func (s *Sandbox) finish() {
 	why := s.endingOf()
 	s.events.Record(events.Event{Type: events.Ended, Reason: why.reason, Message: why.message})
 	s.manager.log.Debug("ended", "sandbox", s.id, "reason", why.reason)
-	s.shelf.Delete(socketEntry)
-	s.shelf.Sub(initShelf).Clear()
-	s.shelf.Sub(networkShelf).Clear()
-	s.shelf.Sub(routesShelf).Clear()
+	s.bucket.Delete(socketEntry)
+	s.bucket.Sub(initBucket).Clear()
+	s.bucket.Sub(networkBucket).Clear()
+	s.bucket.Sub(routesBucket).Clear()
 	// Before its name is free, or a successor could find two sandboxes that have it.
 	endTime := time.Now()
 	if !s.kept(endedEntry, &endTime) {

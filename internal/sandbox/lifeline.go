@@ -26,7 +26,7 @@ const (
 
 const lifelinePrefix = "lifeline/"
 
-// keptLifeline is a lifeline's entry on the shelf, and a stored format. Its
+// keptLifeline is a lifeline's entry on the bucket, and a stored format. Its
 // descriptor is the connection.
 type keptLifeline struct {
 	// UID is the client's, whose quota of descriptors it counts against.
@@ -76,7 +76,7 @@ func (s *Sandbox) KeepLifeline(uid uint32, subject string, conn *os.File) error 
 		return errors.Join(err, conn.Close())
 	}
 	name := lifelinePrefix + rand.Text()
-	if err := s.shelf.Put(name, keptLifeline{uid, subject}, conn); err != nil {
+	if err := s.bucket.Put(name, keptLifeline{uid, subject}, conn); err != nil {
 		release()
 		return errors.Join(err, conn.Close())
 	}
@@ -86,12 +86,12 @@ func (s *Sandbox) KeepLifeline(uid uint32, subject string, conn *os.File) error 
 
 // adoptLifelines takes over those that an earlier supervisor kept.
 func (s *Sandbox) adoptLifelines() {
-	for _, name := range s.shelf.Names(lifelinePrefix) {
+	for _, name := range s.bucket.Names(lifelinePrefix) {
 		var kept keptLifeline
-		files, err := s.shelf.Get(name, &kept)
+		files, err := s.bucket.Get(name, &kept)
 		if err != nil || len(files) != 1 {
 			s.manager.log.Error("cannot adopt a client's lifeline", "sandbox", s.id, "descriptors", len(files), "error", err)
-			s.shelf.Delete(name)
+			s.bucket.Delete(name)
 			continue
 		}
 		// What is open already is counted, and never refused.
@@ -109,7 +109,7 @@ func (s *Sandbox) watchLifeline(name, subject string, conn *os.File, releaseQuot
 			defer context.AfterFunc(s.life, func() { _ = conn.SetReadDeadline(time.Now()) })()
 		}
 		_, _ = conn.Read(make([]byte, 1)) // Whatever comes ends it.
-		s.shelf.Delete(name)
+		s.bucket.Delete(name)
 		_ = conn.Close()
 		releaseQuota()
 		remove()

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 )
 
 // lifetime watches the conditions that end a sandbox. Sandbox.mu guards it.

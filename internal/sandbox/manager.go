@@ -16,24 +16,24 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/cordon/cordon/internal/caller"
+	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/native/nsmount"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/disk"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/idmap"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/nsmount"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/quota"
-	"github.com/cordon/cordon/internal/rootfs"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+	"github.com/cordon/cordon/internal/sandbox/state"
+	"github.com/cordon/cordon/internal/sandbox/tmpfs"
 	"github.com/cordon/cordon/internal/seccomp"
-	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/state"
-	"github.com/cordon/cordon/internal/tmpfs"
 )
 
 // Manager holds every sandbox of one supervisor.
@@ -123,7 +123,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (*Manager, e
 	m.ownFilters = own.SeccompFilters
 	found, err := m.open(opts)
 	if err != nil {
-		if m.cgroups != nil && len(m.keeper.Shelves()) == 0 {
+		if m.cgroups != nil && len(m.keeper.Buckets()) == 0 {
 			err = errors.Join(err, m.closeHost())
 		}
 		return nil, err
@@ -237,7 +237,7 @@ func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	if sp.FullFilesystem && cfg.SharedRoots != nil {
 		return nil, errdefs.New(errdefs.PolicyConflict, "spec.filesystem", "full is not available: the operator shares only %q", cfg.SharedRoots)
 	}
-	op := cfg.Network.Operator(owner)
+	op := cfg.Network.Operator(owner.UID, owner.GIDs())
 	rules, err := policy.New(op, sp.Network.Request)
 	if err == nil {
 		err = rules.CheckStandIns(cfg.Network.StandInRange)

@@ -7,11 +7,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/procfs"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 const (
@@ -50,7 +50,7 @@ func (b *builder) planPlaces() error {
 		}
 		kind := rootfs.Private
 		if !p.Writable {
-			kind = rootfs.Shelf
+			kind = rootfs.Staged
 		}
 		b.plan(rootfs.Mount{Kind: kind, Target: p.Target, Writable: p.Writable, Field: p.Field + ".target"}, nil)
 	}

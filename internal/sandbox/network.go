@@ -6,8 +6,8 @@ import (
 	"net"
 
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
 )
 
 // adoptNetwork takes over the network that an earlier supervisor kept, unless

@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // openGrant is a grant whose source the caller could open.

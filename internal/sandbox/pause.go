@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 )
 
 // SetPaused freezes or thaws the sandbox's commands. Repeating it does nothing.
@@ -37,7 +37,7 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 		if s.setInfo(func() { s.state = to }); paused {
 			s.keep(pausedEntry, nil)
 		} else {
-			s.shelf.Delete(pausedEntry)
+			s.bucket.Delete(pausedEntry)
 		}
 		s.events.Record(events.Event{Type: event})
 	}

@@ -1,8 +1,8 @@
 package sandbox
 
 import (
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // Admit holds sp to the checks with which a Launch begins, and completes it. It

@@ -5,8 +5,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/tmpfs"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/sandbox/tmpfs"
 )
 
 // planTmpfs divides the room for private files between the root and the spec's tmpfs.

@@ -9,13 +9,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/spec"
-	"github.com/cordon/cordon/internal/state"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
 const (
@@ -95,7 +95,7 @@ func (m *Manager) survey() (inheritance, error) {
 		m.log.Error("set aside a record that cannot be read", "sandbox", u.ID, "path", u.Path, "error", u.Err)
 		// A later release may have given it a protection that this one would drop.
 		if errors.Is(u.Err, state.ErrVersion) {
-			m.keeper.Shelf(u.ID).Clear()
+			m.keeper.Bucket(u.ID).Clear()
 		}
 	}
 	for id, record := range records {
@@ -105,11 +105,11 @@ func (m *Manager) survey() (inheritance, error) {
 		}
 		found.lost[id] = lostSandbox{record, why}
 	}
-	for _, id := range m.keeper.Shelves() {
+	for _, id := range m.keeper.Buckets() {
 		s, err := m.restore(id)
 		if err != nil {
 			m.log.Error("cannot adopt a sandbox", "sandbox", id, "error", err)
-			m.keeper.Shelf(id).Clear()
+			m.keeper.Bucket(id).Clear()
 			if record, ok := records[id]; ok {
 				found.lost[id] = lostSandbox{record, "the next supervisor could not adopt it: " + err.Error()}
 			}

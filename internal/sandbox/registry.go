@@ -6,9 +6,9 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/quota"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const (
@@ -19,7 +19,7 @@ const (
 
 // registry is the one table of sandboxes. The zero value is ready.
 type registry struct {
-	// mu is taken by every caller's lookups, so no shelf is changed under it.
+	// mu is taken by every caller's lookups, so no bucket is changed under it.
 	mu     sync.RWMutex
 	byID   map[string]*Sandbox
 	byName map[ownedKey]*Sandbox // live ones only
@@ -99,8 +99,8 @@ func (r *registry) retire(s *Sandbox) {
 	if !s.kept(launchEntry, nil) {
 		s.keepLaunch()
 	}
-	// The peak, since its last rules have left the shelf but are still in memory.
-	_, weight := s.shelf.Size()
+	// The peak, since its last rules have left the bucket but are still in memory.
+	_, weight := s.bucket.Size()
 	owner := s.owner.UID
 	r.mu.Lock()
 	r.weights[s] = weight
@@ -116,7 +116,7 @@ func (r *registry) retire(s *Sandbox) {
 	}
 	r.mu.Unlock()
 	for _, old := range dropped {
-		old.shelf.Discard()
+		old.bucket.Discard()
 	}
 }
 

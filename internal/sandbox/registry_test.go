@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 func configured(t *testing.T) *Manager {

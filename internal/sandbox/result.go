@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // Outcome is how a command ended.

@@ -9,22 +9,22 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/route"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
-// routesShelf has each route as it stands, by name, with its secret. A shelf is
+// routesBucket has each route as it stands, by name, with its secret. A bucket is
 // never on disk.
-const routesShelf = "routes"
+const routesBucket = "routes"
 
 // admitRoutes holds a spec's routes to the operator's policy.
 func admitRoutes(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
 	for i, asked := range sp.Routes {
-		op, request, field := cfg.Network.Operator(owner), sp.Network.Request, spec.RouteField(i)
+		op, request, field := cfg.Network.Operator(owner.UID, owner.GIDs()), sp.Network.Request, spec.RouteField(i)
 		r, granted := routeFor(cfg, owner, asked)
 		if !granted {
 			// One answer for both, so that a caller learns nothing of other people's routes.
@@ -55,7 +55,7 @@ func routeFor(cfg *config.Config, owner caller.Identity, asked spec.Route) (rout
 	r := route.Route{Upstream: asked.Upstream, Secret: asked.Secret.Value, Private: asked.Private}
 	if name := asked.Secret.Operator; name != "" {
 		var granted bool
-		if r, granted = cfg.Routes.Granted(name, owner); !granted {
+		if r, granted = cfg.Routes.Granted(name, owner.UID, owner.GIDs()); !granted {
 			return r, false
 		}
 	}
@@ -104,7 +104,7 @@ func (b *builder) readRoutes() error {
 		if caBytes += len(r.CA); caBytes > route.MaxTotalCABytes {
 			return errdefs.New(errdefs.InvalidArgument, field+".ca_file", "the routes' certificates come to more than %d bytes", route.MaxTotalCABytes)
 		}
-		if err := b.shelf.Sub(routesShelf).Put(r.Name, r); err != nil {
+		if err := b.bucket.Sub(routesBucket).Put(r.Name, r); err != nil {
 			return err
 		}
 		b.routes = append(b.routes, r)
@@ -135,7 +135,7 @@ func (b *builder) adoptRoutes() error {
 	}
 	b.routes = make([]route.Route, len(b.spec.Routes))
 	for i, asked := range b.spec.Routes {
-		if _, err := b.shelf.Sub(routesShelf).Get(asked.Name, &b.routes[i]); err != nil {
+		if _, err := b.bucket.Sub(routesBucket).Get(asked.Name, &b.routes[i]); err != nil {
 			return err
 		}
 	}
@@ -148,7 +148,7 @@ func (s *Sandbox) changeRoute(i int, edit func(*route.Route) (news string)) erro
 	err := s.network.ChangeRoute(i, func(r *route.Route) string {
 		news := edit(r)
 		if news != "" {
-			keepErr = s.shelf.Sub(routesShelf).Put(r.Name, r)
+			keepErr = s.bucket.Sub(routesBucket).Put(r.Name, r)
 		}
 		return news
 	})

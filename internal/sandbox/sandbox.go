@@ -8,12 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/cordon/cordon/internal/caller"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 // State is where a sandbox is in its life.
@@ -39,8 +39,8 @@ type Sandbox struct {
 	options LaunchOptions
 	created time.Time
 	events  *events.Log
-	// shelf holds what the next supervisor needs in order to adopt the sandbox.
-	shelf *keeper.Shelf
+	// bucket holds what the next supervisor needs in order to adopt the sandbox.
+	bucket *keeper.Bucket
 	// reclaimed says that an earlier supervisor left it running, or ending.
 	reclaimed bool
 
@@ -97,14 +97,14 @@ func (e *ending) Error() string { return e.message }
 
 func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, notices []string, opts LaunchOptions) *Sandbox {
 	s := &Sandbox{
-		manager: m, id: id, shelf: m.keeper.Shelf(id), owner: owner, spec: sp, options: opts, created: time.Now(),
+		manager: m, id: id, bucket: m.keeper.Bucket(id), owner: owner, spec: sp, options: opts, created: time.Now(),
 		events:  events.NewLog(time.Now, &m.anyEvent),
 		started: make(chan struct{}), retry: make(chan struct{}, 1),
 		state: Starting, notices: notices,
 	}
 	s.takeSecrets()
 	s.life, s.cancel = context.WithCancelCause(context.Background())
-	if err := s.events.Keep(s.shelf.Sub(eventsShelf)); err != nil {
+	if err := s.events.Keep(s.bucket.Sub(eventsBucket)); err != nil {
 		m.log.Warn("some of a sandbox's events are lost", "sandbox", id, "error", err)
 	}
 	return s

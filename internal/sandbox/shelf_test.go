@@ -10,15 +10,15 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/keeper"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 const sampleID = "0123456789abcdef"
 
-// withSampleShelf returns a Manager whose keeper holds an ended sandbox of
+// withSampleBucket returns a Manager whose keeper holds an ended sandbox of
 // version 1. The sample is never to be changed.
-func withSampleShelf(t *testing.T) (*Manager, map[string]json.RawMessage) {
+func withSampleBucket(t *testing.T) (*Manager, map[string]json.RawMessage) {
 	t.Helper()
 	var entries map[string]json.RawMessage
 	text, err := os.ReadFile("testdata/shelf-1.json")
@@ -35,15 +35,15 @@ func withSampleShelf(t *testing.T) (*Manager, map[string]json.RawMessage) {
 	}
 	t.Cleanup(func() { _ = m.keeper.Close() })
 	for name, value := range entries {
-		if err := m.keeper.Shelf(sampleID).Put(name, value); err != nil {
+		if err := m.keeper.Bucket(sampleID).Put(name, value); err != nil {
 			t.Fatal(err)
 		}
 	}
 	return m, entries
 }
 
-func TestShelfOfVersion1StillOpens(t *testing.T) {
-	m, entries := withSampleShelf(t)
+func TestBucketOfVersion1StillOpens(t *testing.T) {
+	m, entries := withSampleBucket(t)
 	// A field that has been renamed would otherwise be dropped in silence.
 	for name, value := range map[string]any{
 		launchEntry: new(keptLaunch), partsEntry: new(keptParts), endingEntry: new(keptEnding), countersEntry: new(egress.Counters),
@@ -75,15 +75,15 @@ func TestShelfOfVersion1StillOpens(t *testing.T) {
 	}
 }
 
-func TestShelfOfALaterVersionIsNotAdopted(t *testing.T) {
-	m, _ := withSampleShelf(t)
-	if err := m.keeper.Shelf(sampleID).Put(launchEntry, json.RawMessage(`{"version":2,"owner":"anything"}`)); err != nil {
+func TestBucketOfALaterVersionIsNotAdopted(t *testing.T) {
+	m, _ := withSampleBucket(t)
+	if err := m.keeper.Bucket(sampleID).Put(launchEntry, json.RawMessage(`{"version":2,"owner":"anything"}`)); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := m.restore(sampleID); err == nil || !strings.Contains(err.Error(), "version 2") {
 		t.Errorf("got %v", err)
 	}
-	if found, err := m.survey(); err != nil || len(found.live)+len(found.ended) > 0 || len(m.keeper.Shelves()) > 0 {
-		t.Errorf("found %+v, and kept %q: %v", found, m.keeper.Shelves(), err)
+	if found, err := m.survey(); err != nil || len(found.live)+len(found.ended) > 0 || len(m.keeper.Buckets()) > 0 {
+		t.Errorf("found %+v, and kept %q: %v", found, m.keeper.Buckets(), err)
 	}
 }

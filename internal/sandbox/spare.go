@@ -7,9 +7,9 @@ import (
 	"os"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/fault"
-	"github.com/cordon/cordon/internal/pid1"
+	"github.com/cordon/cordon/internal/process/fault"
 )
 
 // A spare is the slow part of a launch, done ahead: init in its cgroup and its

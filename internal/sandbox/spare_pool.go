@@ -7,11 +7,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/config"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/policy"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 const (

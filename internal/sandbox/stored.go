@@ -5,7 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
 // What sandboxes keep in memory is held to per_caller.buffers, but apart from the
@@ -27,7 +27,7 @@ func (s *Sandbox) meterOutput(change int) (crowded bool) {
 	return s.manager.records.output.Add(s.owner.UID, change) > s.manager.bufferLimit()
 }
 
-// checkStored fails if the shelves of the owner's live sandboxes hold too much.
+// checkStored fails if the buckets of the owner's live sandboxes hold too much.
 func (s *Sandbox) checkStored() error {
 	limit := s.manager.bufferLimit()
 	if s.manager.records.storedBy(s.owner.UID) <= limit {
@@ -41,7 +41,7 @@ func (s *Sandbox) checkStored() error {
 // checkGrowth is checkStored for what adds to a running sandbox. It spares one
 // that holds no more than an even share, so that a flood in another cannot stop it.
 func (s *Sandbox) checkGrowth() error {
-	if size, _ := s.shelf.Size(); size <= s.manager.bufferLimit()/s.manager.Config().PerCaller.Sandboxes {
+	if size, _ := s.bucket.Size(); size <= s.manager.bufferLimit()/s.manager.Config().PerCaller.Sandboxes {
 		return nil
 	}
 	return s.checkStored()
@@ -56,7 +56,7 @@ func (r *registry) storedBy(owner uint32) (total int) {
 	})
 	r.mu.RUnlock()
 	for _, s := range live {
-		size, _ := s.shelf.Size()
+		size, _ := s.bucket.Size()
 		total += size
 	}
 	return total

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/events"
-	"github.com/cordon/cordon/internal/fault"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/fault"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
 // cgroupOwner returns what the operator lets uid's processes use in all.

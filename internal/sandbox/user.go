@@ -9,11 +9,11 @@ import (
 	"strconv"
 	"syscall"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/errdefs"
-	"github.com/cordon/cordon/internal/harden"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/harden"
 )
 
 // Two ids that no account may have. They lie in a gap that distributions and

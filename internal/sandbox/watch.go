@@ -3,8 +3,8 @@ package sandbox
 import (
 	"context"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // Watch selects events.

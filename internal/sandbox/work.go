@@ -11,11 +11,11 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/cow"
-	"github.com/cordon/cordon/internal/disk"
-	"github.com/cordon/cordon/internal/errdefs"
+	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
 	"github.com/cordon/cordon/internal/seccomp"
-	"github.com/cordon/cordon/internal/state"
 )
 
 // The bounds of a helper that deletes a tree.
@@ -84,7 +84,7 @@ func (b *builder) beginWork(dir string, size int64) error {
 	if err := state.BeginWork(dir); err != nil || !b.cfg.Disks.Enabled {
 		return err
 	}
-	limits := b.cfg.Disks.Limits()
+	limits := disk.Limits{Size: int64(b.cfg.Disks.Size), Total: int64(b.cfg.Disks.MaxSizePerCaller)}
 	err := b.manager.disks.Allot(dir, b.owner.UID, disk.Limits{Size: cmp.Or(size, limits.Size), Total: limits.Total})
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+

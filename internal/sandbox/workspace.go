@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/caller"
-	"github.com/cordon/cordon/internal/rootfs"
-	"github.com/cordon/cordon/internal/spec"
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 // spareHome is the workload's home where the usual one would be the host's.

@@ -3,7 +3,7 @@ package seccomp
 import (
 	"slices"
 
-	"github.com/cordon/cordon/internal/refusal"
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // ReportingInit is [Init], except that the calls in [refusal.Calls] go to a listener,

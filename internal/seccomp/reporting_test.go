@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/refusal"
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // The guard lets some calls go on, so it must recognise every forbidden one that it is sent.

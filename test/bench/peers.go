@@ -16,8 +16,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/ipc"
 	"github.com/cordon/cordon/internal/netns"
+	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/events"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"

@@ -16,7 +16,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/osthread"
+	"github.com/cordon/cordon/internal/process/osthread"
 	"github.com/cordon/cordon/test/testenv"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/cordon/cordon/internal/config"
-	"github.com/cordon/cordon/internal/pid1"
+	"github.com/cordon/cordon/internal/child/pid1"
+	"github.com/cordon/cordon/internal/model/config"
 )
 
 // Spare is an init that waits for a sandbox, which will have its ID.

@@ -16,42 +16,40 @@ const (
 	root   = "../.."
 )
 
-// layers run from the top down. A package imports only from layers below its own,
-// and from the packages nested in it. A new package must be given its place here.
-func layers() [][]string {
-	return [][]string{
-		{"cmd/supervisor", "cmd/supctl"},
-		{"internal/daemon", "internal/cli", "internal/container"},
-		{"internal/profile", "internal/mcpserver", "internal/trust"},
-		{"internal/server", "client", "internal/specfile", "internal/toolchain"},
-		{"internal/userenv"},
-		{"internal/doctor", "internal/metrics", "internal/unattended", "gen/cordon/v1"},
-		{"internal/sandbox", "internal/schedule"},
-		{"internal/config"},
-		// These drive a child process or several mechanisms.
-		{"internal/egress", "internal/gitview", "internal/image", "internal/pid1"},
-		{"internal/guard", "internal/fanotify"},
-		// The mechanisms, of which none knows another.
-		{
-			"internal/caller", "internal/cgroup", "internal/cow", "internal/events", "internal/files", "internal/gateway",
-			"internal/idmap", "internal/netns", "internal/nft", "internal/nsmount", "internal/procfs", "internal/quota",
-			"internal/rootfs", "internal/seccomp", "internal/stdio", "internal/tmpfs",
-		},
-		{"internal/keeper", "internal/disk"},
-		{"internal/spec", "internal/broker", "internal/reexec"},
-		{"internal/route", "internal/cacerts", "internal/obeyed"},
-		{
-			"internal/policy", "internal/errdefs", "internal/harden", "internal/ipc", "internal/osthread",
-			"internal/fault", "internal/flock", "internal/sparse", "internal/state", "internal/version", "internal/yamlfile",
-		},
-		{"internal/clip", "internal/gitconfig", "internal/guardmsg", "internal/held", "internal/redact", "internal/refusal"},
+// allowed says, for each folder, which of the module's folders its code may import
+// beside its own. A folder stands for one privilege, so root's code cannot reach a
+// child's parsers, and a child or a user's program cannot reach root's mechanisms.
+func allowed() map[string][]string {
+	shared := []string{"internal/model", "internal/process"}
+	kernel := append([]string{"internal/netns", "internal/nft", "internal/cgroup", "internal/seccomp"}, shared...)
+	api := []string{"gen", "internal/model"}
+	return map[string][]string{
+		"cmd":              {"internal"},
+		"internal/daemon":  append([]string{"gen", "internal/sandbox", "internal/backend", "internal/egress"}, kernel...),
+		"internal/sandbox": append([]string{"internal/backend", "internal/egress"}, kernel...),
+		"internal/backend": kernel,
+		"internal/egress":  kernel,
+		"internal/netns":   shared,
+		"internal/nft":     shared,
+		"internal/cgroup":  shared,
+		"internal/seccomp": shared,
+		"internal/child":   shared,
+		"internal/process": {"internal/model"},
+		"internal/model":   nil,
+		"internal/cli":     append([]string{"client", "internal/process/atomicfile"}, api...),
+		"client":           {"gen"},
+		"gen":              nil,
 	}
 }
 
-func layerOf(pkg string) int {
-	return slices.IndexFunc(layers(), func(layer []string) bool {
-		return slices.ContainsFunc(layer, func(top string) bool { return within(top, pkg) })
-	})
+// folderOf returns the key of allowed that pkg lies in, or "".
+func folderOf(pkg string) string {
+	for folder := range allowed() {
+		if within(folder, pkg) {
+			return folder
+		}
+	}
+	return ""
 }
 
 func within(top, pkg string) bool { return pkg == top || strings.HasPrefix(pkg, top+"/") }
@@ -118,41 +116,29 @@ func isThirdParty(path string) bool {
 func TestImportsPointOneWay(t *testing.T) {
 	g := load(t)
 	for _, pkg := range slices.Sorted(maps.Keys(g)) {
-		if layerOf(pkg) < 0 {
-			t.Errorf("%s is in no layer", pkg)
+		folder := folderOf(pkg)
+		if folder == "" {
+			t.Errorf("%s is in no folder of the layout", pkg)
 			continue
 		}
 		for _, imported := range g[pkg] {
-			if layer := layerOf(imported); g.owns(imported) && layer >= 0 && layer <= layerOf(pkg) && !within(pkg, imported) {
-				t.Errorf("%s imports %s, which is not in a layer below it", pkg, imported)
-			}
-		}
-	}
-}
-
-func TestNothingBelowTheServerKnowsProtobuf(t *testing.T) {
-	for pkg, imports := range load(t) {
-		if layerOf(pkg) <= layerOf("internal/server") || within("gen", pkg) {
-			continue
-		}
-		for _, imported := range imports {
-			if within("google.golang.org", imported) || within("gen", imported) {
+			permits := func(top string) bool { return within(top, imported) }
+			if g.owns(imported) && !permits(folder) && !slices.ContainsFunc(allowed()[folder], permits) {
 				t.Errorf("%s imports %s", pkg, imported)
 			}
 		}
 	}
 }
 
-func TestSupctlAndTheClientKnowNothingOfTheSupervisor(t *testing.T) {
-	g := load(t)
-	for _, imported := range g.reach(t, "client") {
-		if g.owns(imported) && within("internal", imported) {
-			t.Errorf("the public client depends on %s", imported)
+func TestOnlyTheEdgesKnowProtobuf(t *testing.T) {
+	for pkg, imports := range load(t) {
+		if slices.Contains([]string{"internal/daemon", "internal/cli", "client", "cmd", "gen"}, folderOf(pkg)) {
+			continue
 		}
-	}
-	for _, imported := range g.reach(t, "cmd/supctl") {
-		if imported == "internal/sandbox" || layerOf(imported) == layerOf("internal/cgroup") {
-			t.Errorf("supctl depends on %s", imported)
+		for _, imported := range imports {
+			if within("google.golang.org", imported) {
+				t.Errorf("%s imports %s", pkg, imported)
+			}
 		}
 	}
 }
@@ -160,13 +146,9 @@ func TestSupctlAndTheClientKnowNothingOfTheSupervisor(t *testing.T) {
 // Init takes over in a package initialiser, so each import of its own is start-up
 // time and memory in every sandbox, and code within a workload's reach.
 func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
-	helpers := []string{
-		"internal/cacerts", "internal/clip", "internal/gitconfig", "internal/guard", "internal/guardmsg", "internal/harden", "internal/held",
-		"internal/ipc", "internal/keeper", "internal/obeyed", "internal/osthread", "internal/redact", "internal/reexec", "internal/refusal", "internal/rootfs",
-	}
 	g := load(t)
-	for _, imported := range g.reach(t, "internal/pid1") {
-		if g.owns(imported) && !slices.Contains(helpers, imported) || isThirdParty(imported) && !within("golang.org/x/sys", imported) {
+	for _, imported := range g.reach(t, "internal/child/pid1") {
+		if isThirdParty(imported) && !within("golang.org/x/sys", imported) {
 			t.Errorf("init depends on %s", imported)
 		}
 		// Ready packages are initialised in the order of their names.
@@ -179,10 +161,10 @@ func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 // The gateway's own package also holds the messages that the supervisor exchanges
 // with it, so it is the parsers' packages that must stay out of root's reach.
 func TestOnlyTheGatewayImportsParsersOfTraffic(t *testing.T) {
-	parsers := []string{"internal/gateway/wire", "internal/gateway/resolve", "golang.org/x/net/dns/dnsmessage", "crypto/tls", "internal/broker"}
+	parsers := []string{"internal/child/gateway/wire", "internal/child/gateway/resolve", "golang.org/x/net/dns/dnsmessage", "crypto/tls", "internal/child/broker"}
 	for pkg, imports := range load(t) {
 		for _, imported := range imports {
-			if slices.Contains(parsers, imported) && !within("internal/gateway", pkg) && !within("internal/broker", pkg) {
+			if slices.Contains(parsers, imported) && !within("internal/child/gateway", pkg) && !within("internal/child/broker", pkg) {
 				t.Errorf("%s imports %s", pkg, imported)
 			}
 		}

@@ -1,0 +1,278 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// attacher makes a plan's mounts. Their targets may lie in trees that an
+// earlier workload wrote, so it follows no link, and creates nothing there.
+type attacher struct {
+	account Account
+	// private has the devices of the sandbox's own filesystems.
+	private map[uint64]bool
+	// workspace is Plan.Workspace, unless the root is an image, all of which is writable.
+	workspace string
+}
+
+func attachAll(plan Plan, trees []*os.File) error {
+	var root unix.Stat_t
+	if err := unix.Stat("/", &root); err != nil {
+		return err
+	}
+	a := attacher{account: plan.Account, private: map[uint64]bool{root.Dev: true}}
+	if plan.Image == nil {
+		a.workspace = plan.Workspace
+	}
+	for i, m := range plan.Mounts {
+		var err error
+		switch m.Kind {
+		case Grant:
+			if len(trees) == 0 {
+				return errors.New("fewer trees than grants")
+			}
+			err, trees = a.grant(m, trees[0]), trees[1:]
+		case Private:
+			err = a.privateDir(m)
+		case Mask:
+			err = a.mask(m)
+		case Hide, Protect:
+			err = a.cover(m)
+		case Tmpfs:
+			err = a.tmpfs(m, tmpfsHandle(i))
+		case Staged:
+			err = a.staged(m, StagingPath(i))
+		case Link:
+			a.link(m, plan.Workspace)
+		}
+		if target, ok := errors.AsType[*TargetError](err); ok && m.Target == plan.Workspace {
+			target.Problem += "; or show the workspace elsewhere, as with --workspace DIR:/workspace"
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", m.Target, err)
+		}
+	}
+	return nil
+}
+
+func (a attacher) grant(m Mount, tree *os.File) error {
+	var source unix.Stat_t
+	if err := unix.Fstat(int(tree.Fd()), &source); err != nil {
+		return err
+	}
+	target, stat, err := a.walk(m, m.Target, isDir(source))
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	switch {
+	case isDir(source) && !isDir(stat):
+		return m.problem("%s is a file, but the source is a directory", m.Target)
+	case !isDir(source) && isDir(stat):
+		return m.problem("%s is a directory, but the source is a file", m.Target)
+	}
+	return moveOnto(tree, target)
+}
+
+func (a attacher) privateDir(m Mount) error {
+	target, stat, err := a.walk(m, m.Target, true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	if !a.private[stat.Dev] || !isDir(stat) {
+		return m.problem("%s is taken by a part of the host; choose another place", m.Target)
+	}
+	if !m.Writable {
+		return nil
+	}
+	return a.giveToWorkload(target, "")
+}
+
+// link gives up where the name lies among the host's files, which have the host's own link.
+func (a attacher) link(m Mount, to string) {
+	parent := unix.AT_FDCWD
+	if dir := path.Dir(m.Target); dir != "/" {
+		fd, stat, err := a.walk(m, dir, true)
+		if err != nil {
+			return
+		}
+		defer unix.Close(fd)
+		if parent, m.Target = fd, path.Base(m.Target); !a.private[stat.Dev] {
+			return
+		}
+	}
+	_ = unix.Symlinkat(to, parent, m.Target)
+}
+
+func (a attacher) mask(m Mount) error {
+	parent, _, err := a.walk(m, path.Dir(m.Target), true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(parent)
+	target, stat, err := a.lookup(parent, path.Base(m.Target), unix.O_NOFOLLOW)
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	if err != nil {
+		return m.problem("%s: %v", m.Target, err)
+	}
+	defer unix.Close(target)
+	return maskWithEmpty(RunDir, target, isDir(stat))
+}
+
+// tmpfs goes by descriptors alone. The caller can rename the target from outside,
+// and by its path a filesystem of the host's could then pass for a private one,
+// in which root creates entries and gives them away.
+func (a attacher) tmpfs(m Mount, handle string) error {
+	target, stat, err := a.walk(m, m.Target, true)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	if !isDir(stat) {
+		return m.problem("%s is not a directory", m.Target)
+	}
+	tree, err := newTmpfs(m.Size, a.account)
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	if err := unix.Fstat(int(tree.Fd()), &stat); err != nil {
+		return err
+	}
+	a.private[stat.Dev] = true
+	if err := moveOnto(tree, target); err != nil {
+		return err
+	}
+	return mountHandle(int(tree.Fd()), "", handle)
+}
+
+func (a attacher) staged(m Mount, store string) error {
+	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), os.Mkdir(store, 0o755), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
+		return err
+	}
+	tree, err := cloneTree(unix.AT_FDCWD, store, restrictions(false))
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	return a.grant(m, tree)
+}
+
+// walk opens target, creating whatever is missing of it in a private tmpfs. It
+// pins the directories above the mount: otherwise the workload could move one
+// aside, mount and all, and put files of its own at that path.
+func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
+	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	walked := ""
+	for name := range strings.SplitSeq(strings.TrimPrefix(target, "/"), "/") {
+		walked += "/" + name
+		parent, parentStat := fd, stat
+		fd, stat, err = a.descend(parent, parentStat, walked, wantDir || walked != target)
+		if err == nil && walked != m.Target && m.Kind != Private && m.Kind != Link && isDir(stat) && isMovable(parent, parentStat, stat) {
+			fd, stat, err = a.pin(parent, name, fd, stat)
+		}
+		_ = unix.Close(parent)
+		switch {
+		case errors.Is(err, unix.ENOENT):
+			return -1, stat, m.problem("%s does not exist, and would have to be made on the host; create it first", walked)
+		case err != nil:
+			return -1, stat, m.problem("%s: %v", walked, err)
+		case stat.Mode&unix.S_IFMT == unix.S_IFLNK:
+			_ = unix.Close(fd)
+			return -1, stat, m.problem("%s is a symbolic link; name the place that it leads to", walked)
+		}
+	}
+	return fd, stat, nil
+}
+
+// isMovable is false where the workload certainly cannot rename an entry of dir.
+// A needless pin would cost a mount, and keep files from being renamed across it.
+func isMovable(dir int, dirStat, entry unix.Stat_t) bool {
+	var filesystem unix.Statfs_t
+	if unix.Fstatfs(dir, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
+		return false
+	}
+	closed := dirStat.Mode&(unix.S_IWGRP|unix.S_IWOTH) == 0 || dirStat.Mode&unix.S_ISVTX != 0 && entry.Uid == 0
+	return dirStat.Uid != 0 || !closed
+}
+
+// descend opens the last name of walked, which lies in dir.
+func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir bool) (int, unix.Stat_t, error) {
+	name := path.Base(walked)
+	if !a.private[dirStat.Dev] {
+		return a.lookup(dir, name, unix.O_NOFOLLOW)
+	}
+	err := create(dir, name, wantDir)
+	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) && !a.looksLasting(walked) {
+		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
+		err = a.giveToWorkload(dir, name)
+	}
+	if err != nil && !errors.Is(err, unix.EEXIST) {
+		return -1, dirStat, err
+	}
+	return a.lookup(dir, name, unix.O_NOFOLLOW)
+}
+
+// looksLasting reports whether a private directory stands for one of the host's
+// above the workspace. It stays root's, so that writing to ../x is an error and
+// not a loss. Those in which tools keep their caches are the workload's all the same.
+func (a attacher) looksLasting(dir string) bool {
+	inHome, _ := strings.CutPrefix(dir, a.account.Home+"/")
+	return strings.HasPrefix(a.workspace, dir+"/") && !strings.HasPrefix(inHome, ".") && inHome != "go"
+}
+
+// lookup opens name with the workload's rights. With root's, a target would
+// tell the caller what exists in directories that it cannot search.
+func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
+	defer a.account.assume()()
+	var stat unix.Stat_t
+	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	if err := unix.Fstat(fd, &stat); err != nil {
+		_ = unix.Close(fd)
+		return -1, stat, err
+	}
+	return fd, stat, nil
+}
+
+// assume gives this thread the account's access to files until restore. The calls
+// cannot report failure, and need only what giving up root will need next.
+func (a Account) assume() (restore func()) {
+	_, _ = unix.Setfsgid(a.Groups[0].GID), unix.Setfsuid(a.UID)
+	return func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }
+}
+
+func (a attacher) giveToWorkload(dir int, name string) error {
+	return unix.Fchownat(dir, name, a.account.UID, a.account.Groups[0].GID, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
+}
+
+func create(dir int, name string, directory bool) error {
+	if directory {
+		return unix.Mkdirat(dir, name, 0o755)
+	}
+	return unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0)
+}
+
+func moveOnto(tree *os.File, target int) error {
+	const flags = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", target, "", flags))
+}
+
+func isDir(stat unix.Stat_t) bool { return stat.Mode&unix.S_IFMT == unix.S_IFDIR }
+
+func (m Mount) problem(format string, args ...any) error {
+	return &TargetError{Field: m.Field, Problem: fmt.Sprintf(format, args...)}
+}

@@ -1,0 +1,165 @@
+package rootfs
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/redact"
+)
+
+const (
+	// copiesDir holds the copies of settings files until each is in its place.
+	copiesDir = RunDir + "/settings"
+	// A settings file over maxSettingsBytes is shown empty, and all the copies have maxCopiesBytes.
+	maxSettingsBytes = 1 << 20
+	maxCopiesBytes   = 32 << 20
+	aclAttribute     = "system.posix_acl_access"
+)
+
+// redactSettings covers each of the host's settings files that has a credential with a copy
+// that has none. It runs in the new root, where a name leads to what the workload would read.
+// It needs root, since a spare's user is not known yet, and may be one who can read a closed file.
+func redactSettings(plan Plan) error {
+	if plan.Image != nil {
+		return nil
+	}
+	r := redactor{overlaid: map[string]bool{}}
+	for _, file := range settingsFiles() {
+		if err := r.redact(file); err != nil {
+			return fmt.Errorf("%s: %w", file.name, err)
+		}
+	}
+	if r.copies == 0 {
+		return nil
+	}
+	// A copy keeps no second name, which the directories above its original would not guard.
+	return errors.Join(unix.Unmount(copiesDir, unix.MNT_DETACH), os.Remove(copiesDir))
+}
+
+type redactor struct {
+	copies int
+	// overlaid are the directories that overlayParent has dealt with.
+	overlaid map[string]bool
+}
+
+func (r *redactor) redact(file settingsFile) error {
+	// A FIFO would block, and what root cannot open, the workload cannot either.
+	fd, err := unix.Open(file.name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+	switch {
+	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM), errors.Is(err, unix.EIO):
+		return err
+	case err != nil:
+		return nil
+	}
+	original := os.NewFile(uintptr(fd), file.name)
+	defer original.Close()
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Uid == 0 && stat.Mode&0o044 == 0 {
+		return err // No workload is uid 0.
+	}
+	text, err := io.ReadAll(io.LimitReader(original, maxSettingsBytes+1))
+	if err != nil {
+		return err
+	}
+	var kept string
+	if len(text) <= maxSettingsBytes {
+		kept = redact.Omit(file.format, string(text))
+	}
+	if len(kept) == len(text) {
+		return nil
+	}
+	copied, err := r.write(kept, fd, stat)
+	if err != nil {
+		return err
+	}
+	name, err := os.Readlink("/proc/self/fd/" + strconv.Itoa(fd))
+	if err != nil {
+		return err
+	}
+	if err := r.overlayParent(name); err != nil {
+		return err
+	}
+	target, err := openWithoutLinks(name)
+	if errors.Is(err, unix.ENOENT) {
+		return nil // The host has removed it meanwhile.
+	}
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	return bindOnto(unix.AT_FDCWD, copied, target, restrictions(false))
+}
+
+// write makes a copy that exactly those can read who can read the original, and returns its name.
+func (r *redactor) write(text string, original int, stat unix.Stat_t) (string, error) {
+	if r.copies == 0 {
+		options := fmt.Sprint("mode=700,size=", maxCopiesBytes)
+		if err := errors.Join(os.Mkdir(copiesDir, 0o700), unix.Mount("cordon", copiesDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options)); err != nil {
+			return "", err
+		}
+	}
+	r.copies++
+	name := fmt.Sprint(copiesDir, "/", r.copies)
+	if err := os.WriteFile(name, []byte(text), 0); err != nil {
+		return "", err
+	}
+	mode := stat.Mode & 0o777
+	acl := make([]byte, 1<<16)
+	size, err := unix.Fgetxattr(original, aclAttribute, acl)
+	switch {
+	case errors.Is(err, unix.ENODATA), errors.Is(err, unix.EOPNOTSUPP):
+	case err != nil || unix.Setxattr(name, aclAttribute, acl[:size], 0) != nil:
+		mode &= 0o700 // The list may have shut somebody out.
+	}
+	if err := unix.Chmod(name, mode); err != nil {
+		return "", err
+	}
+	// In a user namespace the owner may have no id.
+	if unix.Chown(name, int(stat.Uid), int(stat.Gid)) != nil && mode&0o044 != 0o044 {
+		return name, unix.Chmod(name, 0)
+	}
+	return name, nil
+}
+
+// overlayParent keeps a cover in /usr from falling off when the host renames a new file
+// into place. /etc and /opt are overlays already.
+func (r *redactor) overlayParent(name string) error {
+	dir := path.Dir(name)
+	if !strings.HasPrefix(dir, "/usr/") || r.overlaid[dir] {
+		return nil
+	}
+	r.overlaid[dir] = true
+	// An overlay would hide the covers that lie beneath it.
+	if table, err := os.ReadFile(mountTable); err != nil || strings.Contains(string(table), " "+dir+"/") {
+		return err
+	}
+	fd, err := openWithoutLinks(dir)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	_ = overlayOnto(RunDir, fd, fd) // Not every filesystem can be overlaid, and the cover works without.
+	return unix.Chdir("/")
+}
+
+func openWithoutLinks(name string) (int, error) {
+	return unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+}
+
+// describeSettings appends what changes when one of the host's settings files does.
+func describeSettings(text []byte) []byte {
+	for _, file := range settingsFiles() {
+		var stat unix.Stat_t
+		if unix.Stat(file.name, &stat) == nil {
+			text = fmt.Appendln(text, file.name, stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())
+		}
+	}
+	return text
+}

@@ -1,0 +1,124 @@
+package broker
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cordon/cordon/internal/child/broker/usage"
+	"github.com/cordon/cordon/internal/model/route"
+)
+
+// maxRemembered bounds the replies that an account knows by their ids.
+const maxRemembered = 4096
+
+// An account holds a route to its budget.
+//
+// What a request costs is known only at its end, so each one under way reserves the
+// most that it may yet cost. Another is admitted while the budget is not used up by
+// what is spent and reserved, and otherwise waits. All but the last one admitted
+// therefore fit in the budget.
+type account struct {
+	usage *route.Usage
+
+	mu       sync.Mutex // guards the rest, usage's tokens, and every tab
+	limit    uint64
+	reserved uint64
+	// changed is closed when the limit changes or less is reserved. It is nil while nobody waits.
+	changed chan struct{}
+	// charged has what recent replies were charged, by id, for when they are fetched again.
+	charged map[string]charge
+}
+
+type charge struct {
+	usage.Tokens
+	estimate uint64
+}
+
+// open starts from the usage of earlier gateways, whose requests ended with them.
+func (a *account) open(u *route.Usage) {
+	a.usage, a.charged = u, map[string]charge{}
+	atomic.AddUint64(&u.EstimatedTokens, atomic.SwapUint64(&u.PendingTokens, 0))
+}
+
+func (a *account) setLimit(limit uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.limit = limit
+	a.wake()
+}
+
+func (a *account) hasBudget() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.limit > 0
+}
+
+func (a *account) wake() {
+	if a.changed != nil {
+		close(a.changed)
+		a.changed = nil
+	}
+}
+
+func (a *account) used() uint64 {
+	u := a.usage
+	return atomic.LoadUint64(&u.InputTokens) + atomic.LoadUint64(&u.OutputTokens) + atomic.LoadUint64(&u.EstimatedTokens)
+}
+
+// check returns an error if the budget is spent.
+func (a *account) check() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.checkLocked()
+}
+
+func (a *account) checkLocked() error {
+	if used := a.used(); a.limit > 0 && used >= a.limit {
+		return fmt.Errorf("the budget of %d tokens is spent (%d used)", a.limit, used)
+	}
+	return nil
+}
+
+// admit opens a tab for a request, once the requests under way leave room for one.
+func (a *account) admit(ctx context.Context, p prompt) (*tab, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for {
+		if err := a.checkLocked(); err != nil {
+			return nil, err
+		}
+		if a.limit == 0 || p.Output == 0 || a.used()+a.reserved < a.limit {
+			return a.newTab(p), nil
+		}
+		if a.changed == nil {
+			a.changed = make(chan struct{})
+		}
+		changed := a.changed
+		a.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+		a.mu.Lock()
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// force opens a tab for a reply that the upstream has begun already.
+func (a *account) force(p prompt) *tab {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.newTab(p)
+}
+
+// remember notes what a reply was charged. The caller holds mu.
+func (a *account) remember(id string, c charge) {
+	if len(a.charged) == maxRemembered {
+		clear(a.charged)
+	}
+	a.charged[id] = c
+}

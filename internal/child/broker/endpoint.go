@@ -1,0 +1,119 @@
+package broker
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/cordon/cordon/internal/model/route"
+)
+
+const (
+	handshakeTimeout = 30 * time.Second
+	// idleTimeout is short of the minute after which most load balancers hang up.
+	idleTimeout = 50 * time.Second
+	// pingAfter finds a dead HTTP/2 connection, which every request would share.
+	pingAfter    = 30 * time.Second
+	maxIdleConns = 64
+)
+
+var errWithdrawn = errors.New("the operator has withdrawn it")
+
+// An endpoint is a route as it stands between two changes. It is immutable.
+type endpoint struct {
+	route.Route
+	credential string
+	secrets    secrets
+	link       *link
+}
+
+// A link holds the connections to an upstream. It outlasts a change of secret.
+type link struct {
+	transport *http.Transport
+	// open ends when the route no longer leads here.
+	open   context.Context
+	cancel context.CancelFunc
+}
+
+// newEndpoint replaces old, which may be nil.
+func newEndpoint(r route.Route, old *endpoint, dial func(*route.Route) (net.Conn, error)) *endpoint {
+	e := &endpoint{Route: r, credential: r.Credential(), secrets: newSecrets(r.Spellings())}
+	if old != nil && old.URL == r.URL && bytes.Equal(old.CA, r.CA) && old.Withdrawn == r.Withdrawn {
+		e.link = old.link
+		return e
+	}
+	if old != nil {
+		old.link.close()
+	}
+	r.Secret = ""
+	e.link = newLink(&r, dial)
+	return e
+}
+
+func newLink(r *route.Route, dial func(*route.Route) (net.Conn, error)) *link {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
+	var unusable error
+	if len(r.CA) > 0 {
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(r.CA) {
+			unusable = errors.New("no certificate in the route's CA file can be read")
+		}
+	}
+	if r.Withdrawn {
+		unusable = errWithdrawn
+	}
+	l := &link{transport: &http.Transport{
+		// It goes to the route's upstream whatever the address.
+		DialContext: func(context.Context, string, string) (net.Conn, error) {
+			if unusable != nil {
+				return nil, unusable
+			}
+			return dial(r)
+		},
+		TLSClientConfig: config, TLSHandshakeTimeout: handshakeTimeout,
+		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter},
+		IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: maxIdleConns,
+		MaxResponseHeaderBytes: maxHeaderBytes, DisableCompression: true,
+	}}
+	l.open, l.cancel = context.WithCancel(context.Background())
+	return l
+}
+
+func (l *link) close() {
+	l.cancel()
+	l.transport.CloseIdleConnections()
+}
+
+// permits says why a request may not pass, if so.
+func (e *endpoint) permits(r *http.Request, path string) error {
+	if e.Withdrawn {
+		return errWithdrawn
+	}
+	// HTTP/2 can bring one, and in HTTP/1.1's request line it would end the path early.
+	if strings.Contains(r.RequestURI, " ") {
+		return errors.New("the path or the query has a space; write it as %20")
+	}
+	method := r.Method
+	if err := route.CheckPath(path); err != nil {
+		return err
+	}
+	if !(route.Scope{}).PermitsMethod(method) {
+		return fmt.Errorf("the method %s never passes", method)
+	}
+	for _, scope := range e.Scopes {
+		if !scope.PermitsMethod(method) {
+			return fmt.Errorf("the method %.20s is not permitted, only %s", method, strings.Join(scope.Methods, ", "))
+		}
+		if !scope.PermitsPath(path) {
+			return fmt.Errorf("the path %.100s is not permitted, only %s", cmp.Or(path, "/"), strings.Join(scope.Paths, ", "))
+		}
+	}
+	return nil
+}

@@ -1,0 +1,97 @@
+package broker
+
+import (
+	"bytes"
+	"net/http"
+	"strings"
+
+	"github.com/cordon/cordon/internal/model/route"
+)
+
+// minHeld is the shortest word that is held back at the end of a piece.
+const minHeld = 4
+
+// secrets are the texts that must not reach the workload, should an upstream echo them.
+type secrets [][]byte
+
+func newSecrets(spellings []string) (s secrets) {
+	for _, text := range spellings {
+		if len(text) >= route.MinSoughtBytes {
+			s = append(s, []byte(text))
+		}
+	}
+	return s
+}
+
+// mask overwrites each secret in p. The length stays, and so does any framing.
+func (s secrets) mask(p []byte) (found bool) {
+	for _, secret := range s {
+		for rest := p; ; found = true {
+			i := bytes.Index(rest, secret)
+			if i < 0 {
+				break
+			}
+			rest = rest[i+copy(rest[i:], strings.Repeat("*", len(secret))):]
+		}
+	}
+	return found
+}
+
+func (s secrets) maskText(text string) string {
+	if p := []byte(text); s.mask(p) {
+		return string(p)
+	}
+	return text
+}
+
+func (s secrets) maskHeader(h http.Header) {
+	for _, values := range h {
+		for i, value := range values {
+			values[i] = s.maskText(value)
+		}
+	}
+}
+
+// A masker masks a stream, in which a secret may straddle two pieces.
+//
+// It holds back the word at the end of each piece, whatever that word is. Were it
+// to hold back only what begins like the secret, a workload that can have its own
+// text sent back could guess the secret a byte at a time from where replies pause.
+type masker struct {
+	secrets secrets
+	// buffer ends with the stream's latest bytes, of which held are yet to be passed on.
+	buffer []byte
+	held   int
+	found  bool
+}
+
+// pass returns what can go on now, valid until the next call.
+func (m *masker) pass(p []byte) []byte {
+	window := 0
+	for _, secret := range m.secrets {
+		window = max(window, len(secret)-1)
+	}
+	kept := copy(m.buffer, m.buffer[max(0, len(m.buffer)-window):])
+	start := kept - m.held
+	m.buffer = append(m.buffer[:kept], p...)
+	m.found = m.secrets.mask(m.buffer) || m.found
+
+	end, word := len(m.buffer), 0
+	for word < min(window, end) && inWord(m.buffer[end-1-word]) {
+		word++
+	}
+	if m.held = min(word, end-start); word < minHeld {
+		m.held = 0
+	}
+	return m.buffer[start : end-m.held]
+}
+
+// flush returns what is held back, valid until the next pass.
+func (m *masker) flush() []byte {
+	rest := m.buffer[len(m.buffer)-m.held:]
+	m.held = 0
+	return rest
+}
+
+// inWord leaves out what events and JSON end with, so that they never wait.
+func inWord(c byte) bool { return c > ' ' && c <= '~' && c != '"' && c != '}' }

@@ -1,0 +1,154 @@
+package broker
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cordon/cordon/internal/child/broker/usage"
+)
+
+// maxReadAhead bounds the bytes of all the requests that are held in memory to learn
+// what they may cost. It is as much as Anthropic takes in one request.
+const maxReadAhead = 32 << 20
+
+var errTooLarge = errors.New("the requests that are being checked against the budget come to more than 32 MiB")
+
+// A prompt is what an account needs to know of a request. The zero prompt reserves
+// nothing, and is charged only the figures in its reply.
+type prompt struct {
+	usage.Request
+	// estimated is set if a model is taken to answer it, whether or not with figures.
+	estimated bool
+	// fetches is the id of the stored reply that it may be asking for.
+	fetches string
+}
+
+// bound returns the most that it may cost.
+func (p *prompt) bound() uint64 { return p.Input + p.Output + p.Loop }
+
+// generates reports whether a path is one at which a vendor's API runs a model.
+func generates(path string) bool {
+	return hasSuffix(path, "/v1/messages", "/completions", "/v1/responses", "/interactions", ":generateContent", ":streamGenerateContent")
+}
+
+// isFree reports whether a path is one at which a vendor's API takes a body and runs no model.
+func isFree(path string) bool {
+	return hasSuffix(path, "/count_tokens", "/input_tokens", ":countTokens", ":computeTokens", "/cancel", "/files")
+}
+
+func hasSuffix(text string, suffixes ...string) bool {
+	return slices.ContainsFunc(suffixes, func(suffix string) bool { return strings.HasSuffix(text, suffix) })
+}
+
+// promptOf finds out what a request to target, a path of the upstream's, may cost.
+// Under a budget it reads ahead in body.
+func promptOf(r *http.Request, body *replayedBody, target string, hasBudget bool) (p prompt) {
+	if r.ContentLength == 0 { // no model is prompted without a body
+		return prompt{fetches: path.Base(strings.TrimSuffix(target, "/cancel"))}
+	}
+	p.estimated = generates(target) || hasBudget && !isFree(target)
+	switch {
+	case !hasBudget:
+	case r.Header.Get("Content-Encoding") != "":
+		p.Request = usage.Unbounded()
+	default:
+		p.Request = usage.ReadRequest(readerFunc(body.readAhead))
+	}
+	p.Stream = p.Stream || strings.HasSuffix(target, ":streamGenerateContent")
+	return p
+}
+
+// A readAhead holds a part of a request, within a total that all requests share.
+type readAhead struct {
+	total *atomic.Int64
+	bytes []byte
+}
+
+// add always keeps p, and returns an error if the total is then over its bound.
+func (h *readAhead) add(p []byte) error {
+	h.bytes = append(h.bytes, p...)
+	if h.total.Add(int64(len(p))) > maxReadAhead {
+		return errTooLarge
+	}
+	return nil
+}
+
+// take removes the first n bytes, and returns them.
+func (h *readAhead) take(n int) []byte {
+	first := h.bytes[:n]
+	if h.bytes = h.bytes[n:]; len(h.bytes) == 0 {
+		h.bytes = nil
+	}
+	h.total.Add(-int64(n))
+	return first
+}
+
+// release drops what is left.
+func (h *readAhead) release() {
+	h.total.Add(-int64(len(h.bytes)))
+	h.bytes = nil
+}
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
+
+// A replayedBody gives what was read ahead, and then the rest.
+type replayedBody struct {
+	io.ReadCloser
+	// mu guards held once the transport has the body, which it may read after the handler's end.
+	mu   sync.Mutex
+	held readAhead
+	// err is the body's own, if reading ahead got that far.
+	err error
+}
+
+func (b *replayedBody) readAhead(p []byte) (n int, err error) {
+	n, b.err = b.ReadCloser.Read(p[:min(len(p), pieceSize)])
+	if err := b.held.add(p[:n]); err != nil {
+		return 0, err
+	}
+	return n, b.err
+}
+
+func (b *replayedBody) Read(p []byte) (int, error) {
+	b.mu.Lock()
+	n := copy(p, b.held.take(min(len(p), len(b.held.bytes))))
+	more, err := len(b.held.bytes) > 0, b.err
+	b.mu.Unlock()
+	switch {
+	case more:
+		return n, nil
+	case n > 0 || err != nil:
+		return n, err
+	}
+	return b.ReadCloser.Read(p)
+}
+
+// release frees what has not been read, and makes a later Read fail.
+func (b *replayedBody) release() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.held.bytes) > 0 {
+		b.held.release()
+		b.err = http.ErrBodyReadAfterClose
+	}
+}
+
+// promptIn finds out what a WebSocket message may cost. Most messages of the vendors'
+// protocols only prepare for a reply, and those reserve nothing.
+func promptIn(message []byte) prompt {
+	p := prompt{Request: usage.ReadRequest(bytes.NewReader(message)), estimated: true}
+	if p.Typed && !p.Creates {
+		return prompt{}
+	}
+	p.Stream = true
+	return p
+}

@@ -1,0 +1,127 @@
+package broker
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"time"
+
+	"github.com/cordon/cordon/internal/child/broker/usage"
+)
+
+// holdTime is how long the end of a piece waits for the next. The upstream may be
+// waiting for the workload's answer to it.
+const holdTime = 50 * time.Millisecond
+
+var errEchoed = errors.New("its compressed reply held the secret, and was cut off")
+
+// A reply is a body on its way to the workload. It is counted and searched for the
+// secret, and otherwise passes byte for byte, compressed if it came so.
+type reply struct {
+	io.Closer
+	x       *exchange
+	decoder *decoder
+	scanner usage.Scanner
+	masker  masker
+	// decompress passes on the content, whatever its coding.
+	decompress bool
+
+	// ahead gets the next piece, if a goroutine is waiting for it. Close ends that wait.
+	ahead chan piece
+	// withheld are compressed bytes whose content is yet to be cleared.
+	withheld   []byte
+	compressed bool
+	size       int64
+
+	out bytes.Buffer
+	err error
+}
+
+func newReply(x *exchange) *reply {
+	res := x.response
+	return &reply{Closer: res.Body, x: x, decoder: newDecoder(res.Body, res.Header.Get("Content-Encoding")), masker: masker{secrets: x.secrets}}
+}
+
+func (r *reply) Read(p []byte) (int, error) {
+	for r.out.Len() == 0 {
+		if r.err != nil {
+			return 0, r.err
+		}
+		if next, ok := r.await(); ok {
+			r.take(next)
+		} else {
+			r.release()
+		}
+	}
+	return r.out.Read(p)
+}
+
+// await reports false if bytes have been held back for long enough.
+func (r *reply) await() (piece, bool) {
+	var patience <-chan time.Time
+	if r.masker.held > 0 {
+		patience = time.After(holdTime)
+		if r.ahead == nil {
+			ahead := make(chan piece, 1)
+			r.ahead = ahead
+			go func() { ahead <- r.decoder.next() }()
+		}
+	}
+	if r.ahead == nil {
+		return r.decoder.next(), true
+	}
+	select {
+	case p := <-r.ahead:
+		r.ahead = nil
+		return p, true
+	case <-patience:
+		return piece{}, false
+	}
+}
+
+func (r *reply) take(p piece) {
+	x := r.x
+	r.scanner.Scan(p.plain)
+	x.tab.read(r.scanner.Reading())
+	if r.compressed && !p.decoded {
+		r.release()
+	}
+	r.compressed = p.decoded && !r.decompress
+
+	if masked := r.masker.pass(p.plain); r.compressed {
+		r.withheld = append(r.withheld, p.wire...)
+	} else {
+		r.out.Write(masked)
+	}
+	size := len(p.plain)
+	if p.decoded {
+		size = len(p.wire)
+	}
+	x.countReceived(size)
+	if r.compressed && r.masker.found {
+		x.failed(errEchoed)
+		r.err = errEchoed
+		return
+	}
+	r.size += int64(size)
+
+	// With the last byte, not after it: the workload may act on it at once.
+	complete := errors.Is(p.err, io.EOF) || r.size == x.response.ContentLength && (p.drained || !p.decoded)
+	if complete || p.err != nil || p.drained && r.masker.held == 0 {
+		r.release()
+	}
+	if complete {
+		x.finish(whole)
+	}
+	if r.err = p.err; r.err != nil {
+		x.secrets.maskHeader(x.response.Trailer)
+	}
+}
+
+func (r *reply) release() {
+	if rest := r.masker.flush(); !r.compressed {
+		r.out.Write(rest)
+	}
+	r.out.Write(r.withheld)
+	r.withheld = r.withheld[:0]
+}

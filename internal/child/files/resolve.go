@@ -1,0 +1,255 @@
+package files
+
+import (
+	"errors"
+	"io/fs"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/sparse"
+)
+
+const (
+	// maxLinks is the kernel's own limit for one path.
+	maxLinks = 40
+	// maxDepth is the most directories that a path of MaxPath can name.
+	maxDepth = (MaxPath + 1) / 2
+	none     = -1
+)
+
+type inode struct{ device, number uint64 }
+
+func inodeOf(stat *unix.Stat_t) inode { return inode{stat.Dev, stat.Ino} }
+
+// node is a handle on a file. It is not open for reading or writing, so taking
+// one wakes no FIFO and calls no driver.
+type node struct {
+	fd   int
+	stat unix.Stat_t
+	// twin is the same directory on a shelf, where it is writable; or none.
+	twin int
+}
+
+func openNode(dir int, name string) (*node, error) {
+	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	n := &node{fd: fd, twin: none}
+	if err := unix.Fstat(fd, &n.stat); err != nil {
+		n.close()
+		return nil, err
+	}
+	return n, nil
+}
+
+func (n *node) close() {
+	_ = unix.Close(n.fd)
+	if n.twin != none {
+		_ = unix.Close(n.twin)
+	}
+}
+
+// writable returns the descriptor through which to change a directory.
+func (n *node) writable() int {
+	if n.twin != none {
+		return n.twin
+	}
+	return n.fd
+}
+
+func (n *node) kind() Type {
+	switch n.stat.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return Regular
+	case unix.S_IFDIR:
+		return Directory
+	case unix.S_IFLNK:
+		return Symlink
+	}
+	return Special
+}
+
+func (n *node) mode() fs.FileMode { return fs.FileMode(n.stat.Mode).Perm() }
+
+func (n *node) readlink() ([]byte, error) {
+	text := make([]byte, MaxPath)
+	size, err := unix.Readlinkat(n.fd, "", text)
+	return slices.Clone(text[:max(size, 0)]), err
+}
+
+func (n *node) info(path []byte) (info Info, err error) {
+	info = Info{Path: path, Type: n.kind(), Mode: n.mode(), Seconds: n.stat.Mtim.Sec, Nanos: uint32(n.stat.Mtim.Nsec)}
+	switch info.Type {
+	case Regular:
+		info.Size, info.Sparse = uint64(n.stat.Size), sparse.HasHoles(n.stat.Size, n.stat.Blocks)
+	case Symlink:
+		info.Target, err = n.readlink()
+	}
+	return info, err
+}
+
+// isKernel reports whether n lies in /proc or /sys. What those show depends on
+// who looks, and the helper has the host's network; their files have no true
+// size, and their magic links lead wherever a descriptor does.
+func (n *node) isKernel() bool {
+	var filesystem unix.Statfs_t
+	return unix.Fstatfs(n.fd, &filesystem) == nil &&
+		(filesystem.Type == unix.PROC_SUPER_MAGIC || filesystem.Type == unix.SYSFS_MAGIC)
+}
+
+// reopen opens the very file that n stands for, whatever has become of its name.
+func (w *worker) reopen(n *node, flags int) (int, error) {
+	if n.isKernel() {
+		return none, errKernel
+	}
+	return unix.Openat(w.self, strconv.Itoa(n.fd), flags|unix.O_CLOEXEC, 0)
+}
+
+// place is where a path leads.
+type place struct {
+	// dirs run from the root to the directory that has, or would have, the file.
+	dirs []*node
+	name string
+	// file is nil if there is none.
+	file *node
+}
+
+func (p *place) dir() *node { return p.dirs[len(p.dirs)-1] }
+
+func (p *place) leave(depth int) {
+	for _, dir := range p.dirs[depth:] {
+		dir.close()
+	}
+	p.dirs = p.dirs[:depth]
+}
+
+func (p *place) close() {
+	p.leave(0)
+	if p.file != nil {
+		p.file.close()
+	}
+}
+
+// lookup says how to resolve a path.
+type lookup struct {
+	// follow follows a link in the last component too.
+	follow bool
+	// optional accepts a missing file, and parents makes the directories above it.
+	optional, parents bool
+}
+
+// resolve walks a path one name at a time, which lets it stay out of /proc,
+// make parents and find shelves. It is not what keeps paths off the host: the
+// helper has no root but the sandbox's.
+func (w *worker) resolve(path []byte, how lookup) (*place, error) {
+	root, err := openNode(unix.AT_FDCWD, "/")
+	if err != nil {
+		return nil, err
+	}
+	p := &place{dirs: []*node{root}}
+	if err := w.walk(p, components(path), how); err != nil {
+		p.close()
+		return nil, err
+	}
+	return p, nil
+}
+
+func components(path []byte) []string {
+	return slices.DeleteFunc(strings.Split(string(path), "/"), func(name string) bool { return name == "" || name == "." })
+}
+
+func (w *worker) walk(p *place, rest []string, how lookup) error {
+	for links := 0; len(rest) > 0; {
+		p.name, rest = rest[0], rest[1:]
+		last := len(rest) == 0
+		if p.name == ".." {
+			p.leave(max(len(p.dirs)-1, 1))
+			continue
+		}
+		n, err := w.child(p.dir(), p.name, how.parents && !last)
+		switch {
+		case errors.Is(err, unix.ENOENT) && last && how.optional:
+			return nil
+		case err != nil:
+			return err
+		case n.kind() == Symlink && (how.follow || !last):
+			target, err := n.readlink()
+			n.close()
+			if err != nil {
+				return err
+			}
+			if links++; links > maxLinks {
+				return unix.ELOOP
+			}
+			if strings.HasPrefix(string(target), "/") {
+				p.leave(1)
+			}
+			rest = append(components(target), rest...)
+		case last:
+			p.file = n
+			return nil
+		default:
+			// A link may be the workload's, laid to aim a write at what it can only read.
+			if err := w.descend(p, n, links == 0); err != nil {
+				return err
+			}
+		}
+	}
+	p.name = "."
+	var err error
+	p.file, err = openNode(p.dir().fd, ".")
+	return err
+}
+
+// child looks a name up, and with create makes it a directory if it is missing.
+func (w *worker) child(n *node, name string, create bool) (*node, error) {
+	if n.isKernel() {
+		return nil, errKernel
+	}
+	child, err := openNode(n.fd, name)
+	if !create || !errors.Is(err, unix.ENOENT) {
+		return child, err
+	}
+	if err := w.mkdirAt(n.writable(), name, defaultDirMode); err != nil && !errors.Is(err, unix.EEXIST) {
+		return nil, err
+	}
+	return openNode(n.fd, name)
+}
+
+// descend makes n, which is p.name, the directory of p.
+func (w *worker) descend(p *place, n *node, findShelf bool) error {
+	n.twin = w.twinOf(p, n, findShelf)
+	p.dirs = append(p.dirs, n)
+	switch {
+	case n.kind() != Directory:
+		return unix.ENOTDIR
+	case len(p.dirs) > maxDepth:
+		return unix.ENAMETOOLONG
+	}
+	return nil
+}
+
+// twinOf opens n, which is p.name, through its shelf. A mount that stands on a
+// shelf is another inode, and so has no twin.
+func (w *worker) twinOf(p *place, n *node, findShelf bool) int {
+	dir, name := p.dir().twin, p.name
+	if shelf, ok := w.shelves[inodeOf(&n.stat)]; ok && findShelf {
+		dir, name = shelf, "."
+	}
+	if dir == none {
+		return none
+	}
+	twin, err := openNode(dir, name)
+	if err != nil {
+		return none
+	}
+	if inodeOf(&twin.stat) != inodeOf(&n.stat) {
+		twin.close()
+		return none
+	}
+	return twin.fd
+}

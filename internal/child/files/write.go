@@ -1,0 +1,193 @@
+package files
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/sparse"
+)
+
+const (
+	defaultFileMode fs.FileMode = 0o644
+	defaultDirMode  fs.FileMode = 0o755
+)
+
+func (w *worker) write(req request) ([]Info, error) {
+	p, err := w.resolve(req.Path, lookup{follow: req.Type != Symlink, optional: true, parents: true})
+	if err != nil {
+		return nil, err
+	}
+	defer p.close()
+	var written *node
+	if req.Type == Directory {
+		written, err = w.makeDirectory(p, req.Mode)
+	} else {
+		written, err = w.replace(p, req)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer written.close()
+	info, err := written.info(req.Path)
+	return []Info{info}, err
+}
+
+func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
+	dir := p.dir().writable()
+	if p.file == nil {
+		if err := w.mkdirAt(dir, p.name, modeOr(mode, defaultDirMode)); err != nil && !errors.Is(err, unix.EEXIST) {
+			return nil, err
+		}
+	}
+	n, err := openNode(dir, p.name)
+	if err != nil {
+		return nil, err
+	}
+	if n.kind() != Directory {
+		err = unix.ENOTDIR
+	} else if mode != nil && *mode != n.mode() {
+		// Only if it must, since this clears an inherited setgid bit.
+		err = unix.Fchmodat(w.self, strconv.Itoa(n.fd), uint32(*mode), 0)
+		if err = w.orGuard(err, unix.SYS_FCHMOD, descriptor(n.fd), int(*mode)); err == nil {
+			err = unix.Fstat(n.fd, &n.stat)
+		}
+	}
+	if err != nil {
+		n.close()
+		return nil, err
+	}
+	return n, nil
+}
+
+func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
+	if mode == nil {
+		return otherwise
+	}
+	return *mode
+}
+
+// replace makes the whole file or link under its temporary name, and renames it.
+func (w *worker) replace(p *place, req request) (written *node, err error) {
+	if p.file != nil {
+		if err := w.checkReplaceable(p); err != nil {
+			return nil, err
+		}
+	}
+	dir := p.dir().writable()
+	defer func() {
+		if err != nil {
+			_ = w.unlinkAt(dir, req.Temp, 0)
+		}
+	}()
+	if req.Type == Symlink {
+		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
+	} else {
+		err = w.receiveFile(dir, p.file, req)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if written, err = openNode(dir, req.Temp); err != nil {
+		return nil, err
+	}
+	if err = w.orGuard(unix.Renameat(dir, req.Temp, dir, p.name), unix.SYS_RENAMEAT2, descriptor(dir), req.Temp, descriptor(dir), p.name); err != nil {
+		written.close()
+		return nil, err
+	}
+	return written, nil
+}
+
+// checkReplaceable says before the data is sent what the rename would say after.
+func (w *worker) checkReplaceable(p *place) error {
+	old := p.file
+	if err := wantFile(old); err != nil {
+		return err
+	}
+	var stat unix.Statx_t
+	if err := unix.Statx(old.fd, "", unix.AT_EMPTY_PATH, 0, &stat); err != nil || stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 {
+		return err
+	}
+	var filesystem unix.Statfs_t
+	if unix.Fstatfs(old.fd, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
+		// A file that the guard holds is such a mount too.
+		return w.orGuard(unix.EROFS, unix.SYS_FACCESSAT2, descriptor(p.dir().fd), p.name, unix.F_OK, unix.AT_SYMLINK_NOFOLLOW)
+	}
+	return errMountPoint
+}
+
+// receiveFile leaves the file at req.Temp. Where the filesystem allows, it has
+// no name until it is whole, so that not even a kill leaves a part of it.
+func (w *worker) receiveFile(dir int, old *node, req request) error {
+	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
+	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
+	named := errors.Is(err, unix.EOPNOTSUPP)
+	if named {
+		file, err = w.createAt(dir, req.Temp, flags|unix.O_CREAT|unix.O_EXCL, private)
+	}
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	fd := int(file.Fd())
+	if req.Sparse {
+		out := sparse.NewWriter(file)
+		if err = w.receive(out); err == nil {
+			err = out.Finish()
+		}
+	} else {
+		err = w.receive(file)
+	}
+	if err != nil {
+		return err
+	}
+	mode := defaultFileMode
+	if old != nil {
+		mode = old.mode()
+		// The mode speaks of the old group, which the user may not be free to give.
+		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
+		// A crash of the host must not lose both the old content and the new.
+		if err := file.Sync(); err != nil {
+			return err
+		}
+	}
+	if err := file.Chmod(modeOr(req.Mode, mode)); err != nil {
+		return err
+	}
+	if !named {
+		err := unix.Linkat(w.self, strconv.Itoa(fd), dir, req.Temp, unix.AT_SYMLINK_FOLLOW)
+		if err = w.orGuard(err, unix.SYS_LINKAT, descriptor(fd), "", descriptor(dir), req.Temp, unix.AT_EMPTY_PATH); err != nil {
+			return err
+		}
+	}
+	// A network filesystem may report a failed write only now.
+	return file.Close()
+}
+
+func (w *worker) receive(file io.Writer) error {
+	for {
+		var next piece
+		if _, err := w.conn.Recv(&next); err != nil || next.End {
+			return err
+		}
+		chunk := w.buffer[:next.Bytes]
+		if _, err := io.ReadFull(w.data, chunk); err != nil {
+			return err
+		}
+		if _, err := file.Write(chunk); err != nil {
+			return err
+		}
+	}
+}
+
+func (w *worker) sweep(req request) error {
+	p, err := w.resolve(req.Path, lookup{follow: req.Type != Symlink, optional: true})
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	return w.unlinkAt(p.dir().writable(), req.Temp, 0)
+}

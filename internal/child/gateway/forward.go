@@ -1,0 +1,249 @@
+package gateway
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cordon/cordon/internal/child/gateway/wire"
+)
+
+const (
+	httpPort = 80
+	// firstByteTimeout is how long a client on another port has to begin a request.
+	// One that waits for the server to speak is told of the proxy's refusal then.
+	firstByteTimeout = 2 * time.Second
+)
+
+// A forwarder serves a connection that the proxy would not tunnel, as most will not
+// to any port but 443. If the client speaks HTTP/1, each request goes to the proxy
+// as a client that knew of the proxy would send it.
+//
+// Requests are parsed and written afresh, and always name the host that was dialled,
+// so the workload cannot make the proxy fetch another or pass the credentials on.
+type forwarder struct {
+	*flow
+	transport *http.Transport
+	noTunnel  error       // the proxy's refusal
+	isHTTP    atomic.Bool // a request has arrived
+	handlers  sync.WaitGroup
+}
+
+// forward returns when the connection is over.
+func (f *flow) forward(client *socket, account account, noTunnel error) {
+	// The socket stays open beside this copy, and decides how the connection ends.
+	conn, err := net.FileConn(client.handle.(*os.File))
+	if err != nil {
+		f.report(err)
+		return
+	}
+	defer conn.Close()
+	defer context.AfterFunc(f.ctx, func() { _ = conn.Close() })()
+
+	w := &forwarder{flow: f, noTunnel: noTunnel}
+	c := &forwardedConn{Conn: conn, forwarder: w, account: account, input: bufio.NewReader(conn), closed: make(chan struct{})}
+	if c.beginsWithMethod() {
+		w.serve(c)
+	}
+	switch {
+	case !w.isHTTP.Load():
+		f.report(noTunnel)
+	case f.ctx.Err() == nil:
+		client.closeWrite()
+		f.letFinish(client)
+	}
+}
+
+func (w *forwarder) serve(c *forwardedConn) {
+	w.transport = &http.Transport{DialContext: w.dialProxy, DisableCompression: true, ExpectContinueTimeout: time.Second}
+	defer w.transport.CloseIdleConnections()
+	server := http.Server{
+		Handler: w, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		ReadHeaderTimeout: dialTimeout, DisableGeneralOptionsHandler: true,
+	}
+	_ = server.Serve(&singleListener{conn: c}) // it says only that the connection is closed
+	w.handlers.Wait()
+}
+
+// proxyKey is where a request's context has the proxy to send it to.
+type proxyKey struct{}
+
+func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error) {
+	s, err := w.g.dialProxy(ctx, ctx.Value(proxyKey{}).(*Proxy))
+	if err != nil {
+		return nil, err
+	}
+	s.resetOnClose(false) // HTTP has its own way to show a request that was cut short
+	return s.asConn()
+}
+
+// ServeHTTP forwards one request. If that fails the client's connection is reset, as
+// it is when a server cannot be reached.
+func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
+	w.handlers.Add(1)
+	defer w.handlers.Done()
+	w.isHTTP.Store(true)
+	whole := false
+	defer func() {
+		if !whole {
+			w.cut()
+		}
+	}()
+	proxy := w.chooseProxy()
+	if err := w.check(r, proxy); err != nil {
+		w.report(err)
+		return
+	}
+	// A client that has closed its side may still wait for the answer, and one that
+	// sends a body may get the answer meanwhile.
+	ctx := context.WithValue(context.WithValue(w.ctx, proxyKey{}, proxy), http.ServerContextKey, r.Context().Value(http.ServerContextKey))
+	_ = http.NewResponseController(reply).EnableFullDuplex()          // HTTP/1 always can
+	reply.Header()["Content-Type"], reply.Header()["Date"] = nil, nil // or net/http would make them up
+	(&httputil.ReverseProxy{
+		Rewrite:   func(p *httputil.ProxyRequest) { w.rewrite(p, proxy) },
+		Transport: w.transport, FlushInterval: -1, ModifyResponse: withholdProxyErrors,
+		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
+			w.report(proxy.failed(unquoted(err)))
+			w.cut()
+		},
+	}).ServeHTTP(reply, r.WithContext(ctx))
+	whole = true
+}
+
+// check judges a request, and the addresses that the proxy may now find for its host.
+func (w *forwarder) check(r *http.Request, proxy *Proxy) error {
+	// The answer to TRACE is the request, which would have the proxy's credentials.
+	if proxy == nil || !strings.HasPrefix(r.RequestURI, "/") || strings.EqualFold(r.Method, http.MethodTrace) {
+		return w.noTunnel
+	}
+	if r.Host != "" {
+		if err := w.checkClaim(wire.Claim{Host: (&url.URL{Host: r.Host}).Hostname(), Place: "HTTP host"}); w.binds(err) {
+			return err
+		}
+	}
+	addr, err := w.screenForProxy()
+	if err == nil {
+		w.noteConnected(addr, "through the proxy")
+	}
+	return err
+}
+
+func (w *forwarder) rewrite(p *httputil.ProxyRequest, proxy *Proxy) {
+	host := strings.TrimSuffix(w.target.String(), ":80")
+	// The transport connects to Host, and writes Opaque as it is.
+	p.Out.URL = &url.URL{Scheme: "http", Host: proxy.Server.String(), Opaque: "//" + host + p.In.RequestURI}
+	p.Out.Host = host
+	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
+		if values, ok := p.In.Header[name]; ok {
+			p.Out.Header[name] = values // ReverseProxy has dropped them
+		}
+	}
+	if proxy.Authorization != "" {
+		p.Out.Header.Set("Proxy-Authorization", proxy.Authorization)
+	}
+}
+
+// unquoted replaces an error that may quote the proxy's answer, and so its credentials.
+func unquoted(err error) error {
+	if strings.Contains(err.Error(), `"`) {
+		return errors.New("its answer is not HTTP")
+	}
+	return err
+}
+
+// withholdProxyErrors keeps the proxy's own error pages from the workload. They are
+// not the server's answer, and some quote the request with its credentials.
+func withholdProxyErrors(r *http.Response) error {
+	own := r.Header.Get("X-Squid-Error") != "" || strings.Contains(strings.Join(r.Header.Values("Proxy-Status"), ","), "error=")
+	if r.StatusCode == http.StatusProxyAuthRequired || own && r.StatusCode >= http.StatusBadRequest {
+		return statusError(r.StatusCode)
+	}
+	return nil
+}
+
+// A forwardedConn is the client's connection as net/http sees it.
+type forwardedConn struct {
+	net.Conn
+	forwarder *forwarder
+	account   account
+	input     *bufio.Reader
+	closeOnce sync.Once
+	closed    chan struct{}
+}
+
+// beginsWithMethod waits for the client's first byte, and reports whether a request may start so.
+func (c *forwardedConn) beginsWithMethod() bool {
+	if c.forwarder.target.Port != httpPort {
+		_ = c.SetReadDeadline(time.Now().Add(firstByteTimeout)) // net/http sets its own
+	}
+	first, err := c.input.Peek(1)
+	return err == nil && 'A' <= first[0] && first[0] <= 'Z'
+}
+
+// Read passes on as much as the quotas leave.
+func (c *forwardedConn) Read(p []byte) (int, error) {
+	n, err := c.input.Read(p)
+	if _, exceeded := c.account.send(n, false); exceeded != "" {
+		refused := &incident{Kind: exceeded, Target: c.forwarder.target}
+		c.forwarder.report(refused)
+		c.forwarder.cut()
+		return 0, refused
+	}
+	return n, err
+}
+
+// mute reports whether the client is to get nothing but a reset. net/http would
+// answer a failed request with 200, and another protocol with 400.
+func (c *forwardedConn) mute() bool {
+	return c.forwarder.ctx.Err() != nil || !c.forwarder.isHTTP.Load()
+}
+
+func (c *forwardedConn) Write(p []byte) (int, error) {
+	if c.mute() {
+		return 0, net.ErrClosed
+	}
+	return c.Conn.Write(p)
+}
+
+// CloseWrite passes a half-close on.
+func (c *forwardedConn) CloseWrite() error {
+	if c.mute() {
+		return net.ErrClosed
+	}
+	return c.Conn.(*net.TCPConn).CloseWrite()
+}
+
+// Close ends the singleListener too.
+func (c *forwardedConn) Close() error {
+	c.closeOnce.Do(func() { close(c.closed) })
+	return c.Conn.Close()
+}
+
+// A singleListener has one connection, and lasts as long as that does.
+type singleListener struct {
+	conn     *forwardedConn
+	accepted bool
+}
+
+func (l *singleListener) Accept() (net.Conn, error) {
+	if l.accepted {
+		<-l.conn.closed
+		return nil, net.ErrClosed
+	}
+	l.accepted = true
+	return l.conn, nil
+}
+
+func (l *singleListener) Close() error   { return nil }
+func (l *singleListener) Addr() net.Addr { return l.conn.LocalAddr() }

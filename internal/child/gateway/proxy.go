@@ -1,0 +1,128 @@
+package gateway
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cordon/cordon/internal/model/policy"
+)
+
+const maxProxyReply = 16 << 10
+
+// A Proxy is an HTTP proxy that TCP connections go through.
+type Proxy struct {
+	Server policy.Target
+	// Authorization is the value of the Proxy-Authorization header, if any.
+	Authorization string
+	// Direct lists what is dialled without the proxy. DirectAll is everything.
+	Direct    []policy.Rule
+	DirectAll bool
+}
+
+// String leaves the credentials out, so that a Proxy is safe to log.
+func (p *Proxy) String() string { return "http://" + p.Server.String() }
+
+// Carries reports whether traffic for t has to go through the proxy, which may
+// be nil.
+func (p *Proxy) Carries(t policy.Target) bool {
+	if p == nil || p.DirectAll || t.Name == Localhost {
+		return false
+	}
+	return !slices.ContainsFunc(p.Direct, func(r policy.Rule) bool {
+		if !r.Ports().Contains(t.Port) {
+			return false
+		}
+		switch r.Kind() {
+		case policy.KindAddress:
+			return r.Prefix().Contains(t.Addr)
+		case policy.KindWildcard:
+			return strings.HasSuffix(t.Name, strings.TrimPrefix(r.Host(), "*"))
+		default:
+			return t.Name == r.Host() || strings.HasSuffix(t.Name, "."+r.Host())
+		}
+	})
+}
+
+// A statusError is the status of a proxy's refusal.
+type statusError int
+
+func (e statusError) Error() string {
+	if e == http.StatusProxyAuthRequired {
+		return "it did not accept the credentials (status 407)"
+	}
+	return fmt.Sprintf("it answered with status %d", int(e))
+}
+
+// forbidsTunnel reports whether a proxy that answers CONNECT so may yet forward plain HTTP.
+func (e statusError) forbidsTunnel() bool {
+	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
+}
+
+// failed blames the proxy for an error. Of its answers only the status is quoted.
+func (p *Proxy) failed(err error) error {
+	if status, ok := errors.AsType[statusError](err); ok {
+		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
+	}
+	return fmt.Errorf("the proxy at %s: %s", p.Server, plainly(err))
+}
+
+// tunnel asks the proxy at the other end of conn for a connection to t.
+func (p *Proxy) tunnel(ctx context.Context, conn *socket, t policy.Target) error {
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+	defer stop()
+
+	request := fmt.Sprintf("CONNECT %s HTTP/1.1\r\nHost: %[1]s\r\n", t)
+	if p.Authorization != "" {
+		request += "Proxy-Authorization: " + p.Authorization + "\r\n"
+	}
+	if _, err := io.WriteString(conn, request+"\r\n"); err != nil {
+		return err
+	}
+	status, err := readProxyReply(conn)
+	switch {
+	case err != nil:
+		return err
+	case status/100 != 2:
+		return statusError(status)
+	case !stop():
+		return ctx.Err()
+	}
+	return nil
+}
+
+// readProxyReply reads a byte at a time, because what follows the reply belongs
+// to a server that speaks first. Its errors quote nothing: a proxy may echo the
+// credentials.
+func readProxyReply(r io.Reader) (status int, err error) {
+	var head []byte
+	var b [1]byte
+	for range maxProxyReply {
+		if _, err := io.ReadFull(r, b[:]); err != nil {
+			return 0, fmt.Errorf("no reply to CONNECT: %w", err)
+		}
+		head = append(head, b[0])
+		if !bytes.HasSuffix(head, []byte("\n\r\n")) && !bytes.HasSuffix(head, []byte("\n\n")) {
+			continue
+		}
+		fields := strings.Fields(string(head))
+		if len(fields) < 2 || !strings.HasPrefix(fields[0], "HTTP/1.") {
+			break
+		}
+		if status, err = strconv.Atoi(fields[1]); err != nil || status < 100 || status > 999 {
+			break
+		}
+		if status >= 200 {
+			return status, nil
+		}
+		head = head[:0]
+	}
+	return 0, errors.New("its reply to CONNECT is not HTTP")
+}

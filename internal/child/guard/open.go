@@ -1,0 +1,166 @@
+package guard
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/guardmsg"
+)
+
+const (
+	// maxTries is how often an open starts again because the host has changed the name meanwhile.
+	maxTries = 8
+	// maxOwnLinks bounds the files whose links are counted. Any others are copied when written.
+	maxOwnLinks = 1 << 20
+)
+
+var errChanged = unix.ESTALE
+
+func (c *call) open(n named, flags int, mode uint32) error {
+	how := theTarget
+	if flags&unix.O_NOFOLLOW != 0 || flags&(unix.O_CREAT|unix.O_EXCL) == unix.O_CREAT|unix.O_EXCL {
+		how = theFile
+	}
+	name, err := c.text(n.address)
+	for try := 0; err == nil || errors.Is(err, errChanged) && try < maxTries; try++ {
+		var p *place
+		if p, err = c.locateText(n.dir, name, how); err == nil {
+			if err = c.openPlace(p, flags, mode); err == nil {
+				return nil
+			}
+		}
+	}
+	return err
+}
+
+func (c *call) openPlace(p *place, flags int, mode uint32) error {
+	creates, isNew := flags&unix.O_CREAT != 0, p.fileType() == 0
+	switch {
+	case flags&unix.O_TMPFILE == unix.O_TMPFILE && p.isDir():
+		return c.create(p.dir, p.name, flags, flags, mode)
+	case creates && p.slash, flags&unix.O_DIRECTORY != 0:
+		return errPass
+	case isNew && !creates:
+		return unix.ENOENT
+	case isNew:
+		return c.openNew(p, flags, mode)
+	case creates && flags&unix.O_EXCL != 0:
+		return unix.EEXIST
+	case p.fileType() == unix.S_IFIFO && p.entry == nil && c.guard.isObeyed(p, unix.S_IFIFO):
+		return unix.EACCES
+	case p.fileType() != unix.S_IFREG, p.slash, flags&(unix.O_ACCMODE|unix.O_TRUNC) == unix.O_RDONLY:
+		// None of these needs a writable mount.
+		return errPass
+	}
+	s, err := c.writable(p, unix.W_OK, flags&unix.O_TRUNC != 0)
+	if err != nil {
+		return err
+	}
+	// Without O_NONBLOCK, a lease on the file would hold up every other call.
+	fd, err := unix.Open(ownLink(s.fd), flags&^(unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	c.opened = &opened{fd: fd, flags: flags}
+	_, err = unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags&^unix.O_ASYNC)
+	return err
+}
+
+func (c *call) openNew(p *place, flags int, mode uint32) error {
+	create := func(dir int, name string) error { return c.create(dir, name, flags, flags|unix.O_EXCL, mode) }
+	if c.guard.isObeyed(p, unix.S_IFREG) {
+		return c.guard.holdNew(p, create)
+	}
+	if err := c.guard.admitName(p); err != nil {
+		return err
+	}
+	err := create(p.dir, p.name)
+	if errors.Is(err, unix.EEXIST) && flags&unix.O_EXCL == 0 {
+		return errChanged
+	}
+	if err == nil {
+		c.guard.noteDraft(p)
+	}
+	return err
+}
+
+// create opens a new file for the caller, who asked with the flags asked.
+func (c *call) create(dir int, name string, asked, flags int, mode uint32) error {
+	if err := c.takeUmask(); err != nil {
+		return err
+	}
+	fd, err := unix.Openat(dir, name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, mode)
+	if err == nil {
+		c.opened = &opened{fd: fd, flags: asked}
+	}
+	return err
+}
+
+// ownership stands for the right to change a file's mode, among those of access.
+const ownership = 0
+
+// writable returns the file to change in place of the one at p, after checking a right to
+// it. That is a held copy of an obeyed file, and a copy too of one that has names
+// elsewhere. empty says that the content is about to be dropped.
+func (c *call) writable(p *place, right uint32, empty bool) (*source, error) {
+	g := c.guard
+	if err := g.scrubJournal(p); err != nil {
+		return nil, err
+	}
+	s, err := c.openSeen(p)
+	if err != nil {
+		return nil, err
+	}
+	if s.fileType() != p.fileType() {
+		return nil, errChanged
+	}
+	if p.entry != nil && p.entry.kind == kindHeld {
+		p.entry.isPending = true
+		return s, nil
+	}
+	isObeyed := g.isObeyed(p, s.fileType())
+	if !isObeyed && (s.fileType() != unix.S_IFREG || s.stat.Nlink <= max(1, g.ownLinks[guardmsg.IDOf(&s.stat)])) {
+		return s, nil
+	}
+	if right != ownership {
+		err = unix.Faccessat2(p.dir, p.name, right, unix.AT_EACCESS|unix.AT_SYMLINK_NOFOLLOW)
+	} else if p.host.Uid != g.uid {
+		err = unix.EPERM
+	}
+	if err != nil {
+		return nil, err
+	}
+	create := s.copyTo
+	if empty {
+		create = s.makeLike(func(*os.File) error { return nil })
+	}
+	if isObeyed {
+		err = g.hold(p, create)
+	} else {
+		err = install(p.dir, p.dir, p.name, create)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if s, err = c.openSeen(p); err == nil && !isObeyed && s.stat.Nlink > 1 {
+		return nil, errChanged
+	}
+	return s, err
+}
+
+// countLink notes that the workload has given a file one name more, or one fewer.
+// While all of a file's names are of its making, a write may reach them all.
+func (g *Guard) countLink(before *unix.Statx_t, added bool) {
+	id := guardmsg.IDOf(before)
+	own := max(1, g.ownLinks[id])
+	switch {
+	case added && own == before.Nlink && len(g.ownLinks) < maxOwnLinks:
+		g.ownLinks[id] = own + 1
+	case !added && own > 2:
+		g.ownLinks[id] = own - 1
+	case !added:
+		delete(g.ownLinks, id)
+	}
+}

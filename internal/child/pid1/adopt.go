@@ -1,0 +1,81 @@
+package pid1
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+const bucketName = "init"
+
+// Bucket is a *keeper.Bucket, which init has no need to link.
+type Bucket interface {
+	reexec.Bucket
+	Delete(name string)
+}
+
+type kept struct {
+	Version int `json:"version"`
+}
+
+// Keep lets init outlive the supervisor, until it is killed.
+func (i *Init) Keep(bucket Bucket) error {
+	i.bucketMu.Lock()
+	defer i.bucketMu.Unlock()
+	select {
+	case <-i.lost:
+		return i.err
+	default:
+		i.bucket = bucket
+		return i.process.Keep(bucket, bucketName, kept{Version: Version})
+	}
+}
+
+// Adopt returns the init that an earlier supervisor kept, and fails if that one
+// has died. Recall must come before any other request. Its owner must call Stop.
+func Adopt(bucket Bucket) (*Init, error) {
+	var record kept
+	process, err := reexec.Adopt(bucket, bucketName, &record, ipc.Limits{Bytes: maxReportBytes})
+	if err != nil {
+		return nil, err
+	}
+	i := &Init{process: process, bucket: bucket, lost: make(chan struct{})}
+	switch {
+	case record.Version != Version:
+		err = fmt.Errorf("init speaks version %d, which this release does not know", record.Version)
+	case !process.Alive():
+		err = ErrDied
+	default:
+		return i, nil
+	}
+	return nil, errors.Join(err, i.Stop())
+}
+
+// Recall returns handles on those of the commands that init was ever asked to
+// start. Each hears again all that was said of it. Init forgets any other.
+func (i *Init) Recall(ctx context.Context, ids []uint64) (map[uint64]*Command, error) {
+	defer context.AfterFunc(ctx, func() { i.Kill(errors.New("init did not answer the new supervisor")) })()
+	commands := make(map[uint64]*Command, len(ids))
+	for _, id := range ids {
+		commands[id] = i.ledger.expect(i, id)
+	}
+	// No two supervisors ask at the same moment.
+	recalled, nonce := make(chan struct{}), uint64(Now())
+	i.ledger.recalled, i.ledger.nonce, i.ledger.stale = recalled, nonce, true
+	go func() { i.Kill(i.receive()) }()
+	if err := i.send(&request{Kind: askRecall, ID: nonce, IDs: ids}); err != nil {
+		return nil, err
+	}
+	select {
+	case <-recalled:
+	case <-i.lost:
+		return nil, i.err
+	}
+	for _, id := range i.ledger.unknown {
+		delete(commands, id)
+	}
+	return commands, nil
+}

@@ -1,0 +1,119 @@
+package unpack
+
+import (
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/policy"
+)
+
+// gate decides where a pull may connect: where a sandbox of the same caller
+// could be allowed to. Naming a registry stands for the grant that a private or
+// loopback address needs. The hosts that a registry names get no such grant,
+// except that a private registry may name other private hosts.
+type gate struct {
+	operator policy.Operator
+	registry policy.Target
+	env      policy.GuardEnv
+	// private and public say at which kinds of address the registry was tried.
+	private, public atomic.Bool
+}
+
+// registryIsPrivate takes more than one private address, which the owner of any
+// name can list before the one that answers.
+func (g *gate) registryIsPrivate() bool { return g.private.Load() && !g.public.Load() }
+
+func isLoopback(t policy.Target) bool { return t.Name == gateway.Localhost || t.Addr.IsLoopback() }
+
+func (g *gate) checkHost(target policy.Target) error {
+	_, err := g.policyFor(target, nil)
+	return err
+}
+
+// policyFor returns a policy within the caller's ceiling that allows target.
+func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.Policy, error) {
+	if isLoopback(target) && target != g.registry {
+		return nil, fmt.Errorf("the registry sent the pull on to %s, which is this host's loopback", target)
+	}
+	rule, _, err := policy.Parse(target.String())
+	if err != nil {
+		return nil, err
+	}
+	why := "is outside your ceiling"
+	for _, request := range []policy.Request{
+		{Mode: policy.Allowlist}, // the floor
+		{Mode: policy.Public},
+		{Mode: policy.Allowlist, Allow: []policy.Rule{rule}},
+	} {
+		request.AllowPrivate = private
+		p, err := policy.New(g.operator, request)
+		if err != nil {
+			continue
+		}
+		decision := p.Decide(target)
+		if decision.Allowed {
+			return p, nil
+		}
+		if gateway.Denied(decision) {
+			why = fmt.Sprintf("is denied by the rule %q", decision.Rule)
+		}
+	}
+	if private != nil {
+		return nil, fmt.Errorf("%w: %s has the private address %s, which %s", errForbidden, target, private[0].Addr(), why)
+	}
+	return nil, fmt.Errorf("%w: %s %s", errForbidden, target, why)
+}
+
+func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
+	addr = addr.Unmap().WithZone("")
+	var grant []netip.Prefix
+	if unaided := g.guard(target, addr); !unaided.Allowed && !isLoopback(target) {
+		// A grant of everything opens private ranges, but not loopback,
+		// link-local or metadata addresses.
+		everything := []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
+		switch named := target == g.registry; {
+		case unaided.Class == policy.ClassDenied:
+			return fmt.Errorf("%w: %w", errForbidden, unaided.Err())
+		case !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
+			unaided.Grantable = false
+			return unaided.Err()
+		case named:
+			g.private.Store(true)
+		}
+		grant = []netip.Prefix{netip.PrefixFrom(unaided.Addr, unaided.Addr.BitLen())}
+	} else if target == g.registry {
+		g.public.Store(true)
+	}
+	p, err := g.policyFor(target, grant)
+	if err != nil {
+		return err
+	}
+	verdict := p.Guard(target, addr, g.env)
+	if verdict.Grantable = false; !verdict.Allowed {
+		return fmt.Errorf("%w: %w", errForbidden, verdict.Err())
+	}
+	return nil
+}
+
+// guard asks the address guard, leaving the ceiling aside.
+func (g *gate) guard(target policy.Target, addr netip.Addr, private ...netip.Prefix) policy.Verdict {
+	p, err := policy.New(policy.Operator{Deny: g.operator.Deny}, policy.Request{Mode: policy.Public, AllowPrivate: private})
+	if err != nil {
+		return policy.Verdict{Target: target, Resolved: addr, Addr: addr, Class: policy.ClassDenied}
+	}
+	return p.Guard(target, addr, g.env)
+}
+
+// control checks the address that a socket for target is about to connect to.
+func (g *gate) control(target policy.Target) control {
+	return func(_, address string, _ syscall.RawConn) error {
+		to, err := netip.ParseAddrPort(address)
+		if err != nil {
+			return err
+		}
+		return g.checkAddress(target, to.Addr())
+	}
+}

@@ -1,0 +1,198 @@
+package unpack
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+func init() { reexec.Main(Role, run) }
+
+// contents are an image that has been identified but not yet read.
+type contents interface {
+	digest() string
+	// size is how many bytes writeTo will count.
+	size() uint64
+	writeTo(*tree, *meter) error
+}
+
+var (
+	errForbidden = errors.New("the operator's policy forbids it")
+	errNoRoom    = errors.New("it does not fit in your share of the store")
+)
+
+func run(conn *ipc.Conn) error {
+	var job Job
+	files, err := conn.Recv(&job)
+	if err != nil {
+		return err
+	}
+	if err := confine(job); err != nil {
+		return err
+	}
+	summary, err := work(conn, job, files)
+	if err == nil {
+		return conn.Send(Reply{Done: &summary})
+	}
+	reply := Reply{Error: clip(job.Registry.redact(err.Error()))}
+	if errors.Is(err, errForbidden) {
+		reply.Cause = Forbidden
+	} else if errors.Is(err, errNoRoom) {
+		reply.Cause = NoRoom
+	}
+	return conn.Send(reply)
+}
+
+func work(conn *ipc.Conn, job Job, files []*os.File) (Summary, error) {
+	var scratch []*os.File
+	image, err := identify(job, files, func() (_ *os.File, err error) {
+		if err := conn.Send(Reply{NeedsScratch: true}); err != nil {
+			return nil, err
+		}
+		if scratch, err = conn.Recv(&struct{}{}); err != nil {
+			return nil, err
+		}
+		return scratch[0], nil
+	})
+	if err != nil {
+		return Summary{}, err
+	}
+	if err := conn.Send(Reply{Digest: image.digest()}); err != nil {
+		return Summary{}, err
+	}
+	var order Order
+	if files, err = conn.Recv(&order); err != nil {
+		return Summary{}, err
+	}
+	root, err := rootAt(files[0])
+	if err != nil {
+		return Summary{}, err
+	}
+	out := newTree(root, job.Limits, order.Room)
+	progress := &meter{Progress: Progress{Total: image.size()}, report: func(p Progress) error { return conn.Send(Reply{Progress: &p}) }}
+	if err := image.writeTo(out, progress); err != nil {
+		return Summary{}, err
+	}
+	// Closing the scratch file deletes it, which spares the sync its content.
+	ipc.CloseAll(scratch)
+	return out.summary, out.sync()
+}
+
+func identify(job Job, files []*os.File, scratch func() (*os.File, error)) (contents, error) {
+	if job.Registry != nil {
+		return fromRegistry(job.Registry)
+	}
+	info, err := files[0].Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.IsDir() {
+		return fromArchive(&archive{files[0], job.Limits, scratch})
+	}
+	root, err := rootAt(files[0])
+	if err != nil {
+		return nil, err
+	}
+	if _, err := root.Lstat(layoutMarker); err == nil {
+		return fromLayout(func(name string) (io.ReadCloser, error) { return openRegular(root, name) })
+	}
+	return fromDirectory(root, job.Limits, job.User)
+}
+
+// rootAt goes through the working directory, as there is no /proc to name dir by.
+func rootAt(dir *os.File) (*os.Root, error) {
+	if err := dir.Chdir(); err != nil {
+		return nil, fmt.Errorf("enter it: %w", errors.Unwrap(err))
+	}
+	// The descriptor is all that holds a detached mount's submounts in place,
+	// so a copy of it stays open for the life of the process.
+	if _, err := unix.FcntlInt(dir.Fd(), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+		return nil, err
+	}
+	return os.OpenRoot(".")
+}
+
+// confine must run on the thread that the process began with.
+func confine(job Job) error {
+	if os.Getpid() != 1 {
+		return errors.New("not started by a supervisor")
+	}
+	if err := harden.AllowOOMKill(); err != nil {
+		return err
+	}
+	etc := map[string][]byte{}
+	if job.Registry != nil {
+		// The pool is loaded once, and then serves every TLS connection.
+		if _, err := x509.SystemCertPool(); err != nil {
+			return err
+		}
+		for _, name := range []string{"hosts", "resolv.conf"} {
+			text, err := os.ReadFile("/etc/" + name)
+			if err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+			etc[name] = text
+		}
+		// With a search suffix, the host that is dialled is not the one that was judged.
+		etc["resolv.conf"] = append(etc["resolv.conf"], "\nsearch .\n"...)
+	}
+	unix.Umask(0)
+	if err := enterRoot(etc); err != nil {
+		return fmt.Errorf("leave the host's root: %w", err)
+	}
+	return harden.Drop(job.User, job.Filter)
+}
+
+// enterRoot makes the root a tmpfs that is mounted nowhere and holds only etc.
+func enterRoot(etc map[string][]byte) error {
+	tmpfs, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(tmpfs)
+	if err := errors.Join(unix.FsconfigSetString(tmpfs, "mode", "755"), unix.FsconfigCreate(tmpfs)); err != nil {
+		return err
+	}
+	root, err := unix.Fsmount(tmpfs, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(root)
+	if err := unix.Fchdir(root); err != nil {
+		return err
+	}
+	if err := unix.Chroot("."); err != nil {
+		return err
+	}
+	err = os.Mkdir("/etc", 0o755)
+	for name, text := range etc {
+		err = errors.Join(err, os.WriteFile("/etc/"+name, text, 0o644))
+	}
+	return err
+}
+
+// meter counts the source's bytes, and reports them a few times a second.
+type meter struct {
+	Progress
+	report func(Progress) error
+	last   time.Time
+}
+
+func (m *meter) Write(p []byte) (int, error) {
+	m.Done += uint64(len(p))
+	if time.Since(m.last) < 100*time.Millisecond {
+		return len(p), nil
+	}
+	m.last = time.Now()
+	return len(p), m.report(m.Progress)
+}

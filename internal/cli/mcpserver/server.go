@@ -1,0 +1,147 @@
+// Package mcpserver offers one sandbox to a model as tools of the Model Context
+// Protocol. It runs with the user's rights. No tool launches a sandbox or changes
+// a policy, so the model has what the user gave it and cannot widen that.
+package mcpserver
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"path"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/cordon/cordon/client"
+	"github.com/cordon/cordon/client/gate"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/version"
+)
+
+const (
+	toolExec          = "exec"
+	toolReadFile      = "read_file"
+	toolWriteFile     = "write_file"
+	toolListFiles     = "list_files"
+	toolNetworkReport = "network_report"
+)
+
+// Tools returns the names of the tools.
+func Tools() []string {
+	return []string{toolExec, toolReadFile, toolWriteFile, toolListFiles, toolNetworkReport}
+}
+
+// Config is what a server offers, and on what terms.
+type Config struct {
+	Sandbox *client.Sandbox
+	Gate    gate.Gate
+	// Timeout is the longest that a command may run.
+	Timeout time.Duration
+	// ExplainEnd says what a result's exit code does not, and ExplainDenials what
+	// was refused and how the user can allow it.
+	ExplainEnd     func(*cordonv1.Result, *cordonv1.Limits) []string
+	ExplainDenials func([]*cordonv1.Denial, cordonv1.NetworkMode) []string
+}
+
+type server struct {
+	Config
+	mcp *mcp.Server
+	// spec is the sandbox's, with its defaults filled in.
+	spec    *cordonv1.Spec
+	reviews reviews
+	// life ends the calls in progress, which the SDK would otherwise wait for.
+	life context.Context
+}
+
+// Serve speaks the protocol on in and out, until in or ctx ends.
+func Serve(ctx context.Context, config Config, in io.ReadCloser, out io.Writer) error {
+	record, err := config.Sandbox.Get(ctx)
+	if err != nil {
+		return err
+	}
+	s := &server{Config: config, spec: record.GetSpec(), life: ctx}
+	s.mcp = mcp.NewServer(&mcp.Implementation{Name: "cordon", Version: version.String()}, &mcp.ServerOptions{
+		Instructions: fmt.Sprintf("These tools act in one Linux sandbox, whose files last for this session. "+
+			"Relative paths start at the workspace, %s. Only the hosts that %s lists can be reached, and only the user can allow more.",
+			s.workspace(), toolNetworkReport),
+	})
+	s.addExec()
+	s.addFileTools()
+	s.addNetworkReport()
+	return s.mcp.Run(ctx, &mcp.IOTransport{Reader: in, Writer: keepOpen{out}})
+}
+
+func (s *server) workspace() string { return s.spec.GetWorkspace().GetTarget() }
+
+type keepOpen struct{ io.Writer }
+
+func (keepOpen) Close() error { return nil }
+
+// A commander is the input of a tool that runs a command.
+type commander interface {
+	command() (script, dir string)
+}
+
+// add offers a tool, unless it is hidden. Every call passes the gate first.
+func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Context, In) (*mcp.CallToolResult, error)) {
+	if !s.Gate.Visible(tool.Name) {
+		return
+	}
+	tool.Annotations = &mcp.ToolAnnotations{ReadOnlyHint: kind == gate.KindReadOnly, OpenWorldHint: new(kind == gate.KindShell)}
+	mcp.AddTool(s.mcp, tool, func(ctx context.Context, req *mcp.CallToolRequest, in In) (*mcp.CallToolResult, any, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(s.life, cancel)()
+
+		call := gate.Call{Tool: tool.Name, Kind: kind, Workspace: s.workspace()}
+		if c, ok := any(in).(commander); ok {
+			call.Script, call.Dir = c.command()
+			call.Dir = s.inside(ctx, call.Dir)
+		}
+		result, err := s.admit(ctx, req, call, in)
+		if result == nil && err == nil {
+			result, err = run(ctx, in)
+		}
+		return result, nil, err
+	})
+}
+
+// inside names a directory as the gate needs it. Clients tell the model where the
+// project is on the host, and a command can start there by that name.
+func (s *server) inside(ctx context.Context, dir string) string {
+	if path.IsAbs(dir) {
+		if info, err := s.Sandbox.Stat(ctx, dir); err == nil {
+			return string(info.GetPath())
+		}
+	}
+	return dir
+}
+
+// admit returns a question for the user, a refusal, or neither if the call may run.
+func (s *server) admit(ctx context.Context, req *mcp.CallToolRequest, call gate.Call, arguments any) (*mcp.CallToolResult, error) {
+	report, err := s.Sandbox.Isolation(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// No approval could help.
+	if reason := report.GetReason(); reason == cordonv1.IsolationReason_ISOLATION_REASON_ENDED ||
+		reason == cordonv1.IsolationReason_ISOLATION_REASON_NO_SUCH_SANDBOX {
+		return nil, fmt.Errorf("the sandbox is gone (%s); the user must restart this server to get another", report.GetMessage())
+	}
+	switch decision := s.Gate.Decide(call, report); decision.Verdict {
+	case gate.Allow:
+		return nil, nil
+	case gate.Review:
+		return s.reviews.review(req, decision.Reason, arguments)
+	default:
+		return nil, fmt.Errorf("denied: %s", decision.Reason)
+	}
+}
+
+func text(parts ...string) *mcp.CallToolResult {
+	result := &mcp.CallToolResult{}
+	for _, part := range parts {
+		result.Content = append(result.Content, &mcp.TextContent{Text: part})
+	}
+	return result
+}

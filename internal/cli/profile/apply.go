@@ -1,0 +1,294 @@
+package profile
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/toolchain"
+	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+const (
+	// binDir holds links to the profiles' programs, and comes first on the PATH.
+	binDir = toolchain.Dir + "/bin"
+	// homeDir is the home of a sandbox with files beneath "~". The usual one is
+	// named after an account that only the supervisor knows.
+	homeDir = "/run/home"
+)
+
+// Applied is what remains to be told or done once profiles are in a spec.
+type Applied struct {
+	Notices []string
+}
+
+// applier adds profiles to one spec. What is there first stays: the user's own
+// flags, then each profile before those that it includes.
+type applier struct {
+	Applied
+	spec    *cordonv1.Spec
+	env     *userenv.Env
+	install *userenv.Installation
+	store   *store
+	// files maps paths inside to their content.
+	files map[string]string
+	// routes maps the names that profiles have given to those profiles.
+	routes map[string]string
+	// sensitive are host files with credentials, and secrets the credentials in use.
+	sensitive, secrets []string
+	// optional lets an agent be missing, which Check reports by itself.
+	optional bool
+}
+
+// Env returns the process's environment, without whatever the sandbox of a spec
+// works on or can write.
+func Env(s *cordonv1.Spec) *userenv.Env {
+	untrusted := []string{s.GetWorkspace().GetSource(), s.GetLayout().GetOutputs().GetSource(), s.GetLayout().GetScratch().GetSource()}
+	for _, m := range s.GetMounts() {
+		if m.GetWritable() {
+			untrusted = append(untrusted, m.GetSource())
+		}
+	}
+	return userenv.New(os.Environ(), slices.DeleteFunc(untrusted, func(dir string) bool { return dir == "" })...)
+}
+
+// Apply adds the named profiles to s. The notices are there even after an error.
+func Apply(ctx context.Context, env *userenv.Env, s *cordonv1.Spec, names []string) (Applied, error) {
+	a := newApplier(env, s)
+	catalog, err := NewCatalog(env)
+	if err != nil {
+		return a.Applied, err
+	}
+	names, notices, err := catalog.choose(ctx, env, names, s.GetWorkspace().GetSource())
+	a.Notices = slices.Concat(catalog.Notices, notices)
+	if err != nil {
+		return a.Applied, err
+	}
+	profiles, err := catalog.Expand(names...)
+	if err == nil {
+		err = a.apply(ctx, profiles)
+	}
+	return a.Applied, err
+}
+
+func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
+	if s.Env == nil {
+		s.Env = map[string]string{}
+	}
+	return &applier{
+		spec: s, env: env, install: env.NewInstallation(), store: &store{env: env},
+		files: map[string]string{}, routes: map[string]string{},
+	}
+}
+
+func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
+	for _, p := range profiles {
+		for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addRoutes, a.addSettings} {
+			if err := step(ctx, p); err != nil {
+				return fmt.Errorf("profile %s: %w", p.Name, err)
+			}
+		}
+		a.protect(p.Protect)
+	}
+	if err := cmp.Or(a.refuseStrayRoutes(), a.addMounts()); err != nil {
+		return err
+	}
+	return a.refuseLeaks()
+}
+
+func (a *applier) setEnv(name, value string) {
+	if _, set := a.spec.Env[name]; !set {
+		a.spec.Env[name] = value
+	}
+}
+
+// hasImage says that the host's programs are of no use, for lack of their libraries.
+func (a *applier) hasImage() bool {
+	return a.spec.GetImage().GetSource() != "" || a.spec.GetImage().GetReference() != ""
+}
+
+func (a *applier) addPrograms(ctx context.Context, p *Profile) error {
+	if p.Binary == "" || a.hasImage() && p.Toolchain == "" {
+		return nil
+	}
+	program, err := a.env.Find(ctx, p.Binary)
+	if errors.Is(err, userenv.ErrNotInstalled) && a.optional && p.Toolchain == "" {
+		return nil
+	}
+	if err == nil && !a.hasImage() {
+		err = a.addInstallation(ctx, p, program)
+	}
+	if err != nil || p.Toolchain == "" {
+		return err
+	}
+	answer, err := toolchain.Ask(ctx, a.env, p.Toolchain, program)
+	if err != nil {
+		return err
+	}
+	return a.addToolchain(ctx, p, answer)
+}
+
+func (a *applier) addInstallation(ctx context.Context, p *Profile, program string) error {
+	if err := a.install.Add(ctx, p.Binary, program); err != nil {
+		return err
+	}
+	for _, name := range p.Companions {
+		// One that is missing is the workload's to find out about, as on the host.
+		if companion, err := a.env.Find(ctx, name, filepath.Dir(program)); err == nil {
+			if err := a.install.Add(ctx, name, companion); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (a *applier) addSettings(_ context.Context, p *Profile) error {
+	references := []string{"${placeholder}", Placeholder}
+	for _, r := range p.Routes {
+		references = append(references, routeReference(r.Name), routeURL(r.Name))
+	}
+	expand := func(text, workspace string) string {
+		return strings.NewReplacer(append(references, "${workspace}", workspace)...).Replace(text)
+	}
+	workspace := a.workspacePath()
+	for name, value := range p.Env {
+		a.setEnv(name, expand(value, workspace))
+	}
+	for _, name := range p.PassEnv {
+		if value := a.env.Get(name); value != "" {
+			a.setEnv(name, value)
+		}
+	}
+	for file, content := range p.Files {
+		if _, taken := a.files[a.inside(file)]; !taken {
+			a.files[a.inside(file)] = expand(content, escapeFor(file, workspace))
+		}
+	}
+	for _, file := range p.Mounts {
+		source, err := specfile.HostPath(file, "/")
+		if err != nil {
+			return err
+		}
+		if _, err := os.Stat(source); err != nil {
+			continue
+		}
+		if !a.env.Trusted(source) {
+			return fmt.Errorf("mounts: %s lies in the repository or where the sandbox can write", source)
+		}
+		a.mount(source, a.inside(file))
+	}
+	a.allow(p.Hosts...)
+
+	// Without a workspace there is no repository for a mode to apply to.
+	if w := a.spec.GetWorkspace(); p.Git != "" && w.GetSource() != "" && w.GetGit() == 0 {
+		mode, err := specfile.ParseEnum(w.Git.Descriptor(), p.Git)
+		w.Git = cordonv1.GitMode(mode)
+		return err
+	}
+	return nil
+}
+
+// workspacePath returns the working directory that commands will have.
+func (a *applier) workspacePath() string {
+	w := a.spec.GetWorkspace()
+	if w.GetTarget() != "" || w.GetSource() == "" {
+		return cmp.Or(w.GetTarget(), spec.DefaultWorkspace)
+	}
+	hostPath, err := filepath.EvalSymlinks(w.GetSource())
+	if err != nil || !spec.CanHoldWorkspace(hostPath) && !spec.Within(spec.DefaultWorkspace, hostPath) {
+		return spec.DefaultWorkspace
+	}
+	return hostPath
+}
+
+// escapeFor returns text as it is written between the double quotes of a JSON or TOML file.
+func escapeFor(file, text string) string {
+	if kind := path.Ext(file); kind != ".json" && kind != ".toml" {
+		return text
+	}
+	quoted, _ := json.Marshal(text) // Any string can be encoded.
+	return string(quoted[1 : len(quoted)-1])
+}
+
+// inside turns a path that may start with "~/" into one in the sandbox.
+func (a *applier) inside(file string) string {
+	rest, inHome := strings.CutPrefix(file, "~/")
+	if !inHome {
+		return path.Clean(file)
+	}
+	a.setEnv("HOME", homeDir)
+	return path.Join(a.spec.Env["HOME"], rest)
+}
+
+// mount leaves a target to whichever mount shows it already.
+func (a *applier) mount(source, target string) {
+	if !slices.ContainsFunc(a.spec.Mounts, func(m *cordonv1.Mount) bool {
+		taken := cmp.Or(m.GetTarget(), m.GetSource())
+		return taken == target || source == target && taken == m.GetSource() && spec.Within(taken, target)
+	}) {
+		a.spec.Mounts = append(a.spec.Mounts, &cordonv1.Mount{Source: source, Target: target})
+	}
+}
+
+func (a *applier) addMounts() error {
+	for _, file := range slices.Sorted(maps.Keys(a.files)) {
+		source, err := a.store.file(a.files[file])
+		if err != nil {
+			return err
+		}
+		a.mount(source, file)
+	}
+	if len(a.install.Programs) == 0 {
+		return nil
+	}
+	for _, part := range a.install.Paths {
+		a.mount(part, part)
+	}
+	for _, file := range a.sensitive {
+		if file, err := filepath.EvalSymlinks(file); err == nil && a.install.Shows(file) && !slices.Contains(a.spec.Hide, file) {
+			a.spec.Hide = append(a.spec.Hide, file)
+		}
+	}
+	links, err := a.store.links(a.install.Programs)
+	a.mount(links, binDir)
+	a.spec.Env["PATH"] = binDir + ":" + cmp.Or(a.spec.Env["PATH"], spec.DefaultPath)
+	return err
+}
+
+// refuseStrayRoutes catches a --route that was meant to adjust a profile's, under a wrong name.
+func (a *applier) refuseStrayRoutes() error {
+	for _, r := range a.spec.Routes {
+		if len(a.routes) > 0 && a.routes[r.GetName()] == "" && r.GetUrl() == "" && r.GetSecret().GetOperator() == "" {
+			return fmt.Errorf("the route %q has no url, and is none of the profiles' routes: %s", r.GetName(), strings.Join(slices.Sorted(maps.Keys(a.routes)), ", "))
+		}
+	}
+	return nil
+}
+
+// refuseLeaks catches the old habit of --env KEY, which would undo the route.
+func (a *applier) refuseLeaks() error {
+	for _, name := range slices.Sorted(maps.Keys(a.spec.Env)) {
+		if slices.ContainsFunc(a.secrets, func(secret string) bool { return holds(a.spec.Env[name], secret) }) {
+			return fmt.Errorf("the variable %s would carry a route's secret into the sandbox; leave it out, since the route adds the secret outside", name)
+		}
+	}
+	return nil
+}
+
+// holds passes over a dummy key, such as "placeholder" for a local model.
+func holds(text, secret string) bool {
+	return !strings.Contains(Placeholder, secret) && route.Holds(text, secret)
+}

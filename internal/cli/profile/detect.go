@@ -1,0 +1,113 @@
+package profile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/cli/userenv"
+)
+
+// Auto is the name that lets the workspace's files choose.
+const Auto = "auto"
+
+// match is a profile with the files that speak for it.
+type match struct {
+	name  string
+	files []string
+}
+
+func (m match) String() string { return fmt.Sprintf("%s (%s)", m.name, strings.Join(m.files, ", ")) }
+
+// choose replaces Auto among the names: with the agent that has the most of its
+// files in dir, unless one is named, and with every other profile that has any.
+// Only the names of dir's files are looked at.
+func (c *Catalog) choose(ctx context.Context, env *userenv.Env, names []string, dir string) (chosen []string, notices []string, err error) {
+	chosen = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == Auto })
+	if len(chosen) == len(names) {
+		return names, nil, nil
+	}
+	if dir == "" {
+		return nil, nil, errors.New("--profile auto looks at the workspace's files; give --workspace")
+	}
+	hasAgent, err := c.bringsAgent(chosen...)
+	if err != nil {
+		return nil, nil, err
+	}
+	var agents, picked []match
+	for _, name := range c.Names() {
+		p, err := c.Get(name)
+		if err != nil {
+			return nil, nil, err
+		}
+		m := p.detect(dir)
+		if m.files == nil {
+			continue
+		}
+		switch isAgent, err := c.bringsAgent(name); {
+		case err != nil:
+			return nil, nil, err
+		case isAgent:
+			agents = append(agents, m)
+		case p.isMissing(ctx, env):
+			notices = append(notices, fmt.Sprintf("auto leaves out %v: %s is not on your PATH", m, p.Binary))
+		default:
+			picked = append(picked, m)
+		}
+	}
+	if !hasAgent && agents != nil {
+		most := len(slices.MaxFunc(agents, func(a, b match) int { return len(a.files) - len(b.files) }).files)
+		agents = slices.DeleteFunc(agents, func(m match) bool { return len(m.files) < most })
+		if len(agents) > 1 {
+			return nil, nil, fmt.Errorf("--profile auto: a tie between %s; name one, as in --profile %s", list(agents, " and "), agents[0].name)
+		}
+		picked = append(agents, picked...)
+	}
+	if picked == nil && len(chosen) == 0 {
+		return nil, notices, fmt.Errorf("--profile auto: no profile matches the files in %s; name one of those in `supctl profile ls`", dir)
+	}
+	for _, m := range picked {
+		chosen = append(chosen, m.name)
+	}
+	if picked != nil {
+		notices = append(notices, "auto chose "+list(picked, ", "))
+	}
+	return chosen, notices, nil
+}
+
+func (c *Catalog) bringsAgent(names ...string) (bool, error) {
+	profiles, err := c.Expand(names...)
+	return slices.ContainsFunc(profiles, func(p *Profile) bool { return p.Kind() == "agent" }), err
+}
+
+func (p *Profile) detect(dir string) match {
+	m := match{name: p.Name}
+	for _, pattern := range p.Detect {
+		// Parse has checked the pattern.
+		if found, _ := fs.Glob(os.DirFS(dir), path.Clean(pattern)); found != nil {
+			m.files = append(m.files, found[0])
+		}
+	}
+	return m
+}
+
+func (p *Profile) isMissing(ctx context.Context, env *userenv.Env) bool {
+	if p.Binary == "" {
+		return false
+	}
+	_, err := env.Find(ctx, p.Binary)
+	return err != nil
+}
+
+func list(matches []match, separator string) string {
+	texts := make([]string, len(matches))
+	for i, m := range matches {
+		texts[i] = m.String()
+	}
+	return strings.Join(texts, separator)
+}

@@ -1,0 +1,206 @@
+// Package profile turns profiles, which are data files about an agent or a
+// toolchain, into parts of a spec.
+//
+// It runs in the client, with the user's rights. The supervisor knows nothing of
+// profiles, and judges the resulting spec like any other.
+package profile
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/toolchain"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/yamlfile"
+)
+
+// Profile is one file. docs/profiles.md describes its keys.
+type Profile struct {
+	// Name is the file's, without its extension.
+	Name string `yaml:"-" json:"name"`
+	// Origin is the file's path, or "shipped".
+	Origin string `yaml:"-" json:"origin"`
+	// Text is the file as it was written.
+	Text string `yaml:"-" json:"-"`
+
+	Description string            `yaml:"description" json:"description"`
+	Include     []string          `yaml:"include" json:"include,omitempty"`
+	Binary      string            `yaml:"binary" json:"binary,omitempty"`
+	Companions  []string          `yaml:"companions" json:"companions,omitempty"`
+	Detect      []string          `yaml:"detect" json:"detect,omitempty"`
+	Toolchain   string            `yaml:"toolchain" json:"toolchain,omitempty"`
+	Routes      []Route           `yaml:"routes" json:"routes,omitempty"`
+	Hosts       []string          `yaml:"hosts" json:"hosts,omitempty"`
+	Env         map[string]string `yaml:"env" json:"env,omitempty"`
+	PassEnv     []string          `yaml:"pass_env" json:"passEnv,omitempty"`
+	Files       map[string]string `yaml:"files" json:"files,omitempty"`
+	Mounts      []string          `yaml:"mounts" json:"mounts,omitempty"`
+	Git         string            `yaml:"git" json:"git,omitempty"`
+	Protect     []string          `yaml:"protect" json:"protect,omitempty"`
+	Probe       []string          `yaml:"probe" json:"probe,omitempty"`
+}
+
+// Route is the way to an agent's API.
+type Route struct {
+	Name string `yaml:"name" json:"name"`
+	URL  string `yaml:"url" json:"url"`
+	// URLEnv is the agent's base-URL variable. Inside it names the route; the
+	// caller's own value replaces URL.
+	URLEnv string `yaml:"url_env" json:"urlEnv,omitempty"`
+	// CAEnv names the caller's file of further authorities.
+	CAEnv string `yaml:"ca_env" json:"caEnv,omitempty"`
+	// Keys are alternatives, of which the first that the caller has is used.
+	Keys    []Key    `yaml:"keys" json:"keys"`
+	Methods []string `yaml:"methods" json:"methods,omitempty"`
+	Paths   []string `yaml:"paths" json:"paths,omitempty"`
+}
+
+// Key is one kind of credential.
+type Key struct {
+	// Env holds the secret outside, and the placeholder inside.
+	Env    string `yaml:"env" json:"env"`
+	Header string `yaml:"header" json:"header,omitempty"`
+	Form   string `yaml:"form" json:"form,omitempty"`
+}
+
+// Kind is "agent" for a profile with a program and a route, "toolchain", or else "addition".
+func (p *Profile) Kind() string {
+	switch {
+	case p.Toolchain != "":
+		return "toolchain"
+	case p.Binary != "" && len(p.Routes) > 0:
+		return "agent"
+	}
+	return "addition"
+}
+
+// Parse reads a profile, and reports every way in which its fields disagree.
+func Parse(data []byte) (*Profile, error) {
+	root, err := yamlfile.Parse(data)
+	if err != nil {
+		return nil, err
+	}
+	if len(root.Content) == 0 && root.Value == "" {
+		return nil, errors.New("the profile is empty")
+	}
+	p := &Profile{Text: string(data)}
+	if err := yamlfile.Decode(root, p); err != nil {
+		return nil, err
+	}
+	var found problems
+	p.validate(&found)
+	if len(found) > 0 {
+		return nil, errors.New(strings.Join(found, "; "))
+	}
+	return p, nil
+}
+
+type problems []string
+
+func (p *problems) unless(ok bool, format string, args ...any) {
+	if !ok {
+		*p = append(*p, fmt.Sprintf(format, args...))
+	}
+}
+
+func isName(text string) bool {
+	return regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._+-]*$`).MatchString(text)
+}
+
+func isVariable(text string) bool {
+	return regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`).MatchString(text)
+}
+
+func isRooted(text string) bool { return path.IsAbs(text) || strings.HasPrefix(text, "~/") }
+
+func (p *Profile) validate(found *problems) {
+	for _, name := range p.Include {
+		found.unless(isName(name) && name != Auto, "include: %q is not a profile's name", name)
+	}
+	for _, name := range append([]string{cmp.Or(p.Binary, "none")}, p.Companions...) {
+		found.unless(isName(name), "binary, companions: %q is not the name of a program on the PATH", name)
+	}
+	found.unless(p.Binary != "" || p.Toolchain == "" && p.Companions == nil, "toolchain and companions need a binary")
+	found.unless(p.Toolchain == "" || toolchain.Known(p.Toolchain), "toolchain: want npm, pip, go or cargo, not %q", p.Toolchain)
+	for _, pattern := range slices.Concat(p.Detect, p.Protect) {
+		_, err := filepath.Match(pattern, "")
+		found.unless(err == nil && filepath.IsLocal(pattern) && filepath.Clean(pattern) != ".",
+			"detect, protect: %q is not a path or pattern within the workspace", pattern)
+	}
+	for _, host := range p.Hosts {
+		_, _, err := policy.Parse(host)
+		found.unless(err == nil, "hosts: %v", err)
+	}
+	for _, file := range slices.Concat(p.Mounts, slices.Sorted(maps.Keys(p.Files))) {
+		found.unless(isRooted(file), "files, mounts: %q starts with neither / nor ~/", file)
+	}
+	if p.Git != "" {
+		_, err := specfile.ParseEnum(cordonv1.GitMode(0).Descriptor(), p.Git)
+		found.unless(err == nil, "git: %v", err)
+	}
+	found.unless(p.Probe == nil || len(p.Probe) > 0 && !strings.Contains(p.Probe[0], " "), "probe: want a list of a program and its arguments")
+	p.validateRoutes(found)
+}
+
+func (p *Profile) validateRoutes(found *problems) {
+	variables := slices.Concat(slices.Sorted(maps.Keys(p.Env)), p.PassEnv)
+	texts := strings.Join(slices.Concat(slices.Collect(maps.Values(p.Env)), slices.Collect(maps.Values(p.Files))), "\n")
+	var names []string
+	for _, r := range p.Routes {
+		found.unless(isName(r.Name) && !slices.Contains(names, r.Name), "routes: each needs a name of its own, not %q", r.Name)
+		names = append(names, r.Name)
+		err := r.check()
+		found.unless(err == nil, "route %s: %v", r.Name, err)
+		found.unless(r.URLEnv != "" || strings.Contains(texts, routeReference(r.Name)),
+			"route %s: nothing tells the agent where it is; give url_env, or use %s in env or files", r.Name, routeReference(r.Name))
+		found.unless(len(r.Keys) > 0, "route %s: keys must name a variable that holds the secret", r.Name)
+		if r.URLEnv != "" {
+			variables = append(variables, r.URLEnv)
+		}
+		for _, key := range r.Keys {
+			variables = append(variables, key.Env)
+			_, err := key.form()
+			found.unless(err == nil, "route %s: form: %v", r.Name, err)
+		}
+	}
+	for i, name := range variables {
+		found.unless(isVariable(name), "%q is not the name of a variable", name)
+		found.unless(!slices.Contains(variables[:i], name), "%s is given twice among env, pass_env, url_env and keys", name)
+	}
+	for _, match := range regexp.MustCompile(`\$\{route\.([^}]*)\}`).FindAllStringSubmatch(texts, -1) {
+		found.unless(slices.Contains(names, match[1]), "%s names no route of this profile", match[0])
+	}
+}
+
+// check judges a route as the supervisor will, with each of its keys.
+func (r Route) check() error {
+	var found errdefs.Problems
+	(&route.Scope{Methods: r.Methods, Paths: r.Paths}).Normalize(&found, "")
+	for _, key := range r.Keys {
+		if (&route.Upstream{URL: r.URL, Header: key.Header}).Normalize(&found, ""); found.Err() != nil {
+			break // or the URL's fault would be told once for each
+		}
+	}
+	return found.Err()
+}
+
+func routeReference(name string) string { return "${route." + name + "}" }
+
+func (k Key) form() (cordonv1.SecretForm, error) {
+	if k.Form == "" {
+		return 0, nil
+	}
+	n, err := specfile.ParseEnum(cordonv1.SecretForm(0).Descriptor(), k.Form)
+	return cordonv1.SecretForm(n), err
+}

@@ -1,0 +1,137 @@
+package toolchain
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/base64"
+	"errors"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"time"
+
+	"golang.org/x/net/http/httpproxy"
+
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+)
+
+// A registry may serve its files from a second host, which no setting names. So
+// each is asked where one package is. Only the registry itself is ever contacted.
+
+const (
+	probePatience = 5 * time.Second
+	maxProbeBytes = 4 << 20
+)
+
+// reply is a registry's answer. Its body is empty unless the status was 200.
+type reply struct {
+	body string
+	// url is the last one named: that of the body, or one on another host.
+	url *url.URL
+}
+
+// fetch follows redirects within the registry's host, and allows the host of one
+// that leaves it.
+func (q *inquiry) fetch(ctx context.Context, r *registry, method string, u *url.URL) (reply, error) {
+	request, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
+	if err != nil {
+		return reply{}, err
+	}
+	if r.Secret != "" {
+		request.Header.Set("Authorization", r.Header())
+	}
+	client := q.client(r)
+	defer client.CloseIdleConnections()
+	response, err := client.Do(request)
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		q.noticef("could not ask %s where its downloads are (%v); a second host may need --allow", r.url.Host, failed.Err)
+	}
+	if err != nil {
+		return reply{}, err
+	}
+	defer response.Body.Close()
+	if elsewhere, err := response.Location(); err == nil && !r.serves(elsewhere) {
+		q.allowDownloads(r, elsewhere)
+	}
+	if response.StatusCode != http.StatusOK {
+		return reply{url: response.Request.URL}, nil
+	}
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxProbeBytes))
+	return reply{string(body), response.Request.URL}, err
+}
+
+func (q *inquiry) client(r *registry) *http.Client {
+	const maxRedirects = 5
+	either := func(upper, lower string) string {
+		if value := q.env.Get(upper); value != "" {
+			return value
+		}
+		return q.env.Get(lower)
+	}
+	proxy := (&httpproxy.Config{
+		HTTPProxy: either("HTTP_PROXY", "http_proxy"), HTTPSProxy: either("HTTPS_PROXY", "https_proxy"), NoProxy: either("NO_PROXY", "no_proxy"),
+	}).ProxyFunc()
+	// Cloning gives the transport a TLS configuration of its own.
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.Proxy = func(request *http.Request) (*url.URL, error) { return proxy(request.URL) }
+	if q.Certificates != nil {
+		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
+		transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(q.Certificates)
+	}
+	return &http.Client{Transport: transport, Timeout: probePatience, CheckRedirect: func(next *http.Request, via []*http.Request) error {
+		if !r.serves(next.URL) || len(via) > maxRedirects {
+			return http.ErrUseLastResponse
+		}
+		return nil
+	}}
+}
+
+func (r *registry) serves(u *url.URL) bool {
+	return u.Scheme == r.url.Scheme && HostPort(u) == HostPort(r.url)
+}
+
+// follow allows the host that a link in a reply leads to in the end.
+func (q *inquiry) follow(ctx context.Context, r *registry, from reply, link string) {
+	switch u, err := from.url.Parse(link); {
+	case err != nil || link == "":
+	case r.serves(u):
+		// A failure has made its notice.
+		_, _ = q.fetch(ctx, r, http.MethodHead, u)
+	default:
+		q.allowDownloads(r, u)
+	}
+}
+
+// allowDownloads takes names only. A literal address or localhost as a rule would
+// pass the address guard on a registry's word.
+func (q *inquiry) allowDownloads(r *registry, u *url.URL) {
+	if rule, _, err := policy.Parse(HostPort(u)); !isWeb(u) || err != nil || rule.Kind() != policy.KindName {
+		q.noticef("%s serves downloads from %.200q, which only --allow can open", r.url.Host, u.Host)
+		return
+	}
+	if !slices.Contains(q.Hosts, HostPort(u)) {
+		q.NamedBy[HostPort(u)] = r.url.Hostname()
+	}
+	q.allow(u)
+}
+
+// Password returns the secret without a user's name.
+func (c Credential) Password() string {
+	if c.Scheme == "basic" {
+		return route.Password(c.Secret)
+	}
+	return c.Secret
+}
+
+// Header returns the value of the Authorization header.
+func (c Credential) Header() string {
+	switch c.Scheme {
+	case "bearer":
+		return "Bearer " + c.Secret
+	case "basic":
+		return "Basic " + base64.StdEncoding.EncodeToString([]byte(c.Secret))
+	}
+	return c.Secret
+}

@@ -1,0 +1,235 @@
+// Package toolchain asks the caller's package managers which registries they use,
+// and says how to set the same tools up inside a sandbox. A registry with a
+// credential is reached through a route, so that the credential stays outside.
+//
+// It runs in the client, with the user's rights.
+package toolchain
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/cli/userenv"
+)
+
+const (
+	// Dir holds the generated files inside a sandbox.
+	Dir = "/run/profile"
+	// BrokerPort is the port of BrokerURL.
+	BrokerPort = 8787
+	// BrokerURL is where routes begin inside a sandbox.
+	BrokerURL = "http://127.0.0.1:8787"
+)
+
+// Answer is how a sandbox is to be set up for one tool.
+type Answer struct {
+	// Hosts are to be allowed, as HOST:PORT.
+	Hosts []string
+	// NamedBy has those of the Hosts that no setting of the caller's names, each
+	// with the host name of the registry that did.
+	NamedBy map[string]string
+	// Routes lead to the registries that have a credential.
+	Routes []Route
+	// Certificates are trusted for all of those. Nil means the host's.
+	Certificates []byte
+	Env          map[string]string
+	// Files maps paths inside to their content.
+	Files map[string]string
+	// Dirs belong to the tool's installation.
+	Dirs []string
+	// Sensitive are the tool's files that hold credentials.
+	Sensitive []string
+	Notices   []string
+}
+
+// Route is the way to a registry with a credential.
+type Route struct {
+	Name string
+	// Origin is https://HOST[:PORT], and Paths are what may be asked of it.
+	Origin string
+	Paths  []string
+	Credential
+}
+
+// Credential is what a registry takes in the Authorization header.
+type Credential struct {
+	// Scheme is "bearer", "basic" (Secret is USER:PASSWORD) or "raw".
+	Scheme, Secret string
+}
+
+// inquiry is one Ask in progress.
+type inquiry struct {
+	Answer
+	kind, program string
+	env           *userenv.Env
+}
+
+func askers() map[string]func(*inquiry, context.Context) error {
+	return map[string]func(*inquiry, context.Context) error{
+		"npm": (*inquiry).npm, "pip": (*inquiry).pip, "go": (*inquiry).golang, "cargo": (*inquiry).cargo,
+	}
+}
+
+// Known reports whether Ask knows this kind of tool.
+func Known(kind string) bool { return askers()[kind] != nil }
+
+// Ask asks program, which is a tool of a Known kind, and then its registries.
+func Ask(ctx context.Context, env *userenv.Env, kind, program string) (*Answer, error) {
+	if env.Home() != "" && !env.Trusted(env.Home()) {
+		return nil, fmt.Errorf("the sandbox would have your home directory, and with it %s's settings and credentials; use a narrower workspace", kind)
+	}
+	q := &inquiry{kind: kind, program: program, env: env.ForTools()}
+	q.Env, q.Files, q.NamedBy = map[string]string{}, map[string]string{}, map[string]string{}
+	if err := askers()[kind](q, ctx); err != nil {
+		return nil, err
+	}
+	return &q.Answer, nil
+}
+
+// registry is one place that packages come from.
+type registry struct {
+	// url has no user, and no slash at its end.
+	url *url.URL
+	Credential
+	// route is its place in Answer.Routes, if it has a credential.
+	route int
+	// inside is its URL in the sandbox.
+	inside string
+}
+
+// add opens the way to a registry. A user in its URL goes before the credential
+// that find returns. A route admits the paths beneath the registry's.
+func (q *inquiry) add(raw string, find func(*url.URL) Credential) (*registry, error) {
+	u, err := url.Parse(strings.TrimRight(raw, "/"))
+	if err != nil || !isWeb(u) {
+		// The text may hold a password.
+		return nil, fmt.Errorf("one of %s's registries is not an http or https URL; correct its settings", q.kind)
+	}
+	r := &registry{url: u}
+	if u.User != nil {
+		password, _ := u.User.Password()
+		r.Credential, u.User = Credential{"basic", u.User.Username() + ":" + password}, nil
+	} else {
+		r.Credential = find(u)
+	}
+	if r.Secret != "" && u.Scheme != "https" {
+		q.noticef("%s is not https, so your credential is not used for it", u)
+		r.Credential = Credential{}
+	}
+	if r.Secret == "" {
+		q.allow(u)
+		delete(q.NamedBy, HostPort(u))
+		r.inside = u.String()
+		return r, nil
+	}
+	name := q.kind
+	if r.route = len(q.Routes); r.route > 0 {
+		name = fmt.Sprintf("%s-%d", q.kind, r.route+1)
+	}
+	q.Routes = append(q.Routes, Route{Name: name, Origin: "https://" + u.Host, Credential: r.Credential})
+	q.admit(r, u.Path)
+	r.inside = BrokerURL + "/" + name + u.EscapedPath()
+	return r, nil
+}
+
+// admit lets a registry's route, if it has one, reach what is beneath dir.
+func (q *inquiry) admit(r *registry, dir string) {
+	if r.Secret != "" {
+		q.Routes[r.route].Paths = append(q.Routes[r.route].Paths, path.Join("/", dir, "**"))
+	}
+}
+
+func isWeb(u *url.URL) bool {
+	return (u.Scheme == "https" || u.Scheme == "http") && u.Hostname() != "" && !strings.Contains(u.Host, "*")
+}
+
+// HostPort returns the host of an http or https URL as a rule.
+func HostPort(u *url.URL) string {
+	port := "443"
+	if u.Scheme == "http" {
+		port = "80"
+	}
+	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port))
+}
+
+func (q *inquiry) allow(u *url.URL) {
+	if !slices.Contains(q.Hosts, HostPort(u)) {
+		q.Hosts = append(q.Hosts, HostPort(u))
+	}
+}
+
+func (q *inquiry) noticef(format string, args ...any) {
+	q.Notices = append(q.Notices, fmt.Sprintf(format, args...))
+}
+
+// file adds a generated file, and returns its path inside.
+func (q *inquiry) file(name, content string) string {
+	inside := path.Join(Dir, q.kind, name)
+	q.Files[inside] = content
+	return inside
+}
+
+// trust takes the first of the files that is named as the tool's authorities, and
+// points a variable inside at them.
+func (q *inquiry) trust(variable string, files ...string) (err error) {
+	file := cmp.Or(files...)
+	if file == "" {
+		return nil
+	}
+	if q.Certificates, err = q.env.Certificates(file); err != nil {
+		return fmt.Errorf("%s's certificates: %w", q.kind, err)
+	}
+	q.Env[variable] = q.file("ca.pem", string(q.Certificates))
+	return nil
+}
+
+// requireOwn refuses to go on if one of the files that the tool takes its settings
+// from leads into the repository, as a link to a checkout of dotfiles does.
+func (q *inquiry) requireOwn(files ...string) error {
+	for _, file := range files {
+		if path.IsAbs(file) && !q.env.Trusted(file) {
+			return fmt.Errorf("%s reads its settings from %s, which %w; move it out, or use --allow in place of the profile", q.kind, file, userenv.ErrUntrusted)
+		}
+	}
+	return nil
+}
+
+// read returns one of the caller's files of settings, or "".
+func (q *inquiry) read(file string) string {
+	if !q.env.Trusted(file) {
+		return ""
+	}
+	content, _ := os.ReadFile(file)
+	if regexp.MustCompile(`(?m)^[^#;]*?(://[^/\s]+@|_auth|_password)`).Match(content) {
+		q.Sensitive = append(q.Sensitive, file)
+	}
+	return string(content)
+}
+
+// netrc finds a host's login as pip and go do.
+func (q *inquiry) netrc(u *url.URL) Credential {
+	words := strings.Fields(q.read(cmp.Or(q.env.Get("NETRC"), path.Join(q.env.Home(), ".netrc"))))
+	entry := map[string]string{}
+	for i := 0; i+1 < len(words); i++ {
+		switch words[i] {
+		case "machine", "default":
+			clear(entry)
+			fallthrough
+		case "login", "password":
+			entry[words[i]] = words[i+1]
+			i++
+		}
+		if (entry["machine"] == u.Hostname() || entry["machine"] == u.Host) && entry["login"] != "" && entry["password"] != "" {
+			return Credential{"basic", entry["login"] + ":" + entry["password"]}
+		}
+	}
+	return Credential{}
+}

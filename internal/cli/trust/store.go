@@ -1,0 +1,173 @@
+package trust
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/userenv"
+)
+
+const version = 1
+
+// A Request is what a spec file asks for beyond its repository.
+type Request struct {
+	// Repository is empty if the file lies in none, and Asks then is too.
+	Repository string
+	Asks       []string
+
+	path, digest string
+}
+
+// record is the stored form of the user's consent, one to a file.
+type record struct {
+	Version int    `json:"version"`
+	Path    string `json:"path"`
+	SHA256  string `json:"sha256"`
+	// Asks are kept too, since the same text asks for more once a link leads elsewhere.
+	Asks []string `json:"asks"`
+}
+
+// Examine judges a file that was loaded from path. It must come before any flag edits the spec.
+func Examine(path string, file specfile.File) Request {
+	r := Request{Repository: repositoryOf(path, accountHome), path: identity(path), digest: fmt.Sprintf("%x", file.SHA256)}
+	if r.Repository != "" {
+		r.Asks = asks(file, r.Repository)
+	}
+	return r
+}
+
+// identity returns the name under which a spec file is recorded.
+func identity(path string) string {
+	dir, name := filepath.Split(path)
+	dir, _ = userenv.FollowLinks(resolve(workingDir()), dir)
+	return filepath.Join(dir, name)
+}
+
+// A Status says whether the user has consented to a Request.
+type Status int
+
+const (
+	// Unknown is a file that has no record.
+	Unknown Status = iota
+	// Changed is a file whose record is of other content, or of fewer asks.
+	Changed
+	// Trusted is a file that may be used.
+	Trusted
+)
+
+// Status looks the request up. One that asks for nothing is Trusted.
+func (r Request) Status() (Status, error) {
+	if len(r.Asks) == 0 {
+		return Trusted, nil
+	}
+	name, err := r.recordName()
+	if err != nil {
+		return Unknown, err
+	}
+	text, err := os.ReadFile(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return Unknown, nil
+	}
+	if err != nil {
+		return Unknown, err
+	}
+	var stored record
+	// A damaged record is no consent, and the next one replaces it.
+	if err := json.Unmarshal(text, &stored); err != nil {
+		stored.SHA256 = ""
+	}
+	if stored.Version > version {
+		return Unknown, fmt.Errorf("%s has version %d, and this supctl reads %d; use a newer one, or remove that file", name, stored.Version, version)
+	}
+	granted := map[string]bool{}
+	for _, ask := range stored.Asks {
+		granted[ask] = true
+	}
+	for _, ask := range r.Asks {
+		if stored.SHA256 != r.digest || !granted[ask] {
+			return Changed, nil
+		}
+	}
+	return Trusted, nil
+}
+
+// Record stores the user's consent, in place of any to earlier content.
+func (r Request) Record() error {
+	name, err := r.recordName()
+	if err != nil {
+		return err
+	}
+	text, err := json.MarshalIndent(record{version, r.path, r.digest, r.Asks}, "", "  ")
+	if err := errors.Join(err, os.MkdirAll(filepath.Dir(name), 0o700)); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(filepath.Dir(name), ".new-*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	_, err = file.Write(append(text, '\n'))
+	if err := errors.Join(err, file.Close()); err != nil {
+		return err
+	}
+	return os.Rename(file.Name(), name)
+}
+
+// Revoke removes the record of the spec file at path, which need not exist any more.
+// It reports whether there was one.
+func Revoke(path string) (bool, error) {
+	name, err := Request{path: identity(path)}.recordName()
+	if err == nil {
+		err = os.Remove(name)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// recordName fails if anybody but the user could have written the record. A tool such
+// as direnv lets a repository set the variables that say where it is.
+func (r Request) recordName() (string, error) {
+	var distrusted []string
+	if r.Repository != "" {
+		distrusted = []string{r.Repository}
+	}
+	env := userenv.New(os.Environ(), distrusted...)
+	if env.Home() == "" {
+		env = env.With(map[string]string{"HOME": accountHome()})
+	}
+	state := env.Dir("XDG_STATE_HOME", ".local/state")
+	if state == "" {
+		return "", errors.New("there is no place for the record of trusted files; set HOME or XDG_STATE_HOME to an absolute path")
+	}
+	dir := filepath.Join(state, "cordon", "trust")
+	name := filepath.Join(dir, fmt.Sprintf("%x.json", sha256.Sum256([]byte(r.path))))
+	if other := repositoryOf(name, env.Home); other != "" || !env.Trusted(name) {
+		return "", fmt.Errorf("the record of trusted files would be %s, which the repository %s could have written; set XDG_STATE_HOME to a directory outside it",
+			dir, cmp.Or(other, r.Repository, "here"))
+	}
+	// Under sudo -E, the nearest directory that exists is another user's.
+	for at := dir; ; at = filepath.Dir(at) {
+		info, err := os.Stat(at)
+		if err != nil && at != "/" {
+			continue
+		}
+		if err != nil {
+			return "", err
+		}
+		owner := int(info.Sys().(*syscall.Stat_t).Uid)
+		if owner != os.Geteuid() && (owner != 0 || at == dir) || at == dir && info.Mode()&0o022 != 0 {
+			return "", fmt.Errorf("the record of trusted files would be %s, but another user can write %s; set XDG_STATE_HOME to a directory of your own", dir, at)
+		}
+		return name, nil
+	}
+}

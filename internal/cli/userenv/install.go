@@ -1,0 +1,157 @@
+package userenv
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// Installation is what a sandbox needs in order to run some of the caller's programs.
+type Installation struct {
+	// Programs maps the names to put on the PATH to their files.
+	Programs map[string]string
+	// Paths are to be shown read-only, under these names. None lies in another,
+	// or in a directory that every sandbox has.
+	Paths []string
+
+	env *Env
+}
+
+// NewInstallation returns an empty one.
+func (e *Env) NewInstallation() *Installation {
+	return &Installation{Programs: map[string]string{}, env: e}
+}
+
+// Add takes in the program at path, with its package and its interpreter.
+func (in *Installation) Add(ctx context.Context, name, path string) error {
+	if _, added := in.Programs[name]; added {
+		return nil
+	}
+	path = realPath(path)
+	head := readHead(path)
+	if wrapped := wrappedBy(path, head); wrapped != "" && in.env.Trusted(wrapped) {
+		path = realPath(wrapped)
+		head = readHead(path)
+	}
+	in.Programs[name] = path
+	if err := in.showProgram(path); err != nil {
+		return err
+	}
+	switch interpreter := interpreterOf(head); {
+	case interpreter == "":
+		return nil
+	case filepath.IsAbs(interpreter):
+		return in.showProgram(interpreter)
+	default:
+		found, err := in.env.Find(ctx, interpreter)
+		if err != nil {
+			// Not wrapped: the program itself is installed.
+			return fmt.Errorf("%s needs an interpreter: %s", path, err.Error())
+		}
+		return in.Add(ctx, interpreter, found)
+	}
+}
+
+// showProgram follows links one at a time, since each must lead somewhere inside too.
+func (in *Installation) showProgram(path string) error {
+	if !in.env.Trusted(path) {
+		return fmt.Errorf("%s lies in the repository or where the sandbox can write, so it may not choose what is mounted", path)
+	}
+	for range maxLinks {
+		for _, part := range in.partsOf(path) {
+			in.Show(part)
+		}
+		target, err := os.Readlink(path)
+		if isLink := err == nil; !isLink {
+			break
+		}
+		if !filepath.IsAbs(target) {
+			target = filepath.Join(filepath.Dir(path), target)
+		}
+		path = target
+	}
+	return nil
+}
+
+// partsOf returns the least that holds the program at path. A prefix's etc and
+// share stay out: registry tokens and keyrings are kept there.
+func (in *Installation) partsOf(path string) []string {
+	// The outermost, where a package's dependencies may have been hoisted to.
+	if before, _, found := strings.Cut(path, "/node_modules/"); found {
+		return []string{before + "/node_modules"}
+	}
+	prefix := filepath.Dir(filepath.Dir(path))
+	if filepath.Base(filepath.Dir(path)) != "bin" || in.env.holdsHome(prefix) || filepath.Base(prefix) == ".local" {
+		return []string{path}
+	}
+	var parts []string
+	for _, name := range []string{"bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg"} {
+		parts = append(parts, filepath.Join(prefix, name))
+	}
+	return parts
+}
+
+// Show adds a file or directory, if it exists and would not be seen anyway.
+func (in *Installation) Show(path string) {
+	if _, err := os.Stat(path); err != nil || in.Shows(path) || !in.env.Trusted(path) {
+		return
+	}
+	in.Paths = append(slices.DeleteFunc(in.Paths, func(inner string) bool { return spec.Within(path, inner) }), path)
+}
+
+// Shows reports whether a sandbox with this installation has the host's path.
+func (in *Installation) Shows(path string) bool {
+	return spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })
+}
+
+// readHead returns the start of a script, and "" for anything else.
+func readHead(path string) string {
+	const enough = 8 << 10
+	// Without waiting, should it be a FIFO.
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	head, _ := io.ReadAll(io.NewSectionReader(file, 0, enough))
+	if !strings.HasPrefix(string(head), "#!") {
+		return ""
+	}
+	return string(head)
+}
+
+// interpreterOf returns a path, or the name that env is to find.
+func interpreterOf(head string) string {
+	line, _, _ := strings.Cut(strings.TrimPrefix(head, "#!"), "\n")
+	for _, word := range strings.Fields(line) {
+		if filepath.Base(word) != "env" && word[0] != '-' && !strings.Contains(word, "=") {
+			return word
+		}
+	}
+	return ""
+}
+
+// wrappedBy returns the file in an npm package that a shell script ends by
+// running. pnpm installs such scripts in place of links.
+func wrappedBy(path, head string) string {
+	if !strings.HasSuffix(interpreterOf(head), "sh") {
+		return ""
+	}
+	match := regexp.MustCompile(`(?m)^\s*exec .*"([^"]*/node_modules/[^"]+)" +"\$@"`).FindStringSubmatch(head)
+	if match == nil {
+		return ""
+	}
+	wrapped := filepath.Clean(strings.Replace(match[1], "$basedir", filepath.Dir(path), 1))
+	if !isProgram(wrapped) {
+		return ""
+	}
+	return wrapped
+}

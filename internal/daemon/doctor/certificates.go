@@ -1,0 +1,46 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox"
+)
+
+const certificatesRemedy = "install the package ca-certificates and run update-ca-certificates or update-ca-trust; " +
+	"every user must be able to read the certificates, and the directories above them must be root's"
+
+// checkBundle looks at the file by which routes verify their upstreams.
+func checkBundle() (string, error) {
+	bundle := cacerts.Bundle()
+	if bundle == "" {
+		return "", fmt.Errorf("no route can verify its upstream: there is no public bundle of CA certificates, such as %s", cacerts.Bundles()[0])
+	}
+	text, err := os.ReadFile(bundle)
+	if err == nil && len(cacerts.Only(text)) == 0 {
+		err = fmt.Errorf("no route can verify its upstream: %s holds no PEM certificate", bundle)
+	}
+	return "routes trust " + bundle, err
+}
+
+// certificates has a sandbox look for each place in which the host has its CA certificates.
+func (t trial) certificates() (string, error) {
+	return "a sandbox can read the host's", t.in(spec.Spec{}, func(box *sandbox.Sandbox) error {
+		for _, place := range cacerts.Places() {
+			if _, err := os.Stat(place); err != nil {
+				continue
+			}
+			result, err := t.run(box, []byte("test"), []byte("-r"), []byte(place))
+			if err != nil {
+				return err
+			}
+			if result.ExitCode != 0 {
+				return errors.New("HTTPS may not verify in a sandbox, which cannot read " + place)
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,135 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/tap"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox"
+)
+
+// connection is what the kernel said of a connection when it was accepted.
+type connection struct {
+	caller.Peer
+	// inside is decided once, since the record of a namespace does not last for ever.
+	inside bool
+	// open ends when the connection closes.
+	open   context.Context
+	ledger *ledger
+	// These are set in each call's copy. releaseCall gives back its quotas.
+	account     *account
+	releaseCall func()
+	// handled is called as the handler starts. From then on the call counts until
+	// that returns, or a caller could pile up handlers by cancelling them.
+	handled func() bool
+}
+
+func (connection) AuthType() string { return "peercred" }
+
+// peerCredentials is a gRPC transport whose handshake sends nothing.
+type peerCredentials struct{ server *Server }
+
+func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	unixConn, ok := raw.(*net.UnixConn)
+	if !ok {
+		return nil, nil, fmt.Errorf("a %T has no peer credentials", raw)
+	}
+	who, err := caller.Identify(unixConn)
+	if err != nil {
+		p.server.log.Error("cannot identify a caller", "error", err)
+		return nil, nil, err
+	}
+	release, err := p.server.connections.Take(who.UID, p.server.manager.Config().PerCaller.Connections, "connections")
+	if err != nil {
+		p.server.log.Debug("refused a connection", "error", err)
+		return nil, nil, err
+	}
+	open, cancel := context.WithCancel(context.Background())
+	counted := p.server.newLedger(raw, who.UID, func() { cancel(); release() })
+	conn := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, ledger: counted}
+	if isLifeline(counted.reader) {
+		p.server.answerLifeline(unixConn, conn)
+		_ = counted.Close()
+		return nil, nil, credentials.ErrConnDispatched
+	}
+	return counted, conn, nil
+}
+
+func (peerCredentials) ClientHandshake(context.Context, string, net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	return nil, nil, errors.New("peer credentials are for the server")
+}
+
+func (peerCredentials) Info() credentials.ProtocolInfo {
+	return credentials.ProtocolInfo{SecurityProtocol: "peercred"}
+}
+
+func (p peerCredentials) Clone() credentials.TransportCredentials { return p }
+func (peerCredentials) OverrideServerName(string) error           { return nil }
+
+type connectionKey struct{}
+
+var errInside = errdefs.New(errdefs.PermissionDenied, "", "the supervisor takes no calls from inside a sandbox")
+
+// admit is the one place that decides who is calling and whether they may. What
+// they may see is then a matter of ownership, in Manager.Find and List. It runs
+// on a call's headers, so a refused call has none of its request read.
+func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, err error) {
+	p, _ := peer.FromContext(ctx)
+	conn, cfg := p.AuthInfo.(connection), s.manager.Config()
+	if conn.inside {
+		err = errInside
+	} else {
+		err = s.takeQuotas(&conn, call.FullMethodName)
+	}
+	if err != nil {
+		s.log.Debug("refused a call", "uid", conn.UID, "method", call.FullMethodName, "reason", err)
+		return ctx, s.toStatus(call.FullMethodName, err)
+	}
+	conn.handled = context.AfterFunc(ctx, conn.releaseCall)
+	conn.Admin = cfg.IsAdmin(conn.UID)
+	return context.WithValue(ctx, connectionKey{}, conn), nil
+}
+
+// takeQuotas counts a call, or leaves nothing counted.
+func (s *Server) takeQuotas(conn *connection, method string) error {
+	releaseCall, err := s.calls.Take(conn.UID, s.manager.Config().PerCaller.Calls, "calls")
+	if err != nil {
+		return err
+	}
+	releaseDescriptors, err := s.manager.TakeDescriptors(conn.UID, descriptorsOf(method))
+	if err != nil {
+		releaseCall()
+		return err
+	}
+	conn.releaseCall = func() { releaseDescriptors(); releaseCall() }
+	if conn.account, err = conn.ledger.open(); err != nil {
+		conn.releaseCall()
+	}
+	return err
+}
+
+// descriptorsOf returns how many descriptors a call holds, apart from those of
+// any sandbox, command or file helper, which are counted where they are made.
+func descriptorsOf(method string) int {
+	switch method {
+	case cordonv1.SupervisorService_Forward_FullMethodName:
+		return 1
+	case cordonv1.SupervisorService_DiffChanges_FullMethodName, cordonv1.SupervisorService_ApplyChanges_FullMethodName,
+		cordonv1.SupervisorService_ExportGit_FullMethodName, cordonv1.SupervisorService_PullImage_FullMethodName:
+		return sandbox.HelperDescriptors
+	default:
+		return 0
+	}
+}
+
+func connectionOf(ctx context.Context) connection { return ctx.Value(connectionKey{}).(connection) }
+
+func callerOf(ctx context.Context) caller.Identity { return connectionOf(ctx).Identity }

@@ -1,0 +1,151 @@
+package server
+
+import (
+	"context"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
+	grpcproto "google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
+
+// Two bytes on the wire can be a whole struct in memory, so a request is
+// weighed before it is decoded. The costs are what a value takes besides its bytes.
+const (
+	valueCost   = 16
+	messageCost = 128
+	maxCost     = 2 * maxRequestBytes
+	maxNesting  = 32
+)
+
+// weighed is a request on its way through the codec.
+type weighed struct {
+	message proto.Message
+	// size is its length on the wire, and cost what decoding adds to that.
+	size, cost int
+}
+
+// weighingCodec is gRPC's protobuf codec, but leaves a costly request undecoded.
+type weighingCodec struct{ encoding.CodecV2 }
+
+func newCodec() weighingCodec {
+	return weighingCodec{&bulkCodec{CodecV2: encoding.GetCodecV2(grpcproto.Name)}}
+}
+
+func (c weighingCodec) Unmarshal(data mem.BufferSlice, into any) error {
+	request, ok := into.(*weighed)
+	if !ok {
+		return c.CodecV2.Unmarshal(data, into)
+	}
+	whole := data.MaterializeToBuffer(mem.DefaultBufferPool())
+	defer whole.Free()
+	request.size = whole.Len()
+	if request.cost = weigh(whole.ReadOnlyData(), request.message.ProtoReflect().Descriptor(), 0); request.cost > maxCost {
+		return nil
+	}
+	return proto.Unmarshal(whole.ReadOnlyData(), request.message)
+}
+
+// weigh returns the cost of a message. It stops where decoding will fail.
+func weigh(data []byte, kind protoreflect.MessageDescriptor, depth int) (cost int) {
+	if depth > maxNesting {
+		return maxCost + 1
+	}
+	for cost <= maxCost {
+		number, wireType, tagLen := protowire.ConsumeTag(data)
+		if tagLen < 0 {
+			break
+		}
+		valueLen := protowire.ConsumeFieldValue(number, wireType, data[tagLen:])
+		if valueLen < 0 {
+			break
+		}
+		cost += valueCost
+		if field := kind.Fields().ByNumber(number); field != nil && wireType == protowire.BytesType {
+			value, _ := protowire.ConsumeBytes(data[tagLen:])
+			switch {
+			case field.Message() != nil:
+				cost += messageCost + weigh(value, field.Message(), depth+1)
+			case field.IsList() && field.Kind() != protoreflect.StringKind && field.Kind() != protoreflect.BytesKind:
+				cost += valueCost * len(value) // packed numbers
+			}
+		}
+		data = data[tagLen+valueLen:]
+	}
+	return cost
+}
+
+// receive decodes a request with recv, and counts what that adds. It returns
+// how much the call now holds for it.
+func (a *account) receive(recv func(any) error, into any) (held int, err error) {
+	message, ok := into.(proto.Message)
+	if !ok {
+		return 0, recv(into)
+	}
+	request := weighed{message: message}
+	if err := recv(&request); err != nil {
+		return 0, err
+	}
+	if request.cost > maxCost {
+		return 0, errdefs.New(errdefs.QuotaExceeded, "", "the request has too many entries: decoded, they would take more than %d MiB", maxCost>>20)
+	}
+	a.add(request.cost)
+	return messagePrefix + request.size + request.cost, refuseUnknown(into)
+}
+
+// send counts a response until the wire has taken it.
+func (a *account) send(response any) {
+	if message, ok := response.(proto.Message); ok {
+		a.add(messagePrefix + proto.Size(message))
+	}
+}
+
+// checkedStream checks and counts each message.
+type checkedStream struct {
+	grpc.ServerStream
+	account *account
+	// A handler keeps its first message, and each later one until it asks for the next.
+	started bool
+	latest  int
+}
+
+func (c *checkedStream) RecvMsg(message any) error {
+	c.account.add(-c.latest)
+	held, err := c.account.receive(c.ServerStream.RecvMsg, message)
+	if c.started {
+		c.latest = held
+	}
+	c.started = true
+	return err
+}
+
+func (c *checkedStream) SendMsg(message any) error {
+	c.account.send(message)
+	return c.ServerStream.SendMsg(message)
+}
+
+// RegisterService implements grpc.ServiceRegistrar. It checks unary requests,
+// which gRPC decodes before any interceptor runs.
+func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) {
+	checked := *service
+	checked.Methods = slices.Clone(service.Methods)
+	for i, method := range service.Methods {
+		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
+			return method.Handler(srv, ctx, func(into any) error {
+				conn := connectionOf(ctx)
+				_, err := conn.account.receive(decode, into)
+				if err != nil {
+					conn.releaseCall()
+				}
+				return s.toStatus(method.MethodName, err)
+			}, intercept)
+		}
+	}
+	s.grpc.RegisterService(&checked, implementation)
+}

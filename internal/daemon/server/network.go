@@ -1,0 +1,79 @@
+package server
+
+import (
+	"context"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// GetCounters implements the API.
+func (s *Server) GetCounters(ctx context.Context, req *cordonv1.GetCountersRequest) (*cordonv1.GetCountersResponse, error) {
+	box, err := s.find(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	counters, err := box.Counters(ctx)
+	return &cordonv1.GetCountersResponse{Counters: countersToProto(counters)}, err
+}
+
+// UpdatePolicy implements the API.
+func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyRequest) (*cordonv1.UpdatePolicyResponse, error) {
+	var problems errdefs.Problems
+	parser := spec.RuleParser{Problems: &problems}
+	change := egress.Change{
+		Allow: parser.Rules("allow", req.GetAllow()), Revoke: parser.Rules("revoke", req.GetRevoke()), Deny: parser.DenyRules("deny", req.GetDeny()),
+		AllowPrivate: parser.Private("allow_private", req.GetAllowPrivate()), For: req.GetDuration().AsDuration(),
+	}
+	switch {
+	case req.GetDuration() == nil:
+	case change.For <= 0:
+		// Read as the default, a grant computed to have no time left would last for ever.
+		problems.Addf("duration", "%v is not a positive time", change.For)
+	case len(req.GetAllow()) == 0:
+		problems.Addf("duration", "applies only to allow rules, and there are none")
+	}
+	if err := problems.Err(); err != nil {
+		return nil, err
+	}
+	box, err := s.find(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	notices, err := box.UpdatePolicy(ctx, change)
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.UpdatePolicyResponse{Policy: policyToProto(box.Network().Rules()), Notices: append(parser.Notices, notices...)}, nil
+}
+
+// AnswerAsk implements the API.
+func (s *Server) AnswerAsk(ctx context.Context, req *cordonv1.AnswerAskRequest) (_ *cordonv1.AnswerAskResponse, err error) {
+	var port uint16
+	if req.GetPort() != 0 {
+		if port, err = portFromProto(req.GetPort(), "port"); err != nil {
+			return nil, err
+		}
+	}
+	box, err := s.find(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.AnswerAskResponse{}, box.Answer(ctx, req.GetHost(), port, req.GetApprove(), req.GetAlways())
+}
+
+// SuggestPolicy implements the API.
+func (s *Server) SuggestPolicy(ctx context.Context, req *cordonv1.SuggestPolicyRequest) (*cordonv1.SuggestPolicyResponse, error) {
+	box, err := s.find(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	resp := &cordonv1.SuggestPolicyResponse{Network: &cordonv1.Network{}}
+	box.SyncEvents(ctx)
+	if network := box.Network(); network != nil {
+		resp.Network.Allow, resp.Network.AllowPrivate, resp.Notices = network.Suggest()
+	}
+	return resp, nil
+}

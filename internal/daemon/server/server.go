@@ -1,0 +1,118 @@
+// Package server is the supervisor's gRPC edge. It identifies callers, refuses
+// what it does not understand, and converts between the API and the sandbox
+// package. It runs as root, on requests from callers that it does not trust.
+package server
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"runtime/debug"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/daemon/doctor"
+	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+)
+
+const (
+	maxRequestBytes  = 4 << 20
+	maxHeaderBytes   = 16 << 10
+	streamWorkers    = 4
+	handshakeTimeout = 5 * time.Second
+	// flowWindow is fixed, which spares each connection the pings that size it,
+	// and bounds what a stream can make the supervisor hold.
+	flowWindow = 1 << 20
+)
+
+// Server serves the API for one Manager.
+type Server struct {
+	cordonv1.UnimplementedSupervisorServiceServer
+	manager *sandbox.Manager
+	log     *slog.Logger
+	grpc    *grpc.Server
+	health  *health.Server
+	doctor  doctor.Doctor
+	// draining is closed to end the streams that would otherwise never end.
+	draining chan struct{}
+
+	calls, connections, buffers, receipts quota.Counter
+}
+
+// New returns a server that is ready to Serve.
+func New(manager *sandbox.Manager, log *slog.Logger) *Server {
+	s := &Server{manager: manager, log: log, health: health.NewServer(), draining: make(chan struct{})}
+	s.grpc = grpc.NewServer(
+		grpc.Creds(peerCredentials{s}),
+		// Stopping waits for a connection that has yet to speak.
+		grpc.ConnectionTimeout(handshakeTimeout),
+		grpc.InTapHandle(s.admit),
+		grpc.UnaryInterceptor(s.interceptUnary),
+		grpc.StreamInterceptor(s.interceptStream),
+		grpc.MaxRecvMsgSize(maxRequestBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.StaticStreamWindowSize(flowWindow),
+		grpc.StaticConnWindowSize(4*flowWindow),
+		// A call on a new goroutine has to grow its stack first.
+		grpc.NumStreamWorkers(streamWorkers),
+		grpc.WriteBufferSize(256<<10),
+		// The ledger has the buffer, and must see no frame before gRPC does.
+		grpc.ReadBufferSize(0),
+		grpc.ForceServerCodecV2(newCodec()),
+	)
+	cordonv1.RegisterSupervisorServiceServer(s, s)
+	s.health.SetServingStatus(cordonv1.SupervisorService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
+	healthpb.RegisterHealthServer(s, s.health)
+	reflection.Register(s.grpc)
+	return s
+}
+
+// Serve answers on a Unix socket until Stop.
+func (s *Server) Serve(listener net.Listener) error { return s.grpc.Serve(listener) }
+
+// Stop lets calls deliver their last messages until ctx ends, and then cuts them.
+func (s *Server) Stop(ctx context.Context) {
+	s.health.Shutdown()
+	close(s.draining)
+	defer context.AfterFunc(ctx, s.grpc.Stop)()
+	s.grpc.GracefulStop()
+}
+
+func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
+	err = s.call(ctx, info.FullMethod, func() (err error) {
+		if resp, err = handler(ctx, req); err == nil {
+			connectionOf(ctx).account.send(resp)
+		}
+		return err
+	})
+	return resp, err
+}
+
+func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	checked := &checkedStream{ServerStream: stream, account: connectionOf(stream.Context()).account}
+	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checked) })
+}
+
+// call is what every admitted RPC passes through.
+func (s *Server) call(ctx context.Context, method string, handle func() error) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			s.log.Error("a call panicked", "method", method, "panic", p, "stack", string(debug.Stack()))
+			err = errPanicked
+		}
+		err = s.toStatus(method, err)
+	}()
+	// Before the answer leaves, since the caller's next call may follow at once.
+	conn := connectionOf(ctx)
+	defer conn.releaseCall()
+	if !conn.handled() {
+		return context.Canceled
+	}
+	return handle()
+}

@@ -1,0 +1,235 @@
+package server
+
+import (
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox"
+)
+
+func each[From, To any](values []From, convert func(From) To) []To {
+	converted := make([]To, len(values))
+	for i, v := range values {
+		converted[i] = convert(v)
+	}
+	return converted
+}
+
+func eachValue[From, To any](values map[string]From, convert func(From) To) map[string]To {
+	converted := make(map[string]To, len(values))
+	for key, v := range values {
+		converted[key] = convert(v)
+	}
+	return converted
+}
+
+func timeToProto(t time.Time) *timestamppb.Timestamp {
+	if t.IsZero() {
+		return nil
+	}
+	return timestamppb.New(t)
+}
+
+func optionalDuration(d time.Duration) *durationpb.Duration {
+	if d == 0 {
+		return nil
+	}
+	return durationpb.New(d)
+}
+
+// sandboxToProto leaves out the lists of rules unless withRules is set.
+func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
+	info := s.Info()
+	p := &cordonv1.Sandbox{
+		Id: info.ID, Name: info.Spec.Name, Labels: info.Spec.Labels, State: cordonv1.SandboxState(info.State),
+		OwnerUid: info.OwnerUID, CreateTime: timeToProto(info.Created), EndTime: timeToProto(info.Ended),
+		Spec: specToProto(info.Spec), Policy: &cordonv1.Policy{Mode: modeToProto(*info.Spec.Network.Mode)},
+		Notices: info.Notices, Waivers: waiversToProto(info.Spec), EndMessage: events.Escape(info.EndMessage),
+	}
+	if !withRules {
+		p.Spec.Network.Allow, p.Spec.Network.Deny = nil, nil
+	}
+	if network := s.Network(); network != nil {
+		if withRules {
+			p.Policy = policyToProto(network.Rules())
+		}
+		p.Asks = each(network.Asks(), func(a egress.Ask) *cordonv1.Ask {
+			return &cordonv1.Ask{Host: a.Host, Port: uint32(a.Port), ExpireTime: timeToProto(a.Expires)}
+		})
+	}
+	return p
+}
+
+func specToProto(s spec.Spec) *cordonv1.Spec {
+	w, n := s.Workspace, s.Network
+	p := &cordonv1.Spec{
+		Name: s.Name, Labels: s.Labels, Limits: limitsToProto(s.Limits), Env: eachValue(s.Env, func(string) string { return "" }),
+		Workspace:  &cordonv1.Workspace{Source: w.Source, Target: w.Target, ReadOnly: w.ReadOnly, Git: cordonv1.GitMode(w.Git), CopyOnWrite: w.CopyOnWrite},
+		Filesystem: cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED, Hide: s.Hide, Protect: s.Protect, Layout: layoutToProto(s.Layout),
+		Unguarded: s.Unguarded, Hold: s.Hold,
+		Tmpfs: each(s.Tmpfs, func(t spec.Tmpfs) *cordonv1.Tmpfs { return &cordonv1.Tmpfs{Target: t.Target, SizeBytes: t.SizeBytes} }),
+		Mounts: each(s.Mounts, func(m spec.Mount) *cordonv1.Mount {
+			return &cordonv1.Mount{Source: m.Source, Target: m.Target, Writable: m.Writable}
+		}),
+		Routes: each(s.Routes, routeToProto),
+		Network: &cordonv1.Network{
+			Mode: modeToProto(*n.Mode), Allow: n.Allow, Deny: n.Deny, AllowPrivate: n.AllowPrivate,
+			Ask: n.Ask, AskTimeout: optionalDuration(n.AskTimeout),
+			MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
+		},
+		Lifetime: &cordonv1.Lifetime{
+			EndsWithClient: s.Lifetime.EndsWithClient,
+			MaxAge:         optionalDuration(s.Lifetime.MaxAge), IdleTimeout: optionalDuration(s.Lifetime.IdleTimeout),
+		},
+	}
+	if s.FullFilesystem {
+		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL
+	}
+	if i := s.Image; i != nil {
+		p.Image = &cordonv1.Image{Source: i.Source, Reference: i.Reference, Root: i.Root}
+	}
+	if s.Broker != "" {
+		p.Broker = &cordonv1.Broker{Upstream: s.Broker}
+	}
+	if s.User != nil {
+		p.User = &cordonv1.User{Uid: s.User.UID, Gid: s.User.GID}
+	}
+	return p
+}
+
+func layoutToProto(l spec.Layout) *cordonv1.Layout {
+	place := func(p *spec.Place) *cordonv1.Place {
+		if p == nil {
+			return nil
+		}
+		return &cordonv1.Place{Source: p.Source, Target: p.Target}
+	}
+	return &cordonv1.Layout{
+		Outputs: place(l.Outputs), Uploads: place(l.Uploads), ToolResults: place(l.ToolResults),
+		Transcripts: place(l.Transcripts), Scratch: place(l.Scratch), Skills: eachValue(l.Skills, place),
+	}
+}
+
+func limitsToProto(l spec.Limits) *cordonv1.Limits {
+	return &cordonv1.Limits{MemoryBytes: l.MemoryBytes, Pids: l.Pids, Cpus: l.CPUs}
+}
+
+func waiversToProto(s spec.Spec) []*cordonv1.Waiver {
+	return each(s.Waivers(), func(w spec.Waiver) *cordonv1.Waiver {
+		return &cordonv1.Waiver{Field: w.Field, Description: w.Description}
+	})
+}
+
+func modeToProto(mode policy.Mode) cordonv1.NetworkMode {
+	switch mode {
+	case policy.Allowlist:
+		return cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST
+	case policy.Public:
+		return cordonv1.NetworkMode_NETWORK_MODE_PUBLIC
+	default:
+		return cordonv1.NetworkMode_NETWORK_MODE_NONE
+	}
+}
+
+func policyToProto(r egress.Rules) *cordonv1.Policy {
+	rule := func(r egress.RuleInForce) *cordonv1.Rule {
+		return &cordonv1.Rule{Rule: r.Rule, Operator: r.Operator, ExpireTime: timeToProto(r.Expires)}
+	}
+	return &cordonv1.Policy{Mode: modeToProto(r.Mode), Allow: each(r.Allow, rule), Deny: each(r.Deny, rule), AllowPrivate: r.AllowPrivate}
+}
+
+func countersToProto(c sandbox.Counters) *cordonv1.Counters {
+	return &cordonv1.Counters{
+		Hosts: each(c.Hosts, func(h egress.HostCounters) *cordonv1.HostCounters {
+			return &cordonv1.HostCounters{
+				Host: h.Host, TxBytes: h.TxBytes, RxBytes: h.RxBytes, TxPackets: h.TxPackets, RxPackets: h.RxPackets, QuotaUsedBytes: h.QuotaUsedBytes,
+			}
+		}),
+		RefusedPackets: c.RefusedPackets, RefusedBytes: c.RefusedBytes, QuotaUsedBytes: c.QuotaUsedBytes,
+		Denials: each(c.Denials, denialToProto), Routes: each(c.Routes, routeUsageToProto),
+	}
+}
+
+func denialToProto(e events.Event) *cordonv1.Denial {
+	return &cordonv1.Denial{
+		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Reason: reasonToProto(e.Reason), Rule: e.Rule,
+		Message: e.Message, SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, Count: e.Count,
+	}
+}
+
+func eventToProto(e sandbox.Event) *cordonv1.Event {
+	return &cordonv1.Event{
+		SandboxId: e.SandboxID, Labels: e.Labels, Sequence: e.Sequence, Time: timeToProto(e.Time),
+		Type: cordonv1.EventType(cordonv1.EventType_value["EVENT_TYPE_"+string(e.Type)]), Reason: reasonToProto(e.Reason),
+		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Address: e.Address, Rule: e.Rule, Message: e.Message,
+		SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, CommandId: e.CommandID, Count: e.Count,
+		Route: e.Route, RouteTokens: e.RouteTokens,
+	}
+}
+
+func reasonToProto(reason events.Reason) cordonv1.EventReason {
+	return cordonv1.EventReason(cordonv1.EventReason_value["EVENT_REASON_"+string(reason)])
+}
+
+func usageToProto(u sandbox.Usage) *cordonv1.Usage {
+	return &cordonv1.Usage{
+		UserCpu: durationpb.New(u.UserCPU), SystemCpu: durationpb.New(u.SystemCPU),
+		PeakMemoryBytes: u.PeakMemoryBytes, MemoryBytes: u.MemoryBytes,
+		Pids: uint32(u.Pids), OomKills: uint32(u.OOMKills), PidLimitHits: uint32(u.PidLimitHits),
+	}
+}
+
+func resultToProto(r sandbox.Result) *cordonv1.Result {
+	return &cordonv1.Result{
+		Outcome: cordonv1.Outcome(r.Outcome), ExitCode: int32(r.ExitCode), Signal: uint32(r.Signal), Message: r.Message,
+		WallTime: durationpb.New(r.WallTime), Usage: usageToProto(r.Usage), Denials: each(r.Denials, denialToProto),
+		Failures: each(r.Failures, func(e events.Event) *cordonv1.Failure {
+			return &cordonv1.Failure{Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Message: e.Message, Count: e.Count}
+		}),
+	}
+}
+
+func commandToProto(c *sandbox.Command) *cordonv1.CommandInfo {
+	info := c.Info()
+	p := &cordonv1.CommandInfo{
+		Id: info.ID, Argv: info.Argv, Pid: uint32(info.PID), Detached: info.Detached, Terminal: info.Terminal, StartTime: timeToProto(info.Started),
+		StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded,
+	}
+	if info.Result != nil {
+		p.Result = resultToProto(*info.Result)
+	}
+	return p
+}
+
+func isolationToProto(i sandbox.Isolation) *cordonv1.Isolation {
+	p := &cordonv1.Isolation{
+		Status: cordonv1.IsolationStatus_ISOLATION_STATUS_UNKNOWN, Reason: cordonv1.IsolationReason(i.Reason), Message: events.Escape(i.Message),
+	}
+	m := i.Mechanisms
+	if m == nil {
+		return p
+	}
+	if i.Reason == sandbox.Confined {
+		p.Status = cordonv1.IsolationStatus_ISOLATION_STATUS_SANDBOXED
+	}
+	p.Mechanisms = &cordonv1.Mechanisms{
+		Namespaces: m.Namespaces, Uid: m.UID, Gid: m.GID, Groups: m.Groups,
+		Capabilities: m.Capabilities, NoNewPrivs: m.NoNewPrivs, Seccomp: m.Seccomp,
+		CgroupLayout: m.CgroupLayout, Limits: limitsToProto(m.Limits), Interfaces: m.Network.Interfaces,
+		Mounts: each(m.Mounts, func(m procfs.Mount) *cordonv1.MountInfo {
+			return &cordonv1.MountInfo{Target: events.Escape(m.Target), Filesystem: events.Escape(m.Filesystem), Writable: m.Writable}
+		}),
+	}
+	if f := m.Network.Firewall; f != nil {
+		p.Mechanisms.Firewall = &cordonv1.Firewall{Chains: f.Chains, Allowed: f.Allowed}
+	}
+	return p
+}

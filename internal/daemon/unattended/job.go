@@ -1,0 +1,152 @@
+package unattended
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/cordon/cordon/internal/daemon/schedule"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+)
+
+// The labels of a run's sandbox.
+const (
+	scheduleLabel = "cordon/schedule"
+	runLabel      = "cordon/run"
+)
+
+const maxEnvFiles = 32
+
+// Job is what a schedule runs.
+type Job struct {
+	// Spec returns a new copy each time, since a spec is completed in place, and only once.
+	Spec    func() spec.Spec
+	Command spec.Command
+	// EnvFromFiles has, by variable, the host file that holds its value.
+	EnvFromFiles map[string]string
+}
+
+// check reports what a launch would accept, and a schedule cannot.
+func (j Job) check() error {
+	var problems errdefs.Problems
+	sp := j.Spec()
+	for i, r := range sp.Routes {
+		if r.Secret.Value != "" || r.Secret.Env != "" {
+			problems.Addf(spec.RouteField(i)+".secret", "a schedule stores no secret; put it in a file, and give the route %.80q that file", r.Name)
+		}
+	}
+	if sp.Lifetime.EndsWithClient {
+		problems.Addf("spec.lifetime.ends_with_client", "a scheduled run has no client")
+	}
+	for _, label := range []string{scheduleLabel, runLabel} {
+		if _, taken := sp.Labels[label]; taken {
+			problems.Addf("spec.labels", "%s is set by each run", label)
+		}
+	}
+	if j.Command.Terminal != nil {
+		problems.Addf("command.terminal", "a scheduled run has no terminal")
+	}
+	if len(j.EnvFromFiles) > maxEnvFiles {
+		problems.Addf("env_from_files", "%d files; at most %d", len(j.EnvFromFiles), maxEnvFiles)
+	}
+	for _, name := range slices.Sorted(maps.Keys(j.EnvFromFiles)) {
+		_, inSpec := sp.Env[name]
+		_, inCommand := j.Command.Env[name]
+		switch shown, _, hasEquals := strings.Cut(name, "="); {
+		case name == "" || hasEquals || strings.ContainsRune(name, 0):
+			problems.Addf("env_from_files", "%.80q: a name cannot be empty or have '=' or a NUL byte", shown)
+		case inSpec || inCommand:
+			problems.Addf(envFileField(name), "the variable has a value as well; give one or the other")
+		case !path.IsAbs(j.EnvFromFiles[name]):
+			problems.Addf(envFileField(name), "give the absolute path of a file")
+		}
+	}
+	return problems.Err()
+}
+
+func envFileField(name string) string { return fmt.Sprintf("env_from_files[%.80q]", name) }
+
+// specFor returns the spec of one run.
+func (j Job) specFor(name, runID string) spec.Spec {
+	sp := j.Spec()
+	if sp.Labels == nil {
+		sp.Labels = map[string]string{}
+	}
+	sp.Labels[scheduleLabel], sp.Labels[runLabel] = name, runID
+	return sp
+}
+
+// Accept gives a new schedule its owner and paths, if a run of job could start
+// now. So a mistake is reported to somebody who is there to read it.
+func (r *Runner) Accept(who caller.Identity, job Job, d *schedule.Definition) (notices []string, err error) {
+	if err := job.check(); err != nil {
+		return nil, err
+	}
+	a, err := lookUp(who.UID)
+	if err != nil {
+		return nil, err
+	}
+	d.Owner = a.ownerFor(who)
+	if who, err = r.authorize(d.Owner, job); err != nil {
+		return nil, err
+	}
+	sp := job.specFor("", "")
+	if notices, err = r.manager.Admit(who, &sp); err != nil {
+		return nil, err
+	}
+	pinned := pins{}
+	if err := r.visitPaths(who, &sp, job, pinned.add); err != nil {
+		return nil, err
+	}
+	d.Paths = pinned
+	for i, asked := range sp.Routes {
+		if asked.Secret.File == "" {
+			continue
+		}
+		if _, err := r.readValue(who, &sp, spec.RouteField(i)+".secret.file", asked.Secret.File); err != nil {
+			return nil, err
+		}
+	}
+	if limit := r.manager.Config().Schedules.MaxRunTime; job.Command.Timeout > limit {
+		notices = append(notices, fmt.Sprintf("a run is killed after %v, the operator's schedules.max_run_time, which is less than the timeout", limit))
+	}
+	_, err = r.readEnvFiles(who, &sp, job.EnvFromFiles)
+	return notices, err
+}
+
+func (r *Runner) readEnvFiles(who caller.Identity, sp *spec.Spec, files map[string]string) (map[string]string, error) {
+	values := map[string]string{}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		value, err := r.readValue(who, sp, envFileField(name), path.Clean(files[name]))
+		if err != nil {
+			return nil, err
+		}
+		values[name] = value
+	}
+	return values, nil
+}
+
+// readValue quotes nothing of the file.
+func (r *Runner) readValue(who caller.Identity, sp *spec.Spec, field, file string) (value string, err error) {
+	err = r.manager.WithPath(who, sp, field, func(opener *caller.Opener) error {
+		content, _, err := opener.ReadFile(file, route.MaxSecretBytes)
+		// Editors add these.
+		value = strings.TrimSuffix(strings.TrimSuffix(strings.TrimPrefix(string(content), "\ufeff"), "\n"), "\r")
+		switch {
+		case err != nil:
+			return err
+		case value == "":
+			return fmt.Errorf("%s is empty", file)
+		case !utf8.ValidString(value) || strings.ContainsRune(value, 0):
+			return fmt.Errorf("%s is not text in UTF-8", file)
+		}
+		return nil
+	})
+	return value, err
+}

@@ -1,0 +1,154 @@
+package route
+
+import (
+	"errors"
+	"fmt"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
+
+const (
+	maxScopeEntries = 64
+	maxPatternBytes = 512
+	// maxDecodings is how many layers of percent-encoding are looked through.
+	maxDecodings = 3
+)
+
+// A Scope lists the requests that may pass. An empty list permits all.
+type Scope struct {
+	Methods []string `json:"methods,omitempty"`
+	Paths   []string `json:"paths,omitempty"`
+}
+
+// Normalize makes s canonical. field ends in a dot.
+func (s *Scope) Normalize(problems *errdefs.Problems, field string) {
+	if len(s.Methods) > maxScopeEntries || len(s.Paths) > maxScopeEntries {
+		problems.Addf(strings.TrimSuffix(field, "."), "at most %d methods and as many paths", maxScopeEntries)
+		return
+	}
+	s.Methods = slices.Clone(s.Methods)
+	for i, method := range s.Methods {
+		s.Methods[i] = strings.ToUpper(method)
+		if at := fmt.Sprintf("%smethods[%d]", field, i); !isToken(method) || strings.ContainsAny(method, "*|+") {
+			problems.Addf(at, "%.40q is not one HTTP method; list each, or none for all", method)
+		} else if !(Scope{}).PermitsMethod(method) {
+			problems.Addf(at, "%s never passes, since it could show the secret or leave the route", s.Methods[i])
+		}
+	}
+	for i, pattern := range s.Paths {
+		if err := checkPattern(pattern); err != nil {
+			problems.Addf(fmt.Sprintf("%spaths[%d]", field, i), "%.80q: %w", pattern, err)
+		}
+	}
+}
+
+func checkPattern(pattern string) error {
+	switch {
+	case !strings.HasPrefix(pattern, "/") || len(pattern) > maxPatternBytes:
+		return fmt.Errorf("start it with a slash, and use at most %d bytes", maxPatternBytes)
+	case strings.ContainsAny(pattern, `?#%[\`):
+		return errors.New("write the path alone and decoded, with no query; only * and a final /** are special")
+	case strings.Contains(strings.TrimSuffix(pattern, "/**"), "**"):
+		return errors.New("** can only be the last segment")
+	}
+	return CheckPath(pattern)
+}
+
+// PermitsMethod reports whether a request's method is within s.
+func (s Scope) PermitsMethod(method string) bool {
+	switch strings.ToUpper(method) {
+	case "CONNECT", "TRACE", "TRACK":
+		return false
+	}
+	return len(s.Methods) == 0 || slices.Contains(s.Methods, method)
+}
+
+// PermitsPath reports whether an escaped path that CheckPath accepts is within s.
+// Servers differ on whether an encoded slash divides segments, so one pattern
+// has to match either way.
+func (s Scope) PermitsPath(escaped string) bool {
+	if len(s.Paths) == 0 {
+		return true
+	}
+	segments := strings.Split(strings.TrimPrefix(escaped, "/"), "/")
+	for i, segment := range segments {
+		segments[i] = unescape(segment)
+	}
+	divided := strings.Split(strings.ReplaceAll(decode(strings.TrimPrefix(escaped, "/")), `\`, "/"), "/")
+	return slices.ContainsFunc(s.Paths, func(pattern string) bool { return matches(pattern, segments) && matches(pattern, divided) })
+}
+
+func matches(pattern string, segments []string) bool {
+	for want := range strings.SplitSeq(pattern[1:], "/") {
+		if want == "**" {
+			return true
+		}
+		if len(segments) == 0 {
+			return false
+		}
+		// A server that drops parameters, or decodes twice, would end the name early,
+		// so that "/admin;.git" passed for "/*.git".
+		if strings.Contains(want, "*") && strings.ContainsAny(segments[0], ";?#") {
+			return false
+		}
+		if ok, _ := path.Match(want, segments[0]); !ok { // checkPattern leaves no way to be malformed
+			return false
+		}
+		segments = segments[1:]
+	}
+	return len(segments) == 0
+}
+
+// CheckPath refuses an escaped path that some server would resolve to a place
+// above the one that it seems to name.
+func CheckPath(escaped string) error {
+	if _, err := url.PathUnescape(escaped); err != nil || strings.Contains(escaped, "#") {
+		return errors.New("the path is not properly escaped")
+	}
+	decoded := decode(escaped)
+	if unescape(decoded) != decoded {
+		return errors.New("the path is escaped too many times")
+	}
+	if strings.ContainsFunc(decoded, isControl) {
+		return errors.New("the path has a control character")
+	}
+	for segment := range strings.FieldsFuncSeq(decoded, func(r rune) bool { return r == '/' || r == '\\' }) {
+		if end := strings.IndexAny(segment, ";?#"); end >= 0 {
+			segment = segment[:end]
+		}
+		if segment = strings.TrimSpace(segment); segment == "." || segment == ".." {
+			return errors.New(`the path has a "." or ".." segment`)
+		}
+	}
+	return nil
+}
+
+func decode(text string) string {
+	for range maxDecodings {
+		text = unescape(text)
+	}
+	return text
+}
+
+// unescape leaves a stray percent sign as it is, as lenient servers do.
+func unescape(text string) string {
+	if !strings.Contains(text, "%") {
+		return text
+	}
+	var out strings.Builder
+	for i := 0; i < len(text); i++ {
+		if text[i] == '%' && i+3 <= len(text) {
+			if plain, err := url.PathUnescape(text[i : i+3]); err == nil {
+				out.WriteString(plain)
+				i += 2
+				continue
+			}
+		}
+		out.WriteByte(text[i])
+	}
+	return out.String()
+}

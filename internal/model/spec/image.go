@@ -1,0 +1,40 @@
+package spec
+
+import "github.com/cordon/cordon/internal/model/errdefs"
+
+// ImageField is where a Launch names its image.
+const ImageField = "spec.image"
+
+const maxReference = 1024
+
+// Image is a root filesystem: a host path or a registry reference.
+type Image struct {
+	Source    string
+	Reference string
+	// Root makes commands uid 0 of a user namespace.
+	Root bool
+}
+
+func (s *Spec) normalizeImage(problems *errdefs.Problems) {
+	if s.Image == nil {
+		return
+	}
+	s.Image.Normalize(problems, ImageField)
+	if s.FullFilesystem {
+		problems.Addf("spec.filesystem", "full shows the host's root, which an image replaces; use mounts")
+	}
+}
+
+// Normalize makes the image canonical. field is its place in the request.
+func (i *Image) Normalize(problems *errdefs.Problems, field string) {
+	switch {
+	case i.Root && i.Source == "" && i.Reference == "":
+		problems.Addf(field+".root", "needs an image: give a source or a reference")
+	case (i.Source == "") == (i.Reference == ""):
+		problems.Addf(field, "give either a source or a reference")
+	case i.Source != "":
+		cleanPath(problems, field+".source", &i.Source)
+	case len(i.Reference) > maxReference:
+		problems.Addf(field+".reference", "%d bytes; at most %d", len(i.Reference), maxReference)
+	}
+}

@@ -1,0 +1,157 @@
+package spec
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+)
+
+// Bounds on a sandbox's network.
+const (
+	MaxRules          = 20000
+	MaxPrivateRanges  = 256
+	DefaultAskTimeout = time.Minute
+	MaxAskTimeout     = time.Hour
+	maxNotices        = 16
+)
+
+// Network is what a sandbox may reach.
+type Network struct {
+	// Mode is nil if the rules are to imply it.
+	Mode                      *policy.Mode
+	Allow, Deny, AllowPrivate []string
+	Ask                       bool
+	AskTimeout                time.Duration
+	MaxSendBytes              uint64
+	MaxSendBytesPerHost       uint64
+
+	// Request is the mode and the three lists, parsed by Spec.Normalize.
+	Request policy.Request `json:"-"`
+}
+
+func (n *Network) normalize(problems *errdefs.Problems) []string {
+	const field = "spec.network."
+	parser := RuleParser{Problems: problems}
+	n.Request = policy.Request{
+		Allow:        parser.Rules(field+"allow", n.Allow),
+		Deny:         parser.DenyRules(field+"deny", n.Deny),
+		AllowPrivate: parser.Private(field+"allow_private", n.AllowPrivate),
+	}
+	if total := len(n.Allow) + len(n.Deny); total > MaxRules && len(n.Allow) <= MaxRules && len(n.Deny) <= MaxRules {
+		problems.TooManyf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
+	}
+	wantsNetwork := len(n.Allow) > 0 || n.Ask
+	switch {
+	case n.Mode == nil && wantsNetwork:
+		n.Mode = new(policy.Allowlist)
+	case n.Mode == nil:
+		n.Mode = new(policy.None)
+	case *n.Mode == policy.None && wantsNetwork:
+		problems.Addf(field+"mode", "none contradicts allow rules and ask; leave the mode out, or use allowlist")
+	}
+	n.Request.Mode = *n.Mode
+	n.Allow, n.Deny, n.AllowPrivate = Strings(n.Request.Allow), Strings(n.Request.Deny), Strings(n.Request.AllowPrivate)
+
+	switch {
+	case n.AskTimeout < 0 || n.AskTimeout > MaxAskTimeout:
+		problems.Addf(field+"ask_timeout", "%v: give a time up to %v", n.AskTimeout, MaxAskTimeout)
+	case n.Ask:
+		n.AskTimeout = cmp.Or(n.AskTimeout, DefaultAskTimeout)
+	case n.AskTimeout != 0:
+		problems.Addf(field+"ask_timeout", "has no effect without ask")
+	}
+	return parser.Notices
+}
+
+// RuleParser reads a request's lists of rules, and gathers what is to be said about them.
+type RuleParser struct {
+	Problems *errdefs.Problems
+	Notices  []string
+}
+
+// Rules parses a list of allow rules.
+func (p *RuleParser) Rules(field string, entries []string) []policy.Rule {
+	return p.rules(field, entries, policy.Parse)
+}
+
+// DenyRules parses a list of deny rules.
+func (p *RuleParser) DenyRules(field string, entries []string) []policy.Rule {
+	return p.rules(field, entries, policy.ParseDeny)
+}
+
+func (p *RuleParser) rules(field string, entries []string, parse func(string) (policy.Rule, string, error)) []policy.Rule {
+	return parseList(p.Problems, field, entries, MaxRules, func(entry string) (policy.Rule, error) {
+		rule, notice, err := parse(entry)
+		if notice != "" && len(p.Notices) < maxNotices {
+			p.Notices = append(p.Notices, notice)
+		}
+		return rule, err
+	})
+}
+
+// Private parses a list of private ranges.
+func (p *RuleParser) Private(field string, entries []string) []netip.Prefix {
+	return parseList(p.Problems, field, entries, MaxPrivateRanges, policy.ParsePrivate)
+}
+
+func parseList[T any](problems *errdefs.Problems, field string, entries []string, limit int, parse func(string) (T, error)) []T {
+	if len(entries) > limit {
+		problems.TooManyf(field, "%d entries; at most %d", len(entries), limit)
+		return nil
+	}
+	var parsed []T
+	for i, entry := range entries {
+		if value, err := parse(entry); err != nil {
+			problems.Addf(fmt.Sprintf("%s[%d]", field, i), "%w", err)
+		} else {
+			parsed = append(parsed, value)
+		}
+	}
+	return parsed
+}
+
+// Strings spells out each of values.
+func Strings[T fmt.Stringer](values []T) []string {
+	var texts []string
+	for _, v := range values {
+		texts = append(texts, v.String())
+	}
+	return texts
+}
+
+// BrokerField is where a request names its broker.
+const BrokerField = "spec.broker.upstream"
+
+// BrokerSocket returns the path of the broker's upstream, if that is a Unix socket.
+func (s *Spec) BrokerSocket() (string, bool) { return strings.CutPrefix(s.Broker, "unix:") }
+
+func (s *Spec) normalizeBroker(problems *errdefs.Problems) {
+	if s.Broker == "" {
+		return
+	}
+	if socket, ok := s.BrokerSocket(); ok {
+		cleanPath(problems, BrokerField, &socket)
+		s.Broker = "unix:" + socket
+		return
+	}
+	host, portText, splitErr := net.SplitHostPort(s.Broker)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	if splitErr != nil || portErr != nil || port == 0 {
+		// Not quoted: a URL given here may hold a key.
+		problems.Addf(BrokerField, "write it as unix:PATH or HOST:PORT")
+		return
+	}
+	if addr, err := netip.ParseAddr(host); err == nil {
+		host = addr.String()
+	} else if host, err = policy.ParseName(host); err != nil {
+		problems.Addf(BrokerField, "%w", err)
+	}
+	s.Broker = net.JoinHostPort(host, strconv.FormatUint(port, 10))
+}

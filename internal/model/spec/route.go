@@ -1,0 +1,89 @@
+package spec
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+)
+
+// Route is a route as a caller asks for it.
+type Route struct {
+	Name string
+	route.Upstream
+	route.Scope
+	Secret      Secret
+	CAFile      string
+	MaxTokens   uint64
+	RewriteURLs bool
+
+	// Private is Network.AllowPrivate, parsed by Spec.Normalize.
+	Private []netip.Prefix
+}
+
+// Secret says where a secret comes from. One field is set.
+type Secret struct {
+	// Value is left out of any record of the spec. The current one is kept with its route.
+	Value               route.Secret `json:"-"`
+	File, Env, Operator string
+}
+
+// RouteField is where a request has its route number i.
+func RouteField(i int) string { return fmt.Sprintf("spec.routes[%d]", i) }
+
+// HasBroker reports whether anything answers on the broker's port and socket.
+func (s *Spec) HasBroker() bool { return s.Broker != "" || len(s.Routes) > 0 }
+
+// normalizeRoutes comes after the network's turn.
+func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
+	if len(s.Routes) > route.MaxRoutes {
+		problems.Addf("spec.routes", "%d routes; at most %d", len(s.Routes), route.MaxRoutes)
+		return
+	}
+	request := &s.Network.Request
+	for i := range s.Routes {
+		r, field := &s.Routes[i], RouteField(i)+"."
+		CheckName(problems, field+"name", r.Name)
+		if slices.ContainsFunc(s.Routes[:i], func(earlier Route) bool { return earlier.Name == r.Name }) {
+			problems.Addf(field+"name", "there is another route named %.80q", r.Name)
+		}
+		r.Secret.Normalize(problems, field+"secret")
+		r.Scope.Normalize(problems, field)
+		r.Private = request.AllowPrivate
+		if r.Secret.Operator != "" {
+			if r.Upstream != (route.Upstream{}) || r.CAFile != "" {
+				problems.Addf(RouteField(i), "the operator's route fixes its url, header, form, username and certificates; leave them out")
+			}
+			continue
+		}
+		r.Upstream.Normalize(problems, field)
+		if r.CAFile != "" {
+			cleanPath(problems, field+"ca_file", &r.CAFile)
+		}
+	}
+	if len(s.Routes) > 0 && request.Mode == policy.None {
+		request.AllowPrivate = nil // they are for the routes alone
+	}
+}
+
+// Normalize makes s canonical, and reports what is wrong with it.
+func (s *Secret) Normalize(problems *errdefs.Problems, field string) {
+	switch {
+	case s.Env != "":
+		problems.Addf(field+".env", "the supervisor cannot read the client's environment; send the variable's value instead")
+	case s.File != "":
+		cleanPath(problems, field+".file", &s.File)
+	case s.Operator != "":
+		CheckName(problems, field+".operator", s.Operator)
+	case s.Value == "":
+		problems.Addf(field, "a secret is required: a variable, a file, or the name of one of the operator's routes")
+	default:
+		var err error
+		if s.Value, err = route.ParseSecret(string(s.Value)); err != nil {
+			problems.Addf(field, "%w", err)
+		}
+	}
+}

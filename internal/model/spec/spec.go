@@ -1,0 +1,149 @@
+// Package spec says what a caller may ask for, and reports everything that is
+// wrong with a request before the first system call. It is pure. The API's
+// proto files document each field.
+package spec
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
+
+// Bounds on a request.
+const (
+	MaxLabels      = 64
+	MaxLabelBytes  = 256
+	MinMemoryBytes = 4 << 20
+	MaxPids        = 1 << 22
+	MinCPUs        = 0.01
+	MaxCPUs        = 1 << 20
+)
+
+var (
+	namePattern  = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
+	labelPattern = regexp.MustCompile(`^[A-Za-z0-9._/-]+$`)
+)
+
+// Spec is what a sandbox is asked to be.
+type Spec struct {
+	Name      string
+	Labels    map[string]string
+	Workspace Workspace
+	Mounts    []Mount
+	Network   Network
+	// Broker is "unix:PATH", "HOST:PORT" or empty.
+	Broker   string
+	Limits   Limits
+	Env      map[string]string
+	User     *User
+	Lifetime Lifetime
+	// FullFilesystem shows all of the host's files, read-only.
+	FullFilesystem bool
+	Hide, Protect  []string
+	Tmpfs          []Tmpfs
+	Layout         Layout
+	Image          *Image
+	Routes         []Route
+	// Unguarded lets commands write every file in the writable grants. Hold adds to the files that the guard holds.
+	Unguarded bool
+	Hold      []string
+}
+
+// Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
+type Limits struct {
+	MemoryBytes uint64
+	Pids        uint32
+	CPUs        float64
+}
+
+// User is an identity on the host.
+type User struct {
+	UID uint32
+	GID *uint32
+}
+
+// Lifetime holds the conditions that end a sandbox.
+type Lifetime struct {
+	EndsWithClient bool
+	MaxAge         time.Duration
+	IdleTimeout    time.Duration
+}
+
+// Normalize makes s canonical and fills in its fixed defaults. It returns what
+// the caller should know about how s was read, and every problem in it.
+func (s *Spec) Normalize() (notices []string, err error) {
+	var problems errdefs.Problems
+	if s.Name != "" {
+		CheckName(&problems, "spec.name", s.Name)
+	}
+	checkLabels(&problems, s.Labels)
+	s.normalizeMounts(&problems)
+	s.normalizeImage(&problems)
+	notices = s.Network.normalize(&problems)
+	s.normalizeBroker(&problems)
+	s.normalizeRoutes(&problems)
+	s.Limits.Check(&problems, "spec.limits")
+	checkEnv(&problems, "spec.env", s.Env)
+	// The kernel reads the largest id as "leave unchanged", which would be root.
+	if s.User != nil && (s.User.UID == math.MaxUint32 || s.User.GID != nil && *s.User.GID == math.MaxUint32) {
+		problems.Addf("spec.user", "%d is not a valid id", uint32(math.MaxUint32))
+	}
+	checkDuration(&problems, "spec.lifetime.max_age", s.Lifetime.MaxAge)
+	checkDuration(&problems, "spec.lifetime.idle_timeout", s.Lifetime.IdleTimeout)
+	return notices, problems.Err()
+}
+
+// Or returns l with each zero field taken from defaults.
+func (l Limits) Or(defaults Limits) Limits {
+	return Limits{cmp.Or(l.MemoryBytes, defaults.MemoryBytes), cmp.Or(l.Pids, defaults.Pids), cmp.Or(l.CPUs, defaults.CPUs)}
+}
+
+// Check adds the limits that the kernel could not enforce to problems.
+func (l Limits) Check(problems *errdefs.Problems, field string) {
+	if l.MemoryBytes != 0 && (l.MemoryBytes < MinMemoryBytes || l.MemoryBytes > maxBytes) {
+		problems.Addf(field+".memory_bytes", "%d bytes: give at least 4MiB and at most 4EiB", l.MemoryBytes)
+	}
+	if l.Pids > MaxPids {
+		problems.Addf(field+".pids", "%d: the kernel allows at most %d", l.Pids, MaxPids)
+	}
+	// Written so that NaN fails too.
+	if inRange := l.CPUs >= MinCPUs && l.CPUs <= MaxCPUs; l.CPUs != 0 && !inRange {
+		problems.Addf(field+".cpus", "%v: give a number from %v to %d", l.CPUs, MinCPUs, MaxCPUs)
+	}
+}
+
+// CheckName adds a name that is not written as a sandbox's is to problems.
+func CheckName(problems *errdefs.Problems, field, name string) {
+	if len(name) > 63 || !namePattern.MatchString(name) {
+		problems.Addf(field, "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", name)
+	}
+}
+
+func checkLabels(problems *errdefs.Problems, labels map[string]string) {
+	if len(labels) > MaxLabels {
+		problems.Addf("spec.labels", "%d labels; at most %d", len(labels), MaxLabels)
+		return
+	}
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		switch value := labels[key]; {
+		case len(key) > 128 || !labelPattern.MatchString(key):
+			problems.Addf("spec.labels", "key %.80q: use 1 to 128 letters, digits, '.', '_', '/' or '-'", key)
+		case len(value) > MaxLabelBytes || strings.ContainsFunc(value, unicode.IsControl):
+			problems.Addf(fmt.Sprintf("spec.labels[%q]", key), "use at most %d bytes and no control characters", MaxLabelBytes)
+		}
+	}
+}
+
+func checkDuration(problems *errdefs.Problems, field string, d time.Duration) {
+	if d < 0 {
+		problems.Addf(field, "%v is negative", d)
+	}
+}

@@ -1,0 +1,142 @@
+package caller
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// ErrForbidden marks a path that the caller could open but may not name.
+var ErrForbidden = errors.New("not allowed")
+
+// Opener opens the paths of one request. It is valid only within WithOpener.
+type Opener struct {
+	id          Identity
+	sharedRoots []string
+	// distrusted are directories that workloads write to.
+	distrusted []fs.FileInfo
+}
+
+// WithOpener runs fn with the caller's rights. Unless sharedRoots is nil, only
+// paths beneath one of them open.
+func (id Identity) WithOpener(sharedRoots []string, fn func(*Opener) error) error {
+	return id.do(func() error { return fn(&Opener{id: id, sharedRoots: sharedRoots}) })
+}
+
+// Distrust notes that an earlier workload may have planted links in dir. From
+// now on, a path that enters dir follows none. Even one that stays inside could
+// lead a grant to the .git or a hidden file, and show it without its cover.
+func (o *Opener) Distrust(dir fs.FileInfo) { o.distrusted = append(o.distrusted, dir) }
+
+// Open returns an O_PATH descriptor for a clean, absolute path.
+func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
+	legs, err := o.legs(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	file, err := travel(legs, path)
+	if err != nil {
+		return nil, nil, err
+	}
+	info, err := inspect(file)
+	if err != nil {
+		return nil, nil, errors.Join(fmt.Errorf("%s: %w", path, err), file.Close())
+	}
+	if o.id.Vet != nil {
+		if err := o.id.Vet(file, info); err != nil {
+			return nil, nil, errors.Join(err, file.Close())
+		}
+	}
+	return file, info, nil
+}
+
+// A leg is the part of a path's resolution that starts at one of its ancestors.
+type leg struct {
+	from string
+	// resolve restricts this leg and the later ones.
+	resolve uint64
+}
+
+func (o *Opener) legs(path string) ([]leg, error) {
+	// Magic links would resolve to the supervisor's own descriptors and root.
+	legs := []leg{{"/", unix.RESOLVE_NO_MAGICLINKS}}
+	if o.sharedRoots != nil {
+		i := slices.IndexFunc(o.sharedRoots, func(root string) bool { return spec.Within(root, path) })
+		if i < 0 {
+			return nil, fmt.Errorf("%s: %w: the operator shares only %q", path, ErrForbidden, o.sharedRoots)
+		}
+		legs = append(legs, leg{o.sharedRoots[i], unix.RESOLVE_BENEATH})
+	}
+	start, outermost := legs[len(legs)-1].from, ""
+	for dir := path; len(o.distrusted) > 0 && dir != start; {
+		dir = filepath.Dir(dir)
+		// What cannot be examined here cannot be opened later either.
+		info, err := os.Stat(dir)
+		if err == nil && slices.ContainsFunc(o.distrusted, func(d fs.FileInfo) bool { return os.SameFile(d, info) }) {
+			outermost = dir
+		}
+	}
+	if outermost != "" {
+		legs = append(legs, leg{outermost, unix.RESOLVE_NO_SYMLINKS})
+	}
+	return legs, nil
+}
+
+func travel(legs []leg, path string) (*os.File, error) {
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC}
+	dir := unix.AT_FDCWD
+	for i, l := range legs {
+		name := path
+		if i+1 < len(legs) {
+			name = legs[i+1].from
+		}
+		how.Resolve |= l.resolve
+		if i > 0 {
+			name = "./" + strings.TrimPrefix(name, l.from)
+		}
+		fd, err := openat2(dir, name, &how)
+		if i > 0 {
+			_ = unix.Close(dir)
+		}
+		switch {
+		case errors.Is(err, unix.ELOOP) && l.resolve == unix.RESOLVE_NO_SYMLINKS:
+			return nil, fmt.Errorf("%s: %w: it leads through a symbolic link in %s, where a workload could have planted it; name the link's target itself", path, ErrForbidden, l.from)
+		case errors.Is(err, unix.EXDEV):
+			return nil, fmt.Errorf("%s: %w: a symbolic link in it is absolute or leads out of %s; name the link's target itself", path, ErrForbidden, l.from)
+		case err != nil:
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+		dir = fd
+	}
+	return os.NewFile(uintptr(dir), path), nil
+}
+
+// openat2 repeats a lookup that a rename anywhere on the machine made the kernel give up.
+func openat2(dir int, name string, how *unix.OpenHow) (fd int, err error) {
+	for range 64 {
+		if fd, err = unix.Openat2(dir, name, how); !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	return fd, err
+}
+
+func inspect(file *os.File) (fs.FileInfo, error) {
+	var filesystem unix.Statfs_t
+	if err := unix.Fstatfs(int(file.Fd()), &filesystem); err != nil {
+		return nil, err
+	}
+	if filesystem.Type == unix.PROC_SUPER_MAGIC {
+		// Its "self" is the supervisor, which is exempt from checks on itself.
+		return nil, fmt.Errorf("%w: it is in /proc", ErrForbidden)
+	}
+	return file.Stat()
+}

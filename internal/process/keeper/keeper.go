@@ -1,0 +1,347 @@
+// Package keeper makes values and descriptors outlive the supervisor. They are
+// copied to one small process, the keeper, which holds them in memory and hands
+// them to the next supervisor. It runs as root, and talks to nobody else.
+//
+// Since it holds the supervisor's end of each child's connection, init and the
+// gateway run on when the supervisor dies, without being trusted with anything
+// more. If both die, they read the end of their connection and exit.
+//
+// Init imports this package, so it needs no more than init may.
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/jpillora/backoff"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+const (
+	// SocketName is the keeper's socket in the directory given to Open.
+	SocketName = "keeper.sock"
+	// patience is how long a keeper may stall before it is replaced.
+	patience = 20 * time.Second
+	// The pause before a replacement doubles while keepers keep failing.
+	minBackoff = time.Millisecond
+	maxBackoff = 10 * time.Second
+)
+
+// Options say how to run a keeper. The zero value will do.
+type Options struct {
+	// Place kills what is left of an earlier keeper, and opens the cgroup v2
+	// directory for a new one. It may freeze the groups beside that for a moment.
+	Place func() (*os.File, error)
+	// Warn is told of each keeper that is lost or cannot be started.
+	Warn func(error)
+	// Replaced is called when a lost keeper's successor has been sent everything.
+	Replaced func()
+}
+
+// Keeper is the supervisor's copy of what is kept, and its link to the process
+// that keeps it. A process that dies is replaced, and filled from that copy.
+type Keeper struct {
+	dir  string
+	opts Options
+
+	stop     chan struct{}
+	watching sync.WaitGroup
+
+	// sendMu orders the changes, and is held while a slow keeper is waited for.
+	sendMu sync.Mutex
+	// wire is nil while there is no keeper, and process unless it is a child.
+	wire    *wire
+	process *reexec.Process
+
+	// Changing kept takes sendMu and then keptMu, and reading it takes either.
+	// Nothing is waited for under keptMu, so a slow keeper holds up no reader.
+	keptMu sync.RWMutex
+	kept   table
+}
+
+// Open takes over from the keeper whose socket is in dir, or starts one. Only
+// one Keeper may be open on a directory. If no keeper can be started, as on a
+// full disk, Open says so through Warn and keeps trying in the background.
+func Open(dir string, opts Options) (*Keeper, error) {
+	if opts.Warn == nil {
+		opts.Warn = func(error) {}
+	}
+	k := &Keeper{dir: dir, opts: opts, stop: make(chan struct{}), kept: table{}}
+	err := k.inDir(k.connect)
+	if err != nil {
+		k.kept.clearAll()
+	}
+	switch {
+	case errors.Is(err, unix.EMFILE):
+		// With a higher limit the next try finds everything still there.
+		return nil, fmt.Errorf("take over from the keeper: %w; raise the limit on open files", err)
+	case err != nil:
+		if !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ECONNREFUSED) {
+			opts.Warn(fmt.Errorf("cannot take over from the keeper: %w", err))
+		}
+		k.replace()
+	}
+	k.watching.Go(k.watch)
+	return k, nil
+}
+
+// inDir passes fn a name for the socket that fits an address however long dir is.
+func (k *Keeper) inDir(fn func(*unix.SockaddrUnix) error) error {
+	dir, err := os.Open(k.dir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return fn(&unix.SockaddrUnix{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), SocketName)})
+}
+
+func dial(address *unix.SockaddrUnix) (*wire, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	if err = os.NewSyscallError("connect", unix.Connect(fd, address)); err == nil && !isRoot(fd) {
+		err = errors.New("its socket is another user's")
+	}
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return newWire(fd), nil
+}
+
+func (k *Keeper) connect(address *unix.SockaddrUnix) error {
+	w, err := dial(address)
+	if err != nil {
+		return err
+	}
+	if err := greet(w, k.kept); err != nil {
+		return errors.Join(err, w.file.Close())
+	}
+	k.wire = w
+	return nil
+}
+
+// greet reads what a keeper has into t.
+func greet(w *wire, t table) error {
+	if err := w.file.SetDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	op, spoken, _, err := w.receive()
+	if err != nil {
+		return err
+	}
+	if op != opHello || string(spoken) != version {
+		return fmt.Errorf("it speaks version %.20q, and this supervisor version %s", spoken, version)
+	}
+	if op, err = w.apply(t); err == nil && op != opWhole {
+		err = fmt.Errorf("unknown operation %q", op)
+	}
+	return errors.Join(err, w.file.SetReadDeadline(time.Time{}))
+}
+
+// replace starts a keeper and fills it.
+func (k *Keeper) replace() {
+	if err := k.inDir(k.start); err != nil {
+		k.opts.Warn(fmt.Errorf("cannot start a keeper: %w", err))
+	}
+}
+
+func (k *Keeper) start(address *unix.SockaddrUnix) error {
+	opts := reexec.Options{Env: []string{"GOMAXPROCS=1"}}
+	if k.opts.Place != nil {
+		var err error
+		if opts.CgroupDir, err = k.opts.Place(); err != nil {
+			return err
+		}
+		defer opts.CgroupDir.Close()
+	}
+	listener, err := listen(address)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	w, err := dial(address)
+	if err != nil {
+		return err
+	}
+	process, err := reexec.Start(Role, opts)
+	if err != nil {
+		return errors.Join(err, w.file.Close())
+	}
+	files := []*os.File{listener}
+	if opts.CgroupDir != nil {
+		files = append(files, opts.CgroupDir)
+	}
+	err = errors.Join(process.Conn.Send(struct{}{}, files...), process.Conn.Close(), listener.Close())
+	if err == nil {
+		err = greet(w, table{})
+	}
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
+	if err == nil {
+		err = w.sendTable(k.kept)
+	}
+	if err != nil {
+		return errors.Join(err, w.file.Close(), process.Stop())
+	}
+	k.wire, k.process = w, process
+	return nil
+}
+
+func listen(address *unix.SockaddrUnix) (*os.File, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	_ = unix.Unlink(address.Name) // If that matters, bind says so.
+	// The socket's file is made with the socket's mode.
+	if err = unix.Fchmod(fd, 0o600); err == nil {
+		err = unix.Bind(fd, address)
+	}
+	if err == nil {
+		err = unix.Listen(fd, 8)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("listen on %s: %w", SocketName, err), unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), SocketName), nil
+}
+
+// watch replaces each keeper that is lost.
+func (k *Keeper) watch() {
+	pauses := backoff.Backoff{Min: minBackoff, Max: maxBackoff}
+	for {
+		// Only this goroutine changes k.wire, so it may read it without the lock.
+		if w := k.wire; w != nil {
+			began := time.Now()
+			_, _, _, err := w.receive()
+			if k.stopped() {
+				return
+			}
+			k.opts.Warn(fmt.Errorf("lost the keeper, and will start another: %w", err))
+			k.dismiss()
+			if time.Since(began) > maxBackoff {
+				pauses.Reset()
+			}
+		}
+		select {
+		case <-k.stop:
+			return
+		case <-time.After(pauses.Duration()):
+		}
+		if k.replace(); k.stopped() {
+			return
+		}
+		if k.wire != nil && k.opts.Replaced != nil {
+			k.opts.Replaced()
+		}
+	}
+}
+
+func (k *Keeper) stopped() bool {
+	select {
+	case <-k.stop:
+		return true
+	default:
+		return false
+	}
+}
+
+// dismiss hangs up, and ends the keeper if it is a child.
+func (k *Keeper) dismiss() {
+	k.sendMu.Lock()
+	w, process := k.wire, k.process
+	k.wire, k.process = nil, nil
+	k.sendMu.Unlock()
+	if w != nil {
+		_ = w.file.Close()
+	}
+	if process != nil {
+		_ = process.Stop()
+	}
+}
+
+// change runs a function that changes kept. k.sendMu is held.
+func (k *Keeper) change(apply func()) {
+	k.keptMu.Lock()
+	defer k.keptMu.Unlock()
+	apply()
+}
+
+// tell passes a change on to the keeper, if there is one. k.sendMu is held.
+func (k *Keeper) tell(send func(*wire) error) error {
+	w := k.wire
+	if w == nil {
+		return nil
+	}
+	_ = w.file.SetWriteDeadline(time.Now().Add(patience))
+	err := send(w)
+	if errors.Is(err, os.ErrClosed) {
+		return err
+	}
+	if err != nil {
+		// It has missed a change. This wakes watch, and fails later sends at once.
+		_ = w.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
+	}
+	return nil
+}
+
+// Buckets returns the names of the buckets that hold anything, sorted.
+func (k *Keeper) Buckets() []string {
+	if k == nil {
+		return nil
+	}
+	k.keptMu.RLock()
+	defer k.keptMu.RUnlock()
+	return slices.Sorted(maps.Keys(k.kept))
+}
+
+// Leave hangs up as the supervisor's death would. The keeper runs on.
+func (k *Keeper) Leave() {
+	close(k.stop)
+	k.sendMu.Lock()
+	if k.wire != nil {
+		_ = k.wire.file.SetReadDeadline(time.Now())
+	}
+	k.sendMu.Unlock()
+	k.watching.Wait()
+
+	k.sendMu.Lock()
+	defer k.sendMu.Unlock()
+	if k.wire != nil {
+		_ = k.wire.file.Close()
+	}
+	if process := k.process; process != nil {
+		go process.Wait() //nolint:errcheck // It only saves a zombie.
+	}
+	k.wire, k.process = nil, nil
+	k.change(k.kept.clearAll)
+}
+
+// Close forgets everything and ends the keeper. It accepts nil.
+func (k *Keeper) Close() error {
+	if k == nil {
+		return nil
+	}
+	close(k.stop)
+	k.sendMu.Lock()
+	// Its exit ends watch.
+	_ = k.tell(func(w *wire) error {
+		return errors.Join(w.file.SetReadDeadline(time.Now().Add(patience)), w.send(opQuit, nil, nil))
+	})
+	k.change(k.kept.clearAll)
+	k.sendMu.Unlock()
+	k.watching.Wait()
+	k.dismiss()
+	if err := os.Remove(k.dir + "/" + SocketName); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
+}

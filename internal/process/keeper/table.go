@@ -1,0 +1,115 @@
+package keeper
+
+import (
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// entry is what is kept under one name.
+type entry struct {
+	value []byte
+	// fds have been received, and are the entry's until Get makes files of them,
+	// which are somebody else's. As files they would be in this process's poller,
+	// and wake it at each of their events.
+	fds   []int
+	files []*os.File
+	// wipe has value overwritten when the entry goes. It may hold secrets.
+	wipe bool
+}
+
+// release does not wait: the last close of a pipe takes a lock that a workload can hold.
+func (e *entry) release() {
+	if e.wipe {
+		clear(e.value)
+	}
+	if len(e.fds) > 0 {
+		go closeAll(e.fds)
+	}
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
+	}
+}
+
+// table holds entries by the first element of their name and then by the whole
+// of it, so that work on one bucket does not grow with the others.
+type table map[string]*row
+
+// row is the entries of one bucket.
+type row struct {
+	entries map[string]*entry
+	// size counts the bytes of their names and values, and peak is its highest.
+	size, peak int
+}
+
+func bucketOf(name string) string {
+	bucket, _, _ := strings.Cut(name, "/")
+	return bucket
+}
+
+// bucket returns the row that a name belongs in, or an empty one that is not the table's.
+func (t table) bucket(name string) row {
+	if r := t[bucketOf(name)]; r != nil {
+		return *r
+	}
+	return row{}
+}
+
+func (t table) get(name string) *entry { return t.bucket(name).entries[name] }
+
+func (t table) put(name string, e *entry) {
+	bucket := bucketOf(name)
+	if t[bucket] == nil {
+		t[bucket] = &row{entries: map[string]*entry{}}
+	}
+	r := t[bucket]
+	r.remove(name)
+	r.entries[name] = e
+	r.size += len(name) + len(e.value)
+	r.peak = max(r.peak, r.size)
+}
+
+func (t table) delete(name string) {
+	bucket := bucketOf(name)
+	if r := t[bucket]; r != nil {
+		if r.remove(name); len(r.entries) == 0 {
+			delete(t, bucket)
+		}
+	}
+}
+
+func (r *row) remove(name string) {
+	if e := r.entries[name]; e != nil {
+		e.release()
+		r.size -= len(name) + len(e.value)
+		delete(r.entries, name)
+	}
+}
+
+// names returns, in no order, the names that start with prefix, which includes a bucket.
+func (t table) names(prefix string) (names []string) {
+	for name := range t.bucket(prefix).entries {
+		if strings.HasPrefix(name, prefix) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+func (t table) clear(prefix string) (found bool) {
+	for _, name := range t.names(prefix) {
+		t.delete(name)
+		found = true
+	}
+	return found
+}
+
+func (t table) clearAll() {
+	for bucket := range t {
+		t.clear(bucket)
+	}
+}

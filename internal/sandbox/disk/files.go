@@ -1,0 +1,115 @@
+package disk
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/osthread"
+)
+
+// A work directory is a sandbox's git directory or change set. If it holds
+// imageName, the workload's files are in a directory of that image. Otherwise they
+// are in the work directory itself. Those that share an image have hard links to it.
+const imageName = "disk.img"
+
+func imagePath(dir string) string { return filepath.Join(dir, imageName) }
+
+// innerName names a work directory's part of its image, such as changes.ID.
+func innerName(dir string) string { return filepath.Base(filepath.Dir(dir)) + "." + filepath.Base(dir) }
+
+// HasImage reports whether a work directory's files are in an image. It errs towards yes.
+func HasImage(dir string) bool {
+	_, err := os.Lstat(imagePath(dir))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// IsShrunk reports whether a work directory's files are in an image that has been shrunk.
+func IsShrunk(dir string) bool {
+	info, err := os.Lstat(imagePath(dir))
+	return err == nil && info.Mode().Perm() == shrunkMode
+}
+
+func mountImage(dir string) (*os.File, error) {
+	image, err := OpenImage(imagePath(dir))
+	if err != nil {
+		return nil, err
+	}
+	defer image.Close()
+	return image.Mount()
+}
+
+// With runs fn with a path that leads to a work directory's files. What fn opens
+// stays good after it has returned, but only [Tree] can make a mount of it.
+func With(dir string, fn func(files string) error) error {
+	if !HasImage(dir) {
+		return fn(dir)
+	}
+	mount, err := mountImage(dir)
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	return fn(fdPath(mount) + "/" + innerName(dir))
+}
+
+// Open opens one of a work directory's files, as [With] does.
+func Open(dir, name string, flags int) (file *os.File, err error) {
+	err = With(dir, func(files string) (err error) {
+		file, err = os.OpenFile(filepath.Join(files, name), flags, 0)
+		return err
+	})
+	return file, err
+}
+
+// Enter runs fn on a thread with a mount namespace of its own, whose current
+// directory has a work directory's files.
+func Enter(dir string, fn func() error) error {
+	return osthread.Do(func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+			return os.NewSyscallError("unshare", err)
+		}
+		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+			return os.NewSyscallError("mount", err)
+		}
+		files := dir
+		if HasImage(dir) {
+			mount, err := mountImage(dir)
+			if err != nil {
+				return err
+			}
+			defer mount.Close()
+			if err := unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, dir, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+				return os.NewSyscallError("move_mount", err)
+			}
+			files = filepath.Join(dir, innerName(dir))
+		}
+		if err := os.Chdir(files); err != nil {
+			return err
+		}
+		return fn()
+	})
+}
+
+// Tree has clone make a detached mount of a directory among a work directory's
+// files. Before Linux 6.15, that takes a mount in the thread's own namespace.
+func Tree(dir, name string, clone func(*os.File) (*os.File, error)) (tree *os.File, err error) {
+	from := func(files string) error {
+		source, err := os.OpenFile(filepath.Join(files, name), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+		if err != nil {
+			return err
+		}
+		defer source.Close()
+		tree, err = clone(source)
+		return err
+	}
+	if HasImage(dir) {
+		err = Enter(dir, func() error { return from(".") })
+	} else {
+		err = from(dir)
+	}
+	return tree, err
+}

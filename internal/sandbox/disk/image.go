@@ -1,0 +1,198 @@
+// Package disk bounds what workloads can write to the state directory, by giving
+// them filesystems of their own. It runs in the supervisor, as root, and mounts
+// only images that it made, which no other user can open.
+//
+// An [Image] is one such filesystem. A [Pool] shares each caller's room among
+// images, and [With], [Tree] and [Enter] reach the files that it has put in them.
+//
+// No mount is in the host's table. The kernel unmounts an image, and frees its
+// loop device, when the last descriptor or sandbox that uses it has gone.
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/flock"
+	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
+)
+
+// ErrUnsupported marks a host, or a container, that cannot have images.
+var ErrUnsupported = errors.New("disk images cannot be used here")
+
+const (
+	// shrunkMode is the mode of an image that takes only the room of its contents.
+	shrunkMode = 0o400
+
+	noCopyOnWrite = 0x00800000 // FS_NOCOW_FL
+	trimRequest   = 0xC0185879 // FITRIM
+)
+
+// Image is a file that holds an ext4 filesystem.
+type Image struct{ file *os.File }
+
+// Reserve makes a file of size bytes for [Image.Format], and takes all that room
+// on the host. Beneath a sparse image, a write could succeed and then be lost.
+func Reserve(path string, size int64) (*Image, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	// Btrfs would otherwise need new room to write a block again. Others have no such flag.
+	_ = unix.IoctlSetPointerInt(int(file.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
+	if err = unix.Fallocate(int(file.Fd()), 0, 0, size); errors.Is(err, unix.EOPNOTSUPP) {
+		err = fmt.Errorf("%w: the state directory's filesystem cannot reserve room", ErrUnsupported)
+	} else if err != nil {
+		err = &os.PathError{Op: "reserve", Path: path, Err: err}
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close(), os.Remove(path))
+	}
+	return &Image{file}, nil
+}
+
+// Format puts an empty filesystem in an image that [Reserve] has returned.
+func (i *Image) Format() error {
+	info, err := i.file.Stat()
+	if err != nil {
+		return err
+	}
+	if err := ext4.Format(i.file, info.Size()); err != nil {
+		return err
+	}
+	return i.file.Sync()
+}
+
+// OpenImage opens an image that was made earlier.
+func OpenImage(path string) (*Image, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	return &Image{file}, nil
+}
+
+// Close leaves the image's mounts as they are.
+func (i *Image) Close() error { return i.file.Close() }
+
+// reopen returns the image with no lock in common with any other descriptor.
+func (i *Image) reopen() (*os.File, error) { return os.OpenFile(fdPath(i.file), os.O_RDWR, 0) }
+
+func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
+
+// Mount returns a new detached mount of the image. All of an image's mounts are
+// of one filesystem, whichever supervisor made them.
+func (i *Image) Mount() (*os.File, error) {
+	device, err := i.device()
+	if err != nil {
+		return nil, err
+	}
+	defer device.Close()
+	config, err := unix.Fsopen("ext4", unix.FSOPEN_CLOEXEC)
+	if errors.Is(err, unix.ENODEV) {
+		return nil, fmt.Errorf("%w: the kernel has no ext4", ErrUnsupported)
+	} else if err != nil {
+		return nil, os.NewSyscallError("fsopen ext4", err)
+	}
+	defer unix.Close(config)
+	err = errors.Join(unix.FsconfigSetString(config, "source", fdPath(device)), unix.FsconfigSetFlag(config, "no_prefetch_block_bitmaps"))
+	if err == nil {
+		err = unix.FsconfigCreate(config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("mount %s: %w", i.file.Name(), err)
+	}
+	// ext4 zeroes the small gaps in a preallocated file, and the loop device does that
+	// by giving their room back to the host. A container's /sys may be read-only.
+	_ = os.WriteFile("/sys/fs/ext4/"+filepath.Base(device.Name())+"/extent_max_zeroout_kb", []byte("0"), 0)
+	fd, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+	if err != nil {
+		return nil, os.NewSyscallError("fsmount", err)
+	}
+	return os.NewFile(uintptr(fd), i.file.Name()), nil
+}
+
+// Shrink makes an image's contents durable, and gives the rest of its room back to
+// the host. No workload may write to it again. Its journal keeps its room, so that
+// files can be read and removed even when the host is full.
+func (i *Image) Shrink() error {
+	if err := i.withTop(func(top int) error {
+		// First: blocks that have been freed are trimmed only once that is committed.
+		if err := unix.Syncfs(top); err != nil {
+			return os.NewSyscallError("syncfs", err)
+		}
+		all := struct{ start, length, least uint64 }{length: ext4.MaxSize}
+		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(top), trimRequest, uintptr(unsafe.Pointer(&all))); errno != 0 {
+			return os.NewSyscallError("trim", errno)
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
+	// What is left is the unused part of the inode tables. The lock is free
+	// once the kernel has let go of the image, and keeps it from coming back.
+	file, err := i.reopen()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := flock.Take(file); err != nil {
+		return fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
+	}
+	if err := releaseUnwritten(file); err != nil {
+		return fmt.Errorf("release the unused room of %s: %w", i.file.Name(), err)
+	}
+	return file.Chmod(shrunkMode)
+}
+
+// Sync makes an image's contents durable.
+func (i *Image) Sync() error {
+	return i.withTop(func(top int) error { return os.NewSyscallError("syncfs", unix.Syncfs(top)) })
+}
+
+// withTop runs fn with a descriptor of the image's top directory.
+func (i *Image) withTop(fn func(top int) error) error {
+	mount, err := i.Mount()
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	top, err := os.Open(fdPath(mount))
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	return fn(int(top.Fd()))
+}
+
+// releaseUnwritten frees the room before the journal that was reserved and never written.
+func releaseUnwritten(file *os.File) error {
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	fd := int(file.Fd())
+	journal, _ := ext4.Journal(info.Size())
+	// Such room counts as a hole, unless a read has left it in the cache.
+	if err := unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED); err != nil {
+		return err
+	}
+	for data := int64(0); ; {
+		hole, err := unix.Seek(fd, data, unix.SEEK_HOLE)
+		if err != nil || hole >= journal {
+			return err
+		}
+		// The journal starts with data, so there is some to find.
+		if data, err = unix.Seek(fd, hole, unix.SEEK_DATA); err == nil {
+			err = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, hole, data-hole)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,130 @@
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
+)
+
+// deviceTimeout bounds the wait for an image that is between two loop devices.
+const deviceTimeout = 30 * time.Second
+
+// Available returns an error that wraps [ErrUnsupported] unless loop devices can be had.
+func Available() error {
+	control, err := openControl()
+	if err != nil {
+		return err
+	}
+	return control.Close()
+}
+
+func openControl() (*os.File, error) {
+	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENXIO) {
+		err = fmt.Errorf("%w: there are no loop devices (%w)", ErrUnsupported, err)
+	}
+	return control, err
+}
+
+// device returns the image's loop device, which stays its own while it is open.
+//
+// Mounts through two devices would destroy the filesystem. So a device is given
+// a descriptor that is locked, and the kernel holds that lock for exactly as long
+// as the device has the image, whatever becomes of this process.
+func (i *Image) device() (*os.File, error) {
+	file, err := i.reopen()
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	for deadline := time.Now().Add(deviceTimeout); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			return attach(file)
+		} else if !errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, os.NewSyscallError("flock", err)
+		}
+		if device, err := findDevice(file); device != nil || err != nil {
+			return device, err
+		}
+	}
+	return nil, fmt.Errorf("%s is locked, and no loop device that can be opened has it", i.file.Name())
+}
+
+// attach gives file to a free loop device, which lets go of it at its last close.
+func attach(file *os.File) (*os.File, error) {
+	control, err := openControl()
+	if err != nil {
+		return nil, err
+	}
+	defer control.Close()
+	// Direct I/O keeps the host from caching each page a second time.
+	config := unix.LoopConfig{Fd: uint32(file.Fd()), Size: ext4.BlockSize} //nolint:gosec // It is a descriptor.
+	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO
+	for deadline := time.Now().Add(deviceTimeout); ; {
+		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
+		if err != nil {
+			return nil, os.NewSyscallError("get a loop device", err)
+		}
+		device, err := openDevice(fmt.Sprint("loop", number), os.O_RDWR)
+		if err == nil {
+			if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
+				return device, nil
+			}
+			_ = device.Close()
+		}
+		// Somebody else may have taken it first.
+		if taken := errors.Is(err, unix.EBUSY) || errors.Is(err, unix.ENXIO); !taken || time.Now().After(deadline) {
+			return nil, fmt.Errorf("set up loop device %d: %w", number, err)
+		}
+	}
+}
+
+// findDevice returns the loop device that has file, or nil.
+func findDevice(file *os.File) (*os.File, error) {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
+		return nil, err
+	}
+	inUse, _ := filepath.Glob("/sys/block/loop*/loop") // fails only for a bad pattern
+	for _, path := range inUse {
+		device, err := openDevice(filepath.Base(filepath.Dir(path)), os.O_RDONLY)
+		if err != nil {
+			continue
+		}
+		if info, err := unix.IoctlLoopGetStatus64(int(device.Fd())); err == nil && info.Device == stat.Dev && info.Inode == stat.Ino {
+			return device, nil
+		}
+		_ = device.Close()
+	}
+	return nil, nil
+}
+
+// openDevice also finds a device that is newer than a privileged container, whose
+// /dev is a copy. The container's device rules apply all the same.
+func openDevice(name string, flags int) (*os.File, error) {
+	device, err := os.OpenFile("/dev/"+name, flags, 0)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return device, err
+	}
+	config, err := unix.Fsopen("devtmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("fsopen devtmpfs", err)
+	}
+	defer unix.Close(config)
+	if err := unix.FsconfigCreate(config); err != nil {
+		return nil, os.NewSyscallError("mount devtmpfs", err)
+	}
+	mount, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("fsmount", err)
+	}
+	defer unix.Close(mount)
+	return os.OpenFile(fmt.Sprintf("/proc/self/fd/%d/%s", mount, name), flags, 0)
+}
