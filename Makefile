@@ -35,11 +35,7 @@ tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\
 .PHONY: build demo test test-race test-others test-first-half test-second-half test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
-# The tag slim leaves the MCP server out of supctl, which then starts sooner.
-# grpcnotrace leaves out a debugging page that nothing serves, and its templates.
-build:
-	CGO_ENABLED=0 go build -trimpath -tags slim,grpcnotrace -o bin/ ./cmd/...
-	CGO_ENABLED=0 go build -trimpath -o bin/supctl-mcp ./cmd/supctl
+include cmd/build.mk
 
 demo: build
 	@scripts/need demo
@@ -125,9 +121,10 @@ test-agents: test-bin
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
 VM_GUARD := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken
-VM_SECONDS := $(if $(filter all,$(VM)),14400,3600)
+VM_SECONDS := $(if $(filter all,$(VM)),14400,1500)
+# The VM outlives the tests' own timeout, so that a test that hangs shows its stacks.
 VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
-	go test -p 1 -count=1 -timeout $(VM_SECONDS)s -exec "'$(CURDIR)/test/vm/run' --timeout $(VM_SECONDS)"
+	go test -p 1 -count=1 -timeout $(VM_SECONDS)s -exec "'$(CURDIR)/test/vm/run' --timeout $$(($(VM_SECONDS) + 50))"
 
 test-vm: build
 ifeq ($(VM),all)
@@ -207,7 +204,7 @@ protoc-plugins:
 	$(call tool,google.golang.org/protobuf/cmd/protoc-gen-go,v1.36.12)
 	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
 
-include sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk
+include docs/docs.mk test/lines/lines.mk sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk
 
 clean:
 	rm -rf bin dist .cache .tools
