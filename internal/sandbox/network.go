@@ -99,7 +99,7 @@ func (s *Sandbox) setOperator(ctx context.Context) {
 	s.operatorMu.Lock()
 	defer s.operatorMu.Unlock()
 	network := &s.manager.Config().Network
-	if err := errors.Join(s.network.SetOperator(ctx, network.Operator(s.owner), network.Proxy), s.reloadRoutes()); err != nil {
+	if err := errors.Join(s.network.SetOperator(ctx, network.Operator(s.owner.UID, s.owner.GIDs()), network.Proxy), s.reloadRoutes()); err != nil {
 		// Running on under rules that the operator has withdrawn would fail open.
 		s.manager.log.Error("cannot apply the new policy; ending the sandbox", "sandbox", s.id, "error", err)
 		s.end(events.Reloaded, "the operator's new policy could not be applied: "+err.Error())

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/child/cow"
+	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/state"
@@ -84,7 +85,7 @@ func (b *builder) beginWork(dir string, size int64) error {
 	if err := state.BeginWork(dir); err != nil || !b.cfg.Disks.Enabled {
 		return err
 	}
-	limits := disk.Limits{Size: int64(b.cfg.Disks.Size), Total: int64(b.cfg.Disks.MaxSizePerCaller)}
+	limits := diskLimits(b.cfg.Disks)
 	err := b.manager.disks.Allot(dir, b.owner.UID, disk.Limits{Size: cmp.Or(size, limits.Size), Total: limits.Total})
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
@@ -117,7 +118,11 @@ func (m *Manager) DescribeDisks() (string, error) {
 		return "the operator has turned them off, so --cow and --git private can fill the state directory", nil
 	}
 	if err := disk.Available(); err != nil {
-		return withoutDisks(disks.Limits(), err)
+		return withoutDisks(diskLimits(disks), err)
 	}
 	return "loop devices can be had, to bound --cow and --git private", nil
+}
+
+func diskLimits(d config.Disks) disk.Limits {
+	return disk.Limits{Size: int64(d.Size), Total: int64(d.MaxSizePerCaller)}
 }
