@@ -204,6 +204,7 @@ func (s *Sandbox) spawn(command spec.Command, opts StartOptions) (_ *watcher, er
 	}
 	// Before init hears of it, so that no command can run without a record.
 	if err = w.put(); err == nil {
+		s.bucket.Sync()
 		w.process, err = s.init.Spawn(w.Number, pid1.Program{
 			Argv:     command.Argv,
 			Env:      spec.Environment(s.baseEnvironment(command), s.root.Env, s.spec.Env, command.Env),

@@ -14,6 +14,7 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 		return err
 	}
 	defer release()
+	defer s.bucket.Sync()
 	s.freezeMu.Lock()
 	defer s.freezeMu.Unlock()
 

@@ -104,7 +104,7 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, noti
 	}
 	s.takeSecrets()
 	s.life, s.cancel = context.WithCancelCause(context.Background())
-	if err := s.events.Keep(s.bucket.Sub(eventsBucket)); err != nil {
+	if err := restoreLog(s.events, s.bucket.Sub(eventsBucket)); err != nil {
 		m.log.Warn("some of a sandbox's events are lost", "sandbox", id, "error", err)
 	}
 	return s

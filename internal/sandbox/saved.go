@@ -148,6 +148,7 @@ func (b *builder) commit() error {
 	if root := b.image.root; root != nil {
 		kept.FirstID, kept.Witnessed = root.first, root.witnessed
 	}
+	defer b.bucket.Sync()
 	return b.bucket.Put(partsEntry, kept)
 }
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/model/clip"
-	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 const (
@@ -29,7 +28,7 @@ type Log struct {
 	anyChanged *Signal
 
 	mu      sync.Mutex
-	bucket  *keeper.Bucket
+	store   Store
 	ring    []Event
 	last    Event
 	closed  bool
@@ -44,7 +43,7 @@ type Log struct {
 
 // NewLog returns an empty log that raises anyChanged with each new event.
 func NewLog(now func() time.Time, anyChanged *Signal) *Log {
-	return &Log{now: now, anyChanged: anyChanged}
+	return &Log{now: now, anyChanged: anyChanged, store: noStore{}, tallies: tallies{store: noStore{}}}
 }
 
 // Record adds an event, or counts it towards a later one if it is part of a
@@ -128,7 +127,7 @@ func (l *Log) append(e Event) {
 		l.ring[(e.Sequence-1)%Capacity] = e
 	}
 	l.last = e
-	l.keep(e)
+	l.store.SaveEvent((e.Sequence-1)%Capacity, e)
 	l.changed.Raise()
 	l.anyChanged.Raise()
 }
@@ -152,6 +151,13 @@ func (l *Log) Since(after uint64) (events []Event, closed bool) {
 		events = append(events, l.ring[after%Capacity])
 	}
 	return events, l.closed
+}
+
+// Last returns the latest event, or the zero Event if there is none.
+func (l *Log) Last() Event {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.last
 }
 
 // Changed returns a channel that the next event closes. Take it before Since.

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"container/list"
 	"slices"
-
-	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 // MaxTallies is how many distinct refusals and failures a Log tallies. The one that has
@@ -35,7 +33,7 @@ type tallies struct {
 	byRecency list.List // of *tally
 	created   uint64
 	touches   uint64
-	bucket    *keeper.Bucket
+	store     Store
 }
 
 type tally struct {
@@ -51,7 +49,7 @@ func (d *tallies) add(e Event) {
 		e.Count += t.latest.Count
 		t.latest = e
 		d.byRecency.MoveToBack(element)
-		d.keep(t)
+		d.save(t)
 		return
 	}
 	if d.bySubject == nil {
@@ -60,12 +58,12 @@ func (d *tallies) add(e Event) {
 	if d.byRecency.Len() == MaxTallies {
 		oldest := d.byRecency.Remove(d.byRecency.Front()).(*tally)
 		delete(d.bySubject, subjectOf(oldest.latest))
-		d.bucket.Delete(oldest.name())
+		d.store.DeleteTally(oldest.serial)
 	}
 	d.created++
 	t := &tally{serial: d.created, latest: e}
 	d.bySubject[key] = d.byRecency.PushBack(t)
-	d.keep(t)
+	d.save(t)
 }
 
 // Mark is the state of the tallies at one moment. The zero Mark is the launch.

@@ -10,20 +10,20 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// ErrNotFound is Get's error for a name that has no entry.
+// ErrNotFound is the error for a name that has no entry.
 var ErrNotFound = errors.New("nothing is kept")
 
 // Bucket is a set of named entries, each a JSON value with any descriptors. It is
-// safe for concurrent use. A nil Bucket keeps nothing.
+// safe for concurrent use. A nil Bucket keeps nothing. Components use it through a
+// [Record].
 //
-// Changes reach the keeper in the order of the calls, and each survives the
-// supervisor's death from the moment that its call returns. None awaits a reply,
-// but each waits while the keeper's socket is full, so make none under a lock that
-// different users' calls share. Reading does not wait for the keeper.
+// No call but Sync waits for the keeper, so the others may be made under any lock.
+// Changes reach the keeper in the order of the calls: before the call returns, or
+// later if the keeper has fallen behind.
 type Bucket struct {
 	keeper *Keeper
 	prefix string
-	// discarded is shared with the bucket's parts. The keeper's sendMu guards it.
+	// discarded is shared with the bucket's parts. The keeper's mu guards it.
 	discarded *bool
 }
 
@@ -36,11 +36,18 @@ func (k *Keeper) Bucket(name string) *Bucket {
 }
 
 // Sub returns the part of the bucket whose names start with name and a slash.
-func (s *Bucket) Sub(name string) *Bucket {
-	if s == nil {
+func (b *Bucket) Sub(name string) *Bucket {
+	if b == nil {
 		return nil
 	}
-	return &Bucket{keeper: s.keeper, prefix: s.prefix + name + "/", discarded: s.discarded}
+	return &Bucket{keeper: b.keeper, prefix: b.prefix + name + "/", discarded: b.discarded}
+}
+
+// Sync is [Keeper.Sync].
+func (b *Bucket) Sync() {
+	if b != nil {
+		b.keeper.Sync()
+	}
 }
 
 // Put replaces an entry. The files stay the caller's, who keeps them open until
@@ -48,140 +55,135 @@ func (s *Bucket) Sub(name string) *Bucket {
 // keeper's copies count as open ends.
 //
 // It fails only for a value or a file that cannot be sent.
-func (s *Bucket) Put(name string, value any, files ...*os.File) error {
-	if s == nil {
+func (b *Bucket) Put(name string, value any, files ...*os.File) error {
+	if b == nil {
 		return nil
-	}
-	if len(files) > ipc.MaxFiles {
-		return fmt.Errorf("keep %s: %d descriptors; at most %d", name, len(files), ipc.MaxFiles)
 	}
 	text, err := json.Marshal(value)
 	if err != nil {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
-	k, whole, e := s.keeper, s.prefix+name, &entry{value: text, files: slices.Clone(files)}
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	if *s.discarded {
-		return nil
+	return b.put(name, text, files)
+}
+
+func (b *Bucket) put(name string, text []byte, files []*os.File) error {
+	if len(files) > ipc.MaxFiles {
+		return fmt.Errorf("keep %s: %d descriptors; at most %d", name, len(files), ipc.MaxFiles)
 	}
-	if err := k.tell(func(w *wire) error { return w.sendEntry(whole, e) }); err != nil {
+	k, e := b.keeper, &entry{value: text, files: slices.Clone(files)}
+	if err := e.pin(func([]int) error { return nil }); err != nil {
 		return fmt.Errorf("keep %s: %w", name, err)
 	}
-	k.change(func() { k.kept.put(whole, e) })
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if name = b.prefix + name; !*b.discarded {
+		k.kept.put(name, e)
+		k.post(message{op: opPut, name: name, entry: e, weight: len(name) + len(text)})
+	}
 	return nil
 }
 
 // Get decodes an entry into what value points to, and hands its files over to
 // the caller as if the caller had Put them. It ignores fields that value lacks.
 // The files of an entry that nobody gets are closed with it.
-func (s *Bucket) Get(name string, value any) ([]*os.File, error) {
-	if s == nil {
-		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
+func (b *Bucket) Get(name string, value any) ([]*os.File, error) {
+	if err := b.decode(name, value); err != nil {
+		return nil, err
 	}
-	k := s.keeper
-	k.keptMu.RLock()
-	e := k.kept.get(s.prefix + name)
-	var held entry
-	if e != nil {
-		held = *e
-	}
-	k.keptMu.RUnlock()
+	b.keeper.mu.Lock()
+	defer b.keeper.mu.Unlock()
+	e := b.keeper.kept.get(b.prefix + name)
 	if e == nil {
 		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
 	}
-	if value != nil {
-		if err := json.Unmarshal(held.value, value); err != nil {
-			return nil, fmt.Errorf("what is kept of %s: %w", name, err)
-		}
+	for _, fd := range e.fds {
+		e.files = append(e.files, os.NewFile(uintptr(fd), name))
 	}
-	if len(held.fds) > 0 {
-		return s.takeFiles(name)
-	}
-	return slices.Clone(held.files), nil
-}
-
-// takeFiles turns the descriptors that an entry was received with into files.
-func (s *Bucket) takeFiles(name string) ([]*os.File, error) {
-	k := s.keeper
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	e := k.kept.get(s.prefix + name)
-	if e == nil {
-		return nil, fmt.Errorf("%s: %w", name, ErrNotFound)
-	}
-	k.change(func() {
-		for _, fd := range e.fds {
-			e.files = append(e.files, os.NewFile(uintptr(fd), name))
-		}
-		e.fds = nil
-	})
+	e.fds = nil
 	return slices.Clone(e.files), nil
 }
 
+// decode reads an entry's value, unless value is nil, and leaves its files alone.
+func (b *Bucket) decode(name string, value any) error {
+	var e *entry
+	if b != nil {
+		b.keeper.mu.Lock()
+		e = b.keeper.kept.get(b.prefix + name)
+		b.keeper.mu.Unlock()
+	}
+	if e == nil {
+		return fmt.Errorf("%s: %w", name, ErrNotFound)
+	}
+	if value != nil {
+		if err := json.Unmarshal(e.value, value); err != nil {
+			return fmt.Errorf("what is kept of %s: %w", name, err)
+		}
+	}
+	return nil
+}
+
 // Names returns the names that start with prefix, sorted as text.
-func (s *Bucket) Names(prefix string) []string {
-	if s == nil {
+func (b *Bucket) Names(prefix string) []string {
+	if b == nil {
 		return nil
 	}
-	s.keeper.keptMu.RLock()
-	names := s.keeper.kept.names(s.prefix + prefix)
-	s.keeper.keptMu.RUnlock()
+	b.keeper.mu.Lock()
+	names := b.keeper.kept.names(b.prefix + prefix)
+	b.keeper.mu.Unlock()
 	for i, name := range names {
-		names[i] = name[len(s.prefix):]
+		names[i] = name[len(b.prefix):]
 	}
 	slices.Sort(names)
 	return names
 }
 
-// Size returns the bytes in the whole bucket that s is a part of, and the most that
+// Size returns the bytes in the whole bucket that b is a part of, and the most that
 // it has had. The keeper and the supervisor each hold a copy of them.
-func (s *Bucket) Size() (now, peak int) {
-	if s == nil {
+func (b *Bucket) Size() (now, peak int) {
+	if b == nil {
 		return 0, 0
 	}
-	s.keeper.keptMu.RLock()
-	defer s.keeper.keptMu.RUnlock()
-	r := s.keeper.kept.bucket(s.prefix)
+	b.keeper.mu.Lock()
+	defer b.keeper.mu.Unlock()
+	r := b.keeper.kept.bucket(b.prefix)
 	return r.size, r.peak
 }
 
 // Delete removes an entry, if there is one.
-func (s *Bucket) Delete(name string) {
-	if s == nil {
+func (b *Bucket) Delete(name string) {
+	if b == nil {
 		return
 	}
-	k := s.keeper
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	if name = s.prefix + name; k.kept.get(name) != nil {
-		_ = k.tell(func(w *wire) error { return w.send(opDelete, []byte(name), nil) }) // It has no file to fail on.
-		k.change(func() { k.kept.delete(name) })
+	k := b.keeper
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if name = b.prefix + name; k.kept.get(name) != nil {
+		k.kept.delete(name)
+		k.post(message{op: opDelete, name: name, weight: len(name)})
 	}
 }
 
 // Discard clears a bucket that Keeper.Bucket returned, and makes it and its parts
-// ignore the Puts of those who have yet to notice.
-func (s *Bucket) Discard() {
-	if s == nil {
+// ignore later Puts.
+func (b *Bucket) Discard() {
+	if b == nil {
 		return
 	}
-	s.keeper.sendMu.Lock()
-	*s.discarded = true
-	s.keeper.sendMu.Unlock()
-	s.Clear()
+	b.keeper.mu.Lock()
+	*b.discarded = true
+	b.keeper.mu.Unlock()
+	b.Clear()
 }
 
 // Clear removes every entry, all at once.
-func (s *Bucket) Clear() {
-	if s == nil {
+func (b *Bucket) Clear() {
+	if b == nil {
 		return
 	}
-	k := s.keeper
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	var found bool
-	if k.change(func() { found = k.kept.clear(s.prefix) }); found {
-		_ = k.tell(func(w *wire) error { return w.send(opClear, []byte(s.prefix), nil) }) // It has no file to fail on.
+	k := b.keeper
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.kept.clear(b.prefix) {
+		k.post(message{op: opClear, name: b.prefix, weight: len(b.prefix)})
 	}
 }

@@ -5,8 +5,6 @@
 // Since it holds the supervisor's end of each child's connection, init and the
 // gateway run on when the supervisor dies, without being trusted with anything
 // more. If both die, they read the end of their connection and exit.
-//
-// Init imports this package, so it needs no more than init may.
 package keeper
 
 import (
@@ -54,16 +52,12 @@ type Keeper struct {
 	stop     chan struct{}
 	watching sync.WaitGroup
 
-	// sendMu orders the changes, and is held while a slow keeper is waited for.
-	sendMu sync.Mutex
-	// wire is nil while there is no keeper, and process unless it is a child.
-	wire    *wire
+	// mu guards the rest. Nothing is waited for under it.
+	mu   sync.Mutex
+	kept table
+	// outbox is nil while there is no keeper, and process unless it is a child.
+	outbox  *outbox
 	process *reexec.Process
-
-	// Changing kept takes sendMu and then keptMu, and reading it takes either.
-	// Nothing is waited for under keptMu, so a slow keeper holds up no reader.
-	keptMu sync.RWMutex
-	kept   table
 }
 
 // Open takes over from the keeper whose socket is in dir, or starts one. Only
@@ -124,7 +118,7 @@ func (k *Keeper) connect(address *unix.SockaddrUnix) error {
 	if err := greet(w, k.kept); err != nil {
 		return errors.Join(err, w.file.Close())
 	}
-	k.wire = w
+	k.outbox = &outbox{wire: w}
 	return nil
 }
 
@@ -146,7 +140,7 @@ func greet(w *wire, t table) error {
 	return errors.Join(err, w.file.SetReadDeadline(time.Time{}))
 }
 
-// replace starts a keeper and fills it.
+// replace starts a keeper, and sends it the whole table.
 func (k *Keeper) replace() {
 	if err := k.inDir(k.start); err != nil {
 		k.opts.Warn(fmt.Errorf("cannot start a keeper: %w", err))
@@ -183,15 +177,17 @@ func (k *Keeper) start(address *unix.SockaddrUnix) error {
 	if err == nil {
 		err = greet(w, table{})
 	}
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	if err == nil {
-		err = w.sendTable(k.kept)
-	}
 	if err != nil {
 		return errors.Join(err, w.file.Close(), process.Stop())
 	}
-	k.wire, k.process = w, process
+	k.mu.Lock()
+	k.outbox, k.process = &outbox{wire: w}, process
+	for name, e := range k.kept.all {
+		k.post(message{op: opPut, name: name, entry: e})
+	}
+	k.post(message{op: opWhole})
+	k.mu.Unlock()
+	k.Sync()
 	return nil
 }
 
@@ -218,10 +214,10 @@ func listen(address *unix.SockaddrUnix) (*os.File, error) {
 func (k *Keeper) watch() {
 	pauses := backoff.Backoff{Min: minBackoff, Max: maxBackoff}
 	for {
-		// Only this goroutine changes k.wire, so it may read it without the lock.
-		if w := k.wire; w != nil {
+		// Only this goroutine changes k.outbox, so it may read it without the lock.
+		if o := k.outbox; o != nil {
 			began := time.Now()
-			_, _, _, err := w.receive()
+			_, _, _, err := o.wire.receive()
 			if k.stopped() {
 				return
 			}
@@ -239,7 +235,7 @@ func (k *Keeper) watch() {
 		if k.replace(); k.stopped() {
 			return
 		}
-		if k.wire != nil && k.opts.Replaced != nil {
+		if k.outbox != nil && k.opts.Replaced != nil {
 			k.opts.Replaced()
 		}
 	}
@@ -254,43 +250,25 @@ func (k *Keeper) stopped() bool {
 	}
 }
 
+// hangUp closes the connection, and returns the keeper's process if it is a child.
+func (k *Keeper) hangUp() *reexec.Process {
+	k.mu.Lock()
+	o, process := k.outbox, k.process
+	if k.outbox, k.process = nil, nil; o != nil {
+		o.abandon()
+	}
+	k.mu.Unlock()
+	if o != nil {
+		_ = o.wire.file.Close()
+	}
+	return process
+}
+
 // dismiss hangs up, and ends the keeper if it is a child.
 func (k *Keeper) dismiss() {
-	k.sendMu.Lock()
-	w, process := k.wire, k.process
-	k.wire, k.process = nil, nil
-	k.sendMu.Unlock()
-	if w != nil {
-		_ = w.file.Close()
-	}
-	if process != nil {
+	if process := k.hangUp(); process != nil {
 		_ = process.Stop()
 	}
-}
-
-// change runs a function that changes kept. k.sendMu is held.
-func (k *Keeper) change(apply func()) {
-	k.keptMu.Lock()
-	defer k.keptMu.Unlock()
-	apply()
-}
-
-// tell passes a change on to the keeper, if there is one. k.sendMu is held.
-func (k *Keeper) tell(send func(*wire) error) error {
-	w := k.wire
-	if w == nil {
-		return nil
-	}
-	_ = w.file.SetWriteDeadline(time.Now().Add(patience))
-	err := send(w)
-	if errors.Is(err, os.ErrClosed) {
-		return err
-	}
-	if err != nil {
-		// It has missed a change. This wakes watch, and fails later sends at once.
-		_ = w.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
-	}
-	return nil
 }
 
 // Buckets returns the names of the buckets that hold anything, sorted.
@@ -298,31 +276,32 @@ func (k *Keeper) Buckets() []string {
 	if k == nil {
 		return nil
 	}
-	k.keptMu.RLock()
-	defer k.keptMu.RUnlock()
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	return slices.Sorted(maps.Keys(k.kept))
+}
+
+// stopWatching ends watch, which waits at most grace for the keeper to exit, and forgets everything.
+func (k *Keeper) stopWatching(grace time.Duration) {
+	k.mu.Lock()
+	if k.outbox != nil {
+		_ = k.outbox.wire.file.SetReadDeadline(time.Now().Add(grace))
+	}
+	k.mu.Unlock()
+	k.watching.Wait()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.kept.clearAll()
 }
 
 // Leave hangs up as the supervisor's death would. The keeper runs on.
 func (k *Keeper) Leave() {
+	k.Sync()
 	close(k.stop)
-	k.sendMu.Lock()
-	if k.wire != nil {
-		_ = k.wire.file.SetReadDeadline(time.Now())
-	}
-	k.sendMu.Unlock()
-	k.watching.Wait()
-
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
-	if k.wire != nil {
-		_ = k.wire.file.Close()
-	}
-	if process := k.process; process != nil {
+	k.stopWatching(0)
+	if process := k.hangUp(); process != nil {
 		go process.Wait() //nolint:errcheck // It only saves a zombie.
 	}
-	k.wire, k.process = nil, nil
-	k.change(k.kept.clearAll)
 }
 
 // Close forgets everything and ends the keeper. It accepts nil.
@@ -331,14 +310,10 @@ func (k *Keeper) Close() error {
 		return nil
 	}
 	close(k.stop)
-	k.sendMu.Lock()
-	// Its exit ends watch.
-	_ = k.tell(func(w *wire) error {
-		return errors.Join(w.file.SetReadDeadline(time.Now().Add(patience)), w.send(opQuit, nil, nil))
-	})
-	k.change(k.kept.clearAll)
-	k.sendMu.Unlock()
-	k.watching.Wait()
+	k.mu.Lock()
+	k.post(message{op: opQuit})
+	k.mu.Unlock()
+	k.stopWatching(patience)
 	k.dismiss()
 	if err := os.Remove(k.dir + "/" + SocketName); !errors.Is(err, os.ErrNotExist) {
 		return err

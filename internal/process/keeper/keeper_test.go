@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -42,8 +43,8 @@ func pipe(t *testing.T) (r, w *os.File) {
 }
 
 func (k *Keeper) child() int {
-	k.sendMu.Lock()
-	defer k.sendMu.Unlock()
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	if k.process == nil {
 		return 0
 	}
@@ -119,7 +120,7 @@ func TestHalfSentEntryIsNotKept(t *testing.T) {
 	dir := t.TempDir()
 	first := open(t, dir, Options{})
 	must(t, first.Bucket("a").Put("x", "whole"))
-	must(t, first.wire.sendPacket(opMore, []byte("a/x\x00\"hal"), nil))
+	must(t, first.outbox.wire.sendPacket(opMore, []byte("a/x\x00\"hal"), nil))
 	first.Leave()
 	var value string
 	if _, err := open(t, dir, Options{}).Bucket("a").Get("x", &value); value != "whole" {
@@ -176,7 +177,7 @@ func TestKeeperOfAnUnknownVersionIsReportedAndReplaced(t *testing.T) {
 		if fd, _, err := unix.Accept4(socket, unix.SOCK_CLOEXEC); err == nil {
 			future := newWire(fd)
 			defer future.file.Close()
-			_ = future.send(opHello, []byte("2"), nil)
+			_ = future.send(message{op: opHello, name: "2"})
 		}
 	}()
 	var warning error
@@ -195,22 +196,62 @@ func TestClosedFileFailsOnlyItsOwnPut(t *testing.T) {
 	}
 }
 
-func TestReadingDoesNotWaitForAStalledKeeper(t *testing.T) {
-	k := open(t, t.TempDir(), Options{Warn: func(err error) { t.Error(err) }})
+func TestOnlySyncWaitsForAStalledKeeperAndNothingIsLostOrReordered(t *testing.T) {
+	dir := t.TempDir()
+	k := open(t, dir, Options{Warn: func(err error) { t.Error(err) }})
 	bucket, pid := k.Bucket("a"), k.child()
-	must(t, errors.Join(bucket.Put("x", 1), unix.Kill(pid, unix.SIGSTOP)))
-	put := make(chan error)
-	go func() { put <- k.Bucket("b").Put("large", strings.Repeat("x", 8<<20)) }()
-	testenv.Eventually(t, "the Put to wait", func() bool {
-		free := k.sendMu.TryLock()
-		if free {
-			k.sendMu.Unlock()
-		}
-		return !free
-	})
-	_, err := bucket.Get("x", nil)
-	if size, _ := bucket.Size(); err != nil || size == 0 || len(bucket.Names("")) != 1 || len(k.Buckets()) != 1 {
-		t.Errorf("got %v, %d bytes, %q and %q", err, size, bucket.Names(""), k.Buckets())
+	must(t, unix.Kill(pid, unix.SIGSTOP))
+	large := strings.Repeat("x", 8<<20)
+	_, closedMidway := pipe(t)
+	_, kept := pipe(t)
+	must(t, errors.Join(bucket.Put("gone", large, closedMidway), bucket.Put("large", large), bucket.Put("x", 1), bucket.Put("x", 2, kept)))
+	bucket.Delete("gone")
+	must(t, closedMidway.Close())
+	if names := bucket.Names(""); !slices.Equal(names, []string{"large", "x"}) {
+		t.Errorf("while the keeper is stopped, the names are %q", names)
 	}
-	must(t, errors.Join(unix.Kill(pid, unix.SIGCONT), <-put))
+
+	var synced atomic.Bool
+	go func() { k.Sync(); synced.Store(true) }()
+	testenv.Eventually(t, "Sync to join the queue", func() bool {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		return k.outbox.queue[len(k.outbox.queue)-1].reached != nil
+	})
+	if synced.Load() {
+		t.Error("Sync did not wait")
+	}
+	must(t, unix.Kill(pid, unix.SIGCONT))
+	testenv.Eventually(t, "Sync to return", synced.Load)
+	k.Leave()
+
+	bucket = open(t, dir, Options{}).Bucket("a")
+	var text string
+	var x int
+	_, largeErr := bucket.Get("large", &text)
+	files, err := bucket.Get("x", &x)
+	if must(t, errors.Join(largeErr, err)); text != large || x != 2 || len(files) != 1 || len(bucket.Names("")) != 2 {
+		t.Errorf("got %d bytes, x = %d with %d files, and the names %q", len(text), x, len(files), bucket.Names(""))
+	}
+}
+
+func TestRecordReadsItsOwnAndEarlierVersionsAndRefusesLaterOnes(t *testing.T) {
+	type state struct {
+		N int `json:"n,omitempty"`
+	}
+	bucket := open(t, t.TempDir(), Options{}).Bucket("a")
+	table := Record[state]{Name: "item/", Version: 2}
+	must(t, errors.Join(table.At("0").Save(bucket, state{}), table.At("1").Save(bucket, state{1}), bucket.Put("item/2", state{2})))
+	for i, key := range table.Keys(bucket) {
+		if got, _, err := table.At(key).Load(bucket); got.N != i || err != nil {
+			t.Errorf("item %s is %v: %v", key, got, err)
+		}
+	}
+	if _, _, err := (Record[state]{Name: "item/1", Version: 1}).Load(bucket); !errors.Is(err, ErrVersion) {
+		t.Errorf("an older reader gets %v", err)
+	}
+	table.At("1").Delete(bucket)
+	if _, _, err := table.At("1").Load(bucket); !errors.Is(err, ErrNotFound) || len(table.Keys(bucket)) != 2 {
+		t.Errorf("after a deletion: %v, with the keys %q", err, table.Keys(bucket))
+	}
 }

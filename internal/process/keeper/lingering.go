@@ -24,8 +24,8 @@ const (
 	maxFrozen  = time.Second
 )
 
-// watchPeer sees the supervisor at the other end of a socket out of the world,
-// if it dies before hangUp. cgroup is the keeper's own, or nil.
+// watchPeer makes sure that the supervisor at the other end of a socket finishes
+// exiting, if it dies before hangUp. cgroup is the keeper's own, or nil.
 func watchPeer(socket int, cgroup *os.File) (hangUp func()) {
 	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	var stat *os.File

@@ -79,11 +79,7 @@ func isRoot(socket int) bool {
 
 // serve returns when the supervisor has gone, with whether kept is worth keeping.
 func serve(supervisor *wire, kept table, whole bool) (bool, error) {
-	err := supervisor.send(opHello, []byte(version), nil)
-	if err == nil {
-		err = supervisor.sendTable(kept)
-	}
-	if err != nil {
+	if supervisor.introduce(kept) != nil {
 		return whole, nil //nolint:nilerr // It died before it had changed anything.
 	}
 	for {

@@ -17,6 +17,28 @@ type entry struct {
 	files []*os.File
 	// wipe has value overwritten when the entry goes. It may hold secrets.
 	wipe bool
+	// closed says that fds have been closed.
+	closed bool
+}
+
+// pin calls fn with the entry's descriptors, whose numbers cannot be reused
+// meanwhile. It returns os.ErrClosed instead if one is closed already.
+func (e *entry) pin(fn func([]int) error) error {
+	if e.closed {
+		return os.ErrClosed
+	}
+	return pin(e.files, e.fds, fn)
+}
+
+func pin(files []*os.File, fds []int, fn func([]int) error) (err error) {
+	if len(files) == 0 {
+		return fn(fds)
+	}
+	raw, err := files[0].SyscallConn()
+	if err != nil || raw.Control(func(fd uintptr) { err = pin(files[1:], append(fds, int(fd)), fn) }) != nil {
+		return os.ErrClosed
+	}
+	return err
 }
 
 // release does not wait: the last close of a pipe takes a lock that a workload can hold.
@@ -24,7 +46,7 @@ func (e *entry) release() {
 	if e.wipe {
 		clear(e.value)
 	}
-	if len(e.fds) > 0 {
+	if e.closed = len(e.fds) > 0; e.closed {
 		go closeAll(e.fds)
 	}
 }
@@ -57,6 +79,17 @@ func (t table) bucket(name string) row {
 		return *r
 	}
 	return row{}
+}
+
+// all iterates over every entry, in no order.
+func (t table) all(yield func(string, *entry) bool) {
+	for _, r := range t {
+		for name, e := range r.entries {
+			if !yield(name, e) {
+				return
+			}
+		}
+	}
 }
 
 func (t table) get(name string) *entry { return t.bucket(name).entries[name] }

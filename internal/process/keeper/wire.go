@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -15,7 +14,7 @@ import (
 )
 
 // A keeper outlives the release that started it, so every later supervisor must
-// speak this protocol, or refuse its greeting.
+// speak this protocol, or refuse its greeting. That is why it is not package ipc's.
 //
 // It runs on a SOCK_SEQPACKET socket, where a packet arrives whole or not at all.
 // A packet is an operation's byte and a payload. The keeper sends opHello, an
@@ -63,13 +62,14 @@ func newWire(fd int) *wire {
 	return w
 }
 
-func (w *wire) send(op byte, payload []byte, fds []int) error {
-	for ; len(payload) > maxPayload; payload = payload[maxPayload:] {
-		if err := w.sendPacket(opMore, payload[:maxPayload], nil); err != nil {
+// trySend sends payload from *sent on, and advances that. It returns EAGAIN if the socket is full.
+func (w *wire) trySend(op byte, payload []byte, fds []int, sent *int) error {
+	for ; len(payload)-*sent > maxPayload; *sent += maxPayload {
+		if err := w.sendPacket(opMore, payload[*sent:][:maxPayload], nil); err != nil {
 			return err
 		}
 	}
-	return w.sendPacket(op, payload, fds)
+	return w.sendPacket(op, payload[*sent:], fds)
 }
 
 func (w *wire) sendPacket(op byte, payload []byte, fds []int) error {
@@ -77,50 +77,37 @@ func (w *wire) sendPacket(op byte, payload []byte, fds []int) error {
 	if len(fds) > 0 {
 		rights = unix.UnixRights(fds...)
 	}
-	var sendErr error
-	err := w.raw.Write(func(fd uintptr) bool {
-		for sendErr = unix.EINTR; errors.Is(sendErr, unix.EINTR); {
-			_, sendErr = unix.SendmsgBuffers(int(fd), [][]byte{{op}, payload}, rights, nil, unix.MSG_NOSIGNAL)
+	var err error = unix.EINTR
+	if w.raw.Control(func(fd uintptr) {
+		for errors.Is(err, unix.EINTR) {
+			_, err = unix.SendmsgBuffers(int(fd), [][]byte{{op}, payload}, rights, nil, unix.MSG_NOSIGNAL)
 		}
-		return !errors.Is(sendErr, unix.EAGAIN)
+	}) != nil {
+		return io.ErrClosedPipe
+	}
+	return os.NewSyscallError("sendmsg", err)
+}
+
+// send waits until the whole message has gone.
+func (w *wire) send(m message) (err error) {
+	waitErr := w.raw.Write(func(uintptr) bool {
+		err = m.send(w)
+		return !errors.Is(err, unix.EAGAIN)
 	})
-	if err != nil {
+	return errors.Join(err, waitErr)
+}
+
+// introduce is the keeper's greeting: its version, and all that it has.
+func (w *wire) introduce(t table) error {
+	if err := w.send(message{op: opHello, name: version}); err != nil {
 		return err
 	}
-	return os.NewSyscallError("sendmsg", sendErr)
-}
-
-// pin keeps each file's number from being reused while fn runs. It returns
-// os.ErrClosed, without calling fn, if one is closed already.
-func pin(files []*os.File, fds []int, fn func([]int) error) (err error) {
-	if len(files) == 0 {
-		return fn(fds)
-	}
-	raw, err := files[0].SyscallConn()
-	if err != nil || raw.Control(func(fd uintptr) { err = pin(files[1:], append(fds, int(fd)), fn) }) != nil {
-		return os.ErrClosed
-	}
-	return err
-}
-
-func (w *wire) sendEntry(name string, e *entry) error {
-	return pin(e.files, e.fds, func(fds []int) error {
-		payload := slices.Concat([]byte(name), []byte{0}, e.value)
-		defer clear(payload)
-		return w.send(opPut, payload, fds)
-	})
-}
-
-func (w *wire) sendTable(t table) error {
-	for _, bucket := range t {
-		for name, e := range bucket.entries {
-			// An entry with a closed file is one that its owner is about to delete.
-			if err := w.sendEntry(name, e); err != nil && !errors.Is(err, os.ErrClosed) {
-				return err
-			}
+	for name, e := range t.all {
+		if err := w.send(message{op: opPut, name: name, entry: e}); err != nil {
+			return err
 		}
 	}
-	return w.send(opWhole, nil, nil)
+	return w.send(message{op: opWhole})
 }
 
 // receive returns the next whole message, or io.EOF.

@@ -1,4 +1,4 @@
-package events_test
+package sandbox
 
 import (
 	"fmt"
@@ -18,7 +18,7 @@ func TestKeptLogGoesOnWithItsSequencesTalliesAndMarks(t *testing.T) {
 			t.Fatal(err)
 		}
 		log := events.NewLog(time.Now, new(events.Signal))
-		if err := log.Keep(k.Bucket("log")); err != nil {
+		if err := restoreLog(log, k.Bucket("log")); err != nil {
 			t.Fatal(err)
 		}
 		return log, k
