@@ -72,7 +72,7 @@ func (n *Network) Answer(ctx context.Context, host string, port uint16, approve,
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	wanted, _ := writtenTarget(host, port)
+	wanted, _ := policy.ParseHost(host, port)
 	n.mu.Lock()
 	matches := slices.DeleteFunc(slices.Clone(n.asks.open), func(a *ask) bool {
 		return a.target.Name != wanted.Name || a.target.Addr != wanted.Addr || port != 0 && a.target.Port != port
@@ -128,7 +128,7 @@ func orEmpty[K comparable, V any](m map[K]V) map[K]V {
 
 // askable reports whether an answer could allow t, which may be a lookup.
 func (n *Network) askable(t policy.Target) bool {
-	if !n.cfg.Ask || t.Name == gateway.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.decide(t).Source != policy.SourceNoMatch {
+	if !n.cfg.Ask || t.Name == policy.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.decide(t).Source != policy.SourceNoMatch {
 		return false
 	}
 	return n.rules.approvable(t)

@@ -19,7 +19,7 @@ import (
 
 // SetOperator replaces the operator's policy and proxy. When it returns, whatever
 // they no longer permit has been cut.
-func (n *Network) SetOperator(ctx context.Context, op policy.Operator, proxy *Proxy) error {
+func (n *Network) SetOperator(ctx context.Context, op policy.Operator, proxy *policy.Proxy) error {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
 	if err := errors.Join(ctx.Err(), op.Validate()); err != nil {

@@ -2,16 +2,11 @@ package egress
 
 import (
 	"context"
-	"encoding/base64"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
-	"net/url"
 	"os"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
@@ -64,10 +59,10 @@ type Config struct {
 	// The quotas are in payload bytes. Zero means no limit.
 	MaxSendBytes, MaxSendBytesPerHost uint64
 
-	// StandIns defaults to netns.DefaultStandIns.
+	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
 	// Proxy is the operator's upstream proxy, or nil.
-	Proxy *Proxy
+	Proxy *policy.Proxy
 
 	// User and Filter confine the gateway.
 	User   harden.Identity
@@ -111,74 +106,8 @@ func (b *Broker) target() (*policy.Target, error) {
 		return nil, nil
 	}
 	host, port, err := net.SplitHostPort(b.Upstream)
-	if t, ok := serverAt(host, port); err == nil && ok {
+	if t, ok := policy.ParseServer(host, port); err == nil && ok {
 		return &t, nil
 	}
 	return nil, fmt.Errorf("%q is not an address; write unix:PATH or HOST:PORT", b.Upstream)
-}
-
-func serverAt(host, port string) (policy.Target, bool) {
-	number, err := strconv.ParseUint(port, 10, 16)
-	t, ok := writtenTarget(host, uint16(number))
-	return t, ok && err == nil && number != 0
-}
-
-// writtenTarget returns the TCP target for a name or an address that a person wrote.
-func writtenTarget(host string, port uint16) (policy.Target, bool) {
-	if name, err := policy.ParseName(host); err == nil {
-		host = name
-	}
-	return gateway.TargetOf(host, policy.TCP, port)
-}
-
-// A Proxy is an upstream HTTP proxy. It prints without its credentials.
-type Proxy = gateway.Proxy
-
-// ParseProxy reads a URL of the form http://[USER:PASSWORD@]HOST[:PORT], and the
-// hosts to dial directly. As in NO_PROXY, a name there includes its subdomains,
-// ".a.test" and "*.a.test" are the subdomains alone, an address or prefix matches
-// literal destinations, and "*" is everything. Errors never quote the URL.
-func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
-	const form = "write http://[USER:PASSWORD@]HOST[:PORT], with special characters percent-encoded"
-	u, err := url.Parse(rawURL)
-	if err != nil || u.Scheme != "http" || strings.Trim(u.Path, "/") != "" || u.RawQuery != "" || u.Fragment != "" {
-		return nil, errors.New("the proxy's URL is malformed or not http; " + form)
-	}
-	port := u.Port()
-	if port == "" {
-		port = "80"
-	}
-	server, ok := serverAt(u.Hostname(), port)
-	if !ok {
-		return nil, errors.New("the proxy's URL has a bad host or port; " + form)
-	}
-	p := &Proxy{Server: server}
-	if u.User != nil {
-		password, _ := u.User.Password()
-		p.Authorization = "Basic " + base64.StdEncoding.EncodeToString([]byte(u.User.Username()+":"+password))
-	}
-	for i, entry := range noProxy {
-		if entry == "*" {
-			p.DirectAll = true
-			continue
-		}
-		if isLoopback(entry) {
-			continue // never proxied, yet in nearly every such list
-		}
-		if strings.HasPrefix(entry, ".") {
-			entry = "*" + entry
-		}
-		rule, _, err := policy.ParseDeny(entry) // as there, a URL stands for its whole host
-		if err != nil {
-			return nil, fmt.Errorf("no-proxy entry %d: %w", i, err)
-		}
-		p.Direct = append(p.Direct, rule)
-	}
-	return p, nil
-}
-
-func isLoopback(entry string) bool {
-	host, _, _ := strings.Cut(entry, "/")
-	addr, err := netip.ParseAddr(strings.Trim(host, "[]"))
-	return strings.EqualFold(entry, gateway.Localhost) || err == nil && addr.IsLoopback()
 }

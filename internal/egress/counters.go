@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
 )
 
@@ -106,7 +106,7 @@ func (n *Network) addMetered(c *Counters) error {
 		return err
 	}
 	for host, slot := range n.slots {
-		if strings.HasPrefix(host, gateway.Localhost+":") {
+		if strings.HasPrefix(host, policy.Localhost+":") {
 			c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: usage[slot].Sent, RxBytes: usage[slot].Received})
 		}
 	}

@@ -212,7 +212,7 @@ func (n *Network) refusedByGuard(o gateway.Occurrence) events.Event {
 // noteGrantInUse records an address that a connection reached only because of
 // --allow-private, so that a suggested policy keeps it reachable.
 func (n *Network) noteGrantInUse(o gateway.Occurrence) {
-	if len(n.rules.private) == 0 || !o.Address.IsValid() || o.Target.Name == gateway.Localhost {
+	if len(n.rules.private) == 0 || !o.Address.IsValid() || o.Target.Name == policy.Localhost {
 		return
 	}
 	// An address rule opens a private range by itself, but not the host's own address.

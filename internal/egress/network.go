@@ -79,7 +79,7 @@ func New(cfg Config) (*Network, error) {
 }
 
 func newNetwork(cfg Config) *Network {
-	cfg.StandIns = cmp.Or(cfg.StandIns, netns.DefaultStandIns())
+	cfg.StandIns = cmp.Or(cfg.StandIns, policy.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
 	cfg.Patience = cmp.Or(cfg.Patience, DefaultPatience)
 	if cfg.Workshop == nil {
@@ -115,7 +115,7 @@ func (n *Network) configure() (err error) {
 	if n.broker, err = n.cfg.Broker.target(); err != nil {
 		return errdefs.New(errdefs.InvalidArgument, "spec.broker.upstream", "%w", err)
 	}
-	addrs, err := netns.Divide(n.cfg.StandIns)
+	addrs, err := policy.Divide(n.cfg.StandIns)
 	n.names = nameTable{pool: n.cfg.StandIns, first: addrs.FirstStandIn, addrs: map[string]netip.Addr{}}
 	return err
 }

@@ -10,7 +10,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/netns"
 )
 
 func TestTheFirewallAllowsAtEachTimeWhatThePolicyThenWould(t *testing.T) {
@@ -40,7 +39,7 @@ func TestTheFirewallAllowsAtEachTimeWhatThePolicyThenWould(t *testing.T) {
 			for _, host := range []string{"10.0.0.1", "10.0.0.2", "192.0.2.0", "192.0.2.1", "192.0.2.3", "192.0.2.4", "a.test", "x.a.test", "b.test"} {
 				target, at, openings := policy.Target{Name: host}, standIn, s.nameOpenings(host, standIn)
 				if addr, err := netip.ParseAddr(host); err == nil {
-					target, at, openings = policy.Target{Addr: addr}, addr, s.addressOpenings(netns.DefaultStandIns())
+					target, at, openings = policy.Target{Addr: addr}, addr, s.addressOpenings(policy.DefaultStandIns())
 				}
 				for i := range uint16(12) {
 					target.Port, target.Protocol = 1+i/2, []policy.Protocol{policy.TCP, policy.UDP}[i%2]
@@ -68,7 +67,7 @@ func TestGrantsThatCrossEachOtherCannotOverfillTheFirewall(t *testing.T) {
 		s.grant(rules(fmt.Sprint("198.51.0.0/16:", 2*i+2)), time.Now().Add(time.Duration(i+2)*time.Minute))
 	}
 	check(t, s.compile())
-	if n := len(s.addressOpenings(netns.DefaultStandIns())); n == 0 || n > maxPieces+1 {
+	if n := len(s.addressOpenings(policy.DefaultStandIns())); n == 0 || n > maxPieces+1 {
 		t.Errorf("there are %d openings", n)
 	}
 }

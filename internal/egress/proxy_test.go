@@ -9,7 +9,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
@@ -32,7 +31,7 @@ func proxied(t *testing.T, password string, noProxy []string, entries ...string)
 		echo(c)
 	})
 	cfg := allowing(entries...)
-	cfg.Proxy = must(ParseProxy("http://me:"+password+"@"+l.Addr().String(), noProxy))(t)
+	cfg.Proxy = must(policy.ParseProxy("http://me:"+password+"@"+l.Addr().String(), noProxy))(t)
 	return cfg
 }
 
@@ -86,25 +85,25 @@ func TestParseProxyNeverEchoesThePassword(t *testing.T) {
 		"", "me:secret@proxy.test", "https://me:secret@proxy.test", "http://me:secret@", "http://me:secret/x@proxy.test",
 		"http://me:1#secret@proxy.test", "http://me:secret%zz@proxy.test", "http://me:secret@proxy.test:0", "http://me:secret@proxy.test:99999",
 	} {
-		if _, err := ParseProxy(url, nil); err == nil || strings.Contains(err.Error(), "secret") {
+		if _, err := policy.ParseProxy(url, nil); err == nil || strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q: %v", url, err)
 		}
 	}
-	if got := fmt.Sprintf("%+v", must(ParseProxy("http://me:secret@Proxy.Test/", nil))(t)); got != "http://proxy.test:80" {
+	if got := fmt.Sprintf("%+v", must(policy.ParseProxy("http://me:secret@Proxy.Test/", nil))(t)); got != "http://proxy.test:80" {
 		t.Errorf("a proxy prints as %q", got)
 	}
-	if _, err := ParseProxy("http://proxy.test", []string{"a b"}); err == nil {
+	if _, err := policy.ParseProxy("http://proxy.test", []string{"a b"}); err == nil {
 		t.Error("a bad no-proxy entry was accepted")
 	}
 }
 
 func TestTheNoProxyListReadsAsUsual(t *testing.T) {
-	p := must(ParseProxy("http://proxy.test", []string{"a.test", ".b.test", "c.test:443", "192.0.2.0/24", "127.0.0.1", "::1"}))(t)
+	p := must(policy.ParseProxy("http://proxy.test", []string{"a.test", ".b.test", "c.test:443", "192.0.2.0/24", "127.0.0.1", "::1"}))(t)
 	for host, want := range map[string]bool{
 		"a.test": false, "x.a.test": false, "xa.test": true, "b.test": true, "x.b.test": false, "c.test": true,
 		"192.0.2.9": false, "198.51.100.1": true, "localhost": false,
 	} {
-		if target, _ := gateway.TargetOf(host, policy.TCP, 80); p.Carries(target) != want {
+		if target, _ := policy.TargetOf(host, policy.TCP, 80); p.Carries(target) != want {
 			t.Errorf("%s: proxied is %t", host, !want)
 		}
 	}

@@ -213,7 +213,7 @@ func (n *Network) checkFits(p *policy.Policy) error {
 // asksForLoopback reports whether a loopback port is open by the sandbox's own
 // rule. One of the floor's is not the caller's to do without.
 func asksForLoopback(p *policy.Policy, port uint16) bool {
-	return p.Decide(policy.Target{Name: gateway.Localhost, Protocol: policy.TCP, Port: port}).Source == policy.SourceAllow
+	return p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: port}).Source == policy.SourceAllow
 }
 
 func invalidAllow(format string, args ...any) error {

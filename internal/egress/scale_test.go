@@ -116,7 +116,7 @@ func TestAGatewayCannotHaveMoreConnectionsAdmittedThanItCanOpen(t *testing.T) {
 
 func TestAClosedNetworkKeepsOnlyItsRulesAndHistory(t *testing.T) {
 	cfg := allowing("a.test")
-	cfg.Proxy = &Proxy{DirectAll: true, Authorization: "secret"}
+	cfg.Proxy = &policy.Proxy{DirectAll: true, Authorization: "secret"}
 	proxy := weak.Make(cfg.Proxy)
 	b := newBed(t, cfg)
 	b.reaches("a.test:80", world.ServerA)

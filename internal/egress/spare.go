@@ -26,7 +26,7 @@ func ShapeOf(mode policy.Mode, standIns netip.Prefix) Shape {
 	if mode == policy.None {
 		return Shape{}
 	}
-	return Shape{cmp.Or(standIns, netns.DefaultStandIns())}
+	return Shape{cmp.Or(standIns, policy.DefaultStandIns())}
 }
 
 // A Spare is the slow part of a network, which depends on no spec and so can be

@@ -10,6 +10,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 const (
@@ -102,7 +104,7 @@ type Link struct {
 // which must come from NewOuter. The link carries packets when Connect returns.
 // After an error, both namespaces are fit only to be closed.
 func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
-	addrs, err := Divide(standIns)
+	addrs, err := policy.Divide(standIns)
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +164,7 @@ func addVeth(out *netlink.Handle, sandboxFD int) error {
 	return nil
 }
 
-func setUpSandbox(in *netlink.Handle, addrs Addresses) error {
+func setUpSandbox(in *netlink.Handle, addrs policy.Addresses) error {
 	if err := raiseLoopback(in); err != nil {
 		return err
 	}

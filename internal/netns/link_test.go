@@ -16,6 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/testenv"
 )
 
@@ -49,7 +50,7 @@ func newPair(t *testing.T) (sandbox, outer *Namespace) {
 func newLink(t *testing.T) *Link {
 	t.Helper()
 	sandbox, outer := newPair(t)
-	return get(Connect(sandbox, outer, DefaultStandIns()))(t)
+	return get(Connect(sandbox, outer, policy.DefaultStandIns()))(t)
 }
 
 func dial(n *Namespace, network, address string) (conn net.Conn, err error) {
@@ -71,20 +72,6 @@ func wantAnswer(t *testing.T, l *Link, host string) {
 	get(conn.Write([]byte("x")))(t)
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNREFUSED) {
 		t.Fatalf("a datagram to a closed port of %s gave %v", host, err)
-	}
-}
-
-func TestDivideKeepsTheLinkOutOfTheStandIns(t *testing.T) {
-	addr := netip.MustParseAddr
-	want := Addresses{Gateway: addr("198.18.0.1"), Sandbox: addr("198.18.0.2"), FirstStandIn: addr("198.18.0.4")}
-	if got := get(Divide(DefaultStandIns()))(t); got != want {
-		t.Errorf("got %v, want %v", got, want)
-	}
-	for _, bad := range []string{"2001:db8::/32", "198.18.0.1/15", "192.0.2.0/25", "127.1.0.0/16", "0.0.0.0/0", "239.0.0.0/8", "unset"} {
-		prefix, _ := netip.ParsePrefix(bad)
-		if _, err := Divide(prefix); err == nil {
-			t.Errorf("%s was accepted", bad)
-		}
 	}
 }
 
@@ -148,7 +135,7 @@ func TestTheLinkWorksUnderSysctlsThatAHostMayPassOn(t *testing.T) {
 					return errors.Join(writeSysctl("ipv4/conf/all/"+name, value), writeSysctl("ipv4/conf/default/"+name, value))
 				}))
 			}
-			wantAnswer(t, get(Connect(sandbox, outer, DefaultStandIns()))(t), "192.0.2.1")
+			wantAnswer(t, get(Connect(sandbox, outer, policy.DefaultStandIns()))(t), "192.0.2.1")
 		})
 	}
 }
@@ -171,7 +158,7 @@ func TestDisabledIPv6IsNamedAndLeavesIPv4Working(t *testing.T) {
 		ok(t, sandbox.Do(func() error { return writeSysctl("ipv6/conf/all/disable_ipv6", value) }))
 	}
 	disable("1")
-	l := get(Connect(sandbox, outer, DefaultStandIns()))(t)
+	l := get(Connect(sandbox, outer, policy.DefaultStandIns()))(t)
 	if err := l.EnableIPv6(); !errors.Is(err, ErrNoIPv6) {
 		t.Errorf("got %v, want ErrNoIPv6", err)
 	}

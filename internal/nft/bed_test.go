@@ -67,7 +67,7 @@ func newBed(t *testing.T, config nft.Config, allow ...policy.Span) *bed {
 
 func buildBed(t tb, config nft.Config, allow []policy.Span) *bed {
 	t.Helper()
-	config.Port, config.StandIns = netns.ProxyPort, netns.DefaultStandIns()
+	config.Port, config.StandIns = netns.ProxyPort, policy.DefaultStandIns()
 	b := &bed{t: t}
 	b.sandbox = closeLater(t, get(netns.New())(t))
 	b.outer = closeLater(t, get(netns.NewOuter())(t))

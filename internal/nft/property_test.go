@@ -9,7 +9,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/nft"
 	"github.com/cordon/cordon/test/testenv"
 )
@@ -63,7 +62,7 @@ func drawPolicy(t *rapid.T) *policy.Policy {
 
 // spansOf is what the supervisor installs once every name has been looked up.
 func spansOf(p *policy.Policy) []policy.Span {
-	spans := p.AddressSpans(netns.DefaultStandIns())
+	spans := p.AddressSpans(policy.DefaultStandIns())
 	for i, name := range names() {
 		addr := netip.MustParseAddrPort(standIn(i, 1)).Addr()
 		for _, pp := range p.NamePorts(name) {

@@ -143,7 +143,7 @@ func BenchmarkSetUp(b *testing.B) {
 		lap("NewOuter")
 		table := get(create(outer, nft.Config{Port: netns.ProxyPort}, allow))(b)
 		lap("Create")
-		get(netns.Connect(sandbox, outer, netns.DefaultStandIns()))(b)
+		get(netns.Connect(sandbox, outer, policy.DefaultStandIns()))(b)
 		lap("Connect")
 		ok(b, errors.Join(table.Close(), outer.Close(), sandbox.Close()))
 		lap("Close")

@@ -23,7 +23,7 @@ func (g *gateway) addressesOf(ctx context.Context, t policy.Target, deadline tim
 	switch t.Name {
 	case "":
 		return []netip.Addr{t.Addr}, nil
-	case Localhost:
+	case policy.Localhost:
 		return []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}, nil
 	}
 	if addrs := g.resolver.Known(t.Name); len(addrs) > 0 {
@@ -71,7 +71,7 @@ func (f *flow) dial() (*socket, error) {
 }
 
 // dialThrough asks the proxy for a tunnel.
-func (f *flow) dialThrough(proxy *Proxy) (*socket, error) {
+func (f *flow) dialThrough(proxy *policy.Proxy) (*socket, error) {
 	addr, err := f.screenForProxy()
 	if err != nil {
 		return nil, err
@@ -80,11 +80,11 @@ func (f *flow) dialThrough(proxy *Proxy) (*socket, error) {
 	defer cancel()
 	conn, err := f.g.dialProxy(ctx, proxy)
 	if err != nil {
-		return nil, proxy.failed(err)
+		return nil, proxyFailed(proxy, err)
 	}
-	if err := proxy.tunnel(ctx, conn, f.target); err != nil {
+	if err := tunnel(ctx, proxy, conn, f.target); err != nil {
 		conn.close()
-		return nil, proxy.failed(err)
+		return nil, proxyFailed(proxy, err)
 	}
 	f.noteConnected(addr, "through the proxy")
 	f.own(conn)
@@ -109,7 +109,7 @@ func (f *flow) screenForProxy() (first netip.Addr, err error) {
 	return first, nil
 }
 
-func (g *gateway) dialProxy(ctx context.Context, proxy *Proxy) (*socket, error) {
+func (g *gateway) dialProxy(ctx context.Context, proxy *policy.Proxy) (*socket, error) {
 	deadline := time.Now().Add(dialTimeout)
 	addrs, err := g.addressesOf(ctx, proxy.Server, deadline)
 	if err != nil {

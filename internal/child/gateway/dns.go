@@ -163,7 +163,7 @@ func (g *gateway) respond(q question) (dnsmessage.ResourceBody, dnsmessage.RCode
 	switch {
 	case q.name == "":
 		return nil, exists
-	case q.name == Localhost || strings.HasSuffix(q.name, "."+Localhost):
+	case q.name == policy.Localhost || strings.HasSuffix(q.name, "."+policy.Localhost):
 		if q.kind == dnsmessage.TypeAAAA {
 			return &dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}, exists
 		}
@@ -182,7 +182,7 @@ func (g *gateway) respond(q question) (dnsmessage.ResourceBody, dnsmessage.RCode
 	addr, known := g.standIns[name]
 	d := g.policy.DecideName(name)
 	g.mu.Unlock()
-	possible := d.Allowed || g.config.Ask && !Denied(d)
+	possible := d.Allowed || g.config.Ask && !d.Denied()
 	if q.kind != dnsmessage.TypeA && q.kind != dnsmessage.TypeAAAA {
 		// Such a question needs no stand-in, and must not use one up.
 		if possible {
@@ -245,7 +245,7 @@ func (g *gateway) reverse(q question) (dnsmessage.ResourceBody, dnsmessage.RCode
 	addr, _ := netip.ParseAddr(strings.Join(labels, ".")) // the zero address has no name
 	name := g.targetAt(netip.AddrPortFrom(addr, 0), 0).Name
 	if addr.IsLoopback() || q.name == "1"+strings.Repeat(".0", 31)+".ip6.arpa" {
-		name = Localhost
+		name = policy.Localhost
 	}
 	target, err := dnsmessage.NewName(name + ".")
 	switch {

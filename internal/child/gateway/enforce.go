@@ -22,7 +22,7 @@ func (g *gateway) setPolicy(snapshot policy.Snapshot, ends Ends) error {
 	// Not so when a grant lapses: the supervisor may just have renewed it, and
 	// would not send the listener again. Its connections are refused all the same.
 	maps.DeleteFunc(g.listeners, func(_ uint64, l listener) bool {
-		gone := l.Service == ServeLoopback && !p.Decide(policy.Target{Name: Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
+		gone := l.Service == ServeLoopback && !p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
 		if gone {
 			l.close()
 		}

@@ -143,7 +143,7 @@ func (f *flow) stillAllowed() bool {
 // literal address allowed all that it serves, so there only deny rules count.
 func (f *flow) mayName(p *policy.Policy, t policy.Target) bool {
 	d := p.Decide(t)
-	return d.Allowed || f.target.Name == "" && !Denied(d)
+	return d.Allowed || f.target.Name == "" && !d.Denied()
 }
 
 // guard returns nil if the flow may go to addr.
@@ -199,7 +199,7 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	if c.Port != 0 {
 		port = c.Port
 	}
-	t, ok := TargetOf(c.Host, policy.TCP, port)
+	t, ok := policy.TargetOf(c.Host, policy.TCP, port)
 	if !ok {
 		return wire.UnreadableError("its " + c.Place + " is not a host name: " + c.Host)
 	}
@@ -212,7 +212,7 @@ func (f *flow) checkClaim(c wire.Claim) error {
 		return nil // the server's own address, real or as the client knows it
 	}
 	// On the wire, "localhost" is the server's own, which no rule is about.
-	local := t.Name == Localhost || t.Addr.IsLoopback()
+	local := t.Name == policy.Localhost || t.Addr.IsLoopback()
 	if local && f.target.Name != "" {
 		return wire.UnreadableError("its " + c.Place + " is " + t.Host() + ", which is not the host that was dialled")
 	}

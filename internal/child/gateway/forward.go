@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/child/gateway/wire"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 const (
@@ -79,7 +80,7 @@ func (w *forwarder) serve(c *forwardedConn) {
 type proxyKey struct{}
 
 func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error) {
-	s, err := w.g.dialProxy(ctx, ctx.Value(proxyKey{}).(*Proxy))
+	s, err := w.g.dialProxy(ctx, ctx.Value(proxyKey{}).(*policy.Proxy))
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +115,7 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 		Transport: w.transport, FlushInterval: -1, ModifyResponse: withholdProxyErrors,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			w.report(proxy.failed(unquoted(err)))
+			w.report(proxyFailed(proxy, unquoted(err)))
 			w.cut()
 		},
 	}).ServeHTTP(reply, r.WithContext(ctx))
@@ -122,7 +123,7 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 }
 
 // check judges a request, and the addresses that the proxy may now find for its host.
-func (w *forwarder) check(r *http.Request, proxy *Proxy) error {
+func (w *forwarder) check(r *http.Request, proxy *policy.Proxy) error {
 	// The answer to TRACE is the request, which would have the proxy's credentials.
 	if proxy == nil || !strings.HasPrefix(r.RequestURI, "/") || strings.EqualFold(r.Method, http.MethodTrace) {
 		return w.noTunnel
@@ -139,7 +140,7 @@ func (w *forwarder) check(r *http.Request, proxy *Proxy) error {
 	return err
 }
 
-func (w *forwarder) rewrite(p *httputil.ProxyRequest, proxy *Proxy) {
+func (w *forwarder) rewrite(p *httputil.ProxyRequest, proxy *policy.Proxy) {
 	host := strings.TrimSuffix(w.target.String(), ":80")
 	// The transport connects to Host, and writes Opaque as it is.
 	p.Out.URL = &url.URL{Scheme: "http", Host: proxy.Server.String(), Opaque: "//" + host + p.In.RequestURI}

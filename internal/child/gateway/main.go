@@ -208,7 +208,7 @@ func (g *gateway) listen(l Listener, file *os.File) error {
 		go g.serveStreams(s, &g.connections, g.relayDiverted)
 	case ServeLoopback:
 		go g.serveStreams(s, &g.connections, func(client *socket) {
-			g.relayTo(client, policy.Target{Name: Localhost, Protocol: policy.TCP, Port: l.Port})
+			g.relayTo(client, policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port})
 		})
 	case ServeBroker:
 		go g.serveStreams(s, &g.brokerConnections, g.serveBroker)
@@ -232,7 +232,7 @@ func (g *gateway) targetAt(to netip.AddrPort, protocol policy.Protocol) policy.T
 // loopback ports need it, as the firewall counts the rest. If it reports false,
 // an event says why.
 func (g *gateway) accountFor(t policy.Target) (account, bool) {
-	if !g.ledger.limited() && t.Name != Localhost {
+	if !g.ledger.limited() && t.Name != policy.Localhost {
 		return account{}, true
 	}
 	host := Account(t)

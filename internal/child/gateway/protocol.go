@@ -83,7 +83,7 @@ type Start struct {
 	Ask                               bool
 	AskTimeout                        time.Duration
 	MaxSendBytes, MaxSendBytesPerHost uint64
-	Proxy                             *Proxy
+	Proxy                             *policy.Proxy
 	// Broker is the broker's host and port. It is nil if there is no broker, or
 	// if it is a Unix socket, which the supervisor dials.
 	Broker *policy.Target
@@ -215,28 +215,11 @@ type Report struct {
 	Count uint32
 }
 
-// Localhost is the name of a Target on the host's loopback.
-const Localhost = "localhost"
-
 // Account returns the host that a target's bytes are charged to. Each port of
 // the host's loopback is a service of its own, and so counts as a host.
 func Account(t policy.Target) string {
-	if t.Name == Localhost {
+	if t.Name == policy.Localhost {
 		return t.String()
 	}
 	return t.Host()
 }
-
-// TargetOf returns the target for a host that may be a name or an address, in
-// any spelling. It reports false if the host is neither.
-func TargetOf(host string, protocol policy.Protocol, port uint16) (policy.Target, bool) {
-	if addr, err := netip.ParseAddr(host); err == nil {
-		return policy.Target{Addr: addr.WithZone("").Unmap(), Protocol: protocol, Port: port}, true
-	}
-	name, err := policy.CanonicalName(host)
-	return policy.Target{Name: name, Protocol: protocol, Port: port}, err == nil
-}
-
-// Denied reports whether a decision comes from a deny rule, as opposed to the
-// mere lack of an allow rule.
-func Denied(d policy.Decision) bool { return !d.Allowed && d.Source != policy.SourceNoMatch }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -16,40 +15,6 @@ import (
 )
 
 const maxProxyReply = 16 << 10
-
-// A Proxy is an HTTP proxy that TCP connections go through.
-type Proxy struct {
-	Server policy.Target
-	// Authorization is the value of the Proxy-Authorization header, if any.
-	Authorization string
-	// Direct lists what is dialled without the proxy. DirectAll is everything.
-	Direct    []policy.Rule
-	DirectAll bool
-}
-
-// String leaves the credentials out, so that a Proxy is safe to log.
-func (p *Proxy) String() string { return "http://" + p.Server.String() }
-
-// Carries reports whether traffic for t has to go through the proxy, which may
-// be nil.
-func (p *Proxy) Carries(t policy.Target) bool {
-	if p == nil || p.DirectAll || t.Name == Localhost {
-		return false
-	}
-	return !slices.ContainsFunc(p.Direct, func(r policy.Rule) bool {
-		if !r.Ports().Contains(t.Port) {
-			return false
-		}
-		switch r.Kind() {
-		case policy.KindAddress:
-			return r.Prefix().Contains(t.Addr)
-		case policy.KindWildcard:
-			return strings.HasSuffix(t.Name, strings.TrimPrefix(r.Host(), "*"))
-		default:
-			return t.Name == r.Host() || strings.HasSuffix(t.Name, "."+r.Host())
-		}
-	})
-}
 
 // A statusError is the status of a proxy's refusal.
 type statusError int
@@ -66,8 +31,8 @@ func (e statusError) forbidsTunnel() bool {
 	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
 }
 
-// failed blames the proxy for an error. Of its answers only the status is quoted.
-func (p *Proxy) failed(err error) error {
+// proxyFailed blames the proxy for an error. Of its answers only the status is quoted.
+func proxyFailed(p *policy.Proxy, err error) error {
 	if status, ok := errors.AsType[statusError](err); ok {
 		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
 	}
@@ -75,7 +40,7 @@ func (p *Proxy) failed(err error) error {
 }
 
 // tunnel asks the proxy at the other end of conn for a connection to t.
-func (p *Proxy) tunnel(ctx context.Context, conn *socket, t policy.Target) error {
+func tunnel(ctx context.Context, p *policy.Proxy, conn *socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	defer stop()
 

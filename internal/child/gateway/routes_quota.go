@@ -20,7 +20,7 @@ func BrokerAccount(upstream *policy.Target) policy.Target {
 	if upstream != nil {
 		return *upstream
 	}
-	return policy.Target{Name: Localhost, Protocol: policy.TCP, Port: BrokerPort}
+	return policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: BrokerPort}
 }
 
 // brokerAccount is accountFor the user's own broker.

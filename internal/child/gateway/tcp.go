@@ -40,7 +40,7 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 	f := g.newFlow(t)
 	f.own(client)
 	admitted := f.admit(false)
-	if !admitted && g.config.Ask && t.Name != Localhost {
+	if !admitted && g.config.Ask && t.Name != policy.Localhost {
 		reply := g.supervisor.ask(t, g.config.AskTimeout)
 		if !reply.OK {
 			f.end()
@@ -68,7 +68,7 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 		return
 	}
 	watcher := wire.New(f.checkClaim)
-	if t.Name == Localhost {
+	if t.Name == policy.Localhost {
 		watcher.Ignore() // the port is the service, whatever it is called
 	}
 	relay(f, client, server, watcher, account)

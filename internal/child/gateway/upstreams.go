@@ -1,11 +1,13 @@
 package gateway
 
+import "github.com/cordon/cordon/internal/model/policy"
+
 // BrokerWithdrawn is why a broker cannot be reached under Upstreams.NoBroker.
 const BrokerWithdrawn = "the operator no longer permits it"
 
 // Upstreams is the part of the operator's policy that is not rules.
 type Upstreams struct {
-	Proxy *Proxy `json:",omitempty"`
+	Proxy *policy.Proxy `json:",omitempty"`
 	// NoBroker is set while the operator does not permit the sandbox's broker.
 	NoBroker bool `json:",omitempty"`
 }
@@ -23,7 +25,7 @@ func (g *gateway) setUpstreams(u Upstreams) {
 
 // chooseProxy returns the proxy that the flow has to use, or notes that it goes
 // directly and returns nil.
-func (f *flow) chooseProxy() *Proxy {
+func (f *flow) chooseProxy() *policy.Proxy {
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
 	proxy := f.g.upstreams.Proxy

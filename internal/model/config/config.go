@@ -14,12 +14,10 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/model/yamlfile"
-	"github.com/cordon/cordon/internal/netns"
 )
 
 // Config is the operator's policy. docs/supervisor.md describes each key.
@@ -77,7 +75,7 @@ type Network struct {
 	NoProxy       []string        `yaml:"no_proxy"`
 
 	// Proxy is ProxyURL and NoProxy, parsed; nil if there is none.
-	Proxy *egress.Proxy `yaml:"-"`
+	Proxy *policy.Proxy `yaml:"-"`
 }
 
 // Size is a number of bytes, written like 512MiB or 2GB.
@@ -125,7 +123,7 @@ func Parse(data []byte) (*Config, error) {
 		Spares:    DefaultSpares,
 		Defaults:  Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
 		PerCaller: defaultQuotas(ram),
-		Network:   Network{StandInRange: netns.DefaultStandIns()},
+		Network:   Network{StandInRange: policy.DefaultStandIns()},
 		Images:    defaultImages(),
 		Disks:     Disks{Enabled: true},
 		Schedules: defaultSchedules(),
@@ -177,12 +175,12 @@ func (c *Config) complete() error {
 }
 
 func (n *Network) complete() (err error) {
-	if _, err := netns.Divide(n.StandInRange); err != nil {
+	if _, err := policy.Divide(n.StandInRange); err != nil {
 		return fmt.Errorf("stand_in_range: %w", err)
 	}
 	switch {
 	case n.ProxyURL != "":
-		if n.Proxy, err = egress.ParseProxy(n.ProxyURL, n.NoProxy); err != nil {
+		if n.Proxy, err = policy.ParseProxy(n.ProxyURL, n.NoProxy); err != nil {
 			return fmt.Errorf("proxy: %w", err)
 		}
 	case len(n.NoProxy) > 0:

@@ -213,3 +213,7 @@ func (p *Policy) LoopbackPorts() []uint16 {
 	}
 	return out
 }
+
+// Denied reports whether the decision comes from a deny rule, as opposed to the
+// mere lack of an allow rule.
+func (d Decision) Denied() bool { return !d.Allowed && d.Source != SourceNoMatch }
