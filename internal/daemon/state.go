@@ -37,7 +37,8 @@ func lockState(dir string, files ...string) (*state, error) {
 		return nil, err
 	}
 	// Before the lock is made, so that a refusal changes nothing.
-	if err := records.Check(dir, resolveAll(files)); err != nil {
+	files = resolveAll(files)
+	if err := records.Check(dir, files); err != nil {
 		return nil, err
 	}
 	lock, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
@@ -48,6 +49,9 @@ func lockState(dir string, files ...string) (*state, error) {
 		if errors.Is(err, unix.EWOULDBLOCK) {
 			err = fmt.Errorf("another supervisor is using %s", dir)
 		}
+		return nil, errors.Join(err, lock.Close())
+	}
+	if err := records.RemoveLeftovers(dir, files); err != nil {
 		return nil, errors.Join(err, lock.Close())
 	}
 	sum := sha256.Sum256([]byte(dir))

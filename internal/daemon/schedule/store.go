@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"bytes"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -16,16 +17,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/sandbox/state"
+	"github.com/cordon/cordon/internal/process/atomicfile"
 )
 
 // version is the format that this release writes.
 const version = 1
 
 const (
-	recordFile  = "schedule.json"
-	pendingFile = "pending"
-	asideDir    = "aside"
+	recordFile = "schedule.json"
+	asideDir   = "aside"
 	// maxFileBytes is above the largest record and the largest report.
 	maxFileBytes = 1 << 20
 )
@@ -79,7 +79,7 @@ func makeDir(dir string) error {
 	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return state.SyncDir(filepath.Dir(dir))
+	return atomicfile.SyncDir(filepath.Dir(dir))
 }
 
 func (s store) save(r Record) error { return s.write(r.key(), recordFile, r) }
@@ -89,22 +89,14 @@ func (s store) saveReport(key Key, number uint64, report json.RawMessage) error 
 }
 
 func (s store) write(key Key, name string, value any) error {
-	dir := s.dirOf(key)
-	file, err := os.OpenFile(filepath.Join(dir, pendingFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return diskError(err)
-	}
-	encoder := json.NewEncoder(file)
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
 	// Escapes would take a job past the size at which it was accepted.
 	encoder.SetEscapeHTML(false)
-	if err = errors.Join(encoder.Encode(value), file.Sync(), file.Close()); err == nil {
-		err = os.Rename(file.Name(), filepath.Join(dir, name))
+	if err := encoder.Encode(value); err != nil {
+		return err
 	}
-	if err != nil {
-		_ = os.Remove(file.Name()) // It is never read.
-		return diskError(err)
-	}
-	return diskError(state.SyncDir(dir))
+	return diskError(atomicfile.Write(filepath.Join(s.dirOf(key), name), text.Bytes()))
 }
 
 func diskError(err error) error {
@@ -140,7 +132,7 @@ func (s store) remove(key Key) error {
 	dir := s.dirOf(key)
 	err := os.Remove(filepath.Join(dir, recordFile))
 	if err == nil {
-		err = state.SyncDir(dir)
+		err = atomicfile.SyncDir(dir)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err

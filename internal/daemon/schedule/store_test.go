@@ -104,7 +104,8 @@ func TestWhatIsStoredIsBounded(t *testing.T) {
 func TestARunThatCannotBeRecordedIsNotStarted(t *testing.T) {
 	inBed(t, func(t *testing.T, b *bed) {
 		key := b.add(1, "a", "@hourly")
-		obstacle := filepath.Join(b.store.dirOf(key), pendingFile)
+		obstacle := filepath.Join(b.store.dirOf(key), recordFile)
+		check(t, os.Remove(obstacle))
 		check(t, os.MkdirAll(obstacle+"/x", 0o700))
 		if run := b.step("2026-01-05T13:00Z").starts().info(key).newest(); run.ExitCode != 125 {
 			t.Errorf("%+v", run)

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/cordon/cordon/internal/process/atomicfile"
 )
 
 // entry describes some of the names that a supervisor makes in one directory.
@@ -19,10 +21,33 @@ type entry struct {
 	// within is what such a directory may hold. If it is nil, the directory's
 	// content is a workload's or an image's, and is not looked at.
 	within []entry
+	// leftover marks the temporary file of a write that a crash interrupted.
+	leftover bool
 }
 
 func named(pattern string, kind fs.FileMode, within ...entry) entry {
-	return entry{regexp.MustCompile("^(?:" + pattern + ")$"), kind, within}
+	return entry{regexp.MustCompile("^(?:" + pattern + ")$"), kind, within, false}
+}
+
+func leftover(pattern string) entry {
+	e := named(pattern, 0)
+	e.leftover = true
+	return e
+}
+
+// lookup returns the entry that describes f. The temporary file of an atomic write
+// is a leftover, wherever its target may be.
+func lookup(within []entry, f fs.DirEntry) (entry, bool) {
+	target, isTemp := atomicfile.Target(f.Name())
+	for _, e := range within {
+		if e.kind == f.Type() && e.name.MatchString(f.Name()) {
+			return e, true
+		}
+		if isTemp && e.kind.IsRegular() && f.Type().IsRegular() && e.name.MatchString(target) {
+			return entry{leftover: true}, true
+		}
+	}
+	return entry{}, false
 }
 
 // layout returns all that any release puts in a state directory. The stores
@@ -33,7 +58,7 @@ func layout() []entry {
 		id, uid           = `[0-9a-f]{16}`, `[0-9]+`
 	)
 	work := named(`record\.json(\.new)?|abandoned|disk\.img`, file)
-	image := []entry{named(`rootfs`, dir), named(`image\.json(\.new)?`, file)}
+	image := []entry{named(`rootfs`, dir), named(`image\.json`, file), leftover(`image\.json\.new`)}
 	return []entry{
 		named(`lock`, file),
 		named(`lost\+found`, dir),
@@ -48,7 +73,7 @@ func layout() []entry {
 			named(`tmp`, dir, named(`[0-9]+|[A-Z2-7]{26}`, dir, image...), named(`[0-9]+`, file)),
 			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...)))),
 		named(`schedules`, dir, named(`aside`, dir),
-			named(uid, dir, named(`.*`, dir, named(`schedule\.json|pending|run-[0-9]+\.json`, file)))),
+			named(uid, dir, named(`.*`, dir, named(`schedule\.json|run-[0-9]+\.json`, file), leftover(`pending`)))),
 	}
 }
 
@@ -56,10 +81,18 @@ func layout() []entry {
 // made. It changes nothing. The operator's own files, such as the config, may be
 // there if they are among allowed, with the copies that share their prefix.
 func Check(dir string, allowed []string) error {
-	return check(dir, layout(), allowed)
+	return check(dir, layout(), allowed, func(string) {})
 }
 
-func check(dir string, within []entry, allowed []string) error {
+// RemoveLeftovers removes the temporary files of interrupted writes from a directory
+// that has passed [Check]. The caller holds the directory's lock.
+func RemoveLeftovers(dir string, allowed []string) error {
+	return check(dir, layout(), allowed, func(path string) {
+		_ = os.Remove(path) // The file is never read, and the next start tries again.
+	})
+}
+
+func check(dir string, within []entry, allowed []string, onLeftover func(path string)) error {
 	info, err := os.Lstat(dir)
 	if err != nil {
 		return err
@@ -77,13 +110,15 @@ func check(dir string, within []entry, allowed []string) error {
 	}
 	for _, f := range found {
 		path := filepath.Join(dir, f.Name())
-		switch i := slices.IndexFunc(within, func(e entry) bool { return e.kind == f.Type() && e.name.MatchString(f.Name()) }); {
-		case i >= 0 && within[i].within != nil:
+		switch e, known := lookup(within, f); {
+		case e.leftover:
+			onLeftover(path)
+		case e.within != nil:
 			// A supervisor that is still running may have just removed it.
-			if err := check(path, within[i].within, nil); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			if err := check(path, e.within, nil, onLeftover); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err
 			}
-		case i < 0 && !slices.ContainsFunc(allowed, func(own string) bool { return strings.HasPrefix(path, own) || strings.HasPrefix(own, path+"/") }):
+		case !known && !slices.ContainsFunc(allowed, func(own string) bool { return strings.HasPrefix(path, own) || strings.HasPrefix(own, path+"/") }):
 			return fmt.Errorf("%q was not made by Cordon, and nothing has been changed; move it away, or name a directory that is empty or does not exist yet", path)
 		}
 	}

@@ -84,6 +84,8 @@ func (s *Store) Write(r Record) error {
 	return s.write(r.ID+recordSuffix, r)
 }
 
+// write publishes a file by a rename, so that a kill cannot leave half of one. Unlike
+// atomicfile.Write it does not sync: see the package comment.
 func (s *Store) write(name string, value any) error {
 	text, err := json.Marshal(value)
 	if err != nil {

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/cordon/cordon/internal/process/atomicfile"
 )
 
 // A work directory holds a sandbox's commits or changes. Only [Abandoned] says
@@ -28,38 +30,24 @@ func BeginWork(dir string) error {
 // CommitWork writes a work directory's record. When it returns, the record and
 // the path to it will outlast a power failure.
 func CommitWork(dir string, record any) error {
-	name := filepath.Join(dir, WorkRecord)
-	file, err := os.OpenFile(name+pendingSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
+	text, err := json.Marshal(record)
+	if err == nil {
+		err = atomicfile.Write(filepath.Join(dir, WorkRecord), append(text, '\n'))
 	}
-	if err := errors.Join(json.NewEncoder(file).Encode(record), file.Sync(), file.Close()); err != nil {
-		return err
+	if err == nil {
+		err = os.Remove(filepath.Join(dir, abandonedMark))
 	}
-	if err := errors.Join(os.Rename(file.Name(), name), os.Remove(filepath.Join(dir, abandonedMark))); err != nil {
-		return err
-	}
-	// The deepest is STATE/git/UID/ID, and any of those entries may be new.
-	const levels = 4
-	for range levels {
-		if err := SyncDir(dir); err != nil {
-			return err
-		}
+	// The deepest work directory is STATE/git/UID/ID, and each of those entries may be new.
+	const parents = 3
+	for i := 0; i < parents && err == nil; i++ {
 		dir = filepath.Dir(dir)
+		err = atomicfile.SyncDir(dir)
 	}
-	return nil
+	return err
 }
 
-// SyncDir makes the entries of a directory outlast a power failure.
-func SyncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
-}
-
-// RecoverWork completes the rename of a record, if a power failure has undone it.
+// RecoverWork renames record.json.new to record.json. The first release could leave
+// a committed record under that name, if a power failure undid its rename.
 func RecoverWork(dir string) error {
 	name := filepath.Join(dir, WorkRecord)
 	if text, _ := os.ReadFile(name + pendingSuffix); !json.Valid(text) || exists(name) || Abandoned(dir) {
@@ -74,7 +62,7 @@ func Abandoned(dir string) bool {
 	return err == nil && !exists(filepath.Join(dir, WorkRecord))
 }
 
-// exists errs towards yes.
+// exists reports whether path exists, or cannot be examined.
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return !errors.Is(err, fs.ErrNotExist)
