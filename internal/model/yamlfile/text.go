@@ -2,20 +2,30 @@ package yamlfile
 
 import (
 	"bytes"
-	"encoding/binary"
+	"encoding/json"
 	"errors"
+	"regexp"
 	"strconv"
-	"strings"
-	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/tidwall/jsonc"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-// normalize turns a file into UTF-8 that the YAML parser reads as its author
-// meant it. Every line keeps its number.
+// doubleQuoted is the pattern of a string in double quotes.
+const doubleQuoted = `"(?:[^"\\]|\\.)*"`
+
+// normalize converts a file to UTF-8 that the YAML parser accepts. Every line
+// keeps its number.
 func normalize(data []byte) ([]byte, error) {
-	text, err := toUTF8(data)
+	text, _, err := transform.Bytes(unicode.BOMOverride(encodingWithoutBOM(data).NewDecoder()), data)
 	if err != nil {
 		return nil, err
+	}
+	if replacement := []byte("\ufffd"); bytes.HasSuffix(text, replacement) && !bytes.HasSuffix(data, replacement) {
+		return nil, errors.New("the file is UTF-16, but ends in the middle of a character")
 	}
 	text = bytes.TrimLeft(text, "\ufeff")
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
@@ -29,109 +39,45 @@ func normalize(data []byte) ([]byte, error) {
 	}
 	start := bytes.TrimSpace(text)
 	if bytes.HasPrefix(start, []byte("{")) || bytes.HasPrefix(start, []byte("//")) || bytes.HasPrefix(start, []byte("/*")) {
-		text = fromJSON(text)
+		return fromJSON(text)
 	}
 	return text, nil
 }
 
-// toUTF8 knows UTF-16 by its byte order mark, or else by the zero half of its
-// first character, which in YAML and JSON is ASCII.
-func toUTF8(data []byte) ([]byte, error) {
-	var order binary.ByteOrder
-	switch {
-	case len(data) < 2:
-		return data, nil
-	case data[0] == 0xff && data[1] == 0xfe, data[0] != 0 && data[1] == 0:
-		order = binary.LittleEndian
-	case data[0] == 0xfe && data[1] == 0xff, data[0] == 0 && data[1] != 0:
-		order = binary.BigEndian
-	default:
-		return data, nil
+// encodingWithoutBOM returns the encoding that YAML prescribes for a file with no
+// byte order mark: UTF-16 if either of the first two bytes is zero, else UTF-8.
+func encodingWithoutBOM(data []byte) encoding.Encoding {
+	if zero := bytes.IndexByte(data, 0); zero == 0 || zero == 1 {
+		return unicode.UTF16(unicode.Endianness(zero == 1), unicode.IgnoreBOM)
 	}
-	if len(data)%2 != 0 {
-		return nil, errors.New("the file is UTF-16, but ends in the middle of a character")
-	}
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	return []byte(string(utf16.Decode(units))), nil
+	return encoding.Nop
 }
 
-// fromJSON rewrites what JSON files hold and YAML forbids: the comments that
-// editors allow, tabs between values, and escaped slashes and surrogate pairs.
-func fromJSON(text []byte) []byte {
-	out := make([]byte, 0, len(text))
-	for i := 0; i < len(text); {
-		rest := text[i:]
-		// An unquoted YAML value may hold any of the marks below, as a URL does.
-		boundary := i == 0 || strings.IndexByte(" \t\n,{}[]\"", text[i-1]) >= 0
-		switch {
-		case rest[0] == '"':
-			var n int
-			out, n = appendString(out, rest)
-			i += n
-		case boundary && rest[0] == '\'':
-			n := through(rest, 1, "'")
-			out = append(out, rest[:n]...)
-			i += n
-		case boundary && (rest[0] == '#' || bytes.HasPrefix(rest, []byte("//"))):
-			out = append(out, '\n')
-			i += through(rest, 1, "\n")
-		case boundary && bytes.HasPrefix(rest, []byte("/*")):
-			n := through(rest, 2, "*/")
-			out = append(out, bytes.Repeat([]byte("\n"), bytes.Count(rest[:n], []byte("\n")))...)
-			i += n
-		case rest[0] == '\t':
-			out = append(out, ' ')
-			i++
-		default:
-			out = append(out, rest[0])
-			i++
-		}
+// fromJSON rewrites what a JSON file may hold and the YAML parser refuses: comments,
+// tabs, escaped slashes and surrogate pairs. It leaves YAML in flow style unchanged.
+func fromJSON(text []byte) ([]byte, error) {
+	plain := jsonc.ToJSON(text)
+	if len(bytes.TrimSpace(plain)) == 0 {
+		return nil, nil
 	}
-	return out
+	if err, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(plain, new(json.RawMessage))); ok {
+		if !hasSlashComment(text) {
+			return text, nil
+		}
+		// YAML would read the comment as part of a key or a value.
+		line := 1 + bytes.Count(plain[:max(err.Offset-1, 0)], []byte("\n"))
+		return nil, &Error{Line: line, Message: err.Error() + "; a file with // or /* comments must be JSON, and YAML's comments start with #"}
+	}
+	plain = regexp.MustCompile(doubleQuoted).ReplaceAllFunc(plain, func(quoted []byte) []byte {
+		var s string
+		_ = json.Unmarshal(quoted, &s) // The whole file is valid JSON.
+		return strconv.AppendQuote(nil, s)
+	})
+	return bytes.ReplaceAll(plain, []byte("\t"), []byte(" ")), nil
 }
 
-// through returns the length of text up to and including the first end at or
-// after from.
-func through(text []byte, from int, end string) int {
-	if n := bytes.Index(text[from:], []byte(end)); n >= 0 {
-		return from + n + len(end)
-	}
-	return len(text)
-}
-
-// appendString copies the quoted string that text starts with, and returns its length.
-func appendString(out, text []byte) ([]byte, int) {
-	out = append(out, '"')
-	for i := 1; i < len(text); i++ {
-		if r, ok := surrogatePair(text[i:]); ok {
-			out = utf8.AppendRune(out, r)
-			i += len(`\ud83d\ude00`) - 1
-			continue
-		}
-		if bytes.HasPrefix(text[i:], []byte(`\/`)) {
-			continue
-		}
-		out = append(out, text[i])
-		if text[i] == '"' {
-			return out, i + 1
-		}
-		if text[i] == '\\' && i+1 < len(text) {
-			i++
-			out = append(out, text[i])
-		}
-	}
-	return out, len(text)
-}
-
-func surrogatePair(text []byte) (rune, bool) {
-	if len(text) < 12 || string(text[:2]) != `\u` || string(text[6:8]) != `\u` {
-		return 0, false
-	}
-	high, err1 := strconv.ParseUint(string(text[2:6]), 16, 16)
-	low, err2 := strconv.ParseUint(string(text[8:12]), 16, 16)
-	r := utf16.DecodeRune(rune(high), rune(low))
-	return r, err1 == nil && err2 == nil && r != utf8.RuneError
+// hasSlashComment reports whether a word starts with // or /*, outside quotes and # comments.
+func hasSlashComment(text []byte) bool {
+	bare := regexp.MustCompile(doubleQuoted+`|'[^']*'|#.*`).ReplaceAll(text, []byte(" "))
+	return regexp.MustCompile(`(^|[\s,{}\[\]])/[/*]`).Match(bare)
 }

@@ -51,6 +51,9 @@ func TestEveryWayOfSavingAFileReadsTheSame(t *testing.T) {
 		"UTF-16LE":           encodeUTF16(binary.LittleEndian, "\ufeff"+plain),
 		"UTF-16BE":           encodeUTF16(binary.BigEndian, "\ufeff"+plain),
 		"UTF-16 with no BOM": encodeUTF16(binary.LittleEndian, plain),
+		"UTF-16BE, no BOM":   encodeUTF16(binary.BigEndian, plain),
+		"JSON with tabs":     "\t{\"name\":\t\"é😀\",\n\t\"floor\": \"https://a.test\"}\n\t// end",
+		"JSON with #":        "{\n\t\"name\": \"é😀\", # a // b\n\t\"floor\": [\"https://a.test\"]\n}",
 		"document marks":     "---\n" + plain + "---\n",
 		"list of one":        "name: é😀\nfloor: https://a.test\ntimeout:\n",
 		"flow":               "{name: 'é😀', floor: [https://a.test]} # it's \"fine",
@@ -64,7 +67,7 @@ func TestEveryWayOfSavingAFileReadsTheSame(t *testing.T) {
 }
 
 func TestAnEmptyFileKeepsTheDefaults(t *testing.T) {
-	for _, data := range []string{"", "\n", "# nothing\n", "---\n", "{}"} {
+	for _, data := range []string{"", "\n", "# nothing\n", "---\n", "{}", "// nothing\n"} {
 		if got, err := read(data); err != nil || got.Timeout != time.Minute {
 			t.Errorf("%q: got %+v, %v", data, got, err)
 		}
@@ -97,6 +100,9 @@ func TestAMistakeIsReportedWithItsLineAndRemedy(t *testing.T) {
 		{"name: a\n# caf\xe9\n", "line 2:", "save the file as UTF-8"},
 		{"```yaml\nname: a\n```\n", "line 1:", "Markdown fence"},
 		{"name:\u00a0a\nfloor: b\n", "line 1:", "no-break space"},
+		{"{\nname: a // why\n}", "line 2:", "YAML's comments start with #"},
+		{"// top\n{\"name\": \"a\"\n\"floor\": []}", "line 3:", "must be JSON"},
+		{encodeUTF16(binary.LittleEndian, "\ufeffname: a") + "\n", "the file is UTF-16", "middle of a character"},
 		{"- a\n", "line 1:", "not a list"},
 	} {
 		_, err := read(c.data)
