@@ -13,6 +13,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cli/specfile"
 	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/process/atomicfile"
 )
 
 const version = 1
@@ -109,16 +110,7 @@ func (r Request) Record() error {
 	if err := errors.Join(err, os.MkdirAll(filepath.Dir(name), 0o700)); err != nil {
 		return err
 	}
-	file, err := os.CreateTemp(filepath.Dir(name), ".new-*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	_, err = file.Write(append(text, '\n'))
-	if err := errors.Join(err, file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), name)
+	return atomicfile.Write(name, append(text, '\n'))
 }
 
 // Revoke removes the record of the spec file at path, which need not exist any more.
