@@ -7,8 +7,6 @@ import (
 	"path"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -55,10 +53,9 @@ func serve(supervisor *ipc.Conn) error {
 	if len(files) != 3 && len(files) != 4 {
 		return fmt.Errorf("%d descriptors came with the request", len(files))
 	}
-	if err := errors.Join(harden.AllowOOMKill(), harden.Drop(req.User, req.Filter)); err != nil {
+	if err := harden.Confine(harden.Confinement{User: req.User, Filter: req.Filter}); err != nil {
 		return err
 	}
-	unix.Umask(0)
 	go exitWith(supervisor)
 
 	h := &helper{

@@ -114,13 +114,8 @@ func serveRemoval(supervisor *ipc.Conn) error {
 	if len(files) != 1 {
 		return fmt.Errorf("%d descriptors came with the request", len(files))
 	}
-	if err := errors.Join(harden.AllowOOMKill(), files[0].Chdir(), files[0].Close()); err != nil {
-		return err
-	}
-	if err := unix.Chroot("."); err != nil {
-		return os.NewSyscallError("chroot", err)
-	}
-	if err := harden.Drop(harden.Identity{UID: by.UID, GID: by.UID}, by.Filter); err != nil {
+	root := func() error { return harden.Chroot(files[0]) }
+	if err := harden.Confine(harden.Confinement{User: harden.Identity{UID: by.UID, GID: by.UID}, Root: root, Filter: by.Filter}); err != nil {
 		return err
 	}
 	var last removalReply

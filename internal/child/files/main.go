@@ -29,9 +29,6 @@ type worker struct {
 }
 
 func run(conn *ipc.Conn) error {
-	if os.Getpid() != 1 {
-		return errors.New("not started by a supervisor")
-	}
 	w := &worker{conn: conn, shelves: map[inode]int{}, buffer: make([]byte, chunkSize)}
 	if err := w.setUp(); err != nil {
 		return err
@@ -78,14 +75,16 @@ func (w *worker) setUp() error {
 		return err
 	}
 	w.data = files[0]
-	if err := harden.AllowOOMKill(); err != nil {
-		return err
-	}
+	root := func() error { return w.enterSandbox(setup, files[1:]) }
+	return harden.Confine(harden.Confinement{User: setup.Identity, Root: root, Filter: setup.Filter})
+}
+
+// enterSandbox does the part of the set-up that needs root.
+func (w *worker) enterSandbox(setup Setup, cgroups []*os.File) (err error) {
 	// A detached copy, from which ".." leads nowhere.
 	if w.self, err = unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC); err != nil {
 		return os.NewSyscallError("open_tree", err)
 	}
-	unix.Umask(0)
 	if err := enter(setup.Init); err != nil {
 		return fmt.Errorf("enter the sandbox: %w", err)
 	}
@@ -100,13 +99,13 @@ func (w *worker) setUp() error {
 		}
 	}
 	// Late, so that the runtime's threads and memory exist before any limit applies.
-	for _, group := range files[1:] {
+	for _, group := range cgroups {
 		if _, err := group.WriteString("0"); err != nil {
 			return fmt.Errorf("join the sandbox's cgroups: %w", err)
 		}
 	}
-	ipc.CloseAll(files[1:])
-	return harden.Drop(setup.Identity, setup.Filter)
+	ipc.CloseAll(cgroups)
+	return nil
 }
 
 // enter takes the host's root from every thread, and moves this one into the

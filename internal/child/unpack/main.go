@@ -124,61 +124,23 @@ func rootAt(dir *os.File) (*os.Root, error) {
 
 // confine must run on the thread that the process began with.
 func confine(job Job) error {
-	if os.Getpid() != 1 {
-		return errors.New("not started by a supervisor")
-	}
-	if err := harden.AllowOOMKill(); err != nil {
-		return err
-	}
 	etc := map[string][]byte{}
 	if job.Registry != nil {
 		// The pool is loaded once, and then serves every TLS connection.
 		if _, err := x509.SystemCertPool(); err != nil {
 			return err
 		}
-		for _, name := range []string{"hosts", "resolv.conf"} {
-			text, err := os.ReadFile("/etc/" + name)
+		for _, name := range []string{"/etc/hosts", "/etc/resolv.conf"} {
+			text, err := os.ReadFile(name)
 			if err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err
 			}
 			etc[name] = text
 		}
 		// With a search suffix, the host that is dialled is not the one that was judged.
-		etc["resolv.conf"] = append(etc["resolv.conf"], "\nsearch .\n"...)
+		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
-	unix.Umask(0)
-	if err := enterRoot(etc); err != nil {
-		return fmt.Errorf("leave the host's root: %w", err)
-	}
-	return harden.Drop(job.User, job.Filter)
-}
-
-// enterRoot makes the root a tmpfs that is mounted nowhere and holds only etc.
-func enterRoot(etc map[string][]byte) error {
-	tmpfs, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(tmpfs)
-	if err := errors.Join(unix.FsconfigSetString(tmpfs, "mode", "755"), unix.FsconfigCreate(tmpfs)); err != nil {
-		return err
-	}
-	root, err := unix.Fsmount(tmpfs, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOEXEC)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(root)
-	if err := unix.Fchdir(root); err != nil {
-		return err
-	}
-	if err := unix.Chroot("."); err != nil {
-		return err
-	}
-	err = os.Mkdir("/etc", 0o755)
-	for name, text := range etc {
-		err = errors.Join(err, os.WriteFile("/etc/"+name, text, 0o644))
-	}
-	return err
+	return harden.Confine(harden.Confinement{User: job.User, Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
 }
 
 // meter counts the source's bytes, and reports them a few times a second.

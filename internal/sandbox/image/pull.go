@@ -165,7 +165,7 @@ func startHelper(ctx context.Context, p Pull) (*helper, error) {
 	defer placement.Close()
 	opts := reexec.Options{
 		Env:        []string{"GOMAXPROCS=2", "GOMEMLIMIT=384MiB"},
-		Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWIPC,
+		Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC,
 		CgroupDir:  placement.Dir, CgroupTasks: placement.Tasks,
 		Limits: ipc.Limits{Bytes: unpack.MaxReplyBytes},
 	}

@@ -1,5 +1,6 @@
-// Package harden is how a child of the supervisor gives up root for good.
-// It starts as root and imports only the standard library and x/sys.
+// Package harden is how a child of the supervisor gives up root for good. It runs
+// as root, in the child. Init imports it, so it imports only the standard library
+// and x/sys.
 package harden
 
 import (
@@ -9,12 +10,11 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// Identity is who a process becomes.
+// Identity is the user that a process becomes.
 type Identity struct {
 	UID    int
 	GID    int
@@ -24,43 +24,82 @@ type Identity struct {
 	RealUID int
 }
 
-// Drop makes the whole process id, with no capabilities, no way to gain any,
-// closed to debuggers, and under the seccomp program filter.
-//
-// The bounding set, the inheritable set and the session keyring belong to a
-// thread, so the caller must be locked to the thread that will start any child.
-func Drop(id Identity, filter []byte) error {
-	return drop(id, func() error {
-		_, err := install(filter, 0)
-		return err
-	})
+// Confinement describes a process after Confine.
+type Confinement struct {
+	User  Identity
+	Umask int
+	// Root, unless nil, moves the process into its root directory. It runs while the
+	// process is still root, and only in pid 1 of a namespace. See EmptyRoot.
+	Root func() error
+	// Filter is the seccomp program of every thread.
+	Filter []byte
+	// ThreadFilter, if any, is a second program for the calling thread and its children.
+	ThreadFilter []byte
+	// Listener, unless nil, receives the descriptor to which Filter sends its
+	// notifications. Where the kernel gives none it receives -1, and the calls
+	// that would have been sent fail with EPERM.
+	Listener *int
+	// OOMKillAllowed says that the process has called AllowOOMKill already.
+	OOMKillAllowed bool
 }
 
-func drop(id Identity, installFilter func() error) error {
-	if id.UID == 0 {
+// Confine makes the whole process c.User, inside c.Root and under c.Filter, with no
+// capabilities, no way to gain any, and closed to debuggers.
+//
+// The bounding set, the inheritable set and the session keyring belong to a thread,
+// so the caller must be locked to the thread that will start any child.
+func Confine(c Confinement) error {
+	if c.User.UID == 0 {
 		return errors.New("refusing to stay uid 0")
 	}
-	realUID := id.RealUID
-	if realUID == 0 {
-		realUID = id.UID
+	if !c.OOMKillAllowed {
+		if err := AllowOOMKill(); err != nil {
+			return fmt.Errorf("allow the OOM killer: %w", err)
+		}
+	}
+	unix.Umask(c.Umask)
+	if c.Root != nil {
+		// A child that was started by hand would otherwise take the host's root away.
+		if os.Getpid() != 1 {
+			return errors.New("not started by a supervisor")
+		}
+		if err := c.Root(); err != nil {
+			return err
+		}
+		unix.Umask(c.Umask) // Root may have changed it.
+	}
+	return c.dropPrivileges()
+}
+
+func (c Confinement) dropPrivileges() error {
+	id := c.User
+	if id.RealUID == 0 {
+		id.RealUID = id.UID
 	}
 	// The order matters: the first steps need the capabilities that the change
 	// of uid takes away, that change resets the dumpable flag, and the filter
 	// may forbid all of the others.
-	for _, step := range []struct {
-		name string
-		do   func() error
-	}{
+	return run([]step{
 		{"leave root's keyring", leaveKeyring},
 		{"empty the bounding set", EmptyBoundingSet},
 		{"setgroups", func() error { return syscall.Setgroups(id.Groups) }},
 		{"setresgid", func() error { return syscall.Setresgid(id.GID, id.GID, id.GID) }},
-		{"setresuid", func() error { return syscall.Setresuid(realUID, id.UID, realUID) }},
+		{"setresuid", func() error { return syscall.Setresuid(id.RealUID, id.UID, id.RealUID) }},
 		{"refuse debuggers", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }},
 		{"clear capabilities", clearCapabilities},
 		{"set no_new_privs", func() error { return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) }},
-		{"install the seccomp filter", installFilter},
-	} {
+		{"install the seccomp filter", c.installFilters},
+	})
+}
+
+type step struct {
+	name string
+	do   func() error
+}
+
+// run takes the steps in order, and names the first that fails.
+func run(steps []step) error {
+	for _, step := range steps {
 		if err := step.do(); err != nil {
 			return fmt.Errorf("%s: %w", step.name, err)
 		}
@@ -70,7 +109,7 @@ func drop(id Identity, installFilter func() error) error {
 
 // AllowOOMKill gives up an exemption from the OOM killer inherited from the
 // supervisor, under which a memory limit would stall instead of ending anything.
-// It needs /proc, and comes before Drop.
+// It is a step of Confine that a process can take ahead, while it still has /proc.
 func AllowOOMKill() error {
 	const path = "/proc/self/oom_score_adj"
 	text, err := os.ReadFile(path)
@@ -83,7 +122,7 @@ func AllowOOMKill() error {
 	return os.WriteFile(path, []byte("0"), 0)
 }
 
-// leaveKeyring matters even though seccomp refuses keyctl: network
+// leaveKeyring joins an empty session keyring. Seccomp refuses keyctl, but network
 // filesystems take their credentials from the session keyring.
 func leaveKeyring() error {
 	_, err := unix.KeyctlInt(unix.KEYCTL_JOIN_SESSION_KEYRING, 0, 0, 0, 0)
@@ -94,7 +133,7 @@ func leaveKeyring() error {
 	return err
 }
 
-// EmptyBoundingSet is a step of Drop that its thread can take ahead, since it
+// EmptyBoundingSet is a step of Confine that a thread can take ahead, since it
 // costs a process that is root nothing until its next exec.
 func EmptyBoundingSet() error {
 	for capability := uintptr(0); ; capability++ {
@@ -122,27 +161,4 @@ func clearCapabilities() error {
 		return errors.New("capabilities survived the change of uid; start the supervisor without securebits")
 	}
 	return unix.Capset(&header, &none[0])
-}
-
-// Fprog views an assembled seccomp program as the kernel takes it.
-func Fprog(filter []byte) (*unix.SockFprog, error) {
-	count := len(filter) / unix.SizeofSockFilter
-	if count == 0 || count > unix.BPF_MAXINSNS || len(filter)%unix.SizeofSockFilter != 0 {
-		return nil, fmt.Errorf("%d bytes are not a seccomp program", len(filter))
-	}
-	return &unix.SockFprog{Len: uint16(count), Filter: (*unix.SockFilter)(unsafe.Pointer(&filter[0]))}, nil
-}
-
-// install puts every thread under filter. It returns the listener, if flags ask for one.
-func install(filter []byte, flags uintptr) (int, error) {
-	program, err := Fprog(filter)
-	if err != nil {
-		return 0, err
-	}
-	flags |= unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-	listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(listener), nil
 }

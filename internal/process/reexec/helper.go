@@ -1,0 +1,82 @@
+package reexec
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+// ErrKilled marks a helper that ended before its last reply.
+var ErrKilled = errors.New("killed before it had finished")
+
+// Cgroup is where a helper is born. A cgroup.Placement converts to it.
+type Cgroup struct {
+	Dir   *os.File
+	Tasks []*os.File
+}
+
+// A Placer provides the cgroup for one helper. Call runs release once the helper
+// has been reaped, to close the descriptors and remove whatever was made.
+type Placer func() (group Cgroup, release func(), err error)
+
+// Helper describes a child that serves one request and exits.
+type Helper struct {
+	Role    string
+	Options Options
+	// Place, unless nil, overrides the cgroup in Options.
+	Place Placer
+}
+
+// Send sends a message to a helper. If the helper has died it returns nil, since
+// the read that follows tells how.
+type Send func(message any, files ...*os.File) error
+
+// Call starts a helper, sends it request with files, and passes each reply to handle
+// until handle is done or fails. The helper has been killed and reaped when Call
+// returns. If ctx ends first, Call returns its cause.
+func Call[Reply any](ctx context.Context, h Helper, request any, files ipc.Files, handle func(*Reply, Send) (done bool, err error)) error {
+	if h.Place != nil {
+		group, release, err := h.Place()
+		if err != nil {
+			return err
+		}
+		defer release()
+		h.Options.CgroupDir, h.Options.CgroupTasks = group.Dir, group.Tasks
+	}
+	child, err := Start(h.Role, h.Options)
+	if err != nil {
+		return err
+	}
+	defer child.Stop() //nolint:errcheck // Its replies say how it went.
+	// The helper's own children may hold its end of the connection open.
+	defer context.AfterFunc(ctx, func() { child.Kill(); _ = child.Conn.Close() })()
+
+	send := func(message any, files ...*os.File) error {
+		if err := child.Conn.Send(message, files...); !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) {
+			return err
+		}
+		return nil
+	}
+	err = send(request, files...)
+	for done := false; err == nil && !done; {
+		var reply Reply
+		switch _, err = child.Conn.Recv(&reply); {
+		case err == nil:
+			done, err = handle(&reply, send)
+		case errors.Is(err, io.EOF):
+			err = fmt.Errorf("%s was %w", h.Role, ErrKilled)
+		default:
+			err = fmt.Errorf("%s: %w", h.Role, err)
+		}
+	}
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
