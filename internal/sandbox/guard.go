@@ -15,10 +15,10 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/fanotify"
 	"github.com/cordon/cordon/internal/backend/native/nsmount"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/child/cow"
 	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -222,7 +222,7 @@ func (s *Sandbox) isGuardsMount(m procfs.Mount, isLost bool) bool {
 	g := &s.guard
 	isHidden := slices.Contains(g.Hidden, m.Target)
 	if isLost {
-		isPlanned := slices.ContainsFunc(s.root.Mounts, func(planned rootfs.Mount) bool { return spec.Within(m.Target, planned.Target) })
+		isPlanned := slices.ContainsFunc(s.root.Mounts, func(planned rootplan.Mount) bool { return spec.Within(m.Target, planned.Target) })
 		t := g.treeAt(m.Target)
 		// One that was not planned is the copy of a file without its secrets.
 		return g.Watches && (isHidden || t.Workspace && !isPlanned && m.Filesystem == "tmpfs" && !m.Writable) || t.Guarded && slices.Contains(s.spec.Protect, m.Target)

@@ -11,13 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend/native/fanotify"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/child/cow"
 	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/model/redact"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -187,7 +187,7 @@ func (b *builder) addGuard(setup *pid1.Setup) error {
 	config.HasSecrets = slices.ContainsFunc(b.spec.Routes, func(r spec.Route) bool { return r.Secret.Operator == "" })
 	config.Hidden, config.Protected = g.Hidden, b.spec.Protect
 	for _, m := range b.root.Mounts {
-		if m.Kind != rootfs.Protect && m.Kind != rootfs.Hide && m.Kind != rootfs.Link && m.Kind != rootfs.Private {
+		if m.Kind != rootplan.Protect && m.Kind != rootplan.Hide && m.Kind != rootplan.Link && m.Kind != rootplan.Private {
 			config.Others = append(config.Others, m.Target)
 		}
 	}

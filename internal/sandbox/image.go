@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/idmap"
 	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/image"
 	"github.com/cordon/cordon/internal/sandbox/quota"
@@ -84,8 +85,7 @@ func (b *builder) prepareImage() error {
 	if err != nil {
 		return err
 	}
-	b.forInit = append(b.forInit, tree)
-	b.root.Image = &rootfs.Image{Root: asked.Root}
+	b.root.Image = &rootplan.Image{Tree: b.forInit.Add(tree), Root: asked.Root}
 
 	user := identityOf(b.root.Account)
 	workload := idmap.IDs{UID: user.UID, GID: user.GID}

@@ -13,13 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend/native/procfs"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
@@ -28,7 +28,7 @@ import (
 
 // parts are what a running sandbox consists of.
 type parts struct {
-	root rootfs.Plan
+	root rootplan.Plan
 	// planTime is a fileTime later than that of an image's files, and no later than a command's.
 	planTime int64
 	// mounts is the mount table as init built it.
@@ -72,7 +72,7 @@ type builder struct {
 	guardConfig guardmsg.Config
 	// forInit go to init with its set-up: a user namespace, the image, the other
 	// trees, then the broker's listener.
-	forInit []*os.File
+	forInit ipc.Files
 	// awaitNetwork joins the goroutine that builds the outer network.
 	awaitNetwork func() (*egress.Network, error)
 	// commandsAdopted is for an adoption, whose steps use a builder too.
@@ -313,7 +313,7 @@ func (b *builder) refuseAsPeer(cookie uint64) {
 
 func (b *builder) awaitInit() error {
 	err := b.init.Ready(b.ctx)
-	if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
+	if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
 		return errdefs.New(errdefs.InvalidArgument, target.Field, "%s", target.Problem)
 	}
 	if pid1.CannotGuard(err) {

@@ -11,6 +11,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -19,15 +20,15 @@ const (
 	maxKernelMounts = 2048
 )
 
-// plannedMount is a mount, with its tree if it is a rootfs.Grant.
+// plannedMount is a mount, with its tree if it is a rootplan.Grant.
 type plannedMount struct {
-	rootfs.Mount
+	rootplan.Mount
 	tree *os.File
 }
 
 // plan adds a mount and takes over its tree. Mounts are made outermost first,
 // and at one depth in the order of the calls.
-func (b *builder) plan(m rootfs.Mount, tree *os.File) {
+func (b *builder) plan(m rootplan.Mount, tree *os.File) {
 	b.planned = append(b.planned, plannedMount{m, tree})
 }
 
@@ -42,17 +43,17 @@ func (b *builder) planPlaces() error {
 		if err != nil {
 			return err
 		}
-		b.plan(rootfs.Mount{Kind: rootfs.Grant, Target: g.Target, Writable: g.Writable, Field: g.Field + ".target"}, tree)
+		b.plan(rootplan.Mount{Kind: rootplan.Grant, Target: g.Target, Writable: g.Writable, Field: g.Field + ".target"}, tree)
 	}
 	for _, p := range b.spec.Places() {
 		if p.Source != "" {
 			continue
 		}
-		kind := rootfs.Private
+		kind := rootplan.Private
 		if !p.Writable {
-			kind = rootfs.Staged
+			kind = rootplan.Staged
 		}
-		b.plan(rootfs.Mount{Kind: kind, Target: p.Target, Writable: p.Writable, Field: p.Field + ".target"}, nil)
+		b.plan(rootplan.Mount{Kind: kind, Target: p.Target, Writable: p.Writable, Field: p.Field + ".target"}, nil)
 	}
 	b.planTmpfs()
 	return nil
@@ -66,18 +67,16 @@ func (b *builder) finishPlan() error {
 	depth := func(path string) int { return strings.Count(path, "/") }
 	slices.SortStableFunc(b.planned, func(x, y plannedMount) int { return cmp.Compare(depth(x.Target), depth(y.Target)) })
 	for _, m := range b.planned {
+		m.Tree = b.forInit.Add(m.tree)
 		b.root.Mounts = append(b.root.Mounts, m.Mount)
-		if m.tree != nil {
-			b.forInit = append(b.forInit, m.tree)
-		}
 	}
 	b.planned = nil
 
 	// Covers come last, so that no mount undoes one, and innermost first, while
 	// their targets can still be seen.
-	var covers []rootfs.Mount
+	var covers []rootplan.Mount
 	for i, target := range b.spec.Protect {
-		covers = append(covers, rootfs.Mount{Kind: rootfs.Protect, Target: target, Field: fmt.Sprintf("spec.protect[%d]", i)})
+		covers = append(covers, rootplan.Mount{Kind: rootplan.Protect, Target: target, Field: fmt.Sprintf("spec.protect[%d]", i)})
 	}
 	for i, target := range b.guard.Hidden {
 		// The spec's own come first.
@@ -85,9 +84,9 @@ func (b *builder) finishPlan() error {
 		if i < len(b.spec.Hide) {
 			field = fmt.Sprintf("spec.hide[%d]", i)
 		}
-		covers = append(covers, rootfs.Mount{Kind: rootfs.Hide, Target: target, Field: field})
+		covers = append(covers, rootplan.Mount{Kind: rootplan.Hide, Target: target, Field: field})
 	}
-	slices.SortStableFunc(covers, func(x, y rootfs.Mount) int { return cmp.Compare(depth(y.Target), depth(x.Target)) })
+	slices.SortStableFunc(covers, func(x, y rootplan.Mount) int { return cmp.Compare(depth(y.Target), depth(x.Target)) })
 	b.root.Mounts = append(b.root.Mounts, covers...)
 	return nil
 }
@@ -122,7 +121,7 @@ func (b *builder) checkMounts() (err error) {
 		}
 	}
 	for _, want := range b.root.Mounts {
-		if want.Kind == rootfs.Private || want.Kind == rootfs.Mask || want.Kind == rootfs.Link {
+		if want.Kind == rootplan.Private || want.Kind == rootplan.Mask || want.Kind == rootplan.Link {
 			continue
 		}
 		if !slices.ContainsFunc(b.mounts, func(m procfs.Mount) bool { return m.Target == want.Target && (want.Writable || !m.Writable) }) {

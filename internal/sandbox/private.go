@@ -5,7 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/sandbox/tmpfs"
 )
 
@@ -26,7 +26,7 @@ func (b *builder) planTmpfs() {
 				t.Target, humanize.IBytes(size), humanize.IBytes(t.SizeBytes)))
 		}
 		room -= size
-		b.plan(rootfs.Mount{Kind: rootfs.Tmpfs, Target: t.Target, Writable: true, Size: size, Field: fmt.Sprintf("spec.tmpfs[%d].target", i)}, nil)
+		b.plan(rootplan.Mount{Kind: rootplan.Tmpfs, Target: t.Target, Writable: true, Size: size, Field: fmt.Sprintf("spec.tmpfs[%d].target", i)}, nil)
 	}
 	b.root.PrivateBytes = room
 }
@@ -35,7 +35,7 @@ func (b *builder) planTmpfs() {
 func (s *Sandbox) countPrivateFiles() (stop func()) {
 	var filesystems []*tmpfs.Filesystem
 	for path, bytes := range s.root.Tmpfs() {
-		filesystems = append(filesystems, &tmpfs.Filesystem{Path: s.init.Proc("root") + path, Most: tmpfs.Size{Bytes: bytes, Files: rootfs.MaxFiles(bytes)}})
+		filesystems = append(filesystems, &tmpfs.Filesystem{Path: s.init.Proc("root") + path, Most: tmpfs.Size{Bytes: bytes, Files: rootplan.MaxFiles(bytes)}})
 	}
 	return s.manager.privateFiles.Add(s.owner.UID, filesystems)
 }

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 )
@@ -47,9 +47,9 @@ func (b *builder) placeWorkspace() error {
 		b.root.Account.Home = spareHome
 	}
 	b.root.Workspace = hostPath
-	b.plan(rootfs.Mount{Kind: rootfs.Link, Target: spec.DefaultWorkspace}, nil)
+	b.plan(rootplan.Mount{Kind: rootplan.Link, Target: spec.DefaultWorkspace}, nil)
 	if w.Source != hostPath && spec.CanHoldWorkspace(w.Source) {
-		b.plan(rootfs.Mount{Kind: rootfs.Link, Target: w.Source}, nil)
+		b.plan(rootplan.Mount{Kind: rootplan.Link, Target: w.Source}, nil)
 	}
 	return nil
 }
@@ -92,7 +92,7 @@ func (s *Sandbox) noticeDroppedFiles() {
 	names, _ := dir.Readdirnames(2*spec.MaxMounts + shown)
 	names = slices.DeleteFunc(names, func(name string) bool {
 		var stat unix.Stat_t
-		return slices.ContainsFunc(s.root.Mounts, func(m rootfs.Mount) bool { return spec.Within(path.Join(w.Target, name), m.Target) }) ||
+		return slices.ContainsFunc(s.root.Mounts, func(m rootplan.Mount) bool { return spec.Within(path.Join(w.Target, name), m.Target) }) ||
 			unix.Fstatat(int(dir.Fd()), name, &stat, unix.AT_SYMLINK_NOFOLLOW) != nil || stat.Ctim.Nano() < s.planTime
 	})
 	if len(names) == 0 {

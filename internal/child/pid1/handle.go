@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
@@ -64,7 +64,7 @@ func (i *Init) Proc(name string) string { return i.process.Proc(name) }
 func (i *Init) Configure(setup Setup, files []*os.File) error { return i.send(setup, files...) }
 
 // Ready waits until init has built the root and given up its privileges. A bad
-// mount target is a *rootfs.TargetError.
+// mount target is a *rootplan.TargetError.
 func (i *Init) Ready(ctx context.Context) error {
 	if err := i.awaitReply(ctx); err != nil {
 		return err
@@ -76,7 +76,7 @@ func (i *Init) Ready(ctx context.Context) error {
 // Prepare has init build a rootfs.Base, and waits for that. The root that
 // Configure then asks for must fit it.
 func (i *Init) Prepare(ctx context.Context, hostname, resolver string) error {
-	if err := i.send(Setup{Ahead: true, Root: rootfs.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
+	if err := i.send(Setup{Ahead: true, Root: rootplan.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
 		return err
 	}
 	return i.awaitReply(ctx)
@@ -94,7 +94,7 @@ func (i *Init) awaitReply(ctx context.Context) error {
 	}
 	switch {
 	case reply.Field != "":
-		return &rootfs.TargetError{Field: reply.Field, Problem: reply.Error}
+		return &rootplan.TargetError{Field: reply.Field, Problem: reply.Error}
 	case reply.Error != "":
 		return setupError{reply}
 	}

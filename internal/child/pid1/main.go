@@ -9,8 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/child/guard"
+	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -37,7 +38,7 @@ func run(conn *ipc.Conn) error {
 	if err := s.setUp(); err != nil {
 		reply := setupReply{Error: shorten(err.Error()), NoListener: errors.Is(err, guard.ErrNoListener)}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
-		if target, ok := errors.AsType[*rootfs.TargetError](err); ok {
+		if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
 			reply = setupReply{Error: shorten(target.Problem), Field: target.Field}
 		}
 		// Staying until it is killed keeps its namespaces there for the steps
@@ -176,7 +177,7 @@ func (s *server) confine(setup *Setup) (err error) {
 }
 
 // prepare does what it can before the sandbox is known, and returns the rest of rootfs.Build.
-func (s *server) prepare(plan rootfs.Plan) (func(rootfs.Plan, []*os.File) error, error) {
+func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) error, error) {
 	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
 	if err != nil {
 		return nil, err

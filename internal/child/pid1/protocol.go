@@ -21,16 +21,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/harden"
 )
 
 const role = "cordon-init"
 
 // BrokerSocket is where init binds the broker's listener.
-const BrokerSocket = rootfs.RunDir + "/broker.sock"
+const BrokerSocket = rootplan.RunDir + "/broker.sock"
 
 // SpareName is what ps calls an init that is prepared and has no sandbox yet.
 const SpareName = "cordon-spare"
@@ -40,7 +40,7 @@ type Setup struct {
 	// Ahead asks only for a rootfs.Base, with Root's host name and resolver.
 	// Another Setup follows.
 	Ahead    bool
-	Root     rootfs.Plan
+	Root     rootplan.Plan
 	Identity harden.Identity
 	// Filter is init's seccomp program, which commands inherit. Init fails each call that it sends to a listener.
 	Filter []byte

@@ -1,10 +1,14 @@
 package ipc
 
-import "os"
+import (
+	"os"
+
+	"github.com/cordon/cordon/internal/model/descriptor"
+)
 
 // FD is a message field that names one of the descriptors sent with the message.
 // The zero FD names none.
-type FD int
+type FD = descriptor.FD
 
 // Files are the descriptors of one message. The sender fills the message's FD
 // fields with Add, and the receiver looks them up with Get.

@@ -9,13 +9,16 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
-)
 
-const mountTable = "/proc/self/mountinfo"
+	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/hostsettings"
+	"github.com/cordon/cordon/internal/process/mounts"
+)
 
 // errNoBase is for a host on which only Build will do: who may see a mount beneath
 // /opt depends on the account.
-var errNoBase = errors.New("something is mounted beneath " + optDir)
+var errNoBase = errors.New("something is mounted beneath " + rootplan.OptDir)
 
 // Host follows the parts of the host that a Base is made from. It runs in the
 // supervisor, and is safe for concurrent use.
@@ -36,13 +39,13 @@ type Host struct {
 
 // WatchHost returns a Host, which the caller closes.
 func WatchHost() (*Host, error) {
-	bell, err := os.Open(mountTable)
+	bell, err := os.Open(mounts.Table)
 	if err != nil {
 		return nil, err
 	}
-	asked, err := unix.Open(mountTable, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	asked, err := unix.Open(mounts.Table, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, errors.Join(&os.PathError{Op: "open", Path: mountTable, Err: err}, bell.Close())
+		return nil, errors.Join(&os.PathError{Op: "open", Path: mounts.Table, Err: err}, bell.Close())
 	}
 	return &Host{bell: bell, asked: asked}, nil
 }
@@ -72,21 +75,21 @@ func (h *Host) Follow(changed func()) {
 }
 
 func sources() []string {
-	return slices.Concat(systemDirs(), devices(), []string{cpuDir, "/etc", optDir})
+	return slices.Concat(rootplan.SystemDirs(), rootplan.Devices(), []string{rootplan.CPUDir, "/etc", rootplan.OptDir})
 }
 
 // Sources describes the mounts and files that a Base would now be made from, or
 // says why there can be none.
 func (h *Host) Sources() (string, error) {
-	mounts, err := h.relevantMounts()
+	table, err := h.relevantMounts()
 	if err != nil {
 		return "", err
 	}
-	text := []byte(mounts)
+	text := []byte(table)
 	for _, name := range sources() {
 		var stat unix.Stat_t
 		_ = unix.Lstat(name, &stat) // What is missing is all zeros.
-		if name != optDir && stat.Mode&unix.S_IFMT != unix.S_IFLNK {
+		if name != rootplan.OptDir && stat.Mode&unix.S_IFMT != unix.S_IFLNK {
 			// A bind shows later changes by itself.
 			stat.Ctim = unix.Timespec{}
 		}
@@ -104,16 +107,16 @@ func (h *Host) relevantMounts() (string, error) {
 	changes, err := unix.Poll([]unix.PollFd{{Fd: int32(h.asked), Events: unix.POLLPRI}}, 0) //nolint:gosec // A descriptor is a C int.
 	if changes != 0 || err != nil || h.mounts == "" {
 		h.mounts, h.unfit, h.changes = "", false, h.changes+1
-		table, err := os.ReadFile(mountTable)
+		table, err := os.ReadFile(mounts.Table)
 		if err != nil {
 			return "", err
 		}
 		names := sources()
 		for line := range strings.Lines(string(table)) {
-			at := mountPoint(line)
-			if at == "/" || slices.ContainsFunc(names, func(name string) bool { return isAtOrBeneath(at, name) || isAtOrBeneath(name, at) }) {
+			at := mounts.Point(line)
+			if at == "/" || slices.ContainsFunc(names, func(name string) bool { return rootplan.IsAtOrBeneath(at, name) || rootplan.IsAtOrBeneath(name, at) }) {
 				h.mounts += line
-				h.unfit = h.unfit || strings.HasPrefix(at, optDir+"/")
+				h.unfit = h.unfit || strings.HasPrefix(at, rootplan.OptDir+"/")
 			}
 		}
 	}
@@ -121,4 +124,26 @@ func (h *Host) relevantMounts() (string, error) {
 		return "", errNoBase
 	}
 	return h.mounts, nil
+}
+
+// describeCertificates appends what changes when the host's certificates do.
+func describeCertificates(text []byte) []byte {
+	for _, place := range cacerts.Places() {
+		var stat unix.Stat_t
+		if unix.Stat(place, &stat) == nil {
+			text = fmt.Appendln(text, place, stat.Dev, stat.Ino, stat.Ctim.Nano())
+		}
+	}
+	return text
+}
+
+// describeSettings appends what changes when one of the host's settings files does.
+func describeSettings(text []byte) []byte {
+	for _, file := range hostsettings.Files() {
+		var stat unix.Stat_t
+		if unix.Stat(file.Name, &stat) == nil {
+			text = fmt.Appendln(text, file.Name, stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())
+		}
+	}
+	return text
 }

@@ -12,11 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
 const (
 	// certificatesDir holds the copies, in a tmpfs that is no part of the workload's share.
-	certificatesDir = RunDir + "/certificates"
+	certificatesDir = rootplan.RunDir + "/certificates"
 	// maxCertificateBytes bounds them. A distribution's come to about 2 MiB.
 	maxCertificateBytes = 32 << 20
 	maxLinks            = 40
@@ -28,7 +29,7 @@ const (
 // It comes before the overlay on /etc.
 //
 // A place that cannot be copied is left out, and `supctl doctor` names it.
-func copyCertificates(plan Plan) error {
+func copyCertificates(plan rootplan.Plan) error {
 	missing := map[string]string{}
 	for _, place := range cacerts.Places() {
 		if _, err := os.Stat(place); err == nil {
@@ -61,7 +62,7 @@ func copyCertificates(plan Plan) error {
 
 // hiddenName follows the links in name as the workload would. If they lead to something
 // that it is not shown, it returns the name that the workload then looks for.
-func hiddenName(plan Plan, name string) (hidden string, found bool) {
+func hiddenName(plan rootplan.Plan, name string) (hidden string, found bool) {
 	at, rest := "/", strings.Split(name, "/")
 	for links := 0; len(rest) > 0 && links < maxLinks; {
 		next := path.Join(at, rest[0])
@@ -82,7 +83,7 @@ func hiddenName(plan Plan, name string) (hidden string, found bool) {
 }
 
 // isShown reports whether the sandbox has the host's entry at name, whose parent it has.
-func isShown(plan Plan, name string) bool {
+func isShown(plan rootplan.Plan, name string) bool {
 	switch {
 	case strings.HasPrefix(name, "/etc/"):
 		// The overlay does not show what is mounted beneath /etc.
@@ -93,7 +94,7 @@ func isShown(plan Plan, name string) bool {
 	case plan.Full:
 		return !slices.Contains(ownPaths(), name)
 	}
-	return slices.ContainsFunc(append(systemDirs(), optDir), func(dir string) bool { return isAtOrBeneath(name, dir) || isAtOrBeneath(dir, name) })
+	return slices.ContainsFunc(append(rootplan.SystemDirs(), rootplan.OptDir), func(dir string) bool { return rootplan.IsAtOrBeneath(name, dir) || rootplan.IsAtOrBeneath(dir, name) })
 }
 
 // belongsToRoot reports whether dir and the directories above it do, and so are no user's home.
@@ -113,7 +114,7 @@ func copyPlace(place, to string) error {
 	if !slices.Contains(cacerts.Directories(), place) {
 		return copyCertificateFile(place, to)
 	}
-	restore := anybody().assume()
+	restore := assume(anybody())
 	entries, err := os.ReadDir(place)
 	restore()
 	if err == nil {
@@ -135,12 +136,14 @@ func copyPlace(place, to string) error {
 }
 
 // anybody is an account that owns nothing. A spare is built before its user is known.
-func anybody() Account { return Account{UID: nobody, Groups: []Group{{GID: nobody}}} }
+func anybody() rootplan.Account {
+	return rootplan.Account{UID: nobody, Groups: []rootplan.Group{{GID: nobody}}}
+}
 
 var errNoCertificates = errors.New("it is not a public file of certificates")
 
 func copyCertificateFile(from, to string) error {
-	restore := anybody().assume()
+	restore := assume(anybody())
 	text, err := readPublicFile(from)
 	restore()
 	if !slices.Contains(cacerts.Keystores(), from) {
@@ -162,15 +165,4 @@ func readPublicFile(name string) ([]byte, error) {
 	}
 	defer file.Close()
 	return io.ReadAll(io.LimitReader(file, maxCertificateBytes))
-}
-
-// describeCertificates appends what changes when the host's certificates do.
-func describeCertificates(text []byte) []byte {
-	for _, place := range cacerts.Places() {
-		var stat unix.Stat_t
-		if unix.Stat(place, &stat) == nil {
-			text = fmt.Appendln(text, place, stat.Dev, stat.Ino, stat.Ctim.Nano())
-		}
-	}
-	return text
 }

@@ -7,52 +7,35 @@ import (
 	"os"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // exposer shows host directories at their own paths, read-only, through
 // overlays. Through a read-only bind, a socket could still be connected to and
 // a FIFO written; an overlay gives each an inode of its own, which leads nowhere.
 type exposer struct {
-	plan Plan
-	// mounts are the host's mount points, outermost first.
-	mounts []string
+	plan rootplan.Plan
+	// mountPoints are the host's mount points, outermost first.
+	mountPoints []string
 }
 
-func newExposer(plan Plan) (*exposer, error) {
-	table, err := os.ReadFile(mountTable)
+func newExposer(plan rootplan.Plan) (*exposer, error) {
+	table, err := os.ReadFile(mounts.Table)
 	if err != nil {
 		return nil, err
 	}
 	e := &exposer{plan: plan}
 	for line := range strings.Lines(string(table)) {
-		e.mounts = append(e.mounts, mountPoint(line))
+		e.mountPoints = append(e.mountPoints, mounts.Point(line))
 	}
-	slices.Sort(e.mounts)
-	e.mounts = slices.Compact(e.mounts)
+	slices.Sort(e.mountPoints)
+	e.mountPoints = slices.Compact(e.mountPoints)
 	return e, nil
-}
-
-// mountPoint reads a line of the mount table.
-func mountPoint(line string) string {
-	const column = 4
-	if fields := strings.SplitN(line, " ", column+2); len(fields) > column {
-		return unescape(fields[column])
-	}
-	return ""
-}
-
-// unescape undoes the kernel's octal escapes of spaces and the like.
-func unescape(field string) string {
-	before, after, found := strings.Cut(field, `\`)
-	if !found || len(after) < 3 {
-		return field
-	}
-	code, _ := strconv.ParseUint(after[:3], 8, 8)
-	return before + string([]byte{byte(code)}) + unescape(after[3:])
 }
 
 // ownPaths are never the host's.
@@ -87,7 +70,9 @@ func (e *exposer) expose(name string) error {
 }
 
 func (e *exposer) isTarget(name string) bool {
-	return slices.ContainsFunc(e.plan.Mounts, func(m Mount) bool { return m.Target == name && m.Kind != Hide && m.Kind != Protect })
+	return slices.ContainsFunc(e.plan.Mounts, func(m rootplan.Mount) bool {
+		return m.Target == name && m.Kind != rootplan.Hide && m.Kind != rootplan.Protect
+	})
 }
 
 // mustSplit reports whether dir has to hold something that the host's does not.
@@ -97,7 +82,7 @@ func (e *exposer) mustSplit(dir string, mode fs.FileMode) bool {
 	if dir == "/" || dir == "/var" {
 		return true
 	}
-	return path.Dir(dir) == "/" && mode&0o007 == 0o005 && slices.ContainsFunc(e.plan.Mounts, func(m Mount) bool {
+	return path.Dir(dir) == "/" && mode&0o007 == 0o005 && slices.ContainsFunc(e.plan.Mounts, func(m rootplan.Mount) bool {
 		rest, beneath := strings.CutPrefix(m.Target, dir+"/")
 		entry, _, _ := strings.Cut(rest, "/")
 		if !beneath {
@@ -128,7 +113,7 @@ func (e *exposer) showWithMounts(name string) error {
 	if err := e.show(name); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
-	for _, mount := range e.mounts {
+	for _, mount := range e.mountPoints {
 		if strings.HasPrefix(mount, name+"/") {
 			if err := e.show(mount); err != nil {
 				return fmt.Errorf("%s: %w", mount, err)
@@ -143,7 +128,7 @@ func (e *exposer) showWithMounts(name string) error {
 func (e *exposer) show(name string) error {
 	// Users can mount beneath their own directories, and swap those for links.
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
-	restore := e.plan.Account.assume()
+	restore := assume(e.plan.Account)
 	target, err := unix.Openat2(unix.AT_FDCWD, stage+name, &how)
 	source, sourceErr := unix.Openat2(unix.AT_FDCWD, name, &how)
 	restore()
@@ -160,14 +145,14 @@ func (e *exposer) show(name string) error {
 	if sourceErr == nil && holdsFiles(source) && unix.Fstat(source, &from) == nil {
 		switch from.Mode & unix.S_IFMT {
 		case unix.S_IFREG:
-			return bindOnto(source, "", target, restrictions(false))
+			return bindOnto(source, "", target, mounts.Restrictions(false))
 		case unix.S_IFDIR:
-			if overlayOnto(stage+RunDir, source, target) == nil {
+			if overlayOnto(stage+rootplan.RunDir, source, target) == nil {
 				return nil
 			}
 		}
 	}
-	return maskWithEmpty(stage+RunDir, target, isDir(to))
+	return maskWithEmpty(stage+rootplan.RunDir, target, isDir(to))
 }
 
 // holdsFiles is false for the kernel's own filesystems, as in a chroot's /proc.
@@ -198,11 +183,11 @@ func overlayOnto(store string, source, target int) error {
 	if err := errors.Join(unix.FsconfigSetString(context, "lowerdir", ".:"+empty), unix.FsconfigCreate(context)); err != nil {
 		return err
 	}
-	fd, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, int(restrictions(false)))
+	fd, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, int(mounts.Restrictions(false)))
 	if err != nil {
 		return err
 	}
 	tree := os.NewFile(uintptr(fd), "overlay")
 	defer tree.Close()
-	return moveOnto(tree, target)
+	return mounts.Attach(tree, target)
 }

@@ -3,14 +3,12 @@ package rootfs
 import (
 	"errors"
 	"os"
-	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
-)
 
-// optDir is the one directory that a scoped root shows through an overlay.
-const optDir = "/opt"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
 
 // A Base is a root that was built before its plan was known. It lacks the
 // account, the size and the mounts.
@@ -19,20 +17,11 @@ type Base struct {
 	accounts map[string]*os.File
 }
 
-// FitsBase reports whether Base.Finish gives the same root as Build.
-func (p Plan) FitsBase() bool {
-	return !p.Full && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return isAtOrBeneath(m.Target, optDir) })
-}
-
-func isAtOrBeneath(name, dir string) bool {
-	return name == dir || strings.HasPrefix(name, dir+"/")
-}
-
 // NewBase is the first half of Build. It is good for as long as Host.Sources stays the same.
 func NewBase(hostname, resolver string) (*Base, error) {
 	const enough = 1 << 20
 	base := &Base{accounts: map[string]*os.File{}}
-	plan := Plan{Account: Account{Groups: []Group{{}}}, Hostname: hostname, Resolver: resolver, PrivateBytes: enough}
+	plan := rootplan.Plan{Account: rootplan.Account{Groups: []rootplan.Group{{}}}, Hostname: hostname, Resolver: resolver, PrivateBytes: enough}
 	return base, enter(plan, nil, func() (err error) {
 		for name := range accountFiles(plan.Account) {
 			if base.accounts[name], err = os.OpenFile(stage+"/etc/"+name, os.O_WRONLY|os.O_TRUNC, 0); err != nil {
@@ -44,7 +33,7 @@ func NewBase(hostname, resolver string) (*Base, error) {
 }
 
 // Finish is the second half of Build, for a plan that fits.
-func (b *Base) Finish(plan Plan, trees []*os.File) error {
+func (b *Base) Finish(plan rootplan.Plan, files ipc.Files) error {
 	if !plan.FitsBase() {
 		return errors.New("the root was built for another kind of plan")
 	}
@@ -56,7 +45,7 @@ func (b *Base) Finish(plan Plan, trees []*os.File) error {
 		// Nothing has been looked up in the overlay yet, so it has nothing cached.
 		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},
 		{"make the home", func() error { return makeHome("", plan.Account) }},
-		{"attach mounts", func() error { return attachAll(plan, trees) }},
+		{"attach mounts", func() error { return attachAll(plan, files) }},
 	})
 }
 

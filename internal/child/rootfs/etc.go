@@ -8,12 +8,14 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
 // mountEtc lays generated files over the host's /etc. Binding each over its
 // namesake would not last: such a mount falls off when the host renames a new
 // file into place. An overlay also cuts off any socket beneath it.
-func mountEtc(plan Plan, written func() error) error {
+func mountEtc(plan rootplan.Plan, written func() error) error {
 	if plan.Image != nil {
 		return nil
 	}
@@ -40,14 +42,14 @@ const nobody = 65534
 
 const rootPasswd = "root:x:0:0::/root:/bin/sh\n"
 
-func etcFiles(plan Plan) map[string]string {
+func etcFiles(plan rootplan.Plan) map[string]string {
 	a := plan.Account
 	files := accountFiles(a)
 	files["passwd"] += rootPasswd
 	if a.UID != nobody {
 		files["passwd"] += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
 	}
-	for _, g := range []Group{{"root", 0}, {"nogroup", nobody}} {
+	for _, g := range []rootplan.Group{{Name: "root"}, {Name: "nogroup", GID: nobody}} {
 		if !slices.Contains(a.GIDs(), g.GID) {
 			files["group"] += fmt.Sprintf("%s:x:%d:\n", g.Name, g.GID)
 		}
@@ -62,7 +64,7 @@ func etcFiles(plan Plan) map[string]string {
 }
 
 // accountFiles has the workload's own entries. Lookups take the first match, so they lead.
-func accountFiles(a Account) map[string]string {
+func accountFiles(a rootplan.Account) map[string]string {
 	var group strings.Builder
 	for _, g := range a.Groups {
 		fmt.Fprintf(&group, "%s:x:%d:%s\n", g.Name, g.GID, a.Name)
@@ -73,7 +75,7 @@ func accountFiles(a Account) map[string]string {
 	}
 }
 
-func networkFiles(plan Plan) map[string]string {
+func networkFiles(plan rootplan.Plan) map[string]string {
 	return map[string]string{
 		"hostname":    plan.Hostname + "\n",
 		"hosts":       "127.0.0.1 localhost " + plan.Hostname + "\n::1 localhost ip6-localhost " + plan.Hostname + "\n",

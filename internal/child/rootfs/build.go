@@ -1,3 +1,12 @@
+// Package rootfs builds a root filesystem from a rootplan.Plan. It runs in init and in the
+// git helper, in their new mount namespaces, while they are still root and before any
+// workload exists. It does not import path/filepath: Go initialises that package after
+// protobuf, which init would then have to wait for.
+//
+// The root is one private tmpfs. Its top belongs to root, so the workload can
+// write only in /tmp, /var/tmp, /dev/shm, /run, its home and writable mounts.
+// With an image, that tmpfs is the upper layer of an overlay, all of which the
+// workload can write.
 package rootfs
 
 import (
@@ -8,42 +17,36 @@ import (
 	"path"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // stage is where the new root is assembled: a directory that every host has,
 // and that nothing is taken from.
 const stage = "/proc"
 
-// cpuDir is where runtimes learn what size to make their thread pools.
-const cpuDir = "/sys/devices/system/cpu"
-
-// systemDirs are shown read-only where the host has them.
-func systemDirs() []string {
-	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store"}
-}
-
-func devices() []string {
-	return []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
-}
-
 // Build replaces the root of the calling process, which must be alone in new
-// mount, pid and UTS namespaces, and locked to its thread. The plan's Image
-// takes the first of trees, and each Grant the next.
-func Build(plan Plan, trees []*os.File) error {
+// mount, pid and UTS namespaces, and locked to its thread. files are the trees
+// that the plan names.
+func Build(plan rootplan.Plan, files ipc.Files) error {
 	var image *os.File
 	if plan.Image != nil {
-		image, trees = trees[0], trees[1:]
+		if image = files.Get(plan.Image.Tree); image == nil {
+			return errNoTree
+		}
 	}
 	if err := enter(plan, image, func() error { return nil }); err != nil {
 		return err
 	}
 	// After the pivot, so that no target can resolve to the host.
-	return runSteps([]step{{"attach mounts", func() error { return attachAll(plan, trees) }}})
+	return runSteps([]step{{"attach mounts", func() error { return attachAll(plan, files) }}})
 }
 
 // enter builds and enters the root, but for the plan's mounts. It calls etcWritten
 // while the generated files can still be opened.
-func enter(plan Plan, image *os.File, etcWritten func() error) error {
+func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
 	var host *exposer
 	return runSteps([]step{
 		// First, or every later mount would propagate to the host.
@@ -77,7 +80,7 @@ func runSteps(steps []step) error {
 	return nil
 }
 
-func mountRoot(plan Plan, image *os.File) error {
+func mountRoot(plan rootplan.Plan, image *os.File) error {
 	options := "mode=755," + tmpfsOptions(plan.PrivateBytes)
 	if err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return err
@@ -92,7 +95,7 @@ func mountRoot(plan Plan, image *os.File) error {
 const shared = 0o777 | fs.ModeSticky
 
 // makeSkeleton makes the directories and links that every sandbox has.
-func makeSkeleton(root string, account Account) error {
+func makeSkeleton(root string, account rootplan.Account) error {
 	for _, dir := range []struct {
 		path string
 		mode fs.FileMode
@@ -100,7 +103,7 @@ func makeSkeleton(root string, account Account) error {
 		{"/dev", 0o755}, {"/dev/pts", 0o755}, {"/dev/shm", shared},
 		{"/etc", 0o755}, {"/proc", 0o555}, {"/tmp", shared},
 		{"/var", 0o755}, {"/var/tmp", shared},
-		{"/run", shared}, {RunDir, 0o755},
+		{"/run", shared}, {rootplan.RunDir, 0o755},
 	} {
 		if err := os.Mkdir(root+dir.path, dir.mode); err != nil {
 			return err
@@ -125,7 +128,7 @@ func makeSkeleton(root string, account Account) error {
 	return makeHome(root, account)
 }
 
-func makeHome(root string, account Account) error {
+func makeHome(root string, account rootplan.Account) error {
 	home := account.Home
 	if err := errors.Join(os.MkdirAll(root+path.Dir(home), 0o755), os.Mkdir(root+home, 0o700)); err != nil {
 		return err
@@ -133,15 +136,15 @@ func makeHome(root string, account Account) error {
 	return errors.Join(fillHome(root+home, account), os.Chown(root+home, account.UID, account.Groups[0].GID))
 }
 
-func mountHost(plan Plan, host *exposer) error {
-	binds := []string{cpuDir}
+func mountHost(plan rootplan.Plan, host *exposer) error {
+	binds := []string{rootplan.CPUDir}
 	if plan.Image != nil {
 		return mountSystemDir(binds[0])
 	}
 	// Packages in /opt keep their servers' sockets there, so it is never bound.
 	exposed := "/"
 	if !plan.Full {
-		binds, exposed = append(binds, systemDirs()...), optDir
+		binds, exposed = append(binds, rootplan.SystemDirs()...), rootplan.OptDir
 	}
 	for _, dir := range binds {
 		if err := mountSystemDir(dir); err != nil {
@@ -166,11 +169,11 @@ func mountSystemDir(dir string) error {
 	if err := os.Mkdir(stage+dir, 0o755); err != nil {
 		return err
 	}
-	return bind(dir, stage+dir, restrictions(false))
+	return bind(dir, stage+dir, mounts.Restrictions(false))
 }
 
 func mountDev() error {
-	for _, device := range devices() {
+	for _, device := range rootplan.Devices() {
 		if err := unix.Mknod(stage+device, unix.S_IFREG, 0); err != nil {
 			return fmt.Errorf("%s: %w", device, err)
 		}
@@ -211,7 +214,7 @@ func pivot() error {
 }
 
 func bind(source, target string, attributes uint64) error {
-	tree, err := cloneTree(unix.AT_FDCWD, source, attributes)
+	tree, err := mounts.Clone(unix.AT_FDCWD, source, attributes)
 	if err != nil {
 		return err
 	}

@@ -8,19 +8,25 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // attacher makes a plan's mounts. Their targets may lie in trees that an
 // earlier workload wrote, so it follows no link, and creates nothing there.
 type attacher struct {
-	account Account
+	account rootplan.Account
 	// private has the devices of the sandbox's own filesystems.
 	private map[uint64]bool
 	// workspace is Plan.Workspace, unless the root is an image, all of which is writable.
 	workspace string
 }
 
-func attachAll(plan Plan, trees []*os.File) error {
+var errNoTree = errors.New("the plan names a tree that was not sent")
+
+func attachAll(plan rootplan.Plan, files ipc.Files) error {
 	var root unix.Stat_t
 	if err := unix.Stat("/", &root); err != nil {
 		return err
@@ -32,25 +38,22 @@ func attachAll(plan Plan, trees []*os.File) error {
 	for i, m := range plan.Mounts {
 		var err error
 		switch m.Kind {
-		case Grant:
-			if len(trees) == 0 {
-				return errors.New("fewer trees than grants")
-			}
-			err, trees = a.grant(m, trees[0]), trees[1:]
-		case Private:
+		case rootplan.Grant:
+			err = a.grant(m, files.Get(m.Tree))
+		case rootplan.Private:
 			err = a.privateDir(m)
-		case Mask:
+		case rootplan.Mask:
 			err = a.mask(m)
-		case Hide, Protect:
+		case rootplan.Hide, rootplan.Protect:
 			err = a.cover(m)
-		case Tmpfs:
-			err = a.tmpfs(m, tmpfsHandle(i))
-		case Staged:
-			err = a.staged(m, StagingPath(i))
-		case Link:
+		case rootplan.Tmpfs:
+			err = a.tmpfs(m, rootplan.TmpfsHandle(i))
+		case rootplan.Staged:
+			err = a.staged(m, rootplan.StagingPath(i))
+		case rootplan.Link:
 			a.link(m, plan.Workspace)
 		}
-		if target, ok := errors.AsType[*TargetError](err); ok && m.Target == plan.Workspace {
+		if target, ok := errors.AsType[*rootplan.TargetError](err); ok && m.Target == plan.Workspace {
 			target.Problem += "; or show the workspace elsewhere, as with --workspace DIR:/workspace"
 		}
 		if err != nil {
@@ -60,7 +63,10 @@ func attachAll(plan Plan, trees []*os.File) error {
 	return nil
 }
 
-func (a attacher) grant(m Mount, tree *os.File) error {
+func (a attacher) grant(m rootplan.Mount, tree *os.File) error {
+	if tree == nil {
+		return errNoTree
+	}
 	var source unix.Stat_t
 	if err := unix.Fstat(int(tree.Fd()), &source); err != nil {
 		return err
@@ -72,21 +78,21 @@ func (a attacher) grant(m Mount, tree *os.File) error {
 	defer unix.Close(target)
 	switch {
 	case isDir(source) && !isDir(stat):
-		return m.problem("%s is a file, but the source is a directory", m.Target)
+		return badTarget(m, "%s is a file, but the source is a directory", m.Target)
 	case !isDir(source) && isDir(stat):
-		return m.problem("%s is a directory, but the source is a file", m.Target)
+		return badTarget(m, "%s is a directory, but the source is a file", m.Target)
 	}
-	return moveOnto(tree, target)
+	return mounts.Attach(tree, target)
 }
 
-func (a attacher) privateDir(m Mount) error {
+func (a attacher) privateDir(m rootplan.Mount) error {
 	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(target)
 	if !a.private[stat.Dev] || !isDir(stat) {
-		return m.problem("%s is taken by a part of the host; choose another place", m.Target)
+		return badTarget(m, "%s is taken by a part of the host; choose another place", m.Target)
 	}
 	if !m.Writable {
 		return nil
@@ -95,7 +101,7 @@ func (a attacher) privateDir(m Mount) error {
 }
 
 // link gives up where the name lies among the host's files, which have the host's own link.
-func (a attacher) link(m Mount, to string) {
+func (a attacher) link(m rootplan.Mount, to string) {
 	parent := unix.AT_FDCWD
 	if dir := path.Dir(m.Target); dir != "/" {
 		fd, stat, err := a.walk(m, dir, true)
@@ -110,7 +116,7 @@ func (a attacher) link(m Mount, to string) {
 	_ = unix.Symlinkat(to, parent, m.Target)
 }
 
-func (a attacher) mask(m Mount) error {
+func (a attacher) mask(m rootplan.Mount) error {
 	parent, _, err := a.walk(m, path.Dir(m.Target), true)
 	if err != nil {
 		return err
@@ -121,25 +127,25 @@ func (a attacher) mask(m Mount) error {
 		return nil
 	}
 	if err != nil {
-		return m.problem("%s: %v", m.Target, err)
+		return badTarget(m, "%s: %v", m.Target, err)
 	}
 	defer unix.Close(target)
-	return maskWithEmpty(RunDir, target, isDir(stat))
+	return maskWithEmpty(rootplan.RunDir, target, isDir(stat))
 }
 
 // tmpfs goes by descriptors alone. The caller can rename the target from outside,
 // and by its path a filesystem of the host's could then pass for a private one,
 // in which root creates entries and gives them away.
-func (a attacher) tmpfs(m Mount, handle string) error {
+func (a attacher) tmpfs(m rootplan.Mount, handle string) error {
 	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(target)
 	if !isDir(stat) {
-		return m.problem("%s is not a directory", m.Target)
+		return badTarget(m, "%s is not a directory", m.Target)
 	}
-	tree, err := newTmpfs(m.Size, a.account)
+	tree, err := mounts.NewTmpfs(m.Size, a.account)
 	if err != nil {
 		return err
 	}
@@ -148,17 +154,17 @@ func (a attacher) tmpfs(m Mount, handle string) error {
 		return err
 	}
 	a.private[stat.Dev] = true
-	if err := moveOnto(tree, target); err != nil {
+	if err := mounts.Attach(tree, target); err != nil {
 		return err
 	}
 	return mountHandle(int(tree.Fd()), "", handle)
 }
 
-func (a attacher) staged(m Mount, store string) error {
+func (a attacher) staged(m rootplan.Mount, store string) error {
 	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), os.Mkdir(store, 0o755), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
 		return err
 	}
-	tree, err := cloneTree(unix.AT_FDCWD, store, restrictions(false))
+	tree, err := mounts.Clone(unix.AT_FDCWD, store, mounts.Restrictions(false))
 	if err != nil {
 		return err
 	}
@@ -169,7 +175,7 @@ func (a attacher) staged(m Mount, store string) error {
 // walk opens target, creating whatever is missing of it in a private tmpfs. It
 // pins the directories above the mount: otherwise the workload could move one
 // aside, mount and all, and put files of its own at that path.
-func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
+func (a attacher) walk(m rootplan.Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
 	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
 	if err != nil {
 		return -1, stat, err
@@ -179,18 +185,18 @@ func (a attacher) walk(m Mount, target string, wantDir bool) (int, unix.Stat_t, 
 		walked += "/" + name
 		parent, parentStat := fd, stat
 		fd, stat, err = a.descend(parent, parentStat, walked, wantDir || walked != target)
-		if err == nil && walked != m.Target && m.Kind != Private && m.Kind != Link && isDir(stat) && isMovable(parent, parentStat, stat) {
+		if err == nil && walked != m.Target && m.Kind != rootplan.Private && m.Kind != rootplan.Link && isDir(stat) && isMovable(parent, parentStat, stat) {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
 		_ = unix.Close(parent)
 		switch {
 		case errors.Is(err, unix.ENOENT):
-			return -1, stat, m.problem("%s does not exist, and would have to be made on the host; create it first", walked)
+			return -1, stat, badTarget(m, "%s does not exist, and would have to be made on the host; create it first", walked)
 		case err != nil:
-			return -1, stat, m.problem("%s: %v", walked, err)
+			return -1, stat, badTarget(m, "%s: %v", walked, err)
 		case stat.Mode&unix.S_IFMT == unix.S_IFLNK:
 			_ = unix.Close(fd)
-			return -1, stat, m.problem("%s is a symbolic link; name the place that it leads to", walked)
+			return -1, stat, badTarget(m, "%s is a symbolic link; name the place that it leads to", walked)
 		}
 	}
 	return fd, stat, nil
@@ -235,7 +241,7 @@ func (a attacher) looksLasting(dir string) bool {
 // lookup opens name with the workload's rights. With root's, a target would
 // tell the caller what exists in directories that it cannot search.
 func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
-	defer a.account.assume()()
+	defer assume(a.account)()
 	var stat unix.Stat_t
 	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -250,7 +256,7 @@ func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, err
 
 // assume gives this thread the account's access to files until restore. The calls
 // cannot report failure, and need only what giving up root will need next.
-func (a Account) assume() (restore func()) {
+func assume(a rootplan.Account) (restore func()) {
 	_, _ = unix.Setfsgid(a.Groups[0].GID), unix.Setfsuid(a.UID)
 	return func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }
 }
@@ -266,13 +272,8 @@ func create(dir int, name string, directory bool) error {
 	return unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0)
 }
 
-func moveOnto(tree *os.File, target int) error {
-	const flags = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
-	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", target, "", flags))
-}
-
 func isDir(stat unix.Stat_t) bool { return stat.Mode&unix.S_IFMT == unix.S_IFDIR }
 
-func (m Mount) problem(format string, args ...any) error {
-	return &TargetError{Field: m.Field, Problem: fmt.Sprintf(format, args...)}
+func badTarget(m rootplan.Mount, format string, args ...any) error {
+	return &rootplan.TargetError{Field: m.Field, Problem: fmt.Sprintf(format, args...)}
 }

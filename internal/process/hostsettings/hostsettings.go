@@ -1,4 +1,7 @@
-package rootfs
+// Package hostsettings lists the host's machine-wide settings files that may hold a
+// credential. It runs as root on both sides: a child that builds a root filesystem
+// redacts these files, and the supervisor discards a spare root when one of them changes.
+package hostsettings
 
 import (
 	"io"
@@ -13,6 +16,9 @@ import (
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/model/redact"
 )
+
+// MaxBytes is the most that is read of one settings file.
+const MaxBytes = 1 << 20
 
 // maxDirectoryFiles bounds what is read of one directory of settings.
 const maxDirectoryFiles = 1024
@@ -45,15 +51,16 @@ func settingsPlaces() [][]string {
 	}
 }
 
-type settingsFile struct {
-	name   string
-	format redact.Format
+// File is a settings file, and the syntax that it is written in.
+type File struct {
+	Name   string
+	Format redact.Format
 }
 
-// settingsFiles returns the files of those places, their backups, and what git's
+// Files returns the files of those places, their backups, and what git's
 // files include, in a fixed order. They need not exist.
-func settingsFiles() []settingsFile {
-	var files []settingsFile
+func Files() []File {
+	var files []File
 	listed := map[string][]string{}
 	for format, places := range settingsPlaces() {
 		var names []string
@@ -75,7 +82,7 @@ func settingsFiles() []settingsFile {
 			names = withIncludes(names)
 		}
 		for _, name := range names {
-			files = append(files, settingsFile{name, redact.Format(format)})
+			files = append(files, File{name, redact.Format(format)})
 		}
 	}
 	return files
@@ -118,7 +125,7 @@ func gitSettingsIn(name string) []gitconfig.Setting {
 		return nil
 	}
 	defer file.Close()
-	text, _ := io.ReadAll(io.LimitReader(file, maxSettingsBytes))
+	text, _ := io.ReadAll(io.LimitReader(file, MaxBytes))
 	settings, _ := gitconfig.Parse(string(text)) // Git follows nothing in a file that it cannot parse.
 	return settings
 }

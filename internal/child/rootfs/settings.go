@@ -12,28 +12,30 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/redact"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/hostsettings"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 const (
 	// copiesDir holds the copies of settings files until each is in its place.
-	copiesDir = RunDir + "/settings"
-	// A settings file over maxSettingsBytes is shown empty, and all the copies have maxCopiesBytes.
-	maxSettingsBytes = 1 << 20
-	maxCopiesBytes   = 32 << 20
-	aclAttribute     = "system.posix_acl_access"
+	copiesDir = rootplan.RunDir + "/settings"
+	// maxCopiesBytes bounds all the copies together.
+	maxCopiesBytes = 32 << 20
+	aclAttribute   = "system.posix_acl_access"
 )
 
 // redactSettings covers each of the host's settings files that has a credential with a copy
 // that has none. It runs in the new root, where a name leads to what the workload would read.
 // It needs root, since a spare's user is not known yet, and may be one who can read a closed file.
-func redactSettings(plan Plan) error {
+func redactSettings(plan rootplan.Plan) error {
 	if plan.Image != nil {
 		return nil
 	}
 	r := redactor{overlaid: map[string]bool{}}
-	for _, file := range settingsFiles() {
+	for _, file := range hostsettings.Files() {
 		if err := r.redact(file); err != nil {
-			return fmt.Errorf("%s: %w", file.name, err)
+			return fmt.Errorf("%s: %w", file.Name, err)
 		}
 	}
 	if r.copies == 0 {
@@ -49,28 +51,28 @@ type redactor struct {
 	overlaid map[string]bool
 }
 
-func (r *redactor) redact(file settingsFile) error {
+func (r *redactor) redact(file hostsettings.File) error {
 	// A FIFO would block, and what root cannot open, the workload cannot either.
-	fd, err := unix.Open(file.name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(file.Name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
 	switch {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM), errors.Is(err, unix.EIO):
 		return err
 	case err != nil:
 		return nil
 	}
-	original := os.NewFile(uintptr(fd), file.name)
+	original := os.NewFile(uintptr(fd), file.Name)
 	defer original.Close()
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Uid == 0 && stat.Mode&0o044 == 0 {
 		return err // No workload is uid 0.
 	}
-	text, err := io.ReadAll(io.LimitReader(original, maxSettingsBytes+1))
+	text, err := io.ReadAll(io.LimitReader(original, hostsettings.MaxBytes+1))
 	if err != nil {
 		return err
 	}
 	var kept string
-	if len(text) <= maxSettingsBytes {
-		kept = redact.Omit(file.format, string(text))
+	if len(text) <= hostsettings.MaxBytes {
+		kept = redact.Omit(file.Format, string(text))
 	}
 	if len(kept) == len(text) {
 		return nil
@@ -94,7 +96,7 @@ func (r *redactor) redact(file settingsFile) error {
 		return err
 	}
 	defer unix.Close(target)
-	return bindOnto(unix.AT_FDCWD, copied, target, restrictions(false))
+	return bindOnto(unix.AT_FDCWD, copied, target, mounts.Restrictions(false))
 }
 
 // write makes a copy that exactly those can read who can read the original, and returns its name.
@@ -137,7 +139,7 @@ func (r *redactor) overlayParent(name string) error {
 	}
 	r.overlaid[dir] = true
 	// An overlay would hide the covers that lie beneath it.
-	if table, err := os.ReadFile(mountTable); err != nil || strings.Contains(string(table), " "+dir+"/") {
+	if table, err := os.ReadFile(mounts.Table); err != nil || strings.Contains(string(table), " "+dir+"/") {
 		return err
 	}
 	fd, err := openWithoutLinks(dir)
@@ -145,21 +147,10 @@ func (r *redactor) overlayParent(name string) error {
 		return err
 	}
 	defer unix.Close(fd)
-	_ = overlayOnto(RunDir, fd, fd) // Not every filesystem can be overlaid, and the cover works without.
+	_ = overlayOnto(rootplan.RunDir, fd, fd) // Not every filesystem can be overlaid, and the cover works without.
 	return unix.Chdir("/")
 }
 
 func openWithoutLinks(name string) (int, error) {
 	return unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
-}
-
-// describeSettings appends what changes when one of the host's settings files does.
-func describeSettings(text []byte) []byte {
-	for _, file := range settingsFiles() {
-		var stat unix.Stat_t
-		if unix.Stat(file.name, &stat) == nil {
-			text = fmt.Appendln(text, file.name, stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())
-		}
-	}
-	return text
 }

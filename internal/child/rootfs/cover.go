@@ -6,12 +6,15 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // cover hides or protects a path. Every movable directory on the way to it
 // becomes a mount point, which cannot be renamed: otherwise the workload could
 // move the parent aside and put a file of its own in the protected place.
-func (a attacher) cover(m Mount) error {
+func (a attacher) cover(m rootplan.Mount) error {
 	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
 	if err != nil {
 		return err
@@ -24,7 +27,7 @@ func (a attacher) cover(m Mount) error {
 		fd, stat, err = a.lookup(parent, name, unix.O_NOFOLLOW)
 		pins := !a.private[parentStat.Dev] || isMovable(parent, parentStat, stat)
 		if walked == m.Target {
-			pins = m.Kind == Protect
+			pins = m.Kind == rootplan.Protect
 		}
 		if err == nil && stat.Mode&unix.S_IFMT != unix.S_IFLNK && pins {
 			fd, stat, err = a.pin(parent, name, fd, stat)
@@ -32,15 +35,15 @@ func (a attacher) cover(m Mount) error {
 		_ = unix.Close(parent)
 		switch {
 		case errors.Is(err, unix.ENOENT):
-			return m.problem("%s does not exist in the sandbox; only what exists can be covered", walked)
+			return badTarget(m, "%s does not exist in the sandbox; only what exists can be covered", walked)
 		case err != nil:
-			return m.problem("%s: %v", walked, err)
+			return badTarget(m, "%s: %v", walked, err)
 		case stat.Mode&unix.S_IFMT == unix.S_IFLNK:
-			return m.problem("%s is a symbolic link; name the place that it leads to", walked)
+			return badTarget(m, "%s is a symbolic link; name the place that it leads to", walked)
 		}
 	}
-	if m.Kind == Hide {
-		return maskWithEmpty(RunDir, fd, isDir(stat))
+	if m.Kind == rootplan.Hide {
+		return maskWithEmpty(rootplan.RunDir, fd, isDir(stat))
 	}
 	// In place: a copy for each of many nested paths would double the mounts each time.
 	readOnly := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
@@ -74,14 +77,14 @@ func maskWithEmpty(store string, target int, directory bool) error {
 	if err := create(unix.AT_FDCWD, empty, directory); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
-	return bindOnto(unix.AT_FDCWD, empty, target, restrictions(false))
+	return bindOnto(unix.AT_FDCWD, empty, target, mounts.Restrictions(false))
 }
 
 func bindOnto(dir int, source string, target int, attributes uint64) error {
-	tree, err := cloneTree(dir, source, attributes)
+	tree, err := mounts.Clone(dir, source, attributes)
 	if err != nil {
 		return err
 	}
 	defer tree.Close()
-	return moveOnto(tree, target)
+	return mounts.Attach(tree, target)
 }

@@ -8,13 +8,10 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-)
 
-// Image makes the root an overlay on an image whose files belong to the workload.
-type Image struct {
-	// Root says that the workload sees itself as uid 0.
-	Root bool
-}
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/mounts"
+)
 
 // The parts of an image's overlay. They lie in a tmpfs that the overlay then covers.
 const (
@@ -27,15 +24,10 @@ const (
 // maxAccountFile bounds what init reads of an image.
 const maxAccountFile = 4 << 20
 
-// TreeAt is Tree for a path that only root can change.
-func TreeAt(path string, writable bool) (*os.File, error) {
-	return cloneTree(unix.AT_FDCWD, path, restrictions(writable))
-}
-
 // mountImage covers the stage with an overlay. Whatever init will use by path is made
 // in the upper layer first, where it hides anything but a directory that the
 // image has by that name. So no link of the image's is followed before the pivot.
-func mountImage(plan Plan, image *os.File) error {
+func mountImage(plan rootplan.Plan, image *os.File) error {
 	if err := errors.Join(os.Mkdir(lowerDir, 0o700), os.Mkdir(upperDir, 0o755), os.Mkdir(workDir, 0o700), os.Mkdir(shmDir, shared)); err != nil {
 		return err
 	}
@@ -46,7 +38,7 @@ func mountImage(plan Plan, image *os.File) error {
 		return err
 	}
 	// C libraries insist that it be a tmpfs.
-	shm, err := cloneTree(unix.AT_FDCWD, shmDir, restrictions(true))
+	shm, err := mounts.Clone(unix.AT_FDCWD, shmDir, mounts.Restrictions(true))
 	if err != nil {
 		return err
 	}
@@ -60,7 +52,7 @@ func mountImage(plan Plan, image *os.File) error {
 	// The workload owns the root, and could rename these were they not mount
 	// points. The supervisor and its helpers open paths in them, and a sandbox
 	// whose mounts have moved runs no more commands.
-	for _, dir := range []string{"/dev", "/run", RunDir, "/sys"} {
+	for _, dir := range []string{"/dev", "/run", rootplan.RunDir, "/sys"} {
 		if err := bind(stage+dir, stage+dir, 0); err != nil {
 			return fmt.Errorf("%s: %w", dir, err)
 		}
@@ -68,21 +60,21 @@ func mountImage(plan Plan, image *os.File) error {
 	if err := unix.MoveMount(int(shm.Fd()), "", unix.AT_FDCWD, stage+"/dev/shm", unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
 		return os.NewSyscallError("move_mount", err)
 	}
-	return mountHandle(int(shm.Fd()), "", stage+upperHandle)
+	return mountHandle(int(shm.Fd()), "", stage+rootplan.UpperHandle)
 }
 
-func fillUpper(plan Plan, image *os.File) error {
+func fillUpper(plan rootplan.Plan, image *os.File) error {
 	if err := errors.Join(makeSkeleton(upperDir, plan.Account), os.Mkdir(upperDir+"/sys", 0o755)); err != nil {
 		return err
 	}
-	for _, dir := range []string{"/dev", "/proc", "/sys", RunDir} {
+	for _, dir := range []string{"/dev", "/proc", "/sys", rootplan.RunDir} {
 		if err := unix.Setxattr(upperDir+dir, "trusted.overlay.opaque", []byte("y"), 0); err != nil {
 			return fmt.Errorf("make %s opaque: %w", dir, err)
 		}
 	}
 	// Many images have a directory of this name, which the link is to replace.
 	for _, m := range plan.Mounts {
-		if m.Kind == Link && strings.Count(m.Target, "/") == 1 {
+		if m.Kind == rootplan.Link && strings.Count(m.Target, "/") == 1 {
 			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // Only a name of the skeleton's is taken.
 		}
 	}
@@ -115,7 +107,7 @@ func fillUpper(plan Plan, image *os.File) error {
 }
 
 // imageEtcFiles puts the workload's accounts before the image's, which it does not parse.
-func imageEtcFiles(plan Plan, image *os.File) (map[string]string, error) {
+func imageEtcFiles(plan rootplan.Plan, image *os.File) (map[string]string, error) {
 	own := accountFiles(plan.Account)
 	if plan.Image.Root {
 		own = map[string]string{"passwd": "", "group": ""}
@@ -124,7 +116,7 @@ func imageEtcFiles(plan Plan, image *os.File) (map[string]string, error) {
 	for name, fallback := range map[string]string{"passwd": rootPasswd, "group": "root:x:0:\n"} {
 		text, err := readInImage(image, "etc/"+name)
 		if err != nil {
-			return nil, &TargetError{Field: "spec.image", Problem: fmt.Sprintf("its /etc/%s: %v", name, err)}
+			return nil, &rootplan.TargetError{Field: "spec.image", Problem: fmt.Sprintf("its /etc/%s: %v", name, err)}
 		}
 		if text == "" {
 			text = fallback

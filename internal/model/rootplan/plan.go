@@ -1,0 +1,140 @@
+// Package rootplan describes a sandbox's root filesystem: the plan that the supervisor
+// makes and a child carries out, and the paths that both sides rely on. It is pure.
+//
+// The keeper stores each sandbox's Plan, so the JSON names and the values of Kind are fixed.
+package rootplan
+
+import (
+	"slices"
+
+	"github.com/cordon/cordon/internal/model/descriptor"
+)
+
+// Plan describes a root filesystem.
+type Plan struct {
+	Account  Account
+	Hostname string
+	// Resolver is the address of the DNS server.
+	Resolver string
+	// PrivateBytes bounds the private files that are in no Tmpfs.
+	PrivateBytes uint64
+	// Full shows all of the host's files, and not only its system directories.
+	Full bool
+	// Image, unless nil, takes the place of the host's directories.
+	Image *Image
+	// Workspace is the target of a workspace that is shown at its host path.
+	Workspace string
+	// Mounts are made in order, so a parent must come before what lies in it.
+	Mounts []Mount
+	// Env has variables that commands need in this root.
+	Env map[string]string `json:",omitempty"`
+}
+
+// Image makes the root an overlay on an image whose files belong to the workload.
+type Image struct {
+	// Tree is a detached mount of the image's files.
+	Tree descriptor.FD `json:",omitempty"`
+	// Root says that the workload sees itself as uid 0.
+	Root bool
+}
+
+// Account is the workload's user.
+type Account struct {
+	Name   string
+	UID    int
+	Groups []Group // the primary group first
+	// Home is private to the sandbox.
+	Home string
+	// HomeFiles are the files that Home begins with, by their paths in it.
+	HomeFiles map[string]string `json:",omitempty"`
+}
+
+// Group is one of the workload's groups.
+type Group struct {
+	Name string
+	GID  int
+}
+
+// GIDs returns the ids of the account's groups.
+func (a Account) GIDs() []int {
+	gids := make([]int, len(a.Groups))
+	for i, g := range a.Groups {
+		gids[i] = g.GID
+	}
+	return gids
+}
+
+// Kind says what a Mount puts at its target.
+type Kind int
+
+const (
+	// Grant attaches Mount.Tree.
+	Grant Kind = iota
+	// Private makes an empty directory.
+	Private
+	// Mask hides what is at the target, if anything, under an empty read-only
+	// file or directory.
+	Mask
+	// Hide is a Mask whose target must exist, and cannot then be moved.
+	Hide
+	// Protect makes the target read-only, and keeps it from being moved.
+	Protect
+	// Tmpfs mounts a new tmpfs of Size bytes.
+	Tmpfs
+	// Staged shows an empty directory read-only. It can be filled at StagingPath.
+	Staged
+	// Link makes a symbolic link to Plan.Workspace, unless the target is the host's or taken.
+	Link
+)
+
+// Mount is one addition to the standard root.
+type Mount struct {
+	Kind   Kind
+	Target string
+	// Tree is the detached mount that a Grant attaches.
+	Tree descriptor.FD `json:",omitempty"`
+	// Writable says how a Grant's tree was made, or that a Private directory
+	// belongs to the workload.
+	Writable bool
+	// Size is the size of a Tmpfs in bytes.
+	Size uint64
+	// Field names the part of the request that asked for the mount.
+	Field string
+}
+
+// TargetError reports a mount target that cannot be used. Field names it in the caller's request.
+type TargetError struct {
+	Field   string
+	Problem string
+}
+
+func (e *TargetError) Error() string { return e.Field + ": " + e.Problem }
+
+// FitsBase reports whether the plan can be finished on a base: a root that a spare
+// init built before the plan was known.
+func (p Plan) FitsBase() bool {
+	return !p.Full && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
+}
+
+// Tmpfs returns the size of each private tmpfs, keyed by a path in the sandbox that
+// neither the workload nor the host can redirect.
+func (p Plan) Tmpfs() map[string]uint64 {
+	sizes := map[string]uint64{"/": p.PrivateBytes}
+	if p.Image != nil {
+		sizes = map[string]uint64{UpperHandle: p.PrivateBytes}
+	}
+	for i, m := range p.Mounts {
+		if m.Kind == Tmpfs {
+			sizes[TmpfsHandle(i)] = m.Size
+		}
+	}
+	return sizes
+}
+
+// MaxFiles returns how many files a private tmpfs of the given size may hold. An empty
+// file takes up to 1.5 KiB of memory and none of the size. At this ratio, a sandbox with
+// both limits reached has a tenth of its memory left, which rm needs to list the files.
+func MaxFiles(bytes uint64) uint64 {
+	const skeleton = 256
+	return skeleton + bytes/(8<<10)
+}
