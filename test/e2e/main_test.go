@@ -1,5 +1,5 @@
 // Package e2e tests the real binaries on the real kernel, in a world with no
-// uplink. Each test has a supervisor of its own; see package harness.
+// uplink. Each test has a world and a supervisor of its own; see package harness.
 package e2e
 
 import (
@@ -13,4 +13,21 @@ import (
 	"github.com/cordon/cordon/test/harness"
 )
 
-func TestMain(m *testing.M) { harness.Main(m) }
+func TestMain(m *testing.M) {
+	harness.MainIsolated(m,
+		// These must act before a timer of the supervisor's fires, in a second or so.
+		"TestATimeoutHoldsWithNoSupervisorAndUnderTheNext",
+		"TestDeadlinesRunOnWithoutASupervisor",
+		"TestIdleTimeStartsWhenTheLastCommandEnds",
+		"TestMaxAgeEndsASandboxThatIsBusy",
+		"TestTheCommandOfAClientThatStaysAwayIsKilledAndOneThatReturnsIsNot",
+		"TestTimeoutKillsTheWholeTreeAndNoOtherCommand",
+		"TestTimeoutsAndTeardownReachAPausedWorkload",
+		// These measure a rate.
+		"TestCPULimitBoundsTheShareOfABusyLoop",
+		"TestEgressFloodIsFoldedIntoExactCounts",
+		"TestTopShowsUseTrafficAndRefusalsOfTheCallersOwnSandboxes",
+		// Another test's sync would write out the file that this one keeps dirty.
+		"TestCowRunDoesNotSyncTheStateFilesystem",
+	)
+}

@@ -95,6 +95,9 @@ func install(w *world.World) (cleanup func(), err error) {
 
 // producer returns the command that puts the two binaries in dir.
 func producer(dir string) *exec.Cmd {
+	if from := os.Getenv(parentBinVariable); from != "" {
+		return exec.Command("ln", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
+	}
 	if from := os.Getenv(prebuiltVariable); from != "" {
 		return exec.Command("cp", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
 	}
