@@ -23,7 +23,7 @@ TOOLS := $(CURDIR)/.tools
 TEST_BIN = $(CURDIR)/.cache/test-bin$(RACE)
 # The tests run their own binaries, and read their fixtures, as other users.
 GO_TEST = umask 022; CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
-	go test $(RACE) -count=1 -timeout 25m -exec "'$(PRIVILEGED)'"
+	go test $(RACE) -count=1 -timeout 50m -exec "'$(PRIVILEGED)'"
 
 # $(call tests-in,FILES) is a -run pattern for the tests in those files.
 tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p' $(1) </dev/null | paste -sd'|'))$$'
@@ -32,7 +32,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-race test-others test-first-half test-second-half test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-quick test-race test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 include cmd/build.mk
@@ -52,23 +52,12 @@ bench: build
 	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
 
 test: test-bin
-ifeq ($(PKGS)$(TESTFLAGS),./...)
-	$(MAKE) --keep-going --jobs 3 --output-sync test-others test-first-half test-second-half
-else
+	@scripts/newer-git
 	$(GO_TEST) $(PKGS) $(TESTFLAGS)
-endif
 
-# Most end-to-end tests need a world to themselves, so two worlds halve the time.
-FIRST_HALF := '^Test[A-E]'
-
-test-first-half:
-	$(GO_TEST) -run $(FIRST_HALF) ./test/e2e
-
-test-second-half:
-	$(GO_TEST) -skip $(FIRST_HALF) ./test/e2e
-
-test-others:
-	$(GO_TEST) $$(go list ./... | grep -v '/test/e2e$$')
+# Needs no root and installs nothing. Root runs the tests as nobody. make lint runs go vet.
+test-quick:
+	go test -short -vet=off -count=1 -exec "'$(CURDIR)/scripts/as-nobody'" $(PKGS) $(TESTFLAGS)
 
 # The race detector makes the end-to-end tests three times as slow, so CI runs all
 # of them without it, and with it these, which have the most going on at once.
@@ -88,6 +77,9 @@ test-bin: test-packages
 # make test runs each target's seeds, and the failures kept in testdata/fuzz.
 fuzz:
 	@CGO_ENABLED=0 scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(PKGS)
+
+# These suites keep the processors busy with their own parallel subtests.
+test-faults test-clients: export CORDON_TEST_WORLDS ?= 1
 
 # The supervisor's fault points exist only under the build tag, so its binaries are kept apart.
 test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin
@@ -123,12 +115,14 @@ VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits l
 VM_GUARD := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken
 VM_SECONDS := $(if $(filter all,$(VM)),14400,1500)
 # The VM outlives the tests' own timeout, so that a test that hangs shows its stacks.
-VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
+# It is too slow to run several worlds at once.
+VM_TEST = umask 022; CGO_ENABLED=0 CORDON_TEST_WORLDS=1 CORDON_TEST_BIN='$(CURDIR)/bin' \
 	go test -p 1 -count=1 -timeout $(VM_SECONDS)s -exec "'$(CURDIR)/test/vm/run' --timeout $$(($(VM_SECONDS) + 50))"
 
 test-vm: build
 ifeq ($(VM),all)
 	@scripts/need vm test
+	@scripts/newer-git
 	$(VM_TEST) $(PKGS) $(TESTFLAGS)
 else
 	@scripts/need vm

@@ -145,7 +145,7 @@ func TestCowChangesThatFillTheStateDirectoryCanStillBeApplied(t *testing.T) {
 	cowMount(t, store, 0)
 	harness.Check(t, unix.Mount("", store, "", unix.MS_REMOUNT, "size=4m"))
 	if err := unix.Setxattr(store, "user.test", nil, 0); err != nil {
-		t.Skipf("tmpfs takes user.* attributes from Linux 6.6 on: %v", err)
+		testenv.Unavailable(t, "tmpfs takes user.* attributes from Linux 6.6 on: %v", err)
 	}
 	b := newCowBed(t, s.Caller, "").launch("for i in $(seq 200); do echo $i >f$i; done; ! cat /dev/zero >big")
 	b.box.Supctl("apply").WantCode(125).WantErr("is full", "tear it down")

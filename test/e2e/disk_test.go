@@ -220,7 +220,7 @@ func TestCowRunDoesNotSyncTheStateFilesystem(t *testing.T) {
 	var stat unix.Cachestat_t
 	isDirty := func() bool {
 		if err := unix.Cachestat(uint(unrelated.Fd()), &unix.CachestatRange{}, &stat, 0); err != nil {
-			t.Skipf("cachestat is there from Linux 6.5 on: %v", err)
+			testenv.Unavailable(t, "cachestat is there from Linux 6.5 on: %v", err)
 		}
 		return stat.Dirty > 0
 	}

@@ -157,7 +157,7 @@ func TestEgressFloodIsFoldedIntoExactCounts(t *testing.T) {
 			}
 			if refusals >= flood {
 				if name == "many names" && (seconds-1)*128 >= flood {
-					t.Skipf("the counts are exact, but %d names in %d s are too few a second to be folded", flood, seconds)
+					testenv.Unavailable(t, "the counts are exact, but %d names in %d s are too few a second to be folded", flood, seconds)
 				}
 				t.Errorf("%d refusals made %d events", flood, refusals)
 			}

@@ -92,7 +92,7 @@ func TestEgressLimitOnNamesHitsOnlyThatSandbox(t *testing.T) {
 
 func TestEgressLimitOnConnectionsHitsOnlyThatSandbox(t *testing.T) {
 	if harness.Race() {
-		t.Skip("with the race detector, the gateway outgrows its memory bound before it reaches the limit")
+		testenv.RunsElsewhere(t, "test RACE=", "with the race detector, the gateway outgrows its memory bound before it reaches the limit")
 	}
 	s := harness.Start(t)
 	box, other := egressLaunch(t, s.Caller, "--allow", "a.test"), egressLaunch(t, s.Caller, "--allow", "a.test")

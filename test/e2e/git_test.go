@@ -9,6 +9,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 const gitToken = "ghp_s3cr3t"
@@ -105,12 +106,31 @@ func eachGitLayout(t *testing.T, check func(gitShell)) {
 	s := harness.Start(t)
 	for _, layout := range gitLayouts() {
 		t.Run(layout.name, func(t *testing.T) {
+			caller := s.Caller
 			if strings.Contains(layout.script, "--ref-format") && exec.Command("git", "init", "--ref-format=reftable", t.TempDir()).Run() != nil {
-				t.Skip("reftable needs git 2.45")
+				caller = startWithNewerGit(t)
 			}
-			check(newGitShell(t, s.Caller, layout.script))
+			check(newGitShell(t, caller, layout.script))
 		})
 	}
+}
+
+// startWithNewerGit starts a supervisor and returns a caller that both use the git
+// that make test puts in .cache/git. Sandboxes keep the system's git.
+func startWithNewerGit(t *testing.T) harness.Caller {
+	t.Helper()
+	// That git is built to run from here, which is also a place where the supervisor accepts one.
+	const prefix = "/opt/git"
+	source := harness.Checkout(t, ".cache/git")
+	if !harness.Exists(source + "/bin/git") {
+		testenv.Unavailable(t, "reftable needs git 2.45; make test installs one if there is micromamba")
+	}
+	hostDir(t, "/opt")
+	harness.Bind(t, harness.Root, source, prefix)
+	// Only git is put on PATH, not the perl and curl that come with it.
+	harness.Symlink(t, harness.Root, prefix+"/bin/git", "/opt/bin/git")
+	path := "/opt/bin:" + os.Getenv("PATH")
+	return harness.Start(t, harness.Environment("PATH="+path)).Env("PATH=" + filepath.Dir(harness.Binary(t, "supctl")) + ":" + path)
 }
 
 const (

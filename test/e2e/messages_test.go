@@ -70,13 +70,13 @@ func TestAdviceForAMissingProgramMakesItRun(t *testing.T) {
 
 func TestAKillByTheFilterIsExplained(t *testing.T) {
 	if runtime.GOARCH != "amd64" {
-		t.Skip("the program is for amd64")
+		testenv.Unavailable(t, "the program is for amd64")
 	}
 	s := harness.Start(t)
 	alice := s.In(s.TempDir(harness.File{Name: "old.c", Content: `int main(int n) { if (n > 1) __asm__ volatile("int $0x80" :: "a"(20)); return 0; }`}))
 	alice.Host(testenv.RequireTool(t, "gcc"), "-w", "-o", "old", "old.c").OK()
 	if alice.Host("./old", "32").Code != 0 {
-		t.Skip("this kernel takes no 32-bit calls")
+		testenv.Unavailable(t, "this kernel takes no 32-bit calls")
 	}
 	alice.Run("--workspace", ".", "--", "./old").WantCode(0).WantNowhere("filter")
 	alice.Run("--workspace", ".", "--", "./old", "32").WantCode(159).WantErr("filter", "64-bit build")

@@ -35,12 +35,37 @@ func Unavailable(t testing.TB, format string, args ...any) {
 	t.Skip(reason)
 }
 
-// RequireRoot ends the test unless it runs as root.
+// RunsElsewhere skips a test, even under CI=true, because another step of CI
+// runs it. target is that step's make target.
+func RunsElsewhere(t testing.TB, target, reason string) {
+	t.Helper()
+	t.Skip(fmt.Sprintf("%s; make %s runs this test", reason, target))
+}
+
+// Slow skips the test under -short. Call it in a test that takes over a second.
+func Slow(t testing.TB) {
+	t.Helper()
+	if short() {
+		RunsElsewhere(t, "test", "too slow for -short")
+	}
+}
+
+// short is testing.Short, which panics in a program that go test did not build.
+func short() bool { return testing.Testing() && testing.Short() }
+
+// RequireRoot ends the test unless it runs as root. Under -short that is a skip
+// even in CI, which runs make test-quick without root on purpose.
 func RequireRoot(t testing.TB) {
 	t.Helper()
-	if uid := os.Geteuid(); uid != 0 {
-		Unavailable(t, "needs root, but runs as uid %d", uid)
+	uid := os.Geteuid()
+	if uid == 0 {
+		return
 	}
+	reason := fmt.Sprintf("needs root, but runs as uid %d", uid)
+	if short() {
+		RunsElsewhere(t, "test", reason)
+	}
+	Unavailable(t, "%s", reason)
 }
 
 // RequireTool returns the path of the named program, and ends the test if it is

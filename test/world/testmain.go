@@ -59,6 +59,7 @@ func runTests(m *testing.M, setups []Setup) (int, error) {
 func Get(t testing.TB) *World {
 	t.Helper()
 	if entered.err != nil {
+		testenv.RequireRoot(t)
 		testenv.Unavailable(t, "%v", entered.err)
 	}
 	if entered.world == nil {
