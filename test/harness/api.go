@@ -27,7 +27,8 @@ func Context(t testing.TB) context.Context {
 	return ctx
 }
 
-// Conn returns a new gRPC connection that the supervisor takes for the user's.
+// Conn returns a new gRPC connection to the supervisor, with the user's peer
+// credentials.
 func (c Caller) Conn(options ...grpc.DialOption) *grpc.ClientConn {
 	c.t.Helper()
 	conn, err := grpc.NewClient("passthrough:///cordon", append(options,
@@ -44,8 +45,8 @@ func (c Caller) Stub() cordonv1.SupervisorServiceClient {
 	return cordonv1.NewSupervisorServiceClient(c.Conn())
 }
 
-// Client returns a new Go client that the supervisor takes for the user's. That
-// client dials by itself, so for anybody but root it goes through a relay.
+// Client returns a new Go client that connects as the user. The client opens its own
+// connections as root, so for any other user they pass through a relay.
 func (c Caller) Client() *client.Client {
 	c.t.Helper()
 	socket := c.socket
@@ -58,6 +59,8 @@ func (c Caller) Client() *client.Client {
 	return api
 }
 
+// relay returns the path of a socket that forwards each connection to the supervisor
+// as the user.
 func (c Caller) relay() string {
 	c.t.Helper()
 	path := filepath.Join(TempDir(c.t, Root), "relay.sock")
@@ -83,8 +86,9 @@ func (c Caller) relay() string {
 	return path
 }
 
-// dial connects from a thread that has the user's effective ids, which are what
-// the peer is told. Unlike the library's calls, raw ones change only that thread.
+// dial connects to the supervisor from a thread that has the user's effective ids,
+// which the kernel reports as the peer credentials. It makes raw system calls, because
+// Go's wrappers would change the ids of every thread.
 func (c Caller) dial() (conn net.Conn, err error) {
 	const keep = ^uintptr(0)
 	err = osthread.Do(func() (err error) {

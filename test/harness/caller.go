@@ -25,8 +25,8 @@ var (
 	Root  = User{}
 )
 
-// Caller is a user at a shell. Its With-like methods (T, As, In, Env, Stdin,
-// Input, Using) return a changed copy.
+// Caller runs supctl and other programs as one user, and makes API calls as that user.
+// The methods T, As, In, Env, Stdin, Input and Using return a changed copy.
 type Caller struct {
 	User User
 
@@ -35,7 +35,7 @@ type Caller struct {
 	dir    string
 	env    []string
 	stdin  io.Reader
-	// bin holds supctl. It is empty for this checkout's.
+	// bin is the directory of the supctl to run. Empty means this checkout's supctl.
 	bin string
 }
 
@@ -44,7 +44,7 @@ func NewCaller(t testing.TB, socket string) Caller {
 	return Caller{User: Alice, t: t, socket: socket, dir: "/"}
 }
 
-// T reports to a subtest.
+// T makes the caller report failures to t, which is usually a subtest.
 func (c Caller) T(t testing.TB) Caller { c.t = t; return c }
 
 // As acts as another user.
@@ -62,7 +62,7 @@ func (c Caller) Env(variables ...string) Caller {
 // Stdin sets the standard input, which is otherwise empty.
 func (c Caller) Stdin(r io.Reader) Caller { c.stdin = r; return c }
 
-// Input is Stdin for one command's text.
+// Input sets the standard input to text. The first command that reads it uses it up.
 func (c Caller) Input(text string) Caller { return c.Stdin(strings.NewReader(text)) }
 
 // Using runs the supctl in dir.
@@ -70,32 +70,32 @@ func (c Caller) Using(dir string) Caller { c.bin = dir; return c }
 
 func (c Caller) binDir() string { return cmp.Or(c.bin, binDir(World(c.t))) }
 
-// Supctl runs supctl to its end.
+// Supctl runs supctl and waits for it to exit.
 func (c Caller) Supctl(args ...string) Result {
 	c.t.Helper()
 	return c.Background(args...).Wait()
 }
 
-// Run is supctl run.
+// Run runs supctl run with the given arguments.
 func (c Caller) Run(args ...string) Result {
 	c.t.Helper()
 	return c.Supctl(append([]string{"run"}, args...)...)
 }
 
-// Sh is supctl run, with the given flags, of a shell script.
+// Sh runs a shell script in a new sandbox, with the given flags of supctl run.
 func (c Caller) Sh(script string, flags ...string) Result {
 	c.t.Helper()
 	return c.Run(slices.Concat(flags, []string{"--", "sh", "-c", script})...)
 }
 
-// Background starts supctl.
+// Background starts supctl and does not wait for it.
 func (c Caller) Background(args ...string) *Process {
 	c.t.Helper()
 	return c.Spawn(c.Command(filepath.Join(c.binDir(), "supctl"), args...))
 }
 
-// Host runs a program to its end as the user, outside any sandbox. supctl is on
-// its PATH.
+// Host runs a program as the user, outside any sandbox, and waits for it to exit.
+// supctl is on the program's PATH.
 func (c Caller) Host(program string, args ...string) Result {
 	c.t.Helper()
 	return c.Spawn(c.Command(program, args...)).Wait()
@@ -116,12 +116,12 @@ func (c Caller) Command(program string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// Spawn starts cmd and records the streams that it has not set. If it still runs
-// when the test ends, it is killed.
+// Spawn starts cmd, and records its stdout and stderr unless cmd already redirects
+// them. If the process still runs when the test ends, it is killed.
 func (c Caller) Spawn(cmd *exec.Cmd) *Process {
 	c.t.Helper()
 	p := spawn(c.t, cmd, (*exec.Cmd).Start)
-	c.t.Cleanup(p.abandon)
+	c.t.Cleanup(p.kill)
 	return p
 }
 

@@ -21,15 +21,15 @@ func Check(t testing.TB, err error) {
 // File is a file for TempDir to make. Its name may include directories.
 type File struct{ Name, Content string }
 
-// TempDir makes a directory that owner owns and everybody can read, with the
-// given files in it, and removes it when the test ends. Unlike that of t.TempDir,
-// its path can be searched by other users and is short enough for a socket.
+// TempDir makes a directory that owner owns and everybody can read, with the given
+// files in it, and removes it when the test ends. Unlike a path from t.TempDir, the
+// path can be searched by other users and is short enough for a socket.
 func TempDir(t testing.TB, owner User, files ...File) string {
 	t.Helper()
 	dir, err := os.MkdirTemp(World(t).Dir, "d")
 	Check(t, err)
 	t.Cleanup(func() { Check(t, os.RemoveAll(dir)) })
-	own(t, owner, dir, 0o755)
+	setOwnerAndMode(t, owner, dir, 0o755)
 	for _, file := range files {
 		WriteFile(t, owner, filepath.Join(dir, file.Name), file.Content)
 	}
@@ -37,7 +37,7 @@ func TempDir(t testing.TB, owner User, files ...File) string {
 }
 
 // WriteFile writes a file that owner owns and everybody can read, and makes its
-// missing directories. One that starts with "#!" is executable.
+// missing directories. Content that starts with "#!" makes the file executable.
 func WriteFile(t testing.TB, owner User, path, content string) {
 	t.Helper()
 	Mkdir(t, owner, filepath.Dir(path))
@@ -46,10 +46,10 @@ func WriteFile(t testing.TB, owner User, path, content string) {
 		mode = 0o755
 	}
 	Check(t, os.WriteFile(path, []byte(content), mode))
-	own(t, owner, path, mode)
+	setOwnerAndMode(t, owner, path, mode)
 }
 
-// Mkdir makes what is missing of a directory's path, for owner.
+// Mkdir makes a directory and its missing parents, and gives the new ones to owner.
 func Mkdir(t testing.TB, owner User, path string) {
 	t.Helper()
 	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
@@ -57,7 +57,7 @@ func Mkdir(t testing.TB, owner User, path string) {
 	}
 	Mkdir(t, owner, filepath.Dir(path))
 	Check(t, os.Mkdir(path, 0o755))
-	own(t, owner, path, 0o755)
+	setOwnerAndMode(t, owner, path, 0o755)
 }
 
 // ReadFile returns a file's content.
@@ -68,8 +68,8 @@ func ReadFile(t testing.TB, path string) string {
 	return string(content)
 }
 
-// own sets the mode too, whatever the umask.
-func own(t testing.TB, owner User, path string, mode fs.FileMode) {
+// setOwnerAndMode sets a file's owner and its exact mode, whatever the umask.
+func setOwnerAndMode(t testing.TB, owner User, path string, mode fs.FileMode) {
 	t.Helper()
 	Check(t, errors.Join(os.Chown(path, int(owner.UID), int(owner.GID)), os.Chmod(path, mode)))
 }

@@ -15,18 +15,20 @@ import (
 
 // Member is a process in the supervisor's cgroup or beneath it.
 type Member struct {
-	// PID is its id outside the sandbox.
+	// PID is the process id outside the sandbox.
 	PID int
-	// Cgroup is its v2 group, relative to the supervisor's. In a sandbox that is
-	// INSTANCE/ and then ID/init, UID.helpers/ID/gateway or UID.work/ID/cmd-N.
+	// Cgroup is the process's v2 cgroup, relative to the supervisor's. For a sandbox's
+	// process that is INSTANCE/ and then ID/init, UID.helpers/ID/gateway or
+	// UID.work/ID/cmd-N.
 	Cgroup string
-	// Command is its arguments, joined by spaces.
+	// Command is the process's arguments, joined by spaces.
 	Command string
 }
 
-// Processes lists the supervisor and everything that it has started but its keeper and its spares.
+// Processes lists the supervisor and the processes that it has started, except the
+// keeper and the spares.
 func (s *Supervisor) Processes() []Member {
-	members, spares := s.settled()
+	members, spares := s.awaitSpares()
 	return slices.DeleteFunc(members, func(m Member) bool {
 		return m.isKeeper() || slices.ContainsFunc(spares, func(spare Spare) bool { return spare.PID == m.PID })
 	})
@@ -43,6 +45,7 @@ func (s *Supervisor) Keeper() int {
 	return 0
 }
 
+// members lists every process in the supervisor's cgroup and beneath it.
 func (s *Supervisor) members() []Member {
 	var members []Member
 	for _, dir := range directories(s.Cgroup.Unified) {
@@ -61,10 +64,10 @@ func (s *Supervisor) members() []Member {
 	return members
 }
 
-// Cgroups lists the groups that the supervisor has made, in every hierarchy. Those of
-// its spares are among them.
+// Cgroups lists the cgroups that the supervisor has made, in every hierarchy,
+// including the spares' cgroups.
 func (s *Supervisor) Cgroups() []string {
-	s.settled()
+	s.awaitSpares()
 	var made []string
 	for _, root := range s.Cgroup.Dirs() {
 		made = append(made, slices.DeleteFunc(directories(root), func(dir string) bool {
@@ -93,14 +96,15 @@ type Footprint struct {
 	Kept int
 }
 
-// Footprint measures the supervisor with its spares. Each open connection is a descriptor.
+// Footprint counts what the supervisor and its spares hold now. Each open client
+// connection counts as a descriptor.
 func (s *Supervisor) Footprint() Footprint {
 	s.t.Helper()
-	members, _ := s.settled()
+	members, _ := s.awaitSpares()
 	proc := fmt.Sprint("/proc/", s.PID())
 	descriptors, err := os.ReadDir(proc + "/fd")
 	Check(s.t, err)
-	kept, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Keeper())) // With no keeper, nothing is.
+	kept, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Keeper())) // With no keeper the list is empty.
 	return Footprint{
 		Kept:        len(kept),
 		Processes:   len(members) + s.zombies(),
@@ -123,7 +127,7 @@ func (s *Supervisor) zombies() int {
 	return n
 }
 
-// AwaitFootprint waits until the supervisor holds no more than it did at before.
+// AwaitFootprint waits until no count of the footprint is higher than in before.
 func (s *Supervisor) AwaitFootprint(before Footprint) {
 	s.t.Helper()
 	var now Footprint
@@ -139,7 +143,8 @@ func (s *Supervisor) Running(command string) int {
 	return len(slices.DeleteFunc(s.Processes(), func(m Member) bool { return m.Command != command }))
 }
 
-// Helper returns the process id of a sandbox's "init" or "gateway", which must run.
+// Helper returns the process id of a sandbox's "init" or "gateway". It ends the test
+// if there is no such process.
 func (s *Supervisor) Helper(box Sandbox, role string) int {
 	s.t.Helper()
 	members := s.Processes()

@@ -9,8 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Bind shows source at target, read-only, until the test ends. It lays out an
-// installation under a user's home without copying it. Only the world sees it.
+// Bind mounts source on target, read-only, until the test ends. Use it to put an
+// installed program in a user's home without copying. The mount exists only in the
+// world's mount namespace.
 func Bind(t testing.TB, owner User, source, target string) {
 	t.Helper()
 	info, err := os.Stat(source)
@@ -25,7 +26,7 @@ func Bind(t testing.TB, owner User, source, target string) {
 	Check(t, unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 }
 
-// Symlink makes a link, and for owner its missing directories.
+// Symlink makes a symbolic link and its missing directories, and gives them to owner.
 func Symlink(t testing.TB, owner User, target, path string) {
 	t.Helper()
 	Mkdir(t, owner, filepath.Dir(path))
@@ -44,7 +45,8 @@ func (c Caller) AtHome(home string, dirs ...string) Caller {
 	return c.Env("HOME="+home, "PATH="+path+":/usr/bin:/bin")
 }
 
-// Build compiles one of the module's programs to where every user can run it.
+// Build compiles the module's program in dir, and returns a path from which every user
+// can run it.
 func Build(t testing.TB, dir string) string {
 	t.Helper()
 	program := filepath.Join(TempDir(t, Root), filepath.Base(dir))

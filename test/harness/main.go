@@ -7,8 +7,8 @@
 //	box.Sh("curl -sS http://b.test/").WantCode(6).WantErr("--allow b.test")
 //	s.As(harness.Bob).Supctl("inspect", box.ID).WantCode(125)
 //
-// A helper that cannot do its job ends the test, so call helpers from the test's
-// goroutine, and in a subtest through [Caller.T]. The package needs root.
+// A function that fails ends the test, so call this package from the test's goroutine,
+// and in a subtest through [Caller.T]. The package needs root.
 package harness
 
 import (
@@ -30,7 +30,7 @@ const prebuiltVariable = "CORDON_TEST_BIN"
 
 const module = "github.com/cordon/cordon"
 
-// entered is the process's one world. It is written before any test starts.
+// entered is the world that this process runs in. It is set before any test starts.
 var entered *world.World
 
 // Main is the body of a TestMain: it enters a world, puts the binaries there and
@@ -63,8 +63,9 @@ func Race() bool {
 	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
-// prepareCgroups must precede the world, whose pid namespace hides the processes
-// that are in the way. testenv.NewCgroup meets any failure again, and reports it.
+// prepareCgroups readies the test's cgroup for child groups. It must run before the
+// world is entered, because the world's pid namespace hides the processes that have to
+// be moved. testenv.NewCgroup repeats the step and reports any error.
 func prepareCgroups() {
 	if os.Geteuid() == 0 {
 		_, _ = testenv.PrepareCgroups()
@@ -73,15 +74,15 @@ func prepareCgroups() {
 
 func binDir(w *world.World) string { return filepath.Join(w.Dir, "bin") }
 
-// install copies even prebuilt binaries, since the test's users may be unable to
-// search the directory that they are in.
+// install puts supervisor and supctl in the world's directory. It copies even prebuilt
+// binaries, because the test's users may be unable to search their directory.
 func install(w *world.World) (cleanup func(), err error) {
 	dir := binDir(w)
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return nil, err
 	}
 	supervisor, supctl := filepath.Join(dir, "supervisor"), filepath.Join(dir, "supctl")
-	if out, err := producer(dir).CombinedOutput(); err != nil {
+	if out, err := installCommand(dir).CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("get the binaries: %w\n%s", err, out)
 	}
 	for _, path := range []string{dir, supervisor, supctl} {
@@ -93,8 +94,8 @@ func install(w *world.World) (cleanup func(), err error) {
 	return nil, nil
 }
 
-// producer returns the command that puts the two binaries in dir.
-func producer(dir string) *exec.Cmd {
+// installCommand returns the command that puts the two binaries in dir.
+func installCommand(dir string) *exec.Cmd {
 	if from := os.Getenv(parentBinVariable); from != "" {
 		return exec.Command("ln", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
 	}
@@ -106,7 +107,7 @@ func producer(dir string) *exec.Cmd {
 		args, cgo = append(args, "-race"), "1"
 	}
 	cmd := exec.Command("go", append(args, module+"/cmd/supervisor", module+"/cmd/supctl")...)
-	// The world has no uplink, so a missing module had better fail at once.
+	// The world has no uplink, so GOPROXY=off makes a missing module fail at once.
 	cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off")
 	return cmd
 }

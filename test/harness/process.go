@@ -17,15 +17,15 @@ import (
 	"github.com/cordon/cordon/test/testenv"
 )
 
-// crash matches what the Go runtime prints, and the server's report of a panic
-// that it recovered from.
+// crash matches the Go runtime's report of a race or a panic, and the server's report
+// of a panic that it recovered from.
 var crash = regexp.MustCompile(`WARNING: DATA RACE|goroutine \d+ .*\[running`)
 
 // Process is a program that has been started.
 type Process struct {
 	t              testing.TB
 	cmd            *exec.Cmd
-	stdout, stderr transcript
+	stdout, stderr syncBuffer
 	ended          chan struct{}
 	waited         bool
 }
@@ -95,7 +95,7 @@ func (p *Process) AwaitErr(text string) {
 	p.await(&p.stderr, text)
 }
 
-func (p *Process) await(stream *transcript, text string) {
+func (p *Process) await(stream *syncBuffer, text string) {
 	p.t.Helper()
 	what := func() string { return fmt.Sprintf("%q from %s%s", text, p, showStreams(p.Stdout(), p.Stderr())) }
 	await(p.t, what, func() bool { return p.Ended() || strings.Contains(stream.String(), text) })
@@ -104,8 +104,8 @@ func (p *Process) await(stream *transcript, text string) {
 	}
 }
 
-// Wait waits for the end, for at most testenv.Patience. A Go panic or race report
-// on stderr fails the test.
+// Wait waits for the process to exit, for at most testenv.Patience. A Go panic or race
+// report on stderr fails the test.
 func (p *Process) Wait() Result {
 	p.t.Helper()
 	return p.WaitFor(testenv.Patience)
@@ -118,7 +118,7 @@ func (p *Process) WaitFor(limit time.Duration) Result {
 	select {
 	case <-p.ended:
 	case <-time.After(limit):
-		p.abandon()
+		p.kill()
 		p.t.Fatalf("%s did not end within %v%s", p, limit, showStreams(p.Stdout(), p.Stderr()))
 	}
 	r := Result{Stdout: p.Stdout(), Stderr: p.Stderr(), Code: p.cmd.ProcessState.ExitCode(), t: p.t, command: p.String()}
@@ -131,16 +131,19 @@ func (p *Process) WaitFor(limit time.Duration) Result {
 	return r
 }
 
-func (p *Process) abandon() {
+// kill kills the process and waits a bounded time for its output.
+func (p *Process) kill() {
 	_ = p.cmd.Process.Kill() // fails only if it has ended
-	// A reader that blocks for ever as stdin keeps exec.Cmd.Wait from returning.
+	// The wait is bounded, because a stdin reader that blocks keeps exec.Cmd.Wait from
+	// returning.
 	select {
 	case <-p.ended:
 	case <-time.After(2 * p.cmd.WaitDelay):
 	}
 }
 
-// await is testenv.Eventually with a description that is made when it gives up.
+// await is like testenv.Eventually, but calls what only when it gives up, so that the
+// message can show the latest state.
 func await(t testing.TB, what func() string, cond func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(testenv.Patience)
@@ -152,19 +155,19 @@ func await(t testing.TB, what func() string, cond func() bool) {
 	}
 }
 
-// transcript is a buffer that can be read while it is written.
-type transcript struct {
+// syncBuffer is a buffer that can be read while it is written.
+type syncBuffer struct {
 	mu  sync.Mutex
 	buf bytes.Buffer
 }
 
-func (b *transcript) Write(p []byte) (int, error) {
+func (b *syncBuffer) Write(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.buf.Write(p)
 }
 
-func (b *transcript) String() string {
+func (b *syncBuffer) String() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.buf.String()

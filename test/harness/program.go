@@ -35,7 +35,8 @@ func Program(name string, run func(t testing.TB)) {
 	os.Exit(0)
 }
 
-// Scope is a subtest for a Program: what run sets up is gone when it returns.
+// Scope gives a Program the equivalent of a subtest: the clean-ups that run registers
+// are called before Scope returns.
 func Scope(t testing.TB, run func(t testing.TB)) {
 	ctx, cancel := context.WithCancel(t.Context())
 	p := &program{name: t.Name(), ctx: ctx}
@@ -45,21 +46,22 @@ func Scope(t testing.TB, run func(t testing.TB)) {
 }
 
 func (p *program) run(body func(t testing.TB), cancel context.CancelFunc) {
-	isolate(func() { body(p) })
+	runInGoroutine(func() { body(p) })
 	cancel()
 	for cleanup := p.nextCleanup(); cleanup != nil; cleanup = p.nextCleanup() {
-		isolate(cleanup)
+		runInGoroutine(cleanup)
 	}
 }
 
-// isolate gives f a goroutine of its own for Fatal to end.
-func isolate(f func()) {
+// runInGoroutine calls f on a new goroutine and waits, so that a Fatal in f ends only
+// f.
+func runInGoroutine(f func()) {
 	var done sync.WaitGroup
 	done.Go(f)
 	done.Wait()
 }
 
-// program is the part of testing.TB that the harness and testenv use. The
+// program implements the methods of testing.TB that the harness and testenv use. The
 // embedded interface is nil, so any other method panics.
 type program struct {
 	testing.TB

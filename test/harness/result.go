@@ -12,8 +12,8 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
-// Result is how a program ended. Its checks end the test if they do not hold,
-// and can be chained.
+// Result is the output and exit code of a program. Each Want method ends the test if
+// its check fails, and returns the Result so that checks can be chained.
 type Result struct {
 	Stdout, Stderr string
 	// Code is 128+N after signal N.
@@ -40,32 +40,32 @@ func (r Result) want(holds bool, format string, args ...any) Result {
 	return r
 }
 
-// OK wants the code 0, and returns stdout without surrounding space.
+// OK checks that the exit code is 0, and returns stdout without surrounding space.
 func (r Result) OK() string {
 	r.t.Helper()
 	return strings.TrimSpace(r.WantCode(0).Stdout)
 }
 
-// WantCode wants the given exit code.
+// WantCode checks the exit code.
 func (r Result) WantCode(code int) Result {
 	r.t.Helper()
 	return r.want(r.Code == code, "exit code %d", code)
 }
 
-// WantFailure wants the command itself to have failed. Codes 124 to 127 do not
-// count: a command that never ran, or never ended, was not refused anything.
+// WantFailure checks that the command ran and failed. Codes 124 to 127 do not count:
+// they mean that it timed out or never started, which proves no refusal.
 func (r Result) WantFailure() Result {
 	r.t.Helper()
 	return r.want(r.Code != 0 && (r.Code < 124 || r.Code > 127), "the command to run and fail")
 }
 
-// WantOut wants the code 0 and exactly this stdout.
+// WantOut checks that the exit code is 0 and that stdout is exactly this.
 func (r Result) WantOut(stdout string) Result {
 	r.t.Helper()
 	return r.want(r.Code == 0 && r.Stdout == stdout, "exit code 0 and stdout %.4000q", stdout)
 }
 
-// WantOutHas wants stdout to contain each text.
+// WantOutHas checks that stdout contains each text.
 func (r Result) WantOutHas(texts ...string) Result {
 	r.t.Helper()
 	for _, text := range texts {
@@ -74,7 +74,7 @@ func (r Result) WantOutHas(texts ...string) Result {
 	return r
 }
 
-// WantErr wants stderr to contain each text.
+// WantErr checks that stderr contains each text.
 func (r Result) WantErr(texts ...string) Result {
 	r.t.Helper()
 	for _, text := range texts {
@@ -83,13 +83,13 @@ func (r Result) WantErr(texts ...string) Result {
 	return r
 }
 
-// WantNowhere wants neither stream to contain text.
+// WantNowhere checks that neither stdout nor stderr contains text.
 func (r Result) WantNowhere(text string) Result {
 	r.t.Helper()
 	return r.want(!strings.Contains(r.Stdout, text) && !strings.Contains(r.Stderr, text), "no %q in the output", text)
 }
 
-// JSON wants the code 0, and decodes stdout as a message:
+// JSON checks that the exit code is 0, and decodes stdout as a protobuf message:
 //
 //	usage := harness.JSON[cordonv1.Usage](s.Supctl("stats", id, "-o", "json"))
 func JSON[T any, P message[T]](r Result) P {
@@ -102,7 +102,7 @@ type message[T any] interface {
 	proto.Message
 }
 
-// Decode reads the JSON mapping of a message. It returns nil for null.
+// Decode parses a protobuf message from JSON. It returns nil for null.
 func Decode[T any, P message[T]](t testing.TB, text string) P {
 	t.Helper()
 	if text == "null" {

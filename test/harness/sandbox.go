@@ -14,17 +14,17 @@ type Sandbox struct {
 	caller Caller
 }
 
-// Launch is supctl launch, which must succeed. The sandbox ends with the
-// supervisor at the latest.
+// Launch runs supctl launch, and ends the test if that fails. A sandbox that the test
+// leaves running is removed when the supervisor stops.
 func (c Caller) Launch(flags ...string) Sandbox {
 	c.t.Helper()
 	return c.Sandbox(c.Supctl(append([]string{"launch"}, flags...)...).OK())
 }
 
-// Sandbox names an existing sandbox, to be used as this caller.
+// Sandbox returns a handle through which this caller uses an existing sandbox.
 func (c Caller) Sandbox(id string) Sandbox { return Sandbox{ID: id, caller: c} }
 
-// List is supctl ls.
+// List returns the sandboxes that supctl ls prints.
 func (c Caller) List(flags ...string) []*cordonv1.Sandbox {
 	c.t.Helper()
 	return JSON[cordonv1.ListResponse](c.Supctl(append([]string{"ls", "-o", "json"}, flags...)...)).GetSandboxes()
@@ -42,19 +42,19 @@ func (s Sandbox) Background(verb string, args ...string) *Process {
 	return s.caller.Background(append([]string{verb, s.ID}, args...)...)
 }
 
-// Exec runs a command inside.
+// Exec runs a command in the sandbox.
 func (s Sandbox) Exec(argv ...string) Result {
 	s.caller.t.Helper()
 	return s.Supctl("exec", append([]string{"--"}, argv...)...)
 }
 
-// Sh runs a shell script inside, with the given flags of exec.
+// Sh runs a shell script in the sandbox, with the given flags of supctl exec.
 func (s Sandbox) Sh(script string, flags ...string) Result {
 	s.caller.t.Helper()
 	return s.Supctl("exec", slices.Concat(flags, []string{"--", "sh", "-c", script})...)
 }
 
-// Teardown must succeed.
+// Teardown runs supctl teardown, and ends the test if that fails.
 func (s Sandbox) Teardown() {
 	s.caller.t.Helper()
 	s.Supctl("teardown").OK()
@@ -67,7 +67,7 @@ type Inspection struct {
 	Isolation *cordonv1.Isolation
 }
 
-// Inspect is supctl inspect.
+// Inspect returns what supctl inspect prints.
 func (s Sandbox) Inspect() Inspection {
 	t := s.caller.t
 	t.Helper()
@@ -79,14 +79,14 @@ func (s Sandbox) Inspect() Inspection {
 	}
 }
 
-// Counters is supctl counters.
+// Counters returns what supctl counters prints.
 func (s Sandbox) Counters() *cordonv1.Counters {
 	s.caller.t.Helper()
 	return JSON[cordonv1.Counters](s.Supctl("counters", "-o", "json"))
 }
 
-// HostCounters picks one host's counters. If it has none the result is nil, whose
-// getters return zero.
+// HostCounters returns the counters for one host, or nil if there are none. The
+// getters of nil return zero.
 func HostCounters(counters *cordonv1.Counters, host string) *cordonv1.HostCounters {
 	for _, entry := range counters.GetHosts() {
 		if entry.GetHost() == host {
@@ -96,7 +96,7 @@ func HostCounters(counters *cordonv1.Counters, host string) *cordonv1.HostCounte
 	return nil
 }
 
-// Events is supctl events.
+// Events returns the events that supctl events prints.
 func (s Sandbox) Events() []*cordonv1.Event {
 	s.caller.t.Helper()
 	var events []*cordonv1.Event
@@ -106,8 +106,8 @@ func (s Sandbox) Events() []*cordonv1.Event {
 	return events
 }
 
-// AwaitEvent waits for an event of the given type, and about host unless that is
-// empty. It returns the first.
+// AwaitEvent waits for an event of the given type, and returns the first one. Unless
+// host is empty, the event must be about that host.
 func (s Sandbox) AwaitEvent(kind cordonv1.EventType, host string) *cordonv1.Event {
 	s.caller.t.Helper()
 	var events []*cordonv1.Event

@@ -15,7 +15,7 @@ func ServeUnix(t testing.TB, owner User, path string, handler http.Handler) (sto
 	t.Helper()
 	listener, err := net.Listen("unix", path)
 	Check(t, err)
-	own(t, owner, path, 0o600)
+	setOwnerAndMode(t, owner, path, 0o600)
 	return Serve(t, listener, handler)
 }
 
@@ -32,7 +32,7 @@ func Serve(t testing.TB, listener net.Listener, handler http.Handler) (stop func
 	return stop
 }
 
-// Says is a handler that answers "NAME PATH\n".
+// Says returns a handler that answers "NAME PATH\n".
 func Says(name string) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, _ = fmt.Fprintln(w, name, r.URL.Path)

@@ -12,23 +12,27 @@ import (
 	"github.com/cordon/cordon/internal/model/config"
 )
 
-// Spare is an init that waits for a sandbox, which will have its ID.
+// Spare is an init process that the supervisor starts ahead of a launch. The sandbox
+// that uses the spare takes its ID.
 type Spare struct {
 	ID  string
 	PID int
 }
 
-// Spares waits until the supervisor has all that it is going to build.
+// Spares waits until the supervisor has finished building its spares, and returns
+// them.
 func (s *Supervisor) Spares() []Spare {
 	s.t.Helper()
-	_, spares := s.settled()
+	_, spares := s.awaitSpares()
 	return spares
 }
 
-// settled returns the members at a moment when no spare is half built.
-func (s *Supervisor) settled() (members []Member, spares []Spare) {
+// awaitSpares waits until no spare is half built, and returns the supervisor's
+// processes and spares at that moment.
+func (s *Supervisor) awaitSpares() (members []Member, spares []Spare) {
 	s.t.Helper()
-	// Only this key is read, since others name files that may have gone.
+	// Only this key is parsed, because other keys name files that the test may have
+	// removed.
 	cfg := struct{ Spares int }{config.DefaultSpares}
 	Check(s.t, yaml.Unmarshal([]byte(s.config), &cfg))
 	await(s.t, func() string { return fmt.Sprintf("%d spares of each kind among %v", cfg.Spares, members) }, func() bool {

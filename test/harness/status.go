@@ -10,14 +10,15 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// Refusal is the error that a call on the raw stub is to end with.
+// Refusal describes the error that a test expects from a call on the generated client.
 type Refusal struct {
 	Code codes.Code
-	// Reason is that of the ErrorInfo, such as "PATH_NOT_FOUND".
+	// Reason is the reason in the error's ErrorInfo, such as "PATH_NOT_FOUND".
 	Reason string
-	// Field is the one at fault, if any. The message must name it too.
+	// Field is the request field at fault, if any. The error's message must name it
+	// too.
 	Field string
-	// Says is a part of the message.
+	// Says is text that the error's message must contain.
 	Says string
 }
 

@@ -15,7 +15,8 @@ import (
 	"github.com/cordon/cordon/test/world"
 )
 
-// Supervisor is a supervisor that belongs to one test. As a [Caller] it is Alice.
+// Supervisor is a supervisor process that belongs to one test. The embedded [Caller]
+// acts as Alice.
 type Supervisor struct {
 	Caller
 	World *world.World
@@ -36,25 +37,27 @@ type Supervisor struct {
 // An Option changes how [Start] starts a supervisor.
 type Option func(*Supervisor)
 
-// Config is the text of the config file.
+// Config sets the text of the config file.
 func Config(text string) Option { return func(s *Supervisor) { s.config = text } }
 
-// Flags are further arguments of the supervisor.
+// Flags sets further arguments for the supervisor.
 func Flags(flags ...string) Option { return func(s *Supervisor) { s.flags = flags } }
 
-// Survivable is Flags for a test that restarts the supervisor under its clients:
-// SIGTERM keeps the sandboxes, and the socket is Alice's from its first moment.
+// Survivable is Flags for a test that restarts the supervisor while clients are
+// connected. SIGTERM leaves the sandboxes running, and Alice can connect as soon as
+// the new socket exists.
 func Survivable(flags ...string) Option {
 	return Flags(append([]string{"--on-exit", "keep", "--socket-group", fmt.Sprint(Alice.GID)}, flags...)...)
 }
 
-// Environment is further variables of the supervisor, as K=V.
+// Environment sets further environment variables for the supervisor, as K=V.
 func Environment(variables ...string) Option { return func(s *Supervisor) { s.env = variables } }
 
-// Wrapper is a command, such as setpriv, that is to exec the supervisor.
+// Wrapper starts the supervisor through a command, such as setpriv, that execs its
+// arguments.
 func Wrapper(argv ...string) Option { return func(s *Supervisor) { s.wrapper = argv } }
 
-// Release starts the supervisor in dir, until [Supervisor.Upgrade].
+// Release uses the supervisor binary in dir, until [Supervisor.Upgrade] is called.
 func Release(dir string) Option {
 	return func(s *Supervisor) { s.program = filepath.Join(dir, "supervisor") }
 }
@@ -86,8 +89,9 @@ func Start(t testing.TB, options ...Option) *Supervisor {
 	return s
 }
 
-// StartDoomed starts a supervisor that is to die before it serves, and waits for that.
-func (s *Supervisor) StartDoomed() Result {
+// StartExpectingExit starts a supervisor that should exit before it serves, and waits
+// for the exit.
+func (s *Supervisor) StartExpectingExit() Result {
 	s.t.Helper()
 	s.spawn()
 	return s.process.Wait()
@@ -143,8 +147,9 @@ func (s *Supervisor) TryReload(config string) (accepted bool) {
 	return accepted
 }
 
-// Stop sends SIGTERM, or with --on-exit SIGUSR1. The test fails unless the supervisor exits with 0, has
-// logged no race or panic, and leaves no process or cgroup. It may be repeated.
+// Stop shuts the supervisor down with its sandboxes: by SIGTERM, or by SIGUSR1 if it
+// was given --on-exit. The test fails unless the supervisor exits with 0, has logged
+// no race or panic, and leaves no process or cgroup. A second call does nothing.
 func (s *Supervisor) Stop() {
 	s.t.Helper()
 	if s.process.waited {
@@ -172,7 +177,7 @@ func (s *Supervisor) Kill() {
 	s.End(syscall.SIGKILL)
 }
 
-// End sends a signal, and waits for the supervisor's end.
+// End sends a signal, and waits for the supervisor to exit.
 func (s *Supervisor) End(signal syscall.Signal) Result {
 	s.t.Helper()
 	s.process.Signal(signal)
@@ -182,12 +187,13 @@ func (s *Supervisor) End(signal syscall.Signal) Result {
 // Ended reports whether the supervisor has exited.
 func (s *Supervisor) Ended() bool { return s.process.Ended() }
 
-// PowerOff kills the supervisor and its keeper, which the sandboxes cannot outlive.
+// PowerOff simulates a power cut. It kills the supervisor and the keeper, and the
+// sandboxes die with the keeper.
 func (s *Supervisor) PowerOff() {
 	s.t.Helper()
 	s.Kill()
 	if keeper := s.Keeper(); keeper != 0 {
-		_ = syscall.Kill(keeper, syscall.SIGKILL) // One that keeps nothing may have left by itself.
+		_ = syscall.Kill(keeper, syscall.SIGKILL) // A keeper that holds nothing may have exited already.
 	}
 	testenv.Eventually(s.t, "the keeper to die", func() bool { return s.Keeper() == 0 })
 }
@@ -199,7 +205,7 @@ func (s *Supervisor) Restart() {
 	s.start()
 }
 
-// Upgrade is Restart with this checkout's supervisor in the place of a release's.
+// Upgrade is like Restart, but replaces a release's supervisor with this checkout's.
 func (s *Supervisor) Upgrade() {
 	s.t.Helper()
 	s.program = Binary(s.t, "supervisor")

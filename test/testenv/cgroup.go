@@ -19,15 +19,15 @@ import (
 	"github.com/cordon/cordon/internal/cgroup"
 )
 
-// delegatedVar, set to 1, says that the v2 group the tests run in exists for
-// them, so that its other processes (go test, a shell) may be moved to a leaf.
+// delegatedVar, set to 1, says that the v2 cgroup in which the tests run is delegated
+// to them. They may then move its other processes (go test, a shell) to a leaf cgroup.
 const delegatedVar = "CORDON_TEST_DELEGATED"
 
 const cgroupRemedy = "run `systemd-run --scope -p Delegate=yes env " + delegatedVar + "=1 go test ...`, " +
 	"or set " + delegatedVar + "=1 in a container whose cgroup tree is writable"
 
-// RequireCgroups ends the test unless it can create groups with limits beneath
-// its own, which it returns. After it, cgroup.Open works in this process.
+// RequireCgroups returns the test's own cgroup, and ends the test unless it can create
+// cgroups with limits beneath that. Afterwards cgroup.Open works in this process.
 func RequireCgroups(t testing.TB) cgroup.Group {
 	t.Helper()
 	RequireRoot(t)
@@ -38,16 +38,17 @@ func RequireCgroups(t testing.TB) cgroup.Group {
 	return own
 }
 
-// ownGroup is read once, since Cgroup.Start may have the main thread, which
-// /proc/self describes, in another test's group for a moment.
+// ownGroup returns this process's cgroup. It reads /proc/self only once, because that
+// describes the main thread, which Cgroup.Start could move to another test's cgroup
+// for a moment.
 var ownGroup = sync.OnceValues(cgroup.Own)
 
-// PrepareCgroups is RequireCgroups for TestMain. Call it before entering a pid
-// namespace, from where the processes in the way cannot be named.
+// PrepareCgroups does the work of RequireCgroups for a TestMain. Call it before
+// entering a pid namespace, which hides the processes that it has to move.
 //
-// A v2 group gives controllers to its children only while it holds no process,
-// so those in the test's group move to a leaf. They stay there, since other test
-// binaries may be relying on it.
+// A v2 cgroup gives controllers to its children only while it holds no process, so the
+// processes in the test's cgroup move to a leaf. They are not moved back, since other
+// test binaries may be using the controllers.
 func PrepareCgroups() (cgroup.Group, error) {
 	own, err := ownGroup()
 	if err != nil || len(own.V2Controllers()) == 0 {
@@ -56,7 +57,7 @@ func PrepareCgroups() (cgroup.Group, error) {
 	// A process that forks while it is being moved leaves a child behind.
 	const attempts = 100
 	for range attempts {
-		if err = vacate(own.Unified); err != nil {
+		if err = moveToLeaf(own.Unified); err != nil {
 			break
 		}
 		err = writeControl(own.Unified, "cgroup.subtree_control", "+"+strings.Join(own.V2Controllers(), " +"))
@@ -70,7 +71,9 @@ func PrepareCgroups() (cgroup.Group, error) {
 	return own, fmt.Errorf("%w; %s", err, cgroupRemedy)
 }
 
-func vacate(dir string) error {
+// moveToLeaf moves every process in the v2 cgroup dir to a child cgroup. It refuses to
+// move other processes than this one unless the cgroup is delegated.
+func moveToLeaf(dir string) error {
 	if _, err := os.Stat(filepath.Join(dir, "cgroup.type")); errors.Is(err, fs.ErrNotExist) {
 		return nil // The machine's root group is exempt.
 	}
@@ -126,9 +129,9 @@ func NewCgroup(t testing.TB) *Cgroup {
 	return c
 }
 
-// OpenDir opens the v2 directory for SysProcAttr.CgroupFD. If an earlier
-// supervisor died here and left the group divided, that is the leaf it was in.
-// On a hybrid host it leaves the v1 groups as the test's: prefer Start.
+// OpenDir opens the v2 directory for SysProcAttr.CgroupFD. If an earlier supervisor
+// died here and left child cgroups, it opens that supervisor's leaf. On a hybrid host
+// a process started this way stays in the test's v1 cgroups, so prefer Start.
 func (c *Cgroup) OpenDir() (*os.File, error) {
 	dir, err := os.Open(c.Child(cgroup.SupervisorGroup).Unified)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -150,8 +153,8 @@ func (c *Cgroup) Start(cmd *exec.Cmd) (err error) {
 	}
 	cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(dir.Fd())
 
-	// The thread returns to its groups rather than dying, which would trigger
-	// the child's Pdeathsig.
+	// The thread is moved back afterwards. Letting it exit would trigger the child's
+	// Pdeathsig.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err = joinV1(c.Group); err == nil {
@@ -160,7 +163,7 @@ func (c *Cgroup) Start(cmd *exec.Cmd) (err error) {
 	return errors.Join(err, joinV1(c.parent))
 }
 
-// joinV1 moves the calling thread.
+// joinV1 moves the calling thread into g in every v1 hierarchy.
 func joinV1(g cgroup.Group) error {
 	for _, dir := range g.V1() {
 		if err := writeControl(dir, "tasks", "0"); err != nil {

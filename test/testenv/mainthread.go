@@ -2,7 +2,7 @@ package testenv
 
 import "runtime"
 
-// Cgroup.Start moves its thread for a moment, and /proc/self/cgroup shows the main
-// thread's groups. With no test on that thread, a parallel one cannot mistake
-// another's group for its own.
+// init keeps tests off the main thread. /proc/self/cgroup shows that thread's cgroups,
+// and Cgroup.Start moves its own thread for a moment, so a parallel test could
+// otherwise read another test's cgroup as its own.
 func init() { runtime.LockOSThread() }

@@ -14,9 +14,9 @@ import (
 	"time"
 )
 
-// Patience bounds a wait for something that ought to happen. It leaves room for
-// an emulated machine 15 times slower than a real one; only a failing test
-// spends it.
+// Patience is the timeout for anything that a test expects to happen. It leaves room
+// for an emulated machine 15 times slower than a real one. Only a failing test waits
+// that long.
 const Patience = 60 * time.Second
 
 // CI reports whether a missing prerequisite is a failure.
@@ -88,8 +88,9 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 	}
 }
 
-// poll backs off, so that a quick condition is seen quickly and a slow one does
-// not lose processor time to its observer.
+// poll reports whether cond came to hold within limit. The pause between calls grows,
+// so that a quick condition is seen quickly and a slow one costs little processor
+// time.
 func poll(limit time.Duration, cond func() bool) bool {
 	const longestPause = 50 * time.Millisecond
 	deadline := time.Now().Add(limit)

@@ -18,7 +18,7 @@ const (
 	maxAliases = 16
 )
 
-// record is what the zone says of a name: an alias, or else its addresses.
+// record is a name's entry in the zone: an alias, or else its addresses.
 type record struct {
 	alias     *dnsmessage.Name
 	addresses []netip.Addr
@@ -47,7 +47,8 @@ func (w *World) SetCNAME(name, target string) (undo func()) {
 	return w.zone.set(name, &record{alias: &alias})
 }
 
-// RemoveName takes name out of the zone. A wildcard that covers it still does.
+// RemoveName takes name out of the zone. A wildcard that covers the name still answers
+// for it.
 func (w *World) RemoveName(name string) (undo func()) {
 	return w.zone.set(name, nil)
 }
@@ -77,8 +78,8 @@ func (w *World) answerStream(conn net.Conn) {
 	}
 }
 
-// answerQuery returns a reply of at most limit bytes, or nil for what is not a
-// query.
+// answerQuery returns a reply of at most limit bytes, or nil if the bytes are not a
+// DNS query.
 func (w *World) answerQuery(query []byte, network string, limit int) []byte {
 	var parser dnsmessage.Parser
 	header, err := parser.Start(query)

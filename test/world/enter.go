@@ -11,8 +11,8 @@ import (
 	"syscall"
 )
 
-// dirVariable carries the world's directory to the copies of the program, and
-// so tells them that they are copies.
+// dirVariable passes the world's directory to the copies of the program that Enter
+// starts. A process that finds it set is such a copy.
 const dirVariable = "CORDON_WORLD_DIR"
 
 // Enter moves the program into a new world. It runs the program again, with the
@@ -36,7 +36,7 @@ func Enter() (*World, error) {
 	if os.Getpid() == 1 {
 		return nil, exitWith(runInit(dir))
 	}
-	// A child that calls Enter is to get a world of its own.
+	// The variable is removed so that a child that calls Enter gets a new world.
 	if err := os.Unsetenv(dirVariable); err != nil {
 		return nil, fmt.Errorf("world: %w", err)
 	}
@@ -49,7 +49,7 @@ func Enter() (*World, error) {
 	return w, nil
 }
 
-// exitWith returns only if err is not nil.
+// exitWith exits with status if err is nil, and otherwise returns the error.
 func exitWith(status int, err error) error {
 	if err == nil {
 		// Under the race detector os.Exit lingers for a second.
@@ -90,13 +90,15 @@ func runOutside() (int, error) {
 	})
 }
 
+// isWithheld reports whether an environment variable must be kept out of a new world.
 func isWithheld(variable string) bool {
 	name, _, _ := strings.Cut(variable, "=")
 	return name == dirVariable || strings.HasSuffix(strings.ToLower(name), "_proxy")
 }
 
-// runInit is PID 1. The program cannot be that itself: reaping orphans would
-// steal the statuses that its own os/exec calls wait for.
+// runInit runs as the world's PID 1: it makes the mounts, starts the program and reaps
+// orphans. The program cannot be PID 1 itself, because reaping would take the exit
+// statuses that its os/exec calls wait for.
 func runInit(dir string) (int, error) {
 	if err := mountAll(dir); err != nil {
 		return 0, err
@@ -134,7 +136,7 @@ func runCopy(env []string, sys *syscall.SysProcAttr) (int, error) {
 	return reapUntil(child.Pid)
 }
 
-// reapUntil collects every child that ends, until pid has.
+// reapUntil reaps children until the process pid has exited, and returns its status.
 func reapUntil(pid int) (int, error) {
 	for {
 		var status syscall.WaitStatus

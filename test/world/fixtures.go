@@ -9,11 +9,11 @@ import (
 	"net"
 )
 
-// Greeting is what port 2222 says, unasked, before it closes.
+// Greeting is what the server on port 2222 sends as soon as a client connects.
 const Greeting = "hello first\n"
 
-// startFixtures returns once every socket is bound, so that no client can come
-// too early.
+// startFixtures starts the resolver and the servers. It returns once every socket is
+// bound, so that no client can connect too early.
 func (w *World) startFixtures() error {
 	errs := []error{
 		w.serveTCP(Resolver, "53", eachConnection(w.answerStream)),
@@ -55,7 +55,7 @@ func (w *World) serveUDP(address, port string, answer func([]byte) []byte) error
 				return
 			}
 			if reply := answer(buf[:n]); reply != nil {
-				_, _ = conn.WriteTo(reply, peer) // to the client, a lost datagram
+				_, _ = conn.WriteTo(reply, peer) // A failed write looks to the client like a lost datagram.
 			}
 		}
 	}()

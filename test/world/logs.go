@@ -47,33 +47,34 @@ func (w *World) Connections(endpoints ...string) int {
 	return n
 }
 
-// ResetLogs forgets all queries, requests and connections. Tests that run in
-// parallel should use names of their own and filter instead.
+// ResetLogs forgets all queries, requests and connections. Tests that run in parallel
+// in one world should instead use host names of their own, and filter by them.
 func (w *World) ResetLogs() {
 	w.queries.reset()
 	w.requests.reset()
 	w.connections.reset()
 }
 
-type journal[T any] struct {
+// syncList is a list that several goroutines may append to and read.
+type syncList[T any] struct {
 	mu      sync.Mutex
 	entries []T
 }
 
-func (j *journal[T]) add(entry T) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.entries = append(j.entries, entry)
+func (l *syncList[T]) add(entry T) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.entries = append(l.entries, entry)
 }
 
-func (j *journal[T]) all() []T {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return slices.Clone(j.entries)
+func (l *syncList[T]) all() []T {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.entries)
 }
 
-func (j *journal[T]) reset() {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.entries = nil
+func (l *syncList[T]) reset() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.entries = nil
 }

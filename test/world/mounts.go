@@ -18,7 +18,7 @@ const (
 
 // mountAll gives the new mount namespace its own /proc and name service.
 func mountAll(dir string) error {
-	// First, or the mounts below would propagate to the real machine.
+	// This must come first, or the mounts below would propagate to the real machine.
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return fmt.Errorf("make mounts private: %w", err)
 	}

@@ -22,12 +22,14 @@ const (
 	threadNetns = "/proc/thread-self/ns/net"
 )
 
-// internet is the network namespace of the fixtures.
+// internet holds the network namespace of the fixtures (ns) and that of the program
+// (host).
 type internet struct {
 	ns, host *os.File
 }
 
-// checkNetworkIsNew fails if any link is up, as none is in a new namespace.
+// checkNetworkIsNew fails if any link is up. In a new network namespace all links are
+// down.
 func checkNetworkIsNew() error {
 	links, err := net.Interfaces()
 	if err != nil {
@@ -41,14 +43,15 @@ func checkNetworkIsNew() error {
 	return nil
 }
 
-// newInternet makes the second namespace and joins it to the program's.
+// newInternet makes the fixtures' network namespace, and connects it to the program's
+// with a veth pair.
 func newInternet() (*internet, error) {
 	host, err := os.Open(threadNetns)
 	if err != nil {
 		return nil, err
 	}
 	in := &internet{host: host}
-	err = in.onSpareThread(func() (err error) {
+	err = in.onOtherThread(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("unshare: %w", err)
 		}
@@ -75,7 +78,8 @@ func newInternet() (*internet, error) {
 	return in, errors.Join(awaitCarrier(), in.do(awaitCarrier))
 }
 
-// bringUp configures the calling thread's namespace.
+// bringUp brings up the links in the calling thread's network namespace, and adds the
+// addresses to the veth.
 func bringUp(addresses ...string) error {
 	var link netlink.Link
 	for _, name := range []string{"lo", linkName} {
@@ -100,8 +104,8 @@ func bringUp(addresses ...string) error {
 	return nil
 }
 
-// awaitCarrier waits for the kernel to notice that the other end is up, which it
-// does in the background. A packet sent sooner is lost.
+// awaitCarrier waits until the veth has a carrier. The kernel notices in the
+// background that the other end is up, and drops packets until then.
 func awaitCarrier() error {
 	for deadline := time.Now().Add(testenv.Patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		link, err := netlink.LinkByName(linkName)
@@ -112,10 +116,10 @@ func awaitCarrier() error {
 	return fmt.Errorf("%s has no carrier", linkName)
 }
 
-// do calls f in the internet. Sockets and processes that f makes stay there,
-// but goroutines that it starts are on the host.
+// do calls f in the fixtures' network namespace. Sockets and processes that f makes
+// stay there, but goroutines that f starts run in the host's namespace.
 func (in *internet) do(f func() error) error {
-	return in.onSpareThread(func() error {
+	return in.onOtherThread(func() error {
 		if err := setns(in.ns); err != nil {
 			return err
 		}
@@ -123,8 +127,9 @@ func (in *internet) do(f func() error) error {
 	})
 }
 
-// onSpareThread calls f on a thread whose network namespace it may change.
-func (in *internet) onSpareThread(f func() error) error {
+// onOtherThread calls f on a thread other than the main one, where f may change the
+// network namespace. It restores the namespace afterwards.
+func (in *internet) onOtherThread(f func() error) error {
 	result := make(chan error)
 	go func() {
 		runtime.LockOSThread()
@@ -132,12 +137,12 @@ func (in *internet) onSpareThread(f func() error) error {
 			// /proc/self shows the main thread's namespace to the whole
 			// program. Occupying that thread sends the retry to another.
 			defer runtime.UnlockOSThread()
-			result <- in.onSpareThread(f)
+			result <- in.onOtherThread(f)
 			return
 		}
 		err := f()
-		// The thread is brought back rather than left to die, because its death
-		// would kill any child that it once started with Pdeathsig.
+		// The thread is reused, because its exit would kill any child that it once
+		// started with Pdeathsig.
 		back := setns(in.host)
 		if back == nil {
 			runtime.UnlockOSThread()

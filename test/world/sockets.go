@@ -8,8 +8,9 @@ import (
 	"os/exec"
 )
 
-// Listen is net.Listen in the internet. The address is a literal one, such as
-// Spare+":443" or ServerA+":0". What it accepts counts towards Connections.
+// Listen is net.Listen in the fixtures' network namespace. The address must be a
+// literal, such as Spare+":443" or ServerA+":0". Accepted connections count towards
+// Connections.
 func (w *World) Listen(network, address string) (net.Listener, error) {
 	var l net.Listener
 	err := w.internet.do(func() (err error) {
@@ -22,7 +23,7 @@ func (w *World) Listen(network, address string) (net.Listener, error) {
 	return countingListener{l, &w.connections}, nil
 }
 
-// ListenPacket is net.ListenPacket in the internet.
+// ListenPacket is net.ListenPacket in the fixtures' network namespace.
 func (w *World) ListenPacket(network, address string) (conn net.PacketConn, err error) {
 	err = w.internet.do(func() (err error) {
 		conn, err = new(net.ListenConfig).ListenPacket(context.Background(), network, address)
@@ -31,7 +32,7 @@ func (w *World) ListenPacket(network, address string) (conn net.PacketConn, err 
 	return conn, err
 }
 
-// Dial connects from the internet to a literal address and port.
+// Dial connects from the fixtures' network namespace to a literal address and port.
 func (w *World) Dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
 	// Given a name, net may dial from other goroutines, which are on the host.
 	if _, err := netip.ParseAddrPort(address); err != nil {
@@ -44,13 +45,13 @@ func (w *World) Dial(ctx context.Context, network, address string) (conn net.Con
 	return conn, err
 }
 
-// Start is cmd.Start in the internet. The command shares the host's files and
-// process ids.
+// Start is cmd.Start in the fixtures' network namespace. The command shares the host's
+// files and process ids.
 func (w *World) Start(cmd *exec.Cmd) error {
 	return w.internet.do(cmd.Start)
 }
 
-// Run is cmd.Run in the internet.
+// Run is cmd.Run in the fixtures' network namespace.
 func (w *World) Run(cmd *exec.Cmd) error {
 	if err := w.Start(cmd); err != nil {
 		return err
@@ -58,11 +59,11 @@ func (w *World) Run(cmd *exec.Cmd) error {
 	return cmd.Wait()
 }
 
-// countingListener leaves connections unwrapped, so that a fixture can assert
-// *net.TCPConn to half-close or reset one.
+// countingListener logs each connection that it accepts. It leaves connections
+// unwrapped, so that a fixture can assert *net.TCPConn to half-close or reset one.
 type countingListener struct {
 	net.Listener
-	accepted *journal[string]
+	accepted *syncList[string]
 }
 
 func (l countingListener) Accept() (net.Conn, error) {

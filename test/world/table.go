@@ -12,7 +12,8 @@ type table[T any] struct {
 	entries map[string]*T
 }
 
-// set gives name a value, or with nil none, and returns how to take that back.
+// set stores the value for name, or removes it if value is nil. undo restores the
+// previous value.
 func (t *table[T]) set(name string, value *T) (undo func()) {
 	name = canonical(name)
 	t.mu.Lock()
@@ -25,7 +26,7 @@ func (t *table[T]) set(name string, value *T) (undo func()) {
 	return func() { t.set(name, previous) }
 }
 
-// find returns the value of name, else that of the closest wildcard, else nil.
+// find returns the value for name, or else the closest wildcard's value, or else nil.
 func (t *table[T]) find(name string) *T {
 	name = canonical(name)
 	t.mu.Lock()

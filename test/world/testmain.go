@@ -9,8 +9,8 @@ import (
 	"github.com/cordon/cordon/test/testenv"
 )
 
-// entered is the outcome of Main's Enter. A process is in one world at most, and
-// this is written once, before any test starts.
+// entered holds the result of the call to Enter in Main. It is set once, before any
+// test starts.
 var entered struct {
 	world *World
 	err   error

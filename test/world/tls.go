@@ -32,11 +32,11 @@ type authority struct {
 	root *tls.Certificate
 
 	mu     sync.Mutex
-	minted map[string]*tls.Certificate
+	issued map[string]*tls.Certificate
 }
 
 func newAuthority(pemFile string) (*authority, error) {
-	root, err := mint(&x509.Certificate{
+	root, err := newCertificate(&x509.Certificate{
 		Subject:  pkix.Name{CommonName: "Cordon test world CA"},
 		IsCA:     true,
 		KeyUsage: x509.KeyUsageCertSign,
@@ -47,7 +47,7 @@ func newAuthority(pemFile string) (*authority, error) {
 	if err := writePublic(pemFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root.Leaf.Raw})); err != nil {
 		return nil, err
 	}
-	return &authority{root: root, minted: make(map[string]*tls.Certificate)}, nil
+	return &authority{root: root, issued: make(map[string]*tls.Certificate)}, nil
 }
 
 func (a *authority) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -57,7 +57,7 @@ func (a *authority) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if cert := a.minted[name]; cert != nil {
+	if cert := a.issued[name]; cert != nil {
 		return cert, nil
 	}
 	template := &x509.Certificate{
@@ -70,16 +70,17 @@ func (a *authority) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate
 	} else {
 		template.DNSNames = []string{name}
 	}
-	cert, err := mint(template, a.root)
+	cert, err := newCertificate(template, a.root)
 	if err != nil {
 		return nil, err
 	}
-	a.minted[name] = cert
+	a.issued[name] = cert
 	return cert, nil
 }
 
-// mint makes a key and its certificate, which is self-signed if issuer is nil.
-func mint(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificate, error) {
+// newCertificate makes a key and its certificate, which is self-signed if issuer is
+// nil.
+func newCertificate(template *x509.Certificate, issuer *tls.Certificate) (*tls.Certificate, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err

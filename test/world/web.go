@@ -16,9 +16,9 @@ import (
 // how long the request's body was.
 const BodyBytesHeader = "X-Body-Bytes"
 
-// Handle gives h the requests for host, which may be a wildcard, on ports 80 and
-// 443 of every server. They are still logged. The zone is not changed: use a name
-// under wild.test, or call SetAddresses.
+// Handle routes the requests for host, which may be a wildcard, to h, on ports 80 and
+// 443 of every server. The requests are still logged. Handle adds no DNS record: use a
+// name under wild.test, or call SetAddresses.
 func (w *World) Handle(host string, h http.Handler) (undo func()) {
 	return w.handlers.set(host, &h)
 }

@@ -51,12 +51,13 @@ func Servers() []string {
 	return []string{ServerA, ServerC, ServerPrivate, ServerV6}
 }
 
-// World is the pretend internet as the program on the host controls it. Its
-// methods are safe for concurrent use.
+// World is the program's handle on the pretend internet: its DNS zone, servers and
+// logs. The methods are safe for concurrent use.
 type World struct {
 	// Dir is a directory that every user can read, removed when the world ends.
 	Dir string
-	// CAFile, in Dir, holds the PEM certificate that signs those of the servers.
+	// CAFile, in Dir, holds the PEM certificate of the CA that signs the servers'
+	// certificates.
 	CAFile string
 	// HostsFile and ResolvConf, in Dir, are mounted on /etc/hosts and
 	// /etc/resolv.conf. Write to them in place: a mount does not follow a rename.
@@ -67,9 +68,9 @@ type World struct {
 	zone      table[record]
 	handlers  table[http.Handler]
 
-	queries     journal[Query]
-	requests    journal[Request]
-	connections journal[string]
+	queries     syncList[Query]
+	requests    syncList[Request]
+	connections syncList[string]
 }
 
 func build(dir string) (*World, error) {

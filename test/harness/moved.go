@@ -1,0 +1,4 @@
+package harness
+
+// StartDoomed is [Supervisor.StartExpectingExit].
+func (s *Supervisor) StartDoomed() Result { return s.StartExpectingExit() }
