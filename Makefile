@@ -32,7 +32,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-quick test-race test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-quick test-newer-git test-race test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 include cmd/build.mk
@@ -58,6 +58,15 @@ test: test-bin
 # Needs no root and installs nothing. Root runs the tests as nobody. make lint runs go vet.
 test-quick:
 	go test -short -vet=off -count=1 -exec "'$(CURDIR)/scripts/as-nobody'" $(PKGS) $(TESTFLAGS)
+
+# Some packages' tests have cases that only a git with reftable runs.
+NEWER_GIT := $(CURDIR)/.cache/git
+
+test-newer-git: test-packages
+	@scripts/newer-git
+	export PATH='$(NEWER_GIT)/in-place':"$$PATH"; \
+		[[ $$(git init -h 2>&1 || true) == *ref-format* ]] || { echo 'this needs git 2.45' >&2; exit 1; }; \
+		go test -count=1 $$(grep -rl --include '*_test.go' -e --ref-format ./internal | xargs dirname | sort -u) $(TESTFLAGS)
 
 # The race detector makes the end-to-end tests three times as slow, so CI runs all
 # of them without it, and with it these, which have the most going on at once.
