@@ -16,8 +16,8 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/nsmount"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/child/cow"
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -102,7 +102,7 @@ func (b *builder) adoptGuard() error {
 	case g.conn == nil || g.Version != guardmsg.Version:
 		return fmt.Errorf("its guard speaks version %d, or cannot be reached", g.Version)
 	}
-	g.serving.Go(func() { b.serveGuard(uint64(pid1.Now())) }) //nolint:gosec // The clock is positive.
+	g.serving.Go(func() { b.serveGuard(uint64(initmsg.Now())) }) //nolint:gosec // The clock is positive.
 	return nil
 }
 

@@ -12,9 +12,9 @@ import (
 
 	"github.com/cordon/cordon/internal/backend/native/fanotify"
 	"github.com/cordon/cordon/internal/child/cow"
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/model/redact"
 	"github.com/cordon/cordon/internal/model/rootplan"
@@ -175,7 +175,7 @@ func (b *builder) redactedNames() (names []string) {
 }
 
 // addGuard completes init's set-up with the guard's, and starts to serve it.
-func (b *builder) addGuard(setup *pid1.Setup) error {
+func (b *builder) addGuard(setup *initmsg.Setup) error {
 	g, config := &b.guard, &b.guardConfig
 	for _, t := range g.Trees {
 		config.Trees = append(config.Trees, t.Tree)
@@ -204,18 +204,17 @@ func (b *builder) addGuard(setup *pid1.Setup) error {
 	}
 	g.conn = conn
 	b.undo.push("settle the held files", b.stopGuard)
-	files := []*os.File{peer}
+	config.Supervisor = b.forInit.Add(peer)
 	if g.opens, err = fanotify.NewGroup(); err == nil {
 		var fd int
 		if fd, err = unix.FcntlInt(g.opens.Fd(), unix.F_DUPFD_CLOEXEC, 0); err != nil {
-			return errors.Join(err, peer.Close())
+			return err
 		}
-		files, config.Watches, g.Watches = append(files, os.NewFile(uintptr(fd), "fanotify")), true, true
+		config.Fanotify, g.Watches = b.forInit.Add(os.NewFile(uintptr(fd), "fanotify")), true
 	} else {
 		b.notice(fmt.Sprintf("this host cannot watch which files are opened (%v), so credentials in nested repositories may be readable, "+
 			"and so may a hidden file for a moment after the host replaces it", err))
 	}
-	b.forInit = append(files, b.forInit...)
 	setup.Guard, setup.Filter, setup.GuardFilter = config, b.manager.filters.guardInit, b.manager.filters.guard
 	if config.Root {
 		setup.Filter = b.manager.filters.rootGuardInit

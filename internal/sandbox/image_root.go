@@ -13,9 +13,9 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/idmap"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/backend/native/rootfs"
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -117,14 +117,14 @@ func (b *builder) fenceMounts() error {
 }
 
 // addUserNamespace completes the set-up of an init whose commands are root.
-func (b *builder) addUserNamespace(setup *pid1.Setup) error {
+func (b *builder) addUserNamespace(setup *initmsg.Setup) error {
 	first, filters := b.image.root.first, &b.manager.images.filters
-	userns, err := idmap.ForRoot(idmap.IDs{UID: setup.Identity.UID, GID: setup.Identity.GID}, first)
+	user := identityOf(b.root.Account)
+	userns, err := idmap.ForRoot(idmap.IDs{UID: user.UID, GID: user.GID}, first)
 	if err != nil {
 		return errNoUserNamespace(err)
 	}
-	b.forInit = slices.Insert(b.forInit, 0, userns)
-	setup.UserNamespace, setup.Identity.RealUID = true, first
+	setup.UserNamespace, setup.RealUID = b.forInit.Add(userns), first
 	setup.Filter, setup.CommandFilter = filters.rootInit, filters.rootCommand
 	return nil
 }
@@ -143,7 +143,7 @@ func (b *builder) checkRoot() (err error) {
 	if root == nil {
 		return nil
 	}
-	if root.witnessed, err = procfs.ReadUserNamespace(b.init.Witness()); err != nil {
+	if root.witnessed, err = procfs.ReadUserNamespace(b.init.Probe()); err != nil {
 		return err
 	}
 	got, user := root.witnessed, identityOf(b.root.Account)
@@ -151,7 +151,7 @@ func (b *builder) checkRoot() (err error) {
 	if got.UIDMap != mapOf(user.UID) || got.GIDMap != mapOf(user.GID) || got.SetGroups {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its user namespace maps uids %q and gids %q, with setgroups %v", got.UIDMap, got.GIDMap, got.SetGroups)
 	}
-	if int(got.UID) != user.UID || int(got.GID) != user.GID || got.Capabilities != pid1.RootCapabilities {
+	if int(got.UID) != user.UID || int(got.GID) != user.GID || got.Capabilities != initmsg.RootCapabilities {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its commands would run as %d:%d with the capabilities %#x", got.UID, got.GID, got.Capabilities)
 	}
 	return nil

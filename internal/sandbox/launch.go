@@ -12,13 +12,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -34,7 +35,7 @@ type parts struct {
 	// mounts is the mount table as init built it.
 	mounts  []procfs.Mount
 	cgroup  *cgroup.Sandbox
-	init    *pid1.Init
+	init    *initproc.Init
 	network *egress.Network
 	// standIns is the range as it was at the launch.
 	standIns netip.Prefix
@@ -70,9 +71,9 @@ type builder struct {
 	// secretFiles are the real paths of the routes' files, and guardConfig what init's guard is told.
 	secretFiles []string
 	guardConfig guardmsg.Config
-	// forInit go to init with its set-up: a user namespace, the image, the other
-	// trees, then the broker's listener.
-	forInit ipc.Files
+	// forInit are the descriptors that init's set-up names. brokerFD names the broker's listener.
+	forInit  ipc.Files
+	brokerFD ipc.FD
 	// awaitNetwork joins the goroutine that builds the outer network.
 	awaitNetwork func() (*egress.Network, error)
 	// commandsAdopted is for an adoption, whose steps use a builder too.
@@ -259,7 +260,7 @@ func (b *builder) brokerListener() (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	b.forInit = append(b.forInit, os.NewFile(uintptr(fd), "broker"))
+	b.brokerFD = b.forInit.Add(os.NewFile(uintptr(fd), "broker"))
 	// A second descriptor, since the network and the builder each close theirs.
 	if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err != nil {
 		return nil, os.NewSyscallError("dup", err)
@@ -268,10 +269,8 @@ func (b *builder) brokerListener() (*os.File, error) {
 }
 
 func (b *builder) configureInit() error {
-	identity := identityOf(b.root.Account)
-	identity.RealUID = InitID
-	setup := pid1.Setup{
-		Root: b.root, Identity: identity, Broker: b.spec.HasBroker(),
+	setup := initmsg.Setup{
+		Root: b.root, RealUID: InitID, BrokerListener: b.brokerFD,
 		Filter: b.manager.filters.reportingInit, CommandFilter: b.manager.filters.command,
 	}
 	if b.image.root != nil {
@@ -316,7 +315,7 @@ func (b *builder) awaitInit() error {
 	if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
 		return errdefs.New(errdefs.InvalidArgument, target.Field, "%s", target.Problem)
 	}
-	if pid1.CannotGuard(err) {
+	if initproc.CannotGuard(err) {
 		return cannotGuard(err)
 	}
 	return err

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/process/fault"
 )
@@ -24,7 +24,7 @@ type spare struct {
 	kind spareKind
 	// Each of these is nil once a launch has taken it over.
 	cgroup  *cgroup.Unclaimed
-	init    *pid1.Init
+	init    *initproc.Init
 	network *egress.Spare
 }
 
@@ -54,16 +54,16 @@ func (m *Manager) newSpare(ctx context.Context, kind spareKind) (*spare, error) 
 	return s, nil
 }
 
-func startInit(place func() (cgroup.Placement, error)) (*pid1.Init, error) {
+func startInit(place func() (cgroup.Placement, error)) (*initproc.Init, error) {
 	placement, err := place()
 	if err != nil {
 		return nil, err
 	}
 	defer placement.Close()
-	return pid1.Start(placement.Dir, placement.Tasks)
+	return initproc.Start(placement.Dir, placement.Tasks)
 }
 
-func (m *Manager) networkAround(init *pid1.Init, shape egress.Shape) (*egress.Spare, error) {
+func (m *Manager) networkAround(init *initproc.Init, shape egress.Shape) (*egress.Spare, error) {
 	namespace, err := os.Open(init.Proc("ns/net"))
 	if err != nil {
 		return nil, err

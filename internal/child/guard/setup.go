@@ -22,18 +22,11 @@ import (
 // ownBytes bounds the guard's own files, which are the copies that it shows without secrets.
 const ownBytes = 64 << 20
 
-// Files returns how many descriptors Prepare takes.
-func Files(config *guardmsg.Config) int {
-	if config.Watches {
-		return 2
-	}
-	return 1
-}
 
 // Prepare gives the calling thread a mount namespace of its own, in which the guarded
 // trees are read-only. That thread is to start the commands. The caller is still
 // root, has built the root filesystem, and calls Start once it has become user.
-func Prepare(config guardmsg.Config, user harden.Identity, files []*os.File) (*Guard, error) {
+func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Guard, error) {
 	// From here on the runtime starts no thread from this one, whose namespace it would share.
 	runtime.LockOSThread()
 	g := &Guard{
@@ -100,13 +93,13 @@ func (g *Guard) guardsWrites() bool {
 	return slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded })
 }
 
-func (g *Guard) takeFiles(files []*os.File) error {
-	fd, err := duplicate(files[0])
+func (g *Guard) takeFiles(files ipc.Files) error {
+	fd, err := duplicate(files.Get(g.config.Supervisor))
 	if err == nil {
 		g.supervisor.conn, err = ipc.FromFD(fd, ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
 	}
-	if err == nil && g.config.Watches {
-		g.opens, err = takeGroup(files[1])
+	if err == nil && g.config.Fanotify != 0 {
+		g.opens, err = takeGroup(files.Get(g.config.Fanotify))
 	}
 	return err
 }

@@ -51,7 +51,7 @@ failed:
 	SYSCALL
 
 exit:
-	MOVQ	$const_CodeFailed, DI
+	MOVQ	$const_codeFailed, DI
 	MOVQ	$SYS_exit_group, AX
 	SYSCALL
 	JMP	exit

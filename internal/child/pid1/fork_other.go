@@ -30,6 +30,6 @@ func cloneAndRun(args *cloneArgs, calls *call, count, failures int, report *fail
 		}
 	}
 	for {
-		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, CodeFailed, 0, 0, 0, 0, 0)
+		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, codeFailed, 0, 0, 0, 0, 0)
 	}
 }

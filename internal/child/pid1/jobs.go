@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/refusal"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
@@ -15,64 +16,66 @@ import (
 // jobs are the commands as init knows them. Nothing here waits for the
 // supervisor, which may be away for any time.
 type jobs struct {
-	// bell is an eventfd, which says that there is more to reap or to report.
-	bell int
+	// wakeFD is an eventfd that wakes the main thread when there is more to reap or to report.
+	wakeFD int
 	// beforeExit runs before a command is reported to have ended.
 	beforeExit func()
-	// listener gets the calls in forbidden. It is -1 if the guard gets them, or nobody does.
+	// listener is the seccomp listener that gets the calls in forbidden. It is -1 if the guard
+	// gets them, or nobody does.
 	listener  int
 	forbidden refusal.List
-	// These belong to the main thread. starting have yet to reach their exec.
+	// Only the main thread uses these. starting are the jobs that have yet to reach their exec.
 	starting  []*job
 	polled    []unix.PollFd
 	hasReaper bool
-	reaperDue Instant
+	reaperDue initmsg.Instant
 
 	// mu is held from a fork until its child is listed, and while reaping and
 	// signalling, so that a pid always stands for the right command.
 	mu sync.Mutex
-	// byID has a command until the supervisor says that its result is safe, and
-	// byPID until it is reaped.
+	// byID holds a command until the supervisor has stored its result, and byPID until the command
+	// is reaped.
 	byID   map[uint64]*job
 	byPID  map[int]*job
-	outbox []report
+	outbox []initmsg.Report
 }
 
 type job struct {
 	id  uint64
 	pid int
-	// child is nil once its start is known.
+	// child is nil once the outcome of the start is known.
 	child *child
 	// start and exit are the two reports, each with a Kind once it is known.
-	start, exit report
-	// refused names the forbidden calls that it has made, each once.
+	start, exit initmsg.Report
+	// refused names the forbidden calls that the command has made, each once.
 	refused []string
-	// disarm drops the deadline, if there is one.
-	disarm func()
+	// cancelDeadline drops the deadline, if there is one.
+	cancelDeadline func()
 }
 
 func newJobs(beforeExit func()) (*jobs, error) {
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	wakeFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	return &jobs{
-		bell: bell, beforeExit: beforeExit, listener: -1, forbidden: refusal.Calls(), byID: map[uint64]*job{}, byPID: map[int]*job{},
+		wakeFD: wakeFD, beforeExit: beforeExit, listener: -1, forbidden: refusal.Calls(), byID: map[uint64]*job{}, byPID: map[int]*job{},
 	}, os.NewSyscallError("eventfd", err)
 }
 
-func (js *jobs) post(r report) { js.outbox = append(js.outbox, r) }
+// post queues a report. The caller holds mu.
+func (js *jobs) post(r initmsg.Report) { js.outbox = append(js.outbox, r) }
 
-// tell posts all that is known of j.
-func (js *jobs) tell(j *job) {
+// postAll queues every report that j has so far. The caller holds mu.
+func (js *jobs) postAll(j *job) {
 	if j.start.Kind == 0 || js.byID[j.id] != j {
 		return
 	}
 	js.post(j.start)
-	if j.start.Kind == saidStarted && j.exit.Kind != 0 {
+	if j.start.Kind == initmsg.ReportStarted && j.exit.Kind != 0 {
 		js.post(j.exit)
 	}
 }
 
-// start must run on the thread whose capability sets were emptied.
-func (js *jobs) start(s spawner, id uint64, program *Program, files []*os.File) {
+// start forks a command. It must run on the main thread, whose capability sets were emptied.
+func (js *jobs) start(s spawner, id uint64, program *initmsg.Program, files []*os.File) {
 	var killSwitch *os.File
 	if last := len(files) - 1; program.Deadline != 0 && last >= 0 {
 		files, killSwitch = files[:last], files[last]
@@ -91,36 +94,39 @@ func (js *jobs) start(s spawner, id uint64, program *Program, files []*os.File) 
 	}
 	j.pid, js.byPID[child.pid] = child.pid, j
 	if killSwitch != nil {
-		j.disarm = arm(killSwitch, program.Deadline)
+		j.cancelDeadline = killAt(killSwitch, program.Deadline)
 	}
 	// The child may be stopped before its exec, so nothing here waits for it.
 	j.child, js.starting = child, append(js.starting, j)
 	if !js.hasReaper {
-		js.reaperDue = Now().Add(reaperAfter)
+		js.reaperDue = initmsg.Now().Add(reaperAfter)
 	}
 }
 
-// arm keeps a timeout while there is no supervisor to do so.
-func arm(killSwitch *os.File, deadline Instant) (disarm func()) {
-	timer := time.AfterFunc(deadline.Sub(Now()), func() { _, _ = killSwitch.WriteString("1") })
+// killAt writes to a cgroup.kill file at the deadline, which enforces a timeout while no
+// supervisor runs.
+func killAt(killSwitch *os.File, deadline initmsg.Instant) (cancelDeadline func()) {
+	timer := time.AfterFunc(deadline.Sub(initmsg.Now()), func() { _, _ = killSwitch.WriteString("1") })
 	return func() {
 		timer.Stop()
 		_ = killSwitch.Close()
 	}
 }
 
-func (js *jobs) started(j *job, failure *StartError) {
-	j.start = report{Kind: saidStarted, ID: j.id, Number: uint64(j.pid)}
+// started records and reports the outcome of a start. The caller holds mu.
+func (js *jobs) started(j *job, failure *initmsg.StartError) {
+	j.start = initmsg.Report{Kind: initmsg.ReportStarted, ID: j.id, Number: uint64(j.pid)}
 	if failure != nil {
-		j.start = report{Kind: saidFailed, ID: j.id, Number: uint64(failure.Code), Text: failure.Message}
+		j.start = initmsg.Report{Kind: initmsg.ReportFailed, ID: j.id, Number: uint64(failure.Code), Text: failure.Message}
 	}
-	js.tell(j)
+	js.postAll(j)
 }
 
 // reapBatch keeps a storm of orphans from starving the supervisor's requests.
 const reapBatch = 256
 
-// reap reports whether it has left the main thread anything to do.
+// reap collects children that have ended. It returns true if there are reports to send or more
+// children to reap.
 func (js *jobs) reap() (more bool) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
@@ -136,11 +142,11 @@ func (js *jobs) reap() (more bool) {
 			continue
 		}
 		delete(js.byPID, pid)
-		if j.disarm != nil {
-			j.disarm()
+		if j.cancelDeadline != nil {
+			j.cancelDeadline()
 		}
-		j.exit = report{Kind: saidExited, ID: j.id, Number: uint64(status), At: Now(), Text: strings.Join(j.refused, " ")}
-		if j.start.Kind == saidStarted && js.byID[j.id] == j {
+		j.exit = initmsg.Report{Kind: initmsg.ReportExited, ID: j.id, Number: uint64(status), At: initmsg.Now(), Text: strings.Join(j.refused, " ")}
+		if j.start.Kind == initmsg.ReportStarted && js.byID[j.id] == j {
 			js.post(j.exit)
 			more = true
 		}
@@ -165,19 +171,20 @@ func (js *jobs) forget(ids []uint64) {
 	}
 }
 
+// recall answers a RequestRecall.
 func (js *jobs) recall(nonce uint64, ids []uint64) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
 	known := js.byID
 	js.byID, js.outbox = map[uint64]*job{}, nil
-	js.post(report{Kind: saidRecalling, ID: nonce})
+	js.post(initmsg.Report{Kind: initmsg.ReportRecalling, ID: nonce})
 	for _, id := range ids {
 		if j := known[id]; j != nil {
 			js.byID[id] = j
-			js.tell(j)
+			js.postAll(j)
 		} else {
-			js.post(report{Kind: saidUnknown, ID: id})
+			js.post(initmsg.Report{Kind: initmsg.ReportUnknown, ID: id})
 		}
 	}
-	js.post(report{Kind: saidRecalled, ID: nonce})
+	js.post(initmsg.Report{Kind: initmsg.ReportRecalled, ID: nonce})
 }

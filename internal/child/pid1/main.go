@@ -1,3 +1,16 @@
+// Package pid1 is a sandbox's init. Init starts
+// as root, builds the root filesystem, gives up every privilege, and
+// from then on starts commands and reaps orphans. It remembers how each command
+// ended until a supervisor says that it has stored the result.
+//
+// Its effective uid is the workload's, so that it can start commands without a
+// capability. Its real and saved uid are reserved, so that the workload can
+// neither signal it, trace it nor change its limits. Where commands are root,
+// that uid owns their user namespace, which lets a child of init enter it.
+//
+// Beyond the standard library and x/sys, the package imports only packages
+// that are as small, which lets init take over before the rest of the binary
+// is initialised.
 package pid1
 
 import (
@@ -11,62 +24,65 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard"
 	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
 
-func init() { reexec.Main(role, run) }
+func init() { reexec.Main(initmsg.Role, run) }
 
 // server is init once it has given up root.
 type server struct {
 	conn    *ipc.Conn
 	spawner spawner
-	witness int
-	jobs    *jobs
+	// probe is the pid of the unreaped credentials probe, or 0.
+	probe int
+	jobs  *jobs
 	// guard is nil if the sandbox has none.
 	guard *guard.Guard
 }
 
-// run is init's whole life. When it returns, the kernel kills the sandbox.
+// run sets the sandbox up and then serves the supervisor. When init exits, the kernel kills the
+// sandbox.
 func run(conn *ipc.Conn) error {
 	if os.Getpid() != 1 {
 		return errors.New("not started by a supervisor")
 	}
 	s := &server{conn: conn}
 	if err := s.setUp(); err != nil {
-		reply := setupReply{Error: shorten(err.Error()), NoListener: errors.Is(err, guard.ErrNoListener)}
+		reply := initmsg.SetupReply{Error: initmsg.Shorten(err.Error()), NoListener: errors.Is(err, guard.ErrNoListener)}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
 		if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
-			reply = setupReply{Error: shorten(target.Problem), Field: target.Field}
+			reply = initmsg.SetupReply{Error: initmsg.Shorten(target.Problem), Field: target.Field}
 		}
-		// Staying until it is killed keeps its namespaces there for the steps
-		// that the supervisor is running meanwhile, so this error is the first.
+		// Init stays until it is killed. The supervisor is using init's namespaces
+		// meanwhile, and would otherwise fail on those before it reads this error.
 		if err := conn.Send(reply); err != nil {
 			return err
 		}
 		_, err := conn.Recv(&struct{}{})
 		return err
 	}
-	if err := conn.Send(setupReply{Witness: uint32(s.witness)}); err != nil {
+	if err := conn.Send(initmsg.SetupReply{ProbePID: uint32(s.probe)}); err != nil {
 		return err
 	}
 	return s.serve()
 }
 
-// serve answers one supervisor after another. The connection ends only when
-// none of them has it kept.
+// serve handles requests from one supervisor after another. The connection ends only when neither
+// a supervisor nor the keeper holds its other end.
 func (s *server) serve() error {
 	jobs := s.jobs
 	for {
-		// The witness is not to be reaped before the first request.
-		if s.witness == 0 {
+		// The supervisor inspects the probe before its first request, so nothing is reaped until then.
+		if s.probe == 0 {
 			if err := jobs.awaitRequest(s.conn); err != nil {
 				return err
 			}
 		}
-		var req request
+		var req initmsg.Request
 		files, err := s.conn.Recv(&req)
 		if errors.Is(err, io.EOF) {
 			return nil
@@ -74,22 +90,22 @@ func (s *server) serve() error {
 		if err != nil {
 			return err
 		}
-		if s.witness != 0 {
-			s.witness = 0
+		if s.probe != 0 {
+			s.probe = 0
 			jobs.reap()
 		}
-		if req.Kind == askRecall {
+		if req.Kind == initmsg.RequestRecall {
 			jobs.recall(req.ID, req.IDs)
 			continue
 		}
 		jobs.forget(req.IDs)
 		switch req.Kind {
-		case askStart:
+		case initmsg.RequestStart:
 			s.guard.Settle()
 			jobs.start(s.spawner, req.ID, &req.Program, files)
-		case askSignal:
+		case initmsg.RequestSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
-		case askDiscard:
+		case initmsg.RequestDiscard:
 			for _, f := range files {
 				go discard(f)
 			}
@@ -97,8 +113,9 @@ func (s *server) serve() error {
 	}
 }
 
-// receiveSetup waits on this thread. The runtime would wait on another, and hand over.
-func (s *server) receiveSetup() (setup Setup, files []*os.File, err error) {
+// receiveSetup reads a Setup. It polls first, on this thread: the runtime would wait on another
+// thread, and waking this one from there is slower.
+func (s *server) receiveSetup() (setup initmsg.Setup, files ipc.Files, err error) {
 	if err := poll([]unix.PollFd{pollFor(s.conn.Descriptor())}, nil); err != nil {
 		return setup, nil, err
 	}
@@ -106,13 +123,14 @@ func (s *server) receiveSetup() (setup Setup, files []*os.File, err error) {
 	return setup, files, err
 }
 
+// setUp builds the root, prepares the guard and gives up root.
 func (s *server) setUp() error {
-	if err := errors.Join(harden.AllowOOMKill(), stopIgnoringSignals(), travelLight()); err != nil {
+	if err := errors.Join(harden.AllowOOMKill(), stopIgnoringSignals(), excludeMemoryFromForks()); err != nil {
 		return err
 	}
 	setup, files, err := s.receiveSetup()
 	build := rootfs.Build
-	if err == nil && setup.Ahead {
+	if err == nil && setup.Spare {
 		if build, err = s.prepare(setup.Root); err == nil {
 			setup, files, err = s.receiveSetup()
 		}
@@ -121,62 +139,58 @@ func (s *server) setUp() error {
 		return err
 	}
 	defer ipc.CloseAll(files)
-	var forGuard []*os.File
-	if setup.Guard != nil {
-		forGuard, files = files[:guard.Files(setup.Guard)], files[guard.Files(setup.Guard):]
-	}
+	account := setup.Root.Account
+	user := harden.Identity{UID: account.UID, GID: account.Groups[0].GID, Groups: account.GIDs(), RealUID: setup.RealUID}
 	var userns *userNamespace
-	if setup.UserNamespace {
-		if userns, err = keepUserNamespace(files[0], setup.Identity.RealUID); err != nil {
+	if setup.UserNamespace != 0 {
+		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), setup.RealUID); err != nil {
 			return err
 		}
-		files = files[1:]
 	}
 	if err := build(setup.Root, files); err != nil {
 		return err
 	}
-	if setup.Broker {
-		if err := listen(files[len(files)-1], setup.Identity); err != nil {
-			return fmt.Errorf("listen on %s: %w", BrokerSocket, err)
+	if setup.BrokerListener != 0 {
+		if err := listen(files.Get(setup.BrokerListener), user); err != nil {
+			return fmt.Errorf("listen on %s: %w", initmsg.BrokerSocket, err)
 		}
 	}
 	if setup.Guard != nil {
-		if s.guard, err = guard.Prepare(*setup.Guard, setup.Identity, forGuard); err != nil {
+		if s.guard, err = guard.Prepare(*setup.Guard, user, files); err != nil {
 			return err
 		}
 	}
-	unix.Umask(0o022)
-	if s.spawner, err = newSpawner(setup.Identity.UID, setup.CommandFilter); err != nil {
+	if s.spawner, err = newSpawner(user.UID, setup.CommandFilter); err != nil {
 		return err
 	}
 	if s.jobs, err = newJobs(s.guard.Settle); err != nil {
 		return err
 	}
-	setName(role)
-	if err := s.confine(&setup); err != nil || userns == nil {
+	setName(initmsg.Role)
+	if err := s.confine(&setup, user); err != nil || userns == nil {
 		return err
 	}
 	s.spawner.userns = userns
-	s.witness, err = s.spawner.witness()
+	s.probe, err = s.spawner.probe()
 	return err
 }
 
 // confine gives up root and installs the filters. Forbidden calls go to the guard's
 // listener if there is to be one, and otherwise to init's own.
-func (s *server) confine(setup *Setup) (err error) {
-	if s.guard.Listens() {
-		err = harden.Drop(setup.Identity, setup.Filter)
-	} else {
-		s.jobs.listener, err = harden.DropAndListen(setup.Identity, setup.Filter)
+func (s *server) confine(setup *initmsg.Setup, user harden.Identity) error {
+	confinement := harden.Confinement{User: user, Umask: 0o022, Filter: setup.Filter, OOMKillAllowed: true}
+	if !s.guard.Listens() {
+		confinement.Listener = &s.jobs.listener
 	}
-	if err != nil || s.guard == nil {
+	if err := harden.Confine(confinement); err != nil || s.guard == nil {
 		return err
 	}
 	s.guard.Forbids = s.jobs.noteForbidden
 	return s.guard.Start(setup.GuardFilter)
 }
 
-// prepare does what it can before the sandbox is known, and returns the rest of rootfs.Build.
+// prepare does a spare's share of the set-up, before the sandbox is known. It returns the function
+// that finishes the root.
 func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) error, error) {
 	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
 	if err != nil {
@@ -185,26 +199,27 @@ func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) err
 	if err := harden.EmptyBoundingSet(); err != nil {
 		return nil, err
 	}
-	setName(SpareName)
-	return base.Finish, s.conn.Send(setupReply{})
+	setName(initmsg.SpareName)
+	return base.Finish, s.conn.Send(initmsg.SetupReply{})
 }
 
-// setName is for ps, which would show "exe". Failing costs nothing else.
+// setName sets the name that ps shows, which would be "exe". A failure is harmless.
 func setName(name string) {
 	text := []byte(name + "\x00")
 	_, _, _ = unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_NAME, uintptr(unsafe.Pointer(&text[0])), 0)
 }
 
+// listen binds the broker's socket in the sandbox, for owner alone.
 func listen(socket *os.File, owner harden.Identity) error {
 	fd := int(socket.Fd())
-	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: BrokerSocket}); err != nil {
+	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: initmsg.BrokerSocket}); err != nil {
 		return err
 	}
-	return errors.Join(os.Chmod(BrokerSocket, 0o600), os.Chown(BrokerSocket, owner.UID, owner.GID), unix.Listen(fd, unix.SOMAXCONN))
+	return errors.Join(os.Chmod(initmsg.BrokerSocket, 0o600), os.Chown(initmsg.BrokerSocket, owner.UID, owner.GID), unix.Listen(fd, unix.SOMAXCONN))
 }
 
-// discard keeps a background job from blocking, or dying of SIGPIPE, on the
-// output of a command that has ended.
+// discard reads the output of a command that has ended, so that its background jobs neither block
+// nor die of SIGPIPE.
 func discard(f *os.File) {
 	defer f.Close()
 	_, _ = io.Copy(io.Discard, f)

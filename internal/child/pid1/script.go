@@ -6,17 +6,19 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
-// A forked child is a copy of one thread of a Go program. It may not allocate,
-// grow its stack or run a signal handler, so all that it does is worked out
-// beforehand, as a list of raw system calls.
+// script is the list of raw system calls that a forked child makes. The child is a copy of one
+// thread of a Go program, and may not allocate, grow its stack or run a signal handler, so all of
+// its work is prepared beforehand.
 type script struct {
 	calls []call
 	names []string
-	// room is a mapping that holds all that the child reads, apart from its code.
-	room []byte
-	used int
+	// memory is a mapping that holds all that the child reads, apart from its code.
+	memory []byte
+	used   int
 }
 
 type call struct {
@@ -39,17 +41,20 @@ type cloneArgs struct {
 	cgroup     uint64
 }
 
+// codeFailed is the exit code of a child in which a call fails. The assembly reads it too.
+const codeFailed = initmsg.CodeFailed
+
 const wordSize = int(unsafe.Sizeof(uintptr(0)))
 
-// newScript has room for the calls, their small arguments, and extra bytes. The
+// newScript returns a script with room for the calls, their small arguments, and extra bytes. The
 // caller must free it.
 func newScript(extra int) (*script, error) {
 	const enough = 16 << 10
-	room, err := unix.Mmap(-1, 0, enough+extra, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
-	return &script{room: room}, os.NewSyscallError("mmap", err)
+	memory, err := unix.Mmap(-1, 0, enough+extra, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	return &script{memory: memory}, os.NewSyscallError("mmap", err)
 }
 
-func (s *script) free() { _ = unix.Munmap(s.room) } // It is a whole mapping, so this cannot fail.
+func (s *script) free() { _ = unix.Munmap(s.memory) } // It is a whole mapping, so this cannot fail.
 
 func (s *script) add(name string, number uintptr, args ...uintptr) {
 	c := call{number: number}
@@ -60,25 +65,27 @@ func (s *script) add(name string, number uintptr, args ...uintptr) {
 // place copies values, which hold no Go pointer, into the script, and puts a zero after them.
 func place[T any](s *script, values ...T) *T {
 	size := int(unsafe.Sizeof(*new(T))) * (len(values) + 1)
-	first := (*T)(unsafe.Pointer(&s.room[s.used:][:size][0]))
+	first := (*T)(unsafe.Pointer(&s.memory[s.used:][:size][0]))
 	copy(unsafe.Slice(first, len(values)), values)
 	s.used += (size + wordSize - 1) &^ (wordSize - 1)
 	return first
 }
 
-// pin is place for a call's argument.
-func pin[T any](s *script, values ...T) uintptr { return uintptr(unsafe.Pointer(place(s, values...))) }
-
-// pinList returns a list of C strings.
-func pinList[T string | []byte](s *script, texts []T) uintptr {
-	list := make([]uintptr, len(texts))
-	for i, text := range texts {
-		list[i] = pin(s, []byte(text)...)
-	}
-	return pin(s, list...)
+// pointerTo copies values into the script, and returns their address as a call's argument.
+func pointerTo[T any](s *script, values ...T) uintptr {
+	return uintptr(unsafe.Pointer(place(s, values...)))
 }
 
-// sizeOfList is the most room that pinList takes, apart from the last zero.
+// pointerToList is pointerTo for a list of C strings, such as argv.
+func pointerToList[T string | []byte](s *script, texts []T) uintptr {
+	list := make([]uintptr, len(texts))
+	for i, text := range texts {
+		list[i] = pointerTo(s, []byte(text)...)
+	}
+	return pointerTo(s, list...)
+}
+
+// sizeOfList is the most bytes that pointerToList takes, apart from the last zero.
 func sizeOfList[T string | []byte](texts []T) (size int) {
 	for _, text := range texts {
 		size += len(text) + 2*wordSize

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 )
 
@@ -49,11 +50,11 @@ const (
 	stepExec  = "execve"
 )
 
-// spawn forks a command. files are laid out as askStart says.
-func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError) {
+// spawn forks a command. files are laid out as RequestStart says.
+func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *initmsg.StartError) {
 	const cgroupDir = 3
 	if len(files) <= cgroupDir || len(program.Argv) == 0 {
-		return nil, failed(CodeFailed, "a malformed request")
+		return nil, failed(initmsg.CodeFailed, "a malformed request")
 	}
 	file, failure := lookPath(program)
 	if failure != nil {
@@ -61,23 +62,23 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	}
 	paths := []string{file, program.Dir}
 	if hasNUL(paths) || hasNUL(program.Argv) || hasNUL(program.Env) {
-		return nil, failed(CodeFailed, "a NUL byte in an argument or a variable")
+		return nil, failed(initmsg.CodeFailed, "a NUL byte in an argument or a variable")
 	}
 	script, err := newScript(sizeOfList(paths) + sizeOfList(program.Argv) + sizeOfList(program.Env) + len(s.filter)*unix.SizeofSockFilter)
 	if err != nil {
-		return nil, failed(CodeFailed, "%v", err)
+		return nil, failed(initmsg.CodeFailed, "%v", err)
 	}
 	defer script.free()
 
 	var pipe [2]int
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
-		return nil, failed(CodeFailed, "pipe: %v", err)
+		return nil, failed(initmsg.CodeFailed, "pipe: %v", err)
 	}
 	r, w := pipe[0], uintptr(pipe[1])
 	defer unix.Close(pipe[1])
 
 	for _, tasks := range files[cgroupDir+1:] {
-		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pin[byte](script, '0'), 1)
+		script.add("join a cgroup", unix.SYS_WRITE, tasks.Fd(), pointerTo[byte](script, '0'), 1)
 	}
 	script.add("setsid", unix.SYS_SETSID)
 	for target, stream := range files[:cgroupDir] {
@@ -92,20 +93,20 @@ func (s spawner) spawn(program *Program, files []*os.File) (*child, *StartError)
 	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
-	script.add(stepChdir, unix.SYS_CHDIR, pin(script, []byte(program.Dir)...))
-	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pin(script, uint64(0)), 0, sigsetSize)
-	filter := sockFprog{uint16(len(s.filter)), pin(script, s.filter...)} //nolint:gosec // It came from a uint16.
-	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pin(script, filter))
-	script.add(stepExec, unix.SYS_EXECVE, pin(script, []byte(file)...), pinList(script, program.Argv), pinList(script, program.Env))
+	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(program.Dir)...))
+	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pointerTo(script, uint64(0)), 0, sigsetSize)
+	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
+	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pointerTo(script, filter))
+	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, program.Argv), pointerToList(script, program.Env))
 
 	pid, err := script.fork(cloneArgs{flags: unix.CLONE_INTO_CGROUP, cgroup: uint64(files[cgroupDir].Fd())}, pipe[1])
 	runtime.KeepAlive(files)
 	if err != nil {
 		_ = unix.Close(r)
 		if errors.Is(err, unix.EAGAIN) {
-			return nil, failed(CodeFailed, "cannot fork: the sandbox is at its limit of processes")
+			return nil, failed(initmsg.CodeFailed, "cannot fork: the sandbox is at its limit of processes")
 		}
-		return nil, failed(CodeFailed, "cannot fork: %v", err)
+		return nil, failed(initmsg.CodeFailed, "cannot fork: %v", err)
 	}
 	return &child{pid: pid, failures: r, steps: script.names, program: file, dir: program.Dir}, nil
 }
@@ -121,7 +122,7 @@ func hasNUL[T string | []byte](texts []T) bool {
 }
 
 // awaitExec returns nil once the child runs its program, or has been killed.
-func (c *child) awaitExec() *StartError {
+func (c *child) awaitExec() *initmsg.StartError {
 	defer unix.Close(c.failures)
 	var f failure
 	whole := unsafe.Slice((*byte)(unsafe.Pointer(&f)), unsafe.Sizeof(f))
@@ -134,18 +135,19 @@ func (c *child) awaitExec() *StartError {
 	}
 	switch step := c.steps[f.call]; {
 	case step == stepChdir && f.errno == unix.ENOENT:
-		return failed(CodeFailed, "working directory %q: %v; create it first, or mount it if it is the host's", c.dir, f.errno)
+		return failed(initmsg.CodeFailed, "working directory %q: %v; create it first, or mount it if it is the host's", c.dir, f.errno)
 	case step == stepChdir:
-		return failed(CodeFailed, "working directory %q: %v", c.dir, f.errno)
+		return failed(initmsg.CodeFailed, "working directory %q: %v", c.dir, f.errno)
 	case step != stepExec:
-		return failed(CodeFailed, "%s: %v", step, f.errno)
+		return failed(initmsg.CodeFailed, "%s: %v", step, f.errno)
 	case f.errno != unix.ENOENT:
-		return failed(CodeNotExecutable, "%q: %v", c.program, f.errno)
+		return failed(initmsg.CodeNotExecutable, "%q: %v", c.program, f.errno)
 	}
-	return failed(CodeNotFound, "%q: %s", c.program, whatIsMissing(within(c.dir, c.program)))
+	return failed(initmsg.CodeNotFound, "%q: %s", c.program, whatIsMissing(within(c.dir, c.program)))
 }
 
-// whatIsMissing names the file for want of which the kernel did not find a program.
+// whatIsMissing explains an ENOENT from exec: the program, the target of its link, or its
+// interpreter is absent.
 func whatIsMissing(program string) string {
 	if _, err := os.Stat(program); err != nil {
 		if target, err := os.Readlink(program); err == nil {
@@ -168,7 +170,7 @@ func whatIsMissing(program string) string {
 }
 
 // lookPath finds a program as a shell would, in the command's own PATH.
-func lookPath(program *Program) (string, *StartError) {
+func lookPath(program *initmsg.Program) (string, *initmsg.StartError) {
 	name := string(program.Argv[0])
 	if strings.Contains(name, "/") {
 		return name, nil
@@ -191,9 +193,9 @@ func lookPath(program *Program) (string, *StartError) {
 		notExecutable = file
 	}
 	if notExecutable != "" {
-		return "", failed(CodeNotExecutable, "%q: %v", notExecutable, unix.EACCES)
+		return "", failed(initmsg.CodeNotExecutable, "%q: %v", notExecutable, unix.EACCES)
 	}
-	return "", failed(CodeNotFound, "%q: not found in the sandbox's PATH", name)
+	return "", failed(initmsg.CodeNotFound, "%q: not found in the sandbox's PATH", name)
 }
 
 func within(dir, file string) string {
@@ -203,6 +205,6 @@ func within(dir, file string) string {
 	return dir + "/" + file
 }
 
-func failed(code int, format string, args ...any) *StartError {
-	return &StartError{Code: code, Message: shorten(fmt.Sprintf(format, args...))}
+func failed(code int, format string, args ...any) *initmsg.StartError {
+	return &initmsg.StartError{Code: code, Message: initmsg.Shorten(fmt.Sprintf(format, args...))}
 }

@@ -7,6 +7,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/descriptor"
 )
 
 // Version names these messages. A guard outlives the release that started it.
@@ -47,8 +49,10 @@ type Config struct {
 	SharedGit bool
 	// GitDirs are nested repositories that are known at the launch.
 	GitDirs []string
-	// Watches says that a fanotify group comes with the connection to the supervisor.
-	Watches bool
+	// Supervisor is the guard's connection to the supervisor.
+	Supervisor descriptor.FD
+	// Fanotify is the group that reports opens, if the host has one to give.
+	Fanotify descriptor.FD
 	// Root says that commands are root in a user namespace.
 	Root bool
 }

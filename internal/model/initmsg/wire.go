@@ -1,4 +1,4 @@
-package pid1
+package initmsg
 
 import (
 	"encoding/binary"
@@ -12,45 +12,47 @@ const Version = 1
 
 // The kinds of request.
 const (
-	// askStart comes with stdin, stdout, stderr, a cgroup v2 directory, any cgroup
-	// v1 tasks files, and for a deadline the group's cgroup.kill.
-	askStart = iota + 1
-	// askSignal sends Number to the command's process group.
-	askSignal
-	// askDiscard comes with descriptors to read to their end.
-	askDiscard
-	// askRecall is a new supervisor's first. Init forgets all commands but IDs,
-	// and repeats what it has said of those, between two reports that quote ID.
-	askRecall
+	// RequestStart comes with these descriptors, in an order that Version fixes: stdin, stdout,
+	// stderr, a cgroup v2 directory, any cgroup v1 tasks files, and for a deadline the group's cgroup.kill.
+	RequestStart = iota + 1
+	// RequestSignal sends Number to the command's process group.
+	RequestSignal
+	// RequestDiscard comes with descriptors to read to their end.
+	RequestDiscard
+	// RequestRecall is a new supervisor's first request. Init forgets all commands but IDs,
+	// and repeats its reports on those between a ReportRecalling and a ReportRecalled.
+	RequestRecall
 )
 
-// request is any message to init after its set-up.
-type request struct {
+// Request is any message to init after its set-up.
+type Request struct {
 	Kind   uint64
 	ID     uint64
 	Number uint64
-	// IDs are, except in askRecall, ended commands whose results are safe.
+	// IDs are, except in RequestRecall, ended commands whose results the supervisor has stored.
 	IDs     []uint64
 	Program Program
 }
 
-// The kinds of report. A command gets saidFailed, or saidStarted and then saidExited.
+// The kinds of report. A command gets ReportFailed, or ReportStarted and then ReportExited.
 const (
-	// saidStarted has the pid as its Number.
-	saidStarted = iota + 1
-	// saidFailed has the exit code as its Number, and the reason as its Text.
-	saidFailed
-	// saidExited has the wait status as its Number, and its time as At. Its Text names the
+	// ReportStarted has the pid as its Number.
+	ReportStarted = iota + 1
+	// ReportFailed has the exit code as its Number, and the reason as its Text.
+	ReportFailed
+	// ReportExited has the wait status as its Number, and its time as At. Its Text names the
 	// forbidden calls that the command made, with spaces between. An older init names none.
-	saidExited
-	saidRecalling
-	// saidUnknown answers askRecall for a command that init was never asked to start.
-	saidUnknown
-	saidRecalled
+	ReportExited
+	// ReportRecalling begins the answer to a RequestRecall, and has that request's ID.
+	ReportRecalling
+	// ReportUnknown answers RequestRecall for a command that init was never asked to start.
+	ReportUnknown
+	// ReportRecalled ends that answer, and has the same ID.
+	ReportRecalled
 )
 
-// report is any message from init after its set-up.
-type report struct {
+// Report is any message from init after its set-up.
+type Report struct {
 	Kind   uint64
 	ID     uint64
 	Number uint64
@@ -60,7 +62,8 @@ type report struct {
 
 // A message is a run of unsigned varints, in which a length leads each list and text.
 
-func (r *request) Pack(buf []byte) []byte {
+// Pack implements ipc.Packer.
+func (r *Request) Pack(buf []byte) []byte {
 	var terminal uint64
 	if r.Program.Terminal {
 		terminal = 1
@@ -70,7 +73,8 @@ func (r *request) Pack(buf []byte) []byte {
 	return packText(packTexts(packTexts(buf, r.Program.Argv), r.Program.Env), r.Program.Dir)
 }
 
-func (r *request) Unpack(body []byte) error {
+// Unpack implements ipc.Unpacker.
+func (r *Request) Unpack(body []byte) error {
 	u := unpacker{rest: body}
 	r.Kind, r.ID, r.Number = u.number(), u.number(), u.number()
 	r.Program.Terminal, r.Program.Deadline = u.number() != 0, Instant(u.number())
@@ -81,14 +85,16 @@ func (r *request) Unpack(body []byte) error {
 	return u.finish()
 }
 
-func (r *report) Pack(buf []byte) []byte {
+// Pack implements ipc.Packer.
+func (r *Report) Pack(buf []byte) []byte {
 	return packText(packNumbers(buf, r.Kind, r.ID, r.Number, uint64(r.At)), r.Text)
 }
 
-func (r *report) Unpack(body []byte) error {
+// Unpack implements ipc.Unpacker.
+func (r *Report) Unpack(body []byte) error {
 	u := unpacker{rest: body}
-	*r = report{Kind: u.number(), ID: u.number(), Number: u.number(), At: Instant(u.number()), Text: u.text()}
-	if len(r.Text) > maxText {
+	*r = Report{Kind: u.number(), ID: u.number(), Number: u.number(), At: Instant(u.number()), Text: u.text()}
+	if len(r.Text) > MaxText {
 		return fmt.Errorf("a text of %d bytes", len(r.Text))
 	}
 	return u.finish()
@@ -129,7 +135,8 @@ func (u *unpacker) number() uint64 {
 	return n
 }
 
-// length counts things of at least a byte each, so it cannot pass what is left.
+// length reads the length of a list or text. Each element takes at least a byte, so a length over
+// what is left is malformed.
 func (u *unpacker) length() int {
 	n := u.number()
 	if n > uint64(len(u.rest)) {

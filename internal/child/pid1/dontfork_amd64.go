@@ -11,12 +11,12 @@ import (
 // cloneAndRunAddress returns where the code of cloneAndRun begins.
 func cloneAndRunAddress() uintptr
 
-// travelLight keeps all of init's present memory out of its children, but for the
-// code that they run. Copying the page tables, and then removing the copy, would
-// take as long as a short command does.
-func travelLight() error {
+// excludeMemoryFromForks keeps all of init's present memory out of its children, except the code
+// that they run. Copying the page tables, and then removing the copy, would take as long as a
+// short command does.
+func excludeMemoryFromForks() error {
 	const everything = 1 << 56
-	// It reports the gaps between mappings. Whatever it misses is only copied.
+	// The call fails for the gaps between mappings. A mapping that it misses is merely copied.
 	_, _, _ = unix.RawSyscall(unix.SYS_MADVISE, 0, everything, unix.MADV_DONTFORK)
 	page := uintptr(os.Getpagesize())
 	// The code is short, but may cross into a second page.

@@ -6,13 +6,9 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-)
 
-// RootCapabilities are those of a command that is root. They reach only the
-// files and processes of ids that its user namespace maps, since that
-// namespace owns no other.
-const RootCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
-	1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+	"github.com/cordon/cordon/internal/model/initmsg"
+)
 
 // userNamespace is where the commands of a sandbox are root.
 type userNamespace struct {
@@ -46,7 +42,7 @@ func (s spawner) becomeWorkload(script *script) {
 	// Entering grants every capability there, and refills the bounding set.
 	script.add("enter the user namespace", unix.SYS_SETNS, ns.fd, unix.CLONE_NEWUSER)
 	for capability := range ns.lastCapability + 1 {
-		if uint64(RootCapabilities)>>capability&1 == 0 {
+		if uint64(initmsg.RootCapabilities)>>capability&1 == 0 {
 			script.add("shrink the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
 		}
 	}
@@ -55,13 +51,13 @@ func (s spawner) becomeWorkload(script *script) {
 	// the child is the workload's equal, since it still has init's descriptors.
 	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
 	script.add("capset", unix.SYS_CAPSET,
-		pin(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
-		pin(script, [2]unix.CapUserData{{Effective: RootCapabilities, Permitted: RootCapabilities}}))
+		pointerTo(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
+		pointerTo(script, [2]unix.CapUserData{{Effective: initmsg.RootCapabilities, Permitted: initmsg.RootCapabilities}}))
 }
 
-// witness returns the pid of a child that took a command's credentials and
-// exited. Until it is reaped, the kernel shows the supervisor what they were.
-func (s spawner) witness() (int, error) {
+// probe returns the pid of a child that took a command's credentials and exited. Until the child
+// is reaped, the supervisor can read those credentials in /proc.
+func (s spawner) probe() (int, error) {
 	script, err := newScript(0)
 	if err != nil {
 		return 0, err

@@ -9,26 +9,27 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// The main thread does a command's whole round by itself, in one poll: handing
-// each event to a goroutine would cost more than the command does. A child's exit
-// interrupts that poll as a rule. The reaper catches those that come just too early.
+// The main thread starts, reaps and reports a command by itself, from one poll loop:
+// handing each event to a goroutine would cost more than a short command does. SIGCHLD
+// usually interrupts the poll. A reaper goroutine catches the exits that come just before it.
 
 // reaperAfter is how long after the first command the reaper starts. It takes three
 // threads, which a sandbox for one short command never pays for.
 const reaperAfter = 10 * time.Millisecond
 
-// awaitRequest reaps and reports until the supervisor has something to say.
+// awaitRequest reaps children and sends reports until a request can be read.
 func (js *jobs) awaitRequest(conn *ipc.Conn) error {
-	const supervisor, bell, listener, firstChild = 0, 1, 2, 3
+	const supervisor, wakeFD, listener, firstChild = 0, 1, 2, 3
 	for {
 		if js.reap() {
-			js.ring()
+			js.wake()
 		}
 		js.mu.Lock()
-		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.bell), pollFor(js.listener))
+		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.wakeFD), pollFor(js.listener))
 		if len(js.outbox) > 0 {
 			polled[supervisor].Events |= unix.POLLOUT
 		}
@@ -37,21 +38,21 @@ func (js *jobs) awaitRequest(conn *ipc.Conn) error {
 			polled = append(polled, pollFor(j.child.failures))
 		}
 		js.polled = polled
-		if err := poll(polled, js.patience()); err != nil {
+		if err := poll(polled, js.pollTimeout()); err != nil {
 			return err
 		}
-		js.settle(polled[firstChild:])
+		js.reportStarts(polled[firstChild:])
 		if polled[listener].Revents&unix.POLLIN != 0 {
 			js.refuseOne()
 		}
-		if polled[bell].Revents != 0 {
-			_, _ = unix.Read(js.bell, make([]byte, 8)) // It is ready, and only this reads it.
+		if polled[wakeFD].Revents != 0 {
+			_, _ = unix.Read(js.wakeFD, make([]byte, 8)) // It is ready, and only this reads it.
 		}
 		if polled[supervisor].Revents&unix.POLLOUT != 0 {
 			js.sendOne(conn)
 		}
 		if polled[supervisor].Revents&^unix.POLLOUT != 0 {
-			// Half a message can hold this thread until the next supervisor comes.
+			// If the supervisor dies in mid-message, the read blocks this thread until the next one comes.
 			if js.reaperDue != 0 {
 				js.startReaper()
 			}
@@ -64,7 +65,7 @@ func pollFor(fd int) unix.PollFd {
 	return unix.PollFd{Fd: int32(fd), Events: unix.POLLIN} //nolint:gosec // A descriptor is a C int.
 }
 
-// poll also returns when a signal comes.
+// poll waits for an event, the timeout or a signal.
 func poll(polled []unix.PollFd, timeout *unix.Timespec) error {
 	if _, err := unix.Ppoll(polled, timeout, nil); !errors.Is(err, unix.EINTR) {
 		return os.NewSyscallError("ppoll", err)
@@ -72,12 +73,13 @@ func poll(polled []unix.PollFd, timeout *unix.Timespec) error {
 	return nil
 }
 
-// patience is how long a poll may last, or nil for ever. It starts a reaper that is due.
-func (js *jobs) patience() *unix.Timespec {
+// pollTimeout returns how long the next poll may last, or nil for no limit. It starts the reaper
+// if that is due.
+func (js *jobs) pollTimeout() *unix.Timespec {
 	if js.reaperDue == 0 {
 		return nil
 	}
-	if left := js.reaperDue.Sub(Now()); left > 0 {
+	if left := js.reaperDue.Sub(initmsg.Now()); left > 0 {
 		return new(unix.NsecToTimespec(left.Nanoseconds()))
 	}
 	js.startReaper()
@@ -89,22 +91,23 @@ func (js *jobs) startReaper() {
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD)
 	go func() {
-		// It begins with any child that has ended unheard.
+		// The first round reaps any child that ended before Notify.
 		for ; ; <-children {
 			if js.reap() {
-				js.ring()
+				js.wake()
 			}
 		}
 	}()
 }
 
-// ring makes the main thread's poll return.
-func (js *jobs) ring() {
-	_, _ = unix.Write(js.bell, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot fill up.
+// wake makes the main thread's poll return.
+func (js *jobs) wake() {
+	_, _ = unix.Write(js.wakeFD, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot fill up.
 }
 
-// settle reports the children whose pipes say that they have reached their exec, or will not.
-func (js *jobs) settle(pipes []unix.PollFd) {
+// reportStarts reports each starting child whose pipe is ready, and which has therefore reached
+// its exec or failed.
+func (js *jobs) reportStarts(pipes []unix.PollFd) {
 	waiting := js.starting[:0]
 	for i, j := range js.starting {
 		if pipes[i].Revents == 0 {
@@ -121,13 +124,14 @@ func (js *jobs) settle(pipes []unix.PollFd) {
 	js.starting = waiting
 }
 
-// sendOne does not wait, since a socket that polls as writable has room for any report.
+// sendOne sends the oldest report. It does not block, since a socket that polls as writable has
+// room for any report.
 func (js *jobs) sendOne(conn *ipc.Conn) {
 	js.mu.Lock()
 	next := js.outbox[0]
 	js.outbox = js.outbox[1:]
 	js.mu.Unlock()
-	if next.Kind == saidExited {
+	if next.Kind == initmsg.ReportExited {
 		js.beforeExit()
 	}
 	// It fails only once nobody holds the other end, which ends serve too.

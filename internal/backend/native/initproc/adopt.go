@@ -1,10 +1,11 @@
-package pid1
+package initproc
 
 import (
 	"context"
 	"errors"
 	"fmt"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
@@ -17,11 +18,12 @@ type Bucket interface {
 	Delete(name string)
 }
 
+// kept is the value that the keeper stores with init.
 type kept struct {
 	Version int `json:"version"`
 }
 
-// Keep lets init outlive the supervisor, until it is killed.
+// Keep hands init to the keeper, so that init outlives the supervisor. Kill undoes that.
 func (i *Init) Keep(bucket Bucket) error {
 	i.bucketMu.Lock()
 	defer i.bucketMu.Unlock()
@@ -30,7 +32,7 @@ func (i *Init) Keep(bucket Bucket) error {
 		return i.err
 	default:
 		i.bucket = bucket
-		return i.process.Keep(bucket, bucketName, kept{Version: Version})
+		return i.process.Keep(bucket, bucketName, kept{Version: initmsg.Version})
 	}
 }
 
@@ -38,13 +40,13 @@ func (i *Init) Keep(bucket Bucket) error {
 // has died. Recall must come before any other request. Its owner must call Stop.
 func Adopt(bucket Bucket) (*Init, error) {
 	var record kept
-	process, err := reexec.Adopt(bucket, bucketName, &record, ipc.Limits{Bytes: maxReportBytes})
+	process, err := reexec.Adopt(bucket, bucketName, &record, ipc.Limits{Bytes: initmsg.MaxReportBytes})
 	if err != nil {
 		return nil, err
 	}
 	i := &Init{process: process, bucket: bucket, lost: make(chan struct{})}
 	switch {
-	case record.Version != Version:
+	case record.Version != initmsg.Version:
 		err = fmt.Errorf("init speaks version %d, which this release does not know", record.Version)
 	case !process.Alive():
 		err = ErrDied
@@ -54,19 +56,19 @@ func Adopt(bucket Bucket) (*Init, error) {
 	return nil, errors.Join(err, i.Stop())
 }
 
-// Recall returns handles on those of the commands that init was ever asked to
-// start. Each hears again all that was said of it. Init forgets any other.
+// Recall returns a Command for each of ids that init was ever asked to start, and has init repeat
+// its reports on them. Init forgets all other commands.
 func (i *Init) Recall(ctx context.Context, ids []uint64) (map[uint64]*Command, error) {
 	defer context.AfterFunc(ctx, func() { i.Kill(errors.New("init did not answer the new supervisor")) })()
 	commands := make(map[uint64]*Command, len(ids))
 	for _, id := range ids {
-		commands[id] = i.ledger.expect(i, id)
+		commands[id] = i.tracker.expect(i, id)
 	}
-	// No two supervisors ask at the same moment.
-	recalled, nonce := make(chan struct{}), uint64(Now())
-	i.ledger.recalled, i.ledger.nonce, i.ledger.stale = recalled, nonce, true
+	// The time serves as a nonce, since no two supervisors ask at the same moment.
+	recalled, nonce := make(chan struct{}), uint64(initmsg.Now())
+	i.tracker.recalled, i.tracker.nonce, i.tracker.stale = recalled, nonce, true
 	go func() { i.Kill(i.receive()) }()
-	if err := i.send(&request{Kind: askRecall, ID: nonce, IDs: ids}); err != nil {
+	if err := i.send(&initmsg.Request{Kind: initmsg.RequestRecall, ID: nonce, IDs: ids}); err != nil {
 		return nil, err
 	}
 	select {
@@ -74,7 +76,7 @@ func (i *Init) Recall(ctx context.Context, ids []uint64) (map[uint64]*Command, e
 	case <-i.lost:
 		return nil, i.err
 	}
-	for _, id := range i.ledger.unknown {
+	for _, id := range i.tracker.unknown {
 		delete(commands, id)
 	}
 	return commands, nil

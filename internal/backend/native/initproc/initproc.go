@@ -1,4 +1,7 @@
-package pid1
+// Package initproc is the supervisor's handle on a sandbox's init: it starts or adopts
+// init, sends it its set-up, and has it run commands. It runs as root, and checks
+// every message from init against the requests that are open.
+package initproc
 
 import (
 	"context"
@@ -11,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -19,36 +23,36 @@ import (
 // sendTimeout is how long init may leave a message unread before it counts as dead.
 const sendTimeout = 30 * time.Second
 
-// Init is the supervisor's handle on a sandbox's init. It believes only what
-// answers a request of its own: any other message ends the connection.
+// Init is the supervisor's handle on a sandbox's init. A message from init that answers no open
+// request ends the connection.
 type Init struct {
-	process *reexec.Process
-	sendMu  sync.Mutex
-	witness uint32
-	ledger  ledger
+	process  *reexec.Process
+	sendMu   sync.Mutex
+	probePID uint32
+	tracker  tracker
 
 	// bucketMu orders Keep and Kill.
 	bucketMu sync.Mutex
 	bucket   Bucket
 
-	lose sync.Once
-	lost chan struct{}
-	err  error
+	killOnce sync.Once
+	lost     chan struct{}
+	err      error
 }
 
-// ErrDied is why an init that nobody killed is lost.
+// ErrDied is the Err of an init that ended without being killed by the supervisor.
 var ErrDied = errors.New("init has died")
 
-// Start starts an init in new namespaces and in the given cgroup v2 directory and v1 groups.
-// It waits as root for Configure. Its owner must call Stop.
+// Start starts an init in new namespaces and in the given cgroup v2 directory and v1 groups. Init
+// waits, as root, for Configure or Prepare. The caller must call Stop.
 func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
-	process, err := reexec.Start(role, reexec.Options{
+	process, err := reexec.Start(initmsg.Role, reexec.Options{
 		// The heap would otherwise grow to 4 MiB of garbage. Any lower, and set-up would wait for a collection.
 		Env:         []string{"GOMAXPROCS=1", "GOGC=50"},
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   cgroup,
 		CgroupTasks: tasks,
-		Limits:      ipc.Limits{Bytes: maxReportBytes},
+		Limits:      ipc.Limits{Bytes: initmsg.MaxReportBytes},
 	})
 	if err != nil {
 		return nil, err
@@ -60,8 +64,9 @@ func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
 // other process before Stop.
 func (i *Init) Proc(name string) string { return i.process.Proc(name) }
 
-// Configure sends init its set-up, and returns while init works on it.
-func (i *Init) Configure(setup Setup, files []*os.File) error { return i.send(setup, files...) }
+// Configure sends init its set-up and the files that the set-up names. It does not wait: see
+// Ready.
+func (i *Init) Configure(setup initmsg.Setup, files ipc.Files) error { return i.send(setup, files...) }
 
 // Ready waits until init has built the root and given up its privileges. A bad
 // mount target is a *rootplan.TargetError.
@@ -73,21 +78,21 @@ func (i *Init) Ready(ctx context.Context) error {
 	return nil
 }
 
-// Prepare has init build a rootfs.Base, and waits for that. The root that
-// Configure then asks for must fit it.
+// Prepare makes init a spare: it has init build the base of a root, and waits for that. The plan
+// that Configure later sends must fit a base.
 func (i *Init) Prepare(ctx context.Context, hostname, resolver string) error {
-	if err := i.send(Setup{Ahead: true, Root: rootplan.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
+	if err := i.send(initmsg.Setup{Spare: true, Root: rootplan.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
 		return err
 	}
 	return i.awaitReply(ctx)
 }
 
-// Alive reports whether init has yet to end.
+// Alive reports whether init is still running.
 func (i *Init) Alive() bool { return i.process.Alive() }
 
 func (i *Init) awaitReply(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { i.Kill(context.Cause(ctx)) })()
-	var reply setupReply
+	var reply initmsg.SetupReply
 	if _, err := i.process.Conn.Recv(&reply); err != nil {
 		i.Kill(err)
 		return i.Err()
@@ -98,18 +103,18 @@ func (i *Init) awaitReply(ctx context.Context) error {
 	case reply.Error != "":
 		return setupError{reply}
 	}
-	i.witness = reply.Witness
+	i.probePID = reply.ProbePID
 	return nil
 }
 
-// Witness returns the /proc directory of a process that has the credentials of
-// a command that is root. It is there from Ready until the first Spawn.
-func (i *Init) Witness() string { return i.Proc(fmt.Sprint("root/proc/", i.witness)) }
+// Probe returns the /proc directory of an exited process that has the credentials of a command
+// that is root. The directory exists from Ready until the first Spawn.
+func (i *Init) Probe() string { return i.Proc(fmt.Sprint("root/proc/", i.probePID)) }
 
-// Lost is closed once init can no longer be heard.
+// Lost returns a channel that is closed once init has died or been killed.
 func (i *Init) Lost() <-chan struct{} { return i.lost }
 
-// Err says why init was lost, once it is.
+// Err waits until init is lost, and returns the reason.
 func (i *Init) Err() error {
 	<-i.lost
 	return i.err
@@ -124,7 +129,7 @@ func (i *Init) Stop() error {
 // Kill kills init, and with it every process in the sandbox. Unless init is
 // lost already, err becomes its Err.
 func (i *Init) Kill(err error) {
-	i.lose.Do(func() {
+	i.killOnce.Do(func() {
 		if errors.Is(err, io.EOF) {
 			err = ErrDied
 		}
@@ -142,18 +147,18 @@ func (i *Init) Kill(err error) {
 
 func (i *Init) receive() error {
 	for {
-		var r report
+		var r initmsg.Report
 		if _, err := i.process.Conn.Recv(&r); err != nil {
 			return err
 		}
-		if !i.ledger.admit(r) {
+		if !i.tracker.admit(r) {
 			return fmt.Errorf("%w: init sent a report that answers no request", ipc.ErrProtocol)
 		}
 	}
 }
 
-func (i *Init) ask(r request, files ...*os.File) error {
-	r.IDs = i.ledger.takeSettled()
+func (i *Init) request(r initmsg.Request, files ...*os.File) error {
+	r.IDs = i.tracker.takeForgettable()
 	return i.send(&r, files...)
 }
 
@@ -182,13 +187,27 @@ type Place struct {
 
 // Spawn asks init to start program on stdio, under an id that no other command
 // has had. The descriptors stay the caller's to close.
-func (i *Init) Spawn(id uint64, program Program, stdio [3]*os.File, place Place) (*Command, error) {
+func (i *Init) Spawn(id uint64, program initmsg.Program, stdio [3]*os.File, place Place) (*Command, error) {
 	files := append(append(stdio[:], place.Dir), place.Tasks...)
 	if program.Deadline != 0 {
 		files = append(files, place.KillSwitch)
 	}
-	return i.ledger.expect(i, id), i.ask(request{Kind: askStart, ID: id, Program: program}, files...)
+	return i.tracker.expect(i, id), i.request(initmsg.Request{Kind: initmsg.RequestStart, ID: id, Program: program}, files...)
 }
 
 // Discard has init read outputs to their end. They stay the caller's to close.
-func (i *Init) Discard(outputs []*os.File) error { return i.ask(request{Kind: askDiscard}, outputs...) }
+func (i *Init) Discard(outputs []*os.File) error {
+	return i.request(initmsg.Request{Kind: initmsg.RequestDiscard}, outputs...)
+}
+
+// setupError is a failed SetupReply, as the supervisor returns it.
+type setupError struct{ reply initmsg.SetupReply }
+
+func (e setupError) Error() string { return e.reply.Error }
+func (e setupError) Unwrap() error { return e.reply.Errno }
+
+// CannotGuard reports whether Ready has failed because the host cannot run a guard.
+func CannotGuard(err error) bool {
+	failure, ok := errors.AsType[setupError](err)
+	return ok && failure.reply.NoListener
+}

@@ -1,7 +1,0 @@
-//go:build !amd64 || cgo
-
-package pid1
-
-// travelLight does nothing. A child that runs Go code needs init's stack, and with a
-// C library the kernel writes to the rseq area that the child has inherited.
-func travelLight() error { return nil }
