@@ -5,11 +5,12 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/metricsmsg"
 	"github.com/cordon/cordon/internal/sandbox"
 )
 
 func TestTrafficFromBeforeTheCollectorIsNotCountedHoweverLateItIsRead(t *testing.T) {
-	c := &collector{since: time.Now(), counted: map[string]traffic{}}
+	c := &collector{since: time.Now(), counted: map[string]metricsmsg.Traffic{}}
 	for _, step := range []struct {
 		id         string
 		age        time.Duration
@@ -21,8 +22,8 @@ func TestTrafficFromBeforeTheCollectorIsNotCountedHoweverLateItIsRead(t *testing
 		{"new", -time.Second, 5, 15},
 	} {
 		c.addTraffic(step.id, c.since.Add(-step.age), sandbox.Counters{Counters: egress.Counters{Hosts: []egress.HostCounters{{TxBytes: step.sent}}}})
-		if c.total.sent != step.want {
-			t.Fatalf("after %+v the total is %d", step, c.total.sent)
+		if c.sums.Traffic.Sent != step.want {
+			t.Fatalf("after %+v the total is %d", step, c.sums.Traffic.Sent)
 		}
 	}
 }

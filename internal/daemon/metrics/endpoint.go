@@ -1,4 +1,6 @@
-// Package metrics serves Prometheus metrics. It runs in the supervisor, as root.
+// Package metrics gathers the figures for Prometheus, and runs the unprivileged child
+// that serves them over HTTP. It runs in the supervisor, as root, and binds the port
+// but never reads from it.
 //
 // A scraper is not identified, so there are only sums over all callers: no host,
 // name, label, id or uid.
@@ -8,24 +10,24 @@ import (
 	"context"
 	"log/slog"
 	"net"
-	"net/http"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
-	"golang.org/x/net/netutil"
+	"github.com/jpillora/backoff"
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/metricsmsg"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/reexec"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/seccomp"
 )
 
-// These bound what anybody who can reach the port costs the supervisor.
-const (
-	maxConnections = 32
-	maxHeaderBytes = 8 << 10
-	requestTimeout = 10 * time.Second
-	pageLifetime   = time.Second
-)
+// maxMessageBytes is room for a Request, or for the text of the child's failure.
+const maxMessageBytes = 1 << 10
 
 // Endpoint is the listener that the config asks for, if any. One goroutine owns it.
 type Endpoint struct {
@@ -46,45 +48,28 @@ func (e *Endpoint) Apply(cfg config.Metrics) {
 	if cfg.Listen == e.address {
 		return
 	}
-	// First, since the new address may overlap the old.
+	// The old listener closes first, since the new address may overlap its own.
 	e.Close()
 	address := netip.AddrPort(cfg.Listen)
 	if !address.IsValid() {
 		return
 	}
-	network := "tcp"
-	if address.Addr().Is4() {
-		// Or 0.0.0.0 would open every IPv6 address too, which a firewall may not cover.
-		network = "tcp4"
-	}
-	listener, err := net.Listen(network, address.String())
+	listener, bound, err := listen(address)
 	if err != nil {
 		e.log.Error("metrics are off until the next reload", "error", err)
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	c := newCollector(ctx, e.manager)
-	routes := http.NewServeMux()
-	routes.Handle("GET /metrics", &cache{scrape: func() page { return c.scrape(ctx) }})
-	server := &http.Server{
-		Handler: routes, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, MaxHeaderBytes: maxHeaderBytes,
-		ErrorLog: slog.NewLogLogger(e.log.Handler(), slog.LevelDebug),
-	}
-	// Or a few idle clients would hold every connection.
-	server.SetKeepAlivesEnabled(false)
 	var running sync.WaitGroup
 	running.Go(func() { c.watch(ctx) })
-	running.Go(func() {
-		if err := server.Serve(netutil.LimitListener(listener, maxConnections)); ctx.Err() == nil {
-			e.log.Error("metrics are no longer served", "error", err)
-		}
-	})
+	running.Go(func() { e.keepChildRunning(ctx, listener, c) })
 	e.address, e.stop = cfg.Listen, func() {
 		cancel()
-		_ = server.Close() // Only closing the listener can fail.
 		running.Wait()
+		_ = listener.Close() // A listener buffers nothing.
 	}
-	e.log.Info("metrics are on", "url", "http://"+listener.Addr().String()+"/metrics")
+	e.log.Info("metrics are on", "url", "http://"+bound.String()+"/metrics")
 }
 
 // Close turns the endpoint off.
@@ -93,26 +78,71 @@ func (e *Endpoint) Close() {
 	e.address, e.stop = config.Address{}, func() {}
 }
 
-// cache lets requests share a scrape, which reads every sandbox's firewall.
-type cache struct {
-	scrape func() page
-
-	mu    sync.Mutex
-	page  page
-	stale time.Time
-}
-
-func (c *cache) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Content-Type", contentType)
-	_, _ = w.Write(c.current()) // The scraper has gone.
-}
-
-func (c *cache) current() page {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if time.Now().After(c.stale) {
-		c.page = c.scrape()
-		c.stale = time.Now().Add(pageLifetime)
+func listen(address netip.AddrPort) (*os.File, net.Addr, error) {
+	network := "tcp"
+	if address.Addr().Is4() {
+		// With "tcp", 0.0.0.0 would open every IPv6 address too, which a firewall may not cover.
+		network = "tcp4"
 	}
-	return c.page
+	listener, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(address))
+	if err != nil {
+		return nil, nil, err
+	}
+	defer listener.Close()
+	file, err := listener.File()
+	return file, listener.Addr(), err
+}
+
+// keepChildRunning starts the child, and again whenever it ends, until ctx does.
+// Meanwhile connections wait in the listener's queue.
+func (e *Endpoint) keepChildRunning(ctx context.Context, listener *os.File, c *collector) {
+	retry := backoff.Backoff{Min: 100 * time.Millisecond, Max: 30 * time.Second}
+	for ctx.Err() == nil {
+		started := time.Now()
+		if err := runChild(ctx, listener, c); ctx.Err() == nil {
+			e.log.Error("the metrics server has ended; starting another", "error", err)
+		}
+		if time.Since(started) > retry.Max {
+			retry.Reset()
+		}
+		sleep(ctx, retry.Duration())
+	}
+}
+
+// runChild starts one child and answers its requests, until it fails or ctx ends.
+func runChild(ctx context.Context, listener *os.File, c *collector) error {
+	filter, err := seccomp.Metrics()
+	if err != nil {
+		return err
+	}
+	child, err := reexec.Start(metricsmsg.Role, reexec.Options{
+		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWIPC, Limits: ipc.Limits{Bytes: maxMessageBytes},
+	})
+	if err != nil {
+		return err
+	}
+	defer child.Stop() //nolint:errcheck // The connection's error says why the child ended.
+	defer context.AfterFunc(ctx, child.Kill)()
+	// No account and no workload has InitID, so none of them can signal the child.
+	var files ipc.Files
+	setup := metricsmsg.Setup{ID: sandbox.InitID, Filter: filter, Listener: int(files.Add(listener))}
+	if err := child.Conn.Send(setup, files...); err != nil {
+		return err
+	}
+	for {
+		if _, err := child.Conn.Recv(&metricsmsg.Request{}); err != nil {
+			return err
+		}
+		if err := child.Conn.Send(c.snapshot(ctx)); err != nil {
+			return err
+		}
+		sleep(ctx, metricsmsg.Interval)
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
 }
