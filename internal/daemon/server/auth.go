@@ -1,6 +1,7 @@
 package server
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -11,25 +12,31 @@ import (
 	"google.golang.org/grpc/tap"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
 )
 
-// connection is what the kernel said of a connection when it was accepted.
+const readBuffer = 32 << 10
+
+// connection describes a caller's connection. Each call has a copy in its context.
 type connection struct {
 	caller.Peer
-	// inside is decided once, since the record of a namespace does not last for ever.
+	// inside says that the peer is in a sandbox. It is decided when the connection is
+	// accepted, since the manager forgets a sandbox's network namespace some time after its end.
 	inside bool
 	// open ends when the connection closes.
-	open   context.Context
-	ledger *ledger
-	// These are set in each call's copy. releaseCall gives back its quotas.
-	account     *account
+	open  context.Context
+	meter *meter.Conn
+
+	// The rest is set in each call's copy. held counts the call's bytes.
+	held *meter.Call
+	// releaseCall gives back the call's quotas. It may be called more than once.
 	releaseCall func()
-	// handled is called as the handler starts. From then on the call counts until
-	// that returns, or a caller could pile up handlers by cancelling them.
-	handled func() bool
+	// beginHandler reports false if the call has been cancelled already. Otherwise the call
+	// now counts until its handler returns, so that cancelling calls cannot pile handlers up.
+	beginHandler func() bool
 }
 
 func (connection) AuthType() string { return "peercred" }
@@ -53,14 +60,21 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 		return nil, nil, err
 	}
 	open, cancel := context.WithCancel(context.Background())
-	counted := p.server.newLedger(raw, who.UID, func() { cancel(); release() })
-	conn := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, ledger: counted}
-	if isLifeline(counted.reader) {
-		p.server.answerLifeline(unixConn, conn)
+	reader := bufio.NewReaderSize(raw, readBuffer)
+	counted := meter.NewConn(raw, reader, p.server.budget(who.UID), func() { cancel(); release() })
+	conn := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, meter: counted}
+	if isLifeline(reader) {
+		p.server.answerLifeline(unixConn, reader, conn)
 		_ = counted.Close()
 		return nil, nil, credentials.ErrConnDispatched
 	}
 	return counted, conn, nil
+}
+
+func (s *Server) budget(uid uint32) meter.Budget {
+	return meter.Budget{UID: uid, Held: &s.buffers, Log: s.log, Limit: func() int {
+		return int(s.manager.Config().PerCaller.Buffers) //nolint:gosec // The config bounds it.
+	}}
 }
 
 func (peerCredentials) ClientHandshake(context.Context, string, net.Conn) (net.Conn, credentials.AuthInfo, error) {
@@ -93,12 +107,12 @@ func (s *Server) admit(ctx context.Context, call *tap.Info) (_ context.Context, 
 		s.log.Debug("refused a call", "uid", conn.UID, "method", call.FullMethodName, "reason", err)
 		return ctx, s.toStatus(call.FullMethodName, err)
 	}
-	conn.handled = context.AfterFunc(ctx, conn.releaseCall)
+	conn.beginHandler = context.AfterFunc(ctx, conn.releaseCall)
 	conn.Admin = cfg.IsAdmin(conn.UID)
 	return context.WithValue(ctx, connectionKey{}, conn), nil
 }
 
-// takeQuotas counts a call, or leaves nothing counted.
+// takeQuotas counts a call against its caller's quotas. If it fails, nothing stays counted.
 func (s *Server) takeQuotas(conn *connection, method string) error {
 	releaseCall, err := s.calls.Take(conn.UID, s.manager.Config().PerCaller.Calls, "calls")
 	if err != nil {
@@ -110,7 +124,7 @@ func (s *Server) takeQuotas(conn *connection, method string) error {
 		return err
 	}
 	conn.releaseCall = func() { releaseDescriptors(); releaseCall() }
-	if conn.account, err = conn.ledger.open(); err != nil {
+	if conn.held, err = conn.meter.Admit(); err != nil {
 		conn.releaseCall()
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -38,16 +39,16 @@ func (s *Server) start(ctx context.Context, ref string, p *cordonv1.Command, fie
 	return box.Start(ctx, command, opts)
 }
 
-// identify makes a start repeatable if it has a request id. essence is the part
-// of the request that a repeat must have in common with it.
-func identify(opts *sandbox.StartOptions, field, requestID string, essence proto.Message) error {
+// identify makes a start repeatable if it has a request id. A repeat must have the same
+// id and the same fields in compared.
+func identify(opts *sandbox.StartOptions, field, requestID string, compared proto.Message) error {
 	if requestID == "" {
 		return nil
 	}
 	if len(requestID) > maxRequestID {
 		return invalid(field, "%d bytes; at most %d", len(requestID), maxRequestID)
 	}
-	encoded, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte(proto.MessageName(essence)), essence)
+	encoded, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte(proto.MessageName(compared)), compared)
 	sum := sha256.Sum256(encoded)
 	opts.RequestID, opts.Fingerprint = requestID, sum[:]
 	return err
@@ -63,7 +64,7 @@ func (s *Server) findCommand(ctx context.Context, ref, id string) (*sandbox.Comm
 
 // cappedBuffer keeps the start of a stream, while its caller has room.
 type cappedBuffer struct {
-	account   *account
+	held      *meter.Call
 	source    *stdio.Replay
 	data      []byte
 	limit     int
@@ -75,7 +76,7 @@ func (b *cappedBuffer) add(c stdio.Chunk) error {
 		return errdefs.New(errdefs.AlreadyExists, "request_id", "its command has run already, and the output is no longer kept")
 	}
 	kept := min(len(c.Data), b.limit-len(b.data))
-	if b.truncated || !b.account.hold(kept) {
+	if b.truncated || !b.held.TryAdd(kept) {
 		kept = 0
 		b.source.Cut()
 	}
@@ -102,8 +103,8 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 	}
 	// One byte more tells output that was cut from output that just fits.
 	opts := sandbox.StartOptions{Head: limit + 1, EmptyStdin: len(req.GetStdin()) == 0}
-	essence := &cordonv1.RunRequest{Command: req.GetCommand(), Stdin: req.GetStdin(), MaxOutputBytes: req.GetMaxOutputBytes()}
-	if err := identify(&opts, "request_id", req.GetRequestId(), essence); err != nil {
+	compared := &cordonv1.RunRequest{Command: req.GetCommand(), Stdin: req.GetStdin(), MaxOutputBytes: req.GetMaxOutputBytes()}
+	if err := identify(&opts, "request_id", req.GetRequestId(), compared); err != nil {
 		return nil, err
 	}
 	ctx, abort := context.WithCancelCause(ctx)
@@ -121,11 +122,11 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 			a.CloseStdin(ctx)
 		}()
 	}
-	account := connectionOf(ctx).account
-	stdout := cappedBuffer{account: account, limit: limit, source: &a.Streams().Output[0]}
-	stderr := cappedBuffer{account: account, limit: limit, source: &a.Streams().Output[1]}
+	held := connectionOf(ctx).held
+	stdout := cappedBuffer{held: held, limit: limit, source: &a.Streams().Output[0]}
+	stderr := cappedBuffer{held: held, limit: limit, source: &a.Streams().Output[1]}
 	result, err := a.Copy(ctx, [2]func(stdio.Chunk) error{stdout.add, stderr.add})
-	account.add(-len(stdout.data) - len(stderr.data)) // They are counted again as the response.
+	held.Add(-len(stdout.data) - len(stderr.data)) // They are counted again as the response.
 	if err = cmp.Or(context.Cause(ctx), err); err != nil || opts.RequestID == "" {
 		a.Close()
 	} else {
@@ -139,8 +140,8 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 // StartCommand implements the API.
 func (s *Server) StartCommand(ctx context.Context, req *cordonv1.StartCommandRequest) (*cordonv1.StartCommandResponse, error) {
 	opts := sandbox.StartOptions{Detached: true, EmptyStdin: !req.GetOpenStdin() && req.GetCommand().GetTerminal() == nil}
-	essence := &cordonv1.StartCommandRequest{Command: req.GetCommand(), OpenStdin: req.GetOpenStdin()}
-	if err := identify(&opts, "request_id", req.GetRequestId(), essence); err != nil {
+	compared := &cordonv1.StartCommandRequest{Command: req.GetCommand(), OpenStdin: req.GetOpenStdin()}
+	if err := identify(&opts, "request_id", req.GetRequestId(), compared); err != nil {
 		return nil, err
 	}
 	a, err := s.start(ctx, req.GetSandbox(), req.GetCommand(), "command", opts)

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
@@ -23,6 +24,9 @@ const (
 	maxCost     = 2 * maxRequestBytes
 	maxNesting  = 32
 )
+
+// messagePrefix is the length of what gRPC puts before each message.
+const messagePrefix = 5
 
 // weighed is a request on its way through the codec.
 type weighed struct {
@@ -81,9 +85,9 @@ func weigh(data []byte, kind protoreflect.MessageDescriptor, depth int) (cost in
 	return cost
 }
 
-// receive decodes a request with recv, and counts what that adds. It returns
-// how much the call now holds for it.
-func (a *account) receive(recv func(any) error, into any) (held int, err error) {
+// receive decodes and checks a request, and adds the cost of decoding to the call. It
+// returns all that the call now holds for the request, its bytes on the wire included.
+func receive(call *meter.Call, recv func(any) error, into any) (held int, err error) {
 	message, ok := into.(proto.Message)
 	if !ok {
 		return 0, recv(into)
@@ -95,29 +99,29 @@ func (a *account) receive(recv func(any) error, into any) (held int, err error) 
 	if request.cost > maxCost {
 		return 0, errdefs.New(errdefs.QuotaExceeded, "", "the request has too many entries: decoded, they would take more than %d MiB", maxCost>>20)
 	}
-	a.add(request.cost)
+	call.Add(request.cost)
 	return messagePrefix + request.size + request.cost, refuseUnknown(into)
 }
 
-// send counts a response until the wire has taken it.
-func (a *account) send(response any) {
+// countResponse adds a response to the call, until the connection has written it.
+func countResponse(call *meter.Call, response any) {
 	if message, ok := response.(proto.Message); ok {
-		a.add(messagePrefix + proto.Size(message))
+		call.Add(messagePrefix + proto.Size(message))
 	}
 }
 
 // checkedStream checks and counts each message.
 type checkedStream struct {
 	grpc.ServerStream
-	account *account
+	held *meter.Call
 	// A handler keeps its first message, and each later one until it asks for the next.
 	started bool
 	latest  int
 }
 
 func (c *checkedStream) RecvMsg(message any) error {
-	c.account.add(-c.latest)
-	held, err := c.account.receive(c.ServerStream.RecvMsg, message)
+	c.held.Add(-c.latest)
+	held, err := receive(c.held, c.ServerStream.RecvMsg, message)
 	if c.started {
 		c.latest = held
 	}
@@ -126,7 +130,7 @@ func (c *checkedStream) RecvMsg(message any) error {
 }
 
 func (c *checkedStream) SendMsg(message any) error {
-	c.account.send(message)
+	countResponse(c.held, message)
 	return c.ServerStream.SendMsg(message)
 }
 
@@ -139,7 +143,7 @@ func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) 
 		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
 			return method.Handler(srv, ctx, func(into any) error {
 				conn := connectionOf(ctx)
-				_, err := conn.account.receive(decode, into)
+				_, err := receive(conn.held, decode, into)
 				if err != nil {
 					conn.releaseCall()
 				}

@@ -12,8 +12,9 @@ import (
 	"github.com/cordon/cordon/internal/sandbox"
 )
 
-// A connection that starts with the line "LIFELINE SANDBOX SUBJECT" is not gRPC,
-// whose first word is "PRI". docs/commands.md describes the exchange.
+// A lifeline is a connection whose end tells a sandbox that its client has gone. It starts
+// with the line "LIFELINE SANDBOX SUBJECT", where gRPC starts with "PRI".
+// docs/commands.md describes the exchange.
 const (
 	lifelineWord    = "LIFELINE"
 	maxLifelineLine = 512
@@ -26,17 +27,17 @@ func isLifeline(r *bufio.Reader) bool {
 }
 
 // answerLifeline hands a copy of raw to its sandbox, and tells the client the outcome.
-func (s *Server) answerLifeline(raw *net.UnixConn, conn connection) {
+func (s *Server) answerLifeline(raw *net.UnixConn, reader io.Reader, conn connection) {
 	answer := "OK\n"
-	if err := s.keepLifeline(raw, conn); err != nil {
+	if err := s.keepLifeline(raw, reader, conn); err != nil {
 		s.log.Debug("refused a lifeline", "uid", conn.UID, "reason", err)
 		answer = "ERROR " + events.Escape(err.Error()) + "\n"
 	}
 	_, _ = io.WriteString(raw, answer) // If the client has gone, the lifeline ends by itself.
 }
 
-func (s *Server) keepLifeline(raw *net.UnixConn, conn connection) error {
-	line, err := bufio.NewReaderSize(io.LimitReader(conn.ledger.reader, maxLifelineLine), maxLifelineLine).ReadString('\n')
+func (s *Server) keepLifeline(raw *net.UnixConn, reader io.Reader, conn connection) error {
+	line, err := bufio.NewReaderSize(io.LimitReader(reader, maxLifelineLine), maxLifelineLine).ReadString('\n')
 	if conn.inside {
 		return errInside
 	}

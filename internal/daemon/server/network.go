@@ -77,3 +77,23 @@ func (s *Server) SuggestPolicy(ctx context.Context, req *cordonv1.SuggestPolicyR
 	}
 	return resp, nil
 }
+
+// RotateSecret implements the API.
+func (s *Server) RotateSecret(ctx context.Context, req *cordonv1.RotateSecretRequest) (*cordonv1.RotateSecretResponse, error) {
+	secret := secretFromProto(req.GetSecret())
+	if req.GetSecret().GetSource() != nil && secret == (spec.Secret{}) {
+		return nil, invalid("secret", "the secret is empty")
+	}
+	box, err := s.find(ctx, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.RotateSecretResponse{}, box.RotateSecret(ctx, callerOf(ctx), req.GetRoute(), secret)
+}
+
+func portFromProto(port uint32, field string) (uint16, error) {
+	if port < 1 || port > 65535 {
+		return 0, invalid(field, "%d is not a port; they run from 1 to 65535", port)
+	}
+	return uint16(port), nil
+}

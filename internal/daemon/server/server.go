@@ -50,7 +50,7 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 	s := &Server{manager: manager, log: log, health: health.NewServer(), draining: make(chan struct{})}
 	s.grpc = grpc.NewServer(
 		grpc.Creds(peerCredentials{s}),
-		// Stopping waits for a connection that has yet to speak.
+		// Without this, Stop would wait two minutes for a connection that sends nothing.
 		grpc.ConnectionTimeout(handshakeTimeout),
 		grpc.InTapHandle(s.admit),
 		grpc.UnaryInterceptor(s.interceptUnary),
@@ -62,7 +62,7 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 		// A call on a new goroutine has to grow its stack first.
 		grpc.NumStreamWorkers(streamWorkers),
 		grpc.WriteBufferSize(256<<10),
-		// The ledger has the buffer, and must see no frame before gRPC does.
+		// The connection is buffered already, and a second buffer would only add a copy.
 		grpc.ReadBufferSize(0),
 		grpc.ForceServerCodecV2(newCodec()),
 	)
@@ -87,7 +87,7 @@ func (s *Server) Stop(ctx context.Context) {
 func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
 	err = s.call(ctx, info.FullMethod, func() (err error) {
 		if resp, err = handler(ctx, req); err == nil {
-			connectionOf(ctx).account.send(resp)
+			countResponse(connectionOf(ctx).held, resp)
 		}
 		return err
 	})
@@ -95,11 +95,11 @@ func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 }
 
 func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	checked := &checkedStream{ServerStream: stream, account: connectionOf(stream.Context()).account}
+	checked := &checkedStream{ServerStream: stream, held: connectionOf(stream.Context()).held}
 	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checked) })
 }
 
-// call is what every admitted RPC passes through.
+// call runs the handler of an admitted RPC, releases its quotas, and turns its error or panic into a status.
 func (s *Server) call(ctx context.Context, method string, handle func() error) (err error) {
 	defer func() {
 		if p := recover(); p != nil {
@@ -108,10 +108,10 @@ func (s *Server) call(ctx context.Context, method string, handle func() error) (
 		}
 		err = s.toStatus(method, err)
 	}()
-	// Before the answer leaves, since the caller's next call may follow at once.
+	// The quotas are released before the answer leaves, since the caller's next call may follow at once.
 	conn := connectionOf(ctx)
 	defer conn.releaseCall()
-	if !conn.handled() {
+	if !conn.beginHandler() {
 		return context.Canceled
 	}
 	return handle()

@@ -10,7 +10,6 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox"
 )
@@ -19,14 +18,6 @@ func each[From, To any](values []From, convert func(From) To) []To {
 	converted := make([]To, len(values))
 	for i, v := range values {
 		converted[i] = convert(v)
-	}
-	return converted
-}
-
-func eachValue[From, To any](values map[string]From, convert func(From) To) map[string]To {
-	converted := make(map[string]To, len(values))
-	for key, v := range values {
-		converted[key] = convert(v)
 	}
 	return converted
 }
@@ -68,56 +59,6 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 	return p
 }
 
-func specToProto(s spec.Spec) *cordonv1.Spec {
-	w, n := s.Workspace, s.Network
-	p := &cordonv1.Spec{
-		Name: s.Name, Labels: s.Labels, Limits: limitsToProto(s.Limits), Env: eachValue(s.Env, func(string) string { return "" }),
-		Workspace:  &cordonv1.Workspace{Source: w.Source, Target: w.Target, ReadOnly: w.ReadOnly, Git: cordonv1.GitMode(w.Git), CopyOnWrite: w.CopyOnWrite},
-		Filesystem: cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED, Hide: s.Hide, Protect: s.Protect, Layout: layoutToProto(s.Layout),
-		Unguarded: s.Unguarded, Hold: s.Hold,
-		Tmpfs: each(s.Tmpfs, func(t spec.Tmpfs) *cordonv1.Tmpfs { return &cordonv1.Tmpfs{Target: t.Target, SizeBytes: t.SizeBytes} }),
-		Mounts: each(s.Mounts, func(m spec.Mount) *cordonv1.Mount {
-			return &cordonv1.Mount{Source: m.Source, Target: m.Target, Writable: m.Writable}
-		}),
-		Routes: each(s.Routes, routeToProto),
-		Network: &cordonv1.Network{
-			Mode: modeToProto(*n.Mode), Allow: n.Allow, Deny: n.Deny, AllowPrivate: n.AllowPrivate,
-			Ask: n.Ask, AskTimeout: optionalDuration(n.AskTimeout),
-			MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		},
-		Lifetime: &cordonv1.Lifetime{
-			EndsWithClient: s.Lifetime.EndsWithClient,
-			MaxAge:         optionalDuration(s.Lifetime.MaxAge), IdleTimeout: optionalDuration(s.Lifetime.IdleTimeout),
-		},
-	}
-	if s.FullFilesystem {
-		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL
-	}
-	if i := s.Image; i != nil {
-		p.Image = &cordonv1.Image{Source: i.Source, Reference: i.Reference, Root: i.Root}
-	}
-	if s.Broker != "" {
-		p.Broker = &cordonv1.Broker{Upstream: s.Broker}
-	}
-	if s.User != nil {
-		p.User = &cordonv1.User{Uid: s.User.UID, Gid: s.User.GID}
-	}
-	return p
-}
-
-func layoutToProto(l spec.Layout) *cordonv1.Layout {
-	place := func(p *spec.Place) *cordonv1.Place {
-		if p == nil {
-			return nil
-		}
-		return &cordonv1.Place{Source: p.Source, Target: p.Target}
-	}
-	return &cordonv1.Layout{
-		Outputs: place(l.Outputs), Uploads: place(l.Uploads), ToolResults: place(l.ToolResults),
-		Transcripts: place(l.Transcripts), Scratch: place(l.Scratch), Skills: eachValue(l.Skills, place),
-	}
-}
-
 func limitsToProto(l spec.Limits) *cordonv1.Limits {
 	return &cordonv1.Limits{MemoryBytes: l.MemoryBytes, Pids: l.Pids, Cpus: l.CPUs}
 }
@@ -126,17 +67,6 @@ func waiversToProto(s spec.Spec) []*cordonv1.Waiver {
 	return each(s.Waivers(), func(w spec.Waiver) *cordonv1.Waiver {
 		return &cordonv1.Waiver{Field: w.Field, Description: w.Description}
 	})
-}
-
-func modeToProto(mode policy.Mode) cordonv1.NetworkMode {
-	switch mode {
-	case policy.Allowlist:
-		return cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST
-	case policy.Public:
-		return cordonv1.NetworkMode_NETWORK_MODE_PUBLIC
-	default:
-		return cordonv1.NetworkMode_NETWORK_MODE_NONE
-	}
 }
 
 func policyToProto(r egress.Rules) *cordonv1.Policy {
@@ -155,6 +85,14 @@ func countersToProto(c sandbox.Counters) *cordonv1.Counters {
 		}),
 		RefusedPackets: c.RefusedPackets, RefusedBytes: c.RefusedBytes, QuotaUsedBytes: c.QuotaUsedBytes,
 		Denials: each(c.Denials, denialToProto), Routes: each(c.Routes, routeUsageToProto),
+	}
+}
+
+func routeUsageToProto(u egress.RouteUsage) *cordonv1.RouteUsage {
+	return &cordonv1.RouteUsage{
+		Name: u.Name, Requests: u.Requests, RefusedRequests: u.RefusedRequests, TxBytes: u.TxBytes, RxBytes: u.RxBytes,
+		InputTokens: u.InputTokens, OutputTokens: u.OutputTokens, CachedInputTokens: u.CachedInputTokens,
+		EstimatedTokens: u.EstimatedTokens, MaxTokens: u.MaxTokens,
 	}
 }
 

@@ -9,10 +9,10 @@ const maxReference = 1024
 
 // Image is a root filesystem: a host path or a registry reference.
 type Image struct {
-	Source    string
-	Reference string
+	Source    string `json:"Source"`
+	Reference string `json:"Reference"`
 	// Root makes commands uid 0 of a user namespace.
-	Root bool
+	Root bool `json:"Root"`
 }
 
 func (s *Spec) normalizeImage(problems *errdefs.Problems) {

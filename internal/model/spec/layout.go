@@ -16,15 +16,19 @@ const MaxSkills = 64
 
 // Layout holds the directories with a role. A nil one is absent.
 type Layout struct {
-	Outputs, Uploads, ToolResults, Transcripts, Scratch *Place
-	Skills                                              map[string]*Place
+	Outputs     *Place            `json:"Outputs"`
+	Uploads     *Place            `json:"Uploads"`
+	ToolResults *Place            `json:"ToolResults"`
+	Transcripts *Place            `json:"Transcripts"`
+	Scratch     *Place            `json:"Scratch"`
+	Skills      map[string]*Place `json:"Skills"`
 }
 
 // Place is one directory of a Layout.
 type Place struct {
 	// Source is empty for a directory private to the sandbox.
-	Source string
-	Target string
+	Source string `json:"Source"`
+	Target string `json:"Target"`
 }
 
 type role struct {

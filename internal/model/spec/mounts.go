@@ -21,15 +21,15 @@ const (
 
 // Mount grants a host path.
 type Mount struct {
-	Source   string
-	Target   string
-	Writable bool
+	Source   string `json:"Source"`
+	Target   string `json:"Target"`
+	Writable bool   `json:"Writable"`
 }
 
 // Tmpfs is a private directory with a size of its own.
 type Tmpfs struct {
-	Target    string
-	SizeBytes uint64
+	Target    string `json:"Target"`
+	SizeBytes uint64 `json:"SizeBytes"`
 }
 
 // Grant is the workspace, a mount or a role, with its place in the request.

@@ -25,12 +25,14 @@ const (
 // Network is what a sandbox may reach.
 type Network struct {
 	// Mode is nil if the rules are to imply it.
-	Mode                      *policy.Mode
-	Allow, Deny, AllowPrivate []string
-	Ask                       bool
-	AskTimeout                time.Duration
-	MaxSendBytes              uint64
-	MaxSendBytesPerHost       uint64
+	Mode                *policy.Mode  `json:"Mode"`
+	Allow               []string      `json:"Allow"`
+	Deny                []string      `json:"Deny"`
+	AllowPrivate        []string      `json:"AllowPrivate"`
+	Ask                 bool          `json:"Ask"`
+	AskTimeout          time.Duration `json:"AskTimeout"`
+	MaxSendBytes        uint64        `json:"MaxSendBytes"`
+	MaxSendBytesPerHost uint64        `json:"MaxSendBytesPerHost"`
 
 	// Request is the mode and the three lists, parsed by Spec.Normalize.
 	Request policy.Request `json:"-"`

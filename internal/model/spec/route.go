@@ -12,23 +12,25 @@ import (
 
 // Route is a route as a caller asks for it.
 type Route struct {
-	Name string
+	Name string `json:"Name"`
 	route.Upstream
 	route.Scope
-	Secret      Secret
-	CAFile      string
-	MaxTokens   uint64
-	RewriteURLs bool
+	Secret      Secret `json:"Secret"`
+	CAFile      string `json:"CAFile"`
+	MaxTokens   uint64 `json:"MaxTokens"`
+	RewriteURLs bool   `json:"RewriteURLs"`
 
 	// Private is Network.AllowPrivate, parsed by Spec.Normalize.
-	Private []netip.Prefix
+	Private []netip.Prefix `json:"Private"`
 }
 
 // Secret says where a secret comes from. One field is set.
 type Secret struct {
 	// Value is left out of any record of the spec. The current one is kept with its route.
-	Value               route.Secret `json:"-"`
-	File, Env, Operator string
+	Value    route.Secret `json:"-"`
+	File     string       `json:"File"`
+	Env      string       `json:"Env"`
+	Operator string       `json:"Operator"`
 }
 
 // RouteField is where a request has its route number i.

@@ -33,48 +33,52 @@ var (
 )
 
 // Spec is what a sandbox is asked to be.
+//
+// The JSON names in Spec and its parts are stored in the keeper, and never change. The
+// server also copies each field to and from the API's field of that name.
 type Spec struct {
-	Name      string
-	Labels    map[string]string
-	Workspace Workspace
-	Mounts    []Mount
-	Network   Network
+	Name      string            `json:"Name"`
+	Labels    map[string]string `json:"Labels"`
+	Workspace Workspace         `json:"Workspace"`
+	Mounts    []Mount           `json:"Mounts"`
+	Network   Network           `json:"Network"`
 	// Broker is "unix:PATH", "HOST:PORT" or empty.
-	Broker   string
-	Limits   Limits
-	Env      map[string]string
-	User     *User
-	Lifetime Lifetime
+	Broker   string            `json:"Broker"`
+	Limits   Limits            `json:"Limits"`
+	Env      map[string]string `json:"Env"`
+	User     *User             `json:"User"`
+	Lifetime Lifetime          `json:"Lifetime"`
 	// FullFilesystem shows all of the host's files, read-only.
-	FullFilesystem bool
-	Hide, Protect  []string
-	Tmpfs          []Tmpfs
-	Layout         Layout
-	Image          *Image
-	Routes         []Route
+	FullFilesystem bool     `json:"FullFilesystem"`
+	Hide           []string `json:"Hide"`
+	Protect        []string `json:"Protect"`
+	Tmpfs          []Tmpfs  `json:"Tmpfs"`
+	Layout         Layout   `json:"Layout"`
+	Image          *Image   `json:"Image"`
+	Routes         []Route  `json:"Routes"`
 	// Unguarded lets commands write every file in the writable grants. Hold adds to the files that the guard holds.
-	Unguarded bool
-	Hold      []string
+	Unguarded bool     `json:"Unguarded"`
+	Hold      []string `json:"Hold"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
 type Limits struct {
-	MemoryBytes uint64
-	Pids        uint32
-	CPUs        float64
+	MemoryBytes uint64  `json:"MemoryBytes"`
+	Pids        uint32  `json:"Pids"`
+	CPUs        float64 `json:"CPUs"`
 }
 
 // User is an identity on the host.
 type User struct {
-	UID uint32
-	GID *uint32
+	UID uint32  `json:"UID"`
+	GID *uint32 `json:"GID"`
 }
 
 // Lifetime holds the conditions that end a sandbox.
 type Lifetime struct {
-	EndsWithClient bool
-	MaxAge         time.Duration
-	IdleTimeout    time.Duration
+	EndsWithClient bool          `json:"EndsWithClient"`
+	MaxAge         time.Duration `json:"MaxAge"`
+	IdleTimeout    time.Duration `json:"IdleTimeout"`
 }
 
 // Normalize makes s canonical and fills in its fixed defaults. It returns what

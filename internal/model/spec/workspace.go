@@ -31,14 +31,14 @@ const (
 // Workspace is the directory that commands work in.
 type Workspace struct {
 	// Source is empty for a private workspace.
-	Source      string
-	Target      string
-	ReadOnly    bool
-	Git         GitMode
-	CopyOnWrite bool
+	Source      string  `json:"Source"`
+	Target      string  `json:"Target"`
+	ReadOnly    bool    `json:"ReadOnly"`
+	Git         GitMode `json:"Git"`
+	CopyOnWrite bool    `json:"CopyOnWrite"`
 	// AtHostPath says that Target is DefaultWorkspace only until Source has been
 	// opened, and MoveWorkspace has been given its real path.
-	AtHostPath bool
+	AtHostPath bool `json:"AtHostPath"`
 }
 
 func (w *Workspace) normalize(problems *errdefs.Problems) {

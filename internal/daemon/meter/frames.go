@@ -1,4 +1,4 @@
-package server
+package meter
 
 import (
 	"encoding/binary"
@@ -7,6 +7,15 @@ import (
 )
 
 const frameHeaderLen = 9
+
+func parseFrameHeader(header []byte) http2.FrameHeader {
+	return http2.FrameHeader{
+		Length:   binary.BigEndian.Uint32(header) >> 8,
+		Type:     http2.FrameType(header[3]),
+		Flags:    http2.Flags(header[4]),
+		StreamID: binary.BigEndian.Uint32(header[5:]) &^ (1 << 31),
+	}
+}
 
 // frameScanner finds the frame headers in one direction of an HTTP/2
 // connection. It reads no payload, and leaves all checking to gRPC.
@@ -27,12 +36,7 @@ func (s *frameScanner) scan(data []byte, found func(http2.FrameHeader)) {
 		if s.have += copied; s.have < frameHeaderLen {
 			return
 		}
-		frame := http2.FrameHeader{
-			Length:   binary.BigEndian.Uint32(s.header[:]) >> 8,
-			Type:     http2.FrameType(s.header[3]),
-			Flags:    http2.Flags(s.header[4]),
-			StreamID: binary.BigEndian.Uint32(s.header[5:]) &^ (1 << 31),
-		}
+		frame := parseFrameHeader(s.header[:])
 		s.have, s.skip = 0, int(frame.Length)
 		found(frame)
 	}
