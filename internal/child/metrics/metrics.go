@@ -35,7 +35,7 @@ func run(supervisor *ipc.Conn) error {
 	if err != nil {
 		return err
 	}
-	listener, err := net.FileListener(files.Get(ipc.FD(setup.Listener)))
+	listener, err := net.FileListener(files.Get(setup.Listener))
 	if err != nil {
 		return err
 	}

@@ -125,7 +125,7 @@ func runChild(ctx context.Context, listener *os.File, c *collector) error {
 	defer context.AfterFunc(ctx, child.Kill)()
 	// No account and no workload has InitID, so none of them can signal the child.
 	var files ipc.Files
-	setup := metricsmsg.Setup{ID: sandbox.InitID, Filter: filter, Listener: int(files.Add(listener))}
+	setup := metricsmsg.Setup{ID: sandbox.InitID, Filter: filter, Listener: files.Add(listener)}
 	if err := child.Conn.Send(setup, files...); err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ package metricsmsg
 import (
 	"time"
 
+	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/events"
 )
 
@@ -22,8 +23,8 @@ type Setup struct {
 	// ID is the child's uid and gid.
 	ID     int
 	Filter []byte
-	// Listener is the ipc.FD of the listening TCP socket.
-	Listener int
+	// Listener is the listening TCP socket.
+	Listener descriptor.FD
 }
 
 // Request asks for a Snapshot.
