@@ -146,9 +146,10 @@ func (ChangeSide_Type) EnumDescriptor() ([]byte, []int) {
 	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{2, 0}
 }
 
-// What a sandbox has written to a copy-on-write workspace. It outlives the
-// sandbox and the supervisor, until it is applied or discarded. Only its owner
-// can read or apply it; admins can also list and discard it.
+// What a sandbox has written to a copy-on-write workspace, or the files that the
+// guard has held. It outlives the sandbox and the supervisor, until it is applied
+// or discarded. Only its owner can read or apply it; admins can also list and
+// discard it.
 type ChangeSet struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sandbox's id.
@@ -265,7 +266,7 @@ type Change struct {
 	Sandbox *ChangeSide `protobuf:"bytes,5,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Why the host might execute or obey it: "executable", "link-out", "git",
 	// "hook", "shell", "build", "ci", "editor" or "agent". More may be added.
-	// A change without a flag is not thereby safe.
+	// A change without a flag can still be harmful.
 	Flags []string `protobuf:"bytes,6,rep,name=flags,proto3" json:"flags,omitempty"`
 	// What the host has done to the path meanwhile, for people. Empty if nothing.
 	Conflict string `protobuf:"bytes,7,opt,name=conflict,proto3" json:"conflict,omitempty"`
@@ -276,7 +277,7 @@ type Change struct {
 	Patch string `protobuf:"bytes,9,opt,name=patch,proto3" json:"patch,omitempty"`
 	// Why a file has no patch though one was asked for: "binary", "too large" or "unreadable".
 	NoPatchReason string `protobuf:"bytes,10,opt,name=no_patch_reason,json=noPatchReason,proto3" json:"no_patch_reason,omitempty"`
-	// The conflict is one of doubt: the directory is not the workspace that the
+	// The conflict may not be real: the directory is not the workspace that the
 	// sandbox was given, and either it lacks the file that the sandbox started
 	// from, or that file's content is unknown. Version control may settle it.
 	ConflictUnsure bool `protobuf:"varint,11,opt,name=conflict_unsure,json=conflictUnsure,proto3" json:"conflict_unsure,omitempty"`
@@ -625,7 +626,7 @@ type DiffChangesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The next changes. A directory comes before what is in it.
 	Changes []*Change `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
-	// In the last response only: stands for the paths, modes and content of the
+	// In the last response only: a hash of the paths, modes and content of the
 	// changes sent. For ApplyChangesRequest.digest.
 	Digest string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
 	// In the last response only: the set that was read. Absent if it has been removed.

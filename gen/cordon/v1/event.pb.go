@@ -28,10 +28,11 @@ type EventType int32
 const (
 	EventType_EVENT_TYPE_UNSPECIFIED EventType = 0
 	EventType_EVENT_TYPE_LAUNCHED    EventType = 1
-	// A sandbox's last event.
-	EventType_EVENT_TYPE_ENDED           EventType = 2
-	EventType_EVENT_TYPE_PAUSED          EventType = 3
-	EventType_EVENT_TYPE_RESUMED         EventType = 4
+	// A sandbox's last event. Its reason says why the sandbox ended.
+	EventType_EVENT_TYPE_ENDED   EventType = 2
+	EventType_EVENT_TYPE_PAUSED  EventType = 3
+	EventType_EVENT_TYPE_RESUMED EventType = 4
+	// This and COMMAND_ENDED give the program's name, never its arguments or variables.
 	EventType_EVENT_TYPE_COMMAND_STARTED EventType = 5
 	EventType_EVENT_TYPE_COMMAND_ENDED   EventType = 6
 	// A name was looked up and answered.
@@ -45,12 +46,14 @@ const (
 	// The broker's upstream could not be reached.
 	EventType_EVENT_TYPE_BROKER_FAILED EventType = 11
 	// The gateway ended and its connections with it. The next use starts another.
-	EventType_EVENT_TYPE_GATEWAY_DIED   EventType = 12
+	EventType_EVENT_TYPE_GATEWAY_DIED EventType = 12
+	// A rule was added, revoked or expired, or the operator's config was reloaded.
 	EventType_EVENT_TYPE_POLICY_CHANGED EventType = 13
 	// A connection is held until AnswerAsk.
-	EventType_EVENT_TYPE_ASKED    EventType = 14
+	EventType_EVENT_TYPE_ASKED EventType = 14
+	// Such a connection was approved, rejected or not answered in time.
 	EventType_EVENT_TYPE_ANSWERED EventType = 15
-	// The count events up to and including sequence are no longer kept.
+	// Some events are no longer kept: `count` of them, ending with `sequence`.
 	EventType_EVENT_TYPE_GAP EventType = 16
 	// A new supervisor has taken the sandbox over.
 	EventType_EVENT_TYPE_ADOPTED EventType = 17
@@ -158,26 +161,36 @@ const (
 	EventReason_EVENT_REASON_ROUTE_FORBIDS EventReason = 30
 	// A route's token budget is used up.
 	EventReason_EVENT_REASON_BUDGET_SPENT EventReason = 31
-	// The outcomes of an ask.
-	EventReason_EVENT_REASON_APPROVED  EventReason = 8
-	EventReason_EVENT_REASON_REJECTED  EventReason = 9
+	// An ask was approved.
+	EventReason_EVENT_REASON_APPROVED EventReason = 8
+	// An ask was rejected.
+	EventReason_EVENT_REASON_REJECTED EventReason = 9
+	// An ask was not answered in time.
 	EventReason_EVENT_REASON_NO_ANSWER EventReason = 10
-	// The causes of a policy change.
+	// An allow rule or a private range was added.
 	EventReason_EVENT_REASON_GRANTED EventReason = 11
+	// An allow rule was removed.
 	EventReason_EVENT_REASON_REVOKED EventReason = 12
 	// A deny rule was added.
-	EventReason_EVENT_REASON_DENIED  EventReason = 22
+	EventReason_EVENT_REASON_DENIED EventReason = 22
+	// A temporary allow rule ran out.
 	EventReason_EVENT_REASON_EXPIRED EventReason = 13
 	// The operator's config was reloaded.
 	EventReason_EVENT_REASON_RELOADED EventReason = 14
-	// The causes of a sandbox's end.
-	EventReason_EVENT_REASON_TORN_DOWN     EventReason = 15
-	EventReason_EVENT_REASON_CLIENT_GONE   EventReason = 16
-	EventReason_EVENT_REASON_MAX_AGE       EventReason = 17
-	EventReason_EVENT_REASON_IDLE          EventReason = 18
-	EventReason_EVENT_REASON_INIT_DIED     EventReason = 19
+	// The sandbox ended by Teardown.
+	EventReason_EVENT_REASON_TORN_DOWN EventReason = 15
+	// It ended with its client, under Lifetime.ends_with_client.
+	EventReason_EVENT_REASON_CLIENT_GONE EventReason = 16
+	// It reached Lifetime.max_age.
+	EventReason_EVENT_REASON_MAX_AGE EventReason = 17
+	// It reached Lifetime.idle_timeout.
+	EventReason_EVENT_REASON_IDLE EventReason = 18
+	// Its init process died.
+	EventReason_EVENT_REASON_INIT_DIED EventReason = 19
+	// Its launch failed.
 	EventReason_EVENT_REASON_LAUNCH_FAILED EventReason = 20
-	EventReason_EVENT_REASON_SHUTDOWN      EventReason = 21
+	// The supervisor stopped, and tore it down.
+	EventReason_EVENT_REASON_SHUTDOWN EventReason = 21
 	// It did not outlive its supervisor: the host was restarted, for instance.
 	EventReason_EVENT_REASON_NOT_ADOPTED EventReason = 23
 )
@@ -280,7 +293,7 @@ type Event struct {
 	Time   *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
 	Type   EventType              `protobuf:"varint,4,opt,name=type,proto3,enum=cordon.v1.EventType" json:"type,omitempty"`
 	Reason EventReason            `protobuf:"varint,5,opt,name=reason,proto3,enum=cordon.v1.EventReason" json:"reason,omitempty"`
-	// A name or literal address. Empty where a flood of hosts was folded.
+	// A name or literal address. Empty if the event counts many hosts together.
 	Host string `protobuf:"bytes,6,opt,name=host,proto3" json:"host,omitempty"`
 	// 0 for a lookup.
 	Port uint32 `protobuf:"varint,7,opt,name=port,proto3" json:"port,omitempty"`

@@ -85,10 +85,11 @@ func (NetworkMode) EnumDescriptor() ([]byte, []int) {
 // optional port or range (":443", ":8000-8100") and "/udp".
 type Network struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Mode  NetworkMode            `protobuf:"varint,1,opt,name=mode,proto3,enum=cordon.v1.NetworkMode" json:"mode,omitempty"`
-	// At most 20,000 rules, deny rules included.
+	// How much is open before any rule.
+	Mode NetworkMode `protobuf:"varint,1,opt,name=mode,proto3,enum=cordon.v1.NetworkMode" json:"mode,omitempty"`
+	// Rules for what may be reached. At most 20,000, deny rules included.
 	Allow []string `protobuf:"bytes,2,rep,name=allow,proto3" json:"allow,omitempty"`
-	// Wins over allow.
+	// Rules for what is refused, even if allow matches.
 	Deny []string `protobuf:"bytes,3,rep,name=deny,proto3" json:"deny,omitempty"`
 	// Private addresses or prefixes that allowed names may resolve to. At most 256.
 	AllowPrivate []string `protobuf:"bytes,4,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
@@ -327,7 +328,7 @@ func (x *Rule) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
-// A held request for an unlisted host.
+// A connection to an unlisted host that waits for AnswerAsk.
 type Ask struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Host  string                 `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
@@ -480,7 +481,8 @@ func (x *Counters) GetRoutes() []*RouteUsage {
 	return nil
 }
 
-// Traffic with one name or literal address. Tx is from the sandbox.
+// Traffic with one name or literal address. Tx is what the sandbox sent, and rx
+// what it received.
 type HostCounters struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Host      string                 `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`

@@ -83,19 +83,20 @@ func (SecretForm) EnumDescriptor() ([]byte, []int) {
 // with the header set outside. It works in every network mode.
 type Route struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required, and unique in the sandbox. Written as a sandbox's name is.
+	// The first segment of the path inside. Required, and unique in the sandbox.
+	// It has the syntax of a sandbox's name.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// https://HOST[:PORT][/PATH], at most 2048 bytes. Required, unless the secret
 	// is the operator's.
 	Url string `protobuf:"bytes,2,opt,name=url,proto3" json:"url,omitempty"`
 	// The request header that carries the secret. Default: Authorization.
 	Header string `protobuf:"bytes,3,opt,name=header,proto3" json:"header,omitempty"`
-	// How the secret is written in it.
+	// How the secret is written in that header.
 	Form SecretForm `protobuf:"varint,4,opt,name=form,proto3,enum=cordon.v1.SecretForm" json:"form,omitempty"`
 	// The user of SECRET_FORM_BASIC. Default: the secret is USER:PASSWORD, or if
 	// it has no colon, the password of "x-access-token".
 	Username string `protobuf:"bytes,5,opt,name=username,proto3" json:"username,omitempty"`
-	// Required.
+	// Where the secret comes from. Required.
 	Secret *Secret `protobuf:"bytes,6,opt,name=secret,proto3" json:"secret,omitempty"`
 	// A host file of PEM certificates, at most 512 KiB, that are trusted for this
 	// upstream instead of the host's. It is read once, at launch.
@@ -335,9 +336,9 @@ type Secret_Env struct {
 }
 
 type Secret_Operator struct {
-	// The name of a route in the operator's config that is granted to the
-	// caller. It fixes url, header, form, username and ca_file, and its methods,
-	// paths and max_tokens bind as well as the caller's.
+	// The name of a route in the operator's config that the caller may use. It
+	// fixes url, header, form, username and ca_file. Its methods, paths and
+	// max_tokens apply in addition to the caller's.
 	Operator string `protobuf:"bytes,4,opt,name=operator,proto3,oneof"`
 }
 

@@ -85,9 +85,10 @@ const (
 	GitMode_GIT_MODE_UNSPECIFIED GitMode = 0
 	// History, refs and the index, under a generated config, and not writable.
 	GitMode_GIT_MODE_READONLY GitMode = 1
-	// An empty stand-in.
+	// An empty .git.
 	GitMode_GIT_MODE_HIDDEN GitMode = 2
-	// The real thing, with its credentials and hooks. Reported as a waiver.
+	// The host's own .git, with its credentials. The guard still holds writes to its
+	// hooks and config. Reported as a waiver.
 	GitMode_GIT_MODE_SHARED GitMode = 3
 	// As READONLY, but writable, in a git directory of the sandbox's own. New
 	// commits reach the host under refs/cordon/<id>/, at the end or by ExportGit.
@@ -206,11 +207,11 @@ func (SandboxState) EnumDescriptor() ([]byte, []int) {
 	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
-// What a sandbox is asked to be. Launch applies all of it or fails. The empty
+// The description of a sandbox. Launch applies all of it or fails. The empty
 // spec is a sandbox with no network and an empty, private workspace.
 //
-// Host paths are absolute, mean the supervisor's filesystem, and are opened
-// with the caller's rights.
+// Host paths are absolute. They are opened in the supervisor's filesystem, with
+// the caller's rights.
 type Spec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique among the owner's live sandboxes. Optional. At most 63 letters,
@@ -225,7 +226,7 @@ type Spec struct {
 	Mounts []*Mount `protobuf:"bytes,4,rep,name=mounts,proto3" json:"mounts,omitempty"`
 	// What the sandbox may reach. Default: nothing.
 	Network *Network `protobuf:"bytes,5,opt,name=network,proto3" json:"network,omitempty"`
-	// Where the broker relay leads. Default: no relay.
+	// A server of the caller's that the sandbox can reach. Default: none.
 	Broker *Broker `protobuf:"bytes,6,opt,name=broker,proto3" json:"broker,omitempty"`
 	// Bounds on all commands together.
 	Limits *Limits `protobuf:"bytes,7,opt,name=limits,proto3" json:"limits,omitempty"`
@@ -239,22 +240,23 @@ type Spec struct {
 	Lifetime *Lifetime `protobuf:"bytes,10,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
 	// How much of the host can be read.
 	Filesystem FilesystemMode `protobuf:"varint,11,opt,name=filesystem,proto3,enum=cordon.v1.FilesystemMode" json:"filesystem,omitempty"`
-	// Files and directories to cover with empty, read-only ones. Each is named as
-	// Command.cwd is, and must exist and be no symbolic link. At most 128.
+	// Files and directories to cover with empty, read-only ones. Each is a path
+	// inside, a path relative to the workspace, or a host path within the workspace
+	// or a mount. It must exist, and must not be a symbolic link. At most 128.
 	Hide []string `protobuf:"bytes,12,rep,name=hide,proto3" json:"hide,omitempty"`
 	// Files and directories to make read-only, named as in hide. At most 128.
 	Protect []string `protobuf:"bytes,13,rep,name=protect,proto3" json:"protect,omitempty"`
 	// Private directories with a size of their own. At most 128.
 	Tmpfs []*Tmpfs `protobuf:"bytes,14,rep,name=tmpfs,proto3" json:"tmpfs,omitempty"`
-	// Directories with a role. A role that is not given is absent.
+	// Directories through which an agent runtime exchanges files. Default: none.
 	Layout *Layout `protobuf:"bytes,15,opt,name=layout,proto3" json:"layout,omitempty"`
 	// The root filesystem. Default: the host's system directories.
 	Image *Image `protobuf:"bytes,16,opt,name=image,proto3" json:"image,omitempty"`
 	// Upstreams that get a credential which the sandbox never holds. At most 32.
 	Routes []*Route `protobuf:"bytes,17,rep,name=routes,proto3" json:"routes,omitempty"`
 	// Let commands write every file in the writable host directories. This is a
-	// waiver. Default: a write to a file that the host obeys unasked is held in a
-	// change set, which DiffChanges and ApplyChanges review.
+	// waiver. Default: a write to a file that the host's tools run by themselves,
+	// such as a git hook, is held in a change set until ApplyChanges.
 	Unguarded bool `protobuf:"varint,18,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
 	// Further files to hold, with all beneath them: patterns such as "tools/*.sh",
 	// which match at any depth, or absolute paths on the host. At most 256.
@@ -429,9 +431,9 @@ func (x *Spec) GetHold() []string {
 // An empty, writable directory in memory.
 type Tmpfs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required.
+	// The directory's path inside. Required.
 	Target string `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
-	// Required. What it holds also counts against Limits.memory_bytes.
+	// Its size. Required. What it holds also counts against Limits.memory_bytes.
 	SizeBytes     uint64 `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -492,8 +494,8 @@ type Layout struct {
 	ToolResults *Place `protobuf:"bytes,3,opt,name=tool_results,json=toolResults,proto3" json:"tool_results,omitempty"`
 	// Read-only. Default target: /mnt/transcripts.
 	Transcripts *Place `protobuf:"bytes,4,opt,name=transcripts,proto3" json:"transcripts,omitempty"`
-	// Read-only, by id, which is written as a sandbox's name is. Default target:
-	// /mnt/skills/<id>. At most 64.
+	// Read-only. Each key is an id, with the syntax of a sandbox's name. Default
+	// target: /mnt/skills/<id>. At most 64.
 	Skills map[string]*Place `protobuf:"bytes,5,rep,name=skills,proto3" json:"skills,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Writable. Default target: "scratch" beside outputs. Never inside outputs.
 	Scratch       *Place `protobuf:"bytes,6,opt,name=scratch,proto3" json:"scratch,omitempty"`
@@ -703,7 +705,7 @@ type Workspace struct {
 	// as a link to it; or at /workspace, if there is no source or the sandbox needs
 	// that path for something else. Once the sandbox runs, its spec has the result.
 	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
-	// Default: the workload may write to it.
+	// Make the workspace read-only. Default: the workload may write to it.
 	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	// What the workload sees of the workspace's .git.
 	Git GitMode `protobuf:"varint,4,opt,name=git,proto3,enum=cordon.v1.GitMode" json:"git,omitempty"`
@@ -781,12 +783,12 @@ func (x *Workspace) GetCopyOnWrite() bool {
 // A host file or directory, with the mounts beneath it.
 type Mount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required, and must exist.
+	// The host path. Required, and must exist.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
 	// Where it appears inside. Default: the same path. Inside the workspace,
 	// another mount or a system directory, it must exist already.
 	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
-	// Default: read-only.
+	// Let the workload write to it. Default: read-only.
 	Writable      bool `protobuf:"varint,3,opt,name=writable,proto3" json:"writable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -898,7 +900,7 @@ type Limits struct {
 	MemoryBytes uint64 `protobuf:"varint,1,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	// Processes and threads.
 	Pids uint32 `protobuf:"varint,2,opt,name=pids,proto3" json:"pids,omitempty"`
-	// CPU time per unit of wall time. At least 0.01.
+	// How many processors' worth of time, such as 0.5. At least 0.01.
 	Cpus          float64 `protobuf:"fixed64,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1017,7 +1019,8 @@ type Lifetime struct {
 	EndsWithClient bool `protobuf:"varint,1,opt,name=ends_with_client,json=endsWithClient,proto3" json:"ends_with_client,omitempty"`
 	// This long after launch.
 	MaxAge *durationpb.Duration `protobuf:"bytes,2,opt,name=max_age,json=maxAge,proto3" json:"max_age,omitempty"`
-	// After this long with no command running and no forwarded connection open.
+	// After this long with no command, file transfer or forwarded connection. A
+	// detached command counts as one; a job that a command left behind does not.
 	IdleTimeout   *durationpb.Duration `protobuf:"bytes,3,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -516,7 +516,8 @@ func (x *ScheduleRunReport) GetNotices() []string {
 
 type AddScheduleRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required, and unique among the caller's schedules. Written as a sandbox's name is.
+	// Required, and unique among the caller's schedules. It has the syntax of a
+	// sandbox's name.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Required. Minute, hour, day of the month, month and day of the week, or one
 	// of @hourly, @daily, @weekly, @monthly and @yearly. At most 256 bytes.
@@ -525,7 +526,7 @@ type AddScheduleRequest struct {
 	TimeZone string `protobuf:"bytes,3,opt,name=time_zone,json=timeZone,proto3" json:"time_zone,omitempty"`
 	// Required.
 	Job *ScheduleJob `protobuf:"bytes,4,opt,name=job,proto3" json:"job,omitempty"`
-	// Default: it is enabled.
+	// Add it without starting its clock. Default: it is enabled.
 	Disabled      bool `protobuf:"varint,5,opt,name=disabled,proto3" json:"disabled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

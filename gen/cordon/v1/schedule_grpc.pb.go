@@ -41,8 +41,8 @@ const (
 // While the operator has schedules switched off, AddSchedule, EnableSchedule and
 // RunSchedule fail with POLICY_CONFLICT.
 type ScheduleServiceClient interface {
-	// Stores a schedule for the caller, if a run could start now. Its first slot
-	// is in the future.
+	// Stores a schedule for the caller, after checking that a run could start now.
+	// Its first slot, or time to run, is in the future.
 	AddSchedule(ctx context.Context, in *AddScheduleRequest, opts ...grpc.CallOption) (*AddScheduleResponse, error)
 	// Returns a schedule, with its job and its runs.
 	GetSchedule(ctx context.Context, in *GetScheduleRequest, opts ...grpc.CallOption) (*GetScheduleResponse, error)
@@ -172,8 +172,8 @@ func (c *scheduleServiceClient) GetScheduleRun(ctx context.Context, in *GetSched
 // While the operator has schedules switched off, AddSchedule, EnableSchedule and
 // RunSchedule fail with POLICY_CONFLICT.
 type ScheduleServiceServer interface {
-	// Stores a schedule for the caller, if a run could start now. Its first slot
-	// is in the future.
+	// Stores a schedule for the caller, after checking that a run could start now.
+	// Its first slot, or time to run, is in the future.
 	AddSchedule(context.Context, *AddScheduleRequest) (*AddScheduleResponse, error)
 	// Returns a schedule, with its job and its runs.
 	GetSchedule(context.Context, *GetScheduleRequest) (*GetScheduleResponse, error)

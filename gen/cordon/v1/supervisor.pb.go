@@ -1430,7 +1430,8 @@ type AttachStart struct {
 	// The caller will attach again if the supervisor restarts, so the next one
 	// holds the command's output back for it, for up to a minute.
 	Resumable bool `protobuf:"varint,5,opt,name=resumable,proto3" json:"resumable,omitempty"`
-	// This is that return. It reaches 2 MiB behind what had been sent.
+	// This call resumes a resumable one after a restart. Its offsets may be up to
+	// 2 MiB behind what had been sent.
 	Resumed       bool `protobuf:"varint,6,opt,name=resumed,proto3" json:"resumed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -140,13 +140,13 @@ type SupervisorServiceClient interface {
 	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
 	// those kept after a sandbox's end.
 	ExportGit(ctx context.Context, in *ExportGitRequest, opts ...grpc.CallOption) (*ExportGitResponse, error)
-	// Lists the copy-on-write workspaces that have changes, of ended sandboxes too.
+	// Lists change sets, including those of ended sandboxes.
 	ListChangeSets(ctx context.Context, in *ListChangeSetsRequest, opts ...grpc.CallOption) (*ListChangeSetsResponse, error)
-	// Streams what a copy-on-write workspace has changed.
+	// Streams the changes in a change set.
 	DiffChanges(ctx context.Context, in *DiffChangesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffChangesResponse], error)
-	// Writes those changes to the host, as the sandbox's owner.
+	// Writes a change set to the host, as the sandbox's owner.
 	ApplyChanges(ctx context.Context, in *ApplyChangesRequest, opts ...grpc.CallOption) (*ApplyChangesResponse, error)
-	// Drops those changes. Nothing else ever does.
+	// Drops a change set. No other call drops unapplied changes.
 	DiscardChanges(ctx context.Context, in *DiscardChangesRequest, opts ...grpc.CallOption) (*DiscardChangesResponse, error)
 	// Fetches and unpacks an image as Launch would, and streams its progress.
 	PullImage(ctx context.Context, in *PullImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullImageResponse], error)
@@ -154,7 +154,7 @@ type SupervisorServiceClient interface {
 	ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error)
 	// Removes unpacked images that no sandbox uses.
 	PruneImages(ctx context.Context, in *PruneImagesRequest, opts ...grpc.CallOption) (*PruneImagesResponse, error)
-	// Describes the supervisor and says who it takes the caller for.
+	// Describes the supervisor and gives the caller's uid as it sees it.
 	GetInfo(ctx context.Context, in *GetInfoRequest, opts ...grpc.CallOption) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
 	Diagnose(ctx context.Context, in *DiagnoseRequest, opts ...grpc.CallOption) (*DiagnoseResponse, error)
@@ -677,13 +677,13 @@ type SupervisorServiceServer interface {
 	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
 	// those kept after a sandbox's end.
 	ExportGit(context.Context, *ExportGitRequest) (*ExportGitResponse, error)
-	// Lists the copy-on-write workspaces that have changes, of ended sandboxes too.
+	// Lists change sets, including those of ended sandboxes.
 	ListChangeSets(context.Context, *ListChangeSetsRequest) (*ListChangeSetsResponse, error)
-	// Streams what a copy-on-write workspace has changed.
+	// Streams the changes in a change set.
 	DiffChanges(*DiffChangesRequest, grpc.ServerStreamingServer[DiffChangesResponse]) error
-	// Writes those changes to the host, as the sandbox's owner.
+	// Writes a change set to the host, as the sandbox's owner.
 	ApplyChanges(context.Context, *ApplyChangesRequest) (*ApplyChangesResponse, error)
-	// Drops those changes. Nothing else ever does.
+	// Drops a change set. No other call drops unapplied changes.
 	DiscardChanges(context.Context, *DiscardChangesRequest) (*DiscardChangesResponse, error)
 	// Fetches and unpacks an image as Launch would, and streams its progress.
 	PullImage(*PullImageRequest, grpc.ServerStreamingServer[PullImageResponse]) error
@@ -691,7 +691,7 @@ type SupervisorServiceServer interface {
 	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
 	// Removes unpacked images that no sandbox uses.
 	PruneImages(context.Context, *PruneImagesRequest) (*PruneImagesResponse, error)
-	// Describes the supervisor and says who it takes the caller for.
+	// Describes the supervisor and gives the caller's uid as it sees it.
 	GetInfo(context.Context, *GetInfoRequest) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
 	Diagnose(context.Context, *DiagnoseRequest) (*DiagnoseResponse, error)
