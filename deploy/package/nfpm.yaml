@@ -26,6 +26,9 @@ contents:
   - {src: completions/zsh/*, dst: /usr/share/zsh/vendor-completions/, packager: deb}
   - {src: completions/zsh/*, dst: /usr/share/zsh/site-functions/, packager: rpm}
   - {src: docs/*.md, dst: /usr/share/doc/cordon/}
+  - {src: docs/guide, dst: /usr/share/doc/cordon/guide, type: tree}
+  - {src: docs/generated, dst: /usr/share/doc/cordon/generated, type: tree}
+  - {src: docs/internals, dst: /usr/share/doc/cordon/internals, type: tree}
   - {src: LICENSE, dst: /usr/share/doc/cordon/copyright}
   - {dst: /usr/share/doc/cordon, type: dir}
 scripts:

@@ -43,7 +43,8 @@ func TestEachPackageHasStaticBinariesForItsArchitectureAndTheirManuals(t *testin
 	root, dist := harness.NewCaller(t, "").As(harness.Root), harness.Checkout(t, "dist")
 	root.In(dist).Host("sha256sum", "--check", "SHA256SUMS").OK()
 	files := append(manPages(cli.Commands()), "/usr/share/man/man8/supervisor.8.gz", "/usr/bin/supervisor", "/etc/cordon/config.yaml",
-		"/usr/lib/systemd/system/cordon.service", "/usr/share/bash-completion/completions/supctl", "/_supctl", "/supctl.fish")
+		"/usr/lib/systemd/system/cordon.service", "/usr/share/bash-completion/completions/supctl", "/_supctl", "/supctl.fish",
+		"/usr/share/doc/cordon/supervisor.md", "/usr/share/doc/cordon/guide/install.md", "/usr/share/doc/cordon/generated/spec.md")
 	for _, arch := range []struct {
 		name, rpm string
 		machine   elf.Machine

@@ -79,7 +79,7 @@ func workflowSteps(t *testing.T) map[string]string {
 }
 
 func TestAJobGetsFromGoInstallToProofOfWhatItsBuildContacted(t *testing.T) {
-	j, page, steps := newJob(t), harness.ReadPage(t, "docs/ci.md"), workflowSteps(t)
+	j, page, steps := newJob(t), harness.ReadPage(t, "docs/guide/ci.md"), workflowSteps(t)
 	install := page.Block("sh", "go install")
 	j.run(install).OK()
 	j.run("supctl --version; supervisor --version").WantOut("supctl version v0.1.0\nsupervisor version v0.1.0\n")

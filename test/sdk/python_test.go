@@ -49,6 +49,10 @@ func TestPython(t *testing.T) {
 		}
 		passes(t, alice.T(t), "python3 -m mypy --strict first.py")
 	})
+	t.Run("the guide works as written", func(t *testing.T) {
+		guide := harness.ReadPage(t, "docs/guide/sdks.md")
+		alice.T(t).Input(guide.Block("python", "launch")).Script("python3 -").WantOut(guide.Block("text", "False"))
+	})
 	t.Run("the client", func(t *testing.T) {
 		passes(t, alice.T(t), "python3 -m pytest -v -W error tests")
 	})

@@ -52,13 +52,16 @@ func TestTypeScript(t *testing.T) {
 		isWaitedFor(t, alice, "node --import tsx test/busy.mts")
 	})
 	t.Run("the MCP server with the official client", func(t *testing.T) {
-		alice, page := alice.T(t), harness.ReadPage(t, "docs/mcp.md")
+		alice, page := alice.T(t), harness.ReadPage(t, "docs/guide/sdks.md")
 		version := harness.JSONMember(t, harness.JSONMember(t, harness.ReadFile(t, harness.Checkout(t, "sdk/typescript/package.json")),
 			"devDependencies"), "@modelcontextprotocol/client")
 		alice.Script("npm install @modelcontextprotocol/client@" + version).OK()
 		alice.Script(page.Block("sh", "supctl mcp")).WantOut("").WantErr("serving MCP")
 		harness.WriteFile(t, harness.Alice, filepath.Join(dir, ".mcp.json"), page.Block("json", "mcpServers"))
 		passes(t, alice.Env("PAGE_RESULT="+page.Block("text", "refused")), "npx tsx --test --test-reporter spec test/mcp.test.mts")
+		// TestPython runs these two.
+		page.Block("python", "launch")
+		page.Block("text", "False")
 		page.WantAllUsed()
 	})
 }

@@ -75,7 +75,7 @@ func wantRemoved(t *testing.T) {
 // that take longest under emulation.
 func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T) {
 	prepare(t)
-	page := harness.ReadPage(t, "docs/install.md")
+	page := harness.ReadPage(t, "docs/guide/install.md")
 	page.Block("sh", "make dist") // has made what is tested here
 	step := func(name string, do func(*testing.T)) {
 		if !t.Run(name, do) {
@@ -119,7 +119,8 @@ func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T
 
 	step("its limits still hold, and it can be watched", func(t *testing.T) {
 		as(t, "olga", "supctl exec dev -- dd if=/dev/zero of=/dev/null bs=128M count=1 && exit 1 || test $? = 137")
-		out := as(t, "olga", page.Block("sh", "supctl top")+page.Block("sh", "/metrics"))
+		operating := harness.ReadPage(t, "docs/guide/operating.md")
+		out := as(t, "olga", operating.Block("sh", "supctl top")+operating.Block("sh", "/metrics"))
 		if !regexp.MustCompile(`(?s)\ndev .*localhost:8000.*cordon_sandboxes\{state="running"\} 1\n`).MatchString(out) {
 			t.Error("top or the metrics do not show it")
 		}
