@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 
+	"github.com/cordon/cordon/client/internal/frame"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -49,7 +50,7 @@ func (a *Attachment) Start() error {
 	if a.session != nil {
 		return errStarted
 	}
-	session, err := a.begin(a.sandbox.client.patience > 0)
+	session, err := a.begin(a.sandbox.client.reconnectWait > 0)
 	if errors.Is(err, ErrUnknownField) {
 		// The supervisor is too old to resume anything.
 		session, err = a.begin(false)
@@ -68,7 +69,7 @@ func (a *Attachment) Start() error {
 func (a *Attachment) begin(resumable bool) (*session, error) {
 	session := &session{subject: "command " + a.id, offsets: [2]uint64{a.StdoutOffset, a.StderrOffset}}
 	session.open = func(ctx context.Context) (*link, error) {
-		stream, err := a.sandbox.client.rpc.Attach(ctx, withFrames())
+		stream, err := a.sandbox.client.rpc.Attach(ctx, frame.CallOption())
 		if err != nil {
 			return nil, err
 		}

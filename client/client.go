@@ -54,11 +54,11 @@ type Client struct {
 	// dialErr holds the outcome of the latest dial, which gRPC reports only as text.
 	dialErr atomic.Pointer[error]
 
-	patience time.Duration
+	reconnectWait time.Duration
 	// connected says that a supervisor has been reached, and connections how often.
 	connected   atomic.Bool
 	connections atomic.Uint64
-	ties        ties
+	owned       ownedSandboxes
 	// open ends at Close.
 	open       context.Context
 	markClosed context.CancelFunc
@@ -70,7 +70,7 @@ type Client struct {
 func New(socket string, options ...Option) (*Client, error) {
 	c := &Client{socket: cmp.Or(socket, os.Getenv("CORDON_SOCKET"), DefaultSocket)}
 	var err error
-	if c.patience, err = patienceFromEnvironment(); err != nil {
+	if c.reconnectWait, err = reconnectWaitFromEnvironment(); err != nil {
 		return nil, err
 	}
 	for _, option := range options {
@@ -80,7 +80,7 @@ func New(socket string, options ...Option) (*Client, error) {
 	conn, err := grpc.NewClient("passthrough:///cordon",
 		grpc.WithContextDialer(c.dial),
 		grpc.WithNoProxy(),
-		grpc.WithUnaryInterceptor(c.rideThrough),
+		grpc.WithUnaryInterceptor(c.interceptUnary),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		// Closing an idle connection would end the sandboxes that are tied to it.
 		grpc.WithIdleTimeout(0),
@@ -151,7 +151,7 @@ func (c *Client) Launch(ctx context.Context, spec *cordonv1.Spec, options ...Lau
 		return nil, c.translate(ctx, err)
 	}
 	if spec.GetLifetime().GetEndsWithClient() {
-		c.tie(ctx, resp.GetSandbox().GetId(), connections)
+		c.own(ctx, resp.GetSandbox().GetId(), connections)
 	}
 	return &Sandbox{client: c, ref: resp.GetSandbox().GetId(), notices: resp.GetSandbox().GetNotices()}, nil
 }

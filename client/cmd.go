@@ -32,7 +32,7 @@ type Cmd struct {
 	// is inherited from this process. The last entry for a key wins.
 	Env []string
 	// Dir is the working directory: a path inside, a path relative to the
-	// workspace, or a host path within a grant. Empty means the workspace.
+	// workspace, or a host path within a mount. Empty means the workspace.
 	Dir string
 	// Timeout, if not zero, is when the command and its descendants are killed.
 	// Unlike the end of the context, it leaves a Result.
@@ -65,7 +65,7 @@ type Cmd struct {
 	waited  bool
 }
 
-// place is where commands run: a sandbox, the host, or for an Executor nowhere.
+// place is where commands run: a sandbox, the host, or an Executor's checkedPlace.
 type place interface {
 	start(context.Context, *Cmd, *cordonv1.Command) (process, error)
 	detach(context.Context, *cordonv1.Command, bool) (*cordonv1.CommandInfo, error)

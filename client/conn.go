@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/cordon/cordon/client/internal/deadline"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -41,7 +42,7 @@ type Conn struct {
 	writeMu     sync.Mutex
 	writeClosed bool
 
-	readDeadline, writeDeadline deadline
+	readDeadline, writeDeadline deadline.Deadline
 	closeOnce                   sync.Once
 	closed                      chan struct{}
 }
@@ -111,7 +112,8 @@ func (c *Conn) receive() {
 	}
 }
 
-// send takes nil for the end of the data. If the stream fails, receive reports it.
+// send sends what arrives on outgoing, where nil ends the data. If the stream fails,
+// receive reports it.
 func (c *Conn) send() {
 	for {
 		select {
@@ -144,7 +146,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			}
 		case <-c.closed:
 			return 0, net.ErrClosed
-		case <-c.readDeadline.passed():
+		case <-c.readDeadline.Passed():
 			return 0, os.ErrDeadlineExceeded
 		}
 	}
@@ -172,7 +174,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 			return n, c.writeError()
 		case <-c.closed:
 			return n, net.ErrClosed
-		case <-c.writeDeadline.passed():
+		case <-c.writeDeadline.Passed():
 			return n, os.ErrDeadlineExceeded
 		}
 	}
@@ -190,11 +192,11 @@ func (c *Conn) writeError() error {
 	return io.ErrClosedPipe
 }
 
-func (c *Conn) usable(d *deadline) error {
+func (c *Conn) usable(d *deadline.Deadline) error {
 	select {
 	case <-c.closed:
 		return net.ErrClosed
-	case <-d.passed():
+	case <-d.Passed():
 		return os.ErrDeadlineExceeded
 	default:
 		return nil
@@ -240,19 +242,19 @@ func (c *Conn) RemoteAddr() net.Addr {
 
 // SetDeadline sets the deadlines for reading and writing.
 func (c *Conn) SetDeadline(t time.Time) error {
-	c.readDeadline.set(t)
-	c.writeDeadline.set(t)
+	c.readDeadline.Set(t)
+	c.writeDeadline.Set(t)
 	return nil
 }
 
 // SetReadDeadline sets the deadline for current and future calls of Read.
 func (c *Conn) SetReadDeadline(t time.Time) error {
-	c.readDeadline.set(t)
+	c.readDeadline.Set(t)
 	return nil
 }
 
 // SetWriteDeadline sets the deadline for current and future calls of Write.
 func (c *Conn) SetWriteDeadline(t time.Time) error {
-	c.writeDeadline.set(t)
+	c.writeDeadline.Set(t)
 	return nil
 }

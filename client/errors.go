@@ -157,14 +157,8 @@ func (e *ExitError) Error() string {
 	}
 }
 
-// The exit codes of a Result that are not the command's own.
-const (
-	exitTimedOut      = 124
-	exitFailure       = 125
-	exitNotExecutable = 126
-	exitNotFound      = 127
-	exitSignalBase    = 128
-)
+// exitFailure is the exit code for a failure of Cordon's own.
+const exitFailure = 125
 
 // resultError is nil only for a command that positively exited with 0.
 func resultError(result *cordonv1.Result) error {

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/cordon/cordon/client/internal/frame"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -18,7 +19,7 @@ const brokenPipeGrace = time.Second
 // execution is a command on an Exec stream.
 type execution struct {
 	*session
-	stdout, stderr outlet
+	stdout, stderr outputWriter
 }
 
 func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
@@ -26,7 +27,7 @@ func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) 
 	var requestID string
 	emptyStdin := false
 	err := s.client.withRequestID(&requestID, func() error {
-		// A supervisor that is too old for the one is too old for the other.
+		// A supervisor that does not know RequestId does not know EmptyStdin either.
 		emptyStdin = requestID != "" && c.Stdin == nil && c.Terminal == nil
 		session = s.execSession(&cordonv1.ExecStart{Sandbox: s.ref, Command: command, RequestId: requestID, EmptyStdin: emptyStdin})
 		return session.begin(ctx, s, requestID != "")
@@ -39,7 +40,7 @@ func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) 
 	case !emptyStdin:
 		go session.endInput()
 	}
-	e := &execution{session, outlet{session: session, w: c.Stdout}, outlet{session: session, w: c.Stderr}}
+	e := &execution{session, outputWriter{session: session, w: c.Stdout}, outputWriter{session: session, w: c.Stderr}}
 	go session.receive(e.stdout.write, e.stderr.write)
 	return e, nil
 }
@@ -47,7 +48,7 @@ func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) 
 func (s *Sandbox) execSession(start *cordonv1.ExecStart) *session {
 	session := &session{subject: "request " + start.GetRequestId()}
 	session.open = func(ctx context.Context) (*link, error) {
-		stream, err := s.client.rpc.Exec(ctx, withFrames())
+		stream, err := s.client.rpc.Exec(ctx, frame.CallOption())
 		if err != nil {
 			return nil, err
 		}
@@ -78,8 +79,9 @@ func (e *execution) wait() (*cordonv1.Result, error) {
 	return result, err
 }
 
-// outlet makes a failed writer look to the command like a broken pipe.
-type outlet struct {
+// outputWriter writes one of a command's output streams. If a write fails, it signals the
+// command as a broken pipe would.
+type outputWriter struct {
 	session *session
 	w       io.Writer
 	err     error
@@ -89,7 +91,7 @@ type outlet struct {
 	dropped uint64
 }
 
-func (o *outlet) write(output *cordonv1.Output) error {
+func (o *outputWriter) write(output *cordonv1.Output) error {
 	o.dropped += output.GetDropped()
 	// The signals are best effort: a command that cannot be signalled has ended
 	// or is out of reach, and the stream says which.

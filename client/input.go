@@ -9,12 +9,12 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
-// keptInput is more than can be on its way to a command: the supervisor's
-// window, and a message or two at each end.
+// keptInput is how much recent input is kept for sending again. It exceeds what can be in
+// flight: the supervisor's window, and a message or two at each end.
 const keptInput = 2 << 20
 
-// input is what a session has been given for its command, as far as a new
-// stream may have to carry it again.
+// input is a command's recent stdin and terminal size, kept so that a new stream can send
+// them again after a restart of the supervisor.
 type input struct {
 	mu sync.Mutex
 	// recent are the bytes before end, which is an offset in the command's stdin.
@@ -69,9 +69,9 @@ func (in *input) catchUp(l *link) error {
 	return nil
 }
 
-// give changes the input, and returns once a stream has taken the change or the
+// updateInput applies a change to the input, and returns once a stream has sent it or the
 // session is over.
-func (s *session) give(change func(*input)) {
+func (s *session) updateInput(change func(*input)) {
 	s.in.mu.Lock()
 	defer s.in.mu.Unlock()
 	change(&s.in)
@@ -93,7 +93,7 @@ func (s *session) feed(stdin io.Reader) {
 	for !s.over() {
 		n, err := stdin.Read(buf)
 		if n > 0 {
-			s.give(func(in *input) { in.add(buf[:n]) })
+			s.updateInput(func(in *input) { in.add(buf[:n]) })
 		}
 		if err != nil {
 			if !errors.Is(err, io.EOF) {
@@ -108,4 +108,4 @@ func (s *session) feed(stdin io.Reader) {
 	}
 }
 
-func (s *session) endInput() { s.give(func(in *input) { in.ended = true }) }
+func (s *session) endInput() { s.updateInput(func(in *input) { in.ended = true }) }

@@ -7,11 +7,12 @@ import (
 	"net"
 )
 
-// lifeline is a silent connection that outlasts a restart of the supervisor. While
-// it is open the next supervisor waits for this client, which cannot come back
-// while it is suspended or its output is blocked. A nil one has ended.
+// lifeline is an idle connection that stays open across a restart of the supervisor, and
+// shows the next supervisor that this client is alive. That supervisor then waits for a
+// client that cannot reconnect yet, being suspended or blocked on its output. A nil
+// lifeline counts as ended.
 type lifeline struct {
-	// answered is closed once the supervisor keeps it, or it has failed.
+	// answered is closed once the supervisor has accepted the lifeline, or it has failed.
 	answered chan struct{}
 	ctx      context.Context
 	cancel   context.CancelFunc

@@ -26,9 +26,10 @@ const DefaultReconnect = 30 * time.Second
 const (
 	reconnectVariable = "CORDON_RECONNECT"
 	redialInterval    = 50 * time.Millisecond
-	// firstContact is the wait of a client that has yet to reach any supervisor,
-	// at a socket that one has left behind. It may as well be gone for good.
-	firstContact = 2 * time.Second
+	// firstContactWait is how long a client that has never reached a supervisor waits at a
+	// socket that refuses connections. It is short, since that supervisor may be gone for
+	// good.
+	firstContactWait = 2 * time.Second
 )
 
 // An Option changes how [New] works.
@@ -36,9 +37,9 @@ type Option func(*Client)
 
 // Reconnect sets how long a call waits for a supervisor to be restarted, in place
 // of $CORDON_RECONNECT or [DefaultReconnect]. With 0, a lost connection fails it.
-func Reconnect(wait time.Duration) Option { return func(c *Client) { c.patience = wait } }
+func Reconnect(wait time.Duration) Option { return func(c *Client) { c.reconnectWait = wait } }
 
-func patienceFromEnvironment() (time.Duration, error) {
+func reconnectWaitFromEnvironment() (time.Duration, error) {
 	text := os.Getenv(reconnectVariable)
 	wait, err := time.ParseDuration(cmp.Or(text, DefaultReconnect.String()))
 	if err != nil || wait < 0 {
@@ -47,16 +48,17 @@ func patienceFromEnvironment() (time.Duration, error) {
 	return wait, nil
 }
 
-// newRequestID is empty if no call would ever be repeated.
+// newRequestID returns a random request id, or "" if reconnecting is turned off.
 func (c *Client) newRequestID() string {
-	if c.patience <= 0 {
+	if c.reconnectWait <= 0 {
 		return ""
 	}
 	return rand.Text()
 }
 
-// withRequestID makes a call repeatable, unless it is already, or the supervisor
-// is too old to know of that.
+// withRequestID runs call with a new request id in *id, which makes it safe to repeat. It
+// keeps an id that is already set, and tries without one if the supervisor does not know
+// the field.
 func (c *Client) withRequestID(id *string, call func() error) error {
 	if *id != "" {
 		return call()
@@ -70,41 +72,43 @@ func (c *Client) withRequestID(id *string, call func() error) error {
 	return err
 }
 
-// repetition says what a call may do when its connection is lost.
-type repetition int
+// retryPolicy says what a call may do when its connection is lost.
+type retryPolicy int
 
 const (
-	// ifUnsent waits for a supervisor only if the request never left.
-	ifUnsent repetition = iota
-	// repeatable gives up once the socket is gone: a supervisor removes it only
-	// when it ends its sandboxes.
-	repeatable
-	// underWay waits even then. That supervisor would have sent a result first.
-	underWay
+	// retryIfUnsent retries only if the request never reached a supervisor.
+	retryIfUnsent retryPolicy = iota
+	// retryWhileSocketExists gives up once the socket is gone: a supervisor removes it
+	// only when it ends its sandboxes.
+	retryWhileSocketExists
+	// retryAlways waits even without a socket. It is for calls on a running command, whose
+	// result a supervisor would have sent before ending its sandboxes.
+	retryAlways
 )
 
-// rideThrough is the interceptor of every call with one request and one response.
-func (c *Client) rideThrough(ctx context.Context, method string, req, resp any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	how := ifUnsent
+// interceptUnary retries each unary call across a restart of the supervisor, as far as is
+// safe for its request.
+func (c *Client) interceptUnary(ctx context.Context, method string, req, resp any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	how := retryIfUnsent
 	switch req := req.(type) {
 	case *cordonv1.GetInfoRequest, *cordonv1.DiagnoseRequest, *cordonv1.GetIsolationRequest:
-		// That nobody answers is their answer.
+		// These calls report on the supervisor's health, so they fail at once.
 		return invoke(ctx, method, req, resp, conn, opts...)
 	case *cordonv1.WaitCommandRequest:
-		how = underWay
+		how = retryAlways
 	case *cordonv1.GetRequest, *cordonv1.ListRequest, *cordonv1.TeardownRequest, *cordonv1.PauseRequest, *cordonv1.ResumeRequest,
 		*cordonv1.GetUsageRequest, *cordonv1.GetCountersRequest, *cordonv1.SuggestPolicyRequest,
 		*cordonv1.ListCommandsRequest, *cordonv1.SignalCommandRequest:
-		how = repeatable
+		how = retryWhileSocketExists
 	case interface{ GetRequestId() string }:
 		if req.GetRequestId() != "" {
-			how = repeatable
+			how = retryWhileSocketExists
 		}
 	}
 	var line *lifeline
 	defer func() { line.close() }()
-	return c.persist(ctx, how, false, func() (bool, error) {
-		if run, ok := req.(*cordonv1.RunRequest); ok && how == repeatable && line.ended() {
+	return c.retry(ctx, how, false, func() (bool, error) {
+		if run, ok := req.(*cordonv1.RunRequest); ok && how == retryWhileSocketExists && line.ended() {
 			line = c.openLifeline(ctx, run.GetSandbox(), "request "+run.GetRequestId())
 		}
 		var reached peer.Peer
@@ -113,9 +117,9 @@ func (c *Client) rideThrough(ctx context.Context, method string, req, resp any, 
 	})
 }
 
-// persist calls try until it ends in anything but a lost connection, or no
+// retry calls try until it ends in anything but a lost connection, or no
 // supervisor returns in time. sent says whether a request has reached one.
-func (c *Client) persist(ctx context.Context, how repetition, sent bool, try func() (sent bool, err error)) error {
+func (c *Client) retry(ctx context.Context, how retryPolicy, sent bool, try func() (sent bool, err error)) error {
 	var waited time.Duration
 	for {
 		began := time.Now()
@@ -123,7 +127,7 @@ func (c *Client) persist(ctx context.Context, how repetition, sent bool, try fun
 		if sent = sent || reached; sent {
 			c.connected.Store(true)
 		}
-		if !isLost(err) || sent && how == ifUnsent {
+		if !isLost(err) || sent && how == retryIfUnsent {
 			return err
 		}
 		// Each outage gets the whole wait, but a request that ends one supervisor
@@ -131,36 +135,38 @@ func (c *Client) persist(ctx context.Context, how repetition, sent bool, try fun
 		if reached && time.Since(began) > time.Second {
 			waited = 0
 		}
-		if !c.awaitSupervisor(ctx, &waited, sent && how == underWay) {
+		if !c.awaitSupervisor(ctx, &waited, sent && how == retryAlways) {
 			return err
 		}
 	}
 }
 
-// isLost tells gRPC's UNAVAILABLE from a supervisor's own, which has a reason.
+// isLost reports whether err is a lost connection. An UNAVAILABLE from the supervisor
+// itself has details, and gRPC's own has none.
 func isLost(err error) bool {
 	st, ok := status.FromError(err)
 	return ok && st.Code() == codes.Unavailable && len(st.Details()) == 0
 }
 
-// awaitSupervisor reports whether there is a connection again. It adds its pauses
-// to waited: by the clock, a client that was suspended would give up without a try.
+// awaitSupervisor waits for a new connection, and reports whether there is one. It adds up
+// its own pauses in waited, since by the wall clock a client that was suspended would give
+// up without trying.
 func (c *Client) awaitSupervisor(ctx context.Context, waited *time.Duration, withoutSocket bool) bool {
-	// A stranger that is let in and dropped has been refused, unless the next
-	// dial shows that the supervisor has just died.
+	// A client that was accepted and dropped before any reply has been refused, unless the
+	// next dial shows that the supervisor has just died.
 	connected, limit := c.connected.Load(), 4*redialInterval
 	for {
 		switch cause := c.lastDial(); {
 		case errors.Is(cause, fs.ErrNotExist) && !withoutSocket:
 			return false
 		case connected:
-			limit = c.patience
+			limit = c.reconnectWait
 		case errors.Is(cause, syscall.ECONNREFUSED):
-			limit = firstContact
+			limit = firstContactWait
 		case cause != nil:
 			return false
 		}
-		if *waited >= min(limit, c.patience) {
+		if *waited >= min(limit, c.reconnectWait) {
 			return false
 		}
 		c.conn.Connect()

@@ -20,7 +20,7 @@ func SecretValue(value string) *cordonv1.Secret {
 func SecretFromEnv(name string) (*cordonv1.Secret, error) {
 	switch value := os.Getenv(name); {
 	case value == "" && strings.ContainsFunc(name, notInVariable):
-		// Not quoted: most likely a shell has expanded it.
+		// The name is not quoted: most likely a shell has replaced it by the secret.
 		return nil, errors.New("env must be the name of a variable that is set, as in env=API_KEY, and not its value")
 	case strings.TrimSpace(value) == "":
 		return nil, fmt.Errorf("%s is not set here, or is empty; export it", name)

@@ -33,7 +33,8 @@ type Runs struct {
 	newest map[string]*binding
 }
 
-// binding is to the host only if host is set, so that no zero value means the host.
+// binding records where one run executes. The host needs the explicit flag, so that a zero
+// value never means the host.
 type binding struct {
 	key      RunKey
 	sandbox  *Sandbox
@@ -115,27 +116,27 @@ func (r *Runs) Lookup(ctx context.Context, key RunKey) (*Executor, *cordonv1.Iso
 	b := r.find(key)
 	switch {
 	case b == nil:
-		return refuse(unknown(cordonv1.IsolationReason_ISOLATION_REASON_NO_SUCH_SANDBOX,
+		return refusingExecutor(unknown(cordonv1.IsolationReason_ISOLATION_REASON_NO_SUCH_SANDBOX,
 			fmt.Sprintf("nothing is bound for run %q in conversation %q", key.Run, key.Conversation)))
 	case b.host:
-		return &Executor{gate{binding: b, place: host{}}},
+		return &Executor{checkedPlace{binding: b, place: host{}}},
 			&cordonv1.Isolation{Status: cordonv1.IsolationStatus_ISOLATION_STATUS_NONE, Message: "the run is bound to the host"}
 	}
 	report := settledIsolation(ctx, b.sandbox)
 	switch report.GetStatus() {
 	case cordonv1.IsolationStatus_ISOLATION_STATUS_SANDBOXED:
 		// A name may pass to another sandbox, but an id never does.
-		return &Executor{gate{binding: b, place: b.sandbox.client.Sandbox(report.GetSandboxId())}}, report
+		return &Executor{checkedPlace{binding: b, place: b.sandbox.client.Sandbox(report.GetSandboxId())}}, report
 	case cordonv1.IsolationStatus_ISOLATION_STATUS_UNKNOWN:
-		return refuse(report)
+		return refusingExecutor(report)
 	default:
-		return refuse(unknown(cordonv1.IsolationReason_ISOLATION_REASON_READ_BACK_FAILED,
+		return refusingExecutor(unknown(cordonv1.IsolationReason_ISOLATION_REASON_READ_BACK_FAILED,
 			fmt.Sprintf("the supervisor reported %v", report.GetStatus())))
 	}
 }
 
-// settledIsolation drops errors because the report says as much: a failed call
-// is UNKNOWN, and so is a failed launch.
+// settledIsolation returns a sandbox's isolation, after waiting for its launch. It drops
+// errors, because the report of a failed call or launch says UNKNOWN.
 func settledIsolation(ctx context.Context, sandbox *Sandbox) *cordonv1.Isolation {
 	report, _ := sandbox.Isolation(ctx)
 	if report.GetReason() != cordonv1.IsolationReason_ISOLATION_REASON_STARTING {
@@ -147,30 +148,31 @@ func settledIsolation(ctx context.Context, sandbox *Sandbox) *cordonv1.Isolation
 	return report
 }
 
-func refuse(report *cordonv1.Isolation) (*Executor, *cordonv1.Isolation) {
-	return &Executor{gate{reason: report.GetMessage()}}, report
+func refusingExecutor(report *cordonv1.Isolation) (*Executor, *cordonv1.Isolation) {
+	return &Executor{checkedPlace{reason: report.GetMessage()}}, report
 }
 
 // Executor runs the commands of one run, where [Runs.Lookup] reported that it would.
 type Executor struct {
-	gate gate
+	checkedPlace checkedPlace
 }
 
 // Command prepares to run a program. If the run's isolation is unknown or the
 // run has been released, starting it fails with [ErrIsolationUnknown]. On the
 // host, a command can have no terminal and cannot be detached.
 func (e *Executor) Command(ctx context.Context, name string, args ...string) *Cmd {
-	return newCmd(ctx, e.gate, name, args)
+	return newCmd(ctx, e.checkedPlace, name, args)
 }
 
-// gate admits commands to a place while a binding lasts. The zero value admits none.
-type gate struct {
+// checkedPlace passes commands on to a place until its binding is released. The zero value
+// refuses all.
+type checkedPlace struct {
 	binding *binding
 	place   place
 	reason  string
 }
 
-func (g gate) admit() error {
+func (g checkedPlace) admit() error {
 	switch {
 	case g.place == nil:
 		return fmt.Errorf("%w: %s", ErrIsolationUnknown, g.reason)
@@ -181,14 +183,14 @@ func (g gate) admit() error {
 	}
 }
 
-func (g gate) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
+func (g checkedPlace) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
 	if err := g.admit(); err != nil {
 		return nil, err
 	}
 	return g.place.start(ctx, c, command)
 }
 
-func (g gate) detach(ctx context.Context, command *cordonv1.Command, openStdin bool) (*cordonv1.CommandInfo, error) {
+func (g checkedPlace) detach(ctx context.Context, command *cordonv1.Command, openStdin bool) (*cordonv1.CommandInfo, error) {
 	if err := g.admit(); err != nil {
 		return nil, err
 	}

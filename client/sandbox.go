@@ -44,7 +44,7 @@ func (s *Sandbox) WaitLaunched(ctx context.Context) (*cordonv1.Sandbox, error) {
 // record and counters, and may be repeated.
 func (s *Sandbox) Teardown(ctx context.Context) (*cordonv1.TeardownResponse, error) {
 	resp, err := s.client.rpc.Teardown(ctx, &cordonv1.TeardownRequest{Sandbox: s.ref})
-	s.client.ties.ids.Delete(resp.GetSandbox().GetId())
+	s.client.owned.ids.Delete(resp.GetSandbox().GetId())
 	return resp, s.client.translate(ctx, err)
 }
 

@@ -106,9 +106,9 @@ func (s *Schedule) getRun(ctx context.Context, req *cordonv1.GetScheduleRunReque
 	return resp.GetRun(), err
 }
 
-// repeat makes a call that changes nothing again, if its supervisor is restarted under it.
+// repeat makes a read-only call, and repeats it if the supervisor restarts meanwhile.
 func repeat[Request, Response any](ctx context.Context, c *Client, call func(context.Context, Request, ...grpc.CallOption) (Response, error), req Request) (resp Response, err error) {
-	err = c.persist(ctx, repeatable, false, func() (sent bool, err error) {
+	err = c.retry(ctx, retryWhileSocketExists, false, func() (sent bool, err error) {
 		var reached peer.Peer
 		if resp, err = call(ctx, req, grpc.Peer(&reached)); reached.Addr == nil {
 			// The call has waited for a supervisor already, so this error is final.

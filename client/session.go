@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/cordon/cordon/client/internal/frame"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -21,10 +22,10 @@ type session struct {
 	sandbox *Sandbox
 	ctx     context.Context
 	cancel  context.CancelFunc
-	// open begins a stream at offsets. Until info is set it is the first.
+	// open starts a stream at offsets. While info is nil, that is the first stream.
 	open      func(context.Context) (*link, error)
 	resumable bool
-	// subject names the command to the supervisor, for its lifeline.
+	// subject identifies the command in its lifeline.
 	subject  string
 	lifeline *lifeline
 	// resumed says that the first stream has been replaced.
@@ -33,7 +34,7 @@ type session struct {
 	link atomic.Pointer[link]
 	in   input
 
-	frame   frame
+	frame   frame.Frame
 	offsets [2]uint64
 	info    *cordonv1.CommandInfo
 	// done is closed once result and err are set.
@@ -46,9 +47,9 @@ type session struct {
 type link struct {
 	stream grpc.ClientStream
 	send   func(*cordonv1.Input) error
-	// replaced is closed when the session has another.
+	// replaced is closed when the session has moved to another link.
 	replaced chan struct{}
-	// How far the command's input has got, which the input's lock guards.
+	// offset, ended and size are what this stream has sent. input.mu guards them.
 	offset uint64
 	ended  bool
 	size   *cordonv1.TerminalSize
@@ -83,21 +84,22 @@ func (s *session) begin(ctx context.Context, sandbox *Sandbox, resumable bool) e
 
 // connect opens a stream, and leaves its first response in the frame.
 func (s *session) connect() (l *link, err error) {
-	how := ifUnsent
+	how := retryIfUnsent
 	if s.resumable {
-		how = underWay
+		how = retryAlways
 	}
-	err = s.sandbox.client.persist(s.ctx, how, s.info != nil, func() (sent bool, err error) {
+	err = s.sandbox.client.retry(s.ctx, how, s.info != nil, func() (sent bool, err error) {
 		if l, err = s.open(s.ctx); err != nil {
 			return false, err
 		}
 		return true, l.stream.RecvMsg(&s.frame)
 	})
 	if err == nil && s.resumable && s.frame.GetStarted() != nil {
-		// The earlier one says that this client has yet to come back.
+		// The earlier lifeline tells the supervisor that this client has yet to reconnect,
+		// so it is closed once the new one is open.
 		earlier := s.lifeline
 		s.lifeline = s.sandbox.client.openLifeline(s.ctx, s.sandbox.ref, s.subject)
-		// Before any output, whose writing may block.
+		// Wait here, since writing the output may block.
 		<-s.lifeline.answered
 		earlier.close()
 	}
@@ -122,8 +124,9 @@ func (s *session) next() error {
 	s.resumed = true
 	s.link.Store(l)
 	close(old.replaced)
-	// Apart from this goroutine, since the command may not read until it is read.
-	go s.give(func(*input) {})
+	// Resend the input from another goroutine: the command may not read it until its
+	// output is read.
+	go s.updateInput(func(*input) {})
 	return nil
 }
 
@@ -172,14 +175,14 @@ func (s *session) signal(signal syscall.Signal) error {
 }
 
 func (s *session) resize(size *cordonv1.TerminalSize) error {
-	// The supervisor would end the stream, and with it the command, over either.
+	// For either mistake the supervisor would end the stream, and with it the command.
 	if !s.info.GetTerminal() {
 		return invalid("resize", "the command has no terminal")
 	}
 	if size == nil || max(size.GetColumns(), size.GetRows()) > 0xffff {
 		return invalid("resize", "want at most 65535 columns and rows")
 	}
-	s.give(func(in *input) { in.size = proto.CloneOf(size) })
+	s.updateInput(func(in *input) { in.size = proto.CloneOf(size) })
 	return nil
 }
 
@@ -196,7 +199,7 @@ func (s *session) wait() (*cordonv1.Result, error) {
 	}
 }
 
-// write is w.Write for a writer that may be nil or careless.
+// write is w.Write, except that a nil writer discards and a short write is an error.
 func write(w io.Writer, data []byte) (int, error) {
 	if w == nil || len(data) == 0 {
 		return len(data), nil

@@ -13,13 +13,13 @@ func (r *reader) harmOf(name string, args []string) string {
 	a := split(args)
 	switch {
 	case name == "rm" && a.has("r", "R", "--recursive"):
-		return r.ruins("deletes", a.operands)
+		return r.describeLoss("deletes", a.operands)
 	case (name == "chmod" || name == "chown" || name == "chgrp") && a.has("R", "--recursive"):
 		// Making the workspace writable is routine.
 		outside := slices.DeleteFunc(a.operands, func(name string) bool { return r.inWorkspace(r.resolve(name)) })
-		return r.ruins("changes every file in", outside)
+		return r.describeLoss("changes every file in", outside)
 	case name == "find":
-		return r.ruins("deletes", sweptBy(args))
+		return r.describeLoss("deletes", dirsDeletedByFind(args))
 	case name == "dd":
 		return firstOf(a.operands, func(operand string) string {
 			if target, ok := strings.CutPrefix(operand, "of="); ok {
@@ -64,9 +64,9 @@ func harmOfGit(args []string) string {
 	}
 }
 
-// sweptBy returns the directories that find would empty, having no test that
+// dirsDeletedByFind returns the directories that find would empty, having no test that
 // spares a file.
-func sweptBy(args []string) []string {
+func dirsDeletedByFind(args []string) []string {
 	first := slices.IndexFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "-") })
 	if first < 0 || !slices.Contains(args, "-delete") {
 		return nil
@@ -82,20 +82,22 @@ func sweptBy(args []string) []string {
 	return args[:first]
 }
 
-// ruins describes doing something to the first of the paths that is precious.
-func (r *reader) ruins(verb string, paths []string) string {
+// describeLoss returns verb followed by a description of the first critical path, or "" if
+// none is critical.
+func (r *reader) describeLoss(verb string, paths []string) string {
 	return firstOf(paths, func(name string) string {
 		if name == "" {
 			return ""
 		}
-		if what := r.precious(r.resolve(name)); what != "" {
+		if what := r.describeCritical(r.resolve(name)); what != "" {
 			return verb + " " + what
 		}
 		return ""
 	})
 }
 
-func (r *reader) precious(target string) string {
+// describeCritical names target if its loss would be ruinous, and otherwise returns "".
+func (r *reader) describeCritical(target string) string {
 	if base := path.Base(target); base == "*" || base == ".*" {
 		target = path.Dir(target)
 	}

@@ -76,8 +76,8 @@ type Setting string
 
 // The settings.
 const (
-	// ToolAllow needs no review, unless the sandbox is in doubt or the command
-	// cannot be read. Destructive commands are still denied.
+	// ToolAllow needs no review, unless the sandbox is not confirmed or the command cannot
+	// be read. Destructive commands are still denied.
 	ToolAllow Setting = "allow"
 	// ToolAsk sends each call for review.
 	ToolAsk Setting = "ask"

@@ -57,8 +57,9 @@ func (r *reader) found(harm string) { r.harm = cmp.Or(r.harm, harm) }
 
 func (r *reader) failed(err error) { r.unreadable = cmp.Or(r.unreadable, err) }
 
-// afford counts text towards maxText. Beyond that, it is opaque.
-func (r *reader) afford(text string) string {
+// charge counts text towards maxText and returns it. Once the bound is passed, it returns
+// opaque.
+func (r *reader) charge(text string) string {
 	if r.spent+len(text) > maxText {
 		r.failed(errors.New("it expands to too much text"))
 		return opaque
@@ -70,7 +71,7 @@ func (r *reader) afford(text string) string {
 // resolve makes a path absolute. It is opaque if any part of it is.
 func (r *reader) resolve(name string) string {
 	if !path.IsAbs(name) {
-		name = r.afford(r.dir) + "/" + name
+		name = r.charge(r.dir) + "/" + name
 	}
 	if strings.Contains(name, opaque) {
 		return opaque
@@ -78,8 +79,9 @@ func (r *reader) resolve(name string) string {
 	return r.throughAliases(path.Clean(name))
 }
 
-// throughAliases spells a path as the workspace's own is spelled. One at its host
-// path is reached through /workspace too, and may lie in the home directory.
+// throughAliases rewrites a path so that it can be compared with the workspace's. A
+// workspace at its host path is also reached through /workspace, and may lie in the home
+// directory.
 func (r *reader) throughAliases(name string) string {
 	if rest, ok := strings.CutPrefix(name+"/", defaultWorkspace+"/"); ok && !strings.HasPrefix(r.workspace, defaultWorkspace+"/") {
 		return path.Join(r.workspace, rest)
@@ -97,7 +99,7 @@ func (r *reader) script(text string) {
 	}
 	// A shell runs the statements before a syntax error, so they count. The
 	// parser drops NUL bytes, which would turn "$X/" in a nested script into "/".
-	source := shallowReader{strings.NewReader(strings.ReplaceAll(r.afford(text), opaque, "${_}"))}
+	source := shallowReader{strings.NewReader(strings.ReplaceAll(r.charge(text), opaque, "${_}"))}
 	for statement, err := range syntax.NewParser().StmtsSeq(source) {
 		if err != nil {
 			r.failed(err)
@@ -309,7 +311,7 @@ func (r *reader) variable(p *syntax.ParamExp) string {
 	case p.Param.Value == "HOME":
 		return home
 	case p.Param.Value == "PWD":
-		return r.afford(r.dir)
+		return r.charge(r.dir)
 	default:
 		return opaque
 	}
@@ -322,11 +324,11 @@ func keepsValue(e *syntax.Expansion) bool {
 	}, e.Op)
 }
 
-// substitution knows the output of $(pwd) alone.
+// substitution returns the output of $(pwd), and opaque for any other command.
 func (r *reader) substitution(s *syntax.CmdSubst) string {
 	if len(s.Stmts) == 1 {
 		if call, ok := s.Stmts[0].Cmd.(*syntax.CallExpr); ok && len(call.Args) > 0 && call.Args[0].Lit() == "pwd" {
-			return r.afford(r.dir)
+			return r.charge(r.dir)
 		}
 	}
 	return opaque
@@ -341,7 +343,7 @@ func pipesIntoItself(function *syntax.FuncDecl) (found bool) {
 		if pipe, ok := node.(*syntax.BinaryCmd); ok && pipe.Op == syntax.Pipe && recurses(pipe.X) && recurses(pipe.Y) {
 			found = true
 		}
-		// A function within has a turn of its own.
+		// A nested function is checked when the walk reaches its own declaration.
 		_, nested := node.(*syntax.FuncDecl)
 		return !found && !nested
 	})

@@ -1,4 +1,4 @@
-package client
+package frame
 
 import (
 	"testing"
@@ -38,7 +38,7 @@ func FuzzAFrameDecodesAsProtobufDoes(f *testing.F) {
 		f.Add(all)
 	}
 	f.Fuzz(func(t *testing.T, wire []byte) {
-		var got frame
+		var got Frame
 		var want cordonv1.ExecResponse
 		gotErr, wantErr := got.unmarshal(wire), proto.Unmarshal(wire, &want)
 		if (gotErr == nil) != (wantErr == nil) || gotErr == nil && !proto.Equal(&got.ExecResponse, &want) {

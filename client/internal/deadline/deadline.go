@@ -1,21 +1,23 @@
-package client
+// Package deadline implements the read and write deadlines of a net.Conn that is built on
+// channels. It needs no privilege.
+package deadline
 
 import (
 	"sync"
 	"time"
 )
 
-// deadline is a time that can be moved while somebody waits for it. The zero
+// Deadline is a time that can be moved while somebody waits for it. The zero
 // value never passes.
-type deadline struct {
+type Deadline struct {
 	mu      sync.Mutex
 	timer   *time.Timer
 	expired bool
 	ch      chan struct{}
 }
 
-// passed returns a channel that is closed when the deadline passes.
-func (d *deadline) passed() <-chan struct{} {
+// Passed returns a channel that is closed when the deadline passes.
+func (d *Deadline) Passed() <-chan struct{} {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.ch == nil {
@@ -24,7 +26,8 @@ func (d *deadline) passed() <-chan struct{} {
 	return d.ch
 }
 
-func (d *deadline) set(t time.Time) {
+// Set moves the deadline to t. The zero time removes it.
+func (d *Deadline) Set(t time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.timer != nil {
@@ -54,7 +57,7 @@ func (d *deadline) set(t time.Time) {
 	d.timer = timer
 }
 
-func (d *deadline) expire() {
+func (d *Deadline) expire() {
 	d.expired = true
 	close(d.ch)
 }
