@@ -1,64 +1,72 @@
-// Package cli is the supctl command. It runs with the user's rights, and reaches
-// the supervisor only through package client.
-//
-// Stdout carries only what a command was asked to produce. Whatever supctl has
-// to say goes to stderr, and is escaped, since some of it comes from workloads.
+// Package cli is the root of the supctl command: it assembles the commands in the packages
+// beneath command/, runs one, and turns its error into an exit code. It runs with the
+// user's rights, and reaches the supervisor only through package client.
 package cli
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/command/cp"
+	"github.com/cordon/cordon/internal/cli/command/images"
+	"github.com/cordon/cordon/internal/cli/command/mcp"
+	"github.com/cordon/cordon/internal/cli/command/network"
+	"github.com/cordon/cordon/internal/cli/command/review"
+	"github.com/cordon/cordon/internal/cli/command/run"
+	"github.com/cordon/cordon/internal/cli/command/sandbox"
+	"github.com/cordon/cordon/internal/cli/command/schedule"
+	"github.com/cordon/cordon/internal/cli/command/setup"
+	"github.com/cordon/cordon/internal/cli/command/top"
+	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/model/version"
 )
 
-// app is the state of one invocation.
-type app struct {
-	stdin          *os.File
-	stdout, stderr io.Writer
-	socket         string
-	client         *client.Client
-}
-
 // Main runs supctl with the arguments after the program's name, and returns its exit code.
 func Main(args []string, stdin *os.File, stdout, stderr io.Writer) int {
-	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
-	var root *cobra.Command
+	sess := &session.Session{Stdin: stdin, Stdout: stdout, Stderr: stderr}
 	if len(args) > 0 && args[0] == "run" {
 		// A run may be made for each tool call, so it builds no command but its own.
-		go warmMessages()
-		root = a.bareRoot()
-		addGroup(root, "Sandboxes", a.runCommand())
-	} else {
-		root = a.rootCommand()
+		go run.WarmMessages()
+		return execute(sess, rootWith(sess, run.Command(sess)), args)
 	}
+	return execute(sess, rootCommand(sess), args)
+}
+
+// MainMCP is Main for supctl-mcp, which has only the command mcp and carries it out with serve.
+func MainMCP(serve mcp.ServeFunc, args []string, stdin *os.File, stdout, stderr io.Writer) int {
+	sess := &session.Session{Stdin: stdin, Stdout: stdout, Stderr: stderr}
+	return execute(sess, rootWith(sess, mcp.Command(sess, serve)), args)
+}
+
+// execute runs the command that args name, reports its error, and returns the exit code.
+func execute(sess *session.Session, root *cobra.Command, args []string) int {
 	root.SetArgs(append([]string{}, args...))
 	cmd, err := root.ExecuteC()
-	if a.client != nil {
-		// An exit does as much, without waiting for the supervisor's goodbye.
-		defer func() { go a.client.Close() }()
+	if sess.Client != nil {
+		// Close would wait for the supervisor, and exiting closes the connection anyway.
+		defer func() { go sess.Client.Close() }()
 	}
 	if err == nil {
 		return 0
 	}
-	if status, ok := errors.AsType[exitStatus](err); ok {
+	if status, ok := errors.AsType[cmdline.ExitStatus](err); ok {
 		return int(status)
 	}
-	a.sayf("%v", err)
+	sess.Sayf("%v", err)
 	// Before there is a client, only cobra's own checks can have failed.
-	if _, usage := errors.AsType[usageError](err); usage || a.client == nil {
-		a.sayf("see `%s --help`", cmd.CommandPath())
+	if cmdline.IsUsage(err) || sess.Client == nil {
+		sess.Sayf("see `%s --help`", cmd.CommandPath())
 	}
-	return exitFailure
+	return cmdline.ExitFailure
 }
 
-func (a *app) bareRoot() *cobra.Command {
+// bareRoot returns the root command with its global flags and no subcommands.
+func bareRoot(sess *session.Session) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "supctl",
 		Short: "Run commands in Cordon sandboxes",
@@ -76,20 +84,28 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 
 		SuggestionsMinimumDistance: 2,
 		PersistentPreRunE: func(*cobra.Command, []string) (err error) {
-			a.client, err = client.New(a.socket)
+			sess.Client, err = client.New(sess.Socket)
 			return err
 		},
-		RunE: helpOrSuggest,
+		RunE: cmdline.HelpOrSuggest,
 	}
-	root.SetIn(a.stdin)
-	root.SetOut(a.stdout)
-	root.SetErr(a.stderr)
+	root.SetIn(sess.Stdin)
+	root.SetOut(sess.Stdout)
+	root.SetErr(sess.Stderr)
 	root.Flags().Bool("version", false, "print supctl's version")
-	root.PersistentFlags().StringVar(&a.socket, "socket", "",
+	root.PersistentFlags().StringVar(&sess.Socket, "socket", "",
 		"the supervisor's socket at `PATH` (default: $CORDON_SOCKET, or "+client.DefaultSocket+")")
 	return root
 }
 
+// rootWith returns the root with one command beneath it.
+func rootWith(sess *session.Session, cmd *cobra.Command) *cobra.Command {
+	root := bareRoot(sess)
+	addGroup(root, "Sandboxes", cmd)
+	return root
+}
+
+// addGroup adds commands to the root, under a heading of the help.
 func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 	root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
 	for _, cmd := range commands {
@@ -99,71 +115,25 @@ func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 	}
 }
 
-func (a *app) rootCommand() *cobra.Command {
-	root := a.bareRoot()
-	addGroup(root, "Sandboxes", a.runCommand(), a.launchCommand(), a.mcpCommand(), a.teardownCommand(), a.lsCommand(),
-		a.inspectCommand(), a.statsCommand(), a.topCommand(), a.pauseCommand(), a.resumeCommand(), a.scheduleCommand())
-	addGroup(root, "Commands", a.execCommand(), a.psCommand(), a.attachCommand(), a.killCommand(), a.waitCommand())
-	addGroup(root, "Network", a.countersCommand(), a.eventsCommand(), a.allowCommand(), a.denyCommand(), a.revokeCommand(),
-		a.approveCommand(), a.rejectCommand(), a.suggestCommand(), a.rotateCommand(), a.forwardCommand())
-	addGroup(root, "Files", append(a.changeCommands(), a.cpCommand(), a.gitCommand(), a.imagesCommand())...)
-	addGroup(root, "Installation", a.profileCommand(), a.trustCommand(), a.doctorCommand(), a.versionCommand())
-	a.addHelp(root)
+// rootCommand returns the root with every command beneath it.
+func rootCommand(sess *session.Session) *cobra.Command {
+	root := bareRoot(sess)
+	addGroup(root, "Sandboxes",
+		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, serveMCP), sandbox.TeardownCommand(sess),
+		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),
+		sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess), schedule.Command(sess))
+	addGroup(root, "Commands",
+		run.ExecCommand(sess), run.PsCommand(sess), run.AttachCommand(sess), run.KillCommand(sess),
+		run.WaitCommand(sess))
+	addGroup(root, "Network",
+		network.CountersCommand(sess), network.EventsCommand(sess), network.AllowCommand(sess), network.DenyCommand(sess),
+		network.RevokeCommand(sess), network.ApproveCommand(sess), network.RejectCommand(sess), network.SuggestCommand(sess),
+		network.RotateCommand(sess), network.ForwardCommand(sess))
+	addGroup(root, "Files",
+		review.ChangesCommand(sess), review.DiffCommand(sess), review.ApplyCommand(sess), review.DiscardCommand(sess),
+		cp.Command(sess), review.GitCommand(sess), images.Command(sess))
+	addGroup(root, "Installation",
+		setup.ProfileCommand(sess), setup.TrustCommand(sess), setup.DoctorCommand(sess), setup.VersionCommand(sess))
+	addHelp(sess, root)
 	return root
-}
-
-// helpOrSuggest runs a command that only has others beneath it.
-func helpOrSuggest(cmd *cobra.Command, args []string) error {
-	if len(args) == 0 {
-		return cmd.Help()
-	}
-	if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-		return usagef("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
-	}
-	return usagef("unknown command %q", args[0])
-}
-
-// sayf writes one line to the user. If stderr fails there is nowhere to say so.
-func (a *app) sayf(format string, args ...any) {
-	_, _ = io.WriteString(a.stderr, "supctl: "+escape(fmt.Sprintf(format, args...))+"\n")
-}
-
-func (a *app) sayAll(lines []string) {
-	for _, line := range lines {
-		a.sayf("%s", line)
-	}
-}
-
-// supctl returns how the user would start a further command against the same supervisor.
-func (a *app) supctl() string {
-	if a.socket == "" {
-		return "supctl"
-	}
-	return "supctl --socket " + shellQuote(a.socket)
-}
-
-// usageError is a mistake on the command line.
-type usageError struct{ error }
-
-func usagef(format string, args ...any) error {
-	return usageError{fmt.Errorf(format, args...)}
-}
-
-// operands checks the arguments against their names in the usage line, such as
-// "ID", "[PORT]" or "RULE...", so that the error can name what is missing.
-func operands(names ...string) cobra.PositionalArgs {
-	return func(_ *cobra.Command, args []string) error {
-		if len(args) < len(names) && !strings.HasPrefix(names[len(args)], "[") {
-			return usagef("missing %s", strings.TrimSuffix(names[len(args)], "..."))
-		}
-		for i, arg := range args {
-			if i >= len(names) && (len(names) == 0 || !strings.Contains(names[len(names)-1], "...")) {
-				return usagef("unexpected argument %q", arg)
-			}
-			if arg == "" {
-				return usagef("%s is empty", strings.Trim(names[min(i, len(names)-1)], "[.]"))
-			}
-		}
-		return nil
-	}
 }

@@ -1,16 +1,9 @@
 package cli
 
 import (
-	"encoding/json"
-	"errors"
-	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
-
-	"github.com/cordon/cordon/client"
-	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
 // supctl runs with a socket that does not exist.
@@ -59,7 +52,7 @@ func TestAUsageErrorIs125AndNamesTheMistake(t *testing.T) {
 }
 
 func TestEveryCommandsHelpHasExamples(t *testing.T) {
-	for _, cmd := range (&app{}).rootCommand().Commands() {
+	for _, cmd := range Commands().Commands() {
 		code, stdout, _ := supctl(t, cmd.Name(), "--help")
 		if _, examples, _ := strings.Cut(stdout, "Examples:"); code != 0 || !strings.Contains(examples, "supctl "+cmd.Name()) {
 			t.Errorf("%s: exit %d, help:\n%s", cmd.Name(), code, stdout)
@@ -95,56 +88,5 @@ func TestABadReportPathFailsBeforeAnyCall(t *testing.T) {
 	code, _, stderr := supctl(t, "run", "--report", filepath.Join(t.TempDir(), "no", "r.json"), "true")
 	if code != 125 || !strings.Contains(stderr, "--report") || strings.Contains(stderr, "supervisor") {
 		t.Errorf("exit %d, stderr %q", code, stderr)
-	}
-}
-
-func TestAReportReplacesWhateverTheCommandLeftInItsPlace(t *testing.T) {
-	for name, meddle := range map[string]func(path, other string) error{
-		"filled":  func(path, _ string) error { return os.WriteFile(path, []byte(strings.Repeat("x", 9999)), 0o600) },
-		"removed": func(path, _ string) error { return os.Remove(path) },
-		"linked":  func(path, other string) error { return errors.Join(os.Remove(path), os.Symlink(other, path)) },
-	} {
-		path, other := filepath.Join(t.TempDir(), "report"), filepath.Join(t.TempDir(), "other")
-		file, err := createReport(path)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if err := errors.Join(meddle(path, other), file.write(newReport(ending{}, 125, errors.New("why")))); err != nil {
-			t.Fatal(err)
-		}
-		var got map[string]any
-		data, _ := os.ReadFile(path)
-		if err := json.Unmarshal(data, &got); err != nil || got["error"] != "why" || len(got) != 5 {
-			t.Errorf("%s: the report is %q", name, data)
-		}
-		if _, err := os.Stat(other); err == nil {
-			t.Errorf("%s: the report went through the link", name)
-		}
-	}
-}
-
-func TestExitCodesAreThoseOfALocalCommand(t *testing.T) {
-	exit := func(code int32, signal syscall.Signal) error {
-		return &client.ExitError{Result: &cordonv1.Result{ExitCode: code, Signal: uint32(signal)}}
-	}
-	closed, full := streamError{syscall.EPIPE}, streamError{syscall.ENOSPC}
-	for name, c := range map[string]struct {
-		err  error
-		code int
-		own  bool
-	}{
-		"success":                           {nil, 0, false},
-		"its own code":                      {exit(7, 0), 7, false},
-		"a result with no outcome":          {exit(0, 0), 125, false},
-		"a signal before the start":         {interrupted(syscall.SIGTERM), 143, false},
-		"a lost supervisor":                 {client.ErrUnreachable, 125, true},
-		"output lost to a closed pipe":      {closed, 141, false},
-		"a closed pipe that it handled":     {errors.Join(closed, exit(3, 0)), 3, false},
-		"a closed pipe that it ignored":     {errors.Join(closed, exit(137, syscall.SIGKILL)), 141, false},
-		"output lost to a full file system": {errors.Join(full, exit(141, syscall.SIGPIPE)), 125, true},
-	} {
-		if code, own := exitCode(c.err); code != c.code || (own != nil) != c.own {
-			t.Errorf("%s: got %d, %v", name, code, own)
-		}
 	}
 }

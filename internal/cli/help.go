@@ -5,23 +5,22 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
+	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/session"
 )
-
-// completionPatience keeps a supervisor that does not answer from hanging a shell.
-const completionPatience = time.Second
 
 // Commands returns supctl's tree of commands, for documentation.
 func Commands() *cobra.Command {
-	return (&app{stdout: io.Discard, stderr: io.Discard}).rootCommand()
+	return rootCommand(&session.Session{Stdout: io.Discard, Stderr: io.Discard})
 }
 
-// addHelp gives examples to the commands that cobra makes, and completes sandboxes.
-func (a *app) addHelp(root *cobra.Command) {
+// addHelp gives examples to the commands that cobra generates, and adds shell completion
+// of sandbox ids to the others.
+func addHelp(sess *session.Session, root *cobra.Command) {
 	root.InitDefaultHelpCmd()
 	root.InitDefaultCompletionCmd()
 	for _, cmd := range root.Commands() {
@@ -34,15 +33,16 @@ func (a *app) addHelp(root *cobra.Command) {
 				shell.Example = "  supctl completion " + shell.Name() + " > supctl." + shell.Name()
 			}
 		default:
-			a.completeSandboxes(cmd)
+			completeSandboxes(sess, cmd)
 		}
 	}
 }
 
-// completeSandboxes goes by the usage line, so that no command can be forgotten.
-func (a *app) completeSandboxes(cmd *cobra.Command) {
+// completeSandboxes adds completion of ids and names to each command whose usage line
+// starts with ID.
+func completeSandboxes(sess *session.Session, cmd *cobra.Command) {
 	for _, sub := range cmd.Commands() {
-		a.completeSandboxes(sub)
+		completeSandboxes(sess, sub)
 	}
 	_, operand, _ := strings.Cut(cmd.Use, " ")
 	operand, _, _ = strings.Cut(operand, " ")
@@ -53,30 +53,19 @@ func (a *app) completeSandboxes(cmd *cobra.Command) {
 		if len(given) > 0 && !strings.Contains(operand, "...") {
 			return nil, cobra.ShellCompDirectiveDefault
 		}
-		refs := slices.DeleteFunc(a.liveSandboxes(cmd.Context()), func(ref string) bool { return slices.Contains(given, ref) })
+		refs := slices.DeleteFunc(liveSandboxes(cmd.Context(), sess), func(ref string) bool { return slices.Contains(given, ref) })
 		return refs, cobra.ShellCompDirectiveNoFileComp
 	}
 }
 
-// liveSandboxes returns their names and ids, or none if there is no answer.
-func (a *app) liveSandboxes(ctx context.Context) (refs []string) {
-	a.askForCompletion(ctx, func(ctx context.Context, c *client.Client) {
+// liveSandboxes returns the names and ids of the live sandboxes, or none if the supervisor
+// does not answer.
+func liveSandboxes(ctx context.Context, sess *session.Session) (refs []string) {
+	sess.AskForCompletion(ctx, func(ctx context.Context, c *client.Client) {
 		records, _ := c.List(ctx, nil)
 		for _, record := range records {
-			refs = appendNew(refs, record.GetName(), record.GetId())
+			refs = output.AppendNew(refs, record.GetName(), record.GetId())
 		}
 	})
 	return refs
-}
-
-func (a *app) askForCompletion(ctx context.Context, ask func(context.Context, *client.Client)) {
-	// a.client was made before the --socket on the line being completed was read.
-	c, err := client.New(a.socket)
-	if err != nil {
-		return
-	}
-	defer c.Close()
-	ctx, cancel := context.WithTimeout(ctx, completionPatience)
-	defer cancel()
-	ask(ctx, c)
 }

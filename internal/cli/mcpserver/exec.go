@@ -12,6 +12,7 @@ import (
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/client/gate"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/explain"
 	"github.com/cordon/cordon/internal/model/clip"
 )
 
@@ -46,7 +47,7 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 	if in.TimeoutSeconds < 0 {
 		return nil, errors.New("timeout_seconds is negative")
 	}
-	var stdout, stderr ends
+	var stdout, stderr headAndTail
 	cmd := s.Sandbox.Command(ctx, "/bin/sh", "-c", chooseShell, "sh", in.Command)
 	cmd.Dir, cmd.Timeout = in.Cwd, s.Timeout
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(in.Stdin), &stdout, &stderr
@@ -59,8 +60,9 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 		return nil, err
 	}
 
-	// A block each, so that a command cannot pass its output off as Cordon's words.
-	status := append([]string{fmt.Sprintf("exit code %d", cmd.Result.GetExitCode())}, s.ExplainEnd(cmd.Result, s.spec.GetLimits())...)
+	// The status and each stream get a content block of their own, so that a command's
+	// output cannot imitate the status.
+	status := append([]string{fmt.Sprintf("exit code %d", cmd.Result.GetExitCode())}, explain.End(cmd.Result, s.spec.GetLimits())...)
 	lost, outputLost := errors.AsType[*client.LostOutputError](err)
 	if outputLost {
 		status = append(status, lost.Error())
@@ -81,17 +83,21 @@ func (s *server) refusals(denials []*cordonv1.Denial) []string {
 	if len(denials) == 0 {
 		return nil
 	}
+	// With no network, only the next sandbox can be given a rule.
+	closed := s.spec.GetNetwork().GetMode() == cordonv1.NetworkMode_NETWORK_MODE_NONE
+	remedies := explain.Remedies{Supctl: s.Supctl, Sandbox: s.Sandbox.ID(), Ended: closed}
 	return append([]string{"The sandbox's network policy refused the following. Only the user can change it, from outside; ask them if you need to."},
-		s.ExplainDenials(denials, s.spec.GetNetwork().GetMode())...)
+		explain.Denials(denials, remedies)...)
 }
 
-// ends keeps the start and the end of a stream: the first error, and the summary.
-type ends struct {
+// headAndTail keeps the start and the end of a stream, which usually hold the first error
+// and the summary.
+type headAndTail struct {
 	head, tail []byte
 	total      int64
 }
 
-func (e *ends) Write(p []byte) (int, error) {
+func (e *headAndTail) Write(p []byte) (int, error) {
 	e.total += int64(len(p))
 	n := min(len(p), keptAtEachEnd-len(e.head))
 	e.head = append(e.head, p[:n]...)
@@ -100,7 +106,7 @@ func (e *ends) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (e *ends) String() string {
+func (e *headAndTail) String() string {
 	head, gap, tail := e.head, "", e.tail
 	if e.total > int64(len(head)+len(tail)) {
 		head, tail = clip.TrimEnd(head), clip.TrimStart(tail)

@@ -79,7 +79,8 @@ func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResul
 	if more {
 		data = clip.TrimEnd(data)
 	}
-	// With bytes replaced, what the model wrote back would corrupt the file.
+	// Invalid bytes are not replaced, since the model would corrupt the file by writing it
+	// back.
 	if !utf8.Valid(data) || slices.Contains(data, 0) {
 		return nil, fmt.Errorf("%q (%d bytes) is not UTF-8 text from offset %d; look at it with a command such as od", in.Path, size, offset)
 	}
@@ -127,7 +128,7 @@ func (s *server) listFiles(ctx context.Context, in listInput) (*mcp.CallToolResu
 		}
 	}
 
-	// Where some must go, the deepest do.
+	// If the list is too long, the deepest entries are left out.
 	names := slices.SortedFunc(maps.Keys(entries), func(a, b string) int {
 		return cmp.Or(strings.Count(a, "/")-strings.Count(b, "/"), strings.Compare(a, b))
 	})

@@ -20,9 +20,9 @@ const (
 	questionID = "review"
 )
 
-// reviews puts calls to the user. A question is the result of a call, which the
-// client repeats with the answer; for older clients the SDK does the repeating.
-// An answer counts once, and only for the call that the user was shown.
+// reviews asks the user to approve calls. A call's result carries the question, and the
+// client repeats the call with the answer; for older clients the SDK repeats it. An answer
+// counts once, and only for the call that the user was shown.
 type reviews struct {
 	mu      sync.Mutex
 	pending []question
@@ -59,12 +59,14 @@ func (r *reviews) review(req *mcp.CallToolRequest, reason string, arguments any)
 	}}}, nil
 }
 
+// canAsk reports whether the client can show the user a form.
 func canAsk(client *mcp.ClientCapabilities) bool {
-	// A client from before the modes were named names neither, and has forms.
+	// An older client names neither mode, and supports forms.
 	return client != nil && client.Elicitation != nil && (client.Elicitation.Form != nil || client.Elicitation.URL == nil)
 }
 
-// show renders the whole of a call, with nothing in it that could hide the rest.
+// show renders a whole call for the user, with unprintable characters escaped so that none
+// can hide the rest.
 func show(tool string, arguments any) (string, error) {
 	var encoded, shown strings.Builder
 	encoder := json.NewEncoder(&encoded)

@@ -26,40 +26,38 @@ const (
 	toolNetworkReport = "network_report"
 )
 
-// Tools returns the names of the tools.
-func Tools() []string {
+func toolNames() []string {
 	return []string{toolExec, toolReadFile, toolWriteFile, toolListFiles, toolNetworkReport}
 }
 
-// Config is what a server offers, and on what terms.
-type Config struct {
+// config is what a server offers, and on what terms.
+type config struct {
 	Sandbox *client.Sandbox
 	Gate    gate.Gate
 	// Timeout is the longest that a command may run.
 	Timeout time.Duration
-	// ExplainEnd says what a result's exit code does not, and ExplainDenials what
-	// was refused and how the user can allow it.
-	ExplainEnd     func(*cordonv1.Result, *cordonv1.Limits) []string
-	ExplainDenials func([]*cordonv1.Denial, cordonv1.NetworkMode) []string
+	// Supctl is the command with which the user reaches the supervisor, for advice.
+	Supctl string
 }
 
 type server struct {
-	Config
+	config
 	mcp *mcp.Server
 	// spec is the sandbox's, with its defaults filled in.
 	spec    *cordonv1.Spec
 	reviews reviews
-	// life ends the calls in progress, which the SDK would otherwise wait for.
+	// life cancels the calls in progress when it ends. The SDK would otherwise wait for
+	// them.
 	life context.Context
 }
 
-// Serve speaks the protocol on in and out, until in or ctx ends.
-func Serve(ctx context.Context, config Config, in io.ReadCloser, out io.Writer) error {
-	record, err := config.Sandbox.Get(ctx)
+// serve speaks the protocol on in and out, until in or ctx ends.
+func serve(ctx context.Context, c config, in io.ReadCloser, out io.Writer) error {
+	record, err := c.Sandbox.Get(ctx)
 	if err != nil {
 		return err
 	}
-	s := &server{Config: config, spec: record.GetSpec(), life: ctx}
+	s := &server{config: c, spec: record.GetSpec(), life: ctx}
 	s.mcp = mcp.NewServer(&mcp.Implementation{Name: "cordon", Version: version.String()}, &mcp.ServerOptions{
 		Instructions: fmt.Sprintf("These tools act in one Linux sandbox, whose files last for this session. "+
 			"Relative paths start at the workspace, %s. Only the hosts that %s lists can be reached, and only the user can allow more.",
@@ -106,8 +104,8 @@ func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Con
 	})
 }
 
-// inside names a directory as the gate needs it. Clients tell the model where the
-// project is on the host, and a command can start there by that name.
+// inside resolves an absolute directory to its path in the sandbox, which the gate needs.
+// A model may name the workspace by its host path, and a command can start there.
 func (s *server) inside(ctx context.Context, dir string) string {
 	if path.IsAbs(dir) {
 		if info, err := s.Sandbox.Stat(ctx, dir); err == nil {
@@ -123,7 +121,7 @@ func (s *server) admit(ctx context.Context, req *mcp.CallToolRequest, call gate.
 	if err != nil {
 		return nil, err
 	}
-	// No approval could help.
+	// Do not ask the user about a call that cannot run.
 	if reason := report.GetReason(); reason == cordonv1.IsolationReason_ISOLATION_REASON_ENDED ||
 		reason == cordonv1.IsolationReason_ISOLATION_REASON_NO_SUCH_SANDBOX {
 		return nil, fmt.Errorf("the sandbox is gone (%s); the user must restart this server to get another", report.GetMessage())

@@ -29,13 +29,13 @@ const (
 	homeDir = "/run/home"
 )
 
-// Applied is what remains to be told or done once profiles are in a spec.
+// Applied is the result of Apply, beside the changes to the spec.
 type Applied struct {
 	Notices []string
 }
 
-// applier adds profiles to one spec. What is there first stays: the user's own
-// flags, then each profile before those that it includes.
+// applier adds profiles to one spec. The first value for a setting wins: the user's flags,
+// then each profile before those that it includes.
 type applier struct {
 	Applied
 	spec    *cordonv1.Spec
@@ -52,8 +52,8 @@ type applier struct {
 	optional bool
 }
 
-// Env returns the process's environment, without whatever the sandbox of a spec
-// works on or can write.
+// Env returns the process's environment, with the spec's workspace and writable mounts
+// marked as untrusted.
 func Env(s *cordonv1.Spec) *userenv.Env {
 	untrusted := []string{s.GetWorkspace().GetSource(), s.GetLayout().GetOutputs().GetSource(), s.GetLayout().GetScratch().GetSource()}
 	for _, m := range s.GetMounts() {
@@ -114,7 +114,8 @@ func (a *applier) setEnv(name, value string) {
 	}
 }
 
-// hasImage says that the host's programs are of no use, for lack of their libraries.
+// hasImage reports whether the sandbox has an image, in which the host's programs would
+// lack their libraries.
 func (a *applier) hasImage() bool {
 	return a.spec.GetImage().GetSource() != "" || a.spec.GetImage().GetReference() != ""
 }
@@ -145,7 +146,7 @@ func (a *applier) addInstallation(ctx context.Context, p *Profile, program strin
 		return err
 	}
 	for _, name := range p.Companions {
-		// One that is missing is the workload's to find out about, as on the host.
+		// A missing companion is skipped. The workload then fails as it would on the host.
 		if companion, err := a.env.Find(ctx, name, filepath.Dir(program)); err == nil {
 			if err := a.install.Add(ctx, name, companion); err != nil {
 				return err
@@ -233,7 +234,7 @@ func (a *applier) inside(file string) string {
 	return path.Join(a.spec.Env["HOME"], rest)
 }
 
-// mount leaves a target to whichever mount shows it already.
+// mount adds a read-only mount, unless another mount already shows the target.
 func (a *applier) mount(source, target string) {
 	if !slices.ContainsFunc(a.spec.Mounts, func(m *cordonv1.Mount) bool {
 		taken := cmp.Or(m.GetTarget(), m.GetSource())
@@ -268,7 +269,8 @@ func (a *applier) addMounts() error {
 	return err
 }
 
-// refuseStrayRoutes catches a --route that was meant to adjust a profile's, under a wrong name.
+// refuseStrayRoutes refuses a --route that has no URL and matches no profile's route: its
+// name is probably misspelt.
 func (a *applier) refuseStrayRoutes() error {
 	for _, r := range a.spec.Routes {
 		if len(a.routes) > 0 && a.routes[r.GetName()] == "" && r.GetUrl() == "" && r.GetSecret().GetOperator() == "" {
@@ -278,7 +280,8 @@ func (a *applier) refuseStrayRoutes() error {
 	return nil
 }
 
-// refuseLeaks catches the old habit of --env KEY, which would undo the route.
+// refuseLeaks refuses a variable that holds a route's secret, as after --env KEY, since
+// the route exists to keep that outside.
 func (a *applier) refuseLeaks() error {
 	for _, name := range slices.Sorted(maps.Keys(a.spec.Env)) {
 		if slices.ContainsFunc(a.secrets, func(secret string) bool { return holds(a.spec.Env[name], secret) }) {
@@ -288,7 +291,8 @@ func (a *applier) refuseLeaks() error {
 	return nil
 }
 
-// holds passes over a dummy key, such as "placeholder" for a local model.
+// holds reports whether text contains secret. A dummy key, such as "placeholder" for a
+// local model, does not count.
 func holds(text, secret string) bool {
 	return !strings.Contains(Placeholder, secret) && route.Holds(text, secret)
 }

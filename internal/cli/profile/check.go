@@ -21,8 +21,8 @@ import (
 	"github.com/cordon/cordon/internal/model/clip"
 )
 
-// probePatience is how long an agent has to make its first request.
-const probePatience = 90 * time.Second
+// probeTimeout is how long an agent has to make its first request.
+const probeTimeout = 90 * time.Second
 
 // Outcome is the verdict of one step of a check.
 type Outcome string
@@ -72,7 +72,7 @@ func Check(ctx context.Context, c *client.Client, env *userenv.Env, catalog *Cat
 		return t.findings
 	}
 	if err == nil {
-		err = t.divert(a)
+		err = t.redirectToMock(a)
 	}
 	if err == nil {
 		t.sandbox, err = c.Launch(ctx, a.spec)
@@ -108,7 +108,8 @@ func (t *trial) step(name, detail string, err error) (passed bool) {
 	return true
 }
 
-// withMadeUpKeys also notes the caller's real keys, which a mounted file may hold.
+// withMadeUpKeys returns env with random keys in place of the caller's. It records the
+// real keys as secrets to search for, since a mounted file may hold one.
 func (t *trial) withMadeUpKeys(env *userenv.Env, profiles []*Profile) *userenv.Env {
 	changes := map[string]string{}
 	for _, p := range profiles {
@@ -124,8 +125,8 @@ func (t *trial) withMadeUpKeys(env *userenv.Env, profiles []*Profile) *userenv.E
 	return env.With(changes)
 }
 
-// divert points every route at the mock, under a path of its own and with a made-up secret.
-func (t *trial) divert(a *applier) error {
+// redirectToMock points every route at the mock, under a path of its own and with a made-up secret.
+func (t *trial) redirectToMock(a *applier) error {
 	for _, route := range a.spec.Routes {
 		ca, err := a.store.file(t.upstream.authority())
 		if err != nil {
@@ -159,7 +160,7 @@ func (t *trial) probe(ctx context.Context, p *Profile, install *userenv.Installa
 	defer stop()
 	called := t.upstream.onKey(stop)
 	cmd := t.sandbox.Command(ctx, p.Probe[0], p.Probe[1:]...)
-	cmd.Timeout = probePatience
+	cmd.Timeout = probeTimeout
 	out, err := cmd.CombinedOutput()
 	command, did := "`"+strings.Join(p.Probe, " ")+"`", " ran"
 	if len(p.Routes) > 0 {
@@ -177,7 +178,7 @@ func (t *trial) probe(ctx context.Context, p *Profile, install *userenv.Installa
 
 // callRoute makes a request from the sandbox's loopback, as an agent would.
 func (t *trial) callRoute(ctx context.Context, route *cordonv1.Route) error {
-	ctx, cancel := context.WithTimeout(ctx, probePatience)
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	method, path := append(route.GetMethods(), http.MethodGet)[0], append(route.GetPaths(), "/")[0]
 	request, err := http.NewRequestWithContext(ctx, method, routeURL(route.Name)+strings.ReplaceAll(path, "*", "x"), nil)
@@ -201,13 +202,14 @@ func (t *trial) callRoute(ctx context.Context, route *cordonv1.Route) error {
 	return nil
 }
 
-// search brings what the workload can read out to the secrets, never the reverse.
+// search looks for the secrets in what the workload can read. It copies that out and
+// compares here, so that no secret enters the sandbox.
 func (t *trial) search(ctx context.Context, a *applier) error {
 	record, err := t.sandbox.Get(ctx)
 	if err != nil {
 		return err
 	}
-	if found := t.newSieve(); found.scan(record.String()) != nil {
+	if found := t.newScanner(); found.scan(record.String()) != nil {
 		return fmt.Errorf("the sandbox's record has %s", found.found[0])
 	}
 	// Init's files in /proc are closed to the workload, and processes come and go.
@@ -218,9 +220,9 @@ func (t *trial) search(ctx context.Context, a *applier) error {
 		}
 	}
 	for _, place := range places {
-		found := t.newSieve()
+		found := t.newScanner()
 		cmd := t.sandbox.Command(ctx, place[1], place[2:]...)
-		cmd.Stdout, cmd.Timeout = found, probePatience
+		cmd.Stdout, cmd.Timeout = found, probeTimeout
 		err := cmd.Run()
 		if found.found != nil {
 			return fmt.Errorf("%s can be read inside, in %s", found.found[0], place[0])
@@ -232,21 +234,21 @@ func (t *trial) search(ctx context.Context, a *applier) error {
 	return nil
 }
 
-// sieve looks for secrets in a stream.
-type sieve struct {
+// secretScanner looks for secrets in a stream.
+type secretScanner struct {
 	secrets map[string]string
 	tail    string
 	found   []string
 }
 
-func (t *trial) newSieve() *sieve { return &sieve{secrets: t.secrets} }
+func (t *trial) newScanner() *secretScanner { return &secretScanner{secrets: t.secrets} }
 
-func (s *sieve) Write(p []byte) (int, error) {
+func (s *secretScanner) Write(p []byte) (int, error) {
 	s.scan(string(p))
 	return len(p), nil
 }
 
-func (s *sieve) scan(text string) (found []string) {
+func (s *secretScanner) scan(text string) (found []string) {
 	text, longest := s.tail+text, 0
 	for what, secret := range s.secrets {
 		longest = max(longest, len(secret))

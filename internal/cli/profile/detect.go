@@ -16,7 +16,7 @@ import (
 // Auto is the name that lets the workspace's files choose.
 const Auto = "auto"
 
-// match is a profile with the files that speak for it.
+// match is a profile with the workspace's files that its detect patterns match.
 type match struct {
 	name  string
 	files []string

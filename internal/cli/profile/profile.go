@@ -51,7 +51,7 @@ type Profile struct {
 	Probe       []string          `yaml:"probe" json:"probe,omitempty"`
 }
 
-// Route is the way to an agent's API.
+// Route describes the route to an agent's API.
 type Route struct {
 	Name string `yaml:"name" json:"name"`
 	URL  string `yaml:"url" json:"url"`
@@ -189,7 +189,7 @@ func (r Route) check() error {
 	(&route.Scope{Methods: r.Methods, Paths: r.Paths}).Normalize(&found, "")
 	for _, key := range r.Keys {
 		if (&route.Upstream{URL: r.URL, Header: key.Header}).Normalize(&found, ""); found.Err() != nil {
-			break // or the URL's fault would be told once for each
+			break // A bad URL would be reported once for each key.
 		}
 	}
 	return found.Err()

@@ -86,7 +86,7 @@ func TestAUsersProfileReplacesTheMachinesWhichReplacesTheShipped(t *testing.T) {
 }
 
 func TestASecretSplitAcrossWritesIsFound(t *testing.T) {
-	s := &sieve{secrets: map[string]string{"the key": "0123456789", "none": ""}}
+	s := &secretScanner{secrets: map[string]string{"the key": "0123456789", "none": ""}}
 	if s.scan("xx01234") != nil || len(s.scan("56789xx")) != 1 {
 		t.Errorf("found %q", s.found)
 	}

@@ -13,7 +13,7 @@ import (
 func (a *applier) protect(patterns []string) {
 	w := a.spec.GetWorkspace()
 	dir, err := filepath.EvalSymlinks(w.GetSource())
-	// The supervisor has the better words for a workspace that is not there.
+	// The supervisor reports a missing workspace more clearly.
 	if w.GetSource() == "" || w.GetReadOnly() || err != nil {
 		return
 	}

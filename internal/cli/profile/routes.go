@@ -79,7 +79,7 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 			return fmt.Errorf("your %s is not https://HOST[/PATH], and a key is sent nowhere else; correct or unset it", r.URLEnv)
 		}
 		route.Url = own
-		a.grantIntranet(ctx, u.Hostname())
+		a.allowIntranet(ctx, u.Hostname())
 	}
 	route.Url = cmp.Or(route.Url, r.URL)
 	if file := a.env.Get(r.CAEnv); route.CaFile == "" && file != "" {
@@ -96,7 +96,8 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 	return nil
 }
 
-// chooseKey also gives the route its secret, unless the user has.
+// chooseKey returns the first of a route's keys that the caller has. It also sets the
+// route's secret, unless the user has given one.
 func (a *applier) chooseKey(route *cordonv1.Route, r Route) (Key, error) {
 	own := route.GetSecret().GetSource() != nil
 	var names []string
@@ -120,6 +121,7 @@ func secretValue(value string) *cordonv1.Secret {
 	return &cordonv1.Secret{Source: &cordonv1.Secret_Value{Value: value}}
 }
 
+// limit sets a route's methods and paths, unless the user has.
 func limit(route *cordonv1.Route, methods, paths []string) {
 	if route.Methods == nil {
 		route.Methods = methods
@@ -154,15 +156,16 @@ func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchai
 			}
 		}
 		if u, err := url.Parse(r.Origin); err == nil {
-			a.grantIntranet(ctx, u.Hostname())
+			a.allowIntranet(ctx, u.Hostname())
 		}
 	}
 	if a.allow(answer.Hosts...) {
 		for _, rule := range answer.Hosts {
-			// A public registry's word opens nothing on the caller's own network.
+			// A host that a public registry names gets no access to the caller's own
+			// network.
 			if registry := answer.NamedBy[rule]; registry == "" || slices.ContainsFunc(resolve(ctx, registry), isLocal) {
 				host, _, _ := net.SplitHostPort(rule)
-				a.grantIntranet(ctx, host)
+				a.allowIntranet(ctx, host)
 			}
 		}
 	}
@@ -203,7 +206,8 @@ func (a *applier) allow(rules ...string) bool {
 
 func isLocal(addr netip.Addr) bool { return policy.IsIntranet(addr) || addr.IsLoopback() }
 
-// resolve leaves a failure for the gateway to report when the host is used.
+// resolve returns a host's addresses, or none on failure, which the gateway reports when
+// the host is used.
 func resolve(ctx context.Context, host string) []netip.Addr {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
@@ -211,17 +215,18 @@ func resolve(ctx context.Context, host string) []netip.Addr {
 	return addresses
 }
 
-// grantIntranet lets a host from the caller's own settings be a company's mirror or gateway.
-func (a *applier) grantIntranet(ctx context.Context, host string) {
-	var grants []string
+// allowIntranet allows the private addresses of a host from the caller's own settings,
+// such as a company's mirror.
+func (a *applier) allowIntranet(ctx context.Context, host string) {
+	var addresses []string
 	for _, addr := range resolve(ctx, host) {
 		if text := addr.Unmap().String(); policy.IsIntranet(addr) && !slices.Contains(a.network().AllowPrivate, text) {
-			grants = append(grants, text)
+			addresses = append(addresses, text)
 		}
 	}
-	if grants != nil {
+	if addresses != nil {
 		// Sorted, so that a repeated launch has the same spec.
-		slices.Sort(grants)
-		a.network().AllowPrivate = append(a.network().AllowPrivate, grants...)
+		slices.Sort(addresses)
+		a.network().AllowPrivate = append(a.network().AllowPrivate, addresses...)
 	}
 }

@@ -41,7 +41,8 @@ func (s *store) open() error {
 	return errors.New("profiles need a private directory outside the workspace for their files; set XDG_CACHE_HOME to one")
 }
 
-// put builds an entry aside and renames it, so that no launch sees half of one.
+// put returns the path of the entry for identity, and builds the entry if it is missing.
+// It builds under a temporary name, so that no launch sees half of one.
 func (s *store) put(identity string, build func(path string) error) (string, error) {
 	if err := s.open(); err != nil {
 		return "", err
@@ -70,7 +71,7 @@ func (s *store) put(identity string, build func(path string) error) (string, err
 	return path, nil
 }
 
-// The modes below are for a root caller, whose workload is another user.
+// Entries are readable by all, because a root caller's workload runs as another user.
 
 func (s *store) file(content string) (string, error) {
 	return s.put("file "+content, func(path string) error {

@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 )
 
-// upstream is the mock of a check. Its certificate's key is public knowledge,
-// which does no harm: only made-up secrets are sent to it.
+// upstream is the mock API server of a check. Its TLS key is public, which does no harm:
+// only made-up secrets are sent to it.
 type upstream struct {
 	*httptest.Server
 
@@ -34,7 +34,8 @@ func (u *upstream) authority() string {
 	return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: u.Certificate().Raw}))
 }
 
-// expect returns the URL for a route.
+// expect records the header and secret that a route must bring, and returns the route's
+// URL.
 func (u *upstream) expect(route, header, secret string) string {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -52,7 +53,8 @@ func (u *upstream) onKey(f func()) (called func() bool) {
 	return seen.Load
 }
 
-// ServeHTTP refuses everything, in a way that no client retries.
+// ServeHTTP notes a request that has the right key. It answers every request with 400,
+// which no client retries.
 func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	u.mu.Lock()
 	route, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")

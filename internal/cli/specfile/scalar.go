@@ -17,12 +17,13 @@ const (
 	upstreamField   = "upstream"
 )
 
-// scalar reads text by the field's type and not by YAML's guess at one, so that
-// a variable of 1.10 or no stays as written and a uid of 0100 is not octal.
-func (d decoder) scalar(text string, field protoreflect.FieldDescriptor) (protoreflect.Value, error) {
+// ParseValue reads one value of a field, with relative host paths starting at dir. The
+// field's type decides, and not YAML's guess at one, so that a variable of 1.10 or no
+// stays as written and a uid of 0100 is not octal.
+func ParseValue(field protoreflect.FieldDescriptor, text, dir string) (protoreflect.Value, error) {
 	switch field.Kind() {
 	case protoreflect.StringKind:
-		s, err := d.text(text, field)
+		s, err := parseString(field, text, dir)
 		return protoreflect.ValueOfString(s), err
 	case protoreflect.BytesKind:
 		b, err := base64.StdEncoding.DecodeString(text)
@@ -50,12 +51,12 @@ func (d decoder) scalar(text string, field protoreflect.FieldDescriptor) (protor
 	}
 }
 
-func (d decoder) text(text string, field protoreflect.FieldDescriptor) (string, error) {
+func parseString(field protoreflect.FieldDescriptor, text, dir string) (string, error) {
 	switch {
 	case isHostPath(field) && text != "":
-		return HostPath(text, d.dir)
+		return HostPath(text, dir)
 	case field.Name() == upstreamField:
-		return Upstream(text, d.dir)
+		return Upstream(text, dir)
 	default:
 		return text, nil
 	}
@@ -66,7 +67,7 @@ func integer(text string, field protoreflect.FieldDescriptor) (value protoreflec
 	var unsigned uint64
 	switch field.Kind() {
 	case protoreflect.Uint64Kind, protoreflect.Fixed64Kind:
-		if strings.Contains(string(field.Name()), "bytes") {
+		if IsSize(field) {
 			unsigned, err = ParseSize(text)
 			return protoreflect.ValueOfUint64(unsigned), err
 		}
@@ -122,6 +123,16 @@ func ShortName(value protoreflect.EnumValueDescriptor) string {
 	zero := value.Parent().(protoreflect.EnumDescriptor).Values().Get(0)
 	prefix := strings.TrimSuffix(string(zero.Name()), "UNSPECIFIED")
 	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
+}
+
+// IsSize reports whether a field counts bytes, and so takes a unit.
+func IsSize(field protoreflect.FieldDescriptor) bool {
+	return field.Kind() == protoreflect.Uint64Kind && strings.Contains(string(field.Name()), "bytes")
+}
+
+// IsDuration reports whether a field is a duration, which is written as one value.
+func IsDuration(field protoreflect.FieldDescriptor) bool {
+	return field.Message() != nil && field.Message().FullName() == durationMessage
 }
 
 func isHostPath(field protoreflect.FieldDescriptor) bool {

@@ -41,9 +41,6 @@ type File struct {
 	SHA256 [sha256.Size]byte
 }
 
-// Load is LoadFile for a reader that applies no profiles.
-func Load(path string) (*cordonv1.Spec, error) { return specOnly(LoadFile(path)) }
-
 // LoadFile reads the spec file at path. Relative host paths in it start at its
 // directory; for a pipe, which has none, at the working directory.
 func LoadFile(path string) (File, error) {
@@ -74,10 +71,9 @@ func LoadFile(path string) (File, error) {
 	return parsed, nil
 }
 
-// Parse reads a spec whose relative host paths start at dir.
-func Parse(data []byte, dir string) (*cordonv1.Spec, error) { return specOnly(parseFile(data, dir)) }
-
-func specOnly(file File, err error) (*cordonv1.Spec, error) {
+// Parse reads a spec that names no profiles. Its relative host paths start at dir.
+func Parse(data []byte, dir string) (*cordonv1.Spec, error) {
+	file, err := parseFile(data, dir)
 	if err == nil && len(file.Profiles) > 0 {
 		return nil, fmt.Errorf("the key %q cannot be used here", profilesKey)
 	}
@@ -93,7 +89,8 @@ func parseFile(data []byte, dir string) (File, error) {
 	if err != nil {
 		return File{}, err
 	}
-	// A failed download or redirection leaves such a file. "{}" has a style, and is meant.
+	// A failed download or redirection leaves an empty file. An explicit "{}" has a style,
+	// and is accepted.
 	if len(entries) == 0 && root.Style == 0 {
 		return File{}, errors.New("it is empty; give it a key such as workspace, or write {} for the defaults")
 	}
@@ -151,8 +148,8 @@ func (d decoder) message(node *yaml.Node, into protoreflect.Message) error {
 	return nil
 }
 
-// unknownKey also looks one level down, because a flag such as --allow has no
-// level and so its key is often written without one.
+// unknownKey returns the error for a key that message lacks. It also suggests keys one
+// level down, since people write allow, like the flag, without network above it.
 func unknownKey(key *yaml.Node, message protoreflect.MessageDescriptor) error {
 	for i := range message.Fields().Len() {
 		outer := message.Fields().Get(i)
@@ -224,7 +221,7 @@ func (d decoder) mapField(node *yaml.Node, into protoreflect.Map, field protoref
 
 // value reads one value of a field. A message is read into empty.
 func (d decoder) value(node *yaml.Node, field protoreflect.FieldDescriptor, name string, empty protoreflect.Value) (protoreflect.Value, error) {
-	if message := field.Message(); message != nil && message.FullName() != durationMessage {
+	if message := field.Message(); message != nil && !IsDuration(field) {
 		if node.Kind != yaml.MappingNode {
 			return empty, yamlfile.Errorf(node, "%s: want a mapping with the keys %s, not %s",
 				name, strings.Join(keys(message), ", "), yamlfile.Describe(node))
@@ -234,7 +231,7 @@ func (d decoder) value(node *yaml.Node, field protoreflect.FieldDescriptor, name
 	if node.Kind != yaml.ScalarNode || yamlfile.IsNull(node) {
 		return empty, yamlfile.Errorf(node, "%s: want a single value, not %s", name, yamlfile.Describe(node))
 	}
-	value, err := d.scalar(node.Value, field)
+	value, err := ParseValue(field, node.Value, d.dir)
 	if err != nil {
 		return empty, yamlfile.Errorf(node, "%s: %v", name, err)
 	}

@@ -140,7 +140,8 @@ func TestPathsStartAtTheFileAndKeepTheirLinks(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	spec, err := Load("conf/spec.yaml")
+	file, err := LoadFile("conf/spec.yaml")
+	spec := file.Spec
 	if err != nil {
 		t.Fatal(err)
 	}

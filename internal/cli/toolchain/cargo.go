@@ -28,12 +28,12 @@ type cargoConfig struct {
 	}
 }
 
-func (q *inquiry) cargo(ctx context.Context) error {
+func (q *query) cargo(ctx context.Context) error {
 	config, err := q.cargoConfig(ctx)
 	if err != nil {
 		return err
 	}
-	if err := q.trust("CARGO_HTTP_CAINFO", q.env.Get("CARGO_HTTP_CAINFO"), config.HTTP.Cainfo, q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates("CARGO_HTTP_CAINFO", q.env.Get("CARGO_HTTP_CAINFO"), config.HTTP.Cainfo, q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	var toml strings.Builder
@@ -71,7 +71,7 @@ func (q *inquiry) cargo(ctx context.Context) error {
 	return err
 }
 
-func (q *inquiry) cargoConfig(ctx context.Context) (cargoConfig, error) {
+func (q *query) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	config := cargoConfig{Registries: map[string]cargoRegistry{}}
 	args := []string{"-Zunstable-options", "config", "get", "--format=json"}
 	home := q.env.Dir("CARGO_HOME", ".cargo")
@@ -89,7 +89,7 @@ func (q *inquiry) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	if err := json.Unmarshal([]byte(out), &config); err != nil {
 		return config, fmt.Errorf("`%s config get` did not print the JSON that was expected", q.program)
 	}
-	// It leaves out what the variables say.
+	// `cargo config get` leaves out the registries that variables define.
 	for variable, value := range q.env.All() {
 		rest, ok := strings.CutPrefix(variable, "CARGO_REGISTRIES_")
 		cut := strings.LastIndex(rest, "_")
@@ -114,8 +114,8 @@ func (q *inquiry) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	return config, nil
 }
 
-// cargoIndex opens the way to a registry, and returns its index as seen inside.
-func (q *inquiry) cargoIndex(ctx context.Context, entry cargoRegistry) (string, error) {
+// cargoIndex makes a registry reachable, and returns its index's URL inside the sandbox.
+func (q *query) cargoIndex(ctx context.Context, entry cargoRegistry) (string, error) {
 	index, sparse := strings.CutPrefix(entry.Index, "sparse+")
 	if !sparse {
 		u, err := url.Parse(index)
@@ -138,7 +138,7 @@ func (q *inquiry) cargoIndex(ctx context.Context, entry cargoRegistry) (string, 
 		}
 		base, _, _ := strings.Cut(template, "{")
 		if u, err := url.Parse(base); err == nil && r.serves(u) {
-			q.admit(r, path.Dir(u.Path))
+			q.allowPaths(r, path.Dir(u.Path))
 		}
 		q.follow(ctx, r, got, strings.NewReplacer("{crate}", "cargo", "{version}", "0.66.0", "{prefix}", "ca/rg", "{lowerprefix}", "ca/rg").Replace(template))
 	}

@@ -21,7 +21,7 @@ import (
 // each is asked where one package is. Only the registry itself is ever contacted.
 
 const (
-	probePatience = 5 * time.Second
+	probeTimeout  = 5 * time.Second
 	maxProbeBytes = 4 << 20
 )
 
@@ -34,7 +34,7 @@ type reply struct {
 
 // fetch follows redirects within the registry's host, and allows the host of one
 // that leaves it.
-func (q *inquiry) fetch(ctx context.Context, r *registry, method string, u *url.URL) (reply, error) {
+func (q *query) fetch(ctx context.Context, r *registry, method string, u *url.URL) (reply, error) {
 	request, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
 	if err != nil {
 		return reply{}, err
@@ -62,8 +62,23 @@ func (q *inquiry) fetch(ctx context.Context, r *registry, method string, u *url.
 	return reply{string(body), response.Request.URL}, err
 }
 
-func (q *inquiry) client(r *registry) *http.Client {
+// client returns an HTTP client that follows only redirects within the registry.
+func (q *query) client(r *registry) *http.Client {
 	const maxRedirects = 5
+	transport := q.transport
+	if transport == nil {
+		transport = q.networkTransport()
+	}
+	return &http.Client{Transport: transport, Timeout: probeTimeout, CheckRedirect: func(next *http.Request, via []*http.Request) error {
+		if !r.serves(next.URL) || len(via) > maxRedirects {
+			return http.ErrUseLastResponse
+		}
+		return nil
+	}}
+}
+
+// networkTransport returns a transport with the caller's proxy and the tool's certificates.
+func (q *query) networkTransport() *http.Transport {
 	either := func(upper, lower string) string {
 		if value := q.env.Get(upper); value != "" {
 			return value
@@ -80,12 +95,7 @@ func (q *inquiry) client(r *registry) *http.Client {
 		transport.TLSClientConfig.RootCAs = x509.NewCertPool()
 		transport.TLSClientConfig.RootCAs.AppendCertsFromPEM(q.Certificates)
 	}
-	return &http.Client{Transport: transport, Timeout: probePatience, CheckRedirect: func(next *http.Request, via []*http.Request) error {
-		if !r.serves(next.URL) || len(via) > maxRedirects {
-			return http.ErrUseLastResponse
-		}
-		return nil
-	}}
+	return transport
 }
 
 func (r *registry) serves(u *url.URL) bool {
@@ -93,20 +103,21 @@ func (r *registry) serves(u *url.URL) bool {
 }
 
 // follow allows the host that a link in a reply leads to in the end.
-func (q *inquiry) follow(ctx context.Context, r *registry, from reply, link string) {
+func (q *query) follow(ctx context.Context, r *registry, from reply, link string) {
 	switch u, err := from.url.Parse(link); {
 	case err != nil || link == "":
 	case r.serves(u):
-		// A failure has made its notice.
+		// fetch has added a notice for a failure.
 		_, _ = q.fetch(ctx, r, http.MethodHead, u)
 	default:
 		q.allowDownloads(r, u)
 	}
 }
 
-// allowDownloads takes names only. A literal address or localhost as a rule would
-// pass the address guard on a registry's word.
-func (q *inquiry) allowDownloads(r *registry, u *url.URL) {
+// allowDownloads allows the host that a registry serves its files from. It accepts only
+// names, because a rule for an address or localhost would let the registry bypass the
+// address guard.
+func (q *query) allowDownloads(r *registry, u *url.URL) {
 	if rule, _, err := policy.Parse(HostPort(u)); !isWeb(u) || err != nil || rule.Kind() != policy.KindName {
 		q.noticef("%s serves downloads from %.200q, which only --allow can open", r.url.Host, u.Host)
 		return

@@ -12,7 +12,7 @@ import (
 	"strings"
 )
 
-func (q *inquiry) golang(ctx context.Context) error {
+func (q *query) golang(ctx context.Context) error {
 	if err := q.requireOwn(cmp.Or(q.env.Get("GOENV"), path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "go/env"))); err != nil {
 		return err
 	}
@@ -28,7 +28,7 @@ func (q *inquiry) golang(ctx context.Context) error {
 	}
 	q.Dirs = []string{config["GOROOT"]}
 	q.read(path.Join(config["GOROOT"], "go.env"))
-	if err := q.trust("SSL_CERT_FILE", q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates("SSL_CERT_FILE", q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	for _, name := range []string{"GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"} {
@@ -47,7 +47,7 @@ func (q *inquiry) golang(ctx context.Context) error {
 		if r, err = q.add(withScheme(proxy), q.netrc); err != nil {
 			return ""
 		}
-		_, _ = q.fetch(ctx, r, http.MethodHead, r.url.JoinPath(sample)) // A failure has made its notice.
+		_, _ = q.fetch(ctx, r, http.MethodHead, r.url.JoinPath(sample)) // fetch has added a notice for a failure.
 		return r.inside
 	})
 	if err != nil {
@@ -56,8 +56,9 @@ func (q *inquiry) golang(ctx context.Context) error {
 	return q.goChecksums(strings.Fields(config["GOSUMDB"]))
 }
 
-// goChecksums opens the checksum database, which is "off" or NAME[+KEY] [URL].
-func (q *inquiry) goChecksums(database []string) error {
+// goChecksums makes the checksum database reachable. The setting is "off" or NAME[+KEY]
+// [URL].
+func (q *query) goChecksums(database []string) error {
 	if len(database) == 0 || database[0] == "off" {
 		return nil
 	}

@@ -15,7 +15,7 @@ import (
 	"strings"
 )
 
-func (q *inquiry) npm(ctx context.Context) error {
+func (q *query) npm(ctx context.Context) error {
 	if err := q.requireOwn(cmp.Or(q.env.Get("npm_config_userconfig"), q.env.Get("NPM_CONFIG_USERCONFIG"), path.Join(q.env.Home(), ".npmrc"))); err != nil {
 		return err
 	}
@@ -31,7 +31,7 @@ func (q *inquiry) npm(ctx context.Context) error {
 	if err := q.requireOwn(text("globalconfig"), text("userconfig")); err != nil {
 		return err
 	}
-	if err := q.trust("NODE_EXTRA_CA_CERTS", text("cafile"), q.env.Get("NODE_EXTRA_CA_CERTS")); err != nil {
+	if err := q.useCertificates("NODE_EXTRA_CA_CERTS", text("cafile"), q.env.Get("NODE_EXTRA_CA_CERTS")); err != nil {
 		return err
 	}
 	// npm prints no credential, nor a URL with one.
@@ -67,7 +67,7 @@ func (q *inquiry) npm(ctx context.Context) error {
 	return nil
 }
 
-func (q *inquiry) npmDownloads(ctx context.Context, r *registry) {
+func (q *query) npmDownloads(ctx context.Context, r *registry) {
 	var manifest struct{ Dist struct{ Tarball string } }
 	if got, err := q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("npm/latest")); err == nil && json.Unmarshal([]byte(got.body), &manifest) == nil {
 		q.follow(ctx, r, got, manifest.Dist.Tarball)
@@ -78,7 +78,7 @@ func (q *inquiry) npmDownloads(ctx context.Context, r *registry) {
 type npmSettings map[string]string
 
 // npmrc reads files, and then the variables, each over what came before.
-func (q *inquiry) npmrc(files ...string) npmSettings {
+func (q *query) npmrc(files ...string) npmSettings {
 	settings, variable := npmSettings{}, regexp.MustCompile(`\$\{[^${}]+\}`)
 	expand := func(text string) string {
 		return variable.ReplaceAllStringFunc(strings.Trim(text, " \t\r\n\"'\ufeff"), func(reference string) string {
@@ -106,7 +106,7 @@ func (q *inquiry) npmrc(files ...string) npmSettings {
 	return settings
 }
 
-// credential takes that of the longest prefix of the URL that has one.
+// credential returns the credential of the longest prefix of the URL that has one.
 func (s npmSettings) credential(u *url.URL) Credential {
 	decode := func(text string) string { plain, _ := base64.StdEncoding.DecodeString(text); return string(plain) }
 	for dir := path.Join("/", u.EscapedPath()); ; dir = path.Dir(dir) {

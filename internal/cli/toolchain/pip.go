@@ -22,10 +22,11 @@ import (
 const withoutPathFiles = `import runpy, site, sys; site.addsitedir = lambda name, *_, **__: sys.path.append(name); site.main(); ` +
 	`del sys.argv[0]; runpy.run_path(sys.argv[0], run_name="__main__")`
 
-func (q *inquiry) runPip(ctx context.Context, args ...string) (string, error) {
+func (q *query) runPip(ctx context.Context, args ...string) (string, error) {
 	env, python := q.env.With(map[string]string{"COLUMNS": "1000"}), q.env.Interpreter(q.program)
 	if _, err := os.Stat(path.Join(q.program, "../../pyvenv.cfg")); err == nil && path.Base(python) == "sh" {
-		// So begins a script whose environment is movable, or has a long path.
+		// pip's script starts with sh if its virtual environment is relocatable or has a
+		// long path.
 		python = path.Join(q.program, "../python")
 	}
 	if name := path.Base(python); !strings.HasPrefix(name, "python") && !strings.HasPrefix(name, "pypy") {
@@ -39,7 +40,7 @@ func (q *inquiry) runPip(ctx context.Context, args ...string) (string, error) {
 	return out, err
 }
 
-func (q *inquiry) pip(ctx context.Context) error {
+func (q *query) pip(ctx context.Context) error {
 	shared := []string{"/etc/pip.conf", "/etc/xdg/pip/pip.conf", path.Join(q.program, "../../pip.conf")}
 	personal := []string{path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "pip/pip.conf"), path.Join(q.env.Home(), ".pip/pip.conf")}
 	if err := q.requireOwn(slices.Concat(shared, personal)...); err != nil {
@@ -60,7 +61,7 @@ func (q *inquiry) pip(ctx context.Context) error {
 	for _, file := range shared {
 		q.read(file)
 	}
-	if err := q.trust("PIP_CERT", setting("cert"), q.env.Get("REQUESTS_CA_BUNDLE"), q.env.Get("CURL_CA_BUNDLE"), q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates("PIP_CERT", setting("cert"), q.env.Get("REQUESTS_CA_BUNDLE"), q.env.Get("CURL_CA_BUNDLE"), q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	index := cmp.Or(setting("index-url"), setting("pypi-url"))
@@ -81,7 +82,7 @@ func (q *inquiry) pip(ctx context.Context) error {
 		}
 		// Indexes keep their files beside "simple".
 		if strings.HasSuffix(r.url.Path, "simple") {
-			q.admit(r, path.Dir(r.url.Path))
+			q.allowPaths(r, path.Dir(r.url.Path))
 		}
 		q.pipDownloads(ctx, r)
 		inside = append(inside, r.inside+"/")
@@ -92,7 +93,7 @@ func (q *inquiry) pip(ctx context.Context) error {
 }
 
 // pipDefault reads the index that pip was built with, which only its help shows.
-func (q *inquiry) pipDefault(ctx context.Context) (string, error) {
+func (q *query) pipDefault(ctx context.Context) (string, error) {
 	help, err := q.runPip(ctx, "download", "--help")
 	if err != nil {
 		return "", err
@@ -104,9 +105,9 @@ func (q *inquiry) pipDefault(ctx context.Context) (string, error) {
 	return match[1], nil
 }
 
-// pipDownloads looks at pip's own files, or in an index without them at those of
-// the last project listed.
-func (q *inquiry) pipDownloads(ctx context.Context, r *registry) {
+// pipDownloads finds the host of an index's files from pip's own page, or else from that
+// of the last project listed.
+func (q *query) pipDownloads(ctx context.Context, r *registry) {
 	page, err := q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("pip/"))
 	if err == nil && lastLink(page) == "" {
 		if page, err = q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("/")); err != nil {

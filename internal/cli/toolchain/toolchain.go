@@ -10,6 +10,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
 	"net/url"
 	"os"
 	"path"
@@ -33,8 +34,8 @@ const (
 type Answer struct {
 	// Hosts are to be allowed, as HOST:PORT.
 	Hosts []string
-	// NamedBy has those of the Hosts that no setting of the caller's names, each
-	// with the host name of the registry that did.
+	// NamedBy maps each of the Hosts that comes from a registry's reply, and not from the
+	// caller's settings, to that registry's host name.
 	NamedBy map[string]string
 	// Routes lead to the registries that have a credential.
 	Routes []Route
@@ -50,7 +51,7 @@ type Answer struct {
 	Notices   []string
 }
 
-// Route is the way to a registry with a credential.
+// Route describes the route to a registry that needs a credential.
 type Route struct {
 	Name string
 	// Origin is https://HOST[:PORT], and Paths are what may be asked of it.
@@ -65,16 +66,18 @@ type Credential struct {
 	Scheme, Secret string
 }
 
-// inquiry is one Ask in progress.
-type inquiry struct {
+// query is the state of one call of Ask.
+type query struct {
 	Answer
 	kind, program string
 	env           *userenv.Env
+	// transport, if not nil, carries the requests to registries in place of the network.
+	transport http.RoundTripper
 }
 
-func askers() map[string]func(*inquiry, context.Context) error {
-	return map[string]func(*inquiry, context.Context) error{
-		"npm": (*inquiry).npm, "pip": (*inquiry).pip, "go": (*inquiry).golang, "cargo": (*inquiry).cargo,
+func askers() map[string]func(*query, context.Context) error {
+	return map[string]func(*query, context.Context) error{
+		"npm": (*query).npm, "pip": (*query).pip, "go": (*query).golang, "cargo": (*query).cargo,
 	}
 }
 
@@ -83,10 +86,14 @@ func Known(kind string) bool { return askers()[kind] != nil }
 
 // Ask asks program, which is a tool of a Known kind, and then its registries.
 func Ask(ctx context.Context, env *userenv.Env, kind, program string) (*Answer, error) {
+	return ask(ctx, env, kind, program, nil)
+}
+
+func ask(ctx context.Context, env *userenv.Env, kind, program string, transport http.RoundTripper) (*Answer, error) {
 	if env.Home() != "" && !env.Trusted(env.Home()) {
 		return nil, fmt.Errorf("the sandbox would have your home directory, and with it %s's settings and credentials; use a narrower workspace", kind)
 	}
-	q := &inquiry{kind: kind, program: program, env: env.ForTools()}
+	q := &query{kind: kind, program: program, env: env.ForTools(), transport: transport}
 	q.Env, q.Files, q.NamedBy = map[string]string{}, map[string]string{}, map[string]string{}
 	if err := askers()[kind](q, ctx); err != nil {
 		return nil, err
@@ -105,9 +112,10 @@ type registry struct {
 	inside string
 }
 
-// add opens the way to a registry. A user in its URL goes before the credential
-// that find returns. A route admits the paths beneath the registry's.
-func (q *inquiry) add(raw string, find func(*url.URL) Credential) (*registry, error) {
+// add makes a registry reachable: through a route if it has a credential, and otherwise by
+// allowing its host. A user in the URL takes precedence over the credential that find
+// returns.
+func (q *query) add(raw string, find func(*url.URL) Credential) (*registry, error) {
 	u, err := url.Parse(strings.TrimRight(raw, "/"))
 	if err != nil || !isWeb(u) {
 		// The text may hold a password.
@@ -135,13 +143,14 @@ func (q *inquiry) add(raw string, find func(*url.URL) Credential) (*registry, er
 		name = fmt.Sprintf("%s-%d", q.kind, r.route+1)
 	}
 	q.Routes = append(q.Routes, Route{Name: name, Origin: "https://" + u.Host, Credential: r.Credential})
-	q.admit(r, u.Path)
+	q.allowPaths(r, u.Path)
 	r.inside = BrokerURL + "/" + name + u.EscapedPath()
 	return r, nil
 }
 
-// admit lets a registry's route, if it has one, reach what is beneath dir.
-func (q *inquiry) admit(r *registry, dir string) {
+// allowPaths adds everything beneath dir to the paths of a registry's route, if it has
+// one.
+func (q *query) allowPaths(r *registry, dir string) {
 	if r.Secret != "" {
 		q.Routes[r.route].Paths = append(q.Routes[r.route].Paths, path.Join("/", dir, "**"))
 	}
@@ -160,26 +169,26 @@ func HostPort(u *url.URL) string {
 	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port))
 }
 
-func (q *inquiry) allow(u *url.URL) {
+func (q *query) allow(u *url.URL) {
 	if !slices.Contains(q.Hosts, HostPort(u)) {
 		q.Hosts = append(q.Hosts, HostPort(u))
 	}
 }
 
-func (q *inquiry) noticef(format string, args ...any) {
+func (q *query) noticef(format string, args ...any) {
 	q.Notices = append(q.Notices, fmt.Sprintf(format, args...))
 }
 
 // file adds a generated file, and returns its path inside.
-func (q *inquiry) file(name, content string) string {
+func (q *query) file(name, content string) string {
 	inside := path.Join(Dir, q.kind, name)
 	q.Files[inside] = content
 	return inside
 }
 
-// trust takes the first of the files that is named as the tool's authorities, and
-// points a variable inside at them.
-func (q *inquiry) trust(variable string, files ...string) (err error) {
+// useCertificates copies the tool's CA certificates into the sandbox, from the first of
+// files that is not "", and points variable at the copy.
+func (q *query) useCertificates(variable string, files ...string) (err error) {
 	file := cmp.Or(files...)
 	if file == "" {
 		return nil
@@ -191,9 +200,9 @@ func (q *inquiry) trust(variable string, files ...string) (err error) {
 	return nil
 }
 
-// requireOwn refuses to go on if one of the files that the tool takes its settings
-// from leads into the repository, as a link to a checkout of dotfiles does.
-func (q *inquiry) requireOwn(files ...string) error {
+// requireOwn fails if one of the tool's settings files leads into the repository, as a
+// link to a checkout of dotfiles does.
+func (q *query) requireOwn(files ...string) error {
 	for _, file := range files {
 		if path.IsAbs(file) && !q.env.Trusted(file) {
 			return fmt.Errorf("%s reads its settings from %s, which %w; move it out, or use --allow in place of the profile", q.kind, file, userenv.ErrUntrusted)
@@ -202,8 +211,9 @@ func (q *inquiry) requireOwn(files ...string) error {
 	return nil
 }
 
-// read returns one of the caller's files of settings, or "".
-func (q *inquiry) read(file string) string {
+// read returns the content of a settings file, or "" if it is missing or untrusted. A file
+// with a credential is added to Sensitive.
+func (q *query) read(file string) string {
 	if !q.env.Trusted(file) {
 		return ""
 	}
@@ -215,7 +225,7 @@ func (q *inquiry) read(file string) string {
 }
 
 // netrc finds a host's login as pip and go do.
-func (q *inquiry) netrc(u *url.URL) Credential {
+func (q *query) netrc(u *url.URL) Credential {
 	words := strings.Fields(q.read(cmp.Or(q.env.Get("NETRC"), path.Join(q.env.Home(), ".netrc"))))
 	entry := map[string]string{}
 	for i := 0; i+1 < len(words); i++ {

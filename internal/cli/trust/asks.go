@@ -33,6 +33,7 @@ const (
 	byValue
 )
 
+// rules returns the rule for each field of a spec that has one, by its dotted path.
 func rules() map[string]rule {
 	all := map[string]rule{
 		"workspace": group, "workspace.source": hostPath, "workspace.git": byValue,
@@ -56,39 +57,40 @@ func rules() map[string]rule {
 
 // asks lists what a spec file wants from beyond the repository at root, each as "key: value".
 func asks(file specfile.File, root string) []string {
-	j := judge{root: root, rules: rules()}
-	j.message("", file.Spec.ProtoReflect())
+	c := checker{root: root, rules: rules()}
+	c.message("", file.Spec.ProtoReflect())
 	for _, name := range file.Profiles {
-		j.asks = append(j.asks, fmt.Sprintf("profiles: %q, which may use your keys, variables and programs", name))
+		c.asks = append(c.asks, fmt.Sprintf("profiles: %q, which may use your keys, variables and programs", name))
 	}
-	return j.asks
+	return c.asks
 }
 
-type judge struct {
+// checker walks a spec, and collects the values that reach beyond the repository at root.
+type checker struct {
 	root  string
 	rules map[string]rule
 	asks  []string
 }
 
-func (j *judge) message(prefix string, message protoreflect.Message) {
+func (c *checker) message(prefix string, message protoreflect.Message) {
 	eachValue(message, func(field protoreflect.FieldDescriptor, value protoreflect.Value) {
 		key := prefix + string(field.Name())
-		switch rule := j.rules[key]; {
+		switch rule := c.rules[key]; {
 		case rule == group:
-			j.message(key+".", value.Message())
-		case rule == harmless, rule == byValue && isHarmless(key, value), rule == hostPath && j.isInWorktree(key, value.String()):
+			c.message(key+".", value.Message())
+		case rule == harmless, rule == byValue && isHarmless(key, value), rule == hostPath && c.isInWorktree(key, value.String()):
 		default:
-			j.asks = append(j.asks, key+": "+describe(field, value))
+			c.asks = append(c.asks, key+": "+describe(field, value))
 		}
 	})
 }
 
 // isInWorktree reports whether a path leads into the repository, and shows no .git. Only a
 // workspace may be the whole of it, since only there is .git covered.
-func (j *judge) isInWorktree(key, name string) bool {
+func (c *checker) isInWorktree(key, name string) bool {
 	name = resolve(name)
-	return spec.Within(j.root, name) && (name != j.root || key == "workspace.source") &&
-		!slices.Contains(strings.Split(strings.ToLower(name[len(j.root):]), "/"), ".git") &&
+	return spec.Within(c.root, name) && (name != c.root || key == "workspace.source") &&
+		!slices.Contains(strings.Split(strings.ToLower(name[len(c.root):]), "/"), ".git") &&
 		(key == "workspace.source" || !isRepository(name))
 }
 
@@ -101,7 +103,8 @@ func isHarmless(key string, value protoreflect.Value) bool {
 			cordonv1.GitMode_GIT_MODE_READONLY, cordonv1.GitMode_GIT_MODE_HIDDEN, cordonv1.GitMode_GIT_MODE_PRIVATE,
 		}, cordonv1.GitMode(value.Enum()))
 	case "network.allow":
-		// The address guard keeps a name from the host and its network. It does not keep an address.
+		// The address guard stops a name from leading to the host or its network. It does
+		// not stop a literal address.
 		rule, _, err := policy.Parse(value.String())
 		return err == nil && (rule.Kind() == policy.KindName || rule.Kind() == policy.KindWildcard)
 	}

@@ -77,9 +77,9 @@ func TestEachWayOutOfTheRepositoryIsListed(t *testing.T) {
 
 func TestKeyWithNoRuleReachesBeyond(t *testing.T) {
 	file, _ := load(t, "workspace: {read_only: true}")
-	j := judge{rules: rules()}
-	delete(j.rules, "workspace.read_only")
-	if j.message("", file.Spec.ProtoReflect()); len(j.asks) != 1 || j.asks[0] != "workspace.read_only: true" {
-		t.Errorf("got %q", j.asks)
+	c := checker{rules: rules()}
+	delete(c.rules, "workspace.read_only")
+	if c.message("", file.Spec.ProtoReflect()); len(c.asks) != 1 || c.asks[0] != "workspace.read_only: true" {
+		t.Errorf("got %q", c.asks)
 	}
 }

@@ -18,9 +18,9 @@ func isRepository(dir string) bool {
 	})
 }
 
-// repositoryOf returns the top of the first repository that has a say in what a path leads to:
-// by holding one of the links on the way, or the file. It returns "" if there is none. One
-// that holds home does not count, since many keep their home directory in git.
+// repositoryOf returns the top of the first repository that holds the file at a path, or a
+// link on the way to it, or "" if there is none. A repository that holds home does not
+// count, since many keep their home directory in git.
 func repositoryOf(name string, home func() string) string {
 	target, links := userenv.FollowLinks(resolve(workingDir()), name)
 	for _, name := range append(links, target) {

@@ -36,7 +36,8 @@ type record struct {
 	Asks []string `json:"asks"`
 }
 
-// Examine judges a file that was loaded from path. It must come before any flag edits the spec.
+// Examine lists what a spec file, loaded from path, asks for. Call it before any flag
+// edits the spec.
 func Examine(path string, file specfile.File) Request {
 	r := Request{Repository: repositoryOf(path, accountHome), path: identity(path), digest: fmt.Sprintf("%x", file.SHA256)}
 	if r.Repository != "" {
@@ -126,8 +127,9 @@ func Revoke(path string) (bool, error) {
 	return err == nil, err
 }
 
-// recordName fails if anybody but the user could have written the record. A tool such
-// as direnv lets a repository set the variables that say where it is.
+// recordName returns the path of the request's record. It fails if anybody but the user
+// could have written there: a tool such as direnv lets a repository set the variables that
+// choose the directory.
 func (r Request) recordName() (string, error) {
 	var distrusted []string
 	if r.Repository != "" {

@@ -25,12 +25,12 @@ type Installation struct {
 	env *Env
 }
 
-// NewInstallation returns an empty one.
+// NewInstallation returns an empty Installation.
 func (e *Env) NewInstallation() *Installation {
 	return &Installation{Programs: map[string]string{}, env: e}
 }
 
-// Add takes in the program at path, with its package and its interpreter.
+// Add adds the program at path, with its package and its interpreter.
 func (in *Installation) Add(ctx context.Context, name, path string) error {
 	if _, added := in.Programs[name]; added {
 		return nil
@@ -60,7 +60,8 @@ func (in *Installation) Add(ctx context.Context, name, path string) error {
 	}
 }
 
-// showProgram follows links one at a time, since each must lead somewhere inside too.
+// showProgram adds the files of the program at path. It follows links one at a time, since
+// each must resolve inside the sandbox too.
 func (in *Installation) showProgram(path string) error {
 	if !in.env.Trusted(path) {
 		return fmt.Errorf("%s lies in the repository or where the sandbox can write, so it may not choose what is mounted", path)
@@ -81,8 +82,8 @@ func (in *Installation) showProgram(path string) error {
 	return nil
 }
 
-// partsOf returns the least that holds the program at path. A prefix's etc and
-// share stay out: registry tokens and keyrings are kept there.
+// partsOf returns the fewest paths that hold the program at path. A prefix's etc and share
+// are left out, since registry tokens and keyrings are kept there.
 func (in *Installation) partsOf(path string) []string {
 	// The outermost, where a package's dependencies may have been hoisted to.
 	if before, _, found := strings.Cut(path, "/node_modules/"); found {

@@ -16,9 +16,9 @@ type Missing struct {
 	OnPath []string
 }
 
-// MissingFor follows a program through its links and interpreters, and collects
-// what shows does not report. It runs nothing. The result is only advice, so the
-// chain may start in the workspace, as that of a virtual environment does.
+// MissingFor follows a program through its links and interpreters, and collects the paths
+// for which shows is false. It runs nothing. The result is only advice, so the chain may
+// start in the workspace, as that of a virtual environment does.
 func (e *Env) MissingFor(program string, shows func(path string) bool) (m Missing) {
 	for range maxLinks {
 		found, err := exec.LookPath(program)

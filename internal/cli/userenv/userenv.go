@@ -25,11 +25,11 @@ import (
 const (
 	// maxLinks is the kernel's own bound on the links in one path.
 	maxLinks = 40
-	// patience bounds one question to a tool.
-	patience = time.Minute
+	// commandTimeout bounds one run of a tool by Output.
+	commandTimeout = time.Minute
 )
 
-// ErrUntrusted is the error for a file that may not be the caller's word.
+// ErrUntrusted is the error for a file that a repository or a workload could have written.
 var ErrUntrusted = errors.New("lies in the repository or where the sandbox can write")
 
 // Env is a caller's environment. It does not change once made.
@@ -38,8 +38,9 @@ type Env struct {
 	untrusted []string
 }
 
-// New takes variables as K=V, and the directories whose content is not the
-// caller's word. The git repository around each of those is not either.
+// New returns an environment of the given K=V variables. The untrusted directories are
+// marked as such, and so are the git repositories around them and around the working
+// directory.
 func New(environ []string, untrusted ...string) *Env {
 	e := &Env{vars: map[string]string{}}
 	for _, variable := range environ {
@@ -58,7 +59,8 @@ func New(environ []string, untrusted ...string) *Env {
 	return e
 }
 
-// distrustRepository stops short of the home directory, which many keep in git.
+// distrustRepository marks each git repository around dir as untrusted. It stops below the
+// home directory, which many keep in git.
 func (e *Env) distrustRepository(dir string) {
 	for ; !e.holdsHome(dir); dir = filepath.Dir(dir) {
 		if _, err := os.Lstat(filepath.Join(dir, ".git")); err == nil {
@@ -156,7 +158,7 @@ func (e *Env) Output(ctx context.Context, program string, args ...string) (strin
 			return "", fmt.Errorf("%s would run %s, which %w", program, at, ErrUntrusted)
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, commandTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir, cmd.WaitDelay = "/", time.Second

@@ -15,7 +15,7 @@ func UnknownKey(key *yaml.Node, known []string) error {
 	return Errorf(key, "unknown key %.60q; the keys here are %s", key.Value, strings.Join(known, ", "))
 }
 
-// nearest returns the known word that word is most likely a slip for, or "".
+// nearest returns the known word of which word is most likely a misspelling, or "".
 func nearest(word string, known []string) string {
 	fold := strings.NewReplacer("_", "", "-", "", " ", "")
 	word = fold.Replace(strings.ToLower(word))

@@ -1,8 +1,8 @@
-// Package yamlfile reads YAML and JSON files as people save them, and is strict
-// about what they say: a key that would be ignored is an error with its line.
+// Package yamlfile reads YAML and JSON files as people save them, and is strict about
+// their content: a key that would be ignored is an error with its line.
 //
-// It is pure, and runs with the privilege of whoever owns the file's meaning:
-// the user for a spec, root for the operator's config.
+// It is pure. It runs as the user for specs and profiles, and as root for the operator's
+// config.
 package yamlfile
 
 import (
@@ -48,7 +48,7 @@ func Parse(data []byte) (*yaml.Node, error) {
 		case err != nil:
 			return nil, syntaxError(text, err)
 		case IsNull(doc.Content[0]):
-			// A stray "---" hides nothing.
+			// An empty document, as after a stray "---", is skipped.
 		case root != nil:
 			return nil, Errorf(&doc, "a second document starts here; the file may hold only one")
 		default:
@@ -57,7 +57,8 @@ func Parse(data []byte) (*yaml.Node, error) {
 	}
 }
 
-// syntaxError adds the remedy for the slips that the parser explains worst.
+// syntaxError turns the parser's error into an *Error, with a remedy for the mistakes that
+// the parser explains badly.
 func syntaxError(text []byte, err error) error {
 	message, line := strings.TrimPrefix(err.Error(), "yaml: "), 1
 	if rest, ok := strings.CutPrefix(message, "line "); ok {

@@ -1,0 +1,101 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/output"
+)
+
+// Remedies says which commands the advice on refusals can offer the user.
+type Remedies struct {
+	// Supctl is the command that reaches the supervisor, or "" if that has gone too.
+	Supctl string
+	// Sandbox is the sandbox's id or name.
+	Sandbox string
+	// Ended means that the sandbox is gone, so only the next one can be given a rule.
+	Ended bool
+	// Unlisted names what shows further refusals if Supctl is empty. Default: --report.
+	Unlisted string
+}
+
+// refusal is the denials of one host for one reason.
+type refusal struct {
+	*cordonv1.Denial
+	destinations, rules, private []string
+}
+
+func groupDenials(denials []*cordonv1.Denial) []*refusal {
+	var groups []*refusal
+	for _, d := range denials {
+		i := slices.IndexFunc(groups, func(g *refusal) bool { return g.GetHost() == d.GetHost() && g.GetReason() == d.GetReason() })
+		if i < 0 {
+			i, groups = len(groups), append(groups, &refusal{Denial: d})
+		}
+		g := groups[i]
+		g.destinations = output.AppendNew(g.destinations, output.Destination(cmp.Or(d.GetHost(), output.Choose(d.GetReason() == cordonv1.EventReason_EVENT_REASON_ROUTE_FORBIDS, "a request", "other hosts")), d.GetPort(), d.GetProtocol()))
+		g.rules = output.AppendNew(g.rules, d.GetSuggestedRule())
+		g.private = output.AppendNew(g.private, d.GetSuggestedPrivate())
+	}
+	return groups
+}
+
+// Denials lists the refused hosts, and then what would allow them.
+func Denials(denials []*cordonv1.Denial, r Remedies) (lines []string) {
+	// A port scan is one host, and must not fill the screen either.
+	const maxPorts = 4
+	groups := groupDenials(denials)
+	var rules, private []string
+	for _, g := range groups[:min(len(groups), maxExplained)] {
+		where := strings.Join(g.destinations[:min(len(g.destinations), maxPorts)], ", ")
+		if more := len(g.destinations) - maxPorts; more > 0 {
+			where += fmt.Sprintf(" and %d more", more)
+		}
+		lines = append(lines, fmt.Sprintf("refused %s: %s", where, RefusalReason(g.Denial)))
+		rules = output.AppendNew(rules, g.rules[:min(len(g.rules), maxPorts)]...)
+		private = output.AppendNew(private, g.private[:min(len(g.private), maxPorts)]...)
+	}
+	id := output.ShellQuote(r.Sandbox)
+	if more := len(groups) - maxExplained; more > 0 && r.Supctl == "" {
+		lines = append(lines, fmt.Sprintf("refused %d more; %s lists them", more, cmp.Or(r.Unlisted, "--report")))
+	} else if more > 0 {
+		lines = append(lines, fmt.Sprintf("refused %d more; `%s counters %s` lists them", more, r.Supctl, id))
+	}
+	switch {
+	case len(rules)+len(private) == 0:
+	case r.Ended:
+		lines = append(lines, "to allow, add:"+words(" --allow ", rules)+words(" --allow-private ", private))
+		if r.Supctl != "" {
+			lines = append(lines, fmt.Sprintf("for a spec file, run: %s suggest %s", r.Supctl, id))
+		}
+	default:
+		lines = append(lines, fmt.Sprintf("to allow, run: %s allow %s%s%s", r.Supctl, id, words(" ", rules), words(" --private ", private)))
+	}
+	return lines
+}
+
+// words quotes each item for a shell and puts prefix before it.
+func words(prefix string, items []string) string {
+	var b strings.Builder
+	for _, item := range items {
+		b.WriteString(prefix + output.ShellQuote(item))
+	}
+	return b.String()
+}
+
+// RefusalReason says why a connection was refused, without the remedy.
+func RefusalReason(d *cordonv1.Denial) string {
+	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_NOT_ALLOWED {
+		return "no rule allows it"
+	}
+	// The remedy follows in a line of its own, in the form that fits.
+	message, _, _ := strings.Cut(d.GetMessage(), "; allow it with ")
+	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_QUOTA_REACHED {
+		_, quota, _ := strings.Cut(message, "refused: ")
+		return cmp.Or(quota, message) + " (--max-send, --max-send-per-host)"
+	}
+	return cmp.Or(message, strings.ReplaceAll(output.EnumName(d.GetReason()), "_", " "))
+}

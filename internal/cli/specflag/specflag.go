@@ -1,0 +1,100 @@
+// Package specflag builds a sandbox's spec from supctl's command line: first the spec
+// file, then the flags, then the profiles, which fill in only what is still unset. The
+// table in table.go ties each flag to its field. The package runs with the user's rights.
+package specflag
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/profile"
+	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/specfile"
+)
+
+// Flags collects the flags that describe a sandbox. They are applied after the spec file
+// has been read, wherever -f stands among them.
+type Flags struct {
+	sess     *session.Session
+	file     string
+	trusted  bool
+	edits    []func(*cordonv1.Spec) error
+	profiles []string
+}
+
+// Add registers the flags on cmd.
+func Add(sess *session.Session, cmd *cobra.Command) *Flags {
+	f, flags := &Flags{sess: sess}, cmd.Flags()
+	flags.SortFlags = false
+	flags.VarP(cmdline.Func(func(path string) error {
+		if f.file != "" {
+			return errors.New("only one spec file can be given")
+		}
+		f.file = path
+		return nil
+	}), "file", "f", "read the spec from a YAML or JSON `FILE`; flags add to it and override it")
+	flags.BoolVar(&f.trusted, "trust", false, "let the spec file reach beyond its repository this once, as in CI; see supctl trust")
+	flags.Var(cmdline.AppendString(&f.profiles), "profile", "set up for the agent or toolchain `NAME`, or auto; see supctl profile ls; repeatable")
+	_ = cmd.RegisterFlagCompletionFunc("profile", CompleteProfiles(profile.Auto)) // It fails only for a flag that does not exist.
+
+	for _, flag := range table() {
+		record := cmdline.Func(func(value string) error {
+			f.edits = append(f.edits, func(spec *cordonv1.Spec) error { return flag.edit(spec, value) })
+			return nil
+		})
+		if flag.isSwitch() {
+			flags.VarPF(boolFlag{record}, flag.name, "", flag.usage).NoOptDefVal = "true"
+		} else {
+			flags.Var(record, flag.name, flag.usage)
+		}
+	}
+	return f
+}
+
+// boolFlag is a flagFunc that the help shows without a value.
+type boolFlag struct{ cmdline.Func }
+
+func (boolFlag) Type() string { return "bool" }
+
+// File returns the value of -f, or "".
+func (f *Flags) File() string { return f.file }
+
+// Spec builds the spec, once the command line has been parsed.
+func (f *Flags) Spec(ctx context.Context) (_ *cordonv1.Spec, err error) {
+	file := specfile.File{Spec: &cordonv1.Spec{}}
+	if f.file != "" {
+		if file, err = specfile.LoadFile(f.file); err != nil {
+			return nil, err
+		}
+		if err := f.checkTrust(file); err != nil {
+			return nil, err
+		}
+	}
+	for _, edit := range f.edits {
+		if err := edit(file.Spec); err != nil {
+			return nil, err
+		}
+	}
+	if image := file.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
+		return nil, errors.New("--root needs --image")
+	}
+	if err := holdSpecFile(file.Spec, f.file); err != nil {
+		return nil, err
+	}
+	return file.Spec, f.applyProfiles(ctx, file.Spec, append(f.profiles, file.Profiles...))
+}
+
+// ensure returns the message in *field, which it creates if need be.
+func ensure[T any](field **T) *T {
+	if *field == nil {
+		*field = new(T)
+	}
+	return *field
+}
+
+// EndWithClient makes the sandbox of spec end when its client's connection closes.
+func EndWithClient(spec *cordonv1.Spec) { ensure(&spec.Lifetime).EndsWithClient = true }

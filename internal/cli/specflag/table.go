@@ -1,0 +1,86 @@
+package specflag
+
+import (
+	"errors"
+	"strings"
+	"unicode/utf8"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/output"
+)
+
+// specFlag ties a flag to the field of a spec that it sets.
+type specFlag struct {
+	name string
+	// field is the field's path, with the names that a spec file uses.
+	field string
+	// usage names the flag's value in backquotes. A flag without one is a switch.
+	usage string
+	// set is for a flag with a syntax of its own. Without it, the field's type decides
+	// how the value is read, and a list is appended to.
+	set func(spec *cordonv1.Spec, value string) error
+}
+
+// table lists the flags in the order of the help.
+func table() []specFlag {
+	return []specFlag{
+		{"name", "name", "a `NAME` to use in place of the id", nil},
+		{"workspace", "workspace", "work in a host directory: `DIR[:DST][:ro]`, at its own path by default (default: an empty one, which is not kept)", applyWorkspace},
+		{"mount", "mounts", "show a host path inside: `SRC[:DST][:ro|rw]`, read-only by default; repeatable", applyMount},
+		{"tmpfs", "tmpfs", "add a private directory in memory: `DST:SIZE`; repeatable", applyTmpfs},
+		{"hide", "hide", "cover `PATH` with an empty one; relative to the workspace; repeatable", nil},
+		{"protect", "protect", "make `PATH` read-only; relative to the workspace; repeatable", nil},
+		{"hold", "hold", "also hold writes to `PATTERN` for review, at any depth, or to an absolute host path; repeatable", nil},
+		{"unguarded", "unguarded", "let commands write hooks, agents' settings and the other files that the host obeys", nil},
+		{"filesystem", "filesystem", "how much of the host can be read: `MODE` is scoped (default) or full", nil},
+		{"cow", "workspace.copy_on_write", "keep writes to the workspace apart, for diff and apply", nil},
+		{"image", "image", "use `REF` as the root filesystem: a registry reference, or a path that starts with /, ./ or ~", SetImage},
+		{"root", "image.root", "with --image, be uid 0 inside, so that packages can be installed", nil},
+		{"git", "workspace.git", "what is seen of the workspace's .git: `MODE` is readonly (default), private, hidden or shared", nil},
+		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow or --ask, else none)", nil},
+		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443' or localhost:5432; repeatable", nil},
+		{"deny", "network.deny", "refuse a `RULE` even if it is allowed; repeatable", nil},
+		{"allow-private", "network.allow_private", "let allowed names lead to the private addresses in `CIDR`; repeatable", nil},
+		{"ask", "network.ask", "hold connections to unlisted hosts until they are approved or rejected", nil},
+		{"ask-timeout", "network.ask_timeout", "refuse a held connection after `DURATION` (default: 60s)", nil},
+		{"max-send", "network.max_send_bytes", "send at most `SIZE` to all hosts together", nil},
+		{"max-send-per-host", "network.max_send_bytes_per_host", "send at most `SIZE` to each host", nil},
+		{"broker", "broker.upstream", "relay 127.0.0.1:8787 inside to `UPSTREAM`: unix:PATH or HOST:PORT", nil},
+		{"route", "routes", routeUsage, applyRoute},
+		{"memory", "limits.memory_bytes", "limit memory and swap to `SIZE`, such as 512MiB", nil},
+		{"pids", "limits.pids", "limit processes and threads to `N`", nil},
+		{"cpus", "limits.cpus", "limit CPU time to `N` processors, such as 0.5", nil},
+		{"env", "env", "set a variable: `K[=V]`, where K alone passes on its value here; repeatable", applyEnv},
+		{"label", "labels", "attach `K=V` to the sandbox and its events; repeatable", applyLabel},
+		{"user", "user", "run as `UID[:GID]`; only root may name somebody else", applyUser},
+		{"max-age", "lifetime.max_age", "end the sandbox `DURATION` after its launch", nil},
+		{"idle-timeout", "lifetime.idle_timeout", "end the sandbox after `DURATION` with nothing running", nil},
+	}
+}
+
+func (f specFlag) isSwitch() bool { return !strings.Contains(f.usage, "`") }
+
+// edit applies one use of the flag to spec.
+func (f specFlag) edit(spec *cordonv1.Spec, value string) error {
+	var err error
+	switch {
+	case !utf8.ValidString(value):
+		err = errors.New("the value is not UTF-8")
+	case f.set != nil:
+		err = f.set(spec, value)
+	default:
+		err = setField(spec, f.field, value)
+	}
+	if err == nil {
+		return nil
+	}
+	// The values of these two flags may hold a secret, so the error leaves them out.
+	switch f.name {
+	case "route":
+		return cmdline.Usagef("--route: %w", err)
+	case "env":
+		value, _, _ = strings.Cut(value, "=")
+	}
+	return cmdline.Usagef("--%s %s: %w", f.name, output.ShellQuote(value), err)
+}
