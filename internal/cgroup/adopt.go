@@ -42,7 +42,7 @@ func (s *Sandbox) leafGroup(id uint64) Group {
 // They need not exist. Each leaf counts as released until AdoptLeaf claims it.
 func (r *Root) AdoptSandbox(owner Owner, id string, initUID int) *Sandbox {
 	s := r.sandbox(owner, id, initUID)
-	// In each hierarchy, since one of a leaf's directories may have gone already.
+	// Every hierarchy is listed, since one of a leaf's directories may have gone already.
 	// A group that cannot be listed cannot be given a new leaf either.
 	var ids []uint64
 	for _, dir := range s.work.Dirs() {
@@ -98,8 +98,8 @@ func (r *Root) RemoveKeeper() error {
 }
 
 // Sweep kills and removes what an earlier supervisor left, but for the keeper
-// and the sandboxes that spare accepts. It comes before the first NewSandbox.
-func (r *Root) Sweep(spare func(id string) bool) error {
+// and the sandboxes that keep accepts. It comes before the first NewUnclaimed.
+func (r *Root) Sweep(keep func(id string) bool) error {
 	ctx, cancel := context.WithTimeout(context.Background(), reapTimeout)
 	defer cancel()
 	names, err := r.group.children()
@@ -107,21 +107,21 @@ func (r *Root) Sweep(spare func(id string) bool) error {
 	for _, name := range names {
 		group := r.group.Child(name)
 		if !strings.Contains(name, ".") {
-			if name != keeperGroup && !spare(name) {
+			if name != keeperGroup && !keep(name) {
 				errs = append(errs, group.Destroy(ctx))
 			}
 			continue
 		}
 		ids, err := group.children()
-		for _, id := range slices.DeleteFunc(ids, spare) {
+		for _, id := range slices.DeleteFunc(ids, keep) {
 			errs = append(errs, group.Child(id).Destroy(ctx))
 		}
-		errs = append(errs, err, total{totals: &r.totals, group: group}.prune())
+		errs = append(errs, err, ownerGroup{ownerGroups: &r.owners, group: group}.prune())
 	}
 	return errors.Join(errs...)
 }
 
-// children lists each hierarchy, because a supervisor can die between creating
+// children names the groups beneath g in any hierarchy. They can differ, because a supervisor can die between creating
 // or removing a group in one and in the next.
 func (g Group) children() (names []string, err error) {
 	for _, dir := range g.Dirs() {
@@ -132,10 +132,10 @@ func (g Group) children() (names []string, err error) {
 	return slices.Compact(names), err
 }
 
-// Group returns the group that holds the sandboxes, for a later Open.
+// Group returns the group that holds the sandboxes, for a later ReopenIn.
 func (r *Root) Group() Group { return r.group }
 
-// inUse reports whether g is a group of that name with a process in it.
+// inUse reports whether g is a group of that name with a process in it. It removes an empty one.
 func (g Group) inUse(name string) bool {
 	if slices.ContainsFunc(g.Dirs(), func(dir string) bool { return filepath.Base(dir) != name }) {
 		return false

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // SupervisorGroup names the leaf that the supervisor moves into on v2, where a
@@ -15,9 +17,12 @@ import (
 //
 // Starting the supervisor in a group of this name (with systemd,
 // DelegateSubgroup=cordon.supervisor) hands it the parent group. That is how a
-// supervisor returns to a group that its predecessor left divided, and how it
+// supervisor returns to a group whose controllers its predecessor enabled, and how it
 // runs beside other processes.
 const SupervisorGroup = "cordon.supervisor"
+
+// thisProcess stands for the writer in cgroup.procs.
+const thisProcess = 0
 
 const delegationRemedy = "run it in a systemd unit with Delegate=yes, under `systemd-run --scope -p Delegate=yes`, " +
 	"or as the only process of a container whose cgroup tree is writable"
@@ -29,12 +34,12 @@ func delegate(own Group) (moved bool, err error) {
 	if len(controllers) == 0 {
 		return false, nil
 	}
-	available, err := read(own.Unified + "/cgroup.controllers")
+	available, err := manager(own.Unified).Controllers()
 	if err != nil {
 		return false, err
 	}
 	for _, controller := range controllers {
-		if !slices.Contains(strings.Fields(available), controller) {
+		if !slices.Contains(available, controller) {
 			return false, fmt.Errorf("%w: the %s controller is not delegated to the supervisor's cgroup %s; %s",
 				ErrUnsupported, controller, own.Unified, delegationRemedy)
 		}
@@ -45,21 +50,16 @@ func delegate(own Group) (moved bool, err error) {
 	if err := own.enable(controllers...); err != nil {
 		err = fmt.Errorf("%w: enable controllers: %w; %s", ErrUnsupported, err, delegationRemedy)
 		if moved {
-			err = errors.Join(err, reoccupy(own))
+			err = errors.Join(err, undelegate(own))
 		}
 		return false, err
 	}
 	return moved, nil
 }
 
-// vacate moves this process from own into SupervisorGroup, if it is in the way.
+// vacate moves this process from own into SupervisorGroup, if own must be empty. It moves no other.
 func vacate(own Group) (moved bool, err error) {
-	// The machine's root group is exempt from the rule. Unlike the root of a
-	// cgroup namespace, it has no cgroup.type.
-	if !exists(own.Unified + "/cgroup.type") {
-		return false, nil
-	}
-	procs, err := read(own.Unified + "/cgroup.procs")
+	procs, err := own.occupants()
 	if err != nil || procs == "" {
 		return false, err
 	}
@@ -70,18 +70,18 @@ func vacate(own Group) (moved bool, err error) {
 				ErrUnsupported, own.Unified, delegationRemedy)
 		}
 	}
-	leaf := own.Unified + "/" + SupervisorGroup
+	leaf := own.Child(SupervisorGroup).Unified
 	if err := mkdir(leaf, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
 		return false, explainDenial(err)
 	}
-	if err := write(leaf+"/cgroup.procs", "0"); err != nil {
+	if err := manager(leaf).AddProc(thisProcess); err != nil {
 		return false, errors.Join(explainDenial(err), rmdir(leaf))
 	}
 	return true, nil
 }
 
-// reoccupy undoes delegate, unless something else has come to rely on it.
-func reoccupy(own Group) error {
+// undelegate undoes delegate, unless something else has come to rely on it.
+func undelegate(own Group) error {
 	names, err := children(own.Unified)
 	if err != nil || !slices.Equal(names, []string{SupervisorGroup}) {
 		return err
@@ -90,11 +90,145 @@ func reoccupy(own Group) error {
 	if procs, err := read(leaf + "/cgroup.procs"); err != nil || procs != strconv.Itoa(os.Getpid()) {
 		return err
 	}
-	if err := write(own.Unified+"/cgroup.subtree_control", "-"+strings.Join(own.V2Controllers(), " -")); err != nil {
+	return own.restore()
+}
+
+// borrowedMark names an empty group whose presence says that Borrow moved the processes,
+// and GiveBack must move them back. The last borrower to leave may not be the first that came.
+const borrowedMark = "cordon.borrowed"
+
+// Exists reports whether g is there in any hierarchy.
+func (g Group) Exists() bool { return slices.ContainsFunc(g.Dirs(), exists) }
+
+// Occupied reports whether processes in g keep it from giving v2 controllers to its children.
+func (g Group) Occupied() (bool, error) {
+	procs, err := g.occupants()
+	return procs != "", err
+}
+
+// occupants returns the pids in g itself, one a line, if g must be empty.
+func (g Group) occupants() (string, error) {
+	if !g.mustBeEmpty() {
+		return "", nil
+	}
+	return read(g.Unified + "/cgroup.procs")
+}
+
+// mustBeEmpty reports whether g may hold no process while its children have v2 controllers.
+// The machine's root group is exempt. Unlike the root of a cgroup namespace, it has no cgroup.type.
+func (g Group) mustBeEmpty() bool {
+	return len(g.V2Controllers()) > 0 && exists(g.Unified+"/cgroup.type")
+}
+
+// Borrow makes room for sandboxes beneath g by moving its processes into
+// [SupervisorGroup], where g's own limits still bind them. The last borrower to
+// call giveBack puts them back. It is for a group that no service manager
+// looks after, since one would take the controllers away again.
+func (g Group) Borrow() (giveBack func() error, err error) {
+	lock, err := g.lockBorrowers(unix.LOCK_SH)
+	if lock == nil {
+		return func() error { return nil }, explainDenial(err)
+	}
+	giveBack = func() error {
+		// A child between fork and exec shares the descriptor, so closing might not unlock.
+		return errors.Join(unix.Flock(int(lock.Fd()), unix.LOCK_UN), lock.Close(), g.GiveBack())
+	}
+	occupied, err := g.Occupied()
+	if occupied {
+		if err = mkdir(g.Unified+"/"+borrowedMark, 0o700); err == nil || errors.Is(err, fs.ErrExist) {
+			err = g.evacuate()
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(explainDenial(err), giveBack())
+	}
+	return giveBack, nil
+}
+
+// GiveBack undoes Borrow, also that of a borrower who has died. It does nothing
+// while anybody uses the room that was made.
+func (g Group) GiveBack() error {
+	if !exists(g.Unified + "/" + borrowedMark) {
+		return nil
+	}
+	lock, err := g.lockBorrowers(unix.LOCK_EX | unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return nil
+	}
+	if lock == nil {
 		return err
 	}
-	if err := write(own.Unified+"/cgroup.procs", "0"); err != nil {
+	defer lock.Close()
+	names, err := children(g.Unified)
+	if err != nil || slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, "cordon-") }) {
 		return err
 	}
-	return rmdir(leaf)
+	if err := g.restore(); err != nil {
+		return err
+	}
+	return rmdir(g.Unified + "/" + borrowedMark)
+}
+
+// lockBorrowers takes the lock that each borrower holds shared, or returns nil for a group
+// that never needs borrowing. The lock is on cgroup.kill because only the group's owner can open that.
+func (g Group) lockBorrowers(how int) (*os.File, error) {
+	if !g.mustBeEmpty() {
+		return nil, nil
+	}
+	lock, err := os.OpenFile(g.Unified+"/cgroup.kill", os.O_WRONLY, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(lock.Fd()), how); err != nil {
+		return nil, errors.Join(pathError("lock", lock.Name(), err), lock.Close())
+	}
+	return lock, nil
+}
+
+// evacuate moves every process of g into SupervisorGroup, and enables the controllers.
+func (g Group) evacuate() error {
+	leaf := g.Unified + "/" + SupervisorGroup
+	if err := mkdir(leaf, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	err := drain(g.Unified, leaf, func() error { return g.enable(g.V2Controllers()...) })
+	if errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("%w: the cgroup %s lacks one of the controllers %s; enable them in its parent's cgroup.subtree_control",
+			ErrUnsupported, g.Unified, strings.Join(g.V2Controllers(), ", "))
+	}
+	return err
+}
+
+// restore disables the controllers, moves SupervisorGroup's processes back into g, and removes it.
+func (g Group) restore() error {
+	if err := write(g.Unified+"/cgroup.subtree_control", "-"+strings.Join(g.V2Controllers(), " -")); err != nil {
+		return err
+	}
+	leaf := g.Child(SupervisorGroup).Unified
+	return drain(leaf, g.Unified, func() error { return rmdir(leaf) })
+}
+
+// drain moves all processes from one group to another, and calls needsEmpty. It repeats while
+// that fails with EBUSY, since a process that forks while it is being moved leaves a child behind.
+func drain(from, to string, needsEmpty func() error) (err error) {
+	const attempts = 1000
+	for range attempts {
+		procs, readErr := read(from + "/cgroup.procs")
+		if readErr != nil && !gone(readErr) {
+			return readErr
+		}
+		for line := range strings.FieldsSeq(procs) {
+			pid, _ := strconv.ParseUint(line, 10, 64)
+			if pid == 0 {
+				return fmt.Errorf("%w: the cgroup %s holds processes of another pid namespace; %s", ErrUnsupported, from, delegationRemedy)
+			}
+			if err := manager(to).AddProc(pid); err != nil && !errors.Is(err, unix.ESRCH) {
+				return err
+			}
+		}
+		if err = needsEmpty(); !errors.Is(err, unix.EBUSY) {
+			break
+		}
+	}
+	return err
 }

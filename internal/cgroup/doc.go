@@ -8,12 +8,12 @@
 //
 //	cordon.supervisor/    the supervisor itself, where v2 requires it to move
 //	cordon-<instance>/    mode 0700, which hides the files chowned below
-//	    <sandbox>/        bounds of its own; it names no owner
+//	    <sandbox>/        init's limits; made before the owner is known
 //	        init/         in the v2 tree only
-//	    <uid>.work/       the total of one owner's commands
+//	    <uid>.work/       limits on all of one owner's commands
 //	        <sandbox>/    the sandbox's limits
 //	            cmd-<n>/  one per command; in the v2 tree and the memory hierarchy
-//	    <uid>.helpers/    the total of its gateways and helpers
+//	    <uid>.helpers/    limits on all its gateways and helpers
 //	        <sandbox>/    made on first use
 //	            gateway/  limits of its own
 //	            jobs/
@@ -22,9 +22,11 @@
 // Processes are born in their groups (see [Placement]). Migrating one takes a
 // system-wide lock that costs milliseconds, and would let it run unlimited first.
 //
-// Limits are written with containerd/cgroups. Its managers are not used to
-// create, read or kill groups: they enable controllers in every ancestor,
-// report an unreadable counter as zero, and wait either not at all or forever.
+// containerd/cgroups finds this process's groups, lists controllers, moves processes and
+// writes limits. It is not used for the rest. Creating a group with it enables controllers in
+// every ancestor. Its statistics report an unreadable counter as zero. Its listing of processes
+// fails if a child group is removed meanwhile. Its Kill does not wait, its Freeze has no
+// timeout, and its Delete sleeps 10 ms on a busy group.
 //
 // Every method is safe for concurrent use. A sandbox holds no descriptor and no
 // goroutine between calls.

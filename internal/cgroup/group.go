@@ -90,7 +90,7 @@ func (g Group) enable(controllers ...string) error {
 // Destroy kills every process in g and beneath it, and removes the groups. It
 // can be repeated, after a success or a failure.
 func (g Group) Destroy(ctx context.Context) error {
-	for pause := firstRecheck; ; pause = min(2*pause, lastRecheck) {
+	for pauses := rechecks(); ; {
 		if err := kill(ctx, g.Unified); err != nil {
 			return err
 		}
@@ -103,7 +103,7 @@ func (g Group) Destroy(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("%w: %w", err, ctx.Err())
-		case <-time.After(pause):
+		case <-time.After(pauses.Duration()):
 		}
 	}
 }
@@ -150,7 +150,7 @@ func children(dir string) ([]string, error) {
 	return names, nil
 }
 
-// checkName admits names that are one path element and, having no dot, cannot
+// checkName accepts names that are one path element and, having no dot, cannot
 // be a controller's file or [SupervisorGroup].
 func checkName(what, name string) error {
 	const alphabet = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"

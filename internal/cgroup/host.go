@@ -2,13 +2,12 @@ package cgroup
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/containerd/cgroups/v3"
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -20,11 +19,11 @@ func Own() (Group, error) {
 }
 
 // discover returns the group at path, or this process's if that is empty, and
-// the mount that shows its v2 side.
-func discover(path string) (Group, mount, error) {
+// the mount that shows its v2 directory.
+func discover(path string) (Group, *mountinfo.Info, error) {
 	v1, v2, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup")
 	if err != nil {
-		return Group{}, mount{}, fmt.Errorf("%w: find this process's cgroups: %w", ErrUnsupported, err)
+		return Group{}, nil, fmt.Errorf("%w: find this process's cgroups: %w", ErrUnsupported, err)
 	}
 	if path != "" {
 		v2 = path
@@ -32,21 +31,21 @@ func discover(path string) (Group, mount, error) {
 			v1[controller] = path
 		}
 	}
-	mountinfo, err := os.ReadFile("/proc/self/mountinfo")
+	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
 	if err != nil {
-		return Group{}, mount{}, err
+		return Group{}, nil, err
 	}
-	return locate(v1, v2, slices.DeleteFunc(parseMounts(string(mountinfo)), mount.covered))
+	return locate(v1, v2, slices.DeleteFunc(mounts, isCovered))
 }
 
 // locate turns the paths of /proc/self/cgroup into directories.
-func locate(v1 map[string]string, v2 string, mounts []mount) (Group, mount, error) {
+func locate(v1 map[string]string, v2 string, mounts []*mountinfo.Info) (Group, *mountinfo.Info, error) {
 	unified, unifiedMount, ok := resolve(mounts, "", v2)
 	if !ok {
-		return Group{}, mount{}, fmt.Errorf("%w: no cgroup2 mount shows this process's group %q; "+
+		return Group{}, nil, fmt.Errorf("%w: no cgroup2 mount shows this process's group %q; "+
 			"mount one (mount -t cgroup2 none DIR), or boot with systemd.unified_cgroup_hierarchy=1", ErrUnsupported, v2)
 	}
-	if filepath.Base(unified) == SupervisorGroup && unified != unifiedMount.point {
+	if filepath.Base(unified) == SupervisorGroup && unified != unifiedMount.Mountpoint {
 		unified = filepath.Dir(unified)
 	}
 	dirs := map[string]string{}
@@ -54,7 +53,7 @@ func locate(v1 map[string]string, v2 string, mounts []mount) (Group, mount, erro
 		dirs[controller] = unified
 		if path, onV1 := v1[controller]; onV1 {
 			if dirs[controller], _, ok = resolve(mounts, controller, path); !ok {
-				return Group{}, mount{}, fmt.Errorf("%w: no mount of the v1 %s hierarchy shows this process's group %q; "+
+				return Group{}, nil, fmt.Errorf("%w: no mount of the v1 %s hierarchy shows this process's group %q; "+
 					"mount it under /sys/fs/cgroup", ErrUnsupported, controller, path)
 			}
 		}
@@ -62,7 +61,7 @@ func locate(v1 map[string]string, v2 string, mounts []mount) (Group, mount, erro
 	own := Group{Unified: unified, Memory: dirs["memory"], Pids: dirs["pids"], CPU: dirs["cpu"]}
 	if own.Memory == own.Pids && !own.memoryOnV2() {
 		// Refused forks would be counted per command, and vanish with its group.
-		return Group{}, mount{}, fmt.Errorf("%w: the v1 memory and pids controllers share a hierarchy; "+
+		return Group{}, nil, fmt.Errorf("%w: the v1 memory and pids controllers share a hierarchy; "+
 			"mount them apart, or use cgroup v2", ErrUnsupported)
 	}
 	return own, unifiedMount, nil
@@ -70,61 +69,62 @@ func locate(v1 map[string]string, v2 string, mounts []mount) (Group, mount, erro
 
 // resolve finds the directory of the group path, in the v1 hierarchy of
 // controller or, if that is empty, in the v2 tree. It prefers a writable mount.
-func resolve(mounts []mount, controller, path string) (dir string, found mount, ok bool) {
+func resolve(mounts []*mountinfo.Info, controller, path string) (dir string, found *mountinfo.Info, ok bool) {
 	for _, m := range mounts {
-		if m.v2 != (controller == "") || !m.v2 && !slices.Contains(m.options, controller) {
+		if v2 := m.FSType == "cgroup2"; v2 != (controller == "") || !v2 && !hasOption(m.VFSOptions, controller) {
 			continue
 		}
 		// In a container the mount often shows only a subtree. Both paths are
 		// relative to the cgroup namespace, and use ".." for what is outside it.
-		rest, beneath := strings.CutPrefix(path+"/", strings.TrimSuffix(m.root, "/")+"/")
+		rest, beneath := strings.CutPrefix(path+"/", strings.TrimSuffix(m.Root, "/")+"/")
 		if path == "" || !beneath || strings.HasPrefix(rest, "../") {
 			continue
 		}
-		if !ok || found.readOnly && !m.readOnly {
-			dir, found, ok = filepath.Join(m.point, rest), m, true
+		if !ok || hasOption(found.Options, "ro") && !hasOption(m.Options, "ro") {
+			dir, found, ok = filepath.Join(m.Mountpoint, rest), m, true
 		}
 	}
 	return dir, found, ok
 }
 
-// mount is a cgroup line of /proc/self/mountinfo.
-type mount struct {
-	id           uint64
-	root, point  string
-	v2, readOnly bool
-	options      []string // of the hierarchy; on v1 they include its controllers
+func hasOption(options, option string) bool {
+	return slices.Contains(strings.Split(options, ","), option)
 }
 
-func parseMounts(mountinfo string) []mount {
-	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
-	var mounts []mount
-	for line := range strings.SplitSeq(mountinfo, "\n") {
-		before, after, _ := strings.Cut(line, " - ")
-		head, tail := strings.Split(before, " "), strings.Split(after, " ")
-		if len(head) < 6 || len(tail) < 3 || tail[0] != "cgroup" && tail[0] != "cgroup2" {
-			continue
-		}
-		id, err := strconv.ParseUint(head[0], 10, 64)
-		if err != nil {
-			continue
-		}
-		mounts = append(mounts, mount{
-			id:       id,
-			root:     unescape.Replace(head[3]),
-			point:    unescape.Replace(head[4]),
-			v2:       tail[0] == "cgroup2",
-			readOnly: slices.Contains(strings.Split(head[5], ","), "ro"),
-			options:  strings.Split(tail[2], ","),
-		})
-	}
-	return mounts
-}
-
-// covered reports whether a later mount hides m, so that its mount point leads
+// isCovered reports whether a later mount hides m, so that its mount point leads
 // to some other group.
-func (m mount) covered() bool {
+func isCovered(m *mountinfo.Info) bool {
 	var stat unix.Statx_t
-	err := unix.Statx(unix.AT_FDCWD, m.point, unix.AT_NO_AUTOMOUNT, unix.STATX_MNT_ID, &stat)
-	return err != nil || stat.Mnt_id != m.id
+	err := unix.Statx(unix.AT_FDCWD, m.Mountpoint, unix.AT_NO_AUTOMOUNT, unix.STATX_MNT_ID, &stat)
+	return err != nil || stat.Mnt_id != uint64(m.ID) //nolint:gosec // Mount ids are positive.
+}
+
+// findParent returns the group to hold an instance: the one at path, as
+// /proc/PID/cgroup would show it, or this process's own if path is empty.
+//
+// A group apart from the supervisor's lets systemd restart the supervisor. It
+// starts a service in the top group of its unit, which v2 forbids once that
+// group has given controllers to its children.
+func findParent(path string) (Group, *mountinfo.Info, error) {
+	if path == "" {
+		return discover("")
+	}
+	if !filepath.IsAbs(path) {
+		return Group{}, nil, fmt.Errorf("--cgroup: %q is not a path such as /system.slice/cordon-sandboxes.service", path)
+	}
+	parent, unified, err := discover(filepath.Clean(path))
+	if err != nil {
+		return Group{}, nil, err
+	}
+	for _, dir := range parent.Dirs() {
+		if !exists(dir + "/cgroup.procs") {
+			return Group{}, nil, fmt.Errorf("--cgroup: there is no group %s; give its path as /proc/PID/cgroup shows it", dir)
+		}
+	}
+	// The process that keeps the systemd unit alive must move into a child group.
+	occupied, err := parent.Occupied()
+	if occupied {
+		err = explainDenial(parent.evacuate())
+	}
+	return parent, unified, err
 }

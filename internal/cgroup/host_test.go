@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/containerd/cgroups/v3"
+	"github.com/moby/sys/mountinfo"
 )
 
 func TestOwnGroupIsFoundOnEveryKindOfHost(t *testing.T) {
@@ -43,7 +44,11 @@ func TestOwnGroupIsFoundOnEveryKindOfHost(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			got, _, err := locate(v1, v2, parseMounts(test.mountinfo))
+			mounts, err := mountinfo.GetMountsFromReader(strings.NewReader(test.mountinfo), nil)
+			if err != nil {
+				t.Fatal(err)
+			}
+			got, _, err := locate(v1, v2, mounts)
 			if got != test.want || errors.Is(err, ErrUnsupported) != (test.want == Group{}) {
 				t.Errorf("got %+v, %v; want %+v", got, err, test.want)
 			}

@@ -3,10 +3,14 @@ package cgroup
 import (
 	"context"
 	"errors"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
 )
 
-// sweepBatch is how many lingering leaves each Release tries again. More than
-// the one it can add, so the backlog drains; few, so Release takes constant time.
+// sweepBatch is how many released leaves each Release tries to remove again. It is more than
+// the one that a Release can add, so the backlog drains, and small, so Release takes constant time.
 const sweepBatch = 4
 
 // Leaf is the group of one command and all its descendants.
@@ -29,7 +33,7 @@ func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
 	if err := group.create(); err != nil {
 		return nil, Placement{}, err
 	}
-	if err := admit(group.Unified, s.initUID); err != nil {
+	if err := allowCloneInto(group.Unified, s.initUID); err != nil {
 		return nil, Placement{}, errors.Join(err, group.remove())
 	}
 	p, err := s.leafPlacement(group)
@@ -69,7 +73,7 @@ func (l *Leaf) Release() {
 }
 
 // retire removes a leaf or queues it for another try. Errors need no report:
-// Destroy meets any that persists.
+// Destroy reports any that persists. The caller holds mu.
 func (s *Sandbox) retire(l *Leaf) {
 	if !s.tryRemove(l) {
 		s.lingering = append(s.lingering, l)
@@ -97,4 +101,45 @@ func (s *Sandbox) tryRemove(l *Leaf) bool {
 	s.pastOOMKills += kills
 	delete(s.leaves, l)
 	return true
+}
+
+// KillSwitch opens the leaf's cgroup.kill. Whoever holds it, with no privilege,
+// kills the command and its descendants by writing "1". The caller closes it.
+func (l *Leaf) KillSwitch() (*os.File, error) {
+	path := l.group.Unified + "/cgroup.kill"
+	fd, err := open(path, unix.O_WRONLY)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// SpareLeaf creates a leaf before a command needs it. The leaf holds no descriptor.
+func (s *Sandbox) SpareLeaf() (*Leaf, error) {
+	leaf, placement, err := s.NewLeaf()
+	if err != nil {
+		return nil, err
+	}
+	placement.Close()
+	return leaf, nil
+}
+
+// Placement opens the descriptors that start a process in a spare leaf.
+func (l *Leaf) Placement() (Placement, error) {
+	s := l.sandbox
+	s.mu.Lock()
+	killed := s.killed
+	s.mu.Unlock()
+	if killed {
+		return Placement{}, ErrKilled
+	}
+	return s.leafPlacement(l.group)
+}
+
+func (s *Sandbox) leafPlacement(leaf Group) (Placement, error) {
+	v1 := s.work.V1()
+	if i := slices.Index(v1, s.work.Memory); i >= 0 {
+		v1[i] = leaf.Memory
+	}
+	return openPlacement(leaf.Unified, v1)
 }

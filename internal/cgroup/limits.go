@@ -116,11 +116,13 @@ func (f features) apply(g Group, l Limits) error {
 			errs = append(errs, err)
 		}
 	}
-	manager, err := cgroup2.Load("/", cgroup2.WithMountpoint(g.Unified))
-	if err == nil {
-		err = manager.Update(&v2)
-	}
-	return errors.Join(append(errs, err)...)
+	return errors.Join(append(errs, manager(g.Unified).Update(&v2))...)
+}
+
+// manager returns the library's handle on the v2 group in dir.
+func manager(dir string) *cgroup2.Manager {
+	m, _ := cgroup2.Load("/", cgroup2.WithMountpoint(dir)) // It fails only for a malformed group path.
+	return m
 }
 
 type v1Controller interface {
@@ -129,7 +131,7 @@ type v1Controller interface {
 }
 
 // applyV1 writes resources to dir. The library assumes that each hierarchy is
-// mounted whole under its controller's name, so it is given the way from there.
+// mounted whole under its controller's name, so it is given a relative path from there.
 func applyV1(c v1Controller, dir string, resources *specs.LinuxResources) error {
 	group, err := filepath.Rel(c.Path(""), dir)
 	if err != nil {

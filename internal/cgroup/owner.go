@@ -23,32 +23,32 @@ type Owner struct {
 	Work, Helpers Limits
 }
 
-// ErrOverTotal means that an owner already uses more than its new total.
+// ErrOverTotal means that an owner already uses more memory than its lowered limit allows.
 var ErrOverTotal = errors.New("the caller uses more memory than its total, which has been lowered")
 
-// total is the group above one kind of an owner's processes. It exists for as
-// long as it has a child.
-type total struct {
-	*totals
+// ownerGroup limits all of one owner's commands, or all of its helpers. It exists for
+// as long as it has a child.
+type ownerGroup struct {
+	*ownerGroups
 	group  Group
 	limits Limits
 }
 
-// totals is what the totals of a Root share.
-type totals struct {
-	// mu keeps a total from being removed between its creation and its child's.
+// ownerGroups is the state that a Root's owner groups share.
+type ownerGroups struct {
+	// mu keeps an owner group from being removed between its creation and its child's.
 	mu sync.Mutex
 	// applied has the limits that were last written, by v2 directory.
 	applied map[string]Limits
 }
 
-// total names a group with a dot, which no sandbox's id has.
-func (r *Root) total(uid uint32, kind string, limits Limits) total {
-	return total{&r.totals, r.group.Child(fmt.Sprintf("%d.%s", uid, kind)), limits}
+// ownerGroup names the group of a kind for uid. The name has a dot, which no sandbox's id has.
+func (r *Root) ownerGroup(uid uint32, kind string, limits Limits) ownerGroup {
+	return ownerGroup{&r.owners, r.group.Child(fmt.Sprintf("%d.%s", uid, kind)), limits}
 }
 
 // add creates child, a group directly beneath t.
-func (t total) add(f features, child Group) error {
+func (t ownerGroup) add(f features, child Group) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	err := t.ensure(f)
@@ -61,7 +61,8 @@ func (t total) add(f features, child Group) error {
 	return nil
 }
 
-func (t total) ensure(f features) error {
+// ensure creates the group and writes its limits, unless that has been done. The caller holds mu.
+func (t ownerGroup) ensure(f features) error {
 	if applied, ok := t.applied[t.group.Unified]; ok && applied == t.limits {
 		return nil
 	}
@@ -100,7 +101,7 @@ const helperThreads = 8
 
 // checkRoom fails if a helper would find no threads in t. It would otherwise die
 // in the runtime's start-up, which could not say why.
-func (t total) checkRoom() error {
+func (t ownerGroup) checkRoom() error {
 	limit, limitErr := readUint(t.group.Pids + "/pids.max")
 	used, usedErr := readUint(t.group.Pids + "/pids.current")
 	if limitErr == nil && usedErr == nil && used+helperThreads > limit {
@@ -111,14 +112,14 @@ func (t total) checkRoom() error {
 }
 
 // prune removes t if it has no child.
-func (t total) prune() error {
+func (t ownerGroup) prune() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.pruneLocked()
 }
 
-func (t total) pruneLocked() error {
-	// Children lose their v2 directory first, so from the other end a total
+func (t ownerGroup) pruneLocked() error {
+	// Children lose their v2 directory first, so from the other end a group
 	// that is still in use is left whole.
 	for _, dir := range slices.Backward(t.group.Dirs()) {
 		if err := rmdir(dir); errors.Is(err, unix.EBUSY) {
@@ -131,14 +132,14 @@ func (t total) pruneLocked() error {
 	return nil
 }
 
-// HelperPrefix starts the name by which Sweep knows a Helper.
+// HelperPrefix starts the name of every Helper's group, which Sweep passes on in place of a sandbox's id.
 const HelperPrefix = "job-"
 
 // Helper is the group of a helper that belongs to no running sandbox.
 type Helper struct {
 	Placement
-	total total
-	group Group
+	parent ownerGroup
+	group  Group
 }
 
 // NewHelper creates a group with limits of its own, within owner.Helpers.
@@ -146,17 +147,17 @@ func (r *Root) NewHelper(owner Owner, limits Limits) (*Helper, error) {
 	if err := r.check(limits); err != nil {
 		return nil, err
 	}
-	h := &Helper{total: r.total(owner.UID, "helpers", owner.Helpers)}
-	h.group = h.total.group.Child(HelperPrefix + rand.Text())
-	if err := h.total.add(r.features, h.group); err != nil {
+	h := &Helper{parent: r.ownerGroup(owner.UID, "helpers", owner.Helpers)}
+	h.group = h.parent.group.Child(HelperPrefix + rand.Text())
+	if err := h.parent.add(r.features, h.group); err != nil {
 		return nil, err
 	}
-	err := errors.Join(r.apply(h.group, limits), h.total.checkRoom())
+	err := errors.Join(r.apply(h.group, limits), h.parent.checkRoom())
 	if err == nil {
 		h.Placement, err = openPlacement(h.group.Unified, h.group.V1())
 	}
 	if err != nil {
-		return nil, errors.Join(err, h.group.remove(), h.total.prune())
+		return nil, errors.Join(err, h.group.remove(), h.parent.prune())
 	}
 	return h, nil
 }
@@ -167,5 +168,5 @@ func (h *Helper) Destroy(ctx context.Context) error {
 	if err := h.group.Destroy(ctx); err != nil {
 		return err
 	}
-	return h.total.prune()
+	return h.parent.prune()
 }

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Placement is what it takes to start a process in a group. Whoever holds the
+// Placement holds the descriptors that start a process in a group. Whoever holds the
 // descriptors may use them, and the caller closes them.
 type Placement struct {
 	// Dir is the v2 directory, for clone3 with CLONE_INTO_CGROUP.
@@ -19,7 +19,7 @@ type Placement struct {
 	Tasks []*os.File
 }
 
-// Close closes the descriptors. It accepts the zero Placement, and repeats.
+// Close closes the descriptors. It may be called on the zero Placement, and more than once.
 func (p Placement) Close() {
 	// Nothing is buffered, so the only errors are for nil or closed files.
 	_ = p.Dir.Close()
@@ -45,9 +45,9 @@ func openPlacement(unified string, v1 []string) (Placement, error) {
 	return p, nil
 }
 
-// admit gives uid the cgroup.procs of dir. For CLONE_INTO_CGROUP the kernel
+// allowCloneInto gives uid the cgroup.procs of dir. For CLONE_INTO_CGROUP the kernel
 // checks that file in the target, and in the closest ancestor that the target
 // shares with the parent's group.
-func admit(dir string, uid int) error {
+func allowCloneInto(dir string, uid int) error {
 	return os.Chown(dir+"/cgroup.procs", uid, -1)
 }

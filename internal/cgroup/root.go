@@ -23,7 +23,7 @@ type Root struct {
 	own   Group
 	group Group
 	features
-	totals totals
+	owners ownerGroups
 
 	mu    sync.Mutex
 	lock  *os.File // nil once closed
@@ -39,26 +39,12 @@ type features struct {
 	localOOMKills bool
 }
 
-// Open creates the group of a supervisor instance, and kills and removes
-// whatever an earlier supervisor of that instance left in it. It fails if that
-// supervisor is still running.
-func Open(instance string) (*Root, error) {
-	r, err := Reopen(instance, Group{})
-	if err != nil {
-		return nil, err
-	}
-	if err := errors.Join(r.RemoveKeeper(), r.Sweep(func(string) bool { return false })); err != nil {
-		return nil, errors.Join(fmt.Errorf("remove the sandboxes of an earlier supervisor: %w", err), r.Close())
-	}
-	return r, nil
-}
-
-// Reopen is Open, but it leaves what it finds to Sweep and AdoptSandbox. If
-// processes are left in the earlier supervisor's Group it stays with that one,
-// wherever this process runs, since they cannot be moved with their charges.
-func Reopen(instance string, earlier Group) (*Root, error) { return ReopenIn("", instance, earlier) }
-
-// ReopenIn is Reopen beneath the group at the path parent, unless that is empty.
+// ReopenIn creates or opens the group of a supervisor instance, beneath the group at the
+// path parent or, if that is empty, beneath this process's own. It fails if another
+// supervisor of the instance is running, and leaves what it finds to Sweep and AdoptSandbox.
+//
+// earlier is the previous supervisor's Group. If processes are left in that group it is
+// used again, wherever this process runs, since they cannot be moved with their charges.
 func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 	if err := checkName("instance", instance); err != nil {
 		return nil, err
@@ -82,7 +68,7 @@ func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 	r.features = features{
 		swapAccounting: exists(r.group.swapLimitFile()),
 		cpuQuota:       exists(r.group.CPU+"/cpu.max") || exists(r.group.CPU+"/cpu.cfs_quota_us"),
-		localOOMKills:  !own.memoryOnV2() || slices.Contains(unified.options, "memory_localevents"),
+		localOOMKills:  !own.memoryOnV2() || hasOption(unified.VFSOptions, "memory_localevents"),
 	}
 	return r, nil
 }
@@ -113,8 +99,8 @@ func (r *Root) prepare() error {
 			return err
 		}
 	}
-	// Every init needs this file, as that of the closest ancestor that it shares
-	// with its leaves. The leaves' own files decide where it may start a process.
+	// To start a process in a leaf, an init needs write access to cgroup.procs in the closest
+	// ancestor that it shares with the leaf, which is this group. The leaves' own files decide the rest.
 	procs := r.group.Unified + "/cgroup.procs"
 	if err := unix.Chmod(procs, 0o666); err != nil {
 		return pathError("chmod", procs, err)
@@ -157,7 +143,7 @@ func (r *Root) Layout() string {
 
 // Close removes the instance's group and returns the supervisor to the group it
 // started in. It kills nothing: sandboxes that were not destroyed are reported
-// as an error and left running, for the next Open. Further calls do nothing.
+// as an error and left running, for the next supervisor. Further calls do nothing.
 func (r *Root) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -180,5 +166,5 @@ func (r *Root) moveBack() error {
 	if !r.moved {
 		return nil
 	}
-	return reoccupy(r.own)
+	return undelegate(r.own)
 }

@@ -8,7 +8,7 @@ import (
 	"sync"
 )
 
-// The bounds of an init, which serves at most one caller's commands.
+// The limits of an init, which serves at most one caller's commands.
 const (
 	initMemory = 1 << 30
 	initPids   = 4096
@@ -17,9 +17,9 @@ const (
 // Sandbox is the groups of one sandbox.
 type Sandbox struct {
 	features
-	// group holds init. work and helpers are beneath the owner's totals.
+	// group holds init. work and helpers are beneath the owner's groups.
 	group, work, helpers    Group
-	workTotal, helpersTotal total
+	ownerWork, ownerHelpers ownerGroup
 	initUID                 int
 
 	freezer   chan struct{} // held by Freeze or Thaw; unlike a mutex, it can be given up on
@@ -37,29 +37,16 @@ type Sandbox struct {
 	pastOOMKills uint64             // of removed leaves, if localOOMKills
 }
 
-// NewSandbox is NewUnclaimed, Claim and Limit. It leaves nothing if it fails.
-func (r *Root) NewSandbox(owner Owner, id string, limits Limits, initUID int) (*Sandbox, error) {
-	unclaimed, err := r.NewUnclaimed(id)
-	if err != nil {
-		return nil, err
-	}
-	s := unclaimed.Claim(owner, initUID)
-	if err := s.Limit(limits); err != nil {
-		return nil, errors.Join(err, s.work.remove(), s.workTotal.prune(), s.group.remove())
-	}
-	return s, nil
-}
-
 // sandbox names the groups of a sandbox, and creates nothing.
 func (r *Root) sandbox(owner Owner, id string, initUID int) *Sandbox {
-	work, helpers := r.total(owner.UID, "work", owner.Work), r.total(owner.UID, "helpers", owner.Helpers)
+	work, helpers := r.ownerGroup(owner.UID, "work", owner.Work), r.ownerGroup(owner.UID, "helpers", owner.Helpers)
 	return &Sandbox{
 		features:     r.features,
 		group:        r.group.Child(id),
 		work:         work.group.Child(id),
 		helpers:      helpers.group.Child(id),
-		workTotal:    work,
-		helpersTotal: helpers,
+		ownerWork:    work,
+		ownerHelpers: helpers,
 		initUID:      initUID,
 		freezer:      make(chan struct{}, 1),
 		leaves:       map[*Leaf]struct{}{},
@@ -76,7 +63,7 @@ func (s *Sandbox) Limit(limits Limits) error {
 	if s.killed {
 		return ErrKilled
 	}
-	if err := s.workTotal.add(s.features, s.work); err != nil {
+	if err := s.ownerWork.add(s.features, s.work); err != nil {
 		return err
 	}
 	if s.work.memoryOnV2() {
@@ -87,8 +74,8 @@ func (s *Sandbox) Limit(limits Limits) error {
 	return s.apply(s.work, limits)
 }
 
-// InitPlacement returns the place of the sandbox's init, which has bounds of
-// its own and is outside the owner's.
+// InitPlacement returns the place of the sandbox's init, which has limits of
+// its own and does not count against the owner's.
 //
 // Init must not get a cgroup namespace rooted there: where the v2 tree is
 // mounted with nsdelegate, as systemd does, it could not reach the leaves.
@@ -111,7 +98,7 @@ func (s *Sandbox) HelperPlacement() (Placement, error) {
 	if err := s.buildHelpers(); err != nil {
 		return Placement{}, err
 	}
-	if err := s.helpersTotal.checkRoom(); err != nil {
+	if err := s.ownerHelpers.checkRoom(); err != nil {
 		return Placement{}, err
 	}
 	jobs := s.helpers.Child("jobs")
@@ -121,12 +108,12 @@ func (s *Sandbox) HelperPlacement() (Placement, error) {
 	return openPlacement(jobs.Unified, jobs.V1())
 }
 
-// buildHelpers makes the helpers group on first use. s.mu must be held.
+// buildHelpers makes the helpers group on first use. The caller holds mu.
 func (s *Sandbox) buildHelpers() error {
 	if s.hasHelpers {
 		return nil
 	}
-	if err := s.helpersTotal.add(s.features, s.helpers); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := s.ownerHelpers.add(s.features, s.helpers); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	err := s.helpers.enable(s.helpers.V2Controllers()...)
@@ -229,11 +216,12 @@ func (s *Sandbox) Destroy(ctx context.Context) error {
 	if !s.markKilled() {
 		return nil
 	}
-	// Init's group names the sandbox, so it is killed first and removed last.
+	// Init is killed first, so that it starts nothing more. Its group is removed last, since
+	// that group reserves the sandbox's id.
 	if err := errors.Join(kill(ctx, s.group.Unified), s.work.Destroy(ctx), s.helpers.Destroy(ctx)); err != nil {
 		return err
 	}
-	if err := errors.Join(s.workTotal.prune(), s.helpersTotal.prune(), s.group.Destroy(ctx)); err != nil {
+	if err := errors.Join(s.ownerWork.prune(), s.ownerHelpers.prune(), s.group.Destroy(ctx)); err != nil {
 		return err
 	}
 	s.mu.Lock()

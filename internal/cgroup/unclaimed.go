@@ -12,7 +12,7 @@ type Unclaimed struct {
 	group Group
 }
 
-// NewUnclaimed leaves nothing if it fails.
+// NewUnclaimed creates the group for a sandbox's init. It leaves nothing if it fails.
 func (r *Root) NewUnclaimed(id string) (*Unclaimed, error) {
 	if err := checkName("sandbox id", id); err != nil {
 		return nil, err
@@ -35,16 +35,16 @@ func (r *Root) NewUnclaimed(id string) (*Unclaimed, error) {
 
 func initDir(sandbox Group) string { return sandbox.Unified + "/init" }
 
-// InitPlacement is that of the Sandbox which u will become.
+// InitPlacement opens the descriptors that start init in its group.
 func (u *Unclaimed) InitPlacement() (Placement, error) {
 	return openPlacement(initDir(u.group), u.group.V1())
 }
 
-// Claim makes u the groups of a sandbox whose init has the effective uid initUID
-// on the host. It has no leaf until Limit has succeeded.
+// Claim gives the group an owner, and returns its Sandbox. initUID is the effective uid of
+// init on the host. The Sandbox can have no leaf until Limit has succeeded.
 func (u *Unclaimed) Claim(owner Owner, initUID int) *Sandbox {
 	return u.root.sandbox(owner, u.id, initUID)
 }
 
-// Destroy is for a group that was never claimed. It kills what is in it.
+// Destroy kills the processes of a group that was never claimed, and removes it.
 func (u *Unclaimed) Destroy(ctx context.Context) error { return u.group.Destroy(ctx) }

@@ -19,7 +19,7 @@ type Usage struct {
 	OOMKills uint64
 }
 
-// timeAndMemory fills in all but Pids and OOMKills. The v2 tree has cpu.stat
+// timeAndMemory reads a group's Usage, without Pids and OOMKills. The v2 tree has cpu.stat
 // even without the cpu controller.
 func (g Group) timeAndMemory() (Usage, error) {
 	stat, err := read(g.Unified + "/cpu.stat")
@@ -110,4 +110,16 @@ func (s *Sandbox) oomKills() (uint64, error) {
 // makes both the work group, and keeps the count when a leaf is removed.
 func (s *Sandbox) PidLimitHits() (uint64, error) {
 	return readKey(s.work.Pids+"/pids.events", "max")
+}
+
+// Usage returns the time and memory of all the instance's sandboxes, with their
+// inits and gateways. The time includes sandboxes that have gone.
+func (r *Root) Usage() (Usage, error) { return r.group.timeAndMemory() }
+
+// ReachedPidLimit reports whether the commands have ever had as many processes
+// as the sandbox's own limit allows. If the kernel does not say, they may have.
+func (s *Sandbox) ReachedPidLimit() bool {
+	peak, peakErr := readUint(s.work.Pids + "/pids.peak")
+	limit, limitErr := readUint(s.work.Pids + "/pids.max")
+	return peakErr != nil || limitErr != nil || peak >= limit
 }

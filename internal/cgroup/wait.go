@@ -6,16 +6,16 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/jpillora/backoff"
 	"golang.org/x/sys/unix"
 )
 
-// The kernel holds back a cgroup.events notification that comes within 10 ms of
-// the last, which is the usual case for a short command. So poll starts with a
-// timeout well below that. The longest one bounds how late a context is noticed.
-const (
-	firstRecheck = 100 * time.Microsecond
-	lastRecheck  = 20 * time.Millisecond
-)
+// rechecks returns the pauses between looks at a group. The kernel holds back a
+// cgroup.events notification that comes within 10 ms of the last, which is usual for a short
+// command, so they start well below that. The longest bounds how late a context is noticed.
+func rechecks() *backoff.Backoff {
+	return &backoff.Backoff{Min: 100 * time.Microsecond, Max: 20 * time.Millisecond}
+}
 
 // await waits until key has the value want in the cgroup.events of dir.
 func await(ctx context.Context, dir, key string, want uint64) error {
@@ -25,7 +25,7 @@ func await(ctx context.Context, dir, key string, want uint64) error {
 		return err
 	}
 	defer closeFD(fd)
-	for recheck := firstRecheck; ; recheck = min(2*recheck, lastRecheck) {
+	for pauses := rechecks(); ; {
 		text, err := readFD(fd)
 		if err != nil {
 			return pathError("read", path, err)
@@ -36,7 +36,7 @@ func await(ctx context.Context, dir, key string, want uint64) error {
 		if err := ctx.Err(); err != nil {
 			return fmt.Errorf("wait for %q in %s: %w", fmt.Sprint(key, " ", want), path, err)
 		}
-		timeout := unix.NsecToTimespec(recheck.Nanoseconds())
+		timeout := unix.NsecToTimespec(pauses.Duration().Nanoseconds())
 		fds := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLPRI}} //nolint:gosec // A descriptor is a C int.
 		if _, err := unix.Ppoll(fds, &timeout, nil); err != nil && !errors.Is(err, unix.EINTR) {
 			return pathError("poll", path, err)

@@ -22,8 +22,8 @@ type Identity struct {
 	// Admin is set by the server from the operator's config. An admin sees
 	// every sandbox, and if it is also uid 0, opens paths as root does.
 	Admin bool
-	// Env has the few variables that say where the caller's own settings are. It is
-	// the caller's word, and gives no rights.
+	// Env has the few variables that say where the caller's own settings are. The
+	// caller chooses their values, so they give no rights.
 	Env map[string]string `json:",omitempty"`
 	// Vet, if not nil, may refuse what an Opener has opened. It sees the very file
 	// that will be used, so a path that is swapped at any moment does not get past it.
@@ -106,7 +106,8 @@ func (id Identity) do(fn func() error) error {
 	})
 }
 
-// become uses raw calls, since the library's would change every thread. The
+// become gives the calling thread the caller's credentials. It uses raw calls,
+// since the library's would change every thread. The
 // real and saved ids stay root's: were they the caller's, the caller could
 // send this thread a SIGKILL, which would end the supervisor.
 func (id Identity) become() error {

@@ -24,7 +24,7 @@ func settingVariables() []string {
 // reused tells the peer nothing that it could not read itself.
 func (p Peer) WithEnv() Identity {
 	var text []byte
-	// One that cannot be read counts as empty.
+	// An environment that cannot be read counts as empty.
 	_ = p.do(func() error {
 		file, err := os.Open("/proc/" + strconv.Itoa(int(p.PID)) + "/environ")
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -32,17 +33,17 @@ func (id Identity) WithOpener(sharedRoots []string, fn func(*Opener) error) erro
 }
 
 // Distrust notes that an earlier workload may have planted links in dir. From
-// now on, a path that enters dir follows none. Even one that stays inside could
-// lead a grant to the .git or a hidden file, and show it without its cover.
+// now on, a path that enters dir follows none. Even a link that stays inside could
+// lead a mount to .git or to a hidden file, and so expose it.
 func (o *Opener) Distrust(dir fs.FileInfo) { o.distrusted = append(o.distrusted, dir) }
 
 // Open returns an O_PATH descriptor for a clean, absolute path.
 func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
-	legs, err := o.legs(path)
+	segments, err := o.segments(path)
 	if err != nil {
 		return nil, nil, err
 	}
-	file, err := travel(legs, path)
+	file, err := openSegments(segments, path)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -58,24 +59,25 @@ func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
 	return file, info, nil
 }
 
-// A leg is the part of a path's resolution that starts at one of its ancestors.
-type leg struct {
+// A segment is the part of a path from one of its ancestors to the next segment's start.
+type segment struct {
 	from string
-	// resolve restricts this leg and the later ones.
+	// resolve restricts this segment and the later ones.
 	resolve uint64
 }
 
-func (o *Opener) legs(path string) ([]leg, error) {
+// segments splits a path at the directories from which stricter rules for links apply.
+func (o *Opener) segments(path string) ([]segment, error) {
 	// Magic links would resolve to the supervisor's own descriptors and root.
-	legs := []leg{{"/", unix.RESOLVE_NO_MAGICLINKS}}
+	segments := []segment{{"/", unix.RESOLVE_NO_MAGICLINKS}}
 	if o.sharedRoots != nil {
 		i := slices.IndexFunc(o.sharedRoots, func(root string) bool { return spec.Within(root, path) })
 		if i < 0 {
 			return nil, fmt.Errorf("%s: %w: the operator shares only %q", path, ErrForbidden, o.sharedRoots)
 		}
-		legs = append(legs, leg{o.sharedRoots[i], unix.RESOLVE_BENEATH})
+		segments = append(segments, segment{o.sharedRoots[i], unix.RESOLVE_BENEATH})
 	}
-	start, outermost := legs[len(legs)-1].from, ""
+	start, outermost := segments[len(segments)-1].from, ""
 	for dir := path; len(o.distrusted) > 0 && dir != start; {
 		dir = filepath.Dir(dir)
 		// What cannot be examined here cannot be opened later either.
@@ -85,18 +87,19 @@ func (o *Opener) legs(path string) ([]leg, error) {
 		}
 	}
 	if outermost != "" {
-		legs = append(legs, leg{outermost, unix.RESOLVE_NO_SYMLINKS})
+		segments = append(segments, segment{outermost, unix.RESOLVE_NO_SYMLINKS})
 	}
-	return legs, nil
+	return segments, nil
 }
 
-func travel(legs []leg, path string) (*os.File, error) {
+// openSegments opens each segment from the directory that the one before it has reached.
+func openSegments(segments []segment, path string) (*os.File, error) {
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC}
 	dir := unix.AT_FDCWD
-	for i, l := range legs {
+	for i, l := range segments {
 		name := path
-		if i+1 < len(legs) {
-			name = legs[i+1].from
+		if i+1 < len(segments) {
+			name = segments[i+1].from
 		}
 		how.Resolve |= l.resolve
 		if i > 0 {
@@ -129,14 +132,36 @@ func openat2(dir int, name string, how *unix.OpenHow) (fd int, err error) {
 	return fd, err
 }
 
+// inspect returns the status of an open file, and refuses one in /proc.
 func inspect(file *os.File) (fs.FileInfo, error) {
 	var filesystem unix.Statfs_t
 	if err := unix.Fstatfs(int(file.Fd()), &filesystem); err != nil {
 		return nil, err
 	}
 	if filesystem.Type == unix.PROC_SUPER_MAGIC {
-		// Its "self" is the supervisor, which is exempt from checks on itself.
+		// /proc/self would be the supervisor, which the kernel exempts from checks on itself.
 		return nil, fmt.Errorf("%w: it is in /proc", ErrForbidden)
 	}
 	return file.Stat()
+}
+
+// OpenDirIn returns an O_PATH descriptor for a directory beneath dir, which the
+// caller has opened. It follows no link.
+func (o *Opener) OpenDirIn(dir *os.File, name string) (*os.File, error) {
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
+	path := dir.Name() + "/" + name
+	fd, err := openat2(int(dir.Fd()), name, &how)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	file := os.NewFile(uintptr(fd), path)
+	if _, err := inspect(file); err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", path, err), file.Close())
+	}
+	return file, nil
+}
+
+// RealPath returns the kernel's name for an open file, which has no link in it.
+func RealPath(file *os.File) (string, error) {
+	return os.Readlink("/proc/self/fd/" + strconv.Itoa(int(file.Fd())))
 }

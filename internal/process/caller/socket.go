@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/jpillora/backoff"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,13 +25,13 @@ type Socket struct {
 	dialling chan struct{}
 }
 
-// OpenSocket pins the directory of the socket at path, which need not exist yet.
+// OpenSocket opens the directory of the socket at path, which need not exist yet.
 func (o *Opener) OpenSocket(path string) (socket *Socket, exists bool, err error) {
 	dir, _, err := o.Open(filepath.Dir(path))
 	if err != nil {
 		return nil, false, err
 	}
-	socket = &Socket{id: o.id, dir: dir, name: filepath.Base(path), dialling: make(chan struct{}, 1)}
+	socket = o.id.SocketIn(dir, filepath.Base(path))
 	err = socket.withInode(func(fd int) error {
 		return unix.Faccessat2(fd, "", unix.W_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 	})
@@ -61,17 +62,18 @@ func (s *Socket) connect(ctx context.Context, fd int) error {
 	const giveUpAfter = 5 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, giveUpAfter)
 	defer cancel()
-	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+	pauses := backoff.Backoff{Min: time.Millisecond, Max: time.Second}
+	for {
 		err := s.attempt(ctx, fd)
 		if err == nil {
 			return refuseSupervisor(fd)
 		}
-		// A full backlog: a Unix socket cannot be polled for room in it.
+		// EAGAIN means a full backlog, and a Unix socket cannot be polled for room in it.
 		if !errors.Is(err, unix.EAGAIN) {
 			return err
 		}
 		select {
-		case <-time.After(pause):
+		case <-time.After(pauses.Duration()):
 		case <-ctx.Done():
 			return errors.New("it accepts no connections")
 		}
@@ -135,4 +137,13 @@ func refuseSupervisor(fd int) error {
 		return errors.New("it is the supervisor's own socket")
 	}
 	return nil
+}
+
+// Dir returns the socket's open directory. The caller must not close it.
+func (s *Socket) Dir() *os.File { return s.dir }
+
+// SocketIn returns the Socket of that name in dir, and takes ownership of dir. OpenSocket
+// must have opened dir for this caller, possibly under an earlier supervisor.
+func (id Identity) SocketIn(dir *os.File, name string) *Socket {
+	return &Socket{id: id, dir: dir, name: name, dialling: make(chan struct{}, 1)}
 }
