@@ -1,5 +1,5 @@
-// Package daemon is the supervisor's own life: its state directory, its socket
-// and its signals. It runs as root.
+// Package daemon starts and stops the supervisor: it locks the state directory, binds the
+// socket, handles signals and connects the other packages. It runs as root.
 package daemon
 
 import (
@@ -14,6 +14,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/cordon/cordon/internal/daemon/metrics"
 	"github.com/cordon/cordon/internal/daemon/server"
@@ -53,12 +55,12 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if os.Geteuid() != 0 {
 		return errors.New("the supervisor must run as root, since it makes namespaces and cgroups; start it with sudo")
 	}
-	// Modes are chosen where files are made, and helpers inherit this.
+	// The caller's umask must not change the modes of files, here or in children.
 	syscall.Umask(0o022)
 	// Callers can hold threads in the kernel, within their quotas. At the runtime's
 	// own limit, the supervisor would crash.
 	debug.SetMaxThreads(math.MaxInt32)
-	// Before anything is created, so that no signal can skip its removal.
+	// Signals are caught before anything is created, so that no signal can skip its removal.
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1, syscall.SIGHUP)
 	defer signal.Stop(signals)
@@ -73,13 +75,13 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return fmt.Errorf("--state-dir: %w", err)
 	}
-	var timed *schedules
+	var scheduled *schedules
 	if !opts.Transient {
-		if timed, err = openSchedules(state.dir, log); err != nil {
+		if scheduled, err = openSchedules(state.dir, log); err != nil {
 			return errors.Join(err, state.Close())
 		}
 	}
-	// Before the adoption, so that a bad flag costs no sandbox.
+	// The socket is bound before the adoption, so that a bad flag costs no sandbox.
 	socket, err := bind(opts.Socket, opts.SocketGroup)
 	if err != nil {
 		return errors.Join(err, state.Close())
@@ -91,20 +93,20 @@ func Run(opts Options, log *slog.Logger) (err error) {
 	if err != nil {
 		return errors.Join(err, socket.abandon(), state.Close())
 	}
-	// Only now: a workload that has just been reaped could otherwise have left a
-	// call in the queue, from a namespace that is not known to be a sandbox's.
+	// Listening starts after the adoption. A workload that it has just killed could otherwise
+	// have left a call in the queue, from a namespace that is not known to be a sandbox's.
 	listener, err := socket.listen()
 	if err != nil {
 		return fmt.Errorf("--socket: %w", err)
 	}
 	srv := server.New(manager, log)
-	timed.start(manager, srv, socket.path)
+	scheduled.start(manager, srv, socket.path)
 	var background sync.WaitGroup
 	keep := opts.Keep
 	defer func() {
-		awaitRuns := timed.stop()
-		// Keeping is the same as being killed, so there is one case to get right.
-		// Even the lock stays, for as long as anything here can still act.
+		awaitRuns := scheduled.stop()
+		// With keep, the supervisor cleans nothing up, exactly as if it had been killed.
+		// The state directory stays locked until the process exits.
 		if !keep {
 			err = errors.Join(err, stop(manager, srv, awaitRuns))
 			background.Wait()
@@ -121,7 +123,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 
 	failed := make(chan error, 1)
 	background.Go(func() { failed <- srv.Serve(listener) })
-	// It scans every sandbox at each event, so it does not run unless it is wanted.
+	// The audit log scans every sandbox at each event, so it starts only once a config asks for it.
 	audit := sync.OnceFunc(func() { background.Go(func() { _ = srv.Audit(context.Background()) }) })
 	log.Info("serving", "socket", opts.Socket, "version", version.String(), "cgroups", manager.CgroupLayout())
 	if opts.Ready != nil {
@@ -140,7 +142,7 @@ func Run(opts Options, log *slog.Logger) (err error) {
 				log.Info("stopping", "signal", sig.String(), "keep", keep)
 				return nil
 			}
-			reload(manager, timed, opts.Config, log)
+			reload(manager, scheduled, opts.Config, log)
 			endpoint.Apply(manager.Config().Metrics)
 		}
 	}
@@ -161,14 +163,14 @@ func loadConfig(path string) (*config.Config, error) {
 	return cfg, file.Close()
 }
 
-func reload(manager *sandbox.Manager, timed *schedules, path string, log *slog.Logger) {
+func reload(manager *sandbox.Manager, scheduled *schedules, path string, log *slog.Logger) {
 	cfg, err := loadConfig(path)
 	if err != nil {
 		log.Error("the config was not reloaded; the old one stays in force", "error", err)
 		return
 	}
 	manager.Reload(context.Background(), cfg)
-	timed.apply(cfg)
+	scheduled.apply(cfg)
 	log.Info("reloaded the config")
 }
 
@@ -186,4 +188,13 @@ func stop(manager *sandbox.Manager, srv *server.Server, awaitRuns func()) error 
 	defer cancel()
 	srv.Stop(ctx)
 	return err
+}
+
+// NotifySystemd returns an Options.Ready for a unit of Type=notify. Anywhere else it does nothing.
+func NotifySystemd(log *slog.Logger) func() {
+	return func() {
+		if _, err := systemd.SdNotify(false, systemd.SdNotifyReady); err != nil {
+			log.Warn("cannot tell systemd that the supervisor is ready", "error", err)
+		}
+	}
 }

@@ -45,7 +45,7 @@ func (s *schedules) apply(cfg *config.Config) {
 	}
 }
 
-// stop is the scheduler's Stop.
+// stop starts no further run, and returns a function that waits for those under way.
 func (s *schedules) stop() (wait func()) {
 	if s == nil {
 		return func() {}

@@ -17,12 +17,12 @@ import (
 	"github.com/cordon/cordon/internal/model/config"
 )
 
-// socket is the API's, between bind and listen. It refuses connections.
+// socket is the API's socket between bind and listen, while it refuses connections.
 type socket struct {
 	file *os.File
 	path string
-	// replaced says that it took the place of an earlier supervisor's, for whose
-	// successor clients may be waiting.
+	// replaced says that a dead supervisor's socket was at the path. Its clients may be
+	// waiting for a restart.
 	replaced bool
 }
 
@@ -70,7 +70,7 @@ func (s *socket) create(gid int) error {
 	}
 	s.file = os.NewFile(uintptr(fd), s.path)
 	pending := fmt.Sprintf("/proc/self/fd/%d/.%s", dir.Fd(), rand.Text())
-	// A chmod, which goes by name, could be led elsewhere.
+	// The mode comes from the umask, since a chmod by name could follow a planted link.
 	defer syscall.Umask(syscall.Umask(0o117))
 	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: pending}); err != nil {
 		return errors.Join(&os.PathError{Op: "bind", Path: s.path, Err: err}, s.file.Close())
@@ -84,7 +84,7 @@ func (s *socket) create(gid int) error {
 	return nil
 }
 
-// listen takes the socket over.
+// listen starts accepting connections. The listener owns the socket from then on.
 func (s *socket) listen() (net.Listener, error) {
 	defer s.file.Close()
 	// The kernel lowers the backlog to its own limit.
@@ -98,7 +98,7 @@ func (s *socket) listen() (net.Listener, error) {
 	return &listener{l, sync.OnceValue(func() error { return os.Remove(s.path) })}, nil
 }
 
-// abandon is for a supervisor that cannot start.
+// abandon closes the socket of a supervisor that cannot start. The file stays if clients may be waiting on it.
 func (s *socket) abandon() error {
 	if s.replaced {
 		return s.file.Close()

@@ -62,7 +62,7 @@ func Standalone(config string, lifeline io.Reader, announce io.Writer, log *slog
 	opts.Ready = func() {
 		// A client that has gone is noticed on the lifeline.
 		_, _ = fmt.Fprintln(announce, opts.Socket)
-		// It ends with the process.
+		// This goroutine ends with the process.
 		go func() {
 			_, _ = io.Copy(io.Discard, lifeline)
 			_ = unix.Kill(os.Getpid(), unix.SIGTERM)
@@ -90,7 +90,8 @@ func enterScope(own cgroup.Group) error {
 	return fmt.Errorf("ask systemd for a cgroup: %w", err)
 }
 
-// underSystemd also looks at PID 1, since a systemd in another pid namespace
+// underSystemd reports whether systemd runs this host. It also looks at PID 1,
+// since a systemd in another pid namespace
 // would take this process's id for that of some other process.
 func underSystemd() bool {
 	_, err := os.Stat("/run/systemd/system")
@@ -100,7 +101,7 @@ func underSystemd() bool {
 
 func runsDir() (string, error) { return filepath.Abs(cmp.Or(os.Getenv(runsVariable), "/var/lib")) }
 
-// claimRun makes a state directory, and returns it locked against Sweep.
+// claimRun makes a run's state directory, and returns it locked so that Sweep leaves it alone.
 func claimRun() (*os.File, error) {
 	parent, err := runsDir()
 	if err != nil {
@@ -118,7 +119,7 @@ func claimRun() (*os.File, error) {
 	}
 }
 
-// lockRun returns nil if dir is in use or has gone.
+// lockRun opens and locks a run's directory. It returns nil if dir is in use or has gone.
 func lockRun(dir string) (*os.File, error) {
 	run, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -170,8 +171,8 @@ func Sweep() error {
 	return errors.Join(append(errs, own.GiveBack())...)
 }
 
-// removeRun removes a locked run's cgroups and state. If that has held files, or commits
-// which were not handed back, it is set aside instead. Only the commits are a failure.
+// removeRun removes a locked run's cgroups and state directory. A directory with held files, or
+// with commits that were not handed back, is renamed instead. Only the commits make that an error.
 func removeRun(run *os.File, own cgroup.Group) error {
 	defer run.Close()
 	dir := run.Name()
@@ -197,7 +198,7 @@ func removeRun(run *os.File, own cgroup.Group) error {
 		return err
 	}
 	if len(ids) == 0 {
-		// Not through the log, since supctl passes this on as it is.
+		// This bypasses the log, since supctl passes this on as it is.
 		fmt.Fprintf(os.Stderr, "the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
 			"and give supctl `--socket %[1]s/socket`; otherwise remove the directory\n", kept)
 		return nil

@@ -14,7 +14,7 @@ import (
 	records "github.com/cordon/cordon/internal/sandbox/state"
 )
 
-// state is a supervisor's hold on its state directory.
+// state is the locked state directory. Closing it releases the lock.
 type state struct {
 	*os.File
 	dir string
@@ -23,7 +23,8 @@ type state struct {
 	instance string
 }
 
-// lockState takes dir, unless it holds what no supervisor made. The operator's
+// lockState creates and locks dir. It fails if dir holds files that no supervisor made.
+// The operator's
 // files may be in it, and are given by their paths, or as "".
 func lockState(dir string, files ...string) (*state, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
@@ -36,7 +37,7 @@ func lockState(dir string, files ...string) (*state, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Before the lock is made, so that a refusal changes nothing.
+	// The check comes before the lock file is made, so that a refusal changes nothing.
 	files = resolveAll(files)
 	if err := records.Check(dir, files); err != nil {
 		return nil, err

@@ -31,11 +31,12 @@ func Run(log *slog.Logger) (status int, err error) {
 	if uid := os.Geteuid(); uid != 0 {
 		return 0, fmt.Errorf("the container runs as uid %d; the supervisor needs 0 (runAsUser: 0)", uid)
 	}
-	// The kernel's PROC_PID_INIT_INO. There, the processes of the caller's cgroup are not its own to move.
+	// The number is the kernel's PROC_PID_INIT_INO. In the host's pid namespace, the other
+	// processes of this cgroup are not the container's, and must not be moved.
 	if ns, _ := os.Readlink("/proc/self/ns/pid"); ns == "pid:[4026531836]" {
 		return 0, errors.New("this is the host's pid namespace; on a host, leave the flag out, and in a Pod, leave out hostPID")
 	}
-	// First, or a stop that comes during the set-up would be lost.
+	// Signals are caught first, or a stop that comes during the set-up would be lost.
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGUSR1, syscall.SIGHUP)
 	defer signal.Stop(signals)
@@ -52,7 +53,7 @@ func Run(log *slog.Logger) (status int, err error) {
 	return status, err
 }
 
-// BorrowCgroup is for the child. On cgroup v2 it moves the container's processes,
+// BorrowCgroup is called by the child. On cgroup v2 it moves the container's processes,
 // such as its parent and any probe, out of the way of the sandboxes' groups.
 func BorrowCgroup() (giveBack func() error, err error) {
 	own, err := cgroup.Own()

@@ -27,7 +27,7 @@ func prepareMounts() error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return fmt.Errorf("make a mount namespace: %w; add the capability SYS_ADMIN, and use no seccomp profile", err)
 	}
-	// Not private: a volume with mountPropagation goes on receiving the host's mounts.
+	// Mounts become slaves, so that a volume with mountPropagation goes on receiving the host's mounts.
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return fmt.Errorf("change the propagation of mounts: %w; use no AppArmor profile", err)
 	}
@@ -42,8 +42,8 @@ func prepareMounts() error {
 	return nil
 }
 
-// makeWritable changes the mounts at and beneath dir, and never their file systems,
-// which are the host's too.
+// makeWritable clears the read-only flag of the mounts at and beneath dir. It never
+// remounts their file systems, which the host shares.
 func makeWritable(dir string) error {
 	err := unix.MountSetattr(unix.AT_FDCWD, dir, unix.AT_RECURSIVE, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
 	if errors.Is(err, unix.EINVAL) {
@@ -52,7 +52,7 @@ func makeWritable(dir string) error {
 	return os.NewSyscallError("mount_setattr", err)
 }
 
-// mountUnified is for hybrid hosts, where runtimes give a container a v2 group
+// mountUnified mounts the cgroup v2 tree on hybrid hosts, where runtimes give a container a v2 group
 // but mount only the v1 hierarchies.
 func mountUnified() error {
 	_, group, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup")

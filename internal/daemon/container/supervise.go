@@ -19,7 +19,8 @@ const (
 	panicStatus = 2
 )
 
-// supervise must run on a locked thread, whose end kills the child.
+// supervise runs the supervisor as a child, and again after each crash. It returns the
+// last exit status. It must run on a locked thread, whose end kills the child.
 func supervise(signals <-chan os.Signal, log *slog.Logger) (int, error) {
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, syscall.SIGCHLD)
@@ -29,7 +30,7 @@ func supervise(signals <-chan os.Signal, log *slog.Logger) (int, error) {
 		pid, err := syscall.ForkExec("/proc/self/exe", os.Args, &syscall.ProcAttr{
 			Env:   append(os.Environ(), childVariable+"=1"),
 			Files: []uintptr{0, 1, 2},
-			// Not SIGTERM: a teardown begun as the container is killed would lose records.
+			// With SIGTERM, a teardown would begin as the container is killed, and would lose records.
 			Sys: &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL},
 		})
 		if err != nil {

@@ -13,7 +13,7 @@ import (
 const certificatesRemedy = "install the package ca-certificates and run update-ca-certificates or update-ca-trust; " +
 	"every user must be able to read the certificates, and the directories above them must be root's"
 
-// checkBundle looks at the file by which routes verify their upstreams.
+// checkBundle checks the CA bundle with which routes verify their upstreams.
 func checkBundle() (string, error) {
 	bundle := cacerts.Bundle()
 	if bundle == "" {
@@ -26,9 +26,9 @@ func checkBundle() (string, error) {
 	return "routes trust " + bundle, err
 }
 
-// certificates has a sandbox look for each place in which the host has its CA certificates.
+// certificates checks that a sandbox can read each of the host's places for CA certificates.
 func (t trial) certificates() (string, error) {
-	return "a sandbox can read the host's", t.in(spec.Spec{}, func(box *sandbox.Sandbox) error {
+	return "a sandbox can read the host's", t.inSandbox(spec.Spec{}, func(box *sandbox.Sandbox) error {
 		for _, place := range cacerts.Places() {
 			if _, err := os.Stat(place); err != nil {
 				continue

@@ -30,7 +30,7 @@ type Check struct {
 // errNotTried leaves a check out of the report.
 var errNotTried = errors.New("not tried")
 
-// Doctor is ready as its zero value.
+// Doctor runs the checks. The zero value is ready.
 type Doctor struct {
 	// probing makes callers take turns, since no quota counts Host's namespaces.
 	probing sync.Mutex
@@ -82,14 +82,15 @@ func try(features []feature) (checks []Check) {
 	return checks
 }
 
+// trial launches test sandboxes as one caller.
 type trial struct {
 	ctx     context.Context
 	manager *sandbox.Manager
 	who     caller.Identity
 }
 
-// in launches sp, has the kernel confirm it, and passes it to try, if not nil.
-func (t trial) in(sp spec.Spec, try func(*sandbox.Sandbox) error) (err error) {
+// inSandbox launches sp, checks the sandbox's isolation, calls try unless that is nil, and discards the sandbox.
+func (t trial) inSandbox(sp spec.Spec, try func(*sandbox.Sandbox) error) (err error) {
 	sp.Labels = map[string]string{"cordon/doctor": "true"}
 	box, err := t.manager.Launch(t.ctx, t.who, sp, sandbox.LaunchOptions{})
 	if errdefs.ReasonOf(err) == errdefs.PolicyConflict {
@@ -108,7 +109,8 @@ func (t trial) in(sp spec.Spec, try func(*sandbox.Sandbox) error) (err error) {
 	return try(box)
 }
 
-// run returns errNotTried if the host has no such program, as a scratch image has none.
+// run runs a program in the sandbox. It returns errNotTried if
+// the host has no such program, as a scratch image has none.
 func (t trial) run(box *sandbox.Sandbox, argv ...[]byte) (sandbox.Result, error) {
 	c, err := box.Exec(t.ctx, spec.Command{Argv: argv, Timeout: 10 * time.Second})
 	if err != nil {
@@ -123,7 +125,7 @@ func (t trial) run(box *sandbox.Sandbox, argv ...[]byte) (sandbox.Result, error)
 
 func (t trial) plain() (string, error) {
 	detail := fmt.Sprintf("namespaces, root filesystem, seccomp, and memory and pid limits on %s cgroups", t.manager.CgroupLayout())
-	err := t.in(spec.Spec{}, func(box *sandbox.Sandbox) error {
+	err := t.inSandbox(spec.Spec{}, func(box *sandbox.Sandbox) error {
 		ran := "; a command ran"
 		result, err := t.run(box, []byte("true"))
 		if errors.Is(err, errNotTried) {
@@ -143,16 +145,16 @@ func (t trial) plain() (string, error) {
 }
 
 func (t trial) cpuLimit() (string, error) {
-	return "set and read back", t.in(spec.Spec{Limits: spec.Limits{CPUs: 0.1}}, nil)
+	return "set and read back", t.inSandbox(spec.Spec{Limits: spec.Limits{CPUs: 0.1}}, nil)
 }
 
 func (t trial) network() (string, error) {
-	return "veth pair and nftables rules loaded and read back", t.in(spec.Spec{Network: spec.Network{Mode: new(policy.Allowlist)}}, nil)
+	return "veth pair and nftables rules loaded and read back", t.inSandbox(spec.Spec{Network: spec.Network{Mode: new(policy.Allowlist)}}, nil)
 }
 
 // gateway looks a name up in a sandbox with no network, so nothing is sent anywhere.
 func (t trial) gateway() (string, error) {
-	return "started, and refused an unlisted name", t.in(spec.Spec{}, func(box *sandbox.Sandbox) error {
+	return "started, and refused an unlisted name", t.inSandbox(spec.Spec{}, func(box *sandbox.Sandbox) error {
 		result, err := t.run(box, []byte("getent"), []byte("hosts"), []byte("doctor.invalid"))
 		if err == nil && len(result.Denials) == 0 {
 			return errors.New("a lookup in a sandbox did not reach the gateway")

@@ -68,7 +68,7 @@ func checkReservedIDs() (string, error) {
 	return fmt.Sprintf("no account has uid %d or %d", sandbox.InitID, sandbox.WorkloadID), nil
 }
 
-// checkCapabilities names what the trial launches would miss: a supervisor that
+// checkCapabilities lists missing capabilities. Trial launches would not find them all: a supervisor that
 // lacks one may fail only at some feature's first use, or hang.
 func checkCapabilities() (string, error) {
 	var sets [2]unix.CapUserData
@@ -118,7 +118,7 @@ func tryUserNamespace() (string, error) {
 	return "made one, and mapped its ids", namespace.Close()
 }
 
-// tryClone3 passes no arguments, which only the kernel itself finds fault with.
+// tryClone3 calls clone3 with no arguments. The kernel answers EINVAL, and a filter something else.
 func tryClone3() (string, error) {
 	if _, _, errno := unix.Syscall(unix.SYS_CLONE3, 0, 0, 0); !errors.Is(errno, unix.EINVAL) {
 		return "", fmt.Errorf("a filter keeps clone3 from the supervisor: %w", errno)

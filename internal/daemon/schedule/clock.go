@@ -57,7 +57,8 @@ func (c *SystemClock) SetAlarm(at time.Time) {
 	raw, _ := c.timer.SyscallConn() // It fails only for a nil file.
 	// A closed clock has no alarm to set.
 	_ = raw.Control(func(fd uintptr) {
-		// This error says that the alarm is set, and has taken a step's notice from the reader.
+		// ECANCELED means that the alarm is set, and that this call has consumed the notice of
+		// a clock change which the reading goroutine would have had.
 		if errors.Is(unix.TimerfdSettime(int(fd), unix.TFD_TIMER_ABSTIME|unix.TFD_TIMER_CANCEL_ON_SET, &setting, nil), unix.ECANCELED) {
 			c.ring()
 		}

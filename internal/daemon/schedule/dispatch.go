@@ -10,7 +10,7 @@ import (
 // again. A larger one says that the clock had been wrong, and the new time counts.
 const maxRewind = 3 * time.Hour
 
-// settle returns the time up to which slots are dealt with, once all up to now are.
+// settle advances a Record's Settled time to now. It moves back only by more than maxRewind.
 func settle(settled, now time.Time) time.Time {
 	if settled.Sub(now) > maxRewind {
 		return now
@@ -57,8 +57,8 @@ func (s *Scheduler) SetLimits(limits Limits) {
 	s.collect()
 }
 
-// Stop starts no further run. wait returns once those under way have ended, which
-// is for the caller to bring about, and are on record.
+// Stop starts no further run. It does not end those under way: the caller does that, and
+// wait returns once they have ended and are stored.
 func (s *Scheduler) Stop() (wait func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -66,7 +66,7 @@ func (s *Scheduler) Stop() (wait func()) {
 	return s.working.Wait
 }
 
-// The methods below need s.mu.
+// The callers of the methods below hold mu.
 
 func (s *Scheduler) entries(yield func(*entry) bool) {
 	for _, o := range s.owners {

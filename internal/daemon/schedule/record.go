@@ -85,7 +85,7 @@ type Run struct {
 	Number uint64 `json:"number"`
 	// ID is random. The Runner finds the run's sandbox by it.
 	ID string `json:"id"`
-	// Slot is zero for a run that was asked for.
+	// Slot is the time for which the run was scheduled, or zero for a run on request.
 	Slot    time.Time `json:"slot_time,omitzero"`
 	Started time.Time `json:"start_time"`
 	// Ended is zero while the run is under way.
@@ -96,7 +96,7 @@ type Run struct {
 
 func (d Definition) key() Key { return Key{d.Owner.UID, d.Name} }
 
-// check covers all but the timetable.
+// check checks every field but Cron and TimeZone.
 func (d Definition) check() error {
 	var problems errdefs.Problems
 	spec.CheckName(&problems, "name", d.Name)
@@ -124,7 +124,8 @@ func (r Record) newest() Run {
 
 func (r Run) underWay() bool { return r.Number > 0 && r.Ended.IsZero() }
 
-// fail keeps both ends of a long error, which say what failed and why.
+// fail records an error as the run's result. It keeps both ends of a long error,
+// which say what failed and why.
 func (r *Run) fail(err error) {
 	r.ExitCode, r.Error = codeFailure, strings.ToValidUTF8(clip.Middle(err.Error(), maxErrorBytes, " ... "), "?")
 }

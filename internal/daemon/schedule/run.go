@@ -16,11 +16,11 @@ import (
 // and cut the run short if ctx ends.
 type Runner interface {
 	Run(ctx context.Context, d Definition, runID string) Outcome
-	// Resume sees out a run that an earlier process began. It starts nothing.
+	// Resume waits for the end of a run that an earlier process began. It starts nothing.
 	Resume(ctx context.Context, d Definition, runID string) Outcome
 }
 
-// Outcome is what came of a run.
+// Outcome is the result of a run.
 type Outcome struct {
 	ExitCode int
 	// Err is a failure that is not the command's own.
@@ -31,7 +31,7 @@ type Outcome struct {
 	Ended time.Time
 }
 
-// activeRun is a schedule's one place for a run.
+// activeRun is a run that is under way. A schedule has at most one.
 type activeRun struct {
 	// Run and report are final once done is closed. Number never changes.
 	Run
@@ -42,8 +42,8 @@ type activeRun struct {
 	beginErr    error
 }
 
-// occupy needs s.mu. It gives the schedule's place to a run, which work carries out.
-func (s *Scheduler) occupy(e *entry, run Run, work func(context.Context, *activeRun)) *activeRun {
+// activate makes run the schedule's active one, and calls work on a new goroutine. The caller holds mu.
+func (s *Scheduler) activate(e *entry, run Run, work func(context.Context, *activeRun)) *activeRun {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	a := &activeRun{Run: run, cancel: cancel, begun: make(chan struct{}), done: make(chan struct{})}
 	e.active = a
@@ -57,8 +57,8 @@ func (s *Scheduler) occupy(e *entry, run Run, work func(context.Context, *active
 	return a
 }
 
-// byClock is what a run counts against Limits.Running. Those that are asked for
-// wait for no turn, so if they counted, one owner could take everybody's places.
+// byClock returns what a run counts against Limits.Running: 1 if the clock started it. A run
+// on request waits for no turn, so if it counted, one owner could use up the whole limit.
 func (r Run) byClock() int {
 	if r.Slot.IsZero() {
 		return 0
@@ -66,10 +66,10 @@ func (r Run) byClock() int {
 	return 1
 }
 
-// fire needs s.mu.
+// fire starts a new run, for a slot or, if that is zero, on request. The caller holds mu.
 func (s *Scheduler) fire(e *entry, slot time.Time) *activeRun {
 	d, run := e.record.Definition, Run{Number: e.record.newest().Number + 1, ID: rand.Text(), Slot: slot, Started: s.clock.Now()}
-	return s.occupy(e, run, func(ctx context.Context, a *activeRun) {
+	return s.activate(e, run, func(ctx context.Context, a *activeRun) {
 		// A run that is not on disk would be overlapped after a restart.
 		a.beginErr = s.begin(e, run)
 		close(a.begun)
@@ -81,17 +81,18 @@ func (s *Scheduler) fire(e *entry, slot time.Time) *activeRun {
 	})
 }
 
-// resume needs s.mu.
+// resume follows a run that an earlier supervisor began. The caller holds mu.
 func (s *Scheduler) resume(e *entry) {
 	d := e.record.Definition
-	s.occupy(e, e.record.newest(), func(ctx context.Context, a *activeRun) {
+	s.activate(e, e.record.newest(), func(ctx context.Context, a *activeRun) {
 		close(a.begun)
 		outcome := s.runner.Resume(ctx, d, a.ID)
-		// Slots between the command's end and now were missed, not passed over.
+		// Slots between the command's end and now passed with no supervisor, so one run makes up for them.
 		s.finish(e, a, outcome, func(settled, _ time.Time) time.Time { return later(settled, outcome.Ended) })
 	})
 }
 
+// begin adds a run to the record, in memory and on disk.
 func (s *Scheduler) begin(e *entry, run Run) error {
 	e.writing.Lock()
 	defer e.writing.Unlock()
@@ -105,7 +106,7 @@ func (s *Scheduler) begin(e *entry, run Run) error {
 	return err
 }
 
-// finish records the end of a run, in memory even if the disk refuses, and gives up its place.
+// finish records the end of a run, in memory even if the disk refuses, and lets the next one start.
 func (s *Scheduler) finish(e *entry, a *activeRun, outcome Outcome, advance func(settled, now time.Time) time.Time) {
 	if len(outcome.Report) > MaxReportBytes {
 		outcome.Err, outcome.Report = errors.Join(outcome.Err, fmt.Errorf("its report of %d bytes is too large to keep", len(outcome.Report))), nil
@@ -173,7 +174,7 @@ func (s *Scheduler) fireNow(key Key) (*activeRun, Run, error) {
 	if e.active != nil {
 		return nil, Run{}, errdefs.New(errdefs.ScheduleRunning, "", "run %d of %s is still under way, and runs never overlap", e.active.Number, key.Name)
 	}
-	// Nothing ends a run before its begin has had s.mu.
+	// Reading a.Run is safe: finish cannot change it before begin has taken mu.
 	a := s.fire(e, time.Time{})
 	return a, a.Run, nil
 }

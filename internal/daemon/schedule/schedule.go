@@ -1,5 +1,5 @@
-// Package schedule stores schedules, and decides when each one runs. What a run
-// does is its Runner's business, and the time comes from a Clock. It runs in the
+// Package schedule stores schedules, and decides when each one runs. A Runner
+// carries the runs out, and the time comes from a Clock. It runs in the
 // supervisor, and makes no privileged call.
 package schedule
 
@@ -24,7 +24,8 @@ type Limits struct {
 	Off bool
 	// PerOwner bounds the number of schedules.
 	PerOwner int
-	// The clock starts no run past either of these. Running counts only its own.
+	// No timed run starts past either of these. Running counts only timed runs, and
+	// RunningPerOwner those from RunNow as well.
 	Running, RunningPerOwner int
 }
 
@@ -51,7 +52,7 @@ type Scheduler struct {
 
 type owner struct {
 	schedules map[string]*entry
-	// due is longest waiting first.
+	// due has the schedules that wait to start, the longest waiting first.
 	due     []*entry
 	running int
 }
@@ -68,7 +69,8 @@ type entry struct {
 
 	// Scheduler.mu guards the rest. A hidden entry is being added or removed.
 	hidden, queued bool
-	// next is the first slot after from, or zero if the clock is to start none.
+	// next is the first slot (a time that the cron expression names) after from,
+	// or zero if the clock is to start none.
 	from, next time.Time
 	active     *activeRun
 	// unsaved is the newest run's report, if the disk would not take it.
@@ -97,7 +99,7 @@ func Open(stateDir string, clock Clock, log *slog.Logger) (*Scheduler, error) {
 	})
 }
 
-// timetableOf checks all of d.
+// timetableOf checks a definition, and returns its timetable.
 func (s *Scheduler) timetableOf(d Definition) (timetable, error) {
 	if err := d.check(); err != nil {
 		return timetable{}, err
@@ -105,7 +107,7 @@ func (s *Scheduler) timetableOf(d Definition) (timetable, error) {
 	return s.zones.timetable(d.Cron, d.TimeZone)
 }
 
-// enter needs s.mu.
+// enter adds a schedule to memory. The caller holds mu.
 func (s *Scheduler) enter(r Record, times timetable) *entry {
 	o := s.owners[r.Owner.UID]
 	if o == nil {
@@ -117,14 +119,14 @@ func (s *Scheduler) enter(r Record, times timetable) *entry {
 	return e
 }
 
-// drop needs s.mu.
+// drop removes a schedule from memory. The caller holds mu.
 func (s *Scheduler) drop(e *entry) {
 	if delete(e.owner.schedules, e.key.Name); len(e.owner.schedules) == 0 {
 		delete(s.owners, e.key.Owner)
 	}
 }
 
-// refusal says why nothing can be started. It needs s.mu.
+// refusal says why nothing can be started. The caller holds mu.
 func (s *Scheduler) refusal() error {
 	select {
 	case <-s.stopping:
@@ -187,7 +189,7 @@ func (s *Scheduler) reserve(r Record, times timetable) (*entry, error) {
 	return e, nil
 }
 
-// schedulesOf needs s.mu.
+// schedulesOf returns an owner's schedules by name. The caller holds mu.
 func (s *Scheduler) schedulesOf(uid uint32) map[string]*entry {
 	if o := s.owners[uid]; o != nil {
 		return o.schedules
@@ -195,7 +197,7 @@ func (s *Scheduler) schedulesOf(uid uint32) map[string]*entry {
 	return nil
 }
 
-// find needs s.mu.
+// find returns a schedule, unless it is being added or removed. The caller holds mu.
 func (s *Scheduler) find(key Key) (*entry, error) {
 	if e := s.schedulesOf(key.Owner)[key.Name]; e != nil && !e.hidden {
 		return e, nil
@@ -207,7 +209,7 @@ func notFound(key Key) error {
 	return errdefs.New(errdefs.ScheduleNotFound, "", "uid %d has no schedule %.80q", key.Owner, key.Name)
 }
 
-// info needs s.mu.
+// info returns a snapshot of the schedule. The caller holds Scheduler.mu.
 func (e *entry) info() Info { return Info{e.record, e.next} }
 
 // Get returns a schedule.
@@ -309,7 +311,7 @@ func (s *Scheduler) Remove(key Key) error {
 
 // Purge removes an owner's schedules, and returns their names.
 func (s *Scheduler) Purge(ctx context.Context, uid uint32) (names []string, err error) {
-	// Those that run come last, or each that ended would let a waiting one start.
+	// Running schedules are removed last, or the end of each run would let a waiting one start.
 	list := s.List(&uid)
 	for _, underWay := range []bool{false, true} {
 		for _, info := range list {

@@ -54,7 +54,7 @@ func reportFile(number uint64) string { return fmt.Sprintf("run-%d.json", number
 // create stores a new schedule, or leaves nothing of it.
 func (s store) create(r Record) error {
 	dir := s.dirOf(r.key())
-	// What could not be set aside may still be somebody's only copy.
+	// An unreadable schedule that could not be set aside may be its owner's only copy.
 	if _, err := os.Lstat(filepath.Join(dir, recordFile)); err == nil {
 		return errdefs.New(errdefs.AlreadyExists, "name", "a schedule named %q is on disk and cannot be read; the supervisor's log says why", r.Name)
 	}
@@ -106,7 +106,7 @@ func diskError(err error) error {
 	return err
 }
 
-// report returns nil if the run has none.
+// report reads a run's report, or returns nil if the run has none.
 func (s store) report(key Key, number uint64) (json.RawMessage, error) {
 	var stored storedReport
 	err := readVersioned(filepath.Join(s.dirOf(key), reportFile(number)), &stored)
@@ -116,7 +116,7 @@ func (s store) report(key Key, number uint64) (json.RawMessage, error) {
 	return stored.Report, err
 }
 
-// prune removes the reports of runs that have left the record. It is tried again after each run.
+// prune removes the reports of runs that have left the record, and any temporary file. It is tried again after each run.
 func (s store) prune(r Record) {
 	dir := s.dirOf(r.key())
 	files, _ := os.ReadDir(dir)
@@ -127,7 +127,7 @@ func (s store) prune(r Record) {
 	}
 }
 
-// remove needs no free space. The schedule is gone once its record is.
+// remove deletes a schedule, and needs no free space. The schedule is gone once its record is.
 func (s store) remove(key Key) error {
 	dir := s.dirOf(key)
 	err := os.Remove(filepath.Join(dir, recordFile))
@@ -196,7 +196,7 @@ func readVersioned(path string, into any) error {
 	if err != nil {
 		return err
 	}
-	// By itself, since a later version may give any other field another type.
+	// The version is read first, since a later version may give any other field another type.
 	var head struct{ Version int }
 	if err := json.Unmarshal(text, &head); err != nil {
 		return err
@@ -207,7 +207,7 @@ func readVersioned(path string, into any) error {
 	return json.Unmarshal(text, into)
 }
 
-// setAside returns where the schedule's directory is afterwards.
+// setAside moves an unreadable schedule's directory to aside/, and returns where it is afterwards.
 func (s store) setAside(key Key) (string, error) {
 	to := filepath.Join(s.dir, asideDir, fmt.Sprintf("%d-%s-%.8s", key.Owner, key.Name, rand.Text()))
 	err := makeDir(filepath.Dir(to))

@@ -24,7 +24,8 @@ const (
 
 // timetable is a cron expression in a time zone.
 type timetable struct {
-	// readings matches what a wall clock shows, written as UTC. The library thus
+	// readings matches local wall-clock times, written as if they were UTC.
+	// The library thus
 	// never meets a change of offset, and what happens at one is decided in next.
 	readings *cron.SpecSchedule
 	zone     *time.Location
@@ -37,7 +38,7 @@ func (z *zones) load(name string) (*time.Location, bool) {
 	if zone, ok := z.byName.Load(name); ok {
 		return zone.(*time.Location), true
 	}
-	// The name becomes a path. Those in lower case, and Local, are not zones.
+	// LoadLocation uses the name as a path. Names in lower case, and Local, are not zones.
 	if name == "" || len(name) > maxZoneBytes || name[0] < 'A' || name[0] > 'Z' || name == "Local" || path.Clean(name) != name {
 		return nil, false
 	}

@@ -52,8 +52,8 @@ func (s *Server) Audit(ctx context.Context) error {
 	})
 }
 
-// outage returns the line that marks a time in which the file could not be
-// written. It has no sandbox: it also stands for those that have left no record.
+// outage returns the event that marks a period in which the file could not be written.
+// It names no sandbox, since it also stands for sandboxes whose events are lost.
 func outage(since time.Time, cause error) sandbox.Event {
 	return sandbox.Event{Event: events.Event{Type: events.Gap, Time: time.Now(), Message: events.Escape(fmt.Sprintf(
 		"the audit file could not be written from %s until now (%v); the events that are still kept follow",
@@ -93,15 +93,15 @@ func (a *auditFile) write(cfg *config.Config, batch ...sandbox.Event) (err error
 	}
 	written, err := a.file.Write(lines)
 	if a.midLine = false; err != nil {
-		err = errors.Join(err, a.takeBack(written))
+		err = errors.Join(err, a.truncateLast(written))
 		// Room may be made by removing the file, so the next try opens it again.
 		a.close()
 	}
 	return err
 }
 
-// takeBack removes the n bytes of a write that was cut short.
-func (a *auditFile) takeBack(n int) error {
+// truncateLast removes the n bytes of a write that was cut short.
+func (a *auditFile) truncateLast(n int) error {
 	info, err := a.file.Stat()
 	if err != nil || n == 0 {
 		return err

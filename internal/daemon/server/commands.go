@@ -21,9 +21,9 @@ import (
 const (
 	defaultRunOutput = 1 << 20
 	maxRunOutput     = 16 << 20
-	// runReceipt is how long the output of a repeatable Run is kept after its
+	// runRetention is how long the output of a repeatable Run is kept after its
 	// response is queued. A call with one response cannot say that it arrived.
-	runReceipt = 3 * time.Second
+	runRetention = 3 * time.Second
 )
 
 // start checks a command, and starts it in the sandbox that it is for.
@@ -130,7 +130,7 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 	if err = cmp.Or(context.Cause(ctx), err); err != nil || opts.RequestID == "" {
 		a.Close()
 	} else {
-		a.CloseAfter(runReceipt)
+		a.CloseAfter(runRetention)
 	}
 	return &cordonv1.RunResponse{
 		Stdout: stdout.bytes(), Stderr: stderr.bytes(), Truncated: stdout.truncated || stderr.truncated, Result: resultToProto(result),
@@ -150,7 +150,7 @@ func (s *Server) StartCommand(ctx context.Context, req *cordonv1.StartCommandReq
 	}
 	defer a.Close()
 	if a.Info().PID == 0 {
-		// It could not start, and the answer is to say why.
+		// The command could not start. Its result, which says why, is ready once Copy returns.
 		nowhere := func(stdio.Chunk) error { return nil }
 		if _, err := a.Copy(ctx, [2]func(stdio.Chunk) error{nowhere, nowhere}); err != nil {
 			return nil, err

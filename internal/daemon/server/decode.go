@@ -16,8 +16,8 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
-// Two bytes on the wire can be a whole struct in memory, so a request is
-// weighed before it is decoded. The costs are what a value takes besides its bytes.
+// Two bytes on the wire can be a whole struct in memory, so the memory that a request
+// will take, its cost, is estimated before it is decoded. The costs are what a value takes besides its bytes.
 const (
 	valueCost   = 16
 	messageCost = 128

@@ -8,13 +8,13 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// The messages that carry a full piece of a stream are between these sizes.
+// A message that carries a full chunk of output or of a file is between these sizes.
 const (
 	bulkFrom = 32 << 10
 	bulkTo   = 257 << 10
 )
 
-// bulkCodec encodes those into buffers of its own. gRPC would clear a whole MiB
+// bulkCodec encodes such messages into buffers of its own. gRPC would clear a whole MiB
 // for each, which costs more than the copy.
 type bulkCodec struct {
 	encoding.CodecV2

@@ -78,9 +78,9 @@ func (s *Server) Exec(stream cordonv1.SupervisorService_ExecServer) error {
 		return err
 	}
 	defer a.Close()
-	// Read before any new input can move its stdin_offset.
+	// The command is described before new input can move its stdin_offset.
 	info := commandToProto(a.Command)
-	// It ends when this handler returns, which fails its Recv.
+	// This goroutine ends when the handler returns, which fails its Recv.
 	go func() {
 		if err := feed(ctx, a.Command, stream.Recv); err != nil {
 			abort(err)
@@ -92,7 +92,7 @@ func (s *Server) Exec(stream cordonv1.SupervisorService_ExecServer) error {
 	send := serialized(stream.Send)
 	if info.GetPid() != 0 {
 		info.Result = nil
-		// A failed Send has cancelled ctx, and the command must still be seen out.
+		// A failed Send has cancelled ctx, and the command must still be waited for.
 		_ = send(&cordonv1.ExecResponse{Response: &cordonv1.ExecResponse_Started{Started: info}})
 	}
 	result, err := a.Copy(ctx, outputs(send,
@@ -115,11 +115,11 @@ func (s *Server) Exec(stream cordonv1.SupervisorService_ExecServer) error {
 	return s.untilReceived(ctx, last)
 }
 
-// untilReceived sends a result, and waits for the caller to cancel the call. A
-// Send only queues its message, which a kill of the supervisor would still lose.
+// untilReceived sends a result, and waits for the caller to confirm it by cancelling the call.
+// A Send only queues its message, which a kill of the supervisor would still lose.
 func (s *Server) untilReceived(ctx context.Context, send func() error) error {
-	// The caller's next call may follow at once, so the wait has a count of its own.
-	release, full := s.receipts.Take(callerOf(ctx).UID, s.manager.Config().PerCaller.Calls, "calls")
+	// The caller's next call may follow at once, so the wait is counted apart from per_caller.calls.
+	release, full := s.confirmations.Take(callerOf(ctx).UID, s.manager.Config().PerCaller.Calls, "calls")
 	connectionOf(ctx).releaseCall()
 	if full != nil {
 		return send()

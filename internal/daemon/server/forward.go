@@ -37,7 +37,7 @@ func (s *Server) Forward(stream cordonv1.SupervisorService_ForwardServer) error 
 		return err
 	}
 
-	// It ends when this handler returns, which fails its Recv.
+	// This goroutine ends when the handler returns, which fails its Recv.
 	inbound := make(chan struct{})
 	go func() {
 		defer close(inbound)

@@ -30,7 +30,7 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	switch {
 	case req.GetDuration() == nil:
 	case change.For <= 0:
-		// Read as the default, a grant computed to have no time left would last for ever.
+		// Read as the default, a rule computed to have no time left would last for ever.
 		problems.Addf("duration", "%v is not a positive time", change.For)
 	case len(req.GetAllow()) == 0:
 		problems.Addf("duration", "applies only to allow rules, and there are none")

@@ -38,12 +38,13 @@ func (r jobRunner) Run(ctx context.Context, d schedule.Definition, runID string)
 }
 
 func (r jobRunner) Resume(ctx context.Context, d schedule.Definition, runID string) schedule.Outcome {
-	// A run under way is seen out even if its job cannot be read.
+	// A run under way is followed to its end even if its job cannot be read.
 	job, _ := storedJob(d)
 	return outcomeOf(r.runner.Resume(ctx, d, runID, job))
 }
 
-// decodeJob refuses a field of a later release, which might be a restriction.
+// decodeJob reads a stored job. It refuses a field
+// of a later release, which might be a restriction.
 func decodeJob(d schedule.Definition) (*cordonv1.ScheduleJob, error) {
 	var p cordonv1.ScheduleJob
 	if err := protojson.Unmarshal(d.Job, &p); err != nil {
@@ -69,7 +70,7 @@ func jobFromProto(p *cordonv1.ScheduleJob) (unattended.Job, error) {
 		return unattended.Job{}, err
 	}
 	return unattended.Job{Command: command, EnvFromFiles: p.GetEnvFromFiles(), Spec: func() spec.Spec {
-		sp, _ := specFromProto(proto.CloneOf(p.GetSpec())) // as above
+		sp, _ := specFromProto(proto.CloneOf(p.GetSpec())) // The same spec was converted above.
 		return sp
 	}}, nil
 }

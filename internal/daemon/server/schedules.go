@@ -29,7 +29,7 @@ func (s *Server) OfferSchedules(scheduler *schedule.Scheduler, runner *unattende
 }
 
 // ownerOf is the one place that decides whose schedules a call may touch. Its
-// refusal does not depend on what the other has.
+// refusal does not reveal whether the other owner has any.
 func ownerOf(ctx context.Context, asked *uint32, field string) (uint32, error) {
 	switch who := callerOf(ctx); {
 	case asked == nil:

@@ -26,7 +26,7 @@ const (
 	maxHeaderBytes   = 16 << 10
 	streamWorkers    = 4
 	handshakeTimeout = 5 * time.Second
-	// flowWindow is fixed, which spares each connection the pings that size it,
+	// flowWindow is HTTP/2's flow-control window. A fixed one spares each connection the pings that size it,
 	// and bounds what a stream can make the supervisor hold.
 	flowWindow = 1 << 20
 )
@@ -42,7 +42,9 @@ type Server struct {
 	// draining is closed to end the streams that would otherwise never end.
 	draining chan struct{}
 
-	calls, connections, buffers, receipts quota.Counter
+	calls, connections, buffers quota.Counter
+	// confirmations counts the Exec calls that only wait for their callers to confirm a result.
+	confirmations quota.Counter
 }
 
 // New returns a server that is ready to Serve.

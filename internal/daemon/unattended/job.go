@@ -32,7 +32,7 @@ type Job struct {
 	EnvFromFiles map[string]string
 }
 
-// check reports what a launch would accept, and a schedule cannot.
+// check refuses the settings that a launch would accept but a schedule cannot have.
 func (j Job) check() error {
 	var problems errdefs.Problems
 	sp := j.Spec()
@@ -82,8 +82,8 @@ func (j Job) specFor(name, runID string) spec.Spec {
 	return sp
 }
 
-// Accept gives a new schedule its owner and paths, if a run of job could start
-// now. So a mistake is reported to somebody who is there to read it.
+// Accept checks that a run of job could start now, and fills in the Owner and Paths of d.
+// A mistake is thus reported to the caller who adds the schedule.
 func (r *Runner) Accept(who caller.Identity, job Job, d *schedule.Definition) (notices []string, err error) {
 	if err := job.check(); err != nil {
 		return nil, err
@@ -132,11 +132,11 @@ func (r *Runner) readEnvFiles(who caller.Identity, sp *spec.Spec, files map[stri
 	return values, nil
 }
 
-// readValue quotes nothing of the file.
+// readValue reads a secret from a host file, with the owner's rights. Its errors quote nothing of the file.
 func (r *Runner) readValue(who caller.Identity, sp *spec.Spec, field, file string) (value string, err error) {
 	err = r.manager.WithPath(who, sp, field, func(opener *caller.Opener) error {
 		content, _, err := opener.ReadFile(file, route.MaxSecretBytes)
-		// Editors add these.
+		// Editors add a byte order mark and a final newline.
 		value = strings.TrimSuffix(strings.TrimSuffix(strings.TrimPrefix(string(content), "\ufeff"), "\n"), "\r")
 		switch {
 		case err != nil:

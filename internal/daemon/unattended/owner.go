@@ -64,7 +64,7 @@ func readOptional(path string) (string, error) {
 	return string(text), err
 }
 
-// checkNotSubordinate refuses a uid that some account can take at will. Under it,
+// checkNotSubordinate refuses a uid that /etc/subuid lends to another account. Under that uid,
 // that account's schedules would outlast its groups, and the account itself.
 func checkNotSubordinate(uid uint32, subuid string) error {
 	for line := range strings.Lines(subuid) {
@@ -105,7 +105,7 @@ func except(groups, others []uint32) []uint32 {
 	return slices.DeleteFunc(slices.Clone(groups), func(gid uint32) bool { return slices.Contains(others, gid) })
 }
 
-// ownerFor notes how a caller differs from its account.
+// ownerFor returns the Owner to store for a caller, with how its groups differ from the account's.
 func (a account) ownerFor(who caller.Identity) schedule.Owner {
 	held := slices.Compact(slices.Sorted(slices.Values(append([]uint32{who.GID}, who.Groups...))))
 	unlisted := except(held, a.groups)

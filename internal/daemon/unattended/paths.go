@@ -63,13 +63,13 @@ func (r *Runner) visitPaths(who caller.Identity, sp *spec.Spec, job Job, visit f
 	return nil
 }
 
-// pins keep a schedule to the places that its owner chose. Whoever can write a
-// directory on the way to one has months in which to put something else there.
+// pins records where each host path led when the schedule was added. Whoever can write a
+// directory on such a path could otherwise redirect later runs.
 type pins map[string]schedule.Pin
 
 func ownerOf(info fs.FileInfo) uint32 { return info.Sys().(*syscall.Stat_t).Uid }
 
-// add notes where the path by which file was opened has led.
+// add records the real path and the owner of an open file, under the path that it was opened by.
 func (p pins) add(file *os.File, info fs.FileInfo) error {
 	realPath, err := caller.RealPath(file)
 	if err != nil {
@@ -79,7 +79,7 @@ func (p pins) add(file *os.File, info fs.FileInfo) error {
 		return fmt.Errorf("%s leads to %q, which is not UTF-8", file.Name(), realPath)
 	}
 	pin := schedule.Pin{RealPath: realPath, UID: ownerOf(info)}
-	// Such a link is there to be pointed at the next release, or the next key.
+	// A link that stays within its directory, such as "current", may be pointed elsewhere in it later.
 	if link, err := os.Lstat(file.Name()); err == nil && link.Mode().Type() == fs.ModeSymlink {
 		if dir, err := filepath.EvalSymlinks(path.Dir(file.Name())); err == nil && spec.Within(dir, realPath) {
 			pin.LinkWithin = dir
@@ -97,7 +97,7 @@ func (p pins) check(file *os.File, info fs.FileInfo) error {
 	}
 	const remedy = "when the schedule was added; if that is as it should be, add the schedule again"
 	realPath, err := caller.RealPath(file)
-	// A file that was replaced a moment ago, as a key is, has this mark.
+	// The kernel adds this suffix if the file has just been replaced, as a rotated key is.
 	if strings.TrimSuffix(realPath, " (deleted)") == pin.RealPath && isUnlinked(file) {
 		realPath = pin.RealPath
 	}

@@ -13,7 +13,7 @@ const (
 	TailBytes = 32 << 10
 	// heldBytes leaves room to recognise a secret that begins before the tail does.
 	heldBytes = TailBytes + route.MaxSecretBytes
-	// A shorter value could turn up by chance.
+	// shortestMasked keeps short values, which could turn up by chance, from being masked.
 	shortestMasked = 8
 )
 
@@ -36,15 +36,15 @@ func (t *tail) add(c stdio.Chunk) error {
 	return nil
 }
 
-// masked returns the tail, with each of the secrets overwritten. An empty one has
-// been forgotten at its sandbox's end, and then nothing is safe to keep.
+// masked returns the tail, with each of the secrets overwritten. An empty secret was
+// erased when its sandbox ended, and cannot be masked, so no output is returned.
 func (t *tail) masked(secrets map[string]string) stdio.Chunk {
 	data := bytes.Clone(t.data)
 	for _, secret := range secrets {
 		if secret == "" {
 			return stdio.Chunk{Offset: t.end, Dropped: t.end}
 		}
-		// In the original, since one secret may be part of another.
+		// The search is in the unmasked data, since one secret may be part of another.
 		for from := 0; len(secret) >= shortestMasked; from += len(secret) {
 			i := bytes.Index(t.data[from:], []byte(secret))
 			if i < 0 {

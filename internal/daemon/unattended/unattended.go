@@ -1,5 +1,5 @@
-// Package unattended runs a command for an owner who is not there: it works out
-// who the owner is now, and then launches, executes and tears down as a client
+// Package unattended carries out one run of a schedule, whose owner is not connected. It
+// looks up the owner's present rights, and then launches, executes and tears down as a client
 // would. It runs in the supervisor, as root.
 package unattended
 
@@ -31,7 +31,7 @@ func NewRunner(manager *sandbox.Manager, socket string) *Runner {
 	return &Runner{manager: manager, socket: socket}
 }
 
-// Report is what came of a run's sandbox.
+// Report is the result of a run.
 type Report struct {
 	SandboxID string
 	// Result is nil, and Ended zero, if the command was not started or was lost.
@@ -50,7 +50,7 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	if err != nil {
 		return nil, err
 	}
-	// Its record may have been set aside, or its teardown may have failed.
+	// An earlier run's sandbox remains if its schedule was set aside, or its teardown failed.
 	if earlier := r.find(who.UID, func(info sandbox.Info) bool {
 		return info.State < sandbox.Ended && info.Spec.Labels[scheduleLabel] == d.Name
 	}); earlier != nil {
@@ -67,7 +67,7 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	}
 	cfg, sp, command := r.manager.Config(), job.specFor(d.Name, runID), job.Command
 	command.Timeout = atMost(command.Timeout, cfg.Schedules.MaxRunTime)
-	// For a sandbox that nobody comes back to.
+	// The age limit ends the sandbox even if no supervisor resumes the run.
 	sp.Lifetime.MaxAge = atMost(sp.Lifetime.MaxAge, cfg.Images.PullTimeout+command.Timeout+teardownTimeout)
 	// Unlike a command's variables, the sandbox's reach the next supervisor, through the keeper.
 	env := maps.Clone(secrets)
@@ -78,16 +78,16 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
-	// Detached, so that it runs on while there is no supervisor.
+	// The command is detached, so that it runs on while there is no supervisor.
 	return follow(ctx, box, secrets, func() (*sandbox.Attachment, error) {
 		return box.Start(ctx, command, sandbox.StartOptions{Detached: true, EmptyStdin: true})
 	})
 }
 
-// atMost takes 0 for no limit.
+// atMost returns the lower of two limits. An asked of 0 means no limit.
 func atMost(asked, limit time.Duration) time.Duration { return min(cmp.Or(asked, limit), limit) }
 
-// Resume is Run for a run that an earlier supervisor began. It starts nothing,
+// Resume waits for the end of a run that an earlier supervisor began. It starts nothing,
 // since the command may have done its work.
 func (r *Runner) Resume(ctx context.Context, d schedule.Definition, runID string, job Job) (*Report, error) {
 	box := r.find(d.Owner.UID, func(info sandbox.Info) bool { return info.Spec.Labels[runLabel] == runID })
@@ -119,7 +119,7 @@ func (r *Runner) find(uid uint32, match func(sandbox.Info) bool) *sandbox.Sandbo
 	return nil
 }
 
-// follow sees the command that join returns to its end, and tears the sandbox down.
+// follow collects the output and result of the command that join returns, and tears the sandbox down.
 func follow(ctx context.Context, box *sandbox.Sandbox, secrets map[string]string, join func() (*sandbox.Attachment, error)) (*Report, error) {
 	report := &Report{SandboxID: box.Info().ID}
 	a, err := join()

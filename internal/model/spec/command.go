@@ -75,7 +75,7 @@ func (t TerminalSize) check(problems *errdefs.Problems, field string) {
 	}
 }
 
-// CheckSignal reports a number that is no signal.
+// CheckSignal returns an error if the number is not a signal's.
 func CheckSignal(field string, signal uint32) error {
 	if signal < 1 || signal > maxSignal {
 		return errdefs.New(errdefs.InvalidArgument, field, "%d is not a signal; they run from 1 to %d", signal, maxSignal)
@@ -83,7 +83,8 @@ func CheckSignal(field string, signal uint32) error {
 	return nil
 }
 
-// checkEnv never quotes a value, nor what follows an '=' in a name.
+// checkEnv adds a problem for each invalid variable. A value may be a secret, so it never
+// quotes one, nor what follows an '=' in a name.
 func checkEnv(problems *errdefs.Problems, field string, env map[string]string) {
 	size := 0
 	for _, name := range slices.Sorted(maps.Keys(env)) {
@@ -117,3 +118,6 @@ func Environment(layers ...map[string]string) []string {
 
 // FilterAdvice explains the signal SIGSYS, by which the seccomp filter ends a process.
 const FilterAdvice = "the sandbox's system call filter ends any program that makes 32-bit calls; use a 64-bit build of it"
+
+// DefaultPath is a command's PATH unless the spec or the command sets one.
+const DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -2,7 +2,7 @@ package spec
 
 import "github.com/cordon/cordon/internal/model/errdefs"
 
-// ImageField is where a Launch names its image.
+// ImageField is the path of the image in a request, for errors.
 const ImageField = "spec.image"
 
 const maxReference = 1024

@@ -14,7 +14,7 @@ import (
 // MaxSkills bounds Layout.Skills.
 const MaxSkills = 64
 
-// Layout holds the directories with a role. A nil one is absent.
+// Layout holds the directories that have a fixed purpose and a default target. A nil one is absent.
 type Layout struct {
 	Outputs     *Place            `json:"Outputs"`
 	Uploads     *Place            `json:"Uploads"`
@@ -31,6 +31,7 @@ type Place struct {
 	Target string `json:"Target"`
 }
 
+// role is a directory of a Layout, with what its purpose implies.
 type role struct {
 	*Place
 	field         string
@@ -74,7 +75,7 @@ func (l *Layout) normalize(problems *errdefs.Problems, claim func(field string, 
 		r.Target = cmp.Or(r.Target, r.defaultTarget)
 		claim(r.field, &r.Target)
 	}
-	// Whatever is in outputs is taken for a result, and scratch files are none.
+	// Every file in outputs is taken for a result, so scratch files must be elsewhere.
 	if out, scratch := l.Outputs, l.Scratch; out != nil && scratch != nil {
 		if Within(out.Target, scratch.Target) {
 			problems.Addf("spec.layout.scratch.target", "%s lies inside outputs; put it beside them", scratch.Target)

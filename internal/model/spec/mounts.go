@@ -19,7 +19,7 @@ const (
 	maxBytes       = 1 << 62
 )
 
-// Mount grants a host path.
+// Mount shows a host path inside the sandbox.
 type Mount struct {
 	Source   string `json:"Source"`
 	Target   string `json:"Target"`
@@ -32,20 +32,21 @@ type Tmpfs struct {
 	SizeBytes uint64 `json:"SizeBytes"`
 }
 
-// Grant is the workspace, a mount or a role, with its place in the request.
+// Grant is a directory or file that the spec puts in the sandbox: the workspace, a mount
+// or a directory of the Layout.
 // Its Source is empty if it is private to the sandbox.
 type Grant struct {
 	Mount
 	// Field is such as "spec.workspace" or "spec.mounts[0]".
 	Field string
-	// Directory says that Source may be nothing else.
+	// Directory says that Source must be a directory.
 	Directory bool
 }
 
 // WorkspaceField is the Field of the workspace's Grant.
 const WorkspaceField = "spec.workspace"
 
-// Places returns the workspace, the mounts and the roles, in that order.
+// Places returns the workspace, the mounts and the Layout's directories, in that order.
 func (s *Spec) Places() []Grant {
 	w := s.Workspace
 	places := []Grant{{Mount{w.Source, w.Target, !w.ReadOnly}, WorkspaceField, true}}
@@ -155,12 +156,12 @@ func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 		claim(field, &t.Target)
 	}
 	s.Layout.normalize(problems, claim)
-	s.normalizeCovers(problems, "spec.hide", s.Hide)
-	s.normalizeCovers(problems, "spec.protect", s.Protect)
+	s.normalizeInsidePaths(problems, "spec.hide", s.Hide)
+	s.normalizeInsidePaths(problems, "spec.protect", s.Protect)
 	CheckHold(problems, "spec.hold", s.Hold)
 }
 
-// CheckHold reports the bad ones among patterns that are added to the obeyed files.
+// CheckHold reports the invalid ones among patterns that name further files for the guard to hold.
 func CheckHold(problems *errdefs.Problems, field string, patterns []string) {
 	if len(patterns) > obeyed.MaxPatterns {
 		problems.Addf(field, "%d patterns; at most %d", len(patterns), obeyed.MaxPatterns)
@@ -178,7 +179,7 @@ func (s *Spec) IsGuarded() bool {
 	return !s.Unguarded && slices.ContainsFunc(s.Grants(), func(g Grant) bool { return g.Writable })
 }
 
-func (s *Spec) normalizeCovers(problems *errdefs.Problems, field string, paths []string) {
+func (s *Spec) normalizeInsidePaths(problems *errdefs.Problems, field string, paths []string) {
 	for i, p := range paths {
 		if p != "" {
 			paths[i] = s.Inside(p)
@@ -187,6 +188,7 @@ func (s *Spec) normalizeCovers(problems *errdefs.Problems, field string, paths [
 	}
 }
 
+// cleanPath cleans the absolute path at p. If it is not one, it adds a problem and returns false.
 func cleanPath(problems *errdefs.Problems, field string, p *string) bool {
 	switch {
 	case *p == "":
@@ -202,6 +204,7 @@ func cleanPath(problems *errdefs.Problems, field string, p *string) bool {
 	return false
 }
 
+// cleanTarget is cleanPath for a mount point, which must not cover the sandbox's own directories.
 func cleanTarget(problems *errdefs.Problems, field string, target *string) {
 	if !cleanPath(problems, field, target) || Within("/dev/shm", *target) {
 		return
@@ -219,4 +222,14 @@ func cleanTarget(problems *errdefs.Problems, field string, target *string) {
 			return
 		}
 	}
+}
+
+// systemDirs are the host's directories that a sandbox without an image sees by default.
+func systemDirs() []string {
+	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/etc", "/nix/store", "/gnu/store"}
+}
+
+// InSystemDirs reports whether a sandbox without an image sees the host's path by default.
+func InSystemDirs(path string) bool {
+	return slices.ContainsFunc(systemDirs(), func(dir string) bool { return Within(dir, path) })
 }

@@ -72,7 +72,7 @@ func (n *Network) normalize(problems *errdefs.Problems) []string {
 	return parser.Notices
 }
 
-// RuleParser reads a request's lists of rules, and gathers what is to be said about them.
+// RuleParser reads a request's lists of rules, and collects problems and notices.
 type RuleParser struct {
 	Problems *errdefs.Problems
 	Notices  []string
@@ -119,7 +119,7 @@ func parseList[T any](problems *errdefs.Problems, field string, entries []string
 	return parsed
 }
 
-// Strings spells out each of values.
+// Strings returns the String of each value.
 func Strings[T fmt.Stringer](values []T) []string {
 	var texts []string
 	for _, v := range values {
@@ -128,7 +128,7 @@ func Strings[T fmt.Stringer](values []T) []string {
 	return texts
 }
 
-// BrokerField is where a request names its broker.
+// BrokerField is the path of the broker in a request, for errors.
 const BrokerField = "spec.broker.upstream"
 
 // BrokerSocket returns the path of the broker's upstream, if that is a Unix socket.
@@ -146,7 +146,7 @@ func (s *Spec) normalizeBroker(problems *errdefs.Problems) {
 	host, portText, splitErr := net.SplitHostPort(s.Broker)
 	port, portErr := strconv.ParseUint(portText, 10, 16)
 	if splitErr != nil || portErr != nil || port == 0 {
-		// Not quoted: a URL given here may hold a key.
+		// The value is not quoted, since a URL given here may hold a key.
 		problems.Addf(BrokerField, "write it as unix:PATH or HOST:PORT")
 		return
 	}

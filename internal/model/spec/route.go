@@ -33,13 +33,13 @@ type Secret struct {
 	Operator string       `json:"Operator"`
 }
 
-// RouteField is where a request has its route number i.
+// RouteField returns the path of route number i in a request, for errors.
 func RouteField(i int) string { return fmt.Sprintf("spec.routes[%d]", i) }
 
 // HasBroker reports whether anything answers on the broker's port and socket.
 func (s *Spec) HasBroker() bool { return s.Broker != "" || len(s.Routes) > 0 }
 
-// normalizeRoutes comes after the network's turn.
+// normalizeRoutes checks the routes. It needs the parsed rules, so it comes after Network.normalize.
 func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
 	if len(s.Routes) > route.MaxRoutes {
 		problems.Addf("spec.routes", "%d routes; at most %d", len(s.Routes), route.MaxRoutes)

@@ -56,9 +56,10 @@ type Spec struct {
 	Layout         Layout   `json:"Layout"`
 	Image          *Image   `json:"Image"`
 	Routes         []Route  `json:"Routes"`
-	// Unguarded lets commands write every file in the writable grants. Hold adds to the files that the guard holds.
-	Unguarded bool     `json:"Unguarded"`
-	Hold      []string `json:"Hold"`
+	// Unguarded lets commands write every file in the writable mounts, with no review.
+	Unguarded bool `json:"Unguarded"`
+	// Hold has patterns of further files whose changes the guard holds for review.
+	Hold []string `json:"Hold"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -110,7 +111,7 @@ func (l Limits) Or(defaults Limits) Limits {
 	return Limits{cmp.Or(l.MemoryBytes, defaults.MemoryBytes), cmp.Or(l.Pids, defaults.Pids), cmp.Or(l.CPUs, defaults.CPUs)}
 }
 
-// Check adds the limits that the kernel could not enforce to problems.
+// Check adds a problem for each limit that the kernel could not enforce.
 func (l Limits) Check(problems *errdefs.Problems, field string) {
 	if l.MemoryBytes != 0 && (l.MemoryBytes < MinMemoryBytes || l.MemoryBytes > maxBytes) {
 		problems.Addf(field+".memory_bytes", "%d bytes: give at least 4MiB and at most 4EiB", l.MemoryBytes)
@@ -124,7 +125,7 @@ func (l Limits) Check(problems *errdefs.Problems, field string) {
 	}
 }
 
-// CheckName adds a name that is not written as a sandbox's is to problems.
+// CheckName adds a problem if name is not a valid name for a sandbox, route, skill or schedule.
 func CheckName(problems *errdefs.Problems, field, name string) {
 	if len(name) > 63 || !namePattern.MatchString(name) {
 		problems.Addf(field, "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", name)

@@ -13,8 +13,8 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
-// DefaultWorkspace leads to a workspace for which no target was given. One from
-// the host is at its host path, and this is a link to it.
+// DefaultWorkspace is where a workspace appears if the spec gives no target. A workspace
+// from the host is mounted at its host path, and DefaultWorkspace is then a link to it.
 const DefaultWorkspace = "/workspace"
 
 // GitMode says what the workload sees of the workspace's .git.
@@ -36,14 +36,14 @@ type Workspace struct {
 	ReadOnly    bool    `json:"ReadOnly"`
 	Git         GitMode `json:"Git"`
 	CopyOnWrite bool    `json:"CopyOnWrite"`
-	// AtHostPath says that Target is DefaultWorkspace only until Source has been
-	// opened, and MoveWorkspace has been given its real path.
+	// AtHostPath says that the spec gave no target. Target is DefaultWorkspace until Source has
+	// been opened, and then MoveWorkspace changes it to Source's real path.
 	AtHostPath bool `json:"AtHostPath"`
 }
 
 func (w *Workspace) normalize(problems *errdefs.Problems) {
 	if w.Source != "" && cleanPath(problems, WorkspaceField+".source", &w.Source) && w.Target == "" {
-		// Such a host path leaves no room for the link, and other paths of the spec mean the host's.
+		// A source beneath /workspace leaves no room for the link, so it keeps its own path.
 		if Within(DefaultWorkspace, w.Source) {
 			w.Target = w.Source
 		} else {
@@ -123,7 +123,7 @@ func CanHoldWorkspace(hostPath string) bool {
 		!slices.ContainsFunc(append(systemDirs(), "/var/run"), func(dir string) bool { return Within(hostPath, dir) })
 }
 
-// mountTargets returns the targets of all but the covers, the workspace's first.
+// mountTargets returns every mount's target, the workspace's first. Hide and Protect are not included.
 func (s *Spec) mountTargets() []*string {
 	targets := []*string{&s.Workspace.Target}
 	for i := range s.Mounts {

@@ -1,4 +1,4 @@
-// Package flock takes the locks that keep two supervisors apart.
+// Package flock takes the locks that keep two supervisors apart. It needs no privilege.
 package flock
 
 import (
@@ -9,13 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// patience covers a supervisor that has just been killed: a child that it was
-// starting shares its locks until the exec.
-const patience = time.Second
+// timeout is how long Take waits. The locks of a supervisor that has just been killed
+// stay held until any child that it was starting has called exec.
+const timeout = time.Second
 
 // Take locks file exclusively, or returns unix.EWOULDBLOCK.
 func Take(file *os.File) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); ; time.Sleep(5 * time.Millisecond) {
 		err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 		if !errors.Is(err, unix.EWOULDBLOCK) || time.Now().After(deadline) {
 			return err

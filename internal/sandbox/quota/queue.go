@@ -20,11 +20,11 @@ var ErrStalled = errors.New("every call in progress is waiting for its client")
 // progress whatever the limit.
 type Queue struct {
 	mu    sync.Mutex
-	byUID map[uint32]*line
+	byUID map[uint32]*uidCalls
 }
 
-// line is one uid's calls.
-type line struct{ running, waiting []*Slot }
+// uidCalls holds one uid's calls, in the order of their arrival.
+type uidCalls struct{ running, waiting []*Slot }
 
 // Request asks for a Slot.
 type Request struct {
@@ -41,14 +41,14 @@ type Slot struct {
 	queue    *Queue
 	request  Request
 	admitted chan struct{}
-	// blocked is since when the call has been waiting for its client, or nil.
+	// blocked is when the call began to wait for its client, or nil.
 	blocked atomic.Pointer[time.Time]
 }
 
 // Wait returns a slot once it is the request's turn. The caller must release it.
 func (q *Queue) Wait(ctx context.Context, request Request) (*Slot, error) {
 	slot := &Slot{queue: q, request: request, admitted: make(chan struct{})}
-	q.change(request.UID, func(l *line) { l.waiting = append(l.waiting, slot) })
+	q.change(request.UID, func(l *uidCalls) { l.waiting = append(l.waiting, slot) })
 	var check <-chan time.Time
 	for left := request.Patience; ; {
 		if left > 0 {
@@ -62,7 +62,7 @@ func (q *Queue) Wait(ctx context.Context, request Request) (*Slot, error) {
 			return nil, ctx.Err()
 		case <-check:
 		}
-		q.change(request.UID, func(l *line) { left = request.Patience - l.stalledFor() })
+		q.change(request.UID, func(l *uidCalls) { left = request.Patience - l.stalledFor() })
 		if left <= 0 {
 			slot.Release()
 			return nil, ErrStalled
@@ -70,10 +70,10 @@ func (q *Queue) Wait(ctx context.Context, request Request) (*Slot, error) {
 	}
 }
 
-// Release gives the slot to the next in line. It may be called more than once.
+// Release gives the slot to the next waiting call. It may be called more than once.
 func (s *Slot) Release() {
 	this := func(other *Slot) bool { return other == s }
-	s.queue.change(s.request.UID, func(l *line) {
+	s.queue.change(s.request.UID, func(l *uidCalls) {
 		l.running, l.waiting = slices.DeleteFunc(l.running, this), slices.DeleteFunc(l.waiting, this)
 	})
 }
@@ -84,15 +84,15 @@ func (s *Slot) Blocked() (done func()) {
 	return func() { s.blocked.Store(nil) }
 }
 
-// change runs fn on a uid's line, and then admits every call that has room.
-func (q *Queue) change(uid uint32, fn func(*line)) {
+// change runs fn on a uid's calls, and then admits every call that has room.
+func (q *Queue) change(uid uint32, fn func(*uidCalls)) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.byUID == nil {
-		q.byUID = map[uint32]*line{}
+		q.byUID = map[uint32]*uidCalls{}
 	}
 	if q.byUID[uid] == nil {
-		q.byUID[uid] = &line{}
+		q.byUID[uid] = &uidCalls{}
 	}
 	l := q.byUID[uid]
 	fn(l)
@@ -102,7 +102,7 @@ func (q *Queue) change(uid uint32, fn func(*line)) {
 	}
 }
 
-func (l *line) admit() {
+func (l *uidCalls) admit() {
 	if len(l.waiting) == 0 {
 		return
 	}
@@ -122,7 +122,7 @@ func (l *line) admit() {
 }
 
 // stalledFor returns how long every call in progress has been blocked on its client.
-func (l *line) stalledFor() (shortest time.Duration) {
+func (l *uidCalls) stalledFor() (shortest time.Duration) {
 	for i, slot := range l.running {
 		since := slot.blocked.Load()
 		if since == nil {

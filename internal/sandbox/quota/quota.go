@@ -9,7 +9,7 @@ import (
 
 // Counter counts one kind of thing by uid. The zero value is ready.
 type Counter struct {
-	// Also, if set before first use, takes what else each thing costs.
+	// Also, if set before first use, is called by each Take to charge a second quota.
 	Also func(uid uint32) (release func(), err error)
 
 	mu   sync.Mutex

@@ -19,7 +19,7 @@ type entry struct {
 	name *regexp.Regexp
 	kind fs.FileMode
 	// within is what such a directory may hold. If it is nil, the directory's
-	// content is a workload's or an image's, and is not looked at.
+	// content belongs to a workload or an image, and is not checked.
 	within []entry
 	// leftover marks the temporary file of a write that a crash interrupted.
 	leftover bool

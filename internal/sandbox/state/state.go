@@ -1,6 +1,6 @@
-// Package state is what the supervisor writes to disk about its sandboxes, so
-// that it can account for them when all else is lost. It holds no secret, and
-// nothing that adoption needs: that is in the keeper's memory.
+// Package state describes the state directory, and records each sandbox there, so that
+// the supervisor can clean up after a sandbox even if the keeper is lost. It runs as root.
+// A record holds no secret, and nothing that adoption needs: that is in the keeper's memory.
 //
 //	sandboxes/ID.json     a sandbox that has yet to end
 //	sandboxes/cgroup      where the supervisor's cgroups are
@@ -42,9 +42,9 @@ type Record struct {
 	Labels   map[string]string `json:"labels,omitempty"`
 	OwnerUID uint32            `json:"owner_uid"`
 	Created  time.Time         `json:"create_time"`
-	// BootID is the kernel's when the sandbox was launched.
+	// BootID is the kernel's boot id at the launch.
 	BootID string `json:"boot_id"`
-	// Workspace is its path on the host.
+	// Workspace is the workspace's path on the host.
 	Workspace   string `json:"workspace,omitempty"`
 	PrivateGit  bool   `json:"private_git,omitempty"`
 	CopyOnWrite bool   `json:"copy_on_write,omitempty"`
@@ -151,7 +151,7 @@ func read(path, id string) (r Record, err error) {
 	if err != nil {
 		return r, err
 	}
-	// By itself, since a later version may give any other field another type.
+	// The version is read first, since a later version may give any other field another type.
 	var head struct{ Version int }
 	if err := json.Unmarshal(text, &head); err != nil {
 		return r, err
@@ -203,7 +203,7 @@ func (s *Store) Cgroup() (group Cgroup, err error) {
 	return group, err
 }
 
-// SetCgroup notes where the sandboxes are, for a supervisor that starts elsewhere.
+// SetCgroup records the cgroup that holds the sandboxes, for a supervisor that starts in another.
 func (s *Store) SetCgroup(group Cgroup) error {
 	if s == nil {
 		return nil

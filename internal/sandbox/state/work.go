@@ -15,7 +15,7 @@ import (
 const (
 	// WorkRecord says whose the work is, and where it is to go.
 	WorkRecord = "record.json"
-	// abandonedMark is there before the record is written, and after it is withdrawn.
+	// abandonedMark names a file that exists before the record is written, and after it is removed.
 	abandonedMark = "abandoned"
 )
 
@@ -68,7 +68,7 @@ func exists(path string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// Abandon withdraws a work directory's record. It needs no free space.
+// Abandon marks a work directory for deletion, by renaming its record. It needs no free space.
 func Abandon(dir string) error {
 	err := os.Rename(filepath.Join(dir, WorkRecord), filepath.Join(dir, abandonedMark))
 	if errors.Is(err, fs.ErrNotExist) {
