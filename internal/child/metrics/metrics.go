@@ -5,8 +5,7 @@
 package metrics
 
 import (
-	"io"
-	"log"
+	"log/slog"
 	"net"
 	"net/http"
 	"sync"
@@ -52,7 +51,7 @@ func run(supervisor *ipc.Conn) error {
 	server := &http.Server{
 		Handler: routes, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, MaxHeaderBytes: maxHeaderBytes,
 		// The supervisor takes any text on stderr for a failure.
-		ErrorLog: log.New(io.Discard, "", 0),
+		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelDebug),
 	}
 	// With keep-alives, a few idle clients would hold every connection.
 	server.SetKeepAlivesEnabled(false)
