@@ -1,161 +1,128 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"sync"
+	"slices"
+	"strings"
 	"time"
 
-	"github.com/cordon/cordon/internal/child/cow"
-	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/model/spec"
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend/native/nsmount"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/changes"
 )
 
-// settleTimeout bounds how long a teardown looks for changes. After it they are kept unseen.
-const settleTimeout = 10 * time.Second
+// Changes returns the store of change sets.
+func (m *Manager) Changes() *changes.Store { return m.changes.Store }
 
-type cowParts struct {
-	set *changeSet
-	// stopSurvey returns once the survey's helper has gone.
-	stopSurvey func()
+// openChangeStore takes over the sets that earlier supervisors have kept.
+func (m *Manager) openChangeStore(stateDir string, isLive func(id string) bool) (err error) {
+	m.changes.Store, err = changes.Open(stateDir, changes.Host{
+		Log: m.log, Filter: m.filters.init, SharedRoots: func() []string { return m.Config().SharedRoots },
+		PlaceHelper: m.placeHelper, MapRoot: m.mapRoot, FindSandbox: m.findForChanges,
+		RestoreDir: m.restoreWork, KeepDir: m.keepWork, RemoveDir: m.removeWork,
+	}, isLive)
+	if err == nil {
+		m.changes.index()
+	}
+	return err
+}
+
+func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, ref string) (changes.Found, error) {
+	s, err := m.Find(viewer, ref)
+	if err == nil {
+		err = s.WaitStarted(ctx)
+	}
+	if err != nil {
+		return changes.Found{}, err
+	}
+	info := s.Info()
+	return changes.Found{
+		ID: info.ID, Current: info.State < Ended && info.OwnerUID == viewer.UID && info.Spec.Name == ref,
+		CopyOnWrite: info.Spec.Workspace.CopyOnWrite, Guarded: info.Spec.IsGuarded(),
+	}, nil
+}
+
+// forChanges describes the sandbox for a new set. A diskSize of 0 is the operator's choice.
+func (b *builder) forChanges(hold []string, diskSize int64) changes.Sandbox {
+	return changes.Sandbox{
+		Writer: changeWriter{b.Sandbox}, ID: b.id, Name: b.spec.Name, Owner: b.owner.UID, User: account.User(identityOf(b.root.Account)), Hold: hold,
+		MakeDir: func(dir string) error { return b.beginWork(dir, diskSize) },
+	}
 }
 
 // copyOnWriteTree returns a detached overlay of the workspace, whose upper layer
 // is a new change set.
 func (b *builder) copyOnWriteTree(g openGrant) (*os.File, error) {
-	store := &b.manager.changes
-	if err := store.admit(b.owner.UID); err != nil {
-		return nil, err
-	}
-	directory, err := cow.Identify(g.source)
-	if err != nil {
-		return nil, err
-	}
 	lower, err := b.grantTree(g)
 	if err != nil {
 		return nil, err
 	}
 	defer lower.Close()
-
-	user := identityOf(b.root.Account)
 	b.undo.push("settle the changes", b.settleChanges)
-	dir := filepath.Join(store.dir, b.id)
-	if err := b.beginWork(dir, 0); err != nil {
-		return nil, err
-	}
-	stored, err := cow.Create(dir, cow.Record{
-		ID: b.id, Name: b.spec.Name, OwnerUID: b.owner.UID, UID: user.UID, GID: user.GID, Workspace: g.Source, Directory: directory,
-		Hold: b.flaggedPatterns(g),
+	return b.manager.changes.NewOverlay(b.ctx, b.forChanges(b.flaggedPatterns(g), 0), changes.Overlay{
+		Path: g.Source, Source: g.source, Lower: lower, MapUpper: b.changesFence(), SurveyCgroup: b.cgroup.HelperPlacement, Life: b.life,
 	})
-	if err != nil {
-		return nil, err
-	}
-	b.cow.set = store.add(stored, b.Sandbox)
-	awaitSurvey, err := b.startSurvey(g)
-	if err != nil {
-		return nil, err
-	}
-	overlay, err := stored.Mount(lower, user, b.changesFence())
-	if classified, ok := errors.AsType[*errdefs.Error](err); ok {
-		classified.Field = spec.WorkspaceField + ".copy_on_write"
-	}
-	if err == nil {
-		awaitSurvey()
-	}
-	return overlay, err
 }
 
-// startSurvey has the workspace's names noted in the background, so that a launch
-// does not take longer for a large one. await waits for the first of them.
-func (b *builder) startSurvey(g openGrant) (await func(), err error) {
-	access, err := b.manager.changeAccess(g.source, identityOf(b.root.Account))
-	if err != nil {
-		return nil, err
-	}
-	placement, err := b.cgroup.HelperPlacement()
-	if err != nil {
-		return nil, errors.Join(err, access.Workspace.Close())
-	}
-	access.CgroupDir, access.CgroupTasks = placement.Dir, placement.Tasks
-	set, log := b.cow.set, b.manager.log
-	// Nobody else can have the turn: they wait for the launch first.
-	set.turn <- struct{}{}
-	ctx, cancel := context.WithCancel(b.life)
-	begun, begin := context.WithCancel(b.ctx)
-	var running sync.WaitGroup
-	running.Go(func() {
-		defer begin()
-		defer set.release()
-		defer access.Workspace.Close()
-		defer placement.Close()
-		if err := set.Survey(ctx, access, begin); err != nil && ctx.Err() == nil {
-			// What it has missed is taken for a conflict when in doubt.
-			log.Warn("cannot survey a workspace", "sandbox", set.ID, "error", err)
-		}
-	})
-	b.cow.stopSurvey = func() {
-		cancel()
-		running.Wait()
-	}
-	return func() { <-begun.Done() }, nil
-}
-
-// settleChanges removes the set if it is certainly empty, and otherwise hands it
-// to the store and tells the owner.
+// settleChanges is the undo of copyOnWriteTree.
 func (b *builder) settleChanges(ctx context.Context) error {
-	m, set := b.manager, b.cow.set
-	dir := filepath.Join(m.changes.dir, b.id)
-	if set == nil {
-		return m.removeWork(dir)
-	}
-	if b.cow.stopSurvey != nil {
-		b.cow.stopSurvey()
-	}
 	// Until init has been reaped, a command may still be writing.
 	if err := b.stopProcesses(ctx); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
-	defer cancel()
-	count, err := 0, set.acquire(ctx)
-	if err == nil {
-		defer set.release()
-		if !cow.DropIfUntouched(dir) {
-			err = m.withAccess(b.owner, set, func(access cow.Access) (err error) {
-				count, err = set.Count(ctx, access)
-				return err
-			})
+	notice, err := b.manager.changes.EndOverlay(ctx, b.owner, b.id)
+	if notice != "" {
+		b.notice(notice)
+	}
+	return err
+}
+
+// attachHeld gives the guard the set for one of its trees.
+func (b *builder) attachHeld(number int, to nsmount.Target) error {
+	t := b.guard.Trees[number]
+	size := cmp.Or(min(int64(b.cfg.Disks.Size), changes.MaxHeldBytes), changes.MaxHeldBytes) //nolint:gosec // The config bounds it.
+	tree, err := b.manager.changes.HeldTree(b.forChanges(b.guard.Hold, size), changes.Guarded{
+		Number: number, IsWorkspace: t.Workspace, Path: t.Named, Directory: t.Directory, Since: time.Unix(0, b.planTime),
+	})
+	if err != nil {
+		if !slices.ContainsFunc(b.Info().Notices, func(notice string) bool { return strings.Contains(notice, "could not be held") }) {
+			b.notice(fmt.Sprintf("a write to %s failed, since it could not be held: %v", t.Named, err))
 		}
+		return errors.Join(unix.ENOSPC, err)
 	}
-	set.live.Store(nil)
-	what := fmt.Sprintf("%d changes to %s are", count, set.Workspace)
-	switch {
-	case err != nil:
-		m.log.Debug("cannot count a sandbox's changes", "sandbox", b.id, "error", err)
-		what = fmt.Sprintf("any changes to %s are", set.Workspace)
-	case count == 0:
-		return m.dropChanges(set)
-	case count == 1:
-		what = fmt.Sprintf("1 change to %s is", set.Workspace)
+	defer tree.Close()
+	return nsmount.Attach(tree, to)
+}
+
+// settleHeld tells the owner what the guard has held. Nothing runs in the sandbox any more.
+func (b *builder) settleHeld(ctx context.Context) error {
+	for _, notice := range b.manager.changes.EndHeld(ctx, b.owner, b.id, b.git.recorded) {
+		b.notice(notice)
 	}
-	m.keepWork(dir)
-	b.notice(keptChanges(what, b.id))
 	return nil
 }
 
-func keptChanges(what, id string) string {
-	return fmt.Sprintf("%s kept: review with `supctl diff %[2]s`, then `supctl apply %[2]s` or `supctl discard %[2]s`", what, id)
+// changeWriter is a Sandbox as a changes.Writer.
+type changeWriter struct{ *Sandbox }
+
+func (s changeWriter) AwaitStable(ctx context.Context) error {
+	if err := s.WaitStarted(ctx); err != nil || s.life.Err() == nil {
+		return err
+	}
+	return s.waitGone(ctx)
 }
 
-// whileFrozen runs fn while none of the sandbox's commands can. Its context ends
-// with the sandbox. It returns errEnded, without running fn, if that has come.
-func (s *Sandbox) whileFrozen(ctx context.Context, fn func(context.Context) error) (err error) {
+func (s changeWriter) WhileFrozen(ctx context.Context, fn func(context.Context) error) (err error) {
 	release, err := s.hold(ctx)
 	if err != nil {
-		return errEnded
+		return s.notRunning("is ending; apply again once it has ended")
 	}
 	defer release()
 	s.freezeMu.Lock()
@@ -183,5 +150,3 @@ func (s *Sandbox) whileFrozen(ctx context.Context, fn func(context.Context) erro
 	}
 	return err
 }
-
-var errEnded = errors.New("the sandbox has ended")

@@ -7,9 +7,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/cordon/cordon/internal/child/cow"
-	"github.com/cordon/cordon/internal/sandbox/state"
-	"github.com/cordon/cordon/internal/seccomp"
+	"github.com/cordon/cordon/internal/sandbox/changes"
 )
 
 // KeptCommits returns the ids of the sandboxes that may have commits waiting in a
@@ -25,25 +23,15 @@ func KeptCommits(stateDir string) (ids []string) {
 }
 
 // KeptChanges returns the ids of the change sets in such a directory.
-func KeptChanges(stateDir string) (ids []string) {
-	records, _ := fs.Glob(os.DirFS(stateDir), "changes/*/"+state.WorkRecord) // fails only for a bad pattern
-	for _, record := range records {
-		ids = append(ids, filepath.Base(filepath.Dir(record)))
-	}
-	return ids
-}
+func KeptChanges(stateDir string) []string { return changes.Kept(stateDir) }
 
 // RemoveState deletes a state directory which no supervisor is using.
-func RemoveState(stateDir string) error {
-	filter, err := seccomp.Remover()
-	if err != nil {
-		return err
-	}
+func RemoveState(stateDir string) (err error) {
 	// Only the git directories are a workload's. The rest stays root's, and keeps
 	// its layout, so that a removal which is cut short is recognised and finished.
 	trees, _ := fs.Glob(os.DirFS(stateDir), "git/*/*/*") // fails only for a bad pattern
 	for _, tree := range trees {
-		err = errors.Join(err, cow.RemoveTree(context.Background(), filepath.Join(stateDir, tree), cow.Remover{UID: WorkloadID, Filter: filter}))
+		err = errors.Join(err, changes.RemoveTree(context.Background(), filepath.Join(stateDir, tree), nil))
 	}
 	if err != nil {
 		return err

@@ -22,11 +22,11 @@ func (w *worker) dialGuard() error {
 	return err
 }
 
-// descriptor is an argument of a system call that is one.
+// descriptor marks an argument of a system call as a file descriptor.
 type descriptor int
 
-// orGuard returns err, unless that is the refusal of a read-only mount. Then it has the
-// guard make the same call, whose arguments are descriptors, strings and ints.
+// orGuard returns err, unless that is EROFS. Then it asks the guard to make the same
+// system call, whose arguments are descriptors, strings and ints.
 func (w *worker) orGuard(err error, number int, args ...any) error {
 	_, err = w.askGuard(err, number, args...)
 	return err

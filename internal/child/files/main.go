@@ -1,3 +1,9 @@
+// Package files is the helper that reads, writes, lists and removes the files of a
+// sandbox, so that root never touches one.
+//
+// It starts as root, enters the sandbox's mount namespace, and becomes the workload's
+// user under a seccomp filter before it takes a request. It has a pid namespace of
+// its own, so the workload cannot see it.
 package files
 
 import (
@@ -8,12 +14,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
 
-func init() { reexec.Main(role, run) }
+func init() { reexec.Main(filesmsg.Role, run) }
 
 // worker is the helper once it has given up root. It works on the main thread,
 // the only one that is in the sandbox's mount namespace.
@@ -21,66 +28,72 @@ type worker struct {
 	conn *ipc.Conn
 	data *os.File
 	// self is this process's /proc/self/fd. The sandbox's /proc does not show it.
-	self    int
-	shelves map[inode]int
+	self int
+	// staging has a descriptor for each of Setup.StagingDirs.
+	staging map[inode]int
 	buffer  []byte
 	// guard is nil unless the sandbox has guarded directories.
 	guard *ipc.Conn
 }
 
 func run(conn *ipc.Conn) error {
-	w := &worker{conn: conn, shelves: map[inode]int{}, buffer: make([]byte, chunkSize)}
+	w := &worker{conn: conn, staging: map[inode]int{}, buffer: make([]byte, filesmsg.ChunkBytes)}
 	if err := w.setUp(); err != nil {
 		return err
 	}
+	return w.serve()
+}
+
+// serve answers requests until the supervisor hangs up or a write fails.
+func (w *worker) serve() error {
 	for {
-		var req request
-		if _, err := conn.Recv(&req); errors.Is(err, io.EOF) {
+		var req filesmsg.Request
+		if _, err := w.conn.Recv(&req); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
 		}
 		infos, err := w.do(req)
 		// After a failed write, the rest of the file may still be on its way.
-		last := err != nil && req.Op == opWrite
-		if conn.Send(reply{Infos: infos, Done: true, Failure: failureAt("", err)}) != nil || last {
+		last := err != nil && req.Op == filesmsg.Write
+		if w.conn.Send(filesmsg.Reply{Infos: infos, Done: true, Failure: failureAt("", err)}) != nil || last {
 			return nil //nolint:nilerr // A supervisor that hangs up has cancelled the call.
 		}
 	}
 }
 
-func (w *worker) do(req request) ([]Info, error) {
+func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 	switch req.Op {
-	case opStat:
+	case filesmsg.Stat:
 		return w.stat(req)
-	case opRead:
+	case filesmsg.Read:
 		return nil, w.read(req)
-	case opList:
+	case filesmsg.List:
 		return w.list(req)
-	case opRemove:
+	case filesmsg.Remove:
 		return nil, w.remove(req)
-	case opWrite:
+	case filesmsg.Write:
 		return w.write(req)
-	case opSweep:
-		return nil, w.sweep(req)
+	case filesmsg.RemoveTemp:
+		return nil, w.removeTemp(req)
 	}
 	return nil, unix.ENOSYS
 }
 
-// setUp receives the data socket, followed by the files that join cgroups.
+// setUp receives the Setup, enters the sandbox and gives up root.
 func (w *worker) setUp() error {
-	var setup Setup
+	var setup filesmsg.Setup
 	files, err := w.conn.Recv(&setup)
 	if err != nil {
 		return err
 	}
-	w.data = files[0]
-	root := func() error { return w.enterSandbox(setup, files[1:]) }
-	return harden.Confine(harden.Confinement{User: setup.Identity, Root: root, Filter: setup.Filter})
+	w.data = files.Get(setup.Data)
+	root := func() error { return w.enterSandbox(setup, files) }
+	return harden.Confine(harden.Confinement{User: harden.Identity(setup.User), Root: root, Filter: setup.Filter})
 }
 
 // enterSandbox does the part of the set-up that needs root.
-func (w *worker) enterSandbox(setup Setup, cgroups []*os.File) (err error) {
+func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error) {
 	// A detached copy, from which ".." leads nowhere.
 	if w.self, err = unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC); err != nil {
 		return os.NewSyscallError("open_tree", err)
@@ -89,7 +102,7 @@ func (w *worker) enterSandbox(setup Setup, cgroups []*os.File) (err error) {
 		return fmt.Errorf("enter the sandbox: %w", err)
 	}
 	for _, path := range setup.StagingDirs {
-		if err := w.openShelf(path); err != nil {
+		if err := w.openStaging(path); err != nil {
 			return fmt.Errorf("%s: %w", path, err)
 		}
 	}
@@ -99,12 +112,13 @@ func (w *worker) enterSandbox(setup Setup, cgroups []*os.File) (err error) {
 		}
 	}
 	// Late, so that the runtime's threads and memory exist before any limit applies.
-	for _, group := range cgroups {
-		if _, err := group.WriteString("0"); err != nil {
+	for _, fd := range setup.Cgroups {
+		group := files.Get(fd)
+		_, err := group.WriteString("0")
+		if err := errors.Join(err, group.Close()); err != nil {
 			return fmt.Errorf("join the sandbox's cgroups: %w", err)
 		}
 	}
-	ipc.CloseAll(cgroups)
 	return nil
 }
 
@@ -130,9 +144,9 @@ func enter(init string) error {
 	return os.NewSyscallError("setns", unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS))
 }
 
-// openShelf takes a handle that gives no access by itself: what is done through
-// it is checked against the workload's user.
-func (w *worker) openShelf(path string) error {
+// openStaging opens a staging directory. The descriptor gives no access by itself:
+// what is done through it is checked against the workload's user.
+func (w *worker) openStaging(path string) error {
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
 	fd, err := unix.Openat2(unix.AT_FDCWD, path, &how)
 	if err != nil {
@@ -142,6 +156,6 @@ func (w *worker) openShelf(path string) error {
 	if err := unix.Fstat(fd, &stat); err != nil {
 		return err
 	}
-	w.shelves[inodeOf(&stat)] = fd
+	w.staging[inodeOf(&stat)] = fd
 	return nil
 }

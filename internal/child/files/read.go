@@ -6,21 +6,23 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
-func (w *worker) stat(req request) ([]Info, error) {
+func (w *worker) stat(req filesmsg.Request) ([]filesmsg.Info, error) {
 	p, err := w.resolve(req.Path, lookup{follow: !req.NoFollow})
 	if err != nil {
 		return nil, err
 	}
 	defer p.close()
 	info, err := p.file.info(req.Path)
-	return []Info{info}, err
+	return []filesmsg.Info{info}, err
 }
 
 // read sends the file up to the size that it had at first, so that one which
 // keeps growing still has an end.
-func (w *worker) read(req request) error {
+func (w *worker) read(req filesmsg.Request) error {
 	p, err := w.resolve(req.Path, lookup{follow: true})
 	if err != nil {
 		return err
@@ -37,17 +39,17 @@ func (w *worker) read(req request) error {
 	}
 	file := os.NewFile(uintptr(fd), "file")
 	defer file.Close()
-	if err := w.conn.Send(reply{Infos: []Info{info}}); err != nil {
+	if err := w.conn.Send(filesmsg.Reply{Infos: []filesmsg.Info{info}}); err != nil {
 		return err
 	}
 	for left := info.Size; left > 0; {
-		chunk := w.buffer[:min(left, chunkSize)]
+		chunk := w.buffer[:min(left, filesmsg.ChunkBytes)]
 		if _, err := io.ReadFull(file, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			return errShrank
+			return filesmsg.ErrShrank
 		} else if err != nil {
 			return err
 		}
-		if err := w.conn.Send(reply{Bytes: len(chunk)}); err != nil {
+		if err := w.conn.Send(filesmsg.Reply{Bytes: len(chunk)}); err != nil {
 			return err
 		}
 		if _, err := w.data.Write(chunk); err != nil {
@@ -61,10 +63,10 @@ func (w *worker) read(req request) error {
 // wantFile refuses what is neither a regular file nor a link.
 func wantFile(n *node) error {
 	switch n.kind() {
-	case Directory:
+	case filesmsg.Directory:
 		return unix.EISDIR
-	case Special:
-		return errSpecial
+	case filesmsg.Special:
+		return filesmsg.ErrSpecial
 	}
 	return nil
 }

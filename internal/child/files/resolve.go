@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/sparse"
 )
 
@@ -16,7 +17,7 @@ const (
 	// maxLinks is the kernel's own limit for one path.
 	maxLinks = 40
 	// maxDepth is the most directories that a path of MaxPath can name.
-	maxDepth = (MaxPath + 1) / 2
+	maxDepth = (filesmsg.MaxPath + 1) / 2
 	none     = -1
 )
 
@@ -29,8 +30,9 @@ func inodeOf(stat *unix.Stat_t) inode { return inode{stat.Dev, stat.Ino} }
 type node struct {
 	fd   int
 	stat unix.Stat_t
-	// twin is the same directory on a shelf, where it is writable; or none.
-	twin int
+	// staged is the same directory opened through a staging directory, where it is
+	// writable; or none.
+	staged int
 }
 
 func openNode(dir int, name string) (*node, error) {
@@ -38,7 +40,7 @@ func openNode(dir int, name string) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &node{fd: fd, twin: none}
+	n := &node{fd: fd, staged: none}
 	if err := unix.Fstat(fd, &n.stat); err != nil {
 		n.close()
 		return nil, err
@@ -48,45 +50,45 @@ func openNode(dir int, name string) (*node, error) {
 
 func (n *node) close() {
 	_ = unix.Close(n.fd)
-	if n.twin != none {
-		_ = unix.Close(n.twin)
+	if n.staged != none {
+		_ = unix.Close(n.staged)
 	}
 }
 
 // writable returns the descriptor through which to change a directory.
 func (n *node) writable() int {
-	if n.twin != none {
-		return n.twin
+	if n.staged != none {
+		return n.staged
 	}
 	return n.fd
 }
 
-func (n *node) kind() Type {
+func (n *node) kind() filesmsg.Type {
 	switch n.stat.Mode & unix.S_IFMT {
 	case unix.S_IFREG:
-		return Regular
+		return filesmsg.Regular
 	case unix.S_IFDIR:
-		return Directory
+		return filesmsg.Directory
 	case unix.S_IFLNK:
-		return Symlink
+		return filesmsg.Symlink
 	}
-	return Special
+	return filesmsg.Special
 }
 
 func (n *node) mode() fs.FileMode { return fs.FileMode(n.stat.Mode).Perm() }
 
 func (n *node) readlink() ([]byte, error) {
-	text := make([]byte, MaxPath)
+	text := make([]byte, filesmsg.MaxPath)
 	size, err := unix.Readlinkat(n.fd, "", text)
 	return slices.Clone(text[:max(size, 0)]), err
 }
 
-func (n *node) info(path []byte) (info Info, err error) {
-	info = Info{Path: path, Type: n.kind(), Mode: n.mode(), Seconds: n.stat.Mtim.Sec, Nanos: uint32(n.stat.Mtim.Nsec)}
+func (n *node) info(path []byte) (info filesmsg.Info, err error) {
+	info = filesmsg.Info{Path: path, Type: n.kind(), Mode: n.mode(), Seconds: n.stat.Mtim.Sec, Nanos: uint32(n.stat.Mtim.Nsec)}
 	switch info.Type {
-	case Regular:
+	case filesmsg.Regular:
 		info.Size, info.Sparse = uint64(n.stat.Size), sparse.HasHoles(n.stat.Size, n.stat.Blocks)
-	case Symlink:
+	case filesmsg.Symlink:
 		info.Target, err = n.readlink()
 	}
 	return info, err
@@ -101,10 +103,10 @@ func (n *node) isKernel() bool {
 		(filesystem.Type == unix.PROC_SUPER_MAGIC || filesystem.Type == unix.SYSFS_MAGIC)
 }
 
-// reopen opens the very file that n stands for, whatever has become of its name.
+// reopen opens the file that n refers to, whatever has become of its name.
 func (w *worker) reopen(n *node, flags int) (int, error) {
 	if n.isKernel() {
-		return none, errKernel
+		return none, filesmsg.ErrKernel
 	}
 	return unix.Openat(w.self, strconv.Itoa(n.fd), flags|unix.O_CLOEXEC, 0)
 }
@@ -143,7 +145,7 @@ type lookup struct {
 }
 
 // resolve walks a path one name at a time, which lets it stay out of /proc,
-// make parents and find shelves. It is not what keeps paths off the host: the
+// make parents and find staging directories. It is not what keeps paths off the host: the
 // helper has no root but the sandbox's.
 func (w *worker) resolve(path []byte, how lookup) (*place, error) {
 	root, err := openNode(unix.AT_FDCWD, "/")
@@ -176,7 +178,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 			return nil
 		case err != nil:
 			return err
-		case n.kind() == Symlink && (how.follow || !last):
+		case n.kind() == filesmsg.Symlink && (how.follow || !last):
 			target, err := n.readlink()
 			n.close()
 			if err != nil {
@@ -193,7 +195,8 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 			p.file = n
 			return nil
 		default:
-			// A link may be the workload's, laid to aim a write at what it can only read.
+			// No staging directory is entered after a link, which the workload may have
+			// made in order to aim a write at what it can only read.
 			if err := w.descend(p, n, links == 0); err != nil {
 				return err
 			}
@@ -208,7 +211,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 // child looks a name up, and with create makes it a directory if it is missing.
 func (w *worker) child(n *node, name string, create bool) (*node, error) {
 	if n.isKernel() {
-		return nil, errKernel
+		return nil, filesmsg.ErrKernel
 	}
 	child, err := openNode(n.fd, name)
 	if !create || !errors.Is(err, unix.ENOENT) {
@@ -220,12 +223,12 @@ func (w *worker) child(n *node, name string, create bool) (*node, error) {
 	return openNode(n.fd, name)
 }
 
-// descend makes n, which is p.name, the directory of p.
-func (w *worker) descend(p *place, n *node, findShelf bool) error {
-	n.twin = w.twinOf(p, n, findShelf)
+// descend enters n, which is p.name, so that it becomes the directory of p.
+func (w *worker) descend(p *place, n *node, findStaging bool) error {
+	n.staged = w.openStaged(p, n, findStaging)
 	p.dirs = append(p.dirs, n)
 	switch {
-	case n.kind() != Directory:
+	case n.kind() != filesmsg.Directory:
 		return unix.ENOTDIR
 	case len(p.dirs) > maxDepth:
 		return unix.ENAMETOOLONG
@@ -233,23 +236,23 @@ func (w *worker) descend(p *place, n *node, findShelf bool) error {
 	return nil
 }
 
-// twinOf opens n, which is p.name, through its shelf. A mount that stands on a
-// shelf is another inode, and so has no twin.
-func (w *worker) twinOf(p *place, n *node, findShelf bool) int {
-	dir, name := p.dir().twin, p.name
-	if shelf, ok := w.shelves[inodeOf(&n.stat)]; ok && findShelf {
-		dir, name = shelf, "."
+// openStaged opens n, which is p.name, through the staging directory that it lies in.
+// It returns none if there is no such directory, or if n is a mount within one.
+func (w *worker) openStaged(p *place, n *node, findStaging bool) int {
+	dir, name := p.dir().staged, p.name
+	if staging, ok := w.staging[inodeOf(&n.stat)]; ok && findStaging {
+		dir, name = staging, "."
 	}
 	if dir == none {
 		return none
 	}
-	twin, err := openNode(dir, name)
+	staged, err := openNode(dir, name)
 	if err != nil {
 		return none
 	}
-	if inodeOf(&twin.stat) != inodeOf(&n.stat) {
-		twin.close()
+	if inodeOf(&staged.stat) != inodeOf(&n.stat) {
+		staged.close()
 		return none
 	}
-	return twin.fd
+	return staged.fd
 }

@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
 // direntBytes is how much of a directory is held at a time, at each level.
@@ -37,17 +39,17 @@ func join(dir, name string) string { return strings.TrimSuffix(dir, "/") + "/" +
 // lister is one listing in progress.
 type lister struct {
 	*worker
-	ListOptions
-	batch []Info
+	filesmsg.ListOptions
+	batch []filesmsg.Info
 	size  int
 	// missed is the first path that could not be listed.
-	missed *failure
-	// lost is why nobody is listening any more.
+	missed *filesmsg.Failure
+	// lost is the error of a failed send to the supervisor.
 	lost error
 }
 
 // list sends full batches, and returns the last.
-func (w *worker) list(req request) ([]Info, error) {
+func (w *worker) list(req filesmsg.Request) ([]filesmsg.Info, error) {
 	p, err := w.resolve(req.Path, lookup{follow: true})
 	if errors.Is(err, unix.ENOENT) {
 		return nil, nil
@@ -57,7 +59,7 @@ func (w *worker) list(req request) ([]Info, error) {
 	}
 	defer p.close()
 	l, path := &lister{worker: w, ListOptions: req.ListOptions}, string(req.Path)
-	if p.file.kind() == Directory {
+	if p.file.kind() == filesmsg.Directory {
 		l.note(path, l.listDir(p.file, path))
 	} else {
 		l.note(path, l.add(p.file, path))
@@ -68,7 +70,7 @@ func (w *worker) list(req request) ([]Info, error) {
 	return l.batch, nil
 }
 
-// note records a failure. A file that has gone meanwhile is none.
+// note records a failure. It ignores a file that has gone meanwhile.
 func (l *lister) note(path string, err error) {
 	switch {
 	case err == nil, errors.Is(err, unix.ENOENT):
@@ -88,7 +90,7 @@ func (l *lister) listDir(dir *node, path string) error {
 }
 
 func (l *lister) visit(dir *node, name, path string) error {
-	if len(path) > MaxPath {
+	if len(path) > filesmsg.MaxPath {
 		return unix.ENAMETOOLONG
 	}
 	n, err := openNode(dir.fd, name)
@@ -96,14 +98,14 @@ func (l *lister) visit(dir *node, name, path string) error {
 		return err
 	}
 	defer n.close()
-	if err := l.add(n, path); err != nil || l.Shallow || n.kind() != Directory || n.isKernel() {
+	if err := l.add(n, path); err != nil || l.Shallow || n.kind() != filesmsg.Directory || n.isKernel() {
 		return err
 	}
 	return l.listDir(n, path)
 }
 
 func (l *lister) add(n *node, path string) error {
-	if !l.AllTypes && n.kind() != Regular {
+	if !l.AllTypes && n.kind() != filesmsg.Regular {
 		return nil
 	}
 	info, err := n.info([]byte(path))
@@ -112,21 +114,21 @@ func (l *lister) add(n *node, path string) error {
 	}
 	const otherFields = 128
 	l.batch = append(l.batch, info)
-	if l.size += otherFields + len(info.Path) + len(info.Target); l.size >= batchBytes {
-		l.lost = l.conn.Send(reply{Infos: l.batch})
+	if l.size += otherFields + len(info.Path) + len(info.Target); l.size >= filesmsg.BatchBytes {
+		l.lost = l.conn.Send(filesmsg.Reply{Infos: l.batch})
 		l.batch, l.size = l.batch[:0], 0
 	}
 	return l.lost
 }
 
-func (w *worker) remove(req request) error {
+func (w *worker) remove(req filesmsg.Request) error {
 	p, err := w.resolve(req.Path, lookup{})
 	if err != nil {
 		return err
 	}
 	defer p.close()
 	if p.name == "." {
-		return errMountPoint
+		return filesmsg.ErrMountPoint
 	}
 	if f := w.unlink(p.dir().writable(), p.name, string(req.Path), req.Recursive); f != nil {
 		return f
@@ -134,9 +136,9 @@ func (w *worker) remove(req request) error {
 	return nil
 }
 
-// unlink empties a directory only once the kernel has said that nothing else
-// stands in the way. So it never enters a mount, nor a directory that must stay.
-func (w *worker) unlink(dir int, name, path string, recursive bool) *failure {
+// unlink removes a name. It empties a directory only after rmdir has failed with
+// ENOTEMPTY, so it never enters a mount, nor a directory that it may not remove.
+func (w *worker) unlink(dir int, name, path string, recursive bool) *filesmsg.Failure {
 	err := w.unlinkAt(dir, name, 0)
 	if errors.Is(err, unix.EISDIR) {
 		err = w.unlinkAt(dir, name, unix.AT_REMOVEDIR)
@@ -147,13 +149,13 @@ func (w *worker) unlink(dir int, name, path string, recursive bool) *failure {
 		}
 	}
 	if errors.Is(err, unix.EBUSY) {
-		err = errMountPoint
+		err = filesmsg.ErrMountPoint
 	}
 	return failureAt(path, err)
 }
 
 func (w *worker) empty(parent int, name, path string) error {
-	if len(path) > MaxPath {
+	if len(path) > filesmsg.MaxPath {
 		return unix.ENAMETOOLONG
 	}
 	dir, err := openNode(parent, name)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/sparse"
 )
 
@@ -16,14 +17,14 @@ const (
 	defaultDirMode  fs.FileMode = 0o755
 )
 
-func (w *worker) write(req request) ([]Info, error) {
-	p, err := w.resolve(req.Path, lookup{follow: req.Type != Symlink, optional: true, parents: true})
+func (w *worker) write(req filesmsg.Request) ([]filesmsg.Info, error) {
+	p, err := w.resolve(req.Path, lookup{follow: req.Type != filesmsg.Symlink, optional: true, parents: true})
 	if err != nil {
 		return nil, err
 	}
 	defer p.close()
 	var written *node
-	if req.Type == Directory {
+	if req.Type == filesmsg.Directory {
 		written, err = w.makeDirectory(p, req.Mode)
 	} else {
 		written, err = w.replace(p, req)
@@ -33,7 +34,7 @@ func (w *worker) write(req request) ([]Info, error) {
 	}
 	defer written.close()
 	info, err := written.info(req.Path)
-	return []Info{info}, err
+	return []filesmsg.Info{info}, err
 }
 
 func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
@@ -47,7 +48,7 @@ func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	if n.kind() != Directory {
+	if n.kind() != filesmsg.Directory {
 		err = unix.ENOTDIR
 	} else if mode != nil && *mode != n.mode() {
 		// Only if it must, since this clears an inherited setgid bit.
@@ -71,7 +72,7 @@ func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
 }
 
 // replace makes the whole file or link under its temporary name, and renames it.
-func (w *worker) replace(p *place, req request) (written *node, err error) {
+func (w *worker) replace(p *place, req filesmsg.Request) (written *node, err error) {
 	if p.file != nil {
 		if err := w.checkReplaceable(p); err != nil {
 			return nil, err
@@ -83,7 +84,7 @@ func (w *worker) replace(p *place, req request) (written *node, err error) {
 			_ = w.unlinkAt(dir, req.Temp, 0)
 		}
 	}()
-	if req.Type == Symlink {
+	if req.Type == filesmsg.Symlink {
 		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
 	} else {
 		err = w.receiveFile(dir, p.file, req)
@@ -101,7 +102,8 @@ func (w *worker) replace(p *place, req request) (written *node, err error) {
 	return written, nil
 }
 
-// checkReplaceable says before the data is sent what the rename would say after.
+// checkReplaceable returns the error that the final rename would give, so that no
+// data is sent in vain.
 func (w *worker) checkReplaceable(p *place) error {
 	old := p.file
 	if err := wantFile(old); err != nil {
@@ -116,12 +118,12 @@ func (w *worker) checkReplaceable(p *place) error {
 		// A file that the guard holds is such a mount too.
 		return w.orGuard(unix.EROFS, unix.SYS_FACCESSAT2, descriptor(p.dir().fd), p.name, unix.F_OK, unix.AT_SYMLINK_NOFOLLOW)
 	}
-	return errMountPoint
+	return filesmsg.ErrMountPoint
 }
 
-// receiveFile leaves the file at req.Temp. Where the filesystem allows, it has
-// no name until it is whole, so that not even a kill leaves a part of it.
-func (w *worker) receiveFile(dir int, old *node, req request) error {
+// receiveFile writes the content to req.Temp. Where the filesystem allows, the file
+// has no name until it is whole, so that not even a kill leaves a part of it.
+func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request) error {
 	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
 	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
 	named := errors.Is(err, unix.EOPNOTSUPP)
@@ -147,7 +149,7 @@ func (w *worker) receiveFile(dir int, old *node, req request) error {
 	mode := defaultFileMode
 	if old != nil {
 		mode = old.mode()
-		// The mode speaks of the old group, which the user may not be free to give.
+		// The old mode was meant for the old group. The user may not be allowed to set it.
 		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
 		// A crash of the host must not lose both the old content and the new.
 		if err := file.Sync(); err != nil {
@@ -169,7 +171,7 @@ func (w *worker) receiveFile(dir int, old *node, req request) error {
 
 func (w *worker) receive(file io.Writer) error {
 	for {
-		var next piece
+		var next filesmsg.Piece
 		if _, err := w.conn.Recv(&next); err != nil || next.End {
 			return err
 		}
@@ -183,8 +185,8 @@ func (w *worker) receive(file io.Writer) error {
 	}
 }
 
-func (w *worker) sweep(req request) error {
-	p, err := w.resolve(req.Path, lookup{follow: req.Type != Symlink, optional: true})
+func (w *worker) removeTemp(req filesmsg.Request) error {
+	p, err := w.resolve(req.Path, lookup{follow: req.Type != filesmsg.Symlink, optional: true})
 	if err != nil {
 		return err
 	}

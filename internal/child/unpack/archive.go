@@ -15,6 +15,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/cordon/cordon/internal/model/sparse"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 const (
@@ -37,7 +38,7 @@ func fromLayout(open func(name string) (io.ReadCloser, error)) (contents, error)
 // archive is a tar file. Its members are read in place.
 type archive struct {
 	file   *os.File
-	limits Limits
+	limits unpackmsg.Limits
 	// scratch returns an empty file for the plain copy of a compressed archive.
 	scratch func() (*os.File, error)
 }
@@ -168,7 +169,7 @@ func (a *archive) list(stream io.Reader) (memberTable, error) {
 		}
 		members[name] = m
 	}
-	return members, a.limits.tooMany()
+	return members, errTooMany(a.limits)
 }
 
 func (a *archive) open(m member) (io.ReadCloser, error) {

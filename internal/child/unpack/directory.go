@@ -14,7 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 // directory is a root filesystem as it lies on the host. It is copied, and not
@@ -22,14 +23,14 @@ import (
 // can read, and can belong to the workload whoever owns the original.
 type directory struct {
 	root   *os.Root
-	limits Limits
+	limits unpackmsg.Limits
 	id     string
 	bytes  uint64
 }
 
 // fromDirectory takes a digest of every entry's inode and change time, which
 // tells one state of a directory from another without reading a file.
-func fromDirectory(root *os.Root, limits Limits, reader harden.Identity) (contents, error) {
+func fromDirectory(root *os.Root, limits unpackmsg.Limits, reader account.User) (contents, error) {
 	d := &directory{root: root, limits: limits}
 	sum := sha256.New()
 	// What a copy holds depends on the groups that it was read with.
@@ -129,7 +130,7 @@ func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo)
 			return err
 		}
 		if entries += uint64(len(names)); entries > d.limits.Entries {
-			return d.limits.tooMany()
+			return errTooMany(d.limits)
 		}
 		for _, name := range names {
 			if err := enter(dir, path.Join(at, name)); errors.Is(err, unix.EACCES) {

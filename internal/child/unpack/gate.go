@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -26,7 +25,7 @@ type gate struct {
 // name can list before the one that answers.
 func (g *gate) registryIsPrivate() bool { return g.private.Load() && !g.public.Load() }
 
-func isLoopback(t policy.Target) bool { return t.Name == gateway.Localhost || t.Addr.IsLoopback() }
+func isLoopback(t policy.Target) bool { return t.Name == policy.Localhost || t.Addr.IsLoopback() }
 
 func (g *gate) checkHost(target policy.Target) error {
 	_, err := g.policyFor(target, nil)
@@ -57,7 +56,7 @@ func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.
 		if decision.Allowed {
 			return p, nil
 		}
-		if gateway.Denied(decision) {
+		if decision.Denied() {
 			why = fmt.Sprintf("is denied by the rule %q", decision.Rule)
 		}
 	}

@@ -4,13 +4,12 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
 func TestGateGrantsOnlyWhatNamingTheRegistryStandsFor(t *testing.T) {
 	target := func(host string) policy.Target {
-		target, _ := gateway.TargetOf(host, policy.TCP, 443)
+		target, _ := policy.TargetOf(host, policy.TCP, 443)
 		return target
 	}
 	type hop struct {

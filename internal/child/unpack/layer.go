@@ -16,6 +16,8 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 const (
@@ -56,14 +58,14 @@ func isZstd(magic []byte) bool {
 // which stops one that expands without end and holds no entry.
 type bounded struct {
 	io.Reader
-	limits Limits
+	limits unpackmsg.Limits
 	read   uint64
 }
 
 func (b *bounded) Read(p []byte) (int, error) {
 	n, err := b.Reader.Read(p)
 	if b.read += uint64(n); b.read/2 > b.limits.Bytes {
-		return n, b.limits.tooLarge()
+		return n, errTooLarge(b.limits)
 	}
 	return n, err
 }

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 func TestNoLayerTouchesAnythingOutsideItsTree(t *testing.T) { rapid.Check(t, layersStayInside(t)) }
@@ -40,7 +42,7 @@ func layersStayInside(t testing.TB) func(*rapid.T) {
 		root, err := os.OpenRoot(dir)
 		must(err)
 		defer root.Close()
-		out := newTree(root, Limits{Bytes: 1 << 30, Entries: 1 << 20}, 1<<30)
+		out := newTree(root, unpackmsg.Limits{Bytes: 1 << 30, Entries: 1 << 20}, 1<<30)
 		for range 12 {
 			var layer bytes.Buffer
 			w := tar.NewWriter(&layer)

@@ -1,3 +1,10 @@
+// Package unpack is the helper that reads an image and writes its files. Every
+// archive, manifest and answer of a registry is parsed here and nowhere else.
+//
+// The helper starts as root, and before it reads any of them becomes the
+// caller's user, closed to that user's debuggers and signals, with no
+// capability, an empty root and a seccomp filter. The only directory that it
+// can write is a detached mount, which has no parent to climb to.
 package unpack
 
 import (
@@ -11,12 +18,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
 
-func init() { reexec.Main(Role, run) }
+func init() { reexec.Main(unpackmsg.Role, run) }
 
 // contents are an image that has been identified but not yet read.
 type contents interface {
@@ -32,7 +40,7 @@ var (
 )
 
 func run(conn *ipc.Conn) error {
-	var job Job
+	var job unpackmsg.Job
 	files, err := conn.Recv(&job)
 	if err != nil {
 		return err
@@ -40,66 +48,66 @@ func run(conn *ipc.Conn) error {
 	if err := confine(job); err != nil {
 		return err
 	}
-	summary, err := work(conn, job, files)
+	summary, err := work(conn, job, files.Get(job.Source))
 	if err == nil {
-		return conn.Send(Reply{Done: &summary})
+		return conn.Send(unpackmsg.Reply{Done: &summary})
 	}
-	reply := Reply{Error: clip(job.Registry.redact(err.Error()))}
+	reply := unpackmsg.Reply{Error: clip(redact(job.Registry, err.Error()))}
 	if errors.Is(err, errForbidden) {
-		reply.Cause = Forbidden
+		reply.Cause = unpackmsg.Forbidden
 	} else if errors.Is(err, errNoRoom) {
-		reply.Cause = NoRoom
+		reply.Cause = unpackmsg.NoRoom
 	}
 	return conn.Send(reply)
 }
 
-func work(conn *ipc.Conn, job Job, files []*os.File) (Summary, error) {
-	var scratch []*os.File
-	image, err := identify(job, files, func() (_ *os.File, err error) {
-		if err := conn.Send(Reply{NeedsScratch: true}); err != nil {
+func work(conn *ipc.Conn, job unpackmsg.Job, source *os.File) (unpackmsg.Summary, error) {
+	var scratch ipc.Files
+	image, err := identify(job, source, func() (_ *os.File, err error) {
+		if err := conn.Send(unpackmsg.Reply{NeedsScratch: true}); err != nil {
 			return nil, err
 		}
-		if scratch, err = conn.Recv(&struct{}{}); err != nil {
-			return nil, err
-		}
-		return scratch[0], nil
+		var answer unpackmsg.Scratch
+		scratch, err = conn.Recv(&answer)
+		return scratch.Get(answer.File), err
 	})
 	if err != nil {
-		return Summary{}, err
+		return unpackmsg.Summary{}, err
 	}
-	if err := conn.Send(Reply{Digest: image.digest()}); err != nil {
-		return Summary{}, err
+	if err := conn.Send(unpackmsg.Reply{Digest: image.digest()}); err != nil {
+		return unpackmsg.Summary{}, err
 	}
-	var order Order
-	if files, err = conn.Recv(&order); err != nil {
-		return Summary{}, err
-	}
-	root, err := rootAt(files[0])
+	var order unpackmsg.Order
+	files, err := conn.Recv(&order)
 	if err != nil {
-		return Summary{}, err
+		return unpackmsg.Summary{}, err
+	}
+	root, err := rootAt(files.Get(order.Dir))
+	if err != nil {
+		return unpackmsg.Summary{}, err
 	}
 	out := newTree(root, job.Limits, order.Room)
-	progress := &meter{Progress: Progress{Total: image.size()}, report: func(p Progress) error { return conn.Send(Reply{Progress: &p}) }}
+	progress := &meter{Progress: unpackmsg.Progress{Total: image.size()}, report: func(p unpackmsg.Progress) error { return conn.Send(unpackmsg.Reply{Progress: &p}) }}
 	if err := image.writeTo(out, progress); err != nil {
-		return Summary{}, err
+		return unpackmsg.Summary{}, err
 	}
 	// Closing the scratch file deletes it, which spares the sync its content.
 	ipc.CloseAll(scratch)
 	return out.summary, out.sync()
 }
 
-func identify(job Job, files []*os.File, scratch func() (*os.File, error)) (contents, error) {
+func identify(job unpackmsg.Job, source *os.File, scratch func() (*os.File, error)) (contents, error) {
 	if job.Registry != nil {
 		return fromRegistry(job.Registry)
 	}
-	info, err := files[0].Stat()
+	info, err := source.Stat()
 	if err != nil {
 		return nil, err
 	}
 	if !info.IsDir() {
-		return fromArchive(&archive{files[0], job.Limits, scratch})
+		return fromArchive(&archive{source, job.Limits, scratch})
 	}
-	root, err := rootAt(files[0])
+	root, err := rootAt(source)
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +131,7 @@ func rootAt(dir *os.File) (*os.Root, error) {
 }
 
 // confine must run on the thread that the process began with.
-func confine(job Job) error {
+func confine(job unpackmsg.Job) error {
 	etc := map[string][]byte{}
 	if job.Registry != nil {
 		// The pool is loaded once, and then serves every TLS connection.
@@ -140,13 +148,13 @@ func confine(job Job) error {
 		// With a search suffix, the host that is dialled is not the one that was judged.
 		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
-	return harden.Confine(harden.Confinement{User: job.User, Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
+	return harden.Confine(harden.Confinement{User: harden.Identity(job.User), Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
 }
 
 // meter counts the source's bytes, and reports them a few times a second.
 type meter struct {
-	Progress
-	report func(Progress) error
+	unpackmsg.Progress
+	report func(unpackmsg.Progress) error
 	last   time.Time
 }
 
@@ -158,3 +166,5 @@ func (m *meter) Write(p []byte) (int, error) {
 	m.last = time.Now()
 	return len(p), m.report(m.Progress)
 }
+
+func clip(text string) string { return text[:min(len(text), unpackmsg.MaxText)] }

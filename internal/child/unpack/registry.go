@@ -19,8 +19,8 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 const (
@@ -29,16 +29,7 @@ const (
 	stallTimeout = 2 * time.Minute
 )
 
-// CanonicalReference spells a reference in full, with its registry and its tag or digest.
-func CanonicalReference(reference string) (string, error) {
-	ref, err := name.ParseReference(reference)
-	if err != nil {
-		return "", errors.New("it is not of the form [REGISTRY/]NAME[:TAG][@sha256:HEX], with the name in lower case")
-	}
-	return ref.Name(), nil
-}
-
-func fromRegistry(r *Registry) (contents, error) {
+func fromRegistry(r *unpackmsg.Registry) (contents, error) {
 	ref, err := name.ParseReference(r.Reference)
 	if err != nil {
 		return nil, err
@@ -88,7 +79,7 @@ func fromRegistry(r *Registry) (contents, error) {
 }
 
 // redact removes the credentials, which a server may echo, from the text of an error.
-func (r *Registry) redact(text string) string {
+func redact(r *unpackmsg.Registry, text string) string {
 	if r == nil {
 		return text
 	}
@@ -109,12 +100,12 @@ func (r *Registry) redact(text string) string {
 
 // courier carries every request of a pull, redirects and token requests too.
 type courier struct {
-	*Registry
+	*unpackmsg.Registry
 	gate            *gate
 	direct, proxied *http.Transport
 }
 
-func newCourier(r *Registry, registry string) (*courier, error) {
+func newCourier(r *unpackmsg.Registry, registry string) (*courier, error) {
 	named, err := targetOf(&url.URL{Scheme: "https", Host: registry})
 	if err != nil {
 		return nil, err
@@ -148,7 +139,7 @@ func targetOf(u *url.URL) (policy.Target, error) {
 		port = u.Scheme
 	}
 	number, err := net.LookupPort("tcp", port)
-	target, ok := gateway.TargetOf(u.Hostname(), policy.TCP, uint16(number))
+	target, ok := policy.TargetOf(u.Hostname(), policy.TCP, uint16(number))
 	if err != nil || !ok || number == 0 {
 		return target, fmt.Errorf("%.200q is not a host and port", u.Host)
 	}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/sparse"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 const (
@@ -27,9 +28,9 @@ const (
 // to the helper's user, and no mode has more than the permission and sticky bits.
 type tree struct {
 	root    *os.Root
-	limits  Limits
+	limits  unpackmsg.Limits
 	room    uint64
-	summary Summary
+	summary unpackmsg.Summary
 	buffer  []byte
 	// omitted has the paths of the devices and FIFOs, which are not made.
 	omitted map[[16]byte]bool
@@ -41,7 +42,7 @@ type tree struct {
 	}
 }
 
-func newTree(root *os.Root, limits Limits, room uint64) *tree {
+func newTree(root *os.Root, limits unpackmsg.Limits, room uint64) *tree {
 	return &tree{root: root, limits: limits, room: room, buffer: make([]byte, 256<<10), omitted: map[[16]byte]bool{}}
 }
 
@@ -51,20 +52,20 @@ func (t *tree) admit(size int64) error {
 	t.summary.Bytes += max(1, (uint64(size)+blockSize-1)/blockSize) * blockSize
 	switch {
 	case t.summary.Entries > t.limits.Entries:
-		return t.limits.tooMany()
+		return errTooMany(t.limits)
 	case t.summary.Bytes > t.limits.Bytes:
-		return t.limits.tooLarge()
+		return errTooLarge(t.limits)
 	case t.summary.Bytes > t.room:
 		return errNoRoom
 	}
 	return nil
 }
 
-func (l Limits) tooMany() error {
+func errTooMany(l unpackmsg.Limits) error {
 	return fmt.Errorf("the image has more than %d entries, the operator's images.max_entries", l.Entries)
 }
 
-func (l Limits) tooLarge() error {
+func errTooLarge(l unpackmsg.Limits) error {
 	return fmt.Errorf("the image unpacks to more than %d bytes, the operator's images.max_size", l.Bytes)
 }
 

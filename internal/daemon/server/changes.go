@@ -10,8 +10,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/child/cow"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/model/changesmsg"
+	"github.com/cordon/cordon/internal/sandbox/changes"
 )
 
 // changeBatchBytes keeps a response, with one more patch, within gRPC's default limit.
@@ -19,14 +19,14 @@ const changeBatchBytes = 256 << 10
 
 // ListChangeSets implements the API.
 func (s *Server) ListChangeSets(ctx context.Context, _ *cordonv1.ListChangeSetsRequest) (*cordonv1.ListChangeSetsResponse, error) {
-	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.ListChangeSets(callerOf(ctx)), changeSetToProto)}, nil
+	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.Changes().List(callerOf(ctx)), changeSetToProto)}, nil
 }
 
 // DiffChanges implements the API.
 func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.ServerStreamingServer[cordonv1.DiffChangesResponse]) error {
-	ctx, query := stream.Context(), cow.Query{Paths: req.GetPaths(), Patch: req.GetPatch()}
+	ctx, query := stream.Context(), changesmsg.Query{Paths: req.GetPaths(), Patch: req.GetPatch()}
 	batch, size := &cordonv1.DiffChangesResponse{}, 0
-	review, err := s.manager.DiffChanges(ctx, callerOf(ctx), sandbox.ReviewRequest{Ref: req.GetSandbox(), Query: query, To: req.GetTo()}, func(c *cow.Change) error {
+	review, err := s.manager.Changes().Diff(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()}, func(c *changesmsg.Change) error {
 		change := changeToProto(c)
 		batch.Changes = append(batch.Changes, change)
 		if size += proto.Size(change); size < changeBatchBytes {
@@ -48,21 +48,21 @@ func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.Serve
 
 // ApplyChanges implements the API.
 func (s *Server) ApplyChanges(ctx context.Context, req *cordonv1.ApplyChangesRequest) (*cordonv1.ApplyChangesResponse, error) {
-	query := cow.Query{Paths: req.GetPaths(), Digest: req.GetDigest(), Force: req.GetForce()}
-	done, err := s.manager.ApplyChanges(ctx, callerOf(ctx), sandbox.ReviewRequest{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
+	query := changesmsg.Query{Paths: req.GetPaths(), Digest: req.GetDigest(), Force: req.GetForce()}
+	done, err := s.manager.Changes().Apply(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
 	return &cordonv1.ApplyChangesResponse{Applied: uint32(done.Applied), Skipped: uint32(done.Skipped), Remaining: uint32(done.Remaining), Kept: done.Kept}, err
 }
 
 // DiscardChanges implements the API.
 func (s *Server) DiscardChanges(ctx context.Context, req *cordonv1.DiscardChangesRequest) (*cordonv1.DiscardChangesResponse, error) {
-	return &cordonv1.DiscardChangesResponse{}, s.manager.DiscardChanges(ctx, callerOf(ctx), req.GetSandbox())
+	return &cordonv1.DiscardChangesResponse{}, s.manager.Changes().Discard(ctx, callerOf(ctx), req.GetSandbox())
 }
 
-func changeSetToProto(c sandbox.ChangeSetInfo) *cordonv1.ChangeSet {
+func changeSetToProto(c changes.Info) *cordonv1.ChangeSet {
 	return &cordonv1.ChangeSet{SandboxId: c.ID, Name: c.Name, OwnerUid: c.OwnerUID, Workspace: c.Workspace, CreateTime: timeToProto(c.Created), Live: c.Live, Held: c.Held}
 }
 
-func changeToProto(c *cow.Change) *cordonv1.Change {
+func changeToProto(c *changesmsg.Change) *cordonv1.Change {
 	change := &cordonv1.Change{
 		Path: strings.ToValidUTF8(string(c.Path), "\uFFFD"), Kind: cordonv1.ChangeKind(c.Kind),
 		Host: changeSideToProto(c.Old), Sandbox: changeSideToProto(c.New),
@@ -74,7 +74,7 @@ func changeToProto(c *cow.Change) *cordonv1.Change {
 	return change
 }
 
-func changeSideToProto(v cow.Version) *cordonv1.ChangeSide {
+func changeSideToProto(v changesmsg.Version) *cordonv1.ChangeSide {
 	side := &cordonv1.ChangeSide{
 		Type: cordonv1.ChangeSide_TYPE_OTHER, Mode: v.Mode &^ unix.S_IFMT, SizeBytes: uint64(v.Size),
 		LinkTarget: strings.ToValidUTF8(string(v.Target), "\uFFFD"),

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/child/files"
+	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
 // ReadFile implements the API.
@@ -19,7 +19,7 @@ func (s *Server) ReadFile(req *cordonv1.ReadFileRequest, stream cordonv1.Supervi
 	if err != nil {
 		return err
 	}
-	return box.ReadFile(stream.Context(), string(req.GetPath()), func(info files.Info) error {
+	return box.Files().Read(stream.Context(), string(req.GetPath()), func(info filesmsg.Info) error {
 		return stream.Send(&cordonv1.ReadFileResponse{Response: &cordonv1.ReadFileResponse_Info{Info: fileInfoToProto(info)}})
 	}, func(data []byte) error {
 		return stream.Send(&cordonv1.ReadFileResponse{Response: &cordonv1.ReadFileResponse_Data{Data: data}})
@@ -41,21 +41,22 @@ func (s *Server) WriteFile(stream cordonv1.SupervisorService_WriteFileServer) er
 		return err
 	}
 	next := func() ([]byte, error) { return nextFileData(stream) }
-	if entry.Type != files.Regular {
+	if entry.Type != filesmsg.Regular {
 		if _, err := next(); err == nil {
 			return invalid("data", "only a regular file has data")
 		} else if !errors.Is(err, io.EOF) {
 			return err
 		}
 	}
-	info, err := box.WriteFile(stream.Context(), entry, next)
+	info, err := box.Files().Write(stream.Context(), entry, next)
 	if err != nil {
 		return err
 	}
 	return stream.SendAndClose(&cordonv1.WriteFileResponse{Info: fileInfoToProto(info)})
 }
 
-// nextFileData returns io.EOF for the end message, and never for the stream's own end.
+// nextFileData returns the next part of a file. It returns io.EOF for the end message,
+// and never for the stream's own end.
 func nextFileData(stream cordonv1.SupervisorService_WriteFileServer) ([]byte, error) {
 	req, err := stream.Recv()
 	switch {
@@ -77,8 +78,8 @@ func (s *Server) ListFiles(req *cordonv1.ListFilesRequest, stream cordonv1.Super
 	if err != nil {
 		return err
 	}
-	options := files.ListOptions{AllTypes: req.GetAllTypes(), Shallow: req.GetShallow()}
-	return box.ListFiles(stream.Context(), string(req.GetPath()), options, func(batch []files.Info) error {
+	options := filesmsg.ListOptions{AllTypes: req.GetAllTypes(), Shallow: req.GetShallow()}
+	return box.Files().List(stream.Context(), string(req.GetPath()), options, func(batch []filesmsg.Info) error {
 		return stream.Send(&cordonv1.ListFilesResponse{Files: each(batch, fileInfoToProto)})
 	})
 }
@@ -89,7 +90,7 @@ func (s *Server) Stat(ctx context.Context, req *cordonv1.StatRequest) (*cordonv1
 	if err != nil {
 		return nil, err
 	}
-	info, err := box.StatFile(ctx, string(req.GetPath()), req.GetNoFollow())
+	info, err := box.Files().Stat(ctx, string(req.GetPath()), req.GetNoFollow())
 	return &cordonv1.StatResponse{Info: fileInfoToProto(info)}, err
 }
 
@@ -99,16 +100,16 @@ func (s *Server) Remove(ctx context.Context, req *cordonv1.RemoveRequest) (*cord
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.RemoveResponse{}, box.RemoveFile(ctx, string(req.GetPath()), req.GetRecursive())
+	return &cordonv1.RemoveResponse{}, box.Files().Remove(ctx, string(req.GetPath()), req.GetRecursive())
 }
 
-func fileEntryFromProto(start *cordonv1.WriteFileStart) (files.Entry, error) {
-	entry := files.Entry{Path: start.GetPath(), Type: max(files.Type(start.GetType()), files.Regular), Target: start.GetLinkTarget(), Sparse: start.GetSparse()}
+func fileEntryFromProto(start *cordonv1.WriteFileStart) (filesmsg.Entry, error) {
+	entry := filesmsg.Entry{Path: start.GetPath(), Type: max(filesmsg.Type(start.GetType()), filesmsg.Regular), Target: start.GetLinkTarget(), Sparse: start.GetSparse()}
 	if start.Mode != nil {
 		entry.Mode = new(fs.FileMode(start.GetMode()))
 	}
-	switch isLink := entry.Type == files.Symlink; {
-	case entry.Type == files.Special:
+	switch isLink := entry.Type == filesmsg.Symlink; {
+	case entry.Type == filesmsg.Special:
 		return entry, invalid("start.type", "FIFOs, sockets and devices cannot be written")
 	case start.GetMode() > uint32(fs.ModePerm):
 		return entry, invalid("start.mode", "%#o is more than the permission bits, 0777; setuid, setgid and sticky cannot be set", start.GetMode())
@@ -116,13 +117,13 @@ func fileEntryFromProto(start *cordonv1.WriteFileStart) (files.Entry, error) {
 		return entry, invalid("start.mode", "a symbolic link has no mode")
 	case isLink != (len(entry.Target) > 0):
 		return entry, invalid("start.link_target", "a symbolic link needs one, and nothing else has one")
-	case len(entry.Target) > files.MaxPath || bytes.IndexByte(entry.Target, 0) >= 0:
-		return entry, invalid("start.link_target", "it is over %d bytes long or has a NUL byte", files.MaxPath)
+	case len(entry.Target) > filesmsg.MaxPath || bytes.IndexByte(entry.Target, 0) >= 0:
+		return entry, invalid("start.link_target", "it is over %d bytes long or has a NUL byte", filesmsg.MaxPath)
 	}
 	return entry, nil
 }
 
-func fileInfoToProto(info files.Info) *cordonv1.FileInfo {
+func fileInfoToProto(info filesmsg.Info) *cordonv1.FileInfo {
 	// A workload can set any time, and one out of range would not decode.
 	const year1, year9999 = -62135596800, 253402300799
 	return &cordonv1.FileInfo{

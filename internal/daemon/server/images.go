@@ -7,7 +7,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/image"
 )
 
@@ -31,7 +30,7 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 	stored, err := func() (image.Image, error) {
 		defer sending.Wait()
 		defer close(latest)
-		return s.manager.PullImage(stream.Context(), callerOf(stream.Context()), sandbox.Pull{
+		return s.manager.PullImage(stream.Context(), callerOf(stream.Context()), image.Request{
 			Image: *imageFromProto(req.GetImage()), Refresh: req.GetRefresh(),
 			Username: req.GetCredentials().GetUsername(), Password: req.GetCredentials().GetPassword(),
 			Report: func(p image.Progress) {
@@ -51,12 +50,12 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 
 // ListImages implements the API.
 func (s *Server) ListImages(ctx context.Context, _ *cordonv1.ListImagesRequest) (*cordonv1.ListImagesResponse, error) {
-	return &cordonv1.ListImagesResponse{Images: each(s.manager.Images(callerOf(ctx)), storedImageToProto)}, nil
+	return &cordonv1.ListImagesResponse{Images: each(s.manager.Images().List(callerOf(ctx)), storedImageToProto)}, nil
 }
 
 // PruneImages implements the API.
 func (s *Server) PruneImages(ctx context.Context, req *cordonv1.PruneImagesRequest) (*cordonv1.PruneImagesResponse, error) {
-	removed, err := s.manager.PruneImages(callerOf(ctx), sandbox.Prune{
+	removed, err := s.manager.Images().Prune(callerOf(ctx), image.Selection{
 		Images: req.GetImages(), UnusedFor: req.GetUnusedFor().AsDuration(), AllOwners: req.GetAllOwners(),
 	})
 	return &cordonv1.PruneImagesResponse{Images: each(removed, storedImageToProto)}, err

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -16,240 +14,238 @@ import (
 
 	"github.com/cordon/cordon/internal/backend/native/rootfs"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/child/unpack"
+	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
+	"github.com/cordon/cordon/internal/seccomp"
 )
 
-// Pull is a request for an image.
-type Pull struct {
-	Owner uint32
-	// Name is a canonical reference, or the path that Source was opened by.
-	Name string
-	// Field is the part of the request that errors are about.
-	Field string
-	Job   unpack.Job
-	// Source goes with Job, and stays the caller's to close.
-	Source *os.File
-	// Refresh asks a registry even about a reference that is stored.
-	Refresh bool
-	// Quota bounds the bytes of all the owner's images.
-	Quota uint64
-	// Cgroup is called once, if a helper is needed.
-	Cgroup func() (cgroup.Placement, error)
-	// Report receives the progress. While it blocks, so does the helper.
-	Report func(Progress)
-}
-
-// Phase is what a pull is doing.
-type Phase int
-
-// The phases, numbered as in the API.
+// The bounds of the helper that unpacks an image.
 const (
-	Resolving Phase = iota + 1
-	Waiting
-	Unpacking
+	helperMemory = 512 << 20
+	helperPids   = 64
 )
 
-// Progress is how far a pull has come.
-type Progress struct {
-	Phase Phase
-	unpack.Progress
+// PlaceHelper makes the cgroups for one of an owner's helpers.
+type PlaceHelper func(owner uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error)
+
+// pull is one call of Get.
+type pull struct {
+	Request
+	store *Store
+	owner uint32
+	// quota bounds the bytes of all the owner's images.
+	quota uint64
+	job   unpackmsg.Job
+	name  Name
+
+	// unlock is set once the pull holds the owner's unpacking lock, and stored is what
+	// the owner had then.
+	unlock func()
+	stored usage
+	// gaveScratch is set once the helper has a scratch file.
+	gaveScratch bool
+	// staged is the directory into which the helper unpacks digest, once it has been told to.
+	staged, digest string
+	// One of lease and summary is set in the end: the image was stored already, or is now in staged.
+	lease   *Lease
+	summary *unpackmsg.Summary
 }
 
 // Get returns a lease on an image, which it unpacks unless the owner has it.
-func (s *Store) Get(ctx context.Context, p Pull) (*Lease, error) {
-	name, settled, err := p.name()
-	if err != nil {
-		return nil, err
+func (s *Store) Get(ctx context.Context, cfg *config.Config, owner caller.Identity, r Request, place PlaceHelper) (_ *Lease, err error) {
+	limits := cfg.Images
+	ctx, cancel := context.WithTimeoutCause(ctx, limits.PullTimeout, errdefs.New(errdefs.ImageUnavailable, r.Field,
+		"the image was not ready within %v, the operator's images.pull_timeout", limits.PullTimeout))
+	defer cancel()
+	p := &pull{Request: r, store: s, owner: owner.UID, quota: uint64(limits.MaxSizePerCaller)}
+	p.job = unpackmsg.Job{User: helperUser(owner), Limits: unpackmsg.Limits{Bytes: uint64(limits.MaxSize), Entries: limits.MaxEntries}}
+	var files ipc.Files
+	// trustName says that an image which has the name already is the one that is wanted.
+	var trustName bool
+	if r.Image.Source != "" {
+		source, err := openSource(cfg.SharedRoots, owner, r)
+		if err != nil {
+			return nil, err
+		}
+		defer source.Close()
+		if p.name, err = nameOf(r.Image.Source, source); err != nil {
+			return nil, err
+		}
+		p.job.Source, trustName = files.Add(source), p.name.Stamp != ""
+	} else {
+		if p.name.Name, err = canonicalReference(r.Image.Reference); err != nil {
+			return nil, errdefs.New(errdefs.InvalidArgument, r.Field+".reference", "%q: %w", r.Image.Reference, err)
+		}
+		trustName, p.job.Registry = !r.Refresh, &unpackmsg.Registry{
+			Reference: p.name.Name, Username: r.Username, Password: r.Password,
+			Operator: cfg.Network.Operator(owner.UID, owner.GIDs()), StandIns: cfg.Network.StandInRange, Proxy: cfg.Network.Proxy,
+		}
 	}
-	if settled {
-		if lease := s.byName(p.Owner, name); lease != nil {
+	if trustName {
+		if lease := s.byName(owner.UID, p.name); lease != nil {
 			return lease, nil
 		}
 	}
-	p.Report(Progress{Phase: Resolving})
-	h, err := startHelper(ctx, p)
+	p.report(Progress{Phase: Resolving})
+	// A helper is about as heavy as a sandbox, so a caller may have as many.
+	release, err := s.helpers.Take(owner.UID, cfg.PerCaller.Sandboxes, "sandboxes")
 	if err != nil {
 		return nil, err
 	}
-	var stored usage
-	var endTurn func()
-	takeTurn := sync.OnceValue(func() (err error) {
-		stored, endTurn, err = s.takeTurn(ctx, p.Owner, func() { p.Report(Progress{Phase: Waiting}) })
-		return err
-	})
-	defer func() {
-		// The helper goes first, and its scratch file with it.
-		if h.stop(); endTurn != nil {
-			endTurn()
-		}
-	}()
-	reply, err := h.ask(p.Job, p.Source)
-	if err == nil && reply.NeedsScratch {
-		// The turn keeps an owner to one scratch file at a time.
-		if err = takeTurn(); err == nil {
-			reply, err = h.giveScratch(s.tmp())
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	digest := reply.Digest
-	if !digestPattern.MatchString(digest) {
-		return nil, fmt.Errorf("%w: the image helper sent no digest", ipc.ErrProtocol)
-	}
-	if lease, err := s.byDigest(p.Owner, digest, name); lease != nil || err != nil {
-		return lease, err
-	}
-	if err := takeTurn(); err != nil {
-		return nil, err
-	}
-	// Whoever had the turn may have unpacked this very image.
-	if lease, err := s.byDigest(p.Owner, digest, name); lease != nil || err != nil {
-		return lease, err
-	}
-	if stored.images >= maxImages {
-		return nil, errdefs.New(errdefs.QuotaExceeded, p.Field, "you have %d images, and may have no more; run `supctl images prune`", stored.images)
-	}
-	return s.add(h, digest, name, p.Quota-min(stored.bytes, p.Quota))
+	defer release()
+	return p.run(ctx, files, place)
 }
 
-// name returns what the image is to be called, and whether an image that has
-// that name already is the one that is wanted. Of a directory, only a walk can tell.
-func (p Pull) name() (_ Name, settled bool, err error) {
-	if p.Source == nil {
-		return Name{Name: p.Name}, !p.Refresh, nil
-	}
-	info, err := p.Source.Stat()
+// nameOf names a local source. A directory has no stamp, since only a walk can tell
+// whether it has changed.
+func nameOf(path string, source *os.File) (Name, error) {
+	info, err := source.Stat()
 	if err != nil || info.IsDir() {
-		return Name{Name: p.Name}, false, err
+		return Name{Name: path}, err
 	}
 	stat := info.Sys().(*syscall.Stat_t)
-	return Name{Name: p.Name, Stamp: fmt.Sprint(stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())}, true, nil
+	return Name{Name: path, Stamp: fmt.Sprint(stat.Dev, stat.Ino, stat.Size, stat.Ctim.Nano())}, nil
 }
 
-func (s *Store) add(h *helper, digest string, name Name, room uint64) (_ *Lease, err error) {
-	staged, err := os.MkdirTemp(s.tmp(), "")
+func (p *pull) report(progress Progress) {
+	if p.Report != nil {
+		p.Report(progress)
+	}
+}
+
+// run has a helper identify the image, and unpack it if it is not stored.
+func (p *pull) run(ctx context.Context, files ipc.Files, place PlaceHelper) (_ *Lease, err error) {
+	if p.job.Filter, err = seccomp.Unpacker(p.job.Registry != nil); err != nil {
+		return nil, err
+	}
+	placement, remove, err := place(p.owner, cgroup.Limits{MemoryBytes: helperMemory, Pids: helperPids})
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, os.RemoveAll(staged)) }()
-	summary, err := h.unpackInto(filepath.Join(staged, filesDir), room)
-	// From here on nothing can write to the files.
-	h.stop()
-	if err != nil {
-		return nil, err
-	}
-	image := &Image{Owner: h.Owner, Record: Record{Digest: digest, Created: time.Now(), Bytes: min(summary.Bytes, room), Entries: summary.Entries}}
-	if summary.Unreadable > 0 {
-		image.Notice = fmt.Sprintf("the image lacks %d of its files or directories that you cannot read, such as %.200q", summary.Unreadable, summary.FirstUnreadable)
-	}
-	return s.commit(staged, image, name)
-}
-
-// helper is the supervisor's side of one run of package unpack.
-type helper struct {
-	Pull
-	ctx     context.Context
-	process *reexec.Process
-	unwatch func() bool
-}
-
-func startHelper(ctx context.Context, p Pull) (*helper, error) {
-	placement, err := p.Cgroup()
-	if err != nil {
-		return nil, err
-	}
-	defer placement.Close()
-	opts := reexec.Options{
-		Env:        []string{"GOMAXPROCS=2", "GOMEMLIMIT=384MiB"},
+	defer remove()
+	helper := reexec.Helper{Role: unpackmsg.Role, Options: reexec.Options{
+		Env:        []string{"GOMAXPROCS=2", "GOMEMLIMIT=384MiB", "SSL_CERT_FILE=" + os.Getenv("SSL_CERT_FILE"), "SSL_CERT_DIR=" + os.Getenv("SSL_CERT_DIR")},
 		Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC,
 		CgroupDir:  placement.Dir, CgroupTasks: placement.Tasks,
-		Limits: ipc.Limits{Bytes: unpack.MaxReplyBytes},
+		Limits: ipc.Limits{Bytes: unpackmsg.MaxReplyBytes},
+	}}
+	defer func() {
+		if p.unlock != nil {
+			// RemoveAll does nothing for an empty path.
+			err = errors.Join(err, os.RemoveAll(p.staged))
+			p.unlock()
+		}
+	}()
+	err = reexec.Call(ctx, helper, p.job, files, func(reply *unpackmsg.Reply, send reexec.Send) (bool, error) {
+		err := p.handle(ctx, reply, send)
+		return p.lease != nil || p.summary != nil, err
+	})
+	switch {
+	case errors.Is(err, reexec.ErrKilled):
+		return nil, p.unusable(errdefs.ImageUnavailable, "the helper that was reading it was killed, perhaps for the memory that it took")
+	case err != nil || p.lease != nil:
+		return p.lease, err
 	}
-	for _, variable := range []string{"SSL_CERT_FILE", "SSL_CERT_DIR"} {
-		opts.Env = append(opts.Env, variable+"="+os.Getenv(variable))
+	// The helper has gone, so nothing can write to the files any more.
+	record := Record{Digest: p.digest, Created: time.Now(), Bytes: min(p.summary.Bytes, p.room()), Entries: p.summary.Entries}
+	if p.summary.Unreadable > 0 {
+		record.Notice = fmt.Sprintf("the image lacks %d of its files or directories that you cannot read, such as %.200q", p.summary.Unreadable, p.summary.FirstUnreadable)
 	}
-	process, err := reexec.Start(unpack.Role, opts)
-	if err != nil {
-		return nil, err
-	}
-	return &helper{Pull: p, ctx: ctx, process: process, unwatch: context.AfterFunc(ctx, process.Kill)}, nil
+	return p.store.commit(p.staged, &Image{Owner: p.owner, Record: record}, p.name)
 }
 
-func (h *helper) stop() {
-	h.unwatch()
-	// It fails only if the child was reaped elsewhere, and so is gone too.
-	_ = h.process.Stop()
+// room returns how many more bytes the owner may store.
+func (p *pull) room() uint64 { return p.quota - min(p.stored.bytes, p.quota) }
+
+// handle answers one of the helper's replies, and refuses one that is out of order.
+func (p *pull) handle(ctx context.Context, reply *unpackmsg.Reply, send reexec.Send) error {
+	switch unpacking := p.staged != ""; {
+	case reply.Error != "" && reply.Cause == unpackmsg.Forbidden:
+		return p.unusable(errdefs.PolicyConflict, reply.Error)
+	case reply.Error != "" && reply.Cause == unpackmsg.NoRoom:
+		return p.unusable(errdefs.QuotaExceeded, noRoom(p.quota))
+	case reply.Error != "":
+		return p.unusable(errdefs.ImageUnavailable, reply.Error)
+	case !unpacking && reply.NeedsScratch && !p.gaveScratch:
+		return p.giveScratch(ctx, send)
+	case !unpacking && digestPattern.MatchString(reply.Digest):
+		return p.leaseOrUnpack(ctx, reply.Digest, send)
+	case unpacking && reply.Progress != nil:
+		p.report(Progress{Unpacking, *reply.Progress})
+	case unpacking && reply.Done != nil:
+		p.summary = reply.Done
+	default:
+		return fmt.Errorf("%w: the image helper sent no digest or no summary", ipc.ErrProtocol)
+	}
+	return nil
 }
 
-// giveScratch hands the helper a file in dir that lasts until the helper closes
-// it, and returns the next reply.
-func (h *helper) giveScratch(dir string) (unpack.Reply, error) {
-	file, err := os.CreateTemp(dir, "")
+func (p *pull) unusable(reason errdefs.Reason, why string) error {
+	return errdefs.New(reason, p.Field, "cannot use %s: %s", p.name.Name, strings.ToValidUTF8(why, "?"))
+}
+
+// lock takes the owner's unpacking lock, unless the pull holds it already.
+func (p *pull) lock(ctx context.Context) (err error) {
+	if p.unlock == nil {
+		p.stored, p.unlock, err = p.store.lockUnpacking(ctx, p.owner, func() { p.report(Progress{Phase: Waiting}) })
+	}
+	return err
+}
+
+// giveScratch hands the helper a file that lasts until the helper closes it.
+func (p *pull) giveScratch(ctx context.Context, send reexec.Send) error {
+	// The lock keeps an owner to one scratch file at a time.
+	if err := p.lock(ctx); err != nil {
+		return err
+	}
+	p.gaveScratch = true
+	file, err := os.CreateTemp(p.store.tmp(), "")
 	if err != nil {
-		return unpack.Reply{}, err
+		return err
 	}
 	defer file.Close()
 	if err := os.Remove(file.Name()); err != nil {
-		return unpack.Reply{}, err
+		return err
 	}
-	return h.ask(struct{}{}, file)
+	var files ipc.Files
+	scratch := unpackmsg.Scratch{File: files.Add(file)}
+	return send(scratch, files...)
 }
 
-func (h *helper) unpackInto(dir string, room uint64) (*unpack.Summary, error) {
-	if err := errors.Join(os.Mkdir(dir, 0o755), os.Chown(dir, h.Job.User.UID, h.Job.User.GID)); err != nil {
-		return nil, err
+// leaseOrUnpack leases the image that has digest, or else tells the helper to unpack it.
+func (p *pull) leaseOrUnpack(ctx context.Context, digest string, send reexec.Send) (err error) {
+	if p.lease, err = p.store.byDigest(p.owner, digest, p.name); p.lease != nil || err != nil {
+		return err
+	}
+	if err := p.lock(ctx); err != nil {
+		return err
+	}
+	// Whoever held the lock may have unpacked this very image.
+	if p.lease, err = p.store.byDigest(p.owner, digest, p.name); p.lease != nil || err != nil {
+		return err
+	}
+	if p.stored.images >= maxImages {
+		return errTooMany(p.Field, p.stored.images)
+	}
+	p.digest = digest
+	if p.staged, err = os.MkdirTemp(p.store.tmp(), ""); err != nil {
+		return err
+	}
+	dir := filepath.Join(p.staged, filesDir)
+	if err := errors.Join(os.Mkdir(dir, 0o755), os.Chown(dir, p.job.User.UID, p.job.User.GID)); err != nil {
+		return err
 	}
 	tree, err := rootfs.TreeAt(dir, true)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer tree.Close()
-	h.Report(Progress{Phase: Unpacking})
-	reply, err := h.ask(unpack.Order{Room: room}, tree)
-	for ; err == nil && reply.Progress != nil; reply, err = h.receive() {
-		h.Report(Progress{Unpacking, *reply.Progress})
-	}
-	if err == nil && reply.Done == nil {
-		err = fmt.Errorf("%w: the image helper sent no summary", ipc.ErrProtocol)
-	}
-	return reply.Done, err
-}
-
-func (h *helper) ask(message any, file *os.File) (unpack.Reply, error) {
-	var files []*os.File
-	if file != nil {
-		files = append(files, file)
-	}
-	// If the helper has died, the read that follows tells how.
-	if err := h.process.Conn.Send(message, files...); err != nil && !errors.Is(err, unix.EPIPE) {
-		return unpack.Reply{}, err
-	}
-	return h.receive()
-}
-
-func (h *helper) receive() (reply unpack.Reply, err error) {
-	_, err = h.process.Conn.Recv(&reply)
-	fail := func(reason errdefs.Reason, why string) (unpack.Reply, error) {
-		return reply, errdefs.New(reason, h.Field, "cannot use %s: %s", h.Name, strings.ToValidUTF8(why, "?"))
-	}
-	switch {
-	case h.ctx.Err() != nil:
-		return reply, context.Cause(h.ctx)
-	case errors.Is(err, io.EOF):
-		return fail(errdefs.ImageUnavailable, "the helper that was reading it was killed, perhaps for the memory that it took")
-	case err != nil:
-		return reply, fmt.Errorf("the image helper: %w", err)
-	case reply.Error == "":
-		return reply, nil
-	case reply.Cause == unpack.Forbidden:
-		return fail(errdefs.PolicyConflict, reply.Error)
-	case reply.Cause == unpack.NoRoom:
-		return fail(errdefs.QuotaExceeded, fmt.Sprintf(
-			"your images would take more than %d bytes; run `supctl images prune`, or ask the operator to raise images.max_size_per_caller", h.Quota))
-	}
-	return fail(errdefs.ImageUnavailable, reply.Error)
+	p.report(Progress{Phase: Unpacking})
+	var files ipc.Files
+	order := unpackmsg.Order{Dir: files.Add(tree), Room: p.room()}
+	return send(order, files...)
 }

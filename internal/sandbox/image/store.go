@@ -12,7 +12,6 @@ package image
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -26,6 +25,10 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/cordon/cordon/internal/process/atomicfile"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const (
@@ -64,24 +67,28 @@ type Image struct {
 	Owner uint32
 	// Used is when it was last pulled or launched.
 	Used time.Time
-	// Leases counts the holds on it.
+	// Leases counts the leases on it.
 	Leases int
 }
 
 // Store holds the images of all callers, each apart from the others'.
 type Store struct {
 	dir string
+	// writeFile is atomicfile.Write, except in tests.
+	writeFile func(path string, data []byte) error
+	// helpers counts the running helpers of each owner.
+	helpers quota.Counter
 
 	// mu guards only the map.
 	mu      sync.Mutex
-	shelves map[uint32]*shelf
+	byOwner map[uint32]*ownerImages
 }
 
-// shelf is one owner's images.
-type shelf struct {
-	// turn is held while an image is unpacked. One at a time, no image is
+// ownerImages are one owner's images.
+type ownerImages struct {
+	// unpacking is a lock that is held while an image is unpacked, so that no image is
 	// unpacked twice and the owner's limit holds exactly.
-	turn chan struct{}
+	unpacking chan struct{}
 	// mu is held while records are synced to disk, so it is not shared between owners.
 	mu     sync.Mutex
 	images map[string]*Image
@@ -89,7 +96,7 @@ type shelf struct {
 
 // Open reads the store in dir, and removes what a killed supervisor left half done.
 func Open(dir string, log *slog.Logger) (*Store, error) {
-	s := &Store{dir: filepath.Join(dir, format), shelves: map[uint32]*shelf{}}
+	s := &Store{dir: filepath.Join(dir, format), writeFile: atomicfile.Write, byOwner: map[uint32]*ownerImages{}}
 	if err := errors.Join(os.RemoveAll(s.tmp()), os.MkdirAll(s.tmp(), 0o700)); err != nil {
 		return nil, err
 	}
@@ -112,7 +119,7 @@ func Open(dir string, log *slog.Logger) (*Store, error) {
 			if err := s.load(image); err != nil {
 				log.Warn("cannot read the record of an image", "path", s.path(image), "error", err)
 			}
-			s.shelf(image.Owner).images[image.Digest] = image
+			s.of(image.Owner).images[image.Digest] = image
 		}
 	}
 	return s, nil
@@ -124,13 +131,13 @@ func (s *Store) path(image *Image) string {
 	return filepath.Join(s.dir, fmt.Sprint(image.Owner), strings.TrimPrefix(image.Digest, "sha256:"))
 }
 
-func (s *Store) shelf(owner uint32) *shelf {
+func (s *Store) of(owner uint32) *ownerImages {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.shelves[owner] == nil {
-		s.shelves[owner] = &shelf{turn: make(chan struct{}, 1), images: map[string]*Image{}}
+	if s.byOwner[owner] == nil {
+		s.byOwner[owner] = &ownerImages{unpacking: make(chan struct{}, 1), images: map[string]*Image{}}
 	}
-	return s.shelves[owner]
+	return s.byOwner[owner]
 }
 
 func (s *Store) load(image *Image) error {
@@ -152,20 +159,12 @@ func (s *Store) load(image *Image) error {
 	return nil
 }
 
-func writeRecord(dir string, record Record) error {
+func (s *Store) writeRecord(dir string, record Record) error {
 	text, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	file, err := os.OpenFile(filepath.Join(dir, recordFile+".new"), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(text)
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), filepath.Join(dir, recordFile))
+	return s.writeFile(filepath.Join(dir, recordFile), text)
 }
 
 // Lease keeps an image from being pruned until Release.
@@ -177,23 +176,35 @@ type Lease struct {
 	Release func()
 }
 
-// lease needs the shelf's mu held.
+// lease takes a lease on an image, and marks it as used. The caller holds its owner's mu.
 func (s *Store) lease(image *Image) *Lease {
 	image.Leases++
 	image.Used = time.Now()
 	// If it fails, the image only seems older after a restart.
 	_ = os.Chtimes(s.path(image), image.Used, image.Used)
 	return &Lease{Image: *image, Dir: filepath.Join(s.path(image), filesDir), Release: sync.OnceFunc(func() {
-		own := s.shelf(image.Owner)
+		own := s.of(image.Owner)
 		own.mu.Lock()
 		defer own.mu.Unlock()
 		image.Leases--
 	})}
 }
 
+// Hold leases an image that a running sandbox already uses. It returns nil if
+// the owner has none with that digest.
+func (s *Store) Hold(owner uint32, digest string) *Lease {
+	own := s.of(owner)
+	own.mu.Lock()
+	defer own.mu.Unlock()
+	if image := own.images[digest]; image != nil {
+		return s.lease(image)
+	}
+	return nil
+}
+
 // byName leases the image that has name, if one does.
 func (s *Store) byName(owner uint32, name Name) *Lease {
-	own := s.shelf(owner)
+	own := s.of(owner)
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	for _, image := range own.images {
@@ -206,7 +217,7 @@ func (s *Store) byName(owner uint32, name Name) *Lease {
 
 // byDigest moves name to the image that has digest and leases it, if one does.
 func (s *Store) byDigest(owner uint32, digest string, name Name) (*Lease, error) {
-	own := s.shelf(owner)
+	own := s.of(owner)
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	image := own.images[digest]
@@ -216,14 +227,14 @@ func (s *Store) byDigest(owner uint32, digest string, name Name) (*Lease, error)
 	return s.nameAndLease(image, name)
 }
 
-// nameAndLease needs the shelf's mu held. The name is taken from its old image
-// first, so that a crash cannot leave it on two.
+// nameAndLease gives an image a name and leases it. It takes the name from its old image
+// first, so that a crash cannot leave it on two. The caller holds the owner's mu.
 func (s *Store) nameAndLease(image *Image, name Name) (*Lease, error) {
 	if slices.Contains(image.Names, name) {
 		return s.lease(image), nil
 	}
 	same := func(n Name) bool { return n.Name == name.Name }
-	for _, other := range s.shelf(image.Owner).images {
+	for _, other := range s.of(image.Owner).images {
 		if slices.ContainsFunc(other.Names, same) {
 			if err := s.rename(other, slices.DeleteFunc(slices.Clone(other.Names), same)); err != nil {
 				return nil, err
@@ -240,7 +251,7 @@ func (s *Store) nameAndLease(image *Image, name Name) (*Lease, error) {
 func (s *Store) rename(image *Image, names []Name) error {
 	record := image.Record
 	record.Names = names
-	if err := writeRecord(s.path(image), record); err != nil {
+	if err := s.writeRecord(s.path(image), record); err != nil {
 		return err
 	}
 	image.Record = record
@@ -249,16 +260,16 @@ func (s *Store) rename(image *Image, names []Name) error {
 
 type usage struct{ images, bytes uint64 }
 
-// takeTurn waits until the owner unpacks nothing else, and returns what it
-// stores. waiting is called if that is not at once.
-func (s *Store) takeTurn(ctx context.Context, owner uint32, waiting func()) (stored usage, done func(), err error) {
-	own := s.shelf(owner)
+// lockUnpacking waits until the owner unpacks nothing else, and returns what the owner
+// stores. It calls waiting if it has to wait.
+func (s *Store) lockUnpacking(ctx context.Context, owner uint32, waiting func()) (stored usage, unlock func(), err error) {
+	own := s.of(owner)
 	select {
-	case own.turn <- struct{}{}:
+	case own.unpacking <- struct{}{}:
 	default:
 		waiting()
 		select {
-		case own.turn <- struct{}{}:
+		case own.unpacking <- struct{}{}:
 		case <-ctx.Done():
 			return usage{}, nil, context.Cause(ctx)
 		}
@@ -269,15 +280,15 @@ func (s *Store) takeTurn(ctx context.Context, owner uint32, waiting func()) (sto
 		stored.images++
 		stored.bytes += image.Bytes
 	}
-	return stored, func() { <-own.turn }, nil
+	return stored, func() { <-own.unpacking }, nil
 }
 
-// commit makes the directory staged an image.
+// commit moves the directory staged into the store as an image, and leases it.
 func (s *Store) commit(staged string, image *Image, name Name) (*Lease, error) {
-	if err := errors.Join(writeRecord(staged, image.Record), os.MkdirAll(filepath.Dir(s.path(image)), 0o700)); err != nil {
+	if err := errors.Join(s.writeRecord(staged, image.Record), os.MkdirAll(filepath.Dir(s.path(image)), 0o700)); err != nil {
 		return nil, err
 	}
-	own := s.shelf(image.Owner)
+	own := s.of(image.Owner)
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	if err := os.Rename(staged, s.path(image)); err != nil {
@@ -287,13 +298,18 @@ func (s *Store) commit(staged string, image *Image, name Name) (*Lease, error) {
 	return s.nameAndLease(image, name)
 }
 
-// List returns the images of the owners that inScope accepts, oldest first.
-func (s *Store) List(inScope func(owner uint32) bool) []Image {
+// List returns the images that viewer may see, oldest first.
+func (s *Store) List(viewer caller.Identity) []Image {
+	return s.list(func(owner uint32) bool { return viewer.Admin || owner == viewer.UID })
+}
+
+// list returns the images of the owners that inScope accepts, oldest first.
+func (s *Store) list(inScope func(owner uint32) bool) []Image {
 	s.mu.Lock()
-	shelves := maps.Clone(s.shelves)
+	byOwner := maps.Clone(s.byOwner)
 	s.mu.Unlock()
 	var images []Image
-	for owner, own := range shelves {
+	for owner, own := range byOwner {
 		if !inScope(owner) {
 			continue
 		}
@@ -305,33 +321,4 @@ func (s *Store) List(inScope func(owner uint32) bool) []Image {
 	}
 	slices.SortFunc(images, func(a, b Image) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Digest, b.Digest)) })
 	return images
-}
-
-// Prune removes those of the listed images that nobody holds, and returns them.
-func (s *Store) Prune(listed []Image) (removed []Image, err error) {
-	for _, image := range listed {
-		trash := filepath.Join(s.tmp(), rand.Text())
-		taken, err := s.withdraw(image, trash)
-		if taken {
-			removed, err = append(removed, image), os.RemoveAll(trash)
-		}
-		if err != nil {
-			return removed, fmt.Errorf("remove %s: %w", image.Digest, err)
-		}
-	}
-	return removed, nil
-}
-
-func (s *Store) withdraw(listed Image, trash string) (bool, error) {
-	own := s.shelf(listed.Owner)
-	own.mu.Lock()
-	defer own.mu.Unlock()
-	if image := own.images[listed.Digest]; image == nil || image.Leases > 0 {
-		return false, nil
-	}
-	if err := os.Rename(s.path(&listed), trash); err != nil {
-		return false, err
-	}
-	delete(own.images, listed.Digest)
-	return true, nil
 }

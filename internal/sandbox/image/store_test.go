@@ -1,15 +1,13 @@
 package image
 
 import (
-	"io"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/cordon/cordon/internal/process/caller"
 )
 
 func TestOneOwnersSlowWriteHoldsUpNoOther(t *testing.T) {
@@ -28,18 +26,19 @@ func TestOneOwnersSlowWriteHoldsUpNoOther(t *testing.T) {
 		check(err)
 	}
 
-	// A record that a pipe cannot hold stands for a disk that is busy.
-	pipe := filepath.Join(s.path(&Image{Owner: slow, Record: Record{Digest: digest}}), recordFile+".new")
-	check(unix.Mkfifo(pipe, 0o600))
-	go s.byDigest(slow, digest, Name{Name: strings.Repeat("x", 4<<20)}) //nolint:errcheck // A pipe cannot be synced.
-	disk, err := os.Open(pipe)
-	check(err)
-	defer disk.Close()
-	defer io.Copy(io.Discard, disk) //nolint:errcheck // It only lets the writer end.
+	writing, finish := make(chan struct{}), make(chan struct{})
+	defer close(finish)
+	s.writeFile = func(string, []byte) error {
+		close(writing)
+		<-finish
+		return os.ErrClosed
+	}
+	go s.byDigest(slow, digest, Name{Name: "another"}) //nolint:errcheck // Its write is made to fail.
+	<-writing
 
 	served := make(chan bool, 1)
 	go func() {
-		served <- s.byName(other, name) != nil && len(s.List(func(owner uint32) bool { return owner == other })) == 1
+		served <- s.byName(other, name) != nil && len(s.List(caller.Identity{UID: other})) == 1
 	}()
 	select {
 	case found := <-served:

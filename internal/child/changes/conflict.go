@@ -1,0 +1,148 @@
+package changes
+
+import (
+	"io"
+	"slices"
+)
+
+// What the host may have done to a path.
+const (
+	hostChanged = "changed on the host"
+	hostCreated = "created on the host"
+	hostDeleted = "deleted on the host"
+)
+
+// A scan reads at most originalsBudget bytes in order to note originals, so that
+// deleting a large tree does not hold up a teardown. A file counts originalCost more.
+const (
+	originalsBudget = 512 << 20
+	originalCost    = 16 << 10
+)
+
+// judge sets d's conflict: what the host has done at its path since the sandbox
+// could have seen it. own is the history of the host's directory there, if any.
+func (s *scanner) judge(at place, name string, d *difference, own history) {
+	_, hasAgreed := s.base.agreed[at.path][name]
+	switch {
+	case s.host.isGone():
+	case s.isHeld():
+		d.conflict, d.unsure = s.judgeHeld(at, name, d)
+	case s.base.other != nil && !hasAgreed:
+		d.conflict, d.unsure = s.judgeElsewhere(at, name, d)
+	default:
+		d.conflict = s.judgeByTimes(at, name, d, own)
+		// A ctime also moves with a touch, or when another hard link is replaced.
+		if original := s.base.originals[d.path]; d.conflict != "" && !hasAgreed && s.holds(at, name, d, original) && d.old.Mode == original.Mode {
+			d.conflict = ""
+		}
+	}
+}
+
+// judgeByTimes is for the workspace itself, and for paths that have been applied.
+func (s *scanner) judgeByTimes(at place, name string, d *difference, own history) string {
+	n, parent := d.old, at.history
+	was, known := s.base.stateOf(d.path)
+	existed := was.exists() || !known && s.existed(at, name)
+	switch {
+	case n.exists() && !existed && (known || parent.names != nil):
+		return hostCreated
+	case !n.exists() && existed:
+		return hostDeleted
+	case n.isDir() && own.foreign && s.base.other == nil:
+		return "replaced on the host"
+	case known && was != n.state:
+		return hostChanged
+	case known:
+		return ""
+	case n.exists() && parent.foreign:
+		return "its directory may have been replaced on the host"
+	case n.exists() && s.base.touched(n):
+		return hostChanged
+	}
+	return ""
+}
+
+// judgeElsewhere is for another directory, such as a new clone, whose inodes and
+// times say nothing. unsure marks a conflict that no content has shown.
+func (s *scanner) judgeElsewhere(at place, name string, d *difference) (conflict string, unsure bool) {
+	original := s.base.originals[d.path]
+	applied, _ := s.base.workspace.agreedAt(d.path)
+	switch {
+	case !d.old.exists() && (d.new.isDir() || s.base.beganEmpty || !s.existed(at, name)):
+		return "", false
+	case !d.old.exists():
+		return "missing from this directory", true
+	case d.old.isDir() && (d.new.isDir() || applied.isDir() || s.base.listings[d.path] != nil):
+		// What it holds is judged file by file.
+		return "", false
+	case s.holds(at, name, d, original), s.holds(at, name, d, applied):
+		return "", false
+	case at.history.lacked(name):
+		return hostCreated, false
+	case original.exists():
+		return "not the file that the sandbox started from", false
+	}
+	return "may not be the file that the sandbox started from", true
+}
+
+// existed reports whether the workspace is known to have had name at the launch.
+func (s *scanner) existed(at place, name string) bool {
+	if at.history.names[name] || s.base.originals[join(at.path, name)].exists() {
+		return true
+	}
+	return !at.history.complete && s.upper.isCopy(at.upper, name)
+}
+
+// holds reports whether the host has the given file or link at d's path. Of the
+// mode only the owner's execute bit counts, since a copy has its maker's umask.
+func (s *scanner) holds(at place, name string, d *difference, want state) bool {
+	const ownerExecutes = 0o100
+	if want.Sum == "" || d.old.fileType() != want.fileType() || d.old.Size != want.Size || (d.old.Mode^want.Mode)&ownerExecutes != 0 {
+		return false
+	}
+	if d.old.Sum == "" {
+		// A file that cannot be read is equal to none.
+		d.old.state, _ = s.host.read(at.host, name, d.old.state, io.Discard)
+	}
+	return d.old.Sum == want.Sum
+}
+
+// lacksOriginal reports whether the host still has the file or link that the
+// sandbox found at d's path, and its content has yet to be noted.
+func (b *base) lacksOriginal(d *difference) bool {
+	_, hasAgreed := b.agreedAt(d.path)
+	return b.other == nil && !hasAgreed && !b.originals[d.path].exists() && d.conflict == "" && d.skipped == "" && (d.old.isFile() || d.old.isLink())
+}
+
+// noteOriginals stores the sums of the files that the changes replace, while the
+// workspace still has them. Another directory can be judged only by these.
+func (h *helper) noteOriginals(all []*difference) {
+	wanted := slices.DeleteFunc(slices.Clone(all), func(d *difference) bool { return !h.base.lacksOriginal(d) })
+	var lines []baseLine
+	budget := int64(originalsBudget)
+	// Edits first: there may be very many deletions, and a clone lacks most of those files.
+	for _, edits := range []bool{true, false} {
+		for _, d := range wanted {
+			cost := originalCost + d.old.stored
+			if d.new.exists() != edits || cost > budget {
+				continue
+			}
+			budget -= cost
+			original := d.old.state
+			err := h.host.in(d.path, func(dir *handle, name string) (err error) {
+				if original.Sum == "" {
+					original, err = h.host.read(dir, name, original, io.Discard)
+				}
+				if err != nil {
+					return err
+				}
+				return recheck(dir, name, d.old)
+			})
+			if err == nil {
+				lines = append(lines, baseLine{Path: []byte(d.path), Original: &original})
+			}
+		}
+	}
+	// Without them, the worst is a needless conflict.
+	_ = h.base.add(lines...)
+}

@@ -1,0 +1,135 @@
+package changes
+
+import (
+	"errors"
+	"io"
+	"maps"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// A helper may be killed between any two system calls. So it stores what it is
+// about to do first, and the next one looks at how far it came.
+
+// step is what an apply is about to do at one path.
+type step struct {
+	To state `json:"to"`
+	// Removes is set if what is there is deleted first, and Makes if To is a new directory.
+	Removes bool `json:"removes,omitempty"`
+	Makes   bool `json:"makes,omitempty"`
+}
+
+// loan is a file or directory that has the mode Lent, and not Mode, while it is open.
+type loan struct {
+	Upper bool   `json:"upper,omitempty"`
+	Inode uint64 `json:"inode"`
+	Mode  uint32 `json:"mode"`
+	Lent  uint32 `json:"lent"`
+}
+
+// noteLoan stores a loan before it is made, unless that has been done.
+func (b *base) noteLoan(path string, l loan) {
+	if b.upperLoans[path] != l && b.loans[path] != l {
+		// It matters only after a kill, so a full disk must not stop the review.
+		_ = b.add(baseLine{Path: []byte(path), Loan: &l})
+	}
+}
+
+// notePlan stores what an apply is about to do.
+func (b *base) notePlan(todo []*difference) error {
+	var lines []baseLine
+	if b.beganEmpty {
+		lines = append(lines, baseLine{BeganEmpty: true})
+	}
+	for _, d := range todo {
+		lines = append(lines, baseLine{Path: []byte(d.path), Planned: &step{To: d.new.state, Removes: d.removes(), Makes: d.new.isDir() && !d.old.isDir()}})
+	}
+	if err := b.add(lines...); err != nil {
+		return err
+	}
+	// On a full disk this fails where the write did not, and must not stop the apply either.
+	_ = b.file.Sync()
+	return nil
+}
+
+// finish stores what has been written to the host, and that nothing is half done.
+func (h *helper) finish() error {
+	b := h.base
+	if len(b.plan)+len(b.loans)+len(b.upperLoans) == 0 {
+		return nil
+	}
+	if len(b.plan) > 0 {
+		// Once a change counts as applied, the host's copy may be the only one.
+		top, err := h.host.openTop()
+		if err != nil {
+			return err
+		}
+		err = unix.Syncfs(top.fd)
+		if top.close(); err != nil {
+			return os.NewSyscallError("syncfs", err)
+		}
+	}
+	lines := append(h.written, baseLine{Finished: true})
+	h.written = nil
+	return b.add(lines...)
+}
+
+// resume clears up after a helper that was killed, and credits it with what it wrote.
+func (h *helper) resume() error {
+	h.upper.returnLoans(h.base.upperLoans)
+	h.host.returnLoans(h.base.loans)
+	// The apply could reach these files only with the same right.
+	host := h.host
+	host.lend = mayWrite
+	for _, line := range h.base.plan {
+		path, planned := string(line.Path), *line.Planned
+		var n node
+		err := host.in(path, func(dir *handle, name string) (err error) {
+			// There is at most one, and mostly none.
+			_ = unix.Unlinkat(dir.fd, h.tempName, 0)
+			if n, err = dir.stat(name); n.isFile() && planned.To.isFile() && n.Size == planned.To.Size {
+				n.state, err = host.read(dir, name, n.state, io.Discard)
+			}
+			return err
+		})
+		switch {
+		case err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, errReplaced):
+			// The scan reports what cannot be read.
+		case planned.Makes && n.isDir():
+			h.written = append(h.written, madeDirectory(path, n))
+		case n.state == planned.To, planned.Removes && !n.exists():
+			h.written = append(h.written, agreement(path, n.state))
+		}
+	}
+	return h.finish()
+}
+
+func madeDirectory(path string, n node) baseLine {
+	return baseLine{Path: []byte(path), Agreed: &n.state, Listing: &listing{Inode: n.inode, Mode: n.Mode}}
+}
+
+// returnLoans puts back the modes that are still as they were lent.
+func (t tree) returnLoans(loans map[string]loan) {
+	// Innermost first, while they can still be reached.
+	for _, path := range slices.Backward(slices.Sorted(maps.Keys(loans))) {
+		l := loans[path]
+		// What has gone or been replaced since has no loan.
+		_ = t.in(path, func(dir *handle, name string) error {
+			if name == "" {
+				name = "."
+			}
+			located, err := unix.Openat(dir.fd, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+			if err != nil {
+				return err
+			}
+			defer unix.Close(located)
+			var stat unix.Stat_t
+			if err := unix.Fstat(located, &stat); err != nil || stat.Ino != l.Inode || stat.Mode&modeBits != l.Lent {
+				return err
+			}
+			return unix.Chmod(pathOf(located), l.Mode)
+		})
+	}
+}

@@ -1,0 +1,19 @@
+// Package account names the users that the supervisor's children run as. It is pure.
+package account
+
+// The ids that the supervisor reserves. No caller may have one.
+const (
+	// InitID is the real uid of a child that its user must not be able to signal.
+	InitID = 65520
+	// WorkloadID is the uid and gid that stands in for root.
+	WorkloadID = 65521
+)
+
+// User is the user that a child becomes, as a set-up message names it. It converts
+// to and from harden.Identity, which describes the fields.
+type User struct {
+	UID     int
+	GID     int
+	Groups  []int
+	RealUID int
+}

@@ -1,0 +1,168 @@
+package files
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/filesmsg"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+// errLost marks a call whose helper died, was stopped, or broke the protocol.
+var errLost = errors.New("the file helper ended")
+
+func lost(err error) error { return fmt.Errorf("%w: %w", errLost, err) }
+
+// process is a helper's process and its two sockets.
+type process struct {
+	child  *reexec.Process
+	data   *os.File
+	exited chan struct{}
+	// busy is set from a request until the reply after which another may follow.
+	busy bool
+}
+
+// startProcess starts a helper in home, which then moves itself by writing to each of join.
+func startProcess(setup filesmsg.Setup, home cgroup.Placement, join []*os.File) (*process, error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socketpair", err)
+	}
+	// In the poller, so that Close wakes a call. It cannot fail on a new descriptor.
+	_ = unix.SetNonblock(fds[0], true)
+	data, peer := os.NewFile(uintptr(fds[0]), "data"), os.NewFile(uintptr(fds[1]), "data")
+	defer peer.Close()
+	child, err := reexec.Start(filesmsg.Role, reexec.Options{
+		Env: []string{"GOMAXPROCS=1"}, Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
+		Limits: ipc.Limits{Bytes: filesmsg.MaxReplyBytes},
+	})
+	if err != nil {
+		return nil, errors.Join(err, data.Close())
+	}
+	var files ipc.Files
+	setup.Data = files.Add(peer)
+	for _, file := range join {
+		setup.Cgroups = append(setup.Cgroups, files.Add(file))
+	}
+	if err := child.Conn.Send(setup, files...); err != nil {
+		return nil, errors.Join(fmt.Errorf("set up the file helper: %w", err), child.Stop(), data.Close())
+	}
+	p := &process{child: child, data: data, exited: make(chan struct{})}
+	go func() {
+		_, _ = child.Wait() // kill reads the same result.
+		close(p.exited)
+	}()
+	return p, nil
+}
+
+// isReady reports whether the helper can take another call.
+func (p *process) isReady() bool {
+	select {
+	case <-p.exited:
+		return false
+	default:
+		return !p.busy
+	}
+}
+
+// hangUp closes the sockets, which ends a call and tells the helper to exit.
+func (p *process) hangUp() { _, _ = p.child.Conn.Close(), p.data.Close() }
+
+// kill gives the helper some time to exit, and then kills and reaps it. It reports
+// whether the helper had exited by itself, and without error.
+func (p *process) kill(grace time.Duration) (exitedCleanly bool) {
+	select {
+	case <-p.exited:
+	case <-time.After(grace):
+	}
+	p.child.Kill()
+	status, err := p.child.Wait()
+	return err == nil && status.Exited() && status.ExitStatus() == 0
+}
+
+// feed sends a file's content. It returns only the errors of next: a helper that has
+// stopped listening gives the cause in its reply.
+func (p *process) feed(next func() ([]byte, error)) error {
+	for {
+		data, err := next()
+		if errors.Is(err, io.EOF) {
+			p.send(filesmsg.Piece{End: true})
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		for chunk := range slices.Chunk(data, filesmsg.ChunkBytes) {
+			p.send(filesmsg.Piece{Bytes: len(chunk)})
+			if _, err := p.data.Write(chunk); err != nil {
+				return nil // Its reply has the cause.
+			}
+		}
+	}
+}
+
+// send sends a message. That fails only if the helper is gone, and then the helper's
+// last reply is the better explanation, so send returns no error.
+func (p *process) send(message any) {
+	p.busy = true
+	if p.child.Conn.Send(message) != nil {
+		// In case it is not quite gone, and would wait for the message for ever.
+		_ = p.child.Conn.SetReadDeadline(time.Now().Add(cleanupTimeout))
+	}
+}
+
+// await passes each reply to req to each, up to the last.
+func (p *process) await(req filesmsg.Request, each func(filesmsg.Reply) error) error {
+	for {
+		var r filesmsg.Reply
+		if _, err := p.child.Conn.Recv(&r); err != nil {
+			return lost(err)
+		}
+		if !r.Valid() {
+			return lost(fmt.Errorf("%w: a reply is out of range", ipc.ErrProtocol))
+		}
+		if err := each(r); err != nil {
+			return err
+		}
+		switch {
+		case r.Failure != nil:
+			// The helper exits after a failed write.
+			p.busy = req.Op == filesmsg.Write
+			return explain(r.Failure, req)
+		case r.Done:
+			p.busy = false
+			return nil
+		}
+	}
+}
+
+// explain returns the error that the caller of req is to see.
+func explain(f *filesmsg.Failure, req filesmsg.Request) error {
+	reason, detail := errdefs.FileFailed, ""
+	switch f.Errno {
+	case unix.ENOENT:
+		reason = errdefs.PathNotFound
+	case unix.EACCES, unix.EPERM, unix.EROFS:
+		reason = errdefs.PermissionDenied
+	case unix.ENOSPC, unix.EDQUOT, unix.ENOMEM:
+		reason = errdefs.QuotaExceeded
+	}
+	if f.Others > 0 {
+		detail = fmt.Sprintf(" (and %d more could not be listed)", f.Others)
+	}
+	path := req.Path
+	if len(f.Path) > 0 {
+		path = f.Path
+	}
+	verbs := map[filesmsg.Op]string{filesmsg.Stat: "stat", filesmsg.Read: "read", filesmsg.List: "list", filesmsg.Remove: "remove", filesmsg.Write: "write"}
+	return errdefs.New(reason, "", "cannot %s %q: %w%s", verbs[req.Op], path, f.Cause(), detail)
+}
