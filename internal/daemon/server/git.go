@@ -4,27 +4,27 @@ import (
 	"context"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/child/gitview"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/sandbox/git"
 )
 
-// ExportGit implements the API.
+// ExportGit hands a sandbox's commits back to the host, or discards them.
 func (s *Server) ExportGit(ctx context.Context, req *cordonv1.ExportGitRequest) (*cordonv1.ExportGitResponse, error) {
-	settle := s.manager.ExportGit
+	call := s.manager.ExportGit
 	if req.GetDiscard() {
-		settle = s.manager.DiscardGit
+		call = s.manager.DiscardGit
 	}
-	export, err := settle(ctx, callerOf(ctx), req.GetSandbox())
+	report, err := call(ctx, callerOf(ctx), req.GetSandbox())
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ExportGitResponse{SandboxId: export.SandboxID, Repositories: each(export.Repositories, arrivalToProto), Notices: export.Notices}, nil
+	return &cordonv1.ExportGitResponse{SandboxId: report.SandboxID, Repositories: each(report.Repositories, exportedToProto), Notices: report.Notices}, nil
 }
 
-func arrivalToProto(a sandbox.GitArrival) *cordonv1.ExportedRepository {
+func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {
 	return &cordonv1.ExportedRepository{
-		Path: a.Worktree, NewCommits: uint64(a.Commits), UnlistedRefs: uint64(a.Unlisted),
-		Refs: each(a.Refs, func(ref gitview.Ref) *cordonv1.ExportedRef {
+		Path: e.Worktree, NewCommits: uint64(e.Commits), UnlistedRefs: uint64(e.Unlisted),
+		Refs: each(e.Refs, func(ref gitmsg.Ref) *cordonv1.ExportedRef {
 			return &cordonv1.ExportedRef{Name: ref.Name, ObjectId: ref.ID}
 		}),
 	}

@@ -1,4 +1,4 @@
-// Package gitconfig parses git's config files. It is pure.
+// Package gitconfig parses git's config files, and says where git looks for them. It is pure.
 package gitconfig
 
 import (

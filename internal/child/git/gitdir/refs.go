@@ -1,0 +1,160 @@
+package gitdir
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/model/gitmsg"
+)
+
+const (
+	// MaxRefBytes bounds a repository's packed refs, or all of its tables.
+	MaxRefBytes  = 64 << 20
+	maxRefs      = 1 << 20
+	maxNameBytes = 1024
+	symbolic     = "ref: "
+)
+
+var errTooManyRefs = errors.New("it has too many refs")
+
+// Refs maps the names of refs to object ids, or to "ref: NAME". Names and values
+// are well formed, so they can be written to files and given to git as they are.
+type Refs map[string]string
+
+// rootRefs are those outside refs/ that hold nothing but an id or a name.
+// FETCH_HEAD is not among them: it has URLs, and those may have tokens.
+func rootRefs() []string { return []string{"HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"} }
+
+// ReadRefs reads the refs of one git directory. Like git, it passes over a ref
+// that is broken.
+func ReadRefs(d Dir, reftable bool) (Refs, error) {
+	if reftable {
+		return readTables(d)
+	}
+	// Loose refs first: git pack-refs packs a ref before it removes its file.
+	loose, left := Refs{}, maxEntries
+	if err := loose.readLoose(d, "refs", &left); err != nil {
+		return nil, err
+	}
+	for _, name := range rootRefs() {
+		if text, err := d.Text(name, 2*maxNameBytes); err == nil {
+			loose.add(name, text)
+		}
+	}
+	packed, err := d.Optional("packed-refs", MaxRefBytes)
+	if err != nil {
+		return nil, err
+	}
+	refs := Unpack(packed)
+	maps.Copy(refs, loose)
+	return refs, nil
+}
+
+// AddWorktreeHeads adds the HEAD of each linked worktree of a git directory, as
+// refs/worktrees/NAME/HEAD.
+func (r Refs) AddWorktreeHeads(d Dir) error {
+	names, err := d.List("worktrees")
+	for _, name := range names {
+		head := "worktrees/" + name + "/HEAD"
+		if text, err := d.Text(head, 2*maxNameBytes); err == nil {
+			r.add("refs/"+head, text)
+		}
+	}
+	return err
+}
+
+func (r Refs) readLoose(d Dir, dir string, left *int) error {
+	names, err := d.List(dir)
+	if err != nil {
+		return err
+	}
+	if *left -= len(names); *left < 0 {
+		return errTooManyRefs
+	}
+	for _, name := range names {
+		if name = dir + "/" + name; !validName(name) {
+			continue
+		}
+		info, err := d.Lstat(name)
+		switch {
+		case err != nil:
+		case info.IsDir():
+			err = r.readLoose(d, name, left)
+		case info.Mode().IsRegular() && info.Size() <= 2*maxNameBytes:
+			var text string
+			text, err = d.Text(name, 2*maxNameBytes)
+			r.add(name, text)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r Refs) add(name, value string) {
+	value = strings.TrimSpace(value)
+	target, isSymbolic := strings.CutPrefix(value, symbolic)
+	if validName(name) && (isSymbolic && validName(target) || gitmsg.IsID(value)) {
+		r[name] = value
+	}
+}
+
+// Unpack reads the format of packed-refs.
+func Unpack(text string) Refs {
+	refs := Refs{}
+	for line := range strings.Lines(text) {
+		if id, name, ok := strings.Cut(strings.TrimSuffix(line, "\n"), " "); ok {
+			refs.add(name, id)
+		}
+	}
+	return refs
+}
+
+// Pack returns the refs in the format of packed-refs, and those that the format
+// has no place for.
+func (r Refs) Pack() (packed string, rest Refs) {
+	var text strings.Builder
+	text.WriteString("# pack-refs with: sorted \n")
+	rest = Refs{}
+	for _, name := range slices.Sorted(maps.Keys(r)) {
+		if value := r[name]; gitmsg.IsID(value) && !perWorktree(name) {
+			fmt.Fprintf(&text, "%s %s\n", value, name)
+		} else {
+			rest[name] = value
+		}
+	}
+	return text.String(), rest
+}
+
+// Resolve follows symbolic refs from name. The id is empty on an unborn branch.
+func (r Refs) Resolve(name string) (last, id string) {
+	const maxDepth = 5
+	for range maxDepth {
+		target, ok := strings.CutPrefix(r[name], symbolic)
+		if !ok {
+			return name, r[name]
+		}
+		name = target
+	}
+	return name, ""
+}
+
+// validName has the rules of git check-ref-format.
+func validName(name string) bool {
+	if !strings.HasPrefix(name, "refs/") {
+		return slices.Contains(rootRefs(), name)
+	}
+	for part := range strings.SplitSeq(name, "/") {
+		if part == "" || part[0] == '.' || strings.HasSuffix(part, ".lock") {
+			return false
+		}
+	}
+	return len(name) <= maxNameBytes && !strings.HasSuffix(name, ".") &&
+		!strings.Contains(name, "..") && !strings.Contains(name, "@{") && !strings.ContainsAny(name, "~^:?*[\\\x7f") &&
+		!strings.ContainsFunc(name, func(r rune) bool { return r <= ' ' })
+}

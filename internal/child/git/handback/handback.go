@@ -1,0 +1,235 @@
+// Package handback moves a sandbox's commits into the host's repository, and manages the
+// pins there. It runs in the git helper, as the sandbox's owner, in a root of its own, and
+// trusts nothing in the sandbox's git directories.
+package handback
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+// maxRetries is how many refs are tried alone once they have failed together.
+const maxRetries = 32
+
+// work is one of a sandbox's git directories. Its config is never obeyed.
+type sandboxRepo struct {
+	gitdir.Dir
+	// refs are all that it has, and base those that it began with.
+	refs, base gitdir.Refs
+}
+
+func readSandboxRepo(dirs, bases *os.File, dir string) (*sandboxRepo, error) {
+	w := &sandboxRepo{}
+	var err error
+	// A clone began with nothing.
+	if !strings.Contains(dir, "/") {
+		text, err := gitdir.Dir{File: bases}.Text(dir, 2*gitdir.MaxRefBytes)
+		if err != nil {
+			return nil, err
+		}
+		w.base = gitdir.Unpack(text)
+	}
+	if w.Dir, err = (gitdir.Dir{File: dirs}).Sub(dir); err != nil {
+		return nil, err
+	}
+	if w.refs, err = gitdir.ReadRefs(w.Dir, w.Has("reftable/tables.list")); err != nil {
+		return nil, err
+	}
+	return w, w.refs.AddWorktreeHeads(w.Dir)
+}
+
+// moved returns the refs that are not where they began.
+func (w *sandboxRepo) moved() gitdir.Refs {
+	refs := maps.Clone(w.refs)
+	maps.DeleteFunc(refs, func(name, value string) bool {
+		// Remote-tracking refs and the other root refs are bookmarks. Commits that only they lead to go to LostRef.
+		ours := name == "HEAD" || strings.HasPrefix(name, "refs/") && !strings.HasPrefix(name, "refs/remotes/")
+		return !ours || !gitmsg.IsID(value) || value == w.base[name]
+	})
+	return refs
+}
+
+// isIdle reports whether there is certainly nothing to hand back.
+func (w *sandboxRepo) isIdle() bool {
+	isEmpty := func(dir string, except ...string) bool {
+		names, err := w.List(dir)
+		return err == nil && !slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(except, name) })
+	}
+	return len(w.moved()) == 0 && isEmpty("objects", "info", "pack") && isEmpty("objects/pack") && isEmpty(lfsObjectsDir) && isEmpty(modulesDir)
+}
+
+// FindChanged returns the numbers of the repositories that may have work to hand back.
+func FindChanged(request gitmsg.Request, files ipc.Files) (numbers []int) {
+	for n := range request.FindChanged {
+		if w, err := readSandboxRepo(files.Get(request.Dirs), files.Get(request.Bases), strconv.Itoa(n)); err != nil || !w.isIdle() {
+			numbers = append(numbers, n)
+		}
+	}
+	return numbers
+}
+
+// Run carries out request.Task. The process must be in the root that EnterRoot builds.
+func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
+	task := *request.Task
+	t, err := newTransfer(task, files)
+	if err == nil && task.Action != gitmsg.Pin {
+		err = t.tidy()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the host's repository: %w", err)
+	}
+	var a gitmsg.Result
+	w, err := readSandboxRepo(files.Get(request.Dirs), files.Get(request.Bases), task.Dir)
+	unpin := task.Action == gitmsg.Discard
+	switch {
+	case err != nil:
+		err = fmt.Errorf("the sandbox's git directory: %w", err)
+	case task.Action == gitmsg.Pin:
+		err = t.pin(w)
+	case w.isIdle():
+		unpin = unpin || task.Ended
+	default:
+		a.Clones, err = t.findClones(w)
+		if task.Action == gitmsg.Export {
+			err = errors.Join(t.handBack(w, &a), err)
+			unpin = task.Ended && err == nil
+		}
+	}
+	if err == nil && task.Action == gitmsg.Export {
+		a.Move = t.findMove(w, a.Refs)
+	}
+	if unpin {
+		err = t.unpin()
+	}
+	if err != nil {
+		a.Problem = gitmsg.OneLine(err.Error())
+	}
+	return &a, nil
+}
+
+// handBack sends all of a repository's work, and fills in what has arrived.
+func (t *transfer) handBack(w *sandboxRepo, a *gitmsg.Result) (err error) {
+	// First, so that no ref ever leads to a pointer whose content is missing.
+	if a.LFSObjects, err = t.copyLFS(w); err != nil {
+		return err
+	}
+	if a.Created, err = t.fillClone(w); err != nil {
+		return err
+	}
+	tips := w.moved()
+	maps.DeleteFunc(tips, func(name, id string) bool { return strings.HasPrefix(name, "refs/tags/") && t.known[name] == id })
+	maps.Copy(tips, w.stashes())
+	objects, listErr := t.listOwnObjects()
+	staged, stagedErr := t.commitIndexes(w, objects.blobs)
+	for name := range staged {
+		delete(tips, name)
+	}
+	delete(tips, "refs/"+gitmsg.LostRef)
+
+	names := newNamer(t.Prefix(), t.known)
+	current, _ := w.refs.Resolve("HEAD")
+	wanted, indexes := names.chooseAll(tips, current), names.chooseAll(staged, "")
+	exported := t.known[t.Prefix()+strings.TrimPrefix(current, "refs/")]
+	a.Commits, err = t.sendEach(wanted)
+	if err == nil {
+		// Only now, since each has its HEAD for a parent, and would fail for the same reason.
+		_, err = t.sendEach(indexes)
+	}
+	if err == nil && listErr == nil {
+		a.Lost, err = t.sendUnreferenced(w, objects, names)
+	}
+
+	arrived := slices.Concat(wanted, indexes, []gitmsg.Ref{{Name: t.Prefix() + gitmsg.LostRef, ID: t.known[t.Prefix()+gitmsg.LostRef]}})
+	arrived = slices.DeleteFunc(arrived, func(ref gitmsg.Ref) bool { return ref.ID == "" || t.known[ref.Name] != ref.ID })
+	a.Refs = arrived[:min(len(arrived), gitmsg.MaxListedRefs)]
+	a.Unlisted = len(arrived) - len(a.Refs)
+	if len(arrived) > 0 && tips[current] != "" && arrived[0] == wanted[0] {
+		checkedOut, head := t.known.Resolve("HEAD")
+		a.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
+		// Only then does the host lose none of its own commits by taking the sandbox's version of the branch.
+		if slices.Contains([]string{"", w.base[current], exported}, t.known[current]) {
+			a.Rewrites = checkedOut == current && !a.Continues
+			a.Switched = checkedOut != current && strings.HasPrefix(arrived[0].Name, t.Prefix()+"heads/")
+		}
+	}
+	return errors.Join(err, listErr, stagedErr)
+}
+
+// sendEach is send, except that one bad branch does not hold back the others.
+func (t *transfer) sendEach(refs []gitmsg.Ref) (commits int, err error) {
+	if commits, err = t.send(refs); err == nil || len(refs) == 1 {
+		return commits, err
+	}
+	if len(refs) <= maxRetries {
+		err = nil
+	}
+	for _, ref := range refs[:min(len(refs), maxRetries)] {
+		count, refErr := t.send([]gitmsg.Ref{ref})
+		if commits += count; refErr != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", strings.TrimPrefix(ref.Name, t.Prefix()), refErr))
+		}
+	}
+	return commits, err
+}
+
+// namer names a sandbox's refs in the host's repository.
+type namer struct {
+	prefix string
+	// isDir has the names that are taken, as refs or as directories of refs.
+	isDir map[string]bool
+}
+
+func newNamer(prefix string, existing gitdir.Refs) namer {
+	n := namer{prefix, map[string]bool{}}
+	for name := range existing {
+		if rest, ok := strings.CutPrefix(name, prefix); ok {
+			n.take(rest)
+		}
+	}
+	return n
+}
+
+func (n namer) take(name string) string {
+	n.isDir[name] = false
+	for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
+		n.isDir[dir] = true
+	}
+	return n.prefix + name
+}
+
+// choose keeps a ref's name unless git could not: after a branch "a" has been
+// exported, the workload may replace it with "a/b".
+func (n namer) choose(name, id string) string {
+	rest, inRefs := strings.CutPrefix(name, "refs/")
+	clash := n.isDir[rest] || inRefs && rest == "HEAD"
+	for dir := path.Dir(rest); dir != "."; dir = path.Dir(dir) {
+		isDir, taken := n.isDir[dir]
+		clash = clash || taken && !isDir
+	}
+	if clash {
+		rest = strings.ReplaceAll(rest, "/", "-") + "-" + id[:12]
+	}
+	return n.take(rest)
+}
+
+// chooseAll names refs, and sorts them, with the one called first at the front.
+func (n namer) chooseAll(refs gitdir.Refs, first string) (named []gitmsg.Ref) {
+	for _, name := range slices.Sorted(maps.Keys(refs)) {
+		at := len(named)
+		if name == first {
+			at = 0
+		}
+		named = slices.Insert(named, at, gitmsg.Ref{Name: n.choose(name, refs[name]), ID: refs[name]})
+	}
+	return named
+}

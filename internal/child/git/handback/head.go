@@ -1,0 +1,34 @@
+package handback
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/model/gitmsg"
+)
+
+// findMove returns nil if HEAD is where it began or where the host's is, or if one of arrived stands for it.
+func (t *transfer) findMove(w *sandboxRepo, arrived []gitmsg.Ref) *gitmsg.Move {
+	current, id := w.refs.Resolve("HEAD")
+	checkedOut, head := t.known.Resolve("HEAD")
+	branch, isBranch := strings.CutPrefix(current, "refs/heads/")
+	hasArrived := len(arrived) > 0 && arrived[0].ID == id && id != w.base[current] && !strings.HasPrefix(arrived[0].Name, t.Prefix()+"tags/")
+	if w.base == nil || id == w.base["HEAD"] || id == head || hasArrived || !isBranch && current != "HEAD" {
+		return nil
+	}
+	m := &gitmsg.Move{ID: id, SameBranch: current == checkedOut}
+	if isBranch {
+		m.Branch = branch
+	}
+	if !m.Valid() {
+		return nil
+	}
+	// It is only advice, so a failure means that there is none.
+	if found, _ := t.existing([]string{id}, "^{commit}"); !slices.Contains(found, id) {
+		return nil
+	}
+	if tip := t.known[current]; gitmsg.IsID(tip) && tip != w.base[current] {
+		m.Diverged = t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", tip, id)) != nil
+	}
+	return m
+}

@@ -1,0 +1,215 @@
+package handback
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+)
+
+const (
+	packedRefs = "packed-refs"
+	tablesList = "reftable/tables.list"
+	// lockPatience is how long the host's git may hold a lock that a helper needs.
+	lockPatience = 3 * time.Second
+)
+
+// temporary names every temporary file of a sandbox's helpers, which take turns.
+// It is also the target of their locks, so tidy can tell those from git's own.
+func (t *transfer) temporary() string { return "tmp_cordon-" + t.SandboxID }
+
+func (t *transfer) quarantine() string { return hostObjectsPath + "/tmp_objdir-cordon-" + t.SandboxID }
+
+// replace is Dir.Replace for a text.
+func (t *transfer) replace(dir gitdir.Dir, name, text string) error {
+	return dir.Replace(name, t.temporary(), func(w io.Writer) error {
+		_, err := io.WriteString(w, text)
+		return err
+	})
+}
+
+// tidy removes what a killed helper of this sandbox has left in the host's repository.
+func (t *transfer) tidy() error {
+	above, lfs := t.hostLFS()
+	errs := []error{t.unlock(), t.host.Own.Remove(t.temporary()), t.host.Common.Remove(t.temporary()), above.Remove(path.Join(lfs, t.temporary()))}
+	if _, err := os.Lstat(t.quarantine()); err == nil {
+		errs = append(errs, os.RemoveAll(t.quarantine()))
+	}
+	for _, prefix := range []string{t.Prefix(), t.PinPrefix()} {
+		errs = append(errs, filepath.WalkDir(path.Join(scratchPath, prefix), func(name string, entry fs.DirEntry, _ error) error {
+			if entry != nil && entry.Type().IsRegular() && strings.HasSuffix(name, ".lock") {
+				return os.Remove(name)
+			}
+			return nil // What cannot be read matters only if git needs it, and then git says so.
+		}))
+	}
+	return errors.Join(errs...)
+}
+
+// lock takes git's lock on one of the host's files. To git any entry of that name is a
+// lock, and a link says whose it is from the moment that it exists.
+func (t *transfer) lock(name string, patience time.Duration) error {
+	for deadline := time.Now().Add(patience); ; time.Sleep(5 * time.Millisecond) {
+		err := t.host.Common.Symlink(t.temporary(), name+".lock")
+		if !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("another git holds %s.lock", name)
+		}
+	}
+}
+
+// unlock releases all the locks that this sandbox's helpers hold.
+func (t *transfer) unlock() error {
+	tables, err := t.host.Common.List("reftable")
+	release := func(name string) {
+		if owner, _ := t.host.Common.Readlink(name); owner == t.temporary() {
+			err = errors.Join(err, t.host.Common.Remove(name))
+		}
+	}
+	release(packedRefs + ".lock")
+	for _, name := range tables {
+		release("reftable/" + name)
+	}
+	return err
+}
+
+// updateRefs sets refs in the host's repository. An empty id deletes one from a reftable.
+func (t *transfer) updateRefs(refs []gitmsg.Ref) error {
+	var updates strings.Builder
+	for _, ref := range refs {
+		if ref.ID == "" {
+			fmt.Fprintf(&updates, "delete %s\x00\x00", ref.Name)
+		} else {
+			fmt.Fprintf(&updates, "update %s\x00%s\x00\x00", ref.Name, ref.ID)
+		}
+	}
+	update := func() error {
+		return t.run(t.git(t.hostObjects(), updates.String(), "update-ref", "--no-deref", "-z", "--stdin"))
+	}
+	var err error
+	if t.host.Reftable() {
+		err = errors.Join(t.updateTables(update), t.unlock())
+	} else {
+		err = update()
+	}
+	if err == nil {
+		for _, ref := range refs {
+			t.known[ref.Name] = ref.ID
+		}
+	}
+	return err
+}
+
+// updateTables lets git update a copy of the host's reftables, and installs the result.
+// Git's own lock would stop every change of a ref on the host if git were killed.
+func (t *transfer) updateTables(update func() error) error {
+	const copies = scratchPath + "/reftable/"
+	host := t.host.Common
+	if err := errors.Join(os.RemoveAll(copies), os.Mkdir(copies, 0o755), t.lock(tablesList, lockPatience)); err != nil {
+		return err
+	}
+	list, err := host.Optional(tablesList, gitdir.MaxRefBytes)
+	if err != nil {
+		return err
+	}
+	before := strings.Fields(list)
+	for _, name := range before {
+		table, err := host.Text("reftable/"+name, gitdir.MaxRefBytes)
+		if err == nil {
+			err = os.WriteFile(copies+name, []byte(table), 0o644)
+		}
+		if err == nil && t.lock("reftable/"+name, 0) != nil {
+			// The host's git is compacting it, so this one must not.
+			err = os.WriteFile(copies+name+".lock", nil, 0o644)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := os.WriteFile(path.Join(scratchPath, tablesList), []byte(list), 0o644); err != nil {
+		return err
+	}
+	if err := update(); err != nil {
+		return err
+	}
+	updated, err := os.ReadFile(path.Join(scratchPath, tablesList))
+	after := strings.Fields(string(updated))
+	// The list goes last, since that is what makes git look.
+	for _, name := range append(after, path.Base(tablesList)) {
+		if err == nil && !slices.Contains(before, name) {
+			err = t.install(copies+name, host, "reftable/"+name)
+		}
+	}
+	for _, name := range before {
+		if err == nil && !slices.Contains(after, name) {
+			err = host.Remove("reftable/" + name)
+		}
+	}
+	return err
+}
+
+// install copies a file of the scratch repository to the host's.
+func (t *transfer) install(from string, dir gitdir.Dir, name string) error {
+	content, err := os.ReadFile(from)
+	if err != nil {
+		return err
+	}
+	return t.replace(dir, name, string(content))
+}
+
+// deleteRefs deletes the host's refs beneath a prefix.
+func (t *transfer) deleteRefs(prefix string) error {
+	var refs []gitmsg.Ref
+	for name := range t.known {
+		if strings.HasPrefix(name, prefix) {
+			refs = append(refs, gitmsg.Ref{Name: name})
+		}
+	}
+	loose := path.Join(scratchPath, prefix)
+	switch _, err := os.Lstat(loose); {
+	case len(refs) == 0 && gitmsg.IsAbsent(err):
+		return nil
+	case t.host.Reftable():
+		return t.updateRefs(refs)
+	}
+	// Before the lock is taken, so that a git pack-refs has either missed them or finished.
+	if err := os.RemoveAll(loose); err != nil {
+		return err
+	}
+	_ = os.Remove(path.Dir(loose)) // It stays while it holds another sandbox's.
+	lockErr := t.lock(packedRefs, lockPatience)
+	packed, err := t.host.Common.Optional(packedRefs, 2*gitdir.MaxRefBytes)
+	if err == nil && strings.Contains(packed, " "+prefix) {
+		if err = lockErr; err == nil {
+			err = t.replace(t.host.Common, packedRefs, withoutRefs(packed, prefix))
+		}
+	}
+	return errors.Join(err, t.unlock())
+}
+
+// withoutRefs takes the refs beneath prefix out of the text of packed-refs.
+func withoutRefs(packed, prefix string) string {
+	var kept strings.Builder
+	drop := false
+	for line := range strings.Lines(packed) {
+		// A line with a caret belongs to the tag before it.
+		if line[0] != '^' {
+			drop = strings.Contains(line, " "+prefix)
+		}
+		if !drop {
+			kept.WriteString(line)
+		}
+	}
+	return kept.String()
+}

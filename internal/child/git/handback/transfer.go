@@ -1,0 +1,304 @@
+package handback
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+const (
+	// sandboxObjectsPath shows git the sandbox's objects, and nothing that lies
+	// beside them, such as alternates or a commit graph.
+	sandboxObjectsPath = scratchPath + "/sandbox"
+	// madeObjectsPath takes the trees and commits that an export makes itself.
+	madeObjectsPath = scratchPath + "/made"
+)
+
+// transfer moves objects and refs with the host's git, in a scratch repository
+// that has the host's format and a generated config.
+type transfer struct {
+	gitmsg.Task
+	// files and lfs are Task.Host.Files and Task.Host.LFS, and may be nil.
+	files, lfs *os.File
+	host       *gitdir.Repository
+	// known are the host's refs, without the pins of other sandboxes.
+	known gitdir.Refs
+	// damagedLFS are the LFS objects that the host lacks, and that do not match their hashes.
+	damagedLFS []string
+}
+
+func newTransfer(task gitmsg.Task, received ipc.Files) (*transfer, error) {
+	own, common := received.Get(cmp.Or(task.Host.Own, task.Host.Common)), received.Get(task.Host.Common)
+	host, err := gitdir.Load(gitdir.Dir{File: own}, gitdir.Dir{File: common})
+	if err != nil {
+		return nil, err
+	}
+	t := &transfer{Task: task, files: received.Get(task.Host.Files), lfs: received.Get(task.Host.LFS), host: host}
+	if t.known, err = host.Refs(); err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(t.known, func(name, _ string) bool { return gitmsg.IsPin(name) && !strings.HasPrefix(name, t.PinPrefix()) })
+	shallow, err := host.Common.Optional("shallow", gitdir.MaxRefBytes)
+	if err != nil {
+		return nil, err
+	}
+	config := host.Format()
+	if host.Reftable() {
+		config["core.repositoryformatversion"], config["extensions.refstorage"] = "1", "reftable"
+	}
+	if task.Action != gitmsg.Pin {
+		// The sandbox's copy is deleted afterwards, so the host's must be on disk.
+		config["core.fsync"] = "all"
+	}
+	config["core.bare"], config["core.multipackindex"], config["pack.usebitmaps"], config["pack.threads"] = "true", "false", "false", "2"
+	files := map[string]string{"config": config.Render(), "HEAD": "ref: refs/heads/.invalid\n"}
+	if shallow != "" {
+		files["shallow"] = shallow
+	}
+	for name, content := range files {
+		err = errors.Join(err, os.WriteFile(path.Join(scratchPath, name), []byte(content), 0o644))
+	}
+	if task.Action == gitmsg.Export {
+		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(madeObjectsPath, 0o755))
+	}
+	if err != nil {
+		return nil, err
+	}
+	// What is added is open to whom the repository is, which may be a group.
+	info, err := os.Stat(hostObjectsPath)
+	if err != nil {
+		return nil, err
+	}
+	unix.Umask(int(^info.Mode() & 0o077))
+	return t, nil
+}
+
+func (t *transfer) linkSandboxObjects() error {
+	err := os.Mkdir(sandboxObjectsPath, 0o755)
+	names := []string{"pack"}
+	for i := range 256 {
+		names = append(names, fmt.Sprintf("%02x", i))
+	}
+	for _, name := range names {
+		err = errors.Join(err, os.Symlink(path.Join(gitmsg.DirsPath, t.Dir, "objects", name), path.Join(sandboxObjectsPath, name)))
+	}
+	return err
+}
+
+// hostObjects lists the host's object directories, after any that are given.
+func (t *transfer) hostObjects(first ...string) []string {
+	dirs := append(first, hostObjectsPath)
+	for _, alternate := range t.Host.Alternates {
+		if alternate != 0 {
+			dirs = append(dirs, alternatePath(alternate))
+		}
+	}
+	return dirs
+}
+
+// allObjects lists the sandbox's too. Nothing that is written with them reaches the host unchecked.
+func (t *transfer) allObjects() []string { return t.hostObjects(madeObjectsPath, sandboxObjectsPath) }
+
+// git prepares a command that reads from the given object directories, and writes to the first.
+func (t *transfer) git(objects []string, input string, args ...string) *exec.Cmd {
+	cmd := exec.Command(t.Git, args...)
+	cmd.Dir, cmd.Stdin, cmd.Stderr = scratchPath, strings.NewReader(input), &tail{}
+	cmd.Env = []string{
+		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + scratchPath, "GIT_OBJECT_DIRECTORY=" + objects[0],
+		"GIT_ALTERNATE_OBJECT_DIRECTORIES=" + strings.Join(objects[1:], ":"),
+		"GIT_CONFIG_NOSYSTEM=1", "GIT_NO_REPLACE_OBJECTS=1", "GIT_NO_LAZY_FETCH=1", "GIT_ALLOW_PROTOCOL=",
+	}
+	return cmd
+}
+
+// output runs a command, and returns what it printed, without the last newline.
+func (t *transfer) output(cmd *exec.Cmd) (string, error) {
+	out, err := cmd.Output()
+	return strings.TrimSuffix(string(out), "\n"), explain(cmd, err)
+}
+
+func (t *transfer) run(cmd *exec.Cmd) error { return explain(cmd, cmd.Run()) }
+
+func explain(cmd *exec.Cmd, err error) error {
+	if err == nil {
+		return nil
+	}
+	if said := cmd.Stderr.(*tail).text; len(said) > 0 {
+		return fmt.Errorf("git %s: %s", cmd.Args[1], said)
+	}
+	return fmt.Errorf("git %s: %w", cmd.Args[1], err)
+}
+
+// tail keeps the end of what git says, which is where it says why it gave up.
+type tail struct{ text []byte }
+
+func (t *tail) Write(p []byte) (int, error) {
+	t.text = append(t.text, p...)
+	t.text = t.text[max(len(t.text)-gitmsg.MaxTextBytes/2, 0):]
+	return len(p), nil
+}
+
+// send creates those of refs that bring the host something, and returns how many
+// commits were new to it.
+func (t *transfer) send(refs []gitmsg.Ref) (commits int, err error) {
+	refs = slices.DeleteFunc(slices.Clone(refs), func(ref gitmsg.Ref) bool { return t.known[ref.Name] == ref.ID })
+	if len(refs) == 0 {
+		return 0, nil
+	}
+	isNew, err := t.newCommits(refs, t.known)
+	if err != nil {
+		return 0, err
+	}
+	commits = len(isNew)
+	// A commit that only a pin or an earlier export holds needs its ref all the
+	// same: that ref may be about to move, or to be removed.
+	lasting := maps.Clone(t.known)
+	maps.DeleteFunc(lasting, func(name, _ string) bool { return strings.HasPrefix(name, gitmsg.ExportsPrefix) || gitmsg.IsPin(name) })
+	if len(lasting) < len(t.known) && slices.ContainsFunc(refs, func(ref gitmsg.Ref) bool { return !isNew[ref.ID] }) {
+		isNew, err = t.newCommits(refs, lasting)
+	}
+	if err != nil {
+		return 0, err
+	}
+	refs = slices.DeleteFunc(refs, func(ref gitmsg.Ref) bool {
+		return !isNew[ref.ID] && t.known[ref.Name] == "" && !strings.HasPrefix(ref.Name, t.Prefix()+"tags/")
+	})
+	if len(refs) == 0 {
+		return 0, nil
+	}
+	if err := t.copyObjects(revisions(idsOf(refs), t.known), ""); err != nil {
+		return 0, err
+	}
+	if err := t.updateRefs(refs); err != nil {
+		return 0, err
+	}
+	return commits, nil
+}
+
+func idsOf(refs []gitmsg.Ref) (ids []string) {
+	for _, ref := range refs {
+		ids = append(ids, ref.ID)
+	}
+	return ids
+}
+
+// revisions selects what ids lead to and known do not.
+func revisions(ids []string, known gitdir.Refs) string {
+	var lines strings.Builder
+	for _, id := range ids {
+		lines.WriteString(id + "\n")
+	}
+	for name, id := range known {
+		// The other root refs keep nothing from being pruned.
+		if gitmsg.IsID(id) && (name == "HEAD" || strings.HasPrefix(name, "refs/")) {
+			lines.WriteString("^" + id + "\n")
+		}
+	}
+	return lines.String()
+}
+
+// newCommits returns the commits that refs lead to and known do not.
+func (t *transfer) newCommits(refs []gitmsg.Ref, known gitdir.Refs) (map[string]bool, error) {
+	list, err := t.output(t.git(t.allObjects(), revisions(idsOf(refs), known), "rev-list", "--stdin"))
+	isNew := map[string]bool{}
+	for id := range strings.FieldsSeq(list) {
+		isNew[id] = true
+	}
+	return isNew, err
+}
+
+// commit writes a commit of Cordon's own. The same arguments give the same id.
+func (t *transfer) commit(objects []string, tree string, parents []string, unixTime int64, message string) (string, error) {
+	var text strings.Builder
+	text.WriteString("tree " + tree + "\n")
+	for _, parent := range parents {
+		text.WriteString("parent " + parent + "\n")
+	}
+	fmt.Fprintf(&text, "author %s %d +0000\ncommitter %[1]s %[2]d +0000\n\n%s\n", "Cordon <cordon@cordon.invalid>", max(unixTime, 0), message)
+	return t.output(t.git(objects, text.String(), "hash-object", "-t", "commit", "-w", "--stdin"))
+}
+
+// join writes a commit that keeps all of commits from being pruned, and has the first one's files.
+func (t *transfer) join(objects, commits []string, unixTime int64, message string) (string, error) {
+	tree, err := t.output(t.git(objects, "", "rev-parse", "--verify", commits[0]+"^{tree}"))
+	if err != nil {
+		return "", err
+	}
+	return t.commit(objects, tree, commits, unixTime, message)
+}
+
+// copyObjects trusts nothing that was read from the sandbox's directory: the pack
+// is hashed again, checked, and shown to be complete without that directory,
+// before it leaves its quarantine. excused lists checks to leave out, as git's --strict takes them.
+func (t *transfer) copyObjects(revisions, excused string) error {
+	if err := t.checkLFS(revisions); err != nil {
+		return err
+	}
+	quarantine := t.quarantine()
+	if err := os.MkdirAll(quarantine+"/pack", 0o700); err != nil {
+		return fmt.Errorf("cannot write to the host's objects: %w", errors.Unwrap(err))
+	}
+	defer os.RemoveAll(quarantine)
+	strictness, missing := "--strict"+excused, "--missing=error"
+	if t.host.Partial() {
+		// The same checks of each object, without wanting all that it refers to.
+		strictness, missing = "--fsck-objects", "--missing=allow-promisor"
+	}
+	pack := t.git(t.allObjects(), revisions, "pack-objects", "--revs", "--delta-base-offset", "--stdout", "--quiet", missing)
+	index := t.git(t.hostObjects(quarantine), "", "index-pack", "--stdin", strictness)
+	if err := t.pipe(pack, index); err != nil {
+		return err
+	}
+	if err := t.run(t.git(t.hostObjects(quarantine), revisions, "rev-list", "--objects", "--quiet", "--stdin", missing)); err != nil {
+		return err
+	}
+	return admit(quarantine+"/pack", hostObjectsPath+"/pack")
+}
+
+func (t *transfer) pipe(from, to *exec.Cmd) error {
+	stream, err := from.StdoutPipe()
+	if err == nil {
+		err = from.Start()
+	}
+	if err != nil {
+		return err
+	}
+	to.Stdin = stream
+	err = t.run(to)
+	// Or a writer whose reader has given up would wait for ever.
+	_ = stream.Close()
+	return errors.Join(explain(from, from.Wait()), err)
+}
+
+// admit moves a pack. Its index goes last, since that is what makes git look.
+func admit(from, to string) error {
+	if err := os.MkdirAll(to, 0o777); err != nil {
+		return err
+	}
+	for _, extension := range []string{"pack", "rev", "idx"} {
+		names, _ := filepath.Glob(from + "/pack-*." + extension) // The pattern is well formed.
+		for _, name := range names {
+			if err := os.Rename(name, path.Join(to, path.Base(name))); err != nil {
+				return err
+			}
+		}
+	}
+	dir, err := os.Open(to)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}

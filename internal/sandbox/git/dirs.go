@@ -1,0 +1,108 @@
+package git
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+)
+
+// Dirs are one sandbox's git directories. A nil *Dirs stands for a sandbox that
+// has none, and its methods do nothing. The calls on one Dirs must take turns.
+type Dirs struct {
+	store *Store
+	dir   string
+	owner caller.Identity
+	// inPlace says that the workload writes to the host's files directly.
+	inPlace bool
+	// recorded says that dir has a record, so that its commits are owed to the host.
+	recorded bool
+}
+
+// newDirs marks a sandbox's directory as live, whether or not it exists.
+func (s *Store) newDirs(id string, owner caller.Identity, w spec.Workspace) *Dirs {
+	d := &Dirs{store: s, dir: filepath.Join(s.root, viewsDir, id), owner: owner, inPlace: !w.ReadOnly && !w.CopyOnWrite}
+	if w.Git == spec.GitPrivate {
+		d.dir = s.dirOf(owner.UID, id)
+	}
+	s.live.Store(d.dir, nil)
+	return d
+}
+
+// Adopt returns the Dirs that an earlier supervisor prepared for a sandbox, or nil.
+func (s *Store) Adopt(id string, owner caller.Identity, w spec.Workspace) *Dirs {
+	d := s.newDirs(id, owner, w)
+	if _, err := os.Lstat(d.dir); errors.Is(err, fs.ErrNotExist) {
+		d.release()
+		return nil
+	}
+	d.recorded = hasRecord(d.dir)
+	return d
+}
+
+// release makes what is left in the directory durable, and marks its sandbox as ended.
+func (d *Dirs) release() {
+	d.store.host.KeepWork(d.dir)
+	d.store.live.Delete(d.dir)
+}
+
+// HandsBack reports whether the sandbox's commits are still to be handed back.
+func (d *Dirs) HandsBack() bool { return d != nil && d.recorded }
+
+// Pin keeps the host's git from pruning the objects that the sandbox's commits will
+// be built on. It must come before the first command, and Finish undoes it.
+func (d *Dirs) Pin(ctx context.Context) (notices []string, err error) {
+	if !d.HandsBack() {
+		return nil, nil
+	}
+	text, err := json.Marshal(ownerRecord{ownerVersion, d.owner.UID, d.owner.GID, d.owner.Groups, d.owner.Admin})
+	if err == nil {
+		// Not synced: if the file is lost, the owner's export or discard still tidies.
+		err = os.WriteFile(filepath.Join(d.dir, ownerFile), text, 0o600)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if _, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false); err != nil {
+		notices = []string{notPinnedNotice(err)}
+	}
+	return notices, nil
+}
+
+// Finish hands the commits back, unless the launch failed, and removes the directories.
+// No process of the sandbox may be left. Commits that cannot be handed back stay in the
+// store, with a notice and no error. After an error, Finish may be called again.
+func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []string, err error) {
+	if d == nil {
+		return nil, nil
+	}
+	s := d.store
+	defer d.release()
+	if !d.recorded {
+		return nil, s.remove(d.dir)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, teardownTimeout, errors.New("it takes longer than a teardown waits"))
+	defer cancel()
+	var report Report
+	unlock, err := s.lock(ctx, d.dir)
+	if err == nil {
+		defer unlock()
+		if launchFailed {
+			report = s.unpin(ctx, d.owner, d.dir)
+		} else {
+			report, err = s.apply(ctx, d.owner, d.dir, gitmsg.Export, true)
+		}
+	}
+	if err != nil {
+		s.host.Log.Warn("kept a sandbox's commits", "sandbox", filepath.Base(d.dir), "owner", d.owner.UID, "dir", d.dir, "error", err)
+		return append(report.Notices, keptError(d.dir, err).Error()), nil
+	}
+	d.recorded = false
+	return report.Notices, s.remove(d.dir)
+}

@@ -1,0 +1,67 @@
+package git
+
+import (
+	"io/fs"
+	"os"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+)
+
+// Launch describes a new sandbox to Prepare, which changes and closes nothing in it.
+type Launch struct {
+	ID    string
+	Owner caller.Identity
+	Spec  spec.Spec
+	// SharedRoots are the operator's shared_roots, as they were when the launch began.
+	SharedRoots []string
+	// Account is the workload's user, and AsRoot says that the workload sees itself as uid 0.
+	Account rootplan.Account
+	AsRoot  bool
+	// Grants are the host's paths that the sandbox sees, the workspace among them.
+	Grants []Grant
+	// Mounted are the targets of the mounts planned so far, and Hidden the paths that the
+	// guard hides. Both are paths in the sandbox.
+	Mounted, Hidden []string
+	// Redacted returns the files, relative to the workspace, that are shown without their secrets.
+	Redacted func() []string
+	// SpareFiles is how many descriptors Plan.Mounts may take for repositories and LFS objects.
+	// The plan has two more, for the git directories and the settings.
+	SpareFiles int
+	// PlaceHelper returns the sandbox's cgroup for helpers. Prepare closes it.
+	PlaceHelper func() (cgroup.Placement, error)
+	// BeginWork makes a directory, with a disk of bounded size, for the workload's commits.
+	BeginWork func(dir string) error
+	// MountGrant returns a detached mount of a host directory, as the workload is to see it.
+	MountGrant func(spec.Grant, *os.File) (*os.File, error)
+}
+
+// Grant is a host path that has been opened with the owner's rights.
+type Grant struct {
+	spec.Grant
+	File *os.File
+	Info fs.FileInfo
+}
+
+// mayBeWritten reports whether some workload may have written in the grant.
+func (g Grant) mayBeWritten() bool { return g.Writable || g.Field == spec.WorkspaceField }
+
+// Plan is what git adds to a launch.
+type Plan struct {
+	// Mounts are in the order in which to make them. The caller closes their files.
+	Mounts []Mount
+	// HomeFiles and Env are for the fields of those names in the root's plan.
+	HomeFiles, Env map[string]string
+	// Obeyed are patterns and host paths of files that the host's git reads or runs, and
+	// GitDirs the sandbox's paths of uncovered git directories. Both are for the guard.
+	Obeyed, GitDirs []string
+	Notices         []string
+}
+
+// Mount is a mount to add to the root. File is its detached mount, if its kind needs one.
+type Mount struct {
+	rootplan.Mount
+	File *os.File
+}

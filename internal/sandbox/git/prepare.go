@@ -1,0 +1,352 @@
+package git
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitconfig"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
+)
+
+const (
+	specField      = spec.WorkspaceField + ".git"
+	prepareTimeout = time.Minute
+	// maxKept is how many ended sandboxes of one owner may have commits waiting.
+	maxKept = 64
+)
+
+// planner is the state of one call of Prepare.
+type planner struct {
+	Launch
+	store *Store
+	// workspace is empty if there is none, and realPath is its path with links resolved.
+	workspace Grant
+	realPath  string
+	env       gitconfig.Env
+	// opened are the host's directories that have been opened, indexed by their handles.
+	opened []openedDir
+	// requests counts the paths that the helper has asked for.
+	requests int
+
+	dirs *Dirs
+	plan Plan
+}
+
+// Prepare plans the mounts that cover the workspace's git directories and bring in the
+// owner's git settings. The Dirs need Finish even if there is an error; the Plan then has
+// only notices.
+func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error) {
+	p := &planner{Launch: launch, store: s, env: environmentOf(launch.Owner)}
+	err := p.prepare(ctx)
+	for _, dir := range p.opened {
+		_ = dir.file.Close()
+	}
+	if err != nil {
+		for _, m := range p.plan.Mounts {
+			_ = m.File.Close()
+		}
+		return p.dirs, Plan{Notices: p.plan.Notices}, err
+	}
+	if w := p.Spec.Workspace; w.Source != "" && w.Git == spec.GitPrivate && !p.dirs.HandsBack() {
+		p.notice(w.Source + " has no repository that the sandbox can use, so no commits will be handed back")
+	}
+	return p.dirs, p.plan, nil
+}
+
+func (p *planner) prepare(ctx context.Context) error {
+	hasGit, shared := false, p.Spec.Workspace.Git == spec.GitShared
+	if i := slices.IndexFunc(p.Grants, func(g Grant) bool { return g.Field == spec.WorkspaceField }); i >= 0 {
+		p.workspace = p.Grants[i]
+		hasGit = !errors.Is(unix.Fstatat(int(p.workspace.File.Fd()), ".git", new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW), fs.ErrNotExist)
+		if !hasGit && !shared {
+			// A .git may yet appear before init mounts the workspace.
+			p.mask(p.inWorkspace(".git"))
+		}
+	}
+	switch {
+	case hasGit && !shared:
+		return p.prepareDirs(ctx)
+	case hasGit || p.needsSettings():
+		_, err := p.prepareView(ctx, nil, nil)
+		return err
+	}
+	return nil
+}
+
+// prepareDirs gives the sandbox git directories of its own.
+func (p *planner) prepareDirs(ctx context.Context) error {
+	private, begin := p.Spec.Workspace.Git == spec.GitPrivate, state.BeginWork
+	if private {
+		if err := p.admitPrivate(); err != nil {
+			return err
+		}
+		begin = p.BeginWork
+	}
+	p.dirs = p.store.newDirs(p.ID, p.Owner, p.Spec.Workspace)
+	if err := begin(p.dirs.dir); err != nil {
+		return err
+	}
+	if err := disk.With(p.dirs.dir, p.createWorkFiles); err != nil {
+		return err
+	}
+	dirs, bases, err := openWorkFiles(p.dirs.dir)
+	if err != nil {
+		return err
+	}
+	defer ipc.CloseAll(ipc.Files{dirs, bases})
+
+	repositories, err := p.prepareView(ctx, dirs, bases)
+	if err != nil || len(repositories) == 0 {
+		return err
+	}
+	if err := p.mountRepositories(repositories, private); err != nil || !private {
+		return err
+	}
+	return p.writeRecord(repositories)
+}
+
+// admitPrivate refuses a launch whose commits could not be handed back or kept.
+func (p *planner) admitPrivate() error {
+	if _, err := findGit(); err != nil {
+		return errdefs.New(errdefs.HostUnsupported, specField, "private needs git to hand commits back, and %w", err)
+	}
+	switch kept := p.store.Kept(p.Owner.UID); {
+	case len(kept) >= maxKept:
+		return errdefs.New(errdefs.QuotaExceeded, specField, "%s", stillKeptNotice(kept))
+	case len(kept) > 0:
+		p.notice(stillKeptNotice(kept))
+	}
+	return nil
+}
+
+func (p *planner) createWorkFiles(files string) (err error) {
+	for _, name := range []string{files + "/dirs", files + "/bases"} {
+		// Readable by all, since a root caller's export may run as another user than its workload did.
+		err = errors.Join(err, os.Mkdir(name, 0o755), os.Chmod(name, 0o755), p.chown(name))
+	}
+	return err
+}
+
+// prepareView runs the helper, and plans all of its view but the repositories, which it returns.
+func (p *planner) prepareView(ctx context.Context, dirs, bases *os.File) ([]gitmsg.Repository, error) {
+	settings, err := rootfs.Scratch(gitmsg.SettingsBytes, p.Account)
+	if err != nil {
+		return nil, err
+	}
+	view, err := p.runHelper(ctx, helper{host: &p.store.host, dirs: dirs, bases: bases}, settings)
+	if err != nil {
+		return nil, errors.Join(err, settings.Close())
+	}
+	for _, text := range view.Notices {
+		p.notice(gitmsg.OneLine(text))
+	}
+	p.plan.Obeyed = view.Obeyed
+	for _, name := range view.Nested {
+		p.plan.GitDirs = append(p.plan.GitDirs, p.inWorkspace(name))
+	}
+	for _, name := range view.Shadows {
+		p.mask(p.inWorkspace(name))
+	}
+	if !view.Settings {
+		return view.Repositories, settings.Close()
+	}
+	return view.Repositories, p.mountSettings(settings, view)
+}
+
+func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (view gitmsg.View, err error) {
+	request, err := p.request()
+	if err != nil {
+		return view, err
+	}
+	var files ipc.Files
+	request.Settings = files.Add(settings)
+	if p.workspace.File != nil {
+		workspace, err := h.host.mount(p.workspace.File, false, p.Account.UID)
+		if err != nil {
+			return view, err
+		}
+		defer workspace.Close()
+		request.Workspace = files.Add(workspace)
+	}
+	if h.placement, err = p.PlaceHelper(); err != nil {
+		return view, err
+	}
+	defer h.placement.Close()
+
+	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
+	defer cancel()
+	user := gitmsg.User{UID: p.Account.UID, GID: p.Account.Groups[0].GID, Groups: p.Account.GIDs()}
+	reply, err := h.call(ctx, gitmsg.Request{User: user, Prepare: request}, files, p.serveOpen)
+	if err == nil && !reply.View.Valid(request, len(p.opened)) {
+		return view, errBadReply
+	}
+	return reply.View, err
+}
+
+// request describes the launch to the helper, and sets realPath.
+func (p *planner) request() (*gitmsg.Prepare, error) {
+	w := p.Spec.Workspace
+	request := &gitmsg.Prepare{
+		Mode: w.Git, Source: w.Source, ReadOnly: w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.Spec.Image != nil, Env: p.env,
+		Replaced:        namesIn(w.Target, slices.Concat(p.Hidden, p.targets())),
+		Hidden:          slices.Concat(p.Redacted(), namesIn(w.Target, p.Hidden)),
+		MaxRepositories: (p.SpareFiles - len(p.plan.Mounts)) / 2,
+		Remapped:        w.CopyOnWrite || p.AsRoot || p.Account.UID == p.store.host.WorkloadID,
+	}
+	for _, g := range p.Grants {
+		resolved, err := caller.RealPath(g.File)
+		if err != nil {
+			return nil, err
+		}
+		if g.Field == spec.WorkspaceField {
+			p.realPath, request.Path = resolved, resolved
+		}
+		for _, source := range []string{g.Source, resolved} {
+			request.Grants = append(request.Grants, spec.Mount{Source: source, Target: g.Target, Writable: g.mayBeWritten()})
+		}
+	}
+	return request, nil
+}
+
+// namesIn returns those of paths that lie beneath dir, relative to dir.
+func namesIn(dir string, paths []string) (names []string) {
+	for _, p := range paths {
+		if name, ok := strings.CutPrefix(p, dir+"/"); ok {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// mountRepositories mounts the sandbox's git directories, the host's objects, and a cover over each .git.
+func (p *planner) mountRepositories(repositories []gitmsg.Repository, writable bool) error {
+	dirs, err := mountGitDirs(p.dirs.dir, ".", writable)
+	if err != nil {
+		return err
+	}
+	p.attach(gitmsg.DirsPath, dirs, writable)
+	for n, r := range repositories {
+		if err := p.mountObjects(n, r); err != nil {
+			return err
+		}
+		var cover *os.File
+		if r.Pointer {
+			cover, err = p.mountPointer(n)
+		} else {
+			cover, err = mountGitDirs(p.dirs.dir, fmt.Sprint(n), writable)
+		}
+		if err != nil {
+			return err
+		}
+		p.attach(p.inWorkspace(r.Worktree+"/.git"), cover, writable && !r.Pointer)
+	}
+	return nil
+}
+
+// mountObjects mounts the host's whole object directory, so that the host may repack at any time.
+func (p *planner) mountObjects(n int, r gitmsg.Repository) error {
+	var objects *os.File
+	if err := p.Owner.WithOpener(p.SharedRoots, func(opener *caller.Opener) (err error) {
+		objects, err = opener.OpenDirIn(p.opened[r.Common].file, "objects")
+		return err
+	}); err != nil {
+		return p.store.host.PathError(specField, err)
+	}
+	defer objects.Close()
+	tree, err := p.store.host.mount(objects, false, p.Account.UID)
+	if err != nil {
+		return err
+	}
+	p.attach(gitmsg.ObjectsPath(n), tree, false)
+	if r.HasAlternates {
+		p.mask(gitmsg.ObjectsPath(n) + "/info")
+	}
+	return nil
+}
+
+// mountPointer returns a read-only mount of a .git file that points to repository n.
+func (p *planner) mountPointer(n int) (*os.File, error) {
+	name := fmt.Sprintf("%s/pointer-%d", p.dirs.dir, n)
+	if err := errors.Join(os.WriteFile(name, fmt.Appendf(nil, "gitdir: %s/%d\n", gitmsg.DirsPath, n), 0o644), p.chown(name)); err != nil {
+		return nil, err
+	}
+	return rootfs.TreeAt(name, false)
+}
+
+// writeRecord stores where the commits are to go, before any can be made.
+func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
+	w := p.Spec.Workspace
+	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite}
+	for _, r := range repositories {
+		host := hostRepository{Worktree: path.Join(w.Source, r.Worktree), Own: p.opened[r.Own].hostPath, Common: p.opened[r.Common].hostPath}
+		for _, dir := range p.opened {
+			if slices.Contains(r.Alternates, dir.Resolved) && !slices.Contains(host.Alternates, dir.hostPath) {
+				host.Alternates = append(host.Alternates, dir.hostPath)
+			}
+		}
+		host.LFS = p.locateLFS(r.LFSObjects, host.Common)
+		record.Repositories = append(record.Repositories, host)
+	}
+	p.dirs.recorded = true
+	return state.CommitWork(p.dirs.dir, record)
+}
+
+// locateLFS ties a directory of LFS objects to one that exists now, so that no workload
+// can redirect it later. Where that cannot be done, the objects go to git-lfs's default.
+func (p *planner) locateLFS(objects string, common hostPath) lfsLocation {
+	if rest, ok := strings.CutPrefix(objects, common.Resolved+"/"); ok || objects == "" {
+		return lfsLocation{Objects: rest}
+	}
+	for above, rest := objects, "."; above != "/"; above, rest = path.Dir(above), path.Join(path.Base(above), rest) {
+		if tree, err := p.openDir(above); err == nil {
+			_ = tree.Close()
+			return lfsLocation{Above: p.opened[len(p.opened)-1].hostPath, Objects: rest}
+		}
+	}
+	return lfsLocation{}
+}
+
+// attach plans a mount of tree, which the plan takes over.
+func (p *planner) attach(target string, tree *os.File, writable bool) {
+	p.plan.Mounts = append(p.plan.Mounts, Mount{rootplan.Mount{Kind: rootplan.Grant, Target: target, Writable: writable, Field: specField}, tree})
+}
+
+// mask plans an empty cover over whatever is at target.
+func (p *planner) mask(target string) {
+	p.plan.Mounts = append(p.plan.Mounts, Mount{Mount: rootplan.Mount{Kind: rootplan.Mask, Target: target, Field: specField}})
+}
+
+// targets returns the targets of the launch's mounts and of the plan's own.
+func (p *planner) targets() []string {
+	targets := slices.Clone(p.Mounted)
+	for _, m := range p.plan.Mounts {
+		targets = append(targets, m.Target)
+	}
+	return targets
+}
+
+func (p *planner) inWorkspace(name string) string { return path.Join(p.workspace.Target, name) }
+
+func (p *planner) notice(text string) { p.plan.Notices = append(p.plan.Notices, text) }
+
+// chown gives a file to the workload's user.
+func (p *planner) chown(name string) error {
+	return os.Chown(name, p.Account.UID, p.Account.Groups[0].GID)
+}

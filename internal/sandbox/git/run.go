@@ -1,0 +1,190 @@
+package git
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+// The bounds of one run's helpers together, whose input a workload wrote.
+const (
+	runMemory   = 2 << 30
+	runPids     = 256
+	tasksAtOnce = 4
+)
+
+// run is the state of one call of apply.
+type run struct {
+	helper
+	dir    string
+	owner  caller.Identity
+	record record
+	// task has the fields that the tasks of all repositories share.
+	task gitmsg.Task
+	// clones counts the cloned submodules that the helpers have found.
+	clones atomic.Int64
+}
+
+// apply applies an action to each repository in a sandbox's directory, which nothing
+// else may be exporting or removing. Some work may arrive even if it returns an error.
+func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (report Report, err error) {
+	report.SandboxID = filepath.Base(dir)
+	r := &run{helper: helper{host: &s.host}, dir: dir, owner: owner, task: gitmsg.Task{Action: action, SandboxID: report.SandboxID, Ended: ended}}
+	if r.record, err = readRecord(dir); err != nil {
+		return report, err
+	}
+	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
+		return report, err
+	}
+	defer ipc.CloseAll(ipc.Files{r.dirs, r.bases})
+	placement, remove, err := s.host.PlaceHelper(owner.UID, cgroup.Limits{MemoryBytes: runMemory, Pids: runPids})
+	if err != nil {
+		return report, err
+	}
+	defer remove()
+	r.placement = placement
+
+	count := len(r.record.Repositories)
+	results, failures := make([][]Exported, count), make([]error, count)
+	var tasks errgroup.Group
+	tasks.SetLimit(tasksAtOnce)
+	for n, repository := range r.record.Repositories {
+		tasks.Go(func() error {
+			results[n], failures[n] = r.visit(ctx, strconv.Itoa(n), repository, "")
+			return failures[n]
+		})
+	}
+	failed := tasks.Wait() != nil
+	for _, result := range slices.Concat(results...) {
+		if len(result.Refs) > 0 {
+			report.Repositories = append(report.Repositories, result)
+		}
+		report.Notices = append(report.Notices, result.describe(r.task, r.record)...)
+	}
+	if failed && action == gitmsg.Export && ended {
+		report.Notices = append(report.Notices, r.ignoreUnchanged(ctx, failures)...)
+	}
+	return report, cmp.Or(failures...)
+}
+
+// visit runs the task on the repository at dirs/dir, and then on the submodules that were
+// cloned into it. For a clone, superproject is the worktree above.
+func (r *run) visit(ctx context.Context, dir string, repository hostRepository, superproject string) ([]Exported, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	task, name := r.task, cmp.Or(repository.Worktree, repository.Own.Named)
+	task.Dir = dir
+	result, err := r.do(ctx, task, repository)
+	if err != nil {
+		// The helper may have been killed while it held locks, as it is when ctx ends.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tidyTimeout)
+		defer cancel()
+		task.Action = gitmsg.Tidy
+		_, _ = r.do(ctx, task, repository) // The next export or discard tidies too.
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	if problem := gitmsg.OneLine(result.Problem); problem != "" {
+		err = fmt.Errorf("%s: %s", name, problem)
+	}
+	results := []Exported{{Worktree: name, Result: result, superproject: superproject}}
+	for _, clone := range result.Clones {
+		if r.clones.Add(1) > gitmsg.MaxClones {
+			return results, fmt.Errorf("more than %d submodules were cloned", gitmsg.MaxClones)
+		}
+		gitDir := hostPath{Named: path.Join(repository.Own.Named, clone.Dir), Resolved: path.Join(repository.Own.Resolved, clone.Dir)}
+		inner := hostRepository{Own: gitDir, Common: gitDir}
+		if clone.Worktree != "" && repository.Worktree != "" {
+			inner.Worktree = path.Join(repository.Worktree, clone.Worktree)
+		}
+		more, cloneErr := r.visit(ctx, path.Join(dir, clone.Dir), inner, name)
+		results, err = append(results, more...), cmp.Or(err, cloneErr)
+	}
+	return results, err
+}
+
+// do runs one task in a helper. It opens the host's repository with the rights that the
+// owner has now, under the operator's present policy.
+func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepository) (*gitmsg.Result, error) {
+	to := destination{names: &task.Host}
+	defer to.close()
+	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach)
+	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error { return to.open(opener, repository, withFiles) }); err != nil {
+		return nil, err
+	}
+	user, err := r.helperUser(to.common)
+	if err != nil {
+		return nil, err
+	}
+	if err := to.mount(r.host, user.UID); err != nil {
+		return nil, err
+	}
+	if task.Git, err = findGit(); err != nil {
+		return nil, err
+	}
+	dirs, err := mountGitDirs(r.dir, ".", false)
+	if err != nil {
+		return nil, err
+	}
+	task.DirsMount = to.mounts.Add(dirs)
+	reply, err := r.call(ctx, gitmsg.Request{User: user, Task: &task}, to.mounts, nil)
+	if err == nil && !reply.Result.Valid(task) {
+		return nil, errBadReply
+	}
+	return reply.Result, err
+}
+
+// ignoreUnchanged clears the failures of repositories that have nothing to hand back, whose
+// host side need not even exist. It returns a notice of the pins that may be left.
+func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []string) {
+	user, err := r.helperUser(r.bases)
+	if err != nil {
+		return nil
+	}
+	reply, err := r.call(ctx, gitmsg.Request{User: user, FindChanged: len(failures)}, nil, nil)
+	if err != nil || len(reply.Changed) > len(failures) || slices.ContainsFunc(reply.Changed, func(n int) bool { return n < 0 || n >= len(failures) }) {
+		return nil
+	}
+	for n, failure := range failures {
+		if failure != nil && !slices.Contains(reply.Changed, n) {
+			notices, failures[n] = []string{pinsLeftNotice(r.task.SandboxID, failure)}, nil
+		}
+	}
+	return notices
+}
+
+// helperUser returns the user that a helper runs as: the sandbox's owner. Root never runs
+// git, so for root it is the owner of dir, and WorkloadID if that is root too.
+func (r *run) helperUser(dir *os.File) (gitmsg.User, error) {
+	user := gitmsg.User{UID: int(r.owner.UID), GID: int(r.owner.GID)}
+	if r.owner.IsRoot() {
+		info, err := dir.Stat()
+		if err != nil {
+			return user, err
+		}
+		stat := info.Sys().(*syscall.Stat_t)
+		user.UID, user.GID = int(stat.Uid), cmp.Or(int(stat.Gid), r.host.WorkloadID)
+	} else {
+		for _, gid := range r.owner.Groups {
+			user.Groups = append(user.Groups, int(gid))
+		}
+	}
+	if user.UID == 0 || user.UID == r.host.InitID {
+		return gitmsg.User{UID: r.host.WorkloadID, GID: r.host.WorkloadID}, nil
+	}
+	return user, nil
+}
