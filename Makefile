@@ -87,8 +87,8 @@ test-bin: test-packages
 fuzz:
 	@CGO_ENABLED=0 scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(PKGS)
 
-# These suites keep the processors busy with their own parallel subtests.
-test-faults test-clients: export CORDON_TEST_WORLDS ?= 1
+# These keep the processors busy with one world, and CI runs other steps beside them.
+test-race test-faults test-clients: export CORDON_TEST_WORLDS ?= 1
 
 # The supervisor's fault points exist only under the build tag, so its binaries are kept apart.
 test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin

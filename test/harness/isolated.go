@@ -135,7 +135,8 @@ func runIsolated(t *testing.T, name string, argv []string) {
 		args = append(args, "-test.timeout="+left.String())
 	}
 	cmd := exec.Command(argv[0], args...)
-	cmd.Env = append(os.Environ(), parentBinVariable+"="+binDir(World(t)))
+	// By default the race detector would linger for a second after each test.
+	cmd.Env = append(os.Environ(), parentBinVariable+"="+binDir(World(t)), "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	out, err := cmd.CombinedOutput()
 
 	verdict := ""
