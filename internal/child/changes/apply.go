@@ -28,14 +28,14 @@ func (h *helper) apply(all []*difference, query changesmsg.Query) (changesmsg.Su
 	if query.Digest != "" && query.Digest != digest && query.Digest != h.digest(all) {
 		return changesmsg.Summary{}, errdefs.New(errdefs.Conflict, "", "the changes are not those that the digest stands for; nothing was written, so review them again")
 	}
-	if query.Digest == "" && !h.base.final {
+	if query.Digest == "" && !h.base.ended {
 		if err := h.checkShown(todo); err != nil {
 			return changesmsg.Summary{}, err
 		}
 	}
-	// From here on the host's directories may be lent permissions too, as the
-	// workload must have done to write in one that is read-only.
-	h.host.lend = mayWrite
+	// From here on the host's directories may be made writable for a while too, as
+	// the workload must have done to write in one that is read-only.
+	h.host.extraPerm = mayWrite
 	if err := h.write(todo); err != nil {
 		return changesmsg.Summary{}, fmt.Errorf("%w; other changes may have been written, and applying again goes on from there", err)
 	}
@@ -62,8 +62,8 @@ func conflictsIn(differences []*difference) error {
 	return errdefs.New(errdefs.Conflict, "", "nothing was written, since the host has changes of its own: %s", strings.Join(named, ", "))
 }
 
-// write deletes from the inside out, creates from the outside in, and only then
-// gives directories modes that might have kept it out.
+// write applies differences to the host. It deletes from the inside out, creates from
+// the outside in, and sets directories' modes last, since those may forbid writing.
 func (h *helper) write(todo []*difference) error {
 	if len(todo) == 0 {
 		return nil
@@ -94,7 +94,8 @@ func (h *helper) write(todo []*difference) error {
 	return nil
 }
 
-// recheck narrows to an instant the time in which a write on the host goes unnoticed.
+// recheck fails if the host's file has changed since the scan. Called just before a
+// write, it leaves only an instant in which a change on the host goes unnoticed.
 func recheck(dir *handle, name string, was node) error {
 	now, err := dir.stat(name)
 	if err != nil {
@@ -138,7 +139,7 @@ func (h *helper) create(dir *handle, name string, d *difference) (err error) {
 		h.written = append(h.written, madeDirectory(d.path, d.old))
 		return nil
 	}
-	// Making the new one reports whatever is wrong here.
+	// An earlier apply may have left a temporary file. If it stays, creating the new one fails.
 	_ = unix.Unlinkat(dir.fd, h.tempName, 0)
 	if d.new.isLink() {
 		err = unix.Symlinkat(d.new.target, dir.fd, h.tempName)

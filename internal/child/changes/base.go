@@ -30,50 +30,50 @@ type base struct {
 	since int64
 	// precise is set if the filesystem is known to keep fractions of a second.
 	precise bool
-	// final is set once the sandbox can write no more.
-	final bool
+	// ended is set once the sandbox can write no more.
+	ended bool
 	// early is set while the launch waits, so that the sandbox has seen nothing yet.
 	early bool
 
 	// listings and originals describe the workspace at the launch, by path.
 	listings  map[string]*listing
 	originals map[string]state
-	// upperLoans are those that no helper has reported as returned.
-	upperLoans map[string]loan
+	// upperTempModes are the upper layer's temporary modes that no helper has reported as restored.
+	upperTempModes map[string]tempMode
 
-	// other is the directory that is compared, unless that is the workspace.
+	// other identifies the directory that is compared, and is nil for the workspace.
 	other *changesmsg.Directory
-	// progress is that of the directory that is compared.
+	// progress is for the directory that is compared, and workspace for the workspace.
 	*progress
 	workspace *progress
 }
 
 // progress is how far the changes have been applied to one directory.
 type progress struct {
-	// agreed has, by directory and name, the last state that both sides shared.
+	// agreed has, by directory and name, the last state that the host and the sandbox shared.
 	agreed map[string]map[string]state
 	// made has the inodes of the directories that apply has made.
 	made map[string]uint64
 	// beganEmpty is set if the directory held nothing before the first apply.
 	beganEmpty bool
-	// plan and loans are those of a helper that has not finished.
-	plan  []baseLine
-	loans map[string]loan
+	// plan and tempModes record what a helper that has not finished was doing.
+	plan      []baseLine
+	tempModes map[string]tempMode
 }
 
 func newProgress() *progress {
-	return &progress{agreed: map[string]map[string]state{}, made: map[string]uint64{}, loans: map[string]loan{}}
+	return &progress{agreed: map[string]map[string]state{}, made: map[string]uint64{}, tempModes: map[string]tempMode{}}
 }
 
 // baseLine is one line of the stored base. docs/review.md describes its keys.
 type baseLine struct {
 	Path []byte `json:"path"`
-	// Listing, together with Agreed, is of a directory that apply has made.
+	// A line with both Listing and Agreed describes a directory that apply has made.
 	Listing    *listing   `json:"listing,omitempty"`
 	Original   *state     `json:"original,omitempty"`
 	Agreed     *state     `json:"agreed,omitempty"`
 	Planned    *step      `json:"planned,omitempty"`
-	Loan       *loan      `json:"loan,omitempty"`
+	TempMode   *tempMode  `json:"loan,omitempty"`
 	Finished   bool       `json:"finished,omitempty"`
 	BeganEmpty bool       `json:"began_empty,omitempty"`
 	Other      *otherLine `json:"other,omitempty"`
@@ -89,7 +89,7 @@ type otherLine struct {
 func loadBase(file *os.File, since time.Time, other *changesmsg.Directory) (*base, error) {
 	b := &base{
 		file: file, since: since.UnixNano(), other: other, workspace: newProgress(),
-		listings: map[string]*listing{}, originals: map[string]state{}, upperLoans: map[string]loan{},
+		listings: map[string]*listing{}, originals: map[string]state{}, upperTempModes: map[string]tempMode{},
 	}
 	if b.progress = b.workspace; other != nil {
 		b.progress = newProgress()
@@ -104,7 +104,7 @@ func loadBase(file *os.File, since time.Time, other *changesmsg.Directory) (*bas
 		case len(text) == 0:
 			return b, nil
 		case err != nil || json.Unmarshal(text, &line) != nil:
-			// Its writer was killed, or the machine was.
+			// The last line is torn: its writer was killed, or the machine stopped.
 			return b, file.Truncate(b.size)
 		case line.Other == nil:
 			b.note(b.workspace, line)
@@ -117,7 +117,7 @@ func loadBase(file *os.File, since time.Time, other *changesmsg.Directory) (*bas
 	}
 }
 
-// note takes in a line about the directory whose progress is p.
+// note updates the base in memory from a line. p is the progress of the line's directory.
 func (b *base) note(p *progress, line baseLine) {
 	path := string(line.Path)
 	switch l := line.Listing; {
@@ -132,16 +132,16 @@ func (b *base) note(p *progress, line baseLine) {
 		b.originals[path] = *line.Original
 	case line.Planned != nil:
 		p.plan = append(p.plan, line)
-	case line.Loan != nil && line.Loan.Upper:
-		b.upperLoans[path] = *line.Loan
-	case line.Loan != nil:
-		p.loans[path] = *line.Loan
+	case line.TempMode != nil && line.TempMode.Upper:
+		b.upperTempModes[path] = *line.TempMode
+	case line.TempMode != nil:
+		p.tempModes[path] = *line.TempMode
 	case line.BeganEmpty:
 		p.beganEmpty = true
 	case line.Finished:
 		p.plan = nil
-		clear(p.loans)
-		clear(b.upperLoans)
+		clear(p.tempModes)
+		clear(b.upperTempModes)
 	}
 	if line.Agreed != nil {
 		dir, name := split(path)
@@ -175,7 +175,7 @@ func (b *base) add(lines ...baseLine) error {
 	// Half a line would take the later ones with it at the next load.
 	_ = b.file.Truncate(b.size)
 	switch full := errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT); {
-	case full && b.final:
+	case full && b.ended:
 		// The changes may be what has filled the disk, and must still come out.
 		return nil
 	case full:
@@ -184,12 +184,13 @@ func (b *base) add(lines ...baseLine) error {
 	return fmt.Errorf("write to the supervisor's state directory: %w", err)
 }
 
+// agreement returns the line which says that the host and the sandbox share a state at path.
 func agreement(path string, shared state) baseLine {
 	return baseLine{Path: []byte(path), Agreed: &shared}
 }
 
-// stateOf returns the state from which both sides went on, if it was agreed or is
-// that of a listed directory.
+// stateOf returns the last state of path that the host and the sandbox shared. It is known
+// only if it was agreed, or if path is a listed directory.
 func (b *base) stateOf(path string) (state, bool) {
 	if shared, ok := b.agreedAt(path); ok {
 		return shared, true

@@ -43,12 +43,12 @@ func TestWithoutASurveyTheHostsChangesAreStillFound(t *testing.T) {
 		t.Cleanup(func() { _ = top.Close() })
 		return tree{top: top}
 	}
-	write(host, "old", "quiet/f", "busy/f", "busy/gone", "swap/d/f", "swap/other/f")
+	write(host, "old", "quiet/f", "changed/f", "changed/gone", "swap/d/f", "swap/other/f")
 	launch := time.Now()
 	awaitTick(t, launch)
-	write(upper, "box", "quiet/f", "quiet/new", "busy/f", "busy/gone", "busy/new", "swap/d/f")
-	check(t, unix.Setxattr(upper+"/busy/gone", originAttr, nil, 0))
-	check(t, os.Remove(host+"/busy/gone"))
+	write(upper, "box", "quiet/f", "quiet/new", "changed/f", "changed/gone", "changed/new", "swap/d/f")
+	check(t, unix.Setxattr(upper+"/changed/gone", originAttr, nil, 0))
+	check(t, os.Remove(host+"/changed/gone"))
 	check(t, os.Rename(host+"/swap/d", host+"/swap/was"))
 	check(t, os.Rename(host+"/swap/other", host+"/swap/d"))
 
@@ -60,7 +60,7 @@ func TestWithoutASurveyTheHostsChangesAreStillFound(t *testing.T) {
 		got[d.path], _, _ = strings.Cut(d.conflict, " on the host")
 	}
 	want := map[string]string{
-		"quiet/f": "", "quiet/new": "", "busy/f": "", "busy/new": "", "busy/gone": "deleted", "swap/d/f": "its directory may have been replaced",
+		"quiet/f": "", "quiet/new": "", "changed/f": "", "changed/new": "", "changed/gone": "deleted", "swap/d/f": "its directory may have been replaced",
 	}
 	if !maps.Equal(got, want) {
 		t.Errorf("the conflicts are %q, want %q", got, want)

@@ -21,7 +21,7 @@ func (s state) isDir() bool      { return s.fileType() == unix.S_IFDIR }
 func (s state) isFile() bool     { return s.fileType() == unix.S_IFREG }
 func (s state) isLink() bool     { return s.fileType() == unix.S_IFLNK }
 
-// difference is a change as the helper holds it.
+// difference is a change, with all that the helper knows of both sides.
 type difference struct {
 	path              string
 	old, new          node

@@ -19,27 +19,28 @@ const (
 	originalCost    = 16 << 10
 )
 
-// judge sets d's conflict: what the host has done at its path since the sandbox
+// findConflict sets d's conflict: what the host has done at its path since the sandbox
 // could have seen it. own is the history of the host's directory there, if any.
-func (s *scanner) judge(at place, name string, d *difference, own history) {
+func (s *scanner) findConflict(at place, name string, d *difference, own history) {
 	_, hasAgreed := s.base.agreed[at.path][name]
 	switch {
 	case s.host.isGone():
 	case s.isHeld():
-		d.conflict, d.unsure = s.judgeHeld(at, name, d)
+		d.conflict, d.unsure = s.conflictOfHeld(at, name, d)
 	case s.base.other != nil && !hasAgreed:
-		d.conflict, d.unsure = s.judgeElsewhere(at, name, d)
+		d.conflict, d.unsure = s.conflictByContent(at, name, d)
 	default:
-		d.conflict = s.judgeByTimes(at, name, d, own)
+		d.conflict = s.conflictByTimes(at, name, d, own)
 		// A ctime also moves with a touch, or when another hard link is replaced.
-		if original := s.base.originals[d.path]; d.conflict != "" && !hasAgreed && s.holds(at, name, d, original) && d.old.Mode == original.Mode {
+		if original := s.base.originals[d.path]; d.conflict != "" && !hasAgreed && s.hostHas(at, name, d, original) && d.old.Mode == original.Mode {
 			d.conflict = ""
 		}
 	}
 }
 
-// judgeByTimes is for the workspace itself, and for paths that have been applied.
-func (s *scanner) judgeByTimes(at place, name string, d *difference, own history) string {
+// conflictByTimes finds a conflict by ctimes and inodes. It serves for the workspace itself,
+// and for paths that have been applied.
+func (s *scanner) conflictByTimes(at place, name string, d *difference, own history) string {
 	n, parent := d.old, at.history
 	was, known := s.base.stateOf(d.path)
 	existed := was.exists() || !known && s.existed(at, name)
@@ -48,13 +49,13 @@ func (s *scanner) judgeByTimes(at place, name string, d *difference, own history
 		return hostCreated
 	case !n.exists() && existed:
 		return hostDeleted
-	case n.isDir() && own.foreign && s.base.other == nil:
+	case n.isDir() && own.swapped && s.base.other == nil:
 		return "replaced on the host"
 	case known && was != n.state:
 		return hostChanged
 	case known:
 		return ""
-	case n.exists() && parent.foreign:
+	case n.exists() && parent.swapped:
 		return "its directory may have been replaced on the host"
 	case n.exists() && s.base.touched(n):
 		return hostChanged
@@ -62,9 +63,9 @@ func (s *scanner) judgeByTimes(at place, name string, d *difference, own history
 	return ""
 }
 
-// judgeElsewhere is for another directory, such as a new clone, whose inodes and
-// times say nothing. unsure marks a conflict that no content has shown.
-func (s *scanner) judgeElsewhere(at place, name string, d *difference) (conflict string, unsure bool) {
+// conflictByContent finds a conflict by content. It serves for another directory, such as a
+// new clone, whose inodes and times say nothing. unsure is as in changesmsg.Change.
+func (s *scanner) conflictByContent(at place, name string, d *difference) (conflict string, unsure bool) {
 	original := s.base.originals[d.path]
 	applied, _ := s.base.workspace.agreedAt(d.path)
 	switch {
@@ -73,9 +74,9 @@ func (s *scanner) judgeElsewhere(at place, name string, d *difference) (conflict
 	case !d.old.exists():
 		return "missing from this directory", true
 	case d.old.isDir() && (d.new.isDir() || applied.isDir() || s.base.listings[d.path] != nil):
-		// What it holds is judged file by file.
+		// What it holds is checked file by file.
 		return "", false
-	case s.holds(at, name, d, original), s.holds(at, name, d, applied):
+	case s.hostHas(at, name, d, original), s.hostHas(at, name, d, applied):
 		return "", false
 	case at.history.lacked(name):
 		return hostCreated, false
@@ -93,15 +94,15 @@ func (s *scanner) existed(at place, name string) bool {
 	return !at.history.complete && s.upper.isCopy(at.upper, name)
 }
 
-// holds reports whether the host has the given file or link at d's path. Of the
+// hostHas reports whether the host has the given file or link at d's path. Of the
 // mode only the owner's execute bit counts, since a copy has its maker's umask.
-func (s *scanner) holds(at place, name string, d *difference, want state) bool {
+func (s *scanner) hostHas(at place, name string, d *difference, want state) bool {
 	const ownerExecutes = 0o100
 	if want.Sum == "" || d.old.fileType() != want.fileType() || d.old.Size != want.Size || (d.old.Mode^want.Mode)&ownerExecutes != 0 {
 		return false
 	}
 	if d.old.Sum == "" {
-		// A file that cannot be read is equal to none.
+		// A file that cannot be read is taken to differ from every other.
 		d.old.state, _ = s.host.read(at.host, name, d.old.state, io.Discard)
 	}
 	return d.old.Sum == want.Sum
@@ -115,7 +116,7 @@ func (b *base) lacksOriginal(d *difference) bool {
 }
 
 // noteOriginals stores the sums of the files that the changes replace, while the
-// workspace still has them. Another directory can be judged only by these.
+// workspace still has them. Another directory can be checked only against these.
 func (h *helper) noteOriginals(all []*difference) {
 	wanted := slices.DeleteFunc(slices.Clone(all), func(d *difference) bool { return !h.base.lacksOriginal(d) })
 	var lines []baseLine

@@ -40,7 +40,7 @@ func (t tree) read(dir *handle, name string, was state, w io.Writer) (state, err
 	return state{Mode: was.Mode, Size: size, Sum: sum}, nil
 }
 
-// readPath is read, by path, into n.
+// readPath reads the file at path as read does, and stores its state in n.
 func (t tree) readPath(path string, n *node, w io.Writer) error {
 	return t.in(path, func(dir *handle, name string) (err error) {
 		n.state, err = t.read(dir, name, n.state, w)

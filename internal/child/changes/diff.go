@@ -60,7 +60,8 @@ func choose(all []*difference, paths []string) []*difference {
 	return chosen
 }
 
-// readNew fixes the content that d stands for, unless that has been done.
+// readNew computes the sum of the sandbox's file, unless that has been done. An apply
+// writes only content with that sum.
 func (h *helper) readNew(d *difference) {
 	if d.new.isFile() && d.new.Sum == "" && d.skipped == "" {
 		if err := h.upper.readPath(d.path, &d.new, io.Discard); err != nil {
@@ -88,7 +89,7 @@ func (h *helper) digest(differences []*difference) string {
 }
 
 // patch returns the hunks of a change, or why there are none. It leaves in d the
-// sum of the very bytes that it shows, so that the digest is of those.
+// sum of the very bytes that it shows, so that the digest covers them.
 func (h *helper) patch(d *difference) (hunks, whyNot string) {
 	hasOld := d.old.isFile() && !h.host.isGone()
 	if !hasOld && !d.new.isFile() {

@@ -21,7 +21,7 @@ import (
 
 func (h *helper) isHeld() bool { return h.origins.top != nil }
 
-// openHeld takes the directory that the guard was given.
+// openHeld opens the two layers in dir, the directory that the guard was given.
 func (h *helper) openHeld(dir *os.File) error {
 	for name, layer := range map[string]*tree{held.Upper: &h.upper, held.Origins: &h.origins} {
 		fd, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
@@ -33,7 +33,7 @@ func (h *helper) openHeld(dir *os.File) error {
 	return nil
 }
 
-// originOf returns the host's file that a held one replaces. Without a record, it is taken to be new.
+// originOf returns the host's file that a held one replaces. Without a record, the held file is taken to be new.
 func (h *helper) originOf(d *difference) (origin held.Origin, hasSecrets bool) {
 	text := string(held.Nothing)
 	if h.isHeld() {
@@ -47,7 +47,8 @@ func (h *helper) originOf(d *difference) (origin held.Origin, hasSecrets bool) {
 	return held.Origin(text), hasSecrets
 }
 
-// deleteDirectory lists a directory that the workload has deleted, unless the host has more in it.
+// deleteDirectory reports a directory as deleted, unless the host has files in it that
+// the workload has not deleted.
 func (s *scanner) deleteDirectory(d *difference, inner place) error {
 	index := len(s.found)
 	d.new = node{}
@@ -65,8 +66,8 @@ func (s *scanner) deleteDirectory(d *difference, inner place) error {
 	return err
 }
 
-// asShown returns the host's text with the placeholders that edited still has, for a
-// patch. A line that has gone may have had a secret, and loses its value.
+// asShown returns the host's text without its secrets, for a patch. A line that edited
+// still has gets edited's placeholders. Any other may have a secret, and loses its value.
 func asShown(original, edited, restored string) string {
 	shown := map[string]string{}
 	before, after := strings.Split(edited, "\n"), strings.Split(restored, "\n")
@@ -83,9 +84,9 @@ func asShown(original, edited, restored string) string {
 	return strings.Join(lines, "\n")
 }
 
-// judgeHeld is judge for a held file.
-func (s *scanner) judgeHeld(at place, name string, d *difference) (conflict string, unsure bool) {
-	if shared, ok := s.base.agreedAt(d.path); ok && s.holds(at, name, d, shared) || d.new.isDir() && (d.old.isDir() || !d.old.exists()) {
+// conflictOfHeld finds a held file's conflict, by the origin that the guard has stored.
+func (s *scanner) conflictOfHeld(at place, name string, d *difference) (conflict string, unsure bool) {
+	if shared, ok := s.base.agreedAt(d.path); ok && s.hostHas(at, name, d, shared) || d.new.isDir() && (d.old.isDir() || !d.old.exists()) {
 		return "", false
 	}
 	origin, hasSecrets := s.originOf(d)
@@ -139,18 +140,18 @@ func (h *helper) matchesButForSecrets(d *difference) bool {
 func (h *helper) removeStubs() error {
 	upper, upperErr := h.upper.openTop()
 	defer upper.close()
-	lending := h.host
-	lending.lend = mayWrite
-	host, hostErr := lending.openTop()
+	writable := h.host
+	writable.extraPerm = mayWrite
+	host, hostErr := writable.openTop()
 	defer host.close()
 	if err := errors.Join(upperErr, hostErr); err != nil || host == nil {
 		return err
 	}
-	_, err := h.removeStubsIn(lending, upper, host)
+	_, err := h.removeStubsIn(writable, upper, host)
 	return err
 }
 
-func (h *helper) removeStubsIn(lending tree, upper, host *handle) (removed bool, err error) {
+func (h *helper) removeStubsIn(writable tree, upper, host *handle) (removed bool, err error) {
 	entries, err := upper.entries()
 	if err != nil && !errors.Is(err, io.EOF) {
 		return false, err
@@ -170,10 +171,10 @@ func (h *helper) removeStubsIn(lending tree, upper, host *handle) (removed bool,
 		}
 		// What is no directory on both sides holds no stub.
 		innerUpper, _ := h.upper.open(upper, name, unix.S_IFDIR)
-		innerHost, _ := lending.open(host, name, unix.S_IFDIR)
+		innerHost, _ := writable.open(host, name, unix.S_IFDIR)
 		emptied := false
 		if innerUpper != nil && innerHost != nil {
-			emptied, err = h.removeStubsIn(lending, innerUpper, innerHost)
+			emptied, err = h.removeStubsIn(writable, innerUpper, innerHost)
 		}
 		innerUpper.close()
 		innerHost.close()

@@ -25,16 +25,16 @@ func init() {
 // helper is one request being carried out, as the workload's user.
 type helper struct {
 	upper, host tree
-	// origins has no top unless the set is of held files.
+	// origins is used only for a set of held files.
 	origins tree
 	shown   *os.File
 	obeyed  *obeyed.List
 	base    *base
-	// tempName is where a file is written before it takes its place. Being the
-	// same each time, what a killed apply left is cleared by the next.
+	// tempName is where a file is written before it takes its place. It is the
+	// same each time, so the next apply removes what a killed one left.
 	tempName string
 	emit     func(changesmsg.Change) error
-	// written are the agreements that hold once the host's files are on its disk.
+	// written are the lines to add to the base once the host's files have been synced.
 	written []baseLine
 	// unapplied is as in Summary.
 	unapplied bool
@@ -54,7 +54,7 @@ func serve(supervisor *ipc.Conn) error {
 	go exitWith(supervisor)
 
 	h := &helper{
-		upper:    tree{top: files.Get(req.Upper), lend: mayRead},
+		upper:    tree{top: files.Get(req.Upper), extraPerm: mayRead},
 		host:     tree{top: files.Get(req.Target)},
 		tempName: ".cordon-" + req.ID + ".tmp",
 		emit:     func(c changesmsg.Change) error { return supervisor.Send(changesmsg.Reply{Change: &c}) },
@@ -68,7 +68,7 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	var summary changesmsg.Summary
 	if h.base, err = loadBase(files.Get(req.Base), req.Since, req.Other); err == nil {
-		h.base.precise, h.base.final = req.Precise, req.Ended
+		h.base.precise, h.base.ended = req.Precise, req.Ended
 		if req.Held && req.Ended && req.Other == nil {
 			err = h.removeStubs()
 		}
@@ -81,10 +81,10 @@ func serve(supervisor *ipc.Conn) error {
 
 // run carries out op, after whatever an earlier helper left half done.
 func (h *helper) run(op changesmsg.Op, query changesmsg.Query) (changesmsg.Summary, error) {
-	h.host.lending = h.base.noteLoan
-	h.upper.lending = func(path string, l loan) {
+	h.host.beforeChmod = h.base.noteTempMode
+	h.upper.beforeChmod = func(path string, l tempMode) {
 		l.Upper = true
-		h.base.noteLoan(path, l)
+		h.base.noteTempMode(path, l)
 	}
 	if err := h.resume(); err != nil {
 		return changesmsg.Summary{}, err
@@ -93,7 +93,8 @@ func (h *helper) run(op changesmsg.Op, query changesmsg.Query) (changesmsg.Summa
 	return summary, errors.Join(err, h.finish())
 }
 
-// exitWith keeps a helper from working alongside those of the next supervisor.
+// exitWith ends the helper when the supervisor hangs up, so that it never works
+// alongside the next supervisor's helpers.
 func exitWith(supervisor *ipc.Conn) {
 	_, _ = supervisor.Recv(&struct{}{})
 	os.Exit(1)

@@ -5,7 +5,7 @@ import "strings"
 // listing is a host directory as the sandbox first saw it, or as apply made it.
 type listing struct {
 	Inode uint64 `json:"inode"`
-	// Mode is 0 in a late listing.
+	// Mode is 0 if Late is set.
 	Mode uint32 `json:"mode"`
 	// Names are separated by slashes.
 	Names []byte `json:"names,omitempty"`
@@ -16,7 +16,7 @@ type listing struct {
 	Late bool `json:"late,omitempty"`
 }
 
-// history is what can be said of one of the host's directories.
+// history is what is known of one of the host's directories.
 type history struct {
 	// names are those that it held when it was listed, or nil if it never was.
 	names map[string]bool
@@ -24,9 +24,9 @@ type history struct {
 	subdirs map[string]uint64
 	// complete is set if the sandbox cannot have seen any other name at the launch.
 	complete bool
-	// busy is set if it has changed, and foreign if it may have come from
-	// elsewhere. Then the ctimes of the files in it prove nothing.
-	busy, foreign bool
+	// changed is set if the directory has changed since the launch, and swapped if it may
+	// have been moved here. In the second case the ctimes of its files prove nothing.
+	changed, swapped bool
 }
 
 // lacked reports whether there was certainly nothing at name.
@@ -42,23 +42,23 @@ func (l *listing) history() history {
 	return h
 }
 
-// recall returns the history of the directory at path, and lists it if that has
-// not been done. n is what the host has there, and dir is nil unless a directory.
+// historyOf returns the history of the directory at path, and lists it if that has
+// not been done. n is what the host has there, and dir is nil unless n is a directory.
 // upper is the sandbox's directory there, or nil.
-func (b *base) recall(parent history, path string, n node, dir, upper *handle) (history, error) {
+func (b *base) historyOf(parent history, path string, n node, dir, upper *handle) (history, error) {
 	_, name := split(path)
-	busy := b.touched(n)
-	empty := history{names: map[string]bool{}, complete: true, busy: true, foreign: true}
+	changed := b.touched(n)
+	empty := history{names: map[string]bool{}, complete: true, changed: true, swapped: true}
 	if shared, ok := b.agreedAt(path); ok && !shared.isDir() {
 		return empty, nil
 	}
 	if inode, ok := b.made[path]; ok {
-		empty.foreign = inode != n.inode
+		empty.swapped = inode != n.inode
 		return empty, nil
 	}
 	if l := b.listings[path]; l != nil {
 		h := l.history()
-		h.busy, h.foreign = busy, l.Inode != n.inode
+		h.changed, h.swapped = changed, l.Inode != n.inode
 		return h, nil
 	}
 	switch {
@@ -67,28 +67,28 @@ func (b *base) recall(parent history, path string, n node, dir, upper *handle) (
 		return empty, nil
 	case b.other != nil:
 		return history{}, nil
-	case dir == nil && n.exists() && !busy && !parent.foreign:
+	case dir == nil && n.exists() && !changed && !parent.swapped:
 		return empty, nil
-	case dir == nil || !b.early && parent.mayHaveSwapped(name, n, busy) && !upper.isCopyOf(dir):
-		return history{busy: true, foreign: parent.foreign || parent.busy || dir != nil}, nil
+	case dir == nil || !b.early && parent.mayHaveSwapped(name, n, changed) && !upper.isCopyOf(dir):
+		return history{changed: true, swapped: parent.swapped || parent.changed || dir != nil}, nil
 	}
 	l, err := b.list(dir)
 	if err != nil {
 		return history{}, err
 	}
 	h := l.history()
-	h.busy = busy || l.Late
+	h.changed = changed || l.Late
 	return h, b.add(baseLine{Path: []byte(path), Listing: l})
 }
 
 // mayHaveSwapped reports whether n, the directory now at name, may be another than
-// the sandbox saw there. busy says that n has changed since the launch.
-func (h history) mayHaveSwapped(name string, n node, busy bool) bool {
-	if inode, known := h.subdirs[name]; known && !h.foreign {
+// the sandbox saw there. changed says that n has changed since the launch.
+func (h history) mayHaveSwapped(name string, n node, changed bool) bool {
+	if inode, known := h.subdirs[name]; known && !h.swapped {
 		return inode != n.inode
 	}
 	// A rename touches both a directory and its new parent.
-	return h.foreign || busy && h.busy
+	return h.swapped || changed && h.changed
 }
 
 // list describes dir as it is now.
@@ -102,7 +102,7 @@ func (b *base) list(dir *handle) (*listing, error) {
 	for _, entry := range entries {
 		var n node
 		if entry.IsDir() {
-			n, _ = dir.stat(entry.Name()) // Without its inode, a swap is judged by ctimes.
+			n, _ = dir.stat(entry.Name()) // Without its inode, a swap is detected by ctimes.
 		}
 		if n.isDir() {
 			subdirs, l.Subdirs = append(subdirs, entry.Name()), append(l.Subdirs, n.inode)

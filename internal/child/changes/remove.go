@@ -33,15 +33,15 @@ func serveRemoval(supervisor *ipc.Conn) error {
 	return supervisor.Send(last)
 }
 
-// removal is the helper's side. It ends at its next claim if the supervisor has gone.
+// removal deletes a tree. If the supervisor has gone, it fails at its next claim.
 type removal struct{ supervisor *ipc.Conn }
 
-// emptyRoot moves each directory to the top instead of descending into it, so
-// that no depth can use up its descriptors or its stack.
+// emptyRoot deletes all that is in the root. It moves each directory to the top instead
+// of descending into it, so that no depth can use up its descriptors or stack.
 func (r removal) emptyRoot() error {
 	for {
 		found, err := r.sweep(".", func(path string) error {
-			if _, err := r.sweep(path, hoist); err != nil {
+			if _, err := r.sweep(path, moveToTop); err != nil {
 				return err
 			}
 			return unix.Rmdir(path)
@@ -86,6 +86,7 @@ func (r removal) sweep(path string, fn func(path string) error) (found bool, err
 	}
 }
 
+// claim asks the supervisor to make the helper the owner of some directories.
 func (r removal) claim(paths [][]byte) error {
 	if len(paths) == 0 {
 		return nil
@@ -97,8 +98,8 @@ func (r removal) claim(paths [][]byte) error {
 	return err
 }
 
-// hoist removes a directory if it is empty, and otherwise moves it to the top.
-func hoist(path string) error {
+// moveToTop removes a directory if it is empty, and otherwise moves it to the top.
+func moveToTop(path string) error {
 	if unix.Rmdir(path) == nil {
 		return nil
 	}

@@ -21,19 +21,20 @@ type step struct {
 	Makes   bool `json:"makes,omitempty"`
 }
 
-// loan is a file or directory that has the mode Lent, and not Mode, while it is open.
-type loan struct {
+// tempMode records that a helper has changed a file's mode from Mode to Temp in order to
+// open it, and is to change it back.
+type tempMode struct {
 	Upper bool   `json:"upper,omitempty"`
 	Inode uint64 `json:"inode"`
 	Mode  uint32 `json:"mode"`
-	Lent  uint32 `json:"lent"`
+	Temp  uint32 `json:"lent"`
 }
 
-// noteLoan stores a loan before it is made, unless that has been done.
-func (b *base) noteLoan(path string, l loan) {
-	if b.upperLoans[path] != l && b.loans[path] != l {
+// noteTempMode stores a temporary mode before it is set, unless it is stored already.
+func (b *base) noteTempMode(path string, l tempMode) {
+	if b.upperTempModes[path] != l && b.tempModes[path] != l {
 		// It matters only after a kill, so a full disk must not stop the review.
-		_ = b.add(baseLine{Path: []byte(path), Loan: &l})
+		_ = b.add(baseLine{Path: []byte(path), TempMode: &l})
 	}
 }
 
@@ -57,7 +58,7 @@ func (b *base) notePlan(todo []*difference) error {
 // finish stores what has been written to the host, and that nothing is half done.
 func (h *helper) finish() error {
 	b := h.base
-	if len(b.plan)+len(b.loans)+len(b.upperLoans) == 0 {
+	if len(b.plan)+len(b.tempModes)+len(b.upperTempModes) == 0 {
 		return nil
 	}
 	if len(b.plan) > 0 {
@@ -76,18 +77,18 @@ func (h *helper) finish() error {
 	return b.add(lines...)
 }
 
-// resume clears up after a helper that was killed, and credits it with what it wrote.
+// resume clears up after a helper that was killed, and records what it wrote as applied.
 func (h *helper) resume() error {
-	h.upper.returnLoans(h.base.upperLoans)
-	h.host.returnLoans(h.base.loans)
+	h.upper.restoreModes(h.base.upperTempModes)
+	h.host.restoreModes(h.base.tempModes)
 	// The apply could reach these files only with the same right.
 	host := h.host
-	host.lend = mayWrite
+	host.extraPerm = mayWrite
 	for _, line := range h.base.plan {
 		path, planned := string(line.Path), *line.Planned
 		var n node
 		err := host.in(path, func(dir *handle, name string) (err error) {
-			// There is at most one, and mostly none.
+			// The killed helper may have left its temporary file here.
 			_ = unix.Unlinkat(dir.fd, h.tempName, 0)
 			if n, err = dir.stat(name); n.isFile() && planned.To.isFile() && n.Size == planned.To.Size {
 				n.state, err = host.read(dir, name, n.state, io.Discard)
@@ -110,12 +111,12 @@ func madeDirectory(path string, n node) baseLine {
 	return baseLine{Path: []byte(path), Agreed: &n.state, Listing: &listing{Inode: n.inode, Mode: n.Mode}}
 }
 
-// returnLoans puts back the modes that are still as they were lent.
-func (t tree) returnLoans(loans map[string]loan) {
+// restoreModes restores the mode of each file that still has its temporary one.
+func (t tree) restoreModes(tempModes map[string]tempMode) {
 	// Innermost first, while they can still be reached.
-	for _, path := range slices.Backward(slices.Sorted(maps.Keys(loans))) {
-		l := loans[path]
-		// What has gone or been replaced since has no loan.
+	for _, path := range slices.Backward(slices.Sorted(maps.Keys(tempModes))) {
+		l := tempModes[path]
+		// A file that has gone or been replaced since needs nothing.
 		_ = t.in(path, func(dir *handle, name string) error {
 			if name == "" {
 				name = "."
@@ -126,7 +127,7 @@ func (t tree) returnLoans(loans map[string]loan) {
 			}
 			defer unix.Close(located)
 			var stat unix.Stat_t
-			if err := unix.Fstat(located, &stat); err != nil || stat.Ino != l.Inode || stat.Mode&modeBits != l.Lent {
+			if err := unix.Fstat(located, &stat); err != nil || stat.Ino != l.Inode || stat.Mode&modeBits != l.Temp {
 				return err
 			}
 			return unix.Chmod(pathOf(located), l.Mode)

@@ -41,7 +41,7 @@ func openBed(t *testing.T, dir string) *helper {
 	b, err := loadBase(open(baseFile, os.O_RDWR|os.O_APPEND), launch.ModTime(), other)
 	check(t, err)
 	b.precise = true
-	return &helper{obeyed: obeyed.New(), shown: open("shown", os.O_RDWR|os.O_CREATE), upper: tree{top: open("upper", unix.O_PATH), lend: mayRead}, host: tree{top: open("host", unix.O_PATH)}, base: b, tempName: ".temp"}
+	return &helper{obeyed: obeyed.New(), shown: open("shown", os.O_RDWR|os.O_CREATE), upper: tree{top: open("upper", unix.O_PATH), extraPerm: mayRead}, host: tree{top: open("host", unix.O_PATH)}, base: b, tempName: ".temp"}
 }
 
 // makeBed makes a workspace, and an upper layer with each kind of change to it.

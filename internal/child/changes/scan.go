@@ -64,7 +64,7 @@ func (h *helper) scan(paths []string) ([]*difference, error) {
 	}
 	n, err := top.host.stat("")
 	if err == nil && !h.isHeld() {
-		top.history, err = h.base.recall(history{}, "", n, top.host, top.upper)
+		top.history, err = h.base.historyOf(history{}, "", n, top.host, top.upper)
 	}
 	if err == nil {
 		err = s.walk(top)
@@ -112,7 +112,7 @@ func (s *scanner) visit(at place, name string) error {
 	d.old, hostErr = at.host.stat(name)
 	agreed, hasAgreed := s.base.agreed[at.path][name]
 	if s.host.isGone() {
-		d.old.state = s.recollect(at, name, d.new)
+		d.old.state = s.inferOriginal(at, name, d.new)
 	}
 	switch {
 	case upperErr != nil || hostErr != nil:
@@ -133,7 +133,7 @@ func (s *scanner) visit(at place, name string) error {
 	switch {
 	case d.new.isDir():
 	case hasUnedited && d.new.state == unedited:
-		// Applied already, or never changed. Whatever the host has done since is its own affair.
+		// Applied already, or never changed. What the host has done since is no conflict.
 		return nil
 	case d.new.state == d.old.state:
 		return s.agree(at, name, d)
@@ -159,7 +159,7 @@ func (s *scanner) visit(at place, name string) error {
 		// If this is half of a rename, the other half cannot be applied.
 		d.skipped = "it is another user's, and cannot be read"
 	}
-	s.judge(at, name, d, history{})
+	s.findConflict(at, name, d, history{})
 	s.add(d)
 	return nil
 }
@@ -170,15 +170,15 @@ func (s *scanner) agree(at place, name string, d *difference) error {
 		return nil
 	}
 	line := agreement(d.path, d.new.state)
-	if s.judge(at, name, d, history{}); s.base.lacksOriginal(d) {
+	if s.findConflict(at, name, d, history{}); s.base.lacksOriginal(d) {
 		line.Original = line.Agreed
 	}
 	return s.base.add(line)
 }
 
-// recollect returns what a workspace that has gone had at name, where the sandbox
-// has n. If all that is known is that there was something, it is taken to be like n.
-func (s *scanner) recollect(at place, name string, n node) state {
+// inferOriginal works out what a workspace that has gone had at name, where the sandbox
+// has n. A file of which only the existence is known is taken to have n's type.
+func (s *scanner) inferOriginal(at place, name string, n node) state {
 	path := join(at.path, name)
 	switch original := s.base.originals[path]; {
 	case original.exists():
@@ -200,7 +200,7 @@ func (s *scanner) readIfAlike(at place, name string, d *difference, agreed, uned
 	alike := func(a, b state) bool { return a.isFile() && b.isFile() && a.Size == b.Size }
 	both := alike(d.new.state, d.old.state)
 	if at.host != nil && (both || alike(d.old.state, agreed)) {
-		// A file that cannot be read can still be replaced. It is equal to none.
+		// A file that cannot be read can still be replaced. It is taken to differ from every other.
 		d.old.state, _ = s.host.read(at.host, name, d.old.state, io.Discard)
 	}
 	if both || alike(d.new.state, unedited) {
@@ -218,17 +218,17 @@ func (s *scanner) descend(at place, name string, d *difference) error {
 		return s.skip(d, unreadable(err))
 	}
 	if !s.isHeld() {
-		if inner.history, err = s.base.recall(at.history, d.path, d.old, inner.host, inner.upper); err != nil {
+		if inner.history, err = s.base.historyOf(at.history, d.path, d.old, inner.host, inner.upper); err != nil {
 			return err
 		}
 	}
-	s.judge(at, name, d, inner.history)
+	s.findConflict(at, name, d, inner.history)
 	if s.isHeld() && d.old.isDir() && d.new.isDir() && d.new.Mode&held.DeletedDir != 0 {
 		return s.deleteDirectory(d, inner)
 	}
 
-	// The overlay copies a directory for the sake of what is in it. That is no
-	// change of the directory's, even if the host's has since become different.
+	// The overlay copies a directory whenever a file in it changes. That is not a
+	// change to the directory, even if the host's has since become different.
 	was, known := s.base.stateOf(d.path)
 	untouched := d.new.isDir() && (known && was == d.new.state || s.isHeld())
 	if d.old.isDir() && (untouched || d.old.state == d.new.state) {

@@ -22,9 +22,10 @@ func (h *helper) needsReview(d *difference) bool {
 	return d.skipped == "" && !d.new.isDir() && len(h.flagsOf(d.path, d.new)) > 0
 }
 
-// noteShown replaces what the last diff has stored. Whatever is missing needs another diff.
+// noteShown stores the sums of the flagged changes, in place of the last diff's. If that
+// fails, an apply asks for another diff.
 func (h *helper) noteShown(shown []*difference) {
-	if h.base.final || h.shown.Truncate(0) != nil {
+	if h.base.ended || h.shown.Truncate(0) != nil {
 		return
 	}
 	out := bufio.NewWriter(h.shown)

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// surveyHead is how many names a launch waits for, and surveyLimit how many
-	// are noted in all. A scan lists what it needs of the rest, if still untouched.
+	// surveyHead is how many names a launch waits for, and surveyLimit how many are
+	// recorded in all. A scan lists further directories when it needs them.
 	surveyHead  = 2000
 	surveyLimit = 1_000_000
 )
@@ -37,7 +37,7 @@ func (s *surveyor) walk(parent history, path string, dir *handle) error {
 	if err != nil {
 		return err
 	}
-	own, err := s.base.recall(parent, path, n, dir, nil)
+	own, err := s.base.historyOf(parent, path, n, dir, nil)
 	if errors.Is(err, unix.ENOENT) {
 		return nil // The host has just deleted it.
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/model/sparse"
 )
 
-// What a helper may need of a directory.
+// The permissions that a helper may need on a directory.
 const (
 	mayRead  = unix.S_IRUSR | unix.S_IXUSR
 	mayWrite = mayRead | unix.S_IWUSR
@@ -36,11 +36,11 @@ var errReplaced = errors.New("it was replaced while it was being read")
 type tree struct {
 	// top is nil for a workspace that has gone.
 	top *os.File
-	// lend are the permissions that a file's owner gives themselves while it is
-	// open, where the workload has taken them away.
-	lend uint32
-	// lending, unless nil, is told of each loan before it is made.
-	lending func(path string, l loan)
+	// extraPerm are the owner's permissions that are added to a file while it is open, if
+	// the workload has taken them away.
+	extraPerm uint32
+	// beforeChmod, unless nil, is called before each such change of mode.
+	beforeChmod func(path string, l tempMode)
 }
 
 func (t tree) isGone() bool { return t.top == nil }
@@ -50,17 +50,17 @@ type handle struct {
 	*os.File
 	fd   int
 	path string
-	// restore is the mode to put back, if lent is set.
-	restore uint32
-	lent    bool
+	// restore is the mode to put back, if chmodded is set.
+	restore  uint32
+	chmodded bool
 }
 
 func (h *handle) close() {
 	if h == nil {
 		return
 	}
-	if h.lent {
-		_ = unix.Fchmod(h.fd, h.restore) // it was ours to change a moment ago
+	if h.chmodded {
+		_ = unix.Fchmod(h.fd, h.restore) // The same call worked a moment ago.
 	}
 	_ = h.Close()
 }
@@ -75,7 +75,7 @@ func (h *handle) names() ([]string, error) {
 	return h.Readdirnames(0)
 }
 
-// entries is names with their types.
+// entries lists the directory, with each name's type.
 func (h *handle) entries() ([]os.DirEntry, error) {
 	if _, err := h.Seek(0, io.SeekStart); err != nil {
 		return nil, err
@@ -109,17 +109,17 @@ func (t tree) reopen(located int, path string, fileType uint32) (*handle, error)
 	if stat.Mode&unix.S_IFMT != fileType {
 		return nil, errReplaced
 	}
-	self, need := pathOf(located), t.lend
+	self, need := pathOf(located), t.extraPerm
 	if fileType != unix.S_IFDIR {
 		need &= unix.S_IRUSR
 	}
 	h := &handle{path: path, restore: stat.Mode & modeBits}
 	if stat.Mode&need != need {
-		if t.lending != nil {
-			t.lending(path, loan{Inode: stat.Ino, Mode: h.restore, Lent: h.restore | need})
+		if t.beforeChmod != nil {
+			t.beforeChmod(path, tempMode{Inode: stat.Ino, Mode: h.restore, Temp: h.restore | need})
 		}
-		// If this fails the file is somebody else's, and may be open to us all the same.
-		h.lent = unix.Chmod(self, h.restore|need) == nil
+		// If this fails the file is somebody else's, and may be readable all the same.
+		h.chmodded = unix.Chmod(self, h.restore|need) == nil
 	}
 	var err error
 	if h.fd, err = unix.Open(self, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
@@ -163,8 +163,8 @@ type node struct {
 	isWhiteout bool
 }
 
-// stat describes name, or the directory itself if name is empty. That there is
-// nothing is no error.
+// stat describes name, or the directory itself if name is empty. If there is no
+// such file it returns the zero node, and no error.
 func (h *handle) stat(name string) (node, error) {
 	if h == nil {
 		return node{}, nil
@@ -232,7 +232,7 @@ func (t tree) isCopy(dir *handle, name string) bool {
 }
 
 // isCopyOf reports whether the overlay copied h, a directory of the upper layer,
-// from dir. Its mark ends in the original's file handle, if the filesystem has those.
+// from dir. The overlay's mark ends in the original's file handle, if the filesystem has those.
 func (h *handle) isCopyOf(dir *handle) bool {
 	if h == nil {
 		return false

@@ -22,13 +22,13 @@ func dialWith(ctx context.Context, network, address string, beforeConnect contro
 	if err != nil {
 		return nil, err
 	}
-	return impatient{conn}, nil
+	return timeoutConn{conn}, nil
 }
 
-// impatient is a connection whose reads give up on a server that has stalled.
-type impatient struct{ net.Conn }
+// timeoutConn is a connection whose reads time out if the server stalls.
+type timeoutConn struct{ net.Conn }
 
-func (c impatient) Read(p []byte) (int, error) {
+func (c timeoutConn) Read(p []byte) (int, error) {
 	if err := c.SetReadDeadline(time.Now().Add(stallTimeout)); err != nil {
 		return 0, err
 	}

@@ -155,7 +155,8 @@ func namesIn(root *os.Root, name string) ([]string, error) {
 	return names, err
 }
 
-// openRegular does not wait for the writer of a FIFO that stands in a file's place.
+// openRegular opens a regular file. It does not wait for the writer of a FIFO that is
+// in the file's place.
 func openRegular(root *os.Root, name string) (io.ReadCloser, error) {
 	file, err := root.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {

@@ -21,8 +21,8 @@ type gate struct {
 	private, public atomic.Bool
 }
 
-// registryIsPrivate takes more than one private address, which the owner of any
-// name can list before the one that answers.
+// registryIsPrivate reports whether every address at which the registry was tried is
+// private. One would not do: the owner of any name can list it before a public one.
 func (g *gate) registryIsPrivate() bool { return g.private.Load() && !g.public.Load() }
 
 func isLoopback(t policy.Target) bool { return t.Name == policy.Localhost || t.Addr.IsLoopback() }
@@ -69,20 +69,20 @@ func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.
 func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 	addr = addr.Unmap().WithZone("")
 	var grant []netip.Prefix
-	if unaided := g.guard(target, addr); !unaided.Allowed && !isLoopback(target) {
+	if ungranted := g.guard(target, addr); !ungranted.Allowed && !isLoopback(target) {
 		// A grant of everything opens private ranges, but not loopback,
 		// link-local or metadata addresses.
 		everything := []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
 		switch named := target == g.registry; {
-		case unaided.Class == policy.ClassDenied:
-			return fmt.Errorf("%w: %w", errForbidden, unaided.Err())
+		case ungranted.Class == policy.ClassDenied:
+			return fmt.Errorf("%w: %w", errForbidden, ungranted.Err())
 		case !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
-			unaided.Grantable = false
-			return unaided.Err()
+			ungranted.Grantable = false
+			return ungranted.Err()
 		case named:
 			g.private.Store(true)
 		}
-		grant = []netip.Prefix{netip.PrefixFrom(unaided.Addr, unaided.Addr.BitLen())}
+		grant = []netip.Prefix{netip.PrefixFrom(ungranted.Addr, ungranted.Addr.BitLen())}
 	} else if target == g.registry {
 		g.public.Store(true)
 	}
@@ -97,7 +97,7 @@ func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 	return nil
 }
 
-// guard asks the address guard, leaving the ceiling aside.
+// guard checks an address against the operator's deny list, but not the caller's ceiling.
 func (g *gate) guard(target policy.Target, addr netip.Addr, private ...netip.Prefix) policy.Verdict {
 	p, err := policy.New(policy.Operator{Deny: g.operator.Deny}, policy.Request{Mode: policy.Public, AllowPrivate: private})
 	if err != nil {
@@ -106,7 +106,7 @@ func (g *gate) guard(target policy.Target, addr netip.Addr, private ...netip.Pre
 	return p.Guard(target, addr, g.env)
 }
 
-// control checks the address that a socket for target is about to connect to.
+// control returns a check of the address that a socket for target is about to connect to.
 func (g *gate) control(target policy.Target) control {
 	return func(_, address string, _ syscall.RawConn) error {
 		to, err := netip.ParseAddrPort(address)

@@ -26,8 +26,8 @@ const (
 	maxZstdWindow  = 128 << 20
 )
 
-// decompress goes by the first bytes, since media types are often wrong or
-// absent. The result is nil if r is not compressed.
+// decompress returns r decompressed, or nil if it is not compressed. It goes by the
+// first bytes, since media types are often wrong or absent.
 func decompress(r *bufio.Reader) (io.ReadCloser, error) {
 	// A stream too short to have them is left for the tar reader to refuse.
 	switch magic, _ := r.Peek(4); {
@@ -43,8 +43,8 @@ func decompress(r *bufio.Reader) (io.ReadCloser, error) {
 	return nil, nil
 }
 
-// isZstd also knows the sixteen magic numbers of a skippable frame, with which
-// pzstd starts its output.
+// isZstd reports whether magic starts a zstd stream. That includes the sixteen magic
+// numbers of a skippable frame, with which pzstd starts its output.
 func isZstd(magic []byte) bool {
 	const frame, skippable = 0xfd2fb528, 0x184d2a50
 	if len(magic) < 4 {
@@ -70,8 +70,8 @@ func (b *bounded) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// changeset applies one layer to a tree.
-type changeset struct {
+// layerWriter applies one layer to a tree.
+type layerWriter struct {
 	*tree
 	// own has what this layer wrote, and the directories above it. Whiteouts
 	// are for lower layers only. Paths are hashed, as they may be long.
@@ -80,7 +80,7 @@ type changeset struct {
 
 // applyLayer reads a tar stream up to its last entry.
 func applyLayer(t *tree, stream io.Reader) error {
-	c := changeset{t, map[[16]byte]struct{}{}}
+	c := layerWriter{t, map[[16]byte]struct{}{}}
 	for entries := tar.NewReader(stream); ; {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {
@@ -98,7 +98,7 @@ func applyLayer(t *tree, stream io.Reader) error {
 // inside makes an entry's name relative to the image's root, where ".." leads nowhere.
 func inside(name string) string { return path.Join(".", path.Clean("/"+name)) }
 
-func (c changeset) apply(header *tar.Header, content io.Reader) error {
+func (c layerWriter) apply(header *tar.Header, content io.Reader) error {
 	if err := c.admit(max(0, header.Size)); err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (c changeset) apply(header *tar.Header, content io.Reader) error {
 	return fmt.Errorf("an entry of the unknown type %q", header.Typeflag)
 }
 
-func (c changeset) whiteout(dir, marker string) error {
+func (c layerWriter) whiteout(dir, marker string) error {
 	resolved, err := c.resolve(dir, false)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) {
 		return nil
@@ -150,7 +150,7 @@ func (c changeset) whiteout(dir, marker string) error {
 }
 
 // dropLower removes what lower layers put at resolved and beneath it.
-func (c changeset) dropLower(resolved string) error {
+func (c layerWriter) dropLower(resolved string) error {
 	if !c.wrote(resolved) {
 		return c.remove(resolved)
 	}
@@ -160,7 +160,7 @@ func (c changeset) dropLower(resolved string) error {
 	return nil
 }
 
-func (c changeset) dropLowerIn(dir string) error {
+func (c layerWriter) dropLowerIn(dir string) error {
 	names, err := namesIn(c.root, dir)
 	for _, name := range names {
 		if err == nil {
@@ -170,7 +170,7 @@ func (c changeset) dropLowerIn(dir string) error {
 	return err
 }
 
-func (c changeset) wrote(resolved string) bool {
+func (c layerWriter) wrote(resolved string) bool {
 	_, ok := c.own[pathKey(resolved)]
 	return ok
 }

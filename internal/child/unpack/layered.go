@@ -124,7 +124,7 @@ type readCloser struct {
 	io.Closer
 }
 
-// readDocument takes the results of an open.
+// readDocument reads and closes a manifest, an index or a config. It takes the results of an open.
 func readDocument(r io.ReadCloser, err error) ([]byte, error) {
 	if err != nil {
 		return nil, err

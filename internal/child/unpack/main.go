@@ -96,6 +96,7 @@ func work(conn *ipc.Conn, job unpackmsg.Job, source *os.File) (unpackmsg.Summary
 	return out.summary, out.sync()
 }
 
+// identify finds the image in a registry, an archive, a layout or a directory.
 func identify(job unpackmsg.Job, source *os.File, scratch func() (*os.File, error)) (contents, error) {
 	if job.Registry != nil {
 		return fromRegistry(job.Registry)
@@ -117,7 +118,8 @@ func identify(job unpackmsg.Job, source *os.File, scratch func() (*os.File, erro
 	return fromDirectory(root, job.Limits, job.User)
 }
 
-// rootAt goes through the working directory, as there is no /proc to name dir by.
+// rootAt returns dir as an os.Root. It makes dir the working directory to do so, as
+// there is no /proc to name a descriptor by.
 func rootAt(dir *os.File) (*os.Root, error) {
 	if err := dir.Chdir(); err != nil {
 		return nil, fmt.Errorf("enter it: %w", errors.Unwrap(err))
@@ -130,7 +132,8 @@ func rootAt(dir *os.File) (*os.Root, error) {
 	return os.OpenRoot(".")
 }
 
-// confine must run on the thread that the process began with.
+// confine gives up root, in a root directory that holds only the resolver's files. It
+// must run on the process's first thread.
 func confine(job unpackmsg.Job) error {
 	etc := map[string][]byte{}
 	if job.Registry != nil {
@@ -145,7 +148,7 @@ func confine(job unpackmsg.Job) error {
 			}
 			etc[name] = text
 		}
-		// With a search suffix, the host that is dialled is not the one that was judged.
+		// With a search suffix, the host that is dialled is not the one that was checked.
 		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
 	return harden.Confine(harden.Confinement{User: harden.Identity(job.User), Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
@@ -167,4 +170,5 @@ func (m *meter) Write(p []byte) (int, error) {
 	return len(p), m.report(m.Progress)
 }
 
+// clip cuts a text to the length that a reply may have.
 func clip(text string) string { return text[:min(len(text), unpackmsg.MaxText)] }

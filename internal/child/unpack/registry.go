@@ -35,7 +35,7 @@ func fromRegistry(r *unpackmsg.Registry) (contents, error) {
 		return nil, err
 	}
 	repository := ref.Context()
-	c, err := newCourier(r, repository.RegistryStr())
+	c, err := newCheckedTransport(r, repository.RegistryStr())
 	if err != nil {
 		return nil, err
 	}
@@ -98,23 +98,23 @@ func redact(r *unpackmsg.Registry, text string) string {
 	return text
 }
 
-// courier carries every request of a pull, redirects and token requests too.
-type courier struct {
+// checkedTransport sends every request of a pull, redirects and token requests too.
+type checkedTransport struct {
 	*unpackmsg.Registry
 	gate            *gate
 	direct, proxied *http.Transport
 }
 
-func newCourier(r *unpackmsg.Registry, registry string) (*courier, error) {
+func newCheckedTransport(r *unpackmsg.Registry, registry string) (*checkedTransport, error) {
 	named, err := targetOf(&url.URL{Scheme: "https", Host: registry})
 	if err != nil {
 		return nil, err
 	}
-	c := &courier{Registry: r, gate: &gate{operator: r.Operator, registry: named, env: policy.GuardEnv{StandIns: r.StandIns}}}
+	c := &checkedTransport{Registry: r, gate: &gate{operator: r.Operator, registry: named, env: policy.GuardEnv{StandIns: r.StandIns}}}
 	if c.gate.env.HostAddrs, err = hostAddresses(); err != nil {
 		return nil, err
 	}
-	c.direct = &http.Transport{DialContext: c.dialJudged, TLSHandshakeTimeout: dialTimeout}
+	c.direct = &http.Transport{DialContext: c.dialChecked, TLSHandshakeTimeout: dialTimeout}
 	if p := r.Proxy; p != nil {
 		c.proxied = &http.Transport{
 			DialContext: dial, TLSHandshakeTimeout: dialTimeout,
@@ -147,7 +147,7 @@ func targetOf(u *url.URL) (policy.Target, error) {
 }
 
 // RoundTrip implements http.RoundTripper.
-func (c *courier) RoundTrip(request *http.Request) (*http.Response, error) {
+func (c *checkedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	target, err := targetOf(request.URL)
 	if err != nil {
 		return nil, err
@@ -161,11 +161,11 @@ func (c *courier) RoundTrip(request *http.Request) (*http.Response, error) {
 	case request.URL.Scheme != "https":
 		return nil, errors.New("plain HTTP is used only on loopback")
 	case c.Proxy.Carries(target):
-		// The proxy may be alone in resolving the name, and it picks the
-		// address, so all that this host can quickly learn must pass.
-		glance, cancel := context.WithTimeout(request.Context(), 2*time.Second)
+		// The proxy picks the address, and may be the only one that can resolve
+		// the name. So each address that this host can look up quickly must pass.
+		brief, cancel := context.WithTimeout(request.Context(), 2*time.Second)
 		defer cancel()
-		known, _ := lookUp(glance, target)
+		known, _ := lookUp(brief, target)
 		for _, addr := range known {
 			if err := c.gate.checkAddress(target, addr); err != nil {
 				return nil, err
@@ -176,8 +176,8 @@ func (c *courier) RoundTrip(request *http.Request) (*http.Response, error) {
 	return c.direct.RoundTrip(request)
 }
 
-// dialJudged judges each address just before it connects to it.
-func (c *courier) dialJudged(ctx context.Context, network, address string) (net.Conn, error) {
+// dialChecked checks each address against the policy just before it connects to it.
+func (c *checkedTransport) dialChecked(ctx context.Context, network, address string) (net.Conn, error) {
 	target, err := targetOf(&url.URL{Host: address})
 	if err != nil {
 		return nil, err

@@ -139,7 +139,7 @@ func (t *tree) locate(name string) (place, error) {
 }
 
 func (t *tree) remove(resolved string) error {
-	// The way to the latest directory may have led through it.
+	// The path to the cached directory may have led through what is removed.
 	t.last.asked = ""
 	return t.root.RemoveAll(resolved)
 }
@@ -155,8 +155,8 @@ func (t *tree) replace(p place, create func() error) error {
 	return create()
 }
 
-// directory leaves its owner every right: a later layer may write there, and
-// the helper has no capability with which to override a mode.
+// directory makes a directory, whose owner keeps every right: a later layer may write
+// there, and the helper has no capability with which to override a mode.
 func (t *tree) directory(p place, mode fs.FileMode) error {
 	if info, err := p.dir.Lstat(p.base); err != nil || !info.IsDir() {
 		if err := t.replace(p, func() error { return p.dir.Mkdir(p.base, 0o700) }); err != nil {
@@ -206,13 +206,13 @@ func (t *tree) link(p place, target string) error {
 	return err
 }
 
-// omit makes no entry, but still removes what a lower layer had in its place.
+// omit leaves an entry out, but still removes what a lower layer had in its place.
 func (t *tree) omit(p place) error {
 	t.omitted[pathKey(p.resolved)] = true
 	return t.remove(p.resolved)
 }
 
-// sync keeps a power failure from leaving an image of empty files.
+// sync flushes the tree to disk, so that a power failure cannot leave an image of empty files.
 func (t *tree) sync() error {
 	dir, err := t.root.Open(".")
 	if err != nil {

@@ -1,5 +1,6 @@
-// Package held describes how a change set stores the files that the guard has held.
-// The guard writes it, and the helper that reviews changes reads it.
+// Package held describes how a change set stores the files that the guard has held
+// back from the host. The guard writes them, and the helper that reviews changes
+// reads them. It needs no privilege.
 //
 // Beneath Upper are the workload's files, and a 0:0 device for each deletion. At
 // the same path beneath Origins is a symbolic link whose text is an [Origin].
@@ -12,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dir is the one directory of a set that the guard is given. The others lie in it.
+// Dir is the one directory of a set that the guard is given. Upper and Origins lie in it.
 const (
 	Dir     = "held"
 	Upper   = "upper"
@@ -22,7 +23,7 @@ const (
 // DeletedDir is the mode bit of a directory beneath Upper that was deleted with its files.
 const DeletedDir = unix.S_ISVTX
 
-// HasSecrets comes before the Origin of a file that the workload saw with placeholders.
+// HasSecrets is a prefix of the Origin of a file that the workload saw with placeholders.
 const HasSecrets = "secrets "
 
 // StubTime is the modification time, in seconds, that marks a stub. It is even and
@@ -35,8 +36,8 @@ func IsStub(stat *unix.Statx_t) bool {
 	return stat.Mode&unix.S_IFMT == unix.S_IFREG && stat.Size == 0 && stat.Mtime.Sec == StubTime
 }
 
-// RemoveStub removes a stub, and reports whether it has. Each guard that uses one holds
-// a shared lock on it, and that one stays.
+// RemoveStub removes a stub, and reports whether it has. It leaves a stub that is in use:
+// each guard that uses one holds a shared lock on it.
 func RemoveStub(dir int, name string) bool {
 	fd, err := unix.Openat(dir, name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {

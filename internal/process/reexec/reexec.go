@@ -1,6 +1,6 @@
 // Package reexec starts this binary again in another role, as root, and
-// watches the child. The child is expected to drop its privileges itself: one
-// that began as its user could be attached to before it had locked itself.
+// watches the child. The child gives up root itself, with package harden: one
+// that began as its user could be traced before it had closed itself to debuggers.
 //
 // A role's package calls Main from its init function. Go initialises packages
 // as soon as their imports are ready, so a role with few imports takes over
@@ -31,8 +31,8 @@ const (
 // IsChild reports whether Start started this process.
 func IsChild() bool { return os.Getenv(childEnv) != "" }
 
-// Main runs fn and exits if this process was started in role, and otherwise
-// returns at once. Called from an init function, fn is locked to the main thread.
+// Main runs fn and exits if this process was started in role, and otherwise returns
+// at once. If an init function calls Main, fn is locked to the main thread.
 func Main(role string, fn func(supervisor *ipc.Conn) error) {
 	if len(os.Args) != 1 || os.Args[0] != role {
 		return
