@@ -4,53 +4,56 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
 )
 
 // maxXattr is the kernel's limit on an attribute's value.
 const maxXattr = 64 << 10
 
-// subject is the file whose attributes a call changes.
-type subject struct {
-	named
+// fileArg is the argument that names the file whose attributes a call changes.
+type fileArg struct {
+	pathArg
 	flags int
-	// isDescriptor says that it is dir itself.
+	// isDescriptor says that the file is the descriptor dir itself, and that there is no path.
 	isDescriptor bool
 }
 
-func byPath(dir, address, flags uint64) subject {
-	return subject{named: at(dir, address), flags: integer(flags)}
+func byPath(dir, address, flags uint64) fileArg {
+	return fileArg{pathArg: at(dir, address), flags: integer(flags)}
 }
 
-func byDescriptor(fd uint64) subject { return subject{named: at(fd, 0), isDescriptor: true} }
+func byDescriptor(fd uint64) fileArg { return fileArg{pathArg: at(fd, 0), isDescriptor: true} }
 
-func byPathOrDescriptor(dir, address, flags uint64) subject {
+func byPathOrDescriptor(dir, address, flags uint64) fileArg {
 	s := byPath(dir, address, flags)
 	s.isDescriptor = address == 0
 	return s
 }
 
-// locateSubject returns the place of a file that exists.
-func (c *call) locateSubject(s subject) (p *place, err error) {
+// locateFile returns the place of a file that exists.
+func (c *call) locateFile(s fileArg) (p *place, err error) {
 	if s.flags&^(unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH) != 0 || s.isDescriptor && s.dir < 0 {
-		return nil, errPass
+		return nil, trapped.ErrPass
 	}
-	name, how := "", theTarget
+	name, how := "", forTarget
 	if !s.isDescriptor {
-		if name, err = c.text(s.address); err != nil {
+		if name, err = c.Text(s.address); err != nil {
 			return nil, err
 		}
 	}
 	if s.flags&unix.AT_SYMLINK_NOFOLLOW != 0 {
-		how = theFile
+		how = forFile
 	}
 	if s.isDescriptor || name == "" && s.flags&unix.AT_EMPTY_PATH != 0 {
-		if c.isWritable(s.dir) {
-			return nil, errPass
+		if c.IsWritable(s.dir) {
+			return nil, trapped.ErrPass
 		}
-		if name, err = c.livePathOf(s.dir); err != nil {
+		if name, err = c.LivePathOf(s.dir); err != nil {
 			return nil, err
 		}
-		how = theFile
+		how = forFile
 	}
 	switch p, err = c.locateText(s.dir, name, how); {
 	case err != nil:
@@ -63,53 +66,55 @@ func (c *call) locateSubject(s subject) (p *place, err error) {
 	return p, nil
 }
 
-// toChange returns a handle on the file whose attributes are to change in place of p's.
-// spares says that a file's other names must not change with it.
-func (c *call) toChange(p *place, right uint32, spares bool) (int, error) {
+// openForChange returns a descriptor of the file on which to change p's attributes: the host's
+// file, or a copy of it. unshare asks for a copy if the file has hard links that must not change
+// with it.
+func (c *call) openForChange(p *place, right uint32, unshare bool) (int, error) {
 	if p.isDir() {
-		return c.keep(openPath(p.dir, p.name, unix.O_DIRECTORY))
+		return c.Keep(fileops.OpenPath(p.dir, p.name, unix.O_DIRECTORY))
 	}
-	var s *source
+	var s *fileops.Handle
 	var err error
-	if spares || c.guard.isObeyed(p, p.fileType()) {
-		s, err = c.writable(p, right, false)
+	if unshare || c.guard.isObeyed(p, p.fileType()) {
+		s, err = c.writableFile(p, right, false)
 	} else {
-		s, err = c.openSeen(p)
+		s, err = c.openVisible(p)
 	}
 	if err != nil {
 		return -1, err
 	}
-	return s.fd, nil
+	return s.FD, nil
 }
 
-// shelters reports whether p is a directory of obeyed files, which the host must be able to read.
-func (g *Guard) shelters(p *place) bool {
-	return p.isDir() && p.path != p.tree.Target && (g.leads(p, g.stateOf(p.tree, p.path)) || p.tree.hooksOwner(p.path) != "")
+// holdsObeyedFiles reports whether p is a directory of obeyed files. The workload may not close
+// such a directory to the host.
+func (g *Guard) holdsObeyedFiles(p *place) bool {
+	return p.isDir() && p.path != p.tree.Target && (g.rules.Leads(p.path, g.rules.StateOf(p.tree, p.path)) || p.tree.HooksOwner(p.path) != "")
 }
 
-func (c *call) access(n named, rights, flags int) error {
-	p, err := c.locateSubject(subject{named: n, flags: flags &^ unix.AT_EACCESS})
+func (c *call) access(n pathArg, rights, flags int) error {
+	p, err := c.locateFile(fileArg{pathArg: n, flags: flags &^ unix.AT_EACCESS})
 	if err != nil {
 		return err
 	}
 	dir, name := p.dir, p.name
-	if p.entry != nil {
-		dir, name = unix.AT_FDCWD, p.entry.source
+	if p.override != nil {
+		dir, name = unix.AT_FDCWD, p.override.source
 	}
 	return unix.Faccessat2(dir, name, uint32(rights), unix.AT_EACCESS|unix.AT_SYMLINK_NOFOLLOW) //nolint:gosec // The kernel checks them.
 }
 
-func (c *call) truncate(s subject, size int64) error {
-	p, err := c.locateSubject(s)
+func (c *call) truncate(s fileArg, size int64) error {
+	p, err := c.locateFile(s)
 	if err != nil {
 		return err
 	}
 	if p.fileType() != unix.S_IFREG || size < 0 {
-		return errPass
+		return trapped.ErrPass
 	}
-	fd, err := c.toChange(p, unix.W_OK, true)
+	fd, err := c.openForChange(p, unix.W_OK, true)
 	if err == nil {
-		fd, err = c.keep(unix.Open(ownLink(fd), unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0))
+		fd, err = c.Keep(unix.Open(fileops.ProcLink(fd), unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0))
 	}
 	if err != nil {
 		return err
@@ -117,34 +122,34 @@ func (c *call) truncate(s subject, size int64) error {
 	return unix.Ftruncate(fd, size)
 }
 
-func (c *call) chmod(s subject, mode uint32) error {
-	p, err := c.locateSubject(s)
+func (c *call) chmod(s fileArg, mode uint32) error {
+	p, err := c.locateFile(s)
 	switch mode &^= unix.S_IFMT; {
 	case err != nil:
 		return err
 	case p.fileType() == unix.S_IFLNK:
 		return unix.EOPNOTSUPP
-	case c.guard.shelters(p):
+	case c.guard.holdsObeyedFiles(p):
 		mode |= unix.S_IRUSR | unix.S_IXUSR
-	case p.entry == nil && !p.isDir() && uint32(p.host.Mode)&^unix.S_IFMT == mode && p.host.Uid == c.guard.uid:
+	case p.override == nil && !p.isDir() && uint32(p.host.Mode)&^unix.S_IFMT == mode && p.host.Uid == c.guard.uid:
 		// Nothing changes, so nothing need be held or copied.
 		return nil
 	}
-	fd, err := c.toChange(p, ownership, true)
+	fd, err := c.openForChange(p, ownership, true)
 	if err != nil {
 		return err
 	}
-	return unix.Chmod(ownLink(fd), mode)
+	return unix.Chmod(fileops.ProcLink(fd), mode)
 }
 
-func (c *call) chown(s subject, uid, gid int) error {
+func (c *call) chown(s fileArg, uid, gid int) error {
 	g := c.guard
-	p, err := c.locateSubject(s)
+	p, err := c.locateFile(s)
 	if err != nil {
 		return err
 	}
-	if g.config.Root && c.tid != 0 {
-		// Of the sandbox's ids, root's alone exist among the host's files.
+	if g.config.Root && c.TID != 0 {
+		// Root is the only one of the sandbox's ids that may own a file on the host.
 		if uid > 0 || gid > 0 {
 			return unix.EPERM
 		}
@@ -155,10 +160,10 @@ func (c *call) chown(s subject, uid, gid int) error {
 			gid = int(g.gid)
 		}
 	}
-	if p.entry == nil && p.host.Uid == g.uid && (uid == -1 || uid == int(g.uid)) && (gid == -1 || gid == int(p.host.Gid)) {
+	if p.override == nil && p.host.Uid == g.uid && (uid == -1 || uid == int(g.uid)) && (gid == -1 || gid == int(p.host.Gid)) {
 		return nil
 	}
-	fd, err := c.toChange(p, ownership, true)
+	fd, err := c.openForChange(p, ownership, true)
 	if err != nil {
 		return err
 	}
@@ -166,14 +171,14 @@ func (c *call) chown(s subject, uid, gid int) error {
 }
 
 // setTimes serves the calls that take two times of some type, or none for the present.
-func setTimes[T any](c *call, s subject, address uint64, convert func(T) unix.Timespec) error {
-	p, err := c.locateSubject(s)
+func setTimes[T any](c *call, s fileArg, address uint64, convert func(T) unix.Timespec) error {
+	p, err := c.locateFile(s)
 	if err != nil {
 		return err
 	}
 	times, right := []unix.Timespec{{Nsec: unix.UTIME_NOW}, {Nsec: unix.UTIME_NOW}}, uint32(unix.W_OK)
 	if address != 0 {
-		given, err := readValue[[2]T](c, address)
+		given, err := trapped.ReadValue[[2]T](&c.Caller, address)
 		if err != nil {
 			return err
 		}
@@ -182,47 +187,48 @@ func setTimes[T any](c *call, s subject, address uint64, convert func(T) unix.Ti
 	if p.host.Uid == c.guard.uid {
 		right = ownership
 	}
-	fd, err := c.toChange(p, right, false)
+	fd, err := c.openForChange(p, right, false)
 	if err != nil {
 		return err
 	}
 	return unix.UtimesNanoAt(fd, "", times, unix.AT_EMPTY_PATH)
 }
 
-// toAnnotate returns the path by which to change an extended attribute, and its name.
-func (c *call) toAnnotate(s subject, address uint64) (link, name string, err error) {
-	p, err := c.locateSubject(s)
+// openForXattr returns a path to the file on which to change an extended attribute, and the
+// attribute's name.
+func (c *call) openForXattr(s fileArg, address uint64) (link, name string, err error) {
+	p, err := c.locateFile(s)
 	if err == nil {
-		name, err = c.text(address)
+		name, err = c.Text(address)
 	}
 	if err != nil {
 		return "", "", err
 	}
-	// An ACL is a mode by other means, and names users by ids that a user namespace changes.
-	if strings.HasPrefix(name, "system.") && (c.guard.config.Root || c.guard.shelters(p)) {
+	// An ACL could do what chmod may not, and the ids in it differ inside a user namespace.
+	if strings.HasPrefix(name, "system.") && (c.guard.config.Root || c.guard.holdsObeyedFiles(p)) {
 		return "", "", unix.EOPNOTSUPP
 	}
-	fd, err := c.toChange(p, ownership, true)
-	return ownLink(fd), name, err
+	fd, err := c.openForChange(p, ownership, true)
+	return fileops.ProcLink(fd), name, err
 }
 
-func (c *call) setXattr(s subject, a [6]uint64) error {
+func (c *call) setXattr(s fileArg, a [6]uint64) error {
 	if a[3] > maxXattr {
-		return errPass
+		return trapped.ErrPass
 	}
-	link, name, err := c.toAnnotate(s, a[1])
+	link, name, err := c.openForXattr(s, a[1])
 	if err != nil {
 		return err
 	}
 	value := make([]byte, a[3])
-	if err := c.read(a[2], value); err != nil {
+	if err := c.Read(a[2], value); err != nil {
 		return unix.EFAULT
 	}
 	return unix.Setxattr(link, name, value, integer(a[4]))
 }
 
-func (c *call) removeXattr(s subject, address uint64) error {
-	link, name, err := c.toAnnotate(s, address)
+func (c *call) removeXattr(s fileArg, address uint64) error {
+	link, name, err := c.openForXattr(s, address)
 	if err != nil {
 		return err
 	}

@@ -4,24 +4,26 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/guard/fileops"
 )
 
 // cwd is AT_FDCWD as an argument.
 const cwd = 1<<64 + unix.AT_FDCWD
 
-// named is a path argument, with the directory that it is relative to.
-type named struct {
+// pathArg is a path argument, with the directory that it is relative to.
+type pathArg struct {
 	dir     int
 	address uint64
 }
 
-// integer is an argument as the kernel takes an int.
+// integer converts an argument as the kernel does for an int.
 func integer(argument uint64) int { return int(int32(argument)) } //nolint:gosec // The kernel truncates it too.
 
-func at(dir, address uint64) named { return named{integer(dir), address} }
+func at(dir, address uint64) pathArg { return pathArg{integer(dir), address} }
 
-// carryOut makes a call of the workload's.
-func (c *call) carryOut(number int, a [6]uint64) error {
+// emulate makes a trapped call on the workload's behalf.
+func (c *call) emulate(number int, a [6]uint64) error {
 	err := c.dispatch(number, a)
 	if errors.Is(err, unix.EACCES) && c.guard.config.Root {
 		err = c.asRoot(func() error { return c.dispatch(number, a) })
@@ -83,47 +85,49 @@ func (c *call) dispatch(number int, a [6]uint64) error {
 	return c.dispatchOlder(number, a)
 }
 
-// mode is an argument as the kernel takes a mode. The filter has refused the set-id
-// bits wherever they count, but it has not seen a file helper's calls.
+// mode converts an argument as the kernel does for a mode, and drops the set-id bits. The seccomp
+// filter refuses those bits, but does not see a file helper's calls.
 func mode(argument uint64) uint32 { return uint32(argument & 0xffff &^ (unix.S_ISUID | unix.S_ISGID)) }
 
-// asRoot runs fn again for a command that is root in its user namespace, which no mode
-// keeps from its own files. The guard lends itself the permissions meanwhile.
+// asRoot tries fn again for a command that is root in its user namespace. Such a command may use
+// its own files whatever their modes, and the guard may not, so the guard adds the owner's
+// permissions until fn returns.
 func (c *call) asRoot(fn func() error) error {
 	if !c.isOwner() {
 		return unix.EACCES
 	}
 	for _, p := range c.places {
-		defer c.lend(p.dir, unix.S_IRWXU)()
+		defer c.addPermissions(p.dir, unix.S_IRWXU)()
 		name := p.path
-		if p.entry != nil && p.entry.kind == kindHeld {
-			name = p.entry.source
+		if p.override != nil && p.override.kind == kindHeld {
+			name = p.override.source
 		} else if p.fileType() == 0 || c.guard.isObeyed(p, p.fileType()) {
 			continue
 		}
-		if fd, err := c.keep(openPath(unix.AT_FDCWD, name, unix.O_NOFOLLOW)); err == nil {
-			defer c.lend(fd, unix.S_IRUSR|unix.S_IWUSR)()
+		if fd, err := c.Keep(fileops.OpenPath(unix.AT_FDCWD, name, unix.O_NOFOLLOW)); err == nil {
+			defer c.addPermissions(fd, unix.S_IRUSR|unix.S_IWUSR)()
 		}
 	}
 	return fn()
 }
 
-func (c *call) lend(fd int, bits uint32) (restore func()) {
-	stat, err := statAt(fd, "")
+// addPermissions adds bits to a file's mode until restore is called.
+func (c *call) addPermissions(fd int, bits uint32) (restore func()) {
+	stat, err := fileops.Stat(fd, "")
 	was := uint32(stat.Mode) &^ unix.S_IFMT
-	if err != nil || was&bits == bits || unix.Chmod(ownLink(fd), was|bits) != nil {
+	if err != nil || was&bits == bits || unix.Chmod(fileops.ProcLink(fd), was|bits) != nil {
 		return func() {}
 	}
-	return func() { _ = unix.Chmod(ownLink(fd), was) }
+	return func() { _ = unix.Chmod(fileops.ProcLink(fd), was) }
 }
 
-// isOwner is false for a caller that has become another user of the sandbox's user
-// namespace. Those have no right to change the host's files.
+// isOwner reports whether the caller acts as the sandbox's user. It is false for a caller that has
+// become another user of the sandbox's user namespace, who may not change the host's files.
 func (c *call) isOwner() bool {
-	if !c.guard.config.Root || c.tid == 0 {
+	if !c.guard.config.Root || c.TID == 0 {
 		return true
 	}
 	const forFiles = 3
-	uid, err := c.status("Uid", forFiles, 10)
+	uid, err := c.Status("Uid", forFiles, 10)
 	return err == nil && uid == int(c.guard.uid)
 }

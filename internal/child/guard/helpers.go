@@ -6,13 +6,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// serveCalls accepts the helpers of file calls, which live outside the guard's filter.
-func (g *Guard) serveCalls() {
-	raw, err := g.calls.SyscallConn()
+// serveHelpers accepts connections from the helpers that serve the API's file calls. Those are not
+// under the guard's filter, so they send their system calls as messages.
+func (g *Guard) serveHelpers() {
+	raw, err := g.helperSocket.SyscallConn()
 	if err == nil {
 		err = raw.Read(func(socket uintptr) bool {
 			for {
@@ -33,24 +35,25 @@ func (g *Guard) serveHelper(fd int) {
 		return
 	}
 	defer conn.Close()
-	for c := (&call{guard: g}); err == nil; {
+	for c := g.newCall(); err == nil; {
 		var request guardmsg.Call
-		if c.files, err = conn.Recv(&request); err != nil {
+		if c.Files, err = conn.Recv(&request); err != nil {
 			return
 		}
-		c.memory = request.Memory
+		c.Memory = request.Memory
 		err = c.answerHelper(conn, request)
-		ipc.CloseAll(c.files)
+		ipc.CloseAll(c.Files)
 	}
 }
 
-// answerHelper holds mu until the answer is on its way, so that a file in it counts as open.
+// answerHelper makes one call for a file helper. It holds mu until the answer is sent, so that
+// reconciling never finds a newly opened file without its writer.
 func (c *call) answerHelper(conn *ipc.Conn, request guardmsg.Call) error {
 	c.guard.mu.Lock()
 	defer c.guard.mu.Unlock()
 	defer c.finish()
 	switch err := c.dispatch(request.Number, request.Args); {
-	case errors.Is(err, errPass):
+	case errors.Is(err, trapped.ErrPass):
 		return conn.Send(guardmsg.Result{Passed: true})
 	case err != nil:
 		return conn.Send(guardmsg.Result{Errno: errnoOf(err)})

@@ -13,19 +13,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/model/guardmsg"
-	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/child/guard/fanevents"
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
 )
 
-// No mount changes what a directory lists. So where a deletion is held, the guard stops
-// each thread that reads the directory, as a debugger would, and edits the result.
+// A mount cannot take a name out of a directory's listing. So where a deletion is held, the
+// guard stops each thread that reads the directory, with ptrace, and edits the result.
 //
 // Trapping getdents64 in the filter would be simpler, but every sandbox would pay for it:
 // git status took 1.5 times as long. Fanotify reports readers only while there is a need.
 
 const maxListing = 64 << 10
 
-// listings are the directories whose listings are wrong for the workload.
+// listings are the directories whose listings must be edited for the workload.
 type listings struct {
 	// dirs is a set of paths. It is read without the guard's lock.
 	dirs sync.Map
@@ -43,36 +44,29 @@ type reader struct {
 	resume func()
 }
 
-// isMislisted reports whether the host's directory has the wrong name or type for an entry.
-func (e *entry) isMislisted() bool { return e.fileType != e.hostType }
+// needsListingFix reports whether the host's directory lists the override with the wrong type, or
+// lists it although it is deleted.
+func (e *override) needsListingFix() bool { return e.fileType != e.hostType }
 
-// relist sees to the listing of an entry's directory. Without fanotify it stays the host's.
-func (g *Guard) relist(e *entry) {
-	l, dir := &g.listings, parent(e.path)
+// fixListing starts to edit the listings of e's directory, if e needs that. Without fanotify the
+// workload gets the host's listing.
+func (g *Guard) fixListing(e *override) {
+	l, dir := &g.listings, fileops.Parent(e.path)
 	var stat unix.Statx_t
-	if !e.isMislisted() || l.readers == nil || unix.Statx(g.view, "."+dir, 0, unix.STATX_MNT_ID, &stat) != nil {
+	if !e.needsListingFix() || l.readers == nil || unix.Statx(g.view.Root, "."+dir, 0, unix.STATX_MNT_ID, &stat) != nil {
 		return
 	}
 	if l.dirs.Store(dir, nil); l.groups[stat.Mnt_id] != nil {
 		return
 	}
-	_, files, err := g.supervisor.askForFiles(func(r *guardmsg.Request) ([]*os.File, error) {
-		r.Op = guardmsg.WatchReads
-		handle, err := openHandle(g.view, "."+dir)
-		return []*os.File{handle}, err
-	})
-	defer ipc.CloseAll(files)
-	if err != nil || len(files) != 1 {
-		return
-	}
-	if group, err := takeGroup(files[0]); err == nil {
+	if group, err := g.view.WatchReads(dir); err == nil {
 		l.groups[stat.Mnt_id] = group
-		go readEvents(group, g.noteRead)
+		go fanevents.Serve(group, g.handleRead)
 	}
 }
 
-// stopRelisting is for when no entry needs it.
-func (l *listings) stopRelisting() {
+// stop ends all editing of listings.
+func (l *listings) stop() {
 	for _, group := range l.groups {
 		go group.Close() // It takes the kernel some milliseconds.
 	}
@@ -80,25 +74,27 @@ func (l *listings) stopRelisting() {
 	l.dirs.Clear()
 }
 
-// noteRead lets every read go ahead, in the end. It must not wait for the guard's lock.
-func (g *Guard) noteRead(e event) {
+// handleRead passes a read of an edited directory to serveReaders, and allows any other at once.
+// It must not wait for the guard's lock.
+func (g *Guard) handleRead(e fanevents.Event) {
 	l := &g.listings
-	name, _ := readlink(unix.AT_FDCWD, ownLink(e.fd))
-	if _, isWrong := l.dirs.Load(name); isWrong && e.tid > 0 && e.tid != l.tid {
-		go func() { l.readers <- reader{e.tid, name, func() { e.answer(true) }} }()
+	name, _ := fileops.Readlink(unix.AT_FDCWD, fileops.ProcLink(e.FD))
+	if _, isWrong := l.dirs.Load(name); isWrong && e.TID > 0 && e.TID != l.tid {
+		go func() { l.readers <- reader{e.TID, name, func() { e.Answer(true) }} }()
 		return
 	}
-	if stat, _ := statAt(e.fd, ""); typeOf(&stat) != unix.S_IFDIR && name != "" {
-		ignoreFilesIn(e.group, parent(name), unix.FAN_ACCESS_PERM)
+	if stat, _ := fileops.Stat(e.FD, ""); fileops.Type(&stat) != unix.S_IFDIR && name != "" {
+		fanevents.IgnoreFilesIn(e.Group, fileops.Parent(name), unix.FAN_ACCESS_PERM)
 	}
-	e.answer(true)
+	e.Answer(true)
 }
 
-// serveReaders runs on a thread that may trace the sandbox's processes.
+// serveReaders edits the result of each reader's getdents64. It runs on a thread that may trace
+// the sandbox's processes.
 func (g *Guard) serveReaders() {
-	c := &call{guard: g}
+	c := g.newCall()
 	for r := range g.listings.readers {
-		c.tid = r.tid
+		c.TID = r.tid
 		fd, address, size, err := c.pendingListing()
 		// A thread that has a debugger already keeps the host's listing.
 		if err == nil {
@@ -110,7 +106,7 @@ func (g *Guard) serveReaders() {
 		if r.resume(); err != nil {
 			continue
 		}
-		// Init's reaper may take the report of the stop, so this asks until there has been one.
+		// Init's reaper may take the report of the stop, so poll the registers instead of waiting.
 		var registers unix.PtraceRegs
 		for unix.PtraceGetRegs(r.tid, &registers) != nil && err == nil {
 			time.Sleep(20 * time.Microsecond)
@@ -134,43 +130,44 @@ func (c *call) pendingListing() (fd int, address uint64, size int, err error) {
 	text := []byte("running")
 	for try := 0; bytes.HasPrefix(text, []byte("running")) && err == nil && try < 1000; try++ {
 		time.Sleep(time.Duration(try) * time.Microsecond)
-		text, err = os.ReadFile("/proc/" + strconv.Itoa(c.tid) + "/syscall")
+		text, err = os.ReadFile("/proc/" + strconv.Itoa(c.TID) + "/syscall")
 	}
 	var number int
 	var a [3]uint64
 	if _, scanErr := fmt.Sscan(string(text), &number, &a[0], &a[1], &a[2]); err != nil || scanErr != nil || number != unix.SYS_GETDENTS64 || integer(a[2]) <= 0 {
-		return 0, 0, 0, errors.Join(err, errPass)
+		return 0, 0, 0, errors.Join(err, trapped.ErrPass)
 	}
 	return integer(a[0]), a[1], integer(a[2]), nil
 }
 
-// editListing corrects the first n bytes of the caller's buffer, and returns their new
-// number. It reads on where the kernel has stopped, which for the sake of the stop is early.
+// editListing edits the first n bytes of the caller's buffer, and returns the new length. The
+// kernel cuts a listing short when a stop is pending, so editListing reads the rest itself.
 func (c *call) editListing(dir string, fd int, address uint64, size, n int) (int, error) {
 	buffer := make([]byte, max(n, min(size, maxListing)))
-	if err := c.read(address, buffer[:n]); err != nil {
+	if err := c.Read(address, buffer[:n]); err != nil {
 		return 0, err
 	}
 	// The two descriptors share their position.
-	fd, err := c.duplicate(fd)
+	fd, err := c.Duplicate(fd)
 	if err != nil {
 		return 0, err
 	}
-	kept := len(c.guard.correct(dir, buffer[:n]))
+	kept := len(c.guard.editRecords(dir, buffer[:n]))
 	for n > 0 {
 		if n, _ = unix.Getdents(fd, buffer[kept:]); n > 0 {
-			kept += len(c.guard.correct(dir, buffer[kept:kept+n]))
+			kept += len(c.guard.editRecords(dir, buffer[kept:kept+n]))
 		}
 	}
 	if kept == 0 {
 		return 0, nil
 	}
 	local := []unix.Iovec{{Base: &buffer[0], Len: uint64(kept)}} //nolint:gosec // It is a length.
-	return unix.ProcessVMWritev(c.tid, local, []unix.RemoteIovec{{Base: uintptr(address), Len: kept}}, 0)
+	return unix.ProcessVMWritev(c.TID, local, []unix.RemoteIovec{{Base: uintptr(address), Len: kept}}, 0)
 }
 
-// correct rewrites records of getdents64 in place. Another thread may have scribbled on them.
-func (g *Guard) correct(dir string, records []byte) []byte {
+// editRecords applies the overrides to records of getdents64, in place. It trusts no length in
+// them, since another thread of the workload's may have changed them.
+func (g *Guard) editRecords(dir string, records []byte) []byte {
 	const (
 		sizeAt, typeAt, nameAt = unsafe.Offsetof(unix.Dirent{}.Reclen), unsafe.Offsetof(unix.Dirent{}.Type), int(unsafe.Offsetof(unix.Dirent{}.Name))
 		typeShift              = 12
@@ -184,7 +181,7 @@ func (g *Guard) correct(dir string, records []byte) []byte {
 		record := records[:size]
 		records = records[size:]
 		name, _, _ := bytes.Cut(record[nameAt:], []byte{0})
-		if e := g.entries[dir+"/"+string(name)]; e != nil {
+		if e := g.overrides[dir+"/"+string(name)]; e != nil {
 			if e.kind == kindDeleted {
 				continue
 			}

@@ -6,6 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 )
 
@@ -16,14 +18,15 @@ const (
 	maxOwnLinks = 1 << 20
 )
 
+// errChanged says that the host has changed a name between the guard's check and its use.
 var errChanged = unix.ESTALE
 
-func (c *call) open(n named, flags int, mode uint32) error {
-	how := theTarget
+func (c *call) open(n pathArg, flags int, mode uint32) error {
+	how := forTarget
 	if flags&unix.O_NOFOLLOW != 0 || flags&(unix.O_CREAT|unix.O_EXCL) == unix.O_CREAT|unix.O_EXCL {
-		how = theFile
+		how = forFile
 	}
-	name, err := c.text(n.address)
+	name, err := c.Text(n.address)
 	for try := 0; err == nil || errors.Is(err, errChanged) && try < maxTries; try++ {
 		var p *place
 		if p, err = c.locateText(n.dir, name, how); err == nil {
@@ -41,25 +44,25 @@ func (c *call) openPlace(p *place, flags int, mode uint32) error {
 	case flags&unix.O_TMPFILE == unix.O_TMPFILE && p.isDir():
 		return c.create(p.dir, p.name, flags, flags, mode)
 	case creates && p.slash, flags&unix.O_DIRECTORY != 0:
-		return errPass
+		return trapped.ErrPass
 	case isNew && !creates:
 		return unix.ENOENT
 	case isNew:
 		return c.openNew(p, flags, mode)
 	case creates && flags&unix.O_EXCL != 0:
 		return unix.EEXIST
-	case p.fileType() == unix.S_IFIFO && p.entry == nil && c.guard.isObeyed(p, unix.S_IFIFO):
+	case p.fileType() == unix.S_IFIFO && p.override == nil && c.guard.isObeyed(p, unix.S_IFIFO):
 		return unix.EACCES
 	case p.fileType() != unix.S_IFREG, p.slash, flags&(unix.O_ACCMODE|unix.O_TRUNC) == unix.O_RDONLY:
 		// None of these needs a writable mount.
-		return errPass
+		return trapped.ErrPass
 	}
-	s, err := c.writable(p, unix.W_OK, flags&unix.O_TRUNC != 0)
+	s, err := c.writableFile(p, unix.W_OK, flags&unix.O_TRUNC != 0)
 	if err != nil {
 		return err
 	}
 	// Without O_NONBLOCK, a lease on the file would hold up every other call.
-	fd, err := unix.Open(ownLink(s.fd), flags&^(unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(fileops.ProcLink(s.FD), flags&^(unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
@@ -73,7 +76,7 @@ func (c *call) openNew(p *place, flags int, mode uint32) error {
 	if c.guard.isObeyed(p, unix.S_IFREG) {
 		return c.guard.holdNew(p, create)
 	}
-	if err := c.guard.admitName(p); err != nil {
+	if err := c.guard.checkNewName(p); err != nil {
 		return err
 	}
 	err := create(p.dir, p.name)
@@ -81,12 +84,12 @@ func (c *call) openNew(p *place, flags int, mode uint32) error {
 		return errChanged
 	}
 	if err == nil {
-		c.guard.noteDraft(p)
+		c.guard.hidden.NoteOwnFile(p.dir, p.path)
 	}
 	return err
 }
 
-// create opens a new file for the caller, who asked with the flags asked.
+// create opens a new file for the caller with flags. asked are the flags that the caller gave.
 func (c *call) create(dir int, name string, asked, flags int, mode uint32) error {
 	if err := c.takeUmask(); err != nil {
 		return err
@@ -98,30 +101,31 @@ func (c *call) create(dir int, name string, asked, flags int, mode uint32) error
 	return err
 }
 
-// ownership stands for the right to change a file's mode, among those of access.
+// ownership takes the place of R_OK or W_OK where a call needs the caller to own the file.
 const ownership = 0
 
-// writable returns the file to change in place of the one at p, after checking a right to
-// it. That is a held copy of an obeyed file, and a copy too of one that has names
-// elsewhere. empty says that the content is about to be dropped.
-func (c *call) writable(p *place, right uint32, empty bool) (*source, error) {
+// writableFile returns the file to change in place of the one at p. For an obeyed file that is a
+// held copy. For a file with hard links that the workload did not make, it is a copy that replaces
+// the file at p. right is checked before any copy is made. empty says that the content is about to
+// be dropped.
+func (c *call) writableFile(p *place, right uint32, empty bool) (*fileops.Handle, error) {
 	g := c.guard
-	if err := g.scrubJournal(p); err != nil {
+	if err := g.scrubGitLog(p); err != nil {
 		return nil, err
 	}
-	s, err := c.openSeen(p)
+	s, err := c.openVisible(p)
 	if err != nil {
 		return nil, err
 	}
-	if s.fileType() != p.fileType() {
+	if s.Type() != p.fileType() {
 		return nil, errChanged
 	}
-	if p.entry != nil && p.entry.kind == kindHeld {
-		p.entry.isPending = true
+	if p.override != nil && p.override.kind == kindHeld {
+		p.override.isDirty = true
 		return s, nil
 	}
-	isObeyed := g.isObeyed(p, s.fileType())
-	if !isObeyed && (s.fileType() != unix.S_IFREG || s.stat.Nlink <= max(1, g.ownLinks[guardmsg.IDOf(&s.stat)])) {
+	isObeyed := g.isObeyed(p, s.Type())
+	if !isObeyed && (s.Type() != unix.S_IFREG || s.Stat.Nlink <= max(1, g.ownLinks[guardmsg.IDOf(&s.Stat)])) {
 		return s, nil
 	}
 	if right != ownership {
@@ -132,26 +136,26 @@ func (c *call) writable(p *place, right uint32, empty bool) (*source, error) {
 	if err != nil {
 		return nil, err
 	}
-	create := s.copyTo
+	create := s.CopyTo
 	if empty {
-		create = s.makeLike(func(*os.File) error { return nil })
+		create = s.NewFileLike(func(*os.File) error { return nil })
 	}
 	if isObeyed {
 		err = g.hold(p, create)
 	} else {
-		err = install(p.dir, p.dir, p.name, create)
+		err = fileops.Install(p.dir, p.dir, p.name, create)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if s, err = c.openSeen(p); err == nil && !isObeyed && s.stat.Nlink > 1 {
+	if s, err = c.openVisible(p); err == nil && !isObeyed && s.Stat.Nlink > 1 {
 		return nil, errChanged
 	}
 	return s, err
 }
 
-// countLink notes that the workload has given a file one name more, or one fewer.
-// While all of a file's names are of its making, a write may reach them all.
+// countLink records that the workload has added or removed a hard link to a file. A file whose
+// links are all the workload's is written in place.
 func (g *Guard) countLink(before *unix.Statx_t, added bool) {
 	id := guardmsg.IDOf(before)
 	own := max(1, g.ownLinks[id])

@@ -2,21 +2,24 @@ package guard
 
 import (
 	"errors"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/model/obeyed"
 )
 
-func (c *call) rename(old, n named, flags int) error {
+func (c *call) rename(old, n pathArg, flags int) error {
 	if flags != 0 && flags != unix.RENAME_NOREPLACE && flags != unix.RENAME_EXCHANGE {
-		return errPass
+		return trapped.ErrPass
 	}
-	from, err := c.locate(old, theName)
+	from, err := c.locate(old, forName)
 	if err != nil {
 		return err
 	}
-	to, err := c.locate(n, theName)
+	to, err := c.locate(n, forName)
 	switch {
 	case err != nil:
 		return err
@@ -35,9 +38,9 @@ func (c *call) rename(old, n named, flags int) error {
 // move renames a file or directory that exists.
 func (c *call) move(from, to *place, flags int) error {
 	switch {
-	case from.path != to.path && within(from.path, to.path):
+	case from.path != to.path && fileops.Within(from.path, to.path):
 		return unix.EINVAL
-	case from.path != to.path && within(to.path, from.path):
+	case from.path != to.path && fileops.Within(to.path, from.path):
 		return unix.ENOTEMPTY
 	case !from.isDir() && (from.slash || to.slash):
 		return unix.ENOTDIR
@@ -47,7 +50,7 @@ func (c *call) move(from, to *place, flags int) error {
 		return unix.ENOTDIR
 	case !from.isDir() && to.isDir():
 		return unix.EISDIR
-	case isMountRoot(&from.host), isMountRoot(&to.host):
+	case fileops.IsMountRoot(&from.host), fileops.IsMountRoot(&to.host):
 		return unix.EBUSY
 	case from.isDir():
 		return c.moveDirectory(from, to, flags)
@@ -55,77 +58,77 @@ func (c *call) move(from, to *place, flags int) error {
 	return c.moveFile(from, to, flags)
 }
 
-// isAlike reports whether the host obeys the same files beneath two places.
-func (g *Guard) isAlike(a, b *place) bool {
-	first, second := g.stateOf(a.tree, a.path), g.stateOf(b.tree, b.path)
-	return first.SameBeneath(second) && !g.leads(a, first) && !g.leads(b, second) &&
-		(obeyed.Fold(a.name) == ".git") == (obeyed.Fold(b.name) == ".git") && a.tree.hooksOwner(a.path) == "" && b.tree.hooksOwner(b.path) == ""
+// haveSameRules reports whether the host obeys the same files beneath two places.
+func (g *Guard) haveSameRules(a, b *place) bool {
+	first, second := g.rules.StateOf(a.tree, a.path), g.rules.StateOf(b.tree, b.path)
+	return first.SameBeneath(second) && !g.rules.Leads(a.path, first) && !g.rules.Leads(b.path, second) &&
+		(obeyed.Fold(a.name) == ".git") == (obeyed.Fold(b.name) == ".git") && a.tree.HooksOwner(a.path) == "" && b.tree.HooksOwner(b.path) == ""
 }
 
-// exchange is left to the kernel where no obeyed file is concerned. Its callers know
-// EINVAL from the filesystems that cannot do it.
+// exchange swaps two names if no obeyed file is concerned. Otherwise it fails with EINVAL, which
+// callers already expect from filesystems that cannot exchange.
 func (g *Guard) exchange(a, b *place) error {
-	if isMountRoot(&a.host) || isMountRoot(&b.host) {
+	if fileops.IsMountRoot(&a.host) || fileops.IsMountRoot(&b.host) {
 		return unix.EBUSY
 	}
-	if !g.isAlike(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || g.isNamedAsDraft(a.path) || g.isNamedAsDraft(b.path) ||
-		len(g.entriesIn(a.path))+len(g.entriesIn(b.path)) > 0 {
+	if !g.haveSameRules(a, b) || g.isObeyed(a, unix.S_IFLNK) || g.isObeyed(b, unix.S_IFLNK) || g.hidden.HasDraftName(a.path) || g.hidden.HasDraftName(b.path) ||
+		len(g.overridesIn(a.path))+len(g.overridesIn(b.path)) > 0 {
 		return unix.EINVAL
 	}
-	g.rules.forget()
+	g.rules.Forget()
 	return unix.Renameat2(a.dir, a.given(), b.dir, b.given(), unix.RENAME_EXCHANGE)
 }
 
 func (c *call) moveFile(from, to *place, flags int) error {
 	g := c.guard
-	if from.entry == nil && g.isDraftOfHidden(from.path, &from.host) {
+	if from.override == nil && g.hidden.IsDraft(from.path, &from.host) {
 		return unix.EACCES
 	}
 	if text, ok := g.alternatesForHost(from, to); ok {
-		if err := install(to.dir, to.dir, to.name, makeFile(permissionsOf(&from.host), withText(text))); err != nil {
+		if err := fileops.Install(to.dir, to.dir, to.name, fileops.NewFile(fileops.Permissions(&from.host), fileops.WithText(text))); err != nil {
 			return err
 		}
 		return g.remove(from)
 	}
-	// As a link, the file would be obeyed in the most places. And another sandbox
-	// can make it a link or a directory at any moment.
-	if g.isAlike(from, to) && !g.isObeyed(from, unix.S_IFLNK) && !g.isObeyed(to, unix.S_IFLNK) {
-		err := g.admitName(to)
+	// Another sandbox can swap the file for a link or a directory at any moment, so a plain
+	// rename is safe only if it would be safe for those too.
+	if g.haveSameRules(from, to) && !g.isObeyed(from, unix.S_IFLNK) && !g.isObeyed(to, unix.S_IFLNK) {
+		err := g.checkNewName(to)
 		if err == nil {
 			err = unix.Renameat2(from.dir, from.name, to.dir, to.name, uint(flags)) //nolint:gosec // It is 0 or 1.
 		}
 		if err == nil && to.host.Ino != from.host.Ino {
-			g.noteDraft(to)
+			g.hidden.NoteOwnFile(to.dir, to.path)
 			g.countLink(&to.host, false)
 		}
 		return err
 	}
-	s, err := c.openSeen(from)
+	s, err := c.openVisible(from)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(from.mayChangeNames(), to.mayChangeNames(), g.admitName(to)); err != nil {
+	if err := errors.Join(from.mayChangeNames(), to.mayChangeNames(), g.checkNewName(to)); err != nil {
 		return err
 	}
-	wasObeyed := g.isObeyed(from, s.fileType())
+	wasObeyed := g.isObeyed(from, s.Type())
 	switch {
-	case g.isObeyed(to, s.fileType()) || to.fileType() != 0 && g.isObeyed(to, to.fileType()):
-		err = g.put(to, s, from.entry != nil && from.entry.kind == kindHeld && from.entry.late == nil)
+	case g.isObeyed(to, s.Type()) || to.fileType() != 0 && g.isObeyed(to, to.fileType()):
+		err = g.replaceObeyed(to, s, from.override != nil && from.override.kind == kindHeld && from.override.beingWritten == nil)
 	case wasObeyed:
-		err = install(to.dir, to.dir, to.name, s.copyTo)
+		err = fileops.Install(to.dir, to.dir, to.name, s.CopyTo)
 	default:
-		if err = install(to.dir, to.dir, to.name, s.linkTo); err == nil {
+		if err = fileops.Install(to.dir, to.dir, to.name, s.LinkTo); err == nil {
 			g.countLink(&to.host, false)
 			return unix.Unlinkat(from.dir, from.name, 0)
 		} else if !g.isSecret(from) {
-			err = install(to.dir, to.dir, to.name, s.copyTo)
+			err = fileops.Install(to.dir, to.dir, to.name, s.CopyTo)
 		}
 	}
 	if err != nil {
 		return err
 	}
-	if !wasObeyed && to.entry != nil {
-		g.followWriters(to.entry, from, s)
+	if !wasObeyed && to.override != nil {
+		g.followWriters(to.override, from, s)
 	}
 	return g.remove(from)
 }
@@ -135,8 +138,8 @@ func (c *call) moveDirectory(from, to *place, flags int) error {
 	if to.isDir() && !g.looksEmpty(to.path) {
 		return unix.ENOTEMPTY
 	}
-	if g.isAlike(from, to) && len(g.entriesIn(to.path)) == 0 {
-		err := g.admitName(to)
+	if g.haveSameRules(from, to) && len(g.overridesIn(to.path)) == 0 {
+		err := g.checkNewName(to)
 		if err == nil {
 			// With the slash, the kernel insists that it is still a directory.
 			err = unix.Renameat2(from.dir, from.name+"/", to.dir, to.name, uint(flags)) //nolint:gosec // It is 0 or 1.
@@ -144,17 +147,17 @@ func (c *call) moveDirectory(from, to *place, flags int) error {
 		if err != nil {
 			return err
 		}
-		// Nothing is remembered of what lies among packages, which move by the thousand.
-		if !g.stateOf(to.tree, to.path).Packaged() {
-			g.rules.forget()
+		// The rules cache no search among packages, whose directories are renamed by the thousand.
+		if !g.rules.StateOf(to.tree, to.path).Packaged() {
+			g.rules.Forget()
 		}
-		return g.moveEntries(from.path, to.path)
+		return g.moveOverrides(from.path, to.path)
 	}
 	return c.moveContents(from, to)
 }
 
-// moveContents renames a directory file by file, since the host would obey other files
-// in it afterwards than before.
+// moveContents renames a directory file by file. It is for a directory in which the host would
+// obey other files under the new name than under the old.
 func (c *call) moveContents(from, to *place) error {
 	g := c.guard
 	if err := errors.Join(from.mayChangeNames(), to.mayChangeNames()); err != nil {
@@ -168,38 +171,40 @@ func (c *call) moveContents(from, to *place) error {
 	if err != nil {
 		return err
 	}
-	if dir, err := c.keep(openPath(from.dir, from.name, unix.O_DIRECTORY)); err == nil {
-		defer c.lend(dir, unix.S_IRWXU)()
+	if dir, err := c.Keep(fileops.OpenPath(from.dir, from.name, unix.O_DIRECTORY)); err == nil {
+		defer c.addPermissions(dir, unix.S_IRWXU)()
 	}
 	for _, listed := range names {
 		if err := c.moveOne(from.path, to.path, listed.Name()); err != nil {
 			return err
 		}
 	}
-	if err := unix.Fchmodat(to.dir, to.name, permissionsOf(&from.host)|unix.S_IRUSR|unix.S_IXUSR, 0); err != nil {
+	if err := unix.Fchmodat(to.dir, to.name, fileops.Permissions(&from.host)|unix.S_IRUSR|unix.S_IXUSR, 0); err != nil {
 		return err
 	}
 	return g.removeDirectory(from)
 }
 
-// moveOne uses a call of its own, so that a large tree does not keep all its descriptors open.
+// moveOne moves one entry for moveContents. It uses a call of its own, so that a large tree does
+// not keep all its descriptors open.
 func (c *call) moveOne(fromDir, toDir, name string) error {
-	inner := &call{guard: c.guard, locked: c.locked[:len(c.locked):len(c.locked)]}
+	inner := c.guard.newCall()
+	inner.locked = slices.Clip(c.locked)
 	defer inner.finish()
-	from, err := inner.placeAt(fromDir+"/"+name, theName)
+	from, err := inner.placeAt(fromDir+"/"+name, forName)
 	if err != nil {
-		return asErrno(err)
+		return withoutPass(err)
 	}
-	to, err := inner.placeAt(toDir+"/"+name, theName)
+	to, err := inner.placeAt(toDir+"/"+name, forName)
 	if err != nil || from.fileType() == 0 {
-		return asErrno(err)
+		return withoutPass(err)
 	}
 	return inner.move(from, to, 0)
 }
 
-// asErrno is for a step of a call that is half done, and so cannot be passed on.
-func asErrno(err error) error {
-	if errors.Is(err, errPass) {
+// withoutPass turns ErrPass into EBUSY, for a call that is half done and so cannot be passed on.
+func withoutPass(err error) error {
+	if errors.Is(err, trapped.ErrPass) {
 		return unix.EBUSY
 	}
 	return err

@@ -9,35 +9,37 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
+	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 )
 
-// maxLinks is the kernel's own limit for one path.
-const maxLinks = 40
-
-// place is a name in a guarded tree. Its directory was opened without following a
-// link, so that path is truly where it is.
+// place is a resolved name in a guarded tree. Its directory dir was opened without following a
+// link, so path is where the name really is.
 type place struct {
-	tree *tree
+	tree *trees.Tree
 	path string
 	dir  int
 	name string
-	// slash says that the caller's path ended in one.
+	// slash says that the caller's path ended in a slash.
 	slash bool
-	// host is what the host has there, and entry what the workload sees instead, if anything.
-	host  unix.Statx_t
-	entry *entry
+	// host is what the host has there, and override what the workload sees instead, if anything.
+	host     unix.Statx_t
+	override *override
 }
 
 // fileType returns the type of what the workload sees, or 0 for nothing.
 func (p *place) fileType() uint32 {
-	if p.entry != nil {
-		return p.entry.fileType
+	if p.override != nil {
+		return p.override.fileType
 	}
-	return typeOf(&p.host)
+	return fileops.Type(&p.host)
 }
 
 func (p *place) isDir() bool { return p.fileType() == unix.S_IFDIR }
+
+func (p *place) gitRole() trees.GitRole { return p.tree.GitRole(p.path) }
 
 // given returns the last name as the caller wrote it, for the kernel to judge.
 func (p *place) given() string {
@@ -51,16 +53,17 @@ func (p *place) given() string {
 type lookup int
 
 const (
-	// theName is for a call that adds or removes a name.
-	theName lookup = iota
-	// theFile is for one that acts on what is there, and theTarget follows a link too.
-	theFile
-	theTarget
+	// forName is for a call that adds or removes a name.
+	forName lookup = iota
+	// forFile is for a call that acts on the file there, even if that is a symbolic link.
+	forFile
+	// forTarget is for a call that follows a symbolic link there.
+	forTarget
 )
 
-// locate returns the place that a path argument means, or errPass if that is in no guarded tree.
-func (c *call) locate(n named, how lookup) (*place, error) {
-	name, err := c.text(n.address)
+// locate resolves a path argument. It returns ErrPass for a path that is in no guarded tree.
+func (c *call) locate(n pathArg, how lookup) (*place, error) {
+	name, err := c.Text(n.address)
 	if err != nil {
 		return nil, err
 	}
@@ -69,19 +72,19 @@ func (c *call) locate(n named, how lookup) (*place, error) {
 
 func (c *call) locateText(dir int, name string, how lookup) (p *place, err error) {
 	if name == "" {
-		return nil, errPass
+		return nil, trapped.ErrPass
 	}
 	trimmed := strings.TrimRight(name, "/")
 	slash := trimmed != name
-	if last := trimmed[strings.LastIndexByte(trimmed, '/')+1:]; how == theName && (last == "" || last == "." || last == "..") {
+	if last := trimmed[strings.LastIndexByte(trimmed, '/')+1:]; how == forName && (last == "" || last == "." || last == "..") {
 		// The kernel refuses these before it asks whether the mount is writable.
-		return nil, errPass
-	} else if how == theFile && (slash || last == ".") {
-		how = theTarget
+		return nil, trapped.ErrPass
+	} else if how == forFile && (slash || last == ".") {
+		how = forTarget
 	}
 	base := "/"
 	if name[0] != '/' {
-		if base, err = c.pathOf(dir); err != nil {
+		if base, err = c.PathOf(dir); err != nil {
 			return nil, err
 		}
 	}
@@ -89,9 +92,9 @@ func (c *call) locateText(dir int, name string, how lookup) (p *place, err error
 	if !strings.Contains(name, "..") && !strings.HasSuffix(trimmed, "/.") {
 		p, err = c.locatePlain(path.Join(base, trimmed), how)
 	}
-	if p == nil && !errors.Is(err, errPass) || p != nil && how == theTarget && p.fileType() == unix.S_IFLNK {
+	if p == nil && !errors.Is(err, trapped.ErrPass) || p != nil && how == forTarget && p.fileType() == unix.S_IFLNK {
 		var whole string
-		if whole, err = c.walk(base, trimmed, how == theTarget, &slash); err == nil {
+		if whole, err = c.walk(base, trimmed, how == forTarget, &slash); err == nil {
 			p, err = c.placeAt(whole, how)
 		}
 	}
@@ -102,28 +105,29 @@ func (c *call) locateText(dir int, name string, how lookup) (p *place, err error
 	return p, nil
 }
 
-// locatePlain is for a path that may have no link in it. With any error but errPass, walk must try.
+// locatePlain resolves a path on the assumption that it has no link in it. After any error but
+// ErrPass, the caller must try walk.
 func (c *call) locatePlain(whole string, how lookup) (*place, error) {
 	g := c.guard
-	if len(g.entries) > 0 {
-		for dir := parent(whole); dir != "/"; dir = parent(dir) {
-			if g.entries[dir] != nil {
+	if len(g.overrides) > 0 {
+		for dir := fileops.Parent(whole); dir != "/"; dir = fileops.Parent(dir) {
+			if g.overrides[dir] != nil {
 				return nil, unix.ELOOP
 			}
 		}
 	}
 	p, err := c.placeAt(whole, how)
-	if !errors.Is(err, errPass) {
+	if !errors.Is(err, trapped.ErrPass) {
 		return p, err
 	}
 	var flags uint64
-	if how != theTarget {
+	if how != forTarget {
 		flags = unix.O_NOFOLLOW
 	}
-	if _, err := c.keep(openPath(unix.AT_FDCWD, whole, flags)); errors.Is(err, unix.ELOOP) {
+	if _, err := c.Keep(fileops.OpenPath(unix.AT_FDCWD, whole, flags)); errors.Is(err, unix.ELOOP) {
 		return nil, err
 	}
-	return nil, errPass
+	return nil, trapped.ErrPass
 }
 
 // walk follows a path as the workload's kernel would, and returns one with no link in
@@ -137,7 +141,7 @@ func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) 
 			return next, nil
 		}
 		if dir == "/proc" && (name == "self" || name == "thread-self") {
-			dir = "/proc/" + strconv.Itoa(c.tid)
+			dir = "/proc/" + strconv.Itoa(c.TID)
 			continue
 		}
 		target, err := c.linkAt(next, more)
@@ -145,14 +149,14 @@ func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) 
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT) && !more:
 			dir, links = next, links-1
 			continue
-		case err == nil && links > maxLinks:
+		case err == nil && links > fileops.MaxLinks:
 			err = unix.ELOOP
 		}
-		// To pass this on would race with a mkdir, and then fail for the wrong reason.
-		if err != nil && g.guardedTree(dir) != nil {
+		// If the call were passed on and a mkdir came first, it would fail with EROFS instead.
+		if err != nil && g.trees.Guarded(dir) != nil {
 			return "", err
 		} else if err != nil {
-			return "", errPass
+			return "", trapped.ErrPass
 		}
 		if path.IsAbs(target) {
 			dir = "/"
@@ -167,92 +171,73 @@ func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) 
 // linkAt returns the target of a link as the workload sees it, or EINVAL for another
 // file. wantDir says that the path goes on.
 func (c *call) linkAt(name string, wantDir bool) (string, error) {
-	if fd, isOwn := c.ownDescriptor(name); isOwn {
+	if fd, isOwn := c.OwnDescriptor(name); isOwn {
 		// The kernel can open again what the guard has opened.
-		if !wantDir && c.isWritable(fd) {
-			return "", errPass
+		if !wantDir && c.IsWritable(fd) {
+			return "", trapped.ErrPass
 		}
-		return c.livePathOf(fd)
+		return c.LivePathOf(fd)
 	}
-	stat, err := statAt(c.guard.view, "."+name)
+	stat, err := fileops.Stat(c.guard.view.Root, "."+name)
 	switch {
 	case err != nil:
 		return "", err
 	case stat.Mode == 0:
 		return "", unix.ENOENT
-	case typeOf(&stat) == unix.S_IFLNK && !within("/proc/1", name):
-		return readlink(c.guard.view, "."+name)
-	case wantDir && typeOf(&stat) != unix.S_IFDIR:
+	case fileops.Type(&stat) == unix.S_IFLNK && !fileops.Within("/proc/1", name):
+		return fileops.Readlink(c.guard.view.Root, "."+name)
+	case wantDir && fileops.Type(&stat) != unix.S_IFDIR:
 		return "", unix.ENOTDIR
 	}
 	return "", unix.EINVAL
 }
 
-// ownDescriptor reports whether a path is a name for one of the caller's descriptors.
-func (c *call) ownDescriptor(name string) (fd int, ok bool) {
-	for _, dir := range []string{"/proc/" + strconv.Itoa(c.tid) + "/fd/", "/proc/self/fd/", "/proc/thread-self/fd/", "/dev/fd/"} {
-		if number, found := strings.CutPrefix(name, dir); found {
-			fd, err := strconv.Atoi(number)
-			return fd, err == nil && fd >= 0
-		}
-	}
-	return 0, false
-}
-
-// livePathOf is pathOf for a file that still has that name.
-func (c *call) livePathOf(fd int) (string, error) {
-	name, err := c.pathOf(fd)
-	if strings.HasSuffix(name, " (deleted)") && !exists(name) {
-		return "", errPass
-	}
-	return name, err
-}
-
-// placeAt opens the directory of a clean, absolute path.
+// placeAt returns the place of a clean, absolute path with no link in it. It first covers any
+// secret there.
 func (c *call) placeAt(whole string, how lookup) (*place, error) {
 	g := c.guard
-	dir, name := split(whole)
-	p := &place{tree: g.guardedTree(whole), path: whole, name: name}
-	_, isMount := g.mounts[whole]
-	isFixed := isMount || slices.Contains(g.config.Protected, whole) || slices.Contains(g.config.Hidden, whole)
-	if how == theName && isFixed {
-		p.tree = g.guardedTree(dir)
-	} else if g.isHidden(whole) {
-		return nil, errPass
+	dir, name := fileops.Split(whole)
+	p := &place{tree: g.trees.Guarded(whole), path: whole, name: name}
+	// A fixed name is a mount point, which cannot be renamed or removed.
+	isFixed := g.trees.IsMount(whole) || slices.Contains(g.config.Protected, whole) || slices.Contains(g.config.Hidden, whole)
+	if how == forName && isFixed {
+		p.tree = g.trees.Guarded(dir)
+	} else if g.hidden.Contains(whole) {
+		return nil, trapped.ErrPass
 	}
 	if p.tree == nil {
-		return nil, errPass
+		return nil, trapped.ErrPass
 	}
 	var err error
-	if p.dir, err = c.keep(openPath(unix.AT_FDCWD, dir, unix.O_DIRECTORY)); err != nil {
+	if p.dir, err = c.Keep(fileops.OpenPath(unix.AT_FDCWD, dir, unix.O_DIRECTORY)); err != nil {
 		return nil, err
 	}
-	if !c.isOwner() || isTempName(name) {
+	if !c.isOwner() || fileops.IsTempName(name) {
 		return nil, unix.EACCES
 	}
 	if err := c.lockGitDir(p); err != nil {
 		return nil, err
 	}
-	if p.host, err = statAt(p.dir, name); err != nil {
+	if p.host, err = fileops.Stat(p.dir, name); err != nil {
 		return nil, err
 	}
 	if isFixed {
-		// Also once the host has replaced the file, and the mount has fallen off.
+		// It counts as one even after the host has replaced the file, which removes the mount.
 		p.host.Attributes |= unix.STATX_ATTR_MOUNT_ROOT
 	} else if err := g.coverSecrets(p); err != nil {
 		return nil, err
 	}
-	if p.entry = g.entries[whole]; p.entry != nil && p.entry.kind == kindHeld && p.host.Mode == 0 {
+	if p.override = g.overrides[whole]; p.override != nil && p.override.kind == kindHeld && p.host.Mode == 0 {
 		if err := errors.Join(g.showHeld(p), g.reload(p)); err != nil {
 			return nil, err
 		}
 	}
-	if how == theName {
-		if err := g.scrubJournal(p); err != nil {
+	if how == forName {
+		if err := g.scrubGitLog(p); err != nil {
 			return nil, err
 		}
 	}
-	if how != theName && p.entry == nil && g.isSecret(p) {
+	if how != forName && p.override == nil && g.isSecret(p) {
 		return nil, unix.EACCES
 	}
 	c.places = append(c.places, p)
@@ -260,23 +245,23 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 }
 
 func (g *Guard) isSecret(p *place) bool {
-	return typeOf(&p.host) == unix.S_IFREG && (g.secretFiles[guardmsg.IDOf(&p.host)] || g.isDraftOfHidden(p.path, &p.host))
+	return fileops.Type(&p.host) == unix.S_IFREG && (g.secretFiles[guardmsg.IDOf(&p.host)] || g.hidden.IsDraft(p.path, &p.host))
 }
 
-// openSeen returns a handle on the file that the workload sees at the place.
-func (c *call) openSeen(p *place) (s *source, err error) {
+// openVisible opens the file that the workload sees at p, until the call ends.
+func (c *call) openVisible(p *place) (s *fileops.Handle, err error) {
 	switch {
-	case p.entry != nil && p.entry.late != nil:
-		s, err = p.entry.late.duplicate()
-	case p.entry != nil:
-		s, err = openSource(unix.AT_FDCWD, p.entry.source)
+	case p.override != nil && p.override.beingWritten != nil:
+		s, err = p.override.beingWritten.Duplicate()
+	case p.override != nil:
+		s, err = fileops.OpenHandle(unix.AT_FDCWD, p.override.source)
 	case c.guard.isSecret(p):
 		err = unix.EACCES
 	default:
-		s, err = openSource(p.dir, p.name)
+		s, err = fileops.OpenHandle(p.dir, p.name)
 	}
 	if err == nil {
-		c.closing = append(c.closing, s.fd)
+		c.CloseLater(s.FD)
 	}
 	return s, err
 }

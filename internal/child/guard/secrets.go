@@ -2,15 +2,14 @@ package guard
 
 import (
 	"errors"
-	"os"
 	"path"
-	"slices"
 	"strconv"
-	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/fanevents"
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/model/redact"
@@ -19,80 +18,38 @@ import (
 // maxPlainFiles bounds the files that are remembered as having no secret.
 const maxPlainFiles = 1 << 16
 
-// clockTick is the most by which the times of files lag.
-const clockTick = 10 * time.Millisecond
-
-// holdsSecrets reports whether the opens in a tree must be watched.
-func (g *Guard) holdsSecrets(t *tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
-
-func (g *Guard) isHidden(name string) bool {
-	return slices.ContainsFunc(g.config.Hidden, func(hidden string) bool { return within(hidden, name) })
-}
-
-// isDraftOfHidden reports whether a file may be the next or the last version of a hidden
-// one, which the host's editor has made since the launch.
-func (g *Guard) isDraftOfHidden(name string, stat *unix.Statx_t) bool {
-	id := guardmsg.IDOf(stat)
-	return g.isNamedAsDraft(name) && !g.ownDrafts[id] && (id.Birth == 0 || id.Birth >= g.started.Add(-clockTick).UnixNano())
-}
-
-// noteDraft keeps a file that the workload has given such a name readable.
-func (g *Guard) noteDraft(p *place) {
-	if !g.isNamedAsDraft(p.path) || len(g.ownDrafts) >= maxPlainFiles {
-		return
-	}
-	if stat, err := statAt(p.dir, p.name); err == nil {
-		g.ownDrafts[guardmsg.IDOf(&stat)] = true
-	}
-}
-
-func (g *Guard) isNamedAsDraft(name string) bool {
-	dir, base := split(name)
-	for _, hidden := range g.config.Hidden {
-		hiddenDir, hiddenBase := split(hidden)
-		before, after, found := strings.Cut(base, hiddenBase)
-		if dir != hiddenDir || !found || strings.Trim(before, ".#") != "" {
-			continue
-		}
-		if slices.ContainsFunc([]string{"~", "[#]", ".sw?", ".tmp", ".tmp[^a-z]*", ".new", ".bak", ".orig", ".save*", ".kate-swp", "___jb_*"}, func(ending string) bool {
-			matched, _ := path.Match(ending, after) // The patterns are well formed.
-			return matched
-		}) {
-			return true
-		}
-	}
-	return false
-}
+// mayHoldSecrets reports whether the opens in a tree must be watched.
+func (g *Guard) mayHoldSecrets(t *trees.Tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
 
 // coverHidden covers each hidden path whose file the host has replaced.
 func (g *Guard) coverHidden() {
 	for _, name := range g.config.Hidden {
-		host, err := statAt(unix.AT_FDCWD, name)
-		if err != nil || host.Mode == 0 || isMountRoot(&host) {
+		host, err := fileops.Stat(unix.AT_FDCWD, name)
+		if err != nil || host.Mode == 0 || fileops.IsMountRoot(&host) {
 			continue
 		}
 		empty := guardmsg.OwnDir + "/empty-file"
-		if typeOf(&host) == unix.S_IFDIR {
+		if fileops.Type(&host) == unix.S_IFDIR {
 			empty = guardmsg.OwnDir + "/empty-dir"
-			_ = unix.Mkdir(empty, 0o555) // It may exist, and show fails if it does not.
+			_ = unix.Mkdir(empty, 0o555) // It may exist, and Show fails if it does not.
 		} else {
-			_ = makeFile(0o444, withText(""))(unix.AT_FDCWD, empty)
+			_ = fileops.NewFile(0o444, fileops.WithText(""))(unix.AT_FDCWD, empty)
 			g.noteSecret(&host)
 		}
-		if !g.isShown(name, empty) {
+		if !g.view.Shows(name, empty) {
 			// Until this works, opening the file is refused.
-			_ = g.show(name, empty)
+			_ = g.view.Show(name, empty)
 		}
 	}
 }
 
-// noteSecret has a file refused under any name.
+// noteSecret records that a file may not be opened under any name.
 func (g *Guard) noteSecret(stat *unix.Statx_t) {
 	g.secretFiles[guardmsg.IDOf(stat)] = true
-	if stat.Nlink > 1 && !g.isLinked && g.opens != nil {
+	if stat.Nlink > 1 && !g.secretsHaveLinks && g.opens != nil {
 		// Its other names may lie in directories that are no longer asked about.
-		g.isLinked = true
-		_ = mark(g.opens, unix.FAN_MARK_FLUSH, 0, "")
+		g.secretsHaveLinks = true
+		_ = fanevents.Mark(g.opens, unix.FAN_MARK_FLUSH, 0, "")
 	}
 }
 
@@ -105,10 +62,11 @@ func (g *Guard) notePlain(stat *unix.Statx_t) {
 
 func (g *Guard) isPlain(stat *unix.Statx_t) bool { return g.plainFiles[held.OriginOf(stat)] }
 
-// coverKnownSecrets comes before the first command.
+// coverKnownSecrets covers the secrets that are known at the launch. It runs before the first
+// command.
 func (g *Guard) coverKnownSecrets() error {
 	if len(g.config.Hidden) > 0 {
-		g.watch()
+		g.startReconciling()
 	}
 	for _, dir := range g.config.GitDirs {
 		g.coverGitDir(dir)
@@ -117,7 +75,7 @@ func (g *Guard) coverKnownSecrets() error {
 		if !t.Workspace || !g.config.HasSecrets {
 			continue
 		}
-		entries, _ := entriesOf(t.Target) // Any that are missed are refused when they are opened.
+		entries, _ := fileops.ReadDir(t.Target) // Any that are missed are refused when they are opened.
 		for _, listed := range entries {
 			if !guardmsg.MayHoldKey(listed.Name()) {
 				continue
@@ -130,7 +88,8 @@ func (g *Guard) coverKnownSecrets() error {
 	return nil
 }
 
-// coverGitDir leaves a file that cannot be covered to be refused when it is opened.
+// coverGitDir covers the files of a git directory that may hold a login. If one cannot be covered,
+// mayOpen refuses it.
 func (g *Guard) coverGitDir(dir string) {
 	for _, name := range []string{"config", "config.worktree", "FETCH_HEAD", "logs/HEAD"} {
 		_ = g.coverSecretsAt(dir + "/" + name)
@@ -138,20 +97,21 @@ func (g *Guard) coverGitDir(dir string) {
 }
 
 func (g *Guard) coverSecretsAt(name string) error {
-	t := g.treeOf(name)
+	t := g.trees.Of(name)
 	if t == nil {
 		return nil
 	}
-	return inDirectory(name, func(dir int, base string) error { return g.reload(&place{tree: t, path: name, dir: dir, name: base}) })
+	return fileops.InParent(name, func(dir int, base string) error { return g.reload(&place{tree: t, path: name, dir: dir, name: base}) })
 }
 
-func (g *Guard) mayHoldKey(t *tree, name string) bool {
-	return g.config.HasSecrets && t.Workspace && parent(name) == t.Target && guardmsg.MayHoldKey(path.Base(name))
+// mayHoldKey reports whether a file, such as .env, may hold a secret that the supervisor knows.
+func (g *Guard) mayHoldKey(t *trees.Tree, name string) bool {
+	return g.config.HasSecrets && t.Workspace && fileops.Parent(name) == t.Target && guardmsg.MayHoldKey(path.Base(name))
 }
 
 // coverSecrets shows a copy without secrets in place of the host's file, if that has any.
 func (g *Guard) coverSecrets(p *place) error {
-	if typeOf(&p.host) != unix.S_IFREG || !p.tree.Workspace || g.entries[p.path] != nil {
+	if fileops.Type(&p.host) != unix.S_IFREG || !p.tree.Workspace || g.overrides[p.path] != nil {
 		return nil
 	}
 	if !g.mayHoldKey(p.tree, p.path) {
@@ -164,64 +124,62 @@ func (g *Guard) coverSecrets(p *place) error {
 	if g.isPlain(&p.host) {
 		return nil
 	}
-	p.entry = nil
+	p.override = nil
 	return g.showRedacted(p)
 }
 
 // mayHoldToken reports whether a file is one of a repository's in which a remote's login ends up.
 func (g *Guard) mayHoldToken(p *place) bool {
-	role := g.gitRole(p)
-	return role == roleConfig || role == roleHook || p.tree.isJournal(p.path)
+	role := p.gitRole()
+	return role == trees.GitConfig || role == trees.GitHook || p.tree.IsGitLog(p.path)
 }
 
-// scrubJournal takes the logins out of the host's own journal, which git is about to
-// write. Nothing needs them there, and the write then need not be held.
-func (g *Guard) scrubJournal(p *place) error {
-	e := p.entry
-	if e == nil || e.kind != kindRedacted || !p.tree.isJournal(p.path) {
+// scrubGitLog replaces a git log on the host, which git is about to write, with its redacted copy.
+// Nothing needs the logins in a log, and the write then need not be held.
+func (g *Guard) scrubGitLog(p *place) error {
+	e := p.override
+	if e == nil || e.kind != kindRedacted || !p.tree.IsGitLog(p.path) {
 		return nil
 	}
-	if err := g.keepRedacted(p); err != nil || g.entries[p.path] == nil {
+	if err := g.reconcileRedacted(p); err != nil || g.overrides[p.path] == nil {
 		return errors.Join(err, g.reload(p))
 	}
-	copied, err := openSource(unix.AT_FDCWD, e.source)
+	copied, err := fileops.OpenHandle(unix.AT_FDCWD, e.source)
 	if err != nil {
 		return err
 	}
-	defer copied.close()
-	if err := install(p.dir, p.dir, p.name, copied.copyTo); err != nil {
+	defer copied.Close()
+	if err := fileops.Install(p.dir, p.dir, p.name, copied.CopyTo); err != nil {
 		return err
 	}
-	g.forget(e)
+	g.dropOverride(e)
 	return g.reload(p)
 }
 
+// redact returns the text of the file at p without its secrets.
 func (g *Guard) redact(p *place, text string) (string, error) {
 	switch {
 	case g.mayHoldKey(p.tree, p.path):
-	case g.gitRole(p) == roleConfig:
+	case p.gitRole() == trees.GitConfig:
 		return redact.GitConfig(text), nil
 	default:
 		return redact.URLs(text), nil
 	}
-	redacted, err := g.supervisor.ask(func(r *guardmsg.Request) ([]*os.File, error) {
-		r.Op, r.Text = guardmsg.Redact, []byte(text)
-		return nil, nil
-	})
-	return string(redacted), err
+	return g.view.Redact(text)
 }
 
-// showRedacted makes or renews the copy, or drops it if the host's file has no secret.
+// showRedacted makes or renews the redacted copy of the host's file at p, or drops the copy if the
+// file has no secret.
 func (g *Guard) showRedacted(p *place) error {
-	text, err := readText(p.dir, p.name)
+	text, err := fileops.ReadText(p.dir, p.name)
 	redacted := ""
 	switch {
 	case errors.Is(err, unix.EACCES):
 		return nil
 	case err == nil:
 		redacted, err = g.redact(p, text)
-	case errors.Is(err, unix.EFBIG) && !g.mayHoldKey(p.tree, p.path) && g.gitRole(p) != roleConfig:
-		// Git needs a long journal, or a hook that is a program, whole.
+	case errors.Is(err, unix.EFBIG) && !g.mayHoldKey(p.tree, p.path) && p.gitRole() != trees.GitConfig:
+		// Git needs a long log, or a hook that is a program, whole.
 		text, err = "", nil
 	case errors.Is(err, unix.EFBIG):
 		// Too large to search, so it is shown as empty.
@@ -231,37 +189,37 @@ func (g *Guard) showRedacted(p *place) error {
 		return err
 	}
 	if redacted == text {
-		if g.notePlain(&p.host); p.entry != nil {
+		if g.notePlain(&p.host); p.override != nil {
 			delete(g.secretFiles, guardmsg.IDOf(&p.host))
-			return g.release(p.entry)
+			return g.showHostFile(p.override)
 		}
 		return nil
 	}
 	g.noteSecret(&p.host)
-	e, err := g.entryFor(p)
+	e, err := g.overrideFor(p)
 	if err != nil {
 		return err
 	}
 	g.copies++
 	copied := guardmsg.OwnDir + "/copy-" + strconv.Itoa(g.copies)
-	if err := (&source{stat: p.host}).makeLike(withText(redacted))(unix.AT_FDCWD, copied); err != nil {
+	if err := (&fileops.Handle{Stat: p.host}).NewFileLike(fileops.WithText(redacted))(unix.AT_FDCWD, copied); err != nil {
 		return err
 	}
 	e.dropContent()
 	e.source, e.fileType, e.hasSecrets, e.origin = copied, unix.S_IFREG, true, held.OriginOf(&p.host)
-	g.enter(p, e)
-	return g.show(e.path, e.source)
+	g.addOverride(p, e)
+	return g.view.Show(e.path, e.source)
 }
 
-// keepRedacted follows the host's edits.
-func (g *Guard) keepRedacted(p *place) error {
-	switch e := p.entry; {
-	case typeOf(&p.host) != unix.S_IFREG:
-		return g.release(e)
+// reconcileRedacted brings a redacted copy up to date with the host's file.
+func (g *Guard) reconcileRedacted(p *place) error {
+	switch e := p.override; {
+	case fileops.Type(&p.host) != unix.S_IFREG:
+		return g.showHostFile(e)
 	case e.source == "" || held.OriginOf(&p.host) != e.origin:
 		return g.showRedacted(p)
-	case !g.isShown(e.path, e.source):
-		return g.show(e.path, e.source)
+	case !g.view.Shows(e.path, e.source):
+		return g.view.Show(e.path, e.source)
 	}
 	return nil
 }

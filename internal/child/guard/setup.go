@@ -6,22 +6,22 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/guard/changeset"
+	"github.com/cordon/cordon/internal/child/guard/fanevents"
+	"github.com/cordon/cordon/internal/child/guard/hidden"
+	"github.com/cordon/cordon/internal/child/guard/rules"
+	"github.com/cordon/cordon/internal/child/guard/trees"
+	"github.com/cordon/cordon/internal/child/guard/view"
+	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
-
-// ownBytes bounds the guard's own files, which are the copies that it shows without secrets.
-const ownBytes = 64 << 20
-
 
 // Prepare gives the calling thread a mount namespace of its own, in which the guarded
 // trees are read-only. That thread is to start the commands. The caller is still
@@ -29,41 +29,61 @@ const ownBytes = 64 << 20
 func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Guard, error) {
 	// From here on the runtime starts no thread from this one, whose namespace it would share.
 	runtime.LockOSThread()
-	g := &Guard{
-		config: config, mounts: map[string]*tree{}, started: time.Now(), uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
-		entries: map[string]*entry{}, ownLinks: map[guardmsg.FileID]uint32{}, statuses: map[int]int{}, ownDrafts: map[guardmsg.FileID]bool{},
-		secretFiles: map[guardmsg.FileID]bool{}, plainFiles: map[held.Origin]bool{}, isLinked: config.Linked, umask: -1,
-	}
-	for _, id := range config.HiddenFiles {
-		g.secretFiles[id] = true
-	}
-	for _, target := range config.Others {
-		if stat, err := statAt(unix.AT_FDCWD, target); err == nil && isMountRoot(&stat) {
-			g.mounts[target] = nil
-		}
-	}
-	for n, t := range config.Trees {
-		g.mounts[t.Target] = &tree{Tree: t, number: n}
-	}
-	if err := g.takeFiles(files); err != nil {
+	g := newGuard(config, user)
+	supervisor, err := g.takeFiles(files)
+	if err != nil {
 		return nil, err
 	}
-	if err := g.prepareOwn(); err != nil {
+	namespace, err := g.prepareOwnNamespace()
+	if err != nil {
 		return nil, fmt.Errorf("prepare the guard's files: %w", err)
 	}
-	if err := g.prepareView(); err != nil {
+	root, err := enterWorkloadNamespace()
+	if err == nil {
+		g.view = view.New(root, supervisor, namespace)
+		err = g.prepareMounts()
+	}
+	if err != nil {
 		return nil, fmt.Errorf("prepare the workload's mounts: %w", err)
 	}
 	if !g.guardsWrites() {
 		return g, nil
 	}
 	g.dropped = make(chan struct{})
-	_, err := g.startTracer(g.serveTraps)
+	_, err = g.startTracer(g.serveTraps)
 	if err == nil && g.opens != nil {
 		g.listings.groups, g.listings.readers = map[uint64]*os.File{}, make(chan reader)
 		g.listings.tid, err = g.startTracer(g.serveReaders)
 	}
 	return g, err
+}
+
+func newGuard(config guardmsg.Config, user harden.Identity) *Guard {
+	g := &Guard{
+		config: config, trees: trees.New(&config), started: time.Now(), uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
+		overrides: map[string]*override{}, ownLinks: map[guardmsg.FileID]uint32{},
+		secretFiles: map[guardmsg.FileID]bool{}, plainFiles: map[held.Origin]bool{}, secretsHaveLinks: config.Linked, umask: -1,
+	}
+	g.rules, g.hidden = rules.New(&g.config, g.trees), hidden.New(config.Hidden, g.started)
+	for n := range config.Trees {
+		g.changeSets = append(g.changeSets, changeset.Set{Tree: n})
+	}
+	for _, id := range config.HiddenFiles {
+		g.secretFiles[id] = true
+	}
+	return g
+}
+
+// takeFiles copies the descriptors that the config names, and returns the connection to the supervisor.
+func (g *Guard) takeFiles(files ipc.Files) (*ipc.Conn, error) {
+	fd, err := unix.FcntlInt(files.Get(g.config.Supervisor).Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err == nil && g.config.Fanotify != 0 {
+		g.opens, err = fanevents.TakeGroup(files.Get(g.config.Fanotify))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return ipc.FromFD(fd, ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
 }
 
 // startTracer runs fn, once init has given up root, on a thread that keeps CAP_SYS_PTRACE.
@@ -93,148 +113,35 @@ func (g *Guard) guardsWrites() bool {
 	return slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded })
 }
 
-func (g *Guard) takeFiles(files ipc.Files) error {
-	fd, err := duplicate(files.Get(g.config.Supervisor))
-	if err == nil {
-		g.supervisor.conn, err = ipc.FromFD(fd, ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
-	}
-	if err == nil && g.config.Fanotify != 0 {
-		g.opens, err = takeGroup(files.Get(g.config.Fanotify))
-	}
-	return err
-}
-
-func duplicate(file *os.File) (int, error) { return unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0) }
-
-// prepareOwn makes what the guard needs in the namespace that it keeps.
-func (g *Guard) prepareOwn() (err error) {
-	if err := errors.Join(os.Mkdir(guardmsg.OwnDir, 0), os.Mkdir(guardmsg.PrivateDir, 0o700)); err != nil {
-		return err
-	}
-	options := fmt.Sprintf("mode=700,uid=%d,gid=%d,size=%d", g.uid, g.gid, ownBytes)
-	if err := unix.Mount("cordon", guardmsg.OwnDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
-		return os.NewSyscallError("mount", err)
-	}
-	if g.proc, err = unix.Open("/proc", unix.O_PATH|unix.O_CLOEXEC, 0); err != nil {
-		return err
-	}
-	if g.supervisor.namespace, err = os.Open("/proc/thread-self/ns/mnt"); err != nil || !g.guardsWrites() {
-		return err
-	}
-	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("socket", err)
-	}
-	err = errors.Join(unix.Bind(socket, &unix.SockaddrUnix{Name: guardmsg.CallSocket}), unix.Listen(socket, unix.SOMAXCONN))
-	g.calls = os.NewFile(uintptr(socket), "calls")
-	return err
-}
-
-// prepareView moves this thread to a copy of the namespace, and makes that the workload's.
-func (g *Guard) prepareView() (err error) {
-	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-		return os.NewSyscallError("unshare", err)
-	}
-	if err := unix.Unmount(guardmsg.OwnDir, unix.MNT_DETACH); err != nil {
-		return os.NewSyscallError("umount", err)
-	}
-	if g.view, err = unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0); err != nil {
-		return err
-	}
-	const table = "/proc/thread-self/mountinfo"
-	if g.mountTable, err = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
-		return err
-	}
-	text, err := readAll(g.mountTable, maxMountTable)
-	if err != nil {
-		return err
-	}
-	for _, t := range g.config.Trees {
-		if !t.Guarded {
-			continue
-		}
-		if err := setReadOnly(t.Target, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}, unix.AT_RECURSIVE); err != nil {
-			return fmt.Errorf("%s: %w", t.Target, err)
-		}
-	}
-	for line := range strings.Lines(text) {
-		if err := g.prepareMount(strings.Fields(line)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-const maxMountTable = 64 << 20
-
-// prepareMount has the opens on a tree's mount reported, and gives any other mount
-// back the access that it had. fields are its line of the mount table.
-func (g *Guard) prepareMount(fields []string) error {
-	id, _ := strconv.ParseUint(fields[0], 10, 64)
-	target := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace(fields[4])
-	t := g.treeOf(target)
-	if t != nil && g.opens != nil && g.holdsSecrets(t) && !g.isHidden(target) {
-		err := mark(g.opens, unix.FAN_MARK_ADD|unix.FAN_MARK_MOUNT|unix.FAN_MARK_DONT_FOLLOW, unix.FAN_OPEN_PERM, target)
-		// A mount beneath the tree may be covered, closed to root, or the kernel's own.
-		if err != nil && target == t.Target {
-			return fmt.Errorf("watch %s: %w", target, err)
-		}
-	}
-	isBeneathGuarded := slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded && within(t.Target, target) })
-	if isBeneathGuarded && (t == nil || !t.Guarded) && strings.HasPrefix(fields[5], "rw") {
-		// It fails for a copy that another mount covers.
-		_ = setReadOnly(target, id, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}, 0)
-	}
-	return nil
-}
-
-// setReadOnly changes the mount at target, if id is 0 or that mount's.
-func setReadOnly(target string, id uint64, change unix.MountAttr, flags uint) error {
-	fd, err := openPath(unix.AT_FDCWD, target, unix.O_NOFOLLOW)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	var stat unix.Statx_t
-	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat); err != nil || id != 0 && stat.Mnt_id != id {
-		return errors.Join(err, unix.ESTALE)
-	}
-	return os.NewSyscallError("mount_setattr", unix.MountSetattr(fd, "", flags|unix.AT_EMPTY_PATH, &change))
-}
-
 // ErrNoListener is why Start fails where the kernel lets nobody listen to a filter.
 var ErrNoListener = errors.New("the kernel cannot send system calls to a guard")
 
-// Start puts the calling thread, and so every command, under the guard's filter. It
-// returns once the secrets that are known of are out of sight.
+// Start puts the calling thread, and so every command, under the guard's filter. It returns once
+// the known secrets are covered.
 func (g *Guard) Start(filter []byte) error {
 	if g.guardsWrites() {
 		program, err := harden.Fprog(filter)
 		if err != nil {
 			return err
 		}
-		// With the second flag, no signal interrupts a call that the guard has begun.
-		const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-		listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program)))
-		if errno != 0 {
-			return fmt.Errorf("%w: %w", ErrNoListener, errno)
+		if g.listener, err = notify.Install(program); err != nil {
+			return fmt.Errorf("%w: %w", ErrNoListener, err)
 		}
-		g.listener = int(listener)
 		close(g.dropped)
 		g.tracers.Wait()
-		go g.serveCalls()
+		go g.serveHelpers()
 	}
 	if g.opens != nil {
-		go readEvents(g.opens, func(e event) { e.answer(g.mayOpen(e.fd)) })
+		go fanevents.Serve(g.opens, func(e fanevents.Event) { e.Answer(g.mayOpen(e.FD)) })
 	}
 	if len(g.config.Hidden)+len(g.config.GitDirs) == 0 && !g.config.HasSecrets {
 		return nil
 	}
-	return g.elsewhere(g.coverKnownSecrets)
+	return g.inOwnNamespace(g.coverKnownSecrets)
 }
 
-// elsewhere runs fn under mu, on a thread of the guard's namespace.
-func (g *Guard) elsewhere(fn func() error) error {
+// inOwnNamespace runs fn under mu, on a thread that is in the guard's mount namespace.
+func (g *Guard) inOwnNamespace(fn func() error) error {
 	done := make(chan error)
 	go func() {
 		g.mu.Lock()

@@ -101,7 +101,7 @@ func (s *server) serve() error {
 		jobs.forget(req.IDs)
 		switch req.Kind {
 		case initmsg.RequestStart:
-			s.guard.Settle()
+			s.guard.Reconcile()
 			jobs.start(s.spawner, req.ID, &req.Program, files)
 		case initmsg.RequestSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
@@ -163,7 +163,7 @@ func (s *server) setUp() error {
 	if s.spawner, err = newSpawner(user.UID, setup.CommandFilter); err != nil {
 		return err
 	}
-	if s.jobs, err = newJobs(s.guard.Settle); err != nil {
+	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
 	setName(initmsg.Role)

@@ -4,41 +4,20 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
-)
 
-// The structs of linux/seccomp.h.
-type (
-	notification struct {
-		id     uint64
-		tid, _ uint32
-		number int32
-		_      uint32
-		_      uint64
-		args   [6]uint64
-	}
-	response struct {
-		id    uint64
-		_     int64
-		errno int32
-		_     uint32
-	}
+	"github.com/cordon/cordon/internal/child/notify"
 )
 
 // refuseOne fails a call that waits at init's own listener, which gets only forbidden
-// ones. It does not block once the listener has polled as ready.
+// calls. It does not block once the listener has polled as ready.
 func (js *jobs) refuseOne() {
-	var n notification
-	// Either request fails only if the call has been interrupted, or this one has.
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(js.listener), unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&n))); errno != 0 {
-		return
-	}
-	js.noteForbidden(int(n.tid), int(n.number), n.args)
-	r := response{id: n.id, errno: -int32(unix.EPERM)}
-	for errno := unix.EINTR; errno == unix.EINTR; {
-		_, _, errno = unix.Syscall(unix.SYS_IOCTL, uintptr(js.listener), unix.SECCOMP_IOCTL_NOTIF_SEND, uintptr(unsafe.Pointer(&r)))
+	listener := notify.Listener(js.listener)
+	// After an interruption, the next poll tells whether a call still waits.
+	if call, err := listener.Receive(); err == nil {
+		js.noteForbidden(int(call.TID), int(call.Number), call.Args)
+		listener.Fail(&call, unix.EPERM)
 	}
 }
 

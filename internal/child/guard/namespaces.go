@@ -1,0 +1,121 @@
+package guard
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/guard/fanevents"
+	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/trapped"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/process/mounts"
+)
+
+// ownBytes bounds the guard's own files, which are the copies that it shows without secrets.
+const ownBytes = 64 << 20
+
+const maxMountTable = 64 << 20
+
+// prepareOwnNamespace makes the guard's files and socket in the present mount namespace,
+// which the guard keeps for itself. It returns that namespace.
+func (g *Guard) prepareOwnNamespace() (namespace *os.File, err error) {
+	if err := errors.Join(os.Mkdir(guardmsg.OwnDir, 0), os.Mkdir(guardmsg.PrivateDir, 0o700)); err != nil {
+		return nil, err
+	}
+	options := fmt.Sprintf("mode=700,uid=%d,gid=%d,size=%d", g.uid, g.gid, ownBytes)
+	if err := unix.Mount("cordon", guardmsg.OwnDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return nil, os.NewSyscallError("mount", err)
+	}
+	if g.proc, err = trapped.OpenProc(); err != nil {
+		return nil, err
+	}
+	if namespace, err = os.Open("/proc/thread-self/ns/mnt"); err != nil || !g.guardsWrites() {
+		return namespace, err
+	}
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	err = errors.Join(unix.Bind(socket, &unix.SockaddrUnix{Name: guardmsg.CallSocket}), unix.Listen(socket, unix.SOMAXCONN))
+	g.helperSocket = os.NewFile(uintptr(socket), "calls")
+	return namespace, err
+}
+
+// enterWorkloadNamespace moves this thread to a copy of the mount namespace, without the
+// guard's files. It returns the root directory there.
+func enterWorkloadNamespace() (root int, err error) {
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return -1, os.NewSyscallError("unshare", err)
+	}
+	if err := unix.Unmount(guardmsg.OwnDir, unix.MNT_DETACH); err != nil {
+		return -1, os.NewSyscallError("umount", err)
+	}
+	return unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+}
+
+// prepareMounts makes the guarded trees read-only in the workload's namespace, and has opens there reported.
+func (g *Guard) prepareMounts() (err error) {
+	const table = "/proc/thread-self/mountinfo"
+	if g.mountTable, err = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
+		return err
+	}
+	text, err := fileops.ReadAll(g.mountTable, maxMountTable)
+	if err != nil {
+		return err
+	}
+	for _, t := range g.config.Trees {
+		if !t.Guarded {
+			continue
+		}
+		if err := setReadOnly(t.Target, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}, unix.AT_RECURSIVE); err != nil {
+			return fmt.Errorf("%s: %w", t.Target, err)
+		}
+	}
+	for line := range strings.Lines(text) {
+		if err := g.prepareMount(strings.Fields(line)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// prepareMount has the opens on a tree's mount reported, and gives any other mount
+// back the access that it had. fields are its line of the mount table.
+func (g *Guard) prepareMount(fields []string) error {
+	id, _ := strconv.ParseUint(fields[0], 10, 64)
+	target := mounts.Unescape(fields[4])
+	t := g.trees.Of(target)
+	if t != nil && g.opens != nil && g.mayHoldSecrets(t) && !g.hidden.Contains(target) {
+		err := fanevents.Mark(g.opens, unix.FAN_MARK_ADD|unix.FAN_MARK_MOUNT|unix.FAN_MARK_DONT_FOLLOW, unix.FAN_OPEN_PERM, target)
+		// A mount beneath the tree may be covered, closed to root, or the kernel's own.
+		if err != nil && target == t.Target {
+			return fmt.Errorf("watch %s: %w", target, err)
+		}
+	}
+	isBeneathGuarded := slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded && fileops.Within(t.Target, target) })
+	if isBeneathGuarded && (t == nil || !t.Guarded) && strings.HasPrefix(fields[5], "rw") {
+		// It fails for a copy that another mount covers.
+		_ = setReadOnly(target, id, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}, 0)
+	}
+	return nil
+}
+
+// setReadOnly changes the mount at target, if id is 0 or that mount's.
+func setReadOnly(target string, id uint64, change unix.MountAttr, flags uint) error {
+	fd, err := fileops.OpenPath(unix.AT_FDCWD, target, unix.O_NOFOLLOW)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	var stat unix.Statx_t
+	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat); err != nil || id != 0 && stat.Mnt_id != id {
+		return errors.Join(err, unix.ESTALE)
+	}
+	return os.NewSyscallError("mount_setattr", unix.MountSetattr(fd, "", flags|unix.AT_EMPTY_PATH, &change))
+}
