@@ -43,6 +43,3 @@ func (c *call) dispatchOlder(number int, a [6]uint64) error {
 	// The filter also sends forbidden calls, none of which may go on.
 	return unix.EPERM
 }
-
-// resultOf returns the register that has the result of a system call.
-func resultOf(registers *unix.PtraceRegs) *uint64 { return &registers.Rax }

@@ -22,6 +22,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard/changeset"
 	"github.com/cordon/cordon/internal/child/guard/hidden"
+	"github.com/cordon/cordon/internal/child/guard/listing"
 	"github.com/cordon/cordon/internal/child/guard/rules"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/child/guard/trees"
@@ -64,7 +65,8 @@ type Guard struct {
 	changeSets []changeset.Set
 	// overrides are keyed by their paths.
 	overrides map[string]*override
-	listings  listings
+	// listings is nil without fanotify, and the workload then gets the host's listings.
+	listings *listing.Editor
 	// ownLinks has the number of names of each file whose hard links the workload has made.
 	ownLinks map[guardmsg.FileID]uint32
 	// secretFiles may not be opened under any name. plainFiles are known to hold no secret of the host's.

@@ -197,3 +197,22 @@ func (g *Guard) reload(p *place) (err error) {
 	p.override = g.overrides[p.path]
 	return err
 }
+
+// needsListingFix reports whether the host's directory lists the override with the wrong type, or
+// lists it although it is deleted.
+func (e *override) needsListingFix() bool { return e.fileType != e.hostType }
+
+// fixListing starts to edit the listings of e's directory, if e needs that.
+func (g *Guard) fixListing(e *override) {
+	if g.listings != nil && e.needsListingFix() {
+		g.listings.Add(fileops.Parent(e.path))
+	}
+}
+
+// seenType returns the type of the override at name, if there is one. A deletion's is 0.
+func (g *Guard) seenType(name string) (fileType uint32, isOverridden bool) {
+	if e := g.overrides[name]; e != nil {
+		return e.fileType, true
+	}
+	return 0, false
+}

@@ -43,8 +43,8 @@ func (g *Guard) startReconciling() {
 			g.mu.Lock()
 			began := time.Now()
 			g.reconcileAll(false)
-			if !slices.ContainsFunc(slices.Collect(maps.Values(g.overrides)), (*override).needsListingFix) {
-				g.listings.stop()
+			if g.listings != nil && !slices.ContainsFunc(slices.Collect(maps.Values(g.overrides)), (*override).needsListingFix) {
+				g.listings.Stop()
 			}
 			took := time.Since(began)
 			more = len(g.overrides)+len(g.config.Hidden) > 0

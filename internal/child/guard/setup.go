@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/changeset"
 	"github.com/cordon/cordon/internal/child/guard/fanevents"
 	"github.com/cordon/cordon/internal/child/guard/hidden"
+	"github.com/cordon/cordon/internal/child/guard/listing"
 	"github.com/cordon/cordon/internal/child/guard/rules"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
@@ -52,8 +53,8 @@ func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Gu
 	g.dropped = make(chan struct{})
 	_, err = g.startTracer(g.serveTraps)
 	if err == nil && g.opens != nil {
-		g.listings.groups, g.listings.readers = map[uint64]*os.File{}, make(chan reader)
-		g.listings.tid, err = g.startTracer(g.serveReaders)
+		g.listings = listing.New(&g.mu, g.proc, g.view, g.seenType)
+		g.listings.TID, err = g.startTracer(g.listings.Serve)
 	}
 	return g, err
 }
