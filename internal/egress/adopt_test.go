@@ -16,26 +16,28 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
 
-// A keptBed is a bed whose supervisor can die and be followed by another.
-type keptBed struct {
-	*bed
+// A savedFixture is a fixture whose supervisor can die and be followed by another.
+type savedFixture struct {
+	*fixture
 	config Config
 	dir    string
 	keeper *keeper.Keeper
 	dead   []*Network
 }
 
-func newKeptBed(t *testing.T, cfg Config) *keptBed {
+func newSavedFixture(t *testing.T, cfg Config) *savedFixture {
 	world.Get(t)
-	b := &keptBed{config: cfg, dir: t.TempDir()}
+	b := &savedFixture{config: cfg, dir: t.TempDir()}
 	b.openKeeper(t)
 	t.Cleanup(func() {
 		check(t, b.keeper.Close())
@@ -43,42 +45,37 @@ func newKeptBed(t *testing.T, cfg Config) *keptBed {
 			_ = n.Close() // some of it is closed already
 		}
 	})
-	b.bed = newBed(t, b.config)
+	b.fixture = newFixture(t, b.config)
 	return b
 }
 
-func (b *keptBed) openKeeper(t testing.TB) {
+func (b *savedFixture) openKeeper(t testing.TB) {
 	b.keeper = must(keeper.Open(b.dir, keeper.Options{}))(t)
 	b.config.Bucket = b.keeper.Bucket("network")
 }
 
 // crash does to the network what the supervisor's death does, and no more.
-func (b *keptBed) crash() {
+func (b *savedFixture) crash() {
 	n := b.Network
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	b.keeper.Leave()
 	n.closed, n.cfg.Record = true, func(events.Event) {}
 	if c := n.gateway; c != nil {
-		c.stop = func() {}
-		defer c.session.Close()
-	}
-	if n.tripwire != nil {
-		n.tripwire.close()
+		c.OnKill = func() {}
+		defer c.Kill(nil)
 	}
 	n.asks.abandon()
 	n.cancel()
 	for _, r := range n.refusers {
-		check(b.t, errors.Join(r.doorbell.Close(), r.table.Close()))
+		check(b.t, errors.Join(r.notifier.Close(), r.table.Close()))
 	}
-	for _, l := range n.listeners {
-		check(b.t, l.file.Close())
-	}
+	n.listeners.Close()
 	b.dead = append(b.dead, n)
 }
 
 // adopt starts the next supervisor, which may first change what was kept.
-func (b *keptBed) adopt(edits ...func(*keeper.Bucket)) {
+func (b *savedFixture) adopt(edits ...func(*keeper.Bucket)) {
 	b.t.Helper()
 	b.openKeeper(b.t)
 	for _, edit := range edits {
@@ -89,7 +86,7 @@ func (b *keptBed) adopt(edits ...func(*keeper.Bucket)) {
 }
 
 // refusedAtOnce checks that the kernel itself refuses a connection.
-func (b *bed) refusedAtOnce(address string) bool {
+func (b *fixture) refusedAtOnce(address string) bool {
 	conn, err := b.dialAddr("tcp", address)
 	if err == nil {
 		_ = conn.Close()
@@ -97,7 +94,7 @@ func (b *bed) refusedAtOnce(address string) bool {
 	return errors.Is(err, unix.ECONNREFUSED)
 }
 
-func (b *bed) countOf(kind events.Type, host string) (total uint64) {
+func (b *fixture) countOf(kind events.Type, host string) (total uint64) {
 	b.Sync(b.t.Context())
 	for _, e := range b.events(func(e events.Event) bool { return e.Type == kind && e.Host == host }) {
 		total += e.Count
@@ -109,7 +106,7 @@ func TestANetworkWorksWithNoSupervisorAndIsAdoptedWhole(t *testing.T) {
 	port, local := serveA(t, echo), serveHost(t, "127.0.0.1", echo)
 	cfg := allowing("a.test", "b.test", "a.test:7/udp", "[2001:db8::10]:80")
 	cfg.MaxSendBytes = 1 << 20
-	b := newKeptBed(t, cfg)
+	b := newSavedFixture(t, cfg)
 	b.update(Change{Allow: rules("localhost:" + local), Revoke: rules("b.test"), Deny: rules("bad.wild.test"), AllowPrivate: prefixes("10.77.0.10/32")})
 	b.update(Change{Allow: rules("*.wild.test"), For: time.Hour})
 	wild, pid := b.lookUp("x.wild.test"), b.pid()
@@ -123,7 +120,7 @@ func TestANetworkWorksWithNoSupervisorAndIsAdoptedWhole(t *testing.T) {
 	flowing()
 	b.cannotReach(world.ServerC + ":80")
 	b.Sync(t.Context())
-	inForce, firewall := b.Rules(), must(b.Inspect())(t).Firewall
+	inForce, listing := b.Rules(), must(b.Inspect())(t).Firewall
 
 	for round := range uint64(2) {
 		before := must(b.Counters())(t)
@@ -146,8 +143,8 @@ func TestANetworkWorksWithNoSupervisorAndIsAdoptedWhole(t *testing.T) {
 		if got := b.Rules(); !reflect.DeepEqual(asJSON(t, got), asJSON(t, inForce)) {
 			t.Errorf("the rules are %+v, want %+v", got, inForce)
 		}
-		if got := must(b.Inspect())(t).Firewall; !reflect.DeepEqual(got, firewall) {
-			t.Errorf("the firewall is %+v, want %+v", got, firewall)
+		if got := must(b.Inspect())(t).Firewall; !reflect.DeepEqual(got, listing) {
+			t.Errorf("the firewall is %+v, want %+v", got, listing)
 		}
 		if after.QuotaUsedBytes <= before.QuotaUsedBytes || after.RefusedPackets != round+2 || b.counter("localhost:"+local).TxBytes != 1+5*(round+1) {
 			t.Errorf("the counters went from %+v to %+v", before, after)
@@ -179,7 +176,7 @@ func TestWhatNeedsASupervisorWaitsForTheNext(t *testing.T) {
 			serveOn(t, must(new(net.ListenConfig).Listen(t.Context(), "unix", outside))(t), echo)
 			cfg := asking("a.test", "c.test")
 			cfg.Broker = &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}
-			b := newKeptBed(t, cfg)
+			b := newSavedFixture(t, cfg)
 			if started {
 				b.lookUp("c.test")
 			}
@@ -209,9 +206,9 @@ func TestWhatNeedsASupervisorWaitsForTheNext(t *testing.T) {
 func TestTheWaitForASupervisorIsBoundedAndReported(t *testing.T) {
 	listener, _ := brokerSocket(t)
 	cfg := asking("a.test", "c.test")
-	cfg.Patience, cfg.AskTimeout = 50*time.Millisecond, 50*time.Millisecond
+	cfg.SupervisorTimeout, cfg.AskTimeout = 50*time.Millisecond, 50*time.Millisecond
 	cfg.Broker = &Broker{Listener: listener, Upstream: "unix:none", DialUnix: dialUnix("/nonexistent")}
-	b := newKeptBed(t, cfg)
+	b := newSavedFixture(t, cfg)
 	b.lookUp("c.test")
 	b.crash()
 	if reply := b.query("udp", "a.test", dnsmessage.TypeA); reply.RCode != dnsmessage.RCodeServerFailure {
@@ -232,8 +229,8 @@ func TestTheWaitForASupervisorIsBoundedAndReported(t *testing.T) {
 
 func TestWaitingLookupsDoNotHoldUpKnownNames(t *testing.T) {
 	cfg := allowing("*.wild.test")
-	cfg.Patience = time.Hour
-	b := newKeptBed(t, cfg)
+	cfg.SupervisorTimeout = time.Hour
+	b := newSavedFixture(t, cfg)
 	known := b.lookUp("known.wild.test")
 	b.crash()
 	flood := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
@@ -248,7 +245,7 @@ func TestWaitingLookupsDoNotHoldUpKnownNames(t *testing.T) {
 
 func TestGrantsExpireWithNoSupervisor(t *testing.T) {
 	port, local := serveA(t, echo), serveHost(t, "127.0.0.1", echo)
-	b := newKeptBed(t, allowing("a.test:80", world.ServerA+":80"))
+	b := newSavedFixture(t, allowing("a.test:80", world.ServerA+":80"))
 	grants := rules("a.test", "192.0.2.8/29", "localhost:"+local)
 	b.update(Change{Allow: grants, For: time.Hour})
 	b.update(Change{Allow: rules("a.test:2222"), For: time.Hour})
@@ -285,7 +282,7 @@ func TestAdoptionAppliesTheOperatorsPresentPolicy(t *testing.T) {
 	port := serveA(t, echo)
 	cfg := allowing("a.test", "b.test")
 	cfg.Operator.Floor = rules("v6.test")
-	b := newKeptBed(t, cfg)
+	b := newSavedFixture(t, cfg)
 	denied, kept := b.connect("a.test:"+port), b.connect("b.test:"+port)
 	expectEcho(t, denied, "\x00")
 	b.reaches("v6.test:80", "2001:db8::10")
@@ -303,7 +300,7 @@ func TestAdoptionAppliesTheOperatorsPresentPolicy(t *testing.T) {
 
 func TestAnswersOutlastTheSupervisor(t *testing.T) {
 	port := serveA(t, echo)
-	b := newKeptBed(t, asking())
+	b := newSavedFixture(t, asking())
 	answered := func(address string, approve, always bool) net.Conn {
 		conn := b.connect(address)
 		b.awaitHeld(1)
@@ -323,7 +320,7 @@ func TestAnswersOutlastTheSupervisor(t *testing.T) {
 	b.adopt()
 	expectEcho(t, lasting, "\x00")
 	b.awaitHeld(1)
-	if ask := b.Asks()[0]; ask.Expires.Sub(expires).Abs() > holdMargin/2 {
+	if ask := b.Asks()[0]; ask.Expires.Sub(expires).Abs() > firewall.HoldMargin/2 {
 		t.Errorf("the ask ends at %v, not at %v", ask.Expires, expires)
 	}
 	b.expectResetAt("c.test:80")
@@ -340,7 +337,7 @@ func TestAnswersOutlastTheSupervisor(t *testing.T) {
 func TestQuotasOutlastBothTheSupervisorAndTheGateway(t *testing.T) {
 	cfg := allowing("a.test", "b.test")
 	cfg.MaxSendBytesPerHost = 1000
-	b := newKeptBed(t, cfg)
+	b := newSavedFixture(t, cfg)
 	send := b.sink()
 	send("b.test", 1)
 	send("a.test", 300)
@@ -358,19 +355,18 @@ func TestQuotasOutlastBothTheSupervisorAndTheGateway(t *testing.T) {
 func TestAChangeThatWasCutShortIsFinished(t *testing.T) {
 	port := serveA(t, echo)
 	for steps := range 3 {
-		b := newKeptBed(t, allowing("a.test", "b.test", "192.0.2.10/31:1-9"))
+		b := newSavedFixture(t, allowing("a.test", "b.test", "192.0.2.10/31:1-9"))
 		revoked, kept := b.connect("a.test:"+port), b.connect("b.test:"+port)
 		expectEcho(t, revoked, "\x00")
 		local := serveHost(t, "127.0.0.1", echo)
-		next := b.draft()
-		check(t, next.revoke(rules("a.test", "192.0.2.10/31:1-9")))
-		next.grant(rules(world.ServerC, "localhost:"+local, "[2001:db8::10]"), time.Time{})
-		check(t, next.compile())
+		change := Change{Revoke: rules("a.test", "192.0.2.10/31:1-9"), Allow: rules(world.ServerC, "localhost:"+local, "[2001:db8::10]")}
+		next, _, _, err := b.currentRules().Apply(change, b.checkFits)
+		check(t, err)
 		b.mu.Lock()
 		for _, step := range []func() error{
-			func() error { return b.keepRules(next) },
-			func() error { _, err := b.openLoopback(next.policy, nil); return err },
-			func() error { return b.updateFirewall(next, nil) },
+			func() error { return b.saveRules(next) },
+			func() error { _, err := b.openLoopback(next, nil); return err },
+			func() error { return b.firewall.Update(next, b.asks.admittedTargets(), nil) },
 		}[:steps+1] {
 			check(t, step())
 		}
@@ -388,7 +384,7 @@ func TestAChangeThatWasCutShortIsFinished(t *testing.T) {
 }
 
 func TestAChangeThatFailedIsNotAdopted(t *testing.T) {
-	b := newKeptBed(t, allowing("a.test"))
+	b := newSavedFixture(t, allowing("a.test"))
 	taken := serveOn(t, must(b.listenInside("127.0.0.1:0"))(t), echo)
 	if _, err := b.Update(t.Context(), Change{Allow: rules("c.test", "localhost:"+taken)}); err == nil {
 		t.Fatal("a port in use was allowed")
@@ -400,12 +396,14 @@ func TestAChangeThatFailedIsNotAdopted(t *testing.T) {
 }
 
 func TestAGatewayOfAnotherVersionIsReplaced(t *testing.T) {
-	b := newKeptBed(t, Config{})
+	b := newSavedFixture(t, Config{})
 	b.lookUp("a.test")
 	pid := b.pid()
-	check(t, b.gateway.process.Keep(b.bucket, keptGateway, keptVersion{gateway.Version + 1}))
 	b.crash()
-	b.adopt()
+	b.adopt(func(bucket *keeper.Bucket) {
+		record := json.RawMessage(fmt.Sprintf(`{"pid": %d, "value": {"version": %d}}`, pid, gatewaymsg.Version+1))
+		check(t, bucket.Put("gateway", record, must(bucket.Get("gateway", nil))(t)...))
+	})
 	b.event(events.GatewayDied, "")
 	if !b.lookUp("localhost").IsLoopback() || b.pid() == pid {
 		t.Error("no new gateway serves")
@@ -413,23 +411,23 @@ func TestAGatewayOfAnotherVersionIsReplaced(t *testing.T) {
 }
 
 func TestAnUnknownFormatIsNotAdopted(t *testing.T) {
-	b := newKeptBed(t, allowing("a.test"))
+	b := newSavedFixture(t, allowing("a.test"))
 	b.crash()
 	b.openKeeper(t)
-	check(t, b.config.Bucket.Put(keptNetwork, keptBase{keptVersion: keptVersion{keptFormat + 1}}))
-	if _, err := Adopt(b.complete(b.config)); err == nil || !strings.Contains(err.Error(), "format 2") {
+	check(t, b.config.Bucket.Put("network", json.RawMessage(`{"version": 2}`)))
+	if _, err := Adopt(b.complete(b.config)); !errors.Is(err, keeper.ErrVersion) || !strings.Contains(err.Error(), "version 2") {
 		t.Errorf("got %v", err)
 	}
 	if left := b.config.Bucket.Names(""); len(left) > 0 {
 		t.Errorf("%q are left", left)
 	}
-	b.Network = must(New(Config{}))(t) // for the bed to close
+	b.Network = must(New(Config{}))(t) // for the fixture to close
 }
 
 func TestFormat1IsAdopted(t *testing.T) {
 	var sample map[string]json.RawMessage
 	check(t, json.Unmarshal(must(os.ReadFile("testdata/kept-1.json"))(t), &sample))
-	b := newKeptBed(t, asking())
+	b := newSavedFixture(t, asking())
 	b.crash()
 	b.adopt(func(bucket *keeper.Bucket) {
 		for name, value := range sample {
@@ -448,10 +446,26 @@ func TestFormat1IsAdopted(t *testing.T) {
 	if got := fmt.Sprint(allow, private, len(notices)); got != "[a.test:443] [10.77.0.10] 2" {
 		t.Errorf("the suggestion is %s: %q", got, notices)
 	}
+	if slot := b.meter.Slot("a.test"); slot != 1 {
+		t.Errorf("a.test has the slot %d", slot)
+	}
 	if got := b.lookUp("a.test").String(); got != "198.18.0.5" {
 		t.Errorf("a.test stands at %s", got)
 	}
 	b.reaches("x.wild.test:80", world.ServerA)
 	b.expectResetAt(world.ServerC + ":80")
 	b.refused(world.ServerC, events.Rejected, world.ServerC+":80")
+}
+
+func TestCountersStoredByGoFieldNamesAreRead(t *testing.T) {
+	var got Counters
+	check(t, json.Unmarshal([]byte(`{"Hosts":[{"Host":"a.test","TxBytes":1,"RxPackets":2}],"RefusedBytes":3,
+		"Routes":[{"Name":"model","InputTokens":4,"MaxTokens":5}]}`), &got))
+	want := Counters{
+		Hosts: []HostCounters{{Host: "a.test", TxBytes: 1, RxPackets: 2}}, RefusedBytes: 3,
+		Routes: []RouteUsage{{Name: "model", Usage: route.Usage{InputTokens: 4}, MaxTokens: 5}},
+	}
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v", got)
+	}
 }

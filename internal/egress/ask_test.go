@@ -21,7 +21,7 @@ func asking(entries ...string) Config {
 	return cfg
 }
 
-func (b *bed) awaitHeld(n int) {
+func (b *fixture) awaitHeld(n int) {
 	b.t.Helper()
 	testenv.Eventually(b.t, fmt.Sprint(n, " held connections"), func() bool {
 		b.mu.Lock()
@@ -31,7 +31,7 @@ func (b *bed) awaitHeld(n int) {
 }
 
 func TestApprovalForNowAdmitsOnlyTheHeldConnections(t *testing.T) {
-	b := newBed(t, asking())
+	b := newFixture(t, asking())
 	port := serveA(t, echo)
 	for _, host := range []string{"a.test", world.ServerA} {
 		b.world.ResetLogs()
@@ -66,7 +66,7 @@ func TestApprovalForNowAdmitsOnlyTheHeldConnections(t *testing.T) {
 
 func TestAnApprovedConnectionDeliversItsLastBytesToASlowReader(t *testing.T) {
 	const size = 512 << 10
-	b := newBed(t, asking())
+	b := newFixture(t, asking())
 	sent := make(chan struct{})
 	conn := b.connect("a.test:" + serveA(t, func(c net.Conn) {
 		defer close(sent)
@@ -90,7 +90,7 @@ func TestAnApprovedConnectionDeliversItsLastBytesToASlowReader(t *testing.T) {
 }
 
 func TestAnApprovedConnectionEndsWithADenyRule(t *testing.T) {
-	b := newBed(t, asking())
+	b := newFixture(t, asking())
 	conn := b.connect(world.ServerPrivate + ":80")
 	b.awaitHeld(1)
 	check(t, b.Answer(t.Context(), world.ServerPrivate, 80, true, false))
@@ -100,7 +100,7 @@ func TestAnApprovedConnectionEndsWithADenyRule(t *testing.T) {
 }
 
 func TestAnAnswerForAlwaysIsNotAskedForAgain(t *testing.T) {
-	b := newBed(t, asking())
+	b := newFixture(t, asking())
 	approved, rejected := b.connect("a.test:80"), b.connect("c.test:80")
 	b.awaitHeld(2)
 	expectError(t, b.Answer(t.Context(), "a.test", 81, true, true), errdefs.AskNotFound, "host")
@@ -121,7 +121,7 @@ func TestAnAnswerForAlwaysIsNotAskedForAgain(t *testing.T) {
 func TestNoAnswerInTimeIsARefusal(t *testing.T) {
 	cfg := asking()
 	cfg.AskTimeout = 50 * time.Millisecond
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	b.expectResetAt("a.test:80")
 	b.refused("a.test", events.NoAnswer, "a.test:80")
 	if e := b.event(events.Answered, "a.test"); e.Reason != events.NoAnswer || len(b.Asks()) > 0 {
@@ -133,7 +133,7 @@ func TestWhatNoAnswerCouldAllowIsNotAsked(t *testing.T) {
 	cfg := asking()
 	cfg.Request.Deny = rules("b.test")
 	cfg.Operator.Ceiling.Rules = policy.Only(rules("a.test:80", "b.test", "mirror.test")...)
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	for address, reason := range map[string]events.Reason{"b.test": events.DenyRule, "c.test": events.OperatorDenied, "a.test": events.OperatorDenied, world.ServerA: events.OperatorDenied} {
 		b.cannotReach(address + ":443")
 		b.refused(address, reason, "")
@@ -150,7 +150,7 @@ func TestWhatNoAnswerCouldAllowIsNotAsked(t *testing.T) {
 }
 
 func TestAsksAreLimitedAndEndWithTheGateway(t *testing.T) {
-	b := newBed(t, asking())
+	b := newFixture(t, asking())
 	for i := range MaxAsks {
 		b.connect(fmt.Sprint("a.test:", 1000+i))
 	}

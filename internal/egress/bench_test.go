@@ -13,7 +13,7 @@ import (
 )
 
 // inside runs fn on one thread in the sandbox, which saves a visit for each dial.
-func (b *bed) inside(fn func() error) { check(b.t, b.ns.Do(fn)) }
+func (b *fixture) inside(fn func() error) { check(b.t, b.ns.Do(fn)) }
 
 func fetch(b *testing.B, address, path string, buf []byte) error {
 	conn, err := new(net.Dialer).DialContext(b.Context(), "tcp", address)
@@ -46,9 +46,9 @@ func BenchmarkDownload(b *testing.B) {
 	})
 	b.Run("gateway", func(b *testing.B) {
 		b.SetBytes(256 << 20)
-		bed := newBed(b, allowing("a.test"))
-		address := bed.lookUp("a.test").String() + ":80"
-		bed.inside(func() error { return fetchEach(b, address, "/mb/256") })
+		fixture := newFixture(b, allowing("a.test"))
+		address := fixture.lookUp("a.test").String() + ":80"
+		fixture.inside(func() error { return fetchEach(b, address, "/mb/256") })
 	})
 }
 
@@ -56,44 +56,44 @@ func BenchmarkNewConnection(b *testing.B) {
 	world.Get(b)
 	b.Run("direct", func(b *testing.B) { check(b, fetchEach(b, world.ServerA+":80", "/")) })
 	b.Run("literal", func(b *testing.B) {
-		newBed(b, allowing(world.ServerA)).inside(func() error { return fetchEach(b, world.ServerA+":80", "/") })
+		newFixture(b, allowing(world.ServerA)).inside(func() error { return fetchEach(b, world.ServerA+":80", "/") })
 	})
 	for _, n := range []int{10, 10000} {
 		b.Run(fmt.Sprint(n, " names"), func(b *testing.B) {
-			bed := newBed(b, manyRules(n))
-			address := bed.lookUp("n9.wild.test").String() + ":80"
-			bed.inside(func() error { return fetchEach(b, address, "/") })
+			fixture := newFixture(b, manyRules(n))
+			address := fixture.lookUp("n9.wild.test").String() + ":80"
+			fixture.inside(func() error { return fetchEach(b, address, "/") })
 		})
 	}
 }
 
 func BenchmarkSync(b *testing.B) {
-	bed := newBed(b, allowing("a.test"))
-	bed.reaches("a.test:80", world.ServerA)
+	fixture := newFixture(b, allowing("a.test"))
+	fixture.reaches("a.test:80", world.ServerA)
 	for b.Loop() {
-		bed.Sync(b.Context())
+		fixture.Sync(b.Context())
 	}
 }
 
 func BenchmarkInspect(b *testing.B) {
-	bed := newBed(b, allowing("a.test"))
+	fixture := newFixture(b, allowing("a.test"))
 	for b.Loop() {
-		bed.expectIntact()
+		fixture.expectIntact()
 	}
 }
 
 func BenchmarkLifeCycle(b *testing.B) {
 	for _, use := range []bool{false, true} {
 		b.Run(fmt.Sprint("gateway=", use), func(b *testing.B) {
-			bed := &bed{t: b, world: world.Get(b)}
-			cfg := bed.complete(allowing("a.test"))
+			fixture := &fixture{t: b, world: world.Get(b)}
+			cfg := fixture.complete(allowing("a.test"))
 			for b.Loop() {
-				bed.ns, bed.Network = must(netns.New())(b), must(New(cfg))(b)
-				check(b, bed.Attach(bed.namespaceFile()))
-				if bed.Serve(); use {
-					bed.lookUp("a.test")
+				fixture.ns, fixture.Network = must(netns.New())(b), must(New(cfg))(b)
+				check(b, fixture.Attach(fixture.namespaceFile()))
+				if fixture.Serve(); use {
+					fixture.lookUp("a.test")
 				}
-				bed.stop()
+				fixture.stop()
 			}
 		})
 	}
@@ -101,23 +101,23 @@ func BenchmarkLifeCycle(b *testing.B) {
 
 // BenchmarkSpare times what can be built ahead, and BenchmarkUse what cannot.
 func BenchmarkSpare(b *testing.B) {
-	workshop := NewWorkshop()
+	builder := NewBuilder()
 	world.Get(b)
 	for b.Loop() {
-		check(b, must(workshop.NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b).Close())
+		check(b, must(builder.NewSpare(TopologyOf(policy.Allowlist, netip.Prefix{}), nil))(b).Close())
 	}
 }
 
 func BenchmarkUse(b *testing.B) {
-	workshop := NewWorkshop()
+	builder := NewBuilder()
 	for name, last := range map[string]string{"names": "a.test", "address": world.ServerA} {
 		b.Run(name, func(b *testing.B) {
 			cfg := manyRules(19)
 			cfg.Request.Allow = append(cfg.Request.Allow, rules(last)...)
-			cfg = (&bed{t: b, world: world.Get(b)}).complete(cfg)
+			cfg = (&fixture{t: b, world: world.Get(b)}).complete(cfg)
 			for b.Loop() {
 				b.StopTimer()
-				spare := must(workshop.NewSpare(ShapeOf(policy.Allowlist, netip.Prefix{}), nil))(b)
+				spare := must(builder.NewSpare(TopologyOf(policy.Allowlist, netip.Prefix{}), nil))(b)
 				b.StartTimer()
 				n := must(New(cfg))(b)
 				check(b, n.Use(spare))

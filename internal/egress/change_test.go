@@ -18,7 +18,7 @@ import (
 )
 
 func TestRevokeCutsBothSidesAndKeepsTheCountersAndTheStandIn(t *testing.T) {
-	b := newBed(t, allowing("b.test"))
+	b := newFixture(t, allowing("b.test"))
 	b.cannotReach("a.test:80")
 	b.update(Change{Allow: rules("a.test")})
 	standIn := b.lookUp("a.test")
@@ -54,7 +54,7 @@ func TestRevokeCutsBothSidesAndKeepsTheCountersAndTheStandIn(t *testing.T) {
 }
 
 func TestDenyingAnAddressCutsTheNamesThatLedThere(t *testing.T) {
-	b := newBed(t, allowing("a.test", "c.test"))
+	b := newFixture(t, allowing("a.test", "c.test"))
 	conn := b.connect("a.test:" + serveA(t, echo))
 	expectEcho(t, conn, "\x00")
 	b.update(Change{Deny: rules(world.ServerA)})
@@ -63,7 +63,7 @@ func TestDenyingAnAddressCutsTheNamesThatLedThere(t *testing.T) {
 }
 
 func TestChangesNeverInterruptWhatStaysAllowed(t *testing.T) {
-	b := newBed(t, allowing("a.test:80"))
+	b := newFixture(t, allowing("a.test:80"))
 	var changes sync.WaitGroup
 	defer changes.Wait()
 	changes.Go(func() {
@@ -84,7 +84,7 @@ func TestChangesNeverInterruptWhatStaysAllowed(t *testing.T) {
 }
 
 func TestATemporaryGrantExpires(t *testing.T) {
-	b := newBed(t, allowing("c.test"))
+	b := newFixture(t, allowing("c.test"))
 	b.update(Change{Allow: rules("a.test", "b.test"), For: time.Hour})
 	conn := b.connect("a.test:" + serveA(t, echo))
 	expectEcho(t, conn, "\x00")
@@ -109,7 +109,7 @@ func TestABadChangeIsRefusedWhole(t *testing.T) {
 		Floor: rules("c.test"), Deny: rules("b.test"),
 		Ceiling: policy.Ceiling{Rules: policy.Only(rules("a.test", "b.test", "*.wild.test", "198.18.0.0/15")...), Private: policy.Only(prefixes("198.18.0.0/15")...)},
 	}
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	for _, c := range []struct {
 		Change
 		reason errdefs.Reason
@@ -135,14 +135,14 @@ func TestABadChangeIsRefusedWhole(t *testing.T) {
 		t.Errorf("got %q", notices)
 	}
 
-	_, err := newBed(t, Config{}).Update(t.Context(), Change{Allow: rules("a.test")})
+	_, err := newFixture(t, Config{}).Update(t.Context(), Change{Allow: rules("a.test")})
 	expectError(t, err, errdefs.InvalidArgument, "sandbox")
 }
 
 func TestAReloadTakesEffectInARunningSandbox(t *testing.T) {
 	cfg := allowing("a.test", "v6.test")
 	cfg.Request.Deny = rules("c.test")
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	conn := b.connect("a.test:" + serveA(t, echo))
 	expectEcho(t, conn, "\x00")
 
@@ -172,7 +172,7 @@ func TestAReloadTakesEffectInARunningSandbox(t *testing.T) {
 }
 
 func TestAStoppedGatewayNeitherBlocksNorSurvivesARevoke(t *testing.T) {
-	b := newBed(t, allowing("a.test", "b.test"))
+	b := newFixture(t, allowing("a.test", "b.test"))
 	conn := b.connect("a.test:" + serveA(t, echo))
 	expectEcho(t, conn, "\x00")
 	pid := b.pid()
@@ -199,7 +199,7 @@ func manyRules(n int) Config {
 }
 
 func TestTenThousandRulesMatchCorrectly(t *testing.T) {
-	b := newBed(t, manyRules(10000))
+	b := newFixture(t, manyRules(10000))
 	b.reaches("n0.wild.test:80", world.ServerA)
 	b.reaches("n9999.wild.test:80", world.ServerA)
 	b.cannotReach("n10000.wild.test:80")

@@ -10,8 +10,9 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/ruleset"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -24,29 +25,26 @@ const (
 	// ResolverAddr is the name server for the sandbox's resolv.conf.
 	ResolverAddr = "127.0.0.53"
 	// BrokerPort is the broker's port on the sandbox's 127.0.0.1.
-	BrokerPort = gateway.BrokerPort
+	BrokerPort = gatewaymsg.BrokerPort
 )
 
-// Limits of one sandbox. The gateway has those on connections.
-const (
-	// MaxNames bounds the names that get a stand-in in a sandbox's life.
-	MaxNames = 16384
-	// MaxHosts bounds the names and literal addresses that are counted.
-	MaxHosts = 2 * MaxNames
-	// MaxNameEntries bounds the firewall's entries for names, which have one for
-	// each port or range of ports. MaxNameRanges bounds the ranges among them that
-	// are short of all ports, each of which slows the kernel's work on the next.
-	MaxNameEntries = 4 * MaxNames
-	MaxNameRanges  = 4096
-	// MaxAsks bounds the destinations that await an answer.
-	MaxAsks = 32
-)
+// MaxAsks bounds the destinations of one sandbox that await an answer.
+const MaxAsks = 32
 
 // DefaultAskTimeout is the default of Config.AskTimeout.
 const DefaultAskTimeout = time.Minute
 
-// DefaultPatience is the default of Config.Patience.
-const DefaultPatience = 30 * time.Second
+// DefaultSupervisorTimeout is the default of Config.SupervisorTimeout.
+const DefaultSupervisorTimeout = 30 * time.Second
+
+type (
+	// A Change edits a sandbox's own rules.
+	Change = ruleset.Change
+	// Rules are the rules in force.
+	Rules = ruleset.Rules
+	// A RuleInForce is one of the Rules.
+	RuleInForce = ruleset.RuleInForce
+)
 
 // Config is what a sandbox's network is made from.
 type Config struct {
@@ -75,12 +73,14 @@ type Config struct {
 	// Routes need a Broker, whose Upstream may then be empty. They hold secrets.
 	Routes []route.Route
 
-	// Workshop is where Attach has its spare built. It may be nil.
-	Workshop *Workshop
+	// Builder is where Attach has its spare built. It may be nil.
+	Builder *Builder
+	// Builder is the former name of Builder.
+	Workshop *Builder
 	// Bucket is where the network outlasts the supervisor, from Keep on. It may be nil.
 	Bucket *keeper.Bucket
-	// Patience is how long a connection or a lookup waits for the next supervisor.
-	Patience time.Duration
+	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.
+	SupervisorTimeout time.Duration
 
 	// Record receives events, from several goroutines. It must neither block
 	// nor call the Network. The text is not escaped.
@@ -110,4 +110,12 @@ func (b *Broker) target() (*policy.Target, error) {
 		return &t, nil
 	}
 	return nil, fmt.Errorf("%q is not an address; write unix:PATH or HOST:PORT", b.Upstream)
+}
+
+// upstream returns Upstream, or "" if b is nil.
+func (b *Broker) upstream() string {
+	if b == nil {
+		return ""
+	}
+	return b.Upstream
 }

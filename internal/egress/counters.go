@@ -6,18 +6,18 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/nft"
 )
 
 // Counters is a sandbox's traffic since launch.
 type Counters struct {
 	// Hosts is sorted by host.
-	Hosts []HostCounters
+	Hosts []HostCounters `json:"hosts"`
 	// What the firewall rejected. A name refused at lookup sends no packet.
-	RefusedPackets, RefusedBytes uint64
+	RefusedPackets uint64 `json:"refusedPackets"`
+	RefusedBytes   uint64 `json:"refusedBytes"`
 	// QuotaUsedBytes is 0 unless Config.MaxSendBytes is set.
-	QuotaUsedBytes uint64
-	Routes         []RouteUsage
+	QuotaUsedBytes uint64       `json:"quotaUsedBytes"`
+	Routes         []RouteUsage `json:"routes"`
 }
 
 // HostCounters is the traffic with one name or literal address, as the firewall
@@ -26,28 +26,17 @@ type Counters struct {
 // Traffic to the host's loopback meets no firewall. It is listed under
 // "localhost:PORT", with the payload bytes that the gateway relayed and no packets.
 type HostCounters struct {
-	Host                 string
-	TxBytes, RxBytes     uint64
-	TxPackets, RxPackets uint64
+	Host      string `json:"host"`
+	TxBytes   uint64 `json:"txBytes"`
+	RxBytes   uint64 `json:"rxBytes"`
+	TxPackets uint64 `json:"txPackets"`
+	RxPackets uint64 `json:"rxPackets"`
 	// QuotaUsedBytes is 0 unless Config.MaxSendBytesPerHost is set.
-	QuotaUsedBytes uint64
+	QuotaUsedBytes uint64 `json:"quotaUsedBytes"`
 }
 
 // Counters reads the counters. It must come before Close.
-func (n *Network) Counters() (Counters, error) {
-	c, err := n.hostCounters()
-	if err == nil {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		c.Routes, err = n.routeUsage()
-		if err == nil && n.firewall == nil { // routes and the broker are charged even so
-			err = n.addMetered(&c)
-		}
-	}
-	return c, err
-}
-
-func (n *Network) hostCounters() (c Counters, err error) {
+func (n *Network) Counters() (c Counters, err error) {
 	for _, r := range n.refusers {
 		refused, err := r.table.Refused()
 		if err != nil {
@@ -56,16 +45,12 @@ func (n *Network) hostCounters() (c Counters, err error) {
 		c.RefusedPackets += refused.Packets
 		c.RefusedBytes += refused.Bytes
 	}
-	if n.firewall == nil {
-		return c, nil
-	}
 	passed, err := n.firewall.Counters()
 	if err != nil {
 		return Counters{}, err
 	}
-	held, err := n.firewall.Held()
-	if err != nil {
-		return Counters{}, err
+	for host, p := range passed {
+		c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: p.Tx.Bytes, RxBytes: p.Rx.Bytes, TxPackets: p.Tx.Packets, RxPackets: p.Rx.Packets})
 	}
 
 	n.mu.Lock()
@@ -73,49 +58,30 @@ func (n *Network) hostCounters() (c Counters, err error) {
 	if n.closed {
 		return Counters{}, n.usable()
 	}
-	for _, p := range passed {
-		h := HostCounters{Host: n.names.target(p.Addr, 0, 0).Host()}
-		h.add(p)
-		// What a connection sent while it was held was relayed once it was approved.
-		if i, ok := slices.BinarySearchFunc(held, p, func(a, b nft.Counter) int { return a.Addr.Compare(b.Addr) }); ok {
-			h.add(held[i])
-		}
-		c.Hosts = append(c.Hosts, h)
-	}
-	if err := n.addMetered(&c); err != nil {
-		return Counters{}, err
+	if c.Routes, err = n.routeUsage(); err == nil {
+		err = n.addMetered(&c)
 	}
 	slices.SortFunc(c.Hosts, func(a, b HostCounters) int { return cmp.Compare(a.Host, b.Host) })
-	return c, nil
-}
-
-func (h *HostCounters) add(c nft.Counter) {
-	h.TxBytes += c.Tx.Bytes
-	h.TxPackets += c.Tx.Packets
-	h.RxBytes += c.Rx.Bytes
-	h.RxPackets += c.Rx.Packets
+	return c, err
 }
 
 // addMetered adds what the gateway counts. The caller holds n.mu.
 func (n *Network) addMetered(c *Counters) error {
-	if len(n.slots) == 0 {
-		return nil
-	}
-	usage, err := n.meter.Read(1 + len(n.slots))
+	sent, accounts, err := n.meter.Read()
 	if err != nil {
 		return err
 	}
-	for host, slot := range n.slots {
+	for host, usage := range accounts {
 		if strings.HasPrefix(host, policy.Localhost+":") {
-			c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: usage[slot].Sent, RxBytes: usage[slot].Received})
+			c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: usage.Sent, RxBytes: usage.Received})
 		}
 	}
 	if n.cfg.MaxSendBytes > 0 {
-		c.QuotaUsedBytes = usage[0].Sent
+		c.QuotaUsedBytes = sent
 	}
-	for i := range c.Hosts {
-		if slot := n.slots[c.Hosts[i].Host]; slot > 0 && n.cfg.MaxSendBytesPerHost > 0 {
-			c.Hosts[i].QuotaUsedBytes = usage[slot].Sent
+	if n.cfg.MaxSendBytesPerHost > 0 {
+		for i := range c.Hosts {
+			c.Hosts[i].QuotaUsedBytes = accounts[c.Hosts[i].Host].Sent
 		}
 	}
 	return nil

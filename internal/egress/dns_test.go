@@ -18,7 +18,7 @@ import (
 )
 
 func TestLookupsAreAnsweredWithoutLeavingTheMachine(t *testing.T) {
-	b := newBed(t, allowing("a.test", "*.wild.test"))
+	b := newFixture(t, allowing("a.test", "*.wild.test"))
 	b.world.ResetLogs()
 	standIn := b.lookUp("a.test")
 	if !b.cfg.StandIns.Contains(standIn) || standIn == b.lookUp("x.y.wild.test") {
@@ -49,7 +49,7 @@ func TestLookupsAreAnsweredWithoutLeavingTheMachine(t *testing.T) {
 }
 
 func TestNoRuleIsSuggestedForAQueryThatNoneWouldHelp(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	b.query("udp", "_ldap._tcp.b.test", dnsmessage.TypeSRV)
 	b.refused("_ldap._tcp.b.test", events.NotAllowed, "")
 	b.query("udp", "\x1b[2J\xff.test", dnsmessage.TypeA)
@@ -57,7 +57,7 @@ func TestNoRuleIsSuggestedForAQueryThatNoneWouldHelp(t *testing.T) {
 }
 
 func TestLocalhostAndReverseLookupsMakeNoEvent(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	if got := b.lookUp("localhost"); got != netip.MustParseAddr("127.0.0.1") {
 		t.Errorf("localhost is %s", got)
 	}
@@ -83,7 +83,7 @@ func TestLocalhostAndReverseLookupsMakeNoEvent(t *testing.T) {
 func TestModeNoneExplainsItsRefusalsAndHasOnlyLoopback(t *testing.T) {
 	cfg := Config{}
 	cfg.Operator.Floor = rules("a.test")
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	b.cannotReach("a.test:80")
 	b.cannotReach(world.ServerA + ":80")
 	if e := b.refused("a.test", events.NotAllowed, "a.test"); !strings.Contains(e.Message, "no network") {
@@ -97,7 +97,7 @@ func TestModeNoneExplainsItsRefusalsAndHasOnlyLoopback(t *testing.T) {
 func TestNamesAreLimitedForThatSandboxAlone(t *testing.T) {
 	cfg := allowing("*.wild.test")
 	cfg.StandIns = netip.MustParsePrefix("198.19.7.0/24")
-	b, other := newBed(t, cfg), newBed(t, cfg)
+	b, other := newFixture(t, cfg), newFixture(t, cfg)
 	for i := range 252 {
 		if !b.lookUp(fmt.Sprintf("n%d.wild.test", i)).IsValid() {
 			t.Fatalf("name %d did not resolve", i)
@@ -110,7 +110,7 @@ func TestNamesAreLimitedForThatSandboxAlone(t *testing.T) {
 }
 
 func TestANameIsResolvedAtEachDial(t *testing.T) {
-	b := newBed(t, allowing("moves.test", "alias.test", "gone.test", "many.test"))
+	b := newFixture(t, allowing("moves.test", "alias.test", "gone.test", "many.test"))
 	defer b.world.SetAddresses("moves.test", world.ServerA)()
 	defer b.world.SetCNAME("alias.test", "moves.test")()
 	b.reaches("moves.test:80", world.ServerA)
@@ -129,14 +129,14 @@ func TestANameIsResolvedAtEachDial(t *testing.T) {
 }
 
 func TestNoSearchSuffixIsTried(t *testing.T) {
-	b := newBed(t, allowing("short", "short.wild.test"))
+	b := newFixture(t, allowing("short", "short.wild.test"))
 	world.Rewrite(t, b.world.ResolvConf, world.DefaultResolvConf+"search wild.test\noptions ndots:5\n")
 	b.cannotReach("short:80")
 	b.reaches("short.wild.test:80", world.ServerA)
 }
 
 func TestResolverFilesAreFollowedWhenTheyAreReplaced(t *testing.T) {
-	b := newBed(t, allowing("a.test", "vpn.test"))
+	b := newFixture(t, allowing("a.test", "vpn.test"))
 	b.reaches("a.test:80", world.ServerA)
 	b.cannotReach("vpn.test:80")
 

@@ -12,7 +12,7 @@ import (
 )
 
 func TestANameMayLeadToAPrivateAddressOnlyByAGrant(t *testing.T) {
-	b := newBed(t, allowing("mirror.test"))
+	b := newFixture(t, allowing("mirror.test"))
 	b.world.ResetLogs()
 	b.cannotReach("mirror.test:80")
 	e := b.refused("mirror.test", events.AddressGuard, "")
@@ -27,7 +27,7 @@ func TestANameMayLeadToAPrivateAddressOnlyByAGrant(t *testing.T) {
 func TestAGrantBeyondTheCeilingIsNotSuggested(t *testing.T) {
 	cfg := allowing("mirror.test")
 	cfg.Operator.Ceiling = policy.Ceiling{Rules: policy.Only(rules("mirror.test", "a.test:443")...), Private: policy.Only(prefixes()...)}
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	b.cannotReach("mirror.test:80")
 	if e := b.refused("mirror.test", events.AddressGuard, ""); e.SuggestedPrivate != "" {
 		t.Errorf("got %+v", e)
@@ -41,7 +41,7 @@ func TestAGrantBeyondTheCeilingIsNotSuggested(t *testing.T) {
 func TestEveryAddressOfANameIsGuarded(t *testing.T) {
 	cfg := allowing("mixed.test", "b.test")
 	cfg.Request.Deny = rules(world.ServerA)
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	defer b.world.SetAddresses("mixed.test", world.ServerPrivate, world.ServerA, world.ServerC)()
 	b.reaches("mixed.test:80", world.ServerC)
 	b.cannotReach("b.test:80")
@@ -51,7 +51,7 @@ func TestEveryAddressOfANameIsGuarded(t *testing.T) {
 }
 
 func TestTheHostsOwnAddressesAreGuardedAsTheyChange(t *testing.T) {
-	b := newBed(t, allowing("self.test", "a.test"))
+	b := newFixture(t, allowing("self.test", "a.test"))
 	b.reaches("a.test:80", world.ServerA)
 
 	const added = "192.0.2.77"
@@ -73,7 +73,7 @@ func TestTheHostsOwnAddressesAreGuardedAsTheyChange(t *testing.T) {
 }
 
 func TestModePublicOpensPublicAddressesOnly(t *testing.T) {
-	b := newBed(t, Config{Request: policy.Request{Mode: policy.Public, Deny: rules("b.test")}})
+	b := newFixture(t, Config{Request: policy.Request{Mode: policy.Public, Deny: rules("b.test")}})
 	b.reaches("c.test:80", world.ServerC)
 	b.reaches(world.ServerA+":80", world.ServerA)
 	b.reaches("["+world.ServerV6+"]:80", world.ServerV6)

@@ -17,7 +17,7 @@ import (
 )
 
 func TestInspectReadsTheKernel(t *testing.T) {
-	b := newBed(t, allowing("a.test:80", "b.test", world.ServerC+":7/udp"))
+	b := newFixture(t, allowing("a.test:80", "b.test", world.ServerC+":7/udp"))
 	b.lookUp("a.test")
 	r := must(b.Inspect())(t)
 	if !slices.Equal(r.Firewall.Allowed, []string{world.ServerC + " udp 7", "a.test tcp 80"}) ||
@@ -31,8 +31,8 @@ func TestInspectNoticesEveryKindOfTampering(t *testing.T) {
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon"}
 	input := &nftables.Chain{Table: table, Name: "input"}
 	accept := []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
-	edit := func(fn func(*nftables.Conn, *nftables.Rule)) func(*bed) error {
-		return func(b *bed) error {
+	edit := func(fn func(*nftables.Conn, *nftables.Rule)) func(*fixture) error {
+		return func(b *fixture) error {
 			return b.outer.Do(func() error {
 				c := &nftables.Conn{}
 				found, err := c.GetRules(table, input)
@@ -53,7 +53,7 @@ func TestInspectNoticesEveryKindOfTampering(t *testing.T) {
 		a := netip.MustParseAddr(addr)
 		return policy.Span{First: a, Last: a, Protocol: policy.TCP, Ports: policy.PortRange{First: 80, Last: 80}}
 	}
-	for want, tamper := range map[string]func(*bed) error{
+	for want, tamper := range map[string]func(*fixture) error{
 		`has the policy "accept"`: edit(func(c *nftables.Conn, _ *nftables.Rule) {
 			c.AddChain(&nftables.Chain{Table: table, Name: "forward", Policy: new(nftables.ChainPolicyAccept)})
 		}),
@@ -68,12 +68,12 @@ func TestInspectNoticesEveryKindOfTampering(t *testing.T) {
 		`table "foreign" of family 2 was added`: edit(func(c *nftables.Conn, _ *nftables.Rule) {
 			c.AddTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: "foreign"})
 		}),
-		"allows 192.0.2.10 tcp 80, which no rule does": func(b *bed) error { return b.firewall.Add(nft.Permanent(span(world.ServerA))...) },
-		"no longer allows 192.0.2.11 tcp 80":           func(b *bed) error { return b.firewall.Update([]policy.Span{span(world.ServerC)}, nil) },
-		"the sandbox has an extra interface":           func(b *bed) error { return addLink(b.ns) },
-		"the outer namespace has an extra interface":   func(b *bed) error { return addLink(b.outer) },
+		"allows 192.0.2.10 tcp 80, which no rule does": func(b *fixture) error { return b.table.Add(nft.Permanent(span(world.ServerA))...) },
+		"no longer allows 192.0.2.11 tcp 80":           func(b *fixture) error { return b.table.Update([]policy.Span{span(world.ServerC)}, nil) },
+		"the sandbox has an extra interface":           func(b *fixture) error { return addLink(b.ns) },
+		"the outer namespace has an extra interface":   func(b *fixture) error { return addLink(b.outer) },
 	} {
-		b := newBed(t, allowing(world.ServerC+":80"))
+		b := newFixture(t, allowing(world.ServerC+":80"))
 		b.expectIntact()
 		check(t, tamper(b))
 		if got := must(b.Inspect())(t).Mismatches; !strings.Contains(strings.Join(got, "\n"), want) {
@@ -83,7 +83,7 @@ func TestInspectNoticesEveryKindOfTampering(t *testing.T) {
 }
 
 func TestAChangeDoesNotMakeTamperingExpected(t *testing.T) {
-	b := newBed(t, allowing(world.ServerC+":80"))
+	b := newFixture(t, allowing(world.ServerC+":80"))
 	check(t, b.outer.Do(func() error {
 		c := &nftables.Conn{}
 		c.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "foreign"})

@@ -20,9 +20,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/test/testenv"
@@ -30,7 +31,7 @@ import (
 )
 
 func TestTheGatewayStartsOnFirstUseAndIsConfined(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	inheritable := must(unix.Open("/", unix.O_RDONLY, 0))(t)
 	defer unix.Close(inheritable)
 	b.Sync(t.Context())
@@ -86,7 +87,7 @@ func TestAKilledGatewayResetsItsConnectionsAndComesBack(t *testing.T) {
 		}
 		return cgroup.Placement{}, nil
 	}
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	address := b.lookUp("a.test").String() + ":" + serveA(t, echo)
 	conn := b.connect(address)
 	expectEcho(t, conn, "\x00")
@@ -104,7 +105,7 @@ func TestCookieIsThatOfTheSandboxsNamespace(t *testing.T) {
 	listener, _ := brokerSocket(t)
 	cfg := allowing("a.test")
 	cfg.Broker = &Broker{Listener: listener, Upstream: "localhost:1"}
-	for _, b := range []*bed{newBed(t, cfg), newBed(t, Config{})} {
+	for _, b := range []*fixture{newFixture(t, cfg), newFixture(t, Config{})} {
 		if want := must(b.ns.Cookie())(t); b.Cookie() != want {
 			t.Errorf("got %d, want %d", b.Cookie(), want)
 		}
@@ -112,35 +113,38 @@ func TestCookieIsThatOfTheSandboxsNamespace(t *testing.T) {
 }
 
 func TestARequestOutsideTheTableEndsTheGateway(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	b.lookUp("a.test")
 	a := policy.Target{Name: "a.test", Protocol: policy.TCP, Port: 80}
-	report := func(o gateway.Occurrence) []gateway.Report { return []gateway.Report{{Occurrence: o, Count: 1}} }
-	c := &child{}
-	for name, r := range map[string]gateway.Request{
+	report := func(o gatewaymsg.Occurrence) []gatewaymsg.Report {
+		return []gatewaymsg.Report{{Occurrence: o, Count: 1}}
+	}
+	g := newFakeGateway(t, b.Network)
+	for name, r := range map[string]gatewaymsg.Request{
 		"unknown operation": {Op: "exec"},
-		"stray ack":         {Op: gateway.OpAck, ID: 7},
-		"no name":           {Op: gateway.OpLookup},
-		"odd name":          {Op: gateway.OpLookup, Target: policy.Target{Name: "A.test"}},
-		"zone":              {Op: gateway.OpSlot, Target: policy.Target{Addr: netip.MustParseAddr("2001:db8::1%x")}},
-		"ask without --ask": {Op: gateway.OpAsk, Target: a},
-		"stray release":     {Op: gateway.OpRelease, Target: a},
-		"TCP reply socket":  {Op: gateway.OpReplySocket, Target: a},
-		"no broker":         {Op: gateway.OpBroker},
-		"no broker to fail": {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: gateway.BrokerFailed})},
-		"unknown kind":      {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: "ended"})},
-		"long text":         {Op: gateway.OpReport, Reports: report(gateway.Occurrence{Kind: gateway.Connected, Detail: strings.Repeat("x", 256)})},
-		"many reports":      {Op: gateway.OpReport, Reports: make([]gateway.Report, gateway.MaxReports+1)},
+		"stray ack":         {Op: gatewaymsg.OpAck, ID: 7},
+		"no name":           {Op: gatewaymsg.OpLookup},
+		"odd name":          {Op: gatewaymsg.OpLookup, Target: policy.Target{Name: "A.test"}},
+		"zone":              {Op: gatewaymsg.OpSlot, Target: policy.Target{Addr: netip.MustParseAddr("2001:db8::1%x")}},
+		"ask without --ask": {Op: gatewaymsg.OpAsk, Target: a},
+		"stray release":     {Op: gatewaymsg.OpRelease, Target: a},
+		"TCP reply socket":  {Op: gatewaymsg.OpReplySocket, Target: a},
+		"no broker":         {Op: gatewaymsg.OpBroker},
+		"no broker to fail": {Op: gatewaymsg.OpReport, Reports: report(gatewaymsg.Occurrence{Kind: gatewaymsg.BrokerFailed})},
+		"unknown kind":      {Op: gatewaymsg.OpReport, Reports: report(gatewaymsg.Occurrence{Kind: "ended"})},
+		"long text":         {Op: gatewaymsg.OpReport, Reports: report(gatewaymsg.Occurrence{Kind: gatewaymsg.Connected, Detail: strings.Repeat("x", 256)})},
+		"many reports":      {Op: gatewaymsg.OpReport, Reports: make([]gatewaymsg.Report, gatewaymsg.MaxReports+1)},
 	} {
-		if b.handle(c, r) == nil {
+		if _, _, err := g.request(r); err == nil {
 			t.Errorf("%s was accepted", name)
 		}
 	}
 
 	other := policy.Target{Name: "b.test", Protocol: policy.UDP, Port: 7}
-	for _, op := range []gateway.Op{gateway.OpLookup, gateway.OpSlot, gateway.OpReplySocket} {
-		check(t, b.handle(c, gateway.Request{Op: op, ID: 1, Target: other}))
-		if e := c.take()[0]; e.order.Reply.OK || len(e.files) > 0 {
+	for _, op := range []gatewaymsg.Op{gatewaymsg.OpLookup, gatewaymsg.OpSlot, gatewaymsg.OpReplySocket} {
+		replies, descriptors, err := g.request(gatewaymsg.Request{Op: op, ID: 1, Target: other})
+		check(t, err)
+		if replies[0].OK || descriptors > 0 {
 			t.Errorf("%s was granted against the policy", op)
 		}
 	}
@@ -154,9 +158,9 @@ func TestARequestOutsideTheTableEndsTheGateway(t *testing.T) {
 }
 
 func TestAFloodIsFoldedOrPacedButFullyCounted(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	conn := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
-	const lookups, refusals = 2000, requestBurst + 1000
+	const lookups, refusals = 2000, gatewayproc.RequestBurst + 1000
 	for range lookups {
 		ask53(t, conn, "a.test", dnsmessage.TypeA)
 	}
@@ -176,7 +180,7 @@ func TestAFloodIsFoldedOrPacedButFullyCounted(t *testing.T) {
 	for range refusals {
 		ask53(t, conn, "b.test", dnsmessage.TypeA)
 	}
-	if took, least := time.Since(began), (refusals-requestBurst-1)*requestInterval; took < least || len(b.eventsOf(events.Refused)) != refusals {
+	if took, least := time.Since(began), (refusals-gatewayproc.RequestBurst-1)*gatewayproc.RequestInterval; took < least || len(b.eventsOf(events.Refused)) != refusals {
 		t.Errorf("%d refusals were recorded in %v", len(b.eventsOf(events.Refused)), took)
 	}
 }
@@ -203,17 +207,17 @@ func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
 		"Attach after Close": func(t *testing.T) {
 			n := must(New(allowing("a.test")))(t)
 			check(t, n.Close())
-			if n.Use(must(NewWorkshop().NewSpare(n.Shape(), nil))(t)) == nil {
+			if n.Use(must(NewBuilder().NewSpare(n.Topology(), nil))(t)) == nil {
 				t.Error("a closed network was attached")
 			}
 			n.Serve()
 		},
-		"idle": func(t *testing.T) { newBed(t, allowing("a.test")) },
+		"idle": func(t *testing.T) { newFixture(t, allowing("a.test")) },
 		"starting": func(t *testing.T) {
-			must(must(newBed(t, Config{}).dialAddr("udp", ResolverAddr+":53"))(t).Write([]byte{0}))(t)
+			must(must(newFixture(t, Config{}).dialAddr("udp", ResolverAddr+":53"))(t).Write([]byte{0}))(t)
 		},
 		"busy, then stopped": func(t *testing.T) {
-			b := newBed(t, asking("a.test", "a.test:7/udp", "localhost:5432"))
+			b := newFixture(t, asking("a.test", "a.test:7/udp", "localhost:5432"))
 			b.update(Change{Allow: rules("b.test"), For: time.Hour})
 			expectEcho(t, b.connect("a.test:"+port), "\x00")
 			expectEcho(t, must(b.dial("udp", "a.test:7"))(t), "x")
@@ -242,10 +246,10 @@ func TestCloseLeavesNothingAtAnyStage(t *testing.T) {
 }
 
 func TestASpareAllowsNothingAndServesOnce(t *testing.T) {
-	b := &bed{t: t, world: world.Get(t)}
-	workshop, shape := NewWorkshop(), ShapeOf(policy.Allowlist, netip.Prefix{})
-	check(t, must(workshop.NewSpare(shape, nil))(t).Close()) // so that the next is built from what this left
-	spare := must(workshop.NewSpare(shape, nil))(t)
+	b := &fixture{t: t, world: world.Get(t)}
+	builder, topology := NewBuilder(), TopologyOf(policy.Allowlist, netip.Prefix{})
+	check(t, must(builder.NewSpare(topology, nil))(t).Close()) // so that the next is built from what this left
+	spare := must(builder.NewSpare(topology, nil))(t)
 	b.ns = must(netns.FromFile(must(spare.Namespace())(t)))(t)
 	if !b.refusedAtOnce(world.ServerA + ":80") {
 		t.Error("a spare allows a connection")
@@ -258,7 +262,7 @@ func TestASpareAllowsNothingAndServesOnce(t *testing.T) {
 	b.reaches(world.ServerA+":80", world.ServerA)
 	b.expectIntact()
 
-	for what, unfit := range map[string]*Spare{"used": spare, "of mode none": must(workshop.NewSpare(Shape{}, nil))(t)} {
+	for what, unfit := range map[string]*Spare{"used": spare, "of mode none": must(builder.NewSpare(Topology{}, nil))(t)} {
 		n := must(New(allowing("a.test")))(t)
 		if n.Use(unfit) == nil {
 			t.Errorf("a spare that is %s was taken", what)
@@ -269,8 +273,8 @@ func TestASpareAllowsNothingAndServesOnce(t *testing.T) {
 
 func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
 	world.Get(t)
-	before := countFiles(t, os.Getpid(), "") + 1 // and the bed's own
-	b := newBed(t, allowing("a.test"))
+	before := countFiles(t, os.Getpid(), "") + 1 // and the fixture's own
+	b := newFixture(t, allowing("a.test"))
 	atMost := func(n int) {
 		testenv.Eventually(t, fmt.Sprint("at most ", n, " descriptors"), func() bool { return countFiles(t, os.Getpid(), "") <= before+n })
 	}
@@ -280,7 +284,7 @@ func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
 }
 
 func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	address := b.lookUp("a.test").String() + ":" + serveA(t, echo)
 	anonymous := func() (kib int) {
 		maps := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/smaps", b.pid())))(t))
@@ -309,7 +313,7 @@ func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {
 }
 
 func TestBulkTrafficDoesNotKeepTheGatewayFromAChange(t *testing.T) {
-	b := newBed(t, allowing("a.test", "b.test"))
+	b := newFixture(t, allowing("a.test", "b.test"))
 	conn := b.connect("a.test:" + serveA(t, func(c net.Conn) { _, _ = io.CopyN(c, zeros{}, 64<<30) }))
 	must(io.CopyN(io.Discard, conn, 16<<20))(t)
 	drained := make(chan error)

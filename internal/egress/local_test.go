@@ -18,7 +18,7 @@ import (
 	"github.com/cordon/cordon/test/world"
 )
 
-func (b *bed) listenInside(address string) (l net.Listener, err error) {
+func (b *fixture) listenInside(address string) (l net.Listener, err error) {
 	err = b.ns.Do(func() error {
 		l, err = new(net.ListenConfig).Listen(context.Background(), "tcp", address)
 		return err
@@ -28,7 +28,7 @@ func (b *bed) listenInside(address string) (l net.Listener, err error) {
 
 func TestALoopbackRuleLeadsToThatPortOfTheHostWhileItLasts(t *testing.T) {
 	first, second := serveHost(t, "127.0.0.1", echo), serveHost(t, "::1", echo)
-	b := newBed(t, allowing("localhost:"+first))
+	b := newFixture(t, allowing("localhost:"+first))
 	b.cannotReach("127.0.0.1:" + second)
 	// Before there is a gateway, so that the new listener has to start one.
 	b.update(Change{Allow: rules("localhost:" + second)})
@@ -51,7 +51,7 @@ func TestALoopbackRuleLeadsToThatPortOfTheHostWhileItLasts(t *testing.T) {
 }
 
 func TestDialLoopbackReachesEitherFamilyInsideTheSandbox(t *testing.T) {
-	b := newBed(t, Config{})
+	b := newFixture(t, Config{})
 	number := func(port string) uint16 { return uint16(must(strconv.Atoi(port))(t)) }
 	_, err := b.DialLoopback(t.Context(), number(serveHost(t, "127.0.0.1", echo)))
 	expectError(t, err, errdefs.PortUnreachable, "port")
@@ -89,7 +89,7 @@ func dialUnix(path string) func(context.Context) (*os.File, error) {
 func TestTheBrokerIsRelayedWithNoNetworkAndMayRestart(t *testing.T) {
 	listener, inside := brokerSocket(t)
 	outside := filepath.Join(t.TempDir(), "out.sock")
-	b := newBed(t, Config{Broker: &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}})
+	b := newFixture(t, Config{Broker: &Broker{Listener: listener, Upstream: "unix:out.sock", DialUnix: dialUnix(outside)}})
 	for range 2 {
 		b.expectResetAt("127.0.0.1:8787")
 		if e := b.event(events.BrokerFailed, ""); !strings.Contains(e.Message, "unix:out.sock") {
@@ -116,14 +116,14 @@ func TestABrokerOnAPortNeedsNoRuleGrantOrProxy(t *testing.T) {
 	port := serveHost(t, "127.0.0.1", echo)
 	for upstream, send := range map[string]string{"localhost:" + port: "x", "mirror.test:2222": world.Greeting} {
 		listener, _ := brokerSocket(t)
-		b := newBed(t, Config{Broker: &Broker{Listener: listener, Upstream: upstream}, Proxy: must(policy.ParseProxy("http://"+world.Spare, nil))(t)})
+		b := newFixture(t, Config{Broker: &Broker{Listener: listener, Upstream: upstream}, Proxy: must(policy.ParseProxy("http://"+world.Spare, nil))(t)})
 		expectEcho(t, b.connect("127.0.0.1:8787"), send)
 	}
 
 	listener, _ := brokerSocket(t)
 	cfg := Config{Broker: &Broker{Listener: listener, Upstream: "mirror.test:2222"}}
 	cfg.Operator.Deny = rules(world.ServerPrivate)
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	b.expectResetAt("127.0.0.1:8787")
 	b.event(events.BrokerFailed, "")
 }

@@ -1,12 +1,11 @@
-// Package egress runs the network of one sandbox. It builds the namespaces and
-// the firewall, keeps the firewall in step with the policy, and starts, feeds
-// and watches the gateway.
+// Package egress runs the network of one sandbox. It builds the namespaces, keeps the
+// firewall and the gateway in step with the rules, and answers the gateway's requests.
 //
 // It runs in the supervisor, as root, and never sees a packet. It owns all the
 // state that matters (rules, names, asks, quotas), so a gateway can be killed at
 // any time, and it treats the gateway as hostile: requests.go lists what one may
-// ask for, and anything else ends it. That state is also written ahead to a bucket
-// (kept.go), from which the next supervisor adopts the network.
+// ask for, and anything else ends it. That state is also saved in the keeper, from
+// which the next supervisor adopts the network.
 package egress
 
 import (
@@ -21,8 +20,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/firewall"
+	"github.com/cordon/cordon/internal/egress/gatewayproc"
+	"github.com/cordon/cordon/internal/egress/listeners"
+	"github.com/cordon/cordon/internal/egress/ruleset"
+	"github.com/cordon/cordon/internal/egress/store"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 )
@@ -32,12 +37,16 @@ const specField = "spec.network."
 
 // A Network is the network of one sandbox. Its methods are safe for concurrent use.
 type Network struct {
-	cfg      Config
-	workshop *Workshop
-	broker   *policy.Target
-	// plumbing is empty until Attach. From then on mu guards its listeners.
-	plumbing
-	bucket bucket // keeps nothing until Keep
+	cfg    Config
+	broker *policy.Target // nil unless the gateway dials the broker itself
+	// resources is empty until Attach.
+	resources
+
+	// Each of these has its own lock, which is taken after mu.
+	store    *store.Store
+	firewall *firewall.Firewall
+	meter    *gatewayproc.Meter
+	history  *advice.History
 
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -49,88 +58,78 @@ type Network struct {
 	// taken in that order, and before mu.
 	changeMu sync.Mutex
 	drainMu  sync.Mutex
-	// full is set, under drainMu, once the firewall has no room to count more hosts.
-	full bool
 
-	// mu is never held while waiting for the gateway.
-	mu        sync.Mutex
-	closed    bool
-	serving   bool
-	tripwire  *tripwire // set while no gateway runs
-	gateway   *child    // set while one does
-	rules     *ruleset
-	expiry    *time.Timer
-	installed map[policy.Span]time.Time // what the firewall allows, and until when
-	nameLoad  load                      // what names take of it
-	names     nameTable
-	meter     *gateway.Meter // nil until the first gateway
-	slots     map[string]int // in the meter, by account
-	asks      askTable
-	history   history
+	// mu guards these, and the proxy and routes in cfg. It is never held while waiting
+	// for the gateway or the keeper.
+	mu      sync.Mutex
+	closed  bool
+	serving bool
+	gateway *gatewayproc.Gateway // set while one runs
+	rules   *ruleset.Set
+	expiry  *time.Timer
+	asks    askTable
 }
 
 // New checks the config and compiles its rules. It leaves nothing if it fails.
 func New(cfg Config) (*Network, error) {
-	n := newNetwork(cfg)
-	if err := n.build(); err != nil {
+	n, err := newNetwork(cfg)
+	if err == nil {
+		if n.rules, err = ruleset.New(cfg.Operator, cfg.Request); err == nil {
+			err = n.checkFits(n.rules.Policy())
+		}
+		err = requestError(specField, err)
+	}
+	if err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
 	return n, nil
 }
 
-func newNetwork(cfg Config) *Network {
+// newNetwork sets what follows from the config alone, at launch and at adoption. Even
+// with an error it returns a Network, to be closed.
+func newNetwork(cfg Config) (n *Network, err error) {
 	cfg.StandIns = cmp.Or(cfg.StandIns, policy.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
-	cfg.Patience = cmp.Or(cfg.Patience, DefaultPatience)
-	if cfg.Workshop == nil {
-		cfg.Workshop = NewWorkshop()
+	cfg.SupervisorTimeout = cmp.Or(cfg.SupervisorTimeout, DefaultSupervisorTimeout)
+	if cfg.Builder = cmp.Or(cfg.Builder, cfg.Workshop); cfg.Builder == nil {
+		cfg.Builder = NewBuilder()
 	}
 	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
-	n := &Network{cfg: cfg, workshop: cfg.Workshop, installed: map[policy.Span]time.Time{}, slots: map[string]int{}}
+	s := store.New(cfg.Log)
+	n = &Network{cfg: cfg, store: s, meter: gatewayproc.NewMeter(s), history: advice.NewHistory(s), asks: newAskTable()}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.closeOnce = sync.OnceValue(n.close)
-	return n
+
+	var hold time.Duration
+	if cfg.Ask {
+		hold = cfg.AskTimeout
+	}
+	if n.firewall, err = firewall.New(cfg.StandIns, hold, s); err != nil {
+		return n, err
+	}
+	if n.broker, err = cfg.Broker.target(); err != nil {
+		return n, errdefs.New(errdefs.InvalidArgument, "spec.broker.upstream", "%w", err)
+	}
+	return n, nil
 }
 
-func (n *Network) build() (err error) {
-	if b := n.cfg.Broker; b != nil {
-		if err := n.takeOver(serving(gateway.ServeBroker), []*os.File{b.Listener}); err != nil {
-			return err
-		}
-	}
-	if err := n.configure(); err != nil {
-		return err
-	}
-	if n.rules, err = firstRuleset(n.cfg.Operator, n.cfg.Request); err != nil {
-		return requestError(specField, err)
-	}
-	return requestError(specField, n.checkFits(n.rules.policy))
-}
-
-// configure sets what follows from the config alone, at launch and at adoption.
-func (n *Network) configure() (err error) {
-	if n.broker, err = n.cfg.Broker.target(); err != nil {
-		return errdefs.New(errdefs.InvalidArgument, "spec.broker.upstream", "%w", err)
-	}
-	addrs, err := policy.Divide(n.cfg.StandIns)
-	n.names = nameTable{pool: n.cfg.StandIns, first: addrs.FirstStandIn, addrs: map[string]netip.Addr{}}
-	return err
-}
-
-// Shape returns that of the spare which Use needs.
-func (n *Network) Shape() Shape {
+// Topology returns the topology of the spare that Use needs.
+func (n *Network) Topology() Topology {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return ShapeOf(n.cfg.Request.Mode, n.cfg.StandIns)
+	return TopologyOf(n.cfg.Request.Mode, n.cfg.StandIns)
 }
 
 // Attach is Use with a spare that it builds now, around the sandbox's network
 // namespace. It takes the file over, even if it fails.
 func (n *Network) Attach(ns *os.File) error {
-	spare, err := n.workshop.NewSpare(n.Shape(), ns)
+	n.mu.Lock()
+	builder := n.cfg.Builder
+	n.mu.Unlock()
+	spare, err := builder.NewSpare(n.Topology(), ns)
 	if err != nil {
 		return err
 	}
@@ -142,52 +141,84 @@ func (n *Network) Attach(ns *os.File) error {
 // and a broker add their own. It takes the spare over, even if it fails; the
 // Network must then be closed.
 func (n *Network) Use(spare *Spare) error {
-	shape := n.Shape()
+	topology := n.Topology()
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	switch {
 	case n.closed || n.sandbox != nil:
 		return errors.Join(errors.New("the network is closed or already attached"), spare.Close())
-	case spare.sandbox == nil || spare.shape != shape:
-		return errors.Join(errors.New("the spare network is used, or of another shape"), spare.Close())
+	case spare.sandbox == nil || spare.topology != topology:
+		return errors.Join(errors.New("the spare network is used, or of another topology"), spare.Close())
 	}
-	own := n.listeners
-	n.plumbing = spare.take()
-	n.listeners = append(n.listeners, own...)
-
-	if n.cfg.Broker != nil {
-		at := netip.AddrPortFrom(loopbackAddrs()[0], BrokerPort)
-		if err := n.open(n.sandbox, serving(gateway.ServeBroker), netns.LoopbackTCP(at)); err != nil {
-			return err
-		}
+	n.resources = spare.take()
+	if err := n.openBroker(); err != nil {
+		return err
 	}
-	if config := n.firewallConfig(); config.Hold > 0 {
-		if err := n.firewall.EnableHold(config.Hold, config.StandIns); err != nil {
-			return err
-		}
+	if err := n.firewall.Use(n.table, n.link); err != nil {
+		return err
 	}
-	requested := n.rules.allowRules()
-	err := n.updateFirewall(n.rules, requested)
+	requested := n.rules.AllowRules()
+	err := n.firewall.Update(n.rules, n.asks.admittedTargets(), requested)
 	if err == nil {
-		_, err = n.openLoopback(n.rules.policy, requested)
+		_, err = n.openLoopback(n.rules, requested)
 	}
 	return requestError(specField, err)
+}
+
+// openBroker adds the broker's two listeners: the caller's Unix socket, and a loopback
+// port. The caller holds n.mu.
+func (n *Network) openBroker() error {
+	b := n.cfg.Broker
+	if b == nil {
+		return nil
+	}
+	defer b.Listener.Close()
+	at := netip.AddrPortFrom(listeners.LoopbackAddrs()[0], BrokerPort)
+	return errors.Join(n.listeners.Add(gatewaymsg.ServeBroker, b.Listener),
+		n.listeners.Open(n.sandbox, gatewaymsg.ServeBroker, netns.LoopbackTCP(at)))
 }
 
 // Serve returns at once. From then on, traffic on any listener starts the gateway.
 func (n *Network) Serve() { n.serve(nil) }
 
-// serve begins with a gateway that is running already, if one is given.
-func (n *Network) serve(running *child) {
+// serve starts the network's goroutines. running is an adopted gateway, or nil.
+func (n *Network) serve(running *gatewayproc.Gateway) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.closed || n.serving {
+	if n.usable() != nil || n.serving {
 		return
 	}
 	n.serving = true
 	n.workers.Go(func() { n.supervise(running) })
 	for _, r := range n.refusers {
-		n.workers.Go(func() { n.answerDoorbell(r) })
+		n.workers.Go(func() { n.watchRefusals(r) })
+	}
+}
+
+// Rules returns the rules in force, or after Close the last that were.
+func (n *Network) Rules() Rules { return n.currentRules().Rules() }
+
+func (n *Network) currentRules() *ruleset.Set {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.rules
+}
+
+// Suggest returns the smallest allowlist, and the private addresses, that cover what the
+// sandbox reached or was refused, with notices of what it left out. It works after Close.
+func (n *Network) Suggest() (allow, allowPrivate, notices []string) {
+	n.mu.Lock()
+	x := n.explainer()
+	n.mu.Unlock()
+	return x.Suggest()
+}
+
+// explainer returns what words events under the present rules. The caller holds n.mu.
+func (n *Network) explainer() advice.Explainer {
+	return advice.Explainer{
+		Rules: n.rules, History: n.history, StandIns: n.cfg.StandIns, AskTimeout: n.cfg.AskTimeout,
+		MaxSendBytes: n.cfg.MaxSendBytes, MaxSendBytesPerHost: n.cfg.MaxSendBytesPerHost,
+		Routes: n.cfg.Routes, Broker: n.cfg.Broker.upstream(), HasBroker: n.cfg.Broker != nil,
 	}
 }
 
@@ -210,7 +241,7 @@ func (n *Network) DialLoopback(ctx context.Context, port uint16) (*net.TCPConn, 
 	var conn *net.TCPConn
 	// Given one literal address, net makes the socket on the calling thread.
 	err = sandbox.Do(func() (first error) {
-		for _, addr := range loopbackAddrs() {
+		for _, addr := range listeners.LoopbackAddrs() {
 			var err error
 			if conn, err = new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, netip.AddrPortFrom(addr, port)); err == nil {
 				return nil
@@ -229,7 +260,8 @@ func (n *Network) DialLoopback(ctx context.Context, port uint16) (*net.TCPConn, 
 	}
 }
 
-// usable says why the network cannot be used now, if so. The caller holds n.mu.
+// usable returns an error unless the network is attached and open. The caller holds
+// n.mu.
 func (n *Network) usable() error {
 	if n.closed || n.sandbox == nil {
 		return errdefs.New(errdefs.SandboxNotRunning, "", "the sandbox's network is not up")
@@ -250,11 +282,8 @@ func (n *Network) close() error {
 		n.expiry.Stop()
 	}
 	n.asks.abandon()
-	if n.tripwire != nil {
-		n.tripwire.close()
-	}
 	if n.gateway != nil {
-		n.gateway.kill(nil)
+		n.gateway.Kill(nil)
 	}
 	n.mu.Unlock()
 	n.workers.Wait()
@@ -264,16 +293,16 @@ func (n *Network) close() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.cfg.Bucket.Clear()
-	errs := []error{n.plumbing.release()}
-	if n.meter != nil {
-		errs = append(errs, n.meter.Close())
+	n.store.Use(nil)
+	if b := n.cfg.Broker; b != nil && n.sandbox == nil {
+		_ = b.Listener.Close() // nothing is buffered
 	}
+	err := errors.Join(n.resources.release(), n.meter.Close())
 	// A closed Network is kept for Rules and Suggest, which need none of this.
-	n.cfg = Config{StandIns: n.cfg.StandIns}
-	n.installed, n.slots, n.names, n.asks = nil, nil, nameTable{}, askTable{}
-	n.broker, n.link, n.meter, n.expiry, n.history.bare = nil, nil, nil, nil, nil
-	n.bucket, n.history.bucket = bucket{}, bucket{}
-	if err := errors.Join(errs...); err != nil {
+	n.firewall.Forget()
+	n.cfg, n.asks = Config{StandIns: n.cfg.StandIns}, askTable{}
+	n.broker, n.link, n.expiry = nil, nil, nil
+	if err != nil {
 		return fmt.Errorf("close the network: %w", err)
 	}
 	return nil
@@ -288,14 +317,4 @@ func (n *Network) after(d time.Duration, fn func()) *time.Timer {
 			n.workers.Go(fn)
 		}
 	})
-}
-
-// pause waits for d, and reports false if ctx ends first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

@@ -35,7 +35,7 @@ func proxied(t *testing.T, password string, noProxy []string, entries ...string)
 	return cfg
 }
 
-func (b *bed) expectTunnel(address string) net.Conn {
+func (b *fixture) expectTunnel(address string) net.Conn {
 	b.t.Helper()
 	conn := b.connect(address)
 	if got := must(bufio.NewReader(conn).ReadString('\n'))(b.t); got != address+"\n" {
@@ -46,7 +46,7 @@ func (b *bed) expectTunnel(address string) net.Conn {
 
 func TestTheProxyIsUsedWithNoOutsideDNS(t *testing.T) {
 	v6 := "[" + world.ServerV6 + "]:443"
-	b := newBed(t, proxied(t, "p%40ss", nil, "far.test", v6))
+	b := newFixture(t, proxied(t, "p%40ss", nil, "far.test", v6))
 	silent := must(b.world.ListenPacket("udp", world.Spare+":53"))(t)
 	defer silent.Close()
 	world.Rewrite(t, b.world.ResolvConf, "nameserver "+world.Spare+"\noptions timeout:30 attempts:5\n")
@@ -60,7 +60,7 @@ func TestTheProxyIsUsedWithNoOutsideDNS(t *testing.T) {
 }
 
 func TestTheProxyIsGuardedAndBypassedAsListed(t *testing.T) {
-	b := newBed(t, proxied(t, "p%40ss", []string{"wild.test", "localhost"}, "a.test", "a.test:7/udp", "*.wild.test", "mirror.test"))
+	b := newFixture(t, proxied(t, "p%40ss", []string{"wild.test", "localhost"}, "a.test", "a.test:7/udp", "*.wild.test", "mirror.test"))
 	b.reaches("x.wild.test:80", world.ServerA)
 	b.expectTunnel("a.test:80")
 	b.expectResetAt("mirror.test:80")
@@ -73,7 +73,7 @@ func TestTheProxyIsGuardedAndBypassedAsListed(t *testing.T) {
 }
 
 func TestAProxysRefusalIsReportedWithoutTheCredentials(t *testing.T) {
-	b := newBed(t, proxied(t, "wrong", nil, "a.test"))
+	b := newFixture(t, proxied(t, "wrong", nil, "a.test"))
 	b.expectResetAt("a.test:80")
 	if m := b.event(events.UpstreamFailed, "a.test").Message; !strings.Contains(m, "407") || strings.Contains(m, "Basic") || strings.Contains(m, "wrong") {
 		t.Errorf("got %q", m)

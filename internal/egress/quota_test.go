@@ -11,7 +11,7 @@ import (
 
 // sink returns a port of a.test's server, and a way to send to it that returns
 // how many bytes arrived.
-func (b *bed) sink() func(host string, size int) int64 {
+func (b *fixture) sink() func(host string, size int) int64 {
 	arrived := make(chan int64)
 	port := serveA(b.t, func(c net.Conn) {
 		n, _ := io.Copy(io.Discard, c)
@@ -29,7 +29,7 @@ func TestQuotasAreExactAndOutliveTheGateway(t *testing.T) {
 	const perHost, total = 3_000_001, 4_000_003
 	cfg := allowing("a.test", "b.test")
 	cfg.MaxSendBytesPerHost, cfg.MaxSendBytes = perHost, total
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	send := b.sink()
 	if got := send("a.test", 1000); got != 1000 || b.counter("a.test").QuotaUsedBytes != 1000 {
 		t.Fatalf("%d bytes arrived, and the counter is %+v", got, b.counter("a.test"))
@@ -58,7 +58,7 @@ func TestQuotasAreExactAndOutliveTheGateway(t *testing.T) {
 func TestDatagramsCountAgainstTheQuota(t *testing.T) {
 	cfg := allowing("a.test:7/udp")
 	cfg.MaxSendBytes = 10
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	conn := must(b.dial("udp", "a.test:7"))(t)
 	expectEcho(t, conn, "1234567")
 	must(io.WriteString(conn, "dropped"))(t)

@@ -4,46 +4,58 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"time"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/advice"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
+	"github.com/cordon/cordon/internal/process/keeper"
 )
 
-// flushTimeout bounds what a stuck gateway adds to one Sync.
-const flushTimeout = 100 * time.Millisecond
+// progress is the stored form of how far a refuser's refusals have been recorded.
+type progress struct {
+	Recorded uint64       `json:"recorded"`
+	Table    nft.Progress `json:"firewall"`
+}
+
+func firewallRecord() keeper.Record[progress] {
+	return keeper.Record[progress]{Name: "refusals", Version: 1}
+}
+func sinkRecord() keeper.Record[progress] {
+	return keeper.Record[progress]{Name: "unrouted", Version: 1}
+}
 
 // A refuser is a table in the kernel whose refusals become events.
 type refuser struct {
 	table    nft.Refuser
-	doorbell *nft.Doorbell
-	entry    string // where the bucket has its keptDrain
+	notifier *nft.Notifier
+	record   keeper.Record[progress]
 
 	// These are guarded by drainMu.
 	total    uint64 // the kernel's count of packets at the last look
 	recorded uint64 // the packets that events stand for
 }
 
-// watch adds a table to the refusers. It takes the table over, even if it fails.
-func (p *plumbing) watch(table nft.Refuser, entry string, from keptDrain) error {
-	doorbell, err := table.Doorbell()
+// addRefuser starts listening for a table's refusals. It takes the table over, even if
+// it fails.
+func (p *resources) addRefuser(table nft.Refuser, record keeper.Record[progress], from progress) error {
+	notifier, err := table.Notifier()
 	if err != nil {
 		return errors.Join(err, table.Close())
 	}
-	p.refusers = append(p.refusers, &refuser{table: table, doorbell: doorbell, entry: entry, total: from.Recorded, recorded: from.Recorded})
+	p.refusers = append(p.refusers, &refuser{table: table, notifier: notifier, record: record, total: from.Recorded, recorded: from.Recorded})
 	return nil
 }
 
-// addSink makes a refusal of what the sandbox sends where it has no route: anywhere
-// if it has no link, and otherwise over IPv6 until a rule needs that.
-func (p *plumbing) addSink(w *Workshop, linked bool, from keptDrain) error {
-	sink, err := w.sinks[linked].Install(p.sandbox, from.Firewall)
+// addSink installs the table that refuses and records what the sandbox sends where it
+// has no route: anywhere if it has no link, and otherwise over IPv6 until a rule needs
+// that.
+func (p *resources) addSink(b *Builder, linked bool, from progress) error {
+	sink, err := b.sinks[linked].Install(p.sandbox, from.Table)
 	if err != nil {
 		return err
 	}
-	if err := p.watch(sink, keptUnrouted, from); err != nil {
+	if err := p.addRefuser(sink, sinkRecord(), from); err != nil {
 		return err
 	}
 	return p.sandbox.RouteToSink(linked)
@@ -51,7 +63,7 @@ func (p *plumbing) addSink(w *Workshop, linked bool, from keptDrain) error {
 
 // Sync returns once every refusal so far has been passed to Record. The gateway
 // has its refusals recorded before the workload sees them, so only the kernel's
-// need fetching. Lookups and connections that the gateway is still folding are
+// need fetching. Lookups and connections that the gateway is still batching are
 // fetched too, if it answers promptly.
 func (n *Network) Sync(ctx context.Context) {
 	n.drainRefusals()
@@ -59,20 +71,15 @@ func (n *Network) Sync(ctx context.Context) {
 	n.mu.Lock()
 	running := n.gateway
 	n.mu.Unlock()
-	if running == nil || !running.reported.Swap(false) {
-		return
-	}
-	select {
-	case <-running.sendForAck(gateway.Order{}):
-	case <-running.ctx.Done():
-	case <-ctx.Done():
-	case <-time.After(flushTimeout):
+	if running != nil {
+		running.FetchReports(ctx)
 	}
 }
 
-func (n *Network) answerDoorbell(r *refuser) {
+// watchRefusals records a table's refusals as they happen, until the network closes.
+func (n *Network) watchRefusals(r *refuser) {
 	for {
-		err := r.doorbell.Wait(n.ctx)
+		err := r.notifier.Wait(n.ctx)
 		if n.ctx.Err() != nil {
 			return
 		}
@@ -112,15 +119,7 @@ func (n *Network) drain(from *refuser) {
 		return
 	}
 	from.total = total.Packets
-	full := sync.OnceValue(func() bool {
-		// Reading a full ledger is slow, and a flood would have it read ten times a
-		// second. Packets that race for one address each take a place, hence the margin.
-		if !n.full && n.firewall != nil {
-			counted, err := n.firewall.Counters()
-			n.full = err == nil && len(counted) >= MaxHosts-MaxHosts/16
-		}
-		return n.full
-	})
+	full := sync.OnceValue(n.firewall.Full)
 	for _, r := range refusals {
 		e := n.refusedByKernel(r.Destination, full)
 		e.Count = r.Packets
@@ -128,27 +127,27 @@ func (n *Network) drain(from *refuser) {
 		from.recorded += r.Packets
 	}
 	if total.Packets > from.recorded {
-		e := refusal(policy.Target{}, events.NotAllowed, "packets were refused with no record of where they were going: pings, or a flood")
+		e := advice.Refusal(policy.Target{}, events.NotAllowed, "packets were refused with no record of where they were going: pings, or a flood")
 		e.Count, from.recorded = total.Packets-from.recorded, total.Packets
 		n.cfg.Record(e)
 	}
-	n.bucket.note(from.entry, keptDrain{Recorded: from.recorded, Firewall: from.table.Progress()})
+	n.store.Check(from.record.Save(n.store.Bucket(), progress{from.recorded, from.table.Progress()}))
 }
 
-// refusedByKernel needs n.mu held. full says whether the firewall has run out of
-// room to count hosts, which makes it refuse what is allowed.
+// refusedByKernel returns the event for a packet that the kernel refused. full says
+// whether the firewall has run out of room to count hosts. The caller holds n.mu.
 func (n *Network) refusedByKernel(d nft.Destination, full func() bool) events.Event {
-	t := n.names.target(d.Addr, d.Protocol, d.Port)
+	t := n.firewall.Target(d)
 	if d.Protocol != policy.TCP && d.Protocol != policy.UDP {
 		t.Port = 0
-		return refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
+		return advice.Refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
 	}
 	switch {
-	case !n.rules.policy.Decide(t).Allowed || n.cfg.StandIns.Contains(t.Addr):
-	case n.crowdedOut(t):
-		return tooManyPorts(t)
+	case !n.rules.Policy().Decide(t).Allowed || n.cfg.StandIns.Contains(t.Addr):
+	case n.firewall.CrowdedOut(n.rules, t.Name):
+		return advice.TooManyPorts(t)
 	case full():
-		return tooManyHosts(t)
+		return advice.TooManyHosts(t)
 	}
-	return n.refusedByRules(t)
+	return n.explainer().RefusedByRules(t)
 }

@@ -13,14 +13,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
 
 func TestAnAllowedHostIsReachedAndCountedByName(t *testing.T) {
-	b := newBed(t, allowing("a.test", "b.test:80", "v6.test"))
+	b := newFixture(t, allowing("a.test", "b.test:80", "v6.test"))
 	b.reaches("b.test:80", world.ServerA)
 	b.reaches("v6.test:80", world.ServerV6)
 	const size = 4 << 20
@@ -38,7 +38,7 @@ func TestAnAllowedHostIsReachedAndCountedByName(t *testing.T) {
 }
 
 func TestTheKernelRefusesOtherPortsAndAddressesAtOnce(t *testing.T) {
-	b := newBed(t, allowing("a.test:80", world.ServerC+":80", "["+world.ServerV6+"]:80"))
+	b := newFixture(t, allowing("a.test:80", world.ServerC+":80", "["+world.ServerV6+"]:80"))
 	b.reaches("a.test:80", world.ServerA)
 	b.reaches(world.ServerC+":80", world.ServerC)
 	b.reaches("["+world.ServerV6+"]:80", world.ServerV6)
@@ -58,7 +58,7 @@ func TestTheKernelRefusesOtherPortsAndAddressesAtOnce(t *testing.T) {
 }
 
 func TestARefusalIsReportedWithoutASync(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	b.cannotReach(world.ServerC + ":80")
 	b.awaitEvent(events.Refused, world.ServerC)
 	if b.pid() != 0 {
@@ -67,14 +67,14 @@ func TestARefusalIsReportedWithoutASync(t *testing.T) {
 }
 
 func TestAServerMaySpeakFirst(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	if got := must(io.ReadAll(b.connect("a.test:2222")))(t); string(got) != world.Greeting {
 		t.Errorf("got %q", got)
 	}
 }
 
 func TestAHalfCloseIsPassedOnInEitherDirection(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	conn := b.connect("a.test:7000")
 	must(conn.Write(make([]byte, 8<<20)))(t)
 	check(t, conn.CloseWrite())
@@ -97,7 +97,7 @@ func TestAHalfCloseIsPassedOnInEitherDirection(t *testing.T) {
 }
 
 func TestAResetArrivesAsAResetAfterTheBytesBeforeIt(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	port := serveA(t, func(c net.Conn) {
 		_, _ = c.Read(make([]byte, 1))
 		_, _ = io.WriteString(c, "too large")
@@ -125,7 +125,7 @@ func TestAResetArrivesAsAResetAfterTheBytesBeforeIt(t *testing.T) {
 }
 
 // expectResetAt allows for a reset so early that connect itself reports it.
-func (b *bed) expectResetAt(address string) {
+func (b *fixture) expectResetAt(address string) {
 	b.t.Helper()
 	conn, err := b.dial("tcp", address)
 	if err == nil {
@@ -136,7 +136,7 @@ func (b *bed) expectResetAt(address string) {
 }
 
 func TestAnUpstreamsRefusalIsAResetAndAnEvent(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	b.expectResetAt("a.test:9")
 	if e := b.event(events.UpstreamFailed, "a.test"); e.Address != world.ServerA || !strings.HasSuffix(e.Message, "connection refused") {
 		t.Errorf("got %+v", e)
@@ -144,7 +144,7 @@ func TestAnUpstreamsRefusalIsAResetAndAnEvent(t *testing.T) {
 }
 
 func TestADeadAddressGivesWayToTheNext(t *testing.T) {
-	b := newBed(t, allowing("several.test"))
+	b := newFixture(t, allowing("several.test"))
 	// The first address is on the world's link but answers nothing, not even ARP.
 	// The second refuses.
 	defer b.world.SetAddresses("several.test", "192.0.2.99", world.Spare, world.ServerC)()
@@ -152,7 +152,7 @@ func TestADeadAddressGivesWayToTheNext(t *testing.T) {
 }
 
 func TestBulkDataArrivesIntactAndLeavesNoPipe(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	port := serveA(t, echo)
 	sent := make([]byte, 16<<20)
 	must(rand.Read(sent[1:]))(t)
@@ -188,7 +188,7 @@ func countFiles(t testing.TB, pid int, prefix string) (n int) {
 }
 
 func TestOtherProtocolsPassUnchangedAByteAtATime(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	port := serveA(t, echo)
 	for _, talk := range []string{
 		"SSH-2.0-OpenSSH_9.2 Debian\r\n\x00\x00\x01",
@@ -207,12 +207,12 @@ func TestOtherProtocolsPassUnchangedAByteAtATime(t *testing.T) {
 }
 
 func TestConnectionsAreLimitedForThatSandboxAlone(t *testing.T) {
-	b, other := newBed(t, allowing("a.test")), newBed(t, allowing("a.test"))
+	b, other := newFixture(t, allowing("a.test")), newFixture(t, allowing("a.test"))
 	address := b.lookUp("a.test").String() + ":" + serveA(t, func(c net.Conn) {
 		_, _ = c.Write([]byte{0})
 		_, _ = c.Read(make([]byte, 1))
 	})
-	conns := make([]net.Conn, gateway.MaxConnections)
+	conns := make([]net.Conn, gatewaymsg.MaxConnections)
 	for i := range conns {
 		conns[i] = must(b.dialAddr("tcp", address))(t)
 		must(conns[i].Read(make([]byte, 1)))(t)

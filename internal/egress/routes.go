@@ -1,137 +1,93 @@
 package egress
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
 // RouteUsage is what has passed through one route.
 type RouteUsage struct {
-	Name string
+	Name string `json:"name"`
 	route.Usage
-	MaxTokens uint64
+	MaxTokens uint64 `json:"maxTokens"`
 }
 
 // ChangeRoute lets edit change route number i. edit returns what it did, for an
 // event, or "" if nothing. Once ChangeRoute returns, no request begins under the old route.
-func (n *Network) ChangeRoute(i int, edit func(*route.Route) (news string)) error {
+func (n *Network) ChangeRoute(i int, edit func(*route.Route) (summary string)) error {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
 	n.mu.Lock()
 	running, acked, err := n.changeRoute(i, edit)
 	n.mu.Unlock()
 	if running != nil {
-		running.insist(acked, ackTimeout)
+		running.AwaitAck(acked, gatewayproc.AckTimeout)
 	}
 	return err
 }
 
-// changeRoute needs n.mu held, as does the rest of this file.
-func (n *Network) changeRoute(i int, edit func(*route.Route) string) (*child, <-chan struct{}, error) {
+// changeRoute edits a route and sends the routes to the gateway, if one is running.
+// The caller holds n.mu.
+func (n *Network) changeRoute(i int, edit func(*route.Route) string) (*gatewayproc.Gateway, <-chan struct{}, error) {
 	if err := n.usable(); err != nil {
 		return nil, nil, err
 	}
 	routes := slices.Clone(n.cfg.Routes) // the old ones may be on their way to the gateway
-	news := edit(&routes[i])
-	if news == "" {
+	summary := edit(&routes[i])
+	if summary == "" {
 		return nil, nil, nil
 	}
 	n.cfg.Routes = routes
-	n.cfg.Record(events.Event{Type: events.RouteChanged, Route: routes[i].Name, Message: fmt.Sprintf("route %s: %s", routes[i].Name, news)})
+	n.cfg.Record(events.Event{Type: events.RouteChanged, Route: routes[i].Name, Message: fmt.Sprintf("route %s: %s", routes[i].Name, summary)})
 	if n.gateway == nil {
 		return nil, nil, nil
 	}
-	return n.gateway, n.gateway.sendForAck(n.routesOrder()), nil
+	return n.gateway, n.gateway.SendForAck(n.routesOrder()), nil
 }
 
-// sendRoutes must come before the listeners, or a request could be relayed past its route.
-func (n *Network) sendRoutes(c *child) {
-	if len(n.cfg.Routes) > 0 {
-		c.send(n.routesOrder())
+// routesOrder returns the routes for the gateway, less the secrets of those that the
+// operator no longer permits. The caller holds n.mu.
+func (n *Network) routesOrder() gatewaymsg.Order {
+	routes := slices.Clone(n.cfg.Routes)
+	for i := range routes {
+		if r := &routes[i]; n.rules.ForbidsRoute(r) {
+			r.Secret, r.Withdrawn = "", true
+		}
 	}
+	return gatewaymsg.Order{Routes: &gatewaymsg.Routes{Routes: routes, Relay: n.cfg.Broker.Upstream != ""}}
 }
 
-func (n *Network) routesOrder() gateway.Order {
-	return gateway.Order{Routes: &gateway.Routes{Routes: n.routesInForce(), Relay: n.cfg.Broker.Upstream != ""}}
-}
-
-// isUpstream reports whether a route or the broker leads to t, and so needs no rule for it.
+// isUpstream reports whether a route or the broker leads to t, and so needs no rule
+// for it. The caller holds n.mu.
 func (n *Network) isUpstream(t policy.Target) bool {
-	return n.cfg.Broker != nil && n.cfg.Broker.Upstream != "" && t == gateway.BrokerAccount(n.broker) ||
+	return n.cfg.Broker.upstream() != "" && t == gatewaymsg.BrokerAccount(n.broker) ||
 		slices.ContainsFunc(n.cfg.Routes, func(r route.Route) bool { return r.Target() == t })
 }
 
-func (n *Network) routeUsage() ([]RouteUsage, error) {
-	var all []RouteUsage
-	for _, r := range n.cfg.Routes {
-		all = append(all, RouteUsage{Name: r.Name, MaxTokens: r.MaxTokens})
-	}
-	if n.meter == nil || len(all) == 0 {
-		return all, nil
-	}
-	usage, err := n.meter.ReadRoutes(len(all))
+// routeUsage reads each route's usage from the meter. The caller holds n.mu.
+func (n *Network) routeUsage() (all []RouteUsage, err error) {
+	usage, err := n.meter.ReadRoutes(len(n.cfg.Routes))
 	for i, u := range usage {
 		if n.gateway == nil {
-			u.EstimatedTokens += u.PendingTokens // as the next gateway will have it
+			u.EstimatedTokens += u.PendingTokens // the next gateway will charge them
 		}
-		all[i].Usage = u
+		all = append(all, RouteUsage{n.cfg.Routes[i].Name, u, n.cfg.Routes[i].MaxTokens})
 	}
 	return all, err
 }
 
-// explainRoute is explain for what happened on a route. None of it is for Suggest,
-// since a route needs no rule.
-func (n *Network) explainRoute(o gateway.Occurrence) (e events.Event, err error) {
-	i := slices.IndexFunc(n.cfg.Routes, func(r route.Route) bool { return r.Name == o.Route })
-	switch {
-	case o.Route == "" && o.Kind == gateway.RouteAnswered:
-		return events.Event{Type: events.RouteUsed, Message: "too many requests to list"}, nil
-	case o.Route == "":
-		return events.Event{Type: events.Refused, Reason: events.RouteForbids, Message: o.Detail}, nil
-	case i < 0:
-		return e, errors.New("there is no such route")
+// routeTokens returns the tokens that a route has used, or 0 if they cannot be read.
+// The caller holds n.mu.
+func (n *Network) routeTokens(name string) uint64 {
+	all, err := n.routeUsage()
+	if i := slices.IndexFunc(all, func(u RouteUsage) bool { return u.Name == name }); err == nil && i >= 0 {
+		return all[i].Tokens()
 	}
-	r := &n.cfg.Routes[i]
-	t := r.Target()
-	switch o.Kind {
-	case gateway.RouteAnswered:
-		e = about(t, events.RouteUsed, "answered with status %s", o.Detail)
-		if usage, err := n.routeUsage(); err == nil {
-			e.RouteTokens = usage[i].Tokens()
-		}
-	case gateway.Connected:
-		if e = about(t, events.Connected, "connected to %s", t); o.Detail != "" {
-			e.Message += " " + o.Detail
-		}
-	case gateway.UpstreamFailed:
-		e = about(t, events.UpstreamFailed, "cannot reach %s: %s", t, o.Detail)
-	case gateway.RefusedRoute:
-		e = refusal(t, events.RouteForbids, "%s", o.Detail)
-	case gateway.RefusedBudget:
-		e = refusal(t, events.BudgetSpent, "%s", o.Detail)
-	case gateway.RefusedHostQuota:
-		e = refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for each host", t, n.cfg.MaxSendBytesPerHost)
-	case gateway.RefusedTotalQuota:
-		e = refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for all hosts", t, n.cfg.MaxSendBytes)
-	case gateway.RefusedByRules:
-		e = n.whyNot(t)
-	case gateway.RefusedByGuard:
-		if e = n.refusedByGuard(o); e.SuggestedPrivate != "" && n.rules.mode == policy.None {
-			// A suggestion is for a live change too, and this mode takes none.
-			e.SuggestedPrivate, e.Message = "", e.Message+" at the next launch"
-		}
-	default:
-		return e, errors.New("an unknown kind of report")
-	}
-	if o.Address.IsValid() {
-		e.Address = o.Address.String()
-	}
-	e.Route, e.Message = r.Name, fmt.Sprintf("route %s: %s", r.Name, e.Message)
-	return e, nil
+	return 0
 }

@@ -12,8 +12,9 @@ import (
 
 	"golang.org/x/net/dns/dnsmessage"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/test/testenv"
@@ -32,8 +33,8 @@ func wildName(i int) string { return fmt.Sprintf("n%d.wild.test", i) }
 
 func TestPortsTimesNamesCannotFillTheKernel(t *testing.T) {
 	const ports = policy.MaxHostRanges - 1
-	const room = MaxNameEntries / ports
-	b := newBed(t, allowing(scattered("*.wild.test", ports)...))
+	const room = firewall.MaxNameEntries / ports
+	b := newFixture(t, allowing(scattered("*.wild.test", ports)...))
 	resolver := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
 	for i := range room + 1 {
 		check(t, resolver.SetDeadline(time.Now().Add(testenv.Patience)))
@@ -56,9 +57,9 @@ func TestPortsTimesNamesCannotFillTheKernel(t *testing.T) {
 	b.expectIntact()
 }
 
-func TestAFullLedgerIsExplainedWithoutBeingReadAgain(t *testing.T) {
-	// No gateway serves this bed, so its datagrams end in the outer namespace.
-	b := &bed{t: t, world: world.Get(t), ns: must(netns.New())(t)}
+func TestAFullFirewallIsExplainedWithoutBeingReadAgain(t *testing.T) {
+	// No gateway serves this fixture, so its datagrams end in the outer namespace.
+	b := &fixture{t: t, world: world.Get(t), ns: must(netns.New())(t)}
 	b.Network = must(New(b.complete(allowing("[2001:db8::/64]:9/udp"))))(t)
 	t.Cleanup(b.stop)
 	check(t, b.Attach(b.namespaceFile()))
@@ -69,7 +70,7 @@ func TestAFullLedgerIsExplainedWithoutBeingReadAgain(t *testing.T) {
 			return err
 		}
 		defer conn.Close()
-		for i := 0; i < MaxHosts+2 && err == nil; i++ {
+		for i := 0; i < firewall.MaxHosts+2 && err == nil; i++ {
 			addr = addr.Next()
 			_, err = conn.WriteToUDPAddrPort(nil, netip.AddrPortFrom(addr, 9))
 		}
@@ -81,20 +82,19 @@ func TestAFullLedgerIsExplainedWithoutBeingReadAgain(t *testing.T) {
 		b.Sync(t.Context())
 		return len(b.events(func(e events.Event) bool { return e.Host == addr.String() })) > 0
 	})
-	if b.refused(addr.String(), events.LimitReached, ""); !b.full {
-		t.Error("the next refusal would read the ledger again")
+	b.refused(addr.String(), events.LimitReached, "")
+	check(t, b.table.Close()) // so that it cannot be read
+	if !b.firewall.Full() {
+		t.Error("the next refusal would read the counters again")
 	}
 }
 
 func TestAGrantEndsEvenIfTheRulesAreTooManyWithoutIt(t *testing.T) {
-	b := newBed(t, allowing())
+	b := newFixture(t, allowing())
 	b.update(Change{Allow: rules("a.test"), For: time.Hour})
 	b.update(Change{Allow: rules(scattered("a.test", policy.MaxHostRanges)...)})
 	b.update(Change{Allow: rules("a.test:7")})
-	b.mu.Lock()
-	b.rules.allow[0].expires = time.Now()
-	b.mu.Unlock()
-	b.expire()
+	b.expire(time.Now().Add(time.Hour))
 	b.cannotReach("a.test:443")
 	if slices.ContainsFunc(b.Rules().Allow, func(r RuleInForce) bool { return r.Rule == "a.test" }) {
 		t.Error("the grant is still in force")
@@ -104,11 +104,12 @@ func TestAGrantEndsEvenIfTheRulesAreTooManyWithoutIt(t *testing.T) {
 func TestAGatewayCannotHaveMoreConnectionsAdmittedThanItCanOpen(t *testing.T) {
 	cfg := allowing(world.ServerA)
 	cfg.Ask = true
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	target := policy.Target{Addr: netip.MustParseAddr(world.ServerA), Protocol: policy.TCP}
-	for target.Port = 1; target.Port <= gateway.MaxConnections+1; target.Port++ {
-		err := b.handle(&child{}, gateway.Request{Op: gateway.OpAsk, Target: target})
-		if (err == nil) != (target.Port <= gateway.MaxConnections) {
+	g := newFakeGateway(t, b.Network)
+	for target.Port = 1; target.Port <= gatewaymsg.MaxConnections+1; target.Port++ {
+		_, _, err := g.request(gatewaymsg.Request{Op: gatewaymsg.OpAsk, Target: target})
+		if (err == nil) != (target.Port <= gatewaymsg.MaxConnections) {
 			t.Fatalf("connection %d: %v", target.Port, err)
 		}
 	}
@@ -118,7 +119,7 @@ func TestAClosedNetworkKeepsOnlyItsRulesAndHistory(t *testing.T) {
 	cfg := allowing("a.test")
 	cfg.Proxy = &policy.Proxy{DirectAll: true, Authorization: "secret"}
 	proxy := weak.Make(cfg.Proxy)
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	b.reaches("a.test:80", world.ServerA)
 	b.update(Change{Deny: rules("b.test")})
 	if e := b.event(events.PolicyChanged, ""); e.Reason != events.Denied {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cordon/cordon/internal/egress/advice"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
 )
@@ -13,7 +14,7 @@ import (
 func TestTheSuggestedPolicyCoversWhatWasTriedAndLaunches(t *testing.T) {
 	cfg := allowing("*.wild.test", "mirror.test", "unused.test")
 	cfg.Request.Deny, cfg.Operator.Deny, cfg.Operator.Floor = rules("b.test"), rules("v6.test"), rules("c.test")
-	b := newBed(t, cfg)
+	b := newFixture(t, cfg)
 	works := []string{"x.wild.test:80", "c.test:80", "a.test:80", "mirror.test:80", world.ServerC + ":80"}
 	for _, address := range append(works, "b.test:80", "v6.test:80") {
 		_, _ = b.get(address)
@@ -29,7 +30,7 @@ func TestTheSuggestedPolicyCoversWhatWasTriedAndLaunches(t *testing.T) {
 	}
 
 	cfg.Request.Allow, cfg.Request.AllowPrivate = rules(allow...), prefixes(private[0]+"/32")
-	again := newBed(t, cfg)
+	again := newFixture(t, cfg)
 	for _, address := range works {
 		must(again.get(address))(t)
 	}
@@ -42,10 +43,10 @@ func TestTheSuggestedPolicyCoversWhatWasTriedAndLaunches(t *testing.T) {
 func TestTheRecordForSuggestIsBounded(t *testing.T) {
 	n := must(New(Config{}))(t)
 	check(t, n.Close())
-	for i := range maxHistory + 1 {
-		n.history.saw(policy.Target{Name: fmt.Sprintf("n%d.test", i)})
+	for i := range advice.MaxHistory + 1 {
+		n.history.Add(policy.Target{Name: fmt.Sprintf("n%d.test", i)})
 	}
-	if allow, _, notices := n.Suggest(); len(allow) != maxHistory || len(notices) != 1 {
+	if allow, _, notices := n.Suggest(); len(allow) != advice.MaxHistory || len(notices) != 1 {
 		t.Errorf("got %d rules and the notices %q", len(allow), notices)
 	}
 }

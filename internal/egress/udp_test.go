@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
@@ -25,7 +25,7 @@ func expectPortUnreachable(t *testing.T, conn net.Conn) {
 
 func TestUDPNeedsARuleOfItsOwn(t *testing.T) {
 	v6 := "[" + world.ServerV6 + "]:7"
-	b := newBed(t, allowing("a.test:7/udp", "v6.test:7/udp", world.ServerC+":7/udp", v6+"/udp", "b.test"))
+	b := newFixture(t, allowing("a.test:7/udp", "v6.test:7/udp", world.ServerC+":7/udp", v6+"/udp", "b.test"))
 	for _, address := range []string{"a.test:7", "v6.test:7", world.ServerC + ":7", v6} {
 		conn := must(b.dial("udp", address))(t)
 		expectEcho(t, conn, "to "+address)
@@ -40,7 +40,7 @@ func TestUDPNeedsARuleOfItsOwn(t *testing.T) {
 }
 
 func TestUDPIsGuardedAndRevoked(t *testing.T) {
-	b := newBed(t, allowing("a.test/udp", "mirror.test/udp"))
+	b := newFixture(t, allowing("a.test/udp", "mirror.test/udp"))
 	must(io.WriteString(must(b.dial("udp", "mirror.test:7"))(t), "x"))(t)
 	if e := b.awaitEvent(events.Refused, "mirror.test"); e.Reason != events.AddressGuard || e.Protocol != "udp" {
 		t.Errorf("got %+v", e)
@@ -59,8 +59,8 @@ func TestUDPIsGuardedAndRevoked(t *testing.T) {
 }
 
 func TestUDPFlowsAreLimitedAndQuietOnesMakeWay(t *testing.T) {
-	b := newBed(t, allowing(world.ServerA+":7/udp"))
-	conns := make([]net.Conn, gateway.MaxUDPFlows+1)
+	b := newFixture(t, allowing(world.ServerA+":7/udp"))
+	conns := make([]net.Conn, gatewaymsg.MaxUDPFlows+1)
 	for i := range conns {
 		conns[i] = must(b.dial("udp", world.ServerA+":7"))(t)
 	}

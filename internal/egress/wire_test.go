@@ -14,13 +14,13 @@ import (
 	"github.com/cordon/cordon/test/world"
 )
 
-func (b *bed) handshake(address, serverName string) error {
+func (b *fixture) handshake(address, serverName string) error {
 	config := b.world.ClientTLS()
 	config.ServerName = serverName
 	return tls.Client(b.connect(address), config).HandshakeContext(b.t.Context())
 }
 
-func (b *bed) expectUnasked(host string) {
+func (b *fixture) expectUnasked(host string) {
 	b.t.Helper()
 	if slices.ContainsFunc(b.world.Requests(), func(r world.Request) bool { return r.Host == host }) {
 		b.t.Fatalf("a request for %s reached the server", host)
@@ -28,7 +28,7 @@ func (b *bed) expectUnasked(host string) {
 }
 
 func TestAnAllowedNameDoesNotOpenItsNeighboursOverTLS(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	check(t, b.handshake("a.test:443", "a.test"))
 	if b.handshake("a.test:443", "b.test") == nil {
 		t.Fatal("the handshake for b.test succeeded")
@@ -39,7 +39,7 @@ func TestAnAllowedNameDoesNotOpenItsNeighboursOverTLS(t *testing.T) {
 }
 
 func TestEachRequestOnAConnectionIsChecked(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	b.world.ResetLogs()
 	conn := b.connect("a.test:80")
 	upload := "POST / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 4194304\r\n\r\n" + strings.Repeat("x", 4<<20)
@@ -58,7 +58,7 @@ func TestEachRequestOnAConnectionIsChecked(t *testing.T) {
 }
 
 func TestAnUpgradeThatTheServerAcceptsIsNoLongerRead(t *testing.T) {
-	b := newBed(t, allowing("ws.wild.test"))
+	b := newFixture(t, allowing("ws.wild.test"))
 	const switching = "HTTP/1.1 101 Switching Protocols\r\nUpgrade: echo\r\n\r\n"
 	defer b.world.Handle("ws.wild.test", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		conn, buffered, _ := http.NewResponseController(w).Hijack()
@@ -76,7 +76,7 @@ func TestAnUpgradeThatTheServerAcceptsIsNoLongerRead(t *testing.T) {
 }
 
 func TestHTTP2InTheClearIsChecked(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	var protocols http.Protocols
 	protocols.SetUnencryptedHTTP2(true)
 	l := must(b.world.Listen("tcp", world.ServerA+":0"))(t)
@@ -104,7 +104,7 @@ func TestHTTP2InTheClearIsChecked(t *testing.T) {
 }
 
 func TestALiteralAddressServesAnyNameThatIsNotDenied(t *testing.T) {
-	b := newBed(t, allowing(world.ServerA))
+	b := newFixture(t, allowing(world.ServerA))
 	check(t, b.handshake(world.ServerA+":443", "b.test"))
 	const malformed = "GET / HTTP/1.1\r\nHost : b.test\r\n\r\n"
 	expectEcho(t, b.connect(world.ServerA+":"+serveA(t, echo)), malformed)
@@ -121,7 +121,7 @@ func TestALiteralAddressServesAnyNameThatIsNotDenied(t *testing.T) {
 }
 
 func TestRevokingANameCutsAConnectionThatUsedItOnTheWire(t *testing.T) {
-	b := newBed(t, allowing("a.test", "b.test"))
+	b := newFixture(t, allowing("a.test", "b.test"))
 	borrowed, plain := b.connect("a.test:80"), b.connect("a.test:80")
 	must(roundTrip(borrowed, "GET / HTTP/1.1\r\nHost: b.test\r\n\r\n"))(t)
 	b.update(Change{Revoke: rules("b.test")})
@@ -130,7 +130,7 @@ func TestRevokingANameCutsAConnectionThatUsedItOnTheWire(t *testing.T) {
 }
 
 func TestARequestThatTheEndOfInputCompletesIsChecked(t *testing.T) {
-	b := newBed(t, allowing("a.test"))
+	b := newFixture(t, allowing("a.test"))
 	ended := make(chan error, 1)
 	port := serveA(t, func(conn net.Conn) {
 		_, err := io.ReadAll(conn)

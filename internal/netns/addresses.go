@@ -5,8 +5,8 @@ import (
 	"net/netip"
 )
 
-// linkBits is the length of the link's subnet, which starts the stand-in range.
-const linkBits = 30
+// LinkBits is the length of the link's subnet, which starts the stand-in range.
+const LinkBits = 30
 
 func ipNet(addr netip.Addr, bits int) *net.IPNet {
 	return &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(bits, addr.BitLen())}

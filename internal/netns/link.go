@@ -27,8 +27,9 @@ const (
 	// No packet reaches a wire, so the link can have the largest aligned MTU.
 	linkMTU = 65520
 
-	// Nor does the link lose or queue any. The host's choice may be BBR, whose
-	// pacing would cost a timer for each packet. Every kernel has this one.
+	// The link neither loses nor queues packets, so it needs no congestion control.
+	// The host's default may be BBR, whose pacing costs a timer for each packet. Every
+	// kernel has Reno.
 	linkCongestion = "reno"
 
 	addrGenModeNone = 1 // IN6_ADDR_GEN_MODE_NONE
@@ -66,11 +67,11 @@ func (n *Namespace) SetUpLoopback() error {
 
 // NewOuter creates an outer namespace: one with no way out, in which every
 // address is local. It depends on no sandbox, so it can be made ahead of time.
-func NewOuter() (*Namespace, error) { return onItsOwn((*Visit).NewOuter) }
+func NewOuter() (*Namespace, error) { return withOwnThread((*Thread).NewOuter) }
 
-// NewOuter is the package's NewOuter, and includes the result.
-func (v *Visit) NewOuter() (*Namespace, error) {
-	n, err := v.New()
+// NewOuter creates an outer namespace, and includes it in the thread.
+func (t *Thread) NewOuter() (*Namespace, error) {
+	n, err := t.New()
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +138,7 @@ func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 // Between returns the link of two namespaces that have been connected.
 func Between(sandbox, outer *Namespace) *Link { return &Link{sandbox: sandbox, outer: outer} }
 
-// findEth0 returns its index, which varies: tunnel modules put a device in every
+// findEth0 returns eth0's index, which varies: tunnel modules put a device in every
 // new namespace.
 func findEth0(in *netlink.Handle) (int, error) {
 	eth0, err := in.LinkByName(sandboxLinkName)
@@ -147,8 +148,8 @@ func findEth0(in *netlink.Handle) (int, error) {
 	return eth0.Attrs().Index, nil
 }
 
-// addVeth creates each end where it will stay: moving a device between
-// namespaces waits for an RCU grace period.
+// addVeth creates the link, with each end in the namespace where it will stay: moving
+// a device between namespaces waits for an RCU grace period.
 func addVeth(out *netlink.Handle, sandboxFD int) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.Index, attrs.HardwareAddr = outerLinkName, outerLinkIndex, outerMAC()
@@ -211,7 +212,7 @@ type end struct {
 }
 
 func (e end) address(h *netlink.Handle) error {
-	addr := &netlink.Addr{IPNet: ipNet(e.self, linkBits)}
+	addr := &netlink.Addr{IPNet: ipNet(e.self, LinkBits)}
 	if e.self.Is6() {
 		addr = &netlink.Addr{IPNet: ipNet(e.self, linkBits6), Flags: unix.IFA_F_NODAD}
 	}

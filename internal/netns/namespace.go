@@ -15,6 +15,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/jpillora/backoff"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -29,11 +30,11 @@ type Namespace struct {
 	file *os.File
 	// borrowed is set if file is somebody else's socket in the namespace.
 	borrowed bool
-	visit    *Visit // set while one includes it
+	thread   *Thread // set while a Thread includes the namespace
 }
 
 // New creates an empty namespace.
-func New() (*Namespace, error) { return onItsOwn((*Visit).New) }
+func New() (*Namespace, error) { return withOwnThread((*Thread).New) }
 
 // FromFile wraps an open network namespace, such as /proc/PID/ns/net. It
 // refuses the process's own. On success the Namespace owns the file.
@@ -89,9 +90,9 @@ func (n *Namespace) Close() error {
 	return n.file.Close()
 }
 
-// Lean closes the namespace's own descriptor, and relies on a socket in it from
-// then on, as Of does. Nothing else may be using n meanwhile.
-func (n *Namespace) Lean(socket *os.File) {
+// HoldBySocket closes the namespace's own descriptor, and from then on reaches the
+// namespace through a socket in it, as Of does. Nothing else may be using n meanwhile.
+func (n *Namespace) HoldBySocket(socket *os.File) {
 	_ = n.Close() // it holds no data
 	n.file, n.borrowed = socket, true
 }
@@ -99,13 +100,13 @@ func (n *Namespace) Lean(socket *os.File) {
 // Do runs fn on a thread inside the namespace. Goroutines that fn starts are
 // not inside it; sockets that fn opens stay there for life.
 func (n *Namespace) Do(fn func() error) error {
-	if n.visit != nil {
-		return n.visit.do(n, fn)
+	if n.thread != nil {
+		return n.thread.do(n, fn)
 	}
-	return WithVisit(func(v *Visit) error { return v.do(n, fn) })
+	return WithThread(func(t *Thread) error { return t.do(n, fn) })
 }
 
-// enter moves the calling thread, which must be a Visit's.
+// enter moves the calling thread, which must be a Thread's.
 func (n *Namespace) enter() error {
 	err := n.control(func(fd int) error { return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET)) })
 	if err != nil {
@@ -171,11 +172,12 @@ func withHandle(fn func(*netlink.Handle) error) error {
 	return fn(h)
 }
 
-// await polls for work that the kernel finishes on a queue of its own, as a
-// rule before the first look.
+// await polls until done reports true. It is for work that the kernel finishes in the
+// background, usually before the first poll.
 func await(what string, done func() (bool, error)) error {
 	deadline := time.Now().Add(kernelTimeout)
-	for pause := 50 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
+	pause := backoff.Backoff{Min: 50 * time.Microsecond, Max: 10 * time.Millisecond}
+	for {
 		switch ok, err := done(); {
 		case err != nil:
 			return fmt.Errorf("wait for %s: %w", what, err)
@@ -184,6 +186,6 @@ func await(what string, done func() (bool, error)) error {
 		case time.Now().After(deadline):
 			return fmt.Errorf("wait for %s: %w", what, os.ErrDeadlineExceeded)
 		}
-		time.Sleep(pause)
+		time.Sleep(pause.Duration())
 	}
 }

@@ -58,7 +58,7 @@ func (s Socket) String() string {
 	return "udp " + s.addr.String()
 }
 
-// Open makes all the sockets or none, in one visit to the namespace, and
+// Open makes all the sockets or none, and
 // returns them in order: bound, listening, non-blocking and close-on-exec.
 // Loopback sockets need lo to be up. A port that is taken gives EADDRINUSE.
 func (n *Namespace) Open(sockets ...Socket) ([]*os.File, error) {

@@ -55,7 +55,7 @@ func (t *Table) adopt(c *conn, p plan) error {
 		}
 	}
 	if !hadIPv6 && len(t.families) > 1 {
-		if err := errors.Join(v6.addTo(c.draft), c.Flush()); err != nil {
+		if err := errors.Join(v6.addTo(c.encoder), c.Flush()); err != nil {
 			return err
 		}
 		old = append(old, v6.allowed.ranges, v6.allowed.hosts)

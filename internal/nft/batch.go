@@ -12,20 +12,26 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A draft gathers a transaction. The library only encodes it: left to send it, it
-// has the kernel confirm each message and echo each rule, which takes as long as
-// installing them.
-type draft struct {
+// This file sends transactions itself, and has the nftables library only encode them.
+// The library's TestDial hook is the one way to get at its messages. The reasons:
+//
+//   - The library's Flush has the kernel acknowledge every message and echo every rule,
+//     and encodes each table anew. Installing a sandbox's table that way takes 1.0 ms of
+//     CPU, against 0.44 ms from a cached batch (BenchmarkCreate, AMD EPYC).
+//   - The library cannot set a set's collection interval. See withoutSweeps.
+
+// An encoder gathers the messages of a transaction, and sends nothing.
+type encoder struct {
 	*nftables.Conn
 	encoded batch
 }
 
-// A batch is an encoded transaction, from its first marker to its last. It is
-// empty if there is nothing to do, and is never changed.
+// A batch is an encoded transaction, with its begin and end markers. It is empty if
+// there is nothing to do, and is immutable.
 type batch []netlink.Message
 
-func newDraft() *draft {
-	d := &draft{}
+func newEncoder() *encoder {
+	d := &encoder{}
 	d.Conn = &nftables.Conn{TestDial: func(sent []netlink.Message) ([]netlink.Message, error) {
 		d.encoded = append(d.encoded, sent...)
 		return nil, nil
@@ -34,7 +40,7 @@ func newDraft() *draft {
 }
 
 // finish returns what has been queued, and starts afresh.
-func (d *draft) finish() (batch, error) {
+func (d *encoder) finish() (batch, error) {
 	err := d.Flush()
 	b := d.encoded
 	if d.encoded = nil; err != nil || len(b) == 0 {
@@ -49,15 +55,16 @@ func (d *draft) finish() (batch, error) {
 			}
 		}
 	}
-	// Failures are reported unasked, and in order. So a first answer that is this
-	// one's acknowledgement says that there were none.
+	// Only the last message asks for an acknowledgement. The kernel reports failures
+	// unasked and in order, so if that acknowledgement is its first answer, none
+	// failed.
 	b[len(b)-2].Header.Flags |= netlink.Acknowledge
 	return b, nil
 }
 
-// withoutSweeps spares a set that packets fill, and in which nothing expires, the
-// kernel's sweep of every second. The library cannot say so, and the kernel lets
-// only a set with the timeout flag.
+// withoutSweeps edits the message that creates a dynamic set with no timeouts, so that
+// the kernel does not scan the set for expired elements every second. The kernel
+// accepts a collection interval only on a set with the timeout flag, so it sets both.
 func withoutSweeps(newSet []byte) ([]byte, error) {
 	attrs, err := netlink.UnmarshalAttributes(newSet[headerSize:])
 	if err != nil {
@@ -86,6 +93,7 @@ func (c *conn) Flush() error {
 	return c.commit(b)
 }
 
+// commit sends a batch, and waits for the kernel's one acknowledgement.
 func (c *conn) commit(b batch) error {
 	if len(b) == 0 {
 		return nil

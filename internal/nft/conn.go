@@ -33,13 +33,13 @@ const (
 // connection after a deletion waits for an RCU grace period, so one for each
 // operation would be many times slower.
 type conn struct {
-	*draft
+	*encoder
 	reader *nftables.Conn
 	socket *netlink.Conn
 }
 
 func dial(ns Namespace) (*conn, error) {
-	c := &conn{draft: newDraft()}
+	c := &conn{encoder: newEncoder()}
 	err := inNamespace(ns, func() (err error) {
 		c.reader, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(s *netlink.Conn) error {
 			c.socket = s
@@ -70,7 +70,8 @@ type Namespace interface {
 	Do(func() error) error
 }
 
-// inNamespace guards the host, which the table would cut off.
+// inNamespace runs fn in ns. It refuses the host's own namespace, which the table
+// would cut off.
 func inNamespace(ns Namespace, fn func() error) error {
 	return ns.Do(func() error {
 		entered, err := os.Stat("/proc/thread-self/ns/net")
@@ -88,6 +89,7 @@ func inNamespace(ns Namespace, fn func() error) error {
 	})
 }
 
+// allowTimeFor sets the socket's deadline for a transaction of so many elements.
 func (c *conn) allowTimeFor(elements int) error {
 	return c.socket.SetDeadline(time.Now().Add(baseTimeout + time.Duration(elements)*elementTimeout))
 }

@@ -18,6 +18,9 @@ type Count struct {
 	Bytes   uint64 `json:"bytes"`
 }
 
+// Plus returns the sum of two counts.
+func (c Count) Plus(d Count) Count { return Count{c.Packets + d.Packets, c.Bytes + d.Bytes} }
+
 // A Counter is the traffic with one address, as the sandbox sees it.
 type Counter struct {
 	Addr   netip.Addr
@@ -33,17 +36,17 @@ type Refusal struct {
 // Counters reads the allowed traffic of each address that has had any, in order
 // of address. Removing an element does not change them.
 func (t *Table) Counters() ([]Counter, error) {
-	return t.readLedger(func(f family) ledger { return f.passed })
+	return t.readTraffic(func(f family) traffic { return f.passed })
 }
 
 // Held reads the traffic of connections while they were held, which is neither
 // in Counters nor in Refused. If a connection is then allowed, the gateway
 // relays what it sent meanwhile, so a host's total is the sum of both counters.
 func (t *Table) Held() ([]Counter, error) {
-	return t.readLedger(func(f family) ledger { return f.held })
+	return t.readTraffic(func(f family) traffic { return f.held })
 }
 
-func (t *Table) readLedger(which func(family) ledger) ([]Counter, error) {
+func (t *Table) readTraffic(which func(family) traffic) ([]Counter, error) {
 	var counters []Counter
 	err := t.do(func(c *conn) error {
 		for _, f := range t.families {
@@ -150,7 +153,7 @@ type Progress struct {
 	Reported map[string]Count `json:"reported,omitempty"`
 }
 
-// Progress returns the present one, which is not to be changed.
+// Progress returns how far DrainRefusals has come. The caller must not change it.
 func (t *Table) Progress() Progress {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -200,7 +203,7 @@ func (t *Table) drain(c *conn, set *nftables.Set, reported map[string]Count) ([]
 		return nil, err
 	}
 	var fresh []Refusal
-	var doomed []nftables.SetElement
+	var stale []nftables.SetElement
 	for key, now := range counts {
 		d, err := parseDestination([]byte(key))
 		if err != nil {
@@ -210,10 +213,10 @@ func (t *Table) drain(c *conn, set *nftables.Set, reported map[string]Count) ([]
 			fresh = append(fresh, Refusal{d, Count{now.Packets - old.Packets, now.Bytes - old.Bytes}})
 		}
 		if len(counts) > MaxRefusals/2 {
-			doomed = append(doomed, nftables.SetElement{Key: []byte(key)})
+			stale = append(stale, nftables.SetElement{Key: []byte(key)})
 		} else {
 			reported[hex.EncodeToString([]byte(key))] = now
 		}
 	}
-	return fresh, inMessages(c.SetDeleteElements, set, doomed)
+	return fresh, inMessages(c.SetDeleteElements, set, stale)
 }

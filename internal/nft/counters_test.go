@@ -31,7 +31,7 @@ func datagrams(host string, sizes ...uint64) nft.Count {
 func TestCountersAreExactForEachAddressAndDirectionAndOutliveARevoke(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, two string) {
 		spans := []policy.Span{udp(one + "123"), udp(one + "124"), udp(two + "123")}
-		b := newBed(t, nft.Config{}, spans...)
+		b := newFixture(t, nft.Config{}, spans...)
 		b.exchange(one+"123", 100, 1000)
 		b.exchange(one+"124", 200, 2000)
 		b.exchange(two+"123", 7, 9)
@@ -52,7 +52,7 @@ func TestCountersAreExactForEachAddressAndDirectionAndOutliveARevoke(t *testing.
 
 func TestAStreamIsCountedWithLittleMoreThanItsPayload(t *testing.T) {
 	const up, down = 2 << 20, 8 << 20
-	b := newBed(t, nft.Config{}, tcp("192.0.2.1:443"))
+	b := newFixture(t, nft.Config{}, tcp("192.0.2.1:443"))
 	client, gateway := b.connect("192.0.2.1:443")
 	transfer(t, client, gateway, up)
 	transfer(t, gateway, client, down)
@@ -68,7 +68,7 @@ func TestAStreamIsCountedWithLittleMoreThanItsPayload(t *testing.T) {
 
 func TestWhenCountersAreFullNewAddressesAreRefused(t *testing.T) {
 	const most = 300 // enough for a listing of several messages
-	b := newBed(t, nft.Config{MaxAddresses: most}, through(udp(standIn(0, 123)), "198.18.255.255", 123))
+	b := newFixture(t, nft.Config{MaxAddresses: most}, through(udp(standIn(0, 123)), "198.18.255.255", 123))
 	for i := range most {
 		b.wantOpen("udp", standIn(i, 123))
 	}
@@ -86,7 +86,7 @@ func TestWhenCountersAreFullNewAddressesAreRefused(t *testing.T) {
 
 func TestEachRefusalIsReportedOnce(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, two string) {
-		b := newBed(t, nft.Config{}, udp(two+"123"))
+		b := newFixture(t, nft.Config{}, udp(two+"123"))
 		const probe = uint64(len("probe"))
 		to := nft.Destination{Addr: addrOf(one), Protocol: policy.UDP, Port: 443}
 		for _, sizes := range [][]uint64{{probe, probe}, nil, {probe}} {
@@ -108,7 +108,7 @@ func TestEachRefusalIsReportedOnce(t *testing.T) {
 
 func TestAFullRecordStillRefusesAndCountsAndIsEmptiedByDraining(t *testing.T) {
 	const attempts = nft.MaxRefusals + 50
-	b := newBed(t, nft.Config{})
+	b := newFixture(t, nft.Config{})
 	for port := range attempts {
 		b.wantRefused("tcp", "192.0.2.1:"+strconv.Itoa(1+port))
 	}
@@ -127,7 +127,7 @@ func TestAFullRecordStillRefusesAndCountsAndIsEmptiedByDraining(t *testing.T) {
 
 func TestTheSandboxKernelsOwnPacketsAreNotRefusals(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, _ string) {
-		b := newBed(t, nft.Config{}, tcp(one+"443"), udp(one+"123"))
+		b := newFixture(t, nft.Config{}, tcp(one+"443"), udp(one+"123"))
 
 		// An answer to a closed socket draws an ICMP error.
 		b.wantOpen("udp", one+"123")
@@ -148,16 +148,16 @@ func TestTheSandboxKernelsOwnPacketsAreNotRefusals(t *testing.T) {
 	})
 }
 
-func TestTheDoorbellAnnouncesEveryRefusalAndThenFallsSilent(t *testing.T) {
-	b := newBed(t, nft.Config{}, tcp("192.0.2.1:443"))
+func TestTheNotifierAnnouncesEveryRefusalAndThenFallsSilent(t *testing.T) {
+	b := newFixture(t, nft.Config{}, tcp("192.0.2.1:443"))
 	b.wantRefused("tcp", "192.0.2.2:1")
-	bell := closeLater(t, get(b.Doorbell())(t))
+	notifier := closeLater(t, get(b.Notifier())(t))
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
 	hear := func(packets uint64) {
 		t.Helper()
 		for packets > 0 {
-			ok(t, bell.Wait(ctx))
+			ok(t, notifier.Wait(ctx))
 			for _, r := range get(b.DrainRefusals())(t) {
 				packets -= r.Packets
 			}
@@ -172,17 +172,17 @@ func TestTheDoorbellAnnouncesEveryRefusalAndThenFallsSilent(t *testing.T) {
 		hear(1)
 	}
 
-	testenv.Eventually(t, "the doorbell to fall silent", func() bool {
+	testenv.Eventually(t, "the notifier to fall silent", func() bool {
 		b.wantOpen("tcp", "192.0.2.1:443")
 		brief, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
 		defer cancel()
-		return errors.Is(bell.Wait(brief), context.DeadlineExceeded)
+		return errors.Is(notifier.Wait(brief), context.DeadlineExceeded)
 	})
 	b.wantRefused("udp", "192.0.2.2:4")
 	hear(1)
 
-	ok(t, bell.Close())
-	if err := bell.Wait(ctx); err == nil || ctx.Err() != nil {
-		t.Errorf("waiting on a closed doorbell gave %v", err)
+	ok(t, notifier.Close())
+	if err := notifier.Wait(ctx); err == nil || ctx.Err() != nil {
+		t.Errorf("waiting on a closed notifier gave %v", err)
 	}
 }

@@ -54,12 +54,12 @@ func (t *Table) Update(remove []policy.Span, add []Element) error {
 				return err
 			}
 		}
-		if p.rebuild || t.unsure {
-			err = t.reshape(c, func() error { return t.rebuild(c, p, t.allowedSets()) })
+		if p.rebuild || t.dirty {
+			err = t.trackLayout(c, func() error { return t.rebuild(c, p, t.allowedSets()) })
 		} else {
 			err = t.change(c, p)
 		}
-		if t.unsure = err != nil; err == nil {
+		if t.dirty = err != nil; err == nil {
 			t.stored = p.result
 		}
 		return err
@@ -104,7 +104,7 @@ func (t *Table) rebuild(c *conn, p plan, old []*nftables.Set) error {
 	}
 
 	c.FlushTable(t.table)
-	t.addRules(c.draft, next, t.config)
+	t.addRules(c.encoder, next, t.config)
 	for _, set := range old {
 		c.DelSet(set)
 	}

@@ -41,19 +41,19 @@ type family struct {
 	ipVersion
 	allowed allowlist
 	refused *nftables.Set // address . protocol . port, with counters
-	passed  ledger
+	passed  traffic
 
 	// These exist only with Config.Hold.
 	waiting *nftables.Set // address . port . the sandbox's port
-	held    ledger
+	held    traffic
 }
 
-// A ledger is a counter for each address and direction. It is apart from the
-// allowed set because an element's counter is deleted with the element.
-type ledger struct {
+// A traffic is a counter for each address and direction. It is separate from the
+// allowed set, because an element's counter is deleted with the element.
+type traffic struct {
 	tx, rx *nftables.Set
-	// room is a bucket with a token for each address. It has the slowest
-	// refill at which the kernel's arithmetic holds for every size.
+	// room bounds the addresses: it is a token bucket, and each new address takes a
+	// token. It refills at the slowest rate that the kernel accepts for every size.
 	room *nftables.NamedObj
 }
 
@@ -65,11 +65,11 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) family {
 		s.Table, s.ID, s.Name = table, id, fmt.Sprint(name, v.number)
 		return &s
 	}
-	// A ledger's sets are neither sized nor marked dynamic: the kernel would
-	// allocate all their buckets now, and sweep them every second. Packets can
-	// fill them all the same, and room bounds them.
-	newLedger := func(name string) ledger {
-		return ledger{
+	// These sets are neither sized nor marked dynamic, or the kernel would allocate
+	// all their buckets now and scan them every second. Packets can add to them all
+	// the same, and room bounds them.
+	newTraffic := func(name string) traffic {
+		return traffic{
 			tx: set(name+"_tx", nftables.Set{KeyType: v.addrType, Counter: true}),
 			rx: set(name+"_rx", nftables.Set{KeyType: v.addrType, Counter: true}),
 			room: &nftables.NamedObj{
@@ -82,14 +82,14 @@ func newFamily(table *nftables.Table, v ipVersion, config Config) family {
 		ipVersion: v,
 		allowed:   newAllowlist(table, v, 0),
 		refused:   set("refused", nftables.Set{KeyType: v.destinationType(), Counter: true, Dynamic: true, Size: MaxRefusals}),
-		passed:    newLedger("passed"),
+		passed:    newTraffic("passed"),
 	}
 	if config.Hold > 0 {
 		flow := nftables.MustConcatSetType(v.addrType, nftables.TypeInetService, nftables.TypeInetService)
 		f.waiting = set("waiting", nftables.Set{
 			KeyType: flow, Dynamic: true, Size: MaxHeld, HasTimeout: true, Timeout: max(config.Hold, minTimeout),
 		})
-		f.held = newLedger("held")
+		f.held = newTraffic("held")
 	}
 	return f
 }
@@ -99,13 +99,13 @@ func (v ipVersion) destinationType() nftables.SetDatatype {
 }
 
 // addTo queues the creation of the family's sets and objects.
-func (f *family) addTo(d *draft) error {
+func (f *family) addTo(d *encoder) error {
 	d.AddObj(f.passed.room)
 	return errors.Join(d.addSets(f.allowed.ranges, f.allowed.hosts, f.refused, f.passed.tx, f.passed.rx), f.addHoldTo(d))
 }
 
-// addHoldTo queues those that only Config.Hold needs.
-func (f *family) addHoldTo(d *draft) error {
+// addHoldTo queues the sets and objects that only Config.Hold needs.
+func (f *family) addHoldTo(d *encoder) error {
 	if f.waiting == nil {
 		return nil
 	}
@@ -113,7 +113,7 @@ func (f *family) addHoldTo(d *draft) error {
 	return d.addSets(f.waiting, f.held.tx, f.held.rx)
 }
 
-func (d *draft) addSets(sets ...*nftables.Set) error {
+func (d *encoder) addSets(sets ...*nftables.Set) error {
 	for _, set := range sets {
 		if err := d.AddSet(set, nil); err != nil {
 			return err

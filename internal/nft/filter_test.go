@@ -20,7 +20,7 @@ import (
 
 func TestOnlyTheListedAddressProtocolAndPortPass(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, two string) {
-		b := newBed(t, nft.Config{}, tcp(one+"443"), udp(one+"123"))
+		b := newFixture(t, nft.Config{}, tcp(one+"443"), udp(one+"123"))
 		b.wantOpen("tcp", one+"443")
 		b.wantOpen("udp", one+"123")
 		b.wantRefused("udp", one+"443")
@@ -32,7 +32,7 @@ func TestOnlyTheListedAddressProtocolAndPortPass(t *testing.T) {
 
 func TestTheGatewaysOwnPortIsLikeAnyOther(t *testing.T) {
 	port := ":" + strconv.Itoa(netns.ProxyPort)
-	b := newBed(t, nft.Config{}, tcp("192.0.2.1"+port), udp("192.0.2.1"+port))
+	b := newFixture(t, nft.Config{}, tcp("192.0.2.1"+port), udp("192.0.2.1"+port))
 	b.wantRefused("tcp", "198.18.0.1"+port)
 	b.wantRefused("udp", "198.18.0.1"+port)
 	b.wantOpen("tcp", "192.0.2.1"+port)
@@ -41,7 +41,7 @@ func TestTheGatewaysOwnPortIsLikeAnyOther(t *testing.T) {
 }
 
 func TestIPv6IsRefusedBeforeItsRulesExist(t *testing.T) {
-	b := newBed(t, nft.Config{})
+	b := newFixture(t, nft.Config{})
 	b.wantRefused("tcp", "[2001:db8::1]:443")
 	b.wantRefused("udp", "[2001:db8::1]:443")
 	if total := get(b.Refused())(t); total.Packets != 2 {
@@ -53,7 +53,7 @@ func TestIPv6IsRefusedBeforeItsRulesExist(t *testing.T) {
 
 func TestEveryRefusalIsAnsweredAtTheFirstPacket(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, _ string) {
-		b := newBed(t, nft.Config{}, udp(one+"123"))
+		b := newFixture(t, nft.Config{}, udp(one+"123"))
 		const attempts = 200 // the kernel's ICMP limits would allow a burst of 6, or 50
 		for range attempts {
 			b.wantRefused("udp", one+"443")
@@ -67,7 +67,7 @@ func TestEveryRefusalIsAnsweredAtTheFirstPacket(t *testing.T) {
 }
 
 func TestWithoutAGatewayAllowedTrafficIsRefused(t *testing.T) {
-	b := newBed(t, nft.Config{}, tcp("192.0.2.1:443"))
+	b := newFixture(t, nft.Config{}, tcp("192.0.2.1:443"))
 	b.wantOpen("tcp", "192.0.2.1:443")
 	ok(t, b.listener.Close())
 	b.wantRefused("tcp", "192.0.2.1:443")
@@ -75,13 +75,13 @@ func TestWithoutAGatewayAllowedTrafficIsRefused(t *testing.T) {
 
 func TestDatagramsLargerThanTheMTUPassWhole(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, _ string) {
-		newBed(t, nft.Config{}, udp(one+"123")).exchange(one+"123", 65507, 65507)
+		newFixture(t, nft.Config{}, udp(one+"123")).exchange(one+"123", 65507, 65507)
 	})
 }
 
 func TestRevokingCutsOpenConnectionsAndNoOthers(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, two string) {
-		b := newBed(t, nft.Config{}, tcp(one+"443"), tcp(two+"443"))
+		b := newFixture(t, nft.Config{}, tcp(one+"443"), tcp(two+"443"))
 		sender, senderGateway := b.connect(one + "443")
 		idle, idleGateway := b.connect(one + "443")
 		kept, keptGateway := b.connect(two + "443")
@@ -103,7 +103,7 @@ func TestRevokingCutsOpenConnectionsAndNoOthers(t *testing.T) {
 }
 
 func TestTheGatewayCanSpeakOnlyAsAnAllowedHostThatWasSpokenTo(t *testing.T) {
-	b := newBed(t, nft.Config{}, udp("192.0.2.1:123"), udp("192.0.2.2:123"))
+	b := newFixture(t, nft.Config{}, udp("192.0.2.1:123"), udp("192.0.2.2:123"))
 	b.exchange("192.0.2.1:123", 1, 1)
 	for _, server := range []string{"192.0.2.1:124", "192.0.2.2:123", "192.0.2.3:123"} {
 		err := b.reply(netip.MustParseAddrPort(server), netip.MustParseAddrPort("198.18.0.2:4000"), 1)
@@ -114,7 +114,7 @@ func TestTheGatewayCanSpeakOnlyAsAnAllowedHostThatWasSpokenTo(t *testing.T) {
 }
 
 func TestAGrantExpiresWithNobodyWatching(t *testing.T) {
-	b := newBed(t, nft.Config{}, tcp("192.0.2.3:443"))
+	b := newFixture(t, nft.Config{}, tcp("192.0.2.3:443"))
 	long := nft.Element{Span: tcp("192.0.2.1:443"), Timeout: time.Hour}
 	ok(t, b.Add(long))
 	client, gateway := b.connect("192.0.2.1:443")
@@ -144,7 +144,7 @@ func TestAnExpiredGrantIsNotMistakenForItsNeighbours(t *testing.T) {
 	for _, i := range grants {
 		elements[i].Timeout = time.Millisecond
 	}
-	b := newBed(t, nft.Config{})
+	b := newFixture(t, nft.Config{})
 	ok(t, b.Add(elements...))
 	testenv.Eventually(t, "the grants to expire", func() bool { return len(get(b.Elements())(t)) == len(elements)-len(grants) })
 	for range 3 {
@@ -158,7 +158,7 @@ func TestAnExpiredGrantIsNotMistakenForItsNeighbours(t *testing.T) {
 }
 
 func TestAnExpiredGrantCanBeRemovedAndGivenAgain(t *testing.T) {
-	b := newBed(t, nft.Config{})
+	b := newFixture(t, nft.Config{})
 	s := tcp("192.0.2.1:443")
 	for _, remove := range [][]policy.Span{{s}, nil} {
 		ok(t, b.Update([]policy.Span{s}, []nft.Element{{Span: s, Timeout: time.Millisecond}}))
@@ -170,7 +170,7 @@ func TestAnExpiredGrantCanBeRemovedAndGivenAgain(t *testing.T) {
 
 func TestAFailedUpdateChangesNothingAndTheNextWorks(t *testing.T) {
 	wide, other := through(tcp("192.0.2.1:1"), "192.0.2.9", 100), tcp("192.0.2.20:443")
-	b := newBed(t, nft.Config{}, wide, other)
+	b := newFixture(t, nft.Config{}, wide, other)
 	for name, c := range map[string]struct{ remove, add []policy.Span }{
 		"overlap":            {[]policy.Span{other}, []policy.Span{tcp("[2001:db8::1]:1"), through(tcp("192.0.2.5:5"), "192.0.2.10", 200)}},
 		"inside an element":  {nil, []policy.Span{tcp("192.0.2.1:5")}},
@@ -202,7 +202,7 @@ func TestAnUpdateNeverClosesWhatStaysAllowedNorOpensTheRest(t *testing.T) {
 		before = append(before, tcp(standIn(i, 80)))
 		after = append(after, tcp(standIn(i, 443)))
 	}
-	b := newBed(t, nft.Config{}, append(before, udp("192.0.2.2:123"))...)
+	b := newFixture(t, nft.Config{}, append(before, udp("192.0.2.2:123"))...)
 	replaced := closeLater(t, get(b.dial("udp", "192.0.2.1:123"))(t))
 	untouched := closeLater(t, get(b.dial("udp", "192.0.2.2:123"))(t))
 	unlisted := closeLater(t, get(b.dial("udp", "192.0.2.3:123"))(t))
@@ -249,7 +249,7 @@ func TestTenThousandElementsAreAllStoredAndAllRemoved(t *testing.T) {
 	for i := range 1000 { // the largest kind, to fill a message
 		spans = append(spans, udp("[2001:db8::1]:"+strconv.Itoa(1+2*i)))
 	}
-	b := newBed(t, nft.Config{}, spans...)
+	b := newFixture(t, nft.Config{}, spans...)
 	if got := get(b.Elements())(t); !slices.Equal(got, nft.Permanent(spans...)) {
 		t.Fatalf("the kernel's %d elements differ from the %d given", len(got), len(spans))
 	}
@@ -276,7 +276,7 @@ func TestTheProcesssOwnNamespaceIsRefused(t *testing.T) {
 	if _, err := create(ownNamespace{}, nft.Config{Port: 1}, nil); err == nil || !strings.Contains(err.Error(), "host's") {
 		t.Errorf("Create gave %v, want a refusal", err)
 	}
-	newBed(t, nft.Config{}, tcp("192.0.2.1:443")).wantOpen("tcp", "192.0.2.1:443")
+	newFixture(t, nft.Config{}, tcp("192.0.2.1:443")).wantOpen("tcp", "192.0.2.1:443")
 	if tables, _ := readRuleset(t); len(tables) != 0 {
 		t.Errorf("the process's namespace has %d tables", len(tables))
 	}

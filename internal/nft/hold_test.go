@@ -13,16 +13,16 @@ import (
 	"github.com/cordon/cordon/test/testenv"
 )
 
-func newHoldingBed(t *testing.T, config nft.Config) *bed {
+func newHoldingFixture(t *testing.T, config nft.Config) *fixture {
 	t.Helper()
-	b := newBed(t, config)
+	b := newFixture(t, config)
 	ok(t, b.EnableIPv6())
 	return b
 }
 
 func TestAHeldConnectionIsCountedApartUntilAllowedAndCutWhenRevoked(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, _ string) {
-		b := newHoldingBed(t, nft.Config{Hold: time.Hour})
+		b := newHoldingFixture(t, nft.Config{Hold: time.Hour})
 		client, gateway := b.connect(one + "443")
 		transfer(t, client, gateway, 1000)
 		held := get(b.Held())(t)
@@ -50,7 +50,7 @@ func TestAHeldConnectionIsCountedApartUntilAllowedAndCutWhenRevoked(t *testing.T
 }
 
 func TestStandInsAndDatagramsAreNeverHeld(t *testing.T) {
-	b := newHoldingBed(t, nft.Config{Hold: time.Hour})
+	b := newHoldingFixture(t, nft.Config{Hold: time.Hour})
 	b.wantRefused("tcp", standIn(0, 443))
 	b.wantRefused("tcp", "198.18.0.1:443")
 	b.wantRefused("udp", "192.0.2.1:443")
@@ -58,7 +58,7 @@ func TestStandInsAndDatagramsAreNeverHeld(t *testing.T) {
 }
 
 func TestTheGatewayCanTurnAHeldConnectionAway(t *testing.T) {
-	b := newHoldingBed(t, nft.Config{Hold: time.Hour})
+	b := newHoldingFixture(t, nft.Config{Hold: time.Hour})
 	client, gateway := b.connect("192.0.2.1:443")
 	ok(t, errors.Join(gateway.SetLinger(0), gateway.Close()))
 	if _, err := client.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNRESET) {
@@ -67,7 +67,7 @@ func TestTheGatewayCanTurnAHeldConnectionAway(t *testing.T) {
 }
 
 func TestAHeldConnectionIsCutWhenItsTimeIsUp(t *testing.T) {
-	b := newHoldingBed(t, nft.Config{Hold: time.Second})
+	b := newHoldingFixture(t, nft.Config{Hold: time.Second})
 	client, gateway := b.connect("192.0.2.1:443")
 	go func() { _, _ = io.Copy(io.Discard, gateway) }() // ends when the test closes it
 	testenv.Eventually(t, "the connection to be cut", func() bool {
@@ -77,7 +77,7 @@ func TestAHeldConnectionIsCutWhenItsTimeIsUp(t *testing.T) {
 }
 
 func TestHoldingIsBounded(t *testing.T) {
-	b := newHoldingBed(t, nft.Config{Hold: time.Hour, MaxAddresses: 1})
+	b := newHoldingFixture(t, nft.Config{Hold: time.Hour, MaxAddresses: 1})
 	_, first := b.connect("192.0.2.1:443")
 	b.wantRefused("tcp", "192.0.2.2:443")
 	for range nft.MaxHeld - 1 {

@@ -30,7 +30,7 @@ type Part struct {
 	Handle uint64 // of a rule; one that is moved gets a new handle
 }
 
-// A Form is what a Part is like.
+// A Form is the content of a Part: its policy, and a digest of its other attributes.
 type Form struct {
 	Policy string // of a base chain
 	digest uint64
@@ -108,9 +108,10 @@ func (c *conn) layout() (Layout, error) {
 	return layout, nil
 }
 
-// reshape runs an operation that replaces rules or sets, and has the expected
-// layout follow. Earlier tampering does not become expected.
-func (t *Table) reshape(c *conn, operation func() error) error {
+// trackLayout runs an operation that replaces rules or sets, and applies the
+// operation's changes to the expected layout. Earlier tampering does not become
+// expected.
+func (t *Table) trackLayout(c *conn, operation func() error) error {
 	before, err := c.layout()
 	if err != nil {
 		return err

@@ -32,6 +32,7 @@ type plan struct {
 	rebuild bool
 }
 
+// newPlan checks a change against the stored entries, and works out how to make it.
 func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time) (plan, error) {
 	if err := cmp.Or(validate(Permanent(remove...)), validate(add)); err != nil {
 		return plan{}, err
@@ -102,14 +103,14 @@ func planChange(stored []entry, remove []policy.Span, add []Element, now time.Ti
 	if err := sortDisjoint(p.result); err != nil {
 		return plan{}, err
 	}
-	p.rebuild = slices.ContainsFunc(p.removed, entry.timed) || cheaperAnew(p) ||
+	p.rebuild = slices.ContainsFunc(p.removed, entry.timed) || cheaperToRebuild(p) ||
 		len(p.removed) > 0 && sortDisjoint(slices.Concat(p.removed, p.added)) != nil
 	return p, nil
 }
 
-// cheaperAnew weighs deleting ranges, for each of which the kernel rewrites the
-// whole set, against inserting those that stay.
-func cheaperAnew(p plan) bool {
+// cheaperToRebuild reports whether filling new sets is faster than deleting a plan's
+// ranges, for each of which the kernel rewrites the whole set.
+func cheaperToRebuild(p plan) bool {
 	const few, costOfDeletion = 16, 8
 	ranges := func(entries []entry) (n int) {
 		for _, e := range entries {

@@ -81,7 +81,7 @@ func TestThePolicyAndTheKernelAgree(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		first, second := drawPolicy(t), drawPolicy(t)
 		before, after := spansOf(first), spansOf(second)
-		b := buildBed(t, nft.Config{}, before)
+		b := buildFixture(t, nft.Config{}, before)
 		wantAgreement(t, b, first)
 		ok(t, b.Update(without(before, after), nft.Permanent(without(after, before)...)))
 		wantAgreement(t, b, second)
@@ -96,7 +96,7 @@ func TestThePolicyAndTheKernelAgree(t *testing.T) {
 	})
 }
 
-func wantAgreement(t *rapid.T, b *bed, p *policy.Policy) {
+func wantAgreement(t *rapid.T, b *fixture, p *policy.Policy) {
 	for range 20 {
 		target := policy.Target{
 			Protocol: rapid.SampledFrom([]policy.Protocol{policy.TCP, policy.UDP}).Draw(t, "protocol"),

@@ -65,7 +65,7 @@ func commonRules() []rule {
 
 		// A refusal is recorded, then counted, then announced, then answered,
 		// so that whoever learns of one step can rely on those before it.
-		newRule(chainRefuse, countIn(refusedTotalName), ringDoorbell()),
+		newRule(chainRefuse, countIn(refusedTotalName), notify()),
 		newRule(chainRefuse, protocol(unix.IPPROTO_TCP), reject(unix.NFT_REJECT_TCP_RST, 0)),
 		newRule(chainRefuse, reject(unix.NFT_REJECT_ICMPX_UNREACH, unix.NFT_REJECT_ICMPX_PORT_UNREACH)),
 
@@ -96,7 +96,7 @@ func (f *family) rules(config Config) []rule {
 		f.rule(chainRefuse, protocolIsNot(f.icmp), tx.destination, add(f.refused)),
 
 		// Only an address that has been sent to can answer, so the bound on
-		// one set of the ledger holds for the other.
+		// passed.tx holds for passed.rx.
 		f.rule(chainOutput, rx.address, notIn(f.passed.tx), goTo(chainAnswer)))
 	for _, allowed := range f.allowed.matches(rx) {
 		rules = append(rules, f.rule(chainOutput, notLoopback(expr.MetaKeyOIF), allowed, rx.address, add(f.passed.rx), accept()))

@@ -12,7 +12,7 @@ import (
 func TestOneMoreNameCostsLittleHoweverManyThereAre(t *testing.T) {
 	// The fastest of many is what load on the machine disturbs least.
 	cost := func(names int) time.Duration {
-		b, fastest := newBed(t, nft.Config{}, standIns(names)...), time.Hour
+		b, fastest := newFixture(t, nft.Config{}, standIns(names)...), time.Hour
 		for i := range 100 {
 			start := time.Now()
 			ok(t, b.Add(nft.Element{Span: tcp(standIn(names+i, 443))}))
@@ -29,7 +29,7 @@ func TestOneMoreNameCostsLittleHoweverManyThereAre(t *testing.T) {
 func TestAllPortsOfAnAddressAreItsOwnAndLeaveOutPortZero(t *testing.T) {
 	eachFamily(t, func(t *testing.T, one, two string) {
 		all := through(tcp(one+"1"), addrOf(one).String(), math.MaxUint16)
-		b := newBed(t, nft.Config{Hold: time.Minute}, all)
+		b := newFixture(t, nft.Config{Hold: time.Minute}, all)
 		b.wantOpen("tcp", one+"1")
 		b.wantOpen("tcp", one+"65535")
 		b.wantRefused("tcp", one+"0")

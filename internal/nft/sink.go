@@ -16,23 +16,23 @@ type Refuser interface {
 	Refused() (Count, error)
 	DrainRefusals() ([]Refusal, error)
 	Progress() Progress
-	Doorbell() (*Doorbell, error)
+	Notifier() (*Notifier, error)
 	Close() error
 }
 
-// A SinkBlueprint makes sinks. A sink is a table in the sandbox's own namespace. It
+// A SinkTemplate makes sinks. A sink is a table in the sandbox's own namespace. It
 // refuses and records what is sent over the loopback to an address that is not the
 // sandbox's, which is where netns.RouteToSink sends all that has no other route.
 //
 // Nothing can leave over a loopback, so a sink confines nothing. It is there so that
 // such an attempt is reported. It is safe for concurrent use.
-type SinkBlueprint struct{ batch func() (batch, error) }
+type SinkTemplate struct{ batch func() (batch, error) }
 
-// NewSinkBlueprint takes the addresses that a sink lets pass. It leaves an IP version
+// NewSinkTemplate takes the addresses that a sink lets pass. It leaves an IP version
 // alone if none of them is of that version.
-func NewSinkBlueprint(local []netip.Prefix) *SinkBlueprint {
-	return &SinkBlueprint{sync.OnceValues(func() (batch, error) {
-		d := newDraft()
+func NewSinkTemplate(local []netip.Prefix) *SinkTemplate {
+	return &SinkTemplate{sync.OnceValues(func() (batch, error) {
+		d := newEncoder()
 		if err := newSinkTable(nil).addSinkTo(d, local); err != nil {
 			return nil, err
 		}
@@ -42,7 +42,7 @@ func NewSinkBlueprint(local []netip.Prefix) *SinkBlueprint {
 
 // Install creates the sink in ns, or takes over the one that is there and goes on
 // from progress. The caller keeps ns open until Close.
-func (b *SinkBlueprint) Install(ns Namespace, progress Progress) (Refuser, error) {
+func (b *SinkTemplate) Install(ns Namespace, progress Progress) (Refuser, error) {
 	t := newSinkTable(ns)
 	t.progress = progress
 	transaction, err := b.batch()
@@ -56,20 +56,20 @@ func (b *SinkBlueprint) Install(ns Namespace, progress Progress) (Refuser, error
 }
 
 // A sink is seldom read, so it keeps no connection open, and makes none until its
-// doorbell has rung. Open the doorbell before anything else.
+// notifier has fired. Open the notifier before anything else.
 type sink struct {
 	*Table
-	doorbell *Doorbell
+	notifier *Notifier
 }
 
-func (s *sink) Doorbell() (_ *Doorbell, err error) {
+func (s *sink) Notifier() (_ *Notifier, err error) {
 	defer s.disconnect()
-	s.doorbell, err = s.Table.Doorbell()
-	return s.doorbell, err
+	s.notifier, err = s.Table.Notifier()
+	return s.notifier, err
 }
 
 func (s *sink) Refused() (Count, error) {
-	if !s.doorbell.hasRung() {
+	if !s.notifier.hasFired() {
 		return Count{}, nil
 	}
 	defer s.disconnect()
@@ -100,7 +100,7 @@ func newSinkTable(ns Namespace) *Table {
 	return t
 }
 
-func (t *Table) addSinkTo(d *draft, local []netip.Prefix) error {
+func (t *Table) addSinkTo(d *encoder, local []netip.Prefix) error {
 	d.CreateTable(t.table)
 	d.AddObj(t.refusedTotal())
 	d.AddChain(&nftables.Chain{
@@ -127,7 +127,7 @@ func (t *Table) addSinkTo(d *draft, local []netip.Prefix) error {
 	}
 	// In this hook a drop fails the call that sent the datagram.
 	for _, r := range append(rules,
-		newRule(chainRefuse, countIn(refusedTotalName), ringDoorbell()),
+		newRule(chainRefuse, countIn(refusedTotalName), notify()),
 		newRule(chainRefuse, protocol(unix.IPPROTO_TCP), reject(unix.NFT_REJECT_TCP_RST, 0)),
 		newRule(chainRefuse, drop()),
 	) {

@@ -99,7 +99,8 @@ func outside(p netip.Prefix) step {
 	return masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpNeq, p.Masked().Addr().AsSlice())
 }
 
-// in must not be used on a set with counters, as a match would count.
+// in matches if the key is in a set. The set must have no counters, as a match would
+// count.
 func in(set *nftables.Set) step {
 	return step{&expr.Lookup{SourceRegister: reg, SetName: set.Name, SetID: set.ID}}
 }
@@ -123,15 +124,16 @@ func countIn(counter string) step {
 	return step{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: counter}}
 }
 
-// noRoomIn takes a place in a ledger, and matches if there was none.
-func noRoomIn(l ledger) step {
+// noRoomIn takes a token for a new address, and matches if there was none.
+func noRoomIn(l traffic) step {
 	return step{&expr.Objref{Type: unix.NFT_OBJECT_LIMIT, Name: l.room.Name}}
 }
 
-func ringDoorbell() step {
+// notify sends the Notifier a message, at most once in each notifyInterval.
+func notify() step {
 	return step{
-		&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(time.Second / ringInterval), Unit: expr.LimitTimeSecond, Burst: 1},
-		&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: doorbellGroup, QThreshold: 1},
+		&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(time.Second / notifyInterval), Unit: expr.LimitTimeSecond, Burst: 1},
+		&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: notifyGroup, QThreshold: 1},
 	}
 }
 

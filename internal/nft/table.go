@@ -33,7 +33,7 @@ const (
 	MaxHeld = 256
 )
 
-// Config is the shape of a table.
+// Config is what a table is made from.
 type Config struct {
 	// Port is where the gateway's transparent TCP and UDP sockets are bound.
 	// While they are not open, everything is refused.
@@ -82,7 +82,7 @@ type Table struct {
 	families []family // IPv4, then IPv6 once it is needed
 
 	stored     []entry // what the allowed sets hold
-	unsure     bool    // an update failed, perhaps after the kernel had applied it
+	dirty      bool    // an update failed, perhaps after the kernel had applied it
 	generation int     // of the newest allowed sets
 
 	expected Layout // as it was installed
@@ -100,7 +100,7 @@ func newTable(ns Namespace, config Config, allow []Element) (*Table, plan, error
 }
 
 // addTo queues the creation of the table.
-func (t *Table) addTo(d *draft) error {
+func (t *Table) addTo(d *encoder) error {
 	d.CreateTable(t.table)
 	d.AddObj(t.refusedTotal())
 	for _, chain := range chains(t.table) {
@@ -159,7 +159,7 @@ func (t *Table) EnableHold(hold time.Duration, standIns netip.Prefix) error {
 // extend installs what the table lacks of both families under config.
 func (t *Table) extend(c *conn, config Config) error {
 	both := []family{newFamily(t.table, ipv4(), config), newFamily(t.table, ipv6(), config)}
-	return t.reshape(c, func() error {
+	return t.trackLayout(c, func() error {
 		for i := range both {
 			add := both[i].addTo
 			if i < len(t.families) {
@@ -168,12 +168,12 @@ func (t *Table) extend(c *conn, config Config) error {
 				}
 				add = both[i].addHoldTo
 			}
-			if err := add(c.draft); err != nil {
+			if err := add(c.encoder); err != nil {
 				return err
 			}
 		}
 		c.FlushTable(t.table)
-		t.addRules(c.draft, both, config)
+		t.addRules(c.encoder, both, config)
 		if err := c.Flush(); err != nil {
 			return err
 		}
@@ -184,7 +184,7 @@ func (t *Table) extend(c *conn, config Config) error {
 
 // addRules queues every rule. What must last is kept in sets and named objects,
 // so the rules can be flushed and added again in any transaction.
-func (t *Table) addRules(d *draft, families []family, config Config) {
+func (t *Table) addRules(d *encoder, families []family, config Config) {
 	var rules []rule
 	for _, f := range families {
 		rules = append(rules, f.rules(config)...)

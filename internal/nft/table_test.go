@@ -50,7 +50,7 @@ func readRuleset(t *testing.T) ([]*nftables.Table, []*nftables.Chain) {
 }
 
 func TestEveryHookDropsByDefault(t *testing.T) {
-	b := newBed(t, nft.Config{})
+	b := newFixture(t, nft.Config{})
 	var chains []*nftables.Chain
 	ok(t, b.outer.Do(func() error {
 		_, chains = readRuleset(t)
@@ -103,7 +103,7 @@ func TestATableHoldsOneDescriptorAndLeaksNothing(t *testing.T) {
 	if err := table.Add(nft.Permanent(tcp("192.0.2.1:5"))...); err == nil {
 		t.Error("an overlapping element was added")
 	}
-	ok(t, get(table.Doorbell())(t).Close())
+	ok(t, get(table.Notifier())(t).Close())
 	if held := descriptors() - fds; held != 1 {
 		t.Errorf("a table holds %d descriptors, want 1", held)
 	}
@@ -157,15 +157,15 @@ func BenchmarkSetUp(b *testing.B) {
 func BenchmarkAddAndRemove(b *testing.B) {
 	testenv.RequireRoot(b)
 	for name, n := range map[string]int{"20": 20, "10000": 10_000} {
-		bed := buildBed(b, nft.Config{}, standIns(n))
+		f := buildFixture(b, nft.Config{}, standIns(n))
 		s := tcp("192.0.2.1:443")
 		b.Run(name, func(b *testing.B) {
 			var adding time.Duration
 			for b.Loop() {
 				start := time.Now()
-				ok(b, bed.Add(nft.Element{Span: s}))
+				ok(b, f.Add(nft.Element{Span: s}))
 				adding += time.Since(start)
-				ok(b, bed.Update([]policy.Span{s}, nil))
+				ok(b, f.Update([]policy.Span{s}, nil))
 			}
 			b.ReportMetric(float64(adding.Microseconds())/float64(b.N), "Add-µs")
 		})
@@ -177,10 +177,10 @@ func BenchmarkReplace(b *testing.B) {
 	testenv.RequireRoot(b)
 	for name, n := range map[string]int{"20": 20, "10000": 10_000} {
 		spans := standIns(n)
-		bed := buildBed(b, nft.Config{}, spans)
+		f := buildFixture(b, nft.Config{}, spans)
 		b.Run(name, func(b *testing.B) {
 			for b.Loop() {
-				ok(b, bed.Update(spans[:1], nft.Permanent(spans[0])))
+				ok(b, f.Update(spans[:1], nft.Permanent(spans[0])))
 			}
 		})
 	}
@@ -188,8 +188,8 @@ func BenchmarkReplace(b *testing.B) {
 
 func BenchmarkDrainNoRefusals(b *testing.B) {
 	testenv.RequireRoot(b)
-	bed := buildBed(b, nft.Config{}, nil)
+	f := buildFixture(b, nft.Config{}, nil)
 	for b.Loop() {
-		get(bed.DrainRefusals())(b)
+		get(f.DrainRefusals())(b)
 	}
 }

@@ -22,7 +22,7 @@ const maxRemembered = 4096
 type account struct {
 	usage *route.Usage
 
-	mu       sync.Mutex // guards the rest, usage's tokens, and every tab
+	mu       sync.Mutex // guards the rest, usage's tokens, and every reservation
 	limit    uint64
 	reserved uint64
 	// changed is closed when the limit changes or less is reserved. It is nil while nobody waits.
@@ -36,7 +36,8 @@ type charge struct {
 	estimate uint64
 }
 
-// open starts from the usage of earlier gateways, whose requests ended with them.
+// open starts from the usage that earlier gateways left, and charges the estimates of
+// the requests that ended with them.
 func (a *account) open(u *route.Usage) {
 	a.usage, a.charged = u, map[string]charge{}
 	atomic.AddUint64(&u.EstimatedTokens, atomic.SwapUint64(&u.PendingTokens, 0))
@@ -81,8 +82,8 @@ func (a *account) checkLocked() error {
 	return nil
 }
 
-// admit opens a tab for a request, once the requests under way leave room for one.
-func (a *account) admit(ctx context.Context, p prompt) (*tab, error) {
+// admit reserves for a request, once the requests under way leave room for it.
+func (a *account) admit(ctx context.Context, p prompt) (*reservation, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for {
@@ -90,7 +91,7 @@ func (a *account) admit(ctx context.Context, p prompt) (*tab, error) {
 			return nil, err
 		}
 		if a.limit == 0 || p.Output == 0 || a.used()+a.reserved < a.limit {
-			return a.newTab(p), nil
+			return a.newReservation(p), nil
 		}
 		if a.changed == nil {
 			a.changed = make(chan struct{})
@@ -108,11 +109,12 @@ func (a *account) admit(ctx context.Context, p prompt) (*tab, error) {
 	}
 }
 
-// force opens a tab for a reply that the upstream has begun already.
-func (a *account) force(p prompt) *tab {
+// reserveNow reserves without waiting, for a reply that the upstream has begun
+// already.
+func (a *account) reserveNow(p prompt) *reservation {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.newTab(p)
+	return a.newReservation(p)
 }
 
 // remember notes what a reply was charged. The caller holds mu.

@@ -17,7 +17,7 @@ import (
 
 func TestRequestsSentAllAtOnceOvershootTheBudgetByOneReply(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
-		b := newBed(t, h2, 250, func(w http.ResponseWriter, _ *http.Request) { send(w, opening+closing) })
+		b := newFixture(t, h2, 250, func(w http.ResponseWriter, _ *http.Request) { send(w, opening+closing) })
 		var refused atomic.Int32
 		var clients sync.WaitGroup
 		for range 20 {
@@ -38,7 +38,7 @@ func TestRequestsSentAllAtOnceOvershootTheBudgetByOneReply(t *testing.T) {
 
 func TestRequestsRunSideBySideWhileTheBudgetHasRoom(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
-		b := newBed(t, h2, 1_000_000, func(w http.ResponseWriter, r *http.Request) {
+		b := newFixture(t, h2, 1_000_000, func(w http.ResponseWriter, r *http.Request) {
 			send(w, opening)
 			<-r.Context().Done()
 		})
@@ -63,7 +63,7 @@ func TestHangingUpCancelsTheUpstreamAndIsChargedAnEstimate(t *testing.T) {
 			{opening + text, 0, 70, 1, 0}, // its path is not a model's
 		} {
 			cancelled := make(chan struct{})
-			b := newBed(t, h2, c.budget, func(w http.ResponseWriter, r *http.Request) {
+			b := newFixture(t, h2, c.budget, func(w http.ResponseWriter, r *http.Request) {
 				_, _ = io.Copy(io.Discard, r.Body)
 				send(w, c.stream)
 				<-r.Context().Done()
@@ -82,7 +82,7 @@ func TestHangingUpBeforeTheReplyCancelsTheUpstream(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		ctx, cancel := context.WithCancel(t.Context())
 		cancelled := make(chan struct{})
-		b := newBed(t, h2, 1000, func(_ http.ResponseWriter, r *http.Request) {
+		b := newFixture(t, h2, 1000, func(_ http.ResponseWriter, r *http.Request) {
 			_, _ = io.Copy(io.Discard, r.Body)
 			cancel()
 			<-r.Context().Done()
@@ -100,7 +100,7 @@ func TestHangingUpBeforeTheReplyCancelsTheUpstream(t *testing.T) {
 
 func TestEarlyRefusalOfALargeUploadReachesTheClient(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
-		b := newBed(t, h2, 1000, func(w http.ResponseWriter, _ *http.Request) {
+		b := newFixture(t, h2, 1000, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Connection", "close")
 			w.WriteHeader(http.StatusRequestEntityTooLarge)
 		})
@@ -117,7 +117,7 @@ func TestEarlyRefusalOfALargeUploadReachesTheClient(t *testing.T) {
 func TestWithdrawalEndsAStreamAndRotationDoesNot(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		rotated := make(chan struct{})
-		b := newBed(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
+		b := newFixture(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
 			send(w, opening)
 			<-rotated
 			send(w, closing)
@@ -141,7 +141,7 @@ func TestWebSocketIsCountedMaskedAndClosedAtTheBudget(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		padding := strings.Repeat(" ", 70_000)
 		done := `{"type":"response.done",` + padding + `"response":{"usage":{"input_tokens":70,"output_tokens":30}}}`
-		b := newBed(t, h2, 150, websocket.Handler(func(ws *websocket.Conn) {
+		b := newFixture(t, h2, 150, websocket.Handler(func(ws *websocket.Conn) {
 			for prompt := ""; websocket.Message.Receive(ws, &prompt) == nil; {
 				_ = websocket.Message.Send(ws, prompt+ws.Request().Header.Get("X-Api-Key"))
 				_ = websocket.Message.Send(ws, done)
@@ -166,7 +166,7 @@ func TestWebSocketIsCountedMaskedAndClosedAtTheBudget(t *testing.T) {
 
 func TestOnlyWebSocketIsUpgradedTo(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, "upgrade:"+r.Header.Get("Upgrade")) })
+	b := newFixture(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, "upgrade:"+r.Header.Get("Upgrade")) })
 	for protocol, want := range map[string]string{"h2c": "upgrade:", "websocket, h2c": "upgrade:", "websocket": "upgrade:websocket"} {
 		if got := b.text(b.post("", "Connection", "Upgrade", "Upgrade", protocol)); got != want {
 			t.Errorf("for %s got %q", protocol, got)

@@ -69,7 +69,7 @@ type Report struct {
 type Broker struct {
 	cfg      Config
 	server   *http.Server
-	incoming *handoff
+	incoming *connListener
 	slots    []slot
 	other    http.Handler
 	buffers  bufferPool
@@ -77,17 +77,18 @@ type Broker struct {
 	readAhead atomic.Int64
 }
 
-// A slot is a route for the sandbox's life, through any number of changes.
+// A slot is the state of a route that lasts for the sandbox's life, through any number
+// of changes.
 type slot struct {
 	name     string
 	account  account
 	endpoint atomic.Pointer[endpoint]
 }
 
-// New returns a Broker whose goroutines last until Close. net/http may quote an
-// upstream in the process's default log, which should therefore be silenced.
+// New returns a Broker whose goroutines last until Close. Silence the process's
+// default log first, since net/http may quote an upstream there.
 func New(cfg Config) *Broker {
-	b := &Broker{cfg: cfg, incoming: newHandoff(), slots: make([]slot, len(cfg.Routes))}
+	b := &Broker{cfg: cfg, incoming: newConnListener(), slots: make([]slot, len(cfg.Routes))}
 	for i, r := range cfg.Routes {
 		b.slots[i].name = r.Name
 		b.slots[i].account.open(&cfg.Usage[i])
@@ -158,13 +159,13 @@ func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, pat
 	x := &exchange{path: path, request: r, account: &s.account, report: b.cfg.Report, buffers: &b.buffers, readAhead: &b.readAhead}
 	defer x.allowance.settle()
 
-	if !b.judge(w, x, s.endpoint.Load()) {
+	if !b.authorize(w, x, s.endpoint.Load()) {
 		return
 	}
 	_, base := x.Split()
 	err := s.account.check()
 	if err == nil {
-		x.tab, err = s.account.admit(r.Context(), promptOf(r, body, base+path, s.account.hasBudget()))
+		x.reservation, err = s.account.admit(r.Context(), promptOf(r, body, base+path, s.account.hasBudget()))
 	}
 	if errors.Is(err, context.Canceled) {
 		panic(http.ErrAbortHandler) // a client that has only half-closed must not take silence for a success
@@ -173,17 +174,17 @@ func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, pat
 		return
 	}
 	// The route may have changed while the request waited.
-	if now := s.endpoint.Load(); now != x.endpoint && !b.judge(w, x, now) {
-		x.tab.close(unserved)
+	if now := s.endpoint.Load(); now != x.endpoint && !b.authorize(w, x, now) {
+		x.reservation.close(unserved)
 		return
 	}
 	atomic.AddUint64(&s.account.usage.Requests, 1)
 	x.run(w, body)
 }
 
-// judge gives x its endpoint, and charges the request to the quota for that upstream.
-// If it reports false, it has answered.
-func (b *Broker) judge(w http.ResponseWriter, x *exchange, e *endpoint) bool {
+// authorize checks a request against an endpoint, and charges it to the quota for that
+// upstream. If it reports false, it has answered the request.
+func (b *Broker) authorize(w http.ResponseWriter, x *exchange, e *endpoint) bool {
 	x.endpoint = e
 	x.allowance.settle()
 	if err := e.permits(x.request, x.path); err != nil {

@@ -15,7 +15,7 @@ import (
 )
 
 // awaitWaiter returns once a request is waiting for the budget.
-func (b *bed) awaitWaiter() {
+func (b *fixture) awaitWaiter() {
 	b.t.Helper()
 	a := &b.broker.slots[0].account
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
@@ -41,7 +41,7 @@ func TestLargeRepliesInParallelOvershootTheBudgetByOneAtMost(t *testing.T) {
 		t.Run(body, func(t *testing.T) {
 			t.Parallel()
 			proceed := make(chan struct{})
-			b := newBed(t, true, 100_000, func(w http.ResponseWriter, _ *http.Request) {
+			b := newFixture(t, true, 100_000, func(w http.ResponseWriter, _ *http.Request) {
 				<-proceed
 				send(w, `{"usage":{"input_tokens":10,"output_tokens":64000}}`)
 			})
@@ -60,7 +60,7 @@ func TestLargeRepliesInParallelOvershootTheBudgetByOneAtMost(t *testing.T) {
 
 func TestReportedInputFreesItsReservation(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 10_000, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 10_000, func(w http.ResponseWriter, r *http.Request) {
 		answerWith(opening)(w, r)
 		<-r.Context().Done()
 	})
@@ -71,7 +71,7 @@ func TestReportedInputFreesItsReservation(t *testing.T) {
 
 func TestRequestThatIsGivenUpWhileItWaitsIsNeverSent(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
 		answerWith(opening)(w, r)
 		<-r.Context().Done()
 	})
@@ -95,7 +95,7 @@ func TestRequestThatIsGivenUpWhileItWaitsIsNeverSent(t *testing.T) {
 
 func TestBodyThatWasReadAheadArrivesWholeAndIsFreed(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 1<<40, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 1<<40, func(w http.ResponseWriter, r *http.Request) {
 		n, _ := io.Copy(io.Discard, r.Body)
 		send(w, fmt.Sprint(n))
 	})
@@ -123,7 +123,7 @@ func TestReplyWithNoFiguresIsEstimated(t *testing.T) {
 		{"/v1/messages/count_tokens", `{"input_tokens":5}`, 1000, 0},
 		{"/app.git/git-upload-pack", chat + "}", 0, 0},
 	} {
-		b := newBed(t, true, c.budget, answerWith(c.reply))
+		b := newFixture(t, true, c.budget, answerWith(c.reply))
 		b.text(b.call(http.MethodPost, c.path, strings.NewReader(strings.Repeat("x", 40))))
 		b.wantTokens(0, 0, c.estimated)
 	}
@@ -133,7 +133,7 @@ func TestAbandonedReplyThatIsNotStreamedIsChargedItsLimit(t *testing.T) {
 	t.Parallel()
 	for body, estimated := range map[string]uint64{`{"max_tokens":500}`: 4 + 500, `{"max_tokens":500,"stream":true}`: 8} {
 		ctx, cancel := context.WithCancel(t.Context())
-		b := newBed(t, true, 1000, func(_ http.ResponseWriter, r *http.Request) {
+		b := newFixture(t, true, 1000, func(_ http.ResponseWriter, r *http.Request) {
 			_, _ = io.Copy(io.Discard, r.Body)
 			cancel()
 			<-r.Context().Done()
@@ -149,7 +149,7 @@ func TestAbandonedReplyThatIsNotStreamedIsChargedItsLimit(t *testing.T) {
 
 func TestBackgroundReplyIsEstimatedUntilItIsFetchedAndThenCountedOnce(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
 		if r.Method == http.MethodPost {
 			answerWith(`{"id":"resp_1","status":"queued","usage":null}`)(w, r)
 		} else {
@@ -169,7 +169,7 @@ func TestWebSocketsInParallelOvershootTheBudgetByOneReplyAtMost(t *testing.T) {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			t.Parallel()
 			proceed := make(chan struct{})
-			b := newBed(t, false, 100_000, websocket.Handler(func(ws *websocket.Conn) {
+			b := newFixture(t, false, 100_000, websocket.Handler(func(ws *websocket.Conn) {
 				for text := ""; websocket.Message.Receive(ws, &text) == nil; {
 					if strings.Contains(text, "session.update") {
 						continue
@@ -204,7 +204,7 @@ func TestWebSocketsInParallelOvershootTheBudgetByOneReplyAtMost(t *testing.T) {
 
 func TestWebSocketRepliesAreEachChargedOnceHoweverTheyEnd(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, false, 1000, websocket.Handler(func(ws *websocket.Conn) {
+	b := newFixture(t, false, 1000, websocket.Handler(func(ws *websocket.Conn) {
 		for _, replies := range [][]string{
 			{`{"type":"error"}`},
 			{

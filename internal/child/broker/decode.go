@@ -20,7 +20,7 @@ const (
 	maxZstdWindow = 8 << 20
 )
 
-// decoderFor returns nil for a content coding that cannot be read.
+// decoderFor returns the decompressor for a content coding, or nil if there is none.
 func decoderFor(coding string) func(*recorder) (io.Reader, error) {
 	switch strings.ToLower(strings.TrimSpace(coding)) {
 	case "gzip", "x-gzip":
@@ -54,8 +54,8 @@ type piece struct {
 	err              error
 }
 
-// A decoder reads a body together with its meaning. From where that cannot be
-// decoded, it reads the bytes as they are: the reply is the client's to judge.
+// A decoder reads a body both as it was sent and decompressed. If decompression fails
+// it passes the remaining bytes on as they are, for the client to deal with.
 type decoder struct {
 	body     io.Reader
 	open     func(*recorder) (io.Reader, error)
@@ -97,8 +97,8 @@ func (d *decoder) next() piece {
 	return p
 }
 
-// A recorder keeps what a decompressor takes. It has ReadByte so that flate takes
-// no more than it needs.
+// A recorder keeps the bytes that a decompressor reads. It has ReadByte so that flate
+// reads no more than it needs.
 type recorder struct {
 	source   *bufio.Reader
 	consumed []byte
@@ -119,7 +119,7 @@ func (r *recorder) ReadByte() (byte, error) {
 	return c, r.note(err)
 }
 
-// note keeps the body's own error apart from those of decoding.
+// note records an error of the body itself, to tell it from an error of decompression.
 func (r *recorder) note(err error) error {
 	if err != nil && (r.err == nil || errors.Is(r.err, io.EOF)) {
 		r.err = err

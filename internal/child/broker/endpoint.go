@@ -91,7 +91,7 @@ func (l *link) close() {
 	l.transport.CloseIdleConnections()
 }
 
-// permits says why a request may not pass, if so.
+// permits returns an error if the route does not permit a request.
 func (e *endpoint) permits(r *http.Request, path string) error {
 	if e.Withdrawn {
 		return errWithdrawn

@@ -18,8 +18,8 @@ func spentStatus(path string) int {
 	return http.StatusPaymentRequired
 }
 
-// writeError answers in a shape from which the SDKs of Anthropic, OpenAI and Google
-// all take the message.
+// writeError answers with JSON from which the SDKs of Anthropic, OpenAI and Google all
+// take the message.
 func writeError(w http.ResponseWriter, status int, code, message string) {
 	h := w.Header()
 	clear(h)

@@ -27,12 +27,12 @@ type exchange struct {
 	readAhead *atomic.Int64
 
 	// The rest is set once the request has been let through.
-	tab      *tab
-	ctx      context.Context
-	cancel   context.CancelFunc
-	body     *requestBody
-	response *http.Response // nil until there is one
-	finished sync.Once
+	reservation *reservation
+	ctx         context.Context
+	cancel      context.CancelFunc
+	body        *requestBody
+	response    *http.Response // nil until there is one
+	finished    sync.Once
 }
 
 // refuse answers a request that may not pass.
@@ -52,13 +52,13 @@ func (x *exchange) refuse(w http.ResponseWriter, outcome Outcome, err error) {
 func (x *exchange) countSent(n int)     { atomic.AddUint64(&x.account.usage.TxBytes, uint64(n)) }
 func (x *exchange) countReceived(n int) { atomic.AddUint64(&x.account.usage.RxBytes, uint64(n)) }
 
-// sending comes before n more bytes of the body are sent, and may forbid that.
+// sending is called before n more bytes of the body are sent. An error stops them.
 func (x *exchange) sending(n int, last bool) error {
 	if err := x.allowance.spend(int64(n)); err != nil {
 		return err
 	}
 	x.countSent(n)
-	x.tab.sent(n, last)
+	x.reservation.sent(n, last)
 	return nil
 }
 
@@ -91,7 +91,7 @@ func (x *exchange) run(w http.ResponseWriter, body io.ReadCloser) {
 func (x *exchange) answer(res *http.Response) error {
 	x.response = res
 	if res.StatusCode >= http.StatusMultipleChoices {
-		x.tab.close(unserved)
+		x.reservation.close(unserved)
 	}
 	if location := res.Header.Get("Location"); location != "" {
 		res.Header.Set("Location", x.relocate(location))
@@ -118,7 +118,7 @@ func (x *exchange) replyBody() io.ReadCloser {
 	body.decompress = true
 	h.Del("Content-Encoding")
 	h.Del("Content-Length")
-	return &relinker{ReadCloser: body, from: []byte(x.URL), to: []byte("http://" + x.request.Host + "/" + x.Name)}
+	return &urlRewriter{ReadCloser: body, from: []byte(x.URL), to: []byte("http://" + x.request.Host + "/" + x.Name)}
 }
 
 func (x *exchange) cleanHeader(h http.Header) {
@@ -127,8 +127,8 @@ func (x *exchange) cleanHeader(h http.Header) {
 	x.secrets.maskHeader(h)
 }
 
-// relocate has a redirect that stays beneath the route's URL lead through the
-// route, and any other say in full where it goes.
+// relocate rewrites a redirect's Location. One beneath the route's URL leads through
+// the route, and any other becomes absolute.
 func (x *exchange) relocate(location string) string {
 	from, err := url.Parse(x.URL + x.path)
 	if err != nil {
@@ -153,7 +153,7 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 		// A client that has only half-closed must not take silence for a success.
 		panic(http.ErrAbortHandler)
 	}
-	x.tab.close(unserved)
+	x.reservation.close(unserved)
 	if refused := x.allowance.err(); refused != nil {
 		x.refuse(w, OverQuota, refused)
 		return
@@ -169,7 +169,8 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	writeError(w, status, code, fmt.Sprintf("route %s: cannot reach %s: %s", x.Name, x.Target(), detail))
 }
 
-// failed reports an error, and returns what may be said of it.
+// failed reports an error, and returns a description that is safe to show the
+// workload.
 func (x *exchange) failed(err error) string {
 	// net/http quotes what it cannot parse, in part and escaped, which masking would miss.
 	detail, _, _ := strings.Cut(err.Error(), ` "`)
@@ -178,13 +179,14 @@ func (x *exchange) failed(err error) string {
 	return detail
 }
 
-// finish closes the books. Only the first call counts.
+// finish settles the request's charges for tokens and bytes. Only the first call
+// counts.
 func (x *exchange) finish(how ending) {
 	x.finished.Do(func() {
 		if x.response == nil && !x.body.ended.Load() {
 			how = unserved
 		}
-		x.tab.close(how)
+		x.reservation.close(how)
 		if x.response != nil {
 			if refused := x.allowance.err(); refused != nil && x.response.StatusCode != http.StatusSwitchingProtocols {
 				x.report(Report{Outcome: OverQuota, Route: x.Name, Detail: refused.Error(), Err: refused})
@@ -217,8 +219,8 @@ func (w replyWriter) WriteHeader(status int) {
 
 func (w replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// A bufferPool spares each request its largest allocation. The gateway's heap is
-// so small that these would otherwise set the pace of its collections.
+// A bufferPool reuses the copy buffer, which is each request's largest allocation. The
+// gateway's heap is so small that these would otherwise cause most of its collections.
 type bufferPool struct{ pool sync.Pool }
 
 type copyBuffer = [32 << 10]byte

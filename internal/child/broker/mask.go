@@ -93,5 +93,6 @@ func (m *masker) flush() []byte {
 	return rest
 }
 
-// inWord leaves out what events and JSON end with, so that they never wait.
+// inWord reports whether c can be part of a word that is held back. The bytes that end
+// events and JSON cannot, so those are never delayed.
 func inWord(c byte) bool { return c > ' ' && c <= '~' && c != '"' && c != '}' }

@@ -30,7 +30,7 @@ type prompt struct {
 	fetches string
 }
 
-// bound returns the most that it may cost.
+// bound returns the most tokens that the request may cost.
 func (p *prompt) bound() uint64 { return p.Input + p.Output + p.Loop }
 
 // generates reports whether a path is one at which a vendor's API runs a model.
@@ -71,7 +71,7 @@ type readAhead struct {
 	bytes []byte
 }
 
-// add always keeps p, and returns an error if the total is then over its bound.
+// add appends p, and returns an error if the shared total is then over its bound.
 func (h *readAhead) add(p []byte) error {
 	h.bytes = append(h.bytes, p...)
 	if h.total.Add(int64(len(p))) > maxReadAhead {

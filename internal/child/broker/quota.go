@@ -39,7 +39,8 @@ func (a *allowance) prepay(n int64) error {
 	return err
 }
 
-// spend comes before n bytes are sent, and returns an error if they may not be.
+// spend charges for n bytes that are about to be sent, and returns an error if they
+// may not be.
 func (a *allowance) spend(n int64) error {
 	if a.quota == nil {
 		return nil
@@ -60,7 +61,7 @@ func (a *allowance) err() error {
 	return a.refused
 }
 
-// settle returns what was prepaid and not sent.
+// settle refunds the bytes that were prepaid and not sent.
 func (a *allowance) settle() {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -17,8 +17,8 @@ func hasLinks(res *http.Response) bool {
 		(strings.HasSuffix(kind, "json") || strings.HasSuffix(kind, "html"))
 }
 
-// A relinker replaces a route's URL with its address inside the sandbox.
-type relinker struct {
+// A urlRewriter replaces a route's URL with its address inside the sandbox.
+type urlRewriter struct {
 	io.ReadCloser
 	from, to []byte
 
@@ -26,7 +26,7 @@ type relinker struct {
 	err     error
 }
 
-func (r *relinker) Read(p []byte) (int, error) {
+func (r *urlRewriter) Read(p []byte) (int, error) {
 	for r.out.Len() == 0 && len(p) > 0 {
 		if r.err != nil {
 			return 0, r.err
@@ -39,7 +39,7 @@ func (r *relinker) Read(p []byte) (int, error) {
 	return r.out.Read(p)
 }
 
-func (r *relinker) replace() {
+func (r *urlRewriter) replace() {
 	for {
 		before, after, found := bytes.Cut(r.in.Bytes(), r.from)
 		if !found || len(after) == 0 {

@@ -56,7 +56,8 @@ func (r *reply) Read(p []byte) (int, error) {
 	return r.out.Read(p)
 }
 
-// await reports false if bytes have been held back for long enough.
+// await returns the next piece. It reports false if none came before the held-back
+// bytes were due.
 func (r *reply) await() (piece, bool) {
 	var patience <-chan time.Time
 	if r.masker.held > 0 {
@@ -82,7 +83,7 @@ func (r *reply) await() (piece, bool) {
 func (r *reply) take(p piece) {
 	x := r.x
 	r.scanner.Scan(p.plain)
-	x.tab.read(r.scanner.Reading())
+	x.reservation.read(r.scanner.Reading())
 	if r.compressed && !p.decoded {
 		r.release()
 	}

@@ -65,7 +65,7 @@ func TestEventsArriveOneByOneByteForByteAndCountedInEveryCoding(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		for _, coding := range codings() {
 			wire, heard := compress(coding, opening, closing), make(chan struct{})
-			b := newBed(t, h2, 0, func(w http.ResponseWriter, _ *http.Request) {
+			b := newFixture(t, h2, 0, func(w http.ResponseWriter, _ *http.Request) {
 				w.Header().Set("Content-Encoding", coding)
 				send(w, wire[0])
 				<-heard
@@ -91,7 +91,7 @@ func TestLargeReplyIsCountedWhereverItsUsageStands(t *testing.T) {
 		}
 		for _, coding := range codings() {
 			wire := compress(coding, `{"text":"`+text.String()+`","usage":{"prompt_tokens":7,"completion_tokens":3}}`)[0]
-			b := newBed(t, h2, 100, func(w http.ResponseWriter, _ *http.Request) {
+			b := newFixture(t, h2, 100, func(w http.ResponseWriter, _ *http.Request) {
 				w.Header().Set("Content-Encoding", coding)
 				w.Header().Set("Content-Length", strconv.Itoa(len(wire)))
 				send(w, wire)
@@ -109,7 +109,7 @@ func TestReplyThatCannotBeDecodedPassesAsItIs(t *testing.T) {
 	for _, coding := range append(codings(), "compress") {
 		whole := compress(coding, `{"other":"`+rand.Text()+`"}`)[0]
 		for _, wire := range []string{"", "not compressed at all", whole[:len(whole)/2], whole + "and more"} {
-			b := newBed(t, true, 100, func(w http.ResponseWriter, _ *http.Request) {
+			b := newFixture(t, true, 100, func(w http.ResponseWriter, _ *http.Request) {
 				w.Header().Set("Content-Encoding", coding)
 				send(w, wire)
 			})
@@ -125,7 +125,7 @@ func TestStreamThatPausesInAWordIsNotHeldUp(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		for _, coding := range codings() {
 			wire := compress(coding, "Password:", "")
-			b := newBed(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
+			b := newFixture(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
 				w.Header().Set("Content-Encoding", coding)
 				send(w, wire[0])
 				<-r.Context().Done()
@@ -139,7 +139,7 @@ func TestReplyCutShortUpstreamIsCutShortInside(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
 		for _, coding := range codings() {
 			heard := make(chan struct{})
-			b := newBed(t, h2, 0, func(w http.ResponseWriter, _ *http.Request) {
+			b := newFixture(t, h2, 0, func(w http.ResponseWriter, _ *http.Request) {
 				w.Header().Set("Content-Encoding", coding)
 				send(w, compress(coding, opening, closing)[0])
 				<-heard
@@ -157,7 +157,7 @@ func TestReplyCutShortUpstreamIsCutShortInside(t *testing.T) {
 
 func TestEchoedSecretNeverArrives(t *testing.T) {
 	onBothProtocols(t, func(t *testing.T, h2 bool) {
-		b := newBed(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
+		b := newFixture(t, h2, 0, func(w http.ResponseWriter, r *http.Request) {
 			key, coding := r.Header.Get("X-Api-Key"), r.Header.Get("Accept-Encoding")
 			w.Header().Set("Content-Encoding", coding)
 			w.Header().Set("Set-Cookie", "session=1")
@@ -188,7 +188,7 @@ func TestEchoedSecretNeverArrives(t *testing.T) {
 
 func TestMalformedReplyIsNotQuoted(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, false, 0, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, false, 0, func(w http.ResponseWriter, r *http.Request) {
 		if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
 			_, _ = fmt.Fprintf(conn, "HTTP/1.1 %s\r\n\r\n", r.Header.Get("X-Api-Key")[1:])
 			_ = conn.Close()
@@ -214,7 +214,7 @@ func TestLinksLeadThroughTheRouteOnlyIfAsked(t *testing.T) {
 	t.Parallel()
 	const document = `{"a":"https://example.com/a.tgz","b":"https://example.com.test/b","c":"https://example.com"}`
 	const want = `{"a":"http://inside/api/a.tgz","b":"https://example.com.test/b","c":"http://inside/api"}`
-	b := newBed(t, true, 0, func(w http.ResponseWriter, _ *http.Request) {
+	b := newFixture(t, true, 0, func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/vnd.npm.install-v1+json")
 		w.Header().Set("Content-Encoding", "gzip")
 		_, _ = io.WriteString(w, compress("gzip", document)[0])
@@ -227,7 +227,7 @@ func TestLinksLeadThroughTheRouteOnlyIfAsked(t *testing.T) {
 	if got := b.text(b.post("")); got != want {
 		t.Errorf("got %s", got)
 	}
-	bytewise := &relinker{ReadCloser: io.NopCloser(iotest.OneByteReader(strings.NewReader(document))), from: []byte(b.route.URL), to: []byte("http://inside/api")}
+	bytewise := &urlRewriter{ReadCloser: io.NopCloser(iotest.OneByteReader(strings.NewReader(document))), from: []byte(b.route.URL), to: []byte("http://inside/api")}
 	check(t, iotest.TestReader(bytewise, []byte(want)))
 }
 

@@ -17,7 +17,7 @@ import (
 
 func TestSpaceFromHTTP2NeverReachesARequestLine(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, r.RequestURI) })
+	b := newFixture(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, r.RequestURI) })
 	b.route.Scopes = []route.Scope{{Paths: []string{"/*.git"}}}
 	b.broker.Update([]route.Route{b.route})
 	transport := b.client.Transport.(*http.Transport)
@@ -50,7 +50,7 @@ func TestRequestThatWaitedIsJudgedByTheRouteAsItThenIs(t *testing.T) {
 	t.Parallel()
 	for path, want := range map[string]int{"/v1": http.StatusOK, "/other": http.StatusForbidden} {
 		var arrived atomic.Uint64
-		b := newBed(t, true, 1000, func(http.ResponseWriter, *http.Request) { arrived.Add(1) })
+		b := newFixture(t, true, 1000, func(http.ResponseWriter, *http.Request) { arrived.Add(1) })
 		ahead, err := b.broker.slots[0].account.admit(t.Context(), prompt{Request: usage.Opaque()})
 		check(t, err)
 		ctx := waitingContext{t.Context(), sync.OnceFunc(func() {
@@ -78,7 +78,7 @@ func TestGooglesQueryNamesNoOtherMethodOrHeader(t *testing.T) {
 
 func TestFieldMaskThatKeepsTheOutputIsChargedForTheInput(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 1000, func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		send(w, `{"usageMetadata":{"candidatesTokenCount":3}}`)
 	})
@@ -88,7 +88,7 @@ func TestFieldMaskThatKeepsTheOutputIsChargedForTheInput(t *testing.T) {
 
 func TestTokenInTheUsersPlaceIsMasked(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, true, 0, func(w http.ResponseWriter, r *http.Request) {
+	b := newFixture(t, true, 0, func(w http.ResponseWriter, r *http.Request) {
 		user, _, _ := r.BasicAuth()
 		send(w, "no user "+user+".")
 	})

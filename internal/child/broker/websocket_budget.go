@@ -10,31 +10,32 @@ import (
 	"github.com/cordon/cordon/internal/child/broker/usage"
 )
 
-// A conversation charges the replies on one WebSocket to an account, each with a tab
+// A conversation charges the replies on one WebSocket to an account, each with a reservation
 // of its own. One goroutine calls prompt, and another read and endMessage.
 type conversation struct {
 	account *account
 	// scanner has the reply that is being read, which is charged to current.
 	scanner usage.Scanner
-	current *tab
+	current *reservation
 	// begun counts the replies that the server has announced and not ended.
 	begun int
 
-	mu   sync.Mutex
-	tabs []*tab // of the replies that are awaited
+	mu           sync.Mutex
+	reservations []*reservation // of the replies that are awaited
 	// unclaimed counts the bytes of the messages that the next reply will have read.
 	unclaimed int
 	closed    bool
 }
 
-// prompt returns once the workload's message may be sent.
+// prompt reserves for a message of the workload's, and returns once the message may be
+// sent.
 func (c *conversation) prompt(ctx context.Context, message []byte) error {
 	p := promptIn(message)
 	c.mu.Lock()
 	c.unclaimed += len(message)
 	// A message of no known type, such as a piece of audio, is taken for a part of the
 	// prompt that is under way.
-	continues := p.Output == 0 || !p.Typed && !p.Limited && len(c.tabs) > 0
+	continues := p.Output == 0 || !p.Typed && !p.Limited && len(c.reservations) > 0
 	c.mu.Unlock()
 	if continues {
 		return nil
@@ -46,7 +47,7 @@ func (c *conversation) prompt(ctx context.Context, message []byte) error {
 	return err
 }
 
-func (c *conversation) add(t *tab) {
+func (c *conversation) add(t *reservation) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -54,14 +55,14 @@ func (c *conversation) add(t *tab) {
 		return
 	}
 	t.sent(c.unclaimed, true)
-	c.tabs, c.unclaimed = append(c.tabs, t), 0
+	c.reservations, c.unclaimed = append(c.reservations, t), 0
 }
 
 // awaited returns how many replies have yet to end.
 func (c *conversation) awaited() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return len(c.tabs)
+	return len(c.reservations)
 }
 
 // read takes a part of one of the server's messages.
@@ -70,14 +71,14 @@ func (c *conversation) read(p []byte) {
 	reading := c.scanner.Reading()
 	if c.current == nil {
 		c.mu.Lock()
-		if len(c.tabs) > 0 {
+		if len(c.reservations) > 0 {
 			// Replies may end in any order, so the larger reservations are kept longest.
-			c.current = slices.MinFunc(c.tabs, func(a, b *tab) int { return cmp.Compare(a.prompt.bound(), b.prompt.bound()) })
+			c.current = slices.MinFunc(c.reservations, func(a, b *reservation) int { return cmp.Compare(a.prompt.bound(), b.prompt.bound()) })
 		}
 		c.mu.Unlock()
 	}
 	if c.current == nil && reading.Tokens != (usage.Tokens{}) {
-		c.current = c.account.force(prompt{})
+		c.current = c.account.reserveNow(prompt{})
 		c.add(c.current)
 	}
 	if c.current != nil {
@@ -96,7 +97,7 @@ func (c *conversation) endMessage() bool {
 		if c.begun++; c.begun > c.awaited() {
 			p := prompt{Request: usage.Opaque(), estimated: true}
 			p.Stream = true
-			c.add(c.account.force(p))
+			c.add(c.account.reserveNow(p))
 		}
 		return false
 	case "response.completed", "response.done", "response.failed", "response.incomplete", "interaction.completed", "interaction.cancelled":
@@ -117,7 +118,7 @@ func (c *conversation) endMessage() bool {
 	}
 	if t := c.current; t != nil {
 		c.mu.Lock()
-		c.tabs = slices.DeleteFunc(c.tabs, func(other *tab) bool { return other == t })
+		c.reservations = slices.DeleteFunc(c.reservations, func(other *reservation) bool { return other == t })
 		c.mu.Unlock()
 		t.close(how)
 	}
@@ -129,8 +130,8 @@ func (c *conversation) endMessage() bool {
 func (c *conversation) close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, t := range c.tabs {
+	for _, t := range c.reservations {
 		t.close(cutShort)
 	}
-	c.tabs, c.closed = nil, true
+	c.reservations, c.closed = nil, true
 }

@@ -6,19 +6,16 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-const (
-	dialTimeout = 30 * time.Second
-	// attemptDelay is the head start of each address over the next (RFC 8305).
-	attemptDelay = 250 * time.Millisecond
-)
+const dialTimeout = 30 * time.Second
 
-// addressesOf resolves a target.
+// addressesOf returns a target's real addresses.
 func (g *gateway) addressesOf(ctx context.Context, t policy.Target, deadline time.Time) ([]netip.Addr, error) {
 	switch t.Name {
 	case "":
@@ -41,7 +38,7 @@ func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
 	if err != nil {
 		return nil, err
 	}
-	passed, refused := f.screen(addrs)
+	passed, refused := f.guardAll(addrs)
 	if len(passed) == 0 {
 		return nil, refused
 	}
@@ -49,7 +46,7 @@ func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
 }
 
 // dial connects to the flow's target.
-func (f *flow) dial() (*socket, error) {
+func (f *flow) dial() (*sock.Socket, error) {
 	if proxy := f.chooseProxy(); proxy != nil {
 		return f.dialThrough(proxy)
 	}
@@ -58,21 +55,21 @@ func (f *flow) dial() (*socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	server, addr, err := dialFirst(f.ctx, addrs, f.target.Port, deadline)
+	server, addr, err := sock.DialFirst(f.ctx, addrs, f.target.Port, deadline)
 	if err != nil {
-		return nil, &incident{Kind: UpstreamFailed, Target: f.target, Address: addr, Detail: plainly(err)}
+		return nil, &flowError{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Address: addr, Detail: errorText(err)}
 	}
 	f.own(server)
-	f.settle(addr)
+	f.setReached(addr)
 	if !f.broker {
-		f.noteConnected(addr, "")
+		f.reportConnected(addr, "")
 	}
 	return server, nil
 }
 
 // dialThrough asks the proxy for a tunnel.
-func (f *flow) dialThrough(proxy *policy.Proxy) (*socket, error) {
-	addr, err := f.screenForProxy()
+func (f *flow) dialThrough(proxy *policy.Proxy) (*sock.Socket, error) {
+	addr, err := f.guardForProxy()
 	if err != nil {
 		return nil, err
 	}
@@ -83,24 +80,24 @@ func (f *flow) dialThrough(proxy *policy.Proxy) (*socket, error) {
 		return nil, proxyFailed(proxy, err)
 	}
 	if err := tunnel(ctx, proxy, conn, f.target); err != nil {
-		conn.close()
+		conn.Close()
 		return nil, proxyFailed(proxy, err)
 	}
-	f.noteConnected(addr, "through the proxy")
+	f.reportConnected(addr, "through the proxy")
 	f.own(conn)
 	return conn, nil
 }
 
-// screenForProxy leaves the name to the proxy, which may be the only one who can
-// resolve it. Whatever this host knows of the name must pass the guard, and all
-// of it, because the choice among addresses is the proxy's. It returns the first
-// address, if one is known.
-func (f *flow) screenForProxy() (first netip.Addr, err error) {
+// guardForProxy applies the address guard to a flow that goes through the proxy, which
+// may be alone in being able to resolve the name. Every address that this host knows
+// for the name must pass, because the proxy chooses among them. It returns the first
+// such address, if any.
+func (f *flow) guardForProxy() (first netip.Addr, err error) {
 	known := []netip.Addr{f.target.Addr}
 	if f.target.Name != "" {
-		known = f.g.resolver.Glance(f.ctx, f.target.Name)
+		known = f.g.resolver.QuickLookup(f.ctx, f.target.Name)
 	}
-	if _, refused := f.screen(known); refused != nil {
+	if _, refused := f.guardAll(known); refused != nil {
 		return first, refused
 	}
 	if len(known) > 0 {
@@ -109,72 +106,18 @@ func (f *flow) screenForProxy() (first netip.Addr, err error) {
 	return first, nil
 }
 
-func (g *gateway) dialProxy(ctx context.Context, proxy *policy.Proxy) (*socket, error) {
+func (g *gateway) dialProxy(ctx context.Context, proxy *policy.Proxy) (*sock.Socket, error) {
 	deadline := time.Now().Add(dialTimeout)
 	addrs, err := g.addressesOf(ctx, proxy.Server, deadline)
 	if err != nil {
 		return nil, err
 	}
-	conn, _, err := dialFirst(ctx, addrs, proxy.Server.Port, deadline)
+	conn, _, err := sock.DialFirst(ctx, addrs, proxy.Server.Port, deadline)
 	return conn, err
 }
 
-// dialFirst returns the first connection that succeeds. Each address is tried
-// once the one before it has failed or had its head start. After a failure, the
-// address is the one that the error is about.
-func dialFirst(ctx context.Context, addrs []netip.Addr, port uint16, deadline time.Time) (*socket, netip.Addr, error) {
-	type outcome struct {
-		conn *socket
-		addr netip.Addr
-		err  error
-	}
-	if len(addrs) == 1 {
-		conn, err := connect(ctx, netip.AddrPortFrom(addrs[0], port), deadline)
-		return conn, addrs[0], err
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	attempt := func(addr netip.Addr) outcome {
-		conn, err := connect(ctx, netip.AddrPortFrom(addr, port), deadline)
-		return outcome{conn, addr, err}
-	}
-
-	outcomes := make(chan outcome, len(addrs))
-	var attempts sync.WaitGroup
-	defer func() {
-		cancel()
-		attempts.Wait()
-		close(outcomes)
-		for late := range outcomes {
-			if late.err == nil {
-				late.conn.close()
-			}
-		}
-	}()
-	var first outcome
-	for started, failed := 0, 0; failed < len(addrs); {
-		var next <-chan time.Time
-		if started < len(addrs) {
-			addr := addrs[started]
-			attempts.Go(func() { outcomes <- attempt(addr) })
-			started++
-			next = time.After(attemptDelay)
-		}
-		select {
-		case <-next:
-		case o := <-outcomes:
-			if o.err == nil {
-				return o.conn, o.addr, nil
-			}
-			if failed++; first.err == nil || o.addr == addrs[0] {
-				first = o
-			}
-		}
-	}
-	return nil, first.addr, first.err
-}
-
-// plainly drops the addresses and call names that package net wraps an error in.
-func plainly(err error) string {
+// errorText drops the addresses and call names that package net wraps an error in.
+func errorText(err error) string {
 	if e, ok := errors.AsType[*os.SyscallError](err); ok {
 		return e.Err.Error()
 	}

@@ -5,60 +5,61 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // setPolicy puts the supervisor's policy in force, and returns once all that it
 // forbids is cut.
-func (g *gateway) setPolicy(snapshot policy.Snapshot, ends Ends) error {
+func (g *gateway) setPolicy(snapshot policy.Snapshot, expiries gatewaymsg.Expiries) error {
 	p, err := policy.Restore(snapshot)
 	if err != nil {
 		return err
 	}
 	g.enforcing.Lock()
 	defer g.enforcing.Unlock()
-	g.ends = ends
-	g.enforce(g.withoutLapsed(p))
-	// Not so when a grant lapses: the supervisor may just have renewed it, and
-	// would not send the listener again. Its connections are refused all the same.
+	g.expiries = expiries
+	g.enforce(g.withoutExpired(p))
+	// Only an order closes a loopback listener. After an expiry the supervisor may
+	// have just renewed the rule, and would not send the listener again.
 	maps.DeleteFunc(g.listeners, func(_ uint64, l listener) bool {
-		gone := l.Service == ServeLoopback && !p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
+		gone := l.Service == gatewaymsg.ServeLoopback && !p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
 		if gone {
-			l.close()
+			l.Close()
 		}
 		return gone
 	})
 	return nil
 }
 
-// withoutLapsed takes the grants that are over out of p, and sets the timer for
-// the next. Like enforce, it needs g.enforcing held.
-func (g *gateway) withoutLapsed(p *policy.Policy) *policy.Policy {
-	if g.lapse != nil {
-		g.lapse.Stop()
+// withoutExpired returns p less the rules that have expired, and sets the timer for
+// the next expiry. The caller holds g.enforcing.
+func (g *gateway) withoutExpired(p *policy.Policy) *policy.Policy {
+	if g.expiryTimer != nil {
+		g.expiryTimer.Stop()
 	}
 	var next time.Time
-	lapsed := map[policy.Rule]bool{}
-	for rule, end := range g.ends {
+	expired := map[policy.Rule]bool{}
+	for rule, end := range g.expiries {
 		if time.Until(end) <= 0 {
-			lapsed[rule] = true
-			delete(g.ends, rule)
+			expired[rule] = true
+			delete(g.expiries, rule)
 		} else if next.IsZero() || end.Before(next) {
 			next = end
 		}
 	}
 	if !next.IsZero() {
-		g.lapse = time.AfterFunc(time.Until(next), func() {
+		g.expiryTimer = time.AfterFunc(time.Until(next), func() {
 			g.enforcing.Lock()
 			defer g.enforcing.Unlock()
-			g.enforce(g.withoutLapsed(g.currentPolicy()))
+			g.enforce(g.withoutExpired(g.currentPolicy()))
 		})
 	}
-	if len(lapsed) == 0 {
+	if len(expired) == 0 {
 		return p
 	}
 	snapshot := p.Snapshot()
-	snapshot.Allow = slices.DeleteFunc(snapshot.Allow, func(r policy.Rule) bool { return lapsed[r] })
+	snapshot.Allow = slices.DeleteFunc(snapshot.Allow, func(r policy.Rule) bool { return expired[r] })
 	// Without a wide grant the other rules can be too many. The supervisor then
 	// revokes them all, and the last resort is no network.
 	for _, narrower := range []policy.Snapshot{snapshot, withoutAllow(snapshot), {}} {
@@ -74,19 +75,21 @@ func withoutAllow(s policy.Snapshot) policy.Snapshot {
 	return s
 }
 
+// enforce makes p the policy, and cuts the flows that it forbids. The caller holds
+// g.enforcing.
 func (g *gateway) enforce(p *policy.Policy) {
 	g.mu.Lock()
 	g.policy = p
 	clear(g.approved)
-	var doomed []*flow
+	var forbidden []*flow
 	for f := range g.flows {
 		if !f.stillAllowed() {
-			doomed = append(doomed, f)
+			forbidden = append(forbidden, f)
 		}
 	}
 	g.mu.Unlock()
 
-	for _, f := range doomed {
+	for _, f := range forbidden {
 		f.cut()
 	}
 }

@@ -8,7 +8,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -16,10 +18,10 @@ import (
 // that has used more is cut by any change of policy.
 const maxClaims = 64
 
-// An incident is an error that the supervisor is to hear of.
-type incident Occurrence
+// A flowError is an error that is to be reported to the supervisor.
+type flowError gatewaymsg.Occurrence
 
-func (i *incident) Error() string { return string(i.Kind) + ": " + i.Detail }
+func (i *flowError) Error() string { return string(i.Kind) + ": " + i.Detail }
 
 // A flow is a TCP connection or a UDP conversation, with everything about it
 // that a later policy could object to.
@@ -39,7 +41,7 @@ type flow struct {
 	claims   []policy.Target // other hosts that were named on the wire
 
 	mu      sync.Mutex
-	sockets []*socket
+	sockets []*sock.Socket
 }
 
 func (g *gateway) newFlow(t policy.Target) *flow {
@@ -48,8 +50,8 @@ func (g *gateway) newFlow(t policy.Target) *flow {
 	return f
 }
 
-// admit reports whether the policy allows the flow, and if so makes it subject to
-// every later one.
+// admit reports whether the policy allows the flow, and if so registers the flow, so
+// that later policies are applied to it.
 func (f *flow) admit(approved bool) bool {
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
@@ -60,13 +62,14 @@ func (f *flow) admit(approved bool) bool {
 	return true
 }
 
-// own makes a socket close with the flow, at once if that has been cut.
-func (f *flow) own(s *socket) {
+// own adds a socket to those that close with the flow. If the flow has been cut, the
+// socket closes at once.
+func (f *flow) own(s *sock.Socket) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.sockets = append(f.sockets, s)
 	if f.ctx.Err() != nil {
-		s.close()
+		s.Close()
 	}
 }
 
@@ -77,39 +80,41 @@ func (f *flow) cut() {
 	defer f.mu.Unlock()
 	f.cancel()
 	for _, s := range f.sockets {
-		s.close()
+		s.Close()
 	}
 }
 
-// retire is cut for a connection that both peers have seen the end of, and whose
-// sockets are therefore in no hurry.
-func (f *flow) retire() {
+// closeLater ends a flow whose two peers have both seen the end of the stream. Its
+// sockets are closed in the next batch.
+func (f *flow) closeLater() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.cancel()
 	for _, s := range f.sockets {
 		_ = s.SetReadDeadline(time.Unix(1, 0)) // ends awaitFailure, as closing would
 	}
-	f.g.closer.later(f.sockets)
+	f.g.closer.Later(f.sockets)
 	f.sockets = nil
 }
 
+// end cuts the flow and unregisters it.
 func (f *flow) end() {
-	f.g.trimmer.stir()
+	f.g.trimmer.touch()
 	f.cut()
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
 	delete(f.g.flows, f)
 }
 
-// policy returns what the flow is judged by. It needs g.mu held, as do the next two.
+// policy returns the policy that applies to the flow: the sandbox's, with a rule added
+// for a route or an approved target. The caller holds g.mu.
 func (f *flow) policy() *policy.Policy {
 	g := f.g
 	if f.route != nil {
 		return f.route.policy(g.policy)
 	}
-	// Once a rule speaks of the target, the approval has had its day: a later
-	// revocation of that rule ends this flow too.
+	// An approval lasts only until a rule matches the target, so revoking that rule
+	// later ends this flow too.
 	if f.approved = f.approved && g.policy.Decide(f.target).Source == policy.SourceNoMatch; !f.approved {
 		return g.policy
 	}
@@ -128,50 +133,53 @@ func (f *flow) policy() *policy.Policy {
 	return g.approved[f.target]
 }
 
+// stillAllowed checks all that is known of the flow against the present policy. The
+// caller holds g.mu.
 func (f *flow) stillAllowed() bool {
 	p := f.policy()
 	if !f.broker && !p.Decide(f.target).Allowed || len(f.claims) > maxClaims || !f.fitsUpstreams() {
 		return false
 	}
-	if slices.ContainsFunc(f.claims, func(t policy.Target) bool { return !f.mayName(p, t) }) {
+	if slices.ContainsFunc(f.claims, func(t policy.Target) bool { return !f.allowsClaim(p, t) }) {
 		return false
 	}
 	return !slices.ContainsFunc(f.addrs, func(addr netip.Addr) bool { return f.guard(p, addr) != nil })
 }
 
-// mayName says whether another host may be named on the wire. Whoever allowed a
-// literal address allowed all that it serves, so there only deny rules count.
-func (f *flow) mayName(p *policy.Policy, t policy.Target) bool {
+// allowsClaim reports whether the flow's traffic may name another host, as in a TLS
+// server name or an HTTP Host. A rule for a literal address allows every name that the
+// address serves, so there only deny rules count.
+func (f *flow) allowsClaim(p *policy.Policy, t policy.Target) bool {
 	d := p.Decide(t)
 	return d.Allowed || f.target.Name == "" && !d.Denied()
 }
 
-// guard returns nil if the flow may go to addr.
-func (f *flow) guard(p *policy.Policy, addr netip.Addr) *incident {
+// guard applies the address guard, and returns nil if the flow may go to addr.
+func (f *flow) guard(p *policy.Policy, addr netip.Addr) *flowError {
 	if f.broker || f.route.chosenByOperator() {
 		if err := p.GuardBroker(f.target, addr).Err(); err != nil {
-			return &incident{Kind: UpstreamFailed, Detail: err.Error()}
+			return &flowError{Kind: gatewaymsg.UpstreamFailed, Detail: err.Error()}
 		}
 		return nil
 	}
 	own, err := f.g.own.list()
 	if err != nil {
-		return &incident{Kind: UpstreamFailed, Target: f.target, Detail: "cannot list the host's own addresses: " + err.Error()}
+		return &flowError{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Detail: "cannot list the host's own addresses: " + err.Error()}
 	}
 	v := p.Guard(f.target, addr, policy.GuardEnv{StandIns: f.g.config.StandIns, HostAddrs: own})
 	if v.Allowed {
 		return nil
 	}
-	refused := &incident{Kind: RefusedByGuard, Target: f.target, Address: addr}
+	refused := &flowError{Kind: gatewaymsg.RefusedByGuard, Target: f.target, Address: addr}
 	if v.Class == policy.ClassHost {
 		refused.Own = v.Addr
 	}
 	return refused
 }
 
-// screen returns those of addrs that pass the guard, and why the first of the
+// guardAll returns those of addrs that pass the guard, and why the first of the
 // others did not.
-func (f *flow) screen(addrs []netip.Addr) (passed []netip.Addr, refused *incident) {
+func (f *flow) guardAll(addrs []netip.Addr) (passed []netip.Addr, refused *flowError) {
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
 	p := f.policy()
@@ -186,14 +194,14 @@ func (f *flow) screen(addrs []netip.Addr) (passed []netip.Addr, refused *inciden
 	return passed, refused
 }
 
-// settle notes which of the screened addresses was reached.
-func (f *flow) settle(addr netip.Addr) {
+// setReached notes which of the guarded addresses was reached.
+func (f *flow) setReached(addr netip.Addr) {
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
 	f.addrs = []netip.Addr{addr}
 }
 
-// checkClaim judges a name on the wire.
+// checkClaim returns an error if the flow's traffic names a host that it may not.
 func (f *flow) checkClaim(c wire.Claim) error {
 	port := f.target.Port
 	if c.Port != 0 {
@@ -208,7 +216,7 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	}
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
-	if port == f.target.Port && t.Name == "" && (slices.Contains(f.addrs, t.Addr) || t.Addr == f.g.standIns[f.target.Name]) {
+	if port == f.target.Port && t.Name == "" && (slices.Contains(f.addrs, t.Addr) || t.Addr == f.g.names.standIn(f.target.Name)) {
 		return nil // the server's own address, real or as the client knows it
 	}
 	// On the wire, "localhost" is the server's own, which no rule is about.
@@ -216,8 +224,8 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	if local && f.target.Name != "" {
 		return wire.UnreadableError("its " + c.Place + " is " + t.Host() + ", which is not the host that was dialled")
 	}
-	if !f.mayName(f.policy(), t) {
-		return &incident{Kind: RefusedName, Target: t, Via: f.target, Detail: c.Place}
+	if !f.allowsClaim(f.policy(), t) {
+		return &flowError{Kind: gatewaymsg.RefusedName, Target: t, Via: f.target, Detail: c.Place}
 	}
 	if len(f.claims) <= maxClaims && !slices.Contains(f.claims, t) {
 		f.claims = append(f.claims, t)
@@ -225,13 +233,14 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	return nil
 }
 
-// binds reports whether an error about a name on the wire ends the connection.
-func (f *flow) binds(err error) bool {
+// isFatal reports whether an error about a name on the wire ends the connection.
+func (f *flow) isFatal(err error) bool {
 	_, unreadable := errors.AsType[wire.UnreadableError](err)
 	return err != nil && (!unreadable || f.mustBeReadable())
 }
 
-// mustBeReadable reports whether a name that cannot be read could be a forbidden one.
+// mustBeReadable reports whether traffic whose host name cannot be read must be
+// refused, because the name could be a forbidden one.
 func (f *flow) mustBeReadable() bool {
 	if f.target.Name != "" {
 		return true
@@ -242,18 +251,18 @@ func (f *flow) mustBeReadable() bool {
 	})
 }
 
-// occurrence says what an error of the flow is to the supervisor.
-func (f *flow) occurrence(err error) Occurrence {
-	o := Occurrence{Kind: UpstreamFailed, Target: f.target, Detail: err.Error()}
-	if i, ok := errors.AsType[*incident](err); ok {
-		o = Occurrence(*i)
+// occurrence converts an error of the flow to a report for the supervisor.
+func (f *flow) occurrence(err error) gatewaymsg.Occurrence {
+	o := gatewaymsg.Occurrence{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Detail: err.Error()}
+	if i, ok := errors.AsType[*flowError](err); ok {
+		o = gatewaymsg.Occurrence(*i)
 	} else if _, ok := errors.AsType[wire.UnreadableError](err); ok {
-		o.Kind = RefusedUnreadable
+		o.Kind = gatewaymsg.RefusedUnreadable
 	}
-	if f.broker && (o.Kind == RefusedHostQuota || o.Kind == RefusedTotalQuota) {
-		o.Target = BrokerAccount(f.g.config.Broker)
+	if f.broker && (o.Kind == gatewaymsg.RefusedHostQuota || o.Kind == gatewaymsg.RefusedTotalQuota) {
+		o.Target = gatewaymsg.BrokerAccount(f.g.config.Broker)
 	} else if f.broker {
-		o = Occurrence{Kind: BrokerFailed, Address: o.Address, Detail: o.Detail}
+		o = gatewaymsg.Occurrence{Kind: gatewaymsg.BrokerFailed, Address: o.Address, Detail: o.Detail}
 	}
 	return o
 }
@@ -261,16 +270,16 @@ func (f *flow) occurrence(err error) Occurrence {
 // report has an error recorded, unless it only follows from the flow being cut.
 func (f *flow) report(err error) {
 	if f.ctx.Err() == nil {
-		f.g.reports.record(f.occurrence(err))
+		f.g.reports.Record(f.occurrence(err))
 	}
 }
 
-// noteConnected reports success. An address of the host's own is marked, since
+// reportConnected reports success. An address of the host's own is marked, since
 // only a grant can have let it through.
-func (f *flow) noteConnected(addr netip.Addr, detail string) {
-	o := Occurrence{Kind: Connected, Target: f.target, Address: addr, Detail: detail, Route: f.route.name()}
+func (f *flow) reportConnected(addr netip.Addr, detail string) {
+	o := gatewaymsg.Occurrence{Kind: gatewaymsg.Connected, Target: f.target, Address: addr, Detail: detail, Route: f.route.name()}
 	if own, _ := f.g.own.list(); slices.Contains(own, addr) {
 		o.Own = addr
 	}
-	f.g.reports.note(o)
+	f.g.reports.Queue(o)
 }

@@ -9,12 +9,13 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
-	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/gateway/quota"
+	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
 	"github.com/cordon/cordon/internal/model/policy"
 )
@@ -40,10 +41,11 @@ type forwarder struct {
 	handlers  sync.WaitGroup
 }
 
-// forward returns when the connection is over.
-func (f *flow) forward(client *socket, account account, noTunnel error) {
+// forward relays the client's HTTP requests through the proxy, until the connection is
+// over. noTunnel is the proxy's refusal of CONNECT.
+func (f *flow) forward(client *sock.Socket, account quota.Account, noTunnel error) {
 	// The socket stays open beside this copy, and decides how the connection ends.
-	conn, err := net.FileConn(client.handle.(*os.File))
+	conn, err := client.DupConn()
 	if err != nil {
 		f.report(err)
 		return
@@ -53,15 +55,15 @@ func (f *flow) forward(client *socket, account account, noTunnel error) {
 
 	w := &forwarder{flow: f, noTunnel: noTunnel}
 	c := &forwardedConn{Conn: conn, forwarder: w, account: account, input: bufio.NewReader(conn), closed: make(chan struct{})}
-	if c.beginsWithMethod() {
+	if c.startsLikeHTTP() {
 		w.serve(c)
 	}
 	switch {
 	case !w.isHTTP.Load():
 		f.report(noTunnel)
 	case f.ctx.Err() == nil:
-		client.closeWrite()
-		f.letFinish(client)
+		client.CloseWrite()
+		f.closeGracefully(client)
 	}
 }
 
@@ -84,8 +86,8 @@ func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error
 	if err != nil {
 		return nil, err
 	}
-	s.resetOnClose(false) // HTTP has its own way to show a request that was cut short
-	return s.asConn()
+	s.ResetOnClose(false) // HTTP has its own way to show a request that was cut short
+	return s.AsConn()
 }
 
 // ServeHTTP forwards one request. If that fails the client's connection is reset, as
@@ -129,13 +131,13 @@ func (w *forwarder) check(r *http.Request, proxy *policy.Proxy) error {
 		return w.noTunnel
 	}
 	if r.Host != "" {
-		if err := w.checkClaim(wire.Claim{Host: (&url.URL{Host: r.Host}).Hostname(), Place: "HTTP host"}); w.binds(err) {
+		if err := w.checkClaim(wire.Claim{Host: (&url.URL{Host: r.Host}).Hostname(), Place: "HTTP host"}); w.isFatal(err) {
 			return err
 		}
 	}
-	addr, err := w.screenForProxy()
+	addr, err := w.guardForProxy()
 	if err == nil {
-		w.noteConnected(addr, "through the proxy")
+		w.reportConnected(addr, "through the proxy")
 	}
 	return err
 }
@@ -177,14 +179,14 @@ func withholdProxyErrors(r *http.Response) error {
 type forwardedConn struct {
 	net.Conn
 	forwarder *forwarder
-	account   account
+	account   quota.Account
 	input     *bufio.Reader
 	closeOnce sync.Once
 	closed    chan struct{}
 }
 
-// beginsWithMethod waits for the client's first byte, and reports whether a request may start so.
-func (c *forwardedConn) beginsWithMethod() bool {
+// startsLikeHTTP waits for the client's first byte, and reports whether a request may start so.
+func (c *forwardedConn) startsLikeHTTP() bool {
 	if c.forwarder.target.Port != httpPort {
 		_ = c.SetReadDeadline(time.Now().Add(firstByteTimeout)) // net/http sets its own
 	}
@@ -195,8 +197,8 @@ func (c *forwardedConn) beginsWithMethod() bool {
 // Read passes on as much as the quotas leave.
 func (c *forwardedConn) Read(p []byte) (int, error) {
 	n, err := c.input.Read(p)
-	if _, exceeded := c.account.send(n, false); exceeded != "" {
-		refused := &incident{Kind: exceeded, Target: c.forwarder.target}
+	if _, exceeded := c.account.Send(n, false); exceeded != "" {
+		refused := &flowError{Kind: exceeded, Target: c.forwarder.target}
 		c.forwarder.report(refused)
 		c.forwarder.cut()
 		return 0, refused

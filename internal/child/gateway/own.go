@@ -8,6 +8,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/gateway/sock"
 )
 
 // ownAddresses lists the host's addresses for the guard. The kernel queues a
@@ -36,7 +38,7 @@ func (o *ownAddresses) list() ([]netip.Addr, error) {
 	defer o.mu.Unlock()
 	for {
 		var scrap [1]byte // the rest of a notice is dropped
-		_, err := sysRead(o.notices, scrap[:])
+		_, err := sock.RawRead(o.notices, scrap[:])
 		if errors.Is(err, unix.EAGAIN) {
 			break
 		}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -31,16 +32,17 @@ func (e statusError) forbidsTunnel() bool {
 	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
 }
 
-// proxyFailed blames the proxy for an error. Of its answers only the status is quoted.
+// proxyFailed wraps an error in the proxy's address. Of the proxy's answer it quotes
+// only the status.
 func proxyFailed(p *policy.Proxy, err error) error {
 	if status, ok := errors.AsType[statusError](err); ok {
 		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
 	}
-	return fmt.Errorf("the proxy at %s: %s", p.Server, plainly(err))
+	return fmt.Errorf("the proxy at %s: %s", p.Server, errorText(err))
 }
 
 // tunnel asks the proxy at the other end of conn for a connection to t.
-func tunnel(ctx context.Context, p *policy.Proxy, conn *socket, t policy.Target) error {
+func tunnel(ctx context.Context, p *policy.Proxy, conn *sock.Socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	defer stop()
 
@@ -63,9 +65,9 @@ func tunnel(ctx context.Context, p *policy.Proxy, conn *socket, t policy.Target)
 	return nil
 }
 
-// readProxyReply reads a byte at a time, because what follows the reply belongs
-// to a server that speaks first. Its errors quote nothing: a proxy may echo the
-// credentials.
+// readProxyReply returns the status of the proxy's reply to CONNECT. It reads a byte
+// at a time, because what follows the reply belongs to the server. Its errors quote
+// nothing, since a proxy may echo the credentials.
 func readProxyReply(r io.Reader) (status int, err error) {
 	var head []byte
 	var b [1]byte

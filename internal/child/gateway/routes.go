@@ -3,60 +3,22 @@ package gateway
 import (
 	"context"
 	"errors"
-	"fmt"
-	"log/slog"
 	"net"
-	"os"
-	"unsafe"
 
 	"github.com/cordon/cordon/internal/child/broker"
+	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
-// The kinds of report about routes.
-const (
-	// RouteAnswered has the reply's status as its Detail.
-	RouteAnswered Kind = "route-answered"
-	// RefusedRoute is a request that its route does not permit, or that is for none.
-	RefusedRoute  Kind = "route-forbids"
-	RefusedBudget Kind = "route-budget"
-)
-
-// The routes' usage follows the slots of a meter.
-const (
-	routesOffset = MeterSlots * slotSize
-	meterBytes   = routesOffset + int(unsafe.Sizeof(routeUsage{}))
-)
-
-type routeUsage = [route.MaxRoutes]route.Usage
-
-// Routes configures the broker's routes. After the first, each has the same ones
-// in the same order.
-type Routes struct {
-	Routes []route.Route
-	// Relay is set if requests for no route go to the user's own broker.
-	Relay bool
-}
-
-// ReadRoutes returns the usage of the first n routes.
-func (m *Meter) ReadRoutes(n int) ([]route.Usage, error) {
-	var usage routeUsage
-	if _, err := m.file.ReadAt(unsafe.Slice((*byte)(unsafe.Pointer(&usage)), unsafe.Sizeof(usage)), int64(routesOffset)); err != nil {
-		return nil, fmt.Errorf("read the meter: %w", err)
-	}
-	return usage[:n], nil
-}
-
-func (g *gateway) setRoutes(r Routes) {
+func (g *gateway) setRoutes(r gatewaymsg.Routes) {
 	if b := g.broker.Load(); b != nil {
 		b.Update(r.Routes)
 		return
 	}
-	// net/http logs there, and any text on stderr ends the gateway.
-	slog.SetDefault(slog.New(slog.DiscardHandler))
-	cfg := broker.Config{Routes: r.Routes, Usage: g.ledger.routes[:], Dial: g.dialRoute, Report: g.reportRoute}
-	if g.ledger.limited() {
+	cfg := broker.Config{Routes: r.Routes, Usage: g.meter.Routes[:], Dial: g.dialRoute, Report: g.reportRoute}
+	if g.meter.Limited() {
 		cfg.Quota = g.routeQuota
 	}
 	if r.Relay {
@@ -65,30 +27,21 @@ func (g *gateway) setRoutes(r Routes) {
 	g.broker.Store(broker.New(cfg))
 }
 
-// serveBroker reads HTTP only if there are routes. Otherwise any protocol is relayed.
-func (g *gateway) serveBroker(client *socket) {
+// serveBroker serves a connection to the broker's port. It parses HTTP only if the
+// sandbox has routes, and otherwise relays any protocol.
+func (g *gateway) serveBroker(client *sock.Socket) {
 	b := g.broker.Load()
 	if b == nil {
 		g.relayToBroker(client)
 		return
 	}
-	client.resetOnClose(false) // HTTP has its own way to show a reply that was cut short
-	if conn, err := client.asConn(); err == nil {
+	client.ResetOnClose(false) // HTTP has its own way to show a reply that was cut short
+	if conn, err := client.AsConn(); err == nil {
 		b.ServeConn(conn)
 	}
 }
 
-// asConn takes s over.
-func (s *socket) asConn() (net.Conn, error) {
-	file, ok := s.handle.(*os.File)
-	if !ok {
-		return s.handle.(net.Conn), nil
-	}
-	defer file.Close()
-	return net.FileConn(file)
-}
-
-// A routeFlow is what a flow to a route's upstream has beside the rest.
+// A routeFlow is the extra state of a flow to a route's upstream.
 type routeFlow struct {
 	*route.Route
 	// derived is the route's own view of the sandbox's policy base. g.mu guards both.
@@ -117,14 +70,14 @@ func (r *routeFlow) name() string {
 // chosenByOperator reports whether the flow may go to a private address without a grant.
 func (r *routeFlow) chosenByOperator() bool { return r != nil && r.Operator }
 
-// dialRoute connects as for an allowed host: guarded, through the operator's proxy,
-// and cut by a later policy that forbids it.
+// dialRoute connects to a route's upstream as to any allowed host: past the address
+// guard, through the operator's proxy, and subject to later policies.
 func (g *gateway) dialRoute(r *route.Route) (net.Conn, error) {
 	f := g.newFlow(r.Target())
 	f.route = &routeFlow{Route: r}
 	if !f.admit(false) {
 		f.end()
-		return nil, dialError{&incident{Kind: RefusedByRules, Target: f.target}}
+		return nil, dialError{&flowError{Kind: gatewaymsg.RefusedByRules, Target: f.target}}
 	}
 	server, err := f.dial()
 	if err != nil {
@@ -153,9 +106,10 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 	return &brokerConn{conn, g, account}, nil
 }
 
-// conn returns one of the flow's sockets as a connection that ends with it, and ends it.
-func (f *flow) conn(s *socket) (net.Conn, error) {
-	conn, err := s.asConn()
+// conn converts one of the flow's sockets to a net.Conn. Closing either the flow or
+// the connection closes the other.
+func (f *flow) conn(s *sock.Socket) (net.Conn, error) {
+	conn, err := s.AsConn()
 	if err != nil {
 		f.end()
 		return nil, err
@@ -164,43 +118,43 @@ func (f *flow) conn(s *socket) (net.Conn, error) {
 	return broker.OnClose(conn, f.end), nil
 }
 
-// A dialError words an incident for the workload.
+// A dialError is a failure to reach a route's upstream, worded for the workload.
 type dialError struct{ cause error }
 
 func (e dialError) Unwrap() error { return e.cause }
 
 func (e dialError) Is(target error) bool {
-	i, ok := errors.AsType[*incident](e.cause)
-	return target == broker.ErrForbidden && ok && i.Kind != UpstreamFailed
+	i, ok := errors.AsType[*flowError](e.cause)
+	return target == broker.ErrForbidden && ok && i.Kind != gatewaymsg.UpstreamFailed
 }
 
 func (e dialError) Error() string {
 	if e.Is(broker.ErrForbidden) {
 		return broker.ErrForbidden.Error() + "; its events say why"
 	}
-	if i, ok := errors.AsType[*incident](e.cause); ok {
+	if i, ok := errors.AsType[*flowError](e.cause); ok {
 		return i.Detail
 	}
 	return e.cause.Error()
 }
 
 func (g *gateway) reportRoute(r broker.Report) {
-	o := Occurrence{Route: r.Route, Detail: r.Detail}
+	o := gatewaymsg.Occurrence{Route: r.Route, Detail: r.Detail}
 	switch r.Outcome {
 	case broker.Answered:
-		o.Kind = RouteAnswered
-		g.reports.note(o)
+		o.Kind = gatewaymsg.RouteAnswered
+		g.reports.Queue(o)
 		return
 	case broker.Forbidden:
-		o.Kind = RefusedRoute
+		o.Kind = gatewaymsg.RefusedRoute
 	case broker.OverBudget:
-		o.Kind = RefusedBudget
+		o.Kind = gatewaymsg.RefusedBudget
 	case broker.Failed, broker.OverQuota:
-		o.Kind = UpstreamFailed
-		if i, ok := errors.AsType[*incident](r.Err); ok {
-			o = Occurrence(*i)
+		o.Kind = gatewaymsg.UpstreamFailed
+		if i, ok := errors.AsType[*flowError](r.Err); ok {
+			o = gatewaymsg.Occurrence(*i)
 			o.Route = r.Route
 		}
 	}
-	g.reports.record(o)
+	g.reports.Record(o)
 }

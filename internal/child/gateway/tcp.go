@@ -4,19 +4,22 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // serveStreams hands each connection to serve, while fewer than MaxConnections
 // are open.
-func (g *gateway) serveStreams(listener *socket, open *atomic.Int32, serve func(client *socket)) {
-	for client := listener.accept(); client != nil; client = listener.accept() {
-		client.prepareStream()
-		if open.Add(1) > MaxConnections {
+func (g *gateway) serveStreams(listener *sock.Socket, open *atomic.Int32, serve func(client *sock.Socket)) {
+	for client := listener.Accept(); client != nil; client = listener.Accept() {
+		client.PrepareStream()
+		if open.Add(1) > gatewaymsg.MaxConnections {
 			// Waiting here leaves the rest of a flood in the kernel's queue.
-			g.reports.record(Occurrence{Kind: RefusedConnections})
-			client.close()
+			g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedConnections})
+			client.Close()
 			open.Add(-1)
 			continue
 		}
@@ -27,31 +30,31 @@ func (g *gateway) serveStreams(listener *socket, open *atomic.Int32, serve func(
 	}
 }
 
-func (g *gateway) relayDiverted(client *socket) {
-	to := client.localAddr()
+func (g *gateway) relayDiverted(client *sock.Socket) {
+	to := client.LocalAddr()
 	if !to.IsValid() {
-		client.close()
+		client.Close()
 		return
 	}
-	g.relayTo(client, g.targetAt(to, policy.TCP))
+	g.relayTo(client, g.names.target(to, policy.TCP))
 }
 
-func (g *gateway) relayTo(client *socket, t policy.Target) {
+func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
 	f := g.newFlow(t)
 	f.own(client)
 	admitted := f.admit(false)
 	if !admitted && g.config.Ask && t.Name != policy.Localhost {
-		reply := g.supervisor.ask(t, g.config.AskTimeout)
+		reply := g.supervisor.Ask(t, g.config.AskTimeout)
 		if !reply.OK {
 			f.end()
 			return
 		}
-		defer g.supervisor.release(t)
+		defer g.supervisor.Release(t)
 		f.answered, admitted = true, f.admit(reply.Approved)
 	}
 	defer f.end()
 	if !admitted {
-		g.reports.record(Occurrence{Kind: RefusedByRules, Target: t})
+		g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedByRules, Target: t})
 		return
 	}
 	account, ok := g.accountFor(t)
@@ -74,7 +77,7 @@ func (g *gateway) relayTo(client *socket, t policy.Target) {
 	relay(f, client, server, watcher, account)
 }
 
-func (g *gateway) relayToBroker(client *socket) {
+func (g *gateway) relayToBroker(client *sock.Socket) {
 	f := g.newFlow(policy.Target{})
 	f.broker = true
 	f.own(client)
@@ -91,18 +94,18 @@ func (g *gateway) relayToBroker(client *socket) {
 	}
 }
 
-// dialBroker returns nil if it fails, and an event says why.
-func (f *flow) dialBroker() *socket {
+// dialBroker connects to the user's broker. If it returns nil, an event says why.
+func (f *flow) dialBroker() *sock.Socket {
 	if f.g.config.Broker != nil {
 		f.target = *f.g.config.Broker
 	}
 	// No rule is needed, but the operator may withdraw the broker or deny its address.
 	if !f.admit(false) {
-		f.report(errors.New(BrokerWithdrawn))
+		f.report(errors.New(gatewaymsg.BrokerWithdrawn))
 		return nil
 	}
 	if f.g.config.Broker == nil {
-		server := f.g.supervisor.socket(OpBroker, policy.Target{})
+		server := f.g.requestSocket(gatewaymsg.OpBroker, policy.Target{})
 		if server != nil {
 			f.own(server)
 		}
@@ -113,4 +116,19 @@ func (f *flow) dialBroker() *socket {
 		f.report(err)
 	}
 	return server
+}
+
+// requestSocket asks the supervisor for a socket. If it returns nil, an event says
+// why.
+func (g *gateway) requestSocket(op gatewaymsg.Op, t policy.Target) *sock.Socket {
+	reply, files := g.supervisor.Call(gatewaymsg.Request{Op: op, Target: t})
+	if !reply.OK || len(files) != 1 {
+		ipc.CloseAll(files)
+		return nil
+	}
+	conn, err := sock.FromReceived(files[0])
+	if err != nil {
+		return nil
+	}
+	return conn
 }

@@ -18,19 +18,19 @@ const worthTrimming = 5 << 19
 // A trimmer shrinks a gateway that has fallen idle. The runtime would sit on
 // megabytes of garbage, and most sandboxes are idle most of the time.
 type trimmer struct {
-	stirred, armed atomic.Bool
+	active, armed atomic.Bool
 }
 
-// stir notes some work. No timer runs once that has been cleaned up after.
-func (t *trimmer) stir() {
-	if t.stirred.Store(true); !t.armed.Swap(true) {
-		t.stirred.Store(false)
+// touch records activity, and starts the idle timer unless it is running.
+func (t *trimmer) touch() {
+	if t.active.Store(true); !t.armed.Swap(true) {
+		t.active.Store(false)
 		time.AfterFunc(trimAfter, t.check)
 	}
 }
 
 func (t *trimmer) check() {
-	if t.stirred.Swap(false) {
+	if t.active.Swap(false) {
 		time.AfterFunc(trimAfter, t.check)
 		return
 	}

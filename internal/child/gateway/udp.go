@@ -13,14 +13,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/gateway/quota"
+	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
 const (
 	// udpIdle ends a flow without traffic. At the limit of flows, one that has
-	// been quiet for udpSpare makes way for a new one.
-	udpIdle  = time.Minute
-	udpSpare = 5 * time.Second
+	// been quiet for udpEvictable makes way for a new one.
+	udpIdle      = time.Minute
+	udpEvictable = 5 * time.Second
 	// udpRetry is how long a flow that failed drops datagrams before it is tried anew.
 	udpRetry = time.Second
 	// maxBacklog bounds the bytes, of all flows, that wait for their flow's upstream.
@@ -53,14 +56,14 @@ type udpFlow struct {
 	lastUsed atomic.Int64 // in Unix nanoseconds
 
 	// These are guarded by the relay's mutex.
-	server  *socket // nil until it is connected
-	account account
+	server  *sock.Socket // nil until it is connected
+	account quota.Account
 	backlog [][]byte
 }
 
 // A replySocket answers from one port, for all the flows to it.
 type replySocket struct {
-	*socket
+	*sock.Socket
 	users int
 }
 
@@ -72,11 +75,11 @@ func newUDPRelay(g *gateway) *udpRelay {
 }
 
 // receive waits for a datagram without holding a buffer, and lends it to use.
-func (r *udpRelay) receive(s *socket, control []byte, use func(data, control []byte, from unix.Sockaddr)) error {
+func (r *udpRelay) receive(s *sock.Socket, control []byte, use func(data, control []byte, from unix.Sockaddr)) error {
 	var buf *[maxUDP]byte
 	var controlLen int
 	var from unix.Sockaddr
-	n, err := s.read(func(fd int) (n int, err error) {
+	n, err := s.ReadWith(func(fd int) (n int, err error) {
 		buf, _ = r.buffers.Get().(*[maxUDP]byte)
 		if n, controlLen, _, from, err = unix.Recvmsg(fd, buf[:], control, 0); err != nil {
 			r.buffers.Put(buf)
@@ -90,7 +93,7 @@ func (r *udpRelay) receive(s *socket, control []byte, use func(data, control []b
 	return err
 }
 
-func (r *udpRelay) serve(s *socket) {
+func (r *udpRelay) serve(s *sock.Socket) {
 	control := make([]byte, 2*unix.CmsgSpace(unix.SizeofSockaddrInet6))
 	for {
 		err := r.receive(s, control, r.forward)
@@ -119,20 +122,21 @@ func originalDestination(control []byte) (netip.AddrPort, bool) {
 	return netip.AddrPort{}, false
 }
 
-// forward never waits, since all flows share it.
+// forward sends one of the workload's datagrams on its flow, which it starts if need
+// be. It never waits, since one goroutine reads for all flows.
 func (r *udpRelay) forward(data, control []byte, from unix.Sockaddr) {
 	to, ok := originalDestination(control)
 	if !ok {
 		return
 	}
-	key := udpKey{addrPort(from), to}
+	key := udpKey{sock.AddrPort(from), to}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	f := r.flows[key]
 	if f == nil || f.ctx.Err() != nil {
-		t := r.g.targetAt(to, policy.UDP)
-		if f == nil && len(r.flows) >= MaxUDPFlows && !r.evict() {
-			r.g.reports.note(Occurrence{Kind: RefusedFlows})
+		t := r.g.names.target(to, policy.UDP)
+		if f == nil && len(r.flows) >= gatewaymsg.MaxUDPFlows && !r.evict() {
+			r.g.reports.Queue(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedFlows})
 			return
 		}
 		f = &udpFlow{flow: r.g.newFlow(t), key: key, from: from}
@@ -155,7 +159,7 @@ func (r *udpRelay) evict() bool {
 			oldest = f
 		}
 	}
-	if oldest.quiet() < udpSpare {
+	if oldest.quiet() < udpEvictable {
 		return false
 	}
 	oldest.cut()
@@ -166,17 +170,18 @@ func (r *udpRelay) evict() bool {
 func (f *udpFlow) quiet() time.Duration { return time.Since(time.Unix(0, f.lastUsed.Load())) }
 
 func (f *udpFlow) send(data []byte) {
-	if _, exceeded := f.account.send(len(data), true); exceeded != "" {
-		f.g.reports.note(Occurrence{Kind: exceeded, Target: f.target})
+	if _, exceeded := f.account.Send(len(data), true); exceeded != "" {
+		f.g.reports.Queue(gatewaymsg.Occurrence{Kind: exceeded, Target: f.target})
 		return
 	}
-	f.server.tune(func(fd int) error {
+	f.server.Tune(func(fd int) error {
 		_, err := unix.Write(fd, data) // to the client, a lost datagram
 		return err
 	})
 }
 
-// takeBacklog needs r.mu held.
+// takeBacklog removes and returns the datagrams that wait for a flow's upstream. The
+// caller holds r.mu.
 func (r *udpRelay) takeBacklog(f *udpFlow) (backlog [][]byte) {
 	backlog, f.backlog = f.backlog, nil
 	for _, data := range backlog {
@@ -210,7 +215,7 @@ var errRecorded = errors.New("an event says why already")
 
 func (r *udpRelay) relay(f *udpFlow) error {
 	if !f.admit(false) {
-		return &incident{Kind: RefusedByRules, Target: f.target}
+		return &flowError{Kind: gatewaymsg.RefusedByRules, Target: f.target}
 	}
 	account, ok := r.g.accountFor(f.target)
 	if !ok {
@@ -236,20 +241,20 @@ func (r *udpRelay) relay(f *udpFlow) error {
 	source := sourceControl(f.key.to.Addr())
 	back := func(data, _ []byte, _ unix.Sockaddr) {
 		f.lastUsed.Store(time.Now().UnixNano())
-		reply.tune(func(fd int) error { return unix.Sendmsg(fd, data, source, f.from, 0) })
+		reply.Tune(func(fd int) error { return unix.Sendmsg(fd, data, source, f.from, 0) })
 	}
 	for f.ctx.Err() == nil && f.quiet() < udpIdle {
 		_ = server.SetReadDeadline(time.Now().Add(udpIdle - f.quiet())) // it fails only once closed
 		// The upstream's ICMP errors arrive as errors of a read.
 		if errno, ok := errors.AsType[unix.Errno](r.receive(server, nil, back)); ok {
-			r.g.reports.note(f.occurrence(errno))
+			r.g.reports.Queue(f.occurrence(errno))
 		}
 	}
 	return nil
 }
 
-// connect uses the first address that there is a route to.
-func (f *udpFlow) connect() (*socket, error) {
+// connect opens a UDP socket to the first of the target's addresses that has a route.
+func (f *udpFlow) connect() (*sock.Socket, error) {
 	if f.chooseProxy() != nil {
 		return nil, errors.New("UDP cannot go through the operator's proxy, and the host is not on its no-proxy list")
 	}
@@ -262,16 +267,16 @@ func (f *udpFlow) connect() (*socket, error) {
 	for _, addr := range addrs {
 		var conn *net.UDPConn
 		if conn, err = dialer.DialUDP(f.ctx, "udp", netip.AddrPort{}, netip.AddrPortFrom(addr, f.target.Port)); err != nil {
-			err = errors.New(plainly(err))
+			err = errors.New(errorText(err))
 			continue
 		}
-		server, err := newSocket(conn)
+		server, err := sock.New(conn)
 		if err != nil {
 			return nil, err
 		}
 		f.own(server)
-		f.settle(addr)
-		f.noteConnected(addr, "")
+		f.setReached(addr)
+		f.reportConnected(addr, "")
 		return server, nil
 	}
 	return nil, err
@@ -285,22 +290,22 @@ func sourceControl(addr netip.Addr) []byte {
 	return unix.PktInfo6(&unix.Inet6Pktinfo{Addr: addr.As16()})
 }
 
-func (r *udpRelay) acquireReply(t policy.Target) *socket {
-	var fresh *socket
+func (r *udpRelay) acquireReply(t policy.Target) *sock.Socket {
+	var fresh *sock.Socket
 	for {
 		r.mu.Lock()
 		if r.replies[t.Port] == nil && fresh != nil {
-			r.replies[t.Port] = &replySocket{socket: fresh}
+			r.replies[t.Port] = &replySocket{Socket: fresh}
 		} else if fresh != nil {
-			fresh.close() // another flow's came first
+			fresh.Close() // another flow's came first
 		}
 		if reply := r.replies[t.Port]; reply != nil {
 			reply.users++
 			r.mu.Unlock()
-			return reply.socket
+			return reply.Socket
 		}
 		r.mu.Unlock()
-		if fresh = r.g.supervisor.socket(OpReplySocket, t); fresh == nil {
+		if fresh = r.g.requestSocket(gatewaymsg.OpReplySocket, t); fresh == nil {
 			return nil
 		}
 	}
@@ -311,7 +316,7 @@ func (r *udpRelay) releaseReply(port uint16) {
 	defer r.mu.Unlock()
 	reply := r.replies[port]
 	if reply.users--; reply.users == 0 && len(r.replies) > keptReplySockets {
-		reply.close()
+		reply.Close()
 		delete(r.replies, port)
 	}
 }

@@ -1,20 +1,13 @@
 package gateway
 
-import "github.com/cordon/cordon/internal/model/policy"
+import (
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/policy"
+)
 
-// BrokerWithdrawn is why a broker cannot be reached under Upstreams.NoBroker.
-const BrokerWithdrawn = "the operator no longer permits it"
-
-// Upstreams is the part of the operator's policy that is not rules.
-type Upstreams struct {
-	Proxy *policy.Proxy `json:",omitempty"`
-	// NoBroker is set while the operator does not permit the sandbox's broker.
-	NoBroker bool `json:",omitempty"`
-}
-
-// setUpstreams returns once the connections that u forbids are cut: those to a
-// withdrawn broker, and direct ones that now have to go through the proxy.
-func (g *gateway) setUpstreams(u Upstreams) {
+// setUpstreams applies u, and returns once the connections that it forbids are cut:
+// those to a withdrawn broker, and direct ones that now have to go through the proxy.
+func (g *gateway) setUpstreams(u gatewaymsg.Upstreams) {
 	g.enforcing.Lock()
 	defer g.enforcing.Unlock()
 	g.mu.Lock()

@@ -74,7 +74,7 @@ func limitReader[T comparable](into **policy.Limit[T], parse func(string) (T, er
 	}
 }
 
-// over returns base with the fields that c sets replaced.
+// over returns base, with each field that c sets replaced by c's.
 func (c Ceiling) over(base policy.Ceiling) policy.Ceiling {
 	replace(&base.Rules, c.rules)
 	replace(&base.Modes, c.modes)

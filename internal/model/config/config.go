@@ -39,15 +39,17 @@ type Config struct {
 }
 
 const (
-	// DefaultSpares is of each kind: with a network, and without.
+	// DefaultSpares is how many spares of each kind are kept: with a network, and
+	// without.
 	DefaultSpares = 2
-	// maxSpares keeps their descriptors within what the callers' quotas leave over.
+	// maxSpares bounds the spares, so that their descriptors fit in what the callers'
+	// quotas leave over.
 	maxSpares = 32
 )
 
-// Guard is the operator's part of the guard.
+// Guard is the operator's configuration of the workspace guard.
 type Guard struct {
-	// Hold adds to the files that it holds.
+	// Hold lists more files whose writes the guard holds.
 	Hold []string `yaml:"hold"`
 }
 

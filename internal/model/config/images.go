@@ -18,7 +18,8 @@ type Images struct {
 	FirstID       uint32 `yaml:"first_id"`
 }
 
-// The default ids lie above those that systemd, shadow and SSSD hand out.
+// defaultImages returns the defaults, whose ids lie above those that systemd, shadow
+// and SSSD hand out.
 func defaultImages() Images {
 	return Images{MaxSize: 16 << 30, MaxEntries: 1 << 20, MaxSizePerCaller: 64 << 30, PullTimeout: time.Hour, RootSandboxes: 2048, FirstID: 0x78000000}
 }

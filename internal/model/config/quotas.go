@@ -36,7 +36,8 @@ type Quotas struct {
 	HelperPids   uint32 `yaml:"helper_pids"`
 }
 
-// defaultQuotas leave part of a host with ram bytes to everybody else.
+// defaultQuotas returns quotas that leave part of a host with ram bytes to everybody
+// else.
 func defaultQuotas(ram uint64) Quotas {
 	tasks := hostTasks()
 	return Quotas{

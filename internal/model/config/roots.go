@@ -6,7 +6,8 @@ import (
 	"github.com/cordon/cordon/internal/model/yamlfile"
 )
 
-// refuseEmptyRoots keeps commenting out the last shared root from sharing everything.
+// refuseEmptyRoots refuses a shared_roots key with no entries. Commenting out the last
+// entry must not share every path.
 func refuseEmptyRoots(top *yaml.Node) error {
 	pairs, err := yamlfile.Pairs(top)
 	for _, pair := range pairs {

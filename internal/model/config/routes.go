@@ -64,7 +64,8 @@ func (rs Routes) Granted(name string, uid uint32, gids []uint32) (route.Route, b
 	return r.ready, true
 }
 
-// complete reads the files too, so that a reload is how their changes take effect.
+// complete checks the routes and reads their files. A change to a file therefore takes
+// effect at the next reload.
 func (rs Routes) complete(problems *errdefs.Problems) {
 	for _, name := range slices.Sorted(maps.Keys(rs)) {
 		r := rs[name]
@@ -102,8 +103,8 @@ func (r *Route) complete(problems *errdefs.Problems, field string) {
 	}
 }
 
-// checkClosedToCallers refuses a secret's file that is open to those whom the route
-// is to keep it from.
+// checkClosedToCallers refuses a secret file that the route's callers could read for
+// themselves.
 func (r *Route) checkClosedToCallers() error {
 	var file unix.Stat_t
 	switch err := unix.Stat(r.SecretFile, &file); {

@@ -16,7 +16,8 @@ type Schedules struct {
 
 const longestRunTime = 365 * 24 * time.Hour
 
-// By default it takes at least four callers to fill MaxRunning.
+// defaultSchedules returns the defaults, under which it takes at least four callers to
+// fill MaxRunning.
 func defaultSchedules() Schedules {
 	return Schedules{Enabled: true, MaxRunning: max(16, 2*runtime.NumCPU()), MaxRunTime: 24 * time.Hour}
 }

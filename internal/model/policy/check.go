@@ -169,8 +169,8 @@ func (p *Policy) checkConflicts() error {
 	return nil
 }
 
-// checkSize counts only the request's own port ranges, so that the operator's
-// lists cannot use up the allowance.
+// checkSize holds the request to the bounds above. It counts only the request's own
+// port ranges, so that the operator's lists cannot use up the allowance.
 func (p *Policy) checkSize() error {
 	seen := map[hosts]bool{}
 	work := 0

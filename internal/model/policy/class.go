@@ -120,8 +120,8 @@ func blockOf(p netip.Prefix) block {
 	return block{}
 }
 
-// takesLiterals reports whether an address rule can lead into the block. The
-// sandbox has a loopback of its own, so the host's is reached by loopback rules.
+// takesLiterals reports whether an address rule can open the block. The sandbox has a
+// loopback of its own, so the host's is reached only by loopback rules.
 func (b block) takesLiterals() bool { return b.access != noGrant && b.class != ClassLoopback }
 
 func localhost4() netip.Addr { return netip.AddrFrom4([4]byte{127, 0, 0, 1}) }

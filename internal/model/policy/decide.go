@@ -11,10 +11,10 @@ import (
 // A Target is where a workload wants to go: a Name, or else an Addr.
 // "localhost", 127.0.0.1 and ::1 all mean the host's loopback.
 type Target struct {
-	Name     string
-	Addr     netip.Addr
-	Protocol Protocol
-	Port     uint16
+	Name     string     `json:"Name"`
+	Addr     netip.Addr `json:"Addr"`
+	Protocol Protocol   `json:"Protocol"`
+	Port     uint16     `json:"Port"`
 }
 
 // Host returns the name, or else the address.
@@ -117,9 +117,10 @@ type reach struct {
 	public  bool // whether public mode counts
 }
 
-// reach applies the guard to literals ahead of time, so that the kernel refuses
-// them at once. A guarded address is opened by a grant, or by a rule inside its
-// block: 10.0.0.0/8 says that private addresses are meant, 0.0.0.0/0 does not.
+// reach returns which allow rules can open h. It applies the guard to literals ahead
+// of time, so that the kernel refuses them at once. A guarded address is opened by a
+// grant, or by a rule inside its block: 10.0.0.0/8 says that private addresses are
+// meant, and 0.0.0.0/0 does not.
 func (p *Policy) reach(h hosts) reach {
 	if h.kind != KindAddress {
 		return reach{public: h.kind == KindName}

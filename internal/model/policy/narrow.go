@@ -76,8 +76,8 @@ func (b *bounds) listedHosts() []hosts {
 }
 
 // opensNoMore reports whether a rule for h opens only what a wider rule in block b
-// does. The guard yields to a rule inside a guarded block, and at one of the host's
-// own addresses to a rule for that address alone.
+// does. It might open more because the guard yields to a rule inside a guarded block,
+// and to a rule for exactly one of the host's own addresses.
 func opensNoMore(h hosts, b block) bool {
 	return h.kind != KindAddress || blockOf(h.prefix) == b && (b.class != ClassPublic || !h.prefix.IsSingleIP())
 }

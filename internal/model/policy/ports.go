@@ -68,9 +68,9 @@ type ProtoPorts struct {
 	Ports    PortRange
 }
 
-// A run is an inclusive range of points on a line that holds the ports of every
-// protocol, one protocol after another. Port 0 keeps the protocols apart, so
-// runs of different protocols never merge.
+// A run is an inclusive range of port numbers, in a numbering that puts the ports of
+// each protocol after those of the last. Port 0 is in no run, so runs of different
+// protocols never merge.
 type run struct{ lo, hi uint32 }
 
 func point(proto Protocol, port uint16) uint32 { return uint32(proto)<<16 | uint32(port) }

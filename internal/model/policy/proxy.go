@@ -12,12 +12,12 @@ import (
 
 // A Proxy is an HTTP proxy that TCP connections go through.
 type Proxy struct {
-	Server Target
+	Server Target `json:"Server"`
 	// Authorization is the value of the Proxy-Authorization header, if any.
-	Authorization string
+	Authorization string `json:"Authorization"`
 	// Direct lists what is dialled without the proxy. DirectAll is everything.
-	Direct    []Rule
-	DirectAll bool
+	Direct    []Rule `json:"Direct"`
+	DirectAll bool   `json:"DirectAll"`
 }
 
 // String leaves the credentials out, so that a Proxy is safe to log.

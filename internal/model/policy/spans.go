@@ -38,9 +38,9 @@ func (p *Policy) AddressSpans(standIns netip.Prefix) []Span {
 	return out
 }
 
-// buildSpans sweeps the address space. Between two edges every address gets the
-// same answer, so one is asked for all; a port range that the previous stretch
-// also had extends that span instead of starting another.
+// buildSpans computes the spans of the literal rules. Between two edges every address
+// gets the same answer, so it asks about only one. A port range that the previous
+// stretch also had extends that span instead of starting another.
 func (p *Policy) buildSpans() error {
 	if p.mode != Public && len(p.allow.addrs)+len(p.floor.addrs) == 0 {
 		return nil

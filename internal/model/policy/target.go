@@ -32,3 +32,6 @@ func ParseHost(host string, port uint16) (Target, bool) {
 	}
 	return TargetOf(host, TCP, port)
 }
+
+// HasHost reports whether the target has a name or an address.
+func (t Target) HasHost() bool { return t.Name != "" || t.Addr.IsValid() }

@@ -49,7 +49,7 @@ type Upstream struct {
 	Username string `json:"username,omitempty"`
 }
 
-// A Route is ready to be served.
+// A Route is an upstream with its secret and its limits, checked and ready to be served.
 type Route struct {
 	Name string `json:"name"`
 	Upstream
@@ -106,7 +106,8 @@ func (u *Upstream) Normalize(problems *errdefs.Problems, field string) {
 	}
 }
 
-// canonicalURL never quotes text, which may hold a key.
+// canonicalURL checks and normalizes a route's URL. Its errors never quote the text,
+// which may hold a key.
 func canonicalURL(text string) (string, error) {
 	u, err := url.Parse(text)
 	switch {

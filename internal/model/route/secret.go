@@ -15,12 +15,13 @@ const MaxSecretBytes = 16 << 10
 // turn up by chance.
 const MinSoughtBytes = 8
 
-// Holds reports whether text has a secret in it, and not by chance.
+// Holds reports whether text contains a secret that is too long to be there by chance.
 func Holds(text, secret string) bool {
 	return len(secret) >= MinSoughtBytes && strings.Contains(text, secret)
 }
 
-// A Secret does not print. It does marshal, which is how it reaches the gateway.
+// A Secret is a route's credential. It does not print, but it does marshal, which is
+// how it reaches the gateway.
 type Secret string
 
 func (Secret) String() string { return "[secret]" }
@@ -43,8 +44,8 @@ func ParseSecret(text string) (Secret, error) {
 	return Secret(secret), nil
 }
 
-// CheckCA catches the wrong file. The certificates themselves are left to the
-// gateway, so that root does not parse them.
+// CheckCA checks that a file looks like PEM certificates. Parsing them is left to the
+// gateway, so that root does not.
 func CheckCA(pem []byte) error {
 	switch {
 	case len(pem) > MaxCABytes:

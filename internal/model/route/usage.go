@@ -3,13 +3,18 @@ package route
 // Usage is what has passed through a route. The API's RouteUsage describes it.
 // It lies in memory that gateways share with the supervisor, so its layout is fixed.
 type Usage struct {
-	Requests, RefusedRequests uint64
-	TxBytes, RxBytes          uint64
+	Requests        uint64 `json:"requests"`
+	RefusedRequests uint64 `json:"refusedRequests"`
+	TxBytes         uint64 `json:"txBytes"`
+	RxBytes         uint64 `json:"rxBytes"`
 
-	InputTokens, OutputTokens, CachedInputTokens, EstimatedTokens uint64
+	InputTokens       uint64 `json:"inputTokens"`
+	OutputTokens      uint64 `json:"outputTokens"`
+	CachedInputTokens uint64 `json:"cachedInputTokens"`
+	EstimatedTokens   uint64 `json:"estimatedTokens"`
 	// PendingTokens is what the requests under way would add to EstimatedTokens if
 	// they were cut off now. A gateway charges what its predecessor left here.
-	PendingTokens uint64
+	PendingTokens uint64 `json:"pendingTokens"`
 
 	_ [7]uint64
 }

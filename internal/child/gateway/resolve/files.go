@@ -71,7 +71,7 @@ func parseHosts(text string) map[string][]netip.Addr {
 	return hosts
 }
 
-// config is what matters of resolv.conf.
+// config is the part of resolv.conf that the Resolver uses.
 type config struct {
 	servers  []netip.AddrPort
 	timeout  time.Duration

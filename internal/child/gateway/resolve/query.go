@@ -57,9 +57,9 @@ const (
 	largeUDP // EDNS, for answers of up to maxDatagram
 )
 
-// askServer asks as the C library does, without EDNS, which some servers reject
-// and some firewalls drop. That is the last resort, for a long answer from a server
-// that cannot be reached over TCP.
+// askServer queries one server as the C library does, without EDNS, which some servers
+// reject and some firewalls drop. It uses EDNS only as a last resort, for a long
+// answer from a server that cannot be reached over TCP.
 func (c config) askServer(ctx context.Context, server netip.AddrPort, name string) (answer, error) {
 	if c.tcp {
 		return exchange(ctx, overTCP, server, name, c.timeout)

@@ -22,20 +22,20 @@ const (
 	maxTTL    = 30 * time.Second
 	maxCached = 1024
 
-	// Glance waits for glanceTimeout, and after a miss leaves the name servers
-	// alone for glanceRest.
-	glanceTimeout = 500 * time.Millisecond
-	glanceRest    = 30 * time.Second
+	// QuickLookup waits for quickTimeout, and after a miss leaves the name servers
+	// alone for quickPause.
+	quickTimeout = 500 * time.Millisecond
+	quickPause   = 30 * time.Second
 )
 
 // ErrNotFound says that a name does not exist, or has no address.
 var ErrNotFound = errors.New("the name does not resolve")
 
-// An Opener opens the present hosts file and resolv.conf. If it cannot, the last
-// ones that it could stay in force.
+// An Opener opens the present hosts file and resolv.conf. If it fails, the Resolver
+// goes on with the last ones that it read.
 type Opener func() (hosts, resolvConf *os.File, ok bool)
 
-// A Resolver is safe for concurrent use.
+// A Resolver looks names up, and caches the answers. It is safe for concurrent use.
 type Resolver struct {
 	open Opener
 	// offered is apart from mu, which is held while open waits.
@@ -46,7 +46,7 @@ type Resolver struct {
 	hosts      watched[map[string][]netip.Addr]
 	config     watched[config]
 	cache      map[string]answer
-	quietUntil time.Time // for Glance
+	quietUntil time.Time // for QuickLookup
 }
 
 // An answer is what the name servers said of a name.
@@ -60,15 +60,15 @@ func New(open Opener) *Resolver {
 	return &Resolver{open: open, cache: map[string]answer{}, config: watched[config]{value: parseConfig("")}}
 }
 
-// Offer takes over both files as just opened, and so ensures that there are some
-// should the Opener fail. It never waits.
+// Offer takes over freshly opened copies of both files, which are used even if the
+// Opener fails. It never waits.
 func (r *Resolver) Offer(hosts, resolvConf *os.File) {
 	if unread := r.offered.Swap(&[2]*os.File{hosts, resolvConf}); unread != nil {
 		_, _ = unread[0].Close(), unread[1].Close()
 	}
 }
 
-// load needs r.mu held.
+// load parses and closes both files. The caller holds r.mu.
 func (r *Resolver) load(hosts, resolvConf *os.File) {
 	r.hosts.update(hosts, parseHosts)
 	if r.config.update(resolvConf, parseConfig) {
@@ -106,9 +106,9 @@ func (r *Resolver) Known(name string) []netip.Addr {
 	return addrs
 }
 
-// Glance is Lookup for a host whose name servers may never answer. It returns
+// QuickLookup is Lookup for a host whose name servers may never answer. It returns
 // what can be learnt quickly, which may be nothing.
-func (r *Resolver) Glance(ctx context.Context, name string) []netip.Addr {
+func (r *Resolver) QuickLookup(ctx context.Context, name string) []netip.Addr {
 	addrs, _ := r.known(name)
 	r.mu.Lock()
 	resting := time.Now().Before(r.quietUntil)
@@ -116,7 +116,7 @@ func (r *Resolver) Glance(ctx context.Context, name string) []netip.Addr {
 	if len(addrs) > 0 || resting {
 		return addrs
 	}
-	brief, cancel := context.WithTimeout(ctx, glanceTimeout)
+	brief, cancel := context.WithTimeout(ctx, quickTimeout)
 	defer cancel()
 	addrs, err := r.Lookup(brief, name)
 	// One slow name, which the workload may own, must not blind the guard to the
@@ -124,13 +124,13 @@ func (r *Resolver) Glance(ctx context.Context, name string) []netip.Addr {
 	if err != nil && brief.Err() != nil && ctx.Err() == nil && !r.serversAnswer(ctx) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.quietUntil = time.Now().Add(glanceRest)
+		r.quietUntil = time.Now().Add(quickPause)
 	}
 	return addrs
 }
 
 func (r *Resolver) serversAnswer(ctx context.Context) bool {
-	brief, cancel := context.WithTimeout(ctx, glanceTimeout)
+	brief, cancel := context.WithTimeout(ctx, quickTimeout)
 	defer cancel()
 	_, config := r.known("")
 	_, _ = config.ask(brief, "") // any outcome in time will do

@@ -160,7 +160,7 @@ func TestOneSlowNameDoesNotBlindGlance(t *testing.T) {
 		}
 		return []dnsmessage.Message{replyTo(q, 0)}
 	}))
-	if slow, other := r.Glance(t.Context(), "slow.test"), r.Glance(t.Context(), "other.test"); len(slow) != 0 || len(other) != 1 {
+	if slow, other := r.QuickLookup(t.Context(), "slow.test"), r.QuickLookup(t.Context(), "other.test"); len(slow) != 0 || len(other) != 1 {
 		t.Errorf("got %v and %v", slow, other)
 	}
 }

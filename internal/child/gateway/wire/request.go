@@ -120,8 +120,8 @@ func (r *requests) endLine(w *Watcher) error {
 	return nil
 }
 
-// finish moves on from a request once the client sends more. If the request
-// asked to change protocol, what that is depends on the server.
+// finish moves on from a request once the client sends more. If the request asked to
+// change protocol, the server's answer decides how to read what follows.
 func (r *requests) finish(w *Watcher) {
 	w.boundary = true
 	switch e := r.exchange; {

@@ -164,8 +164,8 @@ func (w *Watcher) ServerEnded() {
 	w.loseServer()
 }
 
-// loseServer gives up on the server's side. The client's is still checked, but
-// can no longer change protocol.
+// loseServer stops following the server's side. The client's side is still checked,
+// but can no longer change protocol.
 func (w *Watcher) loseServer() {
 	if r, ok := w.server.scanner.(*responses); ok {
 		r.abandon()
@@ -204,7 +204,7 @@ func (w *Watcher) SkipServer(n int) {
 	}
 }
 
-// greeting is the client before its first byte.
+// greeting is the scanner of a client that has yet to send its first byte.
 type greeting struct{}
 
 func (greeting) scan(w *Watcher, p []byte) (int, error) {
@@ -216,8 +216,8 @@ func (greeting) scan(w *Watcher, p []byte) (int, error) {
 	return 0, nil
 }
 
-// silence is the server before the client's protocol is known. Neither TLS nor
-// HTTP has the server speak then.
+// silence is the scanner of the server until the client's protocol is known. In
+// neither TLS nor HTTP does the server speak then.
 type silence struct{}
 
 func (silence) scan(*Watcher, []byte) (int, error) { return 0, unreadable("the server spoke first") }

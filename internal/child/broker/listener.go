@@ -1,0 +1,66 @@
+package broker
+
+import (
+	"errors"
+	"net"
+	"sync"
+)
+
+// A connListener is a listener for connections that were accepted elsewhere.
+type connListener struct {
+	conns  chan net.Conn
+	closed chan struct{}
+	once   sync.Once
+}
+
+func newConnListener() *connListener {
+	return &connListener{conns: make(chan net.Conn), closed: make(chan struct{})}
+}
+
+// serve returns once conn is closed.
+func (h *connListener) serve(conn net.Conn) {
+	done := make(chan struct{})
+	select {
+	case h.conns <- OnClose(conn, func() { close(done) }):
+		<-done
+	case <-h.closed:
+		_ = conn.Close() // nothing was written
+	}
+}
+
+func (h *connListener) Accept() (net.Conn, error) {
+	select {
+	case conn := <-h.conns:
+		return conn, nil
+	case <-h.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+func (h *connListener) Close() error {
+	h.once.Do(func() { close(h.closed) })
+	return nil
+}
+
+func (*connListener) Addr() net.Addr { return &net.UnixAddr{Net: "unix", Name: "broker"} }
+
+// OnClose returns conn with a function that runs once, after it is closed.
+func OnClose(conn net.Conn, fn func()) net.Conn { return &watchedConn{conn, sync.OnceFunc(fn)} }
+
+type watchedConn struct {
+	net.Conn
+	closed func()
+}
+
+func (c *watchedConn) Close() error {
+	defer c.closed()
+	return c.Conn.Close()
+}
+
+// CloseWrite lets net/http end a reply cleanly while the request is still arriving.
+func (c *watchedConn) CloseWrite() error {
+	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return conn.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
