@@ -55,7 +55,7 @@ func Add(sess *session.Session, cmd *cobra.Command) *Flags {
 	return f
 }
 
-// boolFlag is a flagFunc that the help shows without a value.
+// boolFlag is a flag value that the help shows without a value.
 type boolFlag struct{ cmdline.Func }
 
 func (boolFlag) Type() string { return "bool" }

@@ -170,7 +170,7 @@ If the workspace was deleted, moved or cloned again, name a directory with --to.
 		box := sess.Client.Sandbox(args[0])
 		done, err := box.ApplyChanges(cmd.Context(), req)
 		if isFileConflict(err) && req.GetTo() != "" && !req.GetForce() {
-			done, err = applyIfGitClears(cmd.Context(), sess, box, req, err)
+			done, err = applyIfGitClears(cmd.Context(), box, req, err)
 		}
 		review := commandLine(sess, withTarget("diff", req.GetTo()), args[:1])
 		switch {
@@ -216,7 +216,7 @@ func isFileConflict(err error) bool {
 
 // applyIfGitClears repeats an apply that failed with a conflict, forced, if git's history
 // clears every conflict. It passes the diff's digest, so that nothing else is overwritten.
-func applyIfGitClears(ctx context.Context, sess *session.Session, box *client.Sandbox, req *cordonv1.ApplyChangesRequest, conflict error) (*cordonv1.ApplyChangesResponse, error) {
+func applyIfGitClears(ctx context.Context, box *client.Sandbox, req *cordonv1.ApplyChangesRequest, conflict error) (*cordonv1.ApplyChangesResponse, error) {
 	diff, err := box.Diff(ctx, &cordonv1.DiffChangesRequest{Paths: req.GetPaths(), To: req.GetTo()})
 	if err != nil || clearConflictsWithGit(ctx, diff) == 0 {
 		return nil, cmp.Or(err, conflict)
