@@ -39,7 +39,7 @@ func Unavailable(t testing.TB, format string, args ...any) {
 // runs it. target is that step's make target.
 func RunsElsewhere(t testing.TB, target, reason string) {
 	t.Helper()
-	t.Skip(fmt.Sprintf("%s; make %s runs this test", reason, target))
+	t.Skip(reason + "; make " + target + " runs this test")
 }
 
 // Slow skips the test under -short. Call it in a test that takes over a second.
