@@ -119,7 +119,7 @@ func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 func rootCommand(sess *session.Session) *cobra.Command {
 	root := bareRoot(sess)
 	addGroup(root, "Sandboxes",
-		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, serveMCP), sandbox.TeardownCommand(sess),
+		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, mcp.ExecSibling), sandbox.TeardownCommand(sess),
 		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),
 		sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess), schedule.Command(sess))
 	addGroup(root, "Commands",
