@@ -9,6 +9,7 @@ import (
 	// modules before the world cuts the network off, and does not answer from
 	// its cache when they have changed.
 	_ "github.com/cordon/cordon/internal/cli"
+	_ "github.com/cordon/cordon/internal/cli/mcpserver"
 	_ "github.com/cordon/cordon/internal/daemon"
 	"github.com/cordon/cordon/test/harness"
 )

@@ -74,7 +74,7 @@ func prepareCgroups() {
 
 func binDir(w *world.World) string { return filepath.Join(w.Dir, "bin") }
 
-// install puts supervisor and supctl in the world's directory. It copies even prebuilt
+// install puts the programs in the world's directory. It copies even prebuilt
 // binaries, because the test's users may be unable to search their directory.
 func install(w *world.World) (cleanup func(), err error) {
 	dir := binDir(w)
@@ -85,7 +85,7 @@ func install(w *world.World) (cleanup func(), err error) {
 	if out, err := installCommand(dir).CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("get the binaries: %w\n%s", err, out)
 	}
-	for _, path := range []string{dir, supervisor, supctl} {
+	for _, path := range []string{dir, supervisor, supctl, filepath.Join(dir, "supctl-mcp")} {
 		if err := os.Chmod(path, 0o755); err != nil {
 			return nil, err
 		}
@@ -94,19 +94,19 @@ func install(w *world.World) (cleanup func(), err error) {
 	return nil, nil
 }
 
-// installCommand returns the command that puts the two binaries in dir.
+// installCommand returns the command that puts the binaries in dir.
 func installCommand(dir string) *exec.Cmd {
 	if from := os.Getenv(parentBinVariable); from != "" {
-		return exec.Command("ln", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
+		return exec.Command("ln", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), filepath.Join(from, "supctl-mcp"), dir)
 	}
 	if from := os.Getenv(prebuiltVariable); from != "" {
-		return exec.Command("cp", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), dir)
+		return exec.Command("cp", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), filepath.Join(from, "supctl-mcp"), dir)
 	}
 	args, cgo := []string{"build", "-buildvcs=false", "-o", dir}, "0"
 	if Race() {
 		args, cgo = append(args, "-race"), "1"
 	}
-	cmd := exec.Command("go", append(args, module+"/cmd/supervisor", module+"/cmd/supctl")...)
+	cmd := exec.Command("go", append(args, module+"/cmd/supervisor", module+"/cmd/supctl", module+"/cmd/supctl-mcp")...)
 	// The world has no uplink, so GOPROXY=off makes a missing module fail at once.
 	cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off")
 	return cmd

@@ -6,8 +6,6 @@
 package sdk
 
 import (
-	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -19,12 +17,11 @@ import (
 
 func TestMain(m *testing.M) { harness.Main(m, prepare) }
 
-// prepare makes the pages' hosts lead to a fixture, and puts supctl-mcp beside supctl.
+// prepare makes the pages' hosts lead to a fixture.
 func prepare(w *world.World) (cleanup func(), err error) {
 	w.SetAddresses("example.org", world.ServerA)
 	w.SetAddresses("example.net", world.ServerA)
-	from := filepath.Join(os.Getenv("CORDON_TEST_BIN"), "supctl-mcp")
-	return nil, exec.Command("install", from, filepath.Join(w.Dir, "bin")).Run()
+	return nil, nil
 }
 
 // copyOut gives Alice a copy of something in the checkout, which she may be unable to reach.

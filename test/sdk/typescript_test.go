@@ -78,5 +78,5 @@ func TestTheBuiltSupctlLeavesTheMCPServerToItsNeighbour(t *testing.T) {
 	alice := s.In(s.TempDir()).Env("SUPCTL=" + harness.Binary(t, "supctl"))
 	alice.Script(`ln -s "$SUPCTL" link; ./link mcp`).WantCode(0).WantErr("serving MCP")
 	alice.Script(`cp "$SUPCTL" alone; ./alone mcp`).WantCode(125).WantErr("supctl-mcp", "must be installed beside supctl")
-	alice.Script(`ln -s alone supctl-mcp; ./alone mcp`).WantCode(125).WantErr("supctl-mcp was built with the tag slim")
+	alice.Script(`ln -s alone supctl-mcp; ./alone mcp`).WantCode(125).WantErr("supctl-mcp is supctl under another name")
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	_ "github.com/cordon/cordon/internal/cli" // See package e2e.
+	_ "github.com/cordon/cordon/internal/cli/mcpserver"
 	_ "github.com/cordon/cordon/internal/daemon"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
