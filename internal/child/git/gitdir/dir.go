@@ -21,7 +21,7 @@ const maxEntries = 1 << 18
 // Dir is an open directory. Names are relative to it, and cannot lead out of it.
 type Dir struct{ *os.File }
 
-// open goes one name at a time, since the helpers' seccomp filter has no openat2.
+// open opens a path one component at a time, following no link. The helper's seccomp filter forbids openat2.
 func (d Dir) open(name string, flags int) (*os.File, error) {
 	fd, parts := int(d.Fd()), strings.Split(name, "/")
 	for i, part := range parts {
@@ -115,7 +115,7 @@ func (d Dir) Text(name string, limit int64) (string, error) {
 	return text.String(), err
 }
 
-// Optional is Text for a file that counts as empty if it does not exist.
+// Optional returns the content of a file as Text does, and "" if the file does not exist.
 func (d Dir) Optional(name string, limit int64) (string, error) {
 	text, err := d.Text(name, limit)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -24,15 +24,15 @@ var errBadIndex = errors.New("its index is damaged, or of an unknown version")
 // IndexEntry is what the index says of a path. The path has not been checked.
 type IndexEntry struct {
 	Path, ID string
-	// Regular says that it is a file, and Merged that it has no conflict.
+	// Regular says that the entry is a regular file, and Merged that it has no conflict.
 	Regular, Merged bool
 	// Size and Modified are the low bits of the file's size and of its time in
 	// seconds, as git last saw them. A Size of 0 may also mean that git is unsure.
 	Size, Modified uint32
-	// Submodule says that it is a commit.
+	// Submodule says that the entry names a commit.
 	Submodule bool
 
-	// These are as the file has them.
+	// The remaining fields are kept as they were read, for Encode.
 	statAndID            string
 	flags, extendedFlags uint16
 }
@@ -88,7 +88,7 @@ func (r *Repository) readIndex() (_ []IndexEntry, extensions map[string]string, 
 	return append(all, entries...), extensions, in.err
 }
 
-// parseIndex reads versions 2 to 4, and also returns the extensions that are of use.
+// parseIndex reads an index of version 2 to 4. It returns the link extension and the keptExtensions.
 func parseIndex(text string, idBytes int) (entries []IndexEntry, extensions map[string]string, err error) {
 	in := indexReader{rest: text}
 	signature, version, count := in.take(4), in.number(), in.number()
@@ -130,7 +130,7 @@ func parseIndex(text string, idBytes int) (entries []IndexEntry, extensions map[
 	return entries, extensions, in.err
 }
 
-// indexReader yields zeros once it has run out, and err then says so.
+// indexReader reads the fields of an index. Past the end it returns zeros, and sets err.
 type indexReader struct {
 	rest string
 	err  error

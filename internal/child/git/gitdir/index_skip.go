@@ -12,11 +12,11 @@ import (
 // Skip sets an entry's skip-worktree bit, with which git neither reads nor writes its file.
 func (e *IndexEntry) Skip() { e.extendedFlags |= skipWorktree }
 
-// Skipped reports whether that bit is set.
+// Skipped reports whether an entry's skip-worktree bit is set.
 func (e *IndexEntry) Skipped() bool { return e.extendedFlags&skipWorktree != 0 }
 
-// keptExtensions are those that Encode writes. The others describe the file as it was laid
-// out, or are caches of the host's worktree.
+// keptExtensions returns the extensions that Encode writes. The others describe the layout
+// of the original file, or are caches of the host's worktree.
 func keptExtensions() []string { return []string{"TREE", "REUC", "sdir"} }
 
 // Encode returns the index as one file of version 3.

@@ -25,8 +25,8 @@ var errTooManyRefs = errors.New("it has too many refs")
 // are well formed, so they can be written to files and given to git as they are.
 type Refs map[string]string
 
-// rootRefs are those outside refs/ that hold nothing but an id or a name.
-// FETCH_HEAD is not among them: it has URLs, and those may have tokens.
+// rootRefs returns the refs outside refs/ that hold only an id or a name.
+// FETCH_HEAD is left out: it has URLs, which may contain tokens.
 func rootRefs() []string { return []string{"HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"} }
 
 // ReadRefs reads the refs of one git directory. Like git, it passes over a ref
@@ -104,7 +104,7 @@ func (r Refs) add(name, value string) {
 	}
 }
 
-// Unpack reads the format of packed-refs.
+// Unpack parses the text of a packed-refs file.
 func Unpack(text string) Refs {
 	refs := Refs{}
 	for line := range strings.Lines(text) {
@@ -115,8 +115,8 @@ func Unpack(text string) Refs {
 	return refs
 }
 
-// Pack returns the refs in the format of packed-refs, and those that the format
-// has no place for.
+// Pack returns the refs as the text of a packed-refs file. rest has the symbolic and
+// per-worktree refs, which that format cannot hold.
 func (r Refs) Pack() (packed string, rest Refs) {
 	var text strings.Builder
 	text.WriteString("# pack-refs with: sorted \n")
@@ -144,7 +144,7 @@ func (r Refs) Resolve(name string) (last, id string) {
 	return name, ""
 }
 
-// validName has the rules of git check-ref-format.
+// validName reports whether a ref's name passes the rules of git check-ref-format.
 func validName(name string) bool {
 	if !strings.HasPrefix(name, "refs/") {
 		return slices.Contains(rootRefs(), name)

@@ -41,7 +41,7 @@ func readStack(d Dir) (Refs, error) {
 	return refs, nil
 }
 
-// applyTable reads the ref blocks, which come first in a table.
+// applyTable applies a table's ref blocks, which come first in the table, to r.
 func (r Refs) applyTable(table string) error {
 	const footerFields, blockHeader = 44, 4
 	header, idSize := 24, 20
@@ -106,7 +106,7 @@ func (r Refs) applyRecords(c *cursor, idSize int) error {
 	return nil
 }
 
-// cursor reads through a block. Past its end it returns nothing, and has failed.
+// cursor reads through a block. Past the end it returns nothing, and sets failed.
 type cursor struct {
 	rest   string
 	failed bool

@@ -25,7 +25,7 @@ func (d Dir) MkdirAll(name string) error {
 
 // Remove removes a file or a link, if there is one.
 func (d Dir) Remove(name string) error {
-	// First, since on a read-only mount even a missing file cannot be removed.
+	// Checked first, since on a read-only mount even removing a missing file fails.
 	if !d.Has(name) {
 		return nil
 	}

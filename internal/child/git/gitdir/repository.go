@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// Repository is one worktree's part of a repository.
+// Repository is a git repository as one of its worktrees sees it.
 type Repository struct {
 	// Own has the worktree's HEAD and index, and Common what all worktrees
 	// share. They differ only for a linked worktree.

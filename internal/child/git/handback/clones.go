@@ -19,8 +19,8 @@ import (
 const (
 	// modulesDir holds the git directories of submodules, under names that may have slashes.
 	modulesDir = "modules"
-	// oldMistakes are harmless flaws that the published history of many projects has.
-	oldMistakes = "=zeroPaddedFilemode=ignore,zeroPaddedDate=ignore,badTimezone=ignore,badDate=ignore,badEmail=ignore," +
+	// harmlessFlaws are the fsck errors, ignored in a clone, that the published history of many projects has.
+	harmlessFlaws = "=zeroPaddedFilemode=ignore,zeroPaddedDate=ignore,badTimezone=ignore,badDate=ignore,badEmail=ignore," +
 		"missingEmail=ignore,missingSpaceBeforeDate=ignore,missingSpaceBeforeEmail=ignore,missingNameBeforeEmail=ignore"
 )
 
@@ -53,7 +53,8 @@ func (t *transfer) findClones(w *sandboxRepo) (clones []gitmsg.Clone, err error)
 	return clones, err
 }
 
-// attachClone makes the host's git find a repository where the clone's .git leads.
+// attachClone creates the host's repository for a clone, if the action calls for that. Once
+// the sandbox has ended, it also points the clone's .git file to that repository.
 func (t *transfer) attachClone(w *sandboxRepo, dir string) (gitmsg.Clone, error) {
 	clone := gitmsg.Clone{Dir: dir}
 	if !clone.Valid() {
@@ -84,7 +85,7 @@ func (t *transfer) attachClone(w *sandboxRepo, dir string) (gitmsg.Clone, error)
 	if err != nil {
 		return clone, err
 	}
-	// Git in the sandbox needs the pointer as it is for as long as that runs.
+	// The .git file must stay as it is while the sandbox runs, since git there uses it.
 	if !t.Ended || !strings.HasSuffix(pointer, path.Join(gitmsg.DirsPath, t.Dir, dir)) {
 		return clone, nil
 	}
@@ -120,7 +121,7 @@ func (t *transfer) findWorktree(dir, named string) (worktree, pointer string) {
 	return "", ""
 }
 
-// unfilledHead is the HEAD of a repository that createClone has made, until fillClone is done.
+// unfilledHead returns the HEAD that marks a repository as made by createClone and not yet filled by fillClone.
 func (t *transfer) unfilledHead() string { return "ref: " + t.Prefix() + "unfilled" }
 
 // createClone makes an empty repository on the host.
@@ -131,7 +132,7 @@ func (t *transfer) createClone(clone gitmsg.Clone, source *gitdir.Repository) er
 			return fmt.Errorf("on the host it would lie inside the git directory %s", above)
 		}
 	}
-	// Those are what an attempt that was cut short may have left.
+	// An interrupted attempt may have left objects, refs and config.
 	names, err := host.List(clone.Dir)
 	if err != nil || slices.ContainsFunc(names, func(name string) bool { return !slices.Contains([]string{"objects", "refs", "config"}, name) }) {
 		return errors.Join(err, fmt.Errorf("the host has something else at %s", clone.Dir))
@@ -139,12 +140,12 @@ func (t *transfer) createClone(clone gitmsg.Clone, source *gitdir.Repository) er
 	if err := errors.Join(host.MkdirAll(clone.Dir+"/objects"), host.MkdirAll(clone.Dir+"/refs"), t.configureClone(clone, source)); err != nil {
 		return err
 	}
-	// Last, since it makes the directory a repository.
+	// HEAD goes last, since it makes the directory a repository.
 	return t.replace(host, clone.Dir+"/HEAD", t.unfilledHead()+"\n")
 }
 
-// configureClone generates the config of a clone's repository on the host. It has no
-// URL but one that the user has already accepted with git submodule init.
+// configureClone generates the config of a clone's repository on the host. The only URL
+// it may contain is one that the user has already accepted with git submodule init.
 func (t *transfer) configureClone(clone gitmsg.Clone, source *gitdir.Repository) error {
 	config := gitdir.Config{"core.repositoryformatversion": "0", "core.bare": "false", "remote.origin.fetch": "+refs/heads/*:refs/remotes/origin/*"}
 	if source.SHA256() {
@@ -164,7 +165,7 @@ func (t *transfer) configureClone(clone gitmsg.Clone, source *gitdir.Repository)
 }
 
 // fillClone gives a repository that createClone has made the clone's branches, tags and
-// HEAD, and an index that matches. It reports whether the host's was such a one.
+// HEAD, and an index that matches. It reports whether it filled the repository.
 func (t *transfer) fillClone(w *sandboxRepo) (bool, error) {
 	if t.known["HEAD"] != t.unfilledHead() {
 		return false, nil
@@ -190,7 +191,7 @@ func (t *transfer) fillClone(w *sandboxRepo) (bool, error) {
 		err = errors.Join(os.WriteFile(scratchPath+"/shallow", []byte(shallow), 0o644), t.replace(t.host.Common, "shallow", shallow))
 	}
 	if err == nil {
-		err = t.copyObjects(revisions(ids, nil), oldMistakes)
+		err = t.copyObjects(revisions(ids, nil), harmlessFlaws)
 	}
 	if err == nil && head != "" {
 		if err = t.run(t.git(t.hostObjects(), "", "read-tree", head)); err == nil {

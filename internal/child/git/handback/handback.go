@@ -18,20 +18,20 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// maxRetries is how many refs are tried alone once they have failed together.
+// maxRetries is how many refs are sent one by one after sending them together has failed.
 const maxRetries = 32
 
-// work is one of a sandbox's git directories. Its config is never obeyed.
+// sandboxRepo is one of a sandbox's git directories. Git is never run with its config.
 type sandboxRepo struct {
 	gitdir.Dir
-	// refs are all that it has, and base those that it began with.
+	// refs are the repository's present refs, and base those that it began with.
 	refs, base gitdir.Refs
 }
 
 func readSandboxRepo(dirs, bases *os.File, dir string) (*sandboxRepo, error) {
 	w := &sandboxRepo{}
 	var err error
-	// A clone began with nothing.
+	// A clone, whose dir has a slash, began with no refs.
 	if !strings.Contains(dir, "/") {
 		text, err := gitdir.Dir{File: bases}.Text(dir, 2*gitdir.MaxRefBytes)
 		if err != nil {
@@ -48,11 +48,11 @@ func readSandboxRepo(dirs, bases *os.File, dir string) (*sandboxRepo, error) {
 	return w, w.refs.AddWorktreeHeads(w.Dir)
 }
 
-// moved returns the refs that are not where they began.
+// moved returns the refs to export: those that have changed since the launch.
 func (w *sandboxRepo) moved() gitdir.Refs {
 	refs := maps.Clone(w.refs)
 	maps.DeleteFunc(refs, func(name, value string) bool {
-		// Remote-tracking refs and the other root refs are bookmarks. Commits that only they lead to go to LostRef.
+		// Remote-tracking refs and root refs other than HEAD are not exported. Commits that only they reach go to LostRef.
 		ours := name == "HEAD" || strings.HasPrefix(name, "refs/") && !strings.HasPrefix(name, "refs/remotes/")
 		return !ours || !gitmsg.IsID(value) || value == w.base[name]
 	})
@@ -88,7 +88,7 @@ func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the host's repository: %w", err)
 	}
-	var a gitmsg.Result
+	var result gitmsg.Result
 	w, err := readSandboxRepo(files.Get(request.Dirs), files.Get(request.Bases), task.Dir)
 	unpin := task.Action == gitmsg.Discard
 	switch {
@@ -99,31 +99,31 @@ func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
 	case w.isIdle():
 		unpin = unpin || task.Ended
 	default:
-		a.Clones, err = t.findClones(w)
+		result.Clones, err = t.findClones(w)
 		if task.Action == gitmsg.Export {
-			err = errors.Join(t.handBack(w, &a), err)
+			err = errors.Join(t.handBack(w, &result), err)
 			unpin = task.Ended && err == nil
 		}
 	}
 	if err == nil && task.Action == gitmsg.Export {
-		a.Move = t.findMove(w, a.Refs)
+		result.Move = t.findMove(w, result.Refs)
 	}
 	if unpin {
 		err = t.unpin()
 	}
 	if err != nil {
-		a.Problem = gitmsg.OneLine(err.Error())
+		result.Problem = gitmsg.OneLine(err.Error())
 	}
-	return &a, nil
+	return &result, nil
 }
 
 // handBack sends all of a repository's work, and fills in what has arrived.
-func (t *transfer) handBack(w *sandboxRepo, a *gitmsg.Result) (err error) {
-	// First, so that no ref ever leads to a pointer whose content is missing.
-	if a.LFSObjects, err = t.copyLFS(w); err != nil {
+func (t *transfer) handBack(w *sandboxRepo, result *gitmsg.Result) (err error) {
+	// LFS objects go first, so that no ref ever reaches a pointer whose content is missing.
+	if result.LFSObjects, err = t.copyLFS(w); err != nil {
 		return err
 	}
-	if a.Created, err = t.fillClone(w); err != nil {
+	if result.Created, err = t.fillClone(w); err != nil {
 		return err
 	}
 	tips := w.moved()
@@ -140,32 +140,32 @@ func (t *transfer) handBack(w *sandboxRepo, a *gitmsg.Result) (err error) {
 	current, _ := w.refs.Resolve("HEAD")
 	wanted, indexes := names.chooseAll(tips, current), names.chooseAll(staged, "")
 	exported := t.known[t.Prefix()+strings.TrimPrefix(current, "refs/")]
-	a.Commits, err = t.sendEach(wanted)
+	result.Commits, err = t.sendEach(wanted)
 	if err == nil {
-		// Only now, since each has its HEAD for a parent, and would fail for the same reason.
+		// The index commits go after the branches: each has its HEAD for a parent, and would fail with it.
 		_, err = t.sendEach(indexes)
 	}
 	if err == nil && listErr == nil {
-		a.Lost, err = t.sendUnreferenced(w, objects, names)
+		result.Lost, err = t.sendUnreferenced(w, objects, names)
 	}
 
 	arrived := slices.Concat(wanted, indexes, []gitmsg.Ref{{Name: t.Prefix() + gitmsg.LostRef, ID: t.known[t.Prefix()+gitmsg.LostRef]}})
 	arrived = slices.DeleteFunc(arrived, func(ref gitmsg.Ref) bool { return ref.ID == "" || t.known[ref.Name] != ref.ID })
-	a.Refs = arrived[:min(len(arrived), gitmsg.MaxListedRefs)]
-	a.Unlisted = len(arrived) - len(a.Refs)
+	result.Refs = arrived[:min(len(arrived), gitmsg.MaxListedRefs)]
+	result.Unlisted = len(arrived) - len(result.Refs)
 	if len(arrived) > 0 && tips[current] != "" && arrived[0] == wanted[0] {
 		checkedOut, head := t.known.Resolve("HEAD")
-		a.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
-		// Only then does the host lose none of its own commits by taking the sandbox's version of the branch.
+		result.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
+		// If the host has added nothing to the branch, it loses no commit by taking the sandbox's version.
 		if slices.Contains([]string{"", w.base[current], exported}, t.known[current]) {
-			a.Rewrites = checkedOut == current && !a.Continues
-			a.Switched = checkedOut != current && strings.HasPrefix(arrived[0].Name, t.Prefix()+"heads/")
+			result.Rewrites = checkedOut == current && !result.Continues
+			result.Switched = checkedOut != current && strings.HasPrefix(arrived[0].Name, t.Prefix()+"heads/")
 		}
 	}
 	return errors.Join(err, listErr, stagedErr)
 }
 
-// sendEach is send, except that one bad branch does not hold back the others.
+// sendEach sends refs together, and after a failure one by one, so that one bad branch does not hold back the others.
 func (t *transfer) sendEach(refs []gitmsg.Ref) (commits int, err error) {
 	if commits, err = t.send(refs); err == nil || len(refs) == 1 {
 		return commits, err
@@ -207,8 +207,8 @@ func (n namer) take(name string) string {
 	return n.prefix + name
 }
 
-// choose keeps a ref's name unless git could not: after a branch "a" has been
-// exported, the workload may replace it with "a/b".
+// choose returns the host's name for a ref. It changes a name that git could not store: after
+// a branch "a" has been exported, the workload may replace it with "a/b".
 func (n namer) choose(name, id string) string {
 	rest, inRefs := strings.CutPrefix(name, "refs/")
 	clash := n.isDir[rest] || inRefs && rest == "HEAD"

@@ -7,7 +7,8 @@ import (
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
-// findMove returns nil if HEAD is where it began or where the host's is, or if one of arrived stands for it.
+// findMove describes a move of the sandbox's HEAD that no exported ref shows. It returns nil
+// if HEAD is where it began, is where the host's is, or is the first of arrived.
 func (t *transfer) findMove(w *sandboxRepo, arrived []gitmsg.Ref) *gitmsg.Move {
 	current, id := w.refs.Resolve("HEAD")
 	checkedOut, head := t.known.Resolve("HEAD")
@@ -23,7 +24,7 @@ func (t *transfer) findMove(w *sandboxRepo, arrived []gitmsg.Ref) *gitmsg.Move {
 	if !m.Valid() {
 		return nil
 	}
-	// It is only advice, so a failure means that there is none.
+	// A Move only leads to advice, so an error counts as no move.
 	if found, _ := t.existing([]string{id}, "^{commit}"); !slices.Contains(found, id) {
 		return nil
 	}

@@ -20,7 +20,7 @@ const lfsObjectsDir = "lfs/objects"
 
 var errDamaged = errors.New("it is not a file with that hash")
 
-// hostLFS returns the host's LFS object directory, as a name in another.
+// hostLFS returns the host's LFS object directory, as a path relative to the directory above.
 func (t *transfer) hostLFS() (above gitdir.Dir, name string) {
 	if t.lfs == nil {
 		return t.host.Common, cmp.Or(t.Host.LFSObjects, lfsObjectsDir)
@@ -74,7 +74,8 @@ func (t *transfer) copyLFS(w *sandboxRepo) (count int, err error) {
 	return count, nil
 }
 
-// copyLFSObject hashes the very bytes that it writes, since a workload may still be running.
+// copyLFSObject copies one object and checks its hash. It hashes the bytes as it writes them,
+// since a running workload could change the file.
 func (t *transfer) copyLFSObject(w *sandboxRepo, name string, storage gitdir.Dir) error {
 	source := path.Join(lfsObjectsDir, name)
 	if info, err := w.Lstat(source); err != nil || !info.Mode().IsRegular() {

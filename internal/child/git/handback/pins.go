@@ -12,12 +12,12 @@ import (
 )
 
 const (
-	// maxPins is how many objects get a ref each, which is a file. The rest share one,
-	// by way of a commit, which unlike a ref shows in git log --all.
+	// maxPins is how many objects get a ref each, since each ref is a file. The rest become the
+	// parents of one pinned commit, which has the drawback of showing in git log --all.
 	maxPins = 256
 )
 
-// pin makes refs on the host for all that the sandbox's refs and index lead to.
+// pin makes refs on the host for everything that the sandbox's refs and index reach.
 // No workload has run yet, so those are still copies of the host's.
 func (t *transfer) pin(w *sandboxRepo) error {
 	var wanted []string

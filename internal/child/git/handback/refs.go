@@ -19,17 +19,18 @@ import (
 const (
 	packedRefs = "packed-refs"
 	tablesList = "reftable/tables.list"
-	// lockPatience is how long the host's git may hold a lock that a helper needs.
-	lockPatience = 3 * time.Second
+	// lockTimeout is how long a helper waits for a lock that the host's git holds.
+	lockTimeout = 3 * time.Second
 )
 
-// temporary names every temporary file of a sandbox's helpers, which take turns.
-// It is also the target of their locks, so tidy can tell those from git's own.
+// temporary returns the name of every temporary file of a sandbox's helpers, which take turns.
+// The name is also the target of their lock links, so tidy can tell those from git's own locks.
 func (t *transfer) temporary() string { return "tmp_cordon-" + t.SandboxID }
 
+// quarantine returns the directory that holds new objects until they have been checked.
 func (t *transfer) quarantine() string { return hostObjectsPath + "/tmp_objdir-cordon-" + t.SandboxID }
 
-// replace is Dir.Replace for a text.
+// replace atomically replaces a file in dir with text.
 func (t *transfer) replace(dir gitdir.Dir, name, text string) error {
 	return dir.Replace(name, t.temporary(), func(w io.Writer) error {
 		_, err := io.WriteString(w, text)
@@ -55,10 +56,10 @@ func (t *transfer) tidy() error {
 	return errors.Join(errs...)
 }
 
-// lock takes git's lock on one of the host's files. To git any entry of that name is a
-// lock, and a link says whose it is from the moment that it exists.
-func (t *transfer) lock(name string, patience time.Duration) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(5 * time.Millisecond) {
+// lock takes git's lock on one of the host's files. Git treats any entry named NAME.lock as a
+// lock. This one is a symbolic link, so that it names its owner from the moment that it exists.
+func (t *transfer) lock(name string, timeout time.Duration) error {
+	for deadline := time.Now().Add(timeout); ; time.Sleep(5 * time.Millisecond) {
 		err := t.host.Common.Symlink(t.temporary(), name+".lock")
 		if !errors.Is(err, fs.ErrExist) {
 			return err
@@ -116,7 +117,7 @@ func (t *transfer) updateRefs(refs []gitmsg.Ref) error {
 func (t *transfer) updateTables(update func() error) error {
 	const copies = scratchPath + "/reftable/"
 	host := t.host.Common
-	if err := errors.Join(os.RemoveAll(copies), os.Mkdir(copies, 0o755), t.lock(tablesList, lockPatience)); err != nil {
+	if err := errors.Join(os.RemoveAll(copies), os.Mkdir(copies, 0o755), t.lock(tablesList, lockTimeout)); err != nil {
 		return err
 	}
 	list, err := host.Optional(tablesList, gitdir.MaxRefBytes)
@@ -130,7 +131,7 @@ func (t *transfer) updateTables(update func() error) error {
 			err = os.WriteFile(copies+name, []byte(table), 0o644)
 		}
 		if err == nil && t.lock("reftable/"+name, 0) != nil {
-			// The host's git is compacting it, so this one must not.
+			// The host's git is compacting this table, so the helper's git must not.
 			err = os.WriteFile(copies+name+".lock", nil, 0o644)
 		}
 		if err != nil {
@@ -145,7 +146,7 @@ func (t *transfer) updateTables(update func() error) error {
 	}
 	updated, err := os.ReadFile(path.Join(scratchPath, tablesList))
 	after := strings.Fields(string(updated))
-	// The list goes last, since that is what makes git look.
+	// The list goes last, since git reads only the tables that the list names.
 	for _, name := range append(after, path.Base(tablesList)) {
 		if err == nil && !slices.Contains(before, name) {
 			err = t.install(copies+name, host, "reftable/"+name)
@@ -183,12 +184,12 @@ func (t *transfer) deleteRefs(prefix string) error {
 	case t.host.Reftable():
 		return t.updateRefs(refs)
 	}
-	// Before the lock is taken, so that a git pack-refs has either missed them or finished.
+	// The loose refs go before the lock is taken, so that a git pack-refs has either missed them or finished.
 	if err := os.RemoveAll(loose); err != nil {
 		return err
 	}
-	_ = os.Remove(path.Dir(loose)) // It stays while it holds another sandbox's.
-	lockErr := t.lock(packedRefs, lockPatience)
+	_ = os.Remove(path.Dir(loose)) // This fails while another sandbox has refs there.
+	lockErr := t.lock(packedRefs, lockTimeout)
 	packed, err := t.host.Common.Optional(packedRefs, 2*gitdir.MaxRefBytes)
 	if err == nil && strings.Contains(packed, " "+prefix) {
 		if err = lockErr; err == nil {

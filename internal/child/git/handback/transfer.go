@@ -20,10 +20,10 @@ import (
 )
 
 const (
-	// sandboxObjectsPath shows git the sandbox's objects, and nothing that lies
-	// beside them, such as alternates or a commit graph.
+	// sandboxObjectsPath shows git the sandbox's loose objects and packs, but not its
+	// alternates or commit graph.
 	sandboxObjectsPath = scratchPath + "/sandbox"
-	// madeObjectsPath takes the trees and commits that an export makes itself.
+	// madeObjectsPath holds the trees and commits that an export makes itself.
 	madeObjectsPath = scratchPath + "/made"
 )
 
@@ -77,7 +77,7 @@ func newTransfer(task gitmsg.Task, received ipc.Files) (*transfer, error) {
 	if err != nil {
 		return nil, err
 	}
-	// What is added is open to whom the repository is, which may be a group.
+	// New files get the group and other permissions of the host's object directory.
 	info, err := os.Stat(hostObjectsPath)
 	if err != nil {
 		return nil, err
@@ -109,7 +109,8 @@ func (t *transfer) hostObjects(first ...string) []string {
 	return dirs
 }
 
-// allObjects lists the sandbox's too. Nothing that is written with them reaches the host unchecked.
+// allObjects lists the sandbox's object directories as well as the host's. A command that uses
+// them writes to madeObjectsPath, from which objects reach the host only through copyObjects.
 func (t *transfer) allObjects() []string { return t.hostObjects(madeObjectsPath, sandboxObjectsPath) }
 
 // git prepares a command that reads from the given object directories, and writes to the first.
@@ -142,7 +143,7 @@ func explain(cmd *exec.Cmd, err error) error {
 	return fmt.Errorf("git %s: %w", cmd.Args[1], err)
 }
 
-// tail keeps the end of what git says, which is where it says why it gave up.
+// tail keeps the end of git's standard error, which says why git failed.
 type tail struct{ text []byte }
 
 func (t *tail) Write(p []byte) (int, error) {
@@ -151,8 +152,8 @@ func (t *tail) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// send creates those of refs that bring the host something, and returns how many
-// commits were new to it.
+// send copies the objects of those refs that the host needs, and creates the refs. It returns
+// how many commits were new to the host.
 func (t *transfer) send(refs []gitmsg.Ref) (commits int, err error) {
 	refs = slices.DeleteFunc(slices.Clone(refs), func(ref gitmsg.Ref) bool { return t.known[ref.Name] == ref.ID })
 	if len(refs) == 0 {
@@ -163,8 +164,8 @@ func (t *transfer) send(refs []gitmsg.Ref) (commits int, err error) {
 		return 0, err
 	}
 	commits = len(isNew)
-	// A commit that only a pin or an earlier export holds needs its ref all the
-	// same: that ref may be about to move, or to be removed.
+	// A commit that only a pin or an earlier export reaches still needs its own ref,
+	// since the pin or the earlier ref may be about to move or be removed.
 	lasting := maps.Clone(t.known)
 	maps.DeleteFunc(lasting, func(name, _ string) bool { return strings.HasPrefix(name, gitmsg.ExportsPrefix) || gitmsg.IsPin(name) })
 	if len(lasting) < len(t.known) && slices.ContainsFunc(refs, func(ref gitmsg.Ref) bool { return !isNew[ref.ID] }) {
@@ -195,14 +196,14 @@ func idsOf(refs []gitmsg.Ref) (ids []string) {
 	return ids
 }
 
-// revisions selects what ids lead to and known do not.
+// revisions returns input for git's --stdin that selects what ids reach and known do not.
 func revisions(ids []string, known gitdir.Refs) string {
 	var lines strings.Builder
 	for _, id := range ids {
 		lines.WriteString(id + "\n")
 	}
 	for name, id := range known {
-		// The other root refs keep nothing from being pruned.
+		// Root refs other than HEAD keep nothing from being pruned.
 		if gitmsg.IsID(id) && (name == "HEAD" || strings.HasPrefix(name, "refs/")) {
 			lines.WriteString("^" + id + "\n")
 		}
@@ -240,10 +241,10 @@ func (t *transfer) join(objects, commits []string, unixTime int64, message strin
 	return t.commit(objects, tree, commits, unixTime, message)
 }
 
-// copyObjects trusts nothing that was read from the sandbox's directory: the pack
-// is hashed again, checked, and shown to be complete without that directory,
-// before it leaves its quarantine. excused lists checks to leave out, as git's --strict takes them.
-func (t *transfer) copyObjects(revisions, excused string) error {
+// copyObjects copies the objects that revisions select to the host. It trusts nothing from the
+// sandbox's directory: the pack is hashed again, checked, and shown to be complete without that
+// directory before it leaves quarantine. ignored lists checks to skip, as git's --strict takes them.
+func (t *transfer) copyObjects(revisions, ignored string) error {
 	if err := t.checkLFS(revisions); err != nil {
 		return err
 	}
@@ -252,9 +253,9 @@ func (t *transfer) copyObjects(revisions, excused string) error {
 		return fmt.Errorf("cannot write to the host's objects: %w", errors.Unwrap(err))
 	}
 	defer os.RemoveAll(quarantine)
-	strictness, missing := "--strict"+excused, "--missing=error"
+	strictness, missing := "--strict"+ignored, "--missing=error"
 	if t.host.Partial() {
-		// The same checks of each object, without wanting all that it refers to.
+		// This makes the same checks of each object, without requiring the objects that it refers to.
 		strictness, missing = "--fsck-objects", "--missing=allow-promisor"
 	}
 	pack := t.git(t.allObjects(), revisions, "pack-objects", "--revs", "--delta-base-offset", "--stdout", "--quiet", missing)
@@ -265,7 +266,7 @@ func (t *transfer) copyObjects(revisions, excused string) error {
 	if err := t.run(t.git(t.hostObjects(quarantine), revisions, "rev-list", "--objects", "--quiet", "--stdin", missing)); err != nil {
 		return err
 	}
-	return admit(quarantine+"/pack", hostObjectsPath+"/pack")
+	return movePack(quarantine+"/pack", hostObjectsPath+"/pack")
 }
 
 func (t *transfer) pipe(from, to *exec.Cmd) error {
@@ -278,13 +279,13 @@ func (t *transfer) pipe(from, to *exec.Cmd) error {
 	}
 	to.Stdin = stream
 	err = t.run(to)
-	// Or a writer whose reader has given up would wait for ever.
+	// Without this close, the writer would block for ever once the reader has failed.
 	_ = stream.Close()
 	return errors.Join(explain(from, from.Wait()), err)
 }
 
-// admit moves a pack. Its index goes last, since that is what makes git look.
-func admit(from, to string) error {
+// movePack moves a pack between directories. Its index goes last, since git finds a pack by its index.
+func movePack(from, to string) error {
 	if err := os.MkdirAll(to, 0o777); err != nil {
 		return err
 	}

@@ -34,7 +34,7 @@ func (w *sandboxRepo) idsInColumn(name string, column int) (ids []string) {
 	return ids
 }
 
-// worktrees maps the directory of each worktree's own files to the name of its HEAD.
+// worktrees maps each worktree's directory, within the git directory, to the name of its HEAD in refs.
 func (w *sandboxRepo) worktrees() map[string]string {
 	found := map[string]string{".": "HEAD"}
 	for name := range w.refs {
@@ -45,8 +45,8 @@ func (w *sandboxRepo) worktrees() map[string]string {
 	return found
 }
 
-// stashes returns refs for the stashes below the newest, and for those that a
-// rebase or a merge has yet to put back. Their names outlast a push or a drop.
+// stashes returns refs for the stashes below the newest, and for the autostashes of an unfinished
+// rebase or merge. Each is named after its id, so a later stash push or drop renames none.
 func (w *sandboxRepo) stashes() gitdir.Refs {
 	ids := w.idsInColumn("logs/refs/stash", 1)
 	for _, dir := range slices.Sorted(maps.Keys(w.worktrees())) {
@@ -63,8 +63,8 @@ func (w *sandboxRepo) stashes() gitdir.Refs {
 	return refs
 }
 
-// ownObjects are those in the sandbox's directory. Going by them, and not by reflogs
-// and the files of each git command, misses nothing that git could have recovered.
+// ownObjects are the objects stored in the sandbox's directory. Listing those, instead of reading
+// reflogs and each git command's state files, finds everything that git could have recovered.
 type ownObjects struct {
 	commits []string
 	blobs   map[string]bool
@@ -84,8 +84,9 @@ func (t *transfer) listOwnObjects() (ownObjects, error) {
 	return own, err
 }
 
-// commitIndexes returns a ref for each worktree in which the workload has staged one of blobs, or has
-// moved HEAD with anything staged: the reset by which the host follows it empties the host's index.
+// commitIndexes commits the index of each worktree with staged work, and returns refs for the commits.
+// An index counts if it has one of blobs staged, or if HEAD has moved and anything is staged:
+// the reset with which the user follows that move empties the host's index.
 func (t *transfer) commitIndexes(w *sandboxRepo, blobs map[string]bool) (refs gitdir.Refs, err error) {
 	refs = gitdir.Refs{}
 	for dir, headName := range w.worktrees() {
@@ -105,7 +106,8 @@ func (t *transfer) commitIndexes(w *sandboxRepo, blobs map[string]bool) (refs gi
 	return refs, err
 }
 
-// commitIndex commits an index if its difference from head has a word that matters.
+// commitIndex commits an index if matters accepts a word of git's raw diff between head and
+// the index. Otherwise it returns "".
 func (t *transfer) commitIndex(w *sandboxRepo, dir, head string, matters func(string) bool, when time.Time) (string, error) {
 	tree, err := t.indexTree(t.allObjects(), w, dir)
 	if err != nil {
@@ -171,13 +173,13 @@ func copyToScratch(dir gitdir.Dir, name string) error {
 	return errors.Join(err, to.Close())
 }
 
-// sendUnreferenced hands back what no ref has brought, and returns how many commits
-// that was. They all go beneath LostRef. Blobs get no ref, and last as long as they
-// would have if the host's git had written them.
+// sendUnreferenced hands back the objects that no exported ref reaches, and returns the number of
+// commits among them. The commits go beneath LostRef. Blobs get no ref, so the host's git
+// prunes them when it would prune its own.
 func (t *transfer) sendUnreferenced(w *sandboxRepo, own ownObjects, names namer) (int, error) {
 	count, err := t.sendLost(own.commits, nil, names)
 	if err != nil {
-		// A fetch may have been shallow, or have brought objects that fail the checks. It can be repeated.
+		// Try again without the fetched commits, which may be shallow or fail the checks. The user can fetch them again.
 		fetched := append(w.idsIn("FETCH_HEAD"), w.idsIn("shallow")...)
 		for name, id := range w.refs {
 			if strings.HasPrefix(name, "refs/remotes/") && gitmsg.IsID(id) {
@@ -204,7 +206,7 @@ func (t *transfer) sendLost(commits, except []string, names namer) (int, error) 
 		return 0, nil
 	}
 	held := maps.Clone(t.known)
-	// The user may remove another sandbox's refs.
+	// Other sandboxes' refs do not count, since the user may remove them.
 	maps.DeleteFunc(held, func(name, _ string) bool {
 		return strings.HasPrefix(name, gitmsg.ExportsPrefix) && !strings.HasPrefix(name, t.Prefix())
 	})

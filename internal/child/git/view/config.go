@@ -10,8 +10,8 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// carriedKeys are the host's settings without which git would misread the
-// worktree. None names a program, a path or a place.
+// carriedKeys returns the host's settings that are copied into the sandbox's config, because
+// git would misread the worktree without them. None names a program, a path or a URL.
 func carriedKeys() []string {
 	return []string{
 		"core.autocrlf", "core.checkstat", "core.eol", "core.filemode", "core.ignorecase", "core.precomposeunicode",
@@ -19,12 +19,12 @@ func carriedKeys() []string {
 	}
 }
 
-// carriedValues are all that those keys can mean.
+// carriedValues returns the only values with which one of carriedKeys is copied.
 func carriedValues() []string {
 	return []string{"", "true", "false", "yes", "no", "on", "off", "1", "0", "input", "warn", "lf", "crlf", "native", "default", "minimal"}
 }
 
-// author is who commits in a private git directory, unless the workload says otherwise.
+// author returns the default author of commits in a private git directory.
 func author() gitdir.Config {
 	return gitdir.Config{"user.name": "Cordon sandbox", "user.email": "sandbox@cordon.invalid"}
 }
@@ -40,7 +40,7 @@ func (p *preparer) config(s *source, taken *snapshot, incomplete bool) string {
 	}
 	maps.Copy(config, taken.config)
 	if p.Remapped {
-		// Or every file would look changed, and be read whole by each git status.
+		// Otherwise every file would look changed, and each git status would read it whole.
 		config["core.checkstat"] = "minimal"
 	}
 	for name := range s.Config.Subsections("submodule", "url") {
@@ -53,13 +53,13 @@ func (p *preparer) config(s *source, taken *snapshot, incomplete bool) string {
 		// Git gives up on the whole worktree if it cannot look into one submodule.
 		config["diff.ignoresubmodules"] = "dirty"
 	}
-	// There is no remote. A checkout leaves the pointer of an LFS object that the host
-	// has not fetched, where it would otherwise leave no file.
+	// The sandbox has no remote. With skipdownloaderrors, a checkout of an LFS object that
+	// the host has not fetched leaves a pointer file instead of no file.
 	config["lfs.storage"], config["lfs.skipdownloaderrors"] = scratchLFS, "true"
 	if p.Mode == spec.GitPrivate {
 		config["lfs.storage"] = "lfs"
 		maps.Copy(config, author())
-		// Upkeep would be killed at teardown, and could move objects during an export.
+		// Background maintenance would be killed at teardown, and could move objects during an export.
 		config["gc.auto"], config["maintenance.auto"] = "0", "false"
 	}
 	return config.Render()

@@ -20,7 +20,7 @@ import (
 )
 
 // maxSavedBytes bounds the copies of filtered files, of all repositories together.
-// Each counts as minSavedBytes at least, which bounds their number.
+// Each copy counts as at least minSavedBytes, which bounds their number.
 const (
 	maxSavedBytes = gitmsg.SettingsBytes / 4
 	minSavedBytes = 8 << 10
@@ -29,7 +29,7 @@ const (
 //go:embed filter.sh
 var filterProgram string
 
-// What the stand-in does in one direction of a filter. filter.sh describes each.
+// The modes of filter.sh, the script that replaces each of the host's filters. The script describes them.
 const (
 	filterCopy = "copy"
 	filterRun  = "run"
@@ -37,16 +37,16 @@ const (
 	filterLFS  = "lfs"
 )
 
-// filterWays is what the stand-in does for one filter.
-type filterWays struct{ clean, smudge string }
+// filterModes are the modes of filter.sh for the two directions of one filter.
+type filterModes struct{ clean, smudge string }
 
 // filters returns the filters that the host's git would run, by name.
-func (c hostConfig) filters() map[string]filterWays {
+func (c hostConfig) filters() map[string]filterModes {
 	effective := map[string]setting{}
 	for _, s := range c {
 		effective[s.Key] = s
 	}
-	found := map[string]filterWays{}
+	found := map[string]filterModes{}
 	for key := range effective {
 		rest, isFilter := strings.CutPrefix(key, "filter.")
 		dot := strings.LastIndexByte(rest, '.')
@@ -55,7 +55,7 @@ func (c hostConfig) filters() map[string]filterWays {
 		}
 		name := rest[:dot]
 		required := gitconfig.IsTrue(effective["filter."+name+".required"].Value)
-		way := func(direction string) string {
+		mode := func(direction string) string {
 			command := effective["filter."+name+".process"]
 			if command.Value == "" {
 				command = effective["filter."+name+"."+direction]
@@ -75,23 +75,23 @@ func (c hostConfig) filters() map[string]filterWays {
 			}
 			return filterNone
 		}
-		found[name] = filterWays{way("clean"), way("smudge")}
+		found[name] = filterModes{mode("clean"), mode("smudge")}
 	}
 	return found
 }
 
-// replaceFilters gives each of the host's filters to the stand-in. No command is
-// passed on: one may hold a key, and would name programs that the sandbox lacks.
+// replaceFilters sets filter.sh in config as the command of each of the host's filters. The host's
+// commands are not passed on: one may hold a key, or name programs that the sandbox lacks.
 func (p *preparer) replaceFilters(r *repository, attributes string, config gitdir.Config) error {
 	filters := r.config.filters()
-	for name, ways := range filters {
+	for name, modes := range filters {
 		quoted := "'" + strings.ReplaceAll(name, "'", `'\''`) + "'"
 		// A process takes precedence over clean and smudge, wherever those are set.
-		config["filter."+name+".process"] = fmt.Sprintf("exec sh %s/filter %s %s %s %s", gitmsg.SettingsPath, gitmsg.SettingsOf(r.number), quoted, ways.clean, ways.smudge)
+		config["filter."+name+".process"] = fmt.Sprintf("exec sh %s/filter %s %s %s %s", gitmsg.SettingsPath, gitmsg.SettingsOf(r.number), quoted, modes.clean, modes.smudge)
 		config["filter."+name+".required"] = "true"
 	}
-	maps.DeleteFunc(filters, func(_ string, ways filterWays) bool {
-		return ways.clean == filterLFS || ways == filterWays{filterCopy, filterCopy}
+	maps.DeleteFunc(filters, func(_ string, modes filterModes) bool {
+		return modes.clean == filterLFS || modes == filterModes{filterCopy, filterCopy}
 	})
 	if len(filters) == 0 || r.source == nil {
 		return nil
@@ -105,8 +105,8 @@ func (p *preparer) replaceFilters(r *repository, attributes string, config gitdi
 		if !entry.Regular || !gitmsg.IsLocal(entry.Path) {
 			continue
 		}
-		if ways, filtered := filters[attributesOf.Of(entry.Path)]; filtered {
-			if err := p.saveFiltered(r, entry, ways); err != nil {
+		if modes, filtered := filters[attributesOf.Of(entry.Path)]; filtered {
+			if err := p.saveFiltered(r, entry, modes); err != nil {
 				return err
 			}
 		}
@@ -114,9 +114,9 @@ func (p *preparer) replaceFilters(r *repository, attributes string, config gitdi
 	return nil
 }
 
-// saveFiltered copies a filtered file to the repository's settings. By the copy, the
-// stand-in tells that the file is unchanged, and restores it after git has removed it.
-func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, ways filterWays) error {
+// saveFiltered copies a filtered file to the repository's settings. filter.sh uses the copy
+// to tell that the file is unchanged, and to restore the file after git has removed it.
+func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, modes filterModes) error {
 	name, number := path.Join(r.worktree, entry.Path), strconv.Itoa(r.number)
 	// A planted index must not bring a covered file into view.
 	if p.isReplaced(name) || slices.Contains(strings.Split(strings.ToLower(name), "/"), ".git") {
@@ -125,7 +125,7 @@ func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, ways fil
 	// The limit turns negative once the room is used up.
 	file, info, err := p.workspace.Open(name, maxSavedBytes-p.saved)
 	if err != nil {
-		if ways.smudge == filterNone && !gitmsg.IsAbsent(err) {
+		if modes.smudge == filterNone && !gitmsg.IsAbsent(err) {
 			p.notice("a checkout may empty a filtered file: %s/%v", p.Source, err)
 		}
 		return nil
@@ -137,7 +137,7 @@ func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, ways fil
 	edited := !entry.Merged || entry.Size != 0 && entry.Size != uint32(info.Size()) //nolint:gosec // The index has the low bits.
 	if edited {
 		copied = number + "/edited/" + entry.Path
-	} else if ways.clean == filterNone && entry.Modified != uint32(info.ModTime().Unix()) { //nolint:gosec // The same.
+	} else if modes.clean == filterNone && entry.Modified != uint32(info.ModTime().Unix()) { //nolint:gosec // The index has the low bits.
 		p.notice("git in the sandbox cannot run the filter of %s, and takes it as unchanged; if it has changed, stage it before the launch", path.Join(p.Source, name))
 	}
 	out, err := p.settings.Create(copied)

@@ -1,4 +1,4 @@
-# Cordon's stand-in for a git filter. It runs in the sandbox, and speaks git's
+# Cordon's replacement for a git filter. It runs in the sandbox, and speaks git's
 # long-running filter protocol, which gitattributes(5) describes.
 #
 # usage: filter DIR NAME CLEAN SMUDGE

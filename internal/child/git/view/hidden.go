@@ -14,14 +14,14 @@ import (
 const (
 	excludeFile = "info/exclude"
 	sparseFile  = "info/sparse-checkout"
-	// maxPatternBytes bounds each of those two, where patterns are added to it.
+	// maxPatternBytes bounds excludeFile and sparseFile when patterns are added to them.
 	maxPatternBytes = 16 << 20
 )
 
-// leaveHiddenAlone makes git pass over the Hidden paths of a worktree. An untracked one is
-// ignored. A tracked one is put outside a sparse checkout: with its skip-worktree bit alone,
-// git would refuse to check out a commit in which the file differs.
-func (p *preparer) leaveHiddenAlone(worktree string, s *source, taken *snapshot) error {
+// ignoreHidden makes git ignore the Hidden paths of a worktree. An untracked path is excluded.
+// A tracked path is put outside a sparse checkout: with its skip-worktree bit alone, git
+// would refuse to check out a commit in which the file differs.
+func (p *preparer) ignoreHidden(worktree string, s *source, taken *snapshot) error {
 	var hidden []string
 	for _, name := range p.Hidden {
 		if worktree != "." {

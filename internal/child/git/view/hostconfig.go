@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// maxIncludeDepth is git's own bound.
+	// maxIncludeDepth is git's own limit on nested includes.
 	maxIncludeDepth = 10
 	// maxHostFiles bounds the files that one launch asks for, and maxIncludes the
 	// includes that are followed for one repository.
@@ -42,15 +42,15 @@ func (p *preparer) expand(name string) string {
 	return gitconfig.Env{"HOME": u.HomeDir}.InHome(rest)
 }
 
-// hostFile is a file that was asked for by name. One that could not be read is empty.
+// hostFile is one of the host's files of git settings. Its text is empty if it could not be read.
 type hostFile struct {
-	// path has no links in it, if the file was read.
+	// name is the path as requested, and path has its links resolved if the file was read.
 	name, path string
 	text       string
 }
 
-// file reads one of the host's files with the caller's rights. usual says that git
-// looks there unasked, so that there is nothing to say if the operator shares no such place.
+// file reads one of the host's files with the caller's rights. usual marks one of git's default
+// paths, which gets no notice if it is outside the operator's shared roots.
 func (p *preparer) file(name string, usual bool) *hostFile {
 	name = path.Clean(name)
 	if known := p.files[name]; known != nil {
@@ -70,9 +70,9 @@ func (p *preparer) file(name string, usual bool) *hostFile {
 	return file
 }
 
-// isExposed reports whether a workload may have written a file: this one can, or the
-// file is in a worktree, which is what workloads are given. A home directory that
-// is kept in git does not count.
+// isExposed reports whether any workload may have written a file: the file is in a writable
+// grant, or in a worktree, since worktrees are what workloads are given. A home directory
+// that is kept in git does not count.
 func (p *preparer) isExposed(file *hostFile) bool {
 	for _, name := range []string{file.name, file.path} {
 		if p.isWritable(name) {
@@ -89,8 +89,8 @@ func (p *preparer) isExposed(file *hostFile) bool {
 
 // origin describes the file that a setting is in.
 type origin struct {
-	// trusted says that no workload can have written it, local that it is part of the
-	// repository's config, and visible that git in the sandbox reads it too.
+	// trusted says that no workload can have written the file, local that the file is part of
+	// the repository's config, and visible that git in the sandbox reads the file too.
 	trusted, local, visible bool
 }
 
@@ -125,8 +125,8 @@ type configReader struct {
 	includes int
 }
 
-// readConfig returns the config that applies in a worktree. Without a source, that
-// is what a new repository there would have.
+// readConfig returns the config that applies in a worktree. If s is nil, it returns the
+// config that a new repository there would have.
 func (p *preparer) readConfig(worktree string, s *source, uncovered bool) hostConfig {
 	c := configReader{preparer: p, source: s}
 	if s != nil {
@@ -190,7 +190,7 @@ func (c *configReader) isInclude(key string, file *hostFile) bool {
 	}
 	switch {
 	case kind == "gitdir" || kind == "gitdir/i":
-		// Git looks here for the real place of the home and of the file.
+		// In these patterns, git resolves the links in the paths of the home directory and of the config file.
 		if home, err := filepath.EvalSymlinks(c.Env["HOME"]); err == nil && strings.HasPrefix(pattern, "~/") {
 			pattern = home + pattern[1:]
 		} else if rest, ok := strings.CutPrefix(pattern, "./"); ok {

@@ -15,19 +15,19 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// scratchLFS is git-lfs's storage where the git directory is read-only. It writes
+// scratchLFS is git-lfs's storage when the git directory is read-only. Git-lfs writes
 // a copy of a file even to find that the file has not changed.
 const scratchLFS = "/var/tmp/git-lfs"
 
-// lfsReference is an empty directory of git objects. With it as an alternate, git-lfs
-// takes what it lacks from the LFSPath beside it.
+// lfsReference returns the path of an empty directory of git objects. When that is an alternate,
+// git-lfs takes missing objects from the gitmsg.LFSPath beside it.
 func lfsReference(n int) string { return gitmsg.SettingsOf(n) + "/objects" }
 
 // lfsStore is the directory in which the host keeps a repository's LFS objects.
 type lfsStore struct {
 	path string
-	// mounted says that it is shown at LFSPath, and writable that the directory above
-	// is shown with it, and can be written.
+	// mounted says that the directory is mounted at gitmsg.LFSPath. writable says that the
+	// mount is of its parent, and is writable.
 	mounted, writable bool
 }
 
@@ -49,7 +49,7 @@ func (p *preparer) findLFS(r *repository) lfsStore {
 	if storage.Value != "" {
 		name, trusted = path.Join(gitdir.Resolve(r.common.path, storage.Value), "objects"), storage.trusted
 	}
-	// People move these to a larger disk, and leave a link.
+	// People move the LFS directories to a larger disk, and leave a link.
 	for _, link := range []string{"lfs", "lfs/objects"} {
 		if target, err := r.common.Readlink(link); err == nil && name == usual.path {
 			name, trusted = gitdir.Resolve(path.Dir(path.Join(r.common.path, link)), target)+strings.TrimPrefix("lfs/objects", link), false
@@ -84,8 +84,8 @@ func (p *preparer) findLFS(r *repository) lfsStore {
 	return lfsStore{path: objects.path, mounted: true}
 }
 
-// openLFS opens a directory of LFS objects, and returns none if it has yet to be made.
-// A path that a workload may have chosen must lead to what git-lfs has made.
+// openLFS opens a directory of LFS objects, and returns an empty hostDir if it does not exist yet.
+// Unless the path is trusted, the directory must have git-lfs's layout.
 func (p *preparer) openLFS(r *repository, name string, trusted bool) (hostDir, error) {
 	answer, objects, err := p.ask(gitmsg.Open{Path: name})
 	if answer.Missing {
@@ -123,7 +123,8 @@ func (p *preparer) openLFSStorage(name string) (hostDir, error) {
 	return storage, err
 }
 
-// isGitDir errs towards yes, except where the operator shares nothing.
+// isGitDir reports whether a host directory is a git directory. One that cannot be opened
+// counts as such, unless it is outside the operator's shared roots.
 func (p *preparer) isGitDir(name string) bool {
 	answer, dir, err := p.ask(gitmsg.Open{Path: name})
 	if err != nil {
@@ -150,8 +151,8 @@ func holdsLFSObjects(objects hostDir) bool {
 	return true
 }
 
-// shareLFS makes the place for the host's LFS objects. In an uncovered repository it
-// also tells git-lfs where to keep new ones.
+// shareLFS makes the mount point, or the link, for the host's LFS objects. In an uncovered
+// repository it also tells git-lfs where to keep new objects.
 func (p *preparer) shareLFS(r *repository, config gitdir.Config) error {
 	if r.lfs.path == "" {
 		return nil

@@ -36,7 +36,7 @@ func (p *preparer) open(name string) (hostDir, error) {
 	return dir, err
 }
 
-// ask sends the supervisor a request. If that refuses, the answer says why.
+// ask asks the supervisor to open a host path. After a refusal, answer says why.
 func (p *preparer) ask(request gitmsg.Open) (answer gitmsg.Opened, dir hostDir, err error) {
 	if !gitmsg.IsHostPath(request.Path) {
 		return answer, dir, fmt.Errorf("%.80q is not a path", request.Path)
@@ -97,8 +97,8 @@ func (p *preparer) locate(worktree string, kind fs.FileMode) (*source, error) {
 	return s, nil
 }
 
-// locateLinked takes the common directory from where own lies, and not from
-// what its commondir says: own may itself have been planted, back pointer and all.
+// locateLinked finds the repository of a linked worktree. It derives the common directory from
+// the path of own, and not from own's commondir file: a workload may have planted all of own.
 func (p *preparer) locateLinked(worktree string, own hostDir) (*source, error) {
 	back, err := own.Text("gitdir", unix.PathMax)
 	if err != nil || !p.isAt(path.Join(worktree, ".git"), gitdir.Resolve(own.path, back)) {
@@ -130,22 +130,22 @@ func load(own, common hostDir, pointer bool) (*source, error) {
 	return &source{repository, own, common, pointer}, nil
 }
 
-// isAt compares paths as text. Following links would let one that was planted
-// at another worktree's place make its back pointer lead here.
+// isAt reports whether hostPath is the workspace's path name. It compares text: if it followed
+// links, a link planted at another worktree's path could make that worktree's back pointer match.
 func (p *preparer) isAt(name, hostPath string) bool {
 	return hostPath == path.Join(p.Path, name) || hostPath == path.Join(p.Source, name)
 }
 
-// noteGitDir remembers a git directory that lies in the workspace under another
-// name than .git, where its config would be open to the workload.
+// noteGitDir records a git directory that lies in the workspace under another name than
+// .git, so that it is shadowed. Otherwise the workload could read and write its config.
 func (p *preparer) noteGitDir(hostPath string) {
 	if name, ok := strings.CutPrefix(hostPath, p.Path+"/"); ok && gitmsg.IsLocal(name) && p.workspace.Has(name+"/HEAD") && p.workspace.Has(name+"/config") {
 		p.gitDirs = append(p.gitDirs, name)
 	}
 }
 
-// submodules returns the places beneath a worktree that may hold one. A workload
-// can edit .gitmodules, so what the git directory knows of counts as well.
+// submodules returns the paths beneath a worktree that may hold a submodule. A workload
+// can edit .gitmodules, so the submodules that the git directory records count as well.
 func (p *preparer) submodules(worktree string, s *source) []string {
 	var places []string
 	declared, err := gitdir.ReadConfig(p.workspace, path.Join(worktree, ".gitmodules"))
@@ -168,8 +168,8 @@ func (p *preparer) submodules(worktree string, s *source) []string {
 	})
 }
 
-// absorbed returns the worktrees of the git directories beneath dir, whose names
-// may have slashes.
+// absorbed returns the worktrees of the submodules whose git directories lie beneath dir.
+// A submodule's name may have slashes. left bounds the entries that are visited.
 func (p *preparer) absorbed(own hostDir, dir string, left *int) (places []string) {
 	if config, _ := gitdir.ReadConfig(own.Dir, dir+"/config"); len(config) > 0 {
 		if place, ok := strings.CutPrefix(gitdir.Resolve(path.Join(own.path, dir), config["core.worktree"]), p.Path+"/"); ok {
@@ -189,8 +189,8 @@ func (p *preparer) absorbed(own hostDir, dir string, left *int) (places []string
 // within is spec.Within for paths in the workspace.
 func within(dir, name string) bool { return spec.Within(path.Join("/", dir), path.Join("/", name)) }
 
-// alternates adds the object directories that objects borrows from, as far as
-// they are granted. Naming one is never enough, since anybody could have.
+// alternates appends to found the alternates of an object directory, recursively, if they lie
+// in a grant. An entry in info/alternates gives no access, since a workload could have written it.
 func (p *preparer) alternates(objects gitdir.Dir, hostPath string, found []string) []string {
 	text, err := objects.Optional("info/alternates", 64<<10)
 	if err != nil {

@@ -10,8 +10,8 @@ import (
 	"github.com/cordon/cordon/internal/model/obeyed"
 )
 
-// noteObeyed lists the files that the host's git reads or runs because of a
-// repository's config, which the guard cannot see, or of the user's own.
+// noteObeyed adds to View.Obeyed the files that the host's git reads or runs because of the
+// repository's config or the user's. The guard cannot see those configs.
 func (p *preparer) noteObeyed(worktree string, s *source, config hostConfig) {
 	add := func(names ...string) {
 		for _, name := range names {

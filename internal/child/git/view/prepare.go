@@ -17,14 +17,15 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// preparer is the helper's side of Prepare. What it opens is closed by its exit.
+// preparer is the state of one Prepare. The helper's exit closes the files that it opens.
 type preparer struct {
 	gitmsg.Prepare
 	supervisor                       *ipc.Conn
 	settings, workspace, dirs, bases gitdir.Dir
 
 	view gitmsg.View
-	// entries are the .git entries seen so far, and gitDirs what they lead to.
+	// entries are the .git entries seen so far. gitDirs are the git directories in the
+	// workspace to which they point.
 	entries, gitDirs []string
 	// budget is how many more bytes may be copied.
 	budget int64
@@ -33,8 +34,8 @@ type preparer struct {
 	files map[string]*hostFile
 	// repositories are those whose settings are known.
 	repositories []*repository
-	// copies are the user's files that are in the settings, and saved the bytes of
-	// filtered files that are.
+	// copies are the user's ignore and attributes files that have been copied to the settings.
+	// saved counts the bytes of the filtered files copied there.
 	copies []*hostFile
 	saved  int64
 }
@@ -58,7 +59,7 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 			p.view.Shadows, covered = append(p.view.Shadows, dir), append(covered, dir)
 		}
 	}
-	// From here on it is known what the workload must not see.
+	// From here on, Replaced lists everything that the workload must not see.
 	p.Replaced = slices.Concat(covered, p.view.Shadows)
 	if p.workspace.File != nil {
 		p.findUncovered()
@@ -67,8 +68,9 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 	return p.view, err
 }
 
-// visit covers the .git of a worktree and those of its submodules, and reports
-// whether its own was shadowed. An error means that something could stay uncovered.
+// visit plans a cover for the .git of a worktree and of each submodule: a generated git directory
+// if show is set and that is possible, or else an empty one. It reports whether the worktree's
+// own .git got no git directory. An error means that a .git could stay uncovered.
 func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) {
 	entry := path.Join(worktree, ".git")
 	replaced := slices.ContainsFunc(p.Replaced, func(dir string) bool { return within(dir, entry) })
@@ -77,7 +79,7 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	case gitmsg.IsAbsent(err), err != nil && replaced, slices.Contains(p.entries, entry):
 		return false, nil
 	case err != nil:
-		// One workload could close a directory, and the next open it again.
+		// One workload could remove a directory's search permission, and the next restore it.
 		return false, fmt.Errorf("%s/%w; it cannot be covered until the directories above it can be searched", p.Source, err)
 	}
 	if p.entries = append(p.entries, entry); len(p.entries) > gitmsg.MaxCovers || !gitmsg.IsLocal(entry) {

@@ -19,7 +19,7 @@ func include(name string) string { return gitdir.Config{"include.path": name}.Re
 
 // repository is a worktree whose git is to behave as the host's does.
 type repository struct {
-	// source is nil for the stand-in for all repositories that are not known at launch.
+	// source is nil for the default entry, which serves every repository that is not known at launch.
 	*source
 	number   int
 	worktree string
@@ -29,8 +29,8 @@ type repository struct {
 	lfs       lfsStore
 }
 
-// addRepository reads a repository's config. The covered ones come first, so that
-// their numbers are those of their git directories.
+// addRepository reads a repository's config, and gives the repository the next number. The covered
+// repositories must come first, so that their numbers match those of their git directories.
 func (p *preparer) addRepository(worktree string, s *source, uncovered bool) *repository {
 	r := &repository{source: s, number: len(p.repositories), worktree: worktree, uncovered: uncovered, config: p.readConfig(worktree, s, uncovered)}
 	p.noteObeyed(worktree, s, r.config)
@@ -102,7 +102,7 @@ func (p *preparer) sharePatterns(r *repository, key, usualName string, config gi
 	s, isSet := r.config.last(key)
 	name := p.Env.XDGFile(usualName)
 	if isSet {
-		// It replaces the usual file even if it leads nowhere.
+		// The setting replaces the default file even if it names no file.
 		config[key], name = "", p.expand(s.Value)
 	}
 	if name == "" {
@@ -116,7 +116,7 @@ func (p *preparer) sharePatterns(r *repository, key, usualName string, config gi
 	inGitDir := slices.ContainsFunc(p.entries, func(entry string) bool { return spec.Within(path.Join(p.Path, entry), file.path) })
 	switch inside := p.InSandbox(file.path); {
 	case inside != "" && !inGitDir && (isSet || file.text != ""):
-		// No copy is made, which would show a file that the spec hides.
+		// Git reads the original, since a copy could reveal a file that the spec hides.
 		config[key] = inside
 	case file.text == "":
 	case !isPatternFile(file, s.trusted || !isSet):
@@ -138,7 +138,7 @@ func isPatternFile(file *hostFile, namedByUser bool) bool {
 		slices.ContainsFunc([]string{"ignore", "exclude", "attributes"}, func(word string) bool { return strings.Contains(name, word) })
 }
 
-// copyPatterns returns the path of a file's copy, which has no comments.
+// copyPatterns copies a file to the settings, without its comments, and returns the copy's path in the sandbox.
 func (p *preparer) copyPatterns(file *hostFile) (_ string, err error) {
 	if !slices.Contains(p.copies, file) {
 		lines := slices.DeleteFunc(slices.Collect(strings.Lines(file.text)), func(line string) bool { return line[0] == '#' })
@@ -148,8 +148,8 @@ func (p *preparer) copyPatterns(file *hostFile) (_ string, err error) {
 	return fmt.Sprint(gitmsg.SettingsPath, "/patterns/", slices.Index(p.copies, file)), err
 }
 
-// safeDirectories returns the user's safe.directory settings that bear on the
-// sandbox, in its paths. As in git, a repository has no say in them.
+// safeDirectories returns a config with the user's safe.directory settings, translated to
+// the sandbox's paths. As in git, a repository's own config cannot add any.
 func (p *preparer) safeDirectories() string {
 	var safe []string
 	for _, s := range p.readConfig(".", nil, false) {

@@ -24,9 +24,9 @@ import (
 // maxCopyBytes bounds what one launch copies, of all its repositories together.
 const maxCopyBytes = 1 << 30
 
-// snapshot is what a sandbox gets of a git directory. It is a copy, because a
-// mount on one of the host's files would fall off when git replaced the file.
-// Nothing is taken that is not named here.
+// snapshot is the part of a host's git directory that a sandbox gets. It is a copy, because
+// the kernel detaches a mount on one of the host's files when git replaces the file.
+// Only the files that read names are copied.
 type snapshot struct {
 	number int
 	refs   gitdir.Refs
@@ -38,7 +38,7 @@ type snapshot struct {
 	config gitdir.Config
 }
 
-// file returns the host's file of that name, or nil.
+// file returns the snapshot's file of that name, or nil.
 func (t *snapshot) file(name string) *openFile {
 	for i := range t.files {
 		if t.files[i].Name() == name {
@@ -53,14 +53,14 @@ type openFile struct {
 	info fs.FileInfo
 }
 
-// read opens all that is to be copied, so that whatever is wrong with the host's
-// repository shows before anything is written. It adds the repository to the view.
+// read opens the files of a snapshot, and adds the repository to the view. It writes nothing,
+// so that a broken repository can still be shadowed.
 func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 	taken := &snapshot{number: len(p.view.Repositories)}
 	if taken.refs, err = s.Refs(); err != nil {
 		return nil, err
 	}
-	// Or overlapping sandboxes would pass each other's pins on for ever.
+	// Pins are left out, or overlapping sandboxes would keep each other's pins alive for ever.
 	maps.DeleteFunc(taken.refs, func(name, _ string) bool { return gitmsg.IsPin(name) })
 	budget := p.budget
 	for name, value := range taken.refs {
@@ -95,13 +95,13 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 	if err := take(s.Common, "shallow", "info/grafts"); err != nil {
 		return nil, err
 	}
-	// People keep these two as links into their dotfiles, and history does without them.
+	// People keep these two files as links into their dotfiles. Neither is needed to read history.
 	for _, name := range []string{"info/exclude", "info/attributes"} {
 		if err := take(s.Common, name); err != nil && s.Common.Has(name) {
 			p.notice("%s/%v, and is left out", s.common.path, err)
 		}
 	}
-	if err := p.leaveHiddenAlone(worktree, s, taken); err != nil {
+	if err := p.ignoreHidden(worktree, s, taken); err != nil {
 		return nil, err
 	}
 	objects, err := s.Common.Sub("objects")
@@ -123,8 +123,8 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 	return taken, nil
 }
 
-// sharedIndexes picks the file that a split index rests on from among the stale
-// ones. It is named after a checksum that the index contains.
+// sharedIndexes returns the sharedindex files that a split index needs, without the stale
+// ones. Each is named after a checksum that the index contains.
 func sharedIndexes(own gitdir.Dir, index openFile) (needed []string, err error) {
 	names, err := own.List(".")
 	if err != nil {
@@ -167,7 +167,7 @@ func (p *preparer) write(taken *snapshot, config string) error {
 		p.dirs.Put(number+"/objects/info/alternates", alternates),
 		p.dirs.Mkdir(number + "/refs"),
 		p.dirs.Mkdir(number + "/refs/heads"),
-		// In every mode, since a spec may hide or protect them.
+		// hooks and info exist in every mode, since a spec may hide or protect them.
 		p.dirs.Mkdir(number + "/hooks"),
 		p.dirs.Mkdir(number + "/info"),
 	}
@@ -200,8 +200,8 @@ func (f openFile) copyTo(dir gitdir.Dir, name string) error {
 	return errors.Join(err, copied.Close())
 }
 
-// copyTimeTo keeps the time of modification. By that of the index, git tells which
-// files changed too soon after it for their own times to be trusted.
+// copyTimeTo gives the copy the file's modification time. Git compares the index's time with
+// each file's, to find the files whose recorded state it cannot trust.
 func (f openFile) copyTimeTo(dir gitdir.Dir, name string) error {
 	modified := unix.Timespec(f.info.Sys().(*syscall.Stat_t).Mtim)
 	return unix.UtimesNanoAt(int(dir.Fd()), name, []unix.Timespec{modified, modified}, unix.AT_SYMLINK_NOFOLLOW)

@@ -10,14 +10,14 @@ import (
 )
 
 const (
-	// maxSearched bounds the directories in which repositories are looked for, and
-	// maxSearchedEntries what is read of each. A launch must not walk a whole tree.
+	// maxSearched bounds the directories that are searched for repositories, and
+	// maxSearchedEntries the entries read from each. A launch must not walk a whole tree.
 	maxSearched        = 128
 	maxSearchedEntries = 256
 )
 
-// findUncovered adds the repositories that the sandbox sees as they are: nested ones
-// near the top of the workspace, and in the shared mode all. One that is not found
+// findUncovered adds the repositories that keep the host's git directory: nested ones near
+// the top of the workspace, and in the shared mode all. A repository that is not found
 // still gets the user's global settings.
 func (p *preparer) findUncovered() {
 	queue := []string{"."}
@@ -27,7 +27,7 @@ func (p *preparer) findUncovered() {
 		if err != nil || p.isReplaced(dir) {
 			continue
 		}
-		// Where a filesystem counts a directory's links at all, two means that it has no directory in it.
+		// A directory with exactly two links has no subdirectory.
 		if p.addUncovered(dir); info.Sys().(*syscall.Stat_t).Nlink == 2 {
 			continue
 		}
@@ -50,7 +50,7 @@ func (p *preparer) addUncovered(worktree string) {
 	}
 	var s *source
 	if info.IsDir() {
-		// Nothing of it is mounted, so the supervisor need not open it.
+		// Nothing of this directory is mounted, so the supervisor need not open it.
 		var dir gitdir.Dir
 		if dir, err = p.workspace.Sub(entry); err == nil {
 			own := hostDir{Dir: dir, path: path.Join(p.Path, entry)}
@@ -59,7 +59,7 @@ func (p *preparer) addUncovered(worktree string) {
 	} else {
 		s, err = p.locate(worktree, info.Mode())
 	}
-	// Git in the sandbox cannot use these either.
+	// A repository that cannot be loaded is of no use to git in the sandbox either.
 	if err != nil {
 		return
 	}
