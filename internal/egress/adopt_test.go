@@ -9,7 +9,9 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -467,5 +469,55 @@ func TestCountersStoredByGoFieldNamesAreRead(t *testing.T) {
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)
+	}
+}
+
+// keeperPID returns that of the keeper which this process started.
+func keeperPID(t *testing.T) int {
+	for _, list := range must(filepath.Glob("/proc/self/task/*/children"))(t) {
+		children, _ := os.ReadFile(list) // the thread may have ended
+		for pid := range strings.FieldsSeq(string(children)) {
+			if name, _ := os.ReadFile("/proc/" + pid + "/cmdline"); strings.Contains(string(name), "keeper") {
+				return must(strconv.Atoi(pid))(t)
+			}
+		}
+	}
+	t.Fatal("no keeper is running")
+	return 0
+}
+
+func TestNamesAndRulesWaitForAStalledKeeperWhileTheNetworkCanBeRead(t *testing.T) {
+	b := newSavedFixture(t, allowing("a.test", "b.test"))
+	open := b.connect("a.test:" + serveA(t, echo))
+	expectEcho(t, open, "\x00")
+	gateway, stalled := b.pid(), keeperPID(t)
+	check(t, unix.Kill(stalled, unix.SIGSTOP))
+	resume := sync.OnceFunc(func() { _ = unix.Kill(stalled, unix.SIGCONT) })
+	defer resume()
+	check(t, b.keeper.Bucket("filler").Put("x", strings.Repeat("x", 8<<20)))
+
+	resolver := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
+	must(resolver.Write(packQuestion(t, "b.test", dnsmessage.TypeA)))(t)
+	updated := make(chan error, 1)
+	go func() {
+		_, err := b.Update(t.Context(), Change{Allow: rules("c.test")})
+		updated <- err
+	}()
+	testenv.Eventually(t, "the name and the rules to be queued", func() bool {
+		saved, _, _ := rulesRecord().Load(b.config.Bucket)
+		return b.firewall.StandIn("b.test").IsValid() && len(saved.Allow) == 3
+	})
+	expectEcho(t, open, "\x00")
+	must(b.Counters())(t)
+	check(t, resolver.SetReadDeadline(time.Now().Add(50*time.Millisecond)))
+	if _, err := resolver.Read(make([]byte, 512)); err == nil || len(b.Rules().Allow) != 2 {
+		t.Error("a name or a rule took effect before the keeper had it")
+	}
+
+	resume()
+	check(t, errors.Join(<-updated, resolver.SetReadDeadline(time.Now().Add(testenv.Patience))))
+	must(resolver.Read(make([]byte, 512)))(t)
+	if b.reaches("c.test:80", world.ServerC); b.pid() != gateway {
+		t.Error("the gateway was blamed for the delay")
 	}
 }

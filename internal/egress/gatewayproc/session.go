@@ -17,8 +17,9 @@ import (
 )
 
 const (
-	// A gateway's messages and reports are read at this pace, after a burst. A
-	// flood in one sandbox therefore slows that sandbox, and nothing else.
+	// RequestInterval is the pace at which a gateway's messages and reports are read,
+	// after a burst. A flood in one sandbox therefore slows that sandbox, and nothing
+	// else.
 	RequestInterval = 500 * time.Microsecond
 	// RequestBurst is the size of that burst.
 	RequestBurst = 4000
