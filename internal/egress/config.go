@@ -75,7 +75,7 @@ type Config struct {
 
 	// Builder is where Attach has its spare built. It may be nil.
 	Builder *Builder
-	// Builder is the former name of Builder.
+	// Workshop is the former name of Builder.
 	Workshop *Builder
 	// Bucket is where the network outlasts the supervisor, from Keep on. It may be nil.
 	Bucket *keeper.Bucket

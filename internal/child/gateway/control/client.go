@@ -132,7 +132,7 @@ func (s *Client) Deliver(from *Session, reply gatewaymsg.Reply, files []*os.File
 		ipc.CloseAll(files)
 		return
 	}
-	// Here and not in ask, so that it is counted before the next session begins.
+	// The connection is counted here, not in Ask, so that this happens before the next session begins.
 	if o.Op == gatewaymsg.OpAsk && reply.OK {
 		s.mu.Lock()
 		s.admitted[o.Target]++
