@@ -57,8 +57,8 @@ type File struct {
 	Format redact.Format
 }
 
-// Files returns the files of those places, their backups, and what git's
-// files include, in a fixed order. They need not exist.
+// Files returns the settings files, their backups, and the files that git's configs include, in a
+// fixed order. They need not exist.
 func Files() []File {
 	var files []File
 	listed := map[string][]string{}
@@ -88,8 +88,17 @@ func Files() []File {
 	return files
 }
 
-// isBackup knows the names that editors, package managers and people give to
-// a copy of base, such as npmrc~, npmrc.dpkg-old and npmrc-2024.
+// Dirs returns the directories that Files reads, some of them more than once.
+func Dirs() (dirs []string) {
+	for _, place := range slices.Concat(settingsPlaces()...) {
+		dir, _ := path.Split(place)
+		dirs = append(dirs, dir)
+	}
+	return dirs
+}
+
+// isBackup reports whether name is one that editors, package managers or people give to a copy of
+// base, such as npmrc~, npmrc.dpkg-old and npmrc-2024.
 func isBackup(name, base string) bool {
 	suffix, ok := strings.CutPrefix(name, base)
 	return ok && suffix != "" && strings.Contains(".~-_", suffix[:1])
@@ -115,8 +124,9 @@ func withIncludes(configs []string) []string {
 	return configs
 }
 
+// gitSettingsIn parses a git config, and returns nothing if it cannot.
 func gitSettingsIn(name string) []gitconfig.Setting {
-	// The kernel's files, where a read may have an effect, have no size.
+	// The test of the size skips the kernel's own files, where a read may have an effect.
 	if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return nil
 	}
@@ -130,7 +140,7 @@ func gitSettingsIn(name string) []gitconfig.Setting {
 	return settings
 }
 
-// namesIn takes a name that ends in a slash, and so opens nothing but a directory.
+// namesIn lists a directory. dir ends in a slash, so that no other kind of file is opened.
 func namesIn(dir string) []string {
 	file, err := os.Open(dir)
 	if err != nil {
