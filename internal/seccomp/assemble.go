@@ -12,7 +12,7 @@ import (
 )
 
 // assemble turns the policy into a check of the architecture, a binary search
-// over runs of call numbers that share a fate, and the tests of arguments.
+// over runs of call numbers that share a result, and the tests of arguments.
 //
 // The search reads nothing but the architecture and the number. That lets the
 // kernel work out at installation which calls are always allowed, and never run
@@ -57,8 +57,8 @@ type span struct {
 }
 
 // spans writes the code that decides each call, and returns spans that cover
-// every 32-bit number. Numbers with the x32 bit are in no rule, so they share
-// the fate of unknown calls.
+// every 32-bit number. Numbers with the x32 bit are in no rule, so they get
+// the result of unknown calls.
 func (b *builder) spans(p policy) []span {
 	unlisted := b.ret(p.otherwise)
 	targets := map[uint32]label{}

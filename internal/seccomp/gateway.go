@@ -10,7 +10,7 @@ const (
 	cloneThreadOptions = unix.CLONE_SYSVSEM | unix.CLONE_SETTLS | unix.CLONE_PARENT_SETTID | unix.CLONE_CHILD_CLEARTID
 )
 
-// gatewayPolicy is written for a gateway that has been taken over. It lives in
+// gatewayPolicy assumes that an attacker controls the gateway, which lives in
 // the host's network namespace, as the workload's user.
 func gatewayPolicy() policy {
 	socket := calls{unix.SYS_SOCKET}

@@ -8,11 +8,11 @@ import (
 
 const notify action = unix.SECCOMP_RET_USER_NOTIF
 
-// GuardInit returns [ReportingInit] with the calls that the guard makes, which runs in init.
-// [Command] takes them away again.
+// GuardInit returns [ReportingInit] plus the calls that the guard needs, since the guard runs
+// in init. [Command] takes those calls away again.
 func GuardInit() (Program, error) { return withGuard(initPolicy()) }
 
-// RootGuardInit is the same for [RootInit].
+// RootGuardInit is [RootInit] plus the calls that the guard needs.
 func RootGuardInit() (Program, error) { return withGuard(rootInitPolicy()) }
 
 func withGuard(p policy) (Program, error) {

@@ -1,5 +1,5 @@
 // Package seccomp holds the system-call policies of a sandbox and assembles
-// them into classic BPF. It is pure and needs no privilege: the supervisor
+// them into classic BPF. It needs no privilege: the supervisor
 // assembles each filter once, and the process it confines installs it.
 //
 // A refusal is an errno, chosen so that libraries take their fallback: ENOSYS

@@ -63,6 +63,7 @@ func attachAll(plan rootplan.Plan, files ipc.Files) error {
 	return nil
 }
 
+// grant attaches tree at m's target.
 func (a attacher) grant(m rootplan.Mount, tree *os.File) error {
 	if tree == nil {
 		return errNoTree
@@ -100,7 +101,8 @@ func (a attacher) privateDir(m rootplan.Mount) error {
 	return a.giveToWorkload(target, "")
 }
 
-// link gives up where the name lies among the host's files, which have the host's own link.
+// link makes a symbolic link to the workspace, if it can. It makes none among the host's files,
+// where the host's own link already is.
 func (a attacher) link(m rootplan.Mount, to string) {
 	parent := unix.AT_FDCWD
 	if dir := path.Dir(m.Target); dir != "/" {
@@ -133,9 +135,9 @@ func (a attacher) mask(m rootplan.Mount) error {
 	return maskWithEmpty(rootplan.RunDir, target, isDir(stat))
 }
 
-// tmpfs goes by descriptors alone. The caller can rename the target from outside,
-// and by its path a filesystem of the host's could then pass for a private one,
-// in which root creates entries and gives them away.
+// tmpfs mounts a new tmpfs at m's target, and again at handle. It uses descriptors alone, because
+// the caller can rename the target from outside. By path, a filesystem of the host's could then be
+// taken for a private one, in which root creates entries and gives them to the workload.
 func (a attacher) tmpfs(m rootplan.Mount, handle string) error {
 	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
@@ -160,6 +162,8 @@ func (a attacher) tmpfs(m rootplan.Mount, handle string) error {
 	return mountHandle(int(tree.Fd()), "", handle)
 }
 
+// staged makes the directory store, which the workload's user owns, and shows it read-only at m's
+// target.
 func (a attacher) staged(m rootplan.Mount, store string) error {
 	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), os.Mkdir(store, 0o755), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
 		return err
@@ -202,8 +206,8 @@ func (a attacher) walk(m rootplan.Mount, target string, wantDir bool) (int, unix
 	return fd, stat, nil
 }
 
-// isMovable is false where the workload certainly cannot rename an entry of dir.
-// A needless pin would cost a mount, and keep files from being renamed across it.
+// isMovable reports whether the workload might be able to rename an entry of dir. A needless pin
+// would cost a mount, and keep files from being renamed across it.
 func isMovable(dir int, dirStat, entry unix.Stat_t) bool {
 	var filesystem unix.Statfs_t
 	if unix.Fstatfs(dir, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
@@ -213,14 +217,15 @@ func isMovable(dir int, dirStat, entry unix.Stat_t) bool {
 	return dirStat.Uid != 0 || !closed
 }
 
-// descend opens the last name of walked, which lies in dir.
+// descend opens the last name of walked, which lies in dir. In a private filesystem it creates the
+// name first.
 func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir bool) (int, unix.Stat_t, error) {
 	name := path.Base(walked)
 	if !a.private[dirStat.Dev] {
 		return a.lookup(dir, name, unix.O_NOFOLLOW)
 	}
 	err := create(dir, name, wantDir)
-	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) && !a.looksLasting(walked) {
+	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) && !a.isAboveWorkspace(walked) {
 		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
 		err = a.giveToWorkload(dir, name)
 	}
@@ -230,10 +235,10 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir b
 	return a.lookup(dir, name, unix.O_NOFOLLOW)
 }
 
-// looksLasting reports whether a private directory stands for one of the host's
-// above the workspace. It stays root's, so that writing to ../x is an error and
-// not a loss. Those in which tools keep their caches are the workload's all the same.
-func (a attacher) looksLasting(dir string) bool {
+// isAboveWorkspace reports whether a private directory stands for one of the host's above the
+// workspace. Such a directory stays root's, so that a write to ../x fails and is not silently
+// lost. Directories in which tools keep caches are excepted.
+func (a attacher) isAboveWorkspace(dir string) bool {
 	inHome, _ := strings.CutPrefix(dir, a.account.Home+"/")
 	return strings.HasPrefix(a.workspace, dir+"/") && !strings.HasPrefix(inHome, ".") && inHome != "go"
 }
@@ -241,7 +246,7 @@ func (a attacher) looksLasting(dir string) bool {
 // lookup opens name with the workload's rights. With root's, a target would
 // tell the caller what exists in directories that it cannot search.
 func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
-	defer assume(a.account)()
+	defer actAs(a.account)()
 	var stat unix.Stat_t
 	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -254,9 +259,9 @@ func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, err
 	return fd, stat, nil
 }
 
-// assume gives this thread the account's access to files until restore. The calls
-// cannot report failure, and need only what giving up root will need next.
-func assume(a rootplan.Account) (restore func()) {
+// actAs gives this thread the account's access to files until restore is called. setfsuid cannot
+// report a failure, but needs only the capabilities that giving up root needs next.
+func actAs(a rootplan.Account) (restore func()) {
 	_, _ = unix.Setfsgid(a.Groups[0].GID), unix.Setfsuid(a.UID)
 	return func() { _, _ = unix.Setfsuid(0), unix.Setfsgid(0) }
 }

@@ -17,7 +17,8 @@ type Base struct {
 	accounts map[string]*os.File
 }
 
-// NewBase is the first half of Build. It is good for as long as Host.Sources stays the same.
+// NewBase is the first half of Build. The result is good for as long as the host's mounts,
+// certificates and settings files stay the same, which the supervisor watches.
 func NewBase(hostname, resolver string) (*Base, error) {
 	const enough = 1 << 20
 	base := &Base{accounts: map[string]*os.File{}}

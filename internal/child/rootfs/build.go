@@ -44,8 +44,8 @@ func Build(plan rootplan.Plan, files ipc.Files) error {
 	return runSteps([]step{{"attach mounts", func() error { return attachAll(plan, files) }}})
 }
 
-// enter builds and enters the root, but for the plan's mounts. It calls etcWritten
-// while the generated files can still be opened.
+// enter builds and enters the root, except for the plan's mounts. It calls etcWritten while the
+// generated files in /etc can still be opened for writing.
 func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
 	var host *exposer
 	return runSteps([]step{
@@ -91,8 +91,8 @@ func mountRoot(plan rootplan.Plan, image *os.File) error {
 	return makeSkeleton(stage, plan.Account)
 }
 
-// shared is the mode of a directory that every user may write.
-const shared = 0o777 | fs.ModeSticky
+// sharedMode is the mode of a directory that every user may write.
+const sharedMode = 0o777 | fs.ModeSticky
 
 // makeSkeleton makes the directories and links that every sandbox has.
 func makeSkeleton(root string, account rootplan.Account) error {
@@ -100,10 +100,10 @@ func makeSkeleton(root string, account rootplan.Account) error {
 		path string
 		mode fs.FileMode
 	}{
-		{"/dev", 0o755}, {"/dev/pts", 0o755}, {"/dev/shm", shared},
-		{"/etc", 0o755}, {"/proc", 0o555}, {"/tmp", shared},
-		{"/var", 0o755}, {"/var/tmp", shared},
-		{"/run", shared}, {rootplan.RunDir, 0o755},
+		{"/dev", 0o755}, {"/dev/pts", 0o755}, {"/dev/shm", sharedMode},
+		{"/etc", 0o755}, {"/proc", 0o555}, {"/tmp", sharedMode},
+		{"/var", 0o755}, {"/var/tmp", sharedMode},
+		{"/run", sharedMode}, {rootplan.RunDir, 0o755},
 	} {
 		if err := os.Mkdir(root+dir.path, dir.mode); err != nil {
 			return err

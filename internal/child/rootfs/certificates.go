@@ -18,7 +18,7 @@ import (
 const (
 	// certificatesDir holds the copies, in a tmpfs that is no part of the workload's share.
 	certificatesDir = rootplan.RunDir + "/certificates"
-	// maxCertificateBytes bounds them. A distribution's come to about 2 MiB.
+	// maxCertificateBytes bounds the copies. A distribution's come to about 2 MiB.
 	maxCertificateBytes = 32 << 20
 	maxLinks            = 40
 )
@@ -33,7 +33,7 @@ func copyCertificates(plan rootplan.Plan) error {
 	missing := map[string]string{}
 	for _, place := range cacerts.Places() {
 		if _, err := os.Stat(place); err == nil {
-			if name, found := hiddenName(plan, place); found && belongsToRoot(path.Dir(name)) {
+			if name, found := unshownTarget(plan, place); found && belongsToRoot(path.Dir(name)) {
 				missing[place] = name
 			}
 		}
@@ -60,9 +60,9 @@ func copyCertificates(plan rootplan.Plan) error {
 	return unix.Mount("", store, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|flags, "")
 }
 
-// hiddenName follows the links in name as the workload would. If they lead to something
-// that it is not shown, it returns the name that the workload then looks for.
-func hiddenName(plan rootplan.Plan, name string) (hidden string, found bool) {
+// unshownTarget follows the links in name as the workload would. If they lead to a path that the
+// sandbox does not show, it returns that path.
+func unshownTarget(plan rootplan.Plan, name string) (hidden string, found bool) {
 	at, rest := "/", strings.Split(name, "/")
 	for links := 0; len(rest) > 0 && links < maxLinks; {
 		next := path.Join(at, rest[0])
@@ -97,7 +97,8 @@ func isShown(plan rootplan.Plan, name string) bool {
 	return slices.ContainsFunc(append(rootplan.SystemDirs(), rootplan.OptDir), func(dir string) bool { return rootplan.IsAtOrBeneath(name, dir) || rootplan.IsAtOrBeneath(dir, name) })
 }
 
-// belongsToRoot reports whether dir and the directories above it do, and so are no user's home.
+// belongsToRoot reports whether root owns dir and every directory above it, so that none is a
+// user's home.
 func belongsToRoot(dir string) bool {
 	var stat unix.Stat_t
 	return dir == "/" || unix.Stat(dir, &stat) == nil && stat.Uid == 0 && belongsToRoot(path.Dir(dir))
@@ -114,7 +115,7 @@ func copyPlace(place, to string) error {
 	if !slices.Contains(cacerts.Directories(), place) {
 		return copyCertificateFile(place, to)
 	}
-	restore := assume(anybody())
+	restore := actAs(nobodyAccount())
 	entries, err := os.ReadDir(place)
 	restore()
 	if err == nil {
@@ -135,15 +136,16 @@ func copyPlace(place, to string) error {
 	return nil
 }
 
-// anybody is an account that owns nothing. A spare is built before its user is known.
-func anybody() rootplan.Account {
+// nobodyAccount is an account that owns nothing. Certificates are read with its rights, since a
+// spare is built before its user is known.
+func nobodyAccount() rootplan.Account {
 	return rootplan.Account{UID: nobody, Groups: []rootplan.Group{{GID: nobody}}}
 }
 
 var errNoCertificates = errors.New("it is not a public file of certificates")
 
 func copyCertificateFile(from, to string) error {
-	restore := assume(anybody())
+	restore := actAs(nobodyAccount())
 	text, err := readPublicFile(from)
 	restore()
 	if !slices.Contains(cacerts.Keystores(), from) {

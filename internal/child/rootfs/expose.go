@@ -38,11 +38,13 @@ func newExposer(plan rootplan.Plan) (*exposer, error) {
 	return e, nil
 }
 
-// ownPaths are never the host's.
+// ownPaths returns the paths at which a sandbox never shows the host's files.
 func ownPaths() []string {
 	return []string{"/dev", "/etc", "/proc", "/run", "/sys", "/tmp", "/var/run", "/var/tmp"}
 }
 
+// expose shows the host's entry at name, if there is one and the sandbox has nothing of its own
+// there.
 func (e *exposer) expose(name string) error {
 	info, err := os.Lstat(name)
 	if errors.Is(err, fs.ErrNotExist) || slices.Contains(ownPaths(), name) || e.isTarget(name) {
@@ -128,7 +130,7 @@ func (e *exposer) showWithMounts(name string) error {
 func (e *exposer) show(name string) error {
 	// Users can mount beneath their own directories, and swap those for links.
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
-	restore := assume(e.plan.Account)
+	restore := actAs(e.plan.Account)
 	target, err := unix.Openat2(unix.AT_FDCWD, stage+name, &how)
 	source, sourceErr := unix.Openat2(unix.AT_FDCWD, name, &how)
 	restore()
@@ -155,7 +157,8 @@ func (e *exposer) show(name string) error {
 	return maskWithEmpty(stage+rootplan.RunDir, target, isDir(to))
 }
 
-// holdsFiles is false for the kernel's own filesystems, as in a chroot's /proc.
+// holdsFiles reports whether fd is on an ordinary filesystem, and not one of the kernel's own,
+// such as a chroot's /proc.
 func holdsFiles(fd int) bool {
 	var filesystem unix.Statfs_t
 	return unix.Fstatfs(fd, &filesystem) == nil && !slices.Contains([]int64{
@@ -164,7 +167,8 @@ func holdsFiles(fd int) bool {
 	}, filesystem.Type)
 }
 
-// overlayOnto changes the working directory. It keeps an empty directory in store.
+// overlayOnto mounts a read-only overlay of the directory source on target. It changes the working
+// directory, and keeps an empty directory in store.
 func overlayOnto(store string, source, target int) error {
 	// An overlay without an upper layer needs two lower ones.
 	empty := store + "/empty-dir"
@@ -175,19 +179,10 @@ func overlayOnto(store string, source, target int) error {
 	if err := unix.Fchdir(source); err != nil {
 		return err
 	}
-	context, err := unix.Fsopen("overlay", unix.FSOPEN_CLOEXEC)
+	tree, err := mounts.New("overlay", mounts.Restrictions(false), "lowerdir=.:"+empty)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(context)
-	if err := errors.Join(unix.FsconfigSetString(context, "lowerdir", ".:"+empty), unix.FsconfigCreate(context)); err != nil {
-		return err
-	}
-	fd, err := unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, int(mounts.Restrictions(false)))
-	if err != nil {
-		return err
-	}
-	tree := os.NewFile(uintptr(fd), "overlay")
 	defer tree.Close()
 	return mounts.Attach(tree, target)
 }

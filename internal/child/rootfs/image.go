@@ -28,7 +28,7 @@ const maxAccountFile = 4 << 20
 // in the upper layer first, where it hides anything but a directory that the
 // image has by that name. So no link of the image's is followed before the pivot.
 func mountImage(plan rootplan.Plan, image *os.File) error {
-	if err := errors.Join(os.Mkdir(lowerDir, 0o700), os.Mkdir(upperDir, 0o755), os.Mkdir(workDir, 0o700), os.Mkdir(shmDir, shared)); err != nil {
+	if err := errors.Join(os.Mkdir(lowerDir, 0o700), os.Mkdir(upperDir, 0o755), os.Mkdir(workDir, 0o700), os.Mkdir(shmDir, sharedMode)); err != nil {
 		return err
 	}
 	if err := unix.MoveMount(int(image.Fd()), "", unix.AT_FDCWD, lowerDir, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
@@ -37,7 +37,7 @@ func mountImage(plan rootplan.Plan, image *os.File) error {
 	if err := fillUpper(plan, image); err != nil {
 		return err
 	}
-	// C libraries insist that it be a tmpfs.
+	// C libraries insist that /dev/shm be a tmpfs.
 	shm, err := mounts.Clone(unix.AT_FDCWD, shmDir, mounts.Restrictions(true))
 	if err != nil {
 		return err
@@ -75,14 +75,14 @@ func fillUpper(plan rootplan.Plan, image *os.File) error {
 	// Many images have a directory of this name, which the link is to replace.
 	for _, m := range plan.Mounts {
 		if m.Kind == rootplan.Link && strings.Count(m.Target, "/") == 1 {
-			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // Only a name of the skeleton's is taken.
+			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // It fails only for a name that the skeleton has.
 		}
 	}
 	owned := []string{"", "/etc", "/home", "/run", "/tmp", "/var", "/var/tmp"}
 	if err := os.MkdirAll(upperDir+"/home", 0o755); err != nil {
 		return err
 	}
-	// An image's own is more than a link, in the few that keep a directory there.
+	// The image's own /var/run is kept if it leads to a directory, which in a few images has content.
 	if own, err := openInImage(image, "var/run", unix.O_PATH|unix.O_DIRECTORY); err == nil {
 		if err := errors.Join(own.Close(), os.Remove(upperDir+"/var/run")); err != nil {
 			return err

@@ -71,6 +71,7 @@ func (r *redactor) redact(file hostsettings.File) error {
 		return err
 	}
 	var kept string
+	// A file over the limit is shown empty.
 	if len(text) <= hostsettings.MaxBytes {
 		kept = redact.Omit(file.Format, string(text))
 	}
@@ -118,7 +119,7 @@ func (r *redactor) write(text string, original int, stat unix.Stat_t) (string, e
 	switch {
 	case errors.Is(err, unix.ENODATA), errors.Is(err, unix.EOPNOTSUPP):
 	case err != nil || unix.Setxattr(name, aclAttribute, acl[:size], 0) != nil:
-		mode &= 0o700 // The list may have shut somebody out.
+		mode &= 0o700 // The ACL that could not be copied may have denied somebody access.
 	}
 	if err := unix.Chmod(name, mode); err != nil {
 		return "", err

@@ -22,7 +22,7 @@ const (
 	OwnDir     = "/run/cordon/guard"
 )
 
-// MaxText is the size of the largest file that the guard reads for its meaning.
+// MaxText is the size of the largest file that the guard parses or redacts.
 const MaxText = 1 << 20
 
 // MaxBytes bounds a message.
@@ -32,16 +32,17 @@ const MaxBytes = 2 * MaxText
 type Config struct {
 	// Trees are the host's directories.
 	Trees []Tree
-	// Others are the targets of the other mounts, which the guard leaves alone, and
-	// Protected the parts of trees that are read-only.
+	// Others are the targets of the mounts that are not trees, which the guard leaves alone.
+	// Protected are the parts of trees that are read-only.
 	Others, Protected []string
-	// Patterns are held besides the built-in ones, and Paths with all beneath them.
+	// Patterns and Paths name files whose writes are held, besides the built-in ones. Paths
+	// include all beneath them.
 	Patterns, Paths []string
-	// Hidden are the paths that must never show what the host has, and HiddenFiles
-	// the files that are there at the launch.
+	// Hidden are the paths that must never show what the host has. HiddenFiles are the files that
+	// are at those paths at the launch.
 	Hidden      []string
 	HiddenFiles []FileID
-	// Linked says that one of those has other names too.
+	// Linked says that one of HiddenFiles has other hard links.
 	Linked bool
 	// HasSecrets says that files in the workspace may hold a secret of the supervisor's.
 	HasSecrets bool
@@ -101,13 +102,14 @@ const (
 
 // Request is one question from the guard, which waits for each answer.
 type Request struct {
-	// Epoch is that of the last Reply. A request to an earlier supervisor is ignored.
+	// Epoch is the epoch of the last Reply. A supervisor ignores a request that was meant for an
+	// earlier one.
 	Epoch uint64
 	Op    Op
 	Tree  int `json:",omitempty"`
-	// Replace says that the target is a mount which is to go in the same step.
+	// Replace says that the target is a mount, which the new mount replaces in one step.
 	Replace bool `json:",omitempty"`
-	// Directory says that the target of Erase is one.
+	// Directory says that the target of Erase is a directory.
 	Directory bool   `json:",omitempty"`
 	Text      []byte `json:",omitempty"`
 }
@@ -120,8 +122,8 @@ type Reply struct {
 	Text  []byte        `json:",omitempty"`
 }
 
-// Call is a system call that a file helper has the guard make. A pointer among its
-// arguments is an offset in Memory, and a descriptor an index of those that come with it.
+// Call is a system call that a file helper asks the guard to make. A pointer among its arguments
+// is an offset in Memory, and a descriptor is an index of those sent with the Call.
 type Call struct {
 	Number int
 	Args   [6]uint64
@@ -131,6 +133,6 @@ type Call struct {
 // Result answers a Call, and comes with any descriptor that it has opened.
 type Result struct {
 	Errno syscall.Errno `json:",omitempty"`
-	// Passed says that the call is none of the guard's business.
+	// Passed says that the call concerns no guarded tree, and the helper is to make it itself.
 	Passed bool `json:",omitempty"`
 }

@@ -18,7 +18,7 @@ func HookNames() []string {
 		p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit`)
 }
 
-// general returns a key with * for its subsection.
+// general returns a key with * in place of its subsection, as in remote.*.url.
 func general(key string) string {
 	if first, last := strings.IndexByte(key, '.'), strings.LastIndexByte(key, '.'); first != last {
 		return key[:first] + ".*" + key[last:]
@@ -38,7 +38,8 @@ func subsection(key string) string {
 // file, and reach no host unasked.
 func isHarmless(s gitconfig.Setting) bool {
 	key := general(s.Key)
-	// Git passes these names to its own commands, and takes that of a remote with no address for one.
+	// Git passes a subsection's name to its own commands, and uses the name of a remote
+	// that has no URL as its URL.
 	if name := subsection(s.Key); strings.HasPrefix(name, "-") || strings.HasPrefix(key, "remote.*.") && !isPlainURL(name) {
 		return false
 	}
@@ -92,7 +93,7 @@ func isPlainURL(url string) bool {
 	return false
 }
 
-// isPlainHost judges user@host:port, whose parts a ProxyCommand may put in a command line.
+// isPlainHost reports whether user@host:port is safe for a ProxyCommand to put in a command line.
 func isPlainHost(host string) bool {
 	for part := range strings.FieldsFuncSeq(host, func(r rune) bool { return strings.ContainsRune("@:[]", r) }) {
 		if part[0] == '-' || strings.Trim(strings.ToLower(part), letters+"0123456789.-_+") != "" {
@@ -102,9 +103,9 @@ func isPlainHost(host string) bool {
 	return true
 }
 
-// weighty returns the settings of a config that a change must leave as they are.
-func weighty(settings []gitconfig.Setting) []gitconfig.Setting {
-	// One harmless value of a key may be what overrides another.
+// mustStay returns the settings of a config that a change must leave as they are.
+func mustStay(settings []gitconfig.Setting) []gitconfig.Setting {
+	// A harmless value may override a harmful one, so all values of such a key must stay.
 	keys := map[string]bool{}
 	for _, s := range settings {
 		keys[s.Key] = keys[s.Key] || !isHarmless(s)
@@ -131,7 +132,7 @@ func HarmlessChange(before, after string) bool {
 		if err != nil {
 			return false
 		}
-		rest[i] = weighty(settings)
+		rest[i] = mustStay(settings)
 	}
 	return slices.Equal(rest[0], rest[1])
 }

@@ -74,7 +74,7 @@ func (s *starts) add(first *step) {
 	}
 }
 
-// matching returns those of the patterns and of begun that name takes a step further.
+// matching returns the steps that name matches, among the patterns' first parts and begun.
 func (s *starts) matching(begun []*step, name string) []*step {
 	return appendMatching(appendMatching(slices.Clone(s.byName[name]), begun, name), s.globs, name)
 }
@@ -190,9 +190,9 @@ func (l *List) Flags(name string) []string {
 	return slices.DeleteFunc(slices.Clone(l.flags), func(flag string) bool { return !found[flag] })
 }
 
-// Fold returns the form that a name shares with all that some filesystem takes for it.
-// Those that ignore case also expand ligatures and skip invisible characters, and
-// those of Windows drop dots and spaces at the end.
+// Fold returns a form that is equal for all names that some filesystem treats as the same.
+// Filesystems that ignore case also expand ligatures and skip invisible characters, and those of
+// Windows drop dots and spaces at the end.
 func Fold(name string) string {
 	if strings.ContainsFunc(name, func(r rune) bool { return r >= utf8.RuneSelf }) {
 		name = strings.Map(func(r rune) rune {

@@ -10,10 +10,10 @@ import (
 type State struct {
 	// begun are the next parts of the patterns that the path has begun to match.
 	begun []*step
-	// held is for a file at the path itself, and all for everything beneath it too.
+	// held says that a file at the path is obeyed. all says that everything beneath it is too.
 	held, all bool
-	// packaged is set beneath a directory of packages, where no pattern begins.
-	// An added one that names the directory goes on.
+	// packaged is set beneath a directory of packages, such as node_modules. No pattern begins
+	// there, but an added pattern that names the directory still applies.
 	packaged bool
 }
 

@@ -1,6 +1,6 @@
 // Package redact finds the credentials in settings files. It is pure, and init imports it.
 //
-// A credential is known by where it stands: in a URL, or under a name such as
+// A credential is recognised by its position: in a URL, or under a name such as
 // "password". A secret under an innocent name is not found.
 package redact
 

@@ -48,7 +48,8 @@ func newRestorer(original string, editedBytes int) *restorer {
 	}
 	r.used = make([]bool, len(r.lines))
 	slices.SortFunc(r.sorted, func(a, b int) int { return strings.Compare(r.lines[a], r.lines[b]) })
-	// What GitConfig made needs no search, and is not taken for a similar line with no secret.
+	// A line exactly as GitConfig redacted it needs no search, which could match a similar
+	// line that has no secret.
 	i := 0
 	for line := range strings.Lines(GitConfig(original)) {
 		if strings.Contains(line, Placeholder) {

@@ -85,7 +85,11 @@ func FromFD(fd int, limits Limits) (*Conn, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, errors.Join(fmt.Errorf("ipc descriptor %d: %w", fd, err), unix.Close(fd))
 	}
-	file := os.NewFile(uintptr(fd), "ipc")
+	return FromFile(os.NewFile(uintptr(fd), "ipc"), limits)
+}
+
+// FromFile takes ownership of a socket that File once returned.
+func FromFile(file *os.File, limits Limits) (*Conn, error) {
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -93,10 +97,14 @@ func FromFD(fd int, limits Limits) (*Conn, error) {
 	return &Conn{file: file, raw: raw, limits: limits}, nil
 }
 
+// File returns the connection's socket, for handing to a keeper. It stays the Conn's.
+func (c *Conn) File() *os.File { return c.file }
+
 // Close ends the connection and wakes a blocked Send or Recv.
 func (c *Conn) Close() error { return c.file.Close() }
 
-// Descriptor is for an owner that polls the connection itself, and does not close it meanwhile.
+// Descriptor returns the socket's number, for an owner that polls it and does not close the
+// connection meanwhile.
 func (c *Conn) Descriptor() (fd int) {
 	fd = -1
 	_ = c.raw.Control(func(held uintptr) { fd = int(held) }) // It fails only once closed.

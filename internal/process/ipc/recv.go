@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxTorn bounds what one Recv skips, in messages of the largest size. Each
-// stands for a process that was killed in the middle of one.
-const maxTorn = 8
+// maxSkipped bounds the incomplete messages that one Recv skips, counted in messages of the
+// largest size. Each is left by a process that was killed while it sent or read one.
+const maxSkipped = 8
 
 // Recv reads one message into the value that message points to, and returns
 // the descriptors that came with it. It returns io.EOF once the peer is gone.
@@ -53,7 +53,7 @@ func decode(body []byte, message any) (err error) {
 func (c *Conn) assemble(files *[]*os.File) ([]byte, error) {
 	var body []byte
 	size := -1
-	for budget := maxTorn * (c.limits.Bytes + maxPacket); budget > 0; {
+	for budget := maxSkipped * (c.limits.Bytes + maxPacket); budget > 0; {
 		packet, rights, err := c.readPacket()
 		if err != nil {
 			return nil, err
@@ -61,7 +61,7 @@ func (c *Conn) assemble(files *[]*os.File) ([]byte, error) {
 		budget -= max(len(packet), maxPacket/2)
 		if len(packet) < headerSize || packet[0] > continuing {
 			CloseAll(rights)
-			return nil, fmt.Errorf("%w: the peer wrote %q", ErrProtocol, c.lastWords(packet))
+			return nil, fmt.Errorf("%w: the peer wrote %q", ErrProtocol, c.crashReport(packet))
 		}
 		number, data := int(binary.BigEndian.Uint32(packet)&MaxBytes), packet[headerSize:]
 		if packet[0] == opening {
@@ -89,9 +89,9 @@ func (c *Conn) assemble(files *[]*os.File) ([]byte, error) {
 	return nil, fmt.Errorf("%w: packets that make no message", ErrProtocol)
 }
 
-// lastWords collects text that is not a message. A child's stderr is this
-// socket, so this is how its crash report reaches the log.
-func (c *Conn) lastWords(text []byte) []byte {
+// crashReport collects text that is not a message. A child's stderr is this socket, so this is how
+// its panic reaches the log.
+func (c *Conn) crashReport(text []byte) []byte {
 	const limit = 4096
 	err := c.file.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
 	for err == nil && len(text) < limit {
@@ -134,7 +134,7 @@ func (c *Conn) takePacket(fd int) ([]byte, []*os.File, error) {
 	packet := make([]byte, min(size, maxPacket))
 	for {
 		n, controlLen, flags, _, err := unix.Recvmsg(fd, packet, c.control, unix.MSG_CMSG_CLOEXEC)
-		if again(err) {
+		if shouldRetry(err) {
 			continue
 		}
 		if err != nil {
@@ -156,15 +156,17 @@ func (c *Conn) takePacket(fd int) ([]byte, []*os.File, error) {
 func peek(fd int) (int, error) {
 	for {
 		size, _, _, _, err := unix.Recvmsg(fd, nil, nil, unix.MSG_PEEK|unix.MSG_TRUNC)
-		if !again(err) {
+		if !shouldRetry(err) {
 			return size, err
 		}
 	}
 }
 
-// again reports whether a read should be repeated. A peer that left a message
+// shouldRetry reports whether a read should be repeated. A peer that left a message
 // unread causes one ECONNRESET, ahead of all that it sent.
-func again(err error) bool { return errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNRESET) }
+func shouldRetry(err error) bool {
+	return errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNRESET)
+}
 
 func parseRights(control []byte) (files []*os.File, err error) {
 	messages, err := unix.ParseSocketControlMessage(control)

@@ -21,7 +21,8 @@ func imagePath(dir string) string { return filepath.Join(dir, imageName) }
 // innerName names a work directory's part of its image, such as changes.ID.
 func innerName(dir string) string { return filepath.Base(filepath.Dir(dir)) + "." + filepath.Base(dir) }
 
-// HasImage reports whether a work directory's files are in an image. It errs towards yes.
+// HasImage reports whether a work directory's files are in an image. If it cannot tell, it returns
+// true.
 func HasImage(dir string) bool {
 	_, err := os.Lstat(imagePath(dir))
 	return !errors.Is(err, fs.ErrNotExist)
@@ -33,13 +34,9 @@ func IsShrunk(dir string) bool {
 	return err == nil && info.Mode().Perm() == shrunkMode
 }
 
-func mountImage(dir string) (*os.File, error) {
-	image, err := OpenImage(imagePath(dir))
-	if err != nil {
-		return nil, err
-	}
-	defer image.Close()
-	return image.Mount()
+func mountImage(dir string) (mount *os.File, err error) {
+	err = withImage(dir, func(image *Image) (err error) { mount, err = image.Mount(); return err })
+	return mount, err
 }
 
 // With runs fn with a path that leads to a work directory's files. What fn opens
@@ -94,8 +91,9 @@ func Enter(dir string, fn func() error) error {
 	})
 }
 
-// Tree has clone make a detached mount of a directory among a work directory's
-// files. Before Linux 6.15, that takes a mount in the thread's own namespace.
+// Tree calls clone to make a detached mount of the directory name among a work directory's files.
+// Before Linux 6.15 only a mount in the thread's own namespace can be cloned, so Tree uses Enter
+// for an image.
 func Tree(dir, name string, clone func(*os.File) (*os.File, error)) (tree *os.File, err error) {
 	from := func(files string) error {
 		source, err := os.OpenFile(filepath.Join(files, name), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)

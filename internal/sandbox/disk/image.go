@@ -2,7 +2,7 @@
 // them filesystems of their own. It runs in the supervisor, as root, and mounts
 // only images that it made, which no other user can open.
 //
-// An [Image] is one such filesystem. A [Pool] shares each caller's room among
+// An [Image] is one such filesystem. A [Pool] shares each caller's space among
 // images, and [With], [Tree] and [Enter] reach the files that it has put in them.
 //
 // No mount is in the host's table. The kernel unmounts an image, and frees its
@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/process/flock"
+	"github.com/cordon/cordon/internal/process/mounts"
 	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
 )
 
@@ -26,7 +27,7 @@ import (
 var ErrUnsupported = errors.New("disk images cannot be used here")
 
 const (
-	// shrunkMode is the mode of an image that takes only the room of its contents.
+	// shrunkMode is the mode of an image that takes only the space of its contents.
 	shrunkMode = 0o400
 
 	noCopyOnWrite = 0x00800000 // FS_NOCOW_FL
@@ -36,14 +37,14 @@ const (
 // Image is a file that holds an ext4 filesystem.
 type Image struct{ file *os.File }
 
-// Reserve makes a file of size bytes for [Image.Format], and takes all that room
+// Reserve makes a file of size bytes for [Image.Format], and takes all that space
 // on the host. Beneath a sparse image, a write could succeed and then be lost.
 func Reserve(path string, size int64) (*Image, error) {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	// Btrfs would otherwise need new room to write a block again. Others have no such flag.
+	// Btrfs would otherwise need new space to write a block again. Others have no such flag.
 	_ = unix.IoctlSetPointerInt(int(file.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
 	if err = unix.Fallocate(int(file.Fd()), 0, 0, size); errors.Is(err, unix.EOPNOTSUPP) {
 		err = fmt.Errorf("%w: the state directory's filesystem cannot reserve room", ErrUnsupported)
@@ -77,10 +78,10 @@ func OpenImage(path string) (*Image, error) {
 	return &Image{file}, nil
 }
 
-// Close leaves the image's mounts as they are.
+// Close closes the file. The image's mounts stay.
 func (i *Image) Close() error { return i.file.Close() }
 
-// reopen returns the image with no lock in common with any other descriptor.
+// reopen opens the image again, so that the new descriptor shares no lock with another.
 func (i *Image) reopen() (*os.File, error) { return os.OpenFile(fdPath(i.file), os.O_RDWR, 0) }
 
 func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
@@ -93,32 +94,20 @@ func (i *Image) Mount() (*os.File, error) {
 		return nil, err
 	}
 	defer device.Close()
-	config, err := unix.Fsopen("ext4", unix.FSOPEN_CLOEXEC)
-	if errors.Is(err, unix.ENODEV) {
+	mount, err := mounts.New("ext4", mounts.Restrictions(true), "source="+fdPath(device), "no_prefetch_block_bitmaps")
+	if errors.Is(err, mounts.ErrUnknownType) {
 		return nil, fmt.Errorf("%w: the kernel has no ext4", ErrUnsupported)
 	} else if err != nil {
-		return nil, os.NewSyscallError("fsopen ext4", err)
-	}
-	defer unix.Close(config)
-	err = errors.Join(unix.FsconfigSetString(config, "source", fdPath(device)), unix.FsconfigSetFlag(config, "no_prefetch_block_bitmaps"))
-	if err == nil {
-		err = unix.FsconfigCreate(config)
-	}
-	if err != nil {
 		return nil, fmt.Errorf("mount %s: %w", i.file.Name(), err)
 	}
 	// ext4 zeroes the small gaps in a preallocated file, and the loop device does that
-	// by giving their room back to the host. A container's /sys may be read-only.
+	// by giving their space back to the host. A container's /sys may be read-only.
 	_ = os.WriteFile("/sys/fs/ext4/"+filepath.Base(device.Name())+"/extent_max_zeroout_kb", []byte("0"), 0)
-	fd, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
-	if err != nil {
-		return nil, os.NewSyscallError("fsmount", err)
-	}
-	return os.NewFile(uintptr(fd), i.file.Name()), nil
+	return mount, nil
 }
 
-// Shrink makes an image's contents durable, and gives the rest of its room back to
-// the host. No workload may write to it again. Its journal keeps its room, so that
+// Shrink makes an image's contents durable, and gives the rest of its space back to
+// the host. No workload may write to it again. Its journal keeps its space, so that
 // files can be read and removed even when the host is full.
 func (i *Image) Shrink() error {
 	if err := i.withTop(func(top int) error {
@@ -134,8 +123,8 @@ func (i *Image) Shrink() error {
 	}); err != nil {
 		return err
 	}
-	// What is left is the unused part of the inode tables. The lock is free
-	// once the kernel has let go of the image, and keeps it from coming back.
+	// The unused part of the inode tables remains to be freed. The lock can be had once
+	// the kernel has unmounted the image, and holding it prevents a new mount.
 	file, err := i.reopen()
 	if err != nil {
 		return err
@@ -170,7 +159,7 @@ func (i *Image) withTop(fn func(top int) error) error {
 	return fn(int(top.Fd()))
 }
 
-// releaseUnwritten frees the room before the journal that was reserved and never written.
+// releaseUnwritten frees the space before the journal that was reserved and never written.
 func releaseUnwritten(file *os.File) error {
 	info, err := file.Stat()
 	if err != nil {
@@ -178,7 +167,7 @@ func releaseUnwritten(file *os.File) error {
 	}
 	fd := int(file.Fd())
 	journal, _ := ext4.Journal(info.Size())
-	// Such room counts as a hole, unless a read has left it in the cache.
+	// Such space counts as a hole, unless a read has left it in the cache.
 	if err := unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED); err != nil {
 		return err
 	}

@@ -10,10 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/process/mounts"
 	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
 )
 
-// deviceTimeout bounds the wait for an image that is between two loop devices.
+// deviceTimeout bounds the wait for a loop device that is being attached or detached.
 const deviceTimeout = 30 * time.Second
 
 // Available returns an error that wraps [ErrUnsupported] unless loop devices can be had.
@@ -106,25 +107,18 @@ func findDevice(file *os.File) (*os.File, error) {
 	return nil, nil
 }
 
-// openDevice also finds a device that is newer than a privileged container, whose
-// /dev is a copy. The container's device rules apply all the same.
+// openDevice opens a device in /dev. A privileged container's /dev is a copy that lacks newer
+// devices, so openDevice also looks in a devtmpfs of its own. The container's device rules apply
+// there too.
 func openDevice(name string, flags int) (*os.File, error) {
 	device, err := os.OpenFile("/dev/"+name, flags, 0)
 	if !errors.Is(err, fs.ErrNotExist) {
 		return device, err
 	}
-	config, err := unix.Fsopen("devtmpfs", unix.FSOPEN_CLOEXEC)
+	mount, err := mounts.New("devtmpfs", 0)
 	if err != nil {
-		return nil, os.NewSyscallError("fsopen devtmpfs", err)
+		return nil, err
 	}
-	defer unix.Close(config)
-	if err := unix.FsconfigCreate(config); err != nil {
-		return nil, os.NewSyscallError("mount devtmpfs", err)
-	}
-	mount, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("fsmount", err)
-	}
-	defer unix.Close(mount)
-	return os.OpenFile(fmt.Sprintf("/proc/self/fd/%d/%s", mount, name), flags, 0)
+	defer mount.Close()
+	return os.OpenFile(fdPath(mount)+"/"+name, flags, 0)
 }

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// FullError says that a caller may have no more room.
+// FullError says that a caller may have no more disk space.
 type FullError struct {
-	// Held is what its images take, and Free what the host has left.
+	// Held is the bytes that the caller's images take, and Free the bytes that the host has left.
 	Held, Free int64
 }
 
@@ -22,12 +22,12 @@ func (e *FullError) Error() string {
 	return fmt.Sprintf("the caller's images take %d bytes, and %d are free", e.Held, e.Free)
 }
 
-// Pool gives work directories their images. Its zero value is ready. The calls
-// about one work directory must take turns.
+// Pool gives work directories their images. Its zero value is ready. Calls about one work
+// directory must not overlap.
 type Pool struct {
 	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
 	owners, byDir sync.Map
-	// reserving is held from a look at the host's free room until some is taken.
+	// reserving is held from reading the host's free space until some of it has been reserved.
 	reserving sync.Mutex
 }
 
@@ -40,9 +40,10 @@ type owner struct {
 // pooled is an image with the work directories that have a link to it.
 type pooled struct {
 	info fs.FileInfo
-	// dirs are true while their sandboxes may write.
+	// dirs has each work directory, and whether its sandbox may still write.
 	dirs map[string]bool
-	// mount is held while any may. Only then has the image all its room, and can be joined.
+	// mount is open while any of those sandboxes may write. Only then does the image have all its
+	// space, and can take another work directory.
 	mount *os.File
 }
 
@@ -64,7 +65,8 @@ func (p *Pool) lockImage(dir string) (*owner, *pooled) {
 	return o, o.images[slices.IndexFunc(o.images, func(image *pooled) bool { _, has := image.dirs[dir]; return has })]
 }
 
-// Restore counts a work directory that an earlier supervisor has left.
+// Restore adds a work directory that an earlier supervisor has left. live says that its sandbox
+// still runs.
 func (p *Pool) Restore(dir string, uid uint32, live bool) error {
 	info, err := os.Lstat(imagePath(dir))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -87,7 +89,7 @@ func (p *Pool) Restore(dir string, uid uint32, live bool) error {
 	return err
 }
 
-// ShrinkIdle shrinks the images that a crash has left with all their room. It
+// ShrinkIdle shrinks the images that a crash has left with all their space. It
 // follows the last Restore, and comes before any other call.
 func (p *Pool) ShrinkIdle() (err error) {
 	for _, value := range p.owners.Range {
@@ -125,16 +127,16 @@ func withImage(dir string, fn func(*Image) error) error {
 	return fn(image)
 }
 
-// Allot gives a new work directory of uid's room in an image. The two of one
-// sandbox have the same last name, and share one. After an error that wraps
-// [ErrUnsupported] the directory is as it was; after any other it needs Remove.
+// Allot gives a new work directory, which belongs to uid, space in an image. A sandbox's two work
+// directories have the same last name, and share an image. After an error that wraps
+// [ErrUnsupported] the directory is unchanged. After any other it needs Remove.
 func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	if err := Available(); err != nil {
 		return err
 	}
 	o := p.lockOwner(uid)
 	defer o.mu.Unlock()
-	image, err := p.place(o, dir, limits)
+	image, err := p.findOrCreate(o, dir, limits)
 	if err != nil {
 		return err
 	}
@@ -143,16 +145,16 @@ func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	return os.Mkdir(fdPath(image.mount)+"/"+innerName(dir), 0o700)
 }
 
-// place puts an image in dir: one that is in use, or a new one.
-func (p *Pool) place(o *owner, dir string, limits Limits) (*pooled, error) {
-	var r room
+// findOrCreate links an image that is in use into dir, or creates a new image there.
+func (p *Pool) findOrCreate(o *owner, dir string, limits Limits) (*pooled, error) {
+	var r space
 	var emptiest *pooled
 	for _, image := range o.images {
 		if image.hasSandboxOf(dir) && image.link(dir) == nil {
 			return image, nil
 		}
-		r.held += image.taken()
-		if free := image.free(); free > r.emptiest && image.isBeside(dir) {
+		r.held += image.hostBytes()
+		if free := image.free(); free > r.emptiest && image.isOnMountOf(dir) {
 			r.emptiest, emptiest = free, image
 		}
 	}
@@ -178,8 +180,8 @@ func (p *Pool) place(o *owner, dir string, limits Limits) (*pooled, error) {
 	return image, nil
 }
 
-// reserve returns a new image in dir, or nil if the emptiest is to be joined.
-func (p *Pool) reserve(dir string, r room, limits Limits) (*Image, error) {
+// reserve returns a new image in dir, or nil if dir is to share the caller's emptiest image.
+func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	p.reserving.Lock()
 	defer p.reserving.Unlock()
 	var host unix.Statfs_t
@@ -201,6 +203,7 @@ func freeBytes(stat unix.Statfs_t) int64 { return int64(stat.Bavail) * stat.Bsiz
 
 func (i *pooled) link(dir string) error { return os.Link(imagePath(i.anyDir()), imagePath(dir)) }
 
+// hasSandboxOf reports whether the image holds the other work directory of dir's sandbox.
 func (i *pooled) hasSandboxOf(dir string) bool {
 	for other, live := range i.dirs {
 		if live && i.mount != nil && filepath.Base(other) == filepath.Base(dir) {
@@ -210,15 +213,15 @@ func (i *pooled) hasSandboxOf(dir string) bool {
 	return false
 }
 
-// isBeside reports whether dir is on the image's mount, as a link to it must be.
-func (i *pooled) isBeside(dir string) bool {
+// isOnMountOf reports whether dir is on the image's mount, as a link to it must be.
+func (i *pooled) isOnMountOf(dir string) bool {
 	var a, b unix.Statx_t
 	return unix.Statx(unix.AT_FDCWD, dir, 0, unix.STATX_MNT_ID, &a) == nil &&
 		unix.Statx(unix.AT_FDCWD, i.anyDir(), 0, unix.STATX_MNT_ID, &b) == nil && a.Mnt_id == b.Mnt_id
 }
 
-// taken returns the room that the image takes of the host.
-func (i *pooled) taken() int64 {
+// hostBytes returns the space that the image takes on the host.
+func (i *pooled) hostBytes() int64 {
 	var stat unix.Stat_t
 	if i.isLive() || unix.Lstat(imagePath(i.anyDir()), &stat) != nil {
 		return i.info.Size()
@@ -226,7 +229,7 @@ func (i *pooled) taken() int64 {
 	return stat.Blocks * 512
 }
 
-// free returns the room that another sandbox would find in the image.
+// free returns the space that another sandbox would find in the image.
 func (i *pooled) free() int64 {
 	var stat unix.Statfs_t
 	if i.mount == nil || unix.Fstatfs(int(i.mount.Fd()), &stat) != nil || stat.Flags&unix.ST_RDONLY != 0 {
@@ -246,8 +249,8 @@ func (i *pooled) retire(dir string) (mount *os.File) {
 	return mount
 }
 
-// Keep makes a work directory's files durable, once its sandbox has ended. If no
-// other sandbox uses the image, that then takes only the room of its contents.
+// Keep makes a work directory's files durable, once its sandbox has ended. If no other sandbox
+// uses the image, Keep also shrinks it.
 func (p *Pool) Keep(dir string) error {
 	o, image := p.lockImage(dir)
 	if o == nil {
@@ -262,8 +265,8 @@ func (p *Pool) Keep(dir string) error {
 	return withImage(dir, finish)
 }
 
-// Remove takes its image from a work directory that nothing writes to any more.
-// If others share the image, removeTree deletes this one's files in it.
+// Remove unlinks the image from a work directory that nothing writes to any more. If other work
+// directories share the image, removeTree deletes this one's files in it.
 func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 	image, err := OpenImage(imagePath(dir))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -282,7 +285,7 @@ func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 	if err != nil || !idle {
 		return err
 	}
-	// Only room is at stake, and the next start or removal tries again.
+	// Only space is at stake, and the next start or removal tries again.
 	_ = image.Shrink()
 	return nil
 }

@@ -14,8 +14,8 @@ const (
 	// A processor fills a tmpfs at under 4 GB/s, and more than four gain little.
 	bytesPerSecond = 4 << 30
 	maxWriters     = 4
-	// minPause is between two rounds while the limits leave too much room. maxPause
-	// is between those that only give back what has been freed.
+	// minPause and maxPause bound the time between two rounds of rebalance. The time is short
+	// while writers could soon pass the budget, and maxPause while they cannot.
 	minPause, maxPause = 2 * time.Millisecond, time.Second
 )
 
@@ -32,17 +32,17 @@ type Pools struct {
 // pool is one owner's filesystems.
 type pool struct {
 	*Pools
-	// holders is guarded by Pools.mu.
+	// holders counts the sandboxes that use the pool. Pools.mu protects it.
 	holders int
 
 	mu      sync.Mutex
 	members map[*Filesystem]struct{}
-	// most is the memory that they would take if all were full.
-	most uint64
-	// next is nil while no round is due, since they all fit.
+	// maxMemory is the memory that the members would take if all were full.
+	maxMemory uint64
+	// next is the timer of the next round. It is nil while the members fit even when full.
 	next *time.Timer
-	// short says that the last round has lowered limits.
-	short bool
+	// lowered says that the last round has lowered limits.
+	lowered bool
 }
 
 // Add counts a sandbox's filesystems against its owner, until remove is called.
@@ -52,9 +52,9 @@ func (ps *Pools) Add(owner uint32, filesystems []*Filesystem) (remove func()) {
 	defer p.mu.Unlock()
 	for _, f := range filesystems {
 		p.members[f] = struct{}{}
-		p.most += f.Most.memory()
+		p.maxMemory += f.Most.memory()
 		// An earlier supervisor may have lowered it.
-		p.short = f.measure() == nil && f.limit.Bytes < pages(f.Most.Bytes) || p.short
+		p.lowered = f.measure() == nil && f.limit.Bytes < pages(f.Most.Bytes) || p.lowered
 	}
 	p.changed()
 	return func() {
@@ -63,7 +63,7 @@ func (ps *Pools) Add(owner uint32, filesystems []*Filesystem) (remove func()) {
 		defer p.mu.Unlock()
 		for _, f := range filesystems {
 			delete(p.members, f)
-			p.most -= f.Most.memory()
+			p.maxMemory -= f.Most.memory()
 		}
 		p.changed()
 	}
@@ -90,63 +90,65 @@ func (ps *Pools) release(owner uint32) {
 	}
 }
 
-// changed has a round at once, unless the one that is due comes soon enough. The caller holds mu.
+// changed rebalances after the members have changed, unless a round is already due soon enough.
+// The caller holds mu.
 func (p *pool) changed() {
-	if p.next == nil || p.short || len(p.members) == 0 {
-		p.round()
+	if p.next == nil || p.lowered || len(p.members) == 0 {
+		p.rebalance()
 	}
 }
 
-// round measures the filesystems, sets their limits, and plans the next round. The caller holds mu.
+// rebalance measures the filesystems, sets their limits, and plans its next round.
+// The caller holds mu.
 //
 // Files may take five eighths of the total. While half of that is free, each
 // filesystem has its full size. After that each is offered what is still free,
 // and whatever the others do, an equal part of a further sixteenth. Since the same
 // room is offered to all, the next round comes before writers could pass another sixteenth.
-func (p *pool) round() {
+func (p *pool) rebalance() {
 	if p.next != nil {
 		p.next.Stop()
 		p.next = nil
 	}
 	total := p.Total()
 	budget, margin := total/8*5, total/16
-	if len(p.members) == 0 || p.most <= budget+margin && !p.short {
+	if len(p.members) == 0 || p.maxMemory <= budget+margin && !p.lowered {
 		return
 	}
 	free := budget
 	for f := range p.members {
-		p.report(f, f.measure())
+		p.logFailure(f, f.measure())
 		free -= min(free, f.used.memory())
 	}
-	p.short = free < budget/2
+	p.lowered = free < budget/2
 	// In steps, so that a small change does not resize them all.
 	offer, least := free-free%max(margin/16, 1), margin/uint64(len(p.members))
 	var room uint64
 	for f := range p.members {
 		want := Size{min(f.Most.Bytes, budget), f.Most.Files}
-		if p.short {
+		if p.lowered {
 			want.Bytes = min(want.Bytes, max(f.used.Bytes+offer, least))
 			want.Files = min(want.Files, max(f.used.Files+offer/fileCost, least/8/fileCost))
 		}
 		if want.Bytes = pages(want.Bytes); want != f.limit {
-			p.report(f, f.resize(want))
+			p.logFailure(f, f.resize(want))
 		}
 		room += f.limit.memory() - min(f.limit.memory(), f.used.memory())
 	}
 	pause := maxPause
-	if room > free+margin+margin/4 || !p.short {
+	if room > free+margin+margin/4 || !p.lowered {
 		rate := float64(bytesPerSecond * min(runtime.NumCPU(), maxWriters))
 		pause = max(time.Duration(float64(free+margin)/rate*float64(time.Second)), minPause)
 	}
 	p.next = time.AfterFunc(pause, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.round()
+		p.rebalance()
 	})
 }
 
-// report logs a failure, unless the sandbox has ended and is about to be removed.
-func (p *pool) report(f *Filesystem, err error) {
+// logFailure logs a failure, unless the sandbox has ended and is about to be removed.
+func (p *pool) logFailure(f *Filesystem, err error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, errReplaced) {
 		p.Log.Warn("cannot bound a sandbox's private files", "path", f.Path, "error", err)
 	}

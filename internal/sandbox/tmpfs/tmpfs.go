@@ -24,20 +24,20 @@ func (s Size) memory() uint64 { return s.Bytes + s.Files*fileCost }
 
 // Filesystem is a mounted tmpfs.
 type Filesystem struct {
-	// Path leads to the top of a mount of it.
+	// Path leads to the top of a mount of the filesystem.
 	Path string
 	// Most is the size that it has when memory is not short.
 	Most Size
 
-	// id tells it from whatever Path leads to after its sandbox has ended.
+	// id tells the filesystem from whatever Path leads to after its sandbox has ended.
 	id          unix.Fsid
 	used, limit Size
 }
 
 var errReplaced = errors.New("it is no longer the sandbox's tmpfs")
 
-// note takes over a statfs of the filesystem.
-func (f *Filesystem) note(stat *unix.Statfs_t) error {
+// update records the filesystem's limits and use from a statfs.
+func (f *Filesystem) update(stat *unix.Statfs_t) error {
 	if stat.Type != unix.TMPFS_MAGIC || f.id != (unix.Fsid{}) && f.id != stat.Fsid {
 		return errReplaced
 	}
@@ -53,7 +53,7 @@ func (f *Filesystem) measure() error {
 	if err := unix.Statfs(f.Path, &stat); err != nil {
 		return err
 	}
-	return f.note(&stat)
+	return f.update(&stat)
 }
 
 // resize sets the limits, or as near to them as the files that are there allow.
@@ -66,7 +66,7 @@ func (f *Filesystem) resize(to Size) error {
 	// The kernel refuses a size below what is in use, and a writer is always a little ahead.
 	for ahead := uint64(0); ; ahead = max(2*ahead, 1<<18) {
 		var stat unix.Statfs_t
-		if err := errors.Join(unix.Fstatfs(top, &stat), f.note(&stat)); err != nil {
+		if err := errors.Join(unix.Fstatfs(top, &stat), f.update(&stat)); err != nil {
 			return err
 		}
 		size := Size{max(to.Bytes, f.used.Bytes+ahead), max(to.Files, f.used.Files+ahead/fileCost)}

@@ -1,5 +1,5 @@
-// Package fanotify makes the groups through which a sandbox's guard is asked about opens
-// and reads. It runs in the supervisor, as root, and reads no event.
+// Package fanotify makes the groups through which a sandbox's guard allows or denies opens and
+// reads. It runs in the supervisor, as root, and reads no event.
 package fanotify
 
 import (
@@ -15,7 +15,7 @@ import (
 func NewGroup() (*os.File, error) {
 	const flags = unix.FAN_CLASS_CONTENT | unix.FAN_CLOEXEC | unix.FAN_REPORT_TID | unix.FAN_UNLIMITED_QUEUE | unix.FAN_UNLIMITED_MARKS
 	fd := -1
-	// The kernel allows 128 groups to a user, root included.
+	// The kernel allows a user 128 groups, root included, so the group is charged to an unused uid.
 	err := idmap.AsNobodyElse(func() (err error) {
 		fd, err = unix.FanotifyInit(flags, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_LARGEFILE|unix.O_CLOEXEC)
 		return os.NewSyscallError("fanotify", err)
@@ -23,14 +23,14 @@ func NewGroup() (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A kernel that lacks permission events says so only here. No such mark exists.
+	// Removing a mark that does not exist probes for permission events: a kernel that has them says ENOENT.
 	if err := unix.FanotifyMark(fd, unix.FAN_MARK_REMOVE, unix.FAN_OPEN_PERM, unix.AT_FDCWD, "/"); !errors.Is(err, unix.ENOENT) {
 		return nil, errors.Join(os.NewSyscallError("fanotify", err), unix.Close(fd))
 	}
 	return os.NewFile(uintptr(fd), "fanotify"), nil
 }
 
-// WatchReads returns a group that is asked about each read on the mount of dir.
+// WatchReads returns a group that gets a permission event for each read on the mount of dir.
 func WatchReads(dir *os.File) (*os.File, error) {
 	group, err := NewGroup()
 	if err != nil {

@@ -23,7 +23,7 @@ const role = "cordon-userns"
 // BlockSize is how many ids a workload that is root has.
 const BlockSize = 1 << 16
 
-// A user namespace needs a process for its birth. This one only waits.
+// A user namespace can be made only along with a process. This role is that process, and only waits.
 func init() {
 	reexec.Main(role, func(supervisor *ipc.Conn) error {
 		_, err := supervisor.Recv(&struct{}{})
@@ -63,7 +63,7 @@ func Fence(first, rootAs int) (*os.File, error) {
 // ForRoot returns a user namespace in which user is root, the other ids are those
 // of the block from first on, and setgroups is refused.
 //
-// Its owner is first, which it does not map. An owner has every capability
+// The namespace is owned by the uid first, which it does not map. An owner has every capability
 // in a namespace, so it must not be the caller; and is charged for its inotify
 // instances and the like, so it must not be root.
 func ForRoot(user IDs, first int) (userns *os.File, err error) {
@@ -84,15 +84,15 @@ func AsNobodyElse(fn func() error) error {
 	// The first of a range that distributions and systemd leave unused.
 	const first, count = 0x7FFF0000, 1 << 12
 	return osthread.Do(func() error {
-		if err := borrowUID(first + rand.IntN(count)); err != nil { //nolint:gosec // It only spreads the load.
+		if err := borrowUID(first + rand.IntN(count)); err != nil { //nolint:gosec // The choice only spreads the use of the limits.
 			return err
 		}
 		return fn()
 	})
 }
 
-// borrowUID changes this thread's effective uid and nothing else. With root's
-// capabilities it works where unprivileged user namespaces are off.
+// borrowUID changes this thread's effective uid, and keeps root's capabilities and access to
+// files. The capabilities let it make user namespaces where unprivileged ones are off.
 func borrowUID(uid int) error {
 	const keep = ^uintptr(0)
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
@@ -106,14 +106,16 @@ func borrowUID(uid int) error {
 	return errors.Join(unix.Capset(&header, &held[0]), unix.Setfsuid(0))
 }
 
+// same maps the ids in [from, until) to themselves.
 func same(from, until int) syscall.SysProcIDMap {
 	return syscall.SysProcIDMap{ContainerID: from, HostID: from, Size: until - from}
 }
 
-// holders bounds those processes, which no caller's total counts. Each lasts a
-// few milliseconds, and waits for nothing that a caller controls.
+// holders bounds the processes that create runs at once, since no caller's quota counts them. Each
+// lasts a few milliseconds, and waits for nothing that a caller controls.
 var holders = make(chan struct{}, 8)
 
+// create returns a new user namespace with the given maps.
 func create(uids, gids table) (*os.File, error) {
 	holders <- struct{}{}
 	defer func() { <-holders }()

@@ -7,6 +7,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // Eraser makes files seem not to exist in one mount namespace. Its zero value is ready.
@@ -16,14 +18,15 @@ import (
 // namespace of its own, and then renames the interface.
 type Eraser struct {
 	mu sync.Mutex
-	// socket is all that keeps the namespace. Its loopback is down, and has the name names[turn].
+	// socket keeps the network namespace alive. The namespace's loopback is down, and is called
+	// name(turn).
 	socket *os.File
 	turn   int
 }
 
 func (e *Eraser) name(turn int) string { return []string{"lo", "erased"}[turn] }
 
-// Erase covers a file, or a directory.
+// Erase makes the file or directory at the target seem not to exist.
 func (e *Eraser) Erase(at Target, isDirectory bool) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -35,12 +38,12 @@ func (e *Eraser) Erase(at Target, isDirectory bool) error {
 		if !isDirectory {
 			sysctl += "/tag"
 		}
-		tree, err := cloneReadOnly(unix.AT_FDCWD, sysctl)
+		tree, err := mounts.CloneOne(unix.AT_FDCWD, sysctl, mounts.Restrictions(false))
 		if err != nil {
 			return err
 		}
-		defer unix.Close(tree)
-		// In this order, since the kernel mounts nothing that has gone.
+		defer tree.Close()
+		// The rename comes second, since the kernel would not mount an unregistered sysctl.
 		if err := t.attach(tree, at); err != nil {
 			return err
 		}
@@ -48,6 +51,7 @@ func (e *Eraser) Erase(at Target, isDirectory bool) error {
 	})
 }
 
+// enterNetwork moves this thread to the eraser's network namespace, which it makes on first use.
 func (e *Eraser) enterNetwork() error {
 	if e.socket != nil {
 		fd, err := unix.IoctlRetInt(int(e.socket.Fd()), unix.SIOCGSKNS)
@@ -67,6 +71,7 @@ func (e *Eraser) enterNetwork() error {
 	return nil
 }
 
+// rename gives the loopback its other name, which unregisters its sysctls.
 func (e *Eraser) rename() error {
 	// A struct ifreq: the name, and then the new one.
 	var request [40]byte

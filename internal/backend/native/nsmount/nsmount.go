@@ -10,27 +10,28 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/process/mounts"
 	"github.com/cordon/cordon/internal/process/osthread"
 )
 
-const (
-	onDescriptors = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
-	beneath       = 0x200 // MOVE_MOUNT_BENEATH
-)
+// moveBeneath is MOVE_MOUNT_BENEATH, from one descriptor to another.
+const moveBeneath = 0x200 | unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
 
-// Target is a file in a mount namespace. The kernel refuses one that is in another.
+// Target is a file to mount on, and its mount namespace. The kernel refuses a file that is in
+// another namespace.
 type Target struct {
 	Namespace, File *os.File
-	// Replace says that File is the root of a mount which is to go.
+	// Replace says that File is the root of a mount, which the new mount replaces.
 	Replace bool
 }
 
-// thread may change its mount namespace.
+// thread is a throwaway thread that may enter another mount namespace.
 type thread struct {
 	// descriptors is the supervisor's /proc/self/fd, which no sandbox shows.
 	descriptors *os.File
 }
 
+// do runs fn on a new thread.
 func do(fn func(thread) error) error {
 	return osthread.Do(func() error {
 		descriptors, err := os.OpenFile("/proc/self/fd", unix.O_PATH, 0)
@@ -45,27 +46,27 @@ func do(fn func(thread) error) error {
 	})
 }
 
-func enter(namespace *os.File, kind int) error {
-	return os.NewSyscallError("setns", unix.Setns(int(namespace.Fd()), kind))
+func enter(namespace *os.File) error {
+	return os.NewSyscallError("setns", unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS))
 }
 
 // Attach mounts a detached tree.
 func Attach(tree *os.File, to Target) error {
-	return do(func(t thread) error { return t.attach(int(tree.Fd()), to) })
+	return do(func(t thread) error { return t.attach(tree, to) })
 }
 
-func (t thread) attach(tree int, to Target) error {
-	if err := enter(to.Namespace, unix.CLONE_NEWNS); err != nil {
+func (t thread) attach(tree *os.File, to Target) error {
+	if err := enter(to.Namespace); err != nil {
 		return err
 	}
 	if !to.Replace {
-		return os.NewSyscallError("move_mount", unix.MoveMount(tree, "", int(to.File.Fd()), "", onDescriptors))
+		return mounts.Attach(tree, int(to.File.Fd()))
 	}
 	if err := checkRemovable(to.File); err != nil {
 		return err
 	}
-	// Before Linux 6.5 this fails, and the two steps must come in the other order.
-	if err := unix.MoveMount(tree, "", int(to.File.Fd()), "", onDescriptors|beneath); err != nil {
+	// Before Linux 6.5 this fails, and the guard then unmounts first and asks again.
+	if err := unix.MoveMount(int(tree.Fd()), "", int(to.File.Fd()), "", moveBeneath); err != nil {
 		return os.NewSyscallError("move_mount", err)
 	}
 	return t.unmount(to.File)
@@ -74,41 +75,30 @@ func (t thread) attach(tree int, to Target) error {
 // Show mounts a read-only copy of source, which is in the mount namespace from.
 func Show(from, source *os.File, to Target) error {
 	return do(func(t thread) error {
-		if err := enter(from, unix.CLONE_NEWNS); err != nil {
+		if err := enter(from); err != nil {
 			return err
 		}
-		tree, err := cloneReadOnly(int(source.Fd()), "")
+		tree, err := mounts.CloneOne(int(source.Fd()), "", mounts.Restrictions(false))
 		if err != nil {
 			return err
 		}
-		defer unix.Close(tree)
+		defer tree.Close()
 		return t.attach(tree, to)
 	})
-}
-
-func cloneReadOnly(dir int, name string) (int, error) {
-	tree, err := unix.OpenTree(dir, name, unix.AT_EMPTY_PATH|unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return -1, os.NewSyscallError("open_tree", err)
-	}
-	inert := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV, Propagation: unix.MS_PRIVATE}
-	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &inert); err != nil {
-		return -1, errors.Join(os.NewSyscallError("mount_setattr", err), unix.Close(tree))
-	}
-	return tree, nil
 }
 
 // Unshow removes the mount whose root is the target.
 func Unshow(at Target) error {
 	return do(func(t thread) error {
-		if err := errors.Join(checkRemovable(at.File), enter(at.Namespace, unix.CLONE_NEWNS)); err != nil {
+		if err := errors.Join(checkRemovable(at.File), enter(at.Namespace)); err != nil {
 			return err
 		}
 		return t.unmount(at.File)
 	})
 }
 
-// checkRemovable refuses the mount of a directory that exists, such as the cover of a .git.
+// checkRemovable refuses to let the mount of an existing directory be removed, such as the cover
+// of a .git.
 func checkRemovable(root *os.File) error {
 	var stat unix.Statx_t
 	// Without the flag, a filesystem that does not answer would hold this thread.

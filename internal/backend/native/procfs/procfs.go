@@ -61,15 +61,15 @@ func ReadStatus(dir string) (Status, error) {
 	return status, errors.Join(errs...)
 }
 
-// UserNamespace is a process in a user namespace of its own.
+// UserNamespace describes a process that is in a user namespace of its own.
 type UserNamespace struct {
 	Status
-	// UIDMap and GIDMap are the kernel's numbers, with one space between them.
+	// UIDMap and GIDMap are the numbers in uid_map and gid_map, with one space between them.
 	UIDMap, GIDMap string
 	SetGroups      bool
 }
 
-// ReadUserNamespace reads it for the process whose /proc directory is dir.
+// ReadUserNamespace reads the status and the id maps of the process whose /proc directory is dir.
 func ReadUserNamespace(dir string) (UserNamespace, error) {
 	status, err := ReadStatus(dir)
 	read := func(name string) string {

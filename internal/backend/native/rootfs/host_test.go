@@ -5,6 +5,8 @@ import (
 	"os"
 	"sync"
 	"testing"
+
+	"github.com/cordon/cordon/test/testenv"
 )
 
 func TestSourcesAreSteadyUntilTheHostIsClosed(t *testing.T) {
@@ -12,7 +14,7 @@ func TestSourcesAreSteadyUntilTheHostIsClosed(t *testing.T) {
 	must(t, err)
 	first, err := host.Sources()
 	if errors.Is(err, errNoBase) {
-		t.Skip(err)
+		testenv.Unavailable(t, "%v", err)
 	}
 	for range 3 {
 		if again, err := host.Sources(); again != first || err != nil {
@@ -41,7 +43,7 @@ func BenchmarkSources(b *testing.B) {
 	defer host.Close()
 	for b.Loop() {
 		if _, err := host.Sources(); err != nil {
-			b.Skip(err)
+			testenv.Unavailable(b, "%v", err)
 		}
 	}
 }

@@ -15,36 +15,36 @@ const (
 const (
 	defaultSize  = 16 << 30
 	defaultTotal = 64 << 30
-	// defaultSizeInMemory is for a host filesystem whose room is RAM.
+	// defaultSizeInMemory is for a host filesystem whose space is RAM.
 	defaultSizeInMemory = 512 << 20
-	// leastToJoin is the free room that an image needs to take another sandbox.
+	// leastToJoin is the free space that an image needs to take another sandbox.
 	leastToJoin = 1 << 20
 )
 
-// Limits bound one caller's images. A limit of 0 follows from the host's free room.
+// Limits bound one caller's images. A limit of 0 follows from the host's free space.
 type Limits struct {
-	// Size is that of each image, and Total bounds the room of them all.
+	// Size is the size of each image, and Total bounds the space that all of them take.
 	Size, Total int64
 }
 
-// room is what decides where a caller's next sandbox writes.
-type room struct {
-	// free is the host's, and inMemory says that it is RAM.
+// space has the figures that decide which image a caller's next sandbox gets.
+type space struct {
+	// free is the host's free space, and inMemory says that it is RAM.
 	free     int64
 	inMemory bool
-	// held is what the caller's images take of the host.
+	// held is what the caller's images take on the host.
 	held int64
-	// emptiest is the most that is free in one of them that is in use.
+	// emptiest is the free space of the caller's emptiest image that is in use.
 	emptiest int64
 }
 
 // choose returns the size of a new image, or else whether to join the emptiest.
 //
 // By default a caller holds no more than it leaves free, and an image takes half
-// of what the caller may still have. So each caller leaves room for the next. Once
+// of what the caller may still have. So each caller leaves space for the next. Once
 // a new image would be much smaller than what is free in another, sandboxes share:
 // hundreds then fit, and any one of them can still write a lot.
-func (r room) choose(limits Limits) (size int64, join bool) {
+func (r space) choose(limits Limits) (size int64, join bool) {
 	total := cmp.Or(limits.Total, min(defaultTotal, (r.free+r.held)/2))
 	left := min(total-r.held, r.free-r.free/8)
 	size = min(max(left/2, MinSize), defaultSize)
