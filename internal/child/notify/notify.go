@@ -76,7 +76,7 @@ func (l Listener) Continue(c *Call) {
 }
 
 func (l Listener) send(r response) {
-	_, _ = ioctl(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) // It fails only if the caller has been killed.
+	_, _ = l.ioctl(unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&r)) // It fails only if the caller has been killed.
 }
 
 // AddFile gives the caller a copy of fd, and returns the copy's number. The call goes on
@@ -95,13 +95,13 @@ func (l Listener) AddFile(c *Call, fd, openFlags int) (int, error) {
 		}
 	}
 	add := addFD{id: c.id, source: uint32(fd), fileFlags: uint32(openFlags & unix.O_CLOEXEC)} //nolint:gosec // Neither is negative.
-	return ioctl(l, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &add)
+	return l.ioctl(unix.SECCOMP_IOCTL_NOTIF_ADDFD, unsafe.Pointer(&add))
 }
 
 // ioctl tries again after a signal.
-func ioctl[T any](l Listener, request uintptr, argument *T) (int, error) {
+func (l Listener) ioctl(request uintptr, argument unsafe.Pointer) (int, error) {
 	for {
-		result, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), request, uintptr(unsafe.Pointer(argument)))
+		result, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), request, uintptr(argument))
 		if errno == 0 {
 			return int(result), nil
 		} else if errno != unix.EINTR {

@@ -41,8 +41,8 @@ type cloneArgs struct {
 	cgroup     uint64
 }
 
-// codeFailed is the exit code of a child in which a call fails. The assembly reads it too.
-const codeFailed = initmsg.CodeFailed
+// codeFailed is the exit code of a child in which a call fails.
+const codeFailed = initmsg.CodeFailed //nolint:unused // On amd64 only the assembly reads it.
 
 const wordSize = int(unsafe.Sizeof(uintptr(0)))
 

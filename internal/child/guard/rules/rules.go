@@ -72,7 +72,7 @@ func (r *Rules) refresh() {
 // Forget drops the cache. It is called after directories have moved.
 func (r *Rules) Forget() { r.expiry = time.Time{} }
 
-// rules.StateOf returns the state of a path in a tree.
+// StateOf returns the state of a path in a tree.
 func (r *Rules) StateOf(t *trees.Tree, name string) obeyed.State {
 	r.refresh()
 	if !r.topSearched[t.Number] {

@@ -95,7 +95,7 @@ func (v *View) cover(name string, write func(*guardmsg.Request) (source *os.File
 	return err
 }
 
-// view.Unshow takes the guard's mounts off a path.
+// Unshow takes the guard's mounts off a path.
 func (v *View) Unshow(name string) (err error) {
 	for more := true; more && err == nil; {
 		_, err = v.supervisor.ask(func(r *guardmsg.Request) ([]*os.File, error) {
