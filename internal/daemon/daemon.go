@@ -22,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/version"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/host"
 )
 
 const (
@@ -87,8 +88,8 @@ func Run(opts Options, log *slog.Logger) (err error) {
 		return errors.Join(err, state.Close())
 	}
 	manager, err := sandbox.NewManager(sandbox.Options{
-		Instance: state.instance, StateDir: state.dir, Cgroup: opts.Cgroup, Transient: opts.Transient, ReturnGrace: opts.ReturnGrace,
-		TeardownTimeout: opts.TeardownTimeout,
+		Options:     host.Options{Instance: state.instance, StateDir: state.dir, Cgroup: opts.Cgroup, Transient: opts.Transient},
+		ReturnGrace: opts.ReturnGrace, TeardownTimeout: opts.TeardownTimeout,
 	}, cfg, log)
 	if err != nil {
 		return errors.Join(err, socket.abandon(), state.Close())

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
 const (
@@ -189,9 +189,9 @@ func removeRun(run *os.File, own cgroup.Group) error {
 			return err
 		}
 	}
-	ids, held := sandbox.KeptCommits(dir), sandbox.KeptChanges(dir)
+	ids, held := work.KeptCommits(dir), work.KeptChanges(dir)
 	if len(ids)+len(held) == 0 {
-		return sandbox.RemoveState(dir)
+		return work.RemoveState(dir)
 	}
 	kept := filepath.Join(filepath.Dir(dir), keptPrefix+strings.TrimPrefix(filepath.Base(dir), runPrefix))
 	if err := os.Rename(dir, kept); err != nil {

@@ -75,8 +75,6 @@ type Config struct {
 
 	// Builder is where Attach has its spare built. It may be nil.
 	Builder *Builder
-	// Workshop is the former name of Builder.
-	Workshop *Builder
 	// Bucket is where the network outlasts the supervisor, from Keep on. It may be nil.
 	Bucket *keeper.Bucket
 	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.

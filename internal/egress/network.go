@@ -91,7 +91,7 @@ func newNetwork(cfg Config) (n *Network, err error) {
 	cfg.StandIns = cmp.Or(cfg.StandIns, policy.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
 	cfg.SupervisorTimeout = cmp.Or(cfg.SupervisorTimeout, DefaultSupervisorTimeout)
-	if cfg.Builder = cmp.Or(cfg.Builder, cfg.Workshop); cfg.Builder == nil {
+	if cfg.Builder == nil {
 		cfg.Builder = NewBuilder()
 	}
 	cfg.Ask = cfg.Ask && cfg.Request.Mode != policy.None

@@ -4,226 +4,104 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/command"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
-// adoptTimeout bounds the adoption of one sandbox. Past it, the sandbox is reaped.
+// adoptTimeout bounds the adoption of one sandbox. Past it, the sandbox is torn down.
 const adoptTimeout = 30 * time.Second
 
-// restore returns the sandbox that a bucket describes, with none of its parts.
-func (m *Manager) restore(id string) (*Sandbox, error) {
-	bucket := m.keeper.Bucket(id)
-	var head struct{ Version int }
-	if _, err := bucket.Get(launchEntry, &head); err != nil {
+// load returns the sandbox that a bucket describes, with none of its parts.
+func (m *Manager) load(id string) (*Sandbox, error) {
+	bucket := m.host.Keeper.Bucket(id)
+	if err := record.Migrate(bucket); err != nil {
 		return nil, err
 	}
-	if head.Version != bucketVersion {
-		return nil, fmt.Errorf("its state is of version %d, and this supervisor reads version %d", head.Version, bucketVersion)
-	}
-	var launch keptLaunch
-	if _, err := bucket.Get(launchEntry, &launch); err != nil {
+	asked, _, requestErr := record.Requests.Load(bucket)
+	made, _, launchedErr := record.Launches.Load(bucket)
+	now, _, statusErr := record.Statuses.Load(bucket)
+	wasLaunched := launchedErr == nil
+	if err := errors.Join(requestErr, unlessNotFound(launchedErr), unlessNotFound(statusErr)); err != nil {
 		return nil, err
-	}
-	var kept keptParts
-	if _, err := bucket.Get(partsEntry, &kept); err == nil {
-		if len(kept.Root.Account.Groups) == 0 {
-			return nil, errors.New("its state names no user")
-		}
-	} else if !errors.Is(err, keeper.ErrNotFound) {
-		return nil, err
+	} else if wasLaunched && len(made.Account.Groups) == 0 {
+		return nil, errors.New("its state names no user")
 	}
 
-	// Releases that had no guard kept no such time either.
-	if len(kept.Root.Mounts) > 0 && kept.PlanTime == 0 && launch.Spec.IsGuarded() && !launch.Spec.Workspace.CopyOnWrite {
-		launch.Spec.Unguarded = true
-	}
-	launch.Spec.Network.Request, launch.Spec.Network.Mode = launch.Request, &launch.Request.Mode
-	opts := LaunchOptions{RequestID: launch.RequestID}
-	copy(opts.Fingerprint[:], launch.Fingerprint)
-	s := newSandbox(m, id, launch.Owner, launch.Spec, kept.Notices, opts)
-	s.created, s.forgotten = launch.Created, s.kept(forgottenEntry, nil)
-	s.kept(noticesEntry, &s.notices)
-	s.kept(countersEntry, &s.final)
-	if groups := kept.Root.Account.Groups; len(groups) > 0 {
-		s.runAs = &spec.User{UID: uint32(kept.Root.Account.UID), GID: new(uint32(groups[0].GID))} //nolint:gosec // They were made from these.
-	}
+	asked.Spec.Network.Request, asked.Spec.Network.Mode = asked.Network, &asked.Network.Mode
+	opts := LaunchOptions{RequestID: asked.RequestID}
+	copy(opts.Fingerprint[:], asked.Fingerprint)
+	s := newSandbox(m, id, asked.Owner, asked.Spec, opts)
+	s.created, s.status, s.Launched = asked.Created, now, made
 
-	var why keptEnding
-	isEnding := s.kept(endingEntry, &why)
-	if !s.wasBuilt() && why.Reason != events.NotAdopted {
-		if !isEnding {
-			why = keptEnding{events.LaunchFailed, "the supervisor stopped during the launch"}
+	why := now.Ending
+	if wasLaunched {
+		s.setAccount(made.Account)
+	} else if why == nil || why.Reason != events.NotAdopted {
+		if why == nil {
+			why = &record.Ending{Reason: events.LaunchFailed, Message: "the supervisor stopped during the launch"}
 		}
-		if !s.kept(endedEntry, nil) {
+		if now.Ended.IsZero() {
 			// Its client has had no answer, and a retry is to launch afresh.
 			s.options = LaunchOptions{}
-			s.keepLaunch()
+			s.saveRequest()
 		}
-		isEnding, s.launchErr = true, errdefs.New(errdefs.LaunchFailed, "", "%s", why.Message)
+		s.launchErr = errdefs.New(errdefs.LaunchFailed, "", "%s", why.Message)
 	}
-	if isEnding {
-		s.end(why.Reason, why.Message)
+	if why != nil {
+		s.cancel(why)
 	}
-	s.adoptLifelines()
+	if err := s.lifelines.Adopt(func(uid uint32) func() { return m.quotas.ChargeDescriptors(uid, 1) }); err != nil {
+		s.log.Error("cannot adopt a client's lifeline", "error", err)
+	}
 	return s, nil
 }
 
-// wasBuilt reports whether an earlier supervisor completed the launch.
-func (s *Sandbox) wasBuilt() bool { return s.kept(partsEntry, nil) }
-
-// reclaim takes over what a restored sandbox holds in the Manager's tables and
-// on disk, and returns the undo of it all. Unlike the rest of an adoption this
-// cannot fail, so a sandbox that has to be reaped is taken down like any other.
-func (s *Sandbox) reclaim(cfg *config.Config) *builder {
-	m, b := s.manager, &builder{Sandbox: s, cfg: cfg, undo: s.newUndoStack()}
-	var kept keptParts
-	s.kept(partsEntry, &kept)
-	s.root, s.standIns, s.inheritedFilters, s.reclaimed = kept.Root, kept.StandIns, kept.InheritedFilters, true
-	s.planTime = kept.PlanTime
-	s.awaitClient()
-	for _, mount := range kept.Mounts {
-		s.mounts = append(s.mounts, procfs.Mount{Target: string(mount.Target), Filesystem: mount.Filesystem, Writable: mount.Writable})
-	}
-	m.descriptors.Add(s.owner.UID, s.descriptorCost())
-	b.undo.push("count the descriptors out", func(context.Context) error { m.descriptors.Add(s.owner.UID, -s.descriptorCost()); return nil })
-	if kept.Cookie != 0 {
-		b.refuseAsPeer(kept.Cookie)
-	}
-	if kept.FirstID != 0 {
-		m.images.blocks.taken.Store(kept.FirstID, nil)
-		b.holdIDs(kept.FirstID)
-		s.image.root.witnessed = kept.Witnessed
-	}
-	if kept.Image != "" {
-		if lease := m.images.Hold(s.owner.UID, kept.Image); lease != nil {
-			b.holdImage(lease)
-		}
-	}
-	s.cgroup = m.cgroups.AdoptSandbox(m.cgroupOwner(s.owner.UID), s.id, s.root.Account.UID)
-	b.undo.push("empty the cgroups", s.cgroup.Kill)
-
-	if s.spec.Workspace.CopyOnWrite {
-		if sets := m.changes.match(s.owner, s.id); len(sets) == 1 && sets[0].ID == s.id {
-			s.cow.set = sets[0]
-			s.cow.set.live.Store(s)
-			b.undo.push("settle the changes", b.settleChanges)
-		}
-	}
-	dir := m.git.reserve(s.owner.UID, s.id, s.spec.Workspace.Git == spec.GitPrivate)
-	if _, err := os.Lstat(dir); errors.Is(err, os.ErrNotExist) {
-		m.git.retire(dir)
-	} else {
-		s.git = gitParts{dir: dir, recorded: hasGitRecord(dir)}
-		b.undo.push("put away the git directories", s.finishGit)
-	}
-	b.reclaimGuard()
-	return b
-}
-
-// adoptionSteps bring a reclaimed sandbox back to life. Each registers its own undo.
-func (b *builder) adoptionSteps() []step {
-	return []step{
-		{"end the helpers", func() error { return b.cgroup.KillHelpers(b.ctx) }},
-		{"adopt the broker's socket", b.adoptSocket},
-		{"adopt the routes", b.adoptRoutes},
-		// Even a sandbox that has died since has counters to be read.
-		{"adopt the network", b.adoptNetwork},
-		{"adopt init", b.adoptInit},
-		{"adopt the guard", b.adoptGuard},
-		{"restore the pause", b.restorePause},
-		{"adopt the commands", b.adoptRunningCommands},
-	}
-}
-
-// adopt ends the sandbox if it cannot be made to run as it did.
-func (b *builder) adopt(turns turns) {
-	if !b.wasBuilt() {
-		return
-	}
-	defer turns.take()()
-	ctx, cancel := context.WithTimeout(context.Background(), adoptTimeout)
-	defer cancel()
-	b.ctx = ctx
-	// It ends any wait for a child that does not answer.
-	groups := b.cgroup
-	defer context.AfterFunc(ctx, func() {
-		b.end(events.NotAdopted, fmt.Sprintf("the next supervisor could not adopt it within %v", adoptTimeout))
-		_ = groups.Kill(ctx)
-	})()
-	for _, step := range b.adoptionSteps() {
-		err := fault.At("adoption", step.name)
-		if err == nil {
-			err = step.do()
-		}
-		if err != nil {
-			if b.life.Err() == nil {
-				b.manager.log.Error("cannot adopt a sandbox", "sandbox", b.id, "step", step.name, "error", err)
-			}
-			b.end(events.NotAdopted, fmt.Sprintf("the next supervisor could not %s: %v", step.name, err))
-			break
-		}
-	}
-	if !b.commandsAdopted {
-		// They are about to be reported killed, and there may be no init to do it.
-		// Calls wait for this, so a process that is stuck is left to the teardown.
-		brief, cancel := context.WithTimeout(ctx, turnLength)
-		defer cancel()
-		_ = groups.Kill(brief)
-		b.adoptEndedCommands()
-	}
-}
-
-func (b *builder) adoptSocket() error {
-	path, hasSocket := b.spec.BrokerSocket()
-	if !hasSocket || b.kept(countersEntry, nil) {
+func unlessNotFound(err error) error {
+	if errors.Is(err, keeper.ErrNotFound) {
 		return nil
 	}
-	files, err := b.bucket.Get(socketEntry, nil)
-	if err != nil {
-		return err
-	}
-	b.holdSocket(b.owner.SocketIn(files[0], filepath.Base(path)))
-	return nil
+	return err
 }
 
-// restorePause also thaws a sandbox that was frozen only while its changes were applied.
-func (b *builder) restorePause() error {
-	switch {
-	case isClosed(b.life.Done()):
-		return nil
-	case b.kept(pausedEntry, nil):
-		return b.cgroup.Freeze(b.ctx)
+// restoreParts takes over what a loaded sandbox holds in the Manager's tables and on
+// disk. It comes before the API is served, so that nothing else is given those things.
+// A sandbox that cannot be adopted is then torn down like any other.
+func (s *Sandbox) restoreParts(cfg *config.Config) {
+	m := s.manager
+	s.adopted = true
+	s.lifetime.AwaitClient(s.lifelines, m.returnGrace)
+	s.releaseDescriptors = m.quotas.ChargeDescriptors(s.owner.UID, quota.SandboxDescriptors(&s.spec))
+	if s.NetnsCookie != 0 {
+		m.namespaces.add(s.NetnsCookie)
 	}
-	return b.cgroup.Thaw(b.ctx)
+	if s.Image != "" {
+		s.image = m.images.Hold(s.owner.UID, s.Image)
+	}
+	m.changes.Adopt(s.id, changeWriter{s})
+	s.hasOverlay, s.git = s.spec.Workspace.CopyOnWrite, m.git.Adopt(s.id, s.owner, s.spec.Workspace)
+	var err error
+	if s.instance, err = m.backend.Restore(s.id, s.forBackend(cfg)); err != nil {
+		s.failAdoption(fmt.Errorf("read what was kept of it: %w", err))
+	}
 }
 
-func (b *builder) adoptRunningCommands() error {
-	if isClosed(b.life.Done()) {
-		return nil
+// resume is the rest of the life of a sandbox that an earlier supervisor launched.
+func (s *Sandbox) resume(cfg *config.Config, slots adoptionSlots) {
+	if record.Launches.Exists(s.bucket) {
+		done := slots.take()
+		s.adopt(cfg)
+		done()
 	}
-	if err := b.adoptCommands(b.ctx); err != nil {
-		return err
-	}
-	b.commandsAdopted = true
-	b.cgroup.SweepLeaves()
-	return nil
-}
-
-// resume is the rest of a restored sandbox's life.
-func (b *builder) resume(turns turns) {
-	s := b.Sandbox
-	b.adopt(turns)
 	if s.life.Err() == nil {
 		s.network.Serve()
 		s.setOperator(s.life)
@@ -233,31 +111,105 @@ func (b *builder) resume(turns turns) {
 			s.recordLaunch()
 		}
 		s.events.Record(events.Event{Type: events.Adopted, Message: "a new supervisor has taken over"})
-		s.serve(b.cfg)
+		s.serve(cfg)
 	} else if s.launchErr == nil {
 		// Unlike a failed launch, it frees no name that a client is about to use
 		// again, so nobody need wait for its teardown.
 		s.mu.Lock()
-		s.setInfo(func() { s.state, s.endMessage = Ending, s.endingOf().message })
+		s.state = Ending
 		s.mu.Unlock()
 		close(s.started)
 	}
-	s.takeDown(b.undo, s.launchErr)
+	s.tearDown(s.launchErr)
 }
 
-// keptNotices tell an owner of the commits and changes that a lost sandbox has left.
-func (m *Manager) keptNotices(owner uint32, id string) (notices []string) {
-	if slices.Contains(m.git.kept(owner), id) {
-		notices = append(notices, fmt.Sprintf("any commits are kept: hand them back with `supctl git export %s`, or drop them with `supctl git discard %[1]s`", id))
+// adopt takes over the sandbox's network, instance and commands. It ends the sandbox
+// if that cannot be made to run as it did.
+func (s *Sandbox) adopt(cfg *config.Config) {
+	ctx, cancel := context.WithTimeout(context.Background(), adoptTimeout)
+	defer cancel()
+	// This ends any wait for a child that does not answer.
+	instance := s.instance
+	defer context.AfterFunc(ctx, func() {
+		s.end(events.NotAdopted, fmt.Sprintf("the next supervisor could not adopt it within %v", adoptTimeout))
+		_ = instance.KillAll(ctx)
+	})()
+	commands, loadErr := s.commands.Load()
+	recalled := false
+	ifRunning := func(do func() error) func() error {
+		return func() error {
+			if s.life.Err() != nil {
+				return nil
+			}
+			return do()
+		}
 	}
-	for _, set := range m.changes.heldBy(id) {
-		notices = append(notices, heldNotice(set, nil))
-		m.tidyLostHeld(set)
+	err := fault.Run("adoption", []fault.Step{
+		{Name: "adopt the broker's socket", Do: s.adoptBrokerSocket},
+		// Even a sandbox that has died since has counters to be read.
+		{Name: "adopt the network", Do: func() error { return s.adoptNetwork(cfg) }},
+		{Name: "adopt init", Do: func() error { return s.adoptInstance(ctx) }},
+		{Name: "restore the pause", Do: ifRunning(func() error { return s.restorePause(ctx) })},
+		{Name: "read the commands' records", Do: func() error { return loadErr }},
+		{Name: "adopt the commands", Do: ifRunning(func() error {
+			err := commands.Recall(ctx, instance)
+			recalled = err == nil
+			return err
+		})},
+	})
+	if err != nil {
+		s.failAdoption(err)
 	}
-	m.changes.mu.Lock()
-	defer m.changes.mu.Unlock()
-	if set := m.changes.byID[id]; set != nil && !set.Held {
-		notices = append(notices, keptChanges(fmt.Sprintf("any changes to %s are", set.Workspace), id))
+	if recalled {
+		commands.Resume(s.manager.returnGrace, func() command.Lease { return s.leaseAdopted(instance) })
+		return
 	}
-	return notices
+	// The commands are about to be reported killed, and there may be no init to do it.
+	// Calls wait for this, so a process that is stuck is left to the teardown.
+	brief, cancel := context.WithTimeout(ctx, slotTime)
+	defer cancel()
+	_ = instance.KillAll(brief)
+	s.resumeEnded(commands)
+}
+
+// resumeEnded lists the commands of a sandbox that has no processes any more.
+func (s *Sandbox) resumeEnded(commands *command.Saved) {
+	commands.Fail(errors.New("the sandbox has ended: " + s.whyEnding().Message))
+	commands.Resume(s.manager.returnGrace, func() command.Lease { return s.leaseAdopted(nil) })
+}
+
+func (s *Sandbox) failAdoption(err error) {
+	if s.life.Err() == nil {
+		s.log.Error("cannot adopt a sandbox", "error", err)
+	}
+	s.end(events.NotAdopted, "the next supervisor could not "+err.Error())
+}
+
+func (s *Sandbox) adoptBrokerSocket() error {
+	path, hasSocket := s.spec.BrokerSocket()
+	if !hasSocket || s.status.Counters != nil {
+		return nil
+	}
+	files, err := s.bucket.Get(record.SocketEntry, nil)
+	if err == nil {
+		s.broker = s.owner.SocketIn(files[0], filepath.Base(path))
+	}
+	return err
+}
+
+func (s *Sandbox) adoptInstance(ctx context.Context) error {
+	err := s.instance.Adopt(ctx, s.network)
+	if errors.Is(err, backend.ErrDied) {
+		s.end(events.InitDied, err.Error())
+		return nil
+	}
+	return err
+}
+
+// restorePause also thaws a sandbox that was frozen only while its changes were applied.
+func (s *Sandbox) restorePause(ctx context.Context) error {
+	if s.status.Paused {
+		return s.instance.Freeze(ctx)
+	}
+	return s.instance.Thaw(ctx)
 }

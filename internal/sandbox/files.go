@@ -3,45 +3,27 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"sync"
 
-	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/model/filesmsg"
-	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/sandbox/files"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
-
-// fileParts hold a sandbox's file service, which its first file call makes.
-type fileParts struct {
-	once    sync.Once
-	service *files.Service
-}
 
 // Files returns the file calls on the sandbox.
 func (s *Sandbox) Files() files.Calls {
-	return files.Calls{Sandbox: fileHost{s}, Queue: &s.manager.fileCalls, Owner: s.owner.UID, Limit: s.manager.Config().PerCaller.FileCalls}
+	return files.Calls{Sandbox: fileHost{s}, Queue: &s.manager.quotas.FileCalls, Owner: s.owner.UID, Limit: s.manager.Config().PerCaller.FileCalls}
 }
 
-// fileService returns the service, which holds the sandbox until its helpers have gone.
-// The caller holds the sandbox.
-func (s *Sandbox) fileService() *files.Service {
-	s.files.once.Do(func() {
-		setup := filesmsg.Setup{Init: s.init.Proc("."), User: account.User(identityOf(s.root.Account)), Filter: s.manager.filters.files, Guarded: s.guard.guardsWrites()}
-		setup.User.RealUID = account.InitID
-		for i, m := range s.root.Mounts {
-			if m.Kind == rootplan.Staged {
-				setup.StagingDirs = append(setup.StagingDirs, rootplan.StagingPath(i))
-			}
-		}
-		s.files.service = files.NewService(files.Target{Setup: setup, Cgroup: s.cgroup, Limits: s.spec.Limits})
-		s.holders.Add(1)
-		context.AfterFunc(s.life, func() {
-			defer s.holders.Done()
-			s.files.service.Close()
-		})
+// openFiles returns a service that holds the sandbox until its end, when the service's helpers have gone.
+func (s *Sandbox) openFiles() backend.Files {
+	service := s.instance.OpenFiles()
+	s.holders.Add(1)
+	context.AfterFunc(s.life, func() {
+		defer s.holders.Done()
+		service.Close()
 	})
-	return s.files.service
+	return service
 }
 
 // fileHost is a Sandbox as a files.Sandbox. A call may wait on its client for ever, so
@@ -51,12 +33,12 @@ type fileHost struct{ *Sandbox }
 func (s fileHost) Inside(path string) string { return s.spec.Inside(path) }
 
 func (s fileHost) Begin(ctx context.Context) (context.Context, func(), error) {
-	release, err := s.admitCommand(ctx)
+	release, err := s.holdConfined(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
 	defer release()
-	markIdle := s.markBusy()
+	markIdle := s.lifetime.MarkBusy()
 	ctx, cancel := context.WithCancelCause(ctx)
 	unbind := context.AfterFunc(s.life, func() { cancel(s.hasEnded()) })
 	return ctx, func() {
@@ -66,10 +48,10 @@ func (s fileHost) Begin(ctx context.Context) (context.Context, func(), error) {
 	}, nil
 }
 
-func (s fileHost) Serve(ctx context.Context, fn func(context.Context, *files.Service) error) error {
-	release, err := s.admitCommand(ctx)
+func (s fileHost) Serve(ctx context.Context, fn func(context.Context, backend.Files) error) error {
+	release, err := s.holdConfined(ctx)
 	if err == nil {
-		service := s.fileService()
+		service := s.files
 		release()
 		err = s.runFileCall(ctx, service, fn)
 	}
@@ -81,8 +63,8 @@ func (s fileHost) Serve(ctx context.Context, fn func(context.Context, *files.Ser
 }
 
 // runFileCall counts a call's descriptors, and cancels the call if the sandbox is paused.
-func (s fileHost) runFileCall(ctx context.Context, service *files.Service, fn func(context.Context, *files.Service) error) error {
-	release, err := s.manager.TakeDescriptors(s.owner.UID, HelperDescriptors)
+func (s fileHost) runFileCall(ctx context.Context, service backend.Files, fn func(context.Context, backend.Files) error) error {
+	release, err := s.manager.TakeDescriptors(s.owner.UID, quota.HelperDescriptors)
 	if err != nil {
 		return err
 	}
@@ -93,7 +75,7 @@ func (s fileHost) runFileCall(ctx context.Context, service *files.Service, fn fu
 		for ctx.Err() == nil {
 			// Taken first, so that no pause falls between the two.
 			changed := s.events.Changed()
-			if s.Info().State == Paused {
+			if s.currentState() == Paused {
 				cancel(s.notRunning("was paused during the call; resume it and try again"))
 			}
 			select {

@@ -4,89 +4,51 @@ import (
 	"context"
 	"os"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/sandbox/git"
+	"github.com/cordon/cordon/internal/sandbox/registry"
+	"github.com/cordon/cordon/internal/sandbox/routes"
 )
 
-// laterFiles is the room, in init's set-up message, for the mounts of the git directories
-// and the git settings, and for what later steps send.
-const laterFiles = 9
+// otherFiles is the room, in init's set-up message, for the descriptors that are neither
+// in a plan's mounts so far nor a repository's.
+const otherFiles = 10
 
-func (m *Manager) openGitStore(stateDir string, isLive func(id string) bool) (err error) {
-	m.git.Store, err = git.Open(stateDir, git.Host{
-		Log: m.log, SharedRoots: func() []string { return m.Config().SharedRoots },
-		Filter: m.filters.init, CommandFilter: m.filters.command,
-		WorkloadID: WorkloadID, InitID: InitID, MapRoot: m.mapRoot,
-		PlaceHelper: m.placeHelper, PathError: pathError,
-		RestoreWork: m.restoreWork, KeepWork: m.keepWork, RemoveWork: m.removeWork,
-	}, isLive)
-	return err
-}
-
-func (m *Manager) tidyGit() { m.lives.Go(m.git.Tidy) }
-
-// planGit is the launch step that covers the workspace's git directories, and
-// brings in the caller's git settings.
-func (b *builder) planGit() error {
+// prepareGit covers the workspace's git directories and brings in the caller's git
+// settings. It adds the mounts for that to root, and returns the rest of git's plan.
+func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err error) {
 	launch := git.Launch{
-		ID: b.id, Owner: b.owner, Spec: b.spec, SharedRoots: b.cfg.SharedRoots,
-		Account: b.root.Account, AsRoot: b.image.root != nil,
-		Hidden: b.guard.Hidden, Redacted: b.redactedNames,
-		SpareFiles:  ipc.MaxFiles - len(b.planned) - len(b.forInit) - laterFiles,
-		PlaceHelper: b.cgroup.HelperPlacement,
-		BeginWork:   func(dir string) error { return b.beginWork(dir, 0) },
-		MountGrant: func(g spec.Grant, source *os.File) (*os.File, error) {
-			return b.grantTree(openGrant{Grant: g, source: source})
-		},
+		ID: l.id, Owner: l.owner, Spec: l.spec, SharedRoots: l.cfg.SharedRoots,
+		Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
+		Hidden: l.Hidden, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
+		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
+		PlaceHelper: l.instance.HelperPlacement,
+		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, 0) },
+		MountGrant:  func(g spec.Grant, source *os.File) (*os.File, error) { return l.instance.GrantTree(source, g) },
 	}
-	for _, g := range b.grants {
-		launch.Grants = append(launch.Grants, git.Grant{Grant: g.Grant, File: g.source, Info: g.info})
+	for _, g := range in.grants {
+		launch.Grants = append(launch.Grants, git.Grant{Grant: g.Grant, File: g.File, Info: g.Info})
 	}
-	for _, m := range b.planned {
+	for _, m := range root.Mounts {
 		launch.Mounted = append(launch.Mounted, m.Target)
 	}
-	dirs, plan, err := b.manager.git.Prepare(b.ctx, launch)
-	if dirs != nil {
-		b.git = gitParts{dirs: dirs, recorded: dirs.HandsBack()}
-		b.undo.push("put away the git directories", b.finishGit)
+	l.git, added, err = l.manager.git.Prepare(l.ctx, launch)
+	l.notice(added.Notices...)
+	for _, m := range added.Mounts {
+		root.Mounts = append(root.Mounts, backend.Mount(m))
 	}
-	b.noticeEach(plan.Notices)
-	for _, m := range plan.Mounts {
-		b.plan(m.Mount, m.File)
-	}
-	b.root.Account.HomeFiles, b.root.Env = plan.HomeFiles, plan.Env
-	b.guard.Hold = append(b.guard.Hold, plan.Obeyed...)
-	b.guardConfig.GitDirs = append(b.guardConfig.GitDirs, plan.GitDirs...)
-	return err
+	return added, err
 }
 
-func (b *builder) pinGit() error {
-	notices, err := b.gitDirs().Pin(b.ctx)
-	b.noticeEach(notices)
-	return err
-}
-
-func (s *Sandbox) watchClones() (stop func()) { return s.gitDirs().WatchClones(s.life) }
-
-// finishGit undoes planGit and pinGit.
+// finishGit hands the sandbox's commits back, and removes its git directories.
 func (s *Sandbox) finishGit(ctx context.Context) error {
-	// Nothing may write to the git directories while they are exported and removed.
-	if err := s.stopProcesses(ctx); err != nil {
-		return err
-	}
-	notices, err := s.gitDirs().Finish(ctx, s.launchError() != nil)
-	s.git.recorded = s.gitDirs().HandsBack()
-	s.noticeEach(notices)
+	notices, err := s.git.Finish(ctx, s.launchError() != nil)
+	s.notice(notices...)
 	return err
-}
-
-func (s *Sandbox) noticeEach(notices []string) {
-	for _, text := range notices {
-		s.notice(text)
-	}
 }
 
 // ExportGit hands back the new commits of one of who's sandboxes, which may be
@@ -112,7 +74,7 @@ func (m *Manager) DiscardGit(ctx context.Context, who caller.Identity, ref strin
 func (m *Manager) findCommits(ctx context.Context, who caller.Identity, ref string) (string, error) {
 	s, err := m.Find(who, ref)
 	if errdefs.ReasonOf(err) == errdefs.SandboxNotFound {
-		if id, err := m.git.Find(who.UID, ref, minIDPrefix); id != "" || err != nil {
+		if id, err := m.git.Find(who.UID, ref, registry.MinIDPrefix); id != "" || err != nil {
 			return id, err
 		}
 	}

@@ -1,127 +1,67 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"os"
-	"path/filepath"
-	"sync"
-	"syscall"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/backend/native/idmap"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
-	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/image"
-	"github.com/cordon/cordon/internal/sandbox/quota"
-	"github.com/cordon/cordon/internal/seccomp"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
-// imageParts are what an image adds to a sandbox.
-type imageParts struct {
-	// root is nil unless commands are root.
-	root   *rootParts
-	digest string
-}
+// Images returns the store of images.
+func (m *Manager) Images() *image.Store { return m.images }
 
-// imageStore is the Manager's part in images.
-type imageStore struct {
-	*image.Store
-	filters struct{ local, registry, rootInit, rootCommand seccomp.Program }
-	blocks  idBlocks
-	helpers quota.Counter
-
-	// closing ends the pulls. mu orders it with their start.
-	mu      sync.Mutex
-	closing context.Context
-	close   context.CancelCauseFunc
-}
-
-func (m *Manager) openImageStore(stateDir string) error {
-	s := &m.images
-	s.closing, s.close = context.WithCancelCause(context.Background())
-	var errs [5]error
-	s.Store, errs[0] = image.Open(filepath.Join(stateDir, "images"), m.log)
-	s.filters.local, errs[1] = seccomp.Unpacker(false)
-	s.filters.registry, errs[2] = seccomp.Unpacker(true)
-	s.filters.rootInit, errs[3] = seccomp.RootInit()
-	s.filters.rootCommand, errs[4] = seccomp.RootCommand()
-	return errors.Join(errs[:]...)
-}
-
-// stopPulls ends every pull and refuses further ones. They count among m.lives.
-func (m *Manager) stopPulls() {
-	m.images.mu.Lock()
-	defer m.images.mu.Unlock()
-	m.images.close(errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down"))
-}
-
-func (b *builder) prepareImage() error {
-	asked := b.spec.Image
-	if asked == nil {
-		return nil
+// PullImage puts an image in its owner's store, unless it is there. A shutdown ends the pull.
+func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.Request) (image.Image, error) {
+	r.Field = "image"
+	if err := cmp.Or(r.Normalize(), plan.CheckUser(owner, nil)); err != nil {
+		return image.Image{}, err
 	}
-	if asked.Root {
-		if err := b.prepareRoot(); err != nil {
-			return err
+	m.admitting.RLock()
+	err := context.Cause(m.open)
+	if err == nil {
+		m.running.Add(1)
+		defer m.running.Done()
+	}
+	m.admitting.RUnlock()
+	if err != nil {
+		return image.Image{}, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(m.open, func() { cancel(context.Cause(m.open)) })()
+	lease, err := m.images.Get(ctx, m.Config(), owner, r, m.host.PlaceHelper)
+	if err != nil {
+		return image.Image{}, err
+	}
+	lease.Release()
+	lease.Leases--
+	return lease.Image, nil
+}
+
+// prepareImage leases the spec's image, and returns its tree. Without an image it returns nil.
+func (l *launch) prepareImage(grants plan.Grants) (_ *os.File, err error) {
+	if l.spec.Image == nil {
+		return nil, nil
+	}
+	r := image.Request{Image: *l.spec.Image, Field: spec.ImageField}
+	for _, g := range grants {
+		if g.Writable || g.IsWorkspace() {
+			r.Distrusted = append(r.Distrusted, g.Info)
 		}
 	}
 	// A pull has a time limit of its own.
-	b.timeout.Stop()
-	lease, err := b.manager.leaseImage(b.ctx, b.cfg, b.owner, Pull{Image: *asked, field: spec.ImageField, beside: b.grants})
-	b.timeout.Reset(launchTimeout)
-	if err != nil {
-		return err
+	l.timeout.Stop()
+	defer l.timeout.Reset(launchTimeout)
+	if l.image, err = l.manager.images.Get(l.ctx, l.cfg, l.owner, r, l.manager.host.PlaceHelper); err != nil {
+		return nil, err
 	}
-	b.holdImage(lease)
-	if lease.Notice != "" {
-		b.notice(lease.Notice)
-	}
-	tree, err := rootfs.TreeAt(lease.Dir, false)
-	if err != nil {
-		return err
-	}
-	b.root.Image = &rootplan.Image{Tree: b.forInit.Add(tree), Root: asked.Root}
-
-	user := identityOf(b.root.Account)
-	workload := idmap.IDs{UID: user.UID, GID: user.GID}
-	stored, err := ownerOf(tree)
-	if err != nil || stored == workload {
-		return err
-	}
-	if err := remap(tree, stored, workload); errors.Is(err, unix.EINVAL) {
-		return errdefs.New(errdefs.HostUnsupported, spec.ImageField,
-			"the image was unpacked for %d:%d, and the filesystem of the supervisor's state directory cannot id-map it for %d:%d", stored.UID, stored.GID, user.UID, user.GID)
-	} else if err != nil {
-		return err
-	}
-	return nil
-}
-
-func (b *builder) holdImage(lease *image.Lease) {
-	b.image.digest = lease.Digest
-	b.undo.push("release the image", func(context.Context) error { lease.Release(); return nil })
-}
-
-func ownerOf(file *os.File) (idmap.IDs, error) {
-	info, err := file.Stat()
-	if err != nil {
-		return idmap.IDs{}, err
-	}
-	stat := info.Sys().(*syscall.Stat_t)
-	return idmap.IDs{UID: int(stat.Uid), GID: int(stat.Gid)}, nil
-}
-
-// remap shows one owner's files in a tree as another's.
-func remap(tree *os.File, from, to idmap.IDs) error {
-	userns, err := idmap.Single(from, to)
-	if err != nil {
-		return fmt.Errorf("make a user namespace: %w", err)
-	}
-	defer userns.Close()
-	return rootfs.MapIDs(tree, userns)
+	l.Image = l.image.Digest
+	l.notice(l.image.Notice)
+	user := backend.IdentityOf(l.Account)
+	return l.image.Mount(user.UID, user.GID)
 }

@@ -1,350 +1,301 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
-	"sync"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/initproc"
-	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/model/guardmsg"
-	"github.com/cordon/cordon/internal/model/initmsg"
-	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
-	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/git"
+	"github.com/cordon/cordon/internal/sandbox/host"
+	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/plan"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
-// parts are what a running sandbox consists of.
+const launchTimeout = 2 * time.Minute
+
+// parts are what a running sandbox consists of. A launch or an adoption fills them in
+// as far as it gets, and undoSteps undoes those that are there.
 type parts struct {
-	root rootplan.Plan
-	// planTime is a fileTime later than that of an image's files, and no later than a command's.
-	planTime int64
-	// mounts is the mount table as init built it.
-	mounts  []procfs.Mount
-	cgroup  *cgroup.Sandbox
-	init    *initproc.Init
-	network *egress.Network
-	// standIns is the range as it was at the launch.
-	standIns netip.Prefix
-	// cookie is that of its network namespace.
-	cookie uint64
-	// inheritedFilters is Manager.ownFilters of the supervisor that started init.
-	inheritedFilters uint64
-	git              gitParts
-	cow              cowParts
-	image            imageParts
-	files            fileParts
-	guard            guardParts
-	// secrets are the routes' inline ones, until the launch has read them.
-	secrets []route.Secret
+	record.Launched
+	instance backend.Instance
+	network  Network
+	// connected says that the network has counters to be read.
+	connected bool
+	broker    *caller.Socket
+	image     *image.Lease
+	git       *git.Dirs
+	// hasOverlay says that a change set may have been made for the workspace.
+	hasOverlay bool
+	files      backend.Files
+	// releaseDescriptors returns those that the sandbox counts for to its owner's quota.
+	releaseDescriptors func()
 }
 
-// builder carries what one step of a launch leaves for a later one.
-type builder struct {
+// launch is one attempt to build a sandbox, under one version of the operator's config.
+type launch struct {
 	*Sandbox
-	ctx  context.Context
-	cfg  *config.Config
-	undo *undoStack
+	ctx     context.Context
+	cfg     *config.Config
+	request plan.Request
 	// timeout ends ctx.
 	timeout *time.Timer
+	watch   *stopwatch
+}
 
-	// spare is empty if the pool had none.
-	spare *spare
-
-	grants  []openGrant
-	broker  *caller.Socket
-	routes  []route.Route
-	planned []plannedMount
-	// secretFiles are the real paths of the routes' files, and guardConfig what init's guard is told.
+// inputs are what a launch has opened and read with the caller's rights.
+type inputs struct {
+	grants plan.Grants
+	routes []route.Route
+	// secretFiles are the real paths of the files that hold the routes' secrets.
 	secretFiles []string
-	guardConfig guardmsg.Config
-	// forInit are the descriptors that init's set-up names. brokerFD names the broker's listener.
-	forInit  ipc.Files
-	brokerFD ipc.FD
-	// awaitNetwork joins the goroutine that builds the outer network.
-	awaitNetwork func() (*egress.Network, error)
-	// commandsAdopted is for an adoption, whose steps use a builder too.
-	commandsAdopted bool
 }
 
-type step struct {
-	name string
-	do   func() error
-}
-
-// steps are a launch. Each registers its own undo.
-func (b *builder) steps() []step {
-	return []step{
-		{"keep the request", b.keepRequest},
-		{"open the caller's paths", b.openPaths},
-		{"read the routes' files", b.readRoutes},
-		{"choose the workload's user", b.chooseUser},
-		{"place the workspace", b.placeWorkspace},
-		{"create the cgroups", b.createCgroups},
-		{"prepare the image", b.prepareImage},
-		// Init takes longest to get going, so it starts before what it will need.
-		{"start init", b.startInit},
-		{"prepare the mounts", b.planPlaces},
-		{"find the hidden files", b.planTrees},
-		{"prepare the git directory", b.planGit},
-		{"close the mounts to other ids", b.fenceMounts},
-		{"plan the root", b.finishPlan},
-		{"match init to the plan", b.replaceUnfitInit},
-		{"start on the network", b.startNetwork},
-		{"configure init", b.configureInit},
-		// These run while init is at work.
-		{"write the record", b.writeRecord},
-		{"build the network", b.attachNetwork},
-		{"limit the commands", b.limitCommands},
-		{"pin the host's commits", b.pinGit},
-		{"set up init", b.awaitInit},
-		{"check the mounts", b.checkMounts},
-		{"check the user namespace", b.checkRoot},
-		{"hand it to the keeper", b.commit},
-		{"serve the network", func() error { b.network.Serve(); return nil }},
-	}
-}
-
-func (s *Sandbox) launch(cfg *config.Config, ahead *spare, undo *undoStack) error {
+// launch builds the sandbox. secrets are those that were inline in its routes.
+func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret) error {
 	ctx, cancel := context.WithCancelCause(s.life)
 	defer cancel(nil)
-	b := &builder{Sandbox: s, ctx: ctx, cfg: cfg, undo: undo, spare: cmp.Or(ahead, &spare{})}
-	if ahead != nil {
-		undo.push("remove the unused spare parts", ahead.remove)
-	}
-	b.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
-	defer b.timeout.Stop()
-	defer func() {
-		ipc.CloseAll(b.forInit)
-		for _, m := range b.planned {
-			_ = m.tree.Close()
-		}
-		for _, g := range b.grants {
-			_ = g.source.Close()
-		}
-	}()
-	release, err := b.takeDescriptors()
+	l := &launch{Sandbox: s, ctx: ctx, cfg: cfg, request: s.requestBy(s.owner, cfg), watch: s.startStopwatch()}
+	l.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
+	defer l.timeout.Stop()
+	defer l.watch.log("the steps of a launch")
+
+	release, err := l.reserve()
 	if err != nil {
 		return err
 	}
 	defer release()
-	watch := s.startStopwatch()
-	defer watch.log("the steps of a launch")
-	for _, step := range b.steps() {
-		err := context.Cause(ctx)
-		if err == nil {
-			err = fault.At("launch", step.name)
-		}
-		if err == nil {
-			err = step.do()
-		}
-		watch.lap(step.name)
-		if errdefs.ReasonOf(err) != "" {
-			return err
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", step.name, err)
-		}
-	}
-	return nil
-}
-
-func (b *builder) createCgroups() (err error) {
-	unclaimed := b.spare.cgroup
-	if b.spare.cgroup = nil; unclaimed == nil {
-		if unclaimed, err = b.manager.cgroups.NewUnclaimed(b.id); err != nil {
-			return err
-		}
-	}
-	b.cgroup = unclaimed.Claim(b.manager.cgroupOwner(b.owner.UID), b.root.Account.UID)
-	b.undo.push("empty the cgroups", b.cgroup.Kill)
-	return nil
-}
-
-func (b *builder) limitCommands() error {
-	if err := b.cgroup.Limit(cgroup.Limits(b.spec.Limits)); err != nil {
-		return classifyTotal(err)
-	}
-	b.commands.leaves.prime(b.cgroup)
-	return nil
-}
-
-func (b *builder) startInit() (err error) {
-	b.inheritedFilters = b.manager.ownFilters
-	if b.init, b.spare.init = b.spare.init, nil; b.init == nil {
-		if b.init, err = startInit(b.cgroup.InitPlacement); err != nil {
-			return err
-		}
-	}
-	b.undo.push("stop init", func(context.Context) error { return b.init.Stop() })
-	return nil
-}
-
-// replaceUnfitInit is for the rare plan that turns out not to fit the spare's root.
-func (b *builder) replaceUnfitInit() error {
-	if b.spare.network == nil || b.root.FitsBase() {
-		return nil
-	}
-	err := errors.Join(b.init.Stop(), b.spare.network.Close())
-	if b.spare.network = nil; err != nil {
+	in, err := l.openInputs(secrets)
+	defer in.grants.Close()
+	if err != nil {
 		return err
 	}
-	fresh, err := startInit(b.cgroup.InitPlacement)
+	// The instance takes longest to get going, so it starts before what it will need.
+	account, hostPath, err := l.startInstance(in.grants)
+	if err != nil {
+		return err
+	}
+	root, err := l.planRoot(in, account, hostPath)
+	defer root.Close()
+	if err != nil {
+		return err
+	}
+	if err := l.build(root, in.routes); err != nil {
+		return err
+	}
+	return l.commit()
+}
+
+// done follows each step with the step's error, and returns why the launch must stop, if it must.
+func (l *launch) done(step string, err error) error {
+	l.watch.lap(step)
 	if err == nil {
-		b.init = fresh
+		err = fault.At("launch", step)
 	}
-	return err
+	if err == nil {
+		err = context.Cause(l.ctx)
+	}
+	if err = host.ClassifyTotal(err); err == nil || errdefs.ReasonOf(err) != "" {
+		return err
+	}
+	return fmt.Errorf("%s: %w", step, err)
 }
 
-// egressConfig serves a launch and an adoption. Its Broker has no Listener.
-func (b *builder) egressConfig() egress.Config {
-	n, groups := b.spec.Network, b.cgroup
-	cfg := egress.Config{
-		Operator: b.cfg.Network.Operator(b.owner.UID, b.owner.GIDs()), Request: n.Request,
-		Ask: n.Ask, AskTimeout: n.AskTimeout,
-		MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		StandIns: b.standIns, Proxy: b.cfg.Network.Proxy,
-		User: identityOf(b.root.Account), Filter: b.manager.filters.gateway,
-		Cgroup: func() (cgroup.Placement, error) {
-			return groups.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
-		},
-		Workshop: b.manager.networks, Bucket: b.bucket.Sub(networkBucket),
-		Record: b.events.Record, Log: b.manager.log.With("sandbox", b.id),
+// reserve saves the request, so that nothing is made unaccounted for, and counts the
+// sandbox against its owner's quotas. release returns what only the launch needs.
+func (l *launch) reserve() (release func(), err error) {
+	l.saveRequest()
+	l.updateStatus(func(*record.Status) {}) // It has the notices of the admission.
+	l.bucket.Sync()
+	if l.releaseDescriptors, err = l.manager.TakeDescriptors(l.owner.UID, quota.SandboxDescriptors(&l.spec)); err == nil {
+		// With this spec counted too, so that launches cannot all pass at once.
+		err = l.checkStored()
 	}
-	cfg.Routes, cfg.User.RealUID = b.takeRoutes(), b.gatewayRealUID()
-	if b.spec.HasBroker() {
-		cfg.Broker = &egress.Broker{Upstream: b.spec.Broker}
-		if b.broker != nil {
-			cfg.Broker.DialUnix = b.broker.Dial
-		}
+	if err := l.done("keep the request", err); err != nil {
+		return nil, err
 	}
-	return cfg
+	return l.manager.TakeDescriptors(l.owner.UID, quota.LaunchDescriptors(&l.spec))
 }
 
-func (b *builder) startNetwork() (err error) {
-	b.standIns = b.cfg.Network.StandInRange
-	cfg := b.egressConfig()
+// openInputs is the only place where a launch resolves the spec's host paths.
+func (l *launch) openInputs(secrets []route.Secret) (in inputs, err error) {
+	defer clear(secrets)
+	in.grants, l.broker, err = l.request.OpenPaths()
+	if err := l.done("open the caller's paths", err); err != nil {
+		return in, err
+	}
+	in.routes, in.secretFiles, err = l.routes().Read(l.cfg, l.request, secrets)
+	return in, l.done("read the routes' files", err)
+}
+
+// startInstance chooses the workload's user and the workspace's place, and starts the instance.
+func (l *launch) startInstance(grants plan.Grants) (account backend.Account, hostPath string, err error) {
+	account = l.request.Account(grants)
+	hostPath = l.request.PlaceWorkspace(grants, &account, func(target string) error {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.spec.MoveWorkspace(target)
+	})
+	if hostPath != "" {
+		l.saveRequest()
+	}
+	l.setAccount(account)
+	return account, hostPath, l.done("start init", l.instance.Start(l.forBackend(l.cfg), account))
+}
+
+// planRoot makes every mount that the workload is to see. The caller closes the plan, even after an error.
+func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (_ *backend.Plan, err error) {
+	imageTree, err := l.prepareImage(in.grants)
+	if err := l.done("prepare the image", err); err != nil {
+		return &backend.Plan{Image: imageTree}, err
+	}
+	l.Hold = slices.Concat(l.cfg.Guard.Hold, l.spec.Hold)
+	root, err := l.request.Mounts(in.grants, hostPath, l.treeOf)
+	root.Account, root.Image = account, imageTree
+	if err := l.done("prepare the mounts", err); err != nil {
+		return root, err
+	}
+
+	guard := l.request.Guard(in.grants, in.secretFiles)
+	l.Hidden = guard.Hidden
+	l.Trees, err = identify(in.grants.Directories(), guard)
+	if err := l.done("find the hidden files", err); err != nil {
+		return root, err
+	}
+
+	added, err := l.prepareGit(in, root)
+	root.Account.HomeFiles, l.Env = added.HomeFiles, added.Env
+	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
+	guard.Hold(l.Hold)
+	l.PlanTime = fileTime()
+	root.Guard, root.Time = guard.Config, l.PlanTime
+	return root, l.done("prepare the git directory", err)
+}
+
+// treeOf returns the detached mount of a grant, which for a copy-on-write workspace is an overlay.
+func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
+	tree, err := l.instance.GrantTree(g.File, g.Grant)
+	if err != nil || !g.IsWorkspace() || !l.spec.Workspace.CopyOnWrite {
+		return tree, err
+	}
+	defer tree.Close()
+	l.hasOverlay = true
+	return l.manager.changes.NewOverlay(l.ctx, l.forChanges(l.cfg, g.PatternsIn(l.Hold), 0), changes.Overlay{
+		Path: g.Source, Source: g.File, Lower: tree, MapUpper: l.instance.UpperLayerMapper(), SurveyCgroup: l.instance.HelperPlacement, Life: l.life,
+	})
+}
+
+// build has the instance carry out the plan, and meanwhile does the rest.
+func (l *launch) build(root *backend.Plan, routes []route.Route) (err error) {
+	l.StandIns = l.cfg.Network.StandInRange
+	cfg := l.egressConfig(l.cfg, routes)
 	if cfg.Broker != nil {
-		if cfg.Broker.Listener, err = b.brokerListener(); err != nil {
-			return err
+		if root.Broker, cfg.Broker.Listener, err = newBrokerListener(); err != nil {
+			return fmt.Errorf("make the broker's socket: %w", err)
 		}
 	}
-	b.awaitNetwork = sync.OnceValues(func() (*egress.Network, error) { return egress.New(cfg) })
-	go b.awaitNetwork() //nolint:errcheck // Every later call returns the same result.
-	b.undo.push("remove the network", b.removeNetwork)
-	return nil
-}
-
-// The bounds of a gateway, apart from those of the sandbox that it serves.
-const (
-	gatewayMemory = 512 << 20
-	gatewayPids   = 256
-)
-
-// brokerListener makes a socket that init will bind inside the sandbox.
-func (b *builder) brokerListener() (*os.File, error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("socket", err)
+	built := make(chan error, 1)
+	go func() {
+		var err error
+		l.network, err = l.manager.networks.New(cfg)
+		built <- err
+	}()
+	err = l.done("configure init", l.instance.Configure(root))
+	if err == nil {
+		// It matters once a command can run.
+		err = l.done("write the record", l.manager.host.Records.Write(l.diskRecord()))
 	}
-	b.brokerFD = b.forInit.Add(os.NewFile(uintptr(fd), "broker"))
-	// A second descriptor, since the network and the builder each close theirs.
-	if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err != nil {
-		return nil, os.NewSyscallError("dup", err)
+	if networkErr := <-built; err == nil {
+		err = l.done("build the network", l.connect(networkErr))
 	}
-	return os.NewFile(uintptr(fd), "broker"), nil
-}
-
-func (b *builder) configureInit() error {
-	setup := initmsg.Setup{
-		Root: b.root, RealUID: InitID, BrokerListener: b.brokerFD,
-		Filter: b.manager.filters.reportingInit, CommandFilter: b.manager.filters.command,
+	if err == nil {
+		err = l.done("limit the commands", l.instance.Limit())
 	}
-	if b.image.root != nil {
-		if err := b.addUserNamespace(&setup); err != nil {
-			return err
-		}
+	if err == nil {
+		notices, pinErr := l.git.Pin(l.ctx)
+		l.notice(notices...)
+		err = l.done("pin the host's commits", pinErr)
 	}
-	if err := b.addGuard(&setup); err != nil {
-		return err
-	}
-	return b.init.Configure(setup, b.forInit)
-}
-
-func (b *builder) attachNetwork() error {
-	network, err := b.awaitNetwork()
-	if err != nil {
-		return err
-	}
-	if b.spare.network != nil {
-		err = network.Use(b.spare.network)
-	} else if namespace, openErr := os.Open(b.init.Proc("ns/net")); openErr != nil {
-		err = openErr
-	} else {
-		err = network.Attach(namespace)
-	}
-	if err != nil {
-		return err
-	}
-	b.network = network
-	b.refuseAsPeer(network.Cookie())
-	return nil
-}
-
-// refuseAsPeer closes the API to connections from the sandbox's network namespace.
-func (b *builder) refuseAsPeer(cookie uint64) {
-	b.manager.namespaces.add(cookie)
-	b.cookie = cookie
-}
-
-func (b *builder) awaitInit() error {
-	err := b.init.Ready(b.ctx)
-	if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
-		return errdefs.New(errdefs.InvalidArgument, target.Field, "%s", target.Problem)
-	}
-	if initproc.CannotGuard(err) {
-		return cannotGuard(err)
+	if err == nil {
+		err = l.done("set up init", l.instance.Ready(l.ctx))
 	}
 	return err
 }
 
-func (b *builder) removeNetwork(ctx context.Context) error {
-	network, err := b.awaitNetwork()
-	if err != nil {
-		return nil //nolint:nilerr // It was never built, and the launch has said why.
+// connect puts the instance behind the network, unless that could not be built.
+func (l *launch) connect(buildErr error) error {
+	if buildErr != nil {
+		return buildErr
 	}
-	if b.network != nil {
-		// The last process must be gone before the counters can be called final.
-		if err := b.stopProcesses(ctx); err != nil {
-			return err
-		}
-		network.Sync(ctx)
-		final, err := network.Counters()
-		if err != nil {
-			b.notice("the final counters could not be read: " + err.Error())
-		}
-		b.keepFinalCounters(final)
-		b.network = nil
+	if err := l.instance.Connect(l.network); err != nil {
+		return err
 	}
-	return network.Close()
+	l.connected, l.NetnsCookie = true, l.network.Cookie()
+	l.manager.namespaces.add(l.NetnsCookie)
+	return nil
+}
+
+// commit hands the sandbox to the keeper. From its last record on, the sandbox outlives the supervisor.
+func (l *launch) commit() (err error) {
+	if l.broker != nil {
+		err = l.bucket.Put(record.SocketEntry, nil, l.broker.Dir())
+	}
+	if err = errors.Join(err, l.network.Keep(), l.instance.Save()); err == nil {
+		err = record.Launches.Save(l.bucket, l.Launched)
+	}
+	l.bucket.Sync()
+	return l.done("hand it to the keeper", err)
+}
+
+// setAccount records who the workload is.
+func (s *Sandbox) setAccount(account backend.Account) {
+	s.Account = account
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.runAs = &spec.User{UID: uint32(account.UID), GID: new(uint32(account.Groups[0].GID))} //nolint:gosec // They were made from these.
+}
+
+// requestBy returns the sandbox's spec as a request whose paths are opened with who's rights.
+func (s *Sandbox) requestBy(who caller.Identity, cfg *config.Config) plan.Request {
+	return plan.Request{Owner: who, Spec: &s.spec, SharedRoots: cfg.SharedRoots, Notice: func(text string) { s.notice(text) }}
+}
+
+// forBackend describes the sandbox to its instance.
+func (s *Sandbox) forBackend(cfg *config.Config) backend.Sandbox {
+	return backend.Sandbox{
+		Owner: s.manager.host.CgroupOwner(s.owner.UID), Spec: &s.spec, Bucket: s.bucket, Log: s.log, Notice: func(text string) { s.notice(text) },
+		HeldTree: func(n int) (*os.File, error) { return s.heldTree(cfg, n) }, Redact: s.redact,
+	}
+}
+
+// fileTime returns the time that the kernel would now put on a file, at the least.
+func fileTime() int64 {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It fails only for an unknown clock.
+	return now.Nano()
 }
 
 // classifyLaunchError tells what this host cannot do from what went wrong this time.
 func classifyLaunchError(err error) error {
-	if isDiskFull(err) {
+	// ENOSPC has other uses than for a file that could not be written.
+	_, aboutFile := errors.AsType[*os.PathError](err)
+	_, aboutRename := errors.AsType[*os.LinkError](err)
+	if (aboutFile || aboutRename) && (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) {
 		return errdefs.New(errdefs.QuotaExceeded, "", "the disk of the supervisor's state directory is full: cannot %w", err)
 	}
 	for _, lacking := range []error{

@@ -1,190 +1,136 @@
 package sandbox
 
 import (
-	"context"
 	"fmt"
-	"runtime"
-	"sync"
+	"slices"
+	"strings"
 	"time"
 
-	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/process/fault"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
-const (
-	launchTimeout = 2 * time.Minute
-	// maxReclaiming bounds the ended sandboxes whose cgroups have yet to be removed.
-	maxReclaiming = 32
-)
-
-// live is the sandbox's whole life.
-func (s *Sandbox) live(cfg *config.Config, ahead *spare) {
-	undo := s.newUndoStack()
-	launchErr := s.launch(cfg, ahead, undo)
-	if launchErr == nil {
+// run is the whole life of a sandbox that this supervisor launches.
+func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret) {
+	err := s.launch(cfg, secrets)
+	if err == nil {
+		s.network.Serve()
 		s.recordLaunch()
 		s.serve(cfg)
 	} else {
-		launchErr = s.failLaunch(launchErr)
+		err = s.failLaunch(err)
 	}
-	s.takeDown(undo, launchErr)
-}
-
-// takeDown is the end of every life. It returns when nothing is left.
-func (s *Sandbox) takeDown(undo *undoStack, launchErr error) {
-	// The caller of a failed launch waits for the clean-up, but only as a teardown's does.
-	reportFailure := sync.OnceFunc(func() {
-		if launchErr != nil {
-			close(s.started)
-		}
-	})
-	// Before anything is killed, so that a successor finishes the job for the same reason.
-	why := s.endingOf()
-	if launchErr == nil {
-		s.noticeDroppedFiles()
-	}
-	s.keep(endingEntry, keptEnding{why.reason, why.message})
-	s.mu.Lock()
-	s.launchErr = launchErr
-	s.setInfo(func() { s.state, s.endMessage = Ending, why.message })
-	s.lifetime.stop()
-	s.mu.Unlock()
-	overdue := time.AfterFunc(s.manager.teardownTimeout, func() {
-		s.manager.log.Warn("a teardown is overdue, and goes on", "sandbox", s.id, "step", s.teardownStep())
-		reportFailure()
-	})
-	if s.init != nil {
-		s.init.Kill(why)
-	}
-	// Nothing can take a new hold now, and with init dead the old ones are short.
-	s.holders.Wait()
-	s.undoAll(undo, reportFailure)
-	overdue.Stop()
-	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
-	groups := s.cgroup
-	if groups != nil {
-		defer s.manager.reclaiming.Add(-1)
-		// Past this many, the owner waits, and its quota stays taken.
-		if s.manager.reclaiming.Add(1) > maxReclaiming {
-			s.removeCgroups(groups)
-			groups = nil
-		}
-	}
-	s.finish()
-	reportFailure()
-	if groups != nil {
-		runtime.Gosched()
-		s.removeCgroups(groups)
-	}
-}
-
-// removeCgroups usually comes after the caller has its answer, since they are empty and
-// take longer to remove than all the rest. What a crash leaves, the next start sweeps.
-func (s *Sandbox) removeCgroups(groups *cgroup.Sandbox) {
-	for pause := undoRetry / 128; ; pause = min(2*pause, undoRetry) {
-		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
-		err := fault.At("reclaim", "remove the cgroups")
-		if err == nil {
-			err = groups.Destroy(ctx)
-		}
-		if cancel(); err == nil {
-			return
-		}
-		s.manager.log.Error("cannot remove a sandbox's cgroups; will try again", "sandbox", s.id, "error", err)
-		time.Sleep(pause)
-	}
+	s.tearDown(err)
 }
 
 func (s *Sandbox) recordLaunch() {
 	s.events.Record(events.Event{Type: events.Launched, Message: fmt.Sprintf("launched by uid %d", s.owner.UID)})
-	s.manager.log.Debug("launched", "sandbox", s.id, "owner", s.owner.UID, "took", time.Since(s.created))
+	s.log.Debug("launched", "owner", s.owner.UID, "took", time.Since(s.created))
 }
 
-// serve marks the sandbox running, and returns when it is to end.
-func (s *Sandbox) serve(cfg *config.Config) {
-	s.mu.Lock()
-	state := Running
-	if s.kept(pausedEntry, nil) {
-		state = Paused
-	}
-	s.setInfo(func() { s.state, s.rules = state, s.network })
-	s.startLifetime()
-	s.mu.Unlock()
-	// A reload that came during the launch passed this sandbox by.
-	if s.manager.Config() != cfg {
-		s.setOperator(s.life)
-	}
-	defer s.countPrivateFiles()()
-	close(s.started)
-	defer s.watchClones()()
-
-	select {
-	case <-s.life.Done():
-	case <-s.init.Lost():
-		s.manager.log.Warn("lost a sandbox's init", "sandbox", s.id, "error", s.init.Err())
-		s.end(events.InitDied, s.init.Err().Error())
-	}
-}
-
-// failLaunch returns the error that the caller is to see.
+// failLaunch ends the sandbox, and returns the error that the caller is to see.
 func (s *Sandbox) failLaunch(err error) error {
 	if s.life.Err() != nil {
-		return s.notRunning("was ended while it was starting: " + s.endingOf().message)
+		return s.notRunning("was ended while it was starting: " + s.whyEnding().Message)
 	}
 	if errdefs.ReasonOf(err) == "" {
-		s.manager.log.Error("a launch failed", "sandbox", s.id, "owner", s.owner.UID, "error", err)
+		s.log.Error("a launch failed", "owner", s.owner.UID, "error", err)
 		err = classifyLaunchError(err)
 	}
 	s.end(events.LaunchFailed, err.Error())
 	return err
 }
 
-// stopProcesses returns once nothing runs in the sandbox.
-func (s *Sandbox) stopProcesses(ctx context.Context) error {
-	if s.init == nil {
-		return s.cgroup.Kill(ctx)
+// serve marks the sandbox running, and returns when it is to end. cfg is the config
+// that its network has been given.
+func (s *Sandbox) serve(cfg *config.Config) {
+	s.files = s.openFiles()
+	s.mu.Lock()
+	if s.state, s.rules = Running, s.network; s.status.Paused {
+		s.state = Paused
 	}
-	return s.init.Stop()
+	idleSince := s.status.IdleSince
+	s.mu.Unlock()
+	s.lifetime.Start(s.created, idleSince)
+	// A reload that came during the launch passed this sandbox by.
+	if s.manager.Config() != cfg {
+		s.setOperator(s.life)
+	}
+	close(s.started)
+	defer s.git.WatchClones(s.life)()
+
+	select {
+	case <-s.life.Done():
+	case <-s.instance.Lost():
+		s.log.Warn("lost a sandbox's init", "error", s.instance.Err())
+		s.end(events.InitDied, s.instance.Err().Error())
+	}
+}
+
+// noticeDroppedFiles names what commands have left in a private workspace, which is about to go.
+func (s *Sandbox) noticeDroppedFiles() {
+	const shown = 3
+	w := s.spec.Workspace
+	if w.Source != "" {
+		return
+	}
+	names := s.instance.NewFiles(w.Target, shown)
+	if len(names) == 0 {
+		return
+	}
+	slices.Sort(names)
+	var quoted []string
+	for _, name := range names[:min(len(names), shown)] {
+		quoted = append(quoted, fmt.Sprintf("%.80q", name))
+	}
+	list := strings.Join(quoted, ", ")
+	if len(names) > shown {
+		list += " and more"
+	}
+	s.notice(fmt.Sprintf("the files left in %s were dropped with the sandbox (%s); to keep them, work in a host directory with --workspace DIR", w.Target, list))
 }
 
 // finish turns the sandbox into a record that holds nothing.
 func (s *Sandbox) finish() {
-	why := s.endingOf()
-	s.events.Record(events.Event{Type: events.Ended, Reason: why.reason, Message: why.message})
-	s.manager.log.Debug("ended", "sandbox", s.id, "reason", why.reason)
-	s.bucket.Delete(socketEntry)
-	s.bucket.Sub(initBucket).Clear()
-	s.bucket.Sub(networkBucket).Clear()
-	s.bucket.Sub(routesBucket).Clear()
+	why := s.whyEnding()
+	s.events.Record(events.Event{Type: events.Ended, Reason: why.Reason, Message: why.Message})
+	s.log.Debug("ended", "reason", why.Reason)
+	s.bucket.Delete(record.SocketEntry)
+	s.bucket.Sub(record.NetworkBucket).Clear()
+	s.bucket.Sub(record.RoutesBucket).Clear()
 	// Before its name is free, or a successor could find two sandboxes that have it.
-	endTime := time.Now()
-	if !s.kept(endedEntry, &endTime) {
-		s.keep(endedEntry, endTime)
-	}
-	s.manager.records.retire(s)
-
-	s.mu.Lock()
-	state := Ended
-	if s.launchErr != nil {
-		state = Failed
-	}
-	if s.cookie != 0 {
-		s.manager.namespaces.retire(s.cookie)
+	s.updateStatus(func(st *record.Status) {
+		if st.Ended.IsZero() {
+			st.Ended = time.Now()
+		}
+	})
+	s.manager.records.Retire(s.id, s.manager.quotas.EndedBytes())
+	if s.NetnsCookie != 0 {
+		s.manager.namespaces.retire(s.NetnsCookie)
 	}
 	s.parts = parts{}
-	s.commands.dropOutput()
+	s.commands.Close()
+
 	// The values may be secrets, and no command will need them again.
 	names := make(map[string]string, len(s.spec.Env))
 	for name := range s.spec.Env {
 		names[name] = ""
 	}
-	s.setInfo(func() { s.state, s.endTime, s.undoErr, s.spec.Env = state, endTime, nil, names })
+	s.mu.Lock()
+	s.spec.Env = names
+	s.mu.Unlock()
 	if len(names) > 0 {
-		s.keepLaunch()
+		s.saveRequest()
+	}
+	s.bucket.Sync()
+
+	s.mu.Lock()
+	if s.state = Ended; s.launchErr != nil {
+		s.state = Failed
 	}
 	s.mu.Unlock()
-	s.changed.Raise()
+	s.teardown.changed.Raise()
 }

@@ -4,25 +4,150 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
+	"slices"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/plan"
+	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox/routes"
 )
+
+// The bounds of a gateway, apart from those of the sandbox that it serves.
+const (
+	gatewayMemory = 512 << 20
+	gatewayPids   = 256
+)
+
+// Network is what a sandbox uses of an *egress.Network, which only root can make.
+type Network interface {
+	backend.Network
+	routes.Gateway
+	Rules
+
+	Cookie() uint64
+	Keep() error
+	Serve()
+	Close() error
+
+	Sync(context.Context)
+	Counters() (egress.Counters, error)
+	Inspect() (egress.Report, error)
+
+	Update(context.Context, egress.Change) (notices []string, err error)
+	Answer(ctx context.Context, host string, port uint16, approve, always bool) error
+	SetOperator(context.Context, policy.Operator, *policy.Proxy) error
+}
+
+// Rules is the part of a network that can still be read after its end.
+type Rules interface {
+	Rules() egress.Rules
+	Asks() []egress.Ask
+	Suggest() (allow, allowPrivate, notices []string)
+}
+
+// networks makes a sandbox's network, or takes over one that was kept.
+type networks struct {
+	New, Adopt func(egress.Config) (Network, error)
+}
+
+// asNetwork adapts one of egress's constructors, whose nil must not become a Network.
+func asNetwork(builder *egress.Builder, construct func(egress.Config) (*egress.Network, error)) func(egress.Config) (Network, error) {
+	return func(cfg egress.Config) (Network, error) {
+		cfg.Builder = builder
+		network, err := construct(cfg)
+		if err != nil {
+			return nil, err
+		}
+		return network, nil
+	}
+}
+
+func (s *Sandbox) routes() routes.Set {
+	return routes.Set{Asked: s.spec.Routes, Bucket: s.bucket.Sub(record.RoutesBucket)}
+}
+
+// egressConfig serves a launch and an adoption. Its Broker has no Listener.
+func (s *Sandbox) egressConfig(operator *config.Config, routes []route.Route) egress.Config {
+	n, instance := s.spec.Network, s.instance
+	cfg := egress.Config{
+		Operator: operator.Network.Operator(s.owner.UID, s.owner.GIDs()), Request: n.Request, Routes: routes,
+		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
+		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
+		User: backend.IdentityOf(s.Account), Filter: s.manager.host.Filters.Gateway,
+		Cgroup: func() (cgroup.Placement, error) {
+			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
+		},
+		Bucket: s.bucket.Sub(record.NetworkBucket), Record: s.events.Record, Log: s.log,
+	}
+	// A gateway that holds an operator's secret gets a real uid that is not the caller's, who
+	// can then neither signal it nor, whatever fs.suid_dumpable says, attach to it.
+	if slices.ContainsFunc(s.spec.Routes, func(r spec.Route) bool { return r.Secret.Operator != "" }) {
+		cfg.User.RealUID = account.InitID
+	}
+	if s.spec.HasBroker() {
+		cfg.Broker = &egress.Broker{Upstream: s.spec.Broker}
+		if s.broker != nil {
+			cfg.Broker.DialUnix = s.broker.Dial
+		}
+	}
+	return cfg
+}
+
+// newBrokerListener returns two descriptors of one socket: the instance binds it
+// inside the sandbox, and the gateway accepts on it.
+func newBrokerListener() (forInstance, forGateway *os.File, _ error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socket", err)
+	}
+	other, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, errors.Join(os.NewSyscallError("dup", err), unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), "broker"), os.NewFile(uintptr(other), "broker"), nil
+}
 
 // adoptNetwork takes over the network that an earlier supervisor kept, unless
 // that one had got as far as removing it.
-func (b *builder) adoptNetwork() error {
-	if b.kept(countersEntry, nil) {
+func (s *Sandbox) adoptNetwork(cfg *config.Config) error {
+	if s.status.Counters != nil {
 		return nil
 	}
-	network, err := egress.Adopt(b.egressConfig())
-	if err != nil {
-		return err
+	routes, err := s.routes().Load()
+	if err == nil {
+		s.network, err = s.manager.networks.Adopt(s.egressConfig(cfg, routes))
 	}
-	b.network, b.awaitNetwork = network, func() (*egress.Network, error) { return network, nil }
-	b.undo.push("remove the network", b.removeNetwork)
-	return nil
+	s.connected = err == nil
+	return err
+}
+
+// removeNetwork follows the end of the last process, so the counters that it keeps are final.
+func (s *Sandbox) removeNetwork(ctx context.Context) error {
+	if s.connected {
+		s.network.Sync(ctx)
+		final, err := s.network.Counters()
+		if err != nil {
+			s.notice("the final counters could not be read: " + err.Error())
+		}
+		s.updateStatus(func(st *record.Status) { st.Counters = &final })
+		s.bucket.Sync()
+		s.connected = false
+	}
+	return s.network.Close()
 }
 
 // Counters is a sandbox's traffic and what it was refused.
@@ -32,76 +157,99 @@ type Counters struct {
 }
 
 // Counters reads the kernel's counters, or returns the final ones.
-func (s *Sandbox) Counters(ctx context.Context) (Counters, error) {
-	var counters Counters
-	release, err := s.hold(ctx)
-	if err == nil {
-		defer release()
+func (s *Sandbox) Counters(ctx context.Context) (counters Counters, err error) {
+	err = s.whileHeld(ctx, func() (err error) {
 		s.network.Sync(ctx)
 		counters.Counters, err = s.network.Counters()
-	} else if errdefs.ReasonOf(err) == errdefs.SandboxNotRunning {
+		return err
+	})
+	if errdefs.ReasonOf(err) == errdefs.SandboxNotRunning {
 		err = s.waitGone(ctx)
 		s.mu.Lock()
-		counters.Counters = s.final
+		if final := s.status.Counters; final != nil {
+			counters.Counters = *final
+		}
 		s.mu.Unlock()
 	}
 	counters.Denials = s.events.Denials(nil)
 	return counters, err
 }
 
-// Network returns the sandbox's network for reading its rules, asks and
-// suggestions, which outlast it. It is nil unless the launch has succeeded.
-func (s *Sandbox) Network() *egress.Network {
-	s.infoMu.RLock()
-	defer s.infoMu.RUnlock()
+// Network returns the sandbox's rules, which outlast it. It is nil unless the launch has succeeded.
+func (s *Sandbox) Network() Rules {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	return s.rules
 }
 
 // UpdatePolicy changes the sandbox's rules, and returns notices about the change.
-func (s *Sandbox) UpdatePolicy(ctx context.Context, change egress.Change) ([]string, error) {
-	release, err := s.hold(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer release()
-	// What narrows the rules must work at any limit.
-	if len(change.Allow) > 0 {
-		if err := s.checkGrowth(); err != nil {
-			return nil, err
+func (s *Sandbox) UpdatePolicy(ctx context.Context, change egress.Change) (notices []string, err error) {
+	err = s.whileHeld(ctx, func() (err error) {
+		// What narrows the rules must work at any limit.
+		if len(change.Allow) > 0 {
+			err = s.checkGrowth()
 		}
-	}
-	return s.network.Update(ctx, change)
+		if err == nil {
+			notices, err = s.network.Update(ctx, change)
+		}
+		return err
+	})
+	return notices, err
 }
 
 // Answer decides the held connections to a host.
 func (s *Sandbox) Answer(ctx context.Context, host string, port uint16, approve, always bool) error {
-	release, err := s.hold(ctx)
+	return s.whileHeld(ctx, func() error { return s.network.Answer(ctx, host, port, approve, always) })
+}
+
+// RotateSecret replaces a route's secret. A file is read with the rights of who,
+// and the zero secret stands for the file that the spec names.
+func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) error {
+	if err := s.WaitStarted(ctx); err != nil {
+		return err
+	}
+	rotation, err := s.routes().ReadRotation(s.requestBy(who, s.manager.Config()), name, source)
 	if err != nil {
 		return err
 	}
-	defer release()
-	return s.network.Answer(ctx, host, port, approve, always)
+	return s.whileHeld(ctx, func() error {
+		var trees []guardmsg.Tree
+		for _, t := range s.Trees {
+			trees = append(trees, t.Tree)
+		}
+		if rotation.File != "" && plan.IsReadable(&s.spec, trees, s.Hidden, rotation.File) {
+			return errdefs.New(errdefs.InvalidArgument, "secret.file",
+				"the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", rotation.File)
+		}
+		return s.routes().Rotate(s.network, rotation)
+	})
+}
+
+// redact replaces the caller's secrets, as they now stand, in the text of a workspace file.
+func (s *Sandbox) redact(text []byte) ([]byte, error) {
+	current, err := s.routes().Load()
+	if err != nil {
+		return nil, err
+	}
+	return []byte(routes.Redact(string(text), current)), nil
 }
 
 // applyOperator brings a running sandbox under the operator's present policy.
 // One that is still starting does so itself.
 func (s *Sandbox) applyOperator(ctx context.Context) {
-	if s.Network() == nil {
-		return
-	}
-	if release, err := s.hold(ctx); err == nil {
-		defer release()
-		s.setOperator(ctx)
+	if s.Network() != nil {
+		_ = s.whileHeld(ctx, func() error { s.setOperator(ctx); return nil }) // One that has ended needs no policy.
 	}
 }
 
 func (s *Sandbox) setOperator(ctx context.Context) {
 	s.operatorMu.Lock()
 	defer s.operatorMu.Unlock()
-	network := &s.manager.Config().Network
-	if err := errors.Join(s.network.SetOperator(ctx, network.Operator(s.owner.UID, s.owner.GIDs()), network.Proxy), s.reloadRoutes()); err != nil {
+	cfg := s.manager.Config()
+	err := s.network.SetOperator(ctx, cfg.Network.Operator(s.owner.UID, s.owner.GIDs()), cfg.Network.Proxy)
+	if err = errors.Join(err, s.routes().Reload(s.network, cfg, s.owner)); err != nil {
 		// Running on under rules that the operator has withdrawn would fail open.
-		s.manager.log.Error("cannot apply the new policy; ending the sandbox", "sandbox", s.id, "error", err)
+		s.log.Error("cannot apply the new policy; ending the sandbox", "error", err)
 		s.end(events.Reloaded, "the operator's new policy could not be applied: "+err.Error())
 	}
 }
@@ -114,12 +262,12 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn *net.TCPConn, ope
 		return nil, nil, nil, err
 	}
 	defer release()
-	open, done = s.bound(ctx)
-	if conn, err = s.network.DialLoopback(open, port); err != nil {
+	open, done = s.withLife(ctx)
+	if conn, err = s.instance.Dial(open, port); err != nil {
 		done()
 		return nil, nil, nil, err
 	}
-	idle := s.markBusy()
+	idle := s.lifetime.MarkBusy()
 	context.AfterFunc(open, func() {
 		_ = conn.Close()
 		idle()

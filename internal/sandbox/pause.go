@@ -2,8 +2,8 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/events"
 )
 
@@ -18,16 +18,16 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 	s.freezeMu.Lock()
 	defer s.freezeMu.Unlock()
 
-	from, to, change, event := Paused, Running, s.cgroup.Thaw, events.Resumed
+	from, to, change, event := Paused, Running, s.instance.Thaw, events.Resumed
 	if paused {
-		from, to, change, event = Running, Paused, s.cgroup.Freeze, events.Paused
+		from, to, change, event = Running, Paused, s.instance.Freeze, events.Paused
 	}
-	if s.Info().State != from {
+	if s.currentState() != from {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, undoTimeout)
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	ctx, done := s.bound(ctx)
+	ctx, done := s.withLife(ctx)
 	defer done()
 	if err := change(ctx); err != nil {
 		return err
@@ -35,24 +35,43 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state == from {
-		if s.setInfo(func() { s.state = to }); paused {
-			s.keep(pausedEntry, nil)
-		} else {
-			s.bucket.Delete(pausedEntry)
-		}
+		s.state, s.status.Paused = to, paused
+		s.saveStatus()
 		s.events.Record(events.Event{Type: event})
 	}
 	return nil
 }
 
-// Usage returns what the sandbox's commands have used, past ones included.
-func (s *Sandbox) Usage(ctx context.Context) (Usage, error) {
-	release, err := s.hold(ctx)
-	if err != nil {
-		return Usage{}, err
+// whileFrozen runs do while none of the sandbox's commands can. The sandbox must be held.
+func (s *Sandbox) whileFrozen(ctx context.Context, do func(context.Context) error) (err error) {
+	s.freezeMu.Lock()
+	defer s.freezeMu.Unlock()
+	ctx, done := s.withLife(ctx)
+	defer done()
+	if s.currentState() != Running {
+		return do(ctx)
 	}
-	defer release()
-	usage, usageErr := s.cgroup.Usage()
-	hits, hitsErr := s.cgroup.PidLimitHits()
-	return Usage{Usage: usage, PidLimitHits: hits}, errors.Join(usageErr, hitsErr)
+	defer func() {
+		// Not the call's context: a caller who has gone must not leave it frozen.
+		thawing, cancel := context.WithTimeout(context.Background(), stepTimeout)
+		defer cancel()
+		if thawErr := s.instance.Thaw(thawing); err == nil && s.life.Err() == nil {
+			err = thawErr
+		}
+	}()
+	freezing, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	if err := s.instance.Freeze(freezing); err != nil {
+		return err
+	}
+	return do(ctx)
+}
+
+// Usage returns what the sandbox's commands have used, past ones included.
+func (s *Sandbox) Usage(ctx context.Context) (usage backend.Usage, err error) {
+	err = s.whileHeld(ctx, func() (err error) {
+		usage, err = s.instance.Usage()
+		return err
+	})
+	return usage, err
 }

@@ -3,17 +3,22 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/command"
+	"github.com/cordon/cordon/internal/sandbox/eventstore"
+	"github.com/cordon/cordon/internal/sandbox/lifeline"
+	"github.com/cordon/cordon/internal/sandbox/lifetime"
+	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox/registry"
 )
 
 // State is where a sandbox is in its life.
@@ -30,89 +35,89 @@ const (
 )
 
 // Sandbox is one sandbox's record, from its launch until well after its end.
-// One goroutine, live, builds it and takes it down.
+// One goroutine launches or adopts it, waits for its end, and tears it down.
 type Sandbox struct {
 	manager *Manager
 	id      string
 	owner   caller.Identity
-	spec    spec.Spec
 	options LaunchOptions
 	created time.Time
-	events  *events.Log
+	// adopted says that an earlier supervisor left it running, or ending.
+	adopted bool
+
+	log       *slog.Logger
+	events    *events.Log
+	commands  *command.Table
+	lifelines *lifeline.Set
+	lifetime  lifetime.Watch
 	// bucket holds what the next supervisor needs in order to adopt the sandbox.
 	bucket *keeper.Bucket
-	// reclaimed says that an earlier supervisor left it running, or ending.
-	reclaimed bool
 
-	// life is cancelled, with an *ending, when the sandbox is to end.
+	// life is cancelled, with an *record.Ending, when the sandbox is to end.
 	life   context.Context
 	cancel context.CancelCauseFunc
 	// started is closed when the launch has succeeded, or failed and been undone.
-	started chan struct{}
-	// changed is raised after each attempt to take the sandbox down.
-	changed events.Signal
-	retry   chan struct{}
-	// undoing names the step that a teardown is at.
-	undoing atomic.Pointer[string]
+	started  chan struct{}
+	teardown teardown
 
-	// The registry's lock guards these two.
-	releaseQuota func()
-	forgotten    bool
-	// parts belong to live, and between hold and its release to the holder too.
+	// parts belong to the sandbox's goroutine, and between hold and its release to the holder too.
 	parts
-	holders   sync.WaitGroup
-	lifelines lifelineSet
-	// freezeMu orders Pause and Resume, and operatorMu the reloads.
+	holders sync.WaitGroup
+	// freezeMu orders the freezing and thawing, and operatorMu the reloads.
 	freezeMu, operatorMu sync.Mutex
 
-	// mu may be held while the keeper is waited for.
+	// mu guards the rest. Nothing is waited for under it.
 	mu sync.Mutex
-	// infoMu never is, so that listings do not wait. The next fields, and spec,
-	// are read under either lock, and changed under both, by setInfo.
-	infoMu     sync.RWMutex
-	state      State
-	notices    []string
-	runAs      *spec.User
-	rules      *egress.Network // once it is serving; kept for its last rules
-	undoErr    error
-	endTime    time.Time
-	endMessage string
-
-	// mu alone guards the rest.
+	// spec changes only before the launch has ended, and loses its variables' values at
+	// the end. So a holder may read it without mu.
+	spec      spec.Spec
+	state     State
+	status    record.Status
+	runAs     *spec.User
 	launchErr error
-	final     egress.Counters
-	// suspect is set while the last isolation report was not SANDBOXED.
-	suspect  bool
-	commands commandTable
-	lifetime lifetime
+	// rules is the network once it is serving. It is kept for its last rules.
+	rules Network
+	// unconfined is set while the last isolation report found something wrong.
+	unconfined bool
 }
 
-// ending is why a sandbox ends.
-type ending struct {
-	reason  events.Reason
-	message string
-}
-
-func (e *ending) Error() string { return e.message }
-
-func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, notices []string, opts LaunchOptions) *Sandbox {
+func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, opts LaunchOptions) *Sandbox {
 	s := &Sandbox{
-		manager: m, id: id, bucket: m.keeper.Bucket(id), owner: owner, spec: sp, options: opts, created: time.Now(),
-		events:  events.NewLog(time.Now, &m.anyEvent),
-		started: make(chan struct{}), retry: make(chan struct{}, 1),
-		state: Starting, notices: notices,
+		manager: m, id: id, owner: owner, spec: sp, options: opts, created: time.Now(), state: Starting,
+		log: m.log.With("sandbox", id), events: events.NewLog(time.Now, &m.anyEvent), bucket: m.host.Keeper.Bucket(id),
+		started: make(chan struct{}), teardown: teardown{retry: make(chan struct{}, 1)},
 	}
-	s.takeSecrets()
 	s.life, s.cancel = context.WithCancelCause(context.Background())
-	if err := restoreLog(s.events, s.bucket.Sub(eventsBucket)); err != nil {
-		m.log.Warn("some of a sandbox's events are lost", "sandbox", id, "error", err)
+	s.lifelines = lifeline.NewSet(s.life, s.bucket)
+	s.lifetime = lifetime.Watch{Lifetime: sp.Lifetime, End: s.end, SaveIdleSince: func(since time.Time) {
+		s.updateStatus(func(st *record.Status) { st.IdleSince = since })
+	}}
+	s.commands = command.NewTable(command.Config{
+		SandboxID: id, Life: s.life, Bucket: s.bucket.Sub(record.CommandsBucket), Events: s.events, Log: s.log,
+		Lifelines: s.lifelines, Meter: func(change int) bool { return m.quotas.MeterOutput(owner.UID, change) }, Admit: s.admitCommand,
+	})
+	if err := eventstore.Restore(s.events, s.bucket.Sub(record.EventsBucket)); err != nil {
+		s.log.Warn("some of a sandbox's events are lost", "error", err)
 	}
 	return s
 }
 
-func (s *Sandbox) visibleTo(viewer caller.Identity) bool {
-	return viewer.Admin || viewer.UID == s.owner.UID
+func (s *Sandbox) entry() registry.Entry[*Sandbox] {
+	return registry.Entry[*Sandbox]{
+		Sandbox: s, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, Created: s.created,
+		RequestID: s.options.RequestID, Fingerprint: s.options.Fingerprint, Bucket: s.bucket, Forgotten: s.status.Forgotten,
+	}
 }
+
+// forget leaves nothing of an ended sandbox but its events.
+func (s *Sandbox) forget() {
+	if s.manager.records.Forget(s.id) {
+		s.updateStatus(func(st *record.Status) { st.Forgotten = true })
+	}
+}
+
+// Reattach ties an adopted sandbox that is waiting for its client to a connection of its owner's.
+func (s *Sandbox) Reattach(client context.Context) { s.lifetime.Retie(client) }
 
 // Info is a sandbox's record at one moment.
 type Info struct {
@@ -129,11 +134,14 @@ type Info struct {
 
 // Info returns the sandbox's record.
 func (s *Sandbox) Info() Info {
-	s.infoMu.RLock()
-	defer s.infoMu.RUnlock()
-	info := Info{
-		ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec,
-		Created: s.created, Ended: s.endTime, EndMessage: s.endMessage, Notices: slices.Clone(s.notices),
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	info := Info{ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec, Created: s.created, Notices: slices.Clone(s.status.Notices)}
+	if s.state >= Ending {
+		info.EndMessage = s.whyEnding().Message
+	}
+	if s.state >= Ended {
+		info.Ended = s.status.Ended
 	}
 	if s.runAs != nil {
 		info.Spec.User = s.runAs
@@ -141,20 +149,21 @@ func (s *Sandbox) Info() Info {
 	return info
 }
 
-// setInfo runs a function that changes what Info returns. The caller holds mu.
-func (s *Sandbox) setInfo(change func()) {
-	s.infoMu.Lock()
-	defer s.infoMu.Unlock()
-	change()
-}
-
-func (s *Sandbox) notice(text string) {
+func (s *Sandbox) currentState() State {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.setInfo(func() { s.notices = append(s.notices, text) })
-	// Those of a launch are kept with its parts.
-	if s.state != Starting {
-		s.keep(noticesEntry, s.notices)
+	return s.state
+}
+
+// notice adds to what the owner is told with the sandbox's record. It leaves out repeats, and empty texts.
+func (s *Sandbox) notice(texts ...string) {
+	for _, text := range texts {
+		s.mu.Lock()
+		if text != "" && !slices.Contains(s.status.Notices, text) {
+			s.status.Notices = append(s.status.Notices, text)
+			s.saveStatus()
+		}
+		s.mu.Unlock()
 	}
 }
 
@@ -165,6 +174,15 @@ func (s *Sandbox) WaitStarted(ctx context.Context) error {
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+}
+
+func (s *Sandbox) hasStarted() bool {
+	select {
+	case <-s.started:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -192,8 +210,18 @@ func (s *Sandbox) hold(ctx context.Context) (release func(), err error) {
 	return s.holders.Done, nil
 }
 
-// bound returns a context that also ends with the sandbox, for work under a hold.
-func (s *Sandbox) bound(ctx context.Context) (context.Context, func()) {
+// whileHeld runs do under a hold.
+func (s *Sandbox) whileHeld(ctx context.Context, do func() error) error {
+	release, err := s.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return do()
+}
+
+// withLife returns a context that also ends with the sandbox.
+func (s *Sandbox) withLife(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	unbind := context.AfterFunc(s.life, cancel)
 	return ctx, func() {
@@ -206,15 +234,15 @@ func (s *Sandbox) notRunning(why string) error {
 	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %s", s.id, why)
 }
 
-func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.endingOf().message) }
+func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.whyEnding().Message) }
 
-// end asks for the sandbox to be taken down. The first reason stands.
+// end asks for the sandbox to be torn down. The first reason stands.
 func (s *Sandbox) end(reason events.Reason, message string) {
-	s.cancel(&ending{reason, message})
+	s.cancel(&record.Ending{Reason: reason, Message: message})
 }
 
-// endingOf returns why the sandbox's life was cancelled.
-func (s *Sandbox) endingOf() *ending {
-	e, _ := errors.AsType[*ending](context.Cause(s.life))
+// whyEnding returns the reason that end was given, or nil.
+func (s *Sandbox) whyEnding() *record.Ending {
+	e, _ := errors.AsType[*record.Ending](context.Cause(s.life))
 	return e
 }

@@ -1,109 +1,40 @@
 package sandbox
 
 import (
-	"context"
-	"errors"
-	"net/netip"
-	"os"
-	"time"
-
-	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/backend/native/procfs"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
-	"github.com/cordon/cordon/internal/egress"
-	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
-// The entries on a sandbox's bucket, in the order in which they appear. Later
-// releases read them, so testdata/shelf-1.json pins their names and fields.
-const (
-	launchEntry    = "launch"    // keptLaunch
-	socketEntry    = "socket"    // the directory of the broker's socket
-	partsEntry     = "parts"     // keptParts; the launch has succeeded
-	noticesEntry   = "notices"   // once one has been added to the launch's
-	pausedEntry    = "paused"    // while it is
-	idleEntry      = "idle"      // since when; the zero time while it is busy
-	endingEntry    = "ending"    // keptEnding
-	countersEntry  = "counters"  // the final ones; the network is of no more use
-	endedEntry     = "ended"     // when; nothing is left but the bucket
-	forgottenEntry = "forgotten" // only its events are to be shown
-	cursorEntry    = "cursor/"   // and the name of a Watch
+// saveStatus writes s.status to the keeper. The caller holds mu.
+func (s *Sandbox) saveStatus() { s.logUnsaved(record.Statuses.Save(s.bucket, s.status)) }
 
-	// The parts of the bucket that others fill.
-	eventsBucket  = "events"
-	initBucket    = "init"
-	networkBucket = "network"
-)
-
-// bucketVersion covers a bucket's entries, except where one has a version of its own.
-const bucketVersion = 1
-
-// keptLaunch is what was asked for.
-type keptLaunch struct {
-	Version     int             `json:"version"`
-	Owner       caller.Identity `json:"owner"`
-	Spec        spec.Spec       `json:"spec"`
-	Request     policy.Request  `json:"request"`
-	Created     time.Time       `json:"created"`
-	RequestID   string          `json:"request_id,omitempty"`
-	Fingerprint []byte          `json:"fingerprint,omitempty"`
+// updateStatus changes s.status and saves it.
+func (s *Sandbox) updateStatus(change func(*record.Status)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change(&s.status)
+	s.saveStatus()
 }
 
-// keptParts is what the launch has made of it.
-type keptParts struct {
-	Root             rootfs.Plan  `json:"root"`
-	Mounts           []keptMount  `json:"mounts"`
-	Cookie           uint64       `json:"cookie"`
-	StandIns         netip.Prefix `json:"stand_ins"`
-	Notices          []string     `json:"notices,omitempty"`
-	InheritedFilters uint64       `json:"inherited_filters,omitempty"`
-	PlanTime         int64        `json:"plan_time,omitempty"`
-	// Image is the digest of the one that it holds.
-	Image string `json:"image,omitempty"`
-	// FirstID and Witnessed are there if commands are root.
-	FirstID   int                  `json:"first_id,omitempty"`
-	Witnessed procfs.UserNamespace `json:"witnessed,omitzero"`
-}
-
-// keptMount is a procfs.Mount, whose target need not be text.
-type keptMount struct {
-	Target     []byte `json:"target"`
-	Filesystem string `json:"filesystem"`
-	Writable   bool   `json:"writable,omitempty"`
-}
-
-type keptEnding struct {
-	Reason  events.Reason `json:"reason"`
-	Message string        `json:"message"`
-}
-
-// keep puts an entry that has no file, which cannot fail.
-func (s *Sandbox) keep(name string, value any) {
-	if err := s.bucket.Put(name, value); err != nil {
-		s.manager.log.Error("cannot keep part of a sandbox's state", "sandbox", s.id, "error", err)
-	}
-}
-
-// kept reads an entry that need not be there, and reports whether it is.
-func (s *Sandbox) kept(name string, value any) bool {
-	_, err := s.bucket.Get(name, value)
-	return err == nil
-}
-
-func (s *Sandbox) keepLaunch() {
-	kept := keptLaunch{Version: bucketVersion, Owner: s.owner, Spec: s.spec, Request: s.spec.Network.Request, Created: s.created}
+// saveRequest writes the spec to the keeper. Only the sandbox's goroutine calls it.
+func (s *Sandbox) saveRequest() {
+	saved := record.Request{Owner: s.owner, Spec: s.spec, Network: s.spec.Network.Request, Created: s.created}
 	if s.options.RequestID != "" {
-		kept.RequestID, kept.Fingerprint = s.options.RequestID, s.options.Fingerprint[:]
+		saved.RequestID, saved.Fingerprint = s.options.RequestID, s.options.Fingerprint[:]
 	}
-	s.keep(launchEntry, kept)
+	s.logUnsaved(record.Requests.Save(s.bucket, saved))
 }
 
-func (s *Sandbox) record() state.Record {
+// logUnsaved takes the error of a save that has no descriptors, which only a bug can cause.
+func (s *Sandbox) logUnsaved(err error) {
+	if err != nil {
+		s.log.Error("cannot keep part of a sandbox's state", "error", err)
+	}
+}
+
+// diskRecord is what a supervisor learns of the sandbox if the keeper is lost too.
+func (s *Sandbox) diskRecord() state.Record {
 	w := s.spec.Workspace
 	return state.Record{
 		ID: s.id, Name: s.spec.Name, Labels: s.spec.Labels, OwnerUID: s.owner.UID, Created: s.created.UTC(),
@@ -111,50 +42,16 @@ func (s *Sandbox) record() state.Record {
 	}
 }
 
-// keepRequest is a launch's first step, so that nothing is made unaccounted for.
-func (b *builder) keepRequest() error {
-	b.keepLaunch()
-	// With its own spec counted, so that launches cannot all pass at once.
-	return b.checkStored()
+// checkStored fails if the buckets of the owner's live sandboxes hold too much.
+func (s *Sandbox) checkStored() error {
+	return s.manager.quotas.CheckStored(s.owner.UID, s.manager.records.StoredBy(s.owner.UID))
 }
 
-// writeRecord is for when the keeper is lost too. It matters once a command can run.
-func (b *builder) writeRecord() error { return b.manager.store.Write(b.record()) }
-
-func (s *Sandbox) removeRecord(context.Context) error { return s.manager.store.Remove(s.id) }
-
-// isDiskFull tells a file that could not be written from the other uses of ENOSPC.
-func isDiskFull(err error) bool {
-	_, aboutFile := errors.AsType[*os.PathError](err)
-	_, aboutRename := errors.AsType[*os.LinkError](err)
-	return (aboutFile || aboutRename) && (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT))
-}
-
-// commit is a launch's last step. From its last entry on, the sandbox outlives the supervisor.
-func (b *builder) commit() error {
-	if b.broker != nil {
-		if err := b.bucket.Put(socketEntry, nil, b.broker.Dir()); err != nil {
-			return err
-		}
+// checkGrowth is checkStored for what adds to a running sandbox. It exempts one
+// that holds no more than an even share, so that a flood in another cannot stop it.
+func (s *Sandbox) checkGrowth() error {
+	if size, _ := s.bucket.Size(); size <= s.manager.quotas.EvenShare() {
+		return nil
 	}
-	if err := errors.Join(b.keepGuard(), b.keepChildren()); err != nil {
-		return err
-	}
-	kept := keptParts{Root: b.root, Cookie: b.cookie, StandIns: b.standIns, Notices: b.Info().Notices, Image: b.image.digest}
-	kept.InheritedFilters, kept.PlanTime = b.inheritedFilters, b.planTime
-	for _, m := range b.mounts {
-		kept.Mounts = append(kept.Mounts, keptMount{[]byte(m.Target), m.Filesystem, m.Writable})
-	}
-	if root := b.image.root; root != nil {
-		kept.FirstID, kept.Witnessed = root.first, root.witnessed
-	}
-	defer b.bucket.Sync()
-	return b.bucket.Put(partsEntry, kept)
-}
-
-func (s *Sandbox) keepFinalCounters(final egress.Counters) {
-	s.mu.Lock()
-	s.final = final
-	s.mu.Unlock()
-	s.keep(countersEntry, final)
+	return s.checkStored()
 }

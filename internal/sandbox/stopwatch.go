@@ -30,6 +30,6 @@ func (w *stopwatch) lap(step string) {
 
 func (w *stopwatch) log(message string) {
 	if w != nil {
-		w.sandbox.manager.log.Debug(message, "sandbox", w.sandbox.id, "microseconds", strings.Join(w.laps, ", "))
+		w.sandbox.log.Debug(message, "microseconds", strings.Join(w.laps, ", "))
 	}
 }

@@ -3,88 +3,153 @@ package sandbox
 import (
 	"context"
 	"fmt"
-	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/jpillora/backoff"
+
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/fault"
+	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
 const (
 	// TeardownTimeout is by default how long a caller waits for a sandbox to be
 	// removed. It is below the minute that supctl waits for the answer.
 	TeardownTimeout = 50 * time.Second
-	undoTimeout     = 30 * time.Second
-	undoRetry       = 10 * time.Second
+	// stepTimeout bounds one step of a teardown, and retryEvery spaces out the tries of one that fails.
+	stepTimeout = 30 * time.Second
+	retryEvery  = 10 * time.Second
+	// maxDestroying bounds the ended sandboxes whose cgroups have yet to be removed.
+	maxDestroying = 32
 )
 
-// undoStack holds what must be reversed. A failed launch and a teardown run the same one.
-type undoStack []undo
+// teardown is the progress of a sandbox's removal.
+type teardown struct {
+	// step names what is being done, and failure is set while that has failed.
+	step    atomic.Pointer[string]
+	failure atomic.Pointer[error]
+	// changed is raised after each failure, and at the end.
+	changed events.Signal
+	// retry asks for the next try now.
+	retry chan struct{}
+}
 
-type undo struct {
+type undoStep struct {
 	name string
-	do   func(context.Context) error
+	// needed says that the part which the step undoes is there.
+	needed bool
+	do     func(context.Context) error
 }
 
-// newUndoStack starts with the removal of the record, which is then the last
-// thing to go: by it, the next supervisor finds whatever else is left.
-func (s *Sandbox) newUndoStack() *undoStack {
-	return &undoStack{{"remove the record", s.removeRecord}}
+// undoSteps is the one list that undoes a launch or an adoption, however far it got.
+// Each step may rely on those before it, and can be repeated.
+func (s *Sandbox) undoSteps() []undoStep {
+	always := func(release func()) func(context.Context) error {
+		return func(context.Context) error { release(); return nil }
+	}
+	return []undoStep{
+		// Until this is done, a command may still be writing and sending.
+		{"stop init", true, s.instance.Stop},
+		{"settle the held files", len(s.Trees) > 0 || s.adopted, s.settleHeld},
+		{"remove the network", s.network != nil, s.removeNetwork},
+		{"put away the git directories", s.git != nil, s.finishGit},
+		{"settle the changes", s.hasOverlay, s.settleOverlay},
+		{"release the image", s.image != nil, always(func() { s.image.Release() })},
+		{"empty the cgroups", true, s.instance.Release},
+		{"close the broker's directory", s.broker != nil, func(context.Context) error { return s.broker.Close() }},
+		{"count the descriptors out", s.releaseDescriptors != nil, always(s.releaseDescriptors)},
+		// Last, since by this record the next supervisor finds whatever else is left.
+		{"remove the record", true, func(context.Context) error { return s.manager.host.Records.Remove(s.id) }},
+	}
 }
 
-func (u *undoStack) push(name string, do func(context.Context) error) {
-	*u = append(*u, undo{name, do})
-}
-
-// run reverses everything, last first, and tells begin, if not nil, of each step.
-// It stops at a step that fails, since what that step has left may still be using
-// what was made before it. Another run goes on from there.
-func (u *undoStack) run(begin func(step string)) error {
-	for i, step := range slices.Backward(*u) {
-		if begin != nil {
-			begin(step.name)
+// tearDown is the end of every sandbox's life. It returns when nothing is left.
+func (s *Sandbox) tearDown(launchErr error) {
+	// The caller of a failed launch waits for the clean-up, but only as long as a teardown's does.
+	reportFailure := sync.OnceFunc(func() {
+		if launchErr != nil {
+			close(s.started)
 		}
-		// Not the request's context: that one may be why this is happening.
-		ctx, cancel := context.WithTimeout(context.Background(), undoTimeout)
-		err := fault.At("undo", step.name)
+	})
+	why, instance := s.whyEnding(), s.instance
+	if launchErr == nil {
+		s.noticeDroppedFiles()
+	}
+	// Before anything is killed, so that a successor finishes the job for the same reason.
+	s.updateStatus(func(st *record.Status) { st.Ending, s.state, s.launchErr = why, Ending, launchErr })
+	s.lifetime.Stop()
+	s.bucket.Sync()
+	overdue := time.AfterFunc(s.manager.teardownTimeout, func() {
+		s.log.Warn("a teardown is overdue, and goes on", "step", s.teardown.currentStep())
+		reportFailure()
+	})
+	instance.Kill(why)
+	// Nothing can take a new hold now, and with the workload dead the old ones are short.
+	s.holders.Wait()
+	s.undo(reportFailure)
+	overdue.Stop()
+	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
+
+	// The cgroups usually go after the caller has its answer. If too many are
+	// waiting for that, the caller waits instead, and its quota stays taken.
+	defer s.manager.destroying.Add(-1)
+	if s.manager.destroying.Add(1) > maxDestroying {
+		s.destroy(instance)
+	} else {
+		defer s.destroy(instance)
+	}
+	s.finish()
+	reportFailure()
+}
+
+// undo does each of undoSteps until it works, and calls failed after each try that fails.
+func (s *Sandbox) undo(failed func()) {
+	t, watch := &s.teardown, s.startStopwatch()
+	defer watch.log("the steps of a teardown")
+	for _, step := range s.undoSteps() {
+		if !step.needed {
+			continue
+		}
+		t.step.Store(&step.name)
+		for err := try("undo", step); err != nil; err = try("undo", step) {
+			s.log.Error("cannot remove a sandbox; will try again", "error", err)
+			t.failure.Store(new(err))
+			failed()
+			t.changed.Raise()
+			select {
+			case <-t.retry:
+			case <-time.After(retryEvery):
+			}
+		}
+		watch.lap(step.name)
+	}
+}
+
+// try does a step once. Its context is not a request's, whose end may be why this is happening.
+func try(phase string, step undoStep) error {
+	ctx, cancel := context.WithTimeout(context.Background(), stepTimeout)
+	defer cancel()
+	return fault.Run(phase, []fault.Step{{Name: step.name, Do: func() error { return step.do(ctx) }}})
+}
+
+// destroy removes an instance's empty cgroups. What a crash leaves, the next start sweeps.
+func (s *Sandbox) destroy(instance backend.Instance) {
+	pauses := backoff.Backoff{Min: retryEvery / 128, Max: retryEvery}
+	for step := (undoStep{name: "remove the cgroups", do: instance.Destroy}); ; time.Sleep(pauses.Duration()) {
+		err := try("destroy", step)
 		if err == nil {
-			err = step.do(ctx)
+			return
 		}
-		if cancel(); err != nil {
-			return fmt.Errorf("%s: %w", step.name, err)
-		}
-		*u = slices.Delete(*u, i, i+1)
+		s.log.Error("cannot remove a sandbox's cgroups; will try again", "error", err)
 	}
-	return nil
 }
 
-// undoAll runs the stack until it is empty, and calls failed after each try that fails.
-func (s *Sandbox) undoAll(undo *undoStack, failed func()) {
-	watch := s.startStopwatch()
-	begin := func(step string) {
-		watch.lap(s.teardownStep())
-		s.undoing.Store(&step)
-	}
-	for err := undo.run(begin); err != nil; err = undo.run(begin) {
-		s.manager.log.Error("cannot remove a sandbox; will try again", "sandbox", s.id, "error", err)
-		s.mu.Lock()
-		s.setInfo(func() { s.undoErr = err })
-		s.mu.Unlock()
-		failed()
-		s.changed.Raise()
-		select {
-		case <-s.retry:
-		case <-time.After(undoRetry):
-		}
-	}
-	watch.lap(s.teardownStep())
-	watch.log("the steps of a teardown")
-}
-
-// teardownStep names what the teardown is doing.
-func (s *Sandbox) teardownStep() string {
-	if step := s.undoing.Load(); step != nil {
+func (t *teardown) currentStep() string {
+	if step := t.step.Load(); step != nil {
 		return *step
 	}
 	return "end the calls in progress"
@@ -97,36 +162,32 @@ func (s *Sandbox) Teardown(ctx context.Context) error {
 	return s.waitGone(ctx)
 }
 
-// waitGone waits for a sandbox that is ending. After a failed try, it waits for one more.
+// waitGone waits for a sandbox that is ending. If the last try has failed, it waits for one more.
 func (s *Sandbox) waitGone(ctx context.Context) error {
-	overdue := time.After(s.manager.teardownTimeout)
-	for attempted := false; ; attempted = true {
-		changed := s.changed.Next()
-		s.infoMu.RLock()
-		gone, undoErr := s.state >= Ended, s.undoErr
-		s.infoMu.RUnlock()
-		switch {
-		case gone:
+	t, overdue := &s.teardown, time.After(s.manager.teardownTimeout)
+	incomplete := func(why string) error {
+		return errdefs.New(errdefs.TeardownIncomplete, "",
+			"sandbox %s is not removed yet: %s; the supervisor keeps trying, and `supctl teardown %[1]s` waits for it again", s.id, why)
+	}
+	for tried := false; ; tried = true {
+		changed := t.changed.Next()
+		switch failure := t.failure.Load(); {
+		case s.currentState() >= Ended:
 			return nil
-		case undoErr != nil && attempted:
-			return s.teardownIncomplete("cannot " + undoErr.Error())
-		case undoErr != nil:
+		case failure != nil && tried:
+			return incomplete("cannot " + (*failure).Error())
+		case failure != nil:
 			select {
-			case s.retry <- struct{}{}:
+			case t.retry <- struct{}{}:
 			default:
 			}
 		}
 		select {
 		case <-changed:
 		case <-overdue:
-			return s.teardownIncomplete(fmt.Sprintf("after %v, it is still waiting to %s", s.manager.teardownTimeout, s.teardownStep()))
+			return incomplete(fmt.Sprintf("after %v, it is still waiting to %s", s.manager.teardownTimeout, t.currentStep()))
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-}
-
-func (s *Sandbox) teardownIncomplete(why string) error {
-	return errdefs.New(errdefs.TeardownIncomplete, "",
-		"sandbox %s is not removed yet: %s; the supervisor keeps trying, and `supctl teardown %[1]s` waits for it again", s.id, why)
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
 // Watch selects events.
@@ -41,7 +42,7 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 			changed, sandboxes = w.Sandbox.events.Changed(), []*Sandbox{w.Sandbox}
 		} else {
 			changed = m.anyEvent.Next()
-			sandboxes = m.records.list(func(s *Sandbox) bool { return s.visibleTo(w.Viewer) })
+			sandboxes = m.records.List(w.Viewer, true)
 		}
 		next := make(map[string]uint64, len(sandboxes))
 		for _, s := range sandboxes {
@@ -50,10 +51,13 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 			}
 			after, known := cursor[s.id]
 			if !known && w.Name != "" {
-				s.kept(cursorEntry+w.Name, &after)
+				_, _ = s.bucket.Get(record.CursorEntries+w.Name, &after) // With none, it starts at the beginning.
 			}
 			batch, closed := s.events.Since(after)
-			next[s.id] = after
+			if next[s.id] = after; len(batch) > 0 {
+				// Or a successor could give these sequence numbers to other events.
+				s.bucket.Sync()
+			}
 			for _, e := range batch {
 				if err := deliver(Event{e, s.id, s.spec.Labels}); err != nil {
 					return err
@@ -61,7 +65,7 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 				next[s.id] = e.Sequence
 			}
 			if len(batch) > 0 && w.Name != "" {
-				s.keep(cursorEntry+w.Name, next[s.id])
+				s.logUnsaved(s.bucket.Put(record.CursorEntries+w.Name, next[s.id]))
 			}
 			last = last || closed && w.Sandbox != nil
 		}
@@ -80,11 +84,8 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 
 // SyncEvents brings into the log whatever has happened but is not there yet.
 func (s *Sandbox) SyncEvents(ctx context.Context) {
-	if isClosed(s.started) {
-		if release, err := s.hold(ctx); err == nil {
-			defer release()
-			s.network.Sync(ctx)
-		}
+	if s.hasStarted() {
+		_ = s.whileHeld(ctx, func() error { s.network.Sync(ctx); return nil }) // One that has ended has no more.
 	}
 	s.events.Flush()
 }

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 )
@@ -102,14 +102,14 @@ func TestCowKeptSetsAreBoundedByRefusingLaunches(t *testing.T) {
 	s := harness.Start(t)
 	b := newCowBed(t, s.Caller, "")
 	flags := []string{"--workspace", ".", "--cow", "--name", "dev"}
-	for range sandbox.MaxKeptChangeSets {
+	for range changes.MaxKeptSets {
 		b.Sh("touch f", flags...).OK()
 	}
 	b.Sh("true", flags...).WantCode(125).WantErr("apply or discard")
 	newCowBed(t, s.As(harness.Bob), "").launch("true")
 	b.Supctl("discard", "dev").WantCode(125).WantErr("matches 64 change sets")
 	ids := strings.Fields(b.Supctl("changes", "-q").OK())
-	if len(ids) != sandbox.MaxKeptChangeSets {
+	if len(ids) != changes.MaxKeptSets {
 		t.Fatalf("%d sets are kept", len(ids))
 	}
 	b.Supctl("discard", ids[0]).OK()

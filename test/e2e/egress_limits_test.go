@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 )
@@ -106,16 +106,16 @@ for _ in range(int(sys.argv[2])):
     assert conns[-1].recv(1) == b'!'
 say('full')
 input()
-`, server.port, fmt.Sprint(gateway.MaxConnections))
+`, server.port, fmt.Sprint(gatewaymsg.MaxConnections))
 	var conns []net.Conn
-	for range gateway.MaxConnections {
+	for range gatewaymsg.MaxConnections {
 		conn := server.next()
 		_, err := io.WriteString(conn, "!")
 		harness.Check(t, err)
 		conns = append(conns, conn)
 	}
 	client.AwaitOut("full")
-	box.Exec(egressCurl("http://a.test/")...).WantFailure().WantErr(fmt.Sprint(gateway.MaxConnections))
+	box.Exec(egressCurl("http://a.test/")...).WantFailure().WantErr(fmt.Sprint(gatewaymsg.MaxConnections))
 	box.awaitReason(egressRefused, egressLimit)
 	other.reaches("http://a.test/")
 

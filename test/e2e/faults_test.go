@@ -202,7 +202,7 @@ func TestTeardownCutShortAtAnyStepIsFinishedByTheNextSupervisor(t *testing.T) {
 func TestCgroupsThatOutlastATeardownAreRemovedLater(t *testing.T) {
 	b := newFaultBed(t)
 	for _, fault := range []string{"fail", "kill"} {
-		box, trigger := b.use(b.launch(fault)), b.control+"/"+fault+" reclaim: remove the cgroups"
+		box, trigger := b.use(b.launch(fault)), b.control+"/"+fault+" destroy: remove the cgroups"
 		harness.WriteFile(t, harness.Root, trigger, "")
 		box.Supctl("teardown")
 		testenv.Eventually(t, "the fault", func() bool { return !harness.Exists(trigger) })
@@ -235,7 +235,7 @@ func TestAdoptionCutShortAtAnyStepCostsNothing(t *testing.T) {
 		box := b.use(b.launch(point))
 		b.Kill()
 		arm()
-		b.StartDoomed()
+		b.StartExpectingExit()
 		b.Restart()
 		box.Sh("wget -qO- http://a.test/; pidof sleep").OK()
 		box.Teardown()

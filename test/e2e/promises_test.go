@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/child/gateway"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
@@ -209,7 +209,7 @@ func TestPromiseRootParsesOnlyBoundedTypedMessages(t *testing.T) {
 	}{
 		{"proper", report(""), cordonv1.EventType_EVENT_TYPE_BROKER_FAILED},
 		{"unknown field", report(`,"Run":"sh"`), cordonv1.EventType_EVENT_TYPE_GATEWAY_DIED},
-		{"too long", report(strings.Repeat(" ", gateway.MaxRequestBytes)), cordonv1.EventType_EVENT_TYPE_GATEWAY_DIED},
+		{"too long", report(strings.Repeat(" ", gatewaymsg.MaxRequestBytes)), cordonv1.EventType_EVENT_TYPE_GATEWAY_DIED},
 	} {
 		box := s.Launch("--allow", host, "--broker", "unix:"+s.TempDir()+"/unused.sock")
 		download := box.Background("exec", "--", "curl", "-sSN", "http://"+host+"/")
@@ -264,7 +264,7 @@ func speakAsGateway(t *testing.T, pid int, message string) {
 	frame := append(binary.BigEndian.AppendUint32(nil, uint32(len(message))), message...)
 	harness.Check(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 2*len(frame)+1<<20))
 	_, err = channel.Write(frame)
-	if len(message) <= gateway.MaxRequestBytes {
+	if len(message) <= gatewaymsg.MaxRequestBytes {
 		harness.Check(t, err)
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/test/harness"
 )
 
@@ -39,7 +39,7 @@ func TestRootsOwnWorkspaceIsIDMappedAndNothingElseIs(t *testing.T) {
 	box := root.Launch("--workspace", project)
 	box.Sh("cp old new && cat new").WantOut("kept\n")
 	harness.WantOwner(t, filepath.Join(project, "new"), harness.Root)
-	box.Sh("stat -c %u . /usr/bin /etc").WantOut(fmt.Sprintf("%d\n0\n0\n", sandbox.WorkloadID))
+	box.Sh("stat -c %u . /usr/bin /etc").WantOut(fmt.Sprintf("%d\n0\n0\n", account.WorkloadID))
 	box.Sh("chmod u+s new").WantFailure().WantErr("Operation not permitted")
 }
 

@@ -8,8 +8,8 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/cordon/cordon/internal/child/pid1"
 	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
 // Spare is an init process that the supervisor starts ahead of a launch. The sandbox
@@ -38,7 +38,7 @@ func (s *Supervisor) awaitSpares() (members []Member, spares []Spare) {
 	await(s.t, func() string { return fmt.Sprintf("%d spares of each kind among %v", cfg.Spares, members) }, func() bool {
 		members, spares = s.members(), nil
 		for _, m := range members {
-			if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.PID)); string(name) == pid1.SpareName+"\n" {
+			if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.PID)); string(name) == initmsg.SpareName+"\n" {
 				spares = append(spares, Spare{path.Base(path.Dir(m.Cgroup)), m.PID})
 			}
 		}

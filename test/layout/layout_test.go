@@ -2,9 +2,11 @@
 package layout
 
 import (
+	"bytes"
 	"go/build"
 	"io/fs"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -27,7 +29,7 @@ func allowed() map[string][]string {
 		"cmd":              {"internal"},
 		"internal/daemon":  append([]string{"gen", "internal/sandbox", "internal/backend", "internal/egress"}, kernel...),
 		"internal/sandbox": append([]string{"internal/backend", "internal/egress"}, kernel...),
-		"internal/backend": kernel,
+		"internal/backend": append([]string{"internal/egress"}, kernel...),
 		"internal/egress":  kernel,
 		"internal/netns":   shared,
 		"internal/nft":     shared,
@@ -158,15 +160,34 @@ func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 	}
 }
 
-// The gateway's own package also holds the messages that the supervisor exchanges
-// with it, so it is the parsers' packages that must stay out of root's reach.
-func TestOnlyTheGatewayImportsParsersOfTraffic(t *testing.T) {
-	parsers := []string{"internal/child/gateway/wire", "internal/child/gateway/resolve", "golang.org/x/net/dns/dnsmessage", "crypto/tls", "internal/child/broker"}
-	for pkg, imports := range load(t) {
-		for _, imported := range imports {
-			if slices.Contains(parsers, imported) && !within("internal/child/gateway", pkg) && !within("internal/child/broker", pkg) {
+func TestRootsCodeImportsNoParserOfTrafficOrArchives(t *testing.T) {
+	g := load(t)
+	parsers := []string{"net/http", "crypto/tls", "golang.org/x/net/dns", "golang.org/x/net/http2", "archive", "compress"}
+	for _, pkg := range append(g.reach(t, "internal/daemon"), "internal/daemon") {
+		for _, imported := range g[pkg] {
+			// The meter reads the headers of the frames that gRPC is about to read.
+			if slices.ContainsFunc(parsers, func(top string) bool { return within(top, imported) }) && pkg != "internal/daemon/meter" {
 				t.Errorf("%s imports %s", pkg, imported)
 			}
+		}
+	}
+}
+
+func TestNoPackageIsOver3000Lines(t *testing.T) {
+	for pkg := range load(t) {
+		lines := 0
+		names, _ := filepath.Glob(filepath.Join(root, pkg, "*.go"))
+		for _, name := range names {
+			text, err := os.ReadFile(name)
+			if err != nil {
+				t.Fatal(err)
+			}
+			if !strings.HasSuffix(name, "_test.go") {
+				lines += bytes.Count(text, []byte("\n"))
+			}
+		}
+		if lines > 3000 && folderOf(pkg) != "gen" {
+			t.Errorf("%s has %d lines; split it by job", pkg, lines)
 		}
 	}
 }

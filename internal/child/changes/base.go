@@ -65,7 +65,7 @@ func newProgress() *progress {
 	return &progress{agreed: map[string]map[string]state{}, made: map[string]uint64{}, tempModes: map[string]tempMode{}}
 }
 
-// baseLine is one line of the stored base. docs/review.md describes its keys.
+// baseLine is one line of the stored base. docs/internals/stored-formats.md describes its keys.
 type baseLine struct {
 	Path []byte `json:"path"`
 	// A line with both Listing and Agreed describes a directory that apply has made.

@@ -27,7 +27,7 @@ const applyVariable = "CORDON_TEST_APPLY"
 // other there, host is taken for a copy of the workspace.
 func openBed(t *testing.T, dir string) *helper {
 	open := func(name string, flags int) *os.File {
-		file, err := os.OpenFile(filepath.Join(dir, name), flags, 0)
+		file, err := os.OpenFile(filepath.Join(dir, name), flags, 0o600)
 		check(t, err)
 		t.Cleanup(func() { _ = file.Close() })
 		return file

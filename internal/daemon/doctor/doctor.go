@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/command"
 )
 
 // Check is one feature that was tried.
@@ -111,13 +112,13 @@ func (t trial) inSandbox(sp spec.Spec, try func(*sandbox.Sandbox) error) (err er
 
 // run runs a program in the sandbox. It returns errNotTried if
 // the host has no such program, as a scratch image has none.
-func (t trial) run(box *sandbox.Sandbox, argv ...[]byte) (sandbox.Result, error) {
+func (t trial) run(box *sandbox.Sandbox, argv ...[]byte) (command.Result, error) {
 	c, err := box.Exec(t.ctx, spec.Command{Argv: argv, Timeout: 10 * time.Second})
 	if err != nil {
-		return sandbox.Result{}, err
+		return command.Result{}, err
 	}
 	result := c.Collect(io.Discard, io.Discard)
-	if result.Outcome == sandbox.StartFailed && result.ExitCode == 127 {
+	if result.Outcome == command.StartFailed && result.ExitCode == 127 {
 		return result, errNotTried
 	}
 	return result, nil

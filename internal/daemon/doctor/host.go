@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/idmap"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/process/osthread"
-	"github.com/cordon/cordon/internal/sandbox"
 )
 
 const unconfined = "in a container, use no seccomp or AppArmor profile"
@@ -60,12 +60,12 @@ func checkKernel() (string, error) {
 }
 
 func checkReservedIDs() (string, error) {
-	for _, id := range []int{sandbox.InitID, sandbox.WorkloadID} {
+	for _, id := range []int{account.InitID, account.WorkloadID} {
 		if u, err := user.LookupId(fmt.Sprint(id)); err == nil {
 			return "", fmt.Errorf("the account %q has uid %d, which sandboxes use", u.Username, id)
 		}
 	}
-	return fmt.Sprintf("no account has uid %d or %d", sandbox.InitID, sandbox.WorkloadID), nil
+	return fmt.Sprintf("no account has uid %d or %d", account.InitID, account.WorkloadID), nil
 }
 
 // checkCapabilities lists missing capabilities. Trial launches would not find them all: a supervisor that
@@ -111,7 +111,7 @@ func tryNamespaces() (string, error) {
 }
 
 func tryUserNamespace() (string, error) {
-	namespace, err := idmap.RootAs(sandbox.WorkloadID)
+	namespace, err := idmap.RootAs(account.WorkloadID)
 	if err != nil {
 		return "", err
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 )
 
@@ -21,7 +22,7 @@ func tryVeth() (string, error) {
 		return "", err
 	}
 	defer outer.Close()
-	_, err = netns.Connect(inner, outer, netns.DefaultStandIns())
+	_, err = netns.Connect(inner, outer, policy.DefaultStandIns())
 	return "joined two namespaces", err
 }
 

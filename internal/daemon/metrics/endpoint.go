@@ -18,6 +18,7 @@ import (
 	"github.com/jpillora/backoff"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/metricsmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -125,7 +126,7 @@ func runChild(ctx context.Context, listener *os.File, c *collector) error {
 	defer context.AfterFunc(ctx, child.Kill)()
 	// No account and no workload has InitID, so none of them can signal the child.
 	var files ipc.Files
-	setup := metricsmsg.Setup{ID: sandbox.InitID, Filter: filter, Listener: files.Add(listener)}
+	setup := metricsmsg.Setup{ID: account.InitID, Filter: filter, Listener: files.Add(listener)}
 	if err := child.Conn.Send(setup, files...); err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const readBuffer = 32 << 10
@@ -138,7 +138,7 @@ func descriptorsOf(method string) int {
 		return 1
 	case cordonv1.SupervisorService_DiffChanges_FullMethodName, cordonv1.SupervisorService_ApplyChanges_FullMethodName,
 		cordonv1.SupervisorService_ExportGit_FullMethodName, cordonv1.SupervisorService_PullImage_FullMethodName:
-		return sandbox.HelperDescriptors
+		return quota.HelperDescriptors
 	default:
 		return 0
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
@@ -27,7 +27,7 @@ const (
 )
 
 // start checks a command, and starts it in the sandbox that it is for.
-func (s *Server) start(ctx context.Context, ref string, p *cordonv1.Command, field string, opts sandbox.StartOptions) (*sandbox.Attachment, error) {
+func (s *Server) start(ctx context.Context, ref string, p *cordonv1.Command, field string, opts command.StartOptions) (*command.Attachment, error) {
 	command, err := commandFromProto(p, field)
 	if err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func (s *Server) start(ctx context.Context, ref string, p *cordonv1.Command, fie
 
 // identify makes a start repeatable if it has a request id. A repeat must have the same
 // id and the same fields in compared.
-func identify(opts *sandbox.StartOptions, field, requestID string, compared proto.Message) error {
+func identify(opts *command.StartOptions, field, requestID string, compared proto.Message) error {
 	if requestID == "" {
 		return nil
 	}
@@ -54,7 +54,7 @@ func identify(opts *sandbox.StartOptions, field, requestID string, compared prot
 	return err
 }
 
-func (s *Server) findCommand(ctx context.Context, ref, id string) (*sandbox.Command, error) {
+func (s *Server) findCommand(ctx context.Context, ref, id string) (*command.Command, error) {
 	box, err := s.find(ctx, ref)
 	if err != nil {
 		return nil, err
@@ -102,7 +102,7 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 		return nil, invalid("command.terminal", "Run has no terminal; use Exec")
 	}
 	// One byte more tells output that was cut from output that just fits.
-	opts := sandbox.StartOptions{Head: limit + 1, EmptyStdin: len(req.GetStdin()) == 0}
+	opts := command.StartOptions{Head: limit + 1, EmptyStdin: len(req.GetStdin()) == 0}
 	compared := &cordonv1.RunRequest{Command: req.GetCommand(), Stdin: req.GetStdin(), MaxOutputBytes: req.GetMaxOutputBytes()}
 	if err := identify(&opts, "request_id", req.GetRequestId(), compared); err != nil {
 		return nil, err
@@ -139,7 +139,7 @@ func (s *Server) Run(ctx context.Context, req *cordonv1.RunRequest) (*cordonv1.R
 
 // StartCommand implements the API.
 func (s *Server) StartCommand(ctx context.Context, req *cordonv1.StartCommandRequest) (*cordonv1.StartCommandResponse, error) {
-	opts := sandbox.StartOptions{Detached: true, EmptyStdin: !req.GetOpenStdin() && req.GetCommand().GetTerminal() == nil}
+	opts := command.StartOptions{Detached: true, EmptyStdin: !req.GetOpenStdin() && req.GetCommand().GetTerminal() == nil}
 	compared := &cordonv1.StartCommandRequest{Command: req.GetCommand(), OpenStdin: req.GetOpenStdin()}
 	if err := identify(&opts, "request_id", req.GetRequestId(), compared); err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
@@ -44,8 +44,8 @@ func outputs[T any](send func(T) error, stdout, stderr func(*cordonv1.Output) T)
 	return deliver
 }
 
-func execOptions(start *cordonv1.ExecStart) (sandbox.StartOptions, error) {
-	opts := sandbox.StartOptions{
+func execOptions(start *cordonv1.ExecStart) (command.StartOptions, error) {
+	opts := command.StartOptions{
 		EmptyStdin: start.GetEmptyStdin(), CommandID: start.GetCommandId(),
 		Offsets: [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()},
 	}
@@ -148,7 +148,7 @@ func (s *Server) Attach(stream cordonv1.SupervisorService_AttachServer) error {
 	if err != nil {
 		return err
 	}
-	a, err := c.Attach(sandbox.AttachOptions{
+	a, err := c.Attach(command.AttachOptions{
 		Offsets: [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()}, Resumable: start.GetResumable(), Resumed: start.GetResumed(),
 	})
 	if err != nil {
@@ -179,7 +179,7 @@ func (s *Server) Attach(stream cordonv1.SupervisorService_AttachServer) error {
 }
 
 // feed applies a stream's inputs to a command, until the client closes its side.
-func feed[Request interface{ GetInput() *cordonv1.Input }](ctx context.Context, c *sandbox.Command, recv func() (Request, error)) error {
+func feed[Request interface{ GetInput() *cordonv1.Input }](ctx context.Context, c *command.Command, recv func() (Request, error)) error {
 	for {
 		req, err := recv()
 		if errors.Is(err, io.EOF) {
@@ -194,7 +194,7 @@ func feed[Request interface{ GetInput() *cordonv1.Input }](ctx context.Context, 
 	}
 }
 
-func apply(ctx context.Context, c *sandbox.Command, input *cordonv1.Input) error {
+func apply(ctx context.Context, c *command.Command, input *cordonv1.Input) error {
 	switch input := input.GetInput().(type) {
 	case *cordonv1.Input_Stdin:
 		return c.Streams().Write(ctx, input.Stdin)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/lifeline"
 )
 
 // A lifeline is a connection whose end tells a sandbox that its client has gone. It starts
@@ -46,7 +46,7 @@ func (s *Server) keepLifeline(raw *net.UnixConn, reader io.Reader, conn connecti
 	}
 	word, rest, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " ")
 	ref, subject, _ := strings.Cut(rest, " ")
-	known := subject == sandbox.ForSandbox || strings.HasPrefix(subject, sandbox.ForRequest) || strings.HasPrefix(subject, sandbox.ForCommand)
+	known := subject == lifeline.ForSandbox || strings.HasPrefix(subject, lifeline.ForRequest) || strings.HasPrefix(subject, lifeline.ForCommand)
 	if word != lifelineWord || !known {
 		return errdefs.New(errdefs.InvalidArgument, "", "want LIFELINE, a sandbox, and then sandbox, request ID or command ID")
 	}

@@ -63,7 +63,7 @@ func (s *Server) Teardown(ctx context.Context, req *cordonv1.TeardownRequest) (*
 func (s *Server) Get(ctx context.Context, req *cordonv1.GetRequest) (*cordonv1.GetResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
 	if err == nil && req.GetReclaim() {
-		box.Reclaim(connectionOf(ctx).open)
+		box.Reattach(connectionOf(ctx).open)
 	}
 	if err == nil && req.GetWait() {
 		err = box.WaitStarted(ctx)

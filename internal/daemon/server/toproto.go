@@ -7,11 +7,12 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/backend/native/procfs"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/command"
 )
 
 func each[From, To any](values []From, convert func(From) To) []To {
@@ -117,7 +118,7 @@ func reasonToProto(reason events.Reason) cordonv1.EventReason {
 	return cordonv1.EventReason(cordonv1.EventReason_value["EVENT_REASON_"+string(reason)])
 }
 
-func usageToProto(u sandbox.Usage) *cordonv1.Usage {
+func usageToProto(u backend.Usage) *cordonv1.Usage {
 	return &cordonv1.Usage{
 		UserCpu: durationpb.New(u.UserCPU), SystemCpu: durationpb.New(u.SystemCPU),
 		PeakMemoryBytes: u.PeakMemoryBytes, MemoryBytes: u.MemoryBytes,
@@ -125,7 +126,7 @@ func usageToProto(u sandbox.Usage) *cordonv1.Usage {
 	}
 }
 
-func resultToProto(r sandbox.Result) *cordonv1.Result {
+func resultToProto(r command.Result) *cordonv1.Result {
 	return &cordonv1.Result{
 		Outcome: cordonv1.Outcome(r.Outcome), ExitCode: int32(r.ExitCode), Signal: uint32(r.Signal), Message: r.Message,
 		WallTime: durationpb.New(r.WallTime), Usage: usageToProto(r.Usage), Denials: each(r.Denials, denialToProto),
@@ -135,7 +136,7 @@ func resultToProto(r sandbox.Result) *cordonv1.Result {
 	}
 }
 
-func commandToProto(c *sandbox.Command) *cordonv1.CommandInfo {
+func commandToProto(c *command.Command) *cordonv1.CommandInfo {
 	info := c.Info()
 	p := &cordonv1.CommandInfo{
 		Id: info.ID, Argv: info.Argv, Pid: uint32(info.PID), Detached: info.Detached, Terminal: info.Terminal, StartTime: timeToProto(info.Started),
@@ -162,7 +163,7 @@ func isolationToProto(i sandbox.Isolation) *cordonv1.Isolation {
 		Namespaces: m.Namespaces, Uid: m.UID, Gid: m.GID, Groups: m.Groups,
 		Capabilities: m.Capabilities, NoNewPrivs: m.NoNewPrivs, Seccomp: m.Seccomp,
 		CgroupLayout: m.CgroupLayout, Limits: limitsToProto(m.Limits), Interfaces: m.Network.Interfaces,
-		Mounts: each(m.Mounts, func(m procfs.Mount) *cordonv1.MountInfo {
+		Mounts: each(m.Mounts, func(m backend.KernelMount) *cordonv1.MountInfo {
 			return &cordonv1.MountInfo{Target: events.Escape(m.Target), Filesystem: events.Escape(m.Filesystem), Writable: m.Writable}
 		}),
 	}

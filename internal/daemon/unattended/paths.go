@@ -15,7 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/daemon/schedule"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
 // hostPaths returns, by field, each host path that a run opens. sp is normalized.
@@ -51,7 +51,7 @@ func (r *Runner) visitPaths(who caller.Identity, sp *spec.Spec, job Job, visit f
 			}
 			defer file.Close()
 			if field == spec.WorkspaceField+".source" {
-				if err := sandbox.RefuseHome(who, sp, file); err != nil {
+				if err := plan.RefuseHome(who, sp, file); err != nil {
 					return err
 				}
 			}

@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/daemon/schedule"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/stdio"
 )
 
@@ -35,7 +36,7 @@ func NewRunner(manager *sandbox.Manager, socket string) *Runner {
 type Report struct {
 	SandboxID string
 	// Result is nil, and Ended zero, if the command was not started or was lost.
-	Result   *sandbox.Result
+	Result   *command.Result
 	Ended    time.Time
 	Counters sandbox.Counters
 	// Output has the tails of stdout and stderr.
@@ -65,10 +66,10 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 	if err != nil {
 		return nil, err
 	}
-	cfg, sp, command := r.manager.Config(), job.specFor(d.Name, runID), job.Command
-	command.Timeout = atMost(command.Timeout, cfg.Schedules.MaxRunTime)
+	cfg, sp, cmd := r.manager.Config(), job.specFor(d.Name, runID), job.Command
+	cmd.Timeout = atMost(cmd.Timeout, cfg.Schedules.MaxRunTime)
 	// The age limit ends the sandbox even if no supervisor resumes the run.
-	sp.Lifetime.MaxAge = atMost(sp.Lifetime.MaxAge, cfg.Images.PullTimeout+command.Timeout+teardownTimeout)
+	sp.Lifetime.MaxAge = atMost(sp.Lifetime.MaxAge, cfg.Images.PullTimeout+cmd.Timeout+teardownTimeout)
 	// Unlike a command's variables, the sandbox's reach the next supervisor, through the keeper.
 	env := maps.Clone(secrets)
 	maps.Copy(env, sp.Env)
@@ -79,8 +80,8 @@ func (r *Runner) Run(ctx context.Context, d schedule.Definition, runID string, j
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	// The command is detached, so that it runs on while there is no supervisor.
-	return follow(ctx, box, secrets, func() (*sandbox.Attachment, error) {
-		return box.Start(ctx, command, sandbox.StartOptions{Detached: true, EmptyStdin: true})
+	return follow(ctx, box, secrets, func() (*command.Attachment, error) {
+		return box.Start(ctx, cmd, command.StartOptions{Detached: true, EmptyStdin: true})
 	})
 }
 
@@ -97,13 +98,13 @@ func (r *Runner) Resume(ctx context.Context, d schedule.Definition, runID string
 	// The files may hold other values by now. If the job could not be read, any variable may be a secret.
 	secrets := maps.Clone(box.Info().Spec.Env)
 	maps.DeleteFunc(secrets, func(name, _ string) bool { return job.Spec != nil && job.EnvFromFiles[name] == "" })
-	return follow(ctx, box, secrets, func() (*sandbox.Attachment, error) {
+	return follow(ctx, box, secrets, func() (*command.Attachment, error) {
 		if err := box.WaitStarted(ctx); err != nil {
 			return nil, err
 		}
 		commands := box.Commands()
-		if i := slices.IndexFunc(commands, func(c *sandbox.Command) bool { return c.Info().Detached }); i >= 0 {
-			return commands[i].Attach(sandbox.AttachOptions{})
+		if i := slices.IndexFunc(commands, func(c *command.Command) bool { return c.Info().Detached }); i >= 0 {
+			return commands[i].Attach(command.AttachOptions{})
 		}
 		return nil, fmt.Errorf("the run was lost: %s", cmp.Or(box.Info().EndMessage, "the supervisor stopped before the command had started"))
 	})
@@ -120,12 +121,12 @@ func (r *Runner) find(uid uint32, match func(sandbox.Info) bool) *sandbox.Sandbo
 }
 
 // follow collects the output and result of the command that join returns, and tears the sandbox down.
-func follow(ctx context.Context, box *sandbox.Sandbox, secrets map[string]string, join func() (*sandbox.Attachment, error)) (*Report, error) {
+func follow(ctx context.Context, box *sandbox.Sandbox, secrets map[string]string, join func() (*command.Attachment, error)) (*Report, error) {
 	report := &Report{SandboxID: box.Info().ID}
 	a, err := join()
 	if err == nil {
 		var tails [2]tail
-		var result sandbox.Result
+		var result command.Result
 		if result, err = a.Copy(ctx, [2]func(stdio.Chunk) error{tails[0].add, tails[1].add}); err == nil {
 			report.Result, report.Ended = &result, a.Info().Started.Add(result.WallTime).UTC()
 		}

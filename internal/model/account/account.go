@@ -9,6 +9,9 @@ const (
 	WorkloadID = 65521
 )
 
+// BlockSize is how many ids a workload that is root has.
+const BlockSize = 1 << 16
+
 // User is the user that a child becomes, as a set-up message names it. It converts
 // to and from harden.Identity, which describes the fields.
 type User struct {

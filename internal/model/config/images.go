@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
@@ -24,10 +25,7 @@ func defaultImages() Images {
 	return Images{MaxSize: 16 << 30, MaxEntries: 1 << 20, MaxSizePerCaller: 64 << 30, PullTimeout: time.Hour, RootSandboxes: 2048, FirstID: 0x78000000}
 }
 
-// IDBlockSize is how many user ids a workload that is root has.
-const IDBlockSize = 1 << 16
-
-func (i Images) lastID() int { return int(i.FirstID) + int(i.RootSandboxes)*IDBlockSize - 1 }
+func (i Images) lastID() int { return int(i.FirstID) + int(i.RootSandboxes)*account.BlockSize - 1 }
 
 // Reserves reports whether id is in one of the blocks.
 func (i Images) Reserves(id int) bool { return int(i.FirstID) <= id && id <= i.lastID() }
@@ -37,7 +35,7 @@ func (i Images) check(problems *errdefs.Problems) {
 		problems.Addf("images", "max_size, max_entries, max_size_per_caller and pull_timeout must be more than 0")
 	}
 	// Aligned blocks cannot overlap those handed out before a reload.
-	if i.FirstID == 0 || i.FirstID%IDBlockSize != 0 || i.lastID() > math.MaxInt32 {
-		problems.Addf("images", "first_id must be a positive multiple of %d, with that many ids for each of root_sandboxes below 2^31", IDBlockSize)
+	if i.FirstID == 0 || i.FirstID%account.BlockSize != 0 || i.lastID() > math.MaxInt32 {
+		problems.Addf("images", "first_id must be a positive multiple of %d, with that many ids for each of root_sandboxes below 2^31", account.BlockSize)
 	}
 }

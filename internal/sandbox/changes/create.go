@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/changesmsg"
@@ -164,7 +164,7 @@ func (st *Store) HeldTree(box Sandbox, g Guarded) (*os.File, error) {
 			return nil, err
 		}
 	}
-	return disk.Tree(filepath.Join(st.dir, id), held.Dir, func(dir *os.File) (*os.File, error) { return rootfs.Tree(dir, true) })
+	return disk.Tree(filepath.Join(st.dir, id), held.Dir, func(dir *os.File) (*os.File, error) { return detached.Tree(dir, true) })
 }
 
 // Adopt marks the sets of a sandbox that an earlier supervisor launched as live again.

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/changesmsg"
@@ -101,7 +101,7 @@ func helperUser(owner caller.Identity, record Record) (account.User, error) {
 
 // treeFor returns a detached, writable mount of dir, with its owners as user's workload sees them.
 func (st *Store) treeFor(user account.User, dir *os.File) (*os.File, error) {
-	tree, err := rootfs.Tree(dir, true)
+	tree, err := detached.Tree(dir, true)
 	if err != nil || user.UID != account.WorkloadID {
 		return tree, err
 	}

@@ -1,3 +1,5 @@
+// Package files puts the API's checks and quotas in front of a back end's file calls.
+// It runs in the supervisor, as root, and touches no file itself.
 package files
 
 import (
@@ -8,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/sandbox/quota"
@@ -38,11 +41,11 @@ type Sandbox interface {
 	Inside(path string) string
 	// Serve runs fn if the sandbox can still take a call, and cancels fn's context if the
 	// sandbox is paused meanwhile.
-	Serve(ctx context.Context, fn func(context.Context, *Service) error) error
+	Serve(ctx context.Context, fn func(context.Context, backend.Files) error) error
 }
 
 // Calls are the API's file calls on one sandbox. Each checks its path, waits until the
-// owner has room for one more, and then does as the Service's method of the same name.
+// owner has room for one more, and then does as the back end's method of the same name.
 type Calls struct {
 	Sandbox Sandbox
 	// Queue is shared by all sandboxes. It lets Owner run Limit calls at a time.
@@ -53,7 +56,7 @@ type Calls struct {
 
 // call is an admitted call.
 type call struct {
-	*Service
+	backend.Files
 	// path is as it is named inside.
 	path string
 	slot *quota.Slot
@@ -151,7 +154,7 @@ func (cs Calls) run(ctx context.Context, k kind, path string, beforeQueue func()
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	defer slot.Release()
-	return cs.Sandbox.Serve(ctx, func(ctx context.Context, s *Service) error { return do(ctx, call{s, path, slot}) })
+	return cs.Sandbox.Serve(ctx, func(ctx context.Context, s backend.Files) error { return do(ctx, call{s, path, slot}) })
 }
 
 // checkPath returns a caller's path as it is named inside.

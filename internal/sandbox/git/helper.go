@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -85,7 +85,7 @@ func findGit() (string, error) {
 
 // mount returns a detached mount of a host directory, as uid is to see it.
 func (h *Host) mount(dir *os.File, writable bool, uid int) (*os.File, error) {
-	tree, err := rootfs.Tree(dir, writable)
+	tree, err := detached.Tree(dir, writable)
 	if err != nil || uid != h.WorkloadID {
 		return tree, err
 	}
@@ -98,5 +98,5 @@ func (h *Host) mount(dir *os.File, writable bool, uid int) (*os.File, error) {
 
 // mountGitDirs returns a detached mount of dirs/name in a sandbox's directory.
 func mountGitDirs(dir, name string, writable bool) (*os.File, error) {
-	return disk.Tree(dir, "dirs/"+name, func(source *os.File) (*os.File, error) { return rootfs.Tree(source, writable) })
+	return disk.Tree(dir, "dirs/"+name, func(source *os.File) (*os.File, error) { return detached.Tree(source, writable) })
 }

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -146,7 +146,7 @@ func (p *planner) createWorkFiles(files string) (err error) {
 
 // prepareView runs the helper, and plans all of its view but the repositories, which it returns.
 func (p *planner) prepareView(ctx context.Context, dirs, bases *os.File) ([]gitmsg.Repository, error) {
-	settings, err := rootfs.Scratch(gitmsg.SettingsBytes, p.Account)
+	settings, err := detached.Scratch(gitmsg.SettingsBytes, p.Account)
 	if err != nil {
 		return nil, err
 	}
@@ -287,7 +287,7 @@ func (p *planner) mountPointer(n int) (*os.File, error) {
 	if err := errors.Join(os.WriteFile(name, fmt.Appendf(nil, "gitdir: %s/%d\n", gitmsg.DirsPath, n), 0o644), p.chown(name)); err != nil {
 		return nil, err
 	}
-	return rootfs.TreeAt(name, false)
+	return detached.TreeAt(name, false)
 }
 
 // writeRecord stores where the commits are to go, before any can be made.

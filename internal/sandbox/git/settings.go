@@ -8,7 +8,7 @@ import (
 	"path"
 	"slices"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -52,7 +52,7 @@ func (p *planner) needsSettings() (needed bool) {
 // host's LFS objects inside, and makes the sandbox's git read it.
 func (p *planner) mountSettings(settings *os.File, view gitmsg.View) error {
 	p.attach(gitmsg.SettingsPath, settings, false)
-	if err := rootfs.Seal(settings); err != nil {
+	if err := detached.Seal(settings); err != nil {
 		return err
 	}
 	for _, m := range view.LFS {

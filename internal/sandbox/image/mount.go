@@ -8,15 +8,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/idmap"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
+	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // Mount returns a detached, read-only mount of the image, whose files belong to uid and gid.
 func (l *Lease) Mount(uid, gid int) (*os.File, error) {
-	tree, err := rootfs.TreeAt(l.Dir, false)
+	tree, err := detached.TreeAt(l.Dir, false)
 	if err != nil {
 		return nil, err
 	}
@@ -51,5 +51,5 @@ func remap(tree *os.File, from, to idmap.IDs) error {
 		return fmt.Errorf("make a user namespace: %w", err)
 	}
 	defer userns.Close()
-	return rootfs.MapIDs(tree, userns)
+	return detached.MapIDs(tree, userns)
 }

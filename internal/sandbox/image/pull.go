@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -239,7 +239,7 @@ func (p *pull) leaseOrUnpack(ctx context.Context, digest string, send reexec.Sen
 	if err := errors.Join(os.Mkdir(dir, 0o755), os.Chown(dir, p.job.User.UID, p.job.User.GID)); err != nil {
 		return err
 	}
-	tree, err := rootfs.TreeAt(dir, true)
+	tree, err := detached.TreeAt(dir, true)
 	if err != nil {
 		return err
 	}

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/idmap"
-	"github.com/cordon/cordon/internal/backend/native/rootfs"
+	"github.com/cordon/cordon/internal/backend/detached"
+	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/hostpath"
@@ -47,7 +47,7 @@ func openSource(sharedRoots []string, owner caller.Identity, r Request) (*os.Fil
 		return source, nil
 	}
 	defer source.Close()
-	tree, err := rootfs.Tree(source, false)
+	tree, err := detached.Tree(source, false)
 	if err != nil || owner.UID != 0 {
 		return tree, err
 	}

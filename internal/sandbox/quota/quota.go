@@ -9,9 +9,6 @@ import (
 
 // Counter counts one kind of thing by uid. The zero value is ready.
 type Counter struct {
-	// Also, if set before first use, is called by each Take to charge a second quota.
-	Also func(uid uint32) (release func(), err error)
-
 	mu   sync.Mutex
 	held map[uint32]int
 }
@@ -19,19 +16,10 @@ type Counter struct {
 // Take counts one more for uid, unless it holds limit already. key names the
 // quota under per_caller in the config. release may be called more than once.
 func (c *Counter) Take(uid uint32, limit int, key string) (release func(), err error) {
-	own, err := c.TakeN(uid, 1, limit, key)
-	if err != nil || c.Also == nil {
-		return own, err
-	}
-	also, err := c.Also(uid)
-	if err != nil {
-		own()
-		return nil, err
-	}
-	return func() { also(); own() }, nil
+	return c.TakeN(uid, 1, limit, key)
 }
 
-// TakeN is Take for n at once, without Also. Taking none always works.
+// TakeN is Take for n at once. Taking none always works.
 func (c *Counter) TakeN(uid uint32, n, limit int, key string) (release func(), err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

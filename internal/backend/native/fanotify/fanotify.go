@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend/native/idmap"
+	"github.com/cordon/cordon/internal/backend/idmap"
 )
 
 // NewGroup returns a group that has no marks yet.

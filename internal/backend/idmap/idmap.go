@@ -1,0 +1,126 @@
+// Package idmap makes user namespaces: those through which files are mounted
+// under other owners, and the one in which a workload is root. It runs in the
+// supervisor, as root. No process lives in a namespace that it returns.
+package idmap
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/osthread"
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+const role = "cordon-userns"
+
+// A user namespace can be made only along with a process. This role is that process, and only waits.
+func init() {
+	reexec.Main(role, func(supervisor *ipc.Conn) error {
+		_, err := supervisor.Recv(&struct{}{})
+		return err
+	})
+}
+
+// IDs are a uid and a gid.
+type IDs struct{ UID, GID int }
+
+type table = []syscall.SysProcIDMap
+
+// RootAs returns a user namespace that maps uid and gid 0 to id, and every
+// other id to itself.
+func RootAs(id int) (*os.File, error) {
+	ids := append(table{{ContainerID: 0, HostID: id, Size: 1}}, same(1, id), same(id+1, math.MaxUint32))
+	return create(ids, ids)
+}
+
+// Single returns a user namespace that maps one owner to another, and no more.
+func Single(from, to IDs) (*os.File, error) {
+	return create(table{{ContainerID: from.UID, HostID: to.UID, Size: 1}}, table{{ContainerID: from.GID, HostID: to.GID, Size: 1}})
+}
+
+// Fence returns a user namespace that is like RootAs(rootAs), but lacks the
+// block of ids from first on. On a mount through it, the kernel lets no file be
+// made by those ids, or given to them. A rootAs of 0 leaves root as it is.
+func Fence(first, rootAs int) (*os.File, error) {
+	ids := table{same(0, first)}
+	if rootAs != 0 {
+		ids = table{{ContainerID: 0, HostID: rootAs, Size: 1}, same(1, rootAs), same(rootAs+1, first)}
+	}
+	ids = append(ids, same(first+account.BlockSize, math.MaxUint32))
+	return create(ids, ids)
+}
+
+// ForRoot returns a user namespace in which user is root, the other ids are those
+// of the block from first on, and setgroups is refused.
+//
+// The namespace is owned by the uid first, which it does not map. An owner has every capability
+// in a namespace, so it must not be the caller; and is charged for its inotify
+// instances and the like, so it must not be root.
+func ForRoot(user IDs, first int) (userns *os.File, err error) {
+	rest := syscall.SysProcIDMap{ContainerID: 1, HostID: first + 1, Size: account.BlockSize - 1}
+	err = osthread.Do(func() error {
+		if err := borrowUID(first); err != nil {
+			return fmt.Errorf("act as uid %d: %w", first, err)
+		}
+		userns, err = create(table{{HostID: user.UID, Size: 1}, rest}, table{{HostID: user.GID, Size: 1}, rest})
+		return err
+	})
+	return userns, err
+}
+
+// AsNobodyElse runs fn with root's capabilities and an effective uid that no account
+// has, so that what it makes counts against nobody's limits in the kernel.
+func AsNobodyElse(fn func() error) error {
+	// The first of a range that distributions and systemd leave unused.
+	const first, count = 0x7FFF0000, 1 << 12
+	return osthread.Do(func() error {
+		if err := borrowUID(first + rand.IntN(count)); err != nil { //nolint:gosec // The choice only spreads the use of the limits.
+			return err
+		}
+		return fn()
+	})
+}
+
+// borrowUID changes this thread's effective uid, and keeps root's capabilities and access to
+// files. The capabilities let it make user namespaces where unprivileged ones are off.
+func borrowUID(uid int) error {
+	const keep = ^uintptr(0)
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var held [2]unix.CapUserData
+	if err := unix.Capget(&header, &held[0]); err != nil {
+		return err
+	}
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, keep, uintptr(uid), keep); errno != 0 {
+		return errno
+	}
+	return errors.Join(unix.Capset(&header, &held[0]), unix.Setfsuid(0))
+}
+
+// same maps the ids in [from, until) to themselves.
+func same(from, until int) syscall.SysProcIDMap {
+	return syscall.SysProcIDMap{ContainerID: from, HostID: from, Size: until - from}
+}
+
+// holders bounds the processes that create runs at once, since no caller's quota counts them. Each
+// lasts a few milliseconds, and waits for nothing that a caller controls.
+var holders = make(chan struct{}, 8)
+
+// create returns a new user namespace with the given maps.
+func create(uids, gids table) (*os.File, error) {
+	holders <- struct{}{}
+	defer func() { <-holders }()
+	holder, err := reexec.Start(role, reexec.Options{Cloneflags: syscall.CLONE_NEWUSER, UIDMappings: uids, GIDMappings: gids})
+	if err != nil {
+		return nil, err
+	}
+	userns, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", holder.PID))
+	return userns, errors.Join(err, holder.Stop())
+}

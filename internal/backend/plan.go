@@ -1,0 +1,63 @@
+package backend
+
+import (
+	"os"
+
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/harden"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+// Account is the workload's user.
+type Account = rootplan.Account
+
+// IdentityOf returns the credentials that a process of the workload has on the host.
+func IdentityOf(account Account) harden.Identity {
+	return harden.Identity{UID: account.UID, GID: account.Groups[0].GID, Groups: account.GIDs()}
+}
+
+// Plan is what an instance is to show the workload, beyond what its spec says. It
+// has descriptors in place of the host's paths.
+type Plan struct {
+	Account Account
+	// Image, unless nil, is the tree that takes the place of the host's directories.
+	Image *os.File
+	// Workspace is the target of a workspace that is shown at its host path.
+	Workspace string
+	// Mounts are made outermost first, and at one depth in this order.
+	Mounts []Mount
+	// PrivateBytes bounds the private files that are in no tmpfs of their own.
+	PrivateBytes uint64
+	// Guard says which writes are held, and which files are hidden.
+	Guard guardmsg.Config
+	// Time is a file time later than that of the image's files, and no later than a command's.
+	Time int64
+	// Broker, unless nil, is a socket for the instance to listen on.
+	Broker *os.File
+}
+
+// Mount is one addition to the standard root.
+type Mount struct {
+	rootplan.Mount
+	// File is the detached mount of a rootplan.Grant.
+	File *os.File
+}
+
+// Close closes the plan's files.
+func (p *Plan) Close() {
+	ipc.CloseAll([]*os.File{p.Image, p.Broker})
+	for _, m := range p.Mounts {
+		ipc.CloseAll([]*os.File{m.File})
+	}
+}
+
+// Trees makes the detached mounts of a plan, with the owners that the workload is to see.
+type Trees interface {
+	// GrantTree returns the tree of a path that the caller has opened.
+	GrantTree(source *os.File, grant spec.Grant) (*os.File, error)
+	// UpperLayerMapper returns what must be applied to the tree that holds a copy-on-write
+	// workspace's changes, or nil if nothing need be. An overlay itself takes no id map.
+	UpperLayerMapper() func(tree *os.File) error
+}

@@ -1,0 +1,119 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/plan"
+	"github.com/cordon/cordon/internal/sandbox/record"
+)
+
+// Changes returns the store of change sets.
+func (m *Manager) Changes() *changes.Store { return m.changes }
+
+func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, ref string) (changes.Found, error) {
+	s, err := m.Find(viewer, ref)
+	if err == nil {
+		err = s.WaitStarted(ctx)
+	}
+	if err != nil {
+		return changes.Found{}, err
+	}
+	info := s.Info()
+	return changes.Found{
+		ID: info.ID, Current: info.State < Ended && info.OwnerUID == viewer.UID && info.Spec.Name == ref,
+		CopyOnWrite: info.Spec.Workspace.CopyOnWrite, Guarded: info.Spec.IsGuarded(),
+	}, nil
+}
+
+// forChanges describes the sandbox for a new set. A diskSize of 0 is the operator's choice.
+func (s *Sandbox) forChanges(cfg *config.Config, hold []string, diskSize int64) changes.Sandbox {
+	return changes.Sandbox{
+		Writer: changeWriter{s}, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, User: account.User(backend.IdentityOf(s.Account)), Hold: hold,
+		MakeDir: func(dir string) error { return s.beginWork(cfg, dir, diskSize) },
+	}
+}
+
+// beginWork makes a directory for the sandbox's commits or changes.
+func (s *Sandbox) beginWork(cfg *config.Config, dir string, size int64) error {
+	notice, err := s.manager.work.Begin(dir, s.owner.UID, cfg.Disks, size)
+	s.notice(notice)
+	return err
+}
+
+// settleOverlay keeps a copy-on-write workspace's changes, unless there are none.
+func (s *Sandbox) settleOverlay(ctx context.Context) error {
+	notice, err := s.manager.changes.EndOverlay(ctx, s.owner, s.id)
+	s.notice(notice)
+	return err
+}
+
+// identify pairs the guard's trees with what a change set needs in order to find their directories again.
+func identify(directories plan.Grants, guard *plan.Guard) (trees []record.HostTree, _ error) {
+	for i, g := range directories {
+		directory, err := changes.Identify(g.File)
+		if err != nil {
+			return nil, err
+		}
+		trees = append(trees, record.HostTree{Tree: guard.Trees[i], Named: g.Source, Directory: directory})
+	}
+	return trees, nil
+}
+
+// heldTree returns the store for the files that the guard holds back from s.Trees[n].
+func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
+	t := s.Trees[n]
+	size := cmp.Or(min(int64(cfg.Disks.Size), changes.MaxHeldBytes), changes.MaxHeldBytes) //nolint:gosec // The config bounds it.
+	tree, err := s.manager.changes.HeldTree(s.forChanges(cfg, s.Hold, size), changes.Guarded{
+		Number: n, IsWorkspace: t.Workspace, Path: t.Named, Directory: t.Directory, Since: time.Unix(0, s.PlanTime),
+	})
+	if err == nil {
+		return tree, nil
+	}
+	const failure = "could not be held"
+	if !slices.ContainsFunc(s.Info().Notices, func(notice string) bool { return strings.Contains(notice, failure) }) {
+		s.notice(fmt.Sprintf("a write to %s failed, since it %s: %v", t.Named, failure, err))
+	}
+	return nil, errors.Join(unix.ENOSPC, err)
+}
+
+// settleHeld tells the owner what the guard has held.
+func (s *Sandbox) settleHeld(ctx context.Context) error {
+	s.notice(s.manager.changes.EndHeld(ctx, s.owner, s.id, s.git.HandsBack())...)
+	return nil
+}
+
+// changeWriter is a Sandbox as a changes.Writer.
+type changeWriter struct{ *Sandbox }
+
+func (s changeWriter) AwaitStable(ctx context.Context) error {
+	if err := s.WaitStarted(ctx); err != nil || s.life.Err() == nil {
+		return err
+	}
+	return s.waitGone(ctx)
+}
+
+func (s changeWriter) WhileFrozen(ctx context.Context, do func(context.Context) error) error {
+	release, err := s.hold(ctx)
+	if err != nil {
+		return s.notRunning("is ending; apply again once it has ended")
+	}
+	defer release()
+	if err = s.whileFrozen(ctx, do); err != nil && s.life.Err() != nil {
+		return s.notRunning("ended while its changes were being written; apply again for the rest")
+	}
+	return err
+}

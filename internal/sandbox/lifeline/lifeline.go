@@ -1,0 +1,134 @@
+// Package lifeline tells a client that has gone from one that is only suspended, or
+// blocked on its own output. It runs in the supervisor, as root.
+//
+// A lifeline is a connection on which a client and the supervisor say nothing. The
+// keeper holds the supervisor's end, so a restart does not cut it: it ends only
+// when the client closes it or dies.
+package lifeline
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/cordon/cordon/internal/process/keeper"
+)
+
+// The subjects of a lifeline: what its client will come back for.
+const (
+	// ForSandbox is the sandbox itself, which ends with the client.
+	ForSandbox = "sandbox"
+	// ForRequest is followed by the request id of an attached command.
+	ForRequest = "request "
+	// ForCommand is followed by the id of a detached command.
+	ForCommand = "command "
+)
+
+// saved is a lifeline's record. Its descriptor is the connection.
+type saved struct {
+	// UID is the client's, whose quota of descriptors it counts against.
+	UID     uint32 `json:"uid"`
+	Subject string `json:"subject"`
+}
+
+var records = keeper.Record[saved]{Name: "lifeline/", Version: 1}
+
+// Set is one sandbox's open lifelines.
+type Set struct {
+	life   context.Context
+	bucket *keeper.Bucket
+
+	mu sync.Mutex
+	// subjects is keyed by a channel that the lifeline's end closes.
+	subjects map[chan struct{}]string
+}
+
+// NewSet returns an empty set for the sandbox that ends with life.
+func NewSet(life context.Context, bucket *keeper.Bucket) *Set {
+	return &Set{life: life, bucket: bucket, subjects: map[chan struct{}]string{}}
+}
+
+// Keep takes over conn, which is uid's, until the client closes it. It calls
+// release then, or at once if it fails.
+func (s *Set) Keep(uid uint32, subject string, conn *os.File, release func()) error {
+	key := rand.Text()
+	if err := records.At(key).Save(s.bucket, saved{uid, subject}, conn); err != nil {
+		release()
+		return errors.Join(err, conn.Close())
+	}
+	s.watch(key, subject, conn, release)
+	s.bucket.Sync()
+	return nil
+}
+
+// Adopt takes over the lifelines that an earlier supervisor kept, and counts each
+// with charge. It leaves out those that it cannot read.
+func (s *Set) Adopt(charge func(uid uint32) (release func())) (err error) {
+	for _, key := range records.Keys(s.bucket) {
+		line, files, loadErr := records.At(key).Load(s.bucket)
+		if loadErr != nil || len(files) != 1 {
+			err = errors.Join(err, fmt.Errorf("a lifeline with %d descriptors", len(files)), loadErr)
+			records.At(key).Delete(s.bucket)
+			continue
+		}
+		s.watch(key, line.Subject, files[0], charge(line.UID))
+	}
+	return err
+}
+
+// watch lists a lifeline until its end. A command's outlasts the sandbox, as the
+// command's unread output does.
+func (s *Set) watch(key, subject string, conn *os.File, release func()) {
+	ended := make(chan struct{})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.subjects[ended] = subject
+	go func() {
+		if subject == ForSandbox {
+			defer context.AfterFunc(s.life, func() { _ = conn.SetReadDeadline(time.Now()) })()
+		}
+		_, _ = conn.Read(make([]byte, 1)) // Whatever comes ends it.
+		records.At(key).Delete(s.bucket)
+		_ = conn.Close()
+		release()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.subjects, ended)
+		close(ended)
+	}()
+}
+
+// AfterClientLeaves calls gone once grace has passed or the sandbox has ended, and
+// the lifelines that subject has now have ended too. gone may still run after stop.
+func (s *Set) AfterClientLeaves(subject string, grace time.Duration, gone func()) (stop func() bool) {
+	var ends []chan struct{}
+	s.mu.Lock()
+	for ended, other := range s.subjects {
+		if other == subject {
+			ends = append(ends, ended)
+		}
+	}
+	s.mu.Unlock()
+
+	stopped, cancel := context.WithCancel(context.Background())
+	waiting, endWait := context.WithTimeout(s.life, grace)
+	stopWaiting := context.AfterFunc(waiting, func() {
+		for _, ended := range ends {
+			select {
+			case <-ended:
+			case <-stopped.Done():
+				return
+			}
+		}
+		gone()
+	})
+	return func() bool {
+		defer endWait()
+		cancel()
+		return stopWaiting()
+	}
+}

@@ -1,0 +1,108 @@
+package quota
+
+import (
+	"github.com/dustin/go-humanize"
+
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// What each thing counts towards per_caller.descriptors. These are upper
+// estimates, and an end-to-end test holds them against the real numbers.
+const (
+	sandboxDescriptors = 14
+	// A guard has its connection, its fanotify group and a disk.
+	guardDescriptors   = 3
+	commandDescriptors = 4
+	// HelperDescriptors is the cost of a call that has a helper process.
+	HelperDescriptors = 16
+	// A launch has more open than its sandbox keeps, and most of all for paths.
+	launchDescriptors = 16
+	pathDescriptors   = 2
+)
+
+// SandboxDescriptors is what a sandbox counts for as long as it lives.
+func SandboxDescriptors(sp *spec.Spec) int {
+	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes) == 0 {
+		return sandboxDescriptors
+	}
+	return sandboxDescriptors + guardDescriptors
+}
+
+// LaunchDescriptors is what its launch counts for besides.
+func LaunchDescriptors(sp *spec.Spec) int {
+	return launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills))
+}
+
+// Callers holds every caller to the operator's per_caller limits. A Take is for what is
+// about to be made, and can be refused. A Charge is for what an earlier supervisor made.
+type Callers struct {
+	// Limits returns the limits as they stand.
+	Limits func() config.Quotas
+
+	Commands, Descriptors Counter
+	FileCalls             Queue
+	// output counts the bytes in each caller's spools.
+	output Counter
+}
+
+// TakeDescriptors counts n descriptors.
+func (c *Callers) TakeDescriptors(uid uint32, n int) (release func(), err error) {
+	return c.Descriptors.TakeN(uid, n, c.Limits().Descriptors, "descriptors")
+}
+
+// ChargeDescriptors counts n descriptors.
+func (c *Callers) ChargeDescriptors(uid uint32, n int) (release func()) {
+	c.Descriptors.Add(uid, n)
+	return func() { c.Descriptors.Add(uid, -n) }
+}
+
+// TakeCommand counts a command, with its descriptors.
+func (c *Callers) TakeCommand(uid uint32) (release func(), err error) {
+	command, err := c.Commands.Take(uid, c.Limits().Commands, "commands")
+	if err != nil {
+		return nil, err
+	}
+	descriptors, err := c.TakeDescriptors(uid, commandDescriptors)
+	if err != nil {
+		command()
+		return nil, err
+	}
+	return func() { command(); descriptors() }, nil
+}
+
+// ChargeCommand counts a command, with its descriptors.
+func (c *Callers) ChargeCommand(uid uint32) (release func()) {
+	c.Commands.Add(uid, 1)
+	descriptors := c.ChargeDescriptors(uid, commandDescriptors)
+	return func() { c.Commands.Add(uid, -1); descriptors() }
+}
+
+// What sandboxes keep in memory is held to per_caller.buffers, but apart from the
+// caller's calls, so that one who has too much can still tear some down.
+
+func (c *Callers) buffers() int {
+	return int(c.Limits().Buffers) //nolint:gosec // The config bounds it.
+}
+
+// MeterOutput adds to the bytes of uid's output in memory, and reports whether they are too many.
+func (c *Callers) MeterOutput(uid uint32, change int) (crowded bool) {
+	return c.output.Add(uid, change) > c.buffers()
+}
+
+// EndedBytes is the room for the records of one caller's ended sandboxes.
+func (c *Callers) EndedBytes() int { return c.buffers() / 4 }
+
+// EvenShare is the room that each live sandbox would have if the caller had as many as it may.
+func (c *Callers) EvenShare() int { return c.buffers() / c.Limits().Sandboxes }
+
+// CheckStored fails if the records of uid's live sandboxes are too large.
+func (c *Callers) CheckStored(uid uint32, bytes int) error {
+	if bytes <= c.buffers() {
+		return nil
+	}
+	return errdefs.New(errdefs.QuotaExceeded, "",
+		"uid %d is at its limit of %s of specs, rules, events and results; end some sandboxes, or ask the operator to raise per_caller.buffers",
+		uid, humanize.IBytes(uint64(c.Limits().Buffers)))
+}

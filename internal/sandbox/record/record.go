@@ -1,0 +1,101 @@
+// Package record is the format of a sandbox's own entries in the keeper, and their
+// migration from earlier releases. It needs no privilege.
+package record
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/changesmsg"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/process/keeper"
+)
+
+// The sandbox's own records in its bucket. The version of the first covers the bucket
+// as a whole: see Migrate.
+var (
+	Requests = keeper.Record[Request]{Name: "launch", Version: 2}
+	Statuses = keeper.Record[Status]{Name: "status", Version: 1}
+	// Launches is the last that a launch writes, so it says that the launch succeeded.
+	Launches = keeper.Record[Launched]{Name: "launched", Version: 1}
+)
+
+// The other entries, and the parts of the bucket that others fill.
+const (
+	// SocketEntry has only a descriptor: the directory of the broker's socket.
+	SocketEntry = "socket"
+	// CursorEntries is followed by the name of a Watch, and has the last sequence that it has seen.
+	CursorEntries = "cursor/"
+
+	CommandsBucket = "commands"
+	EventsBucket   = "events"
+	NetworkBucket  = "network"
+	RoutesBucket   = "routes"
+)
+
+// Request is what was asked for.
+type Request struct {
+	Owner       caller.Identity `json:"owner"`
+	Spec        spec.Spec       `json:"spec"`
+	Network     policy.Request  `json:"request"`
+	Created     time.Time       `json:"created"`
+	RequestID   string          `json:"request_id,omitempty"`
+	Fingerprint []byte          `json:"fingerprint,omitempty"`
+}
+
+// Launched is what the launch has made of the request, beside the instance and the network.
+type Launched struct {
+	Account backend.Account `json:"account"`
+	// Env has variables that commands need in this root.
+	Env map[string]string `json:"env,omitempty"`
+	// NetnsCookie identifies the sandbox's network namespace.
+	NetnsCookie uint64 `json:"netns_cookie"`
+	// StandIns is the operator's stand-in range as it was at the launch.
+	StandIns netip.Prefix `json:"stand_ins"`
+	// Image is the digest of the image that the sandbox holds.
+	Image string `json:"image,omitempty"`
+	// PlanTime is backend.Plan.Time.
+	PlanTime int64 `json:"plan_time,omitempty"`
+	// Trees are the host's directories, in the guard's order.
+	Trees []HostTree `json:"trees,omitempty"`
+	// Hold has the patterns that are added to the guard's list, and Hidden each name of a hidden file.
+	Hold   []string `json:"hold,omitempty"`
+	Hidden []string `json:"hidden,omitempty"`
+}
+
+// HostTree is a directory of the host's that the sandbox is shown.
+type HostTree struct {
+	guardmsg.Tree
+	// Named is the source as the spec has it.
+	Named     string               `json:"named"`
+	Directory changesmsg.Directory `json:"directory"`
+}
+
+// Status is what has happened to a sandbox since it was asked for.
+type Status struct {
+	Notices []string `json:"notices,omitempty"`
+	Paused  bool     `json:"paused,omitempty"`
+	// IdleSince is zero while the sandbox is busy, or has no idle timeout.
+	IdleSince time.Time `json:"idle_since,omitzero"`
+	Ending    *Ending   `json:"ending,omitempty"`
+	// Counters are the final ones. Once they are here, the network is of no more use.
+	Counters *egress.Counters `json:"counters,omitempty"`
+	// Ended is when nothing was left but the bucket.
+	Ended time.Time `json:"ended,omitzero"`
+	// Forgotten says that only the sandbox's events are to be shown.
+	Forgotten bool `json:"forgotten,omitempty"`
+}
+
+// Ending is why a sandbox ends.
+type Ending struct {
+	Reason  events.Reason `json:"reason"`
+	Message string        `json:"message"`
+}
+
+func (e *Ending) Error() string { return e.Message }

@@ -1,0 +1,38 @@
+package sandbox
+
+import (
+	"errors"
+	"path/filepath"
+
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/git"
+	"github.com/cordon/cordon/internal/sandbox/hostpath"
+	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/work"
+)
+
+// openStores takes over the commits, the changes and the images that earlier supervisors have left.
+func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error {
+	m.work = &work.Dirs{Log: m.log, Place: m.host.PlaceOwnHelper}
+	sharedRoots := func() []string { return m.Config().SharedRoots }
+	var errs [3]error
+	m.git, errs[0] = git.Open(stateDir, git.Host{
+		Log: m.log, SharedRoots: sharedRoots, Filter: m.host.Filters.Helper, CommandFilter: m.host.Filters.Command,
+		WorkloadID: account.WorkloadID, InitID: account.InitID, MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper, PathError: hostpath.Error,
+		RestoreWork: m.work.Restore, KeepWork: m.work.Keep, RemoveWork: m.work.Remove,
+	}, isLive)
+	m.changes, errs[1] = changes.Open(stateDir, changes.Host{
+		Log: m.log, SharedRoots: sharedRoots, Filter: m.host.Filters.Helper, MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper,
+		FindSandbox: m.findForChanges, RestoreDir: m.work.Restore, KeepDir: m.work.Keep, RemoveDir: m.work.Remove,
+	}, isLive)
+	m.images, errs[2] = image.Open(filepath.Join(stateDir, "images"), m.log)
+	if err := errors.Join(errs[:]...); err != nil {
+		return err
+	}
+	m.work.Tidy(m.Config().Disks)
+	return nil
+}
+
+// DescribeDisks says what bounds private git directories and change sets.
+func (m *Manager) DescribeDisks() (string, error) { return work.Describe(m.Config().Disks) }

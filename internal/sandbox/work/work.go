@@ -1,0 +1,116 @@
+// Package work makes, bounds and removes work directories: the places in the state
+// directory where a sandbox's commits or changes are kept. It runs in the supervisor, as root.
+package work
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/process/reexec"
+	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
+)
+
+// The bounds of a helper that deletes a tree.
+const (
+	removerMemory = 128 << 20
+	removerPids   = 32
+)
+
+// Dirs is all the work directories of one supervisor.
+type Dirs struct {
+	Log *slog.Logger
+	// Place makes the cgroups for a helper that deletes a tree.
+	Place func(cgroup.Limits) (_ cgroup.Placement, remove func(), _ error)
+	disks disk.Pool
+}
+
+// Begin makes a directory for a workload to write to, on a disk of bounded size. A size
+// of 0 is the operator's choice. The notice says if there is no such bound.
+func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (notice string, _ error) {
+	if err := state.BeginWork(dir); err != nil || !cfg.Enabled {
+		return "", err
+	}
+	err := d.disks.Allot(dir, owner, disk.Limits{Size: cmp.Or(size, int64(cfg.Size)), Total: int64(cfg.MaxSizePerCaller)}) //nolint:gosec // The config bounds them.
+	if full, ok := errors.AsType[*disk.FullError](err); ok {
+		return "", errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
+			"tear some sandboxes down, apply or discard what `supctl changes` lists, or ask the operator about disks.max_size_per_caller",
+			humanize.IBytes(uint64(full.Held)), humanize.IBytes(uint64(full.Free))) //nolint:gosec // They are not negative.
+	}
+	return withoutDisks(cfg, err)
+}
+
+// Restore counts the disk of a directory that an earlier supervisor made as its owner's.
+func (d *Dirs) Restore(dir string, owner uint32, live bool) {
+	if err := d.disks.Restore(dir, owner, live); err != nil {
+		d.Log.Error("cannot open a sandbox's disk", "dir", dir, "error", err)
+	}
+}
+
+// Tidy follows the last Restore. It frees the unused room of the work of ended sandboxes.
+func (d *Dirs) Tidy(cfg config.Disks) {
+	if err := d.disks.ShrinkIdle(); err != nil {
+		d.Log.Warn("cannot free the unused room of kept work", "error", err)
+	}
+	if err := disk.Available(); err != nil && cfg.Enabled {
+		d.Log.Warn("private git directories and change sets cannot be bounded", "error", err)
+	}
+}
+
+// Keep makes an ended sandbox's work durable, and frees the room that it did not use.
+func (d *Dirs) Keep(dir string) {
+	if err := d.disks.Keep(dir); err != nil {
+		d.Log.Warn("cannot sync and shrink a sandbox's disk; the next start tries again", "dir", dir, "error", err)
+	}
+}
+
+// Remove deletes a directory that nothing writes to any more.
+func (d *Dirs) Remove(dir string) error {
+	if err := state.Abandon(dir); err != nil {
+		return err
+	}
+	if err := d.disks.Remove(dir, d.removeTree); err != nil {
+		return err
+	}
+	return state.RemoveWork(dir, d.removeTree)
+}
+
+// removeTree deletes what a workload wrote. A caller cannot cancel it, or it could
+// leave files that no quota counts.
+func (d *Dirs) removeTree(path string) error {
+	return changes.RemoveTree(context.Background(), path, func() (reexec.Cgroup, func(), error) {
+		placement, remove, err := d.Place(cgroup.Limits{MemoryBytes: removerMemory, Pids: removerPids})
+		return reexec.Cgroup(placement), remove, err
+	})
+}
+
+// Describe says what bounds work directories on this host.
+func Describe(cfg config.Disks) (string, error) {
+	if !cfg.Enabled {
+		return "the operator has turned them off, so --cow and --git private can fill the state directory", nil
+	}
+	if err := disk.Available(); err != nil {
+		return withoutDisks(cfg, err)
+	}
+	return "loop devices can be had, to bound --cow and --git private", nil
+}
+
+// withoutDisks turns disk.ErrUnsupported into a notice, unless the operator has
+// asked for limits. Any other error stays as it is.
+func withoutDisks(cfg config.Disks, err error) (notice string, _ error) {
+	switch {
+	case !errors.Is(err, disk.ErrUnsupported):
+		return "", err
+	case cfg.Size != 0 || cfg.MaxSizePerCaller != 0:
+		return "", errdefs.New(errdefs.HostUnsupported, "", "the operator has set the size of disks, but %w", err)
+	}
+	return "only the supervisor's free space bounds what is written with --cow or --git private, since " + err.Error(), nil
+}
