@@ -3,12 +3,14 @@ package harness
 import (
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/cordon/cordon/internal/cgroup"
 )
@@ -102,13 +104,19 @@ func (s *Supervisor) Footprint() Footprint {
 	s.t.Helper()
 	members, _ := s.awaitSpares()
 	proc := fmt.Sprint("/proc/", s.PID())
-	descriptors, err := os.ReadDir(proc + "/fd")
-	Check(s.t, err)
+	// The spares' pool opens a file for a moment whenever it looks at the host. A leak is in every listing.
+	descriptors := math.MaxInt
+	for range 3 {
+		open, err := os.ReadDir(proc + "/fd")
+		Check(s.t, err)
+		descriptors = min(descriptors, len(open))
+		time.Sleep(time.Millisecond)
+	}
 	kept, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", s.Keeper())) // With no keeper the list is empty.
 	return Footprint{
 		Kept:        len(kept),
 		Processes:   len(members) + s.zombies(),
-		Descriptors: len(descriptors),
+		Descriptors: descriptors,
 		Mounts:      strings.Count(ReadFile(s.t, proc+"/mountinfo"), "\n"),
 		Cgroups:     len(s.Cgroups()),
 	}
