@@ -24,7 +24,7 @@ func (h *helper) apply(all []*difference, query changesmsg.Query) (changesmsg.Su
 	if err := conflictsIn(todo); err != nil && !query.Force {
 		return changesmsg.Summary{}, err
 	}
-	// Whoever has reviewed everything may apply a part.
+	// The digest of all the changes is accepted too: a user who has reviewed them all may apply a part.
 	if query.Digest != "" && query.Digest != digest && query.Digest != h.digest(all) {
 		return changesmsg.Summary{}, errdefs.New(errdefs.Conflict, "", "the changes are not those that the digest stands for; nothing was written, so review them again")
 	}
@@ -33,8 +33,8 @@ func (h *helper) apply(all []*difference, query changesmsg.Query) (changesmsg.Su
 			return changesmsg.Summary{}, err
 		}
 	}
-	// From here on the host's directories may be made writable for a while too, as
-	// the workload must have done to write in one that is read-only.
+	// From here on, a read-only directory on the host is made writable while it is open. The
+	// workload must have done the same in order to write there.
 	h.host.extraPerm = mayWrite
 	if err := h.write(todo); err != nil {
 		return changesmsg.Summary{}, fmt.Errorf("%w; other changes may have been written, and applying again goes on from there", err)
@@ -103,7 +103,7 @@ func recheck(dir *handle, name string, was node) error {
 	}
 	same := now.inode == was.inode && now.Mode == was.Mode
 	if !was.isDir() {
-		// Replacing another of its names moves a file's ctime too.
+		// Ignore the ctime of a file with several hard links: replacing another link changes it too.
 		same = same && now.Size == was.Size && now.mtime == was.mtime && (now.ctime == was.ctime || was.links > 1)
 	}
 	if !same {
@@ -186,7 +186,7 @@ func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
 		return errdefs.New(errdefs.Conflict, "", "it has just changed in the sandbox")
 	}
 	if d.old.isFile() {
-		_ = unix.Fchown(fd, -1, int(d.old.gid)) // only a member can keep the group
+		_ = unix.Fchown(fd, -1, int(d.old.gid)) // It fails unless the user is in that group.
 	}
 	return unix.Fchmod(fd, d.new.perm())
 }

@@ -15,24 +15,24 @@ import (
 )
 
 // base is what is known of the files that the sandbox started from. There is no
-// copy of them. A file whose ctime precedes the launch is as it was, and the base
+// copy of them. A file whose ctime precedes the launch is unchanged, and the base
 // adds what ctimes cannot tell: which names have gone, which directories have
-// been swapped, what the replaced files held, and which later changes were the
+// been replaced, what the replaced files held, and which later changes were the
 // sandbox's own.
 //
-// It is stored as lines of JSON, of which later ones replace earlier ones. Losing
-// one can cause a needless conflict, but not hide one. While the sandbox runs, it
+// The base is stored as lines of JSON, of which later ones replace earlier ones. A lost line
+// can cause a needless conflict, but not hide one. While the sandbox runs, a lost line
 // could also hide an edit that returns a file to a state that was agreed earlier.
 type base struct {
 	file *os.File
-	// size is the length of the file's whole lines.
+	// size is the length of the file's complete lines, and since the launch time in Unix nanoseconds.
 	size  int64
 	since int64
 	// precise is set if the filesystem is known to keep fractions of a second.
 	precise bool
 	// ended is set once the sandbox can write no more.
 	ended bool
-	// early is set while the launch waits, so that the sandbox has seen nothing yet.
+	// early is set while the launch waits for the survey, when the sandbox has seen nothing yet.
 	early bool
 
 	// listings and originals describe the workspace at the launch, by path.
@@ -41,9 +41,9 @@ type base struct {
 	// upperTempModes are the upper layer's temporary modes that no helper has reported as restored.
 	upperTempModes map[string]tempMode
 
-	// other identifies the directory that is compared, and is nil for the workspace.
+	// other identifies the host directory that the changes are compared with. It is nil for the workspace.
 	other *changesmsg.Directory
-	// progress is for the directory that is compared, and workspace for the workspace.
+	// progress is for that directory, and workspace for the workspace. They are the same if other is nil.
 	*progress
 	workspace *progress
 }
@@ -152,7 +152,7 @@ func (b *base) note(p *progress, line baseLine) {
 	}
 }
 
-// add notes lines and stores them: all of them, or none.
+// add records lines in memory, and appends all of them or none to the file.
 func (b *base) add(lines ...baseLine) error {
 	out := bufio.NewWriter(b.file)
 	encoder := json.NewEncoder(out)
@@ -172,11 +172,11 @@ func (b *base) add(lines ...baseLine) error {
 		b.size, err = b.file.Seek(0, io.SeekEnd)
 		return err
 	}
-	// Half a line would take the later ones with it at the next load.
+	// Cut off any partial line, or the next load would drop every line after it.
 	_ = b.file.Truncate(b.size)
 	switch full := errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT); {
 	case full && b.ended:
-		// The changes may be what has filled the disk, and must still come out.
+		// Ignore the error: the changes may be what has filled the disk, and must still be applicable.
 		return nil
 	case full:
 		return errors.New("the supervisor's state directory is full; delete files in the sandbox, or tear it down first")

@@ -6,11 +6,11 @@ import (
 	"github.com/cordon/cordon/internal/model/changesmsg"
 )
 
-// state is all that counts when two files are compared. Its zero value stands for no file.
+// state is the attributes by which two files are compared. Its zero value stands for no file.
 type state struct {
 	Mode uint32 `json:"mode,omitempty"`
 	Size int64  `json:"size,omitempty"`
-	// Sum is of a link's target, or of a file's content once that has been read.
+	// Sum is the hash of a link's target, or of a file's content once that has been read.
 	Sum string `json:"sha256,omitempty"`
 }
 
@@ -21,7 +21,7 @@ func (s state) isDir() bool      { return s.fileType() == unix.S_IFDIR }
 func (s state) isFile() bool     { return s.fileType() == unix.S_IFREG }
 func (s state) isLink() bool     { return s.fileType() == unix.S_IFLNK }
 
-// difference is a change, with all that the helper knows of both sides.
+// difference is a change at one path. old is the host's file, and new is the sandbox's.
 type difference struct {
 	path              string
 	old, new          node

@@ -13,7 +13,7 @@ const (
 )
 
 // A scan reads at most originalsBudget bytes in order to note originals, so that
-// deleting a large tree does not hold up a teardown. A file counts originalCost more.
+// deleting a large tree does not hold up a teardown. Each file is charged originalCost bytes extra.
 const (
 	originalsBudget = 512 << 20
 	originalCost    = 16 << 10
@@ -31,7 +31,8 @@ func (s *scanner) findConflict(at place, name string, d *difference, own history
 		d.conflict, d.unsure = s.conflictByContent(at, name, d)
 	default:
 		d.conflict = s.conflictByTimes(at, name, d, own)
-		// A ctime also moves with a touch, or when another hard link is replaced.
+		// There is no conflict if the host still has the original: a ctime also changes
+		// with a touch, or when another hard link is replaced.
 		if original := s.base.originals[d.path]; d.conflict != "" && !hasAgreed && s.hostHas(at, name, d, original) && d.old.Mode == original.Mode {
 			d.conflict = ""
 		}
@@ -74,7 +75,7 @@ func (s *scanner) conflictByContent(at place, name string, d *difference) (confl
 	case !d.old.exists():
 		return "missing from this directory", true
 	case d.old.isDir() && (d.new.isDir() || applied.isDir() || s.base.listings[d.path] != nil):
-		// What it holds is checked file by file.
+		// The directory's contents are checked file by file.
 		return "", false
 	case s.hostHas(at, name, d, original), s.hostHas(at, name, d, applied):
 		return "", false
@@ -115,8 +116,8 @@ func (b *base) lacksOriginal(d *difference) bool {
 	return b.other == nil && !hasAgreed && !b.originals[d.path].exists() && d.conflict == "" && d.skipped == "" && (d.old.isFile() || d.old.isLink())
 }
 
-// noteOriginals stores the sums of the files that the changes replace, while the
-// workspace still has them. Another directory can be checked only against these.
+// noteOriginals stores the sums of the files that the changes replace, while the workspace
+// still has them. An apply to another directory needs these sums to find conflicts.
 func (h *helper) noteOriginals(all []*difference) {
 	wanted := slices.DeleteFunc(slices.Clone(all), func(d *difference) bool { return !h.base.lacksOriginal(d) })
 	var lines []baseLine
@@ -144,6 +145,6 @@ func (h *helper) noteOriginals(all []*difference) {
 			}
 		}
 	}
-	// Without them, the worst is a needless conflict.
+	// If the sums cannot be stored, the worst result is a needless conflict.
 	_ = h.base.add(lines...)
 }

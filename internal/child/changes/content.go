@@ -12,9 +12,9 @@ import (
 	"github.com/cordon/cordon/internal/model/sparse"
 )
 
-// A file's sum is its SHA-256. But a file of largeFile bytes or more may be mostly
-// holes, and too long to hash. Its chunks of zeros are left out of the sum, which
-// then has a second part for where they were. Either way only the content counts.
+// A file's sum is its SHA-256. But a file of largeFile bytes or more may be mostly holes, and
+// too long to hash. Its all-zero chunks are left out of the hash, and a second hash of their
+// offsets is appended. Either way the sum depends only on the content, not on how it is stored.
 const (
 	largeFile = 64 << 20
 	chunkSize = 1 << 20

@@ -83,13 +83,13 @@ func (h *helper) digest(differences []*difference) string {
 			fmt.Fprintf(hash, "over %d %d\n", d.old.inode, d.old.ctime)
 		}
 	}
-	// A workload chooses both what is shown and what it would swap in, so this
-	// must withstand a search for collisions, and cannot be cut short.
+	// Do not shorten the hash: the workload controls both the reviewed content and any
+	// substitute, so it could search for a collision.
 	return fmt.Sprintf("%x", hash.Sum(nil))
 }
 
-// patch returns the hunks of a change, or why there are none. It leaves in d the
-// sum of the very bytes that it shows, so that the digest covers them.
+// patch returns the hunks of a change, or why there are none. It stores in d the
+// sum of exactly the bytes that it compared, so that the digest covers what was shown.
 func (h *helper) patch(d *difference) (hunks, whyNot string) {
 	hasOld := d.old.isFile() && !h.host.isGone()
 	if !hasOld && !d.new.isFile() {

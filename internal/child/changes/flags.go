@@ -13,8 +13,8 @@ const (
 	flagLinkOut    = "link-out"
 )
 
-// flagsOf says why the host might execute or obey what the sandbox has left at
-// name. A deletion counts too: it may take a safeguard away.
+// flagsOf returns the reasons why the host might execute or obey what the sandbox has left
+// at name. A deletion is flagged too, since it may remove a safeguard.
 func (h *helper) flagsOf(name string, n node) []string {
 	var flags []string
 	if n.isFile() && n.Mode&0o111 != 0 {
@@ -25,12 +25,12 @@ func (h *helper) flagsOf(name string, n node) []string {
 		if mayLeave(name, n.target) {
 			flags = append(flags, flagLinkOut)
 		}
-		// A write through the link would go there.
+		// Match the target's names too, since a write through the link would change the target.
 		elements += "/" + n.target
 	}
 	flags = append(flags, h.obeyed.Flags(elements)...)
 	if len(flags) == 0 && h.isHeld() && !n.isDir() {
-		// A link, a git setting or the spec has made it obeyed.
+		// The name matches no pattern, so the guard held the file because of a link, a git setting or the spec.
 		return []string{obeyed.CustomFlag}
 	}
 	return flags

@@ -16,8 +16,9 @@ import (
 	"github.com/cordon/cordon/internal/model/redact"
 )
 
-// A set of held files has no overlay and no survey. The guard has stored which of the
-// host's files each one replaces, and its directories only hold them.
+// Held files are the writes that the guard kept from the host. A set of them has no overlay and
+// no survey: the guard has stored which host file each one replaces. The set's directories are
+// only containers, so their modes are not compared.
 
 func (h *helper) isHeld() bool { return h.origins.top != nil }
 
@@ -66,8 +67,9 @@ func (s *scanner) deleteDirectory(d *difference, inner place) error {
 	return err
 }
 
-// asShown returns the host's text without its secrets, for a patch. A line that edited
-// still has gets edited's placeholders. Any other may have a secret, and loses its value.
+// asShown returns the host's text, original, without its secrets, for a patch. edited is the
+// workload's version, and restored is edited with the secrets put back. A line that the workload
+// kept is shown with its placeholders. Any other line may have a secret, so its value is hidden.
 func asShown(original, edited, restored string) string {
 	shown := map[string]string{}
 	before, after := strings.Split(edited, "\n"), strings.Split(restored, "\n")
@@ -97,7 +99,7 @@ func (s *scanner) conflictOfHeld(at place, name string, d *difference) (conflict
 	}
 	switch {
 	case hasSecrets && !d.new.isFile():
-		// If it was renamed, its new name has only the placeholders.
+		// The deletion may be half of a rename, and the file under the new name has only placeholders.
 		return "it has a secret that the sandbox did not see, and that would be lost", false
 	case now == origin, s.base.other != nil && now == held.Nothing:
 		return "", false
@@ -135,8 +137,8 @@ func (h *helper) matchesButForSecrets(d *difference) bool {
 	return restored != nil && d.new.Mode == d.old.Mode && h.host.readPath(d.path, &theirs, &original) == nil && bytes.Equal(restored, original.Bytes())
 }
 
-// removeStubs deletes the empty files that the sandbox's mounts stood on, and the new
-// directories that held nothing else.
+// removeStubs deletes the empty files that the guard made on the host as mount points, and the
+// directories made since the launch that held nothing else.
 func (h *helper) removeStubs() error {
 	upper, upperErr := h.upper.openTop()
 	defer upper.close()
@@ -169,7 +171,7 @@ func (h *helper) removeStubsIn(writable tree, upper, host *handle) (removed bool
 		if !entry.IsDir() {
 			continue
 		}
-		// What is no directory on both sides holds no stub.
+		// Errors are ignored: only a path that is a directory on both sides can hold a stub.
 		innerUpper, _ := h.upper.open(upper, name, unix.S_IFDIR)
 		innerHost, _ := writable.open(host, name, unix.S_IFDIR)
 		emptied := false

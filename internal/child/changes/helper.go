@@ -30,8 +30,8 @@ type helper struct {
 	shown   *os.File
 	obeyed  *obeyed.List
 	base    *base
-	// tempName is where a file is written before it takes its place. It is the
-	// same each time, so the next apply removes what a killed one left.
+	// tempName is the name under which a file is written before it is renamed into place. It is
+	// the same each time, so the next apply removes what a killed one left.
 	tempName string
 	emit     func(changesmsg.Change) error
 	// written are the lines to add to the base once the host's files have been synced.
@@ -46,7 +46,7 @@ func serve(supervisor *ipc.Conn) error {
 	if err != nil {
 		return err
 	}
-	// Closing the workspace's descriptor would take its tree apart.
+	// Keep the descriptors open until the end: closing the workspace's would unmount its submounts.
 	defer ipc.CloseAll(files)
 	if err := harden.Confine(harden.Confinement{User: harden.Identity(req.User), Filter: req.Filter}); err != nil {
 		return err
@@ -79,7 +79,7 @@ func serve(supervisor *ipc.Conn) error {
 	return answer(supervisor, summary, err)
 }
 
-// run carries out op, after whatever an earlier helper left half done.
+// run cleans up after any earlier helper that was killed, and then carries out op.
 func (h *helper) run(op changesmsg.Op, query changesmsg.Query) (changesmsg.Summary, error) {
 	h.host.beforeChmod = h.base.noteTempMode
 	h.upper.beforeChmod = func(path string, l tempMode) {

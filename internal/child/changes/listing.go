@@ -9,23 +9,23 @@ type listing struct {
 	Mode uint32 `json:"mode"`
 	// Names are separated by slashes.
 	Names []byte `json:"names,omitempty"`
-	// Subdirs has the inodes of the first names, which are those of directories.
+	// Subdirs has the inodes of the subdirectories, which come first in Names, in the same order.
 	Subdirs []uint64 `json:"subdirs,omitempty"`
-	// Late is set if the host had changed the directory, and the sandbox may
-	// have seen it before that.
+	// Late is set if the directory had changed between the launch and this listing, so
+	// the sandbox may have seen other names.
 	Late bool `json:"late,omitempty"`
 }
 
 // history is what is known of one of the host's directories.
 type history struct {
-	// names are those that it held when it was listed, or nil if it never was.
+	// names are the directory's entries when it was listed, or nil if it never was.
 	names map[string]bool
 	// subdirs has the inodes of the directories among them, where those are known.
 	subdirs map[string]uint64
 	// complete is set if the sandbox cannot have seen any other name at the launch.
 	complete bool
-	// changed is set if the directory has changed since the launch, and swapped if it may
-	// have been moved here. In the second case the ctimes of its files prove nothing.
+	// changed is set if the directory has changed since the launch. swapped is set if it may be
+	// another directory that was moved here, in which case the ctimes of its files prove nothing.
 	changed, swapped bool
 }
 
@@ -81,13 +81,13 @@ func (b *base) historyOf(parent history, path string, n node, dir, upper *handle
 	return h, b.add(baseLine{Path: []byte(path), Listing: l})
 }
 
-// mayHaveSwapped reports whether n, the directory now at name, may be another than
-// the sandbox saw there. changed says that n has changed since the launch.
+// mayHaveSwapped reports whether n, the directory now at name, may have replaced the one
+// that the sandbox saw there. changed says that n has changed since the launch.
 func (h history) mayHaveSwapped(name string, n node, changed bool) bool {
 	if inode, known := h.subdirs[name]; known && !h.swapped {
 		return inode != n.inode
 	}
-	// A rename touches both a directory and its new parent.
+	// A rename changes the ctimes of both the directory and its new parent.
 	return h.swapped || changed && h.changed
 }
 
@@ -110,7 +110,7 @@ func (b *base) list(dir *handle) (*listing, error) {
 			others = append(others, entry.Name())
 		}
 	}
-	// Last, so that it shows a change that came during the listing.
+	// Stat the directory last, so that its ctime shows any change made during the listing.
 	n, err := dir.stat("")
 	l.Inode, l.Mode, l.Names = n.inode, n.Mode, []byte(strings.Join(append(subdirs, others...), "/"))
 	if b.touched(n) && !b.early {

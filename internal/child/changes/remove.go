@@ -13,7 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// batch is how many names the helper holds of one directory.
+// batch is how many names the helper reads from a directory at a time.
 const batch = 1024
 
 func serveRemoval(supervisor *ipc.Conn) error {
@@ -53,8 +53,8 @@ func (r removal) emptyRoot() error {
 }
 
 // sweep goes through a directory once. It deletes the files, and claims each
-// directory and passes it to fn. It reads a part at a time, since the workload
-// chooses how many there are.
+// subdirectory and passes it to fn. It reads in batches, since the workload controls
+// the number of entries. found reports whether there were any.
 func (r removal) sweep(path string, fn func(path string) error) (found bool, err error) {
 	dir, err := os.OpenFile(path, unix.O_NOFOLLOW|unix.O_DIRECTORY, 0)
 	if err != nil {

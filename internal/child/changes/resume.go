@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A helper may be killed between any two system calls. So it stores what it is
-// about to do first, and the next one looks at how far it came.
+// A helper may be killed between any two system calls. So it first stores what it is
+// about to do, and the next helper checks how much of that was done.
 
 // step is what an apply is about to do at one path.
 type step struct {
@@ -33,7 +33,7 @@ type tempMode struct {
 // noteTempMode stores a temporary mode before it is set, unless it is stored already.
 func (b *base) noteTempMode(path string, l tempMode) {
 	if b.upperTempModes[path] != l && b.tempModes[path] != l {
-		// It matters only after a kill, so a full disk must not stop the review.
+		// The record is needed only after a kill, so a full disk must not stop the review.
 		_ = b.add(baseLine{Path: []byte(path), TempMode: &l})
 	}
 }
@@ -50,7 +50,7 @@ func (b *base) notePlan(todo []*difference) error {
 	if err := b.add(lines...); err != nil {
 		return err
 	}
-	// On a full disk this fails where the write did not, and must not stop the apply either.
+	// Ignore the error: on a full disk the sync can fail after the write succeeded, and must not stop the apply.
 	_ = b.file.Sync()
 	return nil
 }
@@ -62,7 +62,7 @@ func (h *helper) finish() error {
 		return nil
 	}
 	if len(b.plan) > 0 {
-		// Once a change counts as applied, the host's copy may be the only one.
+		// Sync the host's files first: once a change is recorded as applied, the host's copy may be the only one.
 		top, err := h.host.openTop()
 		if err != nil {
 			return err
@@ -81,7 +81,7 @@ func (h *helper) finish() error {
 func (h *helper) resume() error {
 	h.upper.restoreModes(h.base.upperTempModes)
 	h.host.restoreModes(h.base.tempModes)
-	// The apply could reach these files only with the same right.
+	// Use the same extra permissions as the apply did, or some of its files could not be reached.
 	host := h.host
 	host.extraPerm = mayWrite
 	for _, line := range h.base.plan {
@@ -113,7 +113,7 @@ func madeDirectory(path string, n node) baseLine {
 
 // restoreModes restores the mode of each file that still has its temporary one.
 func (t tree) restoreModes(tempModes map[string]tempMode) {
-	// Innermost first, while they can still be reached.
+	// Innermost first: restoring a directory's mode may make the files in it unreachable.
 	for _, path := range slices.Backward(slices.Sorted(maps.Keys(tempModes))) {
 		l := tempModes[path]
 		// A file that has gone or been replaced since needs nothing.

@@ -15,7 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/held"
 )
 
-// These bound a helper's memory and descriptors, whatever the workload has made.
+// Limits on a helper's memory and descriptors, whatever the workload has made.
 const (
 	maxChanges = 1_000_000
 	// maxNameBytes is for the paths and link targets of all changes together.
@@ -32,7 +32,7 @@ type scanner struct {
 	unseen map[string]bool
 }
 
-// place is one directory, on both sides.
+// place is one directory, open both in the upper layer and on the host.
 type place struct {
 	path        string
 	upper, host *handle
@@ -156,7 +156,7 @@ func (s *scanner) visit(at place, name string) error {
 		return s.descend(at, name, d)
 	}
 	if !d.new.exists() && d.old.isFile() && at.host != nil && d.old.uid != uint32(os.Geteuid()) && unix.Faccessat(at.host.fd, name, unix.R_OK, 0) != nil {
-		// If this is half of a rename, the other half cannot be applied.
+		// Keep the file: if this deletion is half of a rename, the unreadable content cannot be written under the new name.
 		d.skipped = "it is another user's, and cannot be read"
 	}
 	s.findConflict(at, name, d, history{})
@@ -164,7 +164,7 @@ func (s *scanner) visit(at place, name string) error {
 	return nil
 }
 
-// agree stores that both sides have the same at d's path.
+// agree records in the base that the host and the sandbox have the same state at d's path.
 func (s *scanner) agree(at place, name string, d *difference) error {
 	if s.host.isGone() {
 		return nil
@@ -176,8 +176,8 @@ func (s *scanner) agree(at place, name string, d *difference) error {
 	return s.base.add(line)
 }
 
-// inferOriginal works out what a workspace that has gone had at name, where the sandbox
-// has n. A file of which only the existence is known is taken to have n's type.
+// inferOriginal works out what the workspace had at name, for when the workspace no longer exists.
+// n is the sandbox's file. An original of which only the existence is known is taken to have n's type.
 func (s *scanner) inferOriginal(at place, name string, n node) state {
 	path := join(at.path, name)
 	switch original := s.base.originals[path]; {
@@ -195,7 +195,8 @@ func (s *scanner) inferOriginal(at place, name string, n node) state {
 	return state{Mode: unix.S_IFREG, Size: -1}
 }
 
-// readIfAlike reads the files that cannot be told apart by their sizes.
+// readIfAlike computes the sums of d's files where their sizes cannot tell them apart from
+// each other, or from the agreed or unedited state.
 func (s *scanner) readIfAlike(at place, name string, d *difference, agreed, unedited state) (err error) {
 	alike := func(a, b state) bool { return a.isFile() && b.isFile() && a.Size == b.Size }
 	both := alike(d.new.state, d.old.state)

@@ -12,7 +12,7 @@ import (
 )
 
 // A running sandbox can change a file between the user's diff and their apply. So
-// each diff stores a sum for each flagged change that it shows.
+// each diff stores a sum for each flagged change (see flagsOf) that it shows, and apply checks the sums.
 
 func (d *difference) fingerprint() [sha256.Size]byte {
 	return sha256.Sum256(fmt.Appendf(nil, "%q %o %s", d.path, d.new.Mode, d.new.Sum))

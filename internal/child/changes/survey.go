@@ -15,7 +15,7 @@ const (
 	surveyLimit = 1_000_000
 )
 
-// survey lists the workspace's directories before the host changes them.
+// survey records the listings of the workspace's directories in the base, before the host changes them.
 func (h *helper) survey() error {
 	top, err := h.host.openTop()
 	if err != nil {
@@ -47,11 +47,12 @@ func (s *surveyor) walk(parent history, path string, dir *handle) error {
 	before := s.seen
 	if s.seen += len(own.names); before < surveyHead && s.seen >= surveyHead {
 		s.base.early = false
+		// An empty Change tells the supervisor that the launch may go on.
 		if err := s.emit(changesmsg.Change{}); err != nil {
 			return err
 		}
 	}
-	// The directory may be gone by now, and then stays unknown too.
+	// Ignore the error: if the directory has gone by now, its subdirectories stay unknown.
 	entries, _ := dir.entries()
 	for _, entry := range entries {
 		inner := join(path, entry.Name())

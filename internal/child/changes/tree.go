@@ -23,7 +23,7 @@ const (
 )
 
 const (
-	// modeBits are those of a mode that a helper may set.
+	// modeBits are the bits of a mode that a helper may set.
 	modeBits = unix.S_ISVTX | 0o777
 	// originAttr marks a file or directory that the overlay has copied from the workspace.
 	originAttr = "user.overlay.origin"
@@ -60,7 +60,7 @@ func (h *handle) close() {
 		return
 	}
 	if h.chmodded {
-		_ = unix.Fchmod(h.fd, h.restore) // The same call worked a moment ago.
+		_ = unix.Fchmod(h.fd, h.restore) // A chmod of this file succeeded when it was opened.
 	}
 	_ = h.Close()
 }
@@ -118,7 +118,7 @@ func (t tree) reopen(located int, path string, fileType uint32) (*handle, error)
 		if t.beforeChmod != nil {
 			t.beforeChmod(path, tempMode{Inode: stat.Ino, Mode: h.restore, Temp: h.restore | need})
 		}
-		// If this fails the file is somebody else's, and may be readable all the same.
+		// The chmod fails for another user's file, which may be readable all the same.
 		h.chmodded = unix.Chmod(self, h.restore|need) == nil
 	}
 	var err error
@@ -148,7 +148,7 @@ func (t tree) in(path string, fn func(dir *handle, name string) error) error {
 	return err
 }
 
-// node is what is at a name.
+// node describes the file at a name. Its zero value stands for no file.
 type node struct {
 	state
 	target       string
@@ -159,7 +159,7 @@ type node struct {
 	// stored is how many bytes of a file are not holes, at most its size.
 	stored  int64
 	isMount bool
-	// isWhiteout is set for the device 0:0.
+	// isWhiteout is set for the character device 0:0, by which the overlay marks a deletion.
 	isWhiteout bool
 }
 

@@ -25,8 +25,8 @@ func (w *worker) dialGuard() error {
 // descriptor marks an argument of a system call as a file descriptor.
 type descriptor int
 
-// orGuard returns err, unless that is EROFS. Then it asks the guard to make the same
-// system call, whose arguments are descriptors, strings and ints.
+// orGuard returns err, the result of a system call, unless err is EROFS and there is a guard.
+// Then it asks the guard to make the same call, whose arguments are descriptors, strings and ints.
 func (w *worker) orGuard(err error, number int, args ...any) error {
 	_, err = w.askGuard(err, number, args...)
 	return err
@@ -37,7 +37,7 @@ func (w *worker) askGuard(refusal error, number int, args ...any) (opened []*os.
 	if w.guard == nil || !errors.Is(refusal, unix.EROFS) {
 		return nil, refusal
 	}
-	// No string lies at 0, which is the null pointer.
+	// Memory starts with a spare byte, since offset 0 would be taken for a null pointer.
 	call := guardmsg.Call{Number: number, Memory: []byte{0}}
 	var files []*os.File
 	defer func() { ipc.CloseAll(files) }()

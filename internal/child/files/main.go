@@ -54,7 +54,7 @@ func (w *worker) serve() error {
 			return err
 		}
 		infos, err := w.do(req)
-		// After a failed write, the rest of the file may still be on its way.
+		// Exit after a failed write: the rest of the file may still arrive, and would be misread.
 		last := err != nil && req.Op == filesmsg.Write
 		if w.conn.Send(filesmsg.Reply{Infos: infos, Done: true, Failure: failureAt("", err)}) != nil || last {
 			return nil //nolint:nilerr // A supervisor that hangs up has cancelled the call.
@@ -94,7 +94,7 @@ func (w *worker) setUp() error {
 
 // enterSandbox does the part of the set-up that needs root.
 func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error) {
-	// A detached copy, from which ".." leads nowhere.
+	// Clone /proc/self/fd as a detached mount, so that ".." cannot lead to the host's /proc.
 	if w.self, err = unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC); err != nil {
 		return os.NewSyscallError("open_tree", err)
 	}
@@ -111,7 +111,7 @@ func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error)
 			return fmt.Errorf("reach the guard: %w", err)
 		}
 	}
-	// Late, so that the runtime's threads and memory exist before any limit applies.
+	// Join the cgroups last, so that the runtime's threads and memory exist before any limit applies.
 	for _, fd := range setup.Cgroups {
 		group := files.Get(fd)
 		_, err := group.WriteString("0")
@@ -122,10 +122,10 @@ func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error)
 	return nil
 }
 
-// enter takes the host's root from every thread, and moves this one into the
-// sandbox's mount namespace. The first alone would not do: the kernel protects
+// enter chroots every thread into the sandbox, and moves this thread into the
+// sandbox's mount namespace. The chroot alone would not do: the kernel protects
 // only the mount points of a thread's own namespace, so a file under a mask
-// could be replaced or removed, and the mask would fall off.
+// could be replaced or removed, which would unmount the mask.
 func enter(init string) error {
 	namespace, err := os.Open(init + "/ns/mnt")
 	if err != nil {

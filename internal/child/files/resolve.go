@@ -16,7 +16,7 @@ import (
 const (
 	// maxLinks is the kernel's own limit for one path.
 	maxLinks = 40
-	// maxDepth is the most directories that a path of MaxPath can name.
+	// maxDepth is the most directories that a path of MaxPath bytes can name.
 	maxDepth = (filesmsg.MaxPath + 1) / 2
 	none     = -1
 )
@@ -25,8 +25,8 @@ type inode struct{ device, number uint64 }
 
 func inodeOf(stat *unix.Stat_t) inode { return inode{stat.Dev, stat.Ino} }
 
-// node is a handle on a file. It is not open for reading or writing, so taking
-// one wakes no FIFO and calls no driver.
+// node is an O_PATH descriptor of a file. It is not open for reading or writing, so
+// opening one wakes no FIFO and calls no driver.
 type node struct {
 	fd   int
 	stat unix.Stat_t
@@ -94,9 +94,9 @@ func (n *node) info(path []byte) (info filesmsg.Info, err error) {
 	return info, err
 }
 
-// isKernel reports whether n lies in /proc or /sys. What those show depends on
-// who looks, and the helper has the host's network; their files have no true
-// size, and their magic links lead wherever a descriptor does.
+// isKernel reports whether n lies in /proc or /sys, which the helper refuses to read. Their
+// content depends on the reader, and the helper is in the host's network namespace; their
+// files have no true size; and their magic links lead wherever a descriptor does.
 func (n *node) isKernel() bool {
 	var filesystem unix.Statfs_t
 	return unix.Fstatfs(n.fd, &filesystem) == nil &&
@@ -122,6 +122,7 @@ type place struct {
 
 func (p *place) dir() *node { return p.dirs[len(p.dirs)-1] }
 
+// leave closes and drops all but the first depth directories.
 func (p *place) leave(depth int) {
 	for _, dir := range p.dirs[depth:] {
 		dir.close()
@@ -145,8 +146,8 @@ type lookup struct {
 }
 
 // resolve walks a path one name at a time, which lets it stay out of /proc,
-// make parents and find staging directories. It is not what keeps paths off the host: the
-// helper has no root but the sandbox's.
+// make parents and find staging directories. Paths are kept off the host not by
+// resolve, but by the helper's root directory, which is the sandbox's.
 func (w *worker) resolve(path []byte, how lookup) (*place, error) {
 	root, err := openNode(unix.AT_FDCWD, "/")
 	if err != nil {
@@ -208,7 +209,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 	return err
 }
 
-// child looks a name up, and with create makes it a directory if it is missing.
+// child opens name in the directory n. With create, it makes a directory there if name is missing.
 func (w *worker) child(n *node, name string, create bool) (*node, error) {
 	if n.isKernel() {
 		return nil, filesmsg.ErrKernel

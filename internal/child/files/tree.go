@@ -12,8 +12,8 @@ import (
 // direntBytes is how much of a directory is held at a time, at each level.
 const direntBytes = 4 << 10
 
-// eachName visits the names in a directory, as the kernel gives them. Sorting
-// them would take memory that the workload chooses.
+// eachName visits the names in a directory, in the kernel's order. Sorting them
+// would let the workload decide how much memory the helper uses.
 func (w *worker) eachName(dir *node, visit func(name string) error) error {
 	fd, err := w.reopen(dir, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
@@ -48,7 +48,7 @@ type lister struct {
 	lost error
 }
 
-// list sends full batches, and returns the last.
+// list lists the files at or beneath req.Path. It sends each full batch, and returns the last batch.
 func (w *worker) list(req filesmsg.Request) ([]filesmsg.Info, error) {
 	p, err := w.resolve(req.Path, lookup{follow: true})
 	if errors.Is(err, unix.ENOENT) {

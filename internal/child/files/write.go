@@ -51,7 +51,7 @@ func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
 	if n.kind() != filesmsg.Directory {
 		err = unix.ENOTDIR
 	} else if mode != nil && *mode != n.mode() {
-		// Only if it must, since this clears an inherited setgid bit.
+		// Change the mode only if it differs, since a chmod clears an inherited setgid bit.
 		err = unix.Fchmodat(w.self, strconv.Itoa(n.fd), uint32(*mode), 0)
 		if err = w.orGuard(err, unix.SYS_FCHMOD, descriptor(n.fd), int(*mode)); err == nil {
 			err = unix.Fstat(n.fd, &n.stat)
@@ -71,7 +71,7 @@ func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
 	return *mode
 }
 
-// replace makes the whole file or link under its temporary name, and renames it.
+// replace makes the whole file or link under the name req.Temp, and renames it into place.
 func (w *worker) replace(p *place, req filesmsg.Request) (written *node, err error) {
 	if p.file != nil {
 		if err := w.checkReplaceable(p); err != nil {
@@ -115,7 +115,7 @@ func (w *worker) checkReplaceable(p *place) error {
 	}
 	var filesystem unix.Statfs_t
 	if unix.Fstatfs(old.fd, &filesystem) == nil && filesystem.Flags&unix.ST_RDONLY != 0 {
-		// A file that the guard holds is such a mount too.
+		// A file that the guard holds is a read-only mount too, but can be replaced, so ask the guard.
 		return w.orGuard(unix.EROFS, unix.SYS_FACCESSAT2, descriptor(p.dir().fd), p.name, unix.F_OK, unix.AT_SYMLINK_NOFOLLOW)
 	}
 	return filesmsg.ErrMountPoint
@@ -149,9 +149,9 @@ func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request) error {
 	mode := defaultFileMode
 	if old != nil {
 		mode = old.mode()
-		// The old mode was meant for the old group. The user may not be allowed to set it.
+		// Keep the old group, which the old mode was meant for. It fails unless the user is a member.
 		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
-		// A crash of the host must not lose both the old content and the new.
+		// Sync before the rename, so that a crash of the host cannot lose both the old content and the new.
 		if err := file.Sync(); err != nil {
 			return err
 		}

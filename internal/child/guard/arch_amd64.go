@@ -2,7 +2,7 @@ package guard
 
 import "golang.org/x/sys/unix"
 
-// dispatchOlder makes the calls that only amd64 still has.
+// dispatchOlder emulates the legacy system calls, such as open and mkdir, that amd64 has and arm64 lacks.
 func (c *call) dispatchOlder(number int, a [6]uint64) error {
 	first, second := at(cwd, a[0]), at(cwd, a[1])
 	fromTimeval := func(t unix.Timeval) unix.Timespec { return unix.Timespec{Sec: t.Sec, Nsec: t.Usec * 1000} }
@@ -40,6 +40,6 @@ func (c *call) dispatchOlder(number int, a [6]uint64) error {
 	case unix.SYS_FUTIMESAT:
 		return setTimes(c, byPathOrDescriptor(a[0], a[1], 0), a[2], fromTimeval)
 	}
-	// The filter also sends forbidden calls, none of which may go on.
+	// Refuse any other call: the filter also traps forbidden calls, which must never reach the kernel.
 	return unix.EPERM
 }

@@ -32,7 +32,7 @@ func byPathOrDescriptor(dir, address, flags uint64) fileArg {
 	return s
 }
 
-// locateFile returns the place of a file that exists.
+// locateFile resolves a file argument. It fails with ENOENT if the file does not exist.
 func (c *call) locateFile(s fileArg) (p *place, err error) {
 	if s.flags&^(unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH) != 0 || s.isDescriptor && s.dir < 0 {
 		return nil, trapped.ErrPass
@@ -86,8 +86,8 @@ func (c *call) openForChange(p *place, right uint32, unshare bool) (int, error) 
 	return s.FD, nil
 }
 
-// holdsObeyedFiles reports whether p is a directory of obeyed files. The workload may not close
-// such a directory to the host.
+// holdsObeyedFiles reports whether p is a directory of obeyed files. The workload may not make
+// such a directory unreadable to the host's tools.
 func (g *Guard) holdsObeyedFiles(p *place) bool {
 	return p.isDir() && p.path != p.tree.Target && (g.rules.Leads(p.path, g.rules.StateOf(p.tree, p.path)) || p.tree.HooksOwner(p.path) != "")
 }
@@ -170,7 +170,8 @@ func (c *call) chown(s fileArg, uid, gid int) error {
 	return unix.Fchownat(fd, "", uid, gid, unix.AT_EMPTY_PATH)
 }
 
-// setTimes serves the calls that take two times of some type, or none for the present.
+// setTimes emulates the utime family of calls. address points to two times of type T, or is 0
+// for the current time.
 func setTimes[T any](c *call, s fileArg, address uint64, convert func(T) unix.Timespec) error {
 	p, err := c.locateFile(s)
 	if err != nil {

@@ -13,7 +13,7 @@ type call struct {
 	guard *Guard
 	// opened is the descriptor that the call returns, if any.
 	opened *opened
-	// places are the names that the call has looked up.
+	// places are the paths that the call has resolved.
 	places []*place
 	// locked are the directories that the call has locked against other sandboxes' guards.
 	locked []string

@@ -89,9 +89,9 @@ func (c *call) dispatch(number int, a [6]uint64) error {
 // filter refuses those bits, but does not see a file helper's calls.
 func mode(argument uint64) uint32 { return uint32(argument & 0xffff &^ (unix.S_ISUID | unix.S_ISGID)) }
 
-// asRoot tries fn again for a command that is root in its user namespace. Such a command may use
-// its own files whatever their modes, and the guard may not, so the guard adds the owner's
-// permissions until fn returns.
+// asRoot retries fn for a command that is root in its user namespace. Such a command may use
+// its own files whatever their modes, but the guard has no such capability. So the guard adds
+// the owner's permissions to the call's files and their directories until fn returns.
 func (c *call) asRoot(fn func() error) error {
 	if !c.isOwner() {
 		return unix.EACCES
@@ -127,7 +127,8 @@ func (c *call) isOwner() bool {
 	if !c.guard.config.Root || c.TID == 0 {
 		return true
 	}
-	const forFiles = 3
-	uid, err := c.Status("Uid", forFiles, 10)
+	// The fourth column of the Uid line is the filesystem uid.
+	const fsuidColumn = 3
+	uid, err := c.Status("Uid", fsuidColumn, 10)
 	return err == nil && uid == int(c.guard.uid)
 }

@@ -23,8 +23,9 @@ const (
 	lockTimeout = 2 * time.Second
 )
 
-// lockGitDir locks p's directory if p is named like a part of a repository. Without the lock, the
-// guards of two sandboxes could each allow half of a repository.
+// lockGitDir locks the would-be git directory of p, if p is named like a part of a repository.
+// Without the lock, two sandboxes' guards could each allow a name that is harmless alone, and
+// together make a repository with a hook or config that neither has checked.
 func (c *call) lockGitDir(p *place) error {
 	dir := fileops.Parent(p.path)
 	if obeyed.Fold(path.Base(dir)) == "hooks" && trees.IsHookName(p.name) {
@@ -48,8 +49,8 @@ func (c *call) lockGitDir(p *place) error {
 	return unix.EBUSY
 }
 
-// checkNewName refuses a new objects or refs that would make a repository of a directory which
-// already holds a hook, or a config that is not harmless.
+// checkNewName refuses a new entry named objects or refs if it would turn into a repository a
+// directory that already holds a hook, or a config that is not harmless.
 func (g *Guard) checkNewName(p *place) error {
 	other, completes := map[string]string{"objects": "refs", "refs": "objects"}[obeyed.Fold(p.name)]
 	dir := fileops.Parent(p.path)
@@ -105,7 +106,7 @@ func (g *Guard) writeIfHarmless(p *place, s *fileops.Handle) (bool, error) {
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return false, nil
 	}
-	// The host's own changes are not overwritten with an older copy.
+	// If the host has changed the file since the override was made, do not overwrite that change.
 	if p.override != nil && p.override.origin != held.OriginOf(&p.host) {
 		return false, nil
 	}
@@ -140,9 +141,9 @@ func (g *Guard) writeChecked(dir int, name string, like *fileops.Handle, text st
 	return err
 }
 
-// alternatesForHost rewrites the alternates file of a clone of the workspace's own repository. Git
-// writes the path at which the sandbox has the host's objects. The result has a path that leads to
-// them on the host too. It reports false for any other rename.
+// alternatesForHost returns new text for from, if the rename installs the alternates file of a
+// clone of the workspace's own repository. Git has written the sandbox's private path to the host's
+// objects; the new text has a path that works on the host too. It reports false for any other rename.
 func (g *Guard) alternatesForHost(from, to *place) (string, bool) {
 	const borrowed = ownGitDirs + "/objects/0\n"
 	t := to.tree

@@ -2,16 +2,16 @@
 // run or follow, such as git hooks), and from reading the secrets that lie among the host's files.
 // It runs in a sandbox's init, as the workload's user.
 //
-// The workload has the host's directories read-only. A seccomp filter sends the guard each call
-// that could change a file, and the guard makes that call itself, in a second mount namespace
-// where they are writable. It reads each path once, so nothing can change between its check and
-// its act; and a call that it passes on can only fail.
+// The host's directories are mounted read-only for the workload. A seccomp filter sends the guard
+// each call that could change a file, and the guard makes that call itself, in a second mount
+// namespace where they are writable. It reads each path from the caller's memory once, so the path
+// cannot change between check and use. A call passed on to the kernel meets the read-only mounts.
 //
 // A write to an obeyed file is held: it goes to a change set instead, and the supervisor mounts
 // that copy over the name, in the workload's namespace alone.
 //
 // Reads are not trapped. Fanotify asks the guard about the first file that is opened in each
-// directory, and about all in a directory that holds a secret.
+// directory, and about every open in a directory that holds a secret.
 package guard
 
 import (
@@ -34,7 +34,7 @@ import (
 
 // Guard serves one sandbox.
 type Guard struct {
-	// Forbids says which of the trapped calls are to fail with EPERM. It must be set before Start.
+	// Forbids reports whether a trapped call is to fail with EPERM. It must be set before Start.
 	Forbids func(tid, number int, args [6]uint64) bool
 
 	config   guardmsg.Config
@@ -52,7 +52,7 @@ type Guard struct {
 	// that have yet to drop their other capabilities.
 	dropped chan struct{}
 	tracers sync.WaitGroup
-	// needsReconciling says, without mu, that there are overrides or hidden paths.
+	// needsReconciling says that there are overrides or hidden paths. It is read without mu.
 	needsReconciling atomic.Bool
 
 	// mu makes the guard do one thing at a time, and protects the fields below.

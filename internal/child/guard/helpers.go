@@ -47,7 +47,7 @@ func (g *Guard) serveHelper(fd int) {
 }
 
 // answerHelper makes one call for a file helper. It holds mu until the answer is sent, so that
-// reconciling never finds a newly opened file without its writer.
+// reconciling cannot run before the helper has been sent a newly opened file.
 func (c *call) answerHelper(conn *ipc.Conn, request guardmsg.Call) error {
 	c.guard.mu.Lock()
 	defer c.guard.mu.Unlock()

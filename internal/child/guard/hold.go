@@ -23,7 +23,7 @@ func (g *Guard) isObeyed(p *place, fileType uint32) bool {
 	return s.Holds() || fileType == unix.S_IFLNK && g.rules.Leads(p.path, s)
 }
 
-// holdNew is hold for a name that the workload adds to a directory. It checks the right to do so.
+// holdNew is hold for a new name. It first checks that the workload may write to the directory.
 func (g *Guard) holdNew(p *place, create fileops.CreateFunc) error {
 	if err := p.mayChangeNames(); err != nil {
 		return err
@@ -54,7 +54,7 @@ func (g *Guard) hold(p *place, create fileops.CreateFunc) error {
 	return err
 }
 
-// storeAt creates a file in the change set, and returns the override of its place.
+// storeAt creates a file in the change set, and returns p's override, which it adds if there is none.
 func (g *Guard) storeAt(p *place, create fileops.CreateFunc) (*override, error) {
 	e, err := g.overrideFor(p)
 	if err == nil {
@@ -132,6 +132,7 @@ func (g *Guard) holdDeletion(p *place) error {
 		g.dropOverride(p.override)
 		return nil
 	}
+	// The change set records a deletion as the character device 0:0.
 	if _, err := g.storeAt(p, func(dir int, name string) error { return unix.Mknodat(dir, name, unix.S_IFCHR, 0) }); err != nil {
 		return err
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/cordon/cordon/internal/model/guardmsg"
 )
 
-// mayOpen decides whether the workload may open a file of the host's that no mount of the guard's
-// covered. It also covers the secrets that it finds nearby.
+// mayOpen reports whether the workload may open the host's file fd, which the guard has not covered
+// with a mount. It also covers the secrets that it finds nearby.
 func (g *Guard) mayOpen(fd int) bool {
 	name, err := g.proc.PathOfOwn(fd)
 	stat, statErr := fileops.Stat(fd, "")
@@ -22,7 +22,7 @@ func (g *Guard) mayOpen(fd int) bool {
 		return false
 	}
 	if err != nil {
-		// Its path is longer than any that is hidden.
+		// Allow a path that is too long to read, since no hidden path is that long.
 		return errors.Is(err, unix.ENAMETOOLONG)
 	}
 	if stat.Nlink == 0 {
@@ -38,7 +38,7 @@ func (g *Guard) mayOpen(fd int) bool {
 	}
 	isGitDir := t.Workspace && t.IsGitDir(dir)
 	if isGitDir {
-		// Git opens HEAD first, and so finds the config covered.
+		// Git opens HEAD before the config, so the config is covered by the time git reads it.
 		g.coverGitDir(dir)
 	} else if t.Workspace && fileops.Exists(dir+"/.git/config") {
 		g.coverGitDir(dir + "/.git")
@@ -46,7 +46,8 @@ func (g *Guard) mayOpen(fd int) bool {
 	if isGitDir || t.Workspace && (t.HooksOwner(dir) != "" || t.IsGitLog(name)) || g.mayHoldKey(t, name) {
 		err := g.coverSecretsAt(name)
 		e := g.overrides[name]
-		// The host may have replaced the file since, with one that has no secret.
+		// coverSecretsAt checked the file now at name. If fd has been unlinked, that was another
+		// file, and fd may still hold a secret.
 		isChecked := stat.Nlink > 0 || g.isPlain(&stat) || !g.mayHoldKey(t, name) && !strings.HasPrefix(name, dir+"/config")
 		return err == nil && (e == nil || !e.hasSecrets) && isChecked
 	}

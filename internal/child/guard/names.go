@@ -14,7 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 )
 
-// locateNew returns a place for a new file that is no directory.
+// locateNew resolves the path of a new file that is not a directory. It fails if the name exists.
 func (c *call) locateNew(n pathArg) (*place, error) {
 	p, err := c.locate(n, forName)
 	switch {
@@ -41,7 +41,7 @@ func (g *Guard) add(p *place, fileType uint32, create fileops.CreateFunc) error 
 
 func (c *call) mkdir(n pathArg, mode uint32) error {
 	p, err := c.locate(n, forName)
-	// Most calls find the directory there, and need no umask.
+	// Read the umask only for a new directory: most calls find that it exists already.
 	if err == nil && p.fileType() == 0 {
 		err = c.takeUmask()
 	}

@@ -17,7 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/process/mounts"
 )
 
-// ownBytes bounds the guard's own files, which are the copies that it shows without secrets.
+// ownBytes is the size of the guard's tmpfs, which holds the redacted copies of files with secrets.
 const ownBytes = 64 << 20
 
 const maxMountTable = 64 << 20
@@ -59,7 +59,8 @@ func enterWorkloadNamespace() (root int, err error) {
 	return unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 }
 
-// prepareMounts makes the guarded trees read-only in the workload's namespace, and has opens there reported.
+// prepareMounts makes the guarded trees read-only in the workload's namespace, and has fanotify
+// report the opens in trees that may hold secrets.
 func (g *Guard) prepareMounts() (err error) {
 	const table = "/proc/thread-self/mountinfo"
 	if g.mountTable, err = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
@@ -85,28 +86,30 @@ func (g *Guard) prepareMounts() (err error) {
 	return nil
 }
 
-// prepareMount has the opens on a tree's mount reported, and gives any other mount
-// back the access that it had. fields are its line of the mount table.
+// prepareMount has fanotify report the opens on a mount that may hold secrets. It also makes an
+// unguarded mount beneath a guarded tree writable again, if it was before. fields are the mount's
+// line in the mount table.
 func (g *Guard) prepareMount(fields []string) error {
 	id, _ := strconv.ParseUint(fields[0], 10, 64)
 	target := mounts.Unescape(fields[4])
 	t := g.trees.Of(target)
 	if t != nil && g.opens != nil && g.mayHoldSecrets(t) && !g.hidden.Contains(target) {
 		err := fanevents.Mark(g.opens, unix.FAN_MARK_ADD|unix.FAN_MARK_MOUNT|unix.FAN_MARK_DONT_FOLLOW, unix.FAN_OPEN_PERM, target)
-		// A mount beneath the tree may be covered, closed to root, or the kernel's own.
+		// Only the tree's own mount must succeed: a submount may be covered, inaccessible to root, or a kernel filesystem.
 		if err != nil && target == t.Target {
 			return fmt.Errorf("watch %s: %w", target, err)
 		}
 	}
 	isBeneathGuarded := slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded && fileops.Within(t.Target, target) })
 	if isBeneathGuarded && (t == nil || !t.Guarded) && strings.HasPrefix(fields[5], "rw") {
-		// It fails for a copy that another mount covers.
+		// It fails if another mount covers this one, which is then unreachable anyway.
 		_ = setReadOnly(target, id, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}, 0)
 	}
 	return nil
 }
 
-// setReadOnly changes the mount at target, if id is 0 or that mount's.
+// setReadOnly sets or clears the read-only flag of the mount at target. Unless id is 0, it fails
+// with ESTALE if that mount has another id.
 func setReadOnly(target string, id uint64, change unix.MountAttr, flags uint) error {
 	fd, err := fileops.OpenPath(unix.AT_FDCWD, target, unix.O_NOFOLLOW)
 	if err != nil {

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// maxTries is how often an open starts again because the host has changed the name meanwhile.
+	// maxTries is how many times an open is tried if the host keeps replacing the file meanwhile.
 	maxTries = 8
 	// maxOwnLinks bounds the files whose links are counted. Any others are copied when written.
 	maxOwnLinks = 1 << 20
@@ -106,8 +106,8 @@ const ownership = 0
 
 // writableFile returns the file to change in place of the one at p. For an obeyed file that is a
 // held copy. For a file with hard links that the workload did not make, it is a copy that replaces
-// the file at p. right is checked before any copy is made. empty says that the content is about to
-// be dropped.
+// the file at p. right is the access that is checked before any copy is made. empty says that the
+// file is about to be truncated, so a copy needs no content.
 func (c *call) writableFile(p *place, right uint32, empty bool) (*fileops.Handle, error) {
 	g := c.guard
 	if err := g.scrubGitLog(p); err != nil {

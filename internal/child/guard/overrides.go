@@ -36,7 +36,7 @@ type override struct {
 	path string
 	// changes is the change set of the tree.
 	changes *changeset.Set
-	// dir is a descriptor of the directory, by which the override follows the host's renames.
+	// dir is a descriptor of the parent directory, by which the override follows the host's renames.
 	dir  int
 	kind kind
 	// source is the file that is shown, and fileType its type. Both are empty for kindDeleted.
@@ -56,11 +56,12 @@ type override struct {
 	// beingWritten is the original of the held copy, while that is still open for writing. See
 	// followWriters.
 	beingWritten *fileops.Handle
-	// stub is the empty file that the mount stands on, if the host has no file.
+	// stub is the empty file that serves as the mount point, if the host has no file.
 	stub *os.File
 }
 
-// overrideFor returns the override of p, or a new one for addOverride.
+// overrideFor returns the override of p. If there is none it returns a new one, which the caller
+// must pass to addOverride.
 func (g *Guard) overrideFor(p *place) (*override, error) {
 	if p.override != nil {
 		return p.override, nil

@@ -14,10 +14,10 @@ import (
 )
 
 const (
-	// reconcileEvery is how soon the guard notices what no event tells it: that the host
-	// has edited or moved a file beneath a mount, or that the workload has closed one.
+	// reconcileEvery is how often the guard polls for changes that raise no event: the host
+	// editing or moving a file beneath a mount, or the workload closing one.
 	reconcileEvery = 200 * time.Millisecond
-	// restFactor is how many times as long as a round took the guard rests after it.
+	// After a round, the guard sleeps restFactor times as long as the round took, up to a second.
 	restFactor = 10
 )
 
@@ -56,7 +56,7 @@ func (g *Guard) startReconciling() {
 	}()
 }
 
-// reconcileAll is one round over the hidden paths and the overrides. What fails is left to the
+// reconcileAll reconciles each hidden path and override once. What fails is left to the
 // next round. isUrgent says that a command is waiting.
 func (g *Guard) reconcileAll(isUrgent bool) {
 	g.coverHidden()
@@ -101,8 +101,8 @@ func (g *Guard) reconcileHeld(p *place, isUrgent bool) error {
 			return err
 		}
 	}
-	// A stub that the host has removed is made again only when a command is waiting. Sooner,
-	// it would be in the way of git stash pop or rm -r.
+	// A stub that the host has removed is made again only when a command is waiting. If it came
+	// back sooner, it would get in the way of the host's git stash pop or rm -r.
 	if g.view.Shows(e.path, e.source) || fileops.Type(&p.host) == unix.S_IFDIR || p.host.Mode == 0 && !isUrgent {
 		return nil
 	}
@@ -128,7 +128,7 @@ func (g *Guard) compareWithHost(p *place) (bool, error) {
 		return false, nil
 	}
 	if e.isDirty && fileops.Type(&p.host) == unix.S_IFREG {
-		// This changes nothing, but sends an inotify event to those who watch the directory.
+		// A chmod to the same mode sends an inotify event to programs that watch the directory.
 		_ = unix.Fchmodat(p.dir, p.name, uint32(p.host.Mode)&^unix.S_IFMT, 0)
 	}
 	wasSame := e.isSame && !e.isDirty
@@ -138,7 +138,7 @@ func (g *Guard) compareWithHost(p *place) (bool, error) {
 		return g.writeIfHarmless(p, s)
 	}
 	if e.hasSecrets {
-		// The copy replaces the mount, so that the secrets show at no moment.
+		// Mount a redacted copy in place of the held file. Unmounting first would expose the secrets.
 		e.changes.Remove(e.relative())
 		e.kind, e.source = kindRedacted, ""
 		return true, g.reconcileRedacted(p)

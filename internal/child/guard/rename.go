@@ -141,13 +141,14 @@ func (c *call) moveDirectory(from, to *place, flags int) error {
 	if g.haveSameRules(from, to) && len(g.overridesIn(to.path)) == 0 {
 		err := g.checkNewName(to)
 		if err == nil {
-			// With the slash, the kernel insists that it is still a directory.
+			// The trailing slash makes the rename fail if the source is no longer a directory.
 			err = unix.Renameat2(from.dir, from.name+"/", to.dir, to.name, uint(flags)) //nolint:gosec // It is 0 or 1.
 		}
 		if err != nil {
 			return err
 		}
-		// The rules cache no search among packages, whose directories are renamed by the thousand.
+		// Keep the cache for a rename among installed packages: the rules never search there, and
+		// package managers rename directories by the thousand.
 		if !g.rules.StateOf(to.tree, to.path).Packaged() {
 			g.rules.Forget()
 		}

@@ -41,7 +41,7 @@ func (p *place) isDir() bool { return p.fileType() == unix.S_IFDIR }
 
 func (p *place) gitRole() trees.GitRole { return p.tree.GitRole(p.path) }
 
-// given returns the last name as the caller wrote it, for the kernel to judge.
+// given returns the last name with the caller's trailing slash, if any, so that the kernel checks it.
 func (p *place) given() string {
 	if p.slash {
 		return p.name + "/"
@@ -88,7 +88,7 @@ func (c *call) locateText(dir int, name string, how lookup) (p *place, err error
 			return nil, err
 		}
 	}
-	// Most paths have no link in them, which one call of the kernel's can tell.
+	// Try the fast path first: most paths have no symbolic link, which a single openat2 confirms.
 	if !strings.Contains(name, "..") && !strings.HasSuffix(trimmed, "/.") {
 		p, err = c.locatePlain(path.Join(base, trimmed), how)
 	}
@@ -130,8 +130,8 @@ func (c *call) locatePlain(whole string, how lookup) (*place, error) {
 	return nil, trapped.ErrPass
 }
 
-// walk follows a path as the workload's kernel would, and returns one with no link in
-// it. Its result is only a proposal: placeAt follows no link.
+// walk resolves a path as the kernel would for the workload, and returns one with no link in
+// it. A race here is harmless, since placeAt opens the result without following links.
 func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) {
 	g := c.guard
 	for links := 0; rest != ""; {
@@ -152,7 +152,8 @@ func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) 
 		case err == nil && links > fileops.MaxLinks:
 			err = unix.ELOOP
 		}
-		// If the call were passed on and a mkdir came first, it would fail with EROFS instead.
+		// In a guarded tree, return the error. If the call were passed on, and a mkdir made the
+		// missing directory meanwhile, the call would fail with EROFS.
 		if err != nil && g.trees.Guarded(dir) != nil {
 			return "", err
 		} else if err != nil {
@@ -168,11 +169,11 @@ func (c *call) walk(dir, rest string, follow bool, slash *bool) (string, error) 
 	return dir, nil
 }
 
-// linkAt returns the target of a link as the workload sees it, or EINVAL for another
-// file. wantDir says that the path goes on.
+// linkAt returns the target of a link as the workload sees it, or EINVAL for a file that is
+// not a link. wantDir says that more names follow in the path.
 func (c *call) linkAt(name string, wantDir bool) (string, error) {
 	if fd, isOwn := c.OwnDescriptor(name); isOwn {
-		// The kernel can open again what the guard has opened.
+		// A descriptor that the guard opened is on a writable mount, so the kernel can reopen it itself.
 		if !wantDir && c.IsWritable(fd) {
 			return "", trapped.ErrPass
 		}
@@ -222,7 +223,7 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 		return nil, err
 	}
 	if isFixed {
-		// It counts as one even after the host has replaced the file, which removes the mount.
+		// Treat it as a mount point even after the host has replaced the file, which removes the mount.
 		p.host.Attributes |= unix.STATX_ATTR_MOUNT_ROOT
 	} else if err := g.coverSecrets(p); err != nil {
 		return nil, err

@@ -21,7 +21,8 @@ const maxPlainFiles = 1 << 16
 // mayHoldSecrets reports whether the opens in a tree must be watched.
 func (g *Guard) mayHoldSecrets(t *trees.Tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
 
-// coverHidden covers each hidden path whose file the host has replaced.
+// coverHidden mounts an empty file or directory over each hidden path whose mount is missing,
+// as it is after the host has replaced the file.
 func (g *Guard) coverHidden() {
 	for _, name := range g.config.Hidden {
 		host, err := fileops.Stat(unix.AT_FDCWD, name)
@@ -47,7 +48,7 @@ func (g *Guard) coverHidden() {
 func (g *Guard) noteSecret(stat *unix.Statx_t) {
 	g.secretFiles[guardmsg.IDOf(stat)] = true
 	if stat.Nlink > 1 && !g.secretsHaveLinks && g.opens != nil {
-		// Its other names may lie in directories that are no longer asked about.
+		// Drop the ignore marks: the file's other hard links may lie in directories whose opens are ignored.
 		g.secretsHaveLinks = true
 		_ = fanevents.Mark(g.opens, unix.FAN_MARK_FLUSH, 0, "")
 	}
@@ -128,7 +129,7 @@ func (g *Guard) coverSecrets(p *place) error {
 	return g.showRedacted(p)
 }
 
-// mayHoldToken reports whether a file is one of a repository's in which a remote's login ends up.
+// mayHoldToken reports whether a file is a git config, hook or log, which may hold a remote's login.
 func (g *Guard) mayHoldToken(p *place) bool {
 	role := p.gitRole()
 	return role == trees.GitConfig || role == trees.GitHook || p.tree.IsGitLog(p.path)
@@ -179,7 +180,7 @@ func (g *Guard) showRedacted(p *place) error {
 	case err == nil:
 		redacted, err = g.redact(p, text)
 	case errors.Is(err, unix.EFBIG) && !g.mayHoldKey(p.tree, p.path) && p.gitRole() != trees.GitConfig:
-		// Git needs a long log, or a hook that is a program, whole.
+		// Show a large log or hook unredacted, since git needs all of it.
 		text, err = "", nil
 	case errors.Is(err, unix.EFBIG):
 		// Too large to search, so it is shown as empty.

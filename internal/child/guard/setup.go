@@ -25,10 +25,10 @@ import (
 )
 
 // Prepare gives the calling thread a mount namespace of its own, in which the guarded
-// trees are read-only. That thread is to start the commands. The caller is still
-// root, has built the root filesystem, and calls Start once it has become user.
+// trees are read-only. That thread is to start the commands. Call Prepare as root, after
+// building the root filesystem, and call Start after switching to user.
 func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Guard, error) {
-	// From here on the runtime starts no thread from this one, whose namespace it would share.
+	// The runtime clones no thread from a locked one, so no other thread inherits the workload's namespace.
 	runtime.LockOSThread()
 	g := newGuard(config, user)
 	supervisor, err := g.takeFiles(files)
@@ -88,8 +88,8 @@ func (g *Guard) takeFiles(files ipc.Files) (*ipc.Conn, error) {
 }
 
 // startTracer runs fn, once init has given up root, on a thread that keeps CAP_SYS_PTRACE.
-// Without it, the guard could not read the arguments of a process that has closed itself
-// to debuggers. It reaches no process outside the sandbox's pid namespace.
+// Without that capability, the guard could not read the arguments of a non-dumpable
+// process. The thread can reach no process outside the sandbox's pid namespace.
 func (g *Guard) startTracer(fn func()) (tid int, err error) {
 	ready := make(chan struct{})
 	g.tracers.Add(1)
@@ -114,7 +114,7 @@ func (g *Guard) guardsWrites() bool {
 	return slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded })
 }
 
-// ErrNoListener is why Start fails where the kernel lets nobody listen to a filter.
+// ErrNoListener is Start's error if the kernel refuses a seccomp filter with a listener.
 var ErrNoListener = errors.New("the kernel cannot send system calls to a guard")
 
 // Start puts the calling thread, and so every command, under the guard's filter. It returns once
@@ -141,7 +141,8 @@ func (g *Guard) Start(filter []byte) error {
 	return g.inOwnNamespace(g.coverKnownSecrets)
 }
 
-// inOwnNamespace runs fn under mu, on a thread that is in the guard's mount namespace.
+// inOwnNamespace runs fn under mu, on a thread that is in the guard's mount namespace. A new
+// goroutine is enough, since only the locked thread that called Prepare has left that namespace.
 func (g *Guard) inOwnNamespace(fn func() error) error {
 	done := make(chan error)
 	go func() {

@@ -42,7 +42,7 @@ func (c *call) respond(trap *notify.Call, err error) {
 	listener, result := c.guard.listener, 0
 	if err == nil && c.opened != nil {
 		result, err = listener.AddFile(trap, c.opened.fd, c.opened.flags)
-		// Closed before the call ends, or a program could not be run right after it is written.
+		// Close the guard's copy before answering, or running a program just after writing it could fail with ETXTBSY.
 		c.opened.close()
 	}
 	switch {

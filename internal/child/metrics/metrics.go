@@ -19,7 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/process/reexec"
 )
 
-// These bound what anybody who can reach the port costs the host.
+// Limits on what an unauthenticated client can consume.
 const (
 	maxConnections = 32
 	maxHeaderBytes = 8 << 10
@@ -61,14 +61,14 @@ func run(supervisor *ipc.Conn) error {
 	return <-failed
 }
 
-// handler serves the latest snapshot, and asks for another when that one is stale.
+// handler serves the latest snapshot, and asks the supervisor for another when that one has expired.
 type handler struct {
 	supervisor *ipc.Conn
 	snapshots  chan metricsmsg.Snapshot
 
-	mu    sync.Mutex
-	page  page
-	stale time.Time
+	mu      sync.Mutex
+	page    page
+	expires time.Time
 }
 
 // receive reads snapshots until the supervisor has gone. It also reads between requests,
@@ -96,12 +96,12 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 func (h *handler) current() (page, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if time.Now().After(h.stale) {
+	if time.Now().After(h.expires) {
 		if err := h.supervisor.Send(metricsmsg.Request{}); err != nil {
 			return nil, err
 		}
 		h.page = format(<-h.snapshots)
-		h.stale = time.Now().Add(metricsmsg.Interval)
+		h.expires = time.Now().Add(metricsmsg.Interval)
 	}
 	return h.page, nil
 }

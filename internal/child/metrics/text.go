@@ -11,11 +11,11 @@ import (
 	"github.com/cordon/cordon/internal/model/metricsmsg"
 )
 
-// contentType is that of Prometheus' text format. It is written here because the
-// client library initialises itself at every start, whether or not metrics are on.
+// contentType is the media type of Prometheus' text format. This file writes the format by hand,
+// because the client library initialises itself at every start, whether or not metrics are on.
 const contentType = "text/plain; version=0.0.4; charset=utf-8"
 
-// page is a response in that format.
+// page is a response body in Prometheus' text format.
 type page []byte
 
 // series maps a sample's labels, as made by label, to its value.
@@ -24,8 +24,8 @@ type series map[string]float64
 // label formats a label. The values come from a fixed set, whose Go quoting is also Prometheus'.
 func label(name, value string) string { return name + "=" + strconv.Quote(value) }
 
-// counts labels each count with its key. The keys that alerts watch start at zero, so
-// that their first occurrence shows as an increase.
+// counts returns a series with a sample for each key, which is the value of the label name. The
+// watched keys are reported even at zero, so that an alert sees their first occurrence as an increase.
 func counts[Key ~string](name string, counted map[Key]uint64, watched ...Key) series {
 	s := series{}
 	for _, key := range slices.AppendSeq(watched, maps.Keys(counted)) {

@@ -53,7 +53,7 @@ func (l Listener) WakeSynchronously() {
 }
 
 // Receive waits for a call. It fails with ENOENT if the caller was interrupted, and with EINTR
-// if this thread was. It does not try again, since a thread that has polled must not block.
+// if this thread was. It does not retry, since a retry could block a caller's poll loop.
 func (l Listener) Receive() (c Call, err error) {
 	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&c))); errno != 0 {
 		return c, errno
@@ -82,8 +82,8 @@ func (l Listener) send(r response) {
 // AddFile gives the caller a copy of fd, and returns the copy's number. The call goes on
 // waiting. Of openFlags only O_CLOEXEC counts.
 func (l Listener) AddFile(c *Call, fd, openFlags int) (int, error) {
-	// The two threads wake each other, and the kernel would send each to an idle
-	// processor. On a virtual machine that took 45 µs, against 10 for staying on this one.
+	// Pin both threads to this processor meanwhile. They wake each other, and the kernel would
+	// move each to an idle processor: on a virtual machine that took 45 µs instead of 10.
 	var cpu uint32
 	var here unix.CPUSet
 	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0)
@@ -98,7 +98,7 @@ func (l Listener) AddFile(c *Call, fd, openFlags int) (int, error) {
 	return l.ioctl(unix.SECCOMP_IOCTL_NOTIF_ADDFD, unsafe.Pointer(&add))
 }
 
-// ioctl tries again after a signal.
+// ioctl makes an ioctl on the listener, and retries on EINTR.
 func (l Listener) ioctl(request uintptr, argument unsafe.Pointer) (int, error) {
 	for {
 		result, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), request, uintptr(argument))

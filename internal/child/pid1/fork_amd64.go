@@ -1,6 +1,7 @@
 package pid1
 
-// cloneAndRun returns the child's pid, or a negative error number. The child touches
+// cloneAndRun forks a child that makes count system calls, and writes report to the descriptor
+// failures if one fails. It returns the child's pid, or a negative error number. The child touches
 // no memory but calls, what they point to, and report: not even a stack.
 //
 //go:noescape

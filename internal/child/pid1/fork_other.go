@@ -9,7 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// cloneAndRun returns the child's pid, or a negative error number.
+// cloneAndRun forks a child that makes count system calls, and writes report to the descriptor
+// failures if one fails. It returns the child's pid, or a negative error number.
 //
 //go:nosplit
 //go:norace

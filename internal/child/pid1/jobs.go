@@ -13,15 +13,15 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// jobs are the commands as init knows them. Nothing here waits for the
-// supervisor, which may be away for any time.
+// jobs tracks the commands that init has started. No method waits for the
+// supervisor, which may be down for any length of time.
 type jobs struct {
 	// wakeFD is an eventfd that wakes the main thread when there is more to reap or to report.
 	wakeFD int
 	// beforeExit runs before a command is reported to have ended.
 	beforeExit func()
-	// listener is the seccomp listener that gets the calls in forbidden. It is -1 if the guard
-	// gets them, or nobody does.
+	// listener is the seccomp listener that receives the system calls in forbidden. It is -1 if
+	// the guard receives them, or if there is no listener.
 	listener  int
 	forbidden refusal.List
 	// Only the main thread uses these. starting are the jobs that have yet to reach their exec.
@@ -43,7 +43,7 @@ type jobs struct {
 type job struct {
 	id  uint64
 	pid int
-	// child is nil once the outcome of the start is known.
+	// child is nil once the command has reached its exec or failed to.
 	child *child
 	// start and exit are the two reports, each with a Kind once it is known.
 	start, exit initmsg.Report
@@ -171,7 +171,8 @@ func (js *jobs) forget(ids []uint64) {
 	}
 }
 
-// recall answers a RequestRecall.
+// recall answers a new supervisor's RequestRecall. It forgets all commands but ids, and queues
+// the reports on those again.
 func (js *jobs) recall(nonce uint64, ids []uint64) {
 	js.mu.Lock()
 	defer js.mu.Unlock()

@@ -9,8 +9,8 @@
 // that uid owns their user namespace, which lets a child of init enter it.
 //
 // Beyond the standard library and x/sys, the package imports only packages
-// that are as small, which lets init take over before the rest of the binary
-// is initialised.
+// with equally few dependencies, which lets init take over before the rest of the
+// binary is initialised.
 package pid1
 
 import (
@@ -37,7 +37,7 @@ func init() { reexec.Main(initmsg.Role, run) }
 type server struct {
 	conn    *ipc.Conn
 	spawner spawner
-	// probe is the pid of the unreaped credentials probe, or 0.
+	// probe is the pid of the exited child whose credentials the supervisor checks (see spawner.probe), or 0.
 	probe int
 	jobs  *jobs
 	// guard is nil if the sandbox has none.
@@ -57,8 +57,8 @@ func run(conn *ipc.Conn) error {
 		if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
 			reply = initmsg.SetupReply{Error: initmsg.Shorten(target.Problem), Field: target.Field}
 		}
-		// Init stays until it is killed. The supervisor is using init's namespaces
-		// meanwhile, and would otherwise fail on those before it reads this error.
+		// Send the error, and then wait to be killed. The supervisor is using init's namespaces,
+		// so if init exited, the supervisor would fail on those before it read this error.
 		if err := conn.Send(reply); err != nil {
 			return err
 		}
@@ -189,8 +189,8 @@ func (s *server) confine(setup *initmsg.Setup, user harden.Identity) error {
 	return s.guard.Start(setup.GuardFilter)
 }
 
-// prepare does a spare's share of the set-up, before the sandbox is known. It returns the function
-// that finishes the root.
+// prepare does the part of the set-up that a spare init can do before its sandbox is known. It
+// returns the function that finishes the root.
 func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) error, error) {
 	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
 	if err != nil {
@@ -203,7 +203,7 @@ func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) err
 	return base.Finish, s.conn.Send(initmsg.SetupReply{})
 }
 
-// setName sets the name that ps shows, which would be "exe". A failure is harmless.
+// setName sets the name that ps shows, which would otherwise be "exe". A failure is harmless.
 func setName(name string) {
 	text := []byte(name + "\x00")
 	_, _, _ = unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_NAME, uintptr(unsafe.Pointer(&text[0])), 0)

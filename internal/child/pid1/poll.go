@@ -17,8 +17,8 @@ import (
 // handing each event to a goroutine would cost more than a short command does. SIGCHLD
 // usually interrupts the poll. A reaper goroutine catches the exits that come just before it.
 
-// reaperAfter is how long after the first command the reaper starts. It takes three
-// threads, which a sandbox for one short command never pays for.
+// reaperAfter is how long after the first command the reaper starts. The reaper costs three
+// threads, and the delay spares them in a sandbox that runs one short command.
 const reaperAfter = 10 * time.Millisecond
 
 // awaitRequest reaps children and sends reports until a request can be read.
@@ -52,7 +52,8 @@ func (js *jobs) awaitRequest(conn *ipc.Conn) error {
 			js.sendOne(conn)
 		}
 		if polled[supervisor].Revents&^unix.POLLOUT != 0 {
-			// If the supervisor dies in mid-message, the read blocks this thread until the next one comes.
+			// Start the reaper now: if the supervisor dies in mid-message, the read blocks this
+			// thread until the next supervisor connects.
 			if js.reaperDue != 0 {
 				js.startReaper()
 			}
@@ -102,7 +103,7 @@ func (js *jobs) startReaper() {
 
 // wake makes the main thread's poll return.
 func (js *jobs) wake() {
-	_, _ = unix.Write(js.wakeFD, binary.NativeEndian.AppendUint64(nil, 1)) // It cannot fill up.
+	_, _ = unix.Write(js.wakeFD, binary.NativeEndian.AppendUint64(nil, 1)) // The eventfd's counter cannot overflow.
 }
 
 // reportStarts reports each starting child whose pipe is ready, and which has therefore reached

@@ -22,7 +22,7 @@ func (js *jobs) refuseOne() {
 }
 
 // noteForbidden reports whether a thread's call is forbidden, and if so notes its name
-// for the thread's command. The call must still be waiting, or the command could end first.
+// for the thread's command. Call it before answering the system call, or the command could end first.
 func (js *jobs) noteForbidden(tid, number int, args [6]uint64) bool {
 	name := js.forbidden.Match(number, args)
 	if name == "" {
@@ -52,7 +52,7 @@ func (js *jobs) jobOf(tid int) *job {
 	return nil
 }
 
-// cgroupOf returns "" for a thread that has gone.
+// cgroupOf returns the text of a thread's cgroup file in /proc, or "" if the thread has gone.
 func cgroupOf(tid int) string {
 	text, _ := os.ReadFile("/proc/" + strconv.Itoa(tid) + "/cgroup")
 	return string(text)

@@ -62,7 +62,8 @@ func (s *script) add(name string, number uintptr, args ...uintptr) {
 	s.calls, s.names = append(s.calls, c), append(s.names, name)
 }
 
-// place copies values, which hold no Go pointer, into the script, and puts a zero after them.
+// place copies values, which hold no Go pointer, into the script's memory, followed by a zero
+// value. It returns the address of the first.
 func place[T any](s *script, values ...T) *T {
 	size := int(unsafe.Sizeof(*new(T))) * (len(values) + 1)
 	first := (*T)(unsafe.Pointer(&s.memory[s.used:][:size][0]))

@@ -9,8 +9,8 @@ import (
 
 const sigsetSize = 8
 
-// stopIgnoringSignals undoes what nohup or a shell's & did to the supervisor.
-// An ignored signal stays ignored across exec, so commands would inherit it.
+// stopIgnoringSignals resets each ignored signal to its default. nohup or a shell's & may have
+// made the supervisor ignore some, and commands would inherit that across exec.
 func stopIgnoringSignals() error {
 	// The kernel's struct sigaction on amd64 and arm64.
 	type sigaction struct{ handler, flags, restorer, mask uint64 }

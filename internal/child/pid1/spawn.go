@@ -38,7 +38,7 @@ func newSpawner(uid int, filter []byte) (spawner, error) {
 // child is a forked command that may not have reached its exec.
 type child struct {
 	pid int
-	// failures is a pipe, which ends empty at a successful exec.
+	// failures is the read end of a pipe. It gives a failure, or just EOF if the exec succeeds.
 	failures int
 	steps    []string
 	program  string
@@ -89,8 +89,8 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
 	s.becomeWorkload(script)
-	// Close-on-exec is too late: the working directory and the program are paths
-	// of the caller's choosing, and /proc/self/fd would lead to the host's cgroups.
+	// Close init's descriptors now, since close-on-exec is too late: the caller chooses the working
+	// directory and the program, and a path through /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
 	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(program.Dir)...))
@@ -121,7 +121,8 @@ func hasNUL[T string | []byte](texts []T) bool {
 	return slices.ContainsFunc(texts, func(text T) bool { return strings.Contains(string(text), "\x00") })
 }
 
-// awaitExec returns nil once the child runs its program, or has been killed.
+// awaitExec waits for the child's exec, and returns the reason if a step has failed. It returns
+// nil if the child runs its program, or has been killed.
 func (c *child) awaitExec() *initmsg.StartError {
 	defer unix.Close(c.failures)
 	var f failure
@@ -155,7 +156,7 @@ func whatIsMissing(program string) string {
 		}
 		return "no such file in the sandbox"
 	}
-	// The kernel reads no more of a script's first line.
+	// The kernel reads at most 256 bytes of a script's #! line.
 	var head [256]byte
 	n := 0
 	if fd, err := unix.Open(program, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0); err == nil {

@@ -10,11 +10,11 @@ import (
 	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
-// userNamespace is where the commands of a sandbox are root.
+// userNamespace is the user namespace in which a sandbox's commands are root.
 type userNamespace struct {
 	fd uintptr
-	// owner is init's real uid. Only under that id can a child of init enter,
-	// and no process of the caller's can ever take it.
+	// owner is init's real uid, which owns the namespace. A child of init can enter only
+	// under that uid, and no process of the caller's can ever take it.
 	owner          uintptr
 	lastCapability uintptr
 }
@@ -47,8 +47,8 @@ func (s spawner) becomeWorkload(script *script) {
 		}
 	}
 	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
-	// A change of uid resets this to fs.suid_dumpable. It must be off again before
-	// the child is the workload's equal, since it still has init's descriptors.
+	// A change of uid resets the dumpable flag to fs.suid_dumpable. Clear it before capset lets
+	// the workload trace the child, which still has init's descriptors.
 	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
 	script.add("capset", unix.SYS_CAPSET,
 		pointerTo(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
@@ -75,7 +75,7 @@ func (s spawner) probe() (int, error) {
 	if err != nil {
 		return 0, errors.Join(fmt.Errorf("fork: %w", err), unix.Close(r))
 	}
-	// Its credentials are final only once it has exited.
+	// Wait for the child to exit, without reaping it: only then are its credentials final.
 	defer unix.Waitid(unix.P_PID, pid, nil, unix.WEXITED|unix.WNOWAIT, nil) //nolint:errcheck // The supervisor notices if it is gone.
 	if failure := (&child{failures: r, steps: script.names}).awaitExec(); failure != nil {
 		return 0, failure

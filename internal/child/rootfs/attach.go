@@ -18,9 +18,9 @@ import (
 // earlier workload wrote, so it follows no link, and creates nothing there.
 type attacher struct {
 	account rootplan.Account
-	// private has the devices of the sandbox's own filesystems.
+	// private has the device numbers of the sandbox's own filesystems.
 	private map[uint64]bool
-	// workspace is Plan.Workspace, unless the root is an image, all of which is writable.
+	// workspace is Plan.Workspace, or "" if the root is an image, all of which is writable.
 	workspace string
 }
 
@@ -101,8 +101,8 @@ func (a attacher) privateDir(m rootplan.Mount) error {
 	return a.giveToWorkload(target, "")
 }
 
-// link makes a symbolic link to the workspace, if it can. It makes none among the host's files,
-// where the host's own link already is.
+// link makes a symbolic link to the workspace at m's target, and ignores failures. It makes none
+// in a directory of the host's, which has the host's own link already.
 func (a attacher) link(m rootplan.Mount, to string) {
 	parent := unix.AT_FDCWD
 	if dir := path.Dir(m.Target); dir != "/" {
@@ -135,9 +135,9 @@ func (a attacher) mask(m rootplan.Mount) error {
 	return maskWithEmpty(rootplan.RunDir, target, isDir(stat))
 }
 
-// tmpfs mounts a new tmpfs at m's target, and again at handle. It uses descriptors alone, because
-// the caller can rename the target from outside. By path, a filesystem of the host's could then be
-// taken for a private one, in which root creates entries and gives them to the workload.
+// tmpfs mounts a new tmpfs at m's target, and again at handle. It uses only descriptors, because
+// the caller can rename the target from outside. A lookup by path could then take a host filesystem
+// for a private one, in which root creates entries and gives them to the workload.
 func (a attacher) tmpfs(m rootplan.Mount, handle string) error {
 	target, stat, err := a.walk(m, m.Target, true)
 	if err != nil {
@@ -176,9 +176,9 @@ func (a attacher) staged(m rootplan.Mount, store string) error {
 	return a.grant(m, tree)
 }
 
-// walk opens target, creating whatever is missing of it in a private tmpfs. It
-// pins the directories above the mount: otherwise the workload could move one
-// aside, mount and all, and put files of its own at that path.
+// walk opens target, and creates any missing part of it that lies in a private filesystem. It
+// pins the directories above the mount (makes them mount points): otherwise the workload could
+// move one aside, mount and all, and put files of its own at that path.
 func (a attacher) walk(m rootplan.Mount, target string, wantDir bool) (int, unix.Stat_t, error) {
 	fd, stat, err := a.lookup(unix.AT_FDCWD, "/", 0)
 	if err != nil {
@@ -226,7 +226,7 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir b
 	}
 	err := create(dir, name, wantDir)
 	if err == nil && (dirStat.Uid != 0 || dirStat.Mode&unix.S_IWOTH != 0) && !a.isAboveWorkspace(walked) {
-		// A mount at ~/.cache/x must not take ~/.cache away from the workload.
+		// Give the new entry to the workload: a mount at ~/.cache/x must not leave ~/.cache owned by root.
 		err = a.giveToWorkload(dir, name)
 	}
 	if err != nil && !errors.Is(err, unix.EEXIST) {
@@ -243,8 +243,8 @@ func (a attacher) isAboveWorkspace(dir string) bool {
 	return strings.HasPrefix(a.workspace, dir+"/") && !strings.HasPrefix(inHome, ".") && inHome != "go"
 }
 
-// lookup opens name with the workload's rights. With root's, a target would
-// tell the caller what exists in directories that it cannot search.
+// lookup opens name with the workload's rights. With root's rights, the error for a mount target
+// would tell the caller what exists in directories that the caller cannot search.
 func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
 	defer actAs(a.account)()
 	var stat unix.Stat_t

@@ -33,7 +33,7 @@ func NewBase(hostname, resolver string) (*Base, error) {
 	})
 }
 
-// Finish is the second half of Build, for a plan that fits.
+// Finish is the second half of Build. It fails unless plan.FitsBase.
 func (b *Base) Finish(plan rootplan.Plan, files ipc.Files) error {
 	if !plan.FitsBase() {
 		return errors.New("the root was built for another kind of plan")
@@ -43,7 +43,7 @@ func (b *Base) Finish(plan rootplan.Plan, files ipc.Files) error {
 		{"size the root", func() error {
 			return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, tmpfsOptions(plan.PrivateBytes))
 		}},
-		// Nothing has been looked up in the overlay yet, so it has nothing cached.
+		// Changing a lower layer is safe here: nothing has been looked up in /etc's overlay, so it has cached nothing.
 		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},
 		{"make the home", func() error { return makeHome("", plan.Account) }},
 		{"attach mounts", func() error { return attachAll(plan, files) }},

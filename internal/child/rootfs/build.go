@@ -1,7 +1,7 @@
 // Package rootfs builds a root filesystem from a rootplan.Plan. It runs in init and in the
 // git helper, in their new mount namespaces, while they are still root and before any
 // workload exists. It does not import path/filepath: Go initialises that package after
-// protobuf, which init would then have to wait for.
+// protobuf, so the import would delay every start of init until protobuf is initialised.
 //
 // The root is one private tmpfs. Its top belongs to root, so the workload can
 // write only in /tmp, /var/tmp, /dev/shm, /run, its home and writable mounts.
@@ -23,8 +23,8 @@ import (
 	"github.com/cordon/cordon/internal/process/mounts"
 )
 
-// stage is where the new root is assembled: a directory that every host has,
-// and that nothing is taken from.
+// stage is where the new root is assembled. Every host has this directory, and it is the
+// source of no bind mount, so covering it hides nothing that the build needs.
 const stage = "/proc"
 
 // Build replaces the root of the calling process, which must be alone in new
@@ -51,7 +51,7 @@ func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
 	return runSteps([]step{
 		// First, or every later mount would propagate to the host.
 		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
-		// Before the stage covers /proc.
+		// Read the mount table before the new root covers /proc.
 		{"list the host's mounts", func() (err error) { host, err = newExposer(plan); return err }},
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
 		{"mount the root", func() error { return mountRoot(plan, image) }},
@@ -141,7 +141,8 @@ func mountHost(plan rootplan.Plan, host *exposer) error {
 	if plan.Image != nil {
 		return mountSystemDir(binds[0])
 	}
-	// Packages in /opt keep their servers' sockets there, so it is never bound.
+	// Show /opt through the exposer, not a plain bind mount: packages keep their servers'
+	// sockets there, and a bind mount would let the workload connect to them.
 	exposed := "/"
 	if !plan.Full {
 		binds, exposed = append(binds, rootplan.SystemDirs()...), rootplan.OptDir
@@ -177,12 +178,12 @@ func mountDev() error {
 		if err := unix.Mknod(stage+device, unix.S_IFREG, 0); err != nil {
 			return fmt.Errorf("%s: %w", device, err)
 		}
-		// Bound, since a supervisor in a container may not make device nodes.
+		// Bind-mount the host's device, since a supervisor in a container may not make device nodes.
 		if err := unix.Mount(device, stage+device, "", unix.MS_BIND, ""); err != nil {
 			return fmt.Errorf("%s: %w", device, err)
 		}
 	}
-	// Terminals come from one pool for the whole machine, hence the maximum.
+	// Set max, since all devpts instances draw their terminals from one machine-wide pool.
 	return unix.Mount("devpts", stage+"/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620,max=256")
 }
 
@@ -190,16 +191,16 @@ func mountProc() error {
 	if err := unix.Mount("proc", stage+"/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return err
 	}
-	// It would list the keys that the same uid holds on the host. The other
-	// files that runtimes mask are closed to an unprivileged user already.
+	// Mask /proc/keys, which would list the keys that the same uid holds on the host. The other
+	// files that container runtimes mask are closed to an unprivileged user already.
 	if err := unix.Mount(os.DevNull, stage+"/proc/keys", "", unix.MS_BIND, ""); !errors.Is(err, unix.ENOENT) {
 		return err
 	}
 	return nil
 }
 
-// pivot stacks the old root on the new one and detaches it, which needs no
-// directory to park it in.
+// pivot makes the stage the root. It stacks the old root on the new one and detaches it, so
+// no directory is needed for the old root.
 func pivot() error {
 	if err := unix.Chdir(stage); err != nil {
 		return err

@@ -16,17 +16,17 @@ import (
 )
 
 const (
-	// certificatesDir holds the copies, in a tmpfs that is no part of the workload's share.
+	// certificatesDir holds the copies, in a tmpfs that does not count against the workload's space.
 	certificatesDir = rootplan.RunDir + "/certificates"
 	// maxCertificateBytes bounds the copies. A distribution's come to about 2 MiB.
 	maxCertificateBytes = 32 << 20
 	maxLinks            = 40
 )
 
-// copyCertificates makes the host's CA certificates readable by their usual names
-// where those lead out of what the sandbox is shown, as into /var/lib. Each such place
-// becomes a link to a copy: a mount of it would also show any keys that lie there.
-// It comes before the overlay on /etc.
+// copyCertificates keeps the host's CA certificates readable by their usual paths when those
+// are links to a place that the sandbox does not show, such as /var/lib. Each such place
+// becomes a link to a copy, since mounting the place would also show any keys in it.
+// Call it before mounting the overlay on /etc.
 //
 // A place that cannot be copied is left out, and `supctl doctor` names it.
 func copyCertificates(plan rootplan.Plan) error {
@@ -41,7 +41,7 @@ func copyCertificates(plan rootplan.Plan) error {
 	if len(missing) == 0 {
 		return nil
 	}
-	// Absolute links in the stage would otherwise lead to the host.
+	// Use an os.Root, or absolute links in the stage would lead to the host.
 	root, err := os.OpenRoot(stage)
 	if err != nil {
 		return err
@@ -52,7 +52,7 @@ func copyCertificates(plan rootplan.Plan) error {
 		return fmt.Errorf("make room for the CA certificates: %w", err)
 	}
 	for _, place := range cacerts.Places() {
-		// Beneath a directory that is a link already, the copy is enough, and the link fails.
+		// The link fails beneath a directory that is already a link to its copy, where it is not needed.
 		if name, ok := missing[place]; ok && copyPlace(place, store+name) == nil && root.MkdirAll(path.Dir(name)[1:]+"/.", 0o755) == nil {
 			_ = root.Symlink(certificatesDir+name, name[1:])
 		}
@@ -82,7 +82,7 @@ func unshownTarget(plan rootplan.Plan, name string) (hidden string, found bool) 
 	return "", false
 }
 
-// isShown reports whether the sandbox has the host's entry at name, whose parent it has.
+// isShown reports whether the sandbox shows the host's entry at name, given that it shows the parent.
 func isShown(plan rootplan.Plan, name string) bool {
 	switch {
 	case strings.HasPrefix(name, "/etc/"):

@@ -45,13 +45,13 @@ func (a attacher) cover(m rootplan.Mount) error {
 	if m.Kind == rootplan.Hide {
 		return maskWithEmpty(rootplan.RunDir, fd, isDir(stat))
 	}
-	// In place: a copy for each of many nested paths would double the mounts each time.
+	// Make the mount read-only in place: a recursive bind for each of many nested paths would double the mounts each time.
 	readOnly := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
 	return os.NewSyscallError("mount_setattr", unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &readOnly))
 }
 
-// pin makes dir, which is name in parent, a mount point unless it is one.
-// It takes over dir, and returns what is at that name afterwards.
+// pin makes dir, which is name in parent, a mount point, so that it cannot be renamed. It takes
+// ownership of dir, and returns a descriptor of the mount.
 func (a attacher) pin(parent int, name string, dir int, stat unix.Stat_t) (int, unix.Stat_t, error) {
 	var info unix.Statx_t
 	err := unix.Statx(dir, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &info)

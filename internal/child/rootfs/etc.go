@@ -12,9 +12,9 @@ import (
 	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
-// mountEtc lays generated files over the host's /etc. Binding each over its
-// namesake would not last: such a mount falls off when the host renames a new
-// file into place. An overlay also cuts off any socket beneath it.
+// mountEtc overlays generated files on the host's /etc. A bind mount over each file would not
+// last: the kernel removes it when the host renames a new file into place. An overlay also
+// makes any socket in /etc unreachable. written is called just before the overlay is mounted.
 func mountEtc(plan rootplan.Plan, written func() error) error {
 	if plan.Image != nil {
 		return nil
@@ -55,7 +55,7 @@ func etcFiles(plan rootplan.Plan) map[string]string {
 		}
 	}
 	files["nsswitch.conf"] = "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n"
-	// A caller in the shadow group could read the host's.
+	// Show the shadow files empty, since a caller in the shadow group could read the host's.
 	for _, name := range []string{"shadow", "shadow-", "gshadow", "gshadow-"} {
 		files[name] = ""
 	}
@@ -63,7 +63,8 @@ func etcFiles(plan rootplan.Plan) map[string]string {
 	return files
 }
 
-// accountFiles has the workload's own entries. Lookups take the first match, so they lead.
+// accountFiles returns the workload's own passwd and group entries. They go first in those
+// files, since lookups take the first match.
 func accountFiles(a rootplan.Account) map[string]string {
 	var group strings.Builder
 	for _, g := range a.Groups {

@@ -17,7 +17,7 @@ import (
 
 // exposer shows host directories at their own paths, read-only, through
 // overlays. Through a read-only bind, a socket could still be connected to and
-// a FIFO written; an overlay gives each an inode of its own, which leads nowhere.
+// a FIFO written; an overlay gives each a new inode, which is not connected to the host's.
 type exposer struct {
 	plan rootplan.Plan
 	// mountPoints are the host's mount points, outermost first.
@@ -77,9 +77,9 @@ func (e *exposer) isTarget(name string) bool {
 	})
 }
 
-// mustSplit reports whether dir has to hold something that the host's does not.
-// Only a top-level directory that anyone may list qualifies: the copy is open
-// to all, and its entries are root's choice and not the caller's.
+// mustSplit reports whether the sandbox needs an entry in dir that the host lacks, such as a
+// mount target. Apart from / and /var, only a top-level directory that anyone may list qualifies:
+// split lists dir as root, and its copy is open to all.
 func (e *exposer) mustSplit(dir string, mode fs.FileMode) bool {
 	if dir == "/" || dir == "/var" {
 		return true
@@ -109,8 +109,8 @@ func (e *exposer) split(dir string) error {
 	return err
 }
 
-// showWithMounts shows name and each mount beneath it, since an overlay is of
-// one filesystem only.
+// showWithMounts shows name and each mount beneath it, since an overlay does not
+// include the mounts beneath its layers.
 func (e *exposer) showWithMounts(name string) error {
 	if err := e.show(name); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
@@ -125,10 +125,10 @@ func (e *exposer) showWithMounts(name string) error {
 	return nil
 }
 
-// show mounts the host's name over its place in the stage. What cannot be shown
-// is masked, or the files that a host mount hides would come to light.
+// show mounts the host's file or directory name at the same path in the stage. It masks what
+// cannot be shown, or the workload would see the files that the host's mount hides.
 func (e *exposer) show(name string) error {
-	// Users can mount beneath their own directories, and swap those for links.
+	// Follow no links: users can mount beneath their own directories, and then replace those with links.
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
 	restore := actAs(e.plan.Account)
 	target, err := unix.Openat2(unix.AT_FDCWD, stage+name, &how)
@@ -144,7 +144,7 @@ func (e *exposer) show(name string) error {
 	if err := unix.Fstat(target, &to); err != nil {
 		return err
 	}
-	if sourceErr == nil && holdsFiles(source) && unix.Fstat(source, &from) == nil {
+	if sourceErr == nil && isOrdinaryFilesystem(source) && unix.Fstat(source, &from) == nil {
 		switch from.Mode & unix.S_IFMT {
 		case unix.S_IFREG:
 			return bindOnto(source, "", target, mounts.Restrictions(false))
@@ -157,9 +157,9 @@ func (e *exposer) show(name string) error {
 	return maskWithEmpty(stage+rootplan.RunDir, target, isDir(to))
 }
 
-// holdsFiles reports whether fd is on an ordinary filesystem, and not one of the kernel's own,
+// isOrdinaryFilesystem reports whether fd is on an ordinary filesystem, and not one of the kernel's own,
 // such as a chroot's /proc.
-func holdsFiles(fd int) bool {
+func isOrdinaryFilesystem(fd int) bool {
 	var filesystem unix.Statfs_t
 	return unix.Fstatfs(fd, &filesystem) == nil && !slices.Contains([]int64{
 		unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC, unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC,
@@ -175,7 +175,7 @@ func overlayOnto(store string, source, target int) error {
 	if err := create(unix.AT_FDCWD, empty, true); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
-	// Layers are named by path, and "." is the one that cannot be redirected.
+	// Layers are named by path, so enter source and name it ".", which nobody can swap for a link.
 	if err := unix.Fchdir(source); err != nil {
 		return err
 	}

@@ -21,7 +21,7 @@ const (
 	shmDir   = stage + "/shm"
 )
 
-// maxAccountFile bounds what init reads of an image.
+// maxAccountFile bounds the size of an image's /etc/passwd and /etc/group.
 const maxAccountFile = 4 << 20
 
 // mountImage covers the stage with an overlay. Whatever init will use by path is made
@@ -49,9 +49,9 @@ func mountImage(plan rootplan.Plan, image *os.File) error {
 	if err := unix.Mount("cordon", stage, "overlay", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return fmt.Errorf("overlayfs: %w", err)
 	}
-	// The workload owns the root, and could rename these were they not mount
-	// points. The supervisor and its helpers open paths in them, and a sandbox
-	// whose mounts have moved runs no more commands.
+	// Make these directories mount points, or the workload, which owns the root, could rename
+	// them. The supervisor and its helpers open paths in them, and a sandbox whose mounts
+	// have moved runs no more commands.
 	for _, dir := range []string{"/dev", "/run", rootplan.RunDir, "/sys"} {
 		if err := bind(stage+dir, stage+dir, 0); err != nil {
 			return fmt.Errorf("%s: %w", dir, err)
@@ -72,7 +72,8 @@ func fillUpper(plan rootplan.Plan, image *os.File) error {
 			return fmt.Errorf("make %s opaque: %w", dir, err)
 		}
 	}
-	// Many images have a directory of this name, which the link is to replace.
+	// Make top-level links to the workspace in the upper layer, where they hide any directory
+	// that the image has by the same name.
 	for _, m := range plan.Mounts {
 		if m.Kind == rootplan.Link && strings.Count(m.Target, "/") == 1 {
 			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // It fails only for a name that the skeleton has.
@@ -106,7 +107,8 @@ func fillUpper(plan rootplan.Plan, image *os.File) error {
 	return nil
 }
 
-// imageEtcFiles puts the workload's accounts before the image's, which it does not parse.
+// imageEtcFiles returns the generated files for an image's /etc. In passwd and group it puts
+// the workload's entries before the image's, which it does not parse.
 func imageEtcFiles(plan rootplan.Plan, image *os.File) (map[string]string, error) {
 	own := accountFiles(plan.Account)
 	if plan.Image.Root {
@@ -130,7 +132,7 @@ func imageEtcFiles(plan rootplan.Plan, image *os.File) (map[string]string, error
 func openInImage(image *os.File, name string, flags uint64) (*os.File, error) {
 	how := unix.OpenHow{Flags: flags | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_XDEV}
 	fd, err := unix.Openat2(int(image.Fd()), name, &how)
-	// A rename anywhere on the machine can make the kernel give up on "..".
+	// Retry: a rename anywhere on the machine can make the lookup of ".." fail with EAGAIN.
 	for tries := 0; errors.Is(err, unix.EAGAIN) && tries < 64; tries++ {
 		fd, err = unix.Openat2(int(image.Fd()), name, &how)
 	}
@@ -140,7 +142,7 @@ func openInImage(image *os.File, name string, flags uint64) (*os.File, error) {
 	return os.NewFile(uintptr(fd), name), nil
 }
 
-// readInImage returns nothing for a name that does not lead to a regular file.
+// readInImage returns the text of a file in the image, or "" if name does not lead to a regular file.
 func readInImage(image *os.File, name string) (string, error) {
 	file, err := openInImage(image, name, unix.O_RDONLY|unix.O_NONBLOCK)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) {

@@ -27,7 +27,7 @@ const (
 
 // redactSettings covers each of the host's settings files that has a credential with a copy
 // that has none. It runs in the new root, where a name leads to what the workload would read.
-// It needs root, since a spare's user is not known yet, and may be one who can read a closed file.
+// It reads the files as root: a spare's user is not known yet, and may be able to read a restricted file.
 func redactSettings(plan rootplan.Plan) error {
 	if plan.Image != nil {
 		return nil
@@ -41,7 +41,7 @@ func redactSettings(plan rootplan.Plan) error {
 	if r.copies == 0 {
 		return nil
 	}
-	// A copy keeps no second name, which the directories above its original would not guard.
+	// Remove the copies' second paths, which would bypass the permissions of the directories above the originals.
 	return errors.Join(unix.Unmount(copiesDir, unix.MNT_DETACH), os.Remove(copiesDir))
 }
 
@@ -52,7 +52,7 @@ type redactor struct {
 }
 
 func (r *redactor) redact(file hostsettings.File) error {
-	// A FIFO would block, and what root cannot open, the workload cannot either.
+	// O_NONBLOCK, or a FIFO would block. Most errors are ignored: what root cannot open, the workload cannot either.
 	fd, err := unix.Open(file.Name, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
 	switch {
 	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM), errors.Is(err, unix.EIO):
@@ -64,7 +64,7 @@ func (r *redactor) redact(file hostsettings.File) error {
 	defer original.Close()
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Uid == 0 && stat.Mode&0o044 == 0 {
-		return err // No workload is uid 0.
+		return err // A file that only root can read needs no copy, since no workload is uid 0.
 	}
 	text, err := io.ReadAll(io.LimitReader(original, hostsettings.MaxBytes+1))
 	if err != nil {
@@ -100,7 +100,7 @@ func (r *redactor) redact(file hostsettings.File) error {
 	return bindOnto(unix.AT_FDCWD, copied, target, mounts.Restrictions(false))
 }
 
-// write makes a copy that exactly those can read who can read the original, and returns its name.
+// write makes a copy with the original's owner, mode and ACL, and returns the copy's path.
 func (r *redactor) write(text string, original int, stat unix.Stat_t) (string, error) {
 	if r.copies == 0 {
 		options := fmt.Sprint("mode=700,size=", maxCopiesBytes)
@@ -124,22 +124,22 @@ func (r *redactor) write(text string, original int, stat unix.Stat_t) (string, e
 	if err := unix.Chmod(name, mode); err != nil {
 		return "", err
 	}
-	// In a user namespace the owner may have no id.
+	// The chown fails if the owner is not mapped in this user namespace. Then only a public file stays readable.
 	if unix.Chown(name, int(stat.Uid), int(stat.Gid)) != nil && mode&0o044 != 0o044 {
 		return name, unix.Chmod(name, 0)
 	}
 	return name, nil
 }
 
-// overlayParent keeps a cover in /usr from falling off when the host renames a new file
-// into place. /etc and /opt are overlays already.
+// overlayParent mounts an overlay on the directory of a file in /usr. Otherwise the kernel would
+// unmount the redacted copy when the host renames a new file into place. /etc and /opt are overlays already.
 func (r *redactor) overlayParent(name string) error {
 	dir := path.Dir(name)
 	if !strings.HasPrefix(dir, "/usr/") || r.overlaid[dir] {
 		return nil
 	}
 	r.overlaid[dir] = true
-	// An overlay would hide the covers that lie beneath it.
+	// Skip a directory that has mounts beneath it, which an overlay would hide.
 	if table, err := os.ReadFile(mounts.Table); err != nil || strings.Contains(string(table), " "+dir+"/") {
 		return err
 	}

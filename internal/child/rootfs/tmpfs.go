@@ -16,7 +16,7 @@ func tmpfsOptions(bytes uint64) string {
 	return fmt.Sprintf("size=%d,nr_inodes=%d", bytes, rootplan.MaxFiles(bytes))
 }
 
-// mountHandle mounts source at handle, in a directory that is closed to all but root.
+// mountHandle bind-mounts source read-only at the path handle, in a directory that only root can enter.
 func mountHandle(dir int, source, handle string) error {
 	if err := errors.Join(os.MkdirAll(path.Dir(handle), 0o700), os.Mkdir(handle, 0o700)); err != nil {
 		return err

@@ -99,7 +99,7 @@ func fromDockerSave(members memberTable, open func(string) (io.ReadCloser, error
 type member struct {
 	index int
 	size  int64
-	// link is the member that this one stands for, as a repeated layer does.
+	// link names the member that this one links to, or is "". docker save stores a repeated layer as a link.
 	link string
 }
 
@@ -119,8 +119,8 @@ func (t memberTable) find(name string) (member, error) {
 	return member{}, fmt.Errorf("%.200q: %w", name, fs.ErrNotExist)
 }
 
-// rewind returns the file from its start. It can seek, so a tar reader skips
-// members without reading them.
+// rewind returns a reader of the file from its start. The reader can seek, so a tar
+// reader skips members without reading them.
 func (a *archive) rewind() io.Reader { return io.NewSectionReader(a.file, 0, math.MaxInt64) }
 
 // index lists the members. A compressed stream cannot seek, so as it is listed
@@ -148,7 +148,7 @@ func (a *archive) index() (memberTable, error) {
 	return members, errors.Join(buffered.Flush(), out.Finish())
 }
 
-// list returns what it has found even if it fails.
+// list returns the members of a tar stream. On an error it also returns those found so far.
 func (a *archive) list(stream io.Reader) (memberTable, error) {
 	entries := tar.NewReader(stream)
 	members := memberTable{}

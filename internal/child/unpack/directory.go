@@ -28,8 +28,8 @@ type directory struct {
 	bytes  uint64
 }
 
-// fromDirectory takes a digest of every entry's inode and change time, which
-// tells one state of a directory from another without reading a file.
+// fromDirectory returns the image in a plain directory. Its digest covers every entry's inode
+// and change time, which tells one state of the directory from another without reading a file.
 func fromDirectory(root *os.Root, limits unpackmsg.Limits, reader account.User) (contents, error) {
 	d := &directory{root: root, limits: limits}
 	sum := sha256.New()
@@ -110,7 +110,7 @@ func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo)
 		if err == nil {
 			err = visit(dir, name, info)
 		}
-		// What the kernel shows at the last three is no part of a root filesystem.
+		// Skip the contents of dev, proc and sys, which are the kernel's and no part of a root filesystem.
 		if err != nil || !info.IsDir() || name == "dev" || name == "proc" || name == "sys" {
 			return err
 		}

@@ -9,10 +9,10 @@ import (
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// gate decides where a pull may connect: where a sandbox of the same caller
-// could be allowed to. Naming a registry stands for the grant that a private or
-// loopback address needs. The hosts that a registry names get no such grant,
-// except that a private registry may name other private hosts.
+// gate decides where a pull may connect: only where a sandbox of the same caller
+// could be allowed to. A private or loopback address needs a grant, and the registry
+// that the caller named counts as granted. The hosts that a registry redirects or refers
+// to do not, except that a private registry may refer to other private hosts.
 type gate struct {
 	operator policy.Operator
 	registry policy.Target
@@ -21,8 +21,8 @@ type gate struct {
 	private, public atomic.Bool
 }
 
-// registryIsPrivate reports whether every address at which the registry was tried is
-// private. One would not do: the owner of any name can list it before a public one.
+// registryIsPrivate reports whether every address at which the registry was tried is private.
+// One private address is not enough: the owner of any DNS name can list one before a public one.
 func (g *gate) registryIsPrivate() bool { return g.private.Load() && !g.public.Load() }
 
 func isLoopback(t policy.Target) bool { return t.Name == policy.Localhost || t.Addr.IsLoopback() }
@@ -43,7 +43,7 @@ func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.
 	}
 	why := "is outside your ceiling"
 	for _, request := range []policy.Request{
-		{Mode: policy.Allowlist}, // the floor
+		{Mode: policy.Allowlist}, // the floor: what the operator allows every sandbox
 		{Mode: policy.Public},
 		{Mode: policy.Allowlist, Allow: []policy.Rule{rule}},
 	} {

@@ -29,7 +29,7 @@ const (
 // decompress returns r decompressed, or nil if it is not compressed. It goes by the
 // first bytes, since media types are often wrong or absent.
 func decompress(r *bufio.Reader) (io.ReadCloser, error) {
-	// A stream too short to have them is left for the tar reader to refuse.
+	// Ignore Peek's error: the tar reader refuses a stream that is too short for a magic number.
 	switch magic, _ := r.Peek(4); {
 	case bytes.HasPrefix(magic, []byte{0x1f, 0x8b}):
 		return gzip.NewReader(r)
@@ -54,8 +54,8 @@ func isZstd(magic []byte) bool {
 	return number == frame || number&^0xf == skippable
 }
 
-// bounded fails a tar stream that is longer than any image within the limits,
-// which stops one that expands without end and holds no entry.
+// bounded is a reader that fails after twice the image size limit. That stops a
+// decompression bomb that expands without end but holds no entry to count.
 type bounded struct {
 	io.Reader
 	limits unpackmsg.Limits
@@ -95,7 +95,7 @@ func applyLayer(t *tree, stream io.Reader) error {
 	}
 }
 
-// inside makes an entry's name relative to the image's root, where ".." leads nowhere.
+// inside makes an entry's name clean and relative to the image's root, which ".." cannot leave.
 func inside(name string) string { return path.Join(".", path.Clean("/"+name)) }
 
 func (c layerWriter) apply(header *tar.Header, content io.Reader) error {

@@ -22,7 +22,7 @@ const (
 	maxNesting  = 4
 )
 
-// layered is an image of a config and layers. Its digest is the config's, which
+// layered is an image made of a config and layers. Its digest is the config's, which
 // is the same in every format, and covers the layers' uncompressed content.
 type layered struct {
 	id      v1.Hash
@@ -94,7 +94,7 @@ func (l layer) writeTo(t *tree, progress *meter, diffID v1.Hash) error {
 	if err := applyLayer(t, stream); err != nil {
 		return err
 	}
-	// A digest is checked at the end of its stream, which is past the last entry.
+	// Read both streams to their ends, past the last entry, since a digest is checked only at EOF.
 	_, err = io.Copy(io.Discard, io.MultiReader(stream, raw))
 	return err
 }
@@ -137,7 +137,7 @@ func readDocument(r io.ReadCloser, err error) ([]byte, error) {
 	return text, err
 }
 
-// blobs is content by digest, as a registry or a layout holds it.
+// blobs opens manifests and blobs by digest, in a registry or an OCI layout.
 type blobs struct {
 	manifest, blob func(v1.Hash) (io.ReadCloser, error)
 }
@@ -186,9 +186,9 @@ func (b blobs) assemble(config v1.Descriptor, descriptors []v1.Descriptor) (*lay
 	return newLayered(text, layers)
 }
 
-// choose picks an index's entry for this host. Among the variants of one
-// platform the first is the most widely usable; among entries that name no
-// platform, as the tags of a layout do, there is nothing to go by.
+// choose picks an index's entry for this host. Among the variants of one platform it
+// takes the first, which is the most widely usable. It fails if several images fit: entries
+// with different tags, or different entries that name no platform.
 func choose(entries []v1.Descriptor) (v1.Hash, error) {
 	var fitting []v1.Hash
 	var others []string

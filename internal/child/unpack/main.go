@@ -29,7 +29,7 @@ func init() { reexec.Main(unpackmsg.Role, run) }
 // contents are an image that has been identified but not yet read.
 type contents interface {
 	digest() string
-	// size is how many bytes writeTo will count.
+	// size is the total number of bytes that writeTo will report to the meter.
 	size() uint64
 	writeTo(*tree, *meter) error
 }
@@ -91,7 +91,7 @@ func work(conn *ipc.Conn, job unpackmsg.Job, source *os.File) (unpackmsg.Summary
 	if err := image.writeTo(out, progress); err != nil {
 		return unpackmsg.Summary{}, err
 	}
-	// Closing the scratch file deletes it, which spares the sync its content.
+	// Close the scratch file first: that deletes it, so the sync need not write its content.
 	ipc.CloseAll(scratch)
 	return out.summary, out.sync()
 }
@@ -124,8 +124,8 @@ func rootAt(dir *os.File) (*os.Root, error) {
 	if err := dir.Chdir(); err != nil {
 		return nil, fmt.Errorf("enter it: %w", errors.Unwrap(err))
 	}
-	// The descriptor is all that holds a detached mount's submounts in place,
-	// so a copy of it stays open for the life of the process.
+	// Closing a detached mount's last descriptor unmounts its submounts, so a copy
+	// stays open for the life of the process.
 	if _, err := unix.FcntlInt(dir.Fd(), unix.F_DUPFD_CLOEXEC, 0); err != nil {
 		return nil, err
 	}
@@ -137,7 +137,7 @@ func rootAt(dir *os.File) (*os.Root, error) {
 func confine(job unpackmsg.Job) error {
 	etc := map[string][]byte{}
 	if job.Registry != nil {
-		// The pool is loaded once, and then serves every TLS connection.
+		// Load the CA certificates while the host's files are reachable. Go caches them for every TLS connection.
 		if _, err := x509.SystemCertPool(); err != nil {
 			return err
 		}
@@ -148,7 +148,7 @@ func confine(job unpackmsg.Job) error {
 			}
 			etc[name] = text
 		}
-		// With a search suffix, the host that is dialled is not the one that was checked.
+		// Turn off search domains, or the host that is dialled could differ from the one that was checked.
 		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
 	return harden.Confine(harden.Confinement{User: harden.Identity(job.User), Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})

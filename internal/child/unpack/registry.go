@@ -98,7 +98,8 @@ func redact(r *unpackmsg.Registry, text string) string {
 	return text
 }
 
-// checkedTransport sends every request of a pull, redirects and token requests too.
+// checkedTransport checks every request of a pull against the policy, including redirects and
+// token requests.
 type checkedTransport struct {
 	*unpackmsg.Registry
 	gate            *gate
@@ -152,7 +153,7 @@ func (c *checkedTransport) RoundTrip(request *http.Request) (*http.Response, err
 	if err != nil {
 		return nil, err
 	}
-	// First, so that a forbidden name is not even looked up.
+	// Check the name first, so that a forbidden name is not even looked up.
 	if err := c.gate.checkHost(target); err != nil {
 		return nil, err
 	}

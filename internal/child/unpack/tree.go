@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// maxDepth keeps a tree removable: that takes a descriptor for each level.
+	// maxDepth keeps a tree removable, since removal takes a descriptor for each level.
 	maxDepth = 128
 	maxLinks = 40
-	// blockSize is what an entry is taken to cost at least, and in multiples of.
+	// blockSize is the unit to which an entry's size is rounded up. An empty entry counts as one block.
 	blockSize = 4096
 )
 
@@ -32,7 +32,7 @@ type tree struct {
 	room    uint64
 	summary unpackmsg.Summary
 	buffer  []byte
-	// omitted has the paths of the devices and FIFOs, which are not made.
+	// omitted has the pathKey of each device and FIFO, none of which is created.
 	omitted map[[16]byte]bool
 
 	// last is the directory of the latest entry, which the next one usually shares.
@@ -46,7 +46,7 @@ func newTree(root *os.Root, limits unpackmsg.Limits, room uint64) *tree {
 	return &tree{root: root, limits: limits, room: room, buffer: make([]byte, 256<<10), omitted: map[[16]byte]bool{}}
 }
 
-// admit counts an entry before anything of it is written.
+// admit counts an entry against the limits, and fails if it exceeds one. Call it before writing the entry.
 func (t *tree) admit(size int64) error {
 	t.summary.Entries++
 	t.summary.Bytes += max(1, (uint64(size)+blockSize-1)/blockSize) * blockSize
@@ -180,7 +180,7 @@ func (t *tree) file(p place, mode fs.FileMode, modified time.Time, content io.Re
 	}); err != nil {
 		return err
 	}
-	// Most layers hold a sparse file as its zeros, so any file may have been one.
+	// Write runs of zeros as holes: most layers store a sparse file expanded, so any file may have been sparse.
 	out := sparse.NewWriter(file)
 	_, err := io.CopyBuffer(out, content, t.buffer)
 	return errors.Join(err, out.Finish(), file.Close(), p.dir.Chtimes(p.base, modified, modified))
@@ -190,7 +190,7 @@ func (t *tree) symlink(p place, target string) error {
 	return t.replace(p, func() error { return p.dir.Symlink(target, p.base) })
 }
 
-// link gives a further name to target, which is clean and relative.
+// link makes p a hard link to target, which is clean and relative.
 func (t *tree) link(p place, target string) error {
 	dir, err := t.resolve(path.Dir(target), false)
 	if err != nil {

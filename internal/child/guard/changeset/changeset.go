@@ -26,7 +26,8 @@ type Set struct {
 	dir string
 }
 
-// Attach has the supervisor make and mount the set, unless it has. Most sandboxes never need one.
+// Attach asks the supervisor to make and mount the set, unless it is mounted already. Most
+// sandboxes never need one.
 func (s *Set) Attach(v *view.View) error {
 	if s.dir != "" {
 		return nil
@@ -75,8 +76,8 @@ func (s *Set) putIn(layer, name string, create fileops.CreateFunc) error {
 	return fileops.Install(scratch, dir, path.Base(name), create)
 }
 
-// openParent makes and opens the directory that is to hold name in a layer. The
-// workload's links lie there too, so it follows none.
+// openParent makes and opens the directory that is to hold name in a layer. It follows
+// no symbolic link, since the layer also holds links that the workload made.
 func (s *Set) openParent(layer, name string) (int, error) {
 	dir, err := fileops.OpenPath(unix.AT_FDCWD, s.dir+"/"+layer, unix.O_DIRECTORY)
 	for part := range strings.SplitSeq(path.Dir(name), "/") {
@@ -108,7 +109,8 @@ func (s *Set) Remove(name string) {
 	}
 }
 
-// Move follows the rename of a directory above a file. from and to end in the same name.
+// Move moves a file within the set, after a directory above it was renamed. from and to have
+// the same base name.
 func (s *Set) Move(from, to string) error {
 	for _, layer := range []string{held.Origins, held.Upper} {
 		toDir, err := s.openParent(layer, to)

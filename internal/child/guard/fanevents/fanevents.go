@@ -41,7 +41,7 @@ func Serve(group *os.File, handle func(Event)) {
 		if errors.Is(err, os.ErrClosed) {
 			return
 		}
-		// After any other error, the kernel has refused what it was asking about.
+		// Any other error can be ignored: the kernel has denied the access that it could not report.
 		for _, e := range events[:n/size] {
 			if e.Fd >= 0 {
 				handle(Event{group, int(e.Fd), int(e.Pid)})
@@ -71,8 +71,8 @@ func Mark(group *os.File, flags uint, events uint64, name string) error {
 	return errors.Join(closed, err)
 }
 
-// IgnoreFilesIn stops the events for a directory's files. The kernel drops the mark with
-// the directory's inode. If it cannot be set, the guard is only asked again.
+// IgnoreFilesIn stops the events for a directory's files. The kernel drops the mark when it
+// evicts the directory's inode. If the mark cannot be set, the events merely keep coming.
 func IgnoreFilesIn(group *os.File, dir string, events uint64) {
 	const flags = unix.FAN_MARK_ADD | unix.FAN_MARK_IGNORE_SURV | unix.FAN_MARK_EVICTABLE | unix.FAN_MARK_ONLYDIR | unix.FAN_MARK_DONT_FOLLOW
 	_ = Mark(group, flags, events|unix.FAN_EVENT_ON_CHILD, dir)

@@ -108,7 +108,7 @@ func Install(scratch, dir int, name string, create CreateFunc) error {
 	if err == nil {
 		err = unix.Renameat(scratch, temp, dir, name)
 	}
-	// A rename between two names of one file leaves both.
+	// Unlink even after success: if both names are links to one file, the rename leaves both.
 	_ = unix.Unlinkat(scratch, temp, 0)
 	return err
 }

@@ -13,7 +13,7 @@ type Handle struct {
 	Stat unix.Statx_t
 }
 
-// NewHandle takes over the result of an open. It fails with EISDIR for a directory.
+// NewHandle wraps the results of an open, and takes ownership of fd. It fails with EISDIR for a directory.
 func NewHandle(fd int, err error) (*Handle, error) {
 	if err != nil {
 		return nil, err
@@ -85,7 +85,7 @@ func (h *Handle) CheckNoWriters() error {
 	if err != nil {
 		return err
 	}
-	// Closing gives the lease back.
+	// The kernel refuses a read lease on a file that has a writer. Closing fd releases the lease.
 	defer unix.Close(fd)
 	_, err = unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_RDLCK)
 	return err

@@ -5,7 +5,7 @@
 // guard stops each thread that reads the directory, with ptrace, and edits the result.
 //
 // Trapping getdents64 in the filter would be simpler, but every sandbox would pay for it:
-// git status took 1.5 times as long. Fanotify reports readers only while there is a need.
+// git status took 1.5 times as long. Fanotify reports readers only while a listing needs editing.
 package listing
 
 import (
@@ -44,8 +44,8 @@ type Editor struct {
 	readers chan reader
 }
 
-// New returns an Editor with no directories. seenType reports whether the workload sees
-// something other than the host's file at a path, and the type of that: 0 for nothing.
+// New returns an Editor with no directories. seenType returns the type of the file that the
+// workload sees at a path, or 0 for none, and whether that file replaces the host's.
 func New(mu sync.Locker, proc *trapped.Proc, v *view.View, seenType func(name string) (uint32, bool)) *Editor {
 	return &Editor{mu: mu, proc: proc, view: v, seenType: seenType, groups: map[uint64]*os.File{}, readers: make(chan reader)}
 }
@@ -79,7 +79,7 @@ type reader struct {
 // Stop ends all editing of listings. The caller holds mu.
 func (l *Editor) Stop() {
 	for _, group := range l.groups {
-		go group.Close() // It takes the kernel some milliseconds.
+		go group.Close() // In the background, since closing a group takes milliseconds.
 	}
 	clear(l.groups)
 	l.dirs.Clear()
@@ -89,7 +89,7 @@ func (l *Editor) Stop() {
 // It must not wait for mu.
 func (l *Editor) handleRead(e fanevents.Event) {
 	name, _ := fileops.Readlink(unix.AT_FDCWD, fileops.ProcLink(e.FD))
-	if _, isWrong := l.dirs.Load(name); isWrong && e.TID > 0 && e.TID != l.TID {
+	if _, isEdited := l.dirs.Load(name); isEdited && e.TID > 0 && e.TID != l.TID {
 		go func() { l.readers <- reader{e.TID, name, func() { e.Answer(true) }} }()
 		return
 	}
@@ -106,7 +106,7 @@ func (l *Editor) Serve() {
 	for r := range l.readers {
 		c.TID = r.tid
 		fd, address, size, err := pendingListing(r.tid)
-		// A thread that has a debugger already keeps the host's listing.
+		// The seize fails for a thread that a debugger traces already, which then gets the host's listing.
 		if err == nil {
 			err = unix.PtraceSeize(r.tid)
 		}
@@ -157,7 +157,7 @@ func (l *Editor) editListing(c *trapped.Caller, dir string, fd int, address uint
 	if err := c.Read(address, buffer[:n]); err != nil {
 		return 0, err
 	}
-	// The two descriptors share their position.
+	// The duplicate shares the caller's file offset, so reading from it advances the caller's too.
 	fd, err := c.Duplicate(fd)
 	if err != nil {
 		return 0, err

@@ -15,8 +15,8 @@ import (
 // maxIncludeDepth is git's own limit on nested includes.
 const maxIncludeDepth = 10
 
-// searchGit finds what a repository's config and hooks lead to. name is the entry
-// of dir that suggests one: .git, or the refs of a bare one.
+// searchGit adds the files that a repository's config and hooks refer to. name is the entry
+// of dir that suggests a repository: .git, or refs for a bare one.
 func (r *Rules) searchGit(t *trees.Tree, dir, name string) {
 	gitDir := dir
 	if name == ".git" {
@@ -24,7 +24,7 @@ func (r *Rules) searchGit(t *trees.Tree, dir, name string) {
 	} else if t.IsNamedGit(dir) || !t.IsGitDir(dir) {
 		return
 	}
-	// A linked worktree leads to its own directory, and that to the common one.
+	// In a linked worktree, the .git file names the worktree's git directory, whose commondir names the shared one.
 	for _, pointer := range []string{"", "/commondir"} {
 		if text, err := fileops.ReadText(unix.AT_FDCWD, gitDir+pointer); err == nil {
 			gitDir = t.PointedTo(gitDir+pointer, text)

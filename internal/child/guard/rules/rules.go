@@ -90,7 +90,7 @@ func (r *Rules) Leads(name string, s obeyed.State) bool {
 	return s.Leads() || len(r.aboveTargets) > 0 && r.aboveTargets[obeyed.Fold(name)]
 }
 
-// NoteNewDir saves the search of a directory that has just been made, and so is empty.
+// NoteNewDir marks a directory that has just been made as searched, since it is empty.
 func (r *Rules) NoteNewDir(name string) {
 	if r.searched[fileops.Parent(name)] {
 		r.searched[name] = true
@@ -167,7 +167,7 @@ func (r *Rules) searchIn(t *trees.Tree, dir string, above obeyed.State, depth in
 	return subdirs
 }
 
-// addTarget gives a path a state, and also each path that the host's links lead to from there.
+// addTarget adds the state s to a path, and to each path that the host's links lead to from there.
 func (r *Rules) addTarget(name string, s obeyed.State) {
 	for range fileops.MaxLinks {
 		t := r.trees.Of(name)
@@ -197,7 +197,7 @@ func firstLink(dir, rest string) (link, after string) {
 	return dir, rest
 }
 
-// noteTarget adds a state to that of one path.
+// noteTarget merges s into the state of one path, and follows no link.
 func (r *Rules) noteTarget(t *trees.Tree, name string, s obeyed.State) {
 	key := obeyed.Fold(name)
 	before, known := r.targets[key]

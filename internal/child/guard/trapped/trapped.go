@@ -106,7 +106,8 @@ func ReadValue[T any](c *Caller, address uint64) (value T, err error) {
 	return value, c.Read(address, unsafe.Slice((*byte)(unsafe.Pointer(&value)), unsafe.Sizeof(value)))
 }
 
-// Text reads a C string. Most are short, and the kernel pins each page that it is asked for.
+// Text reads a C string from the caller's memory. It tries a short read first, since most
+// strings are short and the kernel pins each page that it reads.
 func (c *Caller) Text(address uint64) (string, error) {
 	for _, size := range []int{256, unix.PathMax} {
 		n, err := c.readSome(address, c.buffer[:size])
@@ -135,7 +136,7 @@ func (c *Caller) procLink(fd int) string {
 // OnDescriptor runs fn with a path that leads to one of the caller's descriptors.
 func (c *Caller) OnDescriptor(fd int, fn func(link string) error) error {
 	err := fn(c.procLink(fd))
-	// /proc/TID/fd is root's if the process has closed itself to debuggers.
+	// /proc/TID/fd belongs to root if the process is non-dumpable, so use a copy of the descriptor.
 	if errors.Is(err, unix.EACCES) && fd >= 0 {
 		if fd, err = c.Duplicate(fd); err == nil {
 			err = fn(fileops.ProcLink(fd))
@@ -224,7 +225,7 @@ func (c *Caller) Status(key string, column, base int) (int, error) {
 			return 0, err
 		}
 	}
-	// The thread's name comes first, with any newline in it escaped.
+	// The thread's name cannot forge a line: it is on the first line, and any newline in it is escaped.
 	_, line, _ := bytes.Cut(c.buffer[:n], []byte("\n"+key+":"))
 	line, _, _ = bytes.Cut(line, []byte("\n"))
 	fields := bytes.Fields(line)

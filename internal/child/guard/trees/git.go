@@ -70,7 +70,7 @@ func (t *Tree) IsGitLog(name string) bool {
 	return base == "FETCH_HEAD" && t.IsGitDir(dir) || strings.Contains(name, "/logs/") && t.ownerOf("logs", name) != ""
 }
 
-// ownerOf returns the git directory whose entry part is or holds name, or "".
+// ownerOf returns the git directory for which name is at or beneath the entry called part, or "".
 func (t *Tree) ownerOf(part, name string) string {
 	for name != t.Target {
 		dir, base := fileops.Split(name)

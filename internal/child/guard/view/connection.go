@@ -8,18 +8,19 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// connection leads to the supervisor, and after a restart to its successor.
+// connection is the guard's socket to the supervisor. After a restart, the next supervisor takes it over.
 type connection struct {
 	conn *ipc.Conn
 	// namespace is the guard's own mount namespace.
 	namespace *os.File
-	epoch     uint64
+	// epoch identifies the supervisor that sent the last reply.
+	epoch uint64
 }
 
 // errDone is what ask's write function returns when no request is needed.
 var errDone = errors.New("there is nothing to ask")
 
-// ask sends a request and waits for the reply, however long no supervisor runs. write fills in the
+// ask sends a request and waits for the reply, even through a supervisor's restart. write fills in the
 // request and returns its files. write runs again for each new supervisor, since the last one may
 // have done the job.
 func (c *connection) ask(write func(*guardmsg.Request) ([]*os.File, error)) ([]byte, error) {

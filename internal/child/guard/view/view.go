@@ -43,7 +43,7 @@ func (v *View) openShown(name string) (handle *os.File, isOurs bool, err error) 
 		return nil, false, err
 	}
 	seen, err := fileops.Stat(int(handle.Fd()), "")
-	// A mount that the launch made is in the guard's namespace too.
+	// Tell the guard's mounts from the launch's, which are in the guard's namespace too.
 	own, _ := fileops.Stat(unix.AT_FDCWD, name)
 	return handle, seen.Mode == 0 || fileops.IsMountRoot(&seen) && (!fileops.IsMountRoot(&own) || own.Ino != seen.Ino), err
 }
