@@ -5,7 +5,8 @@ import (
 	"net/netip"
 )
 
-// LinkBits is the length of the link's subnet, which starts the stand-in range.
+// LinkBits is the prefix length of the link's IPv4 subnet, which is the start of the
+// stand-in range.
 const LinkBits = 30
 
 func ipNet(addr netip.Addr, bits int) *net.IPNet {

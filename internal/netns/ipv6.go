@@ -19,9 +19,9 @@ const (
 	linkBits6 = 126
 )
 
-// EnableIPv6 gives the sandbox an IPv6 address and default route, which only
-// IPv6 literals need. It may be called at any time and again, also after it has
-// failed, and does not disturb IPv4.
+// EnableIPv6 gives the sandbox an IPv6 address and default route, which only IPv6 literals
+// need. It may be called at any time and repeated, even after a failure, and does not
+// disturb IPv4.
 func (l *Link) EnableIPv6() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -63,8 +63,8 @@ func (l *Link) EnableIPv6() error {
 
 func addressIPv6(h *netlink.Handle, e end) error {
 	err := e.address(h)
-	// The first is ipv6.disable=1 or a kernel built without; the second is
-	// disable_ipv6.
+	// EOPNOTSUPP means ipv6.disable=1 or a kernel without IPv6. EACCES means the disable_ipv6
+	// sysctl.
 	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EACCES) {
 		return ErrNoIPv6
 	}

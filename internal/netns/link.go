@@ -19,9 +19,9 @@ const (
 	outerLinkName   = "sandbox"
 
 	loopbackIndex = 1
-	// outerLinkIndex must differ from eth0's index. The kernel takes a veth
-	// whose ends share an index for a physical device, and then delays the
-	// news of its carrier, and so its first packet, by up to a second.
+	// outerLinkIndex must differ from eth0's index. If a veth's ends share an index, the
+	// kernel treats it as a physical device, and delays its carrier event, and so its first
+	// packet, by up to a second.
 	outerLinkIndex = 1000
 
 	// No packet reaches a wire, so the link can have the largest aligned MTU.
@@ -76,8 +76,8 @@ func (t *Thread) NewOuter() (*Namespace, error) {
 		return nil, err
 	}
 	err = n.configure(func(h *netlink.Handle) error {
-		// A refused datagram is answered by ICMP, and a client whose answer
-		// fell to the rate limit would wait for its own timeout.
+		// Turn off ICMP rate limiting. A refused datagram is answered by ICMP, and a client whose
+		// answer was dropped would wait for its own timeout.
 		if err := writeSysctl("ipv4/icmp_ratemask", "0"); err != nil {
 			return err
 		}
@@ -101,9 +101,9 @@ type Link struct {
 	ipv6 bool
 }
 
-// Connect gives sandbox its lo, and an eth0 whose default route leads to outer,
-// which must come from NewOuter. The link carries packets when Connect returns.
-// After an error, both namespaces are fit only to be closed.
+// Connect brings up the sandbox's lo, and gives it an eth0 whose default route leads to
+// outer, which must come from NewOuter. The link carries packets when Connect returns.
+// After an error, close both namespaces.
 func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 	addrs, err := policy.Divide(standIns)
 	if err != nil {
@@ -122,8 +122,8 @@ func Connect(sandbox, outer *Namespace, standIns netip.Prefix) (*Link, error) {
 		if err := (end{outerLinkIndex, addrs.Gateway, addrs.Sandbox, sandboxMAC()}).address(out); err != nil {
 			return err
 		}
-		// The end that was raised first had no carrier then, and discards
-		// what it is given until the kernel has noticed that it has one.
+		// Wait for the outer end's carrier. That end came up before its peer, and drops packets
+		// until the kernel notices the carrier.
 		return await("the link's carrier", func() (bool, error) {
 			link, err := out.LinkByIndex(outerLinkIndex)
 			return err == nil && link.Attrs().OperState == netlink.OperUp, err
@@ -203,14 +203,14 @@ func raise(h *netlink.Handle, index int) error {
 	return nil
 }
 
-// An end is one side of the link, in one address family. Its methods can be
-// repeated.
+// An end is one side of the link, in one address family. Its methods are idempotent.
 type end struct {
 	index      int
 	self, peer netip.Addr
 	peerMAC    net.HardwareAddr
 }
 
+// address assigns the end its address, and adds a permanent neighbour entry for its peer.
 func (e end) address(h *netlink.Handle) error {
 	addr := &netlink.Addr{IPNet: ipNet(e.self, LinkBits)}
 	if e.self.Is6() {

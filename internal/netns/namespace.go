@@ -28,7 +28,7 @@ const kernelTimeout = 30 * time.Second
 // at most one descriptor, and is safe for concurrent use.
 type Namespace struct {
 	file *os.File
-	// borrowed is set if file is somebody else's socket in the namespace.
+	// borrowed is set if file is a socket in the namespace, which the Namespace does not own.
 	borrowed bool
 	thread   *Thread // set while a Thread includes the namespace
 }
@@ -43,8 +43,9 @@ func FromFile(file *os.File) (*Namespace, error) {
 	return n.checked()
 }
 
-// Of returns the namespace that a socket is in, unless that is the process's own.
-// It takes no descriptor, and works for as long as the caller keeps the socket open.
+// Of returns the namespace that a socket is in, and refuses the process's own. The
+// Namespace holds no descriptor of its own, and works while the caller keeps the socket
+// open.
 func Of(socket *os.File) (*Namespace, error) {
 	n := &Namespace{file: socket, borrowed: true}
 	return n.checked()
@@ -106,7 +107,7 @@ func (n *Namespace) Do(fn func() error) error {
 	return WithThread(func(t *Thread) error { return t.do(n, fn) })
 }
 
-// enter moves the calling thread, which must be a Thread's.
+// enter moves the calling thread into the namespace. Call it only on a Thread.
 func (n *Namespace) enter() error {
 	err := n.control(func(fd int) error { return os.NewSyscallError("setns", unix.Setns(fd, unix.CLONE_NEWNET)) })
 	if err != nil {
@@ -130,8 +131,9 @@ func (n *Namespace) Cookie() (uint64, error) {
 	return cookie, err
 }
 
-// control lends fn the descriptor, so that a concurrent Close cannot make its
-// number mean another sandbox's namespace.
+// control calls fn with the namespace's descriptor, and keeps it open meanwhile.
+// Otherwise, after a concurrent Close, the number could be reused for another sandbox's
+// namespace.
 func (n *Namespace) control(fn func(fd int) error) error {
 	raw, err := n.file.SyscallConn()
 	if err != nil {

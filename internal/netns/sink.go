@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sinkMetric ranks the sink's routes below any other.
+// sinkMetric gives the sink's IPv6 route a lower priority than any other.
 const sinkMetric = 1 << 20
 
 // LocalAddresses returns the destinations that stay inside a sandbox: its own
@@ -24,12 +24,14 @@ func LocalAddresses(linked bool) []netip.Prefix {
 	return append(local, netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("255.255.255.255/32"))
 }
 
-// RouteToSink sends what has no other route over the loopback, where a firewall must
-// be ready to refuse it. Without a route, connect fails before there is a packet to
-// record. It adds no address, so AI_ADDRCONFIG finds no new family. It may be repeated.
+// RouteToSink adds routes of last resort over the loopback, where a firewall table (the
+// sink) must be ready to refuse the packets. Without a route, connect fails before there
+// is a packet to record. It adds no address, so AI_ADDRCONFIG finds no new family. It may
+// be repeated.
 func (n *Namespace) RouteToSink(linked bool) error {
 	return n.configure(func(h *netlink.Handle) error {
-		// The kernel turns any other IPv6 route over a loopback into an unreachable one.
+		// Use a local route: the kernel turns any other IPv6 route over a loopback into an
+		// unreachable one.
 		err := h.RouteReplace(&netlink.Route{
 			LinkIndex: loopbackIndex, Dst: everywhere(netip.IPv6Unspecified()), Priority: sinkMetric,
 			Type: unix.RTN_LOCAL, Table: unix.RT_TABLE_MAIN,
@@ -38,7 +40,8 @@ func (n *Namespace) RouteToSink(linked bool) error {
 			err = nil // a host without IPv6
 		}
 		if err == nil && !linked {
-			// Programs that look for a default route read only the main table.
+			// Use the default table, so that programs which look for a default route in the main table
+			// find none.
 			err = h.RouteReplace(&netlink.Route{
 				LinkIndex: loopbackIndex, Dst: everywhere(netip.IPv4Unspecified()), Src: net.IPv4(127, 0, 0, 1),
 				Scope: netlink.SCOPE_LINK, Table: unix.RT_TABLE_DEFAULT,

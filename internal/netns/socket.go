@@ -132,7 +132,7 @@ type option struct{ level, name, value int }
 
 func (s Socket) options(family int) []option {
 	var opts []option
-	// Loopback UDP sockets go without, or the workload could share their port.
+	// No SO_REUSEADDR on loopback UDP sockets, or the workload could share their port.
 	if s.kind == unix.SOCK_STREAM || s.transparent {
 		opts = append(opts, option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1})
 	}

@@ -15,7 +15,7 @@ import (
 // Until it ends, only the goroutine that runs it may use its namespaces.
 type Thread struct {
 	included []*Namespace
-	busy     *Namespace // where the innermost Do is running
+	busy     *Namespace // the namespace of the innermost running Do
 }
 
 // WithThread runs fn on a new Thread. Between its steps the thread is in no particular

@@ -11,11 +11,11 @@ import (
 	"github.com/google/nftables"
 )
 
-// Adopt takes over the table that an earlier process left in ns, in whatever step
-// of a change. Counters, refusals and held connections stay. The rules and what
-// they allow are installed afresh, as one change, so nothing else is taken on trust.
+// Adopt takes over the table that an earlier process left in ns, even in the middle of a
+// change. Counters, refusals and held connections are kept. The rules and the allowed sets
+// are reinstalled as one change, so nothing else in the old table is trusted.
 //
-// The config must be the table's own.
+// config must be the one that the table was made with.
 func Adopt(ns Namespace, config Config, allow []Element, progress Progress) (*Table, error) {
 	t, p, err := newTable(ns, config, allow)
 	if err == nil {
@@ -45,7 +45,7 @@ func (t *Table) adopt(c *conn, p plan) error {
 		t.families = append(t.families, v6)
 	}
 
-	// A rebuild that was cut short leaves two generations.
+	// Find every allowed set: an interrupted rebuild leaves two generations.
 	var old []*nftables.Set
 	for part := range found {
 		if part == own("set", part.Name) && strings.HasPrefix(part.Name, allowedPrefix) {
@@ -60,7 +60,7 @@ func (t *Table) adopt(c *conn, p plan) error {
 		}
 		old = append(old, v6.allowed.ranges, v6.allowed.hosts)
 	}
-	// These restore the flags and the policies.
+	// Add the table and chains again, to restore their flags and policies.
 	c.AddTable(t.table)
 	for _, chain := range chains(t.table) {
 		c.AddChain(chain)

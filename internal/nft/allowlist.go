@@ -14,15 +14,15 @@ import (
 // An allowlist is the two sets that hold the allowed spans of one family. Both
 // are keyed by address . protocol . port.
 //
-// The kernel copies a set of ranges for each transaction, and walks it for each
-// deletion. A workload adds an element with every name that it looks up, so
-// whatever can be is kept in a hash table, where a change costs the same at any size.
+// The kernel copies a set of ranges for each transaction, and walks it for each deletion.
+// A workload adds an element with every name that it looks up, so every span that can be
+// is kept in the hash set, where a change costs the same at any size.
 type allowlist struct {
 	ranges *nftables.Set
 	hosts  *nftables.Set // single addresses, with one port or with everyPort
 }
 
-// allowedPrefix begins the names of these sets, and their generation ends them.
+// allowedPrefix begins the name of each allowlist set. The name ends with the set's generation.
 const allowedPrefix = "allowed"
 
 // everyPort stands for the ports from 1 up in a key of allowlist.hosts.
@@ -43,8 +43,8 @@ func newAllowlist(table *nftables.Table, v ipVersion, generation int) allowlist 
 	}
 }
 
-// matches returns the ways for a packet to be allowed. Spans are disjoint, so at
-// most one of them holds.
+// matches returns one step for each way in which a packet can be allowed. Spans are
+// disjoint, so at most one step matches.
 func (a allowlist) matches(k keys) []step {
 	return []step{
 		slices.Concat(k.hasPort, k.everyPort, in(a.hosts)),
@@ -53,13 +53,13 @@ func (a allowlist) matches(k keys) []step {
 	}
 }
 
-// misses matches a packet that is allowed in none of those ways.
+// misses returns a step that matches a packet which neither set allows.
 func (a allowlist) misses(k keys) step {
 	return slices.Concat(k.everyPort, notIn(a.hosts), k.destination, notIn(a.hosts), k.destination, notIn(a.ranges))
 }
 
-// IsRange reports whether a permanent span is of the kind that makes every later
-// change to such spans slower.
+// IsRange reports whether a permanent span must go in the set of ranges, where each
+// element slows later changes.
 func IsRange(s policy.Span) bool {
 	onePort := s.Ports.First == s.Ports.Last && s.Ports.First != everyPort
 	return s.First != s.Last || !onePort && s.Ports != allPorts()
@@ -67,7 +67,7 @@ func IsRange(s policy.Span) bool {
 
 func (e entry) isRange() bool { return e.timed() || IsRange(e.Span) }
 
-// queue passes those entries that are of this family to op, in the kernel's form.
+// queue encodes the entries of this family as set elements, and passes them to op.
 func (f *family) queue(op func(*nftables.Set, []nftables.SetElement) error, entries []entry) error {
 	var ranges, hosts []nftables.SetElement
 	for _, e := range entries {

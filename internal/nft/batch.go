@@ -55,9 +55,9 @@ func (d *encoder) finish() (batch, error) {
 			}
 		}
 	}
-	// Only the last message asks for an acknowledgement. The kernel reports failures
-	// unasked and in order, so if that acknowledgement is its first answer, none
-	// failed.
+	// Only the last message before the end marker asks for an acknowledgement. The kernel
+	// always reports failures, in order, so if its first answer is that acknowledgement, no
+	// message failed.
 	b[len(b)-2].Header.Flags |= netlink.Acknowledge
 	return b, nil
 }
@@ -98,7 +98,7 @@ func (c *conn) commit(b batch) error {
 	if len(b) == 0 {
 		return nil
 	}
-	// The copy gets this socket's sequence numbers.
+	// Send a copy, because SendMessages writes this socket's sequence numbers into it.
 	if _, err := c.socket.SendMessages(slices.Clone(b)); err != nil {
 		return fmt.Errorf("send a transaction: %w", err)
 	}

@@ -21,7 +21,7 @@ const (
 	// is a limit, not an allocation.
 	socketBuffer = 32 << 20
 
-	// headerSize is that of struct nfgenmsg, which comes before a message's attributes.
+	// headerSize is the size of struct nfgenmsg, which comes before a message's attributes.
 	headerSize = 4
 
 	// These bound the wait for the kernel, which is long for a large batch.
@@ -65,8 +65,8 @@ func (c *conn) close() error { return c.reader.CloseLasting() }
 
 // A Namespace is a network namespace.
 type Namespace interface {
-	// Do runs a function on a thread inside it. The libraries' own way in would
-	// borrow any thread, the main one included.
+	// Do runs a function on a thread inside the namespace. The netlink libraries' own
+	// namespace option would borrow any thread, the main one included.
 	Do(func() error) error
 }
 

@@ -11,8 +11,8 @@ import (
 	"github.com/google/nftables"
 )
 
-// A Count is an amount of traffic. Bytes include IP and transport headers, and
-// a packet is up to 64 KiB, whatever it is cut into on its way upstream.
+// A Count is an amount of traffic. Bytes include IP and transport headers. A packet can be
+// up to 64 KiB, however it is split on its way upstream.
 type Count struct {
 	Packets uint64 `json:"packets"`
 	Bytes   uint64 `json:"bytes"`
@@ -53,7 +53,7 @@ func (t *Table) readTraffic(which func(family) traffic) ([]Counter, error) {
 			if which(f).tx == nil {
 				continue
 			}
-			// An address enters tx first, so in this order none is in rx alone.
+			// Read rx first: an address enters tx before rx, so each one read from rx is also in tx.
 			rx, err := c.counts(which(f).rx)
 			if err != nil {
 				return err
@@ -95,9 +95,9 @@ func (c *conn) counts(set *nftables.Set) (map[string]Count, error) {
 	return counts, nil
 }
 
-// hashed reads a hash table's elements by key. The kernel resumes a long listing
-// by position, so a table that grows meanwhile repeats some elements and skips
-// others. A repeat is the sign to read again, and add what was skipped.
+// hashed reads a hash set's elements by key. The kernel resumes a long listing by
+// position, so a set that grows meanwhile repeats some elements and skips others. After a
+// repeat, hashed reads the set again to add what was skipped.
 func (c *conn) hashed(set *nftables.Set) (map[string]nftables.SetElement, error) {
 	const maxReads = 4
 	all := make(map[string]nftables.SetElement)
@@ -146,24 +146,24 @@ func (t *Table) refused(c *conn) (Count, error) {
 	return Count{Packets: counter.Packets, Bytes: counter.Bytes}, nil
 }
 
-// Progress is how far DrainRefusals has come, for Adopt to go on from.
+// Progress records what DrainRefusals has returned so far, so that Adopt can resume.
 type Progress struct {
 	Total Count `json:"total"`
-	// Reported has what was returned of each element of the record, by its key in hexadecimal.
+	// Reported has the count already returned for each element of the refused sets, by its key
+	// in hexadecimal.
 	Reported map[string]Count `json:"reported,omitempty"`
 }
 
-// Progress returns how far DrainRefusals has come. The caller must not change it.
+// Progress returns what DrainRefusals has returned so far. The caller must not change it.
 func (t *Table) Progress() Progress {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.progress
 }
 
-// DrainRefusals returns what was refused since the last call, in order of
-// destination, and makes room for more. If there is nothing, it costs what
-// Refused does. Refusals that found the record full, or came while room was
-// being made, are in the total alone, as are pings.
+// DrainRefusals returns what was refused since the last call, in order of destination, and
+// makes room for more. If nothing is new, it makes one small request. Pings, and refusals
+// that came while the record was full or being emptied, are counted only in the total.
 func (t *Table) DrainRefusals() ([]Refusal, error) {
 	var refusals []Refusal
 	err := t.do(func(c *conn) error {
@@ -194,9 +194,9 @@ func (t *Table) DrainRefusals() ([]Refusal, error) {
 	return refusals, nil
 }
 
-// drain returns what is new in one set. Deleting an element loses whatever it
-// counted after it was read, so until the set is half full its elements stay,
-// and are noted in reported instead.
+// drain returns the new refusals in one set. Deleting an element loses whatever it counted
+// after it was read, so drain queues deletions only once the set is over half full. Until
+// then it saves each element's count in reported.
 func (t *Table) drain(c *conn, set *nftables.Set, reported map[string]Count) ([]Refusal, error) {
 	counts, err := c.counts(set)
 	if err != nil {

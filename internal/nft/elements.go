@@ -34,12 +34,12 @@ func Permanent(spans ...policy.Span) []Element {
 // as it is; to change its timeout, remove and add it in one Update.
 func (t *Table) Add(add ...Element) error { return t.Update(nil, add) }
 
-// Update removes and then adds elements, as one change: each packet meets the
-// old policy or the new. A span to remove must be a whole element, or else
-// allowed nowhere, as one that has expired is.
+// Update removes and then adds elements, as one change: each packet meets the old policy
+// or the new. A span to remove must equal an element or overlap none, so removing an
+// expired span is not an error.
 //
-// When Update returns, nothing more passes to or from what it removed, except
-// resets. The gateway's side of a connection is for the gateway to close.
+// When Update returns, only resets pass to or from the removed spans. The gateway must
+// close its own side of their connections.
 func (t *Table) Update(remove []policy.Span, add []Element) error {
 	err := t.do(func(c *conn) error {
 		p, err := newPlan(t.stored, remove, add, time.Now())
@@ -83,9 +83,9 @@ func (t *Table) change(c *conn, p plan) error {
 	return c.Flush()
 }
 
-// rebuild fills new allowed sets, then turns the rules to them. That takes two
-// transactions, because the kernel publishes a transaction's rules before its
-// elements; only the second affects packets, and deletes the old sets.
+// rebuild fills new allowed sets, then points the rules at them and deletes the old sets.
+// That takes two transactions, because the kernel publishes a transaction's rules before
+// its elements. Only the second transaction affects packets.
 func (t *Table) rebuild(c *conn, p plan, old []*nftables.Set) error {
 	t.generation++
 	next := slices.Clone(t.families)

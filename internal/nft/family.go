@@ -58,7 +58,7 @@ type traffic struct {
 }
 
 func newFamily(table *nftables.Table, v ipVersion, config Config) family {
-	// The library's own numbering of sets is a data race.
+	// Assign set IDs here: the library's own numbering has a data race.
 	id := 100 * v.number
 	set := func(name string, s nftables.Set) *nftables.Set {
 		id++

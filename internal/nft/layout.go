@@ -46,8 +46,8 @@ func (p Part) String() string {
 	return fmt.Sprintf("%s %q in table %q", p.Kind, p.Name, p.Table)
 }
 
-// A listing says how to read one kind of part. Attributes that traffic changes,
-// such as counters and sizes, are no part of its form.
+// A listing says how to dump one kind of part, and which netlink attributes to read. form
+// leaves out attributes that traffic changes, such as counters and sizes.
 type listing struct {
 	kind                        string
 	request                     netlink.HeaderType
@@ -117,7 +117,7 @@ func (t *Table) trackLayout(c *conn, operation func() error) error {
 		return err
 	}
 	if err = operation(); err != nil {
-		// Part of it may stand, and c is of no more use.
+		// The operation may be partly applied, and c is unusable after an error, so dial again.
 		if c, _ = dial(t.ns); c == nil {
 			return err
 		}
@@ -161,7 +161,7 @@ func (l listing) decode(data []byte, into Layout) error {
 	return attrs.Err()
 }
 
-// diff says how now differs from l, in order.
+// diff returns a sorted description of each difference between l and now.
 func (l Layout) diff(now Layout) (differences []string) {
 	for part, was := range l {
 		switch is, ok := now[part]; {
@@ -182,8 +182,8 @@ func (l Layout) diff(now Layout) (differences []string) {
 	return differences
 }
 
-// follow makes the same changes to l as lead from before to after. A difference
-// that l had from both stays a difference.
+// follow applies to l the changes between before and after. Parts that did not change are
+// left alone, even where l differs from both.
 func (l Layout) follow(before, after Layout) {
 	maps.DeleteFunc(l, func(part Part, _ Form) bool {
 		_, was := before[part]

@@ -69,7 +69,7 @@ func (n *Notifier) hasFired() bool {
 	if raw, err := n.socket.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { waiting = hasMessage(fd) }) // it fails only once closed
 	}
-	// In this order, since Wait may take the notification meanwhile.
+	// Check the socket before fired, since Wait may take the notification in between.
 	return waiting || n.fired.Load()
 }
 
@@ -102,9 +102,9 @@ func bindLogGroup(socket *netlink.Conn) error {
 	return socket.SetOption(netlink.NoENOBUFS, true)
 }
 
-// Wait returns nil when something may have been refused since it last did. The
-// first refusal after a quiet time ends it at once; a flood, ten times a second.
-// Only one goroutine may wait. Close makes it return an error.
+// Wait returns nil when something may have been refused since the previous Wait. It
+// returns at once for the first refusal after a quiet time, and ten times a second during
+// a flood. Only one goroutine may wait. Close makes it return an error.
 func (n *Notifier) Wait(ctx context.Context) error {
 	block := !n.recheck
 	if n.recheck {

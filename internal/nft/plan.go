@@ -9,7 +9,7 @@ import (
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// An entry is the table's own note of an element that it gave the kernel.
+// An entry is the Table's record of an element that it gave the kernel.
 type entry struct {
 	policy.Span
 	deadline time.Time // zero for a permanent element
@@ -19,16 +19,16 @@ func (e entry) timed() bool { return !e.deadline.IsZero() }
 
 // A plan is a checked change to the allowed sets.
 //
-// The kernel's interval sets cannot be left to judge a change. Linux 6.1
-// ignores some overlapping elements and reports success, deletes whichever
-// element contains a key, hides a new element behind an expired one, and
-// matches neither of two elements while one is replacing the other.
+// Changes are checked here because the kernel's interval sets are unreliable. Linux 6.1
+// ignores some overlapping elements and reports success, deletes whichever element
+// contains a key, hides a new element behind an expired one, and matches neither of two
+// elements while one is replacing the other.
 type plan struct {
 	removed, added []entry
 	result         []entry
-	// rebuild is set unless the change is safe to make in place: it removes
-	// only permanent elements, and adds nothing where they were. It is also set
-	// where that is faster than deleting.
+	// rebuild means that the allowed sets must be replaced. A change in place is safe only if
+	// it removes no timed element, and adds nothing that overlaps a removed one. rebuild is
+	// also set when replacing is faster than deleting.
 	rebuild bool
 }
 
@@ -38,7 +38,8 @@ func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time)
 		return plan{}, err
 	}
 	if len(remove) == 0 && len(add) > 0 {
-		// Each new name comes this way, and must not cost a sort of all the others.
+		// Fast path for a pure addition, such as each new name: avoid sorting all the stored
+		// entries.
 		if p, err := planChange(neighbours(stored, add), nil, add, now); err != nil || len(p.removed) == 0 {
 			p.result = append(stored, p.added...)
 			return p, err
@@ -47,8 +48,8 @@ func newPlan(stored []entry, remove []policy.Span, add []Element, now time.Time)
 	return planChange(stored, remove, add, now)
 }
 
-// neighbours returns the entries that can bear on an addition: those among its
-// addresses, and those that may have expired.
+// neighbours returns the entries that can affect an addition: those that overlap its range
+// of addresses, and those with a deadline.
 func neighbours(stored []entry, add []Element) (near []entry) {
 	first, last := add[0].First, add[0].Last
 	for _, e := range add {
@@ -140,10 +141,10 @@ func validate(elements []Element) error {
 	return nil
 }
 
-// sortDisjoint sorts entries, and reports two that overlap.
+// sortDisjoint sorts entries, and returns an error if two overlap.
 func sortDisjoint(entries []entry) error {
 	slices.SortFunc(entries, compareEntries)
-	var open []policy.Span // those whose addresses reach the current entry's
+	var open []policy.Span // earlier spans whose addresses reach the current entry's
 	for i, e := range entries {
 		if i > 0 && entries[i-1].First != e.First {
 			open = slices.DeleteFunc(open, func(s policy.Span) bool { return s.Last.Less(e.First) })

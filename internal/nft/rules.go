@@ -56,8 +56,8 @@ func (r rule) in(table *nftables.Table) *nftables.Rule {
 func commonRules() []rule {
 	v4, v6 := ipv4(), ipv6()
 	return []rule{
-		// The sandbox's kernel sends these unasked. They are not attempts to
-		// get out, and must not be answered.
+		// Silently drop resets, and ICMP other than pings. The sandbox's kernel sends them by
+		// itself: they are not attempts to get out, and must not be answered.
 		newRule(chainPrerouting, protocol(v4.icmp), icmpTypeIsNot(v4.echoRequest), drop()),
 		newRule(chainPrerouting, protocol(v6.icmp), icmpTypeIsNot(v6.echoRequest), drop()),
 		newRule(chainPrerouting, tcpFlags(flagRST, flagRST), drop()),
@@ -74,8 +74,8 @@ func commonRules() []rule {
 
 		newRule(chainOutput, goTo(chainAnswer)),
 
-		// These are the refusals themselves, and the gateway's resets of
-		// connections that are no longer allowed.
+		// Let through the refusals themselves, and the gateway's resets of connections that are no
+		// longer allowed.
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), tcpFlags(flagRST, flagRST), accept()),
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), protocol(v4.icmp), accept()),
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), protocol(v6.icmp), accept()),

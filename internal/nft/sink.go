@@ -20,16 +20,16 @@ type Refuser interface {
 	Close() error
 }
 
-// A SinkTemplate makes sinks. A sink is a table in the sandbox's own namespace. It
-// refuses and records what is sent over the loopback to an address that is not the
-// sandbox's, which is where netns.RouteToSink sends all that has no other route.
+// A SinkTemplate makes sinks. A sink is a table in the sandbox's own namespace that
+// refuses and records packets sent over the loopback to an address that is not the
+// sandbox's. netns.RouteToSink sends every packet with no other route that way.
 //
 // Nothing can leave over a loopback, so a sink confines nothing. It is there so that
 // such an attempt is reported. It is safe for concurrent use.
 type SinkTemplate struct{ batch func() (batch, error) }
 
-// NewSinkTemplate takes the addresses that a sink lets pass. It leaves an IP version
-// alone if none of them is of that version.
+// NewSinkTemplate returns a template whose sinks let the local addresses pass. If local
+// has no address of an IP version, that version is not filtered.
 func NewSinkTemplate(local []netip.Prefix) *SinkTemplate {
 	return &SinkTemplate{sync.OnceValues(func() (batch, error) {
 		d := newEncoder()
@@ -55,8 +55,8 @@ func (b *SinkTemplate) Install(ns Namespace, progress Progress) (Refuser, error)
 	return &sink{Table: t}, nil
 }
 
-// A sink is seldom read, so it keeps no connection open, and makes none until its
-// notifier has fired. Open the notifier before anything else.
+// A sink is seldom read, so it keeps no netlink connection open, and Refused makes none
+// until the notifier has fired. Call Notifier before any other method.
 type sink struct {
 	*Table
 	notifier *Notifier
@@ -90,7 +90,7 @@ func (s *sink) disconnect() {
 	}
 }
 
-// newSinkTable returns a Table that has, of all its sets, only the record of refusals.
+// newSinkTable returns a Table whose only sets are those that record refusals.
 func newSinkTable(ns Namespace) *Table {
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cordon_sink"}
 	t := &Table{ns: ns, table: table}
@@ -125,7 +125,7 @@ func (t *Table) addSinkTo(d *encoder, local []netip.Prefix) error {
 				f.rule(chainRefuse, protocolIsNot(f.icmp), f.outbound().destination, add(f.refused)))
 		}
 	}
-	// In this hook a drop fails the call that sent the datagram.
+	// Only TCP needs a reject: in the output hook, a drop fails the call that sent the datagram.
 	for _, r := range append(rules,
 		newRule(chainRefuse, countIn(refusedTotalName), notify()),
 		newRule(chainRefuse, protocol(unix.IPPROTO_TCP), reject(unix.NFT_REJECT_TCP_RST, 0)),

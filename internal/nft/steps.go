@@ -16,8 +16,8 @@ import (
 // that the step before it loaded.
 type step = []expr.Any
 
-// reg is where every key and value starts. A key runs on into the following
-// registers, of four bytes each.
+// reg is the register at which every key and value starts. A longer key continues in the
+// following registers, of four bytes each.
 const reg = unix.NFT_REG32_00
 
 // Offsets in the TCP and UDP headers, and TCP's flags.
@@ -31,8 +31,8 @@ const (
 	flagACK = 0x10
 )
 
-// keys are the steps that load what a packet says of the remote end, whichever
-// way it is going.
+// keys are the steps that load set keys for a packet's remote end: the destination of an
+// outbound packet, or the source of an inbound one.
 type keys struct {
 	address     step
 	destination step // address . protocol . port

@@ -39,15 +39,14 @@ type Config struct {
 	// While they are not open, everything is refused.
 	Port uint16
 
-	// MaxAddresses is how many addresses of each family can be counted. Past
-	// it, new addresses are refused, but for one more each day. Zero means
-	// DefaultMaxAddresses; the most is 65,535.
+	// MaxAddresses is how many addresses of each family can be counted. After that, new
+	// addresses are refused, except for one more each day. Zero means DefaultMaxAddresses; the
+	// most is 65,535.
 	MaxAddresses int
 
-	// Hold, if not zero, diverts new TCP connections to unlisted addresses to
-	// the gateway instead of refusing them. Unless a span has come to allow
-	// it, such a connection is cut after this long. The gateway must not relay
-	// it before then. Its traffic is reported by Held.
+	// Hold, if not zero, diverts new TCP connections to unlisted addresses to the gateway
+	// instead of refusing them. Such a connection is cut after this long, unless a span allows
+	// it by then. The gateway must not relay it until a span does. Held reports its traffic.
 	Hold time.Duration
 
 	// StandIns are never held, since only a lookup can give them a meaning.
@@ -156,7 +155,8 @@ func (t *Table) EnableHold(hold time.Duration, standIns netip.Prefix) error {
 	return nil
 }
 
-// extend installs what the table lacks of both families under config.
+// extend installs the sets that the table lacks for IPv4 and IPv6 under config, and
+// replaces the rules.
 func (t *Table) extend(c *conn, config Config) error {
 	both := []family{newFamily(t.table, ipv4(), config), newFamily(t.table, ipv6(), config)}
 	return t.trackLayout(c, func() error {
@@ -182,8 +182,8 @@ func (t *Table) extend(c *conn, config Config) error {
 	})
 }
 
-// addRules queues every rule. What must last is kept in sets and named objects,
-// so the rules can be flushed and added again in any transaction.
+// addRules queues every rule. All state is in sets and named objects, so the rules can be
+// flushed and added again in any transaction.
 func (t *Table) addRules(d *encoder, families []family, config Config) {
 	var rules []rule
 	for _, f := range families {

@@ -6,9 +6,9 @@ import (
 	"sync"
 )
 
-// A Template makes tables of one config that allow nothing. They are all alike, so it
-// encodes the transaction, and reads the layout back, only for the first. It is safe
-// for concurrent use.
+// A Template makes tables that share one config and start out allowing nothing. They are
+// all alike, so it encodes the transaction, and reads the layout back, only for the first.
+// It is safe for concurrent use.
 type Template struct {
 	config Config
 	batch  func() (batch, error)

@@ -10,15 +10,15 @@ import (
 	"github.com/cordon/cordon/internal/model/route"
 )
 
-// maxRemembered bounds the replies that an account knows by their ids.
+// maxRemembered bounds the entries of account.charged.
 const maxRemembered = 4096
 
-// An account holds a route to its budget.
+// An account counts a route's tokens and enforces its budget.
 //
-// What a request costs is known only at its end, so each one under way reserves the
-// most that it may yet cost. Another is admitted while the budget is not used up by
-// what is spent and reserved, and otherwise waits. All but the last one admitted
-// therefore fit in the budget.
+// A request's cost is known only at its end, so each request in progress reserves the most
+// that it may yet cost. A new request is admitted while spent plus reserved tokens are
+// under the limit, and otherwise waits. All but the last request admitted therefore fit in
+// the budget.
 type account struct {
 	usage *route.Usage
 
@@ -27,7 +27,8 @@ type account struct {
 	reserved uint64
 	// changed is closed when the limit changes or less is reserved. It is nil while nobody waits.
 	changed chan struct{}
-	// charged has what recent replies were charged, by id, for when they are fetched again.
+	// charged maps the id of a recent reply to its charge, so that fetching the reply again is
+	// free.
 	charged map[string]charge
 }
 
@@ -36,8 +37,8 @@ type charge struct {
 	estimate uint64
 }
 
-// open starts from the usage that earlier gateways left, and charges the estimates of
-// the requests that ended with them.
+// open initializes the account from the usage that earlier gateways left. Requests that
+// were in progress when a gateway died are charged their pending estimates.
 func (a *account) open(u *route.Usage) {
 	a.usage, a.charged = u, map[string]charge{}
 	atomic.AddUint64(&u.EstimatedTokens, atomic.SwapUint64(&u.PendingTokens, 0))
@@ -82,7 +83,8 @@ func (a *account) checkLocked() error {
 	return nil
 }
 
-// admit reserves for a request, once the requests under way leave room for it.
+// admit reserves tokens for a request. It waits until the requests in progress leave room,
+// and fails if the budget is spent.
 func (a *account) admit(ctx context.Context, p prompt) (*reservation, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -109,8 +111,7 @@ func (a *account) admit(ctx context.Context, p prompt) (*reservation, error) {
 	}
 }
 
-// reserveNow reserves without waiting, for a reply that the upstream has begun
-// already.
+// reserveNow reserves tokens without waiting, for a reply that the upstream has already begun.
 func (a *account) reserveNow(p prompt) *reservation {
 	a.mu.Lock()
 	defer a.mu.Unlock()

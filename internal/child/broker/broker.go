@@ -30,14 +30,14 @@ var ErrForbidden = errors.New("the sandbox's policy forbids the upstream")
 // Config is what a Broker is made from.
 type Config struct {
 	Routes []route.Route
-	// Usage has a place for each route. It is updated with atomic operations.
+	// Usage has the counters of each route, by index. They are updated atomically.
 	Usage []route.Usage
 	// Dial connects to a route's upstream, beneath TLS.
 	Dial func(*route.Route) (net.Conn, error)
-	// DialOther, if not nil, connects to what gets the requests that are for no
-	// route. It reports its own failures.
+	// DialOther, if not nil, connects to the server for requests that match no route.
+	// DialOther reports its own failures.
 	DialOther func() (net.Conn, error)
-	// Quota, if not nil, returns what bounds the bytes sent to a route's upstream.
+	// Quota, if not nil, returns the quota for bytes sent to a route's upstream.
 	Quota func(*route.Route) (Quota, error)
 	// Report is called before the workload can see a refusal or a failure.
 	Report func(Report)
@@ -58,7 +58,7 @@ const (
 // A Report is about one request. Its text holds no secret.
 type Report struct {
 	Outcome Outcome
-	// Route is empty if the request was for none.
+	// Route is the route's name, or empty if the request matched no route.
 	Route  string
 	Detail string
 	// Err is the cause of a failure or of OverQuota, for errors.As. Only Detail is safe to show.
@@ -77,8 +77,8 @@ type Broker struct {
 	readAhead atomic.Int64
 }
 
-// A slot is the state of a route that lasts for the sandbox's life, through any number
-// of changes.
+// A slot holds the state of one route for the sandbox's life. Update replaces only its
+// endpoint and its token limit.
 type slot struct {
 	name     string
 	account  account
@@ -100,7 +100,7 @@ func New(cfg Config) *Broker {
 	}
 	b.server = &http.Server{
 		Handler: http.HandlerFunc(b.serve), Protocols: new(http.Protocols),
-		// Its messages may quote traffic.
+		// Discard the server's log, which may quote traffic.
 		ErrorLog:          slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		ReadHeaderTimeout: headerTimeout, MaxHeaderBytes: maxHeaderBytes, DisableGeneralOptionsHandler: true,
 	}
@@ -113,8 +113,9 @@ func New(cfg Config) *Broker {
 // ServeConn takes a connection over, and returns once it is closed.
 func (b *Broker) ServeConn(conn net.Conn) { b.incoming.serve(conn) }
 
-// Update gives the same routes, in the same order, new settings. Requests under
-// way go on, unless their route now leads elsewhere or nowhere. Calls must not overlap.
+// Update applies new settings to the routes, which must be the same routes in the same
+// order. Requests in progress continue, unless their route's URL or CA has changed or the
+// route is withdrawn. Calls must not overlap.
 func (b *Broker) Update(routes []route.Route) {
 	for i, r := range routes[:min(len(routes), len(b.slots))] {
 		s := &b.slots[i]
@@ -132,8 +133,8 @@ func (b *Broker) Close() error {
 }
 
 func (b *Broker) serve(w http.ResponseWriter, r *http.Request) {
-	// The path is judged and passed on as it was written. A request in the form of a
-	// proxy's has no slash first, and so is for no route.
+	// Check and forward the path exactly as the client wrote it. A proxy-style request (an
+	// absolute URL) does not start with a slash, and so matches no route.
 	written, _, _ := strings.Cut(r.RequestURI, "?")
 	var names []string
 	for i := range b.slots {

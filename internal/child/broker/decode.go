@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// pieceSize is more than flate's window, so that it returns all that it has.
+	// pieceSize is larger than flate's window, so that one Read returns all of flate's pending
+	// output.
 	pieceSize = 48 << 10
 	// maxZstdWindow is the most that HTTP's zstd coding may use (RFC 9659).
 	maxZstdWindow = 8 << 20
@@ -44,11 +45,11 @@ func decoderFor(coding string) func(*recorder) (io.Reader, error) {
 	return nil
 }
 
-// A piece is the next part of a body. Its bytes are valid until the next is read.
+// A piece is the result of one read of a body. Its bytes are valid until the next read.
 type piece struct {
 	plain []byte
-	// If decoded is set, wire is what was consumed to make plain, and drained says
-	// that all the wire's bytes so far have had their content shown.
+	// If decoded is set, wire holds the compressed bytes consumed to produce plain, and
+	// drained means that the decompressor holds no more output for the bytes read so far.
 	decoded, drained bool
 	wire             []byte
 	err              error

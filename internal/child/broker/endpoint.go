@@ -18,16 +18,17 @@ import (
 
 const (
 	handshakeTimeout = 30 * time.Second
-	// idleTimeout is short of the minute after which most load balancers hang up.
+	// idleTimeout is just under the minute after which most load balancers hang up.
 	idleTimeout = 50 * time.Second
-	// pingAfter finds a dead HTTP/2 connection, which every request would share.
+	// pingAfter is the silence after which an HTTP/2 connection is pinged. A dead connection
+	// would stall every request, since they all share it.
 	pingAfter    = 30 * time.Second
 	maxIdleConns = 64
 )
 
 var errWithdrawn = errors.New("the operator has withdrawn it")
 
-// An endpoint is a route as it stands between two changes. It is immutable.
+// An endpoint is one version of a route's settings. It is immutable.
 type endpoint struct {
 	route.Route
 	credential string
@@ -38,12 +39,13 @@ type endpoint struct {
 // A link holds the connections to an upstream. It outlasts a change of secret.
 type link struct {
 	transport *http.Transport
-	// open ends when the route no longer leads here.
+	// open is cancelled when the route stops using this link.
 	open   context.Context
 	cancel context.CancelFunc
 }
 
-// newEndpoint replaces old, which may be nil.
+// newEndpoint returns the endpoint that replaces old, which may be nil. It reuses old's
+// link if the upstream is unchanged, and otherwise closes that link.
 func newEndpoint(r route.Route, old *endpoint, dial func(*route.Route) (net.Conn, error)) *endpoint {
 	e := &endpoint{Route: r, credential: r.Credential(), secrets: newSecrets(r.Spellings())}
 	if old != nil && old.URL == r.URL && bytes.Equal(old.CA, r.CA) && old.Withdrawn == r.Withdrawn {
@@ -70,7 +72,7 @@ func newLink(r *route.Route, dial func(*route.Route) (net.Conn, error)) *link {
 		unusable = errWithdrawn
 	}
 	l := &link{transport: &http.Transport{
-		// It goes to the route's upstream whatever the address.
+		// Ignore the address: always dial the route's upstream.
 		DialContext: func(context.Context, string, string) (net.Conn, error) {
 			if unusable != nil {
 				return nil, unusable
@@ -96,7 +98,7 @@ func (e *endpoint) permits(r *http.Request, path string) error {
 	if e.Withdrawn {
 		return errWithdrawn
 	}
-	// HTTP/2 can bring one, and in HTTP/1.1's request line it would end the path early.
+	// HTTP/2 allows a space here, which would end the path early in an HTTP/1.1 request line.
 	if strings.Contains(r.RequestURI, " ") {
 		return errors.New("the path or the query has a space; write it as %20")
 	}

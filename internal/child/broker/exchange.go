@@ -52,7 +52,8 @@ func (x *exchange) refuse(w http.ResponseWriter, outcome Outcome, err error) {
 func (x *exchange) countSent(n int)     { atomic.AddUint64(&x.account.usage.TxBytes, uint64(n)) }
 func (x *exchange) countReceived(n int) { atomic.AddUint64(&x.account.usage.RxBytes, uint64(n)) }
 
-// sending is called before n more bytes of the body are sent. An error stops them.
+// sending charges and counts n bytes of the request body before they are sent. If it
+// returns an error, they must not be sent.
 func (x *exchange) sending(n int, last bool) error {
 	if err := x.allowance.spend(int64(n)); err != nil {
 		return err
@@ -70,14 +71,14 @@ func (x *exchange) run(w http.ResponseWriter, body io.ReadCloser) {
 
 	ctx := x.ctx
 	if x.allowance.quota != nil {
-		// The head is prepaid, and is sent only if the upstream can be reached.
+		// The request's head is prepaid. Count it as spent only once the upstream is reached.
 		spendHead := sync.OnceFunc(func() { _ = x.allowance.spend(headSize(x.request)) })
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { spendHead() }})
 	}
 	x.body = &requestBody{ReadCloser: body, sending: x.sending}
 	r := x.request.WithContext(ctx)
 	r.Body = x.body
-	_ = http.NewResponseController(w).EnableFullDuplex() // both protocols have it
+	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1 and HTTP/2 both support it
 	proxy := httputil.ReverseProxy{
 		Transport: x.link.transport, FlushInterval: -1, BufferPool: x.buffers,
 		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r, x.path) },
@@ -104,7 +105,8 @@ func (x *exchange) answer(res *http.Response) error {
 	if !ok || res.Request.Header.Get("Upgrade") == "" {
 		return errors.New("it switched protocols unasked")
 	}
-	// This head goes straight to the connection, past replyWriter.
+	// Clean the headers here: a 101 response is written straight to the connection, bypassing
+	// replyWriter.
 	x.cleanHeader(res.Header)
 	res.Status, res.Body = "", newSocket(x, conn)
 	return nil
@@ -122,13 +124,13 @@ func (x *exchange) replyBody() io.ReadCloser {
 }
 
 func (x *exchange) cleanHeader(h http.Header) {
-	// A session is a credential too.
+	// Drop cookies: a session cookie is a credential too.
 	h.Del("Set-Cookie")
 	x.secrets.maskHeader(h)
 }
 
-// relocate rewrites a redirect's Location. One beneath the route's URL leads through
-// the route, and any other becomes absolute.
+// relocate rewrites a redirect's Location. A location under the route's URL becomes a path
+// through the route, and any other becomes an absolute URL.
 func (x *exchange) relocate(location string) string {
 	from, err := url.Parse(x.URL + x.path)
 	if err != nil {
@@ -172,7 +174,8 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 // failed reports an error, and returns a description that is safe to show the
 // workload.
 func (x *exchange) failed(err error) string {
-	// net/http quotes what it cannot parse, in part and escaped, which masking would miss.
+	// Cut the error at its first quotation. net/http quotes unparsable input truncated and
+	// escaped, so masking would miss a secret there.
 	detail, _, _ := strings.Cut(err.Error(), ` "`)
 	detail = x.secrets.maskText(detail)
 	x.report(Report{Outcome: Failed, Route: x.Name, Detail: detail, Err: err})
@@ -196,7 +199,7 @@ func (x *exchange) finish(how ending) {
 	})
 }
 
-// A replyWriter sees every head that goes to the workload, interim ones too.
+// A replyWriter cleans the headers of every response to the workload, including 1xx responses.
 type replyWriter struct {
 	http.ResponseWriter
 	x *exchange
@@ -207,7 +210,7 @@ func (w replyWriter) WriteHeader(status int) {
 	w.x.cleanHeader(h)
 	if status >= http.StatusOK {
 		if r.ProtoMajor == 1 && r.ContentLength != 0 && !w.x.body.ended.Load() {
-			// What is left of the request could not be told from the next one.
+			// Close the connection: the unread rest of the body would be taken for the next request.
 			h.Set("Connection", "close")
 		}
 		if h["Content-Type"] == nil {

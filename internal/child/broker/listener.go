@@ -17,7 +17,7 @@ func newConnListener() *connListener {
 	return &connListener{conns: make(chan net.Conn), closed: make(chan struct{})}
 }
 
-// serve returns once conn is closed.
+// serve passes conn to Accept, and returns once conn is closed.
 func (h *connListener) serve(conn net.Conn) {
 	done := make(chan struct{})
 	select {
@@ -44,7 +44,7 @@ func (h *connListener) Close() error {
 
 func (*connListener) Addr() net.Addr { return &net.UnixAddr{Net: "unix", Name: "broker"} }
 
-// OnClose returns conn with a function that runs once, after it is closed.
+// OnClose wraps conn so that fn runs once, after conn is closed.
 func OnClose(conn net.Conn, fn func()) net.Conn { return &watchedConn{conn, sync.OnceFunc(fn)} }
 
 type watchedConn struct {

@@ -8,7 +8,7 @@ import (
 	"github.com/cordon/cordon/internal/model/route"
 )
 
-// minHeld is the shortest word that is held back at the end of a piece.
+// minHeld is the length of the shortest word that a masker holds back.
 const minHeld = 4
 
 // secrets are the texts that must not reach the workload, should an upstream echo them.
@@ -23,7 +23,8 @@ func newSecrets(spellings []string) (s secrets) {
 	return s
 }
 
-// mask overwrites each secret in p. The length stays, and so does any framing.
+// mask overwrites each secret in p with asterisks. The length is unchanged, so framing
+// stays valid.
 func (s secrets) mask(p []byte) (found bool) {
 	for _, secret := range s {
 		for rest := p; ; found = true {
@@ -54,18 +55,19 @@ func (s secrets) maskHeader(h http.Header) {
 
 // A masker masks a stream, in which a secret may straddle two pieces.
 //
-// It holds back the word at the end of each piece, whatever that word is. Were it
-// to hold back only what begins like the secret, a workload that can have its own
-// text sent back could guess the secret a byte at a time from where replies pause.
+// It holds back the word at the end of each piece, whatever that word is. If it held back
+// only prefixes of the secret, a workload that can get its own text echoed could guess the
+// secret a byte at a time, by watching where replies pause.
 type masker struct {
 	secrets secrets
-	// buffer ends with the stream's latest bytes, of which held are yet to be passed on.
+	// buffer has the stream's latest bytes. held counts those at its end not yet returned.
 	buffer []byte
 	held   int
 	found  bool
 }
 
-// pass returns what can go on now, valid until the next call.
+// pass masks the next piece, and returns the bytes that can be forwarded now. They are
+// valid until the next call.
 func (m *masker) pass(p []byte) []byte {
 	window := 0
 	for _, secret := range m.secrets {

@@ -8,8 +8,8 @@ import (
 	"net/http/httputil"
 )
 
-// newOther passes the requests that are for no route to the user's own broker.
-// That is done request by request, because a client's one connection may carry both sorts.
+// newOther returns a handler that forwards requests which match no route to the user's own
+// broker. It works per request, because one connection may carry both kinds.
 func newOther(dial func() (net.Conn, error)) http.Handler {
 	transport := &http.Transport{
 		DialContext: func(context.Context, string, string) (net.Conn, error) { return dial() },

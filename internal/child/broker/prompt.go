@@ -24,9 +24,10 @@ var errTooLarge = errors.New("the requests that are being checked against the bu
 // nothing, and is charged only the figures in its reply.
 type prompt struct {
 	usage.Request
-	// estimated is set if a model is taken to answer it, whether or not with figures.
+	// estimated is set if the request is assumed to run a model, so that tokens which its
+	// reply does not report are estimated.
 	estimated bool
-	// fetches is the id of the stored reply that it may be asking for.
+	// fetches is the id of the stored reply that the request may be fetching.
 	fetches string
 }
 
@@ -47,8 +48,8 @@ func hasSuffix(text string, suffixes ...string) bool {
 	return slices.ContainsFunc(suffixes, func(suffix string) bool { return strings.HasSuffix(text, suffix) })
 }
 
-// promptOf finds out what a request to target, a path of the upstream's, may cost.
-// Under a budget it reads ahead in body.
+// promptOf works out what a request may cost. target is its path on the upstream. If the
+// route has a budget, promptOf reads ahead in body.
 func promptOf(r *http.Request, body *replayedBody, target string, hasBudget bool) (p prompt) {
 	if r.ContentLength == 0 { // no model is prompted without a body
 		return prompt{fetches: path.Base(strings.TrimSuffix(target, "/cancel"))}
@@ -65,7 +66,8 @@ func promptOf(r *http.Request, body *replayedBody, target string, hasBudget bool
 	return p
 }
 
-// A readAhead holds a part of a request, within a total that all requests share.
+// A readAhead buffers part of a request, and counts the bytes in a total that all requests
+// share.
 type readAhead struct {
 	total *atomic.Int64
 	bytes []byte
@@ -100,13 +102,14 @@ type readerFunc func([]byte) (int, error)
 
 func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 
-// A replayedBody gives what was read ahead, and then the rest.
+// A replayedBody is a request body that returns the bytes read ahead, and then the rest.
 type replayedBody struct {
 	io.ReadCloser
-	// mu guards held once the transport has the body, which it may read after the handler's end.
+	// mu guards held once the transport has the body. The transport may still read it after
+	// the handler has returned.
 	mu   sync.Mutex
 	held readAhead
-	// err is the body's own, if reading ahead got that far.
+	// err is the error, such as io.EOF, that the body returned during the read-ahead.
 	err error
 }
 

@@ -17,8 +17,8 @@ type Quota interface {
 	Return(n int64)
 }
 
-// An allowance charges one request to a Quota, which may be nil. What the request is
-// known to need is taken first, so that one that does not fit is not begun.
+// An allowance charges one request's bytes to a Quota, which may be nil. The request's
+// known size is prepaid, so that a request that does not fit is never started.
 type allowance struct {
 	quota Quota
 

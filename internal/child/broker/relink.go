@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// hasLinks reports whether a reply is a whole document of a sort in which
-// registries give the URLs of their files.
+// hasLinks reports whether a reply is a complete, decodable JSON or HTML document. Package
+// registries list the URLs of their files in those.
 func hasLinks(res *http.Response) bool {
 	kind, _, _ := mime.ParseMediaType(res.Header.Get("Content-Type"))
 	coding := res.Header.Get("Content-Encoding")
@@ -46,7 +46,8 @@ func (r *urlRewriter) replace() {
 			break
 		}
 		r.out.Write(before)
-		// Anything else continues the host's name or the path's last segment.
+		// Replace only at a URL boundary. Any other byte continues the host name or the last path
+		// segment.
 		if strings.IndexByte(`/"'?#`, after[0]) >= 0 {
 			r.out.Write(r.to)
 		} else {

@@ -9,8 +9,8 @@ import (
 	"github.com/cordon/cordon/internal/child/broker/usage"
 )
 
-// holdTime is how long the end of a piece waits for the next. The upstream may be
-// waiting for the workload's answer to it.
+// holdTime is how long held-back bytes wait for the next piece before they are sent
+// anyway. The upstream may be waiting for the workload to answer them.
 const holdTime = 50 * time.Millisecond
 
 var errEchoed = errors.New("its compressed reply held the secret, and was cut off")
@@ -23,12 +23,12 @@ type reply struct {
 	decoder *decoder
 	scanner usage.Scanner
 	masker  masker
-	// decompress passes on the content, whatever its coding.
+	// decompress makes Read return the decompressed content.
 	decompress bool
 
-	// ahead gets the next piece, if a goroutine is waiting for it. Close ends that wait.
+	// ahead delivers the next piece, while a goroutine is reading it. Close ends that read.
 	ahead chan piece
-	// withheld are compressed bytes whose content is yet to be cleared.
+	// withheld are compressed bytes whose content has not been fully checked for the secret.
 	withheld   []byte
 	compressed bool
 	size       int64
@@ -80,6 +80,7 @@ func (r *reply) await() (piece, bool) {
 	}
 }
 
+// take counts a piece, checks it for the secret, and queues what may be sent in r.out.
 func (r *reply) take(p piece) {
 	x := r.x
 	r.scanner.Scan(p.plain)
@@ -106,7 +107,8 @@ func (r *reply) take(p piece) {
 	}
 	r.size += int64(size)
 
-	// With the last byte, not after it: the workload may act on it at once.
+	// Detect the end at the last byte, without waiting for EOF: the workload may act on that
+	// byte at once, so the charges must be settled first.
 	complete := errors.Is(p.err, io.EOF) || r.size == x.response.ContentLength && (p.drained || !p.decoded)
 	if complete || p.err != nil || p.drained && r.masker.held == 0 {
 		r.release()
@@ -119,6 +121,7 @@ func (r *reply) take(p piece) {
 	}
 }
 
+// release queues all held-back bytes in r.out.
 func (r *reply) release() {
 	if rest := r.masker.flush(); !r.compressed {
 		r.out.Write(rest)

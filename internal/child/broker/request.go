@@ -27,13 +27,14 @@ func (e *endpoint) rewrite(r *httputil.ProxyRequest, path string) {
 
 	h := r.Out.Header
 	for name := range h {
-		// Servers in the style of CGI do not tell these two characters apart.
+		// CGI-style servers treat "_" and "-" in a header name alike.
 		if plain := strings.ReplaceAll(name, "_", "-"); isWithheld(plain) || strings.EqualFold(plain, strings.ReplaceAll(e.Header, "_", "-")) {
 			delete(h, name)
 		}
 	}
 	if !strings.EqualFold(h.Get("Upgrade"), "websocket") {
-		// Any other protocol, such as h2c, would carry requests that nobody judges.
+		// Allow only WebSocket upgrades. Another protocol, such as h2c, would carry unchecked
+		// requests.
 		h.Del("Upgrade")
 		h.Del("Connection")
 	}
@@ -41,6 +42,7 @@ func (e *endpoint) rewrite(r *httputil.ProxyRequest, path string) {
 	h.Set(e.Header, e.credential)
 }
 
+// isWithheld reports whether a request header must not reach the upstream.
 func isWithheld(header string) bool {
 	switch strings.ToLower(header) {
 	case "authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key", "private-token":
@@ -54,8 +56,8 @@ func isWithheld(header string) bool {
 	return false
 }
 
-// withoutKeys drops the credentials that a query can hold, and Google's stand-ins
-// for a method and headers. It leaves the rest as it is.
+// withoutKeys removes credentials from a query, and Google's parameters that override the
+// method and headers. It leaves the rest as it is.
 func (e *endpoint) withoutKeys(query string) string {
 	google := e.Header == "X-Goog-Api-Key" || strings.HasSuffix(e.Target().Name, ".googleapis.com")
 	return strings.Join(slices.DeleteFunc(strings.Split(query, "&"), func(pair string) bool {
@@ -65,7 +67,7 @@ func (e *endpoint) withoutKeys(query string) string {
 	}), "&")
 }
 
-// narrowEncodings keeps the workload from asking for a reply that cannot be read here.
+// narrowEncodings removes from Accept-Encoding the codings that the broker cannot decode.
 func narrowEncodings(h http.Header) {
 	const header = "Accept-Encoding"
 	if h[header] == nil {
@@ -81,11 +83,11 @@ func narrowEncodings(h http.Header) {
 	}
 }
 
-// A requestBody counts what is read. It remembers its end, because the transport
-// asks once more, by when the server may have closed the body beneath.
+// A requestBody counts the bytes read from a body. It remembers EOF, because the transport
+// reads once more, and by then the server may have closed the underlying body.
 type requestBody struct {
 	io.ReadCloser
-	// sending is told of the bytes before the transport gets them, and may withhold them.
+	// sending is called before the transport gets n bytes. An error withholds them.
 	sending func(n int, last bool) error
 	ended   atomic.Bool
 }

@@ -31,7 +31,7 @@ type ending uint8
 const (
 	whole    ending = iota
 	cutShort        // the upstream may have done work that it had yet to report
-	unserved        // it refused, or never had the request
+	unserved        // the upstream refused the request, or never received it
 )
 
 // newReservation reserves what a request may cost. The caller holds a.mu.
@@ -57,7 +57,7 @@ func (t *reservation) read(now usage.Reading) {
 	before := t.reading.Tokens
 	now.Tokens = now.Max(before)
 	if earlier, ok := a.charged[t.prompt.fetches]; ok {
-		// A stored reply is charged once, and its figures replace its estimate.
+		// Charge a stored reply only once, and replace its estimate with its final token counts.
 		before = before.Max(earlier.Tokens)
 		now.Tokens = now.Max(before)
 		if earlier.Tokens = now.Tokens; now.Final {
@@ -90,7 +90,8 @@ func (t *reservation) estimate(how ending) (tokens uint64) {
 	case r.Final:
 		return tokens + output
 	case t.delivered && (p.Background || how == cutShort && !p.Stream && !r.Events):
-		// Only a stream shows how far the model got, and stops it by being closed.
+		// Assume the full output: only a stream shows how far the model got, and only closing a
+		// stream stops the model.
 		output = max(output, p.Unseen)
 	}
 	return tokens + output - min(output, r.Output)
@@ -118,7 +119,7 @@ func (t *reservation) update() {
 	if reserved < t.reserved {
 		a.wake()
 	}
-	// Both wrap around to subtract.
+	// The unsigned differences wrap around, so adding them can subtract.
 	a.reserved += reserved - t.reserved
 	atomic.AddUint64(&a.usage.PendingTokens, pending-t.pending)
 	t.reserved, t.pending = reserved, pending

@@ -46,16 +46,17 @@ func payloadSize(header []byte) uint64 {
 	}
 }
 
-// A socket is a WebSocket to an upstream. The server's frames are followed, so that
-// its messages can be counted and masked. The workload's pass unread, unless the route
-// has a budget: then each message is held until it is whole and has been admitted.
+// A socket is a WebSocket to an upstream. The server's frames are parsed, so that its
+// messages can be counted and masked. The workload's frames pass unread, unless the route
+// has a budget: then each message is held until it is complete and has been admitted.
 type socket struct {
 	conn         io.ReadWriteCloser
 	x            *exchange
 	conversation conversation
 	reportOnce   sync.Once
 
-	// These belong to Write. message has the payload of the first framed bytes of held.
+	// Write uses these. held buffers the workload's unsent bytes, framed counts those that are
+	// complete frames, and message is the unmasked payload of those frames.
 	inspect bool
 	held    readAhead
 	framed  int
@@ -64,13 +65,13 @@ type socket struct {
 	// These belong to Read.
 	in        *bufio.Reader
 	buffer    []byte
-	first     byte   // of the frame being read
-	remaining uint64 // of its payload
+	first     byte   // the first byte of the frame being read
+	remaining uint64 // the unread bytes of that frame's payload
 	masker    masker
 	out       bytes.Buffer
 	err       error
 
-	// writing is held during Write, so that Close can free what that has held.
+	// writing is held during Write, so that Close can safely release the held buffer.
 	writing sync.Mutex
 	closed  atomic.Bool
 }
@@ -151,7 +152,8 @@ func (s *socket) takeFrame() (first byte, whole bool) {
 	return frame[0], true
 }
 
-// endFrame sends the frames that have been taken, unless they are a part of a message.
+// endFrame admits and sends the frames taken so far, unless their message is incomplete.
+// first is the first byte of the last frame.
 func (s *socket) endFrame(first byte) (err error) {
 	control := first&controlBit != 0
 	if first&finalBit == 0 || control && len(s.message) > 0 {

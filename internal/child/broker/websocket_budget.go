@@ -22,19 +22,20 @@ type conversation struct {
 
 	mu           sync.Mutex
 	reservations []*reservation // of the replies that are awaited
-	// unclaimed counts the bytes of the messages that the next reply will have read.
+	// unclaimed counts the bytes of the workload's messages that no reservation covers yet.
+	// The next reservation takes them as its input.
 	unclaimed int
 	closed    bool
 }
 
-// prompt reserves for a message of the workload's, and returns once the message may be
-// sent.
+// prompt reserves tokens for a message from the workload, and returns once the message may
+// be sent.
 func (c *conversation) prompt(ctx context.Context, message []byte) error {
 	p := promptIn(message)
 	c.mu.Lock()
 	c.unclaimed += len(message)
-	// A message of no known type, such as a piece of audio, is taken for a part of the
-	// prompt that is under way.
+	// Treat a message of no known type, such as a piece of audio, as part of the prompt in
+	// progress.
 	continues := p.Output == 0 || !p.Typed && !p.Limited && len(c.reservations) > 0
 	c.mu.Unlock()
 	if continues {
@@ -65,14 +66,14 @@ func (c *conversation) awaited() int {
 	return len(c.reservations)
 }
 
-// read takes a part of one of the server's messages.
+// read scans part of a message from the server, and charges the tokens that it reports.
 func (c *conversation) read(p []byte) {
 	c.scanner.Scan(p)
 	reading := c.scanner.Reading()
 	if c.current == nil {
 		c.mu.Lock()
 		if len(c.reservations) > 0 {
-			// Replies may end in any order, so the larger reservations are kept longest.
+			// Replies may end in any order, so use the smallest reservation and keep the larger ones.
 			c.current = slices.MinFunc(c.reservations, func(a, b *reservation) int { return cmp.Compare(a.prompt.bound(), b.prompt.bound()) })
 		}
 		c.mu.Unlock()
@@ -104,7 +105,7 @@ func (c *conversation) endMessage() bool {
 		c.begun = max(c.begun-1, 0)
 	case "error":
 		if c.begun >= c.awaited() {
-			return false // it refuses something other than a prompt
+			return false // the error is not about a waiting prompt
 		}
 		how = unserved
 	default:

@@ -32,7 +32,7 @@ func (g *gateway) accountFor(t policy.Target) (quota.Account, bool) {
 	return g.meter.Account(reply.Slot), true
 }
 
-// brokerAccount is accountFor the user's own broker.
+// brokerAccount returns the account of the user's own broker, as accountFor does for a target.
 func (g *gateway) brokerAccount() (quota.Account, bool) {
 	if !g.meter.Limited() {
 		return quota.Account{}, true
@@ -40,7 +40,8 @@ func (g *gateway) brokerAccount() (quota.Account, bool) {
 	return g.accountFor(gatewaymsg.BrokerAccount(g.config.Broker))
 }
 
-// routeQuota charges a route to its upstream's host, together with any direct traffic.
+// routeQuota returns a route's quota: the account of its upstream's host, which direct
+// traffic to that host shares.
 func (g *gateway) routeQuota(r *route.Route) (broker.Quota, error) {
 	account, ok := g.accountFor(r.Target())
 	if !ok {
@@ -66,7 +67,8 @@ type quotaError struct{ cause *flowError }
 func (quotaError) Error() string     { return broker.ErrOverQuota.Error() }
 func (e quotaError) Unwrap() []error { return []error{broker.ErrOverQuota, e.cause} }
 
-// A brokerConn leads to the user's own broker, and is charged as the relay charges one.
+// A brokerConn is a connection to the user's own broker. Its bytes are charged to account,
+// as a relayed connection's are.
 type brokerConn struct {
 	net.Conn
 	g       *gateway

@@ -8,9 +8,10 @@ import (
 // caBundle is where crypto/x509 looks first.
 const caBundle = "/etc/ssl/certs/ca-certificates.crt"
 
-// confine gives up root, in a root directory that holds only the host's CA
-// certificates. The resolver's files come as descriptors instead, because a mount
-// would not follow their replacement. It must run on the process's first thread.
+// confine drops privileges, and enters a root directory that holds only the host's CA
+// certificates. The hosts file and resolv.conf arrive as descriptors instead, because a
+// bind mount would go stale when they are replaced. Call confine on the process's first
+// thread.
 func confine(user harden.Identity, filter []byte) error {
 	var root harden.EmptyRoot
 	if bundle := cacerts.Bundle(); bundle != "" {

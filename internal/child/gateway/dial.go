@@ -88,10 +88,9 @@ func (f *flow) dialThrough(proxy *policy.Proxy) (*sock.Socket, error) {
 	return conn, nil
 }
 
-// guardForProxy applies the address guard to a flow that goes through the proxy, which
-// may be alone in being able to resolve the name. Every address that this host knows
-// for the name must pass, because the proxy chooses among them. It returns the first
-// such address, if any.
+// guardForProxy applies the address guard to a flow that goes through the proxy. This
+// host may be unable to resolve the name, but every address that it does find must pass,
+// because the proxy chooses among them. It returns the first such address, if any.
 func (f *flow) guardForProxy() (first netip.Addr, err error) {
 	known := []netip.Addr{f.target.Addr}
 	if f.target.Name != "" {

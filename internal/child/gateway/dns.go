@@ -42,7 +42,7 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	addr, d := g.names.standIn(name), g.currentPolicy().DecideName(name)
 	possible := d.Allowed || g.config.Ask && !d.Denied()
 	if q.Type != dnsmessage.TypeA && q.Type != dnsmessage.TypeAAAA {
-		// Such a question needs no stand-in, and must not use one up.
+		// Other record types need no stand-in address, so do not allocate one.
 		if possible {
 			return nil, nameserver.Exists
 		}
@@ -61,10 +61,10 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	return nameserver.AddressRecord(q, addr), nameserver.Exists
 }
 
-// lookUp asks the supervisor for a name's stand-in, even if the name is refused here,
-// since the supervisor's policy may be newer. known is the stand-in that the name has
-// already, if any. With no supervisor, the lookup waits only if the name could be
-// allowed and has no stand-in.
+// lookUp asks the supervisor for a name's stand-in address, even if the gateway's policy
+// refuses the name, since the supervisor's may be newer. known is the name's existing
+// stand-in, if any, and possible says that the name is allowed or could be approved.
+// lookUp waits for an absent supervisor only if possible is set and there is no stand-in.
 func (g *gateway) lookUp(t policy.Target, known netip.Addr, possible bool) (netip.Addr, dnsmessage.RCode) {
 	var deadline time.Time
 	if possible && !known.IsValid() {

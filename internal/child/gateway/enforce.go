@@ -9,8 +9,7 @@ import (
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// setPolicy puts the supervisor's policy in force, and returns once all that it
-// forbids is cut.
+// setPolicy applies the supervisor's policy, and returns once the flows that it forbids are cut.
 func (g *gateway) setPolicy(snapshot policy.Snapshot, expiries gatewaymsg.Expiries) error {
 	p, err := policy.Restore(snapshot)
 	if err != nil {
@@ -20,8 +19,8 @@ func (g *gateway) setPolicy(snapshot policy.Snapshot, expiries gatewaymsg.Expiri
 	defer g.enforcing.Unlock()
 	g.expiries = expiries
 	g.enforce(g.withoutExpired(p))
-	// Only an order closes a loopback listener. After an expiry the supervisor may
-	// have just renewed the rule, and would not send the listener again.
+	// Close forbidden loopback listeners only here, and not when a rule expires: the
+	// supervisor may have just renewed the rule, and would not send the listener again.
 	maps.DeleteFunc(g.listeners, func(_ uint64, l listener) bool {
 		gone := l.Service == gatewaymsg.ServeLoopback && !p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
 		if gone {
@@ -60,8 +59,9 @@ func (g *gateway) withoutExpired(p *policy.Policy) *policy.Policy {
 	}
 	snapshot := p.Snapshot()
 	snapshot.Allow = slices.DeleteFunc(snapshot.Allow, func(r policy.Rule) bool { return expired[r] })
-	// Without a wide grant the other rules can be too many. The supervisor then
-	// revokes them all, and the last resort is no network.
+	// Once a broad rule has expired, the rules that it covered can exceed the policy's limits.
+	// The supervisor then revokes every allow rule, so do the same. The last resort is the
+	// empty policy.
 	for _, narrower := range []policy.Snapshot{snapshot, withoutAllow(snapshot), {}} {
 		if restored, err := policy.Restore(narrower); err == nil {
 			return restored

@@ -14,8 +14,8 @@ import (
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// maxClaims bounds the other names that are remembered of one connection. One
-// that has used more is cut by any change of policy.
+// maxClaims bounds the other host names remembered for one connection. A connection that
+// has named more is cut by any change of policy.
 const maxClaims = 64
 
 // A flowError is an error that is to be reported to the supervisor.
@@ -23,21 +23,21 @@ type flowError gatewaymsg.Occurrence
 
 func (i *flowError) Error() string { return string(i.Kind) + ": " + i.Detail }
 
-// A flow is a TCP connection or a UDP conversation, with everything about it
-// that a later policy could object to.
+// A flow is a TCP connection or a UDP conversation, with all that is needed to check it
+// against a later policy.
 type flow struct {
 	g        *gateway
 	target   policy.Target
 	broker   bool
 	route    *routeFlow      // set if it is to a route's upstream
-	answered bool            // it was held, and then admitted
+	answered bool            // it was held for an ask, and the supervisor let it through
 	ctx      context.Context // ends when the flow is cut
 	cancel   context.CancelFunc
 
 	// These are guarded by g.mu.
-	approved bool            // by an answer, and by no rule
+	approved bool            // an answer to an ask allows it, and no rule does
 	direct   bool            // it was dialled without the proxy
-	addrs    []netip.Addr    // that passed the guard
+	addrs    []netip.Addr    // the addresses that passed the guard
 	claims   []policy.Target // other hosts that were named on the wire
 
 	mu      sync.Mutex
@@ -123,7 +123,7 @@ func (f *flow) policy() *policy.Policy {
 		snapshot.Allow = append(snapshot.Allow, policy.Suggest([]policy.Target{f.target})...)
 		p, err := policy.Restore(snapshot)
 		if err != nil {
-			return g.policy // which has no room for another rule, and so refuses
+			return g.policy // the policy has no room for another rule, so the flow is refused
 		}
 		if len(g.approved) == maxClaims {
 			clear(g.approved)
@@ -219,7 +219,7 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	if port == f.target.Port && t.Name == "" && (slices.Contains(f.addrs, t.Addr) || t.Addr == f.g.names.standIn(f.target.Name)) {
 		return nil // the server's own address, real or as the client knows it
 	}
-	// On the wire, "localhost" is the server's own, which no rule is about.
+	// A claim of "localhost" means the server's loopback, to which no rule applies.
 	local := t.Name == policy.Localhost || t.Addr.IsLoopback()
 	if local && f.target.Name != "" {
 		return wire.UnreadableError("its " + c.Place + " is " + t.Host() + ", which is not the host that was dialled")
@@ -274,8 +274,8 @@ func (f *flow) report(err error) {
 	}
 }
 
-// reportConnected reports success. An address of the host's own is marked, since
-// only a grant can have let it through.
+// reportConnected reports a successful connection. It marks an address that is the host's
+// own, since only an explicit rule can have allowed that.
 func (f *flow) reportConnected(addr netip.Addr, detail string) {
 	o := gatewaymsg.Occurrence{Kind: gatewaymsg.Connected, Target: f.target, Address: addr, Detail: detail, Route: f.route.name()}
 	if own, _ := f.g.own.list(); slices.Contains(own, addr) {

@@ -22,8 +22,8 @@ import (
 
 const (
 	httpPort = 80
-	// firstByteTimeout is how long a client on another port has to begin a request.
-	// One that waits for the server to speak is told of the proxy's refusal then.
+	// firstByteTimeout is how long a client on a port other than httpPort has to begin a
+	// request. A client that waits for the server to speak first is refused after that.
 	firstByteTimeout = 2 * time.Second
 )
 
@@ -44,7 +44,7 @@ type forwarder struct {
 // forward relays the client's HTTP requests through the proxy, until the connection is
 // over. noTunnel is the proxy's refusal of CONNECT.
 func (f *flow) forward(client *sock.Socket, account quota.Account, noTunnel error) {
-	// The socket stays open beside this copy, and decides how the connection ends.
+	// Serve a duplicate. The original socket stays open, and decides between a close and a reset.
 	conn, err := client.DupConn()
 	if err != nil {
 		f.report(err)
@@ -78,7 +78,7 @@ func (w *forwarder) serve(c *forwardedConn) {
 	w.handlers.Wait()
 }
 
-// proxyKey is where a request's context has the proxy to send it to.
+// proxyKey is the context key for the proxy that a request goes to.
 type proxyKey struct{}
 
 func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -86,7 +86,7 @@ func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error
 	if err != nil {
 		return nil, err
 	}
-	s.ResetOnClose(false) // HTTP has its own way to show a request that was cut short
+	s.ResetOnClose(false) // no reset is needed: HTTP's framing shows a truncated request
 	return s.AsConn()
 }
 
@@ -107,8 +107,8 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 		w.report(err)
 		return
 	}
-	// A client that has closed its side may still wait for the answer, and one that
-	// sends a body may get the answer meanwhile.
+	// Do not use the request's context: a client that has half-closed may still wait for the
+	// response. Enable full duplex: the response may begin before the body ends.
 	ctx := context.WithValue(context.WithValue(w.ctx, proxyKey{}, proxy), http.ServerContextKey, r.Context().Value(http.ServerContextKey))
 	_ = http.NewResponseController(reply).EnableFullDuplex()          // HTTP/1 always can
 	reply.Header()["Content-Type"], reply.Header()["Date"] = nil, nil // or net/http would make them up
@@ -124,9 +124,10 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 	whole = true
 }
 
-// check judges a request, and the addresses that the proxy may now find for its host.
+// check returns an error if a request may not be forwarded. It also applies the address
+// guard again, since the proxy resolves the host anew.
 func (w *forwarder) check(r *http.Request, proxy *policy.Proxy) error {
-	// The answer to TRACE is the request, which would have the proxy's credentials.
+	// Refuse TRACE: its response echoes the request, with the proxy's credentials.
 	if proxy == nil || !strings.HasPrefix(r.RequestURI, "/") || strings.EqualFold(r.Method, http.MethodTrace) {
 		return w.noTunnel
 	}
@@ -185,7 +186,8 @@ type forwardedConn struct {
 	closed    chan struct{}
 }
 
-// startsLikeHTTP waits for the client's first byte, and reports whether a request may start so.
+// startsLikeHTTP waits for the client's first byte, and reports whether it could begin an
+// HTTP method.
 func (c *forwardedConn) startsLikeHTTP() bool {
 	if c.forwarder.target.Port != httpPort {
 		_ = c.SetReadDeadline(time.Now().Add(firstByteTimeout)) // net/http sets its own
@@ -194,7 +196,7 @@ func (c *forwardedConn) startsLikeHTTP() bool {
 	return err == nil && 'A' <= first[0] && first[0] <= 'Z'
 }
 
-// Read passes on as much as the quotas leave.
+// Read charges the client's bytes to the quotas. If they do not all fit, it cuts the flow.
 func (c *forwardedConn) Read(p []byte) (int, error) {
 	n, err := c.input.Read(p)
 	if _, exceeded := c.account.Send(n, false); exceeded != "" {
@@ -227,13 +229,13 @@ func (c *forwardedConn) CloseWrite() error {
 	return c.Conn.(*net.TCPConn).CloseWrite()
 }
 
-// Close ends the singleListener too.
+// Close closes the connection, and makes the singleListener's Accept return.
 func (c *forwardedConn) Close() error {
 	c.closeOnce.Do(func() { close(c.closed) })
 	return c.Conn.Close()
 }
 
-// A singleListener has one connection, and lasts as long as that does.
+// A singleListener accepts one connection. Its next Accept blocks until that connection closes.
 type singleListener struct {
 	conn     *forwardedConn
 	accepted bool

@@ -48,7 +48,7 @@ type gateway struct {
 	waitingLookups                 atomic.Int32
 	listeners                      map[uint64]listener // by the socket's cookie; only apply uses it
 
-	// enforcing orders changes of policy, and is taken before mu.
+	// enforcing serializes changes of policy. Lock it before mu.
 	enforcing   sync.Mutex
 	expiries    gatewaymsg.Expiries
 	expiryTimer *time.Timer
@@ -58,7 +58,7 @@ type gateway struct {
 	mu        sync.Mutex
 	upstreams gatewaymsg.Upstreams
 	policy    *policy.Policy
-	approved  map[policy.Target]*policy.Policy // policy, with a rule for the target
+	approved  map[policy.Target]*policy.Policy // a cache: policy plus a rule that allows the target
 	flows     map[*flow]struct{}
 }
 
@@ -123,7 +123,7 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 	if g.meter, err = quota.Open(files.Get(config.Meter), config.MaxSendBytes, config.MaxSendBytesPerHost); err != nil {
 		return nil, err
 	}
-	// net/http logs there, and any text on stderr ends the gateway.
+	// Discard the default log: net/http writes to it, and any text on stderr ends the gateway.
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	if err := confine(harden.Identity(config.User), config.Filter); err != nil {
 		return nil, err
@@ -161,7 +161,8 @@ func (g *gateway) apply(from *control.Session, order gatewaymsg.Order, files []*
 	}
 	if order.Ack != 0 {
 		go func() {
-			// A change is not to wait behind reports.
+			// Flush reports first, unless that would delay the acknowledgement of a policy or of
+			// routes.
 			if order.Policy == nil && order.Routes == nil {
 				g.reports.Flush()
 			}

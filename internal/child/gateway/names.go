@@ -32,7 +32,7 @@ func (t *nameTable) standIn(name string) netip.Addr {
 	return t.addrs[name]
 }
 
-// target returns what the workload means by an address that it dialled.
+// target converts an address that the workload dialled to a target. A stand-in becomes its name.
 func (t *nameTable) target(to netip.AddrPort, protocol policy.Protocol) policy.Target {
 	t.mu.Lock()
 	defer t.mu.Unlock()

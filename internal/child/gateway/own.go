@@ -12,8 +12,9 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 )
 
-// ownAddresses lists the host's addresses for the guard. The kernel queues a
-// notice before an address can be used, so a list with none pending is current.
+// ownAddresses caches the host's addresses for the address guard. The kernel queues a
+// netlink notice before a new address can be used, so the cache is current if no notice is
+// pending.
 type ownAddresses struct {
 	notices int // a netlink socket, open for the life of the process
 

@@ -27,13 +27,14 @@ func (e statusError) Error() string {
 	return fmt.Sprintf("it answered with status %d", int(e))
 }
 
-// forbidsTunnel reports whether a proxy that answers CONNECT so may yet forward plain HTTP.
+// forbidsTunnel reports whether the status refuses CONNECT itself, so that the proxy may
+// still forward plain HTTP.
 func (e statusError) forbidsTunnel() bool {
 	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
 }
 
-// proxyFailed wraps an error in the proxy's address. Of the proxy's answer it quotes
-// only the status.
+// proxyFailed adds the proxy's address to an error. It quotes nothing from the proxy's
+// response but the status.
 func proxyFailed(p *policy.Proxy, err error) error {
 	if status, ok := errors.AsType[statusError](err); ok {
 		return fmt.Errorf("the proxy at %s: %w", p.Server, status)

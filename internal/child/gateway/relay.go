@@ -24,8 +24,8 @@ type stream struct {
 	watcher        *wire.Watcher
 	account        quota.Account
 
-	ended  atomic.Int32 // directions
-	broken atomic.Bool  // one of them ended with errWrite
+	ended  atomic.Int32 // how many directions have ended
+	broken atomic.Bool  // a direction ended with sock.ErrWrite
 }
 
 // relay copies both ways until the connection is over. Each peer sees what the
@@ -60,8 +60,8 @@ func (s *stream) finish(to *sock.Socket, err error) bool {
 	case errors.Is(err, io.EOF):
 		to.CloseWrite()
 	case errors.Is(err, sock.ErrWrite):
-		// What the receiver said before it went, often the reason, is still to be
-		// relayed, if the sender will take it.
+		// The receiver is gone, but what it sent earlier often says why. Let the other direction
+		// relay that, for up to drainTimeout.
 		s.broken.Store(true)
 		deadline := time.Now().Add(drainTimeout)
 		_, _ = s.client.SetDeadline(deadline), s.server.SetDeadline(deadline) // they fail only once closed
@@ -84,8 +84,8 @@ func (s *stream) finish(to *sock.Socket, err error) bool {
 // closeGracefully ends a flow without a reset, so that the client gets all that was
 // sent to it.
 func (f *flow) closeGracefully(client *sock.Socket) {
-	// The firewall closes behind an answered connection, so what is still
-	// queued for the client cannot be left for the kernel to deliver.
+	// Wait until the client has acknowledged everything. The firewall stops allowing an
+	// answered connection once it is released, so the kernel could not deliver the rest later.
 	pause := backoff.Backoff{Min: 100 * time.Microsecond, Max: time.Second}
 	for f.answered && !client.Finished() {
 		time.Sleep(pause.Duration())
@@ -94,7 +94,8 @@ func (f *flow) closeGracefully(client *sock.Socket) {
 	f.closeLater()
 }
 
-// reset ends the connection, once what is queued has left: a reset discards it.
+// reset resets the connection. It first waits up to drainTimeout for unsent bytes, which a
+// reset would discard.
 func (s *stream) reset() {
 	deadline := time.Now().Add(drainTimeout)
 	pause := backoff.Backoff{Min: 100 * time.Microsecond, Max: drainTimeout}
@@ -126,7 +127,8 @@ func (s *stream) upload(c sock.Chunk) error {
 			continue
 		}
 		if refused != nil {
-			// First, or the server's answer to what precedes it could overtake the event.
+			// Report before sending, or the server's response to the earlier bytes could overtake the
+			// event.
 			s.report(refused)
 		}
 		if err := s.send(sock.Chunk{Data: rest, Size: n}); err != nil || refused != nil {

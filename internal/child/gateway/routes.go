@@ -35,7 +35,7 @@ func (g *gateway) serveBroker(client *sock.Socket) {
 		g.relayToBroker(client)
 		return
 	}
-	client.ResetOnClose(false) // HTTP has its own way to show a reply that was cut short
+	client.ResetOnClose(false) // no reset is needed: HTTP's framing shows a truncated reply
 	if conn, err := client.AsConn(); err == nil {
 		b.ServeConn(conn)
 	}
@@ -44,7 +44,7 @@ func (g *gateway) serveBroker(client *sock.Socket) {
 // A routeFlow is the extra state of a flow to a route's upstream.
 type routeFlow struct {
 	*route.Route
-	// derived is the route's own view of the sandbox's policy base. g.mu guards both.
+	// derived caches base.ForRoute for this route. g.mu guards both fields.
 	base, derived *policy.Policy
 }
 
@@ -52,14 +52,14 @@ func (r *routeFlow) policy(base *policy.Policy) *policy.Policy {
 	if r.base != base {
 		derived, err := base.ForRoute(r.Target(), r.Private)
 		if err != nil {
-			return base // which has no room for another rule, and so refuses
+			return base // the policy has no room for another rule, so the flow is refused
 		}
 		r.base, r.derived = base, derived
 	}
 	return r.derived
 }
 
-// name returns "" for a flow that is not a route's.
+// name returns the route's name, or "" for a nil routeFlow.
 func (r *routeFlow) name() string {
 	if r == nil {
 		return ""
@@ -67,10 +67,11 @@ func (r *routeFlow) name() string {
 	return r.Name
 }
 
-// chosenByOperator reports whether the flow may go to a private address without a grant.
+// chosenByOperator reports whether the operator defined the route. Such a route may go to
+// a private address without a rule.
 func (r *routeFlow) chosenByOperator() bool { return r != nil && r.Operator }
 
-// dialRoute connects to a route's upstream as to any allowed host: past the address
+// dialRoute connects to a route's upstream as to any allowed host: checked by the address
 // guard, through the operator's proxy, and subject to later policies.
 func (g *gateway) dialRoute(r *route.Route) (net.Conn, error) {
 	f := g.newFlow(r.Target())

@@ -17,7 +17,7 @@ func (g *gateway) serveStreams(listener *sock.Socket, open *atomic.Int32, serve 
 	for client := listener.Accept(); client != nil; client = listener.Accept() {
 		client.PrepareStream()
 		if open.Add(1) > gatewaymsg.MaxConnections {
-			// Waiting here leaves the rest of a flood in the kernel's queue.
+			// Record blocks, which leaves the rest of a flood in the kernel's accept queue.
 			g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedConnections})
 			client.Close()
 			open.Add(-1)
@@ -72,7 +72,7 @@ func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
 	}
 	watcher := wire.New(f.checkClaim)
 	if t.Name == policy.Localhost {
-		watcher.Ignore() // the port is the service, whatever it is called
+		watcher.Ignore() // on localhost the port identifies the service, so host names do not matter
 	}
 	relay(f, client, server, watcher, account)
 }

@@ -11,8 +11,8 @@ import (
 // before it gives its spare memory back.
 const trimAfter = 2 * time.Second
 
-// worthTrimming is the least heap to collect. The collector's own tables take
-// over a megabyte from its first run on.
+// worthTrimming is the smallest heap that is worth a collection. The collector's own
+// tables take over a megabyte from its first run on.
 const worthTrimming = 5 << 19
 
 // A trimmer shrinks a gateway that has fallen idle. The runtime would sit on

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// udpIdle ends a flow without traffic. At the limit of flows, one that has
+	// udpIdle is how long a flow lasts without traffic. At the limit of flows, one that has
 	// been quiet for udpEvictable makes way for a new one.
 	udpIdle      = time.Minute
 	udpEvictable = 5 * time.Second
@@ -30,7 +30,8 @@ const (
 	maxBacklog = 1 << 20
 	// backlogOverhead is charged for each datagram, so that empty ones count.
 	backlogOverhead = 64
-	// keptReplySockets stay open with no flow, since only a supervisor can make one.
+	// keptReplySockets is how many reply sockets may stay open unused. Only a supervisor can
+	// make a new one.
 	keptReplySockets = 32
 
 	maxUDP = 1 << 16
@@ -61,7 +62,7 @@ type udpFlow struct {
 	backlog [][]byte
 }
 
-// A replySocket answers from one port, for all the flows to it.
+// A replySocket sends replies to the workload from one port. All flows to that port share it.
 type replySocket struct {
 	*sock.Socket
 	users int
@@ -74,7 +75,8 @@ func newUDPRelay(g *gateway) *udpRelay {
 	}
 }
 
-// receive waits for a datagram without holding a buffer, and lends it to use.
+// receive waits for a datagram without holding a buffer, and calls use with it. The data
+// is valid only during the call.
 func (r *udpRelay) receive(s *sock.Socket, control []byte, use func(data, control []byte, from unix.Sockaddr)) error {
 	var buf *[maxUDP]byte
 	var controlLen int
@@ -105,7 +107,7 @@ func (r *udpRelay) serve(s *sock.Socket) {
 
 // originalDestination reads where a diverted datagram was going.
 func originalDestination(control []byte) (netip.AddrPort, bool) {
-	messages, _ := unix.ParseSocketControlMessage(control) // then there is none
+	messages, _ := unix.ParseSocketControlMessage(control) // after an error, no destination is found
 	for _, m := range messages {
 		var addr []byte
 		switch {
@@ -175,7 +177,7 @@ func (f *udpFlow) send(data []byte) {
 		return
 	}
 	f.server.Tune(func(fd int) error {
-		_, err := unix.Write(fd, data) // to the client, a lost datagram
+		_, err := unix.Write(fd, data) // a failure looks like a lost datagram
 		return err
 	})
 }
@@ -258,7 +260,8 @@ func (f *udpFlow) connect() (*sock.Socket, error) {
 	if f.chooseProxy() != nil {
 		return nil, errors.New("UDP cannot go through the operator's proxy, and the host is not on its no-proxy list")
 	}
-	// Package net turns broadcasts on, and the guard does not know the host's subnets.
+	// Turn off SO_BROADCAST, which package net sets: the guard does not know the broadcast
+	// addresses of the host's subnets.
 	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BROADCAST, 0) })
 		return errors.Join(controlErr, err)
@@ -282,7 +285,7 @@ func (f *udpFlow) connect() (*sock.Socket, error) {
 	return nil, err
 }
 
-// sourceControl makes a reply come from the address that the workload sent to.
+// sourceControl returns the control message that sets a reply's source address to addr.
 func sourceControl(addr netip.Addr) []byte {
 	if addr.Is4() {
 		return unix.PktInfo4(&unix.Inet4Pktinfo{Spec_dst: addr.As4()})
@@ -290,6 +293,8 @@ func sourceControl(addr netip.Addr) []byte {
 	return unix.PktInfo6(&unix.Inet6Pktinfo{Addr: addr.As16()})
 }
 
+// acquireReply returns the reply socket for t's port, or nil if the supervisor does not
+// supply one. Call releaseReply when done with it.
 func (r *udpRelay) acquireReply(t policy.Target) *sock.Socket {
 	var fresh *sock.Socket
 	for {
@@ -297,7 +302,7 @@ func (r *udpRelay) acquireReply(t policy.Target) *sock.Socket {
 		if r.replies[t.Port] == nil && fresh != nil {
 			r.replies[t.Port] = &replySocket{Socket: fresh}
 		} else if fresh != nil {
-			fresh.Close() // another flow's came first
+			fresh.Close() // another flow added one first
 		}
 		if reply := r.replies[t.Port]; reply != nil {
 			reply.users++

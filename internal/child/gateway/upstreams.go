@@ -28,7 +28,8 @@ func (f *flow) chooseProxy() *policy.Proxy {
 	return proxy
 }
 
-// fitsUpstreams reports whether the flow may go on as it does. The caller holds g.mu.
+// fitsUpstreams reports whether the current proxy and broker settings still permit the
+// flow. The caller holds g.mu.
 func (f *flow) fitsUpstreams() bool {
 	if f.broker {
 		return !f.g.upstreams.NoBroker

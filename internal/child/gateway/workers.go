@@ -12,7 +12,7 @@ type workerPool struct {
 	idle atomic.Int32
 }
 
-// run starts job at once.
+// run starts job at once, on an idle goroutine or a new one.
 func (p *workerPool) run(job func()) {
 	select {
 	case p.jobs <- job:

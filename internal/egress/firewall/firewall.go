@@ -25,9 +25,9 @@ const (
 	MaxNames = 16384
 	// MaxHosts bounds the names and literal addresses that are counted.
 	MaxHosts = 2 * MaxNames
-	// MaxNameEntries bounds the firewall's entries for names, which have one for
-	// each port or range of ports. MaxNameRanges bounds the ranges among them that
-	// are short of all ports, each of which slows the kernel's work on the next.
+	// MaxNameEntries bounds the firewall's entries for names. A name has one entry for each
+	// port or range of ports. MaxNameRanges bounds the entries that expire or are a partial
+	// range of ports, because each of those slows the kernel's later changes.
 	MaxNameEntries = 4 * MaxNames
 	MaxNameRanges  = 4096
 )
@@ -41,8 +41,8 @@ const (
 	kernelGrace = 100 * time.Millisecond
 )
 
-// A Firewall is safe for concurrent use. Until it has a table, and in mode none, it
-// only gives out stand-ins.
+// A Firewall manages one sandbox's table and stand-ins. Until it has a table, and in mode
+// none, it only gives out stand-ins. It is safe for concurrent use.
 type Firewall struct {
 	store  *store.Store
 	config nft.Config
@@ -60,8 +60,8 @@ type Firewall struct {
 // BaseConfig returns the config of every table as it is built, before any launch.
 func BaseConfig() nft.Config { return nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts} }
 
-// New returns a firewall with no table. Unless askTimeout is zero, the table will hold
-// connections that no rule decides for that long.
+// New returns a firewall with no table. If askTimeout is not zero, the table will hold
+// connections that no rule decides, for askTimeout plus HoldMargin.
 func New(standIns netip.Prefix, askTimeout time.Duration, s *store.Store) (*Firewall, error) {
 	addrs, err := policy.Divide(standIns)
 	f := &Firewall{
@@ -114,8 +114,9 @@ func (f *Firewall) Forget() {
 	f.table, f.link, f.installed, f.names = nil, nil, nil, nameTable{}
 }
 
-// Update makes the table allow exactly what rules do, and the admitted targets that
-// they leave open to an answer, as one change. requested are the rules being added now.
+// Update atomically makes the table allow exactly what rules allow, plus those admitted
+// targets that rules leave undecided and approvable. requested are the rules being added
+// now.
 func (f *Firewall) Update(rules *ruleset.Set, admitted iter.Seq[policy.Target], requested []policy.Rule) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -157,8 +158,8 @@ func (f *Firewall) Update(rules *ruleset.Set, admitted iter.Seq[policy.Target], 
 // wanted returns what the table is to allow. The caller holds f.mu.
 func (f *Firewall) wanted(rules *ruleset.Set, admitted iter.Seq[policy.Target]) (openings []ruleset.Opening, used load) {
 	openings = rules.AddressOpenings(f.names.pool)
-	// The newest names stay closed if there is no room, as a change that closes
-	// something else must not fail.
+	// If the table is full, leave the newest names out instead of failing: the same change may
+	// revoke something else.
 	for _, name := range f.names.names {
 		own := rules.NameOpenings(name, f.names.addrs[name])
 		if more, fits := used.with(own); fits {
@@ -199,8 +200,8 @@ func (f *Firewall) CrowdedOut(rules *ruleset.Set, name string) bool {
 	return !installed
 }
 
-// routeIPv6 gives the sandbox an IPv6 route if the firewall has a use for one. A
-// host without IPv6 is an error only if one of the requested rules spells it out.
+// routeIPv6 gives the sandbox an IPv6 route if the table has IPv6 rules. A host without
+// IPv6 is an error only if a requested rule names an IPv6 address.
 func (f *Firewall) routeIPv6(requested []policy.Rule) error {
 	if !f.table.HasIPv6() {
 		return nil
@@ -212,7 +213,7 @@ func (f *Firewall) routeIPv6(requested []policy.Rule) error {
 	return err
 }
 
-// edit changes the table, and installed with it. The caller holds f.mu.
+// edit changes the table, and updates f.installed to match. The caller holds f.mu.
 func (f *Firewall) edit(remove []policy.Span, add []ruleset.Opening) error {
 	if f.table == nil || len(remove)+len(add) == 0 {
 		return nil

@@ -33,7 +33,7 @@ func (t *nameTable) add(name string, addr netip.Addr) {
 	t.names, t.addrs[name] = append(t.names, name), addr
 }
 
-// target says what the sandbox means by a destination.
+// target converts a destination to a target. A stand-in becomes its name.
 func (t *nameTable) target(addr netip.Addr, protocol policy.Protocol, port uint16) policy.Target {
 	if t.pool.Contains(addr) {
 		i := binary.BigEndian.Uint32(addr.AsSlice()) - binary.BigEndian.Uint32(t.first.AsSlice())
@@ -53,11 +53,11 @@ func (t *nameTable) span(target policy.Target) policy.Span {
 	return policy.Span{First: addr, Last: addr, Protocol: target.Protocol, Ports: policy.PortRange{First: target.Port, Last: target.Port}}
 }
 
-// A load is how much of the firewall the names take. The workload chooses the names
-// and each brings all its ports, so a bound on rules does not bound it.
+// A load counts the firewall entries that names use. The workload chooses the names, and
+// each name adds entries for all its ports, so limiting the rules does not limit the load.
 type load struct{ entries, ranges int }
 
-// with adds a name's openings, and reports whether they fit.
+// with returns the load after adding a name's openings, and whether it is within the limits.
 func (l load) with(openings []ruleset.Opening) (load, bool) {
 	l.entries += len(openings)
 	for _, o := range openings {
@@ -100,7 +100,7 @@ func (f *Firewall) AddName(rules *ruleset.Set, name string) (netip.Addr, error) 
 	return addr, nil
 }
 
-// LoadNames gives the stored names their stand-ins again. It comes before any other use.
+// LoadNames gives the stored names their stand-ins again. Call it before any other method.
 func (f *Firewall) LoadNames() error {
 	names, err := storedNames.Load(f.store)
 	for _, name := range names {
@@ -124,7 +124,7 @@ func (f *Firewall) Names() (names []string, first netip.Addr) {
 	return slices.Clip(f.names.names), f.names.first
 }
 
-// Target returns what the sandbox means by a destination.
+// Target converts a destination to a target. A stand-in becomes its name.
 func (f *Firewall) Target(d nft.Destination) policy.Target {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -76,7 +76,7 @@ func (f *Firewall) Counters() (map[string]nft.Counter, error) {
 	}
 	hosts := make(map[string]nft.Counter, len(passed))
 	for _, c := range passed {
-		// What a connection sent while it was held was relayed once it was approved.
+		// Add the traffic from while a connection was held: it was relayed after the approval.
 		if i, ok := slices.BinarySearchFunc(held, c, func(a, b nft.Counter) int { return a.Addr.Compare(b.Addr) }); ok {
 			c.Tx, c.Rx = c.Tx.Plus(held[i].Tx), c.Rx.Plus(held[i].Rx)
 		}
@@ -85,11 +85,11 @@ func (f *Firewall) Counters() (map[string]nft.Counter, error) {
 	return hosts, nil
 }
 
-// Full reports whether the table has no room to count more hosts, which makes it refuse
-// new ones that are allowed. Reading that many counters is slow, so a yes is remembered.
+// Full reports whether the table has no room to count more hosts, in which case it refuses
+// new hosts even if they are allowed. Reading the counters is slow, so true is cached.
 func (f *Firewall) Full() bool {
 	if table := f.currentTable(); table != nil && !f.full.Load() {
-		// Packets that race for one address each take a place, hence the margin.
+		// Allow a margin: packets that race to add the same address each use up a place.
 		counted, err := table.Counters()
 		f.full.Store(err == nil && len(counted) >= MaxHosts-MaxHosts/16)
 	}

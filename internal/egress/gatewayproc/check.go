@@ -23,7 +23,7 @@ func checkRequest(r gatewaymsg.Request) error {
 	return errors.Join(errs...)
 }
 
-// checkTarget admits only canonical targets, and the zero one.
+// checkTarget returns an error unless t is canonical or zero.
 func checkTarget(t policy.Target) error {
 	if t.Name != "" {
 		if name, err := policy.CanonicalName(t.Name); err != nil || name != t.Name || t.Addr.IsValid() {

@@ -31,7 +31,7 @@ const (
 	// reapTimeout bounds the wait for a killed gateway on a caller's behalf.
 	reapTimeout = 5 * time.Second
 
-	// entry is where the process is kept, with a record.
+	// entry names the keeper's entry that holds the process and its record.
 	entry = "gateway"
 )
 
@@ -40,10 +40,10 @@ var ErrOtherVersion = errors.New("the gateway was of another release and was end
 
 // record is saved with a gateway's process.
 type record struct {
-	// Version is the gatewaymsg.Version that it speaks.
+	// Version is the gatewaymsg.Version that the gateway speaks.
 	Version int `json:"version"`
-	// TakesUpstreams is set for a gateway that obeys Order.Upstreams. One of an earlier
-	// release uses Fixed for life.
+	// TakesUpstreams is set for a gateway that obeys Order.Upstreams. A gateway of an earlier
+	// release cannot change its upstreams, and Fixed records them.
 	TakesUpstreams bool                  `json:"takesUpstreams,omitempty"`
 	Fixed          *gatewaymsg.Upstreams `json:"fixed,omitempty"`
 }
@@ -59,7 +59,8 @@ type Gateway struct {
 // Start starts a gateway in a cgroup, and saves it in b.
 func Start(ctx context.Context, placement cgroup.Placement, setup gatewaymsg.Setup, meter *os.File, b *keeper.Bucket) (*Gateway, error) {
 	process, err := reexec.Start(gatewaymsg.Role, reexec.Options{
-		// Waking a second thread costs more than the work that it would take over.
+		// Use one processor: waking a second thread costs more than the work that it would take
+		// over.
 		Env:         []string{"GOMAXPROCS=1"},
 		Cloneflags:  unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 		CgroupDir:   placement.Dir,
@@ -76,8 +77,8 @@ func Start(ctx context.Context, placement cgroup.Placement, setup gatewaymsg.Set
 	return connect(ctx, process, nil, b)
 }
 
-// Adopt returns the gateway that an earlier supervisor saved in b, or
-// keeper.ErrNotFound. proxy is taken to be that of a gateway whose record does not say.
+// Adopt returns the gateway that an earlier supervisor saved in b, or keeper.ErrNotFound.
+// An old gateway whose record has no upstreams is assumed to use proxy.
 func Adopt(ctx context.Context, proxy *policy.Proxy, b *keeper.Bucket) (*Gateway, error) {
 	var r record
 	process, err := reexec.Adopt(b, entry, &r, Limits())
@@ -128,8 +129,9 @@ func sendControl(process *reexec.Process, message any, files ...*os.File) {
 // PID returns the process's id.
 func (g *Gateway) PID() int { return g.process.PID }
 
-// SendUpstreams queues the operator's proxy and verdict on the broker. A gateway that
-// cannot change them is killed if they differ from its own.
+// SendUpstreams queues an order with the operator's proxy, and whether the broker is
+// withdrawn. A gateway that cannot change these settings is killed if they differ from its
+// own.
 func (g *Gateway) SendUpstreams(u gatewaymsg.Upstreams) {
 	if g.fixed == nil {
 		g.Send(gatewaymsg.Order{Upstreams: &u})
@@ -141,7 +143,7 @@ func (g *Gateway) SendUpstreams(u gatewaymsg.Upstreams) {
 // AwaitAck returns when the gateway has acknowledged an order or is dead, which closes
 // its connections just as well. It kills a gateway that takes longer than timeout.
 func (g *Gateway) AwaitAck(acked <-chan struct{}, timeout time.Duration) {
-	g.bucket.Sync() // an earlier order may be waiting for the keeper, which is not the gateway's delay
+	g.bucket.Sync() // before the timeout starts: an earlier order may be waiting for the keeper
 	g.unpaced.Store(true)
 	defer g.unpaced.Store(false)
 	select {
@@ -158,8 +160,8 @@ func (g *Gateway) AwaitAck(acked <-chan struct{}, timeout time.Duration) {
 	}
 }
 
-// Run serves the gateway until it ends, reaps it, and returns why it ended. It calls
-// ended once the process is gone; nothing may be queued after that returns.
+// Run serves the gateway until it ends, reaps it, and returns why it ended. It calls ended
+// once the process is gone. No order may be queued after ended returns.
 func (g *Gateway) Run(handle Handler, ended func()) error {
 	g.workers.Go(g.writeOrders)
 	g.Kill(g.readRequests(handle))

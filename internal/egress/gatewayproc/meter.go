@@ -19,7 +19,7 @@ import (
 // storedSlots has the accounts in the order of their slots.
 const storedSlots store.List = "slot/"
 
-// meterRecord goes with the meter's file, and has no fields.
+// meterRecord returns the keeper's record that holds the meter's file. It has no fields.
 func meterRecord() keeper.Record[struct{}] { return keeper.Record[struct{}]{Name: "meter", Version: 1} }
 
 // A Meter is memory in which gateways count payload bytes and the supervisor
@@ -39,8 +39,8 @@ type Meter struct {
 // NewMeter returns a meter that has no memory until File is called.
 func NewMeter(s *store.Store) *Meter { return &Meter{store: s, slots: map[string]int{}} }
 
-// Load takes over the meter that an earlier supervisor saved, if there is one. It
-// comes before any other use.
+// Load takes over the meter that an earlier supervisor saved, if there is one. Call it
+// before any other method.
 func (m *Meter) Load() error {
 	_, files, fileErr := meterRecord().Load(m.store.Bucket())
 	if len(files) > 0 {

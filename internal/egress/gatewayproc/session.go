@@ -24,8 +24,8 @@ const (
 	// RequestBurst is the size of that burst.
 	RequestBurst = 4000
 
-	// maxQueued is above all the orders that can be due at once: a listener for
-	// each loopback port and family, and a reply to each call and ask.
+	// maxQueued bounds the queue of orders. It exceeds the most that can be due at once: a
+	// listener for each loopback port and family, and a reply to each call and ask.
 	maxQueued = 2048
 	// maxQueuedFiles bounds the descriptors that unread replies hold.
 	maxQueuedFiles = 2 * gatewaymsg.MaxCalls
@@ -52,8 +52,8 @@ type Session struct {
 	// batching is set when the gateway has sent a batch of reports since the last
 	// FetchReports, and so may be gathering another.
 	batching atomic.Bool
-	// unpaced is set while a policy awaits its acknowledgement, which must not be
-	// late merely for being queued behind a flood.
+	// unpaced turns off the rate limit during AwaitAck, so that an acknowledgement is not late
+	// merely because it is queued behind a flood.
 	unpaced atomic.Bool
 	opening atomic.Int32 // calls of ReplyLater in progress
 
@@ -108,8 +108,8 @@ func (s *Session) SendOwned(order gatewaymsg.Order, files ...*os.File) {
 	s.enqueue(envelope{order: order, files: files, owned: true})
 }
 
-// SendAfterKeeper queues an order that the next supervisor must be able to account
-// for. It leaves once the keeper has everything that was saved before it.
+// SendAfterKeeper queues an order that is sent only once the keeper has all earlier
+// writes. Use it for an order that depends on state which the next supervisor must find.
 func (s *Session) SendAfterKeeper(order gatewaymsg.Order) {
 	s.enqueue(envelope{order: order, afterKeeper: true})
 }
@@ -213,21 +213,21 @@ func (s *Session) writeOrders() {
 	}
 }
 
-// Flush writes the queued orders. A Gateway calls it by itself.
+// Flush writes the queued orders. Gateway.Run calls it automatically.
 func (s *Session) Flush() {
 	for _, e := range s.take() {
 		if e.afterKeeper {
 			s.bucket.Sync()
 		}
 		if e.owned {
-			// Before the reply leaves, since the gateway may ask again at once.
+			// Subtract before sending the reply, since the gateway may ask again at once.
 			s.mu.Lock()
 			s.queuedFiles -= len(e.files)
 			s.mu.Unlock()
 		}
 		err := s.conn.Send(e.order, e.files...)
 		e.release()
-		// A gateway that has exited is left to the reader, which learns why.
+		// Ignore EPIPE: the gateway has exited, and the reader will learn why.
 		if err != nil && !errors.Is(err, unix.EPIPE) {
 			s.Kill(err)
 		}
@@ -259,7 +259,7 @@ func (s *Session) readRequests(handle Handler) error {
 	}
 }
 
-// ServeOne reads, checks and handles one request. A Gateway calls it by itself.
+// ServeOne reads, checks and handles one request. Gateway.Run calls it automatically.
 func (s *Session) ServeOne(handle Handler) (r gatewaymsg.Request, err error) {
 	if _, err := s.conn.Recv(&r); err != nil {
 		return r, err

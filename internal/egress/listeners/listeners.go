@@ -60,7 +60,7 @@ func (s *Set) add(l gatewaymsg.Listener, sockets ...*os.File) error {
 	return nil
 }
 
-// All returns the listeners. Their files stay the set's.
+// All returns the listeners. The set still owns their files.
 func (s *Set) All() []Listener {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -87,7 +87,7 @@ func (s *Set) Cookie() (cookie uint64, err error) {
 	return cookie, err
 }
 
-// Close closes every listener. It accepts nil.
+// Close closes every listener. A nil Set does nothing.
 func (s *Set) Close() {
 	if s == nil {
 		return
@@ -103,8 +103,9 @@ func (s *Set) Close() {
 // unpolled returns a copy of a non-blocking socket that the runtime does not
 // poll. Otherwise every connection and query would wake the supervisor too.
 func unpolled(socket *os.File) (*os.File, error) {
-	// NewFile polls what is non-blocking at the time, and a gateway may be using
-	// the socket. So the file begins as something else.
+	// os.NewFile polls a descriptor that is non-blocking, and the socket's mode cannot change
+	// while a gateway may be using it. So wrap a blocking eventfd, then dup the socket over
+	// it.
 	place, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
@@ -116,7 +117,7 @@ func unpolled(socket *os.File) (*os.File, error) {
 	return clone, nil
 }
 
-// control lends fn a file's descriptor.
+// control calls fn with a file's descriptor, which stays open during the call.
 func control(file *os.File, fn func(fd int) error) error {
 	raw, err := file.SyscallConn()
 	if err != nil {

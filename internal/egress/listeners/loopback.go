@@ -103,7 +103,7 @@ func (s *Set) Remove(listeners []Listener) {
 func ClosePorts(listeners []Listener, b *keeper.Bucket) {
 	for _, l := range listeners {
 		b.Delete(portEntries + store.Index(int(l.Port)))
-		_ = control(l.File, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) }) // closing it will do, if later
+		_ = control(l.File, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) }) // if this fails, the last close frees the port
 		_ = l.File.Close()                                                                 // nothing is buffered
 	}
 }

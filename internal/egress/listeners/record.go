@@ -12,17 +12,18 @@ import (
 	"github.com/cordon/cordon/internal/process/keeper"
 )
 
-// record goes with the listeners that last for the sandbox's life.
+// record is saved with the listeners that last for the sandbox's life.
 type record struct {
-	// Services has one for each descriptor.
+	// Services has the service of each saved descriptor, in order.
 	Services []gatewaymsg.Service `json:"services"`
 }
 
-// networkRecord is the first that an adoption reads. Its version also covers the
-// network's entries that are bare values, and the names of the firewall's sets.
+// networkRecord returns the record that adoption reads first. Its version also covers the
+// format of the network's unversioned entries, and the names of the firewall's sets.
 func networkRecord() keeper.Record[record] { return keeper.Record[record]{Name: "network", Version: 1} }
 
-// portEntries begins the name of each loopback port's entry: its number, with its sockets.
+// portEntries prefixes the name of each loopback port's entry, which holds the port number
+// and its sockets.
 const portEntries = "port/"
 
 // Save writes every listener to b.
@@ -51,8 +52,8 @@ func (s *Set) savePort(b *keeper.Bucket, port uint16) error {
 	return b.Put(portEntries+store.Index(int(port)), port, files...)
 }
 
-// Load adds the listeners that an earlier supervisor saved. The set holds copies of the
-// entries' descriptors, and saves those in their place.
+// Load adds the listeners that an earlier supervisor saved. The set holds duplicates of
+// the saved descriptors, and saves the duplicates in place of the originals.
 func (s *Set) Load(b *keeper.Bucket) error {
 	r, originals, err := networkRecord().Load(b)
 	defer func() { ipc.CloseAll(originals) }()

@@ -16,8 +16,8 @@ import (
 	"github.com/cordon/cordon/internal/process/keeper"
 )
 
-// A Store is a network's bucket. It keeps nothing until Use, and is safe for
-// concurrent use. Writes never wait for the keeper.
+// A Store writes to a network's bucket in the keeper. It discards writes until Use is
+// called, and is safe for concurrent use. Writes never wait for the keeper.
 type Store struct {
 	bucket atomic.Pointer[keeper.Bucket]
 	log    *slog.Logger
@@ -35,7 +35,8 @@ func (s *Store) Bucket() *keeper.Bucket { return s.bucket.Load() }
 // Sync waits until the keeper has every write so far.
 func (s *Store) Sync() { s.Bucket().Sync() }
 
-// Check logs the error of a write with no descriptor, which only a bug can cause.
+// Check logs err, if it is not nil. Use it for writes that carry no file descriptors,
+// which only a bug can make fail.
 func (s *Store) Check(err error) {
 	if err != nil {
 		s.log.Error("the next supervisor will lack a part of the network's state", "error", err)
@@ -50,7 +51,7 @@ func Optional(err error) error {
 	return err
 }
 
-// Each loads the items of a table, in the order of their keys.
+// Each loads the items of a table and calls use with each, in the order of their keys.
 func Each[T any](s *Store, table keeper.Record[T], use func(T)) error {
 	for _, key := range table.Keys(s.Bucket()) {
 		item, _, err := table.At(key).Load(s.Bucket())
@@ -62,11 +63,12 @@ func Each[T any](s *Store, table keeper.Record[T], use func(T)) error {
 	return nil
 }
 
-// A List names a table of bare strings. Its format is covered by
-// the version of the network's record.
+// A List is the name prefix of a table of plain strings. Its entries have no version of
+// their own: to change their format, raise the version of networkRecord in package
+// listeners.
 type List string
 
-// Put saves the item with a key.
+// Put saves item under key, and logs a failure.
 func (l List) Put(s *Store, key, item string) { s.Check(s.Bucket().Put(string(l)+key, item)) }
 
 // Load returns the items in the order of their keys.
@@ -81,7 +83,7 @@ func (l List) Load(s *Store) ([]string, error) {
 	return items, nil
 }
 
-// Index returns a key that sorts as the number does.
+// Index returns i as a five-digit key. Keys sort in numeric order only for i from 0 to 99999.
 func Index(i int) string { return fmt.Sprintf("%05d", i) }
 
 // A Target is the stored form of a policy.Target.

@@ -12,7 +12,7 @@ import (
 // maxFigure is far above any reply's tokens, and keeps sums from overflowing.
 const maxFigure = 1 << 40
 
-// Tokens are the figures of one reply. Cached is a part of Input.
+// Tokens are the token counts ("figures") of one reply. Cached is a part of Input.
 type Tokens struct{ Input, Output, Cached uint64 }
 
 // Max returns the larger of each figure.
@@ -20,15 +20,15 @@ func (t Tokens) Max(u Tokens) Tokens {
 	return Tokens{max(t.Input, u.Input), max(t.Output, u.Output), max(t.Cached, u.Cached)}
 }
 
-// figures are the vendors' fields, by meaning. Streams repeat them as running
-// totals, each event with any of them, so the largest of each is kept.
+// figures are the vendors' token counts, grouped by meaning. A stream repeats them as
+// running totals, and an event may have only some, so the largest of each is kept.
 type figures struct {
 	input, output, total uint64
-	// Anthropic counts these beside input_tokens.
+	// Anthropic counts these in addition to input_tokens.
 	cacheWrite, cacheRead uint64
-	// prompt is all of the input, whatever fields for a cache come with it.
+	// prompt is the whole input, cached tokens included.
 	prompt uint64
-	// Gemini counts these beside the prompt and the output.
+	// Gemini counts these in addition to the prompt and the output.
 	toolInput, thoughts uint64
 	// OpenAI and Gemini count this within the input.
 	cachedPart uint64
@@ -72,7 +72,7 @@ func (o object) withIterations(key string, iterations []object) uint64 {
 	return max(o.largest(key), within) + beside
 }
 
-// merge takes one usage object.
+// merge parses one JSON usage object, and raises the figures to its values.
 func (f *figures) merge(text []byte) {
 	o := parseObject(text)
 	var iterations []object

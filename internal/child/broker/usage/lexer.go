@@ -2,7 +2,7 @@ package usage
 
 const maxUsageBytes = 64 << 10
 
-// A key is what a member's name means here.
+// A key classifies the name of a JSON member.
 type key uint8
 
 const (
@@ -48,17 +48,18 @@ type lexer struct {
 	// textBytes counts the generated text since the last final figures.
 	textBytes uint64
 	final     bool
-	// deltas is set once text has come as OpenAI's Responses streams it. Later events repeat that text.
+	// deltas is set once text has arrived in a top-level "delta", as OpenAI's Responses
+	// streams it. Later events repeat that text, and are not counted.
 	deltas    bool
 	id, event string
 }
 
 // place is where a lexer is within one document.
 type place struct {
-	// depth is 1 among a reply's own members. An array around replies, which is
-	// how Gemini streams without events, is not counted.
+	// depth is the nesting level, which is 1 for a reply's top-level members. An array around
+	// replies, which is how Gemini streams without events, is not counted.
 	depth   int
-	wrapper key // of the member that depth 2 is in
+	wrapper key // the key of the top-level member that the lexer is inside
 	key     key // of the value that comes next
 
 	inString, escaped bool

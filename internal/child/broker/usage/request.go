@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// longestOutput stands in for a limit on output that a request does not set.
+	// longestOutput is the output limit assumed for a request that sets none.
 	longestOutput = 128 << 10
-	// longReply is the estimate for such output, if it is never seen.
+	// longReply is Request.Unseen for a request that sets no output limit.
 	longReply = 16 << 10
-	// contextWindow stands in for input whose size a request does not show.
+	// contextWindow is the size assumed for input whose size a request does not show.
 	contextWindow = 1 << 20
 	// The servers add text of their own around a prompt, and more to describe tools.
 	promptOverhead, toolsOverhead = 256, 4 << 10
@@ -32,13 +32,15 @@ type Request struct {
 	// Input and Output bound one call of the model. Loop is what to allow for the
 	// further calls of a request that has the server run tools.
 	Input, Output, Loop uint64
-	// Unseen is the estimate for output that is generated out of sight.
+	// Unseen is the output to charge if the reply is generated but never read.
 	Unseen uint64
-	// Limited is set if the request chose Output.
+	// Limited is set if the request has its own limit on output.
 	Limited bool
-	// Stream and Background are set if it asks for events, or for the reply to be fetched later.
+	// Stream is set if the request asks for events, and Background if it asks for a reply to
+	// be fetched later.
 	Stream, Background bool
-	// Typed is set for a WebSocket message that names its type, and Creates if that asks for a reply.
+	// Typed is set for a WebSocket message that names its type, and Creates if that type asks
+	// for a reply.
 	Typed, Creates bool
 }
 
@@ -60,7 +62,7 @@ func ReadRequest(body io.Reader) Request {
 		return Opaque()
 	}
 	if err != nil || w.members(nil, first) != nil {
-		return Unbounded() // the server's parser may take more than this one
+		return Unbounded() // the server's parser may accept what this one rejects
 	}
 	r := w.request
 	if r.Limited = r.Output > 0; !r.Limited {
@@ -70,7 +72,7 @@ func ReadRequest(body io.Reader) Request {
 	if r.Unseen = longReply; r.Limited {
 		r.Unseen = r.Output
 	}
-	// No token is shorter than a byte.
+	// Count a token for each byte of the body: no token is shorter than a byte.
 	r.Input += uint64(w.decoder.InputOffset()) + promptOverhead //nolint:gosec // An offset is not negative.
 	return r
 }

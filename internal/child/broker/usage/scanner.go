@@ -8,8 +8,8 @@ import "bytes"
 type Scanner struct {
 	json    lexer
 	framing framing
-	// column counts the bytes of dataField that this line has matched, and is
-	// negative in any other line.
+	// column counts the bytes of dataField that the current line has matched. It is negative
+	// once the line is known not to be a data line.
 	column  int
 	afterCR bool
 }
@@ -27,14 +27,14 @@ const dataField = "data:"
 // Reading is what a Scanner knows so far. Its Tokens never fall.
 type Reading struct {
 	Tokens
-	// Final is set once there are figures for the output, and not merely those
-	// with which a stream opens.
+	// Final is set once the reply has reported its output tokens. The counts that open a
+	// stream do not set it.
 	Final bool
 	// Events is set if the reply is a stream of server-sent events.
 	Events bool
 	// TextBytes is the size of the generated text that no final figures cover.
 	TextBytes uint64
-	// ID is the reply's own, and Event the type of its latest event. Either may be empty.
+	// ID is the reply's id, and Event the type of its latest event. Either may be empty.
 	ID, Event string
 }
 
@@ -69,7 +69,7 @@ func (s *Scanner) Scan(p []byte) {
 	}
 }
 
-// scanEvents returns how much of p it has dealt with.
+// scanEvents scans the start of p as server-sent events, and returns how many bytes it consumed.
 func (s *Scanner) scanEvents(p []byte) int {
 	c, afterCR := p[0], s.afterCR
 	s.afterCR = c == '\r'

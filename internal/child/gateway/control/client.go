@@ -35,7 +35,8 @@ func NewClient(timeout time.Duration) *Client {
 // Begin sends all later requests to a new session, after telling it which approved
 // connections are still open.
 func (s *Client) Begin(to *Session) {
-	// The lock keeps a release from overtaking the count that it is part of.
+	// Hold the lock so that an OpRelease cannot arrive before the OpReadmit that counts its
+	// connection.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for t, count := range s.admitted {
@@ -69,9 +70,9 @@ func (s *Client) await(deadline time.Time) *Session {
 	}
 }
 
-// Try sends a request and returns its answer. It reports false if there was no
-// supervisor by the deadline. The wait for a running supervisor has no bound, as that
-// always answers or ends.
+// Try sends a request and returns its answer. It reports false if there was no supervisor
+// by the deadline. The deadline does not apply to a running supervisor, which always
+// answers or exits.
 func (s *Client) Try(r gatewaymsg.Request, deadline time.Time) (Answer, bool) {
 	for to := s.await(deadline); to != nil; to = s.await(deadline) {
 		if r.Op == gatewaymsg.OpAsk {
@@ -102,8 +103,8 @@ func (s *Client) ReportTimeout(r gatewaymsg.Request) {
 	s.Reports.Queue(o)
 }
 
-// Ask asks whether a held connection may go on. If so, the caller calls Release when
-// it ends.
+// Ask asks the supervisor whether a held connection may proceed. If the reply is OK, call
+// Release when the connection ends.
 func (s *Client) Ask(t policy.Target, timeout time.Duration) gatewaymsg.Reply {
 	a, answered := s.Try(gatewaymsg.Request{Op: gatewaymsg.OpAsk, Target: t}, time.Now().Add(timeout))
 	if !answered {

@@ -37,15 +37,15 @@ func newReporter(s *Client) *Reporter {
 // there is no supervisor. Refusals and failures are recorded before the workload can
 // see them, so that whoever asks why finds the event.
 func (r *Reporter) Record(o gatewaymsg.Occurrence) {
-	r.send() // what led up to it comes first
+	r.send() // send earlier reports first, to keep the order
 	o.Detail = printable(o.Detail)
 	if _, answered := r.supervisor.Try(gatewaymsg.Request{Op: gatewaymsg.OpReport, Reports: []gatewaymsg.Report{{Occurrence: o, Count: 1}}}, time.Time{}); !answered {
 		r.add(gatewaymsg.Report{Occurrence: o, Count: 1}, maxUndelivered)
 	}
 }
 
-// Queue adds o to the next batch, and never waits. Repeats are merged into a count.
-// Once a batch is full, so are reports that differ in all but their kind.
+// Queue adds o to the next batch, and never waits. Repeats are merged into a count. Once
+// the batch is full, a new report loses its details and is counted by kind alone.
 func (r *Reporter) Queue(o gatewaymsg.Occurrence) {
 	const kinds = 16 // room for a merged report of every kind
 	o.Detail = printable(o.Detail)
@@ -68,13 +68,13 @@ func (r *Reporter) add(report gatewaymsg.Report, room int) {
 		i = find()
 	}
 	if i >= 0 {
-		r.pending[i].Count += min(report.Count, ^r.pending[i].Count) // it stops at its maximum
+		r.pending[i].Count += min(report.Count, ^r.pending[i].Count) // saturating addition
 		return
 	}
 	r.pending = append(r.pending, report)
 	signal(r.wake)
 	if len(r.pending) == gatewaymsg.MaxReports/4 {
-		signal(r.resume) // so that hosts are lost only if the supervisor falls behind
+		signal(r.resume) // send early, so that details are lost only if the supervisor falls behind
 	}
 }
 

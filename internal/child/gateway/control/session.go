@@ -16,7 +16,7 @@ import (
 // A Session is the connection to one supervisor, and ends with it.
 type Session struct {
 	conn  *ipc.Conn
-	slots chan struct{} // one for each call in progress
+	slots chan struct{} // a semaphore that bounds the calls in progress
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -61,7 +61,7 @@ func (s *Session) Recv(order *gatewaymsg.Order) (ipc.Files, error) { return s.co
 
 // Send sends a request, and awaits no reply.
 func (s *Session) Send(r gatewaymsg.Request) {
-	// A supervisor that has gone may have left orders, which are still to be read.
+	// Keep the connection open if the supervisor has gone: it may have left orders to read.
 	if err := s.conn.Send(r); err != nil && !errors.Is(err, unix.EPIPE) && !errors.Is(err, unix.ECONNRESET) {
 		_ = s.conn.Close() // which the main loop notices
 	}
@@ -86,7 +86,7 @@ func (s *Session) post(r gatewaymsg.Request) <-chan Answer {
 // call sends a request and waits for its reply. It reports false if the session ends
 // first.
 func (s *Session) call(r gatewaymsg.Request) (a Answer, ok bool) {
-	// An ask lasts long, and has a bound of its own in the supervisor.
+	// An ask takes no slot: it can last long, and the supervisor limits asks separately.
 	if r.Op != gatewaymsg.OpAsk {
 		s.slots <- struct{}{}
 		defer func() { <-s.slots }()

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// maxQuery is the most that is read of a query. Its question comes first.
+	// maxQuery is how many bytes of a UDP query are read. The question is at the start.
 	maxQuery = 1500
 	// maxDatagram is the size of reply that every client takes.
 	maxDatagram = 512
@@ -25,7 +25,7 @@ const (
 	// changes.
 	standInTTL = 30
 
-	// MaxQueries bounds the datagrams being answered, and the connections.
+	// MaxQueries bounds the UDP queries in progress and, separately, the TCP connections.
 	MaxQueries = 256
 
 	dnsStreamIdle = 10 * time.Second
@@ -66,7 +66,7 @@ func ServeDatagrams(s *sock.Socket, respond Responder) {
 		go func() {
 			defer func() { <-slots }()
 			if reply := answerQuery(query[:n], maxDatagram, respond); reply != nil {
-				s.Tune(func(fd int) error { return unix.Sendto(fd, reply, 0, from) }) // to the client, a lost datagram
+				s.Tune(func(fd int) error { return unix.Sendto(fd, reply, 0, from) }) // a failure looks like a lost datagram
 			}
 		}()
 	}

@@ -18,7 +18,7 @@ import (
 // It is safe for concurrent use.
 type Meter struct {
 	maxTotal, maxPerHost uint64
-	// Routes is where the broker counts.
+	// Routes holds the broker's counters for each route.
 	Routes *gatewaymsg.RouteUsage
 
 	mu    sync.Mutex // makes a check and its charge one step
@@ -53,8 +53,8 @@ type Account struct {
 	slot  int
 }
 
-// Send charges for as many of n bytes as the quotas leave, or if whole is set
-// for all or none. If that is fewer than n, it says which quota ran out.
+// Send charges for as many of n bytes as the quotas allow, or for all or none if whole is
+// set. If it grants fewer than n, exceeded says which quota ran out.
 func (a Account) Send(n int, whole bool) (granted int, exceeded gatewaymsg.Kind) {
 	m := a.meter
 	if m == nil {

@@ -14,13 +14,13 @@ const (
 	// maxFile leaves room for the hosts files that block advertisements.
 	maxFile = 16 << 20
 
-	// These are the C library's.
+	// The C library's limit and defaults.
 	maxServers      = 3
 	defaultTimeout  = 5 * time.Second
 	defaultAttempts = 2
 )
 
-// watched is the parsed content of a file.
+// watched caches the parsed content of a file, with the file's metadata to detect a change.
 type watched[T any] struct {
 	value T
 	from  os.FileInfo

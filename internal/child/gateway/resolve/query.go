@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// maxDatagram is what fits any path without fragments.
+	// maxDatagram is the largest UDP answer that crosses any network path unfragmented.
 	maxDatagram = 1232
 	// familyDelay is how long one family's addresses wait for the other's (RFC 8305).
 	familyDelay = 50 * time.Millisecond
@@ -74,7 +74,7 @@ func (c config) askServer(ctx context.Context, server netip.AddrPort, name strin
 	return exchange(ctx, largeUDP, server, name, c.timeout)
 }
 
-// exchange asks one server for both families at once.
+// exchange sends one server the A and AAAA queries together, and merges the answers.
 func exchange(ctx context.Context, via transport, server netip.AddrPort, name string, timeout time.Duration) (answer, error) {
 	network := "udp"
 	if via == overTCP {
@@ -124,7 +124,7 @@ func exchange(ctx context.Context, via transport, server netip.AddrPort, name st
 		if errors.Is(failure, errTruncated) {
 			return answer{}, failure
 		}
-		// IPv6 addresses alone are no use to a host without IPv6, so they wait in full.
+		// Shorten the wait only once there is an IPv4 address: the host may have no IPv6.
 		if len(pending) > 0 && slices.ContainsFunc(a.addrs, netip.Addr.Is4) {
 			_ = conn.SetDeadline(time.Now().Add(familyDelay)) // it fails only once closed
 		}
@@ -188,8 +188,8 @@ func receive(conn io.Reader, framed bool) ([]byte, error) {
 	return message, err
 }
 
-// read returns the addresses in an answer to q, which may be none, and how long
-// they and the aliases that lead to them last.
+// read parses an answer to q. It returns the addresses, which may be none, and the
+// smallest TTL among the records, aliases included.
 func (q query) read(message []byte) (addrs []netip.Addr, ttl time.Duration, err error) {
 	var p dnsmessage.Parser
 	header, err := p.Start(message)

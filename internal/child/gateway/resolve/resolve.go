@@ -1,8 +1,8 @@
 // Package resolve finds the real addresses of a name, from the host's hosts file
 // and name servers. It runs in the gateway, without privilege.
 //
-// Package net's resolver will not do there: it reads both files by path, which
-// the gateway's root cannot keep up with, and it has no cache.
+// Package net's resolver will not do there: it opens both files by path, and the gateway's
+// root directory cannot hold current copies. It also has no cache.
 package resolve
 
 import (
@@ -22,8 +22,8 @@ const (
 	maxTTL    = 30 * time.Second
 	maxCached = 1024
 
-	// QuickLookup waits for quickTimeout, and after a miss leaves the name servers
-	// alone for quickPause.
+	// QuickLookup waits up to quickTimeout. If the name servers prove unresponsive, it skips
+	// them for quickPause.
 	quickTimeout = 500 * time.Millisecond
 	quickPause   = 30 * time.Second
 )
@@ -38,7 +38,7 @@ type Opener func() (hosts, resolvConf *os.File, ok bool)
 // A Resolver looks names up, and caches the answers. It is safe for concurrent use.
 type Resolver struct {
 	open Opener
-	// offered is apart from mu, which is held while open waits.
+	// offered holds the files from Offer. It is not under mu, which is held while open waits.
 	offered atomic.Pointer[[2]*os.File]
 
 	mu         sync.Mutex
@@ -46,7 +46,7 @@ type Resolver struct {
 	hosts      watched[map[string][]netip.Addr]
 	config     watched[config]
 	cache      map[string]answer
-	quietUntil time.Time // for QuickLookup
+	quietUntil time.Time // QuickLookup skips the name servers until then
 }
 
 // An answer is what the name servers said of a name.
@@ -119,8 +119,8 @@ func (r *Resolver) QuickLookup(ctx context.Context, name string) []netip.Addr {
 	brief, cancel := context.WithTimeout(ctx, quickTimeout)
 	defer cancel()
 	addrs, err := r.Lookup(brief, name)
-	// One slow name, which the workload may own, must not blind the guard to the
-	// others: the servers are given up only if they cannot answer for the root.
+	// Pause only if the servers do not answer for the root zone either. One slow name, which
+	// the workload may control, must not hide other names' addresses from the guard.
 	if err != nil && brief.Err() != nil && ctx.Err() == nil && !r.serversAnswer(ctx) {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -137,7 +137,8 @@ func (r *Resolver) serversAnswer(ctx context.Context) bool {
 	return brief.Err() == nil
 }
 
-// known answers from the hosts file or the cache, and says whom to ask otherwise.
+// known returns a name's addresses from the hosts file or the cache, if any, and the
+// current resolv.conf settings.
 func (r *Resolver) known(name string) ([]netip.Addr, config) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -162,6 +163,7 @@ func (r *Resolver) known(name string) ([]netip.Addr, config) {
 // maxAddrs bounds the addresses that are tried for one connection.
 const maxAddrs = 16
 
+// interleave alternates IPv4 and IPv6 addresses, IPv4 first, and keeps at most maxAddrs.
 func interleave(addrs []netip.Addr) (out []netip.Addr) {
 	var v4, v6 []netip.Addr
 	for _, addr := range addrs {

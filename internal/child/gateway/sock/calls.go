@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The calls in this file are for non-blocking descriptors, and go past the
-// scheduler. It would wake its monitor thread for each, and hand the processor to
-// another thread during the longer ones, which costs as much as the calls do.
+// The calls in this file are for non-blocking descriptors, and bypass the Go scheduler. An
+// ordinary system call wakes the runtime's monitor thread, and a longer one hands the
+// processor to another thread, which costs as much as the call itself.
 
 // notifyEvery is how many reads of a socket may pass between calls of notifyScheduler.
 const notifyEvery = 64
@@ -54,7 +54,7 @@ func sysSetOption[T int32 | unix.Linger](fd, level, name int, value T) error {
 	return err
 }
 
-// sysFailed reports whether a socket has an error, and leaves it there.
+// sysFailed reports whether a socket has a pending error, without clearing it.
 func sysFailed(fd int) bool {
 	ready, now := unix.PollFd{Fd: int32(fd)}, unix.Timespec{}
 	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&ready)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)

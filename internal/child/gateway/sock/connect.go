@@ -36,7 +36,8 @@ func connect(ctx context.Context, to netip.AddrPort, deadline time.Time) (*Socke
 	s.PrepareStream()
 	s.keepAlive(keepAliveSeconds)
 	err = s.awaitConnection(ctx, to, deadline)
-	// With nothing listening, the kernel may pick that very port and connect it to itself.
+	// Detect a self-connect: if nothing listens, the kernel may pick the destination port as
+	// the source port.
 	if err == nil && to.Addr().IsLoopback() && s.LocalAddr() == to {
 		err = unix.ECONNREFUSED
 	}
@@ -56,7 +57,7 @@ func (s *Socket) awaitConnection(ctx context.Context, to netip.AddrPort, deadlin
 		}
 		return !errors.Is(err, unix.EALREADY)
 	}
-	// A server on this machine has answered already.
+	// Check once before waiting: a server on this machine has already answered.
 	done := false
 	if pollErr := s.raw.Control(func(fd uintptr) { done = settled(fd) }); pollErr != nil || done {
 		return errors.Join(pollErr, err)
@@ -70,7 +71,8 @@ func (s *Socket) awaitConnection(ctx context.Context, to netip.AddrPort, deadlin
 	return errors.Join(err, s.SetWriteDeadline(time.Time{}))
 }
 
-// PrepareStream sets the options of both sides of a relay.
+// PrepareStream sets the options that each socket of a relay needs: reset on close, and
+// TCP_NODELAY.
 func (s *Socket) PrepareStream() {
 	s.ResetOnClose(true)
 	s.Tune(func(fd int) error { return sysSetOption(fd, unix.SOL_TCP, unix.TCP_NODELAY, int32(1)) })

@@ -8,12 +8,11 @@ import (
 )
 
 const (
-	// bufferSize is also the read from which a stream is spliced, not copied.
+	// bufferSize is the size of a copy buffer. After a read this large, a stream tries splice.
 	bufferSize = 32 << 10
 
-	// Pipes count against a budget of the user's, which the workload shares, and
-	// past which all that user's new pipes are tiny. So there are few, and streams
-	// that find none are copied.
+	// Keep few pipes. They count against a per-user limit that the workload shares, past which
+	// all the user's new pipes are tiny. A stream that gets no pipe is copied.
 	maxPipes = 4
 	pipeSize = 1 << 20
 	pipeIdle = 250 * time.Millisecond
@@ -47,8 +46,8 @@ type pipePool struct {
 	sweeper *time.Timer
 }
 
-// fill moves up to limit bytes from a socket into a pipe. It returns a pipe only
-// with bytes in it, and nothing at all if there is no pipe to be had.
+// fill splices up to limit bytes from a socket into a pipe, and returns the pipe if it got
+// any. If no pipe is available, it returns nil, 0, nil.
 func (p *pipePool) fill(fd int, limit int64) (*pipe, int, error) {
 	lent := p.get()
 	if lent == nil {
@@ -108,11 +107,11 @@ func (p *pipePool) sweep() {
 	p.idle, p.sweeper = nil, nil
 }
 
-// closeDelay is how long a closer gathers sockets.
+// closeDelay is how long a Closer gathers sockets.
 const closeDelay = 10 * time.Millisecond
 
-// A Closer closes the sockets of finished connections a few at a time. Each Close
-// after a pause wakes the scheduler's monitor, which then costs a sixth of a connection.
+// A Closer closes the sockets of finished connections in batches. A Close after an idle
+// period wakes the runtime's monitor thread, which adds a sixth to a connection's cost.
 type Closer struct {
 	mu      sync.Mutex
 	sockets []*Socket

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ErrWrite marks the failure of a direction's receiver, not of its sender.
+// ErrWrite means that writing to the receiver failed, as opposed to reading from the sender.
 var ErrWrite = errors.New("the receiver is gone")
 
 // A Pump reads TCP streams, in buffers and pipes that they all share. The zero Pump is
@@ -24,9 +24,9 @@ type Chunk struct {
 	Size int
 }
 
-// Run passes all that from sends to deliver, and returns io.EOF after a clean end.
-// unseen says how many more bytes need no inspection, and so may be spliced. Run holds
-// a buffer or a pipe only while there are bytes in it.
+// Run reads from the socket and calls deliver with each chunk. It returns io.EOF after a
+// clean end. unseen says how many more bytes need no inspection, and so may be spliced.
+// Run holds a buffer or a pipe only while there are bytes in it.
 func (p *Pump) Run(from *Socket, unseen func() int64, deliver func(Chunk) error) error {
 	buffers, pipes := &p.buffers, &p.pipes
 	for bulk := false; ; {
@@ -34,8 +34,8 @@ func (p *Pump) Run(from *Socket, unseen func() int64, deliver func(Chunk) error)
 		var buffer *buffer
 		size, err := from.ReadWith(func(fd int) (n int, err error) {
 			if limit := unseen(); bulk && limit >= bufferSize {
-				// Anything but bytes or a failure is left to read, which unlike
-				// splice gets past urgent data.
+				// Unless splice moves bytes or fails, fall back to read, which unlike splice gets past TCP
+				// urgent data.
 				if c.pipe, n, err = pipes.fill(fd, limit); n > 0 || err != nil && !errors.Is(err, unix.EAGAIN) {
 					return n, err
 				}

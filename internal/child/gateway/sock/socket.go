@@ -33,10 +33,10 @@ type handle interface {
 type Socket struct {
 	handle
 	raw   syscall.RawConn
-	reads uint // the poller lets one reader in at a time
+	reads uint // counts reads for notifyEvery; the poller admits one reader at a time
 
-	// The kernel reports a reset once, to whichever call comes first. If that is
-	// a write, the reader sees a clean end, and has to look here.
+	// wasReset records a reset that a write saw, and writing guards it. The kernel reports a
+	// reset only to the first call, so the reader would otherwise see a clean end.
 	writing  sync.Mutex
 	wasReset bool
 }
@@ -67,8 +67,9 @@ func FromReceived(file *os.File) (*Socket, error) {
 // Close returns once the descriptor is closed. It may be repeated.
 func (s *Socket) Close() { _ = s.handle.Close() }
 
-// Tune calls fn with the descriptor, and drops its error. It is for calls that fail
-// only on a socket that is closed, reset or not TCP, and so does not need them.
+// Tune calls fn with the descriptor, and ignores fn's error. Use it for calls whose
+// failure does not matter, such as setting an option on a socket that is closed, reset or
+// not TCP.
 func (s *Socket) Tune(fn func(fd int) error) {
 	_ = s.raw.Control(func(fd uintptr) { _ = fn(int(fd)) })
 }
@@ -151,11 +152,11 @@ func (s *Socket) Finished() bool {
 	return over
 }
 
-// AwaitFailure waits on a socket whose peer has finished sending, until the peer
-// is gone altogether or the socket is closed. Keep-alive probes find a peer that
-// has closed for good, which a server that never answers would not.
+// AwaitFailure waits on a socket whose peer has half-closed, until the peer is gone
+// altogether or the socket is closed. It uses keep-alive probes, because no data may ever
+// be sent that would reveal a fully closed peer.
 func (s *Socket) AwaitFailure() {
-	const idleSeconds = 75 // past the minute for which a closed peer's kernel still answers
+	const idleSeconds = 75 // longer than the minute for which a closed peer's kernel still answers
 	s.keepAlive(idleSeconds)
 	// The error is left for the other direction's writer to find.
 	_ = s.raw.Read(func(fd uintptr) bool { return sysFailed(int(fd)) })
@@ -186,7 +187,7 @@ func (s *Socket) Accept() *Socket {
 // address that the workload dialled.
 func (s *Socket) LocalAddr() (addr netip.AddrPort) {
 	s.Tune(func(fd int) error {
-		// Package unix would ask for the protocol too.
+		// Use package syscall: unix.Getsockname makes a second system call, for the protocol.
 		sa, err := syscall.Getsockname(fd)
 		switch sa := sa.(type) {
 		case *syscall.SockaddrInet4:

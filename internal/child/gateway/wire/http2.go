@@ -21,13 +21,13 @@ const (
 	prioritySize   = 5
 
 	maxHeaderBlock = 256 << 10
-	// The table starts at HPACK's default, and may grow to what servers offer.
+	// The HPACK dynamic table starts at its default size, and may grow to what servers offer.
 	firstTableSize, maxTableSize = 4096, 64 << 10
 	// maxHostFields is one :authority and one Host.
 	maxHostFields = 2
 )
 
-// frames reads HTTP/2 in the clear, as gRPC without TLS speaks it.
+// frames is the scanner for unencrypted HTTP/2, such as gRPC without TLS.
 type frames struct {
 	preface []byte
 	frame   []byte // the header, and for a frame of headers the payload too
@@ -113,7 +113,7 @@ func (f *frames) endBlock(w *Watcher) error {
 		case field.Name == ":protocol":
 			extended = true
 		case field.Name == ":path" && field.Value != "*" && !strings.HasPrefix(field.Value, "/"):
-			badPath = true // a URL here would name a host to a server that takes it
+			badPath = true // some servers would take the host from a URL here
 		}
 	})
 	_, err := f.decoder.Write(f.block)

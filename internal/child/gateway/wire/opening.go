@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// maxLine bounds one line of an HTTP message. The number of lines is free.
+// maxLine bounds one line of an HTTP message. The number of lines is unlimited.
 const maxLine = 64 << 10
 
 // blanks are the bytes that some server or other takes for a space.
@@ -49,7 +49,8 @@ func hasPrefixFold(s, prefix string) bool {
 // A lineReader puts lines together across reads.
 type lineReader struct{ partial []byte }
 
-// next consumes p up to and including a line feed. With one, it returns the line.
+// next consumes p up to and including the first line feed. It returns the line, or "" if
+// the line is incomplete.
 func (r *lineReader) next(p []byte) (n int, line string, err error) {
 	if n = bytes.IndexByte(p, '\n') + 1; n == 0 {
 		n = len(p)
@@ -73,11 +74,11 @@ func (r *lineReader) next(p []byte) (n int, line string, err error) {
 type opening struct {
 	line     []byte
 	inMethod bool // the first word has begun
-	past     bool // and ended
+	past     bool // the first word has ended
 	// overlong is set once part of the line has been dropped, and versioned if
 	// that part had an HTTP version in it.
 	overlong, versioned bool
-	odd                 bool // the first word is no token, which some servers do not mind
+	odd                 bool // the first word is not an HTTP token, which some servers accept
 	suspect             bool // an earlier line had the shape of a request
 }
 
@@ -118,11 +119,12 @@ func (o *opening) scan(w *Watcher, p []byte) (int, error) {
 	return end + 1, o.judge(w)
 }
 
+// keep appends p to the line. Past maxLine, it notes any HTTP version and drops all but the end.
 func (o *opening) keep(p []byte) {
 	if o.line = append(o.line, p...); len(o.line) <= maxLine {
 		return
 	}
-	// A word that only began before the cut is kept, with the blank ahead of it.
+	// Keep enough of the end for an incomplete "HTTP/" and the blank before it.
 	o.overlong, o.versioned = true, o.versioned || hasVersion(words(string(o.line)))
 	o.line = bytes.Clone(o.line[len(o.line)-len(versionPrefix):])
 }
@@ -136,6 +138,8 @@ func hasVersion(words []string) bool {
 	return false
 }
 
+// judge classifies a complete line: it starts the HTTP/1 or HTTP/2 scanner, checks a host
+// that the line names, stops watching, or waits for the next line.
 func (o *opening) judge(w *Watcher) error {
 	line, was := string(o.line), *o
 	*o = opening{suspect: true}

@@ -61,12 +61,12 @@ type requests struct {
 	request
 }
 
-// request is the state of the one being read.
+// request is the state of the request being read.
 type request struct {
 	stage    stage
-	ending   string // of its first line, which the others must share
+	ending   string // the first line's ending, which the other lines must share
 	old      bool   // HTTP/1.0
-	port     uint16 // of its target, if that has a host
+	port     uint16 // the port in the request target, if the target has a host
 	framing  framing
 	exchange *exchange
 }
@@ -107,7 +107,7 @@ func (r *requests) scan(w *Watcher, p []byte) (int, error) {
 	return n, err
 }
 
-// endLine judges a line that was cut short as if it were whole.
+// endLine checks an unterminated last line as if it were complete.
 func (r *requests) endLine(w *Watcher) error {
 	line := strings.TrimSuffix(string(r.lines.partial), "\r")
 	switch {
@@ -134,8 +134,8 @@ func (r *requests) finish(w *Watcher) {
 	}
 }
 
-// content returns a line without its ending. A server that does not take a bare
-// LF, or that does take a bare CR, would see other headers than these.
+// content returns a line without its ending. It rejects a NUL, a bare CR or mixed line
+// endings, because servers disagree on where such headers end.
 func (r *requests) content(line string) (string, error) {
 	content, ok := strings.CutSuffix(line, r.ending)
 	if !ok || strings.ContainsAny(content, "\r\x00") {
@@ -151,7 +151,8 @@ func (r *requests) requestLine(w *Watcher, line string) (err error) {
 	if line, err = r.content(line); err != nil {
 		return err
 	}
-	// Bytes above ASCII, which some servers split at, are common in raw paths.
+	// Split only at spaces and tabs. Some servers also split at bytes above ASCII, but those
+	// are common in raw paths.
 	parts := strings.FieldsFunc(line, isSeparator)
 	if len(parts) != 3 || !allToken(parts[0]) || len(parts[2]) != len("HTTP/1.1") || !hasPrefixFold(parts[2], "HTTP/1.") {
 		return unreadable("the first line of an HTTP request is malformed")

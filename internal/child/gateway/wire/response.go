@@ -8,11 +8,11 @@ import (
 // maxUnanswered bounds the requests whose responses are awaited.
 const maxUnanswered = 1024
 
-// An exchange is a request as the reader of responses needs to know it.
+// An exchange is what the responses scanner needs to know about one request.
 type exchange struct {
 	method  string
 	upgrade bool
-	// answered is set if the request may change protocol, and closed on settling.
+	// answered is non-nil if the request may change protocol. settle closes it.
 	answered          chan struct{}
 	settled, switched bool
 }
@@ -24,8 +24,8 @@ func (e *exchange) settle(switched bool) {
 	e.settled, e.switched = true, switched
 }
 
-// responses finds which response answers which request, for the one purpose of
-// knowing that a 101 is the server's own and not the content of some body.
+// responses is the scanner that matches HTTP/1 responses to requests. Its only purpose is
+// to tell a real 101 response from the same text inside a body.
 type responses struct {
 	lines   lineReader
 	pending []*exchange
@@ -35,11 +35,12 @@ type responses struct {
 	framing framing
 }
 
+// expect queues a request whose response is still to come.
 func (r *responses) expect(w *Watcher, e *exchange) {
 	if w.server.scanner != r {
 		return
 	}
-	// Whether "head" has a body depends on the server.
+	// Give up on a method like "head": servers disagree on whether its response has a body.
 	if len(r.pending) == maxUnanswered || e.method != "HEAD" && strings.EqualFold(e.method, "HEAD") {
 		w.loseServer()
 		return
@@ -109,7 +110,7 @@ func (r *responses) endHead(w *Watcher) error {
 	e.settle(switched)
 	switch {
 	case switched:
-		// The client cannot have got past e, so nothing else is pending.
+		// The client's later bytes wait for e's response, so no other request is pending.
 		w.server = side{scanner: silence{}}
 	case r.status == 101:
 		return unreadable("an upgrade that was not asked for")

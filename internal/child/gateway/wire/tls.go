@@ -28,18 +28,19 @@ const (
 	randomOffset = recordHeaderSize + handshakeHeaderSize + 2
 )
 
-// tlsClient reads records until no further hello can be in the clear: after the
-// first, unless the server asks for a retry, and in any case after the second.
+// tlsClient is the scanner for a client's TLS records. It stops after the first
+// ClientHello, or after the second if the server asks for a retry. No later hello can be
+// unencrypted.
 type tlsClient struct {
 	header []byte // of the record being read
-	left   int    // of a handshake record's body
+	left   int    // unread bytes of a handshake record's body
 	hello  hello
 	hellos int
 	// sure is set once the stream is beyond doubt TLS. Until then, what does not
 	// parse is some other protocol that happens to begin with the same byte.
 	sure bool
-	// usualVersion is set if the current record has TLS's major version. Some
-	// servers take others, so those are read too, but prove nothing.
+	// usualVersion is set if the current record has TLS's major version, 3. Some servers
+	// accept other versions, so those records are parsed too, but do not set sure.
 	usualVersion bool
 	retry        bool // the server asked for a second hello
 }
@@ -92,10 +93,10 @@ func (c *tlsClient) beginRecord(w *Watcher) error {
 	case kind == recordHandshake:
 		c.left = size
 	case kind == recordAlert && size == alertSize:
-		// Servers pass over warnings, even ahead of the hello.
+		// Skip alerts: servers ignore warnings, even before the hello.
 		c.sure, w.client.skip = c.sure || c.usualVersion, alertSize
 	case c.sure && recordChangeCipher <= kind && kind <= recordHeartbeat:
-		// A server that asks for a retry passes over early data.
+		// Skip these records: a server that asks for a retry ignores early data.
 		w.client.skip = int64(size)
 	default:
 		return c.giveUp(w, "a TLS handshake is interrupted by something else")
@@ -103,6 +104,7 @@ func (c *tlsClient) beginRecord(w *Watcher) error {
 	return nil
 }
 
+// giveUp returns an UnreadableError if the stream is surely TLS, and otherwise stops watching.
 func (c *tlsClient) giveUp(w *Watcher, why string) error {
 	if c.sure {
 		return UnreadableError(why)
@@ -136,13 +138,14 @@ func (s *tlsServer) scan(w *Watcher, p []byte) (int, error) {
 // soon as it is whole, because a router may act on it without the rest.
 type hello struct {
 	buf  []byte
-	size int // with the header; 0 until that is in
+	size int // the total size, header included; 0 until the header is read
 	next int // where the next extension begins; 0 until the first is found
 }
 
 func (h *hello) complete() bool { return h.size > 0 && len(h.buf) == h.size }
 
-// feed takes what belongs to the hello from p. It reports false for a malformed one.
+// feed consumes the hello's bytes from p, and returns the server names that they complete.
+// It reports false for a malformed hello.
 func (h *hello) feed(p []byte) (n int, names []string, ok bool) {
 	if h.size == 0 {
 		if n = fill(&h.buf, p, handshakeHeaderSize); len(h.buf) < handshakeHeaderSize {
@@ -187,8 +190,8 @@ func (h *hello) feed(p []byte) (n int, names []string, ok bool) {
 	return n, names, true
 }
 
-// appendServerNames takes every entry, whatever its type: servers differ in
-// which they use.
+// appendServerNames appends every name in a server_name extension, whatever its type:
+// servers differ in which they use.
 func appendServerNames(names []string, body cryptobyte.String) ([]string, bool) {
 	var list, name cryptobyte.String
 	if !body.ReadUint16LengthPrefixed(&list) || !body.Empty() {

@@ -7,8 +7,8 @@
 // merely begins like HTTP never stalls, and no timeout exists for a client to
 // outwait by sending slowly.
 //
-// Once a stream is known to be TLS or HTTP, whatever two servers could read in
-// two ways is refused.
+// Once a stream is known to be TLS or HTTP, input that servers could parse in different
+// ways is refused.
 package wire
 
 import (
@@ -19,14 +19,15 @@ import (
 	"sync"
 )
 
-// Unlimited is the number of bytes that need not be seen, once none do.
+// Unlimited is the result of ClientUnseen or ServerUnseen once that direction needs no
+// more inspection.
 const Unlimited = math.MaxInt64
 
 // A Claim is a host that the client named.
 type Claim struct {
 	// Host is as it was sent, and may be neither a name nor an address.
 	Host string
-	// Port is set if the client asked for another connection, as of a proxy.
+	// Port is set if the client named a port to connect to, as in a request to a proxy.
 	Port uint16
 	// Place says where the name was, such as "TLS server name".
 	Place string
@@ -97,11 +98,11 @@ func (w *Watcher) Ignore() {
 
 func (w *Watcher) ignore() { w.client, w.server = side{}, side{} }
 
-// Client takes the client's next bytes, and returns how many may be sent on.
+// Client inspects the client's next bytes, and returns how many may be sent to the server.
 //
-// After an error from check, or an [UnreadableError], those are the messages that
-// precede the offending one, and the connection must end. If wait is not nil, the
-// client has run ahead of an upgrade: offer the rest again once wait is closed.
+// After an error from check, or an [UnreadableError], n covers only the messages before
+// the offending one, and the connection must end. If wait is not nil, the client has sent
+// bytes before the response to an upgrade: offer the rest again once wait is closed.
 func (w *Watcher) Client(p []byte) (n int, wait <-chan struct{}, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -125,8 +126,8 @@ func (w *Watcher) Client(p []byte) (n int, wait <-chan struct{}, err error) {
 	return n, nil, nil
 }
 
-// ClientEnded says that the client will send no more. Some servers take that for
-// the end of a line, so after an error the end must reach the server as a reset.
+// ClientEnded tells the watcher that the client will send no more. Some servers treat EOF
+// as the end of a line, so after an error the caller must reset the server's connection.
 func (w *Watcher) ClientEnded() (err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -141,7 +142,7 @@ func (w *Watcher) ClientEnded() (err error) {
 	return err
 }
 
-// Server takes the server's next bytes, before the client can see them.
+// Server inspects the server's next bytes. Call it before sending them to the client.
 func (w *Watcher) Server(p []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -222,7 +223,7 @@ type silence struct{}
 
 func (silence) scan(*Watcher, []byte) (int, error) { return 0, unreadable("the server spoke first") }
 
-// follow watches the server with s, unless it has already been lost.
+// follow makes s the server's scanner, unless the server's side is no longer watched.
 func (w *Watcher) follow(s scanner) {
 	if w.server.scanner != nil {
 		w.server.scanner = s
@@ -251,14 +252,14 @@ func splitAuthority(authority string) (host string, port uint16, err error) {
 		}
 	}
 	if host == "" || digits != "" && err != nil || bracketed != strings.Contains(host, ":") || strings.ContainsAny(host, `@\%`) {
-		// It is not quoted, since it may hold a password.
+		// Do not quote the authority, which may hold a password.
 		return "", 0, unreadable("the host of an HTTP request is not of the form HOST[:PORT]")
 	}
 	return host, uint16(number), nil
 }
 
-// claimHeader checks the value of a Host header. Servers ignore the port in it,
-// so the claim has the one given.
+// claimHeader checks the host in a Host header. Servers ignore the header's port, so the
+// claim uses the port argument.
 func (w *Watcher) claimHeader(value string, port uint16) error {
 	if value == "" {
 		return nil
