@@ -12,7 +12,7 @@ import (
 
 const leafPrefix = "cmd-"
 
-// ID numbers the leaf within its sandbox.
+// ID returns the leaf's number within its sandbox.
 func (l *Leaf) ID() uint64 {
 	id, _ := strconv.ParseUint(l.group.Unified[strings.LastIndex(l.group.Unified, leafPrefix)+len(leafPrefix):], 10, 64)
 	return id
@@ -68,13 +68,14 @@ func (s *Sandbox) SweepLeaves() {
 	s.lingering = slices.DeleteFunc(s.lingering, s.tryRemove)
 }
 
-// KillHelpers ends the short-lived helpers of an earlier supervisor. It comes
-// before the first HelperPlacement.
+// KillHelpers ends the short-lived helpers of an earlier supervisor. Call it before the first
+// HelperPlacement.
 func (s *Sandbox) KillHelpers(ctx context.Context) error {
 	return s.helpers.Child("jobs").Destroy(ctx)
 }
 
-// keeperGroup is beneath the instance's, in the v2 tree only.
+// keeperGroup names the keeper's group, which is beneath the instance's group and in the v2 tree
+// only.
 const keeperGroup = "keeper"
 
 // KeeperPlacement kills any earlier keeper, and returns a new v2 directory for the next.
@@ -97,8 +98,8 @@ func (r *Root) RemoveKeeper() error {
 	return r.group.Child(keeperGroup).Destroy(ctx)
 }
 
-// Sweep kills and removes what an earlier supervisor left, but for the keeper
-// and the sandboxes that keep accepts. It comes before the first NewUnclaimed.
+// Sweep kills and removes what an earlier supervisor left, except the keeper and the sandboxes for
+// which keep returns true. Call it before the first NewUnclaimed.
 func (r *Root) Sweep(keep func(id string) bool) error {
 	ctx, cancel := context.WithTimeout(context.Background(), reapTimeout)
 	defer cancel()
@@ -142,7 +143,7 @@ func (g Group) inUse(name string) bool {
 	}
 	populated, err := readKey(g.Unified+"/cgroup.events", "populated")
 	if err == nil && populated == 0 {
-		_ = g.remove() // Nothing depends on it, and its parent's removal takes it too.
+		_ = g.remove() // Best effort: an empty group is harmless, and is removed with its parent.
 	}
 	return err == nil && populated != 0
 }

@@ -21,7 +21,7 @@ import (
 // runs beside other processes.
 const SupervisorGroup = "cordon.supervisor"
 
-// thisProcess stands for the writer in cgroup.procs.
+// thisProcess is the pid that, written to cgroup.procs, means the writing process.
 const thisProcess = 0
 
 const delegationRemedy = "run it in a systemd unit with Delegate=yes, under `systemd-run --scope -p Delegate=yes`, " +
@@ -120,10 +120,10 @@ func (g Group) mustBeEmpty() bool {
 	return len(g.V2Controllers()) > 0 && exists(g.Unified+"/cgroup.type")
 }
 
-// Borrow makes room for sandboxes beneath g by moving its processes into
-// [SupervisorGroup], where g's own limits still bind them. The last borrower to
-// call giveBack puts them back. It is for a group that no service manager
-// looks after, since one would take the controllers away again.
+// Borrow lets g give v2 controllers to sandboxes beneath it, by moving g's processes into
+// [SupervisorGroup], where g's own limits still bind them. The last borrower to call giveBack puts
+// them back. It is for a group that no service manager looks after, since one would take the
+// controllers away again.
 func (g Group) Borrow() (giveBack func() error, err error) {
 	lock, err := g.lockBorrowers(unix.LOCK_SH)
 	if lock == nil {
@@ -145,8 +145,8 @@ func (g Group) Borrow() (giveBack func() error, err error) {
 	return giveBack, nil
 }
 
-// GiveBack undoes Borrow, also that of a borrower who has died. It does nothing
-// while anybody uses the room that was made.
+// GiveBack undoes Borrow, even if the borrower has died. It does nothing while another borrower
+// holds the lock, or a supervisor's group remains beneath g.
 func (g Group) GiveBack() error {
 	if !exists(g.Unified + "/" + borrowedMark) {
 		return nil

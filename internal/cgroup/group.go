@@ -150,8 +150,8 @@ func children(dir string) ([]string, error) {
 	return names, nil
 }
 
-// checkName accepts names that are one path element and, having no dot, cannot
-// be a controller's file or [SupervisorGroup].
+// checkName fails unless name is one path element with no dot. Such a name cannot collide with a
+// controller's file or [SupervisorGroup].
 func checkName(what, name string) error {
 	const alphabet = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
 	if name == "" || len(name) > 128 || strings.Trim(name, alphabet) != "" {

@@ -102,9 +102,9 @@ func isCovered(m *mountinfo.Info) bool {
 // findParent returns the group to hold an instance: the one at path, as
 // /proc/PID/cgroup would show it, or this process's own if path is empty.
 //
-// A group apart from the supervisor's lets systemd restart the supervisor. It
-// starts a service in the top group of its unit, which v2 forbids once that
-// group has given controllers to its children.
+// Keeping the sandboxes in a separate group lets systemd restart the supervisor: systemd starts a
+// service in the top group of its unit, which v2 forbids once that group has given controllers to
+// its children.
 func findParent(path string) (Group, *mountinfo.Info, error) {
 	if path == "" {
 		return discover("")

@@ -20,8 +20,8 @@ type Leaf struct {
 	released bool  // guarded by sandbox.mu
 }
 
-// NewLeaf creates the group for one command. The Placement works for the
-// sandbox's init, with no capability.
+// NewLeaf creates the group for one command. The sandbox's init can use the Placement without any
+// capability.
 func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -35,8 +35,8 @@ const (
 // cpuPeriod is the kernel's default accounting period, in microseconds.
 const cpuPeriod = 100_000
 
-// noMemoryLimit is where memory limits end. v1 shows the lack of one as the
-// largest page-aligned int64, whatever the page size.
+// noMemoryLimit is the value from which a memory limit counts as unlimited. v1 shows no limit as
+// the largest page-aligned int64, whatever the page size.
 const noMemoryLimit = 1 << 62
 
 // check refuses limits that this host would not enforce in full.
@@ -77,7 +77,7 @@ func (g Group) swapLimitFile() string {
 	return g.Memory + "/memory.memsw.limit_in_bytes"
 }
 
-// apply sets limits, which check has passed, on a new group.
+// apply sets limits on a group. The limits must have passed check.
 func (f features) apply(g Group, l Limits) error {
 	var v2 cgroup2.Resources
 	var errs []error

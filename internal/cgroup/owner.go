@@ -18,8 +18,8 @@ import (
 // Owner is a caller, and what all its sandboxes may use together.
 type Owner struct {
 	UID uint32
-	// Work bounds its commands. Helpers bounds its gateways and helpers apart,
-	// so that results can be fetched when the commands have used everything up.
+	// Work bounds its commands. Helpers bounds its gateways and helpers separately, so that results
+	// can be fetched when the commands have used everything up.
 	Work, Helpers Limits
 }
 
@@ -70,8 +70,8 @@ func (t ownerGroup) ensure(f features) error {
 		return err
 	}
 	for _, dir := range t.group.Dirs() {
-		// The mode stops an init, which is given its leaves' directories, from
-		// walking up and into another sandbox's.
+		// Mode 0700 stops an init, which holds descriptors of its leaves' directories, from walking
+		// up and into another sandbox's leaves.
 		if err := mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
@@ -80,8 +80,9 @@ func (t ownerGroup) ensure(f features) error {
 		return err
 	}
 	if !t.group.memoryOnV2() && t.limits.MemoryBytes != 0 {
-		// v1 keeps memory at or below memory plus swap, so a rise starts with the
-		// latter. In any other case this write fails, and apply's order is right.
+		// v1 requires the memory limit to be at most the memory+swap limit, so to raise both, write
+		// memory+swap first. If the limits are not being raised, this write may fail, and apply's
+		// order is right.
 		_ = write(t.group.swapLimitFile(), strconv.FormatUint(t.limits.MemoryBytes, 10))
 	}
 	if err := f.apply(t.group, t.limits); errors.Is(err, unix.EBUSY) {
@@ -96,11 +97,12 @@ func (t ownerGroup) ensure(f features) error {
 	return nil
 }
 
-// helperThreads is what a helper needs to start, with the thread that forks it.
+// helperThreads is the number of threads that a helper needs to start, including the one that forks
+// it.
 const helperThreads = 8
 
-// checkRoom fails if a helper would find no threads in t. It would otherwise die
-// in the runtime's start-up, which could not say why.
+// checkRoom fails if t's pid limit leaves too few threads for a helper. The helper would otherwise
+// die in the Go runtime's start-up, without a useful error.
 func (t ownerGroup) checkRoom() error {
 	limit, limitErr := readUint(t.group.Pids + "/pids.max")
 	used, usedErr := readUint(t.group.Pids + "/pids.current")
@@ -119,8 +121,8 @@ func (t ownerGroup) prune() error {
 }
 
 func (t ownerGroup) pruneLocked() error {
-	// Children lose their v2 directory first, so from the other end a group
-	// that is still in use is left whole.
+	// Remove the v2 directory last. A child's is removed first, so in this order a group that still
+	// has a child fails at the first rmdir and is left whole.
 	for _, dir := range slices.Backward(t.group.Dirs()) {
 		if err := rmdir(dir); errors.Is(err, unix.EBUSY) {
 			return nil
@@ -132,7 +134,8 @@ func (t ownerGroup) pruneLocked() error {
 	return nil
 }
 
-// HelperPrefix starts the name of every Helper's group, which Sweep passes on in place of a sandbox's id.
+// HelperPrefix starts the name of every Helper's group. Sweep passes such names to its keep
+// function, as it does sandbox ids.
 const HelperPrefix = "job-"
 
 // Helper is the group of a helper that belongs to no running sandbox.

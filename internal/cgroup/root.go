@@ -30,7 +30,7 @@ type Root struct {
 	moved bool     // this process left own for SupervisorGroup
 }
 
-// features is what differs between hosts of the same layout.
+// features are the cgroup properties that vary between hosts, even with the same layout.
 type features struct {
 	swapAccounting bool
 	cpuQuota       bool
@@ -43,8 +43,8 @@ type features struct {
 // path parent or, if that is empty, beneath this process's own. It fails if another
 // supervisor of the instance is running, and leaves what it finds to Sweep and AdoptSandbox.
 //
-// earlier is the previous supervisor's Group. If processes are left in that group it is
-// used again, wherever this process runs, since they cannot be moved with their charges.
+// earlier is the previous supervisor's Group. If processes are left in that group it is used again,
+// wherever this process runs, since moving them would leave their memory charges behind.
 func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 	if err := checkName("instance", instance); err != nil {
 		return nil, err
@@ -73,8 +73,8 @@ func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 	return r, nil
 }
 
-// acquire creates and locks the v2 directory. Without the lock, a second
-// supervisor would take the live sandboxes of the first for leftovers.
+// acquire creates and locks the v2 directory. Without the lock, a second supervisor would mistake
+// the first one's live sandboxes for leftovers.
 func (r *Root) acquire() error {
 	if err := makePrivate(r.group.Unified); err != nil {
 		return err

@@ -22,7 +22,7 @@ type Sandbox struct {
 	ownerWork, ownerHelpers ownerGroup
 	initUID                 int
 
-	freezer   chan struct{} // held by Freeze or Thaw; unlike a mutex, it can be given up on
+	freezer   chan struct{} // held by Freeze or Thaw; a channel, so that the wait can be cancelled
 	gatewayMu sync.Mutex    // held while the gateway's group is replaced; taken before mu
 
 	// mu is held while groups are created, so that none appears after Kill, and
@@ -74,8 +74,8 @@ func (s *Sandbox) Limit(limits Limits) error {
 	return s.apply(s.work, limits)
 }
 
-// InitPlacement returns the place of the sandbox's init, which has limits of
-// its own and does not count against the owner's.
+// InitPlacement returns the Placement for the sandbox's init, which has limits of its own and does
+// not count against the owner's.
 //
 // Init must not get a cgroup namespace rooted there: where the v2 tree is
 // mounted with nsdelegate, as systemd does, it could not reach the leaves.
@@ -88,7 +88,7 @@ func (s *Sandbox) InitPlacement() (Placement, error) {
 	return openPlacement(initDir(s.group), s.group.V1())
 }
 
-// HelperPlacement returns the place of the sandbox's short-lived helpers.
+// HelperPlacement returns the Placement for the sandbox's short-lived helpers.
 func (s *Sandbox) HelperPlacement() (Placement, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -130,7 +130,7 @@ func (s *Sandbox) GatewayPlacement(limits Limits) (Placement, error) {
 	}
 	s.gatewayMu.Lock()
 	defer s.gatewayMu.Unlock()
-	// The id of a destroyed sandbox may be another's by now.
+	// A destroyed sandbox's id, and so its group's path, may have been reused.
 	if s.isDestroyed() {
 		return Placement{}, ErrKilled
 	}
@@ -201,8 +201,8 @@ func (s *Sandbox) setFrozen(ctx context.Context, frozen uint64) error {
 	return err
 }
 
-// Kill ends every process of the sandbox, init and the gateway too, and waits
-// until none is left. Usage can still be read, but nothing more can be placed.
+// Kill ends every process of the sandbox, init and the gateway too, and waits until none is left.
+// Usage can still be read, but no new process can be started.
 func (s *Sandbox) Kill(ctx context.Context) error {
 	if !s.markKilled() {
 		return nil

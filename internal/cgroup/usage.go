@@ -105,9 +105,9 @@ func (s *Sandbox) oomKills() (uint64, error) {
 
 // PidLimitHits returns how many forks the pid limit has refused so far.
 //
-// Some kernels count a refusal in the forking process's pids group, and others
-// in the group whose limit was reached. Leaves have no pids controller, which
-// makes both the work group, and keeps the count when a leaf is removed.
+// Some kernels count a refusal in the forking process's pids group, and others in the group whose
+// limit was reached. Leaves have no pids controller, so in both cases the count is in the sandbox's
+// work group, and survives when a leaf is removed.
 func (s *Sandbox) PidLimitHits() (uint64, error) {
 	return readKey(s.work.Pids+"/pids.events", "max")
 }
@@ -116,8 +116,8 @@ func (s *Sandbox) PidLimitHits() (uint64, error) {
 // inits and gateways. The time includes sandboxes that have gone.
 func (r *Root) Usage() (Usage, error) { return r.group.timeAndMemory() }
 
-// ReachedPidLimit reports whether the commands have ever had as many processes
-// as the sandbox's own limit allows. If the kernel does not say, they may have.
+// ReachedPidLimit reports whether the commands have ever had as many processes as the sandbox's own
+// limit allows. It also returns true if there is no limit or the peak cannot be read.
 func (s *Sandbox) ReachedPidLimit() bool {
 	peak, peakErr := readUint(s.work.Pids + "/pids.peak")
 	limit, limitErr := readUint(s.work.Pids + "/pids.max")

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// rechecks returns the pauses between looks at a group. The kernel holds back a
-// cgroup.events notification that comes within 10 ms of the last, which is usual for a short
-// command, so they start well below that. The longest bounds how late a context is noticed.
+// rechecks returns the backoff for polling a group. The kernel delays a cgroup.events notification
+// that comes within 10 ms of the last, which is usual for a short command, so the first pause is
+// well below that. The longest bounds how late a cancelled context is noticed.
 func rechecks() *backoff.Backoff {
 	return &backoff.Backoff{Min: 100 * time.Microsecond, Max: 20 * time.Millisecond}
 }

@@ -14,7 +14,7 @@ import (
 	"strings"
 )
 
-// cargoDefault is the index that cargo is built with. No command of its prints it.
+// cargoDefault is the index that cargo is built with. No cargo command prints it.
 const cargoDefault = "sparse+https://index.crates.io/"
 
 type cargoRegistry struct{ Index, Token string }
@@ -47,7 +47,8 @@ func (q *query) cargo(ctx context.Context) error {
 		}
 		fmt.Fprintf(&toml, "[registries.%q]\nindex = %q\n", name, inside[name])
 		if config.Registries[name].Token != "" {
-			// Cargo asks nothing of a registry that wants a token until it has one.
+			// Cargo does not contact a registry that needs a token unless it has one, so give it a
+			// placeholder.
 			toml.WriteString("token = \"cordon-placeholder\"\ncredential-provider = \"cargo:token\"\n")
 		}
 	}
@@ -75,13 +76,13 @@ func (q *query) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	config := cargoConfig{Registries: map[string]cargoRegistry{}}
 	args := []string{"-Zunstable-options", "config", "get", "--format=json"}
 	home := q.env.Dir("CARGO_HOME", ".cargo")
-	if err := q.requireOwn(path.Join(home, "config"), path.Join(home, "config.toml"), path.Join(home, "credentials.toml")); err != nil {
+	if err := q.requireTrusted(path.Join(home, "config"), path.Join(home, "config.toml"), path.Join(home, "credentials.toml")); err != nil {
 		return config, err
 	}
 	if _, err := os.Stat(path.Join(home, "credentials.toml")); err == nil && home != "" {
 		args = append(args, "--config", path.Join(home, "credentials.toml"))
 	}
-	// `cargo config` is not stable yet, and this variable admits it all the same.
+	// `cargo config` is not stable yet, and RUSTC_BOOTSTRAP enables it on a stable toolchain.
 	out, err := q.env.With(map[string]string{"RUSTC_BOOTSTRAP": "1"}).Output(ctx, q.program, args...)
 	if err != nil {
 		return config, err

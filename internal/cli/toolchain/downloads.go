@@ -17,8 +17,8 @@ import (
 	"github.com/cordon/cordon/internal/model/route"
 )
 
-// A registry may serve its files from a second host, which no setting names. So
-// each is asked where one package is. Only the registry itself is ever contacted.
+// A registry may serve its files from a second host, which no setting names. To find that host,
+// each registry is asked for one sample package. Only the registry itself is ever contacted.
 
 const (
 	probeTimeout  = 5 * time.Second
@@ -28,12 +28,12 @@ const (
 // reply is a registry's answer. Its body is empty unless the status was 200.
 type reply struct {
 	body string
-	// url is the last one named: that of the body, or one on another host.
+	// url is the URL of the last request, after any redirects within the registry.
 	url *url.URL
 }
 
-// fetch follows redirects within the registry's host, and allows the host of one
-// that leaves it.
+// fetch sends a request to a registry, and follows redirects within the registry's host. A redirect
+// to another host is not followed, but goes to allowDownloads.
 func (q *query) fetch(ctx context.Context, r *registry, method string, u *url.URL) (reply, error) {
 	request, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
 	if err != nil {
@@ -102,7 +102,8 @@ func (r *registry) serves(u *url.URL) bool {
 	return u.Scheme == r.url.Scheme && HostPort(u) == HostPort(r.url)
 }
 
-// follow allows the host that a link in a reply leads to in the end.
+// follow allows the host that a download link in a reply points to. For a link within the registry,
+// it sends a HEAD request to find any redirect.
 func (q *query) follow(ctx context.Context, r *registry, from reply, link string) {
 	switch u, err := from.url.Parse(link); {
 	case err != nil || link == "":

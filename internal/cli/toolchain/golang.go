@@ -13,10 +13,10 @@ import (
 )
 
 func (q *query) golang(ctx context.Context) error {
-	if err := q.requireOwn(cmp.Or(q.env.Get("GOENV"), path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "go/env"))); err != nil {
+	if err := q.requireTrusted(cmp.Or(q.env.Get("GOENV"), path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "go/env"))); err != nil {
 		return err
 	}
-	// Left to itself, go may download another toolchain to answer.
+	// Without GOTOOLCHAIN=local, go may download another toolchain to answer.
 	out, err := q.env.With(map[string]string{"GOTOOLCHAIN": "local", "GOWORK": "off"}).Output(ctx, q.program, "env", "-json",
 		"GOROOT", "GOVERSION", "GOHOSTARCH", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")
 	if err != nil {
@@ -35,8 +35,8 @@ func (q *query) golang(ctx context.Context) error {
 		q.Env[name] = config[name]
 	}
 
-	// The toolchain is a module that public proxies have, and large enough to be
-	// among those that they redirect.
+	// The Go toolchain is the sample module: public proxies have it, and it is large enough that
+	// they redirect its download.
 	version, _, _ := strings.Cut(config["GOVERSION"], " ")
 	sample := fmt.Sprintf("golang.org/toolchain/@v/v0.0.1-%s.linux-%s.zip", version, config["GOHOSTARCH"])
 	q.Env["GOPROXY"] = regexp.MustCompile(`[^,|]+`).ReplaceAllStringFunc(config["GOPROXY"], func(proxy string) string {

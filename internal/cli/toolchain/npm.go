@@ -16,7 +16,7 @@ import (
 )
 
 func (q *query) npm(ctx context.Context) error {
-	if err := q.requireOwn(cmp.Or(q.env.Get("npm_config_userconfig"), q.env.Get("NPM_CONFIG_USERCONFIG"), path.Join(q.env.Home(), ".npmrc"))); err != nil {
+	if err := q.requireTrusted(cmp.Or(q.env.Get("npm_config_userconfig"), q.env.Get("NPM_CONFIG_USERCONFIG"), path.Join(q.env.Home(), ".npmrc"))); err != nil {
 		return err
 	}
 	out, err := q.env.Output(ctx, q.program, "config", "list", "--json", "--no-update-notifier", "--logs-max=0")
@@ -28,13 +28,14 @@ func (q *query) npm(ctx context.Context) error {
 		return fmt.Errorf("`%s config list --json` did not print JSON", q.program)
 	}
 	text := func(key string) string { s, _ := config[key].(string); return s }
-	if err := q.requireOwn(text("globalconfig"), text("userconfig")); err != nil {
+	if err := q.requireTrusted(text("globalconfig"), text("userconfig")); err != nil {
 		return err
 	}
 	if err := q.useCertificates("NODE_EXTRA_CA_CERTS", text("cafile"), q.env.Get("NODE_EXTRA_CA_CERTS")); err != nil {
 		return err
 	}
-	// npm prints no credential, nor a URL with one.
+	// npm's output omits credentials and URLs that hold one, so read those from its files and
+	// variables.
 	private := q.npmrc(text("globalconfig"), text("userconfig"))
 	for key := range config {
 		if !strings.Contains(private[key], "@") {
@@ -60,7 +61,8 @@ func (q *query) npm(ctx context.Context) error {
 		fmt.Fprintf(&npmrc, "%s=%s/\n", key, r.inside)
 	}
 	if len(q.Routes) > 0 {
-		// A route's URL means nothing outside this sandbox, and a route takes no audit's POST.
+		// A route's URL means nothing outside this sandbox, and a route refuses the POST that npm
+		// audit sends.
 		npmrc.WriteString("omit-lockfile-registry-resolved=true\naudit=false\n")
 	}
 	q.Env["NPM_CONFIG_USERCONFIG"] = q.file("npmrc", npmrc.String()+"update-notifier=false\n")
@@ -77,7 +79,8 @@ func (q *query) npmDownloads(ctx context.Context, r *registry) {
 // npmSettings are npm's keys and their values.
 type npmSettings map[string]string
 
-// npmrc reads files, and then the variables, each over what came before.
+// npmrc returns the settings in files and in the npm_config_ variables. Later files override
+// earlier ones, and variables override files.
 func (q *query) npmrc(files ...string) npmSettings {
 	settings, variable := npmSettings{}, regexp.MustCompile(`\$\{[^${}]+\}`)
 	expand := func(text string) string {

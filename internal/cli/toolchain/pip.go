@@ -16,9 +16,9 @@ import (
 	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
-// withoutPathFiles runs a script with its site directories, but not their .pth
-// files. Those of an editable install put the repository on Python's path, from
-// where a sitecustomize.py, or any module that pip merely tries, would be run.
+// withoutPathFiles is Python code that runs a script with the site directories on the path, but
+// ignores their .pth files. An editable install's .pth file puts the repository on the path, and
+// Python would then run a sitecustomize.py from there, or any module that pip tries to import.
 const withoutPathFiles = `import runpy, site, sys; site.addsitedir = lambda name, *_, **__: sys.path.append(name); site.main(); ` +
 	`del sys.argv[0]; runpy.run_path(sys.argv[0], run_name="__main__")`
 
@@ -43,7 +43,7 @@ func (q *query) runPip(ctx context.Context, args ...string) (string, error) {
 func (q *query) pip(ctx context.Context) error {
 	shared := []string{"/etc/pip.conf", "/etc/xdg/pip/pip.conf", path.Join(q.program, "../../pip.conf")}
 	personal := []string{path.Join(q.env.Dir("XDG_CONFIG_HOME", ".config"), "pip/pip.conf"), path.Join(q.env.Home(), ".pip/pip.conf")}
-	if err := q.requireOwn(slices.Concat(shared, personal)...); err != nil {
+	if err := q.requireTrusted(slices.Concat(shared, personal)...); err != nil {
 		return err
 	}
 	out, err := q.runPip(ctx, "config", "list")
@@ -105,8 +105,8 @@ func (q *query) pipDefault(ctx context.Context) (string, error) {
 	return match[1], nil
 }
 
-// pipDownloads finds the host of an index's files from pip's own page, or else from that
-// of the last project listed.
+// pipDownloads finds the host of an index's files from the index's page for the project pip, or
+// else from the page of the last project listed.
 func (q *query) pipDownloads(ctx context.Context, r *registry) {
 	page, err := q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("pip/"))
 	if err == nil && lastLink(page) == "" {

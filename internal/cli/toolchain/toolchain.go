@@ -39,7 +39,7 @@ type Answer struct {
 	NamedBy map[string]string
 	// Routes lead to the registries that have a credential.
 	Routes []Route
-	// Certificates are trusted for all of those. Nil means the host's.
+	// Certificates are the CA certificates, in PEM, for Hosts and Routes. Nil means the host's.
 	Certificates []byte
 	Env          map[string]string
 	// Files maps paths inside to their content.
@@ -84,7 +84,8 @@ func askers() map[string]func(*query, context.Context) error {
 // Known reports whether Ask knows this kind of tool.
 func Known(kind string) bool { return askers()[kind] != nil }
 
-// Ask asks program, which is a tool of a Known kind, and then its registries.
+// Ask returns the sandbox set-up for program, a tool of a Known kind. It runs program to read its
+// settings, and then queries its registries.
 func Ask(ctx context.Context, env *userenv.Env, kind, program string) (*Answer, error) {
 	return ask(ctx, env, kind, program, nil)
 }
@@ -106,7 +107,7 @@ type registry struct {
 	// url has no user, and no slash at its end.
 	url *url.URL
 	Credential
-	// route is its place in Answer.Routes, if it has a credential.
+	// route is the registry's index in Answer.Routes, if it has a credential.
 	route int
 	// inside is its URL in the sandbox.
 	inside string
@@ -118,7 +119,7 @@ type registry struct {
 func (q *query) add(raw string, find func(*url.URL) Credential) (*registry, error) {
 	u, err := url.Parse(strings.TrimRight(raw, "/"))
 	if err != nil || !isWeb(u) {
-		// The text may hold a password.
+		// The error omits the URL, which may hold a password.
 		return nil, fmt.Errorf("one of %s's registries is not an http or https URL; correct its settings", q.kind)
 	}
 	r := &registry{url: u}
@@ -160,7 +161,7 @@ func isWeb(u *url.URL) bool {
 	return (u.Scheme == "https" || u.Scheme == "http") && u.Hostname() != "" && !strings.Contains(u.Host, "*")
 }
 
-// HostPort returns the host of an http or https URL as a rule.
+// HostPort returns the HOST:PORT of an http or https URL, as a network rule takes it.
 func HostPort(u *url.URL) string {
 	port := "443"
 	if u.Scheme == "http" {
@@ -200,9 +201,9 @@ func (q *query) useCertificates(variable string, files ...string) (err error) {
 	return nil
 }
 
-// requireOwn fails if one of the tool's settings files leads into the repository, as a
+// requireTrusted fails if one of the tool's settings files leads into the repository, as a
 // link to a checkout of dotfiles does.
-func (q *query) requireOwn(files ...string) error {
+func (q *query) requireTrusted(files ...string) error {
 	for _, file := range files {
 		if path.IsAbs(file) && !q.env.Trusted(file) {
 			return fmt.Errorf("%s reads its settings from %s, which %w; move it out, or use --allow in place of the profile", q.kind, file, userenv.ErrUntrusted)

@@ -19,7 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// A rule says how the value of a key is judged. A key with no rule reaches beyond the repository.
+// A rule says how the value of a key is judged. A key with no rule always needs consent.
 type rule int
 
 const (
@@ -85,8 +85,8 @@ func (c *checker) message(prefix string, message protoreflect.Message) {
 	})
 }
 
-// isInWorktree reports whether a path leads into the repository, and shows no .git. Only a
-// workspace may be the whole of it, since only there is .git covered.
+// isInWorktree reports whether a path resolves to somewhere in the repository that exposes no .git.
+// Only workspace.source may be a repository's top, since only the workspace has its .git protected.
 func (c *checker) isInWorktree(key, name string) bool {
 	name = resolve(name)
 	return spec.Within(c.root, name) && (name != c.root || key == "workspace.source") &&
@@ -137,7 +137,8 @@ func eachValue(message protoreflect.Message, visit func(protoreflect.FieldDescri
 	}
 }
 
-// describe writes a value much as a spec file would. It leaves a secret out, and says where a link leads.
+// describe formats a value much as a spec file would. It omits secrets, and adds the target of a
+// host path that goes through a link.
 func describe(field protoreflect.FieldDescriptor, value protoreflect.Value) string {
 	if options, ok := field.Options().(*descriptorpb.FieldOptions); ok && options.GetDebugRedact() {
 		return "(not shown)"

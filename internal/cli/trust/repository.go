@@ -18,9 +18,9 @@ func isRepository(dir string) bool {
 	})
 }
 
-// repositoryOf returns the top of the first repository that holds the file at a path, or a
-// link on the way to it, or "" if there is none. A repository that holds home does not
-// count, since many keep their home directory in git.
+// repositoryOf returns the top of the first repository that holds the file at a path, or a link on
+// the way to it, or "" if there is none. A repository that holds home does not count, since many
+// people keep their home directory in git.
 func repositoryOf(name string, home func() string) string {
 	target, links := userenv.FollowLinks(resolve(workingDir()), name)
 	for _, name := range append(links, target) {
@@ -42,7 +42,7 @@ func accountHome() string {
 }
 
 func workingDir() string {
-	dir, _ := os.Getwd() // Without one, no relative path could have been opened.
+	dir, _ := os.Getwd() // If this fails, no relative path could have been opened.
 	return dir
 }
 

@@ -20,34 +20,37 @@ const version = 1
 
 // A Request is what a spec file asks for beyond its repository.
 type Request struct {
-	// Repository is empty if the file lies in none, and Asks then is too.
+	// Repository is the top of the repository that holds the file, or empty if there is none.
 	Repository string
-	Asks       []string
+	// Asks lists, as "key: value", the settings that need consent. It is empty if Repository is.
+	Asks []string
 
 	path, digest string
 }
 
-// record is the stored form of the user's consent, one to a file.
+// record is the stored form of the user's consent, for one spec file.
 type record struct {
 	Version int    `json:"version"`
 	Path    string `json:"path"`
 	SHA256  string `json:"sha256"`
-	// Asks are kept too, since the same text asks for more once a link leads elsewhere.
+	// Asks are stored besides the hash, since an unchanged file can ask for more if a symbolic link
+	// in one of its paths is given a new target.
 	Asks []string `json:"asks"`
 }
 
 // Examine lists what a spec file, loaded from path, asks for. Call it before any flag
 // edits the spec.
 func Examine(path string, file specfile.File) Request {
-	r := Request{Repository: repositoryOf(path, accountHome), path: identity(path), digest: fmt.Sprintf("%x", file.SHA256)}
+	r := Request{Repository: repositoryOf(path, accountHome), path: recordedPath(path), digest: fmt.Sprintf("%x", file.SHA256)}
 	if r.Repository != "" {
 		r.Asks = asks(file, r.Repository)
 	}
 	return r
 }
 
-// identity returns the name under which a spec file is recorded.
-func identity(path string) string {
+// recordedPath returns the absolute path under which a spec file is recorded. Links are resolved in
+// the directory, but not in the last element.
+func recordedPath(path string) string {
 	dir, name := filepath.Split(path)
 	dir, _ = userenv.FollowLinks(resolve(workingDir()), dir)
 	return filepath.Join(dir, name)
@@ -59,7 +62,7 @@ type Status int
 const (
 	// Unknown is a file that has no record.
 	Unknown Status = iota
-	// Changed is a file whose record is of other content, or of fewer asks.
+	// Changed is a file whose record is for other content, lacks one of the asks, or is damaged.
 	Changed
 	// Trusted is a file that may be used.
 	Trusted
@@ -70,7 +73,7 @@ func (r Request) Status() (Status, error) {
 	if len(r.Asks) == 0 {
 		return Trusted, nil
 	}
-	name, err := r.recordName()
+	name, err := r.recordPath()
 	if err != nil {
 		return Unknown, err
 	}
@@ -101,9 +104,9 @@ func (r Request) Status() (Status, error) {
 	return Trusted, nil
 }
 
-// Record stores the user's consent, in place of any to earlier content.
+// Record stores the user's consent, replacing any earlier record for the same file.
 func (r Request) Record() error {
-	name, err := r.recordName()
+	name, err := r.recordPath()
 	if err != nil {
 		return err
 	}
@@ -117,7 +120,7 @@ func (r Request) Record() error {
 // Revoke removes the record of the spec file at path, which need not exist any more.
 // It reports whether there was one.
 func Revoke(path string) (bool, error) {
-	name, err := Request{path: identity(path)}.recordName()
+	name, err := Request{path: recordedPath(path)}.recordPath()
 	if err == nil {
 		err = os.Remove(name)
 	}
@@ -127,10 +130,10 @@ func Revoke(path string) (bool, error) {
 	return err == nil, err
 }
 
-// recordName returns the path of the request's record. It fails if anybody but the user
+// recordPath returns the path of the request's record. It fails if anybody but the user
 // could have written there: a tool such as direnv lets a repository set the variables that
 // choose the directory.
-func (r Request) recordName() (string, error) {
+func (r Request) recordPath() (string, error) {
 	var distrusted []string
 	if r.Repository != "" {
 		distrusted = []string{r.Repository}

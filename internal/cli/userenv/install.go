@@ -18,8 +18,8 @@ import (
 type Installation struct {
 	// Programs maps the names to put on the PATH to their files.
 	Programs map[string]string
-	// Paths are to be shown read-only, under these names. None lies in another,
-	// or in a directory that every sandbox has.
+	// Paths are host paths to mount read-only, each at the same path in the sandbox. None lies in
+	// another, or in a directory that every sandbox has.
 	Paths []string
 
 	env *Env
@@ -36,10 +36,10 @@ func (in *Installation) Add(ctx context.Context, name, path string) error {
 		return nil
 	}
 	path = realPath(path)
-	head := readHead(path)
-	if wrapped := wrappedBy(path, head); wrapped != "" && in.env.Trusted(wrapped) {
+	head := scriptHead(path)
+	if wrapped := shimTarget(path, head); wrapped != "" && in.env.Trusted(wrapped) {
 		path = realPath(wrapped)
-		head = readHead(path)
+		head = scriptHead(path)
 	}
 	in.Programs[name] = path
 	if err := in.showProgram(path); err != nil {
@@ -53,7 +53,7 @@ func (in *Installation) Add(ctx context.Context, name, path string) error {
 	default:
 		found, err := in.env.Find(ctx, interpreter)
 		if err != nil {
-			// Not wrapped: the program itself is installed.
+			// No %w: callers must not take a missing interpreter for a missing program.
 			return fmt.Errorf("%s needs an interpreter: %s", path, err.Error())
 		}
 		return in.Add(ctx, interpreter, found)
@@ -82,10 +82,11 @@ func (in *Installation) showProgram(path string) error {
 	return nil
 }
 
-// partsOf returns the fewest paths that hold the program at path. A prefix's etc and share
-// are left out, since registry tokens and keyrings are kept there.
+// partsOf returns the paths to mount for the program at path: its node_modules tree, or the code
+// directories of its installation prefix, or else the file alone. They need not exist. A prefix's
+// etc and share are left out, since registry tokens and keyrings are kept there.
 func (in *Installation) partsOf(path string) []string {
-	// The outermost, where a package's dependencies may have been hoisted to.
+	// Take the outermost node_modules, since a package's dependencies may have been hoisted there.
 	if before, _, found := strings.Cut(path, "/node_modules/"); found {
 		return []string{before + "/node_modules"}
 	}
@@ -100,7 +101,8 @@ func (in *Installation) partsOf(path string) []string {
 	return parts
 }
 
-// Show adds a file or directory, if it exists and would not be seen anyway.
+// Show adds a file or directory to Paths, unless it is missing, untrusted or already visible in the
+// sandbox.
 func (in *Installation) Show(path string) {
 	if _, err := os.Stat(path); err != nil || in.Shows(path) || !in.env.Trusted(path) {
 		return
@@ -113,10 +115,10 @@ func (in *Installation) Shows(path string) bool {
 	return spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })
 }
 
-// readHead returns the start of a script, and "" for anything else.
-func readHead(path string) string {
+// scriptHead returns the start of a script, and "" for anything else.
+func scriptHead(path string) string {
 	const enough = 8 << 10
-	// Without waiting, should it be a FIFO.
+	// O_NONBLOCK keeps the open from blocking on a FIFO.
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return ""
@@ -129,7 +131,8 @@ func readHead(path string) string {
 	return string(head)
 }
 
-// interpreterOf returns a path, or the name that env is to find.
+// interpreterOf returns the interpreter in a script's #! line: a path, or a bare name after
+// /usr/bin/env. It returns "" if there is none.
 func interpreterOf(head string) string {
 	line, _, _ := strings.Cut(strings.TrimPrefix(head, "#!"), "\n")
 	for _, word := range strings.Fields(line) {
@@ -140,9 +143,9 @@ func interpreterOf(head string) string {
 	return ""
 }
 
-// wrappedBy returns the file in an npm package that a shell script ends by
-// running. pnpm installs such scripts in place of links.
-func wrappedBy(path, head string) string {
+// shimTarget returns the program in node_modules that the shell script at path execs, or "" if the
+// script is no such shim. pnpm installs these shims in place of links.
+func shimTarget(path, head string) string {
 	if !strings.HasSuffix(interpreterOf(head), "sh") {
 		return ""
 	}

@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// FollowLinks resolves a path from dir, which has no links in it, and also returns
-// each link that it goes through. What does not exist is left as it is.
+// FollowLinks resolves path relative to dir, and also returns each link that it goes through. dir
+// must have no links in it. Elements that do not exist are kept as they are.
 func FollowLinks(dir, path string) (target string, links []string) {
 	return followLinks(dir, path, nil)
 }

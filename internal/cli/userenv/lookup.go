@@ -14,9 +14,9 @@ import (
 // ErrNotInstalled is the error for a program that is not on the PATH.
 var ErrNotInstalled = errors.New("is not on your PATH")
 
-// Find returns the program that the caller's shell would run outside the
-// repository. In place of a version manager's shim, it returns what that runs.
-// The directories in first are searched before the PATH.
+// Find returns the program that the caller's shell would run outside the repository. For a version
+// manager's shim, it returns the program that the shim runs. The directories in first are searched
+// before the PATH.
 func (e *Env) Find(ctx context.Context, name string, first ...string) (string, error) {
 	path, err := e.lookPath(name, first...)
 	if err != nil {
@@ -54,7 +54,7 @@ func (e *Env) lookPath(name string, first ...string) (string, error) {
 // Interpreter returns the program that Output would run a script with, trusted or
 // not. It returns "" for anything but a script.
 func (e *Env) Interpreter(script string) string {
-	name := interpreterOf(readHead(script))
+	name := interpreterOf(scriptHead(script))
 	if name == "" || filepath.IsAbs(name) {
 		return name
 	}
@@ -71,8 +71,8 @@ func isProgram(path string) bool {
 	return err == nil && strings.Contains(path, "/")
 }
 
-// managerOf names the version manager whose shim is at path, and its directory.
-// Each of them answers `which NAME`.
+// managerOf returns the name and root directory of the version manager whose shim is at path, or ""
+// if path is no shim. Each such manager answers `which NAME`.
 func managerOf(path string) (manager, root string) {
 	dir := filepath.Dir(path)
 	root = filepath.Dir(dir)

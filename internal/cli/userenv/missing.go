@@ -10,7 +10,7 @@ import (
 
 // Missing is what a sandbox lacks to run a program that the caller's shell can run.
 type Missing struct {
-	// Mounts are the host paths to show.
+	// Mounts are the host paths that the sandbox would need mounted.
 	Mounts []string
 	// OnPath are the programs that were looked up in the caller's PATH.
 	OnPath []string
@@ -36,7 +36,7 @@ func (e *Env) MissingFor(program string, shows func(path string) bool) (m Missin
 			}
 		}
 		if program, err = os.Readlink(found); err != nil {
-			program = interpreterOf(readHead(found))
+			program = interpreterOf(scriptHead(found))
 		} else if !filepath.IsAbs(program) {
 			program = filepath.Join(filepath.Dir(found), program)
 		}

@@ -59,8 +59,8 @@ func New(environ []string, untrusted ...string) *Env {
 	return e
 }
 
-// distrustRepository marks each git repository around dir as untrusted. It stops below the
-// home directory, which many keep in git.
+// distrustRepository marks each git repository around dir as untrusted. It stops below the home
+// directory, which many people keep in git.
 func (e *Env) distrustRepository(dir string) {
 	for ; !e.holdsHome(dir); dir = filepath.Dir(dir) {
 		if _, err := os.Lstat(filepath.Join(dir, ".git")); err == nil {
@@ -69,6 +69,7 @@ func (e *Env) distrustRepository(dir string) {
 	}
 }
 
+// holdsHome reports whether dir is /, the home directory or one of its ancestors.
 func (e *Env) holdsHome(dir string) bool {
 	return dir == "/" || e.Home() != "" && spec.Within(realPath(dir), realPath(e.Home()))
 }
@@ -93,8 +94,8 @@ func (e *Env) Get(name string) string { return e.vars[name] }
 // Home returns the home directory, or "".
 func (e *Env) Home() string { return e.vars["HOME"] }
 
-// Dir returns the directory that a variable names, or else the given one in the
-// home directory. With neither it returns "".
+// Dir returns the variable's value if that is an absolute path, or else inHome joined to the home
+// directory. With neither it returns "".
 func (e *Env) Dir(variable, inHome string) string {
 	switch {
 	case filepath.IsAbs(e.vars[variable]):
@@ -131,8 +132,8 @@ func (e *Env) Trusted(path string) bool {
 	return filepath.IsAbs(path)
 }
 
-// ForTools returns the environment that the caller's tools are asked in: without
-// the PATH entries and the variables that lead into an untrusted directory.
+// ForTools returns the environment for running the caller's tools: a copy without the PATH entries
+// and the variables that lead into an untrusted directory.
 func (e *Env) ForTools() *Env {
 	// A script that npm runs has the repository's .npmrc in its variables.
 	underNpm := e.vars["npm_lifecycle_event"] != ""
@@ -150,8 +151,9 @@ func (e *Env) ForTools() *Env {
 // All returns every variable.
 func (e *Env) All() map[string]string { return maps.Clone(e.vars) }
 
-// Output runs a program in the root directory, where no project's files apply.
-// Its error leaves out what the program said, which may quote a line with a token.
+// Output runs a program in /, where no project's files apply, and returns its trimmed stdout. It
+// refuses an untrusted program or interpreter. Its error leaves out the program's output, which may
+// quote a line with a token.
 func (e *Env) Output(ctx context.Context, program string, args ...string) (string, error) {
 	for at, depth := program, 0; at != "" && depth < maxLinks; at, depth = e.Interpreter(at), depth+1 {
 		if !e.Trusted(at) {

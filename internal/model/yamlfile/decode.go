@@ -133,6 +133,7 @@ func decodeLeaf(node *yaml.Node, v reflect.Value, key string) error {
 	return Errorf(node, "%s: %v", key, err)
 }
 
+// want describes, for an error message, the values that fit v.
 func want(v reflect.Value) string {
 	switch {
 	case v.Type() == reflect.TypeFor[time.Duration]():

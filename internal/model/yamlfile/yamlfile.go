@@ -1,5 +1,6 @@
-// Package yamlfile reads YAML and JSON files as people save them, and is strict about
-// their content: a key that would be ignored is an error with its line.
+// Package yamlfile reads YAML and JSON files. It tolerates UTF-16, byte order marks, CRLF and
+// comments in JSON, but is strict about content: a key that would be ignored is an error with its
+// line.
 //
 // It is pure. It runs as the user for specs and profiles, and as root for the operator's
 // config.
@@ -77,7 +78,7 @@ func syntaxError(text []byte, err error) error {
 			return &Error{Line: i + 1, Message: message + "; put a value that starts with * in quotes"}
 		}
 	}
-	// These come from pasting, and the parser may stumble long after them.
+	// These mistakes come from pasting, and the parser may fail many lines after them.
 	for i, l := range lines {
 		switch {
 		case strings.HasPrefix(l, "```"):
@@ -143,8 +144,8 @@ func pairs(node *yaml.Node, visited map[*yaml.Node]bool) ([]Pair, error) {
 		if key.Kind != yaml.ScalarNode {
 			return nil, Errorf(key, "a key cannot be %s", Describe(key))
 		}
-		if first := seen[key.Value]; first != nil {
-			return nil, DuplicateKey(key, first)
+		if earlier := seen[key.Value]; earlier != nil {
+			return nil, DuplicateKey(key, earlier)
 		}
 		seen[key.Value] = key
 		if key.ShortTag() != "!!merge" {
@@ -168,9 +169,9 @@ func pairs(node *yaml.Node, visited map[*yaml.Node]bool) ([]Pair, error) {
 	return own, nil
 }
 
-// DuplicateKey returns the error for a key that first has already set.
-func DuplicateKey(key, first *yaml.Node) error {
-	return Errorf(key, "duplicate key %q; line %d has already set it", key.Value, first.Line)
+// DuplicateKey returns the error for a key that repeats an earlier one.
+func DuplicateKey(key, earlier *yaml.Node) error {
+	return Errorf(key, "duplicate key %q; line %d has already set it", key.Value, earlier.Line)
 }
 
 // Describe names a value for an error message.

@@ -39,8 +39,8 @@ func SyncDir(path string) error {
 	return errors.Join(dir.Sync(), dir.Close())
 }
 
-// Target returns the name of the file that [Write] was writing, if name is that
-// of one of its temporary files. The target's name must not end in a digit.
+// Target returns the name of the file that [Write] was writing, if name is one of Write's temporary
+// files. The target's name must not end in a digit.
 func Target(name string) (target string, isTemp bool) {
 	stem := strings.TrimRight(name, "0123456789")
 	target, hidden := strings.CutPrefix(stem, ".")

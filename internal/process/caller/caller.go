@@ -25,13 +25,13 @@ type Identity struct {
 	// Env has the few variables that say where the caller's own settings are. The
 	// caller chooses their values, so they give no rights.
 	Env map[string]string `json:",omitempty"`
-	// Vet, if not nil, may refuse what an Opener has opened. It sees the very file
-	// that will be used, so a path that is swapped at any moment does not get past it.
+	// Vet, if not nil, checks each file that Opener.Open has opened, and may refuse it. Vet is
+	// given the descriptor that will be used, so swapping the path cannot bypass the check.
 	Vet func(*os.File, fs.FileInfo) error `json:"-"`
 }
 
-// IsRoot reports whether the caller has root's rights here. A uid 0 that is no
-// admin, such as root of another container, has only those of a file's owner.
+// IsRoot reports whether the caller has root's rights here. A uid 0 that is no admin, such as root
+// of another container, has only the ordinary rights of a file's owner.
 func (id Identity) IsRoot() bool { return id.UID == 0 && id.Admin }
 
 // GIDs returns the primary group and the supplementary ones.
@@ -122,7 +122,7 @@ func (id Identity) become() error {
 	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, keep, uintptr(id.UID), keep); errno != 0 {
 		return fmt.Errorf("setresuid: %w", errno)
 	}
-	// A change of uid does not clear them for uid 0, or under some securebits.
+	// Clear the capabilities: a change of uid does not do so for uid 0, or under some securebits.
 	var none [2]unix.CapUserData
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
 }

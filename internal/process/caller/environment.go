@@ -13,7 +13,7 @@ import (
 // maxEnvironment is the most that the kernel lets a program start with, under the usual stack limit.
 const maxEnvironment = 2 << 20
 
-// settingVariables say where a user's own settings are.
+// settingVariables lists the environment variables that locate a user's own settings.
 func settingVariables() []string {
 	return []string{"HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"}
 }

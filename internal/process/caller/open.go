@@ -15,7 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// ErrForbidden marks a path that the caller could open but may not name.
+// ErrForbidden marks a path that Cordon refuses even if the caller has the right to open it.
 var ErrForbidden = errors.New("not allowed")
 
 // Opener opens the paths of one request. It is valid only within WithOpener.
@@ -26,15 +26,15 @@ type Opener struct {
 	distrusted []fs.FileInfo
 }
 
-// WithOpener runs fn with the caller's rights. Unless sharedRoots is nil, only
-// paths beneath one of them open.
+// WithOpener runs fn with the caller's rights. Unless sharedRoots is nil, the Opener opens only
+// paths beneath one of them.
 func (id Identity) WithOpener(sharedRoots []string, fn func(*Opener) error) error {
 	return id.do(func() error { return fn(&Opener{id: id, sharedRoots: sharedRoots}) })
 }
 
-// Distrust notes that an earlier workload may have planted links in dir. From
-// now on, a path that enters dir follows none. Even a link that stays inside could
-// lead a mount to .git or to a hidden file, and so expose it.
+// Distrust notes that an earlier workload may have planted links in dir. From now on, Open follows
+// no symbolic link beneath dir. Even a link that stays inside could lead a mount to .git or to a
+// hidden file, and so expose it.
 func (o *Opener) Distrust(dir fs.FileInfo) { o.distrusted = append(o.distrusted, dir) }
 
 // Open returns an O_PATH descriptor for a clean, absolute path.
@@ -62,7 +62,7 @@ func (o *Opener) Open(path string) (*os.File, fs.FileInfo, error) {
 // A segment is the part of a path from one of its ancestors to the next segment's start.
 type segment struct {
 	from string
-	// resolve restricts this segment and the later ones.
+	// resolve has the RESOLVE_* flags that apply to this segment and all later ones.
 	resolve uint64
 }
 
@@ -122,7 +122,8 @@ func openSegments(segments []segment, path string) (*os.File, error) {
 	return os.NewFile(uintptr(dir), path), nil
 }
 
-// openat2 repeats a lookup that a rename anywhere on the machine made the kernel give up.
+// openat2 calls openat2(2), and retries on EINTR and on EAGAIN, which a concurrent rename anywhere
+// on the machine can cause.
 func openat2(dir int, name string, how *unix.OpenHow) (fd int, err error) {
 	for range 64 {
 		if fd, err = unix.Openat2(dir, name, how); !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {

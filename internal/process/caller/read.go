@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ReadFile returns a regular file of at most limit bytes, with the path that it has
-// once links are resolved.
+// ReadFile returns the content of a regular file of at most limit bytes, and the file's path with
+// links resolved.
 func (o *Opener) ReadFile(path string, limit int64) (content []byte, realPath string, err error) {
 	place, info, err := o.Open(path)
 	if err != nil {
@@ -21,8 +21,8 @@ func (o *Opener) ReadFile(path string, limit int64) (content []byte, realPath st
 	if !info.Mode().IsRegular() {
 		return nil, "", fmt.Errorf("%s is not a regular file", path)
 	}
-	// This is where the kernel checks the caller's right to read it. It must not wait
-	// for a lease, or the file's owner could use up the supervisor's threads.
+	// Reopening the O_PATH descriptor makes the kernel check the caller's right to read. O_NONBLOCK
+	// avoids waiting for a lease, by which the file's owner could use up the supervisor's threads.
 	file, err := os.OpenFile("/proc/self/fd/"+strconv.Itoa(int(place.Fd())), os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		return nil, "", fmt.Errorf("%s: another process has a lease on it; try again", path)

@@ -21,7 +21,8 @@ type Socket struct {
 	id   Identity
 	dir  *os.File
 	name string
-	// dialling is held during an attempt, each of which takes a thread.
+	// dialling is a semaphore that allows one connection attempt at a time, since each takes a
+	// thread.
 	dialling chan struct{}
 }
 
@@ -126,8 +127,9 @@ func (s *Socket) withInode(fn func(fd int) error) error {
 	return ErrNotSocket
 }
 
-// refuseSupervisor keeps a workload from calling the API as its caller: this
-// connection starts outside the sandbox, so the API could not tell.
+// refuseSupervisor fails if fd is connected to the supervisor itself. A workload could otherwise
+// call the API with its caller's rights: the connection starts outside the sandbox, so the API
+// would take it for the caller's own.
 func refuseSupervisor(fd int) error {
 	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {

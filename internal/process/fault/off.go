@@ -2,5 +2,5 @@
 
 package fault
 
-// At returns the error that a test wants at a point, which is a phase and a step.
+// At marks a fault point, named by a phase and a step. In this build it does nothing.
 func At(string, string) error { return nil }

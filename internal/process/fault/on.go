@@ -16,7 +16,7 @@ import (
 //	trace               gets a line "PHASE: STEP" for each point that is reached
 //	fail PHASE: STEP    makes that point fail, once
 //	kill PHASE: STEP    makes the supervisor die there, once
-//	goroutines          gets their number at each SIGUSR2
+//	goroutines          gets the number of goroutines at each SIGUSR2
 const dirVariable = "CORDON_FAULTS"
 
 func init() {
@@ -32,7 +32,8 @@ func init() {
 	}()
 }
 
-// At returns the error that a test wants at a point, which is a phase and a step.
+// At marks a fault point, named by a phase and a step. It returns an error there, or kills the
+// process, if a test has asked for that.
 func At(phase, step string) error {
 	dir, point := os.Getenv(dirVariable), phase+": "+step
 	if dir == "" {

@@ -2,7 +2,7 @@ package fault
 
 import "fmt"
 
-// A Step is a named action. Its name completes "cannot".
+// A Step is a named action. Name is a verb phrase that can follow "cannot" in an error message.
 type Step struct {
 	Name string
 	Do   func() error

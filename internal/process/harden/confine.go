@@ -1,6 +1,5 @@
-// Package harden is how a child of the supervisor gives up root for good. It runs
-// as root, in the child. Init imports it, so it imports only the standard library
-// and x/sys.
+// Package harden lets a child of the supervisor give up root permanently. It runs as root, in the
+// child. Init imports it, so it imports only the standard library and x/sys.
 package harden
 
 import (
@@ -59,7 +58,8 @@ func Confine(c Confinement) error {
 	}
 	unix.Umask(c.Umask)
 	if c.Root != nil {
-		// A child that was started by hand would otherwise take the host's root away.
+		// A child that was started by hand, in the host's namespaces, would otherwise replace the
+		// host's root.
 		if os.Getpid() != 1 {
 			return errors.New("not started by a supervisor")
 		}
@@ -107,9 +107,9 @@ func run(steps []step) error {
 	return nil
 }
 
-// AllowOOMKill gives up an exemption from the OOM killer inherited from the
-// supervisor, under which a memory limit would stall instead of ending anything.
-// It is a step of Confine that a process can take ahead, while it still has /proc.
+// AllowOOMKill gives up an exemption from the OOM killer inherited from the supervisor, under which
+// a memory limit would stall instead of ending anything. Confine calls it, but a process can call
+// it earlier, while it still has /proc.
 func AllowOOMKill() error {
 	const path = "/proc/self/oom_score_adj"
 	text, err := os.ReadFile(path)
@@ -133,8 +133,8 @@ func leaveKeyring() error {
 	return err
 }
 
-// EmptyBoundingSet is a step of Confine that a thread can take ahead, since it
-// costs a process that is root nothing until its next exec.
+// EmptyBoundingSet drops every capability from the calling thread's bounding set. Confine calls it,
+// but a thread can call it earlier: root keeps its capabilities until its next exec.
 func EmptyBoundingSet() error {
 	for capability := uintptr(0); ; capability++ {
 		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, capability, 0, 0, 0)
@@ -156,7 +156,8 @@ func clearCapabilities() error {
 	if err := unix.Capget(&header, &held[0]); err != nil {
 		return err
 	}
-	// What this thread kept, the others kept too, and capset cannot reach them.
+	// If this thread has kept capabilities, so have the other threads, and capset cannot clear
+	// theirs.
 	if held[0].Permitted|held[1].Permitted != 0 {
 		return errors.New("capabilities survived the change of uid; start the supervisor without securebits")
 	}

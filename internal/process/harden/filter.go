@@ -10,7 +10,7 @@ import (
 
 const allThreads = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
 
-// Fprog views an assembled seccomp program as the kernel takes it.
+// Fprog returns the sock_fprog for an assembled seccomp program. The result points into filter.
 func Fprog(filter []byte) (*unix.SockFprog, error) {
 	count := len(filter) / unix.SizeofSockFilter
 	if count == 0 || count > unix.BPF_MAXINSNS || len(filter)%unix.SizeofSockFilter != 0 {

@@ -9,21 +9,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// staging is where an empty root is put together. Any directory that is sure to
-// exist will do, and the child has finished with this one.
+// staging is where an empty root is put together. Any directory that is sure to exist will do, and
+// the child no longer needs /proc.
 const staging = "/proc"
 
 // EmptyRoot is a read-only root directory with nothing in it but the files listed,
 // by their absolute paths.
 type EmptyRoot struct {
-	// Files have the given content.
+	// Files maps each path to the file's content.
 	Files map[string][]byte
-	// Binds are mounts of the host's files at the given paths.
+	// Binds maps each path to the host file that is bind-mounted there.
 	Binds map[string]string
 }
 
-// Enter is a Confinement.Root. It detaches all of the host's mounts, so the child
-// must have been started with CLONE_NEWNS.
+// Enter builds the root and pivots into it, for use as a Confinement.Root. It detaches all of the
+// host's mounts, so the child must have been started with CLONE_NEWNS.
 func (r EmptyRoot) Enter() error {
 	const flags = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	const attrs = unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOEXEC
@@ -32,7 +32,7 @@ func (r EmptyRoot) Enter() error {
 		size += len(content) + os.Getpagesize()
 	}
 	return run([]step{
-		// First, or the rest would propagate to the host.
+		// This comes first, or the later mounts would propagate to the host.
 		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
 		{"mount an empty root", func() error {
 			return unix.Mount("tmpfs", staging, "tmpfs", flags, "mode=0755,size="+strconv.Itoa(size))

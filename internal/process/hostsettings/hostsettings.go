@@ -1,6 +1,6 @@
-// Package hostsettings lists the host's machine-wide settings files that may hold a
-// credential. It runs as root on both sides: a child that builds a root filesystem
-// redacts these files, and the supervisor discards a spare root when one of them changes.
+// Package hostsettings lists the host's machine-wide settings files that may hold a credential.
+// Both of its users run as root: a child that builds a root filesystem redacts these files, and the
+// supervisor discards a spare root when one of them changes.
 package hostsettings
 
 import (
@@ -97,8 +97,8 @@ func Dirs() (dirs []string) {
 	return dirs
 }
 
-// isBackup reports whether name is one that editors, package managers or people give to a copy of
-// base, such as npmrc~, npmrc.dpkg-old and npmrc-2024.
+// isBackup reports whether name looks like a backup copy of base, such as npmrc~, npmrc.dpkg-old or
+// npmrc-2024.
 func isBackup(name, base string) bool {
 	suffix, ok := strings.CutPrefix(name, base)
 	return ok && suffix != "" && strings.Contains(".~-_", suffix[:1])
@@ -126,7 +126,8 @@ func withIncludes(configs []string) []string {
 
 // gitSettingsIn parses a git config, and returns nothing if it cannot.
 func gitSettingsIn(name string) []gitconfig.Setting {
-	// The test of the size skips the kernel's own files, where a read may have an effect.
+	// Skipping empty files also skips those of /proc, which have size 0 and where a read may have
+	// side effects.
 	if info, err := os.Stat(name); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return nil
 	}

@@ -14,7 +14,7 @@ type FD = descriptor.FD
 // fields with Add, and the receiver looks them up with Get.
 type Files []*os.File
 
-// Add appends a file, unless it is nil, and returns its name.
+// Add appends a file, unless it is nil, and returns the FD that refers to it.
 func (f *Files) Add(file *os.File) FD {
 	if file == nil {
 		return 0

@@ -61,7 +61,7 @@ type Conn struct {
 	raw    syscall.RawConn
 	limits Limits
 	sendMu sync.Mutex
-	// control receives descriptors.
+	// control is the buffer for control messages, which carry descriptors.
 	control []byte
 }
 
@@ -79,7 +79,7 @@ func Pair(limits Limits) (*Conn, *os.File, error) {
 	return conn, peer, nil
 }
 
-// FromFD takes ownership of an end of a Pair.
+// FromFD returns a Conn on one end of a Pair, and takes ownership of fd.
 func FromFD(fd int, limits Limits) (*Conn, error) {
 	unix.CloseOnExec(fd)
 	if err := unix.SetNonblock(fd, true); err != nil {
@@ -88,7 +88,7 @@ func FromFD(fd int, limits Limits) (*Conn, error) {
 	return FromFile(os.NewFile(uintptr(fd), "ipc"), limits)
 }
 
-// FromFile takes ownership of a socket that File once returned.
+// FromFile returns a Conn on a socket that Conn.File once returned, and takes ownership of file.
 func FromFile(file *os.File, limits Limits) (*Conn, error) {
 	raw, err := file.SyscallConn()
 	if err != nil {
@@ -97,14 +97,14 @@ func FromFile(file *os.File, limits Limits) (*Conn, error) {
 	return &Conn{file: file, raw: raw, limits: limits}, nil
 }
 
-// File returns the connection's socket, for handing to a keeper. It stays the Conn's.
+// File returns the connection's socket, for handing to a keeper. The Conn still owns it.
 func (c *Conn) File() *os.File { return c.file }
 
 // Close ends the connection and wakes a blocked Send or Recv.
 func (c *Conn) Close() error { return c.file.Close() }
 
-// Descriptor returns the socket's number, for an owner that polls it and does not close the
-// connection meanwhile.
+// Descriptor returns the socket's descriptor number, for polling, or -1 after Close. The caller
+// must not close the connection while it uses the number.
 func (c *Conn) Descriptor() (fd int) {
 	fd = -1
 	_ = c.raw.Control(func(held uintptr) { fd = int(held) }) // It fails only once closed.
@@ -117,7 +117,7 @@ func (c *Conn) SetReadDeadline(t time.Time) error { return c.file.SetReadDeadlin
 // SetWriteDeadline bounds Send. After a timeout the connection must be closed.
 func (c *Conn) SetWriteDeadline(t time.Time) error { return c.file.SetWriteDeadline(t) }
 
-// Send writes one message with copies of files, which stay the caller's to close.
+// Send writes one message with copies of files, which the caller must still close.
 func (c *Conn) Send(message any, files ...*os.File) error {
 	frame := make([]byte, headerSize, 512)
 	if packer, ok := message.(Packer); ok {
@@ -168,8 +168,8 @@ func (c *Conn) writePacket(packet, rights []byte) error {
 	return os.NewSyscallError("sendmsg", sendErr)
 }
 
-// withFDs pins every file while fn runs, so that a concurrent Close cannot
-// make a number stand for somebody else's descriptor.
+// withFDs calls fn with the descriptor numbers of files, appended to fds. It keeps the files open
+// meanwhile, so that a concurrent Close cannot free a number for reuse.
 func withFDs(files []*os.File, fds []int, fn func([]int) error) error {
 	if len(files) == 0 {
 		return fn(fds)

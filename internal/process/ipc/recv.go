@@ -48,8 +48,8 @@ func decode(body []byte, message any) (err error) {
 	return nil
 }
 
-// assemble returns the next whole message. It skips the start of one whose
-// writer died, and the rest of one whose reader did.
+// assemble returns the next whole message. It skips incomplete ones: the first packets of a message
+// whose sender died, and the last packets of one whose previous reader died.
 func (c *Conn) assemble(files *[]*os.File) ([]byte, error) {
 	var body []byte
 	size := -1
@@ -117,8 +117,8 @@ func (c *Conn) readPacket() (packet []byte, files []*os.File, err error) {
 func (c *Conn) takePacket(fd int) ([]byte, []*os.File, error) {
 	size, err := peek(fd)
 	if err == nil && size == 0 {
-		// The kernel looks at the queue and then at the peer, which may have
-		// sent its last packet and gone between the two.
+		// Peek again before reporting EOF: the kernel checks the queue and then the peer, which may
+		// have sent its last packet and closed between the two checks.
 		size, err = peek(fd)
 	}
 	switch {
@@ -162,8 +162,8 @@ func peek(fd int) (int, error) {
 	}
 }
 
-// shouldRetry reports whether a read should be repeated. A peer that left a message
-// unread causes one ECONNRESET, ahead of all that it sent.
+// shouldRetry reports whether a read should be repeated. A peer that closes with a message unread
+// causes one ECONNRESET, after which its own messages can still be read.
 func shouldRetry(err error) bool {
 	return errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNRESET)
 }

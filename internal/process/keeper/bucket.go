@@ -23,11 +23,12 @@ var ErrNotFound = errors.New("nothing is kept")
 type Bucket struct {
 	keeper *Keeper
 	prefix string
-	// discarded is shared with the bucket's parts. The keeper's mu guards it.
+	// discarded is set by Discard, and shared with the buckets that Sub returns. Keeper.mu guards
+	// it.
 	discarded *bool
 }
 
-// Bucket returns the bucket called name, which has no slash. A nil Keeper's are nil.
+// Bucket returns the bucket called name, which has no slash. A nil Keeper returns a nil Bucket.
 func (k *Keeper) Bucket(name string) *Bucket {
 	if k == nil {
 		return nil
@@ -50,9 +51,9 @@ func (b *Bucket) Sync() {
 	}
 }
 
-// Put replaces an entry. The files stay the caller's, who keeps them open until
-// the entry is gone, since a new keeper is filled from them. Until then the
-// keeper's copies count as open ends.
+// Put creates or replaces an entry. The caller still owns the files, and must keep them open until
+// the entry is gone, since they are sent again to any replacement keeper. Until then the keeper
+// holds copies, so the other end of a pipe or socket does not see it close.
 //
 // It fails only for a value or a file that cannot be sent.
 func (b *Bucket) Put(name string, value any, files ...*os.File) error {
@@ -83,9 +84,9 @@ func (b *Bucket) put(name string, text []byte, files []*os.File) error {
 	return nil
 }
 
-// Get decodes an entry into what value points to, and hands its files over to
-// the caller as if the caller had Put them. It ignores fields that value lacks.
-// The files of an entry that nobody gets are closed with it.
+// Get decodes an entry into what value points to, and hands its files over to the caller as if the
+// caller had Put them. It ignores fields that value lacks. If Get is never called, files from an
+// earlier supervisor are closed when their entry is removed.
 func (b *Bucket) Get(name string, value any) ([]*os.File, error) {
 	if err := b.decode(name, value); err != nil {
 		return nil, err
@@ -137,8 +138,8 @@ func (b *Bucket) Names(prefix string) []string {
 	return names
 }
 
-// Size returns the bytes in the whole bucket that b is a part of, and the most that
-// it has had. The keeper and the supervisor each hold a copy of them.
+// Size returns the current and peak size in bytes of the top-level bucket that b belongs to. The
+// keeper and the supervisor each hold a copy of those bytes.
 func (b *Bucket) Size() (now, peak int) {
 	if b == nil {
 		return 0, 0
@@ -163,8 +164,8 @@ func (b *Bucket) Delete(name string) {
 	}
 }
 
-// Discard clears a bucket that Keeper.Bucket returned, and makes it and its parts
-// ignore later Puts.
+// Discard clears a bucket that Keeper.Bucket returned, and makes it and its sub-buckets ignore
+// later Puts.
 func (b *Bucket) Discard() {
 	if b == nil {
 		return

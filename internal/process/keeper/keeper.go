@@ -2,9 +2,9 @@
 // copied to one small process, the keeper, which holds them in memory and hands
 // them to the next supervisor. It runs as root, and talks to nobody else.
 //
-// Since it holds the supervisor's end of each child's connection, init and the
-// gateway run on when the supervisor dies, without being trusted with anything
-// more. If both die, they read the end of their connection and exit.
+// Since it holds the supervisor's end of each child's connection, init and the gateway run on when
+// the supervisor dies, without being trusted with anything more. If the keeper dies too, the
+// children read EOF and exit.
 package keeper
 
 import (
@@ -25,8 +25,8 @@ import (
 const (
 	// SocketName is the keeper's socket in the directory given to Open.
 	SocketName = "keeper.sock"
-	// patience is how long a keeper may stall before it is replaced.
-	patience = 20 * time.Second
+	// stallTimeout is how long a keeper may stall before it is replaced.
+	stallTimeout = 20 * time.Second
 	// The pause before a replacement doubles while keepers keep failing.
 	minBackoff = time.Millisecond
 	maxBackoff = 10 * time.Second
@@ -34,8 +34,8 @@ const (
 
 // Options say how to run a keeper. The zero value will do.
 type Options struct {
-	// Place kills what is left of an earlier keeper, and opens the cgroup v2
-	// directory for a new one. It may freeze the groups beside that for a moment.
+	// Place kills what is left of an earlier keeper, and opens the cgroup v2 directory for a new
+	// one. The keeper may freeze that cgroup's siblings for a moment: see watchPeer.
 	Place func() (*os.File, error)
 	// Warn is told of each keeper that is lost or cannot be started.
 	Warn func(error)
@@ -43,8 +43,8 @@ type Options struct {
 	Replaced func()
 }
 
-// Keeper is the supervisor's copy of what is kept, and its link to the process
-// that keeps it. A process that dies is replaced, and filled from that copy.
+// Keeper is the supervisor's copy of what is kept, and its link to the process that keeps it. If
+// that process dies, a new one is started and sent the copy.
 type Keeper struct {
 	dir  string
 	opts Options
@@ -55,7 +55,8 @@ type Keeper struct {
 	// mu guards the rest. Nothing is waited for under it.
 	mu   sync.Mutex
 	kept table
-	// outbox is nil while there is no keeper, and process unless it is a child.
+	// outbox is nil while there is no keeper. process is nil unless this supervisor started the
+	// keeper.
 	outbox  *outbox
 	process *reexec.Process
 }
@@ -86,7 +87,8 @@ func Open(dir string, opts Options) (*Keeper, error) {
 	return k, nil
 }
 
-// inDir passes fn a name for the socket that fits an address however long dir is.
+// inDir calls fn with the socket's address. The address goes through /proc/self/fd, so that it fits
+// sun_path however long k.dir is.
 func (k *Keeper) inDir(fn func(*unix.SockaddrUnix) error) error {
 	dir, err := os.Open(k.dir)
 	if err != nil {
@@ -101,7 +103,7 @@ func dial(address *unix.SockaddrUnix) (*wire, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	if err = os.NewSyscallError("connect", unix.Connect(fd, address)); err == nil && !isRoot(fd) {
+	if err = os.NewSyscallError("connect", unix.Connect(fd, address)); err == nil && !peerIsSameUser(fd) {
 		err = errors.New("its socket is another user's")
 	}
 	if err != nil {
@@ -122,9 +124,9 @@ func (k *Keeper) connect(address *unix.SockaddrUnix) error {
 	return nil
 }
 
-// greet reads what a keeper has into t.
+// greet checks a keeper's protocol version, and reads its entries into t.
 func greet(w *wire, t table) error {
-	if err := w.file.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := w.file.SetDeadline(time.Now().Add(stallTimeout)); err != nil {
 		return err
 	}
 	op, spoken, _, err := w.receive()
@@ -196,7 +198,7 @@ func listen(address *unix.SockaddrUnix) (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	_ = unix.Unlink(address.Name) // If that matters, bind says so.
+	_ = unix.Unlink(address.Name) // If a stale socket remains, bind fails.
 	// The socket's file is made with the socket's mode.
 	if err = unix.Fchmod(fd, 0o600); err == nil {
 		err = unix.Bind(fd, address)
@@ -281,7 +283,8 @@ func (k *Keeper) Buckets() []string {
 	return slices.Sorted(maps.Keys(k.kept))
 }
 
-// stopWatching ends watch, which waits at most grace for the keeper to exit, and forgets everything.
+// stopWatching waits for watch to return, and then clears the supervisor's copy of the table. watch
+// waits at most grace for the keeper to exit. The caller has closed k.stop.
 func (k *Keeper) stopWatching(grace time.Duration) {
 	k.mu.Lock()
 	if k.outbox != nil {
@@ -294,17 +297,17 @@ func (k *Keeper) stopWatching(grace time.Duration) {
 	k.kept.clearAll()
 }
 
-// Leave hangs up as the supervisor's death would. The keeper runs on.
+// Leave disconnects from the keeper, as the supervisor's death would. The keeper keeps running.
 func (k *Keeper) Leave() {
 	k.Sync()
 	close(k.stop)
 	k.stopWatching(0)
 	if process := k.hangUp(); process != nil {
-		go process.Wait() //nolint:errcheck // It only saves a zombie.
+		go process.Wait() //nolint:errcheck // It only prevents a zombie.
 	}
 }
 
-// Close forgets everything and ends the keeper. It accepts nil.
+// Close discards every entry and ends the keeper. A nil Keeper does nothing.
 func (k *Keeper) Close() error {
 	if k == nil {
 		return nil
@@ -313,7 +316,7 @@ func (k *Keeper) Close() error {
 	k.mu.Lock()
 	k.post(message{op: opQuit})
 	k.mu.Unlock()
-	k.stopWatching(patience)
+	k.stopWatching(stallTimeout)
 	k.dismiss()
 	if err := os.Remove(k.dir + "/" + SocketName); !errors.Is(err, os.ErrNotExist) {
 		return err

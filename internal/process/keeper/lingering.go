@@ -10,27 +10,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A process that splices between a pipe and an idle socket holds the pipe's lock
-// for as long as it waits, and not even SIGKILL ends a wait for that lock. So one
-// workload could keep a dying supervisor, with its locks and sockets, from ever
-// making way for the next. Being frozen interrupts the splice, which the kernel
-// repeats after the thaw.
+// A process that splices between a pipe and an idle socket holds the pipe's lock for as long as it
+// waits, and not even SIGKILL ends a wait for that lock. So one workload could keep a dying
+// supervisor, with its locks and sockets, from ever exiting. Freezing the workload interrupts the
+// splice, which the kernel repeats after the thaw.
 
 const (
-	idleLookEvery = 2 * time.Second
-	lookEvery     = 250 * time.Millisecond
-	// The sandboxes stand still for at most maxFreezes times maxFrozen.
+	idlePollInterval = 2 * time.Second
+	exitGrace        = 250 * time.Millisecond
+	// The sandboxes are frozen for at most maxFreezes times maxFrozen.
 	maxFreezes = 3
 	maxFrozen  = time.Second
 )
 
-// watchPeer makes sure that the supervisor at the other end of a socket finishes
-// exiting, if it dies before hangUp. cgroup is the keeper's own, or nil.
+// watchPeer watches the supervisor at the other end of socket until hangUp is called. If the
+// supervisor gets stuck while exiting, watchPeer briefly freezes the sandboxes to release it.
+// cgroup is the keeper's own; if it is nil, nothing is watched.
 func watchPeer(socket int, cgroup *os.File) (hangUp func()) {
 	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	var stat *os.File
 	if err == nil && cgroup != nil {
-		// Once open, it cannot come to mean another process.
+		// The open file refers to this process even if its pid is reused.
 		stat, _ = os.Open(fmt.Sprintf("/proc/%d/stat", peer.Pid))
 	}
 	if stat == nil {
@@ -39,30 +39,30 @@ func watchPeer(socket int, cgroup *os.File) (hangUp func()) {
 	hungUp := make(chan struct{})
 	go func() {
 		defer stat.Close()
-		for connected := true; !lingers(stat); {
+		for connected := true; !isExiting(stat); {
 			if !connected {
 				return
 			}
 			select {
 			case <-hungUp:
 				connected = false
-			case <-time.After(idleLookEvery):
+			case <-time.After(idlePollInterval):
 			}
 		}
 		for range maxFreezes {
-			if awaitExit(stat, lookEvery) {
+			if awaitExit(stat, exitGrace) {
 				return
 			}
-			freezeBeside(cgroup, "1")
+			freezeSiblings(cgroup, "1")
 			awaitExit(stat, maxFrozen)
-			freezeBeside(cgroup, "0")
+			freezeSiblings(cgroup, "0")
 		}
 	}()
 	return func() { close(hungUp) }
 }
 
-func awaitExit(stat *os.File, patience time.Duration) (exited bool) {
-	for deadline := time.Now().Add(patience); lingers(stat); time.Sleep(5 * time.Millisecond) {
+func awaitExit(stat *os.File, timeout time.Duration) (exited bool) {
+	for deadline := time.Now().Add(timeout); isExiting(stat); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}
@@ -70,9 +70,11 @@ func awaitExit(stat *os.File, patience time.Duration) (exited bool) {
 	return true
 }
 
-// lingers reports whether a process has begun to exit, and has a thread that has yet to.
-func lingers(stat *os.File) bool {
-	// The fields after the name, and the flag PF_EXITING. See proc_pid_stat(5).
+// isExiting reports whether a process has begun to exit and still has a live thread. stat is its
+// /proc/PID/stat.
+func isExiting(stat *os.File) bool {
+	// Indexes of the fields that follow the command name, and the flag PF_EXITING. See
+	// proc_pid_stat(5).
 	const state, flags, threads, pending, exiting = 0, 6, 17, 28, 4
 	var buffer [2048]byte
 	n, _ := stat.ReadAt(buffer[:], 0) // A process that has gone reads as empty.
@@ -88,9 +90,9 @@ func lingers(stat *os.File) bool {
 	return has(flags, exiting) || has(pending, 1<<(unix.SIGKILL-1))
 }
 
-// freezeBeside freezes or thaws the groups beside the keeper's. A paused sandbox
+// freezeSiblings freezes ("1") or thaws ("0") the siblings of the keeper's cgroup. A paused sandbox
 // stays paused, since its own group is further down.
-func freezeBeside(cgroup *os.File, frozen string) {
+func freezeSiblings(cgroup *os.File, frozen string) {
 	parent := fmt.Sprintf("/proc/self/fd/%d/../", cgroup.Fd())
 	own, _ := cgroup.Stat()
 	entries, _ := os.ReadDir(parent)

@@ -19,15 +19,17 @@ const Role = "cordon-keeper"
 
 func init() {
 	reexec.Main(Role, func(starter *ipc.Conn) error {
-		// Off the main thread, to which each message would have to be handed over.
+		// Run on another goroutine: this one is locked to the main thread, so each message would
+		// cost a thread switch.
 		ended := make(chan error)
 		go func() { ended <- run(starter) }()
 		return <-ended
 	})
 }
 
-// run serves one supervisor after another, until one leaves nothing to keep. The
-// first comes ready connected, so a keeper never waits for one that has died.
+// run serves one supervisor after another, until one leaves nothing to keep. The first supervisor
+// connects before it starts the keeper, so the first accept cannot hang if that supervisor has
+// died.
 func run(starter *ipc.Conn) error {
 	files, err := starter.Recv(&struct{}{})
 	if err != nil {
@@ -36,14 +38,15 @@ func run(starter *ipc.Conn) error {
 	if len(files) == 0 {
 		return errors.New("not started by a supervisor")
 	}
-	// The second is its cgroup, if it has one of its own.
+	// The optional second file is the keeper's cgroup.
 	listener, cgroup := files[0], append(files, nil)[1]
 	defer listener.Close()
-	// For ps, which would show "exe". Failing costs nothing else.
+	// Set the name that ps shows, which would otherwise be "exe". A failure is harmless.
 	_ = os.WriteFile("/proc/self/comm", []byte(Role), 0)
 
-	// A workload can hold up one close for each thread of its own, so the pid
-	// limits bound these. At the runtime's limit, the keeper would crash.
+	// Lift the runtime's thread limit, at which the keeper would crash. Each blocked close takes a
+	// thread, but a workload can block only one for each thread of its own, so the pid limits bound
+	// their number.
 	debug.SetMaxThreads(math.MaxInt32)
 
 	kept := table{}
@@ -57,7 +60,7 @@ func run(starter *ipc.Conn) error {
 		}
 		supervisor := newWire(fd)
 		supervisor.wipe = true
-		if !isRoot(fd) {
+		if !peerIsSameUser(fd) {
 			_ = supervisor.file.Close()
 			continue
 		}
@@ -70,14 +73,16 @@ func run(starter *ipc.Conn) error {
 	}
 }
 
-// isRoot backs up the mode of the socket, which anybody who may connect could
-// otherwise use to take every sandbox's secrets.
-func isRoot(socket int) bool {
+// peerIsSameUser reports whether the socket's peer has this process's effective uid. It is a second
+// check after the socket's file mode, since whoever connects gets every sandbox's secrets.
+func peerIsSameUser(socket int) bool {
 	peer, err := unix.GetsockoptUcred(socket, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	return err == nil && int(peer.Uid) == os.Geteuid()
 }
 
-// serve returns when the supervisor has gone, with whether kept is worth keeping.
+// serve sends kept to one supervisor, and applies that supervisor's changes until it disconnects.
+// whole says that kept is a complete copy of a supervisor's table. serve returns the new value of
+// whole, or false if the keeper is to exit.
 func serve(supervisor *wire, kept table, whole bool) (bool, error) {
 	if supervisor.introduce(kept) != nil {
 		return whole, nil //nolint:nilerr // It died before it had changed anything.

@@ -18,12 +18,12 @@ type message struct {
 	name string
 	// entry goes with opPut.
 	entry *entry
-	// sent counts the bytes of the payload that have gone.
+	// sent counts the bytes of the payload that have been sent.
 	sent int
 	// weight is what the message adds to the backlog.
 	weight int
-	// reached, if not nil, makes the message a marker: nothing is sent, and the
-	// channel is closed when everything before it has been.
+	// reached, if not nil, makes the message a marker: nothing is sent, and the channel is closed
+	// when all earlier messages have been sent or abandoned.
 	reached chan struct{}
 }
 
@@ -43,7 +43,7 @@ type outbox struct {
 func (k *Keeper) post(m message) {
 	o := k.outbox
 	if o == nil || o.broken {
-		m.finish()
+		m.releaseWaiter()
 		return
 	}
 	o.queue, o.backlog = append(o.queue, m), o.backlog+m.weight
@@ -58,12 +58,12 @@ func (k *Keeper) post(m message) {
 
 // flush empties the queue as the keeper makes room.
 func (k *Keeper) flush(o *outbox) {
-	err := o.wire.file.SetWriteDeadline(time.Now().Add(patience))
+	err := o.wire.file.SetWriteDeadline(time.Now().Add(stallTimeout))
 	if err == nil {
 		err = o.wire.raw.Write(func(uintptr) bool {
 			k.mu.Lock()
 			defer k.mu.Unlock()
-			_ = o.wire.file.SetWriteDeadline(time.Now().Add(patience)) // If the socket is closed, Write says so.
+			_ = o.wire.file.SetWriteDeadline(time.Now().Add(stallTimeout)) // If the socket is closed, Write says so.
 			o.flushing = !o.drain()
 			return !o.flushing
 		})
@@ -75,7 +75,8 @@ func (k *Keeper) flush(o *outbox) {
 	}
 }
 
-// drain sends what the socket has room for, and reports whether the queue is empty.
+// drain sends what the socket has room for, and reports whether the queue is empty. Any error but a
+// full socket abandons the keeper, which also empties the queue.
 func (o *outbox) drain() bool {
 	for len(o.queue) > 0 {
 		m := &o.queue[0]
@@ -85,7 +86,7 @@ func (o *outbox) drain() bool {
 			o.abandon()
 			return true
 		}
-		m.finish()
+		m.releaseWaiter()
 		o.backlog -= m.weight
 		o.queue[0], o.queue = message{}, o.queue[1:]
 	}
@@ -96,19 +97,20 @@ func (o *outbox) drain() bool {
 // wakes Keeper.watch, which starts another.
 func (o *outbox) abandon() {
 	for _, m := range o.queue {
-		m.finish()
+		m.releaseWaiter()
 	}
 	o.queue, o.broken = nil, true
 	_ = o.wire.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
 }
 
-func (m *message) finish() {
+// releaseWaiter wakes the Sync call that waits for m, if m is a marker.
+func (m *message) releaseWaiter() {
 	if m.reached != nil {
 		close(m.reached)
 	}
 }
 
-// send goes on from where the last try stopped. It returns EAGAIN if the socket is full.
+// send sends m, resuming where the last try stopped. It returns EAGAIN if the socket is full.
 func (m *message) send(w *wire) error {
 	if m.reached != nil {
 		return nil
@@ -122,17 +124,19 @@ func (m *message) send(w *wire) error {
 	if !errors.Is(err, os.ErrClosed) {
 		return err
 	}
-	// The owner has closed the entry's files, so a later message replaces or deletes
-	// it. If a part has gone, it is ended as the deletion of a name that nothing has.
+	// The owner has closed the entry's files, so a later message replaces or deletes it. If some
+	// packets have been sent already, end the message with opDelete: the keeper then takes the
+	// partial payload for a name, which matches no entry.
 	if m.sent == 0 {
 		return nil
 	}
 	return w.trySend(opDelete, nil, nil, new(int))
 }
 
-// Sync returns once every change so far would survive the supervisor's death, or
-// the keeper has been given up. Call it with no lock held, before an action that a
-// successor must be able to account for. It accepts nil.
+// Sync waits until every change so far would survive the supervisor's death. It guarantees nothing
+// if the keeper is abandoned meanwhile, or if there is no keeper, when it returns at once. Call it
+// with no lock held, before an action that the next supervisor must know of. A nil Keeper does
+// nothing.
 func (k *Keeper) Sync() {
 	if k == nil {
 		return

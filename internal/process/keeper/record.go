@@ -21,7 +21,7 @@ type Record[T any] struct {
 	Version int
 }
 
-// At returns the record of one item in a table, whose Name ends in a slash.
+// At returns the record of one item in a table. A table is a Record whose Name ends in a slash.
 func (r Record[T]) At(key string) Record[T] { return Record[T]{r.Name + key, r.Version} }
 
 // Keys returns the keys of a table's items, sorted as text.

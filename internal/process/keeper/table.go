@@ -10,12 +10,12 @@ import (
 // entry is what is kept under one name.
 type entry struct {
 	value []byte
-	// fds have been received, and are the entry's until Get makes files of them,
-	// which are somebody else's. As files they would be in this process's poller,
-	// and wake it at each of their events.
+	// fds are received descriptors, which the entry owns until Get turns them into files. The entry
+	// never owns files. fds stay raw because an os.File would join this process's poller, and wake
+	// it at each event.
 	fds   []int
 	files []*os.File
-	// wipe has value overwritten when the entry goes. It may hold secrets.
+	// wipe makes release zero the value, which may hold secrets.
 	wipe bool
 	// closed says that fds have been closed.
 	closed bool
@@ -41,7 +41,8 @@ func pin(files []*os.File, fds []int, fn func([]int) error) (err error) {
 	return err
 }
 
-// release does not wait: the last close of a pipe takes a lock that a workload can hold.
+// release wipes the value if need be, and closes fds in the background: the last close of a pipe
+// takes a lock that a workload can hold.
 func (e *entry) release() {
 	if e.wipe {
 		clear(e.value)
@@ -73,7 +74,7 @@ func bucketOf(name string) string {
 	return bucket
 }
 
-// bucket returns the row that a name belongs in, or an empty one that is not the table's.
+// bucket returns a copy of the row that name belongs in, or an empty row if there is none.
 func (t table) bucket(name string) row {
 	if r := t[bucketOf(name)]; r != nil {
 		return *r
@@ -123,7 +124,8 @@ func (r *row) remove(name string) {
 	}
 }
 
-// names returns, in no order, the names that start with prefix, which includes a bucket.
+// names returns, in no order, the names that start with prefix. The prefix must start with a whole
+// bucket name.
 func (t table) names(prefix string) (names []string) {
 	for name := range t.bucket(prefix).entries {
 		if strings.HasPrefix(name, prefix) {

@@ -13,8 +13,8 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// A keeper outlives the release that started it, so every later supervisor must
-// speak this protocol, or refuse its greeting. That is why it is not package ipc's.
+// A keeper outlives the release that started it, so every later supervisor must speak this
+// protocol, or refuse its greeting. That is why it does not use package ipc's protocol.
 //
 // It runs on a SOCK_SEQPACKET socket, where a packet arrives whole or not at all.
 // A packet is an operation's byte and a payload. The keeper sends opHello, an
@@ -22,7 +22,7 @@ import (
 const (
 	// opHello's payload is the version.
 	opHello = 'h'
-	// opMore is the start of the next packet's payload.
+	// opMore carries a leading part of a long payload, which the next packet continues.
 	opMore = 'm'
 	// opPut is a name, a zero byte and a value, with any descriptors.
 	opPut    = 'p'
@@ -47,8 +47,8 @@ type wire struct {
 	raw  syscall.RawConn
 	// packet and control are the buffers of receive.
 	packet, control []byte
-	// wipe is set in the keeper, which allocates too little ever to reuse the memory
-	// that a secret was in.
+	// wipe marks received entries to be zeroed on removal. It is set in the keeper, which allocates
+	// so little that a freed secret might never be overwritten.
 	wipe bool
 }
 
@@ -62,7 +62,8 @@ func newWire(fd int) *wire {
 	return w
 }
 
-// trySend sends payload from *sent on, and advances that. It returns EAGAIN if the socket is full.
+// trySend sends payload from offset *sent on, and advances *sent. It returns EAGAIN if the socket
+// is full.
 func (w *wire) trySend(op byte, payload []byte, fds []int, sent *int) error {
 	for ; len(payload)-*sent > maxPayload; *sent += maxPayload {
 		if err := w.sendPacket(opMore, payload[*sent:][:maxPayload], nil); err != nil {
@@ -88,7 +89,7 @@ func (w *wire) sendPacket(op byte, payload []byte, fds []int) error {
 	return os.NewSyscallError("sendmsg", err)
 }
 
-// send waits until the whole message has gone.
+// send waits until the whole message has been sent.
 func (w *wire) send(m message) (err error) {
 	waitErr := w.raw.Write(func(uintptr) bool {
 		err = m.send(w)
@@ -97,7 +98,7 @@ func (w *wire) send(m message) (err error) {
 	return errors.Join(err, waitErr)
 }
 
-// introduce is the keeper's greeting: its version, and all that it has.
+// introduce sends the keeper's greeting: its protocol version, and every entry of t.
 func (w *wire) introduce(t table) error {
 	if err := w.send(message{op: opHello, name: version}); err != nil {
 		return err
@@ -155,7 +156,8 @@ func rightsIn(control []byte) ([]int, error) {
 	return unix.ParseUnixRights(&messages[0])
 }
 
-// apply carries out messages on t until one that is not about an entry, and returns that.
+// apply receives messages and applies them to t. It returns the operation of the first one that is
+// not a put, a delete or a clear.
 func (w *wire) apply(t table) (op byte, err error) {
 	for {
 		op, payload, fds, err := w.receive()

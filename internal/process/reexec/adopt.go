@@ -11,24 +11,27 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// ErrNoStatus is what Wait returns once an adopted process has ended: only its
-// parent learns how.
+// ErrNoStatus is what Wait returns once an adopted process has ended: only a process's parent can
+// learn its exit status.
 var ErrNoStatus = errors.New("it was started by an earlier supervisor, so its exit status is unknown")
 
-// Bucket is a *keeper.Bucket, whose package imports this one.
+// Bucket stands for *keeper.Bucket, which cannot be named here since package keeper imports this
+// one.
 type Bucket interface {
 	Put(name string, value any, files ...*os.File) error
 	Get(name string, value any) ([]*os.File, error)
 }
 
-// kept goes with a process's pidfd and the supervisor's end of its connection.
+// kept is the value that the keeper stores with a process's pidfd and the supervisor's end of its
+// connection.
 type kept struct {
 	PID   int `json:"pid"`
 	Value any `json:"value"`
 }
 
-// Keep lets the child outlive the supervisor: it no longer sees its connection
-// end. Delete the entry when the child is stopped.
+// Keep stores the child's pidfd and connection in bucket, with value. The connection then stays
+// open if the supervisor dies, so the child keeps running. Delete the entry when the child is
+// stopped.
 func (p *Process) Keep(bucket Bucket, name string, value any) error {
 	return bucket.Put(name, kept{PID: p.PID, Value: value}, p.pidfd, p.Conn.File())
 }
@@ -49,8 +52,8 @@ func Adopt(bucket Bucket, name string, value any, limits ipc.Limits) (*Process, 
 	if p.Conn, err = ipc.FromFile(files[1], limits); err != nil {
 		return nil, errors.Join(err, p.pidfd.Close())
 	}
-	// Its new parent reaps it at once, so the pid may be another's at any moment.
-	// A directory that was opened while it lived stands for it alone.
+	// An adopted process is reaped by its new parent, so its pid may be reused at any moment. A
+	// /proc directory that was opened while the process was alive never refers to another.
 	dir, err := os.OpenFile(fmt.Sprint("/proc/", p.PID), unix.O_PATH|unix.O_DIRECTORY, 0)
 	if p.Alive() {
 		if err != nil {
@@ -72,7 +75,7 @@ func Adopt(bucket Bucket, name string, value any, limits ipc.Limits) (*Process, 
 	return p, nil
 }
 
-// Alive reports whether the process has yet to end.
+// Alive reports whether the process is still running.
 func (p *Process) Alive() (alive bool) {
 	if raw, err := p.pidfd.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { alive = !hasEnded(fd) })
@@ -89,6 +92,6 @@ func hasEnded(pidfd uintptr) bool {
 	}
 }
 
-// Proc returns the path of an entry in the process's /proc directory. Until Wait
-// or Stop returns it cannot lead to another process, even in a child of this one.
+// Proc returns the path of an entry in the process's /proc directory. Until Wait or Stop returns,
+// the path is safe from pid reuse, also when a child of the supervisor opens it.
 func (p *Process) Proc(name string) string { return p.procDir + "/" + name }

@@ -15,7 +15,7 @@ import (
 // ErrKilled marks a helper that ended before its last reply.
 var ErrKilled = errors.New("killed before it had finished")
 
-// Cgroup is where a helper is born. A cgroup.Placement converts to it.
+// Cgroup is the cgroup that a helper starts in. A cgroup.Placement converts to it.
 type Cgroup struct {
 	Dir   *os.File
 	Tasks []*os.File
@@ -33,8 +33,8 @@ type Helper struct {
 	Place Placer
 }
 
-// Send sends a message to a helper. If the helper has died it returns nil, since
-// the read that follows tells how.
+// Send sends a message to a helper. If the helper has died it returns nil, since Call's next read
+// reports the death.
 type Send func(message any, files ...*os.File) error
 
 // Call starts a helper, sends it request with files, and passes each reply to handle

@@ -69,7 +69,8 @@ type Process struct {
 	// Conn is the child's only channel. What it writes to stderr arrives here
 	// too, as the text of a protocol error.
 	Conn *ipc.Conn
-	// PID stays the child's until Wait or Stop reaps it, unless it was adopted.
+	// PID is the child's pid. It is not reused until Wait or Stop reaps the child, but an adopted
+	// process's can be reused at any time.
 	PID int
 
 	pidfd   *os.File
@@ -100,7 +101,7 @@ func Start(role string, opts Options) (*Process, error) {
 }
 
 func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
-	// Whatever this process was itself started with must not reach the child.
+	// Descriptors that this process inherited must not reach the child.
 	if err := unix.CloseRange(uint(unix.Stderr+1), math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC); err != nil {
 		return os.NewSyscallError("close_range", err)
 	}
@@ -110,7 +111,7 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 	}
 	defer null.Close()
 
-	// Moving one thread that the child then inherits from avoids the
+	// Move only this thread into the v1 groups, and let the child inherit them. That avoids the
 	// machine-wide lock that moving a process takes.
 	for _, tasks := range opts.CgroupTasks {
 		if _, err := tasks.WriteString("0"); err != nil {

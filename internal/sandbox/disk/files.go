@@ -11,14 +11,15 @@ import (
 	"github.com/cordon/cordon/internal/process/osthread"
 )
 
-// A work directory is a sandbox's git directory or change set. If it holds
-// imageName, the workload's files are in a directory of that image. Otherwise they
-// are in the work directory itself. Those that share an image have hard links to it.
+// A work directory is a sandbox's git directory or change set. If it holds imageName, the
+// workload's files are in a directory of that image. Otherwise they are in the work directory
+// itself. Work directories that share an image each have a hard link to it.
 const imageName = "disk.img"
 
 func imagePath(dir string) string { return filepath.Join(dir, imageName) }
 
-// innerName names a work directory's part of its image, such as changes.ID.
+// innerName returns the name of the directory, inside the image, that holds a work directory's
+// files, such as changes.ID.
 func innerName(dir string) string { return filepath.Base(filepath.Dir(dir)) + "." + filepath.Base(dir) }
 
 // HasImage reports whether a work directory's files are in an image. If it cannot tell, it returns
@@ -39,8 +40,8 @@ func mountImage(dir string) (mount *os.File, err error) {
 	return mount, err
 }
 
-// With runs fn with a path that leads to a work directory's files. What fn opens
-// stays good after it has returned, but only [Tree] can make a mount of it.
+// With runs fn with a path that leads to a work directory's files. Files that fn opens stay valid
+// after With returns. To mount one of the directories, use [Tree].
 func With(dir string, fn func(files string) error) error {
 	if !HasImage(dir) {
 		return fn(dir)

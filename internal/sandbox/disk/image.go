@@ -5,8 +5,8 @@
 // An [Image] is one such filesystem. A [Pool] shares each caller's space among
 // images, and [With], [Tree] and [Enter] reach the files that it has put in them.
 //
-// No mount is in the host's table. The kernel unmounts an image, and frees its
-// loop device, when the last descriptor or sandbox that uses it has gone.
+// The mounts are detached, so none appears in the host's mount table. The kernel unmounts an image,
+// and frees its loop device, when the last descriptor or sandbox that uses it has gone.
 package disk
 
 import (
@@ -27,7 +27,7 @@ import (
 var ErrUnsupported = errors.New("disk images cannot be used here")
 
 const (
-	// shrunkMode is the mode of an image that takes only the space of its contents.
+	// shrunkMode is the file mode by which Shrink marks an image as shrunk.
 	shrunkMode = 0o400
 
 	noCopyOnWrite = 0x00800000 // FS_NOCOW_FL
@@ -37,14 +37,16 @@ const (
 // Image is a file that holds an ext4 filesystem.
 type Image struct{ file *os.File }
 
-// Reserve makes a file of size bytes for [Image.Format], and takes all that space
-// on the host. Beneath a sparse image, a write could succeed and then be lost.
+// Reserve makes a file of size bytes for [Image.Format], and allocates all that space on the host.
+// If the file were sparse and the host's disk filled, a write inside the image could succeed and
+// then be lost.
 func Reserve(path string, size int64) (*Image, error) {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	// Btrfs would otherwise need new space to write a block again. Others have no such flag.
+	// Turn copy-on-write off, or Btrfs would need new space to overwrite a block. Other filesystems
+	// may refuse the flag.
 	_ = unix.IoctlSetPointerInt(int(file.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
 	if err = unix.Fallocate(int(file.Fd()), 0, 0, size); errors.Is(err, unix.EOPNOTSUPP) {
 		err = fmt.Errorf("%w: the state directory's filesystem cannot reserve room", ErrUnsupported)
@@ -86,8 +88,8 @@ func (i *Image) reopen() (*os.File, error) { return os.OpenFile(fdPath(i.file), 
 
 func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
 
-// Mount returns a new detached mount of the image. All of an image's mounts are
-// of one filesystem, whichever supervisor made them.
+// Mount returns a new detached mount of the image. All of an image's mounts share one superblock,
+// whichever supervisor made them.
 func (i *Image) Mount() (*os.File, error) {
 	device, err := i.device()
 	if err != nil {
@@ -100,8 +102,9 @@ func (i *Image) Mount() (*os.File, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("mount %s: %w", i.file.Name(), err)
 	}
-	// ext4 zeroes the small gaps in a preallocated file, and the loop device does that
-	// by giving their space back to the host. A container's /sys may be read-only.
+	// Stop ext4 from zeroing the small gaps in a preallocated file: the loop device zeroes by
+	// punching holes, which gives up reserved space. The write fails if a container's /sys is
+	// read-only.
 	_ = os.WriteFile("/sys/fs/ext4/"+filepath.Base(device.Name())+"/extent_max_zeroout_kb", []byte("0"), 0)
 	return mount, nil
 }
@@ -111,7 +114,7 @@ func (i *Image) Mount() (*os.File, error) {
 // files can be read and removed even when the host is full.
 func (i *Image) Shrink() error {
 	if err := i.withTop(func(top int) error {
-		// First: blocks that have been freed are trimmed only once that is committed.
+		// Sync first: ext4 trims a freed block only after the journal has committed its release.
 		if err := unix.Syncfs(top); err != nil {
 			return os.NewSyscallError("syncfs", err)
 		}
@@ -123,8 +126,8 @@ func (i *Image) Shrink() error {
 	}); err != nil {
 		return err
 	}
-	// The unused part of the inode tables remains to be freed. The lock can be had once
-	// the kernel has unmounted the image, and holding it prevents a new mount.
+	// The unused part of the inode tables remains to be freed. The lock becomes free once the
+	// kernel has unmounted the image, and holding it prevents a new mount.
 	file, err := i.reopen()
 	if err != nil {
 		return err
@@ -167,7 +170,7 @@ func releaseUnwritten(file *os.File) error {
 	}
 	fd := int(file.Fd())
 	journal, _ := ext4.Journal(info.Size())
-	// Such space counts as a hole, unless a read has left it in the cache.
+	// Drop the page cache: SEEK_HOLE reports unwritten space as a hole only if it is not cached.
 	if err := unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED); err != nil {
 		return err
 	}
@@ -176,7 +179,7 @@ func releaseUnwritten(file *os.File) error {
 		if err != nil || hole >= journal {
 			return err
 		}
-		// The journal starts with data, so there is some to find.
+		// The journal starts with data, so SEEK_DATA always finds some.
 		if data, err = unix.Seek(fd, hole, unix.SEEK_DATA); err == nil {
 			err = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, hole, data-hole)
 		}

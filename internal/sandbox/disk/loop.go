@@ -17,7 +17,7 @@ import (
 // deviceTimeout bounds the wait for a loop device that is being attached or detached.
 const deviceTimeout = 30 * time.Second
 
-// Available returns an error that wraps [ErrUnsupported] unless loop devices can be had.
+// Available returns an error that wraps [ErrUnsupported] if loop devices are unavailable.
 func Available() error {
 	control, err := openControl()
 	if err != nil {
@@ -34,7 +34,8 @@ func openControl() (*os.File, error) {
 	return control, err
 }
 
-// device returns the image's loop device, which stays its own while it is open.
+// device opens the image's loop device, and attaches one if there is none. The device stays
+// attached while it is open.
 //
 // Mounts through two devices would destroy the filesystem. So a device is given
 // a descriptor that is locked, and the kernel holds that lock for exactly as long
@@ -58,7 +59,7 @@ func (i *Image) device() (*os.File, error) {
 	return nil, fmt.Errorf("%s is locked, and no loop device that can be opened has it", i.file.Name())
 }
 
-// attach gives file to a free loop device, which lets go of it at its last close.
+// attach attaches file to a free loop device, which detaches itself at its last close.
 func attach(file *os.File) (*os.File, error) {
 	control, err := openControl()
 	if err != nil {

@@ -31,7 +31,7 @@ type Pool struct {
 	reserving sync.Mutex
 }
 
-// owner is one caller's images. They are never shared with another's.
+// owner is one caller's images. No image is shared between callers.
 type owner struct {
 	mu     sync.Mutex
 	images []*pooled
@@ -89,8 +89,8 @@ func (p *Pool) Restore(dir string, uid uint32, live bool) error {
 	return err
 }
 
-// ShrinkIdle shrinks the images that a crash has left with all their space. It
-// follows the last Restore, and comes before any other call.
+// ShrinkIdle shrinks the unused images that a crash has left unshrunk. Call it after the last
+// Restore, and before any other method.
 func (p *Pool) ShrinkIdle() (err error) {
 	for _, value := range p.owners.Range {
 		for _, image := range value.(*owner).images {
@@ -128,8 +128,8 @@ func withImage(dir string, fn func(*Image) error) error {
 }
 
 // Allot gives a new work directory, which belongs to uid, space in an image. A sandbox's two work
-// directories have the same last name, and share an image. After an error that wraps
-// [ErrUnsupported] the directory is unchanged. After any other it needs Remove.
+// directories have the same base name, and share an image. After an error that wraps
+// [ErrUnsupported] the directory is unchanged. After any other error, call Remove.
 func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	if err := Available(); err != nil {
 		return err
@@ -213,7 +213,8 @@ func (i *pooled) hasSandboxOf(dir string) bool {
 	return false
 }
 
-// isOnMountOf reports whether dir is on the image's mount, as a link to it must be.
+// isOnMountOf reports whether dir and the image file are on the same host mount, as a hard link
+// requires.
 func (i *pooled) isOnMountOf(dir string) bool {
 	var a, b unix.Statx_t
 	return unix.Statx(unix.AT_FDCWD, dir, 0, unix.STATX_MNT_ID, &a) == nil &&
@@ -235,7 +236,7 @@ func (i *pooled) free() int64 {
 	if i.mount == nil || unix.Fstatfs(int(i.mount.Fd()), &stat) != nil || stat.Flags&unix.ST_RDONLY != 0 {
 		return 0
 	}
-	// Each file is likely to need a block.
+	// Few free inodes also limit the usable space: count at most two blocks for each.
 	stat.Bavail = min(stat.Bavail, 2*stat.Ffree)
 	return freeBytes(stat)
 }
@@ -285,16 +286,17 @@ func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 	if err != nil || !idle {
 		return err
 	}
-	// Only space is at stake, and the next start or removal tries again.
+	// A failure only wastes space, and the next start or removal tries again.
 	_ = image.Shrink()
 	return nil
 }
 
-// unlink removes dir's link to its image; with ifLast, only if there is no other.
-// idle says that the image is left to work directories whose sandboxes have ended.
+// unlink removes dir's link to its image; with ifLast, only if there is no other. done says that
+// the link was removed, and idle that other work directories remain in the image but all their
+// sandboxes have ended.
 func (p *Pool) unlink(dir string, ifLast bool) (done, idle bool, err error) {
 	var mount *os.File
-	// After the unlock, since an unmount writes to the disk.
+	// Close the mount after the unlock, since an unmount writes to the disk.
 	defer func() { _ = mount.Close() }()
 	o, image := p.lockImage(dir)
 	if o != nil {

@@ -21,7 +21,8 @@ const (
 	leastToJoin = 1 << 20
 )
 
-// Limits bound one caller's images. A limit of 0 follows from the host's free space.
+// Limits bound one caller's images. A limit of 0 means a default that is derived from the host's
+// free space.
 type Limits struct {
 	// Size is the size of each image, and Total bounds the space that all of them take.
 	Size, Total int64
@@ -38,7 +39,8 @@ type space struct {
 	emptiest int64
 }
 
-// choose returns the size of a new image, or else whether to join the emptiest.
+// choose returns the size for a new image. If the size is 0, join says whether the sandbox can
+// share the emptiest image instead.
 //
 // By default a caller holds no more than it leaves free, and an image takes half
 // of what the caller may still have. So each caller leaves space for the next. Once

@@ -15,12 +15,12 @@ var (
 	tallyRecords = keeper.Record[events.SavedTally]{Name: "tally/", Version: 1}
 )
 
-// store is an events.Store. Its saves have no
-// descriptors, and so cannot fail.
+// store implements events.Store on a bucket. It ignores errors from Save, which cannot fail for
+// these records since they carry no descriptors.
 type store struct{ bucket *keeper.Bucket }
 
-// Restore continues the log that is in bucket, if any, and keeps it there. After an
-// error the log works, but lacks what could not be read.
+// Restore loads into log the events that bucket holds, if any, and makes log save new ones there.
+// After an error the log works, but lacks what could not be read.
 func Restore(log *events.Log, bucket *keeper.Bucket) error {
 	ring, ringErr := loadAll(eventRecords, bucket)
 	tallies, talliesErr := loadAll(tallyRecords, bucket)

@@ -1,5 +1,5 @@
-// Package host opens what a supervisor has of the machine: its records, its cgroups and
-// its keeper. It runs as root.
+// Package host opens a supervisor's resources on the host: its records, its cgroups and its keeper.
+// It runs as root.
 package host
 
 import (
@@ -22,18 +22,18 @@ import (
 
 const removeTimeout = 30 * time.Second
 
-// Options say where a supervisor's things are.
+// Options locate a supervisor's state directory and cgroups.
 type Options struct {
 	// Instance names the cgroups.
 	Instance string
 	StateDir string
 	// Cgroup is the path of the group to hold the sandboxes, or empty for the supervisor's own.
 	Cgroup string
-	// Transient does without a keeper and records, so that sandboxes die with the supervisor.
+	// Transient disables the keeper and the records, so that sandboxes die with the supervisor.
 	Transient bool
 }
 
-// Host is one supervisor's part of the machine. Set Log and Limits, and then call Open.
+// Host holds one supervisor's resources. Set Log and Limits, and then call Open.
 type Host struct {
 	Log *slog.Logger
 	// Limits returns the operator's per_caller limits as they stand.
@@ -90,7 +90,8 @@ func (h *Host) Open(opts Options) (err error) {
 // Close ends the keeper, and removes the cgroups if no sandbox is left in them.
 func (h *Host) Close() error {
 	h.RootMap.Close()
-	// The deletion of a tree may be under way, and the next start finishes it.
+	// Kill the helpers that belong to no sandbox. One may be deleting a directory tree, which the
+	// next supervisor finishes.
 	err := h.Cgroups.Sweep(func(name string) bool { return !strings.HasPrefix(name, cgroup.HelperPrefix) })
 	if h.Keeper != nil {
 		err = errors.Join(err, h.Keeper.Close(), h.Cgroups.RemoveKeeper())
@@ -98,7 +99,7 @@ func (h *Host) Close() error {
 	return errors.Join(err, h.Cgroups.Close())
 }
 
-// CgroupOwner returns what the operator lets uid's processes use in all.
+// CgroupOwner returns the operator's limits on all of uid's processes together.
 func (h *Host) CgroupOwner(uid uint32) cgroup.Owner {
 	q := h.Limits()
 	return cgroup.Owner{
@@ -108,7 +109,8 @@ func (h *Host) CgroupOwner(uid uint32) cgroup.Owner {
 	}
 }
 
-// ClassifyTotal makes a quota error of cgroup.ErrOverTotal.
+// ClassifyTotal turns cgroup.ErrOverTotal into a quota error, and returns any other error
+// unchanged.
 func ClassifyTotal(err error) error {
 	if errors.Is(err, cgroup.ErrOverTotal) {
 		return errdefs.New(errdefs.QuotaExceeded, "", "%w; end some sandboxes, or ask the operator about per_caller.memory and per_caller.helper_memory", err)
@@ -116,14 +118,15 @@ func ClassifyTotal(err error) error {
 	return err
 }
 
-// PlaceHelper returns a place among uid's helpers, apart from any sandbox, whose
-// own groups may be frozen, full or gone. remove ends whatever is left in it.
+// PlaceHelper creates a cgroup for one helper, within uid's limits for helpers. It is outside every
+// sandbox's groups, which may be frozen, full or gone. remove kills what is left in the cgroup and
+// removes it.
 func (h *Host) PlaceHelper(uid uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
 	return h.place(h.CgroupOwner(uid), limits)
 }
 
-// PlaceOwnHelper is PlaceHelper for one that counts in no caller's total: a caller who
-// has used that up must still be able to tear down.
+// PlaceOwnHelper is PlaceHelper for a helper that counts against no caller's limits: a caller who
+// is at those limits must still be able to tear a sandbox down.
 func (h *Host) PlaceOwnHelper(limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error) {
 	return h.place(cgroup.Owner{UID: math.MaxUint32}, limits)
 }

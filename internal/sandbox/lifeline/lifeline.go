@@ -1,9 +1,9 @@
-// Package lifeline tells a client that has gone from one that is only suspended, or
+// Package lifeline distinguishes a client that has exited from one that is only suspended, or
 // blocked on its own output. It runs in the supervisor, as root.
 //
-// A lifeline is a connection on which a client and the supervisor say nothing. The
-// keeper holds the supervisor's end, so a restart does not cut it: it ends only
-// when the client closes it or dies.
+// A lifeline is a connection between a client and the supervisor that carries no data. The keeper
+// holds the supervisor's end, so a restart does not cut it: it ends only when the client closes it
+// or dies.
 package lifeline
 
 import (
@@ -30,7 +30,7 @@ const (
 
 // saved is a lifeline's record. Its descriptor is the connection.
 type saved struct {
-	// UID is the client's, whose quota of descriptors it counts against.
+	// UID is the client's uid. The lifeline counts against that uid's quota of descriptors.
 	UID     uint32 `json:"uid"`
 	Subject string `json:"subject"`
 }
@@ -43,7 +43,8 @@ type Set struct {
 	bucket *keeper.Bucket
 
 	mu sync.Mutex
-	// subjects is keyed by a channel that the lifeline's end closes.
+	// subjects has each lifeline's subject, keyed by a channel that is closed when the lifeline
+	// ends.
 	subjects map[chan struct{}]string
 }
 
@@ -52,8 +53,8 @@ func NewSet(life context.Context, bucket *keeper.Bucket) *Set {
 	return &Set{life: life, bucket: bucket, subjects: map[chan struct{}]string{}}
 }
 
-// Keep takes over conn, which is uid's, until the client closes it. It calls
-// release then, or at once if it fails.
+// Keep adds conn, a connection from uid, as a lifeline, and takes ownership of it. release is
+// called when the lifeline ends, or at once if Keep fails.
 func (s *Set) Keep(uid uint32, subject string, conn *os.File, release func()) error {
 	key := rand.Text()
 	if err := records.At(key).Save(s.bucket, saved{uid, subject}, conn); err != nil {
@@ -80,8 +81,8 @@ func (s *Set) Adopt(charge func(uid uint32) (release func())) (err error) {
 	return err
 }
 
-// watch lists a lifeline until its end. A command's outlasts the sandbox, as the
-// command's unread output does.
+// watch keeps a lifeline in s.subjects until it ends. A ForSandbox lifeline also ends with the
+// sandbox. A command's lifeline outlasts the sandbox, as the command's unread output does.
 func (s *Set) watch(key, subject string, conn *os.File, release func()) {
 	ended := make(chan struct{})
 	s.mu.Lock()
@@ -91,7 +92,7 @@ func (s *Set) watch(key, subject string, conn *os.File, release func()) {
 		if subject == ForSandbox {
 			defer context.AfterFunc(s.life, func() { _ = conn.SetReadDeadline(time.Now()) })()
 		}
-		_, _ = conn.Read(make([]byte, 1)) // Whatever comes ends it.
+		_, _ = conn.Read(make([]byte, 1)) // Data, EOF or an error all end the lifeline.
 		records.At(key).Delete(s.bucket)
 		_ = conn.Close()
 		release()
@@ -102,8 +103,9 @@ func (s *Set) watch(key, subject string, conn *os.File, release func()) {
 	}()
 }
 
-// AfterClientLeaves calls gone once grace has passed or the sandbox has ended, and
-// the lifelines that subject has now have ended too. gone may still run after stop.
+// AfterClientLeaves waits until grace has passed or the sandbox has ended, then until all of
+// subject's current lifelines have ended, and then calls gone. It waits in the background. gone may
+// still run after stop.
 func (s *Set) AfterClientLeaves(subject string, grace time.Duration, gone func()) (stop func() bool) {
 	var ends []chan struct{}
 	s.mu.Lock()

@@ -18,8 +18,8 @@ type Watch struct {
 	spec.Lifetime
 	// End asks for the sandbox to be torn down.
 	End func(events.Reason, string)
-	// SaveIdleSince is told when the sandbox goes idle, and of the zero time when it
-	// stops being idle. It is called only if there is an idle timeout.
+	// SaveIdleSince is called with the time when the sandbox goes idle, and with the zero time when
+	// it becomes busy. It is called only if there is an idle timeout.
 	SaveIdleSince func(time.Time)
 
 	mu           sync.Mutex
@@ -44,7 +44,7 @@ func (w *Watch) Start(created, idleSince time.Time) {
 	if w.IdleTimeout == 0 {
 		return
 	}
-	// One that was busy when its supervisor died counts from now.
+	// A new sandbox, or one that was busy when its supervisor died, counts as idle from now.
 	if idleSince.IsZero() {
 		idleSince = time.Now()
 	}
@@ -77,15 +77,16 @@ func (w *Watch) MarkBusy() (done func()) {
 	}
 }
 
-// Tie has the sandbox end with a connection, if the spec asks for that. A retried
-// launch moves the tie to the connection of the retry.
+// Tie makes the sandbox end when the client's context ends, if EndsWithClient is set. It replaces
+// any earlier tie, as a retried launch needs.
 func (w *Watch) Tie(client context.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.tie(client)
 }
 
-// Retie is Tie for a sandbox that is waiting for its client. Any other keeps the tie that it has.
+// Retie calls Tie if the sandbox is waiting for its client after AwaitClient, and otherwise does
+// nothing.
 func (w *Watch) Retie(client context.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -105,8 +106,8 @@ func (w *Watch) tie(client context.Context) {
 	w.untie = context.AfterFunc(client, func() { w.End(events.ClientGone, "the client that launched it has gone") })
 }
 
-// AwaitClient gives the client of an earlier supervisor grace in which to come back,
-// and longer while it has a lifeline.
+// AwaitClient ends an adopted sandbox that has EndsWithClient set, unless its client reconnects
+// within grace. The wait lasts longer while the client has a lifeline open.
 func (w *Watch) AwaitClient(lifelines *lifeline.Set, grace time.Duration) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -123,7 +124,7 @@ func (w *Watch) AwaitClient(lifelines *lifeline.Set, grace time.Duration) {
 	})
 }
 
-// Stop follows the sandbox's end.
+// Stop cancels the timers and the tie. Call it when the sandbox has ended.
 func (w *Watch) Stop() {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -8,8 +8,8 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// What each thing counts towards per_caller.descriptors. These are upper
-// estimates, and an end-to-end test holds them against the real numbers.
+// What each thing counts towards per_caller.descriptors. These are upper estimates, and an
+// end-to-end test compares them with the real numbers.
 const (
 	sandboxDescriptors = 14
 	// A guard has its connection, its fanotify group and a disk.
@@ -17,12 +17,13 @@ const (
 	commandDescriptors = 4
 	// HelperDescriptors is the cost of a call that has a helper process.
 	HelperDescriptors = 16
-	// A launch has more open than its sandbox keeps, and most of all for paths.
+	// A launch temporarily needs more descriptors than its sandbox keeps: a fixed number, and some
+	// for each mount and skill.
 	launchDescriptors = 16
 	pathDescriptors   = 2
 )
 
-// SandboxDescriptors is what a sandbox counts for as long as it lives.
+// SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
 func SandboxDescriptors(sp *spec.Spec) int {
 	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes) == 0 {
 		return sandboxDescriptors
@@ -30,13 +31,13 @@ func SandboxDescriptors(sp *spec.Spec) int {
 	return sandboxDescriptors + guardDescriptors
 }
 
-// LaunchDescriptors is what its launch counts for besides.
+// LaunchDescriptors returns the further descriptors charged for a sandbox during its launch.
 func LaunchDescriptors(sp *spec.Spec) int {
 	return launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills))
 }
 
-// Callers holds every caller to the operator's per_caller limits. A Take is for what is
-// about to be made, and can be refused. A Charge is for what an earlier supervisor made.
+// Callers enforces the operator's per_caller limits. The Take methods count something new, and fail
+// at the limit. The Charge methods count what an earlier supervisor made, and never fail.
 type Callers struct {
 	// Limits returns the limits as they stand.
 	Limits func() config.Quotas
@@ -47,12 +48,12 @@ type Callers struct {
 	output Counter
 }
 
-// TakeDescriptors counts n descriptors.
+// TakeDescriptors counts n descriptors against uid, or fails if that would exceed the limit.
 func (c *Callers) TakeDescriptors(uid uint32, n int) (release func(), err error) {
 	return c.Descriptors.TakeN(uid, n, c.Limits().Descriptors, "descriptors")
 }
 
-// ChargeDescriptors counts n descriptors.
+// ChargeDescriptors counts n descriptors against uid, whatever the limit.
 func (c *Callers) ChargeDescriptors(uid uint32, n int) (release func()) {
 	c.Descriptors.Add(uid, n)
 	return func() { c.Descriptors.Add(uid, -n) }
@@ -79,8 +80,8 @@ func (c *Callers) ChargeCommand(uid uint32) (release func()) {
 	return func() { c.Commands.Add(uid, -1); descriptors() }
 }
 
-// What sandboxes keep in memory is held to per_caller.buffers, but apart from the
-// caller's calls, so that one who has too much can still tear some down.
+// per_caller.buffers also limits what sandboxes keep in memory. That memory is counted separately
+// from the buffers of API calls, so that a caller at the limit can still tear sandboxes down.
 
 func (c *Callers) buffers() int {
 	return int(c.Limits().Buffers) //nolint:gosec // The config bounds it.
@@ -91,10 +92,10 @@ func (c *Callers) MeterOutput(uid uint32, change int) (crowded bool) {
 	return c.output.Add(uid, change) > c.buffers()
 }
 
-// EndedBytes is the room for the records of one caller's ended sandboxes.
+// EndedBytes returns the bytes allowed for the records of one caller's ended sandboxes.
 func (c *Callers) EndedBytes() int { return c.buffers() / 4 }
 
-// EvenShare is the room that each live sandbox would have if the caller had as many as it may.
+// EvenShare returns per_caller.buffers divided by the most sandboxes that a caller may have.
 func (c *Callers) EvenShare() int { return c.buffers() / c.Limits().Sandboxes }
 
 // CheckStored fails if the records of uid's live sandboxes are too large.

@@ -9,7 +9,8 @@ import (
 	"time"
 )
 
-// ErrStalled ends a wait behind calls that are all waiting for their clients.
+// ErrStalled is Wait's error when every call in progress has been blocked on its client for
+// Request.Patience.
 var ErrStalled = errors.New("every call in progress is waiting for its client")
 
 // Queue limits how many calls each uid has in progress. Further ones wait, in the

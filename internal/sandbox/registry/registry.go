@@ -18,8 +18,8 @@ import (
 const (
 	// MinIDPrefix is the shortest start of an id that names a sandbox.
 	MinIDPrefix = 4
-	// MaxEnded is how many ended sandboxes of each owner stay on record, and minEnded how
-	// many do whatever their size, for watchers and the audit file.
+	// MaxEnded is how many ended sandboxes of each owner stay on record at most. At least minEnded
+	// stay whatever their size, for watchers and the audit file.
 	MaxEnded = 256
 	minEnded = 16
 )
@@ -30,7 +30,8 @@ type Entry[T any] struct {
 	ID, Name string
 	Owner    uint32
 	Created  time.Time
-	// RequestID, unless empty, makes a launch repeatable. Fingerprint tells its requests apart.
+	// RequestID, unless empty, makes a launch idempotent. Fingerprint detects a different request
+	// under the same id.
 	RequestID   string
 	Fingerprint [32]byte
 	// Bucket is discarded when the entry goes.
@@ -38,7 +39,8 @@ type Entry[T any] struct {
 	// Forgotten hides the sandbox from all but watchers.
 	Forgotten bool
 
-	// releaseQuota is nil once the sandbox has ended. It then counts for weight bytes.
+	// releaseQuota is nil once the sandbox has ended. weight is then the size of its record, in
+	// bytes.
 	releaseQuota func()
 	weight       int
 }
@@ -67,8 +69,8 @@ func (e *Entry[T]) visibleTo(viewer caller.Identity) bool {
 	return viewer.Admin || viewer.UID == e.Owner
 }
 
-// Add records a new sandbox and calls start, unless the entry repeats an earlier request,
-// whose sandbox it then returns. limit is how many live ones the owner may have.
+// Add records a new sandbox and calls start, unless the entry repeats an earlier request, whose
+// sandbox it then returns. limit is how many live sandboxes the owner may have.
 func (r *Registry[T]) Add(e Entry[T], limit int, start func()) (sandbox T, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -115,13 +117,14 @@ func (r *Registry[T]) enter(e *Entry[T]) {
 	}
 }
 
-// Retire frees the name and quota of a sandbox that has left nothing behind. It drops the
+// Retire frees the name and quota of a sandbox that has ended and been cleaned up. It drops the
 // owner's oldest ended sandboxes if there are too many, or if they take more than room bytes.
 func (r *Registry[T]) Retire(id string, room int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	e := r.byID[id]
-	// The peak, since its last rules have left the bucket but are still in memory.
+	// Use the bucket's peak size: the sandbox's last rules have been deleted from the bucket, but
+	// are still in memory.
 	_, e.weight = e.Bucket.Size()
 	e.releaseQuota()
 	e.releaseQuota = nil
@@ -202,9 +205,9 @@ func (r *Registry[T]) filter(keep func(*Entry[T]) bool) (kept []*Entry[T]) {
 	return kept
 }
 
-// Find prefers an id, then a name of the viewer's own, live before ended, and
-// only then looks at other owners' names and at prefixes. So a name whose
-// sandbox has just ended does not come to mean a different sandbox.
+// Find returns the sandbox that ref names. It prefers an id, then a name of the viewer's own, live
+// before ended, and only then looks at other owners' names and at prefixes. So a name whose sandbox
+// has just ended does not come to mean a different sandbox.
 func (r *Registry[T]) Find(viewer caller.Identity, ref string) (sandbox T, _ error) {
 	if ref == "" {
 		return sandbox, errdefs.New(errdefs.InvalidArgument, "sandbox", "an id or a name is required")

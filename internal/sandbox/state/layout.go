@@ -35,8 +35,8 @@ func leftover(pattern string) entry {
 	return e
 }
 
-// lookup returns the entry that describes f. The temporary file of an atomic write
-// is a leftover, wherever its target may be.
+// lookup returns the entry that describes f. The temporary file of an atomic write counts as a
+// leftover in any directory that may hold its target.
 func lookup(within []entry, f fs.DirEntry) (entry, bool) {
 	target, isTemp := atomicfile.Target(f.Name())
 	for _, e := range within {
@@ -50,8 +50,8 @@ func lookup(within []entry, f fs.DirEntry) (entry, bool) {
 	return entry{}, false
 }
 
-// layout returns all that any release puts in a state directory. The stores
-// delete what they find in their parts of it, so a new name belongs here first.
+// layout returns every name that any release puts in a state directory. The stores delete unknown
+// files in their own subdirectories, so add a new name here before using it.
 func layout() []entry {
 	const (
 		file, dir, socket = 0, fs.ModeDir, fs.ModeSocket
@@ -77,9 +77,9 @@ func layout() []entry {
 	}
 }
 
-// Check fails unless dir is root's alone, and holds only what a supervisor has
-// made. It changes nothing. The operator's own files, such as the config, may be
-// there if they are among allowed, with the copies that share their prefix.
+// Check fails unless dir is root's alone, and holds only what a supervisor has made. It changes
+// nothing. The operator's own files, such as the config, may be there if their paths start with a
+// path in allowed, which also admits backup copies.
 func Check(dir string, allowed []string) error {
 	return check(dir, layout(), allowed, func(string) {})
 }

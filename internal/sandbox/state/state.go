@@ -96,7 +96,7 @@ func (s *Store) write(name string, value any) error {
 		err = os.Rename(path+pendingSuffix, path)
 	}
 	if err != nil {
-		_ = os.Remove(path + pendingSuffix) // Otherwise the next Load does.
+		_ = os.Remove(path + pendingSuffix) // If this fails, the next Load removes it.
 	}
 	return err
 }
@@ -180,7 +180,7 @@ func (s *Store) setAside(u Unreadable) Unreadable {
 	return u
 }
 
-// Cgroup names a group by its directory in each hierarchy.
+// Cgroup names a cgroup by its directory in each hierarchy.
 type Cgroup struct {
 	Unified string `json:"unified"`
 	Memory  string `json:"memory"`

@@ -13,7 +13,7 @@ import (
 // A work directory holds a sandbox's commits or changes. Only [Abandoned] says
 // that one may be deleted: a record that is merely missing proves nothing.
 const (
-	// WorkRecord says whose the work is, and where it is to go.
+	// WorkRecord names the file that records the work's owner and destination.
 	WorkRecord = "record.json"
 	// abandonedMark names a file that exists before the record is written, and after it is removed.
 	abandonedMark = "abandoned"

@@ -10,13 +10,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// terminalBacklog is more than a terminal holds, which FIONREAD understates.
+// terminalBacklog is an upper bound on the output that a terminal buffers, which FIONREAD
+// understates.
 const terminalBacklog = 128 << 10
 
-// Copy moves the command's output into its replays until Finish, and then what
-// had been written by that time. It does not wait for the end of a stream, which
-// a background job may hold open for ever, and returns the outputs that are still
-// held. failed is called for a stream that could not be stored.
+// Copy moves the command's output into s.Output until Finish is called, and then moves what is
+// still buffered. It does not wait for EOF, since a background job may hold a stream open for ever.
+// It returns the outputs that have not reached EOF. failed is called for a stream that could not be
+// stored.
 func (s *Streams) Copy(failed func(error)) (open []*os.File) {
 	var ended [2]bool
 	var copying sync.WaitGroup
@@ -47,13 +48,14 @@ func (s *Streams) Copy(failed func(error)) (open []*os.File) {
 	return open
 }
 
-// Finish says that the command has ended.
+// Finish makes Copy store the buffered output and return. Call it when the command has ended.
 func (s *Streams) Finish() {
 	for _, output := range s.outputs {
 		_ = output.SetReadDeadline(time.Now())
 	}
 }
 
+// copier moves one output stream from a pipe or terminal into its Replay.
 type copier struct {
 	from *os.File
 	to   *Replay
@@ -64,7 +66,8 @@ type copier struct {
 	scrap   []byte
 }
 
-// untilFinished returns io.EOF if the stream ends first.
+// untilFinished copies output until Finish, and then returns os.ErrDeadlineExceeded. It returns
+// io.EOF if the stream ends first.
 func (c *copier) untilFinished() error {
 	raw, err := c.from.SyscallConn()
 	for err == nil {
@@ -100,7 +103,7 @@ func (c *copier) move(fd int) (n int, err error) {
 	if c.stage == nil {
 		n, err = c.store(fd)
 	} else {
-		// First, since an earlier supervisor may have left something there.
+		// Empty the stage pipe first, since an earlier supervisor may have left output in it.
 		control(c.stage[0], func(stage int) { n, err = c.store(stage) })
 		if errors.Is(err, unix.EAGAIN) {
 			control(c.stage[1], func(stage int) {
@@ -116,12 +119,14 @@ func (c *copier) move(fd int) (n int, err error) {
 	case errors.Is(err, unix.EINTR):
 		return 0, nil
 	case errors.Is(err, unix.EIO):
-		// This is how a terminal ends.
+		// A terminal's master reports EIO in place of EOF.
 		return 0, io.EOF
 	}
 	return n, err
 }
 
+// store moves one piece of output from pipe into the Replay, or discards it if the Replay takes no
+// more.
 func (c *copier) store(pipe int) (n int, err error) {
 	if room := c.to.room(); room > 0 {
 		n, err = c.to.store(pipe, room)
@@ -137,7 +142,7 @@ func (c *copier) store(pipe int) (n int, err error) {
 	case n == 0:
 		return 0, io.EOF
 	case n > smallChunk && !c.widened:
-		// Only for speed.
+		// Enlarge the pipe for a command with much output. A failure only costs speed.
 		_, _ = unix.FcntlInt(uintptr(pipe), unix.F_SETPIPE_SZ, largeChunk)
 		c.widened = true
 	}

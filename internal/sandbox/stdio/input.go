@@ -33,7 +33,7 @@ func (s *Streams) Write(ctx context.Context, data []byte) error {
 	return s.write(ctx, data)
 }
 
-// WriteRest is Write for the part of a command's whole input that it has yet to get.
+// WriteRest takes a command's whole input, and writes the part after StdinOffset, as Write does.
 func (s *Streams) WriteRest(ctx context.Context, whole []byte) error {
 	if !s.lockStdin(ctx) {
 		return nil
@@ -63,9 +63,10 @@ func (s *Streams) write(ctx context.Context, data []byte) error {
 	return nil
 }
 
-// send goes by way of the spool, so that the kernel counts what the command gets.
+// send writes piece to the spool and sendfiles it to stdin, so that the kernel itself advances *at
+// by what the command gets.
 func (s *Streams) send(ctx context.Context, at *int64, piece []byte) error {
-	// The pipe refers to the spool's pages, so none may be written to again.
+	// The pipe refers to the spool's pages, so punch them out: they must never be overwritten.
 	defer punch(s.input.fd, s.input.base, s.input.size)
 	defer func() { s.stdinOffset.Store(s.input.count()) }()
 	end := *at + int64(len(piece))
@@ -74,7 +75,7 @@ func (s *Streams) send(ctx context.Context, at *int64, piece []byte) error {
 	}
 	var err error
 	if raw, closed := s.stdin.SyscallConn(); closed == nil {
-		// It fails by itself only once stdin is closed, or ctx has ended.
+		// raw.Write itself fails only once stdin is closed, or ctx has ended.
 		_ = raw.Write(func(fd uintptr) bool {
 			for err = nil; *at < end && (err == nil || errors.Is(err, unix.EINTR)); {
 				var n int
@@ -88,7 +89,7 @@ func (s *Streams) send(ctx context.Context, at *int64, piece []byte) error {
 	switch {
 	case ctx.Err() != nil:
 	case err == nil, errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EPIPE), errors.Is(err, unix.EIO):
-		// If any is left, the command's input is closed.
+		// Any bytes that remain are dropped, since the command's input is closed.
 		*at = end
 	default:
 		return fmt.Errorf("write to stdin: %w", err)
@@ -105,7 +106,7 @@ func (s *Streams) interruptAt(ctx context.Context) (undo func()) {
 	})
 	return func() {
 		if !stop() {
-			// A detached command's stdin may have another writer to come.
+			// Clear the deadline, since a detached command's stdin may get another writer.
 			<-interrupted
 			_ = s.stdin.SetWriteDeadline(time.Time{})
 		}
@@ -126,7 +127,7 @@ func (s *Streams) CloseStdin(ctx context.Context) {
 	defer s.interruptAt(ctx)()
 	const eof = 0x04
 	if s.midLine {
-		// The first only hands over the unfinished line.
+		// After an unfinished line, the first end-of-file character only flushes that line.
 		_, _ = s.stdin.Write([]byte{eof})
 	}
 	_, _ = s.stdin.Write([]byte{eof})

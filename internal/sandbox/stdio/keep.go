@@ -12,11 +12,11 @@ import (
 // Kept is what the next supervisor needs of a command's streams, besides their
 // descriptors and the spool. It is a stored format.
 type Kept struct {
-	// Slot is nil once the output has been dropped.
+	// Slot is the command's slot in the spool, or nil once the output has been dropped.
 	Slot     *int `json:"slot,omitempty"`
 	Head     int  `json:"head,omitempty"`
 	Terminal bool `json:"terminal,omitempty"`
-	// Lengths are those of stdout, stderr and stdin, once there is no slot.
+	// Lengths are the byte counts of stdout, stderr and stdin. They are set only if Slot is nil.
 	Lengths [3]uint64 `json:"lengths,omitzero"`
 }
 
@@ -32,8 +32,8 @@ func (s *Streams) Kept(dropped bool) Kept {
 	return k
 }
 
-// Files returns the descriptors to keep until Close. A copy of a pipe's stdin
-// would hide its end, so they must be kept without it before CloseStdin.
+// Files returns the descriptors for the keeper to hold until Close. The keeper's copy of a stdin
+// pipe would stop the command from seeing EOF, so save them again without stdin before CloseStdin.
 func (s *Streams) Files(withStdin bool) []*os.File {
 	switch {
 	case s.terminal:
@@ -44,8 +44,8 @@ func (s *Streams) Files(withStdin bool) []*os.File {
 	return s.outputs
 }
 
-// AdoptStreams takes over streams from what was kept of them. With no files they
-// are as after Copy and Close. With an error, it returns them as after Drop.
+// AdoptStreams rebuilds the streams that an earlier supervisor kept. With no files, their state is
+// that after Copy and Close. On an error it still returns streams, in the state after Drop.
 func AdoptStreams(spool *Spool, k Kept, files []*os.File) (s *Streams, err error) {
 	s = &Streams{terminal: k.Terminal, head: k.Head, writing: make(chan struct{}, 1), closed: len(files) == 0}
 	switch n := len(files); {
@@ -72,18 +72,20 @@ func AdoptStreams(spool *Spool, k Kept, files []*os.File) (s *Streams, err error
 		}
 		return s, err
 	}
-	s.occupy(spool, *k.Slot)
-	// A kill may have left pages there that the command's pipe refers to.
+	s.useSlot(spool, *k.Slot)
+	// A supervisor that was killed during send may have left pages in the input area that the
+	// command's pipe refers to.
 	punch(s.input.fd, s.input.base, s.input.size)
 	if s.closed {
 		s.Output[0].close()
 		s.Output[1].close()
-		s.leave()
+		s.releaseSlot()
 	}
 	return s, nil
 }
 
-func (s *Streams) occupy(spool *Spool, slot int) {
+// useSlot sets up the three streams on a slot of the spool.
+func (s *Streams) useSlot(spool *Spool, slot int) {
 	s.spool, s.slot, s.input = spool, slot, spool.inputArea(slot, s.terminal)
 	s.stdinOffset.Store(s.input.count())
 	size := ringBytes
@@ -94,17 +96,18 @@ func (s *Streams) occupy(spool *Spool, slot int) {
 	for i := range s.Output {
 		r := &s.Output[i]
 		r.floor, r.meter = &spool.cursors(slot).floors[i], spool.meter
-		r.init(spool.area(slot, i, size), s.head > 0, s.leave)
+		r.init(spool.area(slot, i, size), s.head > 0, s.releaseSlot)
 	}
 }
 
-func (s *Streams) leave() {
+// releaseSlot drops one stream's reference to the slot, and frees the slot after the last.
+func (s *Streams) releaseSlot() {
 	if s.users.Add(-1) == 0 {
 		s.spool.give(s.slot)
 	}
 }
 
-// Drop frees the output as soon as it has no reader. It follows Copy.
+// Drop frees the output as soon as it has no reader. Call it after Copy has returned.
 func (s *Streams) Drop() {
 	s.Output[0].drop()
 	s.Output[1].drop()

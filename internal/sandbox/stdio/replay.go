@@ -11,15 +11,16 @@ import (
 )
 
 const (
-	// A reader starts with a small buffer, as most commands say little.
+	// A reader starts with a small buffer, as most commands write little.
 	smallChunk = 4 << 10
 	largeChunk = 256 << 10
 	// runAhead is how far a command's output may get ahead of its slowest reader.
 	runAhead = 512 << 10
-	// Lookback is how much stays behind a reader. What a supervisor had sent when
-	// it died may not have arrived, and this is more than can be on its way.
+	// Lookback is how many bytes are kept after a reader has had them. What a supervisor had sent
+	// when it died may not have reached the client, and Lookback is more than can be in flight.
 	Lookback = 2<<20 + largeChunk
-	// ringBytes leaves a chunk for the bytes that are being overwritten.
+	// ringBytes is the size of an output's ring buffer. The extra chunk is for the bytes that are
+	// being overwritten.
 	ringBytes = Lookback + runAhead + largeChunk
 	// scantBytes replaces runAhead and Lookback while the Meter says crowded. It
 	// divides ringBytes, and is a multiple of any page size.
@@ -48,9 +49,9 @@ type Replay struct {
 	cut        bool
 	// lost, if not nil, says why the stream's end is missing.
 	lost error
-	// floor is in the spool's table. The bytes before it have been given back.
+	// floor points into the spool's table, at the stream offset before which memory has been freed.
 	floor *uint64
-	// held is what the meter has been told of, and crowded its last answer.
+	// held is the byte count last reported to the meter, and crowded is the meter's last answer.
 	held    int
 	crowded bool
 }
@@ -119,20 +120,22 @@ func (r *Replay) store(pipe, limit int) (int, error) {
 	return int(n), nil
 }
 
+// advance updates start and end from the area's cursor, tells the meter, and wakes the readers.
 func (r *Replay) advance() {
 	if r.end = r.area.count(); !r.headOnly {
 		r.start = max(*r.floor, r.end-min(r.end, ringBytes-largeChunk))
 	}
-	r.hold(int(r.end - r.oldest()))
+	r.setHeld(int(r.end - r.oldest()))
 	r.changed.Broadcast()
 }
 
 // oldest returns the first byte that takes memory, which can be before start.
 func (r *Replay) oldest() uint64 { return max(*r.floor, r.end-min(r.end, uint64(r.area.size))) }
 
-func (r *Replay) hold(n int) { r.held, r.crowded = n, r.meter(n-r.held) }
+// setHeld tells the meter that the stream now takes n bytes of memory.
+func (r *Replay) setHeld(n int) { r.held, r.crowded = n, r.meter(n-r.held) }
 
-// shed gives back all but the last scantBytes and what a reader has yet to get.
+// shed frees the stream's memory, except for the last scantBytes and what a reader has yet to get.
 func (r *Replay) shed() {
 	// Rounded up, since the oldest bytes share their block with the newest.
 	from := (r.oldest() + scantBytes - 1) &^ (scantBytes - 1)
@@ -140,7 +143,7 @@ func (r *Replay) shed() {
 	if until <= from {
 		return
 	}
-	// First, or the next supervisor might take the holes for output.
+	// Raise the floor before punching, or the next supervisor might mistake the holes for output.
 	*r.floor = until
 	for ; from < until; from += scantBytes {
 		punch(r.area.fd, r.area.base+int64(from%ringBytes), scantBytes)
@@ -185,7 +188,7 @@ func (r *Replay) drop() {
 
 func (r *Replay) freeIfDropped() {
 	if r.dropped && len(r.readers) == 0 && r.release != nil {
-		r.hold(0)
+		r.setHeld(0)
 		r.release()
 		r.start, r.release = r.end, nil
 	}
@@ -216,7 +219,8 @@ func (r *Replay) Open(offset, reach uint64) (*Reader, error) {
 	return reader, nil
 }
 
-// Close lets the command pass the reader. It may be repeated.
+// Close removes the reader, so that the command's output no longer waits for it. It may be called
+// more than once.
 func (reader *Reader) Close() {
 	r := reader.replay
 	r.mu.Lock()
@@ -226,7 +230,7 @@ func (reader *Reader) Close() {
 	r.changed.Broadcast()
 }
 
-// Each passes the rest of the stream to deliver. Close must wait for it.
+// Each passes the rest of the stream to deliver. Do not call Close until Each has returned.
 func (reader *Reader) Each(ctx context.Context, deliver func(Chunk) error) error {
 	r := reader.replay
 	defer context.AfterFunc(ctx, func() {
@@ -261,7 +265,8 @@ func (reader *Reader) Each(ctx context.Context, deliver func(Chunk) error) error
 	}
 }
 
-// read needs no lock, since the writer does not pass a reader.
+// read fills chunk.Data from the spool. It needs no lock, since the writer never overwrites what a
+// reader has yet to get.
 func (r *Replay) read(chunk Chunk) error {
 	if len(chunk.Data) == 0 {
 		return nil
@@ -273,7 +278,8 @@ func (r *Replay) read(chunk Chunk) error {
 	return os.NewSyscallError("read the spool", err)
 }
 
-// next gives up the bytes delivered last, and waits for more.
+// next advances the reader past the bytes just delivered, and waits for more. It returns the next
+// chunk, without Data, and that chunk's size.
 func (reader *Reader) next(ctx context.Context, delivered int) (chunk Chunk, size int) {
 	r := reader.replay
 	r.mu.Lock()

@@ -17,17 +17,18 @@ import (
 // A terminal's stdin has a small area after the table instead, since sendfile to
 // a terminal refuses offsets past 2 GiB.
 const (
-	maxSlots  = 1 << 16
-	areaBytes = 1 << 30
-	keysBytes = 16 << 10
-	tableSize = maxSlots * int(unsafe.Sizeof(cursors{}))
+	maxSlots           = 1 << 16
+	areaBytes          = 1 << 30
+	terminalInputBytes = 16 << 10
+	tableSize          = maxSlots * int(unsafe.Sizeof(cursors{}))
 
 	stdinArea = 2
 )
 
+// cursors is one slot's entry in the spool's table.
 type cursors struct {
 	areas [3]cursor
-	// floors are the counts of stdout and stderr before which all was given back.
+	// floors are the offsets in stdout and stderr before which memory has been freed.
 	floors [2]uint64
 	_      [40]byte
 }
@@ -37,11 +38,12 @@ type cursors struct {
 // cannot come between moving bytes and counting them, as it could after a read.
 type cursor struct {
 	laps uint64
-	// at[laps%2] is an offset in the file. With two, a lap starts in one store.
+	// at[laps%2] is the current offset in the file. There are two so that a single atomic write, to
+	// laps, starts a new lap.
 	at [2]int64
 }
 
-// area is a part of the spool through which a stream passes, again and again.
+// area is a ring buffer in the spool, for one stream.
 type area struct {
 	*cursor
 	fd         int
@@ -50,7 +52,8 @@ type area struct {
 
 func (a area) count() uint64 { return a.laps*uint64(a.size) + uint64(a.at[a.laps%2]-a.base) }
 
-// next returns the offset for the kernel to advance, and how far it may.
+// next returns a pointer to the file offset for the kernel to advance, and the bytes left in this
+// lap. It starts a new lap if the area's end has been reached.
 func (a area) next() (at *int64, room int) {
 	if a.at[a.laps%2] == a.base+a.size {
 		a.at[(a.laps+1)%2] = a.base
@@ -60,8 +63,8 @@ func (a area) next() (at *int64, room int) {
 	return at, int(a.base + a.size - *at)
 }
 
-// punch gives memory back. It takes whole pages out of the file and changes
-// none, which matters since a pipe may still refer to them.
+// punch frees the memory of a range of the spool. It removes whole pages from the file without
+// changing them, which matters since a pipe may still refer to them.
 func punch(fd int, from, size int64) {
 	_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, from, size) // It cannot fail in memory.
 }
@@ -84,7 +87,7 @@ type Spool struct {
 	free   []int
 	used   int
 	closed bool
-	// unused is Close's argument.
+	// unused is the callback that was passed to Close.
 	unused func()
 }
 
@@ -126,7 +129,7 @@ func AdoptSpool(file *os.File, inUse []int, meter Meter) (*Spool, error) {
 	return s, nil
 }
 
-// File is what has to be kept. It stays the spool's.
+// File returns the spool's file, for the keeper to hold. The Spool still owns it.
 func (s *Spool) File() *os.File { return s.file }
 
 // Close frees the spool as soon as no command uses it. Just before, it calls
@@ -163,7 +166,7 @@ func (s *Spool) area(slot, which, size int) area {
 func (s *Spool) inputArea(slot int, terminal bool) area {
 	a := s.area(slot, stdinArea, areaBytes)
 	if terminal {
-		a.base, a.size = int64(tableSize+slot*keysBytes), keysBytes
+		a.base, a.size = int64(tableSize+slot*terminalInputBytes), terminalInputBytes
 	}
 	return a
 }

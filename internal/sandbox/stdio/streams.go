@@ -19,7 +19,8 @@ import (
 // ErrNoTerminal is the error for resizing pipes.
 var ErrNoTerminal = errors.New("the command has no terminal")
 
-// Owner is who the command's ends belong to. Reopening /dev/stdout checks that.
+// Owner is the user that owns the command's ends of its pipes or terminal. The kernel checks the
+// owner when the command reopens /dev/stdout.
 type Owner struct{ UID, GID int }
 
 // Options say what streams a command is to have.
@@ -28,7 +29,7 @@ type Options struct {
 	// Terminal is nil for pipes. Otherwise it comes from the multiplexer at Ptmx.
 	Terminal *spec.TerminalSize
 	Ptmx     string
-	// EmptyStdin makes a pipe that is at its end from the start.
+	// EmptyStdin gives the command a stdin pipe that is already at EOF.
 	EmptyStdin bool
 	// MergeStderr gives the command its stdout as its stderr too.
 	MergeStderr bool
@@ -46,7 +47,7 @@ type Streams struct {
 	spool *Spool
 	slot  int
 	head  int
-	// users counts those of the three streams that still need the slot.
+	// users counts how many of the three streams still need the slot.
 	users atomic.Int32
 
 	stdin *os.File
@@ -70,7 +71,7 @@ func Open(spool *Spool, opts Options) (*Streams, error) {
 		return nil, err
 	}
 	s := &Streams{terminal: opts.Terminal != nil, head: opts.Head, writing: make(chan struct{}, 1)}
-	s.occupy(spool, slot)
+	s.useSlot(spool, slot)
 	if s.terminal {
 		err = s.openTerminal(opts)
 	} else {
@@ -158,18 +159,19 @@ func (s *Streams) CloseChild() {
 	}
 }
 
-// Close closes every end. The workload can hold a pipe's lock, and with it this
-// call, for as long as it lives, so the caller must hold no lock of its own.
+// Close closes every end. The workload can block this call for as long as it lives, by holding a
+// pipe's lock, so the caller must hold no lock of its own.
 func (s *Streams) Close() {
 	ipc.CloseAll(s.Child[:])
 	ipc.CloseAll([]*os.File{s.stdin})
 	ipc.CloseAll(s.outputs)
 	ipc.CloseAll(s.stage)
-	// A writer is on its way out now, and none after it may touch the slot.
+	// Wait for any writer of stdin, whose write now fails. Later writers see closed, and leave the
+	// slot alone.
 	s.writing <- struct{}{}
 	if !s.closed {
 		s.closed = true
-		s.leave()
+		s.releaseSlot()
 	}
 	<-s.writing
 }

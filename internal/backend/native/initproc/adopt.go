@@ -12,7 +12,7 @@ import (
 
 const bucketName = "init"
 
-// Bucket is a *keeper.Bucket, which init has no need to link.
+// Bucket stands for *keeper.Bucket, so that this package need not import package keeper.
 type Bucket interface {
 	reexec.Bucket
 	Delete(name string)
@@ -36,8 +36,8 @@ func (i *Init) Keep(bucket Bucket) error {
 	}
 }
 
-// Adopt returns the init that an earlier supervisor kept, and fails if that one
-// has died. Recall must come before any other request. Its owner must call Stop.
+// Adopt returns the init that an earlier supervisor kept, and fails if that init has died. Call
+// Recall before any other request. The caller must call Stop.
 func Adopt(bucket Bucket) (*Init, error) {
 	var record kept
 	process, err := reexec.Adopt(bucket, bucketName, &record, ipc.Limits{Bytes: initmsg.MaxReportBytes})

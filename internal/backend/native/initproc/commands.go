@@ -19,7 +19,8 @@ type Command struct {
 
 	init *Init
 	id   uint64
-	// The tracker's lock guards these.
+	// running is set when init reports the start, over at init's last report, and stored by Forget.
+	// The tracker's lock guards them.
 	running, over, stored bool
 }
 
@@ -119,7 +120,8 @@ func (t *tracker) takeForgettable() (ids []uint64) {
 	return ids
 }
 
-// Forget says that the command's result no longer depends on init's memory.
+// Forget lets init drop its record of the command once the command has ended. Call it when the
+// result has been stored elsewhere.
 func (c *Command) Forget() {
 	t := &c.init.tracker
 	t.mu.Lock()

@@ -60,8 +60,8 @@ func Start(cgroup *os.File, tasks []*os.File) (*Init, error) {
 	return &Init{process: process, lost: make(chan struct{})}, nil
 }
 
-// Proc returns the path of an entry in init's /proc directory. It leads to no
-// other process before Stop.
+// Proc returns the path of an entry in init's /proc directory. The path cannot refer to another
+// process before Stop, even if init dies.
 func (i *Init) Proc(name string) string { return i.process.Proc(name) }
 
 // Configure sends init its set-up and the files that the set-up names. It does not wait: see
@@ -79,7 +79,7 @@ func (i *Init) Ready(ctx context.Context) error {
 }
 
 // Prepare makes init a spare: it has init build the base of a root, and waits for that. The plan
-// that Configure later sends must fit a base.
+// that Configure later sends must satisfy [rootplan.Plan.FitsBase].
 func (i *Init) Prepare(ctx context.Context, hostname, resolver string) error {
 	if err := i.send(initmsg.Setup{Spare: true, Root: rootplan.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
 		return err
@@ -107,8 +107,9 @@ func (i *Init) awaitReply(ctx context.Context) error {
 	return nil
 }
 
-// Probe returns the /proc directory of an exited process that has the credentials of a command
-// that is root. The directory exists from Ready until the first Spawn.
+// Probe returns the /proc directory of a zombie that took a command's credentials, so that the
+// supervisor can check the user namespace. The zombie exists only if commands run as root of such a
+// namespace, and only from Ready until the first Spawn.
 func (i *Init) Probe() string { return i.Proc(fmt.Sprint("root/proc/", i.probePID)) }
 
 // Lost returns a channel that is closed once init has died or been killed.
@@ -157,6 +158,7 @@ func (i *Init) receive() error {
 	}
 }
 
+// request sends r to init, together with the ids of the commands that init may now forget.
 func (i *Init) request(r initmsg.Request, files ...*os.File) error {
 	r.IDs = i.tracker.takeForgettable()
 	return i.send(&r, files...)
@@ -185,8 +187,8 @@ type Place struct {
 	KillSwitch *os.File
 }
 
-// Spawn asks init to start program on stdio, under an id that no other command
-// has had. The descriptors stay the caller's to close.
+// Spawn asks init to start program on stdio, under an id that no other command has had. The caller
+// must still close the descriptors.
 func (i *Init) Spawn(id uint64, program initmsg.Program, stdio [3]*os.File, place Place) (*Command, error) {
 	files := append(append(stdio[:], place.Dir), place.Tasks...)
 	if program.Deadline != 0 {
@@ -195,7 +197,8 @@ func (i *Init) Spawn(id uint64, program initmsg.Program, stdio [3]*os.File, plac
 	return i.tracker.expect(i, id), i.request(initmsg.Request{Kind: initmsg.RequestStart, ID: id, Program: program}, files...)
 }
 
-// Discard has init read outputs to their end. They stay the caller's to close.
+// Discard asks init to read outputs until EOF and discard the data. The caller must still close
+// them.
 func (i *Init) Discard(outputs []*os.File) error {
 	return i.request(initmsg.Request{Kind: initmsg.RequestDiscard}, outputs...)
 }
@@ -206,7 +209,8 @@ type setupError struct{ reply initmsg.SetupReply }
 func (e setupError) Error() string { return e.reply.Error }
 func (e setupError) Unwrap() error { return e.reply.Errno }
 
-// CannotGuard reports whether Ready has failed because the host cannot run a guard.
+// CannotGuard reports whether Ready has failed because the kernel gave no seccomp listener to the
+// guard, the part of init that checks commands' system calls.
 func CannotGuard(err error) bool {
 	failure, ok := errors.AsType[setupError](err)
 	return ok && failure.reply.NoListener

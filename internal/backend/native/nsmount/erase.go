@@ -13,9 +13,9 @@ import (
 
 // Eraser makes files seem not to exist in one mount namespace. Its zero value is ready.
 //
-// Linux has no mount for that. But every call on a sysctl that has been unregistered fails
-// with ENOENT, lstat included. So the eraser mounts a sysctl of an interface in a network
-// namespace of its own, and then renames the interface.
+// Linux has no mount for that. But every call on a sysctl that has been unregistered fails with
+// ENOENT, lstat included. So the eraser mounts a sysctl of an interface in a network namespace of
+// its own, and then renames the interface, which unregisters the sysctl.
 type Eraser struct {
 	mu sync.Mutex
 	// socket keeps the network namespace alive. The namespace's loopback is down, and is called

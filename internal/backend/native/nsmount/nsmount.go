@@ -27,7 +27,8 @@ type Target struct {
 
 // thread is a throwaway thread that may enter another mount namespace.
 type thread struct {
-	// descriptors is the supervisor's /proc/self/fd, which no sandbox shows.
+	// descriptors is the supervisor's /proc/self/fd, opened beforehand since a sandbox's mount
+	// namespace has no path to it.
 	descriptors *os.File
 }
 
@@ -87,7 +88,7 @@ func Show(from, source *os.File, to Target) error {
 	})
 }
 
-// Unshow removes the mount whose root is the target.
+// Unshow unmounts the mount whose root is at.File.
 func Unshow(at Target) error {
 	return do(func(t thread) error {
 		if err := errors.Join(checkRemovable(at.File), enter(at.Namespace)); err != nil {
@@ -97,11 +98,11 @@ func Unshow(at Target) error {
 	})
 }
 
-// checkRemovable refuses to let the mount of an existing directory be removed, such as the cover
-// of a .git.
+// checkRemovable returns EPERM if the mount's root is a directory, so that a mount such as the one
+// that hides a .git is never removed. An erased directory passes, since statx fails on it.
 func checkRemovable(root *os.File) error {
 	var stat unix.Statx_t
-	// Without the flag, a filesystem that does not answer would hold this thread.
+	// Without AT_STATX_DONT_SYNC, an unresponsive filesystem would block this thread.
 	if unix.Statx(int(root.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR {
 		return unix.EPERM
 	}

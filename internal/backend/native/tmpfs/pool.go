@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	// A processor fills a tmpfs at under 4 GB/s, and more than four gain little.
+	// These estimate the fastest possible writes: one CPU fills a tmpfs at under 4 GB/s, and more
+	// than four CPUs add little.
 	bytesPerSecond = 4 << 30
 	maxWriters     = 4
 	// minPause and maxPause bound the time between two rounds of rebalance. The time is short
@@ -53,7 +54,7 @@ func (ps *Pools) Add(owner uint32, filesystems []*Filesystem) (remove func()) {
 	for _, f := range filesystems {
 		p.members[f] = struct{}{}
 		p.maxMemory += f.Most.memory()
-		// An earlier supervisor may have lowered it.
+		// An earlier supervisor may have lowered the filesystem's limit.
 		p.lowered = f.measure() == nil && f.limit.Bytes < pages(f.Most.Bytes) || p.lowered
 	}
 	p.changed()
@@ -101,10 +102,10 @@ func (p *pool) changed() {
 // rebalance measures the filesystems, sets their limits, and plans its next round.
 // The caller holds mu.
 //
-// Files may take five eighths of the total. While half of that is free, each
-// filesystem has its full size. After that each is offered what is still free,
-// and whatever the others do, an equal part of a further sixteenth. Since the same
-// room is offered to all, the next round comes before writers could pass another sixteenth.
+// The budget for files is five eighths of the total. While half of the budget is free, each
+// filesystem has its full size, up to the budget. After that each may grow by what is still free,
+// and its size is at least an equal share of the margin, a further sixteenth. All are offered the
+// same free space, so the next round is timed to come before writers could overrun the margin.
 func (p *pool) rebalance() {
 	if p.next != nil {
 		p.next.Stop()
@@ -121,7 +122,7 @@ func (p *pool) rebalance() {
 		free -= min(free, f.used.memory())
 	}
 	p.lowered = free < budget/2
-	// In steps, so that a small change does not resize them all.
+	// Round the offer down, so that a small change does not resize every filesystem.
 	offer, least := free-free%max(margin/16, 1), margin/uint64(len(p.members))
 	var room uint64
 	for f := range p.members {

@@ -17,7 +17,7 @@ import (
 // fileCost is about the most memory that an empty file takes: its inode, and its entry with a long name.
 const fileCost = 1536
 
-// Size is an amount of a tmpfs.
+// Size is a tmpfs's limit or use, in bytes and in files.
 type Size struct{ Bytes, Files uint64 }
 
 func (s Size) memory() uint64 { return s.Bytes + s.Files*fileCost }
@@ -26,10 +26,10 @@ func (s Size) memory() uint64 { return s.Bytes + s.Files*fileCost }
 type Filesystem struct {
 	// Path leads to the top of a mount of the filesystem.
 	Path string
-	// Most is the size that it has when memory is not short.
+	// Most is the filesystem's full size, which applies while memory is not short.
 	Most Size
 
-	// id tells the filesystem from whatever Path leads to after its sandbox has ended.
+	// id identifies the filesystem, since Path may lead to another after the sandbox has ended.
 	id          unix.Fsid
 	used, limit Size
 }
@@ -56,14 +56,15 @@ func (f *Filesystem) measure() error {
 	return f.update(&stat)
 }
 
-// resize sets the limits, or as near to them as the files that are there allow.
+// resize sets the filesystem's limits, but no lower than its current use.
 func (f *Filesystem) resize(to Size) error {
 	top, err := unix.Open(f.Path, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(top)
-	// The kernel refuses a size below what is in use, and a writer is always a little ahead.
+	// The kernel refuses a size below what is in use, and use may grow after statfs. So retry with
+	// more and more headroom.
 	for ahead := uint64(0); ; ahead = max(2*ahead, 1<<18) {
 		var stat unix.Statfs_t
 		if err := errors.Join(unix.Fstatfs(top, &stat), f.update(&stat)); err != nil {

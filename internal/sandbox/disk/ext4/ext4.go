@@ -59,7 +59,7 @@ func layOut(size int64) (l layout) {
 	return l
 }
 
-// Journal returns the bytes that the journal takes in a filesystem of that size.
+// Journal returns the journal's offset and length, in bytes, in a filesystem of that size.
 func Journal(size int64) (offset, length int64) {
 	return int64(layOut(size).journal) * BlockSize, journalBlocks * BlockSize
 }
@@ -108,7 +108,8 @@ type formatter struct {
 	content map[int]record
 }
 
-// at returns what lies offset bytes after the start of a block, to the end of the block that it is in.
+// at returns the bytes from offset after the start of block to the next block boundary. offset may
+// be larger than a block.
 func (f *formatter) at(block, offset int) record {
 	block += offset / BlockSize
 	if f.content[block] == nil {
@@ -204,7 +205,7 @@ func crc16(data []byte) int {
 	return sum
 }
 
-// inode writes one of root's, whose content is one run of blocks.
+// inode writes an inode that root owns, and whose content is one extent.
 func (f *formatter) inode(number, mode, links, start, blocks int) {
 	const hasExtents = 0x80000
 	i := f.at(f.inodeTables, (number-1)*inodeSize)
@@ -230,7 +231,7 @@ type dirEntry struct {
 	name  string
 }
 
-// directory writes one that holds only directories.
+// directory writes a directory's inode and its one block. Every entry must be a directory.
 func (f *formatter) directory(inode, block int, entries []dirEntry) {
 	const isDirectory = 2
 	f.inode(inode, 0o040700, len(entries), block, 1)
