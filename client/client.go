@@ -54,6 +54,10 @@ type Client struct {
 	// dialErr holds the outcome of the latest dial, which gRPC reports only as text.
 	dialErr atomic.Pointer[error]
 
+	// These are nil unless set by Rewrite.
+	rewriteResponse func(proto.Message)
+	rewriteError    func(*Error)
+
 	reconnectWait time.Duration
 	// connected says that a supervisor has been reached, and connections how often.
 	connected   atomic.Bool
@@ -80,7 +84,8 @@ func New(socket string, options ...Option) (*Client, error) {
 	conn, err := grpc.NewClient("passthrough:///cordon",
 		grpc.WithContextDialer(c.dial),
 		grpc.WithNoProxy(),
-		grpc.WithUnaryInterceptor(c.interceptUnary),
+		grpc.WithChainUnaryInterceptor(c.rewriteUnary, c.interceptUnary),
+		grpc.WithStreamInterceptor(c.rewriteStream),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		// Closing an idle connection would end the sandboxes that are tied to it.
 		grpc.WithIdleTimeout(0),

@@ -59,6 +59,8 @@ type Error struct {
 	Field string
 	// Message is for people.
 	Message string
+	// Advice is the advice in Message, as data.
+	Advice []*cordonv1.Advice
 
 	status *status.Status
 }
@@ -81,10 +83,19 @@ func (c *Client) translate(ctx context.Context, err error) error {
 		return err
 	}
 	e := &Error{Message: st.Message(), status: st}
-	for _, detail := range st.Details() {
+	details := st.Details()
+	for _, detail := range details {
+		if advice, ok := detail.(*cordonv1.Advice); ok {
+			e.Advice = append(e.Advice, advice)
+		}
+	}
+	for _, detail := range details {
 		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.GetDomain() == "cordon" {
 			e.Reason = cordonv1.ErrorReason(cordonv1.ErrorReason_value["ERROR_REASON_"+info.GetReason()])
 			e.Field = info.GetMetadata()["field"]
+			if c.rewriteError != nil {
+				c.rewriteError(e)
+			}
 			return e
 		}
 	}

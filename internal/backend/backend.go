@@ -40,8 +40,8 @@ type Sandbox struct {
 	Spec   *spec.Spec
 	Bucket *keeper.Bucket
 	Log    *slog.Logger
-	// Notice tells the owner of something that is not as asked.
-	Notice func(string)
+	// Notice tells the owner of something that is not as asked. %w takes advice.
+	Notice func(format string, args ...any)
 	// HeldTree returns a detached mount of the store for files held in Plan.Guard.Trees[n].
 	HeldTree func(n int) (*os.File, error)
 	// Redact replaces the caller's secrets in the text of a workspace file.

@@ -22,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/schedule"
 	"github.com/cordon/cordon/internal/cli/command/setup"
 	"github.com/cordon/cordon/internal/cli/command/top"
+	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/model/version"
 )
@@ -84,7 +85,7 @@ id work too. Supctl exits with 125 for a usage error or a failure of its own.`,
 
 		SuggestionsMinimumDistance: 2,
 		PersistentPreRunE: func(*cobra.Command, []string) (err error) {
-			sess.Client, err = client.New(sess.Socket)
+			sess.Client, err = client.New(sess.Socket, reword.Option())
 			return err
 		},
 		RunE: cmdline.HelpOrSuggest,

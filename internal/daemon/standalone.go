@@ -3,6 +3,7 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -18,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
@@ -198,11 +200,20 @@ func removeRun(run *os.File, own cgroup.Group) error {
 		return err
 	}
 	if len(ids) == 0 {
-		// This bypasses the log, since supctl passes this on as it is.
-		fmt.Fprintf(os.Stderr, "the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
-			"and give supctl `--socket %[1]s/socket`; otherwise remove the directory\n", kept)
+		// This bypasses the log, since the client passes it on to the user.
+		fmt.Fprintln(os.Stderr, withAdviceLine("the held files are kept in %s; to review them, start `supervisor --state-dir %[1]s --socket %[1]s/socket` as root, "+
+			"and %w; otherwise remove the directory", kept, advice.New(advice.Connect, "connect to "+kept+"/socket", advice.Values{"socket": kept + "/socket"})))
 		return nil
 	}
-	return fmt.Errorf("the sandbox's commits were not handed back, and are kept in %s; as root, start "+
-		"`supervisor --state-dir %[1]s --socket %[1]s/socket`, run `supctl --socket %[1]s/socket git export %s`, and remove the directory", kept, ids[0])
+	export := advice.New(advice.CallMethod, "ExportGit for "+ids[0], advice.Values{"method": "ExportGit", "sandbox": ids[0], "socket": kept + "/socket"})
+	return withAdviceLine("the sandbox's commits were not handed back, and are kept in %s; as root, start "+
+		"`supervisor --state-dir %[1]s --socket %[1]s/socket`, run %w, and remove the directory", kept, export)
+}
+
+// withAdviceLine formats a message, and writes its advice to stderr as a line of JSON,
+// since the client is no longer connected.
+func withAdviceLine(format string, args ...any) error {
+	m := advice.Sprintf(format, args...)
+	_ = json.NewEncoder(os.Stderr).Encode(m.Advice) // The message is whole without it.
+	return m
 }

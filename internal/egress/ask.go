@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/egress/store"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -110,7 +110,7 @@ func (n *Network) Answer(ctx context.Context, host string, port uint16, approve,
 	})
 	if len(matches) == 0 {
 		n.mu.Unlock()
-		return errdefs.New(errdefs.AskNotFound, "host", "no connection to %.300q is waiting for an answer", advice.Describe(wanted))
+		return errdefs.New(errdefs.AskNotFound, "host", "no connection to %.300q is waiting for an answer", explain.Describe(wanted))
 	}
 	if !approve || !always {
 		defer n.mu.Unlock()
@@ -211,7 +211,7 @@ func (n *Network) openAsk(t policy.Target, left time.Duration) {
 		}
 	})
 	n.asks.open = append(n.asks.open, a)
-	e := advice.About(t, events.Asked, "a connection to %s is waiting for an answer", t)
+	e := explain.About(t, events.Asked, "a connection to %s is waiting for an answer", t)
 	e.SuggestedRule = n.explainer().RefusedByRules(t).SuggestedRule
 	n.cfg.Record(e)
 }
@@ -225,7 +225,7 @@ func (n *Network) admit(a *ask) error {
 		}
 	}
 	n.countAdmitted(t, len(a.calls))
-	e := advice.About(t, events.Answered, "the connection to %s was approved", t)
+	e := explain.About(t, events.Answered, "the connection to %s was approved", t)
 	e.Reason, e.Rule = events.Approved, d.Rule.String()
 	n.cfg.Record(e)
 	n.closeAsk(a, gatewaymsg.Reply{OK: true, Approved: !d.Allowed})
@@ -234,7 +234,7 @@ func (n *Network) admit(a *ask) error {
 
 // refuseAsk refuses an ask's held connections, and records why. The caller holds n.mu.
 func (n *Network) refuseAsk(a *ask, refused events.Event) {
-	answered := advice.About(a.target, events.Answered, "%s", refused.Message)
+	answered := explain.About(a.target, events.Answered, "%s", refused.Message)
 	answered.Reason = events.Rejected
 	if refused.Reason == events.NoAnswer {
 		answered.Reason = events.NoAnswer
@@ -324,7 +324,7 @@ func (n *Network) forgetInherited() {
 // caller holds n.mu.
 func (n *Network) forgetAsks() {
 	for _, a := range n.asks.open {
-		e := advice.About(a.target, events.Answered, "the connection to %s ended with the gateway", a.target)
+		e := explain.About(a.target, events.Answered, "the connection to %s ended with the gateway", a.target)
 		e.Reason = events.NoAnswer
 		n.cfg.Record(e)
 	}

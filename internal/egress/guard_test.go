@@ -16,7 +16,7 @@ func TestANameMayLeadToAPrivateAddressOnlyByAGrant(t *testing.T) {
 	b.world.ResetLogs()
 	b.cannotReach("mirror.test:80")
 	e := b.refused("mirror.test", events.AddressGuard, "")
-	const want = "mirror.test resolves to 10.77.0.10, a private address; grant it with --allow-private 10.77.0.10"
+	const want = "mirror.test resolves to 10.77.0.10, a private address; grant it with `network.allow_private: 10.77.0.10`"
 	if e.Message != want || e.SuggestedPrivate != world.ServerPrivate || e.Address != world.ServerPrivate || b.world.Connections() > 0 {
 		t.Errorf("got %+v and %d connections", e, b.world.Connections())
 	}

@@ -20,7 +20,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/egress/listeners"
@@ -46,7 +46,7 @@ type Network struct {
 	store    *store.Store
 	firewall *firewall.Firewall
 	meter    *gatewayproc.Meter
-	history  *advice.History
+	history  *explain.History
 
 	ctx       context.Context // ends with Close
 	cancel    context.CancelFunc
@@ -99,7 +99,7 @@ func newNetwork(cfg Config) (n *Network, err error) {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
 	s := store.New(cfg.Log)
-	n = &Network{cfg: cfg, store: s, meter: gatewayproc.NewMeter(s), history: advice.NewHistory(s), asks: newAskTable()}
+	n = &Network{cfg: cfg, store: s, meter: gatewayproc.NewMeter(s), history: explain.NewHistory(s), asks: newAskTable()}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.closeOnce = sync.OnceValue(n.close)
 
@@ -214,8 +214,8 @@ func (n *Network) Suggest() (allow, allowPrivate, notices []string) {
 }
 
 // explainer returns what words events under the present rules. The caller holds n.mu.
-func (n *Network) explainer() advice.Explainer {
-	return advice.Explainer{
+func (n *Network) explainer() explain.Explainer {
+	return explain.Explainer{
 		Rules: n.rules, History: n.history, StandIns: n.cfg.StandIns, AskTimeout: n.cfg.AskTimeout,
 		MaxSendBytes: n.cfg.MaxSendBytes, MaxSendBytesPerHost: n.cfg.MaxSendBytesPerHost,
 		Routes: n.cfg.Routes, Broker: n.cfg.Broker.upstream(), HasBroker: n.cfg.Broker != nil,

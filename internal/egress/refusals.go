@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/nft"
@@ -127,7 +127,7 @@ func (n *Network) drain(from *refuser) {
 		from.recorded += r.Packets
 	}
 	if total.Packets > from.recorded {
-		e := advice.Refusal(policy.Target{}, events.NotAllowed, "packets were refused with no record of where they were going: pings, or a flood")
+		e := explain.Refusal(policy.Target{}, events.NotAllowed, "packets were refused with no record of where they were going: pings, or a flood")
 		e.Count, from.recorded = total.Packets-from.recorded, total.Packets
 		n.cfg.Record(e)
 	}
@@ -140,14 +140,14 @@ func (n *Network) refusedByKernel(d nft.Destination, full func() bool) events.Ev
 	t := n.firewall.Target(d)
 	if d.Protocol != policy.TCP && d.Protocol != policy.UDP {
 		t.Port = 0
-		return advice.Refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
+		return explain.Refusal(t, events.NotAllowed, "IP protocol %d to %s is not allowed: only TCP and UDP are relayed", d.Protocol, t.Host())
 	}
 	switch {
 	case !n.rules.Policy().Decide(t).Allowed || n.cfg.StandIns.Contains(t.Addr):
 	case n.firewall.CrowdedOut(n.rules, t.Name):
-		return advice.TooManyPorts(t)
+		return explain.TooManyPorts(t)
 	case full():
-		return advice.TooManyHosts(t)
+		return explain.TooManyHosts(t)
 	}
 	return n.explainer().RefusedByRules(t)
 }

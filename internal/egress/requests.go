@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/model/events"
@@ -101,12 +101,12 @@ func (n *Network) standIn(name string) netip.Addr {
 		n.history.Add(t)
 	case errors.Is(err, firewall.ErrNoStandIn):
 		names, _ := n.firewall.Names()
-		n.cfg.Record(advice.Refusal(t, events.LimitReached, "%s was not resolved: the sandbox has used all %d of its names", name, len(names)))
+		n.cfg.Record(explain.Refusal(t, events.LimitReached, "%s was not resolved: the sandbox has used all %d of its names", name, len(names)))
 	case errors.Is(err, firewall.ErrNoRoom):
-		n.cfg.Record(advice.TooManyPorts(t))
+		n.cfg.Record(explain.TooManyPorts(t))
 	default:
 		n.cfg.Log.Error("cannot add a name to the firewall", "error", err)
-		n.cfg.Record(advice.About(t, events.UpstreamFailed, "%s could not be added to the firewall", name))
+		n.cfg.Record(explain.About(t, events.UpstreamFailed, "%s could not be added to the firewall", name))
 	}
 	return addr
 }
@@ -130,7 +130,7 @@ func (n *Network) assignSlot(session *gatewayproc.Session, r gatewaymsg.Request)
 		n.cfg.Record(n.explainer().RefusedByRules(r.Target))
 	default:
 		if slot = n.meter.Assign(account); slot == 0 {
-			n.cfg.Record(advice.TooManyHosts(r.Target))
+			n.cfg.Record(explain.TooManyHosts(r.Target))
 		}
 	}
 	replyAfterKeeper(session, gatewaymsg.Reply{ID: r.ID, OK: slot > 0, Slot: slot})
@@ -148,7 +148,7 @@ func (n *Network) openReplySocket(session *gatewayproc.Session, r gatewaymsg.Req
 	if !n.entitled(r.Target) {
 		n.cfg.Record(n.explainer().RefusedByRules(r.Target))
 	} else if files, err = n.outer.Open(netns.ReplyUDP(r.Target.Port)); err != nil {
-		n.cfg.Record(advice.About(r.Target, events.UpstreamFailed, "cannot relay to %s: %v", r.Target, err))
+		n.cfg.Record(explain.About(r.Target, events.UpstreamFailed, "cannot relay to %s: %v", r.Target, err))
 	}
 	session.Reply(gatewaymsg.Reply{ID: r.ID, OK: len(files) > 0}, files...)
 	return nil

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cordon/cordon/internal/egress/advice"
+	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
 )
@@ -43,10 +43,10 @@ func TestTheSuggestedPolicyCoversWhatWasTriedAndLaunches(t *testing.T) {
 func TestTheRecordForSuggestIsBounded(t *testing.T) {
 	n := must(New(Config{}))(t)
 	check(t, n.Close())
-	for i := range advice.MaxHistory + 1 {
+	for i := range explain.MaxHistory + 1 {
 		n.history.Add(policy.Target{Name: fmt.Sprintf("n%d.test", i)})
 	}
-	if allow, _, notices := n.Suggest(); len(allow) != advice.MaxHistory || len(notices) != 1 {
+	if allow, _, notices := n.Suggest(); len(allow) != explain.MaxHistory || len(notices) != 1 {
 		t.Errorf("got %d rules and the notices %q", len(allow), notices)
 	}
 }

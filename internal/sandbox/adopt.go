@@ -55,7 +55,7 @@ func (m *Manager) load(id string) (*Sandbox, error) {
 			s.options = LaunchOptions{}
 			s.saveRequest()
 		}
-		s.launchErr = errdefs.New(errdefs.LaunchFailed, "", "%s", why.Message)
+		s.launchErr = errdefs.New(errdefs.LaunchFailed, "", "%w", why.Unwrap())
 	}
 	if why != nil {
 		s.cancel(why)

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -85,7 +84,7 @@ func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
 	}
 	const failure = "could not be held"
 	if !slices.ContainsFunc(s.Info().Notices, func(notice string) bool { return strings.Contains(notice, failure) }) {
-		s.notice(fmt.Sprintf("a write to %s failed, since it %s: %v", t.Named, failure, err))
+		s.noticef("a write to %s failed, since it %s: %w", t.Named, failure, err)
 	}
 	return nil, errors.Join(unix.ENOSPC, err)
 }

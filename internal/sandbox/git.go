@@ -12,6 +12,7 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
+	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
 // otherFiles is the room, in init's set-up message, for the descriptors that are neither
@@ -84,7 +85,7 @@ func (m *Manager) findCommits(ctx context.Context, who caller.Identity, ref stri
 	case s.owner.UID != who.UID:
 		return "", errdefs.New(errdefs.PermissionDenied, "sandbox", "only its owner, uid %d, may have the commits of sandbox %s", s.owner.UID, s.id)
 	case s.spec.Workspace.Git != spec.GitPrivate:
-		return "", errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s was not launched with --git private, so it has no commits of its own", s.id)
+		return "", errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s was not launched with %w, so it has no commits of its own", s.id, work.PrivateGit)
 	}
 	return s.id, s.WaitStarted(ctx)
 }

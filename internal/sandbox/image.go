@@ -61,7 +61,7 @@ func (l *launch) prepareImage(grants plan.Grants) (_ *os.File, err error) {
 		return nil, err
 	}
 	l.Image = l.image.Digest
-	l.notice(l.image.Notice)
+	l.noticef("%s", l.image.Notice)
 	user := backend.IdentityOf(l.Account)
 	return l.image.Mount(user.UID, user.GID)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/advice"
 )
 
 // Verdict says that a sandbox is confined, or why that is not known.
@@ -27,6 +28,7 @@ const (
 type Isolation struct {
 	Reason  Verdict
 	Message string
+	Advice  []advice.Advice
 	// Mechanisms is nil if they could not be read.
 	Mechanisms *Mechanisms
 }
@@ -46,7 +48,7 @@ func (s *Sandbox) Isolation(ctx context.Context) Isolation {
 	release, err := s.hold(context.WithoutCancel(ctx))
 	switch {
 	case s.launchError() != nil:
-		return Isolation{Reason: LaunchFailed, Message: err.Error()}
+		return Isolation{Reason: LaunchFailed, Message: err.Error(), Advice: advice.Of(err)}
 	case err != nil:
 		return Isolation{Reason: HasEnded, Message: err.Error()}
 	}
@@ -85,7 +87,7 @@ func (s *Sandbox) holdConfined(ctx context.Context) (release func(), err error) 
 		err = s.notRunning("is paused; resume it first")
 	} else if unconfined || s.instance.Changed() {
 		if report := s.readBack(); report.Reason != Confined {
-			err = s.notRunning("may not be confined: " + report.Message)
+			err = s.notRunning("may not be confined: %s", report.Message)
 		}
 	}
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/route"
@@ -272,13 +273,13 @@ func (s *Sandbox) setAccount(account backend.Account) {
 
 // requestBy returns the sandbox's spec as a request whose paths are opened with who's rights.
 func (s *Sandbox) requestBy(who caller.Identity, cfg *config.Config) plan.Request {
-	return plan.Request{Owner: who, Spec: &s.spec, SharedRoots: cfg.SharedRoots, Notice: func(text string) { s.notice(text) }}
+	return plan.Request{Owner: who, Spec: &s.spec, SharedRoots: cfg.SharedRoots, Notice: s.noticef}
 }
 
 // forBackend describes the sandbox to its instance.
 func (s *Sandbox) forBackend(cfg *config.Config) backend.Sandbox {
 	return backend.Sandbox{
-		Owner: s.manager.host.CgroupOwner(s.owner.UID), Spec: &s.spec, Bucket: s.bucket, Log: s.log, Notice: func(text string) { s.notice(text) },
+		Owner: s.manager.host.CgroupOwner(s.owner.UID), Spec: &s.spec, Bucket: s.bucket, Log: s.log, Notice: s.noticef,
 		HeldTree: func(n int) (*os.File, error) { return s.heldTree(cfg, n) }, Redact: s.redact,
 	}
 }
@@ -302,7 +303,7 @@ func classifyLaunchError(err error) error {
 		cgroup.ErrUnsupported, errors.ErrUnsupported, unix.EPERM, unix.ENODEV, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT,
 	} {
 		if errors.Is(err, lacking) {
-			return errdefs.New(errdefs.HostUnsupported, "", "this host cannot %w; `supctl doctor` says what it needs", err)
+			return errdefs.New(errdefs.HostUnsupported, "", "this host cannot %w; %w says what it needs", err, advice.Call("Diagnose", ""))
 		}
 	}
 	return errdefs.New(errdefs.LaunchFailed, "", "cannot %w", err)

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
@@ -34,13 +35,13 @@ func (s *Sandbox) recordLaunch() {
 // failLaunch ends the sandbox, and returns the error that the caller is to see.
 func (s *Sandbox) failLaunch(err error) error {
 	if s.life.Err() != nil {
-		return s.notRunning("was ended while it was starting: " + s.whyEnding().Message)
+		return s.notRunning("was ended while it was starting: %w", s.whyEnding())
 	}
 	if errdefs.ReasonOf(err) == "" {
 		s.log.Error("a launch failed", "owner", s.owner.UID, "error", err)
 		err = classifyLaunchError(err)
 	}
-	s.end(events.LaunchFailed, err.Error())
+	s.cancel(&record.Ending{Reason: events.LaunchFailed, Message: err.Error(), Advice: advice.Of(err)})
 	return err
 }
 
@@ -90,13 +91,13 @@ func (s *Sandbox) noticeDroppedFiles() {
 	if len(names) > shown {
 		list += " and more"
 	}
-	s.notice(fmt.Sprintf("the files left in %s were dropped with the sandbox (%s); to keep them, work in a host directory with --workspace DIR", w.Target, list))
+	s.noticef("the files left in %s were dropped with the sandbox (%s); to keep them, work in a host directory with %w", w.Target, list, advice.Field("workspace.source", ""))
 }
 
 // finish turns the sandbox into a record that holds nothing.
 func (s *Sandbox) finish() {
 	why := s.whyEnding()
-	s.events.Record(events.Event{Type: events.Ended, Reason: why.Reason, Message: why.Message})
+	s.events.Record(events.Event{Type: events.Ended, Reason: why.Reason, Message: why.Message, Advice: why.Advice})
 	s.log.Debug("ended", "reason", why.Reason)
 	s.bucket.Delete(record.SocketEntry)
 	s.bucket.Sub(record.NetworkBucket).Clear()

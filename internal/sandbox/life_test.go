@@ -216,7 +216,7 @@ func leaveRunning(t *testing.T, k *machine) (id string) {
 	attachment, err := s.Start(t.Context(), program("sleep"), command.StartOptions{Detached: true})
 	must(t, err)
 	attachment.Close()
-	s.notice("mind the gap")
+	s.noticef("mind the gap")
 	must(t, s.SetPaused(t.Context(), true))
 	die()
 	k.take()

@@ -141,7 +141,7 @@ func (s *Sandbox) removeNetwork(ctx context.Context) error {
 		s.network.Sync(ctx)
 		final, err := s.network.Counters()
 		if err != nil {
-			s.notice("the final counters could not be read: " + err.Error())
+			s.noticef("the final counters could not be read: %w", err)
 		}
 		s.updateStatus(func(st *record.Status) { st.Counters = &final })
 		s.bucket.Sync()

@@ -2,12 +2,12 @@ package sandbox
 
 import (
 	"errors"
-	"fmt"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -187,7 +187,7 @@ func (m *Manager) listLost(lost lostSandbox) {
 	s.saveRequest()
 	s.updateStatus(func(st *record.Status) { st.Ending = s.whyEnding() })
 	if slices.Contains(m.git.Kept(lost.OwnerUID), s.id) {
-		s.notice(fmt.Sprintf("any commits are kept: hand them back with `supctl git export %s`, or drop them with `supctl git discard %[1]s`", s.id))
+		s.noticef("any commits are kept: hand them back with %w, or drop them with %w", advice.Call("ExportGit", s.id), advice.CallWith("ExportGit", s.id, "discard"))
 	}
 	s.notice(m.changes.Lost(s.id, m.running.Go)...)
 	m.listEnded(s)

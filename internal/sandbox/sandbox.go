@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -130,6 +131,8 @@ type Info struct {
 	Ended      time.Time
 	EndMessage string
 	Notices    []string
+	// Advice is the advice in EndMessage and Notices.
+	Advice []advice.Advice
 }
 
 // Info returns the sandbox's record.
@@ -137,8 +140,9 @@ func (s *Sandbox) Info() Info {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	info := Info{ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec, Created: s.created, Notices: slices.Clone(s.status.Notices)}
+	info.Advice = slices.Clone(s.status.Advice)
 	if s.state >= Ending {
-		info.EndMessage = s.whyEnding().Message
+		info.EndMessage, info.Advice = s.whyEnding().Message, append(info.Advice, s.whyEnding().Advice...)
 	}
 	if s.state >= Ended {
 		info.Ended = s.status.Ended
@@ -156,16 +160,18 @@ func (s *Sandbox) currentState() State {
 }
 
 // notice adds to what the owner is told with the sandbox's record. It leaves out repeats, and empty texts.
-func (s *Sandbox) notice(texts ...string) {
-	for _, text := range texts {
+func (s *Sandbox) notice(notices ...advice.Message) {
+	for _, n := range notices {
 		s.mu.Lock()
-		if text != "" && !slices.Contains(s.status.Notices, text) {
-			s.status.Notices = append(s.status.Notices, text)
+		if n.Text != "" && !slices.Contains(s.status.Notices, n.Text) {
+			s.status.Notices, s.status.Advice = append(s.status.Notices, n.Text), append(s.status.Advice, n.Advice...)
 			s.saveStatus()
 		}
 		s.mu.Unlock()
 	}
 }
+
+func (s *Sandbox) noticef(format string, args ...any) { s.notice(advice.Sprintf(format, args...)) }
 
 // WaitStarted waits until the launch has succeeded or failed.
 func (s *Sandbox) WaitStarted(ctx context.Context) error {
@@ -202,7 +208,7 @@ func (s *Sandbox) hold(ctx context.Context) (release func(), err error) {
 	defer s.mu.Unlock()
 	switch {
 	case s.launchErr != nil:
-		return nil, s.notRunning("failed to launch: " + s.launchErr.Error())
+		return nil, s.notRunning("failed to launch: %w", s.launchErr)
 	case s.life.Err() != nil:
 		return nil, s.hasEnded()
 	}
@@ -230,11 +236,11 @@ func (s *Sandbox) withLife(ctx context.Context) (context.Context, func()) {
 	}
 }
 
-func (s *Sandbox) notRunning(why string) error {
-	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %s", s.id, why)
+func (s *Sandbox) notRunning(format string, args ...any) error {
+	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %w", s.id, advice.Sprintf(format, args...))
 }
 
-func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: " + s.whyEnding().Message) }
+func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: %w", s.whyEnding()) }
 
 // end asks for the sandbox to be torn down. The first reason stands.
 func (s *Sandbox) end(reason events.Reason, message string) {

@@ -10,6 +10,7 @@ import (
 	"github.com/jpillora/backoff"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/fault"
@@ -167,7 +168,7 @@ func (s *Sandbox) waitGone(ctx context.Context) error {
 	t, overdue := &s.teardown, time.After(s.manager.teardownTimeout)
 	incomplete := func(why string) error {
 		return errdefs.New(errdefs.TeardownIncomplete, "",
-			"sandbox %s is not removed yet: %s; the supervisor keeps trying, and `supctl teardown %[1]s` waits for it again", s.id, why)
+			"sandbox %s is not removed yet: %s; the supervisor keeps trying, and %w waits for it again", s.id, why, advice.Call("Teardown", s.id))
 	}
 	for tried := false; ; tried = true {
 		changed := t.changed.Next()

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/test/harness"
@@ -230,7 +231,12 @@ func TestEgressAuditFileHasEveryUsersEventsAndIsReopenedOnReload(t *testing.T) {
 		box.reaches("http://a.test/")
 		box.refuses("b.test", egressNotAllowed, "http://b.test/")
 		box.Teardown()
-		want := box.Events()
+		// The file has the API's words, which supctl would replace with its own.
+		var want []*cordonv1.Event
+		for event, err := range s.As(user).Client().Sandbox(box.ID).Events(harness.Context(t), client.EventOptions{}) {
+			harness.Check(t, err)
+			want = append(want, event)
+		}
 		testenv.Eventually(t, "the last event in the audit file", func() bool {
 			text := harness.ReadFile(t, audit)
 			return strings.Contains(text, "EVENT_TYPE_ENDED") && strings.HasSuffix(text, "\n")

@@ -273,7 +273,7 @@ func TestPlantedGitLeadsNowhere(t *testing.T) {
 		{"linked index", `git init -q; ln -s $other/.git/config .git/index`, "index is a symbolic link"},
 		{"linked exclude", `git init -q; ln -sf $other/.git/config .git/info/exclude`, "exclude is a symbolic link"},
 		{"linked refs", `git init -q; rm -r .git/refs; ln -s $other/.git/refs .git`, "refs"},
-		{"alternates", `git init -q; echo $other/.git/objects > .git/objects/info/alternates`, "grant it with --mount"},
+		{"alternates", `git init -q; echo $other/.git/objects > .git/objects/info/alternates`, "if that is expected, add --mount"},
 		{"include", `git init -q; git config include.path $other/.git/config; git config core.eol $url`, ""},
 		{"FIFO", `mkfifo .git`, "not a regular file"},
 		{"FIFO for a config", `git init -q; rm .git/config; mkfifo .git/config`, "not a regular file"},

@@ -47,7 +47,7 @@ func TestOperatorsSecretServesThoseItIsGrantedToAndOnlyItsUpstream(t *testing.T)
 	member := harness.Bob
 	member.Groups = []uint32{43000}
 	s.As(member).Sh(routeStatus(routeURL+"/v1/x"), team).WantOut("200")
-	s.As(harness.Bob).Sh("true", team).WantCode(125).WantErr(`no route "team" that is granted`)
+	s.As(harness.Bob).Sh("true", team).WantCode(125).WantErr(fmt.Sprintf(`no route "team" that uid %d may use`, harness.Bob.UID))
 	for _, own := range []string{"url=https://b.test", "ca=" + up.world.CAFile, "header=user-agent", "form=basic", "user=me"} {
 		s.Sh("true", team+","+own).WantCode(125).WantErr("fixes its url")
 	}

@@ -63,7 +63,8 @@ func TestWhatTheHostCannotDoHasItsOwnReasonAndARemedy(t *testing.T) {
 	s := harness.Start(t, harness.Wrapper(testenv.RequireTool(t, "setpriv"), "--bounding-set", "-net_admin"))
 	spec := &cordonv1.Spec{Network: &cordonv1.Network{Allow: []string{"a.test"}}}
 	_, err := s.Stub().Launch(harness.Context(t), &cordonv1.LaunchRequest{Spec: spec})
-	harness.Refusal{Code: codes.FailedPrecondition, Reason: "HOST_UNSUPPORTED", Says: "doctor"}.Check(t, err)
+	harness.Refusal{Code: codes.FailedPrecondition, Reason: "HOST_UNSUPPORTED", Says: "`Diagnose()` says what it needs"}.Check(t, err)
+	s.Supctl("launch", "--allow", "a.test").WantCode(125).WantErr("`supctl doctor` says what it needs")
 	s.Supctl("doctor").WantCode(1).WantOutHas("NET_ADMIN")
 }
 

@@ -473,7 +473,9 @@ type Result struct {
 	// What the sandbox was refused while the command ran.
 	Denials []*Denial `protobuf:"bytes,7,rep,name=denials,proto3" json:"denials,omitempty"`
 	// What it was allowed, but could not reach, meanwhile.
-	Failures      []*Failure `protobuf:"bytes,8,rep,name=failures,proto3" json:"failures,omitempty"`
+	Failures []*Failure `protobuf:"bytes,8,rep,name=failures,proto3" json:"failures,omitempty"`
+	// The advice in message, as data.
+	Advice        []*Advice `protobuf:"bytes,9,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -560,6 +562,13 @@ func (x *Result) GetDenials() []*Denial {
 func (x *Result) GetFailures() []*Failure {
 	if x != nil {
 		return x.Failures
+	}
+	return nil
+}
+
+func (x *Result) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
 	}
 	return nil
 }
@@ -684,7 +693,7 @@ var File_cordon_v1_command_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_command_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa3\x02\n" +
+	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa3\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\fR\x04argv\x12-\n" +
 	"\x03env\x18\x02 \x03(\v2\x1b.cordon.v1.Command.EnvEntryR\x03env\x12\x10\n" +
@@ -709,7 +718,7 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\x06Output\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x18\n" +
-	"\adropped\x18\x03 \x01(\x04R\adropped\"\xc2\x02\n" +
+	"\adropped\x18\x03 \x01(\x04R\adropped\"\xed\x02\n" +
 	"\x06Result\x12,\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2\x12.cordon.v1.OutcomeR\aoutcome\x12\x1b\n" +
 	"\texit_code\x18\x02 \x01(\x05R\bexitCode\x12\x16\n" +
@@ -718,7 +727,8 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\twall_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bwallTime\x12&\n" +
 	"\x05usage\x18\x06 \x01(\v2\x10.cordon.v1.UsageR\x05usage\x12+\n" +
 	"\adenials\x18\a \x03(\v2\x11.cordon.v1.DenialR\adenials\x12.\n" +
-	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\"\xa5\x02\n" +
+	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\x12)\n" +
+	"\x06advice\x18\t \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\xa5\x02\n" +
 	"\vCommandInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\fR\x04argv\x12\x10\n" +
@@ -767,7 +777,8 @@ var file_cordon_v1_command_proto_goTypes = []any{
 	(*Usage)(nil),                 // 10: cordon.v1.Usage
 	(*Denial)(nil),                // 11: cordon.v1.Denial
 	(*Failure)(nil),               // 12: cordon.v1.Failure
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
+	(*Advice)(nil),                // 13: cordon.v1.Advice
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
 }
 var file_cordon_v1_command_proto_depIdxs = []int32{
 	8,  // 0: cordon.v1.Command.env:type_name -> cordon.v1.Command.EnvEntry
@@ -780,13 +791,14 @@ var file_cordon_v1_command_proto_depIdxs = []int32{
 	10, // 7: cordon.v1.Result.usage:type_name -> cordon.v1.Usage
 	11, // 8: cordon.v1.Result.denials:type_name -> cordon.v1.Denial
 	12, // 9: cordon.v1.Result.failures:type_name -> cordon.v1.Failure
-	13, // 10: cordon.v1.CommandInfo.start_time:type_name -> google.protobuf.Timestamp
-	6,  // 11: cordon.v1.CommandInfo.result:type_name -> cordon.v1.Result
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	13, // 10: cordon.v1.Result.advice:type_name -> cordon.v1.Advice
+	14, // 11: cordon.v1.CommandInfo.start_time:type_name -> google.protobuf.Timestamp
+	6,  // 12: cordon.v1.CommandInfo.result:type_name -> cordon.v1.Result
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_command_proto_init() }
@@ -794,6 +806,7 @@ func file_cordon_v1_command_proto_init() {
 	if File_cordon_v1_command_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_sandbox_proto_init()
 	file_cordon_v1_command_proto_msgTypes[2].OneofWrappers = []any{

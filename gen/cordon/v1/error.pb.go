@@ -24,7 +24,8 @@ const (
 // Every error of the supervisor's own carries a google.rpc.ErrorInfo in the
 // domain "cordon". Its reason is one of these without the ERROR_REASON_ prefix,
 // and its metadata has "field" where one field is at fault. Invalid arguments
-// also carry a google.rpc.BadRequest. Each comment starts with the gRPC code.
+// also carry a google.rpc.BadRequest, and an error that gives advice carries
+// each Advice. Each comment starts with the gRPC code.
 type ErrorReason int32
 
 const (

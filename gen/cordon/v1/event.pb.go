@@ -318,7 +318,9 @@ type Event struct {
 	// The name of the route that it is about, if any.
 	Route string `protobuf:"bytes,20,opt,name=route,proto3" json:"route,omitempty"`
 	// In ROUTE_USED, the model tokens that the route has used since launch.
-	RouteTokens   uint64 `protobuf:"varint,21,opt,name=route_tokens,json=routeTokens,proto3" json:"route_tokens,omitempty"`
+	RouteTokens uint64 `protobuf:"varint,21,opt,name=route_tokens,json=routeTokens,proto3" json:"route_tokens,omitempty"`
+	// The advice in message, as data.
+	Advice        []*Advice `protobuf:"bytes,22,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -479,11 +481,18 @@ func (x *Event) GetRouteTokens() uint64 {
 	return 0
 }
 
+func (x *Event) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
+	}
+	return nil
+}
+
 var File_cordon_v1_event_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8b\x05\n" +
+	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\x05\n" +
 	"\x05Event\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1a\n" +
@@ -505,7 +514,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x05count\x18\x0f \x01(\x04R\x05count\x124\n" +
 	"\x06labels\x18\x10 \x03(\v2\x1c.cordon.v1.Event.LabelsEntryR\x06labels\x12\x14\n" +
 	"\x05route\x18\x14 \x01(\tR\x05route\x12!\n" +
-	"\froute_tokens\x18\x15 \x01(\x04R\vrouteTokens\x1a9\n" +
+	"\froute_tokens\x18\x15 \x01(\x04R\vrouteTokens\x12)\n" +
+	"\x06advice\x18\x16 \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9a\x04\n" +
@@ -580,17 +590,19 @@ var file_cordon_v1_event_proto_goTypes = []any{
 	(*Event)(nil),                 // 2: cordon.v1.Event
 	nil,                           // 3: cordon.v1.Event.LabelsEntry
 	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
+	(*Advice)(nil),                // 5: cordon.v1.Advice
 }
 var file_cordon_v1_event_proto_depIdxs = []int32{
 	4, // 0: cordon.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0, // 1: cordon.v1.Event.type:type_name -> cordon.v1.EventType
 	1, // 2: cordon.v1.Event.reason:type_name -> cordon.v1.EventReason
 	3, // 3: cordon.v1.Event.labels:type_name -> cordon.v1.Event.LabelsEntry
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	5, // 4: cordon.v1.Event.advice:type_name -> cordon.v1.Advice
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_event_proto_init() }
@@ -598,6 +610,7 @@ func file_cordon_v1_event_proto_init() {
 	if File_cordon_v1_event_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

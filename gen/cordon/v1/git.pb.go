@@ -88,8 +88,10 @@ type ExportGitResponse struct {
 	// The workspace's repository and its submodules, as far as they have any of
 	// the sandbox's refs. Empty if all was handed back at the sandbox's end.
 	Repositories []*ExportedRepository `protobuf:"bytes,2,rep,name=repositories,proto3" json:"repositories,omitempty"`
-	// For the user: what arrived, and how to merge it.
-	Notices       []string `protobuf:"bytes,3,rep,name=notices,proto3" json:"notices,omitempty"`
+	// For the user: what arrived, and how to take it up.
+	Notices []string `protobuf:"bytes,3,rep,name=notices,proto3" json:"notices,omitempty"`
+	// The advice in notices, as data.
+	Advice        []*Advice `protobuf:"bytes,4,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -141,6 +143,13 @@ func (x *ExportGitResponse) GetRepositories() []*ExportedRepository {
 func (x *ExportGitResponse) GetNotices() []string {
 	if x != nil {
 		return x.Notices
+	}
+	return nil
+}
+
+func (x *ExportGitResponse) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
 	}
 	return nil
 }
@@ -279,15 +288,16 @@ var File_cordon_v1_git_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_git_proto_rawDesc = "" +
 	"\n" +
-	"\x13cordon/v1/git.proto\x12\tcordon.v1\"F\n" +
+	"\x13cordon/v1/git.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\"F\n" +
 	"\x10ExportGitRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x18\n" +
-	"\adiscard\x18\x02 \x01(\bR\adiscard\"\x8f\x01\n" +
+	"\adiscard\x18\x02 \x01(\bR\adiscard\"\xba\x01\n" +
 	"\x11ExportGitResponse\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12A\n" +
 	"\frepositories\x18\x02 \x03(\v2\x1d.cordon.v1.ExportedRepositoryR\frepositories\x12\x18\n" +
-	"\anotices\x18\x03 \x03(\tR\anotices\"\x9a\x01\n" +
+	"\anotices\x18\x03 \x03(\tR\anotices\x12)\n" +
+	"\x06advice\x18\x04 \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\x9a\x01\n" +
 	"\x12ExportedRepository\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1f\n" +
 	"\vnew_commits\x18\x02 \x01(\x04R\n" +
@@ -316,15 +326,17 @@ var file_cordon_v1_git_proto_goTypes = []any{
 	(*ExportGitResponse)(nil),  // 1: cordon.v1.ExportGitResponse
 	(*ExportedRepository)(nil), // 2: cordon.v1.ExportedRepository
 	(*ExportedRef)(nil),        // 3: cordon.v1.ExportedRef
+	(*Advice)(nil),             // 4: cordon.v1.Advice
 }
 var file_cordon_v1_git_proto_depIdxs = []int32{
 	2, // 0: cordon.v1.ExportGitResponse.repositories:type_name -> cordon.v1.ExportedRepository
-	3, // 1: cordon.v1.ExportedRepository.refs:type_name -> cordon.v1.ExportedRef
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	4, // 1: cordon.v1.ExportGitResponse.advice:type_name -> cordon.v1.Advice
+	3, // 2: cordon.v1.ExportedRepository.refs:type_name -> cordon.v1.ExportedRef
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_git_proto_init() }
@@ -332,6 +344,7 @@ func file_cordon_v1_git_proto_init() {
 	if File_cordon_v1_git_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

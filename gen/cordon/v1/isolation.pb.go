@@ -156,8 +156,10 @@ type Isolation struct {
 	Message   string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	SandboxId string `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Unset if nothing could be read.
-	Mechanisms    *Mechanisms `protobuf:"bytes,5,opt,name=mechanisms,proto3" json:"mechanisms,omitempty"`
-	Waivers       []*Waiver   `protobuf:"bytes,6,rep,name=waivers,proto3" json:"waivers,omitempty"`
+	Mechanisms *Mechanisms `protobuf:"bytes,5,opt,name=mechanisms,proto3" json:"mechanisms,omitempty"`
+	Waivers    []*Waiver   `protobuf:"bytes,6,rep,name=waivers,proto3" json:"waivers,omitempty"`
+	// The advice in message, as data.
+	Advice        []*Advice `protobuf:"bytes,7,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -230,6 +232,13 @@ func (x *Isolation) GetMechanisms() *Mechanisms {
 func (x *Isolation) GetWaivers() []*Waiver {
 	if x != nil {
 		return x.Waivers
+	}
+	return nil
+}
+
+func (x *Isolation) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
 	}
 	return nil
 }
@@ -498,7 +507,7 @@ var File_cordon_v1_isolation_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_isolation_proto_rawDesc = "" +
 	"\n" +
-	"\x19cordon/v1/isolation.proto\x12\tcordon.v1\x1a\x17cordon/v1/sandbox.proto\"\x90\x02\n" +
+	"\x19cordon/v1/isolation.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/sandbox.proto\"\xbb\x02\n" +
 	"\tIsolation\x122\n" +
 	"\x06status\x18\x01 \x01(\x0e2\x1a.cordon.v1.IsolationStatusR\x06status\x122\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x1a.cordon.v1.IsolationReasonR\x06reason\x12\x18\n" +
@@ -508,7 +517,8 @@ const file_cordon_v1_isolation_proto_rawDesc = "" +
 	"\n" +
 	"mechanisms\x18\x05 \x01(\v2\x15.cordon.v1.MechanismsR\n" +
 	"mechanisms\x12+\n" +
-	"\awaivers\x18\x06 \x03(\v2\x11.cordon.v1.WaiverR\awaivers\"\x97\x03\n" +
+	"\awaivers\x18\x06 \x03(\v2\x11.cordon.v1.WaiverR\awaivers\x12)\n" +
+	"\x06advice\x18\a \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\x97\x03\n" +
 	"\n" +
 	"Mechanisms\x12\x1e\n" +
 	"\n" +
@@ -575,21 +585,23 @@ var file_cordon_v1_isolation_proto_goTypes = []any{
 	(*MountInfo)(nil),    // 4: cordon.v1.MountInfo
 	(*Firewall)(nil),     // 5: cordon.v1.Firewall
 	(*Waiver)(nil),       // 6: cordon.v1.Waiver
-	(*Limits)(nil),       // 7: cordon.v1.Limits
+	(*Advice)(nil),       // 7: cordon.v1.Advice
+	(*Limits)(nil),       // 8: cordon.v1.Limits
 }
 var file_cordon_v1_isolation_proto_depIdxs = []int32{
 	0, // 0: cordon.v1.Isolation.status:type_name -> cordon.v1.IsolationStatus
 	1, // 1: cordon.v1.Isolation.reason:type_name -> cordon.v1.IsolationReason
 	3, // 2: cordon.v1.Isolation.mechanisms:type_name -> cordon.v1.Mechanisms
 	6, // 3: cordon.v1.Isolation.waivers:type_name -> cordon.v1.Waiver
-	7, // 4: cordon.v1.Mechanisms.limits:type_name -> cordon.v1.Limits
-	4, // 5: cordon.v1.Mechanisms.mounts:type_name -> cordon.v1.MountInfo
-	5, // 6: cordon.v1.Mechanisms.firewall:type_name -> cordon.v1.Firewall
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	7, // 4: cordon.v1.Isolation.advice:type_name -> cordon.v1.Advice
+	8, // 5: cordon.v1.Mechanisms.limits:type_name -> cordon.v1.Limits
+	4, // 6: cordon.v1.Mechanisms.mounts:type_name -> cordon.v1.MountInfo
+	5, // 7: cordon.v1.Mechanisms.firewall:type_name -> cordon.v1.Firewall
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_isolation_proto_init() }
@@ -597,6 +609,7 @@ func file_cordon_v1_isolation_proto_init() {
 	if File_cordon_v1_isolation_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_sandbox_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{

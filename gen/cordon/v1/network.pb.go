@@ -580,8 +580,10 @@ type Denial struct {
 	SuggestedRule    string                 `protobuf:"bytes,7,opt,name=suggested_rule,json=suggestedRule,proto3" json:"suggested_rule,omitempty"`
 	SuggestedPrivate string                 `protobuf:"bytes,8,opt,name=suggested_private,json=suggestedPrivate,proto3" json:"suggested_private,omitempty"`
 	Count            uint64                 `protobuf:"varint,9,opt,name=count,proto3" json:"count,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The advice in message, as data.
+	Advice        []*Advice `protobuf:"bytes,10,rep,name=advice,proto3" json:"advice,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Denial) Reset() {
@@ -677,6 +679,13 @@ func (x *Denial) GetCount() uint64 {
 	return 0
 }
 
+func (x *Denial) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
+	}
+	return nil
+}
+
 // Failed attempts to reach one allowed destination, or with no host, the
 // broker. Fields are as in Event.
 type Failure struct {
@@ -760,7 +769,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x02\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x02\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -801,7 +810,7 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"tx_packets\x18\x04 \x01(\x04R\ttxPackets\x12\x1d\n" +
 	"\n" +
 	"rx_packets\x18\x05 \x01(\x04R\trxPackets\x12(\n" +
-	"\x10quota_used_bytes\x18\x06 \x01(\x04R\x0equotaUsedBytes\"\x94\x02\n" +
+	"\x10quota_used_bytes\x18\x06 \x01(\x04R\x0equotaUsedBytes\"\xbf\x02\n" +
 	"\x06Denial\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1a\n" +
@@ -811,7 +820,9 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\amessage\x18\x06 \x01(\tR\amessage\x12%\n" +
 	"\x0esuggested_rule\x18\a \x01(\tR\rsuggestedRule\x12+\n" +
 	"\x11suggested_private\x18\b \x01(\tR\x10suggestedPrivate\x12\x14\n" +
-	"\x05count\x18\t \x01(\x04R\x05count\"}\n" +
+	"\x05count\x18\t \x01(\x04R\x05count\x12)\n" +
+	"\x06advice\x18\n" +
+	" \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"}\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1a\n" +
@@ -852,6 +863,7 @@ var file_cordon_v1_network_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 	(*RouteUsage)(nil),            // 11: cordon.v1.RouteUsage
 	(EventReason)(0),              // 12: cordon.v1.EventReason
+	(*Advice)(nil),                // 13: cordon.v1.Advice
 }
 var file_cordon_v1_network_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.Network.mode:type_name -> cordon.v1.NetworkMode
@@ -865,11 +877,12 @@ var file_cordon_v1_network_proto_depIdxs = []int32{
 	7,  // 8: cordon.v1.Counters.denials:type_name -> cordon.v1.Denial
 	11, // 9: cordon.v1.Counters.routes:type_name -> cordon.v1.RouteUsage
 	12, // 10: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	13, // 11: cordon.v1.Denial.advice:type_name -> cordon.v1.Advice
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_network_proto_init() }
@@ -877,6 +890,7 @@ func file_cordon_v1_network_proto_init() {
 	if File_cordon_v1_network_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_event_proto_init()
 	file_cordon_v1_route_proto_init()
 	type x struct{}

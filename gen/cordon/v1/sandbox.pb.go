@@ -1103,7 +1103,9 @@ type Sandbox struct {
 	// What the spec exposes on purpose.
 	Waivers []*Waiver `protobuf:"bytes,12,rep,name=waivers,proto3" json:"waivers,omitempty"`
 	// Why it ended or failed, for people.
-	EndMessage    string `protobuf:"bytes,13,opt,name=end_message,json=endMessage,proto3" json:"end_message,omitempty"`
+	EndMessage string `protobuf:"bytes,13,opt,name=end_message,json=endMessage,proto3" json:"end_message,omitempty"`
+	// The advice in notices and end_message, as data.
+	Advice        []*Advice `protobuf:"bytes,14,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1227,6 +1229,13 @@ func (x *Sandbox) GetEndMessage() string {
 		return x.EndMessage
 	}
 	return ""
+}
+
+func (x *Sandbox) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
+	}
+	return nil
 }
 
 // A part of the host that the caller chose to expose.
@@ -1385,7 +1394,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x06\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x06\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1459,7 +1468,7 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\bLifetime\x12(\n" +
 	"\x10ends_with_client\x18\x01 \x01(\bR\x0eendsWithClient\x122\n" +
 	"\amax_age\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06maxAge\x12<\n" +
-	"\fidle_timeout\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\"\xbc\x04\n" +
+	"\fidle_timeout\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\"\xe7\x04\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x126\n" +
@@ -1476,7 +1485,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\anotices\x18\v \x03(\tR\anotices\x12+\n" +
 	"\awaivers\x18\f \x03(\v2\x11.cordon.v1.WaiverR\awaivers\x12\x1f\n" +
 	"\vend_message\x18\r \x01(\tR\n" +
-	"endMessage\x1a9\n" +
+	"endMessage\x12)\n" +
+	"\x06advice\x18\x0e \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"@\n" +
@@ -1553,6 +1563,7 @@ var file_cordon_v1_sandbox_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
 	(*Policy)(nil),                // 25: cordon.v1.Policy
 	(*Ask)(nil),                   // 26: cordon.v1.Ask
+	(*Advice)(nil),                // 27: cordon.v1.Advice
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	17, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
@@ -1586,14 +1597,15 @@ var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	25, // 28: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
 	26, // 29: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
 	15, // 30: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	23, // 31: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	23, // 32: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	6,  // 33: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	27, // 31: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
+	23, // 32: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	23, // 33: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	6,  // 34: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -1601,6 +1613,7 @@ func file_cordon_v1_sandbox_proto_init() {
 	if File_cordon_v1_sandbox_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_route_proto_init()
 	file_cordon_v1_sandbox_proto_msgTypes[9].OneofWrappers = []any{}

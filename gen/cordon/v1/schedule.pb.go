@@ -333,7 +333,9 @@ type ScheduleRun struct {
 	// cleaned up. At most 1 KiB.
 	Error string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
 	// Unset while it runs, if it had no sandbox, or if the report was lost.
-	Report        *ScheduleRunReport `protobuf:"bytes,8,opt,name=report,proto3" json:"report,omitempty"`
+	Report *ScheduleRunReport `protobuf:"bytes,8,opt,name=report,proto3" json:"report,omitempty"`
+	// The advice in error, as data.
+	Advice        []*Advice `protobuf:"bytes,9,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -424,6 +426,13 @@ func (x *ScheduleRun) GetReport() *ScheduleRunReport {
 	return nil
 }
 
+func (x *ScheduleRun) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
+	}
+	return nil
+}
+
 // What came of a run's sandbox. Each list, also within result and counters, is
 // cut off after 64 entries.
 type ScheduleRunReport struct {
@@ -437,7 +446,9 @@ type ScheduleRunReport struct {
 	Stdout *Output `protobuf:"bytes,4,opt,name=stdout,proto3" json:"stdout,omitempty"`
 	Stderr *Output `protobuf:"bytes,5,opt,name=stderr,proto3" json:"stderr,omitempty"`
 	// The sandbox's, which say where its commits and changes are.
-	Notices       []string `protobuf:"bytes,6,rep,name=notices,proto3" json:"notices,omitempty"`
+	Notices []string `protobuf:"bytes,6,rep,name=notices,proto3" json:"notices,omitempty"`
+	// The advice in notices, as data.
+	Advice        []*Advice `protobuf:"bytes,7,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -510,6 +521,13 @@ func (x *ScheduleRunReport) GetStderr() *Output {
 func (x *ScheduleRunReport) GetNotices() []string {
 	if x != nil {
 		return x.Notices
+	}
+	return nil
+}
+
+func (x *ScheduleRunReport) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
 	}
 	return nil
 }
@@ -1374,7 +1392,7 @@ var File_cordon_v1_schedule_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_schedule_proto_rawDesc = "" +
 	"\n" +
-	"\x18cordon/v1/schedule.proto\x12\tcordon.v1\x1a\x17cordon/v1/command.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"Q\n" +
+	"\x18cordon/v1/schedule.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/command.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"Q\n" +
 	"\vScheduleRef\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\towner_uid\x18\x02 \x01(\rH\x00R\bownerUid\x88\x01\x01B\f\n" +
@@ -1397,7 +1415,7 @@ const file_cordon_v1_schedule_proto_rawDesc = "" +
 	"createTime\x127\n" +
 	"\tnext_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnextTime\x12(\n" +
 	"\x03job\x18\b \x01(\v2\x16.cordon.v1.ScheduleJobR\x03job\x12*\n" +
-	"\x04runs\x18\t \x03(\v2\x16.cordon.v1.ScheduleRunR\x04runs\"\xec\x02\n" +
+	"\x04runs\x18\t \x03(\v2\x16.cordon.v1.ScheduleRunR\x04runs\"\x97\x03\n" +
 	"\vScheduleRun\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x121\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1b.cordon.v1.ScheduleRunStateR\x05state\x127\n" +
@@ -1407,7 +1425,8 @@ const file_cordon_v1_schedule_proto_rawDesc = "" +
 	"\bend_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12\x1b\n" +
 	"\texit_code\x18\x06 \x01(\x05R\bexitCode\x12\x14\n" +
 	"\x05error\x18\a \x01(\tR\x05error\x124\n" +
-	"\x06report\x18\b \x01(\v2\x1c.cordon.v1.ScheduleRunReportR\x06report\"\xfe\x01\n" +
+	"\x06report\x18\b \x01(\v2\x1c.cordon.v1.ScheduleRunReportR\x06report\x12)\n" +
+	"\x06advice\x18\t \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\xa9\x02\n" +
 	"\x11ScheduleRunReport\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12)\n" +
@@ -1415,7 +1434,8 @@ const file_cordon_v1_schedule_proto_rawDesc = "" +
 	"\bcounters\x18\x03 \x01(\v2\x13.cordon.v1.CountersR\bcounters\x12)\n" +
 	"\x06stdout\x18\x04 \x01(\v2\x11.cordon.v1.OutputR\x06stdout\x12)\n" +
 	"\x06stderr\x18\x05 \x01(\v2\x11.cordon.v1.OutputR\x06stderr\x12\x18\n" +
-	"\anotices\x18\x06 \x03(\tR\anotices\"\x9f\x01\n" +
+	"\anotices\x18\x06 \x03(\tR\anotices\x12)\n" +
+	"\x06advice\x18\a \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\x9f\x01\n" +
 	"\x12AddScheduleRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04cron\x18\x02 \x01(\tR\x04cron\x12\x1b\n" +
@@ -1521,9 +1541,10 @@ var file_cordon_v1_schedule_proto_goTypes = []any{
 	(*Spec)(nil),                    // 25: cordon.v1.Spec
 	(*Command)(nil),                 // 26: cordon.v1.Command
 	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
-	(*Result)(nil),                  // 28: cordon.v1.Result
-	(*Counters)(nil),                // 29: cordon.v1.Counters
-	(*Output)(nil),                  // 30: cordon.v1.Output
+	(*Advice)(nil),                  // 28: cordon.v1.Advice
+	(*Result)(nil),                  // 29: cordon.v1.Result
+	(*Counters)(nil),                // 30: cordon.v1.Counters
+	(*Output)(nil),                  // 31: cordon.v1.Output
 }
 var file_cordon_v1_schedule_proto_depIdxs = []int32{
 	25, // 0: cordon.v1.ScheduleJob.spec:type_name -> cordon.v1.Spec
@@ -1538,45 +1559,47 @@ var file_cordon_v1_schedule_proto_depIdxs = []int32{
 	27, // 9: cordon.v1.ScheduleRun.start_time:type_name -> google.protobuf.Timestamp
 	27, // 10: cordon.v1.ScheduleRun.end_time:type_name -> google.protobuf.Timestamp
 	5,  // 11: cordon.v1.ScheduleRun.report:type_name -> cordon.v1.ScheduleRunReport
-	28, // 12: cordon.v1.ScheduleRunReport.result:type_name -> cordon.v1.Result
-	29, // 13: cordon.v1.ScheduleRunReport.counters:type_name -> cordon.v1.Counters
-	30, // 14: cordon.v1.ScheduleRunReport.stdout:type_name -> cordon.v1.Output
-	30, // 15: cordon.v1.ScheduleRunReport.stderr:type_name -> cordon.v1.Output
-	2,  // 16: cordon.v1.AddScheduleRequest.job:type_name -> cordon.v1.ScheduleJob
-	3,  // 17: cordon.v1.AddScheduleResponse.schedule:type_name -> cordon.v1.Schedule
-	1,  // 18: cordon.v1.GetScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	3,  // 19: cordon.v1.GetScheduleResponse.schedule:type_name -> cordon.v1.Schedule
-	3,  // 20: cordon.v1.ListSchedulesResponse.schedules:type_name -> cordon.v1.Schedule
-	1,  // 21: cordon.v1.EnableScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	1,  // 22: cordon.v1.DisableScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	1,  // 23: cordon.v1.RemoveScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	1,  // 24: cordon.v1.RunScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	4,  // 25: cordon.v1.RunScheduleResponse.run:type_name -> cordon.v1.ScheduleRun
-	1,  // 26: cordon.v1.GetScheduleRunRequest.schedule:type_name -> cordon.v1.ScheduleRef
-	4,  // 27: cordon.v1.GetScheduleRunResponse.run:type_name -> cordon.v1.ScheduleRun
-	6,  // 28: cordon.v1.ScheduleService.AddSchedule:input_type -> cordon.v1.AddScheduleRequest
-	8,  // 29: cordon.v1.ScheduleService.GetSchedule:input_type -> cordon.v1.GetScheduleRequest
-	10, // 30: cordon.v1.ScheduleService.ListSchedules:input_type -> cordon.v1.ListSchedulesRequest
-	12, // 31: cordon.v1.ScheduleService.EnableSchedule:input_type -> cordon.v1.EnableScheduleRequest
-	14, // 32: cordon.v1.ScheduleService.DisableSchedule:input_type -> cordon.v1.DisableScheduleRequest
-	16, // 33: cordon.v1.ScheduleService.RemoveSchedule:input_type -> cordon.v1.RemoveScheduleRequest
-	18, // 34: cordon.v1.ScheduleService.PurgeSchedules:input_type -> cordon.v1.PurgeSchedulesRequest
-	20, // 35: cordon.v1.ScheduleService.RunSchedule:input_type -> cordon.v1.RunScheduleRequest
-	22, // 36: cordon.v1.ScheduleService.GetScheduleRun:input_type -> cordon.v1.GetScheduleRunRequest
-	7,  // 37: cordon.v1.ScheduleService.AddSchedule:output_type -> cordon.v1.AddScheduleResponse
-	9,  // 38: cordon.v1.ScheduleService.GetSchedule:output_type -> cordon.v1.GetScheduleResponse
-	11, // 39: cordon.v1.ScheduleService.ListSchedules:output_type -> cordon.v1.ListSchedulesResponse
-	13, // 40: cordon.v1.ScheduleService.EnableSchedule:output_type -> cordon.v1.EnableScheduleResponse
-	15, // 41: cordon.v1.ScheduleService.DisableSchedule:output_type -> cordon.v1.DisableScheduleResponse
-	17, // 42: cordon.v1.ScheduleService.RemoveSchedule:output_type -> cordon.v1.RemoveScheduleResponse
-	19, // 43: cordon.v1.ScheduleService.PurgeSchedules:output_type -> cordon.v1.PurgeSchedulesResponse
-	21, // 44: cordon.v1.ScheduleService.RunSchedule:output_type -> cordon.v1.RunScheduleResponse
-	23, // 45: cordon.v1.ScheduleService.GetScheduleRun:output_type -> cordon.v1.GetScheduleRunResponse
-	37, // [37:46] is the sub-list for method output_type
-	28, // [28:37] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	28, // 12: cordon.v1.ScheduleRun.advice:type_name -> cordon.v1.Advice
+	29, // 13: cordon.v1.ScheduleRunReport.result:type_name -> cordon.v1.Result
+	30, // 14: cordon.v1.ScheduleRunReport.counters:type_name -> cordon.v1.Counters
+	31, // 15: cordon.v1.ScheduleRunReport.stdout:type_name -> cordon.v1.Output
+	31, // 16: cordon.v1.ScheduleRunReport.stderr:type_name -> cordon.v1.Output
+	28, // 17: cordon.v1.ScheduleRunReport.advice:type_name -> cordon.v1.Advice
+	2,  // 18: cordon.v1.AddScheduleRequest.job:type_name -> cordon.v1.ScheduleJob
+	3,  // 19: cordon.v1.AddScheduleResponse.schedule:type_name -> cordon.v1.Schedule
+	1,  // 20: cordon.v1.GetScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	3,  // 21: cordon.v1.GetScheduleResponse.schedule:type_name -> cordon.v1.Schedule
+	3,  // 22: cordon.v1.ListSchedulesResponse.schedules:type_name -> cordon.v1.Schedule
+	1,  // 23: cordon.v1.EnableScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	1,  // 24: cordon.v1.DisableScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	1,  // 25: cordon.v1.RemoveScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	1,  // 26: cordon.v1.RunScheduleRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	4,  // 27: cordon.v1.RunScheduleResponse.run:type_name -> cordon.v1.ScheduleRun
+	1,  // 28: cordon.v1.GetScheduleRunRequest.schedule:type_name -> cordon.v1.ScheduleRef
+	4,  // 29: cordon.v1.GetScheduleRunResponse.run:type_name -> cordon.v1.ScheduleRun
+	6,  // 30: cordon.v1.ScheduleService.AddSchedule:input_type -> cordon.v1.AddScheduleRequest
+	8,  // 31: cordon.v1.ScheduleService.GetSchedule:input_type -> cordon.v1.GetScheduleRequest
+	10, // 32: cordon.v1.ScheduleService.ListSchedules:input_type -> cordon.v1.ListSchedulesRequest
+	12, // 33: cordon.v1.ScheduleService.EnableSchedule:input_type -> cordon.v1.EnableScheduleRequest
+	14, // 34: cordon.v1.ScheduleService.DisableSchedule:input_type -> cordon.v1.DisableScheduleRequest
+	16, // 35: cordon.v1.ScheduleService.RemoveSchedule:input_type -> cordon.v1.RemoveScheduleRequest
+	18, // 36: cordon.v1.ScheduleService.PurgeSchedules:input_type -> cordon.v1.PurgeSchedulesRequest
+	20, // 37: cordon.v1.ScheduleService.RunSchedule:input_type -> cordon.v1.RunScheduleRequest
+	22, // 38: cordon.v1.ScheduleService.GetScheduleRun:input_type -> cordon.v1.GetScheduleRunRequest
+	7,  // 39: cordon.v1.ScheduleService.AddSchedule:output_type -> cordon.v1.AddScheduleResponse
+	9,  // 40: cordon.v1.ScheduleService.GetSchedule:output_type -> cordon.v1.GetScheduleResponse
+	11, // 41: cordon.v1.ScheduleService.ListSchedules:output_type -> cordon.v1.ListSchedulesResponse
+	13, // 42: cordon.v1.ScheduleService.EnableSchedule:output_type -> cordon.v1.EnableScheduleResponse
+	15, // 43: cordon.v1.ScheduleService.DisableSchedule:output_type -> cordon.v1.DisableScheduleResponse
+	17, // 44: cordon.v1.ScheduleService.RemoveSchedule:output_type -> cordon.v1.RemoveScheduleResponse
+	19, // 45: cordon.v1.ScheduleService.PurgeSchedules:output_type -> cordon.v1.PurgeSchedulesResponse
+	21, // 46: cordon.v1.ScheduleService.RunSchedule:output_type -> cordon.v1.RunScheduleResponse
+	23, // 47: cordon.v1.ScheduleService.GetScheduleRun:output_type -> cordon.v1.GetScheduleRunResponse
+	39, // [39:48] is the sub-list for method output_type
+	30, // [30:39] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_schedule_proto_init() }
@@ -1584,6 +1607,7 @@ func file_cordon_v1_schedule_proto_init() {
 	if File_cordon_v1_schedule_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_command_proto_init()
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_sandbox_proto_init()

@@ -2846,7 +2846,9 @@ type Check struct {
 	// What was found.
 	Detail string `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
 	// What to do about a failure.
-	Remedy        string `protobuf:"bytes,4,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	Remedy string `protobuf:"bytes,4,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	// The advice in detail and remedy, as data.
+	Advice        []*Advice `protobuf:"bytes,5,rep,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2909,11 +2911,18 @@ func (x *Check) GetRemedy() string {
 	return ""
 }
 
+func (x *Check) GetAdvice() []*Advice {
+	if x != nil {
+		return x.Advice
+	}
+	return nil
+}
+
 var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
@@ -3090,12 +3099,13 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x0fcaller_is_admin\x18\x05 \x01(\bR\rcallerIsAdmin\"\x11\n" +
 	"\x0fDiagnoseRequest\"<\n" +
 	"\x10DiagnoseResponse\x12(\n" +
-	"\x06checks\x18\x01 \x03(\v2\x10.cordon.v1.CheckR\x06checks\"[\n" +
+	"\x06checks\x18\x01 \x03(\v2\x10.cordon.v1.CheckR\x06checks\"\x86\x01\n" +
 	"\x05Check\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
-	"\x06remedy\x18\x04 \x01(\tR\x06remedy2\x87\x15\n" +
+	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\x87\x15\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x124\n" +
@@ -3216,34 +3226,35 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*Policy)(nil),                 // 63: cordon.v1.Policy
 	(*Network)(nil),                // 64: cordon.v1.Network
 	(*Event)(nil),                  // 65: cordon.v1.Event
-	(*RotateSecretRequest)(nil),    // 66: cordon.v1.RotateSecretRequest
-	(*ReadFileRequest)(nil),        // 67: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 68: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 69: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 70: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 71: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 72: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 73: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 74: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 75: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 76: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 77: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 78: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 79: cordon.v1.PruneImagesRequest
-	(*RotateSecretResponse)(nil),   // 80: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 81: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 82: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 83: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 84: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 85: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 86: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 87: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 88: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 89: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 90: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 91: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 92: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 93: cordon.v1.PruneImagesResponse
+	(*Advice)(nil),                 // 66: cordon.v1.Advice
+	(*RotateSecretRequest)(nil),    // 67: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 68: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 69: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 70: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 71: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 72: cordon.v1.RemoveRequest
+	(*ExportGitRequest)(nil),       // 73: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 74: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 75: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 76: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 77: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 78: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 79: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 80: cordon.v1.PruneImagesRequest
+	(*RotateSecretResponse)(nil),   // 81: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 82: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 83: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 84: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 85: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 86: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 87: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 88: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 89: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 90: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 91: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 92: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 93: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 94: cordon.v1.PruneImagesResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	52, // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
@@ -3282,85 +3293,86 @@ var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	51, // 33: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
 	65, // 34: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
 	49, // 35: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	0,  // 36: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,  // 37: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,  // 38: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	6,  // 39: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	8,  // 40: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	10, // 41: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	12, // 42: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	14, // 43: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	16, // 44: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	19, // 45: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	21, // 46: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	23, // 47: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	26, // 48: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	28, // 49: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	30, // 50: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	32, // 51: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	35, // 52: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	37, // 53: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	39, // 54: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	41, // 55: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	66, // 56: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	43, // 57: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	67, // 58: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	68, // 59: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	69, // 60: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	70, // 61: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	71, // 62: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	72, // 63: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	73, // 64: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	74, // 65: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	75, // 66: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	76, // 67: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	77, // 68: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	78, // 69: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	79, // 70: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	45, // 71: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	47, // 72: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,  // 73: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,  // 74: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,  // 75: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	7,  // 76: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	9,  // 77: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	11, // 78: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	13, // 79: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	15, // 80: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	18, // 81: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	20, // 82: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	22, // 83: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	25, // 84: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	27, // 85: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	29, // 86: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	31, // 87: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	34, // 88: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	36, // 89: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	38, // 90: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	40, // 91: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	42, // 92: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	80, // 93: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	44, // 94: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	81, // 95: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	82, // 96: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	83, // 97: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	84, // 98: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	85, // 99: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	86, // 100: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	87, // 101: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	88, // 102: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	89, // 103: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	90, // 104: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	91, // 105: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	92, // 106: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	93, // 107: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	46, // 108: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	48, // 109: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	73, // [73:110] is the sub-list for method output_type
-	36, // [36:73] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	66, // 36: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	0,  // 37: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,  // 38: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,  // 39: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	6,  // 40: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	8,  // 41: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	10, // 42: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	12, // 43: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	14, // 44: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	16, // 45: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	19, // 46: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	21, // 47: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	23, // 48: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	26, // 49: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	28, // 50: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	30, // 51: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	32, // 52: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	35, // 53: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	37, // 54: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	39, // 55: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	41, // 56: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	67, // 57: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	43, // 58: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	68, // 59: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	69, // 60: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	70, // 61: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	71, // 62: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	72, // 63: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	73, // 64: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	74, // 65: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	75, // 66: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	76, // 67: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	77, // 68: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	78, // 69: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	79, // 70: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	80, // 71: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	45, // 72: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	47, // 73: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,  // 74: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,  // 75: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,  // 76: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	7,  // 77: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	9,  // 78: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	11, // 79: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	13, // 80: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	15, // 81: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	18, // 82: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	20, // 83: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	22, // 84: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	25, // 85: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	27, // 86: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	29, // 87: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	31, // 88: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	34, // 89: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	36, // 90: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	38, // 91: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	40, // 92: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	42, // 93: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	81, // 94: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	44, // 95: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	82, // 96: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	83, // 97: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	84, // 98: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	85, // 99: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	86, // 100: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	87, // 101: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	88, // 102: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	89, // 103: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	90, // 104: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	91, // 105: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	92, // 106: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	93, // 107: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	94, // 108: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	46, // 109: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	48, // 110: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	74, // [74:111] is the sub-list for method output_type
+	37, // [37:74] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }
@@ -3368,6 +3380,7 @@ func file_cordon_v1_supervisor_proto_init() {
 	if File_cordon_v1_supervisor_proto != nil {
 		return
 	}
+	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_changes_proto_init()
 	file_cordon_v1_command_proto_init()
 	file_cordon_v1_event_proto_init()

@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
@@ -162,7 +163,8 @@ func (i *instance) Ready(ctx context.Context) error {
 	}
 	if initproc.CannotGuard(err) {
 		return errdefs.New(errdefs.HostUnsupported, "spec.unguarded",
-			"this host cannot guard a writable directory: %w; review the changes with --cow, or for a throwaway checkout use --unguarded", err)
+			"this host cannot guard a writable directory: %w; review the changes with %w, or for a throwaway checkout use %w",
+			err, advice.Field("workspace.copy_on_write", ""), advice.Field("unguarded", ""))
 	}
 	if err == nil {
 		err = i.checkMounts()

@@ -57,8 +57,8 @@ func (i *instance) startGuard(config guardmsg.Config, setup *initmsg.Setup, file
 		return nil, err
 	}
 	if g.opens, err = fanotify.NewGroup(); err != nil {
-		i.sandbox.Notice(fmt.Sprintf("this host cannot watch which files are opened (%v), so credentials in nested repositories may be readable, "+
-			"and so may a hidden file for a moment after the host replaces it", err))
+		i.sandbox.Notice("this host cannot watch which files are opened (%v), so credentials in nested repositories may be readable, "+
+			"and so may a hidden file for a moment after the host replaces it", err)
 	}
 	g.savedGuard = savedGuard{Protocol: guardmsg.Version, Trees: config.Trees, Hidden: config.Hidden, Watches: g.opens != nil}
 	config.Supervisor, config.Fanotify, config.Root = files.Add(guardsEnd), files.Add(g.opens), i.FirstID != 0

@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/initmsg"
@@ -91,9 +92,9 @@ func (i *instance) mapOwners(mount *os.File, grant spec.Grant) error {
 		return nil
 	case grant.Writable:
 		return errdefs.New(errdefs.HostUnsupported, grant.Field+".source",
-			"%s cannot be id-mapped (%w), which a workload needs in order to write as root; give it to another user, or choose one with --user", grant.Source, err)
+			"%s cannot be id-mapped (%w), which a workload needs in order to write as root; give it to another user, or choose one with %w", grant.Source, err, advice.Field("user", ""))
 	}
-	i.sandbox.Notice(fmt.Sprintf("%s cannot be id-mapped, so the workload reads only what any user may read there", grant.Source))
+	i.sandbox.Notice("%s cannot be id-mapped, so the workload reads only what any user may read there", grant.Source)
 	return nil
 }
 
@@ -116,7 +117,7 @@ func (i *instance) fence(mount *os.File, rootAs int, name string) error {
 	defer userns.Close()
 	if err := detached.MapIDs(mount, userns); err != nil {
 		return errdefs.New(errdefs.HostUnsupported, rootField,
-			"the filesystem of %s cannot be id-mapped (%w), so the sandbox's other users could leave files there; make it read-only, move it, or do without --root", name, err)
+			"the filesystem of %s cannot be id-mapped (%w), so the sandbox's other users could leave files there; make it read-only, move it, or do without %w", name, err, advice.Field("image.root", ""))
 	}
 	i.fences.trees = append(i.fences.trees, mount)
 	return nil

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -21,7 +22,9 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/model/advice"
 )
 
 // Flags are --standalone and --supervisor-config.
@@ -113,7 +116,7 @@ func Start(ctx context.Context, sess *session.Session, config string) (stop func
 	}
 	socket = strings.TrimSuffix(socket, "\n")
 	// A private supervisor is never restarted, so the client does not wait for one.
-	private, err := client.New(socket, client.Reconnect(0))
+	private, err := client.New(socket, client.Reconnect(0), reword.Option())
 	if err != nil {
 		return nil, errors.Join(err, p.stop())
 	}
@@ -147,8 +150,16 @@ func (p *privateSupervisor) stop() error {
 	return errors.New(strings.Join(p.logLines(), "; "))
 }
 
+// logLines returns what the supervisor wrote to stderr, reworded. A line of JSON has the
+// advice in the lines that follow.
 func (p *privateSupervisor) logLines() (lines []string) {
+	var all []advice.Advice
 	for line := range strings.Lines(p.log.String()) {
+		if more := []advice.Advice(nil); json.Unmarshal([]byte(line), &more) == nil {
+			all = append(all, more...)
+			continue
+		}
+		line = reword.Text(line, all)
 		lines = append(lines, strings.TrimPrefix(strings.TrimSpace(line), "supervisor: "))
 	}
 	return lines

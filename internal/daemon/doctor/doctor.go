@@ -12,12 +12,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/command"
+	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
 // Check is one feature that was tried.
@@ -26,7 +28,10 @@ type Check struct {
 	OK     bool
 	Detail string
 	Remedy string
+	Advice []advice.Advice
 }
+
+var watchEvents, image, rootUser = advice.Call("WatchEvents", ""), advice.Field("image", ""), advice.Field("image.root", "")
 
 // errNotTried leaves a check out of the report.
 var errNotTried = errors.New("not tried")
@@ -45,7 +50,7 @@ func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.I
 		{"cpu limit", t.cpuLimit, "delegate the cpu controller to the supervisor's cgroup (systemd: Delegate=yes)"},
 		{"disks", manager.DescribeDisks, "run `modprobe -a loop ext4` on the host, and give a container the loop devices; or take the sizes out of the config's disks"},
 		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
-		{"gateway", t.gateway, "`supctl events` and the supervisor's log say why the gateway does not start"},
+		{"gateway", t.gateway, watchEvents.Text + " and the supervisor's log say why the gateway does not start"},
 		{"certificates", t.certificates, certificatesRemedy},
 	})...)
 }
@@ -69,16 +74,23 @@ type feature struct {
 func try(features []feature) (checks []Check) {
 	for _, f := range features {
 		detail, err := f.try()
+		c := Check{Name: f.name, OK: err == nil, Detail: detail, Advice: advice.Of(err)}
 		switch {
 		case errors.Is(err, errNotTried):
+			continue
 		case errdefs.ReasonOf(err) == errdefs.QuotaExceeded:
-			checks = append(checks, Check{Name: f.name, Detail: err.Error(), Remedy: "tear a sandbox down and try again"})
+			c.Detail, c.Remedy = err.Error(), "tear a sandbox down and try again"
 		case err != nil:
-			detail, _, _ = strings.Cut(err.Error(), "; `supctl doctor`")
-			checks = append(checks, Check{Name: f.name, Detail: detail, Remedy: f.remedy})
-		default:
-			checks = append(checks, Check{Name: f.name, OK: true, Detail: detail})
+			c.Detail, _, _ = strings.Cut(err.Error(), "; "+advice.Call("Diagnose", "").Text)
+			c.Remedy = f.remedy
 		}
+		// Details and remedies are plain strings, which may quote these.
+		for _, m := range []advice.Message{watchEvents, image, rootUser, work.CopyOnWrite, work.PrivateGit} {
+			if strings.Contains(c.Detail+c.Remedy, m.Text) {
+				c.Advice = append(c.Advice, m.Advice...)
+			}
+		}
+		checks = append(checks, c)
 	}
 	return checks
 }
@@ -130,7 +142,7 @@ func (t trial) plain() (string, error) {
 		ran := "; a command ran"
 		result, err := t.run(box, []byte("true"))
 		if errors.Is(err, errNotTried) {
-			ran += ", but the supervisor's root has no tools, so give sandboxes an --image"
+			ran += ", but the supervisor's root has no tools, so give sandboxes an " + image.Text
 			result, err = t.run(box, []byte("supctl"), []byte("--version"))
 		}
 		switch {

@@ -27,7 +27,7 @@ func Host() []Check {
 		{"reserved ids", checkReservedIDs, "give that account another id"},
 		{"capabilities", checkCapabilities, "start the supervisor as root, and add these to its container or its unit's CapabilityBoundingSet"},
 		{"namespaces", tryNamespaces, "the supervisor needs CAP_SYS_ADMIN, and the sysctls user.max_*_namespaces above 0; " + unconfined},
-		{"user namespaces", tryUserNamespace, "only --root, and workloads that write root's files, need them; set the sysctl user.max_user_namespaces above 0"},
+		{"user namespaces", tryUserNamespace, "only " + rootUser.Text + ", and workloads that write root's files, need them; set the sysctl user.max_user_namespaces above 0"},
 		{"clone3", tryClone3, unconfined},
 		{"seccomp", trySeccomp, "use a kernel with CONFIG_SECCOMP_FILTER"},
 		{"overlayfs", tryOverlay, "run `modprobe overlay` on the host; the supervisor also needs CAP_SYS_ADMIN"},

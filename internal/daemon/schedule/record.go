@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -89,9 +90,10 @@ type Run struct {
 	Slot    time.Time `json:"slot_time,omitzero"`
 	Started time.Time `json:"start_time"`
 	// Ended is zero while the run is under way.
-	Ended    time.Time `json:"end_time,omitzero"`
-	ExitCode int       `json:"exit_code"`
-	Error    string    `json:"error,omitempty"`
+	Ended    time.Time       `json:"end_time,omitzero"`
+	ExitCode int             `json:"exit_code"`
+	Error    string          `json:"error,omitempty"`
+	Advice   []advice.Advice `json:"advice,omitempty"`
 }
 
 func (d Definition) key() Key { return Key{d.Owner.UID, d.Name} }
@@ -127,5 +129,6 @@ func (r Run) underWay() bool { return r.Number > 0 && r.Ended.IsZero() }
 // fail records an error as the run's result. It keeps both ends of a long error,
 // which say what failed and why.
 func (r *Run) fail(err error) {
+	r.Advice = advice.Of(err)
 	r.ExitCode, r.Error = codeFailure, strings.ToValidUTF8(clip.Middle(err.Error(), maxErrorBytes, " ... "), "?")
 }

@@ -10,11 +10,16 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/protoadapt"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
-const errorDomain = "cordon"
+const (
+	errorDomain = "cordon"
+	// maxAdviceBytes bounds the advice in a status, which a header carries.
+	maxAdviceBytes = 1500
+)
 
 var errPanicked = errors.New("the supervisor failed on this request; its log has the details")
 
@@ -60,6 +65,9 @@ func (s *Server) toStatus(method string, err error) error {
 		info.Metadata = map[string]string{"field": classified.Field}
 	}
 	details := []protoadapt.MessageV1{info}
+	for _, a := range adviceWithin(advice.Of(err), maxAdviceBytes) {
+		details = append(details, a)
+	}
 	code := codeOf(classified.Reason)
 	if code == codes.InvalidArgument {
 		problems, ok := errors.AsType[errdefs.Problems](err)

@@ -18,7 +18,11 @@ func (s *Server) ExportGit(ctx context.Context, req *cordonv1.ExportGitRequest) 
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ExportGitResponse{SandboxId: report.SandboxID, Repositories: each(report.Repositories, exportedToProto), Notices: report.Notices}, nil
+	resp := &cordonv1.ExportGitResponse{SandboxId: report.SandboxID, Repositories: each(report.Repositories, exportedToProto)}
+	for _, n := range report.Notices {
+		resp.Notices, resp.Advice = append(resp.Notices, n.Text), append(resp.Advice, each(n.Advice, adviceToProto)...)
+	}
+	return resp, nil
 }
 
 func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {

@@ -147,6 +147,6 @@ func (s *Server) GetInfo(ctx context.Context, _ *cordonv1.GetInfoRequest) (*cord
 // Diagnose implements the API.
 func (s *Server) Diagnose(ctx context.Context, _ *cordonv1.DiagnoseRequest) (*cordonv1.DiagnoseResponse, error) {
 	return &cordonv1.DiagnoseResponse{Checks: each(s.doctor.Run(ctx, s.manager, callerOf(ctx)), func(c doctor.Check) *cordonv1.Check {
-		return &cordonv1.Check{Name: c.Name, Ok: c.OK, Detail: c.Detail, Remedy: c.Remedy}
+		return &cordonv1.Check{Name: c.Name, Ok: c.OK, Detail: c.Detail, Remedy: c.Remedy, Advice: each(c.Advice, adviceToProto)}
 	})}, nil
 }

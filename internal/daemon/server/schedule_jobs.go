@@ -19,8 +19,9 @@ import (
 )
 
 const (
-	maxReportEntries = 64
-	maxNoticeBytes   = 1 << 10
+	maxReportEntries     = 64
+	maxNoticeBytes       = 1 << 10
+	maxReportAdviceBytes = 16 << 10
 )
 
 // ScheduleRunner returns the runner of the jobs that the API stores. Jobs and
@@ -99,6 +100,7 @@ func outcomeOf(r *unattended.Report, err error) schedule.Outcome {
 		Notices: each(firstEntries(r.Notices), func(notice string) string {
 			return strings.ToValidUTF8(clip.Head(notice, maxNoticeBytes), "?")
 		}),
+		Advice: adviceWithin(r.Advice, maxReportAdviceBytes),
 	}
 	p.Counters.Hosts, p.Counters.Denials = firstEntries(p.Counters.GetHosts()), firstEntries(p.Counters.GetDenials())
 	if r.Result != nil {

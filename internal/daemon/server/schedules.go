@@ -175,7 +175,7 @@ func scheduleWithJob(info schedule.Info) (p *cordonv1.Schedule, err error) {
 func runToProto(r schedule.Run) *cordonv1.ScheduleRun {
 	p := &cordonv1.ScheduleRun{
 		Number: r.Number, State: cordonv1.ScheduleRunState_SCHEDULE_RUN_STATE_FAILED, ExitCode: int32(r.ExitCode), Error: r.Error,
-		SlotTime: timeToProto(r.Slot), StartTime: timeToProto(r.Started), EndTime: timeToProto(r.Ended),
+		SlotTime: timeToProto(r.Slot), StartTime: timeToProto(r.Started), EndTime: timeToProto(r.Ended), Advice: each(r.Advice, adviceToProto),
 	}
 	if r.Ended.IsZero() {
 		p.State = cordonv1.ScheduleRunState_SCHEDULE_RUN_STATE_RUNNING

@@ -1,14 +1,18 @@
 package server
 
 import (
+	"slices"
+	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox"
@@ -44,7 +48,7 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 		Id: info.ID, Name: info.Spec.Name, Labels: info.Spec.Labels, State: cordonv1.SandboxState(info.State),
 		OwnerUid: info.OwnerUID, CreateTime: timeToProto(info.Created), EndTime: timeToProto(info.Ended),
 		Spec: specToProto(info.Spec), Policy: &cordonv1.Policy{Mode: modeToProto(*info.Spec.Network.Mode)},
-		Notices: info.Notices, Waivers: waiversToProto(info.Spec), EndMessage: events.Escape(info.EndMessage),
+		Notices: info.Notices, Waivers: waiversToProto(info.Spec), EndMessage: events.Escape(info.EndMessage), Advice: each(info.Advice, adviceToProto),
 	}
 	if !withRules {
 		p.Spec.Network.Allow, p.Spec.Network.Deny = nil, nil
@@ -58,6 +62,24 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 		})
 	}
 	return p
+}
+
+func adviceToProto(a advice.Advice) *cordonv1.Advice {
+	p := &cordonv1.Advice{Kind: cordonv1.AdviceKind(cordonv1.AdviceKind_value["ADVICE_KIND_"+string(a.Kind)]), Text: strings.ToValidUTF8(a.Text, "?"), Values: advice.Values{}}
+	for name, value := range a.Values {
+		if value != "" {
+			p.Values[name] = strings.ToValidUTF8(value, "?")
+		}
+	}
+	return p
+}
+
+// adviceWithin returns the first pieces of advice, in at most room bytes.
+func adviceWithin(all []advice.Advice, room int) []*cordonv1.Advice {
+	return slices.DeleteFunc(each(all, adviceToProto), func(a *cordonv1.Advice) bool {
+		room -= proto.Size(a)
+		return room < 0
+	})
 }
 
 func limitsToProto(l spec.Limits) *cordonv1.Limits {
@@ -100,7 +122,7 @@ func routeUsageToProto(u egress.RouteUsage) *cordonv1.RouteUsage {
 func denialToProto(e events.Event) *cordonv1.Denial {
 	return &cordonv1.Denial{
 		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Reason: reasonToProto(e.Reason), Rule: e.Rule,
-		Message: e.Message, SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, Count: e.Count,
+		Message: e.Message, SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, Count: e.Count, Advice: each(e.Advice, adviceToProto),
 	}
 }
 
@@ -110,7 +132,7 @@ func eventToProto(e sandbox.Event) *cordonv1.Event {
 		Type: cordonv1.EventType(cordonv1.EventType_value["EVENT_TYPE_"+string(e.Type)]), Reason: reasonToProto(e.Reason),
 		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Address: e.Address, Rule: e.Rule, Message: e.Message,
 		SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, CommandId: e.CommandID, Count: e.Count,
-		Route: e.Route, RouteTokens: e.RouteTokens,
+		Route: e.Route, RouteTokens: e.RouteTokens, Advice: each(e.Advice, adviceToProto),
 	}
 }
 
@@ -129,7 +151,7 @@ func usageToProto(u backend.Usage) *cordonv1.Usage {
 func resultToProto(r command.Result) *cordonv1.Result {
 	return &cordonv1.Result{
 		Outcome: cordonv1.Outcome(r.Outcome), ExitCode: int32(r.ExitCode), Signal: uint32(r.Signal), Message: r.Message,
-		WallTime: durationpb.New(r.WallTime), Usage: usageToProto(r.Usage), Denials: each(r.Denials, denialToProto),
+		WallTime: durationpb.New(r.WallTime), Usage: usageToProto(r.Usage), Denials: each(r.Denials, denialToProto), Advice: each(r.Advice, adviceToProto),
 		Failures: each(r.Failures, func(e events.Event) *cordonv1.Failure {
 			return &cordonv1.Failure{Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Message: e.Message, Count: e.Count}
 		}),
@@ -151,6 +173,7 @@ func commandToProto(c *command.Command) *cordonv1.CommandInfo {
 func isolationToProto(i sandbox.Isolation) *cordonv1.Isolation {
 	p := &cordonv1.Isolation{
 		Status: cordonv1.IsolationStatus_ISOLATION_STATUS_UNKNOWN, Reason: cordonv1.IsolationReason(i.Reason), Message: events.Escape(i.Message),
+		Advice: each(i.Advice, adviceToProto),
 	}
 	m := i.Mechanisms
 	if m == nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/daemon/schedule"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/command"
@@ -42,6 +43,7 @@ type Report struct {
 	// Output has the tails of stdout and stderr.
 	Output  [2]stdio.Chunk
 	Notices []string
+	Advice  []advice.Advice
 }
 
 // Run runs job to its end, or that of ctx. The report is nil if there was no
@@ -146,6 +148,7 @@ func follow(ctx context.Context, box *sandbox.Sandbox, secrets map[string]string
 	if cleanupErr != nil {
 		err = errors.Join(err, fmt.Errorf("tear the sandbox down: %w", cleanupErr))
 	}
-	report.Notices = box.Info().Notices
+	info := box.Info()
+	report.Notices, report.Advice = info.Notices, info.Advice
 	return report, err
 }

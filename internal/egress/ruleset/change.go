@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -62,7 +63,7 @@ func (s *Set) Apply(c Change, fits func(*policy.Policy) error) (next *Set, chang
 func (s *Set) checkChange(c Change, fits func(*policy.Policy) error) error {
 	switch {
 	case s.mode == policy.None:
-		return errdefs.New(errdefs.InvalidArgument, "sandbox", "the network mode is none, which lasts for the sandbox's life; launch one with --network allowlist")
+		return errdefs.New(errdefs.InvalidArgument, "sandbox", "the network mode is none, which lasts for the sandbox's life; launch one with %w", advice.Field("network.mode", "allowlist"))
 	case c.For < 0:
 		return errdefs.New(errdefs.InvalidArgument, "duration", "%s is negative", c.For)
 	case c.For > 0 && len(c.Allow) == 0:

@@ -111,9 +111,9 @@ func (r *Route) checkClosedToCallers() error {
 	case err != nil:
 		return fmt.Errorf("stat %s: %w", r.SecretFile, err)
 	case file.Uid != 0 && slices.Contains(r.Users, UID(file.Uid)):
-		return fmt.Errorf("%s belongs to uid %d, who is granted the route and could read its secret; run chown root on it", r.SecretFile, file.Uid)
+		return fmt.Errorf("%s belongs to uid %d, who may use the route and could read its secret; run chown root on it", r.SecretFile, file.Uid)
 	case file.Mode&unix.S_IRGRP != 0 && slices.Contains(r.Groups, GID(file.Gid)):
-		return fmt.Errorf("%s can be read by gid %d, which is granted the route; run chmod g-rwx on it", r.SecretFile, file.Gid)
+		return fmt.Errorf("%s can be read by gid %d, which may use the route; run chmod g-rwx on it", r.SecretFile, file.Gid)
 	}
 	return nil
 }

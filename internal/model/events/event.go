@@ -3,7 +3,11 @@
 // never waits for a reader.
 package events
 
-import "time"
+import (
+	"time"
+
+	"github.com/cordon/cordon/internal/model/advice"
+)
 
 // Type says what happened, spelt as in the API's EventType.
 type Type string
@@ -81,6 +85,7 @@ type Event struct {
 	Rule string
 	// Message is a sentence for people.
 	Message string
+	Advice  []advice.Advice `json:",omitempty"`
 	// SuggestedRule is the allow rule that would lift a refusal, if any would.
 	SuggestedRule string
 	// SuggestedPrivate is the private range whose grant would lift a refusal.
@@ -91,4 +96,10 @@ type Event struct {
 	RouteTokens uint64 `json:",omitempty"`
 	// Count is how many occurrences the event stands for. Record reads 0 as 1.
 	Count uint64
+}
+
+// Addf appends to the event's message, and takes on the advice of the arguments for %w.
+func (e *Event) Addf(format string, args ...any) {
+	m := advice.Sprintf(format, args...)
+	e.Message, e.Advice = e.Message+m.Text, append(e.Advice, m.Advice...)
 }

@@ -50,7 +50,7 @@ func (c Class) String() string {
 	return "an address of unknown class"
 }
 
-// access says which --allow-private grants open a block.
+// access says which grants in AllowPrivate open a block.
 type access uint8
 
 const (

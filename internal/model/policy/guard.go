@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/cordon/cordon/internal/model/advice"
 )
 
 // GuardEnv is what the guard needs to know about the host.
@@ -23,7 +25,7 @@ type Verdict struct {
 	Class Class
 	// Addr is the address of that class: Resolved, or an IPv4 address inside it.
 	Addr netip.Addr
-	// Grantable is set if granting Addr with --allow-private would lift it.
+	// Grantable is set if adding Addr to AllowPrivate would lift it.
 	Grantable bool
 	// Rule and Source are the deny rule, for ClassDenied.
 	Rule   Rule
@@ -62,7 +64,7 @@ func (v Verdict) Err() error {
 	case v.Source == SourceDeny:
 		msg += fmt.Sprintf("; the rule %q denies it", v.Rule)
 	case v.Grantable:
-		msg += fmt.Sprintf("; grant it with --allow-private %s", v.Addr)
+		return fmt.Errorf("%s; grant it with %w", msg, advice.Field("network.allow_private", v.Addr.String()))
 	}
 	return errors.New(msg)
 }

@@ -152,8 +152,8 @@ func TestDeniedAddressWinsOverAGrantButNotOverTheFloor(t *testing.T) {
 		{"10.0.0.1:80", "10.0.0.1", `10.0.0.1 is a denied address; the rule "10.0.0.1:80" denies it`},
 		{"a.test:80", "127.0.0.2", ""},
 		{"a.test:22", "127.0.0.2", `a.test resolves to 127.0.0.2, a denied address; the operator's rule "localhost:22" denies it`},
-		{"Mirror.test.:80", "172.16.0.10", "mirror.test resolves to 172.16.0.10, a private address; grant it with --allow-private 172.16.0.10"},
-		{"a.test:80", "2002:ac10:1::", "a.test resolves to 2002:ac10:1::, which leads to 172.16.0.1, a private address; grant it with --allow-private 172.16.0.1"},
+		{"Mirror.test.:80", "172.16.0.10", "mirror.test resolves to 172.16.0.10, a private address; grant it with `network.allow_private: 172.16.0.10`"},
+		{"a.test:80", "2002:ac10:1::", "a.test resolves to 2002:ac10:1::, which leads to 172.16.0.1, a private address; grant it with `network.allow_private: 172.16.0.1`"},
 	} {
 		got := ""
 		if err := p.Guard(target(t, c.target), netip.MustParseAddr(c.resolved), testEnv()).Err(); err != nil {

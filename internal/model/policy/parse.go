@@ -247,7 +247,7 @@ func isIPv4(s string) bool {
 	return err == nil && addr.Is4()
 }
 
-// ParsePrivate reads an address or a prefix, as given to --allow-private.
+// ParsePrivate reads an address or a prefix, as in the spec's network.allow_private.
 func ParsePrivate(entry string) (netip.Prefix, error) {
 	prefix, err := parsePrefix(entry)
 	if err != nil {

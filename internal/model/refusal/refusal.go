@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/advice"
 )
 
 // Call is a system call, which is refused if all of When hold.
@@ -18,7 +20,7 @@ type Call struct {
 	Number uint32
 	Name   string
 	When   []Bits
-	advice string
+	remedy string
 }
 
 // Bits holds if the low half of the argument Arg has any bit of Mask.
@@ -29,7 +31,7 @@ type List []Call
 
 const (
 	namespaces = "a sandbox cannot make or enter namespaces, so turn off the program's own sandbox (as with Chromium's --no-sandbox), or run it outside"
-	mounts     = "a sandbox cannot change its mounts or its root, so launch it with --mount, --tmpfs or --image instead"
+	mounts     = "a sandbox cannot change its mounts or its root, so launch it with %w, %w or %w instead"
 	setIDs     = "a sandbox cannot set or repeat a setuid or setgid bit, even on a directory, so leave the bit out (as with chmod g-s, or cp without -a or -p), or set it on the host"
 	tracing    = "a sandbox cannot use perf events or BPF, so use a tool that needs neither (such as strace, gdb or valgrind), or run this one outside"
 	host       = "a sandbox cannot administer the host, so do that outside"
@@ -93,25 +95,28 @@ func (l List) Match(number int, args [6]uint64) string {
 	return ""
 }
 
-// Explain says which calls were refused and what to do, or returns "". It repeats no
-// name that is not on the list, so names may come from a process that is not trusted.
-func Explain(names []string) string {
+// Explain says which calls were refused and what to do, or returns an empty message. It
+// repeats no name that is not on the list, so names may come from a process that is not trusted.
+func Explain(names []string) (why advice.Message) {
 	if len(names) == 0 {
-		return ""
+		return why
 	}
-	var advice []string
+	var parts []string
 	refused := map[string][]string{}
 	for _, c := range Calls() {
 		if !slices.Contains(names, c.Name) {
 			continue
 		}
-		if refused[c.advice] == nil {
-			advice = append(advice, c.advice)
+		if refused[c.remedy] == nil {
+			parts = append(parts, c.remedy)
 		}
-		refused[c.advice] = append(refused[c.advice], c.Name)
+		refused[c.remedy] = append(refused[c.remedy], c.Name)
 	}
-	for i, text := range advice {
-		advice[i] = "the system call filter refused " + strings.Join(refused[text], ", ") + ": " + text
+	for i, remedy := range parts {
+		parts[i] = "the system call filter refused " + strings.Join(refused[remedy], ", ") + ": " + remedy
 	}
-	return strings.Join(advice, "; ")
+	if refused[mounts] == nil {
+		return advice.Message{Text: strings.Join(parts, "; ")}
+	}
+	return advice.Sprintf(strings.Join(parts, "; "), advice.Field("mounts", ""), advice.Field("tmpfs", ""), advice.Field("image", ""))
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/changesmsg"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/held"
@@ -79,7 +80,8 @@ type Overlay struct {
 // The sandbox must call EndOverlay, even if NewOverlay fails.
 func (st *Store) NewOverlay(ctx context.Context, box Sandbox, o Overlay) (*os.File, error) {
 	if kept := len(st.where(func(s *set) bool { return s.OwnerUID == box.Owner && !s.Held && !s.isLive() })); kept >= MaxKeptSets {
-		return nil, errTooManySets(kept)
+		return nil, errdefs.New(errdefs.QuotaExceeded, "", "%d change sets are kept for you, and the limit is %d; apply or discard some of those that %w lists",
+			kept, MaxKeptSets, advice.Call("ListChangeSets", ""))
 	}
 	directory, err := Identify(o.Source)
 	if err != nil {
@@ -158,7 +160,7 @@ func (st *Store) HeldTree(box Sandbox, g Guarded) (*os.File, error) {
 	sets := st.where(func(s *set) bool { return s.OwnerUID == box.Owner && s.Held })
 	if !slices.ContainsFunc(sets, func(s *set) bool { return s.ID == id }) {
 		if len(sets) >= maxHeldSets {
-			return nil, errTooManyHeld(len(sets))
+			return nil, fmt.Errorf("%d sets of held files are kept for you; apply or discard some of those that %w lists", len(sets), advice.Call("ListChangeSets", ""))
 		}
 		if _, err := st.create(box, Record{ID: id, Workspace: g.Path, Directory: g.Directory, Held: true, Created: g.Since}); err != nil {
 			return nil, err

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/changesmsg"
 	"github.com/cordon/cordon/internal/process/caller"
 )
@@ -15,10 +16,10 @@ const endTimeout = 10 * time.Second
 
 // EndOverlay removes a sandbox's overlay set if it is certainly empty. Otherwise it keeps
 // the set, and returns a notice for the owner. Nothing may be running in the sandbox.
-func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id string) (notice string, _ error) {
+func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id string) (notice advice.Message, _ error) {
 	sets := st.setsOf(id, false)
 	if len(sets) == 0 {
-		return "", nil
+		return notice, nil
 	}
 	s := sets[0]
 	if s.stopSurvey != nil {
@@ -39,7 +40,7 @@ func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id strin
 	case err != nil:
 		st.host.Log.Debug("cannot count a sandbox's changes", "sandbox", id, "error", err)
 	case summary.Remaining == 0:
-		return "", st.remove(s)
+		return notice, st.remove(s)
 	}
 	st.host.KeepDir(s.dir)
 	return keptNotice(s.Record, summary.Remaining), nil
@@ -48,7 +49,7 @@ func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id strin
 // EndHeld clears the host's directories of the stubs that a sandbox's guard made, and
 // returns notices of the files that it held. Nothing may be running in the sandbox.
 // hasCommits says that the sandbox has a private git directory to hand back.
-func (st *Store) EndHeld(ctx context.Context, owner caller.Identity, id string, hasCommits bool) (notices []string) {
+func (st *Store) EndHeld(ctx context.Context, owner caller.Identity, id string, hasCommits bool) (notices []advice.Message) {
 	ctx, cancel := context.WithTimeout(ctx, endTimeout)
 	defer cancel()
 	for _, s := range st.setsOf(id, true) {
@@ -92,7 +93,7 @@ func (st *Store) endHeldSet(ctx context.Context, owner caller.Identity, s *set) 
 
 // Lost returns notices of the sets of a sandbox that ended with the machine. It passes
 // the removal of that sandbox's stubs to background, which is to run it in a goroutine.
-func (st *Store) Lost(id string, background func(func())) (notices []string) {
+func (st *Store) Lost(id string, background func(func())) (notices []advice.Message) {
 	for _, s := range st.setsOf(id, true) {
 		notices = append(notices, heldNotice(s.Record, nil, false))
 		background(func() {

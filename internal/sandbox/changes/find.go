@@ -4,6 +4,8 @@ import (
 	"context"
 	"strings"
 
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
 )
 
@@ -34,11 +36,11 @@ func (st *Store) find(ctx context.Context, viewer caller.Identity, ref string) (
 	case len(matches) == 1:
 		return matches[0], nil
 	case len(matches) > 1:
-		return nil, errAmbiguous(ref, len(matches))
+		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "%q matches %d change sets; give one of the ids that %w lists", ref, len(matches), advice.Call("ListChangeSets", ""))
 	case notFound != nil:
-		return nil, errNoSet(ref)
+		return nil, errdefs.New(errdefs.SandboxNotFound, "sandbox", "there is no change set %.80q; %w lists them", ref, advice.Call("ListChangeSets", ""))
 	case !box.CopyOnWrite && !box.Guarded:
-		return nil, errKeepsNoChanges(box.ID)
+		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s has no guarded directory and no copy-on-write workspace; launch one with %w", box.ID, advice.Field("workspace.copy_on_write", ""))
 	}
 	// An admin may have named another owner's sandbox.
 	if matches := st.match(viewer, box.ID); len(matches) > 0 {

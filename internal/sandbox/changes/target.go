@@ -8,7 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/changesmsg"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/hostpath"
 )
@@ -76,10 +78,12 @@ func (st *Store) chooseTarget(owner caller.Identity, s *set, to string, writes b
 	case isGone && !writes:
 		return target{}, nil
 	case err != nil:
-		return t, errWorkspaceUnreachable(s.Record, err)
+		return t, hostpath.Error(toField, fmt.Errorf("the changes are kept, but their workspace cannot be opened: %w; name a directory for them with %w",
+			err, advice.CallWith("ApplyChanges", s.ID, toField)))
 	case writes && !t.isWorkspaceOf(s):
 		t.close()
-		return target{}, errWorkspaceReplaced(s.Record)
+		return target{}, errdefs.New(errdefs.Conflict, toField, "%s is no longer the directory that sandbox %s was given; to write its changes there or elsewhere, run %w",
+			s.Workspace, s.ID, advice.CallWith("ApplyChanges", s.ID, toField))
 	}
 	return t, nil
 }

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/refusal"
@@ -34,14 +35,15 @@ const (
 
 // Result is how a command ended. It is part of a stored format.
 type Result struct {
-	Outcome  Outcome        `json:"outcome"`
-	ExitCode int            `json:"exit_code"`
-	Signal   unix.Signal    `json:"signal,omitempty"`
-	Message  string         `json:"message,omitempty"`
-	WallTime time.Duration  `json:"wall_time"`
-	Usage    backend.Usage  `json:"usage"`
-	Denials  []events.Event `json:"denials,omitempty"`
-	Failures []events.Event `json:"failures,omitempty"`
+	Outcome  Outcome         `json:"outcome"`
+	ExitCode int             `json:"exit_code"`
+	Signal   unix.Signal     `json:"signal,omitempty"`
+	Message  string          `json:"message,omitempty"`
+	WallTime time.Duration   `json:"wall_time"`
+	Usage    backend.Usage   `json:"usage"`
+	Denials  []events.Event  `json:"denials,omitempty"`
+	Failures []events.Event  `json:"failures,omitempty"`
+	Advice   []advice.Advice `json:"advice,omitempty"`
 }
 
 // resultOf makes a result of what backend.Process.Wait has returned.
@@ -56,11 +58,11 @@ func (o *origin) resultOf(exit backend.Exit, err error) (r Result) {
 		r = Result{Outcome: Signaled, ExitCode: codeSignaled + int(unix.SIGKILL), Signal: unix.SIGKILL, Message: events.Escape(err.Error())}
 	default:
 		r = resultOfStatus(exit.Status)
-		if why := refusal.Explain(exit.Refused); why != "" && r.ExitCode != 0 {
+		if why := refusal.Explain(exit.Refused); why.Text != "" && r.ExitCode != 0 {
 			if r.Message != "" {
 				r.Message += "; "
 			}
-			r.Message += why
+			r.Message, r.Advice = r.Message+why.Text, why.Advice
 		}
 	}
 	r.WallTime = cmp.Or(exit.At, initmsg.Now()).Sub(o.Began)

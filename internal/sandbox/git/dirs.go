@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -57,7 +58,7 @@ func (d *Dirs) HandsBack() bool { return d != nil && d.recorded }
 
 // Pin keeps the host's git from pruning the objects that the sandbox's commits will
 // be built on. It must come before the first command, and Finish undoes it.
-func (d *Dirs) Pin(ctx context.Context) (notices []string, err error) {
+func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 	if !d.HandsBack() {
 		return nil, nil
 	}
@@ -70,7 +71,7 @@ func (d *Dirs) Pin(ctx context.Context) (notices []string, err error) {
 		return nil, err
 	}
 	if _, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false); err != nil {
-		notices = []string{notPinnedNotice(err)}
+		notices = append(notices, advice.Sprintf("do not prune the repository while the sandbox runs, since its commits could not be pinned (%w)", err))
 	}
 	return notices, nil
 }
@@ -78,7 +79,7 @@ func (d *Dirs) Pin(ctx context.Context) (notices []string, err error) {
 // Finish hands the commits back, unless the launch failed, and removes the directories.
 // No process of the sandbox may be left. Commits that cannot be handed back stay in the
 // store, with a notice and no error. After an error, Finish may be called again.
-func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []string, err error) {
+func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.Message, err error) {
 	if d == nil {
 		return nil, nil
 	}
@@ -101,7 +102,7 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []string,
 	}
 	if err != nil {
 		s.host.Log.Warn("kept a sandbox's commits", "sandbox", filepath.Base(d.dir), "owner", d.owner.UID, "dir", d.dir, "error", err)
-		return append(report.Notices, keptError(d.dir, err).Error()), nil
+		return append(report.Notices, advice.Sprintf("%w", keptError(d.dir, err))), nil
 	}
 	d.recorded = false
 	return report.Notices, s.remove(d.dir)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -26,7 +27,7 @@ type Report struct {
 	SandboxID    string
 	Repositories []Exported
 	// Notices tell the user what arrived, and how to merge it.
-	Notices []string
+	Notices []advice.Message
 }
 
 // Exported is the result for one repository.
@@ -82,7 +83,7 @@ func (s *Store) Export(ctx context.Context, owner caller.Identity, id string) (R
 		defer context.AfterFunc(s.open, cancel)()
 		if report, err = s.apply(ctx, owner, dir, gitmsg.Export, ended); err != nil {
 			if len(report.Notices) > 0 {
-				err = fmt.Errorf("%w; but %.500s", err, report.Notices[0])
+				err = fmt.Errorf("%w; but %.500w", err, report.Notices[0])
 			}
 			return Report{}, keptError(dir, err)
 		}
@@ -91,7 +92,7 @@ func (s *Store) Export(ctx context.Context, owner caller.Identity, id string) (R
 		}
 	}
 	if len(report.Notices) == 0 {
-		report.Notices = []string{"sandbox " + id + " has no commits left to hand back"}
+		report.Notices = []advice.Message{{Text: "sandbox " + id + " has no commits left to hand back"}}
 	}
 	return report, err
 }

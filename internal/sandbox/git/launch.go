@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -57,7 +58,7 @@ type Plan struct {
 	// Obeyed are patterns and host paths of files that the host's git reads or runs, and
 	// GitDirs the sandbox's paths of uncovered git directories. Both are for the guard.
 	Obeyed, GitDirs []string
-	Notices         []string
+	Notices         []advice.Message
 }
 
 // Mount is a mount to add to the root. File is its detached mount, if its kind needs one.

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend/detached"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -65,7 +66,7 @@ func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error)
 		return p.dirs, Plan{Notices: p.plan.Notices}, err
 	}
 	if w := p.Spec.Workspace; w.Source != "" && w.Git == spec.GitPrivate && !p.dirs.HandsBack() {
-		p.notice(w.Source + " has no repository that the sandbox can use, so no commits will be handed back")
+		p.notice("%s has no repository that the sandbox can use, so no commits will be handed back", w.Source)
 	}
 	return p.dirs, p.plan, nil
 }
@@ -129,9 +130,9 @@ func (p *planner) admitPrivate() error {
 	}
 	switch kept := p.store.Kept(p.Owner.UID); {
 	case len(kept) >= maxKept:
-		return errdefs.New(errdefs.QuotaExceeded, specField, "%s", stillKeptNotice(kept))
+		return errdefs.New(errdefs.QuotaExceeded, specField, "%w", stillKeptNotice(kept))
 	case len(kept) > 0:
-		p.notice(stillKeptNotice(kept))
+		p.notice("%w", stillKeptNotice(kept))
 	}
 	return nil
 }
@@ -155,7 +156,7 @@ func (p *planner) prepareView(ctx context.Context, dirs, bases *os.File) ([]gitm
 		return nil, errors.Join(err, settings.Close())
 	}
 	for _, text := range view.Notices {
-		p.notice(gitmsg.OneLine(text))
+		p.notice("%s", gitmsg.OneLine(text))
 	}
 	p.plan.Obeyed = view.Obeyed
 	for _, name := range view.Nested {
@@ -344,7 +345,9 @@ func (p *planner) targets() []string {
 
 func (p *planner) inWorkspace(name string) string { return path.Join(p.workspace.Target, name) }
 
-func (p *planner) notice(text string) { p.plan.Notices = append(p.plan.Notices, text) }
+func (p *planner) notice(format string, args ...any) {
+	p.plan.Notices = append(p.plan.Notices, advice.Sprintf(format, args...))
+}
 
 // chown gives a file to the workload's user.
 func (p *planner) chown(name string) error {

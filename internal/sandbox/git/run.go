@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -150,7 +151,7 @@ func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepositor
 
 // ignoreUnchanged clears the failures of repositories that have nothing to hand back, whose
 // host side need not even exist. It returns a notice of the pins that may be left.
-func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []string) {
+func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []advice.Message) {
 	user, err := r.helperUser(r.bases)
 	if err != nil {
 		return nil
@@ -161,7 +162,7 @@ func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []
 	}
 	for n, failure := range failures {
 		if failure != nil && !slices.Contains(reply.Changed, n) {
-			notices, failures[n] = []string{pinsLeftNotice(r.task.SandboxID, failure)}, nil
+			notices, failures[n] = []advice.Message{pinsLeftNotice(r.task.SandboxID, failure)}, nil
 		}
 	}
 	return notices

@@ -95,7 +95,7 @@ func Open(stateDir string, host Host, isLive func(id string) bool) (*Store, erro
 			host.Log.Error("cannot recover the record of a sandbox's commits", "error", err)
 		}
 		if hasRecord(dir) {
-			host.Log.Warn(keptWarning, "sandbox", id, "dir", dir)
+			host.Log.Warn("a sandbox's commits are kept until its owner exports them", "sandbox", id, "dir", dir)
 		} else if err := s.remove(dir); err != nil {
 			host.Log.Error("cannot remove a sandbox's git directories", "error", err)
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/unpackmsg"
@@ -167,7 +168,8 @@ func (p *pull) handle(ctx context.Context, reply *unpackmsg.Reply, send reexec.S
 	case reply.Error != "" && reply.Cause == unpackmsg.Forbidden:
 		return p.unusable(errdefs.PolicyConflict, reply.Error)
 	case reply.Error != "" && reply.Cause == unpackmsg.NoRoom:
-		return p.unusable(errdefs.QuotaExceeded, noRoom(p.quota))
+		return errdefs.New(errdefs.QuotaExceeded, p.Field, "cannot use %s: your images would take more than %d bytes; run %w, or ask the operator to raise images.max_size_per_caller",
+			p.name.Name, p.quota, advice.Call("PruneImages", ""))
 	case reply.Error != "":
 		return p.unusable(errdefs.ImageUnavailable, reply.Error)
 	case !unpacking && reply.NeedsScratch && !p.gaveScratch:
@@ -229,7 +231,7 @@ func (p *pull) leaseOrUnpack(ctx context.Context, digest string, send reexec.Sen
 		return err
 	}
 	if p.stored.images >= maxImages {
-		return errTooMany(p.Field, p.stored.images)
+		return errdefs.New(errdefs.QuotaExceeded, p.Field, "you have %d images, and may have no more; run %w", p.stored.images, advice.Call("PruneImages", ""))
 	}
 	p.digest = digest
 	if p.staged, err = os.MkdirTemp(p.store.tmp(), ""); err != nil {

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox/git"
 )
 
 // RefuseHome fails if a workspace is the root directory, a home directory, or one above
@@ -28,8 +28,8 @@ func RefuseHome(owner caller.Identity, sp *spec.Spec, workspace *os.File) error 
 	}
 	source := sp.Workspace.Source
 	if isFileAt("/", info) {
-		return fmt.Errorf("%s is the root directory, with every home and credential in it; name a project's directory, "+
-			"or grant it on purpose with --mount %s:/host", source, git.ShellWord(source))
+		return fmt.Errorf("%s is the root directory, with every home and credential in it; name a project's directory, or mount it on purpose with %w",
+			source, advice.New(advice.AddMount, "an entry in `mounts`", advice.Values{"source": source, "target": "/host"}))
 	}
 	refuse := func(home, what, otherwise string) error {
 		if !path.IsAbs(home) || !holdsDir(workspace, info, home) {
@@ -40,8 +40,8 @@ func RefuseHome(owner caller.Identity, sp *spec.Spec, workspace *os.File) error 
 		} else {
 			what = fmt.Sprintf("holds %s, %s", home, what)
 		}
-		return fmt.Errorf("%s %s, where keys and logins are kept; %s, or grant it on purpose with --mount %s:rw --cwd %[4]s",
-			source, what, otherwise, git.ShellWord(source))
+		return fmt.Errorf("%s %s, where keys and logins are kept; %s, or mount it on purpose with %w",
+			source, what, otherwise, advice.New(advice.AddMount, "a writable entry in `mounts`", advice.Values{"source": source}))
 	}
 	for _, uid := range usersOf(owner, sp, info) {
 		if account, err := user.LookupId(fmt.Sprint(uid)); err == nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 )
@@ -63,8 +64,8 @@ func (r Request) dividePrivateRoom() (sizes []uint64, rest uint64) {
 		size := t.SizeBytes
 		if asked > most {
 			size = max(uint64(float64(size)*most/asked), 1)
-			r.Notice(fmt.Sprintf("%s holds %s, not %s: private files count as memory, so raise --memory for more",
-				t.Target, humanize.IBytes(size), humanize.IBytes(t.SizeBytes)))
+			r.Notice("%s holds %s, not %s: private files count as memory, so raise %w for more",
+				t.Target, humanize.IBytes(size), humanize.IBytes(t.SizeBytes), advice.Field("limits.memory_bytes", ""))
 		}
 		sizes, rest = append(sizes, size), rest-size
 	}

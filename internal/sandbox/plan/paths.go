@@ -21,8 +21,8 @@ type Request struct {
 	Spec  *spec.Spec
 	// SharedRoots are the operator's shared_roots.
 	SharedRoots []string
-	// Notice tells the owner of something that is not as asked.
-	Notice func(string)
+	// Notice tells the owner of something that is not as asked. %w takes advice.
+	Notice func(format string, args ...any)
 }
 
 // Grant is a host path of the spec's that the caller could open.
@@ -87,7 +87,7 @@ func (r Request) OpenPaths() (grants Grants, broker *caller.Socket, err error) {
 			return hostpath.Error(spec.BrokerField, err)
 		}
 		if !exists {
-			r.Notice(fmt.Sprintf("there is no broker at %s yet; connections to it fail until there is", socket))
+			r.Notice("there is no broker at %s yet; connections to it fail until there is", socket)
 		}
 		return nil
 	})

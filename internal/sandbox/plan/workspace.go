@@ -24,7 +24,7 @@ func (r Request) PlaceWorkspace(grants Grants, account *rootplan.Account, move f
 		err = move(workspace.RealPath)
 	}
 	if err != nil {
-		r.Notice(fmt.Sprintf("the workspace is at %s, and not at its host path %q: %v", spec.DefaultWorkspace, workspace.RealPath, err))
+		r.Notice("the workspace is at %s, and not at its host path %q: %v", spec.DefaultWorkspace, workspace.RealPath, err)
 		return ""
 	}
 	for i, g := range r.Spec.Grants() {

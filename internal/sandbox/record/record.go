@@ -8,6 +8,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/changesmsg"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/guardmsg"
@@ -80,7 +81,9 @@ type HostTree struct {
 // Status is what has happened to a sandbox since it was asked for.
 type Status struct {
 	Notices []string `json:"notices,omitempty"`
-	Paused  bool     `json:"paused,omitempty"`
+	// Advice is the advice in Notices.
+	Advice []advice.Advice `json:"advice,omitempty"`
+	Paused bool            `json:"paused,omitempty"`
 	// IdleSince is zero while the sandbox is busy, or has no idle timeout.
 	IdleSince time.Time `json:"idle_since,omitzero"`
 	Ending    *Ending   `json:"ending,omitempty"`
@@ -94,8 +97,10 @@ type Status struct {
 
 // Ending is why a sandbox ends.
 type Ending struct {
-	Reason  events.Reason `json:"reason"`
-	Message string        `json:"message"`
+	Reason  events.Reason   `json:"reason"`
+	Message string          `json:"message"`
+	Advice  []advice.Advice `json:"advice,omitempty"`
 }
 
 func (e *Ending) Error() string { return e.Message }
+func (e *Ending) Unwrap() error { return advice.Message{Text: e.Message, Advice: e.Advice} }

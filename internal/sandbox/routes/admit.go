@@ -20,7 +20,7 @@ func Admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
 		r, granted := complete(cfg, owner, asked)
 		if !granted {
 			// One answer for both, so that a caller learns nothing of other people's routes.
-			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that is granted to uid %d", asked.Secret.Operator, owner.UID)
+			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that uid %d may use", asked.Secret.Operator, owner.UID)
 		}
 		if request.AllowPrivate = r.Private; r.Operator {
 			op.Ceiling = policy.Ceiling{} // the grant is the operator's permission

@@ -106,7 +106,7 @@ func noticeSecretInEnv(request plan.Request, r *route.Route) {
 	env := request.Spec.Env
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if slices.ContainsFunc(r.Spellings(), func(secret string) bool { return route.Holds(env[name], secret) }) {
-			request.Notice(fmt.Sprintf("the variable %s carries the secret of the route %s into the sandbox; the route needs no key inside", name, r.Name))
+			request.Notice("the variable %s carries the secret of the route %s into the sandbox; the route needs no key inside", name, r.Name)
 			return
 		}
 	}

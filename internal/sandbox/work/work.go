@@ -6,11 +6,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -25,6 +27,12 @@ const (
 	removerPids   = 32
 )
 
+// The settings that need a work directory, as advice names them.
+var (
+	CopyOnWrite = advice.Field("workspace.copy_on_write", "")
+	PrivateGit  = advice.Field("workspace.git", "private")
+)
+
 // Dirs is all the work directories of one supervisor.
 type Dirs struct {
 	Log *slog.Logger
@@ -35,15 +43,15 @@ type Dirs struct {
 
 // Begin makes a directory for a workload to write to, on a disk of bounded size. A size
 // of 0 is the operator's choice. The notice says if there is no such bound.
-func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (notice string, _ error) {
+func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (notice advice.Message, _ error) {
 	if err := state.BeginWork(dir); err != nil || !cfg.Enabled {
-		return "", err
+		return notice, err
 	}
 	err := d.disks.Allot(dir, owner, disk.Limits{Size: cmp.Or(size, int64(cfg.Size)), Total: int64(cfg.MaxSizePerCaller)}) //nolint:gosec // The config bounds them.
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
-		return "", errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
-			"tear some sandboxes down, apply or discard what `supctl changes` lists, or ask the operator about disks.max_size_per_caller",
-			humanize.IBytes(uint64(full.Held)), humanize.IBytes(uint64(full.Free))) //nolint:gosec // They are not negative.
+		return notice, errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
+			"tear some sandboxes down, apply or discard what %w lists, or ask the operator about disks.max_size_per_caller",
+			humanize.IBytes(uint64(full.Held)), humanize.IBytes(uint64(full.Free)), advice.Call("ListChangeSets", "")) //nolint:gosec // They are not negative.
 	}
 	return withoutDisks(cfg, err)
 }
@@ -95,22 +103,23 @@ func (d *Dirs) removeTree(path string) error {
 // Describe says what bounds work directories on this host.
 func Describe(cfg config.Disks) (string, error) {
 	if !cfg.Enabled {
-		return "the operator has turned them off, so --cow and --git private can fill the state directory", nil
+		return fmt.Sprintf("the operator has turned them off, so %v and %v can fill the state directory", CopyOnWrite, PrivateGit), nil
 	}
 	if err := disk.Available(); err != nil {
-		return withoutDisks(cfg, err)
+		notice, err := withoutDisks(cfg, err)
+		return notice.Text, err
 	}
-	return "loop devices can be had, to bound --cow and --git private", nil
+	return fmt.Sprintf("loop devices can be had, to bound %v and %v", CopyOnWrite, PrivateGit), nil
 }
 
 // withoutDisks turns disk.ErrUnsupported into a notice, unless the operator has
 // asked for limits. Any other error stays as it is.
-func withoutDisks(cfg config.Disks, err error) (notice string, _ error) {
+func withoutDisks(cfg config.Disks, err error) (notice advice.Message, _ error) {
 	switch {
 	case !errors.Is(err, disk.ErrUnsupported):
-		return "", err
+		return notice, err
 	case cfg.Size != 0 || cfg.MaxSizePerCaller != 0:
-		return "", errdefs.New(errdefs.HostUnsupported, "", "the operator has set the size of disks, but %w", err)
+		return notice, errdefs.New(errdefs.HostUnsupported, "", "the operator has set the size of disks, but %w", err)
 	}
-	return "only the supervisor's free space bounds what is written with --cow or --git private, since " + err.Error(), nil
+	return advice.Sprintf("only the supervisor's free space bounds what is written with %w or %w, since %w", CopyOnWrite, PrivateGit, err), nil
 }

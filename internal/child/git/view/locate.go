@@ -201,11 +201,11 @@ func (p *preparer) alternates(objects gitdir.Dir, hostPath string, found []strin
 		switch {
 		case line[0] == '#' || name == hostPath || slices.Contains(found, name) || len(found) == gitmsg.MaxAlternates:
 		case p.InSandbox(name) == "":
-			p.notice("the repository borrows objects from %s, which the sandbox cannot see; if that is expected, grant it with --mount %[1]s", name)
+			p.notice("the repository borrows objects from %s, which the sandbox cannot see; if that is expected, add --mount %[1]s", name)
 		default:
 			dir, err := p.open(name)
 			if err == nil && p.InSandbox(dir.path) == "" {
-				err = fmt.Errorf("%s leads out of its grant", name)
+				err = fmt.Errorf("%s leads out of its mount", name)
 			}
 			if err != nil {
 				p.notice("some history may be missing: %v", err)

@@ -121,7 +121,7 @@ func (p *preparer) sharePatterns(r *repository, key, usualName string, config gi
 	case file.text == "":
 	case !isPatternFile(file, s.trusted || !isSet):
 		p.notice("git's %s leads to %s, which does not apply in the sandbox, since a workload could have chosen that path; "+
-			"put \"ignore\" or \"attributes\" in the file's name, or grant it with --mount %[2]s", key, file.path)
+			"put \"ignore\" or \"attributes\" in the file's name, or add --mount %[2]s", key, file.path)
 		return "", nil
 	default:
 		config[key], err = p.copyPatterns(file)

@@ -21,8 +21,10 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/standalone"
+	"github.com/cordon/cordon/internal/model/advice"
 )
 
 // packagedConfig is the file that the systemd unit gives the supervisor.
@@ -148,11 +150,19 @@ func probeHost(ctx context.Context) (checks []*cordonv1.Check) {
 	if err == nil {
 		results, err = exec.CommandContext(ctx, program, "standalone", "--probe").Output()
 	}
+	var probed []struct {
+		Name, Detail, Remedy string
+		OK                   bool
+		Advice               []advice.Advice
+	}
 	if err == nil {
-		err = json.Unmarshal(results, &checks)
+		err = json.Unmarshal(results, &probed)
 	}
 	if err != nil {
 		return []*cordonv1.Check{failedCheck("features", err)}
+	}
+	for _, c := range probed {
+		checks = append(checks, &cordonv1.Check{Name: c.Name, Ok: c.OK, Detail: reword.Text(c.Detail, c.Advice), Remedy: reword.Text(c.Remedy, c.Advice)})
 	}
 	return checks
 }

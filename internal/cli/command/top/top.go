@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/terminal"
 )
@@ -93,7 +94,7 @@ func showOnScreen(ctx context.Context, sess *session.Session, t *sampler) error 
 	// This client does not wait for a restart, so that the screen can say that the
 	// supervisor is away.
 	var err error
-	if t.client, err = client.New(sess.Socket, client.Reconnect(0)); err != nil {
+	if t.client, err = client.New(sess.Socket, client.Reconnect(0), reword.Option()); err != nil {
 		return err
 	}
 	defer t.client.Close()

@@ -1,4 +1,4 @@
-package advice
+package explain
 
 import (
 	"cmp"
@@ -47,7 +47,7 @@ type History struct {
 	mu sync.Mutex
 	// targets holds, for a destination that no grant would open, the reason.
 	targets    map[policy.Target]string
-	private    map[netip.Addr]bool // addresses that need --allow-private
+	private    map[netip.Addr]bool // addresses that need network.allow_private
 	incomplete bool
 }
 

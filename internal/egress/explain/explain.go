@@ -1,7 +1,7 @@
-// Package advice words what happens on a sandbox's network as events, with the flag
+// Package explain words what happens on a sandbox's network as events, with the rule
 // that would allow what was refused, and suggests an allowlist from the sandbox's
 // history. It runs in the supervisor, and makes no system call.
-package advice
+package explain
 
 import (
 	"errors"
@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/egress/ruleset"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -35,7 +36,8 @@ type Explainer struct {
 
 // About returns an event about a target.
 func About(t policy.Target, kind events.Type, format string, args ...any) events.Event {
-	e := events.Event{Type: kind, Port: t.Port, Message: fmt.Sprintf(format, args...)}
+	e := events.Event{Type: kind, Port: t.Port}
+	e.Addf(format, args...)
 	if t.HasHost() {
 		e.Host = t.Host()
 	}
@@ -168,11 +170,11 @@ func (x Explainer) whyNot(t policy.Target) events.Event {
 			break
 		}
 		e.SuggestedRule = rule.String()
+		how := "; allow it"
 		if x.Rules.Mode() == policy.None {
-			e.Message += fmt.Sprintf(": the sandbox has no network; launch one with --allow %s", rule)
-		} else {
-			e.Message += fmt.Sprintf("; allow it with --allow %s", rule)
+			how = ": the sandbox has no network; launch one"
 		}
+		e.Addf("%s with %w", how, advice.Field("network.allow", e.SuggestedRule))
 	}
 	return e
 }
@@ -185,7 +187,7 @@ func (x Explainer) refusedQuery(o gatewaymsg.Occurrence) events.Event {
 	}
 	e := x.whyNot(o.Target)
 	if e.SuggestedRule != "" {
-		e.SuggestedRule, e.Message = "", fmt.Sprintf("%s is not allowed, and only addresses can be looked up", o.Target)
+		e.SuggestedRule, e.Advice, e.Message = "", nil, fmt.Sprintf("%s is not allowed, and only addresses can be looked up", o.Target)
 	}
 	return e
 }
@@ -206,7 +208,7 @@ func (x Explainer) refusedByGuard(o gatewaymsg.Occurrence) events.Event {
 	}
 	beyondCeiling := v.Grantable && !x.Rules.Grantor().PermitsPrivate(v.Addr)
 	v.Grantable = v.Grantable && !beyondCeiling
-	e := Refusal(t, events.AddressGuard, "%v", v.Err())
+	e := Refusal(t, events.AddressGuard, "%w", v.Err())
 	e.Rule = v.Rule.String()
 	switch {
 	case v.Source == policy.SourceOperatorDeny:
@@ -231,7 +233,7 @@ func (x Explainer) refusedByGuard(o gatewaymsg.Occurrence) events.Event {
 }
 
 // noteGrantInUse records an address that a connection reached only because of
-// --allow-private, so that a suggested policy keeps it reachable.
+// network.allow_private, so that a suggested policy keeps it reachable.
 func (x Explainer) noteGrantInUse(o gatewaymsg.Occurrence) {
 	if !x.Rules.LiftsGuard() || !o.Address.IsValid() || o.Target.Name == policy.Localhost {
 		return
@@ -296,7 +298,7 @@ func (x Explainer) explainRoute(o gatewaymsg.Occurrence) (e events.Event, err er
 func (x Explainer) Unapproved(t policy.Target, reason events.Reason, what string) events.Event {
 	e := Refusal(t, reason, "the connection to %s %s", t, what)
 	if e.SuggestedRule = x.RefusedByRules(t).SuggestedRule; e.SuggestedRule != "" {
-		e.Message += "; allow it with --allow " + e.SuggestedRule
+		e.Addf("; allow it with %w", advice.Field("network.allow", e.SuggestedRule))
 	}
 	return e
 }

@@ -1,0 +1,109 @@
+package git
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+)
+
+func stillKeptNotice(ids []string) advice.Message {
+	return advice.Sprintf("the commits of %d ended sandboxes are still kept (%s); hand each back with %w, or drop it with %w",
+		len(ids), strings.Join(ids, ", "), advice.Call("ExportGit", ""), advice.CallWith("ExportGit", "", "discard"))
+}
+
+// keptError explains a failed export of the sandbox whose directory is dir.
+func keptError(dir string, err error) error {
+	var first string
+	if moved, ok := errors.AsType[movedError](err); ok {
+		first = fmt.Sprintf("move the repository back to %.1000s and ", moved.path)
+	}
+	// The cause is cut short, since a gRPC header carries the error.
+	return errdefs.New(errdefs.ExportFailed, "", "commits could not be handed back (%.2000w); they are kept in %s: %stry again with %w, or drop them with %w",
+		advice.Sprintf("%w", err), dir, first, advice.Call("ExportGit", filepath.Base(dir)), advice.CallWith("ExportGit", filepath.Base(dir), "discard"))
+}
+
+func pinsLeftNotice(id string, cause error) advice.Message {
+	return advice.Sprintf("the sandbox's pins could not be removed (%v); if the repository still exists, run "+
+		"`git for-each-ref --format='delete %%(refname)' %s | git update-ref --stdin` in it", cause, gitmsg.Task{SandboxID: id}.PinPrefix())
+}
+
+// describe returns notices that say what arrived in a repository, and how to take it up.
+func (e Exported) describe(task gitmsg.Task, record record) (notices []advice.Message) {
+	say := func(format string, args ...any) { notices = append(notices, advice.Sprintf(format, args...)) }
+	if e.Created {
+		say("the submodule at %s was cloned in the sandbox, and the host has its repository; to let it fetch from the URL in .gitmodules, run %w",
+			e.Worktree, advice.New(advice.SyncSubmodule, "git's submodule init and submodule sync in "+e.superproject, advice.Values{"superproject": e.superproject}))
+	}
+	if e.LFSObjects > 0 {
+		say("%s arrived in %s", counted(e.LFSObjects, "LFS object"), e.Worktree)
+	}
+	if e.Commits > 0 && len(e.Refs) > 0 {
+		say("%s arrived in %s: %s", counted(e.Commits, "new commit"), e.Worktree, e.refList())
+	} else if len(e.Refs) > 0 {
+		say("the sandbox's work is in %s: %s", e.Worktree, e.refList())
+	}
+
+	prefix := task.Prefix()
+	values := advice.Values{
+		"sandbox": task.SandboxID, "worktree": e.Worktree, "prefix": prefix, "rewrites": fmt.Sprint(e.Rewrites), "continues": fmt.Sprint(e.Continues),
+		"branch": e.find(prefix, "heads...", "HEAD", "worktrees/*/HEAD"), "index": e.find(prefix, gitmsg.IndexRef, "worktrees/*/"+gitmsg.IndexRef),
+		"stash": e.find(prefix, gitmsg.StashRef, gitmsg.StashesRef+"*"), "older_stash": e.find(prefix, gitmsg.StashesRef+"*"), "lost": e.find(prefix, gitmsg.LostRef),
+	}
+	how := "merge any branch"
+	if record.CopyOnWrite {
+		values["files"], how = "copy_on_write", "apply its changes and reset to any new commit, or stash and merge if you have committed since"
+	} else if record.InPlace {
+		values["files"], how = "in_place", "its files are already there, so reset to any new commit, or stash and merge if you have committed since"
+	}
+	if e.Switched && len(e.Refs) > 0 {
+		values["switched_to"] = strings.TrimPrefix(e.Refs[0].Name, prefix+"heads/")
+	}
+	if m := e.Move; m != nil {
+		values["moved_to"], values["moved_branch"], values["same_branch"], values["diverged"] = m.ID, m.Branch, fmt.Sprint(m.SameBranch), fmt.Sprint(m.Diverged)
+	} else if len(e.Refs) == 0 {
+		return notices
+	}
+	return append(notices, advice.New(advice.TakeCommits, fmt.Sprintf("take the sandbox's work up in %s with git: %s; any stashes under %s may hold work of yours", e.Worktree, how, prefix), values))
+}
+
+// find returns the first ref whose name after prefix matches one of the patterns, or "".
+func (e Exported) find(prefix string, patterns ...string) string {
+	for _, ref := range e.Refs {
+		name := strings.TrimPrefix(ref.Name, prefix)
+		if slices.ContainsFunc(patterns, func(pattern string) bool {
+			start, open := strings.CutSuffix(pattern, "...")
+			matches, _ := path.Match(pattern, name) // The patterns are well formed.
+			return matches || open && strings.HasPrefix(name, start)
+		}) {
+			return ref.Name
+		}
+	}
+	return ""
+}
+
+func (e Exported) refList() string {
+	const maxNamed = 4
+	var names []string
+	for _, ref := range e.Refs[:min(len(e.Refs), maxNamed)] {
+		names = append(names, ref.Name)
+	}
+	list := strings.Join(names, ", ")
+	if more := len(e.Refs) + e.Unlisted - len(names); more > 0 {
+		list += fmt.Sprintf(" and %d more", more)
+	}
+	return list
+}
+
+func counted(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprint(n, " ", noun, "s")
+}
