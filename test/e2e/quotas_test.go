@@ -228,9 +228,10 @@ func TestRequestsThatPileUpCostTheirCallerItsConnection(t *testing.T) {
 	for _, stream := range deaf {
 		_ = stream.Send(input) // Recv has the reason for a failure.
 	}
-	if _, err := deaf[0].Recv(); status.Code(err) != codes.Unavailable || !strings.Contains(s.Log(), "per_caller.buffers") {
+	if _, err := deaf[0].Recv(); status.Code(err) != codes.Unavailable {
 		t.Errorf("with 24 MiB of input held: %v", err)
 	}
+	testenv.Eventually(t, "the log to name the quota", func() bool { return strings.Contains(s.Log(), "per_caller.buffers") })
 	box.Exec("true").OK()
 }
 
