@@ -78,7 +78,7 @@ func TestAGroupSharedWithAnOutsideProcessIsRefused(t *testing.T) {
 	testenv.RequireTool(t, "runc")
 	const unified = "/sys/fs/cgroup/unified/"
 	if _, err := os.Stat(unified); err != nil {
-		t.Skip("only on the hybrid layout can a runtime leave a container without a v2 group")
+		testenv.RunsElsewhere(t, "test-containers", "only on the hybrid layout can a runtime leave a container without a v2 group")
 	}
 	bundle := h.In(h.newBundle(map[string]string{"/run/cordon": h.TempDir(), "/var/lib": h.TempDir()}))
 	harness.Check(t, os.Mkdir(unified+t.Name(), 0o755))

@@ -4,7 +4,6 @@ import (
 	"io/fs"
 	"os"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -12,11 +11,6 @@ import (
 // A direct skip would pass in CI too, where nobody would see that the test never ran.
 func TestTestsSkipOnlyThroughThisPackage(t *testing.T) {
 	skip := regexp.MustCompile(`\b(?:t|tb|b|f)\.Skip(?:f|Now)?\((?:"([^"]*)")?`)
-	// CI meets the conditions of these skips.
-	allowed := []string{
-		"git is not installed",
-		"only on the hybrid layout can a runtime leave a container without a v2 group",
-	}
 	module := os.DirFS("../..")
 	files := 0
 	err := fs.WalkDir(module, ".", func(path string, entry fs.DirEntry, err error) error {
@@ -32,9 +26,7 @@ func TestTestsSkipOnlyThroughThisPackage(t *testing.T) {
 		files++
 		source, err := fs.ReadFile(module, path)
 		for _, match := range skip.FindAllStringSubmatch(string(source), -1) {
-			if !slices.Contains(allowed, match[1]) {
-				t.Errorf("%s calls %s; use testenv.Unavailable, RunsElsewhere or Slow", path, match[0])
-			}
+			t.Errorf("%s calls %s; use testenv.Unavailable, RunsElsewhere or Slow", path, match[0])
 		}
 		return err
 	})

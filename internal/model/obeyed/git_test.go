@@ -11,13 +11,12 @@ import (
 	"testing"
 
 	"github.com/cordon/cordon/internal/model/gitconfig"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 // command runs in dir, with none of the caller's git settings.
 func command(tb testing.TB, dir string, args ...string) *exec.Cmd {
-	if _, err := exec.LookPath("git"); err != nil {
-		tb.Skip("git is not installed")
-	}
+	testenv.RequireTool(tb, "git")
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Dir, cmd.Env = dir, []string{"PATH=" + os.Getenv("PATH"), "HOME=" + dir, "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file"}
 	return cmd
