@@ -53,7 +53,7 @@ func copyCertificates(plan rootplan.Plan) error {
 	}
 	for _, place := range cacerts.Places() {
 		// The link fails beneath a directory that is already a link to its copy, where it is not needed.
-		if name, ok := missing[place]; ok && copyPlace(place, store+name) == nil && root.MkdirAll(path.Dir(name)[1:]+"/.", 0o755) == nil {
+		if name, ok := missing[place]; ok && copyPlace(place, store+name) == nil && root.MkdirAll("."+path.Dir(name), 0o755) == nil {
 			_ = root.Symlink(certificatesDir+name, name[1:])
 		}
 	}

@@ -48,7 +48,11 @@ func New(environ []string, untrusted ...string) *Env {
 		e.vars[name] = value
 	}
 	for _, dir := range untrusted {
-		if dir, err := filepath.EvalSymlinks(dir); err == nil {
+		dir, err := filepath.Abs(dir)
+		if err == nil {
+			dir, err = filepath.EvalSymlinks(dir)
+		}
+		if err == nil {
 			e.untrusted = append(e.untrusted, dir)
 			e.distrustRepository(dir)
 		}

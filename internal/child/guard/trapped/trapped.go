@@ -103,7 +103,8 @@ func (c *Caller) Read(address uint64, into []byte) error {
 
 // ReadValue copies a value, which holds no pointer, from the caller's memory.
 func ReadValue[T any](c *Caller, address uint64) (value T, err error) {
-	return value, c.Read(address, unsafe.Slice((*byte)(unsafe.Pointer(&value)), unsafe.Sizeof(value)))
+	err = c.Read(address, unsafe.Slice((*byte)(unsafe.Pointer(&value)), unsafe.Sizeof(value)))
+	return value, err
 }
 
 // Text reads a C string from the caller's memory. It tries a short read first, since most
