@@ -115,7 +115,7 @@ func (c *Client) translate(ctx context.Context, err error) error {
 
 // unreachable explains why there is no connection, and what to do about it.
 func (c *Client) unreachable(st *status.Status) error {
-	cause := c.lastDial()
+	cause := c.lastDialError()
 	if errno, ok := errors.AsType[syscall.Errno](cause); ok {
 		cause = errno
 	}

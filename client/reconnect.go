@@ -81,8 +81,8 @@ const (
 	// retryWhileSocketExists gives up once the socket is gone: a supervisor removes it
 	// only when it ends its sandboxes.
 	retryWhileSocketExists
-	// retryAlways waits even without a socket. It is for calls on a running command, whose
-	// result a supervisor would have sent before ending its sandboxes.
+	// retryAlways waits even without a socket. It is for calls on a running command: a clean
+	// shutdown sends the result first, so a lost connection means that a restart may follow.
 	retryAlways
 )
 
@@ -118,7 +118,8 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, resp an
 }
 
 // retry calls try until it ends in anything but a lost connection, or no
-// supervisor returns in time. sent says whether a request has reached one.
+// supervisor returns in time. sent says that the request reached a supervisor before this
+// call, and try reports the same for each attempt.
 func (c *Client) retry(ctx context.Context, how retryPolicy, sent bool, try func() (sent bool, err error)) error {
 	var waited time.Duration
 	for {
@@ -130,8 +131,8 @@ func (c *Client) retry(ctx context.Context, how retryPolicy, sent bool, try func
 		if !isLost(err) || sent && how == retryIfUnsent {
 			return err
 		}
-		// Each outage gets the whole wait, but a request that ends one supervisor
-		// after another does not.
+		// Restart the wait only if the attempt lasted over a second, so that a request
+		// which crashes every supervisor is not retried for ever.
 		if reached && time.Since(began) > time.Second {
 			waited = 0
 		}
@@ -148,16 +149,15 @@ func isLost(err error) bool {
 	return ok && st.Code() == codes.Unavailable && len(st.Details()) == 0
 }
 
-// awaitSupervisor waits for a new connection, and reports whether there is one. It adds up
-// its own pauses in waited, since by the wall clock a client that was suspended would give
-// up without trying.
-func (c *Client) awaitSupervisor(ctx context.Context, waited *time.Duration, withoutSocket bool) bool {
+// awaitSupervisor waits for a new connection, and reports whether there is one. It counts its
+// sleeps in *waited, and not wall time, so that time spent suspended does not use up the wait.
+func (c *Client) awaitSupervisor(ctx context.Context, waited *time.Duration, evenIfSocketGone bool) bool {
 	// A client that was accepted and dropped before any reply has been refused, unless the
 	// next dial shows that the supervisor has just died.
 	connected, limit := c.connected.Load(), 4*redialInterval
 	for {
-		switch cause := c.lastDial(); {
-		case errors.Is(cause, fs.ErrNotExist) && !withoutSocket:
+		switch cause := c.lastDialError(); {
+		case errors.Is(cause, fs.ErrNotExist) && !evenIfSocketGone:
 			return false
 		case connected:
 			limit = c.reconnectWait
@@ -183,7 +183,7 @@ func (c *Client) awaitSupervisor(ctx context.Context, waited *time.Duration, wit
 	}
 }
 
-func (c *Client) lastDial() error {
+func (c *Client) lastDialError() error {
 	if last := c.dialErr.Load(); last != nil {
 		return *last
 	}

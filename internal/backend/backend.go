@@ -1,8 +1,8 @@
 // Package backend is the seam between a sandbox's life cycle and the kernel that
 // isolates it. It runs in the supervisor, as root.
 //
-// The seam lies after the caller's paths are opened. The outer network namespace,
-// the gateway, policy, events and the commands' streams are the same on every back end.
+// A back end receives descriptors, and never opens the caller's paths itself. The outer
+// network namespace, the gateway, policy, events and the commands' streams are the same on every back end.
 package backend
 
 import (
@@ -28,7 +28,7 @@ type Backend interface {
 	Restore(id string, sandbox Sandbox) (Instance, error)
 	// Reload follows a change of the operator's config.
 	Reload()
-	// Close follows the last New and Return. Instances outlive it.
+	// Close frees the spares. Call it after the last New and Return. Instances outlive it.
 	Close()
 }
 
@@ -42,7 +42,8 @@ type Sandbox struct {
 	Log    *slog.Logger
 	// Notice tells the owner of something that is not as asked. %w takes advice.
 	Notice func(format string, args ...any)
-	// HeldTree returns a detached mount of the store for files held in Plan.Guard.Trees[n].
+	// HeldTree returns a detached mount of the directory where the guard keeps the writes
+	// that it holds back from Plan.Guard.Trees[n].
 	HeldTree func(n int) (*os.File, error)
 	// Redact replaces the caller's secrets in the text of a workspace file.
 	Redact func([]byte) ([]byte, error)
@@ -93,7 +94,7 @@ var ErrDied = errors.New("init has died")
 
 // Running is what an instance does between its launch and its teardown.
 type Running interface {
-	// Adopt takes a restored instance over. It returns ErrDied for one that has.
+	// Adopt takes a restored instance over. It returns ErrDied if the instance has died.
 	Adopt(context.Context, Network) error
 	// Lost is closed when the instance has died or been killed. Err then says why.
 	Lost() <-chan struct{}
@@ -110,11 +111,11 @@ type Running interface {
 	// Inspect reads the instance's confinement back from the kernel, with each way in
 	// which it differs from the plan.
 	Inspect() (_ *Confinement, differences []string, _ error)
-	// Changed is the part of Inspect that is cheap enough for every command. It reports
-	// whether the confinement may have been lost in a way that needs no root.
-	Changed() bool
-	// NewFiles lists names that commands have made in a private directory: all of them, or at least some.
-	NewFiles(dir string, some int) []string
+	// MayBeUnconfined is the part of Inspect that is cheap enough for every command. It reports whether
+	// an unprivileged action on the host, such as replacing a covered file, may have changed the mounts.
+	MayBeUnconfined() bool
+	// NewFiles lists the names that commands have made in dir, a private directory. It may stop after atLeast of them.
+	NewFiles(dir string, atLeast int) []string
 
 	// OpenFiles returns a service for the instance's files, which the caller closes.
 	OpenFiles() Files
@@ -129,12 +130,12 @@ type Running interface {
 type Teardown interface {
 	// Kill ends the workload without waiting. Unless the instance is lost already, why becomes its Err.
 	Kill(why error)
-	// KillAll ends every process, the helpers and the gateway too, and waits until ctx ends.
+	// KillAll ends every process, the helpers and the gateway too, and waits until they have gone or ctx ends.
 	KillAll(context.Context) error
 
-	// Stop returns once the workload has no process left.
+	// Stop kills the workload and waits until it has no process left. It may outlast its context.
 	Stop(context.Context) error
-	// Release frees all but the empty cgroups. It follows the last use of the workload's files.
+	// Release frees all but the empty cgroups. Call it after the last use of the workload's files.
 	Release(context.Context) error
 	// Destroy removes the cgroups, which takes longer than all the rest.
 	Destroy(context.Context) error
@@ -146,7 +147,7 @@ type Confinement struct {
 	Groups       []uint32
 	Capabilities uint64
 	NoNewPrivs   bool
-	// Seccomp says that it has a filter beyond any that its supervisor had.
+	// Seccomp says that init has a filter besides those that it inherited.
 	Seccomp      bool
 	Namespaces   []string
 	CgroupLayout string

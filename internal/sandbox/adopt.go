@@ -120,7 +120,7 @@ func (s *Sandbox) resume(cfg *config.Config, slots adoptionSlots) {
 		s.mu.Unlock()
 		close(s.started)
 	}
-	s.tearDown(s.launchErr)
+	s.runTeardown(s.launchErr)
 }
 
 // adopt takes over the sandbox's network, instance and commands. It ends the sandbox
@@ -138,7 +138,7 @@ func (s *Sandbox) adopt(cfg *config.Config) {
 	recalled := false
 	ifRunning := func(do func() error) func() error {
 		return func() error {
-			if s.life.Err() != nil {
+			if s.whyEnding() != nil {
 				return nil
 			}
 			return do()

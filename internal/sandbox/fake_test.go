@@ -180,17 +180,18 @@ func (i *fakeInstance) Destroy(context.Context) error                { return i.
 func (i *fakeInstance) Kill(why error)                               { i.die(why) }
 func (i *fakeInstance) Lost() <-chan struct{}                        { return i.alive.Done() }
 func (i *fakeInstance) Err() error                                   { return context.Cause(i.alive) }
-func (i *fakeInstance) Changed() bool                                { return i.call("Changed") != nil }
+func (i *fakeInstance) MayBeUnconfined() bool                        { return i.call("MayBeUnconfined") != nil }
 func (i *fakeInstance) NewFiles(string, int) []string                { return nil }
 func (i *fakeInstance) OpenFiles() backend.Files                     { return fakeFiles{} }
 func (i *fakeInstance) Ptmx() string                                 { return "" }
 func (i *fakeInstance) Discard([]*os.File)                           {}
 
 func (i *fakeInstance) Inspect() (*backend.Confinement, []string, error) {
+	var differences []string
 	if err := i.call("Inspect"); err != nil {
-		return &backend.Confinement{}, []string{err.Error()}, nil
+		differences = append(differences, err.Error())
 	}
-	return &backend.Confinement{}, nil, nil
+	return &backend.Confinement{}, differences, nil
 }
 
 func (i *fakeInstance) NewProcess(uint64, backend.Timing) (backend.Process, error) {

@@ -85,7 +85,7 @@ func (s *Sandbox) holdConfined(ctx context.Context) (release func(), err error) 
 	s.mu.Unlock()
 	if paused {
 		err = s.notRunning("is paused; resume it first")
-	} else if unconfined || s.instance.Changed() {
+	} else if unconfined || s.instance.MayBeUnconfined() {
 		if report := s.readBack(); report.Reason != Confined {
 			err = s.notRunning("may not be confined: %s", report.Message)
 		}

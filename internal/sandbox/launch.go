@@ -28,6 +28,8 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
+// launchTimeout bounds a launch's waits. It cannot interrupt a system call, such as an
+// open on a filesystem that hangs.
 const launchTimeout = 2 * time.Minute
 
 // parts are what a running sandbox consists of. A launch or an adoption fills them in
@@ -44,7 +46,7 @@ type parts struct {
 	// hasOverlay says that a change set may have been made for the workspace.
 	hasOverlay bool
 	files      backend.Files
-	// releaseDescriptors returns those that the sandbox counts for to its owner's quota.
+	// releaseDescriptors gives the sandbox's descriptors back to its owner's quota.
 	releaseDescriptors func()
 }
 
@@ -82,28 +84,28 @@ func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret) error {
 	}
 	defer release()
 	in, err := l.openInputs(secrets)
-	defer in.grants.Close()
 	if err != nil {
 		return err
 	}
+	defer in.grants.Close()
 	// The instance takes longest to get going, so it starts before what it will need.
 	account, hostPath, err := l.startInstance(in.grants)
 	if err != nil {
 		return err
 	}
 	root, err := l.planRoot(in, account, hostPath)
-	defer root.Close()
 	if err != nil {
 		return err
 	}
+	defer root.Close()
 	if err := l.build(root, in.routes); err != nil {
 		return err
 	}
 	return l.commit()
 }
 
-// done follows each step with the step's error, and returns why the launch must stop, if it must.
-func (l *launch) done(step string, err error) error {
+// endStep times a step, and returns its error, or else the cause of the launch's cancellation, or nil.
+func (l *launch) endStep(step string, err error) error {
 	l.watch.lap(step)
 	if err == nil {
 		err = fault.At("launch", step)
@@ -117,17 +119,19 @@ func (l *launch) done(step string, err error) error {
 	return fmt.Errorf("%s: %w", step, err)
 }
 
-// reserve saves the request, so that nothing is made unaccounted for, and counts the
-// sandbox against its owner's quotas. release returns what only the launch needs.
+// reserve saves the request in the keeper before anything is built, and charges the owner's
+// quotas. release gives back the descriptors that are needed only during the launch.
 func (l *launch) reserve() (release func(), err error) {
 	l.saveRequest()
-	l.updateStatus(func(*record.Status) {}) // It has the notices of the admission.
+	l.mu.Lock()
+	l.saveStatus() // It has admit's notices already.
+	l.mu.Unlock()
 	l.bucket.Sync()
 	if l.releaseDescriptors, err = l.manager.TakeDescriptors(l.owner.UID, quota.SandboxDescriptors(&l.spec)); err == nil {
 		// With this spec counted too, so that launches cannot all pass at once.
 		err = l.checkStored()
 	}
-	if err := l.done("keep the request", err); err != nil {
+	if err := l.endStep("keep the request", err); err != nil {
 		return nil, err
 	}
 	return l.manager.TakeDescriptors(l.owner.UID, quota.LaunchDescriptors(&l.spec))
@@ -136,15 +140,21 @@ func (l *launch) reserve() (release func(), err error) {
 // openInputs is the only place where a launch resolves the spec's host paths.
 func (l *launch) openInputs(secrets []route.Secret) (in inputs, err error) {
 	defer clear(secrets)
+	defer func() {
+		if err != nil {
+			in.grants.Close()
+		}
+	}()
 	in.grants, l.broker, err = l.request.OpenPaths()
-	if err := l.done("open the caller's paths", err); err != nil {
+	if err := l.endStep("open the caller's paths", err); err != nil {
 		return in, err
 	}
 	in.routes, in.secretFiles, err = l.routes().Read(l.cfg, l.request, secrets)
-	return in, l.done("read the routes' files", err)
+	return in, l.endStep("read the routes' files", err)
 }
 
 // startInstance chooses the workload's user and the workspace's place, and starts the instance.
+// hostPath is the workspace's target if it is shown at its host path, and otherwise empty.
 func (l *launch) startInstance(grants plan.Grants) (account backend.Account, hostPath string, err error) {
 	account = l.request.Account(grants)
 	hostPath = l.request.PlaceWorkspace(grants, &account, func(target string) error {
@@ -156,27 +166,31 @@ func (l *launch) startInstance(grants plan.Grants) (account backend.Account, hos
 		l.saveRequest()
 	}
 	l.setAccount(account)
-	return account, hostPath, l.done("start init", l.instance.Start(l.forBackend(l.cfg), account))
+	return account, hostPath, l.endStep("start init", l.instance.Start(l.forBackend(l.cfg), account))
 }
 
-// planRoot makes every mount that the workload is to see. The caller closes the plan, even after an error.
+// planRoot prepares the image, the detached mounts, the guard's config and the git directories.
 func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (_ *backend.Plan, err error) {
-	imageTree, err := l.prepareImage(in.grants)
-	if err := l.done("prepare the image", err); err != nil {
-		return &backend.Plan{Image: imageTree}, err
+	root := &backend.Plan{Account: account, Workspace: hostPath}
+	defer func() {
+		if err != nil {
+			root.Close()
+		}
+	}()
+	root.Image, err = l.prepareImage(in.grants)
+	if err := l.endStep("prepare the image", err); err != nil {
+		return nil, err
 	}
 	l.Hold = slices.Concat(l.cfg.Guard.Hold, l.spec.Hold)
-	root, err := l.request.Mounts(in.grants, hostPath, l.treeOf)
-	root.Account, root.Image = account, imageTree
-	if err := l.done("prepare the mounts", err); err != nil {
-		return root, err
+	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
+		return nil, err
 	}
 
 	guard := l.request.Guard(in.grants, in.secretFiles)
 	l.Hidden = guard.Hidden
 	l.Trees, err = identify(in.grants.Directories(), guard)
-	if err := l.done("find the hidden files", err); err != nil {
-		return root, err
+	if err := l.endStep("find the hidden files", err); err != nil {
+		return nil, err
 	}
 
 	added, err := l.prepareGit(in, root)
@@ -185,7 +199,7 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	guard.Hold(l.Hold)
 	l.PlanTime = fileTime()
 	root.Guard, root.Time = guard.Config, l.PlanTime
-	return root, l.done("prepare the git directory", err)
+	return root, l.endStep("prepare the git directory", err)
 }
 
 // treeOf returns the detached mount of a grant, which for a copy-on-write workspace is an overlay.
@@ -201,7 +215,8 @@ func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
 	})
 }
 
-// build has the instance carry out the plan, and meanwhile does the rest.
+// build has the instance carry out the plan, and meanwhile builds the network, writes the disk
+// record, applies the limits and pins the host's commits.
 func (l *launch) build(root *backend.Plan, routes []route.Route) (err error) {
 	l.StandIns = l.cfg.Network.StandInRange
 	cfg := l.egressConfig(l.cfg, routes)
@@ -216,24 +231,24 @@ func (l *launch) build(root *backend.Plan, routes []route.Route) (err error) {
 		l.network, err = l.manager.networks.New(cfg)
 		built <- err
 	}()
-	err = l.done("configure init", l.instance.Configure(root))
+	err = l.endStep("configure init", l.instance.Configure(root))
 	if err == nil {
-		// It matters once a command can run.
-		err = l.done("write the record", l.manager.host.Records.Write(l.diskRecord()))
+		// The disk record must exist before a command can run.
+		err = l.endStep("write the record", l.manager.host.Records.Write(l.diskRecord()))
 	}
 	if networkErr := <-built; err == nil {
-		err = l.done("build the network", l.connect(networkErr))
+		err = l.endStep("build the network", l.connect(networkErr))
 	}
 	if err == nil {
-		err = l.done("limit the commands", l.instance.Limit())
+		err = l.endStep("limit the commands", l.instance.Limit())
 	}
 	if err == nil {
 		notices, pinErr := l.git.Pin(l.ctx)
 		l.notice(notices...)
-		err = l.done("pin the host's commits", pinErr)
+		err = l.endStep("pin the host's commits", pinErr)
 	}
 	if err == nil {
-		err = l.done("set up init", l.instance.Ready(l.ctx))
+		err = l.endStep("set up init", l.instance.Ready(l.ctx))
 	}
 	return err
 }
@@ -251,7 +266,7 @@ func (l *launch) connect(buildErr error) error {
 	return nil
 }
 
-// commit hands the sandbox to the keeper. From its last record on, the sandbox outlives the supervisor.
+// commit hands the sandbox to the keeper. Once record.Launches is saved, the sandbox outlives the supervisor.
 func (l *launch) commit() (err error) {
 	if l.broker != nil {
 		err = l.bucket.Put(record.SocketEntry, nil, l.broker.Dir())
@@ -260,7 +275,11 @@ func (l *launch) commit() (err error) {
 		err = record.Launches.Save(l.bucket, l.Launched)
 	}
 	l.bucket.Sync()
-	return l.done("hand it to the keeper", err)
+	if err = l.endStep("hand it to the keeper", err); err != nil {
+		// A successor must see a launch that failed, as its caller does.
+		record.Launches.Delete(l.bucket)
+	}
+	return err
 }
 
 // setAccount records who the workload is.
@@ -268,7 +287,7 @@ func (s *Sandbox) setAccount(account backend.Account) {
 	s.Account = account
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.runAs = &spec.User{UID: uint32(account.UID), GID: new(uint32(account.Groups[0].GID))} //nolint:gosec // They were made from these.
+	s.runAs = &spec.User{UID: uint32(account.UID), GID: new(uint32(account.Groups[0].GID))} //nolint:gosec // The ids were uint32s originally.
 }
 
 // requestBy returns the sandbox's spec as a request whose paths are opened with who's rights.
@@ -284,14 +303,14 @@ func (s *Sandbox) forBackend(cfg *config.Config) backend.Sandbox {
 	}
 }
 
-// fileTime returns the time that the kernel would now put on a file, at the least.
+// fileTime returns a lower bound, in Unix nanoseconds, on the time of any file changed from now on.
 func fileTime() int64 {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It fails only for an unknown clock.
 	return now.Nano()
 }
 
-// classifyLaunchError tells what this host cannot do from what went wrong this time.
+// classifyLaunchError classifies err as a full disk, an unsupported host, or a plain failure.
 func classifyLaunchError(err error) error {
 	// ENOSPC has other uses than for a file that could not be written.
 	_, aboutFile := errors.AsType[*os.PathError](err)

@@ -24,7 +24,7 @@ func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret) {
 	} else {
 		err = s.failLaunch(err)
 	}
-	s.tearDown(err)
+	s.runTeardown(err)
 }
 
 func (s *Sandbox) recordLaunch() {

@@ -140,6 +140,21 @@ func TestTeardownDuringALaunchStopsItAtTheNextStep(t *testing.T) {
 	wantNothingHeld(t, m)
 }
 
+func TestLaunchThatIsEndedAtItsLastStepIsStillAFailureAfterARestart(t *testing.T) {
+	k := newMachine(t)
+	m, die := k.startDoomed()
+	k.on("Save", func() error {
+		m.List(me())[0].end(events.TornDown, "it was torn down")
+		return nil
+	})
+	s, err := m.Launch(t.Context(), me(), spec.Spec{}, LaunchOptions{NoWait: true})
+	must(t, errors.Join(err, s.WaitStarted(t.Context())))
+	die()
+	if s, err = k.start("{}").Find(me(), s.id); err != nil || s.Info().State != Failed {
+		t.Errorf("it is %+v: %v", s.Info(), err)
+	}
+}
+
 func TestTeardownStopsAtAStepThatFailsAndGoesOnFromThere(t *testing.T) {
 	k := newMachine(t)
 	m := k.start("{}")
@@ -186,11 +201,11 @@ func TestNoCommandStartsWhilePausedOrUnconfined(t *testing.T) {
 	wantReason(t, exec(), errdefs.SandboxNotRunning, "is paused")
 	must(t, errors.Join(s.SetPaused(t.Context(), false), exec()))
 
-	k.on("Changed", fail)
+	k.on("MayBeUnconfined", fail)
 	k.on("Inspect", fail)
 	wantReason(t, exec(), errdefs.SandboxNotRunning, "may not be confined: injected")
 	// The verdict stands until a report clears it.
-	k.on("Changed", nil)
+	k.on("MayBeUnconfined", nil)
 	wantReason(t, exec(), errdefs.SandboxNotRunning, "may not be confined")
 	k.on("Inspect", nil)
 	must(t, exec())

@@ -59,7 +59,7 @@ type Sandbox struct {
 	cancel context.CancelCauseFunc
 	// started is closed when the launch has succeeded, or failed and been undone.
 	started  chan struct{}
-	teardown teardown
+	teardown teardownProgress
 
 	// parts belong to the sandbox's goroutine, and between hold and its release to the holder too.
 	parts
@@ -86,7 +86,7 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, opts
 	s := &Sandbox{
 		manager: m, id: id, owner: owner, spec: sp, options: opts, created: time.Now(), state: Starting,
 		log: m.log.With("sandbox", id), events: events.NewLog(time.Now, &m.anyEvent), bucket: m.host.Keeper.Bucket(id),
-		started: make(chan struct{}), teardown: teardown{retry: make(chan struct{}, 1)},
+		started: make(chan struct{}), teardown: teardownProgress{retry: make(chan struct{}, 1)},
 	}
 	s.life, s.cancel = context.WithCancelCause(context.Background())
 	s.lifelines = lifeline.NewSet(s.life, s.bucket)

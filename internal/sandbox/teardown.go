@@ -21,16 +21,17 @@ const (
 	// TeardownTimeout is by default how long a caller waits for a sandbox to be
 	// removed. It is below the minute that supctl waits for the answer.
 	TeardownTimeout = 50 * time.Second
-	// stepTimeout bounds one step of a teardown, and retryEvery spaces out the tries of one that fails.
+	// stepTimeout ends the context of one step of a teardown, and retryEvery spaces out the tries of one that fails.
 	stepTimeout = 30 * time.Second
 	retryEvery  = 10 * time.Second
 	// maxDestroying bounds the ended sandboxes whose cgroups have yet to be removed.
 	maxDestroying = 32
+	destroyStep   = "remove the cgroups"
 )
 
-// teardown is the progress of a sandbox's removal.
-type teardown struct {
-	// step names what is being done, and failure is set while that has failed.
+// teardownProgress is how far a sandbox's removal has got.
+type teardownProgress struct {
+	// step names what is being done, and failure is that step's latest error, or nil.
 	step    atomic.Pointer[string]
 	failure atomic.Pointer[error]
 	// changed is raised after each failure, and at the end.
@@ -62,15 +63,16 @@ func (s *Sandbox) undoSteps() []undoStep {
 		{"release the image", s.image != nil, always(func() { s.image.Release() })},
 		{"empty the cgroups", true, s.instance.Release},
 		{"close the broker's directory", s.broker != nil, func(context.Context) error { return s.broker.Close() }},
-		{"count the descriptors out", s.releaseDescriptors != nil, always(s.releaseDescriptors)},
+		{"release the descriptor quota", s.releaseDescriptors != nil, always(s.releaseDescriptors)},
 		// Last, since by this record the next supervisor finds whatever else is left.
 		{"remove the record", true, func(context.Context) error { return s.manager.host.Records.Remove(s.id) }},
 	}
 }
 
-// tearDown is the end of every sandbox's life. It returns when nothing is left.
-func (s *Sandbox) tearDown(launchErr error) {
-	// The caller of a failed launch waits for the clean-up, but only as long as a teardown's does.
+// runTeardown is the end of every sandbox's life. It returns when nothing is left, not even the
+// cgroups; those who wait for the teardown are normally released before that.
+func (s *Sandbox) runTeardown(launchErr error) {
+	// The caller of a failed launch waits for the clean-up, until a step fails or for at most teardownTimeout.
 	reportFailure := sync.OnceFunc(func() {
 		if launchErr != nil {
 			close(s.started)
@@ -89,20 +91,21 @@ func (s *Sandbox) tearDown(launchErr error) {
 		reportFailure()
 	})
 	instance.Kill(why)
-	// Nothing can take a new hold now, and with the workload dead the old ones are short.
+	// Wait for the calls that are using the sandbox's parts. No new one can start, and the kill soon ends the rest.
 	s.holders.Wait()
 	s.undo(reportFailure)
-	overdue.Stop()
 	_ = fault.At("end", "nothing runs") // There is nothing to fail, but the supervisor can die.
 
 	// The cgroups usually go after the caller has its answer. If too many are
 	// waiting for that, the caller waits instead, and its quota stays taken.
 	defer s.manager.destroying.Add(-1)
 	if s.manager.destroying.Add(1) > maxDestroying {
+		s.teardown.step.Store(new(destroyStep))
 		s.destroy(instance)
 	} else {
 		defer s.destroy(instance)
 	}
+	overdue.Stop()
 	s.finish()
 	reportFailure()
 }
@@ -126,21 +129,23 @@ func (s *Sandbox) undo(failed func()) {
 			case <-time.After(retryEvery):
 			}
 		}
+		t.failure.Store(nil)
 		watch.lap(step.name)
 	}
 }
 
-// try does a step once. Its context is not a request's, whose end may be why this is happening.
+// try does a step once. It uses a fresh context, since a cancelled request may have caused the teardown.
 func try(phase string, step undoStep) error {
 	ctx, cancel := context.WithTimeout(context.Background(), stepTimeout)
 	defer cancel()
 	return fault.Run(phase, []fault.Step{{Name: step.name, Do: func() error { return step.do(ctx) }}})
 }
 
-// destroy removes an instance's empty cgroups. What a crash leaves, the next start sweeps.
+// destroy removes an instance's empty cgroups. It tries until it succeeds.
+// After a crash, the next supervisor removes them.
 func (s *Sandbox) destroy(instance backend.Instance) {
 	pauses := backoff.Backoff{Min: retryEvery / 128, Max: retryEvery}
-	for step := (undoStep{name: "remove the cgroups", do: instance.Destroy}); ; time.Sleep(pauses.Duration()) {
+	for step := (undoStep{name: destroyStep, do: instance.Destroy}); ; time.Sleep(pauses.Duration()) {
 		err := try("destroy", step)
 		if err == nil {
 			return
@@ -149,7 +154,7 @@ func (s *Sandbox) destroy(instance backend.Instance) {
 	}
 }
 
-func (t *teardown) currentStep() string {
+func (t *teardownProgress) currentStep() string {
 	if step := t.step.Load(); step != nil {
 		return *step
 	}

@@ -148,7 +148,7 @@ func explainNoUserNamespace(err error) error {
 
 // checkUserNamespace asks the kernel what commands will run as.
 func (i *instance) checkUserNamespace() (err error) {
-	if i.UserNamespace, err = procfs.ReadUserNamespace(i.init.Probe()); err != nil {
+	if i.UserNamespace, err = procfs.ReadUserNamespace(i.init.ProbeDir()); err != nil {
 		return err
 	}
 	got, user := i.UserNamespace, backend.IdentityOf(i.Root.Account)

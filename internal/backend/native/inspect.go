@@ -92,9 +92,9 @@ func (i *instance) mountDifferences(now []procfs.Mount) (found []string) {
 	return found
 }
 
-// Changed looks at the mounts, since an editor on the host can remove one by
+// MayBeUnconfined looks at the mounts, since an editor on the host can remove one by
 // replacing a covered file.
-func (i *instance) Changed() bool {
+func (i *instance) MayBeUnconfined() bool {
 	if len(i.sandbox.Spec.Grants()) == 0 {
 		return false
 	}
@@ -104,7 +104,7 @@ func (i *instance) Changed() bool {
 }
 
 // NewFiles reads names from the sandbox's own tmpfs, and opens no file.
-func (i *instance) NewFiles(dir string, some int) []string {
+func (i *instance) NewFiles(dir string, atLeast int) []string {
 	if i.init == nil {
 		return nil
 	}
@@ -114,7 +114,7 @@ func (i *instance) NewFiles(dir string, some int) []string {
 	}
 	defer opened.Close()
 	// An image may bring files of its own, which the listing has after the new ones.
-	names, _ := opened.Readdirnames(2*spec.MaxMounts + some)
+	names, _ := opened.Readdirnames(2*spec.MaxMounts + atLeast)
 	return slices.DeleteFunc(names, func(name string) bool {
 		var stat unix.Stat_t
 		return slices.ContainsFunc(i.Root.Mounts, func(m rootplan.Mount) bool { return spec.Within(path.Join(dir, name), m.Target) }) ||

@@ -28,14 +28,14 @@ func MissingProgram(result *cordonv1.Result, sp *cordonv1.Spec, program, cwd str
 	if sp.GetImage() != nil {
 		return []string{why + "the sandbox has the image's programs, and not the host's: install what is missing in it, or add --mount PATH"}
 	}
-	if flags := flagsToShow(sp, program, cwd); len(flags) > 0 {
+	if flags := flagsToExpose(sp, program, cwd); len(flags) > 0 {
 		return []string{"on the host, " + output.ShellQuote(program) + " uses files that the sandbox does not find; launch it with: " + strings.Join(flags, " ")}
 	}
 	return []string{why + "a sandbox sees the system directories and its workspace: show another path with --mount PATH, and pass on your PATH with --env PATH"}
 }
 
-// flagsToShow returns the flags with which a sandbox would run program as the host does.
-func flagsToShow(sp *cordonv1.Spec, program, cwd string) (flags []string) {
+// flagsToExpose returns the flags with which a sandbox would run program as the host does.
+func flagsToExpose(sp *cordonv1.Spec, program, cwd string) (flags []string) {
 	w := sp.GetWorkspace()
 	if strings.Contains(program, "/") && !filepath.IsAbs(program) {
 		if program = filepath.Join(cwd, program); !filepath.IsAbs(program) {

@@ -12,24 +12,22 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// Mounts plans the workspace, the other grants, the private directories and the tmpfs.
-// hostPath is from PlaceWorkspace, and treeOf makes a grant's detached mount. The
-// caller closes the plan, even after an error.
-func (r Request) Mounts(grants Grants, hostPath string, treeOf func(Grant) (*os.File, error)) (*backend.Plan, error) {
-	p := &backend.Plan{Workspace: hostPath}
+// AddMounts adds the workspace, the other grants, the private directories and the tmpfs to a
+// plan. treeOf makes a grant's detached mount.
+func (r Request) AddMounts(p *backend.Plan, grants Grants, treeOf func(Grant) (*os.File, error)) error {
 	add := func(m rootplan.Mount, tree *os.File) {
 		p.Mounts = append(p.Mounts, backend.Mount{Mount: m, File: tree})
 	}
-	if source := r.Spec.Workspace.Source; hostPath != "" {
+	if source := r.Spec.Workspace.Source; p.Workspace != "" {
 		add(rootplan.Mount{Kind: rootplan.Link, Target: spec.DefaultWorkspace}, nil)
-		if source != hostPath && spec.CanHoldWorkspace(source) {
+		if source != p.Workspace && spec.CanHoldWorkspace(source) {
 			add(rootplan.Mount{Kind: rootplan.Link, Target: source}, nil)
 		}
 	}
 	for _, g := range grants {
 		tree, err := treeOf(g)
 		if err != nil {
-			return p, err
+			return err
 		}
 		add(rootplan.Mount{Kind: rootplan.Grant, Target: g.Target, Writable: g.Writable, Field: g.Field + ".target"}, tree)
 	}
@@ -48,7 +46,7 @@ func (r Request) Mounts(grants Grants, hostPath string, treeOf func(Grant) (*os.
 	for i, t := range r.Spec.Tmpfs {
 		add(rootplan.Mount{Kind: rootplan.Tmpfs, Target: t.Target, Writable: true, Size: sizes[i], Field: fmt.Sprintf("spec.tmpfs[%d].target", i)}, nil)
 	}
-	return p, nil
+	return nil
 }
 
 // dividePrivateRoom returns the size of each of the spec's tmpfs, and what is left for the

@@ -107,10 +107,10 @@ func (i *Init) awaitReply(ctx context.Context) error {
 	return nil
 }
 
-// Probe returns the /proc directory of a zombie that took a command's credentials, so that the
+// ProbeDir returns the /proc directory of a zombie that took a command's credentials, so that the
 // supervisor can check the user namespace. The zombie exists only if commands run as root of such a
 // namespace, and only from Ready until the first Spawn.
-func (i *Init) Probe() string { return i.Proc(fmt.Sprint("root/proc/", i.probePID)) }
+func (i *Init) ProbeDir() string { return i.Proc(fmt.Sprint("root/proc/", i.probePID)) }
 
 // Lost returns a channel that is closed once init has died or been killed.
 func (i *Init) Lost() <-chan struct{} { return i.lost }
