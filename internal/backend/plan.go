@@ -6,17 +6,11 @@ import (
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // Account is the workload's user.
 type Account = rootplan.Account
-
-// IdentityOf returns the credentials that a process of the workload has on the host.
-func IdentityOf(account Account) harden.Identity {
-	return harden.Identity{UID: account.UID, GID: account.Groups[0].GID, Groups: account.GIDs()}
-}
 
 // Plan is what an instance is to show the workload, beyond what its spec says. It
 // has descriptors in place of the host's paths.

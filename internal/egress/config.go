@@ -11,11 +11,11 @@ import (
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress/ruleset"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/seccomp"
 )
@@ -63,7 +63,7 @@ type Config struct {
 	Proxy *policy.Proxy
 
 	// User and Filter confine the gateway.
-	User   harden.Identity
+	User   account.User
 	Filter seccomp.Program
 	// Cgroup is called at each start of the gateway.
 	Cgroup func() (cgroup.Placement, error)

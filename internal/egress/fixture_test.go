@@ -25,12 +25,12 @@ import (
 	_ "github.com/cordon/cordon/internal/child/gateway"
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
 	"github.com/cordon/cordon/internal/egress/ruleset"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/seccomp"
 	"github.com/cordon/cordon/test/testenv"
@@ -97,7 +97,7 @@ func allowing(entries ...string) Config {
 
 // complete fills in what every test's Config has in common.
 func (b *fixture) complete(cfg Config) Config {
-	cfg.User = harden.Identity{UID: gatewayUID, GID: gatewayUID}
+	cfg.User = account.User{UID: gatewayUID, GID: gatewayUID}
 	cfg.Filter = must(seccomp.Gateway())(b.t)
 	if cfg.Cgroup == nil {
 		cfg.Cgroup = func() (cgroup.Placement, error) { return cgroup.Placement{}, nil }

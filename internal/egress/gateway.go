@@ -79,7 +79,7 @@ func (n *Network) startGateway() (*gatewayproc.Gateway, error) {
 	}
 	defer placement.Close()
 	return gatewayproc.Start(n.ctx, placement, gatewaymsg.Setup{
-		User:                gatewaymsg.User(n.cfg.User),
+		User:                n.cfg.User,
 		Filter:              n.cfg.Filter,
 		StandIns:            n.cfg.StandIns,
 		SupervisorTimeout:   n.cfg.SupervisorTimeout,

@@ -11,8 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/changes"
@@ -41,7 +39,7 @@ func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, re
 // forChanges describes the sandbox for a new set. A diskSize of 0 is the operator's choice.
 func (s *Sandbox) forChanges(cfg *config.Config, hold []string, diskSize int64) changes.Sandbox {
 	return changes.Sandbox{
-		Writer: changeWriter{s}, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, User: account.User(backend.IdentityOf(s.Account)), Hold: hold,
+		Writer: changeWriter{s}, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, User: s.Account.User(), Hold: hold,
 		MakeDir: func(dir string) error { return s.beginWork(cfg, dir, diskSize) },
 	}
 }

@@ -60,7 +60,7 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 		release()
 		return command.Admission{}, err
 	}
-	user := backend.IdentityOf(s.Account)
+	user := s.Account.User()
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
 		Program: initmsg.Program{

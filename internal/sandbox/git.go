@@ -23,7 +23,7 @@ const otherFiles = 10
 // settings. It adds the mounts for that to root, and returns the rest of git's plan.
 func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err error) {
 	launch := git.Launch{
-		ID: l.id, Owner: l.owner, Spec: l.spec, SharedRoots: l.cfg.SharedRoots,
+		ID: l.id, Owner: l.owner, Spec: l.spec, Grants: in.grants, SharedRoots: l.cfg.SharedRoots,
 		Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
 		Hidden: l.Hidden, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
 		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
@@ -31,17 +31,12 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, 0) },
 		MountGrant:  func(g spec.Grant, source *os.File) (*os.File, error) { return l.instance.GrantTree(source, g) },
 	}
-	for _, g := range in.grants {
-		launch.Grants = append(launch.Grants, git.Grant{Grant: g.Grant, File: g.File, Info: g.Info})
-	}
 	for _, m := range root.Mounts {
 		launch.Mounted = append(launch.Mounted, m.Target)
 	}
 	l.git, added, err = l.manager.git.Prepare(l.ctx, launch)
 	l.notice(added.Notices...)
-	for _, m := range added.Mounts {
-		root.Mounts = append(root.Mounts, backend.Mount(m))
-	}
+	root.Mounts = append(root.Mounts, added.Mounts...)
 	return added, err
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"os"
 
-	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/image"
@@ -50,7 +49,7 @@ func (l *launch) prepareImage(grants plan.Grants) (_ *os.File, err error) {
 	}
 	r := image.Request{Image: *l.spec.Image, Field: spec.ImageField}
 	for _, g := range grants {
-		if g.Writable || g.IsWorkspace() {
+		if g.MayBeWritten() {
 			r.Distrusted = append(r.Distrusted, g.Info)
 		}
 	}
@@ -62,6 +61,6 @@ func (l *launch) prepareImage(grants plan.Grants) (_ *os.File, err error) {
 	}
 	l.Image = l.image.Digest
 	l.noticef("%s", l.image.Notice)
-	user := backend.IdentityOf(l.Account)
+	user := l.Account.User()
 	return l.image.Mount(user.UID, user.GID)
 }

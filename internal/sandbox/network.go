@@ -87,7 +87,7 @@ func (s *Sandbox) egressConfig(operator *config.Config, routes []route.Route) eg
 		Operator: operator.Network.Operator(s.owner.UID, s.owner.GIDs()), Request: n.Request, Routes: routes,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
-		User: backend.IdentityOf(s.Account), Filter: s.manager.host.Filters.Gateway,
+		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
 		Cgroup: func() (cgroup.Placement, error) {
 			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
 		},

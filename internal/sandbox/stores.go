@@ -4,10 +4,8 @@ import (
 	"errors"
 	"path/filepath"
 
-	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/internal/sandbox/git"
-	"github.com/cordon/cordon/internal/sandbox/hostpath"
 	"github.com/cordon/cordon/internal/sandbox/image"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
@@ -19,7 +17,7 @@ func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error
 	var errs [3]error
 	m.git, errs[0] = git.Open(stateDir, git.Host{
 		Log: m.log, SharedRoots: sharedRoots, Filter: m.host.Filters.Helper, CommandFilter: m.host.Filters.Command,
-		WorkloadID: account.WorkloadID, InitID: account.InitID, MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper, PathError: hostpath.Error,
+		MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper,
 		RestoreWork: m.work.Restore, KeepWork: m.work.Keep, RemoveWork: m.work.Remove,
 	}, isLive)
 	m.changes, errs[1] = changes.Open(stateDir, changes.Host{

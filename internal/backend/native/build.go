@@ -61,7 +61,7 @@ func (i *instance) Configure(plan *backend.Plan) error {
 		if err := i.fenceAll(plan.Mounts); err != nil {
 			return err
 		}
-		user := backend.IdentityOf(plan.Account)
+		user := plan.Account.User()
 		userns, err := idmap.ForRoot(idmap.IDs{UID: user.UID, GID: user.GID}, i.FirstID)
 		if err != nil {
 			return explainNoUserNamespace(err)

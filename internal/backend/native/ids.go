@@ -52,7 +52,7 @@ type fences struct {
 
 // reserveIDs takes a block of ids.
 func (i *instance) reserveIDs() error {
-	pool, user := i.backend.Config().Images, backend.IdentityOf(i.Root.Account)
+	pool, user := i.backend.Config().Images, i.Root.Account.User()
 	if pool.RootSandboxes == 0 {
 		return errdefs.New(errdefs.PolicyConflict, rootField, "the operator does not permit it")
 	}
@@ -151,7 +151,7 @@ func (i *instance) checkUserNamespace() (err error) {
 	if i.UserNamespace, err = procfs.ReadUserNamespace(i.init.ProbeDir()); err != nil {
 		return err
 	}
-	got, user := i.UserNamespace, backend.IdentityOf(i.Root.Account)
+	got, user := i.UserNamespace, i.Root.Account.User()
 	mapOf := func(id int) string { return fmt.Sprint(0, id, 1, 1, i.FirstID+1, account.BlockSize-1) }
 	if got.UIDMap != mapOf(user.UID) || got.GIDMap != mapOf(user.GID) || got.SetGroups {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its user namespace maps uids %q and gids %q, with setgroups %v", got.UIDMap, got.GIDMap, got.SetGroups)

@@ -135,7 +135,7 @@ func (i *instance) Destroy(ctx context.Context) error {
 
 func (i *instance) OpenFiles() backend.Files {
 	setup := filesmsg.Setup{
-		Init: i.init.Proc("."), User: account.User(backend.IdentityOf(i.Root.Account)), Filter: i.backend.filters.files,
+		Init: i.init.Proc("."), User: i.Root.Account.User(), Filter: i.backend.filters.files,
 		Guarded: slices.ContainsFunc(i.guard.Trees, func(t guardmsg.Tree) bool { return t.Guarded }),
 	}
 	setup.User.RealUID = account.InitID

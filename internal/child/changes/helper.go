@@ -48,7 +48,7 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	// Keep the descriptors open until the end: closing the workspace's would unmount its submounts.
 	defer ipc.CloseAll(files)
-	if err := harden.Confine(harden.Confinement{User: harden.Identity(req.User), Filter: req.Filter}); err != nil {
+	if err := harden.Confine(harden.Confinement{User: req.User, Filter: req.Filter}); err != nil {
 		return err
 	}
 	go exitWith(supervisor)

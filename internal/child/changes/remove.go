@@ -23,7 +23,7 @@ func serveRemoval(supervisor *ipc.Conn) error {
 		return err
 	}
 	root := func() error { return harden.Chroot(files.Get(req.Top)) }
-	if err := harden.Confine(harden.Confinement{User: harden.Identity(req.User), Root: root, Filter: req.Filter}); err != nil {
+	if err := harden.Confine(harden.Confinement{User: req.User, Root: root, Filter: req.Filter}); err != nil {
 		return err
 	}
 	var last changesmsg.RemoveReply

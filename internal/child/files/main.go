@@ -89,7 +89,7 @@ func (w *worker) setUp() error {
 	}
 	w.data = files.Get(setup.Data)
 	root := func() error { return w.enterSandbox(setup, files) }
-	return harden.Confine(harden.Confinement{User: harden.Identity(setup.User), Root: root, Filter: setup.Filter})
+	return harden.Confine(harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter})
 }
 
 // enterSandbox does the part of the set-up that needs root.

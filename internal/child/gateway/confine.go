@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/cacerts"
 	"github.com/cordon/cordon/internal/process/harden"
 )
@@ -12,7 +13,7 @@ const caBundle = "/etc/ssl/certs/ca-certificates.crt"
 // certificates. The hosts file and resolv.conf arrive as descriptors instead, because a
 // bind mount would go stale when they are replaced. Call confine on the process's first
 // thread.
-func confine(user harden.Identity, filter []byte) error {
+func confine(user account.User, filter []byte) error {
 	var root harden.EmptyRoot
 	if bundle := cacerts.Bundle(); bundle != "" {
 		root.Binds = map[string]string{caBundle: bundle}

@@ -21,7 +21,6 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
@@ -125,7 +124,7 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 	}
 	// Discard the default log: net/http writes to it, and any text on stderr ends the gateway.
 	slog.SetDefault(slog.New(slog.DiscardHandler))
-	if err := confine(harden.Identity(config.User), config.Filter); err != nil {
+	if err := confine(config.User, config.Filter); err != nil {
 		return nil, err
 	}
 	go g.reports.Run()

@@ -40,7 +40,7 @@ func serve(supervisor *ipc.Conn) error {
 
 func confine(request gitmsg.Request, files ipc.Files) error {
 	confinement := harden.Confinement{
-		User:  harden.Identity{UID: request.User.UID, GID: request.User.GID, Groups: request.User.Groups},
+		User:  request.User,
 		Umask: 0o022, Filter: request.Filter,
 		// The calling thread is the one that starts git.
 		ThreadFilter: request.CommandFilter,

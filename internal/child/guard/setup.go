@@ -18,6 +18,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
 	"github.com/cordon/cordon/internal/child/notify"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -27,7 +28,7 @@ import (
 // Prepare gives the calling thread a mount namespace of its own, in which the guarded
 // trees are read-only. That thread is to start the commands. Call Prepare as root, after
 // building the root filesystem, and call Start after switching to user.
-func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Guard, error) {
+func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard, error) {
 	// The runtime clones no thread from a locked one, so no other thread inherits the workload's namespace.
 	runtime.LockOSThread()
 	g := newGuard(config, user)
@@ -59,7 +60,7 @@ func Prepare(config guardmsg.Config, user harden.Identity, files ipc.Files) (*Gu
 	return g, err
 }
 
-func newGuard(config guardmsg.Config, user harden.Identity) *Guard {
+func newGuard(config guardmsg.Config, user account.User) *Guard {
 	g := &Guard{
 		config: config, trees: trees.New(&config), started: time.Now(), uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
 		overrides: map[string]*override{}, ownLinks: map[guardmsg.FileID]uint32{},

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/netutil"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/metricsmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -40,7 +41,7 @@ func run(supervisor *ipc.Conn) error {
 	}
 	ipc.CloseAll(files)
 	if err := harden.Confine(harden.Confinement{
-		User: harden.Identity{UID: setup.ID, GID: setup.ID}, Umask: 0o077, Root: harden.EmptyRoot{}.Enter, Filter: setup.Filter,
+		User: account.User{UID: setup.ID, GID: setup.ID}, Umask: 0o077, Root: harden.EmptyRoot{}.Enter, Filter: setup.Filter,
 	}); err != nil {
 		return err
 	}

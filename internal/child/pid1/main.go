@@ -24,6 +24,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard"
 	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -139,8 +140,8 @@ func (s *server) setUp() error {
 		return err
 	}
 	defer ipc.CloseAll(files)
-	account := setup.Root.Account
-	user := harden.Identity{UID: account.UID, GID: account.Groups[0].GID, Groups: account.GIDs(), RealUID: setup.RealUID}
+	user := setup.Root.Account.User()
+	user.RealUID = setup.RealUID
 	var userns *userNamespace
 	if setup.UserNamespace != 0 {
 		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), setup.RealUID); err != nil {
@@ -177,7 +178,7 @@ func (s *server) setUp() error {
 
 // confine gives up root and installs the filters. Forbidden calls go to the guard's
 // listener if there is to be one, and otherwise to init's own.
-func (s *server) confine(setup *initmsg.Setup, user harden.Identity) error {
+func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	confinement := harden.Confinement{User: user, Umask: 0o022, Filter: setup.Filter, OOMKillAllowed: true}
 	if !s.guard.Listens() {
 		confinement.Listener = &s.jobs.listener
@@ -210,7 +211,7 @@ func setName(name string) {
 }
 
 // listen binds the broker's socket in the sandbox, for owner alone.
-func listen(socket *os.File, owner harden.Identity) error {
+func listen(socket *os.File, owner account.User) error {
 	fd := int(socket.Fd())
 	if err := unix.Bind(fd, &unix.SockaddrUnix{Name: initmsg.BrokerSocket}); err != nil {
 		return err

@@ -151,7 +151,7 @@ func confine(job unpackmsg.Job) error {
 		// Turn off search domains, or the host that is dialled could differ from the one that was checked.
 		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
-	return harden.Confine(harden.Confinement{User: harden.Identity(job.User), Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
+	return harden.Confine(harden.Confinement{User: job.User, Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
 }
 
 // meter counts the source's bytes, and reports them a few times a second.

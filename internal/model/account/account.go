@@ -12,11 +12,12 @@ const (
 // BlockSize is how many ids a workload that is root has.
 const BlockSize = 1 << 16
 
-// User is the user that a child becomes, as a set-up message names it. It converts
-// to and from harden.Identity, which describes the fields.
+// User is the user that a child becomes.
 type User struct {
-	UID     int
-	GID     int
-	Groups  []int
+	UID    int
+	GID    int
+	Groups []int
+	// RealUID, if not zero, becomes the real and saved uid. Processes of UID
+	// can then neither signal the child nor change its resource limits.
 	RealUID int
 }

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
@@ -50,7 +51,7 @@ const BrokerPort = 8787
 // that is fixed for the gateway's life.
 type Setup struct {
 	// The gateway runs as this user, under the seccomp program Filter.
-	User   User
+	User   account.User
 	Filter []byte
 	// Meter names the meter's memory file.
 	Meter descriptor.FD
@@ -65,13 +66,6 @@ type Setup struct {
 	// Broker is the broker's host and port. It is nil if there is no broker, or
 	// if it is a Unix socket, which the supervisor dials.
 	Broker *policy.Target
-}
-
-// A User is a harden.Identity.
-type User struct {
-	UID, GID int
-	Groups   []int
-	RealUID  int
 }
 
 // A Greeting opens a session. Each supervisor sends one on the control socket, with a

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
 )
 
@@ -20,7 +21,7 @@ const MaxTextBytes = 1024
 
 // Request is the first message to a helper. It sets one of Prepare, Task and FindChanged.
 type Request struct {
-	User User
+	User account.User
 	// Filter and CommandFilter are the seccomp programs of a workload.
 	Filter, CommandFilter []byte
 	// Dirs holds the sandbox's git directories, and Bases the refs that each began with.
@@ -31,12 +32,6 @@ type Request struct {
 	Task    *Task    `json:",omitempty"`
 	// FindChanged asks which of this many repositories may have work to hand back.
 	FindChanged int `json:",omitempty"`
-}
-
-// User is the user that the helper becomes.
-type User struct {
-	UID, GID int
-	Groups   []int
 }
 
 // Reply is any message from a helper. A Reply without Open is the helper's last.

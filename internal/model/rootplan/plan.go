@@ -7,6 +7,7 @@ package rootplan
 import (
 	"slices"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
 )
 
@@ -62,6 +63,11 @@ func (a Account) GIDs() []int {
 		gids[i] = g.GID
 	}
 	return gids
+}
+
+// User returns the credentials that a process of the workload has on the host.
+func (a Account) User() account.User {
+	return account.User{UID: a.UID, GID: a.Groups[0].GID, Groups: a.GIDs()}
 }
 
 // Kind says what a Mount puts at its target.

@@ -11,21 +11,13 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
-)
 
-// Identity is the user that a process becomes.
-type Identity struct {
-	UID    int
-	GID    int
-	Groups []int
-	// RealUID, if not zero, becomes the real and saved uid. Processes of UID
-	// can then neither signal this one nor change its resource limits.
-	RealUID int
-}
+	"github.com/cordon/cordon/internal/model/account"
+)
 
 // Confinement describes a process after Confine.
 type Confinement struct {
-	User  Identity
+	User  account.User
 	Umask int
 	// Root, unless nil, moves the process into its root directory. It runs while the
 	// process is still root, and only in pid 1 of a namespace. See EmptyRoot.

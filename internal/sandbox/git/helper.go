@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -86,7 +87,7 @@ func findGit() (string, error) {
 // mount returns a detached mount of a host directory, as uid is to see it.
 func (h *Host) mount(dir *os.File, writable bool, uid int) (*os.File, error) {
 	tree, err := detached.Tree(dir, writable)
-	if err != nil || uid != h.WorkloadID {
+	if err != nil || uid != account.WorkloadID {
 		return tree, err
 	}
 	// Without the mapping, a read-only mount still shows what any user may read.

@@ -1,14 +1,15 @@
 package git
 
 import (
-	"io/fs"
 	"os"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
 // Launch describes a new sandbox to Prepare, which changes and closes nothing in it.
@@ -22,7 +23,7 @@ type Launch struct {
 	Account rootplan.Account
 	AsRoot  bool
 	// Grants are the host's paths that the sandbox sees, the workspace among them.
-	Grants []Grant
+	Grants plan.Grants
 	// Mounted are the targets of the mounts planned so far, and Hidden the paths that the
 	// guard hides. Both are paths in the sandbox.
 	Mounted, Hidden []string
@@ -39,30 +40,14 @@ type Launch struct {
 	MountGrant func(spec.Grant, *os.File) (*os.File, error)
 }
 
-// Grant is a host path that has been opened with the owner's rights.
-type Grant struct {
-	spec.Grant
-	File *os.File
-	Info fs.FileInfo
-}
-
-// mayBeWritten reports whether some workload may have written in the grant.
-func (g Grant) mayBeWritten() bool { return g.Writable || g.Field == spec.WorkspaceField }
-
 // Plan is what git adds to a launch.
 type Plan struct {
 	// Mounts are in the order in which to make them. The caller closes their files.
-	Mounts []Mount
+	Mounts []backend.Mount
 	// HomeFiles and Env are for the fields of those names in the root's plan.
 	HomeFiles, Env map[string]string
 	// Obeyed are patterns and host paths of files that the host's git reads or runs, and
 	// GitDirs the sandbox's paths of uncovered git directories. Both are for the guard.
 	Obeyed, GitDirs []string
 	Notices         []advice.Message
-}
-
-// Mount is a mount to add to the root. File is its detached mount, if its kind needs one.
-type Mount struct {
-	rootplan.Mount
-	File *os.File
 }

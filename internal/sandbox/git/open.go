@@ -76,7 +76,7 @@ func (p *planner) openDir(name string) (tree *os.File, err error) {
 			}
 		}
 		for _, g := range p.Grants {
-			if g.mayBeWritten() {
+			if g.MayBeWritten() {
 				opener.Distrust(g.Info)
 			}
 		}

@@ -13,7 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/detached"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitconfig"
@@ -23,6 +25,8 @@ import (
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/hostpath"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
@@ -38,7 +42,7 @@ type planner struct {
 	Launch
 	store *Store
 	// workspace is empty if there is none, and realPath is its path with links resolved.
-	workspace Grant
+	workspace plan.Grant
 	realPath  string
 	env       gitconfig.Env
 	// opened are the host's directories that have been opened, indexed by their handles.
@@ -73,8 +77,8 @@ func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error)
 
 func (p *planner) prepare(ctx context.Context) error {
 	hasGit, shared := false, p.Spec.Workspace.Git == spec.GitShared
-	if i := slices.IndexFunc(p.Grants, func(g Grant) bool { return g.Field == spec.WorkspaceField }); i >= 0 {
-		p.workspace = p.Grants[i]
+	if workspace, ok := p.Grants.Workspace(); ok {
+		p.workspace = workspace
 		hasGit = !errors.Is(unix.Fstatat(int(p.workspace.File.Fd()), ".git", new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW), fs.ErrNotExist)
 		if !hasGit && !shared {
 			// A .git may yet appear before init mounts the workspace.
@@ -172,10 +176,7 @@ func (p *planner) prepareView(ctx context.Context, dirs, bases *os.File) ([]gitm
 }
 
 func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (view gitmsg.View, err error) {
-	request, err := p.request()
-	if err != nil {
-		return view, err
-	}
+	request := p.request()
 	var files ipc.Files
 	request.Settings = files.Add(settings)
 	if p.workspace.File != nil {
@@ -193,7 +194,7 @@ func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (v
 
 	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
 	defer cancel()
-	user := gitmsg.User{UID: p.Account.UID, GID: p.Account.Groups[0].GID, Groups: p.Account.GIDs()}
+	user := p.Account.User()
 	reply, err := h.call(ctx, gitmsg.Request{User: user, Prepare: request}, files, p.serveOpen)
 	if err == nil && !reply.View.Valid(request, len(p.opened)) {
 		return view, errBadReply
@@ -202,28 +203,24 @@ func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (v
 }
 
 // request describes the launch to the helper, and sets realPath.
-func (p *planner) request() (*gitmsg.Prepare, error) {
+func (p *planner) request() *gitmsg.Prepare {
 	w := p.Spec.Workspace
 	request := &gitmsg.Prepare{
 		Mode: w.Git, Source: w.Source, ReadOnly: w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.Spec.Image != nil, Env: p.env,
 		Replaced:        namesIn(w.Target, slices.Concat(p.Hidden, p.targets())),
 		Hidden:          slices.Concat(p.Redacted(), namesIn(w.Target, p.Hidden)),
 		MaxRepositories: (p.SpareFiles - len(p.plan.Mounts)) / 2,
-		Remapped:        w.CopyOnWrite || p.AsRoot || p.Account.UID == p.store.host.WorkloadID,
+		Remapped:        w.CopyOnWrite || p.AsRoot || p.Account.UID == account.WorkloadID,
 	}
 	for _, g := range p.Grants {
-		resolved, err := caller.RealPath(g.File)
-		if err != nil {
-			return nil, err
-		}
 		if g.Field == spec.WorkspaceField {
-			p.realPath, request.Path = resolved, resolved
+			p.realPath, request.Path = g.RealPath, g.RealPath
 		}
-		for _, source := range []string{g.Source, resolved} {
-			request.Grants = append(request.Grants, spec.Mount{Source: source, Target: g.Target, Writable: g.mayBeWritten()})
+		for _, source := range []string{g.Source, g.RealPath} {
+			request.Grants = append(request.Grants, spec.Mount{Source: source, Target: g.Target, Writable: g.MayBeWritten()})
 		}
 	}
-	return request, nil
+	return request
 }
 
 // namesIn returns those of paths that lie beneath dir, relative to dir.
@@ -268,7 +265,7 @@ func (p *planner) mountObjects(n int, r gitmsg.Repository) error {
 		objects, err = opener.OpenDirIn(p.opened[r.Common].file, "objects")
 		return err
 	}); err != nil {
-		return p.store.host.PathError(specField, err)
+		return hostpath.Error(specField, err)
 	}
 	defer objects.Close()
 	tree, err := p.store.host.mount(objects, false, p.Account.UID)
@@ -326,12 +323,12 @@ func (p *planner) locateLFS(objects string, common hostPath) lfsLocation {
 
 // attach plans a mount of tree, which the plan takes over.
 func (p *planner) attach(target string, tree *os.File, writable bool) {
-	p.plan.Mounts = append(p.plan.Mounts, Mount{rootplan.Mount{Kind: rootplan.Grant, Target: target, Writable: writable, Field: specField}, tree})
+	p.plan.Mounts = append(p.plan.Mounts, backend.Mount{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: target, Writable: writable, Field: specField}, File: tree})
 }
 
 // mask plans an empty cover over whatever is at target.
 func (p *planner) mask(target string) {
-	p.plan.Mounts = append(p.plan.Mounts, Mount{Mount: rootplan.Mount{Kind: rootplan.Mask, Target: target, Field: specField}})
+	p.plan.Mounts = append(p.plan.Mounts, backend.Mount{Mount: rootplan.Mount{Kind: rootplan.Mask, Target: target, Field: specField}})
 }
 
 // targets returns the targets of the launch's mounts and of the plan's own.

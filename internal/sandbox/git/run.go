@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -170,22 +171,22 @@ func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []
 
 // helperUser returns the user that a helper runs as: the sandbox's owner. Root never runs
 // git, so for root it is the owner of dir, and WorkloadID if that is root too.
-func (r *run) helperUser(dir *os.File) (gitmsg.User, error) {
-	user := gitmsg.User{UID: int(r.owner.UID), GID: int(r.owner.GID)}
+func (r *run) helperUser(dir *os.File) (account.User, error) {
+	user := account.User{UID: int(r.owner.UID), GID: int(r.owner.GID)}
 	if r.owner.IsRoot() {
 		info, err := dir.Stat()
 		if err != nil {
 			return user, err
 		}
 		stat := info.Sys().(*syscall.Stat_t)
-		user.UID, user.GID = int(stat.Uid), cmp.Or(int(stat.Gid), r.host.WorkloadID)
+		user.UID, user.GID = int(stat.Uid), cmp.Or(int(stat.Gid), account.WorkloadID)
 	} else {
 		for _, gid := range r.owner.Groups {
 			user.Groups = append(user.Groups, int(gid))
 		}
 	}
-	if user.UID == 0 || user.UID == r.host.InitID {
-		return gitmsg.User{UID: r.host.WorkloadID, GID: r.host.WorkloadID}, nil
+	if user.UID == 0 || user.UID == account.InitID {
+		return account.User{UID: account.WorkloadID, GID: account.WorkloadID}, nil
 	}
 	return user, nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
 // globalConfigFile, in the sandbox's home, includes the generated config. That
@@ -35,7 +36,7 @@ func environmentOf(owner caller.Identity) gitconfig.Env {
 // needsSettings reports whether the owner has git settings, and the sandbox has a
 // host directory in which a repository may need them.
 func (p *planner) needsSettings() (needed bool) {
-	if p.workspace.File == nil && !slices.ContainsFunc(p.Grants, func(g Grant) bool { return g.Writable && g.Info.IsDir() }) {
+	if p.workspace.File == nil && !slices.ContainsFunc(p.Grants, func(g plan.Grant) bool { return g.Writable && g.Info.IsDir() }) {
 		return false
 	}
 	err := p.Owner.WithOpener(p.SharedRoots, func(opener *caller.Opener) error {

@@ -34,14 +34,10 @@ type Host struct {
 	SharedRoots func() []string
 	// Filter and CommandFilter are the seccomp programs of a workload.
 	Filter, CommandFilter []byte
-	// WorkloadID is the reserved id that stands for root, and InitID is init's real uid.
-	WorkloadID, InitID int
 	// MapRoot makes root's files in a detached mount appear as WorkloadID's.
 	MapRoot func(tree *os.File) error
 	// PlaceHelper makes a cgroup among an owner's helpers, apart from any sandbox.
 	PlaceHelper func(owner uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error)
-	// PathError classifies the failure to open a path that a field of the spec led to.
-	PathError func(field string, err error) error
 	// RestoreWork counts the disk of a directory that an earlier supervisor left, KeepWork
 	// syncs and shrinks an ended sandbox's disk, and RemoveWork deletes a directory.
 	RestoreWork func(dir string, owner uint32, live bool)

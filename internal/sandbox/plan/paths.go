@@ -37,6 +37,9 @@ type Grant struct {
 // IsWorkspace tells the workspace from the other grants.
 func (g Grant) IsWorkspace() bool { return g.Field == spec.WorkspaceField }
 
+// MayBeWritten reports whether some workload may have written in the grant.
+func (g Grant) MayBeWritten() bool { return g.Writable || g.IsWorkspace() }
+
 // Grants are the open paths of one spec, in the spec's order.
 type Grants []Grant
 
