@@ -115,7 +115,7 @@ func (n *Network) connect(g *gatewayproc.Gateway) <-chan struct{} {
 
 func sendListeners(g *gatewayproc.Gateway, list []listeners.Listener) {
 	for _, l := range list {
-		g.Send(gatewaymsg.Order{Listen: &l.Listener}, l.File)
+		g.SendAfterKeeper(gatewaymsg.Order{Listen: &l.Listener}, l.File)
 	}
 }
 

@@ -267,7 +267,7 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn *net.TCPConn, ope
 		done()
 		return nil, nil, nil, err
 	}
-	idle := s.lifetime.MarkBusy()
+	idle := s.markBusy()
 	context.AfterFunc(open, func() {
 		_ = conn.Close()
 		idle()

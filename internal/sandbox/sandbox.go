@@ -114,6 +114,7 @@ func (s *Sandbox) entry() registry.Entry[*Sandbox] {
 func (s *Sandbox) forget() {
 	if s.manager.records.Forget(s.id) {
 		s.updateStatus(func(st *record.Status) { st.Forgotten = true })
+		s.bucket.Sync()
 	}
 }
 
@@ -224,6 +225,14 @@ func (s *Sandbox) whileHeld(ctx context.Context, do func() error) error {
 	}
 	defer release()
 	return do()
+}
+
+// markBusy keeps the sandbox from counting as idle, for the next supervisor too, until done is called.
+func (s *Sandbox) markBusy() (done func()) {
+	if s.lifetime.IdleTimeout > 0 {
+		defer s.bucket.Sync()
+	}
+	return s.lifetime.MarkBusy()
 }
 
 // withLife returns a context that also ends with the sandbox.

@@ -42,7 +42,7 @@ func failuresWithout() map[string]failure {
 		"SETPCAP":          {"pull", "empty the bounding set: operation not permitted"},
 		"SETUID":           {"pull", "setresuid: operation not permitted"},
 		"SYS_ADMIN":        {"pull", "add the capability SYS_ADMIN"},
-		"SYS_CHROOT":       {"pull", "leave the host's root: operation not permitted"},
+		"SYS_CHROOT":       {"copy", "enter the sandbox: chroot: operation not permitted"},
 		"SYS_PTRACE":       {"copy", "ns/mnt: permission denied"},
 	}
 }

@@ -123,6 +123,8 @@ func (i *instance) Release(ctx context.Context) error {
 		i.backend.idBlocks.release(i.FirstID)
 		i.FirstID = 0
 	}
+	// Ended commands keep the instance, and HeldTree would keep the config with the operator's secrets.
+	i.sandbox.HeldTree, i.mounts, i.Root = nil, nil, rootplan.Plan{}
 	return nil
 }
 

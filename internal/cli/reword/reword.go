@@ -95,7 +95,8 @@ func join(first, second string) string { return strings.TrimSuffix(first+" "+sec
 // Text returns text with supctl's words in place of each piece of advice.
 func Text(text string, all []advice.Advice) string {
 	var pairs []string
-	for _, a := range all {
+	// Longest first, since one text may begin with another, and the replacer takes the first that fits.
+	for _, a := range slices.SortedStableFunc(slices.Values(all), func(a, b advice.Advice) int { return len(b.Text) - len(a.Text) }) {
 		if a.Text != "" && strings.Contains(text, a.Text) {
 			pairs = append(pairs, a.Text, phrase(a))
 		}

@@ -108,3 +108,13 @@ func TestEveryFieldAndMethodThatRootAdvisesIsInTheAPIAndHasASpelling(t *testing.
 		t.Errorf("found the uses %v: %v", seen, err)
 	}
 }
+
+func TestAdviceThatBeginsWithOtherAdviceKeepsItsOwnWords(t *testing.T) {
+	in := func(dir string) advice.Advice {
+		return advice.Advice{Kind: advice.SyncSubmodule, Text: "sync in " + dir, Values: advice.Values{"superproject": dir}}
+	}
+	const want = "run `git -C '/repo/a b' submodule init && git -C '/repo/a b' submodule sync`"
+	if got := Text("run sync in /repo/a b", []advice.Advice{in("/repo"), in("/repo/a b")}); got != want {
+		t.Errorf("got %s", got)
+	}
+}

@@ -50,8 +50,10 @@ type Conn struct {
 	reading sync.Mutex
 	reader  *bufio.Reader
 	unread  int
-	writing sync.Mutex
-	written frameScanner
+	// inHeaders is set between the frames of one header block.
+	inHeaders bool
+	writing   sync.Mutex
+	written   frameScanner
 
 	mu      sync.Mutex
 	streams map[uint32]*Call // nil once closed
@@ -81,6 +83,9 @@ func (c *Conn) Read(data []byte) (int, error) {
 			return 0, err
 		}
 		frame := parseFrameHeader(header)
+		if err := c.checkOrder(frame); err != nil {
+			return 0, err
+		}
 		c.unread = frameHeaderLen + int(frame.Length)
 		switch frame.Type {
 		case http2.FrameHeaders:
@@ -97,6 +102,20 @@ func (c *Conn) Read(data []byte) (int, error) {
 	return n, err
 }
 
+// checkOrder refuses two breaches of HTTP/2 before they can mislead the count. A frame inside
+// a header block would wait for a stream that gRPC cannot admit yet. A frame for a stream that
+// has not begun can make gRPC queue a reset, which would later end the count of a live call.
+func (c *Conn) checkOrder(frame http2.FrameHeader) error {
+	c.mu.Lock()
+	unopened := frame.StreamID > c.newest
+	c.mu.Unlock()
+	if c.inHeaders && frame.Type != http2.FrameContinuation || unopened && (frame.Type == http2.FrameData || frame.Type == http2.FrameWindowUpdate) {
+		return http2.ConnectionError(http2.ErrCodeProtocol)
+	}
+	c.inHeaders = (frame.Type == http2.FrameHeaders || frame.Type == http2.FrameContinuation) && !frame.Flags.Has(http2.FlagHeadersEndHeaders)
+	return nil
+}
+
 // Write counts before it writes, since the caller's next call may follow at once.
 func (c *Conn) Write(data []byte) (int, error) {
 	c.writing.Lock()
@@ -111,7 +130,13 @@ func (c *Conn) Write(data []byte) (int, error) {
 			c.goAway()
 		}
 	})
-	return c.Conn.Write(data)
+	n, err := c.Conn.Write(data)
+	if err != nil {
+		// gRPC writes nothing more, so no pending stream would ever be answered, and it
+		// relies on Read to find that the client has gone.
+		c.goAway()
+	}
+	return n, err
 }
 
 // Close gives back all that the connection's calls hold.

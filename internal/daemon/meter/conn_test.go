@@ -118,3 +118,61 @@ func TestCallsAreRefusedAtTheLimitAndTheConnectionClosedAtTwiceThat(t *testing.T
 		wantHeld(t, held(), 0)
 	})
 }
+
+type broken struct{ discard }
+
+func (broken) Write([]byte) (int, error) { return 0, io.ErrClosedPipe }
+
+// readToEnd reads what script writes through a connection on socket, and gives the error that ends that.
+func readToEnd(socket net.Conn, script func(*http2.Framer)) (*Conn, <-chan error) {
+	sent := bytes.NewBufferString(http2.ClientPreface)
+	script(http2.NewFramer(sent, nil))
+	conn := NewConn(socket, bufio.NewReader(sent), Budget{Held: &quota.Counter{}, Limit: func() int { return 1 << 20 }}, func() {})
+	ended := make(chan error, 1)
+	go func() {
+		_, err := io.Copy(io.Discard, struct{ io.Reader }{conn})
+		ended <- err
+	}()
+	return conn, ended
+}
+
+// In a bubble, a reader that waits for ever fails the test.
+func TestReaderFindsTheEndOfAClientThatCanNoLongerBeAnswered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conn, ended := readToEnd(broken{}, func(client *http2.Framer) {
+			request(client, 1, 0)
+			request(client, 3, 0)
+		})
+		synctest.Wait()
+		_ = http2.NewFramer(conn, nil).WriteSettingsAck()
+		if err := <-ended; err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func TestFramesOutOfOrderEndTheConnection(t *testing.T) {
+	for name, c := range map[string]struct {
+		script  func(*http2.Framer)
+		refused bool
+	}{
+		"a header block in two frames": {func(client *http2.Framer) {
+			_ = client.WriteHeaders(http2.HeadersFrameParam{StreamID: 1})
+			_ = client.WriteContinuation(1, true, nil)
+			_ = client.WriteWindowUpdate(1, 1)
+			_ = client.WriteWindowUpdate(0, 1)
+		}, false},
+		"a stream inside a header block": {func(client *http2.Framer) {
+			_ = client.WriteHeaders(http2.HeadersFrameParam{StreamID: 1})
+			request(client, 3, 0)
+		}, true},
+		"a window for a stream that has not begun": {func(client *http2.Framer) { _ = client.WriteWindowUpdate(1, 1) }, true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			_, ended := readToEnd(discard{}, c.script)
+			if err := <-ended; (err != nil) != c.refused {
+				t.Errorf("%s: %v", name, err)
+			}
+		})
+	}
+}

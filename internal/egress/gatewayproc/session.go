@@ -110,8 +110,8 @@ func (s *Session) SendOwned(order gatewaymsg.Order, files ...*os.File) {
 
 // SendAfterKeeper queues an order that is sent only once the keeper has all earlier
 // writes. Use it for an order that depends on state which the next supervisor must find.
-func (s *Session) SendAfterKeeper(order gatewaymsg.Order) {
-	s.enqueue(envelope{order: order, afterKeeper: true})
+func (s *Session) SendAfterKeeper(order gatewaymsg.Order, files ...*os.File) {
+	s.enqueue(envelope{order: order, files: files, afterKeeper: true})
 }
 
 // Reply queues a reply, and takes its files over.

@@ -51,6 +51,25 @@ func (b *Bucket) Sync() {
 	}
 }
 
+// AfterSync is Sync for a caller that holds a lock. It calls do at once if the keeper has
+// every change so far, and otherwise later, on another goroutine.
+func (b *Bucket) AfterSync(do func()) {
+	if b == nil {
+		do()
+		return
+	}
+	synced := b.keeper.synced()
+	select {
+	case <-synced:
+		do()
+	default:
+		go func() {
+			<-synced
+			do()
+		}()
+	}
+}
+
 // Put creates or replaces an entry. The caller still owns the files, and must keep them open until
 // the entry is gone, since they are sent again to any replacement keeper. Until then the keeper
 // holds copies, so the other end of a pipe or socket does not see it close.

@@ -211,18 +211,18 @@ func TestOnlySyncWaitsForAStalledKeeperAndNothingIsLostOrReordered(t *testing.T)
 		t.Errorf("while the keeper is stopped, the names are %q", names)
 	}
 
-	var synced atomic.Bool
+	var synced, after atomic.Bool
 	go func() { k.Sync(); synced.Store(true) }()
 	testenv.Eventually(t, "Sync to join the queue", func() bool {
 		k.mu.Lock()
 		defer k.mu.Unlock()
 		return k.outbox.queue[len(k.outbox.queue)-1].reached != nil
 	})
-	if synced.Load() {
-		t.Error("Sync did not wait")
+	if bucket.AfterSync(func() { after.Store(true) }); synced.Load() || after.Load() {
+		t.Error("Sync or AfterSync did not wait")
 	}
 	must(t, unix.Kill(pid, unix.SIGCONT))
-	testenv.Eventually(t, "Sync to return", synced.Load)
+	testenv.Eventually(t, "Sync to return", func() bool { return synced.Load() && after.Load() })
 	k.Leave()
 
 	bucket = open(t, dir, Options{}).Bucket("a")

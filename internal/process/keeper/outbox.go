@@ -137,13 +137,17 @@ func (m *message) send(w *wire) error {
 // if the keeper is abandoned meanwhile, or if there is no keeper, when it returns at once. Call it
 // with no lock held, before an action that the next supervisor must know of. A nil Keeper does
 // nothing.
-func (k *Keeper) Sync() {
-	if k == nil {
-		return
-	}
+func (k *Keeper) Sync() { <-k.synced() }
+
+// synced returns a channel that is closed when a Sync made now would return.
+func (k *Keeper) synced() <-chan struct{} {
 	reached := make(chan struct{})
+	if k == nil {
+		close(reached)
+		return reached
+	}
 	k.mu.Lock()
+	defer k.mu.Unlock()
 	k.post(message{reached: reached})
-	k.mu.Unlock()
-	<-reached
+	return reached
 }

@@ -92,10 +92,10 @@ func (c *Command) dropOutput() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.Dropped {
-		// The record goes first, or two records might name one slot of the spool.
+		// The keeper gets the record first, or a successor could find it naming a freed slot of the spool.
 		c.Dropped = true
 		c.saveOrLog()
-		c.streams.Drop()
+		c.table.Bucket.AfterSync(c.streams.Drop)
 	}
 }
 
@@ -105,7 +105,7 @@ func (c *Command) erase() {
 	defer c.mu.Unlock()
 	c.erased, c.Dropped = true, true
 	records.At(c.id()).Delete(c.table.Bucket)
-	c.streams.Drop()
+	c.table.Bucket.AfterSync(c.streams.Drop)
 }
 
 // openSpool returns the sandbox's spool, which its first command makes.

@@ -39,7 +39,7 @@ func (e Exported) describe(task gitmsg.Task, record record) (notices []advice.Me
 	say := func(format string, args ...any) { notices = append(notices, advice.Sprintf(format, args...)) }
 	if e.Created {
 		say("the submodule at %s was cloned in the sandbox, and the host has its repository; to let it fetch from the URL in .gitmodules, run %w",
-			e.Worktree, advice.New(advice.SyncSubmodule, "git's submodule init and submodule sync in "+e.superproject, advice.Values{"superproject": e.superproject}))
+			e.Worktree, advice.New(advice.SyncSubmodule, fmt.Sprintf("git's submodule init and submodule sync in %q", e.superproject), advice.Values{"superproject": e.superproject}))
 	}
 	if e.LFSObjects > 0 {
 		say("%s arrived in %s", counted(e.LFSObjects, "LFS object"), e.Worktree)

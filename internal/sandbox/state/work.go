@@ -38,10 +38,10 @@ func CommitWork(dir string, record any) error {
 		err = os.Remove(filepath.Join(dir, abandonedMark))
 	}
 	// The deepest work directory is STATE/git/UID/ID, and each of those entries may be new.
-	const parents = 3
-	for i := 0; i < parents && err == nil; i++ {
-		dir = filepath.Dir(dir)
+	const levels = 4
+	for i := 0; i < levels && err == nil; i++ {
 		err = atomicfile.SyncDir(dir)
+		dir = filepath.Dir(dir)
 	}
 	return err
 }
