@@ -116,6 +116,7 @@ func TestGuideQuotesErrorsAsTheyArePrinted(t *testing.T) {
 	t.Parallel()
 	g := readGuide(t, harness.Start(t), "troubleshooting.md")
 	text := harness.ReadFile(t, harness.Checkout(t, "docs/guide/troubleshooting.md"))
+	const route = "KEY=" + routeSecret + " supctl run --route name=api,url=https://a.test,env=KEY -- curl -s http://127.0.0.1:8787"
 	for _, c := range []struct{ message, script string }{
 		{"cannot reach the supervisor", "supctl --socket /nowhere ls"},
 		{"is your home directory", "supctl run --workspace ~ -- true"},
@@ -138,6 +139,14 @@ func TestGuideQuotesErrorsAsTheyArePrinted(t *testing.T) {
 			"supctl run --name fix --workspace . --cow -- cp secrets.json README.md; echo two >README.md; supctl apply fix",
 		},
 		{"there is no sandbox", "supctl exec absent -- true"},
+		{"spec.workspace.source", "supctl run --workspace absent -- true"},
+		{"only what exists can be covered", "supctl run --workspace . --hide absent -- true"},
+		{"permission denied", "echo true >plain; supctl run --workspace . -- ./plain"},
+		{"matches 2 change sets", "for i in 1 2; do supctl run --name twice --workspace . -- touch .envrc; done; supctl diff twice"},
+		{"is still using its changes", "supctl discard $(supctl launch --workspace . --cow)"},
+		{"no_such_route", route + "/v1 >&2"},
+		{"upstream_failed", route + "/api/v1 >&2"},
+		{"certificate signed by unknown authority", route + "/api/v1"},
 	} {
 		g.Script(c.script).WantErr(c.message)
 		if !strings.Contains(text, "`"+c.message+"`") {
