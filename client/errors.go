@@ -130,8 +130,8 @@ func (c *Client) unreachable(st *status.Status) error {
 		return fmt.Errorf("%w: %s: %w; start one with `%s`, or set CORDON_SOCKET if it listens elsewhere",
 			ErrUnreachable, c.socket, cause, start)
 	case errors.Is(cause, syscall.ECONNREFUSED):
-		return fmt.Errorf("%w: %s: %w, so nothing listens there any more; start it again with `%s`",
-			ErrUnreachable, c.socket, cause, start)
+		return fmt.Errorf("%w: %s: %w, so nothing listens there any more; start it again as it was started before, "+
+			"since it finds its sandboxes by its --state-dir", ErrUnreachable, c.socket, cause)
 	case errors.Is(cause, fs.ErrPermission):
 		return fmt.Errorf("%w: %s: %w; join the socket's group and log in again, or start the supervisor with a group of yours: `%s`",
 			ErrUnreachable, c.socket, cause, start)

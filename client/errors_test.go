@@ -70,7 +70,7 @@ func TestAnUnreachableSupervisorIsExplainedByCause(t *testing.T) {
 		says  string
 	}{
 		"a #%?":                  {fs.ErrNotExist, "start one with `sudo supervisor"},
-		"dead":                   {syscall.ECONNREFUSED, "start it again with `sudo supervisor"},
+		"dead":                   {syscall.ECONNREFUSED, "start it again as it was started before"},
 		strings.Repeat("x", 200): {syscall.EINVAL, "too long"},
 	} {
 		_, err := newClient(t, filepath.Join(dir, name)).Info(t.Context())

@@ -58,7 +58,7 @@ func execute(sess *session.Session, root *cobra.Command, args []string) int {
 	if status, ok := errors.AsType[cmdline.ExitStatus](err); ok {
 		return int(status)
 	}
-	sess.Sayf("%v", err)
+	sess.Sayf("%v", cmdline.SuggestFlag(cmd, err))
 	// Before there is a client, only cobra's own checks can have failed.
 	if cmdline.IsUsage(err) || sess.Client == nil {
 		sess.Sayf("see `%s --help`", cmd.CommandPath())

@@ -21,6 +21,13 @@ func TestAUsageErrorIs125AndNamesTheMistake(t *testing.T) {
 		says string
 	}{
 		{[]string{"lanch"}, "did you mean launch"},
+		{[]string{"run", "--workspce", ".", "true"}, "unknown flag: --workspce; did you mean --workspace?"},
+		{[]string{"exec", "dev", "--detatch", "true"}, "did you mean --detach?"},
+		{[]string{"ls", "--sockt", "s"}, "did you mean --socket?"},
+		{[]string{"ls", "-Z"}, "in -Z\n"},
+		{[]string{"cp", "f", "dev:~/f"}, "give the whole path, or write ./~"},
+		{[]string{"cp", "-", "dev:~"}, "give the whole path"},
+		{[]string{"cp", "dev:~/f", "f"}, "give the whole path"},
 		{[]string{"run"}, "missing the program"},
 		{[]string{"run", "--allow", "", "true"}, "empty"},
 		{[]string{"run", "--memory", "0", "true"}, "more than 0"},
@@ -88,5 +95,13 @@ func TestABadReportPathFailsBeforeAnyCall(t *testing.T) {
 	code, _, stderr := supctl(t, "run", "--report", filepath.Join(t.TempDir(), "no", "r.json"), "true")
 	if code != 125 || !strings.Contains(stderr, "--report") || strings.Contains(stderr, "supervisor") {
 		t.Errorf("exit %d, stderr %q", code, stderr)
+	}
+}
+
+func TestHelpOfApplyAndDiscardCoversHeldFiles(t *testing.T) {
+	for _, name := range []string{"apply", "discard"} {
+		if _, stdout, _ := supctl(t, name, "--help"); !strings.Contains(stdout, "held files") || !strings.Contains(stdout, "--cow") {
+			t.Errorf("%s: %s", name, stdout)
+		}
 	}
 }

@@ -152,3 +152,14 @@ func TestCpOutNeverPutsAStandInOverTheHostsFile(t *testing.T) {
 	b.Supctl("cp", b.box.ID+":.git", "view").OK()
 	b.Host("test", "-f", "view/HEAD").OK()
 }
+
+func TestCpExplainsATildeAndAMissingHostDirectory(t *testing.T) {
+	s := harness.Start(t)
+	user := s.In(s.TempDir(harness.File{Name: "f", Content: "x"}))
+	box := user.Launch()
+	user.Supctl("cp", "f", box.ID+":~/f").WantCode(125).WantErr("give the whole path")
+	box.Sh("test ! -e ./~").OK()
+	user.Supctl("cp", "f", box.ID+":./~/f").OK()
+	user.Supctl("cp", box.ID+":./~/f", "-").WantOut("x")
+	user.Supctl("cp", box.ID+":./~/f", "no/dir/f").WantCode(125).WantErr("there is no directory no/dir on the host")
+}

@@ -117,7 +117,9 @@ func TestMCPSandboxEndsWithTheServerEvenDuringACommand(t *testing.T) {
 			go func() { _, _ = m.session.CallTool(t.Context(), mcpExec("touch running; sleep 600")) }()
 			testenv.Eventually(t, "the command", func() bool { return harness.Exists(filepath.Join(workspace, "running")) })
 			c.end(m)
-			m.Wait().WantCode(c.code)
+			if result := m.Wait().WantCode(c.code); name == "the end of stdin" {
+				result.WantErr("cancelled 1 request")
+			}
 			testenv.Eventually(t, "the sandbox to end", func() bool { return len(s.List()) == 0 })
 		})
 	}
@@ -189,4 +191,16 @@ func TestMCPListsADirectoryWithoutEnteringThoseInIt(t *testing.T) {
 			t.Errorf("recursive %v: got %q in %d blocks", recursive, got, len(result.Content))
 		}
 	}
+}
+
+// mcpScript starts a session and writes a file, without waiting for any answer.
+const mcpScript = `{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"test","version":"1"}}}
+{"jsonrpc":"2.0","method":"notifications/initialized"}
+{"jsonrpc":"2.0","id":2,"method":"tools/call","params":{"name":"write_file","arguments":{"path":"f","content":"abc"}}}
+`
+
+func TestMCPAnswersWhatItHasReadBeforeItEnds(t *testing.T) {
+	s := harness.Start(t)
+	s.Input(mcpScript).Supctl("mcp").WantCode(0).WantOutHas("wrote 3 bytes").WantNowhere("cancelled")
+	s.Input(mcpScript + "{oops\n").Supctl("mcp").WantCode(125).WantOutHas("wrote 3 bytes").WantErr("a line of the client's input is not JSON-RPC")
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // HelpOrSuggest is the RunE of a command that only has subcommands. It prints the help, or
@@ -20,6 +21,33 @@ func HelpOrSuggest(cmd *cobra.Command, args []string) error {
 		return Usagef("unknown command %q; did you mean %s?", args[0], strings.Join(near, " or "))
 	}
 	return Usagef("unknown command %q", args[0])
+}
+
+// SuggestFlag adds the nearest of cmd's flags to an error about an unknown long flag. It
+// returns any other error as it is.
+func SuggestFlag(cmd *cobra.Command, err error) error {
+	unknown, ok := errors.AsType[*pflag.NotExistError](err)
+	if !ok || unknown.GetSpecifiedShortnames() != "" {
+		return err
+	}
+	// Cobra finds near names only among commands, so each flag is listed as one.
+	names := &cobra.Command{SuggestionsMinimumDistance: cmd.Root().SuggestionsMinimumDistance}
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		names.AddCommand(&cobra.Command{Use: flag.Name, Hidden: flag.Hidden, RunE: HelpOrSuggest})
+	})
+	if near := names.SuggestionsFor(unknown.GetSpecifiedName()); len(near) > 0 {
+		return Usagef("%w; did you mean --%s?", err, strings.Join(near, " or --"))
+	}
+	return err
+}
+
+// RefuseTilde refuses a path in a sandbox that starts at ~. No shell expands it, so it
+// would name a directory called ~ in the workspace.
+func RefuseTilde(name string) error {
+	if name == "~" || strings.HasPrefix(name, "~/") {
+		return Usagef("%q: ~ is not expanded in a sandbox's path; give the whole path, or write ./~ for a file of that name", name)
+	}
+	return nil
 }
 
 // usageError is a mistake on the command line.

@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/client/gate"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/model/clip"
 )
 
@@ -58,6 +59,9 @@ func (s *server) addFileTools() {
 }
 
 func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResult, error) {
+	if err := cmdline.RefuseTilde(in.Path); err != nil {
+		return nil, err
+	}
 	file, err := s.Sandbox.ReadFile(ctx, in.Path)
 	if err != nil {
 		return nil, err
@@ -91,6 +95,9 @@ func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResul
 }
 
 func (s *server) writeFile(ctx context.Context, in writeInput) (*mcp.CallToolResult, error) {
+	if err := cmdline.RefuseTilde(in.Path); err != nil {
+		return nil, err
+	}
 	info, err := s.Sandbox.WriteFile(ctx, in.Path, strings.NewReader(in.Content))
 	if err != nil {
 		return nil, err
@@ -99,6 +106,9 @@ func (s *server) writeFile(ctx context.Context, in writeInput) (*mcp.CallToolRes
 }
 
 func (s *server) listFiles(ctx context.Context, in listInput) (*mcp.CallToolResult, error) {
+	if err := cmdline.RefuseTilde(in.Path); err != nil {
+		return nil, err
+	}
 	// To ListFiles a missing directory is an empty one.
 	top, err := s.Sandbox.Stat(ctx, cmp.Or(in.Path, "."))
 	if err != nil {

@@ -36,7 +36,7 @@ func Run(ctx context.Context, sess *session.Session, options *mcp.Options) error
 		return err
 	}
 	sess.Sayf("serving MCP for the sandbox %s", sandbox.ID())
-	err = serve(serving, config{Sandbox: sandbox, Gate: options.Gate, Timeout: options.Timeout, Supctl: sess.Supctl()}, sess.Stdin, sess.Stdout)
+	err = serve(serving, config{Sandbox: sandbox, Gate: options.Gate, Timeout: options.Timeout, Supctl: sess.Supctl(), Sayf: sess.Sayf}, sess.Stdin, sess.Stdout)
 	if serving.Err() != nil {
 		err = nil
 	}

@@ -38,6 +38,8 @@ type config struct {
 	Timeout time.Duration
 	// Supctl is the command with which the user reaches the supervisor, for advice.
 	Supctl string
+	// Sayf prints a line for the user.
+	Sayf func(format string, args ...any)
 }
 
 type server struct {
@@ -66,14 +68,10 @@ func serve(ctx context.Context, c config, in io.ReadCloser, out io.Writer) error
 	s.addExec()
 	s.addFileTools()
 	s.addNetworkReport()
-	return s.mcp.Run(ctx, &mcp.IOTransport{Reader: in, Writer: keepOpen{out}})
+	return s.mcp.Run(ctx, newTransport(ctx, in, out, c.Sayf))
 }
 
 func (s *server) workspace() string { return s.spec.GetWorkspace().GetTarget() }
-
-type keepOpen struct{ io.Writer }
-
-func (keepOpen) Close() error { return nil }
 
 // A commander is the input of a tool that runs a command.
 type commander interface {

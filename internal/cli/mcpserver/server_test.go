@@ -89,7 +89,7 @@ func (s *supervisor) connect(t *testing.T, g gate.Gate, answer string) *mcp.Clie
 	servers.Go(func() { _ = api.Serve(listener) })
 	servers.Go(func() {
 		defer ours.Close()
-		_ = serve(t.Context(), config{Sandbox: c.Sandbox("dev"), Gate: g, Timeout: time.Minute, Supctl: "supctl"}, ours, ours)
+		_ = serve(t.Context(), config{Sandbox: c.Sandbox("dev"), Gate: g, Timeout: time.Minute, Supctl: "supctl", Sayf: t.Logf}, ours, ours)
 	})
 	t.Cleanup(func() {
 		_, _ = theirs.Close(), c.Close()
@@ -206,5 +206,19 @@ func TestReviewShowsCharactersThatCouldHideTheRestOfACall(t *testing.T) {
 	shown, err := show(toolExec, execInput{Command: "ls\u202e\x1b[2J"})
 	if err != nil || !strings.Contains(shown, `ls\u202e\u001b[2J`) {
 		t.Errorf("got %q, %v", shown, err)
+	}
+}
+
+func TestFileToolsRefuseAPathThatStartsWithATilde(t *testing.T) {
+	session := newSupervisor().connect(t, gate.Gate{}, "")
+	for tool, args := range map[string]arguments{
+		toolReadFile: {"path": "~/f"}, toolWriteFile: {"path": "~/f", "content": ""}, toolListFiles: {"path": "~"},
+	} {
+		if blocks, failed := call(t, session, tool, args); !failed || !strings.Contains(blocks[0], "give the whole path") {
+			t.Errorf("%s: got %q", tool, blocks)
+		}
+	}
+	if blocks, failed := call(t, session, toolReadFile, arguments{"path": "./~"}); failed {
+		t.Errorf("./~: got %q", blocks)
 	}
 }

@@ -35,8 +35,8 @@ If DST is a directory, SRC is copied into it; otherwise the copy is named DST.
 SRC/. copies only what a directory holds. Files are replaced whole or not at all,
 and directories are merged. Modes, links and holes are kept; owners and times are not.
 A local side of - is the bytes of one file, on stdin or stdout.`,
-		Example: `  supctl cp report.pdf dev:/mnt/user-data/uploads/
-  supctl cp dev:/mnt/user-data/outputs/. ./results
+		Example: `  supctl cp report.pdf dev:/tmp/
+  supctl cp dev:out/. ./results
   supctl cp dev:build.log - | tail`,
 		Args: cmdline.Operands("SRC", "DST"),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -44,6 +44,13 @@ A local side of - is the bytes of one file, on stdin or stdout.`,
 			toRef, to := splitCopyOperand(args[1])
 			if (fromRef == "") == (toRef == "") {
 				return cmdline.Usagef("exactly one of SRC and DST must be ID:PATH; write a local name with a colon as ./NAME")
+			}
+			inSandbox := from
+			if toRef != "" {
+				inSandbox = to
+			}
+			if err := cmdline.RefuseTilde(inSandbox); err != nil {
+				return err
 			}
 			// By id from here on, since a name could pass to another sandbox.
 			record, err := sess.Client.Sandbox(fromRef + toRef).Get(cmd.Context())

@@ -140,7 +140,11 @@ func openLocalTarget(src string, top entry, dst string) (*localTree, error) {
 	case name != "":
 		return openLocalTree(dst+"/"+name, false)
 	}
-	return openLocalTree(dst, existing != nil && existing.mode.IsDir())
+	tree, err := openLocalTree(dst, existing != nil && existing.mode.IsDir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("there is no directory %s on the host; make it first", filepath.Dir(strings.TrimRight(dst, "/")))
+	}
+	return tree, err
 }
 
 // mkdir makes a directory. Once the top of the copy exists it becomes the root, so that no

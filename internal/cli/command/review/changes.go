@@ -148,11 +148,11 @@ func commandLine(sess *session.Session, verb string, args []string) string {
 func ApplyCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "apply ID [PATH...] [flags]",
-		Short: "Write a --cow sandbox's changes to the host",
-		Long: `Apply writes the sandbox's changes to its workspace on the host, as you. If the host
-has changed any of the same files since the launch, it writes nothing. It is safe to
-repeat. A sandbox that is running is frozen meanwhile, but may have changed files
-since you looked: give the digest from diff to rule that out.
+		Short: "Write a sandbox's held files, or its changes under --cow, to the host",
+		Long: `Apply writes the sandbox's held files, or its changes under --cow, to the host, as you.
+If the host has changed any of the same files since the launch, it writes nothing. It is
+safe to repeat. A sandbox that is running is frozen meanwhile, but may have changed
+files since you looked: give the digest from diff to rule that out.
 
 If the workspace was deleted, moved or cloned again, name a directory with --to.`,
 		Example: "  supctl apply dev\n  supctl apply dev src README.md\n  supctl apply dev --to ~/new-clone\n  supctl apply dev --digest \"$digest\"",
@@ -236,8 +236,8 @@ func applyIfGitClears(ctx context.Context, box *client.Sandbox, req *cordonv1.Ap
 func DiscardCommand(sess *session.Session) *cobra.Command {
 	return sess.ForEach(&cobra.Command{
 		Use:     "discard ID...",
-		Short:   "Drop the changes of ended --cow sandboxes",
-		Long:    "Discard drops each ended sandbox's unapplied changes, for good. The host's files stay as they are.",
+		Short:   "Drop ended sandboxes' held files, or their changes under --cow",
+		Long:    "Discard drops each ended sandbox's held files, or its unapplied changes under --cow,\nfor good. The host's files stay as they are.",
 		Example: "  supctl discard dev",
 	}, (*client.Sandbox).DiscardChanges)
 }

@@ -39,7 +39,10 @@ func nextSlot(s *cordonv1.Schedule) string {
 	if !s.GetEnabled() {
 		return "disabled"
 	}
-	return output.LocalTime(s.GetNextTime())
+	if s.GetNextTime() == nil {
+		return ""
+	}
+	return inZone(s.GetNextTime().AsTime(), s.GetTimeZone())
 }
 
 func runOutcome(run *cordonv1.ScheduleRun) string {
