@@ -18,7 +18,7 @@ const (
 // follow runs, in their order, the commands of a run's notices that change the host.
 func (g gitShell) follow(run harness.Result) {
 	g.t.Helper()
-	for _, match := range regexp.MustCompile("`(supctl apply \\w+|git -C \\S+ (?:reset|branch|update-ref|stash|merge)\\b.*?)`").FindAllStringSubmatch(run.Stderr, -1) {
+	for _, match := range regexp.MustCompile("`(supctl apply \\w+|\\(cd .*?|git -C \\S+ (?:reset|stash|merge)\\b.*?)`").FindAllStringSubmatch(run.Stderr, -1) {
 		if args, ok := strings.CutPrefix(match[1], "supctl "); ok {
 			g.Supctl(strings.Fields(args)...).OK()
 		} else {

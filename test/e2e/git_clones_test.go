@@ -35,7 +35,7 @@ func TestSubmodulesClonedInsideWorkOnTheHost(t *testing.T) {
 			run := g.withUpstreams(`git submodule -q update --init --recursive ` + c.flags + `; git submodule -q add $up/extra extra
 				(cd deps/lib/leaf;` + gitCommit + `; echo aside >> a; git stash -q); (cd extra;` + gitCommit + `); git add extra; git commit -qm extra`).
 				WantCode(0).WantErr("deps/lib/leaf was cloned").WantNowhere("kept")
-			g.host(g.advice(run, "reset refs"))
+			g.host(g.advice(run, "git reset"))
 			g.want("cd w; git submodule -q foreach --recursive '"+gitPrune+" git fsck'; git status --porcelain", "M deps/lib")
 			g.host(g.advice(run, "submodule sync"))
 			g.want("cd w; git -C deps/lib fetch -q; git -C deps/lib/leaf log -1 --format=%s; git -C extra status -sb", "work\n## main")

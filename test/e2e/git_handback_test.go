@@ -22,7 +22,7 @@ const (
 // advice returns the command that a run's notices give, of those that contain a text.
 func (g gitShell) advice(run harness.Result, containing string) string {
 	g.t.Helper()
-	for _, match := range regexp.MustCompile("`(git .*?)`").FindAllStringSubmatch(run.Stderr, -1) {
+	for _, match := range regexp.MustCompile("`((?:git|\\(cd) .*?)`").FindAllStringSubmatch(run.Stderr, -1) {
 		if strings.Contains(match[1], containing) {
 			return match[1]
 		}
@@ -194,7 +194,7 @@ func TestWhatTheUserHadStagedOutlastsTheAdvice(t *testing.T) {
 	run := g.inside("echo x >> a; git commit -qm work a", "--git", "private")
 	g.host(g.advice(run, "reset"))
 	g.host("cd w;" + gitPrune)
-	g.want(g.advice(run, "show")+":d/b; cat w/d/b", "staged\nlater")
+	g.want(g.advice(run, " show ")+":d/b; cat w/d/b", "staged\nlater")
 }
 
 func TestThousandsOfRefsGetFewPins(t *testing.T) {

@@ -69,7 +69,7 @@ func TestAgentsEditStashAndCommitLoseNothing(t *testing.T) {
 		git clean -qfd; git status --porcelain`).WantCode(0).WantOut("").WantNowhere("kept")
 
 	g.host("cd w;" + gitPrune + "git submodule -q foreach '" + gitPrune + "'")
-	g.host(g.advice(run, "/w reset") + ";" + g.advice(run, "/lib reset"))
+	g.host(g.advice(run, "/w && test") + ";" + g.advice(run, "/lib && test"))
 	g.want(`cd w; git status --porcelain; git log -1 --format=%s; cat api.secret; git log --all --format=%s -- api.secret
 		git submodule -q foreach git log -1 --format=%s`, "final\nkey\npage\nmodel")
 	g.want(`cd w; rm final.bin lib/model.bin; git checkout -q .; git -C lib checkout -q .; cat final.bin lib/model.bin | wc -l`, "1400")

@@ -3,7 +3,6 @@ package e2e
 import (
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -40,7 +39,7 @@ func TestCommitsArriveAndTheAdviceMergesThem(t *testing.T) {
 		run := g.inside("git config core.pager evil;"+gitCommit, "--git", "private").WantCode(0).WantErr("1 new commit arrived", "refs/cordon/")
 		g.want(gitHostState, before)
 		g.want("git -C w fsck --no-dangling 2>&1; find . -name 'tmp_*'", "")
-		g.host(regexp.MustCompile("`(git .*?)`").FindStringSubmatch(run.Stderr)[1])
+		g.host(g.advice(run, "reset"))
 		g.want("cd w; git status --porcelain; git log -1 --format='%s by %an'", "work by Cordon sandbox")
 	})
 }
@@ -52,7 +51,7 @@ func TestEveryKindOfNewRefArrives(t *testing.T) {
 		git checkout -q --detach main; git commit -q --allow-empty -m loose; echo x >> a; git stash -qm aside`, "--git", "private").
 		WantCode(0).WantErr("4 new commits")
 	g.want(gitArrived, "HEAD loose\nheads/a/$(b) work\nstash On (no branch): aside\ntags/v2 tagged")
-	g.inside(`git checkout -qb '$(b)'; git commit -q --allow-empty -m quoted`, "--git", "private").WantErr(`/heads/$(b)'`)
+	g.inside(`git checkout -qb '$(b)'; git commit -q --allow-empty -m quoted`, "--git", "private").WantErr(`'refs/heads/$(b)'`)
 	wantNoGitDirectories(t, s)
 }
 
@@ -220,7 +219,7 @@ func TestPrivateGitWorksOnAWorkspaceThatIsNotWritten(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGitShell(t, s.Caller, `repo s; repo w; cd w; git submodule -q add ../s s; git commit -qm s; secrets s`)
-			g.Sh("set -e; git status --porcelain;"+gitSearch+";"+run[0], append(run[1:], "--git", "private")...).WantOut("none\n").WantErr("`git -C")
+			g.Sh("set -e; git status --porcelain;"+gitSearch+";"+run[0], append(run[1:], "--git", "private")...).WantOut("none\n").WantErr("`(cd ", "git merge ")
 			g.want("cd w; git status --porcelain; git merge -q $(git for-each-ref --format='%(refname)' refs/cordon); git log -1 --format=%s", "work")
 		})
 	}

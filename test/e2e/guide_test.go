@@ -91,7 +91,7 @@ func TestGuideGetsWorkBack(t *testing.T) {
 	g.run("--cow").WantOut(g.block("text", "FLAGS"))
 	g.run("--patch").WantOutHas("+more")
 	g.Script("cat README.md; test ! -e Makefile").WantCode(0).WantOut("one\nmore\n")
-	g.run("--git private").WantOutHas("Fix the README").WantErr("reset refs/cordon/")
+	g.run("--git private").WantOutHas("Fix the README").WantErr("refs/cordon/", "&& git reset ")
 	g.run("supctl cp")
 	g.Host("cat", "count.txt").WantOut("3\n")
 	g.page.WantAllUsed()

@@ -37,13 +37,19 @@ const (
 	// path, with the command run there.
 	AdviceKind_ADVICE_KIND_ADD_MOUNT AdviceKind = 3
 	// Take up the work of `sandbox` with git, in the repository at `worktree`.
-	// `prefix` starts the names of its refs. `branch`, `stash`, `older_stash`,
-	// `index` and `lost` are the first ref of each sort. `files` says where the
+	// `prefix` starts the names of its refs. `branch` is the ref of what it had
+	// checked out, at `commit`. `stash`, `older_stash`, `index` and `lost` are
+	// the first ref of each sort. `files` says where the
 	// checked-out files are: "in_place", "copy_on_write", or nowhere.
 	// `switched_to` is a branch that the sandbox changed to. `rewrites` and
 	// `continues` are "true" if `branch` does that to the host's. If the sandbox
 	// moved to a commit that the host has, that is `moved_to`, on `moved_branch`
 	// unless detached, with `same_branch` and `diverged` "true" or "false".
+	// `new_branches` and `moved_branches` list, with spaces between, the refs of
+	// its other branches that the host lacks and has; `more_branches` is "true"
+	// if some are left out. At the hand-back the host had `host_ref` ("HEAD" if
+	// detached) checked out at `host_commit`, and the sandbox's branch at
+	// `host_branch_commit`. Check that these still hold before moving a branch.
 	AdviceKind_ADVICE_KIND_TAKE_COMMITS AdviceKind = 4
 	// Run `git submodule init` and `git submodule sync` in `superproject`.
 	AdviceKind_ADVICE_KIND_SYNC_SUBMODULE AdviceKind = 5

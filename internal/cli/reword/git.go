@@ -1,7 +1,9 @@
 package reword
 
 import (
+	"cmp"
 	"fmt"
+	"strings"
 
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -11,11 +13,19 @@ import (
 // step.
 func takeCommits(v advice.Values) (steps []string) {
 	say := func(format string, args ...any) { steps = append(steps, fmt.Sprintf(format, args...)) }
-	git, branch, commit := "git -C "+quote(v["worktree"]), quote(v["branch"]), quote(v["moved_to"])
+	git, branch, commit := "git -C "+quote(v["worktree"]), quote(v["branch"]), abbreviate(v["moved_to"])
+	r, tip := newRepository(v), cmp.Or(abbreviate(v["commit"]), branch)
+	sayOther := func(ref string, exists bool) {
+		name := branchName(ref, v["prefix"])
+		say("the sandbox committed on the branch %s; take that branch with `%s`", quote(name), r.setBranch(name, quote(ref), exists))
+	}
 	hasBranch, hasStash, hasFiles := v["branch"] != "", v["stash"] != "", v["files"] != ""
 	switched, rewrites, continues := v["switched_to"] != "", v["rewrites"] == "true", v["continues"] == "true"
 	moved, sameBranch := v["moved_to"] != "" && hasFiles, v["same_branch"] == "true"
-	mustMerge := moved && v["diverged"] == "true" || !moved && hasBranch && !switched && !rewrites && !continues
+	// elsewhere says that the sandbox ended on a branch which the host has not checked out.
+	name, isBranch := strings.CutPrefix(v["branch"], v["prefix"]+"heads/")
+	elsewhere := isBranch && r.head != "" && r.head != "refs/heads/"+name
+	mustMerge := moved && v["diverged"] == "true" || !moved && hasBranch && !switched && (elsewhere || !rewrites && !continues)
 
 	// A change set must be applied first, after which the host is as if the workload had written
 	// in place. In any other order, git and apply each take the other's work for the user's edits.
@@ -26,40 +36,44 @@ func takeCommits(v advice.Values) (steps []string) {
 			say("first bring the sandbox's files to the host, if it has changes left to apply, with `supctl apply %s`", quote(v["sandbox"]))
 		}
 	}
-	// saySwitch says how to check out the branch name at commit without touching the files.
-	saySwitch := func(name, commit string) {
-		say("the sandbox switched to the branch %s, whose files are %s; follow it with "+
-			"`%s branch -f -- %[1]s %[4]s && %[3]s symbolic-ref HEAD %[5]s && %[3]s reset`", quote(name), there, git, commit, quote("refs/heads/"+name))
-	}
 	// Git refuses to merge over files that have been changed, even to the same content.
 	switch {
+	case moved && mustMerge && sameBranch:
+		say("the sandbox moved to commit %s, and you have committed since; follow it with `%s`; %s", commit, r.merge(commit), stashed)
 	case moved && mustMerge:
-		step := "merge " + commit
-		if !sameBranch && v["moved_branch"] != "" {
-			step = "switch -- " + quote(v["moved_branch"])
-		} else if !sameBranch {
-			step = "switch --detach " + commit
-		}
-		say("the sandbox moved to commit %.12s, and you have committed since; follow it with `%s stash -u && %[2]s %s`; %s", commit, git, step, stashed)
+		say("the sandbox moved to commit %s, and you have committed since; follow it with `%s`; %s", commit, r.switchAndMerge(v["moved_branch"], commit), stashed)
 	case moved && sameBranch:
-		say("the sandbox moved your branch to commit %.12s, whose files are %s; follow it with `%s reset %[1]s`", commit, there, git)
+		say("the sandbox moved your branch to commit %s, whose files are %s; follow it with `%s`", commit, there, r.replace("git reset", commit))
 	case moved && v["moved_branch"] == "":
-		say("the sandbox checked out commit %.12s, whose files are %s; follow it with `%s update-ref --no-deref HEAD %[1]s && %[3]s reset`", commit, there, git)
+		say("the sandbox checked out commit %s, whose files are %s; follow it with `%s`", commit, there, r.detach(commit))
 	case moved:
-		saySwitch(v["moved_branch"], commit)
+		say("the sandbox switched to the branch %s, whose files are %s; follow it with `%s`", quote(v["moved_branch"]), there, r.follow(v["moved_branch"], commit))
 	case !hasBranch:
 	case hasFiles && switched:
-		saySwitch(v["switched_to"], branch)
+		say("the sandbox switched to the branch %s, whose files are %s; follow it with `%s`", quote(v["switched_to"]), there, r.follow(v["switched_to"], tip))
+	case hasFiles && elsewhere:
+		say("the sandbox committed on the branch %s, and so have you; stash the changed files, switch and merge, with `%s`; %s", quote(name), r.switchAndMerge(name, branch), stashed)
+	case switched || elsewhere:
+		sayOther(v["branch"], v["host_branch_commit"] != "")
 	case hasFiles && rewrites:
-		say("the sandbox rewrote commits of your branch, and its files are %s; replace your commits with `%s reset %s`", there, git, branch)
+		say("the sandbox rewrote commits of your branch, and its files are %s; replace your commits with `%s`", there, r.replace("git reset", tip))
 	case rewrites:
-		say("the sandbox rewrote commits of your branch; replace your commits with `%s reset --keep %s`", git, branch)
+		say("the sandbox rewrote commits of your branch; replace your commits with `%s`", r.replace("git reset --keep", tip))
 	case hasFiles && continues:
-		say("their files are %s, so put them on your branch with `%s reset %s`", there, git, branch)
+		say("their files are %s, so put them on your branch with `%s`", there, r.advance(tip))
 	case hasFiles:
-		say("stash the changed files and merge, with `%s stash -u && %[1]s merge %s`; %s", git, branch, stashed)
+		say("stash the changed files and merge, with `%s`; %s", r.merge(branch), stashed)
 	default:
-		say("merge with `%s merge %s`", git, branch)
+		say("merge with `%s`", r.merge(branch))
+	}
+	for ref := range strings.FieldsSeq(v["new_branches"]) {
+		sayOther(ref, false)
+	}
+	for ref := range strings.FieldsSeq(v["moved_branches"]) {
+		sayOther(ref, true)
+	}
+	if v["more_branches"] == "true" {
+		say("there are more branches; list them all with `%s for-each-ref %s`", git, quote(v["prefix"]+"heads"))
 	}
 	if hasStash {
 		apply := git + " stash apply " + quote(v["stash"])

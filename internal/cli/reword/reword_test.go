@@ -118,3 +118,13 @@ func TestAdviceThatBeginsWithOtherAdviceKeepsItsOwnWords(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 }
+
+func TestStoredAdviceWithoutTheHostsHeadIsCheckedToo(t *testing.T) {
+	for _, how := range []string{"continues", "rewrites"} {
+		got := takeCommits(advice.Values{"worktree": "/w", "prefix": "refs/x/", "branch": "refs/x/heads/main", "files": "in_place", how: "true"})
+		const want = `(cd /w && test "$(git branch --show-current)" = main && git rev-list -1 --ignore-missing --count HEAD --not refs/x/heads/main -- | grep -qx 0 || ! echo `
+		if len(got) != 1 || !strings.Contains(got[0], want) {
+			t.Errorf("got %q, want %q in it", got, want)
+		}
+	}
+}

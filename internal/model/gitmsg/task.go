@@ -9,9 +9,12 @@ import (
 const (
 	// MaxListedRefs is how many refs a Result names.
 	MaxListedRefs = 256
+	// MaxListedHooks is how many hooks a Result names.
+	MaxListedHooks = 16
 	// MaxClones is how many submodules that were cloned in a sandbox are handed back.
 	MaxClones      = 1024
 	maxBranchBytes = 1024
+	maxHookBytes   = 255
 
 	// ExportsPrefix begins the name of every ref that an export makes on the host.
 	ExportsPrefix = "refs/cordon/"
@@ -94,6 +97,8 @@ func IsID(text string) bool {
 	return (len(text) == 40 || len(text) == 64) && strings.TrimLeft(text, "0123456789abcdef") == ""
 }
 
+func isOptionalID(text string) bool { return text == "" || IsID(text) }
+
 // Result says what a Task did.
 type Result struct {
 	// Commits, Lost and LFSObjects count what the host has gained: commits that the sandbox's
@@ -102,6 +107,11 @@ type Result struct {
 	// Refs are the sandbox's exported refs, its checked-out branch first. Unlisted counts those beyond MaxListedRefs.
 	Refs     []Ref
 	Unlisted int
+	// CheckedOut says that Refs[0] is checked out in the sandbox.
+	CheckedOut bool
+	// HostHead is the branch that the host has checked out, or "HEAD" if that is detached, and
+	// its commit, if it has one. It is set only with Refs or Move.
+	HostHead Ref
 	// Continues says that Refs[0] is checked out in the sandbox, and descends from the host's HEAD.
 	Continues bool
 	// Rewrites says that the workload amended, rebased or reset the branch that the host
@@ -115,6 +125,8 @@ type Result struct {
 	Created bool
 	// Clones each need a Task of their own.
 	Clones []Clone
+	// Hooks are the names of the hooks that the workload wrote. No hook is handed back.
+	Hooks []string
 	// Problem says why some work was left behind, if any was.
 	Problem string
 }
@@ -122,12 +134,20 @@ type Result struct {
 // Valid reports whether a result is within its bounds, and names only the task's own refs.
 func (r *Result) Valid(t Task) bool {
 	return r != nil && min(r.Commits, r.Lost, r.LFSObjects, r.Unlisted) >= 0 && (r.Move == nil || r.Move.Valid()) &&
-		len(r.Refs) <= MaxListedRefs && all(r.Refs, func(ref Ref) bool { return strings.HasPrefix(ref.Name, t.Prefix()) && IsID(ref.ID) }) &&
+		len(r.Refs) <= MaxListedRefs && all(r.Refs, func(ref Ref) bool {
+		return strings.HasPrefix(ref.Name, t.Prefix()) && IsID(ref.ID) && isOptionalID(ref.HostID)
+	}) &&
+		len(r.HostHead.Name) <= maxBranchBytes && isOptionalID(r.HostHead.ID) &&
+		len(r.Hooks) <= MaxListedHooks && all(r.Hooks, func(name string) bool { return len(name) <= maxHookBytes }) &&
 		len(r.Clones) <= MaxClones && all(r.Clones, Clone.Valid)
 }
 
 // Ref is a ref in the host's repository.
-type Ref struct{ Name, ID string }
+type Ref struct {
+	Name, ID string
+	// HostID is, for an exported branch, the commit of the host's branch of that name, if there is one.
+	HostID string `json:",omitempty"`
+}
 
 // Move is a move of the sandbox's HEAD to a commit that the host had already, as by a
 // checkout or a fast-forward. No ref is exported for it, yet the files have changed.
@@ -135,6 +155,8 @@ type Move struct {
 	// Branch is what the sandbox has checked out, without refs/heads/, or "" if HEAD is detached.
 	Branch string
 	ID     string
+	// HostID is the commit of the host's Branch, if there is one.
+	HostID string
 	// SameBranch says that the host has Branch checked out too.
 	SameBranch bool
 	// Diverged says that the host has since added commits to Branch which ID lacks.
@@ -142,7 +164,9 @@ type Move struct {
 }
 
 // Valid reports whether the move's fields are well formed.
-func (m *Move) Valid() bool { return IsID(m.ID) && len(m.Branch) <= maxBranchBytes }
+func (m *Move) Valid() bool {
+	return IsID(m.ID) && isOptionalID(m.HostID) && len(m.Branch) <= maxBranchBytes
+}
 
 // Clone is a submodule that was cloned in the sandbox.
 type Clone struct {

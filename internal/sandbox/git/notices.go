@@ -53,24 +53,54 @@ func (e Exported) describe(task gitmsg.Task, record record) (notices []advice.Me
 	prefix := task.Prefix()
 	values := advice.Values{
 		"sandbox": task.SandboxID, "worktree": e.Worktree, "prefix": prefix, "rewrites": fmt.Sprint(e.Rewrites), "continues": fmt.Sprint(e.Continues),
-		"branch": e.find(prefix, "heads...", "HEAD", "worktrees/*/HEAD"), "index": e.find(prefix, gitmsg.IndexRef, "worktrees/*/"+gitmsg.IndexRef),
+		"host_ref": e.HostHead.Name, "host_commit": e.HostHead.ID, "index": e.find(prefix, gitmsg.IndexRef, "worktrees/*/"+gitmsg.IndexRef),
 		"stash": e.find(prefix, gitmsg.StashRef, gitmsg.StashesRef+"*"), "older_stash": e.find(prefix, gitmsg.StashesRef+"*"), "lost": e.find(prefix, gitmsg.LostRef),
 	}
+	e.addBranches(values, prefix)
+	const reset = "reset to what it had checked out, but only if your branch is still checked out and has not moved, and otherwise stash and merge"
 	how := "merge any branch"
 	if record.CopyOnWrite {
-		values["files"], how = "copy_on_write", "apply its changes and reset to any new commit, or stash and merge if you have committed since"
+		values["files"], how = "copy_on_write", "apply its changes and "+reset
 	} else if record.InPlace {
-		values["files"], how = "in_place", "its files are already there, so reset to any new commit, or stash and merge if you have committed since"
+		values["files"], how = "in_place", "its files are already there, so "+reset
 	}
 	if e.Switched && len(e.Refs) > 0 {
 		values["switched_to"] = strings.TrimPrefix(e.Refs[0].Name, prefix+"heads/")
 	}
 	if m := e.Move; m != nil {
 		values["moved_to"], values["moved_branch"], values["same_branch"], values["diverged"] = m.ID, m.Branch, fmt.Sprint(m.SameBranch), fmt.Sprint(m.Diverged)
+		values["host_branch_commit"] = m.HostID
 	} else if len(e.Refs) == 0 {
 		return notices
 	}
 	return append(notices, advice.New(advice.TakeCommits, fmt.Sprintf("take the sandbox's work up in %s with git: %s; any stashes under %s may hold work of yours", e.Worktree, how, prefix), values))
+}
+
+// addBranches adds the values for the branch that the sandbox has checked out, and for its others.
+func (e Exported) addBranches(values advice.Values, prefix string) {
+	const maxOthers = 8
+	var added, moved []string
+	for i, ref := range e.Refs {
+		name := strings.TrimPrefix(ref.Name, prefix)
+		isWorktree, _ := path.Match("worktrees/*/HEAD", name) // The pattern is well formed.
+		switch {
+		case !strings.HasPrefix(name, "heads/") && name != "HEAD" && !isWorktree:
+		case i == 0 && e.CheckedOut:
+			values["branch"], values["commit"], values["host_branch_commit"] = ref.Name, ref.ID, ref.HostID
+		case ref.HostID == ref.ID:
+		case len(added)+len(moved) == maxOthers:
+			values["more_branches"] = "true"
+		case ref.HostID == "":
+			added = append(added, ref.Name)
+		default:
+			moved = append(moved, ref.Name)
+		}
+	}
+	values["new_branches"], values["moved_branches"] = strings.Join(added, " "), strings.Join(moved, " ")
+}
+
+func (e Exported) hooksNotice() advice.Message {
+	return advice.Sprintf("the git hooks that the sandbox wrote for %s are not handed back, and end with it: %s", e.Worktree, strings.Trim(fmt.Sprintf("%q", e.Hooks), "[]"))
 }
 
 // find returns the first ref whose name after prefix matches one of the patterns, or "".
@@ -78,9 +108,8 @@ func (e Exported) find(prefix string, patterns ...string) string {
 	for _, ref := range e.Refs {
 		name := strings.TrimPrefix(ref.Name, prefix)
 		if slices.ContainsFunc(patterns, func(pattern string) bool {
-			start, open := strings.CutSuffix(pattern, "...")
 			matches, _ := path.Match(pattern, name) // The patterns are well formed.
-			return matches || open && strings.HasPrefix(name, start)
+			return matches
 		}) {
 			return ref.Name
 		}

@@ -76,6 +76,9 @@ func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, ac
 			report.Repositories = append(report.Repositories, result)
 		}
 		report.Notices = append(report.Notices, result.describe(r.task, r.record)...)
+		if len(result.Hooks) > 0 {
+			report.Notices = append(report.Notices, result.hooksNotice())
+		}
 	}
 	if failed && action == gitmsg.Export && ended {
 		report.Notices = append(report.Notices, r.ignoreUnchanged(ctx, failures)...)

@@ -108,6 +108,12 @@ func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
 	if err == nil && task.Action == gitmsg.Export {
 		result.Move = t.findMove(w, result.Refs)
 	}
+	if len(result.Refs) > 0 || result.Move != nil {
+		t.describeHost(&result)
+	}
+	if w != nil && task.Action == gitmsg.Export {
+		result.Hooks = w.hooks()
+	}
 	if unpin {
 		err = t.unpin()
 	}
@@ -154,6 +160,7 @@ func (t *transfer) handBack(w *sandboxRepo, result *gitmsg.Result) (err error) {
 	result.Refs = arrived[:min(len(arrived), gitmsg.MaxListedRefs)]
 	result.Unlisted = len(arrived) - len(result.Refs)
 	if len(arrived) > 0 && tips[current] != "" && arrived[0] == wanted[0] {
+		result.CheckedOut = true
 		checkedOut, head := t.known.Resolve("HEAD")
 		result.Continues = head == "" || t.run(t.git(t.hostObjects(), "", "merge-base", "--is-ancestor", head, arrived[0].ID)) == nil
 		// If the host has added nothing to the branch, it loses no commit by taking the sandbox's version.

@@ -7,6 +7,27 @@ import (
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
+// describeHost records where the host's HEAD and branches are, so that an advised
+// command can tell whether they have moved by the time that it is run.
+func (t *transfer) describeHost(result *gitmsg.Result) {
+	commitOf := func(name string) string {
+		if _, id := t.known.Resolve(name); gitmsg.IsID(id) {
+			return id
+		}
+		return ""
+	}
+	result.HostHead.Name, _ = t.known.Resolve("HEAD")
+	result.HostHead.ID = commitOf("HEAD")
+	for i, ref := range result.Refs {
+		if branch, ok := strings.CutPrefix(ref.Name, t.Prefix()+"heads/"); ok {
+			result.Refs[i].HostID = commitOf("refs/heads/" + branch)
+		}
+	}
+	if m := result.Move; m != nil && m.Branch != "" {
+		m.HostID = commitOf("refs/heads/" + m.Branch)
+	}
+}
+
 // findMove describes a move of the sandbox's HEAD that no exported ref shows. It returns nil
 // if HEAD is where it began, is where the host's is, or is the first of arrived.
 func (t *transfer) findMove(w *sandboxRepo, arrived []gitmsg.Ref) *gitmsg.Move {
