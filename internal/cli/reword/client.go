@@ -52,6 +52,9 @@ func walk(m protoreflect.Message) {
 		rewrite(m.GetAdvice(), nil, &m.Error)
 	case *cordonv1.ScheduleRunReport:
 		rewrite(m.GetAdvice(), &m.Notices)
+		for i, notice := range m.GetNotices() {
+			m.Notices[i] = checkStoredReset(notice)
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package reword
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/advice"
@@ -94,4 +95,22 @@ func takeCommits(v advice.Values) (steps []string) {
 		say("list the commits that were amended, reset or dropped with `%s log %s --not --exclude=%[2]s --all`", git, quote(v["lost"]))
 	}
 	return steps
+}
+
+// checkStoredReset rewords a notice that a schedule's run stored with a bare git reset and no
+// advice as data, so that its command has the checks too. It returns any other notice as it is.
+func checkStoredReset(notice string) string {
+	const word = `([\w/.-]+|'(?:[^']|'\\'')*')`
+	rest, ok := strings.CutPrefix(notice, "their files are already there, so put them on your branch with `git -C ")
+	if !ok {
+		return notice
+	}
+	words := regexp.MustCompile("^" + word + " reset " + word + "`").FindStringSubmatch(rest)
+	if words == nil {
+		return notice
+	}
+	unquote := strings.NewReplacer(`'\''`, "'", "'", "").Replace
+	ref := unquote(words[2])
+	id, _, _ := strings.Cut(strings.TrimPrefix(ref, gitmsg.ExportsPrefix), "/")
+	return takeCommits(advice.Values{"worktree": unquote(words[1]), "prefix": gitmsg.Task{SandboxID: id}.Prefix(), "branch": ref, "files": "in_place", "continues": "true"})[0]
 }

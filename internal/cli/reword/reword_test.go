@@ -128,3 +128,14 @@ func TestStoredAdviceWithoutTheHostsHeadIsCheckedToo(t *testing.T) {
 		}
 	}
 }
+
+func TestAStoredResetWithoutAdviceIsCheckedToo(t *testing.T) {
+	report := &cordonv1.ScheduleRunReport{Notices: []string{
+		"their files are already there, so put them on your branch with `git -C '/a'\\''s w' reset refs/cordon/1/heads/main`; or stash the files, and merge", "other",
+	}}
+	walk(report.ProtoReflect())
+	const want = `(cd '/a'\''s w' && test "$(git branch --show-current)" = main && git rev-list `
+	if got := report.GetNotices(); !strings.Contains(got[0], want) || got[1] != "other" {
+		t.Errorf("got %q, want %q in the first", got, want)
+	}
+}
