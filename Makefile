@@ -23,7 +23,7 @@ TOOLS := $(CURDIR)/.tools
 TEST_BIN = $(CURDIR)/.cache/test-bin$(RACE)
 # The tests run their own binaries, and read their fixtures, as other users.
 GO_TEST = umask 022; CGO_ENABLED=$(if $(RACE),1,0) CORDON_TEST_BIN='$(TEST_BIN)' \
-	go test $(RACE) -count=1 -timeout 50m -exec "'$(PRIVILEGED)'"
+	go test $(RACE) -count=1 -timeout $(if $(RACE),50m,20m) -exec "'$(PRIVILEGED)'"
 
 # $(call tests-in,FILES) is a -run pattern for the tests in those files.
 tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p' $(1) </dev/null | paste -sd'|'))$$'

@@ -28,7 +28,7 @@ func isLifeline(r *bufio.Reader) bool {
 
 // answerLifeline hands a copy of raw to its sandbox, and tells the client the outcome.
 func (s *Server) answerLifeline(raw *net.UnixConn, reader io.Reader, conn connection) {
-	answer := "OK\n"
+	answer := lifeline.Accepted
 	if err := s.keepLifeline(raw, reader, conn); err != nil {
 		s.log.Debug("refused a lifeline", "uid", conn.UID, "reason", err)
 		answer = "ERROR " + events.Escape(err.Error()) + "\n"

@@ -15,6 +15,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/process/keeper"
 )
 
@@ -27,6 +29,9 @@ const (
 	// ForCommand is followed by the id of a detached command.
 	ForCommand = "command "
 )
+
+// Accepted is the answer to a lifeline that is kept.
+const Accepted = "OK\n"
 
 // saved is a lifeline's record. Its descriptor is the connection.
 type saved struct {
@@ -76,9 +81,21 @@ func (s *Set) Adopt(charge func(uid uint32) (release func())) (err error) {
 			records.At(key).Delete(s.bucket)
 			continue
 		}
+		answerAgain(files[0])
 		s.watch(key, line.Subject, files[0], charge(line.UID))
 	}
 	return err
+}
+
+// answerAgain repeats Accepted, since the last supervisor may have died between keeping the
+// lifeline and answering, and its client would wait for ever.
+func answerAgain(conn *os.File) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			// If the socket is full or closed, its client is not waiting.
+			_ = unix.Sendto(int(fd), []byte(Accepted), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil)
+		})
+	}
 }
 
 // watch keeps a lifeline in s.subjects until it ends. A ForSandbox lifeline also ends with the

@@ -28,7 +28,7 @@ class Lifelines:
             line.settimeout(_ANSWER_TIMEOUT)
             line.connect(self._path)
             line.sendall(f"LIFELINE {sandbox} {subject}\n".encode())
-            if line.recv(16) == b"OK\n":
+            if line.recv(16).startswith(b"OK\n"):
                 line.setblocking(False)
                 return line
         self.close(line)
@@ -51,7 +51,8 @@ class Lifelines:
 def has_ended(line: socket.socket) -> bool:
     """Says whether either side has closed a lifeline."""
     try:
-        line.recv(1)
+        while line.recv(4096):  # Each new supervisor repeats its answer.
+            pass
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
