@@ -138,10 +138,12 @@ func (s *Sandbox) adopt(cfg *config.Config) {
 	recalled := false
 	ifRunning := func(do func() error) func() error {
 		return func() error {
-			if s.whyEnding() != nil {
+			select {
+			case <-s.life.Done():
 				return nil
+			default:
+				return do()
 			}
-			return do()
 		}
 	}
 	err := fault.Run("adoption", []fault.Step{
