@@ -21,11 +21,20 @@ func scheduleHeld(s *harness.Supervisor) (workspace string) {
 	return workspace
 }
 
+// scheduleAwaitRun waits for a run's line in the file runs, which the shell makes before it writes the line.
+func scheduleAwaitRun(t *testing.T, workspace string) {
+	t.Helper()
+	testenv.Eventually(t, "a run to write its line", func() bool {
+		text, _ := os.ReadFile(workspace + "/runs")
+		return len(text) > 0
+	})
+}
+
 func TestScheduledRunIsPickedUpAfterARestartAndNeverOverlapped(t *testing.T) {
 	s := harness.Start(t, harness.Survivable())
 	dir := scheduleHeld(s)
 	waiting := s.Background("schedule", "run", "job")
-	scheduleAwaitFile(t, dir+"/runs")
+	scheduleAwaitRun(t, dir)
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 		s.Supctl("schedule", "run", "job").WantCode(125).WantErr("run 1 of job is still under way")
 		s.End(signal)
@@ -65,7 +74,7 @@ func TestScheduledRunIsRecordedHoweverItEndsInAnOutage(t *testing.T) {
 			s := harness.Start(t, harness.Survivable())
 			dir := scheduleHeld(s)
 			s.Supctl("schedule", "run", "job", "--no-wait").WantOut("1\n")
-			scheduleAwaitFile(t, dir+"/runs")
+			scheduleAwaitRun(t, dir)
 			c.outage(t, s, dir)
 			s.Restart()
 			s.Supctl("schedule", "logs", "job", "--wait").WantCode(0).WantOutHas(c.stdout).WantErr("run 1", c.why)
@@ -122,7 +131,7 @@ func TestScheduleThatIsDamagedIsSetAsideAndItsRunIsStillNotOverlapped(t *testing
 	s := harness.Start(t, harness.Survivable())
 	dir := scheduleHeld(s)
 	s.Supctl("schedule", "run", "job", "--no-wait").OK()
-	scheduleAwaitFile(t, dir+"/runs")
+	scheduleAwaitRun(t, dir)
 	s.Kill()
 	harness.Check(t, os.Truncate(scheduleFile(s, "job"), 40))
 	s.Restart()
@@ -142,7 +151,7 @@ func TestScheduleOnAFullDiskFailsOnlyTheRequest(t *testing.T) {
 	scheduleAdd(s.Caller, "idle", "true").OK()
 	scheduleAdd(s.Caller, "spare", "true").OK()
 	waiting := s.Background("schedule", "run", "job")
-	scheduleAwaitFile(t, dir+"/runs")
+	scheduleAwaitRun(t, dir)
 	if err := os.WriteFile(disk+"/filler", make([]byte, 2<<20), 0o600); err == nil {
 		t.Fatal("the disk is not full")
 	}
