@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -46,11 +47,29 @@ func ResolveSecrets(spec *cordonv1.Spec) (*cordonv1.Spec, error) {
 			}
 		}
 	}
-	return spec, nil
+	var err error
+	spec.Secrets, err = ResolveHostSecrets(spec.GetSecrets())
+	return spec, err
 }
 
-// RotateSecret replaces the secret of one of the sandbox's routes. With a nil
-// secret, the file that the route was launched with is read again.
+// ResolveHostSecrets is ResolveSecrets for the secrets of a spec or of a change of
+// policy. The variable inside gets the same name, unless the secret gives another.
+func ResolveHostSecrets(secrets []*cordonv1.HostSecret) (resolved []*cordonv1.HostSecret, err error) {
+	for _, s := range secrets {
+		s = clone(s)
+		if name := s.GetSecret().GetEnv(); name != "" {
+			if s.Secret, err = SecretFromEnv(name); err != nil {
+				return nil, fmt.Errorf("secret: %w", err)
+			}
+			s.Variable = cmp.Or(s.GetVariable(), name)
+		}
+		resolved = append(resolved, s)
+	}
+	return resolved, nil
+}
+
+// RotateSecret replaces the token of one of the sandbox's routes or secrets. With a nil
+// secret, the file that it was launched with is read again.
 func (s *Sandbox) RotateSecret(ctx context.Context, route string, secret *cordonv1.Secret) error {
 	_, err := s.client.rpc.RotateSecret(ctx, &cordonv1.RotateSecretRequest{Sandbox: s.ref, Route: route, Secret: secret})
 	return s.client.translate(ctx, err)

@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/keeper"
@@ -60,7 +61,7 @@ type Config struct {
 	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
 	// Proxy is the operator's upstream proxy, or nil.
-	Proxy *policy.Proxy
+	Proxy *httpproxy.Proxy
 
 	// User and Filter confine the gateway.
 	User   account.User

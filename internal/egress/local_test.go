@@ -14,7 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/test/world"
 )
 
@@ -116,7 +116,7 @@ func TestABrokerOnAPortNeedsNoRuleGrantOrProxy(t *testing.T) {
 	port := serveHost(t, "127.0.0.1", echo)
 	for upstream, send := range map[string]string{"localhost:" + port: "x", "mirror.test:2222": world.Greeting} {
 		listener, _ := brokerSocket(t)
-		b := newFixture(t, Config{Broker: &Broker{Listener: listener, Upstream: upstream}, Proxy: must(policy.ParseProxy("http://"+world.Spare, nil))(t)})
+		b := newFixture(t, Config{Broker: &Broker{Listener: listener, Upstream: upstream}, Proxy: must(httpproxy.Parse("http://"+world.Spare, nil))(t)})
 		expectEcho(t, b.connect("127.0.0.1:8787"), send)
 	}
 

@@ -9,12 +9,13 @@ import (
 	"github.com/cordon/cordon/internal/egress/ruleset"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // SetOperator replaces the operator's policy and proxy. When it returns, whatever
 // they no longer permit has been cut.
-func (n *Network) SetOperator(ctx context.Context, op policy.Operator, proxy *policy.Proxy) error {
+func (n *Network) SetOperator(ctx context.Context, op policy.Operator, proxy *httpproxy.Proxy) error {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
 	if err := errors.Join(ctx.Err(), op.Validate()); err != nil {

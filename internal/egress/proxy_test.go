@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/test/world"
 )
@@ -31,7 +32,7 @@ func proxied(t *testing.T, password string, noProxy []string, entries ...string)
 		echo(c)
 	})
 	cfg := allowing(entries...)
-	cfg.Proxy = must(policy.ParseProxy("http://me:"+password+"@"+l.Addr().String(), noProxy))(t)
+	cfg.Proxy = must(httpproxy.Parse("http://me:"+password+"@"+l.Addr().String(), noProxy))(t)
 	return cfg
 }
 
@@ -85,20 +86,20 @@ func TestParseProxyNeverEchoesThePassword(t *testing.T) {
 		"", "me:secret@proxy.test", "https://me:secret@proxy.test", "http://me:secret@", "http://me:secret/x@proxy.test",
 		"http://me:1#secret@proxy.test", "http://me:secret%zz@proxy.test", "http://me:secret@proxy.test:0", "http://me:secret@proxy.test:99999",
 	} {
-		if _, err := policy.ParseProxy(url, nil); err == nil || strings.Contains(err.Error(), "secret") {
+		if _, err := httpproxy.Parse(url, nil); err == nil || strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q: %v", url, err)
 		}
 	}
-	if got := fmt.Sprintf("%+v", must(policy.ParseProxy("http://me:secret@Proxy.Test/", nil))(t)); got != "http://proxy.test:80" {
+	if got := fmt.Sprintf("%+v", must(httpproxy.Parse("http://me:secret@Proxy.Test/", nil))(t)); got != "http://proxy.test:80" {
 		t.Errorf("a proxy prints as %q", got)
 	}
-	if _, err := policy.ParseProxy("http://proxy.test", []string{"a b"}); err == nil {
+	if _, err := httpproxy.Parse("http://proxy.test", []string{"a b"}); err == nil {
 		t.Error("a bad no-proxy entry was accepted")
 	}
 }
 
 func TestTheNoProxyListReadsAsUsual(t *testing.T) {
-	p := must(policy.ParseProxy("http://proxy.test", []string{"a.test", ".b.test", "c.test:443", "192.0.2.0/24", "127.0.0.1", "::1"}))(t)
+	p := must(httpproxy.Parse("http://proxy.test", []string{"a.test", ".b.test", "c.test:443", "192.0.2.0/24", "127.0.0.1", "::1"}))(t)
 	for host, want := range map[string]bool{
 		"a.test": false, "x.a.test": false, "xa.test": true, "b.test": true, "x.b.test": false, "c.test": true,
 		"192.0.2.9": false, "198.51.100.1": true, "localhost": false,

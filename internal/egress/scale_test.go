@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/test/testenv"
@@ -117,7 +118,7 @@ func TestAGatewayCannotHaveMoreConnectionsAdmittedThanItCanOpen(t *testing.T) {
 
 func TestAClosedNetworkKeepsOnlyItsRulesAndHistory(t *testing.T) {
 	cfg := allowing("a.test")
-	cfg.Proxy = &policy.Proxy{DirectAll: true, Authorization: "secret"}
+	cfg.Proxy = &httpproxy.Proxy{DirectAll: true, Authorization: "secret"}
 	proxy := weak.Make(cfg.Proxy)
 	b := newFixture(t, cfg)
 	b.reaches("a.test:80", world.ServerA)

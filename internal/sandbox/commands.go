@@ -64,7 +64,7 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
 		Program: initmsg.Program{
-			Argv: c.Argv, Env: spec.Environment(s.baseEnvironment(c), s.Env, s.spec.Env, c.Env), Dir: s.spec.Inside(c.Cwd), Terminal: c.Terminal != nil,
+			Argv: c.Argv, Env: spec.Environment(s.baseEnvironment(c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.spec.Inside(c.Cwd), Terminal: c.Terminal != nil,
 		},
 	}, nil
 }

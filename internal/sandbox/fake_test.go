@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -257,6 +258,6 @@ func (n fakeNetwork) Counters() (egress.Counters, error) {
 	return egress.Counters{RefusedBytes: 42}, nil
 }
 
-func (n fakeNetwork) SetOperator(context.Context, policy.Operator, *policy.Proxy) error {
+func (n fakeNetwork) SetOperator(context.Context, policy.Operator, *httpproxy.Proxy) error {
 	return n.machine.call("network.SetOperator")
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -49,7 +50,7 @@ type Network interface {
 
 	Update(context.Context, egress.Change) (notices []string, err error)
 	Answer(ctx context.Context, host string, port uint16, approve, always bool) error
-	SetOperator(context.Context, policy.Operator, *policy.Proxy) error
+	SetOperator(context.Context, policy.Operator, *httpproxy.Proxy) error
 }
 
 // Rules is the part of a network that can still be read after its end.

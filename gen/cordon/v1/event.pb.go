@@ -57,9 +57,10 @@ const (
 	EventType_EVENT_TYPE_GAP EventType = 16
 	// A new supervisor has taken the sandbox over.
 	EventType_EVENT_TYPE_ADOPTED EventType = 17
-	// A route's upstream has answered a request.
+	// A request was answered, on a route or by a host that has a secret or a rule
+	// with a method or a path.
 	EventType_EVENT_TYPE_ROUTE_USED EventType = 30
-	// A route's secret was rotated, or the operator changed or withdrew the route.
+	// A secret was added, rotated or refreshed, or the operator changed or withdrew it.
 	EventType_EVENT_TYPE_ROUTE_CHANGED EventType = 31
 )
 
@@ -157,10 +158,13 @@ const (
 	EventReason_EVENT_REASON_QUOTA_REACHED EventReason = 6
 	// The sandbox is at its limit of names or connections.
 	EventReason_EVENT_REASON_LIMIT_REACHED EventReason = 7
-	// There is no such route, or it does not permit the method or the path.
+	// There is no such route, or a route or a secret does not permit the request.
 	EventReason_EVENT_REASON_ROUTE_FORBIDS EventReason = 30
 	// A route's token budget is used up.
 	EventReason_EVENT_REASON_BUDGET_SPENT EventReason = 31
+	// A client did not accept the sandbox's certificate for a host, as one that pins
+	// the host's own does not.
+	EventReason_EVENT_REASON_CERTIFICATE_REJECTED EventReason = 32
 	// An ask was approved.
 	EventReason_EVENT_REASON_APPROVED EventReason = 8
 	// An ask was rejected.
@@ -208,6 +212,7 @@ var (
 		7:  "EVENT_REASON_LIMIT_REACHED",
 		30: "EVENT_REASON_ROUTE_FORBIDS",
 		31: "EVENT_REASON_BUDGET_SPENT",
+		32: "EVENT_REASON_CERTIFICATE_REJECTED",
 		8:  "EVENT_REASON_APPROVED",
 		9:  "EVENT_REASON_REJECTED",
 		10: "EVENT_REASON_NO_ANSWER",
@@ -226,32 +231,33 @@ var (
 		23: "EVENT_REASON_NOT_ADOPTED",
 	}
 	EventReason_value = map[string]int32{
-		"EVENT_REASON_UNSPECIFIED":     0,
-		"EVENT_REASON_NOT_ALLOWED":     1,
-		"EVENT_REASON_DENY_RULE":       2,
-		"EVENT_REASON_OPERATOR_DENIED": 3,
-		"EVENT_REASON_ADDRESS_GUARD":   4,
-		"EVENT_REASON_NAME_ON_WIRE":    5,
-		"EVENT_REASON_QUOTA_REACHED":   6,
-		"EVENT_REASON_LIMIT_REACHED":   7,
-		"EVENT_REASON_ROUTE_FORBIDS":   30,
-		"EVENT_REASON_BUDGET_SPENT":    31,
-		"EVENT_REASON_APPROVED":        8,
-		"EVENT_REASON_REJECTED":        9,
-		"EVENT_REASON_NO_ANSWER":       10,
-		"EVENT_REASON_GRANTED":         11,
-		"EVENT_REASON_REVOKED":         12,
-		"EVENT_REASON_DENIED":          22,
-		"EVENT_REASON_EXPIRED":         13,
-		"EVENT_REASON_RELOADED":        14,
-		"EVENT_REASON_TORN_DOWN":       15,
-		"EVENT_REASON_CLIENT_GONE":     16,
-		"EVENT_REASON_MAX_AGE":         17,
-		"EVENT_REASON_IDLE":            18,
-		"EVENT_REASON_INIT_DIED":       19,
-		"EVENT_REASON_LAUNCH_FAILED":   20,
-		"EVENT_REASON_SHUTDOWN":        21,
-		"EVENT_REASON_NOT_ADOPTED":     23,
+		"EVENT_REASON_UNSPECIFIED":          0,
+		"EVENT_REASON_NOT_ALLOWED":          1,
+		"EVENT_REASON_DENY_RULE":            2,
+		"EVENT_REASON_OPERATOR_DENIED":      3,
+		"EVENT_REASON_ADDRESS_GUARD":        4,
+		"EVENT_REASON_NAME_ON_WIRE":         5,
+		"EVENT_REASON_QUOTA_REACHED":        6,
+		"EVENT_REASON_LIMIT_REACHED":        7,
+		"EVENT_REASON_ROUTE_FORBIDS":        30,
+		"EVENT_REASON_BUDGET_SPENT":         31,
+		"EVENT_REASON_CERTIFICATE_REJECTED": 32,
+		"EVENT_REASON_APPROVED":             8,
+		"EVENT_REASON_REJECTED":             9,
+		"EVENT_REASON_NO_ANSWER":            10,
+		"EVENT_REASON_GRANTED":              11,
+		"EVENT_REASON_REVOKED":              12,
+		"EVENT_REASON_DENIED":               22,
+		"EVENT_REASON_EXPIRED":              13,
+		"EVENT_REASON_RELOADED":             14,
+		"EVENT_REASON_TORN_DOWN":            15,
+		"EVENT_REASON_CLIENT_GONE":          16,
+		"EVENT_REASON_MAX_AGE":              17,
+		"EVENT_REASON_IDLE":                 18,
+		"EVENT_REASON_INIT_DIED":            19,
+		"EVENT_REASON_LAUNCH_FAILED":        20,
+		"EVENT_REASON_SHUTDOWN":             21,
+		"EVENT_REASON_NOT_ADOPTED":          23,
 	}
 )
 
@@ -315,12 +321,17 @@ type Event struct {
 	Count uint64 `protobuf:"varint,15,opt,name=count,proto3" json:"count,omitempty"`
 	// The sandbox's labels.
 	Labels map[string]string `protobuf:"bytes,16,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The name of the route that it is about, if any.
+	// The name of the route or the secret that it is about, if any.
 	Route string `protobuf:"bytes,20,opt,name=route,proto3" json:"route,omitempty"`
 	// In ROUTE_USED, the model tokens that the route has used since launch.
 	RouteTokens uint64 `protobuf:"varint,21,opt,name=route_tokens,json=routeTokens,proto3" json:"route_tokens,omitempty"`
 	// The advice in message, as data.
-	Advice        []*Advice `protobuf:"bytes,22,rep,name=advice,proto3" json:"advice,omitempty"`
+	Advice []*Advice `protobuf:"bytes,22,rep,name=advice,proto3" json:"advice,omitempty"`
+	// The HTTP request that it is about, if any. The path has no query.
+	Method string `protobuf:"bytes,23,opt,name=method,proto3" json:"method,omitempty"`
+	Path   string `protobuf:"bytes,24,opt,name=path,proto3" json:"path,omitempty"`
+	// In ROUTE_USED, the status of the reply.
+	Status        uint32 `protobuf:"varint,25,opt,name=status,proto3" json:"status,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -488,11 +499,32 @@ func (x *Event) GetAdvice() []*Advice {
 	return nil
 }
 
+func (x *Event) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *Event) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Event) GetStatus() uint32 {
+	if x != nil {
+		return x.Status
+	}
+	return 0
+}
+
 var File_cordon_v1_event_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_event_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\x05\n" +
+	"\x15cordon/v1/event.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x05\n" +
 	"\x05Event\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1a\n" +
@@ -515,7 +547,10 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x06labels\x18\x10 \x03(\v2\x1c.cordon.v1.Event.LabelsEntryR\x06labels\x12\x14\n" +
 	"\x05route\x18\x14 \x01(\tR\x05route\x12!\n" +
 	"\froute_tokens\x18\x15 \x01(\x04R\vrouteTokens\x12)\n" +
-	"\x06advice\x18\x16 \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x1a9\n" +
+	"\x06advice\x18\x16 \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x12\x16\n" +
+	"\x06method\x18\x17 \x01(\tR\x06method\x12\x12\n" +
+	"\x04path\x18\x18 \x01(\tR\x04path\x12\x16\n" +
+	"\x06status\x18\x19 \x01(\rR\x06status\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9a\x04\n" +
@@ -540,7 +575,7 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x0eEVENT_TYPE_GAP\x10\x10\x12\x16\n" +
 	"\x12EVENT_TYPE_ADOPTED\x10\x11\x12\x19\n" +
 	"\x15EVENT_TYPE_ROUTE_USED\x10\x1e\x12\x1c\n" +
-	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xf9\x05\n" +
+	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xa0\x06\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -551,7 +586,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x1aEVENT_REASON_QUOTA_REACHED\x10\x06\x12\x1e\n" +
 	"\x1aEVENT_REASON_LIMIT_REACHED\x10\a\x12\x1e\n" +
 	"\x1aEVENT_REASON_ROUTE_FORBIDS\x10\x1e\x12\x1d\n" +
-	"\x19EVENT_REASON_BUDGET_SPENT\x10\x1f\x12\x19\n" +
+	"\x19EVENT_REASON_BUDGET_SPENT\x10\x1f\x12%\n" +
+	"!EVENT_REASON_CERTIFICATE_REJECTED\x10 \x12\x19\n" +
 	"\x15EVENT_REASON_APPROVED\x10\b\x12\x19\n" +
 	"\x15EVENT_REASON_REJECTED\x10\t\x12\x1a\n" +
 	"\x16EVENT_REASON_NO_ANSWER\x10\n" +

@@ -27,7 +27,7 @@ const (
 type NetworkMode int32
 
 const (
-	// ALLOWLIST if there is an allow rule or ask is set, and NONE otherwise.
+	// ALLOWLIST if there is an allow rule or a secret, or ask is set, and NONE otherwise.
 	NetworkMode_NETWORK_MODE_UNSPECIFIED NetworkMode = 0
 	// Loopback only, for the sandbox's whole life.
 	NetworkMode_NETWORK_MODE_NONE NetworkMode = 1
@@ -82,7 +82,8 @@ func (NetworkMode) EnumDescriptor() ([]byte, []int) {
 
 // What a sandbox may reach. A rule is a name ("a.test"), its subdomains
 // ("*.a.test"), an address or prefix, a URL, or "localhost:PORT", with an
-// optional port or range (":443", ":8000-8100") and "/udp".
+// optional port or range (":443", ":8000-8100") and "/udp". A URL's path, and
+// methods before it ("GET,HEAD https://a.test/x/**"), narrow it to those requests.
 type Network struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How much is open before any rule.
@@ -403,7 +404,8 @@ type Counters struct {
 	Denials []*Denial `protobuf:"bytes,4,rep,name=denials,proto3" json:"denials,omitempty"`
 	// Payload bytes charged to Network.max_send_bytes. 0 without a quota.
 	QuotaUsedBytes uint64 `protobuf:"varint,5,opt,name=quota_used_bytes,json=quotaUsedBytes,proto3" json:"quota_used_bytes,omitempty"`
-	// In the order of Spec.routes. Their traffic is not among hosts.
+	// The routes and then the secrets, in the spec's order. A route's traffic is
+	// not among hosts, and a secret's is.
 	Routes        []*RouteUsage `protobuf:"bytes,6,rep,name=routes,proto3" json:"routes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

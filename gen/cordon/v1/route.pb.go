@@ -227,6 +227,292 @@ func (x *Route) GetRewriteUrls() bool {
 	return false
 }
 
+// A token that the sandbox uses at its hosts' real addresses without holding it.
+// Commands get a placeholder. The gateway ends TLS for those hosts, and puts the
+// token in the placeholder's place in request headers.
+type HostSecret struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unique among the sandbox's secrets and routes, with the syntax of a sandbox's
+	// name. Default: variable, or else the first host.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The hosts that get it: HOST, *.HOST or an address, with an optional :PORT
+	// (default 443), or an https rule with a method or a path of its own, such as
+	// "POST https://a.test/x/**". Each is added to the allow rules. At most 64.
+	// Required, unless the secret is the operator's.
+	Hosts []string `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	// Where the token comes from. Required, except for a login that is made inside.
+	Secret *Secret `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
+	// The variable that holds the placeholder inside. supctl and ResolveSecrets
+	// default it to secret.env.
+	Variable string `protobuf:"bytes,4,opt,name=variable,proto3" json:"variable,omitempty"`
+	// What stands for the token inside: 16 to 4096 printable characters, with no
+	// space. Default: random, in the shape of the token.
+	Placeholder string `protobuf:"bytes,5,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	// A header to set on each request, whatever the workload sent. Default: none,
+	// or Authorization if form or username is given.
+	Header string `protobuf:"bytes,6,opt,name=header,proto3" json:"header,omitempty"`
+	// As in Route.
+	Form SecretForm `protobuf:"varint,7,opt,name=form,proto3,enum=cordon.v1.SecretForm" json:"form,omitempty"`
+	// As in Route.
+	Username string `protobuf:"bytes,8,opt,name=username,proto3" json:"username,omitempty"`
+	// As in Route.
+	CaFile string `protobuf:"bytes,9,opt,name=ca_file,json=caFile,proto3" json:"ca_file,omitempty"`
+	// As in Route, for each of hosts that names none.
+	Methods []string `protobuf:"bytes,10,rep,name=methods,proto3" json:"methods,omitempty"`
+	// As in Route, for each of hosts that names none.
+	Paths []string `protobuf:"bytes,11,rep,name=paths,proto3" json:"paths,omitempty"`
+	// As in Route.
+	MaxTokens uint64 `protobuf:"varint,12,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
+	// At a path that ends in /graphql, use the token for queries only.
+	NoMutations bool `protobuf:"varint,13,opt,name=no_mutations,json=noMutations,proto3" json:"no_mutations,omitempty"`
+	// Makes this an OAuth login, whose tokens refresh.
+	Login         *Login `protobuf:"bytes,14,opt,name=login,proto3" json:"login,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostSecret) Reset() {
+	*x = HostSecret{}
+	mi := &file_cordon_v1_route_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostSecret) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostSecret) ProtoMessage() {}
+
+func (x *HostSecret) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_route_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostSecret.ProtoReflect.Descriptor instead.
+func (*HostSecret) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *HostSecret) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *HostSecret) GetHosts() []string {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
+func (x *HostSecret) GetSecret() *Secret {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+func (x *HostSecret) GetVariable() string {
+	if x != nil {
+		return x.Variable
+	}
+	return ""
+}
+
+func (x *HostSecret) GetPlaceholder() string {
+	if x != nil {
+		return x.Placeholder
+	}
+	return ""
+}
+
+func (x *HostSecret) GetHeader() string {
+	if x != nil {
+		return x.Header
+	}
+	return ""
+}
+
+func (x *HostSecret) GetForm() SecretForm {
+	if x != nil {
+		return x.Form
+	}
+	return SecretForm_SECRET_FORM_UNSPECIFIED
+}
+
+func (x *HostSecret) GetUsername() string {
+	if x != nil {
+		return x.Username
+	}
+	return ""
+}
+
+func (x *HostSecret) GetCaFile() string {
+	if x != nil {
+		return x.CaFile
+	}
+	return ""
+}
+
+func (x *HostSecret) GetMethods() []string {
+	if x != nil {
+		return x.Methods
+	}
+	return nil
+}
+
+func (x *HostSecret) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *HostSecret) GetMaxTokens() uint64 {
+	if x != nil {
+		return x.MaxTokens
+	}
+	return 0
+}
+
+func (x *HostSecret) GetNoMutations() bool {
+	if x != nil {
+		return x.NoMutations
+	}
+	return false
+}
+
+func (x *HostSecret) GetLogin() *Login {
+	if x != nil {
+		return x.Login
+	}
+	return nil
+}
+
+// An OAuth login. HostSecret.secret.file is the JSON file, of at most 64 KiB, in
+// which the host's program keeps it; each refresh is saved there. With no file,
+// the workload logs in itself, and the tokens last as long as the sandbox.
+// A field of the file is named by its keys, joined with dots.
+type Login struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The token endpoint, as https://HOST[:PORT]/PATH. Required. POST to it is allowed.
+	TokenUrl string `protobuf:"bytes,1,opt,name=token_url,json=tokenUrl,proto3" json:"token_url,omitempty"`
+	// The field with the access token. Default: access_token.
+	AccessField string `protobuf:"bytes,2,opt,name=access_field,json=accessField,proto3" json:"access_field,omitempty"`
+	// The field with the refresh token. Default: refresh_token.
+	RefreshField string `protobuf:"bytes,3,opt,name=refresh_field,json=refreshField,proto3" json:"refresh_field,omitempty"`
+	// The field with the time at which the access token expires: seconds or
+	// milliseconds since 1970, or RFC 3339. Default: none.
+	ExpiryField string `protobuf:"bytes,4,opt,name=expiry_field,json=expiryField,proto3" json:"expiry_field,omitempty"`
+	// The field with an OpenID token. Inside, it lacks its signature. Default: none.
+	IdField string `protobuf:"bytes,5,opt,name=id_field,json=idField,proto3" json:"id_field,omitempty"`
+	// Where in the home directory inside to write a copy of the file, as ~/PATH.
+	// It has only those fields, with placeholders, and copy_fields. Default: no copy.
+	Copy string `protobuf:"bytes,6,opt,name=copy,proto3" json:"copy,omitempty"`
+	// Further fields for the copy, which the workload may read. At most 64.
+	CopyFields []string `protobuf:"bytes,7,rep,name=copy_fields,json=copyFields,proto3" json:"copy_fields,omitempty"`
+	// The variable that holds the refresh token's placeholder. Default: none.
+	RefreshVariable string `protobuf:"bytes,8,opt,name=refresh_variable,json=refreshVariable,proto3" json:"refresh_variable,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Login) Reset() {
+	*x = Login{}
+	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Login) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Login) ProtoMessage() {}
+
+func (x *Login) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Login.ProtoReflect.Descriptor instead.
+func (*Login) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Login) GetTokenUrl() string {
+	if x != nil {
+		return x.TokenUrl
+	}
+	return ""
+}
+
+func (x *Login) GetAccessField() string {
+	if x != nil {
+		return x.AccessField
+	}
+	return ""
+}
+
+func (x *Login) GetRefreshField() string {
+	if x != nil {
+		return x.RefreshField
+	}
+	return ""
+}
+
+func (x *Login) GetExpiryField() string {
+	if x != nil {
+		return x.ExpiryField
+	}
+	return ""
+}
+
+func (x *Login) GetIdField() string {
+	if x != nil {
+		return x.IdField
+	}
+	return ""
+}
+
+func (x *Login) GetCopy() string {
+	if x != nil {
+		return x.Copy
+	}
+	return ""
+}
+
+func (x *Login) GetCopyFields() []string {
+	if x != nil {
+		return x.CopyFields
+	}
+	return nil
+}
+
+func (x *Login) GetRefreshVariable() string {
+	if x != nil {
+		return x.RefreshVariable
+	}
+	return ""
+}
+
 // Where a secret comes from. A secret is at most 16 KiB with no control
 // characters; white space around it is dropped.
 type Secret struct {
@@ -244,7 +530,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_cordon_v1_route_proto_msgTypes[1]
+	mi := &file_cordon_v1_route_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -256,7 +542,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[1]
+	mi := &file_cordon_v1_route_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -269,7 +555,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Secret) GetSource() isSecret_Source {
@@ -350,10 +636,10 @@ func (*Secret_Env) isSecret_Source() {}
 
 func (*Secret_Operator) isSecret_Source() {}
 
-// What has passed through a route since launch.
+// What has passed through a route, or with a secret, since launch.
 type RouteUsage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The route's name.
+	// The name of the route or the secret.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Requests that were passed on, whatever came of them.
 	Requests uint64 `protobuf:"varint,2,opt,name=requests,proto3" json:"requests,omitempty"`
@@ -380,7 +666,7 @@ type RouteUsage struct {
 
 func (x *RouteUsage) Reset() {
 	*x = RouteUsage{}
-	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	mi := &file_cordon_v1_route_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -392,7 +678,7 @@ func (x *RouteUsage) String() string {
 func (*RouteUsage) ProtoMessage() {}
 
 func (x *RouteUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	mi := &file_cordon_v1_route_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -405,7 +691,7 @@ func (x *RouteUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RouteUsage.ProtoReflect.Descriptor instead.
 func (*RouteUsage) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *RouteUsage) GetName() string {
@@ -481,7 +767,7 @@ func (x *RouteUsage) GetMaxTokens() uint64 {
 type RotateSecretRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// The name of a route whose secret is not the operator's.
+	// The name of a route or a secret that is not the operator's.
 	Route string `protobuf:"bytes,2,opt,name=route,proto3" json:"route,omitempty"`
 	// A value or a file. Default: the route's file is read again.
 	Secret        *Secret `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
@@ -491,7 +777,7 @@ type RotateSecretRequest struct {
 
 func (x *RotateSecretRequest) Reset() {
 	*x = RotateSecretRequest{}
-	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	mi := &file_cordon_v1_route_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -503,7 +789,7 @@ func (x *RotateSecretRequest) String() string {
 func (*RotateSecretRequest) ProtoMessage() {}
 
 func (x *RotateSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	mi := &file_cordon_v1_route_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -516,7 +802,7 @@ func (x *RotateSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateSecretRequest.ProtoReflect.Descriptor instead.
 func (*RotateSecretRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *RotateSecretRequest) GetSandbox() string {
@@ -548,7 +834,7 @@ type RotateSecretResponse struct {
 
 func (x *RotateSecretResponse) Reset() {
 	*x = RotateSecretResponse{}
-	mi := &file_cordon_v1_route_proto_msgTypes[4]
+	mi := &file_cordon_v1_route_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -560,7 +846,7 @@ func (x *RotateSecretResponse) String() string {
 func (*RotateSecretResponse) ProtoMessage() {}
 
 func (x *RotateSecretResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[4]
+	mi := &file_cordon_v1_route_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -573,7 +859,7 @@ func (x *RotateSecretResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateSecretResponse.ProtoReflect.Descriptor instead.
 func (*RotateSecretResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{6}
 }
 
 var File_cordon_v1_route_proto protoreflect.FileDescriptor
@@ -594,7 +880,35 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
 	"max_tokens\x18\n" +
 	" \x01(\x04R\tmaxTokens\x12!\n" +
-	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"w\n" +
+	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xb1\x03\n" +
+	"\n" +
+	"HostSecret\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12)\n" +
+	"\x06secret\x18\x03 \x01(\v2\x11.cordon.v1.SecretR\x06secret\x12\x1a\n" +
+	"\bvariable\x18\x04 \x01(\tR\bvariable\x12 \n" +
+	"\vplaceholder\x18\x05 \x01(\tR\vplaceholder\x12\x16\n" +
+	"\x06header\x18\x06 \x01(\tR\x06header\x12)\n" +
+	"\x04form\x18\a \x01(\x0e2\x15.cordon.v1.SecretFormR\x04form\x12\x1a\n" +
+	"\busername\x18\b \x01(\tR\busername\x12\x17\n" +
+	"\aca_file\x18\t \x01(\tR\x06caFile\x12\x18\n" +
+	"\amethods\x18\n" +
+	" \x03(\tR\amethods\x12\x14\n" +
+	"\x05paths\x18\v \x03(\tR\x05paths\x12\x1d\n" +
+	"\n" +
+	"max_tokens\x18\f \x01(\x04R\tmaxTokens\x12!\n" +
+	"\fno_mutations\x18\r \x01(\bR\vnoMutations\x12&\n" +
+	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05login\"\x8a\x02\n" +
+	"\x05Login\x12\x1b\n" +
+	"\ttoken_url\x18\x01 \x01(\tR\btokenUrl\x12!\n" +
+	"\faccess_field\x18\x02 \x01(\tR\vaccessField\x12#\n" +
+	"\rrefresh_field\x18\x03 \x01(\tR\frefreshField\x12!\n" +
+	"\fexpiry_field\x18\x04 \x01(\tR\vexpiryField\x12\x19\n" +
+	"\bid_field\x18\x05 \x01(\tR\aidField\x12\x12\n" +
+	"\x04copy\x18\x06 \x01(\tR\x04copy\x12\x1f\n" +
+	"\vcopy_fields\x18\a \x03(\tR\n" +
+	"copyFields\x12)\n" +
+	"\x10refresh_variable\x18\b \x01(\tR\x0frefreshVariable\"w\n" +
 	"\x06Secret\x12\x1b\n" +
 	"\x05value\x18\x01 \x01(\tB\x03\x80\x01\x01H\x00R\x05value\x12\x14\n" +
 	"\x04file\x18\x02 \x01(\tH\x00R\x04file\x12\x12\n" +
@@ -640,24 +954,29 @@ func file_cordon_v1_route_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_route_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_cordon_v1_route_proto_goTypes = []any{
 	(SecretForm)(0),              // 0: cordon.v1.SecretForm
 	(*Route)(nil),                // 1: cordon.v1.Route
-	(*Secret)(nil),               // 2: cordon.v1.Secret
-	(*RouteUsage)(nil),           // 3: cordon.v1.RouteUsage
-	(*RotateSecretRequest)(nil),  // 4: cordon.v1.RotateSecretRequest
-	(*RotateSecretResponse)(nil), // 5: cordon.v1.RotateSecretResponse
+	(*HostSecret)(nil),           // 2: cordon.v1.HostSecret
+	(*Login)(nil),                // 3: cordon.v1.Login
+	(*Secret)(nil),               // 4: cordon.v1.Secret
+	(*RouteUsage)(nil),           // 5: cordon.v1.RouteUsage
+	(*RotateSecretRequest)(nil),  // 6: cordon.v1.RotateSecretRequest
+	(*RotateSecretResponse)(nil), // 7: cordon.v1.RotateSecretResponse
 }
 var file_cordon_v1_route_proto_depIdxs = []int32{
 	0, // 0: cordon.v1.Route.form:type_name -> cordon.v1.SecretForm
-	2, // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
-	2, // 2: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	4, // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
+	4, // 2: cordon.v1.HostSecret.secret:type_name -> cordon.v1.Secret
+	0, // 3: cordon.v1.HostSecret.form:type_name -> cordon.v1.SecretForm
+	3, // 4: cordon.v1.HostSecret.login:type_name -> cordon.v1.Login
+	4, // 5: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_route_proto_init() }
@@ -665,7 +984,7 @@ func file_cordon_v1_route_proto_init() {
 	if File_cordon_v1_route_proto != nil {
 		return
 	}
-	file_cordon_v1_route_proto_msgTypes[1].OneofWrappers = []any{
+	file_cordon_v1_route_proto_msgTypes[3].OneofWrappers = []any{
 		(*Secret_Value)(nil),
 		(*Secret_File)(nil),
 		(*Secret_Env)(nil),
@@ -677,7 +996,7 @@ func file_cordon_v1_route_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_route_proto_rawDesc), len(file_cordon_v1_route_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

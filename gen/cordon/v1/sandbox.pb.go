@@ -260,7 +260,10 @@ type Spec struct {
 	Unguarded bool `protobuf:"varint,18,opt,name=unguarded,proto3" json:"unguarded,omitempty"`
 	// Further files to hold, with all beneath them: patterns such as "tools/*.sh",
 	// which match at any depth, or absolute paths on the host. At most 256.
-	Hold          []string `protobuf:"bytes,19,rep,name=hold,proto3" json:"hold,omitempty"`
+	Hold []string `protobuf:"bytes,19,rep,name=hold,proto3" json:"hold,omitempty"`
+	// Tokens that commands can use at their hosts' real addresses, and never hold.
+	// At most 32, routes included.
+	Secrets       []*HostSecret `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -424,6 +427,13 @@ func (x *Spec) GetUnguarded() bool {
 func (x *Spec) GetHold() []string {
 	if x != nil {
 		return x.Hold
+	}
+	return nil
+}
+
+func (x *Spec) GetSecrets() []*HostSecret {
+	if x != nil {
+		return x.Secrets
 	}
 	return nil
 }
@@ -1394,7 +1404,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x06\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x97\a\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1417,7 +1427,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05image\x18\x10 \x01(\v2\x10.cordon.v1.ImageR\x05image\x12(\n" +
 	"\x06routes\x18\x11 \x03(\v2\x10.cordon.v1.RouteR\x06routes\x12\x1c\n" +
 	"\tunguarded\x18\x12 \x01(\bR\tunguarded\x12\x12\n" +
-	"\x04hold\x18\x13 \x03(\tR\x04hold\x1a9\n" +
+	"\x04hold\x18\x13 \x03(\tR\x04hold\x12/\n" +
+	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1559,11 +1570,12 @@ var file_cordon_v1_sandbox_proto_goTypes = []any{
 	nil,                           // 20: cordon.v1.Sandbox.LabelsEntry
 	(*Network)(nil),               // 21: cordon.v1.Network
 	(*Route)(nil),                 // 22: cordon.v1.Route
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*Policy)(nil),                // 25: cordon.v1.Policy
-	(*Ask)(nil),                   // 26: cordon.v1.Ask
-	(*Advice)(nil),                // 27: cordon.v1.Advice
+	(*HostSecret)(nil),            // 23: cordon.v1.HostSecret
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*Policy)(nil),                // 26: cordon.v1.Policy
+	(*Ask)(nil),                   // 27: cordon.v1.Ask
+	(*Advice)(nil),                // 28: cordon.v1.Advice
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	17, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
@@ -1580,32 +1592,33 @@ var file_cordon_v1_sandbox_proto_depIdxs = []int32{
 	5,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
 	7,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
 	22, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
-	6,  // 14: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
-	6,  // 15: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
-	6,  // 16: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
-	6,  // 17: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
-	19, // 18: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
-	6,  // 19: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
-	1,  // 20: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	23, // 21: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	23, // 22: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	20, // 23: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	2,  // 24: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	24, // 25: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	24, // 26: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	3,  // 27: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	25, // 28: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	26, // 29: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	15, // 30: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	27, // 31: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
-	23, // 32: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	23, // 33: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	6,  // 34: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	23, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
+	6,  // 15: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	6,  // 16: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	6,  // 17: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	6,  // 18: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	19, // 19: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	6,  // 20: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	1,  // 21: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	24, // 22: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	24, // 23: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	20, // 24: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	2,  // 25: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	25, // 26: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	25, // 27: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	3,  // 28: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	26, // 29: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	27, // 30: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	15, // 31: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	28, // 32: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
+	24, // 33: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	24, // 34: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	6,  // 35: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }

@@ -2194,7 +2194,11 @@ type UpdatePolicyRequest struct {
 	// Deny rules to add, for the sandbox's life.
 	Deny []string `protobuf:"bytes,5,rep,name=deny,proto3" json:"deny,omitempty"`
 	// Private ranges to grant, for the sandbox's life.
-	AllowPrivate  []string `protobuf:"bytes,6,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
+	AllowPrivate []string `protobuf:"bytes,6,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
+	// Secrets to add, with their hosts, for commands that start afterwards. One with
+	// the name of an earlier secret replaces its token and adds to its hosts. Neither
+	// a login nor an operator's secret can be added.
+	Secrets       []*HostSecret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2267,6 +2271,13 @@ func (x *UpdatePolicyRequest) GetDeny() []string {
 func (x *UpdatePolicyRequest) GetAllowPrivate() []string {
 	if x != nil {
 		return x.AllowPrivate
+	}
+	return nil
+}
+
+func (x *UpdatePolicyRequest) GetSecrets() []*HostSecret {
+	if x != nil {
+		return x.Secrets
 	}
 	return nil
 }
@@ -3056,14 +3067,15 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x12GetCountersRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"F\n" +
 	"\x13GetCountersResponse\x12/\n" +
-	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xcd\x01\n" +
+	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xfe\x01\n" +
 	"\x13UpdatePolicyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x16\n" +
 	"\x06revoke\x18\x03 \x03(\tR\x06revoke\x125\n" +
 	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\x12\x12\n" +
 	"\x04deny\x18\x05 \x03(\tR\x04deny\x12#\n" +
-	"\rallow_private\x18\x06 \x03(\tR\fallowPrivate\"[\n" +
+	"\rallow_private\x18\x06 \x03(\tR\fallowPrivate\x12/\n" +
+	"\asecrets\x18\a \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\"[\n" +
 	"\x14UpdatePolicyResponse\x12)\n" +
 	"\x06policy\x18\x01 \x01(\v2\x11.cordon.v1.PolicyR\x06policy\x12\x18\n" +
 	"\anotices\x18\x02 \x03(\tR\anotices\"\x86\x01\n" +
@@ -3223,38 +3235,39 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*Output)(nil),                 // 60: cordon.v1.Output
 	(*Result)(nil),                 // 61: cordon.v1.Result
 	(*durationpb.Duration)(nil),    // 62: google.protobuf.Duration
-	(*Policy)(nil),                 // 63: cordon.v1.Policy
-	(*Network)(nil),                // 64: cordon.v1.Network
-	(*Event)(nil),                  // 65: cordon.v1.Event
-	(*Advice)(nil),                 // 66: cordon.v1.Advice
-	(*RotateSecretRequest)(nil),    // 67: cordon.v1.RotateSecretRequest
-	(*ReadFileRequest)(nil),        // 68: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 69: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 70: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 71: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 72: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 73: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 74: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 75: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 76: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 77: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 78: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 79: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 80: cordon.v1.PruneImagesRequest
-	(*RotateSecretResponse)(nil),   // 81: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 82: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 83: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 84: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 85: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 86: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 87: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 88: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 89: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 90: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 91: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 92: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 93: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 94: cordon.v1.PruneImagesResponse
+	(*HostSecret)(nil),             // 63: cordon.v1.HostSecret
+	(*Policy)(nil),                 // 64: cordon.v1.Policy
+	(*Network)(nil),                // 65: cordon.v1.Network
+	(*Event)(nil),                  // 66: cordon.v1.Event
+	(*Advice)(nil),                 // 67: cordon.v1.Advice
+	(*RotateSecretRequest)(nil),    // 68: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 69: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 70: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 71: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 72: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 73: cordon.v1.RemoveRequest
+	(*ExportGitRequest)(nil),       // 74: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 75: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 76: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 77: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 78: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 79: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 80: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 81: cordon.v1.PruneImagesRequest
+	(*RotateSecretResponse)(nil),   // 82: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 83: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 84: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 85: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 86: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 87: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 88: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 89: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 90: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 91: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 92: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 93: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 94: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 95: cordon.v1.PruneImagesResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	52, // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
@@ -3288,91 +3301,92 @@ var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	33, // 28: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
 	54, // 29: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
 	62, // 30: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	63, // 31: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	64, // 32: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	51, // 33: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	65, // 34: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	49, // 35: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	66, // 36: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	0,  // 37: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,  // 38: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,  // 39: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	6,  // 40: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	8,  // 41: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	10, // 42: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	12, // 43: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	14, // 44: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	16, // 45: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	19, // 46: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	21, // 47: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	23, // 48: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	26, // 49: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	28, // 50: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	30, // 51: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	32, // 52: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	35, // 53: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	37, // 54: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	39, // 55: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	41, // 56: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	67, // 57: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	43, // 58: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	68, // 59: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	69, // 60: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	70, // 61: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	71, // 62: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	72, // 63: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	73, // 64: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	74, // 65: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	75, // 66: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	76, // 67: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	77, // 68: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	78, // 69: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	79, // 70: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	80, // 71: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	45, // 72: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	47, // 73: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,  // 74: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,  // 75: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,  // 76: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	7,  // 77: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	9,  // 78: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	11, // 79: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	13, // 80: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	15, // 81: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	18, // 82: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	20, // 83: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	22, // 84: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	25, // 85: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	27, // 86: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	29, // 87: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	31, // 88: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	34, // 89: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	36, // 90: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	38, // 91: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	40, // 92: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	42, // 93: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	81, // 94: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	44, // 95: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	82, // 96: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	83, // 97: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	84, // 98: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	85, // 99: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	86, // 100: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	87, // 101: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	88, // 102: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	89, // 103: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	90, // 104: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	91, // 105: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	92, // 106: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	93, // 107: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	94, // 108: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	46, // 109: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	48, // 110: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	74, // [74:111] is the sub-list for method output_type
-	37, // [37:74] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	63, // 31: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	64, // 32: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	65, // 33: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	51, // 34: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	66, // 35: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	49, // 36: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	67, // 37: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	0,  // 38: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,  // 39: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,  // 40: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	6,  // 41: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	8,  // 42: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	10, // 43: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	12, // 44: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	14, // 45: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	16, // 46: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	19, // 47: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	21, // 48: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	23, // 49: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	26, // 50: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	28, // 51: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	30, // 52: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	32, // 53: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	35, // 54: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	37, // 55: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	39, // 56: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	41, // 57: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	68, // 58: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	43, // 59: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	69, // 60: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	70, // 61: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	71, // 62: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	72, // 63: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	73, // 64: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	74, // 65: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	75, // 66: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	76, // 67: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	77, // 68: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	78, // 69: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	79, // 70: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	80, // 71: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	81, // 72: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	45, // 73: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	47, // 74: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,  // 75: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,  // 76: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,  // 77: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	7,  // 78: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	9,  // 79: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	11, // 80: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	13, // 81: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	15, // 82: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	18, // 83: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	20, // 84: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	22, // 85: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	25, // 86: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	27, // 87: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	29, // 88: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	31, // 89: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	34, // 90: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	36, // 91: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	38, // 92: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	40, // 93: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	42, // 94: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	82, // 95: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	44, // 96: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	83, // 97: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	84, // 98: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	85, // 99: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	86, // 100: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	87, // 101: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	88, // 102: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	89, // 103: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	90, // 104: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	91, // 105: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	92, // 106: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	93, // 107: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	94, // 108: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	95, // 109: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	46, // 110: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	48, // 111: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	75, // [75:112] is the sub-list for method output_type
+	38, // [38:75] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }

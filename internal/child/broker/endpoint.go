@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 const (
@@ -103,18 +104,18 @@ func (e *endpoint) permits(r *http.Request, path string) error {
 		return errors.New("the path or the query has a space; write it as %20")
 	}
 	method := r.Method
-	if err := route.CheckPath(path); err != nil {
+	if err := scope.CheckPath(path); err != nil {
 		return err
 	}
-	if !(route.Scope{}).PermitsMethod(method) {
+	if !(scope.Scope{}).PermitsMethod(method) {
 		return fmt.Errorf("the method %s never passes", method)
 	}
-	for _, scope := range e.Scopes {
-		if !scope.PermitsMethod(method) {
-			return fmt.Errorf("the method %.20s is not permitted, only %s", method, strings.Join(scope.Methods, ", "))
+	for _, s := range e.Scopes {
+		if !s.PermitsMethod(method) {
+			return fmt.Errorf("the method %.20s is not permitted, only %s", method, strings.Join(s.Methods, ", "))
 		}
-		if !scope.PermitsPath(path) {
-			return fmt.Errorf("the path %.100s is not permitted, only %s", cmp.Or(path, "/"), strings.Join(scope.Paths, ", "))
+		if !s.PermitsPath(path) {
+			return fmt.Errorf("the path %.100s is not permitted, only %s", cmp.Or(path, "/"), strings.Join(s.Paths, ", "))
 		}
 	}
 	return nil

@@ -21,7 +21,7 @@ func (e *endpoint) rewrite(r *httputil.ProxyRequest, path string) {
 	if strings.HasPrefix(path, "//") {
 		// As Opaque, this would be sent as a URL with a host of its own.
 		u.Opaque, u.RawPath = "", path
-		u.Path, _ = url.PathUnescape(path) // route.CheckPath has accepted it
+		u.Path, _ = url.PathUnescape(path) // scope.CheckPath has accepted it
 	}
 	r.Out.URL, r.Out.Host, r.Out.Trailer = u, host, nil
 

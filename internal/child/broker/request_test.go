@@ -13,12 +13,13 @@ import (
 
 	"github.com/cordon/cordon/internal/child/broker/usage"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 func TestSpaceFromHTTP2NeverReachesARequestLine(t *testing.T) {
 	t.Parallel()
 	b := newFixture(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, r.RequestURI) })
-	b.route.Scopes = []route.Scope{{Paths: []string{"/*.git"}}}
+	b.route.Scopes = []scope.Scope{{Paths: []string{"/*.git"}}}
 	b.broker.Update([]route.Route{b.route})
 	transport := b.client.Transport.(*http.Transport)
 	transport.Protocols = new(http.Protocols)
@@ -54,7 +55,7 @@ func TestRequestThatWaitedIsJudgedByTheRouteAsItThenIs(t *testing.T) {
 		ahead, err := b.broker.slots[0].account.admit(t.Context(), prompt{Request: usage.Opaque()})
 		check(t, err)
 		ctx := waitingContext{t.Context(), sync.OnceFunc(func() {
-			b.route.Scopes = []route.Scope{{Paths: []string{path}}}
+			b.route.Scopes = []scope.Scope{{Paths: []string{path}}}
 			b.broker.Update([]route.Route{b.route})
 			ahead.close(whole)
 		})}

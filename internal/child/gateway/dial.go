@@ -10,6 +10,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -68,7 +69,7 @@ func (f *flow) dial() (*sock.Socket, error) {
 }
 
 // dialThrough asks the proxy for a tunnel.
-func (f *flow) dialThrough(proxy *policy.Proxy) (*sock.Socket, error) {
+func (f *flow) dialThrough(proxy *httpproxy.Proxy) (*sock.Socket, error) {
 	addr, err := f.guardForProxy()
 	if err != nil {
 		return nil, err
@@ -105,7 +106,7 @@ func (f *flow) guardForProxy() (first netip.Addr, err error) {
 	return first, nil
 }
 
-func (g *gateway) dialProxy(ctx context.Context, proxy *policy.Proxy) (*sock.Socket, error) {
+func (g *gateway) dialProxy(ctx context.Context, proxy *httpproxy.Proxy) (*sock.Socket, error) {
 	deadline := time.Now().Add(dialTimeout)
 	addrs, err := g.addressesOf(ctx, proxy.Server, deadline)
 	if err != nil {

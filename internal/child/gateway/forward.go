@@ -17,7 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
-	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 )
 
 const (
@@ -82,7 +82,7 @@ func (w *forwarder) serve(c *forwardedConn) {
 type proxyKey struct{}
 
 func (w *forwarder) dialProxy(ctx context.Context, _, _ string) (net.Conn, error) {
-	s, err := w.g.dialProxy(ctx, ctx.Value(proxyKey{}).(*policy.Proxy))
+	s, err := w.g.dialProxy(ctx, ctx.Value(proxyKey{}).(*httpproxy.Proxy))
 	if err != nil {
 		return nil, err
 	}
@@ -126,7 +126,7 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 
 // check returns an error if a request may not be forwarded. It also applies the address
 // guard again, since the proxy resolves the host anew.
-func (w *forwarder) check(r *http.Request, proxy *policy.Proxy) error {
+func (w *forwarder) check(r *http.Request, proxy *httpproxy.Proxy) error {
 	// Refuse TRACE: its response echoes the request, with the proxy's credentials.
 	if proxy == nil || !strings.HasPrefix(r.RequestURI, "/") || strings.EqualFold(r.Method, http.MethodTrace) {
 		return w.noTunnel
@@ -143,7 +143,7 @@ func (w *forwarder) check(r *http.Request, proxy *policy.Proxy) error {
 	return err
 }
 
-func (w *forwarder) rewrite(p *httputil.ProxyRequest, proxy *policy.Proxy) {
+func (w *forwarder) rewrite(p *httputil.ProxyRequest, proxy *httpproxy.Proxy) {
 	host := strings.TrimSuffix(w.target.String(), ":80")
 	// The transport connects to Host, and writes Opaque as it is.
 	p.Out.URL = &url.URL{Scheme: "http", Host: proxy.Server.String(), Opaque: "//" + host + p.In.RequestURI}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -35,7 +36,7 @@ func (e statusError) forbidsTunnel() bool {
 
 // proxyFailed adds the proxy's address to an error. It quotes nothing from the proxy's
 // response but the status.
-func proxyFailed(p *policy.Proxy, err error) error {
+func proxyFailed(p *httpproxy.Proxy, err error) error {
 	if status, ok := errors.AsType[statusError](err); ok {
 		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
 	}
@@ -43,7 +44,7 @@ func proxyFailed(p *policy.Proxy, err error) error {
 }
 
 // tunnel asks the proxy at the other end of conn for a connection to t.
-func tunnel(ctx context.Context, p *policy.Proxy, conn *sock.Socket, t policy.Target) error {
+func tunnel(ctx context.Context, p *httpproxy.Proxy, conn *sock.Socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	defer stop()
 

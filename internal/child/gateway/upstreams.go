@@ -2,7 +2,7 @@ package gateway
 
 import (
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
-	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 )
 
 // setUpstreams applies u, and returns once the connections that it forbids are cut:
@@ -18,7 +18,7 @@ func (g *gateway) setUpstreams(u gatewaymsg.Upstreams) {
 
 // chooseProxy returns the proxy that the flow has to use, or notes that it goes
 // directly and returns nil.
-func (f *flow) chooseProxy() *policy.Proxy {
+func (f *flow) chooseProxy() *httpproxy.Proxy {
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
 	proxy := f.g.upstreams.Proxy

@@ -22,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
 	"github.com/cordon/cordon/internal/model/yamlfile"
 )
 
@@ -186,7 +187,7 @@ func (p *Profile) validateRoutes(found *problems) {
 // check judges a route as the supervisor will, with each of its keys.
 func (r Route) check() error {
 	var found errdefs.Problems
-	(&route.Scope{Methods: r.Methods, Paths: r.Paths}).Normalize(&found, "")
+	(&scope.Scope{Methods: r.Methods, Paths: r.Paths}).Normalize(&found, "")
 	for _, key := range r.Keys {
 		if (&route.Upstream{URL: r.URL, Header: key.Header}).Normalize(&found, ""); found.Err() != nil {
 			break // A bad URL would be reported once for each key.

@@ -2,7 +2,6 @@ package specflag
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -54,72 +53,59 @@ func mergeRoute(base, over *cordonv1.Route) *cordonv1.Route {
 	return merged
 }
 
-// parseRoute reads the value of --route, and also returns which keys it gives. Its errors
-// quote no value, since one could be a secret given by mistake.
+// parseRoute reads the value of --route, and also returns which keys it gives.
 func parseRoute(text string) (r *cordonv1.Route, given map[string]bool, err error) {
-	r, given = &cordonv1.Route{}, map[string]bool{}
-	for i, pair := range strings.Split(text, ",") {
-		key, value, _ := strings.Cut(pair, "=")
-		key = strings.ReplaceAll(key, "_", "-")
-		set := routeKey(r, key)
-		switch isSecret := key == "env" || key == "file" || key == "operator"; {
-		case set == nil:
-			return nil, nil, fmt.Errorf("part %d is not KEY=VALUE with one of the keys name, url, header, form, user, env, file, operator, ca, method, path, max-tokens and rewrite-urls", i+1)
-		case value == "":
-			return nil, nil, fmt.Errorf("%s has no value", key)
-		case isSecret && r.Secret != nil:
-			return nil, nil, errors.New("give only one of env, file and operator")
-		case given[key] && key != "method" && key != "path":
-			return nil, nil, fmt.Errorf("%s is given twice", key)
-		}
-		given[key] = true
-		if err := set(value); err != nil {
-			return nil, nil, fmt.Errorf("%s: %w", key, err)
-		}
+	r = &cordonv1.Route{}
+	given, err = parsePairs(text, slices.Concat(
+		[]pairKey{{name: "name", set: cmdline.SetString(&r.Name)}, {name: "url", set: cmdline.SetString(&r.Url)}},
+		credentialKeys(r),
+		[]pairKey{{name: "rewrite-urls", set: setBool(&r.RewriteUrls)}},
+	))
+	switch {
+	case err != nil:
+	case given["env"] && (given["file"] || given["operator"]) || given["file"] && given["operator"]:
+		err = errors.New("give only one of env, file and operator")
+	case r.GetName() == "":
+		err = errors.New("a name is required, as in name=api,url=https://api.example.com,env=API_KEY")
 	}
-	if r.GetName() == "" {
-		return nil, nil, errors.New("a name is required, as in name=api,url=https://api.example.com,env=API_KEY")
-	}
-	return r, given, nil
+	return r, given, err
 }
 
-// routeKey returns what sets a key of --route, or nil if there is no such key.
-func routeKey(r *cordonv1.Route, key string) cmdline.Func {
-	return map[string]cmdline.Func{
-		"name": cmdline.SetString(&r.Name), "url": cmdline.SetString(&r.Url), "header": cmdline.SetString(&r.Header), "user": cmdline.SetString(&r.Username),
-		"method": cmdline.AppendString(&r.Methods), "path": cmdline.AppendString(&r.Paths),
-		"form": func(v string) error {
+// credentialKeys returns the keys that --route and --secret share, which set the fields of r.
+func credentialKeys(r *cordonv1.Route) []pairKey {
+	return []pairKey{
+		{name: "header", set: cmdline.SetString(&r.Header)},
+		{name: "form", set: func(v string) error {
 			n, err := specfile.ParseEnum(cordonv1.SecretForm(0).Descriptor(), v)
 			r.Form = cordonv1.SecretForm(n)
 			return err
-		},
-		"env": func(v string) error {
+		}},
+		{name: "user", set: cmdline.SetString(&r.Username)},
+		{name: "env", set: func(v string) error {
 			r.Secret = &cordonv1.Secret{Source: &cordonv1.Secret_Env{Env: v}}
 			return nil
-		},
-		"file": func(v string) (err error) {
+		}},
+		{name: "file", set: func(v string) (err error) {
 			r.Secret, err = SecretInFile(v)
 			return err
-		},
-		"operator": func(v string) error {
+		}},
+		{name: "operator", set: func(v string) error {
 			r.Secret = &cordonv1.Secret{Source: &cordonv1.Secret_Operator{Operator: v}}
 			return nil
-		},
-		"ca": func(v string) (err error) {
+		}},
+		{name: "ca", set: func(v string) (err error) {
 			r.CaFile, err = specfile.HostPath(v, ".")
 			return err
-		},
-		"max-tokens": func(v string) (err error) {
+		}},
+		{name: "method", set: cmdline.AppendString(&r.Methods), repeats: true},
+		{name: "path", set: cmdline.AppendString(&r.Paths), repeats: true},
+		{name: "max-tokens", set: func(v string) (err error) {
 			if r.MaxTokens, err = strconv.ParseUint(v, 10, 64); err != nil || r.MaxTokens == 0 {
 				return errors.New("want a whole number above 0")
 			}
 			return nil
-		},
-		"rewrite-urls": func(v string) (err error) {
-			r.RewriteUrls, err = parseBool(v)
-			return err
-		},
-	}[key]
+		}},
+	}
 }
 
 // SecretInFile returns the secret for a file. A regular file is passed by path, so that

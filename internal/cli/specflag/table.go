@@ -38,8 +38,8 @@ func table() []specFlag {
 		{"image", "image", "use `REF` as the root filesystem: a registry reference, or a path that starts with /, ./ or ~", SetImage},
 		{"root", "image.root", "with --image, be uid 0 inside, so that packages can be installed", nil},
 		{"git", "workspace.git", "what is seen of the workspace's .git: `MODE` is readonly (default), private, hidden or shared", nil},
-		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow or --ask, else none)", nil},
-		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443' or localhost:5432; repeatable", nil},
+		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow, --secret or --ask, else none)", nil},
+		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443', localhost:5432 or 'GET https://a.test/x/**'; repeatable", nil},
 		{"deny", "network.deny", "refuse a `RULE` even if it is allowed; repeatable", nil},
 		{"allow-private", "network.allow_private", "let allowed names lead to the private addresses in `CIDR`; repeatable", nil},
 		{"ask", "network.ask", "hold connections to unlisted hosts until they are approved or rejected", nil},
@@ -48,6 +48,7 @@ func table() []specFlag {
 		{"max-send-per-host", "network.max_send_bytes_per_host", "send at most `SIZE` to each host", nil},
 		{"broker", "broker.upstream", "relay 127.0.0.1:8787 inside to `UPSTREAM`: unix:PATH or HOST:PORT", nil},
 		{"route", "routes", routeUsage, applyRoute},
+		{"secret", "secrets", SecretUsage, applySecret},
 		{"memory", "limits.memory_bytes", "limit memory and swap to `SIZE`, such as 512MiB", nil},
 		{"pids", "limits.pids", "limit processes and threads to `N`", nil},
 		{"cpus", "limits.cpus", "limit CPU time to `N` processors, such as 0.5", nil},
@@ -75,10 +76,10 @@ func (f specFlag) edit(spec *cordonv1.Spec, value string) error {
 	if err == nil {
 		return nil
 	}
-	// The values of these two flags may hold a secret, so the error leaves them out.
+	// The values of these flags may hold a secret, so the error leaves them out.
 	switch f.name {
-	case "route":
-		return cmdline.Usagef("--route: %w", err)
+	case "route", "secret":
+		return cmdline.Usagef("--%s: %w", f.name, err)
 	case "env":
 		value, _, _ = strings.Cut(value, "=")
 	}

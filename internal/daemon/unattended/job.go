@@ -36,9 +36,9 @@ type Job struct {
 func (j Job) check() error {
 	var problems errdefs.Problems
 	sp := j.Spec()
-	for i, r := range sp.Routes {
+	for field, r := range sp.Credentials() {
 		if r.Secret.Value != "" || r.Secret.Env != "" {
-			problems.Addf(spec.RouteField(i)+".secret", "a schedule stores no secret; put it in a file, and give the route %.80q that file", r.Name)
+			problems.Addf(field+".secret", "a schedule stores no secret; put it in a file, and give that file in its place")
 		}
 	}
 	if sp.Lifetime.EndsWithClient {
@@ -105,11 +105,11 @@ func (r *Runner) Accept(who caller.Identity, job Job, d *schedule.Definition) (n
 		return nil, err
 	}
 	d.Paths = pinned
-	for i, asked := range sp.Routes {
-		if asked.Secret.File == "" {
+	for field, asked := range sp.Credentials() {
+		if asked.Secret.File == "" || asked.Login != nil {
 			continue
 		}
-		if _, err := r.readValue(who, &sp, spec.RouteField(i)+".secret.file", asked.Secret.File); err != nil {
+		if _, err := r.readValue(who, &sp, field+".secret.file", asked.Secret.File); err != nil {
 			return nil, err
 		}
 	}

@@ -30,8 +30,8 @@ func hostPaths(sp *spec.Spec, job Job) map[string]string {
 	if socket, ok := sp.BrokerSocket(); ok {
 		paths[spec.BrokerField] = path.Dir(socket)
 	}
-	for i, r := range sp.Routes {
-		paths[spec.RouteField(i)+".secret.file"], paths[spec.RouteField(i)+".ca_file"] = r.Secret.File, r.CAFile
+	for field, r := range sp.Credentials() {
+		paths[field+".secret.file"], paths[field+".ca_file"] = r.Secret.File, r.CAFile
 	}
 	for name, file := range job.EnvFromFiles {
 		paths[fmt.Sprintf("env_from_files[%q]", name)] = path.Clean(file)

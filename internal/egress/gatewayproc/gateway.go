@@ -19,7 +19,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
-	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -79,7 +79,7 @@ func Start(ctx context.Context, placement cgroup.Placement, setup gatewaymsg.Set
 
 // Adopt returns the gateway that an earlier supervisor saved in b, or keeper.ErrNotFound.
 // An old gateway whose record has no upstreams is assumed to use proxy.
-func Adopt(ctx context.Context, proxy *policy.Proxy, b *keeper.Bucket) (*Gateway, error) {
+func Adopt(ctx context.Context, proxy *httpproxy.Proxy, b *keeper.Bucket) (*Gateway, error) {
 	var r record
 	process, err := reexec.Adopt(b, entry, &r, Limits())
 	if err != nil {

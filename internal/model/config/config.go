@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/model/yamlfile"
@@ -77,7 +78,7 @@ type Network struct {
 	NoProxy       []string        `yaml:"no_proxy"`
 
 	// Proxy is ProxyURL and NoProxy, parsed; nil if there is none.
-	Proxy *policy.Proxy `yaml:"-"`
+	Proxy *httpproxy.Proxy `yaml:"-"`
 }
 
 // Size is a number of bytes, written like 512MiB or 2GB.
@@ -182,7 +183,7 @@ func (n *Network) complete() (err error) {
 	}
 	switch {
 	case n.ProxyURL != "":
-		if n.Proxy, err = policy.ParseProxy(n.ProxyURL, n.NoProxy); err != nil {
+		if n.Proxy, err = httpproxy.Parse(n.ProxyURL, n.NoProxy); err != nil {
 			return fmt.Errorf("proxy: %w", err)
 		}
 	case len(n.NoProxy) > 0:

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
 	"github.com/cordon/cordon/internal/model/yamlfile"
 )
 
@@ -77,7 +78,7 @@ func (rs Routes) complete(problems *errdefs.Problems) {
 func (r *Route) complete(problems *errdefs.Problems, field string) {
 	r.ready = route.Route{
 		Upstream: route.Upstream{URL: r.URL, Header: r.Header, Form: r.Form, Username: r.Username},
-		Scopes:   []route.Scope{{Methods: r.Methods, Paths: r.Paths}}, MaxTokens: r.MaxTokens, Operator: true,
+		Scopes:   []scope.Scope{{Methods: r.Methods, Paths: r.Paths}}, MaxTokens: r.MaxTokens, Operator: true,
 	}
 	r.ready.Normalize(problems, field)
 	r.ready.Scopes[0].Normalize(problems, field)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
@@ -118,7 +119,7 @@ const BrokerWithdrawn = "the operator no longer permits it"
 
 // Upstreams is the part of the operator's policy that is not rules.
 type Upstreams struct {
-	Proxy *policy.Proxy `json:"Proxy,omitempty"`
+	Proxy *httpproxy.Proxy `json:"Proxy,omitempty"`
 	// NoBroker is set while the operator does not permit the sandbox's broker.
 	NoBroker bool `json:"NoBroker,omitempty"`
 }

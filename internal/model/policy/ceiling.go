@@ -108,7 +108,7 @@ func (c Ceiling) loopbackPorts() Limit[PortRange] {
 	}
 	var ports []PortRange
 	for _, r := range c.Rules.Items {
-		if r.Kind() == KindLoopback {
+		if r.Kind() == KindLoopback && !r.Binds() {
 			ports = append(ports, r.ports)
 		}
 	}
@@ -160,7 +160,8 @@ func validateLimit[T comparable](field string, l Limit[T], check func(T) error) 
 // bounds is a Ceiling indexed for many checks.
 type bounds struct {
 	Ceiling
-	rules           *list
+	rules           *list  // of the Rules for whole hosts
+	binding         []Rule // the others
 	private         prefixTree
 	loopback        portSet
 	loopbackBounded bool
@@ -177,10 +178,12 @@ func (c Ceiling) bounds() *bounds {
 	for _, part := range c.parts {
 		operands = append(operands, part.bounds())
 	}
+	rules := newList(allowing, c.Rules.Items)
 	return &bounds{
 		operands:        operands,
 		Ceiling:         c,
-		rules:           newList(allowing, c.Rules.Items),
+		rules:           rules.whole,
+		binding:         rules.binding,
 		private:         newPrefixTree(slices.Clone(c.Private.Items)),
 		loopback:        newPortSet(runs),
 		loopbackBounded: loopback.Bounded,
@@ -221,13 +224,14 @@ func (b *bounds) excess(r Rule) string {
 
 func (b *bounds) excessOverFields(r Rule) string {
 	ports := r.portSet(allowing)
+	listed := slices.ContainsFunc(b.binding, func(permitted Rule) bool { return permitted.Covers(r) })
 	if r.Kind() == KindLoopback {
-		if b.loopbackBounded && len(ports.minus(b.loopback)) > 0 {
+		if b.loopbackBounded && len(ports.minus(b.loopback)) > 0 && (!listed || b.LoopbackPorts.Bounded) {
 			return "outside the loopback ports that the operator permits"
 		}
 		return ""
 	}
-	if b.Rules.Bounded && !b.rules.covers(r.hosts, ports) {
+	if b.Rules.Bounded && !listed && !b.rules.covers(r.hosts, ports) {
 		return "outside the rules that the operator permits"
 	}
 	if r.Kind() != KindAddress {

@@ -13,6 +13,8 @@ const (
 	// MaxHostRanges bounds the separate port ranges that bear on one host. Those
 	// of a wildcard are copied into the kernel for every name that is looked up.
 	MaxHostRanges = 256
+	// MaxBindingRules bounds the rules with a method or a path, which each request is tried against.
+	MaxBindingRules = 1024
 	// MaxLoopbackPorts bounds the loopback ports of one sandbox.
 	MaxLoopbackPorts = 256
 	// MaxSpans bounds the spans of the literal rules, before the stand-in range
@@ -172,6 +174,9 @@ func (p *Policy) checkConflicts() error {
 // checkSize holds the request to the bounds above. It counts only the request's own
 // port ranges, so that the operator's lists cannot use up the allowance.
 func (p *Policy) checkSize() error {
+	if n := len(p.allow.binding) + len(p.deny.binding); n > MaxBindingRules {
+		return tooMany(FieldAllow, -1, "%d rules with a method or a path are too many; use at most %d", n, MaxBindingRules)
+	}
 	seen := map[hosts]bool{}
 	work := 0
 	check := func(field Field, index int, h hosts) error {

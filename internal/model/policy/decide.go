@@ -140,15 +140,29 @@ func (p *Policy) reach(h hosts) reach {
 func (p *Policy) Decide(t Target) Decision { return p.decide(t.hosts(), t.run()) }
 
 // decide answers for one port.
-func (p *Policy) decide(h hosts, port run) Decision {
+func (p *Policy) decide(h hosts, port run) Decision { return p.decideBy(h, port, nil) }
+
+// decideBy is decide. If applies is not nil, a rule with a method or a path counts only if applies accepts it.
+func (p *Policy) decideBy(h hosts, port run, applies func(Rule, sense) bool) Decision {
 	reach := p.reach(h)
 	for _, l := range p.layers() {
+		binding := l.binding
+		if applies == nil {
+			binding = nil
+		} else {
+			l.list = l.whole
+		}
 		minBits := 0
 		if l.sense == allowing {
 			minBits = reach.minBits
 		}
 		if i := l.match(h, minBits, port); i >= 0 {
 			return Decision{Allowed: l.sense == allowing, Rule: l.rules[i], Source: l.source}
+		}
+		for _, r := range binding {
+			if r.hosts.contains(h) && applies(r, l.sense) {
+				return Decision{Allowed: l.sense == allowing, Rule: r, Source: l.source}
+			}
 		}
 	}
 	if tcp := runOf(TCP, allPorts()); p.mode == Public && reach.public && tcp.lo <= port.lo && port.lo <= tcp.hi {

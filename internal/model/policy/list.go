@@ -18,6 +18,10 @@ type list struct {
 	addrs    map[netip.Prefix]*node
 	tree     prefixTree // the keys of addrs
 	loopback *node
+	// binding has the rules with a method or a path, and whole indexes the others. A binding
+	// rule opens its port if it allows, and leaves it open if it denies.
+	binding []Rule
+	whole   *list
 }
 
 // A node holds the rules of a list that name the same hosts.
@@ -44,6 +48,11 @@ func newList(s sense, rules []Rule) *list {
 	var nodes []*node
 	var prefixes []netip.Prefix
 	for i, r := range rules {
+		if r.Binds() {
+			if l.binding = append(l.binding, r); s == denying {
+				continue
+			}
+		}
 		n := l.node(r.hosts)
 		if len(n.segments) == 0 {
 			nodes = append(nodes, n)
@@ -59,6 +68,9 @@ func newList(s sense, rules []Rule) *list {
 		n.flatten()
 	}
 	l.tree = newPrefixTree(prefixes)
+	if l.whole = l; len(l.binding) > 0 {
+		l.whole = newList(s, slices.DeleteFunc(slices.Clone(rules), Rule.Binds))
+	}
 	return l
 }
 

@@ -26,12 +26,19 @@ func (g Grantor) NarrowRule(r Rule) []Rule {
 		return []Rule{r}
 	}
 	parts := g.permittedPorts(r.hosts, r.portSet(allowing))
-	if r.Kind() == KindName || r.Kind() == KindLoopback {
-		return parts
+	if r.Kind() == KindWildcard || r.Kind() == KindAddress {
+		for _, h := range g.listedHosts() {
+			if h != r.hosts && r.hosts.contains(h) && opensNoMore(h, blockOf(r.Prefix())) {
+				parts = append(parts, g.permittedPorts(h, r.portSet(allowing))...)
+			}
+		}
 	}
-	for _, h := range g.listedHosts() {
-		if h != r.hosts && r.hosts.contains(h) && opensNoMore(h, blockOf(r.Prefix())) {
-			parts = append(parts, g.permittedPorts(h, r.portSet(allowing))...)
+	for i := range parts {
+		parts[i].requests = r.requests
+	}
+	for _, listed := range g.bounds.binding {
+		if r.Covers(listed) && g.Permits(listed) && (listed.hosts == r.hosts || opensNoMore(listed.hosts, blockOf(r.Prefix()))) {
+			parts = append(parts, listed)
 		}
 	}
 	return parts

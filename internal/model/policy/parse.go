@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"strings"
 	"unicode"
+
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 const (
@@ -20,6 +22,7 @@ const (
 //
 //	a.test  A.Test.  Bücher.test        that name, any TCP port
 //	https://a.test  http://a.test       that name, on the scheme's port
+//	GET,HEAD https://a.test/x/**        those requests there; either part may be left out
 //	*.a.test                            its subdomains, not a.test itself
 //	a.test:443  a.test:8000-8100        those TCP ports
 //	a.test:123/udp  a.test/udp          those UDP ports, or any
@@ -31,9 +34,19 @@ const (
 // quote the entry, less any credentials, and suggest a fix.
 func Parse(entry string) (rule Rule, notice string, err error) { return parseEntry(entry, allowing) }
 
-// ParseDeny is Parse for a deny list. There a URL with no port stands for its
+// ParseDeny is Parse for a deny list. There a URL with no port or path stands for its
 // whole host: whoever denies https://a.test does not mean to leave port 80 open.
 func ParseDeny(entry string) (rule Rule, notice string, err error) { return parseEntry(entry, denying) }
+
+// ParseWholeHost is ParseDeny for a list that cannot tell requests apart.
+func ParseWholeHost(entry string) (Rule, error) {
+	methods, origin, _ := scope.Split(entry)
+	if methods != "" {
+		return Rule{}, entryError("rule", entry, errors.New("this list names whole hosts; remove the method"))
+	}
+	rule, _, err := ParseDeny(origin)
+	return rule, err
+}
 
 func parseEntry(entry string, s sense) (Rule, string, error) {
 	rule, remarks, err := parse(entry, s)
@@ -60,11 +73,29 @@ func entryError(what, entry string, err error) error {
 }
 
 func parse(entry string, s sense) (rule Rule, remarks []string, err error) {
+	if len(entry) > maxEntryLen {
+		return Rule{}, nil, errors.New("the entry is too long; write only the host and port")
+	}
+	methods, origin, rest := scope.Split(entry)
+	requests, remark, err := scope.ParseRequests(methods, origin, rest)
+	if err != nil {
+		return Rule{}, nil, err
+	}
+	if requests != (scope.Requests{}) {
+		s = allowing // which gives the rule its scheme's port
+	}
+	if rule, remarks, err = parseOrigin(origin, s); remark != "" {
+		remarks = append(remarks, remark)
+	}
+	rule.requests = requests
+	return rule, remarks, err
+}
+
+// parseOrigin reads an entry that has no method, and no path if it is a URL.
+func parseOrigin(entry string, s sense) (rule Rule, remarks []string, err error) {
 	switch {
 	case strings.TrimSpace(entry) == "":
 		return Rule{}, nil, errors.New("the entry is empty; write a host such as example.com, or leave the entry out")
-	case len(entry) > maxEntryLen:
-		return Rule{}, nil, errors.New("the entry is too long; write only the host and port")
 	case strings.ContainsAny(entry, ",;"):
 		return Rule{}, nil, errors.New("a rule names one host; give each host or port as an entry of its own")
 	case strings.ContainsFunc(entry, unicode.IsSpace):
@@ -96,13 +127,6 @@ func parseURL(scheme, rest string, s sense) (rule Rule, remarks []string, err er
 	}
 	if scheme == "udp" {
 		return Rule{}, nil, errors.New("a URL always means TCP; write HOST:PORT/udp")
-	}
-	if end := strings.IndexAny(rest, "/?#"); end >= 0 {
-		if rest[end:] != "/" {
-			// The path is not repeated: webhook URLs keep their secret there.
-			remarks = append(remarks, "the URL's path was dropped; a rule applies to every path on its host")
-		}
-		rest = rest[:end]
 	}
 	if s == denying {
 		rule, err = parseHostPorts(rest, 0, "")
@@ -205,7 +229,7 @@ func parseHosts(s string) (hosts, error) {
 	}
 	h, err := parseNames(beforeSlash)
 	if err == nil && hasSlash {
-		return hosts{}, fmt.Errorf("a rule cannot match a path; write %s for the whole host", h)
+		return hosts{}, fmt.Errorf("a rule with a path is a URL; write https://%s/PATH, or %[1]s for the whole host", h)
 	}
 	return h, err
 }

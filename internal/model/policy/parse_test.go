@@ -109,7 +109,7 @@ func badEntries() map[string]string {
 		"a.*.test":                    "whole label",
 		"192.0.2.*":                   "192.0.2.0/24",
 		"*.192.0.2.7":                 "end in a number",
-		"a.test/path":                 "write a.test for the whole host",
+		"a.test/path":                 "write https://a.test/PATH",
 		"a.test:443/path":             "only /tcp or /udp",
 		"a.test:443/sctp":             "only /tcp or /udp",
 		"a.test,b.test":               "entry of its own",
@@ -180,10 +180,9 @@ func TestBadEntryIsQuotedWithAFix(t *testing.T) {
 	}
 }
 
-func TestURLPathIsDroppedWithANotice(t *testing.T) {
-	for _, entry := range []string{"https://a.test:8443/s3cret", "https://a.test:8443?s3cret", "https://a.test:8443/@s3cret/x"} {
-		r, notice, err := Parse(entry)
-		if err != nil || r.String() != "a.test:8443" || !strings.Contains(notice, "path") || strings.Contains(notice, "s3cret") {
+func TestAQueryOrAPathThatIsNotHTTPsIsDroppedWithANotice(t *testing.T) {
+	for _, entry := range []string{"https://a.test:8443?s3cret", "https://a.test:8443/#s3cret", "postgres://a.test:8443/s3cret"} {
+		if r, notice, err := Parse(entry); err != nil || r.String() != "a.test:8443" || !strings.Contains(notice, "was dropped") || strings.Contains(notice, "s3cret") {
 			t.Errorf("Parse(%q) = %q, %q, %v", entry, r, notice, err)
 		}
 	}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"net/netip"
 	"strings"
+
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 // Kind is the sort of host that a rule names.
@@ -61,6 +63,8 @@ type Rule struct {
 	// rule allows TCP alone, but denies UDP too.
 	proto Protocol
 	ports PortRange
+	// requests is zero unless the rule has a method or a path.
+	requests scope.Requests
 }
 
 // Kind returns the sort of host that the rule names, or zero for the zero Rule.
@@ -86,6 +90,9 @@ func (r Rule) Protocol() Protocol {
 // String returns the canonical entry, which Parse turns back into r. It is
 // empty for the zero Rule.
 func (r Rule) String() string {
+	if r.Binds() {
+		return r.requests.Text(r.Whole().String())
+	}
 	s := r.Host()
 	switch {
 	case r.proto == 0:
@@ -120,14 +127,14 @@ func (r *Rule) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// A DenyList is rules that are read from text with [ParseDeny].
+// A DenyList is the operator's, whose rules name whole hosts: a URL's path is dropped.
 type DenyList []denyEntry
 
 type denyEntry struct{ rule Rule }
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (e *denyEntry) UnmarshalText(text []byte) (err error) {
-	e.rule, _, err = ParseDeny(string(text))
+	e.rule, err = ParseWholeHost(string(text))
 	return err
 }
 
@@ -145,7 +152,7 @@ func (l DenyList) Rules() (rules []Rule) {
 // question, bounded by a separate part of the [Ceiling].
 func (r Rule) Covers(other Rule) bool {
 	return r.hosts.contains(other.hosts) && r.Protocol() == other.Protocol() &&
-		r.ports.First <= other.ports.First && other.ports.Last <= r.ports.Last
+		r.ports.First <= other.ports.First && other.ports.Last <= r.ports.Last && r.requests.Covers(other.requests)
 }
 
 // A sense is the kind of list that a rule stands in.

@@ -39,7 +39,7 @@ func Suggest(targets []Target) []Rule {
 		}
 		for _, proto := range []Protocol{TCP, UDP} {
 			for _, r := range suggestRanges(h, proto, ports) {
-				rules = append(rules, Rule{h, proto, r})
+				rules = append(rules, Rule{hosts: h, proto: proto, ports: r})
 			}
 		}
 	}

@@ -16,10 +16,12 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
-// Bounds on a sandbox's routes, which together fit in one message to its gateway.
+// Bounds on a sandbox's routes and secrets, which together fit in one message to its gateway.
 const (
 	MaxRoutes  = 32
 	MaxCABytes = 512 << 10
@@ -50,6 +52,7 @@ type Upstream struct {
 }
 
 // A Route is an upstream with its secret and its limits, checked and ready to be served.
+// One with Rules is a secret at its hosts' real addresses, and has a URL only if it is the operator's.
 type Route struct {
 	Name string `json:"name"`
 	Upstream
@@ -57,8 +60,8 @@ type Route struct {
 	// CA holds the PEM certificates to trust, or nothing for the host's.
 	CA []byte `json:"ca,omitempty"`
 	// A request must be within all of the Scopes.
-	Scopes    []Scope `json:"scopes,omitempty"`
-	MaxTokens uint64  `json:"maxTokens,omitempty"`
+	Scopes    []scope.Scope `json:"scopes,omitempty"`
+	MaxTokens uint64        `json:"maxTokens,omitempty"`
 	// RewriteURLs has links to URL in replies lead through the route.
 	RewriteURLs bool `json:"rewriteUrls,omitempty"`
 	// Private lifts the address guard, beside the grants of the sandbox's policy.
@@ -67,6 +70,27 @@ type Route struct {
 	Operator bool `json:"operator,omitempty"`
 	// Withdrawn is set once the operator no longer grants it. It has no secret then.
 	Withdrawn bool `json:"withdrawn,omitempty"`
+
+	// Rules name the requests that get the secret.
+	Rules []policy.Rule `json:"rules,omitempty"`
+	// Placeholder is what the workload has in place of the secret, in Variable if that is set.
+	Placeholder string `json:"placeholder,omitempty"`
+	Variable    string `json:"variable,omitempty"`
+	// NoMutations keeps the secret from GraphQL requests that could write.
+	NoMutations bool `json:"noMutations,omitempty"`
+	// Login is set for tokens that refresh. Secret is then empty.
+	Login *login.Login `json:"login,omitempty"`
+}
+
+// AtRealAddress reports whether r is a secret for its hosts, and not a route on the broker's port.
+func (r *Route) AtRealAddress() bool { return len(r.Rules) > 0 }
+
+// Label names r in a message.
+func (r *Route) Label() string {
+	if r.AtRealAddress() {
+		return "secret " + r.Name
+	}
+	return "route " + r.Name
 }
 
 // Normalize makes u canonical and fills in its defaults. field ends in a dot.
@@ -76,13 +100,17 @@ func (u *Upstream) Normalize(problems *errdefs.Problems, field string) {
 	} else {
 		u.URL = canonical
 	}
+	u.NormalizeHeader(problems, field)
+}
 
+// NormalizeHeader is Normalize for all but the URL.
+func (u *Upstream) NormalizeHeader(problems *errdefs.Problems, field string) {
 	u.Header = textproto.CanonicalMIMEHeaderKey(cmp.Or(u.Header, "Authorization"))
 	reserved := []string{
 		"Host", "Connection", "Content-Length", "Content-Encoding", "Transfer-Encoding", "Accept-Encoding", "Expect",
 		"Keep-Alive", "Proxy-Connection", "Te", "Trailer", "Upgrade",
 	}
-	if !isToken(u.Header) {
+	if !scope.IsToken(u.Header) {
 		// Not quoted: it may be a whole header line, with the secret in it.
 		problems.Addf(field+"header", "give only a header's name, such as x-api-key")
 	} else if slices.Contains(reserved, u.Header) {
@@ -101,7 +129,7 @@ func (u *Upstream) Normalize(problems *errdefs.Problems, field string) {
 	case u.Form != Basic && u.Username != "":
 		problems.Addf(field+"username", "only the form basic has one")
 	}
-	if len(u.Username) > maxNameBytes || strings.Contains(u.Username, ":") || strings.ContainsFunc(u.Username, isControl) {
+	if len(u.Username) > maxNameBytes || strings.Contains(u.Username, ":") || strings.ContainsFunc(u.Username, scope.IsControl) {
 		problems.Addf(field+"username", "use at most %d bytes, with no colon or control character", maxNameBytes)
 	}
 }
@@ -129,7 +157,7 @@ func canonicalURL(text string) (string, error) {
 		return "", err
 	}
 	path := strings.TrimRight(u.EscapedPath(), "/")
-	if err := CheckPath(path); err != nil {
+	if err := scope.CheckPath(path); err != nil {
 		return "", err
 	}
 	return "https://" + strings.TrimSuffix(target.String(), ":443") + path, nil
@@ -185,9 +213,9 @@ func (r *Route) Spellings() []string {
 	spellings := []string{string(r.Secret)}
 	if r.Form == Basic {
 		spellings = append(spellings, strings.TrimPrefix(r.Credential(), "Basic "))
-		if r.Username == "" {
-			spellings = append(spellings, Password(string(r.Secret)))
-		}
+	}
+	if r.Username == "" && (r.Form == Basic || r.Form == "" && strings.Contains(string(r.Secret), ":")) {
+		spellings = append(spellings, Password(string(r.Secret)))
 	}
 	return spellings
 }
@@ -197,13 +225,4 @@ func (r *Route) Spellings() []string {
 func Password(login string) string {
 	user, password, _ := strings.Cut(login, ":")
 	return cmp.Or(password, user)
-}
-
-func isControl(r rune) bool { return r < ' ' || r == 0x7f }
-
-// isToken reports whether text can be an HTTP method or a header's name.
-func isToken(text string) bool {
-	return text != "" && len(text) <= maxNameBytes && !strings.ContainsFunc(text, func(r rune) bool {
-		return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r)
-	})
 }

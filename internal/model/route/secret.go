@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 // MaxSecretBytes bounds a secret.
@@ -38,7 +40,7 @@ func ParseSecret(text string) (Secret, error) {
 		return "", fmt.Errorf("the secret is longer than %d bytes", MaxSecretBytes)
 	case secret == "":
 		return "", errors.New("the secret is empty")
-	case strings.ContainsFunc(secret, isControl) || !utf8.ValidString(secret):
+	case strings.ContainsFunc(secret, scope.IsControl) || !utf8.ValidString(secret):
 		return "", errors.New("the secret must be one line of text, with no control characters")
 	}
 	return Secret(secret), nil

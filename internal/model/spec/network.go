@@ -38,7 +38,7 @@ type Network struct {
 	Request policy.Request `json:"-"`
 }
 
-func (n *Network) normalize(problems *errdefs.Problems) []string {
+func (n *Network) normalize(problems *errdefs.Problems, hasSecrets bool) []string {
 	const field = "spec.network."
 	parser := RuleParser{Problems: problems}
 	n.Request = policy.Request{
@@ -49,14 +49,14 @@ func (n *Network) normalize(problems *errdefs.Problems) []string {
 	if total := len(n.Allow) + len(n.Deny); total > MaxRules && len(n.Allow) <= MaxRules && len(n.Deny) <= MaxRules {
 		problems.TooManyf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
 	}
-	wantsNetwork := len(n.Allow) > 0 || n.Ask
+	wantsNetwork := len(n.Allow) > 0 || n.Ask || hasSecrets
 	switch {
 	case n.Mode == nil && wantsNetwork:
 		n.Mode = new(policy.Allowlist)
 	case n.Mode == nil:
 		n.Mode = new(policy.None)
 	case *n.Mode == policy.None && wantsNetwork:
-		problems.Addf(field+"mode", "none contradicts allow rules and ask; leave the mode out, or use allowlist")
+		problems.Addf(field+"mode", "none contradicts allow rules, secrets and ask; leave the mode out, or use allowlist")
 	}
 	n.Request.Mode = *n.Mode
 	n.Allow, n.Deny, n.AllowPrivate = Strings(n.Request.Allow), Strings(n.Request.Deny), Strings(n.Request.AllowPrivate)

@@ -2,19 +2,22 @@ package spec
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
-// Route is a route as a caller asks for it.
+// Route is a route, or a secret at its real address, as a caller asks for it.
 type Route struct {
 	Name string `json:"Name"`
 	route.Upstream
-	route.Scope
+	scope.Scope
 	Secret      Secret `json:"Secret"`
 	CAFile      string `json:"CAFile"`
 	MaxTokens   uint64 `json:"MaxTokens"`
@@ -22,6 +25,15 @@ type Route struct {
 
 	// Private is Network.AllowPrivate, parsed by Spec.Normalize.
 	Private []netip.Prefix `json:"Private"`
+
+	// The rest is for secrets alone.
+	Hosts       []string     `json:"Hosts,omitempty"`
+	Variable    string       `json:"Variable,omitempty"`
+	Placeholder string       `json:"Placeholder,omitempty"`
+	NoMutations bool         `json:"NoMutations,omitempty"`
+	Login       *login.Login `json:"Login,omitempty"`
+	// Rules are the Hosts with the methods and paths, parsed by Spec.Normalize.
+	Rules []policy.Rule `json:"Rules,omitempty"`
 }
 
 // Secret says where a secret comes from. One field is set.
@@ -33,8 +45,24 @@ type Secret struct {
 	Operator string       `json:"Operator"`
 }
 
-// RouteField returns the path of route number i in a request, for errors.
-func RouteField(i int) string { return fmt.Sprintf("spec.routes[%d]", i) }
+// Credentials yields each route and then each secret, with its path in a request, for errors.
+func (s *Spec) Credentials() iter.Seq2[string, *Route] {
+	return func(yield func(string, *Route) bool) {
+		for i := range s.Routes {
+			if !yield(routeField(i), &s.Routes[i]) {
+				return
+			}
+		}
+		for i := range s.Secrets {
+			if !yield(secretField(i), &s.Secrets[i]) {
+				return
+			}
+		}
+	}
+}
+
+func routeField(i int) string  { return fmt.Sprintf("spec.routes[%d]", i) }
+func secretField(i int) string { return fmt.Sprintf("spec.secrets[%d]", i) }
 
 // HasBroker reports whether anything answers on the broker's port and socket.
 func (s *Spec) HasBroker() bool { return s.Broker != "" || len(s.Routes) > 0 }
@@ -47,7 +75,7 @@ func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
 	}
 	request := &s.Network.Request
 	for i := range s.Routes {
-		r, field := &s.Routes[i], RouteField(i)+"."
+		r, field := &s.Routes[i], routeField(i)+"."
 		CheckName(problems, field+"name", r.Name)
 		if slices.ContainsFunc(s.Routes[:i], func(earlier Route) bool { return earlier.Name == r.Name }) {
 			problems.Addf(field+"name", "there is another route named %.80q", r.Name)
@@ -57,7 +85,7 @@ func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
 		r.Private = request.AllowPrivate
 		if r.Secret.Operator != "" {
 			if r.Upstream != (route.Upstream{}) || r.CAFile != "" {
-				problems.Addf(RouteField(i), "the operator's route fixes its url, header, form, username and certificates; leave them out")
+				problems.Addf(routeField(i), "the operator's route fixes its url, header, form, username and certificates; leave them out")
 			}
 			continue
 		}

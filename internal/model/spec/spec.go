@@ -60,6 +60,8 @@ type Spec struct {
 	Unguarded bool `json:"Unguarded"`
 	// Hold has patterns of further files whose changes the guard holds for review.
 	Hold []string `json:"Hold"`
+	// Secrets are used at their hosts' real addresses. They have Hosts in place of a URL.
+	Secrets []Route `json:"Secrets"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -92,9 +94,10 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	checkLabels(&problems, s.Labels)
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
-	notices = s.Network.normalize(&problems)
+	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
 	s.normalizeBroker(&problems)
 	s.normalizeRoutes(&problems)
+	s.normalizeSecrets(&problems)
 	s.Limits.Check(&problems, "spec.limits")
 	checkEnv(&problems, "spec.env", s.Env)
 	// The kernel reads the largest id as "leave unchanged", which would be root.

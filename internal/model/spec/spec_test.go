@@ -85,12 +85,12 @@ func TestNormalizeGivesOneSpelling(t *testing.T) {
 		Mounts:    []Mount{{Source: "/var/run/x.sock"}},
 		Hide:      []string{".env", "/home/u/w/secrets"},
 		Layout:    Layout{Outputs: &Place{Target: "/data/out"}, Scratch: &Place{}, Skills: map[string]*Place{"pdf": {}}},
-		Network:   Network{Allow: []string{"A.Test.", "https://b.test/path"}},
+		Network:   Network{Allow: []string{"A.Test.", "https://b.test?query"}},
 		Broker:    "Broker.Test:0080",
 	}
 	notices, err := s.Normalize()
 	if err != nil || len(notices) != 1 {
-		t.Fatalf("notices %q, error %v; want one notice, about the path", notices, err)
+		t.Fatalf("notices %q, error %v; want one notice, about the query", notices, err)
 	}
 	got := slices.Concat([]string{s.Workspace.Source, s.Workspace.Target, s.Mounts[0].Target}, s.Hide,
 		[]string{s.Layout.Scratch.Target, s.Layout.Skills["pdf"].Target, s.Network.Mode.String(), s.Broker}, s.Network.Allow)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
+	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -30,7 +31,7 @@ type Registry struct {
 	Username, Password string
 	Operator           policy.Operator
 	StandIns           netip.Prefix
-	Proxy              *policy.Proxy
+	Proxy              *httpproxy.Proxy
 }
 
 // Limits bound what all the layers of one image hold together.

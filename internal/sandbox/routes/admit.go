@@ -15,9 +15,9 @@ import (
 
 // Admit holds a spec's routes to the operator's policy.
 func Admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
-	for i, asked := range sp.Routes {
-		op, request, field := cfg.Network.Operator(owner.UID, owner.GIDs()), sp.Network.Request, spec.RouteField(i)
-		r, granted := complete(cfg, owner, asked)
+	for field, asked := range sp.Credentials() {
+		op, request := cfg.Network.Operator(owner.UID, owner.GIDs()), sp.Network.Request
+		r, granted := complete(cfg, owner, *asked)
 		if !granted {
 			// One answer for both, so that a caller learns nothing of other people's routes.
 			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that uid %d may use", asked.Secret.Operator, owner.UID)

@@ -48,7 +48,7 @@ func TakeSecrets(sp *spec.Spec) (secrets []route.Secret) {
 func (s Set) Read(cfg *config.Config, request plan.Request, inline []route.Secret) (routes []route.Route, secretFiles []string, err error) {
 	caBytes := 0
 	for i, asked := range s.Asked {
-		field := spec.RouteField(i)
+		field := fmt.Sprintf("spec.routes[%d]", i)
 		asked.Secret.Value = inline[i]
 		r, _ := complete(cfg, request.Owner, asked) // It was admitted under this very config.
 		if file := asked.Secret.File; file != "" {

@@ -1,4 +1,5 @@
-package policy
+// Package httpproxy describes the operator's HTTP proxy, and which connections go through it. It is pure.
+package httpproxy
 
 import (
 	"encoding/base64"
@@ -8,16 +9,18 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // A Proxy is an HTTP proxy that TCP connections go through.
 type Proxy struct {
-	Server Target `json:"Server"`
+	Server policy.Target `json:"Server"`
 	// Authorization is the value of the Proxy-Authorization header, if any.
 	Authorization string `json:"Authorization"`
 	// Direct lists what is dialled without the proxy. DirectAll is everything.
-	Direct    []Rule `json:"Direct"`
-	DirectAll bool   `json:"DirectAll"`
+	Direct    []policy.Rule `json:"Direct"`
+	DirectAll bool          `json:"DirectAll"`
 }
 
 // String leaves the credentials out, so that a Proxy is safe to log.
@@ -25,18 +28,18 @@ func (p *Proxy) String() string { return "http://" + p.Server.String() }
 
 // Carries reports whether traffic for t has to go through the proxy, which may
 // be nil.
-func (p *Proxy) Carries(t Target) bool {
-	if p == nil || p.DirectAll || t.Name == Localhost {
+func (p *Proxy) Carries(t policy.Target) bool {
+	if p == nil || p.DirectAll || t.Name == policy.Localhost {
 		return false
 	}
-	return !slices.ContainsFunc(p.Direct, func(r Rule) bool {
+	return !slices.ContainsFunc(p.Direct, func(r policy.Rule) bool {
 		if !r.Ports().Contains(t.Port) {
 			return false
 		}
 		switch r.Kind() {
-		case KindAddress:
+		case policy.KindAddress:
 			return r.Prefix().Contains(t.Addr)
-		case KindWildcard:
+		case policy.KindWildcard:
 			return strings.HasSuffix(t.Name, strings.TrimPrefix(r.Host(), "*"))
 		default:
 			return t.Name == r.Host() || strings.HasSuffix(t.Name, "."+r.Host())
@@ -44,11 +47,11 @@ func (p *Proxy) Carries(t Target) bool {
 	})
 }
 
-// ParseProxy reads a URL of the form http://[USER:PASSWORD@]HOST[:PORT], and the
+// Parse reads a URL of the form http://[USER:PASSWORD@]HOST[:PORT], and the
 // hosts to dial directly. As in NO_PROXY, a name there includes its subdomains,
 // ".a.test" and "*.a.test" are the subdomains alone, an address or prefix matches
 // literal destinations, and "*" is everything. Errors never quote the URL.
-func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
+func Parse(rawURL string, noProxy []string) (*Proxy, error) {
 	const form = "write http://[USER:PASSWORD@]HOST[:PORT], with special characters percent-encoded"
 	u, err := url.Parse(rawURL)
 	if err != nil || u.Scheme != "http" || strings.Trim(u.Path, "/") != "" || u.RawQuery != "" || u.Fragment != "" {
@@ -58,7 +61,7 @@ func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
 	if port == "" {
 		port = "80"
 	}
-	server, ok := ParseServer(u.Hostname(), port)
+	server, ok := policy.ParseServer(u.Hostname(), port)
 	if !ok {
 		return nil, errors.New("the proxy's URL has a bad host or port; " + form)
 	}
@@ -78,7 +81,7 @@ func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
 		if strings.HasPrefix(entry, ".") {
 			entry = "*" + entry
 		}
-		rule, _, err := ParseDeny(entry) // as there, a URL stands for its whole host
+		rule, err := policy.ParseWholeHost(entry)
 		if err != nil {
 			return nil, fmt.Errorf("no-proxy entry %d: %w", i, err)
 		}
@@ -90,5 +93,5 @@ func ParseProxy(rawURL string, noProxy []string) (*Proxy, error) {
 func isLoopback(entry string) bool {
 	host, _, _ := strings.Cut(entry, "/")
 	addr, err := netip.ParseAddr(strings.Trim(host, "[]"))
-	return strings.EqualFold(entry, Localhost) || err == nil && addr.IsLoopback()
+	return strings.EqualFold(entry, policy.Localhost) || err == nil && addr.IsLoopback()
 }

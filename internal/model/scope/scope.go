@@ -1,4 +1,6 @@
-package route
+// Package scope says which HTTP requests a route, a secret or a rule covers, by method and
+// path, and refuses paths that servers read in different ways. It is pure.
+package scope
 
 import (
 	"errors"
@@ -14,6 +16,7 @@ import (
 const (
 	maxScopeEntries = 64
 	maxPatternBytes = 512
+	maxTokenBytes   = 256
 	// maxDecodings is how many layers of percent-encoding are looked through.
 	maxDecodings = 3
 )
@@ -33,10 +36,8 @@ func (s *Scope) Normalize(problems *errdefs.Problems, field string) {
 	s.Methods = slices.Clone(s.Methods)
 	for i, method := range s.Methods {
 		s.Methods[i] = strings.ToUpper(method)
-		if at := fmt.Sprintf("%smethods[%d]", field, i); !isToken(method) || strings.ContainsAny(method, "*|+") {
-			problems.Addf(at, "%.40q is not one HTTP method; list each, or none for all", method)
-		} else if !(Scope{}).PermitsMethod(method) {
-			problems.Addf(at, "%s never passes, since it could show the secret or leave the route", s.Methods[i])
+		if err := checkMethod(method); err != nil {
+			problems.Addf(fmt.Sprintf("%smethods[%d]", field, i), "%w", err)
 		}
 	}
 	for i, pattern := range s.Paths {
@@ -44,6 +45,16 @@ func (s *Scope) Normalize(problems *errdefs.Problems, field string) {
 			problems.Addf(fmt.Sprintf("%spaths[%d]", field, i), "%.80q: %w", pattern, err)
 		}
 	}
+}
+
+func checkMethod(method string) error {
+	if !IsToken(method) || strings.ContainsAny(method, "*|+") {
+		return fmt.Errorf("%.40q is not one HTTP method; list each, or none for all", method)
+	}
+	if !(Scope{}).PermitsMethod(method) {
+		return fmt.Errorf("%s never passes, since it could show a secret or lead to another host", strings.ToUpper(method))
+	}
+	return nil
 }
 
 func checkPattern(pattern string) error {
@@ -74,12 +85,18 @@ func (s Scope) PermitsPath(escaped string) bool {
 	if len(s.Paths) == 0 {
 		return true
 	}
+	segments := segmentsOf(escaped)
+	divided := strings.Split(strings.ReplaceAll(decode(strings.TrimPrefix(escaped, "/")), `\`, "/"), "/")
+	return slices.ContainsFunc(s.Paths, func(pattern string) bool { return matches(pattern, segments) && matches(pattern, divided) })
+}
+
+// segmentsOf divides a path at its plain slashes, and decodes each segment once.
+func segmentsOf(escaped string) []string {
 	segments := strings.Split(strings.TrimPrefix(escaped, "/"), "/")
 	for i, segment := range segments {
 		segments[i] = unescape(segment)
 	}
-	divided := strings.Split(strings.ReplaceAll(decode(strings.TrimPrefix(escaped, "/")), `\`, "/"), "/")
-	return slices.ContainsFunc(s.Paths, func(pattern string) bool { return matches(pattern, segments) && matches(pattern, divided) })
+	return segments
 }
 
 func matches(pattern string, segments []string) bool {
@@ -113,7 +130,7 @@ func CheckPath(escaped string) error {
 	if unescape(decoded) != decoded {
 		return errors.New("the path is escaped too many times")
 	}
-	if strings.ContainsFunc(decoded, isControl) {
+	if strings.ContainsFunc(decoded, IsControl) {
 		return errors.New("the path has a control character")
 	}
 	for segment := range strings.FieldsFuncSeq(decoded, func(r rune) bool { return r == '/' || r == '\\' }) {
@@ -151,4 +168,14 @@ func unescape(text string) string {
 		out.WriteByte(text[i])
 	}
 	return out.String()
+}
+
+// IsControl reports whether r is an ASCII control character.
+func IsControl(r rune) bool { return r < ' ' || r == 0x7f }
+
+// IsToken reports whether text can be an HTTP method or a header's name.
+func IsToken(text string) bool {
+	return text != "" && len(text) <= maxTokenBytes && !strings.ContainsFunc(text, func(r rune) bool {
+		return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r)
+	})
 }
