@@ -117,6 +117,10 @@ type Running interface {
 	// NewFiles lists the names that commands have made in dir, a private directory. It may stop after atLeast of them.
 	NewFiles(dir string, atLeast int) []string
 
+	// Trust makes the programs that start from now on trust a certificate authority, in place of the one from an earlier call.
+	// env has the variables that commands have so far (the image's and the spec's). It returns those to set on top of them.
+	Trust(ctx context.Context, certificatePEM []byte, env map[string]string) (map[string]string, error)
+
 	// OpenFiles returns a service for the instance's files, which the caller closes.
 	OpenFiles() Files
 

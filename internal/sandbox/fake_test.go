@@ -187,6 +187,10 @@ func (i *fakeInstance) OpenFiles() backend.Files                     { return fa
 func (i *fakeInstance) Ptmx() string                                 { return "" }
 func (i *fakeInstance) Discard([]*os.File)                           {}
 
+func (i *fakeInstance) Trust(context.Context, []byte, map[string]string) (map[string]string, error) {
+	return nil, i.call("Trust")
+}
+
 func (i *fakeInstance) Inspect() (*backend.Confinement, []string, error) {
 	var differences []string
 	if err := i.call("Inspect"); err != nil {

@@ -36,8 +36,7 @@ func (i *instance) Inspect() (*backend.Confinement, []string, error) {
 
 	// So far the report is init's. What follows makes it a command's.
 	for _, m := range mounts {
-		m.Writable = m.Writable || i.guardWritesTo(m)
-		c.Mounts = append(c.Mounts, backend.KernelMount(m))
+		c.Mounts = append(c.Mounts, backend.KernelMount{Target: m.Target, Filesystem: m.Filesystem, Writable: m.Writable || i.guardWritesTo(m)})
 	}
 	if i.FirstID != 0 {
 		c.Namespaces = slices.Sorted(slices.Values(append(c.Namespaces, "user")))
@@ -80,7 +79,7 @@ func (i *instance) mountDifferences(now []procfs.Mount) (found []string) {
 		return fmt.Sprintf("a read-only mount at %q", m.Target)
 	}
 	for _, m := range now {
-		if !i.guardMayAdd(m) && !slices.Contains(i.mounts, m) {
+		if !m.Trust && !i.guardMayAdd(m) && !slices.Contains(i.mounts, m) {
 			found = append(found, "it has gained "+describe(m))
 		}
 	}

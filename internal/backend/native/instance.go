@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"sync"
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/native/files"
@@ -35,6 +36,8 @@ type instance struct {
 	network backend.Network
 	guard   guard
 	leaves  leafPool
+	// trusting lets one Trust run at a time.
+	trusting sync.Mutex
 	// fences remembers, during the launch, which trees are closed to the block of ids.
 	fences fences
 	// uncount stops counting the private files against the owner's memory. It may be nil.

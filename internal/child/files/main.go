@@ -98,7 +98,7 @@ func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error)
 	if w.self, err = unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC); err != nil {
 		return os.NewSyscallError("open_tree", err)
 	}
-	if err := enter(setup.Init); err != nil {
+	if err := harden.EnterSandbox(setup.Init); err != nil {
 		return fmt.Errorf("enter the sandbox: %w", err)
 	}
 	for _, path := range setup.StagingDirs {
@@ -120,28 +120,6 @@ func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error)
 		}
 	}
 	return nil
-}
-
-// enter chroots every thread into the sandbox, and moves this thread into the
-// sandbox's mount namespace. The chroot alone would not do: the kernel protects
-// only the mount points of a thread's own namespace, so a file under a mask
-// could be replaced or removed, which would unmount the mask.
-func enter(init string) error {
-	namespace, err := os.Open(init + "/ns/mnt")
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
-	if err := os.Chdir(init + "/root"); err != nil {
-		return err
-	}
-	if err := unix.Chroot("."); err != nil {
-		return os.NewSyscallError("chroot", err)
-	}
-	if err := unix.Unshare(unix.CLONE_FS); err != nil {
-		return os.NewSyscallError("unshare", err)
-	}
-	return os.NewSyscallError("setns", unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS))
 }
 
 // openStaging opens a staging directory. The descriptor gives no access by itself:

@@ -1,6 +1,6 @@
-// Package nsmount changes the mounts of a sandbox that is running, for its guard. It
-// runs in the supervisor, as root. It works on descriptors alone, and looks up no name
-// that a sandbox has chosen.
+// Package nsmount changes the mounts of a sandbox that is running, for its guard and its
+// CA certificate. It runs in the supervisor, as root. It works on descriptors alone, and looks
+// up no name that a sandbox has chosen.
 package nsmount
 
 import (
@@ -101,12 +101,19 @@ func Unshow(at Target) error {
 // checkRemovable returns EPERM if the mount's root is a directory, so that a mount such as the one
 // that hides a .git is never removed. An erased directory passes, since statx fails on it.
 func checkRemovable(root *os.File) error {
-	var stat unix.Statx_t
-	// Without AT_STATX_DONT_SYNC, an unresponsive filesystem would block this thread.
-	if unix.Statx(int(root.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if hasType(root, unix.S_IFDIR) {
 		return unix.EPERM
 	}
 	return nil
+}
+
+// IsRegular reports whether a file that a sandbox has opened is a regular file.
+func IsRegular(file *os.File) bool { return hasType(file, unix.S_IFREG) }
+
+func hasType(file *os.File, fileType uint16) bool {
+	var stat unix.Statx_t
+	// Without AT_STATX_DONT_SYNC, an unresponsive filesystem would block this thread.
+	return unix.Statx(int(file.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &stat) == nil && stat.Mode&unix.S_IFMT == fileType
 }
 
 func (t thread) unmount(root *os.File) error {

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
+
+	"github.com/cordon/cordon/internal/model/trustmsg"
 )
 
 // Status is the part of a process's status file that bears on its privileges.
@@ -103,6 +105,8 @@ type Mount struct {
 	Target     string
 	Filesystem string
 	Writable   bool
+	// Trust says that the mount is a read-only part of trustmsg.Dir.
+	Trust bool
 }
 
 // ReadMounts returns the mounts that the process in dir sees.
@@ -119,6 +123,7 @@ func ReadMounts(dir string) ([]Mount, error) {
 	mounts := make([]Mount, len(entries))
 	for i, e := range entries {
 		mounts[i] = Mount{Target: e.Mountpoint, Filesystem: e.FSType, Writable: slices.Contains(strings.Split(e.Options, ","), "rw")}
+		mounts[i].Trust = e.FSType == "tmpfs" && e.Source == trustmsg.MountSource && !mounts[i].Writable
 	}
 	return mounts, nil
 }
