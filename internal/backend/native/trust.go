@@ -33,8 +33,9 @@ func (i *instance) Trust(ctx context.Context, certificatePEM []byte, env map[str
 	}
 	defer home.Close()
 	helper, err := reexec.Start(trustmsg.Role, reexec.Options{
-		// Some roots in old keystores have negative serial numbers.
-		Env: []string{"GOMAXPROCS=1", "GODEBUG=x509negativeserial=1"}, Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
+		// The helper is too brief to need its garbage collected. Some roots in old keystores have negative serial numbers.
+		Env:        []string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=x509negativeserial=1"},
+		Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
 		Limits: ipc.Limits{Bytes: trustmsg.MaxReplyBytes, Files: 2},
 	})
 	if err != nil {

@@ -1,6 +1,7 @@
 package truststore
 
 import (
+	"bytes"
 	"os"
 	"path"
 	"strings"
@@ -56,24 +57,16 @@ func (in *installer) etcLinks() (links []link) {
 func (in *installer) updateBundles() (bundle string, roots [][]byte, err error) {
 	var content []byte
 	for _, name := range cacerts.Bundles() {
-		resolved, isNew := in.visit(name)
-		if !isNew {
-			continue
+		changed, others, ok := in.updateBundle(name)
+		if content == nil {
+			content, roots = changed, others
 		}
-		text, err := readFile(resolved)
-		changed, others := in.authority.addToBundle(text)
-		if err == nil && !strings.Contains(string(text), "CERTIFICATE-----") {
-			continue // It is hidden, or is no bundle.
-		}
-		if err == nil {
-			if content == nil {
-				content, roots = changed, others
-			}
-			err = in.change(resolved, changed)
-		}
-		if in.note(name, err); err == nil && bundle == "" {
+		if ok && bundle == "" {
 			bundle = name
 		}
+	}
+	for _, name := range in.bundlesIn(append(otherSettings(), pipSettings())...) {
+		in.updateBundle(name)
 	}
 	if content == nil {
 		// Programs that bring their own roots, such as pip, are about to be pointed at this bundle.
@@ -91,6 +84,23 @@ func (in *installer) updateBundles() (bundle string, roots [][]byte, err error) 
 		bundle, err = bundlePath, in.save(bundlePath, content)
 	}
 	return bundle, roots, err
+}
+
+// updateBundle adds the authority to one PEM file, and reports whether that worked. It returns the
+// new content and the other certificates, or nil if name is no bundle or has been visited.
+func (in *installer) updateBundle(name string) (content []byte, others [][]byte, ok bool) {
+	resolved, isNew := in.visit(name)
+	if !isNew {
+		return nil, nil, false
+	}
+	text, err := readFile(resolved)
+	if in.note(name, err); !bytes.Contains(text, []byte("CERTIFICATE-----")) {
+		return nil, nil, false
+	}
+	content, others = in.authority.addToBundle(text)
+	err = in.change(resolved, content)
+	in.note(name, err)
+	return content, others, err == nil
 }
 
 // writeSingleFiles puts the authority in an image's directories of certificates. As an anchor, it

@@ -48,7 +48,7 @@ func (in *installer) updateJava(roots [][]byte) {
 	shared, changed, failed := newJavaStore(), 0, 0
 	for _, name := range in.findKeystores() {
 		resolved, isNew := in.visit(name)
-		if !isNew {
+		if !isNew || changed+failed == trustmsg.MaxCovers {
 			continue
 		}
 		store, content, err := in.readKeystore(resolved, password)

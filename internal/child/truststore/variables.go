@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/trustmsg"
 )
 
 // namesCertificates reports whether a variable is one that names a PEM file of authorities.
@@ -34,8 +35,7 @@ func (in *installer) updateVariables(bundle string) {
 	}
 	defaults := map[string]string{
 		"SSL_CERT_FILE": bundle, "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": bundle,
-		// requests falls back on curl's variable.
-		"REQUESTS_CA_BUNDLE": cmp.Or(in.set["CURL_CA_BUNDLE"], in.Env["CURL_CA_BUNDLE"], bundle),
+		"REQUESTS_CA_BUNDLE": in.requestsBundle(bundle),
 		// These two add to their programs' own roots.
 		"NODE_EXTRA_CA_CERTS": authorityPath, "DENO_CERT": authorityPath,
 	}
@@ -48,6 +48,35 @@ func (in *installer) updateVariables(bundle string) {
 			in.set[name] = value
 		}
 	}
+}
+
+// requestsBundle returns the file for Python's requests, where its variable is not set.
+func (in *installer) requestsBundle(bundle string) string {
+	// requests falls back on curl's variable.
+	if file := cmp.Or(in.set["CURL_CA_BUNDLE"], in.Env["CURL_CA_BUNDLE"]); file != "" {
+		return file
+	}
+	// pip lets this variable override its own setting, so the file must have those certificates too.
+	files := in.bundlesIn(pipSettings())
+	if file := in.set["PIP_CERT"]; file != "" {
+		files = append(files, file)
+	}
+	if len(files) == 0 {
+		return bundle
+	}
+	var all []byte
+	for _, file := range append(files, bundle) {
+		if text, _ := readFile(file); len(all) < maxFileBytes {
+			all = append(all, cacerts.Only(text)...)
+		}
+	}
+	const joined = trustmsg.Dir + "/requests.pem"
+	all, _ = in.authority.addToBundle(all)
+	if err := in.save(joined, all); err != nil {
+		in.note(joined, err)
+		return bundle
+	}
+	return joined
 }
 
 // resolve returns the path, without links, of a file that a variable names.
