@@ -68,6 +68,9 @@ func (n *Network) restore() (err error) {
 	if err := errors.Join(err, n.firewall.LoadNames(), n.meter.Load(), n.history.Load(), n.asks.load(n.store)); err != nil {
 		return err
 	}
+	if n.authority, _, err = authorityRecord().Load(b); store.Optional(err) != nil {
+		return err
+	}
 	var changes []events.Event
 	if n.rules, changes, err = ruleset.Restore(stored, n.cfg.Operator); err != nil {
 		return err

@@ -95,6 +95,9 @@ func (n *Network) scheduleExpiry() {
 // allowed by one or the other, even if the supervisor dies in between. The keeper
 // has the new rules first, so the next supervisor finishes the change.
 func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []events.Event) error {
+	if err := n.certify(next, n.cfg.Routes); err != nil {
+		return err
+	}
 	err := n.saveRules(next)
 	n.store.Sync()
 	// Earlier refusals are to be explained by the rules that made them.
@@ -118,6 +121,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 	running := n.gateway
 	var acked <-chan struct{}
 	if running != nil {
+		n.requireInspection(running)
 		sendListeners(running, opened)
 		acked = running.SendForAck(next.Order())
 	}

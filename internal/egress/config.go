@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/httpproxy"
+	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/keeper"
@@ -71,8 +72,12 @@ type Config struct {
 
 	// Broker is nil if the sandbox has none.
 	Broker *Broker
-	// Routes need a Broker, whose Upstream may then be empty. They hold secrets.
+	// Routes are the routes and then the secrets. A route needs a Broker, whose Upstream may then be empty.
 	Routes []route.Route
+	// Trust makes the sandbox trust a new certificate of its authority, which is PEM.
+	Trust func(certificate []byte) error
+	// Login carries out a step of a secret's login. The context ends with the gateway.
+	Login func(context.Context, *route.Route, gatewaymsg.LoginRequest) (login.Tokens, error)
 
 	// Builder is where Attach has its spare built. It may be nil.
 	Builder *Builder

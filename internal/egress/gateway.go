@@ -3,6 +3,7 @@ package egress
 import (
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/jpillora/backoff"
@@ -81,6 +82,7 @@ func (n *Network) startGateway() (*gatewayproc.Gateway, error) {
 	return gatewayproc.Start(n.ctx, placement, gatewaymsg.Setup{
 		User:                n.cfg.User,
 		Filter:              n.cfg.Filter,
+		RootsFile:           os.Getenv("SSL_CERT_FILE"),
 		StandIns:            n.cfg.StandIns,
 		SupervisorTimeout:   n.cfg.SupervisorTimeout,
 		Ask:                 n.cfg.Ask,
@@ -101,11 +103,15 @@ func (n *Network) connect(g *gatewayproc.Gateway) <-chan struct{} {
 		return nil
 	}
 	n.gateway = g
+	n.requireInspection(g)
 	state := gatewaymsg.State{Policy: n.rules.Policy().Snapshot()}
 	state.Names, state.FirstStandIn = n.firewall.Names()
 	g.SendAfterKeeper(gatewaymsg.Order{State: &state, Expiries: n.rules.Expiries()})
 	// These go before the listeners, or a connection could bypass the proxy or its route.
 	n.sendOperatorLimits(g)
+	if n.authority.Key != nil {
+		g.Send(gatewaymsg.Order{Authority: new(n.authority.Authority)})
+	}
 	if files := n.resolverFiles(); files != nil {
 		g.SendOwned(gatewaymsg.Order{Resolver: true}, files...)
 	}

@@ -20,6 +20,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/egress/authority"
 	"github.com/cordon/cordon/internal/egress/explain"
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
@@ -68,6 +69,8 @@ type Network struct {
 	rules   *ruleset.Set
 	expiry  *time.Timer
 	asks    askTable
+	// authority, like the routes, changes only under changeMu too.
+	authority authority.Authority
 }
 
 // New checks the config and compiles its rules. It leaves nothing if it fails.
@@ -300,7 +303,7 @@ func (n *Network) close() error {
 	err := errors.Join(n.resources.release(), n.meter.Close())
 	// A closed Network is kept for Rules and Suggest, which need none of this.
 	n.firewall.Forget()
-	n.cfg, n.asks = Config{StandIns: n.cfg.StandIns}, askTable{}
+	n.cfg, n.asks, n.authority = Config{StandIns: n.cfg.StandIns}, askTable{}, authority.Authority{}
 	n.broker, n.link, n.expiry = nil, nil, nil
 	if err != nil {
 		return fmt.Errorf("close the network: %w", err)

@@ -42,6 +42,8 @@ func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) err
 		return n.openReplySocket(session, r)
 	case gatewaymsg.OpBroker:
 		return n.dialBroker(session, r)
+	case gatewaymsg.OpLogin:
+		return n.serveLogin(session, r)
 	case gatewaymsg.OpResolverFiles:
 		files := n.resolverFiles()
 		session.Reply(gatewaymsg.Reply{ID: r.ID, OK: files != nil}, files...)
@@ -59,7 +61,7 @@ func (n *Network) takeReports(session *gatewayproc.Session, r gatewaymsg.Request
 			return err
 		}
 		e.Count = uint64(report.Count)
-		if e.Type == events.RouteUsed {
+		if e.Type == events.RouteUsed && e.Route != "" {
 			e.RouteTokens = n.routeTokens(e.Route)
 		}
 		n.cfg.Record(e)
@@ -167,17 +169,17 @@ func (n *Network) dialBroker(session *gatewayproc.Session, r gatewaymsg.Request)
 		session.Reply(gatewaymsg.Reply{ID: r.ID})
 		return nil
 	}
-	return session.ReplyLater(r.ID, func(session context.Context) *os.File {
+	return session.ReplyLater(func(session context.Context) (gatewaymsg.Reply, []*os.File) {
 		ctx, cancel := context.WithTimeout(session, brokerDialTimeout)
 		defer cancel()
 		socket, err := broker.DialUnix(ctx)
 		if err == nil {
-			return socket
+			return gatewaymsg.Reply{ID: r.ID, OK: true}, []*os.File{socket}
 		}
 		if session.Err() == nil {
 			n.cfg.Record(x.BrokerFailed(err.Error()))
 		}
-		return nil
+		return gatewaymsg.Reply{ID: r.ID}, nil
 	})
 }
 

@@ -1,7 +1,6 @@
 package egress
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/cordon/cordon/internal/egress/gatewayproc"
@@ -24,31 +23,33 @@ func (n *Network) ChangeRoute(i int, edit func(*route.Route) (summary string)) e
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
 	n.mu.Lock()
-	running, acked, err := n.changeRoute(i, edit)
-	n.mu.Unlock()
-	if running != nil {
-		running.AwaitAck(acked, gatewayproc.AckTimeout)
-	}
-	return err
-}
-
-// changeRoute edits a route and sends the routes to the gateway, if one is running.
-// The caller holds n.mu.
-func (n *Network) changeRoute(i int, edit func(*route.Route) string) (*gatewayproc.Gateway, <-chan struct{}, error) {
-	if err := n.usable(); err != nil {
-		return nil, nil, err
-	}
+	err := n.usable()
 	routes := slices.Clone(n.cfg.Routes) // the old ones may be on their way to the gateway
+	n.mu.Unlock()
+	if err != nil {
+		return err
+	}
 	summary := edit(&routes[i])
 	if summary == "" {
-		return nil, nil, nil
+		return nil
 	}
+	n.cfg.Record(events.Event{Type: events.RouteChanged, Route: routes[i].Name, Message: routes[i].Label() + ": " + summary})
+	defer n.setRoutes(routes)
+	return n.certify(n.currentRules(), routes) // the operator may have moved a secret to another host
+}
+
+// setRoutes puts routes in force. The caller holds n.changeMu.
+func (n *Network) setRoutes(routes []route.Route) {
+	n.mu.Lock()
 	n.cfg.Routes = routes
-	n.cfg.Record(events.Event{Type: events.RouteChanged, Route: routes[i].Name, Message: fmt.Sprintf("route %s: %s", routes[i].Name, summary)})
-	if n.gateway == nil {
-		return nil, nil, nil
+	running := n.gateway
+	if running == nil {
+		n.mu.Unlock()
+		return
 	}
-	return n.gateway, n.gateway.SendForAck(n.routesOrder()), nil
+	acked := running.SendForAck(n.routesOrder())
+	n.mu.Unlock()
+	running.AwaitAck(acked, gatewayproc.AckTimeout)
 }
 
 // routesOrder returns the routes for the gateway, less the secrets of those that the
@@ -60,7 +61,7 @@ func (n *Network) routesOrder() gatewaymsg.Order {
 			r.Secret, r.Withdrawn = "", true
 		}
 	}
-	return gatewaymsg.Order{Routes: &gatewaymsg.Routes{Routes: routes, Relay: n.cfg.Broker.Upstream != ""}}
+	return gatewaymsg.Order{Routes: &gatewaymsg.Routes{Routes: routes, Relay: n.cfg.Broker.upstream() != ""}}
 }
 
 // isUpstream reports whether a route or the broker leads to t, and so needs no rule

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/cordon/cordon/internal/egress/ruleset"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -43,7 +44,7 @@ func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	if sp.FullFilesystem && cfg.SharedRoots != nil {
 		return nil, errdefs.New(errdefs.PolicyConflict, "spec.filesystem", "full is not available: the operator shares only %q", cfg.SharedRoots)
 	}
-	op := cfg.Network.Operator(owner.UID, owner.GIDs())
+	op := routes.Operator(cfg, owner, sp)
 	rules, err := policy.New(op, sp.Network.Request)
 	if err == nil {
 		err = rules.CheckStandIns(cfg.Network.StandInRange)
@@ -52,16 +53,18 @@ func admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 		err = op.CheckBroker(sp.Broker)
 	}
 	if err != nil {
-		return nil, policyError(err)
+		return nil, policyError(err, len(sp.Network.Allow))
 	}
 	if err := routes.Admit(cfg, owner, sp); err != nil {
 		return nil, err
 	}
 	sp.Limits = sp.Limits.Or(cfg.Defaults.Limits())
-	return notices, nil
+	idle := rules.IdleRules(sp.Network.Request.Allow[:len(sp.Network.Allow)])
+	return append(notices, ruleset.First(idle)...), nil
 }
 
-func policyError(err error) error {
+// policyError classifies a refusal. The allow rules after the first ownRules are those of secrets.
+func policyError(err error, ownRules int) error {
 	refusal, ok := errors.AsType[*policy.Error](err)
 	if !ok {
 		return err
@@ -74,6 +77,8 @@ func policyError(err error) error {
 	}
 	if refusal.Field == policy.FieldBroker {
 		field = spec.BrokerField
+	} else if refusal.Field == policy.FieldAllow && refusal.Index >= ownRules {
+		field = "spec.secrets"
 	} else if refusal.Index >= 0 {
 		field += fmt.Sprintf("[%d]", refusal.Index)
 	}

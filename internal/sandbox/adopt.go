@@ -151,6 +151,8 @@ func (s *Sandbox) adopt(cfg *config.Config) {
 		// Even a sandbox that has died since has counters to be read.
 		{Name: "adopt the network", Do: func() error { return s.adoptNetwork(cfg) }},
 		{Name: "adopt init", Do: func() error { return s.adoptInstance(ctx) }},
+		// The operator's floor may have gained a rule with a path.
+		{Name: "renew the certificate authority", Do: ifRunning(func() error { return s.network.Certify() })},
 		{Name: "restore the pause", Do: ifRunning(func() error { return s.restorePause(ctx) })},
 		{Name: "read the commands' records", Do: func() error { return loadErr }},
 		{Name: "adopt the commands", Do: ifRunning(func() error {

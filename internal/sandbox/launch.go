@@ -67,6 +67,8 @@ type inputs struct {
 	routes []route.Route
 	// secretFiles are the real paths of the files that hold the routes' secrets.
 	secretFiles []string
+	// loginCopies has the files that the logins add to the home directory.
+	loginCopies map[string]string
 }
 
 // launch builds the sandbox. secrets are those that were inline in its routes.
@@ -149,7 +151,8 @@ func (l *launch) openInputs(secrets []route.Secret) (in inputs, err error) {
 	if err := l.endStep("open the caller's paths", err); err != nil {
 		return in, err
 	}
-	in.routes, in.secretFiles, err = l.routes().Read(l.cfg, l.request, secrets)
+	opened, err := l.routes().Read(l.cfg, l.request, secrets)
+	in.routes, in.secretFiles, in.loginCopies = opened.Routes, opened.SecretFiles, opened.LoginCopies
 	return in, l.endStep("read the routes' files", err)
 }
 
@@ -195,6 +198,9 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 
 	added, err := l.prepareGit(in, root)
 	root.Account.HomeFiles, l.Env = added.HomeFiles, added.Env
+	if err == nil {
+		err = l.placeLogins(in, root)
+	}
 	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
 	guard.Hold(l.Hold)
 	l.PlanTime = fileTime()
@@ -272,6 +278,9 @@ func (l *launch) commit() (err error) {
 		err = l.bucket.Put(record.SocketEntry, nil, l.broker.Dir())
 	}
 	if err = errors.Join(err, l.network.Keep(), l.instance.Save()); err == nil {
+		err = l.network.Certify()
+	}
+	if err == nil {
 		err = record.Launches.Save(l.bucket, l.Launched)
 	}
 	l.bucket.Sync()

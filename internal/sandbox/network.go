@@ -16,13 +16,9 @@ import (
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
-	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 )
@@ -41,6 +37,7 @@ type Network interface {
 
 	Cookie() uint64
 	Keep() error
+	Certify() error
 	Serve()
 	Close() error
 
@@ -49,6 +46,7 @@ type Network interface {
 	Inspect() (egress.Report, error)
 
 	Update(context.Context, egress.Change) (notices []string, err error)
+	UpdateWithSecrets(egress.Change, egress.SecretsChange) (notices []string, err error)
 	Answer(ctx context.Context, host string, port uint16, approve, always bool) error
 	SetOperator(context.Context, policy.Operator, *httpproxy.Proxy) error
 }
@@ -77,15 +75,12 @@ func asNetwork(builder *egress.Builder, construct func(egress.Config) (*egress.N
 	}
 }
 
-func (s *Sandbox) routes() routes.Set {
-	return routes.Set{Asked: s.spec.Routes, Bucket: s.bucket.Sub(record.RoutesBucket)}
-}
-
 // egressConfig serves a launch and an adoption. Its Broker has no Listener.
-func (s *Sandbox) egressConfig(operator *config.Config, routes []route.Route) egress.Config {
+func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Route) egress.Config {
 	n, instance := s.spec.Network, s.instance
 	cfg := egress.Config{
-		Operator: operator.Network.Operator(s.owner.UID, s.owner.GIDs()), Request: n.Request, Routes: routes,
+		Operator: routes.Operator(operator, s.owner, &s.spec), Request: n.Request, Routes: credentials,
+		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
@@ -96,7 +91,7 @@ func (s *Sandbox) egressConfig(operator *config.Config, routes []route.Route) eg
 	}
 	// A gateway that holds an operator's secret gets a real uid that is not the caller's, who
 	// can then neither signal it nor, whatever fs.suid_dumpable says, attach to it.
-	if slices.ContainsFunc(s.spec.Routes, func(r spec.Route) bool { return r.Secret.Operator != "" }) {
+	if slices.ContainsFunc(credentials, func(r route.Route) bool { return r.Operator }) {
 		cfg.User.RealUID = account.InitID
 	}
 	if s.spec.HasBroker() {
@@ -129,7 +124,7 @@ func (s *Sandbox) adoptNetwork(cfg *config.Config) error {
 		return nil
 	}
 	routes, err := s.routes().Load()
-	if err == nil {
+	if err = errors.Join(err, s.secretVariables.Load(s.routes())); err == nil {
 		s.network, err = s.manager.networks.Adopt(s.egressConfig(cfg, routes))
 	}
 	s.connected = err == nil
@@ -203,38 +198,6 @@ func (s *Sandbox) Answer(ctx context.Context, host string, port uint16, approve,
 	return s.whileHeld(ctx, func() error { return s.network.Answer(ctx, host, port, approve, always) })
 }
 
-// RotateSecret replaces a route's secret. A file is read with the rights of who,
-// and the zero secret stands for the file that the spec names.
-func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) error {
-	if err := s.WaitStarted(ctx); err != nil {
-		return err
-	}
-	rotation, err := s.routes().ReadRotation(s.requestBy(who, s.manager.Config()), name, source)
-	if err != nil {
-		return err
-	}
-	return s.whileHeld(ctx, func() error {
-		var trees []guardmsg.Tree
-		for _, t := range s.Trees {
-			trees = append(trees, t.Tree)
-		}
-		if rotation.File != "" && plan.IsReadable(&s.spec, trees, s.Hidden, rotation.File) {
-			return errdefs.New(errdefs.InvalidArgument, "secret.file",
-				"the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", rotation.File)
-		}
-		return s.routes().Rotate(s.network, rotation)
-	})
-}
-
-// redact replaces the caller's secrets, as they now stand, in the text of a workspace file.
-func (s *Sandbox) redact(text []byte) ([]byte, error) {
-	current, err := s.routes().Load()
-	if err != nil {
-		return nil, err
-	}
-	return []byte(routes.Redact(string(text), current)), nil
-}
-
 // applyOperator brings a running sandbox under the operator's present policy.
 // One that is still starting does so itself.
 func (s *Sandbox) applyOperator(ctx context.Context) {
@@ -247,7 +210,7 @@ func (s *Sandbox) setOperator(ctx context.Context) {
 	s.operatorMu.Lock()
 	defer s.operatorMu.Unlock()
 	cfg := s.manager.Config()
-	err := s.network.SetOperator(ctx, cfg.Network.Operator(s.owner.UID, s.owner.GIDs()), cfg.Network.Proxy)
+	err := s.network.SetOperator(ctx, routes.Operator(cfg, s.owner, &s.spec), cfg.Network.Proxy)
 	if err = errors.Join(err, s.routes().Reload(s.network, cfg, s.owner)); err != nil {
 		// Running on under rules that the operator has withdrawn would fail open.
 		s.log.Error("cannot apply the new policy; ending the sandbox", "error", err)

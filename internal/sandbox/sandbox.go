@@ -20,6 +20,7 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/lifetime"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/registry"
+	"github.com/cordon/cordon/internal/sandbox/routes"
 )
 
 // State is where a sandbox is in its life.
@@ -46,11 +47,13 @@ type Sandbox struct {
 	// adopted says that an earlier supervisor left it running, or ending.
 	adopted bool
 
-	log       *slog.Logger
-	events    *events.Log
-	commands  *command.Table
-	lifelines *lifeline.Set
-	lifetime  lifetime.Watch
+	log             *slog.Logger
+	events          *events.Log
+	commands        *command.Table
+	lifelines       *lifeline.Set
+	lifetime        lifetime.Watch
+	logins          routes.Logins
+	secretVariables routes.Variables
 	// bucket holds what the next supervisor needs in order to adopt the sandbox.
 	bucket *keeper.Bucket
 

@@ -1,4 +1,126 @@
 package sandbox
 
-// secretsEnvironment returns the variables that hold placeholders.
-func (s *Sandbox) secretsEnvironment() map[string]string { return nil }
+import (
+	"context"
+	"maps"
+	"path"
+	"strings"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/login"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/plan"
+	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox/routes"
+)
+
+func (s *Sandbox) routes() routes.Set {
+	return routes.NewSet(&s.spec, s.bucket.Sub(record.RoutesBucket))
+}
+
+// secretsEnvironment returns the variables that hold placeholders, and that lead to the sandbox's certificate authority.
+func (s *Sandbox) secretsEnvironment() map[string]string { return s.secretVariables.Get() }
+
+// trust makes the commands that start from now on trust the sandbox's certificate authority.
+func (s *Sandbox) trust(instance backend.Instance, certificate []byte) error {
+	env := s.baseEnvironment(spec.Command{})
+	maps.Copy(env, s.Env)
+	maps.Copy(env, s.spec.Env)
+	ctx, cancel := context.WithTimeout(s.life, stepTimeout)
+	defer cancel()
+	added, err := instance.Trust(ctx, certificate, env)
+	if err != nil {
+		return err
+	}
+	return s.secretVariables.SetTrust(s.routes(), added)
+}
+
+func (s *Sandbox) serveLogin(ctx context.Context, r *route.Route, step gatewaymsg.LoginRequest) (login.Tokens, error) {
+	env := routes.LoginEnv{Request: s.requestBy(s.owner, s.manager.Config()), Bucket: s.bucket.Sub(record.RoutesBucket), Hold: s.hold}
+	return s.logins.Do(ctx, env, r, step)
+}
+
+// placeLogins adds the copies of the logins' files to the home directory. It refuses a login in
+// a directory that the sandbox can read, where each save would show the new tokens for a moment.
+func (l *launch) placeLogins(in inputs, root *backend.Plan) error {
+	for _, r := range in.routes {
+		if r.Login == nil || r.Login.File == "" {
+			continue
+		}
+		if dir := path.Dir(r.Login.File); l.canRead(dir) {
+			return errdefs.New(errdefs.InvalidArgument, "spec.secrets", "the sandbox can read %s, where the login %s is saved; hide that directory, or keep the login elsewhere", dir, r.Name)
+		}
+	}
+	for name, text := range in.loginCopies {
+		if root.Account.HomeFiles == nil {
+			root.Account.HomeFiles = map[string]string{}
+		}
+		root.Account.HomeFiles[strings.TrimPrefix(name, "~/")] = text
+	}
+	return nil
+}
+
+// canRead reports whether the sandbox is shown a real path of the host's.
+func (s *Sandbox) canRead(onHost string) bool {
+	var trees []guardmsg.Tree
+	for _, t := range s.Trees {
+		trees = append(trees, t.Tree)
+	}
+	return plan.IsReadable(&s.spec, trees, s.Hidden, onHost)
+}
+
+// AddSecrets is UpdatePolicy for a change that comes with secrets. Their files are read with the rights of who.
+func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change egress.Change, secrets []spec.Route) (notices []string, err error) {
+	err = s.whileHeld(ctx, func() error {
+		cfg := s.manager.Config()
+		addition, err := s.routes().ReadAddition(cfg, s.requestBy(who, cfg), secrets)
+		if err != nil {
+			return err
+		}
+		for _, file := range addition.SecretFiles {
+			if s.canRead(file) {
+				return errdefs.New(errdefs.InvalidArgument, "secrets", "the sandbox can read %s; put the secret outside its directories", file)
+			}
+		}
+		if err := s.checkGrowth(); err != nil {
+			return err
+		}
+		change.Allow = append(change.Allow, addition.Rules...)
+		if notices, err = s.network.UpdateWithSecrets(change, addition); err != nil {
+			return err
+		}
+		return s.secretVariables.Load(s.routes())
+	})
+	return notices, err
+}
+
+// RotateSecret replaces a route's secret. A file is read with the rights of who,
+// and the zero secret stands for the file that the spec names.
+func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) error {
+	return s.whileHeld(ctx, func() error {
+		rotation, err := s.routes().ReadRotation(s.requestBy(who, s.manager.Config()), name, source)
+		if err != nil {
+			return err
+		}
+		if rotation.File != "" && s.canRead(rotation.File) {
+			return errdefs.New(errdefs.InvalidArgument, "secret.file",
+				"the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", rotation.File)
+		}
+		return s.routes().Rotate(s.network, rotation)
+	})
+}
+
+// redact replaces the caller's secrets, as they now stand, in the text of a workspace file.
+func (s *Sandbox) redact(text []byte) ([]byte, error) {
+	current, err := s.routes().Load()
+	if err != nil {
+		return nil, err
+	}
+	return []byte(routes.Redact(string(text), current)), nil
+}

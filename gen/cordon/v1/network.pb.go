@@ -584,6 +584,8 @@ type Denial struct {
 	Count            uint64                 `protobuf:"varint,9,opt,name=count,proto3" json:"count,omitempty"`
 	// The advice in message, as data.
 	Advice        []*Advice `protobuf:"bytes,10,rep,name=advice,proto3" json:"advice,omitempty"`
+	Method        string    `protobuf:"bytes,11,opt,name=method,proto3" json:"method,omitempty"`
+	Path          string    `protobuf:"bytes,12,opt,name=path,proto3" json:"path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -686,6 +688,20 @@ func (x *Denial) GetAdvice() []*Advice {
 		return x.Advice
 	}
 	return nil
+}
+
+func (x *Denial) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *Denial) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
 }
 
 // Failed attempts to reach one allowed destination, or with no host, the
@@ -812,7 +828,7 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"tx_packets\x18\x04 \x01(\x04R\ttxPackets\x12\x1d\n" +
 	"\n" +
 	"rx_packets\x18\x05 \x01(\x04R\trxPackets\x12(\n" +
-	"\x10quota_used_bytes\x18\x06 \x01(\x04R\x0equotaUsedBytes\"\xbf\x02\n" +
+	"\x10quota_used_bytes\x18\x06 \x01(\x04R\x0equotaUsedBytes\"\xeb\x02\n" +
 	"\x06Denial\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1a\n" +
@@ -824,7 +840,9 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\x11suggested_private\x18\b \x01(\tR\x10suggestedPrivate\x12\x14\n" +
 	"\x05count\x18\t \x01(\x04R\x05count\x12)\n" +
 	"\x06advice\x18\n" +
-	" \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"}\n" +
+	" \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x12\x16\n" +
+	"\x06method\x18\v \x01(\tR\x06method\x12\x12\n" +
+	"\x04path\x18\f \x01(\tR\x04path\"}\n" +
 	"\aFailure\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1a\n" +

@@ -126,11 +126,11 @@ func TestWithdrawalEndsAStreamAndRotationDoesNot(t *testing.T) {
 		res := b.post("")
 		b.expect(res.Body, opening)
 		b.route.Secret = "another"
-		b.broker.Update([]route.Route{b.route})
+		b.broker.Update([]route.Route{b.route}, false)
 		close(rotated)
 		b.expect(res.Body, closing)
 		b.route.Secret, b.route.Withdrawn = "", true
-		b.broker.Update([]route.Route{b.route})
+		b.broker.Update([]route.Route{b.route}, false)
 		if _, err := io.ReadAll(res.Body); err == nil || b.post("").StatusCode != http.StatusForbidden {
 			t.Errorf("the route still works: %v", err)
 		}

@@ -17,7 +17,7 @@ import (
 // awaitWaiter returns once a request is waiting for the budget.
 func (b *fixture) awaitWaiter() {
 	b.t.Helper()
-	a := &b.broker.slots[0].account
+	a := &(*b.broker.slots.Load())[0].account
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		a.mu.Lock()
 		waiting := a.changed != nil

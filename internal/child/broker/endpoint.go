@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/scope"
 )
@@ -29,12 +30,14 @@ const (
 
 var errWithdrawn = errors.New("the operator has withdrawn it")
 
-// An endpoint is one version of a route's settings. It is immutable.
+// An endpoint is one version of the settings of a route or a secret. It is immutable.
 type endpoint struct {
 	route.Route
-	credential string
-	secrets    secrets
-	link       *link
+	// target is that of URL, and tokenRule is for the token endpoint of Login. Either may be zero.
+	target    policy.Target
+	tokenRule policy.Rule
+	secrets   secrets
+	link      *link
 }
 
 // A link holds the connections to an upstream. It outlasts a change of secret.
@@ -47,8 +50,14 @@ type link struct {
 
 // newEndpoint returns the endpoint that replaces old, which may be nil. It reuses old's
 // link if the upstream is unchanged, and otherwise closes that link.
-func newEndpoint(r route.Route, old *endpoint, dial func(*route.Route) (net.Conn, error)) *endpoint {
-	e := &endpoint{Route: r, credential: r.Credential(), secrets: newSecrets(r.Spellings())}
+func newEndpoint(r route.Route, old *endpoint, cfg *Config) *endpoint {
+	e := &endpoint{Route: r, secrets: newSecrets(r.Spellings())}
+	if r.URL != "" {
+		e.target = r.Target()
+	}
+	if r.Login != nil {
+		e.tokenRule = r.Login.Rule()
+	}
 	if old != nil && old.URL == r.URL && bytes.Equal(old.CA, r.CA) && old.Withdrawn == r.Withdrawn {
 		e.link = old.link
 		return e
@@ -57,32 +66,35 @@ func newEndpoint(r route.Route, old *endpoint, dial func(*route.Route) (net.Conn
 		old.link.close()
 	}
 	r.Secret = ""
-	e.link = newLink(&r, dial)
+	e.link = newLink(&r, cfg)
 	return e
 }
 
-func newLink(r *route.Route, dial func(*route.Route) (net.Conn, error)) *link {
-	config := &tls.Config{MinVersion: tls.VersionTLS12, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
+func newLink(r *route.Route, cfg *Config) *link {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ClientSessionCache: tls.NewLRUClientSessionCache(8)}
 	var unusable error
-	if len(r.CA) > 0 {
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(r.CA) {
-			unusable = errors.New("no certificate in the route's CA file can be read")
-		}
+	if len(r.CA) == 0 {
+		config.RootCAs, unusable = cfg.Roots()
+	} else if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(r.CA) {
+		unusable = errors.New("no certificate in its CA file can be read")
 	}
 	if r.Withdrawn {
 		unusable = errWithdrawn
 	}
 	l := &link{transport: &http.Transport{
-		// Ignore the address: always dial the route's upstream.
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			if unusable != nil {
+		// Ignore the address: always dial the route's upstream, or the host that the workload dialled.
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			switch {
+			case unusable != nil:
 				return nil, unusable
+			case r.URL != "":
+				return cfg.Dial(r)
 			}
-			return dial(r)
+			return siteOf(ctx).Dial()
 		},
 		TLSClientConfig: config, TLSHandshakeTimeout: handshakeTimeout,
 		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter},
-		IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: maxIdleConns,
+		IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: maxIdleConns, MaxIdleConns: 4 * maxIdleConns,
 		MaxResponseHeaderBytes: maxHeaderBytes, DisableCompression: true,
 	}}
 	l.open, l.cancel = context.WithCancel(context.Background())
@@ -94,21 +106,23 @@ func (l *link) close() {
 	l.transport.CloseIdleConnections()
 }
 
-// permits returns an error if the route does not permit a request.
-func (e *endpoint) permits(r *http.Request, path string) error {
-	if e.Withdrawn {
-		return errWithdrawn
-	}
+// checkRequest returns an error for a request that never passes, whatever the rules.
+func checkRequest(r *http.Request, path string) error {
 	// HTTP/2 allows a space here, which would end the path early in an HTTP/1.1 request line.
 	if strings.Contains(r.RequestURI, " ") {
 		return errors.New("the path or the query has a space; write it as %20")
 	}
-	method := r.Method
-	if err := scope.CheckPath(path); err != nil {
-		return err
+	if !(scope.Scope{}).PermitsMethod(r.Method) {
+		return fmt.Errorf("the method %s never passes", r.Method)
 	}
-	if !(scope.Scope{}).PermitsMethod(method) {
-		return fmt.Errorf("the method %s never passes", method)
+	return scope.CheckPath(path)
+}
+
+// permits returns an error if a request that checkRequest accepts is outside e's scopes. path
+// is what follows e's URL.
+func (e *endpoint) permits(method, path string) error {
+	if e.Withdrawn {
+		return errWithdrawn
 	}
 	for _, s := range e.Scopes {
 		if !s.PermitsMethod(method) {

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,14 +14,31 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// An exchange is one request to a route, with its reply.
+// An exchange is one request to a route or a site, with its reply.
 type exchange struct {
+	// path is as the client wrote it, less a route's name.
+	path    string
+	request *http.Request
+	replay  *replayedBody
+	// site is nil on a route. host is its name and port, as the request has them.
+	site   *siteConn
+	host   string
+	target policy.Target
+
+	// The endpoint and the account are those of slot, which is nil if the request gets no secret.
+	slot *slot
 	*endpoint
-	path      string
-	request   *http.Request
-	account   *account
+	account *account
+	swaps   []swap
+	// refresh is the login whose token endpoint the request is for, if any.
+	refresh *slot
+	// secrets are what the reply is searched for.
+	secrets secrets
+
 	allowance allowance
 	report    func(Report)
 	buffers   *bufferPool
@@ -35,18 +53,56 @@ type exchange struct {
 	finished    sync.Once
 }
 
-// refuse answers a request that may not pass.
+func (x *exchange) use(s *slot, e *endpoint) { x.slot, x.endpoint, x.account = s, e, &s.account }
+
+// tell reports what has come of the request.
+func (x *exchange) tell(outcome Outcome, detail string, err error) {
+	r := Report{Outcome: outcome, Route: x.Name, Method: x.request.Method, Path: x.secrets.maskText(cmp.Or(x.path, "/")), Detail: detail, Err: err}
+	if x.site != nil {
+		r.Site = x.target
+	}
+	x.report(r)
+}
+
+// subject names the request in an error for the workload.
+func (x *exchange) subject() string {
+	if x.site == nil {
+		return x.Label()
+	}
+	request := fmt.Sprintf("%.20s %.200s on %s", x.request.Method, x.path, x.target)
+	if x.slot == nil {
+		return request
+	}
+	return request + ", with the " + x.Label()
+}
+
+// refuse reports and answers a request that may not pass.
 func (x *exchange) refuse(w http.ResponseWriter, outcome Outcome, err error) {
 	atomic.AddUint64(&x.account.usage.RefusedRequests, 1)
-	x.report(Report{Outcome: outcome, Route: x.Name, Detail: err.Error(), Err: err})
-	status, code := http.StatusForbidden, "route_forbids"
+	if x.site != nil {
+		x.tell(outcome, fmt.Sprintf("%.20s %.80s was refused: %v", x.request.Method, x.path, err), err)
+	} else {
+		x.tell(outcome, err.Error(), err)
+	}
+	x.writeRefusal(w, outcome, err)
+}
+
+func (x *exchange) writeRefusal(w http.ResponseWriter, outcome Outcome, err error) {
+	status, code := http.StatusForbidden, x.forbidsCode()
 	switch outcome {
 	case OverBudget:
 		status, code = spentStatus(x.path), "budget_exceeded"
 	case OverQuota:
 		status, code = spentStatus(x.path), quotaExceeded
 	}
-	writeError(w, status, code, "route "+x.Name+": "+err.Error())
+	writeError(w, x.request, status, code, x.subject()+": "+err.Error())
+}
+
+func (x *exchange) forbidsCode() string {
+	if x.site != nil {
+		return "rule_forbids"
+	}
+	return "route_forbids"
 }
 
 func (x *exchange) countSent(n int)     { atomic.AddUint64(&x.account.usage.TxBytes, uint64(n)) }
@@ -63,7 +119,7 @@ func (x *exchange) sending(n int, last bool) error {
 	return nil
 }
 
-func (x *exchange) run(w http.ResponseWriter, body io.ReadCloser) {
+func (x *exchange) run(w http.ResponseWriter) {
 	x.ctx, x.cancel = context.WithCancel(x.request.Context())
 	defer x.cancel()
 	defer context.AfterFunc(x.link.open, x.cancel)()
@@ -75,17 +131,20 @@ func (x *exchange) run(w http.ResponseWriter, body io.ReadCloser) {
 		spendHead := sync.OnceFunc(func() { _ = x.allowance.spend(headSize(x.request)) })
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { spendHead() }})
 	}
-	x.body = &requestBody{ReadCloser: body, sending: x.sending}
+	x.body = &requestBody{ReadCloser: x.replay, sending: x.sending}
 	r := x.request.WithContext(ctx)
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1 and HTTP/2 both support it
 	proxy := httputil.ReverseProxy{
 		Transport: x.link.transport, FlushInterval: -1, BufferPool: x.buffers,
-		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r, x.path) },
+		Rewrite:        x.rewrite,
 		ModifyResponse: x.answer,
 		ErrorHandler:   x.fail,
 	}
-	proxy.ServeHTTP(replyWriter{w, x}, r)
+	if s := x.refresh; s != nil {
+		proxy.Transport = tokenTransport{s.endpoint.Load(), s.login, x}
+	}
+	proxy.ServeHTTP(&replyWriter{ResponseWriter: w, x: x}, r)
 }
 
 // answer prepares the upstream's reply for the workload.
@@ -94,7 +153,7 @@ func (x *exchange) answer(res *http.Response) error {
 	if res.StatusCode >= http.StatusMultipleChoices {
 		x.reservation.close(unserved)
 	}
-	if location := res.Header.Get("Location"); location != "" {
+	if location := res.Header.Get("Location"); location != "" && x.site == nil {
 		res.Header.Set("Location", x.relocate(location))
 	}
 	if res.StatusCode != http.StatusSwitchingProtocols {
@@ -113,6 +172,9 @@ func (x *exchange) answer(res *http.Response) error {
 }
 
 func (x *exchange) replyBody() io.ReadCloser {
+	if x.slot == nil && len(x.secrets) == 0 {
+		return &plainReply{x.response.Body, x} // there is nothing to count or to search for
+	}
 	body, h := newReply(x), x.response.Header
 	if !x.RewriteURLs || !hasLinks(x.response) {
 		return body
@@ -124,8 +186,9 @@ func (x *exchange) replyBody() io.ReadCloser {
 }
 
 func (x *exchange) cleanHeader(h http.Header) {
-	// Drop cookies: a session cookie is a credential too.
-	h.Del("Set-Cookie")
+	if x.slot != nil {
+		h.Del("Set-Cookie") // a session that a secret has opened is a credential too
+	}
 	x.secrets.maskHeader(h)
 }
 
@@ -166,9 +229,9 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	detail := x.failed(err)
 	status, code := http.StatusBadGateway, "upstream_failed"
 	if errors.Is(err, ErrForbidden) {
-		status, code = http.StatusForbidden, "route_forbids"
+		status, code = http.StatusForbidden, x.forbidsCode()
 	}
-	writeError(w, status, code, fmt.Sprintf("route %s: cannot reach %s: %s", x.Name, x.Target(), detail))
+	writeError(w, x.request, status, code, fmt.Sprintf("%s: cannot reach %s: %s", x.subject(), x.target, detail))
 }
 
 // failed reports an error, and returns a description that is safe to show the
@@ -178,7 +241,7 @@ func (x *exchange) failed(err error) string {
 	// escaped, so masking would miss a secret there.
 	detail, _, _ := strings.Cut(err.Error(), ` "`)
 	detail = x.secrets.maskText(detail)
-	x.report(Report{Outcome: Failed, Route: x.Name, Detail: detail, Err: err})
+	x.tell(Failed, detail, err)
 	return detail
 }
 
@@ -192,47 +255,9 @@ func (x *exchange) finish(how ending) {
 		x.reservation.close(how)
 		if x.response != nil {
 			if refused := x.allowance.err(); refused != nil && x.response.StatusCode != http.StatusSwitchingProtocols {
-				x.report(Report{Outcome: OverQuota, Route: x.Name, Detail: refused.Error(), Err: refused})
+				x.tell(OverQuota, refused.Error(), refused)
 			}
-			x.report(Report{Outcome: Answered, Route: x.Name, Detail: strconv.Itoa(x.response.StatusCode)})
+			x.tell(Answered, strconv.Itoa(x.response.StatusCode), nil)
 		}
 	})
 }
-
-// A replyWriter cleans the headers of every response to the workload, including 1xx responses.
-type replyWriter struct {
-	http.ResponseWriter
-	x *exchange
-}
-
-func (w replyWriter) WriteHeader(status int) {
-	h, r := w.Header(), w.x.request
-	w.x.cleanHeader(h)
-	if status >= http.StatusOK {
-		if r.ProtoMajor == 1 && r.ContentLength != 0 && !w.x.body.ended.Load() {
-			// Close the connection: the unread rest of the body would be taken for the next request.
-			h.Set("Connection", "close")
-		}
-		if h["Content-Type"] == nil {
-			h["Content-Type"] = nil // or net/http would guess one
-		}
-	}
-	w.ResponseWriter.WriteHeader(status)
-}
-
-func (w replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-// A bufferPool reuses the copy buffer, which is each request's largest allocation. The
-// gateway's heap is so small that these would otherwise cause most of its collections.
-type bufferPool struct{ pool sync.Pool }
-
-type copyBuffer = [32 << 10]byte
-
-func (p *bufferPool) Get() []byte {
-	if buffer, ok := p.pool.Get().(*copyBuffer); ok {
-		return buffer[:]
-	}
-	return new(copyBuffer)[:]
-}
-
-func (p *bufferPool) Put(buffer []byte) { p.pool.Put((*copyBuffer)(buffer)) }

@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/pem"
 	"errors"
 	"io"
@@ -61,7 +62,7 @@ func newFixture(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFu
 		CA:       pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
 	}}
 	cfg := Config{
-		Routes: []route.Route{b.route}, Usage: b.usage,
+		Usage: b.usage, Roots: x509.SystemCertPool,
 		Dial: func(*route.Route) (net.Conn, error) { return connectTo(incoming.serve) },
 		Report: func(r Report) {
 			b.mu.Lock()
@@ -73,6 +74,7 @@ func newFixture(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFu
 		option(&cfg)
 	}
 	b.broker = New(cfg)
+	b.broker.Update([]route.Route{b.route}, false)
 	b.client = &http.Client{Timeout: patience, Transport: &http.Transport{
 		DialContext:        func(context.Context, string, string) (net.Conn, error) { return connectTo(b.broker.ServeConn) },
 		DisableCompression: true,

@@ -20,8 +20,13 @@ func newConnListener() *connListener {
 // serve passes conn to Accept, and returns once conn is closed.
 func (h *connListener) serve(conn net.Conn) {
 	done := make(chan struct{})
+	h.hand(OnClose(conn, func() { close(done) }), done)
+}
+
+// hand passes conn to Accept, and returns once done is closed, as it must be with conn.
+func (h *connListener) hand(conn net.Conn, done <-chan struct{}) {
 	select {
-	case h.conns <- OnClose(conn, func() { close(done) }):
+	case h.conns <- conn:
 		<-done
 	case <-h.closed:
 		_ = conn.Close() // nothing was written

@@ -3,6 +3,7 @@ package broker
 import (
 	"bytes"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/route"
@@ -14,10 +15,13 @@ const minHeld = 4
 // secrets are the texts that must not reach the workload, should an upstream echo them.
 type secrets [][]byte
 
-func newSecrets(spellings []string) (s secrets) {
+func newSecrets(spellings []string) secrets { return secrets(nil).with(spellings) }
+
+// with returns s and further spellings, and leaves s as it is.
+func (s secrets) with(spellings []string) secrets {
 	for _, text := range spellings {
-		if len(text) >= route.MinSoughtBytes {
-			s = append(s, []byte(text))
+		if len(text) >= route.MinSoughtBytes && !slices.ContainsFunc(s, func(known []byte) bool { return string(known) == text }) {
+			s = append(slices.Clip(s), []byte(text))
 		}
 	}
 	return s

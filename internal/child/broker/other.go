@@ -23,10 +23,10 @@ func newOther(dial func() (net.Conn, error)) http.Handler {
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if errors.Is(err, ErrOverQuota) {
-				writeError(w, spentStatus(r.URL.Path), quotaExceeded, ErrOverQuota.Error())
+				writeError(w, r, spentStatus(r.URL.Path), quotaExceeded, ErrOverQuota.Error())
 				return
 			}
-			writeError(w, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
+			writeError(w, r, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
 		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -3,6 +3,7 @@ package broker
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"path"
@@ -11,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/child/broker/coding"
 	"github.com/cordon/cordon/internal/child/broker/usage"
 )
 
@@ -18,7 +20,7 @@ import (
 // what they may cost. It is as much as Anthropic takes in one request.
 const maxReadAhead = 32 << 20
 
-var errTooLarge = errors.New("the requests that are being checked against the budget come to more than 32 MiB")
+var errTooLarge = errors.New("the requests that are being checked come to more than 32 MiB")
 
 // A prompt is what an account needs to know of a request. The zero prompt reserves
 // nothing, and is charged only the figures in its reply.
@@ -60,7 +62,7 @@ func promptOf(r *http.Request, body *replayedBody, target string, hasBudget bool
 	case r.Header.Get("Content-Encoding") != "":
 		p.Request = usage.Unbounded()
 	default:
-		p.Request = usage.ReadRequest(readerFunc(body.readAhead))
+		p.Request = usage.ReadRequest(io.MultiReader(bytes.NewReader(body.held.bytes), readerFunc(body.readAhead)))
 	}
 	p.Stream = p.Stream || strings.HasSuffix(target, ":streamGenerateContent")
 	return p
@@ -113,8 +115,20 @@ type replayedBody struct {
 	err error
 }
 
+// whole reads all of the body ahead, unless it is longer than limit.
+func (b *replayedBody) whole(limit int) ([]byte, error) {
+	_, err := io.Copy(io.Discard, io.LimitReader(readerFunc(b.readAhead), int64(limit+1-len(b.held.bytes))))
+	if len(b.held.bytes) > limit {
+		return nil, fmt.Errorf("the request is longer than the %d bytes that can be checked", limit)
+	}
+	return b.held.bytes, err
+}
+
 func (b *replayedBody) readAhead(p []byte) (n int, err error) {
-	n, b.err = b.ReadCloser.Read(p[:min(len(p), pieceSize)])
+	if b.err != nil {
+		return 0, b.err
+	}
+	n, b.err = b.ReadCloser.Read(p[:min(len(p), coding.PieceSize)])
 	if err := b.held.add(p[:n]); err != nil {
 		return 0, err
 	}

@@ -6,14 +6,16 @@ import (
 	"mime"
 	"net/http"
 	"strings"
+
+	"github.com/cordon/cordon/internal/child/broker/coding"
 )
 
 // hasLinks reports whether a reply is a complete, decodable JSON or HTML document. Package
 // registries list the URLs of their files in those.
 func hasLinks(res *http.Response) bool {
 	kind, _, _ := mime.ParseMediaType(res.Header.Get("Content-Type"))
-	coding := res.Header.Get("Content-Encoding")
-	return res.StatusCode == http.StatusOK && (coding == "" || decoderFor(coding) != nil) &&
+	encoding := res.Header.Get("Content-Encoding")
+	return res.StatusCode == http.StatusOK && (encoding == "" || coding.Supported(encoding)) &&
 		(strings.HasSuffix(kind, "json") || strings.HasSuffix(kind, "html"))
 }
 

@@ -2,10 +2,13 @@ package broker
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"io"
+	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/broker/coding"
 	"github.com/cordon/cordon/internal/child/broker/usage"
 )
 
@@ -20,14 +23,16 @@ var errEchoed = errors.New("its compressed reply held the secret, and was cut of
 type reply struct {
 	io.Closer
 	x       *exchange
-	decoder *decoder
+	decoder *coding.Decoder
 	scanner usage.Scanner
 	masker  masker
 	// decompress makes Read return the decompressed content.
 	decompress bool
+	// messages is nil unless the reply is gRPC.
+	messages *grpcFraming
 
 	// ahead delivers the next piece, while a goroutine is reading it. Close ends that read.
-	ahead chan piece
+	ahead chan coding.Piece
 	// withheld are compressed bytes whose content has not been fully checked for the secret.
 	withheld   []byte
 	compressed bool
@@ -39,7 +44,45 @@ type reply struct {
 
 func newReply(x *exchange) *reply {
 	res := x.response
-	return &reply{Closer: res.Body, x: x, decoder: newDecoder(res.Body, res.Header.Get("Content-Encoding")), masker: masker{secrets: x.secrets}}
+	r := &reply{Closer: res.Body, x: x, decoder: coding.NewDecoder(res.Body, res.Header.Get("Content-Encoding")), masker: masker{secrets: x.secrets}}
+	if strings.HasPrefix(res.Header.Get("Content-Type"), "application/grpc") {
+		r.messages = new(grpcFraming)
+	}
+	return r
+}
+
+// A grpcFraming follows the boundaries of gRPC's messages, at which nothing need be held back.
+type grpcFraming struct {
+	// prefix has the bytes so far of a message's flag and length, and left counts those of its content.
+	prefix []byte
+	left   uint32
+}
+
+// endsMessage takes the next piece of a reply, and reports whether that ends at a boundary.
+func (f *grpcFraming) endsMessage(p []byte) bool {
+	const prefixSize = 5
+	for len(p) > 0 {
+		if n := min(uint32(len(p)), f.left); n > 0 { //nolint:gosec // A piece is small.
+			p, f.left = p[n:], f.left-n
+		} else if f.prefix, p = append(f.prefix, p[0]), p[1:]; len(f.prefix) == prefixSize {
+			f.left, f.prefix = binary.BigEndian.Uint32(f.prefix[1:]), f.prefix[:0]
+		}
+	}
+	return f.left == 0 && len(f.prefix) == 0
+}
+
+// A plainReply is a body that passes as it is.
+type plainReply struct {
+	io.ReadCloser
+	x *exchange
+}
+
+func (r *plainReply) Read(p []byte) (int, error) {
+	n, err := r.ReadCloser.Read(p)
+	if errors.Is(err, io.EOF) {
+		r.x.finish(whole)
+	}
+	return n, err
 }
 
 func (r *reply) Read(p []byte) (int, error) {
@@ -58,46 +101,46 @@ func (r *reply) Read(p []byte) (int, error) {
 
 // await returns the next piece. It reports false if none came before the held-back
 // bytes were due.
-func (r *reply) await() (piece, bool) {
+func (r *reply) await() (coding.Piece, bool) {
 	var patience <-chan time.Time
 	if r.masker.held > 0 {
 		patience = time.After(holdTime)
 		if r.ahead == nil {
-			ahead := make(chan piece, 1)
+			ahead := make(chan coding.Piece, 1)
 			r.ahead = ahead
-			go func() { ahead <- r.decoder.next() }()
+			go func() { ahead <- r.decoder.Next() }()
 		}
 	}
 	if r.ahead == nil {
-		return r.decoder.next(), true
+		return r.decoder.Next(), true
 	}
 	select {
 	case p := <-r.ahead:
 		r.ahead = nil
 		return p, true
 	case <-patience:
-		return piece{}, false
+		return coding.Piece{}, false
 	}
 }
 
 // take counts a piece, checks it for the secret, and queues what may be sent in r.out.
-func (r *reply) take(p piece) {
+func (r *reply) take(p coding.Piece) {
 	x := r.x
-	r.scanner.Scan(p.plain)
+	r.scanner.Scan(p.Plain)
 	x.reservation.read(r.scanner.Reading())
-	if r.compressed && !p.decoded {
+	if r.compressed && !p.Decoded {
 		r.release()
 	}
-	r.compressed = p.decoded && !r.decompress
+	r.compressed = p.Decoded && !r.decompress
 
-	if masked := r.masker.pass(p.plain); r.compressed {
-		r.withheld = append(r.withheld, p.wire...)
+	if masked := r.masker.pass(p.Plain); r.compressed {
+		r.withheld = append(r.withheld, p.Wire...)
 	} else {
 		r.out.Write(masked)
 	}
-	size := len(p.plain)
-	if p.decoded {
-		size = len(p.wire)
+	size := len(p.Plain)
+	if p.Decoded {
+		size = len(p.Wire)
 	}
 	x.countReceived(size)
 	if r.compressed && r.masker.found {
@@ -109,14 +152,14 @@ func (r *reply) take(p piece) {
 
 	// Detect the end at the last byte, without waiting for EOF: the workload may act on that
 	// byte at once, so the charges must be settled first.
-	complete := errors.Is(p.err, io.EOF) || r.size == x.response.ContentLength && (p.drained || !p.decoded)
-	if complete || p.err != nil || p.drained && r.masker.held == 0 {
+	complete := errors.Is(p.Err, io.EOF) || r.size == x.response.ContentLength && (p.Drained || !p.Decoded)
+	if r.messages != nil && r.messages.endsMessage(p.Plain) || complete || p.Err != nil || p.Drained && r.masker.held == 0 {
 		r.release()
 	}
 	if complete {
 		x.finish(whole)
 	}
-	if r.err = p.err; r.err != nil {
+	if r.err = p.Err; r.err != nil {
 		x.secrets.maskHeader(x.response.Trailer)
 	}
 }

@@ -223,7 +223,7 @@ func TestLinksLeadThroughTheRouteOnlyIfAsked(t *testing.T) {
 		t.Error("the reply was changed unasked")
 	}
 	b.route.RewriteURLs = true
-	b.broker.Update([]route.Route{b.route})
+	b.broker.Update([]route.Route{b.route}, false)
 	if got := b.text(b.post("")); got != want {
 		t.Errorf("got %s", got)
 	}

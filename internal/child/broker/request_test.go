@@ -20,7 +20,7 @@ func TestSpaceFromHTTP2NeverReachesARequestLine(t *testing.T) {
 	t.Parallel()
 	b := newFixture(t, false, 0, func(w http.ResponseWriter, r *http.Request) { send(w, r.RequestURI) })
 	b.route.Scopes = []scope.Scope{{Paths: []string{"/*.git"}}}
-	b.broker.Update([]route.Route{b.route})
+	b.broker.Update([]route.Route{b.route}, false)
 	transport := b.client.Transport.(*http.Transport)
 	transport.Protocols = new(http.Protocols)
 	transport.Protocols.SetUnencryptedHTTP2(true)
@@ -52,11 +52,11 @@ func TestRequestThatWaitedIsJudgedByTheRouteAsItThenIs(t *testing.T) {
 	for path, want := range map[string]int{"/v1": http.StatusOK, "/other": http.StatusForbidden} {
 		var arrived atomic.Uint64
 		b := newFixture(t, true, 1000, func(http.ResponseWriter, *http.Request) { arrived.Add(1) })
-		ahead, err := b.broker.slots[0].account.admit(t.Context(), prompt{Request: usage.Opaque()})
+		ahead, err := (*b.broker.slots.Load())[0].account.admit(t.Context(), prompt{Request: usage.Opaque()})
 		check(t, err)
 		ctx := waitingContext{t.Context(), sync.OnceFunc(func() {
 			b.route.Scopes = []scope.Scope{{Paths: []string{path}}}
-			b.broker.Update([]route.Route{b.route})
+			b.broker.Update([]route.Route{b.route}, false)
 			ahead.close(whole)
 		})}
 		w := httptest.NewRecorder()
@@ -71,7 +71,7 @@ func TestGooglesQueryNamesNoOtherMethodOrHeader(t *testing.T) {
 	const query = "alt=sse&%24httpMethod=DELETE&$httpHeaders=X-Goog-FieldMask:candidates"
 	for upstream, want := range map[string]string{"https://a.googleapis.com": "alt=sse", "https://a.test": query} {
 		e := endpoint{Route: route.Route{Upstream: route.Upstream{URL: upstream}}}
-		if got := e.withoutKeys(query); got != want {
+		if got := (&exchange{endpoint: &e, target: e.Target(), swaps: []swap{{endpoint: &e}}}).withoutKeys(query); got != want {
 			t.Errorf("%s got %q, want %q", upstream, got, want)
 		}
 	}
@@ -94,7 +94,7 @@ func TestTokenInTheUsersPlaceIsMasked(t *testing.T) {
 		send(w, "no user "+user+".")
 	})
 	b.route.Header, b.route.Form, b.route.Secret = "Authorization", route.Basic, testSecret+":"
-	b.broker.Update([]route.Route{b.route})
+	b.broker.Update([]route.Route{b.route}, false)
 	if got := b.text(b.post("")); got != "no user "+strings.Repeat("*", len(testSecret))+"." {
 		t.Errorf("got %q", got)
 	}

@@ -8,6 +8,8 @@ import (
 	"io"
 	"sync"
 	"sync/atomic"
+
+	"github.com/cordon/cordon/internal/child/broker/coding"
 )
 
 // From RFC 6455.
@@ -79,7 +81,7 @@ type socket struct {
 func newSocket(x *exchange, conn io.ReadWriteCloser) *socket {
 	return &socket{
 		conn: conn, x: x, conversation: conversation{account: x.account}, inspect: x.account.hasBudget(), held: readAhead{total: x.readAhead},
-		in: bufio.NewReader(conn), buffer: make([]byte, pieceSize/3), masker: masker{secrets: x.secrets},
+		in: bufio.NewReader(conn), buffer: make([]byte, coding.PieceSize/3), masker: masker{secrets: x.secrets},
 	}
 }
 
@@ -97,7 +99,7 @@ func (s *socket) Close() error {
 // refuse reports why the socket is about to be closed, and returns err.
 func (s *socket) refuse(outcome Outcome, err error) error {
 	s.reportOnce.Do(func() {
-		s.x.report(Report{Outcome: outcome, Route: s.x.Name, Detail: err.Error() + ", so a WebSocket was closed", Err: err})
+		s.x.tell(outcome, err.Error()+", so a WebSocket was closed", err)
 	})
 	return err
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/model/route"
 )
 
 var errNoAccount = errors.New("its bytes cannot be charged to the sandbox's quota; the sandbox's events say why")
@@ -40,10 +39,10 @@ func (g *gateway) brokerAccount() (quota.Account, bool) {
 	return g.accountFor(gatewaymsg.BrokerAccount(g.config.Broker))
 }
 
-// routeQuota returns a route's quota: the account of its upstream's host, which direct
+// routeQuota returns the quota of requests to an upstream: the account of its host, which direct
 // traffic to that host shares.
-func (g *gateway) routeQuota(r *route.Route) (broker.Quota, error) {
-	account, ok := g.accountFor(r.Target())
+func (g *gateway) routeQuota(t policy.Target) (broker.Quota, error) {
+	account, ok := g.accountFor(t)
 	if !ok {
 		return nil, errNoAccount
 	}

@@ -39,6 +39,8 @@ type flow struct {
 	direct   bool            // it was dialled without the proxy
 	addrs    []netip.Addr    // the addresses that passed the guard
 	claims   []policy.Target // other hosts that were named on the wire
+	relayed  bool            // its bytes pass with no look at its requests
+	requests []*request      // those in progress, if it is inspected
 
 	mu      sync.Mutex
 	sockets []*sock.Socket
@@ -140,6 +142,9 @@ func (f *flow) stillAllowed() bool {
 	if !f.broker && !p.Decide(f.target).Allowed || len(f.claims) > maxClaims || !f.fitsUpstreams() {
 		return false
 	}
+	if f.relayed && p.Inspects(f.target) || slices.ContainsFunc(f.requests, func(r *request) bool { return !p.DecideRequest(f.target, r.method, r.path).Allowed }) {
+		return false
+	}
 	if slices.ContainsFunc(f.claims, func(t policy.Target) bool { return !f.allowsClaim(p, t) }) {
 		return false
 	}
@@ -148,10 +153,11 @@ func (f *flow) stillAllowed() bool {
 
 // allowsClaim reports whether the flow's traffic may name another host, as in a TLS
 // server name or an HTTP Host. A rule for a literal address allows every name that the
-// address serves, so there only deny rules count.
+// address serves, so there only deny rules count. A host whose requests are to be
+// judged one by one can only be reached by its own name.
 func (f *flow) allowsClaim(p *policy.Policy, t policy.Target) bool {
 	d := p.Decide(t)
-	return d.Allowed || f.target.Name == "" && !d.Denied()
+	return (d.Allowed || f.target.Name == "" && !d.Denied()) && !p.Inspects(t)
 }
 
 // guard applies the address guard, and returns nil if the flow may go to addr.

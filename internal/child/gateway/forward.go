@@ -50,6 +50,14 @@ func (f *flow) forward(client *sock.Socket, account quota.Account, noTunnel erro
 		f.report(err)
 		return
 	}
+	if f.forwardConn(conn, account, noTunnel) && f.ctx.Err() == nil {
+		client.CloseWrite()
+		f.closeGracefully(client)
+	}
+}
+
+// forwardConn is forward for any connection, which it closes. It reports whether that spoke HTTP.
+func (f *flow) forwardConn(conn net.Conn, account quota.Account, noTunnel error) bool {
 	defer conn.Close()
 	defer context.AfterFunc(f.ctx, func() { _ = conn.Close() })()
 
@@ -58,13 +66,10 @@ func (f *flow) forward(client *sock.Socket, account quota.Account, noTunnel erro
 	if c.startsLikeHTTP() {
 		w.serve(c)
 	}
-	switch {
-	case !w.isHTTP.Load():
+	if !w.isHTTP.Load() {
 		f.report(noTunnel)
-	case f.ctx.Err() == nil:
-		client.CloseWrite()
-		f.closeGracefully(client)
 	}
+	return w.isHTTP.Load()
 }
 
 func (w *forwarder) serve(c *forwardedConn) {
@@ -223,10 +228,10 @@ func (c *forwardedConn) Write(p []byte) (int, error) {
 
 // CloseWrite passes a half-close on.
 func (c *forwardedConn) CloseWrite() error {
-	if c.mute() {
-		return net.ErrClosed
+	if conn, ok := c.Conn.(*net.TCPConn); ok && !c.mute() {
+		return conn.CloseWrite()
 	}
-	return c.Conn.(*net.TCPConn).CloseWrite()
+	return net.ErrClosed
 }
 
 // Close closes the connection, and makes the singleListener's Accept return.

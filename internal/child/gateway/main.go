@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/broker"
 	"github.com/cordon/cordon/internal/child/gateway/control"
+	"github.com/cordon/cordon/internal/child/gateway/issuer"
 	"github.com/cordon/cordon/internal/child/gateway/nameserver"
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/resolve"
@@ -41,7 +43,10 @@ type gateway struct {
 	workers    workerPool
 	trimmer    trimmer
 	closer     sock.Closer
-	broker     atomic.Pointer[broker.Broker] // nil without routes
+	broker     func() *broker.Broker // makes it at the first call
+	roots      func() (*x509.CertPool, error)
+	hasRoutes  atomic.Bool
+	issuer     atomic.Pointer[issuer.Issuer] // nil unless the gateway ends TLS
 
 	connections, brokerConnections atomic.Int32
 	waitingLookups                 atomic.Int32
@@ -59,6 +64,9 @@ type gateway struct {
 	policy    *policy.Policy
 	approved  map[policy.Target]*policy.Policy // a cache: policy plus a rule that allows the target
 	flows     map[*flow]struct{}
+	// secretRules are those of every secret. lastRequest has the time of the latest request to some inspected hosts.
+	secretRules []policy.Rule
+	lastRequest map[policy.Target]time.Time
 }
 
 // A listener is a socket that is being served.
@@ -106,14 +114,16 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 	}
 	defer ipc.CloseAll(files)
 	g := &gateway{
-		config:     config,
-		supervisor: control.NewClient(config.SupervisorTimeout),
-		names:      nameTable{addrs: map[string]netip.Addr{}, names: map[netip.Addr]string{}},
-		workers:    workerPool{jobs: make(chan func())},
-		listeners:  map[uint64]listener{},
-		approved:   map[policy.Target]*policy.Policy{},
-		flows:      map[*flow]struct{}{},
+		config:      config,
+		supervisor:  control.NewClient(config.SupervisorTimeout),
+		names:       nameTable{addrs: map[string]netip.Addr{}, names: map[netip.Addr]string{}},
+		workers:     workerPool{jobs: make(chan func())},
+		listeners:   map[uint64]listener{},
+		approved:    map[policy.Target]*policy.Policy{},
+		flows:       map[*flow]struct{}{},
+		lastRequest: map[policy.Target]time.Time{},
 	}
+	g.broker, g.roots = sync.OnceValue(g.newBroker), openRoots(config.RootsFile)
 	g.reports = g.supervisor.Reports
 	g.resolver = resolve.New(g.supervisor.ResolverFiles)
 	if g.own, err = watchOwnAddresses(); err != nil {
@@ -142,6 +152,12 @@ func (g *gateway) apply(from *control.Session, order gatewaymsg.Order, files []*
 		return g.listen(*order.Listen, files[0])
 	case order.Routes != nil:
 		g.setRoutes(*order.Routes)
+	case order.Authority != nil:
+		signer, err := issuer.New(*order.Authority)
+		if err != nil {
+			return err
+		}
+		g.issuer.Store(signer)
 	case order.Upstreams != nil:
 		g.setUpstreams(*order.Upstreams)
 	case order.Resolver && len(files) == 2:

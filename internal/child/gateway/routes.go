@@ -1,43 +1,68 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
+	"time"
 
 	"github.com/cordon/cordon/internal/child/broker"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
-func (g *gateway) setRoutes(r gatewaymsg.Routes) {
-	if b := g.broker.Load(); b != nil {
-		b.Update(r.Routes)
-		return
-	}
-	cfg := broker.Config{Routes: r.Routes, Usage: g.meter.Routes[:], Dial: g.dialRoute, Report: g.reportRoute}
+func (g *gateway) newBroker() *broker.Broker {
+	cfg := broker.Config{Usage: g.meter.Routes[:], Dial: g.dialRoute, DialOther: g.dialOwnBroker, Report: g.reportRoute, Login: g.askLogin, Roots: g.roots}
 	if g.meter.Limited() {
 		cfg.Quota = g.routeQuota
 	}
-	if r.Relay {
-		cfg.DialOther = g.dialOwnBroker
+	return broker.New(cfg)
+}
+
+func (g *gateway) setRoutes(order gatewaymsg.Routes) {
+	g.broker().Update(order.Routes, order.Relay)
+	go g.broker().SaveLogins() // each supervisor sends the routes
+	var rules []policy.Rule
+	for _, r := range order.Routes {
+		if rules = append(rules, r.Rules...); !r.AtRealAddress() {
+			g.hasRoutes.Store(true)
+		}
 	}
-	g.broker.Store(broker.New(cfg))
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.secretRules = rules
+}
+
+// askLogin implements broker.Config.Login.
+func (g *gateway) askLogin(step gatewaymsg.LoginRequest, wait bool) (login.Tokens, error) {
+	var deadline time.Time
+	if wait {
+		deadline = time.Now().Add(g.config.SupervisorTimeout)
+	}
+	answer, answered := g.supervisor.Try(gatewaymsg.Request{Op: gatewaymsg.OpLogin, Login: &step}, deadline)
+	switch {
+	case !answered:
+		return login.Tokens{}, broker.ErrNoSupervisor
+	case !answer.Reply.OK:
+		return login.Tokens{}, errors.New(answer.Reply.Problem)
+	}
+	return answer.Reply.Tokens, nil
 }
 
 // serveBroker serves a connection to the broker's port. It parses HTTP only if the
 // sandbox has routes, and otherwise relays any protocol.
 func (g *gateway) serveBroker(client *sock.Socket) {
-	b := g.broker.Load()
-	if b == nil {
+	if !g.hasRoutes.Load() {
 		g.relayToBroker(client)
 		return
 	}
 	client.ResetOnClose(false) // no reset is needed: HTTP's framing shows a truncated reply
 	if conn, err := client.AsConn(); err == nil {
-		b.ServeConn(conn)
+		g.broker().ServeConn(conn)
 	}
 }
 
@@ -140,7 +165,7 @@ func (e dialError) Error() string {
 }
 
 func (g *gateway) reportRoute(r broker.Report) {
-	o := gatewaymsg.Occurrence{Route: r.Route, Detail: r.Detail}
+	o := gatewaymsg.Occurrence{Route: r.Route, Target: r.Site, Method: r.Method, Path: r.Path, Detail: r.Detail}
 	switch r.Outcome {
 	case broker.Answered:
 		o.Kind = gatewaymsg.RouteAnswered
@@ -154,7 +179,7 @@ func (g *gateway) reportRoute(r broker.Report) {
 		o.Kind = gatewaymsg.UpstreamFailed
 		if i, ok := errors.AsType[*flowError](r.Err); ok {
 			o = gatewaymsg.Occurrence(*i)
-			o.Route = r.Route
+			o.Route, o.Target, o.Method, o.Path = r.Route, cmp.Or(r.Site, o.Target), r.Method, r.Path
 		}
 	}
 	g.reports.Record(o)

@@ -61,6 +61,10 @@ func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
 	if !ok {
 		return
 	}
+	if inspect, secure := f.inspects(client); inspect {
+		f.inspect(client, account, secure)
+		return
+	}
 	server, err := f.dial()
 	if status, ok := errors.AsType[statusError](err); ok && status.forbidsTunnel() {
 		f.forward(client, account, err)

@@ -88,7 +88,9 @@ func words(prefix string, items []string) string {
 
 // RefusalReason says why a connection was refused, without the remedy.
 func RefusalReason(d *cordonv1.Denial) string {
-	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_NOT_ALLOWED {
+	if d.GetReason() == cordonv1.EventReason_EVENT_REASON_NOT_ALLOWED && d.GetMethod() != "" {
+		return "no rule allows " + d.GetMethod() + " " + d.GetPath()
+	} else if d.GetReason() == cordonv1.EventReason_EVENT_REASON_NOT_ALLOWED {
 		return "no rule allows it"
 	}
 	// The remedy follows in a line of its own, in the form that fits.

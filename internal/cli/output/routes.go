@@ -16,13 +16,36 @@ func Routes(routes []*cordonv1.Route) (lines []string) {
 		if name := r.GetSecret().GetOperator(); name != "" {
 			parts[0] = fmt.Sprintf("/%s/ to the operator's route %s", r.GetName(), name)
 		}
-		if scope := slices.Concat(r.GetMethods(), r.GetPaths()); len(scope) > 0 {
-			parts = append(parts, "only "+strings.Join(scope, " "))
-		}
-		if r.GetMaxTokens() > 0 {
-			parts = append(parts, "at most "+Plural(r.GetMaxTokens(), "token"))
-		}
-		lines = append(lines, strings.Join(parts, "; "))
+		lines = append(lines, strings.Join(append(parts, bounds(r)...), "; "))
 	}
 	return lines
+}
+
+// Secrets describes each secret in one line, without its token.
+func Secrets(secrets []*cordonv1.HostSecret) (lines []string) {
+	for _, s := range secrets {
+		source := cmp.Or(s.GetSecret().GetFile(), Choose(s.GetLogin() != nil, "a login inside", "the client"))
+		if name := s.GetSecret().GetOperator(); name != "" {
+			source = "the operator's route " + name
+		}
+		parts := []string{fmt.Sprintf("%s from %s, for %s", s.GetName(), source, cmp.Or(strings.Join(s.GetHosts(), ", "), "its host"))}
+		lines = append(lines, strings.Join(append(parts, bounds(s)...), "; "))
+	}
+	return lines
+}
+
+// bounds describes the methods, paths and budget of a route or a secret.
+func bounds(r interface {
+	GetMethods() []string
+	GetPaths() []string
+	GetMaxTokens() uint64
+},
+) (parts []string) {
+	if scope := slices.Concat(r.GetMethods(), r.GetPaths()); len(scope) > 0 {
+		parts = append(parts, "only "+strings.Join(scope, " "))
+	}
+	if r.GetMaxTokens() > 0 {
+		parts = append(parts, "at most "+Plural(r.GetMaxTokens(), "token"))
+	}
+	return parts
 }

@@ -13,7 +13,7 @@ import (
 const certificatesRemedy = "install the package ca-certificates and run update-ca-certificates or update-ca-trust; " +
 	"every user must be able to read the certificates, and the directories above them must be root's"
 
-// checkBundle checks the CA bundle with which routes verify their upstreams.
+// checkBundle checks the CA bundle with which routes and secrets verify their upstreams.
 func checkBundle() (string, error) {
 	bundle := cacerts.Bundle()
 	if bundle == "" {
@@ -22,6 +22,12 @@ func checkBundle() (string, error) {
 	text, err := os.ReadFile(bundle)
 	if err == nil && len(cacerts.Only(text)) == 0 {
 		err = fmt.Errorf("no route can verify its upstream: %s holds no PEM certificate", bundle)
+	}
+	if extra := os.Getenv("SSL_CERT_FILE"); extra != "" && err == nil {
+		if text, err = os.ReadFile(extra); len(cacerts.Only(text)) == 0 {
+			return "", errors.Join(fmt.Errorf("no route can verify its upstream: SSL_CERT_FILE names %s, which holds no PEM certificate", extra), err)
+		}
+		bundle += " and " + extra
 	}
 	return "routes trust " + bundle, err
 }

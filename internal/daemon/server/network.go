@@ -32,7 +32,7 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	case change.For <= 0:
 		// Read as the default, a rule computed to have no time left would last for ever.
 		problems.Addf("duration", "%v is not a positive time", change.For)
-	case len(req.GetAllow()) == 0:
+	case len(req.GetAllow())+len(req.GetSecrets()) == 0:
 		problems.Addf("duration", "applies only to allow rules, and there are none")
 	}
 	if err := problems.Err(); err != nil {
@@ -42,7 +42,12 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	if err != nil {
 		return nil, err
 	}
-	notices, err := box.UpdatePolicy(ctx, change)
+	var notices []string
+	if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets) > 0 {
+		notices, err = box.AddSecrets(ctx, callerOf(ctx), change, secrets)
+	} else {
+		notices, err = box.UpdatePolicy(ctx, change)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -123,6 +123,7 @@ func denialToProto(e events.Event) *cordonv1.Denial {
 	return &cordonv1.Denial{
 		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Reason: reasonToProto(e.Reason), Rule: e.Rule,
 		Message: e.Message, SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, Count: e.Count, Advice: each(e.Advice, adviceToProto),
+		Method: e.Method, Path: e.Path,
 	}
 }
 
@@ -132,7 +133,7 @@ func eventToProto(e sandbox.Event) *cordonv1.Event {
 		Type: cordonv1.EventType(cordonv1.EventType_value["EVENT_TYPE_"+string(e.Type)]), Reason: reasonToProto(e.Reason),
 		Host: e.Host, Port: uint32(e.Port), Protocol: e.Protocol, Address: e.Address, Rule: e.Rule, Message: e.Message,
 		SuggestedRule: e.SuggestedRule, SuggestedPrivate: e.SuggestedPrivate, CommandId: e.CommandID, Count: e.Count,
-		Route: e.Route, RouteTokens: e.RouteTokens, Advice: each(e.Advice, adviceToProto),
+		Route: e.Route, RouteTokens: e.RouteTokens, Method: e.Method, Path: e.Path, Status: uint32(e.Status), Advice: each(e.Advice, adviceToProto),
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/cordon/cordon/internal/egress/firewall"
@@ -80,8 +79,8 @@ func Describe(t policy.Target) string {
 // Explain turns a gateway's report into an event, and adds it to the History. An error
 // means that no honest gateway would have sent the report.
 func (x Explainer) Explain(o gatewaymsg.Occurrence) (e events.Event, err error) {
-	if o.Route != "" || o.Kind == gatewaymsg.RefusedRoute || o.Kind == gatewaymsg.RouteAnswered {
-		return x.explainRoute(o)
+	if o.Route != "" || o.Method != "" || o.Kind == gatewaymsg.RefusedRoute || o.Kind == gatewaymsg.RouteAnswered || o.Kind == gatewaymsg.RefusedRequest {
+		return x.explainRequest(o)
 	}
 	t := o.Target
 	switch o.Kind {
@@ -112,10 +111,15 @@ func (x Explainer) Explain(o gatewaymsg.Occurrence) (e events.Event, err error) 
 	case gatewaymsg.RefusedByGuard:
 		e = x.refusedByGuard(o)
 	case gatewaymsg.RefusedName:
-		e = x.RefusedByRules(t)
+		if e = x.RefusedByRules(t); x.Rules.Decide(t).Allowed {
+			e.Message = "where a rule has a method or a path, or there is a secret, a client must connect to the host that it names"
+		}
 		e.Reason, e.Message = events.NameOnWire, fmt.Sprintf("a connection to %s had %s as its %s: %s", o.Via, t.Host(), o.Detail, e.Message)
 	case gatewaymsg.RefusedUnreadable:
 		e = Refusal(t, events.NameOnWire, "cannot tell which host a connection to %s is for: %s", Describe(t), o.Detail)
+	case gatewaymsg.CertificateRejected:
+		e = Refusal(t, events.CertificateRejected, "a client did not accept the sandbox's certificate for %s (%s): it pins the host's certificate, "+
+			"has roots of its own, or started before the host was added; such a client works only where the host has no secret, and no rule with a method or a path", Describe(t), o.Detail)
 	case gatewaymsg.RefusedUnanswered:
 		e = x.Unapproved(t, events.NoAnswer, "got no answer in "+x.AskTimeout.String()+", as no supervisor was running")
 	case gatewaymsg.RefusedHostQuota:
@@ -221,7 +225,7 @@ func (x Explainer) refusedByGuard(o gatewaymsg.Occurrence) events.Event {
 		e.SuggestedPrivate = v.Addr.String()
 		x.History.addPrivate(v.Addr)
 	}
-	if o.Route != "" {
+	if o.Route != "" && !x.Rules.Decide(t).Allowed {
 		return e // A route needs no rule, so none is to be suggested.
 	}
 	if v.Grantable {
@@ -244,54 +248,6 @@ func (x Explainer) noteGrantInUse(o gatewaymsg.Occurrence) {
 	if v.Grantable && (o.Target.Name != "" || v.Addr != o.Address) {
 		x.History.addPrivate(v.Addr)
 	}
-}
-
-// explainRoute is Explain for what happened on a route. A route needs no rule, so its
-// host stays out of the History.
-func (x Explainer) explainRoute(o gatewaymsg.Occurrence) (e events.Event, err error) {
-	i := slices.IndexFunc(x.Routes, func(r route.Route) bool { return r.Name == o.Route })
-	switch {
-	case o.Route == "" && o.Kind == gatewaymsg.RouteAnswered:
-		return events.Event{Type: events.RouteUsed, Message: "too many requests to list"}, nil
-	case o.Route == "":
-		return events.Event{Type: events.Refused, Reason: events.RouteForbids, Message: o.Detail}, nil
-	case i < 0:
-		return e, errors.New("there is no such route")
-	}
-	r := &x.Routes[i]
-	t := r.Target()
-	switch o.Kind {
-	case gatewaymsg.RouteAnswered:
-		e = About(t, events.RouteUsed, "answered with status %s", o.Detail)
-	case gatewaymsg.Connected:
-		if e = About(t, events.Connected, "connected to %s", t); o.Detail != "" {
-			e.Message += " " + o.Detail
-		}
-	case gatewaymsg.UpstreamFailed:
-		e = About(t, events.UpstreamFailed, "cannot reach %s: %s", t, o.Detail)
-	case gatewaymsg.RefusedRoute:
-		e = Refusal(t, events.RouteForbids, "%s", o.Detail)
-	case gatewaymsg.RefusedBudget:
-		e = Refusal(t, events.BudgetSpent, "%s", o.Detail)
-	case gatewaymsg.RefusedHostQuota:
-		e = Refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for each host", t, x.MaxSendBytesPerHost)
-	case gatewaymsg.RefusedTotalQuota:
-		e = Refusal(t, events.QuotaReached, "sending to %s was refused: it would exceed the quota of %d bytes for all hosts", t, x.MaxSendBytes)
-	case gatewaymsg.RefusedByRules:
-		e = x.whyNot(t)
-	case gatewaymsg.RefusedByGuard:
-		if e = x.refusedByGuard(o); e.SuggestedPrivate != "" && x.Rules.Mode() == policy.None {
-			// A suggestion is for a live change too, and this mode takes none.
-			e.SuggestedPrivate, e.Message = "", e.Message+" at the next launch"
-		}
-	default:
-		return e, errors.New("an unknown kind of report")
-	}
-	if o.Address.IsValid() {
-		e.Address = o.Address.String()
-	}
-	e.Route, e.Message = r.Name, fmt.Sprintf("route %s: %s", r.Name, e.Message)
-	return e, nil
 }
 
 // Unapproved returns the refusal of a connection that was, or could have been, held.

@@ -143,6 +143,9 @@ func (x Explainer) Suggest() (allow, allowPrivate, notices []string) {
 		switch e := x.whyNot(t); {
 		case barred != "":
 			omitted = append(omitted, barred)
+		case d.Rule.Binds() && x.Rules.Policy().Inspects(t):
+			// The sandbox's own rules say which requests it needs, and the host's would allow all.
+			rules = append(rules, slices.DeleteFunc(x.Rules.AllowRules(), func(r policy.Rule) bool { return !r.Reaches(t) || slices.Contains(rules, r) })...)
 		case e.Reason != events.NotAllowed || !d.Allowed && e.SuggestedRule == "":
 			omitted = append(omitted, e.Message)
 		case !permitted:

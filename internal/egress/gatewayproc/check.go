@@ -15,7 +15,7 @@ func checkRequest(r gatewaymsg.Request) error {
 	}
 	errs := []error{checkTarget(r.Target)}
 	for _, report := range r.Reports {
-		if len(report.Detail) > gatewaymsg.MaxText || report.Count == 0 || !isPlain(report.Address) || !isPlain(report.Own) {
+		if max(len(report.Detail), len(report.Method), len(report.Path)) > gatewaymsg.MaxText || report.Count == 0 || !isPlain(report.Address) || !isPlain(report.Own) {
 			return errors.New("a malformed report")
 		}
 		errs = append(errs, checkTarget(report.Target), checkTarget(report.Via))

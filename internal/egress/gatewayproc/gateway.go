@@ -140,6 +140,14 @@ func (g *Gateway) SendUpstreams(u gatewaymsg.Upstreams) {
 	}
 }
 
+// RequireInspection kills a gateway of an earlier release, which can neither end TLS nor
+// read a rule's method and path.
+func (g *Gateway) RequireInspection() {
+	if g.fixed != nil {
+		g.Kill(errors.New("it was of an earlier release, and had to be replaced for a secret or a rule with a method or a path"))
+	}
+}
+
 // AwaitAck returns when the gateway has acknowledged an order or is dead, which closes
 // its connections just as well. It kills a gateway that takes longer than timeout.
 func (g *Gateway) AwaitAck(acked <-chan struct{}, timeout time.Duration) {

@@ -119,20 +119,16 @@ func (s *Session) Reply(r gatewaymsg.Reply, files ...*os.File) {
 	s.SendOwned(gatewaymsg.Order{Reply: &r}, files...)
 }
 
-// ReplyLater calls open in the background, and replies with its socket, or with a
-// refusal if it returns nil. It fails if the gateway has too many such calls waiting.
-func (s *Session) ReplyLater(id uint64, open func(context.Context) *os.File) error {
+// ReplyLater calls answer in the background, and sends its reply and files. It fails if the
+// gateway has too many such calls waiting.
+func (s *Session) ReplyLater(answer func(context.Context) (gatewaymsg.Reply, []*os.File)) error {
 	if s.opening.Add(1) > gatewaymsg.MaxCalls {
 		return errors.New("too many calls at once")
 	}
 	s.workers.Go(func() {
-		socket := open(s.ctx)
+		reply, files := answer(s.ctx)
 		s.opening.Add(-1)
-		if socket == nil {
-			s.Reply(gatewaymsg.Reply{ID: id})
-		} else {
-			s.Reply(gatewaymsg.Reply{ID: id, OK: true}, socket)
-		}
+		s.Reply(reply, files...)
 	})
 	return nil
 }

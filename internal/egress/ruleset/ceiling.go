@@ -98,7 +98,7 @@ func (s *Set) ForbidsRoute(r *route.Route) bool {
 	forbiddenIn := func(mode policy.Mode) bool {
 		return isForbidden(op.CheckRoute(policy.Request{Mode: mode, AllowPrivate: r.Private}, r.Target()))
 	}
-	return !r.Operator && forbiddenIn(policy.Allowlist) && forbiddenIn(policy.Public)
+	return !r.Operator && !r.AtRealAddress() && forbiddenIn(policy.Allowlist) && forbiddenIn(policy.Public)
 }
 
 // exceeding names the rules, broker and routes that the sandbox was given and the

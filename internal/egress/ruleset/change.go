@@ -128,7 +128,7 @@ func (s *Set) notices(c Change) (notices []string) {
 			notices = append(notices, fmt.Sprintf("%q has no effect, because the deny rule %q wins", r, s.deny[i]))
 		}
 	}
-	return notices
+	return append(notices, s.policy.IdleRules(First(c.Allow))...)
 }
 
 // First returns the first MaxListed items.

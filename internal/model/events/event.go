@@ -40,31 +40,32 @@ type Reason string
 
 // The API's EventReason says what each one means.
 const (
-	NotAllowed     Reason = "NOT_ALLOWED"
-	DenyRule       Reason = "DENY_RULE"
-	OperatorDenied Reason = "OPERATOR_DENIED"
-	AddressGuard   Reason = "ADDRESS_GUARD"
-	NameOnWire     Reason = "NAME_ON_WIRE"
-	QuotaReached   Reason = "QUOTA_REACHED"
-	LimitReached   Reason = "LIMIT_REACHED"
-	RouteForbids   Reason = "ROUTE_FORBIDS"
-	BudgetSpent    Reason = "BUDGET_SPENT"
-	Approved       Reason = "APPROVED"
-	Rejected       Reason = "REJECTED"
-	NoAnswer       Reason = "NO_ANSWER"
-	Granted        Reason = "GRANTED"
-	Revoked        Reason = "REVOKED"
-	Denied         Reason = "DENIED"
-	Expired        Reason = "EXPIRED"
-	Reloaded       Reason = "RELOADED"
-	TornDown       Reason = "TORN_DOWN"
-	ClientGone     Reason = "CLIENT_GONE"
-	MaxAge         Reason = "MAX_AGE"
-	Idle           Reason = "IDLE"
-	InitDied       Reason = "INIT_DIED"
-	LaunchFailed   Reason = "LAUNCH_FAILED"
-	Shutdown       Reason = "SHUTDOWN"
-	NotAdopted     Reason = "NOT_ADOPTED"
+	NotAllowed          Reason = "NOT_ALLOWED"
+	DenyRule            Reason = "DENY_RULE"
+	OperatorDenied      Reason = "OPERATOR_DENIED"
+	AddressGuard        Reason = "ADDRESS_GUARD"
+	NameOnWire          Reason = "NAME_ON_WIRE"
+	QuotaReached        Reason = "QUOTA_REACHED"
+	LimitReached        Reason = "LIMIT_REACHED"
+	RouteForbids        Reason = "ROUTE_FORBIDS"
+	BudgetSpent         Reason = "BUDGET_SPENT"
+	CertificateRejected Reason = "CERTIFICATE_REJECTED"
+	Approved            Reason = "APPROVED"
+	Rejected            Reason = "REJECTED"
+	NoAnswer            Reason = "NO_ANSWER"
+	Granted             Reason = "GRANTED"
+	Revoked             Reason = "REVOKED"
+	Denied              Reason = "DENIED"
+	Expired             Reason = "EXPIRED"
+	Reloaded            Reason = "RELOADED"
+	TornDown            Reason = "TORN_DOWN"
+	ClientGone          Reason = "CLIENT_GONE"
+	MaxAge              Reason = "MAX_AGE"
+	Idle                Reason = "IDLE"
+	InitDied            Reason = "INIT_DIED"
+	LaunchFailed        Reason = "LAUNCH_FAILED"
+	Shutdown            Reason = "SHUTDOWN"
+	NotAdopted          Reason = "NOT_ADOPTED"
 )
 
 // Event is one entry of a Log, which sets Sequence and Time and escapes the text.
@@ -94,6 +95,10 @@ type Event struct {
 	// Route names the route that it is about, and RouteTokens is that route's total.
 	Route       string `json:",omitempty"`
 	RouteTokens uint64 `json:",omitempty"`
+	// Method and Path are those of the request that it is about, and Status that of the reply.
+	Method string `json:",omitempty"`
+	Path   string `json:",omitempty"`
+	Status uint16 `json:",omitempty"`
 	// Count is how many occurrences the event stands for. Record reads 0 as 1.
 	Count uint64
 }

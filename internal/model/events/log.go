@@ -50,7 +50,7 @@ func NewLog(now func() time.Time, anyChanged *Signal) *Log {
 // flood. An Ended event closes the log.
 func (l *Log) Record(e Event) {
 	e.Count = max(e.Count, 1)
-	for _, text := range []*string{&e.Host, &e.Protocol, &e.Address, &e.Rule, &e.Message, &e.SuggestedRule, &e.SuggestedPrivate} {
+	for _, text := range []*string{&e.Host, &e.Protocol, &e.Address, &e.Rule, &e.Message, &e.SuggestedRule, &e.SuggestedPrivate, &e.Method, &e.Path} {
 		*text = Escape(*text)
 	}
 	l.mu.Lock()

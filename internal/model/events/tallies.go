@@ -23,6 +23,8 @@ func subjectOf(e Event) subject {
 	s := subject{kind: e.Type, host: e.Host, protocol: e.Protocol, port: e.Port, reason: e.Reason, route: e.Route}
 	if e.Type == RouteUsed {
 		s.answer = e.Message
+	} else if e.Type == Refused && e.Route == "" {
+		s.answer = e.Method + e.Path
 	}
 	return s
 }

@@ -2,8 +2,8 @@
 // gateway, and the layout of the memory that they share. It is pure.
 //
 // A supervisor adopts the running gateways of earlier releases, which reject unknown
-// fields. So within a Version only Setup may change, and the other messages carry
-// their descriptors in a fixed order.
+// fields. So within a Version only Setup may change freely. A field that is added to another
+// message is left out while it is empty, and those messages carry their descriptors in a fixed order.
 package gatewaymsg
 
 import (
@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/httpproxy"
+	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
@@ -56,6 +57,8 @@ type Setup struct {
 	Filter []byte
 	// Meter names the meter's memory file.
 	Meter descriptor.FD
+	// RootsFile is the supervisor's SSL_CERT_FILE, with authorities to trust beside the host's. It may be empty.
+	RootsFile string
 
 	StandIns netip.Prefix
 	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.
@@ -78,7 +81,7 @@ type Greeting struct{}
 // rule by itself, since there may be no supervisor then.
 type Expiries map[policy.Rule]time.Time
 
-// An Order is a message from the supervisor. At most one of its first six fields is
+// An Order is a message from the supervisor. At most one of its first eight fields is
 // set. An Order with none asks for the reports that are waiting for their batch.
 type Order struct {
 	State  *State           `json:"Start,omitempty"`
@@ -86,6 +89,8 @@ type Order struct {
 	Policy *policy.Snapshot `json:"Policy,omitempty"`
 	Reply  *Reply           `json:"Reply,omitempty"`
 	Routes *Routes          `json:"Routes,omitempty"`
+	// Authority replaces the certificate authority.
+	Authority *Authority `json:"Authority,omitempty"`
 	// Upstreams replaces what earlier orders said.
 	Upstreams *Upstreams `json:"Upstreams,omitempty"`
 	// Resolver comes with the descriptors that OpResolverFiles would get.
@@ -106,8 +111,15 @@ type State struct {
 	FirstStandIn netip.Addr `json:"FirstStandIn"`
 }
 
-// Routes configures the broker's routes. After the first, each has the same ones
-// in the same order.
+// An Authority signs the certificates with which a gateway ends TLS.
+type Authority struct {
+	// Key is a raw P-256 key, and Certificate is DER.
+	Key         []byte `json:"key"`
+	Certificate []byte `json:"certificate"`
+}
+
+// Routes configures the broker's routes and secrets. After the first, each begins with the
+// same ones in the same order.
 type Routes struct {
 	Routes []route.Route `json:"Routes"`
 	// Relay is set if requests for no route go to the user's own broker.
@@ -154,6 +166,9 @@ type Reply struct {
 	Slot int        `json:"Slot,omitempty"`
 	// Approved is set if an answer let a held connection through, and no rule.
 	Approved bool `json:"Approved,omitempty"`
+	// Tokens answers an OpLogin. If that fails, Problem says why, and no event does.
+	Tokens  login.Tokens `json:"Tokens,omitzero"`
+	Problem string       `json:"Problem,omitempty"`
 }
 
 // An Op is something that a gateway may ask of the supervisor.
@@ -183,6 +198,8 @@ const (
 	OpBroker Op = "broker"
 	// OpResolverFiles asks for the host's hosts file and resolv.conf, in that order.
 	OpResolverFiles Op = "resolver-files"
+	// OpLogin asks for the step in Request.Login.
+	OpLogin Op = "login"
 )
 
 // A Request is a message from the gateway. It never carries a descriptor.
@@ -195,4 +212,5 @@ type Request struct {
 	Batched bool          `json:"Folding,omitempty"`
 	Left    time.Duration `json:"Left,omitempty"`
 	Count   int           `json:"Count,omitempty"`
+	Login   *LoginRequest `json:"Login,omitempty"`
 }

@@ -37,13 +37,17 @@ const (
 	RefusedFlows       Kind = "flows"
 )
 
-// The kinds of report about routes.
+// The kinds of report about routes, and about the requests to a host whose TLS the gateway ends.
 const (
 	// RouteAnswered has the reply's status as its Detail.
 	RouteAnswered Kind = "route-answered"
 	// RefusedRoute is a request that its route does not permit, or that is for none.
 	RefusedRoute  Kind = "route-forbids"
 	RefusedBudget Kind = "route-budget"
+	// RefusedRequest is a request that the rules do not allow. Its scheme is the Detail.
+	RefusedRequest Kind = "request"
+	// CertificateRejected is a client that gave up on the gateway's certificate, as Detail says.
+	CertificateRejected Kind = "certificate"
 )
 
 // An Occurrence states facts. The supervisor draws the conclusions, such as the
@@ -58,8 +62,11 @@ type Occurrence struct {
 	// Own is set if the guard found this address to be the host's own.
 	Own    netip.Addr `json:"Own,omitzero"`
 	Detail string     `json:"Detail,omitempty"`
-	// Route is the name of the route that it happened on, if any.
+	// Route is the name of the route or the secret that it happened on, if any.
 	Route string `json:"Route,omitempty"`
+	// Method and Path are those of the request that it is about, if any.
+	Method string `json:"Method,omitempty"`
+	Path   string `json:"Path,omitempty"`
 }
 
 // A Report says how often something occurred.

@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/scope"
@@ -46,4 +48,17 @@ func (p *Policy) DecideRequest(t Target, method, escaped string) Decision {
 	return p.decideBy(t.hosts(), t.run(), func(r Rule, s sense) bool {
 		return r.hasPort(t, s) && (r.requests.Match(method, escaped) || s == denying && r.requests.MayMatch(method, escaped))
 	})
+}
+
+// IdleRules returns a notice for each of rules whose method or path refuses nothing, because its whole host is allowed.
+func (p *Policy) IdleRules(rules []Rule) (notices []string) {
+	for _, r := range rules {
+		if !r.Binds() {
+			continue
+		}
+		if d := p.decideBy(r.hosts, runOf(TCP, r.ports), func(Rule, sense) bool { return false }); d.Allowed {
+			notices = append(notices, fmt.Sprintf("%q narrows nothing, because %s allows the whole host", r, cmp.Or(d.Rule.String(), "the mode public")))
+		}
+	}
+	return notices
 }

@@ -2,6 +2,7 @@ package route
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -45,4 +46,22 @@ func FuzzNormalizedUpstreamStaysAsItIs(f *testing.F) {
 			t.Errorf("%+v became %+v, for %v: %v", once, twice, once.Target(), problems.Err())
 		}
 	})
+}
+
+func TestPlaceholderHasTheSecretsShapeAndNoneOfItsText(t *testing.T) {
+	for secret, shape := range map[Secret]string{
+		"github_pat_11AAAAAAA0zzzzzzzzzzzz_zzzz":   `github_pat_\w{27}`,
+		"sk-ant-oat01-zzzzzzzzzzzzzzzzzzzzzzzz":    `sk-ant-oat01-\w{24}`,
+		"mine_zzzzzzzzzzzzzzzzzzzzzzz":             `[A-Za-z0-9]{28}`,
+		"0123456789abcdef0123456789abcdef":         `[0-9a-f]{32}`,
+		"550e8400-e29b-41d4-a716-446655440000":     `[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`,
+		"eyJzzzzzzzzzzzz.eyJzzzzzzzzzz.zzzzzzzzzz": `eyJ[\w-]+\.eyJ[\w-]+\.\w+`,
+		"me:zzzzzzzzzz":                            `\w\w:\w{20}`,
+		"":                                         `\w{20}`,
+	} {
+		got := NewPlaceholder(secret)
+		if !regexp.MustCompile(`^`+shape+`$`).MatchString(got) || strings.Contains(got, "zzzzzzzz") || got == NewPlaceholder(secret) {
+			t.Errorf("%s became %s", string(secret), got)
+		}
+	}
 }

@@ -32,8 +32,9 @@ type Route struct {
 	Placeholder string       `json:"Placeholder,omitempty"`
 	NoMutations bool         `json:"NoMutations,omitempty"`
 	Login       *login.Login `json:"Login,omitempty"`
-	// Rules are the Hosts with the methods and paths, parsed by Spec.Normalize.
-	Rules []policy.Rule `json:"Rules,omitempty"`
+	// Spec.Normalize sets AtRealAddress, and Rules to the Hosts with the methods and paths.
+	AtRealAddress bool          `json:"AtRealAddress,omitempty"`
+	Rules         []policy.Rule `json:"Rules,omitempty"`
 }
 
 // Secret says where a secret comes from. One field is set.

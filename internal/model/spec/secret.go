@@ -48,6 +48,7 @@ func (r *Route) ClashesWith(other Route) bool {
 // NormalizeSecret makes a secret at its real address canonical, and reports what is wrong with it.
 func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 	operator := r.Secret.Operator != ""
+	r.AtRealAddress = true
 	if r.Login == nil || r.Secret != (Secret{}) {
 		r.Secret.Normalize(problems, field+".secret")
 	}

@@ -28,7 +28,7 @@ func (r Request) Guard(grants Grants, secretFiles []string) *Guard {
 	sp := r.Spec
 	g := &Guard{request: r, grants: grants, Config: guardmsg.Config{
 		Hidden: slices.Clone(sp.Hide), Protected: sp.Protect, SharedGit: sp.Workspace.Git == spec.GitShared,
-		HasSecrets: slices.ContainsFunc(sp.Routes, func(r spec.Route) bool { return r.Secret.Operator == "" }),
+		HasSecrets: slices.ContainsFunc(slices.Concat(sp.Routes, sp.Secrets), func(r spec.Route) bool { return r.Secret.Operator == "" }),
 	}}
 	for _, grant := range grants.Directories() {
 		isCovered := withinAny(sp.Hide, grant.Target)

@@ -25,7 +25,7 @@ const (
 
 // SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
 func SandboxDescriptors(sp *spec.Spec) int {
-	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes) == 0 {
+	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) == 0 {
 		return sandboxDescriptors
 	}
 	return sandboxDescriptors + guardDescriptors

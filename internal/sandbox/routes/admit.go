@@ -22,6 +22,12 @@ func Admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
 			// One answer for both, so that a caller learns nothing of other people's routes.
 			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that uid %d may use", asked.Secret.Operator, owner.UID)
 		}
+		if r.AtRealAddress() && !r.Operator {
+			continue // its hosts are among the allow rules
+		}
+		if i := slices.IndexFunc(asked.Rules, func(rule policy.Rule) bool { return rule.Whole() != hostRule(&r) }); i >= 0 {
+			return errdefs.New(errdefs.PolicyConflict, field+".hosts", "the operator's secret is for %s alone, and not for %s", r.Target(), asked.Rules[i].Whole())
+		}
 		if request.AllowPrivate = r.Private; r.Operator {
 			op.Ceiling = policy.Ceiling{} // the grant is the operator's permission
 		} else {
@@ -53,5 +59,33 @@ func complete(cfg *config.Config, owner caller.Identity, asked spec.Route) (rout
 	}
 	r.Name, r.Scopes, r.RewriteURLs = asked.Name, append(slices.Clip(r.Scopes), asked.Scope), asked.RewriteURLs
 	r.MaxTokens = cmp.Or(min(r.MaxTokens, asked.MaxTokens), r.MaxTokens, asked.MaxTokens)
+	r.Rules, r.Variable, r.Placeholder, r.NoMutations, r.Login = asked.Rules, asked.Variable, asked.Placeholder, asked.NoMutations, asked.Login
+	switch {
+	case !asked.AtRealAddress:
+	case r.Login != nil:
+		r.Scopes, r.Rules = nil, append(slices.Clip(r.Rules), r.Login.Rule())
+	case !r.Operator || len(r.Rules) > 0:
+		r.Scopes = r.Scopes[:len(r.Scopes)-1] // the caller's is in the rules
+	default:
+		r.Rules = []policy.Rule{hostRule(&r)}
+	}
 	return r, true
+}
+
+// hostRule returns the rule for the host and port of a route's URL.
+func hostRule(r *route.Route) policy.Rule {
+	rule, _, _ := policy.Parse(r.Target().String()) // the config has accepted the URL
+	return rule
+}
+
+// Operator returns the operator's policy for a sandbox. The host of each secret that the
+// operator lends it is in the floor, and so needs no rule that fits the ceiling.
+func Operator(cfg *config.Config, owner caller.Identity, sp *spec.Spec) policy.Operator {
+	op := cfg.Network.Operator(owner.UID, owner.GIDs())
+	for _, asked := range sp.Secrets {
+		if r, granted := cfg.Routes.Granted(asked.Secret.Operator, owner.UID, owner.GIDs()); granted {
+			op.Floor = append(slices.Clip(op.Floor), hostRule(&r))
+		}
+	}
+	return op
 }

@@ -30,16 +30,24 @@ type Rotation struct {
 // ReadRotation checks a request to replace the secret of the route called name, and
 // reads its file. The zero source stands for the file that the spec names.
 func (s Set) ReadRotation(request plan.Request, name string, source spec.Secret) (r Rotation, err error) {
-	r.index = slices.IndexFunc(s.Asked, func(r spec.Route) bool { return r.Name == name })
+	routes, err := s.Load()
+	r.index = slices.IndexFunc(routes, func(r route.Route) bool { return r.Name == name })
 	switch {
+	case err != nil:
+		return r, err
 	case r.index < 0:
-		return r, errdefs.New(errdefs.InvalidArgument, "route", "the sandbox has no route named %.80q", name)
-	case s.Asked[r.index].Secret.Operator != "":
+		return r, errdefs.New(errdefs.InvalidArgument, "route", "the sandbox has no route named %.80q, and no such secret", name)
+	case routes[r.index].Login != nil:
+		return r, errdefs.New(errdefs.InvalidArgument, "route", "%s is a login, whose file is read at each use; log in again on the host", name)
+	case routes[r.index].Operator:
 		return r, errdefs.New(errdefs.PolicyConflict, "route", "the secret of %s is the operator's, who rotates it by reloading the config", name)
 	case source.Operator != "":
 		return r, errdefs.New(errdefs.InvalidArgument, "secret.operator", "an operator's route can only be chosen at launch")
 	case source == spec.Secret{}:
-		if source.File = s.Asked[r.index].Secret.File; source.File == "" {
+		if r.index < len(s.Asked) {
+			source.File = s.Asked[r.index].Secret.File
+		}
+		if source.File == "" {
 			return r, errdefs.New(errdefs.InvalidArgument, "secret", "%s was not launched with a file to read again; give the new secret", name)
 		}
 	}
@@ -72,7 +80,7 @@ func (s Set) Reload(gateway Gateway, cfg *config.Config, owner caller.Identity) 
 		next, granted := complete(cfg, owner, asked)
 		err := s.change(gateway, i, func(r *route.Route) string {
 			news := "the operator changed it"
-			if !granted {
+			if next.Placeholder = r.Placeholder; !granted {
 				next, news = *r, "the operator withdrew it"
 				next.Secret, next.Withdrawn = "", true
 			}

@@ -1,6 +1,6 @@
-// Package routes holds one sandbox's routes with their secrets: it checks them against
+// Package routes holds one sandbox's routes, secrets and logins: it checks them against
 // the operator's policy, reads their files, and rotates them. It runs in the supervisor,
-// as root. A secret is only ever in memory, here and in the keeper.
+// as root. It keeps a secret only in memory, here and in the keeper.
 package routes
 
 import (
@@ -22,71 +22,119 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
-// records has each route as it stands, by name.
+// records has each route and secret as it stands, by name. The names of the bucket's other
+// records begin with an underscore, which a route's cannot.
 var records = keeper.Record[route.Route]{Version: 1}
 
-// Set is one sandbox's routes.
+// Set is one sandbox's routes and secrets.
 type Set struct {
-	// Asked are the routes of the sandbox's spec.
+	// Asked are the routes and then the secrets of the sandbox's spec.
 	Asked  []spec.Route
 	Bucket *keeper.Bucket
 }
 
+// NewSet returns the set of a sandbox with this spec.
+func NewSet(sp *spec.Spec, b *keeper.Bucket) Set { return Set{slices.Concat(sp.Routes, sp.Secrets), b} }
+
 // TakeSecrets moves the inline secrets out of a spec, which outlasts both their rotation
-// and the sandbox. It returns one for each route.
+// and the sandbox. It returns one for each route and secret.
 func TakeSecrets(sp *spec.Spec) (secrets []route.Secret) {
-	sp.Routes = slices.Clone(sp.Routes)
-	for i := range sp.Routes {
-		secret := &sp.Routes[i].Secret
-		secrets, secret.Value = append(secrets, secret.Value), ""
+	sp.Routes, sp.Secrets = slices.Clone(sp.Routes), slices.Clone(sp.Secrets)
+	for _, r := range sp.Credentials() {
+		secrets, r.Secret.Value = append(secrets, r.Secret.Value), ""
 	}
 	return secrets
 }
 
-// Read completes the routes of a launch from TakeSecrets and the caller's files, and
-// saves them. It also returns the real paths of the files that hold secrets.
-func (s Set) Read(cfg *config.Config, request plan.Request, inline []route.Secret) (routes []route.Route, secretFiles []string, err error) {
-	caBytes := 0
-	for i, asked := range s.Asked {
-		field := fmt.Sprintf("spec.routes[%d]", i)
-		asked.Secret.Value = inline[i]
-		r, _ := complete(cfg, request.Owner, asked) // It was admitted under this very config.
-		if file := asked.Secret.File; file != "" {
-			if r.Secret, file, err = readSecret(request, file); err != nil {
-				return nil, nil, hostpath.Error(field+".secret.file", err)
-			}
-			secretFiles = append(secretFiles, file)
-		}
-		// Never for the operator's secret, which the caller could then guess at.
-		if !r.Operator {
-			noticeSecretInEnv(request, &r)
-		}
-		if asked.CAFile != "" {
-			if r.CA, _, err = request.ReadFile(asked.CAFile, route.MaxCABytes); err == nil {
-				err = route.CheckCA(r.CA)
-			}
-			if err != nil {
-				return nil, nil, hostpath.Error(field+".ca_file", err)
-			}
-		}
-		if caBytes += len(r.CA); caBytes > route.MaxTotalCABytes {
-			return nil, nil, errdefs.New(errdefs.InvalidArgument, field+".ca_file", "the routes' certificates come to more than %d bytes", route.MaxTotalCABytes)
-		}
-		if err := records.At(r.Name).Save(s.Bucket, r); err != nil {
-			return nil, nil, err
-		}
-		routes = append(routes, r)
-	}
-	return routes, secretFiles, nil
+// Opened is routes and secrets that have been completed from the caller's files.
+type Opened struct {
+	Routes []route.Route
+	// SecretFiles are the real paths of the files that hold secrets.
+	SecretFiles []string
+	// LoginCopies has the workload's copy of each login's file, by its path inside.
+	LoginCopies map[string]string
 }
 
-// Load returns the routes as they stand.
-func (s Set) Load() ([]route.Route, error) {
-	routes, errs := make([]route.Route, len(s.Asked)), make([]error, len(s.Asked))
-	for i, asked := range s.Asked {
-		routes[i], _, errs[i] = records.At(asked.Name).Load(s.Bucket)
+// Read completes the routes of a launch from TakeSecrets and the caller's files, and saves them.
+func (s Set) Read(cfg *config.Config, request plan.Request, inline []route.Secret) (o Opened, err error) {
+	for field, asked := range request.Spec.Credentials() {
+		asked := *asked
+		asked.Secret.Value = inline[len(o.Routes)]
+		if err := o.read(cfg, request, field, asked); err != nil {
+			return o, err
+		}
+		if err := records.At(asked.Name).Save(s.Bucket, o.Routes[len(o.Routes)-1]); err != nil {
+			return o, err
+		}
 	}
-	return routes, errors.Join(errs...)
+	return o, nil
+}
+
+// read adds one route or secret, which has been admitted under cfg.
+func (o *Opened) read(cfg *config.Config, request plan.Request, field string, asked spec.Route) (err error) {
+	r, _ := complete(cfg, request.Owner, asked)
+	if file := asked.Secret.File; r.Login != nil {
+		var copied []byte
+		if copied, err = readLogin(request, &r, file); copied != nil {
+			if o.LoginCopies == nil {
+				o.LoginCopies = map[string]string{}
+			}
+			o.LoginCopies[r.Login.Copy] = string(copied)
+		}
+	} else if file != "" {
+		r.Secret, file, err = readSecret(request, file)
+		o.SecretFiles = append(o.SecretFiles, file)
+	}
+	if err != nil {
+		return hostpath.Error(field+".secret.file", err)
+	}
+	// Nothing may depend on the operator's secret, which the caller could then guess at.
+	shown := r
+	if r.Operator {
+		shown.Secret = ""
+	}
+	noticeSecretInEnv(request, &shown)
+	if r.AtRealAddress() && r.Placeholder == "" {
+		r.Placeholder = route.NewPlaceholder(shown.Secret)
+	}
+	if asked.CAFile != "" {
+		if r.CA, _, err = request.ReadFile(asked.CAFile, route.MaxCABytes); err == nil {
+			err = route.CheckCA(r.CA)
+		}
+		if err != nil {
+			return hostpath.Error(field+".ca_file", err)
+		}
+	}
+	o.Routes = append(o.Routes, r)
+	return checkCABytes(field+".ca_file", o.Routes)
+}
+
+func checkCABytes(field string, routes []route.Route) error {
+	total := 0
+	for i := range routes {
+		total += len(routes[i].CA)
+	}
+	if total > route.MaxTotalCABytes {
+		return errdefs.New(errdefs.InvalidArgument, field, "the routes' certificates come to more than %d bytes", route.MaxTotalCABytes)
+	}
+	return nil
+}
+
+// Load returns the routes and secrets as they stand.
+func (s Set) Load() (routes []route.Route, err error) {
+	var names []string
+	for _, asked := range s.Asked {
+		names = append(names, asked.Name)
+	}
+	added, _, err := addedRecord.Load(s.Bucket)
+	if errors.Is(err, keeper.ErrNotFound) {
+		err = nil
+	}
+	for _, name := range append(names, added.Names...) {
+		r, _, loadErr := records.At(name).Load(s.Bucket)
+		routes, err = append(routes, r), errors.Join(err, loadErr)
+	}
+	return routes, err
 }
 
 // readSecret also returns the file's real path.
@@ -105,10 +153,15 @@ func readSecret(request plan.Request, file string) (secret route.Secret, realPat
 func noticeSecretInEnv(request plan.Request, r *route.Route) {
 	env := request.Spec.Env
 	for _, name := range slices.Sorted(maps.Keys(env)) {
-		if slices.ContainsFunc(r.Spellings(), func(secret string) bool { return route.Holds(env[name], secret) }) {
-			request.Notice("the variable %s carries the secret of the route %s into the sandbox; the route needs no key inside", name, r.Name)
-			return
+		if name == r.Variable || !slices.ContainsFunc(r.Spellings(), func(secret string) bool { return route.Holds(env[name], secret) }) {
+			continue
 		}
+		if r.AtRealAddress() {
+			request.Notice("the variable %s carries the secret %s into the sandbox, which needs only its placeholder", name, r.Name)
+		} else {
+			request.Notice("the variable %s carries the secret of the route %s into the sandbox; the route needs no key inside", name, r.Name)
+		}
+		return
 	}
 }
 

@@ -38,7 +38,7 @@ func newReporter(s *Client) *Reporter {
 // see them, so that whoever asks why finds the event.
 func (r *Reporter) Record(o gatewaymsg.Occurrence) {
 	r.send() // send earlier reports first, to keep the order
-	o.Detail = printable(o.Detail)
+	o.Detail, o.Method, o.Path = printable(o.Detail), printable(o.Method), printable(o.Path)
 	if _, answered := r.supervisor.Try(gatewaymsg.Request{Op: gatewaymsg.OpReport, Reports: []gatewaymsg.Report{{Occurrence: o, Count: 1}}}, time.Time{}); !answered {
 		r.add(gatewaymsg.Report{Occurrence: o, Count: 1}, maxUndelivered)
 	}
@@ -48,7 +48,7 @@ func (r *Reporter) Record(o gatewaymsg.Occurrence) {
 // the batch is full, a new report loses its details and is counted by kind alone.
 func (r *Reporter) Queue(o gatewaymsg.Occurrence) {
 	const kinds = 16 // room for a merged report of every kind
-	o.Detail = printable(o.Detail)
+	o.Detail, o.Method, o.Path = printable(o.Detail), printable(o.Method), printable(o.Path)
 	room := gatewaymsg.MaxReports - kinds
 	if r.supervisor.current.Load() == nil {
 		room = maxUndelivered

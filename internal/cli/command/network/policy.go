@@ -13,10 +13,12 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/specflag"
 )
 
 func updatePolicy(sess *session.Session, cmd *cobra.Command, id string, change *cordonv1.UpdatePolicyRequest) error {
@@ -33,17 +35,28 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 		Long:  "Allow adds rules to a running sandbox, all of them or none. The sandbox must\nhave been launched with a network.",
 		Example: `  supctl allow dev index.example files.example
   supctl allow dev '*.github.com:443' --for 10m
-  supctl allow dev mirror.corp.example --private 10.20.0.0/16`,
+  supctl allow dev mirror.corp.example --private 10.20.0.0/16
+  supctl allow dev --secret env=GH_TOKEN,host=api.github.com`,
 		Args: cmdline.Operands("ID", "[RULE...]"),
 	}
 	change := &cordonv1.UpdatePolicyRequest{}
 	var duration time.Duration
 	cmd.Flags().Var(cmdline.SetDuration(&duration), "for", "revoke the rules after `DURATION`")
 	cmd.Flags().Var(cmdline.AppendString(&change.AllowPrivate), "private", "let allowed names lead to the private addresses in `CIDR`, for the sandbox's life; repeatable")
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+	var secrets []string
+	cmd.Flags().Var(cmdline.AppendString(&secrets), "secret", specflag.SecretUsage)
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		change.Allow = args[1:]
+		for _, text := range secrets {
+			if change.Secrets, err = specflag.AddSecret(change.Secrets, text); err != nil {
+				return cmdline.Usagef("--secret: %w", err)
+			}
+		}
+		if change.Secrets, err = client.ResolveHostSecrets(change.Secrets); err != nil {
+			return err
+		}
 		switch {
-		case len(change.Allow)+len(change.AllowPrivate) == 0:
+		case len(change.Allow)+len(change.AllowPrivate)+len(secrets) == 0:
 			return cmdline.Usagef("missing RULE")
 		case duration > 0 && len(change.AllowPrivate) > 0:
 			return cmdline.Usagef("--for cannot limit --private, which lasts for the sandbox's life; grant them apart")

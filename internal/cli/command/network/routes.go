@@ -16,11 +16,11 @@ import (
 // RotateCommand returns `supctl rotate`.
 func RotateCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "rotate ID ROUTE [flags]",
-		Short:   "Replace the secret of a running sandbox's route",
-		Long:    "Rotate gives a route a new secret, which every later request carries.\nWith no flag, the file that the route was launched with is read again.",
+		Use:     "rotate ID NAME [flags]",
+		Short:   "Replace the token of a running sandbox's secret or route",
+		Long:    "Rotate gives a secret or a route a new token, which every later request carries.\nWith no flag, the file that it was launched with is read again.",
 		Example: "  supctl rotate dev api --env API_KEY\n  pass show api | supctl rotate dev api --file /dev/stdin",
-		Args:    cmdline.Operands("ID", "ROUTE"),
+		Args:    cmdline.Operands("ID", "NAME"),
 	}
 	var env, file string
 	cmd.Flags().Var(cmdline.SetString(&env), "env", "take the secret from the variable `NAME`")

@@ -23,7 +23,7 @@ func addCommand(sess *session.Session) *cobra.Command {
 		Use:   "add NAME --cron EXPRESSION [flags] -- PROGRAM [ARG...]",
 		Short: "Add a schedule",
 		Long: `Add stores a spec and a command, with the flags of supctl run, and says when they first run.
-Secrets are given as files, which are read at each run: --route file=FILE, or --env-from-file.`,
+Secrets are given as files, which are read at each run: file=FILE in --secret or --route, or --env-from-file.`,
 		Example: `  supctl schedule add nightly --cron '0 3 * * *' --tz Europe/Berlin --workspace . -- make report
   supctl schedule add sync --cron '*/15 * * * *' --workspace . --env-from-file TOKEN=token.txt --timeout 10m -- ./sync.sh`,
 	}
@@ -109,6 +109,11 @@ func refuseStoredSecrets(spec *cordonv1.Spec) error {
 	for _, r := range spec.GetRoutes() {
 		if r.GetSecret().GetValue() != "" || r.GetSecret().GetEnv() != "" {
 			return cmdline.Usagef("a schedule stores no secret; put that of the route %s in a file, and give --route name=%[1]s,file=FILE", r.GetName())
+		}
+	}
+	for _, s := range spec.GetSecrets() {
+		if s.GetSecret().GetValue() != "" || s.GetSecret().GetEnv() != "" {
+			return cmdline.Usagef("a schedule stores no secret; put that for %s in a file, and add file=FILE to its --secret", strings.Join(s.GetHosts(), ", "))
 		}
 	}
 	secretWords := []string{"KEY", "APIKEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "PGPASSWORD"}

@@ -1,4 +1,6 @@
-package broker
+// Package coding reads an HTTP body both as it was sent and decompressed. It runs in the
+// gateway, without privilege.
+package coding
 
 import (
 	"bufio"
@@ -14,12 +16,15 @@ import (
 )
 
 const (
-	// pieceSize is larger than flate's window, so that one Read returns all of flate's pending
+	// PieceSize is larger than flate's window, so that one Read returns all of flate's pending
 	// output.
-	pieceSize = 48 << 10
+	PieceSize = 48 << 10
 	// maxZstdWindow is the most that HTTP's zstd coding may use (RFC 9659).
 	maxZstdWindow = 8 << 20
 )
+
+// Supported reports whether a content coding can be decompressed.
+func Supported(coding string) bool { return decoderFor(coding) != nil }
 
 // decoderFor returns the decompressor for a content coding, or nil if there is none.
 func decoderFor(coding string) func(*recorder) (io.Reader, error) {
@@ -45,19 +50,19 @@ func decoderFor(coding string) func(*recorder) (io.Reader, error) {
 	return nil
 }
 
-// A piece is the result of one read of a body. Its bytes are valid until the next read.
-type piece struct {
-	plain []byte
-	// If decoded is set, wire holds the compressed bytes consumed to produce plain, and
-	// drained means that the decompressor holds no more output for the bytes read so far.
-	decoded, drained bool
-	wire             []byte
-	err              error
+// A Piece is the result of one read of a body. Its bytes are valid until the next read.
+type Piece struct {
+	Plain []byte
+	// If Decoded is set, Wire holds the compressed bytes consumed to produce Plain, and
+	// Drained means that the decompressor holds no more output for the bytes read so far.
+	Decoded, Drained bool
+	Wire             []byte
+	Err              error
 }
 
-// A decoder reads a body both as it was sent and decompressed. If decompression fails
+// A Decoder reads a body both as it was sent and decompressed. If decompression fails
 // it passes the remaining bytes on as they are, for the client to deal with.
-type decoder struct {
+type Decoder struct {
 	body     io.Reader
 	open     func(*recorder) (io.Reader, error)
 	recorder *recorder
@@ -65,21 +70,23 @@ type decoder struct {
 	buffer   []byte
 }
 
-func newDecoder(body io.Reader, coding string) *decoder {
-	d := &decoder{body: body, open: decoderFor(coding)}
+// NewDecoder returns a decoder for a body with this Content-Encoding.
+func NewDecoder(body io.Reader, coding string) *Decoder {
+	d := &Decoder{body: body, open: decoderFor(coding)}
 	if d.open == nil {
-		d.buffer = make([]byte, pieceSize/3)
+		d.buffer = make([]byte, PieceSize/3)
 		return d
 	}
-	d.recorder, d.buffer = &recorder{source: bufio.NewReader(body)}, make([]byte, pieceSize)
+	d.recorder, d.buffer = &recorder{source: bufio.NewReader(body)}, make([]byte, PieceSize)
 	d.body = d.recorder.source
 	return d
 }
 
-func (d *decoder) next() piece {
+// Next reads the body once.
+func (d *Decoder) Next() Piece {
 	if d.open == nil {
 		n, err := d.body.Read(d.buffer)
-		return piece{plain: d.buffer[:n], err: err}
+		return Piece{Plain: d.buffer[:n], Err: err}
 	}
 	r := d.recorder
 	r.consumed = r.consumed[:0]
@@ -91,9 +98,9 @@ func (d *decoder) next() piece {
 	if err == nil {
 		n, err = d.plain.Read(d.buffer)
 	}
-	p := piece{plain: d.buffer[:n], decoded: true, drained: n < len(d.buffer) || err != nil, wire: r.consumed}
+	p := Piece{Plain: d.buffer[:n], Decoded: true, Drained: n < len(d.buffer) || err != nil, Wire: r.consumed}
 	if err != nil {
-		d.open, p.err = nil, r.err
+		d.open, p.Err = nil, r.err
 	}
 	return p
 }

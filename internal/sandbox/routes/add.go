@@ -1,0 +1,98 @@
+package routes
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/plan"
+)
+
+// addedSecrets names, in their order, the secrets that were added after the launch.
+type addedSecrets struct {
+	Names []string `json:"names"`
+}
+
+var addedRecord = keeper.Record[addedSecrets]{Name: "_added", Version: 1}
+
+// An Addition is secrets for a running sandbox, read and ready.
+type Addition struct {
+	Opened
+	// Rules are to be added to the sandbox's allow rules.
+	Rules []policy.Rule
+	set   Set
+}
+
+// ReadAddition checks a request to add secrets, and reads their files.
+func (s Set) ReadAddition(cfg *config.Config, request plan.Request, secrets []spec.Route) (*Addition, error) {
+	if len(secrets) > route.MaxRoutes {
+		return nil, errdefs.New(errdefs.InvalidArgument, "secrets", "%d secrets; at most %d", len(secrets), route.MaxRoutes)
+	}
+	a := &Addition{set: s}
+	for i := range secrets {
+		var problems errdefs.Problems
+		asked, field := &secrets[i], fmt.Sprintf("secrets[%d]", i)
+		if asked.NormalizeSecret(&problems, field); asked.Login != nil || asked.Secret.Operator != "" {
+			problems.Addf(field, "a login or an operator's secret can only be chosen at launch")
+		}
+		if err := problems.Err(); err != nil {
+			return nil, err
+		}
+		if err := a.read(cfg, request, field, *asked); err != nil {
+			return nil, err
+		}
+		a.Rules = append(a.Rules, asked.Rules...)
+	}
+	return a, nil
+}
+
+// Apply implements egress.SecretsChange.
+func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string, _ error) {
+	for i, added := range a.Routes {
+		field := fmt.Sprintf("secrets[%d]", i)
+		at := slices.IndexFunc(routes, func(r route.Route) bool {
+			return r.Name == added.Name || r.Variable != "" && r.Variable == added.Variable
+		})
+		switch {
+		case at < 0 && len(routes) == route.MaxRoutes:
+			return nil, nil, errdefs.New(errdefs.QuotaExceeded, field, "the sandbox has %d routes and secrets already", route.MaxRoutes)
+		case at < 0:
+			routes = append(routes, added)
+		case !takesHostsOf(&routes[at], &added):
+			return nil, nil, errdefs.New(errdefs.InvalidArgument, field, "it clashes with the %s, of which only the token and the hosts can change; use another name and variable", routes[at].Label())
+		default:
+			old := &routes[at]
+			rules := slices.DeleteFunc(slices.Clone(added.Rules), func(r policy.Rule) bool { return slices.Contains(old.Rules, r) })
+			if old.Secret, old.Rules = added.Secret, slices.Concat(old.Rules, rules); len(old.Rules) > policy.MaxBindingRules {
+				return nil, nil, errdefs.New(errdefs.QuotaExceeded, field, "a secret can have %d hosts and paths", policy.MaxBindingRules)
+			}
+			added.Name = old.Name
+		}
+		names = append(names, added.Name)
+	}
+	return routes, names, checkCABytes("secrets", routes)
+}
+
+// takesHostsOf reports whether added says nothing of old but a token, hosts, and what old has already.
+func takesHostsOf(old, added *route.Route) bool {
+	return old.AtRealAddress() && !old.Operator && old.Login == nil && (old.NoMutations || !added.NoMutations) &&
+		(added.Variable == "" || added.Variable == old.Variable) && (added.MaxTokens == 0 || added.MaxTokens == old.MaxTokens) &&
+		(added.Upstream == route.Upstream{} || added.Upstream == old.Upstream) && (added.CA == nil || slices.Equal(added.CA, old.CA))
+}
+
+// Save implements egress.SecretsChange.
+func (a *Addition) Save(routes []route.Route) (err error) {
+	var added addedSecrets
+	for i, r := range routes {
+		if err = errors.Join(err, records.At(r.Name).Save(a.set.Bucket, r)); i >= len(a.set.Asked) {
+			added.Names = append(added.Names, r.Name)
+		}
+	}
+	return errors.Join(err, addedRecord.Save(a.set.Bucket, added))
+}

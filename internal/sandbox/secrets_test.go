@@ -1,0 +1,3 @@
+package sandbox
+
+func (n fakeNetwork) Certify() error { return n.machine.call("network.Certify") }

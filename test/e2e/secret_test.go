@@ -1,0 +1,301 @@
+package e2e
+
+import (
+	"crypto/x509"
+	"encoding/base64"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httputil"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/test/harness"
+)
+
+const (
+	realToken = "ghp_Real0Token0123456789abcdefghijklmnop"
+	withToken = `-H "Authorization: Bearer $TOKEN" `
+)
+
+// startTrusting starts a supervisor that trusts the world's authority, with a caller who has the token in TOKEN.
+func startTrusting(t *testing.T, options ...harness.Option) (*harness.Supervisor, harness.Caller) {
+	t.Helper()
+	s := harness.Start(t, append(options, harness.Environment("SSL_CERT_FILE="+harness.World(t).CAFile))...)
+	return s, s.Env("TOKEN=" + realToken)
+}
+
+func (u routeUpstream) url(path string) string { return "https://" + u.host + path }
+
+// secret is the flag for the secret in TOKEN at the upstream.
+func (u routeUpstream) secret(keys ...string) string {
+	return "--secret=" + strings.Join(append([]string{"env=TOKEN", "host=" + u.host}, keys...), ",")
+}
+
+// worldCA returns flags that show the world's authority at /ca.pem.
+func worldCA(t *testing.T) string { return "--mount=" + harness.World(t).CAFile + ":/ca.pem" }
+
+func eventsOf(box harness.Sandbox, match func(*cordonv1.Event) bool) []*cordonv1.Event {
+	return slices.DeleteFunc(box.Events(), func(e *cordonv1.Event) bool { return !match(e) })
+}
+
+func TestSecretReplacesItsPlaceholderInHeadersAtTheRealAddress(t *testing.T) {
+	_, user := startTrusting(t)
+	up := routeServe(t, nil)
+	box := user.Launch(up.secret())
+	placeholder := strings.TrimSpace(box.Sh("echo $TOKEN").OK())
+	if !regexp.MustCompile(`^ghp_[A-Za-z0-9]{36}$`).MatchString(placeholder) || placeholder == realToken {
+		t.Fatalf("the placeholder is %q", placeholder)
+	}
+	basic := func(login string) string { return "Basic " + base64.StdEncoding.EncodeToString([]byte(login)) }
+	for _, c := range []struct{ curl, header, want string }{
+		{withToken, "Authorization", "Bearer " + realToken},
+		{`--http1.1 -H "X-Key: a=$TOKEN;b"`, "X-Key", "a=" + realToken + ";b"},
+		{`-u "me:$TOKEN"`, "Authorization", basic("me:" + realToken)},
+		{`-u "$TOKEN:"`, "Authorization", basic(realToken + ":")},
+		{`-H "Authorization: token cordon-placeholder"`, "Authorization", "token " + realToken},
+		{`-H "Authorization: Bearer mine" -b a=b`, "Cookie", "a=b"},
+		{`-A "$TOKEN"`, "User-Agent", placeholder},
+	} {
+		box.Sh("curl -sS " + c.curl + " " + up.url("/v1?a=b")).WantOut(up.host + " /v1?a=b via 192.0.2.10\n")
+		up.wantLast(c.header, c.want)
+	}
+	box.Sh("curl -sS http://" + up.host).WantCode(7)
+	if got := box.Counters(); got.GetRoutes()[0].GetName() != "TOKEN" || got.GetRoutes()[0].GetRequests() != 5 || harness.HostCounters(got, up.host).GetRxBytes() == 0 {
+		t.Errorf("the counters are %v", got)
+	}
+
+	user.Sh("curl -sS -u me:mine "+up.url("/"), up.secret("header=x-api-key")).WantCode(0)
+	if got := up.wantLast("X-Api-Key", realToken); got.Header["Authorization"] != nil {
+		t.Errorf("the workload's own credential went too: %v", got.Header)
+	}
+	file := filepath.Join(user.TempDir(harness.File{Name: "token", Content: "\ufefffrom-a-file-0123456789\r\n"}), "token")
+	user.Sh("curl -sS "+withToken+up.url("/"), up.secret("file="+file)).WantCode(0)
+	up.wantLast("Authorization", "Bearer from-a-file-0123456789")
+}
+
+func TestPlaceholderInABodyOrSentElsewherePassesUnchanged(t *testing.T) {
+	_, user := startTrusting(t)
+	echo := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		_, _ = fmt.Fprint(w, r.URL.RawQuery, " ", string(body), " ", r.Header.Get("X-Key"))
+	})
+	up, other, bound := routeServe(t, echo), routeServe(t, echo), routeServe(t, echo)
+	box := user.Launch(up.secret(), "--allow", other.host, "--allow", up.host+":80", "--allow", "POST "+bound.url("/x"), worldCA(t))
+	p := strings.TrimSpace(box.Sh("echo $TOKEN").OK())
+	box.Sh(`curl -sS -d "$TOKEN" "` + up.url("/x?$TOKEN") + `"`).WantOut(p + " " + p + " ")
+	for _, target := range []string{"--cacert /ca.pem " + other.url("/x"), "http://" + up.host + "/x", bound.url("/x")} {
+		box.Sh(`curl -sS -d b -H "X-Key: $TOKEN" ` + target).WantOut(" b " + p)
+	}
+	// The other host's own certificate arrives, and the sandbox's authority could not stand in for it.
+	box.Sh("curl -sS --cacert /run/cordon/trust/ca.pem --capath /none " + other.url("/")).WantCode(60)
+	block, _ := pem.Decode([]byte(box.Sh("cat /run/cordon/trust/ca.pem").OK()))
+	ca, err := x509.ParseCertificate(block.Bytes)
+	harness.Check(t, err)
+	if want := slices.Sorted(slices.Values([]string{up.host, bound.host})); !slices.Equal(ca.PermittedDNSDomains, want) || len(ca.ExcludedIPRanges) != 2 {
+		t.Errorf("the authority is for %v, but for %v; want %v", ca.PermittedDNSDomains, ca.ExcludedIPRanges, want)
+	}
+	if again := user.Sh("cat /run/cordon/trust/ca.pem", up.secret()).OK(); strings.Contains(again, base64.StdEncoding.EncodeToString(block.Bytes)[:60]) {
+		t.Error("two sandboxes have one authority")
+	}
+}
+
+func TestSecretIsNowhereInsideOnDiskOrInWhatCordonShows(t *testing.T) {
+	s, user := startTrusting(t)
+	up := routeServe(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("X-Seen", r.Header.Get("Authorization"))
+		w.Header().Set("Set-Cookie", "session=opened")
+		dump, _ := httputil.DumpRequest(r, false)
+		_, _ = fmt.Fprint(w, string(dump), "stored: ", realToken)
+	}))
+	workspace := user.TempDir(harness.File{Name: ".env", Content: "TOKEN=" + realToken + "\n"})
+	box := user.Launch(up.secret(), "--env", "TOKEN", "--workspace", workspace)
+	box.Sh("curl -sSi "+withToken+up.url("/echo?private=query")).WantOutHas("x-seen: Bearer ****", "Authorization: Bearer ****").WantNowhere(realToken).WantNowhere("opened")
+	up.wantLast("Authorization", "Bearer "+realToken)
+	box.Sh(`curl -sSi -u "me:$TOKEN" ` + up.url("/")).WantOutHas("Basic ****").WantNowhere(base64.RawStdEncoding.EncodeToString([]byte("me:" + realToken))[:40])
+	box.Sh("curl -sSi "+up.url("/")).WantOutHas("stored: ****", "session=opened").WantNowhere(realToken)
+	box.Sh(routeStatus("-X TRACE " + withToken + up.url("/"))).WantOut("403")
+	box.Sh("env; cat .env /proc/*/environ /proc/*/cmdline; grep -rs -e ghp_Real -e 'PRIVATE KEY' /run /tmp $HOME; true").WantOutHas("TOKEN=ghp_").WantNowhere(realToken).WantNowhere("PRIVATE KEY-")
+	for _, verb := range []string{"inspect", "events", "counters"} {
+		box.Supctl(verb).WantOutHas("TOKEN").WantNowhere(realToken).WantNowhere("private=")
+		box.Supctl(verb, "-o", "json").WantOutHas("TOKEN").WantNowhere(realToken).WantNowhere("private=")
+	}
+	used := eventsOf(box, func(e *cordonv1.Event) bool { return e.GetPath() == "/echo" })
+	if len(used) != 1 || used[0].GetMethod() != "GET" || used[0].GetStatus() != 200 || used[0].GetHost() != up.host || used[0].GetRoute() != "TOKEN" {
+		t.Errorf("the events of the request are %v", used)
+	}
+	s.As(harness.Root).Host("grep", "-rs", "-e", "ghp_Real", "-e", `"key"`, s.StateDir).WantCode(1)
+	if strings.Contains(s.Log(), realToken) {
+		t.Error("the secret is in the supervisor's log")
+	}
+}
+
+func TestSecretGoesOnlyToAVerifiedUpstream(t *testing.T) {
+	s, up := harness.Start(t), routeServe(t, nil)
+	user := s.Env("TOKEN=" + realToken)
+	user.Sh("curl -sSk "+withToken+up.url("/"), up.secret()).WantOutHas("upstream_failed", "unknown authority").WantErr("unknown authority")
+	if got := up.requests(); len(got) != 0 {
+		t.Errorf("the upstream got %v", got)
+	}
+	box := user.Launch(up.secret("ca=" + up.world.CAFile))
+	box.Sh(routeStatus(up.url("/no-secret"))).WantOut("200")
+	box.Sh(routeStatus(withToken + up.url("/"))).WantOut("200")
+	up.wantLast("Authorization", "Bearer "+realToken)
+
+	private := "--secret=env=TOKEN,host=mirror.test,ca=" + up.world.CAFile
+	user.Sh(routeStatus(withToken+"https://mirror.test"), private).WantOut("403").WantErr("--allow-private 10.77.0.10")
+	user.Sh(routeStatus(withToken+"https://mirror.test"), private, "--allow-private", "10.77.0.10").WantOut("200")
+}
+
+func TestSecretsMethodsAndPathsBindEvenWhereItsHostIsAllowed(t *testing.T) {
+	_, user := startTrusting(t)
+	up := routeServe(t, nil)
+	scoped := up.secret("method=GET", "path=/repos/**")
+	box := user.Launch(scoped, "--secret", "env=TOKEN,host="+up.host+",method=POST,path=/search")
+	for request, want := range map[string]string{"GET /repos/a": "200", "POST /search": "200", "POST /repos/a": "403", "GET /search": "403"} {
+		method, path, _ := strings.Cut(request, " ")
+		box.Sh(routeStatus("-X " + method + " " + withToken + up.url(path))).WantOut(want)
+	}
+	open := user.Launch(scoped, "--network", "public")
+	open.Sh("curl -sS -X POST " + withToken + up.url("/repos/a")).WantOutHas("it is only for GET " + up.url("/repos/**"))
+	open.Sh(routeStatus("-X POST " + up.url("/repos/a"))).WantOut("200")
+	if got := up.requests(); len(got) != 3 || got[2].Header["Authorization"] != nil {
+		t.Errorf("the upstream got %v", got)
+	}
+}
+
+func TestSecretWithNoMutationsServesOnlyGraphQLQueries(t *testing.T) {
+	_, user := startTrusting(t)
+	up := routeServe(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }))
+	box := user.Launch(up.secret("no-mutations=true", "max-tokens=100000"))
+	post := func(body string) harness.Result {
+		return box.Sh("curl -sS " + withToken + "--json '" + body + "' " + up.url("/graphql"))
+	}
+	const query = `{"query":"query { viewer { login } }","variables":{"text":"mutation"}}`
+	post(query).WantOut(query)
+	post(`{"query":"mutation { deleteIssue }"}`).WantOutHas("this request has a mutation")
+	if got := up.requests(); len(got) != 1 {
+		t.Errorf("the upstream got %v", got)
+	}
+}
+
+func TestSecretHasARoutesRotationBudgetAndQuota(t *testing.T) {
+	_, user := startTrusting(t)
+	up := routeServe(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"usage":{"input_tokens":40,"output_tokens":20}}`)
+	}))
+	box := user.Launch(up.secret("max-tokens=100"))
+	ask := routeStatus(`-d '{"max_tokens":20}' ` + withToken + up.url("/v1/messages"))
+	box.Sh(ask).WantOut("200")
+	user.Env("NEW=rotated-0123456789").Supctl("rotate", box.ID, "TOKEN", "--env", "NEW").OK()
+	box.Sh(ask).WantOut("200")
+	up.wantLast("Authorization", "Bearer rotated-0123456789")
+	box.Sh(ask).WantOut("402")
+	if got := box.Counters().GetRoutes()[0]; got.GetInputTokens() != 80 || got.GetOutputTokens() != 40 || got.GetRefusedRequests() != 1 {
+		t.Errorf("the usage is %v", got)
+	}
+
+	for _, flag := range []string{up.secret(), "--allow=" + up.url("/**")} {
+		limited := user.Launch(flag, "--max-send", "10KiB")
+		send := "head -c 6000 /dev/zero | " + routeStatus("--data-binary @- "+withToken+up.url("/"))
+		limited.Sh(send).WantOut("200")
+		limited.Sh(send).WantOut("402").WantErr("quota")
+	}
+}
+
+func TestSecretsAndHostsAreAddedToARunningSandboxAndOutlastRestarts(t *testing.T) {
+	s, user := startTrusting(t, harness.Survivable())
+	first, second, third := routeServe(t, nil), routeServe(t, nil), routeServe(t, nil)
+	box := user.Launch("--network", "allowlist")
+	user.Supctl("allow", box.ID, first.secret()).OK()
+	box.Sh("cp /run/cordon/trust/ca.pem /tmp/first.pem; echo $TOKEN >/tmp/token").OK()
+	user.Supctl("allow", box.ID, second.secret(), "GET "+third.url("/x")).OK()
+	works := func() {
+		t.Helper()
+		// What an earlier command holds of the authority and the placeholder stays good.
+		box.Sh(routeStatus(`--cacert /tmp/first.pem --capath /none -H "Authorization: Bearer $(cat /tmp/token)" ` + first.url("/"))).WantOut("200")
+		box.Sh(routeStatus(withToken + second.url("/"))).WantOut("200")
+		first.wantLast("Authorization", "Bearer "+realToken)
+		second.wantLast("Authorization", "Bearer "+realToken)
+		box.Sh(routeStatus(third.url("/x")) + "; " + routeStatus(third.url("/y"))).WantOut("200403")
+		first.world.ResetLogs()
+	}
+	works()
+	s.Kill()
+	s.Restart()
+	works()
+	harness.Check(t, syscall.Kill(s.Helper(box, "gateway"), syscall.SIGKILL))
+	box.AwaitEvent(cordonv1.EventType_EVENT_TYPE_GATEWAY_DIED, "")
+	works()
+
+	user.Supctl("allow", box.ID, third.secret("header=x-other"), "b.test").WantCode(125).WantErr("clashes with the secret TOKEN")
+	box.Sh("curl -sS http://b.test").WantCode(6)
+	box.Supctl("revoke", second.host+":443").OK()
+	box.Sh("curl -sS " + second.url("/")).WantCode(6)
+}
+
+func TestOperatorsSecretWorksAtItsRealAddressAndNowhereElse(t *testing.T) {
+	s, up := harness.Start(t), routeServe(t, nil)
+	config, secretFile := routeOperatorConfig(t, up.host, fmt.Sprintf("users: [%d]\n    paths: [/v1/**]", harness.Alice.UID))
+	config += "network: {ceiling: {rules: [c.test]}}"
+	s.Reload(config)
+	box := s.Launch("--secret", "operator=team,env=TOKEN,method=GET")
+	box.Sh(routeStatus(`-H "X-Echoed: $TOKEN" ` + up.url("/v1/x"))).WantOut("200")
+	if got := up.wantLast("X-Api-Key", routeSecret); strings.Contains(got.Header.Get("X-Echoed"), routeSecret) {
+		t.Error("the workload chose the header of the operator's secret")
+	}
+	box.Sh(routeStatus(up.url("/v2/x")) + "; " + routeStatus("-X POST "+up.url("/v1/x"))).WantOut("403403")
+	s.Sh("true", "--secret", "operator=team,host=c.test").WantCode(125).WantErr("alone, and not for c.test")
+	s.As(harness.Bob).Sh("true", "--secret", "operator=team").WantCode(125).WantErr("may use")
+	s.Host("sh", "-c", fmt.Sprint("kill -0 ", s.Helper(box, "gateway"))).WantFailure()
+
+	harness.Check(t, os.WriteFile(secretFile, []byte("rotated"), 0o600))
+	s.Reload(config)
+	box.Sh(routeStatus(up.url("/v1/x"))).WantOut("200")
+	up.wantLast("X-Api-Key", "rotated")
+	s.Reload("{}")
+	box.Sh("curl -sS " + up.url("/v1/x")).WantCode(6)
+}
+
+func TestClientThatPinsItsCertificateGetsAnEvent(t *testing.T) {
+	_, user := startTrusting(t)
+	up := routeServe(t, nil)
+	for _, pin := range []string{"--cacert /ca.pem --capath /none", "--pinnedpubkey sha256//" + base64.StdEncoding.EncodeToString(make([]byte, 32))} {
+		box := user.Launch(up.secret(), worldCA(t))
+		box.Sh("curl -sS " + pin + " " + up.url("/")).WantFailure()
+		if e := box.AwaitEvent(cordonv1.EventType_EVENT_TYPE_REFUSED, up.host); e.GetReason() != cordonv1.EventReason_EVENT_REASON_CERTIFICATE_REJECTED || !strings.Contains(e.GetMessage(), "pins") {
+			t.Errorf("%s: the event is %v", pin, e)
+		}
+	}
+	box := user.Launch(up.secret())
+	box.Sh(routeStatus(up.url("/"))).WantOut("200")
+	if got := box.Counters().GetDenials(); len(got) != 0 {
+		t.Errorf("a client that accepts the certificate caused %v", got)
+	}
+}
+
+func TestBadSecretIsRefusedWithItsCause(t *testing.T) {
+	_, user := startTrusting(t)
+	for flags, cause := range map[string]string{
+		"env=TOKEN":                              "name the hosts",
+		"host=a.test":                            "a secret is required",
+		"env=UNSET,host=a.test":                  "UNSET is not set",
+		"env=" + realToken + ",host=a.test":      "not its value",
+		"env=TOKEN,host=http://a.test":           "only over https",
+		"env=TOKEN,host=*":                       "every host",
+		"env=TOKEN,host=a.test,path=x":           "start it with a slash",
+		"env=TOKEN,hots=a.test":                  "part 2",
+		"file=/etc/hostname,host=a.test":         "give it a variable",
+		"env=TOKEN,host=a.test --network=none":   "none contradicts",
+		"env=TOKEN,host=a.test,placeholder=tiny": "16 to 4096",
+	} {
+		user.Sh("true", strings.Fields("--secret "+flags)...).WantCode(125).WantErr(cause).WantNowhere(realToken)
+	}
+}
