@@ -79,7 +79,7 @@ func (s *Sandbox) canRead(onHost string) bool {
 func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change egress.Change, secrets []spec.Route) (notices []string, err error) {
 	err = s.whileHeld(ctx, func() error {
 		cfg := s.manager.Config()
-		addition, err := s.routes().ReadAddition(cfg, s.requestBy(who, cfg), secrets)
+		addition, err := s.routes().ReadAddition(cfg, s.requestBy(who, cfg), who.UID == s.owner.UID, secrets)
 		if err != nil {
 			return err
 		}

@@ -163,10 +163,19 @@ func TestSecretsMethodsAndPathsBindEvenWhereItsHostIsAllowed(t *testing.T) {
 		method, path, _ := strings.Cut(request, " ")
 		box.Sh(routeStatus("-X " + method + " " + withToken + up.url(path))).WantOut(want)
 	}
+	advised := "name=TOKEN,host=PUT " + up.url("/x")
+	box.Sh(routeStatus("-X PUT " + withToken + up.url("/x"))).WantOut("403").WantErr("add --secret '" + advised + "'")
+	box.Supctl("allow", "--secret", advised).OK()
+	box.Sh(routeStatus("-X PUT " + withToken + up.url("/x"))).WantOut("200")
+	up.wantLast("Authorization", "Bearer "+realToken)
+	user.Sh(routeStatus("-X PUT "+withToken+up.url("/x")), scoped, "--secret", advised).WantOut("200")
+	up.wantLast("Authorization", "Bearer "+realToken)
+
+	up.world.ResetLogs()
 	open := user.Launch(scoped, "--network", "public")
 	open.Sh("curl -sS -X POST " + withToken + up.url("/repos/a")).WantOutHas("it is only for GET " + up.url("/repos/**"))
 	open.Sh(routeStatus("-X POST " + up.url("/repos/a"))).WantOut("200")
-	if got := up.requests(); len(got) != 3 || got[2].Header["Authorization"] != nil {
+	if got := up.requests(); len(got) != 1 || got[0].Header["Authorization"] != nil {
 		t.Errorf("the upstream got %v", got)
 	}
 }

@@ -105,7 +105,7 @@ type Route struct {
 	// which never do. At most 64.
 	Methods []string `protobuf:"bytes,8,rep,name=methods,proto3" json:"methods,omitempty"`
 	// The paths beneath url that pass, such as "/v1/messages". A '*' stands for
-	// any text within a segment, and a last segment "**" for everything beneath.
+	// any text within a segment, and one segment "**" for any number of segments.
 	// Default: all. At most 64.
 	Paths []string `protobuf:"bytes,9,rep,name=paths,proto3" json:"paths,omitempty"`
 	// Once this many model tokens are used, requests get the status 402, or 400
@@ -264,7 +264,7 @@ type HostSecret struct {
 	// As in Route.
 	MaxTokens uint64 `protobuf:"varint,12,opt,name=max_tokens,json=maxTokens,proto3" json:"max_tokens,omitempty"`
 	// At a path that ends in /graphql, use the token for queries only.
-	NoMutations bool `protobuf:"varint,13,opt,name=no_mutations,json=noMutations,proto3" json:"no_mutations,omitempty"`
+	NoMutations *bool `protobuf:"varint,13,opt,name=no_mutations,json=noMutations,proto3,oneof" json:"no_mutations,omitempty"`
 	// Makes this an OAuth login, whose tokens refresh.
 	Login         *Login `protobuf:"bytes,14,opt,name=login,proto3" json:"login,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -386,8 +386,8 @@ func (x *HostSecret) GetMaxTokens() uint64 {
 }
 
 func (x *HostSecret) GetNoMutations() bool {
-	if x != nil {
-		return x.NoMutations
+	if x != nil && x.NoMutations != nil {
+		return *x.NoMutations
 	}
 	return false
 }
@@ -880,7 +880,7 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
 	"max_tokens\x18\n" +
 	" \x01(\x04R\tmaxTokens\x12!\n" +
-	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xb1\x03\n" +
+	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xc7\x03\n" +
 	"\n" +
 	"HostSecret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
@@ -896,9 +896,10 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	" \x03(\tR\amethods\x12\x14\n" +
 	"\x05paths\x18\v \x03(\tR\x05paths\x12\x1d\n" +
 	"\n" +
-	"max_tokens\x18\f \x01(\x04R\tmaxTokens\x12!\n" +
-	"\fno_mutations\x18\r \x01(\bR\vnoMutations\x12&\n" +
-	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05login\"\x8a\x02\n" +
+	"max_tokens\x18\f \x01(\x04R\tmaxTokens\x12&\n" +
+	"\fno_mutations\x18\r \x01(\bH\x00R\vnoMutations\x88\x01\x01\x12&\n" +
+	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05loginB\x0f\n" +
+	"\r_no_mutations\"\x8a\x02\n" +
 	"\x05Login\x12\x1b\n" +
 	"\ttoken_url\x18\x01 \x01(\tR\btokenUrl\x12!\n" +
 	"\faccess_field\x18\x02 \x01(\tR\vaccessField\x12#\n" +
@@ -984,6 +985,7 @@ func file_cordon_v1_route_proto_init() {
 	if File_cordon_v1_route_proto != nil {
 		return
 	}
+	file_cordon_v1_route_proto_msgTypes[1].OneofWrappers = []any{}
 	file_cordon_v1_route_proto_msgTypes[3].OneofWrappers = []any{
 		(*Secret_Value)(nil),
 		(*Secret_File)(nil),

@@ -2196,8 +2196,8 @@ type UpdatePolicyRequest struct {
 	// Private ranges to grant, for the sandbox's life.
 	AllowPrivate []string `protobuf:"bytes,6,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
 	// Secrets to add, with their hosts, for commands that start afterwards. One with
-	// the name of an earlier secret replaces its token and adds to its hosts. Neither
-	// a login nor an operator's secret can be added.
+	// the name of an earlier secret adds to its hosts, and replaces its token if it
+	// has one. Neither a login nor an operator's secret can be added.
 	Secrets       []*HostSecret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

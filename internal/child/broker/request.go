@@ -67,6 +67,10 @@ func (x *exchange) setsHeader() bool {
 	return slices.ContainsFunc(x.swaps, func(s swap) bool { return s.Header != "" })
 }
 
+func (x *exchange) setsHeaderNamed(name string) bool {
+	return slices.ContainsFunc(x.swaps, func(s swap) bool { return s.Header == name })
+}
+
 // dropHeaders removes the headers whose names, in lower case, match.
 func dropHeaders(h http.Header, match func(name string) bool) {
 	for name := range h {

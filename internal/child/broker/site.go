@@ -162,7 +162,7 @@ func (b *Broker) chooseSecrets(x *exchange, slots []*slot) error {
 			x.refresh, used = s, append(used, s)
 			continue
 		}
-		if !isAsked && e.Header == "" {
+		if !isAsked && e.Header == "" || !e.Operator && e.Header != "" && x.setsHeaderNamed(e.Header) {
 			continue
 		}
 		err := e.covers(x)

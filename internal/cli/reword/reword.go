@@ -23,6 +23,7 @@ func spelling(name string) string {
 		"network.allow":           "--allow",
 		"network.allow_private":   "--allow-private",
 		"network.mode":            "--network",
+		"secrets":                 "--secret",
 		"tmpfs":                   "--tmpfs",
 		"unguarded":               "--unguarded",
 		"user":                    "--user",
@@ -51,7 +52,11 @@ func phrase(a advice.Advice) string {
 	switch a.Kind {
 	case advice.SetField:
 		if flag := spelling(v["field"]); flag != "" {
-			// A value is a keyword, an address or a rule, and is shown as supctl lists it.
+			// A value is a keyword, an address or a rule, and is shown as supctl lists it. One with a
+			// path has the workload's text in it.
+			if strings.Contains(v["value"], "://") {
+				return join(flag, quote(v["value"]))
+			}
 			return join(flag, v["value"])
 		}
 	case advice.CallMethod:

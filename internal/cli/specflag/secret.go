@@ -22,7 +22,7 @@ func applySecret(spec *cordonv1.Spec, value string) (err error) {
 
 // AddSecret adds the secret that a value of --secret describes, or adjusts the one of that name.
 func AddSecret(secrets []*cordonv1.HostSecret, value string) ([]*cordonv1.HostSecret, error) {
-	s, given, err := parseSecret(value)
+	s, err := parseSecret(value)
 	if err != nil {
 		return secrets, err
 	}
@@ -31,9 +31,6 @@ func AddSecret(secrets []*cordonv1.HostSecret, value string) ([]*cordonv1.HostSe
 		return append(secrets, s), nil
 	}
 	secrets[i] = mergeSecret(secrets[i], s)
-	if given["no-mutations"] {
-		secrets[i].NoMutations = s.GetNoMutations() // proto.Merge skips false
-	}
 	return secrets, nil
 }
 
@@ -66,8 +63,8 @@ func mergeSecret(base, over *cordonv1.HostSecret) *cordonv1.HostSecret {
 	return merged
 }
 
-// parseSecret reads the value of --secret, and also returns which keys it gives.
-func parseSecret(text string) (*cordonv1.HostSecret, map[string]bool, error) {
+// parseSecret reads the value of --secret.
+func parseSecret(text string) (*cordonv1.HostSecret, error) {
 	s, shared, login := &cordonv1.HostSecret{}, &cordonv1.Route{}, &cordonv1.Login{}
 	var env string
 	given, err := parsePairs(text, slices.Concat(
@@ -77,7 +74,10 @@ func parseSecret(text string) (*cordonv1.HostSecret, map[string]bool, error) {
 			{name: "name", set: cmdline.SetString(&s.Name)},
 			{name: "var", set: cmdline.SetString(&s.Variable)},
 			{name: "placeholder", set: cmdline.SetString(&s.Placeholder)},
-			{name: "no-mutations", set: setBool(&s.NoMutations)},
+			{name: "no-mutations", set: func(v string) error {
+				s.NoMutations = new(bool)
+				return setBool(s.NoMutations)(v)
+			}},
 			{name: "token-url", set: cmdline.SetString(&login.TokenUrl)},
 			{name: "access-field", set: cmdline.SetString(&login.AccessField)},
 			{name: "refresh-field", set: cmdline.SetString(&login.RefreshField)},
@@ -105,5 +105,5 @@ func parseSecret(text string) (*cordonv1.HostSecret, map[string]bool, error) {
 	default:
 		s.Variable = env
 	}
-	return s, given, err
+	return s, err
 }

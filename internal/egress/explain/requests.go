@@ -77,6 +77,9 @@ func (x Explainer) refusedRequest(o gatewaymsg.Occurrence) events.Event {
 		rule, _, err = policy.Parse(request + ".")
 	}
 	e := Refusal(o.Target, events.NotAllowed, "%s %s on %s is not allowed", o.Method, o.Path, o.Target)
+	secret := slices.IndexFunc(x.Routes, func(r route.Route) bool {
+		return !r.Operator && r.Login == nil && slices.ContainsFunc(r.Rules, func(rule policy.Rule) bool { return rule.Reaches(o.Target) })
+	})
 	switch d := x.Rules.Policy().DecideRequest(o.Target, o.Method, o.Path); {
 	case d.Denied():
 		e.Reason, e.Rule = events.DenyRule, d.Rule.String()
@@ -86,6 +89,10 @@ func (x Explainer) refusedRequest(o gatewaymsg.Occurrence) events.Event {
 	case !x.Rules.Grantor().Permits(rule):
 		e.Reason = events.OperatorDenied
 		e.Message += ", and the operator does not permit a rule for it"
+	case secret >= 0 && o.Detail == "https":
+		// An allow rule would let the request out without the token that it most likely needs.
+		e.Reason = events.RouteForbids
+		e.Addf("; to let it use the secret, add %w", advice.Field("secrets", "name="+x.Routes[secret].Name+",host="+rule.String()))
 	default:
 		e.SuggestedRule = rule.String()
 		e.Addf("; allow it with %w", advice.Field("network.allow", e.SuggestedRule))

@@ -36,7 +36,7 @@ func TestARuleWithAMethodOrAPathHasOneSpelling(t *testing.T) {
 	}
 	for entry, cause := range map[string]string{
 		"GET a.test": "needs a URL", "GET ssh://a.test/x": "needs a URL", "TRACE https://a.test": "never passes", "* https://a.test": "not one HTTP method",
-		"https://a.test/a/../b": "segment", "https://a.test/**/x": "last segment", "https://a.test/a%2fb": "encoded slash",
+		"https://a.test/a/../b": "segment", "https://a.test/**/x/**": "used once", "https://a.test/a%2fb": "encoded slash",
 		"https://a.test/x,https://b.test": "one host", "https://a.test/ b.test": "one host", "GET, https://a.test": "not one HTTP method",
 	} {
 		if _, _, err := Parse(entry); err == nil || !strings.Contains(err.Error(), cause) {

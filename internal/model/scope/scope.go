@@ -62,9 +62,9 @@ func checkPattern(pattern string) error {
 	case !strings.HasPrefix(pattern, "/") || len(pattern) > maxPatternBytes:
 		return fmt.Errorf("start it with a slash, and use at most %d bytes", maxPatternBytes)
 	case strings.ContainsAny(pattern, `?#%[\`):
-		return errors.New("write the path alone and decoded, with no query; only * and a final /** are special")
-	case strings.Contains(strings.TrimSuffix(pattern, "/**"), "**"):
-		return errors.New("** can only be the last segment")
+		return errors.New("write the path alone and decoded, with no query; only * and /** are special")
+	case strings.Contains(strings.Replace(pattern+"/", "/**/", "/", 1), "**"):
+		return errors.New("** must be a whole segment, and can be used once")
 	}
 	return CheckPath(pattern)
 }
@@ -100,16 +100,21 @@ func segmentsOf(escaped string) []string {
 }
 
 func matches(pattern string, segments []string) bool {
-	for want := range strings.SplitSeq(pattern[1:], "/") {
-		if want == "**" {
+	wanted := strings.Split(pattern[1:], "/")
+	for i, want := range wanted {
+		if after := len(wanted) - i - 1; want == "**" && after == 0 {
 			return true
+		} else if want == "**" {
+			skipped := segments[:max(0, len(segments)-after)]
+			if segments = segments[len(skipped):]; slices.ContainsFunc(skipped, endsEarly) {
+				return false
+			}
+			continue
 		}
 		if len(segments) == 0 {
 			return false
 		}
-		// A server that drops parameters, or decodes twice, would end the name early,
-		// so that "/admin;.git" passed for "/*.git".
-		if strings.Contains(want, "*") && strings.ContainsAny(segments[0], ";?#") {
+		if strings.Contains(want, "*") && endsEarly(segments[0]) {
 			return false
 		}
 		if ok, _ := path.Match(want, segments[0]); !ok { // checkPattern leaves no way to be malformed
@@ -119,6 +124,10 @@ func matches(pattern string, segments []string) bool {
 	}
 	return len(segments) == 0
 }
+
+// endsEarly reports whether a server that drops parameters, or decodes twice, would end a
+// segment early, so that "/admin;.git" passed for "/*.git".
+func endsEarly(segment string) bool { return strings.ContainsAny(segment, ";?#") }
 
 // CheckPath refuses an escaped path that some server would resolve to a place
 // above the one that it seems to name.

@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -29,15 +30,28 @@ type Addition struct {
 	set   Set
 }
 
-// ReadAddition checks a request to add secrets, and reads their files.
-func (s Set) ReadAddition(cfg *config.Config, request plan.Request, secrets []spec.Route) (*Addition, error) {
+// ReadAddition checks a request to add secrets, and reads their files. Only the sandbox's owner may
+// send a token that it has already to further hosts.
+func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool, secrets []spec.Route) (*Addition, error) {
 	if len(secrets) > route.MaxRoutes {
 		return nil, errdefs.New(errdefs.InvalidArgument, "secrets", "%d secrets; at most %d", len(secrets), route.MaxRoutes)
 	}
 	a := &Addition{set: s}
+	present, err := s.Load()
+	if err != nil {
+		return nil, err
+	}
 	for i := range secrets {
 		var problems errdefs.Problems
 		asked, field := &secrets[i], fmt.Sprintf("secrets[%d]", i)
+		at := slices.IndexFunc(present, func(r route.Route) bool { return r.Name == asked.Name })
+		if at >= 0 && asked.Variable == "" {
+			asked.Variable, asked.Placeholder = present[at].Variable, cmp.Or(asked.Placeholder, present[at].Placeholder)
+		}
+		keepsToken := at >= 0 && isOwner && asked.Secret == spec.Secret{}
+		if keepsToken {
+			asked.Secret.Value = "kept"
+		}
 		if asked.NormalizeSecret(&problems, field); asked.Login != nil || asked.Secret.Operator != "" {
 			problems.Addf(field, "a login or an operator's secret can only be chosen at launch")
 		}
@@ -46,6 +60,9 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, secrets []sp
 		}
 		if err := a.read(cfg, request, field, *asked); err != nil {
 			return nil, err
+		}
+		if keepsToken {
+			a.Routes[i].Secret = ""
 		}
 		a.Rules = append(a.Rules, asked.Rules...)
 	}
@@ -69,7 +86,7 @@ func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string,
 		default:
 			old := &routes[at]
 			rules := slices.DeleteFunc(slices.Clone(added.Rules), func(r policy.Rule) bool { return slices.Contains(old.Rules, r) })
-			if old.Secret, old.Rules = added.Secret, slices.Concat(old.Rules, rules); len(old.Rules) > policy.MaxBindingRules {
+			if old.Secret, old.Rules = cmp.Or(added.Secret, old.Secret), slices.Concat(old.Rules, rules); len(old.Rules) > policy.MaxBindingRules {
 				return nil, nil, errdefs.New(errdefs.QuotaExceeded, field, "a secret can have %d hosts and paths", policy.MaxBindingRules)
 			}
 			added.Name = old.Name
