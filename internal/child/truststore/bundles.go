@@ -65,7 +65,7 @@ func (in *installer) updateBundles() (bundle string, roots [][]byte, err error) 
 			bundle = name
 		}
 	}
-	for _, name := range in.bundlesIn(append(otherSettings(), pipSettings())...) {
+	for _, name := range in.bundlesIn(allSettings()...) {
 		in.updateBundle(name)
 	}
 	if content == nil {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"maps"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -45,7 +44,8 @@ func (in *installer) updateJava(roots [][]byte) {
 	for _, name := range optionVariables() {
 		password = cmp.Or(option(in.Env[name], passwordOption), password)
 	}
-	shared, changed, failed := newJavaStore(), 0, 0
+	var shared []byte
+	changed, failed := 0, 0
 	for _, name := range in.findKeystores() {
 		resolved, isNew := in.visit(name)
 		if !isNew || changed+failed == trustmsg.MaxCovers {
@@ -54,22 +54,27 @@ func (in *installer) updateJava(roots [][]byte) {
 		store, content, err := in.readKeystore(resolved, password)
 		if err != nil {
 			in.note(name, err)
-		} else if in.change(resolved, content) == nil {
-			changed++
-		} else {
+		} else if in.change(resolved, content) != nil {
 			failed++
 			roots = slices.AppendSeq(roots, maps.Values(store.trusted()))
+		} else if changed++; changed == 1 {
+			shared = content
 		}
 	}
-	for _, der := range roots {
-		shared.add(der)
+	var err error
+	needed := changed == 0 || failed > 0
+	if needed {
+		store := newJavaStore()
+		for _, der := range roots {
+			store.add(der)
+		}
+		shared, err = store.encodeWith(in.authority, password)
 	}
-	content, err := shared.encodeWith(in.authority, password)
 	if err == nil {
-		err = in.save(keystorePath, content)
+		err = in.save(keystorePath, shared)
 	}
 	in.note(keystorePath, err)
-	if named := in.updateJavaOptions(password); !named && err == nil && (changed == 0 || failed > 0) {
+	if named := in.updateJavaOptions(password); needed && !named && err == nil {
 		in.set[toolOptions] = strings.TrimSpace(in.Env[toolOptions] + " " + storeOption + keystorePath)
 	}
 }
@@ -137,10 +142,8 @@ func (in *installer) findJavaHomes() (homes []string) {
 			}
 		}
 	}
-	for _, dir := range append(filepath.SplitList(in.Env["PATH"]), "/usr/local/bin", "/usr/bin") {
-		if java, err := in.resolve(path.Join(dir, "java")); err == nil {
-			homes = append(homes, path.Dir(path.Dir(java)))
-		}
+	for _, java := range in.onPath("java") {
+		homes = append(homes, path.Dir(path.Dir(java)))
 	}
 	// Where packages, SDKMAN, IntelliJ, Gradle, asdf and mise install them.
 	parents := []string{"/usr/lib/jvm", "/usr/lib64/jvm", "/usr/java", "/usr/local", "/opt", "/opt/java"}

@@ -70,7 +70,8 @@ func (s javaStore) encodeWith(a *authority, password string) ([]byte, error) {
 		}
 	}
 	s.add(a.Raw)
-	var encoded bytes.Buffer
-	err := s.Store(&encoded, []byte(password))
+	const usualEntry = 1280
+	encoded := bytes.NewBuffer(make([]byte, 0, usualEntry*len(s.Aliases())))
+	err := s.Store(encoded, []byte(password))
 	return encoded.Bytes(), err
 }

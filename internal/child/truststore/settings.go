@@ -17,9 +17,13 @@ func pipSettings() settings {
 	return settings{"cert", []string{"PIP_CONFIG_FILE"}, []string{"/etc/pip.conf", "/etc/xdg/pip/pip.conf", ".config/pip/pip.conf", ".pip/pip.conf"}}
 }
 
-func otherSettings() []settings {
+func gitSettings() settings {
+	return settings{"sslcainfo", []string{"GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"}, []string{"/etc/gitconfig", ".gitconfig", ".config/git/config"}}
+}
+
+func allSettings() []settings {
 	return []settings{
-		{"sslcainfo", []string{"GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"}, []string{"/etc/gitconfig", ".gitconfig", ".config/git/config"}},
+		pipSettings(), gitSettings(),
 		{"cafile", []string{"NPM_CONFIG_USERCONFIG", "npm_config_userconfig"}, []string{"/etc/npmrc", "/usr/etc/npmrc", "/usr/local/etc/npmrc", ".npmrc"}},
 		{"cainfo", nil, []string{"/usr/local/cargo/config.toml", ".cargo/config.toml"}},
 		{"cacert", nil, []string{".curlrc"}},

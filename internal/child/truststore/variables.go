@@ -1,6 +1,7 @@
 package truststore
 
 import (
+	"bytes"
 	"cmp"
 	"maps"
 	"path"
@@ -39,9 +40,9 @@ func (in *installer) updateVariables(bundle string) {
 		// These two add to their programs' own roots.
 		"NODE_EXTRA_CA_CERTS": authorityPath, "DENO_CERT": authorityPath,
 	}
-	// git ignores SSL_CERT_FILE. Its own variable would override its config, so that is a last resort.
-	if bundle == bundlePath || in.lacksHashedName() {
-		defaults["GIT_SSL_CAINFO"] = bundle
+	// git ignores SSL_CERT_FILE. Its own variable overrides its config, so that is a last resort.
+	if bundle == bundlePath || in.lacksHashedName() || in.hasOwnGit() {
+		defaults["GIT_SSL_CAINFO"] = in.join("git.pem", bundle, in.bundlesIn(gitSettings()))
 	}
 	for name, value := range defaults {
 		if in.Env[name] == "" {
@@ -61,22 +62,44 @@ func (in *installer) requestsBundle(bundle string) string {
 	if file := in.set["PIP_CERT"]; file != "" {
 		files = append(files, file)
 	}
-	if len(files) == 0 {
-		return bundle
-	}
-	var all []byte
-	for _, file := range append(files, bundle) {
-		if text, _ := readFile(file); len(all) < maxFileBytes {
-			all = append(all, cacerts.Only(text)...)
+	return in.join("requests.pem", bundle, files)
+}
+
+// join returns the path of a file with the certificates of a bundle and of further files.
+func (in *installer) join(name, bundle string, files []string) string {
+	base, _ := readFile(bundle)
+	var more []byte
+	for _, file := range files {
+		if text, _ := readFile(file); !bytes.Equal(text, base) && len(more) < maxFileBytes {
+			more = append(more, cacerts.Only(text)...)
 		}
 	}
-	const joined = trustmsg.Dir + "/requests.pem"
-	all, _ = in.authority.addToBundle(all)
+	if len(more) == 0 {
+		return bundle
+	}
+	joined := trustmsg.Dir + "/" + name
+	all, _ := in.authority.addToBundle(append(base, more...))
 	if err := in.save(joined, all); err != nil {
 		in.note(joined, err)
 		return bundle
 	}
 	return joined
+}
+
+// hasOwnGit reports whether the git on PATH is not the system's. Others, such as conda's, have roots of their own.
+func (in *installer) hasOwnGit() bool {
+	found := in.onPath("git")
+	return len(found) > 0 && !slices.Contains([]string{"/bin", "/usr/bin", "/usr/local/bin"}, path.Dir(found[0]))
+}
+
+// onPath returns each program of a name that PATH leads to, without links.
+func (in *installer) onPath(program string) (found []string) {
+	for _, dir := range filepath.SplitList(in.Env["PATH"]) {
+		if name, err := in.resolve(path.Join(dir, program)); err == nil {
+			found = append(found, name)
+		}
+	}
+	return found
 }
 
 // resolve returns the path, without links, of a file that a variable names.
@@ -98,7 +121,7 @@ func (in *installer) withAuthority(name string) (string, error) {
 		return "", err
 	}
 	// A system bundle has the authority by now, and keeps its name so that later changes to it count.
-	if resolved == authorityPath || in.seen[resolved] && strings.HasSuffix(string(text), string(in.authority.pem)) {
+	if resolved == authorityPath || in.seen[resolved] && bytes.HasSuffix(text, in.authority.pem) {
 		return name, nil
 	}
 	changed, _ := in.authority.addToBundle(cacerts.Only(text))
