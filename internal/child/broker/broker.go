@@ -94,7 +94,7 @@ type Broker struct {
 	// anonymous and unnamed are the endpoint and the account of requests that get no secret.
 	anonymous *endpoint
 	unnamed   *account
-	buffers   bufferPool
+	buffers   bufferPools
 	// readAhead counts the bytes of requests that are held in memory.
 	readAhead atomic.Int64
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/broker/coding"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/scope"
@@ -93,7 +94,7 @@ func newLink(r *route.Route, cfg *Config) *link {
 			return siteOf(ctx).Dial()
 		},
 		TLSClientConfig: config, TLSHandshakeTimeout: handshakeTimeout,
-		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter},
+		ForceAttemptHTTP2: true, HTTP2: &http.HTTP2Config{SendPingTimeout: pingAfter, MaxReadFrameSize: coding.BulkSize},
 		IdleConnTimeout: idleTimeout, MaxIdleConnsPerHost: maxIdleConns, MaxIdleConns: 4 * maxIdleConns,
 		MaxResponseHeaderBytes: maxHeaderBytes, DisableCompression: true,
 	}}

@@ -41,7 +41,7 @@ type exchange struct {
 
 	allowance allowance
 	report    func(Report)
-	buffers   *bufferPool
+	buffers   *bufferPools
 	readAhead *atomic.Int64
 
 	// The rest is set once the request has been let through.
@@ -136,7 +136,7 @@ func (x *exchange) run(w http.ResponseWriter) {
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1 and HTTP/2 both support it
 	proxy := httputil.ReverseProxy{
-		Transport: x.link.transport, FlushInterval: -1, BufferPool: x.buffers,
+		Transport: x.link.transport, FlushInterval: -1, BufferPool: replyBuffer{x},
 		Rewrite:        x.rewrite,
 		ModifyResponse: x.answer,
 		ErrorHandler:   x.fail,

@@ -2,7 +2,10 @@ package broker
 
 import (
 	"net/http"
+	"strings"
 	"sync"
+
+	"github.com/cordon/cordon/internal/child/broker/coding"
 )
 
 // A replyWriter cleans the headers of every response to the workload, including 1xx responses.
@@ -44,17 +47,32 @@ func (w *replyWriter) FlushError() error {
 
 func (w *replyWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// A bufferPool reuses the copy buffer, which is each request's largest allocation. The
+// bufferPools reuse the copy buffer, which is each request's largest allocation. The
 // gateway's heap is so small that these would otherwise cause most of its collections.
-type bufferPool struct{ pool sync.Pool }
+type bufferPools struct{ small, bulk sync.Pool }
 
-type copyBuffer = [32 << 10]byte
+// A replyBuffer gives an exchange a copy buffer that suits its reply.
+type replyBuffer struct{ x *exchange }
 
-func (p *bufferPool) Get() []byte {
-	if buffer, ok := p.pool.Get().(*copyBuffer); ok {
-		return buffer[:]
+func (b replyBuffer) pool() (_ *sync.Pool, size int) {
+	res := b.x.response
+	kind := res.Header.Get("Content-Type")
+	// Many streams can be open at once, and each has little to say.
+	if res.ContentLength > 8*coding.BulkSize || res.ContentLength < 0 && !strings.Contains(kind, "json") && !strings.Contains(kind, "event-stream") && !strings.Contains(kind, "grpc") {
+		return &b.x.buffers.bulk, coding.BulkSize
 	}
-	return new(copyBuffer)[:]
+	return &b.x.buffers.small, 32 << 10
 }
 
-func (p *bufferPool) Put(buffer []byte) { p.pool.Put((*copyBuffer)(buffer)) }
+func (b replyBuffer) Get() []byte {
+	pool, size := b.pool()
+	if buffer, ok := pool.Get().(*[]byte); ok {
+		return *buffer
+	}
+	return make([]byte, size)
+}
+
+func (b replyBuffer) Put(buffer []byte) {
+	pool, _ := b.pool()
+	pool.Put(&buffer)
+}

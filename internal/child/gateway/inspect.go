@@ -74,6 +74,9 @@ func startsTLS(client *sock.Socket) bool {
 func (f *flow) inspect(client *sock.Socket, account quota.Account, secure bool) {
 	// Serve a duplicate. The original socket stays open, and decides between a close and a reset.
 	raw, err := client.DupConn()
+	if err == nil && secure {
+		raw, err = f.g.batcher.Wrap(raw)
+	}
 	if err != nil {
 		f.report(err)
 		return
@@ -221,7 +224,7 @@ func (in *inspection) Dial() (net.Conn, error) {
 		f.end()
 		return nil, dialError{err}
 	}
-	conn, err := f.conn(server)
+	conn, err := f.conn(server, in.secure)
 	if err != nil {
 		return nil, err
 	}

@@ -40,6 +40,7 @@ type gateway struct {
 	meter      *quota.Meter
 	accounts   sync.Map // of quota.Account, by gatewaymsg.Account
 	pump       sock.Pump
+	batcher    sock.Batcher
 	workers    workerPool
 	trimmer    trimmer
 	closer     sock.Closer

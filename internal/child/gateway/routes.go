@@ -110,7 +110,7 @@ func (g *gateway) dialRoute(r *route.Route) (net.Conn, error) {
 		f.end()
 		return nil, dialError{err}
 	}
-	return f.conn(server)
+	return f.conn(server, true)
 }
 
 func (g *gateway) dialOwnBroker() (net.Conn, error) {
@@ -125,7 +125,7 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 		f.end()
 		return nil, errors.New("the broker cannot be reached")
 	}
-	conn, err := f.conn(server)
+	conn, err := f.conn(server, false)
 	if err != nil {
 		return nil, err
 	}
@@ -134,8 +134,11 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 
 // conn converts one of the flow's sockets to a net.Conn. Closing either the flow or
 // the connection closes the other.
-func (f *flow) conn(s *sock.Socket) (net.Conn, error) {
+func (f *flow) conn(s *sock.Socket, forTLS bool) (net.Conn, error) {
 	conn, err := s.AsConn()
+	if err == nil && forTLS {
+		conn, err = f.g.batcher.Wrap(conn)
+	}
 	if err != nil {
 		f.end()
 		return nil, err

@@ -19,6 +19,8 @@ const (
 	// PieceSize is larger than flate's window, so that one Read returns all of flate's pending
 	// output.
 	PieceSize = 48 << 10
+	// BulkSize is that of the pieces of a plain body that arrives faster than it is read.
+	BulkSize = 128 << 10
 	// maxZstdWindow is the most that HTTP's zstd coding may use (RFC 9659).
 	maxZstdWindow = 8 << 20
 )
@@ -86,7 +88,11 @@ func NewDecoder(body io.Reader, coding string) *Decoder {
 func (d *Decoder) Next() Piece {
 	if d.open == nil {
 		n, err := d.body.Read(d.buffer)
-		return Piece{Plain: d.buffer[:n], Err: err}
+		p := Piece{Plain: d.buffer[:n], Err: err}
+		if n == len(d.buffer) && n < BulkSize {
+			d.buffer = make([]byte, BulkSize)
+		}
+		return p
 	}
 	r := d.recorder
 	r.consumed = r.consumed[:0]

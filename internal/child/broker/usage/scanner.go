@@ -1,6 +1,10 @@
 package usage
 
-import "bytes"
+import (
+	"bytes"
+	"slices"
+	"strings"
+)
 
 // A Scanner reads one reply as it passes, in pieces of any size and in constant
 // memory. The reply is JSON or server-sent events, as its first byte tells. The
@@ -53,7 +57,7 @@ func (s *Scanner) NextMessage() {
 // Scan takes the next piece of the reply.
 func (s *Scanner) Scan(p []byte) {
 	for ; s.framing == undecided && len(p) > 0; p = p[1:] {
-		if c := p[0]; c > ' ' && c < 0x80 { // neither space nor a byte order mark
+		if c := p[0]; strings.IndexByte(" \t\r\n\ufeff", c) < 0 {
 			if s.framing = eventStream; c == '{' || c == '[' {
 				s.framing = document
 			}
@@ -81,10 +85,7 @@ func (s *Scanner) scanEvents(p []byte) int {
 		}
 		s.column = 0
 	case s.column < 0 || s.column == len(dataField):
-		end := bytes.IndexAny(p, "\r\n")
-		if end < 0 {
-			end = len(p)
-		}
+		end := lineEnd(p)
 		if s.column > 0 {
 			s.json.scan(p[:end])
 		}
@@ -95,4 +96,17 @@ func (s *Scanner) scanEvents(p []byte) int {
 		s.column = -1
 	}
 	return 1
+}
+
+// lineEnd returns the position of the first CR or LF in p, or len(p). It searches in blocks, so that
+// the search for one does not run far past the other.
+func lineEnd(p []byte) (end int) {
+	for block := range slices.Chunk(p, 1<<10) {
+		line, _, foundLF := bytes.Cut(block, []byte{'\n'})
+		line, _, foundCR := bytes.Cut(line, []byte{'\r'})
+		if end += len(line); foundLF || foundCR {
+			break
+		}
+	}
+	return end
 }
