@@ -70,7 +70,7 @@ test-newer-git: test-packages
 
 # The race detector makes the end-to-end tests three times as slow, so CI runs all
 # of them without it, and with it these, which have the most going on at once.
-RACE_E2E := $(patsubst %,test/e2e/%_test.go,mainjob streams lifecycle spares commands_restart egress_change route_usage)
+RACE_E2E := $(patsubst %,test/e2e/%_test.go,mainjob streams lifecycle spares commands_restart egress_change route_usage secret_streams secret_login)
 
 test-race: test-bin
 	$(GO_TEST) $$(go list ./... | grep -v '/test/e2e$$')
@@ -120,7 +120,7 @@ test-agents: test-bin
 
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
-VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
+VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach ca_files)
 VM_GUARD := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken
 VM_SECONDS := $(if $(filter all,$(VM)),14400,1500)
 # The VM outlives the tests' own timeout, so that a test that hangs shows its stacks.

@@ -80,7 +80,7 @@ func TestGuideAllowsHostsAndKeepsAKeyOutside(t *testing.T) {
 	g.run("run --allow").WantOut("a.test / via 192.0.2.10\n")
 	g.run("supctl suggest").WantOutHas("TX-BYTES", "no rule allows it", g.block("yaml", "allow"))
 	g.run("--for").WantOutHas("b.test / via")
-	g.Env("API_KEY=" + routeSecret).Script(strings.Replace(g.block("sh", "--route"), "env=", "ca="+s.World.CAFile+",env=", 1)).
+	g.Env("API_KEY=" + routeSecret).Script(strings.Replace(g.block("sh", "--secret"), "env=", "ca="+s.World.CAFile+",env=", 1)).
 		WantOut("a.test /v1/models via 192.0.2.10\n")
 	g.page.WantAllUsed()
 }
@@ -144,6 +144,8 @@ func TestGuideQuotesErrorsAsTheyArePrinted(t *testing.T) {
 		{"permission denied", "echo true >plain; supctl run --workspace . -- ./plain"},
 		{"matches 2 change sets", "for i in 1 2; do supctl run --name twice --workspace . -- touch .envrc; done; supctl diff twice"},
 		{"is still using its changes", "supctl discard $(supctl launch --workspace . --cow)"},
+		{"rule_forbids", "supctl run --allow https://a.test/x -- curl -sS https://a.test/y >&2"},
+		{"did not accept the sandbox's certificate", "supctl run --allow https://a.test/x " + worldCA(t) + " -- curl -sS --cacert /ca.pem --capath /none https://a.test/x"},
 		{"no_such_route", route + "/v1 >&2"},
 		{"upstream_failed", route + "/api/v1 >&2"},
 		{"certificate signed by unknown authority", route + "/api/v1"},

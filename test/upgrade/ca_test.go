@@ -19,6 +19,9 @@ func TestTheReleasesSandboxesComeToTrustACA(t *testing.T) {
 
 	box.Supctl("allow", "GET https://a.test/**").OK()
 	box.Sh("env -i curl -sS https://a.test/ && test -s /etc/chromium/policies/managed/*cordon*").WantCode(0).WantOutHas("a.test /")
+	// The release's gateway would have dropped the path, and opened the whole host.
+	box.Supctl("allow", "http://c.test/open").OK()
+	box.Sh("curl -sS -X POST https://a.test/; curl -sS http://c.test/shut http://c.test/open").WantOutHas("POST / on a.test:443", "GET /shut on c.test:80", "c.test /open via")
 	if report := box.Inspect().Isolation; report.GetMessage() != "" {
 		t.Error(report.GetMessage())
 	}
