@@ -4,13 +4,16 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
+	"encoding/base64"
 	"fmt"
 	"net/http"
 	"os/exec"
 	"path"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
@@ -21,7 +24,8 @@ import (
 const toolchainToken = "registry-token-0123456789"
 
 // toolchainCase is a package manager that installs "greeter" under its profile.
-// In its texts, INDEX is the registry's URL, FILES that of the downloads, and CA the world's file.
+// In its texts, INDEX is the registry's URL, FILES that of the downloads, CA the world's file,
+// and PRIVATE whether the registry needs a token.
 type toolchainCase struct {
 	profile string
 	// install puts the tool in a home, and returns its directory there.
@@ -38,6 +42,11 @@ type toolchainCase struct {
 	// redirects has the registry send its downloads elsewhere with a 302.
 	redirects    bool
 	script, want string
+	// lock resolves a new project, and prints what must be the same as on the host. restore installs
+	// from the files that the host's run of lock has left.
+	lock, restore string
+	// publish sends a PUT with the token, if the tool can.
+	publish string
 }
 
 func (c toolchainCase) check(t *testing.T) {
@@ -53,25 +62,31 @@ func (c toolchainCase) installs(t *testing.T, withToken bool) {
 	host := filepath.Base(home) + ".registry.test"
 	second, steered := "files."+host, filepath.Base(home)+".wild.test"
 	settings := c.settings
+	// The downloads lie outside the registry's own path.
+	const downloads = "/store/7/files"
+	var published atomic.Int32
 	if withToken {
 		second, settings = host, append(settings[:len(settings):len(settings)], c.login...)
 	}
-	fill := strings.NewReplacer("INDEX", "https://"+host+"/team", "FILES", "https://"+second+"/team", "HOST", host, "=CA", "="+s.World.CAFile, `"CA"`, `"`+s.World.CAFile+`"`,
-		"STEERED", "https://"+steered, "REPO", repo, "TOKEN", toolchainToken).Replace
+	fill := strings.NewReplacer("INDEX", "https://"+host+"/team", "FILES", "https://"+second+downloads, "HOST", host, "=CA", "="+s.World.CAFile, `"CA"`, `"`+s.World.CAFile+`"`,
+		"STEERED", "https://"+steered, "REPO", repo, "TOKEN", toolchainToken, "PRIVATE", fmt.Sprint(withToken)).Replace
 	registry := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		name := strings.TrimPrefix(r.URL.Path, "/team")
+		name, isDownload := strings.CutPrefix(strings.TrimPrefix(r.URL.Path, "/team"), downloads)
 		switch _, password, _ := r.BasicAuth(); {
 		case withToken && password != toolchainToken && !strings.HasSuffix(r.Header.Get("Authorization"), toolchainToken):
 			http.Error(w, "who are you?", http.StatusUnauthorized)
+		case r.Method == http.MethodPut:
+			published.Add(1)
+			_, _ = fmt.Fprint(w, `{"warnings": {}}`)
 		case c.pages[name] != "":
 			w.Header().Set("Content-Type", http.DetectContentType([]byte(c.pages[name])))
 			if c.pages[name][0] == '{' {
 				w.Header().Set("Content-Type", "application/json")
 			}
 			_, _ = fmt.Fprint(w, fill(c.pages[name]))
-		case c.redirects && r.Host != second && path.Ext(name) == ".zip":
-			http.Redirect(w, r, "https://"+second+r.URL.Path, http.StatusFound)
-		case c.archives[name] != nil && r.Host == second:
+		case c.redirects && !isDownload && path.Ext(name) == ".zip":
+			http.Redirect(w, r, "https://"+second+downloads+name, http.StatusFound)
+		case c.archives[name] != nil && r.Host == second && isDownload:
 			_, _ = bytes.NewReader(c.archives[name]).WriteTo(w)
 		default:
 			http.NotFound(w, r)
@@ -94,13 +109,18 @@ func (c toolchainCase) installs(t *testing.T, withToken bool) {
 	if c.install != nil {
 		bin = c.install(t, home)
 	}
-	user := s.In(repo).AtHome(home, "../"+filepath.Base(repo)+"/bin", bin)
-	for _, variable := range append(c.variables[:len(c.variables):len(c.variables)], c.steeringVariables...) {
+	onHost, user := s.AtHome(home, bin), s.In(repo).AtHome(home, "../"+filepath.Base(repo)+"/bin", bin)
+	for _, variable := range c.variables {
+		onHost, user = onHost.Env(fill(variable)), user.Env(fill(variable))
+	}
+	for _, variable := range c.steeringVariables {
 		user = user.Env(fill(variable))
 	}
 
-	box := user.Launch("--profile", c.profile, "--workspace", ".")
-	box.Sh(`set -e; cd "$(mktemp -d)"; ` + c.script).WantOut(c.want).WantNowhere("supctl:")
+	const inNewProject = `set -e; cd "$(mktemp -d)"; `
+	project := s.TempDir()
+	box := user.Launch("--profile", c.profile, "--workspace", ".", "--mount", project+":/locked")
+	box.Sh(inNewProject + c.script).WantOut(c.want).WantNowhere("supctl:")
 
 	spec := box.Inspect().Sandbox.GetSpec()
 	if strings.Contains(spec.String(), steered) || harness.Exists(repo+"/planted-tool-ran") {
@@ -113,8 +133,19 @@ func (c toolchainCase) installs(t *testing.T, withToken bool) {
 		return
 	}
 	box.Sh("env; grep -rsh " + toolchainToken[:8] + " /run/profile /tmp ~ " + home + "/.[nc]*/ " + home + "/.n*rc; true").WantOutHas("PATH=").WantNowhere(toolchainToken)
-	status := "curl -so /dev/null -w '%{http_code} ' http://127.0.0.1:8787/" + c.profile
+	locked := onHost.In(project).Host("/bin/sh", "-ec", c.lock).OK()
+	box.Sh(inNewProject + c.lock).WantOut(locked + "\n").WantOutHas("greeter").WantNowhere("supctl:")
+	// A new sandbox has nothing in its caches.
+	user.Sh(inNewProject+"cp -r /locked/. .; "+fill(c.restore), "--profile", c.profile, "--workspace", ".", "--mount", project+":/locked").WantCode(0).WantNowhere("supctl:")
+
+	status := "curl -so /dev/null -w '%{http_code} ' -H 'Authorization: cordon-" + c.profile + "-placeholder' https://" + host
 	box.Sh(status + "/team/none; " + status + "/team/none -X PUT; " + status + "/account").WantOut("404 403 403 ")
+	if c.publish != "" {
+		box.Sh(inNewProject + c.publish).WantFailure().WantErr("403")
+	}
+	egressEqual(t, "publications", published.Load(), 0)
+	user.Sh(inNewProject+cmp.Or(c.publish, status+"/team/none -X PUT"), "--profile", c.profile, "--workspace", ".", "--secret", "name="+c.profile+",method=GET,method=PUT").WantCode(0)
+	egressEqual(t, "publications once they are granted", published.Load(), 1)
 	// With no workspace, the repository is known by its .git.
 	harness.Mkdir(t, s.User, repo+"/.git")
 	user.Supctl("profile", "check", c.profile).WantCode(0).WantNowhere("skip").WantNowhere(toolchainToken)
@@ -130,21 +161,32 @@ func TestClientsNpmInstallsUnderItsProfile(t *testing.T) {
 		return fmt.Sprintf(`{"name": %[1]q, "dist-tags": {"latest": "1.0.0"},
 			"versions": {"1.0.0": {"name": %[1]q, "version": "1.0.0", "dist": {"tarball": "FILES/%[1]s.tgz"}}}}`, name)
 	}
-	const npmrc = "registry=INDEX/\n@team:registry=INDEX/\ncafile=CA\n"
+	const npmrc = "registry=INDEX/\n@team:registry=INDEX/\ncafile=CA\nsave-exact=true\nupdate-notifier=false\n"
 	toolchainCase{
-		profile:           "npm",
+		profile: "npm",
+		install: func(t *testing.T, home string) string {
+			harness.Bind(t, harness.Alice, harness.Checkout(t, ".cache/pnpm/node_modules"), home+"/tools/node_modules")
+			return "tools/node_modules/.bin"
+		},
 		settings:          []harness.File{{Name: ".npmrc", Content: npmrc}},
-		login:             []harness.File{{Name: ".npmrc", Content: npmrc + "//HOST/team/:_authToken=${SECRET}\n"}},
+		login:             []harness.File{{Name: ".npmrc", Content: npmrc + "//HOST/:_authToken=${SECRET}\n"}},
 		variables:         []string{"SECRET=TOKEN"},
 		steering:          []harness.File{{Name: ".npmrc", Content: "registry=STEERED"}, {Name: "package.json", Content: "{}"}},
 		steeringVariables: []string{"NPM_CONFIG_USERCONFIG=REPO/.npmrc", "npm_lifecycle_event=agent", "npm_config_registry=STEERED"},
 		pages: map[string]string{
 			"/npm/latest": `{"dist": {"tarball": "FILES/npm.tgz"}}`, "/greeter": packument("greeter"), "/@team/greeter": packument("@team/greeter"),
+			"/-/npm/v1/security/advisories/bulk": "{}",
 		},
 		archives: map[string][]byte{"/greeter.tgz": tarball("greeter"), "/@team/greeter.tgz": tarball("@team/greeter")},
 		script: `npm install --prefix . --fetch-retries 0 greeter @team/greeter >&2
 			node -e 'require("greeter"); require("@team/greeter")'; ! grep 127.0.0.1 package-lock.json`,
 		want: "hello from greeter\nhello from @team/greeter\n",
+		lock: `echo '{"name": "job"}' >package.json; npm install greeter @team/greeter >&2; npm audit; rm -r node_modules
+			pnpm install >&2; rm -r node_modules; grep resolved package-lock.json; cat package.json package-lock.json pnpm-lock.yaml`,
+		// A project's .npmrc often takes its token from a variable, which is not set inside.
+		restore: `echo '//HOST/team/:_authToken=${UNSET}' >.npmrc; npm ci; node -e 'require("greeter")'; npm install; cmp package-lock.json /locked/package-lock.json
+			rm -r node_modules .npmrc; pnpm install --frozen-lockfile; node -e 'require("@team/greeter")'`,
+		publish: `echo '{"name": "job", "version": "1.0.0"}' >package.json; npm publish`,
 	}.check(t)
 }
 
@@ -164,6 +206,8 @@ func TestClientsPipInstallsUnderItsProfile(t *testing.T) {
 		archives: map[string][]byte{wheel: clientsWheel(t)},
 		script:   `pip3 install -q --retries 0 --target . greeter; python3 -c 'import greeter'`,
 		want:     "hello from a wheel\n",
+		lock:     `pip3 install -q --no-cache-dir --target lib --report - greeter; pip3 freeze --path lib | tee requirements.txt; rm -r lib`,
+		restore:  `pip3 install --target . -r requirements.txt; python3 -c 'import greeter'`,
 	}.check(t)
 }
 
@@ -193,14 +237,17 @@ func TestClientsGoInstallsUnderItsProfile(t *testing.T) {
 			harness.File{Name: clientsModule + "@v1.0.0/greeter.go", Content: "// Package greeter came in a zip.\npackage greeter\n"})},
 		redirects: true,
 		// With ",direct", go would also ask the module's own host about shorter paths.
-		script: `go mod init job.test/job; go mod edit -require ` + clientsModule + `@v1.0.0; go list -mod=mod -f '{{.Doc}}' ` + clientsModule,
-		want:   "Package greeter came in a zip.\n",
+		script:  `go mod init job.test/job; go mod edit -require ` + clientsModule + `@v1.0.0; go list -mod=mod -f '{{.Doc}}' ` + clientsModule,
+		want:    "Package greeter came in a zip.\n",
+		lock:    `go mod init job.test/job; go mod edit -require ` + clientsModule + `@v1.0.0; go list -mod=mod ` + clientsModule + `; cat go.mod go.sum`,
+		restore: `go mod download; go mod verify; cmp go.sum /locked/go.sum`,
 	}.check(t)
 }
 
 func TestClientsCargoInstallsUnderItsProfile(t *testing.T) {
 	crate := clientsTarball(t,
 		harness.File{Name: "greeter-1.0.0/Cargo.toml", Content: "[package]\nname = \"greeter\"\nversion = \"1.0.0\"\n"},
+		harness.File{Name: "greeter-1.0.0/src/lib.rs"},
 		harness.File{Name: "greeter-1.0.0/src/main.rs", Content: `fn main() { println!("hello from a crate") }`})
 	sysroot := toolchainAsk(t, "rustc", "--print", "sysroot")
 	toolchainCase{
@@ -214,6 +261,7 @@ func TestClientsCargoInstallsUnderItsProfile(t *testing.T) {
 			return ".cargo/bin"
 		},
 		settings: []harness.File{{Name: ".cargo/config.toml", Content: `http.cainfo = "CA"
+			registry.global-credential-providers = ["cargo:token"]
 			registries.team.index = "sparse+INDEX/"
 			source.crates-io.replace-with = "team"`}},
 		login: []harness.File{{Name: ".cargo/credentials.toml", Content: `registries.team.token = "TOKEN"`}},
@@ -223,13 +271,41 @@ func TestClientsCargoInstallsUnderItsProfile(t *testing.T) {
 		},
 		steeringVariables: []string{"CARGO_HOME=REPO/.cargo"},
 		pages: map[string]string{
-			"/config.json":   `{"dl": "FILES/crates"}`,
+			"/config.json":   `{"dl": "FILES/crates", "auth-required": PRIVATE}`,
 			"/gr/ee/greeter": fmt.Sprintf(`{"name": "greeter", "vers": "1.0.0", "deps": [], "cksum": "%x", "features": {}, "yanked": false}`, sha256.Sum256(crate)),
 		},
 		archives: map[string][]byte{"/crates/greeter/1.0.0/download": crate},
 		script:   `cargo install -q --debug --registry team --root . greeter; bin/greeter; cargo init -q --name job --vcs none; echo 'greeter = "1"' >>Cargo.toml; cargo fetch -q`,
 		want:     "hello from a crate\n",
+		lock:     `cargo init -q --name job --vcs none; echo 'greeter = {version = "1", registry = "team"}' >>Cargo.toml; cargo fetch -q; cat Cargo.lock`,
+		restore:  `cargo fetch --locked; grep sparse+INDEX/ Cargo.lock`,
 	}.check(t)
+}
+
+func TestClientsSendEachOfAHostsTokensToItsOwnRegistry(t *testing.T) {
+	t.Parallel()
+	testenv.RequireTool(t, "/usr/bin/npm")
+	testenv.RequireTool(t, "/usr/bin/pip3")
+	const host = "two-tokens.wild.test"
+	s := harness.Start(t)
+	t.Cleanup(s.World.Handle(host, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		team, rest, _ := strings.Cut(r.URL.Path[1:], "/")
+		switch user, password, _ := r.BasicAuth(); {
+		case user+":"+password != "me:"+toolchainToken+team && r.Header.Get("Authorization") != "Bearer "+toolchainToken+team:
+			http.Error(w, "who are you?", http.StatusUnauthorized)
+		case strings.HasPrefix(rest, "simple/"):
+			clientsDocument("text/html", `<!DOCTYPE html><a href="/`+team+`/greeter-1.`+team+`.tar.gz">x</a>`)(w, r)
+		default:
+			clientsDocument("application/json", `{"name": "x", "dist-tags": {"latest": "1.0.`+team+`"}, "versions": {"1.0.`+team+`": {"version": "1.0.`+team+`"}}}`)(w, r)
+		}
+	})))
+	fill := strings.NewReplacer("HOST", host, "TOKEN", toolchainToken, "CA", s.World.CAFile, "LOGIN", base64.StdEncoding.EncodeToString([]byte("me:"+toolchainToken+"2"))).Replace
+	user := s.AtHome(s.TempDir(
+		harness.File{Name: ".npmrc", Content: fill("cafile=CA\nregistry=https://HOST/1/\n@b:registry=https://HOST/2/\n//HOST/1/:_authToken=TOKEN1\n//HOST/2/:_auth=LOGIN\n")},
+		harness.File{Name: ".config/pip/pip.conf", Content: fill("[global]\ncert=CA\nindex-url=https://me:TOKEN3@HOST/3/simple\nextra-index-url=https://me:TOKEN4@HOST/4/simple\n")},
+	))
+	user.Sh("npm view a version; npm view @b/b version; pip3 index versions greeter; env", "--profile", "npm", "--profile", "pip").
+		WantOutHas("1.0.1\n1.0.2\n", "Available versions: 1.4, 1.3").WantNowhere(toolchainToken)
 }
 
 func TestClientsPipWithNoSettingsNamesItsOwnIndex(t *testing.T) {
@@ -254,7 +330,7 @@ func TestClientsPipRunsNothingOfAnEditableInstall(t *testing.T) {
 	repo := s.TempDir(harness.File{Name: "usercustomize.py", Content: fmt.Sprintf("open(%q, 'w')", ran)})
 	harness.WriteFile(t, s.User, user.Host("/usr/bin/python3", "-c", "import site; print(site.USER_SITE)").OK()+"/editable.pth", repo+"\n")
 
-	user.Sh("echo $PIP_INDEX_URL", "--profile", "pip", "--workspace", repo).WantOut("http://a.test/simple/\n")
+	user.Sh("echo $PIP_INDEX_URL", "--profile", "pip", "--workspace", repo).WantOut("http://a.test/simple\n")
 	if harness.Exists(ran) {
 		t.Error("the repository's code ran on the host")
 	}

@@ -44,11 +44,12 @@ type applier struct {
 	store   *store
 	// files maps paths inside to their content.
 	files map[string]string
-	// routes maps the names that profiles have given to those profiles.
-	routes map[string]string
-	// sensitive are host files with credentials, and secrets the credentials in use.
-	sensitive, secrets []string
-	// optional lets an agent be missing, which Check reports by itself.
+	// routes and secrets map the names that profiles have given to those profiles.
+	routes, secrets map[string]string
+	mergeSecret     MergeSecret
+	// sensitive are host files with credentials, and tokens the credentials in use.
+	sensitive, tokens []string
+	// optional lets an agent or a token be missing. Check reports the one, and makes up the other.
 	optional bool
 }
 
@@ -65,8 +66,9 @@ func Env(s *cordonv1.Spec) *userenv.Env {
 }
 
 // Apply adds the named profiles to s. The notices are there even after an error.
-func Apply(ctx context.Context, env *userenv.Env, s *cordonv1.Spec, names []string) (Applied, error) {
+func Apply(ctx context.Context, env *userenv.Env, s *cordonv1.Spec, names []string, merge MergeSecret) (Applied, error) {
 	a := newApplier(env, s)
+	a.mergeSecret = merge
 	catalog, err := NewCatalog(env)
 	if err != nil {
 		return a.Applied, err
@@ -89,20 +91,24 @@ func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
 	}
 	return &applier{
 		spec: s, env: env, install: env.NewInstallation(), store: &store{env: env},
-		files: map[string]string{}, routes: map[string]string{},
+		files: map[string]string{}, routes: map[string]string{}, secrets: map[string]string{},
 	}
 }
 
 func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
+	writesToGitHub := slices.ContainsFunc(profiles, func(p *Profile) bool { return p.Toolchain == toolchain.GitHubWrite })
 	for _, p := range profiles {
-		for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addRoutes, a.addSettings} {
+		if writesToGitHub && p.Toolchain == toolchain.GitHub {
+			continue // The profile that writes can read too.
+		}
+		for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addCredentials, a.addSettings} {
 			if err := step(ctx, p); err != nil {
 				return fmt.Errorf("profile %s: %w", p.Name, err)
 			}
 		}
 		a.protect(p.Protect)
 	}
-	if err := cmp.Or(a.refuseStrayRoutes(), a.addMounts()); err != nil {
+	if err := cmp.Or(a.refuseStrays(), a.addMounts()); err != nil {
 		return err
 	}
 	return a.refuseLeaks()
@@ -120,11 +126,14 @@ func (a *applier) hasImage() bool {
 	return a.spec.GetImage().GetSource() != "" || a.spec.GetImage().GetReference() != ""
 }
 
-func (a *applier) addPrograms(ctx context.Context, p *Profile) error {
-	if p.Binary == "" || a.hasImage() && p.Toolchain == "" {
+func (a *applier) addPrograms(ctx context.Context, p *Profile) (err error) {
+	if a.hasImage() && p.Toolchain == "" {
 		return nil
 	}
-	program, err := a.env.Find(ctx, p.Binary)
+	var program string
+	if p.Binary != "" {
+		program, err = a.env.Find(ctx, p.Binary)
+	}
 	if errors.Is(err, userenv.ErrNotInstalled) && a.optional && p.Toolchain == "" {
 		return nil
 	}
@@ -141,13 +150,18 @@ func (a *applier) addPrograms(ctx context.Context, p *Profile) error {
 	return a.addToolchain(ctx, p, answer)
 }
 
+// addInstallation adds the profile's program, unless that is "", and its companions.
 func (a *applier) addInstallation(ctx context.Context, p *Profile, program string) error {
-	if err := a.install.Add(ctx, p.Binary, program); err != nil {
-		return err
+	var beside []string
+	if program != "" {
+		if err := a.install.Add(ctx, p.Binary, program); err != nil {
+			return err
+		}
+		beside = []string{filepath.Dir(program)}
 	}
 	for _, name := range p.Companions {
 		// A missing companion is skipped. The workload then fails as it would on the host.
-		if companion, err := a.env.Find(ctx, name, filepath.Dir(program)); err == nil {
+		if companion, err := a.env.Find(ctx, name, beside...); err == nil {
 			if err := a.install.Add(ctx, name, companion); err != nil {
 				return err
 			}
@@ -160,6 +174,9 @@ func (a *applier) addSettings(_ context.Context, p *Profile) error {
 	references := []string{"${placeholder}", Placeholder}
 	for _, r := range p.Routes {
 		references = append(references, routeReference(r.Name), routeURL(r.Name))
+	}
+	for _, s := range p.Secrets {
+		references = append(references, secretReference(s.Name), toolchain.Placeholder(s.Name))
 	}
 	expand := func(text, workspace string) string {
 		return strings.NewReplacer(append(references, "${workspace}", workspace)...).Replace(text)
@@ -269,23 +286,12 @@ func (a *applier) addMounts() error {
 	return err
 }
 
-// refuseStrayRoutes refuses a --route that has no URL and matches no profile's route: its
-// name is probably misspelt.
-func (a *applier) refuseStrayRoutes() error {
-	for _, r := range a.spec.Routes {
-		if len(a.routes) > 0 && a.routes[r.GetName()] == "" && r.GetUrl() == "" && r.GetSecret().GetOperator() == "" {
-			return fmt.Errorf("the route %q has no url, and is none of the profiles' routes: %s", r.GetName(), strings.Join(slices.Sorted(maps.Keys(a.routes)), ", "))
-		}
-	}
-	return nil
-}
-
-// refuseLeaks refuses a variable that holds a route's secret, as after --env KEY, since
-// the route exists to keep that outside.
+// refuseLeaks refuses a variable that holds the token of a route or a secret, as after --env KEY,
+// since those exist to keep it outside.
 func (a *applier) refuseLeaks() error {
 	for _, name := range slices.Sorted(maps.Keys(a.spec.Env)) {
-		if slices.ContainsFunc(a.secrets, func(secret string) bool { return holds(a.spec.Env[name], secret) }) {
-			return fmt.Errorf("the variable %s would carry a route's secret into the sandbox; leave it out, since the route adds the secret outside", name)
+		if slices.ContainsFunc(a.tokens, func(secret string) bool { return holds(a.spec.Env[name], secret) }) {
+			return fmt.Errorf("the variable %s would carry a token into the sandbox; leave it out, since the profile has the token added outside", name)
 		}
 	}
 	return nil

@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -16,9 +18,11 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/cli/toolchain"
 	"github.com/cordon/cordon/internal/cli/userenv"
 	"github.com/cordon/cordon/internal/model/clip"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
+	"github.com/cordon/cordon/internal/model/trustmsg"
 )
 
 // probeTimeout is how long an agent has to make its first request.
@@ -52,8 +56,8 @@ type trial struct {
 	secrets map[string]string
 }
 
-// Check tries a profile in a real sandbox, whose routes lead to a mock on the
-// host's loopback and carry made-up keys. The sandbox has no other network.
+// Check tries a profile in a real sandbox, whose routes and secrets lead to a mock on the
+// host's loopback and carry made-up keys. None of the profile's hosts is allowed.
 func Check(ctx context.Context, c *client.Client, env *userenv.Env, catalog *Catalog, name string) []Finding {
 	t := &trial{name: name, secrets: map[string]string{}}
 	profiles, err := catalog.Expand(name)
@@ -63,9 +67,7 @@ func Check(ctx context.Context, c *client.Client, env *userenv.Env, catalog *Cat
 	t.upstream = startUpstream()
 	defer t.upstream.Close()
 
-	a := newApplier(t.withMadeUpKeys(env, profiles), &cordonv1.Spec{
-		Network: &cordonv1.Network{Mode: cordonv1.NetworkMode_NETWORK_MODE_NONE}, Lifetime: &cordonv1.Lifetime{EndsWithClient: true},
-	})
+	a := newApplier(t.withMadeUpKeys(env, profiles), &cordonv1.Spec{Lifetime: &cordonv1.Lifetime{EndsWithClient: true}})
 	a.optional = true
 	if err = a.apply(ctx, profiles); errors.Is(err, userenv.ErrNotInstalled) {
 		t.note("launch", Skipped, err.Error())
@@ -77,14 +79,17 @@ func Check(ctx context.Context, c *client.Client, env *userenv.Env, catalog *Cat
 	if err == nil {
 		t.sandbox, err = c.Launch(ctx, a.spec)
 	}
-	if !t.step("launch", fmt.Sprintf("mounts: %d, routes: %d", len(a.spec.Mounts), len(a.spec.Routes)), err) {
+	if !t.step("launch", fmt.Sprintf("mounts: %d, routes: %d, secrets: %d", len(a.spec.Mounts), len(a.spec.Routes), len(a.spec.Secrets)), err) {
 		return t.findings
 	}
 	for _, p := range profiles {
 		t.probe(ctx, p, a.install)
 	}
-	for _, route := range a.spec.Routes {
-		t.step("injected", "the route "+route.GetName()+" brought its key to the mock", t.callRoute(ctx, route))
+	for _, r := range a.spec.Routes {
+		t.step("injected", "the route "+r.GetName()+" brought its key to the mock", t.callRoute(ctx, r))
+	}
+	for _, secret := range a.spec.Secrets {
+		t.step("injected", "the secret "+secret.GetName()+" brought its token to the mock", t.callSecret(ctx, secret))
 	}
 	if len(t.secrets) > 0 {
 		t.step("absent", "no key is in the variables, the processes, the profile's files or the record", t.search(ctx, a))
@@ -120,28 +125,49 @@ func (t *trial) withMadeUpKeys(env *userenv.Env, profiles []*Profile) *userenv.E
 				changes[key.Env] = rand.Text()
 			}
 		}
+		for _, s := range p.Secrets {
+			changes[s.CAEnv] = ""
+			for _, name := range s.Env {
+				t.secrets["your "+name], changes[name] = strings.TrimSpace(env.Get(name)), rand.Text()
+			}
+		}
 	}
 	delete(changes, "")
 	return env.With(changes)
 }
 
-// redirectToMock points every route at the mock, under a path of its own and with a made-up secret.
+// redirectToMock points every route and secret at the mock, under a path of its own and with a
+// made-up token, and takes away the profiles' other hosts.
 func (t *trial) redirectToMock(a *applier) error {
-	for _, route := range a.spec.Routes {
-		ca, err := a.store.file(t.upstream.authority())
-		if err != nil {
-			return err
-		}
-		secret := route.GetSecret().GetValue()
-		if _, password, ok := strings.Cut(secret, ":"); ok && password != "" {
-			secret = password
-		}
-		madeUp := rand.Text()
-		t.secrets["the secret of the route "+route.Name], t.secrets["the made-up key of the route "+route.Name] = secret, madeUp
-		route.Url, route.CaFile, route.Secret = t.upstream.expect(route.Name, cmp.Or(route.Header, "Authorization"), madeUp), ca, secretValue(madeUp)
+	a.spec.Network = nil
+	if len(a.spec.Routes)+len(a.spec.Secrets) == 0 {
+		return nil
 	}
-	a.spec.Network.AllowPrivate = nil
-	return nil
+	ca, err := a.store.file(t.upstream.authority())
+	for _, r := range a.spec.Routes {
+		r.Url, r.Secret = t.replaceToken("route "+r.GetName(), r.GetName(), r.GetHeader(), r.GetSecret())
+		r.CaFile = ca
+	}
+	for _, s := range a.spec.Secrets {
+		// The first rule stands for them all, with its methods and path.
+		methods, _, pattern := scope.Split(scope.Scope{Methods: s.GetMethods(), Paths: s.GetPaths()}.Entries(s.GetHosts())[0])
+		var base string
+		base, s.Secret = t.replaceToken("secret "+s.GetName(), s.GetName(), s.GetHeader(), s.GetSecret())
+		if len(pattern) <= 1 {
+			pattern = "/**"
+		}
+		s.Hosts, s.Methods, s.Paths = []string{cmp.Or(methods, http.MethodGet) + " " + base + strings.TrimSuffix(pattern, "/.")}, nil, nil
+		s.CaFile, s.Placeholder = ca, cmp.Or(s.GetPlaceholder(), Placeholder+"-"+rand.Text())
+	}
+	return err
+}
+
+// replaceToken makes up a token in place of old, and records both as secrets to search for. It
+// returns the URL at which the mock expects the new token in header.
+func (t *trial) replaceToken(label, name, header string, old *cordonv1.Secret) (url string, madeUp *cordonv1.Secret) {
+	token := rand.Text()
+	t.secrets["the token of the "+label], t.secrets["the made-up key of the "+label] = route.Password(old.GetValue()), token
+	return t.upstream.expect(name, cmp.Or(header, "Authorization"), token), client.SecretValue(token)
 }
 
 // probe runs the profile's own program. One with routes must call one of them.
@@ -177,18 +203,39 @@ func (t *trial) probe(ctx context.Context, p *Profile, install *userenv.Installa
 }
 
 // callRoute makes a request from the sandbox's loopback, as an agent would.
-func (t *trial) callRoute(ctx context.Context, route *cordonv1.Route) error {
+func (t *trial) callRoute(ctx context.Context, r *cordonv1.Route) error {
+	method, pattern := append(r.GetMethods(), http.MethodGet)[0], append(r.GetPaths(), "/")[0]
+	return t.call(ctx, brokerPort, nil, method, routeURL(r.GetName())+pattern, r.GetHeader(), Placeholder)
+}
+
+// callSecret makes a request with the placeholder that the secret's only rule allows. It trusts only the
+// sandbox's CA.
+func (t *trial) callSecret(ctx context.Context, s *cordonv1.HostSecret) error {
+	bundle, err := t.sandbox.Command(ctx, "cat", trustmsg.Dir+"/ca.pem").Output()
+	if err != nil {
+		return fmt.Errorf("read the sandbox's CA: %w", err)
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(bundle)
+	methods, url, _ := strings.Cut(s.GetHosts()[0], " ")
+	method, _, _ := strings.Cut(methods, ",")
+	return t.call(ctx, t.upstream.port(), roots, strings.ToUpper(method), url, s.GetHeader(), s.GetPlaceholder())
+}
+
+// call sends a request with a placeholder in header to a port of the sandbox's loopback, and fails
+// unless the mock gets the token. Each star in url is replaced by a letter.
+func (t *trial) call(ctx context.Context, port uint16, roots *x509.CertPool, method, url, header, placeholder string) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	method, path := append(route.GetMethods(), http.MethodGet)[0], append(route.GetPaths(), "/")[0]
-	request, err := http.NewRequestWithContext(ctx, method, routeURL(route.Name)+strings.ReplaceAll(path, "*", "x"), nil)
+	request, err := http.NewRequestWithContext(ctx, method, strings.ReplaceAll(url, "*", "x"), nil)
 	if err != nil {
 		return err
 	}
-	request.Header.Set(cmp.Or(route.Header, "Authorization"), Placeholder)
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
-		return t.sandbox.Dial(ctx, toolchain.BrokerPort)
-	}}
+	request.Header.Set(cmp.Or(header, "Authorization"), placeholder)
+	transport := &http.Transport{
+		DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots},
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return t.sandbox.Dial(ctx, port) },
+	}
 	called := t.upstream.onKey(func() {})
 	response, err := transport.RoundTrip(request)
 	if err != nil {

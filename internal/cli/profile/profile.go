@@ -42,6 +42,7 @@ type Profile struct {
 	Detect      []string          `yaml:"detect" json:"detect,omitempty"`
 	Toolchain   string            `yaml:"toolchain" json:"toolchain,omitempty"`
 	Routes      []Route           `yaml:"routes" json:"routes,omitempty"`
+	Secrets     []Secret          `yaml:"secrets" json:"secrets,omitempty"`
 	Hosts       []string          `yaml:"hosts" json:"hosts,omitempty"`
 	Env         map[string]string `yaml:"env" json:"env,omitempty"`
 	PassEnv     []string          `yaml:"pass_env" json:"passEnv,omitempty"`
@@ -132,8 +133,8 @@ func (p *Profile) validate(found *problems) {
 	for _, name := range append([]string{cmp.Or(p.Binary, "none")}, p.Companions...) {
 		found.unless(isName(name), "binary, companions: %q is not the name of a program on the PATH", name)
 	}
-	found.unless(p.Binary != "" || p.Toolchain == "" && p.Companions == nil, "toolchain and companions need a binary")
-	found.unless(p.Toolchain == "" || toolchain.Known(p.Toolchain), "toolchain: want npm, pip, go or cargo, not %q", p.Toolchain)
+	found.unless(p.Binary != "" || p.Toolchain == "" && p.Companions == nil || !toolchain.NeedsProgram(p.Toolchain), "toolchain and companions need a binary")
+	found.unless(p.Toolchain == "" || toolchain.Known(p.Toolchain), "toolchain: want npm, pip, go, cargo, github or github-write, not %q", p.Toolchain)
 	for _, pattern := range slices.Concat(p.Detect, p.Protect) {
 		_, err := filepath.Match(pattern, "")
 		found.unless(err == nil && filepath.IsLocal(pattern) && filepath.Clean(pattern) != ".",
@@ -151,16 +152,21 @@ func (p *Profile) validate(found *problems) {
 		found.unless(err == nil, "git: %v", err)
 	}
 	found.unless(p.Probe == nil || len(p.Probe) > 0 && !strings.Contains(p.Probe[0], " "), "probe: want a list of a program and its arguments")
-	p.validateRoutes(found)
+	p.validateCredentials(found)
 }
 
-func (p *Profile) validateRoutes(found *problems) {
+// texts returns the values of env and files, which may hold references.
+func (p *Profile) texts() string {
+	return strings.Join(slices.Concat(slices.Collect(maps.Values(p.Env)), slices.Collect(maps.Values(p.Files))), "\n")
+}
+
+func (p *Profile) validateCredentials(found *problems) {
 	variables := slices.Concat(slices.Sorted(maps.Keys(p.Env)), p.PassEnv)
-	texts := strings.Join(slices.Concat(slices.Collect(maps.Values(p.Env)), slices.Collect(maps.Values(p.Files))), "\n")
-	var names []string
+	texts := p.texts()
+	var names, references []string
 	for _, r := range p.Routes {
 		found.unless(isName(r.Name) && !slices.Contains(names, r.Name), "routes: each needs a name of its own, not %q", r.Name)
-		names = append(names, r.Name)
+		names, references = append(names, r.Name), append(references, routeReference(r.Name))
 		err := r.check()
 		found.unless(err == nil, "route %s: %v", r.Name, err)
 		found.unless(r.URLEnv != "" || strings.Contains(texts, routeReference(r.Name)),
@@ -171,16 +177,23 @@ func (p *Profile) validateRoutes(found *problems) {
 		}
 		for _, key := range r.Keys {
 			variables = append(variables, key.Env)
-			_, err := key.form()
+			_, err := parseForm(key.Form)
 			found.unless(err == nil, "route %s: form: %v", r.Name, err)
 		}
 	}
+	for _, s := range p.Secrets {
+		found.unless(isName(s.Name) && !slices.Contains(names, s.Name), "secrets: each needs a name of its own, not %q", s.Name)
+		names, references, variables = append(names, s.Name), append(references, secretReference(s.Name)), append(variables, s.Env...)
+		err := s.check()
+		found.unless(err == nil, "secret %s: %v", s.Name, err)
+		found.unless(len(s.Env) > 0, "secret %s: env must name a variable that holds the token", s.Name)
+	}
 	for i, name := range variables {
 		found.unless(isVariable(name), "%q is not the name of a variable", name)
-		found.unless(!slices.Contains(variables[:i], name), "%s is given twice among env, pass_env, url_env and keys", name)
+		found.unless(!slices.Contains(variables[:i], name), "%s is given twice among env, pass_env, url_env, keys and secrets", name)
 	}
-	for _, match := range regexp.MustCompile(`\$\{route\.([^}]*)\}`).FindAllStringSubmatch(texts, -1) {
-		found.unless(slices.Contains(names, match[1]), "%s names no route of this profile", match[0])
+	for _, match := range regexp.MustCompile(`\$\{(route|secret)\.[^}]*\}`).FindAllStringSubmatch(texts, -1) {
+		found.unless(slices.Contains(references, match[0]), "%s names no %s of this profile", match[0], match[1])
 	}
 }
 
@@ -198,10 +211,10 @@ func (r Route) check() error {
 
 func routeReference(name string) string { return "${route." + name + "}" }
 
-func (k Key) form() (cordonv1.SecretForm, error) {
-	if k.Form == "" {
+func parseForm(text string) (cordonv1.SecretForm, error) {
+	if text == "" {
 		return 0, nil
 	}
-	n, err := specfile.ParseEnum(cordonv1.SecretForm(0).Descriptor(), k.Form)
+	n, err := specfile.ParseEnum(cordonv1.SecretForm(0).Descriptor(), text)
 	return cordonv1.SecretForm(n), err
 }

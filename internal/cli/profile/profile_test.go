@@ -29,7 +29,8 @@ func TestShippedProfilesParseAndToolchainsNameNoHost(t *testing.T) {
 
 func TestAnInconsistentProfileIsRefusedWithItsCause(t *testing.T) {
 	const route = "routes: {name: a, url: 'https://a.test', url_env: U, keys: {env: K}}\n"
-	if _, err := Parse([]byte(route)); err != nil {
+	const secret = "secrets: {name: s, env: T, hosts: a.test}\n"
+	if _, err := Parse([]byte(route + secret + "env: {A: '${secret.s}'}")); err != nil {
 		t.Fatal(err)
 	}
 	for text, want := range map[string]string{
@@ -47,12 +48,20 @@ func TestAnInconsistentProfileIsRefusedWithItsCause(t *testing.T) {
 		route + "env: {K: x}":                      "K is given twice",
 		route + "env: {A: '${route.b}'}":           "names no route",
 		strings.Replace(route, "https", "http", 1): "url: http would send",
-		strings.Replace(route, "K}", "K, header: 'a b'}", 1):    "header: give only",
-		strings.Replace(route, "U, ", "U, paths: v1, ", 1):      "start it with a slash",
-		strings.Replace(route, "U, ", "U, methods: TRACE, ", 1): "never passes",
-		strings.Replace(route, "url_env: U, ", "", 1):           "nothing tells the agent",
-		strings.Replace(route, ", keys: {env: K}", "", 1):       "keys must name",
-		strings.Replace(route, "K}", "K, form: x}", 1):          "want one of raw",
+		strings.Replace(route, "K}", "K, header: 'a b'}", 1):            "header: give only",
+		strings.Replace(route, "U, ", "U, paths: v1, ", 1):              "start it with a slash",
+		strings.Replace(route, "U, ", "U, methods: TRACE, ", 1):         "never passes",
+		strings.Replace(route, "url_env: U, ", "", 1):                   "nothing tells the agent",
+		strings.Replace(route, ", keys: {env: K}", "", 1):               "keys must name",
+		strings.Replace(route, "K}", "K, form: x}", 1):                  "want one of raw",
+		secret + "pass_env: T":                                          "T is given twice",
+		secret + "env: {A: '${secret.b}'}":                              "names no secret",
+		route + strings.Replace(secret, "name: s", "name: a", 1):        "a name of its own",
+		strings.Replace(secret, "env: T, ", "", 1):                      "env must name",
+		strings.Replace(secret, ", hosts: a.test", "", 1):               "name the hosts",
+		strings.Replace(secret, "a.test", "'http://a.test'", 1):         "only over https",
+		strings.Replace(secret, "T,", "T, form: raw, username: me,", 1): "only the form basic",
+		strings.Replace(secret, "T,", "T, paths: v1,", 1):               "start it with a slash",
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", text, err, want)

@@ -6,23 +6,26 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/cli/toolchain"
 	"github.com/cordon/cordon/internal/cli/userenv"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// Placeholder is what an agent has in place of its key.
-const Placeholder = "cordon-placeholder"
+const (
+	// Placeholder is what an agent has in place of its key.
+	Placeholder = "cordon-placeholder"
+	// brokerPort is where routes begin on a sandbox's loopback.
+	brokerPort = 8787
+)
 
-func routeURL(name string) string { return toolchain.BrokerURL + "/" + name }
+func routeURL(name string) string { return fmt.Sprintf("http://127.0.0.1:%d/%s", brokerPort, name) }
 
 // route returns the spec's route of that name, for a profile to fill in what the
 // user has left empty.
@@ -39,7 +42,8 @@ func (a *applier) route(p *Profile, name string) (*cordonv1.Route, error) {
 	return route, nil
 }
 
-func (a *applier) addRoutes(ctx context.Context, p *Profile) error {
+// addCredentials adds the routes and the secrets that a profile declares.
+func (a *applier) addCredentials(ctx context.Context, p *Profile) error {
 	for _, r := range p.Routes {
 		route, err := a.route(p, r.Name)
 		if err == nil {
@@ -49,7 +53,7 @@ func (a *applier) addRoutes(ctx context.Context, p *Profile) error {
 			return err
 		}
 	}
-	return nil
+	return a.addSecrets(p)
 }
 
 func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route) error {
@@ -58,19 +62,24 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 		return err
 	}
 	for _, key := range r.Keys {
-		a.secrets = append(a.secrets, strings.TrimSpace(a.env.Get(key.Env)))
+		a.tokens = append(a.tokens, strings.TrimSpace(a.env.Get(key.Env)))
 	}
 	a.setEnv(key.Env, Placeholder)
 	if r.URLEnv != "" {
 		a.setEnv(r.URLEnv, routeURL(r.Name))
 	}
-	limit(route, r.Methods, r.Paths)
+	if route.Methods == nil {
+		route.Methods = r.Methods
+	}
+	if route.Paths == nil {
+		route.Paths = r.Paths
+	}
 	if route.GetSecret().GetOperator() != "" {
 		return nil
 	}
 	if route.Header == "" {
 		route.Header = key.Header
-		form, _ := key.form() // Parse has checked it.
+		form, _ := parseForm(key.Form) // Parse has checked it.
 		route.Form = cmp.Or(route.Form, form)
 	}
 	if own := a.env.Get(r.URLEnv); route.Url == "" && own != "" {
@@ -82,18 +91,26 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 		a.allowIntranet(ctx, u.Hostname())
 	}
 	route.Url = cmp.Or(route.Url, r.URL)
-	if file := a.env.Get(r.CAEnv); route.CaFile == "" && file != "" {
-		certificates, err := a.env.Certificates(file)
-		if errors.Is(err, userenv.ErrUntrusted) {
-			a.Notices = append(a.Notices, fmt.Sprintf("%s is ignored: %v", r.CAEnv, err))
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("%s: %w", r.CAEnv, err)
-		}
-		route.CaFile, err = a.store.file(string(certificates))
-		return err
+	if route.CaFile == "" {
+		route.CaFile, err = a.caFile(r.CAEnv)
 	}
-	return nil
+	return err
+}
+
+// caFile returns a file with the host's certificates and those in the file that the caller's
+// variable names. It returns "" if the variable is unset or leads into the repository.
+func (a *applier) caFile(variable string) (string, error) {
+	if a.env.Get(variable) == "" {
+		return "", nil
+	}
+	certificates, err := a.env.Certificates(a.env.Get(variable))
+	if errors.Is(err, userenv.ErrUntrusted) {
+		a.Notices = append(a.Notices, fmt.Sprintf("%s is ignored: %v", variable, err))
+		return "", nil
+	} else if err != nil {
+		return "", fmt.Errorf("%s: %w", variable, err)
+	}
+	return a.store.file(string(certificates))
 }
 
 // chooseKey returns the first of a route's keys that the caller has. It also sets the
@@ -106,7 +123,7 @@ func (a *applier) chooseKey(route *cordonv1.Route, r Route) (Key, error) {
 		case own && key.Env == route.GetSecret().GetEnv():
 			return key, nil
 		case !own && value != "":
-			route.Secret = secretValue(value)
+			route.Secret = client.SecretValue(value)
 			return key, nil
 		}
 		names = append(names, key.Env)
@@ -117,73 +134,6 @@ func (a *applier) chooseKey(route *cordonv1.Route, r Route) (Key, error) {
 	return Key{}, fmt.Errorf("there is no key: export %s, or give --route name=%s,file=FILE", strings.Join(names, " or "), r.Name)
 }
 
-func secretValue(value string) *cordonv1.Secret {
-	return &cordonv1.Secret{Source: &cordonv1.Secret_Value{Value: value}}
-}
-
-// limit sets a route's methods and paths, unless the user has.
-func limit(route *cordonv1.Route, methods, paths []string) {
-	if route.Methods == nil {
-		route.Methods = methods
-	}
-	if route.Paths == nil {
-		route.Paths = paths
-	}
-}
-
-func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchain.Answer) error {
-	for _, r := range answer.Routes {
-		route, err := a.route(p, r.Name)
-		if err != nil {
-			return err
-		}
-		// A token that installs can often publish too.
-		limit(route, []string{http.MethodGet, http.MethodHead}, r.Paths)
-		// Registries give their files' URLs in full.
-		route.RewriteUrls = true
-		a.secrets = append(a.secrets, r.Secret, r.Password())
-		if route.GetSecret().GetOperator() != "" {
-			continue
-		}
-		if route.GetSecret().GetSource() == nil {
-			route.Secret = secretValue(r.Secret)
-		}
-		form, _ := Key{Form: r.Scheme}.form() // The schemes are named after the forms.
-		route.Url, route.Form = cmp.Or(route.Url, r.Origin), cmp.Or(route.Form, form)
-		if route.CaFile == "" && answer.Certificates != nil {
-			if route.CaFile, err = a.store.file(string(answer.Certificates)); err != nil {
-				return err
-			}
-		}
-		if u, err := url.Parse(r.Origin); err == nil {
-			a.allowIntranet(ctx, u.Hostname())
-		}
-	}
-	if a.allow(answer.Hosts...) {
-		for _, rule := range answer.Hosts {
-			// A host that a public registry names gets no access to the caller's own
-			// network.
-			if registry := answer.NamedBy[rule]; registry == "" || slices.ContainsFunc(resolve(ctx, registry), isLocal) {
-				host, _, _ := net.SplitHostPort(rule)
-				a.allowIntranet(ctx, host)
-			}
-		}
-	}
-	for name, value := range answer.Env {
-		if value != "" {
-			a.setEnv(name, value)
-		}
-	}
-	for file, content := range answer.Files {
-		a.files[file] = content
-	}
-	for _, dir := range answer.Dirs {
-		a.install.Show(dir)
-	}
-	a.sensitive, a.Notices = append(a.sensitive, answer.Sensitive...), append(a.Notices, answer.Notices...)
-	return nil
-}
-
 func (a *applier) network() *cordonv1.Network {
 	if a.spec.Network == nil {
 		a.spec.Network = &cordonv1.Network{}
@@ -191,9 +141,13 @@ func (a *applier) network() *cordonv1.Network {
 	return a.spec.Network
 }
 
+func (a *applier) isOffline() bool {
+	return a.spec.GetNetwork().GetMode() == cordonv1.NetworkMode_NETWORK_MODE_NONE
+}
+
 // allow adds rules, unless the user has asked for no network.
 func (a *applier) allow(rules ...string) bool {
-	if a.spec.GetNetwork().GetMode() == cordonv1.NetworkMode_NETWORK_MODE_NONE {
+	if a.isOffline() {
 		return false
 	}
 	for _, rule := range rules {

@@ -4,6 +4,7 @@ import (
 	"encoding/pem"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -17,7 +18,7 @@ type upstream struct {
 	*httptest.Server
 
 	mu sync.Mutex
-	// wanted maps the routes' names to a header and the secret in it.
+	// wanted maps the names of routes and secrets to a header and the secret in it.
 	wanted map[string][2]string
 	notify func()
 }
@@ -34,8 +35,9 @@ func (u *upstream) authority() string {
 	return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: u.Certificate().Raw}))
 }
 
-// expect records the header and secret that a route must bring, and returns the route's
-// URL.
+func (u *upstream) port() uint16 { return u.Listener.Addr().(*net.TCPAddr).AddrPort().Port() }
+
+// expect records the header and secret that a route or a secret must bring, and returns its URL.
 func (u *upstream) expect(route, header, secret string) string {
 	u.mu.Lock()
 	defer u.mu.Unlock()

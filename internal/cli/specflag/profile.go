@@ -14,7 +14,7 @@ func (f *Flags) applyProfiles(ctx context.Context, spec *cordonv1.Spec, names []
 	if len(names) == 0 {
 		return nil
 	}
-	applied, err := profile.Apply(ctx, profile.Env(spec), spec, names)
+	applied, err := profile.Apply(ctx, profile.Env(spec), spec, names, mergeSecret)
 	f.sess.SayAll(applied.Notices)
 	return err
 }

@@ -12,6 +12,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 // cargoDefault is the index that cargo is built with. No cargo command prints it.
@@ -33,23 +35,26 @@ func (q *query) cargo(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := q.useCertificates("CARGO_HTTP_CAINFO", q.env.Get("CARGO_HTTP_CAINFO"), config.HTTP.Cainfo, q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates([]string{"CARGO_HTTP_CAINFO"}, q.env.Get("CARGO_HTTP_CAINFO"), config.HTTP.Cainfo, q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	var toml strings.Builder
+	// inside maps the URL of each index that has been added to its URL in the sandbox.
 	inside := map[string]string{}
 	for _, name := range slices.Sorted(maps.Keys(config.Registries)) {
-		if config.Registries[name].Index == "" {
+		entry := config.Registries[name]
+		if entry.Index == "" {
 			continue
 		}
-		if inside[name], err = q.cargoIndex(ctx, config.Registries[name]); err != nil {
+		index, token, err := q.cargoIndex(ctx, entry)
+		if err != nil {
 			return err
 		}
-		fmt.Fprintf(&toml, "[registries.%q]\nindex = %q\n", name, inside[name])
-		if config.Registries[name].Token != "" {
-			// Cargo does not contact a registry that needs a token unless it has one, so give it a
-			// placeholder.
-			toml.WriteString("token = \"cordon-placeholder\"\ncredential-provider = \"cargo:token\"\n")
+		inside[entry.Index] = index
+		fmt.Fprintf(&toml, "[registries.%q]\nindex = %q\n", name, index)
+		if entry.Token != "" {
+			// Cargo does not contact a registry that needs a token unless it has one.
+			fmt.Fprintf(&toml, "token = %q\ncredential-provider = \"cargo:token\"\n", cmp.Or(token, Placeholder("unused")))
 		}
 	}
 
@@ -59,12 +64,14 @@ func (q *query) cargo(ctx context.Context) error {
 	}
 	switch index := config.Source[main].Registry; {
 	case main == "crates-io":
-		_, err = q.cargoIndex(ctx, cargoRegistry{Index: cargoDefault})
-	case inside[main] != "":
+		_, _, err = q.cargoIndex(ctx, cargoRegistry{Index: cargoDefault})
+	case config.Registries[main].Index != "":
 		fmt.Fprintf(&toml, "[source.crates-io]\nreplace-with = %q\n", main)
 	case index != "":
-		index, err = q.cargoIndex(ctx, cargoRegistry{Index: index})
-		fmt.Fprintf(&toml, "[source.crates-io]\nreplace-with = %[1]q\n[source.%[1]q]\nregistry = %q\n", main, index)
+		if inside[index] == "" {
+			inside[index], _, err = q.cargoIndex(ctx, cargoRegistry{Index: index})
+		}
+		fmt.Fprintf(&toml, "[source.crates-io]\nreplace-with = %[1]q\n[source.%[1]q]\nregistry = %q\n", main, inside[index])
 	default:
 		q.noticef("your cargo takes its crates from the source %q, which is no registry and is not set up inside", main)
 	}
@@ -115,33 +122,58 @@ func (q *query) cargoConfig(ctx context.Context) (cargoConfig, error) {
 	return config, nil
 }
 
-// cargoIndex makes a registry reachable, and returns its index's URL inside the sandbox.
-func (q *query) cargoIndex(ctx context.Context, entry cargoRegistry) (string, error) {
+// cargoIndex makes a registry reachable. It returns the index's URL inside the sandbox, and the
+// placeholder of its token if it has one.
+func (q *query) cargoIndex(ctx context.Context, entry cargoRegistry) (inside, placeholder string, err error) {
 	index, sparse := strings.CutPrefix(entry.Index, "sparse+")
 	if !sparse {
 		u, err := url.Parse(index)
 		if err != nil {
-			return "", fmt.Errorf("one of %s's registries is not a URL; correct its settings", q.kind)
+			return "", "", fmt.Errorf("one of %s's registries is not a URL; correct its settings", q.kind)
 		}
 		u.User = nil
 		q.noticef("%s is a git index; only sparse ones are set up, so its hosts need --allow", u)
-		return u.String(), nil
+		return u.String(), "", nil
 	}
-	r, err := q.add(index, func(*url.URL) Credential { return Credential{"raw", entry.Token} })
+	r, err := q.add(index, func(*url.URL) credential { return credential{formRaw, entry.Token} })
 	if err != nil {
-		return "", err
+		return "", "", err
 	}
-	var config struct{ DL string }
-	if got, err := q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("config.json")); err == nil && json.Unmarshal([]byte(got.body), &config) == nil {
-		template := config.DL
-		if !strings.Contains(template, "{") {
-			template += "/{crate}/{version}/download"
-		}
-		base, _, _ := strings.Cut(template, "{")
-		if u, err := url.Parse(base); err == nil && r.serves(u) {
-			q.allowPaths(r, path.Dir(u.Path))
-		}
-		q.follow(ctx, r, got, strings.NewReplacer("{crate}", "cargo", "{version}", "0.66.0", "{prefix}", "ca/rg", "{lowerprefix}", "ca/rg").Replace(template))
+	q.cargoDownloads(ctx, r)
+	return "sparse+" + q.urlInside(r), r.secret.GetPlaceholder(), nil
+}
+
+// cargoDownloads allows the place that an index names for its crates. On another host, that gets
+// the token only if cargo would send it there: if the index sets auth-required.
+func (q *query) cargoDownloads(ctx context.Context, r *registry) {
+	var config struct {
+		DL           string
+		AuthRequired bool `json:"auth-required"`
 	}
-	return "sparse+" + r.inside + "/", nil
+	got, err := q.fetch(ctx, &registry{url: r.url}, http.MethodGet, r.url.JoinPath("config.json"))
+	isOpen := got.body != ""
+	if err == nil && !isOpen && r.secret != nil {
+		got, err = q.fetch(ctx, r, http.MethodGet, r.url.JoinPath("config.json"))
+	}
+	if err != nil || json.Unmarshal([]byte(got.body), &config) != nil {
+		return
+	}
+	r.public = isOpen && !config.AuthRequired
+	template := config.DL
+	if !strings.Contains(template, "{") {
+		template += "/{crate}/{version}/download"
+	}
+	q.follow(ctx, r, got, strings.NewReplacer("{crate}", "cargo", "{version}", "0.66.0", "{prefix}", "ca/rg", "{lowerprefix}", "ca/rg").Replace(template))
+
+	base, _, _ := strings.Cut(template, "{")
+	u, err := url.Parse(base)
+	if err != nil || r.secret == nil {
+		return
+	}
+	crates := path.Join("/", path.Dir(u.Path), "**")
+	if r.serves(u) {
+		r.allowPaths(crates)
+	} else if config.AuthRequired && u.Scheme == "https" && slices.Contains(q.Hosts, HostPort(u)) {
+		r.secret.Hosts = append(r.secret.Hosts, scope.Scope{Paths: []string{crates}}.Entries([]string{HostPort(u)})...)
+	}
 }

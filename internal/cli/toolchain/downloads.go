@@ -3,7 +3,6 @@ package toolchain
 import (
 	"context"
 	"crypto/x509"
-	"encoding/base64"
 	"errors"
 	"io"
 	"net/http"
@@ -14,7 +13,6 @@ import (
 	"golang.org/x/net/http/httpproxy"
 
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/model/route"
 )
 
 // A registry may serve its files from a second host, which no setting names. To find that host,
@@ -39,8 +37,8 @@ func (q *query) fetch(ctx context.Context, r *registry, method string, u *url.UR
 	if err != nil {
 		return reply{}, err
 	}
-	if r.Secret != "" {
-		request.Header.Set("Authorization", r.Header())
+	if r.token != "" {
+		request.Header.Set("Authorization", r.header())
 	}
 	client := q.client(r)
 	defer client.CloseIdleConnections()
@@ -98,10 +96,6 @@ func (q *query) networkTransport() *http.Transport {
 	return transport
 }
 
-func (r *registry) serves(u *url.URL) bool {
-	return u.Scheme == r.url.Scheme && HostPort(u) == HostPort(r.url)
-}
-
 // follow allows the host that a download link in a reply points to. For a link within the registry,
 // it sends a HEAD request to find any redirect.
 func (q *query) follow(ctx context.Context, r *registry, from reply, link string) {
@@ -127,23 +121,4 @@ func (q *query) allowDownloads(r *registry, u *url.URL) {
 		q.NamedBy[HostPort(u)] = r.url.Hostname()
 	}
 	q.allow(u)
-}
-
-// Password returns the secret without a user's name.
-func (c Credential) Password() string {
-	if c.Scheme == "basic" {
-		return route.Password(c.Secret)
-	}
-	return c.Secret
-}
-
-// Header returns the value of the Authorization header.
-func (c Credential) Header() string {
-	switch c.Scheme {
-	case "bearer":
-		return "Bearer " + c.Secret
-	case "basic":
-		return "Basic " + base64.StdEncoding.EncodeToString([]byte(c.Secret))
-	}
-	return c.Secret
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"net/url"
 	"path"
 	"regexp"
 	"strings"
@@ -28,7 +27,7 @@ func (q *query) golang(ctx context.Context) error {
 	}
 	q.Dirs = []string{config["GOROOT"]}
 	q.read(path.Join(config["GOROOT"], "go.env"))
-	if err := q.useCertificates("SSL_CERT_FILE", q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates([]string{"SSL_CERT_FILE"}, q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	for _, name := range []string{"GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB"} {
@@ -39,21 +38,29 @@ func (q *query) golang(ctx context.Context) error {
 	// they redirect its download.
 	version, _, _ := strings.Cut(config["GOVERSION"], " ")
 	sample := fmt.Sprintf("golang.org/toolchain/@v/v0.0.1-%s.linux-%s.zip", version, config["GOHOSTARCH"])
-	q.Env["GOPROXY"] = regexp.MustCompile(`[^,|]+`).ReplaceAllStringFunc(config["GOPROXY"], func(proxy string) string {
-		if proxy = strings.TrimSpace(proxy); proxy == "direct" || proxy == "off" || strings.HasPrefix(proxy, "file:") || err != nil {
-			return proxy
+	element, proxies := regexp.MustCompile(`[^,|\s]+`), map[string]*registry{}
+	for _, proxy := range element.FindAllString(config["GOPROXY"], -1) {
+		if proxy == "direct" || proxy == "off" || strings.HasPrefix(proxy, "file:") {
+			continue
 		}
-		var r *registry
-		if r, err = q.add(withScheme(proxy), q.netrc); err != nil {
-			return ""
+		r, err := q.add(withScheme(proxy), q.netrc)
+		if err != nil {
+			return err
 		}
+		r.allowPaths("/**/v*.zip")
 		_, _ = q.fetch(ctx, r, http.MethodHead, r.url.JoinPath(sample)) // fetch has added a notice for a failure.
-		return r.inside
-	})
-	if err != nil {
+		proxies[proxy] = r
+	}
+	if err := q.goChecksums(strings.Fields(config["GOSUMDB"])); err != nil {
 		return err
 	}
-	return q.goChecksums(strings.Fields(config["GOSUMDB"]))
+	q.Env["GOPROXY"] = element.ReplaceAllStringFunc(config["GOPROXY"], func(proxy string) string {
+		if r := proxies[proxy]; r != nil {
+			return q.urlInside(r)
+		}
+		return proxy
+	})
+	return nil
 }
 
 // goChecksums makes the checksum database reachable. The setting is "off" or NAME[+KEY]
@@ -66,9 +73,9 @@ func (q *query) goChecksums(database []string) error {
 	if len(database) > 1 {
 		where = database[1]
 	}
-	r, err := q.add(withScheme(where), func(*url.URL) Credential { return Credential{} })
-	if err == nil && len(database) > 1 {
-		q.Env["GOSUMDB"] = database[0] + " " + r.inside
+	r, err := q.add(withScheme(where), q.netrc)
+	if err == nil && (len(database) > 1 || r.secret != nil) {
+		q.Env["GOSUMDB"] = database[0] + " " + q.urlInside(r)
 	}
 	return err
 }

@@ -61,7 +61,7 @@ func (q *query) pip(ctx context.Context) error {
 	for _, file := range shared {
 		q.read(file)
 	}
-	if err := q.useCertificates("PIP_CERT", setting("cert"), q.env.Get("REQUESTS_CA_BUNDLE"), q.env.Get("CURL_CA_BUNDLE"), q.env.Get("SSL_CERT_FILE")); err != nil {
+	if err := q.useCertificates([]string{"PIP_CERT"}, setting("cert"), q.env.Get("REQUESTS_CA_BUNDLE"), q.env.Get("CURL_CA_BUNDLE"), q.env.Get("SSL_CERT_FILE")); err != nil {
 		return err
 	}
 	index := cmp.Or(setting("index-url"), setting("pypi-url"))
@@ -70,22 +70,26 @@ func (q *query) pip(ctx context.Context) error {
 			return err
 		}
 	}
-	var inside []string
-	for _, raw := range strings.Fields(index + " " + setting("extra-index-url")) {
-		if strings.HasPrefix(raw, "file:") || strings.HasPrefix(raw, "/") {
-			inside = append(inside, raw)
+	inside, added := strings.Fields(index+" "+setting("extra-index-url")), map[int]*registry{}
+	for i, address := range inside {
+		if strings.HasPrefix(address, "file:") || strings.HasPrefix(address, "/") {
 			continue
 		}
-		r, err := q.add(raw, q.netrc)
+		r, err := q.add(address, q.netrc)
 		if err != nil {
 			return err
 		}
 		// Indexes keep their files beside "simple".
-		if strings.HasSuffix(r.url.Path, "simple") {
-			q.allowPaths(r, path.Dir(r.url.Path))
+		if dir := path.Clean(r.url.Path); strings.HasSuffix(dir, "simple") {
+			r.allowPaths(path.Join(dir, "../**"))
 		}
+		// A star at the end is for the suffix ".metadata".
+		r.allowPaths("/**/*-*.whl*", "/**/*-*.tar.gz*", "/**/*-*.zip")
 		q.pipDownloads(ctx, r)
-		inside = append(inside, r.inside+"/")
+		added[i] = r
+	}
+	for i, r := range added {
+		inside[i] = q.urlInside(r)
 	}
 	q.Env["PIP_INDEX_URL"], q.Env["PIP_EXTRA_INDEX_URL"] = inside[0], strings.Join(inside[1:], " ")
 	q.Env["PIP_TRUSTED_HOST"], q.Env["PIP_DISABLE_PIP_VERSION_CHECK"] = setting("trusted-host"), "1"
