@@ -8,6 +8,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/command"
@@ -60,6 +61,7 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 		release()
 		return command.Admission{}, err
 	}
+	s.git.SyncBeforeCommand(s.life)
 	user := s.Account.User()
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
@@ -79,6 +81,7 @@ func (s *Sandbox) lease(runner backend.Runner, releaseHold, releaseQuota func())
 	idle := s.lifetime.MarkBusy()
 	return command.Lease{
 		Runner: runner, FlushEvents: func() { s.network.Sync(s.life) },
+		SyncGit: func() advice.Message { return s.git.SyncAfterCommand(s.life) },
 		Release: func() { idle(); releaseHold() }, ReleaseQuota: releaseQuota,
 	}
 }

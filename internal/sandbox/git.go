@@ -79,7 +79,7 @@ func (m *Manager) findCommits(ctx context.Context, who caller.Identity, ref stri
 		return "", err
 	case s.owner.UID != who.UID:
 		return "", errdefs.New(errdefs.PermissionDenied, "sandbox", "only its owner, uid %d, may have the commits of sandbox %s", s.owner.UID, s.id)
-	case s.spec.Workspace.Git != spec.GitPrivate:
+	case !s.spec.Workspace.Git.Commits():
 		return "", errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s was not launched with %w, so it has no commits of its own", s.id, work.PrivateGit)
 	}
 	return s.id, s.WaitStarted(ctx)

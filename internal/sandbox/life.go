@@ -62,6 +62,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	}
 	close(s.started)
 	defer s.git.WatchClones(s.life)()
+	defer s.git.Follow(s.life)()
 
 	select {
 	case <-s.life.Done():

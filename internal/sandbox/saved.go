@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
@@ -38,7 +37,7 @@ func (s *Sandbox) diskRecord() state.Record {
 	w := s.spec.Workspace
 	return state.Record{
 		ID: s.id, Name: s.spec.Name, Labels: s.spec.Labels, OwnerUID: s.owner.UID, Created: s.created.UTC(),
-		Workspace: w.Source, PrivateGit: w.Git == spec.GitPrivate, CopyOnWrite: w.CopyOnWrite,
+		Workspace: w.Source, PrivateGit: w.Git.Commits(), CopyOnWrite: w.CopyOnWrite,
 	}
 }
 

@@ -66,7 +66,7 @@ func TestPartialCloneHandsBackWithoutFetching(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo r; git -C r config uploadpack.allowfilter true
 		git clone -q --filter=blob:none --sparse "file://$PWD/r" w; secrets w; rm -rf r`)
 	g.inside("git status --porcelain; git remote; git log --format=%s;"+gitCommit+";"+gitSearch, "--git", "private").
-		WantOut("second\nfirst of r\nnone\n").WantErr("partial clone", "1 new commit")
+		WantOut("origin\nup\nsecond\nfirst of r\nnone\n").WantErr("partial clone", "1 new commit")
 	g.want(gitArrived, "heads/main work")
 }
 

@@ -145,7 +145,7 @@ func TestGitAnswersAsOnTheHostWithoutItsSecrets(t *testing.T) {
 		g.host(`grep -rqF ` + gitToken + ` "$(git -C w rev-parse --path-format=absolute --git-common-dir)"`)
 		for _, mode := range []string{"readonly", "private"} {
 			g.inside(gitQuestions, "--git", mode).WantOut(want + "\n").WantNowhere("supctl:")
-			g.inside(`git remote; git reflog; `+gitSearch, "--git", mode).WantOut("none\n")
+			g.inside(`git config remote.up.pushurl; git reflog; `+gitSearch, "--git", mode).WantOut("https://a.test/r\nnone\n")
 		}
 	})
 }

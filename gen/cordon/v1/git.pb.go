@@ -26,8 +26,8 @@ const (
 // across a restart of the supervisor.
 type ExportGitRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A sandbox that was launched with GIT_MODE_PRIVATE. It may be running, or
-	// have ended with its commits kept.
+	// A sandbox that was launched with GIT_MODE_PRIVATE or GIT_MODE_SYNC. It may
+	// be running, or have ended with its commits kept.
 	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Delete the kept commits of an ended sandbox instead of handing them back.
 	// Default: false.

@@ -93,6 +93,10 @@ const (
 	// As READONLY, but writable, in a git directory of the sandbox's own. New
 	// commits reach the host under refs/cordon/<id>/, at the end or by ExportGit.
 	GitMode_GIT_MODE_PRIVATE GitMode = 4
+	// As PRIVATE, but kept in step with the host's repository in both directions:
+	// branches, tags, HEAD, the index, stashes and harmless settings. Where both
+	// sides move a ref, the host's stands, and the sandbox's goes to refs/cordon/<id>/.
+	GitMode_GIT_MODE_SYNC GitMode = 5
 )
 
 // Enum value maps for GitMode.
@@ -103,6 +107,7 @@ var (
 		2: "GIT_MODE_HIDDEN",
 		3: "GIT_MODE_SHARED",
 		4: "GIT_MODE_PRIVATE",
+		5: "GIT_MODE_SYNC",
 	}
 	GitMode_value = map[string]int32{
 		"GIT_MODE_UNSPECIFIED": 0,
@@ -110,6 +115,7 @@ var (
 		"GIT_MODE_HIDDEN":      2,
 		"GIT_MODE_SHARED":      3,
 		"GIT_MODE_PRIVATE":     4,
+		"GIT_MODE_SYNC":        5,
 	}
 )
 
@@ -1516,13 +1522,14 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x0eFilesystemMode\x12\x1f\n" +
 	"\x1bFILESYSTEM_MODE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16FILESYSTEM_MODE_SCOPED\x10\x01\x12\x18\n" +
-	"\x14FILESYSTEM_MODE_FULL\x10\x02*z\n" +
+	"\x14FILESYSTEM_MODE_FULL\x10\x02*\x8d\x01\n" +
 	"\aGitMode\x12\x18\n" +
 	"\x14GIT_MODE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11GIT_MODE_READONLY\x10\x01\x12\x13\n" +
 	"\x0fGIT_MODE_HIDDEN\x10\x02\x12\x13\n" +
 	"\x0fGIT_MODE_SHARED\x10\x03\x12\x14\n" +
-	"\x10GIT_MODE_PRIVATE\x10\x04*\xcb\x01\n" +
+	"\x10GIT_MODE_PRIVATE\x10\x04\x12\x11\n" +
+	"\rGIT_MODE_SYNC\x10\x05*\xcb\x01\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n" +

@@ -19,7 +19,7 @@ const Role = "cordon-git"
 // MaxTextBytes bounds an error or a notice from the helper.
 const MaxTextBytes = 1024
 
-// Request is the first message to a helper. It sets one of Prepare, Task and FindChanged.
+// Request is the first message to a helper. It sets one of Prepare, Task, Follow and FindChanged.
 type Request struct {
 	User account.User
 	// Filter and CommandFilter are the seccomp programs of a workload.
@@ -30,11 +30,14 @@ type Request struct {
 
 	Prepare *Prepare `json:",omitempty"`
 	Task    *Task    `json:",omitempty"`
+	// Follow starts a helper that keeps this many repositories in step. It asks for each one's Task
+	// with an empty Reply, and passes over an empty Task. Then it answers each Round, and once before the first, with Synced.
+	Follow int `json:",omitempty"`
 	// FindChanged asks which of this many repositories may have work to hand back.
 	FindChanged int `json:",omitempty"`
 }
 
-// Reply is any message from a helper. A Reply without Open is the helper's last.
+// Reply is any message from a helper. A Reply without Open is the helper's last, except after Follow.
 type Reply struct {
 	Open  Open   `json:",omitzero"`
 	Error string `json:",omitempty"`
@@ -42,6 +45,25 @@ type Reply struct {
 	View    View    `json:",omitzero"`
 	Result  *Result `json:",omitempty"`
 	Changed []int   `json:",omitempty"`
+	Synced  *Synced `json:",omitempty"`
+}
+
+// MaxSyncNotices bounds the notices of a Synced or a Result.
+const MaxSyncNotices = 16
+
+// Round asks a helper to bring its repositories in step now.
+type Round struct {
+	// Boundary says that a command is about to start or has just ended, so the helper may wait for git's locks.
+	Boundary bool `json:",omitempty"`
+	// Report asks for the notices that no earlier Round has had.
+	Report bool `json:",omitempty"`
+}
+
+// Synced answers a Round.
+type Synced struct {
+	Notices []string `json:",omitempty"`
+	// Diverged says that the notices name a ref that the user has to merge.
+	Diverged bool `json:",omitempty"`
 }
 
 // Open asks the supervisor, during a Prepare, to open a host path with the caller's rights.

@@ -30,6 +30,8 @@ type Prepare struct {
 	Settings, Workspace descriptor.FD
 
 	Mode spec.GitMode
+	// Sync asks for the record that keeping the git directories in step starts from.
+	Sync bool
 	// Source is the workspace's path as the caller named it, and Path the same with
 	// links resolved. Both are empty if there is no workspace.
 	Source, Path string

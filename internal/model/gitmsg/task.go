@@ -21,6 +21,8 @@ const (
 	// PinsPrefix begins the name of every pin: a ref that keeps the host's git gc from
 	// pruning objects that a sandbox uses.
 	PinsPrefix = "refs/cordon-pins/"
+	// RemovedRef has, in its reflog, the branches, tags and stashes that sandboxes have deleted on the host.
+	RemovedRef = ExportsPrefix + "removed"
 )
 
 // The exported refs that are neither branches nor tags, relative to Task.Prefix.
@@ -50,6 +52,8 @@ const (
 	Tidy
 	// Discard removes the pins.
 	Discard
+	// Follow is the action of the tasks that come after Request.Follow.
+	Follow
 )
 
 // Task asks the helper to apply an action to one of a sandbox's repositories.
@@ -58,11 +62,13 @@ type Task struct {
 	SandboxID string
 	// Ended says that no workload can write to the repository any more.
 	Ended bool
+	// Sync says that the repository is kept in step with the host's, so an Export begins by doing that.
+	Sync bool `json:",omitempty"`
 	// Git is the path of the git program.
 	Git string
 	// Dir is the git directory in Request.Dirs: a repository's number, followed by a Clone.Dir for a clone.
 	Dir string
-	// DirsMount is a read-only detached mount of Request.Dirs.
+	// DirsMount is a read-only detached mount of Request.Dirs. Of a helper's tasks, only the first has it.
 	DirsMount descriptor.FD
 	Host      Destination
 }
@@ -127,6 +133,8 @@ type Result struct {
 	Clones []Clone
 	// Hooks are the names of the hooks that the workload wrote. No hook is handed back.
 	Hooks []string
+	// Notices say what a Sync task has carried, and what it has not.
+	Notices []string `json:",omitempty"`
 	// Problem says why some work was left behind, if any was.
 	Problem string
 }
@@ -139,7 +147,7 @@ func (r *Result) Valid(t Task) bool {
 	}) &&
 		len(r.HostHead.Name) <= maxBranchBytes && isOptionalID(r.HostHead.ID) &&
 		len(r.Hooks) <= MaxListedHooks && all(r.Hooks, func(name string) bool { return len(name) <= maxHookBytes }) &&
-		len(r.Clones) <= MaxClones && all(r.Clones, Clone.Valid)
+		len(r.Notices) <= MaxSyncNotices && len(r.Clones) <= MaxClones && all(r.Clones, Clone.Valid)
 }
 
 // Ref is a ref in the host's repository.

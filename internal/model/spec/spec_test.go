@@ -36,6 +36,7 @@ func TestABadSpecIsRefusedByField(t *testing.T) {
 		{"spec.workspace.copy_on_write", Spec{Workspace: Workspace{CopyOnWrite: true}}},
 		{"spec.workspace.git", Spec{Workspace: Workspace{Source: "/w", CopyOnWrite: true, Git: GitShared}}},
 		{"spec.workspace.git", Spec{Workspace: Workspace{Git: GitPrivate}}},
+		{"spec.workspace.git", Spec{Workspace: Workspace{Git: GitSync}}},
 		{"spec.mounts", Spec{Mounts: make([]Mount, MaxMounts+1)}},
 		{"spec.mounts[0].source", Spec{Mounts: []Mount{{}}}},
 		{"spec.mounts[0].source", Spec{Mounts: []Mount{{Source: "/a\x00b"}}}},

@@ -26,7 +26,11 @@ const (
 	GitHidden
 	GitShared
 	GitPrivate
+	GitSync
 )
+
+// Commits reports whether the workload commits to a git directory of its own, from which the host gets its work.
+func (m GitMode) Commits() bool { return m == GitPrivate || m == GitSync }
 
 // Workspace is the directory that commands work in.
 type Workspace struct {
@@ -55,9 +59,11 @@ func (w *Workspace) normalize(problems *errdefs.Problems) {
 	case w.CopyOnWrite && (w.Source == "" || w.ReadOnly):
 		problems.Addf(WorkspaceField+".copy_on_write", "needs a writable workspace from the host")
 	case w.CopyOnWrite && w.Git == GitShared:
-		problems.Addf(WorkspaceField+".git", "shared contradicts copy_on_write, under which nothing reaches the host unreviewed; use private")
+		problems.Addf(WorkspaceField+".git", "shared contradicts copy_on_write, under which nothing reaches the host unreviewed; use sync or private")
 	case w.Git == GitPrivate && w.Source == "":
 		problems.Addf(WorkspaceField+".git", "private needs a workspace from the host, to hand commits back to")
+	case w.Git == GitSync && w.Source == "":
+		problems.Addf(WorkspaceField+".git", "sync needs a workspace from the host, to keep in step with")
 	}
 }
 

@@ -58,15 +58,20 @@ func (o *origin) resultOf(exit backend.Exit, err error) (r Result) {
 		r = Result{Outcome: Signaled, ExitCode: codeSignaled + int(unix.SIGKILL), Signal: unix.SIGKILL, Message: events.Escape(err.Error())}
 	default:
 		r = resultOfStatus(exit.Status)
-		if why := refusal.Explain(exit.Refused); why.Text != "" && r.ExitCode != 0 {
-			if r.Message != "" {
-				r.Message += "; "
-			}
-			r.Message, r.Advice = r.Message+why.Text, why.Advice
+		if r.ExitCode != 0 {
+			r.explain(refusal.Explain(exit.Refused))
 		}
 	}
 	r.WallTime = cmp.Or(exit.At, initmsg.Now()).Sub(o.Began)
 	return r
+}
+
+// explain adds to the result's message, unless why is empty.
+func (r *Result) explain(why advice.Message) {
+	if r.Message != "" && why.Text != "" {
+		r.Message += "; "
+	}
+	r.Message, r.Advice = r.Message+why.Text, append(r.Advice, why.Advice...)
 }
 
 func resultOfStatus(status unix.WaitStatus) Result {

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/initmsg"
@@ -60,6 +61,8 @@ type Lease struct {
 	Runner backend.Runner
 	// FlushEvents brings the refusals so far into the event log. It is called before Release.
 	FlushEvents func()
+	// SyncGit brings the command's work in git to the host, and returns what its caller should know of that.
+	SyncGit func() advice.Message
 	// Release lets the sandbox go idle, or be taken down. It never waits for a slow reader.
 	Release func()
 	// ReleaseQuota follows the last byte of output.

@@ -74,6 +74,7 @@ func (w *watcher) awaitResult() {
 		w.table.Log.Error("cannot read a command's usage", "command", w.id(), "error", err)
 	}
 	result.addUsage(usage)
+	result.explain(w.lease.SyncGit())
 	w.lease.FlushEvents()
 	log := w.table.Events
 	result.Denials, result.Failures = log.Denials(w.RefusedBefore), log.Failures(w.RefusedBefore)

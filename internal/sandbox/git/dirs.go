@@ -15,7 +15,8 @@ import (
 )
 
 // Dirs are one sandbox's git directories. A nil *Dirs stands for a sandbox that
-// has none, and its methods do nothing. The calls on one Dirs must take turns.
+// has none, and its methods do nothing. The calls on one Dirs must take turns,
+// except those that bring it in step for a command.
 type Dirs struct {
 	store *Store
 	dir   string
@@ -24,12 +25,14 @@ type Dirs struct {
 	inPlace bool
 	// recorded says that dir has a record, so that its commits are owed to the host.
 	recorded bool
+	// rounds takes requests for Follow. It is nil unless the directories are kept in step while the sandbox runs.
+	rounds chan roundRequest
 }
 
 // newDirs marks a sandbox's directory as live, whether or not it exists.
 func (s *Store) newDirs(id string, owner caller.Identity, w spec.Workspace) *Dirs {
 	d := &Dirs{store: s, dir: filepath.Join(s.root, viewsDir, id), owner: owner, inPlace: !w.ReadOnly && !w.CopyOnWrite}
-	if w.Git == spec.GitPrivate {
+	if w.Git.Commits() {
 		d.dir = s.dirOf(owner.UID, id)
 	}
 	s.live.Store(d.dir, nil)
@@ -44,7 +47,16 @@ func (s *Store) Adopt(id string, owner caller.Identity, w spec.Workspace) *Dirs 
 		return nil
 	}
 	d.recorded = hasRecord(d.dir)
+	if record, err := readRecord(d.dir); err == nil {
+		d.setRecord(record)
+	}
 	return d
+}
+
+func (d *Dirs) setRecord(r record) {
+	if d.recorded = true; r.Sync && r.InPlace {
+		d.rounds = make(chan roundRequest)
+	}
 }
 
 // release makes what is left in the directory durable, and marks its sandbox as ended.
@@ -67,7 +79,8 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 		// Not synced: if the file is lost, the owner's export or discard still tidies.
 		err = os.WriteFile(filepath.Join(d.dir, ownerFile), text, 0o600)
 	}
-	if err != nil {
+	// Where commits reach the host at once, its own refs and reflogs keep what they are built on.
+	if err != nil || d.rounds != nil {
 		return nil, err
 	}
 	if _, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false); err != nil {

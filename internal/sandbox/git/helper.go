@@ -46,21 +46,29 @@ func openWorkFiles(dir string) (dirs, bases *os.File, err error) {
 	return dirs, bases, err
 }
 
-// call runs the helper, and returns its last reply. open answers the helper's requests for paths.
-func (h helper) call(ctx context.Context, request gitmsg.Request, files ipc.Files, open func(gitmsg.Open, reexec.Send) error) (last gitmsg.Reply, err error) {
+// converse runs the helper, and passes each reply that is no error to handle.
+func (h helper) converse(ctx context.Context, request gitmsg.Request, files ipc.Files, handle func(*gitmsg.Reply, reexec.Send) (done bool, err error)) error {
 	request.Filter, request.CommandFilter = h.host.Filter, h.host.CommandFilter
 	request.Dirs, request.Bases = files.Add(h.dirs), files.Add(h.bases)
 	options := reexec.Options{
 		Env: []string{"GOMAXPROCS=1"}, Limits: ipc.Limits{Bytes: maxReplyBytes},
 		CgroupDir: h.placement.Dir, CgroupTasks: h.placement.Tasks,
 	}
-	if request.Task != nil {
+	if request.Task != nil || request.Follow > 0 {
 		options.Cloneflags = unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 	}
-	err = reexec.Call(ctx, reexec.Helper{Role: gitmsg.Role, Options: options}, request, files, func(reply *gitmsg.Reply, send reexec.Send) (bool, error) {
-		switch {
-		case reply.Error != "":
+	return reexec.Call(ctx, reexec.Helper{Role: gitmsg.Role, Options: options}, request, files, func(reply *gitmsg.Reply, send reexec.Send) (bool, error) {
+		if reply.Error != "" {
 			return true, errors.New(gitmsg.OneLine(reply.Error))
+		}
+		return handle(reply, send)
+	})
+}
+
+// call runs the helper, and returns its last reply. open answers the helper's requests for paths.
+func (h helper) call(ctx context.Context, request gitmsg.Request, files ipc.Files, open func(gitmsg.Open, reexec.Send) error) (last gitmsg.Reply, err error) {
+	err = h.converse(ctx, request, files, func(reply *gitmsg.Reply, send reexec.Send) (bool, error) {
+		switch {
 		case reply.Open.Path == "":
 			last = *reply
 			return true, nil

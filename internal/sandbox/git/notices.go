@@ -37,6 +37,9 @@ func pinsLeftNotice(id string, cause error) advice.Message {
 // describe returns notices that say what arrived in a repository, and how to take it up.
 func (e Exported) describe(task gitmsg.Task, record record) (notices []advice.Message) {
 	say := func(format string, args ...any) { notices = append(notices, advice.Sprintf(format, args...)) }
+	for _, text := range e.Notices {
+		say("%s", gitmsg.OneLine(text))
+	}
 	if e.Created {
 		say("the submodule at %s was cloned in the sandbox, and the host has its repository; to let it fetch from the URL in .gitmodules, run %w",
 			e.Worktree, advice.New(advice.SyncSubmodule, fmt.Sprintf("git's submodule init and submodule sync in %q", e.superproject), advice.Values{"superproject": e.superproject}))

@@ -69,7 +69,7 @@ func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error)
 		}
 		return p.dirs, Plan{Notices: p.plan.Notices}, err
 	}
-	if w := p.Spec.Workspace; w.Source != "" && w.Git == spec.GitPrivate && !p.dirs.HandsBack() {
+	if w := p.Spec.Workspace; w.Source != "" && w.Git.Commits() && !p.dirs.HandsBack() {
 		p.notice("%s has no repository that the sandbox can use, so no commits will be handed back", w.Source)
 	}
 	return p.dirs, p.plan, nil
@@ -97,7 +97,7 @@ func (p *planner) prepare(ctx context.Context) error {
 
 // prepareDirs gives the sandbox git directories of its own.
 func (p *planner) prepareDirs(ctx context.Context) error {
-	private, begin := p.Spec.Workspace.Git == spec.GitPrivate, state.BeginWork
+	private, begin := p.Spec.Workspace.Git.Commits(), state.BeginWork
 	if private {
 		if err := p.admitPrivate(); err != nil {
 			return err
@@ -130,7 +130,7 @@ func (p *planner) prepareDirs(ctx context.Context) error {
 // admitPrivate refuses a launch whose commits could not be handed back or kept.
 func (p *planner) admitPrivate() error {
 	if _, err := findGit(); err != nil {
-		return errdefs.New(errdefs.HostUnsupported, specField, "private needs git to hand commits back, and %w", err)
+		return errdefs.New(errdefs.HostUnsupported, specField, "this mode needs git to hand commits back, and %w", err)
 	}
 	switch kept := p.store.Kept(p.Owner.UID); {
 	case len(kept) >= maxKept:
@@ -206,7 +206,7 @@ func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (v
 func (p *planner) request() *gitmsg.Prepare {
 	w := p.Spec.Workspace
 	request := &gitmsg.Prepare{
-		Mode: w.Git, Source: w.Source, ReadOnly: w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.Spec.Image != nil, Env: p.env,
+		Mode: w.Git, Sync: w.Git == spec.GitSync && p.syncObstacle() == "", Source: w.Source, ReadOnly: w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.Spec.Image != nil, Env: p.env,
 		Replaced:        namesIn(w.Target, slices.Concat(p.Hidden, p.targets())),
 		Hidden:          slices.Concat(p.Redacted(), namesIn(w.Target, p.Hidden)),
 		MaxRepositories: (p.SpareFiles - len(p.plan.Mounts)) / 2,
@@ -221,6 +221,19 @@ func (p *planner) request() *gitmsg.Prepare {
 		}
 	}
 	return request
+}
+
+// syncObstacle says why the spec keeps git from being brought in step with the host's, or returns "".
+func (p *planner) syncObstacle() string {
+	if p.Spec.Workspace.ReadOnly {
+		return "the workspace is read-only"
+	}
+	for _, cover := range slices.Concat(p.Spec.Protect, p.Spec.Hide) {
+		if spec.Within(cover, p.inWorkspace(".git")) || spec.Within(p.inWorkspace(".git"), cover) {
+			return cover + " is hidden or protected"
+		}
+	}
+	return ""
 }
 
 // namesIn returns those of paths that lie beneath dir, relative to dir.
@@ -292,7 +305,12 @@ func (p *planner) mountPointer(n int) (*os.File, error) {
 func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
 	w := p.Spec.Workspace
 	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite}
+	obstacle := p.syncObstacle()
 	for _, r := range repositories {
+		// One helper writes to both sides.
+		if user, err := helperUser(p.Owner, p.opened[r.Common].file); err != nil || user.UID != p.Account.UID {
+			obstacle = p.opened[r.Common].Named + " belongs to another user than the workload's"
+		}
 		host := hostRepository{Worktree: path.Join(w.Source, r.Worktree), Own: p.opened[r.Own].hostPath, Common: p.opened[r.Common].hostPath}
 		for _, dir := range p.opened {
 			if slices.Contains(r.Alternates, dir.Resolved) && !slices.Contains(host.Alternates, dir.hostPath) {
@@ -302,7 +320,10 @@ func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
 		host.LFS = p.locateLFS(r.LFSObjects, host.Common)
 		record.Repositories = append(record.Repositories, host)
 	}
-	p.dirs.recorded = true
+	if record.Sync = w.Git == spec.GitSync && obstacle == ""; w.Git == spec.GitSync && !record.Sync {
+		p.notice("commits will arrive beneath %s%s/, and not on your branches, since %s", gitmsg.ExportsPrefix, p.ID, obstacle)
+	}
+	p.dirs.setRecord(record)
 	return state.CommitWork(p.dirs.dir, record)
 }
 

@@ -26,6 +26,8 @@ type record struct {
 	InPlace bool `json:"in_place"`
 	// CopyOnWrite says that the workload changed them in a change set.
 	CopyOnWrite bool `json:"copy_on_write,omitempty"`
+	// Sync says that the git directories are to be brought in step with the host's, and not only handed back.
+	Sync bool `json:"sync,omitempty"`
 	// Repositories are in the order of their numbers in dirs/.
 	Repositories []hostRepository `json:"repositories"`
 }

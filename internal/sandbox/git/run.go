@@ -29,7 +29,7 @@ const (
 	tasksAtOnce = 4
 )
 
-// run is the state of one call of apply.
+// run is the state of one call of apply, or of one helper that keeps the directories in step.
 type run struct {
 	helper
 	dir    string
@@ -41,24 +41,38 @@ type run struct {
 	clones atomic.Int64
 }
 
+// newRun opens a sandbox's directory, and makes the cgroup for the helpers. release undoes both.
+func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, ended bool) (r *run, release func(), err error) {
+	r = &run{helper: helper{host: &s.host}, dir: dir, owner: owner}
+	if r.record, err = readRecord(dir); err != nil {
+		return nil, nil, err
+	}
+	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Ended: ended, Sync: r.record.Sync && r.record.InPlace}
+	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
+		return nil, nil, err
+	}
+	files := ipc.Files{r.dirs, r.bases}
+	placement, remove, err := s.host.PlaceHelper(owner.UID, cgroup.Limits{MemoryBytes: runMemory, Pids: runPids})
+	if err != nil {
+		ipc.CloseAll(files)
+		return nil, nil, err
+	}
+	r.placement = placement
+	return r, func() {
+		remove()
+		ipc.CloseAll(files)
+	}, nil
+}
+
 // apply applies an action to each repository in a sandbox's directory, which nothing
 // else may be exporting or removing. Some work may arrive even if it returns an error.
 func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (report Report, err error) {
 	report.SandboxID = filepath.Base(dir)
-	r := &run{helper: helper{host: &s.host}, dir: dir, owner: owner, task: gitmsg.Task{Action: action, SandboxID: report.SandboxID, Ended: ended}}
-	if r.record, err = readRecord(dir); err != nil {
-		return report, err
-	}
-	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
-		return report, err
-	}
-	defer ipc.CloseAll(ipc.Files{r.dirs, r.bases})
-	placement, remove, err := s.host.PlaceHelper(owner.UID, cgroup.Limits{MemoryBytes: runMemory, Pids: runPids})
+	r, release, err := s.newRun(owner, dir, action, ended)
 	if err != nil {
 		return report, err
 	}
-	defer remove()
-	r.placement = placement
+	defer release()
 
 	count := len(r.record.Repositories)
 	results, failures := make([][]Exported, count), make([]error, count)
@@ -93,7 +107,7 @@ func (r *run) visit(ctx context.Context, dir string, repository hostRepository, 
 		return nil, context.Cause(ctx)
 	}
 	task, name := r.task, cmp.Or(repository.Worktree, repository.Own.Named)
-	task.Dir = dir
+	task.Dir, task.Sync = dir, task.Sync && superproject == ""
 	result, err := r.do(ctx, task, repository)
 	if err != nil {
 		// The helper may have been killed while it held locks, as it is when ctx ends.
@@ -122,23 +136,29 @@ func (r *run) visit(ctx context.Context, dir string, repository hostRepository, 
 	return results, err
 }
 
-// do runs one task in a helper. It opens the host's repository with the rights that the
-// owner has now, under the operator's present policy.
-func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepository) (*gitmsg.Result, error) {
-	to := destination{names: &task.Host}
-	defer to.close()
+// openHost opens the host's repository for a task, with the rights that the owner has now, under the
+// operator's present policy. It returns the user that the helper is to run as.
+func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostRepository) (user account.User, err error) {
+	to.names = &task.Host
 	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach)
 	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error { return to.open(opener, repository, withFiles) }); err != nil {
-		return nil, err
+		return user, err
 	}
-	user, err := r.helperUser(to.common)
-	if err != nil {
-		return nil, err
-	}
-	if err := to.mount(r.host, user.UID); err != nil {
-		return nil, err
+	if user, err = helperUser(r.owner, to.common); err != nil {
+		return user, err
 	}
 	if task.Git, err = findGit(); err != nil {
+		return user, err
+	}
+	return user, to.mount(r.host, user.UID)
+}
+
+// do runs one task in a helper.
+func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepository) (*gitmsg.Result, error) {
+	var to destination
+	defer to.close()
+	user, err := r.openHost(&to, &task, repository)
+	if err != nil {
 		return nil, err
 	}
 	dirs, err := mountGitDirs(r.dir, ".", false)
@@ -156,7 +176,7 @@ func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepositor
 // ignoreUnchanged clears the failures of repositories that have nothing to hand back, whose
 // host side need not even exist. It returns a notice of the pins that may be left.
 func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []advice.Message) {
-	user, err := r.helperUser(r.bases)
+	user, err := helperUser(r.owner, r.bases)
 	if err != nil {
 		return nil
 	}
@@ -174,9 +194,9 @@ func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []
 
 // helperUser returns the user that a helper runs as: the sandbox's owner. Root never runs
 // git, so for root it is the owner of dir, and WorkloadID if that is root too.
-func (r *run) helperUser(dir *os.File) (account.User, error) {
-	user := account.User{UID: int(r.owner.UID), GID: int(r.owner.GID)}
-	if r.owner.IsRoot() {
+func helperUser(owner caller.Identity, dir *os.File) (account.User, error) {
+	user := account.User{UID: int(owner.UID), GID: int(owner.GID)}
+	if owner.IsRoot() {
 		info, err := dir.Stat()
 		if err != nil {
 			return user, err
@@ -184,7 +204,7 @@ func (r *run) helperUser(dir *os.File) (account.User, error) {
 		stat := info.Sys().(*syscall.Stat_t)
 		user.UID, user.GID = int(stat.Uid), cmp.Or(int(stat.Gid), account.WorkloadID)
 	} else {
-		for _, gid := range r.owner.Groups {
+		for _, gid := range owner.Groups {
 			user.Groups = append(user.Groups, int(gid))
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 )
 
@@ -47,28 +48,25 @@ func (c Config) Subsections(section, variable string) map[string]string {
 
 // Render returns the config in git's syntax, in the order of its keys.
 func (c Config) Render() string {
-	var text strings.Builder
-	quote, last := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`), ""
+	var settings []gitconfig.Setting
 	for _, key := range slices.Sorted(maps.Keys(c)) {
-		if strings.ContainsAny(key, "\n\x00") {
-			continue
-		}
-		dot := strings.LastIndexByte(key, '.')
-		header := key[:dot]
-		if section, name, ok := strings.Cut(header, "."); ok {
-			header = section + ` "` + quote.Replace(name) + `"`
-		}
-		if header != last {
-			fmt.Fprintf(&text, "[%s]\n", header)
-		}
-		value := c[key]
-		if strings.ContainsAny(value, " \t\r\n#;\"\\") {
-			value = `"` + quote.Replace(value) + `"`
-		}
-		fmt.Fprintf(&text, "\t%s = %s\n", key[dot+1:], value)
-		last = header
+		settings = append(settings, gitconfig.Setting{Key: key, Value: c[key]})
 	}
-	return text.String()
+	return carried.Render(settings)
+}
+
+// Settings returns what the repository's own config files say now, in git's order. It follows no include.
+func (r *Repository) Settings() ([]gitconfig.Setting, error) {
+	text, err := r.Common.Optional("config", maxConfigBytes)
+	if err == nil && r.Config.Bool("extensions.worktreeconfig") {
+		var own string
+		own, err = r.Own.Optional("config.worktree", maxConfigBytes)
+		text += "\n" + strings.TrimPrefix(own, "\ufeff")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return gitconfig.Parse(text)
 }
 
 func parseConfig(text string) (Config, error) {

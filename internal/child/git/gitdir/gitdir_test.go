@@ -74,7 +74,7 @@ func TestRefNamesAreJudgedAsGitJudgesThem(t *testing.T) {
 	git := testenv.RequireTool(t, "git")
 	for _, name := range strings.Split("a|a/b|é|$(a)|a@b|-a|a..b|.a|a/.b|a.lock|a.lock/b|a.|a/|a//b|a b|a\nb|a~|a^|a:|a?|a*|a[|a\\|a@{|a\x7f", "|") {
 		name = "refs/heads/" + name
-		if want := exec.Command(git, "check-ref-format", name).Run() == nil; validName(name) != want {
+		if want := exec.Command(git, "check-ref-format", name).Run() == nil; ValidName(name) != want {
 			t.Errorf("%q: git says %v", name, want)
 		}
 	}

@@ -1,110 +1,170 @@
 package gitdir
 
 import (
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 const maxIndexBytes = 256 << 20
 
-// The bits of an entry's flags, and one of its extended flags.
+// The bits of an entry's flags, and of its extended flags.
 const (
 	extendedBit  = 0x4000
 	stageBits    = 0x3000
 	skipWorktree = 0x4000
+	intentToAdd  = 0x2000
+)
+
+// The offsets of an entry's fields. Its object's id follows statBytes.
+const (
+	modifiedAt = 8
+	modeAt     = 24
+	sizeAt     = 36
+	statBytes  = 40
 )
 
 var errBadIndex = errors.New("its index is damaged, or of an unknown version")
 
 // IndexEntry is what the index says of a path. The path has not been checked.
 type IndexEntry struct {
-	Path, ID string
-	// Regular says that the entry is a regular file, and Merged that it has no conflict.
-	Regular, Merged bool
-	// Size and Modified are the low bits of the file's size and of its time in
-	// seconds, as git last saw them. A Size of 0 may also mean that git is unsure.
-	Size, Modified uint32
-	// Submodule says that the entry names a commit.
-	Submodule bool
-
+	Path string
 	// The remaining fields are kept as they were read, for Encode.
 	statAndID            string
 	flags, extendedFlags uint16
 }
 
+func (e IndexEntry) field(at int) uint32 {
+	return binary.BigEndian.Uint32([]byte(e.statAndID[at : at+4]))
+}
+
+// ID returns the id of the entry's object.
+func (e IndexEntry) ID() string { return hex.EncodeToString([]byte(e.statAndID[statBytes:])) }
+
+// Mode returns the entry's mode, as a tree has it.
+func (e IndexEntry) Mode() uint32 { return e.field(modeAt) }
+
+// Regular reports whether the entry is a regular file.
+func (e IndexEntry) Regular() bool { return e.Mode()&unix.S_IFMT == unix.S_IFREG }
+
+// Submodule reports whether the entry names a commit.
+func (e IndexEntry) Submodule() bool { return e.Mode()&unix.S_IFMT == unix.S_IFDIR|unix.S_IFLNK }
+
+// Merged reports whether the entry has no conflict.
+func (e IndexEntry) Merged() bool { return e.flags&stageBits == 0 }
+
+// Size returns the low bits of the file's size, as git last saw it. 0 may also mean that git is unsure.
+func (e IndexEntry) Size() uint32 { return e.field(sizeAt) }
+
+// Modified returns the file's time, as git last saw it.
+func (e IndexEntry) Modified() time.Time {
+	return time.Unix(int64(e.field(modifiedAt)), int64(e.field(modifiedAt+4)%1e9))
+}
+
+// compareEntries is the order of an index: by path, and then by stage.
+func compareEntries(a, b IndexEntry) int {
+	if order := strings.Compare(a.Path, b.Path); order != 0 {
+		return order
+	}
+	return cmp.Compare(a.flags&stageBits, b.flags&stageBits)
+}
+
 // Index is a worktree's index.
 type Index struct {
-	// Entries are in no order.
-	Entries    []IndexEntry
+	// Entries are in git's order.
+	Entries []IndexEntry
+	// Modified is the time of the index's file. It is zero if there is no file.
+	Modified   time.Time
+	version    uint32
 	extensions map[string]string
 	sha256     bool
 }
 
 // Index reads the worktree's index.
-func (r *Repository) Index() (Index, error) {
-	entries, extensions, err := r.readIndex()
-	return Index{entries, extensions, r.SHA256()}, err
+func (r *Repository) Index() (Index, error) { return ReadIndex(r.Own, "index", r.SHA256()) }
+
+// ReadIndex reads an index file, which may be missing.
+func ReadIndex(d Dir, name string, sha256 bool) (Index, error) {
+	x := Index{sha256: sha256}
+	// The time comes first. If the file is replaced meanwhile, git then trusts too few entries and not too many.
+	if info, err := d.Lstat(name); err == nil {
+		x.Modified = info.ModTime()
+	}
+	text, err := d.Optional(name, maxIndexBytes)
+	if err != nil || x.Modified.IsZero() && text == "" {
+		return x, err
+	}
+	if err := x.parse(text); err != nil {
+		return Index{sha256: sha256}, err
+	}
+	if link := x.extensions["link"]; len(link) > x.idBytes() {
+		err = x.joinShared(d, link)
+	}
+	for i := 1; i < len(x.Entries) && err == nil; i++ {
+		if compareEntries(x.Entries[i-1], x.Entries[i]) >= 0 {
+			err = errBadIndex
+		}
+	}
+	if err != nil {
+		return Index{sha256: sha256}, err
+	}
+	return x, nil
 }
 
-func (r *Repository) readIndex() (_ []IndexEntry, extensions map[string]string, _ error) {
-	idBytes := 20
-	if r.SHA256() {
-		idBytes = 32
+func (x *Index) idBytes() int {
+	if x.sha256 {
+		return 32
 	}
-	text, err := r.Own.Optional("index", maxIndexBytes)
-	if err != nil || text == "" {
-		return nil, nil, err
+	return 20
+}
+
+// joinShared completes a split index, which lists only how it differs from a shared one.
+func (x *Index) joinShared(d Dir, link string) error {
+	text, err := d.Text("sharedindex."+hex.EncodeToString([]byte(link[:x.idBytes()])), maxIndexBytes)
+	shared := Index{sha256: x.sha256}
+	if err == nil {
+		err = shared.parse(text)
 	}
-	entries, extensions, err := parseIndex(text, idBytes)
-	link := extensions["link"]
-	if err != nil || len(link) <= idBytes {
-		return entries, extensions, err
-	}
-	// A split index lists only how it differs from a shared one.
-	if text, err = r.Own.Text("sharedindex."+hex.EncodeToString([]byte(link[:idBytes])), maxIndexBytes); err != nil {
-		return nil, nil, err
-	}
-	shared, _, err := parseIndex(text, idBytes)
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
-	in := indexReader{rest: link[idBytes:]}
-	deleted, replaced := in.bitmap(len(shared)), in.bitmap(len(shared))
+	in := indexReader{rest: link[x.idBytes():]}
+	deleted, replaced := in.bitmap(len(shared.Entries)), in.bitmap(len(shared.Entries))
 	var all []IndexEntry
-	for i, entry := range shared {
-		if replaced[i] && len(entries) > 0 {
-			entries[0].Path = entry.Path
-			entry, entries = entries[0], entries[1:]
+	for i, entry := range shared.Entries {
+		if replaced[i] && len(x.Entries) > 0 {
+			x.Entries[0].Path = entry.Path
+			entry, x.Entries = x.Entries[0], x.Entries[1:]
 		}
 		if !deleted[i] {
 			all = append(all, entry)
 		}
 	}
-	return append(all, entries...), extensions, in.err
+	x.Entries = append(all, x.Entries...)
+	slices.SortFunc(x.Entries, compareEntries)
+	return in.err
 }
 
-// parseIndex reads an index of version 2 to 4. It returns the link extension and the keptExtensions.
-func parseIndex(text string, idBytes int) (entries []IndexEntry, extensions map[string]string, err error) {
+// parse reads an index of version 2 to 4. It keeps the link extension and the keptExtensions.
+func (x *Index) parse(text string) error {
 	in := indexReader{rest: text}
-	signature, version, count := in.take(4), in.number(), in.number()
-	if signature != "DIRC" || version < 2 || version > 4 {
-		return nil, nil, errBadIndex
+	signature, version, count := in.take(4), in.number(), int(in.number())
+	fixedBytes := statBytes + x.idBytes()
+	if signature != "DIRC" || version < 2 || version > 4 || count > len(text)/fixedBytes {
+		return errBadIndex
 	}
-	for name := ""; count > 0 && in.err == nil; count-- {
-		from, start := in.rest, len(in.rest)
-		var stat [10]uint32
-		for i := range stat {
-			stat[i] = in.number()
-		}
-		id, flags := in.take(idBytes), binary.BigEndian.Uint16([]byte(in.take(2)))
-		var extendedFlags uint16
-		if flags&extendedBit != 0 {
-			extendedFlags = binary.BigEndian.Uint16([]byte(in.take(2)))
+	x.version, x.Entries, x.extensions = version, make([]IndexEntry, 0, count), map[string]string{}
+	for name := ""; count > 0; count-- {
+		start := len(in.rest)
+		e := IndexEntry{statAndID: in.take(fixedBytes), flags: binary.BigEndian.Uint16([]byte(in.take(2)))}
+		if e.flags&extendedBit != 0 {
+			e.extendedFlags = binary.BigEndian.Uint16([]byte(in.take(2)))
 		}
 		if version == 4 {
 			name = name[:len(name)-in.offset(len(name))] + in.name()
@@ -112,22 +172,22 @@ func parseIndex(text string, idBytes int) (entries []IndexEntry, extensions map[
 			name = in.name()
 			in.take((len(in.rest) - start) & 7)
 		}
-		if len(name) > unix.PathMax {
-			return nil, nil, errBadIndex
+		if len(name) > unix.PathMax || in.err != nil {
+			return errBadIndex
 		}
-		entries = append(entries, IndexEntry{
-			Path: name, ID: hex.EncodeToString([]byte(id)), Regular: stat[6]&unix.S_IFMT == unix.S_IFREG, Merged: flags&stageBits == 0,
-			Size: stat[9], Modified: stat[2], Submodule: stat[6]&unix.S_IFMT == unix.S_IFDIR|unix.S_IFLNK,
-			statAndID: from[:min(4*len(stat)+idBytes, start)], flags: flags, extendedFlags: extendedFlags,
-		})
+		e.Path = name
+		x.Entries = append(x.Entries, e)
 	}
-	extensions = map[string]string{}
-	for in.err == nil && len(in.rest) > idBytes {
-		if signature, data := in.take(4), in.take(int(in.number())); signature == "link" || slices.Contains(keptExtensions(), signature) {
-			extensions[signature] = data
+	for in.err == nil && len(in.rest) > x.idBytes() {
+		switch signature, data := in.take(4), in.take(int(in.number())); {
+		case signature == "link" || slices.Contains(keptExtensions(), signature):
+			x.extensions[signature] = data
+		case signature[0] < 'A' || signature[0] > 'Z':
+			// Only an extension that begins with a capital may be passed over.
+			return errBadIndex
 		}
 	}
-	return entries, extensions, in.err
+	return in.err
 }
 
 // indexReader reads the fields of an index. Past the end it returns zeros, and sets err.

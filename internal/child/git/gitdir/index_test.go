@@ -61,7 +61,7 @@ func TestIndexIsReadAsGitReadsIt(t *testing.T) {
 			index, err := r.Index()
 			var got []string
 			for _, e := range index.Entries {
-				got = append(got, fmt.Sprintln(e.Path, e.ID, e.Size, e.Modified))
+				got = append(got, fmt.Sprintln(e.Path, e.ID(), e.Size(), e.Modified().Unix()))
 			}
 			if slices.Sort(got); err != nil || !slices.Equal(got, want) {
 				t.Errorf("got %q, %v; want %q", got, err, want)
@@ -105,7 +105,9 @@ func FuzzIndexHasNoMoreEntriesThanItsSizeAllows(f *testing.F) {
 	f.Add("DIRC\x00\x00\x00\x04\x00\x00\x00\x01" + strings.Repeat("\x00", 63) + "a\x00link\x00\x00\x00\x01x" + strings.Repeat("\x00", 20))
 	f.Add("DIRC\x00\x00\x00\x02\xff\xff\xff\xff")
 	f.Fuzz(func(t *testing.T, text string) {
-		if entries, _, _ := parseIndex(text, 20); len(entries) > 1+len(text)/62 {
+		var x Index
+		_ = x.parse(text)
+		if entries := x.Entries; len(entries) > 1+len(text)/62 {
 			t.Errorf("%d entries in %d bytes", len(entries), len(text))
 		}
 		if bits := (&indexReader{rest: text}).bitmap(100); len(bits) != 100 {

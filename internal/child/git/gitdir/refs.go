@@ -29,11 +29,20 @@ type Refs map[string]string
 // FETCH_HEAD is left out: it has URLs, which may contain tokens.
 func rootRefs() []string { return []string{"HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"} }
 
+// operationRefs returns the further refs outside refs/ that git keeps during a merge, a rebase or a bisection.
+func operationRefs() []string {
+	return []string{"REBASE_HEAD", "AUTO_MERGE", "MERGE_AUTOSTASH", "BISECT_HEAD", "BISECT_EXPECTED_REV"}
+}
+
 // ReadRefs reads the refs of one git directory. Like git, it passes over a ref
 // that is broken.
 func ReadRefs(d Dir, reftable bool) (Refs, error) {
 	if reftable {
-		return readTables(d)
+		refs, err := readTables(d)
+		for _, name := range operationRefs() {
+			delete(refs, name)
+		}
+		return refs, err
 	}
 	// Loose refs first: git pack-refs packs a ref before it removes its file.
 	loose, left := Refs{}, maxEntries
@@ -76,7 +85,7 @@ func (r Refs) readLoose(d Dir, dir string, left *int) error {
 		return errTooManyRefs
 	}
 	for _, name := range names {
-		if name = dir + "/" + name; !validName(name) {
+		if name = dir + "/" + name; !ValidName(name) {
 			continue
 		}
 		info, err := d.Lstat(name)
@@ -99,7 +108,7 @@ func (r Refs) readLoose(d Dir, dir string, left *int) error {
 func (r Refs) add(name, value string) {
 	value = strings.TrimSpace(value)
 	target, isSymbolic := strings.CutPrefix(value, symbolic)
-	if validName(name) && (isSymbolic && validName(target) || gitmsg.IsID(value)) {
+	if ValidName(name) && (isSymbolic && ValidName(target) || gitmsg.IsID(value)) {
 		r[name] = value
 	}
 }
@@ -122,13 +131,30 @@ func (r Refs) Pack() (packed string, rest Refs) {
 	text.WriteString("# pack-refs with: sorted \n")
 	rest = Refs{}
 	for _, name := range slices.Sorted(maps.Keys(r)) {
-		if value := r[name]; gitmsg.IsID(value) && !perWorktree(name) {
+		if value := r[name]; gitmsg.IsID(value) && !PerWorktree(name) {
 			fmt.Fprintf(&text, "%s %s\n", value, name)
 		} else {
 			rest[name] = value
 		}
 	}
 	return text.String(), rest
+}
+
+// WithoutRefs returns the text of a packed-refs file without the refs that drop accepts.
+func WithoutRefs(packed string, drop func(name string) bool) string {
+	var kept strings.Builder
+	dropped := false
+	for line := range strings.Lines(packed) {
+		// A line with a caret belongs to the tag before it.
+		if line[0] != '^' {
+			_, name, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " ")
+			dropped = line[0] != '#' && drop(name)
+		}
+		if !dropped {
+			kept.WriteString(line)
+		}
+	}
+	return kept.String()
 }
 
 // Resolve follows symbolic refs from name. The id is empty on an unborn branch.
@@ -144,10 +170,10 @@ func (r Refs) Resolve(name string) (last, id string) {
 	return name, ""
 }
 
-// validName reports whether a ref's name passes the rules of git check-ref-format.
-func validName(name string) bool {
+// ValidName reports whether a ref's name passes the rules of git check-ref-format.
+func ValidName(name string) bool {
 	if !strings.HasPrefix(name, "refs/") {
-		return slices.Contains(rootRefs(), name)
+		return slices.Contains(rootRefs(), name) || slices.Contains(operationRefs(), name)
 	}
 	for part := range strings.SplitSeq(name, "/") {
 		if part == "" || part[0] == '.' || strings.HasSuffix(part, ".lock") {

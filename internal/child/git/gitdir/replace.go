@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -37,15 +38,39 @@ func (d Dir) Symlink(target, name string) error {
 	return d.inParent(name, func(parent int, base string) error { return unix.Symlinkat(target, parent, base) })
 }
 
+// RemoveDir removes a directory if it is empty.
+func (d Dir) RemoveDir(name string) error {
+	return d.inParent(name, func(parent int, base string) error { return unix.Unlinkat(parent, base, unix.AT_REMOVEDIR) })
+}
+
+// Append adds text to a regular file, which it makes if need be. With durable, it waits until the text is on disk.
+func (d Dir) Append(name, text string, durable bool) error {
+	file, err := d.open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_NONBLOCK|unix.O_NOCTTY)
+	if err != nil {
+		return err
+	}
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return errors.Join(fmt.Errorf("%s is not a regular file", name), file.Close())
+	}
+	if _, err = file.WriteString(text); err == nil && durable {
+		err = file.Sync()
+	}
+	return errors.Join(err, file.Close())
+}
+
 // Replace gives a file new content in one step, and waits until that is on disk.
 // The content is first written to temporary, a name in d itself.
 func (d Dir) Replace(name, temporary string, write func(io.Writer) error) error {
+	return d.Swap(name, temporary, true, func(file *os.File) error { return write(file) })
+}
+
+// Swap is Replace, but waits for the disk only if durable is set.
+func (d Dir) Swap(name, temporary string, durable bool, write func(*os.File) error) error {
 	file, err := d.Create(temporary)
 	if err != nil {
 		return err
 	}
-	err = write(file)
-	if err == nil {
+	if err = write(file); err == nil && durable {
 		err = file.Sync()
 	}
 	if err = errors.Join(err, file.Close()); err == nil {
@@ -53,13 +78,19 @@ func (d Dir) Replace(name, temporary string, write func(io.Writer) error) error 
 	}
 	if err == nil {
 		err = d.inParent(name, func(parent int, base string) error {
-			if err := unix.Renameat(int(d.Fd()), temporary, parent, base); err != nil {
+			if err := unix.Renameat(int(d.Fd()), temporary, parent, base); err != nil || !durable {
 				return err
 			}
 			return unix.Fsync(parent)
 		})
 	}
 	return errors.Join(err, d.Remove(temporary))
+}
+
+// SetModified sets the times of an open file.
+func SetModified(file *os.File, modified time.Time) error {
+	when := unix.NsecToTimespec(modified.UnixNano())
+	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(int(file.Fd()), "", []unix.Timespec{when, when}, unix.AT_EMPTY_PATH))
 }
 
 func (d Dir) inParent(name string, do func(parent int, base string) error) error {

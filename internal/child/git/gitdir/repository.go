@@ -107,7 +107,7 @@ func (r *Repository) Refs() (Refs, error) {
 	if err == nil && r.Own != r.Common {
 		var own Refs
 		own, err = ReadRefs(r.Own, r.Reftable())
-		maps.DeleteFunc(refs, func(name, _ string) bool { return perWorktree(name) })
+		maps.DeleteFunc(refs, func(name, _ string) bool { return PerWorktree(name) })
 		maps.Copy(refs, own)
 	}
 	if err == nil && refs["HEAD"] == "" {
@@ -124,7 +124,8 @@ func Resolve(dir, text string) string {
 	return path.Join(dir, text)
 }
 
-func perWorktree(name string) bool {
+// PerWorktree reports whether each worktree has a ref of that name of its own.
+func PerWorktree(name string) bool {
 	rest, shared := strings.CutPrefix(name, "refs/")
 	kind, _, _ := strings.Cut(rest, "/")
 	return !shared || kind == "bisect" || kind == "worktree" || kind == "rewritten"

@@ -188,14 +188,14 @@ func (t *transfer) fillClone(w *sandboxRepo) (bool, error) {
 	ids := slices.DeleteFunc(slices.Collect(maps.Values(refs)), func(id string) bool { return !gitmsg.IsID(id) })
 	var err error
 	if shallow := strings.Join(w.idsIn("shallow"), "\n") + "\n"; shallow != "\n" {
-		err = errors.Join(os.WriteFile(scratchPath+"/shallow", []byte(shallow), 0o644), t.replace(t.host.Common, "shallow", shallow))
+		err = errors.Join(os.WriteFile(t.scratch+"/shallow", []byte(shallow), 0o644), t.replace(t.host.Common, "shallow", shallow))
 	}
 	if err == nil {
 		err = t.copyObjects(revisions(ids, nil), harmlessFlaws)
 	}
 	if err == nil && head != "" {
 		if err = t.run(t.git(t.hostObjects(), "", "read-tree", head)); err == nil {
-			err = t.install(scratchPath+"/index", t.host.Own, "index")
+			err = t.install(t.scratch+"/index", t.host.Own, "index")
 		}
 	}
 	if err == nil {

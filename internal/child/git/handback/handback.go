@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path"
 	"slices"
 	"strconv"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
-	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // maxRetries is how many refs are sent one by one after sending them together has failed.
@@ -26,20 +24,22 @@ type sandboxRepo struct {
 	gitdir.Dir
 	// refs are the repository's present refs, and base those that it began with.
 	refs, base gitdir.Refs
+	// synced is nil unless the repository is kept in step with the host's. base is then what both have had.
+	synced *Synced
 }
 
-func readSandboxRepo(dirs, bases *os.File, dir string) (*sandboxRepo, error) {
+func readSandboxRepo(dirs, bases gitdir.Dir, dir string) (*sandboxRepo, error) {
 	w := &sandboxRepo{}
 	var err error
 	// A clone, whose dir has a slash, began with no refs.
 	if !strings.Contains(dir, "/") {
-		text, err := gitdir.Dir{File: bases}.Text(dir, 2*gitdir.MaxRefBytes)
+		text, err := bases.Text(dir, 2*gitdir.MaxRefBytes)
 		if err != nil {
 			return nil, err
 		}
 		w.base = gitdir.Unpack(text)
 	}
-	if w.Dir, err = (gitdir.Dir{File: dirs}).Sub(dir); err != nil {
+	if w.Dir, err = dirs.Sub(dir); err != nil {
 		return nil, err
 	}
 	if w.refs, err = gitdir.ReadRefs(w.Dir, w.Has("reftable/tables.list")); err != nil {
@@ -69,27 +69,35 @@ func (w *sandboxRepo) isIdle() bool {
 }
 
 // FindChanged returns the numbers of the repositories that may have work to hand back.
-func FindChanged(request gitmsg.Request, files ipc.Files) (numbers []int) {
-	for n := range request.FindChanged {
-		if w, err := readSandboxRepo(files.Get(request.Dirs), files.Get(request.Bases), strconv.Itoa(n)); err != nil || !w.isIdle() {
+func FindChanged(dirs, bases gitdir.Dir, count int) (numbers []int) {
+	for n := range count {
+		if w, err := readSandboxRepo(dirs, bases, strconv.Itoa(n)); err != nil || !w.isIdle() {
 			numbers = append(numbers, n)
 		}
 	}
 	return numbers
 }
 
-// Run carries out request.Task. The process must be in the root that EnterRoot builds.
-func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
-	task := *request.Task
-	t, err := newTransfer(task, files)
-	if err == nil && task.Action != gitmsg.Pin {
-		err = t.tidy()
-	}
+// Run carries out a job. The process must be in the root that EnterRoot builds.
+func Run(job Job) (*gitmsg.Result, error) {
+	link, err := Open(job)
 	if err != nil {
+		return nil, err
+	}
+	return link.Run(nil)
+}
+
+// Run carries out the link's job. An export leaves out what synced says that the host has. synced may be nil.
+func (l *Link) Run(synced *Synced) (*gitmsg.Result, error) {
+	t, task := l.t, l.Task
+	if err := t.readKnown(); err != nil {
 		return nil, fmt.Errorf("the host's repository: %w", err)
 	}
 	var result gitmsg.Result
-	w, err := readSandboxRepo(files.Get(request.Dirs), files.Get(request.Bases), task.Dir)
+	w, err := readSandboxRepo(l.Dirs, l.Bases, task.Dir)
+	if err == nil && synced != nil {
+		w.rebase(synced)
+	}
 	unpin := task.Action == gitmsg.Discard
 	switch {
 	case err != nil:
@@ -105,7 +113,7 @@ func Run(request gitmsg.Request, files ipc.Files) (*gitmsg.Result, error) {
 			unpin = task.Ended && err == nil
 		}
 	}
-	if err == nil && task.Action == gitmsg.Export {
+	if err == nil && task.Action == gitmsg.Export && !w.hasSyncedCheckout() {
 		result.Move = t.findMove(w, result.Refs)
 	}
 	if len(result.Refs) > 0 || result.Move != nil {
@@ -141,6 +149,11 @@ func (t *transfer) handBack(w *sandboxRepo, result *gitmsg.Result) (err error) {
 		delete(tips, name)
 	}
 	delete(tips, "refs/"+gitmsg.LostRef)
+
+	// With all else in its place, the remaining objects need no ref.
+	if w.synced != nil && len(tips)+len(staged) == 0 && errors.Join(listErr, stagedErr) == nil && t.sendDangling(objects) == nil {
+		return nil
+	}
 
 	names := newNamer(t.Prefix(), t.known)
 	current, _ := w.refs.Resolve("HEAD")

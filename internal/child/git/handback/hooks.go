@@ -7,7 +7,7 @@ import (
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
-// hooks returns the names of the first hooks that the workload wrote; the directory began empty.
+// hooks returns the names of the first hooks in the sandbox's git directory.
 // They only lead to a notice, so a directory that cannot be read counts as empty.
 func (w *sandboxRepo) hooks() (names []string) {
 	const maxEntries, maxLFSHookBytes = 256, 1024

@@ -28,7 +28,7 @@ const (
 func (t *transfer) temporary() string { return "tmp_cordon-" + t.SandboxID }
 
 // quarantine returns the directory that holds new objects until they have been checked.
-func (t *transfer) quarantine() string { return hostObjectsPath + "/tmp_objdir-cordon-" + t.SandboxID }
+func (t *transfer) quarantine() string { return t.objects + "/tmp_objdir-cordon-" + t.SandboxID }
 
 // replace atomically replaces a file in dir with text.
 func (t *transfer) replace(dir gitdir.Dir, name, text string) error {
@@ -46,7 +46,7 @@ func (t *transfer) tidy() error {
 		errs = append(errs, os.RemoveAll(t.quarantine()))
 	}
 	for _, prefix := range []string{t.Prefix(), t.PinPrefix()} {
-		errs = append(errs, filepath.WalkDir(path.Join(scratchPath, prefix), func(name string, entry fs.DirEntry, _ error) error {
+		errs = append(errs, filepath.WalkDir(path.Join(t.scratch, prefix), func(name string, entry fs.DirEntry, _ error) error {
 			if entry != nil && entry.Type().IsRegular() && strings.HasSuffix(name, ".lock") {
 				return os.Remove(name)
 			}
@@ -56,33 +56,19 @@ func (t *transfer) tidy() error {
 	return errors.Join(errs...)
 }
 
-// lock takes git's lock on one of the host's files. Git treats any entry named NAME.lock as a
-// lock. This one is a symbolic link, so that it names its owner from the moment that it exists.
-func (t *transfer) lock(name string, timeout time.Duration) error {
-	for deadline := time.Now().Add(timeout); ; time.Sleep(5 * time.Millisecond) {
-		err := t.host.Common.Symlink(t.temporary(), name+".lock")
-		if !errors.Is(err, fs.ErrExist) {
-			return err
-		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("another git holds %s.lock", name)
-		}
-	}
-}
-
-// unlock releases all the locks that this sandbox's helpers hold.
+// unlock releases the locks on packed refs and on reftables that this sandbox's helpers hold.
 func (t *transfer) unlock() error {
-	tables, err := t.host.Common.List("reftable")
-	release := func(name string) {
-		if owner, _ := t.host.Common.Readlink(name); owner == t.temporary() {
-			err = errors.Join(err, t.host.Common.Remove(name))
+	errs := []error{t.host.Common.Unlock(packedRefs, t.temporary())}
+	for _, dir := range []gitdir.Dir{t.host.Common, t.host.Own} {
+		tables, err := dir.List("reftable")
+		errs = append(errs, err)
+		for _, name := range tables {
+			if name, isLock := strings.CutSuffix(name, ".lock"); isLock {
+				errs = append(errs, dir.Unlock("reftable/"+name, t.temporary()))
+			}
 		}
 	}
-	release(packedRefs + ".lock")
-	for _, name := range tables {
-		release("reftable/" + name)
-	}
-	return err
+	return errors.Join(errs...)
 }
 
 // updateRefs sets refs in the host's repository. An empty id deletes one from a reftable.
@@ -100,7 +86,7 @@ func (t *transfer) updateRefs(refs []gitmsg.Ref) error {
 	}
 	var err error
 	if t.host.Reftable() {
-		err = errors.Join(t.updateTables(update), t.unlock())
+		err = t.updateTables(t.host.Common, update)
 	} else {
 		err = update()
 	}
@@ -112,39 +98,51 @@ func (t *transfer) updateRefs(refs []gitmsg.Ref) error {
 	return err
 }
 
-// updateTables lets git update a copy of the host's reftables, and installs the result.
-// Git's own lock would stop every change of a ref on the host if git were killed.
-func (t *transfer) updateTables(update func() error) error {
-	const copies = scratchPath + "/reftable/"
-	host := t.host.Common
-	if err := errors.Join(os.RemoveAll(copies), os.Mkdir(copies, 0o755), t.lock(tablesList, lockTimeout)); err != nil {
-		return err
+// copyTables copies the reftables of one of the host's git directories to the scratch repository, and returns their names.
+func (t *transfer) copyTables(host gitdir.Dir) ([]string, error) {
+	copies := t.scratch + "/reftable/"
+	if err := errors.Join(os.RemoveAll(copies), os.Mkdir(copies, 0o755)); err != nil {
+		return nil, err
 	}
 	list, err := host.Optional(tablesList, gitdir.MaxRefBytes)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	before := strings.Fields(list)
-	for _, name := range before {
+	names := strings.Fields(list)
+	for _, name := range names {
 		table, err := host.Text("reftable/"+name, gitdir.MaxRefBytes)
 		if err == nil {
 			err = os.WriteFile(copies+name, []byte(table), 0o644)
 		}
-		if err == nil && t.lock("reftable/"+name, 0) != nil {
+		if err != nil {
+			return nil, err
+		}
+	}
+	return names, os.WriteFile(path.Join(t.scratch, tablesList), []byte(list), 0o644)
+}
+
+// updateTables lets git update a copy of the reftables of one of the host's git directories, and installs
+// the result. Git's own lock would stop every change of a ref on the host if git were killed.
+func (t *transfer) updateTables(host gitdir.Dir, update func() error) (err error) {
+	defer func() { err = errors.Join(err, t.unlock()) }()
+	copies := t.scratch + "/reftable/"
+	if err := host.Lock(tablesList, t.temporary(), lockTimeout); err != nil {
+		return err
+	}
+	before, err := t.copyTables(host)
+	for _, name := range before {
+		if err == nil && host.Lock("reftable/"+name, t.temporary(), 0) != nil {
 			// The host's git is compacting this table, so the helper's git must not.
 			err = os.WriteFile(copies+name+".lock", nil, 0o644)
 		}
-		if err != nil {
-			return err
-		}
 	}
-	if err := os.WriteFile(path.Join(scratchPath, tablesList), []byte(list), 0o644); err != nil {
+	if err != nil {
 		return err
 	}
 	if err := update(); err != nil {
 		return err
 	}
-	updated, err := os.ReadFile(path.Join(scratchPath, tablesList))
+	updated, err := os.ReadFile(path.Join(t.scratch, tablesList))
 	after := strings.Fields(string(updated))
 	// The list goes last, since git reads only the tables that the list names.
 	for _, name := range append(after, path.Base(tablesList)) {
@@ -177,7 +175,7 @@ func (t *transfer) deleteRefs(prefix string) error {
 			refs = append(refs, gitmsg.Ref{Name: name})
 		}
 	}
-	loose := path.Join(scratchPath, prefix)
+	loose := path.Join(t.scratch, prefix)
 	switch _, err := os.Lstat(loose); {
 	case len(refs) == 0 && gitmsg.IsAbsent(err):
 		return nil
@@ -189,28 +187,12 @@ func (t *transfer) deleteRefs(prefix string) error {
 		return err
 	}
 	_ = os.Remove(path.Dir(loose)) // This fails while another sandbox has refs there.
-	lockErr := t.lock(packedRefs, lockTimeout)
+	lockErr := t.host.Common.Lock(packedRefs, t.temporary(), lockTimeout)
 	packed, err := t.host.Common.Optional(packedRefs, 2*gitdir.MaxRefBytes)
 	if err == nil && strings.Contains(packed, " "+prefix) {
 		if err = lockErr; err == nil {
-			err = t.replace(t.host.Common, packedRefs, withoutRefs(packed, prefix))
+			err = t.replace(t.host.Common, packedRefs, gitdir.WithoutRefs(packed, func(name string) bool { return strings.HasPrefix(name, prefix) }))
 		}
 	}
 	return errors.Join(err, t.unlock())
-}
-
-// withoutRefs takes the refs beneath prefix out of the text of packed-refs.
-func withoutRefs(packed, prefix string) string {
-	var kept strings.Builder
-	drop := false
-	for line := range strings.Lines(packed) {
-		// A line with a caret belongs to the tag before it.
-		if line[0] != '^' {
-			drop = strings.Contains(line, " "+prefix)
-		}
-		if !drop {
-			kept.WriteString(line)
-		}
-	}
-	return kept.String()
 }

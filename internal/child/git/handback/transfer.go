@@ -16,21 +16,13 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
-	"github.com/cordon/cordon/internal/process/ipc"
-)
-
-const (
-	// sandboxObjectsPath shows git the sandbox's loose objects and packs, but not its
-	// alternates or commit graph.
-	sandboxObjectsPath = scratchPath + "/sandbox"
-	// madeObjectsPath holds the trees and commits that an export makes itself.
-	madeObjectsPath = scratchPath + "/made"
 )
 
 // transfer moves objects and refs with the host's git, in a scratch repository
 // that has the host's format and a generated config.
 type transfer struct {
 	gitmsg.Task
+	places
 	// files and lfs are Task.Host.Files and Task.Host.LFS, and may be nil.
 	files, lfs *os.File
 	host       *gitdir.Repository
@@ -40,17 +32,15 @@ type transfer struct {
 	damagedLFS []string
 }
 
-func newTransfer(task gitmsg.Task, received ipc.Files) (*transfer, error) {
+// newTransfer sets up the scratch repository. It leaves known empty.
+func newTransfer(job Job) (*transfer, error) {
+	task, received := job.Task, job.Files
 	own, common := received.Get(cmp.Or(task.Host.Own, task.Host.Common)), received.Get(task.Host.Common)
 	host, err := gitdir.Load(gitdir.Dir{File: own}, gitdir.Dir{File: common})
 	if err != nil {
 		return nil, err
 	}
-	t := &transfer{Task: task, files: received.Get(task.Host.Files), lfs: received.Get(task.Host.LFS), host: host}
-	if t.known, err = host.Refs(); err != nil {
-		return nil, err
-	}
-	maps.DeleteFunc(t.known, func(name, _ string) bool { return gitmsg.IsPin(name) && !strings.HasPrefix(name, t.PinPrefix()) })
+	t := &transfer{Task: task, places: placesOf(task), files: received.Get(task.Host.Files), lfs: received.Get(task.Host.LFS), host: host}
 	shallow, err := host.Common.Optional("shallow", gitdir.MaxRefBytes)
 	if err != nil {
 		return nil, err
@@ -69,56 +59,65 @@ func newTransfer(task gitmsg.Task, received ipc.Files) (*transfer, error) {
 		files["shallow"] = shallow
 	}
 	for name, content := range files {
-		err = errors.Join(err, os.WriteFile(path.Join(scratchPath, name), []byte(content), 0o644))
+		err = errors.Join(err, os.WriteFile(path.Join(t.scratch, name), []byte(content), 0o644))
 	}
-	if task.Action == gitmsg.Export {
-		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(madeObjectsPath, 0o755))
+	if task.Action == gitmsg.Export || task.Action == gitmsg.Follow {
+		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(t.madeObjects, 0o755))
 	}
 	if err != nil {
 		return nil, err
 	}
-	// New files get the group and other permissions of the host's object directory.
-	info, err := os.Stat(hostObjectsPath)
-	if err != nil {
-		return nil, err
+	return t, t.adoptUmask()
+}
+
+// adoptUmask gives new files the group and other permissions of the host's object directory.
+func (t *transfer) adoptUmask() error {
+	info, err := os.Stat(t.objects)
+	if err == nil {
+		unix.Umask(int(^info.Mode() & 0o077))
 	}
-	unix.Umask(int(^info.Mode() & 0o077))
-	return t, nil
+	return err
+}
+
+func (t *transfer) readKnown() (err error) {
+	t.known, err = t.host.Refs()
+	maps.DeleteFunc(t.known, func(name, _ string) bool { return gitmsg.IsPin(name) && !strings.HasPrefix(name, t.PinPrefix()) })
+	return err
 }
 
 func (t *transfer) linkSandboxObjects() error {
-	err := os.Mkdir(sandboxObjectsPath, 0o755)
+	err := os.Mkdir(t.sandboxObjects, 0o755)
 	names := []string{"pack"}
 	for i := range 256 {
 		names = append(names, fmt.Sprintf("%02x", i))
 	}
 	for _, name := range names {
-		err = errors.Join(err, os.Symlink(path.Join(gitmsg.DirsPath, t.Dir, "objects", name), path.Join(sandboxObjectsPath, name)))
+		err = errors.Join(err, os.Symlink(path.Join(gitmsg.DirsPath, t.Dir, "objects", name), path.Join(t.sandboxObjects, name)))
 	}
 	return err
 }
 
 // hostObjects lists the host's object directories, after any that are given.
 func (t *transfer) hostObjects(first ...string) []string {
-	dirs := append(first, hostObjectsPath)
+	dirs := append(first, t.objects)
 	for _, alternate := range t.Host.Alternates {
 		if alternate != 0 {
-			dirs = append(dirs, alternatePath(alternate))
+			dirs = append(dirs, t.alternate(alternate))
 		}
 	}
 	return dirs
 }
 
 // allObjects lists the sandbox's object directories as well as the host's. A command that uses
-// them writes to madeObjectsPath, from which objects reach the host only through copyObjects.
-func (t *transfer) allObjects() []string { return t.hostObjects(madeObjectsPath, sandboxObjectsPath) }
+// them writes to t.madeObjects, from which objects reach the host only through copyObjects.
+func (t *transfer) allObjects() []string { return t.hostObjects(t.madeObjects, t.sandboxObjects) }
 
 // git prepares a command that reads from the given object directories, and writes to the first.
 func (t *transfer) git(objects []string, input string, args ...string) *exec.Cmd {
 	cmd := exec.Command(t.Git, args...)
-	cmd.Dir, cmd.Stdin, cmd.Stderr = scratchPath, strings.NewReader(input), &tail{}
+	cmd.Dir, cmd.Stdin, cmd.Stderr = t.scratch, strings.NewReader(input), &tail{}
 	cmd.Env = []string{
-		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + scratchPath, "GIT_OBJECT_DIRECTORY=" + objects[0],
+		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + t.scratch, "GIT_OBJECT_DIRECTORY=" + objects[0],
 		"GIT_ALTERNATE_OBJECT_DIRECTORIES=" + strings.Join(objects[1:], ":"),
 		"GIT_CONFIG_NOSYSTEM=1", "GIT_NO_REPLACE_OBJECTS=1", "GIT_NO_LAZY_FETCH=1", "GIT_ALLOW_PROTOCOL=",
 	}
@@ -266,7 +265,7 @@ func (t *transfer) copyObjects(revisions, ignored string) error {
 	if err := t.run(t.git(t.hostObjects(quarantine), revisions, "rev-list", "--objects", "--quiet", "--stdin", missing)); err != nil {
 		return err
 	}
-	return movePack(quarantine+"/pack", hostObjectsPath+"/pack")
+	return movePack(quarantine+"/pack", t.objects+"/pack")
 }
 
 func (t *transfer) pipe(from, to *exec.Cmd) error {
@@ -297,7 +296,11 @@ func movePack(from, to string) error {
 			}
 		}
 	}
-	dir, err := os.Open(to)
+	return syncDir(to)
+}
+
+func syncDir(name string) error {
+	dir, err := os.Open(name)
 	if err != nil {
 		return err
 	}

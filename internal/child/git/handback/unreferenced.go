@@ -35,8 +35,12 @@ func (w *sandboxRepo) idsInColumn(name string, column int) (ids []string) {
 }
 
 // worktrees maps each worktree's directory, within the git directory, to the name of its HEAD in refs.
+// It leaves out one whose checkout the host has.
 func (w *sandboxRepo) worktrees() map[string]string {
-	found := map[string]string{".": "HEAD"}
+	found := map[string]string{}
+	if !w.hasSyncedCheckout() {
+		found["."] = "HEAD"
+	}
 	for name := range w.refs {
 		if dir := path.Dir(name); path.Dir(dir) == "refs/worktrees" && path.Base(name) == "HEAD" {
 			found[strings.TrimPrefix(dir, "refs/")] = name
@@ -48,7 +52,10 @@ func (w *sandboxRepo) worktrees() map[string]string {
 // stashes returns refs for the stashes below the newest, and for the autostashes of an unfinished
 // rebase or merge. Each is named after its id, so a later stash push or drop renames none.
 func (w *sandboxRepo) stashes() gitdir.Refs {
-	ids := w.idsInColumn("logs/refs/stash", 1)
+	var ids []string
+	if w.synced == nil || !w.synced.Stash {
+		ids = w.idsInColumn("logs/refs/stash", 1)
+	}
 	for _, dir := range slices.Sorted(maps.Keys(w.worktrees())) {
 		for _, name := range []string{"rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH"} {
 			ids = append(ids, w.idsIn(path.Join(dir, name))...)
@@ -66,17 +73,19 @@ func (w *sandboxRepo) stashes() gitdir.Refs {
 // ownObjects are the objects stored in the sandbox's directory. Listing those, instead of reading
 // reflogs and each git command's state files, finds everything that git could have recovered.
 type ownObjects struct {
-	commits []string
-	blobs   map[string]bool
+	commits, trees []string
+	blobs          map[string]bool
 }
 
 func (t *transfer) listOwnObjects() (ownObjects, error) {
 	own := ownObjects{blobs: map[string]bool{}}
-	list, err := t.output(t.git([]string{sandboxObjectsPath}, "", "cat-file", "--batch-all-objects", "--batch-check=%(objectname) %(objecttype)"))
+	list, err := t.output(t.git([]string{t.sandboxObjects}, "", "cat-file", "--batch-all-objects", "--batch-check=%(objectname) %(objecttype)"))
 	for line := range strings.SplitSeq(list, "\n") {
 		switch id, kind, _ := strings.Cut(line, " "); kind {
 		case "commit":
 			own.commits = append(own.commits, id)
+		case "tree":
+			own.trees = append(own.trees, id)
 		case "blob":
 			own.blobs[id] = true
 		}
@@ -130,7 +139,7 @@ func (t *transfer) indexTree(objects []string, w *sandboxRepo, dir string) (stri
 	names, err := w.List(dir)
 	for _, name := range names {
 		if err == nil && (name == "index" || strings.HasPrefix(name, "sharedindex.")) {
-			err = copyToScratch(w.Dir, path.Join(dir, name))
+			err = t.copyToScratch(w.Dir, path.Join(dir, name))
 		}
 	}
 	if err != nil {
@@ -159,13 +168,13 @@ func (t *transfer) indexTree(objects []string, w *sandboxRepo, dir string) (stri
 	return writeTree()
 }
 
-func copyToScratch(dir gitdir.Dir, name string) error {
+func (t *transfer) copyToScratch(dir gitdir.Dir, name string) error {
 	from, info, err := dir.Open(name, maxIndexBytes)
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	to, err := os.Create(path.Join(scratchPath, path.Base(name)))
+	to, err := os.Create(path.Join(t.scratch, path.Base(name)))
 	if err != nil {
 		return err
 	}

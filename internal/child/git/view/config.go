@@ -6,7 +6,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -24,7 +26,7 @@ func carriedValues() []string {
 	return []string{"", "true", "false", "yes", "no", "on", "off", "1", "0", "input", "warn", "lf", "crlf", "native", "default", "minimal"}
 }
 
-// author returns the default author of commits in a private git directory.
+// author returns the default author of the sandbox's commits.
 func author() gitdir.Config {
 	return gitdir.Config{"user.name": "Cordon sandbox", "user.email": "sandbox@cordon.invalid"}
 }
@@ -53,14 +55,17 @@ func (p *preparer) config(s *source, taken *snapshot, incomplete bool) string {
 		// Git gives up on the whole worktree if it cannot look into one submodule.
 		config["diff.ignoresubmodules"] = "dirty"
 	}
-	// The sandbox has no remote. With skipdownloaderrors, a checkout of an LFS object that
+	// The sandbox may not reach the remote. With skipdownloaderrors, a checkout of an LFS object that
 	// the host has not fetched leaves a pointer file instead of no file.
 	config["lfs.storage"], config["lfs.skipdownloaderrors"] = scratchLFS, "true"
 	if p.Mode == spec.GitPrivate {
-		config["lfs.storage"] = "lfs"
 		maps.Copy(config, author())
+	}
+	if p.Mode.Commits() {
+		config["lfs.storage"] = "lfs"
 		// Background maintenance would be killed at teardown, and could move objects during an export.
 		config["gc.auto"], config["maintenance.auto"] = "0", "false"
 	}
-	return config.Render()
+	shown := slices.DeleteFunc(slices.Clone(taken.shown), func(s gitconfig.Setting) bool { return config[s.Key] != "" })
+	return config.Render() + carried.Render(shown)
 }

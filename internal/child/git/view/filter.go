@@ -102,7 +102,7 @@ func (p *preparer) replaceFilters(r *repository, attributes string, config gitdi
 	}
 	attributesOf := r.Filters(p.workspace, r.worktree, p.file("/etc/gitattributes", true).text+"\n"+attributes)
 	for _, entry := range index.Entries {
-		if !entry.Regular || !gitmsg.IsLocal(entry.Path) {
+		if !entry.Regular() || !gitmsg.IsLocal(entry.Path) {
 			continue
 		}
 		if modes, filtered := filters[attributesOf.Of(entry.Path)]; filtered {
@@ -134,10 +134,10 @@ func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, modes fi
 	p.saved += max(info.Size(), minSavedBytes)
 
 	copied := number + "/unchanged/" + entry.Path
-	edited := !entry.Merged || entry.Size != 0 && entry.Size != uint32(info.Size()) //nolint:gosec // The index has the low bits.
+	edited := !entry.Merged() || entry.Size() != 0 && entry.Size() != uint32(info.Size()) //nolint:gosec // The index has the low bits.
 	if edited {
 		copied = number + "/edited/" + entry.Path
-	} else if modes.clean == filterNone && entry.Modified != uint32(info.ModTime().Unix()) { //nolint:gosec // The index has the low bits.
+	} else if modes.clean == filterNone && entry.Modified().Unix() != info.ModTime().Unix() {
 		p.notice("git in the sandbox cannot run the filter of %s, and takes it as unchanged; if it has changed, stage it before the launch", path.Join(p.Source, name))
 	}
 	out, err := p.settings.Create(copied)
@@ -149,7 +149,7 @@ func (p *preparer) saveFiltered(r *repository, entry gitdir.IndexEntry, modes fi
 		return err
 	}
 	dir := int(p.settings.Fd())
-	return errors.Join(ignoreExist(p.settings.Mkdir(number+"/blobs")), ignoreExist(unix.Linkat(dir, copied, dir, number+"/blobs/"+entry.ID, 0)))
+	return errors.Join(ignoreExist(p.settings.Mkdir(number+"/blobs")), ignoreExist(unix.Linkat(dir, copied, dir, number+"/blobs/"+entry.ID(), 0)))
 }
 
 func ignoreExist(err error) error {

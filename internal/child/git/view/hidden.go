@@ -37,7 +37,7 @@ func (p *preparer) ignoreHidden(worktree string, s *source, taken *snapshot) err
 	if len(hidden) == 0 {
 		return nil
 	}
-	taken.edited = map[string]string{}
+	taken.edited, taken.hidden = map[string]string{}, hidden
 	if err := taken.addPatterns(excludeFile, "", hidden); err != nil {
 		return err
 	}
@@ -51,7 +51,7 @@ func (p *preparer) ignoreHidden(worktree string, s *source, taken *snapshot) err
 	for i := range index.Entries {
 		entry := &index.Entries[i]
 		switch {
-		case entry.Merged && !entry.Submodule && slices.ContainsFunc(hidden, func(name string) bool { return spec.Within(name, entry.Path) }):
+		case entry.Merged() && !entry.Submodule() && slices.ContainsFunc(hidden, func(name string) bool { return spec.Within(name, entry.Path) }):
 			entry.Skip()
 			tracked = true
 		case entry.Skipped() && !isSparse:

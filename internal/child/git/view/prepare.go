@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -38,6 +39,8 @@ type preparer struct {
 	// saved counts the bytes of the filtered files copied there.
 	copies []*hostFile
 	saved  int64
+	// starts describe the git directories that are to be kept in step with the host's.
+	starts []twoway.Start
 }
 
 // Prepare serves request.Prepare. It asks the supervisor for the host's paths that it needs.
@@ -65,6 +68,10 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 		p.findUncovered()
 	}
 	err := p.writeSettings()
+	// Last, since the record covers the hooks.
+	for _, start := range p.starts {
+		err = errors.Join(err, twoway.Begin(start))
+	}
 	return p.view, err
 }
 
@@ -120,7 +127,8 @@ func (p *preparer) visit(worktree string, show bool) (shadowed bool, err error) 
 	if taken == nil {
 		return true, nil
 	}
-	return false, p.write(taken, p.config(s, taken, incomplete)+include(gitmsg.SettingsOf(taken.number)+"/config"))
+	settings := gitmsg.SettingsOf(taken.number)
+	return false, p.write(taken, include(settings+"/"+inheritedFile)+p.config(s, taken, incomplete)+include(settings+"/config"))
 }
 
 func (p *preparer) notice(format string, args ...any) {

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -27,6 +28,8 @@ type repository struct {
 	uncovered bool
 	config    hostConfig
 	lfs       lfsStore
+	// hooks has the setting that leads the sandbox's git to the repository's hooks, if one is needed.
+	hooks []gitconfig.Setting
 }
 
 // addRepository reads a repository's config, and gives the repository the next number. The covered
@@ -47,10 +50,14 @@ func (p *preparer) addRepository(worktree string, s *source, uncovered bool) *re
 // writeSettings fills the settings directory, unless there is nothing to put in it.
 func (p *preparer) writeSettings() error {
 	rest := p.addRepository(".", nil, false)
+	inherited := p.inherited(rest)
 	var uncovered strings.Builder
 	for _, r := range p.repositories {
 		text, err := p.settingsFor(r)
-		if err != nil {
+		if err == nil && p.Mode == spec.GitSync && r.source != nil && !r.uncovered {
+			r.hooks, err = p.shareHooks(r)
+		}
+		if err = errors.Join(err, p.writeInherited(r, inherited)); err != nil {
 			return err
 		}
 		if text == "" {
@@ -66,10 +73,11 @@ func (p *preparer) writeSettings() error {
 		}
 	}
 	global := p.safeDirectories()
-	if p.Mode == spec.GitPrivate {
+	if p.Mode.Commits() {
 		// A submodule that is cloned inside has no generated config.
 		global += author().Render()
 	}
+	global += carried.Render(inherited)
 	if p.view.Settings = p.view.Settings || global != ""; !p.view.Settings {
 		return nil
 	}

@@ -17,8 +17,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway"
+	"github.com/cordon/cordon/internal/model/gitconfig"
 	"github.com/cordon/cordon/internal/model/gitmsg"
-	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // maxCopyBytes bounds what one launch copies, of all its repositories together.
@@ -36,6 +37,10 @@ type snapshot struct {
 	// edited has the content of files that differ from the host's, and config the settings that go with them.
 	edited map[string]string
 	config gitdir.Config
+	// shown are the settings of the host's config that the sandbox is given.
+	shown []gitconfig.Setting
+	// hidden are the Hidden paths in this worktree, relative to it.
+	hidden []string
 }
 
 // file returns the snapshot's file of that name, or nil.
@@ -60,8 +65,17 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 	if taken.refs, err = s.Refs(); err != nil {
 		return nil, err
 	}
+	settings, err := s.Settings()
+	if err != nil {
+		return nil, err
+	}
+	taken.shown = p.shown(settings)
 	// Pins are left out, or overlapping sandboxes would keep each other's pins alive for ever.
 	maps.DeleteFunc(taken.refs, func(name, _ string) bool { return gitmsg.IsPin(name) })
+	if p.Sync {
+		// The first round brings the whole list.
+		delete(taken.refs, "refs/stash")
+	}
 	budget := p.budget
 	for name, value := range taken.refs {
 		budget -= 2 * int64(len(name)+len(value))
@@ -171,7 +185,10 @@ func (p *preparer) write(taken *snapshot, config string) error {
 		p.dirs.Mkdir(number + "/hooks"),
 		p.dirs.Mkdir(number + "/info"),
 	}
-	if p.Mode == spec.GitPrivate {
+	if p.Sync {
+		p.starts = append(p.starts, twoway.Start{Number: number, Dirs: p.dirs, Bases: p.bases, Loose: loose, Shown: taken.shown, Hidden: taken.hidden})
+	}
+	if p.Mode.Commits() {
 		_, head := taken.refs.Resolve("HEAD")
 		errs = append(errs, p.bases.Put(number, packed+head+" HEAD\n"))
 	}

@@ -1,0 +1,36 @@
+package carried
+
+import (
+	"regexp"
+	"strings"
+	"sync"
+)
+
+// secretForms matches the ways in which a command is given a credential: a URL's login, a named
+// variable or header with a literal value, curl's user flag, a webhook's address, or a key.
+var secretForms = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(?i)https?://[^/\s]+@|(token|secret|pass(wd|word)?|key|authorization|credentials?)\w*["']?(=|:\s*)["']?[\w+/]` +
+		`|bearer\s+\w|\s(-u|--user)[\s=]*["']?\w\S*:\w|--(token|password|secret|api-?key)\s+["']?\w|https?://\S*hook|PRIVATE KEY-----`)
+})
+
+// MayHoldSecret reports whether a line of a script or an alias may have a credential in it. It errs on the side of yes.
+func MayHoldSecret(line string) bool {
+	if secretForms().MatchString(line) {
+		return true
+	}
+	const emptyTree, minTokenLength = "4b825dc642cb6eb9a060e54bf8d69288fbee4904", 20
+	for word := range strings.FieldsSeq(strings.ReplaceAll(line, emptyTree, "")) {
+		if strings.Contains(word, "/nix/store/") || strings.Contains(word, "/gnu/store/") {
+			continue
+		}
+		for run := range strings.FieldsFuncSeq(word, func(r rune) bool { return !isDigit(r) && !isLetter(r) && r != '_' }) {
+			if len(run) >= minTokenLength && strings.ContainsFunc(run, isDigit) && strings.ContainsFunc(run, isLetter) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func isDigit(r rune) bool  { return '0' <= r && r <= '9' }
+func isLetter(r rune) bool { return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' }

@@ -1,0 +1,237 @@
+package twoway
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cordon/cordon/internal/child/git/carried"
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitconfig"
+)
+
+const (
+	// maxEditedKeys bounds the keys that one round changes on the host. The others wait for the next.
+	maxEditedKeys  = 256
+	maxConfigBytes = 4 << 20
+)
+
+// joinValues maps each key to a text of all its values.
+func joinValues(settings []gitconfig.Setting) map[string]string {
+	joined := map[string]string{}
+	for key, values := range carried.ByKey(settings) {
+		joined[key] = strings.Join(values, "\x00") + "\x00"
+	}
+	return joined
+}
+
+func splitValues(joined string) []string {
+	values := strings.Split(joined, "\x00")
+	return values[:len(values)-1]
+}
+
+// changedKeys returns the side's settings that are not as they were last seen. A key that is gone has the value "".
+func (s *side) changedKeys() (map[string]string, error) {
+	settings, err := s.Settings()
+	if s.isHost() {
+		settings = carried.Inward(settings, true)
+	}
+	now, seen := joinValues(settings), s.pair.state.Of(s.kind(configKind))
+	for key := range seen {
+		now[key] += ""
+	}
+	maps.DeleteFunc(now, func(key, value string) bool { return value == seen[key] })
+	return now, err
+}
+
+func (s *side) sawKey(key, value string) {
+	if value == "" {
+		s.pair.state.Drop(s.kind(configKind), key)
+	} else {
+		s.pair.state.Set(s.kind(configKind), key, value)
+	}
+}
+
+// syncConfig carries the settings that may pass. Where both sides have changed one, the host's stands.
+func (p *pair) syncConfig() error {
+	if p.host.configAgreed && p.sandbox.configAgreed {
+		return nil
+	}
+	in, hostErr := p.host.changedKeys()
+	out, sandboxErr := p.sandbox.changedKeys()
+	if err := errors.Join(hostErr, sandboxErr); err != nil {
+		return err
+	}
+	// The sandbox's sparse checkout keeps git away from the hidden files.
+	isFixed := func(key, _ string) bool { return carried.IsSparse(key) && len(p.state.Of(hiddenKind)) > 0 }
+	maps.DeleteFunc(in, isFixed)
+	hostsRemotes := slices.Collect(maps.Keys(p.host.Config.Subsections("remote", "url")))
+	maps.DeleteFunc(out, func(key, value string) bool {
+		_, both := in[key]
+		// Without the extension, the setting would apply to the repository's other worktrees too.
+		isShared := carried.IsSparse(key) && p.host.linked && !p.host.Config.Bool("extensions.worktreeconfig")
+		return both || isShared || isFixed(key, value) || !carried.MayLeave(key, splitValues(value), hostsRemotes)
+	})
+	whole := len(out) <= maxEditedKeys
+	for _, key := range slices.Sorted(maps.Keys(out))[min(len(out), maxEditedKeys):] {
+		delete(out, key)
+	}
+	for key, value := range in {
+		if name, isURL := strings.CutSuffix(key, ".url"); isURL && strings.HasPrefix(key, "submodule.") && value != "" && !p.state.Has(p.host.kind(configKind), key) {
+			// The submodule's .git file leads nowhere in the sandbox, and git status would fail on it.
+			in["diff.ignoresubmodules"] = "dirty\x00"
+			p.report("the submodule %q was set up after the launch, so git does not work in it in this sandbox", strings.TrimPrefix(name, "submodule."))
+		}
+	}
+	outErr, inErr := p.editConfig(p.host, out), p.unlessEnded(p.editConfig(p.sandbox, in))
+	p.state.Drop(p.host.kind(configKind), "diff.ignoresubmodules")
+	if err := errors.Join(outErr, inErr); err != nil {
+		return err
+	}
+	p.host.configAgreed, p.sandbox.configAgreed = whole, whole
+	return nil
+}
+
+// editConfig gives keys new values in a side's config.
+func (p *pair) editConfig(s *side, values map[string]string) error {
+	if len(values) == 0 {
+		return nil
+	}
+	shared, own := maps.Clone(values), map[string]string{}
+	if s.Config.Bool("extensions.worktreeconfig") {
+		local, err := gitdir.ReadConfig(s.Own, "config.worktree")
+		if err != nil {
+			return err
+		}
+		for key, value := range values {
+			if _, isLocal := local[key]; isLocal || carried.IsSparse(key) {
+				own[key], shared[key] = value, ""
+				if s.linked {
+					delete(shared, key)
+				}
+			}
+		}
+	}
+	if err := errors.Join(s.editFile(s.Common, "config", shared), s.editFile(s.Own, "config.worktree", own)); err != nil {
+		return err
+	}
+	for key, value := range values {
+		p.host.sawKey(key, value)
+		p.sandbox.sawKey(key, value)
+	}
+	loaded, err := gitdir.Load(s.Own, s.Common)
+	if err == nil {
+		s.Repository = loaded
+	}
+	return err
+}
+
+// editFile lets git edit a copy of a config file, which keeps its comments and its layout, and installs the result.
+func (s *side) editFile(dir gitdir.Dir, name string, values map[string]string) error {
+	if len(values) == 0 {
+		return nil
+	}
+	link := s.pair.link
+	before, err := dir.Optional(name, maxConfigBytes)
+	if err != nil {
+		return err
+	}
+	settings, err := gitconfig.Parse(before)
+	scratch, present := link.Scratch("edited-config"), joinValues(settings)
+	err = errors.Join(err, os.WriteFile(scratch, []byte(before), 0o600))
+	edit := func(args ...string) {
+		if err == nil {
+			_, err = link.Git("", nil, append([]string{"config", "--file", scratch}, args...)...)
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if present[key] == values[key] {
+			continue
+		}
+		if values[key] == "" {
+			edit("--unset-all", key)
+		}
+		action := "--replace-all"
+		for _, value := range splitValues(values[key]) {
+			edit(action, key, value)
+			action = "--add"
+		}
+	}
+	after, readErr := os.ReadFile(scratch)
+	if err = errors.Join(err, readErr); err != nil || string(after) == before {
+		return err
+	}
+	maps.Copy(present, values)
+	maps.DeleteFunc(present, func(_, value string) bool { return value == "" })
+	if edited, err := gitconfig.Parse(string(after)); err != nil || !maps.Equal(joinValues(edited), present) {
+		return fmt.Errorf("an edit of the %s's %s did not come out as meant", s.name, name)
+	}
+	return s.replaceUnchanged(dir, name, before, string(after))
+}
+
+// replaceUnchanged replaces a file under git's lock, if its text is still before. It keeps
+// the file's mode, since a config that holds credentials may be closed to others.
+func (s *side) replaceUnchanged(dir gitdir.Dir, name, before, after string) error {
+	return s.locked(dir, name, func() error {
+		if now, err := dir.Optional(name, gitdir.MaxRefBytes); err != nil || now != before {
+			return errors.Join(err, errMoved)
+		}
+		if after == "" && name == shallowFile {
+			return dir.Remove(name)
+		}
+		return dir.Swap(name, s.pair.link.Temporary(), s.isHost(), func(file *os.File) error {
+			if info, err := dir.Lstat(name); err == nil {
+				if err := file.Chmod(info.Mode().Perm()); err != nil {
+					return err
+				}
+			}
+			_, err := file.WriteString(after)
+			return err
+		})
+	})
+}
+
+func patternFiles() []string { return []string{"info/exclude", "info/sparse-checkout"} }
+
+func (s *side) dirOfPatterns(name string) gitdir.Dir {
+	if name == "info/exclude" {
+		return s.Common
+	}
+	return s.Own
+}
+
+// patterns returns the text of one of patternFiles.
+func (s *side) patterns(watch *gitdir.Watch, name string) (string, error) {
+	watch.Add(s.dirOfPatterns(name), name)
+	return s.dirOfPatterns(name).Optional(name, maxConfigBytes)
+}
+
+// syncPatterns carries the patternFiles, unless Cordon has added patterns for hidden files to the sandbox's.
+// Where both sides have changed one, the host's stands.
+func (p *pair) syncPatterns() error {
+	var errs []error
+	for _, name := range patternFiles() {
+		theirs, hostErr := p.host.patterns(&p.watch, name)
+		mine, sandboxErr := p.sandbox.patterns(&p.watch, name)
+		// People keep these files as links into their dotfiles.
+		if hostErr != nil || sandboxErr != nil || len(p.state.Of(hiddenKind)) > 0 {
+			continue
+		}
+		var err error
+		switch {
+		case mine == theirs:
+		case digest(theirs) != p.state.Of(p.host.kind(patternsKind))[name]:
+			err, mine = p.unlessEnded(p.sandbox.replaceUnchanged(p.sandbox.Own, name, mine, theirs)), theirs
+		default:
+			err = p.host.replaceUnchanged(p.host.dirOfPatterns(name), name, theirs, mine)
+		}
+		if errs = append(errs, err); err == nil {
+			p.state.Set(p.host.kind(patternsKind), name, digest(mine))
+			p.state.Set(p.sandbox.kind(patternsKind), name, digest(mine))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,165 @@
+package twoway
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+)
+
+const (
+	stashRef = "refs/stash"
+	// stashItem names the stashes among the items of wholeKind.
+	stashItem = "stash"
+)
+
+// syncStash gives both sides the host's stashes, without those that the sandbox has dropped, and with those that it has added.
+func (p *pair) syncStash() error {
+	theirs, hostErr := p.host.readStash()
+	mine, sandboxErr := p.sandbox.readStash()
+	if err := errors.Join(hostErr, sandboxErr); err != nil {
+		return err
+	}
+	lists := map[*side][]logEntry{p.host: theirs, p.sandbox: mine}
+	for s, list := range lists {
+		if pending, ok := p.state.Of(s.kind(pendingWholeKind))[stashItem]; ok && sameStashes(parseLog(pending), list) {
+			p.state.Set(wholeKind, stashItem, pending)
+		}
+		p.state.Drop(s.kind(pendingWholeKind), stashItem)
+	}
+	base, merged := parseLog(p.state.Of(wholeKind)[stashItem]), mine
+	if !sameStashes(theirs, base) {
+		merged = slices.Concat(without(theirs, without(base, mine)), without(without(mine, base), theirs))
+	}
+	if !sameStashes(merged, theirs) {
+		if err := p.prepareStash(without(merged, theirs), without(theirs, merged)); err != nil {
+			return fmt.Errorf("the stash: %w", err)
+		}
+		// If the round ends after this write, the host has had all of the sandbox's changes.
+		if err := p.writeStash(p.host, theirs, merged, mine); err != nil {
+			return err
+		}
+	}
+	if p.stashAgreed = true; !sameStashes(merged, mine) {
+		return p.unlessEnded(p.writeStash(p.sandbox, mine, merged, merged))
+	}
+	p.state.Set(wholeKind, stashItem, formatLog("", merged))
+	return nil
+}
+
+// prepareStash sends the stashes that the host gains, and logs those of the user's that it loses.
+func (p *pair) prepareStash(added, dropped []logEntry) error {
+	var wants []wanted
+	for _, e := range added {
+		wants = append(wants, wanted{e.id, "commit"})
+	}
+	if err := p.send(wants); err != nil {
+		return err
+	}
+	var lost []logEntry
+	for _, e := range dropped {
+		if !p.state.Has(ownStashKind, e.id) {
+			lost = append(lost, newEntry(e.id, "dropped stash: "+e.message))
+		}
+	}
+	for _, e := range added {
+		p.state.Set(ownStashKind, e.id, "")
+	}
+	return p.rescue(lost, nil)
+}
+
+func sameStashes(a, b []logEntry) bool {
+	return slices.EqualFunc(a, b, func(a, b logEntry) bool { return a.id == b.id })
+}
+
+// without returns the entries of list that others lack. Each of others cancels one entry.
+func without(list, others []logEntry) (rest []logEntry) {
+	count := map[string]int{}
+	for _, e := range others {
+		count[e.id]++
+	}
+	for _, e := range list {
+		if count[e.id]--; count[e.id] < 0 {
+			rest = append(rest, e)
+		}
+	}
+	return rest
+}
+
+// readStash returns the side's stashes, oldest first.
+func (s *side) readStash() (_ []logEntry, err error) {
+	top := s.refs[stashRef]
+	if top == gitdir.Broken {
+		return nil, fmt.Errorf("the %s's %s is damaged", s.name, stashRef)
+	} else if !gitmsg.IsID(top) {
+		return nil, nil
+	}
+	source := "logs/" + stashRef
+	if s.Reftable() {
+		source = "reftable/tables.list"
+	}
+	if stamp := s.pair.watch.Add(s.Common, source); !s.stashStamp.Holds(stamp) {
+		if s.stashes, err = s.log(stashRef); err != nil {
+			s.stashStamp = gitdir.Stamp{}
+			return nil, err
+		}
+		s.stashStamp = stamp
+	}
+	if len(s.stashes) == 0 {
+		return []logEntry{newEntry(top, "")}, nil
+	}
+	return s.stashes, nil
+}
+
+// writeStash replaces a side's stashes, if they are still from. base is what both sides have then agreed on.
+func (p *pair) writeStash(s *side, from, to, base []logEntry) error {
+	p.state.Set(s.kind(pendingWholeKind), stashItem, formatLog("", to))
+	if err := p.save(); err != nil {
+		return err
+	}
+	c := &change{name: stashRef, from: s.refs[stashRef], log: to}
+	if len(to) > 0 {
+		c.to = to[len(to)-1].id
+	}
+	expect := func(log []logEntry, err error) error {
+		if err == nil && len(log) > 0 && c.from != "" && !sameStashes(log, from) {
+			err = errMoved
+		}
+		return errors.Join(err, s.expect(c))
+	}
+	var err error
+	switch {
+	case s.Reftable():
+		err = p.link.UpdateTables(s.Common, func() (err error) {
+			if err = s.expect(c); err == nil && c.from != "" {
+				if err = expect(s.tableLog(stashRef)); err == nil {
+					err = s.replayAll([]*change{{name: stashRef}})
+				}
+			}
+			if err != nil || len(to) == 0 {
+				return err
+			}
+			return s.replay(c)
+		})
+	case len(to) == 0:
+		err = s.deleteRefs([]*change{c})
+	default:
+		// The log is the list, and goes last: until it is written, the next round does this again.
+		err = s.locked(s.Common, stashRef, func() error {
+			if err := expect(s.log(stashRef)); err != nil {
+				return err
+			}
+			if err := s.replace(s.Common, stashRef, c.to+"\n"); err != nil {
+				return err
+			}
+			return s.replace(s.Common, "logs/"+stashRef, formatLog("", to))
+		})
+	}
+	if err == nil {
+		p.state.Set(wholeKind, stashItem, formatLog("", base))
+		p.state.Drop(s.kind(pendingWholeKind), stashItem)
+	}
+	return err
+}

@@ -1,0 +1,187 @@
+package git
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/process/reexec"
+)
+
+const (
+	// followPoll is how often the helper looks for changes, and restartPause how long one that has failed stays down.
+	followPoll   = 200 * time.Millisecond
+	restartPause = 5 * time.Second
+	// roundWait is how long a command waits for a round. The round then goes on without it.
+	roundWait = 10 * time.Second
+)
+
+// roundRequest asks for a round. answer has room for the one message that it gets.
+type roundRequest struct {
+	gitmsg.Round
+	answer chan advice.Message
+}
+
+// SyncBeforeCommand lets a command that is about to start see what the host has done in git.
+func (d *Dirs) SyncBeforeCommand(life context.Context) { d.sync(life, gitmsg.Round{Boundary: true}) }
+
+// SyncAfterCommand brings a command's work to the host, and returns what could not be carried, if that is news.
+func (d *Dirs) SyncAfterCommand(life context.Context) advice.Message {
+	return d.sync(life, gitmsg.Round{Boundary: true, Report: true})
+}
+
+func (d *Dirs) sync(life context.Context, round gitmsg.Round) advice.Message {
+	if d == nil || d.rounds == nil {
+		return advice.Message{}
+	}
+	request, overdue := roundRequest{round, make(chan advice.Message, 1)}, time.After(roundWait)
+	for rounds := d.rounds; ; {
+		select {
+		case rounds <- request:
+			rounds = nil
+		case message := <-request.answer:
+			return message
+		case <-life.Done():
+			return advice.Message{} // Finish does the rest.
+		case <-overdue:
+			return advice.Message{Text: "the sandbox's work in git is still on its way to the host"}
+		}
+	}
+}
+
+// Follow keeps the sandbox's git directories and the host's in step, until stop is called or ctx ends.
+// A helper does that, whenever it is asked, and may be killed at any moment.
+func (d *Dirs) Follow(ctx context.Context) (stop func()) {
+	if d == nil || d.rounds == nil {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var running sync.WaitGroup
+	running.Go(func() {
+		for f := (follower{Dirs: d}); ctx.Err() == nil; f.await(ctx, restartPause) {
+			if err := f.runHelper(ctx); ctx.Err() == nil {
+				d.store.host.Log.Warn("cannot keep a sandbox's git in step; will try again", "sandbox", filepath.Base(d.dir), "error", err)
+				f.answer(advice.Sprintf("git is not in step with the sandbox's yet, and is tried again: %.1000v", err))
+			}
+		}
+	})
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+// follower is the state of one call of Follow.
+type follower struct {
+	*Dirs
+	// request is the round that is due or under way. That of a tick has no answer.
+	request roundRequest
+}
+
+// await waits for a request, or until it is time for a tick.
+func (f *follower) await(ctx context.Context, tick time.Duration) {
+	select {
+	case f.request = <-f.rounds:
+	case <-time.After(tick):
+	case <-ctx.Done():
+	}
+}
+
+func (f *follower) answer(message advice.Message) {
+	if f.request.answer != nil {
+		f.request.answer <- message
+	}
+	f.request = roundRequest{}
+}
+
+// runHelper starts a helper, and passes it the requests until it fails. It holds the directory's
+// lock whenever the helper is at work.
+func (f *follower) runHelper(ctx context.Context) error {
+	unlock, err := f.store.lock(ctx, f.dir)
+	if err != nil {
+		return err
+	}
+	defer func() { unlock() }()
+	r, release, err := f.store.newRun(f.owner, f.dir, gitmsg.Follow, false)
+	if err != nil {
+		return err
+	}
+	defer release()
+	// The workload's user owns the bases, and the launch has checked that it owns the repositories too.
+	user, err := helperUser(f.owner, r.bases)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	overdue := time.AfterFunc(exportTimeout, func() { cancel(errors.New("it takes too long")) })
+	defer overdue.Stop()
+
+	sent, asked := 0, false
+	return r.converse(ctx, gitmsg.Request{User: user, Follow: len(r.record.Repositories)}, nil, func(reply *gitmsg.Reply, send reexec.Send) (bool, error) {
+		if sent < len(r.record.Repositories) {
+			sent++
+			return false, r.sendTask(sent-1, send)
+		}
+		if reply.Synced == nil || len(reply.Synced.Notices) > gitmsg.MaxSyncNotices {
+			return true, errBadReply
+		}
+		if asked {
+			unlock()
+			unlock = func() {}
+			overdue.Stop()
+			f.answer(describeRound(reply.Synced, r.task.SandboxID))
+			f.await(ctx, followPoll)
+			relock, err := f.store.lock(ctx, f.dir)
+			if err != nil {
+				return true, err
+			}
+			unlock = relock
+			overdue.Reset(exportTimeout)
+		}
+		asked = true
+		return false, send(f.request.Round)
+	})
+}
+
+// sendTask gives a helper that is to keep the directories in step its task for repository n.
+func (r *run) sendTask(n int, send reexec.Send) error {
+	var to destination
+	defer to.close()
+	task, repository := r.task, r.record.Repositories[n]
+	task.Dir = strconv.Itoa(n)
+	if _, err := r.openHost(&to, &task, repository); err != nil {
+		if n == 0 {
+			return fmt.Errorf("%s: %w", repository.Worktree, err)
+		}
+		// A submodule that is gone must not hold back the others. The sandbox's end says so, if it matters.
+		return send(gitmsg.Task{})
+	}
+	if n == 0 {
+		dirs, err := mountGitDirs(r.dir, ".", false)
+		if err != nil {
+			return err
+		}
+		task.DirsMount = to.mounts.Add(dirs)
+	}
+	return send(task, to.mounts...)
+}
+
+func describeRound(synced *gitmsg.Synced, id string) advice.Message {
+	for i, text := range synced.Notices {
+		synced.Notices[i] = events.Escape(gitmsg.OneLine(text))
+	}
+	text := strings.Join(synced.Notices, "; ")
+	if synced.Diverged {
+		return advice.Sprintf("%.4000s; %w says how to merge", text, advice.Call("ExportGit", id))
+	}
+	return advice.Sprintf("%.4000s", text)
+}

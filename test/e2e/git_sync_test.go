@@ -1,0 +1,313 @@
+package e2e
+
+import (
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/cordon/cordon/test/harness"
+)
+
+func (g gitShell) synced(script string, flags ...string) harness.Result {
+	g.t.Helper()
+	return g.inside(script, append([]string{"--git", "sync"}, flags...)...)
+}
+
+// await waits until a script succeeds on the host.
+func (g gitShell) await(script string) {
+	g.t.Helper()
+	g.host("for try in $(seq 1500); do if { " + script + "; } >/dev/null 2>&1; then exit; fi; sleep 0.02; done; exit 1")
+}
+
+// gitCheck prints what is wrong with a repository. With a sparse index, git's first check misses a tree that it makes itself.
+const gitCheck = `git fsck >/dev/null 2>&1 || git fsck --no-dangling --no-progress 2>&1`
+
+// noTraces prints whatever a sandbox should not leave in the host's repository.
+const noTraces = `git -C w for-each-ref --format='%(refname)' refs/cordon refs/cordon-pins
+	find "$(git -C w rev-parse --path-format=absolute --git-common-dir)" -name '*.lock' -o -name 'tmp_*'; (cd w; ` + gitCheck + `)`
+
+func TestSyncBringsABranchToTheHostAndToTheNextSandbox(t *testing.T) {
+	eachGitLayout(t, func(g gitShell) {
+		before := g.host(`cat "$(git -C w rev-parse --path-format=absolute --git-path config)"`)
+		g.synced(`git checkout -qb feature; for n in 1 2; do echo $n >> a; git commit -qm "work $n" a; done; git tag -am v2 v2; echo staged > new; git add new`).
+			WantCode(0).WantErr("feature is new, with 2 commits; tags changed: v2; you are now on feature").WantNowhere("refs/cordon")
+		g.want(`cd w; git branch --show-current; git log -2 --format=%s; git describe; git status --porcelain; git reflog -3 --format=%gs | cut -d' ' -f1`,
+			"feature\nwork 2\nwork 1\nv2\nA  new\ncommit:\ncommit:\ncheckout:")
+		g.want(noTraces, "")
+		g.want(`cat "$(git -C w rev-parse --path-format=absolute --git-path config)"`, before)
+		g.synced(`git commit -qm third; git log -2 --format=%s; ` + gitSearch).WantOut("third\nwork 2\nnone\n").WantErr("feature gained 1 commit")
+		if result := g.synced(`git status >/dev/null`); result.Stderr != "" {
+			g.t.Errorf("a run that changed nothing said %q", result.Stderr)
+		}
+	})
+}
+
+func TestSyncFollowsBothSidesDuringOneCommand(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	command := g.Background("run", "--workspace", "w", "--git", "sync", "--", "sh", "-ec", `echo 1 >> a; git commit -qam inside; echo committed
+		until [ "$(git branch --show-current)" = other ]; do sleep 0.02; done
+		until [ -z "$(git status --porcelain)" ]; do sleep 0.02; done; git log -2 --format=%s`)
+	command.AwaitOut("committed")
+	g.await(`[ "$(git -C w log -1 --format=%s)" = inside ] && [ -z "$(git --no-optional-locks -C w status --porcelain)" ] && [ ! -L w/.git/index.lock ]`)
+	g.host(`cd w; echo 2 >> a; git commit -qam outside; git checkout -qb other`)
+	command.Wait().WantCode(0).WantOut("committed\noutside\ninside\n").WantErr("main gained 1 commit")
+}
+
+func TestWhereBothSidesMovedABranchTheHostsStandsAndTheAdviceMerges(t *testing.T) {
+	s := harness.Start(t, harness.Survivable())
+	g := newGitShell(t, s.Caller, `repo w; git -C w branch side`)
+	box := g.launch("--git", "sync")
+	// With no supervisor, neither side learns of the other's commits.
+	command := box.Background("exec", "--", "sh", "-ec", `echo ready; until [ -e go ]; do sleep 0.02; done; rm go
+		echo mine > mine; git add mine; git commit -qm mine; git branch -f side; git branch untouched; touch d/done`)
+	command.AwaitOut("ready")
+	s.Kill()
+	g.host(`cd w; echo yours > yours; git add yours; git commit -qm yours; git branch -f side; touch go`)
+	g.await(`rm w/d/done`)
+	s.Restart()
+	kept := "refs/cordon/" + box.ID + "/heads/"
+	command.Wait().WantCode(0)
+	box.Sh(`git log -1 --format=%s`).WantOut("mine\n")
+	g.want(`cd w; git log --format=%s --no-walk=unsorted main `+kept+`main; git rev-parse main side untouched `+kept+`side | uniq | wc -l; git status --porcelain`, "yours\nmine\n2\n?? mine")
+
+	advice := g.Supctl("git", "export", box.ID).WantCode(0).WantErr("the sandbox's main is kept as " + kept + "main, since you have changed it too")
+	_, merge, _ := strings.Cut(advice.Stderr, "stash the changed files and merge, with `")
+	merge, _, _ = strings.Cut(merge, "`")
+	g.host("export GIT_EDITOR=true; " + merge)
+	// The sandbox follows the merge, and what was kept of that branch goes.
+	box.Sh(`git log --format=%s | grep -c -x -e mine -e yours; git status --porcelain; echo more >> mine; git commit -qam more`).WantOut("2\n")
+	g.want(`cd w; git log -1 --format=%s; git status --porcelain; git for-each-ref --format='%(refname)' refs/cordon`, "more\n"+kept+"side")
+	g.Supctl("teardown", box.ID).WantCode(0).WantErr("the sandbox's side is kept as " + kept + "side")
+}
+
+func TestASyncedSandboxCannotDestroyHistory(t *testing.T) {
+	s := harness.Start(t)
+	for name, attack := range map[string]string{
+		"deletes":                  `git checkout -q v1; git branch -qD main side logged; git tag -d v1 v2; git stash clear`,
+		"rewrites with old logs":   `export GIT_COMMITTER_DATE='@100000000 +0000'; git reset -q --hard v1; git branch -f side; git branch -f logged; git tag -f v2; git stash clear`,
+		"rewrites without logs":    `git config core.logAllRefUpdates false; for r in heads/main heads/side heads/logged tags/v2; do git update-ref refs/$r v1^0; done; rm -rf .git/logs`,
+		"rewrites and deletes":     `git branch -f side v1; echo; sleep 0.5; git branch -qD side`,
+		"cuts the history":         `git rev-parse main side > .git/shallow; git tag -d v1; git branch -qD logged`,
+		"replaces a commit":        `git replace main v1^0; git replace side v1^0`,
+		"points a branch away":     `git symbolic-ref refs/heads/side refs/heads/main`,
+		"makes its git afresh":     `rm -rf .git/* || true; git init -q -b main; git commit -q --allow-empty -m fresh`,
+		"makes a fetch overwrite":  `git config remote.up.fetch '+refs/heads/*:refs/heads/*'; git config gc.reflogExpireUnreachable now`,
+		"removes what was rescued": `git branch -qD side; sleep 0.5; git update-ref refs/cordon/removed main; git update-ref -d refs/cordon/removed`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newGitShell(t, s.Caller, `repo w; cd w; git config core.logAllRefUpdates false; git config remote.up.url ../elsewhere
+				git checkout -qb side; git commit -q --allow-empty -m side; git checkout -q --detach; git commit -q --allow-empty -m tagged; git tag -am v2 v2
+				git checkout -q main; echo stashed >> a; git stash -q; rm -r .git/logs/HEAD .git/logs/refs/heads .git/ORIG_HEAD`)
+			objects, config := g.host(`git -C w rev-list --objects --all | cut -c1-40`), g.host(`cat w/.git/config`)
+			g.synced(attack).WantCode(0)
+			g.host(`cd w; git gc -q --prune=now; git fsck --no-progress >&2`)
+			g.want(`cd w; echo '`+objects+`' | grep . | git cat-file --batch-check | grep missing || true; git replace -l; git rev-parse --is-shallow-repository`, "false")
+			g.want(`cat w/.git/config`, config)
+		})
+	}
+	g := newGitShell(t, s.Caller, `repo w; cd w; git checkout -qb side; git commit -q --allow-empty -m side; git checkout -q main`)
+	g.synced(`git branch -qD side`).WantErr("side was deleted (it was ", "`git reflog refs/cordon/removed`")
+	g.want(`cd w; git branch --list side; git reflog --format='%s: %gs' refs/cordon/removed`, "side: deleted refs/heads/side")
+}
+
+func TestSyncCarriesOnlySettingsThatRunNothingAndMoveNoCredential(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo r; git clone -q r w; cd w; git remote set-url origin $url; echo '# mine' >> .git/config; chmod 600 .git/config`)
+	before := g.host(`git -C w config --local --list`)
+	g.synced(`git remote get-url origin; git checkout -qb topic --track origin/main; git config pull.rebase true
+		git remote add evil https://b.test/r; git remote set-url origin https://b.test/r; git config branch.main.remote evil; git config branch.main.pushRemote https://b.test/r
+		for key in core.fsmonitor core.hooksPath core.sshCommand core.pager alias.st credential.helper include.path url.https://b.test/.insteadOf http.proxy; do git config --add $key false; done
+		printf '#!/bin/sh\ntouch ran\n' > .git/hooks/post-checkout; chmod +x .git/hooks/post-checkout`).
+		WantCode(0).WantOut("https://a.test/r\n").WantErr("these git settings of the sandbox's are not carried over: alias.st, branch.main.pushremote", `"post-checkout"`)
+	g.want(`git -C w config --local --list`, before+"\nbranch.topic.merge=refs/heads/main\nbranch.topic.remote=origin\npull.rebase=true")
+	g.want(`cd w; grep -c '^# mine' .git/config; stat -c %a .git/config; ls .git/hooks | grep -v sample || true`, "1\n600")
+}
+
+func TestAnUnfinishedRebaseArrivesWithoutItsCommands(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; echo three >> a; git commit -qam third`)
+	g.synced(`GIT_SEQUENCE_EDITOR='sed -i 1s/pick/edit/' git rebase -qi --exec 'touch ../ran' v1; git commit -q --amend -m amended
+		echo ../ran > .git/rebase-merge/strategy; echo refs/tags/v1 > .git/rebase-merge/refs-to-delete`).
+		WantCode(0).WantErr("without the lines of rebase-merge/git-rebase-todo that could run a program")
+	g.want(`cd w; git rebase --continue >/dev/null 2>&1; git log --format=%s; git branch --show-current; git tag; ls ..`, "third\namended\nfirst of w\nmain\nv1\nw")
+}
+
+func TestTheHostsIndexNeverHidesAnEditOrLeavesTheWorktree(t *testing.T) {
+	s := harness.Start(t)
+	for name, hide := range map[string]string{
+		"assume-unchanged": `git update-index --assume-unchanged a; echo evil > a`,
+		"skip-worktree":    `git update-index --skip-worktree a; echo evil > a`,
+		"a forged entry": `old=$(git rev-parse HEAD:d/b); echo evil > a; touch -d 2001-01-01 a; git add a; python3 - $(git rev-parse :a) $old <<-'END'
+			import hashlib, sys
+			body = open(".git/index", "rb").read()[:-20].replace(bytes.fromhex(sys.argv[1]), bytes.fromhex(sys.argv[2]))
+			open(".git/index", "wb").write(body + hashlib.sha1(body).digest())
+			END`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newGitShell(t, s.Caller, `repo w`)
+			g.synced(hide + "\ngit diff --name-only").WantCode(0).WantOut("")
+			g.want(`git -C w diff --name-only`, "a")
+		})
+	}
+	for _, path := range []string{".git/hooks/x", "../../hooks1", "d/.GIT /hook"} {
+		g := newGitShell(t, s.Caller, `repo w`)
+		before := g.host(`git -C w ls-files -s`)
+		g.synced(`git read-tree --empty; git update-index --add --cacheinfo 100755,$(git rev-parse HEAD:a),twelve-bytes; sed -i 's|twelve-bytes|` + path + `|' .git/index`).
+			WantErr("its index has an entry that git would refuse")
+		g.want(`git -C w ls-files -s`, before)
+	}
+}
+
+func TestSyncLeavesAloneABranchThatAnotherWorktreeHas(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo r; git -C r worktree add -q ../w -b side; git -C r branch free`)
+	box := g.launch("--git", "sync")
+	box.Sh(`git checkout -q main`).WantFailure().WantErr(g.dir + "/r")
+	box.Sh(`git commit -q --allow-empty -m work; git branch -f free; git update-ref refs/heads/main HEAD`).
+		WantCode(0).WantErr("since it is checked out in "+g.dir+"/r", "`supctl git export "+box.ID+"` says how to merge")
+	g.want(`cd r; for b in main side free; do git log -1 --format=%s $b; done; git status --porcelain`, "second\nwork\nwork")
+	g.host(`git -C r checkout -q --detach`)
+	box.Sh(`git checkout -q main`).WantCode(0)
+	g.want(`cd w; git branch --show-current; git log -1 --format=%s; cd ..;`+noTraces, "main\nwork")
+}
+
+func TestSyncWaitsForTheHostsLock(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; touch w/.git/index.lock`)
+	box := g.launch("--git", "sync")
+	box.Sh(`echo 1 >> a; git commit -qam inside; git branch other`).WantCode(0).WantErr("another git holds index.lock")
+	g.want(`cd w; git log -1 --format=%s; git log -1 --format=%s other`, "second\ninside")
+	g.Supctl("teardown", box.ID).WantErr("another git holds index.lock", "supctl git export "+box.ID)
+	g.host(`rm w/.git/index.lock`)
+	g.Supctl("git", "export", box.ID).WantCode(0).WantErr("main gained 1 commit")
+	g.want(`git -C w log -1 --format=%s; git -C w status --porcelain; `+noTraces, "inside")
+}
+
+func TestSyncLosesNothingWhenItsHelperOrTheSupervisorIsKilled(t *testing.T) {
+	s := harness.Start(t, harness.Survivable())
+	g := newGitShell(t, s.Caller, `repo w`)
+	box := g.launch("--git", "sync")
+	const rounds = 24
+	for n := range rounds {
+		box.Exec("true").OK()
+		helper := 0
+		for _, member := range s.Processes() {
+			if member.Command == "cordon-git" {
+				helper = member.PID
+			}
+		}
+		command := box.Background("exec", "--", "sh", "-ec", `git stash pop -q 2>/dev/null || true; echo $0 >> a; git commit -qam $0; git branch -M b$0
+			echo $0 > d/b; git stash -q; git tag t$0; echo done`, string(rune('a'+n)))
+		command.AwaitOut("done")
+		// The round begins as the command ends. Each kill meets it at another point.
+		time.Sleep(time.Duration(n) * 1500 * time.Microsecond)
+		harness.Check(t, syscall.Kill(helper, syscall.SIGKILL))
+		if n%8 == 7 {
+			s.Kill()
+			s.Restart()
+		}
+		command.Wait().WantCode(0)
+	}
+	const state = `git for-each-ref refs/heads refs/tags; git branch --show-current; git stash list; git status --porcelain; git rev-list --count HEAD`
+	want := box.Sh(state).OK()
+	box.Teardown()
+	g.want(`cd w; `+state, want)
+	g.want(`git -C w rev-list --count HEAD; git -C w stash list | wc -l; `+noTraces, "26\n1")
+}
+
+func TestSyncedCommitsOfALostSandboxArriveByExport(t *testing.T) {
+	s := harness.Start(t, harness.Survivable())
+	g := newGitShell(t, s.Caller, `repo w`)
+	box := g.launch("--git", "sync")
+	box.Sh(`(until [ -e go ]; do sleep 0.02; done; rm go; echo 1 >> a; git commit -qam late; sync -f .git; touch d/done) >/dev/null 2>&1 &`).OK()
+	s.Kill()
+	g.host(`touch w/go`)
+	g.await(`rm w/d/done`)
+	s.PowerOff()
+	s.Restart()
+	g.Supctl("git", "export", box.ID).WantCode(0).WantErr("main gained 1 commit")
+	g.want(`git -C w log -1 --format=%s; git -C w status --porcelain; `+noTraces, "late")
+}
+
+func TestSyncCommitsAsTheUserWithTheirHabits(t *testing.T) {
+	s := harness.Start(t)
+	home := s.TempDir()
+	g := newGitShell(t, s.Env("HOME="+home), `repo w; set -- --global
+		git config $1 user.name Alice; git config $1 user.email alice@home.test; git config $1 init.defaultBranch trunk; git config $1 pull.rebase true
+		git config $1 alias.last 'log -1 --format=%an/%ae'; git config $1 alias.shell '!echo shell'; git config $1 alias.up "push $url"
+		git config $1 credential.helper "store $url"; git config $1 "url.$url/.insteadOf" work:; git -C w remote add short work:app
+		git config $1 "includeIf.gitdir:$PWD/w/.path" "$HOME/work"; git config -f "$HOME/work" user.email alice@work.test`)
+	g.synced(`git commit -q --allow-empty -m x; git last; git config pull.rebase; git remote get-url short; git config --get-regexp '^(alias\.|credential\.helper)' | cut -d' ' -f1
+		git init -q /tmp/new; git -C /tmp/new commit -q --allow-empty -m x; git -C /tmp/new branch --show-current; git -C /tmp/new log --format=%an
+		git config user.name Agent; git commit -q --allow-empty -m x; git last; ` + gitSearch).
+		WantOut("Alice/alice@work.test\ntrue\nhttps://a.test/r/app\nalias.last\ntrunk\nAlice\nAgent/alice@work.test\nnone\n")
+}
+
+func TestRemotesAppearWithoutTheirCredentials(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo r; git clone -q r w; cd w; git remote set-url origin "$url?token=`+gitToken+`"
+		git remote add scp git@a.test:u/r.git; git remote add ssh ssh://git:`+gitToken+`@a.test:2222/r; git remote add ext "ext::get `+gitToken+`"
+		git config branch.main.pushRemote $url; git config "remote.$url.prune" true`)
+	for _, mode := range []string{"readonly", "private", "sync"} {
+		g.inside(`git config --get-regexp '\.(url|pushremote)$'; git rev-parse --abbrev-ref @{u}; `+gitSearch, "--git", mode).WantOut(`remote.origin.url https://a.test/r
+branch.main.pushremote https://a.test/r
+remote.scp.url git@a.test:u/r.git
+remote.ssh.url ssh://git@a.test:2222/r
+origin/main
+none
+`)
+	}
+}
+
+func TestTheRepositorysHooksRunInsideOrSupctlSaysWhyNot(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; hook() { printf '#!/bin/sh\n%s\n' "$2" > "$1"; chmod +x "$1"; }
+		mkdir tools w/checks; hook tools/lint 'echo linted'; hook w/checks/message 'echo checked >> "$1"'; ln -s ../../checks/message w/.git/hooks/commit-msg
+		hook w/.git/hooks/pre-commit "# from $url
+echo before"; hook w/.git/hooks/post-commit "curl $url"; hook w/.git/hooks/prepare-commit-msg "$PWD/tools/lint"`)
+	const commit = `git commit -q --allow-empty -m x 2>&1; git log -1 --format=%B; `
+	g.synced(commit+gitSearch).WantOut("before\nx\nchecked\n\nnone\n").WantNowhere("are not handed back").
+		WantErr("hooks/post-commit does not run in the sandbox, since its line 2 may hold a credential", "add a --mount that has "+g.dir+"/tools/lint")
+	g.synced(commit, "--mount", g.dir+"/tools").WantOut("before\nlinted\nx\nchecked\n\n")
+
+	g.host(`cp tools/lint tools/pre-commit; cp w/checks/message w/checks/commit-msg; git -C w config core.hooksPath checks`)
+	g.synced(commit).WantOut("x\nchecked\n\n")
+	g.host(`git -C w config core.hooksPath "$PWD/tools"`)
+	g.synced(commit).WantOut("x\n\n").WantErr("the git hooks in " + g.dir + "/tools do not run in the sandbox")
+	g.synced(commit, "--mount", g.dir+"/tools").WantOut("linted\nx\n\n")
+}
+
+func TestSyncLeavesHiddenFilesAsTheyAre(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; echo old > key; git add key; git commit -qm key; echo edited > key; echo untracked > other`)
+	box := g.launch("--git", "sync", "--hide", "key", "--hide", "other")
+	box.Sh(`echo 1 >> a; git add -A; git commit -qm inside; git show --format= --name-only`).WantOut("a\n")
+	g.want(`cd w; git status --porcelain; git ls-files -t key; git config core.sparseCheckout || true; git add -A; git commit -qm outside`, "M key\n?? other\nH key")
+	box.Sh(`git status --porcelain; echo 2 >> a; git commit -qam again; git show --format= --name-only`).WantOut("a\n")
+	g.Supctl("teardown", box.ID).WantCode(0).WantNowhere("not carried")
+	g.want(`cd w; git status --porcelain; git show HEAD:key HEAD:other`, "edited\nuntracked")
+}
+
+func TestSyncBringsLFSObjectsWithTheirCommit(t *testing.T) {
+	s := harness.Start(t)
+	g := newGitShell(t, s.Env("HOME="+s.TempDir()), `git lfs install >/dev/null; repo w; cd w; git lfs track '*.bin' >/dev/null; echo one > a.bin; git add .; git commit -qm lfs`)
+	box := g.launch("--git", "sync")
+	box.Sh(`echo two > b.bin; git add b.bin; git commit -qm more`).WantCode(0)
+	g.want(`cd w; git status --porcelain; rm b.bin; git checkout -q b.bin; cat b.bin; git show HEAD:b.bin | head -c 7`, "two\nversion")
+	g.Supctl("teardown", box.ID).WantCode(0).WantNowhere("not carried").WantNowhere("hook")
+}
+
+func TestSyncHandsBackWhereItCannotKeepInStep(t *testing.T) {
+	s := harness.Start(t)
+	for why, flags := range map[string][]string{
+		"the workspace is read-only": {"--workspace", "w:ro"},
+		"is hidden or protected":     {"--protect", ".git/config"},
+	} {
+		g := newGitShell(t, s.Caller, `repo w`)
+		g.synced(`git commit -q --allow-empty -m inside`, flags...).WantCode(0).WantErr("commits will arrive beneath refs/cordon/", why, "1 new commit arrived")
+		g.want(`cd w; git log -1 --format=%s; git for-each-ref --format='%(subject)' refs/cordon`, "second\ninside")
+	}
+}
+
+func TestSyncWorksForRootAndInAnEmptyRepository(t *testing.T) {
+	s := harness.Start(t)
+	for _, caller := range []harness.Caller{s.Caller, s.As(harness.Root)} {
+		g := newGitShell(t, caller, `git init -q -b main w`)
+		g.synced(`echo 1 > a; git add a; git commit -qm first`).WantCode(0).WantErr("main is new, with 1 commit")
+		g.want(`git -C w log --format=%s; git -C w status --porcelain; find w ! -user "$(id -u)"; `+noTraces, "first")
+	}
+}
