@@ -78,6 +78,8 @@ type Config struct {
 	Trust func(certificate []byte) error
 	// Login carries out a step of a secret's login. The context ends with the gateway.
 	Login func(context.Context, *route.Route, gatewaymsg.LoginRequest) (login.Tokens, error)
+	// DialAsOwner connects to a Unix socket with the rights of the sandbox's owner.
+	DialAsOwner func(ctx context.Context, path string) (*os.File, error)
 
 	// Builder is where Attach has its spare built. It may be nil.
 	Builder *Builder

@@ -42,6 +42,8 @@ func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) err
 		return n.openReplySocket(session, r)
 	case gatewaymsg.OpBroker:
 		return n.dialBroker(session, r)
+	case gatewaymsg.OpAgent:
+		return n.dialAgent(session, r)
 	case gatewaymsg.OpLogin:
 		return n.serveLogin(session, r)
 	case gatewaymsg.OpResolverFiles:

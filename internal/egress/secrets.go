@@ -29,8 +29,11 @@ func (n *Network) Certify() error {
 }
 
 // certify makes the authority valid for the hosts whose TLS the gateway would end under rules
-// and routes. The caller holds n.changeMu.
+// and routes, and listens for the routes' ssh connections. The caller holds n.changeMu.
 func (n *Network) certify(rules *ruleset.Set, routes []route.Route) error {
+	if err := n.listenForGit(routes); err != nil {
+		return err
+	}
 	hosts := authority.Hosts(rules.Policy(), routes)
 	if n.authority.Covers(hosts) {
 		return nil
@@ -64,8 +67,8 @@ func (n *Network) requireInspection(g *gatewayproc.Gateway) {
 type SecretsChange interface {
 	// Apply returns routes with the secrets in them, and the names of those secrets.
 	Apply(routes []route.Route) (next []route.Route, names []string, err error)
-	// Save keeps routes for the next supervisor.
-	Save(routes []route.Route) error
+	// Save keeps routes for the next supervisor: those that Apply returned, or else the old ones again.
+	Save(routes []route.Route, applied bool) error
 }
 
 // UpdateWithSecrets is Update for a change that comes with secrets.
@@ -87,11 +90,11 @@ func (n *Network) UpdateWithSecrets(c Change, secrets SecretsChange) (notices []
 	for _, name := range names {
 		changes = append(changes, events.Event{Type: events.RouteChanged, Route: name, Message: "secret " + name + ": it was added"})
 	}
-	if err = secrets.Save(routes); err == nil {
+	if err = secrets.Save(routes, true); err == nil {
 		err = n.commit(next, c.Allow, changes)
 	}
 	if err != nil {
-		return nil, requestError("", errors.Join(err, secrets.Save(old)))
+		return nil, requestError("", errors.Join(err, secrets.Save(old, false)))
 	}
 	n.setRoutes(routes)
 	return notices, nil

@@ -281,6 +281,9 @@ func (l *launch) commit() (err error) {
 		err = l.network.Certify()
 	}
 	if err == nil {
+		err = l.secretVariables.Load(l.routes())
+	}
+	if err == nil {
 		err = record.Launches.Save(l.bucket, l.Launched)
 	}
 	l.bucket.Sync()

@@ -80,7 +80,7 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 	n, instance := s.spec.Network, s.instance
 	cfg := egress.Config{
 		Operator: routes.Operator(operator, s.owner, &s.spec), Request: n.Request, Routes: credentials,
-		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin,
+		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin, DialAsOwner: s.dialAsOwner,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
@@ -124,7 +124,7 @@ func (s *Sandbox) adoptNetwork(cfg *config.Config) error {
 		return nil
 	}
 	routes, err := s.routes().Load()
-	if err = errors.Join(err, s.secretVariables.Load(s.routes())); err == nil {
+	if err = errors.Join(err, s.secretVariables.Load(s.routes()), s.adoptLogins()); err == nil {
 		s.network, err = s.manager.networks.Adopt(s.egressConfig(cfg, routes))
 	}
 	s.connected = err == nil

@@ -3,7 +3,9 @@ package sandbox
 import (
 	"context"
 	"maps"
+	"os"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/backend"
@@ -42,8 +44,32 @@ func (s *Sandbox) trust(instance backend.Instance, certificate []byte) error {
 }
 
 func (s *Sandbox) serveLogin(ctx context.Context, r *route.Route, step gatewaymsg.LoginRequest) (login.Tokens, error) {
-	env := routes.LoginEnv{Request: s.requestBy(s.owner, s.manager.Config()), Bucket: s.bucket.Sub(record.RoutesBucket), Hold: s.hold}
-	return s.logins.Do(ctx, env, r, step)
+	return s.logins.Do(ctx, s.loginEnv(s.hold), r, step)
+}
+
+func (s *Sandbox) loginEnv(hold func(context.Context) (release func(), err error)) routes.LoginEnv {
+	return routes.LoginEnv{Request: s.requestBy(s.owner, s.manager.Config()), Bucket: s.bucket.Sub(record.RoutesBucket), Hold: hold}
+}
+
+// adoptLogins takes over the locks of refreshes that are under way. It comes before the gateway is served.
+func (s *Sandbox) adoptLogins() error {
+	return s.logins.Adopt(s.loginEnv(func(context.Context) (func(), error) {
+		s.holders.Add(1)
+		return s.holders.Done, nil
+	}))
+}
+
+func (s *Sandbox) dialAsOwner(ctx context.Context, path string) (*os.File, error) {
+	var socket *caller.Socket
+	err := s.requestBy(s.owner, s.manager.Config()).WithOpener(func(opener *caller.Opener) (err error) {
+		socket, _, err = opener.OpenSocket(path)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	return socket.Dial(ctx)
 }
 
 // placeLogins adds the copies of the logins' files to the home directory. It refuses a login in
@@ -55,6 +81,9 @@ func (l *launch) placeLogins(in inputs, root *backend.Plan) error {
 		}
 		if dir := path.Dir(r.Login.File); l.canRead(dir) {
 			return errdefs.New(errdefs.InvalidArgument, "spec.secrets", "the sandbox can read %s, where the login %s is saved; hide that directory, or keep the login elsewhere", dir, r.Name)
+		}
+		if slices.ContainsFunc(in.grants, func(g plan.Grant) bool { return g.RealPath == r.Login.File }) {
+			return errdefs.New(errdefs.InvalidArgument, "spec.secrets", "the sandbox can read %s, which is mounted; give the login %s a copy instead", r.Login.File, r.Name)
 		}
 	}
 	for name, text := range in.loginCopies {
@@ -72,17 +101,20 @@ func (s *Sandbox) canRead(onHost string) bool {
 	for _, t := range s.Trees {
 		trees = append(trees, t.Tree)
 	}
-	return plan.IsReadable(&s.spec, trees, s.Hidden, onHost)
+	return plan.IsReadable(&s.spec, trees, s.Hidden, onHost) || slices.ContainsFunc(s.spec.Grants(), func(g spec.Grant) bool {
+		return g.Source == onHost && !slices.Contains(s.Hidden, g.Target)
+	})
 }
 
-// AddSecrets is UpdatePolicy for a change that comes with secrets. Their files are read with the rights of who.
-func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change egress.Change, secrets []spec.Route) (notices []string, err error) {
+// AddSecrets is UpdatePolicy for a change that comes with secrets, or with patterns of branches to push to. The secrets' files are read with the rights of who.
+func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change egress.Change, secrets []spec.Route, gitPush []string) (notices []string, err error) {
 	err = s.whileHeld(ctx, func() error {
 		cfg := s.manager.Config()
 		addition, err := s.routes().ReadAddition(cfg, s.requestBy(who, cfg), who.UID == s.owner.UID, secrets)
 		if err != nil {
 			return err
 		}
+		addition.GitPush = slices.Concat(s.spec.Network.GitPush, gitPush)
 		for _, file := range addition.SecretFiles {
 			if s.canRead(file) {
 				return errdefs.New(errdefs.InvalidArgument, "secrets", "the sandbox can read %s; put the secret outside its directories", file)

@@ -82,6 +82,7 @@ func TestDenyRuleWithAMethodOrAPathClosesJustThat(t *testing.T) {
 		box.Sh(routeStatus(request)).WantOut(want)
 	}
 	box.Sh("curl -sS https://a.test/admin").WantOutHas("'https://a.test/admin/**' denies it").WantErr("is denied by the rule")
+	routeCaller(s).Sh(routeStatus(routeURL+"/x")+"; "+routeStatus(routeURL+"/admin/x"), append(routeFlags(t, "https://a.test"), "--deny", "https://a.test/admin/**")...).WantOut("200403")
 }
 
 func TestChangeOfRulesCutsJustTheRequestsThatItForbids(t *testing.T) {

@@ -11,7 +11,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 // An oauthServer rotates both tokens at each refresh, and ends the login if a refresh token is used twice.
@@ -175,13 +178,46 @@ func TestLoginOutlastsAnEndInTheMiddleOfARefresh(t *testing.T) {
 	refresh.Wait().WantOutHas("expires_in")
 	o.wantValid(file, 1)
 
+	// The lock outlasts a restart: another sandbox still waits for it, and so does a teardown.
+	other := s.Launch(flag)
 	refresh = box.Background("exec", "--", "sh", "-c", o.refresh())
 	<-spent
+	waiting := other.Background("exec", "--", "sh", "-c", "echo begun; "+o.refresh())
+	waiting.AwaitOut("begun")
+	s.Kill()
+	s.Restart()
 	teardown := box.Background("teardown")
 	refresh.Wait().WantFailure()
 	answer <- struct{}{}
 	teardown.Wait().OK()
-	o.wantValid(file, 2)
+	select {
+	case <-spent:
+		answer <- struct{}{}
+	case <-time.After(testenv.Patience):
+	}
+	waiting.Wait().WantOutHas("expires_in")
+	o.wantValid(file, 3)
+}
+
+func TestLoginOutlastsAFullDisk(t *testing.T) {
+	s, _ := startTrusting(t)
+	o := serveOAuth(t)
+	file, flag := o.logIn(s.Caller)
+	text, disk := harness.ReadFile(t, file), filepath.Dir(file)
+	harness.Check(t, unix.Mount("tmpfs", disk, "tmpfs", 0, fmt.Sprintf("size=256k,uid=%d", harness.Alice.UID)))
+	t.Cleanup(func() { harness.Check(t, unix.Unmount(disk, unix.MNT_DETACH)) })
+	harness.WriteFile(t, harness.Alice, file, text)
+	fill := func() { _ = os.WriteFile(disk+"/filler", make([]byte, 1<<20), 0o600) }
+
+	box := s.Launch(flag)
+	fill()
+	box.Sh(o.refresh()).WantOutHas("could not be saved", "no space")
+	o.wantValid(file, 0)
+	harness.Check(t, os.Remove(disk+"/filler"))
+	o.during = fill
+	box.Sh(o.refresh()).WantOutHas("expires_in")
+	o.wantValid(file, 1)
+	s.Host("ls", "-A", disk).WantOut("auth.json\nfiller\n")
 }
 
 func TestLoginMadeInsideIsKeptOutsideAndNeverReachesTheHostsFile(t *testing.T) {
@@ -206,6 +242,7 @@ func TestLoginThatCouldBeLostOrReadIsRefused(t *testing.T) {
 	o := serveOAuth(t)
 	file, flag := o.logIn(s.Caller)
 	s.Sh("true", flag, "--workspace", filepath.Dir(file)).WantCode(125).WantErr("the sandbox can read")
+	s.Sh("true", flag, "--mount", file+":/auth.json").WantCode(125).WantErr("the sandbox can read")
 	s.Sh("true", strings.Replace(flag, "oauth.refresh", "oauth.refrsh", 1)).WantCode(125).WantErr(`no field "oauth.refrsh"`)
 	s.Sh("true", strings.Replace(flag, "/token", "", 1)).WantCode(125).WantErr("token_url")
 

@@ -18,6 +18,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 const (
@@ -253,7 +254,7 @@ func TestSecretsAndHostsAreAddedToARunningSandboxAndOutlastRestarts(t *testing.T
 func TestOperatorsSecretWorksAtItsRealAddressAndNowhereElse(t *testing.T) {
 	s, up := harness.Start(t), routeServe(t, nil)
 	config, secretFile := routeOperatorConfig(t, up.host, fmt.Sprintf("users: [%d]\n    paths: [/v1/**]", harness.Alice.UID))
-	config += "network: {ceiling: {rules: [c.test]}}"
+	config += "network: {ceiling: {rules: [a.test, c.test]}}"
 	s.Reload(config)
 	box := s.Launch("--secret", "operator=team,env=TOKEN,method=GET")
 	box.Sh(routeStatus(`-H "X-Echoed: $TOKEN" ` + up.url("/v1/x"))).WantOut("200")
@@ -261,6 +262,14 @@ func TestOperatorsSecretWorksAtItsRealAddressAndNowhereElse(t *testing.T) {
 		t.Error("the workload chose the header of the operator's secret")
 	}
 	box.Sh(routeStatus(up.url("/v2/x")) + "; " + routeStatus("-X POST "+up.url("/v1/x"))).WantOut("403403")
+	// The ceiling lacks the host, so nothing reaches it but through the secret.
+	up.world.ResetLogs()
+	fronted := s.Launch("--secret", "operator=team", "--allow", "a.test")
+	fronted.Sh("curl -sSk --connect-to ::a.test: " + up.url("/v2/x")).WantFailure()
+	fronted.Sh(routeStatus("http://" + up.host + ":443/v1/x")).WantOut("403")
+	if got := up.world.Requests(); len(got) != 0 {
+		t.Errorf("the upstream got %v", got)
+	}
 	s.Sh("true", "--secret", "operator=team,host=c.test").WantCode(125).WantErr("alone, and not for c.test")
 	s.As(harness.Bob).Sh("true", "--secret", "operator=team").WantCode(125).WantErr("may use")
 	s.Host("sh", "-c", fmt.Sprint("kill -0 ", s.Helper(box, "gateway"))).WantFailure()
@@ -271,6 +280,33 @@ func TestOperatorsSecretWorksAtItsRealAddressAndNowhereElse(t *testing.T) {
 	up.wantLast("X-Api-Key", "rotated")
 	s.Reload("{}")
 	box.Sh("curl -sS " + up.url("/v1/x")).WantCode(6)
+}
+
+func TestCallersSecretCannotShareAHostWithTheOperators(t *testing.T) {
+	s := harness.Start(t)
+	up := routeServe(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = fmt.Fprint(w, "bad key: ", r.Header.Get("X-Api-Key"))
+	}))
+	config, _ := routeOperatorConfig(t, up.host, fmt.Sprintf("users: [%d]", harness.Alice.UID))
+	s.Reload(config)
+	// Masking a right guess would show in the echo.
+	guesser := s.Env("TOKEN=bad key: " + routeSecret[:1])
+	guesser.Sh("true", up.secret(), "--secret", "operator=team").WantCode(125).WantErr("cannot have the secret TOKEN too")
+	box := s.Launch("--secret", "operator=team")
+	guesser.Supctl("allow", box.ID, up.secret()).OK()
+	box.Sh("curl -sS " + withToken + up.url("/")).WantOut("bad key: " + strings.Repeat("*", len(routeSecret)))
+}
+
+func TestSecretEndsWithItsRuleEvenWhereAnotherAllowsTheHost(t *testing.T) {
+	_, user := startTrusting(t)
+	revoked, temporary := routeServe(t, nil), routeServe(t, nil)
+	box := user.Launch("--allow", "*.wild.test", revoked.secret())
+	box.Sh(routeStatus(withToken + revoked.url("/"))).WantOut("200")
+	box.Supctl("revoke", revoked.host+":443").OK()
+	box.Sh("curl -sS " + withToken + revoked.url("/")).WantOutHas("has been revoked")
+	user.Supctl("allow", box.ID, temporary.secret(), "--for", "1ms").OK()
+	testenv.Eventually(t, "the secret to expire", func() bool { return box.Sh(routeStatus(withToken+temporary.url("/"))).Stdout == "403" })
+	box.Sh(routeStatus(temporary.url("/"))).WantOut("200")
 }
 
 func TestClientThatPinsItsCertificateGetsAnEvent(t *testing.T) {

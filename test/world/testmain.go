@@ -4,9 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/cordon/cordon/test/testenv"
+
+	"golang.org/x/sys/unix"
 )
 
 // entered holds the result of the call to Enter in Main. It is set once, before any
@@ -68,11 +71,28 @@ func Get(t testing.TB) *World {
 	return entered.world
 }
 
-// Rewrite replaces the content of a file, such as HostsFile or ResolvConf, in
+// Cover shows other content at a file of the machine's, in the world alone, until the test ends.
+func Cover(t testing.TB, path, content string) {
+	t.Helper()
+	source := filepath.Join(t.TempDir(), filepath.Base(path))
+	if err := errors.Join(writePublic(source, []byte(content)), bindOver(source, path)); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := unix.Unmount(path, unix.MNT_DETACH); err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+// Rewrite replaces the content of HostsFile or ResolvConf, which are the world's own, in
 // place and until the test ends. Go's own resolver takes up to five seconds to
 // notice, in a process that has already looked a name up.
 func Rewrite(t testing.TB, path, content string) {
 	t.Helper()
+	if w := Get(t); path != w.HostsFile && path != w.ResolvConf {
+		t.Fatalf("%s is the machine's; use Cover", path)
+	}
 	previous, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatal(err)

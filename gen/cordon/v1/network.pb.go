@@ -104,8 +104,11 @@ type Network struct {
 	MaxSendBytes uint64 `protobuf:"varint,7,opt,name=max_send_bytes,json=maxSendBytes,proto3" json:"max_send_bytes,omitempty"`
 	// Payload bytes that the sandbox may send to each host. Default: no limit.
 	MaxSendBytesPerHost uint64 `protobuf:"varint,8,opt,name=max_send_bytes_per_host,json=maxSendBytesPerHost,proto3" json:"max_send_bytes_per_host,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// Branches that git may create and fast-forward on the remotes in Spec.secrets, such
+	// as "agent/*". A '*' stands for any text. Default: no pushing. At most 64.
+	GitPush       []string `protobuf:"bytes,9,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Network) Reset() {
@@ -192,6 +195,13 @@ func (x *Network) GetMaxSendBytesPerHost() uint64 {
 		return x.MaxSendBytesPerHost
 	}
 	return 0
+}
+
+func (x *Network) GetGitPush() []string {
+	if x != nil {
+		return x.GitPush
+	}
+	return nil
 }
 
 // The rules in force in a sandbox.
@@ -787,7 +797,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xae\x02\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\x02\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -797,7 +807,8 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\vask_timeout\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"askTimeout\x12$\n" +
 	"\x0emax_send_bytes\x18\a \x01(\x04R\fmaxSendBytes\x124\n" +
-	"\x17max_send_bytes_per_host\x18\b \x01(\x04R\x13maxSendBytesPerHost\"\xa5\x01\n" +
+	"\x17max_send_bytes_per_host\x18\b \x01(\x04R\x13maxSendBytesPerHost\x12\x19\n" +
+	"\bgit_push\x18\t \x03(\tR\agitPush\"\xa5\x01\n" +
 	"\x06Policy\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12%\n" +
 	"\x05allow\x18\x02 \x03(\v2\x0f.cordon.v1.RuleR\x05allow\x12#\n" +

@@ -266,7 +266,10 @@ type HostSecret struct {
 	// At a path that ends in /graphql, use the token for queries only.
 	NoMutations *bool `protobuf:"varint,13,opt,name=no_mutations,json=noMutations,proto3,oneof" json:"no_mutations,omitempty"`
 	// Makes this an OAuth login, whose tokens refresh.
-	Login         *Login `protobuf:"bytes,14,opt,name=login,proto3" json:"login,omitempty"`
+	Login *Login `protobuf:"bytes,14,opt,name=login,proto3" json:"login,omitempty"`
+	// Makes this the credential of one git repository, in place of hosts. It allows no
+	// host. supctl adds such a secret for each remote of the workspace that may be reached.
+	Git           *GitRemote `protobuf:"bytes,15,opt,name=git,proto3" json:"git,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -399,6 +402,154 @@ func (x *HostSecret) GetLogin() *Login {
 	return nil
 }
 
+func (x *HostSecret) GetGit() *GitRemote {
+	if x != nil {
+		return x.Git
+	}
+	return nil
+}
+
+// A repository that git may fetch from with the secret, and push to within
+// Network.git_push. For https the secret is USER:PASSWORD, unless form says
+// otherwise. For ssh it is the user's key files, joined and in base64. It may be absent.
+type GitRemote struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As git has it: https://HOST[:PORT]/PATH, ssh://[USER@]HOST[:PORT]/PATH or
+	// [USER@]HOST:PATH. At most 1024 bytes.
+	Url string `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// Required for an ssh URL.
+	Ssh           *SshAccess `protobuf:"bytes,2,opt,name=ssh,proto3" json:"ssh,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GitRemote) Reset() {
+	*x = GitRemote{}
+	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GitRemote) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GitRemote) ProtoMessage() {}
+
+func (x *GitRemote) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GitRemote.ProtoReflect.Descriptor instead.
+func (*GitRemote) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *GitRemote) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *GitRemote) GetSsh() *SshAccess {
+	if x != nil {
+		return x.Ssh
+	}
+	return nil
+}
+
+// How the gateway logs in to a git server with ssh.
+type SshAccess struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The server, as HOST:PORT. The rules must allow it.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The user to log in as. Required.
+	User string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	// The lines of known_hosts for this server, at most 32 KiB in all. Their hosts are not read.
+	KnownHosts []string `protobuf:"bytes,3,rep,name=known_hosts,json=knownHosts,proto3" json:"known_hosts,omitempty"`
+	// The absolute path of an ssh agent's socket, which is dialled with the caller's
+	// rights. Default: none.
+	AgentSocket string `protobuf:"bytes,4,opt,name=agent_socket,json=agentSocket,proto3" json:"agent_socket,omitempty"`
+	// Offer only those of the agent's keys that are among the secret's files.
+	IdentitiesOnly bool `protobuf:"varint,5,opt,name=identities_only,json=identitiesOnly,proto3" json:"identities_only,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *SshAccess) Reset() {
+	*x = SshAccess{}
+	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SshAccess) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SshAccess) ProtoMessage() {}
+
+func (x *SshAccess) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SshAccess.ProtoReflect.Descriptor instead.
+func (*SshAccess) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SshAccess) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *SshAccess) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *SshAccess) GetKnownHosts() []string {
+	if x != nil {
+		return x.KnownHosts
+	}
+	return nil
+}
+
+func (x *SshAccess) GetAgentSocket() string {
+	if x != nil {
+		return x.AgentSocket
+	}
+	return ""
+}
+
+func (x *SshAccess) GetIdentitiesOnly() bool {
+	if x != nil {
+		return x.IdentitiesOnly
+	}
+	return false
+}
+
 // An OAuth login. HostSecret.secret.file is the JSON file, of at most 64 KiB, in
 // which the host's program keeps it; each refresh is saved there. With no file,
 // the workload logs in itself, and the tokens last as long as the sandbox.
@@ -429,7 +580,7 @@ type Login struct {
 
 func (x *Login) Reset() {
 	*x = Login{}
-	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	mi := &file_cordon_v1_route_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -441,7 +592,7 @@ func (x *Login) String() string {
 func (*Login) ProtoMessage() {}
 
 func (x *Login) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[2]
+	mi := &file_cordon_v1_route_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -454,7 +605,7 @@ func (x *Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Login.ProtoReflect.Descriptor instead.
 func (*Login) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Login) GetTokenUrl() string {
@@ -530,7 +681,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	mi := &file_cordon_v1_route_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +693,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[3]
+	mi := &file_cordon_v1_route_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +706,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Secret) GetSource() isSecret_Source {
@@ -666,7 +817,7 @@ type RouteUsage struct {
 
 func (x *RouteUsage) Reset() {
 	*x = RouteUsage{}
-	mi := &file_cordon_v1_route_proto_msgTypes[4]
+	mi := &file_cordon_v1_route_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -678,7 +829,7 @@ func (x *RouteUsage) String() string {
 func (*RouteUsage) ProtoMessage() {}
 
 func (x *RouteUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[4]
+	mi := &file_cordon_v1_route_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -691,7 +842,7 @@ func (x *RouteUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RouteUsage.ProtoReflect.Descriptor instead.
 func (*RouteUsage) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RouteUsage) GetName() string {
@@ -777,7 +928,7 @@ type RotateSecretRequest struct {
 
 func (x *RotateSecretRequest) Reset() {
 	*x = RotateSecretRequest{}
-	mi := &file_cordon_v1_route_proto_msgTypes[5]
+	mi := &file_cordon_v1_route_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -789,7 +940,7 @@ func (x *RotateSecretRequest) String() string {
 func (*RotateSecretRequest) ProtoMessage() {}
 
 func (x *RotateSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[5]
+	mi := &file_cordon_v1_route_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -802,7 +953,7 @@ func (x *RotateSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateSecretRequest.ProtoReflect.Descriptor instead.
 func (*RotateSecretRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RotateSecretRequest) GetSandbox() string {
@@ -834,7 +985,7 @@ type RotateSecretResponse struct {
 
 func (x *RotateSecretResponse) Reset() {
 	*x = RotateSecretResponse{}
-	mi := &file_cordon_v1_route_proto_msgTypes[6]
+	mi := &file_cordon_v1_route_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -846,7 +997,7 @@ func (x *RotateSecretResponse) String() string {
 func (*RotateSecretResponse) ProtoMessage() {}
 
 func (x *RotateSecretResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_route_proto_msgTypes[6]
+	mi := &file_cordon_v1_route_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -859,7 +1010,7 @@ func (x *RotateSecretResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateSecretResponse.ProtoReflect.Descriptor instead.
 func (*RotateSecretResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_route_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_route_proto_rawDescGZIP(), []int{8}
 }
 
 var File_cordon_v1_route_proto protoreflect.FileDescriptor
@@ -880,7 +1031,7 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
 	"max_tokens\x18\n" +
 	" \x01(\x04R\tmaxTokens\x12!\n" +
-	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xc7\x03\n" +
+	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xef\x03\n" +
 	"\n" +
 	"HostSecret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
@@ -898,8 +1049,19 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
 	"max_tokens\x18\f \x01(\x04R\tmaxTokens\x12&\n" +
 	"\fno_mutations\x18\r \x01(\bH\x00R\vnoMutations\x88\x01\x01\x12&\n" +
-	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05loginB\x0f\n" +
-	"\r_no_mutations\"\x8a\x02\n" +
+	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05login\x12&\n" +
+	"\x03git\x18\x0f \x01(\v2\x14.cordon.v1.GitRemoteR\x03gitB\x0f\n" +
+	"\r_no_mutations\"E\n" +
+	"\tGitRemote\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12&\n" +
+	"\x03ssh\x18\x02 \x01(\v2\x14.cordon.v1.SshAccessR\x03ssh\"\xa6\x01\n" +
+	"\tSshAccess\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04user\x18\x02 \x01(\tR\x04user\x12\x1f\n" +
+	"\vknown_hosts\x18\x03 \x03(\tR\n" +
+	"knownHosts\x12!\n" +
+	"\fagent_socket\x18\x04 \x01(\tR\vagentSocket\x12'\n" +
+	"\x0fidentities_only\x18\x05 \x01(\bR\x0eidentitiesOnly\"\x8a\x02\n" +
 	"\x05Login\x12\x1b\n" +
 	"\ttoken_url\x18\x01 \x01(\tR\btokenUrl\x12!\n" +
 	"\faccess_field\x18\x02 \x01(\tR\vaccessField\x12#\n" +
@@ -955,29 +1117,33 @@ func file_cordon_v1_route_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_route_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_cordon_v1_route_proto_goTypes = []any{
 	(SecretForm)(0),              // 0: cordon.v1.SecretForm
 	(*Route)(nil),                // 1: cordon.v1.Route
 	(*HostSecret)(nil),           // 2: cordon.v1.HostSecret
-	(*Login)(nil),                // 3: cordon.v1.Login
-	(*Secret)(nil),               // 4: cordon.v1.Secret
-	(*RouteUsage)(nil),           // 5: cordon.v1.RouteUsage
-	(*RotateSecretRequest)(nil),  // 6: cordon.v1.RotateSecretRequest
-	(*RotateSecretResponse)(nil), // 7: cordon.v1.RotateSecretResponse
+	(*GitRemote)(nil),            // 3: cordon.v1.GitRemote
+	(*SshAccess)(nil),            // 4: cordon.v1.SshAccess
+	(*Login)(nil),                // 5: cordon.v1.Login
+	(*Secret)(nil),               // 6: cordon.v1.Secret
+	(*RouteUsage)(nil),           // 7: cordon.v1.RouteUsage
+	(*RotateSecretRequest)(nil),  // 8: cordon.v1.RotateSecretRequest
+	(*RotateSecretResponse)(nil), // 9: cordon.v1.RotateSecretResponse
 }
 var file_cordon_v1_route_proto_depIdxs = []int32{
 	0, // 0: cordon.v1.Route.form:type_name -> cordon.v1.SecretForm
-	4, // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
-	4, // 2: cordon.v1.HostSecret.secret:type_name -> cordon.v1.Secret
+	6, // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
+	6, // 2: cordon.v1.HostSecret.secret:type_name -> cordon.v1.Secret
 	0, // 3: cordon.v1.HostSecret.form:type_name -> cordon.v1.SecretForm
-	3, // 4: cordon.v1.HostSecret.login:type_name -> cordon.v1.Login
-	4, // 5: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	5, // 4: cordon.v1.HostSecret.login:type_name -> cordon.v1.Login
+	3, // 5: cordon.v1.HostSecret.git:type_name -> cordon.v1.GitRemote
+	4, // 6: cordon.v1.GitRemote.ssh:type_name -> cordon.v1.SshAccess
+	6, // 7: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_route_proto_init() }
@@ -986,7 +1152,7 @@ func file_cordon_v1_route_proto_init() {
 		return
 	}
 	file_cordon_v1_route_proto_msgTypes[1].OneofWrappers = []any{}
-	file_cordon_v1_route_proto_msgTypes[3].OneofWrappers = []any{
+	file_cordon_v1_route_proto_msgTypes[5].OneofWrappers = []any{
 		(*Secret_Value)(nil),
 		(*Secret_File)(nil),
 		(*Secret_Env)(nil),
@@ -998,7 +1164,7 @@ func file_cordon_v1_route_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_route_proto_rawDesc), len(file_cordon_v1_route_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -2198,7 +2198,9 @@ type UpdatePolicyRequest struct {
 	// Secrets to add, with their hosts, for commands that start afterwards. One with
 	// the name of an earlier secret adds to its hosts, and replaces its token if it
 	// has one. Neither a login nor an operator's secret can be added.
-	Secrets       []*HostSecret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	Secrets []*HostSecret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// Patterns to add to Network.git_push, for the sandbox's life.
+	GitPush       []string `protobuf:"bytes,8,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2278,6 +2280,13 @@ func (x *UpdatePolicyRequest) GetAllowPrivate() []string {
 func (x *UpdatePolicyRequest) GetSecrets() []*HostSecret {
 	if x != nil {
 		return x.Secrets
+	}
+	return nil
+}
+
+func (x *UpdatePolicyRequest) GetGitPush() []string {
+	if x != nil {
+		return x.GitPush
 	}
 	return nil
 }
@@ -3067,7 +3076,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x12GetCountersRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"F\n" +
 	"\x13GetCountersResponse\x12/\n" +
-	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xfe\x01\n" +
+	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\x99\x02\n" +
 	"\x13UpdatePolicyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x16\n" +
@@ -3075,7 +3084,8 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\x12\x12\n" +
 	"\x04deny\x18\x05 \x03(\tR\x04deny\x12#\n" +
 	"\rallow_private\x18\x06 \x03(\tR\fallowPrivate\x12/\n" +
-	"\asecrets\x18\a \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\"[\n" +
+	"\asecrets\x18\a \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x12\x19\n" +
+	"\bgit_push\x18\b \x03(\tR\agitPush\"[\n" +
 	"\x14UpdatePolicyResponse\x12)\n" +
 	"\x06policy\x18\x01 \x01(\v2\x11.cordon.v1.PolicyR\x06policy\x12\x18\n" +
 	"\anotices\x18\x02 \x03(\tR\anotices\"\x86\x01\n" +

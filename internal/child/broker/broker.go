@@ -7,6 +7,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -43,6 +44,8 @@ type Config struct {
 	// DialOther connects to the server for requests that match no route, if Update has said
 	// that there is one. DialOther reports its own failures.
 	DialOther func() (net.Conn, error)
+	// CheckDenied returns an error if a deny rule with a method or a path covers a route's request.
+	CheckDenied func(t policy.Target, method, path string) error
 	// Roots returns the authorities to trust for an upstream that has none of its own.
 	Roots func() (*x509.CertPool, error)
 	// Quota, if not nil, returns the quota for bytes sent to an upstream.
@@ -204,7 +207,7 @@ func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, pat
 		if err := checkRequest(r, path); err != nil {
 			return err
 		}
-		return e.permits(r.Method, path)
+		return cmp.Or(e.permits(r.Method, path), b.cfg.CheckDenied(e.target, r.Method, x.upstreamPath()))
 	})
 }
 

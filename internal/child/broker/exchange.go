@@ -136,13 +136,10 @@ func (x *exchange) run(w http.ResponseWriter) {
 	r.Body = x.body
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1 and HTTP/2 both support it
 	proxy := httputil.ReverseProxy{
-		Transport: x.link.transport, FlushInterval: -1, BufferPool: replyBuffer{x},
+		Transport: x.transport(), FlushInterval: -1, BufferPool: replyBuffer{x},
 		Rewrite:        x.rewrite,
 		ModifyResponse: x.answer,
 		ErrorHandler:   x.fail,
-	}
-	if s := x.refresh; s != nil {
-		proxy.Transport = tokenTransport{s.endpoint.Load(), s.login, x}
 	}
 	proxy.ServeHTTP(&replyWriter{ResponseWriter: w, x: x}, r)
 }

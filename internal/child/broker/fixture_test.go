@@ -21,6 +21,7 @@ import (
 	"golang.org/x/net/websocket"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
@@ -62,7 +63,7 @@ func newFixture(t *testing.T, h2 bool, maxTokens uint64, upstream http.HandlerFu
 		CA:       pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
 	}}
 	cfg := Config{
-		Usage: b.usage, Roots: x509.SystemCertPool,
+		Usage: b.usage, Roots: x509.SystemCertPool, CheckDenied: func(policy.Target, string, string) error { return nil },
 		Dial: func(*route.Route) (net.Conn, error) { return connectTo(incoming.serve) },
 		Report: func(r Report) {
 			b.mu.Lock()

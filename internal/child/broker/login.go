@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/login"
@@ -88,6 +89,13 @@ func (l *loginState) save(wait bool) error {
 		l.unsaved = nil
 	}
 	return err
+}
+
+// keepSaving tries for a minute to have the last refresh saved. After that, each request tries.
+func (l *loginState) keepSaving() {
+	for tries := 0; tries < 60 && l.save(false) != nil; tries++ {
+		time.Sleep(time.Second)
+	}
 }
 
 // secrets returns the login's recent tokens. A nil loginState has none.

@@ -30,16 +30,21 @@ func (s secrets) with(spellings []string) secrets {
 // mask overwrites each secret in p with asterisks. The length is unchanged, so framing
 // stays valid.
 func (s secrets) mask(p []byte) (found bool) {
+	// Find all before overwriting any, since two secrets may overlap.
+	var matches [][]byte
 	for _, secret := range s {
-		for rest := p; ; found = true {
+		for rest := p; ; {
 			i := bytes.Index(rest, secret)
 			if i < 0 {
 				break
 			}
-			rest = rest[i+copy(rest[i:], strings.Repeat("*", len(secret))):]
+			matches, rest = append(matches, rest[i:i+len(secret)]), rest[i+len(secret):]
 		}
 	}
-	return found
+	for _, match := range matches {
+		copy(match, strings.Repeat("*", len(match)))
+	}
+	return matches != nil
 }
 
 func (s secrets) maskText(text string) string {

@@ -66,6 +66,7 @@ func (t tokenTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		t.state.note(tokens, &save)
 		if saveErr := t.state.save(true); saveErr != nil {
 			t.x.failed(fmt.Errorf("the new tokens are in use, but not yet saved: %w", saveErr))
+			go t.state.keepSaving()
 		}
 	} else if save.Step == gatewaymsg.LoginUnlock {
 		_, _ = t.state.ask(save, false) // the lock also ends with its supervisor

@@ -26,6 +26,8 @@ type Site interface {
 	// Admit applies the sandbox's rules to a request, and reports a refusal itself. Unless it
 	// fails, done must be called when the request is over.
 	Admit(method, path string) (done func(), err error)
+	// StillAllows reports whether one of rules, or a part of one, is in force and allows a request.
+	StillAllows(rules []policy.Rule, method, path string) bool
 	// Dial connects to the host, beneath TLS.
 	Dial() (net.Conn, error)
 }
@@ -73,12 +75,7 @@ func (b *Broker) serveSite(w http.ResponseWriter, r *http.Request, site *siteCon
 	site.Begin()
 	x := b.newExchange(r, path)
 	x.site, x.target, x.account, x.endpoint = site, site.Target(), b.unnamed, b.anonymous
-	var slots []*slot
-	for _, s := range *b.slots.Load() {
-		if site.secure && s.endpoint.Load().reaches(x.target) {
-			slots = append(slots, s)
-		}
-	}
+	slots := b.secretsFor(site)
 	err := checkRequest(r, path)
 	if err == nil {
 		x.host, err = checkHost(r, x.target)
@@ -114,20 +111,36 @@ func checkHost(r *http.Request, t policy.Target) (string, error) {
 	return named.String(), nil
 }
 
-// reaches reports whether e is a secret for t.
-func (e *endpoint) reaches(t policy.Target) bool {
-	return slices.ContainsFunc(e.Rules, func(r policy.Rule) bool { return r.Reaches(t) }) && (!e.Operator || e.target == t)
+// secretsFor returns the secrets for a site. Where the operator has one, the caller's do not count:
+// their roots could lead it astray, and masking them could uncover it.
+func (b *Broker) secretsFor(site *siteConn) (slots []*slot) {
+	var operators []*slot
+	for _, s := range *b.slots.Load() {
+		switch e := s.endpoint.Load(); {
+		case e.Operator && e.AtRealAddress() && e.target == site.Target():
+			operators = append(operators, s)
+		case !e.Operator && site.secure && slices.ContainsFunc(e.Rules, func(r policy.Rule) bool { return r.Reaches(site.Target()) }):
+			slots = append(slots, s)
+		}
+	}
+	if operators != nil {
+		return operators
+	}
+	return slots
 }
 
 // covers returns an error unless a secret may be used for a request to one of its hosts.
 func (e *endpoint) covers(x *exchange) error {
 	method := x.request.Method
-	if !slices.ContainsFunc(e.Rules, func(r policy.Rule) bool { return r.Reaches(x.target) && r.Requests().Match(method, x.path) }) {
+	if !x.site.secure || e.Operator && e.target != x.target || !e.hasRuleFor(x.target, method, x.path) {
 		var rules []string
 		for _, r := range e.Rules[:min(len(e.Rules), 8)] {
 			rules = append(rules, r.String())
 		}
 		return fmt.Errorf("it is only for %s", strings.Join(rules, ", "))
+	}
+	if !e.Operator && !x.site.StillAllows(e.Rules, method, x.path) {
+		return errors.New("its rule for this host has been revoked, or has expired")
 	}
 	_, base := e.Split()
 	if !(scope.Scope{Paths: []string{base + "/**"}}).PermitsPath(x.path) || !strings.HasPrefix(x.path, base) {
@@ -150,12 +163,16 @@ func (b *Broker) chooseSecrets(x *exchange, slots []*slot) error {
 		}
 	}()
 	var used []*slot
+	plain := slices.DeleteFunc(slices.Clone(slots), func(s *slot) bool { return s.endpoint.Load().Git != nil })
 	for _, s := range slots {
 		e := s.endpoint.Load()
 		if x.link == b.anonymous.link && !e.Operator && e.CA != nil {
 			x.endpoint = &endpoint{link: e.link} // the host needs these roots, with the secret or without
 		}
-		swap := swap{endpoint: e, secret: string(e.Secret), placeholder: e.placeholderIn(x.request.Header, len(slots) == 1)}
+		if e.Git != nil {
+			continue
+		}
+		swap := swap{endpoint: e, secret: string(e.Secret), placeholder: e.placeholderIn(x.request.Header, len(plain) == 1)}
 		// The operator's secret is all that lets a sandbox past the ceiling to its host.
 		isAsked := swap.placeholder != "" || e.Operator
 		if e.isTokenRequest(x) {
@@ -176,24 +193,25 @@ func (b *Broker) chooseSecrets(x *exchange, slots []*slot) error {
 			x.swaps, used = append(x.swaps, swap), append(used, s)
 		}
 	}
+	if len(used) == 0 {
+		return x.lendGit(slots)
+	}
 	return x.useAll(used)
 }
 
 // useAll charges the exchange to the first of its secrets that has a budget, or else to the first,
 // and counts it as a request of the others.
 func (x *exchange) useAll(used []*slot) error {
-	if len(used) == 0 {
-		return nil
-	}
 	first := used[max(0, slices.IndexFunc(used, func(s *slot) bool { return s.account.hasBudget() }))]
 	x.use(first, first.endpoint.Load())
-	// Whoever chooses the roots, or can send more to the upstream with it, could learn a secret.
 	for _, swap := range x.swaps {
 		if swap.Name == x.Name {
 			x.endpoint = swap.endpoint
-		} else if swap.Operator || x.Operator || !slices.Equal(swap.CA, x.CA) {
-			return fmt.Errorf("it cannot share a request with the secret %s, which is the operator's or has other certificates", swap.Name)
 		}
+	}
+	// Whoever chooses the roots could learn a secret.
+	if i := slices.IndexFunc(used, func(s *slot) bool { return !slices.Equal(s.endpoint.Load().CA, x.CA) }); i >= 0 {
+		return fmt.Errorf("it cannot share a request with the secret %s, which has other certificates", used[i].name)
 	}
 	for _, s := range used {
 		if s != first {

@@ -66,26 +66,27 @@ type quotaError struct{ cause *flowError }
 func (quotaError) Error() string     { return broker.ErrOverQuota.Error() }
 func (e quotaError) Unwrap() []error { return []error{broker.ErrOverQuota, e.cause} }
 
-// A brokerConn is a connection to the user's own broker. Its bytes are charged to account,
+// A meteredConn is a connection of the gateway's own to host. Its bytes are charged to account,
 // as a relayed connection's are.
-type brokerConn struct {
+type meteredConn struct {
 	net.Conn
 	g       *gateway
 	account quota.Account
+	host    policy.Target
 }
 
-func (c *brokerConn) Read(p []byte) (int, error) {
+func (c *meteredConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	c.account.Receive(n)
 	return n, err
 }
 
-func (c *brokerConn) Write(p []byte) (int, error) {
+func (c *meteredConn) Write(p []byte) (int, error) {
 	granted, exceeded := c.account.Send(len(p), false)
 	if exceeded == "" {
 		return c.Conn.Write(p)
 	}
-	refused := &flowError{Kind: exceeded, Target: gatewaymsg.BrokerAccount(c.g.config.Broker)}
+	refused := &flowError{Kind: exceeded, Target: c.host}
 	c.g.reports.Record(gatewaymsg.Occurrence(*refused))
 	n, _ := c.Conn.Write(p[:granted]) // the connection ends either way
 	return n, quotaError{refused}

@@ -48,8 +48,15 @@ func (f *flow) inspects(client *sock.Socket) (inspect, secure bool) {
 	inspect = f.policy().Inspects(f.target) || slices.ContainsFunc(g.secretRules, func(r policy.Rule) bool { return r.Reaches(f.target) })
 	f.relayed = !inspect
 	g.mu.Unlock()
-	if !inspect || startsTLS(client) {
-		return inspect, inspect
+	if !inspect {
+		return false, false
+	}
+	switch first, ok := firstByte(client); {
+	case !ok:
+		f.cut() // a client that spoke later would miss its secret
+		return true, false
+	case first == tlsHandshakeRecord:
+		return true, true
 	}
 	// A secret travels only over TLS, so only a rule can need these requests.
 	g.mu.Lock()
@@ -58,16 +65,16 @@ func (f *flow) inspects(client *sock.Socket) (inspect, secure bool) {
 	return !f.relayed, false
 }
 
-// startsTLS waits for the client's first byte, and leaves it unread.
-func startsTLS(client *sock.Socket) bool {
+// firstByte waits for the client's first byte, and leaves it unread.
+func firstByte(client *sock.Socket) (_ byte, ok bool) {
 	var first [1]byte
 	_ = client.SetReadDeadline(time.Now().Add(helloTimeout)) // it fails only once closed
-	_, _ = client.ReadWith(func(fd int) (n int, err error) {
+	n, _ := client.ReadWith(func(fd int) (n int, err error) {
 		n, _, err = unix.Recvfrom(fd, first[:], unix.MSG_PEEK)
 		return n, err
 	})
 	_ = client.SetReadDeadline(time.Time{})
-	return first[0] == tlsHandshakeRecord
+	return first[0], n == 1
 }
 
 // inspect hands a connection to the broker, and returns when it is over.
@@ -75,7 +82,7 @@ func (f *flow) inspect(client *sock.Socket, account quota.Account, secure bool) 
 	// Serve a duplicate. The original socket stays open, and decides between a close and a reset.
 	raw, err := client.DupConn()
 	if err == nil && secure {
-		raw, err = f.g.batcher.Wrap(raw)
+		raw, err = f.g.batcher.Wrap(raw, true)
 	}
 	if err != nil {
 		f.report(err)
@@ -192,7 +199,7 @@ func (in *inspection) Admit(method, path string) (done func(), err error) {
 	}
 	g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedRequest, Target: in.target, Method: method, Path: path, Detail: scheme})
 	if d.Denied() {
-		return nil, errors.New("the sandbox's rule '" + d.Rule.String() + "' denies it")
+		return nil, deniedBy(d.Rule)
 	}
 	allow, _ := p.BindingRules()
 	var rules []string
@@ -202,6 +209,11 @@ func (in *inspection) Admit(method, path string) (done func(), err error) {
 		}
 	}
 	return nil, errors.New("no rule of the sandbox allows it; the rules for this host are " + strings.Join(rules, ", "))
+}
+
+// StillAllows implements broker.Site.
+func (in *inspection) StillAllows(rules []policy.Rule, method, path string) bool {
+	return in.g.currentPolicy().AllowsWithin(rules, in.target, method, path)
 }
 
 // Dial implements broker.Site. The connection is a flow of its own, since the broker shares it

@@ -23,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
@@ -67,6 +68,7 @@ type gateway struct {
 	flows     map[*flow]struct{}
 	// secretRules are those of every secret. lastRequest has the time of the latest request to some inspected hosts.
 	secretRules []policy.Rule
+	routes      []route.Route
 	lastRequest map[policy.Target]time.Time
 }
 
@@ -219,6 +221,8 @@ func (g *gateway) listen(l gatewaymsg.Listener, file *os.File) error {
 		})
 	case gatewaymsg.ServeBroker:
 		go g.serveStreams(s, &g.brokerConnections, g.serveBroker)
+	case gatewaymsg.ServeGitSSH:
+		go g.serveStreams(s, &g.connections, g.serveGitSSH)
 	default:
 		return fmt.Errorf("unknown service %q", l.Service)
 	}

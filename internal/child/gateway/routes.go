@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"time"
 
@@ -16,7 +17,7 @@ import (
 )
 
 func (g *gateway) newBroker() *broker.Broker {
-	cfg := broker.Config{Usage: g.meter.Routes[:], Dial: g.dialRoute, DialOther: g.dialOwnBroker, Report: g.reportRoute, Login: g.askLogin, Roots: g.roots}
+	cfg := broker.Config{Usage: g.meter.Routes[:], Dial: g.dialRoute, DialOther: g.dialOwnBroker, Report: g.reportRoute, Login: g.askLogin, Roots: g.roots, CheckDenied: g.checkDenied}
 	if g.meter.Limited() {
 		cfg.Quota = g.routeQuota
 	}
@@ -34,8 +35,18 @@ func (g *gateway) setRoutes(order gatewaymsg.Routes) {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.secretRules = rules
+	g.routes, g.secretRules = order.Routes, rules
 }
+
+// checkDenied implements broker.Config.CheckDenied. Other deny rules refuse the route's connections.
+func (g *gateway) checkDenied(t policy.Target, method, path string) error {
+	if d := g.currentPolicy().DecideRequest(t, method, path); d.Denied() && d.Rule.Binds() {
+		return deniedBy(d.Rule)
+	}
+	return nil
+}
+
+func deniedBy(r policy.Rule) error { return fmt.Errorf("the sandbox's rule '%s' denies it", r) }
 
 // askLogin implements broker.Config.Login.
 func (g *gateway) askLogin(step gatewaymsg.LoginRequest, wait bool) (login.Tokens, error) {
@@ -129,7 +140,7 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &brokerConn{conn, g, account}, nil
+	return &meteredConn{conn, g, account, gatewaymsg.BrokerAccount(g.config.Broker)}, nil
 }
 
 // conn converts one of the flow's sockets to a net.Conn. Closing either the flow or
@@ -137,7 +148,7 @@ func (g *gateway) dialOwnBroker() (net.Conn, error) {
 func (f *flow) conn(s *sock.Socket, forTLS bool) (net.Conn, error) {
 	conn, err := s.AsConn()
 	if err == nil && forTLS {
-		conn, err = f.g.batcher.Wrap(conn)
+		conn, err = f.g.batcher.Wrap(conn, false)
 	}
 	if err != nil {
 		f.end()
@@ -185,5 +196,5 @@ func (g *gateway) reportRoute(r broker.Report) {
 			o.Route, o.Target, o.Method, o.Path = r.Route, cmp.Or(r.Site, o.Target), r.Method, r.Path
 		}
 	}
-	g.reports.Record(o)
+	g.reports.Record(asRefusedPush(o, r.Err))
 }

@@ -39,24 +39,34 @@ func (g *gateway) relayDiverted(client *sock.Socket) {
 	g.relayTo(client, g.names.target(to, policy.TCP))
 }
 
-func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
-	f := g.newFlow(t)
-	f.own(client)
-	admitted := f.admit(false)
-	if !admitted && g.config.Ask && t.Name != policy.Localhost {
+// admitOrAsk admits the flow if the rules or the user allow it, and returns what ends it. Otherwise
+// it ends the flow, and an event says why.
+func (f *flow) admitOrAsk() (end func(), admitted bool) {
+	g, t, end := f.g, f.target, f.end
+	if admitted = f.admit(false); !admitted && g.config.Ask && t.Name != policy.Localhost {
 		reply := g.supervisor.Ask(t, g.config.AskTimeout)
 		if !reply.OK {
 			f.end()
-			return
+			return nil, false
 		}
-		defer g.supervisor.Release(t)
+		end = func() { f.end(); g.supervisor.Release(t) }
 		f.answered, admitted = true, f.admit(reply.Approved)
 	}
-	defer f.end()
 	if !admitted {
 		g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedByRules, Target: t})
+		end()
+	}
+	return end, admitted
+}
+
+func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
+	f := g.newFlow(t)
+	f.own(client)
+	end, admitted := f.admitOrAsk()
+	if !admitted {
 		return
 	}
+	defer end()
 	account, ok := g.accountFor(t)
 	if !ok {
 		return

@@ -28,7 +28,7 @@ func Secrets(secrets []*cordonv1.HostSecret) (lines []string) {
 		if name := s.GetSecret().GetOperator(); name != "" {
 			source = "the operator's route " + name
 		}
-		parts := []string{fmt.Sprintf("%s from %s, for %s", s.GetName(), source, cmp.Or(strings.Join(s.GetHosts(), ", "), "its host"))}
+		parts := []string{fmt.Sprintf("%s from %s, for %s", s.GetName(), source, cmp.Or(strings.Join(s.GetHosts(), ", "), s.GetGit().GetUrl(), "its host"))}
 		lines = append(lines, strings.Join(append(parts, bounds(s)...), "; "))
 	}
 	return lines

@@ -22,6 +22,7 @@ func spelling(name string) string {
 		"mounts":                  "--mount",
 		"network.allow":           "--allow",
 		"network.allow_private":   "--allow-private",
+		"network.git_push":        "--git-push",
 		"network.mode":            "--network",
 		"secrets":                 "--secret",
 		"tmpfs":                   "--tmpfs",
@@ -52,9 +53,9 @@ func phrase(a advice.Advice) string {
 	switch a.Kind {
 	case advice.SetField:
 		if flag := spelling(v["field"]); flag != "" {
-			// A value is a keyword, an address or a rule, and is shown as supctl lists it. One with a
-			// path has the workload's text in it.
-			if strings.Contains(v["value"], "://") {
+			// A value is a keyword, an address or a rule, and is shown as supctl lists it. A path
+			// or a branch is the workload's text.
+			if strings.Contains(v["value"], "://") || v["field"] == "network.git_push" {
 				return join(flag, quote(v["value"]))
 			}
 			return join(flag, v["value"])

@@ -66,6 +66,7 @@ func (s *Session) Launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, 
 	if err != nil {
 		return nil, err
 	}
+	s.lendToRemotes(ctx, spec)
 	if noWait {
 		options = append(options, client.NoWait())
 	} else if err := s.pullWithProgress(ctx, spec); err != nil {

@@ -15,6 +15,9 @@ import (
 // SecretUsage is the help of --secret.
 const SecretUsage = "use a token at its hosts without handing it over: `SECRET` is env=VAR,host=HOST[,file=FILE][,method=M][,path=P][,header=H][,ca=FILE]...; repeatable"
 
+// GitPushUsage is the help of --git-push.
+const GitPushUsage = "let git push to the branches that match `PATTERN` as you, with no force and no deletion; repeatable"
+
 func applySecret(spec *cordonv1.Spec, value string) (err error) {
 	spec.Secrets, err = AddSecret(spec.Secrets, value)
 	return err

@@ -49,6 +49,7 @@ func table() []specFlag {
 		{"broker", "broker.upstream", "relay 127.0.0.1:8787 inside to `UPSTREAM`: unix:PATH or HOST:PORT", nil},
 		{"route", "routes", routeUsage, applyRoute},
 		{"secret", "secrets", SecretUsage, applySecret},
+		{"git-push", "network.git_push", GitPushUsage, nil},
 		{"memory", "limits.memory_bytes", "limit memory and swap to `SIZE`, such as 512MiB", nil},
 		{"pids", "limits.pids", "limit processes and threads to `N`", nil},
 		{"cpus", "limits.cpus", "limit CPU time to `N` processors, such as 0.5", nil},

@@ -6,6 +6,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -35,16 +36,16 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	case len(req.GetAllow())+len(req.GetSecrets()) == 0:
 		problems.Addf("duration", "applies only to allow rules, and there are none")
 	}
-	if err := problems.Err(); err != nil {
-		return nil, err
+	if gitremote.CheckPatterns(&problems, "git_push", req.GetGitPush()); problems.Err() != nil {
+		return nil, problems.Err()
 	}
 	box, err := s.find(ctx, req.GetSandbox())
 	if err != nil {
 		return nil, err
 	}
 	var notices []string
-	if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets) > 0 {
-		notices, err = box.AddSecrets(ctx, callerOf(ctx), change, secrets)
+	if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets)+len(req.GetGitPush()) > 0 {
+		notices, err = box.AddSecrets(ctx, callerOf(ctx), change, secrets, req.GetGitPush())
 	} else {
 		notices, err = box.UpdatePolicy(ctx, change)
 	}

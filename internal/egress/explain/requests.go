@@ -46,6 +46,11 @@ func (x Explainer) explainRequest(o gatewaymsg.Occurrence) (e events.Event, err 
 		e = Refusal(t, events.RouteForbids, "%s", o.Detail)
 	case gatewaymsg.RefusedRequest:
 		e = x.refusedRequest(o)
+	case gatewaymsg.RefusedPush:
+		if e = Refusal(t, events.RouteForbids, "%s", o.Detail); o.Path != "" {
+			e.Addf("; grant it with %w", advice.Field("network.git_push", o.Path))
+		}
+		o.Path = ""
 	case gatewaymsg.RefusedBudget:
 		e = Refusal(t, events.BudgetSpent, "%s", o.Detail)
 	case gatewaymsg.RefusedHostQuota:
@@ -78,8 +83,13 @@ func (x Explainer) refusedRequest(o gatewaymsg.Occurrence) events.Event {
 	}
 	e := Refusal(o.Target, events.NotAllowed, "%s %s on %s is not allowed", o.Method, o.Path, o.Target)
 	secret := slices.IndexFunc(x.Routes, func(r route.Route) bool {
-		return !r.Operator && r.Login == nil && slices.ContainsFunc(r.Rules, func(rule policy.Rule) bool { return rule.Reaches(o.Target) })
+		return !r.Operator && r.Login == nil && r.Git == nil && slices.ContainsFunc(r.Rules, func(own policy.Rule) bool { return own.Reaches(o.Target) })
 	})
+	if slices.ContainsFunc(x.Routes, func(r route.Route) bool {
+		return r.Git != nil && slices.ContainsFunc(r.Rules, func(own policy.Rule) bool { return own.Covers(rule) })
+	}) {
+		secret = -1 // the remote's credential serves it, and its pushes are checked
+	}
 	switch d := x.Rules.Policy().DecideRequest(o.Target, o.Method, o.Path); {
 	case d.Denied():
 		e.Reason, e.Rule = events.DenyRule, d.Rule.String()

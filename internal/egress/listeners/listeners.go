@@ -45,7 +45,10 @@ func (s *Set) Open(ns *netns.Namespace, service gatewaymsg.Service, socket netns
 func (s *Set) Add(service gatewaymsg.Service, socket *os.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.add(gatewaymsg.Listener{Service: service}, socket)
+	if err := s.add(gatewaymsg.Listener{Service: service}, socket); err != nil {
+		return err
+	}
+	return s.watch(s.list[len(s.list)-1:])
 }
 
 // add is Add for a caller that holds s.mu.

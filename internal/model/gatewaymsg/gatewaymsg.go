@@ -147,6 +147,7 @@ const (
 	ServeUDP      Service = "udp"
 	ServeLoopback Service = "loopback"
 	ServeBroker   Service = "broker"
+	ServeGitSSH   Service = "git-ssh"
 )
 
 // A Listener describes the socket that comes with it.
@@ -166,7 +167,7 @@ type Reply struct {
 	Slot int        `json:"Slot,omitempty"`
 	// Approved is set if an answer let a held connection through, and no rule.
 	Approved bool `json:"Approved,omitempty"`
-	// Tokens answers an OpLogin. If that fails, Problem says why, and no event does.
+	// Tokens answers an OpLogin. If that or an OpAgent fails, Problem says why, and no event does.
 	Tokens  login.Tokens `json:"Tokens,omitzero"`
 	Problem string       `json:"Problem,omitempty"`
 }
@@ -198,6 +199,8 @@ const (
 	OpBroker Op = "broker"
 	// OpResolverFiles asks for the host's hosts file and resolv.conf, in that order.
 	OpResolverFiles Op = "resolver-files"
+	// OpAgent asks for a connection to the ssh agent of Request.Secret.
+	OpAgent Op = "agent"
 	// OpLogin asks for the step in Request.Login.
 	OpLogin Op = "login"
 )
@@ -212,5 +215,6 @@ type Request struct {
 	Batched bool          `json:"Folding,omitempty"`
 	Left    time.Duration `json:"Left,omitempty"`
 	Count   int           `json:"Count,omitempty"`
+	Secret  string        `json:"Secret,omitempty"`
 	Login   *LoginRequest `json:"Login,omitempty"`
 }

@@ -46,6 +46,8 @@ const (
 	RefusedBudget Kind = "route-budget"
 	// RefusedRequest is a request that the rules do not allow. Its scheme is the Detail.
 	RefusedRequest Kind = "request"
+	// RefusedPush is a git push. Its Path is the pattern of branches that would let it pass, if one would.
+	RefusedPush Kind = "push"
 	// CertificateRejected is a client that gave up on the gateway's certificate, as Detail says.
 	CertificateRejected Kind = "certificate"
 )

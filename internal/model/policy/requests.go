@@ -62,3 +62,12 @@ func (p *Policy) IdleRules(rules []Rule) (notices []string) {
 	}
 	return notices
 }
+
+// AllowsWithin reports whether a request is allowed by an allow rule that is one of outer, or a part of one.
+func (p *Policy) AllowsWithin(outer []Rule, t Target, method, escaped string) bool {
+	h := t.hosts()
+	return slices.ContainsFunc(p.allow.rules, func(r Rule) bool {
+		return r.hosts.contains(h) && r.hasPort(t, allowing) && r.requests.Match(method, escaped) &&
+			slices.ContainsFunc(outer, func(o Rule) bool { return o.Covers(r) })
+	})
+}

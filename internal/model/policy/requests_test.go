@@ -27,6 +27,7 @@ func TestARuleWithAMethodOrAPathHasOneSpelling(t *testing.T) {
 		"wss://*.a.test:8443/x?token=1":     "https://*.a.test:8443/x",
 		"http://127.0.0.1:8080/a%20b%2cc":   "http://localhost:8080/a%20b%2Cc",
 		"GET https://[2001:db8::7]/.":       "GET https://[2001:db8::7]/.",
+		"https://a.test/group%2fapp/**":     "https://a.test/group%2Fapp/**",
 		"https://a.test/":                   "a.test:443",
 		"git+https://a.test/@org/x.git/**":  "https://a.test/@org/x.git/**",
 	} {
@@ -36,7 +37,7 @@ func TestARuleWithAMethodOrAPathHasOneSpelling(t *testing.T) {
 	}
 	for entry, cause := range map[string]string{
 		"GET a.test": "needs a URL", "GET ssh://a.test/x": "needs a URL", "TRACE https://a.test": "never passes", "* https://a.test": "not one HTTP method",
-		"https://a.test/a/../b": "segment", "https://a.test/**/x/**": "used once", "https://a.test/a%2fb": "encoded slash",
+		"https://a.test/a/../b": "segment", "https://a.test/**/x/**": "used once", "https://a.test/a%252fb": "percent sign",
 		"https://a.test/x,https://b.test": "one host", "https://a.test/ b.test": "one host", "GET, https://a.test": "not one HTTP method",
 	} {
 		if _, _, err := Parse(entry); err == nil || !strings.Contains(err.Error(), cause) {
@@ -68,7 +69,7 @@ func TestRequestsAreJudgedInTheOrderOfTheLists(t *testing.T) {
 		"POST c.test /y": true, "GET floor.test /x": true, "GET floor.test /y": false,
 		"POST a.test /repos/acme/app": false, "get a.test /repos/acme": false, "GET a.test /repos/other": false, "GET a.test /repos%2facme": false, "POST a.test /search/": false,
 		"GET a.test /repos/acme/private/x": false, "GET a.test /repos/acme/PRIVATE": false, "GET a.test /repos/acme//private": false, "GET a.test /repos/acme/private;x/y": false,
-		"DELETE b.test /": false, "delete b.test /x": false, "HEAD b.test /admin": false, "GET b.test /%2561dmin": false, "GET b.test /admin%5cx": false, "GET b.test /admin./x": false,
+		"GET a.test /repos/acme/;%2Fx/private/y": false, "DELETE b.test /": false, "delete b.test /x": false, "HEAD b.test /admin": false, "GET b.test /%2561dmin": false, "GET b.test /admin%5cx": false, "GET b.test /admin./x": false,
 	} {
 		f := strings.Fields(request)
 		if got := p.DecideRequest(at(f[1], 443), f[0], f[2]); got.Allowed != want {

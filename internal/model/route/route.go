@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/scope"
@@ -80,13 +81,18 @@ type Route struct {
 	NoMutations bool `json:"noMutations,omitempty"`
 	// Login is set for tokens that refresh. Secret is then empty.
 	Login *login.Login `json:"login,omitempty"`
+	// Git is set for the credential of a git remote. Its Rules allow nothing.
+	Git *gitremote.Remote `json:"git,omitempty"`
 }
 
 // AtRealAddress reports whether r is a secret for its hosts, and not a route on the broker's port.
-func (r *Route) AtRealAddress() bool { return len(r.Rules) > 0 }
+func (r *Route) AtRealAddress() bool { return len(r.Rules) > 0 || r.Git != nil }
 
 // Label names r in a message.
 func (r *Route) Label() string {
+	if r.Git != nil {
+		return "git remote " + r.Git.URL
+	}
 	if r.AtRealAddress() {
 		return "secret " + r.Name
 	}
@@ -213,6 +219,9 @@ func (r *Route) Spellings() []string {
 	spellings := []string{string(r.Secret)}
 	if r.Form == Basic {
 		spellings = append(spellings, strings.TrimPrefix(r.Credential(), "Basic "))
+	}
+	if _, token, ok := strings.Cut(string(r.Secret), " "); ok && r.Form == Raw && r.Git != nil {
+		spellings = append(spellings, token) // after its scheme
 	}
 	if r.Username == "" && (r.Form == Basic || r.Form == "" && strings.Contains(string(r.Secret), ":")) {
 		spellings = append(spellings, Password(string(r.Secret)))

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net/url"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"unicode"
 )
 
@@ -67,11 +69,11 @@ func ParseRequests(methods, origin, rest string) (r Requests, remark string, err
 		rest = "/"
 	}
 	r.plain = scheme == "http" || scheme == "ws"
-	if r.pattern, err = url.PathUnescape(rest); err != nil {
+	if r.pattern, err = url.PathUnescape(strings.NewReplacer("%2f", "%252F", "%2F", "%252F").Replace(rest)); err != nil {
 		return r, "", errors.New("the path is not properly escaped")
 	}
-	if strings.Count(r.pattern, "/") != strings.Count(rest, "/") || strings.Count(r.pattern, "*") != strings.Count(rest, "*") {
-		return r, "", errors.New("a path cannot have an encoded slash or star; end it with /** before that segment")
+	if strings.Contains(rest, "%25") || strings.Count(r.pattern, "*") != strings.Count(rest, "*") {
+		return r, "", errors.New("a path cannot have an encoded star or percent sign; put a * in its place")
 	}
 	if err := checkPattern(r.pattern); err != nil || methods == "" {
 		return r, remark, err
@@ -100,7 +102,7 @@ func entry(methods, origin, pattern string) string {
 		pattern = rootAlone
 	}
 	for _, c := range []byte(pattern) {
-		if c <= ' ' || c > '~' || c == ',' || c == ';' || c == '%' {
+		if c <= ' ' || c > '~' || c == ',' || c == ';' {
 			text = fmt.Appendf(text, "%%%02X", c)
 		} else {
 			text = append(text, c)
@@ -150,17 +152,25 @@ func (r Requests) MayMatch(method, escaped string) bool {
 	if !r.hasMethod(method) && (method != "HEAD" || !r.hasMethod("GET")) {
 		return false
 	}
-	pattern := path.Clean(strings.ToLower(r.pattern))
-	var loose []string
+	pattern := path.Clean(strings.ToLower(strings.ReplaceAll(r.pattern, encodedSlash, "/")))
+	// A server may drop a segment's parameters before it decodes them, or after.
+	return matches(pattern, looseSegments(escaped)) || matches(pattern, looseSegments(parameters().ReplaceAllString(escaped, ""))) ||
+		matches(pattern, segmentsOf(strings.ToLower(escaped))) || matches(r.pattern, segmentsOf(escaped))
+}
+
+var parameters = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`;[^/]*`) })
+
+// looseSegments returns a path's segments as the most lenient server reads them.
+func looseSegments(escaped string) (segments []string) {
 	for segment := range strings.FieldsFuncSeq(strings.ToLower(decode(escaped)), func(c rune) bool { return c == '/' || c == '\\' }) {
 		if end := strings.IndexAny(segment, ";?#"); end >= 0 {
 			segment = segment[:end]
 		}
 		if segment = strings.TrimRight(segment, ". "); segment != "" {
-			loose = append(loose, segment)
+			segments = append(segments, segment)
 		}
 	}
-	return matches(pattern, loose) || matches(pattern, segmentsOf(strings.ToLower(escaped))) || matches(r.pattern, segmentsOf(escaped))
+	return segments
 }
 
 // Covers reports whether each of other's requests is one of r. It may miss that for a pattern
@@ -174,5 +184,5 @@ func (r Requests) Covers(other Requests) bool {
 	}
 	base, beneath := strings.CutSuffix(r.pattern, everything)
 	return r.pattern == other.pattern || beneath && strings.HasPrefix(other.pattern+"/", base+"/") ||
-		!strings.Contains(other.pattern, "*") && matches(r.pattern, strings.Split(other.pattern[1:], "/"))
+		!strings.ContainsAny(other.pattern, "*%") && matches(r.pattern, strings.Split(other.pattern[1:], "/"))
 }

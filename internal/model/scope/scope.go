@@ -16,7 +16,9 @@ import (
 const (
 	maxScopeEntries = 64
 	maxPatternBytes = 512
-	maxTokenBytes   = 256
+	// encodedSlash is the one escape that a pattern has, for a slash within a segment.
+	encodedSlash  = "%2F"
+	maxTokenBytes = 256
 	// maxDecodings is how many layers of percent-encoding are looked through.
 	maxDecodings = 3
 )
@@ -61,8 +63,8 @@ func checkPattern(pattern string) error {
 	switch {
 	case !strings.HasPrefix(pattern, "/") || len(pattern) > maxPatternBytes:
 		return fmt.Errorf("start it with a slash, and use at most %d bytes", maxPatternBytes)
-	case strings.ContainsAny(pattern, `?#%[\`):
-		return errors.New("write the path alone and decoded, with no query; only * and /** are special")
+	case strings.ContainsAny(strings.ReplaceAll(pattern, encodedSlash, ""), `?#%[\`):
+		return errors.New("write the path alone and decoded, with no query; only *, /** and %2F are special")
 	case strings.Contains(strings.Replace(pattern+"/", "/**/", "/", 1), "**"):
 		return errors.New("** must be a whole segment, and can be used once")
 	}
@@ -87,7 +89,9 @@ func (s Scope) PermitsPath(escaped string) bool {
 	}
 	segments := segmentsOf(escaped)
 	divided := strings.Split(strings.ReplaceAll(decode(strings.TrimPrefix(escaped, "/")), `\`, "/"), "/")
-	return slices.ContainsFunc(s.Paths, func(pattern string) bool { return matches(pattern, segments) && matches(pattern, divided) })
+	return slices.ContainsFunc(s.Paths, func(pattern string) bool {
+		return matches(pattern, segments) && matches(strings.ReplaceAll(pattern, encodedSlash, "/"), divided)
+	})
 }
 
 // segmentsOf divides a path at its plain slashes, and decodes each segment once.
@@ -117,7 +121,7 @@ func matches(pattern string, segments []string) bool {
 		if strings.Contains(want, "*") && endsEarly(segments[0]) {
 			return false
 		}
-		if ok, _ := path.Match(want, segments[0]); !ok { // checkPattern leaves no way to be malformed
+		if ok, _ := path.Match(strings.ReplaceAll(want, encodedSlash, "/"), segments[0]); !ok { // checkPattern leaves no way to be malformed
 			return false
 		}
 		segments = segments[1:]

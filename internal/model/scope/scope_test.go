@@ -8,10 +8,11 @@ import (
 )
 
 func TestPathMustMatchHoweverAServerReadsIt(t *testing.T) {
-	scope := Scope{Paths: []string{"/", "/v1/messages", "/repos/*.git/**", "/npm/**", "/files/**/*.tgz"}}
+	scope := Scope{Paths: []string{"/", "/v1/messages", "/repos/*.git/**", "/npm/**", "/files/**/*.tgz", "/p/group%2Fapp/**"}}
 	for escaped, want := range map[string]bool{
 		"": true, "/": true, "/v1/messages": true, "/v1/m%65ssages": true, "/repos/a.git": true, "/repos/a.git/info/refs": true, "/npm/@a%2fb": true,
 		"/files/a.tgz": true, "/files/@a%2fb/-/c.tgz": true, "/files": false, "/files/a.tgz/b": false, "/files/key%3f/a.tgz": false,
+		"/p/group%2fapp/x": true, "/p/group/app/x": false, "/p/group%2fapp%2fother/x": false,
 		"/v1/messages/": false, "/v1%2fmessages": false, "/V1/messages": false, "//v1/messages": false, "/npmx": false,
 		"/repos/admin%2fa.git": false, "/repos/admin%252fa.git": false, "/repos/admin;.git": false, "/repos/admin%3f.git": false,
 	} {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -33,6 +34,7 @@ type Network struct {
 	AskTimeout          time.Duration `json:"AskTimeout"`
 	MaxSendBytes        uint64        `json:"MaxSendBytes"`
 	MaxSendBytesPerHost uint64        `json:"MaxSendBytesPerHost"`
+	GitPush             []string      `json:"GitPush,omitempty"`
 
 	// Request is the mode and the three lists, parsed by Spec.Normalize.
 	Request policy.Request `json:"-"`
@@ -49,6 +51,7 @@ func (n *Network) normalize(problems *errdefs.Problems, hasSecrets bool) []strin
 	if total := len(n.Allow) + len(n.Deny); total > MaxRules && len(n.Allow) <= MaxRules && len(n.Deny) <= MaxRules {
 		problems.TooManyf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
 	}
+	gitremote.CheckPatterns(problems, field+"git_push", n.GitPush)
 	wantsNetwork := len(n.Allow) > 0 || n.Ask || hasSecrets
 	switch {
 	case n.Mode == nil && wantsNetwork:

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
@@ -27,11 +28,12 @@ type Route struct {
 	Private []netip.Prefix `json:"Private"`
 
 	// The rest is for secrets alone.
-	Hosts       []string     `json:"Hosts,omitempty"`
-	Variable    string       `json:"Variable,omitempty"`
-	Placeholder string       `json:"Placeholder,omitempty"`
-	NoMutations bool         `json:"NoMutations,omitempty"`
-	Login       *login.Login `json:"Login,omitempty"`
+	Hosts       []string          `json:"Hosts,omitempty"`
+	Variable    string            `json:"Variable,omitempty"`
+	Placeholder string            `json:"Placeholder,omitempty"`
+	NoMutations bool              `json:"NoMutations,omitempty"`
+	Login       *login.Login      `json:"Login,omitempty"`
+	Git         *gitremote.Remote `json:"Git,omitempty"`
 	// Spec.Normalize sets AtRealAddress, and Rules to the Hosts with the methods and paths.
 	AtRealAddress bool          `json:"AtRealAddress,omitempty"`
 	Rules         []policy.Rule `json:"Rules,omitempty"`

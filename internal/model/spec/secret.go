@@ -31,7 +31,7 @@ func (s *Spec) normalizeSecrets(problems *errdefs.Problems) {
 		if slices.ContainsFunc(slices.Concat(s.Routes, s.Secrets[:i]), r.ClashesWith) {
 			problems.Addf(field, "another route or secret has the name %.80q, or its variable", r.Name)
 		}
-		if r.Secret.Operator == "" {
+		if r.Secret.Operator == "" && r.Git == nil {
 			s.Network.Request.Allow = append(s.Network.Request.Allow, r.Rules...)
 		}
 		if r.Login != nil {
@@ -49,17 +49,21 @@ func (r *Route) ClashesWith(other Route) bool {
 func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 	operator := r.Secret.Operator != ""
 	r.AtRealAddress = true
-	if r.Login == nil || r.Secret != (Secret{}) {
+	if r.Login == nil && r.Git == nil || r.Secret != (Secret{}) {
 		r.Secret.Normalize(problems, field+".secret")
 	}
 	r.Scope.Normalize(problems, field+".")
-	r.parseHosts(problems, field)
+	if r.Git == nil {
+		r.parseHosts(problems, field)
+	} else {
+		r.normalizeGit(problems, field)
+	}
 	switch {
 	case operator && (r.Upstream != route.Upstream{} || r.CAFile != ""):
 		problems.Addf(field, "the operator's secret fixes its header, form, username and certificates; leave them out")
 	case r.Upstream != route.Upstream{}:
 		r.NormalizeHeader(problems, field+".")
-	case !operator && r.Variable == "" && r.Placeholder == "" && r.Login == nil:
+	case !operator && r.Variable == "" && r.Placeholder == "" && r.Login == nil && r.Git == nil:
 		problems.Addf(field, "nothing inside could use it; give it a variable, or a header to set")
 	}
 	if r.CAFile != "" {
@@ -85,6 +89,17 @@ func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 		r.Name = cmp.Or(name[:min(len(name), 63)], "secret")
 	}
 	CheckName(problems, field+".name", r.Name)
+}
+
+// normalizeGit checks the secret of a git remote, and sets Rules.
+func (r *Route) normalizeGit(problems *errdefs.Problems, field string) {
+	r.Git.Normalize(problems, field+".git.")
+	if len(r.Hosts)+len(r.Methods)+len(r.Paths) > 0 || r.Login != nil || r.Secret.Operator != "" || r.Variable != "" || r.Header != "" && r.Header != "Authorization" {
+		problems.Addf(field, "the secret of a git remote has no hosts, methods, paths, variable, header or login, and is not the operator's")
+	}
+	if r.Rules, _ = r.Git.Rules(); r.Git.SSH == nil {
+		r.Form = cmp.Or(r.Form, route.Basic)
+	}
 }
 
 // parseHosts sets Rules. Its errors quote no entry, since one could be a secret given by mistake.

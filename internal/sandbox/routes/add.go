@@ -8,6 +8,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -18,6 +19,8 @@ import (
 // addedSecrets names, in their order, the secrets that were added after the launch.
 type addedSecrets struct {
 	Names []string `json:"names"`
+	// GitPush has the patterns of branches, the spec's included.
+	GitPush []string `json:"gitPush,omitempty"`
 }
 
 var addedRecord = keeper.Record[addedSecrets]{Name: "_added", Version: 1}
@@ -27,7 +30,11 @@ type Addition struct {
 	Opened
 	// Rules are to be added to the sandbox's allow rules.
 	Rules []policy.Rule
-	set   Set
+	// GitPush has patterns of branches to add to those that git may push to.
+	GitPush []string
+	set     Set
+	// pushBefore and pushAfter are those patterns without the addition, and with it.
+	pushBefore, pushAfter []string
 }
 
 // ReadAddition checks a request to add secrets, and reads their files. Only the sandbox's owner may
@@ -48,7 +55,7 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool
 		if at >= 0 && asked.Variable == "" {
 			asked.Variable, asked.Placeholder = present[at].Variable, cmp.Or(asked.Placeholder, present[at].Placeholder)
 		}
-		keepsToken := at >= 0 && isOwner && asked.Secret == spec.Secret{}
+		keepsToken := at >= 0 && asked.Git == nil && isOwner && asked.Secret == spec.Secret{}
 		if keepsToken {
 			asked.Secret.Value = "kept"
 		}
@@ -64,7 +71,9 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool
 		if keepsToken {
 			a.Routes[i].Secret = ""
 		}
-		a.Rules = append(a.Rules, asked.Rules...)
+		if asked.Git == nil {
+			a.Rules = append(a.Rules, asked.Rules...)
+		}
 	}
 	return a, nil
 }
@@ -81,6 +90,8 @@ func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string,
 			return nil, nil, errdefs.New(errdefs.QuotaExceeded, field, "the sandbox has %d routes and secrets already", route.MaxRoutes)
 		case at < 0:
 			routes = append(routes, added)
+		case routes[at].Git != nil && added.Git != nil:
+			routes[at] = added
 		case !takesHostsOf(&routes[at], &added):
 			return nil, nil, errdefs.New(errdefs.InvalidArgument, field, "it clashes with the %s, of which only the token and the hosts can change; use another name and variable", routes[at].Label())
 		default:
@@ -93,19 +104,30 @@ func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string,
 		}
 		names = append(names, added.Name)
 	}
+	earlier, _, _ := addedRecord.Load(a.set.Bucket) // there is none before the first addition
+	a.pushBefore, a.pushAfter = earlier.GitPush, slices.Compact(slices.Sorted(slices.Values(slices.Concat(earlier.GitPush, a.GitPush))))
+	if len(a.pushAfter) > gitremote.MaxPatterns {
+		return nil, nil, errdefs.New(errdefs.QuotaExceeded, "git_push", "a sandbox can have %d patterns", gitremote.MaxPatterns)
+	}
+	for i := range routes {
+		grantPushes(&routes[i], a.pushAfter)
+	}
 	return routes, names, checkCABytes("secrets", routes)
 }
 
 // takesHostsOf reports whether added says nothing of old but a token, hosts, and what old has already.
 func takesHostsOf(old, added *route.Route) bool {
-	return old.AtRealAddress() && !old.Operator && old.Login == nil && (old.NoMutations || !added.NoMutations) &&
+	return old.AtRealAddress() && !old.Operator && old.Login == nil && old.Git == nil && added.Git == nil && (old.NoMutations || !added.NoMutations) &&
 		(added.Variable == "" || added.Variable == old.Variable) && (added.MaxTokens == 0 || added.MaxTokens == old.MaxTokens) &&
 		(added.Upstream == route.Upstream{} || added.Upstream == old.Upstream) && (added.CA == nil || slices.Equal(added.CA, old.CA))
 }
 
 // Save implements egress.SecretsChange.
-func (a *Addition) Save(routes []route.Route) (err error) {
-	var added addedSecrets
+func (a *Addition) Save(routes []route.Route, applied bool) (err error) {
+	added := addedSecrets{GitPush: a.pushBefore}
+	if applied {
+		added.GitPush = a.pushAfter
+	}
 	for i, r := range routes {
 		if err = errors.Join(err, records.At(r.Name).Save(a.set.Bucket, r)); i >= len(a.set.Asked) {
 			added.Names = append(added.Names, r.Name)

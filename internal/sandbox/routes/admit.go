@@ -28,6 +28,11 @@ func Admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
 		if i := slices.IndexFunc(asked.Rules, func(rule policy.Rule) bool { return rule.Whole() != hostRule(&r) }); i >= 0 {
 			return errdefs.New(errdefs.PolicyConflict, field+".hosts", "the operator's secret is for %s alone, and not for %s", r.Target(), asked.Rules[i].Whole())
 		}
+		if i := slices.IndexFunc(sp.Secrets, func(s spec.Route) bool {
+			return s.Secret.Operator == "" && s.Git == nil && slices.ContainsFunc(s.Rules, func(rule policy.Rule) bool { return rule.Reaches(r.Target()) })
+		}); i >= 0 && r.AtRealAddress() {
+			return errdefs.New(errdefs.PolicyConflict, field, "%s has the operator's secret, and so cannot have the secret %s too", r.Target(), sp.Secrets[i].Name)
+		}
 		if request.AllowPrivate = r.Private; r.Operator {
 			op.Ceiling = policy.Ceiling{} // the grant is the operator's permission
 		} else {
@@ -60,6 +65,7 @@ func complete(cfg *config.Config, owner caller.Identity, asked spec.Route) (rout
 	r.Name, r.Scopes, r.RewriteURLs = asked.Name, append(slices.Clip(r.Scopes), asked.Scope), asked.RewriteURLs
 	r.MaxTokens = cmp.Or(min(r.MaxTokens, asked.MaxTokens), r.MaxTokens, asked.MaxTokens)
 	r.Rules, r.Variable, r.Placeholder, r.NoMutations, r.Login = asked.Rules, asked.Variable, asked.Placeholder, asked.NoMutations, asked.Login
+	r.Git = asked.Git
 	switch {
 	case !asked.AtRealAddress:
 	case r.Login != nil:
@@ -84,7 +90,9 @@ func Operator(cfg *config.Config, owner caller.Identity, sp *spec.Spec) policy.O
 	op := cfg.Network.Operator(owner.UID, owner.GIDs())
 	for _, asked := range sp.Secrets {
 		if r, granted := cfg.Routes.Granted(asked.Secret.Operator, owner.UID, owner.GIDs()); granted {
-			op.Floor = append(slices.Clip(op.Floor), hostRule(&r))
+			// With a path, the rule lets nothing to the host but requests that the broker has judged.
+			rule, _, _ := policy.Parse("https://" + r.Target().String() + "/**")
+			op.Floor = append(slices.Clip(op.Floor), rule)
 		}
 	}
 	return op

@@ -2,30 +2,16 @@ package routes
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path"
-	"strconv"
 	"sync"
-	"syscall"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/route"
-	"github.com/cordon/cordon/internal/process/atomicfile"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/process/flock"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/sandbox/plan"
 )
-
-// lockTime bounds both the wait for a login's lock and the time for which a gateway holds it.
-const lockTime = gatewaymsg.RefreshTimeout + 5*time.Second
 
 // ownLogins has the tokens of each login that the workload made itself, by the secret's name.
 var ownLogins = keeper.Record[login.Tokens]{Name: "_login/", Version: 1}
@@ -34,7 +20,7 @@ var ownLogins = keeper.Record[login.Tokens]{Name: "_login/", Version: 1}
 // each use, since the host's program or another sandbox may have refreshed it. The zero value
 // is ready, and is safe for concurrent use.
 type Logins struct {
-	unlocks sync.Map // of func(), by the secret's name
+	locks sync.Map // of *loginLock, by the secret's name
 }
 
 // LoginEnv is what Logins needs of a sandbox.
@@ -56,113 +42,50 @@ func (ls *Logins) Do(ctx context.Context, env LoginEnv, r *route.Route, step gat
 		t, _, _ = own.Load(env.Bucket) // there are none before the workload logs in
 		return t, nil
 	case step.Step == gatewaymsg.LoginLock:
-		err = ls.lock(ctx, env, r)
-	case step.Step == gatewaymsg.LoginUnlock:
-		defer ls.unlock(r.Name)
+		if _, err = ls.lock(ctx, env, r); err != nil {
+			return t, err
+		}
+	case step.Step == gatewaymsg.LoginUnlock && step.Tokens.Access != "":
+		// If this fails the lock stays, so that nobody spends the old token while the gateway tries again.
+		if err := ls.save(ctx, env, r, step); err != nil {
+			return t, fmt.Errorf("cannot save the refreshed login in %s: %w", r.Login.File, err)
+		}
 	}
-	if err == nil {
-		err = env.Request.WithOpener(func(opener *caller.Opener) (err error) {
-			t, err = updateFile(opener, r.Login, step)
-			return err
-		})
-	}
-	if err != nil && step.Step == gatewaymsg.LoginLock {
+	if _, t, err = readTokens(env.Request, r.Login); step.Step == gatewaymsg.LoginUnlock || step.Step == gatewaymsg.LoginLock && err != nil {
 		ls.unlock(r.Name)
 	}
 	return t, err
 }
 
-// updateFile returns the tokens in a login's file, after saving those of a refresh. If the user
-// has logged in again during that refresh, the new login stays.
-func updateFile(opener *caller.Opener, l *login.Login, step gatewaymsg.LoginRequest) (login.Tokens, error) {
-	text, realPath, err := opener.ReadFile(l.File, login.MaxFileBytes)
-	if err != nil {
-		return login.Tokens{}, err
+// readTokens returns a login's file, and the tokens in it.
+func readTokens(request plan.Request, l *login.Login) (text []byte, t login.Tokens, err error) {
+	if text, _, err = request.ReadFile(l.File, login.MaxFileBytes); err != nil {
+		return nil, t, err
 	}
-	t, err := l.Read(text)
-	if err != nil {
-		return t, fmt.Errorf("%s: %w", l.File, err)
+	if t, err = l.Read(text); err != nil {
+		return nil, t, fmt.Errorf("%s: %w", l.File, err)
 	}
-	if step.Step != gatewaymsg.LoginUnlock || step.Tokens.Access == "" || t.Refresh != step.Replaces {
-		return t, nil
-	}
-	if text, err = l.Write(text, step.Tokens); err != nil {
-		return t, err
-	}
-	dir, _, err := opener.Open(path.Dir(realPath))
-	if err != nil {
-		return t, err
-	}
-	defer dir.Close()
-	name := pathOf(dir) + "/" + path.Base(realPath)
-	old, err := os.Lstat(name)
-	if err == nil {
-		err = atomicfile.Write(name, text)
-	}
-	if err != nil {
-		return t, fmt.Errorf("cannot save the refreshed login in %s: %w", l.File, cause(err))
-	}
-	// Only root's write can have changed the owner, and only root may change it back.
-	owner := old.Sys().(*syscall.Stat_t)
-	_ = os.Lchown(name, int(owner.Uid), int(owner.Gid))
-	return step.Tokens, nil
+	return text, t, nil
 }
 
-// lock takes the lock on the directory of a login's file, which a save replaces. It fails if the
-// file could not be saved, since a refresh would then end the user's login.
-func (ls *Logins) lock(ctx context.Context, env LoginEnv, r *route.Route) error {
-	ls.unlock(r.Name)
-	var dir *os.File
-	err := env.Request.WithOpener(func(opener *caller.Opener) error {
-		place, _, err := opener.Open(path.Dir(r.Login.File))
-		if err != nil {
+// save writes the tokens of a refresh to the login's file. If the user has logged in again
+// during that refresh, the new login stays.
+func (ls *Logins) save(ctx context.Context, env LoginEnv, r *route.Route, step gatewaymsg.LoginRequest) (err error) {
+	held, _ := ls.locks.Load(r.Name)
+	lock, _ := held.(*loginLock)
+	if lock == nil {
+		if lock, err = ls.lock(ctx, env, r); err != nil {
 			return err
 		}
-		defer place.Close()
-		if err := unix.Faccessat2(unix.AT_FDCWD, pathOf(place), unix.W_OK, unix.AT_EACCESS); err != nil {
-			return fmt.Errorf("a refreshed login could not be saved in %s: %w", place.Name(), err)
-		}
-		dir, err = os.Open(pathOf(place))
-		return cause(err)
-	})
-	if err != nil {
+	}
+	text, old, err := readTokens(env.Request, r.Login)
+	if err != nil || old.Refresh != step.Replaces {
 		return err
 	}
-	for deadline := time.Now().Add(lockTime); ; {
-		if err = flock.Take(dir); !errors.Is(err, unix.EWOULDBLOCK) || ctx.Err() != nil || time.Now().After(deadline) {
-			break
-		}
+	if text, err = r.Login.Write(text, step.Tokens); err != nil {
+		return err
 	}
-	var release func()
-	if err == nil {
-		release, err = env.Hold(ctx)
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("cannot lock the directory of %s: %w", r.Login.File, err), dir.Close())
-	}
-	held, unlock := context.WithTimeout(ctx, lockTime)
-	context.AfterFunc(held, func() {
-		_ = dir.Close() // nothing was written
-		release()
-	})
-	ls.unlocks.Store(r.Name, func() { unlock() })
-	return nil
-}
-
-func (ls *Logins) unlock(name string) {
-	if unlock, ok := ls.unlocks.LoadAndDelete(name); ok {
-		unlock.(func())()
-	}
-}
-
-func pathOf(file *os.File) string { return "/proc/self/fd/" + strconv.Itoa(int(file.Fd())) }
-
-// cause drops the path of a descriptor from an error.
-func cause(err error) error {
-	if e, ok := errors.AsType[*fs.PathError](err); ok {
-		return e.Err
-	}
-	return err
+	return env.Request.WithOpener(func(*caller.Opener) error { return lock.replace(text) })
 }
 
 // readLogin checks a login's file at launch, and sets the login's placeholders. It returns the

@@ -13,6 +13,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/redact"
 	"github.com/cordon/cordon/internal/model/route"
@@ -88,6 +89,7 @@ func (o *Opened) read(cfg *config.Config, request plan.Request, field string, as
 	if err != nil {
 		return hostpath.Error(field+".secret.file", err)
 	}
+	grantPushes(&r, request.Spec.Network.GitPush)
 	// Nothing may depend on the operator's secret, which the caller could then guess at.
 	shown := r
 	if r.Operator {
@@ -107,6 +109,13 @@ func (o *Opened) read(cfg *config.Config, request plan.Request, field string, as
 	}
 	o.Routes = append(o.Routes, r)
 	return checkCABytes(field+".ca_file", o.Routes)
+}
+
+// grantPushes sets the branches that may be pushed to, if r is for a git remote.
+func grantPushes(r *route.Route, patterns []string) {
+	if r.Git != nil {
+		r.Git = &gitremote.Remote{URL: r.Git.URL, SSH: r.Git.SSH, Push: patterns}
+	}
 }
 
 func checkCABytes(field string, routes []route.Route) error {

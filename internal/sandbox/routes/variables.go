@@ -5,6 +5,7 @@ import (
 	"maps"
 	"sync"
 
+	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/process/keeper"
 )
 
@@ -45,10 +46,18 @@ func (v *Variables) Load(s Set) error {
 	}
 	v.env = map[string]string{}
 	maps.Copy(v.env, trust.Env)
+	var names []string
+	var remotes []*gitremote.Remote
 	for _, r := range routes {
+		if r.Git != nil {
+			names, remotes = append(names, r.Name), append(remotes, r.Git)
+		}
 		if v.env[r.Variable] = r.Placeholder; r.Login != nil {
 			v.env[r.Login.RefreshVariable] = r.Login.RefreshPlaceholder
 		}
+	}
+	if command := gitremote.SSHCommand(names, remotes); command != "" {
+		v.env["GIT_SSH_COMMAND"], v.env["GIT_SSH_VARIANT"] = command, "ssh"
 	}
 	delete(v.env, "")
 	return nil

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"maps"
 	"mime"
 	"net/http"
 	"net/url"
@@ -23,8 +24,14 @@ func CheckReadOnly(r *http.Request, readBody func(limit int) ([]byte, error)) er
 	if !strings.EqualFold(path.Base(r.URL.Path), "graphql") {
 		return nil
 	}
-	if query, err := url.QueryUnescape(r.URL.RawQuery); err == nil && r.ContentLength == 0 {
-		return checkWords(query)
+	if r.Header.Get("Upgrade") != "" {
+		return errors.New("it is only for GraphQL queries, and a WebSocket could carry any operation")
+	}
+	if query, err := url.ParseQuery(r.URL.RawQuery); err == nil && r.ContentLength == 0 && (r.Method == http.MethodGet || r.Method == http.MethodHead) {
+		text := strings.Join(query["query"], " ")
+		if maps.DeleteFunc(query, func(key string, _ []string) bool { return key == "query" || isBesideQuery(key) }); len(query) == 0 {
+			return checkWords(text)
+		}
 	}
 	kind, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
 	charset := strings.ToLower(parameters["charset"])
@@ -54,9 +61,10 @@ func checkQuery(body []byte) error {
 	for decoder.More() {
 		var value json.RawMessage
 		var query string
-		key, _ := decoder.Token()
+		token, _ := decoder.Token()
+		key, _ := token.(string)
 		switch err := decoder.Decode(&value); {
-		case err == nil && (key == "variables" || key == "operationName"):
+		case err == nil && isBesideQuery(key):
 		case err != nil || key != "query" || json.Unmarshal(value, &query) != nil:
 			return notJSON
 		}
@@ -70,6 +78,8 @@ func checkQuery(body []byte) error {
 	}
 	return nil
 }
+
+func isBesideQuery(key string) bool { return key == "variables" || key == "operationName" }
 
 // checkWords returns an error if text has the keyword of an operation that is not a query. GraphQL
 // has no way to escape a keyword, so no parser can find such an operation in any other text.

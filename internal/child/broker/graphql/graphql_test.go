@@ -28,12 +28,17 @@ func TestOnlyWhatNoServerTakesForAMutationPasses(t *testing.T) {
 		{"/graphql", asJSON, `[` + query + `]`, false},
 		{"/graphql", asJSON, query + query, false},
 		{"/graphql?query=mutation{a}", asJSON, query, false},
+		{"/graphql", "websocket", "", false},
+		{"/graphql?documentId=abc", "", "", false},
 		{"/graphql?a=1;query=%6dutation{a}", "", "", false},
 		{"/graphql", "application/json; charset=utf-7", query, false},
 		{"/graphql", "application/x-www-form-urlencoded", `{"variables":"&query=mutation{a}&"}`, false},
 	} {
 		r := httptest.NewRequest("POST", c.target, strings.NewReader(c.body))
-		r.Header.Set("Content-Type", c.kind)
+		if r.Header.Set("Content-Type", c.kind); c.body == "" {
+			r.Method = "GET"
+			r.Header.Set("Upgrade", c.kind)
+		}
 		if err := CheckReadOnly(r, func(int) ([]byte, error) { return []byte(c.body), nil }); (err == nil) != c.passes {
 			t.Errorf("%s %s: %v", c.target, c.body, err)
 		}

@@ -27,16 +27,18 @@ func (b *Batcher) get() *[batchBytes]byte {
 
 // Wrap returns a TCP connection that makes fewer system calls, and none that involves the scheduler. What
 // is written is sent as soon as the writer has nothing else to do. Close drops what is unsent, so
-// set a write deadline first, as package tls does: that waits for it.
-func (b *Batcher) Wrap(conn net.Conn) (net.Conn, error) {
+// set a write deadline first, as package tls does: that waits for it. It waits past the deadline only if
+// patient is set, for a peer that may take its time to read the end of a reply.
+func (b *Batcher) Wrap(conn net.Conn, patient bool) (net.Conn, error) {
 	socket, err := New(conn.(handle))
-	return &batchConn{Conn: conn, socket: socket, batcher: b}, err
+	return &batchConn{Conn: conn, socket: socket, batcher: b, patient: patient}, err
 }
 
 type batchConn struct {
 	net.Conn
 	socket  *Socket
 	batcher *Batcher
+	patient bool
 
 	// input is not nil while reads are full. unread is the part of it that is yet to be returned.
 	input  *[batchBytes]byte
@@ -85,6 +87,9 @@ func (c *batchConn) flush() {
 }
 
 func (c *batchConn) SetWriteDeadline(t time.Time) error {
+	if !c.patient && time.Until(t) > 0 {
+		_ = c.Conn.SetWriteDeadline(t) // its error is the next call's too
+	}
 	c.flush()
 	return c.Conn.SetWriteDeadline(t)
 }

@@ -23,7 +23,7 @@ func TestABatchedConnectionLosesNoByteAtItsClose(t *testing.T) {
 	for i, fd := range fds {
 		file := os.NewFile(uintptr(fd), "pair")
 		if ends[i], err = net.FileConn(file); err == nil {
-			ends[i], err = batcher.Wrap(ends[i])
+			ends[i], err = batcher.Wrap(ends[i], true)
 		}
 		if _ = file.Close(); err != nil {
 			t.Fatal(err)

@@ -21,12 +21,6 @@ import (
 	"github.com/cordon/cordon/internal/cli/specflag"
 )
 
-func updatePolicy(sess *session.Session, cmd *cobra.Command, id string, change *cordonv1.UpdatePolicyRequest) error {
-	resp, err := sess.Client.Sandbox(id).UpdatePolicy(cmd.Context(), change)
-	sess.SayAll(resp.GetNotices())
-	return err
-}
-
 // AllowCommand returns `supctl allow`.
 func AllowCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
@@ -43,6 +37,7 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 	var duration time.Duration
 	cmd.Flags().Var(cmdline.SetDuration(&duration), "for", "revoke the rules after `DURATION`")
 	cmd.Flags().Var(cmdline.AppendString(&change.AllowPrivate), "private", "let allowed names lead to the private addresses in `CIDR`, for the sandbox's life; repeatable")
+	cmd.Flags().Var(cmdline.AppendString(&change.GitPush), "git-push", specflag.GitPushUsage)
 	var secrets []string
 	cmd.Flags().Var(cmdline.AppendString(&secrets), "secret", specflag.SecretUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
@@ -56,14 +51,16 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 			return err
 		}
 		switch {
-		case len(change.Allow)+len(change.AllowPrivate)+len(secrets) == 0:
+		case len(change.Allow)+len(change.AllowPrivate)+len(secrets)+len(change.GitPush) == 0:
 			return cmdline.Usagef("missing RULE")
+		case duration > 0 && len(change.GitPush) > 0:
+			return cmdline.Usagef("--for cannot limit --git-push, which lasts for the sandbox's life; grant them apart")
 		case duration > 0 && len(change.AllowPrivate) > 0:
 			return cmdline.Usagef("--for cannot limit --private, which lasts for the sandbox's life; grant them apart")
 		case duration > 0:
 			change.Duration = durationpb.New(duration)
 		}
-		return updatePolicy(sess, cmd, args[0], change)
+		return sess.UpdatePolicy(cmd.Context(), args[0], change)
 	}
 	return cmd
 }
@@ -77,7 +74,7 @@ func DenyCommand(sess *session.Session) *cobra.Command {
 		Example: "  supctl deny dev gist.github.com",
 		Args:    cmdline.Operands("ID", "RULE..."),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return updatePolicy(sess, cmd, args[0], &cordonv1.UpdatePolicyRequest{Deny: args[1:]})
+			return sess.UpdatePolicy(cmd.Context(), args[0], &cordonv1.UpdatePolicyRequest{Deny: args[1:]})
 		},
 	}
 }
@@ -91,7 +88,7 @@ func RevokeCommand(sess *session.Session) *cobra.Command {
 		Example: "  supctl revoke dev index.example",
 		Args:    cmdline.Operands("ID", "RULE..."),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return updatePolicy(sess, cmd, args[0], &cordonv1.UpdatePolicyRequest{Revoke: args[1:]})
+			return sess.UpdatePolicy(cmd.Context(), args[0], &cordonv1.UpdatePolicyRequest{Revoke: args[1:]})
 		},
 	}
 }
