@@ -33,6 +33,7 @@ type job struct {
 // jobResult is what is known once a job is over.
 type jobResult struct {
 	sandboxID string
+	sandbox   *cordonv1.Sandbox
 	result    *cordonv1.Result
 	counters  *cordonv1.Counters
 	// err is from running the command, and cleanupErr from the calls after it.

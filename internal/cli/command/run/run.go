@@ -59,30 +59,16 @@ func Command(sess *session.Session) *cobra.Command {
   supctl run -f sandbox.yaml --timeout 10m --report report.json -- ./build.sh
   sudo supctl run --standalone --workspace . --allow modules.example --fail-on-denied -- make`,
 	}
-	specFlags, execFlags, private := specflag.Add(sess, cmd), addExecFlags(cmd), standalone.AddFlags(cmd)
-	cmd.RunE = func(cmd *cobra.Command, argv []string) error {
+	return Runner{Plan: func(ctx context.Context, flags *specflag.Flags, argv []string) (*Plan, error) {
 		if len(argv) == 0 {
-			return cmdline.Usagef("missing the program to run")
+			return nil, cmdline.Usagef("missing the program to run")
 		}
-		spec, err := specFlags.Spec(cmd.Context())
-		if err != nil {
-			return err
-		}
-		if err := private.Check(sess.Socket, spec); err != nil {
-			return err
-		}
-		// The sandbox then ends even if supctl is killed.
-		specflag.EndWithClient(spec)
-		// A terminal brings a TERM, which must not replace one that was asked for.
-		if term, ok := spec.GetEnv()["TERM"]; ok {
-			execFlags.env = append(execFlags.env, "TERM="+term)
-		}
-		return runInSandbox(cmd.Context(), sess, spec, execFlags, private, argv)
-	}
-	return cmd
+		spec, err := flags.Spec(ctx)
+		return &Plan{Spec: spec, Argv: argv}, err
+	}}.Bind(sess, cmd)
 }
 
-func runInSandbox(ctx context.Context, sess *session.Session, spec *cordonv1.Spec, flags *execFlags, private *standalone.Flags, argv []string) error {
+func runInSandbox(ctx context.Context, sess *session.Session, plan *Plan, flags *execFlags, private *standalone.Flags) error {
 	j, err := newEarlyJob(ctx, sess, flags)
 	if err != nil {
 		return err
@@ -90,37 +76,58 @@ func runInSandbox(ctx context.Context, sess *session.Session, spec *cordonv1.Spe
 	defer j.close()
 	// Catch signals first if there is something to clean up. An early signal needs no
 	// handler otherwise, since the sandbox ends with its client.
-	if private.Wanted || j.report != nil {
+	if private.Wanted || j.report != nil || plan.Before != nil || plan.After != nil {
 		j.relay.awaitHandlers()
 	}
 	if !private.Wanted {
-		return j.finish(j.inNewSandbox(ctx, spec, argv, sess.Supctl()))
+		return j.finish(j.carryOut(ctx, plan, sess.Supctl()))
 	}
 	stop, err := standalone.Start(j.ctx, sess, private.Config)
 	if err != nil {
 		return j.finish(jobResult{err: j.cause(err)})
 	}
-	end := j.inNewSandbox(ctx, spec, argv, "")
+	end := j.carryOut(ctx, plan, "")
 	end.cleanupErr = errors.Join(end.cleanupErr, stop())
 	return j.finish(end)
 }
 
+// carryOut calls inNewSandbox between the plan's Before and After.
+func (j *job) carryOut(ctx context.Context, plan *Plan, supctl string) jobResult {
+	if plan.Before != nil {
+		if err := plan.Before(j.ctx); err != nil {
+			return jobResult{err: j.cause(err)}
+		}
+	}
+	end := j.inNewSandbox(ctx, plan, supctl)
+	if plan.After != nil {
+		end.cleanupErr = errors.Join(end.cleanupErr, plan.After(ctx, End{Sandbox: end.sandbox, Result: end.result}))
+	}
+	return end
+}
+
 // inNewSandbox launches a sandbox, runs the command and tears the sandbox down. supctl is
 // the command line that reaches the supervisor afterwards, or "" if none will.
-func (j *job) inNewSandbox(ctx context.Context, spec *cordonv1.Spec, argv []string, supctl string) jobResult {
+func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobResult {
+	spec, argv := plan.Spec, plan.Argv
 	sandbox, err := j.Launch(j.ctx, spec, false)
 	j.relay.awaitHandlers()
 	if err != nil {
 		return jobResult{err: j.cause(err)}
 	}
 	j.ask = spec.GetNetwork().GetAsk()
-	end := j.execute(sandbox, argv)
+	var end jobResult
+	if plan.Launched != nil {
+		end.err = j.cause(plan.Launched(j.ctx, sandbox))
+	}
+	if end.err == nil {
+		end = j.execute(sandbox, argv)
+	}
 
 	final, err := j.Teardown(ctx, sandbox)
 	if !errors.Is(end.err, client.ErrUnreachable) {
 		end.cleanupErr = err
 	}
-	end.sandboxID, end.counters = sandbox.ID(), final.GetCounters()
+	end.sandboxID, end.sandbox, end.counters = sandbox.ID(), final.GetSandbox(), final.GetCounters()
 	j.SayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
 	j.SayAll(explain.MissingProgram(end.result, final.GetSandbox().GetSpec(), argv[0], j.flags.cwd))
 	j.SayAll(explain.UnseenPaths(end.result, final.GetSandbox().GetSpec(), argv[1:], j.flags.cwd))

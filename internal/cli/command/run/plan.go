@@ -1,0 +1,83 @@
+package run
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/specflag"
+	"github.com/cordon/cordon/internal/cli/standalone"
+	"github.com/cordon/cordon/internal/cli/terminal"
+)
+
+// Runner describes a command that works as `supctl run` does, on a plan of its own.
+type Runner struct {
+	// Plan says what to run, from the spec's flags and the command's operands.
+	Plan func(ctx context.Context, flags *specflag.Flags, args []string) (*Plan, error)
+	// Identify is set for a command that people work in. Such a command runs on a terminal
+	// if there is one. Identify returns the project's directory and the program's name, and
+	// changes nothing.
+	Identify func(args []string) (project, name string, err error)
+}
+
+// Plan is one run: a sandbox, the command in it, and what to do around the two. Each
+// function may be nil.
+type Plan struct {
+	Spec *cordonv1.Spec
+	Argv []string
+	// Dir is the directory to start in, unless --cwd names one.
+	Dir string
+	// Quiet lists rules for hosts whose refusal is not worth a word, such as telemetry.
+	Quiet []string
+	// Remember saves an allow rule for the project's later runs.
+	Remember func(rule string) error
+
+	// Before is called just before the launch, with signals caught. An error ends the run.
+	Before func(context.Context) error
+	// Launched is called before the command starts. An error ends the run.
+	Launched func(context.Context, *client.Sandbox) error
+	// After is called last if Before has succeeded, however the run ended. No signal
+	// cancels its context.
+	After func(context.Context, End) error
+}
+
+// End is how a run ended.
+type End struct {
+	// Sandbox is the record after the teardown, or nil if there is none.
+	Sandbox *cordonv1.Sandbox
+	// Result is nil if the command did not run to its end.
+	Result *cordonv1.Result
+}
+
+// Bind gives cmd the flags of `supctl run`, and makes it carry out r's plan.
+func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
+	specFlags, flags, private := specflag.Add(sess, cmd), addExecFlags(cmd), standalone.AddFlags(cmd)
+	if r.Identify != nil {
+		cmd.Flags().Lookup("tty").Usage = "run on a terminal (default: if stdin and stdout are one)"
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if r.Identify != nil && !cmd.Flags().Changed("tty") {
+			flags.terminal = terminal.Is(sess.Stdin) && terminal.Is(sess.Stdout)
+		}
+		plan, err := r.Plan(cmd.Context(), specFlags, args)
+		if err != nil {
+			return err
+		}
+		if err := private.Check(sess.Socket, plan.Spec); err != nil {
+			return err
+		}
+		// The sandbox then ends even if supctl is killed.
+		specflag.EndWithClient(plan.Spec)
+		// A terminal brings a TERM, which must not replace one that was asked for.
+		if term, ok := plan.Spec.GetEnv()["TERM"]; ok {
+			flags.env = append(flags.env, "TERM="+term)
+		}
+		flags.cwd = cmp.Or(flags.cwd, plan.Dir)
+		return runInSandbox(cmd.Context(), sess, plan, flags, private)
+	}
+	return cmd
+}
