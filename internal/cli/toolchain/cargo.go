@@ -170,7 +170,7 @@ func (q *query) cargoDownloads(ctx context.Context, r *registry) {
 	if err != nil || r.secret == nil {
 		return
 	}
-	crates := path.Join("/", path.Dir(u.Path), "**")
+	crates := path.Join(pathPattern(u.ResolveReference(&url.URL{Path: "."})), "**")
 	if r.serves(u) {
 		r.allowPaths(crates)
 	} else if config.AuthRequired && u.Scheme == "https" && slices.Contains(q.Hosts, HostPort(u)) {

@@ -110,7 +110,7 @@ func (q *query) npmRegistries(ctx context.Context, private, inside npmSettings) 
 		// An audit is a POST that changes nothing.
 		audits := scope.Scope{Methods: []string{http.MethodPost}}
 		for _, endpoint := range []string{"advisories/bulk", "audits", "audits/quick"} {
-			audits.Paths = append(audits.Paths, path.Join("/", r.url.Path, "-/npm/v1/security", endpoint))
+			audits.Paths = append(audits.Paths, path.Join(pathPattern(r.url), "-/npm/v1/security", endpoint))
 		}
 		r.secret.Hosts = append(r.secret.Hosts, audits.Entries([]string{HostPort(r.url)})...)
 	}
@@ -130,7 +130,7 @@ func (q *query) npmLogins(private, inside npmSettings) {
 		if login := private.credential(u); isKnown && login.token != "" {
 			r := q.record(u, login)
 			if !slices.Contains(r.secret.GetPaths(), anyTarball) {
-				r.allowPaths(path.Join("/", u.Path, anyTarball))
+				r.allowPaths(path.Join(pathPattern(u), anyTarball))
 			}
 			inside.setPlaceholder(r)
 		}

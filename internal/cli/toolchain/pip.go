@@ -80,7 +80,7 @@ func (q *query) pip(ctx context.Context) error {
 			return err
 		}
 		// Indexes keep their files beside "simple".
-		if dir := path.Clean(r.url.Path); strings.HasSuffix(dir, "simple") {
+		if dir := pathPattern(r.url); strings.HasSuffix(dir, "simple") {
 			r.allowPaths(path.Join(dir, "../**"))
 		}
 		// A star at the end is for the suffix ".metadata".

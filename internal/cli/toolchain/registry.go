@@ -79,7 +79,7 @@ func (q *query) add(address string, find func(*url.URL) credential) (*registry, 
 		q.allow(u)
 	}
 	delete(q.NamedBy, HostPort(u))
-	r.allowPaths(path.Join("/", u.Path, "**"))
+	r.allowPaths(path.Join(pathPattern(u), "**"))
 	return r, nil
 }
 
@@ -104,6 +104,17 @@ func (q *query) record(u *url.URL, login credential) *registry {
 	}
 	q.registries = append(q.registries, r)
 	return r
+}
+
+// pathPattern returns a URL's path as a rule spells it: decoded, except for the encoded slashes
+// by which GitLab names a project.
+func pathPattern(u *url.URL) string {
+	segments := strings.Split(u.EscapedPath(), "/")
+	for i, escaped := range segments {
+		segment, _ := url.PathUnescape(escaped) // EscapedPath is always valid
+		segments[i] = strings.ReplaceAll(segment, "/", "%2F")
+	}
+	return path.Join("/", strings.Join(segments, "/"))
 }
 
 func readMethods() []string { return []string{http.MethodGet, http.MethodHead} }

@@ -134,6 +134,16 @@ func (c *caller) askNpm(npmrc, registries string, variables ...string) (answer *
 	return answer, answer.Files[answer.Env["NPM_CONFIG_USERCONFIG"]]
 }
 
+func TestRegistrysPathKeepsItsEncodedSlashes(t *testing.T) {
+	const registry = "npm.test/projects/group%2Fmy%20app/npm/"
+	answer, _ := newCaller(t, nil).askNpm("//"+registry+":_authToken=s3cret\n", `"registry": "https://`+registry+`"`)
+	wantScope(t, answer.Secrets[0], map[string]bool{
+		"GET https://" + registry + "@a%2fb":                     true,
+		"POST https://" + registry + "-/npm/v1/security/audits":  true,
+		"GET https://npm.test/projects/group%2Fother/npm/@a%2fb": false,
+	})
+}
+
 func TestNpmTokenReadsItsOwnRegistryAndTarballsAndNothingElse(t *testing.T) {
 	c := newCaller(t, map[string]string{"https://npm.test/team/npm/latest": `{"dist": {"tarball": "https://files.test/npm.tgz"}}`})
 	answer, inside := c.askNpm("//npm.test/team/:_authToken=${TOKEN}\n//unused.test/:_authToken=other\nsave-exact=true\ncache=/home/cache\n",
