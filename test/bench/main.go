@@ -35,7 +35,7 @@ func measurements(srtPrefix string) []measurement {
 		egressRulesByNewName(),
 		egressConnect(),
 		egressDownload(),
-		routeFirstByte(),
+		routeFirstByte(), secretFirstByte(), secretConnect(), secretDownload(),
 		largeFile(),
 		smallFiles(),
 		idleSchedules(),

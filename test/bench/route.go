@@ -41,19 +41,37 @@ func routeFirstByte() measurement {
 }
 
 // A streamJob asks a model server for one streamed reply in each round.
-type streamJob struct{ URL, Key, CA string }
+type streamJob struct {
+	URL, Key string
+	// CA is empty for the authorities that the system trusts.
+	CA string
+	// NewConnection gives each round a connection of its own.
+	NewConnection bool
+	// MiB, if not 0, makes each round a download of that size.
+	MiB int
+}
 
 func (job streamJob) serve(requests io.Reader, replies io.Writer) error {
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM([]byte(job.CA))
+	var roots *x509.CertPool
+	if job.CA != "" {
+		roots = x509.NewCertPool()
+		roots.AppendCertsFromPEM([]byte(job.CA))
+	}
 	client := &http.Client{Timeout: testenv.Patience, Transport: &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, ForceAttemptHTTP2: true,
 	}}
 	body := `{"model":"m","stream":true,"messages":[{"role":"user","content":"` + strings.Repeat("word", 1<<10) + `"}]}`
 	lines := bufio.NewScanner(requests)
 	for lines.Scan() {
-		if err := job.ask(client, body, replies); err != nil {
+		ask := job.ask
+		if job.MiB > 0 {
+			ask = job.download
+		}
+		if err := ask(client, body, replies); err != nil {
 			return err
+		}
+		if job.NewConnection {
+			client.CloseIdleConnections()
 		}
 	}
 	return lines.Err()
