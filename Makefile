@@ -120,8 +120,8 @@ test-agents: test-bin
 
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
-VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach ca_files)
-VM_GUARD := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken
+VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
+VM_MORE := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken|CAReachesARunningSandbox
 VM_SECONDS := $(if $(filter all,$(VM)),14400,1500)
 # The VM outlives the tests' own timeout, so that a test that hangs shows its stacks.
 # It is too slow to run several worlds at once.
@@ -136,7 +136,7 @@ ifeq ($(VM),all)
 else
 	@scripts/need vm
 	$(VM_TEST) $(VM_PKGS) $(TESTFLAGS)
-	$(VM_TEST) -run $(call tests-in,$(VM_E2E))'|$(VM_GUARD)' ./test/e2e $(TESTFLAGS)
+	$(VM_TEST) -run $(call tests-in,$(VM_E2E))'|$(VM_MORE)' ./test/e2e $(TESTFLAGS)
 endif
 
 # ARCHES=amd64 narrows it, and VERSION=1.2.3 replaces what git says.

@@ -142,6 +142,8 @@ func TestTheCAIsInEachImagesLayoutOfCertificates(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			image := imageDirectory(t, harness.Alice, append(imageBase(t), c.entries...)...)
+			// A slow unpacking would report its progress among the notices.
+			s.T(t).Supctl("run", "--image", image, "--", "true").OK()
 			for _, flags := range [][]string{{"--image", image}, {"--image", image, "--root"}} {
 				box, notices := caLaunch(s.T(t), flags...)
 				box.Sh(caHolds + "holds " + c.files).WantOut(c.want)
