@@ -119,9 +119,8 @@ func onBothTransports(t *testing.T, test func(*testing.T, gitServer)) {
 
 // launch starts a sandbox that can commit, and may reach the server.
 func (s gitServer) launch(flags ...string) harness.Sandbox {
-	box := s.user.launch(append([]string{"--git", "private", "--allow", s.host}, flags...)...)
+	box := s.user.launch(append([]string{"--git", "sync", "--allow", s.host}, flags...)...)
 	s.t.Cleanup(box.Teardown)
-	box.Sh("git remote get-url origin || git remote add origin " + s.url).OK()
 	return box
 }
 

@@ -139,3 +139,17 @@ func TestSSHRemoteUsesTheAgentAndOnlyAKnownServer(t *testing.T) {
 	harness.Check(t, os.Remove(s.home+"/.ssh/known_hosts"))
 	s.launch().Sh("git ls-remote origin").WantFailure().WantErr("fetch once on the host first")
 }
+
+func TestRemotesPagesExampleWorks(t *testing.T) {
+	page := harness.ReadPage(t, "docs/remotes.md")
+	onBothTransports(t, func(t *testing.T, s gitServer) {
+		s.gitShell.host("cd seed; git -c user.name=a -c user.email=a@a.test commit -q --allow-empty -m news; git push -q ../app.git main")
+		s.user.In(s.user.dir + "/w").Script(strings.Replace(page.Block("sh", "supctl run"), "git.example", s.host, 1)).WantCode(0)
+		if tip := s.tip("agent/fix"); tip != "news" {
+			t.Errorf("agent/fix is at %q", tip)
+		}
+		s.user.want("git -C w log --no-walk=unsorted --format=%s main; git -C w log -1 --format=%s origin/agent/fix", "news\nnews")
+		s.launch("--git-push", "agent/*").Sh(remoteCommit + "c mine; git push origin HEAD:main").WantFailure().WantErr(strings.TrimSpace(page.Block("text", "rejected")))
+	})
+	page.WantAllUsed()
+}
