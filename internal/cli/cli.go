@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/command/agent"
 	"github.com/cordon/cordon/internal/cli/command/cp"
 	"github.com/cordon/cordon/internal/cli/command/images"
 	"github.com/cordon/cordon/internal/cli/command/mcp"
@@ -119,6 +120,7 @@ func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 // rootCommand returns the root with every command beneath it.
 func rootCommand(sess *session.Session) *cobra.Command {
 	root := bareRoot(sess)
+	addGroup(root, "Agents", agent.Commands(sess)...)
 	addGroup(root, "Sandboxes",
 		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, mcp.ExecSibling), sandbox.TeardownCommand(sess),
 		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),

@@ -32,6 +32,8 @@ const (
 // Applied is the result of Apply, beside the changes to the spec.
 type Applied struct {
 	Notices []string
+	// Program is what to run for an Agent.
+	Program string
 }
 
 // applier adds profiles to one spec. The first value for a setting wins: the user's flags,
@@ -51,12 +53,16 @@ type applier struct {
 	sensitive, tokens []string
 	// optional lets an agent or a token be missing. Check reports the one, and makes up the other.
 	optional bool
+	// agent is nil unless the profiles are for `supctl agent`.
+	agent *Agent
+	// detected has the toolchains that nobody named. One that fails is left out.
+	detected map[string]bool
 }
 
-// Env returns the process's environment, with the spec's workspace and writable mounts
-// marked as untrusted.
-func Env(s *cordonv1.Spec) *userenv.Env {
-	untrusted := []string{s.GetWorkspace().GetSource(), s.GetLayout().GetOutputs().GetSource(), s.GetLayout().GetScratch().GetSource()}
+// Env returns the process's environment, with the spec's workspace, its writable mounts and
+// the given directories marked as untrusted.
+func Env(s *cordonv1.Spec, untrusted ...string) *userenv.Env {
+	untrusted = append(untrusted, s.GetWorkspace().GetSource(), s.GetLayout().GetOutputs().GetSource(), s.GetLayout().GetScratch().GetSource())
 	for _, m := range s.GetMounts() {
 		if m.GetWritable() {
 			untrusted = append(untrusted, m.GetSource())
@@ -65,24 +71,33 @@ func Env(s *cordonv1.Spec) *userenv.Env {
 	return userenv.New(os.Environ(), slices.DeleteFunc(untrusted, func(dir string) bool { return dir == "" })...)
 }
 
-// Apply adds the named profiles to s. The notices are there even after an error.
-func Apply(ctx context.Context, env *userenv.Env, s *cordonv1.Spec, names []string, merge MergeSecret) (Applied, error) {
-	a := newApplier(env, s)
-	a.mergeSecret = merge
-	catalog, err := NewCatalog(env)
-	if err != nil {
-		return a.Applied, err
-	}
-	names, notices, err := catalog.choose(ctx, env, names, s.GetWorkspace().GetSource())
-	a.Notices = slices.Concat(catalog.Notices, notices)
-	if err != nil {
-		return a.Applied, err
-	}
-	profiles, err := catalog.Expand(names...)
+// Apply adds the named profiles to s, and the agent's unless that is nil. The notices are there
+// even after an error.
+func Apply(ctx context.Context, s *cordonv1.Spec, names []string, agent *Agent, merge MergeSecret) (Applied, error) {
+	a := newApplier(Env(s, cmp.Or(agent, &Agent{}).Project), s)
+	a.mergeSecret, a.agent = merge, agent
+	profiles, err := a.choose(ctx, names)
 	if err == nil {
 		err = a.apply(ctx, profiles)
 	}
 	return a.Applied, err
+}
+
+// choose returns the profiles to apply, in order.
+func (a *applier) choose(ctx context.Context, names []string) ([]*Profile, error) {
+	catalog, err := NewCatalog(a.env)
+	if err != nil {
+		return nil, err
+	}
+	a.Notices = catalog.Notices
+	if a.agent != nil {
+		return a.chooseForAgent(catalog, names)
+	}
+	names, notices, err := catalog.choose(ctx, a.env, names, a.spec.GetWorkspace().GetSource())
+	if a.Notices = append(a.Notices, notices...); err != nil {
+		return nil, err
+	}
+	return catalog.Expand(names...)
 }
 
 func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
@@ -91,7 +106,7 @@ func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
 	}
 	return &applier{
 		spec: s, env: env, install: env.NewInstallation(), store: &store{env: env},
-		files: map[string]string{}, routes: map[string]string{}, secrets: map[string]string{},
+		files: map[string]string{}, routes: map[string]string{}, secrets: map[string]string{}, detected: map[string]bool{},
 	}
 }
 
@@ -101,17 +116,31 @@ func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
 		if writesToGitHub && p.Toolchain == toolchain.GitHub {
 			continue // The profile that writes can read too.
 		}
-		for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addCredentials, a.addSettings} {
-			if err := step(ctx, p); err != nil {
-				return fmt.Errorf("profile %s: %w", p.Name, err)
-			}
+		switch err := a.addProfile(ctx, p); {
+		case err == nil, a.detected[p.Name] && errors.Is(err, userenv.ErrNotInstalled):
+		case a.detected[p.Name]:
+			a.Notices = append(a.Notices, fmt.Sprintf("%s is not set up: %v", p.Name, err))
+		default:
+			return fmt.Errorf("profile %s: %w", p.Name, err)
 		}
-		a.protect(p.Protect)
 	}
 	if err := cmp.Or(a.refuseStrays(), a.addMounts()); err != nil {
 		return err
 	}
+	if a.agent != nil {
+		a.passUserSettings()
+	}
 	return a.refuseLeaks()
+}
+
+func (a *applier) addProfile(ctx context.Context, p *Profile) error {
+	for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addCredentials, a.addSettings} {
+		if err := step(ctx, p); err != nil {
+			return err
+		}
+	}
+	a.protect(p.Protect)
+	return nil
 }
 
 func (a *applier) setEnv(name, value string) {
@@ -185,11 +214,7 @@ func (a *applier) addSettings(_ context.Context, p *Profile) error {
 	for name, value := range p.Env {
 		a.setEnv(name, expand(value, workspace))
 	}
-	for _, name := range p.PassEnv {
-		if value := a.env.Get(name); value != "" {
-			a.setEnv(name, value)
-		}
-	}
+	a.passEnv(p.PassEnv)
 	for file, content := range p.Files {
 		if _, taken := a.files[a.inside(file)]; !taken {
 			a.files[a.inside(file)] = expand(content, escapeFor(file, workspace))
@@ -282,7 +307,14 @@ func (a *applier) addMounts() error {
 	}
 	links, err := a.store.links(a.install.Programs)
 	a.mount(links, binDir)
-	a.spec.Env["PATH"] = binDir + ":" + cmp.Or(a.spec.Env["PATH"], spec.DefaultPath)
+	if a.agent != nil && a.spec.Env["PATH"] == "" {
+		a.spec.Env["PATH"] = a.userPath()
+	} else {
+		a.spec.Env["PATH"] = binDir + ":" + cmp.Or(a.spec.Env["PATH"], spec.DefaultPath)
+	}
+	if a.install.Programs[a.Program] != "" {
+		a.Program = path.Join(binDir, a.Program)
+	}
 	return err
 }
 

@@ -111,3 +111,61 @@ func list(matches []match, separator string) string {
 	}
 	return strings.Join(texts, separator)
 }
+
+// The bounds of the search for a workspace's toolchains, which is on the path of each start.
+const (
+	maxSearchDepth = 4
+	maxSearchDirs  = 400
+)
+
+// toolchainsOf returns the toolchains that have a file in dir or beneath it. A profile that
+// cannot be read is passed over.
+func (c *Catalog) toolchainsOf(dir string) (found []*Profile) {
+	names := fileNames(dir)
+	for _, name := range c.Names() {
+		p, err := c.Get(name)
+		if err != nil || p.Toolchain == "" {
+			continue
+		}
+		if p.detect(dir).files != nil || slices.ContainsFunc(p.Detect, func(pattern string) bool { return matchesAny(pattern, names) }) {
+			found = append(found, p)
+		}
+	}
+	return found
+}
+
+func matchesAny(pattern string, names map[string]bool) bool {
+	if !strings.ContainsAny(pattern, `*?[\`) {
+		return names[pattern]
+	}
+	for name := range names {
+		if ok, _ := path.Match(pattern, name); ok {
+			return true
+		}
+	}
+	return false
+}
+
+// fileNames returns the names of the files in the directories nearest to top. It follows no link, and
+// leaves out hidden directories and those that hold others' code.
+func fileNames(top string) map[string]bool {
+	skipped := []string{"node_modules", "vendor", "third_party", "testdata", "target", "dist", "build", "venv", "site-packages"}
+	names, level, left := map[string]bool{}, []string{top}, maxSearchDirs
+	for range maxSearchDepth + 1 {
+		level = level[:min(len(level), left)]
+		left -= len(level)
+		var next []string
+		for _, dir := range level {
+			entries, _ := os.ReadDir(dir) // The workload could not read it either.
+			for _, entry := range entries {
+				if name := entry.Name(); !entry.IsDir() {
+					names[name] = true
+				} else if name[0] != '.' && !slices.Contains(skipped, name) {
+					next = append(next, path.Join(dir, name))
+				}
+			}
+		}
+		level = next
+	}
+	return names
+}

@@ -17,9 +17,11 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -39,6 +41,12 @@ type File struct {
 	Profiles []string
 	// SHA256 is the sum of the bytes that LoadFile read.
 	SHA256 [sha256.Size]byte
+}
+
+// Add puts another file's settings on top: its lists and maps add to f's, and its other values replace f's.
+func (f *File) Add(other File) {
+	proto.Merge(f.Spec, other.Spec)
+	f.Profiles = slices.Concat(other.Profiles, f.Profiles)
 }
 
 // LoadFile reads the spec file at path. Relative host paths in it start at its

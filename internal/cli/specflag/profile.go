@@ -9,14 +9,14 @@ import (
 	"github.com/cordon/cordon/internal/cli/profile"
 )
 
-// applyProfiles adds the named profiles to spec, and shows their notices.
-func (f *Flags) applyProfiles(ctx context.Context, spec *cordonv1.Spec, names []string) error {
-	if len(names) == 0 {
-		return nil
+// ApplyProfiles adds the named profiles to spec, and the agent's unless that is nil. It shows their notices.
+func (f *Flags) ApplyProfiles(ctx context.Context, spec *cordonv1.Spec, names []string, agent *profile.Agent) (profile.Applied, error) {
+	if len(names) == 0 && agent == nil {
+		return profile.Applied{}, nil
 	}
-	applied, err := profile.Apply(ctx, profile.Env(spec), spec, names, mergeSecret)
+	applied, err := profile.Apply(ctx, spec, names, agent, mergeSecret)
 	f.sess.SayAll(applied.Notices)
-	return err
+	return applied, err
 }
 
 // CompleteProfiles returns a shell completion that offers the profiles' names, and more.

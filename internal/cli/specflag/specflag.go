@@ -6,14 +6,17 @@ package specflag
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/spf13/cobra"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/profile"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/trust"
 )
 
 // Flags collects the flags that describe a sandbox. They are applied after the spec file
@@ -49,11 +52,24 @@ func Add(sess *session.Session, cmd *cobra.Command) *Flags {
 		if flag.isSwitch() {
 			flags.VarPF(boolFlag{record}, flag.name, "", flag.usage).NoOptDefVal = "true"
 		} else {
-			flags.Var(record, flag.name, flag.usage)
+			flags.Var(&valueFlag{Func: record}, flag.name, flag.usage)
 		}
 	}
 	return f
 }
+
+// valueFlag is a flag value that remembers its last use.
+type valueFlag struct {
+	cmdline.Func
+	last string
+}
+
+func (v *valueFlag) Set(value string) error {
+	v.last = value
+	return v.Func.Set(value)
+}
+
+func (v *valueFlag) String() string { return v.last }
 
 // boolFlag is a flag value that the help shows without a value.
 type boolFlag struct{ cmdline.Func }
@@ -63,29 +79,51 @@ func (boolFlag) Type() string { return "bool" }
 // File returns the value of -f, or "".
 func (f *Flags) File() string { return f.file }
 
+// Workspace returns the directory that --workspace names on cmd's parsed command line, or "".
+func Workspace(cmd *cobra.Command) (string, error) {
+	value := cmd.Flags().Lookup("workspace").Value.String()
+	if value == "" {
+		return "", nil
+	}
+	m, err := parseMountArg(value)
+	if err != nil {
+		err = cmdline.Usagef("--workspace %s: %w", output.ShellQuote(value), err)
+	}
+	return m.source, err
+}
+
 // Spec builds the spec, once the command line has been parsed.
-func (f *Flags) Spec(ctx context.Context) (_ *cordonv1.Spec, err error) {
-	file := specfile.File{Spec: &cordonv1.Spec{}}
-	if f.file != "" {
-		if file, err = specfile.LoadFile(f.file); err != nil {
-			return nil, err
-		}
-		if err := f.checkTrust(file); err != nil {
-			return nil, err
-		}
-	}
-	for _, edit := range f.edits {
-		if err := edit(file.Spec); err != nil {
-			return nil, err
-		}
-	}
-	if image := file.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
-		return nil, errors.New("--root needs --image")
-	}
-	if err := holdSpecFile(file.Spec, f.file); err != nil {
+func (f *Flags) Spec(ctx context.Context) (*cordonv1.Spec, error) {
+	file, err := f.Over(specfile.File{Spec: &cordonv1.Spec{}})
+	if err != nil {
 		return nil, err
 	}
-	return file.Spec, f.applyProfiles(ctx, file.Spec, append(f.profiles, file.Profiles...))
+	_, err = f.ApplyProfiles(ctx, file.Spec, file.Profiles, nil)
+	return file.Spec, err
+}
+
+// Over adds the spec file and then the flags to base. The profiles are listed, and not yet applied.
+func (f *Flags) Over(base specfile.File) (specfile.File, error) {
+	if f.file != "" {
+		file, err := specfile.LoadFile(f.file)
+		if err == nil {
+			err = f.Consent(f.file, trust.Examine(f.file, file))
+		}
+		if err != nil {
+			return base, err
+		}
+		base.Add(file)
+	}
+	for _, edit := range f.edits {
+		if err := edit(base.Spec); err != nil {
+			return base, err
+		}
+	}
+	if image := base.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
+		return base, errors.New("--root needs --image")
+	}
+	base.Profiles = slices.Concat(f.profiles, base.Profiles)
+	return base, holdSpecFile(base.Spec, f.file)
 }
 
 // ensure returns the message in *field, which it creates if need be.

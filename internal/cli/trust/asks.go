@@ -56,8 +56,8 @@ func rules() map[string]rule {
 }
 
 // asks lists what a spec file wants from beyond the repository at root, each as "key: value".
-func asks(file specfile.File, root string) []string {
-	c := checker{root: root, rules: rules()}
+func asks(file specfile.File, root string, rules map[string]rule) []string {
+	c := checker{root: root, rules: rules}
 	c.message("", file.Spec.ProtoReflect())
 	for _, name := range file.Profiles {
 		c.asks = append(c.asks, fmt.Sprintf("profiles: %q, which may use your keys, variables and programs", name))

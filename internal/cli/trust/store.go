@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -24,6 +25,8 @@ type Request struct {
 	Repository string
 	// Asks lists, as "key: value", the settings that need consent. It is empty if Repository is.
 	Asks []string
+	// Unnamed is set for a file that is used without being named, so that all of it needs consent.
+	Unnamed bool
 
 	path, digest string
 }
@@ -43,8 +46,19 @@ type record struct {
 func Examine(path string, file specfile.File) Request {
 	r := Request{Repository: repositoryOf(path, accountHome), path: recordedPath(path), digest: fmt.Sprintf("%x", file.SHA256)}
 	if r.Repository != "" {
-		r.Asks = asks(file, r.Repository)
+		r.Asks = asks(file, r.Repository, rules())
 	}
+	return r
+}
+
+// ExamineUnnamed is Examine for a file that supctl finds by itself, in a repository or not. The user
+// has not chosen it, so even a public host needs consent.
+func ExamineUnnamed(path string, file specfile.File) Request {
+	r := Examine(path, file)
+	groups := rules()
+	maps.DeleteFunc(groups, func(_ string, how rule) bool { return how != group })
+	r.Repository, r.Unnamed = cmp.Or(r.Repository, filepath.Dir(r.path)), true
+	r.Asks = asks(file, r.Repository, groups)
 	return r
 }
 

@@ -91,7 +91,7 @@ func (in *Installation) partsOf(path string) []string {
 		return []string{before + "/node_modules"}
 	}
 	prefix := filepath.Dir(filepath.Dir(path))
-	if filepath.Base(filepath.Dir(path)) != "bin" || in.env.holdsHome(prefix) || filepath.Base(prefix) == ".local" {
+	if filepath.Base(filepath.Dir(path)) != "bin" || in.env.HoldsHome(prefix) || filepath.Base(prefix) == ".local" {
 		return []string{path}
 	}
 	var parts []string

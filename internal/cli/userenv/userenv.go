@@ -66,15 +66,15 @@ func New(environ []string, untrusted ...string) *Env {
 // distrustRepository marks each git repository around dir as untrusted. It stops below the home
 // directory, which many people keep in git.
 func (e *Env) distrustRepository(dir string) {
-	for ; !e.holdsHome(dir); dir = filepath.Dir(dir) {
+	for ; !e.HoldsHome(dir); dir = filepath.Dir(dir) {
 		if _, err := os.Lstat(filepath.Join(dir, ".git")); err == nil {
 			e.untrusted = append(e.untrusted, dir)
 		}
 	}
 }
 
-// holdsHome reports whether dir is /, the home directory or one of its ancestors.
-func (e *Env) holdsHome(dir string) bool {
+// HoldsHome reports whether dir is /, the home directory or one of its ancestors.
+func (e *Env) HoldsHome(dir string) bool {
 	return dir == "/" || e.Home() != "" && spec.Within(realPath(dir), realPath(e.Home()))
 }
 

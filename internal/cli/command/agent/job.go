@@ -1,0 +1,134 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/command/run"
+	"github.com/cordon/cordon/internal/cli/profile"
+	"github.com/cordon/cordon/internal/cli/project"
+	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/specflag"
+)
+
+// maxLabelBytes is the API's limit on a label's value.
+const maxLabelBytes = 256
+
+// job is one run of an agent.
+type job struct {
+	sess *session.Session
+	cmd  *cobra.Command
+	// flags is nil while the job is only located.
+	flags *specflag.Flags
+	// profile names the agent, and args are its program's arguments.
+	profile string
+	args    []string
+
+	// project decides the settings, the home and the caches.
+	project project.Project
+	// workspace is the directory that the agent edits: the project's, unless an extension has chosen another.
+	workspace string
+	plan      run.Plan
+}
+
+// locate finds the project and the workspace.
+func (j *job) locate(extensions []extension) (err error) {
+	named, err := specflag.Workspace(j.cmd)
+	if err != nil {
+		return err
+	}
+	if named != "" {
+		j.project, err = project.At(named)
+	} else {
+		j.project, err = project.Around(".")
+	}
+	j.workspace = j.project.Root
+	for _, e := range extensions {
+		if err == nil && e.locate != nil {
+			err = e.locate(j)
+		}
+	}
+	return err
+}
+
+// prepare fills in the plan.
+func (j *job) prepare(ctx context.Context, extensions []extension) error {
+	settings, err := j.settings()
+	if err != nil {
+		return err
+	}
+	if settings, err = j.flags.Over(settings); err != nil {
+		return err
+	}
+	if source := settings.Spec.GetWorkspace().GetSource(); source != "" {
+		if named, err := project.At(source); err != nil || named != j.project {
+			return fmt.Errorf("a spec file has the workspace %s, but the project is %s; leave workspace.source out, or give --workspace", source, j.project.Root)
+		}
+	}
+	j.plan.Spec, j.plan.Remember = settings.Spec, j.project.Allow
+	j.addDefaults()
+	for _, e := range extensions {
+		if e.prepare != nil {
+			if err := e.prepare(ctx, j); err != nil {
+				return err
+			}
+		}
+	}
+	applied, err := j.flags.ApplyProfiles(ctx, j.plan.Spec, settings.Profiles, &profile.Agent{Name: j.profile, Project: j.project.Root})
+	if err != nil {
+		return err
+	}
+	j.plan.Spec.Workspace.Git = cmp.Or(j.plan.Spec.Workspace.Git, cordonv1.GitMode_GIT_MODE_SYNC)
+	j.plan.Argv, j.plan.Dir = append([]string{applied.Program}, j.args...), j.startDir()
+	return nil
+}
+
+// addDefaults sets what the settings and the flags have left open.
+func (j *job) addDefaults() {
+	s := j.plan.Spec
+	s.Workspace, s.Network = cmp.Or(s.Workspace, &cordonv1.Workspace{}), cmp.Or(s.Network, &cordonv1.Network{})
+	s.Workspace.Source = j.workspace
+	s.Network.Mode = cmp.Or(s.Network.Mode, cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST)
+	// The workload must not choose the settings of its next run.
+	s.Hold = append(s.Hold, filepath.Join(j.workspace, project.SharedFile))
+	if s.Labels == nil {
+		s.Labels = map[string]string{}
+	}
+	maps.Copy(s.Labels, j.labels())
+}
+
+// labels names the agent, and the project if its path fits in a label.
+func (j *job) labels() map[string]string {
+	labels := map[string]string{project.AgentLabel: j.profile}
+	if root := j.project.Root; len(root) <= maxLabelBytes && utf8.ValidString(root) && !strings.ContainsFunc(root, unicode.IsControl) {
+		labels[project.Label] = root
+	}
+	return labels
+}
+
+// startDir returns the place in the workspace that the current directory has in the project, or ""
+// if there is none.
+func (j *job) startDir() string {
+	here, err := project.At(".")
+	if err != nil {
+		return ""
+	}
+	relative, err := filepath.Rel(j.project.Root, here.Root)
+	if err != nil || relative == "." || !filepath.IsLocal(relative) {
+		return ""
+	}
+	if info, err := os.Stat(filepath.Join(j.workspace, relative)); err != nil || !info.IsDir() {
+		return ""
+	}
+	return relative
+}
