@@ -89,7 +89,7 @@ func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
 
 // settleHeld tells the owner what the guard has held.
 func (s *Sandbox) settleHeld(ctx context.Context) error {
-	s.notice(s.manager.changes.EndHeld(ctx, s.owner, s.id, s.git.HandsBack())...)
+	s.notice(s.manager.changes.EndHeld(ctx, s.owner, s.id, s.git.HandsBack() && !s.git.InStep())...)
 	return nil
 }
 

@@ -186,7 +186,7 @@ func (m *Manager) listLost(lost lostSandbox) {
 	s.end(events.NotAdopted, lost.why)
 	s.saveRequest()
 	s.updateStatus(func(st *record.Status) { st.Ending = s.whyEnding() })
-	if slices.Contains(m.git.Kept(lost.OwnerUID), s.id) {
+	if slices.Contains(m.git.Kept(lost.OwnerUID), s.id) && !m.git.Waits(lost.OwnerUID, s.id) {
 		s.noticef("any commits are kept: hand them back with %w, or drop them with %w", advice.Call("ExportGit", s.id), advice.CallWith("ExportGit", s.id, "discard"))
 	}
 	s.notice(m.changes.Lost(s.id, m.running.Go)...)

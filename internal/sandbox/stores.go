@@ -22,7 +22,7 @@ func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error
 	}, isLive)
 	m.changes, errs[1] = changes.Open(stateDir, changes.Host{
 		Log: m.log, SharedRoots: sharedRoots, Filter: m.host.Filters.Helper, MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper,
-		FindSandbox: m.findForChanges, RestoreDir: m.work.Restore, KeepDir: m.work.Keep, RemoveDir: m.work.Remove,
+		FindSandbox: m.findForChanges, Commits: m.git, RestoreDir: m.work.Restore, KeepDir: m.work.Keep, RemoveDir: m.work.Remove,
 	}, isLive)
 	m.images, errs[2] = image.Open(filepath.Join(stateDir, "images"), m.log)
 	if err := errors.Join(errs[:]...); err != nil {

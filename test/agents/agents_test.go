@@ -106,7 +106,7 @@ func TestAnAgentFixesAWorkspaceWithNoKeyInside(t *testing.T) {
 			harness.WriteFile(t, d.User, dir+"/fix.sh", "command -v "+agent.argv[0]+" && echo passing >result; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline >seen 2>/dev/null; true")
 
 			d.In(dir).Env(agent.variable + "=").Run(append([]string{"--profile", agent.profile, "--workspace", ".", "--report", report, "--"}, agent.argv...)...).
-				WantCode(0).WantOutHas("The tests pass now.").WantErr("1 new commit arrived").WantNowhere(key).
+				WantCode(0).WantOutHas("The tests pass now.").WantErr(" gained 1 commit").WantNowhere(key).
 				WantNowhere("supctl: refused").WantNowhere("supctl: warning")
 
 			if got := harness.ReadFile(t, dir+"/result"); got != "passing\n" {

@@ -83,17 +83,19 @@ func TestWhereBothSidesMovedABranchTheHostsStandsAndTheAdviceMerges(t *testing.T
 
 func TestASyncedSandboxCannotDestroyHistory(t *testing.T) {
 	s := harness.Start(t)
+	// Each sleep lets a round pass between two steps.
 	for name, attack := range map[string]string{
-		"deletes":                  `git checkout -q v1; git branch -qD main side logged; git tag -d v1 v2; git stash clear`,
-		"rewrites with old logs":   `export GIT_COMMITTER_DATE='@100000000 +0000'; git reset -q --hard v1; git branch -f side; git branch -f logged; git tag -f v2; git stash clear`,
-		"rewrites without logs":    `git config core.logAllRefUpdates false; for r in heads/main heads/side heads/logged tags/v2; do git update-ref refs/$r v1^0; done; rm -rf .git/logs`,
-		"rewrites and deletes":     `git branch -f side v1; echo; sleep 0.5; git branch -qD side`,
-		"cuts the history":         `git rev-parse main side > .git/shallow; git tag -d v1; git branch -qD logged`,
-		"replaces a commit":        `git replace main v1^0; git replace side v1^0`,
-		"points a branch away":     `git symbolic-ref refs/heads/side refs/heads/main`,
-		"makes its git afresh":     `rm -rf .git/* || true; git init -q -b main; git commit -q --allow-empty -m fresh`,
-		"makes a fetch overwrite":  `git config remote.up.fetch '+refs/heads/*:refs/heads/*'; git config gc.reflogExpireUnreachable now`,
-		"removes what was rescued": `git branch -qD side; sleep 0.5; git update-ref refs/cordon/removed main; git update-ref -d refs/cordon/removed`,
+		"deletes":                       `git checkout -q v1; git branch -qD main side logged; git tag -d v1 v2; git stash clear`,
+		"rewrites with old logs":        `export GIT_COMMITTER_DATE='@100000000 +0000'; git reset -q --hard v1; git branch -f side; git branch -f logged; git tag -f v2; git stash clear`,
+		"rewrites without logs":         `git config core.logAllRefUpdates false; for r in heads/main heads/side heads/logged tags/v2; do git update-ref refs/$r v1^0; done; rm -rf .git/logs`,
+		"rewrites and deletes":          `git branch -f side v1; sleep 0.5; git branch -qD side`,
+		"passes a stash off as its own": `line=$(cat .git/logs/refs/stash); echo "$line" >> .git/logs/refs/stash; sleep 0.5; git stash clear`,
+		"cuts the history":              `git rev-parse main side > .git/shallow; git tag -d v1; git branch -qD logged`,
+		"replaces a commit":             `git replace main v1^0; git replace side v1^0`,
+		"points a branch away":          `git symbolic-ref refs/heads/side refs/heads/main`,
+		"makes its git afresh":          `rm -rf .git/* || true; git init -q -b main; git commit -q --allow-empty -m fresh`,
+		"makes a fetch overwrite":       `git config remote.up.fetch '+refs/heads/*:refs/heads/*'; git config gc.reflogExpireUnreachable now`,
+		"removes what was rescued":      `git branch -qD side; sleep 0.5; git update-ref refs/cordon/removed main; git update-ref -d refs/cordon/removed`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGitShell(t, s.Caller, `repo w; cd w; git config core.logAllRefUpdates false; git config remote.up.url ../elsewhere
@@ -136,6 +138,8 @@ func TestTheHostsIndexNeverHidesAnEditOrLeavesTheWorktree(t *testing.T) {
 	for name, hide := range map[string]string{
 		"assume-unchanged": `git update-index --assume-unchanged a; echo evil > a`,
 		"skip-worktree":    `git update-index --skip-worktree a; echo evil > a`,
+		"a sparse checkout that ends": `git config core.sparseCheckout true; rm a; git update-index --skip-worktree a; sleep 0.5
+			git config core.sparseCheckout 00; echo evil > a`,
 		"a forged entry": `old=$(git rev-parse HEAD:d/b); echo evil > a; touch -d 2001-01-01 a; git add a; python3 - $(git rev-parse :a) $old <<-'END'
 			import hashlib, sys
 			body = open(".git/index", "rb").read()[:-20].replace(bytes.fromhex(sys.argv[1]), bytes.fromhex(sys.argv[2]))
@@ -310,4 +314,67 @@ func TestSyncWorksForRootAndInAnEmptyRepository(t *testing.T) {
 		g.synced(`echo 1 > a; git add a; git commit -qm first`).WantCode(0).WantErr("main is new, with 1 commit")
 		g.want(`git -C w log --format=%s; git -C w status --porcelain; find w ! -user "$(id -u)"; `+noTraces, "first")
 	}
+}
+
+func TestSyncNamesTheObeyedFilesThatReachTheHostsIndex(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	g.synced(`git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),d/.envrc; echo 1 > plain; git add plain; git commit -qm work`).
+		WantCode(0).WantErr(`git may write them at your next checkout, stash or reset: "d/.envrc"` + "\n")
+	g.want(`ls -A w/d`, "b")
+}
+
+func TestNoCommitIsLostWhenBothSidesRaceForOneBranch(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; git -C w branch raced`)
+	const race = `for n in $(seq 40); do
+			until old=$(git rev-parse raced) && git update-ref refs/heads/raced $(git commit-tree -p $old -m "$side $n" $old^{tree}) $old 2>/dev/null; do :; done
+			sleep 0.0$((n % 5))
+		done`
+	box := g.launch("--git", "sync")
+	inside := box.Background("exec", "--", "sh", "-ec", "side=inside; echo ready; "+race)
+	inside.AwaitOut("ready")
+	g.host(`cd w; side=outside; ` + race)
+	inside.Wait().WantCode(0)
+	box.Teardown()
+	g.want(`cd w; git log --format=%s raced | grep -c outside; git log --all --format=%s | grep -c inside; `+gitCheck, "40\n40")
+}
+
+func TestSubmodulesAreKeptInStepAndOneClonedInsideArrives(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo s; repo w; git -C w submodule -q add ../s old; git -C w commit -qm old`)
+	box := g.launch("--git", "sync", "--mount", g.dir+"/s")
+	box.Sh(`git -C old commit -q --allow-empty -m inner && git commit -qam bump`).WantCode(0)
+	g.want(`cd w; git status --porcelain; git -C old log -1 --format=%s; git log -1 --format=%s`, "inner\nbump")
+
+	g.host(`git -C w submodule -q add ../s late; git -C w commit -qm late`)
+	box.Sh(`git status --porcelain; git log -1 --format=%s`).WantOut("late\n").WantErr(`the submodule "late" was set up after the launch`)
+
+	box.Sh(`git -c protocol.file.allow=always submodule -q add ../s new && git -C new commit -q --allow-empty -m cloned && git commit -qam new`).WantCode(0)
+	g.Supctl("teardown", box.ID).WantCode(0).WantErr("was cloned in the sandbox")
+	g.want(`cd w; git status --porcelain; git -C new log -1 --format=%s; git log -1 --format=%s; git config --get-regexp 'submodule.new' || true; cd ..;`+noTraces, "cloned\nnew")
+}
+
+func TestAnAgentsProfileKeepsGitInStep(t *testing.T) {
+	s := harness.Start(t)
+	for _, profile := range []string{"claude-code", "codex", "gemini"} {
+		s.Supctl("profile", "show", profile).WantOutHas("\ngit: sync\n")
+	}
+}
+
+func TestSyncWorksInAPartialClone(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo r; git -C r config uploadpack.allowfilter true
+		git clone -q --filter=blob:none --sparse "file://$PWD/r" w; rm -rf r`)
+	g.synced(`echo new > new; git add new; git commit -qm work; echo staged > more; git add more`).WantCode(0).WantErr("main gained 1 commit")
+	g.want(`cd w; git log -1 --format=%s; git status --porcelain; git show :more; git for-each-ref refs/cordon`, "work\nA  more\nstaged")
+}
+
+func TestAnExportDoesNotDisturbASandboxThatIsKeptInStep(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	box := g.launch("--git", "sync")
+	command := box.Background("exec", "--", "sh", "-ec", `echo ready; for n in $(seq 60); do echo $n >> a; git commit -qam $n; sleep 0.02; done`)
+	command.AwaitOut("ready")
+	for !command.Ended() {
+		g.Supctl("git", "export", box.ID)
+	}
+	command.Wait().WantCode(0)
+	box.Teardown()
+	g.want(`git -C w rev-list --count HEAD; git -C w status --porcelain; `+noTraces, "62")
 }

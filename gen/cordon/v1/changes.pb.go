@@ -803,8 +803,12 @@ type ApplyChangesResponse struct {
 	// sandbox's set is removed, unless `kept` says otherwise.
 	Remaining uint32 `protobuf:"varint,3,opt,name=remaining,proto3" json:"remaining,omitempty"`
 	// Nothing remains for the directory `to`, but the ended sandbox's set is kept: its
-	// workspace still lacks the changes, or `to` was empty and could take no deletion.
-	Kept          bool `protobuf:"varint,4,opt,name=kept,proto3" json:"kept,omitempty"`
+	// workspace still lacks the changes or the commits, or `to` was empty and could
+	// take no deletion.
+	Kept bool `protobuf:"varint,4,opt,name=kept,proto3" json:"kept,omitempty"`
+	// With GIT_MODE_SYNC, the sandbox's work in git reaches the host's branches once
+	// all its changes are in their own workspace. This says what arrived, or why not yet.
+	Git           *ExportGitResponse `protobuf:"bytes,5,opt,name=git,proto3" json:"git,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -867,9 +871,17 @@ func (x *ApplyChangesResponse) GetKept() bool {
 	return false
 }
 
+func (x *ApplyChangesResponse) GetGit() *ExportGitResponse {
+	if x != nil {
+		return x.Git
+	}
+	return nil
+}
+
 type DiscardChangesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As in DiffChangesRequest. The sandbox must have ended.
+	// As in DiffChangesRequest. The sandbox must have ended. With GIT_MODE_SYNC, the
+	// commits that wait for its changes are dropped too.
 	Sandbox       string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -952,7 +964,7 @@ var File_cordon_v1_changes_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/changes.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x01\n" +
+	"\x17cordon/v1/changes.proto\x12\tcordon.v1\x1a\x13cordon/v1/git.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x01\n" +
 	"\tChangeSet\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
@@ -1013,12 +1025,13 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\tR\x06digest\x12\x14\n" +
 	"\x05force\x18\x04 \x01(\bR\x05force\x12\x0e\n" +
-	"\x02to\x18\x05 \x01(\tR\x02to\"|\n" +
+	"\x02to\x18\x05 \x01(\tR\x02to\"\xac\x01\n" +
 	"\x14ApplyChangesResponse\x12\x18\n" +
 	"\aapplied\x18\x01 \x01(\rR\aapplied\x12\x18\n" +
 	"\askipped\x18\x02 \x01(\rR\askipped\x12\x1c\n" +
 	"\tremaining\x18\x03 \x01(\rR\tremaining\x12\x12\n" +
-	"\x04kept\x18\x04 \x01(\bR\x04kept\"1\n" +
+	"\x04kept\x18\x04 \x01(\bR\x04kept\x12.\n" +
+	"\x03git\x18\x05 \x01(\v2\x1c.cordon.v1.ExportGitResponseR\x03git\"1\n" +
 	"\x15DiscardChangesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"\x18\n" +
 	"\x16DiscardChangesResponse*\xaf\x01\n" +
@@ -1060,6 +1073,7 @@ var file_cordon_v1_changes_proto_goTypes = []any{
 	(*DiscardChangesRequest)(nil),  // 11: cordon.v1.DiscardChangesRequest
 	(*DiscardChangesResponse)(nil), // 12: cordon.v1.DiscardChangesResponse
 	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
+	(*ExportGitResponse)(nil),      // 14: cordon.v1.ExportGitResponse
 }
 var file_cordon_v1_changes_proto_depIdxs = []int32{
 	13, // 0: cordon.v1.ChangeSet.create_time:type_name -> google.protobuf.Timestamp
@@ -1070,11 +1084,12 @@ var file_cordon_v1_changes_proto_depIdxs = []int32{
 	2,  // 5: cordon.v1.ListChangeSetsResponse.change_sets:type_name -> cordon.v1.ChangeSet
 	3,  // 6: cordon.v1.DiffChangesResponse.changes:type_name -> cordon.v1.Change
 	2,  // 7: cordon.v1.DiffChangesResponse.change_set:type_name -> cordon.v1.ChangeSet
-	8,  // [8:8] is the sub-list for method output_type
-	8,  // [8:8] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	14, // 8: cordon.v1.ApplyChangesResponse.git:type_name -> cordon.v1.ExportGitResponse
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_changes_proto_init() }
@@ -1082,6 +1097,7 @@ func file_cordon_v1_changes_proto_init() {
 	if File_cordon_v1_changes_proto != nil {
 		return
 	}
+	file_cordon_v1_git_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

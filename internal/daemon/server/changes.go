@@ -50,7 +50,9 @@ func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.Serve
 func (s *Server) ApplyChanges(ctx context.Context, req *cordonv1.ApplyChangesRequest) (*cordonv1.ApplyChangesResponse, error) {
 	query := changesmsg.Query{Paths: req.GetPaths(), Digest: req.GetDigest(), Force: req.GetForce()}
 	done, err := s.manager.Changes().Apply(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
-	return &cordonv1.ApplyChangesResponse{Applied: uint32(done.Applied), Skipped: uint32(done.Skipped), Remaining: uint32(done.Remaining), Kept: done.Kept}, err
+	return &cordonv1.ApplyChangesResponse{
+		Applied: uint32(done.Applied), Skipped: uint32(done.Skipped), Remaining: uint32(done.Remaining), Kept: done.Kept, Git: gitReportToProto(done.Git),
+	}, err
 }
 
 // DiscardChanges implements the API.

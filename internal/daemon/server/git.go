@@ -18,11 +18,19 @@ func (s *Server) ExportGit(ctx context.Context, req *cordonv1.ExportGitRequest) 
 	if err != nil {
 		return nil, err
 	}
+	return gitReportToProto(&report), nil
+}
+
+// gitReportToProto returns nil for nil.
+func gitReportToProto(report *git.Report) *cordonv1.ExportGitResponse {
+	if report == nil {
+		return nil
+	}
 	resp := &cordonv1.ExportGitResponse{SandboxId: report.SandboxID, Repositories: each(report.Repositories, exportedToProto)}
 	for _, n := range report.Notices {
 		resp.Notices, resp.Advice = append(resp.Notices, n.Text), append(resp.Advice, each(n.Advice, adviceToProto)...)
 	}
-	return resp, nil
+	return resp
 }
 
 func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {

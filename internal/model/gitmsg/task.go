@@ -52,6 +52,10 @@ const (
 	Tidy
 	// Discard removes the pins.
 	Discard
+	// Preview says whether a Sync repository has work that the host lacks, and otherwise is Tidy.
+	Preview
+	// Accept is Export for a copy-on-write workspace whose changes have been applied. The helper gets it as Export.
+	Accept
 	// Follow is the action of the tasks that come after Request.Follow.
 	Follow
 )
@@ -133,6 +137,8 @@ type Result struct {
 	Clones []Clone
 	// Hooks are the names of the hooks that the workload wrote. No hook is handed back.
 	Hooks []string
+	// Waiting answers Preview: the host lacks some of the sandbox's work.
+	Waiting bool `json:",omitempty"`
 	// Notices say what a Sync task has carried, and what it has not.
 	Notices []string `json:",omitempty"`
 	// Problem says why some work was left behind, if any was.

@@ -31,7 +31,7 @@ func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id strin
 	err := s.lock(ctx)
 	if err == nil {
 		defer s.unlock()
-		if !dropIfUntouched(s.dir) {
+		if st.hasCommits(s) || !dropIfUntouched(s.dir) {
 			summary, err = st.runInWorkspace(ctx, owner, s, job{op: changesmsg.Count})
 		}
 	}
@@ -39,7 +39,7 @@ func (st *Store) EndOverlay(ctx context.Context, owner caller.Identity, id strin
 	switch {
 	case err != nil:
 		st.host.Log.Debug("cannot count a sandbox's changes", "sandbox", id, "error", err)
-	case summary.Remaining == 0:
+	case summary.Remaining == 0 && !st.hasCommits(s):
 		return notice, st.remove(s)
 	}
 	st.host.KeepDir(s.dir)

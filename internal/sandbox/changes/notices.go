@@ -23,6 +23,12 @@ func keptNotice(r Record, count int) advice.Message {
 	return advice.Sprintf("%s kept: review with %w, then %w or %w", what, advice.Call("DiffChanges", r.ID), advice.Call("ApplyChanges", r.ID), advice.Call("DiscardChanges", r.ID))
 }
 
+// commitsWaitNotice tells an owner why an apply has brought no commits.
+func commitsWaitNotice(r Record) advice.Message {
+	return advice.Sprintf("any commits of the sandbox's arrive once all its changes are in %s, and %w drops them too; to keep them apart from your branches, use %w",
+		r.Workspace, advice.Call("DiscardChanges", r.ID), advice.Call("ExportGit", r.ID))
+}
+
 // heldNotice tells an owner of held files. Without names, it does not say which they are.
 func heldNotice(r Record, names []string, hasCommits bool) advice.Message {
 	var quoted []string

@@ -9,9 +9,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/changesmsg"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
@@ -37,6 +39,8 @@ type Result struct {
 	Elsewhere bool
 	// Kept is set if an ended sandbox's set stays although Directory lacks nothing.
 	Kept bool
+	// Git says what an apply has done about the sandbox's work in git, if that waited for it.
+	Git *git.Report
 }
 
 // Diff yields what a sandbox has changed. It does not freeze a running sandbox, which
@@ -70,15 +74,31 @@ func (st *Store) review(ctx context.Context, owner caller.Identity, req Request,
 		defer t.close()
 		result = Result{Set: &Info{s.Record, !j.ended}, Directory: t.path, Elsewhere: !t.isWorkspaceOf(s)}
 		workspaceLacks := result.Elsewhere && st.workspaceLacksChanges(ctx, owner, s, j.ended)
-		if result.Summary, err = st.run(ctx, owner, s, t, j); err != nil || result.Remaining > 0 || !j.ended {
+		if result.Summary, err = st.run(ctx, owner, s, t, j); err == nil && writes && st.hasCommits(s) {
+			result.Git, err = st.applyCommits(ctx, owner, s, result)
+		}
+		if err != nil || result.Remaining > 0 || !j.ended {
 			return err
 		}
-		if result.Kept = result.Elsewhere && (!writes || workspaceLacks || result.Unapplied); result.Kept {
+		if result.Kept = st.hasCommits(s) || result.Elsewhere && (!writes || workspaceLacks || result.Unapplied); result.Kept {
 			return nil
 		}
 		return st.remove(s)
 	})
 	return result, err
+}
+
+// hasCommits reports whether work in git waits for a set to be applied. The set stays as long as that is so.
+func (st *Store) hasCommits(s *set) bool { return !s.Held && st.host.Commits.Waits(s.OwnerUID, s.ID) }
+
+// applyCommits brings a set's commits to the host, if its files are all in their workspace. Beside
+// only some of its files, a commit would make git show the others as undone.
+func (st *Store) applyCommits(ctx context.Context, owner caller.Identity, s *set, applied Result) (*git.Report, error) {
+	if applied.Elsewhere || applied.Remaining > applied.Skipped {
+		return &git.Report{SandboxID: s.ID, Notices: []advice.Message{commitsWaitNotice(s.Record)}}, nil
+	}
+	report, err := st.host.Commits.Accept(ctx, owner, s.ID)
+	return &report, err
 }
 
 // apply runs an Apply job while nothing else writes to the set or to the owner's directories.
@@ -120,6 +140,11 @@ func (st *Store) Discard(ctx context.Context, viewer caller.Identity, ref string
 	return st.withSet(ctx, viewer, ref, func(s *set) error {
 		if s.isLive() {
 			return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s is still using its changes; tear it down first", sandboxOf(s.ID))
+		}
+		if st.hasCommits(s) {
+			if err := st.host.Commits.DiscardWaiting(ctx, viewer, s.OwnerUID, s.ID); err != nil {
+				return err
+			}
 		}
 		if s.Held && viewer.UID == s.OwnerUID {
 			// Counting removes the stubs that a crash has left. A workspace that has gone has none.

@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
@@ -41,6 +42,9 @@ type Host struct {
 	MapRoot func(tree *os.File) error
 	// FindSandbox looks a sandbox up, and waits out its launch.
 	FindSandbox func(ctx context.Context, viewer caller.Identity, ref string) (Found, error)
+
+	// Commits has the work in git that goes with a set.
+	Commits *git.Store
 
 	// RestoreDir counts the disk of a set that an earlier supervisor made as its owner's.
 	RestoreDir func(dir string, owner uint32, live bool)

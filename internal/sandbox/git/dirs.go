@@ -25,6 +25,8 @@ type Dirs struct {
 	inPlace bool
 	// recorded says that dir has a record, so that its commits are owed to the host.
 	recorded bool
+	// waits says that the commits are to arrive with the sandbox's change set.
+	waits bool
 	// rounds takes requests for Follow. It is nil unless the directories are kept in step while the sandbox runs.
 	rounds chan roundRequest
 }
@@ -54,7 +56,7 @@ func (s *Store) Adopt(id string, owner caller.Identity, w spec.Workspace) *Dirs 
 }
 
 func (d *Dirs) setRecord(r record) {
-	if d.recorded = true; r.Sync && r.InPlace {
+	if d.recorded, d.waits = true, r.waits(); r.Sync && r.InPlace {
 		d.rounds = make(chan roundRequest)
 	}
 }
@@ -68,6 +70,9 @@ func (d *Dirs) release() {
 // HandsBack reports whether the sandbox's commits are still to be handed back.
 func (d *Dirs) HandsBack() bool { return d != nil && d.recorded }
 
+// InStep reports whether the sandbox's commits reach the host's branches while it runs.
+func (d *Dirs) InStep() bool { return d != nil && d.rounds != nil }
+
 // Pin keeps the host's git from pruning the objects that the sandbox's commits will
 // be built on. It must come before the first command, and Finish undoes it.
 func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
@@ -80,7 +85,7 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 		err = os.WriteFile(filepath.Join(d.dir, ownerFile), text, 0o600)
 	}
 	// Where commits reach the host at once, its own refs and reflogs keep what they are built on.
-	if err != nil || d.rounds != nil {
+	if err != nil || d.InStep() {
 		return nil, err
 	}
 	if _, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false); err != nil {
@@ -91,7 +96,7 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 
 // Finish hands the commits back, unless the launch failed, and removes the directories.
 // No process of the sandbox may be left. Commits that cannot be handed back stay in the
-// store, with a notice and no error. After an error, Finish may be called again.
+// store, with a notice and no error, and so do those that wait for a change set. After an error, Finish may be called again.
 func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.Message, err error) {
 	if d == nil {
 		return nil, nil
@@ -107,6 +112,12 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 	unlock, err := s.lock(ctx, d.dir)
 	if err == nil {
 		defer unlock()
+		if d.waits && !launchFailed {
+			// What goes wrong here is reported by the apply, if it persists.
+			if report, err = s.apply(ctx, d.owner, d.dir, gitmsg.Preview, true); report.waiting || err != nil {
+				return report.Notices, nil //nolint:nilerr // As above.
+			}
+		}
 		if launchFailed {
 			report = s.unpin(ctx, d.owner, d.dir)
 		} else {

@@ -1,10 +1,9 @@
 package git
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"path/filepath"
 	"strings"
 	"time"
@@ -28,6 +27,8 @@ type Report struct {
 	Repositories []Exported
 	// Notices tell the user what arrived, and how to merge it.
 	Notices []advice.Message
+	// waiting answers gitmsg.Preview.
+	waiting bool
 }
 
 // Exported is the result for one repository.
@@ -65,6 +66,25 @@ func (s *Store) Find(owner uint32, ref string, minPrefix int) (string, error) {
 // Export hands back the new commits of one of the owner's sandboxes, running or ended.
 // id must be a sandbox's whole id, and never a caller's text.
 func (s *Store) Export(ctx context.Context, owner caller.Identity, id string) (Report, error) {
+	report, err := s.export(ctx, owner, id, gitmsg.Export)
+	if err == nil && len(report.Notices) == 0 {
+		report.Notices = []advice.Message{{Text: "sandbox " + id + " has no commits left to hand back"}}
+	}
+	return report, err
+}
+
+// Waits reports whether a sandbox's work in git is to arrive when its change set is applied.
+func (s *Store) Waits(owner uint32, id string) bool {
+	record, err := readRecord(s.dirOf(owner, id))
+	return err == nil && record.waits()
+}
+
+// Accept brings the work for which Waits is true to the host's branches, once the sandbox's changes have been applied.
+func (s *Store) Accept(ctx context.Context, owner caller.Identity, id string) (Report, error) {
+	return s.export(ctx, owner, id, gitmsg.Accept)
+}
+
+func (s *Store) export(ctx context.Context, owner caller.Identity, id string, action gitmsg.Action) (Report, error) {
 	dir := s.dirOf(owner.UID, id)
 	unlock, err := s.lock(ctx, dir)
 	if err != nil {
@@ -81,18 +101,18 @@ func (s *Store) Export(ctx context.Context, owner caller.Identity, id string) (R
 		ctx, cancel := context.WithTimeout(ctx, exportTimeout)
 		defer cancel()
 		defer context.AfterFunc(s.open, cancel)()
-		if report, err = s.apply(ctx, owner, dir, gitmsg.Export, ended); err != nil {
+		if report, err = s.apply(ctx, owner, dir, action, ended); err != nil {
 			if len(report.Notices) > 0 {
 				err = fmt.Errorf("%w; but %.500w", err, report.Notices[0])
+			}
+			if action == gitmsg.Accept {
+				return Report{}, notAcceptedError(id, err)
 			}
 			return Report{}, keptError(dir, err)
 		}
 		if ended {
 			err = s.remove(dir)
 		}
-	}
-	if len(report.Notices) == 0 {
-		report.Notices = []advice.Message{{Text: "sandbox " + id + " has no commits left to hand back"}}
 	}
 	return report, err
 }
@@ -115,6 +135,19 @@ func (s *Store) Discard(ctx context.Context, owner caller.Identity, id string) (
 		report = s.unpin(ctx, owner, dir)
 	}
 	return report, s.remove(dir)
+}
+
+// DiscardWaiting drops the work for which Waits is true. viewer may be an admin, and not the sandbox's owner.
+func (s *Store) DiscardWaiting(ctx context.Context, viewer caller.Identity, owner uint32, id string) error {
+	if viewer.UID != owner {
+		who, err := readOwner(s.dirOf(owner, id))
+		if who == nil {
+			return cmp.Or(err, fmt.Errorf("only uid %d can drop the commits of sandbox %s", owner, id))
+		}
+		viewer = *who
+	}
+	_, err := s.Discard(ctx, viewer, id)
+	return err
 }
 
 // unpin removes the pins of an ended sandbox whose work is not wanted. A repository
@@ -146,15 +179,12 @@ func (s *Store) tidy(dir string) error {
 	if !hasRecord(dir) || s.open.Err() != nil {
 		return nil
 	}
-	var owner ownerRecord
-	if err := readJSON(filepath.Join(dir, ownerFile), &owner); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil || owner.Version != ownerVersion {
+	who, err := readOwner(dir)
+	if who == nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(s.open, tidyTimeout)
 	defer cancel()
-	who := caller.Identity{UID: owner.UID, GID: owner.GID, Groups: owner.Groups, Admin: owner.Admin}
-	_, err = s.apply(ctx, who, dir, gitmsg.Tidy, !s.isLive(dir))
+	_, err = s.apply(ctx, *who, dir, gitmsg.Tidy, !s.isLive(dir))
 	return err
 }

@@ -31,7 +31,9 @@ type roundRequest struct {
 }
 
 // SyncBeforeCommand lets a command that is about to start see what the host has done in git.
-func (d *Dirs) SyncBeforeCommand(life context.Context) { d.sync(life, gitmsg.Round{Boundary: true}) }
+func (d *Dirs) SyncBeforeCommand(life context.Context) {
+	_ = d.sync(life, gitmsg.Round{Boundary: true}) // SyncAfterCommand reports whatever is still wrong then.
+}
 
 // SyncAfterCommand brings a command's work to the host, and returns what could not be carried, if that is news.
 func (d *Dirs) SyncAfterCommand(life context.Context) advice.Message {
@@ -39,7 +41,7 @@ func (d *Dirs) SyncAfterCommand(life context.Context) advice.Message {
 }
 
 func (d *Dirs) sync(life context.Context, round gitmsg.Round) advice.Message {
-	if d == nil || d.rounds == nil {
+	if !d.InStep() {
 		return advice.Message{}
 	}
 	request, overdue := roundRequest{round, make(chan advice.Message, 1)}, time.After(roundWait)
@@ -60,16 +62,18 @@ func (d *Dirs) sync(life context.Context, round gitmsg.Round) advice.Message {
 // Follow keeps the sandbox's git directories and the host's in step, until stop is called or ctx ends.
 // A helper does that, whenever it is asked, and may be killed at any moment.
 func (d *Dirs) Follow(ctx context.Context) (stop func()) {
-	if d == nil || d.rounds == nil {
+	if !d.InStep() {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
 	running.Go(func() {
-		for f := (follower{Dirs: d}); ctx.Err() == nil; f.await(ctx, restartPause) {
-			if err := f.runHelper(ctx); ctx.Err() == nil {
+		for f := (follower{Dirs: d}); ctx.Err() == nil; {
+			// A helper that has been working is replaced at once, and the next one takes over its round.
+			if err := f.runHelper(ctx); ctx.Err() == nil && !f.worked {
 				d.store.host.Log.Warn("cannot keep a sandbox's git in step; will try again", "sandbox", filepath.Base(d.dir), "error", err)
 				f.answer(advice.Sprintf("git is not in step with the sandbox's yet, and is tried again: %.1000v", err))
+				f.await(ctx, restartPause)
 			}
 		}
 	})
@@ -84,6 +88,8 @@ type follower struct {
 	*Dirs
 	// request is the round that is due or under way. That of a tick has no answer.
 	request roundRequest
+	// worked says that the latest helper has finished a round.
+	worked bool
 }
 
 // await waits for a request, or until it is time for a tick.
@@ -105,6 +111,7 @@ func (f *follower) answer(message advice.Message) {
 // runHelper starts a helper, and passes it the requests until it fails. It holds the directory's
 // lock whenever the helper is at work.
 func (f *follower) runHelper(ctx context.Context) error {
+	f.worked = false
 	unlock, err := f.store.lock(ctx, f.dir)
 	if err != nil {
 		return err
@@ -136,7 +143,7 @@ func (f *follower) runHelper(ctx context.Context) error {
 		}
 		if asked {
 			unlock()
-			unlock = func() {}
+			unlock, f.worked = func() {}, true
 			overdue.Stop()
 			f.answer(describeRound(reply.Synced, r.task.SandboxID))
 			f.await(ctx, followPoll)

@@ -29,6 +29,12 @@ func keptError(dir string, err error) error {
 		advice.Sprintf("%w", err), dir, first, advice.Call("ExportGit", filepath.Base(dir)), advice.CallWith("ExportGit", filepath.Base(dir), "discard"))
 }
 
+// notAcceptedError explains a failure to bring a sandbox's commits with its changes.
+func notAcceptedError(id string, err error) error {
+	return errdefs.New(errdefs.ExportFailed, "", "the files have been written, but the commits could not follow (%.2000w); try again with %w, or have them put beneath %s with %w",
+		advice.Sprintf("%w", err), advice.Call("ApplyChanges", id), gitmsg.ExportsPrefix, advice.Call("ExportGit", id))
+}
+
 func pinsLeftNotice(id string, cause error) advice.Message {
 	return advice.Sprintf("the sandbox's pins could not be removed (%v); if the repository still exists, run "+
 		"`git for-each-ref --format='delete %%(refname)' %s | git update-ref --stdin` in it", cause, gitmsg.Task{SandboxID: id}.PinPrefix())

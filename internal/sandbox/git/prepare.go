@@ -132,7 +132,8 @@ func (p *planner) admitPrivate() error {
 	if _, err := findGit(); err != nil {
 		return errdefs.New(errdefs.HostUnsupported, specField, "this mode needs git to hand commits back, and %w", err)
 	}
-	switch kept := p.store.Kept(p.Owner.UID); {
+	// Those that wait for a change set are listed and counted as that.
+	switch kept := slices.DeleteFunc(p.store.Kept(p.Owner.UID), func(id string) bool { return p.store.Waits(p.Owner.UID, id) }); {
 	case len(kept) >= maxKept:
 		return errdefs.New(errdefs.QuotaExceeded, specField, "%w", stillKeptNotice(kept))
 	case len(kept) > 0:

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
@@ -31,6 +32,9 @@ type record struct {
 	// Repositories are in the order of their numbers in dirs/.
 	Repositories []hostRepository `json:"repositories"`
 }
+
+// waits reports whether the sandbox's work in git arrives with its change set.
+func (r record) waits() bool { return r.Sync && r.CopyOnWrite }
 
 // hostRepository locates the host's side of one of a sandbox's repositories.
 type hostRepository struct {
@@ -63,6 +67,17 @@ type ownerRecord struct {
 	GID     uint32   `json:"gid"`
 	Groups  []uint32 `json:"groups,omitempty"`
 	Admin   bool     `json:"admin,omitempty"`
+}
+
+// readOwner returns nil and no error if dir has no ownerRecord of a version that is known.
+func readOwner(dir string) (*caller.Identity, error) {
+	var owner ownerRecord
+	if err := readJSON(filepath.Join(dir, ownerFile), &owner); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil || owner.Version != ownerVersion {
+		return nil, err
+	}
+	return &caller.Identity{UID: owner.UID, GID: owner.GID, Groups: owner.Groups, Admin: owner.Admin}, nil
 }
 
 // hasRecord reports whether dir has a record. An error counts as yes, since no leads to removal.

@@ -3,6 +3,7 @@ package git
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path"
@@ -47,7 +48,11 @@ func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, 
 	if r.record, err = readRecord(dir); err != nil {
 		return nil, nil, err
 	}
-	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Ended: ended, Sync: r.record.Sync && r.record.InPlace}
+	if action == gitmsg.Accept {
+		action, r.record.InPlace, r.record.CopyOnWrite = gitmsg.Export, true, false
+	}
+	// Until the files are in place, an export leaves the host's branches alone.
+	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Ended: ended, Sync: r.record.Sync && (r.record.InPlace || action != gitmsg.Export)}
 	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
 		return nil, nil, err
 	}
@@ -86,7 +91,7 @@ func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, ac
 	}
 	failed := tasks.Wait() != nil
 	for _, result := range slices.Concat(results...) {
-		if len(result.Refs) > 0 {
+		if report.waiting = report.waiting || result.Waiting; len(result.Refs) > 0 {
 			report.Repositories = append(report.Repositories, result)
 		}
 		report.Notices = append(report.Notices, result.describe(r.task, r.record)...)
@@ -94,7 +99,7 @@ func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, ac
 			report.Notices = append(report.Notices, result.hooksNotice())
 		}
 	}
-	if failed && action == gitmsg.Export && ended {
+	if failed && r.task.Action == gitmsg.Export && ended {
 		report.Notices = append(report.Notices, r.ignoreUnchanged(ctx, failures)...)
 	}
 	return report, cmp.Or(failures...)
@@ -185,8 +190,14 @@ func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []
 		return nil
 	}
 	for n, failure := range failures {
-		if failure != nil && !slices.Contains(reply.Changed, n) {
+		_, gone := errors.AsType[movedError](failure)
+		switch {
+		case failure == nil || slices.Contains(reply.Changed, n):
+		case !r.task.Sync:
 			notices, failures[n] = []advice.Message{pinsLeftNotice(r.task.SandboxID, failure)}, nil
+		case gone:
+			// While the repository is there, a mere checkout is work to be carried too.
+			failures[n] = nil
 		}
 	}
 	return notices

@@ -35,7 +35,7 @@ func isHabit(general string) bool {
 		"rebase.autostash", "rebase.autosquash", "rebase.updaterefs", "commit.verbose", "commit.cleanup", "format.signoff",
 		"diff.algorithm", "diff.renames", "diff.colormoved", "color.ui", "log.date", "log.decorate", "log.follow", "tag.sort",
 		"branch.sort", "branch.autosetupmerge", "branch.autosetuprebase", "checkout.defaultremote",
-		"branch.*.description", "branch.*.vscode-merge-base", "branch.*.gh-merge-base", "submodule.active", "submodule.*.active":
+		"branch.*.description", "branch.*.vscode-merge-base", "branch.*.gh-merge-base":
 		return true
 	}
 	return IsSparse(general) || strings.HasPrefix(general, "advice.")
@@ -73,7 +73,8 @@ func Inward(settings []gitconfig.Setting, habits bool) (shown []gitconfig.Settin
 		case strings.HasPrefix(general, "alias."):
 			ok = habits && !strings.HasPrefix(s.Value, "!") && !MayHoldSecret(s.Value)
 		default:
-			ok = habits && (isHabit(general) || general == "submodule.recurse" || general == "core.commentchar")
+			// On the host, an active submodule would be fetched from the URL in .gitmodules, so these only go in.
+			ok = habits && (isHabit(general) || slices.Contains([]string{"submodule.active", "submodule.*.active", "submodule.recurse", "core.commentchar"}, general))
 		}
 		if ok {
 			shown = append(shown, s)

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
+	"github.com/cordon/cordon/internal/model/obeyed"
 	"golang.org/x/sys/unix"
 )
 
@@ -49,16 +49,10 @@ func (e IndexEntry) Valid() bool {
 		if part == "" || part == "." || part == ".." {
 			return false
 		}
-		// Some filesystems ignore case, invisible characters, a stream's name, and dots or spaces at the end.
+		// Windows also splits at a backslash, and takes what follows a colon for a stream's name.
 		for piece := range strings.SplitSeq(part, `\`) {
 			piece, _, _ = strings.Cut(piece, ":")
-			piece = strings.TrimRight(strings.Map(func(r rune) rune {
-				if unicode.Is(unicode.Cf, r) {
-					return -1
-				}
-				return unicode.ToLower(r)
-			}, piece), ". ")
-			if piece == ".git" || piece == "git~1" || e.Mode() == unix.S_IFLNK && (piece == ".gitmodules" || strings.HasPrefix(piece, "gitmod~")) {
+			if piece = obeyed.Fold(piece); piece == ".git" || piece == "git~1" || e.Mode() == unix.S_IFLNK && (piece == ".gitmodules" || strings.HasPrefix(piece, "gitmod~")) {
 				return false
 			}
 		}

@@ -18,6 +18,9 @@ func (p *pair) recordIntent(u *update) {
 		}
 	}
 	if u.index != nil {
+		if u.to.isHost() {
+			p.recordObeyed(u.index.changes)
+		}
 		for name, stages := range u.index.changes {
 			p.state.Set(u.to.kind(pendingIndexKind), name, stages.String())
 		}

@@ -17,6 +17,7 @@ const (
 	// maxEditedKeys bounds the keys that one round changes on the host. The others wait for the next.
 	maxEditedKeys  = 256
 	maxConfigBytes = 4 << 20
+	sparseKey      = "core.sparsecheckout"
 )
 
 // joinValues maps each key to a text of all its values.
@@ -76,6 +77,10 @@ func (p *pair) syncConfig() error {
 		return both || isShared || isFixed(key, value) || !carried.MayLeave(key, splitValues(value), hostsRemotes)
 	})
 	whole := len(out) <= maxEditedKeys
+	if value, changes := out[sparseKey]; changes && p.wouldHideEdits(splitValues(value)) {
+		delete(out, sparseKey)
+		whole = false
+	}
 	for _, key := range slices.Sorted(maps.Keys(out))[min(len(out), maxEditedKeys):] {
 		delete(out, key)
 	}
@@ -93,6 +98,19 @@ func (p *pair) syncConfig() error {
 	}
 	p.host.configAgreed, p.sandbox.configAgreed = whole, whole
 	return nil
+}
+
+// trueValues returns the values that git certainly reads as true. It reads 00, for one, as false.
+func trueValues() []string { return []string{"true", "yes", "on", "1"} }
+
+// wouldHideEdits reports whether the host's index has skipped files, and values for sparseKey would end the sparse
+// checkout. Git would then no longer look whether those files are there.
+func (p *pair) wouldHideEdits(values []string) bool {
+	if len(values) > 0 && slices.Contains(trueValues(), strings.ToLower(values[len(values)-1])) || !p.isHostSparse() {
+		return false
+	}
+	index, err := p.host.Index()
+	return err != nil || slices.ContainsFunc(index.Entries, gitdir.IndexEntry.Skipped)
 }
 
 // editConfig gives keys new values in a side's config.

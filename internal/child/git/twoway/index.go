@@ -7,6 +7,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
@@ -161,7 +162,7 @@ func (p *pair) inwardStages(name string, stages gitdir.Stages, ip *indexPlan, mi
 }
 
 func (p *pair) isHostSparse() bool {
-	return p.host.Config.Bool("core.sparsecheckout") && !p.host.Config.Bool("sparse.expectfilesoutsideofpatterns")
+	return slices.Contains(trueValues(), strings.ToLower(p.host.Config[sparseKey])) && !p.host.Config.Bool("sparse.expectfilesoutsideofpatterns")
 }
 
 func (p *pair) isHidden(name string) bool {

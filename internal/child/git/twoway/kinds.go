@@ -22,6 +22,8 @@ const (
 	hiddenKind record.Kind = "hidden"
 	// hookKind has the digest of each hook that the sandbox was given.
 	hookKind record.Kind = "hook"
+	// obeyedKind names the obeyed files that the sandbox has staged on the host.
+	obeyedKind record.Kind = "obeyed"
 	// noticeKind names what the user is to be told.
 	noticeKind record.Kind = "notice"
 

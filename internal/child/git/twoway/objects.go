@@ -23,7 +23,7 @@ func (c *change) wants() (all []wanted) {
 		}
 	}
 	for _, entry := range c.log {
-		all = append(all, wanted{id: entry.id})
+		all = append(all, wanted{id: entry.ID})
 	}
 	return all
 }

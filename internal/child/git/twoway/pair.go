@@ -112,7 +112,8 @@ func (p *pair) round() error {
 		return errReformatted
 	}
 	// The index depends on whether the host's checkout is sparse, and the refs on where its history ends.
-	return errors.Join(p.syncConfig(), p.syncPatterns(), p.syncShallow(), p.showWorktrees(), p.syncRefs(), p.syncStash(), p.save())
+	// The end of a sparse checkout depends on the index in turn, so the config comes twice.
+	return errors.Join(p.syncConfig(), p.syncPatterns(), p.syncShallow(), p.showWorktrees(), p.syncRefs(), p.syncStash(), p.syncConfig(), p.save())
 }
 
 // save writes the state.
@@ -191,7 +192,7 @@ type side struct {
 	// indexStamp is that of an index whose every change the other side has, or else zero.
 	indexStamp gitdir.Stamp
 	// stashes were read when the side's reftables had stashStamp.
-	stashes    []logEntry
+	stashes    []gitdir.LogEntry
 	stashStamp gitdir.Stamp
 }
 

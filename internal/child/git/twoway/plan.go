@@ -22,7 +22,7 @@ const (
 // change is a new value for a ref. "" is no ref. If from and to are equal, only the reflog grows.
 type change struct {
 	name, from, to string
-	log            []logEntry
+	log            []gitdir.LogEntry
 	// logMark is the item of logKind once log has been written.
 	logMark string
 	done    bool
@@ -140,38 +140,38 @@ func (p *pair) syncRefs() error {
 	return errors.Join(outErr, p.unlessEnded(inErr), indexErr, p.keep(pl.refused))
 }
 
-// isCarried reports whether a ref is compared at all. The stash is carried as a list.
-func isCarried(name string) bool {
-	return name != stashRef && !gitmsg.IsPin(name) && !strings.HasPrefix(name, gitmsg.ExportsPrefix)
+// changedRefs returns the refs that a side has changed. It leaves out Cordon's own, and the stash, which is carried as a list.
+func (p *pair) changedRefs(s *side) map[string]bool {
+	changed, shared := map[string]bool{}, 0
+	for name, value := range s.refs {
+		base, inBase := p.base[name]
+		if inBase {
+			shared++
+		}
+		if value != base {
+			changed[name] = true
+		}
+	}
+	if shared < len(p.base) {
+		for name := range p.base {
+			if s.refs[name] == "" {
+				changed[name] = true
+			}
+		}
+	}
+	maps.DeleteFunc(changed, func(name string, _ bool) bool {
+		return name == stashRef || gitmsg.IsPin(name) || strings.HasPrefix(name, gitmsg.ExportsPrefix)
+	})
+	return changed
 }
 
 // planRefs decides about each ref that either side has changed.
 func (p *pair) planRefs() *plan {
 	pl := &plan{out: update{to: p.host, refs: map[string]*change{}}, in: update{to: p.sandbox, refs: map[string]*change{}}, refused: map[string]string{}}
-	changed := map[string]bool{}
-	for _, s := range p.sides() {
-		shared := 0
-		for name, value := range s.refs {
-			base, inBase := p.base[name]
-			if inBase {
-				shared++
-			}
-			if value != base {
-				changed[name] = true
-			}
-		}
-		if shared < len(p.base) {
-			for name := range p.base {
-				if s.refs[name] == "" {
-					changed[name] = true
-				}
-			}
-		}
-	}
+	changed := p.changedRefs(p.host)
+	maps.Copy(changed, p.changedRefs(p.sandbox))
 	for name := range changed {
-		if isCarried(name) {
-			p.planRef(pl, name)
-		}
+		p.planRef(pl, name)
 	}
 	for _, name := range pl.out.clashing() {
 		pl.refuse(name, "its name clashes with a ref of yours")

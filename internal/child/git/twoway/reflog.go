@@ -5,81 +5,24 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
 const (
-	// cordon is the author of the entries that a round makes up. Those in the sandbox's logs are not carried out again.
-	cordon      = "Cordon <cordon@cordon.invalid>"
 	fromSandbox = "moved in a sandbox"
 	fromHost    = "moved on the host"
 	// maxLogEntries bounds the entries that one round adds to a reflog, and maxTableEntries
 	// does for a reftable. The newest are kept.
 	maxLogEntries   = 1000
 	maxTableEntries = 32
-	maxLogText      = 1024
+	// maxMarkBytes bounds the line in a mark.
+	maxMarkBytes = 1024
 )
 
-// logEntry is an entry of a reflog. Its fields are well formed, whoever wrote it.
-type logEntry struct {
-	// id is the ref's new value, who a name with an address, and when a time with a zone.
-	id, who, when, message string
-}
-
-func newEntry(id, message string) logEntry {
-	return logEntry{id, cordon, fmt.Sprint(time.Now().Unix(), " +0000"), message}
-}
-
-// parseLog reads the lines of a reflog, and passes over those that are malformed.
-func parseLog(text string) (entries []logEntry) {
-	clean := func(text string) string {
-		return strings.Map(func(r rune) rune {
-			if r < ' ' || r == 0x7f {
-				return -1
-			}
-			return r
-		}, text[:min(len(text), maxLogText)])
-	}
-	for line := range strings.Lines(text) {
-		head, message, _ := strings.Cut(line, "\t")
-		_, head, _ = strings.Cut(head, " ")
-		id, head, _ := strings.Cut(head, " ")
-		if !gitmsg.IsID(id) || strings.Trim(id, "0") == "" || !strings.HasSuffix(line, "\n") {
-			continue
-		}
-		entry := newEntry(id, clean(message))
-		who, when, _ := strings.Cut(clean(head), "> ")
-		if strings.Count(who, "<") == 1 && !strings.Contains(who, ">") && who[0] != '<' {
-			entry.who = who + ">"
-		}
-		var seconds uint32
-		var zone int
-		if _, err := fmt.Sscanf(when, "%d %d", &seconds, &zone); err == nil && seconds > 0 && max(zone, -zone) <= 1400 {
-			entry.when = fmt.Sprintf("%d %+05d", seconds, zone)
-		}
-		entries = append(entries, entry)
-	}
-	return entries
-}
-
-// formatLog returns the lines for entries that follow the value before, which may be none.
-func formatLog(before string, entries []logEntry) string {
-	var text strings.Builder
-	for _, e := range entries {
-		if !gitmsg.IsID(before) {
-			before = strings.Repeat("0", len(e.id))
-		}
-		fmt.Fprintf(&text, "%s %s %s %s\t%s\n", before, e.id, e.who, e.when, e.message)
-		before = e.id
-	}
-	return text.String()
-}
-
 // log returns a ref's whole reflog, oldest first.
-func (s *side) log(name string) ([]logEntry, error) {
+func (s *side) log(name string) ([]gitdir.LogEntry, error) {
 	dir := s.readerOf(name).Dir
 	if !s.Reftable() {
 		if dir.Stamp("logs/" + name).Type().IsDir() {
@@ -89,7 +32,7 @@ func (s *side) log(name string) ([]logEntry, error) {
 		if gitmsg.IsAbsent(err) {
 			err = nil
 		}
-		return parseLog(text), err
+		return gitdir.ParseLog(text), err
 	}
 	if err := s.pair.link.ShowTables(dir); err != nil {
 		return nil, fmt.Errorf("%w: %w", errMoved, err) // Git removes tables as it compacts them.
@@ -99,19 +42,19 @@ func (s *side) log(name string) ([]logEntry, error) {
 
 // completeLog returns the entries to write for a change that leads from the commit before to after. Whatever
 // the config says, a ref that loses a value has a reflog, so that a workload cannot destroy history.
-func (s *side) completeLog(c *change, before, after string) []logEntry {
+func (s *side) completeLog(c *change, before, after string) []gitdir.LogEntry {
 	usual := c.name == "HEAD" || strings.HasPrefix(c.name, branches) || strings.HasPrefix(c.name, remotes) || strings.HasPrefix(c.name, "refs/notes/")
 	last := before
 	if len(c.log) > 0 {
-		last = c.log[len(c.log)-1].id
+		last = c.log[len(c.log)-1].ID
 	}
 	if !gitmsg.IsID(after) || last == after || !usual && (c.from == "" || !s.isHost() || gitdir.PerWorktree(c.name)) {
 		return c.log
 	}
 	if s.isHost() {
-		return append(c.log, newEntry(after, fromSandbox))
+		return append(c.log, gitdir.NewLogEntry(after, fromSandbox))
 	}
-	return append(c.log, newEntry(after, fromHost))
+	return append(c.log, gitdir.NewLogEntry(after, fromHost))
 }
 
 // planLogs adds the sandbox's new reflog entries to the changes for the host. The host's own
@@ -136,7 +79,7 @@ func (p *pair) planLogs(pl *plan) {
 			head.log, head.logMark = p.newEntries("HEAD")
 		} else if branch != wasOn && gitmsg.IsID(after) {
 			// git checkout - goes by this message.
-			head.log = []logEntry{newEntry(after, "checkout: moving from "+checkoutName(wasOn, before)+" to "+checkoutName(branch, after))}
+			head.log = []gitdir.LogEntry{gitdir.NewLogEntry(after, "checkout: moving from "+checkoutName(wasOn, before)+" to "+checkoutName(branch, after))}
 		}
 		if moved := u.refs[branch]; u.to.Reftable() && !u.to.linked && head.from == head.to && moved != nil && len(head.log) <= len(moved.log) {
 			// Git logs the branch's entries for HEAD too.
@@ -158,7 +101,7 @@ func checkoutName(branch, id string) string {
 
 // newEntries returns what the host lacks of one of the sandbox's reflogs, and the mark to record once it
 // has that. A mark is a length and the line that ends there. A log that cannot be read counts as empty.
-func (p *pair) newEntries(name string) (entries []logEntry, mark string) {
+func (p *pair) newEntries(name string) (entries []gitdir.LogEntry, mark string) {
 	if name == "HEAD" {
 		p.watch.Add(p.sandbox.Own, "logs/HEAD")
 	}
@@ -167,7 +110,7 @@ func (p *pair) newEntries(name string) (entries []logEntry, mark string) {
 		return nil, ""
 	}
 	lastLine := text[strings.LastIndexByte(text[:len(text)-1], '\n')+1:]
-	mark = fmt.Sprint(len(text), " ", lastLine[max(len(lastLine)-maxLogText, 0):])
+	mark = fmt.Sprint(len(text), " ", lastLine[max(len(lastLine)-maxMarkBytes, 0):])
 
 	digits, line, _ := strings.Cut(p.state.Of(logKind)[name], " ")
 	if length, _ := strconv.Atoi(digits); length <= len(text) && strings.HasSuffix(text[:length], line) {
@@ -176,7 +119,8 @@ func (p *pair) newEntries(name string) (entries []logEntry, mark string) {
 		// Git has expired earlier entries.
 		text = rest
 	}
-	entries = slices.DeleteFunc(parseLog(text), func(e logEntry) bool { return e.who == cordon })
+	// Cordon has written the entries for the host's own moves.
+	entries = slices.DeleteFunc(gitdir.ParseLog(text), func(e gitdir.LogEntry) bool { return e.Who == gitdir.Cordon })
 	limit := maxLogEntries
 	if p.host.Reftable() {
 		limit = maxTableEntries
@@ -184,14 +128,14 @@ func (p *pair) newEntries(name string) (entries []logEntry, mark string) {
 	entries = entries[max(len(entries)-limit, 0):]
 	// With an older time, the next git gc would drop the entry, and the commit that the ref had before.
 	for i := range entries {
-		entries[i].when = newEntry("", "").when
+		entries[i].When = gitdir.NewLogEntry("", "").When
 	}
 	return entries, mark
 }
 
 // rescueRefs logs the commits that the host would lose with some refs, and with their reflogs.
 func (p *pair) rescueRefs(s *side, deletions []*change) error {
-	var entries []logEntry
+	var entries []gitdir.LogEntry
 	going := map[string]bool{}
 	for _, c := range deletions {
 		if going[c.name] = true; !s.isHost() || gitdir.PerWorktree(c.name) || !gitmsg.IsID(c.from) {
@@ -202,23 +146,23 @@ func (p *pair) rescueRefs(s *side, deletions []*change) error {
 			return err
 		}
 		for _, old := range log {
-			if old.id != c.from {
-				entries = append(entries, newEntry(old.id, "once on "+c.name))
+			if old.ID != c.from {
+				entries = append(entries, gitdir.NewLogEntry(old.ID, "once on "+c.name))
 			}
 		}
-		entries = append(entries, newEntry(c.from, "deleted "+c.name))
+		entries = append(entries, gitdir.NewLogEntry(c.from, "deleted "+c.name))
 	}
 	return p.rescue(entries, going)
 }
 
 // rescue adds those of entries to the reflog of RemovedRef that the host's branches and tags, apart from going, do not reach.
-func (p *pair) rescue(entries []logEntry, going map[string]bool) error {
+func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool) error {
 	if len(entries) == 0 {
 		return nil
 	}
 	var names []string
 	for _, e := range entries {
-		names = append(names, e.id, e.id+"^{commit}")
+		names = append(names, e.ID, e.ID+"^{commit}")
 	}
 	found, err := p.lookUp(names)
 	if err != nil {
@@ -248,7 +192,7 @@ func (p *pair) rescue(entries []logEntry, going map[string]bool) error {
 	removed := &change{name: gitmsg.RemovedRef, from: p.host.refs[gitmsg.RemovedRef]}
 	add := func(id, message string) {
 		if id != removed.to {
-			removed.to, removed.log = id, append(removed.log, newEntry(id, message))
+			removed.to, removed.log = id, append(removed.log, gitdir.NewLogEntry(id, message))
 		}
 	}
 	for i, e := range entries {
@@ -256,11 +200,11 @@ func (p *pair) rescue(entries []logEntry, going map[string]bool) error {
 		isLostTag := object.id != "" && object.kind != "commit" && !held[object.id]
 		if isLostTag {
 			// git reflog lists only commits, so the tag is named in its commit's entry.
-			add(object.id, e.message)
-			e.message += ", which was " + object.id
+			add(object.id, e.Message)
+			e.Message += ", which was " + object.id
 		}
 		if commit.id != "" && (lost[commit.id] || isLostTag) {
-			add(commit.id, e.message)
+			add(commit.id, e.Message)
 		}
 	}
 	if removed.to == "" {

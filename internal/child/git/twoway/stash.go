@@ -22,19 +22,19 @@ func (p *pair) syncStash() error {
 	if err := errors.Join(hostErr, sandboxErr); err != nil {
 		return err
 	}
-	lists := map[*side][]logEntry{p.host: theirs, p.sandbox: mine}
+	lists := map[*side][]gitdir.LogEntry{p.host: theirs, p.sandbox: mine}
 	for s, list := range lists {
-		if pending, ok := p.state.Of(s.kind(pendingWholeKind))[stashItem]; ok && sameStashes(parseLog(pending), list) {
+		if pending, ok := p.state.Of(s.kind(pendingWholeKind))[stashItem]; ok && sameStashes(gitdir.ParseLog(pending), list) {
 			p.state.Set(wholeKind, stashItem, pending)
 		}
 		p.state.Drop(s.kind(pendingWholeKind), stashItem)
 	}
-	base, merged := parseLog(p.state.Of(wholeKind)[stashItem]), mine
+	base, merged := gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]), mine
 	if !sameStashes(theirs, base) {
 		merged = slices.Concat(without(theirs, without(base, mine)), without(without(mine, base), theirs))
 	}
 	if !sameStashes(merged, theirs) {
-		if err := p.prepareStash(without(merged, theirs), without(theirs, merged)); err != nil {
+		if err := p.prepareStash(theirs, merged); err != nil {
 			return fmt.Errorf("the stash: %w", err)
 		}
 		// If the round ends after this write, the host has had all of the sandbox's changes.
@@ -45,43 +45,47 @@ func (p *pair) syncStash() error {
 	if p.stashAgreed = true; !sameStashes(merged, mine) {
 		return p.unlessEnded(p.writeStash(p.sandbox, mine, merged, merged))
 	}
-	p.state.Set(wholeKind, stashItem, formatLog("", merged))
+	p.state.Set(wholeKind, stashItem, gitdir.FormatLog("", merged))
 	return nil
 }
 
 // prepareStash sends the stashes that the host gains, and logs those of the user's that it loses.
-func (p *pair) prepareStash(added, dropped []logEntry) error {
+func (p *pair) prepareStash(before, after []gitdir.LogEntry) error {
+	added, dropped := without(after, before), without(before, after)
 	var wants []wanted
 	for _, e := range added {
-		wants = append(wants, wanted{e.id, "commit"})
+		wants = append(wants, wanted{e.ID, "commit"})
 	}
 	if err := p.send(wants); err != nil {
 		return err
 	}
-	var lost []logEntry
+	var lost []gitdir.LogEntry
 	for _, e := range dropped {
-		if !p.state.Has(ownStashKind, e.id) {
-			lost = append(lost, newEntry(e.id, "dropped stash: "+e.message))
+		if !p.state.Has(ownStashKind, e.ID) {
+			lost = append(lost, gitdir.NewLogEntry(e.ID, "dropped stash: "+e.Message))
 		}
 	}
 	for _, e := range added {
-		p.state.Set(ownStashKind, e.id, "")
+		// A second entry for one of the user's stashes does not make that the sandbox's.
+		if !slices.ContainsFunc(before, func(old gitdir.LogEntry) bool { return old.ID == e.ID }) {
+			p.state.Set(ownStashKind, e.ID, "")
+		}
 	}
 	return p.rescue(lost, nil)
 }
 
-func sameStashes(a, b []logEntry) bool {
-	return slices.EqualFunc(a, b, func(a, b logEntry) bool { return a.id == b.id })
+func sameStashes(a, b []gitdir.LogEntry) bool {
+	return slices.EqualFunc(a, b, func(a, b gitdir.LogEntry) bool { return a.ID == b.ID })
 }
 
 // without returns the entries of list that others lack. Each of others cancels one entry.
-func without(list, others []logEntry) (rest []logEntry) {
+func without(list, others []gitdir.LogEntry) (rest []gitdir.LogEntry) {
 	count := map[string]int{}
 	for _, e := range others {
-		count[e.id]++
+		count[e.ID]++
 	}
 	for _, e := range list {
-		if count[e.id]--; count[e.id] < 0 {
+		if count[e.ID]--; count[e.ID] < 0 {
 			rest = append(rest, e)
 		}
 	}
@@ -89,7 +93,7 @@ func without(list, others []logEntry) (rest []logEntry) {
 }
 
 // readStash returns the side's stashes, oldest first.
-func (s *side) readStash() (_ []logEntry, err error) {
+func (s *side) readStash() (_ []gitdir.LogEntry, err error) {
 	top := s.refs[stashRef]
 	if top == gitdir.Broken {
 		return nil, fmt.Errorf("the %s's %s is damaged", s.name, stashRef)
@@ -108,22 +112,22 @@ func (s *side) readStash() (_ []logEntry, err error) {
 		s.stashStamp = stamp
 	}
 	if len(s.stashes) == 0 {
-		return []logEntry{newEntry(top, "")}, nil
+		return []gitdir.LogEntry{gitdir.NewLogEntry(top, "")}, nil
 	}
 	return s.stashes, nil
 }
 
 // writeStash replaces a side's stashes, if they are still from. base is what both sides have then agreed on.
-func (p *pair) writeStash(s *side, from, to, base []logEntry) error {
-	p.state.Set(s.kind(pendingWholeKind), stashItem, formatLog("", to))
+func (p *pair) writeStash(s *side, from, to, base []gitdir.LogEntry) error {
+	p.state.Set(s.kind(pendingWholeKind), stashItem, gitdir.FormatLog("", to))
 	if err := p.save(); err != nil {
 		return err
 	}
 	c := &change{name: stashRef, from: s.refs[stashRef], log: to}
 	if len(to) > 0 {
-		c.to = to[len(to)-1].id
+		c.to = to[len(to)-1].ID
 	}
-	expect := func(log []logEntry, err error) error {
+	expect := func(log []gitdir.LogEntry, err error) error {
 		if err == nil && len(log) > 0 && c.from != "" && !sameStashes(log, from) {
 			err = errMoved
 		}
@@ -154,11 +158,11 @@ func (p *pair) writeStash(s *side, from, to, base []logEntry) error {
 			if err := s.replace(s.Common, stashRef, c.to+"\n"); err != nil {
 				return err
 			}
-			return s.replace(s.Common, "logs/"+stashRef, formatLog("", to))
+			return s.replace(s.Common, "logs/"+stashRef, gitdir.FormatLog("", to))
 		})
 	}
 	if err == nil {
-		p.state.Set(wholeKind, stashItem, formatLog("", base))
+		p.state.Set(wholeKind, stashItem, gitdir.FormatLog("", base))
 		p.state.Drop(s.kind(pendingWholeKind), stashItem)
 	}
 	return err

@@ -56,6 +56,10 @@ func (s *side) setRefs(changes []*change) error {
 
 // setHead changes HEAD, which led to the commit before and is to lead to after.
 func (s *side) setHead(c *change, before, after string) error {
+	if after == "" && c.from == before && len(c.log) == 0 {
+		// A move to a branch with no commits is not logged, and a detached HEAD may have had the only name for its commit.
+		c.log = []gitdir.LogEntry{gitdir.NewLogEntry(before, "left for a new branch")}
+	}
 	if c.log = s.completeLog(c, before, after); s.Reftable() {
 		return s.changeTables([]*change{c})
 	}
@@ -72,9 +76,9 @@ func (s *side) setRef(c *change, before string, durable bool) error {
 		if log := "logs/" + c.name; len(c.log) > 0 {
 			entries := c.log
 			if removeEmpty(dir, log); !dir.Has(log) && gitmsg.IsID(before) && s.isHost() {
-				entries, before = slices.Concat([]logEntry{newEntry(before, "before the sandbox moved it")}, entries), ""
+				entries, before = slices.Concat([]gitdir.LogEntry{gitdir.NewLogEntry(before, "before the sandbox moved it")}, entries), ""
 			}
-			if err := dir.Append(log, formatLog(before, entries), durable); err != nil {
+			if err := dir.Append(log, gitdir.FormatLog(before, entries), durable); err != nil {
 				return err
 			}
 		}

@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/model/obeyed"
 )
 
 // maxNamed is how many branches, tags or settings a notice names.
@@ -61,7 +63,7 @@ func (p *pair) summary() []string {
 	if len(tagged) > 0 {
 		moved = append(moved, "tags changed: "+list(tagged))
 	}
-	stashes := len(slices.DeleteFunc(parseLog(p.state.Of(wholeKind)[stashItem]), func(e logEntry) bool { return !p.state.Has(ownStashKind, e.id) }))
+	stashes := len(slices.DeleteFunc(gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]), func(e gitdir.LogEntry) bool { return !p.state.Has(ownStashKind, e.ID) }))
 	if stashes > 0 {
 		moved = append(moved, fmt.Sprint("the stash gained ", stashes))
 	}
@@ -122,13 +124,29 @@ func list(names []string) string {
 	return fmt.Sprint(strings.Join(names[:maxNamed], ", "), " and ", len(names)-maxNamed, " more")
 }
 
-// leftBehind returns notices of what the sandbox has changed that the host is never given.
+// recordObeyed notes the obeyed files among changes to the host's index. The guard keeps a
+// workload from writing such a file, but git on the host would write it from there.
+func (p *pair) recordObeyed(changes gitdir.IndexChanges) {
+	rules := obeyed.New()
+	top := rules.Start(p.link.Host.Worktree, true)
+	for name, stages := range changes {
+		state := top
+		for part := range strings.SplitSeq(name, "/") {
+			state = rules.Step(state, part)
+		}
+		if (state.Holds() || state.Leads()) && len(stages) > 0 && len(p.state.Of(obeyedKind)) < 4*maxNamed {
+			p.state.Set(obeyedKind, strconv.QuoteToGraphic(name), "")
+		}
+	}
+}
+
+// leftBehind returns notices of what the sandbox has changed that the host is never given, or that the user should review.
 func (p *pair) leftBehind() (notices []string) {
 	say := func(format string, args ...any) { notices = append(notices, inWorktree(p.link.Job, format, args...)) }
 	changed, _ := p.sandbox.changedKeys() // The round has said if they cannot be read.
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(changed)), func(key string) bool {
-		// Git and git-lfs set these unasked.
-		return strings.HasPrefix(key, "lfs.") || strings.HasPrefix(key, "extensions.") || key == "core.repositoryformatversion"
+		// Git and git-lfs set these unasked, and a cloned submodule gets a notice of its own.
+		return strings.HasPrefix(key, "lfs.") || strings.HasPrefix(key, "submodule.") || strings.HasPrefix(key, "extensions.") || key == "core.repositoryformatversion"
 	})
 	for _, name := range patternFiles() {
 		if text, err := p.sandbox.patterns(&gitdir.Watch{}, name); err == nil && digest(text) != p.state.Of(p.sandbox.kind(patternsKind))[name] {
@@ -140,6 +158,9 @@ func (p *pair) leftBehind() (notices []string) {
 	}
 	if name := p.state.Of(wholeKind)[cutItem]; name != "" {
 		say("the unfinished rebase or merge is carried over without the lines of %s that could run a program", name)
+	}
+	if names := slices.Sorted(maps.Keys(p.state.Of(obeyedKind))); len(names) > 0 {
+		say("the sandbox staged or committed files that your tools would obey, and git may write them at your next checkout, stash or reset: %s", list(names))
 	}
 	worktrees, _ := p.sandbox.Own.List("worktrees") // As above.
 	if worktrees = slices.DeleteFunc(worktrees, func(name string) bool { return strings.HasPrefix(name, standInPrefix) }); len(worktrees) > 0 {

@@ -58,46 +58,46 @@ func (s *side) replayAll(changes []*change) error {
 	if slices.ContainsFunc(changes, func(c *change) bool { return len(c.log) > 0 }) {
 		args = append(args, "--create-reflog")
 	}
-	_, err := s.pair.link.Git(batch.String(), newEntry("", "").environment(), args...)
+	_, err := s.pair.link.Git(batch.String(), environment(gitdir.NewLogEntry("", "")), args...)
 	return err
 }
 
 // replay moves a ref in the copy through the entries of its log.
 func (s *side) replay(c *change) error {
-	link, entries, last := s.pair.link, c.log, newEntry("", fromSandbox)
+	link, entries, last := s.pair.link, c.log, gitdir.NewLogEntry("", fromSandbox)
 	target, isSymbolic := strings.CutPrefix(c.to, symbolic)
 	// Where git can see the branch, it logs the change of a symbolic ref.
 	if isSymbolic && len(entries) > 0 && !s.linked {
 		entries, last = entries[:len(entries)-1], entries[len(entries)-1]
 	}
 	for _, entry := range entries {
-		if _, err := link.Git("", entry.environment(), "update-ref", "--no-deref", "--create-reflog", "-m", entry.reason(), c.name, entry.id); err != nil {
+		if _, err := link.Git("", environment(entry), "update-ref", "--no-deref", "--create-reflog", "-m", reason(entry), c.name, entry.ID); err != nil {
 			return err
 		}
 	}
 	if !isSymbolic || len(c.log) == 0 && c.from == c.to {
 		return nil
 	}
-	_, err := link.Git("", last.environment(), "symbolic-ref", "-m", last.reason(), c.name, target)
+	_, err := link.Git("", environment(last), "symbolic-ref", "-m", reason(last), c.name, target)
 	return err
 }
 
 // environment returns the variables with which git writes the entry's author and time.
-func (e logEntry) environment() []string {
-	name, email, _ := strings.Cut(strings.TrimSuffix(e.who, ">"), "<")
-	return []string{"GIT_COMMITTER_NAME=" + name, "GIT_COMMITTER_EMAIL=" + email, "GIT_COMMITTER_DATE=@" + e.when}
+func environment(e gitdir.LogEntry) []string {
+	name, email, _ := strings.Cut(strings.TrimSuffix(e.Who, ">"), "<")
+	return []string{"GIT_COMMITTER_NAME=" + name, "GIT_COMMITTER_EMAIL=" + email, "GIT_COMMITTER_DATE=@" + e.When}
 }
 
 // reason returns the entry's message, which git does not accept empty.
-func (e logEntry) reason() string {
-	if strings.TrimSpace(e.message) == "" {
+func reason(e gitdir.LogEntry) string {
+	if strings.TrimSpace(e.Message) == "" {
 		return fromSandbox
 	}
-	return e.message
+	return e.Message
 }
 
 // tableLog returns the log of a ref in the copy, oldest first.
-func (s *side) tableLog(name string) ([]logEntry, error) {
+func (s *side) tableLog(name string) ([]gitdir.LogEntry, error) {
 	out, err := s.pair.link.Git("", nil, "log", "--walk-reflogs", "--date=raw", "--format=%H %H %gn <%ge> %gd%x09%gs", name, "--")
 	var text strings.Builder
 	for _, line := range slices.Backward(strings.Split(out, "\n")) {
@@ -106,5 +106,5 @@ func (s *side) tableLog(name string) ([]logEntry, error) {
 		_, rest, _ = strings.Cut(rest, "@{")
 		text.WriteString(who + "> " + strings.Replace(rest, "}", "", 1) + "\n")
 	}
-	return parseLog(text.String()), err
+	return gitdir.ParseLog(text.String()), err
 }

@@ -71,7 +71,8 @@ type follower struct {
 // step runs a round if one is due, and adds what is new to synced. An error calls for a new helper.
 func (f *follower) step(round gitmsg.Round, synced *gitmsg.Synced) error {
 	if f.link != nil && f.isDue(round) {
-		if f.pair == nil {
+		// An export runs rounds too, in a helper of its own.
+		if f.pair == nil || f.pair.state.Stale() {
 			f.pair, f.failure = openPair(f.link)
 		}
 		if f.pair != nil {
@@ -130,7 +131,12 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 		if err := unlockAll(link.Repository(), link.Temporary()); err != nil {
 			return nil, err
 		}
-		return link.Run(nil)
+		result, err := link.Run(nil)
+		if err == nil && job.Action == gitmsg.Preview {
+			result.Notices = preview(link)
+			result.Waiting = len(result.Notices)+len(result.Clones) > 0
+		}
+		return result, err
 	}
 	p, err := openPair(link)
 	if err != nil {
@@ -152,7 +158,7 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 		result.Problem = gitmsg.OneLine(roundErr.Error())
 	}
 	result.Hooks = slices.DeleteFunc(result.Hooks, p.isHostsHook)
-	result.Notices = slices.Concat(p.summary(), p.notices(), p.leftBehind())
+	result.Notices = slices.Concat(p.summary(), p.leftBehind(), p.notices())
 	result.Notices = result.Notices[:min(len(result.Notices), gitmsg.MaxSyncNotices)]
 	return result, nil
 }

@@ -64,12 +64,14 @@ func DiffCommand(sess *session.Session) *cobra.Command {
 		Short: "Show a sandbox's held files, or its changes under --cow",
 		Long: `Diff lists where the sandbox's workspace differs from the host's, flags files that
 the host might execute or obey, and marks those that the host has changed too.
-Each PATH is relative to the workspace.`,
+Each PATH is relative to the workspace. A directory that your git ignores is shown as
+one line, unless you name it.`,
 		Example: "  supctl diff dev\n  supctl diff dev --patch src\n  supctl diff dev -o json | jq -r .digest",
 		Args:    cmdline.Operands("ID", "[PATH...]"),
 	}
 	req, asJSON := &cordonv1.DiffChangesRequest{}, cmdline.OutputFlag(cmd)
 	cmd.Flags().BoolVarP(&req.Patch, "patch", "p", false, "show the content too, as a unified diff")
+	unfolded := cmd.Flags().BoolP("all", "a", false, "list what is in the directories that git ignores")
 	cmd.Flags().Var(cmdline.SetString(&req.To), "to", "compare with `DIR` in place of the workspace")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		req.Paths = args[1:]
@@ -88,13 +90,22 @@ Each PATH is relative to the workspace.`,
 		case len(all.GetChanges()) == 0:
 			sess.Sayf("no changes")
 			return nil
-		case req.GetPatch():
-			err = writePatches(sess.Stdout, all.GetChanges())
-		default:
-			err = changeTable(all.GetChanges()).Print(sess.Stdout)
+		}
+		shown := all.GetChanges()
+		var folds []*fold
+		if !*unfolded {
+			shown, folds = foldIgnored(cmd.Context(), all, req.GetPaths())
+		}
+		if req.GetPatch() {
+			err = writePatches(sess.Stdout, shown, folds)
+		} else {
+			err = changeTable(shown, folds).Print(sess.Stdout)
 		}
 		if err == nil {
 			sess.Sayf("%s", summary(all.GetChanges()))
+			if len(folds) > 0 {
+				sess.Sayf("apply writes what git ignores too; to list it, name its directory or add --all")
+			}
 			sayHowToApply(sess, all, req.GetTo(), args)
 		}
 		return err
@@ -154,6 +165,8 @@ If the host has changed any of the same files since the launch, it writes nothin
 safe to repeat. A sandbox that is running is frozen meanwhile, but may have changed
 files since you looked: give the digest from diff to rule that out.
 
+With --git sync, the sandbox's commits and branches arrive once all its changes have.
+
 If the workspace was deleted, moved or cloned again, name a directory with --to.`,
 		Example: "  supctl apply dev\n  supctl apply dev src README.md\n  supctl apply dev --to ~/new-clone\n  supctl apply dev --digest \"$digest\"",
 		Args:    cmdline.Operands("ID", "[PATH...]"),
@@ -186,6 +199,7 @@ If the workspace was deleted, moved or cloned again, name a directory with --to.
 			return output.WriteJSON(sess.Stdout, done)
 		}
 		sess.Sayf("applied %s", output.Plural(uint64(done.GetApplied()), "change"))
+		sess.SayAll(done.GetGit().GetNotices())
 		if done.GetRemaining() > 0 {
 			sess.Sayf("%s %s; see `%s`", output.Plural(uint64(done.GetRemaining()), "change"),
 				output.Choose(done.GetSkipped() == done.GetRemaining(), "cannot be applied", "left"), review)
@@ -237,7 +251,7 @@ func DiscardCommand(sess *session.Session) *cobra.Command {
 	return sess.ForEach(&cobra.Command{
 		Use:     "discard ID...",
 		Short:   "Drop ended sandboxes' held files, or their changes under --cow",
-		Long:    "Discard drops each ended sandbox's held files, or its unapplied changes under --cow,\nfor good. The host's files stay as they are.",
+		Long:    "Discard drops each ended sandbox's held files, or its unapplied changes under --cow,\nfor good, with any commits that wait for them. The host's files stay as they are.",
 		Example: "  supctl discard dev",
 	}, (*client.Sandbox).DiscardChanges)
 }

@@ -13,7 +13,6 @@ import (
 	"syscall"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
-	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
 // clearConflictsWithGit clears each uncertain conflict where the host's file matches git's
@@ -42,14 +41,12 @@ func clearConflictsWithGit(ctx context.Context, diff *cordonv1.DiffChangesRespon
 // filesAtLaunch returns, by path within dir, the ids of the objects in the last
 // commit before a sandbox's launch. An id is empty if it cannot be told.
 func filesAtLaunch(ctx context.Context, dir string, set *cordonv1.ChangeSet) (_ map[string]string, ok bool) {
-	// Neither command below runs a hook or a filter, and these keep them from fetching.
-	env := userenv.New(os.Environ(), dir, set.GetWorkspace()).With(map[string]string{"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"})
-	git, err := env.Find(ctx, "git")
+	git, err := findGit(ctx, dir, set.GetWorkspace())
 	if err != nil {
 		return nil, false
 	}
 	launch := strconv.FormatInt(set.GetCreateTime().GetSeconds(), 10)
-	commits, err := env.Output(ctx, git, "-C", dir, "rev-list", "--first-parent", "--timestamp", "--max-count=16", "--min-age="+launch, "HEAD", "--")
+	commits, err := git.output(ctx, "rev-list", "--first-parent", "--timestamp", "--max-count=16", "--min-age="+launch, "HEAD", "--")
 	if err != nil || commits == "" {
 		return nil, false
 	}
@@ -58,7 +55,7 @@ func filesAtLaunch(ctx context.Context, dir string, set *cordonv1.ChangeSet) (_ 
 	ids := map[string]string{}
 	for line := range strings.SplitSeq(commits, "\n") {
 		second, commit, _ := strings.Cut(line, " ")
-		tree, err := env.Output(ctx, git, "-C", dir, "ls-tree", "-r", "-t", "-z", commit)
+		tree, err := git.output(ctx, "ls-tree", "-r", "-t", "-z", commit)
 		if err != nil {
 			return nil, false
 		}

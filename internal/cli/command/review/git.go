@@ -15,12 +15,14 @@ import (
 func GitCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "git COMMAND",
-		Short:   "Hand back the commits of a sandbox with --git private",
-		Example: "  supctl git export dev",
+		Short:   "Hand back a sandbox's commits, and list or prune the refs under refs/cordon/",
+		Example: "  supctl git ls\n  supctl git export dev",
 		Args:    cmdline.Operands(),
-		RunE:    func(*cobra.Command, []string) error { return cmdline.Usagef("missing COMMAND: export or discard") },
+		RunE: func(*cobra.Command, []string) error {
+			return cmdline.Usagef("missing COMMAND: ls, prune, export or discard")
+		},
 	}
-	cmd.AddCommand(gitExportCommand(sess), sess.ForEach(&cobra.Command{
+	cmd.AddCommand(gitListCommand(sess), gitPruneCommand(sess), gitExportCommand(sess), sess.ForEach(&cobra.Command{
 		Use:     "discard ID...",
 		Short:   "Delete the kept commits of ended sandboxes",
 		Long:    "Discard deletes commits that were kept because they could not be handed back.\nRefs that have already arrived stay.",
@@ -39,7 +41,8 @@ func gitExportCommand(sess *session.Session) *cobra.Command {
 		Short: "Add a sandbox's new commits to the host's repository",
 		Long: `Export adds the sandbox's new commits, stashes and LFS objects to the host's
 repository, and lists their refs, which are under refs/cordon/ID/. Branches, index
-and config stay as they are.
+and config stay as they are. With --git sync and no --cow, it brings the two sides
+in step, and says how to merge what is left under refs/cordon/ID/.
 
 A sandbox's end does the same. Export is for a look while it runs, and for commits
 that were kept because that failed or the supervisor was killed.`,

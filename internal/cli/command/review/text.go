@@ -13,7 +13,7 @@ import (
 
 // changeTable lists changes. The path comes last, so that a file's name cannot imitate
 // another column.
-func changeTable(changes []*cordonv1.Change) *output.Table {
+func changeTable(changes []*cordonv1.Change, folds []*fold) *output.Table {
 	t := &output.Table{}
 	t.Row("CHANGE", "FLAGS", "PATH")
 	for _, c := range changes {
@@ -25,6 +25,9 @@ func changeTable(changes []*cordonv1.Change) *output.Table {
 			path += "  (" + strings.Join(notes, "; ") + ")"
 		}
 		t.Row(output.EnumName(c.GetKind()), strings.Join(c.GetFlags(), ","), path)
+	}
+	for _, f := range folds {
+		t.Row("ignored", strings.Join(f.flags, ","), f.String())
 	}
 	return t
 }
@@ -71,7 +74,7 @@ func changeNotes(c *cordonv1.Change) []string {
 
 // writePatches writes each change as a unified diff. It escapes all control characters but
 // tabs, even into a pipe, since a pager may pass them to a terminal.
-func writePatches(to io.Writer, changes []*cordonv1.Change) error {
+func writePatches(to io.Writer, changes []*cordonv1.Change, folds []*fold) error {
 	w := bufio.NewWriter(to)
 	for _, c := range changes {
 		notes := changeNotes(c)
@@ -100,6 +103,9 @@ func writePatches(to io.Writer, changes []*cordonv1.Change) error {
 			}
 			fmt.Fprintln(w, strings.Join(cells, "\t"))
 		}
+	}
+	for _, f := range folds {
+		fmt.Fprintln(w, output.Escape("ignored "+f.String()))
 	}
 	return w.Flush()
 }

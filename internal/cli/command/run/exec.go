@@ -94,6 +94,7 @@ func execInSandbox(ctx context.Context, sess *session.Session, sandbox *client.S
 	sess.SayAll(end.explain(record.GetSpec().GetLimits()))
 	sess.SayAll(explain.MissingProgram(end.result, record.GetSpec(), argv[0], flags.cwd))
 	sess.SayAll(explain.UnseenPaths(end.result, record.GetSpec(), argv[1:], flags.cwd))
+	sess.SayAll(j.git.ReadOnlyGit(end.result, record.GetSpec(), argv))
 	j.reportDenials(&end, end.result.GetDenials(), explain.Remedies{Supctl: sess.Supctl(), Sandbox: sandbox.ID()})
 	return j.finish(end)
 }

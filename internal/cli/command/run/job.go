@@ -28,6 +28,7 @@ type job struct {
 	console *terminal.Console
 	relay   *relay
 	report  *reportFile
+	git     explain.GitWatch
 }
 
 // jobResult is what is known once a job is over.
@@ -107,6 +108,10 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) jobResult {
 	cmd.Stdin = j.console.Input()
 	cmd.Stdout, cmd.Stderr = j.outputs()
 	cmd.MergeStderr = sameFile(j.Stdout, j.Stderr)
+	// Errors come on stdout only where the two streams are one.
+	if cmd.Stderr = j.git.Writer(cmd.Stderr); cmd.MergeStderr || j.flags.terminal {
+		cmd.Stdout = j.git.Writer(cmd.Stdout)
+	}
 	if j.flags.terminal {
 		// Raw mode comes first, or the first output would be translated twice.
 		if err := j.console.MakeRaw(); err != nil {

@@ -131,6 +131,7 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 	j.SayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
 	j.SayAll(explain.MissingProgram(end.result, final.GetSandbox().GetSpec(), argv[0], j.flags.cwd))
 	j.SayAll(explain.UnseenPaths(end.result, final.GetSandbox().GetSpec(), argv[1:], j.flags.cwd))
+	j.SayAll(j.git.ReadOnlyGit(end.result, final.GetSandbox().GetSpec(), argv))
 	// The sandbox's refusals include those of jobs that outlived the command.
 	denials := end.result.GetDenials()
 	if len(end.counters.GetDenials()) > 0 {

@@ -27,5 +27,5 @@ files:
       "customApiKeyResponses": {"approved": ["${placeholder}"]},
       "projects": {"${workspace}": {"hasTrustDialogAccepted": true}}
     }
-git: private
+git: sync
 probe: [claude, -p, hello]

@@ -35,5 +35,5 @@ files:
   # It runs commands in a login shell, whose /etc/profile may reset the PATH.
   ~/.profile: |
     PATH=/run/profile/bin:$PATH
-git: private
+git: sync
 probe: [codex, exec, --skip-git-repo-check, hello]

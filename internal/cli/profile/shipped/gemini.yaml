@@ -31,5 +31,5 @@ files:
     decision = "allow"
     priority = 100
     allowRedirection = true
-git: private
+git: sync
 probe: [gemini, -p, hello]

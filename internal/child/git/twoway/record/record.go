@@ -28,6 +28,8 @@ type Record struct {
 	name  string
 	items map[Kind]map[string]string
 	dirty bool
+	// stamp is that of the file as it was last read or written.
+	stamp gitdir.Stamp
 }
 
 // New returns an empty record for the repository with that number.
@@ -37,6 +39,7 @@ func New(bases gitdir.Dir, number string) *Record {
 
 // Load reads the file.
 func (r *Record) Load() error {
+	r.stamp = r.dir.Stamp(r.name)
 	text, err := r.dir.Text(r.name, maxBytes)
 	if err != nil {
 		return err
@@ -72,9 +75,12 @@ func (r *Record) Save() error {
 		}
 	}
 	err := r.Write(r.name, text)
-	r.dirty = err != nil
+	r.dirty, r.stamp = err != nil, r.dir.Stamp(r.name)
 	return err
 }
+
+// Stale reports whether another process has saved the file since Load or Save.
+func (r *Record) Stale() bool { return !r.stamp.Same(r.dir.Stamp(r.name)) }
 
 // Write replaces one of the files in the record's directory.
 func (r *Record) Write(name string, content []byte) error {
