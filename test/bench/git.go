@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,7 +38,41 @@ func gitLaunches() []measurement {
 			},
 		}
 	}
-	return []measurement{launch("readonly"), launch("private")}
+	return []measurement{launch("readonly"), launch("private"), launch("sync"), gitSync()}
+}
+
+// gitSync times commands in sandboxes that exist. Under sync, a command ends once its commit is on the
+// host, so the difference from private is how long the commit takes to arrive.
+func gitSync() measurement {
+	return measurement{
+		name: "git-in-step", about: "run a command in a sandbox on 100,000 files and 10,000 refs", rounds: 40,
+		// Longer than the helper's poll, so that it has caught up with the last command.
+		rest: 300 * time.Millisecond,
+		prepare: func(t testing.TB) (contenders []contender) {
+			s := harness.Start(t)
+			root := s.As(harness.Root)
+			for _, mode := range []string{"private", "sync"} {
+				host := s.In(largeRepository(t, s.Caller))
+				host.Host("sh", "-ec", `git rev-list -10000 HEAD | awk '{print "create refs/tags/t" NR, $1}' | git update-ref --stdin; git pack-refs --all`).OK()
+				box := root.Client().Sandbox(root.Launch("--workspace", host.Host("pwd").OK(), "--git", mode).ID)
+				// This is git commit without its look at every file, which would hide the rest.
+				const commit = `git update-index --cacheinfo 100644,$(date +%N | git hash-object -w --stdin),src/package000/file000000.go
+					git update-ref HEAD $(git commit-tree -p HEAD -m c $(git write-tree))`
+				arrived := func() error {
+					inside, err := box.Command(t.Context(), "git", "rev-parse", "HEAD").Output()
+					if onHost := host.Host("git", "rev-parse", "HEAD").Stdout; err == nil && (string(inside) == onHost) != (mode == "sync") {
+						err = fmt.Errorf("the sandbox is at %s, and the host at %s", inside, onHost)
+					}
+					return err
+				}
+				contenders = append(contenders,
+					contender{name: "true, " + mode, run: func() error { return box.Command(t.Context(), "true").Run() }},
+					contender{name: "one commit, " + mode, run: func() error { return box.Command(t.Context(), "sh", "-ec", commit).Run() }, after: arrived})
+			}
+			unix.Sync()
+			return contenders
+		},
+	}
 }
 
 // largeRepository has gitScale commits and as many files. The last commit adds them all.
