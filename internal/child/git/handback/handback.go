@@ -150,8 +150,8 @@ func (t *transfer) handBack(w *sandboxRepo, result *gitmsg.Result) (err error) {
 	}
 	delete(tips, "refs/"+gitmsg.LostRef)
 
-	// With all else in its place, the remaining objects need no ref.
-	if w.synced != nil && len(tips)+len(staged) == 0 && errors.Join(listErr, stagedErr) == nil && t.sendDangling(objects) == nil {
+	// With all else in its place, the remaining objects need no ref. A running sandbox may be about to give them one.
+	if w.synced != nil && len(tips)+len(staged) == 0 && errors.Join(listErr, stagedErr) == nil && (!t.Ended || t.sendDangling(objects) == nil) {
 		return nil
 	}
 

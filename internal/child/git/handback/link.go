@@ -183,6 +183,8 @@ func moveLoose(from, to string) error {
 type Synced struct {
 	// Agreed are the refs as both sides last had them.
 	Agreed gitdir.Refs
+	// Seen are the refs of a running sandbox as the round has left them, or nil. A later round carries what has changed since.
+	Seen gitdir.Refs
 	// Stash says that the stashes have arrived, and Checkout that HEAD, the index and any merge or rebase have.
 	Stash, Checkout bool
 }
@@ -190,6 +192,10 @@ type Synced struct {
 // rebase makes the repository's work only what synced does not cover.
 func (w *sandboxRepo) rebase(synced *Synced) {
 	w.synced, w.base = synced, maps.Clone(synced.Agreed)
+	if synced.Seen != nil {
+		maps.DeleteFunc(w.refs, func(name, _ string) bool { return !strings.HasPrefix(name, "refs/worktrees/") })
+		maps.Copy(w.refs, synced.Seen)
+	}
 	if _, w.base["HEAD"] = w.base.Resolve("HEAD"); synced.Stash {
 		w.base["refs/stash"] = w.refs["refs/stash"]
 	}

@@ -150,7 +150,11 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 	result, roundErr := &gitmsg.Result{}, p.settle()
 	// After a lock, all can still arrive in its proper place.
 	if !isPassing(roundErr) {
-		if result, err = link.Run(&handback.Synced{Agreed: p.base, Stash: p.stashAgreed, Checkout: p.checkoutAgreed}); err != nil {
+		synced := &handback.Synced{Agreed: p.base, Stash: p.stashAgreed, Checkout: p.checkoutAgreed}
+		if roundErr == nil && !job.Ended {
+			synced.Seen = p.sandbox.refs
+		}
+		if result, err = link.Run(synced); err != nil {
 			return nil, err
 		}
 	}
