@@ -61,6 +61,8 @@ type Config struct {
 
 	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
+	// RealAddresses gives names labels.
+	RealAddresses bool
 	// Proxy is the operator's upstream proxy, or nil.
 	Proxy *httpproxy.Proxy
 

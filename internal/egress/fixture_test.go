@@ -246,7 +246,7 @@ func ask53(t testing.TB, conn net.Conn, name string, kind dnsmessage.Type) (repl
 	return reply
 }
 
-// lookUp returns a name's stand-in, or the zero address.
+// lookUp returns a name's address, or the zero address.
 func (b *fixture) lookUp(name string) netip.Addr {
 	b.t.Helper()
 	return addressIn(b.query("udp", name, dnsmessage.TypeA))

@@ -84,6 +84,7 @@ func (n *Network) startGateway() (*gatewayproc.Gateway, error) {
 		Filter:              n.cfg.Filter,
 		RootsFile:           os.Getenv("SSL_CERT_FILE"),
 		StandIns:            n.cfg.StandIns,
+		RealAddresses:       n.cfg.RealAddresses,
 		SupervisorTimeout:   n.cfg.SupervisorTimeout,
 		Ask:                 n.cfg.Ask,
 		AskTimeout:          n.cfg.AskTimeout,
@@ -104,7 +105,7 @@ func (n *Network) connect(g *gatewayproc.Gateway) <-chan struct{} {
 	}
 	n.gateway = g
 	n.requireInspection(g)
-	state := gatewaymsg.State{Policy: n.rules.Policy().Snapshot()}
+	state := gatewaymsg.State{Policy: n.rules.Policy().Snapshot(), Labels: n.firewall.Labels()}
 	state.Names, state.FirstStandIn = n.firewall.Names()
 	g.SendAfterKeeper(gatewaymsg.Order{State: &state, Expiries: n.rules.Expiries()})
 	// These go before the listeners, or a connection could bypass the proxy or its route.

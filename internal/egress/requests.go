@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,6 +31,8 @@ func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) err
 		return n.takeReports(session, r)
 	case gatewaymsg.OpLookup:
 		return n.lookUp(session, r)
+	case gatewaymsg.OpLabel:
+		return n.label(session, r)
 	case gatewaymsg.OpAsk:
 		return n.hold(session, r)
 	case gatewaymsg.OpRelease:
@@ -79,6 +82,25 @@ func (n *Network) lookUp(session *gatewayproc.Session, r gatewaymsg.Request) err
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	addr := n.standIn(r.Target.Name)
+	replyAfterKeeper(session, gatewaymsg.Reply{ID: r.ID, OK: addr.IsValid(), Addr: addr})
+	return nil
+}
+
+// label handles OpLabel. Whatever address the gateway proposes, the firewall only hands
+// it the packets for that address, so root need not know that it is the name's.
+func (n *Network) label(session *gatewayproc.Session, r gatewaymsg.Request) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !n.cfg.RealAddresses || !r.Addr.Is4() || !r.Addr.IsGlobalUnicast() || !n.closed && !n.firewall.StandIn(r.Target.Name).IsValid() {
+		return errors.New("not an address for a known name")
+	}
+	var addr netip.Addr
+	if !n.closed {
+		var err error
+		if addr, err = n.firewall.AddLabel(n.rules, r.Target.Name, r.Addr, slices.Collect(n.asks.admittedTargets())); err != nil {
+			n.cfg.Log.Error("cannot add a name's address to the firewall", "error", err)
+		}
+	}
 	replyAfterKeeper(session, gatewaymsg.Reply{ID: r.ID, OK: addr.IsValid(), Addr: addr})
 	return nil
 }

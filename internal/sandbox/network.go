@@ -82,7 +82,8 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		Operator: routes.Operator(operator, s.owner, &s.spec), Request: n.Request, Routes: credentials,
 		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin, DialAsOwner: s.dialAsOwner,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
+		RealAddresses: n.RealAddresses,
+		StandIns:      s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
 		Cgroup: func() (cgroup.Placement, error) {
 			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})

@@ -106,7 +106,10 @@ type Network struct {
 	MaxSendBytesPerHost uint64 `protobuf:"varint,8,opt,name=max_send_bytes_per_host,json=maxSendBytesPerHost,proto3" json:"max_send_bytes_per_host,omitempty"`
 	// Branches that git may create and fast-forward on the remotes in Spec.secrets, such
 	// as "agent/*". A '*' stands for any text. Default: no pushing. At most 64.
-	GitPush       []string `protobuf:"bytes,9,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
+	GitPush []string `protobuf:"bytes,9,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
+	// Resolve an allowed name to one of its real addresses where no other name has it,
+	// for programs that refuse the stand-in range. That address then leads to the name.
+	RealAddresses bool `protobuf:"varint,11,opt,name=real_addresses,json=realAddresses,proto3" json:"real_addresses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -202,6 +205,13 @@ func (x *Network) GetGitPush() []string {
 		return x.GitPush
 	}
 	return nil
+}
+
+func (x *Network) GetRealAddresses() bool {
+	if x != nil {
+		return x.RealAddresses
+	}
+	return false
 }
 
 // The rules in force in a sandbox.
@@ -797,7 +807,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\x02\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf0\x02\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -808,7 +818,8 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"askTimeout\x12$\n" +
 	"\x0emax_send_bytes\x18\a \x01(\x04R\fmaxSendBytes\x124\n" +
 	"\x17max_send_bytes_per_host\x18\b \x01(\x04R\x13maxSendBytesPerHost\x12\x19\n" +
-	"\bgit_push\x18\t \x03(\tR\agitPush\"\xa5\x01\n" +
+	"\bgit_push\x18\t \x03(\tR\agitPush\x12%\n" +
+	"\x0ereal_addresses\x18\v \x01(\bR\rrealAddresses\"\xa5\x01\n" +
 	"\x06Policy\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12%\n" +
 	"\x05allow\x18\x02 \x03(\v2\x0f.cordon.v1.RuleR\x05allow\x12#\n" +

@@ -574,8 +574,11 @@ type Login struct {
 	CopyFields []string `protobuf:"bytes,7,rep,name=copy_fields,json=copyFields,proto3" json:"copy_fields,omitempty"`
 	// The variable that holds the refresh token's placeholder. Default: none.
 	RefreshVariable string `protobuf:"bytes,8,opt,name=refresh_variable,json=refreshVariable,proto3" json:"refresh_variable,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// What stands for the refresh token inside, as HostSecret.placeholder does for the
+	// access token. Default: random.
+	RefreshPlaceholder string `protobuf:"bytes,9,opt,name=refresh_placeholder,json=refreshPlaceholder,proto3" json:"refresh_placeholder,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Login) Reset() {
@@ -660,6 +663,13 @@ func (x *Login) GetCopyFields() []string {
 func (x *Login) GetRefreshVariable() string {
 	if x != nil {
 		return x.RefreshVariable
+	}
+	return ""
+}
+
+func (x *Login) GetRefreshPlaceholder() string {
+	if x != nil {
+		return x.RefreshPlaceholder
 	}
 	return ""
 }
@@ -1061,7 +1071,7 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\vknown_hosts\x18\x03 \x03(\tR\n" +
 	"knownHosts\x12!\n" +
 	"\fagent_socket\x18\x04 \x01(\tR\vagentSocket\x12'\n" +
-	"\x0fidentities_only\x18\x05 \x01(\bR\x0eidentitiesOnly\"\x8a\x02\n" +
+	"\x0fidentities_only\x18\x05 \x01(\bR\x0eidentitiesOnly\"\xbb\x02\n" +
 	"\x05Login\x12\x1b\n" +
 	"\ttoken_url\x18\x01 \x01(\tR\btokenUrl\x12!\n" +
 	"\faccess_field\x18\x02 \x01(\tR\vaccessField\x12#\n" +
@@ -1071,7 +1081,8 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\x04copy\x18\x06 \x01(\tR\x04copy\x12\x1f\n" +
 	"\vcopy_fields\x18\a \x03(\tR\n" +
 	"copyFields\x12)\n" +
-	"\x10refresh_variable\x18\b \x01(\tR\x0frefreshVariable\"w\n" +
+	"\x10refresh_variable\x18\b \x01(\tR\x0frefreshVariable\x12/\n" +
+	"\x13refresh_placeholder\x18\t \x01(\tR\x12refreshPlaceholder\"w\n" +
 	"\x06Secret\x12\x1b\n" +
 	"\x05value\x18\x01 \x01(\tB\x03\x80\x01\x01H\x00R\x05value\x12\x14\n" +
 	"\x04file\x18\x02 \x01(\tH\x00R\x04file\x12\x12\n" +

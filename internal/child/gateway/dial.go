@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/cordon/cordon/internal/child/gateway/sock"
@@ -42,6 +43,10 @@ func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
 	passed, refused := f.guardAll(addrs)
 	if len(passed) == 0 {
 		return nil, refused
+	}
+	// The workload may mean the very server whose address it dialled.
+	if i := slices.Index(passed, f.g.names.label(f.target.Name)); i > 0 {
+		passed = slices.Concat(passed[i:i+1], passed[:i], passed[i+1:])
 	}
 	return passed, nil
 }

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -17,8 +18,8 @@ import (
 // always room to answer for known names.
 const maxWaitingLookups = nameserver.MaxQueries / 2
 
-// respond answers a DNS question from the policy and the name table. It never asks
-// upstream, so a name that is not allowed cannot carry data out.
+// respond answers a DNS question from the policy and the name table. It asks upstream
+// only about an allowed name, so one that is not allowed cannot carry data out.
 func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
 	g.trimmer.touch()
 	switch {
@@ -57,6 +58,9 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	}
 	if q.Type == dnsmessage.TypeA {
 		g.reports.Queue(gatewaymsg.Occurrence{Kind: gatewaymsg.LookedUp, Target: t})
+		if g.config.RealAddresses && g.currentPolicy().DecideName(name).Allowed {
+			addr = cmp.Or(g.labelFor(t), addr)
+		}
 	}
 	return nameserver.AddressRecord(q, addr), nameserver.Exists
 }
@@ -90,13 +94,13 @@ func (g *gateway) lookUp(t policy.Target, known netip.Addr, possible bool) (neti
 	return netip.Addr{}, nameserver.TryAgain
 }
 
-// reverse answers reverse lookups of stand-ins and loopback addresses. Tools ask about
+// reverse answers reverse lookups of stand-ins, labels and loopback addresses. Tools ask about
 // every address that they see, so an unknown address makes no event.
 func (g *gateway) reverse(q nameserver.Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
 	labels := strings.Split(strings.TrimSuffix(q.Name, ".in-addr.arpa"), ".")
 	slices.Reverse(labels)
 	addr, _ := netip.ParseAddr(strings.Join(labels, ".")) // the zero address has no name
-	name := g.names.target(netip.AddrPortFrom(addr, 0), 0).Name
+	name := g.names.name(addr)
 	if addr.IsLoopback() || q.Name == "1"+strings.Repeat(".0", 31)+".ip6.arpa" {
 		name = policy.Localhost
 	}

@@ -222,7 +222,7 @@ func (f *flow) checkClaim(c wire.Claim) error {
 	}
 	f.g.mu.Lock()
 	defer f.g.mu.Unlock()
-	if port == f.target.Port && t.Name == "" && (slices.Contains(f.addrs, t.Addr) || t.Addr == f.g.names.standIn(f.target.Name)) {
+	if port == f.target.Port && t.Name == "" && (slices.Contains(f.addrs, t.Addr) || f.target.Name != "" && f.g.names.name(t.Addr) == f.target.Name) {
 		return nil // the server's own address, real or as the client knows it
 	}
 	// A claim of "localhost" means the server's loopback, to which no rule applies.

@@ -119,7 +119,7 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 	g := &gateway{
 		config:      config,
 		supervisor:  control.NewClient(config.SupervisorTimeout),
-		names:       nameTable{addrs: map[string]netip.Addr{}, names: map[netip.Addr]string{}},
+		names:       nameTable{addrs: map[string]netip.Addr{}, labels: map[string]netip.Addr{}, names: map[netip.Addr]string{}},
 		workers:     workerPool{jobs: make(chan func())},
 		listeners:   map[uint64]listener{},
 		approved:    map[policy.Target]*policy.Policy{},
@@ -172,6 +172,7 @@ func (g *gateway) apply(from *control.Session, order gatewaymsg.Order, files []*
 		}
 	case order.State != nil:
 		g.names.add(order.State.FirstStandIn, order.State.Names)
+		g.names.addLabels(order.State.Labels...)
 		if err := g.setPolicy(order.State.Policy, order.Expiries); err != nil {
 			return err
 		}

@@ -36,7 +36,7 @@ func (g *gateway) relayDiverted(client *sock.Socket) {
 		client.Close()
 		return
 	}
-	g.relayTo(client, g.names.target(to, policy.TCP))
+	g.relayTo(client, g.target(to, policy.TCP))
 }
 
 // admitOrAsk admits the flow if the rules or the user allow it, and returns what ends it. Otherwise

@@ -136,7 +136,7 @@ func (r *udpRelay) forward(data, control []byte, from unix.Sockaddr) {
 	defer r.mu.Unlock()
 	f := r.flows[key]
 	if f == nil || f.ctx.Err() != nil {
-		t := r.g.names.target(to, policy.UDP)
+		t := r.g.target(to, policy.UDP)
 		if f == nil && len(r.flows) >= gatewaymsg.MaxUDPFlows && !r.evict() {
 			r.g.reports.Queue(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedFlows})
 			return

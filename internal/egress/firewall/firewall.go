@@ -54,6 +54,7 @@ type Firewall struct {
 	link      *netns.Link
 	names     nameTable
 	installed map[policy.Span]time.Time // what the table allows, and until when
+	literals  []ruleset.Opening         // the part of that which rules give to addresses
 	nameLoad  load
 }
 
@@ -66,7 +67,10 @@ func New(standIns netip.Prefix, askTimeout time.Duration, s *store.Store) (*Fire
 	addrs, err := policy.Divide(standIns)
 	f := &Firewall{
 		store: s, config: BaseConfig(), installed: map[policy.Span]time.Time{},
-		names: nameTable{pool: standIns, first: addrs.FirstStandIn, addrs: map[string]netip.Addr{}},
+		names: nameTable{
+			pool: standIns, first: addrs.FirstStandIn, addrs: map[string]netip.Addr{},
+			labels: map[string]netip.Addr{}, labelled: map[netip.Addr]string{},
+		},
 	}
 	if askTimeout > 0 {
 		// Names that are not allowed have stand-ins too, and are held like literals,
@@ -92,12 +96,12 @@ func (f *Firewall) Use(table *nft.Table, link *netns.Link) error {
 func (f *Firewall) Adopt(outer *netns.Namespace, link *netns.Link, from nft.Progress, rules *ruleset.Set, admitted iter.Seq[policy.Target]) (*nft.Table, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	openings, used := f.wanted(rules, admitted)
+	openings, literals, used := f.wanted(rules, admitted)
 	table, err := nft.Adopt(outer, f.config, elements(openings), from)
 	if err != nil {
 		return nil, err
 	}
-	f.table, f.link, f.nameLoad = table, link, used
+	f.table, f.link, f.literals, f.nameLoad = table, link, literals, used
 	for _, o := range openings {
 		f.installed[o.Span] = o.Expires
 	}
@@ -111,7 +115,7 @@ func (f *Firewall) Adopt(outer *netns.Namespace, link *netns.Link, from nft.Prog
 func (f *Firewall) Forget() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.table, f.link, f.installed, f.names = nil, nil, nil, nameTable{}
+	f.table, f.link, f.installed, f.literals, f.names = nil, nil, nil, nil, nameTable{}
 }
 
 // Update atomically makes the table allow exactly what rules allow, plus those admitted
@@ -123,7 +127,7 @@ func (f *Firewall) Update(rules *ruleset.Set, admitted iter.Seq[policy.Target], 
 	if f.table == nil {
 		return nil
 	}
-	openings, used := f.wanted(rules, admitted)
+	openings, literals, used := f.wanted(rules, admitted)
 	if slices.ContainsFunc(openings, func(o ruleset.Opening) bool { return o.First.Is6() }) {
 		if err := f.table.EnableIPv6(); err != nil {
 			return err
@@ -151,41 +155,44 @@ func (f *Firewall) Update(rules *ruleset.Set, admitted iter.Seq[policy.Target], 
 	if err := f.edit(remove, add); err != nil {
 		return err
 	}
-	f.nameLoad = used
+	f.literals, f.nameLoad = literals, used
 	return nil
 }
 
-// wanted returns what the table is to allow. The caller holds f.mu.
-func (f *Firewall) wanted(rules *ruleset.Set, admitted iter.Seq[policy.Target]) (openings []ruleset.Opening, used load) {
-	openings = rules.AddressOpenings(f.names.pool)
+// wanted returns what the table is to allow, and the part of it that is for literal addresses. The caller holds f.mu.
+func (f *Firewall) wanted(rules *ruleset.Set, admitted iter.Seq[policy.Target]) (openings, literals []ruleset.Opening, used load) {
+	literals = rules.AddressOpenings(f.names.pool)
+	openings = slices.Clip(literals)
 	// If the table is full, leave the newest names out instead of failing: the same change may
 	// revoke something else.
 	for _, name := range f.names.names {
-		own := rules.NameOpenings(name, f.names.addrs[name])
+		own := f.withLabel(name, rules.NameOpenings(name, f.names.addrs[name]), literals)
 		if more, fits := used.with(own); fits {
 			openings, used = append(openings, own...), more
 		}
 	}
 	for t := range admitted {
 		if rules.Undecided(t) && rules.Approvable(t) {
-			openings = append(openings, ruleset.Opening{Span: f.names.span(t)})
+			openings = append(openings, f.approval(t, literals)...)
 		}
 	}
-	return openings, used
+	return openings, literals, used
 }
 
-// SetApproved adds or removes the element for one target that no rule allows.
+// SetApproved adds or removes the elements for one target that no rule allows.
 func (f *Firewall) SetApproved(t policy.Target, approved bool) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	span := f.names.span(t)
-	switch _, installed := f.installed[span]; {
-	case installed == approved:
-		return nil
-	case approved:
-		return f.edit(nil, []ruleset.Opening{{Span: span}})
+	var remove []policy.Span
+	var add []ruleset.Opening
+	for _, o := range f.approval(t, f.literals) {
+		if _, installed := f.installed[o.Span]; approved && !installed {
+			add = append(add, o)
+		} else if installed && !approved {
+			remove = append(remove, o.Span)
+		}
 	}
-	return f.edit([]policy.Span{span}, nil)
+	return f.edit(remove, add)
 }
 
 // CrowdedOut reports whether rules allow a name whose ports found no room in the table.

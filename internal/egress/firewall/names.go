@@ -12,12 +12,15 @@ import (
 	"github.com/cordon/cordon/internal/nft"
 )
 
-// A nameTable gives each name the next stand-in, for the sandbox's life.
+// A nameTable gives each name the next stand-in, and some a label, for the sandbox's life.
 type nameTable struct {
 	pool  netip.Prefix
 	first netip.Addr
 	names []string
 	addrs map[string]netip.Addr
+
+	labels   map[string]netip.Addr
+	labelled map[netip.Addr]string
 }
 
 // next returns the stand-in that the next name would get, if there is room.
@@ -33,8 +36,11 @@ func (t *nameTable) add(name string, addr netip.Addr) {
 	t.names, t.addrs[name] = append(t.names, name), addr
 }
 
-// target converts a destination to a target. A stand-in becomes its name.
+// target converts a destination to a target. A stand-in or a label becomes its name.
 func (t *nameTable) target(addr netip.Addr, protocol policy.Protocol, port uint16) policy.Target {
+	if name, ok := t.labelled[addr]; ok {
+		return policy.Target{Name: name, Protocol: protocol, Port: port}
+	}
 	if t.pool.Contains(addr) {
 		i := binary.BigEndian.Uint32(addr.AsSlice()) - binary.BigEndian.Uint32(t.first.AsSlice())
 		if i < uint32(len(t.names)) {
@@ -100,14 +106,14 @@ func (f *Firewall) AddName(rules *ruleset.Set, name string) (netip.Addr, error) 
 	return addr, nil
 }
 
-// LoadNames gives the stored names their stand-ins again. Call it before any other method.
+// LoadNames gives the stored names their stand-ins and labels again. Call it before any other method.
 func (f *Firewall) LoadNames() error {
 	names, err := storedNames.Load(f.store)
 	for _, name := range names {
 		addr, _ := f.names.next() // there was room
 		f.names.add(name, addr)
 	}
-	return err
+	return errors.Join(err, store.Each(f.store, storedLabels, f.names.addLabel))
 }
 
 // StandIn returns a name's stand-in, or the zero address.
@@ -124,7 +130,7 @@ func (f *Firewall) Names() (names []string, first netip.Addr) {
 	return slices.Clip(f.names.names), f.names.first
 }
 
-// Target converts a destination to a target. A stand-in becomes its name.
+// Target converts a destination to a target. A stand-in or a label becomes its name.
 func (f *Firewall) Target(d nft.Destination) policy.Target {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -56,6 +56,9 @@ func (f *Firewall) spanText(s policy.Span) string {
 	hosts := s.First.String() + "-" + s.Last.String()
 	if s.First == s.Last {
 		hosts = f.names.target(s.First, 0, 0).Host()
+		if f.names.labelled[s.First] != "" {
+			hosts += " (" + s.First.String() + ")"
+		}
 	}
 	return fmt.Sprintf("%s %s %s", hosts, s.Protocol, s.Ports)
 }
@@ -80,7 +83,10 @@ func (f *Firewall) Counters() (map[string]nft.Counter, error) {
 		if i, ok := slices.BinarySearchFunc(held, c, func(a, b nft.Counter) int { return a.Addr.Compare(b.Addr) }); ok {
 			c.Tx, c.Rx = c.Tx.Plus(held[i].Tx), c.Rx.Plus(held[i].Rx)
 		}
-		hosts[f.Target(nft.Destination{Addr: c.Addr}).Host()] = c
+		// A name is counted under its stand-in and its label.
+		host := f.Target(nft.Destination{Addr: c.Addr}).Host()
+		c.Tx, c.Rx = c.Tx.Plus(hosts[host].Tx), c.Rx.Plus(hosts[host].Rx)
+		hosts[host] = c
 	}
 	return hosts, nil
 }

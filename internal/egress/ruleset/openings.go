@@ -24,6 +24,25 @@ type Opening struct {
 	Expires time.Time // zero for never
 }
 
+// Covers reports whether some port of addr is open.
+func (o Opening) Covers(addr netip.Addr) bool { return !addr.Less(o.First) && !o.Last.Less(addr) }
+
+// Without returns the parts of openings that none of others covers. The firewall refuses overlaps.
+func Without(openings, others []Opening) []Opening {
+	for _, other := range others {
+		for i := len(openings) - 1; i >= 0; i-- {
+			whole := openings[i]
+			if common, ok := intersect(whole.Span, other.Span); ok {
+				openings = slices.Delete(openings, i, i+1)
+				for _, rest := range around(whole.Span, common) {
+					openings = append(openings, Opening{rest, whole.Expires})
+				}
+			}
+		}
+	}
+	return openings
+}
+
 // An expiryIndex is what a Set with temporary rules needs to give each span its
 // expiry.
 type expiryIndex struct {

@@ -61,6 +61,8 @@ type Setup struct {
 	RootsFile string
 
 	StandIns netip.Prefix
+	// RealAddresses has the gateway ask for names' labels.
+	RealAddresses bool
 	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.
 	SupervisorTimeout time.Duration
 
@@ -109,6 +111,13 @@ type State struct {
 	// Names have the consecutive stand-ins that begin at FirstStandIn.
 	Names        []string   `json:"Names"`
 	FirstStandIn netip.Addr `json:"FirstStandIn"`
+	Labels       []Label    `json:"Labels,omitempty"`
+}
+
+// A Label is a real address of a name. Inside the sandbox it means that name, as its stand-in does.
+type Label struct {
+	Name string     `json:"Name"`
+	Addr netip.Addr `json:"Addr"`
 }
 
 // An Authority signs the certificates with which a gateway ends TLS.
@@ -183,6 +192,8 @@ const (
 	OpReport Op = "report"
 	// OpLookup asks for the stand-in of Target.Name, as Reply.Addr.
 	OpLookup Op = "lookup"
+	// OpLabel proposes Request.Addr as the label of Target.Name. Reply.Addr is the name's label, if it has one.
+	OpLabel Op = "label"
 	// OpAsk asks whether a held connection to Target may go on. The answer is
 	// due within Left.
 	OpAsk Op = "ask"
@@ -215,6 +226,7 @@ type Request struct {
 	Batched bool          `json:"Folding,omitempty"`
 	Left    time.Duration `json:"Left,omitempty"`
 	Count   int           `json:"Count,omitempty"`
+	Addr    netip.Addr    `json:"Addr,omitzero"`
 	Secret  string        `json:"Secret,omitempty"`
 	Login   *LoginRequest `json:"Login,omitempty"`
 }

@@ -19,18 +19,18 @@ const (
 // A Login says where a login is refreshed, and how its file is laid out. The API's Login
 // describes each field.
 type Login struct {
-	TokenURL        string   `json:"tokenUrl"`
-	AccessField     string   `json:"accessField,omitempty"`
-	RefreshField    string   `json:"refreshField,omitempty"`
-	ExpiryField     string   `json:"expiryField,omitempty"`
-	IDField         string   `json:"idField,omitempty"`
-	Copy            string   `json:"copy,omitempty"`
-	CopyFields      []string `json:"copyFields,omitempty"`
-	RefreshVariable string   `json:"refreshVariable,omitempty"`
+	TokenURL           string   `json:"tokenUrl"`
+	AccessField        string   `json:"accessField,omitempty"`
+	RefreshField       string   `json:"refreshField,omitempty"`
+	ExpiryField        string   `json:"expiryField,omitempty"`
+	IDField            string   `json:"idField,omitempty"`
+	Copy               string   `json:"copy,omitempty"`
+	CopyFields         []string `json:"copyFields,omitempty"`
+	RefreshVariable    string   `json:"refreshVariable,omitempty"`
+	RefreshPlaceholder string   `json:"refreshPlaceholder,omitempty"`
 
-	// The launch sets these. File is empty for a login that the workload makes itself.
-	File               string `json:"file,omitempty"`
-	RefreshPlaceholder string `json:"refreshPlaceholder,omitempty"`
+	// File is set by the launch. It is empty for a login that the workload makes itself.
+	File string `json:"file,omitempty"`
 }
 
 // Normalize fills in the defaults of a login that is kept in file, and reports what is wrong

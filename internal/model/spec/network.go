@@ -35,6 +35,7 @@ type Network struct {
 	MaxSendBytes        uint64        `json:"MaxSendBytes"`
 	MaxSendBytesPerHost uint64        `json:"MaxSendBytesPerHost"`
 	GitPush             []string      `json:"GitPush,omitempty"`
+	RealAddresses       bool          `json:"RealAddresses,omitempty"`
 
 	// Request is the mode and the three lists, parsed by Spec.Normalize.
 	Request policy.Request `json:"-"`

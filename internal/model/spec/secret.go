@@ -70,8 +70,12 @@ func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 		cleanPath(problems, field+".ca_file", &r.CAFile)
 	}
 	checkVariable(problems, field+".variable", r.Variable)
-	if n := len(r.Placeholder); n > 0 && (n < 16 || n > 4096 || !placeholderPattern.MatchString(r.Placeholder)) {
-		problems.Addf(field+".placeholder", "use 16 to 4096 printable characters, with no space")
+	checkPlaceholder(problems, field+".placeholder", r.Placeholder)
+	if r.Login != nil && r.Login.RefreshPlaceholder != "" {
+		checkPlaceholder(problems, field+".login.refresh_placeholder", r.Login.RefreshPlaceholder)
+		if access, refresh := r.Placeholder, r.Login.RefreshPlaceholder; access != "" && (strings.Contains(access, refresh) || strings.Contains(refresh, access)) {
+			problems.Addf(field+".login.refresh_placeholder", "neither it nor the access token's placeholder may contain the other")
+		}
 	}
 	if r.Login != nil {
 		r.Login.Normalize(problems, field+".login.", r.Secret.File)
@@ -128,5 +132,11 @@ func checkVariable(problems *errdefs.Problems, field, name string) {
 	if name != "" && (len(name) > 256 || !variablePattern.MatchString(name)) {
 		// Not quoted: a shell may have replaced the name by the secret.
 		problems.Addf(field, "give a variable's name, such as API_KEY")
+	}
+}
+
+func checkPlaceholder(problems *errdefs.Problems, field, text string) {
+	if n := len(text); n > 0 && (n < 16 || n > 4096 || !placeholderPattern.MatchString(text)) {
+		problems.Addf(field, "use 16 to 4096 printable characters, with no space")
 	}
 }

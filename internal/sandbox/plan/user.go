@@ -71,8 +71,8 @@ func (r Request) Account(grants Grants) rootplan.Account {
 	}
 	chosen := newAccount(uid, gid, groups)
 	chosen.Home = "/home/" + chosen.Name
-	if r.Spec.FullFilesystem {
-		// There, /home is the host's.
+	// With the full filesystem, /home is the host's. Profiles ask for the other home, whose path they know.
+	if r.Spec.FullFilesystem || r.Spec.Env["HOME"] == otherHome {
 		chosen.Home = otherHome
 	}
 	if r.Spec.Image != nil && r.Spec.Image.Root {

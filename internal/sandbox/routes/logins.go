@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -103,9 +104,8 @@ func readLogin(request plan.Request, r *route.Route, file string) (copied []byte
 			return nil, fmt.Errorf("%s: %w", file, err)
 		}
 	}
-	if l.RefreshPlaceholder = route.NewPlaceholder(route.Secret(t.Refresh)); r.Placeholder == "" {
-		r.Placeholder = route.NewPlaceholder(route.Secret(t.Access))
-	}
+	r.Placeholder = cmp.Or(r.Placeholder, route.NewPlaceholder(route.Secret(t.Access)))
+	l.RefreshPlaceholder = cmp.Or(l.RefreshPlaceholder, route.NewPlaceholder(route.Secret(t.Refresh)))
 	if l.Copy == "" {
 		return nil, nil
 	}
