@@ -3,6 +3,7 @@ package backend
 import (
 	"os"
 
+	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -54,4 +55,6 @@ type Trees interface {
 	// UpperLayerMapper returns what must be applied to the tree that holds a copy-on-write
 	// workspace's changes, or nil if nothing need be. An overlay itself takes no id map.
 	UpperLayerMapper() func(tree *os.File) error
+	// MapVolume shows the files in a volume's tree that stored owns as the workload's.
+	MapVolume(tree *os.File, stored idmap.IDs) error
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/schedule"
 	"github.com/cordon/cordon/internal/cli/command/setup"
 	"github.com/cordon/cordon/internal/cli/command/top"
+	"github.com/cordon/cordon/internal/cli/command/volume"
 	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/model/version"
@@ -134,7 +135,7 @@ func rootCommand(sess *session.Session) *cobra.Command {
 		network.RotateCommand(sess), network.ForwardCommand(sess))
 	addGroup(root, "Files",
 		review.ChangesCommand(sess), review.DiffCommand(sess), review.ApplyCommand(sess), review.DiscardCommand(sess),
-		cp.Command(sess), review.GitCommand(sess), images.Command(sess))
+		cp.Command(sess), review.GitCommand(sess), images.Command(sess), volume.Command(sess))
 	addGroup(root, "Installation",
 		setup.ProfileCommand(sess), setup.TrustCommand(sess), setup.DoctorCommand(sess), setup.VersionCommand(sess))
 	addHelp(sess, root)

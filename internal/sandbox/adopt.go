@@ -87,6 +87,7 @@ func (s *Sandbox) restoreParts(cfg *config.Config) {
 	if s.Image != "" {
 		s.image = m.images.Hold(s.owner.UID, s.Image)
 	}
+	s.volumes().Hold()
 	m.changes.Adopt(s.id, changeWriter{s})
 	s.hasOverlay, s.git = s.spec.Workspace.CopyOnWrite, m.git.Adopt(s.id, s.owner, s.spec.Workspace)
 	var err error

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"time"
@@ -165,14 +166,20 @@ func (l *launch) startInstance(grants plan.Grants) (account backend.Account, hos
 		defer l.mu.Unlock()
 		return l.spec.MoveWorkspace(target)
 	})
-	if hostPath != "" {
+	l.mu.Lock()
+	err = l.request.PlaceVolumes(&account)
+	l.mu.Unlock()
+	if err != nil {
+		return account, "", err
+	}
+	if hostPath != "" || len(l.spec.Volumes) > 0 {
 		l.saveRequest()
 	}
 	l.setAccount(account)
 	return account, hostPath, l.endStep("start init", l.instance.Start(l.forBackend(l.cfg), account))
 }
 
-// planRoot prepares the image, the detached mounts, the guard's config and the git directories.
+// planRoot prepares the image, the detached mounts, the volumes, the guard's config and the git directories.
 func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (_ *backend.Plan, err error) {
 	root := &backend.Plan{Account: account, Workspace: hostPath}
 	defer func() {
@@ -188,6 +195,9 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
 		return nil, err
 	}
+	if err := l.endStep("open the volumes", l.volumes().AddMounts(root, l.instance)); err != nil {
+		return nil, err
+	}
 
 	guard := l.request.Guard(in.grants, in.secretFiles)
 	l.Hidden = guard.Hidden
@@ -200,6 +210,9 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	root.Account.HomeFiles, l.Env = added.HomeFiles, added.Env
 	if err == nil {
 		err = l.placeLogins(in, root)
+	}
+	if err == nil {
+		err = l.volumes().MakeMountPoints(root, slices.Sorted(maps.Keys(in.loginCopies)))
 	}
 	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
 	guard.Hold(l.Hold)

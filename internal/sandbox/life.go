@@ -76,7 +76,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 func (s *Sandbox) noticeDroppedFiles() {
 	const shown = 3
 	w := s.spec.Workspace
-	if w.Source != "" {
+	if !s.spec.DropsWorkspace() {
 		return
 	}
 	names := s.instance.NewFiles(w.Target, shown)

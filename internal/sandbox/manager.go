@@ -22,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/admit"
 	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/host"
@@ -29,6 +30,7 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
+	"github.com/cordon/cordon/internal/sandbox/volume"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
@@ -57,6 +59,9 @@ type Manager struct {
 	git     *git.Store
 	changes *changes.Store
 	images  *image.Store
+	volumes *volume.Store
+	// transient says that the state directory ends with the supervisor.
+	transient bool
 
 	// open ends when a shutdown begins, which then waits for those who hold admitting to start what they are starting.
 	open      context.Context
@@ -107,7 +112,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (_ *Manager,
 }
 
 func newManager(opts Options, cfg *config.Config, log *slog.Logger) *Manager {
-	m := &Manager{log: log, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace), teardownTimeout: cmp.Or(opts.TeardownTimeout, TeardownTimeout)}
+	m := &Manager{log: log, transient: opts.Transient, returnGrace: cmp.Or(opts.ReturnGrace, ReturnGrace), teardownTimeout: cmp.Or(opts.TeardownTimeout, TeardownTimeout)}
 	m.open, m.shut = context.WithCancelCause(context.Background())
 	m.config.Store(cfg)
 	limits := func() config.Quotas { return m.Config().PerCaller }
@@ -173,7 +178,7 @@ func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spe
 // start admits a spec and starts its sandbox's goroutine, unless an earlier try of the same request has.
 func (m *Manager) start(owner caller.Identity, sp spec.Spec, opts LaunchOptions) (_ *Sandbox, isNew bool, _ error) {
 	cfg := m.Config()
-	notices, err := admit(cfg, owner, &sp)
+	notices, err := admit.Check(cfg, owner, &sp)
 	if err != nil {
 		return nil, false, err
 	}

@@ -69,6 +69,7 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 		m.adoptAll(found)
 	}
 	m.running.Go(m.git.Tidy)
+	m.running.Go(m.volumes.Tidy)
 	return nil
 }
 

@@ -7,10 +7,11 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/volume"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
-// openStores takes over the commits, the changes and the images that earlier supervisors have left.
+// openStores takes over the commits, the changes, the images and the volumes that earlier supervisors have left.
 func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error {
 	m.work = &work.Dirs{Log: m.log, Place: m.host.PlaceOwnHelper}
 	sharedRoots := func() []string { return m.Config().SharedRoots }
@@ -25,6 +26,7 @@ func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error
 		FindSandbox: m.findForChanges, Commits: m.git, RestoreDir: m.work.Restore, KeepDir: m.work.Keep, RemoveDir: m.work.Remove,
 	}, isLive)
 	m.images, errs[2] = image.Open(filepath.Join(stateDir, "images"), m.log)
+	m.volumes = volume.Open(stateDir, volume.Host{Log: m.log, Config: m.Config, Pool: &m.work.Disks, RemoveTree: m.work.RemoveTree, Transient: m.transient})
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}

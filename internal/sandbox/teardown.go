@@ -62,6 +62,7 @@ func (s *Sandbox) undoSteps() []undoStep {
 		{"settle the changes", s.hasOverlay, s.settleOverlay},
 		{"release the image", s.image != nil, always(func() { s.image.Release() })},
 		{"empty the cgroups", true, s.instance.Release},
+		{"release the volumes", len(s.spec.Volumes) > 0, always(func() { s.volumes().Release(s.launchErr != nil) })},
 		{"close the broker's directory", s.broker != nil, func(context.Context) error { return s.broker.Close() }},
 		{"release the descriptor quota", s.releaseDescriptors != nil, always(s.releaseDescriptors)},
 		// Last, since by this record the next supervisor finds whatever else is left.

@@ -79,6 +79,10 @@ const (
 	// INTERNAL: the sandbox is ENDING, but its removal has failed or is taking too
 	// long. The supervisor keeps trying, and another Teardown waits for it again.
 	ErrorReason_ERROR_REASON_TEARDOWN_INCOMPLETE ErrorReason = 23
+	// NOT_FOUND: the caller has no such volume.
+	ErrorReason_ERROR_REASON_VOLUME_NOT_FOUND ErrorReason = 24
+	// FAILED_PRECONDITION: sandboxes use the volume. The message names them.
+	ErrorReason_ERROR_REASON_VOLUME_IN_USE ErrorReason = 25
 )
 
 // Enum value maps for ErrorReason.
@@ -108,6 +112,8 @@ var (
 		21: "ERROR_REASON_SCHEDULE_NOT_FOUND",
 		22: "ERROR_REASON_SCHEDULE_RUNNING",
 		23: "ERROR_REASON_TEARDOWN_INCOMPLETE",
+		24: "ERROR_REASON_VOLUME_NOT_FOUND",
+		25: "ERROR_REASON_VOLUME_IN_USE",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -134,6 +140,8 @@ var (
 		"ERROR_REASON_SCHEDULE_NOT_FOUND":  21,
 		"ERROR_REASON_SCHEDULE_RUNNING":    22,
 		"ERROR_REASON_TEARDOWN_INCOMPLETE": 23,
+		"ERROR_REASON_VOLUME_NOT_FOUND":    24,
+		"ERROR_REASON_VOLUME_IN_USE":       25,
 	}
 )
 
@@ -168,7 +176,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xb1\x06\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xf4\x06\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -194,7 +202,9 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	"\x1eERROR_REASON_IMAGE_UNAVAILABLE\x10\x14\x12#\n" +
 	"\x1fERROR_REASON_SCHEDULE_NOT_FOUND\x10\x15\x12!\n" +
 	"\x1dERROR_REASON_SCHEDULE_RUNNING\x10\x16\x12$\n" +
-	" ERROR_REASON_TEARDOWN_INCOMPLETE\x10\x17B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	" ERROR_REASON_TEARDOWN_INCOMPLETE\x10\x17\x12!\n" +
+	"\x1dERROR_REASON_VOLUME_NOT_FOUND\x10\x18\x12\x1e\n" +
+	"\x1aERROR_REASON_VOLUME_IN_USE\x10\x19B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once

@@ -269,7 +269,10 @@ type Spec struct {
 	Hold []string `protobuf:"bytes,19,rep,name=hold,proto3" json:"hold,omitempty"`
 	// Tokens that commands can use at their hosts' real addresses, and never hold.
 	// At most 32, routes included.
-	Secrets       []*HostSecret `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	Secrets []*HostSecret `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// Directories of the caller's that outlast the sandbox. At most 16, and 128
+	// together with the mounts.
+	Volumes       []*VolumeMount `protobuf:"bytes,21,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -444,6 +447,13 @@ func (x *Spec) GetSecrets() []*HostSecret {
 	return nil
 }
 
+func (x *Spec) GetVolumes() []*VolumeMount {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
 // An empty, writable directory in memory.
 type Tmpfs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -499,6 +509,91 @@ func (x *Tmpfs) GetSizeBytes() uint64 {
 	return 0
 }
 
+// One of the caller's volumes, which is made if it does not exist. Any number
+// of sandboxes may use it at once. Its files belong to the workload's user.
+type VolumeMount struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. It has the syntax of a sandbox's name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Where it appears inside. Required. A leading "~" is the home directory:
+	// HOME in Spec.env, or else the user's. Once the sandbox runs, its spec has the result.
+	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
+	// Make it read-only in this sandbox. Default: the workload may write to it.
+	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// Its size, from 8 MiB to 1 TiB. A smaller volume that is not in use is enlarged.
+	// Default: the size that it was last given; with none, it grows between uses.
+	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// Labels to replace the volume's, bounded as Spec.labels. Default: it keeps its own.
+	Labels        map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VolumeMount) Reset() {
+	*x = VolumeMount{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VolumeMount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VolumeMount) ProtoMessage() {}
+
+func (x *VolumeMount) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VolumeMount.ProtoReflect.Descriptor instead.
+func (*VolumeMount) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *VolumeMount) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *VolumeMount) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *VolumeMount) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *VolumeMount) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *VolumeMount) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
 // The directories that agent runtimes exchange files through.
 type Layout struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -521,7 +616,7 @@ type Layout struct {
 
 func (x *Layout) Reset() {
 	*x = Layout{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -533,7 +628,7 @@ func (x *Layout) String() string {
 func (*Layout) ProtoMessage() {}
 
 func (x *Layout) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[2]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -546,7 +641,7 @@ func (x *Layout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Layout.ProtoReflect.Descriptor instead.
 func (*Layout) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Layout) GetOutputs() *Place {
@@ -605,7 +700,7 @@ type Place struct {
 
 func (x *Place) Reset() {
 	*x = Place{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +712,7 @@ func (x *Place) String() string {
 func (*Place) ProtoMessage() {}
 
 func (x *Place) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[3]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +725,7 @@ func (x *Place) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Place.ProtoReflect.Descriptor instead.
 func (*Place) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Place) GetSource() string {
@@ -663,7 +758,7 @@ type Image struct {
 
 func (x *Image) Reset() {
 	*x = Image{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -675,7 +770,7 @@ func (x *Image) String() string {
 func (*Image) ProtoMessage() {}
 
 func (x *Image) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[4]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -688,7 +783,7 @@ func (x *Image) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Image.ProtoReflect.Descriptor instead.
 func (*Image) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Image) GetSource() string {
@@ -733,7 +828,7 @@ type Workspace struct {
 
 func (x *Workspace) Reset() {
 	*x = Workspace{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +840,7 @@ func (x *Workspace) String() string {
 func (*Workspace) ProtoMessage() {}
 
 func (x *Workspace) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[5]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +853,7 @@ func (x *Workspace) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Workspace.ProtoReflect.Descriptor instead.
 func (*Workspace) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Workspace) GetSource() string {
@@ -812,7 +907,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -824,7 +919,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[6]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -837,7 +932,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Mount) GetSource() string {
@@ -874,7 +969,7 @@ type Broker struct {
 
 func (x *Broker) Reset() {
 	*x = Broker{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -886,7 +981,7 @@ func (x *Broker) String() string {
 func (*Broker) ProtoMessage() {}
 
 func (x *Broker) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[7]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -899,7 +994,7 @@ func (x *Broker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Broker.ProtoReflect.Descriptor instead.
 func (*Broker) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Broker) GetUpstream() string {
@@ -924,7 +1019,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +1031,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[8]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1044,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Limits) GetMemoryBytes() uint64 {
@@ -986,7 +1081,7 @@ type User struct {
 
 func (x *User) Reset() {
 	*x = User{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1093,7 @@ func (x *User) String() string {
 func (*User) ProtoMessage() {}
 
 func (x *User) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[9]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1106,7 @@ func (x *User) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use User.ProtoReflect.Descriptor instead.
 func (*User) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *User) GetUid() uint32 {
@@ -1044,7 +1139,7 @@ type Lifetime struct {
 
 func (x *Lifetime) Reset() {
 	*x = Lifetime{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +1151,7 @@ func (x *Lifetime) String() string {
 func (*Lifetime) ProtoMessage() {}
 
 func (x *Lifetime) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[10]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +1164,7 @@ func (x *Lifetime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lifetime.ProtoReflect.Descriptor instead.
 func (*Lifetime) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Lifetime) GetEndsWithClient() bool {
@@ -1128,7 +1223,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1140,7 +1235,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[11]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1153,7 +1248,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{11}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Sandbox) GetId() string {
@@ -1266,7 +1361,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1278,7 +1373,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1291,7 +1386,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{12}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Waiver) GetField() string {
@@ -1329,7 +1424,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1341,7 +1436,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1354,7 +1449,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{13}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Usage) GetUserCpu() *durationpb.Duration {
@@ -1410,7 +1505,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x97\a\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\a\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1434,7 +1529,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x06routes\x18\x11 \x03(\v2\x10.cordon.v1.RouteR\x06routes\x12\x1c\n" +
 	"\tunguarded\x18\x12 \x01(\bR\tunguarded\x12\x12\n" +
 	"\x04hold\x18\x13 \x03(\tR\x04hold\x12/\n" +
-	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x1a9\n" +
+	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x120\n" +
+	"\avolumes\x18\x15 \x03(\v2\x16.cordon.v1.VolumeMountR\avolumes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1444,7 +1540,17 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05Tmpfs\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x1d\n" +
 	"\n" +
-	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\"\xf9\x02\n" +
+	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\"\xec\x01\n" +
+	"\vVolumeMount\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x04 \x01(\x04R\tsizeBytes\x12:\n" +
+	"\x06labels\x18\x05 \x03(\v2\".cordon.v1.VolumeMount.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf9\x02\n" +
 	"\x06Layout\x12*\n" +
 	"\aoutputs\x18\x01 \x01(\v2\x10.cordon.v1.PlaceR\aoutputs\x12*\n" +
 	"\auploads\x18\x02 \x01(\v2\x10.cordon.v1.PlaceR\auploads\x123\n" +
@@ -1552,80 +1658,84 @@ func file_cordon_v1_sandbox_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_cordon_v1_sandbox_proto_goTypes = []any{
 	(FilesystemMode)(0),           // 0: cordon.v1.FilesystemMode
 	(GitMode)(0),                  // 1: cordon.v1.GitMode
 	(SandboxState)(0),             // 2: cordon.v1.SandboxState
 	(*Spec)(nil),                  // 3: cordon.v1.Spec
 	(*Tmpfs)(nil),                 // 4: cordon.v1.Tmpfs
-	(*Layout)(nil),                // 5: cordon.v1.Layout
-	(*Place)(nil),                 // 6: cordon.v1.Place
-	(*Image)(nil),                 // 7: cordon.v1.Image
-	(*Workspace)(nil),             // 8: cordon.v1.Workspace
-	(*Mount)(nil),                 // 9: cordon.v1.Mount
-	(*Broker)(nil),                // 10: cordon.v1.Broker
-	(*Limits)(nil),                // 11: cordon.v1.Limits
-	(*User)(nil),                  // 12: cordon.v1.User
-	(*Lifetime)(nil),              // 13: cordon.v1.Lifetime
-	(*Sandbox)(nil),               // 14: cordon.v1.Sandbox
-	(*Waiver)(nil),                // 15: cordon.v1.Waiver
-	(*Usage)(nil),                 // 16: cordon.v1.Usage
-	nil,                           // 17: cordon.v1.Spec.LabelsEntry
-	nil,                           // 18: cordon.v1.Spec.EnvEntry
-	nil,                           // 19: cordon.v1.Layout.SkillsEntry
-	nil,                           // 20: cordon.v1.Sandbox.LabelsEntry
-	(*Network)(nil),               // 21: cordon.v1.Network
-	(*Route)(nil),                 // 22: cordon.v1.Route
-	(*HostSecret)(nil),            // 23: cordon.v1.HostSecret
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(*Policy)(nil),                // 26: cordon.v1.Policy
-	(*Ask)(nil),                   // 27: cordon.v1.Ask
-	(*Advice)(nil),                // 28: cordon.v1.Advice
+	(*VolumeMount)(nil),           // 5: cordon.v1.VolumeMount
+	(*Layout)(nil),                // 6: cordon.v1.Layout
+	(*Place)(nil),                 // 7: cordon.v1.Place
+	(*Image)(nil),                 // 8: cordon.v1.Image
+	(*Workspace)(nil),             // 9: cordon.v1.Workspace
+	(*Mount)(nil),                 // 10: cordon.v1.Mount
+	(*Broker)(nil),                // 11: cordon.v1.Broker
+	(*Limits)(nil),                // 12: cordon.v1.Limits
+	(*User)(nil),                  // 13: cordon.v1.User
+	(*Lifetime)(nil),              // 14: cordon.v1.Lifetime
+	(*Sandbox)(nil),               // 15: cordon.v1.Sandbox
+	(*Waiver)(nil),                // 16: cordon.v1.Waiver
+	(*Usage)(nil),                 // 17: cordon.v1.Usage
+	nil,                           // 18: cordon.v1.Spec.LabelsEntry
+	nil,                           // 19: cordon.v1.Spec.EnvEntry
+	nil,                           // 20: cordon.v1.VolumeMount.LabelsEntry
+	nil,                           // 21: cordon.v1.Layout.SkillsEntry
+	nil,                           // 22: cordon.v1.Sandbox.LabelsEntry
+	(*Network)(nil),               // 23: cordon.v1.Network
+	(*Route)(nil),                 // 24: cordon.v1.Route
+	(*HostSecret)(nil),            // 25: cordon.v1.HostSecret
+	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
+	(*Policy)(nil),                // 28: cordon.v1.Policy
+	(*Ask)(nil),                   // 29: cordon.v1.Ask
+	(*Advice)(nil),                // 30: cordon.v1.Advice
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
-	17, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
-	8,  // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
-	9,  // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
-	21, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
-	10, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
-	11, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
-	18, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
-	12, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
-	13, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
+	18, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
+	9,  // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
+	10, // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
+	23, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
+	11, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
+	12, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
+	19, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
+	13, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
+	14, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
 	0,  // 9: cordon.v1.Spec.filesystem:type_name -> cordon.v1.FilesystemMode
 	4,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
-	5,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
-	7,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
-	22, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
-	23, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
-	6,  // 15: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
-	6,  // 16: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
-	6,  // 17: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
-	6,  // 18: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
-	19, // 19: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
-	6,  // 20: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
-	1,  // 21: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	24, // 22: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	24, // 23: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	20, // 24: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	2,  // 25: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	25, // 26: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	25, // 27: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	3,  // 28: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	26, // 29: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	27, // 30: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	15, // 31: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	28, // 32: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
-	24, // 33: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	24, // 34: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	6,  // 35: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	6,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
+	8,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
+	24, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
+	25, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
+	5,  // 15: cordon.v1.Spec.volumes:type_name -> cordon.v1.VolumeMount
+	20, // 16: cordon.v1.VolumeMount.labels:type_name -> cordon.v1.VolumeMount.LabelsEntry
+	7,  // 17: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	7,  // 18: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	7,  // 19: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	7,  // 20: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	21, // 21: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	7,  // 22: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	1,  // 23: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	26, // 24: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	26, // 25: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	22, // 26: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	2,  // 27: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	27, // 28: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	27, // 29: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	3,  // 30: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	28, // 31: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	29, // 32: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	16, // 33: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	30, // 34: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
+	26, // 35: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	26, // 36: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	7,  // 37: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -1636,14 +1746,14 @@ func file_cordon_v1_sandbox_proto_init() {
 	file_cordon_v1_advice_proto_init()
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_route_proto_init()
-	file_cordon_v1_sandbox_proto_msgTypes[9].OneofWrappers = []any{}
+	file_cordon_v1_sandbox_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_sandbox_proto_rawDesc), len(file_cordon_v1_sandbox_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -2942,7 +2942,7 @@ var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
@@ -3127,7 +3127,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
-	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\x87\x15\n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xf7\x16\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x124\n" +
@@ -3164,7 +3164,10 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\tPullImage\x12\x1b.cordon.v1.PullImageRequest\x1a\x1c.cordon.v1.PullImageResponse0\x01\x12I\n" +
 	"\n" +
 	"ListImages\x12\x1c.cordon.v1.ListImagesRequest\x1a\x1d.cordon.v1.ListImagesResponse\x12L\n" +
-	"\vPruneImages\x12\x1d.cordon.v1.PruneImagesRequest\x1a\x1e.cordon.v1.PruneImagesResponse\x12@\n" +
+	"\vPruneImages\x12\x1d.cordon.v1.PruneImagesRequest\x1a\x1e.cordon.v1.PruneImagesResponse\x12L\n" +
+	"\vListVolumes\x12\x1d.cordon.v1.ListVolumesRequest\x1a\x1e.cordon.v1.ListVolumesResponse\x12O\n" +
+	"\fResizeVolume\x12\x1e.cordon.v1.ResizeVolumeRequest\x1a\x1f.cordon.v1.ResizeVolumeResponse\x12O\n" +
+	"\fRemoveVolume\x12\x1e.cordon.v1.RemoveVolumeRequest\x1a\x1f.cordon.v1.RemoveVolumeResponse\x12@\n" +
 	"\aGetInfo\x12\x19.cordon.v1.GetInfoRequest\x1a\x1a.cordon.v1.GetInfoResponse\x12C\n" +
 	"\bDiagnose\x12\x1a.cordon.v1.DiagnoseRequest\x1a\x1b.cordon.v1.DiagnoseResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
@@ -3264,139 +3267,151 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*PullImageRequest)(nil),       // 79: cordon.v1.PullImageRequest
 	(*ListImagesRequest)(nil),      // 80: cordon.v1.ListImagesRequest
 	(*PruneImagesRequest)(nil),     // 81: cordon.v1.PruneImagesRequest
-	(*RotateSecretResponse)(nil),   // 82: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 83: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 84: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 85: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 86: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 87: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 88: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 89: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 90: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 91: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 92: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 93: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 94: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 95: cordon.v1.PruneImagesResponse
+	(*ListVolumesRequest)(nil),     // 82: cordon.v1.ListVolumesRequest
+	(*ResizeVolumeRequest)(nil),    // 83: cordon.v1.ResizeVolumeRequest
+	(*RemoveVolumeRequest)(nil),    // 84: cordon.v1.RemoveVolumeRequest
+	(*RotateSecretResponse)(nil),   // 85: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 86: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 87: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 88: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 89: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 90: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 91: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 92: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 93: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 94: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 95: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 96: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 97: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 98: cordon.v1.PruneImagesResponse
+	(*ListVolumesResponse)(nil),    // 99: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeResponse)(nil),   // 100: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeResponse)(nil),   // 101: cordon.v1.RemoveVolumeResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
-	52, // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
-	53, // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
-	53, // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
-	54, // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
-	53, // 4: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
-	50, // 5: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
-	53, // 6: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	55, // 7: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
-	56, // 8: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
-	17, // 9: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
-	57, // 10: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
-	58, // 11: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
-	59, // 12: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
-	60, // 13: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
-	60, // 14: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
-	61, // 15: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
-	58, // 16: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
-	61, // 17: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
-	58, // 18: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
-	59, // 19: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
-	24, // 20: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
-	57, // 21: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
-	59, // 22: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
-	60, // 23: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
-	60, // 24: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
-	61, // 25: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
-	59, // 26: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
-	61, // 27: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
-	33, // 28: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
-	54, // 29: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
-	62, // 30: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	63, // 31: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
-	64, // 32: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	65, // 33: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	51, // 34: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	66, // 35: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	49, // 36: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	67, // 37: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	0,  // 38: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,  // 39: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,  // 40: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	6,  // 41: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	8,  // 42: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	10, // 43: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	12, // 44: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	14, // 45: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	16, // 46: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	19, // 47: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	21, // 48: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	23, // 49: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	26, // 50: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	28, // 51: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	30, // 52: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	32, // 53: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	35, // 54: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	37, // 55: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	39, // 56: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	41, // 57: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	68, // 58: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	43, // 59: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	69, // 60: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	70, // 61: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	71, // 62: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	72, // 63: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	73, // 64: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	74, // 65: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	75, // 66: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	76, // 67: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	77, // 68: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	78, // 69: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	79, // 70: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	80, // 71: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	81, // 72: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	45, // 73: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	47, // 74: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,  // 75: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,  // 76: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,  // 77: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	7,  // 78: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	9,  // 79: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	11, // 80: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	13, // 81: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	15, // 82: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	18, // 83: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	20, // 84: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	22, // 85: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	25, // 86: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	27, // 87: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	29, // 88: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	31, // 89: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	34, // 90: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	36, // 91: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	38, // 92: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	40, // 93: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	42, // 94: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	82, // 95: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	44, // 96: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	83, // 97: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	84, // 98: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	85, // 99: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	86, // 100: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	87, // 101: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	88, // 102: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	89, // 103: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	90, // 104: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	91, // 105: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	92, // 106: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	93, // 107: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	94, // 108: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	95, // 109: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	46, // 110: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	48, // 111: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	75, // [75:112] is the sub-list for method output_type
-	38, // [38:75] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	52,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
+	53,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
+	53,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
+	54,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
+	53,  // 4: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
+	50,  // 5: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
+	53,  // 6: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	55,  // 7: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
+	56,  // 8: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
+	17,  // 9: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
+	57,  // 10: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
+	58,  // 11: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
+	59,  // 12: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
+	60,  // 13: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
+	60,  // 14: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
+	61,  // 15: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
+	58,  // 16: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
+	61,  // 17: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
+	58,  // 18: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
+	59,  // 19: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
+	24,  // 20: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
+	57,  // 21: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
+	59,  // 22: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
+	60,  // 23: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
+	60,  // 24: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
+	61,  // 25: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
+	59,  // 26: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
+	61,  // 27: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
+	33,  // 28: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
+	54,  // 29: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
+	62,  // 30: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
+	63,  // 31: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	64,  // 32: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	65,  // 33: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	51,  // 34: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	66,  // 35: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	49,  // 36: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	67,  // 37: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	0,   // 38: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,   // 39: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,   // 40: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	6,   // 41: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	8,   // 42: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	10,  // 43: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	12,  // 44: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	14,  // 45: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	16,  // 46: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	19,  // 47: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	21,  // 48: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	23,  // 49: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	26,  // 50: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	28,  // 51: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	30,  // 52: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	32,  // 53: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	35,  // 54: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	37,  // 55: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	39,  // 56: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	41,  // 57: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	68,  // 58: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	43,  // 59: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	69,  // 60: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	70,  // 61: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	71,  // 62: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	72,  // 63: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	73,  // 64: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	74,  // 65: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	75,  // 66: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	76,  // 67: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	77,  // 68: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	78,  // 69: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	79,  // 70: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	80,  // 71: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	81,  // 72: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	82,  // 73: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	83,  // 74: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	84,  // 75: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	45,  // 76: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	47,  // 77: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 78: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 79: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 80: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	7,   // 81: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	9,   // 82: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	11,  // 83: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	13,  // 84: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	15,  // 85: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	18,  // 86: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	20,  // 87: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	22,  // 88: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	25,  // 89: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	27,  // 90: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	29,  // 91: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	31,  // 92: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	34,  // 93: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	36,  // 94: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	38,  // 95: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	40,  // 96: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	42,  // 97: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	85,  // 98: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	44,  // 99: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	86,  // 100: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	87,  // 101: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	88,  // 102: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	89,  // 103: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	90,  // 104: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	91,  // 105: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	92,  // 106: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	93,  // 107: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	94,  // 108: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	95,  // 109: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	96,  // 110: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	97,  // 111: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	98,  // 112: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	99,  // 113: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	100, // 114: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	101, // 115: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	46,  // 116: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	48,  // 117: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	78,  // [78:118] is the sub-list for method output_type
+	38,  // [38:78] is the sub-list for method input_type
+	38,  // [38:38] is the sub-list for extension type_name
+	38,  // [38:38] is the sub-list for extension extendee
+	0,   // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }
@@ -3415,6 +3430,7 @@ func file_cordon_v1_supervisor_proto_init() {
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_route_proto_init()
 	file_cordon_v1_sandbox_proto_init()
+	file_cordon_v1_volume_proto_init()
 	file_cordon_v1_supervisor_proto_msgTypes[16].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Input)(nil),

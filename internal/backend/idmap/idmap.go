@@ -9,6 +9,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -56,6 +57,31 @@ func Fence(first, rootAs int) (*os.File, error) {
 	}
 	ids = append(ids, same(first+account.BlockSize, math.MaxUint32))
 	return create(ids, ids)
+}
+
+// storedBlock is the first of the ids under which a volume stores the files of a sandbox's other
+// users. Systemd sets this block aside for the owners of files in container images.
+const storedBlock = 0x7FFE0000
+
+// ForVolume returns a user namespace that exchanges stored with user, and, unless first is 0,
+// storedBlock with the block of ids from first on. It maps every other id to itself, since the
+// kernel lets nobody change or remove a file whose owner or group is not mapped.
+func ForVolume(stored, user IDs, first int) (*os.File, error) {
+	exchange := func(a, b int) (ids table) {
+		if a != b {
+			ids = table{{ContainerID: a, HostID: b, Size: 1}, {ContainerID: b, HostID: a, Size: 1}}
+		}
+		if first != 0 {
+			ids = append(ids, table{{ContainerID: storedBlock, HostID: first, Size: account.BlockSize}, {ContainerID: first, HostID: storedBlock, Size: account.BlockSize}}...)
+		}
+		slices.SortFunc(ids, func(x, y syscall.SysProcIDMap) int { return x.ContainerID - y.ContainerID })
+		next := 0
+		for _, moved := range slices.Clone(ids) {
+			ids, next = append(ids, same(next, moved.ContainerID)), moved.ContainerID+moved.Size
+		}
+		return slices.DeleteFunc(append(ids, same(next, math.MaxUint32)), func(m syscall.SysProcIDMap) bool { return m.Size <= 0 })
+	}
+	return create(exchange(stored.UID, user.UID), exchange(stored.GID, user.GID))
 }
 
 // ForRoot returns a user namespace in which user is root, the other ids are those

@@ -108,6 +108,25 @@ func (i *instance) UpperLayerMapper() func(*os.File) error {
 	}
 }
 
+func (i *instance) MapVolume(tree *os.File, stored idmap.IDs) error {
+	user := i.Root.Account.User()
+	shown := idmap.IDs{UID: user.UID, GID: user.GID}
+	if shown == stored && i.FirstID == 0 {
+		return nil
+	}
+	userns, err := idmap.ForVolume(stored, shown, i.FirstID)
+	if err == nil {
+		err = errors.Join(detached.MapIDs(tree, userns), userns.Close())
+	}
+	if err != nil {
+		return errdefs.New(errdefs.HostUnsupported, "spec.volumes", "a volume cannot be id-mapped here (%w), so it serves only the user %d:%d that made it, and no %w",
+			err, stored.UID, stored.GID, advice.Field("image.root", ""))
+	}
+	// A volume needs no fence: the other ids' files stay in it, under ids that no sandbox has.
+	i.fences.trees = append(i.fences.trees, tree)
+	return nil
+}
+
 // fence keeps the sandbox's other ids from owning anything in a tree, and shows root's files as rootAs's.
 func (i *instance) fence(mount *os.File, rootAs int, name string) error {
 	userns, err := idmap.Fence(i.FirstID, rootAs)

@@ -35,11 +35,17 @@ func attachAll(plan rootplan.Plan, files ipc.Files) error {
 	if plan.Image == nil {
 		a.workspace = plan.Workspace
 	}
+	homeFiles, err := cloneHomeFiles(plan)
+	defer ipc.CloseAll(homeFiles)
+	if err != nil {
+		return err
+	}
 	for i, m := range plan.Mounts {
-		var err error
 		switch m.Kind {
 		case rootplan.Grant:
 			err = a.grant(m, files.Get(m.Tree))
+		case rootplan.HomeFile:
+			err = a.grant(m, homeFiles[i])
 		case rootplan.Private:
 			err = a.privateDir(m)
 		case rootplan.Mask:

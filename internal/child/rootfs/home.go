@@ -5,7 +5,10 @@ import (
 	"os"
 	"path"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
 // fillHome writes an account's files into its new, empty home.
@@ -20,4 +23,16 @@ func fillHome(home string, account rootplan.Account) error {
 		}
 	}
 	return nil
+}
+
+// cloneHomeFiles returns a detached mount for each HomeFile of a plan, at its index in Plan.Mounts.
+// It must be called before a volume covers the home.
+func cloneHomeFiles(plan rootplan.Plan) (trees []*os.File, err error) {
+	trees = make([]*os.File, len(plan.Mounts))
+	for i, m := range plan.Mounts {
+		if m.Kind == rootplan.HomeFile && err == nil {
+			trees[i], err = mounts.Clone(unix.AT_FDCWD, m.Target, mounts.Restrictions(true))
+		}
+	}
+	return trees, err
 }

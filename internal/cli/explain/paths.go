@@ -96,6 +96,7 @@ func needsNoMount(sp *cordonv1.Spec, path string) bool {
 		slices.ContainsFunc(private, func(dir string) bool { return spec.Within(path, dir) }) ||
 		sp.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL && !slices.ContainsFunc(private, holds) ||
 		slices.ContainsFunc(sp.GetHide(), holds) ||
+		slices.ContainsFunc(sp.GetVolumes(), func(v *cordonv1.VolumeMount) bool { return holds(v.GetTarget()) }) ||
 		slices.ContainsFunc(sp.GetTmpfs(), func(t *cordonv1.Tmpfs) bool { return holds(t.GetTarget()) })
 }
 

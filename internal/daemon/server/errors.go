@@ -27,7 +27,7 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	switch reason {
 	case errdefs.InvalidArgument, errdefs.UnknownField:
 		return codes.InvalidArgument
-	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound, errdefs.ScheduleNotFound:
+	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound, errdefs.ScheduleNotFound, errdefs.VolumeNotFound:
 		return codes.NotFound
 	case errdefs.PermissionDenied, errdefs.PolicyConflict:
 		return codes.PermissionDenied
@@ -36,7 +36,7 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	case errdefs.QuotaExceeded:
 		return codes.ResourceExhausted
 	case errdefs.SandboxNotRunning, errdefs.PortUnreachable, errdefs.HostUnsupported,
-		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable, errdefs.ScheduleRunning:
+		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable, errdefs.ScheduleRunning, errdefs.VolumeInUse:
 		return codes.FailedPrecondition
 	case errdefs.Conflict:
 		return codes.Aborted

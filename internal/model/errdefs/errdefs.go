@@ -34,6 +34,8 @@ const (
 	ImageUnavailable  Reason = "IMAGE_UNAVAILABLE"
 	ScheduleNotFound  Reason = "SCHEDULE_NOT_FOUND"
 	ScheduleRunning   Reason = "SCHEDULE_RUNNING"
+	VolumeNotFound    Reason = "VOLUME_NOT_FOUND"
+	VolumeInUse       Reason = "VOLUME_IN_USE"
 
 	TeardownIncomplete Reason = "TEARDOWN_INCOMPLETE"
 )

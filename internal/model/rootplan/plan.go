@@ -91,6 +91,8 @@ const (
 	Staged
 	// Link makes a symbolic link to Plan.Workspace, unless the target is the host's or taken.
 	Link
+	// HomeFile shows one of Account.HomeFiles on top of the volume that covers it.
+	HomeFile
 )
 
 // Mount is one addition to the standard root.

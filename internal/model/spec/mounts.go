@@ -106,6 +106,9 @@ func (s *Spec) Inside(p string) string {
 	if p = path.Clean(p); s.Workspace.IsMoved() {
 		p = Rebase(p, DefaultWorkspace, s.Workspace.Target)
 	}
+	if slices.ContainsFunc(s.Volumes, func(v VolumeMount) bool { return Within(v.Target, p) && !Within(v.Target, s.Workspace.Source) }) {
+		return p
+	}
 	var best Mount
 	for _, g := range s.Places() {
 		if Within(g.Target, p) {
@@ -156,6 +159,7 @@ func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 		claim(field, &t.Target)
 	}
 	s.Layout.normalize(problems, claim)
+	s.normalizeVolumes(problems, claim)
 	s.normalizeInsidePaths(problems, "spec.hide", s.Hide)
 	s.normalizeInsidePaths(problems, "spec.protect", s.Protect)
 	CheckHold(problems, "spec.hold", s.Hold)

@@ -61,7 +61,8 @@ type Spec struct {
 	// Hold has patterns of further files whose changes the guard holds for review.
 	Hold []string `json:"Hold"`
 	// Secrets are used at their hosts' real addresses. They have Hosts in place of a URL.
-	Secrets []Route `json:"Secrets"`
+	Secrets []Route       `json:"Secrets"`
+	Volumes []VolumeMount `json:"Volumes"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -91,7 +92,7 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	if s.Name != "" {
 		CheckName(&problems, "spec.name", s.Name)
 	}
-	checkLabels(&problems, s.Labels)
+	checkLabels(&problems, "spec.labels", s.Labels)
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
 	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
@@ -128,24 +129,24 @@ func (l Limits) Check(problems *errdefs.Problems, field string) {
 	}
 }
 
-// CheckName adds a problem if name is not a valid name for a sandbox, route, skill or schedule.
+// CheckName adds a problem if name is not a valid name for a sandbox, route, skill, schedule or volume.
 func CheckName(problems *errdefs.Problems, field, name string) {
 	if len(name) > 63 || !namePattern.MatchString(name) {
 		problems.Addf(field, "%.80q: use at most 63 letters, digits, '.', '_' or '-', starting with a letter or digit", name)
 	}
 }
 
-func checkLabels(problems *errdefs.Problems, labels map[string]string) {
+func checkLabels(problems *errdefs.Problems, field string, labels map[string]string) {
 	if len(labels) > MaxLabels {
-		problems.Addf("spec.labels", "%d labels; at most %d", len(labels), MaxLabels)
+		problems.Addf(field, "%d labels; at most %d", len(labels), MaxLabels)
 		return
 	}
 	for _, key := range slices.Sorted(maps.Keys(labels)) {
 		switch value := labels[key]; {
 		case len(key) > 128 || !labelPattern.MatchString(key):
-			problems.Addf("spec.labels", "key %.80q: use 1 to 128 letters, digits, '.', '_', '/' or '-'", key)
+			problems.Addf(field, "key %.80q: use 1 to 128 letters, digits, '.', '_', '/' or '-'", key)
 		case len(value) > MaxLabelBytes || strings.ContainsFunc(value, unicode.IsControl):
-			problems.Addf(fmt.Sprintf("spec.labels[%q]", key), "use at most %d bytes and no control characters", MaxLabelBytes)
+			problems.Addf(fmt.Sprintf("%s[%q]", field, key), "use at most %d bytes and no control characters", MaxLabelBytes)
 		}
 	}
 }

@@ -79,7 +79,7 @@ func (s *Spec) MoveWorkspace(hostPath string) error {
 	}
 	moved := *s
 	moved.Mounts, moved.Tmpfs, moved.Layout = slices.Clone(s.Mounts), slices.Clone(s.Tmpfs), s.Layout.clone()
-	moved.Hide, moved.Protect = slices.Clone(s.Hide), slices.Clone(s.Protect)
+	moved.Hide, moved.Protect, moved.Volumes = slices.Clone(s.Hide), slices.Clone(s.Protect), slices.Clone(s.Volumes)
 	move := func(p string) string {
 		return Rebase(Rebase(p, DefaultWorkspace, hostPath), s.Workspace.Source, hostPath)
 	}
@@ -99,7 +99,7 @@ func (s *Spec) MoveWorkspace(hostPath string) error {
 		}
 	}
 	s.Workspace.Target, s.Mounts, s.Tmpfs, s.Layout = moved.Workspace.Target, moved.Mounts, moved.Tmpfs, moved.Layout
-	s.Hide, s.Protect = moved.Hide, moved.Protect
+	s.Hide, s.Protect, s.Volumes = moved.Hide, moved.Protect, moved.Volumes
 	return nil
 }
 
@@ -137,6 +137,9 @@ func (s *Spec) mountTargets() []*string {
 	}
 	for i := range s.Tmpfs {
 		targets = append(targets, &s.Tmpfs[i].Target)
+	}
+	for i := range s.Volumes {
+		targets = append(targets, &s.Volumes[i].Target)
 	}
 	for _, r := range s.Layout.roles() {
 		targets = append(targets, &r.Target)

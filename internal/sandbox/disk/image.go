@@ -4,6 +4,7 @@
 //
 // An [Image] is one such filesystem. A [Pool] shares each caller's space among
 // images, and [With], [Tree] and [Enter] reach the files that it has put in them.
+// A [Lasting] image holds a volume.
 //
 // The mounts are detached, so none appears in the host's mount table. The kernel unmounts an image,
 // and frees its loop device, when the last descriptor or sandbox that uses it has gone.
@@ -30,8 +31,9 @@ const (
 	// shrunkMode is the file mode by which Shrink marks an image as shrunk.
 	shrunkMode = 0o400
 
-	noCopyOnWrite = 0x00800000 // FS_NOCOW_FL
-	trimRequest   = 0xC0185879 // FITRIM
+	noCopyOnWrite  = 0x00800000 // FS_NOCOW_FL
+	trimRequest    = 0xC0185879 // FITRIM
+	extentsRequest = 0xC020660B // FS_IOC_FIEMAP
 )
 
 // Image is a file that holds an ext4 filesystem.
@@ -113,7 +115,24 @@ func (i *Image) Mount() (*os.File, error) {
 // the host. No workload may write to it again. Its journal keeps its space, so that
 // files can be read and removed even when the host is full.
 func (i *Image) Shrink() error {
-	if err := i.withTop(func(top int) error {
+	info, err := i.file.Stat()
+	if err != nil {
+		return err
+	}
+	mount, err := i.Mount()
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(trim(mount), mount.Close()); err != nil {
+		return err
+	}
+	journal, _ := ext4.Journal(info.Size())
+	return i.releaseUnwritten(journal)
+}
+
+// trim syncs a mount of an image, and gives its free blocks back to the host.
+func trim(mount *os.File) error {
+	return withTop(mount, func(top int) error {
 		// Sync first: ext4 trims a freed block only after the journal has committed its release.
 		if err := unix.Syncfs(top); err != nil {
 			return os.NewSyscallError("syncfs", err)
@@ -123,37 +142,21 @@ func (i *Image) Shrink() error {
 			return os.NewSyscallError("trim", errno)
 		}
 		return nil
-	}); err != nil {
-		return err
-	}
-	// The unused part of the inode tables remains to be freed. The lock becomes free once the
-	// kernel has unmounted the image, and holding it prevents a new mount.
-	file, err := i.reopen()
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if err := flock.Take(file); err != nil {
-		return fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
-	}
-	if err := releaseUnwritten(file); err != nil {
-		return fmt.Errorf("release the unused room of %s: %w", i.file.Name(), err)
-	}
-	return file.Chmod(shrunkMode)
+	})
 }
 
 // Sync makes an image's contents durable.
 func (i *Image) Sync() error {
-	return i.withTop(func(top int) error { return os.NewSyscallError("syncfs", unix.Syncfs(top)) })
-}
-
-// withTop runs fn with a descriptor of the image's top directory.
-func (i *Image) withTop(fn func(top int) error) error {
 	mount, err := i.Mount()
 	if err != nil {
 		return err
 	}
 	defer mount.Close()
+	return withTop(mount, func(top int) error { return os.NewSyscallError("syncfs", unix.Syncfs(top)) })
+}
+
+// withTop runs fn with a descriptor of a mount's top directory.
+func withTop(mount *os.File, fn func(top int) error) error {
 	top, err := os.Open(fdPath(mount))
 	if err != nil {
 		return err
@@ -162,29 +165,43 @@ func (i *Image) withTop(fn func(top int) error) error {
 	return fn(int(top.Fd()))
 }
 
-// releaseUnwritten frees the space before the journal that was reserved and never written.
-func releaseUnwritten(file *os.File) error {
-	info, err := file.Stat()
+// releaseUnwritten frees the space before the offset until that was reserved and never written,
+// such as the unused part of the inode tables, and marks the image as shrunk.
+func (i *Image) releaseUnwritten(until int64) error {
+	// The lock becomes free once the kernel has unmounted the image, and holding it prevents a new mount.
+	file, err := i.reopen()
 	if err != nil {
 		return err
 	}
-	fd := int(file.Fd())
-	journal, _ := ext4.Journal(info.Size())
+	defer file.Close()
+	if err := flock.Take(file); err != nil {
+		return fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
+	}
+	if err := punchHoles(int(file.Fd()), until); err != nil {
+		return fmt.Errorf("release the unused room of %s: %w", i.file.Name(), err)
+	}
+	return file.Chmod(shrunkMode)
+}
+
+func punchHoles(fd int, until int64) error {
 	// Drop the page cache: SEEK_HOLE reports unwritten space as a hole only if it is not cached.
 	if err := unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED); err != nil {
 		return err
 	}
-	for data := int64(0); ; {
+	for data := int64(0); data < until; {
 		hole, err := unix.Seek(fd, data, unix.SEEK_HOLE)
-		if err != nil || hole >= journal {
+		if err != nil || hole >= until {
 			return err
 		}
-		// The journal starts with data, so SEEK_DATA always finds some.
-		if data, err = unix.Seek(fd, hole, unix.SEEK_DATA); err == nil {
+		if data, err = unix.Seek(fd, hole, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			data, err = until, nil
+		}
+		if err == nil {
 			err = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, hole, data-hole)
 		}
 		if err != nil {
 			return err
 		}
 	}
+	return nil
 }

@@ -25,6 +25,9 @@ func (e *FullError) Error() string {
 // Pool gives work directories their images. Its zero value is ready. Calls about one work
 // directory must not overlap.
 type Pool struct {
+	// HeldOutside returns the bytes that a caller's lasting images take. They count against
+	// Limits.Total. If it is set, that is before any call.
+	HeldOutside func(uid uint32) int64
 	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
 	owners, byDir sync.Map
 	// reserving is held from reading the host's free space until some of it has been reserved.
@@ -136,6 +139,9 @@ func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	}
 	o := p.lockOwner(uid)
 	defer o.mu.Unlock()
+	if limits.Total != 0 && p.HeldOutside != nil {
+		limits.outside = p.HeldOutside(uid)
+	}
 	image, err := p.findOrCreate(o, dir, limits)
 	if err != nil {
 		return err
@@ -147,7 +153,7 @@ func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 
 // findOrCreate links an image that is in use into dir, or creates a new image there.
 func (p *Pool) findOrCreate(o *owner, dir string, limits Limits) (*pooled, error) {
-	var r space
+	r := space{held: limits.outside}
 	var emptiest *pooled
 	for _, image := range o.images {
 		if image.hasSandboxOf(dir) && image.link(dir) == nil {

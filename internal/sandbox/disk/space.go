@@ -26,6 +26,8 @@ const (
 type Limits struct {
 	// Size is the size of each image, and Total bounds the space that all of them take.
 	Size, Total int64
+	// outside is the part of Total that lasting images take.
+	outside int64
 }
 
 // space has the figures that decide which image a caller's next sandbox gets.

@@ -101,6 +101,11 @@ func (g *Guard) hostPathOf(inside string) string {
 			best = place
 		}
 	}
+	if slices.ContainsFunc(g.request.Spec.Volumes, func(v spec.VolumeMount) bool {
+		return spec.Within(v.Target, inside) && len(v.Target) > len(best.Target)
+	}) {
+		return ""
+	}
 	for _, grant := range g.grants {
 		if grant.Field == best.Field {
 			return spec.Rebase(inside, grant.Target, grant.RealPath)

@@ -26,14 +26,14 @@ const (
 // SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
 func SandboxDescriptors(sp *spec.Spec) int {
 	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) == 0 {
-		return sandboxDescriptors
+		return sandboxDescriptors + len(sp.Volumes)
 	}
-	return sandboxDescriptors + guardDescriptors
+	return sandboxDescriptors + guardDescriptors + len(sp.Volumes)
 }
 
 // LaunchDescriptors returns the further descriptors charged for a sandbox during its launch.
 func LaunchDescriptors(sp *spec.Spec) int {
-	return launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills))
+	return launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills)+2*len(sp.Volumes))
 }
 
 // Callers enforces the operator's per_caller limits. The Take methods count something new, and fail

@@ -72,6 +72,8 @@ func layout() []entry {
 		named(`images`, dir, named(`lost\+found`, dir), named(`v1`, dir,
 			named(`tmp`, dir, named(`[0-9]+|[A-Z2-7]{26}`, dir, image...), named(`[0-9]+`, file)),
 			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...)))),
+		named(`volumes`, dir, named(`lost\+found`, dir), named(`v1`, dir,
+			named(uid, dir, named(`[A-Za-z0-9][A-Za-z0-9._-]*`, dir, named(`volume\.json|disk\.img`, file), named(`files(\.new)?`, dir))))),
 		named(`schedules`, dir, named(`aside`, dir),
 			named(uid, dir, named(`.*`, dir, named(`schedule\.json|run-[0-9]+\.json`, file), leftover(`pending`)))),
 	}

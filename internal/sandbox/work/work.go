@@ -38,7 +38,8 @@ type Dirs struct {
 	Log *slog.Logger
 	// Place makes the cgroups for a helper that deletes a tree.
 	Place func(cgroup.Limits) (_ cgroup.Placement, remove func(), _ error)
-	disks disk.Pool
+	// Disks has the images of the directories.
+	Disks disk.Pool
 }
 
 // Begin makes a directory for a workload to write to, on a disk of bounded size. A size
@@ -47,7 +48,7 @@ func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (no
 	if err := state.BeginWork(dir); err != nil || !cfg.Enabled {
 		return notice, err
 	}
-	err := d.disks.Allot(dir, owner, disk.Limits{Size: cmp.Or(size, int64(cfg.Size)), Total: int64(cfg.MaxSizePerCaller)}) //nolint:gosec // The config bounds them.
+	err := d.Disks.Allot(dir, owner, disk.Limits{Size: cmp.Or(size, int64(cfg.Size)), Total: int64(cfg.MaxSizePerCaller)}) //nolint:gosec // The config bounds them.
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
 		return notice, errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
 			"tear some sandboxes down, apply or discard what %w lists, or ask the operator about disks.max_size_per_caller",
@@ -58,14 +59,14 @@ func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (no
 
 // Restore counts the disk of a directory that an earlier supervisor made as its owner's.
 func (d *Dirs) Restore(dir string, owner uint32, live bool) {
-	if err := d.disks.Restore(dir, owner, live); err != nil {
+	if err := d.Disks.Restore(dir, owner, live); err != nil {
 		d.Log.Error("cannot open a sandbox's disk", "dir", dir, "error", err)
 	}
 }
 
 // Tidy follows the last Restore. It frees the unused room of the work of ended sandboxes.
 func (d *Dirs) Tidy(cfg config.Disks) {
-	if err := d.disks.ShrinkIdle(); err != nil {
+	if err := d.Disks.ShrinkIdle(); err != nil {
 		d.Log.Warn("cannot free the unused room of kept work", "error", err)
 	}
 	if err := disk.Available(); err != nil && cfg.Enabled {
@@ -75,7 +76,7 @@ func (d *Dirs) Tidy(cfg config.Disks) {
 
 // Keep makes an ended sandbox's work durable, and frees the room that it did not use.
 func (d *Dirs) Keep(dir string) {
-	if err := d.disks.Keep(dir); err != nil {
+	if err := d.Disks.Keep(dir); err != nil {
 		d.Log.Warn("cannot sync and shrink a sandbox's disk; the next start tries again", "dir", dir, "error", err)
 	}
 }
@@ -85,15 +86,15 @@ func (d *Dirs) Remove(dir string) error {
 	if err := state.Abandon(dir); err != nil {
 		return err
 	}
-	if err := d.disks.Remove(dir, d.removeTree); err != nil {
+	if err := d.Disks.Remove(dir, d.RemoveTree); err != nil {
 		return err
 	}
-	return state.RemoveWork(dir, d.removeTree)
+	return state.RemoveWork(dir, d.RemoveTree)
 }
 
-// removeTree deletes what a workload wrote. A caller cannot cancel it, or it could
+// RemoveTree deletes what a workload wrote. A caller cannot cancel it, or it could
 // leave files that no quota counts.
-func (d *Dirs) removeTree(path string) error {
+func (d *Dirs) RemoveTree(path string) error {
 	return changes.RemoveTree(context.Background(), path, func() (reexec.Cgroup, func(), error) {
 		placement, remove, err := d.Place(cgroup.Limits{MemoryBytes: removerMemory, Pids: removerPids})
 		return reexec.Cgroup(placement), remove, err

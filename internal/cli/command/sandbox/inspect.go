@@ -96,6 +96,9 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	if w := spec.GetWorkspace(); w.GetSource() != "" {
 		t.Field("Workspace", fmt.Sprintf("%s at %s (%s, git %s)", w.GetSource(), w.GetTarget(), output.Choose(w.GetReadOnly(), "ro", "rw"), output.EnumName(w.GetGit())))
 	}
+	t.Field("Volumes", output.Map(spec.GetVolumes(), func(v *cordonv1.VolumeMount) string {
+		return fmt.Sprintf("%s at %s (%s)", v.GetName(), v.GetTarget(), output.Choose(v.GetReadOnly(), "ro", "rw"))
+	})...)
 	t.Field("Mounts", output.Map(spec.GetMounts(), func(m *cordonv1.Mount) string {
 		return fmt.Sprintf("%s at %s (%s)", m.GetSource(), m.GetTarget(), output.Choose(m.GetWritable(), "rw", "ro"))
 	})...)

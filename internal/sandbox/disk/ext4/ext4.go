@@ -1,4 +1,4 @@
-// Package ext4 writes an empty ext4 filesystem into a file. It is pure, and needs
+// Package ext4 writes an empty ext4 filesystem into a file, and grows one. It is pure, and needs
 // no privilege. Offsets and flags are those of the kernel's
 // Documentation/filesystems/ext4.
 //
@@ -37,6 +37,8 @@ const (
 	journalBlocks = 1024
 
 	rootInode, journalInode, lostInode = 2, 8, 11
+	// The flags of a group.
+	inodesUnused, blocksUnused, tableZeroed = 0x1, 0x2, 0x4
 )
 
 // layout has a filesystem's counts, and the block at which each of its parts starts.
@@ -79,6 +81,10 @@ func Format(image io.WriterAt, size int64) error {
 	f.directory(rootInode, f.root, []dirEntry{{rootInode, "."}, {rootInode, ".."}, {lostInode, "lost+found"}})
 	f.directory(lostInode, f.lost, []dirEntry{{lostInode, "."}, {rootInode, ".."}})
 	f.emptyJournal()
+	return f.writeTo(image)
+}
+
+func (f *formatter) writeTo(image io.WriterAt) error {
 	for number, block := range f.content {
 		if _, err := image.WriteAt(block, int64(number)*BlockSize); err != nil {
 			return err
@@ -162,7 +168,6 @@ func (f *formatter) superblock() {
 
 // group writes a group's descriptor, and its bitmaps unless they are empty.
 func (f *formatter) group(number int) {
-	const inodesUnused, tableZeroed = 0x1, 0x4
 	first := number * groupBlocks
 	blocks := min(f.blocks-first, groupBlocks)
 	used := min(max(f.free-first, 0), blocks)
@@ -187,6 +192,11 @@ func (f *formatter) group(number int) {
 	d.put16(0x10, directories)
 	d.put16(0x12, flags)
 	d.put16(0x1C, freeInodes) // how many at the table's end have never been used
+	f.checksum(d, number)
+}
+
+// checksum completes the descriptor of a group.
+func (f *formatter) checksum(d record, number int) {
 	seed := append(record(nil), f.uuid[:]...)
 	seed = append(seed, 0, 0, 0, 0)
 	seed.put32(len(f.uuid), number)
