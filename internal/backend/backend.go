@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/keeper"
 )
@@ -107,6 +108,9 @@ type Running interface {
 	Usage() (Usage, error)
 	// Dial connects to a port on the instance's loopback.
 	Dial(ctx context.Context, port uint16) (*net.TCPConn, error)
+	// Tell writes a refusal to the stderr of the process that was refused, if it can. It takes
+	// done over, and has it closed afterwards.
+	Tell(r initmsg.Refusal, done *os.File)
 
 	// Inspect reads the instance's confinement back from the kernel, with each way in
 	// which it differs from the plan.

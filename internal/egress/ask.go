@@ -153,7 +153,7 @@ func (n *Network) answer(asks []*ask, approve, always bool) error {
 // askable reports whether an answer could allow t, which may be a lookup. The caller
 // holds n.mu.
 func (n *Network) askable(t policy.Target) bool {
-	if !n.cfg.Ask || t.Name == policy.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.Decide(t).Source != policy.SourceNoMatch {
+	if !n.cfg.Ask || n.cfg.Quiet.Has(t) || t.Name == policy.Localhost || n.cfg.StandIns.Contains(t.Addr) || n.rules.Decide(t).Source != policy.SourceNoMatch {
 		return false
 	}
 	return n.rules.Approvable(t)

@@ -15,8 +15,10 @@ import (
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/httpproxy"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/quiet"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/seccomp"
@@ -56,6 +58,10 @@ type Config struct {
 	// Ask holds TCP connections to unlisted hosts for up to AskTimeout.
 	Ask        bool
 	AskTimeout time.Duration
+	// Tell, unless nil, has a process told of a refusal, and closes done afterwards. It takes done over.
+	Tell func(to initmsg.Socket, refusal events.Event, done *os.File)
+	// Quiet hosts are neither asked about nor told of.
+	Quiet quiet.List
 	// The quotas are in payload bytes. Zero means no limit.
 	MaxSendBytes, MaxSendBytesPerHost uint64
 

@@ -87,6 +87,8 @@ func (n *Network) startGateway() (*gatewayproc.Gateway, error) {
 		RealAddresses:       n.cfg.RealAddresses,
 		SupervisorTimeout:   n.cfg.SupervisorTimeout,
 		Ask:                 n.cfg.Ask,
+		Explain:             n.cfg.Tell != nil,
+		Quiet:               n.cfg.Quiet,
 		AskTimeout:          n.cfg.AskTimeout,
 		MaxSendBytes:        n.cfg.MaxSendBytes,
 		MaxSendBytesPerHost: n.cfg.MaxSendBytesPerHost,

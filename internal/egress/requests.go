@@ -49,6 +49,8 @@ func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) err
 		return n.dialAgent(session, r)
 	case gatewaymsg.OpLogin:
 		return n.serveLogin(session, r)
+	case gatewaymsg.OpTell:
+		return n.tell(session, r)
 	case gatewaymsg.OpResolverFiles:
 		files := n.resolverFiles()
 		session.Reply(gatewaymsg.Reply{ID: r.ID, OK: files != nil}, files...)
@@ -73,6 +75,26 @@ func (n *Network) takeReports(session *gatewayproc.Session, r gatewaymsg.Request
 	}
 	session.Reply(gatewaymsg.Reply{ID: r.ID, OK: true})
 	return nil
+}
+
+func (n *Network) tell(session *gatewayproc.Session, r gatewaymsg.Request) error {
+	if n.cfg.Tell == nil || len(r.Reports) != 1 {
+		return errors.New("nothing is to be told")
+	}
+	n.mu.Lock()
+	e, err := n.explainer().Explain(r.Reports[0].Occurrence)
+	n.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return session.ReplyLater(func(context.Context) (gatewaymsg.Reply, []*os.File) {
+		wait, done, err := os.Pipe()
+		if err != nil {
+			return gatewaymsg.Reply{ID: r.ID}, nil
+		}
+		n.cfg.Tell(r.Socket, e, done)
+		return gatewaymsg.Reply{ID: r.ID, OK: true}, []*os.File{wait}
+	})
 }
 
 func (n *Network) lookUp(session *gatewayproc.Session, r gatewaymsg.Request) error {

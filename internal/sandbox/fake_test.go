@@ -187,6 +187,8 @@ func (i *fakeInstance) OpenFiles() backend.Files                     { return fa
 func (i *fakeInstance) Ptmx() string                                 { return "" }
 func (i *fakeInstance) Discard([]*os.File)                           {}
 
+func (i *fakeInstance) Tell(_ initmsg.Refusal, done *os.File) { _ = done.Close() }
+
 func (i *fakeInstance) Trust(context.Context, []byte, map[string]string) (map[string]string, error) {
 	return nil, i.call("Trust")
 }

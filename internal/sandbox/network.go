@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/httpproxy"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/sandbox/record"
@@ -82,8 +83,8 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		Operator: routes.Operator(operator, s.owner, &s.spec), Request: n.Request, Routes: credentials,
 		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin, DialAsOwner: s.dialAsOwner,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		RealAddresses: n.RealAddresses,
-		StandIns:      s.StandIns, Proxy: operator.Network.Proxy,
+		RealAddresses: n.RealAddresses, Quiet: n.QuietHosts,
+		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
 		Cgroup: func() (cgroup.Placement, error) {
 			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
@@ -94,6 +95,13 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 	// can then neither signal it nor, whatever fs.suid_dumpable says, attach to it.
 	if slices.ContainsFunc(credentials, func(r route.Route) bool { return r.Operator }) {
 		cfg.User.RealUID = account.InitID
+	}
+	if n.Explain {
+		cfg.Tell = func(to initmsg.Socket, e events.Event, done *os.File) {
+			instance.Tell(initmsg.Refusal{
+				Socket: to, Sandbox: instance.ID(), Reason: e.Message, Rule: e.SuggestedRule, Private: e.SuggestedPrivate, Hint: n.ExplainHint,
+			}, done)
+		}
 	}
 	if s.spec.HasBroker() {
 		cfg.Broker = &egress.Broker{Upstream: s.spec.Broker}

@@ -110,6 +110,15 @@ type Network struct {
 	// Resolve an allowed name to one of its real addresses where no other name has it,
 	// for programs that refuse the stand-in range. That address then leads to the name.
 	RealAddresses bool `protobuf:"varint,11,opt,name=real_addresses,json=realAddresses,proto3" json:"real_addresses,omitempty"`
+	// Write the reason for a refusal, and the command that allows it, to the stderr of the
+	// process that was refused. It has no effect in mode NONE.
+	Explain bool `protobuf:"varint,12,opt,name=explain,proto3" json:"explain,omitempty"`
+	// A sentence to add to that text. At most 256 bytes.
+	ExplainHint string `protobuf:"bytes,13,opt,name=explain_hint,json=explainHint,proto3" json:"explain_hint,omitempty"`
+	// Hosts, written as rules, that are refused with no ask and no such text unless a rule
+	// allows them: a program's telemetry, for example. supctl also leaves them, and
+	// requests that a rule here names, out of its list of refusals. At most 256.
+	Quiet         []string `protobuf:"bytes,14,rep,name=quiet,proto3" json:"quiet,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -212,6 +221,27 @@ func (x *Network) GetRealAddresses() bool {
 		return x.RealAddresses
 	}
 	return false
+}
+
+func (x *Network) GetExplain() bool {
+	if x != nil {
+		return x.Explain
+	}
+	return false
+}
+
+func (x *Network) GetExplainHint() string {
+	if x != nil {
+		return x.ExplainHint
+	}
+	return ""
+}
+
+func (x *Network) GetQuiet() []string {
+	if x != nil {
+		return x.Quiet
+	}
+	return nil
 }
 
 // The rules in force in a sandbox.
@@ -807,7 +837,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf0\x02\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x03\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -819,7 +849,10 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\x0emax_send_bytes\x18\a \x01(\x04R\fmaxSendBytes\x124\n" +
 	"\x17max_send_bytes_per_host\x18\b \x01(\x04R\x13maxSendBytesPerHost\x12\x19\n" +
 	"\bgit_push\x18\t \x03(\tR\agitPush\x12%\n" +
-	"\x0ereal_addresses\x18\v \x01(\bR\rrealAddresses\"\xa5\x01\n" +
+	"\x0ereal_addresses\x18\v \x01(\bR\rrealAddresses\x12\x18\n" +
+	"\aexplain\x18\f \x01(\bR\aexplain\x12!\n" +
+	"\fexplain_hint\x18\r \x01(\tR\vexplainHint\x12\x14\n" +
+	"\x05quiet\x18\x0e \x03(\tR\x05quiet\"\xa5\x01\n" +
 	"\x06Policy\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12%\n" +
 	"\x05allow\x18\x02 \x03(\v2\x0f.cordon.v1.RuleR\x05allow\x12#\n" +

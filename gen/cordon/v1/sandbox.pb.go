@@ -272,7 +272,11 @@ type Spec struct {
 	Secrets []*HostSecret `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// Directories of the caller's that outlast the sandbox. At most 16, and 128
 	// together with the mounts.
-	Volumes       []*VolumeMount `protobuf:"bytes,21,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	Volumes []*VolumeMount `protobuf:"bytes,21,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// Ports to publish on the host, each as [ADDR:]LOCAL:PORT. The client listens, and calls
+	// Forward: `supctl run` and `supctl agent` do. The supervisor opens no port, so Launch
+	// refuses a spec that still has any.
+	Publish       []string `protobuf:"bytes,22,rep,name=publish,proto3" json:"publish,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -450,6 +454,13 @@ func (x *Spec) GetSecrets() []*HostSecret {
 func (x *Spec) GetVolumes() []*VolumeMount {
 	if x != nil {
 		return x.Volumes
+	}
+	return nil
+}
+
+func (x *Spec) GetPublish() []string {
+	if x != nil {
+		return x.Publish
 	}
 	return nil
 }
@@ -1505,7 +1516,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\a\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\a\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1530,7 +1541,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\tunguarded\x18\x12 \x01(\bR\tunguarded\x12\x12\n" +
 	"\x04hold\x18\x13 \x03(\tR\x04hold\x12/\n" +
 	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x120\n" +
-	"\avolumes\x18\x15 \x03(\v2\x16.cordon.v1.VolumeMountR\avolumes\x1a9\n" +
+	"\avolumes\x18\x15 \x03(\v2\x16.cordon.v1.VolumeMountR\avolumes\x12\x18\n" +
+	"\apublish\x18\x16 \x03(\tR\apublish\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +

@@ -57,6 +57,7 @@ func (i *instance) Configure(plan *backend.Plan) error {
 	var files ipc.Files
 	filters := &i.backend.filters
 	setup := initmsg.Setup{RealUID: account.InitID, BrokerListener: files.Add(plan.Broker), Filter: filters.init, CommandFilter: filters.command}
+	setup.Tells = i.sandbox.Spec.Network.Explain
 	if i.FirstID != 0 {
 		if err := i.fenceAll(plan.Mounts); err != nil {
 			return err

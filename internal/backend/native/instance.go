@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"slices"
 	"sync"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
@@ -70,6 +72,8 @@ func (i *instance) Usage() (backend.Usage, error) {
 func (i *instance) Dial(ctx context.Context, port uint16) (*net.TCPConn, error) {
 	return i.network.DialLoopback(ctx, port)
 }
+
+func (i *instance) Tell(r initmsg.Refusal, done *os.File) { i.init.Tell(r, done) }
 
 func (i *instance) HelperPlacement() (cgroup.Placement, error) { return i.cgroup.HelperPlacement() }
 

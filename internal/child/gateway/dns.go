@@ -41,7 +41,7 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	t := policy.Target{Name: name}
 
 	addr, d := g.names.standIn(name), g.currentPolicy().DecideName(name)
-	possible := d.Allowed || g.config.Ask && !d.Denied()
+	possible := d.Allowed || g.config.Ask && !d.Denied() && !g.config.Quiet.Has(t)
 	if q.Type != dnsmessage.TypeA && q.Type != dnsmessage.TypeAAAA {
 		// Other record types need no stand-in address, so do not allocate one.
 		if possible {
@@ -53,6 +53,9 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	if !addr.IsValid() || !d.Allowed {
 		var outcome dnsmessage.RCode
 		if addr, outcome = g.lookUp(t, addr, possible); outcome != nameserver.Exists {
+			if outcome == nameserver.Unknown && !d.Allowed {
+				g.tell(q.From, gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedByRules, Target: t})
+			}
 			return nil, outcome
 		}
 	}

@@ -26,13 +26,14 @@ func (i *flowError) Error() string { return string(i.Kind) + ": " + i.Detail }
 // A flow is a TCP connection or a UDP conversation, with all that is needed to check it
 // against a later policy.
 type flow struct {
-	g        *gateway
-	target   policy.Target
-	broker   bool
-	route    *routeFlow      // set if it is to a route's upstream
-	answered bool            // it was held for an ask, and the supervisor let it through
-	ctx      context.Context // ends when the flow is cut
-	cancel   context.CancelFunc
+	g          *gateway
+	target     policy.Target
+	broker     bool
+	route      *routeFlow      // set if it is to a route's upstream
+	clientPort uint16          // the workload's port, if refusals are to be told
+	answered   bool            // it was held for an ask, and the supervisor let it through
+	ctx        context.Context // ends when the flow is cut
+	cancel     context.CancelFunc
 
 	// These are guarded by g.mu.
 	approved bool            // an answer to an ask allows it, and no rule does
@@ -276,7 +277,10 @@ func (f *flow) occurrence(err error) gatewaymsg.Occurrence {
 // report has an error recorded, unless it only follows from the flow being cut.
 func (f *flow) report(err error) {
 	if f.ctx.Err() == nil {
-		f.g.reports.Record(f.occurrence(err))
+		o := f.occurrence(err)
+		if f.g.reports.Record(o); o.Kind != gatewaymsg.UpstreamFailed {
+			f.tell(o)
+		}
 	}
 }
 

@@ -51,7 +51,7 @@ type gateway struct {
 	issuer     atomic.Pointer[issuer.Issuer] // nil unless the gateway ends TLS
 
 	connections, brokerConnections atomic.Int32
-	waitingLookups                 atomic.Int32
+	waitingLookups, telling        atomic.Int32
 	listeners                      map[uint64]listener // by the socket's cookie; only apply uses it
 
 	// enforcing serializes changes of policy. Lock it before mu.

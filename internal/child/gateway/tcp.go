@@ -46,6 +46,7 @@ func (f *flow) admitOrAsk() (end func(), admitted bool) {
 	if admitted = f.admit(false); !admitted && g.config.Ask && t.Name != policy.Localhost {
 		reply := g.supervisor.Ask(t, g.config.AskTimeout)
 		if !reply.OK {
+			f.tell(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedByRules, Target: t})
 			f.end()
 			return nil, false
 		}
@@ -62,6 +63,9 @@ func (f *flow) admitOrAsk() (end func(), admitted bool) {
 func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
 	f := g.newFlow(t)
 	f.own(client)
+	if g.config.Explain {
+		f.clientPort = client.RemotePort()
+	}
 	end, admitted := f.admitOrAsk()
 	if !admitted {
 		return

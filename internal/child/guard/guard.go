@@ -30,6 +30,7 @@ import (
 	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
+	"github.com/cordon/cordon/internal/process/harden"
 )
 
 // Guard serves one sandbox.
@@ -48,10 +49,9 @@ type Guard struct {
 	listener notify.Listener
 	// helperSocket is where file helpers connect.
 	helperSocket *os.File
-	// dropped is closed once init has given up root. tracers counts the tracer threads
-	// that have yet to drop their other capabilities.
-	dropped chan struct{}
-	tracers sync.WaitGroup
+	// tracers are the threads that read the arguments of calls, which for a non-dumpable
+	// process takes a capability.
+	tracers harden.Tracers
 	// needsReconciling says that there are overrides or hidden paths. It is read without mu.
 	needsReconciling atomic.Bool
 

@@ -3,7 +3,6 @@ package guard
 import (
 	"errors"
 	"fmt"
-	"os"
 	"runtime"
 	"slices"
 	"time"
@@ -51,11 +50,10 @@ func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard
 	if !g.guardsWrites() {
 		return g, nil
 	}
-	g.dropped = make(chan struct{})
-	_, err = g.startTracer(g.serveTraps)
+	_, err = g.tracers.Go(g.serveTraps)
 	if err == nil && g.opens != nil {
 		g.listings = listing.New(&g.mu, g.proc, g.view, g.seenType)
-		g.listings.TID, err = g.startTracer(g.listings.Serve)
+		g.listings.TID, err = g.tracers.Go(g.listings.Serve)
 	}
 	return g, err
 }
@@ -88,29 +86,6 @@ func (g *Guard) takeFiles(files ipc.Files) (*ipc.Conn, error) {
 	return ipc.FromFD(fd, ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
 }
 
-// startTracer runs fn, once init has given up root, on a thread that keeps CAP_SYS_PTRACE.
-// Without that capability, the guard could not read the arguments of a non-dumpable
-// process. The thread can reach no process outside the sandbox's pid namespace.
-func (g *Guard) startTracer(fn func()) (tid int, err error) {
-	ready := make(chan struct{})
-	g.tracers.Add(1)
-	go func() {
-		runtime.LockOSThread()
-		tid, err = unix.Gettid(), os.NewSyscallError("keep a capability", unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0))
-		close(ready)
-		<-g.dropped
-		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-		kept := [2]unix.CapUserData{{Effective: 1 << unix.CAP_SYS_PTRACE, Permitted: 1 << unix.CAP_SYS_PTRACE}}
-		if err := errors.Join(unix.Capset(&header, &kept[0]), unix.Prctl(unix.PR_SET_KEEPCAPS, 0, 0, 0, 0)); err != nil {
-			fail(fmt.Errorf("drop the other capabilities: %w", err))
-		}
-		g.tracers.Done()
-		fn()
-	}()
-	<-ready
-	return tid, err
-}
-
 func (g *Guard) guardsWrites() bool {
 	return slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded })
 }
@@ -129,8 +104,9 @@ func (g *Guard) Start(filter []byte) error {
 		if g.listener, err = notify.Install(program); err != nil {
 			return fmt.Errorf("%w: %w", ErrNoListener, err)
 		}
-		close(g.dropped)
-		g.tracers.Wait()
+		if err := g.tracers.Release(); err != nil {
+			return err
+		}
 		go g.serveHelpers()
 	}
 	if g.opens != nil {

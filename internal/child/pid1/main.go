@@ -24,6 +24,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard"
 	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/child/teller"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
@@ -43,6 +44,8 @@ type server struct {
 	jobs  *jobs
 	// guard is nil if the sandbox has none.
 	guard *guard.Guard
+	// teller is nil unless the spec asks for refusals to be explained.
+	teller *teller.Teller
 }
 
 // run sets the sandbox up and then serves the supervisor. When init exits, the kernel kills the
@@ -106,6 +109,8 @@ func (s *server) serve() error {
 			jobs.start(s.spawner, req.ID, &req.Program, files)
 		case initmsg.RequestSignal:
 			jobs.signal(req.ID, unix.Signal(req.Number))
+		case initmsg.RequestTell:
+			s.teller.Tell(req.Refusal(), files)
 		case initmsg.RequestDiscard:
 			for _, f := range files {
 				go discard(f)
@@ -183,7 +188,18 @@ func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	if !s.guard.Listens() {
 		confinement.Listener = &s.jobs.listener
 	}
-	if err := harden.Confine(confinement); err != nil || s.guard == nil {
+	// Init's real uid is not the workload's, so it needs a capability to reach a process's stderr.
+	var tracers harden.Tracers
+	if setup.Tells {
+		s.teller = teller.New()
+		if _, err := tracers.Go(s.teller.Serve); err != nil {
+			return err
+		}
+	}
+	if err := harden.Confine(confinement); err != nil {
+		return err
+	}
+	if err := tracers.Release(); err != nil || s.guard == nil {
 		return err
 	}
 	s.guard.Forbids = s.jobs.noteForbidden

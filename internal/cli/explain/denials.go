@@ -8,6 +8,8 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/quiet"
 )
 
 // Remedies says which commands the advice on refusals can offer the user.
@@ -41,6 +43,20 @@ func groupDenials(denials []*cordonv1.Denial) []*refusal {
 		g.private = output.AppendNew(g.private, d.GetSuggestedPrivate())
 	}
 	return groups
+}
+
+// WithoutQuiet returns the denials that are not for a host which the spec lists as quiet.
+func WithoutQuiet(denials []*cordonv1.Denial, spec *cordonv1.Spec) []*cordonv1.Denial {
+	var list quiet.List
+	for _, text := range spec.GetNetwork().GetQuiet() {
+		if rule, _, err := policy.Parse(text); err == nil {
+			list = append(list, rule)
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(denials), func(d *cordonv1.Denial) bool {
+		t, ok := policy.TargetOf(d.GetHost(), policy.TCP, uint16(d.GetPort())) //nolint:gosec // It is a port.
+		return ok && (list.Has(t) || d.GetMethod() != "" && list.HasRequest(t, d.GetMethod(), d.GetPath()))
+	})
 }
 
 // Denials lists the refused hosts, and then what would allow them.

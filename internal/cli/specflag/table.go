@@ -46,6 +46,7 @@ func table() []specFlag {
 		{"ask", "network.ask", "hold connections to unlisted hosts until they are approved or rejected", nil},
 		{"ask-timeout", "network.ask_timeout", "refuse a held connection after `DURATION` (default: 60s)", nil},
 		{"real-addresses", "network.real_addresses", "resolve allowed names to their real addresses, for programs that refuse stand-ins", nil},
+		{"explain", "network.explain", "tell a program on its stderr why it was refused a host, and how to have it allowed", nil},
 		{"max-send", "network.max_send_bytes", "send at most `SIZE` to all hosts together", nil},
 		{"max-send-per-host", "network.max_send_bytes_per_host", "send at most `SIZE` to each host", nil},
 		{"broker", "broker.upstream", "relay 127.0.0.1:8787 inside to `UPSTREAM`: unix:PATH or HOST:PORT", nil},

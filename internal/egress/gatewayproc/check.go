@@ -10,7 +10,7 @@ import (
 
 // checkRequest returns an error for a request that is malformed, whatever it asks for.
 func checkRequest(r gatewaymsg.Request) error {
-	if len(r.Reports) > gatewaymsg.MaxReports || len(r.Reports) > 0 && r.Op != gatewaymsg.OpReport {
+	if len(r.Reports) > gatewaymsg.MaxReports || len(r.Reports) > 0 && r.Op != gatewaymsg.OpReport && r.Op != gatewaymsg.OpTell {
 		return errors.New("too many reports")
 	}
 	errs := []error{checkTarget(r.Target)}

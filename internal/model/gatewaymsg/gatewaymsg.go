@@ -13,8 +13,10 @@ import (
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/httpproxy"
+	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/quiet"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
@@ -68,6 +70,8 @@ type Setup struct {
 
 	Ask                               bool
 	AskTimeout                        time.Duration
+	Explain                           bool
+	Quiet                             quiet.List
 	MaxSendBytes, MaxSendBytesPerHost uint64
 	// Broker is the broker's host and port. It is nil if there is no broker, or
 	// if it is a Unix socket, which the supervisor dials.
@@ -214,6 +218,9 @@ const (
 	OpAgent Op = "agent"
 	// OpLogin asks for the step in Request.Login.
 	OpLogin Op = "login"
+	// OpTell asks that the owner of Request.Socket be told of the refusal in the one Report. The
+	// reply comes with a pipe, which ends when that is done.
+	OpTell Op = "tell"
 )
 
 // A Request is a message from the gateway. It never carries a descriptor.
@@ -223,10 +230,11 @@ type Request struct {
 	Target  policy.Target `json:"Target,omitzero"`
 	Reports []Report      `json:"Reports,omitempty"`
 	// Batched is set if the Reports are a batch, after which more may be waiting.
-	Batched bool          `json:"Folding,omitempty"`
-	Left    time.Duration `json:"Left,omitempty"`
-	Count   int           `json:"Count,omitempty"`
-	Addr    netip.Addr    `json:"Addr,omitzero"`
-	Secret  string        `json:"Secret,omitempty"`
-	Login   *LoginRequest `json:"Login,omitempty"`
+	Batched bool           `json:"Folding,omitempty"`
+	Left    time.Duration  `json:"Left,omitempty"`
+	Count   int            `json:"Count,omitempty"`
+	Addr    netip.Addr     `json:"Addr,omitzero"`
+	Secret  string         `json:"Secret,omitempty"`
+	Login   *LoginRequest  `json:"Login,omitempty"`
+	Socket  initmsg.Socket `json:"Socket,omitzero"`
 }

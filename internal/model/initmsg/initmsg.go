@@ -46,6 +46,8 @@ type Setup struct {
 	Guard *guardmsg.Config `json:",omitempty"`
 	// GuardFilter is the seccomp program that sends commands' calls to the guard.
 	GuardFilter []byte `json:",omitempty"`
+	// Tells is set if init is to carry out RequestTell.
+	Tells bool `json:",omitempty"`
 }
 
 // SetupReply is init's answer to Setup.

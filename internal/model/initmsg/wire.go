@@ -22,6 +22,8 @@ const (
 	// RequestRecall is a new supervisor's first request. Init forgets all commands but IDs,
 	// and repeats its reports on those between a ReportRecalling and a ReportRecalled.
 	RequestRecall
+	// RequestTell carries a Refusal. It comes with a descriptor, which init closes when it has told it.
+	RequestTell
 )
 
 // Request is any message to init after its set-up.

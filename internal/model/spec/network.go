@@ -12,6 +12,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/quiet"
 )
 
 // Bounds on a sandbox's network.
@@ -20,6 +21,8 @@ const (
 	MaxPrivateRanges  = 256
 	DefaultAskTimeout = time.Minute
 	MaxAskTimeout     = time.Hour
+	maxQuiet          = 256
+	maxHint           = 256
 	maxNotices        = 16
 )
 
@@ -36,9 +39,14 @@ type Network struct {
 	MaxSendBytesPerHost uint64        `json:"MaxSendBytesPerHost"`
 	GitPush             []string      `json:"GitPush,omitempty"`
 	RealAddresses       bool          `json:"RealAddresses,omitempty"`
+	Explain             bool          `json:"Explain,omitempty"`
+	ExplainHint         string        `json:"ExplainHint,omitempty"`
+	Quiet               []string      `json:"Quiet,omitempty"`
 
 	// Request is the mode and the three lists, parsed by Spec.Normalize.
 	Request policy.Request `json:"-"`
+	// QuietHosts is Quiet, parsed likewise.
+	QuietHosts quiet.List `json:"-"`
 }
 
 func (n *Network) normalize(problems *errdefs.Problems, hasSecrets bool) []string {
@@ -53,6 +61,13 @@ func (n *Network) normalize(problems *errdefs.Problems, hasSecrets bool) []strin
 		problems.TooManyf(field+"allow", "%d allow and deny rules; at most %d", total, MaxRules)
 	}
 	gitremote.CheckPatterns(problems, field+"git_push", n.GitPush)
+	n.QuietHosts = parseList(problems, field+"quiet", n.Quiet, maxQuiet, func(entry string) (policy.Rule, error) {
+		rule, _, err := policy.Parse(entry)
+		return rule, err
+	})
+	if len(n.ExplainHint) > maxHint {
+		problems.Addf(field+"explain_hint", "%d bytes; at most %d", len(n.ExplainHint), maxHint)
+	}
 	wantsNetwork := len(n.Allow) > 0 || n.Ask || hasSecrets
 	switch {
 	case n.Mode == nil && wantsNetwork:

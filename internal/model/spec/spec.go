@@ -63,6 +63,8 @@ type Spec struct {
 	// Secrets are used at their hosts' real addresses. They have Hosts in place of a URL.
 	Secrets []Route       `json:"Secrets"`
 	Volumes []VolumeMount `json:"Volumes"`
+	// Publish is for the client to carry out, and must be empty here.
+	Publish []string `json:"Publish,omitempty"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -96,6 +98,9 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
 	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
+	if len(s.Publish) > 0 {
+		problems.Addf("spec.publish", "only a client that stays with its sandbox can publish ports; leave this out, and forward them after the launch")
+	}
 	s.normalizeBroker(&problems)
 	s.normalizeRoutes(&problems)
 	s.normalizeSecrets(&problems)

@@ -203,6 +203,12 @@ func (i *Init) Discard(outputs []*os.File) error {
 	return i.request(initmsg.Request{Kind: initmsg.RequestDiscard}, outputs...)
 }
 
+// Tell asks init to tell a process of a refusal, and then to close done, which Tell takes over.
+func (i *Init) Tell(r initmsg.Refusal, done *os.File) {
+	defer done.Close()
+	_ = i.request(r.Request(), done) // A failure ends the sandbox.
+}
+
 // setupError is a failed SetupReply, as the supervisor returns it.
 type setupError struct{ reply initmsg.SetupReply }
 

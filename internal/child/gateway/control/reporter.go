@@ -38,10 +38,16 @@ func newReporter(s *Client) *Reporter {
 // see them, so that whoever asks why finds the event.
 func (r *Reporter) Record(o gatewaymsg.Occurrence) {
 	r.send() // send earlier reports first, to keep the order
-	o.Detail, o.Method, o.Path = printable(o.Detail), printable(o.Method), printable(o.Path)
-	if _, answered := r.supervisor.Try(gatewaymsg.Request{Op: gatewaymsg.OpReport, Reports: []gatewaymsg.Report{{Occurrence: o, Count: 1}}}, time.Time{}); !answered {
-		r.add(gatewaymsg.Report{Occurrence: o, Count: 1}, maxUndelivered)
+	reports := Alone(o)
+	if _, answered := r.supervisor.Try(gatewaymsg.Request{Op: gatewaymsg.OpReport, Reports: reports}, time.Time{}); !answered {
+		r.add(reports[0], maxUndelivered)
 	}
+}
+
+// Alone returns the reports of a request that is about o alone.
+func Alone(o gatewaymsg.Occurrence) []gatewaymsg.Report {
+	o.Detail, o.Method, o.Path = printable(o.Detail), printable(o.Method), printable(o.Path)
+	return []gatewaymsg.Report{{Occurrence: o, Count: 1}}
 }
 
 // Queue adds o to the next batch, and never waits. Repeats are merged into a count. Once

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
 const (
@@ -28,6 +29,7 @@ const (
 	// MaxQueries bounds the UDP queries in progress and, separately, the TCP connections.
 	MaxQueries = 256
 
+	dnsPort       = 53
 	dnsStreamIdle = 10 * time.Second
 )
 
@@ -35,6 +37,8 @@ const (
 type Question struct {
 	Name string
 	Type dnsmessage.Type
+	// From is the socket that asked.
+	From initmsg.Socket
 }
 
 // The outcomes of a question.
@@ -46,6 +50,14 @@ const (
 
 // A Responder returns a record, or none, and the outcome.
 type Responder func(Question) (dnsmessage.ResourceBody, dnsmessage.RCode)
+
+// from returns a Responder that fills in where each question came from.
+func (respond Responder) from(udp bool, port uint16) Responder {
+	return func(q Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+		q.From = initmsg.Socket{UDP: udp, LocalPort: port, RemotePort: dnsPort}
+		return respond(q)
+	}
+}
 
 // ServeDatagrams answers the queries on a UDP socket, until it is closed.
 func ServeDatagrams(s *sock.Socket, respond Responder) {
@@ -65,7 +77,7 @@ func ServeDatagrams(s *sock.Socket, respond Responder) {
 		slots <- struct{}{}
 		go func() {
 			defer func() { <-slots }()
-			if reply := answerQuery(query[:n], maxDatagram, respond); reply != nil {
+			if reply := answerQuery(query[:n], maxDatagram, respond.from(true, sock.AddrPort(from).Port())); reply != nil {
 				s.Tune(func(fd int) error { return unix.Sendto(fd, reply, 0, from) }) // a failure looks like a lost datagram
 			}
 		}()
@@ -82,7 +94,7 @@ func ServeStreams(listener *sock.Socket, respond Responder) {
 			defer func() { <-slots }()
 			defer conn.Close()
 			for conn.SetDeadline(time.Now().Add(dnsStreamIdle)) == nil {
-				if answerStream(conn, respond) != nil {
+				if answerStream(conn, respond.from(false, conn.RemotePort())) != nil {
 					return
 				}
 			}
@@ -132,7 +144,7 @@ func answerQuery(query []byte, limit int, respond Responder) []byte {
 		q := questions[0]
 		reply.Questions = questions
 		var record dnsmessage.ResourceBody
-		record, reply.RCode = respond(Question{lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), q.Type})
+		record, reply.RCode = respond(Question{Name: lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), Type: q.Type})
 		if record != nil {
 			header := dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class, TTL: standInTTL}
 			reply.Answers = []dnsmessage.Resource{{Header: header, Body: record}}

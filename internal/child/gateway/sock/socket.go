@@ -200,6 +200,16 @@ func (s *Socket) LocalAddr() (addr netip.AddrPort) {
 	return addr
 }
 
+// RemotePort returns the port of the socket's peer, or 0.
+func (s *Socket) RemotePort() (port uint16) {
+	s.Tune(func(fd int) error {
+		sa, err := unix.Getpeername(fd)
+		port = AddrPort(sa).Port()
+		return err
+	})
+	return port
+}
+
 // AddrPort converts an IP socket address, and unmaps IPv4.
 func AddrPort(sa unix.Sockaddr) netip.AddrPort {
 	switch sa := sa.(type) {

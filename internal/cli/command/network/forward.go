@@ -2,27 +2,19 @@ package network
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"net"
 	"os/signal"
-	"strconv"
-	"strings"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/publish"
 	"github.com/cordon/cordon/internal/cli/session"
 )
-
-// acceptRetry is the pause after running out of descriptors.
-const acceptRetry = 100 * time.Millisecond
 
 // ForwardCommand returns `supctl forward`.
 func ForwardCommand(sess *session.Session) *cobra.Command {
@@ -37,7 +29,7 @@ the sandbox ends. ADDR is 127.0.0.1 unless given; a LOCAL of 0 picks a free port
   supctl forward dev '[::1]:8080:3000'`,
 		Args: cmdline.Operands("ID", "LOCAL:PORT"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			address, port, err := parseForward(args[1])
+			address, port, err := publish.Parse(args[1])
 			if err != nil {
 				return cmdline.Usagef("%w", err)
 			}
@@ -51,24 +43,6 @@ the sandbox ends. ADDR is 127.0.0.1 unless given; a LOCAL of 0 picks a free port
 	}
 }
 
-func parseForward(text string) (address string, port uint16, err error) {
-	bad := fmt.Errorf("want [ADDR:]LOCAL:PORT, as in 8080:3000, not %q", text)
-	i := strings.LastIndexByte(text, ':')
-	if i < 0 {
-		return "", 0, bad
-	}
-	if address = text[:i]; !strings.Contains(address, ":") {
-		address = "127.0.0.1:" + address
-	}
-	// An empty address would mean every interface, which has to be asked for by name.
-	host, local, err := net.SplitHostPort(address)
-	if _, localErr := strconv.ParseUint(local, 10, 16); err != nil || localErr != nil || host == "" {
-		return "", 0, bad
-	}
-	port, err = cmdline.ParsePort(text[i+1:])
-	return address, port, err
-}
-
 func forward(ctx context.Context, sess *session.Session, ref, address string, port uint16) error {
 	record, err := sess.Client.Sandbox(ref).WaitLaunched(ctx)
 	if err != nil {
@@ -78,7 +52,7 @@ func forward(ctx context.Context, sess *session.Session, ref, address string, po
 		return fmt.Errorf("sandbox %s has ended", ref)
 	}
 	sandbox := sess.Client.Sandbox(record.GetId())
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	listener, err := publish.Listen(ctx, address, port)
 	if err != nil {
 		return err
 	}
@@ -86,29 +60,12 @@ func forward(ctx context.Context, sess *session.Session, ref, address string, po
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	defer cancel(nil)
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
+	defer listener.Close()
 	if err := sess.Println(listener.Addr().String()); err != nil {
 		return err
 	}
 	workers.Go(func() { cancel(awaitEnd(ctx, sandbox)) })
-
-	for {
-		conn, err := listener.Accept()
-		switch {
-		case err == nil:
-			workers.Go(func() {
-				if err := carry(ctx, conn.(*net.TCPConn), sandbox, port); err != nil && ctx.Err() == nil {
-					sess.Sayf("%v", err)
-				}
-			})
-		case ctx.Err() != nil:
-			return context.Cause(ctx)
-		case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE):
-			time.Sleep(acceptRetry)
-		default:
-			return err
-		}
-	}
+	return listener.Serve(ctx, sandbox, func(err error) { sess.Sayf("%v", err) })
 }
 
 // awaitEnd waits until the sandbox can no longer be reached, and returns the reason.
@@ -122,37 +79,4 @@ func awaitEnd(ctx context.Context, sandbox *client.Sandbox) error {
 		}
 	}
 	return fmt.Errorf("sandbox %s has ended", sandbox.ID())
-}
-
-// carry relays one connection, and returns an error only if it could not be
-// made. A failure reaches the local side as a reset, never as a clean end.
-func carry(ctx context.Context, local *net.TCPConn, sandbox *client.Sandbox, port uint16) error {
-	defer local.Close()
-	remote, err := sandbox.Dial(ctx, port)
-	if err != nil {
-		_ = local.SetLinger(0)
-		return err
-	}
-	defer remote.Close()
-	reset := func() {
-		_ = local.SetLinger(0)
-		_ = local.Close()
-		_ = remote.Close()
-	}
-	defer context.AfterFunc(ctx, reset)()
-
-	var upload sync.WaitGroup
-	upload.Go(func() {
-		// Only a local failure resets: a server that has stopped reading may
-		// have an answer on the way.
-		if _, err := io.Copy(remote, local); errors.Is(err, syscall.ECONNRESET) {
-			reset()
-		}
-		_ = remote.CloseWrite()
-	})
-	if _, err := io.Copy(local, remote); err != nil || local.CloseWrite() != nil {
-		reset()
-	}
-	upload.Wait()
-	return nil
 }

@@ -29,6 +29,7 @@ type job struct {
 	relay   *relay
 	report  *reportFile
 	git     explain.GitWatch
+	ports   ports
 }
 
 // jobResult is what is known once a job is over.

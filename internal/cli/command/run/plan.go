@@ -3,6 +3,8 @@ package run
 import (
 	"cmp"
 	"context"
+	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -56,6 +58,7 @@ type End struct {
 // Bind gives cmd the flags of `supctl run`, and makes it carry out r's plan.
 func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
 	specFlags, flags, private := specflag.Add(sess, cmd), addExecFlags(cmd), standalone.AddFlags(cmd)
+	published := addPublishFlag(cmd)
 	if r.Identify != nil {
 		cmd.Flags().Lookup("tty").Usage = "run on a terminal (default: if stdin and stdout are one)"
 	}
@@ -72,12 +75,44 @@ func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
 		}
 		// The sandbox then ends even if supctl is killed.
 		specflag.EndWithClient(plan.Spec)
-		// A terminal brings a TERM, which must not replace one that was asked for.
-		if term, ok := plan.Spec.GetEnv()["TERM"]; ok {
-			flags.env = append(flags.env, "TERM="+term)
+		plan.Spec.Publish = append(plan.Spec.Publish, *published...)
+		if flags.terminal {
+			flags.env = append(flags.env, terminalEnv(plan.Spec, r.Identify != nil)...)
 		}
+		plan.setUpNetwork(r.Identify != nil)
 		flags.cwd = cmp.Or(flags.cwd, plan.Dir)
 		return runInSandbox(cmd.Context(), sess, plan, flags, private)
 	}
 	return cmd
+}
+
+// setUpNetwork adds to the spec what the plan says of refusals.
+func (p *Plan) setUpNetwork(interactive bool) {
+	if network := p.Spec.GetNetwork(); network != nil {
+		network.Quiet = append(network.Quiet, p.Quiet...)
+		network.Explain = network.GetExplain() || interactive
+	}
+}
+
+// terminalEnv returns the variables that describe the user's terminal, less those that the spec sets.
+func terminalEnv(spec *cordonv1.Spec, interactive bool) []string {
+	// newCmd adds the user's TERM, which must not replace one that was asked for.
+	term, asked := spec.GetEnv()["TERM"]
+	var env, described []string
+	if asked {
+		env = append(env, "TERM="+term)
+	}
+	if interactive {
+		described = terminal.Variables()
+	}
+	if entry := terminal.Terminfo(cmp.Or(term, os.Getenv("TERM")), interactive && spec.GetImage() != nil); entry != "" {
+		described = append(described, "TERMINFO="+entry)
+	}
+	for _, variable := range described {
+		name, _, _ := strings.Cut(variable, "=")
+		if _, set := spec.GetEnv()[name]; !set {
+			env = append(env, variable)
+		}
+	}
+	return env
 }

@@ -93,6 +93,11 @@ func runInSandbox(ctx context.Context, sess *session.Session, plan *Plan, flags 
 
 // carryOut calls inNewSandbox between the plan's Before and After.
 func (j *job) carryOut(ctx context.Context, plan *Plan, supctl string) jobResult {
+	var err error
+	if j.ports, err = listenAll(j.ctx, plan.Spec); err != nil {
+		return jobResult{err: j.cause(err)}
+	}
+	defer j.ports.close()
 	if plan.Before != nil {
 		if err := plan.Before(j.ctx); err != nil {
 			return jobResult{err: j.cause(err)}
@@ -120,7 +125,9 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 		end.err = j.cause(plan.Launched(j.ctx, sandbox))
 	}
 	if end.err == nil {
+		stop := j.ports.serve(j.ctx, j.Session, sandbox)
 		end = j.execute(sandbox, argv)
+		stop()
 	}
 
 	final, err := j.Teardown(ctx, sandbox)
@@ -137,7 +144,7 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 	if len(end.counters.GetDenials()) > 0 {
 		denials = end.counters.GetDenials()
 	}
-	j.reportDenials(&end, denials, explain.Remedies{Supctl: supctl, Sandbox: sandbox.ID(), Ended: true})
+	j.reportDenials(&end, explain.WithoutQuiet(denials, spec), explain.Remedies{Supctl: supctl, Sandbox: sandbox.ID(), Ended: true})
 	return end
 }
 
