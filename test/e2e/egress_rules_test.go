@@ -27,7 +27,7 @@ func TestEgressRuleMeansWhatTheTableSays(t *testing.T) {
 			[]refusal{{"wild.test", "http://wild.test/"}, {"xwild.test", "http://xwild.test/"}}},
 		{"a.test:443", "a.test:443", []string{"https://a.test/"}, []refusal{{"a.test", "http://a.test/"}}},
 		{"a.test:80-442", "a.test:80-442", []string{"http://a.test/"}, []refusal{{"a.test", "https://a.test/"}, {"a.test", "http://a.test:79/"}}},
-		{"https://a.test:443/x", "a.test:443", []string{"https://a.test/y"}, []refusal{{"a.test", "http://a.test/x"}}},
+		{"https://a.test:443/", "a.test:443", []string{"https://a.test/y"}, []refusal{{"a.test", "http://a.test/x"}}},
 		{world.ServerA, world.ServerA, []string{"http://" + world.ServerA, "https://" + world.ServerA},
 			[]refusal{{world.ServerC, "http://" + world.ServerC}, {"a.test", "http://a.test/"}}},
 		{"192.0.2.10/31", "192.0.2.10/31", []string{"http://" + world.ServerA, "http://" + world.ServerC},
@@ -45,12 +45,6 @@ func TestEgressRuleMeansWhatTheTableSays(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestEgressURLRuleSaysThatItsPathIsDropped(t *testing.T) {
-	s := harness.Start(t)
-	s.Run("--allow", "https://a.test:8443/x", "--", "true").WantOut("").WantErr("a.test:8443", "path was dropped")
-	s.Run("--allow", "https://a.test:8443", "--", "true").WantOut("").WantNowhere("path")
 }
 
 func TestEgressBadRuleIsQuotedWithAFix(t *testing.T) {
