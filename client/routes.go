@@ -69,8 +69,11 @@ func ResolveHostSecrets(secrets []*cordonv1.HostSecret) (resolved []*cordonv1.Ho
 }
 
 // RotateSecret replaces the token of one of the sandbox's routes or secrets. With a nil
-// secret, the file that it was launched with is read again.
-func (s *Sandbox) RotateSecret(ctx context.Context, route string, secret *cordonv1.Secret) error {
-	_, err := s.client.rpc.RotateSecret(ctx, &cordonv1.RotateSecretRequest{Sandbox: s.ref, Route: route, Secret: secret})
+// secret, the file that it was launched with is read again. Each of notify is given the supervisor's notices.
+func (s *Sandbox) RotateSecret(ctx context.Context, route string, secret *cordonv1.Secret, notify ...func(notices []string)) error {
+	resp, err := s.client.rpc.RotateSecret(ctx, &cordonv1.RotateSecretRequest{Sandbox: s.ref, Route: route, Secret: secret})
+	for _, f := range notify {
+		f(resp.GetNotices())
+	}
 	return s.client.translate(ctx, err)
 }

@@ -127,6 +127,7 @@ func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change eg
 		if notices, err = s.network.UpdateWithSecrets(change, addition); err != nil {
 			return err
 		}
+		notices = slices.Concat(notices, addition.Notices, routes.ExposedNotices(s.requestBy(who, cfg), addition.Routes, s.canRead))
 		return s.secretVariables.Load(s.routes())
 	})
 	return notices, err
@@ -134,9 +135,10 @@ func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change eg
 
 // RotateSecret replaces a route's secret. A file is read with the rights of who,
 // and the zero secret stands for the file that the spec names.
-func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) error {
-	return s.whileHeld(ctx, func() error {
-		rotation, err := s.routes().ReadRotation(s.requestBy(who, s.manager.Config()), name, source)
+func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name string, source spec.Secret) (notices []string, err error) {
+	err = s.whileHeld(ctx, func() error {
+		request := s.requestBy(who, s.manager.Config())
+		rotation, err := s.routes().ReadRotation(request, name, source)
 		if err != nil {
 			return err
 		}
@@ -144,9 +146,14 @@ func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name st
 			return errdefs.New(errdefs.InvalidArgument, "secret.file",
 				"the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", rotation.File)
 		}
+		notices = routes.ExposedNotices(request, []route.Route{rotation.Route}, s.canRead)
 		return s.routes().Rotate(s.network, rotation)
 	})
+	return notices, err
 }
+
+// Routes returns the routes and secrets as they stand, with their tokens.
+func (s *Sandbox) Routes() ([]route.Route, error) { return s.routes().Load() }
 
 // redact replaces the caller's secrets, as they now stand, in the text of a workspace file.
 func (s *Sandbox) redact(text []byte) ([]byte, error) {

@@ -153,3 +153,12 @@ func TestRemotesPagesExampleWorks(t *testing.T) {
 	})
 	page.WantAllUsed()
 }
+
+func TestRemoteThatCannotWorkSaysWhy(t *testing.T) {
+	s := harness.Start(t)
+	https := serveGitOverHTTPS(t, s.Caller)
+	harness.WriteFile(t, harness.Alice, https.home+"/.git-credentials", "https://me:outdated-password@"+https.host+"\n")
+	https.launch().Sh("GIT_TERMINAL_PROMPT=0 git fetch").WantFailure().WantErr("the server rejected your git credential")
+
+	serveGitOverSSH(t, s.Caller).user.inside("true", "--allow", "work").WantErr("work is an alias in your ssh config; allow a.test:" + remoteSSHPort)
+}

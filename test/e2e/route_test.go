@@ -162,7 +162,7 @@ func TestRedirectsAreHandedBackAndNeverFollowed(t *testing.T) {
 func TestRouteVerifiesItsUpstreamsCertificate(t *testing.T) {
 	s, up := harness.Start(t), routeServe(t, nil)
 	routeCaller(s).Sh("curl -sS "+routeURL, "--route", "name=api,env=KEY,url=https://"+up.host).
-		WantOutHas("upstream_failed", "unknown authority").WantErr("route api: cannot reach", "unknown authority").WantNowhere(routeSecret)
+		WantOutHas("upstream_failed", "unknown authority").WantErr("route api: the request to", "unknown authority", "name its file in ca").WantNowhere(routeSecret)
 	if got := up.requests(); len(got) > 0 {
 		t.Errorf("an unverified upstream got %v", got)
 	}

@@ -344,3 +344,42 @@ func TestBadSecretIsRefusedWithItsCause(t *testing.T) {
 		user.Sh("true", strings.Fields("--secret "+flags)...).WantCode(125).WantErr(cause).WantNowhere(realToken)
 	}
 }
+
+func TestAddedSecretIsListedRotatesFromItsFileAndSaysWhatItChanges(t *testing.T) {
+	s, user := startTrusting(t)
+	a := routeUpstream{t, s.World, "a.test"}
+	keys := s.TempDir(harness.File{Name: "token", Content: "first-token-0123456789\n"})
+	workspace := s.TempDir(harness.File{Name: ".env", Content: "KEY=exposed-token-0123456789\n"})
+	box := user.Env("EXPOSED=exposed-token-0123456789").Launch("--workspace", workspace, "--secret", "env=TOKEN,host=c.test")
+
+	if said := box.Supctl("allow", "--secret", "file="+keys+"/token,env=KEY,host=a.test", "--secret", "name=TOKEN,host=b.test").WantCode(0).Stderr; said != "" {
+		t.Errorf("allow says %s", said)
+	}
+	box.Supctl("inspect").WantOutHas("KEY, added later, for a.test:443", "for c.test; later also b.test:443").WantNowhere("first-token")
+	harness.WriteFile(t, harness.Alice, keys+"/token", "\xff\xfes\x00e\x00c\x00o\x00n\x00d\x00\r\x00\n\x00")
+	s.Kill()
+	s.Restart()
+	box.Supctl("rotate", "KEY").OK()
+	box.Sh(`curl -sS -H "Authorization: Bearer $KEY" https://a.test/`).OK()
+	a.wantLast("Authorization", "Bearer second")
+
+	box.Supctl("rotate", "KEY", "--env", "EXPOSED").WantCode(0).WantErr(".env has this token")
+	box.Supctl("allow", "--secret", "env=EXPOSED,name=TOKEN,var=TOKEN,host=x.wild.test").WantCode(0).WantErr(".env has this token", "TOKEN now has the token just given")
+}
+
+func TestEachRefusedRequestIsSummedUpAndNoMistakeEchoesAToken(t *testing.T) {
+	s, user := startTrusting(t)
+	user.Sh("curl -s "+withToken+"https://a.test/v2; curl -s -d x "+withToken+"https://a.test/v1/a; curl -sf -X PUT "+withToken+"https://a.test/v1/a",
+		"--secret", "env=TOKEN, host=a.test,method=GET,PUT,path=/v1/**").WantCode(0).WantErr("host=GET https://a.test/v2", "host=POST https://a.test/v1/a")
+	user.Sh("curl -s -A npm/10.8.2 https://a.test/other", "--secret", "env=TOKEN,host=GET,HEAD https://a.test/v1/**").WantOutHas(`"error":"cordon: `)
+
+	dir := s.TempDir(harness.File{Name: "spec.yaml", Content: "secrets:\n  - secret: " + realToken + "\n"})
+	for flags, want := range map[string]string{
+		"-f|" + dir + "/spec.yaml":         "not a single value",
+		"--secret|env=TOKEN,hots=a.test":   "did you mean host?",
+		"--secret|env=TOKEN," + realToken:  "part 2 is not KEY=VALUE",
+		"--deny|DELTE https://a.test/x/**": "did you mean DELETE?",
+	} {
+		user.Sh("true", strings.Split(flags, "|")...).WantCode(125).WantErr(want).WantNowhere(realToken)
+	}
+}

@@ -251,8 +251,10 @@ type Policy struct {
 	// The operator's floor comes first.
 	Allow []*Rule `protobuf:"bytes,2,rep,name=allow,proto3" json:"allow,omitempty"`
 	// The operator's deny list comes first.
-	Deny          []*Rule  `protobuf:"bytes,3,rep,name=deny,proto3" json:"deny,omitempty"`
-	AllowPrivate  []string `protobuf:"bytes,4,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
+	Deny         []*Rule  `protobuf:"bytes,3,rep,name=deny,proto3" json:"deny,omitempty"`
+	AllowPrivate []string `protobuf:"bytes,4,rep,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
+	// The hosts of each secret as they stand, those added since the launch included, by its name.
+	Secrets       map[string]*SecretHosts `protobuf:"bytes,5,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -315,6 +317,58 @@ func (x *Policy) GetAllowPrivate() []string {
 	return nil
 }
 
+func (x *Policy) GetSecrets() map[string]*SecretHosts {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+// The requests that may have a secret's token.
+type SecretHosts struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Rules         []string               `protobuf:"bytes,1,rep,name=rules,proto3" json:"rules,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SecretHosts) Reset() {
+	*x = SecretHosts{}
+	mi := &file_cordon_v1_network_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SecretHosts) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SecretHosts) ProtoMessage() {}
+
+func (x *SecretHosts) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_network_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SecretHosts.ProtoReflect.Descriptor instead.
+func (*SecretHosts) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SecretHosts) GetRules() []string {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
 // One rule in force.
 type Rule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -330,7 +384,7 @@ type Rule struct {
 
 func (x *Rule) Reset() {
 	*x = Rule{}
-	mi := &file_cordon_v1_network_proto_msgTypes[2]
+	mi := &file_cordon_v1_network_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -342,7 +396,7 @@ func (x *Rule) String() string {
 func (*Rule) ProtoMessage() {}
 
 func (x *Rule) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[2]
+	mi := &file_cordon_v1_network_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -355,7 +409,7 @@ func (x *Rule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rule.ProtoReflect.Descriptor instead.
 func (*Rule) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Rule) GetRule() string {
@@ -392,7 +446,7 @@ type Ask struct {
 
 func (x *Ask) Reset() {
 	*x = Ask{}
-	mi := &file_cordon_v1_network_proto_msgTypes[3]
+	mi := &file_cordon_v1_network_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -404,7 +458,7 @@ func (x *Ask) String() string {
 func (*Ask) ProtoMessage() {}
 
 func (x *Ask) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[3]
+	mi := &file_cordon_v1_network_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -417,7 +471,7 @@ func (x *Ask) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ask.ProtoReflect.Descriptor instead.
 func (*Ask) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Ask) GetHost() string {
@@ -463,7 +517,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_cordon_v1_network_proto_msgTypes[4]
+	mi := &file_cordon_v1_network_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -475,7 +529,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[4]
+	mi := &file_cordon_v1_network_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -488,7 +542,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Counters) GetHosts() []*HostCounters {
@@ -550,7 +604,7 @@ type HostCounters struct {
 
 func (x *HostCounters) Reset() {
 	*x = HostCounters{}
-	mi := &file_cordon_v1_network_proto_msgTypes[5]
+	mi := &file_cordon_v1_network_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -562,7 +616,7 @@ func (x *HostCounters) String() string {
 func (*HostCounters) ProtoMessage() {}
 
 func (x *HostCounters) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[5]
+	mi := &file_cordon_v1_network_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -575,7 +629,7 @@ func (x *HostCounters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostCounters.ProtoReflect.Descriptor instead.
 func (*HostCounters) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *HostCounters) GetHost() string {
@@ -642,7 +696,7 @@ type Denial struct {
 
 func (x *Denial) Reset() {
 	*x = Denial{}
-	mi := &file_cordon_v1_network_proto_msgTypes[6]
+	mi := &file_cordon_v1_network_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -654,7 +708,7 @@ func (x *Denial) String() string {
 func (*Denial) ProtoMessage() {}
 
 func (x *Denial) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[6]
+	mi := &file_cordon_v1_network_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -667,7 +721,7 @@ func (x *Denial) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Denial.ProtoReflect.Descriptor instead.
 func (*Denial) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Denial) GetHost() string {
@@ -770,7 +824,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_cordon_v1_network_proto_msgTypes[7]
+	mi := &file_cordon_v1_network_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -782,7 +836,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_network_proto_msgTypes[7]
+	mi := &file_cordon_v1_network_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -795,7 +849,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_network_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_network_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Failure) GetHost() string {
@@ -852,12 +906,18 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\x0ereal_addresses\x18\v \x01(\bR\rrealAddresses\x12\x18\n" +
 	"\aexplain\x18\f \x01(\bR\aexplain\x12!\n" +
 	"\fexplain_hint\x18\r \x01(\tR\vexplainHint\x12\x14\n" +
-	"\x05quiet\x18\x0e \x03(\tR\x05quiet\"\xa5\x01\n" +
+	"\x05quiet\x18\x0e \x03(\tR\x05quiet\"\xb3\x02\n" +
 	"\x06Policy\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12%\n" +
 	"\x05allow\x18\x02 \x03(\v2\x0f.cordon.v1.RuleR\x05allow\x12#\n" +
 	"\x04deny\x18\x03 \x03(\v2\x0f.cordon.v1.RuleR\x04deny\x12#\n" +
-	"\rallow_private\x18\x04 \x03(\tR\fallowPrivate\"s\n" +
+	"\rallow_private\x18\x04 \x03(\tR\fallowPrivate\x128\n" +
+	"\asecrets\x18\x05 \x03(\v2\x1e.cordon.v1.Policy.SecretsEntryR\asecrets\x1aR\n" +
+	"\fSecretsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12,\n" +
+	"\x05value\x18\x02 \x01(\v2\x16.cordon.v1.SecretHostsR\x05value:\x028\x01\"#\n" +
+	"\vSecretHosts\x12\x14\n" +
+	"\x05rules\x18\x01 \x03(\tR\x05rules\"s\n" +
 	"\x04Rule\x12\x12\n" +
 	"\x04rule\x18\x01 \x01(\tR\x04rule\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12;\n" +
@@ -923,41 +983,45 @@ func file_cordon_v1_network_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_network_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_cordon_v1_network_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_cordon_v1_network_proto_goTypes = []any{
 	(NetworkMode)(0),              // 0: cordon.v1.NetworkMode
 	(*Network)(nil),               // 1: cordon.v1.Network
 	(*Policy)(nil),                // 2: cordon.v1.Policy
-	(*Rule)(nil),                  // 3: cordon.v1.Rule
-	(*Ask)(nil),                   // 4: cordon.v1.Ask
-	(*Counters)(nil),              // 5: cordon.v1.Counters
-	(*HostCounters)(nil),          // 6: cordon.v1.HostCounters
-	(*Denial)(nil),                // 7: cordon.v1.Denial
-	(*Failure)(nil),               // 8: cordon.v1.Failure
-	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(*RouteUsage)(nil),            // 11: cordon.v1.RouteUsage
-	(EventReason)(0),              // 12: cordon.v1.EventReason
-	(*Advice)(nil),                // 13: cordon.v1.Advice
+	(*SecretHosts)(nil),           // 3: cordon.v1.SecretHosts
+	(*Rule)(nil),                  // 4: cordon.v1.Rule
+	(*Ask)(nil),                   // 5: cordon.v1.Ask
+	(*Counters)(nil),              // 6: cordon.v1.Counters
+	(*HostCounters)(nil),          // 7: cordon.v1.HostCounters
+	(*Denial)(nil),                // 8: cordon.v1.Denial
+	(*Failure)(nil),               // 9: cordon.v1.Failure
+	nil,                           // 10: cordon.v1.Policy.SecretsEntry
+	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*RouteUsage)(nil),            // 13: cordon.v1.RouteUsage
+	(EventReason)(0),              // 14: cordon.v1.EventReason
+	(*Advice)(nil),                // 15: cordon.v1.Advice
 }
 var file_cordon_v1_network_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.Network.mode:type_name -> cordon.v1.NetworkMode
-	9,  // 1: cordon.v1.Network.ask_timeout:type_name -> google.protobuf.Duration
+	11, // 1: cordon.v1.Network.ask_timeout:type_name -> google.protobuf.Duration
 	0,  // 2: cordon.v1.Policy.mode:type_name -> cordon.v1.NetworkMode
-	3,  // 3: cordon.v1.Policy.allow:type_name -> cordon.v1.Rule
-	3,  // 4: cordon.v1.Policy.deny:type_name -> cordon.v1.Rule
-	10, // 5: cordon.v1.Rule.expire_time:type_name -> google.protobuf.Timestamp
-	10, // 6: cordon.v1.Ask.expire_time:type_name -> google.protobuf.Timestamp
-	6,  // 7: cordon.v1.Counters.hosts:type_name -> cordon.v1.HostCounters
-	7,  // 8: cordon.v1.Counters.denials:type_name -> cordon.v1.Denial
-	11, // 9: cordon.v1.Counters.routes:type_name -> cordon.v1.RouteUsage
-	12, // 10: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
-	13, // 11: cordon.v1.Denial.advice:type_name -> cordon.v1.Advice
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	4,  // 3: cordon.v1.Policy.allow:type_name -> cordon.v1.Rule
+	4,  // 4: cordon.v1.Policy.deny:type_name -> cordon.v1.Rule
+	10, // 5: cordon.v1.Policy.secrets:type_name -> cordon.v1.Policy.SecretsEntry
+	12, // 6: cordon.v1.Rule.expire_time:type_name -> google.protobuf.Timestamp
+	12, // 7: cordon.v1.Ask.expire_time:type_name -> google.protobuf.Timestamp
+	7,  // 8: cordon.v1.Counters.hosts:type_name -> cordon.v1.HostCounters
+	8,  // 9: cordon.v1.Counters.denials:type_name -> cordon.v1.Denial
+	13, // 10: cordon.v1.Counters.routes:type_name -> cordon.v1.RouteUsage
+	14, // 11: cordon.v1.Denial.reason:type_name -> cordon.v1.EventReason
+	15, // 12: cordon.v1.Denial.advice:type_name -> cordon.v1.Advice
+	3,  // 13: cordon.v1.Policy.SecretsEntry.value:type_name -> cordon.v1.SecretHosts
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_network_proto_init() }
@@ -974,7 +1038,7 @@ func file_cordon_v1_network_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_network_proto_rawDesc), len(file_cordon_v1_network_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

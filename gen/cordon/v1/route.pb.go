@@ -988,7 +988,9 @@ func (x *RotateSecretRequest) GetSecret() *Secret {
 }
 
 type RotateSecretResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What the caller should know, such as that the sandbox can read the new token.
+	Notices       []string `protobuf:"bytes,1,rep,name=notices,proto3" json:"notices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1021,6 +1023,13 @@ func (x *RotateSecretResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use RotateSecretResponse.ProtoReflect.Descriptor instead.
 func (*RotateSecretResponse) Descriptor() ([]byte, []int) {
 	return file_cordon_v1_route_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *RotateSecretResponse) GetNotices() []string {
+	if x != nil {
+		return x.Notices
+	}
+	return nil
 }
 
 var File_cordon_v1_route_proto protoreflect.FileDescriptor
@@ -1106,8 +1115,9 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\x13RotateSecretRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05route\x18\x02 \x01(\tR\x05route\x12)\n" +
-	"\x06secret\x18\x03 \x01(\v2\x11.cordon.v1.SecretR\x06secret\"\x16\n" +
-	"\x14RotateSecretResponse*m\n" +
+	"\x06secret\x18\x03 \x01(\v2\x11.cordon.v1.SecretR\x06secret\"0\n" +
+	"\x14RotateSecretResponse\x12\x18\n" +
+	"\anotices\x18\x01 \x03(\tR\anotices*m\n" +
 	"\n" +
 	"SecretForm\x12\x1b\n" +
 	"\x17SECRET_FORM_UNSPECIFIED\x10\x00\x12\x13\n" +

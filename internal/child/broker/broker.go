@@ -21,6 +21,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cordon/cordon/internal/child/broker/refuse"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/login"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -195,7 +196,7 @@ func (b *Broker) serve(w http.ResponseWriter, r *http.Request) {
 	}
 	detail := fmt.Sprintf("%.20s %.80s is for no route; a path must start with %s", r.Method, written, strings.Join(names, " or "))
 	b.cfg.Report(Report{Outcome: Forbidden, Detail: detail})
-	writeError(w, r, http.StatusNotFound, "no_such_route", detail)
+	refuse.Write(w, r, http.StatusNotFound, "no_such_route", detail)
 }
 
 func (b *Broker) serveRoute(w http.ResponseWriter, r *http.Request, s *slot, path string) {

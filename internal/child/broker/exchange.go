@@ -15,6 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/child/broker/refuse"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
@@ -95,7 +96,7 @@ func (x *exchange) writeRefusal(w http.ResponseWriter, outcome Outcome, err erro
 	case OverQuota:
 		status, code = spentStatus(x.path), quotaExceeded
 	}
-	writeError(w, x.request, status, code, x.subject()+": "+err.Error())
+	refuse.Write(w, x.request, status, code, x.subject()+": "+err.Error())
 }
 
 func (x *exchange) forbidsCode() string {
@@ -147,6 +148,9 @@ func (x *exchange) run(w http.ResponseWriter) {
 // answer prepares the upstream's reply for the workload.
 func (x *exchange) answer(res *http.Response) error {
 	x.response = res
+	if res.StatusCode == http.StatusUnauthorized && x.Git != nil && x.Secret != "" {
+		x.tell(Failed, "the server rejected your git credential; check that git can fetch on the host", nil)
+	}
 	if res.StatusCode >= http.StatusMultipleChoices {
 		x.reservation.close(unserved)
 	}
@@ -228,7 +232,7 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	if errors.Is(err, ErrForbidden) {
 		status, code = http.StatusForbidden, x.forbidsCode()
 	}
-	writeError(w, x.request, status, code, fmt.Sprintf("%s: cannot reach %s: %s", x.subject(), x.target, detail))
+	refuse.Write(w, x.request, status, code, fmt.Sprintf("%s: the request to %s failed: %s", x.subject(), x.target, detail))
 }
 
 // failed reports an error, and returns a description that is safe to show the

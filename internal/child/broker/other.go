@@ -6,6 +6,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httputil"
+
+	"github.com/cordon/cordon/internal/child/broker/refuse"
 )
 
 // newOther returns a handler that forwards requests which match no route to the user's own
@@ -23,10 +25,10 @@ func newOther(dial func() (net.Conn, error)) http.Handler {
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if errors.Is(err, ErrOverQuota) {
-				writeError(w, r, spentStatus(r.URL.Path), quotaExceeded, ErrOverQuota.Error())
+				refuse.Write(w, r, spentStatus(r.URL.Path), quotaExceeded, ErrOverQuota.Error())
 				return
 			}
-			writeError(w, r, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
+			refuse.Write(w, r, http.StatusBadGateway, "upstream_failed", "the broker did not answer")
 		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -140,7 +140,7 @@ func (e *endpoint) covers(x *exchange) error {
 		return fmt.Errorf("it is only for %s", strings.Join(rules, ", "))
 	}
 	if !e.Operator && !x.site.StillAllows(e.Rules, method, x.path) {
-		return errors.New("its rule for this host has been revoked, or has expired")
+		return errors.New("its rule for this host has been revoked, or has expired; the user can add the host to the secret again")
 	}
 	_, base := e.Split()
 	if !(scope.Scope{Paths: []string{base + "/**"}}).PermitsPath(x.path) || !strings.HasPrefix(x.path, base) {
@@ -211,7 +211,7 @@ func (x *exchange) useAll(used []*slot) error {
 	}
 	// Whoever chooses the roots could learn a secret.
 	if i := slices.IndexFunc(used, func(s *slot) bool { return !slices.Equal(s.endpoint.Load().CA, x.CA) }); i >= 0 {
-		return fmt.Errorf("it cannot share a request with the secret %s, which has other certificates", used[i].name)
+		return fmt.Errorf("it cannot share a request with the secret %s, which has other certificates; give both the same ca, or leave one out", used[i].name)
 	}
 	for _, s := range used {
 		if s != first {

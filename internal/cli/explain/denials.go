@@ -33,7 +33,10 @@ type refusal struct {
 func groupDenials(denials []*cordonv1.Denial) []*refusal {
 	var groups []*refusal
 	for _, d := range denials {
-		i := slices.IndexFunc(groups, func(g *refusal) bool { return g.GetHost() == d.GetHost() && g.GetReason() == d.GetReason() })
+		i := slices.IndexFunc(groups, func(g *refusal) bool {
+			isRequest := g.GetMethod()+d.GetMethod() != ""
+			return g.GetHost() == d.GetHost() && g.GetReason() == d.GetReason() && (!isRequest || RefusalReason(g.Denial) == RefusalReason(d))
+		})
 		if i < 0 {
 			i, groups = len(groups), append(groups, &refusal{Denial: d})
 		}

@@ -3,10 +3,12 @@ package output
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/scope"
 )
 
 // Routes describes each route in one line, without its secret.
@@ -21,15 +23,25 @@ func Routes(routes []*cordonv1.Route) (lines []string) {
 	return lines
 }
 
-// Secrets describes each secret in one line, without its token.
-func Secrets(secrets []*cordonv1.HostSecret) (lines []string) {
+// Secrets describes each secret in one line, without its token. now is Policy.secrets, or nil.
+func Secrets(secrets []*cordonv1.HostSecret, now map[string]*cordonv1.SecretHosts) (lines []string) {
+	added := maps.Clone(now)
 	for _, s := range secrets {
 		source := cmp.Or(s.GetSecret().GetFile(), Choose(s.GetLogin() != nil, "a login inside", "the client"))
 		if name := s.GetSecret().GetOperator(); name != "" {
 			source = "the operator's route " + name
 		}
 		parts := []string{fmt.Sprintf("%s from %s, for %s", s.GetName(), source, cmp.Or(strings.Join(s.GetHosts(), ", "), s.GetGit().GetUrl(), "its host"))}
-		lines = append(lines, strings.Join(append(parts, bounds(s)...), "; "))
+		parts = append(parts, bounds(s)...)
+		launched := scope.Scope{Methods: s.GetMethods(), Paths: s.GetPaths()}.Entries(s.GetHosts())
+		if rules := now[s.GetName()].GetRules(); len(launched) > 0 && len(rules) > len(launched) && s.GetLogin() == nil {
+			parts = append(parts, "later also "+strings.Join(rules[len(launched):], ", "))
+		}
+		lines = append(lines, strings.Join(parts, "; "))
+		delete(added, s.GetName())
+	}
+	for _, name := range slices.Sorted(maps.Keys(added)) {
+		lines = append(lines, fmt.Sprintf("%s, added later, for %s", name, cmp.Or(strings.Join(added[name].GetRules(), ", "), "a git remote")))
 	}
 	return lines
 }

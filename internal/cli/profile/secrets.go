@@ -127,6 +127,10 @@ func (a *applier) refuseStrays() error {
 	}
 	for _, s := range a.spec.Secrets {
 		if a.secrets[s.GetName()] == "" && len(s.GetHosts()) == 0 && s.GetSecret().GetOperator() == "" {
+			if name := s.GetName(); toolchain.Known(name) && a.routes[name] == "" {
+				return fmt.Errorf("there is no secret %s to adjust, since the profile %[1]s is not in use or found no credential in your settings; "+
+					"log in with %[1]s on the host, or say where this one goes, as in host=HOST,header=Authorization", name)
+			}
 			if err := strayError("secret", "host", s.GetName(), a.secrets, "route", a.routes); err != nil {
 				return err
 			}

@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/gitremote"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 )
 
@@ -42,6 +43,9 @@ func (l *lender) ssh(ctx context.Context, url string, u gitremote.SSHURL) *cordo
 		AgentSocket: l.agentSocket(settings.get("identityagent")), IdentitiesOnly: settings.get("identitiesonly") == "yes",
 	}
 	if !l.reach.has((&gitremote.Remote{SSH: &gitremote.SSH{Address: access.GetAddress()}}).Target()) {
+		if alias := u.Login[strings.LastIndex(u.Login, "@")+1:]; alias != settings.get("hostname") && l.reach.has(policy.Target{Name: alias, Protocol: policy.TCP, Port: 22}) {
+			l.noticef("%s is an alias in your ssh config; allow %s in its place", alias, access.GetAddress())
+		}
 		return nil
 	}
 	if settings.get("proxyjump")+settings.get("proxycommand") != "" {

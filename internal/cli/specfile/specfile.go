@@ -232,7 +232,7 @@ func (d decoder) value(node *yaml.Node, field protoreflect.FieldDescriptor, name
 	if message := field.Message(); message != nil && !IsDuration(field) {
 		if node.Kind != yaml.MappingNode {
 			return empty, yamlfile.Errorf(node, "%s: want a mapping with the keys %s, not %s",
-				name, strings.Join(keys(message), ", "), yamlfile.Describe(node))
+				name, strings.Join(keys(message), ", "), yamlfile.DescribeValue(name, node))
 		}
 		return empty, d.message(node, empty.Message())
 	}

@@ -2,10 +2,12 @@ package specflag
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/model/yamlfile"
 )
 
 // A pairKey is one key of a flag whose value is a list of KEY=VALUE.
@@ -19,14 +21,17 @@ type pairKey struct {
 // give. Its errors quote no value, since one could be a secret given by mistake.
 func parsePairs(text string, keys []pairKey) (given map[string]bool, err error) {
 	given = map[string]bool{}
-	for i, pair := range strings.Split(text, ",") {
-		name, value, _ := strings.Cut(pair, "=")
-		name = strings.ReplaceAll(name, "_", "-")
+	for i, pair := range splitPairs(text) {
+		name, value, hasValue := strings.Cut(pair, "=")
+		name = strings.ReplaceAll(strings.TrimSpace(name), "_", "-")
 		switch at := slices.IndexFunc(keys, func(k pairKey) bool { return k.name == name }); {
 		case at < 0:
 			var names []string
 			for _, k := range keys {
 				names = append(names, k.name)
+			}
+			if near := yamlfile.Nearest(name, names); near != "" && hasValue && len(name) <= 2*len(near) {
+				return nil, fmt.Errorf("part %d has an unknown key; did you mean %s?", i+1, near)
 			}
 			last := len(names) - 1
 			return nil, fmt.Errorf("part %d is not KEY=VALUE with one of the keys %s and %s", i+1, strings.Join(names[:last], ", "), names[last])
@@ -42,6 +47,24 @@ func parsePairs(text string, keys []pairKey) (given map[string]bool, err error) 
 		given[name] = true
 	}
 	return given, nil
+}
+
+// splitPairs divides text at its commas. Those in a list of methods, as in method=GET,POST or
+// host=GET,HEAD https://a.test/x, start no new key.
+func splitPairs(text string) (pairs []string) {
+	endsInMethod, startsWithMethod := regexp.MustCompile(`^ *(method|host)=[A-Z,]+$`), regexp.MustCompile(`^[A-Z]+( https://.*)?$`)
+	for part := range strings.SplitSeq(text, ",") {
+		last := len(pairs) - 1
+		switch {
+		case last < 0 || !endsInMethod.MatchString(pairs[last]) || !startsWithMethod.MatchString(part):
+			pairs = append(pairs, part)
+		case strings.Contains(pairs[last], "host="):
+			pairs[last] += "," + part
+		default:
+			pairs = append(pairs, "method="+part)
+		}
+	}
+	return pairs
 }
 
 func setBool(to *bool) cmdline.Func {

@@ -94,7 +94,8 @@ func (s *Server) RotateSecret(ctx context.Context, req *cordonv1.RotateSecretReq
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.RotateSecretResponse{}, box.RotateSecret(ctx, callerOf(ctx), req.GetRoute(), secret)
+	notices, err := box.RotateSecret(ctx, callerOf(ctx), req.GetRoute(), secret)
+	return &cordonv1.RotateSecretResponse{Notices: notices}, err
 }
 
 func portFromProto(port uint32, field string) (uint16, error) {

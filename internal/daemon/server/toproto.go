@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/command"
@@ -56,12 +57,24 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 	if network := s.Network(); network != nil {
 		if withRules {
 			p.Policy = policyToProto(network.Rules())
+			p.Policy.Secrets = secretHostsToProto(s)
 		}
 		p.Asks = each(network.Asks(), func(a egress.Ask) *cordonv1.Ask {
 			return &cordonv1.Ask{Host: a.Host, Port: uint32(a.Port), ExpireTime: timeToProto(a.Expires)}
 		})
 	}
 	return p
+}
+
+func secretHostsToProto(s *sandbox.Sandbox) map[string]*cordonv1.SecretHosts {
+	hosts := map[string]*cordonv1.SecretHosts{}
+	routes, _ := s.Routes() // a sandbox that has ended has none
+	for _, r := range routes {
+		if r.AtRealAddress() {
+			hosts[r.Name] = &cordonv1.SecretHosts{Rules: each(r.Rules, policy.Rule.String)}
+		}
+	}
+	return hosts
 }
 
 func adviceToProto(a advice.Advice) *cordonv1.Advice {

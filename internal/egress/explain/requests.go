@@ -41,7 +41,12 @@ func (x Explainer) explainRequest(o gatewaymsg.Occurrence) (e events.Event, err 
 			e.Message += " " + o.Detail
 		}
 	case gatewaymsg.UpstreamFailed:
-		e = About(t, events.UpstreamFailed, "cannot reach %s: %s", t, o.Detail)
+		e = About(t, events.UpstreamFailed, "the request to %s failed: %s", t, o.Detail)
+		if strings.Contains(o.Detail, "unknown authority") && o.Route != "" {
+			e.Message += "; if the host has a private CA, name its file in ca"
+		} else if strings.Contains(o.Detail, "unknown authority") {
+			e.Message += "; if the host has a private CA, the operator can add it to the supervisor's SSL_CERT_FILE"
+		}
 	case gatewaymsg.RefusedRoute:
 		e = Refusal(t, events.RouteForbids, "%s", o.Detail)
 	case gatewaymsg.RefusedRequest:

@@ -25,6 +25,8 @@ func subjectOf(e Event) subject {
 		s.answer = e.Message
 	} else if e.Type == Refused && e.Route == "" {
 		s.answer = e.Method + e.Path
+	} else if e.Type == Refused && e.Reason == RouteForbids && len(e.Advice) > 0 {
+		s.answer = e.Message // each has a remedy of its own
 	}
 	return s
 }

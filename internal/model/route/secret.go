@@ -7,6 +7,9 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"github.com/cordon/cordon/internal/model/scope"
 )
 
@@ -34,14 +37,15 @@ func (s Secret) GoString() string { return s.String() }
 // ParseSecret drops the white space that files and shells put around a secret.
 // Its errors never quote the text.
 func ParseSecret(text string) (Secret, error) {
-	secret := strings.TrimSpace(strings.TrimPrefix(text, "\ufeff"))
+	decoded, _, _ := transform.String(unicode.BOMOverride(transform.Nop), text) // neither decoder fails
+	secret := strings.TrimSpace(decoded)
 	switch {
 	case len(text) > MaxSecretBytes:
 		return "", fmt.Errorf("the secret is longer than %d bytes", MaxSecretBytes)
 	case secret == "":
 		return "", errors.New("the secret is empty")
-	case strings.ContainsFunc(secret, scope.IsControl) || !utf8.ValidString(secret):
-		return "", errors.New("the secret must be one line of text, with no control characters")
+	case strings.ContainsFunc(secret, scope.IsControl) || strings.ContainsRune(secret, utf8.RuneError):
+		return "", errors.New("the secret must be one line of UTF-8 text, with no control characters")
 	}
 	return Secret(secret), nil
 }

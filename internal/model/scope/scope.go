@@ -56,6 +56,15 @@ func checkMethod(method string) error {
 	if !(Scope{}).PermitsMethod(method) {
 		return fmt.Errorf("%s never passes, since it could show a secret or lead to another host", strings.ToUpper(method))
 	}
+	// Servers have methods of their own, but a slip in a deny rule would leave the real one open.
+	letters := func(word string) string { return string(slices.Sorted(slices.Values([]byte(strings.ToUpper(word))))) }
+	for _, usual := range []string{"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"} {
+		for i := range len(usual) + 1 {
+			if less := usual[:i] + usual[min(i+1, len(usual)):]; letters(method) == letters(less) && !strings.EqualFold(method, usual) {
+				return fmt.Errorf("%s is not an HTTP method; did you mean %s?", method, usual)
+			}
+		}
+	}
 	return nil
 }
 

@@ -125,7 +125,7 @@ func decodeLeaf(node *yaml.Node, v reflect.Value, key string) error {
 	// The library would round 1.5 down to fit an integer.
 	rounded := err == nil && !custom && node.ShortTag() == "!!float" && (v.CanInt() || v.CanUint())
 	if unfit || rounded {
-		return Errorf(node, "%s: want %s, not %s", key, want(v), Describe(node))
+		return Errorf(node, "%s: want %s, not %s", key, want(v), DescribeValue(key, node))
 	}
 	if _, located := errors.AsType[*Error](err); err == nil || located {
 		return err

@@ -9,14 +9,14 @@ import (
 // UnknownKey returns the error for a key that is not one of known. It names the
 // nearest known key, or all of them if none is near.
 func UnknownKey(key *yaml.Node, known []string) error {
-	if near := nearest(key.Value, known); near != "" {
+	if near := Nearest(key.Value, known); near != "" {
 		return Errorf(key, "unknown key %.60q; did you mean %q?", key.Value, near)
 	}
 	return Errorf(key, "unknown key %.60q; the keys here are %s", key.Value, strings.Join(known, ", "))
 }
 
-// nearest returns the known word of which word is most likely a misspelling, or "".
-func nearest(word string, known []string) string {
+// Nearest returns the known word of which word is most likely a misspelling, or "".
+func Nearest(word string, known []string) string {
 	fold := strings.NewReplacer("_", "", "-", "", " ", "")
 	word = fold.Replace(strings.ToLower(word))
 	best, least := "", 0

@@ -187,3 +187,11 @@ func Describe(node *yaml.Node) string {
 		return fmt.Sprintf("%.60q", node.Value)
 	}
 }
+
+// DescribeValue is Describe for the value of a key. It does not quote what may be a secret.
+func DescribeValue(key string, node *yaml.Node) string {
+	if node.Kind == yaml.ScalarNode && !IsNull(node) && strings.Contains(key, "secret") {
+		return "a single value"
+	}
+	return Describe(node)
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/config"
@@ -21,6 +22,8 @@ type addedSecrets struct {
 	Names []string `json:"names"`
 	// GitPush has the patterns of branches, the spec's included.
 	GitPush []string `json:"gitPush,omitempty"`
+	// Files has the file that each secret was last added from, by its name.
+	Files map[string]string `json:"files,omitempty"`
 }
 
 var addedRecord = keeper.Record[addedSecrets]{Name: "_added", Version: 1}
@@ -32,9 +35,13 @@ type Addition struct {
 	Rules []policy.Rule
 	// GitPush has patterns of branches to add to those that git may push to.
 	GitPush []string
+	// Notices are for the caller, once the addition has been applied.
+	Notices []string
 	set     Set
-	// pushBefore and pushAfter are those patterns without the addition, and with it.
-	pushBefore, pushAfter []string
+	// files has the file that each of Routes was read from, or "".
+	files []string
+	// before and after are the record without the addition, and with it.
+	before, after addedSecrets
 }
 
 // ReadAddition checks a request to add secrets, and reads their files. Only the sandbox's owner may
@@ -68,7 +75,7 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool
 		if err := a.read(cfg, request, field, *asked); err != nil {
 			return nil, err
 		}
-		if keepsToken {
+		if a.files = append(a.files, asked.Secret.File); keepsToken {
 			a.Routes[i].Secret = ""
 		}
 		if asked.Git == nil {
@@ -80,6 +87,8 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool
 
 // Apply implements egress.SecretsChange.
 func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string, _ error) {
+	a.before, _, _ = addedRecord.Load(a.set.Bucket) // there is none before the first addition
+	a.after.Files = maps.Collect(maps.All(a.before.Files))
 	for i, added := range a.Routes {
 		field := fmt.Sprintf("secrets[%d]", i)
 		at := slices.IndexFunc(routes, func(r route.Route) bool {
@@ -96,21 +105,25 @@ func (a *Addition) Apply(routes []route.Route) (_ []route.Route, names []string,
 			return nil, nil, errdefs.New(errdefs.InvalidArgument, field, "it clashes with the %s, of which only the token and the hosts can change; use another name and variable", routes[at].Label())
 		default:
 			old := &routes[at]
+			if added.Secret != "" && added.Secret != old.Secret {
+				a.Notices = append(a.Notices, fmt.Sprintf("the %s now has the token just given, for all its hosts; to add a host alone, give only its name and that host", old.Label()))
+			}
 			rules := slices.DeleteFunc(slices.Clone(added.Rules), func(r policy.Rule) bool { return slices.Contains(old.Rules, r) })
 			if old.Secret, old.Rules = cmp.Or(added.Secret, old.Secret), slices.Concat(old.Rules, rules); len(old.Rules) > policy.MaxBindingRules {
 				return nil, nil, errdefs.New(errdefs.QuotaExceeded, field, "a secret can have %d hosts and paths", policy.MaxBindingRules)
 			}
 			added.Name = old.Name
 		}
-		names = append(names, added.Name)
+		if names = append(names, added.Name); a.files[i] != "" {
+			a.after.Files[added.Name] = a.files[i]
+		}
 	}
-	earlier, _, _ := addedRecord.Load(a.set.Bucket) // there is none before the first addition
-	a.pushBefore, a.pushAfter = earlier.GitPush, slices.Compact(slices.Sorted(slices.Values(slices.Concat(earlier.GitPush, a.GitPush))))
-	if len(a.pushAfter) > gitremote.MaxPatterns {
+	a.after.GitPush = slices.Compact(slices.Sorted(slices.Values(slices.Concat(a.before.GitPush, a.GitPush))))
+	if len(a.after.GitPush) > gitremote.MaxPatterns {
 		return nil, nil, errdefs.New(errdefs.QuotaExceeded, "git_push", "a sandbox can have %d patterns", gitremote.MaxPatterns)
 	}
 	for i := range routes {
-		grantPushes(&routes[i], a.pushAfter)
+		grantPushes(&routes[i], a.after.GitPush)
 	}
 	return routes, names, checkCABytes("secrets", routes)
 }
@@ -124,10 +137,11 @@ func takesHostsOf(old, added *route.Route) bool {
 
 // Save implements egress.SecretsChange.
 func (a *Addition) Save(routes []route.Route, applied bool) (err error) {
-	added := addedSecrets{GitPush: a.pushBefore}
+	added := a.before
 	if applied {
-		added.GitPush = a.pushAfter
+		added = a.after
 	}
+	added.Names = nil
 	for i, r := range routes {
 		if err = errors.Join(err, records.At(r.Name).Save(a.set.Bucket, r)); i >= len(a.set.Asked) {
 			added.Names = append(added.Names, r.Name)

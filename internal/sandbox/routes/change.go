@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"cmp"
 	"errors"
 	"reflect"
 	"slices"
@@ -22,9 +23,10 @@ type Gateway interface {
 // Rotation is a new secret for one route.
 type Rotation struct {
 	// File is the real path of the file that the secret was read from, if any.
-	File   string
-	index  int
-	secret route.Secret
+	File string
+	// Route is the route with its new secret.
+	Route route.Route
+	index int
 }
 
 // ReadRotation checks a request to replace the secret of the route called name, and
@@ -47,7 +49,8 @@ func (s Set) ReadRotation(request plan.Request, name string, source spec.Secret)
 		if r.index < len(s.Asked) {
 			source.File = s.Asked[r.index].Secret.File
 		}
-		if source.File == "" {
+		added, _, _ := addedRecord.Load(s.Bucket) // there is none before the first addition
+		if source.File = cmp.Or(added.Files[name], source.File); source.File == "" {
 			return r, errdefs.New(errdefs.InvalidArgument, "secret", "%s was not launched with a file to read again; give the new secret", name)
 		}
 	}
@@ -55,8 +58,9 @@ func (s Set) ReadRotation(request plan.Request, name string, source spec.Secret)
 	if source.Normalize(&problems, "secret"); problems.Err() != nil {
 		return r, problems.Err()
 	}
-	if r.secret = source.Value; source.File != "" {
-		if r.secret, r.File, err = readSecret(request, source.File); err != nil {
+	r.Route = routes[r.index]
+	if r.Route.Secret = source.Value; source.File != "" {
+		if r.Route.Secret, r.File, err = readSecret(request, source.File); err != nil {
 			return r, hostpath.Error("secret.file", err)
 		}
 	}
@@ -66,7 +70,7 @@ func (s Set) ReadRotation(request plan.Request, name string, source spec.Secret)
 // Rotate puts a new secret to use.
 func (s Set) Rotate(gateway Gateway, rotation Rotation) error {
 	return s.change(gateway, rotation.index, func(r *route.Route) string {
-		r.Secret = rotation.secret
+		r.Secret = rotation.Route.Secret
 		return "its secret was rotated"
 	})
 }

@@ -201,3 +201,13 @@ func FilesWithSecrets(request plan.Request, routes []route.Route) (names []strin
 	}
 	return names
 }
+
+// ExposedNotices has a notice for each of FilesWithSecrets that a running sandbox can read.
+func ExposedNotices(request plan.Request, routes []route.Route, canRead func(onHost string) bool) (notices []string) {
+	for _, name := range FilesWithSecrets(request, routes) {
+		if canRead(path.Join(request.Spec.Workspace.Source, name)) {
+			notices = append(notices, "the workspace's "+name+" has this token, and the sandbox may have read it there; only a sandbox that is launched with the token sees a placeholder from the start")
+		}
+	}
+	return notices
+}

@@ -18,7 +18,7 @@ func RotateCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "rotate ID NAME [flags]",
 		Short:   "Replace the token of a running sandbox's secret or route",
-		Long:    "Rotate gives a secret or a route a new token, which every later request carries.\nWith no flag, the file that it was launched with is read again.",
+		Long:    "Rotate gives a secret or a route a new token, which every later request carries.\nWith no flag, the file that it came from is read again.",
 		Example: "  supctl rotate dev api --env API_KEY\n  pass show api | supctl rotate dev api --file /dev/stdin",
 		Args:    cmdline.Operands("ID", "NAME"),
 	}
@@ -38,7 +38,7 @@ func RotateCommand(sess *session.Session) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return sess.Client.Sandbox(args[0]).RotateSecret(cmd.Context(), args[1], secret)
+		return sess.Client.Sandbox(args[0]).RotateSecret(cmd.Context(), args[1], secret, sess.SayAll)
 	}
 	return cmd
 }

@@ -105,7 +105,7 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	t.Field("Variables", strings.Join(slices.Sorted(maps.Keys(spec.GetEnv())), " "))
 	t.Field("Broker", spec.GetBroker().GetUpstream())
 	t.Field("Routes", output.Routes(spec.GetRoutes())...)
-	t.Field("Secrets", output.Secrets(spec.GetSecrets())...)
+	t.Field("Secrets", output.Secrets(spec.GetSecrets(), s.GetPolicy().GetSecrets())...)
 	life := spec.GetLifetime()
 	t.Field("Ends", output.Choose(life.GetEndsWithClient(), "with its client", ""),
 		output.Durationf("at the age of %v", life.GetMaxAge()), output.Durationf("after %v idle", life.GetIdleTimeout()))

@@ -94,7 +94,7 @@ func writeSchedule(w io.Writer, s *cordonv1.Schedule) error {
 	fields.Field("Workspace:", spec.GetWorkspace().GetSource())
 	fields.Field("Allow:", spec.GetNetwork().GetAllow()...)
 	fields.Field("Routes:", output.Routes(spec.GetRoutes())...)
-	fields.Field("Secrets:", output.Secrets(spec.GetSecrets())...)
+	fields.Field("Secrets:", output.Secrets(spec.GetSecrets(), nil)...)
 	fields.Field("Variables:", append(slices.Sorted(maps.Keys(spec.GetEnv())), files...)...)
 	if err := fields.Print(w); err != nil || len(s.GetRuns()) == 0 {
 		return err
