@@ -38,6 +38,24 @@ func (r *reader) harmOf(name string, args []string) string {
 	}
 }
 
+// asksForRoot completes "the command ..." for sudo and its like, and is otherwise empty.
+func asksForRoot(name string, args []string) string {
+	switch name {
+	case "su":
+		// The root of an image may become one of the image's users.
+		for i, arg := range args {
+			isValue := i > 0 && slices.Contains([]string{"-c", "--command", "-s", "--shell"}, args[i-1])
+			if !strings.HasPrefix(arg, "-") && !isValue && arg != "root" {
+				return ""
+			}
+		}
+	case "sudo", "sudoedit", "doas", "pkexec", "run0":
+	default:
+		return ""
+	}
+	return "asks for root with " + name + "; run it without that, or ask the user"
+}
+
 func harmOfGit(args []string) string {
 	for len(args) > 0 && strings.HasPrefix(args[0], "-") {
 		if slices.Contains([]string{"-C", "-c", "--git-dir", "--work-tree"}, args[0]) && len(args) > 1 {

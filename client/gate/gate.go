@@ -77,7 +77,7 @@ type Setting string
 // The settings.
 const (
 	// ToolAllow needs no review, unless the sandbox is not confirmed or the command cannot
-	// be read. Destructive commands are still denied.
+	// be read. Destructive commands, sudo and downloaded scripts are still denied.
 	ToolAllow Setting = "allow"
 	// ToolAsk sends each call for review.
 	ToolAsk Setting = "ask"
@@ -112,6 +112,8 @@ type Call struct {
 	Script string
 	// Argv is the program and arguments that it would run with no shell, if any.
 	Argv []string
+	// Stdin is the command's input, if that is known. A shell with no script runs it.
+	Stdin string
 	// Dir is where the command starts, absolute or relative to Workspace.
 	Dir string
 	// Workspace is the workspace's path inside the sandbox, which is the target in

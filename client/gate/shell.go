@@ -38,6 +38,12 @@ type reader struct {
 	dir       string
 	depth     int
 	spent     int
+	// stdin is what is known of the current command's input. stdout collects its output, or is nil if no program reads that.
+	stdin  string
+	stdout *strings.Builder
+	// substitutions and variables say whether each holds a download.
+	substitutions map[syntax.Node]bool
+	variables     map[string]bool
 	// harm is the first that was found, and unreadable the first failure to look.
 	harm       string
 	unreadable error
@@ -45,10 +51,13 @@ type reader struct {
 
 // inspect says what known harm a call's command does, if any.
 func inspect(call Call) (harm string, unreadable error) {
-	r := &reader{workspace: path.Clean(cmp.Or(call.Workspace, defaultWorkspace))}
+	r := &reader{
+		workspace: path.Clean(cmp.Or(call.Workspace, defaultWorkspace)), stdin: call.Stdin,
+		substitutions: map[syntax.Node]bool{}, variables: map[string]bool{downloadVariable: true},
+	}
 	r.dir = r.workspace
 	r.dir = r.resolve(call.Dir)
-	r.command(call.Argv, "")
+	r.command(call.Argv)
 	r.script(call.Script)
 	return r.harm, r.unreadable
 }
@@ -99,7 +108,8 @@ func (r *reader) script(text string) {
 	}
 	// A shell runs the statements before a syntax error, so they count. The
 	// parser drops NUL bytes, which would turn "$X/" in a nested script into "/".
-	source := shallowReader{strings.NewReader(strings.ReplaceAll(r.charge(text), opaque, "${_}"))}
+	text = strings.ReplaceAll(r.charge(text), download, "${"+downloadVariable+"}")
+	source := shallowReader{strings.NewReader(strings.ReplaceAll(text, opaque, "${_}"))}
 	for statement, err := range syntax.NewParser().StmtsSeq(source) {
 		if err != nil {
 			r.failed(err)
@@ -127,14 +137,33 @@ func (r *reader) walk(node syntax.Node) {
 			r.subshell(n.Stmts)
 			return false
 		case *syntax.CmdSubst:
-			r.subshell(n.Stmts)
+			r.substitution(n)
 			return false
+		case *syntax.ProcSubst:
+			r.processSubstitution(n)
+			return false
+		case *syntax.BinaryCmd:
+			if n.Op == syntax.Pipe || n.Op == syntax.PipeAll {
+				r.withInput(r.capture(func() { r.walk(n.X) }), func() { r.walk(n.Y) })
+				return false
+			}
+		case *syntax.Assign:
+			if n.Name != nil {
+				r.variables[n.Name.Value] = r.word(n.Value) == download
+			}
+		case *syntax.CallExpr:
+			argv := make([]string, len(n.Args))
+			for i, word := range n.Args {
+				argv[i] = r.word(word)
+			}
+			r.command(argv)
 		case *syntax.FuncDecl:
 			if n.Name != nil && pipesIntoItself(n) {
 				r.found("is a fork bomb")
 			}
 		case *syntax.Stmt:
 			r.statement(n)
+			return false
 		}
 		return r.harm == ""
 	})
@@ -147,30 +176,45 @@ func (r *reader) subshell(statements []*syntax.Stmt) {
 	}
 }
 
+// statement reads a command with its redirections.
 func (r *reader) statement(statement *syntax.Stmt) {
-	var input string
+	input := r.stdin
+	// consumer is the >(...) that the output goes to, if there is one.
+	var consumer *syntax.ProcSubst
 	for _, redirect := range statement.Redirs {
 		switch redirect.Op {
 		case syntax.Hdoc, syntax.DashHdoc:
 			input = r.word(redirect.Hdoc)
 		case syntax.WordHdoc:
 			input = r.word(redirect.Word)
+		case syntax.RdrIn:
+			if input = ""; r.word(redirect.Word) == downloadFile {
+				input = download
+			}
 		case syntax.RdrOut, syntax.AppOut, syntax.RdrClob, syntax.RdrAll, syntax.AppAll:
+			if p, ok := redirect.Word.Parts[0].(*syntax.ProcSubst); ok && consumer == nil {
+				consumer = p
+				continue
+			}
 			r.found(r.overwrites(r.word(redirect.Word)))
 		default:
 		}
+		r.walk(redirect)
 	}
-	if call, ok := statement.Cmd.(*syntax.CallExpr); ok {
-		argv := make([]string, len(call.Args))
-		for i, word := range call.Args {
-			argv[i] = r.word(word)
+	run := func() {
+		if statement.Cmd != nil {
+			r.withInput(input, func() { r.walk(statement.Cmd) })
 		}
-		r.command(argv, input)
+	}
+	if consumer == nil {
+		run()
+	} else {
+		r.substitute(consumer, consumer.Stmts, r.capture(run))
 	}
 }
 
-// command looks at one program with its arguments and its literal input.
-func (r *reader) command(argv []string, input string) {
+// command looks at one program with its arguments.
+func (r *reader) command(argv []string) {
 	if len(argv) == 0 {
 		return
 	}
@@ -181,29 +225,62 @@ func (r *reader) command(argv []string, input string) {
 	r.depth++
 	defer func() { r.depth-- }()
 
-	switch name, args := path.Base(argv[0]), argv[1:]; name {
+	name, args := path.Base(argv[0]), argv[1:]
+	switch name {
 	case "cd", "pushd":
 		r.dir = r.resolve(destination(split(args).operands))
 	case "popd":
 		r.dir = opaque
 	case "eval":
 		r.script(strings.Join(args, " "))
-	case "sh", "bash", "dash", "ash", "ksh", "zsh":
+	case "sh", "bash", "dash", "ash", "ksh", "mksh", "zsh":
 		defer func(dir string) { r.dir = dir }(r.dir)
-		if i := slices.IndexFunc(args, func(arg string) bool { return split([]string{arg}).has("c") }); i >= 0 {
-			input = ""
-			if operands := split(args[i+1:]).operands; len(operands) > 0 {
-				input = operands[0]
-			}
-		}
-		r.script(input)
+		r.shell(args)
+	case "source", ".":
+		r.shell(args)
 	default:
-		if inner, ok := unwrap(name, args); ok {
-			r.command(inner, input)
+		if inner, ok := unwrap(name, args); !ok {
+			r.program(name, args)
+		} else if name == "xargs" {
+			// Its input becomes arguments.
+			r.withInput("", func() { r.command(inner) })
 		} else {
-			r.found(r.harmOf(name, args))
+			r.command(inner)
 		}
 	}
+	// This comes last, so that a worse harm of the inner command is the one reported.
+	r.found(asksForRoot(name, args))
+}
+
+// program looks at a program that is neither a shell nor a wrapper.
+func (r *reader) program(name string, args []string) {
+	if name == download || r.interpretsDownload(name, args) {
+		r.found(runsDownload)
+	}
+	r.found(r.harmOf(name, args))
+	r.emit(name, args)
+	if name == "find" {
+		// With -execdir, each command runs beside a file that was found.
+		defer func(dir string) { r.dir = dir }(r.dir)
+		r.dir = opaque
+		for _, inner := range commandsOfFind(args) {
+			r.command(inner)
+		}
+	}
+}
+
+// commandsOfFind returns the commands that find would run.
+func commandsOfFind(args []string) (commands [][]string) {
+	start := -1
+	for i, arg := range args {
+		switch {
+		case start < 0 && slices.Contains([]string{"-exec", "-execdir", "-ok", "-okdir"}, arg):
+			start = i + 1
+		case start >= 0 && (arg == ";" || arg == "+"):
+			commands, start = append(commands, args[start:i]), -1
+		}
+	}
+	return commands
 }
 
 // destination is where cd goes with these operands.
@@ -285,6 +362,8 @@ func (r *reader) parts(parts []syntax.WordPart, quoted bool) string {
 			text.WriteString(r.variable(p))
 		case *syntax.CmdSubst:
 			text.WriteString(r.substitution(p))
+		case *syntax.ProcSubst:
+			text.WriteString(r.processSubstitution(p))
 		default:
 			text.WriteString(opaque)
 		}
@@ -308,6 +387,10 @@ func (r *reader) variable(p *syntax.ParamExp) string {
 	switch {
 	case p.Param == nil || p.Length || p.Excl || !keepsValue(p.Exp) || p.Repl != nil || p.Slice != nil:
 		return opaque
+	case r.variables[p.Param.Value]:
+		return download
+	case p.Param.Value == "SHELL":
+		return "/bin/sh"
 	case p.Param.Value == "HOME":
 		return home
 	case p.Param.Value == "PWD":
@@ -324,8 +407,11 @@ func keepsValue(e *syntax.Expansion) bool {
 	}, e.Op)
 }
 
-// substitution returns the output of $(pwd), and opaque for any other command.
+// substitution returns the output of $(pwd), download for a download, and opaque for any other command.
 func (r *reader) substitution(s *syntax.CmdSubst) string {
+	if r.substitute(s, s.Stmts, "") {
+		return download
+	}
 	if len(s.Stmts) == 1 {
 		if call, ok := s.Stmts[0].Cmd.(*syntax.CallExpr); ok && len(call.Args) > 0 && call.Args[0].Lit() == "pwd" {
 			return r.charge(r.dir)
