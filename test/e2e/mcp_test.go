@@ -76,7 +76,7 @@ func TestMCPModelCannotChangeTheSpecFileOfItsNextSession(t *testing.T) {
 	for _, file := range []string{"w/link.yaml", "w/dir/spec.yaml", "chain.yaml", "alias/conf/spec.yaml", "other/spec.yaml"} {
 		alice.Script("rm -rf w/link.yaml w/dir w/conf/*; ln -s ../spec.yaml w/link.yaml; ln -s ../other w/dir; echo {} | tee w/conf/spec.yaml other/spec.yaml").OK()
 		m := startMCP(t, alice, nil, "-f", file, "--workspace", "alias", "--mount", "other:/other:rw", "--gate", "allow-shell")
-		if got := m.sh(t, "/workspace", attack); got != "exit code 0" {
+		if got := m.sh(t, "/workspace", attack); !strings.HasPrefix(got, "exit code 0\nHeld for review") {
 			t.Errorf("with -f %s: %s", file, got)
 		}
 		alice.Script("cat " + file + "; ls w/conf/beside").WantOut("{}\nw/conf/beside\n")
@@ -95,7 +95,7 @@ func TestMCPHoldsFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
 		m := startMCP(t, s.Env("HOME="+s.TempDir()), nil, "--gate", "allow-shell", "--workspace", s.TempDir())
 		m.sh(t, "", "touch "+file)
 		harness.Check(t, m.stdin.Close())
-		if said := m.Wait().WantCode(0).Stderr; strings.Contains(said, file+`"`) != want {
+		if said := m.Wait().WantCode(0).Stderr; strings.Contains(said, `"`+file+`"`) != want {
 			t.Errorf("after a write to %s it said %q", file, said)
 		}
 	}
@@ -152,6 +152,8 @@ func TestMCPApprovalCountsOnceAndOnlyForTheCallThatWasShown(t *testing.T) {
 	if log := harness.ReadFile(t, filepath.Join(workspace, "log")); log != "shown\n" {
 		t.Errorf("the commands wrote %q", log)
 	}
+	m.AwaitErr(`gate: review exec "echo other >>log": shell commands need review`)
+	m.AwaitErr(`gate: allow exec "echo shown >>log": the user approved it`)
 }
 
 func TestMCPSaysWhenItsSandboxIsGone(t *testing.T) {

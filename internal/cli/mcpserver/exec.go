@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,7 +31,7 @@ type execInput struct {
 	TimeoutSeconds float64 `json:"timeout_seconds,omitempty" jsonschema:"when to kill the command and its descendants"`
 }
 
-func (in execInput) command() (script, dir string) { return in.Command, in.Cwd }
+func (in execInput) subject() string { return in.Command }
 
 func (s *server) addExec() {
 	add(s, gate.KindShell, &mcp.Tool{
@@ -47,6 +48,7 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 	if in.TimeoutSeconds < 0 {
 		return nil, errors.New("timeout_seconds is negative")
 	}
+	heldBefore := s.heldPaths(ctx)
 	var stdout, stderr headAndTail
 	cmd := s.Sandbox.Command(ctx, "/bin/sh", "-c", chooseShell, "sh", in.Command)
 	cmd.Dir, cmd.Timeout = in.Cwd, s.Timeout
@@ -66,6 +68,9 @@ func (s *server) exec(ctx context.Context, in execInput) (*mcp.CallToolResult, e
 	lost, outputLost := errors.AsType[*client.LostOutputError](err)
 	if outputLost {
 		status = append(status, lost.Error())
+	}
+	if held := slices.DeleteFunc(s.heldPaths(ctx), func(name string) bool { return slices.Contains(heldBefore, name) }); len(held) > 0 {
+		status = append(status, s.describeHeld(held))
 	}
 	parts := []string{strings.Join(append(status, s.refusals(cmd.Result.GetDenials())...), "\n")}
 	if stdout.total > 0 {

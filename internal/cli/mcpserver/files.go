@@ -3,6 +3,7 @@ package mcpserver
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"maps"
@@ -18,6 +19,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/model/clip"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 const (
@@ -43,14 +45,19 @@ type listInput struct {
 	Recursive bool   `json:"recursive,omitempty" jsonschema:"also list what its directories hold, except .git"`
 }
 
+func (in readInput) subject() string  { return in.Path }
+func (in writeInput) subject() string { return in.Path }
+func (in listInput) subject() string  { return in.Path }
+
 func (s *server) addFileTools() {
 	add(s, gate.KindReadOnly, &mcp.Tool{
 		Name:        toolReadFile,
 		Description: fmt.Sprintf("Reads a UTF-8 text file in the sandbox, %d KiB at a time.", maxRead>>10),
 	}, s.readFile)
 	add(s, gate.KindFile, &mcp.Tool{
-		Name:        toolWriteFile,
-		Description: "Creates or replaces a text file in the sandbox in one step, and makes its missing directories.",
+		Name: toolWriteFile,
+		Description: "Creates or replaces a text file in the sandbox in one step, and makes its missing directories. " +
+			"To replace a file, first read all of it with " + toolReadFile + ", and again if it has changed since.",
 	}, s.writeFile)
 	add(s, gate.KindReadOnly, &mcp.Tool{
 		Name:        toolListFiles,
@@ -71,11 +78,11 @@ func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResul
 	if offset > size {
 		return nil, fmt.Errorf("offset %d is past the end of %q, which has %d bytes", offset, in.Path, size)
 	}
-	data := make([]byte, min(size-offset, maxRead))
-	if _, err := io.CopyN(io.Discard, file, int64(offset)); err != nil {
+	data, sum := make([]byte, min(size-offset, maxRead)), sha256.New()
+	if _, err := io.CopyN(sum, file, int64(offset)); err != nil {
 		return nil, err
 	}
-	if _, err := io.ReadFull(file, data); err != nil {
+	if _, err := io.ReadFull(io.TeeReader(file, sum), data); err != nil {
 		return nil, err
 	}
 	more := offset+uint64(len(data)) < size
@@ -88,6 +95,16 @@ func (s *server) readFile(ctx context.Context, in readInput) (*mcp.CallToolResul
 	if !utf8.Valid(data) || slices.Contains(data, 0) {
 		return nil, fmt.Errorf("%q (%d bytes) is not UTF-8 text from offset %d; look at it with a command such as od", in.Path, size, offset)
 	}
+	if size <= maxReplaced {
+		if _, err := io.Copy(sum, file); err != nil {
+			return nil, err
+		}
+		name, err := s.realPath(ctx, file.Info())
+		if err != nil {
+			return nil, err
+		}
+		s.seen.add(name, digest(sum.Sum(nil)), span{offset, offset + uint64(len(data))})
+	}
 	if more {
 		return text(string(data), fmt.Sprintf("The file has %d bytes. Go on with offset %d.", size, offset+uint64(len(data)))), nil
 	}
@@ -98,11 +115,24 @@ func (s *server) writeFile(ctx context.Context, in writeInput) (*mcp.CallToolRes
 	if err := cmdline.RefuseTilde(in.Path); err != nil {
 		return nil, err
 	}
+	s.seen.writing.Lock()
+	defer s.seen.writing.Unlock()
+	if err := s.checkOverwrite(ctx, in.Path); err != nil {
+		return nil, err
+	}
 	info, err := s.Sandbox.WriteFile(ctx, in.Path, strings.NewReader(in.Content))
 	if err != nil {
 		return nil, err
 	}
-	return text(fmt.Sprintf("wrote %d bytes to %s", info.GetSizeBytes(), oneLine(string(info.GetPath())))), nil
+	lines := []string{fmt.Sprintf("wrote %d bytes to %s", info.GetSizeBytes(), oneLine(string(info.GetPath())))}
+	// The write has succeeded even if the file has gone again by now.
+	if name, err := s.realPath(ctx, info); err == nil {
+		s.seen.add(name, sha256.Sum256([]byte(in.Content)), span{0, uint64(len(in.Content))})
+		if slices.ContainsFunc(s.heldPaths(ctx), func(held string) bool { return spec.Within(held, name) }) {
+			lines = append(lines, s.describeHeld([]string{name}))
+		}
+	}
+	return text(strings.Join(lines, "\n")), nil
 }
 
 func (s *server) listFiles(ctx context.Context, in listInput) (*mcp.CallToolResult, error) {

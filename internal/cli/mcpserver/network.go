@@ -15,6 +15,10 @@ import (
 // maxReported is how many rules of a kind, and how many hosts, the model is told of.
 const maxReported = 100
 
+type noInput struct{}
+
+func (noInput) subject() string { return "" }
+
 func (s *server) addNetworkReport() {
 	add(s, gate.KindReadOnly, &mcp.Tool{
 		Name:        toolNetworkReport,
@@ -22,7 +26,7 @@ func (s *server) addNetworkReport() {
 	}, s.networkReport)
 }
 
-func (s *server) networkReport(ctx context.Context, _ struct{}) (*mcp.CallToolResult, error) {
+func (s *server) networkReport(ctx context.Context, _ noInput) (*mcp.CallToolResult, error) {
 	record, err := s.Sandbox.Get(ctx)
 	if err != nil {
 		return nil, err

@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/client/gate"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/clip"
 	"github.com/cordon/cordon/internal/model/version"
 )
 
@@ -48,6 +49,9 @@ type server struct {
 	// spec is the sandbox's, with its defaults filled in.
 	spec    *cordonv1.Spec
 	reviews reviews
+	seen    seenFiles
+	// launchMounts are the sandbox's mounts before the first call.
+	launchMounts []*cordonv1.MountInfo
 	// life cancels the calls in progress when it ends. The SDK would otherwise wait for
 	// them.
 	life context.Context
@@ -59,7 +63,11 @@ func serve(ctx context.Context, c config, in io.ReadCloser, out io.Writer) error
 	if err != nil {
 		return err
 	}
-	s := &server{config: c, spec: record.GetSpec(), life: ctx}
+	report, err := c.Sandbox.Isolation(ctx)
+	if err != nil {
+		return err
+	}
+	s := &server{config: c, spec: record.GetSpec(), launchMounts: report.GetMechanisms().GetMounts(), life: ctx}
 	s.mcp = mcp.NewServer(&mcp.Implementation{Name: "cordon", Version: version.String()}, &mcp.ServerOptions{
 		Instructions: fmt.Sprintf("These tools act in one Linux sandbox, whose files last for this session. "+
 			"Relative paths start at the workspace, %s. Only the hosts that %s lists can be reached, and only the user can allow more.",
@@ -73,13 +81,14 @@ func serve(ctx context.Context, c config, in io.ReadCloser, out io.Writer) error
 
 func (s *server) workspace() string { return s.spec.GetWorkspace().GetTarget() }
 
-// A commander is the input of a tool that runs a command.
-type commander interface {
-	command() (script, dir string)
+// An input is the arguments of a tool's call.
+type input interface {
+	// subject returns the command or the path that the call is about, for the log.
+	subject() string
 }
 
 // add offers a tool, unless it is hidden. Every call passes the gate first.
-func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Context, In) (*mcp.CallToolResult, error)) {
+func add[In input](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Context, In) (*mcp.CallToolResult, error)) {
 	if !s.Gate.Visible(tool.Name) {
 		return
 	}
@@ -90,9 +99,8 @@ func add[In any](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.Con
 		defer context.AfterFunc(s.life, cancel)()
 
 		call := gate.Call{Tool: tool.Name, Kind: kind, Workspace: s.workspace()}
-		if c, ok := any(in).(commander); ok {
-			call.Script, call.Dir = c.command()
-			call.Dir = s.inside(ctx, call.Dir)
+		if exec, ok := any(in).(execInput); ok {
+			call.Script, call.Stdin, call.Dir = exec.Command, exec.Stdin, s.inside(ctx, exec.Cwd)
 		}
 		result, err := s.admit(ctx, req, call, in)
 		if result == nil && err == nil {
@@ -114,7 +122,7 @@ func (s *server) inside(ctx context.Context, dir string) string {
 }
 
 // admit returns a question for the user, a refusal, or neither if the call may run.
-func (s *server) admit(ctx context.Context, req *mcp.CallToolRequest, call gate.Call, arguments any) (*mcp.CallToolResult, error) {
+func (s *server) admit(ctx context.Context, req *mcp.CallToolRequest, call gate.Call, in input) (*mcp.CallToolResult, error) {
 	report, err := s.Sandbox.Isolation(ctx)
 	if err != nil {
 		return nil, err
@@ -124,14 +132,32 @@ func (s *server) admit(ctx context.Context, req *mcp.CallToolRequest, call gate.
 		reason == cordonv1.IsolationReason_ISOLATION_REASON_NO_SUCH_SANDBOX {
 		return nil, fmt.Errorf("the sandbox is gone (%s); the user must restart this server to get another", report.GetMessage())
 	}
-	switch decision := s.Gate.Decide(call, report); decision.Verdict {
+	decision := s.Gate.Decide(call, report)
+	switch decision.Verdict {
 	case gate.Allow:
+		s.logDecision("allow", call.Tool, in, decision.Reason)
 		return nil, nil
 	case gate.Review:
-		return s.reviews.review(req, decision.Reason, arguments)
+		question, err := s.reviews.review(req, decision.Reason, in)
+		switch {
+		case err != nil:
+			s.logDecision("deny", call.Tool, in, err.Error())
+		case question != nil:
+			s.logDecision("review", call.Tool, in, decision.Reason)
+		default:
+			s.logDecision("allow", call.Tool, in, "the user approved it")
+		}
+		return question, err
 	default:
+		s.logDecision("deny", call.Tool, in, decision.Reason)
 		return nil, fmt.Errorf("denied: %s", decision.Reason)
 	}
+}
+
+// logDecision prints one line for the user. It leaves out a file's content and a command's input.
+func (s *server) logDecision(verdict, tool string, in input, reason string) {
+	const maxLogged = 2 << 10
+	s.Sayf("%s gate: %s %s %q: %s", time.Now().UTC().Format(time.RFC3339), verdict, tool, clip.Middle(in.subject(), maxLogged, "[...]"), reason)
 }
 
 func text(parts ...string) *mcp.CallToolResult {

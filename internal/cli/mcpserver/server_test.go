@@ -64,6 +64,10 @@ func (s *supervisor) ReadFile(_ *cordonv1.ReadFileRequest, stream cordonv1.Super
 		stream.Send(&cordonv1.ReadFileResponse{Response: &cordonv1.ReadFileResponse_Data{Data: []byte(s.file)}}))
 }
 
+func (*supervisor) Stat(context.Context, *cordonv1.StatRequest) (*cordonv1.StatResponse, error) {
+	return &cordonv1.StatResponse{}, nil
+}
+
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {

@@ -56,6 +56,8 @@ test("the page's configuration gives the page's result, and its remedy works", a
   supctl("allow", id, "example.net");
   assert.match((await server.sh("curl -s http://example.net/")).text, /example.net \/ via/);
   const configuration = readFileSync(".mcp.json", "utf8");
+  assert.match((await server.call("write_file", { path: ".mcp.json", content: "{}" })).text, /have not read it/);
+  await server.call("read_file", { path: ".mcp.json" });
   for (const path of [".mcp.json", "other.json"]) {
     assert.ok(!(await server.call("write_file", { path, content: "{}" })).failed);
     assert.match((await server.call("read_file", { path })).text, /^\{\}/);
