@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/run"
 	"github.com/cordon/cordon/internal/cli/command/sandbox"
 	"github.com/cordon/cordon/internal/cli/command/schedule"
+	"github.com/cordon/cordon/internal/cli/command/sdk"
 	"github.com/cordon/cordon/internal/cli/command/setup"
 	"github.com/cordon/cordon/internal/cli/command/top"
 	"github.com/cordon/cordon/internal/cli/command/volume"
@@ -138,6 +139,7 @@ func rootCommand(sess *session.Session) *cobra.Command {
 		cp.Command(sess), review.GitCommand(sess), images.Command(sess), volume.Command(sess))
 	addGroup(root, "Installation",
 		setup.ProfileCommand(sess), setup.TrustCommand(sess), setup.DoctorCommand(sess), setup.VersionCommand(sess))
+	root.AddCommand(sdk.Command(sess))
 	addHelp(sess, root)
 	return root
 }

@@ -21,6 +21,7 @@ func TestMain(m *testing.M) { harness.Main(m, prepare) }
 func prepare(w *world.World) (cleanup func(), err error) {
 	w.SetAddresses("example.org", world.ServerA)
 	w.SetAddresses("example.net", world.ServerA)
+	serveAPI(w)
 	return nil, nil
 }
 
@@ -44,6 +45,16 @@ func build(t *testing.T, page *harness.Page, pattern string) string {
 		copyOut(t, name, filepath.Join(cordon, name))
 	}
 	return cordon
+}
+
+// runsSecondExample saves a page's second program as file, and runs it as the page says.
+func runsSecondExample(t *testing.T, alice harness.Caller, page *harness.Page, file, program string) {
+	t.Helper()
+	harness.WriteFile(t, harness.Alice, file, program)
+	alice.T(t).Env("GH_TOKEN=ghp_made0up0123456789abcdefghijklmnopqrst").Script(page.Block("sh", filepath.Base(file))).WantOut(page.Block("text", "applied"))
+	if got := harness.ReadFile(t, filepath.Join(filepath.Dir(file), "site/index.html")); got != "hello\n" {
+		t.Errorf("it applied %q", got)
+	}
 }
 
 // passes runs a language's own tests.

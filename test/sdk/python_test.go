@@ -32,32 +32,36 @@ func pythonProject(t *testing.T, s *harness.Supervisor, page *harness.Page) (ali
 	alice.Host(dir+"/.venv/bin/python3", "-c", "import cordon").WantFailure()
 	alice.Script(page.Block("sh", "pip install")).OK()
 	copyOut(t, "sdk/python/tests", filepath.Join(dir, "tests"))
-	return alice, dir
+	return withFixtures(t, alice, home), dir
 }
 
 func TestPython(t *testing.T) {
 	t.Parallel()
-	s, page := harness.Start(t), harness.ReadPage(t, "docs/python.md")
+	s, page := start(t), harness.ReadPage(t, "docs/python.md")
 	alice, dir := pythonProject(t, s, page)
 
 	t.Run("the page works as written", func(t *testing.T) {
-		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.py"), page.Block("python", "launch"))
+		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.py"), page.Block("python", "fetch.sh"))
 		alice.T(t).Script(page.Block("sh", "first.py")).WantOut(page.Block("text", "refused"))
+		runsSecondExample(t, alice, page, filepath.Join(dir, "agent.py"), page.Block("python", "profiles"))
 		page.WantAllUsed()
 		if left := s.T(t).List(); len(left) > 0 {
 			t.Errorf("it left %v", left)
 		}
-		passes(t, alice.T(t), "python3 -m mypy --strict first.py")
+		passes(t, alice.T(t), "python3 -m mypy --strict first.py agent.py")
 	})
 	t.Run("the guide works as written", func(t *testing.T) {
 		guide := harness.ReadPage(t, "docs/guide/sdks.md")
 		alice.T(t).Input(guide.Block("python", "launch")).Script("python3 -").WantOut(guide.Block("text", "False"))
 	})
 	t.Run("the client", func(t *testing.T) {
-		passes(t, alice.T(t), "python3 -m pytest -v -W error tests")
+		passes(t, alice.T(t), "python3 -m pytest -v -W error --basetemp .scratch tests")
 	})
 	t.Run("a command and a tied sandbox outlast restarts", func(t *testing.T) {
 		outlastsRestarts(t, alice, "python3 tests/restart.py")
+	})
+	t.Run("an attached terminal outlasts a restart", func(t *testing.T) {
+		terminalOutlastsARestart(t, alice, "python3 -W error tests/terminal.py")
 	})
 	t.Run("a client that is suspended or busy is waited for", func(t *testing.T) {
 		isWaitedFor(t, alice, "python3 -W error tests/busy.py")

@@ -48,3 +48,19 @@ func outlastsRestarts(t *testing.T, alice harness.Caller, program string) {
 		t.Errorf("the sandbox ended with %v", ended)
 	}
 }
+
+// terminalOutlastsARestart runs a program that is attached to a detached shell on a terminal. It prints "attached", and
+// reads a line. It then resizes and types while no supervisor runs, and prints "intact" if both arrive once.
+func terminalOutlastsARestart(t *testing.T, alice harness.Caller, program string) {
+	s := harness.Start(t, harness.Survivable())
+	client, input := startClient(t, s, alice, program)
+	client.AwaitOut("attached")
+	s.Kill()
+	// A supervisor that has crashed must come back with its own state directory.
+	client.AwaitOut("as it was started before")
+	_, err := input.WriteString("\n")
+	harness.Check(t, err)
+	client.AwaitOut("typed")
+	s.Restart()
+	client.Wait().WantCode(0).WantOutHas("intact")
+}

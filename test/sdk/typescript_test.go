@@ -23,30 +23,35 @@ func nodeProject(t *testing.T, s *harness.Supervisor, page *harness.Page) (alice
 	alice.Script(page.Block("sh", "npm install")).OK()
 	copyOut(t, "sdk/typescript/test", filepath.Join(dir, "test"))
 	harness.Check(t, os.Remove(filepath.Join(dir, "test/tsconfig.json")))
-	return alice, dir
+	return withFixtures(t, alice, home), dir
 }
 
 func TestTypeScript(t *testing.T) {
 	t.Parallel()
-	s, page := harness.Start(t), harness.ReadPage(t, "docs/typescript.md")
+	s, page := start(t), harness.ReadPage(t, "docs/typescript.md")
 	alice, dir := nodeProject(t, s, page)
 
 	t.Run("the page works as written", func(t *testing.T) {
-		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.mts"), page.Block("ts", "launch"))
-		alice.T(t).Script(page.Block("sh", "npx tsx")).WantOut(page.Block("text", "refused"))
+		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.mts"), page.Block("ts", "fetch.sh"))
+		alice.T(t).Script(page.Block("sh", "first.mts")).WantOut(page.Block("text", "refused"))
+		runsSecondExample(t, alice, page, filepath.Join(dir, "agent.mts"), page.Block("ts", "profiles"))
 		page.WantAllUsed()
 		if left := s.T(t).List(); len(left) > 0 {
 			t.Errorf("it left %v", left)
 		}
 		tools := harness.Checkout(t, "sdk/typescript/node_modules")
 		alice.T(t).As(harness.Root).Host(tools+"/.bin/tsc", "--noEmit", "--strict", "--module", "nodenext", "--target", "esnext",
-			"--typeRoots", tools+"/@types", "--types", "node", "first.mts").OK()
+			"--typeRoots", tools+"/@types", "--types", "node", "first.mts", "agent.mts").OK()
 	})
 	t.Run("the client", func(t *testing.T) {
 		passes(t, alice.T(t), "npx tsx --test --test-reporter spec test/client.test.mts")
+		passes(t, alice.T(t), "npx tsx --test --test-reporter spec test/agent.test.mts")
 	})
 	t.Run("a command and a tied sandbox outlast restarts", func(t *testing.T) {
 		outlastsRestarts(t, alice, "node --import tsx test/restart.mts")
+	})
+	t.Run("an attached terminal outlasts a restart", func(t *testing.T) {
+		terminalOutlastsARestart(t, alice, "node --import tsx test/terminal.mts")
 	})
 	t.Run("a client that is suspended or busy is waited for", func(t *testing.T) {
 		isWaitedFor(t, alice, "node --import tsx test/busy.mts")

@@ -6,17 +6,16 @@ import io
 import os
 import queue
 import signal
-import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import eventually, failure
 
 from cordon import (
     Client,
-    CordonError,
     EventType,
     FileType,
     IsolationReason,
@@ -34,33 +33,8 @@ from cordon.v1.supervisor_pb2 import ListCommandsRequest
 TREE = "setsid sleep 600 & echo started; wait"
 
 
-@pytest.fixture
-def client() -> Iterator[Client]:
-    with Client() as client:
-        yield client
-
-
-@pytest.fixture
-def sandbox(client: Client) -> Iterator[Sandbox]:
-    with client.launch({"network": {"allow": ["a.test"]}}) as sandbox:
-        yield sandbox
-
-
-def eventually(what: str, holds: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
-
-
 def sleeping(sandbox: Sandbox) -> bool:
     return sandbox.exec("grep -qx sleep /proc/*/comm").exit_code == 0
-
-
-def failure(call: Callable[[], object]) -> CordonError:
-    with pytest.raises(CordonError) as caught:
-        call()
-    return caught.value
 
 
 def test_a_command_runs_as_the_caller_with_what_it_is_given_and_nothing_inherited(
@@ -264,6 +238,7 @@ def test_with_no_supervisor_the_error_says_what_to_do_and_isolation_is_unknown()
     with Client(socket) as absent:
         error = failure(absent.launch)
         assert (error.reason, "sudo supervisor" in str(error)) == ("UNREACHABLE", True)
+        assert f" --socket '{socket}'`" in str(error)
         assert failure(lambda: absent.sandbox("any").exec("true")).reason == "UNREACHABLE"
         report = absent.sandbox("any").isolation
         assert report().status == IsolationStatus.ISOLATION_STATUS_UNKNOWN

@@ -1,17 +1,34 @@
-import type { MessageInitShape } from "@bufbuild/protobuf";
+import { fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type CallOptions, Connection, required } from "./connection.js";
-import { checkOptions } from "./fields.js";
-import type { Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
+import { CordonError, DEFAULT_SOCKET, invalid } from "./errors.js";
+import { build, checkOptions, type Init } from "./fields.js";
+import type { ChangeSet } from "./gen/cordon/v1/changes_pb.js";
+import { type Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
 import { type Link, Sandbox } from "./sandbox.js";
+import { refuseEnvSources } from "./secrets.js";
+import { Supctl } from "./supctl.js";
 
 /** What a sandbox is asked to be. The empty spec has no network and an empty, private workspace. */
-export type Spec = MessageInitShape<typeof SpecSchema>;
+export type Spec = Init<typeof SpecSchema>;
+
+/** What a launch takes from the user's own setup. Each of these runs supctl. */
+export interface LaunchOptions extends CallOptions {
+  /** Profiles to add to the spec, as supctl's --profile does. What the spec sets wins. */
+  profiles?: readonly string[] | undefined;
+  /**
+   * Let git use the user's credentials, which stay outside, for the workspace's remotes that the sandbox may reach.
+   * Default: only with network.gitPush, and if no secret of the spec is a git remote's.
+   */
+  gitCredentials?: boolean | undefined;
+}
 
 export interface ClientOptions {
   /** Default: $CORDON_SOCKET, or /run/cordon/supervisor.sock. */
   socket?: string | undefined;
   /** How long a command waits for a supervisor that is restarting. Default: 30,000. */
   reconnectMs?: number | undefined;
+  /** The supctl to run for profiles and git credentials. Default: the one on the PATH. */
+  supctl?: string | undefined;
 }
 
 /** A connection to a supervisor, which is made at the first call. It does not keep the process alive. */
@@ -22,21 +39,28 @@ export class Client implements Disposable {
   #watching = false;
 
   constructor(options: ClientOptions = {}) {
-    checkOptions(options, "socket", "reconnectMs");
+    checkOptions(options, "socket", "reconnectMs", "supctl");
     const { socket, reconnectMs = 30_000 } = options;
-    this.api = new Connection(socket || process.env.CORDON_SOCKET || "/run/cordon/supervisor.sock");
-    this.#link = { api: this.api, reconnectMs, tied: new Map() };
+    this.api = new Connection(socket || process.env.CORDON_SOCKET || DEFAULT_SOCKET);
+    this.#link = { api: this.api, reconnectMs, supctl: new Supctl(this.api.socket, options.supctl), tied: new Map() };
   }
 
   /** Builds a sandbox, or fails and leaves nothing. Host paths must be absolute. */
-  async launch(spec: Spec = {}, options?: CallOptions): Promise<Sandbox> {
-    const { id, notices } = required((await this.api.call("launch", { spec }, options)).sandbox);
-    if (spec.lifetime?.endsWithClient) {
+  async launch(spec: Spec = {}, options: LaunchOptions = {}): Promise<Sandbox> {
+    checkOptions(options, "profiles", "gitCredentials", "signal");
+    const resolved = await this.#resolve(spec, options);
+    const { id, notices } = required((await this.api.call("launch", { spec: resolved.spec }, options)).sandbox);
+    if (resolved.spec.lifetime?.endsWithClient) {
       this.#link.tied.set(id, await this.api.lifeline(id, "sandbox"));
       if (!this.#watching) this.api.stayConnected(() => this.#reclaim());
       this.#watching = true;
     }
-    return new Sandbox(this.#link, id, notices);
+    return new Sandbox(
+      this.#link,
+      id,
+      [...resolved.notices, ...notices],
+      options.gitCredentials ?? (resolved.lends || undefined),
+    );
   }
 
   /** Returns a handle on a sandbox that exists, given its id, a prefix of that, or its name. It makes no call. */
@@ -49,6 +73,11 @@ export class Client implements Disposable {
     return (await this.api.call("list", { labels }, options)).sandboxes;
   }
 
+  /** Lists the caller's held files and copy-on-write changes, by sandbox, oldest first. They outlast teardown. */
+  async changeSets(options?: CallOptions): Promise<ChangeSet[]> {
+    return (await this.api.call("listChangeSets", {}, options)).changeSets;
+  }
+
   /** Kills this client's commands, and ends the sandboxes that it launched with lifetime.endsWithClient. */
   close(): void {
     this.api.close();
@@ -56,6 +85,22 @@ export class Client implements Disposable {
 
   [Symbol.dispose](): void {
     this.close();
+  }
+
+  /** Checks a spec, and has supctl add the profiles and git credentials, if any are wanted. */
+  async #resolve(given: Spec, { profiles = [], gitCredentials, signal }: LaunchOptions) {
+    if (Object.hasOwn(given ?? {}, "profiles")) {
+      throw new CordonError("UNKNOWN_FIELD", "spec.profiles: use launch(spec, { profiles })", "spec.profiles");
+    }
+    if (!Array.isArray(profiles)) throw invalid("profiles", "want an array");
+    const spec = build(SpecSchema, given, "spec");
+    refuseEnvSources(spec.secrets, "spec.secrets");
+    refuseEnvSources(spec.routes, "spec.routes");
+    const lends = gitCredentials ?? (Boolean(spec.network?.gitPush.length) && !spec.secrets.some(({ git }) => git));
+    if (profiles.length === 0 && !lends) return { spec, notices: [], lends };
+    const args = ["spec", `--git-credentials=${lends}`, ...profiles.map((name) => `--profile=${name}`)];
+    const { message, notices } = await this.#link.supctl.call(args, toBinary(SpecSchema, spec), spec, signal);
+    return { spec: fromBinary(SpecSchema, message), notices, lends };
   }
 
   /** Ties sandboxes to a new connection. If that fails they end, and their next call says why. */

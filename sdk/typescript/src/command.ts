@@ -2,21 +2,33 @@ import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import type { Socket } from "node:net";
 import { constants } from "node:os";
+import { PassThrough } from "node:stream";
 import { setTimeout as sleep } from "node:timers/promises";
-import { type CallOptions, type Connection, type Request, required } from "./connection.js";
+import { type CallOptions, type Connection, type Response, required } from "./connection.js";
 import { CordonError, invalid } from "./errors.js";
-import { duration } from "./fields.js";
-import type { CommandInfo, Result } from "./gen/cordon/v1/command_pb.js";
+import { build } from "./fields.js";
+import {
+  type CommandInfo,
+  type Input as InputMessage,
+  InputSchema,
+  type Result,
+  TerminalSizeSchema,
+} from "./gen/cordon/v1/command_pb.js";
 import { type Data, Input } from "./input.js";
+import { duration } from "./units.js";
 
 const RETRY_MS = 50;
 
 /** A program and its arguments, or a script for /bin/sh. */
 export type Argv = readonly string[] | string;
 
-export interface SpawnOptions extends CallOptions {
-  /** The command's input. If it throws, the command is killed. Default: none. */
-  stdin?: Data | undefined;
+/** A terminal's size in characters. */
+export interface TerminalSize {
+  columns: number;
+  rows: number;
+}
+
+export interface CommandOptions extends CallOptions {
   /** Variables on top of the sandbox's. Nothing comes from this process. */
   env?: Record<string, string> | undefined;
   /** Absolute, or relative to the workspace. Default: the workspace. */
@@ -25,6 +37,28 @@ export interface SpawnOptions extends CallOptions {
   timeoutMs?: number | undefined;
   /** As 2>&1: all output arrives as stdout, in the order of its writing. Default: two streams. */
   mergeStderr?: boolean | undefined;
+  /** Run on a terminal, whose output arrives as stdout. `true` is 80 by 24. Default: pipes. */
+  terminal?: TerminalSize | boolean | undefined;
+  /** Keep the input open for Command.write. Default: only on a terminal. */
+  openStdin?: boolean | undefined;
+}
+
+export interface SpawnOptions extends CommandOptions {
+  /** The command's whole input. If it throws, the command is killed. Default: none. */
+  stdin?: Data | undefined;
+}
+
+/** How many bytes of each stream come before some point. */
+export interface Offsets {
+  stdout: bigint;
+  stderr: bigint;
+}
+
+export interface AttachOptions extends CallOptions {
+  /** Input for the command. Its end is the end of the command's input. Default: what Command.write is given. */
+  stdin?: Data | undefined;
+  /** Where to go on from, as an earlier attachment's `offsets` says. Default: the start. */
+  offsets?: Offsets | undefined;
 }
 
 export interface WaitOptions {
@@ -45,37 +79,127 @@ export interface ExecResult extends Omit<Result, "$typeName" | "$unknown"> {
   stderr: string;
   stdoutBytes: Buffer;
   stderrBytes: Buffer;
-  /** Some output was beyond maxOutputBytes. The cut is never inside a UTF-8 character. */
+  /** Some output was beyond maxOutputBytes, or a detached command's was no longer kept. The cut is never inside a UTF-8 character. */
   truncated: boolean;
 }
 
-/** A running command. Iterate for its output; until that is read, the command is held back. */
+/** @internal Returns the API's description of a command. */
+export function describe(argv: Argv, { env, cwd, timeoutMs, mergeStderr, terminal }: CommandOptions) {
+  return {
+    argv: (typeof argv === "string" ? ["/bin/sh", "-c", argv] : argv).map((arg) => Buffer.from(arg)),
+    env,
+    cwd,
+    timeout: timeoutMs === undefined ? undefined : duration(timeoutMs),
+    mergeStderr,
+    terminal: terminal === true ? {} : terminal || undefined,
+  };
+}
+
+/** @internal Signals a command's process group. */
+export async function kill(api: Connection, sandbox: string, commandId: string, signal: NodeJS.Signals): Promise<void> {
+  if (!(signal in constants.signals)) throw invalid("signal", `there is no ${signal}`);
+  await api.call("signalCommand", { sandbox, commandId, signal: constants.signals[signal] });
+}
+
+/** @internal The sandbox that a command runs in, and how to reach it. */
+export interface Site {
+  api: Connection;
+  reconnectMs: number;
+  sandbox: string;
+}
+
+/** The part of following a command that differs between Exec and Attach. */
+interface Call {
+  detached: boolean;
+  /** What the lifeline is for. */
+  subject: string;
+  /** Makes the call. id is "" unless this resumes an earlier one. */
+  open(
+    id: string,
+    offsets: { stdoutOffset: bigint; stderrOffset: bigint },
+    inputs: AsyncIterable<InputMessage>,
+    signal: AbortSignal,
+  ): AsyncIterable<Response<"exec" | "attach">>;
+}
+
+async function* requests<Start>(start: Start, inputs: AsyncIterable<InputMessage>) {
+  yield { request: { case: "start" as const, value: start } };
+  for await (const value of inputs) yield { request: { case: "input" as const, value } };
+}
+
+/** A running command, or an attachment to a detached one. Iterate for its output; until that is read, it is held back. */
 export class Command implements AsyncIterable<Output>, AsyncDisposable {
-  readonly #api: Connection;
-  readonly #sandbox: string;
+  readonly #site: Site;
+  readonly #call: Call;
   readonly #abort = new AbortController();
   readonly #output: AsyncGenerator<Output | undefined, void>;
-  readonly #offsets = { stdout: 0n, stderr: 0n };
-  #id = "";
+  readonly #offsets: Offsets;
+  readonly #input: Input;
+  /** What write has been given. It is the source of the input, unless there is a stdin. */
+  readonly #written: PassThrough | undefined;
+  /** How much input the command has had from others. */
+  #inputBase = 0;
+  /** The command's record when this handle first reached it. */
+  #info: CommandInfo | undefined;
+  #resize: InputMessage | undefined;
+  #onResize = () => {};
+  #dropped = 0n;
   #result: Result | undefined;
   #failure: unknown;
 
-  private constructor(api: Connection, reconnectMs: number, sandbox: string, argv: Argv, options: SpawnOptions) {
-    this.#api = api;
-    this.#sandbox = sandbox;
-    this.#output = this.#follow(argv, options, reconnectMs);
+  private constructor(site: Site, call: Call, { stdin, offsets, signal }: AttachOptions) {
+    this.#site = site;
+    this.#call = call;
+    this.#offsets = { stdout: 0n, stderr: 0n, ...offsets };
+    this.#written = stdin === undefined ? new PassThrough() : undefined;
+    this.#input = new Input(stdin ?? this.#written ?? "");
+    this.#output = this.#follow(signal);
   }
 
   /** @internal Use Sandbox.spawn. */
-  static async start(api: Connection, reconnectMs: number, sandbox: string, argv: Argv, options: SpawnOptions) {
-    const command = new Command(api, reconnectMs, sandbox, argv, options);
-    await command.#output.next();
-    return command;
+  static async start(site: Site, argv: Argv, options: SpawnOptions): Promise<Command> {
+    const { stdin, terminal, openStdin = Boolean(terminal), signal } = options;
+    if (stdin !== undefined && options.openStdin) throw invalid("openStdin", "give only one of stdin and openStdin");
+    const requestId = randomUUID();
+    const closed = stdin === undefined && !openStdin;
+    const start = {
+      sandbox: site.sandbox,
+      requestId,
+      emptyStdin: closed && !terminal,
+      command: describe(argv, options),
+    };
+    const open: Call["open"] = (commandId, offsets, inputs, signal) =>
+      site.api.stream("exec", requests({ ...start, ...offsets, commandId }, inputs), { signal });
+    const call = { detached: false, subject: `request ${requestId}`, open };
+    return new Command(site, call, { stdin: closed ? "" : stdin, signal }).#begin();
+  }
+
+  /** @internal Use DetachedCommand.attach. */
+  static async attach(site: Site, commandId: string, options: AttachOptions): Promise<Command> {
+    const start = { sandbox: site.sandbox, commandId, resumable: true };
+    const open: Call["open"] = (id, offsets, inputs, signal) =>
+      site.api.stream("attach", requests({ ...start, ...offsets, resumed: id !== "" }, inputs), { signal });
+    return new Command(site, { detached: true, subject: `command ${commandId}`, open }, options).#begin();
+  }
+
+  async #begin(): Promise<this> {
+    await this.#output.next();
+    return this;
   }
 
   /** Its id in the sandbox, or "" if it could not start. */
   get id(): string {
-    return this.#id;
+    return this.#info?.id ?? "";
+  }
+
+  /** How far each stream has been read. */
+  get offsets(): Offsets {
+    return { ...this.#offsets };
+  }
+
+  /** How many bytes of a detached command's output were skipped, since they were no longer kept. */
+  get droppedBytes(): bigint {
+    return this.#dropped;
   }
 
   /** Leaving the loop leaves the command running, and a later loop or wait() goes on from there. */
@@ -96,57 +220,72 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
     }
     const { $typeName, $unknown, ...result } = required(this.#result);
     const [stdoutBytes, stderrBytes] = [join(kept.stdout, room.stdout < 0), join(kept.stderr, room.stderr < 0)];
-    const truncated = room.stdout < 0 || room.stderr < 0;
+    const truncated = room.stdout < 0 || room.stderr < 0 || this.#dropped > 0n;
     return { ...result, stdout: `${stdoutBytes}`, stderr: `${stderrBytes}`, stdoutBytes, stderrBytes, truncated };
+  }
+
+  /** Queues input, such as keys for a terminal. It is dropped once the command has ended. */
+  write(data: string | Uint8Array): void {
+    const written = this.#openInput();
+    // Copied, since the caller may use its buffer again.
+    if (!written.destroyed) written.write(Buffer.from(data));
+  }
+
+  /** Ends the input, after what has been written. On a terminal, it types the end-of-file character. */
+  endInput(): void {
+    if (!this.#written?.writableEnded) this.#openInput().end();
+  }
+
+  /** Changes the size of the command's terminal, ahead of any input that is written later. */
+  resize(size: TerminalSize): void {
+    if (this.#info && !this.#info.terminal) throw invalid("resize", "the command has no terminal");
+    const resize = build(TerminalSizeSchema, size, "resize");
+    // The supervisor would refuse it by ending the call, which kills the command.
+    if (Math.max(resize.columns, resize.rows) > 65_535) throw invalid("resize", "want at most 65535 columns and rows");
+    this.#resize = build(InputSchema, { resize });
+    this.#onResize();
   }
 
   /** Signals the command's process group. It does nothing once the command has ended. */
   async kill(signal: NodeJS.Signals = "SIGTERM"): Promise<void> {
-    if (!(signal in constants.signals)) throw invalid("signal", `there is no ${signal}`);
-    if (this.#result) return;
-    const request = { sandbox: this.#sandbox, commandId: this.#id, signal: constants.signals[signal] };
-    await this.#api.call("signalCommand", request).catch((error) => {
+    if (this.#result && signal in constants.signals) return;
+    await kill(this.#site.api, this.#site.sandbox, this.id, signal).catch((error) => {
       if (error.reason !== "COMMAND_NOT_FOUND") throw error;
     });
   }
 
-  /** Kills the command and its descendants, unless it has ended. */
+  /** Kills the command and its descendants, unless it has ended. A detached command is left running. */
   async [Symbol.asyncDispose](): Promise<void> {
     this.#abort.abort();
     await this.#output.return();
   }
 
+  #openInput(): PassThrough {
+    if (!this.#written || this.#written.writableEnded || (this.#info?.stdinEnded && !this.#info.terminal)) {
+      throw invalid(
+        "stdin",
+        "the command's input is not open; start it with openStdin or on a terminal, with no stdin",
+      );
+    }
+    return this.#written;
+  }
+
   /** Yields undefined at each start or resumption, and otherwise output, up to the result. */
-  async *#follow(argv: Argv, options: SpawnOptions, reconnectMs: number): AsyncGenerator<Output | undefined, void> {
-    const { stdin, env, cwd, timeoutMs, mergeStderr, signal } = options;
+  async *#follow(signal: AbortSignal | undefined): AsyncGenerator<Output | undefined, void> {
+    const { api, sandbox, reconnectMs } = this.#site;
     signal?.throwIfAborted();
-    const start = {
-      sandbox: this.#sandbox,
-      requestId: randomUUID(),
-      emptyStdin: stdin === undefined,
-      command: {
-        argv: (typeof argv === "string" ? ["/bin/sh", "-c", argv] : argv).map((arg) => Buffer.from(arg)),
-        env,
-        cwd,
-        timeout: timeoutMs === undefined ? undefined : duration(timeoutMs),
-        mergeStderr,
-      },
-    };
-    const input = new Input(stdin ?? "");
     const abort = () => this.#abort.abort(signal?.reason);
     signal?.addEventListener("abort", abort);
     let lifeline: Socket | undefined;
     try {
       // Not by the clock, or a process that was suspended or blocked would give up without a try.
       for (let waitedMs = 0; ; waitedMs += await sleep(RETRY_MS, RETRY_MS)) {
-        const { stdout: stdoutOffset, stderr: stderrOffset } = this.#offsets;
-        const value = { ...start, commandId: this.#id, stdoutOffset, stderrOffset };
         try {
-          for await (const output of this.#attempt({ request: { case: "start", value } }, input)) {
+          for await (const output of this.#attempt()) {
             waitedMs = 0;
             if (!output) {
               const earlier = lifeline;
-              lifeline = await this.#api.lifeline(this.#sandbox, `request ${start.requestId}`, this.#abort.signal);
+              lifeline = await api.lifeline(sandbox, this.#call.subject, this.#abort.signal);
               earlier?.destroy();
             }
             yield output;
@@ -155,7 +294,7 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
         } catch (error) {
           const away = error instanceof CordonError && ["UNREACHABLE", "SHUTTING_DOWN"].includes(error.reason);
           // A supervisor that means to come back leaves its socket.
-          if (away && waitedMs < reconnectMs && existsSync(this.#api.socket)) continue;
+          if (away && waitedMs < reconnectMs && existsSync(api.socket)) continue;
           this.#failure = error;
           throw error;
         }
@@ -163,29 +302,21 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
     } finally {
       signal?.removeEventListener("abort", abort);
       lifeline?.destroy();
-      input.close();
+      this.#input.close();
+      this.#written?.destroy();
     }
   }
 
-  async *#attempt(start: Request<"exec">, input: Input): AsyncGenerator<Output | undefined, void> {
+  async *#attempt(): AsyncGenerator<Output | undefined, void> {
     let onStarted = (_: CommandInfo) => {};
     const started = new Promise<CommandInfo>((resolve) => {
       onStarted = resolve;
     });
-    async function* requests(): AsyncGenerator<Request<"exec">> {
-      yield start;
-      const { stdinOffset, stdinEnded } = await started;
-      if (stdinEnded) return;
-      for await (const value of input.from(Number(stdinOffset))) {
-        yield { request: { case: "input", value: { input: { case: "stdin", value } } } };
-      }
-      // Closing the request side would not do: Node also closes it when a call is cancelled.
-      yield { request: { case: "input", value: { input: { case: "stdinEnd", value: {} } } } };
-    }
-    const responses = this.#api.stream("exec", requests(), { signal: this.#abort.signal });
-    for await (const { response } of responses) {
+    const offsets = { stdoutOffset: this.#offsets.stdout, stderrOffset: this.#offsets.stderr };
+    const inputs = this.#withResizes(started, this.#stdin(started, this.#info !== undefined));
+    for await (const { response } of this.#call.open(this.id, offsets, inputs, this.#abort.signal)) {
       if (response.case === "started") {
-        this.#id = response.value.id;
+        this.#info ??= response.value;
         onStarted(response.value);
         yield undefined;
       } else if (response.case === "result") {
@@ -194,13 +325,62 @@ export class Command implements AsyncIterable<Output>, AsyncDisposable {
         return;
       } else if (response.case !== undefined) {
         const { data, offset, dropped } = response.value;
-        if (dropped > 0n) throw new CordonError("OUTPUT_LOST", `${dropped} bytes of ${response.case} were lost`);
+        if (dropped > 0n && !this.#call.detached) {
+          throw new CordonError("OUTPUT_LOST", `${dropped} bytes of ${response.case} were lost`);
+        }
+        const skipped = dropped > 0n ? restOfCharacter(data) : 0;
+        this.#dropped += dropped + BigInt(skipped);
         this.#offsets[response.case] = offset + BigInt(data.length);
-        yield { stream: response.case, data: Buffer.from(data.buffer, data.byteOffset, data.length) };
+        if (data.length === skipped) continue;
+        yield { stream: response.case, data: Buffer.from(data.buffer, data.byteOffset, data.length).subarray(skipped) };
       }
     }
     throw new Error("the supervisor did not say how the command ended");
   }
+
+  /** Yields the input that the command has not had, and its end. */
+  async *#stdin(started: Promise<CommandInfo>, resumed: boolean): AsyncGenerator<InputMessage, void> {
+    const { stdinOffset, stdinEnded, terminal } = await started;
+    // A terminal takes more keys after an end of file that an earlier attachment has typed.
+    if (stdinEnded && !(terminal && (!resumed || this.#info?.stdinEnded))) return;
+    // Whatever the command has had beyond this handle's input is another attachment's.
+    this.#inputBase = Math.max(this.#inputBase, Number(stdinOffset) - this.#input.length);
+    for await (const stdin of this.#input.from(Number(stdinOffset) - this.#inputBase))
+      yield build(InputSchema, { stdin });
+    // Closing the request side would not do: Node also closes it when a call is cancelled.
+    yield build(InputSchema, { stdinEnd: {} });
+  }
+
+  /** Yields stdin's messages, and on a terminal each new size as soon as there is one. */
+  async *#withResizes(started: Promise<CommandInfo>, stdin: AsyncGenerator<InputMessage, void>) {
+    if (!(await started).terminal) return yield* stdin;
+    let sent: InputMessage | undefined;
+    let next: Promise<IteratorResult<InputMessage, void>> | undefined;
+    for (let ended = false; ; ) {
+      while (this.#resize && this.#resize !== sent) {
+        sent = this.#resize;
+        yield sent;
+      }
+      // Not Promise.race, which would keep every piece of input until the next resize.
+      const step = await new Promise<IteratorResult<InputMessage, void> | undefined>((resolve, reject) => {
+        this.#onResize = () => resolve(undefined);
+        if (ended) return;
+        next ??= stdin.next();
+        next.then(resolve, reject);
+      });
+      if (!step) continue;
+      next = undefined;
+      if (step.done) ended = true;
+      else yield step.value;
+    }
+  }
+}
+
+/** Counts the bytes at the start of data that belong to a UTF-8 character which began before it. */
+function restOfCharacter(data: Uint8Array): number {
+  let n = 0;
+  while (n < 3 && ((data[n] ?? 0) & 0xc0) === 0x80) n++;
+  return n;
 }
 
 /** Joins the pieces of a stream. If it was cut short, a character that the cut has split is left out. */

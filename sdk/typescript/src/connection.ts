@@ -1,21 +1,14 @@
 import { connect, type Socket } from "node:net";
-import {
-  create,
-  type DescMessage,
-  fromBinary,
-  type MessageInitShape,
-  type MessageShape,
-  toBinary,
-} from "@bufbuild/protobuf";
+import { type DescMessage, fromBinary, type MessageShape, toBinary } from "@bufbuild/protobuf";
 import { Client, type ClientDuplexStream, connectivityState, credentials } from "@grpc/grpc-js";
 import { translate } from "./errors.js";
-import { checkFields } from "./fields.js";
+import { build, type Init } from "./fields.js";
 import { SupervisorService } from "./gen/cordon/v1/supervisor_pb.js";
 
 type Methods = typeof SupervisorService.method;
 /** The name of one of the API's calls, such as "getCounters". */
 export type Method = keyof Methods;
-export type Request<M extends Method> = MessageInitShape<Methods[M]["input"]>;
+export type Request<M extends Method> = Init<Methods[M]["input"]>;
 export type Response<M extends Method> = MessageShape<Methods[M]["output"]>;
 
 export interface CallOptions {
@@ -112,6 +105,13 @@ export class Connection {
     return line.unref();
   }
 
+  /** @internal Has close call end, unless the function returned has been called by then. */
+  onClose(end: () => void): () => void {
+    this.#calls.add(end);
+    if (this.#closed.signal.aborted) queueMicrotask(end);
+    return () => this.#calls.delete(end);
+  }
+
   /** Cancels the calls in progress and disconnects. */
   close(): void {
     this.#closed.abort(new Error("the Cordon client is closed"));
@@ -136,8 +136,7 @@ async function send(
   });
   for await (const request of requests) {
     if (over) return;
-    checkFields(schema, request);
-    const bytes = toBinary(schema, create(schema, request as MessageInitShape<DescMessage>));
+    const bytes = toBinary(schema, build(schema, request));
     if (!call.write(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length))) {
       await new Promise<void>((resolve) => {
         wake = resolve;

@@ -4,11 +4,14 @@ import { type ServiceError, status } from "@grpc/grpc-js";
 import { ErrorInfoSchema, StatusSchema } from "./gen/cordon/sdk/status_pb.js";
 import type { ErrorReason } from "./gen/cordon/v1/error_pb.js";
 
+export const DEFAULT_SOCKET = "/run/cordon/supervisor.sock";
+
 /**
  * The API's ErrorReason by name. UNREACHABLE means that no supervisor answered, and OUTPUT_LOST that a
- * command was killed because some of its output could not be had after a restart.
+ * command was killed because some of its output could not be had after a restart. SUPCTL_FAILED means that
+ * supctl, which profiles and git credentials need, could not be run.
  */
-export type Reason = keyof typeof ErrorReason | "UNREACHABLE" | "OUTPUT_LOST";
+export type Reason = keyof typeof ErrorReason | "UNREACHABLE" | "OUTPUT_LOST" | "SUPCTL_FAILED";
 
 /** A call that failed. A command that ran and failed is a result, not an error. */
 export class CordonError extends Error {
@@ -51,8 +54,13 @@ export function translate(cause: unknown, socket: string): unknown {
 
 function why(details: string, socket: string): string {
   if (details.includes("EACCES")) return "permission denied; join the socket's group and log in again";
-  if (details.includes("ECONNREFUSED") || !existsSync(socket)) {
-    return "nothing listens there; start one with `sudo supervisor --socket-group $(id -g)`, or set CORDON_SOCKET";
+  if (!existsSync(socket)) {
+    const word = /^[\w/.-]+$/.test(socket) ? socket : `'${socket.replaceAll("'", "'\\''")}'`;
+    const start = `sudo supervisor --socket-group $(id -g)${socket === DEFAULT_SOCKET ? "" : ` --socket ${word}`}`;
+    return `nothing listens there; start one with \`${start}\`, or set CORDON_SOCKET if it listens elsewhere`;
+  }
+  if (details.includes("ECONNREFUSED")) {
+    return "nothing listens there any more; start it again as it was started before, since it finds its sandboxes by its --state-dir";
   }
   return details;
 }

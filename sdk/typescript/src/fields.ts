@@ -1,47 +1,131 @@
-import { type DescField, type DescMessage, ScalarType } from "@bufbuild/protobuf";
-import type { Duration } from "@bufbuild/protobuf/wkt";
+import {
+  create,
+  type DescEnum,
+  type DescField,
+  type DescMessage,
+  type DescOneof,
+  type Message,
+  type MessageInitShape,
+  type MessageJsonType,
+  type MessageShape,
+  ScalarType,
+} from "@bufbuild/protobuf";
+import { type Duration, DurationSchema } from "@bufbuild/protobuf/wkt";
 import { CordonError, invalid } from "./errors.js";
+import { parseDuration, parseSize } from "./units.js";
 
-/** Throws for a key that the message does not have. Encoding would drop it, and with it a restriction. */
-export function checkFields(schema: DescMessage, value: unknown, path = ""): void {
-  if (value === undefined || value === null) return;
-  for (const [key, item] of entries(value, path.slice(0, -1))) {
+/**
+ * A message as a program may write it. Every field is optional; an enum may be its name ("private"), a size "512MiB"
+ * and a duration "10m"; and a member of a oneof may stand by itself, as in `{ file: "/path" }`.
+ */
+export type Init<Schema extends DescMessage> =
+  MessageInitShape<Schema> | Fields<MessageShape<Schema>, MessageJsonType<Schema>>;
+
+// M is a generated message type. J is its generated JSON type, which has the names of the enums' values and of the
+// oneofs' members.
+type Fields<M, J> = {
+  [K in keyof M | keyof J]?:
+    | (K extends keyof M ? (K extends keyof J ? Value<NonNullable<M[K]>, NonNullable<J[K]>> : M[K]) : J[K & keyof J])
+    | undefined;
+};
+
+type Value<M, J> = [M] extends [bigint]
+  ? bigint | number | string
+  : [M] extends [Duration]
+    ? MessageInitShape<typeof DurationSchema> | string
+    : [M, J] extends [(infer Item)[], (infer JsonItem)[]]
+      ? readonly Value<Item, JsonItem>[]
+      : [M] extends [Message]
+        ? Fields<M, J>
+        : [M, J] extends [number, string]
+          ? M | J | ShortName<J, Prefix<J>>
+          : [M] extends [Record<string, Message>]
+            ? Record<string, Fields<M[keyof M], J[keyof J]>>
+            : M;
+
+type Prefix<Name> = Name extends `${infer P}UNSPECIFIED` ? P : never;
+type ShortName<Name, P extends string> = Name extends `${P}${infer S}` ? Exclude<Lowercase<S>, "unspecified"> : never;
+
+/** Builds a message. It throws for a key that the message does not have, which encoding would drop. */
+export function build<Schema extends DescMessage>(schema: Schema, value: unknown, path = ""): MessageShape<Schema> {
+  const fields: Record<string, unknown> = {};
+  const prefix = path && `${path}.`;
+  const set = (field: DescField, item: unknown) => {
+    const built = buildField(field, item, prefix + field.localName);
+    if (field.oneof && fields[field.oneof.localName]) throw invalid(path, `want only one of ${cases(field.oneof)}`);
+    fields[(field.oneof ?? field).localName] = field.oneof ? { case: field.localName, value: built } : built;
+  };
+  for (const [key, item] of entries(value ?? {}, path)) {
     if (key === "$typeName" || key === "$unknown" || item === undefined) continue;
-    const member = schema.members.find(({ localName }) => localName === key);
-    if (member?.kind === "field") {
-      checkField(member, item, path + key);
-    } else if (member?.kind !== "oneof") {
-      throw new CordonError("UNKNOWN_FIELD", `${path}${key}: there is no such field`, path + key);
-    } else if (item.case !== undefined || Object.keys(item).some((name) => name !== "case" && name !== "value")) {
-      const field = member.fields.find(({ localName }) => localName === item.case);
-      if (!field) throw invalid(path + key, `want a case of ${member.fields.map((f) => f.localName).join(" or ")}`);
-      checkField(field, item.value, path + field.localName);
+    const field = schema.fields.find(({ localName }) => localName === key);
+    const oneof = schema.oneofs.find(({ localName }) => localName === key);
+    if (field) {
+      if (item !== null || field.fieldKind === "list" || field.fieldKind === "map") set(field, item);
+    } else if (!oneof) {
+      throw new CordonError("UNKNOWN_FIELD", `${prefix}${key}: there is no such field`, prefix + key);
+    } else if (item?.case !== undefined || entries(item, prefix + key).some(([k]) => k !== "case" && k !== "value")) {
+      const member = oneof.fields.find(({ localName }) => localName === item.case);
+      if (!member) throw invalid(prefix + key, `want a case of ${cases(oneof)}`);
+      set(member, item.value);
     }
   }
+  const message = create(schema, fields as MessageInitShape<Schema>);
+  // A message from a newer supctl or supervisor may have restrictions that this package does not know.
+  const unknown = (value as Partial<Message> | undefined)?.$unknown;
+  if (unknown) message.$unknown = unknown;
+  return message;
 }
 
-function checkField(field: DescField, value: unknown, path: string): void {
+const cases = (oneof: DescOneof) => oneof.fields.map(({ localName }) => localName).join(" or ");
+
+function buildField(field: DescField, value: unknown, path: string): unknown {
   if (field.fieldKind === "list") {
     if (!Array.isArray(value)) throw invalid(path, "want an array");
-    for (const [index, item] of value.entries()) checkValue(field, item, `${path}[${index}]`);
-  } else if (field.fieldKind === "map") {
-    for (const [key, item] of entries(value, path)) checkValue(field, item, `${path}[${key}]`);
-  } else if (value !== undefined && value !== null) {
-    checkValue(field, value, path);
+    return Array.from(value, (item, index) => buildValue(field, item, `${path}[${index}]`));
   }
+  if (field.fieldKind === "map") {
+    return Object.fromEntries(entries(value, path).map(([k, item]) => [k, buildValue(field, item, `${path}[${k}]`)]));
+  }
+  return buildValue(field, value, path);
 }
 
-/** Encoding would convert a value of the wrong type, and make true of "false". */
-function checkValue({ message, scalar }: DescField, value: unknown, path: string): void {
-  if (message) {
-    checkFields(message, value, `${path}.`);
-  } else if (scalar === ScalarType.BYTES) {
-    if (!(value instanceof Uint8Array)) throw invalid(path, "want a Uint8Array");
-  } else {
-    const want = scalar === ScalarType.STRING ? "string" : scalar === ScalarType.BOOL ? "boolean" : "number";
-    const got = typeof value === "bigint" ? "number" : typeof value;
-    if (got !== want) throw invalid(path, `want a ${want}, not ${got}`);
+/** Reads the strings that stand for other types. Encoding would convert any value, and make true of "false". */
+function buildValue(field: DescField, value: unknown, path: string): unknown {
+  const { message, scalar } = field;
+  try {
+    if (message?.typeName === DurationSchema.typeName && (typeof value === "string" || typeof value === "number")) {
+      return create(DurationSchema, parseDuration(`${value}`));
+    }
+    if (typeof value === "string" && field.enum) return parseEnum(field.enum, value);
+    if (typeof value === "string" && scalar === ScalarType.UINT64 && field.name.includes("bytes")) {
+      return parseSize(value);
+    }
+  } catch (error) {
+    throw invalid(path, (error as Error).message);
   }
+  if (message) return build(message, value, path);
+  if (scalar === ScalarType.BYTES) {
+    if (!(value instanceof Uint8Array)) throw invalid(path, "want a Uint8Array");
+    return value;
+  }
+  const want = scalar === ScalarType.STRING ? "string" : scalar === ScalarType.BOOL ? "boolean" : "number";
+  const got = typeof value === "bigint" ? "number" : typeof value;
+  if (got !== want) throw invalid(path, `want a ${want}, not ${got}`);
+  const unsigned = scalar === ScalarType.UINT32 || scalar === ScalarType.UINT64;
+  if (unsigned && !(Number.isInteger(Number(value)) && Number(value) >= 0)) {
+    throw invalid(path, `want a whole number that is not negative, not ${value}`);
+  }
+  return value;
+}
+
+/** Reads an enum's value by its short name, such as "allowlist", or by its full one, in any case. */
+function parseEnum({ values }: DescEnum, text: string): number {
+  const name = text.toUpperCase();
+  const named = values.filter(({ number }) => number !== 0);
+  const found = values.find((value) => value.name === name) ?? named.find(({ localName }) => localName === name);
+  if (found) return found.number;
+  const names = named.map(({ localName }) => localName.toLowerCase());
+  throw new RangeError(`want one of ${names.join(", ")}, not ${JSON.stringify(text)}`);
 }
 
 /** An array or a Map has entries too, but not those that were meant. */
@@ -56,11 +140,4 @@ export function checkOptions<T extends object>(options: T, ...known: (keyof T & 
     if (known.some((name) => name === key)) continue;
     throw new CordonError("UNKNOWN_FIELD", `${key}: there is no such option; want ${known.join(", ")}`, key);
   }
-}
-
-/** Converts milliseconds for the API's Duration fields. */
-export function duration(ms: number): Pick<Duration, "seconds" | "nanos"> {
-  if (!(ms > 0 && Number.isFinite(ms))) throw new RangeError(`want a number of milliseconds above 0, not ${ms}`);
-  const nanos = BigInt(Math.ceil(ms * 1e6));
-  return { seconds: nanos / 1_000_000_000n, nanos: Number(nanos % 1_000_000_000n) };
 }

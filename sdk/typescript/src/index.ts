@@ -1,14 +1,29 @@
 /** Runs commands in Cordon sandboxes. The rest of the API's messages are in "cordon-sdk/v1/<proto file>". */
-export { Client, type ClientOptions, type Spec } from "./client.js";
-export type { Argv, Command, ExecResult, Output, SpawnOptions, WaitOptions } from "./command.js";
+export { Client, type ClientOptions, type LaunchOptions, type Spec } from "./client.js";
+export type {
+  Argv,
+  AttachOptions,
+  Command,
+  CommandOptions,
+  ExecResult,
+  Offsets,
+  Output,
+  SpawnOptions,
+  TerminalSize,
+  WaitOptions,
+} from "./command.js";
 export type { CallOptions, Connection, Method, Request, Response } from "./connection.js";
+export type { DetachedCommand } from "./detached.js";
 export { CordonError, type Reason } from "./errors.js";
-export { duration } from "./fields.js";
-export { Outcome } from "./gen/cordon/v1/command_pb.js";
+export type { Forward, ForwardOptions } from "./forward.js";
+export { type Change, ChangeKind, type ChangeSet } from "./gen/cordon/v1/changes_pb.js";
+export { type CommandInfo, Outcome } from "./gen/cordon/v1/command_pb.js";
 export { type Event, EventReason, EventType } from "./gen/cordon/v1/event_pb.js";
 export { FileType } from "./gen/cordon/v1/files_pb.js";
 export { type Isolation, IsolationReason, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 export { type Counters, type Denial, NetworkMode } from "./gen/cordon/v1/network_pb.js";
 export { FilesystemMode, GitMode, type Sandbox as SandboxRecord, SandboxState } from "./gen/cordon/v1/sandbox_pb.js";
 export type { Data } from "./input.js";
-export type { EventOptions, FileEntry, Path, PolicyChange, Sandbox } from "./sandbox.js";
+export type { ApplyOptions, DiffOptions, EventOptions, FileEntry, Path, PolicyChange, Sandbox } from "./sandbox.js";
+export { type HostSecret, type Secret, secretFromEnv } from "./secrets.js";
+export { duration } from "./units.js";

@@ -36,6 +36,11 @@ export class Input {
     this.#source = chunks(data);
   }
 
+  /** How many bytes have been read from the source. */
+  get length(): number {
+    return this.#length;
+  }
+
   async *from(offset: number): AsyncGenerator<Uint8Array, void> {
     while (offset < this.#length || !this.#ended) {
       if (offset >= this.#length) {

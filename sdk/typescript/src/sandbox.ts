@@ -1,15 +1,32 @@
 import type { Socket } from "node:net";
-import { create } from "@bufbuild/protobuf";
-import { type Argv, Command, type ExecResult, type SpawnOptions, type WaitOptions } from "./command.js";
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import {
+  type Argv,
+  Command,
+  type CommandOptions,
+  describe,
+  type ExecResult,
+  type Site,
+  type SpawnOptions,
+  type WaitOptions,
+} from "./command.js";
 import { type CallOptions, type Connection, only, type Request, type Response, required } from "./connection.js";
+import { DetachedCommand } from "./detached.js";
 import { CordonError, invalid } from "./errors.js";
-import { checkOptions, duration } from "./fields.js";
+import { build, checkOptions } from "./fields.js";
+import { Forward, type ForwardOptions } from "./forward.js";
+import type { Change } from "./gen/cordon/v1/changes_pb.js";
+import type { CommandInfo } from "./gen/cordon/v1/command_pb.js";
 import type { Event } from "./gen/cordon/v1/event_pb.js";
 import type { FileInfo } from "./gen/cordon/v1/files_pb.js";
 import { type Isolation, IsolationReason, IsolationSchema, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 import type { Counters } from "./gen/cordon/v1/network_pb.js";
 import type { Sandbox as SandboxRecord } from "./gen/cordon/v1/sandbox_pb.js";
+import { UpdatePolicyRequestSchema, UpdatePolicyResponseSchema } from "./gen/cordon/v1/supervisor_pb.js";
 import { chunks, type Data } from "./input.js";
+import { type HostSecret, refuseEnvSources, type Secret } from "./secrets.js";
+import type { Supctl } from "./supctl.js";
+import { duration } from "./units.js";
 
 /** Absolute inside the sandbox, or relative to the workspace. Bytes can name what is not UTF-8. */
 export type Path = string | Uint8Array;
@@ -30,6 +47,31 @@ export interface PolicyChange {
   allowPrivate?: string[];
   /** How long the added allow rules last. Default: the sandbox's life. */
   durationMs?: number;
+  /** Secrets to add, with their hosts, for commands that start afterwards. */
+  secrets?: HostSecret[];
+  /** Patterns of branches that git may push to, such as "agent/*". */
+  gitPush?: string[];
+  /** As in LaunchOptions, for the remotes that this change reaches. Default: as at the launch, or else with gitPush. */
+  gitCredentials?: boolean;
+}
+
+export interface ReviewOptions extends CallOptions {
+  /** Only the changes at or beneath these, which are relative to the workspace. Not empty. Default: all. */
+  paths?: readonly string[] | undefined;
+  /** The absolute path of a host directory to use in place of the workspace. */
+  to?: string | undefined;
+}
+
+export interface DiffOptions extends ReviewOptions {
+  /** Fill in each change's patch. */
+  patch?: boolean | undefined;
+}
+
+export interface ApplyOptions extends ReviewOptions {
+  /** From a diff. If the changes are no longer those, nothing is written, and the error is CONFLICT. */
+  digest?: string | undefined;
+  /** Overwrite what the host has changed meanwhile. Default: the error is CONFLICT. */
+  force?: boolean | undefined;
 }
 
 export interface EventOptions extends CallOptions {
@@ -39,12 +81,13 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
-const SPAWN_OPTIONS = ["stdin", "env", "cwd", "timeoutMs", "mergeStderr", "signal"] as const;
+const COMMAND_OPTIONS = ["env", "cwd", "timeoutMs", "mergeStderr", "terminal", "signal"] as const;
 
 /** @internal What a client shares with its handles. */
 export interface Link {
   api: Connection;
   reconnectMs: number;
+  supctl: Supctl;
   /** The sandboxes that end with the client, each with its lifeline, which the supervisor closes at their end. */
   tied: Map<string, Socket>;
 }
@@ -53,32 +96,66 @@ export interface Link {
 export class Sandbox implements AsyncDisposable {
   readonly #api: Connection;
   readonly #link: Link;
+  readonly #site: Site;
+  readonly #gitCredentials: boolean | undefined;
+  readonly #forwards: Forward[] = [];
+  /** What supctl and the supervisor have had to say: about the spec, and after teardown, about commits and changes. */
+  readonly notices: readonly string[];
 
   /** @internal */
   constructor(
     link: Link,
     /** Its id, or whatever was given to Client.sandbox. */
     readonly id: string,
-    /** What the supervisor had to say about the spec. */
-    readonly notices: readonly string[] = [],
+    notices: readonly string[] = [],
+    gitCredentials?: boolean,
   ) {
     // To some calls, no name means every sandbox.
     if (!id) throw invalid("sandbox", "an id or a name is required");
     this.#api = link.api;
     this.#link = link;
+    this.#site = { api: link.api, reconnectMs: link.reconnectMs, sandbox: id };
+    this.#gitCredentials = gitCredentials;
+    this.notices = [...notices];
   }
 
   /** Runs a command to its end. However it ended, that is a result. An abort kills it and its descendants. */
-  async exec(argv: Argv, options: SpawnOptions & WaitOptions = {}): Promise<ExecResult> {
-    checkOptions(options, ...SPAWN_OPTIONS, "maxOutputBytes");
-    await using command = await Command.start(this.#api, this.#link.reconnectMs, this.id, argv, options);
+  async exec(argv: Argv, options: Omit<SpawnOptions, "openStdin"> & WaitOptions = {}): Promise<ExecResult> {
+    checkOptions(options, ...COMMAND_OPTIONS, "stdin", "maxOutputBytes");
+    await using command = await Command.start(this.#site, argv, { ...options, openStdin: false });
     return await command.wait(options);
   }
 
   /** Starts a command, to read its output as it comes. */
   async spawn(argv: Argv, options: SpawnOptions = {}): Promise<Command> {
-    checkOptions(options, ...SPAWN_OPTIONS);
-    return Command.start(this.#api, this.#link.reconnectMs, this.id, argv, options);
+    checkOptions(options, ...COMMAND_OPTIONS, "stdin", "openStdin");
+    return Command.start(this.#site, argv, options);
+  }
+
+  /** Starts a command that outlives this client. If it could not start, waiting for it says why. */
+  async spawnDetached(argv: Argv, options: CommandOptions = {}): Promise<DetachedCommand> {
+    checkOptions(options, ...COMMAND_OPTIONS, "openStdin");
+    const request = { sandbox: this.id, command: describe(argv, options), openStdin: options.openStdin };
+    return this.command(required((await this.#api.call("startCommand", request, options)).command).id);
+  }
+
+  /** Returns a handle on a detached command that exists. It makes no call. */
+  command(id: string): DetachedCommand {
+    return new DetachedCommand(this.#site, id);
+  }
+
+  /** Lists the sandbox's commands, oldest first. One that has ended has a result. */
+  async commands(options?: CallOptions): Promise<CommandInfo[]> {
+    return (await this.#api.call("listCommands", { sandbox: this.id }, options)).commands;
+  }
+
+  /** Makes a port on the sandbox's loopback reachable here, until close, teardown or the client's close. */
+  async forward(port: number, options: ForwardOptions = {}): Promise<Forward> {
+    checkOptions(options, "host", "localPort", "onError");
+    // By id, since a later sandbox may take the name.
+    const forward = await Forward.listen(this.#api, (await this.get()).id, port, options);
+    this.#forwards.push(forward);
+    return forward;
   }
 
   /** Reads the whole of a regular file. */
@@ -117,9 +194,51 @@ export class Sandbox implements AsyncDisposable {
 
   /** Changes the network rules in one step. When it returns, connections that they forbid have been cut. */
   async updatePolicy(change: PolicyChange, options?: CallOptions): Promise<Response<"updatePolicy">> {
-    const { durationMs, ...rules } = change;
+    const { durationMs, gitCredentials = this.#gitCredentials, ...rules } = change;
     const lasting = durationMs === undefined ? {} : { duration: duration(durationMs) };
-    return this.#api.call("updatePolicy", { ...rules, ...lasting, sandbox: this.id }, options);
+    const request = build(UpdatePolicyRequestSchema, { ...rules, ...lasting, sandbox: this.id });
+    refuseEnvSources(request.secrets, "secrets");
+    if (gitCredentials ?? request.gitPush.length > 0) {
+      const spec = required((await this.get(options)).spec);
+      if (gitCredentials ?? ![...spec.secrets, ...request.secrets].some(({ git }) => git)) {
+        const bytes = toBinary(UpdatePolicyRequestSchema, request);
+        const { message, notices } = await this.#link.supctl.call(["update-policy"], bytes, spec, options?.signal);
+        return { ...fromBinary(UpdatePolicyResponseSchema, message), notices };
+      }
+    }
+    return this.#api.call("updatePolicy", request, options);
+  }
+
+  /** Replaces the token of a secret or a route. With no secret, the file that it came from is read again. */
+  async rotateSecret(name: string, secret?: Secret, options?: CallOptions): Promise<void> {
+    await this.#api.call("rotateSecret", { sandbox: this.id, route: name, secret } as Request<"rotateSecret">, options);
+  }
+
+  /** Lists the held files, or the changes to a copy-on-write workspace. It also works after teardown. */
+  async diff(options: DiffOptions = {}): Promise<Response<"diffChanges">> {
+    checkOptions(options, "paths", "to", "patch", "signal");
+    const changes: Change[] = [];
+    let last: Response<"diffChanges"> | undefined;
+    for await (last of this.#api.stream("diffChanges", [this.#review(options)], options)) {
+      for (const change of last.changes) changes.push(change);
+    }
+    return { ...required(last), changes };
+  }
+
+  /** Writes those changes to the host. Everything is checked before anything is written. */
+  async apply(options: ApplyOptions = {}): Promise<Response<"applyChanges">> {
+    checkOptions(options, "paths", "to", "digest", "force", "signal");
+    return this.#api.call("applyChanges", this.#review(options), options);
+  }
+
+  /** Drops the changes of a sandbox that has ended, for good. */
+  async discard(options?: CallOptions): Promise<void> {
+    await this.#api.call("discardChanges", { sandbox: this.id }, options);
+  }
+
+  /** Hands the sandbox's commits to the host's repository, as teardown does, and says what has arrived. */
+  async exportGit(options?: CallOptions): Promise<Response<"exportGit">> {
+    return this.#api.call("exportGit", { sandbox: this.id }, options);
   }
 
   /** Reads the traffic with each host, and what was refused. */
@@ -153,8 +272,11 @@ export class Sandbox implements AsyncDisposable {
 
   /** Kills everything in the sandbox and removes it. Returns the final record and counters, and may be repeated. */
   async teardown(options?: CallOptions): Promise<Response<"teardown">> {
+    for (const forward of this.#forwards.splice(0)) forward.close();
     const final = await this.#api.call("teardown", { sandbox: this.id }, options);
-    this.#link.tied.delete(required(final.sandbox).id);
+    const { id, notices } = required(final.sandbox);
+    this.#link.tied.delete(id);
+    (this.notices as string[]).push(...notices.filter((notice) => !this.notices.includes(notice)));
     return final;
   }
 
@@ -163,6 +285,12 @@ export class Sandbox implements AsyncDisposable {
       // It ended so long ago that its record has gone too.
       if (error.reason !== "SANDBOX_NOT_FOUND") throw error;
     });
+  }
+
+  #review<Options extends ReviewOptions>({ signal, ...request }: Options) {
+    // To the API, no paths means all of them.
+    if (request.paths?.length === 0) throw invalid("paths", "want at least one path; for all changes, leave it out");
+    return { ...request, sandbox: this.id };
   }
 
   #at(path: Path) {

@@ -201,8 +201,8 @@ test("a bad spec names its field, and nothing is launched", async () => {
     [{ workspace: "/tmp" }, "INVALID_ARGUMENT", /^spec.workspace$/],
     [{ mounts: [{ source: "/usr", writable: "false" }] }, "INVALID_ARGUMENT", /^spec.mounts\[0\].writable$/],
     [{ network: { deny: [undefined] } }, "INVALID_ARGUMENT", /^spec.network.deny\[0\]$/],
-    [{ network: { mode: "none" } }, "INVALID_ARGUMENT", /^spec.network.mode$/],
-    [{ limits: { memoryBytes: "512MiB" } }, "INVALID_ARGUMENT", /^spec.limits.memoryBytes$/],
+    [{ network: { mode: "closed" } }, "INVALID_ARGUMENT", /^spec.network.mode$/],
+    [{ limits: { memoryBytes: "lots" } }, "INVALID_ARGUMENT", /^spec.limits.memoryBytes$/],
     [{ env: ["A=b"] }, "INVALID_ARGUMENT", /^spec.env$/],
     [{ env: new Map([["A", "b"]]) }, "INVALID_ARGUMENT", /^spec.env$/],
     [{ env: { A: undefined } }, "INVALID_ARGUMENT", /^spec.env\[A\]$/],
@@ -234,7 +234,7 @@ test("an option that does not exist is an error, and nothing runs", async () => 
 test("with no supervisor the error says what to do, and isolation is unknown", async () => {
   const socket = resolve("odd %41 #?.sock");
   using absent = new Client({ socket });
-  await assert.rejects(absent.launch(), { reason: "UNREACHABLE", message: /sudo supervisor/ });
+  await assert.rejects(absent.launch(), { reason: "UNREACHABLE", message: /sudo supervisor.* --socket '.*odd %41/ });
   await assert.rejects(absent.sandbox("any").exec("true"), { reason: "UNREACHABLE" });
   const { status, reason } = await absent.sandbox("any").isolation();
   assert.deepEqual([status, reason], [IsolationStatus.UNKNOWN, IsolationReason.UNREACHABLE]);

@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
+import type { Command } from "cordon-sdk";
 
 export async function eventually(what: string, holds: () => Promise<boolean> | boolean): Promise<void> {
   for (const deadline = Date.now() + 60_000; !(await holds()); await sleep(10)) {
@@ -11,4 +12,14 @@ export async function all<T>(items: AsyncIterable<T>): Promise<T[]> {
   const list = [];
   for await (const item of items) list.push(item);
   return list;
+}
+
+/** Returns a command's output up to the piece that completes text. */
+export async function readUntil(command: Command, text: string): Promise<string> {
+  let seen = "";
+  for await (const { data } of command) {
+    seen += data;
+    if (seen.includes(text)) return seen;
+  }
+  assert.fail(`no ${JSON.stringify(text)} in ${JSON.stringify(seen)}`);
 }

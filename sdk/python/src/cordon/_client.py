@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from cordon._connection import Connection
+from cordon._errors import DEFAULT_SOCKET
 from cordon._sandbox import Sandbox
+from cordon._secrets import refuse_env_sources
 from cordon.v1 import sandbox_pb2
-from cordon.v1.network_pb2 import Network
+from cordon.v1.changes_pb2 import ChangeSet, ListChangeSetsRequest
 from cordon.v1.supervisor_pb2 import LaunchRequest, ListRequest
 
 
@@ -15,27 +17,48 @@ class Client:
     """A connection to a supervisor, which is made at the first call. Threads may share it.
 
     socket is by default $CORDON_SOCKET, or /run/cordon/supervisor.sock. reconnect is how many seconds a command
-    waits for a supervisor that is restarting.
+    waits for a supervisor that is restarting. supctl is the program to run for profiles and git credentials, by
+    default the one on the PATH.
     """
 
-    def __init__(self, socket: str | os.PathLike[str] = "", *, reconnect: float = 30) -> None:
-        path = os.fspath(socket) or os.environ.get("CORDON_SOCKET") or "/run/cordon/supervisor.sock"
-        self._api = Connection(path, reconnect)
+    def __init__(
+        self, socket: str | os.PathLike[str] = "", *, reconnect: float = 30, supctl: str | os.PathLike[str] = ""
+    ) -> None:
+        path = os.fspath(socket) or os.environ.get("CORDON_SOCKET") or DEFAULT_SOCKET
+        self._api = Connection(path, reconnect, os.fspath(supctl))
         self.stub = self._api.stub
         """The generated stub, for the calls that have no method here. It raises gRPC's own errors."""
 
-    def launch(self, spec: sandbox_pb2.Spec | Mapping[str, object] | None = None) -> Sandbox:
+    def launch(
+        self,
+        spec: sandbox_pb2.Spec | Mapping[str, object] | None = None,
+        *,
+        profiles: Sequence[str] = (),
+        git_credentials: bool | None = None,
+    ) -> Sandbox:
         """Builds a sandbox, or fails and leaves nothing. Host paths must be absolute.
 
         With no spec it has no network, and an empty, private workspace.
+
+        profiles are added as by supctl's --profile, and what the spec sets wins. git_credentials lets git use the
+        user's credentials, which stay outside, for the workspace's remotes that the sandbox may reach. By default
+        that happens only with network.git_push, and if no secret of the spec is a git remote's. Both run supctl.
         """
-        request = LaunchRequest(spec=_with_plain_paths(spec or {}))
-        _check_rules(request.spec.network)
+        if isinstance(profiles, str):
+            raise TypeError(f"profiles: want a list, not the string {profiles!r}")
+        spec = _checked(spec or {})
+        if git_credentials is None and spec.network.git_push and not any(s.HasField("git") for s in spec.secrets):
+            git_credentials = True
+        notices: Sequence[str] = ()
+        if profiles or git_credentials:
+            args = ["spec", f"--git-credentials={bool(git_credentials)}", *(f"--profile={name}" for name in profiles)]
+            message, notices = self._api.supctl.call(args, spec, spec)
+            spec = sandbox_pb2.Spec.FromString(message)
         with self._api.errors():
-            record: sandbox_pb2.Sandbox = self.stub.Launch(request).sandbox
-        if request.spec.lifetime.ends_with_client:
+            record: sandbox_pb2.Sandbox = self.stub.Launch(LaunchRequest(spec=spec)).sandbox
+        if spec.lifetime.ends_with_client:
             self._api.ties.add(record.id)
-        return Sandbox(self._api, record.id, record.notices)
+        return Sandbox(self._api, record.id, (*notices, *record.notices), git_credentials)
 
     def sandbox(self, ref: str) -> Sandbox:
         """Returns a handle on a sandbox that exists, given its id, a prefix of that, or its name. It makes no call."""
@@ -46,8 +69,15 @@ class Client:
         with self._api.errors():
             return tuple(self.stub.List(ListRequest(labels=labels)).sandboxes)
 
+    def change_sets(self) -> Sequence[ChangeSet]:
+        """Lists the caller's held files and copy-on-write changes, by sandbox, oldest first. They outlast teardown."""
+        with self._api.errors():
+            return tuple(self.stub.ListChangeSets(ListChangeSetsRequest()).change_sets)
+
     def close(self) -> None:
         """Kills this client's commands, and ends the sandboxes that it launched with lifetime.ends_with_client."""
+        for close in self._api.closers.copy():
+            close()
         self._api.ties.close()
         self._api.lifelines.close_all()
         self._api.channel.close()
@@ -59,18 +89,16 @@ class Client:
         self.close()
 
 
-def _with_plain_paths(value: object) -> Any:  # noqa: ANN401
-    """Protobuf takes no Path, and does not say which field had one."""
-    if isinstance(value, Mapping):
-        return {key: _with_plain_paths(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_with_plain_paths(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _check_rules(network: Network) -> None:
-    """Protobuf and mypy both take a string for a list, and deny="intranet" would deny eight one-letter hosts."""
+def _checked(spec: sandbox_pb2.Spec | Mapping[str, Any]) -> sandbox_pb2.Spec:
+    if isinstance(spec, Mapping):
+        if "profiles" in spec:
+            raise ValueError("spec.profiles: use launch(spec, profiles=[...])")
+        spec = sandbox_pb2.Spec(**spec)
+    refuse_env_sources(spec.secrets, "spec.secrets")
+    refuse_env_sources(spec.routes, "spec.routes")
+    # A constructor refuses a string for a list, but extend does not.
     for name in ("allow", "deny", "allow_private"):
-        rules = getattr(network, name)
+        rules = getattr(spec.network, name)
         if len(rules) > 1 and all(len(rule) == 1 for rule in rules):
             raise TypeError(f"network.{name}: want a list of rules, not the string {''.join(rules)!r}")
+    return spec

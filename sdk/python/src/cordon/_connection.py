@@ -1,6 +1,6 @@
 """The channel to a supervisor."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 from urllib.parse import quote
@@ -9,6 +9,7 @@ import grpc
 
 from cordon._errors import translate
 from cordon._lifelines import Lifelines
+from cordon._supctl import Supctl
 from cordon._ties import Ties
 from cordon.v1.supervisor_pb2_grpc import SupervisorServiceStub
 
@@ -31,7 +32,7 @@ _OPTIONS = (
 
 
 class Connection:
-    def __init__(self, socket: str, reconnect: float) -> None:
+    def __init__(self, socket: str, reconnect: float, supctl: str) -> None:
         self.socket, self.reconnect = socket, reconnect
         self.channel = grpc.insecure_channel(f"unix:{quote(socket)}", _OPTIONS)
         self.stub = SupervisorServiceStub(self.channel)
@@ -39,6 +40,9 @@ class Connection:
         self.ties = Ties(self.channel, self.stub, self.lifelines)
         self.commands: dict[grpc.Call, object] = {}
         """Those whose calls are open. Collecting one that the caller did not keep would kill it."""
+        self.supctl = Supctl(socket, supctl)
+        self.closers: set[Callable[[], None]] = set()
+        """What the client calls when it is closed."""
 
     @contextmanager
     def errors(self) -> Iterator[None]:

@@ -1,10 +1,13 @@
 """The one error of the package, and how gRPC's become it."""
 
 import os
+import shlex
 
 import grpc
 
 from cordon.sdk.status_pb2 import ErrorInfo, Status
+
+DEFAULT_SOCKET = "/run/cordon/supervisor.sock"
 
 
 class CordonError(Exception):
@@ -12,7 +15,8 @@ class CordonError(Exception):
 
     reason is the API's ErrorReason without its prefix, such as "SANDBOX_NOT_FOUND"; or "UNREACHABLE" if no
     supervisor answered; or "ABORTED" for a call or command that this process cancelled; or "OUTPUT_LOST" for a
-    command that was killed because some of its output could not be had after a restart.
+    command that was killed because some of its output could not be had after a restart; or "SUPCTL_FAILED" if
+    supctl, which profiles and git credentials need, could not be run.
 
     field is the path of the request's field at fault, or "".
     """
@@ -47,6 +51,14 @@ def translate(error: grpc.RpcError, socket: str) -> CordonError:
 def _why(message: str, socket: str) -> str:
     if "Permission denied" in message:
         return "permission denied; join the socket's group and log in again"
-    if "Connection refused" in message or not os.path.exists(socket):
-        return "nothing listens there; start one with `sudo supervisor --socket-group $(id -g)`, or set CORDON_SOCKET"
+    if not os.path.exists(socket):
+        start = "sudo supervisor --socket-group $(id -g)"
+        if socket != DEFAULT_SOCKET:
+            start += f" --socket {shlex.quote(socket)}"
+        return f"nothing listens there; start one with `{start}`, or set CORDON_SOCKET if it listens elsewhere"
+    if "Connection refused" in message:
+        return (
+            "nothing listens there any more; start it again as it was started before, "
+            "since it finds its sandboxes by its --state-dir"
+        )
     return message

@@ -43,6 +43,11 @@ class Input:
         # The call that broke may still be waiting for the source, and must not hold up what is kept.
         self._reading = threading.Lock()
 
+    @property
+    def length(self) -> int:
+        """How many bytes have been read from the source."""
+        return self._length
+
     def since(self, offset: int) -> Iterator[bytes]:
         while offset < self._length or self._read_past(offset):
             start, data = next(((s, d) for s, d in reversed(self._kept.copy()) if s <= offset), (0, b""))

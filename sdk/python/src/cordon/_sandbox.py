@@ -1,26 +1,36 @@
 """A handle on one sandbox."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Self
+from typing import Self, cast
 
-from google.protobuf.duration_pb2 import Duration
+from google.protobuf.descriptor import Descriptor
 
 from cordon._command import MAX_OUTPUT_BYTES, Command, ExecResult
 from cordon._connection import Connection
+from cordon._detached import DetachedCommand
 from cordon._errors import CordonError
+from cordon._fields import read_fields
+from cordon._forward import Forward
 from cordon._input import Data, chunks
-from cordon.v1 import command_pb2, files_pb2, isolation_pb2, sandbox_pb2, supervisor_pb2
+from cordon._secrets import refuse_env_sources
+from cordon._units import Time, limit
+from cordon.v1 import changes_pb2, command_pb2, files_pb2, git_pb2, isolation_pb2, sandbox_pb2, supervisor_pb2
 from cordon.v1.event_pb2 import Event
 from cordon.v1.network_pb2 import Counters
+from cordon.v1.route_pb2 import HostSecret, RotateSecretRequest, Secret
 
 Path = str | bytes | os.PathLike[str]
 """Absolute inside the sandbox, or relative to the workspace."""
 
 Argv = str | Sequence[Path]
 """A script for /bin/sh, or a program and its arguments."""
+
+Terminal = bool | tuple[int, int]
+"""A terminal's columns and rows. True is 80 by 24, and False means pipes."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,9 @@ class FileEntry:
 class Sandbox:
     """A handle on a sandbox, from Client.launch or Client.sandbox. Leaving a `with` block tears it down."""
 
-    def __init__(self, api: Connection, ref: str, notices: Sequence[str] = ()) -> None:
+    def __init__(
+        self, api: Connection, ref: str, notices: Sequence[str] = (), git_credentials: bool | None = None
+    ) -> None:
         # To some calls, no name means every sandbox.
         if not ref:
             raise ValueError("a sandbox's id or name is required")
@@ -46,7 +58,9 @@ class Sandbox:
         self.id = ref
         """Its id, or whatever was given to Client.sandbox."""
         self.notices = tuple(notices)
-        """What the supervisor had to say about the spec."""
+        """What supctl and the supervisor have had to say: about the spec, and after teardown, about the results."""
+        self._git_credentials = git_credentials
+        self._forwards: list[Forward] = []
 
     def exec(
         self,
@@ -55,12 +69,22 @@ class Sandbox:
         stdin: Data | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
-        timeout: float | None = None,
+        timeout: Time | None = None,
         merge_stderr: bool = False,
+        terminal: Terminal = False,
         max_output_bytes: int = MAX_OUTPUT_BYTES,
     ) -> ExecResult:
         """Runs a command to its end, as spawn and then Command.wait would. A KeyboardInterrupt aborts it."""
-        with self.spawn(argv, stdin=stdin, env=env, cwd=cwd, timeout=timeout, merge_stderr=merge_stderr) as command:
+        with self.spawn(
+            argv,
+            stdin=stdin,
+            env=env,
+            cwd=cwd,
+            timeout=timeout,
+            merge_stderr=merge_stderr,
+            terminal=terminal,
+            open_stdin=False,
+        ) as command:
             return command.wait(max_output_bytes=max_output_bytes)
 
     def spawn(
@@ -70,24 +94,76 @@ class Sandbox:
         stdin: Data | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
-        timeout: float | None = None,
+        timeout: Time | None = None,
         merge_stderr: bool = False,
+        terminal: Terminal = False,
+        open_stdin: bool | None = None,
     ) -> Command:
         """Starts a command, to read its output as it comes.
 
         env adds to the sandbox's variables; nothing comes from this process. After timeout seconds the command
         and its descendants are killed, which unlike an abort leaves a result. If stdin raises, it is aborted.
-        merge_stderr is 2>&1: all output arrives as stdout, in the order of its writing.
+        merge_stderr is 2>&1: all output arrives as stdout, in the order of its writing. So it does on a terminal.
+        open_stdin keeps the input open for Command.write, as a terminal does by default.
         """
-        words = ["/bin/sh", "-c", argv] if isinstance(argv, str) else argv
-        command = command_pb2.Command(
-            argv=[os.fsencode(word) for word in words],
-            env=env,
-            cwd=os.fspath(cwd),
-            timeout=_duration(timeout),
-            merge_stderr=merge_stderr,
+        if stdin is not None and open_stdin:
+            raise ValueError("give only one of stdin and open_stdin")
+        closed = stdin is None and not (bool(terminal) if open_stdin is None else open_stdin)
+        start = supervisor_pb2.ExecStart(
+            sandbox=self.id,
+            command=_describe(argv, env, cwd, timeout, merge_stderr, terminal),
+            request_id=str(uuid.uuid4()),
+            empty_stdin=closed and not terminal,
         )
-        return Command(self._api, self.id, command, stdin)
+        return Command(self._api, start, b"" if closed else stdin)
+
+    def spawn_detached(
+        self,
+        argv: Argv,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] = "",
+        timeout: Time | None = None,
+        merge_stderr: bool = False,
+        terminal: Terminal = False,
+        open_stdin: bool = False,
+    ) -> DetachedCommand:
+        """Starts a command that outlives this client. If it could not start, waiting for it says why."""
+        command = _describe(argv, env, cwd, timeout, merge_stderr, terminal)
+        request = supervisor_pb2.StartCommandRequest(sandbox=self.id, command=command, open_stdin=open_stdin)
+        with self._api.errors():
+            return self.command(self._api.stub.StartCommand(request).command.id)
+
+    def command(self, command_id: str) -> DetachedCommand:
+        """Returns a handle on a detached command that exists. It makes no call."""
+        return DetachedCommand(self._api, self.id, command_id)
+
+    def commands(self) -> Sequence[command_pb2.CommandInfo]:
+        """Lists the sandbox's commands, oldest first. One that has ended has a result."""
+        with self._api.errors():
+            return tuple(self._api.stub.ListCommands(supervisor_pb2.ListCommandsRequest(sandbox=self.id)).commands)
+
+    def forward(
+        self,
+        port: int,
+        *,
+        host: str = "127.0.0.1",
+        local_port: int = 0,
+        on_error: Callable[[Exception], object] | None = None,
+    ) -> Forward:
+        """Makes a port on the sandbox's loopback reachable here, until close, teardown or the client's close.
+
+        It listens at host and local_port, by default a free one. on_error is told, in another thread, why a
+        connection could not be carried, such as PORT_UNREACHABLE. That connection is reset.
+        """
+        if not 1 <= port <= 65535:
+            raise ValueError(f"want a port from 1 to 65535, not {port}")
+        # By id, since a later sandbox may take the name.
+        start = supervisor_pb2.ForwardStart(sandbox=self.get().id, port=port)
+        # To bind, an empty host means every address.
+        forward = Forward(self._api, start, (host or "127.0.0.1", local_port), on_error)
+        self._forwards.append(forward)
+        return forward
 
     def read_file(self, path: Path) -> bytes:
         """Reads the whole of a regular file."""
@@ -137,24 +213,85 @@ class Sandbox:
         revoke: Sequence[str] = (),
         deny: Sequence[str] = (),
         allow_private: Sequence[str] = (),
-        duration: float | None = None,
+        duration: Time | None = None,
+        secrets: Sequence[HostSecret | Mapping[str, object]] = (),
+        git_push: Sequence[str] = (),
+        git_credentials: bool | None = None,
     ) -> supervisor_pb2.UpdatePolicyResponse:
         """Changes the network rules in one step. When it returns, connections that they forbid have been cut.
 
-        The added allow rules last for duration seconds, by default for the sandbox's life.
+        The added allow rules last for duration, by default for the sandbox's life. secrets are for commands that
+        start afterwards. git_push has patterns of branches that git may push to. git_credentials is as in
+        Client.launch; by default it is as at the launch, or else true with git_push.
         """
-        if any(isinstance(rules, str) for rules in (allow, revoke, deny, allow_private)):
-            raise TypeError("want a list of rules, not a string")
-        request = supervisor_pb2.UpdatePolicyRequest(
-            sandbox=self.id,
-            allow=allow,
-            revoke=revoke,
-            deny=deny,
-            allow_private=allow_private,
-            duration=_duration(duration),
+        rules = {"allow": allow, "revoke": revoke, "deny": deny, "allow_private": allow_private, "git_push": git_push}
+        fields = read_fields(
+            cast(Descriptor, supervisor_pb2.UpdatePolicyRequest.DESCRIPTOR), {**rules, "secrets": secrets}, "policy"
         )
+        request = supervisor_pb2.UpdatePolicyRequest(sandbox=self.id, duration=limit(duration), **fields)
+        refuse_env_sources(request.secrets, "secrets")
+        lends = self._git_credentials if git_credentials is None else git_credentials
+        if lends or (lends is None and git_push):
+            spec = self.get().spec
+            if lends or not any(secret.HasField("git") for secret in (*spec.secrets, *request.secrets)):
+                message, notices = self._api.supctl.call(["update-policy"], request, spec)
+                policy = supervisor_pb2.UpdatePolicyResponse.FromString(message).policy
+                return supervisor_pb2.UpdatePolicyResponse(policy=policy, notices=notices)
         with self._api.errors():
             response: supervisor_pb2.UpdatePolicyResponse = self._api.stub.UpdatePolicy(request)
+        return response
+
+    def rotate_secret(self, name: str, *, value: str | None = None, file: str | os.PathLike[str] | None = None) -> None:
+        """Replaces the token of a secret or a route. With neither argument, its file is read again."""
+        request = RotateSecretRequest(sandbox=self.id, route=name)
+        if value is not None or file is not None:
+            request.secret.CopyFrom(Secret(value=value, file=None if file is None else os.fspath(file)))
+        with self._api.errors():
+            self._api.stub.RotateSecret(request)
+
+    def diff(
+        self, *, paths: Sequence[Path] | None = None, patch: bool = False, to: str | os.PathLike[str] = ""
+    ) -> changes_pb2.DiffChangesResponse:
+        """Lists the held files, or the changes to a copy-on-write workspace. It also works after teardown.
+
+        paths, which are relative to the workspace, narrow it. patch fills in each change's patch. to is the
+        absolute path of a host directory to use in place of the workspace.
+        """
+        request = changes_pb2.DiffChangesRequest(sandbox=self.id, paths=_paths(paths), patch=patch, to=os.fspath(to))
+        whole = changes_pb2.DiffChangesResponse()
+        for response in self._api.responses(self._api.stub.DiffChanges(request), changes_pb2.DiffChangesResponse):
+            whole.MergeFrom(response)
+        return whole
+
+    def apply(
+        self,
+        *,
+        paths: Sequence[Path] | None = None,
+        digest: str = "",
+        force: bool = False,
+        to: str | os.PathLike[str] = "",
+    ) -> changes_pb2.ApplyChangesResponse:
+        """Writes those changes to the host. Everything is checked before anything is written.
+
+        The error is CONFLICT if they are no longer those of a diff's digest, or without force, if the host has
+        changed the same files.
+        """
+        request = changes_pb2.ApplyChangesRequest(
+            sandbox=self.id, paths=_paths(paths), digest=digest, force=force, to=os.fspath(to)
+        )
+        with self._api.errors():
+            response: changes_pb2.ApplyChangesResponse = self._api.stub.ApplyChanges(request)
+        return response
+
+    def discard(self) -> None:
+        """Drops the changes of a sandbox that has ended, for good."""
+        with self._api.errors():
+            self._api.stub.DiscardChanges(changes_pb2.DiscardChangesRequest(sandbox=self.id))
+
+    def export_git(self) -> git_pb2.ExportGitResponse:
+        """Hands the sandbox's commits to the host's repository, as teardown does, and says what has arrived."""
+        with self._api.errors():
+            response: git_pb2.ExportGitResponse = self._api.stub.ExportGit(git_pb2.ExportGitRequest(sandbox=self.id))
         return response
 
     def counters(self) -> Counters:
@@ -194,10 +331,13 @@ class Sandbox:
 
     def teardown(self) -> supervisor_pb2.TeardownResponse:
         """Kills everything in the sandbox and removes it. Returns the final record and counters; may be repeated."""
+        while self._forwards:
+            self._forwards.pop().close()
         request = supervisor_pb2.TeardownRequest(sandbox=self.id)
         with self._api.errors():
             response: supervisor_pb2.TeardownResponse = self._api.stub.Teardown(request)
         self._api.ties.discard(response.sandbox.id)
+        self.notices += tuple(notice for notice in response.sandbox.notices if notice not in self.notices)
         return response
 
     def __enter__(self) -> Self:
@@ -212,15 +352,34 @@ class Sandbox:
                 raise
 
 
-def _duration(seconds: float | None) -> Duration | None:
-    if seconds is None:
-        return None
-    # To the API, zero means no limit.
-    if not 0 < seconds < float("inf"):
-        raise ValueError(f"want a number of seconds above 0, not {seconds}")
-    duration = Duration()
-    duration.FromNanoseconds(max(1, round(seconds * 1e9)))
-    return duration
+def _describe(
+    argv: Argv,
+    env: Mapping[str, str] | None,
+    cwd: str | os.PathLike[str],
+    timeout: Time | None,
+    merge_stderr: bool,
+    terminal: Terminal,
+) -> command_pb2.Command:
+    words = ["/bin/sh", "-c", argv] if isinstance(argv, str) else argv
+    columns, rows = (0, 0) if isinstance(terminal, bool) else terminal
+    return command_pb2.Command(
+        argv=[os.fsencode(word) for word in words],
+        env=env,
+        cwd=os.fspath(cwd),
+        timeout=limit(timeout),
+        merge_stderr=merge_stderr,
+        terminal=command_pb2.TerminalSize(columns=columns, rows=rows) if terminal else None,
+    )
+
+
+def _paths(paths: Sequence[Path] | None) -> list[str]:
+    if isinstance(paths, str | bytes):
+        raise TypeError("paths: want a list, not a string")
+    names = [os.fsdecode(path) for path in paths or ()]
+    # To the API, no paths means all of them.
+    if paths is not None and not names:
+        raise ValueError("paths: want at least one path; for all changes, leave it out")
+    return names
 
 
 def _entry(info: files_pb2.FileInfo) -> FileEntry:
