@@ -237,10 +237,14 @@ func TestCowRunDoesNotSyncTheStateFilesystem(t *testing.T) {
 	t.Error("each run wrote out an unrelated file")
 }
 
+// withoutLoopDevices gives the supervisor a /dev with only the basic nodes, as in a container.
+func withoutLoopDevices() harness.Option {
+	return harness.Wrapper("unshare", "-m", "sh", "-ec",
+		`mount -t tmpfs -o mode=755 dev /dev; for node in null:3 zero:5 full:7 random:8 urandom:9; do mknod -m 666 /dev/${node%:*} c 1 ${node#*:}; done; mknod -m 666 /dev/tty c 5 0; exec "$@"`, "sh")
+}
+
 func TestWithoutLoopDevicesTheLaunchSaysSoOrIsRefused(t *testing.T) {
-	// As in a container: /dev has only the basic nodes.
-	s := harness.Start(t, harness.Wrapper("unshare", "-m", "sh", "-ec",
-		`mount -t tmpfs -o mode=755 dev /dev; for node in null:3 zero:5 full:7 random:8 urandom:9; do mknod -m 666 /dev/${node%:*} c 1 ${node#*:}; done; mknod -m 666 /dev/tty c 5 0; exec "$@"`, "sh"))
+	s := harness.Start(t, withoutLoopDevices())
 	g := newGitShell(t, s.Caller, `repo w`)
 	g.inside(gitCommit, "--git", "private", "--cow").WantCode(0).WantErr("1 new commit arrived", "only the supervisor's free space bounds", "no loop devices")
 	g.Supctl("apply", g.Supctl("changes", "-q").OK()).OK()

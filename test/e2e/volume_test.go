@@ -1,12 +1,17 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 func volumeDir(s *harness.Supervisor, name string) string {
@@ -80,4 +85,183 @@ func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
 		WantOut("from the host\nfrom the host\ncached\n1\n").WantErr(`link ".tool/deep" in the volume home`, `link ".rc"`, `link ".cache"`)
 	s.Sh("chmod 700 ~/.tool; "+list, home...).WantOut("./.cache.link ./.rc.link ./.skills ./.tool ./.tool/deep.link ./.tool/session\n")
 	s.Sh("test $HOME != /run/home && cat ~/.tool/session", "--volume", "home:~").WantOut("saved\n")
+}
+
+func TestVolumeAtHomeShowsALoginsCopyAndGitsSettingsWithoutKeepingThem(t *testing.T) {
+	s := harness.Start(t)
+	_, login := serveOAuth(t).logIn(s.Caller)
+	g := newGitShell(t, s.Caller, `repo w; mkdir w/node_modules`)
+	flags := []string{"--volume", "home:~", "--volume", "modules:/workspace/node_modules", "--git", "private"}
+	g.inside(`grep -c "$TOKEN" ~/.tool/auth.json; echo refreshed >~/.tool/auth.json; touch node_modules/m; git config --global alias.st status; `+gitCommit, append(flags, login)...).
+		WantOutHas("1\n").WantErr("1 new commit arrived")
+	g.inside("ls -A ~ node_modules | grep -v : | xargs; git config alias.st", flags...).WantOut(".gitconfig m\nstatus\n")
+	g.want("ls -A w/node_modules", "")
+}
+
+func TestVolumesFilesBelongToEachLaterUser(t *testing.T) {
+	s := harness.Start(t)
+	root := s.As(harness.Root)
+	image := imageDirectory(t, harness.Root, imageBase(t)...)
+	asRoot := []string{"--image", image, "--root"}
+	for n, flags := range [][]string{{"--user", "4001:4002"}, {}, {"--user", "4003", "--image", image}, asRoot, {"--user", "4001:4002", "--filesystem", "full"}} {
+		root.Sh(`set -e; cd; mkdir -p -m 700 d; echo x >>d/f; test "$(stat -c %u:%g . d d/f | uniq)" = $(id -u):$(id -g); wc -l <d/f`,
+			append(flags, "--volume", "home:~", "--tmpfs", "/tmp/t:1MiB")...).WantOut(fmt.Sprintln(n + 1))
+	}
+
+	// The two sandboxes have different blocks of ids on the host.
+	flags := append(asRoot, "--volume", "home:/data")
+	root.Launch(flags...).Sh("mkdir /data/db && chown service:service /data/db").OK()
+	root.Sh("stat -c %U:%G /data/db", flags...).WantOut("service:service\n")
+	root.Sh("rmdir /data/db", "--volume", "home:/data").OK()
+}
+
+func TestVolumeThatIsFullHarmsNobodyAndCanBeEnlarged(t *testing.T) {
+	s := harness.Start(t, smallState(t, 512))
+	box := s.Launch("--volume", "data:/data:32MiB")
+	free := fillState(t, s)
+	sum := box.Sh("cd /data; set -e; " + diskFill + "fill big").OK()
+	free()
+	box.Teardown()
+	s.As(harness.Bob).Sh("head -c 8M /dev/zero >/data/f", "--volume", "data:/data").OK()
+
+	// Root has room left for the mount point.
+	s.Sh("cksum </data/big", "--volume", "data:/data", "--tmpfs", "/data/a/b:1MiB").WantOut(sum+"\n").WantErr("volume data is full", "supctl volume resize")
+	s.Supctl("volume", "resize", "data", "16MiB").WantCode(125).WantErr("cannot shrink")
+	s.Supctl("volume", "resize", "data", "1GiB").WantCode(125).WantErr("no room for the volume data")
+	s.Supctl("volume", "resize", "data", "150MiB").OK()
+	s.Sh("head -c 100M /dev/zero >/data/more", "--volume", "data:/data:32MiB").WantCode(0).WantErr("keeps its size of 150 MiB")
+	s.Sh("cd /data; head -c 50M /dev/zero >>more && rm more && cksum <big", "--volume", "data:/data:200MiB").WantOut(sum + "\n")
+	wantShrunk(t, s, volumeImage(s, "data"), 26<<20)
+}
+
+func TestVolumeWithNoSizeGrowsBetweenUsesUpToTheOperatorsBounds(t *testing.T) {
+	s := harness.Start(t, harness.Config("disks: {size: 16MiB, max_size_per_caller: 96MiB}"))
+	fill := func(name string, mebibytes uint64) {
+		t.Helper()
+		s.Sh("cd /data; set -e; "+diskFill+"fill "+name, "--volume", "data:/data").OK()
+		if got := listVolumes(s.Caller)[0]; got.GetSizeBytes() != mebibytes<<20 || got.GetFixedSize() {
+			t.Fatalf("want %d MiB, got %v", mebibytes, got)
+		}
+	}
+	fill("a", 16)
+	fill("b", 16)
+	s.Reload("disks: {size: 32MiB, max_size_per_caller: 96MiB}")
+	fill("c", 32)
+
+	// Volumes and other disks count against one total.
+	s.Sh("true", "--volume", "big:/big:80MiB").WantCode(125).WantErr("no room for the volume big", "disks.max_size_per_caller")
+	box, b := s.Launch("--volume", "big:/big:64MiB"), newCowBed(t, s.Caller, "")
+	b.Sh("true", "--workspace", ".", "--cow").WantCode(125).WantErr("no room for another")
+	box.Teardown()
+	b.launch("true")
+	s.Sh("true", "--volume", "other:/other:48MiB").WantCode(125).WantErr("no room")
+	s.As(harness.Bob).Sh("true", "--volume", "other:/other:48MiB").OK()
+}
+
+func TestVolumeOpensWithLessRoomWhenTheHostIsShortAndLosesNothing(t *testing.T) {
+	s := harness.Start(t, smallState(t, 256))
+	s.Sh("echo kept >/data/f", "--volume", "data:/data:150MiB").OK()
+	s.As(harness.Root).Host("fallocate", "-l", "170MiB", s.StateDir+"/lost+found/other").OK()
+	box := s.Launch("--volume", "data:/data")
+	box.Supctl("inspect").WantOutHas("room is short")
+	if used := listVolumes(s.Caller)[0].GetUsedBytes(); used > 1<<20 {
+		t.Errorf("%d bytes are said to be used", used)
+	}
+	free := fillState(t, s)
+	sum := box.Sh("cd /data; set -e; " + diskFill + "mkdir d; (cd d; seq 300 | xargs mkdir); fill big").OK()
+	box.Teardown()
+	free()
+	harness.Check(t, os.Remove(s.StateDir+"/lost+found/other"))
+	s.Sh("cd /data; cat f; cksum <big; ls d | wc -l; head -c 64M /dev/zero >more && rm -r more big d", "--volume", "data:/data").WantOut("kept\n" + sum + "\n300\n")
+	wantShrunk(t, s, volumeImage(s, "data"), 0)
+}
+
+func TestVolumeSurvivesACrashAndAPowerFailure(t *testing.T) {
+	s := harness.Start(t)
+	box := s.Launch("--name", "writer", "--volume", "data:/data:64MiB", "--tmpfs", "/data/placeholder:1MiB")
+	box.Sh("echo before >/data/f").OK()
+	s.Kill()
+	s.Restart()
+	s.Supctl("volume", "rm", "data").WantCode(125).WantErr("writer")
+	s.Sh("echo after >>/data/f", "--volume", "data:/data").OK()
+	box.Sh("touch /data/placeholder/f; sync /data/f /data; cat /data/f").WantOut("before\nafter\n")
+	awaitLoopDevices(t, s, 1)
+
+	// A copy of a mounted image is what a power failure would leave.
+	root, copied := s.As(harness.Root), harness.TempDir(t, harness.Root)+"/image"
+	root.Host("cp", "--sparse=always", volumeImage(s, "data"), copied).OK()
+	s.PowerOff()
+	awaitLoopDevices(t, s, 0)
+	root.Host("mv", copied, volumeImage(s, "data")).OK()
+	for _, name := range []string{"half-made", "later"} {
+		harness.Mkdir(t, harness.Root, volumeDir(s, name))
+		harness.WriteFile(t, harness.Root, volumeImage(s, name), "not an image")
+	}
+	harness.WriteFile(t, harness.Root, volumeDir(s, "later")+"/volume.json", `{"version":2}`)
+	s.Restart()
+	s.Sh("ls /data; cat /data/f", "--volume", "data:/data:200MiB").WantOut("f\nbefore\nafter\n")
+	wantShrunk(t, s, volumeImage(s, "data"), 0)
+	testenv.Eventually(t, "the half-made volume to be removed", func() bool { return !harness.Exists(volumeDir(s, "half-made")) })
+	s.Sh("true", "--volume", "later:/data").WantCode(125).WantErr("version 2")
+	if got := harness.ReadFile(t, volumeImage(s, "later")); got != "not an image" {
+		t.Errorf("a later release's volume has become %q", got)
+	}
+	s.Supctl("volume", "rm", "later", "data").OK()
+}
+
+func TestVolumeIsAPlainDirectoryWithoutLoopDevices(t *testing.T) {
+	s := harness.Start(t, withoutLoopDevices())
+	s.Sh("mkdir -p /data/a/b; echo kept >/data/f", "--volume", "data:/data", "--tmpfs", "/data/t:1MiB").WantCode(0).WantErr("only the supervisor's free space bounds")
+	s.Stop()
+	s.Restart()
+	s.Sh("ls /data; cat /data/f", "--volume", "data:/data").WantOut("a\nf\nkept\n")
+	s.Host("ls", volumeDir(s, "data")+"/files").WantErr("Permission denied")
+	s.Sh("true", "--volume", "sized:/data:1GiB").WantCode(125).WantErr("cannot be given a size", "no loop devices")
+	s.Supctl("volume", "resize", "data", "1GiB").WantCode(125).WantErr("cannot be given a size")
+	s.Supctl("volume", "rm", "data").OK()
+	if left, _ := os.ReadDir(volumeDir(s, "")); len(left) > 0 {
+		t.Errorf("%v are left", left)
+	}
+}
+
+func TestVolumeThatIsAskedForWronglyIsRefusedAndNotMade(t *testing.T) {
+	s := harness.Start(t)
+	for flags, want := range map[string]string{
+		"./data:/data":               "use --mount",
+		"data":                       "want a name and a path inside",
+		"data:relative":              "want a name and a path inside",
+		"a+b:/data":                  "at most 63 letters",
+		"data:/data:1MiB":            "from 8MiB to 1TiB",
+		"data:/proc/x":               "would cover the sandbox's own /proc",
+		"data:~/../x":                "out of the home directory",
+		"data:/usr/missing":          "create it first",
+		"data:/a --volume data:/b":   "mounted twice",
+		"data:/a --tmpfs /a:1MiB":    "already the target",
+		"data:~ --env HOME=/dev":     "would cover",
+		"data:~ --volume other:~/":   "already the target",
+		"data:/a --volume big:/b:1T": "no room for the volume big",
+	} {
+		s.Sh("true", strings.Fields("--volume "+flags)...).WantCode(125).WantErr(want)
+	}
+	if got := listVolumes(s.Caller); len(got) != 0 {
+		t.Errorf("the failed launches have left %v", got)
+	}
+	if err := s.Client().RemoveVolume(harness.Context(t), "data"); !errors.Is(err, client.ErrVolumeNotFound) {
+		t.Errorf("removing a missing volume: %v", err)
+	}
+	s.Supctl("volume", "rm", "../0/data").WantCode(125).WantErr("at most 63 letters")
+	newCIJob(t).standalone("true", "--volume", "data:/data").Wait().WantCode(125).WantErr("keeps nothing", "--mount")
+}
+
+func TestVolumesPagesExamplesWork(t *testing.T) {
+	s, page := harness.Start(t), harness.ReadPage(t, "docs/volumes.md")
+	user := s.In(s.TempDir(harness.File{Name: "spec.yaml", Content: page.Block("yaml", "labels")}))
+	user.Script(page.Block("sh", "cat /notes/today")).WantCode(0).WantOutHas("remember this\nNAME", "notes")
+	user.Script(page.Block("sh", "spec.yaml")).WantCode(0).WantOutHas("shop-home", "project=/home/ann/shop")
+	user.Supctl("schedule", "add", "count", "--cron", "@daily", "--volume", "notes:/notes", "--", "cat", "/notes/today").OK()
+	user.Supctl("schedule", "run", "count").WantOut("remember this\n")
+	user.Script(page.Block("sh", "resize")).OK()
+	user.Script(page.Block("sh", "cp -a")).OK()
+	user.Sh("cat /notes/today", "--volume", "small:/notes").WantOut("remember this\n")
+	page.WantAllUsed()
 }

@@ -54,10 +54,11 @@ func (l Lasting) Mount(size, withheld int64, reserved func()) (mount *os.File, e
 	}
 	defer image.Close()
 	if err = image.file.Chmod(0o600); err == nil && withheld == 0 {
-		// The size changes only once the space is there, so that a failure leaves the image usable.
-		if err = image.reserve(0, size); err == nil {
-			err = image.file.Truncate(size)
+		// The size changes only once the space is there. After a failure, the old size frees what was taken beyond it.
+		if err = image.reserve(0, size); err != nil {
+			size, _ = l.Sizes()
 		}
+		err = errors.Join(err, image.file.Truncate(size))
 		reserved()
 	}
 	if err == nil && isNew {

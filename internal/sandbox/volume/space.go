@@ -13,6 +13,9 @@ const (
 	defaultCeiling = 16 << 30
 )
 
+// fit returns the size of a volume that is given size, which is at most spec.MaxVolumeBytes.
+func fit(size uint64) uint64 { return uint64(ext4.Fit(int64(size))) } //nolint:gosec // It is bounded.
+
 // space has the figures, in bytes, that decide a volume's size when its first user comes.
 type space struct {
 	// size, held, free and usable are the image's, as disk.Lasting gives them, or 0 if it has none yet.

@@ -295,6 +295,9 @@ func (s *Store) Resize(key Key, size uint64) (info Info, err error) {
 			return errdefs.New(errdefs.InvalidArgument, "size_bytes", "the volume %s has %s, and cannot shrink; copy its files to a smaller one", key.Name, bytes(now))
 		}
 		err := s.open(v, size, func(string, ...any) {})
+		if err == nil && v.info().Size < fit(size) {
+			err = errdefs.New(errdefs.VolumeInUse, "", "the volume %s is still mounted; try again", key.Name)
+		}
 		if err == nil {
 			err = v.update(spec.VolumeMount{SizeBytes: size})
 		}

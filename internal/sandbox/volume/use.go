@@ -16,7 +16,6 @@ import (
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/disk"
-	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
 )
 
 // Sandbox is a sandbox as a user of the volumes in its spec.
@@ -91,7 +90,7 @@ func (b Sandbox) acquire(v *volume, m spec.VolumeMount, workload account.User) (
 	if err != nil {
 		return err
 	}
-	switch size, asked := v.info().Size, uint64(ext4.Fit(int64(m.SizeBytes))); { //nolint:gosec // The spec bounds it.
+	switch size, asked := v.info().Size, fit(m.SizeBytes); {
 	case asked > size:
 		b.Notice("the volume %s keeps its size of %s, since it cannot grow while it is in use", v.Name, bytes(size))
 	case asked != 0 && asked < size:

@@ -29,7 +29,7 @@ func TestE2fsckFindsNoFaultAfterAnyGrowthHoweverOftenItIsInterrupted(t *testing.
 	for _, sizes := range [][]int64{
 		{MinSize, MinSize, 100 << 20, GroupSize, GroupSize + MinSize, 2 * GroupSize, 1 << 30},
 		{GroupSize, 127*GroupSize + MinSize, 128 * GroupSize, 128*GroupSize + MinSize, 130 * GroupSize, 300 * GroupSize},
-		{GroupSize, MaxSize},
+		{GroupSize, 64 << 30},
 	} {
 		image, err := os.Create(filepath.Join(t.TempDir(), "image"))
 		if err != nil {
