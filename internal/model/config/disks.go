@@ -4,7 +4,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
-// Disks bounds private git directories and change sets. docs/disks.md describes each key.
+// Disks bounds private git directories, change sets and volumes. docs/disks.md describes each key.
 type Disks struct {
 	Enabled bool `yaml:"enabled"`
 	// A size of 0 follows from the state directory's free room.
