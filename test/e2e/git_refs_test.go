@@ -29,6 +29,8 @@ func TestAGitThatCannotWriteGetsAHint(t *testing.T) {
 		g.inside(`git commit -qam work`).WantFailure().WantErr(hint)
 		g.Run("--workspace", "w", "--", "git", "stash").WantFailure().WantErr(hint)
 		g.launch().Exec("sh", "script").WantFailure().WantErr(hint)
+		g.inside(`git fetch .`).WantFailure().WantErr(hint)
+		g.inside(`cd d; git pull . HEAD`).WantFailure().WantErr(hint)
 		g.inside(`git show nothing`).WantFailure().WantNowhere(hint)
 		g.inside(`touch /usr/x`).WantFailure().WantNowhere(hint)
 		g.synced(`git commit -qam work; sh script`).WantCode(0).WantNowhere(hint)

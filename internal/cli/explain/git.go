@@ -42,5 +42,5 @@ func (g *GitWatch) ReadOnlyGit(result *cordonv1.Result, sp *cordonv1.Spec, argv 
 	if !g.refused.Load() && !regexp.MustCompile(`^(\S*/)?git stash( (-|push|save).*)?$`).MatchString(strings.Join(argv, " ")) {
 		return nil
 	}
-	return []string{"git is read-only in this sandbox; to let it commit, launch it with: --git sync"}
+	return []string{"git is read-only in this sandbox; to let it commit and fetch, launch it with: --git sync"}
 }
