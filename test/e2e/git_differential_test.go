@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -29,6 +30,11 @@ type syncLayout struct {
 func syncLayouts() []syncLayout {
 	const addSubmodule = `; git -C w submodule -q add "$up" sub; git -C w commit -qm sub`
 	held := []string{"git checkout -q held", "git branch -f held", "git branch -qD held"}
+	const addWorktree = `; echo /sub >> w/.git/info/exclude; git -C w worktree add -q sub -b held`
+	var nested []string
+	for _, args := range []string{"add -q sub BRANCH", "add -q sub -B BRANCH", "add -q --detach sub REV", "remove --force sub", "lock sub", "unlock sub", "prune"} {
+		nested = append(nested, "[ -d .git ] && git worktree "+args)
+	}
 	return []syncLayout{
 		{name: "plain", script: `git clone -q "$up" w`, extra: []string{"git sparse-checkout set d", "git sparse-checkout set --sparse-index e", "git sparse-checkout disable"}},
 		{name: "linked", script: `git clone -q "$up" r; git -C r checkout -qb held; git -C r worktree add -q ../w main`, extra: held},
@@ -37,6 +43,8 @@ func syncLayouts() []syncLayout {
 		{name: "split", script: `git clone -q "$up" w; git -C w update-index --split-index --index-version 4`},
 		{name: "reftable", script: `git clone -q --ref-format=reftable "$up" w`},
 		{name: "linked reftable", script: `git clone -q --ref-format=reftable "$up" r; git -C r checkout -qb held; git -C r worktree add -q ../w main`, extra: held},
+		{name: "nested worktree", script: `git clone -q "$up" w` + addWorktree, dirs: []string{".", "sub", "sub"}, extra: slices.Concat(held, nested)},
+		{name: "nested reftable", script: `git clone -q --ref-format=reftable "$up" w` + addWorktree, dirs: []string{".", "sub", "sub"}, extra: slices.Concat(held, nested)},
 	}
 }
 
@@ -190,7 +198,7 @@ func (d *differential) run(steps int) {
 		}
 		if step%4 == 0 || os.Getenv("CORDON_TEST_GIT_STEPS") != "" {
 			// The sandbox is asked first, since it learns of the host's last step only as a command starts.
-			// It is not shown the host's reflog, which says where HEAD was detached.
+			// It is not shown all of the host's reflog, which says where HEAD was detached.
 			seen := "{ " + d.inEach(syncState) + "; } | grep -v -e '^HEAD detached' -e '^Not currently on any'"
 			d.same("the sandbox's git", d.inside(seen), d.onHost(d.plain, seen))
 			d.same("the host's git", d.onHost(d.synced, d.inEach(syncState)), d.onHost(d.plain, d.inEach(syncState)))

@@ -117,6 +117,14 @@ func TestDroppedCommitsShareOneRef(t *testing.T) {
 	g.want("cd w;"+gitPrune+"git for-each-ref --format='%(refname:lstrip=3)' refs/cordon; git log --all --format=%s | grep -c ^work", "heads/main\nlost-found\n21")
 }
 
+func TestWhatWasOnlyFetchedIsNotTakenForLostWork(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo up; git clone -q up w; echo more >> up/a; git -C up commit -qam upstream`)
+	const fetch = "git fetch -q; git log -1 --format=%s origin/main;"
+	g.inside(fetch, "--git", "private", "--mount", g.dir+"/up").WantOut("upstream\n").WantNowhere("supctl:")
+	g.want(noTraces, "")
+	g.inside(fetch+"git commit-tree -p origin/main -m dropped HEAD^{tree}", "--git", "private", "--mount", g.dir+"/up").WantErr("lost-found")
+}
+
 func TestShallowFetchDoesNotHoldBackTheRest(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w; repo up`)
 	g.inside("git fetch -q --depth 1 file:///up main;"+gitCommit+"; git commit -q --amend -m amended", "--git", "private", "--mount", "up:/up").

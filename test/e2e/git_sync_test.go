@@ -378,3 +378,64 @@ func TestAnExportDoesNotDisturbASandboxThatIsKeptInStep(t *testing.T) {
 	box.Teardown()
 	g.want(`git -C w rev-list --count HEAD; git -C w status --porcelain; `+noTraces, "62")
 }
+
+func TestTheHostsStashesRebaseAndReflogShowInside(t *testing.T) {
+	eachRefFormat(t, func(g gitShell) {
+		g.host(`cd w; git checkout -qb other; git update-ref -m "pull $url" HEAD $(git commit-tree -p HEAD -m pulled HEAD^{tree}); git checkout -q main
+			for n in 0 1 2; do echo $n >> a; git stash -qm "yours $n"; done`)
+		const look = `git stash list --format=%s; git rev-parse --abbrev-ref @{-1}; git log -1 --format=%s HEAD@{4}; `
+		want := g.host("cd w; "+look+"echo none") + "\n"
+		g.synced(look + gitSearch).WantOut(want)
+		g.synced(look+gitSearch, "--cow").WantOut(want).WantNowhere("supctl:")
+
+		g.host(`cd w; GIT_SEQUENCE_EDITOR='sed -i 1s/pick/edit/' git rebase -qi v1 2>/dev/null`)
+		g.synced(`git rebase --continue 2>/dev/null; git stash pop -q`, "--cow", "--name", "job").WantCode(0)
+		g.Supctl("apply", "job").WantCode(0)
+		g.synced(`git commit -qm work --allow-empty`, "--cow", "--name", "apart").WantCode(0)
+		g.Supctl("git", "export", "apart").WantOutHas("/heads/main").WantNowhere("/stash")
+		g.want(`cd w; git status --porcelain --branch; git stash list --format=%s`, "## main\n M a\nOn main: yours 1\nOn main: yours 0")
+	})
+}
+
+func TestABranchWhoseReflogHasExpiredSurvivesARewriteAndADeletion(t *testing.T) {
+	eachRefFormat(t, func(g gitShell) {
+		old := g.host(`cd w; git branch side $(git commit-tree -p HEAD -m old HEAD^{tree}); git reflog expire --expire=now --all; git rev-parse side`)
+		g.synced(`git branch -f side v1`).WantCode(0)
+		g.synced(`git branch -qD side`).WantCode(0)
+		g.want(`cd w; git gc -q --prune=now; git log -1 --format=%s `+old, "old")
+	})
+}
+
+func TestADamagedGitDirectoryInsideLeavesTheHostsSound(t *testing.T) {
+	s := harness.Start(t)
+	const loose = `o=$(git rev-parse $1); o=.git/objects/${o%${o#??}}/${o#??}; chmod u+w $o; `
+	for name, damage := range map[string]string{
+		"refs with junk":              `echo junk > .git/refs/heads/side; printf '%040d\n' 7 > .git/refs/heads/main; git rev-parse v1^{tree} > .git/refs/heads/tree; mkdir -p .git/refs/tags; printf '%064d\n' 7 > .git/refs/tags/v1`,
+		"refs that lead out":          `echo 'ref: ../../config' > .git/refs/heads/side; echo "$(git rev-parse HEAD) refs/../hooks/post-merge" >> .git/packed-refs; echo 'ref: refs/../config' > .git/HEAD`,
+		"a ref in Cordon's way":       `git update-ref refs/cordon HEAD; git update-ref refs/cordon-pins HEAD`,
+		"links":                       `cd .git; rm -rf logs; for n in logs refs/heads/side refs/heads/link MERGE_MSG rebase-merge info/exclude shallow worktrees; do ln -sfn $PWD/config $n; done; ln -sfn hooks index`,
+		"FIFOs":                       `cd .git; rm -f index logs/HEAD; mkfifo index logs/HEAD refs/heads/fifo MERGE_HEAD shallow`,
+		"a cut index":                 `git rm -q --cached a; truncate -s 70 .git/index`,
+		"an index without objects":    `git update-index --add --cacheinfo 100644,$(printf '%040d' 7),missing`,
+		"a forged object":             `echo evil > f; bad=$(git hash-object -w f); c=$(git commit-tree -m x $(printf '100644 blob %s\tf\n' $bad | git mktree)); set -- $bad; ` + loose + `echo junk > $o; git update-ref refs/heads/side $c`,
+		"a tree with a .git":          `git update-ref refs/heads/side $(git commit-tree -m x $(printf '040000 tree %s\t.git\n' $(git rev-parse HEAD:d) | git mktree))`,
+		"a reflog with junk":          `git branch -f side v1; printf '%040d %040d A <a> 1 +0000\tx\n\033[2J\n' 7 8 | tee -a .git/logs/refs/heads/side >> .git/logs/HEAD`,
+		"a stash of nothing":          `printf '%040d %040d A <a> 1 +0000\tx\n' 0 8 > .git/logs/refs/stash`,
+		"a config that is no config":  `echo '[' >> .git/config`,
+		"a prune of all that is lost": `git commit -q --allow-empty -m x; git reset -q --hard v1; git branch -qD side; git stash clear; git reflog expire --expire=now --all; git repack -qad; git gc -q --prune=now`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newGitShell(t, s.Caller, `repo w; cd w; git branch side $(git commit-tree -p HEAD -m side HEAD^{tree}); echo stashed >> a; git stash -q`)
+			const obeyed = `cat w/.git/config w/.git/info/exclude; ls w/.git/hooks`
+			objects, before := g.host(`git -C w rev-list --objects --all | cut -c1-40`), g.host(obeyed)
+			box := g.launch("--git", "sync")
+			box.Sh("set -e; " + damage).WantCode(0)
+			g.Supctl("teardown", box.ID).WantCode(0)
+			// Some cases leave commits that cannot be handed back, which the next launch would name.
+			g.Supctl("git", "discard", box.ID)
+			g.want(obeyed, before)
+			g.want(`cd w; git status >/dev/null; git update-ref refs/cordon/x HEAD; git update-ref refs/cordon-pins/x HEAD; find .git ! -type f ! -type d -o -name '*.lock' -o -name 'tmp_*'
+				git fsck --strict --no-dangling --no-progress 2>&1; git gc -q --prune=now; echo '`+objects+`' | git cat-file --batch-check | grep missing || true`, "")
+		})
+	}
+}

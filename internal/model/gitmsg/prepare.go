@@ -49,6 +49,8 @@ type Prepare struct {
 	Remapped bool
 	// ReadOnly and CopyOnWrite describe the workspace.
 	ReadOnly, CopyOnWrite bool
+	// Guarded says that the guard checks the writes to the workspace.
+	Guarded bool
 	// Image says that the sandbox runs an image, and so does not see the host's /etc.
 	Image bool
 	Env   gitconfig.Env
@@ -100,6 +102,9 @@ type Repository struct {
 	Worktree string
 	// Pointer says that the worktree's .git is a file.
 	Pointer bool
+	// Module is the path in the workspace that a submodule's .git file leads to, if the git directory
+	// is to be mounted there. That file then needs no cover, so the submodule can be moved or removed.
+	Module string `json:",omitempty"`
 	// Own and Common are the handles of the host's git directory and common directory.
 	Own, Common int
 	// HasAlternates says that the host's objects/info names other repositories, by
@@ -124,6 +129,7 @@ func (v *View) Valid(p *Prepare, handles int) bool {
 	isHandle := func(handle int) bool { return 0 <= handle && handle < handles }
 	validRepository := func(r Repository) bool {
 		return IsLocal(r.Worktree) && isHandle(r.Own) && isHandle(r.Common) && (r.LFSObjects == "" || IsHostPath(r.LFSObjects)) &&
+			(r.Module == "" || IsLocal(r.Module) && strings.HasPrefix(r.Module, ".git/modules/")) &&
 			len(r.Alternates) <= MaxAlternates && all(r.Alternates, func(dir string) bool { return isClean(dir) && p.InSandbox(dir) != "" })
 	}
 	validLFS := func(m LFSMount) bool {

@@ -104,7 +104,8 @@ func clonesStamp(dirs *os.File, count int) (stamp int64) {
 				break
 			}
 			var stat unix.Stat_t
-			if unix.Fstat(fd, &stat) == nil {
+			// The helper gives the time zero to what it makes for the host's own submodules.
+			if unix.Fstat(fd, &stat) == nil && stat.Mtim.Sec != 0 {
 				stamp += stat.Ctim.Nano()
 			}
 			_ = unix.Close(fd)

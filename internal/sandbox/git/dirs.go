@@ -88,7 +88,8 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 	if err != nil || d.InStep() {
 		return nil, err
 	}
-	if _, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false); err != nil {
+	report, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false)
+	if notices = report.Notices; err != nil {
 		notices = append(notices, advice.Sprintf("do not prune the repository while the sandbox runs, since its commits could not be pinned (%w)", err))
 	}
 	return notices, nil
@@ -112,7 +113,10 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 	unlock, err := s.lock(ctx, d.dir)
 	if err == nil {
 		defer unlock()
+		action := gitmsg.Export
 		if d.waits && !launchFailed {
+			// With nothing to wait for, this carries only the objects that no ref reaches.
+			action = gitmsg.Accept
 			// What goes wrong here is reported by the apply, if it persists.
 			if report, err = s.apply(ctx, d.owner, d.dir, gitmsg.Preview, true); report.waiting || err != nil {
 				return report.Notices, nil //nolint:nilerr // As above.
@@ -121,7 +125,7 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 		if launchFailed {
 			report = s.unpin(ctx, d.owner, d.dir)
 		} else {
-			report, err = s.apply(ctx, d.owner, d.dir, gitmsg.Export, true)
+			report, err = s.apply(ctx, d.owner, d.dir, action, true)
 		}
 	}
 	if err != nil {

@@ -1,6 +1,7 @@
 package git
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -211,6 +212,7 @@ func (p *planner) request() *gitmsg.Prepare {
 		Replaced:        namesIn(w.Target, slices.Concat(p.Hidden, p.targets())),
 		Hidden:          slices.Concat(p.Redacted(), namesIn(w.Target, p.Hidden)),
 		MaxRepositories: (p.SpareFiles - len(p.plan.Mounts)) / 2,
+		Guarded:         p.Spec.IsGuarded() && !w.CopyOnWrite,
 		Remapped:        w.CopyOnWrite || p.AsRoot || p.Account.UID == account.WorkloadID,
 	}
 	for _, g := range p.Grants {
@@ -259,7 +261,8 @@ func (p *planner) mountRepositories(repositories []gitmsg.Repository, writable b
 			return err
 		}
 		var cover *os.File
-		if r.Pointer {
+		isFile := r.Pointer && r.Module == ""
+		if isFile {
 			cover, err = p.mountPointer(n)
 		} else {
 			cover, err = mountGitDirs(p.dirs.dir, fmt.Sprint(n), writable)
@@ -267,7 +270,7 @@ func (p *planner) mountRepositories(repositories []gitmsg.Repository, writable b
 		if err != nil {
 			return err
 		}
-		p.attach(p.inWorkspace(r.Worktree+"/.git"), cover, writable && !r.Pointer)
+		p.attach(p.inWorkspace(cmp.Or(r.Module, r.Worktree+"/.git")), cover, writable && !isFile)
 	}
 	return nil
 }

@@ -145,7 +145,7 @@ func (r *run) visit(ctx context.Context, dir string, repository hostRepository, 
 // operator's present policy. It returns the user that the helper is to run as.
 func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostRepository) (user account.User, err error) {
 	to.names = &task.Host
-	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach)
+	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach || task.Action == gitmsg.Follow && task.Dir == "0")
 	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error { return to.open(opener, repository, withFiles) }); err != nil {
 		return user, err
 	}

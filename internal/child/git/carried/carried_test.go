@@ -9,6 +9,21 @@ import (
 	"github.com/cordon/cordon/internal/model/gitconfig"
 )
 
+func TestAReflogsMessageLosesTheArgumentsThatMayBeCredentials(t *testing.T) {
+	for message, want := range map[string]string{
+		"checkout: moving from main to topic":                  "checkout: moving from main to topic",
+		"commit (amend): Fix it":                               "commit (amend): Fix it",
+		"pull --rebase https://x:secret@a.test/r (pick): work": "pull: on the host",
+		"clone: from x:secret@a.test:r":                        "clone: on the host",
+		"commit: Merge https://secret@a.test/r":                "commit: on the host",
+		"secret: from a tool":                                  "moved on the host",
+	} {
+		if got := LogMessage(message); got != want {
+			t.Errorf("LogMessage(%q) = %q, want %q", message, got, want)
+		}
+	}
+}
+
 func TestURLsLoseTheirCredentials(t *testing.T) {
 	for url, want := range map[string]string{
 		"https://a.test/r.git":              "https://a.test/r.git",

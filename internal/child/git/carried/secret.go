@@ -2,6 +2,7 @@ package carried
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 )
@@ -34,3 +35,18 @@ func MayHoldSecret(line string) bool {
 
 func isDigit(r rune) bool  { return '0' <= r && r <= '9' }
 func isLetter(r rune) bool { return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' }
+
+// LogMessage returns the message of one of the host's reflog entries as a sandbox is shown it. Git writes the
+// arguments of pull, fetch and clone there, with any credential in them, so most messages keep only their first word.
+func LogMessage(message string) string {
+	// These go on with the names of commits, or with a commit's subject.
+	for _, prefix := range []string{"checkout: moving from ", "reset: moving to ", "commit: ", "commit (", "rebase (", "cherry-pick: ", "revert: ", "branch: "} {
+		if strings.HasPrefix(message, prefix) && !strings.Contains(message, "://") {
+			return message
+		}
+	}
+	if end := strings.IndexAny(message, " :"); end > 0 && slices.Contains([]string{"pull", "fetch", "clone", "merge", "commit", "rebase", "am"}, message[:end]) {
+		return message[:end] + ": on the host"
+	}
+	return "moved on the host"
+}

@@ -86,6 +86,9 @@ type Index struct {
 	sha256     bool
 }
 
+// EmptyIndex returns an index with no entries.
+func EmptyIndex(sha256 bool) Index { return Index{sha256: sha256} }
+
 // Index reads the worktree's index.
 func (r *Repository) Index() (Index, error) { return ReadIndex(r.Own, "index", r.SHA256()) }
 

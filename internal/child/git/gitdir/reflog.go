@@ -18,11 +18,13 @@ const (
 type LogEntry struct {
 	// ID is the ref's new value, Who a name with an address, and When a time with a zone.
 	ID, Who, When, Message string
+	// Before is the old value of an entry that has been read, if it had one.
+	Before string
 }
 
 // NewLogEntry returns an entry that Cordon makes now.
 func NewLogEntry(id, message string) LogEntry {
-	return LogEntry{id, Cordon, fmt.Sprint(time.Now().Unix(), " +0000"), message}
+	return LogEntry{id, Cordon, fmt.Sprint(time.Now().Unix(), " +0000"), message, ""}
 }
 
 // ParseLog reads the lines of a reflog, and passes over those that are malformed.
@@ -37,12 +39,15 @@ func ParseLog(text string) (entries []LogEntry) {
 	}
 	for line := range strings.Lines(text) {
 		head, message, _ := strings.Cut(line, "\t")
-		_, head, _ = strings.Cut(head, " ")
+		before, head, _ := strings.Cut(head, " ")
 		id, head, _ := strings.Cut(head, " ")
 		if !gitmsg.IsID(id) || strings.Trim(id, "0") == "" || !strings.HasSuffix(line, "\n") {
 			continue
 		}
 		entry := NewLogEntry(id, clean(message))
+		if gitmsg.IsID(before) && strings.Trim(before, "0") != "" {
+			entry.Before = before
+		}
 		who, when, _ := strings.Cut(clean(head), "> ")
 		if strings.Count(who, "<") == 1 && !strings.Contains(who, ">") && who[0] != '<' {
 			entry.Who = who + ">"

@@ -43,6 +43,35 @@ func (d Dir) RemoveDir(name string) error {
 	return d.inParent(name, func(parent int, base string) error { return unix.Unlinkat(parent, base, unix.AT_REMOVEDIR) })
 }
 
+// RemoveEmpty removes a directory that holds only directories, as git leaves them where a ref is to go.
+func (d Dir) RemoveEmpty(name string) {
+	if !d.Stamp(name).Type().IsDir() || len(name) > unix.PathMax {
+		return
+	}
+	names, _ := d.List(name) // Whatever stays makes the caller's write fail.
+	for _, entry := range names {
+		d.RemoveEmpty(name + "/" + entry)
+	}
+	_ = d.RemoveDir(name)
+}
+
+// RemoveAll removes an entry with all that lies beneath it, if there is one.
+func (d Dir) RemoveAll(name string) error {
+	if !d.Stamp(name).Type().IsDir() || len(name) > unix.PathMax {
+		return d.Remove(name)
+	}
+	names, err := d.List(name)
+	for _, entry := range names {
+		if err == nil {
+			err = d.RemoveAll(name + "/" + entry)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return d.RemoveDir(name)
+}
+
 // Append adds text to a regular file, which it makes if need be. With durable, it waits until the text is on disk.
 func (d Dir) Append(name, text string, durable bool) error {
 	file, err := d.open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND|unix.O_NONBLOCK|unix.O_NOCTTY)

@@ -49,6 +49,9 @@ func (s Stamp) Same(now Stamp) bool { return s.version == now.version }
 // Exists reports whether there was an entry.
 func (s Stamp) Exists() bool { return s.version.mode != 0 }
 
+// Size returns the entry's size, which is zero if there was none.
+func (s Stamp) Size() int64 { return s.version.size }
+
 // Age returns the time since the entry last changed.
 func (s Stamp) Age() time.Duration { return time.Since(time.Unix(s.version.changed.Unix())) }
 
@@ -78,6 +81,9 @@ func (w *Watch) Add(d Dir, name string) Stamp {
 	w.seen = append(w.seen, watched{d, name, stamp})
 	return stamp
 }
+
+// Include watches all that another Watch does.
+func (w *Watch) Include(other *Watch) { w.seen = append(w.seen, other.seen...) }
 
 // Changed reports whether an entry may have changed since Add. It is true of an empty Watch.
 func (w *Watch) Changed() bool {

@@ -114,8 +114,8 @@ func (t *transfer) findWorktree(dir, named string) (worktree, pointer string) {
 			return rest, target
 		}
 	}
-	// With copy-on-write, the files are not on the host yet.
-	if rest, ok := strings.CutPrefix(gitdir.Resolve(path.Join(t.Host.GitDir, dir), named), t.Host.Worktree+"/"); ok && gitmsg.IsPlainPath(rest) {
+	// With copy-on-write, the files are not on the host yet. Where they are, a place without such a .git could be a link to anywhere.
+	if rest, ok := strings.CutPrefix(gitdir.Resolve(path.Join(t.Host.GitDir, dir), named), t.Host.Worktree+"/"); ok && t.files == nil && gitmsg.IsPlainPath(rest) {
 		return rest, ""
 	}
 	return "", ""

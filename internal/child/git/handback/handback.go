@@ -52,7 +52,7 @@ func readSandboxRepo(dirs, bases gitdir.Dir, dir string) (*sandboxRepo, error) {
 func (w *sandboxRepo) moved() gitdir.Refs {
 	refs := maps.Clone(w.refs)
 	maps.DeleteFunc(refs, func(name, value string) bool {
-		// Remote-tracking refs and root refs other than HEAD are not exported. Commits that only they reach go to LostRef.
+		// Remote-tracking refs and root refs other than HEAD are not exported. sendUnreferenced decides about the commits that only they reach.
 		ours := name == "HEAD" || strings.HasPrefix(name, "refs/") && !strings.HasPrefix(name, "refs/remotes/")
 		return !ours || !gitmsg.IsID(value) || value == w.base[name]
 	})
@@ -142,8 +142,13 @@ func (t *transfer) handBack(w *sandboxRepo, result *gitmsg.Result) (err error) {
 	}
 	tips := w.moved()
 	maps.DeleteFunc(tips, func(name, id string) bool { return strings.HasPrefix(name, "refs/tags/") && t.known[name] == id })
-	maps.Copy(tips, w.stashes())
 	objects, listErr := t.listOwnObjects()
+	for name, id := range w.stashes() {
+		// The others are the host's own, which sync shows to the sandbox.
+		if listErr != nil || slices.Contains(objects.commits, id) {
+			tips[name] = id
+		}
+	}
 	staged, stagedErr := t.commitIndexes(w, objects.blobs)
 	for name := range staged {
 		delete(tips, name)

@@ -42,6 +42,9 @@ func Open(job Job) (*Link, error) {
 // Repository returns the host's repository, with the config that it had at Open.
 func (l *Link) Repository() *gitdir.Repository { return l.t.host }
 
+// Worktree returns the host's worktree. Its File is nil unless the task has Host.Files.
+func (l *Link) Worktree() gitdir.Dir { return gitdir.Dir{File: l.t.files} }
+
 // Temporary returns the name for the sandbox's temporary files, which is also the owner of its locks.
 func (l *Link) Temporary() string { return l.t.temporary() }
 
@@ -187,6 +190,8 @@ type Synced struct {
 	Seen gitdir.Refs
 	// Stash says that the stashes have arrived, and Checkout that HEAD, the index and any merge or rebase have.
 	Stash, Checkout bool
+	// Worktrees names the linked worktrees whose checkouts have arrived.
+	Worktrees []string
 }
 
 // rebase makes the repository's work only what synced does not cover.
@@ -195,6 +200,9 @@ func (w *sandboxRepo) rebase(synced *Synced) {
 	if synced.Seen != nil {
 		maps.DeleteFunc(w.refs, func(name, _ string) bool { return !strings.HasPrefix(name, "refs/worktrees/") })
 		maps.Copy(w.refs, synced.Seen)
+	}
+	for _, name := range synced.Worktrees {
+		delete(w.refs, "refs/worktrees/"+name+"/HEAD")
 	}
 	if _, w.base["HEAD"] = w.base.Resolve("HEAD"); synced.Stash {
 		w.base["refs/stash"] = w.refs["refs/stash"]

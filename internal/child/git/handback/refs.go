@@ -56,10 +56,10 @@ func (t *transfer) tidy() error {
 	return errors.Join(errs...)
 }
 
-// unlock releases the locks on packed refs and on reftables that this sandbox's helpers hold.
-func (t *transfer) unlock() error {
+// unlock releases the locks on packed refs and on reftables that this sandbox's helpers hold. others are further git directories.
+func (t *transfer) unlock(others ...gitdir.Dir) error {
 	errs := []error{t.host.Common.Unlock(packedRefs, t.temporary())}
-	for _, dir := range []gitdir.Dir{t.host.Common, t.host.Own} {
+	for _, dir := range append(others, t.host.Common, t.host.Own) {
 		tables, err := dir.List("reftable")
 		errs = append(errs, err)
 		for _, name := range tables {
@@ -124,7 +124,7 @@ func (t *transfer) copyTables(host gitdir.Dir) ([]string, error) {
 // updateTables lets git update a copy of the reftables of one of the host's git directories, and installs
 // the result. Git's own lock would stop every change of a ref on the host if git were killed.
 func (t *transfer) updateTables(host gitdir.Dir, update func() error) (err error) {
-	defer func() { err = errors.Join(err, t.unlock()) }()
+	defer func() { err = errors.Join(err, t.unlock(host)) }()
 	copies := t.scratch + "/reftable/"
 	if err := host.Lock(tablesList, t.temporary(), lockTimeout); err != nil {
 		return err

@@ -186,7 +186,16 @@ func (t *transfer) copyToScratch(dir gitdir.Dir, name string) error {
 // commits among them. The commits go beneath LostRef. Blobs get no ref, so the host's git
 // prunes them when it would prune its own.
 func (t *transfer) sendUnreferenced(w *sandboxRepo, own ownObjects, names namer) (int, error) {
-	count, err := t.sendLost(own.commits, nil, names)
+	// What was fetched from one of the user's remotes is not the sandbox's work. Any other remote may have been a clone inside.
+	var upstream []string
+	for remote := range t.host.Config.Subsections("remote", "url") {
+		for name, id := range w.refs {
+			if strings.HasPrefix(name, "refs/remotes/"+remote+"/") && gitmsg.IsID(id) {
+				upstream = append(upstream, id)
+			}
+		}
+	}
+	count, err := t.sendLost(own.commits, upstream, names)
 	if err != nil {
 		// Try again without the fetched commits, which may be shallow or fail the checks. The user can fetch them again.
 		fetched := append(w.idsIn("FETCH_HEAD"), w.idsIn("shallow")...)

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/moves"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -43,7 +45,7 @@ func (p *pair) recoverRefs() {
 func (p *pair) finishChange(s *side, c *change) {
 	if c.from != c.to {
 		if p.agree(c.name, c.to); s.isHost() {
-			p.recordMove(c)
+			moves.Record(p.state, c.name, c.from, c.to)
 		}
 	}
 	if c.to == "" {
@@ -72,7 +74,7 @@ func (p *pair) apply(u *update) (whole bool, err error) {
 	began := false
 	err = s.locked(s.Own, "index", func() (err error) {
 		if u.index != nil && !u.index.stamp.Same(s.Own.Stamp("index")) {
-			return errMoved
+			return gitdir.ErrMoved
 		}
 		began = true
 		if whole, err = p.applyRefs(u); !whole {
@@ -99,21 +101,24 @@ func (p *pair) applyRefs(u *update) (arrived bool, err error) {
 	wantBranch, wantID := u.head()
 	_, before := s.refs.Resolve("HEAD")
 	var deletions, first, last []*change
-	deleted := newNameSet()
+	deleted := gitdir.NewNameSet()
 	for _, name := range slices.Sorted(maps.Keys(u.refs)) {
 		if c := u.refs[name]; c.to == "" {
 			deletions = append(deletions, c)
-			deleted.add(name)
+			deleted.Add(name)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(u.refs)) {
 		switch c := u.refs[name]; {
 		case c.to == "" || name == "HEAD":
-		case deleted.clashes(name):
+		case deleted.Clashes(name):
 			last = append(last, c)
 		default:
 			first = append(first, c)
 		}
+	}
+	if err := p.rescueUnlogged(s, first); err != nil {
+		return false, err
 	}
 	// New refs come before deletions, so that the commits of a renamed branch always have a ref.
 	err = s.setRefs(first)
@@ -142,12 +147,15 @@ func (p *pair) keep(refused map[string]string) error {
 	for name, why := range refused {
 		id := p.sandbox.refs[name]
 		if !gitmsg.IsID(id) {
-			p.remark("the sandbox's change to %s is not carried, since %s", shortName(name), why)
+			p.remark("the sandbox's change to %s is not carried, since %s", gitdir.ShortName(name), why)
 			continue
 		}
 		kept := p.state.Of(keptKind)[name]
 		if kept == "" {
-			kept = p.link.KeptName(name, id, p.host.refs)
+			if kept = name; p.top != nil {
+				kept = "refs/worktrees/" + p.entry + "/" + name
+			}
+			kept = p.link.KeptName(kept, id, p.host.refs)
 			p.state.Set(keptKind, name, kept)
 		}
 		if p.host.refs[kept] != id {
@@ -155,12 +163,12 @@ func (p *pair) keep(refused map[string]string) error {
 				continue // The end of the sandbox hands the others back.
 			}
 			if err := p.send([]wanted{{id: id}}); err != nil {
-				errs = append(errs, errors.New(shortName(name)+": "+err.Error()))
+				errs = append(errs, errors.New(gitdir.ShortName(name)+": "+err.Error()))
 				continue
 			}
 			changes = append(changes, &change{name: kept, from: p.host.refs[kept], to: id})
 		}
-		p.remark("the sandbox's %s is kept as %s, since %s", shortName(name), kept, why)
+		p.remark("the sandbox's %s is kept as %s, since %s", gitdir.ShortName(name), kept, why)
 	}
 	for name, kept := range p.state.Of(keptKind) {
 		id, theirs := p.host.refs[kept], p.host.refs[name]
@@ -170,7 +178,7 @@ func (p *pair) keep(refused map[string]string) error {
 		if p.state.Drop(keptKind, name); strings.HasPrefix(name, "refs/") && p.isAncestor(id, theirs) {
 			merged = append(merged, &change{name: kept, from: id})
 		} else if id != "" {
-			p.report("what the sandbox once had as %s is kept as %s", shortName(name), kept)
+			p.report("what the sandbox once had as %s is kept as %s", gitdir.ShortName(name), kept)
 		}
 	}
 	return errors.Join(append(errs, p.host.setRefs(changes), p.host.deleteRefs(merged))...)

@@ -5,6 +5,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
+	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 )
 
@@ -19,6 +20,8 @@ type Start struct {
 	Shown []gitconfig.Setting
 	// Hidden are the paths in the worktree whose files the sandbox does not see.
 	Hidden []string
+	// Movable are the items of worktrees.MovableKind.
+	Movable map[string]string
 }
 
 // Begin records a new git directory as the state on which both sides agree. No workload may have run yet.
@@ -38,6 +41,9 @@ func Begin(start Start) error {
 	}
 	for _, name := range start.Hidden {
 		st.Set(hiddenKind, name, "")
+	}
+	for dir, number := range start.Movable {
+		st.Set(worktrees.MovableKind, dir, number)
 	}
 	hooks, hooksErr := dir.List("hooks")
 	for _, name := range hooks {
@@ -63,7 +69,7 @@ func Begin(start Start) error {
 	st.Set(wholeKind, operationItem, operation.digest())
 	// An index that cannot be read leaves no base, and each round then says why the index is not carried.
 	if index, err := repository.Index(); err == nil {
-		if err := st.Write(start.Number+baseIndexSuffix, index.Encode()); err != nil {
+		if err := st.WriteIndex(index.Encode()); err != nil {
 			return err
 		}
 	}

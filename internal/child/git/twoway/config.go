@@ -195,7 +195,7 @@ func (s *side) editFile(dir gitdir.Dir, name string, values map[string]string) e
 func (s *side) replaceUnchanged(dir gitdir.Dir, name, before, after string) error {
 	return s.locked(dir, name, func() error {
 		if now, err := dir.Optional(name, gitdir.MaxRefBytes); err != nil || now != before {
-			return errors.Join(err, errMoved)
+			return errors.Join(err, gitdir.ErrMoved)
 		}
 		if after == "" && name == shallowFile {
 			return dir.Remove(name)
@@ -225,6 +225,14 @@ func (s *side) dirOfPatterns(name string) gitdir.Dir {
 func (s *side) patterns(watch *gitdir.Watch, name string) (string, error) {
 	watch.Add(s.dirOfPatterns(name), name)
 	return s.dirOfPatterns(name).Optional(name, maxConfigBytes)
+}
+
+// changedPatterns returns those of patternFiles that the sandbox has changed since they were last carried.
+func (p *pair) changedPatterns() []string {
+	return slices.DeleteFunc(patternFiles(), func(name string) bool {
+		text, err := p.sandbox.patterns(&gitdir.Watch{}, name)
+		return err != nil || digest(text) == p.state.Of(p.sandbox.kind(patternsKind))[name]
+	})
 }
 
 // syncPatterns carries the patternFiles, unless Cordon has added patterns for hidden files to the sandbox's.

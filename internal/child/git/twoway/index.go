@@ -17,9 +17,6 @@ import (
 // The host never gets the sandbox's index file, which could name paths outside the worktree, or make git
 // overlook an edit. Each side keeps its own index, and gets only the entries that the other has changed.
 
-// baseIndexSuffix follows a repository's number in the name of the agreed index.
-const baseIndexSuffix = ".index"
-
 // indexUpdate is a side's next index.
 type indexUpdate struct {
 	changes gitdir.IndexChanges
@@ -52,7 +49,7 @@ func (p *pair) planIndex(pl *plan) error {
 	for _, s := range p.sides() {
 		var err error
 		if indexes[s], err = s.Index(); !ip.stamps[s].Same(s.Own.Stamp("index")) {
-			return errMoved
+			return gitdir.ErrMoved
 		} else if err != nil {
 			return fmt.Errorf("the %s's git directory cannot be read (%w)", s.name, err)
 		}
@@ -83,7 +80,9 @@ func (p *pair) planIndex(pl *plan) error {
 	if pl.out.index != nil {
 		pl.out.index.wants = p.objectsOf(ip.out)
 	}
-	if len(conflicts) > 0 {
+	if len(conflicts) > 0 && p.top != nil {
+		return fmt.Errorf("you have both staged %q", slices.Min(conflicts))
+	} else if len(conflicts) > 0 {
 		if err := p.link.KeepIndex(); err != nil {
 			return fmt.Errorf("you have both staged %q, and its version could not be kept (%w)", conflicts[0], err)
 		}
@@ -95,8 +94,8 @@ func (p *pair) planIndex(pl *plan) error {
 
 // readBaseIndex reads the agreed index, and adds what an earlier round had written before it was cut short.
 func (p *pair) readBaseIndex(ip *indexPlan, indexes map[*side]gitdir.Index) (err error) {
-	if ip.base, err = gitdir.ReadIndex(p.link.Bases, p.link.Dir+baseIndexSuffix, p.host.SHA256()); err != nil || ip.base.Modified.IsZero() {
-		return errors.New("there is no record of the index that both had")
+	if ip.base, err = p.state.ReadIndex(p.host.SHA256()); err != nil {
+		return err
 	}
 	written := gitdir.IndexChanges{}
 	for s, index := range indexes {
@@ -243,7 +242,7 @@ func (p *pair) agreeOnIndex(pl *plan, hostUpdated, sandboxUpdated bool) error {
 		} else {
 			content = ip.base.With(agreed).Encode()
 		}
-		if err := p.state.Write(p.link.Dir+baseIndexSuffix, content); err != nil {
+		if err := p.state.WriteIndex(content); err != nil {
 			return err
 		}
 	}

@@ -3,6 +3,7 @@ package twoway
 import "github.com/cordon/cordon/internal/child/git/twoway/record"
 
 // The kinds of item in a repository's record. Each comment says what the items' names and values are.
+// The packages moves and worktrees have further kinds.
 const (
 	// refKind has the agreed value of each ref for which that is not the value at launch. "" means no ref.
 	refKind record.Kind = "ref"
@@ -14,8 +15,6 @@ const (
 	logKind record.Kind = "log"
 	// keptKind maps a ref that the host has not taken to its name beneath refs/cordon/.
 	keptKind record.Kind = "kept"
-	// movedKind has the moves that the sandbox has made of one of the host's refs.
-	movedKind record.Kind = "moved"
 	// ownStashKind names the stashes that came from the sandbox.
 	ownStashKind record.Kind = "own-stash"
 	// hiddenKind names the paths whose files the sandbox does not see.

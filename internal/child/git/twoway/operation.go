@@ -2,23 +2,19 @@ package twoway
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
-	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
 const (
 	// operationItem names the operation among the items of wholeKind.
 	operationItem = "operation"
 	// cutItem names, among the same items, a file of the operation that the host has not been given whole.
-	cutItem           = "cut"
-	maxOperationBytes = 256 << 20
-	maxOperationFiles = 1 << 14
+	cutItem = "cut"
 )
 
 // operation is the files that git keeps during a merge, rebase, cherry-pick, revert, am or bisection, by their names.
@@ -30,47 +26,9 @@ type operationUpdate struct {
 	wants    []wanted
 }
 
-func operationFiles() []string {
-	return []string{
-		"MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "SQUASH_MSG",
-		"BISECT_START", "BISECT_LOG", "BISECT_TERMS", "BISECT_NAMES", "BISECT_ANCESTORS_OK", "BISECT_FIRST_PARENT",
-	}
-}
-
-func operationDirs() []string { return []string{"rebase-merge", "rebase-apply", "sequencer"} }
-
 // operation reads the side's operation.
 func (s *side) operation(watch *gitdir.Watch) (operation, error) {
-	names := operationFiles()
-	for _, dir := range operationDirs() {
-		if !watch.Add(s.Own, dir).Exists() {
-			continue
-		}
-		entries, err := s.Own.List(dir)
-		if err != nil {
-			return nil, err
-		}
-		for _, entry := range entries {
-			names = append(names, dir+"/"+entry)
-		}
-	}
-	if len(names) > maxOperationFiles {
-		return nil, fmt.Errorf("a rebase has more than %d files", maxOperationFiles)
-	}
-	found, left := operation{}, int64(maxOperationBytes)
-	for _, name := range names {
-		if stamp := watch.Add(s.Own, name); !stamp.Type().IsRegular() || strings.HasSuffix(name, ".lock") {
-			continue
-		}
-		text, err := s.Own.Text(name, left)
-		if gitmsg.IsAbsent(err) {
-			return nil, errMoved
-		} else if err != nil {
-			return nil, err
-		}
-		found[name], left = text, left-int64(len(text))
-	}
-	return found, nil
+	return gitdir.ReadOperation(s.Own, watch)
 }
 
 // digest is the same for two operations that differ only in what the host would not be given.
@@ -159,7 +117,7 @@ func (p *pair) writeOperation(u *update) error {
 		return nil
 	}
 	if now, err := s.operation(&gitdir.Watch{}); err != nil || !maps.Equal(now, o.from) {
-		return errors.Join(err, errMoved)
+		return errors.Join(err, gitdir.ErrMoved)
 	}
 	p.state.Set(s.kind(pendingWholeKind), operationItem, o.to.digest())
 	errs := []error{p.save()}
@@ -173,8 +131,8 @@ func (p *pair) writeOperation(u *update) error {
 			errs = append(errs, s.swap(s.Own, name, text, p.link.Ended && s.isHost()))
 		}
 	}
-	for _, dir := range operationDirs() {
-		removeEmpty(s.Own, dir)
+	for _, dir := range gitdir.OperationDirs() {
+		s.Own.RemoveEmpty(dir)
 	}
 	err := errors.Join(errs...)
 	if err == nil {

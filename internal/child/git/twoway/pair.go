@@ -1,25 +1,23 @@
 package twoway
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/handback"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
+	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
-var (
-	errMoved       = errors.New("another git changed it meanwhile")
-	errReformatted = errors.New("the host's repository has changed its format")
-)
+var errReformatted = errors.New("the host's repository has changed its format")
 
 // pair is one repository on both sides.
 type pair struct {
@@ -32,6 +30,12 @@ type pair struct {
 	patience time.Duration
 	// ancestry caches isAncestor.
 	ancestry map[[2]string]bool
+	// worktrees are the repository's other worktrees, and nested the pairs of those that are shared.
+	worktrees *worktrees.Set
+	nested    map[string]*pair
+	// top is the workspace's pair, and entry the worktree's name, if this pair is one of those.
+	top   *pair
+	entry string
 
 	// The remaining fields describe the last round.
 
@@ -48,7 +52,7 @@ type pair struct {
 func openPair(link *handback.Link) (*pair, error) {
 	p := &pair{link: link, state: record.New(link.Bases, link.Dir), ancestry: map[[2]string]bool{}}
 	host := link.Repository()
-	if err := unlockAll(host, link.Temporary()); err != nil {
+	if err := host.UnlockAll(link.Temporary()); err != nil {
 		return nil, err
 	}
 	if link.Host.Own == 0 {
@@ -63,15 +67,25 @@ func openPair(link *handback.Link) (*pair, error) {
 	if err = errors.Join(err, p.checkSandbox(), p.state.Load()); err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
-	_ = unlockAll(p.sandbox.Repository, link.Temporary()) // A lock that stays is reported when it is needed.
+	_ = p.sandbox.Repository.UnlockAll(link.Temporary()) // A lock that stays is reported when it is needed.
 	p.launch = gitdir.Unpack(text)
-	p.base = maps.Clone(p.launch)
+	p.loadBase()
+	p.nested, p.worktrees = map[string]*pair{}, &worktrees.Set{
+		Link: link, Host: host, Sandbox: dir, Linked: p.host.linked, State: p.state, Watch: &p.watch,
+		Hidden: slices.Collect(maps.Keys(p.state.Of(hiddenKind))),
+	}
+	return p, nil
+}
+
+// loadBase sets base from launch and the state.
+func (p *pair) loadBase() {
+	p.base = gitdir.Refs{}
+	maps.Copy(p.base, p.launch)
 	for name, value := range p.state.Of(refKind) {
 		if p.base[name] = value; value == "" {
 			delete(p.base, name)
 		}
 	}
-	return p, nil
 }
 
 // checkSandbox fails if the workload has emptied or converted its git directory. Its
@@ -93,7 +107,7 @@ func (p *pair) checkSandbox() error {
 func (p *pair) settle() (err error) {
 	const maxRounds = 4
 	for range maxRounds {
-		if err = p.round(); !errors.Is(err, errMoved) {
+		if err = p.round(); !errors.Is(err, gitdir.ErrMoved) {
 			break
 		}
 	}
@@ -113,7 +127,8 @@ func (p *pair) round() error {
 	}
 	// The index depends on whether the host's checkout is sparse, and the refs on where its history ends.
 	// The end of a sparse checkout depends on the index in turn, so the config comes twice.
-	return errors.Join(p.syncConfig(), p.syncPatterns(), p.syncShallow(), p.showWorktrees(), p.syncRefs(), p.syncStash(), p.syncConfig(), p.save())
+	return errors.Join(p.syncConfig(), p.syncPatterns(), p.syncShallow(), p.matchWorktrees(), p.showLogs(),
+		p.syncRefs(), p.syncNested(), p.syncStash(), p.syncConfig(), p.save())
 }
 
 // save writes the state.
@@ -138,7 +153,7 @@ func (p *pair) remark(format string, args ...any) {
 
 // report adds a notice that is kept until the sandbox ends.
 func (p *pair) report(format string, args ...any) {
-	if len(p.state.Of(noticeKind)) < gitmsg.MaxSyncNotices {
+	if p = cmp.Or(p.top, p); len(p.state.Of(noticeKind)) < gitmsg.MaxSyncNotices {
 		p.state.Set(noticeKind, gitmsg.OneLine(fmt.Sprintf(format, args...)), "")
 	}
 }
@@ -268,27 +283,6 @@ func (s *side) locked(dir gitdir.Dir, name string, do func() error) error {
 		return fmt.Errorf("the %s's git directory: %w", s.name, err)
 	}
 	return errors.Join(do(), dir.Unlock(name, owner))
-}
-
-// unlockAll removes the locks and the temporary file that owner has in a repository.
-func unlockAll(r *gitdir.Repository, owner string) error {
-	const maxDirs, maxEntries = 1 << 16, 1 << 18
-	var errs []error
-	for _, dir := range []gitdir.Dir{r.Common, r.Own} {
-		errs = append(errs, dir.Remove(owner))
-		for i, dirs := 0, []string{".", "info", "refs"}; i < min(len(dirs), maxDirs); i++ {
-			entries, _ := dir.Peek(dirs[i], maxEntries) // No lock was made where nothing can be read.
-			for _, entry := range entries {
-				name := dirs[i] + "/" + entry.Name()
-				if locked, isLock := strings.CutSuffix(name, ".lock"); isLock {
-					errs = append(errs, dir.Unlock(locked, owner))
-				} else if entry.IsDir() && strings.HasPrefix(name, "refs/") {
-					dirs = append(dirs, name)
-				}
-			}
-		}
-	}
-	return errors.Join(errs...)
 }
 
 func digest(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }

@@ -109,7 +109,7 @@ func (p *pair) syncRefs() error {
 	p.recoverRefs()
 	pl := p.planRefs()
 	if pl.checkTogether(); pl.split == "" {
-		if err := errors.Join(p.planOperation(pl), p.planIndex(pl)); errors.Is(err, errMoved) {
+		if err := errors.Join(p.planOperation(pl), p.planIndex(pl)); errors.Is(err, gitdir.ErrMoved) {
 			return err
 		} else if err != nil {
 			pl.split = err.Error()
@@ -160,7 +160,7 @@ func (p *pair) changedRefs(s *side) map[string]bool {
 		}
 	}
 	maps.DeleteFunc(changed, func(name string, _ bool) bool {
-		return name == stashRef || gitmsg.IsPin(name) || strings.HasPrefix(name, gitmsg.ExportsPrefix)
+		return name == stashRef || gitmsg.IsPin(name) || strings.HasPrefix(name, gitmsg.ExportsPrefix) || p.top != nil && !gitdir.PerWorktree(name)
 	})
 	return changed
 }
@@ -215,10 +215,12 @@ func (p *pair) objection(name, value string) string {
 	switch {
 	case strings.HasPrefix(name, "refs/replace/"):
 		return "it would change what your git shows of other commits"
+	case name+"/" == gitmsg.ExportsPrefix || name+"/" == gitmsg.PinsPrefix:
+		return "Cordon needs that name"
 	case p.elsewhere[name] != "":
 		return "it is checked out in " + p.elsewhere[name]
 	case name == "HEAD" && p.elsewhere[target] != "":
-		return shortName(target) + " is checked out in " + p.elsewhere[target]
+		return gitdir.ShortName(target) + " is checked out in " + p.elsewhere[target]
 	case isSymbolic && (name != "HEAD" || !strings.HasPrefix(target, branches)) && (!isRemoteHead || !strings.HasPrefix(target, remotes)):
 		return "it is a symbolic ref"
 	}
@@ -227,46 +229,24 @@ func (p *pair) objection(name, value string) string {
 
 // clashing returns the new refs that git could not store, since a name cannot be both a ref and a directory of refs.
 func (u *update) clashing() (clashing []string) {
-	var after *nameSet
+	var after *gitdir.NameSet
 	for name, c := range u.refs {
 		if c.from != "" {
 			continue
 		}
 		if after == nil {
-			after = newNameSet()
+			after = gitdir.NewNameSet()
 			for _, other := range slices.Concat(slices.Collect(maps.Keys(u.to.refs)), slices.Collect(maps.Keys(u.refs))) {
 				if u.value(other) != "" {
-					after.add(other)
+					after.Add(other)
 				}
 			}
 		}
-		if after.clashes(name) {
+		if after.Clashes(name) {
 			clashing = append(clashing, name)
 		}
 	}
 	return clashing
-}
-
-// nameSet holds the names of refs, and of the directories above them.
-type nameSet struct{ refs, dirs map[string]bool }
-
-func newNameSet() *nameSet { return &nameSet{map[string]bool{}, map[string]bool{}} }
-
-func (n *nameSet) add(name string) {
-	n.refs[name] = true
-	for dir := path.Dir(name); dir != "." && !n.dirs[dir]; dir = path.Dir(dir) {
-		n.dirs[dir] = true
-	}
-}
-
-// clashes reports whether a name is one of the set's directories, or lies beneath one of its refs.
-func (n *nameSet) clashes(name string) bool {
-	for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
-		if n.refs[dir] {
-			return true
-		}
-	}
-	return n.dirs[name]
 }
 
 // agree records a value that both sides have, or have had.
@@ -279,14 +259,4 @@ func (p *pair) agree(name, value string) {
 	} else {
 		p.state.Set(refKind, name, value)
 	}
-}
-
-// shortName returns a ref's name as a user would give it.
-func shortName(name string) string {
-	for _, prefix := range []string{branches, tags, remotes} {
-		if short, ok := strings.CutPrefix(name, prefix); ok {
-			return short
-		}
-	}
-	return name
 }

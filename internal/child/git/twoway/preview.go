@@ -2,11 +2,13 @@ package twoway
 
 import (
 	"errors"
+	"maps"
 	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/handback"
+	"github.com/cordon/cordon/internal/child/git/twoway/moves"
 )
 
 // preview returns a notice of what a round would carry to the host, if anything. It writes nothing.
@@ -20,7 +22,7 @@ func preview(link *handback.Link) []string {
 	case err != nil:
 		return []string{inWorktree(link.Job, "the sandbox may have work in git, which arrives with its changes (%v)", err)}
 	case len(changed) > 0:
-		return []string{inWorktree(link.Job, "the sandbox's work in git arrives with its changes: %s", list(changed))}
+		return []string{inWorktree(link.Job, "the sandbox's work in git arrives with its changes: %s", moves.List(changed))}
 	}
 	return nil
 }
@@ -32,7 +34,7 @@ func (p *pair) sandboxChanges() (changed []string, err error) {
 	}
 	for name := range p.changedRefs(p.sandbox) {
 		if name == "HEAD" || strings.HasPrefix(name, "refs/") {
-			changed = append(changed, shortName(name))
+			changed = append(changed, gitdir.ShortName(name))
 		}
 	}
 	slices.Sort(changed)
@@ -41,7 +43,8 @@ func (p *pair) sandboxChanges() (changed []string, err error) {
 	stashes, stashErr := p.sandbox.readStash()
 	operation, operationErr := p.sandbox.operation(&p.watch)
 	settings, settingsErr := p.sandbox.changedKeys()
-	err = errors.Join(indexErr, stashErr, operationErr, settingsErr, p.readBaseIndex(ip, nil))
+	shallow, shallowErr := p.sandbox.shallow(&p.watch)
+	err = errors.Join(indexErr, shallowErr, stashErr, operationErr, settingsErr, p.readBaseIndex(ip, nil))
 	for _, part := range []struct {
 		name    string
 		changed bool
@@ -49,7 +52,9 @@ func (p *pair) sandboxChanges() (changed []string, err error) {
 		{"the index", len(index.Since(ip.base)) > 0},
 		{"the stash", !sameStashes(stashes, gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]))},
 		{"an unfinished merge or rebase", operation.digest() != p.state.Of(wholeKind)[operationItem]},
-		{"settings", len(settings) > 0},
+		{"settings", len(settings)+len(p.changedPatterns()) > 0},
+		{"the ends of the history", !slices.Equal(shallow, slices.Sorted(maps.Keys(p.state.Of(shallowKind))))},
+		{"a worktree", len(p.worktrees.Shared())+len(p.worktrees.Unshared()) > 0},
 	} {
 		if part.changed {
 			changed = append(changed, part.name)

@@ -1,11 +1,13 @@
 package twoway
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
@@ -35,7 +37,7 @@ func (s *side) log(name string) ([]gitdir.LogEntry, error) {
 		return gitdir.ParseLog(text), err
 	}
 	if err := s.pair.link.ShowTables(dir); err != nil {
-		return nil, fmt.Errorf("%w: %w", errMoved, err) // Git removes tables as it compacts them.
+		return nil, fmt.Errorf("%w: %w", gitdir.ErrMoved, err) // Git removes tables as it compacts them.
 	}
 	return s.tableLog(name)
 }
@@ -57,8 +59,8 @@ func (s *side) completeLog(c *change, before, after string) []gitdir.LogEntry {
 	return append(c.log, gitdir.NewLogEntry(after, fromHost))
 }
 
-// planLogs adds the sandbox's new reflog entries to the changes for the host. The host's own
-// are never shown to the sandbox, since git writes URLs there with their credentials.
+// planLogs adds the sandbox's new reflog entries to the changes for the host. For the host's own
+// moves, the sandbox gets entries that Cordon makes up.
 func (p *pair) planLogs(pl *plan) {
 	for name, c := range pl.out.refs {
 		if c.to != "" && strings.HasPrefix(name, "refs/") {
@@ -96,7 +98,7 @@ func checkoutName(branch, id string) string {
 	if branch == "HEAD" {
 		return id
 	}
-	return shortName(branch)
+	return gitdir.ShortName(branch)
 }
 
 // newEntries returns what the host lacks of one of the sandbox's reflogs, and the mark to record once it
@@ -141,22 +143,84 @@ func (p *pair) rescueRefs(s *side, deletions []*change) error {
 		if going[c.name] = true; !s.isHost() || gitdir.PerWorktree(c.name) || !gitmsg.IsID(c.from) {
 			continue
 		}
-		log, err := s.log(c.name)
+		logged, err := s.lastValues(c.name, c.from, c.name)
 		if err != nil {
 			return err
 		}
-		for _, old := range log {
-			if old.ID != c.from {
-				entries = append(entries, gitdir.NewLogEntry(old.ID, "once on "+c.name))
-			}
-		}
-		entries = append(entries, gitdir.NewLogEntry(c.from, "deleted "+c.name))
+		entries = append(entries, logged...)
 	}
 	return p.rescue(entries, going)
 }
 
+// lastValues returns entries for the values in the reflog of a ref that is to be deleted, and for its present value.
+func (s *side) lastValues(name, value, description string) (entries []gitdir.LogEntry, err error) {
+	log, err := s.log(name)
+	seen := map[string]bool{"": true, value: true}
+	for _, e := range log {
+		// Once git has expired the earlier entries, the oldest value is only in Before.
+		for _, id := range []string{e.Before, e.ID} {
+			if !seen[id] {
+				seen[id], entries = true, append(entries, gitdir.NewLogEntry(id, "once on "+description))
+			}
+		}
+	}
+	if gitmsg.IsID(value) {
+		entries = append(entries, gitdir.NewLogEntry(value, "deleted "+description))
+	}
+	return entries, err
+}
+
+// rescueUnlogged logs the commits that refs in the host's reftables are about to lose, and that their own reflogs
+// do not list. Git shows only the new values of such a log, so rescueRefs would miss them later.
+func (p *pair) rescueUnlogged(s *side, changes []*change) error {
+	if !s.isHost() || !s.Reftable() {
+		return nil
+	}
+	var entries []gitdir.LogEntry
+	going, kept := map[string]bool{}, []string{}
+	for _, c := range changes {
+		if !gitmsg.IsID(c.from) || gitdir.PerWorktree(c.name) || strings.HasPrefix(c.name, remotes) {
+			continue
+		}
+		if len(changes) <= maxSingly {
+			if log, _ := s.log(c.name); slices.ContainsFunc(log, func(e gitdir.LogEntry) bool { return e.ID == c.from }) {
+				continue
+			}
+		}
+		going[c.name], kept, entries = true, append(kept, c.to), append(entries, gitdir.NewLogEntry(c.from, "once on "+c.name))
+	}
+	return p.rescue(entries, going, kept...)
+}
+
+// showLogs gives a new sandbox the latest entries of the host's reflogs for HEAD and its branch, so that
+// git checkout - and HEAD@{1} work. They have Cordon for their author, and so never come back.
+func (p *pair) showLogs() error {
+	const logsItem, maxShown = "logs", 200
+	if p.state.Has(wholeKind, logsItem) || p.link.Ended {
+		return nil
+	}
+	p.state.Set(wholeKind, logsItem, "")
+	branch, _ := p.sandbox.refs.Resolve("HEAD")
+	var errs []error
+	for _, name := range []string{"HEAD", branch} {
+		if p.sandbox.Own.Has("logs/" + name) {
+			continue
+		}
+		log, _ := p.host.log(name) // Git works without it.
+		if log = log[max(len(log)-maxShown, 0):]; len(log) == 0 {
+			continue
+		}
+		for i, e := range log {
+			log[i].Who, log[i].Message = gitdir.Cordon, carried.LogMessage(e.Message)
+		}
+		errs = append(errs, p.sandbox.replace(p.sandbox.Own, "logs/"+name, gitdir.FormatLog(log[0].Before, log)))
+	}
+	return errors.Join(errs...)
+}
+
 // rescue adds those of entries to the reflog of RemovedRef that the host's branches and tags, apart from going, do not reach.
-func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool) error {
+// kept are further values that the host is about to have.
+func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool, kept ...string) error {
 	if len(entries) == 0 {
 		return nil
 	}
@@ -175,6 +239,9 @@ func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool) error {
 			held[id] = true
 			input.WriteString("^" + id + "\n")
 		}
+	}
+	for _, id := range sortedIDs(kept) {
+		input.WriteString("^" + id + "\n")
 	}
 	for _, object := range found {
 		if object.kind == "commit" {

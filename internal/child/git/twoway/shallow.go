@@ -130,7 +130,7 @@ func (s *side) writeShallow(from, to []string) error {
 	}
 	text, err := s.Common.Optional(shallowFile, gitdir.MaxRefBytes)
 	if err != nil || !slices.Equal(sortedIDs(strings.Fields(text)), from) {
-		return errors.Join(err, errMoved)
+		return errors.Join(err, gitdir.ErrMoved)
 	}
 	return s.replaceUnchanged(s.Common, shallowFile, text, lines(to))
 }

@@ -129,7 +129,7 @@ func (p *pair) writeStash(s *side, from, to, base []gitdir.LogEntry) error {
 	}
 	expect := func(log []gitdir.LogEntry, err error) error {
 		if err == nil && len(log) > 0 && c.from != "" && !sameStashes(log, from) {
-			err = errMoved
+			err = gitdir.ErrMoved
 		}
 		return errors.Join(err, s.expect(c))
 	}

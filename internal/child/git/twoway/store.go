@@ -23,7 +23,7 @@ const maxSingly = 16
 func (s *side) expect(c *change) error {
 	value, err := s.readerOf(c.name).Current(c.name)
 	if err == nil && value != c.from {
-		return fmt.Errorf("%s: %w", c.name, errMoved)
+		return fmt.Errorf("%s: %w", c.name, gitdir.ErrMoved)
 	}
 	return err
 }
@@ -75,7 +75,7 @@ func (s *side) setRef(c *change, before string, durable bool) error {
 		// The reflog comes first, so that the old commit is never without a name.
 		if log := "logs/" + c.name; len(c.log) > 0 {
 			entries := c.log
-			if removeEmpty(dir, log); !dir.Has(log) && gitmsg.IsID(before) && s.isHost() {
+			if dir.RemoveEmpty(log); dir.Stamp(log).Size() == 0 && gitmsg.IsID(before) && s.isHost() {
 				entries, before = slices.Concat([]gitdir.LogEntry{gitdir.NewLogEntry(before, "before the sandbox moved it")}, entries), ""
 			}
 			if err := dir.Append(log, gitdir.FormatLog(before, entries), durable); err != nil {
@@ -83,7 +83,7 @@ func (s *side) setRef(c *change, before string, durable bool) error {
 			}
 		}
 		if c.to != c.from {
-			removeEmpty(dir, c.name)
+			dir.RemoveEmpty(c.name)
 			if err := s.swap(dir, c.name, c.to+"\n", durable); err != nil {
 				return err
 			}
@@ -119,8 +119,8 @@ func (s *side) deleteRefs(changes []*change) (err error) {
 	removeLoose := func() error {
 		for _, c := range changes {
 			dir := s.readerOf(c.name).Dir
-			removeEmpty(dir, c.name)
-			removeEmpty(dir, "logs/"+c.name)
+			dir.RemoveEmpty(c.name)
+			dir.RemoveEmpty("logs/" + c.name)
 			if err := errors.Join(dir.Remove(c.name), dir.Remove("logs/"+c.name)); err != nil {
 				return err
 			}
@@ -142,18 +142,6 @@ func (s *side) deleteRefs(changes []*change) (err error) {
 		}
 		return removeLoose()
 	})
-}
-
-// removeEmpty removes a directory that holds only directories, as git leaves them where a ref is to go.
-func removeEmpty(dir gitdir.Dir, name string) {
-	if !dir.Stamp(name).Type().IsDir() || len(name) > unix.PathMax {
-		return
-	}
-	names, _ := dir.List(name) // Whatever stays makes the caller's write fail.
-	for _, entry := range names {
-		removeEmpty(dir, name+"/"+entry)
-	}
-	_ = dir.RemoveDir(name)
 }
 
 // removeEmptyParents removes the directories above a deleted ref, down to those such as refs/heads.

@@ -118,7 +118,9 @@ func (f *follower) isDue(round gitmsg.Round) bool {
 }
 
 // isPassing reports whether an error comes from another git's being at work.
-func isPassing(err error) bool { return errors.Is(err, gitdir.ErrLocked) || errors.Is(err, errMoved) }
+func isPassing(err error) bool {
+	return errors.Is(err, gitdir.ErrLocked) || errors.Is(err, gitdir.ErrMoved)
+}
 
 // Run carries out a task on a repository that is kept in step. An export runs a round, and then hands
 // back beneath refs/cordon/ whatever that could not carry.
@@ -128,10 +130,18 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 		return nil, err
 	}
 	if job.Action != gitmsg.Export {
-		if err := unlockAll(link.Repository(), link.Temporary()); err != nil {
+		if err := link.Repository().UnlockAll(link.Temporary()); err != nil {
 			return nil, err
 		}
+		// A sandbox that waits for an apply has no rounds while it runs. This one shows it the host's stashes and unfinished rebase.
+		var roundErr error
+		if job.Action == gitmsg.Pin {
+			roundErr = firstRound(link)
+		}
 		result, err := link.Run(nil)
+		if err == nil && roundErr != nil {
+			result.Notices = []string{inWorktree(job, "the sandbox may lack your stashes, or a merge or rebase in progress: %v", roundErr)}
+		}
 		if err == nil && job.Action == gitmsg.Preview {
 			result.Notices = preview(link)
 			result.Waiting = len(result.Notices)+len(result.Clones) > 0
@@ -150,7 +160,7 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 	result, roundErr := &gitmsg.Result{}, p.settle()
 	// After a lock, all can still arrive in its proper place.
 	if !isPassing(roundErr) {
-		synced := &handback.Synced{Agreed: p.base, Stash: p.stashAgreed, Checkout: p.checkoutAgreed}
+		synced := &handback.Synced{Agreed: p.base, Stash: p.stashAgreed, Checkout: p.checkoutAgreed, Worktrees: p.agreedWorktrees()}
 		if roundErr == nil && !job.Ended {
 			synced.Seen = p.sandbox.refs
 		}
@@ -165,6 +175,14 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 	result.Notices = slices.Concat(p.summary(), p.leftBehind(), p.notices())
 	result.Notices = result.Notices[:min(len(result.Notices), gitmsg.MaxSyncNotices)]
 	return result, nil
+}
+
+func firstRound(link *handback.Link) error {
+	p, err := openPair(link)
+	if err != nil {
+		return err
+	}
+	return p.settle()
 }
 
 // inWorktree formats a notice about a job's repository.

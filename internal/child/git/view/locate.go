@@ -160,7 +160,10 @@ func (p *preparer) submodules(worktree string, s *source) []string {
 			places = append(places, path.Join(worktree, name))
 		}
 		left := 16 * gitmsg.MaxCovers
-		places = append(places, p.absorbed(s.own, "modules", &left)...)
+		absorbed := p.absorbed(s.own, "modules", &left)
+		if places = append(places, absorbed...); p.Guarded && p.Mode != spec.GitShared {
+			p.forbidLinks(absorbed)
+		}
 	}
 	slices.Sort(places)
 	return slices.DeleteFunc(slices.Compact(places), func(place string) bool {

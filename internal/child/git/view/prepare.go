@@ -67,9 +67,13 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 	if p.workspace.File != nil {
 		p.findUncovered()
 	}
-	err := p.writeSettings()
+	movable, err := p.makeModuleDirs()
+	err = errors.Join(err, p.writeSettings())
 	// Last, since the record covers the hooks.
 	for _, start := range p.starts {
+		if start.Number == "0" {
+			start.Movable = movable
+		}
 		err = errors.Join(err, twoway.Begin(start))
 	}
 	return p.view, err

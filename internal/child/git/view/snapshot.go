@@ -130,7 +130,7 @@ func (p *preparer) read(worktree string, s *source) (_ *snapshot, err error) {
 		p.notice("%s is a partial clone: what the host has not fetched cannot be read in the sandbox", path.Join(p.Source, worktree))
 	}
 	p.view.Repositories = append(p.view.Repositories, gitmsg.Repository{
-		Worktree: worktree, Pointer: s.pointer, Own: s.own.handle, Common: s.common.handle,
+		Worktree: worktree, Pointer: s.pointer, Module: p.modulePath(worktree, s), Own: s.own.handle, Common: s.common.handle,
 		HasAlternates: objects.Has("info/alternates") || objects.Has("info/http-alternates"),
 		Alternates:    p.alternates(objects, s.common.path+"/objects", nil),
 	})

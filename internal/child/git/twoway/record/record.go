@@ -23,18 +23,19 @@ const (
 type Kind string
 
 // Record is the file bases/N.sync: a header, and a line for each item with its kind, its quoted name and its quoted value.
+// Beside it, N.index is the agreed index.
 type Record struct {
-	dir   gitdir.Dir
-	name  string
-	items map[Kind]map[string]string
-	dirty bool
+	dir         gitdir.Dir
+	name, index string
+	items       map[Kind]map[string]string
+	dirty       bool
 	// stamp is that of the file as it was last read or written.
 	stamp gitdir.Stamp
 }
 
 // New returns an empty record for the repository with that number.
 func New(bases gitdir.Dir, number string) *Record {
-	return &Record{dir: bases, name: number + ".sync", items: map[Kind]map[string]string{}}
+	return &Record{dir: bases, name: number + ".sync", index: number + ".index", items: map[Kind]map[string]string{}}
 }
 
 // Load reads the file.
@@ -74,7 +75,7 @@ func (r *Record) Save() error {
 			text = fmt.Appendf(text, "%s %q %q\n", k, name, value)
 		}
 	}
-	err := r.Write(r.name, text)
+	err := r.write(r.name, text)
 	r.dirty, r.stamp = err != nil, r.dir.Stamp(r.name)
 	return err
 }
@@ -82,8 +83,22 @@ func (r *Record) Save() error {
 // Stale reports whether another process has saved the file since Load or Save.
 func (r *Record) Stale() bool { return !r.stamp.Same(r.dir.Stamp(r.name)) }
 
-// Write replaces one of the files in the record's directory.
-func (r *Record) Write(name string, content []byte) error {
+// Remove removes the record's files.
+func (r *Record) Remove() error { return errors.Join(r.dir.Remove(r.name), r.dir.Remove(r.index)) }
+
+// ReadIndex reads the agreed index.
+func (r *Record) ReadIndex(sha256 bool) (gitdir.Index, error) {
+	index, err := gitdir.ReadIndex(r.dir, r.index, sha256)
+	if err != nil || index.Modified.IsZero() {
+		return index, errors.New("there is no record of the index that both had")
+	}
+	return index, nil
+}
+
+// WriteIndex replaces the agreed index.
+func (r *Record) WriteIndex(content []byte) error { return r.write(r.index, content) }
+
+func (r *Record) write(name string, content []byte) error {
 	temporary := r.name + ".new"
 	if err := r.dir.Remove(temporary); err != nil {
 		return err
