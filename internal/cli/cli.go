@@ -24,6 +24,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/sdk"
 	"github.com/cordon/cordon/internal/cli/command/setup"
 	"github.com/cordon/cordon/internal/cli/command/top"
+	"github.com/cordon/cordon/internal/cli/command/undo"
 	"github.com/cordon/cordon/internal/cli/command/volume"
 	"github.com/cordon/cordon/internal/cli/reword"
 	"github.com/cordon/cordon/internal/cli/session"
@@ -122,7 +123,7 @@ func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
 // rootCommand returns the root with every command beneath it.
 func rootCommand(sess *session.Session) *cobra.Command {
 	root := bareRoot(sess)
-	addGroup(root, "Agents", agent.Commands(sess)...)
+	addGroup(root, "Agents", append(agent.Commands(sess), undo.Command(sess))...)
 	addGroup(root, "Sandboxes",
 		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, mcp.ExecSibling), sandbox.TeardownCommand(sess),
 		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),

@@ -23,6 +23,7 @@ func measurements(srtPrefix string) []measurement {
 		steps("steps-warm", ""),
 		steps("steps-cold", noSpares),
 		pieces(),
+		undoPoints(),
 		sustained(),
 		crowded(),
 		manyCommands(),

@@ -22,8 +22,8 @@ type extension struct {
 }
 
 // extensions adds each extension's flags to cmd, and returns the extensions in the order of their steps.
-func extensions(_ *session.Session, _ *cobra.Command) []extension {
-	return []extension{}
+func extensions(_ *session.Session, cmd *cobra.Command) []extension {
+	return []extension{ownWorktree(cmd), otherAgents(), undoPoint(cmd)}
 }
 
 // onBefore adds a step that runs just before the launch.

@@ -1,0 +1,127 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/command/run"
+	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/project"
+	"github.com/cordon/cordon/internal/cli/worktree"
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// othersVariable tells a workload of the agents that were at work in its files when it started.
+const othersVariable = "CORDON_OTHER_AGENTS"
+
+// ownWorktree gives the run a worktree of its own if --worktree names one.
+func ownWorktree(cmd *cobra.Command) extension {
+	var name string
+	cmd.Flags().Var(cmdline.SetString(&name), "worktree", "work in a worktree outside the project, on the branch `NAME`; made on first use")
+	var tree worktree.Worktree
+	return extension{
+		locate: func(j *job) (err error) {
+			// A run that starts in such a worktree shares its project's settings, home and caches too.
+			if main, ok := worktree.ProjectOf(j.project.Root); ok {
+				j.project = main
+			}
+			if name != "" {
+				tree, err = worktree.Named(j.project, name)
+				j.workspace = tree.Dir
+			}
+			return err
+		},
+		prepare: func(ctx context.Context, j *job) error {
+			if name != "" {
+				notices, err := tree.Ensure(ctx)
+				if err != nil {
+					return fmt.Errorf("--worktree %s: %w", name, err)
+				}
+				j.sess.SayAll(notices)
+				j.onAfter(func(context.Context, run.End) error {
+					git, dir := "git -C "+output.ShellQuote(tree.Project), output.ShellQuote(tree.Dir)
+					j.sess.Sayf("the work is in %s, on the branch %s", tree.Dir, name)
+					j.sess.Sayf("to take its commits: %s merge %s", git, name)
+					j.sess.Sayf("to remove it: %s worktree remove %s && %[1]s branch -d %[3]s", git, dir, name)
+					return nil
+				})
+			}
+			if j.workspace != j.project.Root {
+				j.plan.Spec.Hide, j.plan.Spec.Protect = j.inWorktree(j.plan.Spec.Hide), j.inWorktree(j.plan.Spec.Protect)
+			}
+			return nil
+		},
+	}
+}
+
+// inWorktree turns paths to hide or protect in the project into those in the worktree. It leaves out
+// the files that only the project has, such as untracked ones.
+func (j *job) inWorktree(names []string) (moved []string) {
+	exists := func(dir, name string) bool {
+		_, err := os.Lstat(filepath.Join(dir, name))
+		return err == nil
+	}
+	for _, name := range names {
+		if rest, ok := strings.CutPrefix(name, j.project.Root+"/"); ok {
+			name = rest
+		}
+		if filepath.IsAbs(name) || exists(j.workspace, name) || !exists(j.project.Root, name) {
+			moved = append(moved, name)
+		}
+	}
+	return moved
+}
+
+// otherAgents tells the user and the workload of the agents that are editing the same files.
+func otherAgents() extension {
+	return extension{prepare: func(_ context.Context, j *job) error {
+		s := j.plan.Spec
+		if !writesInPlace(s) {
+			return nil
+		}
+		j.onBefore(func(ctx context.Context) error {
+			if others := j.others(ctx, ""); len(others) > 0 {
+				if s.Env == nil {
+					s.Env = map[string]string{}
+				}
+				s.Env[othersVariable] = strings.Join(others, "; ")
+			}
+			return nil
+		})
+		// Asked again, so that two agents that start at once do not miss each other.
+		j.onLaunched(func(ctx context.Context, sandbox *client.Sandbox) error {
+			others := j.others(ctx, sandbox.ID())
+			for _, other := range others {
+				j.sess.Sayf("another agent is at work in these files: %s", other)
+			}
+			if len(others) > 0 {
+				j.sess.Sayf("each can overwrite and commit the other's changes; `--worktree NAME` gives this one files and a branch of its own")
+			}
+			return nil
+		})
+		return nil
+	}}
+}
+
+// others describes the agents whose workspace overlaps the job's, apart from the sandbox self.
+func (j *job) others(ctx context.Context, self string) (others []string) {
+	// If the supervisor does not answer, the launch says so.
+	sandboxes, _ := j.sess.Client.List(ctx, &cordonv1.ListRequest{})
+	for _, other := range sandboxes {
+		agent, dir := other.GetLabels()[project.AgentLabel], other.GetSpec().GetWorkspace().GetSource()
+		if agent != "" && dir != "" && other.GetId() != self && other.GetState() != cordonv1.SandboxState_SANDBOX_STATE_ENDING &&
+			writesInPlace(other.GetSpec()) && (spec.Within(dir, j.workspace) || spec.Within(j.workspace, dir)) {
+			others = append(others, fmt.Sprintf("%s, in sandbox %s, since %s", agent, cmp.Or(other.GetName(), other.GetId()), output.LocalTime(other.GetCreateTime())))
+		}
+	}
+	return others
+}
