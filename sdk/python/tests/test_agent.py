@@ -79,7 +79,7 @@ def test_a_secret_works_at_its_host_and_stays_outside_and_can_be_added_and_rotat
     with client.launch({"secrets": [secret]}) as first:
         assert call_api(first) == "real token\n"
         assert API_TOKEN not in first.exec("env").stdout
-        first.rotate_secret("API_TOKEN", value=API_TOKEN.replace("real", "next"))
+        assert first.rotate_secret("API_TOKEN", value=API_TOKEN.replace("real", "next")) == ()
         assert call_api(first) == "next token\n"
         (tmp_path / "token").write_text(API_TOKEN.replace("real", "filed"))
         first.rotate_secret("API_TOKEN", file=tmp_path / "token")
@@ -281,3 +281,16 @@ def test_git_gets_the_users_credential_only_when_asked_and_pushes_only_where_gra
         reader.update_policy(allow=[GIT_HOST])
         assert (works(reader, "git fetch"), works(reader, push + "c")) == (True, False)
     assert host(clone, "git ls-remote -h origin | cut -d/ -f3-") == "agent/a\nb\nmain\n"
+
+
+def test_a_volume_outlasts_its_sandbox_and_is_listed_resized_and_removed(client: Client) -> None:
+    spec = {"volumes": [{"name": "cache", "target": "/cache", "size_bytes": "64MiB"}]}
+    with client.launch(spec) as first:
+        first.write_file("/cache/f", "kept")
+    with client.launch(spec) as second:
+        assert second.read_file("/cache/f") == b"kept"
+        assert [(volume.name, list(volume.sandboxes)) for volume in client.volumes()] == [("cache", [second.id])]
+        assert failure(lambda: client.remove_volume("cache")).reason == "VOLUME_IN_USE"
+    assert client.resize_volume("cache", "128MiB").size_bytes == 128 << 20
+    client.remove_volume("cache")
+    assert not client.volumes()

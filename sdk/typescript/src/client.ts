@@ -4,6 +4,7 @@ import { CordonError, DEFAULT_SOCKET, invalid } from "./errors.js";
 import { build, checkOptions, type Init } from "./fields.js";
 import type { ChangeSet } from "./gen/cordon/v1/changes_pb.js";
 import { type Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
+import type { Volume } from "./gen/cordon/v1/volume_pb.js";
 import { type Link, Sandbox } from "./sandbox.js";
 import { refuseEnvSources } from "./secrets.js";
 import { Supctl } from "./supctl.js";
@@ -76,6 +77,21 @@ export class Client implements Disposable {
   /** Lists the caller's held files and copy-on-write changes, by sandbox, oldest first. They outlast teardown. */
   async changeSets(options?: CallOptions): Promise<ChangeSet[]> {
     return (await this.api.call("listChangeSets", {}, options)).changeSets;
+  }
+
+  /** Lists the caller's volumes, by name. A spec's `volumes` makes them. */
+  async volumes(options?: CallOptions): Promise<Volume[]> {
+    return (await this.api.call("listVolumes", {}, options)).volumes;
+  }
+
+  /** Enlarges a volume that no sandbox uses, to a size such as "4GiB". */
+  async resizeVolume(name: string, sizeBytes: bigint | number | string, options?: CallOptions): Promise<Volume> {
+    return required((await this.api.call("resizeVolume", { name, sizeBytes }, options)).volume);
+  }
+
+  /** Deletes a volume that no sandbox uses, with its files. */
+  async removeVolume(name: string, options?: CallOptions): Promise<void> {
+    await this.api.call("removeVolume", { name }, options);
   }
 
   /** Kills this client's commands, and ends the sandboxes that it launched with lifetime.endsWithClient. */

@@ -23,6 +23,7 @@ export { FileType } from "./gen/cordon/v1/files_pb.js";
 export { type Isolation, IsolationReason, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 export { type Counters, type Denial, NetworkMode } from "./gen/cordon/v1/network_pb.js";
 export { FilesystemMode, GitMode, type Sandbox as SandboxRecord, SandboxState } from "./gen/cordon/v1/sandbox_pb.js";
+export type { Volume } from "./gen/cordon/v1/volume_pb.js";
 export type { Data } from "./input.js";
 export type { ApplyOptions, DiffOptions, EventOptions, FileEntry, Path, PolicyChange, Sandbox } from "./sandbox.js";
 export { type HostSecret, type Secret, secretFromEnv } from "./secrets.js";

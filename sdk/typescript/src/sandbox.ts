@@ -209,9 +209,10 @@ export class Sandbox implements AsyncDisposable {
     return this.#api.call("updatePolicy", request, options);
   }
 
-  /** Replaces the token of a secret or a route. With no secret, the file that it came from is read again. */
-  async rotateSecret(name: string, secret?: Secret, options?: CallOptions): Promise<void> {
-    await this.#api.call("rotateSecret", { sandbox: this.id, route: name, secret } as Request<"rotateSecret">, options);
+  /** Replaces the token of a secret or a route, and returns any notices. With no secret, its file is read again. */
+  async rotateSecret(name: string, secret?: Secret, options?: CallOptions): Promise<string[]> {
+    const request = { sandbox: this.id, route: name, secret } as Request<"rotateSecret">;
+    return (await this.#api.call("rotateSecret", request, options)).notices;
   }
 
   /** Lists the held files, or the changes to a copy-on-write workspace. It also works after teardown. */

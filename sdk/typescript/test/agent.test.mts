@@ -72,7 +72,7 @@ test("a secret works at its host and stays outside, and can be added and rotated
   await using sandbox = await client.launch({ secrets: [secret] });
   assert.equal(await callApi(sandbox), "real token\n");
   assert.ok(!(await sandbox.exec("env")).stdout.includes(API_TOKEN));
-  await sandbox.rotateSecret("API_TOKEN", { value: API_TOKEN.replace("real", "next") });
+  assert.deepEqual(await sandbox.rotateSecret("API_TOKEN", { value: API_TOKEN.replace("real", "next") }), []);
   assert.equal(await callApi(sandbox), "next token\n");
 
   await using later = await client.launch({ network: { mode: "allowlist" } });
@@ -284,4 +284,22 @@ test("git gets the user's credential only when asked, and pushes only where gran
   await reader.updatePolicy({ allow: [GIT_HOST] });
   assert.deepEqual([await works(reader, "git fetch"), await works(reader, push("c"))], [true, false]);
   assert.equal(host(workspace.source, "git ls-remote -h origin | cut -d/ -f3-"), "agent/a\nb\nmain\n");
+});
+
+test("a volume outlasts its sandbox, and is listed, resized and removed", async () => {
+  const spec = { volumes: [{ name: "cache", target: "/cache", sizeBytes: "64MiB" }] };
+  await using first = await client.launch(spec);
+  await first.writeFile("/cache/f", "kept");
+  await first.teardown();
+  await using second = await client.launch(spec);
+  assert.equal(`${await second.readFile("/cache/f")}`, "kept");
+  assert.deepEqual(
+    (await client.volumes()).map(({ name, sandboxes }) => [name, sandboxes]),
+    [["cache", [second.id]]],
+  );
+  await assert.rejects(client.removeVolume("cache"), { reason: "VOLUME_IN_USE" });
+  await second.teardown();
+  assert.equal((await client.resizeVolume("cache", "128MiB")).sizeBytes, 128n << 20n);
+  await client.removeVolume("cache");
+  assert.deepEqual(await client.volumes(), []);
 });

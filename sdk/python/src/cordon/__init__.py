@@ -15,7 +15,18 @@ from cordon.v1.files_pb2 import FileType
 from cordon.v1.isolation_pb2 import Isolation, IsolationReason, IsolationStatus
 from cordon.v1.network_pb2 import Counters, Denial, Network, NetworkMode
 from cordon.v1.route_pb2 import HostSecret, Route, Secret
-from cordon.v1.sandbox_pb2 import FilesystemMode, GitMode, Lifetime, Limits, Mount, SandboxState, Spec, Workspace
+from cordon.v1.sandbox_pb2 import (
+    FilesystemMode,
+    GitMode,
+    Lifetime,
+    Limits,
+    Mount,
+    SandboxState,
+    Spec,
+    VolumeMount,
+    Workspace,
+)
+from cordon.v1.volume_pb2 import Volume
 
 _extend_constructors()
 
@@ -56,6 +67,8 @@ __all__ = [
     "SandboxState",
     "Secret",
     "Spec",
+    "Volume",
+    "VolumeMount",
     "Workspace",
     "secret_from_env",
 ]

@@ -8,9 +8,11 @@ from cordon._connection import Connection
 from cordon._errors import DEFAULT_SOCKET
 from cordon._sandbox import Sandbox
 from cordon._secrets import refuse_env_sources
+from cordon._units import parse_size
 from cordon.v1 import sandbox_pb2
 from cordon.v1.changes_pb2 import ChangeSet, ListChangeSetsRequest
 from cordon.v1.supervisor_pb2 import LaunchRequest, ListRequest
+from cordon.v1.volume_pb2 import ListVolumesRequest, RemoveVolumeRequest, ResizeVolumeRequest, Volume
 
 
 class Client:
@@ -73,6 +75,23 @@ class Client:
         """Lists the caller's held files and copy-on-write changes, by sandbox, oldest first. They outlast teardown."""
         with self._api.errors():
             return tuple(self.stub.ListChangeSets(ListChangeSetsRequest()).change_sets)
+
+    def volumes(self) -> Sequence[Volume]:
+        """Lists the caller's volumes, by name. A spec's volumes makes them."""
+        with self._api.errors():
+            return tuple(self.stub.ListVolumes(ListVolumesRequest()).volumes)
+
+    def resize_volume(self, name: str, size_bytes: int | str) -> Volume:
+        """Enlarges a volume that no sandbox uses, to a size such as "4GiB"."""
+        size = parse_size(size_bytes) if isinstance(size_bytes, str) else size_bytes
+        with self._api.errors():
+            volume: Volume = self.stub.ResizeVolume(ResizeVolumeRequest(name=name, size_bytes=size)).volume
+        return volume
+
+    def remove_volume(self, name: str) -> None:
+        """Deletes a volume that no sandbox uses, with its files."""
+        with self._api.errors():
+            self.stub.RemoveVolume(RemoveVolumeRequest(name=name))
 
     def close(self) -> None:
         """Kills this client's commands, and ends the sandboxes that it launched with lifetime.ends_with_client."""

@@ -241,13 +241,15 @@ class Sandbox:
             response: supervisor_pb2.UpdatePolicyResponse = self._api.stub.UpdatePolicy(request)
         return response
 
-    def rotate_secret(self, name: str, *, value: str | None = None, file: str | os.PathLike[str] | None = None) -> None:
-        """Replaces the token of a secret or a route. With neither argument, its file is read again."""
+    def rotate_secret(
+        self, name: str, *, value: str | None = None, file: str | os.PathLike[str] | None = None
+    ) -> Sequence[str]:
+        """Replaces the token of a secret or a route, and returns any notices. By default its file is read again."""
         request = RotateSecretRequest(sandbox=self.id, route=name)
         if value is not None or file is not None:
             request.secret.CopyFrom(Secret(value=value, file=None if file is None else os.fspath(file)))
         with self._api.errors():
-            self._api.stub.RotateSecret(request)
+            return tuple(self._api.stub.RotateSecret(request).notices)
 
     def diff(
         self, *, paths: Sequence[Path] | None = None, patch: bool = False, to: str | os.PathLike[str] = ""
