@@ -85,6 +85,11 @@ func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
 		WantOut("from the host\nfrom the host\ncached\n1\n").WantErr(`link ".tool/deep" in the volume home`, `link ".rc"`, `link ".cache"`)
 	s.Sh("chmod 700 ~/.tool; "+list, home...).WantOut("./.cache.link ./.rc.link ./.skills ./.tool ./.tool/deep.link ./.tool/session\n")
 	s.Sh("test $HOME != /run/home && cat ~/.tool/session", "--volume", "home:~").WantOut("saved\n")
+	s.Sh("true", append(home, "--tmpfs", "/run/home/.tool/session:1MiB")...).WantCode(125).WantErr("/run/home/.tool/session is not a directory")
+
+	box = s.Launch(append(home, "--tmpfs", "/run/home/private:1MiB")...)
+	s.Sh("rmdir ~/private", home...).OK()
+	box.Sh("true").WantCode(125).WantErr("has lost a writable mount")
 }
 
 func TestVolumeAtHomeShowsALoginsCopyAndGitsSettingsWithoutKeepingThem(t *testing.T) {
@@ -118,9 +123,12 @@ func TestVolumesFilesBelongToEachLaterUser(t *testing.T) {
 func TestVolumeThatIsFullHarmsNobodyAndCanBeEnlarged(t *testing.T) {
 	s := harness.Start(t, smallState(t, 512))
 	box := s.Launch("--volume", "data:/data:32MiB")
+	other := s.StateDir + "/lost+found/other"
+	s.As(harness.Root).Host("fallocate", "-l", "400MiB", other).OK()
 	free := fillState(t, s)
 	sum := box.Sh("cd /data; set -e; " + diskFill + "fill big").OK()
 	free()
+	harness.Check(t, os.Remove(other))
 	box.Teardown()
 	s.As(harness.Bob).Sh("head -c 8M /dev/zero >/data/f", "--volume", "data:/data").OK()
 
@@ -129,8 +137,8 @@ func TestVolumeThatIsFullHarmsNobodyAndCanBeEnlarged(t *testing.T) {
 	s.Supctl("volume", "resize", "data", "16MiB").WantCode(125).WantErr("cannot shrink")
 	s.Supctl("volume", "resize", "data", "1GiB").WantCode(125).WantErr("no room for the volume data")
 	s.Supctl("volume", "resize", "data", "150MiB").OK()
-	s.Sh("head -c 100M /dev/zero >/data/more", "--volume", "data:/data:32MiB").WantCode(0).WantErr("keeps its size of 150 MiB")
-	s.Sh("cd /data; head -c 50M /dev/zero >>more && rm more && cksum <big", "--volume", "data:/data:200MiB").WantOut(sum + "\n")
+	s.Sh("fallocate -l 100M /data/more", "--volume", "data:/data:32MiB").WantCode(0).WantErr("keeps its size of 150 MiB")
+	s.Sh("cd /data; fallocate -l 150M more && rm more && cksum <big", "--volume", "data:/data:200MiB").WantOut(sum + "\n")
 	wantShrunk(t, s, volumeImage(s, "data"), 26<<20)
 }
 
@@ -172,7 +180,7 @@ func TestVolumeOpensWithLessRoomWhenTheHostIsShortAndLosesNothing(t *testing.T) 
 	box.Teardown()
 	free()
 	harness.Check(t, os.Remove(s.StateDir+"/lost+found/other"))
-	s.Sh("cd /data; cat f; cksum <big; ls d | wc -l; head -c 64M /dev/zero >more && rm -r more big d", "--volume", "data:/data").WantOut("kept\n" + sum + "\n300\n")
+	s.Sh("cd /data; cat f; cksum <big; ls d | wc -l; fallocate -l 128M more && rm -r more big d", "--volume", "data:/data").WantOut("kept\n" + sum + "\n300\n")
 	wantShrunk(t, s, volumeImage(s, "data"), 0)
 }
 
@@ -264,4 +272,19 @@ func TestVolumesPagesExamplesWork(t *testing.T) {
 	user.Script(page.Block("sh", "cp -a")).OK()
 	user.Sh("cat /notes/today", "--volume", "small:/notes").WantOut("remember this\n")
 	page.WantAllUsed()
+}
+
+func TestVolumeThatSandboxesMakeUseAndLeaveTogetherLosesNoWrite(t *testing.T) {
+	s := harness.Start(t)
+	const workers, rounds = 4, 5
+	var running []*harness.Process
+	for range workers {
+		running = append(running, s.Spawn(s.Command("sh", "-ec", fmt.Sprintf(
+			`for n in $(seq %d); do supctl run --volume a:/a:16MiB --volume b:/a/b:16MiB -- sh -c 'echo >>/a/f; echo >>/a/b/f'; done`, rounds))))
+	}
+	for _, p := range running {
+		p.Wait().OK()
+	}
+	s.Sh("cat /a/f /b/f | wc -l; ls /a", "--volume", "a:/a", "--volume", "b:/b").WantOut(fmt.Sprint(2*workers*rounds, "\nf\n"))
+	wantShrunk(t, s, volumeImage(s, "a"), 0)
 }

@@ -92,9 +92,9 @@ func (i *instance) mountDifferences(now []procfs.Mount) (found []string) {
 }
 
 // MayBeUnconfined looks at the mounts, since an editor on the host can remove one by
-// replacing a covered file.
+// replacing a covered file, and so can another sandbox that has the same volume.
 func (i *instance) MayBeUnconfined() bool {
-	if len(i.sandbox.Spec.Grants()) == 0 {
+	if len(i.sandbox.Spec.Grants())+len(i.sandbox.Spec.Volumes) == 0 {
 		return false
 	}
 	// Polling the table would be cheaper, but the kernel reports no rename that way.

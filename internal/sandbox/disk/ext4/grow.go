@@ -52,16 +52,14 @@ func Free(image io.ReaderAt) (free, usable int64, err error) {
 
 // Grow extends a growing filesystem to size, which comes from Fit. The new part of the image must
 // read as zeros. If Grow is interrupted, it must be called again with the same size before a mount.
+// It leaves a filesystem as it is if that is mounted, or its journal has yet to be replayed.
 func Grow(image File, size int64) error {
 	const needsRecovery, metaGroups = 0x4, 0x10
 	first, err := readBlock(image, 0)
 	s := first[1024:]
 	from, until, features := s.get32(0x04), int(size/BlockSize), s.get32(0x60)
-	switch {
-	case err != nil || until <= from && features&metaGroups != 0:
+	if err != nil || features&needsRecovery != 0 || until <= from && features&metaGroups != 0 {
 		return err
-	case features&needsRecovery != 0:
-		return errors.New("the filesystem is mounted, or its journal has yet to be replayed")
 	}
 	f := formatter{layout: layout{blocks: until, groupInodes: s.get32(0x28)}, uuid: [16]byte(s[0x68:]), content: map[int]record{}}
 	last := (from - 1) / groupBlocks
