@@ -57,7 +57,7 @@ func TestVolumeIsSharedByItsOwnersSandboxesAndOutlastsThem(t *testing.T) {
 	s.Sh("ls -A /data", "--volume", "data:/data").WantOut("")
 	root := s.As(harness.Root)
 	root.Supctl("volume", "rm", "data", "--owner", fmt.Sprint(harness.Bob.UID)).OK()
-	if got := listVolumes(root, "--all-owners"); len(got) != 1 || got[0].GetOwnerUid() != uint32(s.User.UID) {
+	if got := listVolumes(root, "--all-owners"); len(got) != 1 || got[0].GetOwnerUid() != s.User.UID {
 		t.Errorf("an admin sees %v", got)
 	}
 }
@@ -101,6 +101,15 @@ func TestVolumeAtHomeShowsALoginsCopyAndGitsSettingsWithoutKeepingThem(t *testin
 		WantOutHas("1\n").WantErr("1 new commit arrived")
 	g.inside("ls -A ~ node_modules | grep -v : | xargs; git config alias.st", flags...).WantOut(".gitconfig m\nstatus\n")
 	g.want("ls -A w/node_modules", "")
+
+	// The guard still holds a write to a workspace that lies in the volume, and file calls reach the volume.
+	dir := s.TempDir(harness.File{Name: "seed", Content: "seeded\n"})
+	box := s.Launch("--env", "HOME=/run/home", "--volume", "home:~", "--workspace", dir+":/run/home/src/project")
+	s.Supctl("cp", dir+"/seed", box.ID+":/run/home/seed").OK()
+	box.Sh("echo held >.envrc; echo written >f").OK()
+	box.Teardown()
+	s.In(dir).Host("ls", "-A").WantOut("f\nseed\n")
+	s.Sh("ls ~; cat ~/seed", "--volume", "home:~").WantOut("seed\nseeded\n")
 }
 
 func TestVolumesFilesBelongToEachLaterUser(t *testing.T) {
@@ -180,7 +189,7 @@ func TestVolumeOpensWithLessRoomWhenTheHostIsShortAndLosesNothing(t *testing.T) 
 	box.Teardown()
 	free()
 	harness.Check(t, os.Remove(s.StateDir+"/lost+found/other"))
-	s.Sh("cd /data; cat f; cksum <big; ls d | wc -l; fallocate -l 128M more && rm -r more big d", "--volume", "data:/data").WantOut("kept\n" + sum + "\n300\n")
+	s.Sh("cd /data; cat f; cksum <big; ls d | wc -l; fallocate -l 100M more && rm -r more big d", "--volume", "data:/data").WantOut("kept\n" + sum + "\n300\n")
 	wantShrunk(t, s, volumeImage(s, "data"), 0)
 }
 

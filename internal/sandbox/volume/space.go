@@ -11,6 +11,8 @@ const (
 	headroom = 4 << 30
 	// defaultCeiling is where that growth ends, unless the operator has set disks.size.
 	defaultCeiling = 16 << 30
+	// leastFree is the free space that is never withheld.
+	leastFree = 1 << 20
 )
 
 // fit returns the size of a volume that is given size, which is at most spec.MaxVolumeBytes.
@@ -39,12 +41,12 @@ func (r space) choose() (size, withheld int64, ok bool) {
 		if want := min(max(r.left/8, ext4.GroupSize), r.left/2, headroom); r.usable < want/2 {
 			size = max(size, ext4.Fit(min(r.size+want-r.usable, cmp.Or(r.ceiling, defaultCeiling), r.held+r.left/2)))
 		}
-		// The inode tables, a thirty-second of the size, can never be withheld.
-		share = min(r.left, max(r.left/4, size/16))
+		// Only free blocks can be withheld, and so not the inode tables.
+		share = min(r.left, max(r.left/4, size-r.held-r.free+ext4.MinSize))
 	}
 	if size > r.size || size == 0 {
 		return size, 0, size > 0 && size-r.held <= r.left
 	}
 	withheld = max(size-r.held-share, 0)
-	return size, withheld, withheld == 0 || withheld < r.free
+	return size, withheld, withheld == 0 || withheld <= r.free-leastFree
 }
