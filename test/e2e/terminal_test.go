@@ -244,28 +244,85 @@ func TestTerminalCanBeLeftAndAttachedAgain(t *testing.T) {
 	u.wantEnd(6)
 }
 
+const threeHostsAndALine = `for host in a b c; do curl -s http://$host.test/ || echo "no $host"; done; read line; echo "read $line"`
+
+// expectPrompt waits for the prompt about a host, and returns the number that an answer needs.
+func (u *userTerminal) expectPrompt(host string) string {
+	u.t.Helper()
+	u.expect("allow " + host + "? y")
+	start := u.seen
+	u.expect(" (yes)")
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return strings.TrimSuffix(string(u.screen[start:u.seen]), " (yes)")
+}
+
 func TestTerminalPromptAnswersAnAskAndKeepsTheAnswerFromTheCommand(t *testing.T) {
 	testenv.RequireTool(t, "curl")
-	for _, mode := range []string{"--tty=false", "--tty=true"} {
-		t.Run(mode, func(t *testing.T) {
-			s := harness.Start(t)
-			u := supctlOnTerminal(t, s.Caller, "run", mode, "--ask", "--name", "box", "--", "sh", "-c",
-				`for host in a b c; do curl -s http://$host.test/ || echo "no $host"; done; read line; echo "read $line"`)
-			u.expect("allow a.test:80?")
-			u.press("y\r")
-			u.expect("a.test / via")
-			u.expect("allow b.test:80?")
-			u.press("\r")
-			u.expect("no b")
-			u.expect("allow c.test:80?")
-			s.Sandbox("box").Supctl("approve", "c.test").OK()
-			u.expect("no longer waiting")
-			u.expect("c.test / via")
-			u.press("mine\r")
-			u.expect("read mine")
-			u.wantEnd(0)
-		})
+	s := harness.Start(t)
+	u := supctlOnTerminal(t, s.Caller, "run", "--ask", "--name", "box", "--", "sh", "-c", threeHostsAndALine)
+	code := u.expectPrompt("a.test:80")
+	// A line that was meant for the command, or for another prompt, answers nothing.
+	for _, line := range []string{"y\r", "\r"} {
+		u.press(line)
+		u.expect("that is no answer")
 	}
+	if asks := s.Sandbox("box").Inspect().Sandbox.GetAsks(); len(asks) != 1 || asks[0].GetHost() != "a.test" {
+		t.Errorf("the open asks are %v", asks)
+	}
+	u.press("y" + code + "\r")
+	u.expect("a.test / via")
+	u.press("n" + u.expectPrompt("b.test:80") + "\r")
+	u.expect("no b")
+	u.expect("allow c.test:80?")
+	s.Sandbox("box").Supctl("approve", "c.test").OK()
+	u.expect("no longer waiting")
+	u.expect("c.test / via")
+	u.press("mine\r")
+	u.expect("read mine")
+	u.wantEnd(0)
+}
+
+func TestTerminalAskIsAnsweredOnlyThroughTheHotKey(t *testing.T) {
+	testenv.RequireTool(t, "curl")
+	s := harness.Start(t)
+	u := supctlOnTerminal(t, s.Caller, "run", "-t", "--ask", "--name", "box", "--", "sh", "-c", threeHostsAndALine)
+	u.expect("a.test:80 is waiting; press Ctrl-] to answer")
+	// Typing goes to the command.
+	u.press("y\r")
+	u.expect("y\r\n")
+
+	// A paste that the terminal does not mark gets as far as the question.
+	u.press("\x1d1y")
+	u.expect("Nothing has changed")
+	// Neither a paste nor a reply that ends in y answers the question.
+	u.press("1")
+	u.expect("y    yes")
+	u.press("\x1b[200~y\x1b[201~")
+	u.expect("Nothing has changed")
+	u.press("1")
+	u.expect("y    yes")
+	u.press("\x1b[0;2$y\x1b[<0;1;1Mx")
+	u.expect("Nothing has changed")
+	if asks := s.Sandbox("box").Inspect().Sandbox.GetAsks(); len(asks) != 1 || asks[0].GetHost() != "a.test" {
+		t.Errorf("the open asks are %v", asks)
+	}
+	u.press("1")
+	u.expect("y    yes")
+	u.press("y")
+	u.expect("a.test / via")
+
+	// These are Ctrl-], 1 and n in the kitty keyboard protocol, each with its release.
+	u.expect("b.test:80 is waiting")
+	u.press("\x1b[93;5u\x1b[93;5:3u\x1b[49u\x1b[49;1:3u")
+	u.expect("Allow b.test:80?")
+	u.expect("n    no")
+	u.press("\x1b[110u\x1b[110;1:3u")
+	u.expect("no b")
+	u.expect("c.test:80 is waiting")
+	s.Sandbox("box").Supctl("approve", "c.test").OK()
+	u.expect("read y\r\n")
+	u.wantEnd(0)
 }
 
 func TestTerminalPromptEndsWithTheCommand(t *testing.T) {

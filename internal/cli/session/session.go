@@ -29,12 +29,18 @@ type Session struct {
 	Socket string
 	// Client is nil until the command line has been parsed.
 	Client *client.Client
+	// Said, unless nil, gets a copy of each message.
+	Said func(line string)
 }
 
 // Sayf writes one escaped message to stderr. A failure is ignored, since there is nowhere
 // to report it.
 func (s *Session) Sayf(format string, args ...any) {
-	_, _ = io.WriteString(s.Stderr, "supctl: "+output.Escape(fmt.Sprintf(format, args...))+"\n")
+	line := output.Escape(fmt.Sprintf(format, args...))
+	if s.Said != nil {
+		s.Said(line)
+	}
+	_, _ = io.WriteString(s.Stderr, "supctl: "+line+"\n")
 }
 
 // SayAll writes each line as Sayf does.

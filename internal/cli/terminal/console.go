@@ -36,6 +36,10 @@ type Console struct {
 // brought forward: a shell sends no signal to a job that was not stopped.
 const backgroundPoll = 100 * time.Millisecond
 
+// RepaintTime is how long a terminal is given another size, so that the program on it notices
+// and draws its screen again.
+const RepaintTime = 200 * time.Millisecond
+
 // NewConsole returns the console that reads from stdin.
 func NewConsole(stdin *os.File) *Console {
 	return &Console{stdin: stdin, fd: terminalFD(stdin)}
@@ -164,6 +168,11 @@ func (c consoleInput) Read(p []byte) (int, error) {
 			return n, err
 		}
 	}
+}
+
+// HasInput waits up to limit until a read of the terminal would not block.
+func (c *Console) HasInput(limit time.Duration) bool {
+	return readable(c.fd, int(limit.Milliseconds())+1)
 }
 
 func (c *Console) readKeys(p []byte) (int, error) {

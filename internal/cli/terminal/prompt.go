@@ -21,7 +21,7 @@ func Take(tty *os.File) (ok bool) {
 }
 
 // ReadLine reads one line. If the terminal is raw, ReadLine does the echoing and erasing
-// itself. Ctrl-C and Ctrl-D give an empty line.
+// itself. Ctrl-C and Ctrl-D give io.EOF.
 func ReadLine(tty io.ReadWriter, raw bool) (string, error) {
 	const ctrlC, ctrlD, erase = 0x03, 0x04, 0x7f
 	echo := func(text string) {
@@ -35,7 +35,7 @@ func ReadLine(tty io.ReadWriter, raw bool) (string, error) {
 		switch {
 		case errors.Is(err, io.EOF), err == nil && (key[0] == ctrlC || key[0] == ctrlD):
 			echo("\r\n")
-			return "", nil
+			return "", io.EOF
 		case err != nil:
 			return "", err
 		case key[0] == '\r' || key[0] == '\n':

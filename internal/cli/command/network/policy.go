@@ -4,8 +4,11 @@
 package network
 
 import (
+	"context"
+	"fmt"
 	"io"
 	"net"
+	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -17,6 +20,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
 )
@@ -29,6 +33,7 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 		Long:  "Allow adds rules to a running sandbox, all of them or none. The sandbox must\nhave been launched with a network.",
 		Example: `  supctl allow dev index.example files.example
   supctl allow dev '*.github.com:443' --for 10m
+  supctl allow dev docs.example --save
   supctl allow dev mirror.corp.example --private 10.20.0.0/16
   supctl allow dev --secret env=GH_TOKEN,host=api.github.com`,
 		Args: cmdline.Operands("ID", "[RULE...]"),
@@ -38,6 +43,7 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 	cmd.Flags().Var(cmdline.SetDuration(&duration), "for", "revoke the rules after `DURATION`")
 	cmd.Flags().Var(cmdline.AppendString(&change.AllowPrivate), "private", "let allowed names lead to the private addresses in `CIDR`, for the sandbox's life; repeatable")
 	cmd.Flags().Var(cmdline.AppendString(&change.GitPush), "git-push", specflag.GitPushUsage)
+	save := cmd.Flags().Bool("save", false, "also allow the rules in later runs of agents in the sandbox's project")
 	var secrets []string
 	cmd.Flags().Var(cmdline.AppendString(&secrets), "secret", specflag.SecretUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
@@ -53,6 +59,10 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 		switch {
 		case len(change.Allow)+len(change.AllowPrivate)+len(secrets)+len(change.GitPush) == 0:
 			return cmdline.Usagef("missing RULE")
+		case *save && (duration > 0 || len(change.AllowPrivate)+len(secrets)+len(change.GitPush) > 0):
+			return cmdline.Usagef("--save takes rules alone, with no other flag")
+		case *save:
+			return allowAndSave(cmd.Context(), sess, args[0], change)
 		case duration > 0 && len(change.GitPush) > 0:
 			return cmdline.Usagef("--for cannot limit --git-push, which lasts for the sandbox's life; grant them apart")
 		case duration > 0 && len(change.AllowPrivate) > 0:
@@ -63,6 +73,28 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 		return sess.UpdatePolicy(cmd.Context(), args[0], change)
 	}
 	return cmd
+}
+
+// allowAndSave applies a change, and then adds its rules to the settings of the sandbox's project.
+func allowAndSave(ctx context.Context, sess *session.Session, id string, change *cordonv1.UpdatePolicyRequest) error {
+	record, err := sess.Client.Sandbox(id).Get(ctx)
+	if err != nil {
+		return err
+	}
+	root := record.GetSpec().GetLabels()[project.Label]
+	if root == "" || int(record.GetOwnerUid()) != os.Getuid() {
+		return fmt.Errorf("--save: sandbox %s is not an agent of yours, so it has no project; leave --save out", id)
+	}
+	if err := sess.UpdatePolicy(ctx, id, change); err != nil {
+		return err
+	}
+	for _, rule := range change.GetAllow() {
+		if err := (project.Project{Root: root}).Allow(rule); err != nil {
+			return fmt.Errorf("%s is allowed for this run, but was not saved: %w", rule, err)
+		}
+	}
+	sess.Sayf("saved for agents in %s", root)
+	return nil
 }
 
 // DenyCommand returns `supctl deny`.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -25,25 +26,32 @@ type attachFlags struct {
 // AttachCommand returns `supctl attach`.
 func AttachCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "attach ID COMMAND [flags]",
-		Short: "Show a detached command's output, and exit with its code",
-		Long: `Attach replays what a detached command has written, follows it to its end, and
-exits with its code. The last 1 MiB of each stream is kept; a line on stderr
-marks where older bytes were dropped.
+		Use:   "attach [ID [COMMAND]] [flags]",
+		Short: "Go back to a detached agent, or show a detached command's output",
+		Long: `With no COMMAND, attach puts the agent in sandbox ID on this terminal, and takes
+it from any other. With no ID either, it picks your only detached agent.
+
+With a COMMAND, it replays what a detached command has written, follows it to its
+end, and exits with its code. The last 1 MiB of each stream is kept; a line on
+stderr marks where older bytes were dropped.
 
 Interrupting attach leaves the command running. With --stdin on a command that
 has a terminal, every key goes to the command; type Ctrl-P Ctrl-Q to leave.`,
-		Example: `  supctl attach dev $build
+		Example: `  supctl attach
+  supctl attach dev $build
   supctl attach dev $build --stdout-offset $(wc -c <build.log) >>build.log
   supctl attach dev $(supctl exec dev --detach -t -- bash) --stdin`,
 		SuggestFor: []string{"logs"},
-		Args:       cmdline.Operands("ID", "COMMAND"),
+		Args:       cmdline.Operands("[ID]", "[COMMAND]"),
 	}
 	var flags attachFlags
 	cmd.Flags().BoolVarP(&flags.stdin, "stdin", "i", false, "pass stdin on; its end is the end of the command's input")
 	cmd.Flags().Uint64Var(&flags.stdoutOffset, "stdout-offset", 0, "skip the first `N` bytes of stdout")
 	cmd.Flags().Uint64Var(&flags.stderrOffset, "stderr-offset", 0, "skip the first `N` bytes of stderr")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) < 2 {
+			return attachToRun(cmd.Context(), sess, strings.Join(args, ""))
+		}
 		j, err := newJob(cmd.Context(), sess, &execFlags{})
 		if err != nil {
 			return err
@@ -75,7 +83,7 @@ func (j *job) attach(sandbox *client.Sandbox, id string, flags attachFlags) jobR
 		onTerminal, err := hasTerminal(j.ctx, sandbox, id)
 		if err == nil && onTerminal && j.console.IsTerminal() {
 			at.Stdin = &detachKeys{r: at.Stdin, detach: func() { j.cancel(errDetached) }}
-			to.resize = func() error { return at.Resize(j.TerminalSize()) }
+			to.resize, to.size = at.Resize, j.TerminalSize
 			err = j.console.MakeRaw()
 			defer j.console.Restore()
 		}

@@ -11,6 +11,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/explain"
+	"github.com/cordon/cordon/internal/cli/hotkey"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/terminal"
 )
@@ -19,8 +20,8 @@ import (
 type job struct {
 	*session.Session
 	flags *execFlags
-	// ask says to prompt the user about held connections while the command runs.
-	ask bool
+	// plan is nil for a command in a sandbox that supctl has not launched for it.
+	plan *Plan
 
 	// ctx ends if supctl gives up on the command, with the reason as its cause.
 	ctx     context.Context
@@ -109,6 +110,10 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) jobResult {
 	cmd.Stdin = j.console.Input()
 	cmd.Stdout, cmd.Stderr = j.outputs()
 	cmd.MergeStderr = sameFile(j.Stdout, j.Stderr)
+	var menu *hotkey.Filter
+	if j.flags.hotKey != 0 {
+		menu = j.addMenu(sandbox, cmd)
+	}
 	// Errors come on stdout only where the two streams are one.
 	if cmd.Stderr = j.git.Writer(cmd.Stderr); cmd.MergeStderr || j.flags.terminal {
 		cmd.Stdout = j.git.Writer(cmd.Stdout)
@@ -120,15 +125,19 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) jobResult {
 		}
 		defer j.console.Restore()
 	}
-	if j.ask {
+	if j.plan != nil && j.plan.Spec.GetNetwork().GetAsk() {
 		ctx, stop := context.WithCancel(j.ctx)
 		var asker sync.WaitGroup
 		defer asker.Wait()
 		defer stop()
 		asker.Go(func() {
 			defer j.console.RestoreOnPanic()
-			answerAsks(ctx, j.Session, sandbox, j.console)
+			answerAsks(ctx, j.Session, sandbox, j.console, menu)
 		})
+	}
+	if menu != nil {
+		// This runs first, since the asker may be waiting for an open menu.
+		defer menu.Close()
 	}
 
 	j.relay.expect()
@@ -140,7 +149,7 @@ func (j *job) execute(sandbox *client.Sandbox, argv []string) jobResult {
 		wait:   func(ctx context.Context) (*cordonv1.Result, error) { return sandbox.WaitCommand(ctx, cmd.ID()) },
 	}
 	if j.flags.terminal {
-		to.resize = func() error { return cmd.Resize(j.TerminalSize()) }
+		to.resize, to.size = cmd.Resize, j.TerminalSize
 	}
 	j.relay.deliverTo(to)
 	return j.await(func() jobResult {

@@ -3,6 +3,7 @@ package run
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"os"
 	"strings"
 
@@ -10,6 +11,8 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/detach"
+	"github.com/cordon/cordon/internal/cli/hotkey"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
 	"github.com/cordon/cordon/internal/cli/standalone"
@@ -21,7 +24,7 @@ type Runner struct {
 	// Plan says what to run, from the spec's flags and the command's operands.
 	Plan func(ctx context.Context, flags *specflag.Flags, args []string) (*Plan, error)
 	// Identify is set for a command that people work in. Such a command runs on a terminal
-	// if there is one. Identify returns the project's directory and the program's name, and
+	// if there is one, has the hot key, and can be detached. Identify returns the project's directory and the program's name, and
 	// changes nothing.
 	Identify func(args []string) (project, name string, err error)
 }
@@ -63,8 +66,10 @@ func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
 		cmd.Flags().Lookup("tty").Usage = "run on a terminal (default: if stdin and stdout are one)"
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if r.Identify != nil && !cmd.Flags().Changed("tty") {
-			flags.terminal = terminal.Is(sess.Stdin) && terminal.Is(sess.Stdout)
+		if r.Identify != nil {
+			if done, err := r.useTerminal(cmd, sess, flags, args); done || err != nil {
+				return err
+			}
 		}
 		plan, err := r.Plan(cmd.Context(), specFlags, args)
 		if err != nil {
@@ -79,18 +84,60 @@ func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
 		if flags.terminal {
 			flags.env = append(flags.env, terminalEnv(plan.Spec, r.Identify != nil)...)
 		}
-		plan.setUpNetwork(r.Identify != nil)
+		hasMenu := flags.runner != nil || flags.terminal && plan.Spec.GetNetwork().GetAsk() && onTerminal(sess)
+		if hasMenu {
+			if flags.hotKey, err = hotkey.FromEnvironment(); err != nil {
+				return err
+			}
+		}
+		plan.setUpNetwork(r.Identify != nil, flags.hotKey)
 		flags.cwd = cmp.Or(flags.cwd, plan.Dir)
 		return runInSandbox(cmd.Context(), sess, plan, flags, private)
 	}
 	return cmd
 }
 
+func onTerminal(sess *session.Session) bool {
+	return terminal.Is(sess.Stdin) && terminal.Is(sess.Stdout)
+}
+
+// useTerminal makes a run on a terminal one that can be detached, which takes three processes
+// (see package detach). It reports whether this process has done its part.
+func (r Runner) useTerminal(cmd *cobra.Command, sess *session.Session, flags *execFlags, args []string) (done bool, err error) {
+	if held, err := detach.Hold(cmd.Context()); held {
+		return true, err
+	}
+	if !cmd.Flags().Changed("tty") {
+		flags.terminal = onTerminal(sess)
+	}
+	if flags.runner, err = detach.AsRunner(); err != nil {
+		return true, err
+	} else if flags.runner != nil {
+		sess.Said = flags.runner.Said
+		return false, nil
+	}
+	project, name, err := r.Identify(args)
+	if err != nil {
+		return true, err
+	}
+	detachable := flags.terminal && onTerminal(sess)
+	switch earlier, err := recallRuns(cmd.Context(), sess, project, name, detachable); {
+	case err != nil || !detachable:
+		return false, err
+	case earlier != nil:
+		return true, earlier.Attach(cmd.Context(), sess)
+	}
+	return true, detach.Start(sess, project, name)
+}
+
 // setUpNetwork adds to the spec what the plan says of refusals.
-func (p *Plan) setUpNetwork(interactive bool) {
+func (p *Plan) setUpNetwork(interactive bool, hotKey hotkey.Key) {
 	if network := p.Spec.GetNetwork(); network != nil {
 		network.Quiet = append(network.Quiet, p.Quiet...)
 		network.Explain = network.GetExplain() || interactive
+		if network.GetExplain() && hotKey != 0 {
+			network.ExplainHint = cmp.Or(network.GetExplainHint(), fmt.Sprintf("They can also press %s in this terminal.", hotKey))
+		}
 	}
 }
 

@@ -29,8 +29,10 @@ type recipient struct {
 	// signal is nil if signals are meant for supctl and not for the command.
 	signal func(syscall.Signal) error
 	wait   func(context.Context) (*cordonv1.Result, error)
-	// resize is nil without a terminal.
-	resize func() error
+	// resize sets the size of the command's terminal, and size returns that of the user's. Both
+	// are nil without a terminal.
+	resize func(*cordonv1.TerminalSize) error
+	size   func() *cordonv1.TerminalSize
 }
 
 // relay passes supctl's signals on to a command. With no command to take it, a
@@ -40,13 +42,13 @@ type relay struct {
 	cancel  context.CancelCauseFunc
 	console *terminal.Console
 
-	signals, resizes chan os.Signal
-	handlersSet      chan struct{}
-	expected         atomic.Bool
-	ready            chan struct{}
-	to               recipient // set before ready is closed
-	watchOnce        sync.Once
-	workers          sync.WaitGroup
+	signals, resizes  chan os.Signal
+	handlersSet       chan struct{}
+	expected, repaint atomic.Bool
+	ready             chan struct{}
+	to                recipient // set before ready is closed
+	watchOnce         sync.Once
+	workers           sync.WaitGroup
 }
 
 func startRelay(ctx context.Context, cancel context.CancelCauseFunc, console *terminal.Console) *relay {
@@ -89,6 +91,12 @@ func (r *relay) resizeSoon() {
 	}
 }
 
+// repaintSoon makes the command draw its screen again, by changing its size for a moment.
+func (r *relay) repaintSoon() {
+	r.repaint.Store(true)
+	r.resizeSoon()
+}
+
 // stop waits for the relay's goroutines, once its context has ended. The handlers stay
 // installed, so that a late signal cannot replace supctl's exit code.
 func (r *relay) stop() { r.workers.Wait() }
@@ -120,7 +128,12 @@ func (r *relay) relayResizes() {
 			return
 		case <-r.resizes:
 			// If the stream has failed, the job hears of it from Wait.
-			_ = r.to.resize()
+			if size := r.to.size(); r.repaint.Swap(false) && size.GetColumns() > 1 {
+				size.Columns--
+				_ = r.to.resize(size)
+				time.Sleep(terminal.RepaintTime)
+			}
+			_ = r.to.resize(r.to.size())
 		}
 	}
 }

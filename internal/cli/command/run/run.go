@@ -13,7 +13,9 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/detach"
 	"github.com/cordon/cordon/internal/cli/explain"
+	"github.com/cordon/cordon/internal/cli/hotkey"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
 	"github.com/cordon/cordon/internal/cli/standalone"
@@ -32,6 +34,11 @@ type execFlags struct {
 	env      []string
 
 	failOnDenied bool
+
+	// hotKey opens the menu, and is 0 for a command that has none.
+	hotKey hotkey.Key
+	// runner is nil unless the run can be detached.
+	runner *detach.Runner
 }
 
 func addExecFlags(cmd *cobra.Command) *execFlags {
@@ -119,7 +126,7 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 	if err != nil {
 		return jobResult{err: j.cause(err)}
 	}
-	j.ask = spec.GetNetwork().GetAsk()
+	j.plan = plan
 	var end jobResult
 	if plan.Launched != nil {
 		end.err = j.cause(plan.Launched(j.ctx, sandbox))
@@ -128,6 +135,9 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 		stop := j.ports.serve(j.ctx, j.Session, sandbox)
 		end = j.execute(sandbox, argv)
 		stop()
+	}
+	if j.flags.runner != nil {
+		j.flags.runner.Ended()
 	}
 
 	final, err := j.Teardown(ctx, sandbox)

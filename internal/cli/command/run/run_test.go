@@ -102,16 +102,17 @@ func TestOnlyTheWholeKeySequenceDetaches(t *testing.T) {
 	}
 }
 
-func TestOnlyATypedYesApproves(t *testing.T) {
+func TestOnlyAYesWithThePromptsNumberApproves(t *testing.T) {
 	for keys, want := range map[string]bool{
-		"y\r": true, "YES\n": true, "n\x7fa\r": true,
-		"\r": false, "y\x03": false, "y": false, "never\r": false, "\x1by\r": false, "yellow\r": false,
+		"y472\r": true, "YES 472\n": true, "n\x7fa472\r": true,
+		"y\r": false, "yes\r": false, "y471\r": false, "472\r": false, "y1472\r": false,
+		"\r": false, "y472\x03": false, "y472": false, "never472\r": false, "\x1by472\r": false, "yellow472\r": false,
 	} {
 		line, err := terminal.ReadLine(struct {
 			io.Reader
 			io.Writer
 		}{strings.NewReader(keys), io.Discard}, true)
-		if answer, _ := parseAnswer(line); err != nil || answer.GetApprove() != want {
+		if answer, _ := parseAnswer(line, "472"); err != nil && !errors.Is(err, io.EOF) || answer.GetApprove() != want {
 			t.Errorf("%q: got %v, %v", keys, answer, err)
 		}
 	}

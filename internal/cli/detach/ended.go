@@ -1,0 +1,68 @@
+package detach
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/cordon/cordon/internal/cli/userenv"
+)
+
+// endedVersion numbers the format of Ended's file.
+const endedVersion = 1
+
+// Ended is the report of a run that ended with no terminal attached.
+type Ended struct {
+	Version int `json:"version"`
+	Info
+	Time     time.Time `json:"ended"`
+	ExitCode int       `json:"exitCode"`
+	// Said is supctl's messages after the command, a line each.
+	Said string `json:"said"`
+}
+
+func endedDir() (string, error) {
+	state := userenv.New(os.Environ()).Dir("XDG_STATE_HOME", ".local/state")
+	if !filepath.IsAbs(state) {
+		return "", errors.New("neither HOME nor XDG_STATE_HOME is an absolute path")
+	}
+	return filepath.Join(state, "cordon", "ended"), nil
+}
+
+func (e Ended) save() error {
+	dir, err := endedDir()
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	e.Version = endedVersion
+	text, err := json.Marshal(e)
+	if err != nil {
+		return err
+	}
+	return renameio.WriteFile(filepath.Join(dir, e.Sandbox+".json"), text, 0o600)
+}
+
+// TakeEnded returns the reports that are wanted, and removes them.
+func TakeEnded(wanted func(Info) bool) (reports []Ended) {
+	dir, err := endedDir()
+	if err != nil {
+		return nil
+	}
+	entries, _ := os.ReadDir(dir) // It exists only once a run has ended detached.
+	for _, entry := range entries {
+		var e Ended
+		path := filepath.Join(dir, entry.Name())
+		if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &e) == nil && e.Version == endedVersion && wanted(e.Info) {
+			reports = append(reports, e)
+			_ = os.Remove(path) // If it stays, it is shown again.
+		}
+	}
+	return reports
+}
