@@ -59,5 +59,5 @@ func isSecretGitValue(section, key, value string) bool {
 		// A program's bare name, such as "store", has no room for a secret.
 		return skip(value, 0, func(c byte) bool { return isLower(c) || c == '-' || c == '/' || c == '.' }) < len(value)
 	}
-	return section == "credential" || section != "alias" && isSecretName(key)
+	return section == "credential" || section != "alias" && IsSecretName(key)
 }

@@ -24,8 +24,8 @@ func words(name string) []string {
 	return list
 }
 
-// isSecretName reports whether a setting of this name holds a secret.
-func isSecretName(name string) bool {
+// IsSecretName reports whether a setting of this name holds a secret.
+func IsSecretName(name string) bool {
 	list := words(name)
 	if len(list) == 0 {
 		return false

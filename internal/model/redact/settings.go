@@ -53,7 +53,7 @@ func (s *scanner) setting(name string) {
 	lower := strings.ToLower(name)
 	isProxy, isUser := strings.HasSuffix(lower, "proxy"), strings.HasSuffix(lower, "user") || name == "-u"
 	// In XML, key="..." names a setting.
-	isSecret := isSecretName(name) && (s.format != XML || lower != "key")
+	isSecret := IsSecretName(name) && (s.format != XML || lower != "key")
 	if !isSecret && !isProxy && !isUser {
 		return
 	}

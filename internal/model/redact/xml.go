@@ -15,7 +15,7 @@ func xmlSecrets(text string) []span {
 			continue
 		}
 		tag := text[open:at]
-		if key, value := attribute(tag, "key"), attribute(tag, "value"); isSecretName(tag[key.start:key.end]) {
+		if key, value := attribute(tag, "key"), attribute(tag, "value"); IsSecretName(tag[key.start:key.end]) {
 			found = append(found, span{start: open + value.start, end: open + value.end})
 		}
 		start := skip(text, at+1, func(c byte) bool { return c <= ' ' })
@@ -26,10 +26,10 @@ func xmlSecrets(text string) []span {
 		}
 		content := strings.TrimSpace(text[start:at])
 		// Maven's privateKey is a file's name.
-		if (isSecretName(name) && name != "privateKey" || named && name == "value") && !isSwitch(content) && !strings.HasSuffix(tag, "/") {
+		if (IsSecretName(name) && name != "privateKey" || named && name == "value") && !isSwitch(content) && !strings.HasSuffix(tag, "/") {
 			found = append(found, span{start: start, end: start + len(content)})
 		}
-		named = name == "name" && isSecretName(content)
+		named = name == "name" && IsSecretName(content)
 	}
 	return found
 }
