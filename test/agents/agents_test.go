@@ -20,18 +20,18 @@ import (
 	"github.com/cordon/cordon/test/world"
 )
 
-func TestMain(m *testing.M) { harness.Main(m) }
+func TestMain(m *testing.M) { harness.MainIsolated(m) }
 
 const (
 	key = "sk-real-0123456789abcdef"
 	nvm = ".nvm/versions/node/current"
 )
 
-// desk is a user who has the three agents under nvm, and one key for all.
+// desk is a user who has the agents under nvm, and one key for all.
 type desk struct {
 	harness.Caller
-	modules string
-	model   *model.Server
+	home, modules string
+	model         *model.Server
 }
 
 func newDesk(t *testing.T) desk {
@@ -40,13 +40,13 @@ func newDesk(t *testing.T) desk {
 	if !harness.Exists(installed) {
 		testenv.Unavailable(t, "the agents are not installed; run make test-agents")
 	}
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Environment("SSL_CERT_FILE="+harness.World(t).CAFile))
 	home := s.TempDir()
 	prefix := filepath.Join(home, nvm)
-	d := desk{modules: prefix + "/lib/node_modules", model: model.New(key)}
+	d := desk{home: home, modules: prefix + "/lib/node_modules", model: model.New(key)}
 	harness.Bind(t, s.User, installed, d.modules)
 	harness.Bind(t, s.User, testenv.RequireTool(t, "node"), prefix+"/bin/node")
-	for _, name := range []string{"claude", "codex", "gemini"} {
+	for _, name := range []string{"claude", "codex", "gemini", "opencode", "copilot"} {
 		target, err := os.Readlink(filepath.Join(installed, ".bin", name))
 		harness.Check(t, err)
 		harness.Symlink(t, s.User, filepath.Join("../lib/node_modules/.bin", target), prefix+"/bin/"+name)
@@ -208,7 +208,7 @@ func TestAnSDKStreamsIsCountedAndDoesNotRetryASpentBudget(t *testing.T) {
 func TestTheShippedAgentsPassTheirCheck(t *testing.T) {
 	t.Parallel()
 	d := newDesk(t)
-	d.Supctl("profile", "check", "claude-code", "codex", "gemini").WantCode(0).WantNowhere("skip ").
+	d.Supctl("profile", "check", "claude-code", "codex", "gemini", "opencode", "copilot").WantCode(0).WantNowhere("skip ").
 		WantOutHas("`claude -p hello` reached the mock", "hello` reached the mock", "`gemini -p hello` reached the mock")
 	if got := d.model.Requests(); len(got) > 0 {
 		t.Errorf("the check called the user's own upstream: %v", got)

@@ -14,9 +14,8 @@ func with(base, changes object) object {
 
 func (x *exchange) messages() {
 	block, stop := object{"type": "text", "text": x.Text}, "end_turn"
-	input := object{"command": x.Shell}
-	if x.Shell != "" {
-		block, stop = object{"type": "tool_use", "id": "toolu_" + x.id, "name": "Bash", "input": input}, "tool_use"
+	if x.call != nil {
+		block, stop = object{"type": "tool_use", "id": "toolu_" + x.id, "name": x.call.name, "input": x.call.input}, "tool_use"
 	}
 	message := object{
 		"id": "msg_" + x.id, "type": "message", "role": "assistant", "model": x.Model, "content": []object{block},
@@ -30,9 +29,9 @@ func (x *exchange) messages() {
 		"content": []object{}, "stop_reason": nil, "usage": object{"input_tokens": InputTokens, "output_tokens": 1},
 	})})
 	delta := func(delta object) { x.event("content_block_delta", object{"index": 0, "delta": delta}) }
-	if x.Shell != "" {
+	if x.call != nil {
 		x.event("content_block_start", object{"index": 0, "content_block": with(block, object{"input": object{}})})
-		delta(object{"type": "input_json_delta", "partial_json": encode(input)})
+		delta(object{"type": "input_json_delta", "partial_json": encode(x.call.input)})
 	} else {
 		x.event("content_block_start", object{"index": 0, "content_block": with(block, object{"text": ""})})
 		x.words(func(word string) { delta(object{"type": "text_delta", "text": word}) })
@@ -45,8 +44,14 @@ func (x *exchange) messages() {
 func (x *exchange) chat() {
 	base := object{"id": "chatcmpl-" + x.id, "object": "chat.completion", "created": 1, "model": x.Model}
 	usage := object{"prompt_tokens": InputTokens, "completion_tokens": OutputTokens, "total_tokens": InputTokens + OutputTokens}
+	message, stop := object{"role": "assistant", "content": x.Text}, "stop"
+	if x.call != nil {
+		function := object{"name": x.call.name, "arguments": encode(x.call.input)}
+		calls := []object{{"index": 0, "id": "call_" + x.id, "type": "function", "function": function}}
+		message, stop = with(message, object{"content": nil, "tool_calls": calls}), "tool_calls"
+	}
 	if !x.Stream {
-		choice := object{"index": 0, "message": object{"role": "assistant", "content": x.Text}, "finish_reason": "stop"}
+		choice := object{"index": 0, "message": message, "finish_reason": stop}
 		x.whole(http.StatusOK, with(base, object{"choices": []object{choice}, "usage": usage}))
 		return
 	}
@@ -54,9 +59,13 @@ func (x *exchange) chat() {
 	chunk := func(delta object, finish any) {
 		x.data(encode(with(base, object{"choices": []object{{"index": 0, "delta": delta, "finish_reason": finish}}})))
 	}
-	chunk(object{"role": "assistant", "content": ""}, nil)
-	x.words(func(word string) { chunk(object{"content": word}, nil) })
-	chunk(object{}, "stop")
+	if x.call != nil {
+		chunk(message, nil)
+	} else {
+		chunk(object{"role": "assistant", "content": ""}, nil)
+		x.words(func(word string) { chunk(object{"content": word}, nil) })
+	}
+	chunk(object{}, stop)
 	// As the real API does, a stream reports usage only when asked to.
 	if x.StreamOptions.IncludeUsage {
 		x.data(encode(with(base, object{"choices": []object{}, "usage": usage})))
@@ -67,10 +76,14 @@ func (x *exchange) chat() {
 func (x *exchange) responses() {
 	part := object{"type": "output_text", "text": x.Text, "annotations": []object{}}
 	item := object{"id": "msg_" + x.id, "type": "message", "role": "assistant", "status": "completed", "content": []object{part}}
-	if x.Shell != "" {
+	if x.call != nil {
 		item = object{
 			"id": "fc_" + x.id, "type": "function_call", "call_id": "call_" + x.id, "status": "completed",
-			"name": "exec_command", "arguments": encode(object{"cmd": x.Shell}),
+			"name": x.call.name, "arguments": encode(x.call.input),
+		}
+		if x.call.code != "" {
+			item = with(item, object{"id": "ctc_" + x.id, "type": "custom_tool_call", "input": x.call.code})
+			delete(item, "arguments")
 		}
 	}
 	response := object{
@@ -86,7 +99,11 @@ func (x *exchange) responses() {
 		return
 	}
 	x.event("response.created", object{"response": with(response, object{"status": "in_progress", "output": []object{}, "usage": nil})})
-	if x.Shell == "" {
+	if x.Generate != nil && !*x.Generate {
+		x.event("response.completed", object{"response": with(response, object{"output": []object{}})})
+		return
+	}
+	if x.call == nil {
 		at := object{"item_id": item["id"], "output_index": 0, "content_index": 0}
 		x.event("response.output_item.added", object{"output_index": 0, "item": with(item, object{"status": "in_progress", "content": []object{}})})
 		x.event("response.content_part.added", with(at, object{"part": with(part, object{"text": ""})}))
@@ -101,17 +118,23 @@ func (x *exchange) gemini() {
 	candidate := func(part object) object {
 		return object{"index": 0, "content": object{"role": "model", "parts": []object{part}}}
 	}
+	wrap := func(reply object) object {
+		if x.wrapped {
+			return object{"response": reply, "traceId": x.id}
+		}
+		return reply
+	}
 	last := object{"text": x.Text}
 	switch {
-	case x.Shell != "":
-		last = object{"functionCall": object{"name": "run_shell_command", "args": object{"command": x.Shell}}}
+	case x.call != nil:
+		last = object{"functionCall": object{"name": x.call.name, "args": x.call.input}}
 	case x.Stream:
 		// Each chunk repeats the totals so far.
 		x.words(func(word string) {
-			x.data(encode(object{
+			x.data(encode(wrap(object{
 				"candidates":    []object{candidate(object{"text": word})},
 				"usageMetadata": object{"promptTokenCount": InputTokens, "totalTokenCount": InputTokens},
-			}))
+			})))
 		})
 		last = object{"text": ""}
 	}
@@ -120,8 +143,8 @@ func (x *exchange) gemini() {
 		"usageMetadata": object{"promptTokenCount": InputTokens, "candidatesTokenCount": OutputTokens, "totalTokenCount": InputTokens + OutputTokens},
 	}
 	if x.Stream {
-		x.data(encode(reply))
+		x.data(encode(wrap(reply)))
 	} else {
-		x.whole(http.StatusOK, reply)
+		x.whole(http.StatusOK, wrap(reply))
 	}
 }

@@ -7,6 +7,8 @@
 package model
 
 import (
+	"cmp"
+	"compress/gzip"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -14,6 +16,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/klauspost/compress/zstd"
+	"golang.org/x/net/websocket"
 )
 
 // Every reply reports this usage.
@@ -38,8 +43,11 @@ type Request struct {
 type Reply struct {
 	Text string
 	// Shell, if set, is a command for the agent's shell tool, in place of Text.
-	// Chat Completions has no tools here.
 	Shell string
+	// Fetch, if set, is a URL for the agent's web tool.
+	Fetch string
+	// Tool, if set, names a tool to call with no arguments.
+	Tool string
 }
 
 // Server is an http.Handler. Set its fields before it serves.
@@ -49,7 +57,9 @@ type Server struct {
 	// Midway is called after the first word of a streamed text has been flushed.
 	Midway func(*http.Request)
 
-	key      string
+	key string
+	// accepts, if not nil, judges tokens other than the key.
+	accepts  func(token string) bool
 	mu       sync.Mutex
 	requests []Request
 }
@@ -76,6 +86,12 @@ type exchange struct {
 	Reply  `json:"-"`
 	w      http.ResponseWriter
 	midway func()
+	// call is nil for a reply of text.
+	call *call
+	// socket, if not nil, takes the events in place of w.
+	socket *websocket.Conn
+	// wrapped is for Google's Code Assist, which puts each of Gemini's replies in an object.
+	wrapped bool
 	// id differs for each reply: agents merge those that share one.
 	id string
 
@@ -84,21 +100,28 @@ type exchange struct {
 	StreamOptions struct {
 		IncludeUsage bool `json:"include_usage"`
 	} `json:"stream_options"`
+	PreviousResponseID string `json:"previous_response_id"`
+	// Generate is false in a request that only warms a connection up.
+	Generate *bool `json:"generate"`
+}
+
+func (s *Server) takes(token string) bool {
+	return token == s.key || s.accepts != nil && s.accepts(token)
 }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	body, err := io.ReadAll(r.Body)
-	x := &exchange{Reply: Reply{Text: Greeting}, w: w, midway: func() {}}
+	x := &exchange{w: w}
+	write, keys := s.dialect(r, x)
+	authorized := slices.ContainsFunc(keys, s.takes)
+	if authorized && r.Method == http.MethodGet {
+		s.serveWebSocket(w, r)
+		return
+	}
+	body, err := readBody(r)
 	if err == nil {
 		err = json.Unmarshal(body, x)
 	}
-	write, keys := s.dialect(r, x)
-	authorized := slices.Contains(keys, s.key)
-
-	s.mu.Lock()
-	s.requests = append(s.requests, Request{r.Method, r.URL.RequestURI(), r.Header.Clone(), string(body), write != nil && authorized && err == nil})
-	x.id = fmt.Sprint(len(s.requests))
-	s.mu.Unlock()
+	x.id = s.record(r, string(body), write != nil && authorized && err == nil)
 
 	switch {
 	case write == nil:
@@ -108,13 +131,46 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case err != nil:
 		x.fail(http.StatusBadRequest, "invalid_request_error", err.Error())
 	default:
-		if s.Answer != nil {
-			x.Reply = s.Answer(string(body))
-		}
-		if s.Midway != nil {
-			x.midway = sync.OnceFunc(func() { s.Midway(r) })
-		}
+		s.answer(x, r, string(body))
 		write()
+	}
+}
+
+func readBody(r *http.Request) ([]byte, error) {
+	switch r.Header.Get("Content-Encoding") {
+	case "zstd":
+		decoder, err := zstd.NewReader(r.Body)
+		if err != nil {
+			return nil, err
+		}
+		defer decoder.Close()
+		return io.ReadAll(decoder)
+	case "gzip":
+		decoder, err := gzip.NewReader(r.Body)
+		if err != nil {
+			return nil, err
+		}
+		return io.ReadAll(decoder)
+	}
+	return io.ReadAll(r.Body)
+}
+
+// record adds a request to the list, and returns an id for its reply.
+func (s *Server) record(r *http.Request, body string, generated bool) string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.requests = append(s.requests, Request{r.Method, r.URL.RequestURI(), r.Header.Clone(), body, generated})
+	return fmt.Sprint(len(s.requests))
+}
+
+// answer chooses what x is to say.
+func (s *Server) answer(x *exchange, r *http.Request, body string) {
+	if s.Answer != nil {
+		x.Reply = s.Answer(body)
+	}
+	x.Text, x.call = cmp.Or(x.Text, Greeting), chooseCall(x.Reply, body)
+	if s.Midway != nil {
+		x.midway = sync.OnceFunc(func() { s.Midway(r) })
 	}
 }
 
@@ -125,17 +181,20 @@ func (s *Server) dialect(r *http.Request, x *exchange) (write func(), keys []str
 		bearer = token
 	}
 	switch path := r.URL.Path; {
+	case r.Method == http.MethodGet && r.Header.Get("Upgrade") != "":
+		return x.responses, []string{bearer}
 	case r.Method != http.MethodPost:
 		return nil, nil
 	case strings.HasSuffix(path, "/v1/messages"):
 		return x.messages, []string{r.Header.Get("X-Api-Key"), bearer}
-	case strings.HasSuffix(path, "/v1/chat/completions"):
+	case strings.HasSuffix(path, "/chat/completions"):
 		return x.chat, []string{bearer}
-	case strings.HasSuffix(path, "/v1/responses"):
+	case strings.HasSuffix(path, "/responses"):
 		return x.responses, []string{bearer}
 	case strings.HasSuffix(path, ":generateContent"), strings.HasSuffix(path, ":streamGenerateContent"):
 		x.Stream = strings.HasSuffix(path, ":streamGenerateContent")
-		return x.gemini, []string{r.Header.Get("X-Goog-Api-Key")}
+		x.wrapped = strings.HasPrefix(path, "/v1internal:")
+		return x.gemini, []string{r.Header.Get("X-Goog-Api-Key"), bearer}
 	}
 	return nil, nil
 }
@@ -156,6 +215,10 @@ func (x *exchange) data(text string) { x.send("data: " + text + "\n\n") }
 // event sends one whose name is also its type.
 func (x *exchange) event(name string, value object) {
 	value["type"] = name
+	if x.socket != nil {
+		_ = websocket.Message.Send(x.socket, encode(value))
+		return
+	}
 	x.send("event: " + name + "\ndata: " + encode(value) + "\n\n")
 }
 
@@ -169,7 +232,9 @@ func (x *exchange) send(text string) {
 func (x *exchange) words(send func(word string)) {
 	for word := range strings.SplitAfterSeq(x.Text, " ") {
 		send(word)
-		x.midway()
+		if x.midway != nil {
+			x.midway()
+		}
 	}
 }
 
