@@ -64,3 +64,36 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "network: {mode: public}\n")
 	user.Supctl(look...).WantOut("private\nA=\nclosed\n").WantErr("has changed since you trusted it")
 }
+
+func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {
+	s := harness.Start(t)
+	user, home, _ := agentProject(s)
+	harness.WriteFile(t, s.User, home+"/.config/cordon/profiles/mine.yaml", "binary: sh\nseed: [{path: ~/.mine/settings.json}, {path: ~/.mine/skills}]")
+	const settings = `{"model": "small", "apiKey": "s3cret"}`
+	harness.WriteFile(t, s.User, home+"/.mine/settings.json", settings)
+	harness.WriteFile(t, s.User, home+"/.mine/skills/a/run", "#!/bin/sh\necho skill\n")
+	mine := func(user harness.Caller, script string) harness.Result {
+		return user.Supctl("agent", "mine", "--", "-c", script)
+	}
+	const look = `grep -o 'small\|large\|s3cret' ~/.mine/settings.json; cat ~/note $XDG_CACHE_HOME/built 2>/dev/null; true`
+
+	mine(user, `~/.mine/skills/a/run; sed -i s/small/large/ ~/.mine/settings.json; echo note >~/note; echo built >$XDG_CACHE_HOME/built`).
+		WantOut("skill\n").WantErr("may hold a secret: apiKey")
+	mine(user, look).WantOut("large\nnote\nbuilt\n").WantNowhere("supctl:")
+	user.Supctl("shell", "--", "-c", look).WantOut("built\n")
+	mine(user.In(s.TempDir()), look).WantOut("small\n")
+	if got := harness.ReadFile(t, home+"/.mine/settings.json"); got != settings {
+		t.Errorf("the user's own settings are now %q", got)
+	}
+}
+
+func TestAnAgentHasTheToolchainsOfSubdirectoriesAndStartsWithoutABrokenOne(t *testing.T) {
+	s := harness.Start(t)
+	user, home, _ := agentProject(s, harness.File{Name: "services/web/package.json", Content: "{}"}, harness.File{Name: "tools/go.mod"},
+		harness.File{Name: "node_modules/x/Cargo.toml"})
+	harness.WriteFile(t, s.User, home+"/bin/npm", "#!/bin/sh\necho '{\"registry\": \"http://a.test\"}'\n")
+	harness.WriteFile(t, s.User, home+"/bin/go", "#!/bin/sh\nexit 1\n")
+	harness.WriteFile(t, s.User, home+"/bin/cargo", "#!/bin/sh\nexit 1\n")
+	user.Supctl("shell", "--", "-c", "command -v npm; curl -sS http://a.test/").
+		WantOut("/run/profile/bin/npm\na.test / via 192.0.2.10\n").WantErr("go is not set up").WantNowhere("cargo")
+}

@@ -1,6 +1,7 @@
 package profile
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"path"
@@ -9,8 +10,13 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/toolchain"
+	"github.com/cordon/cordon/internal/model/redact"
 	"github.com/cordon/cordon/internal/model/spec"
 )
+
+// HomeVolume is the home's name in Applied.Volumes. The others are for all of a project's agents.
+const HomeVolume = "home"
 
 // Agent describes a run of `supctl agent`, which has more of the user's environment than one
 // that only names profiles.
@@ -37,13 +43,34 @@ func (a *applier) chooseForAgent(c *Catalog, names []string) ([]*Profile, error)
 	if i < 0 {
 		return nil, fmt.Errorf("the profile %s has no program to run; add it to an agent with --profile %[1]s", a.agent.Name)
 	}
-	a.Program = own[i].Binary
-	for _, p := range c.toolchainsOf(a.spec.GetWorkspace().GetSource()) {
+	a.Program, a.agent = own[i].Binary, &Agent{Name: own[i].Name, Project: a.agent.Project}
+	a.placeLastingDirs()
+	dir := a.spec.GetWorkspace().GetSource()
+	a.workspaceFiles = fileNames(dir)
+	for _, p := range c.toolchainsOf(dir, a.workspaceFiles) {
 		if !slices.ContainsFunc(profiles, func(named *Profile) bool { return named.Name == p.Name || named.Toolchain == p.Toolchain }) {
 			a.detected[p.Name], profiles = true, append(profiles, p)
 		}
 	}
 	return profiles, nil
+}
+
+// isAgent reports whether p is the profile whose program `supctl agent` runs.
+func (a *applier) isAgent(p *Profile) bool { return a.agent != nil && a.agent.Name == p.Name }
+
+// placeLastingDirs chooses the home, and sends the tools' caches to one directory. A home that the
+// user has named is theirs to provide.
+func (a *applier) placeLastingDirs() {
+	a.Volumes = map[string]string{"cache": CacheDir}
+	if a.setEnv("HOME", homeDir); a.spec.Env["HOME"] == homeDir {
+		a.Volumes[HomeVolume] = homeDir
+	}
+	// Go's build cache, pip, uv, Yarn 1 and Deno follow the first.
+	for name, dir := range map[string]string{
+		"XDG_CACHE_HOME": "", "GOMODCACHE": "go-mod", "npm_config_cache": "npm", "YARN_GLOBAL_FOLDER": "yarn-berry", "BUN_INSTALL_CACHE_DIR": "bun",
+	} {
+		a.setEnv(name, path.Join(CacheDir, dir))
+	}
 }
 
 // passUserSettings passes on the variables that say how the user likes programs to behave. It comes
@@ -61,10 +88,25 @@ func (a *applier) passUserSettings() {
 	a.passEnv(names)
 }
 
+// passCertificates gives the sandbox copies of the certificates that the user's variables name, such as a company's.
+func (a *applier) passCertificates() {
+	for _, name := range []string{"NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"} {
+		if _, isSet := a.spec.Env[name]; isSet || a.env.Get(name) == "" {
+			continue
+		}
+		// A file that cannot be used does nothing for the user's tools outside either.
+		if certificates, err := a.env.Certificates(a.env.Get(name)); err == nil {
+			file := fmt.Sprintf("%s/ca-%.8x.pem", toolchain.Dir, sha256.Sum256(certificates))
+			a.spec.Env[name], a.files[file] = file, string(certificates)
+		}
+	}
+}
+
 // passEnv passes on those of the user's variables that are set and match a pattern.
 func (a *applier) passEnv(patterns []string) {
 	for name, value := range a.env.All() {
-		if value != "" && slices.ContainsFunc(patterns, func(pattern string) bool { ok, _ := path.Match(pattern, name); return ok }) {
+		// A pattern was not meant for a credential that happens to fit it.
+		if value != "" && (slices.Contains(patterns, name) || matchesPattern(patterns, name) && !redact.IsSecretName(name)) {
 			a.setEnv(name, value)
 		}
 	}

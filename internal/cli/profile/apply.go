@@ -12,8 +12,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/home"
 	"github.com/cordon/cordon/internal/cli/specfile"
 	"github.com/cordon/cordon/internal/cli/toolchain"
 	"github.com/cordon/cordon/internal/cli/userenv"
@@ -27,13 +29,21 @@ const (
 	// homeDir is the home of a sandbox with files beneath "~". The usual one is
 	// named after an account that only the supervisor knows.
 	homeDir = "/run/home"
+	// CacheDir holds the caches of an agent's project.
+	CacheDir = "/run/cache"
 )
 
 // Applied is the result of Apply, beside the changes to the spec.
 type Applied struct {
 	Notices []string
-	// Program is what to run for an Agent.
+	// Quiet has rules for the requests that the programs make by themselves, and do well without.
+	Quiet []string
+
+	// The rest is for an Agent. Program is what to run, and Home what to write in the sandbox first.
 	Program string
+	Home    home.Content
+	// Volumes maps short names to the directories inside that are to last.
+	Volumes map[string]string
 }
 
 // applier adds profiles to one spec. The first value for a setting wins: the user's flags,
@@ -46,6 +56,13 @@ type applier struct {
 	store   *store
 	// files maps paths inside to their content.
 	files map[string]string
+	// defaults and logins are further files, and originals the user's own, for an agent's home.
+	defaults, logins map[string]string
+	originals        []home.Original
+	// urls has the upstream of each route that is called at its real address.
+	urls map[string]string
+	// lookups has a function that returns the addresses of each host that has been looked up.
+	lookups sync.Map
 	// routes and secrets map the names that profiles have given to those profiles.
 	routes, secrets map[string]string
 	mergeSecret     MergeSecret
@@ -57,6 +74,8 @@ type applier struct {
 	agent *Agent
 	// detected has the toolchains that nobody named. One that fails is left out.
 	detected map[string]bool
+	// workspaceFiles has the names of the files that toolchains were detected among.
+	workspaceFiles map[string]bool
 }
 
 // Env returns the process's environment, with the spec's workspace, its writable mounts and
@@ -107,22 +126,28 @@ func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
 	return &applier{
 		spec: s, env: env, install: env.NewInstallation(), store: &store{env: env},
 		files: map[string]string{}, routes: map[string]string{}, secrets: map[string]string{}, detected: map[string]bool{},
+		defaults: map[string]string{}, logins: map[string]string{}, urls: map[string]string{},
 	}
 }
 
 func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
-	writesToGitHub := slices.ContainsFunc(profiles, func(p *Profile) bool { return p.Toolchain == toolchain.GitHubWrite })
+	if slices.ContainsFunc(profiles, func(p *Profile) bool { return p.Toolchain == toolchain.GitHubWrite }) {
+		// The profile that writes can read too.
+		profiles = slices.DeleteFunc(profiles, func(p *Profile) bool { return p.Toolchain == toolchain.GitHub })
+	}
+	tools := a.findTools(ctx, profiles)
 	for _, p := range profiles {
-		if writesToGitHub && p.Toolchain == toolchain.GitHub {
-			continue // The profile that writes can read too.
-		}
-		switch err := a.addProfile(ctx, p); {
+		switch err := a.addProfile(ctx, p, tools[p]); {
 		case err == nil, a.detected[p.Name] && errors.Is(err, userenv.ErrNotInstalled):
 		case a.detected[p.Name]:
 			a.Notices = append(a.Notices, fmt.Sprintf("%s is not set up: %v", p.Name, err))
 		default:
 			return fmt.Errorf("profile %s: %w", p.Name, err)
 		}
+	}
+	if a.agent != nil {
+		a.passCertificates()
+		a.takeHomeFiles()
 	}
 	if err := cmp.Or(a.refuseStrays(), a.addMounts()); err != nil {
 		return err
@@ -133,18 +158,25 @@ func (a *applier) apply(ctx context.Context, profiles []*Profile) error {
 	return a.refuseLeaks()
 }
 
-func (a *applier) addProfile(ctx context.Context, p *Profile) error {
-	for _, step := range []func(context.Context, *Profile) error{a.addPrograms, a.addCredentials, a.addSettings} {
-		if err := step(ctx, p); err != nil {
-			return err
-		}
+func (a *applier) addProfile(ctx context.Context, p *Profile, t *tool) error {
+	if err := a.addPrograms(ctx, p, t); err != nil {
+		return err
+	}
+	if a.agent != nil {
+		a.env = a.env.With(a.storedVariables(p))
+		a.addSeeds(p)
+	}
+	if err := a.addCredentials(ctx, p); err != nil {
+		return err
 	}
 	a.protect(p.Protect)
-	return nil
+	a.Quiet = append(a.Quiet, p.Quiet...)
+	return a.addSettings(p)
 }
 
+// setEnv sets a variable, unless it is set or its name is "".
 func (a *applier) setEnv(name, value string) {
-	if _, set := a.spec.Env[name]; !set {
+	if _, set := a.spec.Env[name]; !set && name != "" {
 		a.spec.Env[name] = value
 	}
 }
@@ -155,28 +187,18 @@ func (a *applier) hasImage() bool {
 	return a.spec.GetImage().GetSource() != "" || a.spec.GetImage().GetReference() != ""
 }
 
-func (a *applier) addPrograms(ctx context.Context, p *Profile) (err error) {
-	if a.hasImage() && p.Toolchain == "" {
+func (a *applier) addPrograms(ctx context.Context, p *Profile, t *tool) error {
+	if errors.Is(t.err, userenv.ErrNotInstalled) && a.optional && p.Toolchain == "" {
 		return nil
 	}
-	var program string
-	if p.Binary != "" {
-		program, err = a.env.Find(ctx, p.Binary)
-	}
-	if errors.Is(err, userenv.ErrNotInstalled) && a.optional && p.Toolchain == "" {
-		return nil
-	}
+	err := t.err
 	if err == nil && !a.hasImage() {
-		err = a.addInstallation(ctx, p, program)
+		err = a.addInstallation(ctx, p, t.program)
 	}
-	if err != nil || p.Toolchain == "" {
+	if err != nil || t.answer == nil {
 		return err
 	}
-	answer, err := toolchain.Ask(ctx, a.env, p.Toolchain, program)
-	if err != nil {
-		return err
-	}
-	return a.addToolchain(ctx, p, answer)
+	return a.addToolchain(ctx, p, t.answer)
 }
 
 // addInstallation adds the profile's program, unless that is "", and its companions.
@@ -187,38 +209,43 @@ func (a *applier) addInstallation(ctx context.Context, p *Profile, program strin
 			return err
 		}
 		beside = []string{filepath.Dir(program)}
+		for _, name := range p.Beside {
+			a.install.ShowBeside(p.Binary, name)
+		}
 	}
 	for _, name := range p.Companions {
 		// A missing companion is skipped. The workload then fails as it would on the host.
-		if companion, err := a.env.Find(ctx, name, beside...); err == nil {
-			if err := a.install.Add(ctx, name, companion); err != nil {
-				return err
-			}
+		companion, err := a.env.Find(ctx, name, beside...)
+		// An agent finds one of the system's without a link.
+		if err != nil || p.Toolchain == "" && companion == "/usr/bin/"+name {
+			continue
+		}
+		if err := a.install.Add(ctx, name, companion); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func (a *applier) addSettings(_ context.Context, p *Profile) error {
-	references := []string{"${placeholder}", Placeholder}
+// expand replaces the references in one of a profile's texts.
+func (a *applier) expand(p *Profile, text, workspace string) string {
+	references := []string{"${placeholder}", Placeholder, "${workspace}", workspace}
 	for _, r := range p.Routes {
-		references = append(references, routeReference(r.Name), routeURL(r.Name))
+		references = append(references, routeReference(r.Name), cmp.Or(a.urls[r.Name], routeURL(r.Name)))
 	}
 	for _, s := range p.Secrets {
 		references = append(references, secretReference(s.Name), toolchain.Placeholder(s.Name))
 	}
-	expand := func(text, workspace string) string {
-		return strings.NewReplacer(append(references, "${workspace}", workspace)...).Replace(text)
-	}
-	workspace := a.workspacePath()
+	return strings.NewReplacer(references...).Replace(text)
+}
+
+func (a *applier) addSettings(p *Profile) error {
 	for name, value := range p.Env {
-		a.setEnv(name, expand(value, workspace))
+		a.setEnv(name, a.expand(p, value, a.workspacePath()))
 	}
 	a.passEnv(p.PassEnv)
-	for file, content := range p.Files {
-		if _, taken := a.files[a.inside(file)]; !taken {
-			a.files[a.inside(file)] = expand(content, escapeFor(file, workspace))
-		}
+	if err := cmp.Or(a.addFiles(p, a.files, p.Files), a.addFiles(p, a.defaults, p.Defaults)); err != nil {
+		return err
 	}
 	for _, file := range p.Mounts {
 		source, err := specfile.HostPath(file, "/")
@@ -233,7 +260,9 @@ func (a *applier) addSettings(_ context.Context, p *Profile) error {
 		}
 		a.mount(source, a.inside(file))
 	}
-	a.allow(p.Hosts...)
+	if a.allow(p.Hosts...) && p.RealAddresses {
+		a.network().RealAddresses = true
+	}
 
 	// Without a workspace there is no repository for a mode to apply to.
 	if w := a.spec.GetWorkspace(); p.Git != "" && w.GetSource() != "" && w.GetGit() == 0 {
@@ -286,7 +315,12 @@ func (a *applier) mount(source, target string) {
 	}
 }
 
-func (a *applier) addMounts() error {
+func (a *applier) addMounts() (err error) {
+	for file, content := range a.defaults {
+		if a.files[file], err = home.Join(file, a.files[file], content); err != nil {
+			return fmt.Errorf("%s: %w", file, err)
+		}
+	}
 	for _, file := range slices.Sorted(maps.Keys(a.files)) {
 		source, err := a.store.file(a.files[file])
 		if err != nil {
@@ -309,6 +343,8 @@ func (a *applier) addMounts() error {
 	a.mount(links, binDir)
 	if a.agent != nil && a.spec.Env["PATH"] == "" {
 		a.spec.Env["PATH"] = a.userPath()
+		// A login shell resets the PATH, and a profile's ~/.profile can restore it from this.
+		a.setEnv("CORDON_PATH", a.spec.Env["PATH"])
 	} else {
 		a.spec.Env["PATH"] = binDir + ":" + cmp.Or(a.spec.Env["PATH"], spec.DefaultPath)
 	}

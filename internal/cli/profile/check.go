@@ -119,7 +119,7 @@ func (t *trial) withMadeUpKeys(env *userenv.Env, profiles []*Profile) *userenv.E
 	changes := map[string]string{}
 	for _, p := range profiles {
 		for _, r := range p.Routes {
-			changes[r.URLEnv], changes[r.CAEnv] = "", ""
+			changes[r.URLEnv], changes[r.CAEnv], changes[r.HeadersEnv] = "", "", ""
 			for _, key := range r.Keys {
 				t.secrets["your "+key.Env] = strings.TrimSpace(env.Get(key.Env))
 				changes[key.Env] = rand.Text()

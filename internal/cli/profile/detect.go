@@ -118,10 +118,9 @@ const (
 	maxSearchDirs  = 400
 )
 
-// toolchainsOf returns the toolchains that have a file in dir or beneath it. A profile that
+// toolchainsOf returns the toolchains that have a file in dir, or among names. A profile that
 // cannot be read is passed over.
-func (c *Catalog) toolchainsOf(dir string) (found []*Profile) {
-	names := fileNames(dir)
+func (c *Catalog) toolchainsOf(dir string, names map[string]bool) (found []*Profile) {
 	for _, name := range c.Names() {
 		p, err := c.Get(name)
 		if err != nil || p.Toolchain == "" {

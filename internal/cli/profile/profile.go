@@ -17,6 +17,7 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/home"
 	"github.com/cordon/cordon/internal/cli/specfile"
 	"github.com/cordon/cordon/internal/cli/toolchain"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -35,22 +36,29 @@ type Profile struct {
 	// Text is the file as it was written.
 	Text string `yaml:"-" json:"-"`
 
-	Description string            `yaml:"description" json:"description"`
-	Include     []string          `yaml:"include" json:"include,omitempty"`
-	Binary      string            `yaml:"binary" json:"binary,omitempty"`
-	Companions  []string          `yaml:"companions" json:"companions,omitempty"`
-	Detect      []string          `yaml:"detect" json:"detect,omitempty"`
-	Toolchain   string            `yaml:"toolchain" json:"toolchain,omitempty"`
-	Routes      []Route           `yaml:"routes" json:"routes,omitempty"`
-	Secrets     []Secret          `yaml:"secrets" json:"secrets,omitempty"`
-	Hosts       []string          `yaml:"hosts" json:"hosts,omitempty"`
-	Env         map[string]string `yaml:"env" json:"env,omitempty"`
-	PassEnv     []string          `yaml:"pass_env" json:"passEnv,omitempty"`
-	Files       map[string]string `yaml:"files" json:"files,omitempty"`
-	Mounts      []string          `yaml:"mounts" json:"mounts,omitempty"`
-	Git         string            `yaml:"git" json:"git,omitempty"`
-	Protect     []string          `yaml:"protect" json:"protect,omitempty"`
-	Probe       []string          `yaml:"probe" json:"probe,omitempty"`
+	Description   string            `yaml:"description" json:"description"`
+	Include       []string          `yaml:"include" json:"include,omitempty"`
+	Binary        string            `yaml:"binary" json:"binary,omitempty"`
+	Companions    []string          `yaml:"companions" json:"companions,omitempty"`
+	Beside        []string          `yaml:"beside" json:"beside,omitempty"`
+	Detect        []string          `yaml:"detect" json:"detect,omitempty"`
+	Toolchain     string            `yaml:"toolchain" json:"toolchain,omitempty"`
+	Routes        []Route           `yaml:"routes" json:"routes,omitempty"`
+	Secrets       []Secret          `yaml:"secrets" json:"secrets,omitempty"`
+	Hosts         []string          `yaml:"hosts" json:"hosts,omitempty"`
+	RealAddresses bool              `yaml:"real_addresses" json:"realAddresses,omitempty"`
+	Quiet         []string          `yaml:"quiet" json:"quiet,omitempty"`
+	Env           map[string]string `yaml:"env" json:"env,omitempty"`
+	PassEnv       []string          `yaml:"pass_env" json:"passEnv,omitempty"`
+	Files         map[string]string `yaml:"files" json:"files,omitempty"`
+	Defaults      map[string]string `yaml:"defaults" json:"defaults,omitempty"`
+	Seed          []Seed            `yaml:"seed" json:"seed,omitempty"`
+	Variables     []Variables       `yaml:"variables" json:"variables,omitempty"`
+	Moved         map[string]string `yaml:"moved" json:"moved,omitempty"`
+	Mounts        []string          `yaml:"mounts" json:"mounts,omitempty"`
+	Git           string            `yaml:"git" json:"git,omitempty"`
+	Protect       []string          `yaml:"protect" json:"protect,omitempty"`
+	Probe         []string          `yaml:"probe" json:"probe,omitempty"`
 }
 
 // Route describes the route to an agent's API.
@@ -66,6 +74,14 @@ type Route struct {
 	Keys    []Key    `yaml:"keys" json:"keys"`
 	Methods []string `yaml:"methods" json:"methods,omitempty"`
 	Paths   []string `yaml:"paths" json:"paths,omitempty"`
+	// Hosts are further requests that get the credential, where the agent calls URL at its real address.
+	Hosts []string `yaml:"hosts" json:"hosts,omitempty"`
+	// HeadersEnv is the agent's variable for further headers: one on each line, or with HeadersComma, commas between them.
+	HeadersEnv   string `yaml:"headers_env" json:"headersEnv,omitempty"`
+	HeadersComma bool   `yaml:"headers_comma" json:"headersComma,omitempty"`
+	// Files are added to the profile's if a key is used.
+	Files map[string]string `yaml:"files" json:"files,omitempty"`
+	Login *Login            `yaml:"login" json:"login,omitempty"`
 }
 
 // Key is one kind of credential.
@@ -76,12 +92,12 @@ type Key struct {
 	Form   string `yaml:"form" json:"form,omitempty"`
 }
 
-// Kind is "agent" for a profile with a program and a route, "toolchain", or else "addition".
+// Kind is "agent" for a profile with a program and either a route or a home to seed, "toolchain", or else "addition".
 func (p *Profile) Kind() string {
 	switch {
 	case p.Toolchain != "":
 		return "toolchain"
-	case p.Binary != "" && len(p.Routes) > 0:
+	case p.Binary != "" && len(p.Routes)+len(p.Seed) > 0:
 		return "agent"
 	}
 	return "addition"
@@ -140,13 +156,14 @@ func (p *Profile) validate(found *problems) {
 		found.unless(err == nil && filepath.IsLocal(pattern) && filepath.Clean(pattern) != ".",
 			"detect, protect: %q is not a path or pattern within the workspace", pattern)
 	}
-	for _, host := range p.Hosts {
+	for _, host := range slices.Concat(p.Hosts, p.Quiet) {
 		_, _, err := policy.Parse(host)
 		found.unless(err == nil, "hosts: %v", err)
 	}
-	for _, file := range slices.Concat(p.Mounts, slices.Sorted(maps.Keys(p.Files))) {
+	for _, file := range slices.Concat(p.Mounts, slices.Sorted(maps.Keys(p.Files)), slices.Sorted(maps.Keys(p.Defaults))) {
 		found.unless(isRooted(file), "files, mounts: %q starts with neither / nor ~/", file)
 	}
+	p.validateHome(found)
 	if p.Git != "" {
 		_, err := specfile.ParseEnum(cordonv1.GitMode(0).Descriptor(), p.Git)
 		found.unless(err == nil, "git: %v", err)
@@ -155,13 +172,43 @@ func (p *Profile) validate(found *problems) {
 	p.validateCredentials(found)
 }
 
-// texts returns the values of env and files, which may hold references.
+func (p *Profile) validateHome(found *problems) {
+	for _, s := range p.Seed {
+		rest, inHome := strings.CutPrefix(s.Path, "~/")
+		found.unless(inHome && filepath.IsLocal(rest) && filepath.Clean(rest) != ".", "seed: %q is not a path beneath ~/", s.Path)
+		found.unless(home.IsSettings(s.Path) || s.Only == nil && s.Omit == nil, "seed: only and omit need a JSON or TOML file, which %s is not", s.Path)
+	}
+	for _, v := range p.Variables {
+		found.unless(isRooted(v.File) && home.IsSettings(v.File) == (v.Field != ""), "variables: %q must start with / or ~/, and needs a field if and only if it is JSON or TOML", v.File)
+		found.unless(v.Name == "" || p.readsVariable(v.Name), "variables: nothing in the profile reads %s", v.Name)
+	}
+	for usual, moved := range p.Moved {
+		found.unless(strings.HasPrefix(usual, "~/") && strings.HasPrefix(moved, "$"), "moved: want ~/PATH: $VARIABLE[/PATH], not %q: %q", usual, moved)
+	}
+	for _, name := range p.Beside {
+		found.unless(filepath.IsLocal(strings.TrimPrefix(name, "../")) && path.Base(name) != ".", "beside: %q is in neither the program's directory nor the one above", name)
+	}
+}
+
+// texts returns the values of env and of the files, which may hold references.
 func (p *Profile) texts() string {
-	return strings.Join(slices.Concat(slices.Collect(maps.Values(p.Env)), slices.Collect(maps.Values(p.Files))), "\n")
+	all := []map[string]string{p.Env, p.Files, p.Defaults}
+	for _, r := range p.Routes {
+		all = append(all, r.Files)
+	}
+	var texts []string
+	for _, values := range all {
+		texts = slices.AppendSeq(texts, maps.Values(values))
+	}
+	return strings.Join(texts, "\n")
 }
 
 func (p *Profile) validateCredentials(found *problems) {
-	variables := slices.Concat(slices.Sorted(maps.Keys(p.Env)), p.PassEnv)
+	variables := slices.Sorted(maps.Keys(p.Env))
+	for _, pattern := range p.PassEnv {
+		found.unless(!strings.HasPrefix(pattern, "*"), "pass_env: %q must start with a part of a name", pattern)
+		variables = append(variables, strings.ReplaceAll(pattern, "*", "_any_"))
+	}
 	texts := p.texts()
 	var names, references []string
 	for _, r := range p.Routes {
@@ -172,8 +219,10 @@ func (p *Profile) validateCredentials(found *problems) {
 		found.unless(r.URLEnv != "" || strings.Contains(texts, routeReference(r.Name)),
 			"route %s: nothing tells the agent where it is; give url_env, or use %s in env or files", r.Name, routeReference(r.Name))
 		found.unless(len(r.Keys) > 0, "route %s: keys must name a variable that holds the secret", r.Name)
-		if r.URLEnv != "" {
-			variables = append(variables, r.URLEnv)
+		for _, name := range []string{r.URLEnv, r.HeadersEnv} {
+			if name != "" {
+				variables = append(variables, name)
+			}
 		}
 		for _, key := range r.Keys {
 			variables = append(variables, key.Env)
@@ -205,6 +254,15 @@ func (r Route) check() error {
 		if (&route.Upstream{URL: r.URL, Header: key.Header}).Normalize(&found, ""); found.Err() != nil {
 			break // A bad URL would be reported once for each key.
 		}
+	}
+	for _, host := range r.Hosts {
+		if _, _, err := policy.Parse(host); err != nil {
+			found.Addf("hosts", "%v", err)
+		}
+	}
+	if r.Login != nil && found.Err() == nil {
+		_, err := r.Login.layout()
+		return err
 	}
 	return found.Err()
 }

@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/cordon/cordon/client"
@@ -27,47 +28,76 @@ const (
 
 func routeURL(name string) string { return fmt.Sprintf("http://127.0.0.1:%d/%s", brokerPort, name) }
 
-// route returns the spec's route of that name, for a profile to fill in what the
-// user has left empty.
-func (a *applier) route(p *Profile, name string) (*cordonv1.Route, error) {
-	if other := a.routes[name]; other != "" {
-		return nil, fmt.Errorf("the profile %s has a route named %s too; use one of them", other, name)
-	}
-	a.routes[name] = p.Name
-	if i := slices.IndexFunc(a.spec.Routes, func(r *cordonv1.Route) bool { return r.GetName() == name }); i >= 0 {
-		return a.spec.Routes[i], nil
-	}
-	route := &cordonv1.Route{Name: name}
-	a.spec.Routes = append(a.spec.Routes, route)
-	return route, nil
-}
-
 // addCredentials adds the routes and the secrets that a profile declares.
 func (a *applier) addCredentials(ctx context.Context, p *Profile) error {
 	for _, r := range p.Routes {
-		route, err := a.route(p, r.Name)
-		if err == nil {
-			err = a.fillRoute(ctx, route, r)
+		if other := a.routes[r.Name]; other != "" {
+			return fmt.Errorf("the profile %s has a route named %s too; use one of them", other, r.Name)
 		}
-		if err != nil {
+		if err := a.addRoute(ctx, p, r); err != nil {
 			return err
 		}
 	}
-	return a.addSecrets(p)
+	return a.addSecrets(ctx, p)
 }
 
-func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route) error {
-	key, err := a.chooseKey(route, r)
-	if err != nil {
-		return err
+// addRoute gives the agent its way to the model: a login, a key at the real address, or a route. The
+// profile fills in what the user's route of that name has left empty.
+func (a *applier) addRoute(ctx context.Context, p *Profile, r Route) error {
+	route := &cordonv1.Route{Name: r.Name}
+	own := slices.IndexFunc(a.spec.Routes, func(route *cordonv1.Route) bool { return route.GetName() == r.Name })
+	if own >= 0 {
+		route = a.spec.Routes[own]
 	}
 	for _, key := range r.Keys {
 		a.tokens = append(a.tokens, strings.TrimSpace(a.env.Get(key.Env)))
 	}
-	a.setEnv(key.Env, Placeholder)
-	if r.URLEnv != "" {
-		a.setEnv(r.URLEnv, routeURL(r.Name))
+	switch found, err := a.chooseLogin(p, r, route); {
+	case err != nil:
+		return err
+	case found != nil:
+		a.spec.Routes = slices.DeleteFunc(a.spec.Routes, func(other *cordonv1.Route) bool { return other == route })
+		return a.addLogin(ctx, p, r, route, found)
 	}
+	ownSecret := a.ownSecret(r.Name)
+	isReal := own < 0 && !a.isOffline() && !a.optional && ownSecret.GetSecret().GetOperator() == "" &&
+		(a.isAgent(p) || slices.ContainsFunc(a.headers(r), header.isSecret))
+	if isReal {
+		route.Secret = ownSecret.GetSecret()
+	}
+	if err := cmp.Or(a.fillKey(route, r), a.fillUpstream(ctx, route, r)); err != nil {
+		return err
+	}
+	var err error
+	if isReal {
+		err = a.addKeyAtRealAddress(p, r, route)
+	} else {
+		if a.routes[r.Name] = p.Name; own < 0 {
+			a.spec.Routes = append(a.spec.Routes, route)
+		}
+		a.setEnv(r.URLEnv, routeURL(r.Name))
+		err = a.addHeaders(p, r, nil)
+	}
+	return cmp.Or(err, a.addFiles(p, a.files, r.Files))
+}
+
+// fillKey gives a route its secret and its header, and the agent a placeholder.
+func (a *applier) fillKey(route *cordonv1.Route, r Route) error {
+	key, err := a.chooseKey(route, r)
+	if err != nil {
+		return err
+	}
+	a.setEnv(key.Env, Placeholder)
+	if route.Header == "" && route.GetSecret().GetOperator() == "" {
+		route.Header = key.Header
+		form, _ := parseForm(key.Form) // Parse has checked it.
+		route.Form = cmp.Or(route.Form, form)
+	}
+	return nil
+}
+
+// fillUpstream gives a route its requests, its URL and its certificates.
+func (a *applier) fillUpstream(ctx context.Context, route *cordonv1.Route, r Route) (err error) {
 	if route.Methods == nil {
 		route.Methods = r.Methods
 	}
@@ -76,11 +106,6 @@ func (a *applier) fillRoute(ctx context.Context, route *cordonv1.Route, r Route)
 	}
 	if route.GetSecret().GetOperator() != "" {
 		return nil
-	}
-	if route.Header == "" {
-		route.Header = key.Header
-		form, _ := parseForm(key.Form) // Parse has checked it.
-		route.Form = cmp.Or(route.Form, form)
 	}
 	if own := a.env.Get(r.URLEnv); route.Url == "" && own != "" {
 		u, err := url.Parse(own)
@@ -131,6 +156,9 @@ func (a *applier) chooseKey(route *cordonv1.Route, r Route) (Key, error) {
 	if own {
 		return r.Keys[0], nil
 	}
+	if r.Login != nil && r.Login.How != "" {
+		return Key{}, fmt.Errorf("there is no key and no login: outside the sandbox, %s; or export %s, or give --route name=%s,file=FILE", r.Login.How, strings.Join(names, " or "), r.Name)
+	}
 	return Key{}, fmt.Errorf("there is no key: export %s, or give --route name=%s,file=FILE", strings.Join(names, " or "), r.Name)
 }
 
@@ -162,18 +190,21 @@ func isLocal(addr netip.Addr) bool { return policy.IsIntranet(addr) || addr.IsLo
 
 // resolve returns a host's addresses, or none on failure, which the gateway reports when
 // the host is used.
-func resolve(ctx context.Context, host string) []netip.Addr {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	return addresses
+func (a *applier) resolve(ctx context.Context, host string) []netip.Addr {
+	lookup, _ := a.lookups.LoadOrStore(host, sync.OnceValue(func() []netip.Addr {
+		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		return addresses
+	}))
+	return lookup.(func() []netip.Addr)()
 }
 
 // allowIntranet allows the private addresses of a host from the caller's own settings,
 // such as a company's mirror.
 func (a *applier) allowIntranet(ctx context.Context, host string) {
 	var addresses []string
-	for _, addr := range resolve(ctx, host) {
+	for _, addr := range a.resolve(ctx, host) {
 		if text := addr.Unmap().String(); policy.IsIntranet(addr) && !slices.Contains(a.network().AllowPrivate, text) {
 			addresses = append(addresses, text)
 		}

@@ -2,6 +2,7 @@ package profile
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -23,6 +24,12 @@ type Secret struct {
 	// the placeholder inside.
 	Env   []string `yaml:"env" json:"env"`
 	Hosts []string `yaml:"hosts" json:"hosts"`
+	// Command prints the token, for a caller who has none of the variables.
+	Command []string `yaml:"command" json:"command,omitempty"`
+	// Variable holds the placeholder inside, in place of the one of Env that is set.
+	Variable string `yaml:"variable" json:"variable,omitempty"`
+	// Optional secrets are alternatives: the caller needs one of them, and gets all that they have.
+	Optional bool `yaml:"optional" json:"optional,omitempty"`
 	// CAEnv names the caller's file of further authorities.
 	CAEnv       string   `yaml:"ca_env" json:"caEnv,omitempty"`
 	Methods     []string `yaml:"methods" json:"methods,omitempty"`
@@ -57,7 +64,9 @@ func (s Secret) check() error {
 }
 
 // addSecrets adds the secrets that a profile declares.
-func (a *applier) addSecrets(p *Profile) error {
+func (a *applier) addSecrets(ctx context.Context, p *Profile) error {
+	var alternatives []string
+	hasAlternative := false
 	for _, s := range p.Secrets {
 		form, _ := parseForm(s.Form) // Parse has checked it.
 		secret := &cordonv1.HostSecret{
@@ -71,6 +80,18 @@ func (a *applier) addSecrets(p *Profile) error {
 				a.tokens = append(a.tokens, value)
 			}
 		}
+		secret.Variable = cmp.Or(s.Variable, secret.Variable)
+		how, hasOwn := "export "+strings.Join(s.Env, " or "), a.ownSecret(s.Name).GetSecret() != nil
+		if secret.Secret == nil && !hasOwn && len(s.Command) > 0 {
+			how += ", or make `" + strings.Join(s.Command, " ") + "` print one"
+			secret.Secret = a.askForToken(ctx, s.Command)
+		}
+		if s.Optional {
+			if alternatives = append(alternatives, s.Env[0]); secret.Secret == nil && !hasOwn {
+				continue
+			}
+			hasAlternative = true
+		}
 		if strings.Contains(p.texts(), secretReference(s.Name)) {
 			secret.Placeholder = toolchain.Placeholder(s.Name)
 		}
@@ -78,9 +99,32 @@ func (a *applier) addSecrets(p *Profile) error {
 		if secret.CaFile, err = a.caFile(s.CAEnv); err != nil {
 			return err
 		}
-		if err := a.addSecret(p, secret, "export "+strings.Join(s.Env, " or ")); err != nil {
+		if err := a.addSecret(p, secret, how); err != nil {
 			return err
 		}
+	}
+	if alternatives != nil && !hasAlternative && !a.optional {
+		return fmt.Errorf("there is no key: export %s", strings.Join(alternatives, " or "))
+	}
+	return nil
+}
+
+// askForToken returns what a command of the user's prints, or nil if it is missing or fails.
+func (a *applier) askForToken(ctx context.Context, command []string) *cordonv1.Secret {
+	program, err := a.env.Find(ctx, command[0])
+	if err != nil {
+		return nil
+	}
+	if token, _ := a.env.Output(ctx, program, command[1:]...); token != "" {
+		return client.SecretValue(token)
+	}
+	return nil
+}
+
+// ownSecret returns the spec's secret of a name, or nil.
+func (a *applier) ownSecret(name string) *cordonv1.HostSecret {
+	if i := slices.IndexFunc(a.spec.Secrets, func(s *cordonv1.HostSecret) bool { return s.GetName() == name }); i >= 0 {
+		return a.spec.Secrets[i]
 	}
 	return nil
 }

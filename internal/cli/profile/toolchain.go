@@ -5,12 +5,95 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
+	"sync"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/toolchain"
+	"github.com/cordon/cordon/internal/model/spec"
 )
+
+// A tool is a profile's program, and what that has answered if it is a toolchain's.
+type tool struct {
+	program string
+	answer  *toolchain.Answer
+	err     error
+}
+
+// findTools finds the profiles' programs, and asks the toolchains. That is slow, so it is done for all at once.
+func (a *applier) findTools(ctx context.Context, profiles []*Profile) map[*Profile]*tool {
+	options, tools := a.toolchainOptions(ctx, profiles), map[*Profile]*tool{}
+	var group sync.WaitGroup
+	for _, p := range profiles {
+		t := &tool{}
+		if tools[p] = t; a.hasImage() && p.Toolchain == "" {
+			continue
+		}
+		group.Go(func() {
+			if p.Binary != "" {
+				t.program, t.err = a.env.Find(ctx, p.Binary)
+			}
+			if t.err != nil || p.Toolchain == "" {
+				return
+			}
+			if t.answer, t.err = toolchain.Ask(ctx, a.env, p.Toolchain, t.program, options); t.err == nil && !a.isOffline() {
+				for _, hostPort := range t.answer.Hosts {
+					host, _, _ := net.SplitHostPort(hostPort)
+					group.Go(func() { a.resolve(ctx, host) })
+				}
+			}
+		})
+	}
+	group.Wait()
+	return tools
+}
+
+func (a *applier) toolchainOptions(ctx context.Context, profiles []*Profile) (options toolchain.Options) {
+	if a.agent != nil {
+		options.CargoHome = CacheDir + "/cargo"
+		if a.store.open() == nil {
+			options.MemoDir = a.store.dir
+		}
+	}
+	if slices.ContainsFunc(profiles, func(p *Profile) bool { return p.Toolchain == "npm" }) && a.mayUsePnpm(ctx) {
+		options.PnpmStore = a.placePnpmStore()
+	}
+	return options
+}
+
+// mayUsePnpm reports whether the workspace is pnpm's, or could become so. npm warns of pnpm's settings,
+// so its own projects do not get them.
+func (a *applier) mayUsePnpm(ctx context.Context) bool {
+	has := func(name string) bool {
+		_, err := os.Lstat(filepath.Join(a.spec.GetWorkspace().GetSource(), name))
+		return err == nil && a.spec.GetWorkspace().GetSource() != "" || a.workspaceFiles[name]
+	}
+	if has("pnpm-lock.yaml") || has("pnpm-workspace.yaml") {
+		return true
+	}
+	_, err := a.env.Find(ctx, "pnpm")
+	return err == nil && (a.agent != nil || !has("package-lock.json"))
+}
+
+// placePnpmStore returns the path of pnpm's store inside. An agent's is a volume at the path of the host's
+// store, since pnpm refuses to change a node_modules that was installed from another path.
+func (a *applier) placePnpmStore() string {
+	if a.agent == nil {
+		return "~/.local/share/pnpm/store"
+	}
+	store := filepath.Join(a.env.Dir("XDG_DATA_HOME", ".local/share"), "pnpm/store")
+	if dir := a.env.Get("PNPM_HOME"); dir != "" {
+		store = filepath.Join(dir, "store")
+	}
+	if !a.env.Trusted(store) || spec.InSystemDirs(store) || a.isVisible(store) || a.spec.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL {
+		return CacheDir + "/pnpm/store"
+	}
+	a.Volumes["pnpm"] = store
+	return store
+}
 
 // addToolchain adds what the caller's tool has answered to the spec.
 func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchain.Answer) (err error) {
@@ -33,7 +116,7 @@ func (a *applier) addToolchain(ctx context.Context, p *Profile, answer *toolchai
 	if a.allow(answer.Hosts...) {
 		for _, hostPort := range hosts {
 			// A host that a public registry names gets no access to the caller's own network.
-			if registry := answer.NamedBy[hostPort]; registry == "" || slices.ContainsFunc(resolve(ctx, registry), isLocal) {
+			if registry := answer.NamedBy[hostPort]; registry == "" || slices.ContainsFunc(a.resolve(ctx, registry), isLocal) {
 				host, _, _ := net.SplitHostPort(hostPort)
 				a.allowIntranet(ctx, host)
 			}

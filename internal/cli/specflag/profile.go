@@ -16,8 +16,12 @@ func (f *Flags) ApplyProfiles(ctx context.Context, spec *cordonv1.Spec, names []
 	}
 	applied, err := profile.Apply(ctx, spec, names, agent, mergeSecret)
 	f.sess.SayAll(applied.Notices)
+	f.quiet = applied.Quiet
 	return applied, err
 }
+
+// Quiet returns the rules for the refusals that the applied profiles call not worth a word.
+func (f *Flags) Quiet() []string { return f.quiet }
 
 // CompleteProfiles returns a shell completion that offers the profiles' names, and more.
 func CompleteProfiles(more ...string) cobra.CompletionFunc {

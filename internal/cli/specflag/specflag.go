@@ -27,6 +27,7 @@ type Flags struct {
 	trusted  bool
 	edits    []func(*cordonv1.Spec) error
 	profiles []string
+	quiet    []string
 }
 
 // Add registers the flags on cmd.

@@ -75,7 +75,8 @@ func (q *query) cargo(ctx context.Context) error {
 	default:
 		q.noticef("your cargo takes its crates from the source %q, which is no registry and is not set up inside", main)
 	}
-	q.Env["CARGO_HOME"] = path.Dir(q.file("config.toml", toml.String()))
+	home := cmp.Or(q.options.CargoHome, path.Join(Dir, q.kind))
+	q.Env["CARGO_HOME"], q.Files[path.Join(home, "config.toml")] = home, toml.String()
 	return err
 }
 
@@ -90,7 +91,7 @@ func (q *query) cargoConfig(ctx context.Context) (cargoConfig, error) {
 		args = append(args, "--config", path.Join(home, "credentials.toml"))
 	}
 	// `cargo config` is not stable yet, and RUSTC_BOOTSTRAP enables it on a stable toolchain.
-	out, err := q.env.With(map[string]string{"RUSTC_BOOTSTRAP": "1"}).Output(ctx, q.program, args...)
+	out, err := q.output(ctx, q.env.With(map[string]string{"RUSTC_BOOTSTRAP": "1"}), q.program, args...)
 	if err != nil {
 		return config, err
 	}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/net/http/httpproxy"
@@ -33,9 +35,33 @@ type reply struct {
 // fetch sends a request to a registry, and follows redirects within the registry's host. A redirect
 // to another host is not followed, but goes to allowDownloads.
 func (q *query) fetch(ctx context.Context, r *registry, method string, u *url.URL) (reply, error) {
+	key := fmt.Sprint(method, " ", u, " ", r.token != "")
+	got, isKnown := probed{}, false
+	if q.memo != nil {
+		got, isKnown = q.memo.Replies[key]
+	}
+	if !isKnown {
+		var lasts bool
+		var err error
+		if got, lasts, err = q.probe(ctx, r, method, u); err != nil {
+			return reply{}, err
+		}
+		if lasts && q.memo != nil {
+			q.memo.Replies[key], q.memo.changed = got, true
+		}
+	}
+	if elsewhere, err := url.Parse(got.Elsewhere); err == nil && got.Elsewhere != "" {
+		q.allowDownloads(r, elsewhere)
+	}
+	last, err := url.Parse(got.URL)
+	return reply{got.Body, last}, err
+}
+
+// probe makes the request of fetch. lasts is false if the reply may well be another next time.
+func (q *query) probe(ctx context.Context, r *registry, method string, u *url.URL) (got probed, lasts bool, err error) {
 	request, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
 	if err != nil {
-		return reply{}, err
+		return got, false, err
 	}
 	if r.token != "" {
 		request.Header.Set("Authorization", r.header())
@@ -47,17 +73,19 @@ func (q *query) fetch(ctx context.Context, r *registry, method string, u *url.UR
 		q.noticef("could not ask %s where its downloads are (%v); a second host may need --allow", r.url.Host, failed.Err)
 	}
 	if err != nil {
-		return reply{}, err
+		return got, false, err
 	}
 	defer response.Body.Close()
+	got.URL = response.Request.URL.String()
 	if elsewhere, err := response.Location(); err == nil && !r.serves(elsewhere) {
-		q.allowDownloads(r, elsewhere)
+		got.Elsewhere = (&url.URL{Scheme: elsewhere.Scheme, Host: elsewhere.Host}).String()
 	}
-	if response.StatusCode != http.StatusOK {
-		return reply{url: response.Request.URL}, nil
+	if status := response.StatusCode; status != http.StatusOK {
+		return got, status < http.StatusTooManyRequests, nil
 	}
 	body, err := io.ReadAll(io.LimitReader(response.Body, maxProbeBytes))
-	return reply{string(body), response.Request.URL}, err
+	got.Body = string(body)
+	return got, r.token == "" || !strings.Contains(got.Body, r.token), err
 }
 
 // client returns an HTTP client that follows only redirects within the registry.

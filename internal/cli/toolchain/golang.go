@@ -16,7 +16,7 @@ func (q *query) golang(ctx context.Context) error {
 		return err
 	}
 	// Without GOTOOLCHAIN=local, go may download another toolchain to answer.
-	out, err := q.env.With(map[string]string{"GOTOOLCHAIN": "local", "GOWORK": "off"}).Output(ctx, q.program, "env", "-json",
+	out, err := q.output(ctx, q.env.With(map[string]string{"GOTOOLCHAIN": "local", "GOWORK": "off"}), q.program, "env", "-json",
 		"GOROOT", "GOVERSION", "GOHOSTARCH", "GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")
 	if err != nil {
 		return err

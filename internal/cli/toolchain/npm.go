@@ -24,7 +24,7 @@ func (q *query) npm(ctx context.Context) error {
 	if err := q.requireTrusted(cmp.Or(q.env.Get("npm_config_userconfig"), q.env.Get("NPM_CONFIG_USERCONFIG"), path.Join(q.env.Home(), ".npmrc"))); err != nil {
 		return err
 	}
-	out, err := q.env.Output(ctx, q.program, "config", "list", "--json", "--no-update-notifier", "--logs-max=0")
+	out, err := q.output(ctx, q.env, q.program, "config", "list", "--json", "--no-update-notifier", "--logs-max=0")
 	if err != nil {
 		return err
 	}
@@ -48,6 +48,10 @@ func (q *query) npm(ctx context.Context) error {
 	// variables.
 	private := q.npmrc(text("globalconfig"), text("userconfig"))
 	inside := npmSettings{"update-notifier": "false"}
+	if store := q.options.PnpmStore; store != "" {
+		// Left to itself, pnpm keeps its store on the project's filesystem, and so in the workspace.
+		inside["store-dir"], q.Env["pnpm_config_store_dir"] = store, store
+	}
 	for _, key := range npmLockSettings() {
 		if value, isSet := private[key]; isSet {
 			inside[key] = value

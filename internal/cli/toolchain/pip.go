@@ -30,10 +30,10 @@ func (q *query) runPip(ctx context.Context, args ...string) (string, error) {
 		python = path.Join(q.program, "../python")
 	}
 	if name := path.Base(python); !strings.HasPrefix(name, "python") && !strings.HasPrefix(name, "pypy") {
-		return env.Output(ctx, q.program, args...)
+		return q.output(ctx, env, q.program, args...)
 	}
 	command := append([]string{q.program}, args...)
-	out, err := env.Output(ctx, python, append([]string{"-S", "-c", withoutPathFiles}, command...)...)
+	out, err := q.output(ctx, env, python, append([]string{"-S", "-c", withoutPathFiles}, command...)...)
 	if failure, ok := errors.AsType[*userenv.CommandError](err); ok {
 		failure.Command = command
 	}
@@ -46,6 +46,7 @@ func (q *query) pip(ctx context.Context) error {
 	if err := q.requireTrusted(slices.Concat(shared, personal)...); err != nil {
 		return err
 	}
+	q.dependOn(q.env.Get("PIP_CONFIG_FILE"))
 	out, err := q.runPip(ctx, "config", "list")
 	if err != nil {
 		return err

@@ -59,6 +59,8 @@ type query struct {
 	registries    []*registry
 	// transport, if not nil, carries the requests to registries in place of the network.
 	transport http.RoundTripper
+	options   Options
+	memo      *memo
 }
 
 func askers() map[string]func(*query, context.Context) error {
@@ -74,21 +76,35 @@ func Known(kind string) bool { return askers()[kind] != nil }
 // NeedsProgram reports whether Ask must be given a program for this kind of tool.
 func NeedsProgram(kind string) bool { return kind != GitHub && kind != GitHubWrite }
 
-// Ask returns the sandbox set-up for program, a tool of a Known kind. It runs program to read its
-// settings, and then queries its registries.
-func Ask(ctx context.Context, env *userenv.Env, kind, program string) (*Answer, error) {
-	return ask(ctx, env, kind, program, nil)
+// Options change how a tool is asked and set up. The zero value is ready.
+type Options struct {
+	// MemoDir is a private directory in which the tool's answers are kept for later calls, or "".
+	MemoDir string
+	// CargoHome is the directory inside for cargo's settings and downloads. Default: one in Dir.
+	CargoHome string
+	// PnpmStore is the directory inside for pnpm's store, or "" to leave that unset.
+	PnpmStore string
 }
 
-func ask(ctx context.Context, env *userenv.Env, kind, program string, transport http.RoundTripper) (*Answer, error) {
+// Ask returns the sandbox set-up for program, a tool of a Known kind. It runs program to read its
+// settings, and then queries its registries.
+func Ask(ctx context.Context, env *userenv.Env, kind, program string, options Options) (*Answer, error) {
+	return ask(ctx, env, kind, program, options, nil)
+}
+
+func ask(ctx context.Context, env *userenv.Env, kind, program string, options Options, transport http.RoundTripper) (*Answer, error) {
 	if env.Home() != "" && !env.Trusted(env.Home()) {
 		return nil, fmt.Errorf("the sandbox would have your home directory, and with it %s's settings and credentials; use a narrower workspace", kind)
 	}
-	q := &query{kind: kind, program: program, env: env.ForTools(), transport: transport}
+	q := &query{kind: kind, program: program, env: env.ForTools(), transport: transport, options: options}
+	if options.MemoDir != "" && NeedsProgram(kind) {
+		q.memo = q.openMemo(options.MemoDir)
+	}
 	q.Env, q.Files, q.NamedBy = map[string]string{}, map[string]string{}, map[string]string{}
 	if err := askers()[kind](q, ctx); err != nil {
 		return nil, err
 	}
+	q.memo.save()
 	for _, r := range q.registries {
 		if q.setsHeader(r) {
 			r.secret.Header, r.secret.Form = "Authorization", r.form
@@ -133,6 +149,7 @@ func (q *query) useCertificates(variables []string, files ...string) (err error)
 // requireTrusted fails if one of the tool's settings files leads into the repository, as a
 // link to a checkout of dotfiles does.
 func (q *query) requireTrusted(files ...string) error {
+	q.dependOn(files...)
 	for _, file := range files {
 		if path.IsAbs(file) && !q.env.Trusted(file) {
 			return fmt.Errorf("%s reads its settings from %s, which %w; move it out, or use --allow in place of the profile", q.kind, file, userenv.ErrUntrusted)
@@ -144,6 +161,7 @@ func (q *query) requireTrusted(files ...string) error {
 // read returns the content of a settings file, or "" if it is missing or untrusted. A file
 // with a credential is added to Sensitive.
 func (q *query) read(file string) string {
+	q.dependOn(file)
 	if !q.env.Trusted(file) {
 		return ""
 	}

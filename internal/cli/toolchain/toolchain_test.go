@@ -48,13 +48,14 @@ func (r *registries) RoundTrip(request *http.Request) (*http.Response, error) {
 
 // caller is a user with a home directory, a repository, and a tool that prints fixed text.
 type caller struct {
+	options          Options
 	t                *testing.T
 	home, repository string
 	registries
 }
 
 func newCaller(t *testing.T, pages map[string]string) *caller {
-	return &caller{t, t.TempDir(), t.TempDir(), registries{pages, map[string]string{}}}
+	return &caller{Options{}, t, t.TempDir(), t.TempDir(), registries{pages, map[string]string{}}}
 }
 
 func (c *caller) write(name, content string) string {
@@ -68,9 +69,12 @@ func (c *caller) write(name, content string) string {
 
 func (c *caller) try(kind, prints string, variables ...string) (*Answer, error) {
 	c.t.Helper()
-	program := c.write(kind, "#!/bin/sh\nprintf %s \"$PRINTS\"\n")
+	program := filepath.Join(c.home, kind)
+	if _, err := os.Stat(program); err != nil {
+		c.write(kind, "#!/bin/sh\nprintf %s \"$PRINTS\"\n")
+	}
 	env := userenv.New(append(variables, "HOME="+c.home, "PRINTS="+prints), c.repository)
-	return ask(c.t.Context(), env, kind, program, &c.registries)
+	return ask(c.t.Context(), env, kind, program, c.options, &c.registries)
 }
 
 func (c *caller) ask(kind, prints string, variables ...string) *Answer {
@@ -314,5 +318,36 @@ func TestSettingsThatLeadIntoTheRepositoryAreRefused(t *testing.T) {
 func TestBadRegistryURLIsNotQuoted(t *testing.T) {
 	if _, err := newCaller(t, nil).try("npm", `{"registry": "ftp://me:s3cret@npm.test"}`); err == nil || strings.Contains(err.Error(), "s3cret") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestAToolIsAskedAgainOnlyOnceItsSettingsChange(t *testing.T) {
+	c := newCaller(t, map[string]string{"https://one.test/npm/latest": `{"dist": {"tarball": "https://files.test/npm.tgz"}}`})
+	c.options.MemoDir = t.TempDir()
+	npmrc := c.write(".npmrc", "//one.test/:_authToken=first-s3cret")
+	says := func(host string) string {
+		return fmt.Sprintf(`{"registry": "https://%s", "userconfig": %q}`, host, npmrc)
+	}
+	first := c.ask("npm", says("one.test"))
+
+	clear(c.asked)
+	again := c.ask("npm", says("two.test"))
+	want(t, "the hosts", again.Hosts, []string{"files.test:443"})
+	want(t, "the files", again.Files, first.Files)
+	want(t, "the requests", len(c.asked), 0)
+	wantSecrets(t, again, "npm first-s3cret BEARER")
+
+	want(t, "with a variable", c.ask("npm", says("two.test"), "npm_config_registry=x").Hosts, []string{"two.test:443"})
+	c.write(".npmrc", "")
+	want(t, "with new settings", c.ask("npm", says("three.test")).Hosts, []string{"three.test:443"})
+
+	c.ask("pip", "global.index-url='https://me:s3cret@pip.test/simple'")
+	c.ask("cargo", `{"registries": {"team": {"index": "sparse+https://crates.test/", "token": "s3cret"}}}`)
+	memos, _ := filepath.Glob(c.options.MemoDir + "/*")
+	want(t, "the number of memos", len(memos), 4)
+	for _, memo := range memos {
+		if text, _ := os.ReadFile(memo); strings.Contains(string(text), "s3cret") {
+			t.Errorf("%s has a token: %s", memo, text)
+		}
 	}
 }

@@ -110,6 +110,11 @@ func (in *Installation) Show(path string) {
 	in.Paths = append(slices.DeleteFunc(in.Paths, func(inner string) bool { return spec.Within(path, inner) }), path)
 }
 
+// ShowBeside is Show for a path that is relative to the directory of a program that has been added.
+func (in *Installation) ShowBeside(program, relative string) {
+	in.Show(filepath.Join(filepath.Dir(in.Programs[program]), relative))
+}
+
 // Shows reports whether a sandbox with this installation has the host's path.
 func (in *Installation) Shows(path string) bool {
 	return spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })

@@ -23,6 +23,8 @@ func shortForms() []shortForm {
 		{"claude", "claude-code", "Claude Code", "-c"},
 		{"codex", "codex", "Codex", "resume --last"},
 		{"gemini", "gemini", "Gemini CLI", "--resume"},
+		{"opencode", "opencode", "opencode", "--continue"},
+		{"copilot", "copilot", "Copilot CLI", "--continue"},
 		{"shell", "shell", "a shell", "-c 'make test'"},
 	}
 }

@@ -89,6 +89,9 @@ func (j *job) prepare(ctx context.Context, extensions []extension) error {
 		return err
 	}
 	j.plan.Spec.Workspace.Git = cmp.Or(j.plan.Spec.Workspace.Git, cordonv1.GitMode_GIT_MODE_SYNC)
+	j.addVolumes(applied.Volumes)
+	j.fillHome(applied.Home)
+	j.plan.Quiet = applied.Quiet
 	j.plan.Argv, j.plan.Dir = append([]string{applied.Program}, j.args...), j.startDir()
 	return nil
 }
@@ -99,6 +102,8 @@ func (j *job) addDefaults() {
 	s.Workspace, s.Network = cmp.Or(s.Workspace, &cordonv1.Workspace{}), cmp.Or(s.Network, &cordonv1.Network{})
 	s.Workspace.Source = j.workspace
 	s.Network.Mode = cmp.Or(s.Network.Mode, cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST)
+	// Some agents' web tools refuse a stand-in address as private.
+	s.Network.RealAddresses = s.Network.RealAddresses || s.Network.Mode != cordonv1.NetworkMode_NETWORK_MODE_NONE
 	// The workload must not choose the settings of its next run.
 	s.Hold = append(s.Hold, filepath.Join(j.workspace, project.SharedFile))
 	if s.Labels == nil {

@@ -71,7 +71,7 @@ func Command(sess *session.Session) *cobra.Command {
 			return nil, cmdline.Usagef("missing the program to run")
 		}
 		spec, err := flags.Spec(ctx)
-		return &Plan{Spec: spec, Argv: argv}, err
+		return &Plan{Spec: spec, Argv: argv, Quiet: flags.Quiet()}, err
 	}}.Bind(sess, cmd)
 }
 
