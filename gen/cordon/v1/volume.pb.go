@@ -33,7 +33,7 @@ type Volume struct {
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The size of its filesystem. Zero on a host without disks, where it has no limit.
 	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
-	// The room that its files take. Zero on a host without disks.
+	// The room that its files take; while it is not in use, with its journal. Zero on a host without disks.
 	UsedBytes uint64 `protobuf:"varint,5,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	// It has been given a size, and so does not grow by itself.
 	FixedSize bool `protobuf:"varint,6,opt,name=fixed_size,json=fixedSize,proto3" json:"fixed_size,omitempty"`

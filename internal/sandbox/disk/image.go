@@ -123,21 +123,21 @@ func (i *Image) Shrink() error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(trim(mount), mount.Close()); err != nil {
+	if err := errors.Join(trim(mount, 0), mount.Close()); err != nil {
 		return err
 	}
 	journal, _ := ext4.Journal(info.Size())
-	return i.releaseUnwritten(journal)
+	return i.releaseUnwritten(journal, 0)
 }
 
-// trim syncs a mount of an image, and gives its free blocks back to the host.
-func trim(mount *os.File) error {
+// trim syncs a mount of an image, and gives each run of at least least free bytes back to the host.
+func trim(mount *os.File, least uint64) error {
 	return withTop(mount, func(top int) error {
 		// Sync first: ext4 trims a freed block only after the journal has committed its release.
 		if err := unix.Syncfs(top); err != nil {
 			return os.NewSyscallError("syncfs", err)
 		}
-		all := struct{ start, length, least uint64 }{length: ext4.MaxSize}
+		all := struct{ start, length, least uint64 }{length: ext4.MaxSize, least: least}
 		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(top), trimRequest, uintptr(unsafe.Pointer(&all))); errno != 0 {
 			return os.NewSyscallError("trim", errno)
 		}
@@ -166,8 +166,8 @@ func withTop(mount *os.File, fn func(top int) error) error {
 }
 
 // releaseUnwritten frees the space before the offset until that was reserved and never written,
-// such as the unused part of the inode tables, and marks the image as shrunk.
-func (i *Image) releaseUnwritten(until int64) error {
+// such as the unused part of the inode tables, in runs of at least least bytes. It marks the image as shrunk.
+func (i *Image) releaseUnwritten(until, least int64) error {
 	// The lock becomes free once the kernel has unmounted the image, and holding it prevents a new mount.
 	file, err := i.reopen()
 	if err != nil {
@@ -177,13 +177,13 @@ func (i *Image) releaseUnwritten(until int64) error {
 	if err := flock.Take(file); err != nil {
 		return fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
 	}
-	if err := punchHoles(int(file.Fd()), until); err != nil {
+	if err := punchHoles(int(file.Fd()), until, least); err != nil {
 		return fmt.Errorf("release the unused room of %s: %w", i.file.Name(), err)
 	}
 	return file.Chmod(shrunkMode)
 }
 
-func punchHoles(fd int, until int64) error {
+func punchHoles(fd int, until, least int64) error {
 	// Drop the page cache: SEEK_HOLE reports unwritten space as a hole only if it is not cached.
 	if err := unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED); err != nil {
 		return err
@@ -196,7 +196,7 @@ func punchHoles(fd int, until int64) error {
 		if data, err = unix.Seek(fd, hole, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
 			data, err = until, nil
 		}
-		if err == nil {
+		if err == nil && data-hole >= least {
 			err = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, hole, data-hole)
 		}
 		if err != nil {

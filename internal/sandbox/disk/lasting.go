@@ -19,6 +19,10 @@ import (
 // the host has no room, so that no workload writes to them.
 const ballastName = "ballast"
 
+// leastToRelease is the smallest run of free space that a lasting image gives back. Each run costs
+// a call at the end of every use, and a cache has thousands of small ones.
+const leastToRelease = 512 << 10
+
 // Lasting is a directory with an image that is outside the pool, can grow, and is used many times.
 // [With] and [Tree] reach its files. Calls about one directory must not overlap.
 type Lasting string
@@ -148,19 +152,14 @@ func extentsOf(file *os.File) (all []extent, _ error) {
 }
 
 // Shrink makes the image's contents durable, and gives the rest of its space back to the host.
-// It first runs tidy with the path of the files' directory. No workload may be using the image.
-func (l Lasting) Shrink(tidy func(files string)) error {
-	mount, err := l.Remount()
-	if err != nil {
-		return err
-	}
-	tidy(l.Files(mount))
+// It closes mount, which must be the image's last.
+func (l Lasting) Shrink(mount *os.File) error {
 	_ = os.Remove(fdPath(mount) + "/" + ballastName) // Usually there is none.
-	if err := errors.Join(trim(mount), mount.Close()); err != nil {
+	if err := errors.Join(trim(mount, leastToRelease), mount.Close()); err != nil {
 		return err
 	}
 	size, _ := l.Sizes()
-	return withImage(string(l), func(image *Image) error { return image.releaseUnwritten(size) })
+	return withImage(string(l), func(image *Image) error { return image.releaseUnwritten(size, leastToRelease) })
 }
 
 // Room returns how many more bytes uid's lasting images may take of the filesystem that holds dir.

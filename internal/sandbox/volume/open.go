@@ -11,6 +11,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -137,19 +138,34 @@ func (v *volume) update(m spec.VolumeMount) error {
 }
 
 // close removes the placeholders from a volume that has no user, and shrinks its image.
-func (v *volume) close() error {
-	// The mount stays until Shrink has its own, which spares the kernel an unmount and a mount.
-	mount := v.mount
-	defer mount.Close()
+func (v *volume) close() (err error) {
+	if disk.IsShrunk(v.dir) {
+		return nil
+	}
+	if err := v.remount(); err != nil {
+		return err
+	}
+	removePlaceholders(filepath.Join(v.filesParent(), filesName), v.MountPoints)
+	if v.mount != nil {
+		err = disk.Lasting(v.dir).Shrink(v.mount)
+	}
 	v.mount, v.inUse = nil, nil
-	tidy := func(parent string) {
-		_ = mount.Close() // It may be nil.
-		removePlaceholders(filepath.Join(parent, filesName), v.MountPoints)
+	return err
+}
+
+// remount mounts the volume's image as an earlier supervisor has left it, unless it is mounted or there is none.
+func (v *volume) remount() (err error) {
+	if v.mount == nil && disk.HasImage(v.dir) {
+		v.mount, err = disk.Lasting(v.dir).Remount()
 	}
-	if !disk.HasImage(v.dir) {
-		tidy(v.dir)
-	} else if !disk.IsShrunk(v.dir) {
-		return disk.Lasting(v.dir).Shrink(tidy)
+	return err
+}
+
+// tree returns a detached mount of the files of a volume that is open.
+func (v *volume) tree(writable bool) (*os.File, error) {
+	// This works for a plain directory, and from Linux 6.15 on for an image. It is the faster way.
+	if tree, err := detached.TreeAt(filepath.Join(v.filesParent(), filesName), writable); err == nil {
+		return tree, nil
 	}
-	return nil
+	return disk.Tree(v.dir, filesName, func(files *os.File) (*os.File, error) { return detached.Tree(files, writable) })
 }

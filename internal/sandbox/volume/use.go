@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
@@ -64,7 +63,7 @@ func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) error {
 		}
 		owners[i] = idmap.IDs{UID: v.UID, GID: v.GID}
 		mounts[i].Mount = rootplan.Mount{Kind: rootplan.Grant, Target: m.Target, Writable: !m.ReadOnly, Field: spec.VolumeField(i) + ".target"}
-		mounts[i].File, err = disk.Tree(v.dir, filesName, func(files *os.File) (*os.File, error) { return detached.Tree(files, !m.ReadOnly) })
+		mounts[i].File, err = v.tree(!m.ReadOnly)
 		return err
 	})
 	p.Mounts = append(p.Mounts, mounts...)
@@ -86,6 +85,9 @@ func (b Sandbox) acquire(v *volume, m spec.VolumeMount, workload account.User) (
 		if err = b.Store.open(v, m.SizeBytes, b.Notice); err != nil {
 			b.leave(v, false)
 		}
+	} else if err = v.unreadable; err == nil {
+		// The mount is missing only if Hold could not make it.
+		err = v.remount()
 	}
 	if err != nil {
 		return err
@@ -111,16 +113,15 @@ func (b Sandbox) noteUse(v *volume) {
 
 // Hold counts a sandbox that an earlier supervisor launched as a user of its volumes.
 func (b Sandbox) Hold() {
-	_ = b.each(func(_ int, v *volume) (err error) {
+	_ = b.each(func(_ int, v *volume) error {
 		// A shrunk image is one that the sandbox had not opened yet, or had closed already.
 		if v.Version == 0 || disk.IsShrunk(v.dir) {
 			return nil
 		}
-		if b.join(v); v.mount == nil && v.unreadable == nil && disk.HasImage(v.dir) {
-			v.mount, err = disk.Lasting(v.dir).Remount()
+		if b.join(v); v.unreadable == nil {
+			b.Store.warn(v, v.remount())
 		}
 		v.inUse = v.MountPoints
-		b.Store.warn(v, err)
 		return nil
 	})
 }
