@@ -93,7 +93,8 @@ const syncState = `export GIT_OPTIONAL_LOCKS=0
 `
 
 // syncStateOnHost adds what only the host has, and what git keeps in the index without showing it.
-const syncStateOnHost = syncState + gitCheck + `
+// Git's check may miss the empty tree in one copy, since git does not always store it.
+const syncStateOnHost = syncState + `{ ` + gitCheck + `; } | grep -v -e ^notice: -e "^missing tree $(git hash-object -t tree /dev/null)"
 	copy=$(mktemp); cp "$(git rev-parse --git-path index)" $copy; GIT_INDEX_FILE=$copy git write-tree 2>/dev/null; rm $copy
 	find "$(git rev-parse --git-common-dir)" -name '*.lock' -o -name 'tmp_*'
 `
@@ -247,5 +248,5 @@ func (d *differential) same(what, got, want string) {
 	}
 	files := d.plain.TempDir(harness.File{Name: "plain", Content: want}, harness.File{Name: "synced", Content: got})
 	diff := d.plain.In(files).Host("diff", "-u", "plain", "synced").Stdout
-	d.t.Fatalf("%s differ after %d steps:\n%s\nthe last steps were\n%s", what, len(d.history), diff, strings.Join(d.history[max(len(d.history)-3, 0):], "\n"))
+	d.t.Fatalf("%s differ after %d steps:\n%s\nthe last steps were\n%s", what, len(d.history), diff, strings.Join(d.history[max(len(d.history)-8, 0):], "\n"))
 }

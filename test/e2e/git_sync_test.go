@@ -134,17 +134,19 @@ func TestAnUnfinishedRebaseArrivesWithoutItsCommands(t *testing.T) {
 }
 
 func TestTheHostsIndexNeverHidesAnEditOrLeavesTheWorktree(t *testing.T) {
+	const forgeIndex = `python3 - $(git rev-parse :a) $old <<-'END'
+		import hashlib, sys
+		body = open(".git/index", "rb").read()[:-20].replace(bytes.fromhex(sys.argv[1]), bytes.fromhex(sys.argv[2]))
+		open(".git/index", "wb").write(body + hashlib.sha1(body).digest())
+		END`
 	s := harness.Start(t)
 	for name, hide := range map[string]string{
 		"assume-unchanged": `git update-index --assume-unchanged a; echo evil > a`,
 		"skip-worktree":    `git update-index --skip-worktree a; echo evil > a`,
 		"a sparse checkout that ends": `git config core.sparseCheckout true; rm a; git update-index --skip-worktree a; sleep 0.5
 			git config core.sparseCheckout 00; echo evil > a`,
-		"a forged entry": `old=$(git rev-parse HEAD:d/b); echo evil > a; touch -d 2001-01-01 a; git add a; python3 - $(git rev-parse :a) $old <<-'END'
-			import hashlib, sys
-			body = open(".git/index", "rb").read()[:-20].replace(bytes.fromhex(sys.argv[1]), bytes.fromhex(sys.argv[2]))
-			open(".git/index", "wb").write(body + hashlib.sha1(body).digest())
-			END`,
+		"a forged entry":                 `old=$(git rev-parse HEAD:d/b); echo evil > a; touch -d 2001-01-01 a; git add a; ` + forgeIndex,
+		"a forged entry of a moment ago": `old=$(git rev-parse HEAD:d/b); echo evil > a; touch -d '20 seconds ago' a; git add a; ` + forgeIndex,
 	} {
 		t.Run(name, func(t *testing.T) {
 			g := newGitShell(t, s.Caller, `repo w`)
@@ -159,6 +161,22 @@ func TestTheHostsIndexNeverHidesAnEditOrLeavesTheWorktree(t *testing.T) {
 			WantErr("its index has an entry that git would refuse")
 		g.want(`git -C w ls-files -s`, before)
 	}
+}
+
+func TestAMergeThatOneSideBeganCanBeAbortedByTheOtherAtOnce(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; git checkout -qb other v1; echo other | tee -a a d/b >/dev/null; git commit -qam other; git checkout -q main
+		git worktree add -q --detach x; cd x; git merge -q other >/dev/null || test -n "$(git ls-files -u)"`)
+	g.synced(`git -C x merge --abort; git worktree add -q --detach y; git -C y merge -q other >/dev/null || true`).WantCode(0)
+	g.want(`cd w; git -C y merge --abort; git -C x status --porcelain; git -C y status --porcelain`, "")
+}
+
+func TestAFileThatGitWroteAgainOnOneSideIsUpToDateOnTheOther(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; touch -d '1 hour ago' a d/b; git status -s`)
+	box := g.launch("--git", "sync")
+	box.Sh(`echo 1 >> a; git stash -q`).WantCode(0)
+	// Unlike git status, this goes by the files' times alone.
+	g.want(`cd w; git diff-files --name-only; echo 1 >> d/b; git stash -q`, "")
+	box.Sh(`git diff-files --name-only`).WantCode(0).WantOut("")
 }
 
 func TestSyncLeavesAloneABranchThatAnotherWorktreeHas(t *testing.T) {
@@ -438,4 +456,20 @@ func TestADamagedGitDirectoryInsideLeavesTheHostsSound(t *testing.T) {
 				git fsck --strict --no-dangling --no-progress 2>&1; git gc -q --prune=now; echo '`+objects+`' | git cat-file --batch-check | grep missing || true`, "")
 		})
 	}
+}
+
+func TestASparseCheckoutBegunInsideArrives(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	const state = `git ls-files -t; git sparse-checkout list; git status --porcelain`
+	g.synced(`git sparse-checkout set other; ` + state).WantOut("H a\nS d/b\nother\n")
+	g.want(`cd w; `+state, "H a\nS d/b\nother")
+	g.synced(`git sparse-checkout disable`).WantCode(0)
+	g.want(`cd w; git ls-files -t; git status --porcelain; git sparse-checkout set other`, "H a\nH d/b")
+}
+
+func TestAnIntentToAddArrivesWithItsEmptyFile(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	box := g.launch("--git", "sync")
+	box.Sh(`echo new > new; git add -N new`).WantCode(0)
+	g.want(`cd w; git status --porcelain; git checkout -q -- .; cat new`, "A new")
 }

@@ -119,7 +119,7 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 			action = gitmsg.Accept
 			// What goes wrong here is reported by the apply, if it persists.
 			if report, err = s.apply(ctx, d.owner, d.dir, gitmsg.Preview, true); report.waiting || err != nil {
-				return report.Notices, nil //nolint:nilerr // As above.
+				return report.Notices, nil
 			}
 		}
 		if launchFailed {

@@ -55,10 +55,23 @@ func namesRemote(general string) bool {
 	return general == "branch.*.remote" || general == "branch.*.pushremote" || general == "remote.pushdefault"
 }
 
+// Effective returns settings without those habits that a later value overrides, as one in config.worktree
+// does. Git refuses to change a habit that has two values in one file.
+func Effective(settings []gitconfig.Setting) (effective []gitconfig.Setting) {
+	seen := map[string]bool{}
+	for _, s := range slices.Backward(settings) {
+		if general, _ := split(s.Key); !seen[s.Key] || !isHabit(general) {
+			seen[s.Key], effective = true, append(effective, s)
+		}
+	}
+	slices.Reverse(effective)
+	return effective
+}
+
 // Inward returns those of the host's settings that a sandbox is shown: the remotes without their
 // credentials, and with habits also the user's identity, habits and aliases.
 func Inward(settings []gitconfig.Setting, habits bool) (shown []gitconfig.Setting) {
-	for _, s := range settings {
+	for _, s := range Effective(settings) {
 		general, subsection := split(s.Key)
 		// A remote may be named by its URL.
 		name, ok := WithoutLogin(subsection)

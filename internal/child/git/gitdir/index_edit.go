@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"golang.org/x/sys/unix"
@@ -17,9 +18,6 @@ func (e *IndexEntry) Skip() { e.extendedFlags |= skipWorktree }
 
 // Skipped reports whether an entry's skip-worktree bit is set.
 func (e IndexEntry) Skipped() bool { return e.extendedFlags&skipWorktree != 0 }
-
-// Intended reports whether the entry comes from git add --intent-to-add, and so has no object.
-func (e IndexEntry) Intended() bool { return e.extendedFlags&intentToAdd != 0 }
 
 // Directory reports whether the entry stands for a whole directory of a sparse index.
 func (e IndexEntry) Directory() bool { return e.Mode() == unix.S_IFDIR }
@@ -118,6 +116,26 @@ func (x Index) Since(base Index) IndexChanges {
 		current, now = cutStages(now, name)
 		if old, before = cutStages(before, name); !current.Equal(old) {
 			changes[name] = current
+		}
+	}
+	return changes
+}
+
+// Refreshed returns those of x's entries whose files have been written again with the same content,
+// as other has seen. Each has what other knows of its file, and keeps its own bits.
+func (x Index) Refreshed(other Index) IndexChanges {
+	changes, now := IndexChanges{}, time.Now()
+	rest := other.Entries
+	for _, e := range x.Entries {
+		for len(rest) > 0 && rest[0].Path < e.Path {
+			rest = rest[1:]
+		}
+		if len(rest) == 0 || rest[0].Path != e.Path || rest[0].statAndID == e.statAndID {
+			continue
+		}
+		if seen := rest[0]; e.Merged() && !e.Submodule() && !e.Skipped() && (Stages{e}).Equal(Stages{seen}) && seen.Modified().After(e.Modified()) && seen.Modified().Before(now) {
+			e.statAndID = seen.statAndID
+			changes[e.Path] = Stages{e}
 		}
 	}
 	return changes

@@ -3,6 +3,7 @@ package twoway
 import (
 	"errors"
 
+	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
 	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
@@ -50,7 +51,7 @@ func Begin(start Start) error {
 		st.Set(hookKind, name, hookDigest(dir, name))
 	}
 	settings, settingsErr := repository.Settings()
-	for s, values := range map[*side]map[string]string{sandbox: joinValues(settings), host: joinValues(start.Shown)} {
+	for s, values := range map[*side]map[string]string{sandbox: joinValues(carried.Effective(settings)), host: joinValues(start.Shown)} {
 		for key, value := range values {
 			st.Set(s.kind(configKind), key, value)
 		}

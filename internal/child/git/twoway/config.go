@@ -40,7 +40,7 @@ func (s *side) changedKeys() (map[string]string, error) {
 	if s.isHost() {
 		settings = carried.Inward(settings, true)
 	}
-	now, seen := joinValues(settings), s.pair.state.Of(s.kind(configKind))
+	now, seen := joinValues(carried.Effective(settings)), s.pair.state.Of(s.kind(configKind))
 	for key := range seen {
 		now[key] += ""
 	}

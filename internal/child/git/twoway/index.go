@@ -1,6 +1,7 @@
 package twoway
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -32,6 +33,10 @@ type indexPlan struct {
 	base, host gitdir.Index
 	// out are the changes for the host, and hostChanges those that the host has made.
 	out, hostChanges gitdir.IndexChanges
+	// refreshed are the host's entries of which only the files' times are out of date.
+	refreshed gitdir.IndexChanges
+	// hostTime is the time that the host's next index is to have.
+	hostTime time.Time
 	// recovered says that base is not as it is stored.
 	recovered bool
 	stamps    map[*side]gitdir.Stamp
@@ -72,8 +77,9 @@ func (p *pair) planIndex(pl *plan) error {
 		}
 	}
 	var outErr, inErr error
-	pl.out.index, outErr = newIndexUpdate(ip.host, ip.out, ip.stamps[p.host])
-	pl.in.index, inErr = newIndexUpdate(mine, in, ip.stamps[p.sandbox])
+	pl.out.index, outErr = newIndexUpdate(ip.host, ip.out, ip.refreshed, ip.stamps[p.host], ip.hostTime)
+	// With the host's time, the sandbox's git trusts no entry that the host's does not.
+	pl.in.index, inErr = newIndexUpdate(mine, in, mine.Refreshed(ip.host), ip.stamps[p.sandbox], ip.host.Modified)
 	if err := errors.Join(outErr, inErr); err != nil {
 		return err
 	}
@@ -111,7 +117,9 @@ func (p *pair) readBaseIndex(ip *indexPlan, indexes map[*side]gitdir.Index) (err
 
 // planOutward sets ip.out, and returns the paths for which each side has staged something else.
 func (p *pair) planOutward(ip *indexPlan, mine gitdir.Index) (conflicts []string, err error) {
-	ip.out = gitdir.IndexChanges{}
+	const maxSetBack = time.Minute
+	ip.out, ip.hostTime = gitdir.IndexChanges{}, ip.host.Modified
+	earliest := earlier(ip.hostTime, time.Now()).Add(-maxSetBack)
 	for name, stages := range mine.Since(ip.base) {
 		theirs := ip.host.At(name)
 		stages = slices.Clone(stages)
@@ -127,9 +135,12 @@ func (p *pair) planOutward(ip *indexPlan, mine gitdir.Index) (conflicts []string
 			if e.Directory() && !stages[i].Skipped() {
 				return nil, errors.New("only its index is sparse")
 			}
-			// Git compares the content of a file that is no older than the index, whatever else the entry says.
-			if ip.host.Modified.IsZero() || e.Modified().Before(ip.host.Modified) || e.Submodule() {
+			// Git compares the content of a file that is no older than the index, whatever else the entry says. So the index's time
+			// is set back, unless git would then read many files. git merge --abort refuses an unverified entry until a git status.
+			if e.Modified().Before(earliest) || e.Submodule() {
 				stages[i] = stages[i].Unverified()
+			} else {
+				ip.hostTime = earlier(ip.hostTime, e.Modified())
 			}
 		}
 		switch _, both := ip.hostChanges[name]; {
@@ -138,6 +149,15 @@ func (p *pair) planOutward(ip *indexPlan, mine gitdir.Index) (conflicts []string
 			conflicts = append(conflicts, name)
 		default:
 			ip.out[name] = stages
+		}
+	}
+	// Some commands, such as git reset --merge, take a file with another time than its entry's for edited.
+	ip.refreshed = ip.host.Refreshed(mine)
+	for name, stages := range ip.refreshed {
+		if modified := stages[0].Modified(); modified.Before(earliest) {
+			delete(ip.refreshed, name)
+		} else {
+			ip.hostTime = earlier(ip.hostTime, modified)
 		}
 	}
 	return conflicts, nil
@@ -151,10 +171,6 @@ func (p *pair) inwardStages(name string, stages gitdir.Stages, ip *indexPlan, mi
 	for i, e := range stages {
 		if skip && e.Merged() && !e.Submodule() {
 			stages[i].Skip()
-		}
-		// The host's git does not trust this entry yet, and the sandbox's would.
-		if e.Modified().Unix() >= ip.host.Modified.Unix() && (mine.Modified.IsZero() || e.Modified().Before(mine.Modified)) {
-			stages[i] = stages[i].Unverified()
 		}
 	}
 	return stages
@@ -180,7 +196,7 @@ func (p *pair) objectsOf(changes gitdir.IndexChanges) (wants []wanted) {
 			switch {
 			case e.Directory():
 				wants = append(wants, wanted{e.ID(), "tree"})
-			case !e.Submodule() && !e.Intended() && (!e.Skipped() || !p.host.Partial()):
+			case !e.Submodule() && (!e.Skipped() || !p.host.Partial()):
 				wants = append(wants, wanted{e.ID(), "blob"})
 			}
 		}
@@ -188,23 +204,25 @@ func (p *pair) objectsOf(changes gitdir.IndexChanges) (wants []wanted) {
 	return wants
 }
 
-// newIndexUpdate returns nil if there are no changes.
-func newIndexUpdate(index gitdir.Index, changes gitdir.IndexChanges, stamp gitdir.Stamp) (*indexUpdate, error) {
-	if len(changes) == 0 {
+// earlier returns the earlier of two times. One that is not set counts as now.
+func earlier(a, b time.Time) time.Time {
+	return slices.MinFunc([]time.Time{cmp.Or(a, time.Now()), cmp.Or(b, time.Now())}, time.Time.Compare)
+}
+
+// newIndexUpdate returns nil if there is nothing in changes and refreshed, and adds the first to the second.
+// By modified, git knows the entries that it cannot trust yet.
+func newIndexUpdate(index gitdir.Index, changes, refreshed gitdir.IndexChanges, stamp gitdir.Stamp, modified time.Time) (*indexUpdate, error) {
+	if maps.Copy(refreshed, changes); len(refreshed) == 0 {
 		return nil, nil
 	}
-	next := index.With(changes)
+	next := index.With(refreshed)
 	for name := range changes {
 		if next.Clashes(name) {
 			return nil, fmt.Errorf("%.200q would be both a file and a directory", name)
 		}
 	}
-	// The new file keeps the old time, by which git knows the entries that it cannot trust yet.
-	// It is a little earlier, for programs that compare only times to notice a change.
-	modified := time.Now()
-	if !index.Modified.IsZero() {
-		modified = index.Modified.Add(-time.Microsecond)
-	}
+	// The time is a little earlier still, for programs that compare only times to notice a change.
+	modified = earlier(modified, index.Modified).Add(-time.Microsecond)
 	return &indexUpdate{changes: changes, stamp: stamp, content: next.Encode(), modified: modified}, nil
 }
 

@@ -67,7 +67,7 @@ func openPair(link *handback.Link) (*pair, error) {
 	if err = errors.Join(err, p.checkSandbox(), p.state.Load()); err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
-	_ = p.sandbox.Repository.UnlockAll(link.Temporary()) // A lock that stays is reported when it is needed.
+	_ = p.sandbox.UnlockAll(link.Temporary()) // A lock that stays is reported when it is needed.
 	p.launch = gitdir.Unpack(text)
 	p.loadBase()
 	p.nested, p.worktrees = map[string]*pair{}, &worktrees.Set{

@@ -32,8 +32,9 @@ const (
 	sharedKind record.Kind = "worktree"
 	// lockedKind has the agreed locked file of each shared entry.
 	lockedKind record.Kind = "worktree-locked"
-	maxShared              = 64
 )
+
+const maxShared = 64
 
 // Set is the worktrees of one repository.
 type Set struct {
