@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 // describeProject prints the files of the current directory, and what git says of it.
@@ -37,6 +38,7 @@ func TestUndoTakesBackAnAgentsRun(t *testing.T) {
 		mkdir cache; echo 1 >cache/x; echo mine >local.conf; git init -q nested; git -C nested commit -qm nested --allow-empty`).OK()
 	before := user.Script(describeProject + "; git -C nested log").OK()
 	ran := user.Supctl("shell", "--", "-c", `set -e; git reset -q --hard; git stash clear; git branch -qD old; git switch -qc new; git commit -q --amend -m other
+		for object in nested/.git/objects/??/*; do chmod u+w $object; echo junk >$object; done
 		rm -rf nested notes.txt local.conf src; ln -s `+home+` src; mkdir -p locked/in; chmod 0 locked`).WantCode(0)
 	id := submatch(t, "`supctl undo (\\w+)` takes that back", ran.Stderr)
 	user.Script("git reflog expire --expire=now --all; git gc -q --prune=now").OK()
@@ -78,6 +80,19 @@ func TestUndoWaitsForARunAndOutlastsItsSupctl(t *testing.T) {
 	user.Script("until [ $(supctl ls | wc -l) -le 1 ]; do sleep 0.05; done; for i in 1 2 3; do sleep 0.02; echo mine >b; done").OK()
 	user.Supctl("undo").WantCode(1).WantOutHas("conflict  b may have changed since").WantErr("did not see the run end")
 	user.Script("supctl undo --keep b >/dev/null; cat a b; git log --format=%s").WantOut("a\nmine\nfirst\n")
+}
+
+func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {
+	s := harness.Start(t)
+	user, _, dir := agentProject(s, harness.File{Name: "a", Content: "a\n"})
+	terminal := openWindow(t, user)
+	terminal.press(`supctl shell -- -c 'echo $((6*7))ready; until [ -e go ]; do sleep 0.05; done; rm go; echo 2 >a; git worktree add -q inner'`, "Enter")
+	terminal.expect("42ready")
+	terminal.close()
+	user.Supctl("undo").WantCode(125).WantErr("still at work")
+	harness.WriteFile(t, s.User, dir+"/go", "")
+	testenv.Eventually(t, "the run to end", func() bool { return !strings.Contains(user.Supctl("undo", "--list").OK(), "still running") })
+	user.Script("supctl undo >/dev/null; cat a; ls; git worktree list | wc -l; git branch | wc -l").WantOut("a\na\n1\n1\n")
 }
 
 func TestAWorktreeKeepsAnAgentApart(t *testing.T) {

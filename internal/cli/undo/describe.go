@@ -74,6 +74,8 @@ func gitPart(step snapshot.Step) string {
 		return "the index"
 	case "refs":
 		return output.Choose(step.Name == "refs/stash", "the stash", step.Name)
+	case "objects":
+		return "git's objects"
 	case "reftable":
 		return "the refs"
 	case "rebase-merge", "rebase-apply":

@@ -233,7 +233,12 @@ func (h *History) settled(ctx context.Context) ([]*Point, error) {
 		}
 		if point.After == "" && !point.Running {
 			point.Late = true
-			if changed, err := h.finish(ctx, point); err != nil {
+			changed, err := h.finish(ctx, point)
+			// The project, or its git directory, has been removed.
+			if errors.Is(err, fs.ErrNotExist) {
+				err = h.drop(point)
+			}
+			if err != nil {
 				return nil, err
 			} else if !changed {
 				continue

@@ -3,10 +3,13 @@ package undo
 import (
 	"context"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cordon/cordon/test/testenv"
 )
 
 func TestUndoRestores(t *testing.T) {
@@ -38,6 +41,50 @@ func TestUndoRestores(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestUndoBringsBackObjectsThatTheRunDestroyed(t *testing.T) {
+	for _, agent := range []string{"rm -r n/.git/objects/*", `for o in n/.git/objects/??/*; do rm -f $o; echo junk >$o; done`} {
+		f := newFixture(t, "mkdir n; cd n; "+committed)
+		before := f.state()
+		f.run(agent)
+		f.undo()
+		f.wantState("after "+agent, before)
+	}
+}
+
+func TestAHugeFileInATrackedOnesPlaceIsNotRead(t *testing.T) {
+	f := newFixture(t, committed)
+	f.run("truncate -s 4T a")
+	f.undo(Options{Force: true})
+	f.want("cat a", "a\n")
+}
+
+func TestLargeFilesLeaveRoomForSmallOnes(t *testing.T) {
+	f := newFixture(t, "for i in $(seq 20); do seq $i 1000 >large$i; echo $i >small$i; done")
+	f.store.Limits.IgnoredFile, f.store.Limits.Copies = 100, 20_000
+	run := f.run("rm *")
+	f.undo()
+	f.want("ls small* | wc -l; ls large* | wc -l", "20\n3\n")
+	if len(run.Notices) != 1 || !strings.Contains(run.Notices[0], "and 13 more: it saves at most 20 KiB") {
+		t.Errorf("the notices are %q", run.Notices)
+	}
+}
+
+func TestUndoWorksAcrossFilesystems(t *testing.T) {
+	f := newFixture(t, committed+"git gc -q; echo 2 >a; git commit -qam 2")
+	var err error
+	if f.store.Dir, err = os.MkdirTemp("/dev/shm", "undo"); err != nil {
+		testenv.Unavailable(t, "a second filesystem: %v", err)
+	}
+	defer os.RemoveAll(f.store.Dir)
+	f.roundTrip("rm -rf .git a d", "")
+	f.undo()
+
+	// Objects that are too large to copy are read where they are.
+	check(t, os.RemoveAll(f.store.Dir))
+	f.store.Limits.Objects = 0
+	f.roundTrip("rm -r a d", "")
 }
 
 func TestUndoReachesWhatTheWorkloadMadeUnreadable(t *testing.T) {
@@ -98,6 +145,13 @@ func TestUndoLeavesOtherWorktreesAlone(t *testing.T) {
 	}
 }
 
+func TestAWorktreeInAnIgnoredDirectoryStillWorksAfterUndo(t *testing.T) {
+	f := newFixture(t, committed+"echo trees >>.gitignore")
+	f.run("git worktree add -q seen; git worktree add -q trees/unseen; cd trees/unseen; git commit -qm theirs --allow-empty")
+	f.undo()
+	f.want("git branch --format='%(refname:short)'; git worktree list | wc -l; git -C trees/unseen log -1 --format=%s", "main\nunseen\n2\ntheirs\n")
+}
+
 func TestSharedRefsAreUndoneOnlyIfNoOtherWorktreeWasInUse(t *testing.T) {
 	const agent, refs = "git commit -qm 2 --allow-empty; git tag agent\n", "git for-each-ref --format='%(refname:short) %(subject)' refs/heads refs/tags; git stash list | wc -l"
 	f := newFixture(t, committed+"git worktree add -q ../root")
@@ -110,6 +164,24 @@ func TestSharedRefsAreUndoneOnlyIfNoOtherWorktreeWasInUse(t *testing.T) {
 		t.Errorf("left %q, want the branch, the stash and the tag", result.Left)
 	}
 	f.want(refs, "main first\nmine first\nroot first\nagent 2\n1\n")
+}
+
+func TestReftablesAreRestoredWhole(t *testing.T) {
+	if help, _ := exec.Command("git", "init", "-h").CombinedOutput(); !strings.Contains(string(help), "ref-format") {
+		testenv.RunsElsewhere(t, "test-newer-git", "this git has no reftable")
+	}
+	f := newFixture(t, strings.Replace(committed, "init", "init --ref-format=reftable", 1)+"git branch side; echo 2 >a; git stash -q")
+	f.roundTrip("git stash clear; git branch -D side; git switch -qc new; echo 3 >b; git commit -qam 3; git pack-refs", "git status")
+	f.sh("git branch mine")
+	f.refused(Options{}, "the refs")
+	f.undo(Options{Force: true})
+	f.want("git branch; git stash list | wc -l; git status -s; git fsck --no-dangling", "* main\n  side\n1\n")
+
+	f.sh("git worktree add -q ../other")
+	f.run("git branch x; echo 4 >a; git -C ../other commit -qm theirs --allow-empty")
+	f.refused(Options{}, "the refs")
+	f.undo(Options{Keep: []string{".git"}})
+	f.want("cat a; git log -1 --format=%s other", "a\ntheirs\n")
 }
 
 func TestIgnoredTreesAreNeverTouched(t *testing.T) {

@@ -207,6 +207,8 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 		sess.Sayf("nothing of %s is left to undo in %s", name, root)
 	case options.DryRun:
 		sess.Sayf("that would undo %s in %s", name, root)
+	case result.Redo == "":
+		sess.Sayf("undid %s in %s", name, root)
 	default:
 		sess.Sayf("undid %s in %s; `supctl undo %s` reverses that", name, root, result.Redo)
 	}

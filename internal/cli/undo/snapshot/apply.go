@@ -28,7 +28,7 @@ func (p *Plan) Stage(ctx context.Context) error {
 		if e := step.To; e != nil && e.Repository != "" && e.Stamp.Size > 0 {
 			inGit[e.Repository] = append(inGit[e.Repository], e)
 		}
-		if lock := realPath(p.request.Now.Root, step.Path) + ".lock"; step.GitDir != "" && !step.To.IsDir() {
+		if lock := realPath(p.request.Now.Root, step.Path) + ".lock"; step.GitDir != "" {
 			if _, err := os.Lstat(lock); err == nil {
 				return lockedError(lock)
 			}
@@ -90,10 +90,7 @@ func (p *Plan) Apply() error {
 			p.removeEmptyParents(step)
 		}
 	}
-	// Objects come before refs, so that no ref ever names a missing one.
-	if err := p.restoreObjects(); err != nil {
-		return err
-	}
+	// In the order of their paths, objects come before refs.
 	for _, step := range p.Steps {
 		if step.To != nil && step.Path != "." && step.Path != p.request.Now.Outside {
 			errs = append(errs, p.in(step.Path, true, func(d *dir, name string) error { return p.put(d, name, step) }))
@@ -118,12 +115,12 @@ func (p *Plan) Apply() error {
 // directories. Without, it does nothing if one is missing.
 func (p *Plan) in(name string, create bool, do func(d *dir, name string) error) error {
 	now := p.request.Now
-	real, as, rest := now.Root, ".", strings.TrimPrefix(name, "./")
+	onHost, as, rest := now.Root, ".", strings.TrimPrefix(name, "./")
 	if path.IsAbs(name) {
-		real, as = now.Outside, now.Outside
+		onHost, as = now.Outside, now.Outside
 		rest, _ = beneath(now.Outside, name)
 	}
-	d, err := openTop(real, as, toChange)
+	d, err := openTop(onHost, as, toChange)
 	if err != nil {
 		return err
 	}
@@ -302,24 +299,6 @@ func (p *Plan) writeDraft(d *dir, draft string, step Step) error {
 		err = unix.UtimesNanoAt(d.fd, draft, []unix.Timespec{old, old}, unix.AT_SYMLINK_NOFOLLOW)
 	}
 	return err
-}
-
-// restoreObjects puts back the object files and shared indexes that the lasting repositories have lost, to
-// `git gc` or otherwise. If git has only repacked them, its next gc removes them again.
-func (p *Plan) restoreObjects() error {
-	before := p.request.Before
-	for i, e := range before.Entries {
-		if !e.Object && !strings.Contains(e.Path, "/sharedindex.") || e.omitted() || p.request.Now.at(e.Path) != nil {
-			continue
-		}
-		if gitDir, name := p.locate(e.Path); gitDir != "" && !slices.Contains(p.request.Keep, ".git") {
-			step := Step{Path: e.Path, To: &before.Entries[i], GitDir: gitDir, Name: name}
-			if err := p.in(e.Path, true, func(d *dir, name string) error { return p.put(d, name, step) }); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 // unpackRefs takes the refs that are to be deleted out of packed-refs.

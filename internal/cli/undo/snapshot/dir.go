@@ -1,10 +1,10 @@
 package snapshot
 
 import (
+	"encoding/binary"
 	"errors"
 	"io"
 	"io/fs"
-	"os"
 	"path"
 	"strconv"
 	"strings"
@@ -29,9 +29,9 @@ const (
 )
 
 // openTop opens the directory at a real path, and gives it the name as.
-func openTop(real, as string, needs uint32) (*dir, error) {
+func openTop(onHost, as string, needs uint32) (*dir, error) {
 	parent, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
-	for name := range strings.SplitSeq(path.Dir(real), "/") {
+	for name := range strings.SplitSeq(path.Dir(onHost), "/") {
 		if err == nil && name != "" {
 			above := parent
 			parent, err = unix.Openat(above, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
@@ -39,10 +39,10 @@ func openTop(real, as string, needs uint32) (*dir, error) {
 		}
 	}
 	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: real, Err: err}
+		return nil, &fs.PathError{Op: "open", Path: onHost, Err: err}
 	}
 	defer unix.Close(parent)
-	top, err := (&dir{fd: parent, path: path.Dir(real)}).open(path.Base(real), needs)
+	top, err := (&dir{fd: parent, path: path.Dir(onHost)}).open(path.Base(onHost), needs)
 	if err == nil {
 		top.path = as
 	}
@@ -90,15 +90,29 @@ func (d *dir) fail(op, name string, err error) error {
 
 // names lists the directory. It stops soon after most names.
 func (d *dir) names(most int64) (names []string, err error) {
+	err = d.list(func(name string, _ uint64) bool {
+		names = append(names, name)
+		return int64(len(names)) <= most
+	})
+	return names, err
+}
+
+// list calls each with the directory's names and their inodes, until it returns false.
+func (d *dir) list(each func(name string, inode uint64) bool) error {
+	// These are offsets in struct linux_dirent64.
+	const lengthAt, nameAt = 16, 19
 	var buffer [8 << 10]byte
-	for int64(len(names)) <= most {
-		n, err := unix.ReadDirent(d.fd, buffer[:])
+	for {
+		n, err := unix.Getdents(d.fd, buffer[:])
 		if n <= 0 {
-			return names, d.fail("list", ".", err)
+			return d.fail("list", ".", err)
 		}
-		_, _, names = unix.ParseDirent(buffer[:n], -1, names)
+		for rest := buffer[:n]; len(rest) > 0; rest = rest[binary.NativeEndian.Uint16(rest[lengthAt:]):] {
+			if name := unix.ByteSliceToString(rest[nameAt:]); name != "." && name != ".." && !each(name, binary.NativeEndian.Uint64(rest)) {
+				return nil
+			}
+		}
 	}
-	return names, nil
 }
 
 // stat returns the entry for a name, without its content. A directory's has no size or mtime, since
@@ -129,7 +143,7 @@ func (d *dir) readlink(name string) (string, error) {
 }
 
 // openFile opens a regular file for reading, even if its mode denies that to its owner, and returns its entry.
-func (d *dir) openFile(name string) (*os.File, Entry, error) {
+func (d *dir) openFile(name string) (plainFile, Entry, error) {
 	const flags = unix.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
 	var st unix.Stat_t
 	fd, err := unix.Openat(d.fd, name, flags|unix.O_NOFOLLOW, 0)
@@ -144,14 +158,27 @@ func (d *dir) openFile(name string) (*os.File, Entry, error) {
 		}
 	}
 	if err != nil {
-		return nil, Entry{}, d.fail("open", name, err)
+		return -1, Entry{}, d.fail("open", name, err)
 	}
 	if unix.Fstat(fd, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
 		_ = unix.Close(fd)
-		return nil, Entry{}, d.fail("open", name, errResized)
+		return -1, Entry{}, d.fail("open", name, errResized)
 	}
-	return os.NewFile(uintptr(fd), join(d.path, name)), entryOf(join(d.path, name), &st), nil
+	return plainFile(fd), entryOf(join(d.path, name), &st), nil
 }
+
+// plainFile is a descriptor of a regular file. An os.File would double the system calls for a small one.
+type plainFile int
+
+func (f plainFile) Read(p []byte) (int, error) {
+	n, err := unix.Read(int(f), p)
+	if n == 0 && err == nil {
+		err = io.EOF
+	}
+	return max(n, 0), err
+}
+
+func (f plainFile) Close() error { return unix.Close(int(f)) }
 
 // text returns the start of a small file at a relative path, without its last newline, or "" if it cannot be read.
 func (d *dir) text(name string) string {

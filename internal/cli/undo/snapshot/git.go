@@ -83,6 +83,22 @@ func (s *Store) listIndex(ctx context.Context, length int, files map[string]*Ent
 	return string(out), err
 }
 
+// blobSize returns the size of an object, or -1 if git does not say.
+func (s *Store) blobSize(ctx context.Context, objects []string, name string) int64 {
+	scratch, err := s.newScratch(len(name)/2, nil)
+	if err != nil {
+		return -1
+	}
+	ctx, cancel := context.WithTimeout(ctx, gitPatience)
+	defer cancel()
+	out, _ := scratch.command(ctx, objects, "cat-file", "-s", name).Output()
+	size, err := strconv.ParseInt(strings.TrimSpace(string(out)), 10, 64)
+	if err != nil {
+		return -1
+	}
+	return size
+}
+
 // isIndexFile reports whether a name in a git directory is the index or a part of it.
 func isIndexFile(name string) bool { return name == "index" || strings.HasPrefix(name, "sharedindex.") }
 
@@ -149,9 +165,9 @@ func (c *coprocess) stop() {
 // ignoreRules asks git which paths of a working tree are ignored. Git starts at the first question.
 type ignoreRules struct {
 	store *Store
-	// top is the working tree's path as in an Entry, and real is its real path.
-	top, real string
-	exclude   *Entry
+	// top is the working tree's path as in an Entry, and onHost is its real path.
+	top, onHost string
+	exclude     *Entry
 
 	mu     sync.Mutex
 	git    *coprocess
@@ -195,8 +211,8 @@ func (r *ignoreRules) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	cmd := scratch.command(ctx, nil, "--work-tree", r.real, "check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
-	cmd.Dir = r.real
+	cmd := scratch.command(ctx, nil, "--work-tree", r.onHost, "check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
+	cmd.Dir = r.onHost
 	git, err := startCoprocess(cmd)
 	if err == nil {
 		r.git = git

@@ -46,18 +46,18 @@ func isSharedPart(name string) bool {
 }
 
 // target returns the path that a file such as .git or gitdir in the directory from names, as in an Entry.
-func (c *scan) target(from, text string) string {
-	real := path.Clean(text)
-	if !path.IsAbs(real) {
-		real = path.Join(realPath(c.taken.Root, from), text)
+func (s *Snapshot) target(from, text string) string {
+	onHost := path.Clean(text)
+	if !path.IsAbs(onHost) {
+		onHost = path.Join(realPath(s.Root, from), text)
 	}
-	if rest, ok := beneath(c.taken.Root, real); ok {
+	if rest, ok := beneath(s.Root, onHost); ok {
 		return rest
 	}
-	if real == c.taken.Root {
+	if onHost == s.Root {
 		return "."
 	}
-	return real
+	return onHost
 }
 
 // outsideGitDir records the project's git directory if it lies outside the project. A workload
@@ -66,7 +66,7 @@ func (c *scan) outsideGitDir(top *dir) {
 	if len(c.earlier) > 0 {
 		c.taken.Outside, c.taken.OwnGitDir = c.earlier[0].Outside, c.earlier[0].OwnGitDir
 	} else if named, ok := strings.CutPrefix(top.text(".git"), "gitdir: "); ok {
-		own := c.target(".", named)
+		own := c.taken.target(".", named)
 		if !path.IsAbs(own) {
 			return
 		}
@@ -75,9 +75,9 @@ func (c *scan) outsideGitDir(top *dir) {
 			return
 		}
 		defer d.close()
-		if c.target(own, d.text("gitdir")) == ".git" && path.Base(path.Dir(own)) == "worktrees" {
+		if c.taken.target(own, d.text("gitdir")) == ".git" && path.Base(path.Dir(own)) == "worktrees" {
 			c.taken.Outside, c.taken.OwnGitDir = path.Dir(path.Dir(own)), own
-		} else if named := setting(d, "core.worktree"); named != "" && c.target(own, named) == "." {
+		} else if named := setting(d, "core.worktree"); named != "" && c.taken.target(own, named) == "." {
 			c.taken.Outside, c.taken.OwnGitDir = own, own
 		}
 	}
@@ -140,7 +140,7 @@ func (c *scan) enterRepository(d *dir, outer worktree) worktree {
 	if e, _ := d.stat(".git"); e.IsDir() {
 		c.part(d, e, 0, func(sub *dir, names []string) { c.gitDirectory(sub, names, nil, 0) })
 	} else if named, ok := strings.CutPrefix(d.text(".git"), "gitdir: "); ok {
-		own = c.target(d.path, named)
+		own = c.taken.target(d.path, named)
 	}
 	c.mu.Lock()
 	g := c.gitDirs[own]
@@ -149,14 +149,15 @@ func (c *scan) enterRepository(d *dir, outer worktree) worktree {
 		return outer
 	}
 	tree := worktree{length: g.common.length, rules: c.newRules(d.path, g.common.exclude)}
+	objects := c.objectDirs(c.taken.Root, g.common.path, !g.common.incomplete)
 	// If git cannot read the index, no file is tracked, and so each is copied.
 	if g.index["index"] != nil {
-		if listing, err := c.listIndex(c.ctx, tree.length, g.index, c.objectDirs(c.taken.Root, g.common.path, !g.common.incomplete)); err == nil {
+		if listing, err := c.listIndex(c.ctx, tree.length, g.index, objects); err == nil {
 			tree.tracked = parseIndex(listing, d.path)
 		}
 	}
 	if !g.common.borrows {
-		tree.repository = g.common.path
+		tree.repository, tree.objects = g.common.path, objects
 	}
 	return tree
 }
@@ -251,7 +252,7 @@ func (c *scan) modules(parent *dir, e Entry, depth int) {
 // the others it notes only the branches.
 func (c *scan) linkedWorktrees(d *dir, names []string, common *gitDir, depth int) {
 	c.contents(d, names, func(name string, e Entry) {
-		if old := c.before(e.Path); old.IsDir() || !path.IsAbs(c.target(e.Path, d.text(name+"/gitdir"))) {
+		if old := c.before(e.Path); old.IsDir() || !path.IsAbs(c.taken.target(e.Path, d.text(name+"/gitdir"))) {
 			c.part(d, e, depth, func(own *dir, names []string) { c.gitDirectory(own, names, common, depth) })
 		} else if other, err := d.open(name, toList); err == nil {
 			defer other.close()
@@ -274,27 +275,40 @@ func (c *scan) objectFiles(objects *dir, names []string, g *gitDir) {
 			return
 		}
 		directories.Go(func() error {
-			c.part(objects, e, 0, func(d *dir, names []string) {
-				var entries []Entry
-				for _, name := range slices.DeleteFunc(names, func(name string) bool { return !isObjectFile(name) }) {
-					e := Entry{Path: join(d.path, name), Mode: unix.S_IFREG | 0o444, Object: true}
-					if old := c.latest().at(e.Path); old == nil || old.omitted() {
-						var err error
-						if e.Omitted, err = c.keepObject(d, name); err != nil {
-							c.check(err)
-							continue
-						}
-					}
-					incomplete.CompareAndSwap(false, e.omitted())
-					entries = append(entries, e)
-				}
-				c.add(entries...)
-			})
+			if !c.objectDirectory(objects, e) {
+				incomplete.Store(true)
+			}
 			return nil
 		})
 	})
 	_ = directories.Wait() // Errors end the scan through fail.
 	g.incomplete = incomplete.Load()
+}
+
+// objectDirectory records one directory of object files, and reports whether each was saved.
+func (c *scan) objectDirectory(objects *dir, e Entry) (complete bool) {
+	d, err := objects.open(path.Base(e.Path), toList)
+	if err != nil {
+		return false
+	}
+	defer d.close()
+	entries, complete := []Entry{e}, true
+	c.check(d.list(func(name string, inode uint64) bool {
+		if !isObjectFile(name) {
+			return true
+		}
+		e := Entry{Path: join(d.path, name), Mode: unix.S_IFREG | 0o444, Stamp: Stamp{Inode: inode}, Object: true}
+		if old := c.latest().at(e.Path); old == nil || old.omitted() {
+			if e.Omitted, err = c.keepObject(d, name); err != nil {
+				c.check(err)
+				return true
+			}
+		}
+		entries, complete = append(entries, e), complete && !e.omitted()
+		return c.ctx.Err() == nil
+	}))
+	c.add(entries...)
+	return complete
 }
 
 // isObjectFile reports whether a name is a loose object's, or that of a part of a pack that git cannot do without.
@@ -318,7 +332,7 @@ func (c *scan) keepObject(d *dir, name string) (Omission, error) {
 		}
 		err = unix.Linkat(d.fd, name, unix.AT_FDCWD, kept, 0)
 	}
-	if err == nil || errors.Is(err, unix.EEXIST) {
+	if _, statErr := os.Lstat(kept); err == nil || statErr == nil {
 		return Saved, nil
 	}
 	if c.objects.Add(e.Stamp.Size) > c.Limits.Objects {
@@ -331,12 +345,14 @@ func (c *scan) keepObject(d *dir, name string) (Omission, error) {
 	} else if err != nil {
 		return Saved, err
 	}
-	defer file.Close()
+	// Between two os.Files, the kernel copies, and shares the blocks where it can.
+	source := os.NewFile(uintptr(file), name)
+	defer source.Close()
 	draft, err := os.CreateTemp(c.path(scratchDir), "")
 	if err != nil {
 		return Saved, err
 	}
-	_, err = io.CopyN(draft, file, e.Stamp.Size)
+	_, err = io.CopyN(draft, source, e.Stamp.Size)
 	if err := errors.Join(err, draft.Chmod(0o444), draft.Close()); err != nil {
 		return Saved, err
 	}

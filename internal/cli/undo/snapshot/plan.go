@@ -88,6 +88,7 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 	p.checkRepositories()
 	p.addParents()
 	p.checkDirectories()
+	p.lostObjects()
 	for _, name := range slices.Sorted(maps.Keys(p.steps)) {
 		step := p.steps[name]
 		for dir := range parents(name + "/") {
@@ -275,19 +276,29 @@ func (p *planner) checkRepositories() {
 	}
 }
 
+// lostObjects brings back the object files that the run removed from a lasting repository, or
+// replaced. With other steps it also brings back those that have gone since, and the shared indexes,
+// which restored refs and indexes may need. If git has only repacked them, its next gc removes them again.
+func (p *planner) lostObjects() {
+	r, others := p.request, len(p.steps) > 0
+	for i := range r.Before.Entries {
+		e := &r.Before.Entries[i]
+		if !e.Object && !strings.Contains(e.Path, "/sharedindex.") || e.omitted() {
+			continue
+		}
+		lostIn := func(s *Snapshot) bool { return s.at(e.Path) == nil || s.at(e.Path).Stamp.Inode != e.Stamp.Inode }
+		if others && r.Now.at(e.Path) == nil || e.Object && lostIn(r.After) && lostIn(r.Now) {
+			if gitDir, _ := p.locate(e.Path); gitDir != "" && !p.kept(e.Path) {
+				p.add(e.Path, e)
+			}
+		}
+	}
+}
+
 // headOf returns the content of a git directory's HEAD, and of the branch that it names.
 func (p *planner) headOf(v view, gitDir string) [2]string {
 	head := p.textOf(v[join(gitDir, "HEAD")])
 	return [2]string{head, p.textOf(v[join(commonDir(p.request.Now, gitDir), strings.TrimPrefix(head, "ref: "))])}
-}
-
-// textOf returns the content of a ref, or "" if there is none.
-func (p *planner) textOf(e *Entry) string {
-	if e == nil {
-		return ""
-	}
-	text, _ := p.readContent(e) // A packed ref has no copy.
-	return strings.TrimSpace(cmp.Or(p.inlined[e.Sum], text))
 }
 
 // outcome returns what will be at a path.

@@ -31,6 +31,8 @@ type scan struct {
 	moved map[uint64]*Entry
 	// latest returns the store's newest snapshot, or nil.
 	latest func() *Snapshot
+	// latestCopies returns the size of the files that were copied for it, apart from ignored ones.
+	latestCopies func() int64
 	// workers has a token for each further goroutine that is walking.
 	workers chan struct{}
 	// How much of each limit has been used.
@@ -38,6 +40,7 @@ type scan struct {
 
 	mu      sync.Mutex
 	taken   *Snapshot
+	batches [][]Entry
 	gitDirs map[string]*gitDir
 	rules   []*ignoreRules
 }
@@ -48,6 +51,8 @@ type worktree struct {
 	tracked map[string]string
 	// repository is the git directory that has the tracked files' blobs, or "" if they must be copied.
 	repository string
+	// objects are the directories in which git finds those blobs.
+	objects []string
 	// length is the length of its sums.
 	length int
 	// rules is nil where no ignore file applies.
@@ -70,6 +75,14 @@ func (s *Store) Take(ctx context.Context, root string, earlier ...*Snapshot) (*S
 		workers: make(chan struct{}, min(runtime.GOMAXPROCS(0), 8)), taken: &Snapshot{Root: root}, gitDirs: map[string]*gitDir{}}
 	c.ctx, c.fail = context.WithCancelCause(ctx)
 	defer c.fail(nil)
+	c.latestCopies = sync.OnceValue(func() (size int64) {
+		for _, e := range c.latest().Entries {
+			if e.copied() && !e.Ignored {
+				size += e.Stamp.Size
+			}
+		}
+		return size
+	})
 	for _, snapshot := range earlier {
 		if id, _ := os.Readlink(s.path(latestLink)); id == snapshot.id {
 			c.latest = func() *Snapshot { return snapshot }
@@ -86,6 +99,7 @@ func (s *Store) Take(ctx context.Context, root string, earlier ...*Snapshot) (*S
 	if err := c.project(); err != nil {
 		return nil, err
 	}
+	c.taken.Entries = slices.Concat(c.batches...)
 	slices.Sort(c.taken.GitDirs)
 	slices.Sort(c.taken.Elsewhere)
 	if latest := c.latest(); latest != nil && equal(c.taken, latest) {
@@ -148,7 +162,7 @@ func ownEntry(d *dir) Entry {
 func (c *scan) add(entries ...Entry) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.taken.Entries = append(c.taken.Entries, entries...)
+	c.batches = append(c.batches, entries)
 }
 
 // before returns the entry at a path in the first of the earlier snapshots that has one.
@@ -170,8 +184,11 @@ func (c *scan) walk(d *dir, names []string, tree worktree, depth int) {
 	for _, name := range names {
 		e, err := d.stat(name)
 		switch {
+		case isGone(err):
+			continue
 		case err != nil:
-			c.check(err)
+			// Such as the mount point of a filesystem whose server has gone.
+			c.add(Entry{Path: e.Path, Mode: unix.S_IFDIR, Omitted: Unreadable})
 			continue
 		case name == ".git" && e.IsDir():
 			continue
@@ -219,7 +236,7 @@ func (c *scan) check(err error) {
 }
 
 func (c *scan) newRules(top string, exclude *Entry) *ignoreRules {
-	rules := &ignoreRules{store: c.Store, top: top, real: realPath(c.taken.Root, top), exclude: exclude}
+	rules := &ignoreRules{store: c.Store, top: top, onHost: realPath(c.taken.Root, top), exclude: exclude}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.rules = append(c.rules, rules)
@@ -334,9 +351,16 @@ func (c *scan) leaf(d *dir, e *Entry, tree worktree) bool {
 // file finds a regular file's sum, and copies the file unless git or the store has its content.
 func (c *scan) file(d *dir, e *Entry, tree worktree) error {
 	object := tree.tracked[e.Path]
-	if old := c.latest().at(e.Path); old != nil && old.Stamp == e.Stamp && !old.Fresh && len(old.Sum) == tree.length {
+	old := c.latest().at(e.Path)
+	unchanged := old != nil && old.Stamp == e.Stamp && !old.Fresh
+	switch {
+	case unchanged && len(old.Sum) == tree.length:
 		e.Sum = old.Sum
-	} else if object != "" && tree.repository != "" {
+	case object == "" || tree.repository == "":
+	case e.Stamp.Size > c.Limits.File && (unchanged && old.Unlike == object || c.blobSize(c.ctx, tree.objects, object) != e.Stamp.Size):
+		// There is no need to read a huge file, such as one of Git LFS, to see that git does not have it.
+		e.Unlike = object
+	default:
 		err := c.read(d, e, func(r io.Reader) (string, error) { return sumOf(io.Discard, r, e.Stamp.Size, tree.length) })
 		if err != nil {
 			return err
@@ -346,7 +370,7 @@ func (c *scan) file(d *dir, e *Entry, tree worktree) error {
 		e.Repository = tree.repository
 		return nil
 	}
-	if e.Omitted = c.admit(e); e.omitted() || e.Sum != "" && (!e.copied() || c.hasContent(e)) {
+	if e.Omitted = c.admit(e, unchanged && old.Omitted == OverBudget); e.omitted() || e.Sum != "" && (!e.copied() || c.hasContent(e)) {
 		return nil
 	}
 	return c.read(d, e, func(r io.Reader) (string, error) { return c.addContent(r, e.Stamp.Size, tree.length) })
@@ -366,9 +390,14 @@ func (c *scan) read(d *dir, e *Entry, consume func(io.Reader) (string, error)) e
 	return err
 }
 
-// admit counts a copy of a file against the limits, or says which of them it exceeds.
-func (c *scan) admit(e *Entry) Omission {
-	size, old := e.Stamp.Size, c.before(e.Path)
+// admit counts a copy of a file against the limits, or says which of them it exceeds. refused says that
+// the file did not fit in the latest snapshot.
+func (c *scan) admit(e *Entry, refused bool) Omission {
+	size, old, limit := e.Stamp.Size, c.before(e.Path), c.Limits.Copies
+	// Large files leave room for small ones, which are more likely to be somebody's work.
+	if size > c.Limits.IgnoredFile {
+		limit -= limit / 4
+	}
 	take := func(used *atomic.Int64, limit int64) bool {
 		// A file that was saved before is saved again, however much else has been made since.
 		if used.Add(size) <= limit || old != nil && !old.omitted() && size <= 2*old.Stamp.Size+c.Limits.IgnoredFile {
@@ -383,7 +412,8 @@ func (c *scan) admit(e *Entry) Omission {
 	case e.Ignored:
 	case size > c.Limits.File:
 		return TooLarge
-	case !take(&c.copies, c.Limits.Copies):
+	// The order of a scan varies. Each would otherwise copy another choice of the files that do not all fit.
+	case refused && c.latestCopies()+size > limit, !take(&c.copies, limit):
 		return OverBudget
 	}
 	return Saved

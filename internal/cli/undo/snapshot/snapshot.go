@@ -52,11 +52,14 @@ type Entry struct {
 	Sum string
 	// Repository is the git directory whose objects have the file's content, or "" if the store has a copy.
 	Repository string
+	// Unlike is the index's blob for a file that is too large to copy, once that is known to have another size.
+	Unlike string
 	// Omitted says why the content was not saved, if it was not.
 	Omitted Omission
 	// Ignored marks a file that git ignores.
 	Ignored bool
-	// Object marks one of git's object files. Its name identifies its content, so it has no Sum or Stamp.
+	// Object marks one of git's object files. Its name identifies its content, so it has no Sum, and its
+	// Stamp has only the inode.
 	Object bool
 	// Fresh marks a file that was changed just before it was read. A further change could have
 	// left its Stamp the same.

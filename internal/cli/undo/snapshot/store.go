@@ -2,18 +2,19 @@ package snapshot
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha1" //nolint:gosec // Git names its objects with it.
 	"crypto/sha256"
 	"encoding/gob"
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"hash"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 )
 
@@ -31,7 +32,7 @@ const (
 type Limits struct {
 	// File and IgnoredFile bound the size of a file that must be copied.
 	File, IgnoredFile int64
-	// Copies bounds the sum of the sizes of such files. Ignored ones may take a tenth of it.
+	// Copies bounds the sum of the sizes of such files. Ignored ones have a tenth as much again.
 	Copies int64
 	// Untracked bounds the names in directories that hold no tracked file.
 	Untracked int64
@@ -140,17 +141,21 @@ func (s *Store) hasContent(e *Entry) bool {
 // errResized is the error for content that ends before its stated size.
 var errResized = errors.New("it changed while it was read")
 
+const bufferSize = 64 << 10
+
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
 // sumOf hashes size bytes of r as git hashes a blob, with the hash that has this length, and writes them to w.
 func sumOf(w io.Writer, r io.Reader, size int64, length int) (string, error) {
-	var h hash.Hash = sha1.New() //nolint:gosec // Git names its objects with it.
+	h := sha1.New() //nolint:gosec // Git names its objects with it.
 	if length == sha256.Size {
 		h = sha256.New()
 	}
 	_, _ = fmt.Fprintf(h, "blob %d\x00", size)
-	if _, err := io.CopyN(io.MultiWriter(h, w), r, size); errors.Is(err, io.EOF) {
-		return "", errResized
-	} else if err != nil {
-		return "", err
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	if n, err := io.CopyBuffer(io.MultiWriter(h, w), io.LimitReader(r, size), buffer[:]); err != nil || n < size {
+		return "", cmp.Or(err, errResized)
 	}
 	return string(h.Sum(nil)), nil
 }

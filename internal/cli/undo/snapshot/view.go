@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha1" //nolint:gosec // Git names its objects with it.
 	"crypto/sha256"
@@ -34,6 +35,8 @@ type comparison struct {
 	lasting map[string]bool
 	// elsewhere has the branches that other worktrees have checked out in any of the snapshots.
 	elsewhere map[string]bool
+	// foreign lists the git directories of the worktrees in omitted directories.
+	foreign []string
 	// inlined has the contents that are not in the store, such as those of packed refs, by sum.
 	inlined map[string]string
 }
@@ -50,8 +53,33 @@ func (s *Store) compare(ctx context.Context, snapshots ...*Snapshot) *comparison
 		for _, branch := range snapshot.Elsewhere {
 			c.elsewhere[branch] = true
 		}
+		c.noteOmittedWorktrees(snapshot)
 	}
 	return c
+}
+
+// noteOmittedWorktrees finds the linked worktrees that lie in omitted directories. Their files stay
+// as they are, and so must their git directories and branches.
+func (c *comparison) noteOmittedWorktrees(s *Snapshot) {
+	for _, gitDir := range s.GitDirs {
+		if common := commonDir(s, gitDir); common != gitDir {
+			for parent := range parents(s.target(gitDir, c.textOf(s.at(join(gitDir, "gitdir"))))) {
+				if s.at(parent).omitted() {
+					c.foreign = append(c.foreign, gitDir)
+					c.elsewhere[join(common, strings.TrimPrefix(c.textOf(s.at(join(gitDir, "HEAD"))), "ref: "))] = true
+				}
+			}
+		}
+	}
+}
+
+// textOf returns the content of a small file such as a ref, or "" if there is none.
+func (c *comparison) textOf(e *Entry) string {
+	if e == nil {
+		return ""
+	}
+	text, _ := c.readContent(e) // A packed ref has no copy.
+	return strings.TrimSpace(cmp.Or(c.inlined[e.Sum], text))
 }
 
 // locate returns the innermost lasting git directory around a path, and the path's name in it.
@@ -72,6 +100,8 @@ func (c *comparison) roleOf(e *Entry) role {
 	first, _, _ := strings.Cut(rest, "/")
 	ref := strings.TrimPrefix(rest, "logs/")
 	switch {
+	case slices.ContainsFunc(c.foreign, func(dir string) bool { return within(dir, e.Path) }):
+		return unmanaged
 	case gitDir == "" && e.Ignored:
 		return lenient
 	case gitDir == "":
