@@ -183,8 +183,28 @@ func TestTheUserAllowsARefusedHostForOneRunOrForTheProject(t *testing.T) {
 	w.press("Enter")
 	w.expect("c.test / via")
 	w.expect("ended with 0")
+	if screen := w.screen(); strings.Contains(screen, "to allow, add") {
+		t.Errorf("supctl advises what has been done:\n%s", screen)
+	}
 	user.Supctl("shell", "--", "-c", "for h in a b c; do curl -so /dev/null $h.test; echo $?; done").WantOut("6\n0\n0\n")
 	user.Supctl("allow", s.Launch("--allow", "a.test").ID, "c.test", "--save").WantCode(125).WantErr("has no project")
+}
+
+func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
+	s := harness.Start(t)
+	user, _, dir := agentProject(s)
+	w := openWindow(t, user)
+	w.press(`supctl shell -- -c 'exit 4' & wait $!; echo ended with $?`, "Enter")
+	w.expect("ended with 4")
+
+	w.press(`supctl shell -- -c 'echo st""arted; until [ -e go ]; do sleep 0.1; done; touch done'`, "Enter")
+	w.expect("started")
+	w.press("C-]", "z")
+	w.expect("Stopped")
+	w.press("bg", "Enter")
+	w.expect("shell is still running")
+	harness.WriteFile(t, s.User, dir+"/go", "")
+	testenv.Eventually(t, "the agent to finish", func() bool { return harness.Exists(dir+"/done") && len(s.List()) == 0 })
 }
 
 func TestAnAgentLearnsWhatTheTerminalCanDo(t *testing.T) {

@@ -45,6 +45,14 @@ print(subprocess.run(["curl", "-s", "http://b.test/"], stderr=w).returncode)`).W
 	s.Sh("curl -s http://b.test/ 2>&1; echo $?", "--allow", "a.test").WantOut("6\n")
 }
 
+func TestTellingTakesOneThreadWithOneCapabilityAndReachesRootInAnImage(t *testing.T) {
+	s := harness.Start(t)
+	sets := s.Sh("grep -h ^CapPrm /proc/self/status /proc/1/task/*/status | cut -f2 | grep -v '^0*$'", "--explain", "--allow", "a.test")
+	sets.WantOut("0000000000080000\n")
+	image := imageDirectory(t, s.User, imageBase(t)...)
+	s.Sh("busybox nslookup b.test 2>&1", "--image", image, "--root", "--explain", "--allow", "a.test").WantOutHas("cordon: refused", " b.test`")
+}
+
 func TestAQuietHostIsRefusedWithNoQuestionAndNoWord(t *testing.T) {
 	testenv.RequireTool(t, "curl")
 	s := harness.Start(t)

@@ -120,6 +120,23 @@ func TestTerminalHasItsSizeFromTheFirstByteAndFollowsAResize(t *testing.T) {
 	u.wantEnd(3)
 }
 
+func TestTerminalErasesWholeCharactersAndKnowsItsPixels(t *testing.T) {
+	testenv.RequireTool(t, "python3")
+	u := supctlOnTerminal(t, harness.Start(t).Caller, "run", "-t", "--", "python3", "-c", `
+import fcntl, signal, struct, sys, termios
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+print("ready")
+print(sys.stdin.buffer.readline())
+signal.sigwait([signal.SIGWINCH])
+print(struct.unpack("4H", fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8))))`)
+	u.expect("ready")
+	u.press("aé\x7fb\r")
+	u.expect(`b'ab\n'`)
+	harness.Check(t, pty.Setsize(u.master, &pty.Winsize{Cols: 90, Rows: 20, X: 900, Y: 400}))
+	u.expect("(20, 90, 900, 400)")
+	u.wantEnd(0)
+}
+
 func TestTerminalIsRestoredOnEveryWayOut(t *testing.T) {
 	for name, c := range map[string]struct {
 		end  func(*harness.Supervisor, *userTerminal)

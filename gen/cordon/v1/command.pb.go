@@ -182,9 +182,12 @@ func (x *Command) GetMergeStderr() bool {
 
 // A terminal's size in characters, each at most 65,535. Zero means 80 by 24.
 type TerminalSize struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Columns       uint32                 `protobuf:"varint,1,opt,name=columns,proto3" json:"columns,omitempty"`
-	Rows          uint32                 `protobuf:"varint,2,opt,name=rows,proto3" json:"rows,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Columns uint32                 `protobuf:"varint,1,opt,name=columns,proto3" json:"columns,omitempty"`
+	Rows    uint32                 `protobuf:"varint,2,opt,name=rows,proto3" json:"rows,omitempty"`
+	// The size in pixels, for programs that show images. Zero means unknown.
+	WidthPixels   uint32 `protobuf:"varint,3,opt,name=width_pixels,json=widthPixels,proto3" json:"width_pixels,omitempty"`
+	HeightPixels  uint32 `protobuf:"varint,4,opt,name=height_pixels,json=heightPixels,proto3" json:"height_pixels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -229,6 +232,20 @@ func (x *TerminalSize) GetColumns() uint32 {
 func (x *TerminalSize) GetRows() uint32 {
 	if x != nil {
 		return x.Rows
+	}
+	return 0
+}
+
+func (x *TerminalSize) GetWidthPixels() uint32 {
+	if x != nil {
+		return x.WidthPixels
+	}
+	return 0
+}
+
+func (x *TerminalSize) GetHeightPixels() uint32 {
+	if x != nil {
+		return x.HeightPixels
 	}
 	return 0
 }
@@ -703,10 +720,12 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\fmerge_stderr\x18\x06 \x01(\bR\vmergeStderr\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"<\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x84\x01\n" +
 	"\fTerminalSize\x12\x18\n" +
 	"\acolumns\x18\x01 \x01(\rR\acolumns\x12\x12\n" +
-	"\x04rows\x18\x02 \x01(\rR\x04rows\"\xa9\x01\n" +
+	"\x04rows\x18\x02 \x01(\rR\x04rows\x12!\n" +
+	"\fwidth_pixels\x18\x03 \x01(\rR\vwidthPixels\x12#\n" +
+	"\rheight_pixels\x18\x04 \x01(\rR\fheightPixels\"\xa9\x01\n" +
 	"\x05Input\x12\x16\n" +
 	"\x05stdin\x18\x01 \x01(\fH\x00R\x05stdin\x122\n" +
 	"\tstdin_end\x18\x02 \x01(\v2\x13.cordon.v1.StdinEndH\x00R\bstdinEnd\x12\x18\n" +

@@ -157,6 +157,8 @@ func (h *holder) attach(l *link, size unix.Winsize) {
 	defer h.mu.Unlock()
 	if other := h.attached.Swap(l); other != nil && other != l {
 		other.send(message{Detach: "another terminal has attached", Info: h.info.Load()})
+		// If it is suspended, it must not take the run back when it continues.
+		_ = other.Close()
 	}
 	l.send(message{Data: []byte(h.recorder.Redraw(int(size.Row)))})
 	h.resume()

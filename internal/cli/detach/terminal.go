@@ -1,6 +1,7 @@
 package detach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -77,6 +78,7 @@ func show(sess *session.Session, holder *link, redraw bool) error {
 	signals := make(chan os.Signal, 16)
 	signal.Notify(signals, append(terminal.FatalSignals(), unix.SIGWINCH)...)
 	signal.Notify(v.continued, unix.SIGCONT)
+	signal.Ignore(unix.SIGTTIN)
 	if err := v.console.MakeRaw(); err != nil {
 		return err
 	}
@@ -99,12 +101,12 @@ func show(sess *session.Session, holder *link, redraw bool) error {
 		case err != nil:
 			v.leave("\r\n")
 			return errors.New("lost the run: another terminal has taken it over, or the supctl that held it was killed")
-		case m.Detach != "":
-			v.leave("\r\n\x1b[J")
-			sess.Sayf("%s; %s is still running; to go back, run: supctl attach %s", m.Detach, m.Info.Name, m.Info.Sandbox)
+		case m.Detach != "" || m.Suspend:
+			if v.leave("\r\n\x1b[J"); m.Suspend && v.suspend() {
+				continue
+			}
+			sess.Sayf("%s; %s is still running; to go back, run: supctl attach %s", cmp.Or(m.Detach, "detached"), m.Info.Name, m.Info.Sandbox)
 			return nil
-		case m.Suspend:
-			v.suspend()
 		}
 	}
 }
@@ -116,9 +118,9 @@ func (v *viewer) leave(last string) {
 	v.console.Suspend()
 }
 
-// suspend stops supctl's job, and draws the run again when the shell continues it.
-func (v *viewer) suspend() {
-	v.leave("\r\n\x1b[J")
+// suspend stops supctl's job, and draws the run again when the shell continues it. It
+// reports false if the job continues in the background.
+func (v *viewer) suspend() bool {
 	select {
 	case <-v.continued: // It is from an earlier stop.
 	default:
@@ -128,8 +130,14 @@ func (v *viewer) suspend() {
 	case <-v.continued:
 	case <-time.After(stopTime):
 	}
+	if terminal.InBackground(v.Stdin) {
+		// The shell's kill continues a job to deliver a signal, which sendSignals has yet to pass on.
+		time.Sleep(stopTime)
+		return false
+	}
 	v.console.Resume()
 	v.holder.send(message{Attach: true, Size: sizeOf(v.Session)})
+	return true
 }
 
 // hangUp makes show return, and leaves the run going.

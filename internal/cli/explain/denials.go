@@ -62,6 +62,26 @@ func WithoutQuiet(denials []*cordonv1.Denial, spec *cordonv1.Spec) []*cordonv1.D
 	})
 }
 
+// WithoutGranted returns the denials whose remedy is not among the grants in force.
+func WithoutGranted(denials []*cordonv1.Denial, inForce *cordonv1.Policy) []*cordonv1.Denial {
+	var rules []policy.Rule
+	for _, r := range inForce.GetAllow() {
+		if rule, _, err := policy.Parse(r.GetRule()); err == nil {
+			rules = append(rules, rule)
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(denials), func(d *cordonv1.Denial) bool {
+		if private, err := policy.ParsePrivate(d.GetSuggestedPrivate()); err == nil {
+			return slices.ContainsFunc(inForce.GetAllowPrivate(), func(text string) bool {
+				granted, err := policy.ParsePrivate(text)
+				return err == nil && granted.Contains(private.Addr())
+			})
+		}
+		wanted, _, err := policy.Parse(d.GetSuggestedRule())
+		return err == nil && slices.ContainsFunc(rules, func(granted policy.Rule) bool { return granted.Covers(wanted) })
+	})
+}
+
 // Denials lists the refused hosts, and then what would allow them.
 func Denials(denials []*cordonv1.Denial, r Remedies) (lines []string) {
 	// A port scan is one host, and must not fill the screen either.

@@ -55,8 +55,8 @@ func (f *Filter) listHosts() (hosts []host, messages []string) {
 		rule := output.Destination(ask.GetHost(), ask.GetPort(), "")
 		hosts = append(hosts, host{title: rule, status: "waiting", rule: rule, ask: ask})
 	}
-	for _, denial := range slices.Backward(explain.WithoutQuiet(counters.GetDenials(), f.Spec)) {
-		h := refused(denial, record.GetPolicy())
+	for _, denial := range slices.Backward(explain.WithoutGranted(explain.WithoutQuiet(counters.GetDenials(), f.Spec), record.GetPolicy())) {
+		h := refused(denial)
 		if h.title != "" && !slices.ContainsFunc(hosts, func(other host) bool { return other.rule == h.rule && other.private == h.private }) {
 			hosts = append(hosts, h)
 		}
@@ -67,19 +67,13 @@ func (f *Filter) listHosts() (hosts []host, messages []string) {
 	return hosts, nil
 }
 
-// refused returns the entry for a denial. It has no title if no grant would help, or if it has been given since.
-func refused(d *cordonv1.Denial, inForce *cordonv1.Policy) host {
+// refused returns the entry for a denial. It has no title if no grant would help.
+func refused(d *cordonv1.Denial) host {
 	if private := d.GetSuggestedPrivate(); private != "" {
-		if slices.ContainsFunc(inForce.GetAllowPrivate(), func(granted string) bool { return strings.Split(granted, "/")[0] == private }) {
-			return host{}
-		}
 		return host{title: "the private address " + private, status: "refused for " + d.GetHost(), private: private}
 	}
 	wanted, _, err := policy.Parse(d.GetSuggestedRule())
-	if err != nil || slices.ContainsFunc(inForce.GetAllow(), func(r *cordonv1.Rule) bool {
-		granted, _, err := policy.Parse(r.GetRule())
-		return err == nil && granted.Covers(wanted)
-	}) {
+	if err != nil {
 		return host{}
 	}
 	h := host{title: wanted.String(), status: "refused", rule: wanted.String()}

@@ -58,7 +58,7 @@ func terminalFD(stream any) int {
 func Size(streams ...any) *cordonv1.TerminalSize {
 	for _, stream := range streams {
 		if size, err := unix.IoctlGetWinsize(terminalFD(stream), unix.TIOCGWINSZ); err == nil {
-			return &cordonv1.TerminalSize{Columns: uint32(size.Col), Rows: uint32(size.Row)}
+			return &cordonv1.TerminalSize{Columns: uint32(size.Col), Rows: uint32(size.Row), WidthPixels: uint32(size.Xpixel), HeightPixels: uint32(size.Ypixel)}
 		}
 	}
 	return &cordonv1.TerminalSize{}
@@ -190,6 +190,9 @@ func readable(fd, milliseconds int) bool {
 	n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, milliseconds)
 	return err == nil && n > 0
 }
+
+// InBackground reports whether a stream is a terminal on which another job is in the foreground.
+func InBackground(stream any) bool { return inBackground(terminalFD(stream)) }
 
 func inBackground(fd int) bool {
 	foreground, err := unix.IoctlGetInt(fd, unix.TIOCGPGRP)

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"math"
 	"sync"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -122,5 +123,8 @@ func commandFromProto(p *cordonv1.Command, field string) (spec.Command, error) {
 }
 
 func sizeFromProto(p *cordonv1.TerminalSize) spec.TerminalSize {
-	return spec.TerminalSize{Columns: p.GetColumns(), Rows: p.GetRows()}
+	return spec.TerminalSize{
+		Columns: p.GetColumns(), Rows: p.GetRows(),
+		WidthPixels: uint16(min(p.GetWidthPixels(), math.MaxUint16)), HeightPixels: uint16(min(p.GetHeightPixels(), math.MaxUint16)),
+	}
 }

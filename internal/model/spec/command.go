@@ -33,7 +33,11 @@ type Command struct {
 }
 
 // TerminalSize is in characters.
-type TerminalSize struct{ Columns, Rows uint32 }
+type TerminalSize struct {
+	Columns, Rows uint32
+	// The size in pixels is zero if it is unknown.
+	WidthPixels, HeightPixels uint16 `json:",omitempty"`
+}
 
 // Check reports every problem in c, whose place in the request is field.
 func (c Command) Check(field string) error {

@@ -144,10 +144,20 @@ func (s *Streams) openTerminal(opts Options) error {
 	s.Child = [3]*os.File{slave, slave, slave}
 	r, w, err := os.Pipe()
 	s.stage = []*os.File{r, w}
-	if err := errors.Join(err, slave.Chown(opts.Owner.UID, opts.Owner.GID), s.Resize(*opts.Terminal)); err != nil {
+	if err := errors.Join(err, slave.Chown(opts.Owner.UID, opts.Owner.GID), useUTF8(fd), s.Resize(*opts.Terminal)); err != nil {
 		return fmt.Errorf("set up the terminal: %w", err)
 	}
 	return nil
+}
+
+// useUTF8 makes a terminal erase a whole character at a time, and not one byte of it.
+func useUTF8(fd int) error {
+	modes, err := unix.IoctlGetTermios(fd, unix.TCGETS)
+	if err != nil {
+		return err
+	}
+	modes.Iflag |= unix.IUTF8
+	return unix.IoctlSetTermios(fd, unix.TCSETS, modes)
 }
 
 // CloseChild closes the command's ends of pipes, once they have been handed on.
@@ -181,7 +191,7 @@ func (s *Streams) Resize(size spec.TerminalSize) error {
 	if !s.terminal {
 		return ErrNoTerminal
 	}
-	winsize := unix.Winsize{Col: uint16(cmp.Or(size.Columns, 80)), Row: uint16(cmp.Or(size.Rows, 24))}
+	winsize := unix.Winsize{Col: uint16(cmp.Or(size.Columns, 80)), Row: uint16(cmp.Or(size.Rows, 24)), Xpixel: size.WidthPixels, Ypixel: size.HeightPixels}
 	var err error
 	// A terminal that is closed already belongs to a command that has ended.
 	control(s.stdin, func(fd int) { err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &winsize) })

@@ -50,7 +50,7 @@ func recallRuns(ctx context.Context, sess *session.Session, project, name string
 
 func describeRun(info detach.Info) string {
 	return fmt.Sprintf("%s has been running in %s for %s, %s", info.Name, info.Project, output.Age(timestamppb.New(info.Started)),
-		output.Choose(info.Attached, "on another terminal", "and is detached"))
+		output.Choose(info.Attached, "and has a terminal", "and is detached"))
 }
 
 func sayEnded(sess *session.Session, e detach.Ended) {

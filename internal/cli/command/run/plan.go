@@ -108,7 +108,8 @@ func (r Runner) useTerminal(cmd *cobra.Command, sess *session.Session, flags *ex
 		return true, err
 	}
 	if !cmd.Flags().Changed("tty") {
-		flags.terminal = onTerminal(sess)
+		// Raw mode would stop a job in the background.
+		flags.terminal = onTerminal(sess) && !terminal.InBackground(sess.Stdin)
 	}
 	if flags.runner, err = detach.AsRunner(); err != nil {
 		return true, err

@@ -154,6 +154,9 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 	if len(end.counters.GetDenials()) > 0 {
 		denials = end.counters.GetDenials()
 	}
+	if j.flags.runner != nil && !j.flags.failOnDenied {
+		denials = explain.WithoutGranted(denials, final.GetSandbox().GetPolicy())
+	}
 	j.reportDenials(&end, explain.WithoutQuiet(denials, spec), explain.Remedies{Supctl: supctl, Sandbox: sandbox.ID(), Ended: true})
 	return end
 }
