@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -117,6 +118,8 @@ func TestAnAgentKeepsItsScreenThroughTheMenuASuspensionAndAnotherTerminal(t *tes
 	// Only the user, with the user's own view of the files, can take the terminal.
 	id := s.Sandbox("box").Inspect().Sandbox.GetId()
 	s.As(harness.Bob).Supctl("attach", id).WantCode(125).WantErr("no agent of yours")
+	s.As(harness.Root).Host("unshare", "--mount", "--setuid", fmt.Sprint(s.User.UID), "--setgid", fmt.Sprint(s.User.GID), "supctl", "attach", id).
+		WantCode(125).WantErr("no agent of yours")
 	user.Supctl("attach", id).WantCode(125).WantErr("needs a terminal")
 	first.press("supctl attach box; echo ended with $?", "Enter")
 	first.expectLook(before)
@@ -205,6 +208,22 @@ func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
 	w.expect("shell is still running")
 	harness.WriteFile(t, s.User, dir+"/go", "")
 	testenv.Eventually(t, "the agent to finish", func() bool { return harness.Exists(dir+"/done") && len(s.List()) == 0 })
+}
+
+func TestADetachedAgentGetsRepliesAndRepaintsWhatIsNoLongerKept(t *testing.T) {
+	s := harness.Start(t)
+	user, _, dir := agentProject(s)
+	u := supctlOnTerminal(t, user, "shell", "--", "-c", `echo started; until [ -e go ]; do sleep 0.1; done; seq 200000; `+
+		`stty -icanon -echo; printf '\e[6n'; read -d R reply; trap 'echo "repainted ${reply#?}"; exit 3' WINCH; touch ready; sleep 600 & wait`)
+	u.expect("started")
+	u.press("\x1dd")
+	u.wantEnd(0)
+	harness.WriteFile(t, s.User, dir+"/go", "")
+	testenv.Eventually(t, "the agent to get its reply", func() bool { return harness.Exists(dir + "/ready") })
+	u = supctlOnTerminal(t, user, "attach")
+	u.expect("200000\r\n")
+	u.expect("repainted [30;1")
+	u.wantEnd(3)
 }
 
 func TestAnAgentLearnsWhatTheTerminalCanDo(t *testing.T) {

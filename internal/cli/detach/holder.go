@@ -163,14 +163,7 @@ func (h *holder) attach(l *link, size unix.Winsize) {
 	l.send(message{Data: []byte(h.recorder.Redraw(int(size.Row)))})
 	h.resume()
 	if !h.recorder.Exact() {
-		// Programs repaint when their size changes, and some only then.
-		size.Col = max(size.Col, 2) - 1
-		_ = h.setSize(size)
-		time.AfterFunc(terminal.RepaintTime, func() {
-			h.mu.Lock()
-			defer h.mu.Unlock()
-			_ = h.setSize(h.size)
-		})
+		h.toRunner.send(message{Repaint: true})
 	}
 }
 

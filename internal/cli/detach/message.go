@@ -51,6 +51,8 @@ type message struct {
 	// why. The holder returns Suspend to the runner when the suspension is over.
 	Detach  string `json:"detach,omitempty"`
 	Suspend bool   `json:"suspend,omitempty"`
+	// Repaint asks the runner to have the command draw its screen again.
+	Repaint bool `json:"repaint,omitempty"`
 	// Sandbox and Said come from the runner. Said is a line of its report on the run.
 	Sandbox string `json:"sandbox,omitempty"`
 	Said    string `json:"said,omitempty"`

@@ -36,10 +36,6 @@ type Console struct {
 // brought forward: a shell sends no signal to a job that was not stopped.
 const backgroundPoll = 100 * time.Millisecond
 
-// RepaintTime is how long a terminal is given another size, so that the program on it notices
-// and draws its screen again.
-const RepaintTime = 200 * time.Millisecond
-
 // NewConsole returns the console that reads from stdin.
 func NewConsole(stdin *os.File) *Console {
 	return &Console{stdin: stdin, fd: terminalFD(stdin)}

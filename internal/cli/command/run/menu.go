@@ -27,7 +27,7 @@ func (j *job) addMenu(sandbox *client.Sandbox, cmd *client.Cmd) *hotkey.Filter {
 		// back and wait for ever. A shell needs the key for its own jobs.
 		config.TakesCtrlZ = !isShell(j.plan.Argv[0])
 		j.Sayf("%s opens the menu, to allow a host or to detach", j.flags.hotKey)
-		runner.Started(sandbox.ID())
+		runner.Started(sandbox.ID(), j.relay.repaintSoon)
 	}
 	filter := hotkey.New(j.ctx, config)
 	cmd.Stdin, cmd.Stdout = filter, outputWriter{filter}

@@ -22,6 +22,9 @@ const (
 	// signalTimeout is how long a signal may take to deliver, or the output of
 	// a command that it ended may take to drain, before supctl leaves without it.
 	signalTimeout = 3 * time.Second
+	// repaintTime is how long a command is given another size, so that it notices and draws
+	// its screen again.
+	repaintTime = 200 * time.Millisecond
 )
 
 // recipient is the running command to which the relay sends signals and resizes.
@@ -131,7 +134,7 @@ func (r *relay) relayResizes() {
 			if size := r.to.size(); r.repaint.Swap(false) && size.GetColumns() > 1 {
 				size.Columns--
 				_ = r.to.resize(size)
-				time.Sleep(terminal.RepaintTime)
+				time.Sleep(repaintTime)
 			}
 			_ = r.to.resize(r.to.size())
 		}
