@@ -108,7 +108,7 @@ func stderrOf(pid int) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	defer unix.Close(process) //nolint:errcheck // Nothing was written to it.
+	defer unix.Close(process)
 	return unix.PidfdGetfd(process, unix.Stderr, 0)
 }
 

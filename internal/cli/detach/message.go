@@ -104,7 +104,7 @@ func start(cmd *exec.Cmd, role string) (*link, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
 	}
-	defer unix.Close(pair[1]) //nolint:errcheck // Nothing was written to it.
+	defer unix.Close(pair[1])
 	l, err := linkOn(pair[0])
 	if err != nil {
 		return nil, err

@@ -187,11 +187,12 @@ func (f *Filter) awaitInput(deadline time.Time) (input, bool) {
 	for f.ctx.Err() == nil {
 		switch left := time.Until(deadline); {
 		case len(f.queue) > 0:
-			in := f.take()
-			if in.Kind == escape.Key || in.Kind == escape.Paste {
+			switch in := f.take(); in.Kind {
+			case escape.Key, escape.Paste:
 				return in, true
-			} else if in.Kind == escape.Reply {
+			case escape.Reply:
 				f.passed = append(f.passed, in.Raw...)
+			default:
 			}
 		case left <= 0, f.Console.HasInput(min(left, checkContext)) && f.fill() != nil:
 			return input{}, false
