@@ -70,7 +70,15 @@ func (s *side) replay(c *change) error {
 	if isSymbolic && len(entries) > 0 && !s.linked {
 		entries, last = entries[:len(entries)-1], entries[len(entries)-1]
 	}
+	current := c.from
 	for _, entry := range entries {
+		// Git does not log an update that leaves a detached HEAD where it is, as a checkout may. Nor does it log this detour.
+		if c.name == "HEAD" && entry.ID == current {
+			if _, err := link.Git("", environment(entry), "symbolic-ref", "HEAD", strings.TrimPrefix(unborn, symbolic)); err != nil {
+				return err
+			}
+		}
+		current = entry.ID
 		if _, err := link.Git("", environment(entry), "update-ref", "--no-deref", "--create-reflog", "-m", reason(entry), c.name, entry.ID); err != nil {
 			return err
 		}
