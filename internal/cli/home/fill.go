@@ -206,7 +206,7 @@ func (f *Filler) fillOne(ctx context.Context, files Files, name string, old entr
 			return entry{Fixed: true}, nil
 		}
 		return entry{Fixed: true}, files.Write(ctx, name, []byte(fixed), 0o644)
-	case isCopied && original.stamp() == old.Stamp:
+	case isCopied && original.stamp(text) == old.Stamp:
 		return old, nil
 	case isCopied:
 		return f.fillCopy(ctx, files, name, original, old)
@@ -221,19 +221,23 @@ func (f *Filler) fillOne(ctx context.Context, files Files, name string, old entr
 func sumOf(text []byte) string { return fmt.Sprintf("%x", sha256.Sum256(text)) }
 
 func (f *Filler) fillCopy(ctx context.Context, files Files, name string, original copied, old entry) (entry, error) {
+	addition := f.content.Defaults[name]
 	text, err := ReadFile(f.content.Env, original.source)
 	if text == nil {
 		return old, err
 	}
 	if isSecretFile(original.source, text) || isSecretFile(name, nil) {
 		f.noticef("%s is left out of the agent's home: it may hold a secret", original.source)
-		return entry{Stamp: original.stamp()}, f.replace(ctx, files, name, nil, 0, old)
+		return entry{Stamp: original.stamp(addition)}, f.replace(ctx, files, name, nil, 0, old)
 	}
 	clean := []byte(f.scrub.text(string(text)))
 	if !bytes.Equal(clean, text) {
 		f.noticef("the agent's copy of %s has a placeholder for what may be a secret", original.source)
 	}
-	now := entry{Stamp: original.stamp(), SHA256: sumOf(clean)}
+	if addition != "" {
+		clean = fmt.Appendf(clean, "\n\n%s", addition)
+	}
+	now := entry{Stamp: original.stamp(addition), SHA256: sumOf(clean)}
 	if now.SHA256 == old.SHA256 {
 		return now, nil
 	}

@@ -8,6 +8,7 @@ package home
 import (
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"os"
@@ -36,7 +37,7 @@ type Content struct {
 	Dir string
 	// Fixed are a profile's files, which each start puts back. In a file of settings, only their own values are.
 	Fixed map[string]string
-	// Defaults are a profile's files that the user's own, and then the agent, may change.
+	// Defaults are a profile's files that the user's own, and then the agent, may change. Text follows the user's own.
 	Defaults map[string]string
 	// Logins are files that each start writes whole, and that go when they are no longer wanted.
 	Logins map[string]string
@@ -62,10 +63,10 @@ type copied struct {
 	info   fs.FileInfo
 }
 
-// stamp changes whenever the file does.
-func (c copied) stamp() string {
+// stamp changes whenever the file does, or the text that is added to it.
+func (c copied) stamp(addition string) string {
 	stat := c.info.Sys().(*syscall.Stat_t)
-	return fmt.Sprint(stat.Ino, stat.Size, stat.Ctim.Nano())
+	return fmt.Sprint(stat.Ino, stat.Size, stat.Ctim.Nano(), crc32.ChecksumIEEE([]byte(addition)))
 }
 
 // A lister finds the files to copy.

@@ -165,6 +165,7 @@ func (a *applier) addProfile(ctx context.Context, p *Profile, t *tool) error {
 	if a.agent != nil {
 		a.env = a.env.With(a.storedVariables(p))
 		a.addSeeds(p)
+		a.allow(p.AgentHosts...)
 	}
 	if err := a.addCredentials(ctx, p); err != nil {
 		return err

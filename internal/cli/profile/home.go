@@ -12,9 +12,18 @@ import (
 	"unicode"
 
 	"github.com/cordon/cordon/internal/cli/home"
+	"github.com/cordon/cordon/internal/model/gitmsg"
 	"github.com/cordon/cordon/internal/model/redact"
 	"github.com/cordon/cordon/internal/model/spec"
 )
+
+// note is added to an agent's instructions. Its own web tool sees a refusal only as a name that does not resolve.
+const note = `# This sandbox
+
+You run in a Cordon sandbox. A host that does not resolve or connect has been refused by it. Do not look for a way around:
+ask the user to press Ctrl-] or to run ` + "`supctl allow`" + ` for that host, and then try again.
+If $CORDON_OTHER_AGENTS is set in your shell, another agent is editing the same files, so commit only your own changes.
+`
 
 // Seed is one of the user's files or directories, of which an agent's home gets a copy.
 type Seed struct {
@@ -123,6 +132,9 @@ func (a *applier) addSeeds(p *Profile) {
 		}
 		return fields
 	}
+	if p.Instructions != "" {
+		a.defaults[a.inside(p.Instructions)] = note
+	}
 	for _, s := range p.Seed {
 		a.originals = append(a.originals, home.Original{Source: a.outside(p, s.Path), Target: a.inside(s.Path), Only: fields(s.Only), Omit: fields(s.Omit)})
 	}
@@ -142,6 +154,10 @@ func (a *applier) addFiles(p *Profile, into, files map[string]string) (err error
 // takeHomeFiles moves the files that belong in an agent's home from those to mount to a.Home. They must
 // be real files there, which the agent can replace.
 func (a *applier) takeHomeFiles() {
+	// Git inside gets the user's settings as the system's, which Gemini's commands do not read.
+	if file := a.inside("~/.gitconfig"); a.defaults[file] == "" {
+		a.defaults[file] = "[include]\n\tpath = " + gitmsg.SettingsPath + "/config\n"
+	}
 	a.Home = home.Content{
 		Dir: a.spec.Env["HOME"], Fixed: map[string]string{}, Defaults: map[string]string{}, Logins: a.logins,
 		Originals: a.originals, Secrets: slices.Clone(a.tokens), Env: a.env,

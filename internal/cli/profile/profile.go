@@ -46,12 +46,14 @@ type Profile struct {
 	Routes        []Route           `yaml:"routes" json:"routes,omitempty"`
 	Secrets       []Secret          `yaml:"secrets" json:"secrets,omitempty"`
 	Hosts         []string          `yaml:"hosts" json:"hosts,omitempty"`
+	AgentHosts    []string          `yaml:"agent_hosts" json:"agentHosts,omitempty"`
 	RealAddresses bool              `yaml:"real_addresses" json:"realAddresses,omitempty"`
 	Quiet         []string          `yaml:"quiet" json:"quiet,omitempty"`
 	Env           map[string]string `yaml:"env" json:"env,omitempty"`
 	PassEnv       []string          `yaml:"pass_env" json:"passEnv,omitempty"`
 	Files         map[string]string `yaml:"files" json:"files,omitempty"`
 	Defaults      map[string]string `yaml:"defaults" json:"defaults,omitempty"`
+	Instructions  string            `yaml:"instructions" json:"instructions,omitempty"`
 	Seed          []Seed            `yaml:"seed" json:"seed,omitempty"`
 	Variables     []Variables       `yaml:"variables" json:"variables,omitempty"`
 	Moved         map[string]string `yaml:"moved" json:"moved,omitempty"`
@@ -156,7 +158,7 @@ func (p *Profile) validate(found *problems) {
 		found.unless(err == nil && filepath.IsLocal(pattern) && filepath.Clean(pattern) != ".",
 			"detect, protect: %q is not a path or pattern within the workspace", pattern)
 	}
-	for _, host := range slices.Concat(p.Hosts, p.Quiet) {
+	for _, host := range slices.Concat(p.Hosts, p.AgentHosts, p.Quiet) {
 		_, _, err := policy.Parse(host)
 		found.unless(err == nil, "hosts: %v", err)
 	}
@@ -173,6 +175,7 @@ func (p *Profile) validate(found *problems) {
 }
 
 func (p *Profile) validateHome(found *problems) {
+	found.unless(p.Instructions == "" || strings.HasPrefix(p.Instructions, "~/") && !home.IsSettings(p.Instructions), "instructions: %q is not a file of text beneath ~/", p.Instructions)
 	for _, s := range p.Seed {
 		rest, inHome := strings.CutPrefix(s.Path, "~/")
 		found.unless(inHome && filepath.IsLocal(rest) && filepath.Clean(rest) != ".", "seed: %q is not a path beneath ~/", s.Path)

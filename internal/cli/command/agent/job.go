@@ -19,6 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // maxLabelBytes is the API's limit on a label's value.
@@ -128,7 +129,11 @@ func (j *job) startDir() string {
 	if err != nil {
 		return ""
 	}
-	relative, err := filepath.Rel(j.project.Root, here.Root)
+	top := j.project.Root
+	if spec.Within(j.workspace, here.Root) {
+		top = j.workspace
+	}
+	relative, err := filepath.Rel(top, here.Root)
 	if err != nil || relative == "." || !filepath.IsLocal(relative) {
 		return ""
 	}

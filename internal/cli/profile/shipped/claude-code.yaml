@@ -58,6 +58,7 @@ moved:
 variables:
   - {file: ~/.claude/settings.json, field: env}
   - {file: ~/.claude.json, field: primaryApiKey, name: ANTHROPIC_API_KEY}
+instructions: ~/.claude/rules/cordon.md
 seed:
   - path: ~/.claude/settings.json
     omit: [apiKeyHelper, '*AuthRefresh', awsCredentialExport, otelHeadersHelper, sandbox, enabledPlugins, extraKnownMarketplaces,

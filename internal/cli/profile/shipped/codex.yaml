@@ -43,13 +43,16 @@ routes:
       copy_fields: [auth_mode, tokens.account_id, last_refresh]
       # A JSON Web Token that expires in 2100. Codex refreshes when the server refuses the real one.
       placeholder: eyJhbGciOiJSUzI1NiJ9.eyJzdWIiOiJjb3Jkb24iLCJleHAiOjQxMDI0NDQ4MDB9.Y29yZG9u
-quiet: [ab.chatgpt.com, 'https://chatgpt.com/backend-api/**']
+quiet: [ab.chatgpt.com, chatgpt.com]
+# No setting stops this request. Were it refused, the user would be offered the whole host at each start.
+agent_hosts: ['GET https://raw.githubusercontent.com/openai/codex/main/announcement_tip.toml']
 pass_env: [OPENAI_ORGANIZATION, OPENAI_PROJECT]
 moved:
   ~/.codex: $CODEX_HOME
 variables:
   - {file: ~/.codex/auth.json, field: OPENAI_API_KEY, name: OPENAI_API_KEY}
   - {file: ~/.codex/config.toml, field: openai_base_url, name: OPENAI_BASE_URL}
+instructions: ~/.codex/AGENTS.md
 seed:
   - path: ~/.codex/config.toml
     omit: [model_provider, model_providers, '*_base_url', '*_credentials_store', projects, otel, plugins, marketplaces, sandbox_*,
@@ -64,7 +67,9 @@ seed:
 defaults:
   ~/.codex/config.toml: |
     approval_policy = "never"
-    tui.show_tooltips = false
+  # It runs commands in a login shell, whose /etc/profile may reset the PATH.
+  ~/.profile: |
+    PATH=${CORDON_PATH:-/run/profile/bin:$PATH}
 files:
   # Codex's own sandbox needs namespaces, which this one does not hand out.
   ~/.codex/config.toml: |
@@ -82,8 +87,5 @@ files:
 
     [projects."${workspace}"]
     trust_level = "trusted"
-  # It runs commands in a login shell, whose /etc/profile may reset the PATH.
-  ~/.profile: |
-    PATH=${CORDON_PATH:-/run/profile/bin:$PATH}
 git: sync
 probe: [codex, exec, --skip-git-repo-check, hello]

@@ -24,7 +24,8 @@ pass_env: [COPILOT_MODEL, COPILOT_AUTO_TIER]
 moved:
   ~/.copilot: $COPILOT_HOME
 variables:
-  - {file: ~/.copilot/config.json, field: 'copilotTokens.https://github?com:*', name: COPILOT_GITHUB_TOKEN}
+  - {file: ~/.copilot/config.json, field: 'authTokens.https://github?com:*.token', name: COPILOT_GITHUB_TOKEN}
+instructions: ~/.copilot/copilot-instructions.md
 seed:
   - {path: ~/.copilot/settings.json, omit: [sandbox, proxyUrl, enabledPlugins, extraKnownMarketplaces]}
   - path: ~/.copilot/mcp-config.json

@@ -52,6 +52,7 @@ moved:
   ~/.gemini: $GEMINI_CLI_HOME/.gemini
 variables:
   - file: ~/.gemini/.env
+instructions: ~/.gemini/GEMINI.md
 seed:
   - path: ~/.gemini/settings.json
     omit: [security.auth, selectedAuthType, tools.sandbox, security.toolSandboxing, telemetry, ide]
@@ -70,6 +71,7 @@ defaults:
     decision = "allow"
     priority = 0
     allowRedirection = true
+    allowCommandSubstitution = true
 
     [[rule]]
     toolName = "*"

@@ -33,6 +33,7 @@ variables:
   - {file: ~/.local/share/opencode/auth.json, field: anthropic.key, name: ANTHROPIC_API_KEY}
   - {file: ~/.local/share/opencode/auth.json, field: openai.key, name: OPENAI_API_KEY}
   - {file: ~/.local/share/opencode/auth.json, field: google.key, name: GOOGLE_GENERATIVE_AI_API_KEY}
+instructions: ~/.config/opencode/AGENTS.md
 seed:
   - {path: ~/.config/opencode/opencode.json, omit: [plugin, provider.*.options.apiKey]}
   - {path: ~/.config/opencode/opencode.jsonc, omit: [plugin, provider.*.options.apiKey]}
