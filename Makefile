@@ -112,7 +112,7 @@ test-clients: test-bin
 	umask 022; [[ -d .cache/pnpm/node_modules ]] || npm install --prefix .cache/pnpm --ignore-scripts --no-audit --no-fund --loglevel=error pnpm@$(PNPM_VERSION)
 	$(GO_TEST) -tags clients -run $(call tests-in,$(CLIENT_TESTS)) ./test/e2e $(TESTFLAGS)
 
-# The vendors' own agents and SDKs, about 900 MB from npm.
+# The vendors' own agents and SDKs, about 1.5 GB from npm.
 test-agents: test-bin
 	@scripts/need clients
 	test/agents/install .cache/agents

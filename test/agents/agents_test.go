@@ -40,7 +40,7 @@ func newDesk(t *testing.T) desk {
 	if !harness.Exists(installed) {
 		testenv.Unavailable(t, "the agents are not installed; run make test-agents")
 	}
-	s := harness.Start(t, harness.Environment("SSL_CERT_FILE="+harness.World(t).CAFile))
+	s := harness.Start(t, harness.Config("disks: {size: 768MiB}"), harness.Environment("SSL_CERT_FILE="+harness.World(t).CAFile))
 	home := s.TempDir()
 	prefix := filepath.Join(home, nvm)
 	d := desk{home: home, modules: prefix + "/lib/node_modules", model: model.New(key)}

@@ -24,6 +24,7 @@ func measurements(srtPrefix string) []measurement {
 		steps("steps-cold", noSpares),
 		pieces(),
 		undoPoints(),
+		agentStart(),
 		sustained(),
 		crowded(),
 		manyCommands(),

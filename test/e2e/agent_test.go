@@ -15,7 +15,7 @@ func agentProject(s *harness.Supervisor, files ...harness.File) (user harness.Ca
 }
 
 func TestAnAgentStartsWhereTheUserIsAndCommitsToTheirBranch(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	user, home, dir := agentProject(s, harness.File{Name: "top", Content: "top\n"}, harness.File{Name: "src/a", Content: "a\n"})
 	harness.WriteFile(t, s.User, dir+"/.venv/bin/tool", "#!/bin/sh\necho tool\n")
 	harness.Mkdir(t, s.User, home+"/unseen")
@@ -37,7 +37,7 @@ func TestAnAgentStartsWhereTheUserIsAndCommitsToTheirBranch(t *testing.T) {
 }
 
 func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	user, _, dir := agentProject(s)
 	agent := user.Background("shell", "--name", "work", "--", "-c",
 		"curl -fs http://a.test/ || echo closed; until [ -e opened ]; do sleep 0.05; done; curl -sS http://a.test/")
@@ -48,7 +48,7 @@ func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
 }
 
 func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	const settings = "network: {allow: [a.test]}\nenv: {A: set}\nhide: [private]\n"
 	user, _, dir := agentProject(s, harness.File{Name: ".cordon.yaml", Content: settings}, harness.File{Name: "private", Content: "private\n"})
 	look := []string{"shell", "--", "-c", `cat private; echo "A=$A"; curl -fs http://a.test/ >/dev/null && echo open || echo closed`}
@@ -66,7 +66,7 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 }
 
 func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	user, home, _ := agentProject(s)
 	harness.WriteFile(t, s.User, home+"/.config/cordon/profiles/mine.yaml", "binary: sh\nseed: [{path: ~/.mine/settings.json}, {path: ~/.mine/skills}]")
 	const settings = `{"model": "small", "apiKey": "s3cret"}`
@@ -88,7 +88,7 @@ func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {
 }
 
 func TestAnAgentHasTheToolchainsOfSubdirectoriesAndStartsWithoutABrokenOne(t *testing.T) {
-	s := harness.Start(t)
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	user, home, _ := agentProject(s, harness.File{Name: "services/web/package.json", Content: "{}"}, harness.File{Name: "tools/go.mod"},
 		harness.File{Name: "node_modules/x/Cargo.toml"})
 	harness.WriteFile(t, s.User, home+"/bin/npm", "#!/bin/sh\necho '{\"registry\": \"http://a.test\"}'\n")

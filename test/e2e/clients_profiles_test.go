@@ -340,3 +340,24 @@ func TestClientsPipRunsNothingOfAnEditableInstall(t *testing.T) {
 	harness.WriteFile(t, s.User, home+"/.config/pip/pip.conf", "[global")
 	user.Sh("true", "--profile", "pip").WantCode(125).WantErr("`/usr/bin/pip3 config list`")
 }
+
+func TestClientsPnpmKeepsItsStoreOutOfTheWorkspace(t *testing.T) {
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
+	_, home, dir := agentProject(s, harness.File{Name: "package.json", Content: "{}"}, harness.File{Name: ".gitignore", Content: "node_modules\n"})
+	harness.Bind(t, s.User, harness.Checkout(t, ".cache/pnpm/node_modules"), home+"/tools/node_modules")
+	for _, name := range []string{"one", "two", "three"} {
+		harness.WriteFile(t, s.User, dir+"/"+name+".tgz", string(clientsTarball(t,
+			harness.File{Name: "package/package.json", Content: `{"name": "` + name + `", "version": "1.0.0"}`})))
+	}
+	user := s.AtHome(home, "tools/node_modules/.bin").In(dir).Env("npm_config_registry=http://a.test", "npm_config_update_notifier=false")
+	const look = " >&2; find . -name '*pnpm-store*'; ls node_modules"
+
+	// pnpm refuses to add to a node_modules that came from a store at another path.
+	user.Script("pnpm add ./one.tgz").OK()
+	user.Supctl("shell", "--", "-ec", "pnpm add ./two.tgz"+look).WantOut("one\ntwo\n")
+	user.Script("pnpm add ./three.tgz" + look).WantOut("one\nthree\ntwo\n")
+	user.Supctl("shell", "--", "-c", `grep -rl '"two"' "$(pnpm store path)"`).OK()
+
+	user.Script("rm -r node_modules").OK()
+	user.Sh("pnpm install"+look, "--profile", "npm", "--workspace", ".").WantOut("one\nthree\ntwo\n")
+}
