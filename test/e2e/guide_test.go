@@ -43,7 +43,7 @@ func (g guideReader) run(text string) harness.Result {
 
 func TestGuideRunsAnAgent(t *testing.T) {
 	t.Parallel()
-	g := readGuide(t, harness.Start(t), "agents.md")
+	g := readGuide(t, harness.Start(t, harness.Config("disks: {size: 64MiB}")), "agents.md")
 	const host = "guide.wild.test"
 	profileModel(t, host)
 	g.Caller = g.Env("ANTHROPIC_BASE_URL=https://"+host, "NODE_EXTRA_CA_CERTS="+harness.World(t).CAFile)
@@ -51,12 +51,16 @@ func TestGuideRunsAnAgent(t *testing.T) {
 		WantCode(0).WantOutHas(model.Greeting, "key: cordon-placeholder").WantNowhere(profileKey)
 
 	g.Caller = g.Env("ANTHROPIC_API_KEY=" + profileKey)
+	g.run("# in your project").WantCode(0).WantOutHas(model.Greeting, "key: cordon-placeholder").WantNowhere(profileKey)
+	if sessions := g.run("continue yesterday"); strings.Count(sessions.Stdout, model.Greeting) != 2 {
+		t.Errorf("want two answers: %s", sessions)
+	}
 	g.run("profile ls").WantOutHas("claude-code", "codex", "gemini", "npm", "pip", "go", "cargo")
 	g.run("max-tokens").WantOutHas(model.Greeting)
 	g.run("supctl launch").WantOutHas("hello\n", "dev")
-	g.Input(g.block("yaml", "profiles")).Script("cat >sandbox.yaml").OK()
-	g.Run("-f", "sandbox.yaml", "--", "true").WantCode(125).WantErr("not trusted")
-	g.run("supctl trust").WantOutHas(model.Greeting)
+	g.Input(g.block("yaml", "network")).Script("cat >.cordon.yaml").OK()
+	g.Supctl("shell", "--", "-c", "curl -sS http://a.test/").WantFailure().WantErr("not trusted")
+	g.run("supctl trust").WantOutHas("a.test / via")
 	g.page.WantAllUsed()
 }
 
