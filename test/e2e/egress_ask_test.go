@@ -117,10 +117,8 @@ func TestEgressAskAtATerminalRemembersAlwaysAndNever(t *testing.T) {
 	testenv.RequireTool(t, "/usr/bin/curl")
 	u := supctlOnTerminal(t, harness.Start(t).Caller, "run", "--ask", "--ask-timeout", "1h", "--", "sh", "-c",
 		`for round in 1 2; do for host in a b; do curl -s http://$host.test/$round || echo "no $host $round"; done; done`)
-	u.expect("allow a.test:80?")
-	u.press("a\r")
-	u.expect("allow b.test:80?")
-	u.press("v\r")
+	u.press("a" + u.expectPrompt("a.test:80") + "\r")
+	u.press("v" + u.expectPrompt("b.test:80") + "\r")
 	u.expect("no b 1")
 	u.expect("a.test /2 via")
 	u.expect("no b 2")
