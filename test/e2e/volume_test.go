@@ -297,3 +297,11 @@ func TestVolumeThatSandboxesMakeUseAndLeaveTogetherLosesNoWrite(t *testing.T) {
 	s.Sh("cat /a/f /b/f | wc -l; ls /a", "--volume", "a:/a", "--volume", "b:/b").WantOut(fmt.Sprint(2*workers*rounds, "\nf\n"))
 	wantShrunk(t, s, volumeImage(s, "a"), 0)
 }
+
+func TestVolumeOpensForACallerAtItsBoundSoThatFilesCanBeDeleted(t *testing.T) {
+	s := harness.Start(t, harness.Config("disks: {max_size_per_caller: 2GiB}"))
+	s.Sh("head -c 40M /dev/urandom >/data/big", "--volume", "data:/data:1GiB").OK()
+	s.Reload("disks: {max_size_per_caller: 32MiB}")
+	s.Sh("true", "--volume", "other:/other").WantCode(125).WantErr("no room")
+	s.Sh("! fallocate -l 100M /data/more; rm -f /data/more; rm /data/big", "--volume", "data:/data").WantCode(0).WantErr("room is short")
+}

@@ -163,14 +163,14 @@ func (l Lasting) Shrink(mount *os.File) error {
 }
 
 // Room returns how many more bytes uid's lasting images may take of the filesystem that holds dir.
-// total is [Limits.Total]. Nothing else reserves space until unlock, which may be called twice.
-func (p *Pool) Room(dir string, uid uint32, total int64) (left int64, unlock func(), _ error) {
+// total is [Limits.Total], and onHost the answer if there were no such limit. Nothing else reserves space until unlock, which may be called twice.
+func (p *Pool) Room(dir string, uid uint32, total int64) (left, onHost int64, unlock func(), _ error) {
 	o := p.lockOwner(uid)
 	p.reserving.Lock()
 	unlock = sync.OnceFunc(func() { p.reserving.Unlock(); o.mu.Unlock() })
 	var host unix.Statfs_t
 	if err := unix.Statfs(dir, &host); err != nil {
-		return 0, unlock, &os.PathError{Op: "statfs", Path: dir, Err: err}
+		return 0, 0, unlock, &os.PathError{Op: "statfs", Path: dir, Err: err}
 	}
 	free, held := freeBytes(host), p.HeldOutside(uid)
 	if total == 0 {
@@ -180,7 +180,7 @@ func (p *Pool) Room(dir string, uid uint32, total int64) (left int64, unlock fun
 			held += image.hostBytes()
 		}
 	}
-	return max(min(total-held, free-free/8), 0), unlock, nil
+	return max(min(total-held, free-free/8), 0), free - free/8, unlock, nil
 }
 
 // Withheld returns the size of the ballast in a mount of a lasting image.

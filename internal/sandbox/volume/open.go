@@ -82,12 +82,17 @@ func (s *Store) mountImage(v *volume, asked uint64, notice Notice) (err error) {
 		}
 	}
 	var unlock func()
-	r.left, unlock, err = s.host.Pool.Room(v.dir, v.Owner, int64(cfg.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
+	var onHost int64
+	r.left, onHost, unlock, err = s.host.Pool.Room(v.dir, v.Owner, int64(cfg.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
 	defer unlock()
 	if err != nil {
 		return err
 	}
 	size, withheld, ok := r.choose()
+	if !ok && size == r.size && size > 0 && s.countOpen(v.Owner) < spareVolumes {
+		r.left, r.fixed = min(r.least(), onHost), true
+		size, withheld, ok = r.choose()
+	}
 	if !ok {
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for the volume %s, which needs %s more while it is in use: you may take %s more of the supervisor's state directory; "+
 			"end some sandboxes, remove volumes with %w, or ask the operator about disks.max_size_per_caller",

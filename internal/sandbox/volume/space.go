@@ -13,6 +13,8 @@ const (
 	defaultCeiling = 16 << 30
 	// leastFree is the free space that is never withheld.
 	leastFree = 1 << 20
+	// spareVolumes is how many volumes a caller may open beyond its bound, with almost no free space, to delete files.
+	spareVolumes = 4
 )
 
 // fit returns the size of a volume that is given size, which is at most spec.MaxVolumeBytes.
@@ -41,12 +43,18 @@ func (r space) choose() (size, withheld int64, ok bool) {
 		if want := min(max(r.left/8, ext4.GroupSize), r.left/2, headroom); r.usable < want/2 {
 			size = max(size, ext4.Fit(min(r.size+want-r.usable, cmp.Or(r.ceiling, defaultCeiling), r.held+r.left/2)))
 		}
-		// Only free blocks can be withheld, and so not the inode tables.
-		share = min(r.left, max(r.left/4, size-r.held-r.free+ext4.MinSize))
+		share = min(r.left, max(r.left/4, r.least()))
 	}
 	if size > r.size || size == 0 {
 		return size, 0, size > 0 && size-r.held <= r.left
 	}
 	withheld = max(size-r.held-share, 0)
-	return size, withheld, withheld == 0 || withheld <= r.free-leastFree
+	return size, withheld, withheld == 0 || withheld <= r.free-r.reserve()-leastFree
 }
+
+// reserve returns the part of the free space that ext4 gives to no file.
+func (r space) reserve() int64 { return min(r.size/50, 16<<20) }
+
+// least returns the room on the host that the image needs to be of any use. Only free blocks can be
+// withheld, and so not the inode tables.
+func (r space) least() int64 { return r.size - r.held - r.free + r.reserve() + ext4.MinSize }

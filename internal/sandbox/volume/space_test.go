@@ -22,6 +22,7 @@ func TestChooseSizesAndWithholds(t *testing.T) {
 		"full, and fixed":            {space: space{size: g, held: g, left: 60 * g, fixed: true}, size: g},
 		"full, with no room left":    {space: space{size: g, held: g}, size: g},
 		"empty, on a host that fell": {space: space{size: 4 * g, free: 3900 * m, usable: 3900 * m, left: 2 * g}, size: 4 * g, withheld: 3584 * m},
+		"ext4's reserve stays free":  {space: space{size: 4 * g, free: 3900 * m, usable: 3900 * m, left: 300 * m}, size: 4 * g, withheld: 3876 * m},
 		"no room for its inodes":     {space: space{size: 4 * g, free: 3900 * m, usable: 3900 * m, left: 96 * m}, size: 4 * g, withheld: 4000 * m, refused: true},
 	} {
 		if size, withheld, ok := c.choose(); size != c.size || withheld != c.withheld || ok == c.refused {

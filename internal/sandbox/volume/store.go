@@ -188,6 +188,16 @@ func (s *Store) held(owner uint32) (total int64) {
 	return total
 }
 
+// countOpen returns how many of an owner's images have their room reserved.
+func (s *Store) countOpen(owner uint32) (n int) {
+	for _, key := range s.keys(&owner) {
+		if dir := filepath.Join(s.dir, fmt.Sprint(owner), key.Name); disk.HasImage(dir) && !disk.IsShrunk(dir) {
+			n++
+		}
+	}
+	return n
+}
+
 // save makes r the volume's record.
 func (v *volume) save(r record) error {
 	text, err := json.Marshal(r)

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/account"
@@ -142,6 +144,21 @@ func (b Sandbox) leave(v *volume, remove bool) {
 	if delete(v.users, b.ID); remove {
 		b.Store.warn(v, b.Store.remove(v))
 	} else if len(v.users) == 0 && v.unreadable == nil {
-		b.Store.warn(v, v.close())
+		err := v.close()
+		if err == nil && !disk.HasImage(v.dir) {
+			err = syncFilesystem(v.dir)
+		}
+		if b.Store.warn(v, err); err != nil {
+			b.Notice("the latest writes to the volume %s may not have reached the disk: %v", v.Name, err)
+		}
 	}
+}
+
+func syncFilesystem(dir string) error {
+	top, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(top.Fd())))
 }
