@@ -25,7 +25,7 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 	launch := git.Launch{
 		ID: l.id, Owner: l.owner, Spec: l.spec, Grants: in.grants, SharedRoots: l.cfg.SharedRoots,
 		Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
-		Hidden: l.Hidden, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
+		Hidden: l.Hidden, Hold: l.Hold, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
 		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
 		PlaceHelper: l.instance.HelperPlacement,
 		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, 0) },

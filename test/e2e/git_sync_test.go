@@ -339,6 +339,36 @@ func TestSyncNamesTheObeyedFilesThatReachTheHostsIndex(t *testing.T) {
 	g.synced(`git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),d/.envrc; echo 1 > plain; git add plain; git commit -qm work`).
 		WantCode(0).WantErr(`git may write them at your next checkout, stash or reset: "d/.envrc"` + "\n")
 	g.want(`ls -A w/d`, "b")
+
+	g.host(`git -C w config core.hooksPath tools/git`)
+	box := g.launch("--git", "sync", "--hold", "*.run")
+	box.Sh(`for name in tools/git/post-checkout x.run; do git update-index --add --cacheinfo 100755,$(git rev-parse HEAD:a),$name; done`).
+		WantCode(0).WantErr(`"tools/git/post-checkout"`, `"x.run"`)
+}
+
+func TestAWorktreeAmongPackagesGivesTheHostsGitNoHook(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; git -C w config core.hooksPath tools/git`)
+	const plant = `mkdir -p node_modules/x/tools/git; cd node_modules/x; echo 'echo shipped' > tools/git/pre-commit
+		printf '#!/bin/sh\ntouch ../../ran\n' > tools/git/post-index-change; chmod +x tools/git/*; cd ../..`
+	g.synced(`git worktree add -q node_modules/x; git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),node_modules/x; ` + plant).WantCode(0)
+	const status = `cd w; touch -d yesterday node_modules/x/a; git status >/dev/null; ls node_modules/x/tools/git; ls ran 2>/dev/null || true`
+	g.want(status, "pre-commit")
+	g.host("cd w; " + plant + "; touch node_modules/x/a")
+	g.want(status, "post-index-change\npre-commit\nran")
+}
+
+func TestSyncNeverMakesTheHostTrackAHiddenFile(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; echo key > .gitignore; git add .; git commit -qm ignore; echo secret > key`)
+	g.synced(`git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),key; git commit -qm track`, "--hide", "key").
+		WantCode(0).WantErr(`it has added the hidden file "key"`, "refs/cordon/")
+	g.want(`cd w; git ls-files key; git reset -q --hard; cat key`, "secret")
+}
+
+func TestACarriedRebaseUpdatesBranchesButDeletesNone(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; git branch precious; git commit -q --allow-empty -m third; git branch stacked; git commit -q --allow-empty -m fourth`)
+	g.synced(`GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi --update-refs --onto HEAD~3 HEAD~2 2>/dev/null
+		printf 'refs/heads/precious\n%s\n%040d\n' $(git rev-parse precious) 0 >> .git/rebase-merge/update-refs`).WantCode(0).WantErr("update-refs")
+	g.want(`cd w; GIT_COMMITTER_NAME=host git rebase --continue >/dev/null 2>&1 || git status; git log -1 --format=%s precious; git log -1 --format='%s %cn' stacked`, "second\nthird host")
 }
 
 func TestNoCommitIsLostWhenBothSidesRaceForOneBranch(t *testing.T) {

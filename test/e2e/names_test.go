@@ -51,6 +51,9 @@ func TestNamesAndPrefixesWorkWhereverAnIDDoes(t *testing.T) {
 		"approve": {"--ask"}, "reject": {"--ask"}, "rotate": {"--route", "name=api,url=https://a.test,env=KEY"},
 	}
 	for _, command := range append(commandsWithID(cli.Commands()), "cp") {
+		if command == "git ls" || command == "git prune" {
+			continue // They read ids from a repository's refs, which outlast every record of a sandbox.
+		}
 		t.Run(command, func(t *testing.T) {
 			name, script := strings.ReplaceAll(command, " ", "-"), cmp.Or(scripts[command], "supctl "+command+" $ID")
 			user := g.T(t).Env("KEY=0123456789abcdef")

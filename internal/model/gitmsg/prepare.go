@@ -40,6 +40,8 @@ type Prepare struct {
 	// Hidden are paths in the workspace whose real content the sandbox does not see.
 	// Git is made to treat them as unchanged, and never to store them.
 	Hidden []string
+	// Hold are the patterns and host paths that the user and the operator add to the guard's.
+	Hold []string
 	// Grants are the host's directories that the sandbox sees. Writable says that some
 	// workload may write there, which is assumed of every workspace.
 	Grants []spec.Mount

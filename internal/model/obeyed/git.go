@@ -174,6 +174,9 @@ func filesIn(command string) (files []string) {
 
 // GitPatterns returns the patterns for a setting's relative paths. They match at any
 // depth, since the setting applies in each of a repository's worktrees.
+//
+// Git goes into a submodule's place unasked, even among packages, and a .git file there can give it
+// this config. Only the hooks that many packages ship, which need a commit or push in that place, are left alone there.
 func GitPatterns(s gitconfig.Setting) (patterns []string) {
 	hooks, programs := GitTargets(s)
 	if hooks != "" {
@@ -183,6 +186,9 @@ func GitPatterns(s gitconfig.Setting) (patterns []string) {
 	}
 	for _, program := range programs {
 		if pattern := Literal(path.Clean(program)); !path.IsAbs(program) && program[0] != '~' && Check(pattern) == nil {
+			if hooks == "" || !slices.Contains([]string{"pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-push"}, path.Base(program)) {
+				pattern = inPackagesToo + pattern
+			}
 			patterns = append(patterns, pattern)
 		}
 	}

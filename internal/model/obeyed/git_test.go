@@ -164,7 +164,7 @@ func TestGitTargets(t *testing.T) {
 	} {
 		s := gitconfig.Setting{Key: c.key, Value: c.value}
 		hooks, programs := GitTargets(s)
-		if patterns := GitPatterns(s); hooks != c.hooks || strings.Join(programs, " ") != c.programs || strings.Join(patterns, " ") != c.patterns {
+		if patterns := GitPatterns(s); hooks != c.hooks || strings.Join(programs, " ") != c.programs || strings.ReplaceAll(strings.Join(patterns, " "), inPackagesToo, "") != c.patterns {
 			t.Errorf("%v: hooks %q, programs %q, patterns %q", s, hooks, programs, patterns)
 		}
 	}

@@ -28,6 +28,9 @@ const CustomFlag = "custom"
 
 const everything = "**"
 
+// inPackagesToo starts a pattern that can also begin among packages' own files.
+const inPackagesToo = "**/**/"
+
 // The verbs of list.txt.
 const (
 	verbHold   = "hold"
@@ -91,13 +94,16 @@ func appendMatching(found, candidates []*step, name string) []*step {
 // List is the built-in patterns, and any that have been added.
 type List struct {
 	guarded, flagged starts
-	flags            []string
-	added            map[string]bool
+	// inPackages are those of guarded that can begin among packages' own files.
+	inPackages starts
+	flags      []string
+	added      map[string]bool
 }
 
 // New returns the list with further patterns to hold, each of which has passed [Check].
 func New(patterns ...string) *List {
 	l := &List{guarded: starts{byName: map[string][]*step{}}, flagged: starts{byName: map[string][]*step{}}, added: map[string]bool{}}
+	l.inPackages.byName = map[string][]*step{}
 	for line := range strings.Lines(builtIn) {
 		if words := strings.Fields(line); len(words) > 2 && words[0] != "#" {
 			for _, pattern := range words[2:] {
@@ -120,12 +126,14 @@ func (l *List) Hold(pattern string) bool {
 	if strings.HasSuffix(pattern, "/") {
 		pattern += everything
 	}
-	l.add(CustomFlag, verbHold, strings.TrimPrefix(pattern, everything+"/"))
+	pattern, anywhere := strings.CutPrefix(pattern, inPackagesToo)
+	if first := l.add(CustomFlag, verbHold, strings.TrimPrefix(pattern, everything+"/")); anywhere {
+		l.inPackages.add(first)
+	}
 	return true
 }
 
-func (l *List) add(flag, verb, pattern string) {
-	var first *step
+func (l *List) add(flag, verb, pattern string) (first *step) {
 	for _, glob := range slices.Backward(strings.Split(pattern, "/")) {
 		first = &step{flag: flag, verb: verb, glob: Fold(glob), next: first}
 	}
@@ -138,6 +146,7 @@ func (l *List) add(flag, verb, pattern string) {
 	if !slices.Contains(l.flags, flag) {
 		l.flags = append(l.flags, flag)
 	}
+	return first
 }
 
 // Check says what is wrong with a pattern that a user has written. One that begins
@@ -149,6 +158,7 @@ func Check(pattern string) error {
 	case path.IsAbs(pattern):
 		return nil
 	}
+	pattern = strings.TrimPrefix(pattern, inPackagesToo)
 	parts := strings.Split(strings.TrimSuffix(strings.TrimPrefix(pattern, everything+"/"), "/"), "/")
 	for i, part := range parts {
 		if _, err := path.Match(Fold(part), ""); err != nil {

@@ -12,8 +12,8 @@ type State struct {
 	begun []*step
 	// held says that a file at the path is obeyed. all says that everything beneath it is too.
 	held, all bool
-	// packaged is set beneath a directory of packages, such as node_modules. No pattern begins
-	// there, but an added pattern that names the directory still applies.
+	// packaged is set beneath a directory of packages, such as node_modules. Only git's patterns
+	// begin there, but an added pattern that names the directory still applies.
 	packaged bool
 }
 
@@ -56,8 +56,8 @@ func (l *List) Step(dir State, name string) State {
 		return Everything()
 	case !dir.packaged:
 		matches = l.guarded.matching(dir.begun, Fold(name))
-	case len(dir.begun) > 0:
-		matches = appendMatching(nil, dir.begun, Fold(name))
+	case len(dir.begun)+len(l.inPackages.byName)+len(l.inPackages.globs) > 0:
+		matches = l.inPackages.matching(dir.begun, Fold(name))
 	}
 	s := State{packaged: dir.packaged}
 	excepted := false

@@ -27,6 +27,8 @@ type Launch struct {
 	// Mounted are the targets of the mounts planned so far, and Hidden the paths that the
 	// guard hides. Both are paths in the sandbox.
 	Mounted, Hidden []string
+	// Hold is gitmsg.Prepare.Hold.
+	Hold []string
 	// Redacted returns the files, relative to the workspace, that are shown without their secrets.
 	Redacted func() []string
 	// SpareFiles is how many descriptors Plan.Mounts may take for repositories and LFS objects.

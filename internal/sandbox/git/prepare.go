@@ -211,6 +211,7 @@ func (p *planner) request() *gitmsg.Prepare {
 		Mode: w.Git, Sync: w.Git == spec.GitSync && p.syncObstacle() == "", Source: w.Source, ReadOnly: w.ReadOnly, CopyOnWrite: w.CopyOnWrite, Image: p.Spec.Image != nil, Env: p.env,
 		Replaced:        namesIn(w.Target, slices.Concat(p.Hidden, p.targets())),
 		Hidden:          slices.Concat(p.Redacted(), namesIn(w.Target, p.Hidden)),
+		Hold:            p.Hold,
 		MaxRepositories: (p.SpareFiles - len(p.plan.Mounts)) / 2,
 		Guarded:         p.Spec.IsGuarded() && !w.CopyOnWrite,
 		Remapped:        w.CopyOnWrite || p.AsRoot || p.Account.UID == account.WorkloadID,

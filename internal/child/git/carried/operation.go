@@ -38,7 +38,33 @@ func Operation(files, host map[string]string) (safe map[string]string, cut []str
 			safe[name] = kept.String()
 		}
 	}
+	for name, text := range safe {
+		if dir, base := path.Split(name); base == "update-refs" {
+			if safe[name] = withoutDeletions(text, safe[dir+"git-rebase-todo"]); safe[name] != text && !slices.Contains(cut, name) {
+				cut = append(cut, name)
+			}
+		}
+	}
 	return safe, cut
+}
+
+// withoutDeletions filters the file update-refs, which has three lines for a branch: its name, its old
+// commit and its new one. That is zero until the rebase reaches the branch's line in todo. Without
+// such a line it stays zero, and git deletes the branch with its reflog.
+func withoutDeletions(records, todo string) string {
+	var kept strings.Builder
+	steps := map[string]bool{}
+	for step := range strings.SplitSeq(todo, "\n") {
+		steps[step] = true
+	}
+	for record := range slices.Chunk(slices.Collect(strings.Lines(records)), 3) {
+		branch := strings.TrimSuffix(record[0], "\n")
+		// Git reads only as many digits as an id has.
+		if len(record) == 3 && (!strings.HasPrefix(record[2], strings.Repeat("0", 40)) || steps["update-ref "+branch] || steps["u "+branch]) {
+			kept.WriteString(strings.Join(record, ""))
+		}
+	}
+	return kept.String()
 }
 
 // NamesCommits reports whether a file of an operation may name commits that git needs to go on.

@@ -19,8 +19,8 @@ type Start struct {
 	Loose gitdir.Refs
 	// Shown are the settings that it was given from the host's config.
 	Shown []gitconfig.Setting
-	// Hidden are the paths in the worktree whose files the sandbox does not see.
-	Hidden []string
+	// Hidden are the paths in the worktree whose files the sandbox does not see. Held are the items of heldKind.
+	Hidden, Held []string
 	// Movable are the items of worktrees.MovableKind.
 	Movable map[string]string
 }
@@ -42,6 +42,9 @@ func Begin(start Start) error {
 	}
 	for _, name := range start.Hidden {
 		st.Set(hiddenKind, name, "")
+	}
+	for _, pattern := range start.Held {
+		st.Set(heldKind, pattern, "")
 	}
 	for dir, number := range start.Movable {
 		st.Set(worktrees.MovableKind, dir, number)

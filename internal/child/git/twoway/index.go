@@ -122,6 +122,9 @@ func (p *pair) planOutward(ip *indexPlan, mine gitdir.Index) (conflicts []string
 	earliest := earlier(ip.hostTime, time.Now()).Add(-maxSetBack)
 	for name, stages := range mine.Since(ip.base) {
 		theirs := ip.host.At(name)
+		if len(theirs) == 0 && len(stages) > 0 && len(ip.base.At(name)) == 0 && p.isHidden(name) {
+			return nil, fmt.Errorf("it has added the hidden file %.200q, which your git would then commit or overwrite", name)
+		}
 		stages = slices.Clone(stages)
 		for i, e := range stages {
 			if !e.Valid() {

@@ -19,6 +19,8 @@ const (
 	ownStashKind record.Kind = "own-stash"
 	// hiddenKind names the paths whose files the sandbox does not see.
 	hiddenKind record.Kind = "hidden"
+	// heldKind names the patterns and host paths that the guard holds beside its own list.
+	heldKind record.Kind = "held"
 	// hookKind has the digest of each hook that the sandbox was given.
 	hookKind record.Kind = "hook"
 	// obeyedKind names the obeyed files that the sandbox has staged on the host.

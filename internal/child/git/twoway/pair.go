@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/handback"
+	"github.com/cordon/cordon/internal/child/git/twoway/moves"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
 	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -162,6 +163,10 @@ func (p *pair) report(format string, args ...any) {
 func (p *pair) notices() (notices []string) {
 	for _, text := range slices.Concat(slices.Sorted(slices.Values(p.standing)), slices.Sorted(maps.Keys(p.state.Of(noticeKind)))) {
 		notices = append(notices, inWorktree(p.link.Job, "%s", text))
+	}
+	if names := slices.Sorted(maps.Keys(p.state.Of(obeyedKind))); len(names) > 0 {
+		notices = append(notices, inWorktree(p.link.Job,
+			"the sandbox staged or committed files that your tools would obey, and git may write them at your next checkout, stash or reset: %s", moves.List(names)))
 	}
 	return notices
 }

@@ -12,6 +12,8 @@ import (
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
+const maxChangedRefs = 50_000
+
 const (
 	branches = "refs/heads/"
 	tags     = "refs/tags/"
@@ -108,6 +110,10 @@ func (pl *plan) checkTogether() {
 func (p *pair) syncRefs() error {
 	p.recoverRefs()
 	pl := p.planRefs()
+	// Each becomes a file and a reflog on the host, and too many would make its refs unreadable.
+	if n := len(pl.out.refs); n > maxChangedRefs || n > 0 && len(p.state.Of(refKind)) > 4*maxChangedRefs {
+		return fmt.Errorf("the sandbox has changed over %d refs", maxChangedRefs)
+	}
 	if pl.checkTogether(); pl.split == "" {
 		if err := errors.Join(p.planOperation(pl), p.planIndex(pl)); errors.Is(err, gitdir.ErrMoved) {
 			return err

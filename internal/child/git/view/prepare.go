@@ -71,7 +71,7 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 	err = errors.Join(err, p.writeSettings())
 	// Last, since the record covers the hooks.
 	for _, start := range p.starts {
-		if start.Number == "0" {
+		if start.Held = slices.Concat(p.Hold, p.view.Obeyed); start.Number == "0" {
 			start.Movable = movable
 		}
 		err = errors.Join(err, twoway.Begin(start))
