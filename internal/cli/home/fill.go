@@ -142,6 +142,7 @@ func (f *Filler) readSettings(o Original, paths *strings.Replacer) {
 // Fill brings a home up to date. It returns the notices that no earlier start has given.
 func (f *Filler) Fill(ctx context.Context, files Files) (notices []string, err error) {
 	c, recordPath := f.content, path.Join(f.content.Dir, recordFile)
+	files = readAhead(ctx, files, append(f.alwaysRead(), recordPath))
 	var old record
 	// A missing or damaged record only makes each file count as the agent's own.
 	if text, err := files.Read(ctx, recordPath); err == nil && json.Unmarshal(text, &old) == nil && old.Version > recordVersion {
@@ -188,6 +189,46 @@ func (f *Filler) Fill(ctx context.Context, files Files) (notices []string, err e
 	return notices, nil
 }
 
+// alwaysRead returns the files that each start reads, whatever the record says.
+func (f *Filler) alwaysRead() []string {
+	names := slices.Concat(keysOf(f.content.Fixed), keysOf(f.content.Logins), keysOf(f.own))
+	return append(names, slices.DeleteFunc(keysOf(f.content.Defaults), func(name string) bool { return !IsSettings(name) })...)
+}
+
+// earlyReads is Files with some reads already under way.
+type earlyReads struct {
+	Files
+	reads map[string]func() ([]byte, error)
+}
+
+// readAhead starts to read files, so that they need not wait for the record.
+func readAhead(ctx context.Context, files Files, names []string) Files {
+	early := earlyReads{files, map[string]func() ([]byte, error){}}
+	for _, name := range names {
+		if early.reads[name] == nil && len(early.reads) < parallelCalls {
+			read := sync.OnceValues(func() ([]byte, error) { return files.Read(ctx, name) })
+			early.reads[name] = read
+			go func() { _, _ = read() }() // Read returns the result.
+		}
+	}
+	return early
+}
+
+func (e earlyReads) Read(ctx context.Context, name string) ([]byte, error) {
+	if read := e.reads[name]; read != nil {
+		return read()
+	}
+	return e.Files.Read(ctx, name)
+}
+
+// ensure writes a file, unless it has that text already.
+func ensure(ctx context.Context, files Files, name, text string, mode fs.FileMode) error {
+	if current, err := files.Read(ctx, name); err == nil && string(current) == text {
+		return nil
+	}
+	return files.Write(ctx, name, []byte(text), mode)
+}
+
 func keysOf[V any](m map[string]V) []string { return slices.Collect(maps.Keys(m)) }
 
 // fillOne brings one file up to date, and returns its new entry.
@@ -198,14 +239,11 @@ func (f *Filler) fillOne(ctx context.Context, files Files, name string, old entr
 	original, isCopied := f.copies[name]
 	switch {
 	case isLogin:
-		return entry{Fixed: true}, files.Write(ctx, name, []byte(login), 0o600)
+		return entry{Fixed: true}, ensure(ctx, files, name, login, 0o600)
 	case IsSettings(name) && (isFixed || hasDefault || f.own[name] != nil || old.Settings != ""):
 		return f.fillSettings(ctx, files, name, old)
 	case isFixed:
-		if current, err := files.Read(ctx, name); err == nil && string(current) == fixed {
-			return entry{Fixed: true}, nil
-		}
-		return entry{Fixed: true}, files.Write(ctx, name, []byte(fixed), 0o644)
+		return entry{Fixed: true}, ensure(ctx, files, name, fixed, 0o644)
 	case isCopied && original.stamp(text) == old.Stamp:
 		return old, nil
 	case isCopied:

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/toolchain"
@@ -33,6 +34,9 @@ func (a *applier) chooseForAgent(c *Catalog, names []string) ([]*Profile, error)
 	if a.agent.Name == Auto {
 		return nil, fmt.Errorf("name an agent's profile in place of %s; `supctl profile ls` lists them", Auto)
 	}
+	dir := a.spec.GetWorkspace().GetSource()
+	search := sync.OnceValue(func() map[string]bool { return fileNames(dir) })
+	go search()
 	profiles, err := c.Expand(names...)
 	if err != nil {
 		return nil, err
@@ -45,8 +49,7 @@ func (a *applier) chooseForAgent(c *Catalog, names []string) ([]*Profile, error)
 	}
 	a.Program, a.agent = own[i].Binary, &Agent{Name: own[i].Name, Project: a.agent.Project}
 	a.placeLastingDirs()
-	dir := a.spec.GetWorkspace().GetSource()
-	a.workspaceFiles = fileNames(dir)
+	a.workspaceFiles = search()
 	for _, p := range c.toolchainsOf(dir, a.workspaceFiles) {
 		if !slices.ContainsFunc(profiles, func(named *Profile) bool { return named.Name == p.Name || named.Toolchain == p.Toolchain }) {
 			a.detected[p.Name], profiles = true, append(profiles, p)

@@ -31,13 +31,15 @@ type Catalog struct {
 
 	// files has each name's paths, the one that counts first.
 	files map[string][]string
+	// parsed has the profiles that have been read.
+	parsed map[string]*Profile
 }
 
 // NewCatalog lists the profiles.
 func NewCatalog(env *userenv.Env) (*Catalog, error) { return newCatalog(env, SystemDir) }
 
 func newCatalog(env *userenv.Env, systemDir string) (*Catalog, error) {
-	c, dirs := &Catalog{files: map[string][]string{}}, []string{systemDir}
+	c, dirs := &Catalog{files: map[string][]string{}, parsed: map[string]*Profile{}}, []string{systemDir}
 	if config := env.Dir("XDG_CONFIG_HOME", ".config"); config != "" {
 		dirs = slices.Insert(dirs, 0, filepath.Join(config, "cordon/profiles"))
 	}
@@ -83,6 +85,8 @@ func (c *Catalog) Names() []string { return slices.Sorted(maps.Keys(c.files)) }
 func (c *Catalog) Get(name string) (*Profile, error) {
 	files := c.files[name]
 	switch {
+	case c.parsed[name] != nil:
+		return c.parsed[name], nil
 	case !isName(name) || nameOf(name) != "" && files == nil:
 		return nil, fmt.Errorf("%q is not a profile's name; a profile is a file in ~/.config/cordon/profiles, and is chosen by its name alone", name)
 	case files == nil:
@@ -90,11 +94,7 @@ func (c *Catalog) Get(name string) (*Profile, error) {
 	case len(files) > 1 && filepath.Dir(files[0]) == filepath.Dir(files[1]):
 		return nil, fmt.Errorf("%s and %s both define the profile %s; remove one", files[0], files[1], name)
 	}
-	read, origin := os.ReadFile, files[0]
-	if !filepath.IsAbs(origin) {
-		read, origin = shipped.ReadFile, shippedOrigin
-	}
-	data, err := read(files[0])
+	data, origin, err := c.read(name)
 	if err != nil {
 		return nil, err
 	}
@@ -102,8 +102,18 @@ func (c *Catalog) Get(name string) (*Profile, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", files[0], err)
 	}
-	p.Name, p.Origin = name, origin
+	p.Name, p.Origin, c.parsed[name] = name, origin, p
 	return p, nil
+}
+
+// read returns the text of a profile that the catalog has.
+func (c *Catalog) read(name string) (data []byte, origin string, err error) {
+	if origin = c.files[name][0]; filepath.IsAbs(origin) {
+		data, err = os.ReadFile(origin)
+		return data, origin, err
+	}
+	data, err = shipped.ReadFile(origin)
+	return data, shippedOrigin, err
 }
 
 // Expand returns the named profiles and those that they include, each once, and

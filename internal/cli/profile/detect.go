@@ -1,6 +1,7 @@
 package profile
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/cordon/cordon/internal/cli/userenv"
 )
@@ -122,6 +124,10 @@ const (
 // cannot be read is passed over.
 func (c *Catalog) toolchainsOf(dir string, names map[string]bool) (found []*Profile) {
 	for _, name := range c.Names() {
+		// Parsing every agent's profile would add milliseconds to each start.
+		if text, _, _ := c.read(name); !bytes.Contains(text, []byte("toolchain")) {
+			continue
+		}
 		p, err := c.Get(name)
 		if err != nil || p.Toolchain == "" {
 			continue
@@ -137,8 +143,9 @@ func matchesAny(pattern string, names map[string]bool) bool {
 	if !strings.ContainsAny(pattern, `*?[\`) {
 		return names[pattern]
 	}
+	start := pattern[:strings.IndexAny(pattern, `*?[\`)]
 	for name := range names {
-		if ok, _ := path.Match(pattern, name); ok {
+		if strings.HasPrefix(name, start) && matchesPattern([]string{pattern}, name) {
 			return true
 		}
 	}
@@ -155,8 +162,7 @@ func fileNames(top string) map[string]bool {
 		left -= len(level)
 		var next []string
 		for _, dir := range level {
-			entries, _ := os.ReadDir(dir) // The workload could not read it either.
-			for _, entry := range entries {
+			for _, entry := range entriesOf(dir) {
 				if name := entry.Name(); !entry.IsDir() {
 					names[name] = true
 				} else if name[0] != '.' && !slices.Contains(skipped, name) {
@@ -164,7 +170,19 @@ func fileNames(top string) map[string]bool {
 				}
 			}
 		}
+		slices.Sort(next)
 		level = next
 	}
 	return names
+}
+
+// entriesOf is os.ReadDir without the sorting, and with no entries for a directory that cannot be read.
+func entriesOf(name string) []os.DirEntry {
+	dir, err := os.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err != nil {
+		return nil
+	}
+	defer dir.Close()
+	entries, _ := dir.ReadDir(-1)
+	return entries
 }

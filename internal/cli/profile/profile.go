@@ -15,6 +15,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/home"
@@ -134,13 +135,14 @@ func (p *problems) unless(ok bool, format string, args ...any) {
 	}
 }
 
-func isName(text string) bool {
-	return regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._+-]*$`).MatchString(text)
-}
+var (
+	namePattern     = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._+-]*$`) })
+	variablePattern = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`) })
+)
 
-func isVariable(text string) bool {
-	return regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`).MatchString(text)
-}
+func isName(text string) bool { return namePattern().MatchString(text) }
+
+func isVariable(text string) bool { return variablePattern().MatchString(text) }
 
 func isRooted(text string) bool { return path.IsAbs(text) || strings.HasPrefix(text, "~/") }
 
