@@ -31,7 +31,8 @@ func agentStart() measurement {
 		name: "agent-start", about: "from the command to an agent's first prompt, in a repository of 10,000 files that uses npm", rounds: 30,
 		rest: 300 * time.Millisecond,
 		prepare: func(t testing.TB) []contender {
-			s := harness.Start(t)
+			s := harness.Start(t, harness.Flags("--log-level", "debug"))
+			t.Cleanup(func() { printSteps(s.Log()) })
 			testenv.RequireTool(t, "npm")
 			dir := s.TempDir(harness.File{Name: "web/package.json", Content: "{}"})
 			for i := range 10_000 {
