@@ -97,3 +97,13 @@ func TestAnAgentHasTheToolchainsOfSubdirectoriesAndStartsWithoutABrokenOne(t *te
 	user.Supctl("shell", "--", "-c", "command -v npm; curl -sS http://a.test/").
 		WantOut("/run/profile/bin/npm\na.test / via 192.0.2.10\n").WantErr("go is not set up").WantNowhere("cargo")
 }
+
+func TestCargosDownloadsLastBesideItsSettings(t *testing.T) {
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
+	user, home, _ := agentProject(s, harness.File{Name: "Cargo.toml"})
+	harness.WriteFile(t, s.User, home+"/bin/cargo", `#!/bin/sh
+		echo '{"source": {"crates-io": {"replace-with": "ours"}, "ours": {"registry": "sparse+http://a.test/"}}}'`)
+	const script = `cd $CARGO_HOME; grep -o a.test config.toml; mkdir -p registry; echo crate >>registry/list; cat registry/list`
+	user.Supctl("shell", "--", "-ec", script).WantOut("a.test\ncrate\n")
+	user.Supctl("shell", "--", "-ec", script).WantOut("a.test\ncrate\ncrate\n")
+}
