@@ -46,6 +46,8 @@ type Sandbox struct {
 	// HeldTree returns a detached mount of the directory where the guard keeps the writes
 	// that it holds back from Plan.Guard.Trees[n].
 	HeldTree func(n int) (*os.File, error)
+	// EarlierSet opens the directory of Plan.Guard.Earlier[n].
+	EarlierSet func(n int) (*os.File, error)
 	// Redact replaces the caller's secrets in the text of a workspace file.
 	Redact func([]byte) ([]byte, error)
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/internal/sandbox/plan"
@@ -85,6 +86,21 @@ func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
 		s.noticef("a write to %s failed, since it %s: %w", t.Named, failure, err)
 	}
 	return nil, errors.Join(unix.ENOSPC, err)
+}
+
+// offerEarlier lets the guard take over the held files that wait for the workspace, if the workload
+// can commit there. The launch calls finish once the guard has started, or has failed to.
+func (l *launch) offerEarlier(guard *guardmsg.Config) (finish func()) {
+	guard.OwnIndex = l.git.HandsBack() && !l.git.InStep()
+	n := slices.IndexFunc(l.Trees, func(t record.HostTree) bool { return t.Workspace })
+	if n < 0 || !l.git.HandsBack() && !guard.SharedGit {
+		return func() {}
+	}
+	t := l.Trees[n]
+	sets := l.manager.changes.LockEarlier(l.ctx, l.forChanges(l.cfg, nil, 0), changes.Guarded{Path: t.Named, Directory: t.Directory}, t.Guarded)
+	guard.Earlier = sets.Sets
+	l.earlier.Store(&sets)
+	return func() { l.notice(l.earlier.Swap(nil).Finish(l.ctx, l.owner, l.id)...) }
 }
 
 // settleHeld tells the owner what the guard has held.

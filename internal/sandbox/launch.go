@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -46,7 +47,9 @@ type parts struct {
 	git       *git.Dirs
 	// hasOverlay says that a change set may have been made for the workspace.
 	hasOverlay bool
-	files      backend.Files
+	// earlier is set while the guard may take over other sandboxes' held files.
+	earlier atomic.Pointer[changes.Earlier]
+	files   backend.Files
 	// releaseDescriptors gives the sandbox's descriptors back to its owner's quota.
 	releaseDescriptors func()
 }
@@ -101,7 +104,9 @@ func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret) error {
 		return err
 	}
 	defer root.Close()
-	if err := l.build(root, in.routes); err != nil {
+	finishTakeover := l.offerEarlier(&root.Guard)
+	err = l.build(root, in.routes)
+	if finishTakeover(); err != nil {
 		return err
 	}
 	return l.commit()
@@ -325,6 +330,7 @@ func (s *Sandbox) forBackend(cfg *config.Config) backend.Sandbox {
 	return backend.Sandbox{
 		Owner: s.manager.host.CgroupOwner(s.owner.UID), Spec: &s.spec, Bucket: s.bucket, Log: s.log, Notice: s.noticef,
 		HeldTree: func(n int) (*os.File, error) { return s.heldTree(cfg, n) }, Redact: s.redact,
+		EarlierSet: func(n int) (*os.File, error) { return s.earlier.Load().Open(n) },
 	}
 }
 

@@ -148,7 +148,7 @@ func (i *instance) serveGuard(epoch uint64) {
 // answerGuard carries out one request. It fails only if the connection is of no more use.
 func (i *instance) answerGuard(r guardmsg.Request, files []*os.File) (err error) {
 	g := &i.guard
-	counts := map[guardmsg.Op]int{guardmsg.Store: 2, guardmsg.Show: 3, guardmsg.Erase: 2, guardmsg.Unshow: 2, guardmsg.Redact: 1, guardmsg.WatchReads: 2}
+	counts := map[guardmsg.Op]int{guardmsg.Store: 2, guardmsg.Show: 3, guardmsg.Erase: 2, guardmsg.Unshow: 2, guardmsg.Redact: 1, guardmsg.WatchReads: 2, guardmsg.OpenEarlier: 1}
 	if want, known := counts[r.Op]; !known || len(files) != want || r.Op == guardmsg.Store && (r.Tree < 0 || r.Tree >= len(g.Trees) || !g.Trees[r.Tree].Guarded) {
 		return fmt.Errorf("%w: a malformed request", ipc.ErrProtocol)
 	}
@@ -169,6 +169,12 @@ func (i *instance) answerGuard(r guardmsg.Request, files []*os.File) (err error)
 		if group, err = fanotify.WatchReads(files[1]); err == nil {
 			defer group.Close()
 			return g.conn.Send(reply, group)
+		}
+	case guardmsg.OpenEarlier:
+		var dir *os.File
+		if dir, err = i.sandbox.EarlierSet(r.Set); err == nil {
+			defer dir.Close()
+			return g.conn.Send(reply, dir)
 		}
 	default:
 		err = i.changeView(r, files)

@@ -2,7 +2,6 @@ package changes
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -36,16 +35,16 @@ func (h *helper) openHeld(dir *os.File) error {
 
 // originOf returns the host's file that a held one replaces. Without a record, the held file is taken to be new.
 func (h *helper) originOf(d *difference) (origin held.Origin, hasSecrets bool) {
-	text := string(held.Nothing)
+	var text string
 	if h.isHeld() {
 		_ = h.origins.in(d.path, func(dir *handle, name string) error {
 			n, err := dir.stat(name)
-			text = cmp.Or(n.target, text)
+			text = n.target
 			return err
 		})
 	}
-	text, hasSecrets = strings.CutPrefix(text, held.HasSecrets)
-	return held.Origin(text), hasSecrets
+	record := held.ParseRecord(text)
+	return record.Origin, record.HasSecrets
 }
 
 // deleteDirectory reports a directory as deleted, unless the host has files in it that

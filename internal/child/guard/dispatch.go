@@ -97,7 +97,7 @@ func (c *call) asRoot(fn func() error) error {
 		return unix.EACCES
 	}
 	for _, p := range c.places {
-		defer c.addPermissions(p.dir, unix.S_IRWXU)()
+		defer fileops.AddPermissions(p.dir, unix.S_IRWXU)()
 		name := p.path
 		if p.override != nil && p.override.kind == kindHeld {
 			name = p.override.source
@@ -105,20 +105,10 @@ func (c *call) asRoot(fn func() error) error {
 			continue
 		}
 		if fd, err := c.Keep(fileops.OpenPath(unix.AT_FDCWD, name, unix.O_NOFOLLOW)); err == nil {
-			defer c.addPermissions(fd, unix.S_IRUSR|unix.S_IWUSR)()
+			defer fileops.AddPermissions(fd, unix.S_IRUSR|unix.S_IWUSR)()
 		}
 	}
 	return fn()
-}
-
-// addPermissions adds bits to a file's mode until restore is called.
-func (c *call) addPermissions(fd int, bits uint32) (restore func()) {
-	stat, err := fileops.Stat(fd, "")
-	was := uint32(stat.Mode) &^ unix.S_IFMT
-	if err != nil || was&bits == bits || unix.Chmod(fileops.ProcLink(fd), was|bits) != nil {
-		return func() {}
-	}
-	return func() { _ = unix.Chmod(fileops.ProcLink(fd), was) }
 }
 
 // isOwner reports whether the caller acts as the sandbox's user. It is false for a caller that has

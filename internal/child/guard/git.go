@@ -2,11 +2,9 @@ package guard
 
 import (
 	"errors"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,14 +12,10 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/model/obeyed"
-	"github.com/cordon/cordon/internal/model/redact"
 )
 
-const (
-	// ownGitDirs is where the sandbox has its private git directories. The host has nothing there.
-	ownGitDirs  = "/run/cordon/git"
-	lockTimeout = 2 * time.Second
-)
+// ownGitDirs is where the sandbox has its private git directories. The host has nothing there.
+const ownGitDirs = "/run/cordon/git"
 
 // lockGitDir locks the would-be git directory of p, if p is named like a part of a repository.
 // Without the lock, two sandboxes' guards could each allow a name that is harmless alone, and
@@ -41,12 +35,7 @@ func (c *call) lockGitDir(p *place) error {
 		return err
 	}
 	c.locked = append(c.locked, dir)
-	for deadline := time.Now().Add(lockTimeout); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
-			return nil // Some filesystems have no locks on directories.
-		}
-	}
-	return unix.EBUSY
+	return fileops.LockDir(fd)
 }
 
 // checkNewName refuses a new entry named objects or refs if it would turn into a repository a
@@ -57,9 +46,7 @@ func (g *Guard) checkNewName(p *place) error {
 	if !completes || p.tree.IsGitDir(dir) || !fileops.Exists(dir+"/"+other) {
 		return nil
 	}
-	hooks, err := fileops.ReadDir(dir + "/hooks")
-	if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) ||
-		slices.ContainsFunc(hooks, func(e fs.DirEntry) bool { return trees.IsHookName(e.Name()) }) {
+	if trees.MayHaveHooks(dir) {
 		return unix.EPERM
 	}
 	config, err := fileops.OpenHandle(p.dir, "config")
@@ -69,30 +56,12 @@ func (g *Guard) checkNewName(p *place) error {
 		return err
 	}
 	defer config.Close()
-	text, ok := harmlessConfig(dir, "", config)
+	text, ok := trees.HarmlessConfig(dir, "", config)
 	if !ok {
 		return unix.EPERM
 	}
 	// Replace the config with a copy, since the workload may still have the checked file open.
 	return g.writeChecked(p.dir, "config", config, text, true)
-}
-
-// harmlessConfig returns the text to write on the host, and reports whether the config s differs
-// from before only in harmless settings.
-func harmlessConfig(gitDir, before string, s *fileops.Handle) (string, bool) {
-	after, err := s.Text()
-	if err != nil || s.Type() != unix.S_IFREG {
-		return "", false
-	}
-	// Git sets core.worktree in each submodule, but does not need it. It is dropped, since
-	// it could point the host's checkout anywhere.
-	const worktree = "\tworktree = "
-	if strings.Contains(gitDir, "/modules/") && !strings.Contains(before, worktree) {
-		lines := slices.DeleteFunc(slices.Collect(strings.Lines(after)), func(line string) bool { return strings.HasPrefix(line, worktree) })
-		after = strings.Join(lines, "")
-	}
-	after = redact.Restore(after, before)
-	return after, obeyed.HarmlessChange(before, after)
 }
 
 // writeIfHarmless writes s to the host at p if s is a harmless git config or pointer, and reports
@@ -113,7 +82,7 @@ func (g *Guard) writeIfHarmless(p *place, s *fileops.Handle) (bool, error) {
 	var text string
 	var ok bool
 	if role == trees.GitConfig {
-		text, ok = harmlessConfig(fileops.Parent(p.path), before, s)
+		text, ok = trees.HarmlessConfig(fileops.Parent(p.path), before, s)
 	} else if text, err = s.Text(); err == nil {
 		target := p.tree.PointedTo(p.path, text)
 		ok = target != "" && (fileops.Within(p.tree.Target, target) || fileops.Within(ownGitDirs, target))

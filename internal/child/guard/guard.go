@@ -24,6 +24,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/hidden"
 	"github.com/cordon/cordon/internal/child/guard/listing"
 	"github.com/cordon/cordon/internal/child/guard/rules"
+	"github.com/cordon/cordon/internal/child/guard/tracked"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
@@ -65,6 +66,8 @@ type Guard struct {
 	changeSets []changeset.Set
 	// overrides are keyed by their paths.
 	overrides map[string]*override
+	// indexes reads the git indexes of the overrides' worktrees.
+	indexes tracked.Indexes
 	// listings is nil without fanotify, and the workload then gets the host's listings.
 	listings *listing.Editor
 	// ownLinks has the number of names of each file whose hard links the workload has made.

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/tracked"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/model/held"
 )
@@ -60,8 +61,8 @@ func (g *Guard) storeAt(p *place, create fileops.CreateFunc) (*override, error) 
 	if err == nil {
 		err = e.changes.Attach(g.view)
 	}
-	if err == nil && !e.isStored() {
-		err = e.changes.PutOrigin(e.relative(), e.origin, e.hasSecrets)
+	if err == nil {
+		err = g.track(e, tracked.Written(p.tree, p.path))
 	}
 	if err == nil {
 		err = e.changes.Put(e.relative(), create)
@@ -80,17 +81,9 @@ func (g *Guard) showHeld(p *place) error {
 	e := p.override
 	if held.OriginOf(&p.host) == held.Nothing {
 		e.dropStub()
-		flags := unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
-		fd, err := unix.Openat(p.dir, p.name, flags|unix.O_CREAT|unix.O_EXCL, 0o444)
-		if err == nil {
-			marked := []unix.Timespec{{Sec: held.StubTime}, {Sec: held.StubTime}}
-			err = errors.Join(unix.UtimesNanoAt(fd, "", marked, unix.AT_EMPTY_PATH), unix.Fchmod(fd, 0o644))
-		} else if errors.Is(err, unix.EEXIST) {
-			fd, err = unix.Openat(p.dir, p.name, flags, 0)
-		}
-		if fd >= 0 {
-			e.stub, e.hostType = os.NewFile(uintptr(fd), "stub"), unix.S_IFREG
-			_ = unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB) // If it is being removed, reconciling makes another.
+		var err error
+		if e.stub, err = held.OpenStub(p.dir, p.name); e.stub != nil {
+			e.hostType = unix.S_IFREG
 		}
 		if err != nil {
 			return err

@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/fanevents"
 	"github.com/cordon/cordon/internal/child/guard/fileops"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
+	"github.com/cordon/cordon/internal/child/guard/view"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/process/mounts"
 )
@@ -38,25 +39,8 @@ func (g *Guard) prepareOwnNamespace() (namespace *os.File, err error) {
 	if namespace, err = os.Open("/proc/thread-self/ns/mnt"); err != nil || !g.guardsWrites() {
 		return namespace, err
 	}
-	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("socket", err)
-	}
-	err = errors.Join(unix.Bind(socket, &unix.SockaddrUnix{Name: guardmsg.CallSocket}), unix.Listen(socket, unix.SOMAXCONN))
-	g.helperSocket = os.NewFile(uintptr(socket), "calls")
+	g.helperSocket, err = fileops.Listen(guardmsg.CallSocket)
 	return namespace, err
-}
-
-// enterWorkloadNamespace moves this thread to a copy of the mount namespace, without the
-// guard's files. It returns the root directory there.
-func enterWorkloadNamespace() (root int, err error) {
-	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-		return -1, os.NewSyscallError("unshare", err)
-	}
-	if err := unix.Unmount(guardmsg.OwnDir, unix.MNT_DETACH); err != nil {
-		return -1, os.NewSyscallError("umount", err)
-	}
-	return unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 }
 
 // prepareMounts makes the guarded trees read-only in the workload's namespace, and has fanotify
@@ -74,7 +58,7 @@ func (g *Guard) prepareMounts() (err error) {
 		if !t.Guarded {
 			continue
 		}
-		if err := setReadOnly(t.Target, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}, unix.AT_RECURSIVE); err != nil {
+		if err := view.SetReadOnly(t.Target, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}, unix.AT_RECURSIVE); err != nil {
 			return fmt.Errorf("%s: %w", t.Target, err)
 		}
 	}
@@ -103,22 +87,7 @@ func (g *Guard) prepareMount(fields []string) error {
 	isBeneathGuarded := slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded && fileops.Within(t.Target, target) })
 	if isBeneathGuarded && (t == nil || !t.Guarded) && strings.HasPrefix(fields[5], "rw") {
 		// It fails if another mount covers this one, which is then unreachable anyway.
-		_ = setReadOnly(target, id, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}, 0)
+		_ = view.SetReadOnly(target, id, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}, 0)
 	}
 	return nil
-}
-
-// setReadOnly sets or clears the read-only flag of the mount at target. Unless id is 0, it fails
-// with ESTALE if that mount has another id.
-func setReadOnly(target string, id uint64, change unix.MountAttr, flags uint) error {
-	fd, err := fileops.OpenPath(unix.AT_FDCWD, target, unix.O_NOFOLLOW)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	var stat unix.Statx_t
-	if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat); err != nil || id != 0 && stat.Mnt_id != id {
-		return errors.Join(err, unix.ESTALE)
-	}
-	return os.NewSyscallError("mount_setattr", unix.MountSetattr(fd, "", flags|unix.AT_EMPTY_PATH, &change))
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/fileops"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/held"
 )
 
 const (
@@ -121,8 +122,10 @@ func (c *call) writableFile(p *place, right uint32, empty bool) (*fileops.Handle
 		return nil, errChanged
 	}
 	if p.override != nil && p.override.kind == kindHeld {
-		p.override.isDirty = true
-		return s, nil
+		if p.override.isDirty = true; p.override.tracking != (held.Tracking{}) {
+			err = g.track(p.override, held.Tracking{})
+		}
+		return s, err
 	}
 	isObeyed := g.isObeyed(p, s.Type())
 	if !isObeyed && (s.Type() != unix.S_IFREG || s.Stat.Nlink <= max(1, g.ownLinks[guardmsg.IDOf(&s.Stat)])) {

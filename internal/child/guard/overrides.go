@@ -47,6 +47,9 @@ type override struct {
 	hostType uint32
 	// hasSecrets says that the host's file has secrets that the workload is not shown.
 	hasSecrets bool
+	// tracking relates a stored file to git's index. staysStored says that dropping the override leaves that file.
+	tracking    held.Tracking
+	staysStored bool
 	// isDirty says that the held file may have been written since it was last compared with the
 	// host's.
 	isDirty bool
@@ -143,7 +146,7 @@ func (g *Guard) dropOverride(e *override) {
 	e.dropContent()
 	e.dropStub()
 	e.dropDir()
-	if e.isStored() {
+	if g.indexes.Forget(e.path); e.isStored() && !e.staysStored {
 		e.changes.Remove(e.relative())
 	}
 	e.markDeleted(false)
@@ -187,7 +190,7 @@ func (g *Guard) moveOverride(e *override, to string) error {
 	if e.kind == kindHeld {
 		e.source = e.changes.Path(e.relative())
 	}
-	return nil
+	return g.track(e, held.Tracking{})
 }
 
 // reload reads the host's file at p again, and covers any secrets in it.

@@ -61,26 +61,29 @@ func (g *Guard) startReconciling() {
 func (g *Guard) reconcileAll(isUrgent bool) {
 	g.coverHidden()
 	for _, name := range slices.Sorted(maps.Keys(g.overrides)) {
-		e := g.overrides[name]
-		if e == nil {
-			continue
+		if e := g.overrides[name]; e != nil {
+			g.followRename(e)
+			_ = g.reconcileOne(e, isUrgent)
 		}
-		g.followRename(e)
-		_ = fileops.InParent(e.path, func(dir int, base string) (err error) {
-			p := &place{tree: e.tree, path: e.path, dir: dir, name: base, override: e}
-			if p.host, err = fileops.Stat(dir, base); err != nil {
-				return err
-			}
-			switch e.kind {
-			case kindHeld:
-				return g.reconcileHeld(p, isUrgent)
-			case kindDeleted:
-				return g.reconcileDeleted(p)
-			default:
-				return g.reconcileRedacted(p)
-			}
-		})
 	}
+	g.dropReplaced(nil)
+}
+
+func (g *Guard) reconcileOne(e *override, isUrgent bool) error {
+	return fileops.InParent(e.path, func(dir int, base string) (err error) {
+		p := &place{tree: e.tree, path: e.path, dir: dir, name: base, override: e}
+		if p.host, err = fileops.Stat(dir, base); err != nil {
+			return err
+		}
+		switch e.kind {
+		case kindHeld:
+			return g.reconcileHeld(p, isUrgent)
+		case kindDeleted:
+			return g.reconcileDeleted(p)
+		default:
+			return g.reconcileRedacted(p)
+		}
+	})
 }
 
 // reconcileHeld drops a held file that no longer differs from the host's, writes a git file that
@@ -92,7 +95,7 @@ func (g *Guard) reconcileHeld(p *place, isUrgent bool) error {
 			return nil
 		}
 		defer original.Close()
-		if e.beingWritten = nil; errors.Join(restat(original), g.replaceObeyed(p, original, false)) != nil || p.override != e {
+		if e.beingWritten = nil; errors.Join(original.Restat(), g.replaceObeyed(p, original, false)) != nil || p.override != e {
 			return nil
 		}
 	}
@@ -107,11 +110,6 @@ func (g *Guard) reconcileHeld(p *place, isUrgent bool) error {
 		return nil
 	}
 	return g.showHeld(p)
-}
-
-func restat(s *fileops.Handle) (err error) {
-	s.Stat, err = fileops.Stat(s.FD, "")
-	return err
 }
 
 // compareWithHost compares a held file with the host's, and reports whether the held file has been
@@ -137,13 +135,20 @@ func (g *Guard) compareWithHost(p *place) (bool, error) {
 	if e.compared == e.origin || !e.isSame && !wasSame {
 		return g.writeIfHarmless(p, s)
 	}
-	if e.hasSecrets {
-		// Mount a redacted copy in place of the held file. Unmounting first would expose the secrets.
-		e.changes.Remove(e.relative())
-		e.kind, e.source = kindRedacted, ""
-		return true, g.reconcileRedacted(p)
+	return true, g.giveWay(e)
+}
+
+// giveWay shows the host's file, without any secrets, in place of a held file or deletion.
+func (g *Guard) giveWay(e *override) error {
+	if !e.hasSecrets {
+		return g.showHostFile(e)
 	}
-	return true, g.showHostFile(e)
+	// Mount a redacted copy in place of the held file. Unmounting first would expose the secrets.
+	if !e.staysStored {
+		e.changes.Remove(e.relative())
+	}
+	e.kind, e.source, e.tracking = kindRedacted, "", held.Tracking{}
+	return g.reconcileOne(e, false)
 }
 
 // followRename moves an override whose directory the host has renamed.

@@ -15,6 +15,9 @@ func (c *call) rename(old, n pathArg, flags int) error {
 	if flags != 0 && flags != unix.RENAME_NOREPLACE && flags != unix.RENAME_EXCHANGE {
 		return trapped.ErrPass
 	}
+	if len(c.guard.overrides) > 0 {
+		c.noteIndex(old)
+	}
 	from, err := c.locate(old, forName)
 	if err != nil {
 		return err
@@ -173,7 +176,7 @@ func (c *call) moveContents(from, to *place) error {
 		return err
 	}
 	if dir, err := c.Keep(fileops.OpenPath(from.dir, from.name, unix.O_DIRECTORY)); err == nil {
-		defer c.addPermissions(dir, unix.S_IRWXU)()
+		defer fileops.AddPermissions(dir, unix.S_IRWXU)()
 	}
 	for _, listed := range names {
 		if err := c.moveOne(from.path, to.path, listed.Name()); err != nil {

@@ -110,6 +110,16 @@ func (g *Guard) mayHoldKey(t *trees.Tree, name string) bool {
 	return g.config.HasSecrets && t.Workspace && fileops.Parent(name) == t.Target && guardmsg.MayHoldKey(path.Base(name))
 }
 
+// hasKey reports whether s, as the file at p, may show a secret that the supervisor knows. s may be nil.
+func (g *Guard) hasKey(p *place, s *fileops.Handle) bool {
+	if s == nil || !g.mayHoldKey(p.tree, p.path) {
+		return false
+	}
+	text, err := s.Text()
+	redacted, redactErr := g.view.Redact(text)
+	return err != nil || redactErr != nil || redacted != text
+}
+
 // coverSecrets shows a copy without secrets in place of the host's file, if that has any.
 func (g *Guard) coverSecrets(p *place) error {
 	if fileops.Type(&p.host) != unix.S_IFREG || !p.tree.Workspace || g.overrides[p.path] != nil {

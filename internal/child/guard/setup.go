@@ -39,7 +39,7 @@ func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard
 	if err != nil {
 		return nil, fmt.Errorf("prepare the guard's files: %w", err)
 	}
-	root, err := enterWorkloadNamespace()
+	root, err := view.Enter()
 	if err == nil {
 		g.view = view.New(root, supervisor, namespace)
 		err = g.prepareMounts()
@@ -94,7 +94,7 @@ func (g *Guard) guardsWrites() bool {
 var ErrNoListener = errors.New("the kernel cannot send system calls to a guard")
 
 // Start puts the calling thread, and so every command, under the guard's filter. It returns once
-// the known secrets are covered.
+// the known secrets are covered, and the files that earlier sandboxes have left are held.
 func (g *Guard) Start(filter []byte) error {
 	if g.guardsWrites() {
 		program, err := harden.Fprog(filter)
@@ -112,10 +112,13 @@ func (g *Guard) Start(filter []byte) error {
 	if g.opens != nil {
 		go fanevents.Serve(g.opens, func(e fanevents.Event) { e.Answer(g.mayOpen(e.FD)) })
 	}
-	if len(g.config.Hidden)+len(g.config.GitDirs) == 0 && !g.config.HasSecrets {
+	if len(g.config.Hidden)+len(g.config.GitDirs)+len(g.config.Earlier) == 0 && !g.config.HasSecrets {
 		return nil
 	}
-	return g.inOwnNamespace(g.coverKnownSecrets)
+	return g.inOwnNamespace(func() error {
+		defer g.takeOver()
+		return g.coverKnownSecrets()
+	})
 }
 
 // inOwnNamespace runs fn under mu, on a thread that is in the guard's mount namespace. A new

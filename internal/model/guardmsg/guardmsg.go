@@ -50,12 +50,22 @@ type Config struct {
 	SharedGit bool
 	// GitDirs are nested repositories that are known at the launch.
 	GitDirs []string
+	// OwnIndex says that the workspace's git index is the sandbox's alone, and ends with it.
+	OwnIndex bool
+	// Earlier are other sandboxes' sets of held files for the workspace, which the guard takes over.
+	Earlier []EarlierSet
 	// Supervisor is the guard's connection to the supervisor.
 	Supervisor descriptor.FD
 	// Fanotify is the group that reports opens, if the host has one to give.
 	Fanotify descriptor.FD
 	// Root says that commands are root in a user namespace.
 	Root bool
+}
+
+// EarlierSet describes another sandbox's set of held files.
+type EarlierSet struct {
+	// Live says that its sandbox is running.
+	Live bool
 }
 
 // FileID identifies a file, also as an overlay shows it.
@@ -98,6 +108,8 @@ const (
 	Redact
 	// WatchReads returns a fanotify group that is asked about the reads on a directory's mount.
 	WatchReads
+	// OpenEarlier returns the directory of Config.Earlier[Set]. It works only during the launch.
+	OpenEarlier
 )
 
 // Request is one question from the guard, which waits for each answer.
@@ -107,6 +119,7 @@ type Request struct {
 	Epoch uint64
 	Op    Op
 	Tree  int `json:",omitempty"`
+	Set   int `json:",omitempty"`
 	// Replace says that the target is a mount, which the new mount replaces in one step.
 	Replace bool `json:",omitempty"`
 	// Directory says that the target of Erase is a directory.

@@ -3,12 +3,13 @@
 // reads them. It needs no privilege.
 //
 // Beneath Upper are the workload's files, and a 0:0 device for each deletion. At
-// the same path beneath Origins is a symbolic link whose text is an [Origin].
+// the same path beneath Origins is a symbolic link whose text is a [Record].
 package held
 
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -23,9 +24,6 @@ const (
 // DeletedDir is the mode bit of a directory beneath Upper that was deleted with its files.
 const DeletedDir = unix.S_ISVTX
 
-// HasSecrets is a prefix of the Origin of a file that the workload saw with placeholders.
-const HasSecrets = "secrets "
-
 // StubTime is the modification time, in seconds, that marks a stub. It is even and
 // after 1980, so that every filesystem can store it.
 const StubTime = 470_617_202
@@ -34,6 +32,24 @@ const StubTime = 470_617_202
 // in order to mount a held file on it.
 func IsStub(stat *unix.Statx_t) bool {
 	return stat.Mode&unix.S_IFMT == unix.S_IFREG && stat.Size == 0 && stat.Mtime.Sec == StubTime
+}
+
+// OpenStub makes a stub unless the name exists, and marks it as in use until the file is closed.
+// It may return the file along with an error.
+func OpenStub(dir int, name string) (*os.File, error) {
+	flags := unix.O_RDONLY | unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_CLOEXEC
+	fd, err := unix.Openat(dir, name, flags|unix.O_CREAT|unix.O_EXCL, 0o444)
+	if err == nil {
+		marked := []unix.Timespec{{Sec: StubTime}, {Sec: StubTime}}
+		err = errors.Join(unix.UtimesNanoAt(fd, "", marked, unix.AT_EMPTY_PATH), unix.Fchmod(fd, 0o644))
+	} else if errors.Is(err, unix.EEXIST) {
+		fd, err = unix.Openat(dir, name, flags, 0)
+	}
+	if fd < 0 {
+		return nil, err
+	}
+	_ = unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB) // If it is being removed, the guard makes another.
+	return os.NewFile(uintptr(fd), "stub"), err
 }
 
 // RemoveStub removes a stub, and reports whether it has. It leaves a stub that is in use:

@@ -29,8 +29,8 @@ func commitsWaitNotice(r Record) advice.Message {
 		r.Workspace, advice.Call("DiscardChanges", r.ID), advice.Call("ExportGit", r.ID))
 }
 
-// heldNotice tells an owner of held files. Without names, it does not say which they are.
-func heldNotice(r Record, names []string, hasCommits bool) advice.Message {
+// listHeld names the first few of some held files.
+func listHeld(names []string) string {
 	var quoted []string
 	for _, name := range names[:min(len(names), maxHeldNamed)] {
 		quoted = append(quoted, fmt.Sprintf("%.200q", name))
@@ -39,8 +39,24 @@ func heldNotice(r Record, names []string, hasCommits bool) advice.Message {
 	if more := len(names) - len(quoted); more > 0 {
 		list += fmt.Sprintf(" and %d more", more)
 	}
+	return cmp.Or(list, "some files")
+}
+
+// takenOverNotice tells an owner that the set id begins with other sandboxes' held files.
+func takenOverNotice(id string) advice.Message {
+	return advice.Sprintf("this sandbox goes on with the held files that earlier ones left waiting in its workspace; review them with %w", advice.CallWith("DiffChanges", id, "patch"))
+}
+
+// unseenNotice tells an owner of held files that a new sandbox has not taken over.
+func unseenNotice(r Record, names []string) advice.Message {
+	return advice.Sprintf("this sandbox sees your version of %s, and not the one that is held for %s; review that with %w, then %w or %w",
+		listHeld(names), r.ID, advice.CallWith("DiffChanges", r.ID, "patch"), advice.Call("ApplyChanges", r.ID), advice.Call("DiscardChanges", r.ID))
+}
+
+// heldNotice tells an owner of held files. Without names, it does not say which they are.
+func heldNotice(r Record, names []string, hasCommits bool) advice.Message {
 	notice := advice.Sprintf("held back from %s, since the host would obey them: changes to %s; review with %w, then %w or %w",
-		r.Workspace, cmp.Or(list, "some files"), advice.CallWith("DiffChanges", r.ID, "patch"), advice.Call("ApplyChanges", r.ID), advice.Call("DiscardChanges", r.ID))
+		r.Workspace, listHeld(names), advice.CallWith("DiffChanges", r.ID, "patch"), advice.Call("ApplyChanges", r.ID), advice.Call("DiscardChanges", r.ID))
 	if hasCommits {
 		notice.Text += "; if the sandbox has committed them, apply before you take its commits"
 	}

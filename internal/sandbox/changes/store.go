@@ -68,6 +68,8 @@ type Store struct {
 	dir  string
 	// applies lets each owner run one apply at a time.
 	applies quota.Queue
+	// takeovers lets one launch of each owner's at a time take over held files.
+	takeovers quota.Queue
 
 	mu   sync.Mutex
 	byID map[string]*set

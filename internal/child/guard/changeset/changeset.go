@@ -53,13 +53,21 @@ func (s *Set) Put(name string, create fileops.CreateFunc) error {
 	return s.putIn(held.Upper, name, create)
 }
 
-// PutOrigin records which file of the host's the workload's version of name replaces.
-func (s *Set) PutOrigin(name string, origin held.Origin, hasSecrets bool) error {
-	text := string(origin)
-	if hasSecrets {
-		text = held.HasSecrets + text
+// PutRecord stores the record of the workload's version of name.
+func (s *Set) PutRecord(name string, record held.Record) error {
+	return s.putIn(held.Origins, name, func(dir int, base string) error { return unix.Symlinkat(record.String(), dir, base) })
+}
+
+// Sync makes the set durable.
+func (s *Set) Sync() error {
+	if s.dir == "" {
+		return nil
 	}
-	return s.putIn(held.Origins, name, func(dir int, base string) error { return unix.Symlinkat(text, dir, base) })
+	fd, err := unix.Open(s.dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.Syncfs(fd), unix.Close(fd))
 }
 
 func (s *Set) putIn(layer, name string, create fileops.CreateFunc) error {

@@ -5,6 +5,7 @@ package fileops
 import (
 	"errors"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -79,4 +80,35 @@ func InParent(whole string, fn func(dir int, name string) error) error {
 	}
 	defer unix.Close(dir)
 	return fn(dir, name)
+}
+
+// AddPermissions adds bits to a file's mode until restore is called.
+func AddPermissions(fd int, bits uint32) (restore func()) {
+	stat, err := Stat(fd, "")
+	was := uint32(stat.Mode) &^ unix.S_IFMT
+	if err != nil || was&bits == bits || unix.Chmod(ProcLink(fd), was|bits) != nil {
+		return func() {}
+	}
+	return func() { _ = unix.Chmod(ProcLink(fd), was) }
+}
+
+// LockDir locks a directory until fd is closed. It fails with EBUSY if that takes too long.
+func LockDir(fd int) error {
+	const lockTimeout = 2 * time.Second
+	for deadline := time.Now().Add(lockTimeout); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+			return nil // Some filesystems have no locks on directories.
+		}
+	}
+	return unix.EBUSY
+}
+
+// Listen returns a non-blocking socket for packets that listens at name.
+func Listen(name string) (*os.File, error) {
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	err = errors.Join(unix.Bind(socket, &unix.SockaddrUnix{Name: name}), unix.Listen(socket, unix.SOMAXCONN))
+	return os.NewFile(uintptr(socket), name), err
 }

@@ -57,12 +57,17 @@ func (h *Handle) Text() (string, error) {
 	if h.Type() == unix.S_IFLNK {
 		return Readlink(h.FD, "")
 	}
+	return h.Content(guardmsg.MaxText)
+}
+
+// Content returns the content of a regular file. It fails with EFBIG past limit bytes.
+func (h *Handle) Content(limit int) (string, error) {
 	fd, err := h.open()
 	if err != nil {
 		return "", err
 	}
 	defer unix.Close(fd)
-	return ReadAll(fd, guardmsg.MaxText)
+	return ReadAll(fd, limit)
 }
 
 // ReadText returns the content of a small regular file.
@@ -88,5 +93,11 @@ func (h *Handle) CheckNoWriters() error {
 	// The kernel refuses a read lease on a file that has a writer. Closing fd releases the lease.
 	defer unix.Close(fd)
 	_, err = unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_RDLCK)
+	return err
+}
+
+// Restat brings the handle's status up to date.
+func (h *Handle) Restat() (err error) {
+	h.Stat, err = Stat(h.FD, "")
 	return err
 }

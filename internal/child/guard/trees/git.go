@@ -1,12 +1,17 @@
 package trees
 
 import (
+	"errors"
+	"io/fs"
 	"path"
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/child/guard/fileops"
 	"github.com/cordon/cordon/internal/model/obeyed"
+	"github.com/cordon/cordon/internal/model/redact"
 )
 
 // GitRole is what a file is to git.
@@ -92,4 +97,29 @@ func (t *Tree) PointedTo(pointer, text string) string {
 		return path.Clean(target)
 	}
 	return t.Inside(fileops.Parent(pointer), target)
+}
+
+// HarmlessConfig returns the text to write on the host, and reports whether the config s differs
+// from before only in harmless settings.
+func HarmlessConfig(gitDir, before string, s *fileops.Handle) (string, bool) {
+	after, err := s.Text()
+	if err != nil || s.Type() != unix.S_IFREG {
+		return "", false
+	}
+	// Git sets core.worktree in each submodule, but does not need it. It is dropped, since
+	// it could point the host's checkout anywhere.
+	const worktree = "\tworktree = "
+	if strings.Contains(gitDir, "/modules/") && !strings.Contains(before, worktree) {
+		lines := slices.DeleteFunc(slices.Collect(strings.Lines(after)), func(line string) bool { return strings.HasPrefix(line, worktree) })
+		after = strings.Join(lines, "")
+	}
+	after = redact.Restore(after, before)
+	return after, obeyed.HarmlessChange(before, after)
+}
+
+// MayHaveHooks reports whether dir, as a git directory, has a hook, or hooks that cannot be listed.
+func MayHaveHooks(dir string) bool {
+	hooks, err := fileops.ReadDir(dir + "/hooks")
+	return err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) ||
+		slices.ContainsFunc(hooks, func(e fs.DirEntry) bool { return IsHookName(e.Name()) })
 }

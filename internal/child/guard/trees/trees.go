@@ -4,6 +4,7 @@ package trees
 
 import (
 	"path"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -72,6 +73,15 @@ func (s *Set) Guarded(name string) *Tree {
 
 // Relative returns the path of name within the tree.
 func (t *Tree) Relative(name string) string { return strings.TrimPrefix(name[len(t.Target):], "/") }
+
+// Descent returns the paths that lead from the tree's top down to name, without the top.
+func (t *Tree) Descent(name string) (paths []string) {
+	for ; len(name) > len(t.Target); name = fileops.Parent(name) {
+		paths = append(paths, name)
+	}
+	slices.Reverse(paths)
+	return paths
+}
 
 // Inside returns the sandbox's path for name, a path that the host would follow from dir. It
 // returns "" for an absolute path outside the tree.

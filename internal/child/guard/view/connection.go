@@ -1,6 +1,7 @@
 package view
 
 import (
+	"cmp"
 	"errors"
 	"os"
 
@@ -26,6 +27,16 @@ var errDone = errors.New("there is nothing to ask")
 func (c *connection) ask(write func(*guardmsg.Request) ([]*os.File, error)) ([]byte, error) {
 	text, _, err := c.askForFiles(write)
 	return text, err
+}
+
+// askForFile is ask for a reply that is one descriptor.
+func (c *connection) askForFile(write func(*guardmsg.Request) ([]*os.File, error)) (*os.File, error) {
+	_, files, err := c.askForFiles(write)
+	if err != nil || len(files) != 1 {
+		ipc.CloseAll(files)
+		return nil, cmp.Or(err, ipc.ErrProtocol)
+	}
+	return files[0], nil
 }
 
 // askForFiles is ask for a reply that comes with descriptors.

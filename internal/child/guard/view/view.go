@@ -134,17 +134,22 @@ func (v *View) Redact(text string) (string, error) {
 
 // WatchReads returns a fanotify group that reports the workload's reads on the mount of dir.
 func (v *View) WatchReads(dir string) (*os.File, error) {
-	_, files, err := v.supervisor.askForFiles(func(r *guardmsg.Request) ([]*os.File, error) {
+	group, err := v.supervisor.askForFile(func(r *guardmsg.Request) ([]*os.File, error) {
 		r.Op = guardmsg.WatchReads
 		handle, err := openFile(v.Root, "."+dir)
 		return []*os.File{handle}, err
 	})
-	defer ipc.CloseAll(files)
 	if err != nil {
 		return nil, err
 	}
-	if len(files) != 1 {
-		return nil, ipc.ErrProtocol
-	}
-	return fanevents.TakeGroup(files[0])
+	defer group.Close()
+	return fanevents.TakeGroup(group)
+}
+
+// OpenEarlier returns the directory of guardmsg.Config.Earlier[n].
+func (v *View) OpenEarlier(n int) (*os.File, error) {
+	return v.supervisor.askForFile(func(r *guardmsg.Request) ([]*os.File, error) {
+		r.Op, r.Set = guardmsg.OpenEarlier, n
+		return nil, nil
+	})
 }

@@ -1,4 +1,4 @@
-package gitdir
+package gitindex
 
 import (
 	"crypto/sha1" //nolint:gosec // It is the checksum of git's format.
@@ -27,7 +27,7 @@ func (x Index) Encode() []byte {
 		version = 4
 	}
 	out := binary.BigEndian.AppendUint32(append(make([]byte, 0, size), "DIRC"...), version)
-	out = binary.BigEndian.AppendUint32(out, uint32(len(x.Entries))) //nolint:gosec // maxIndexBytes bounds it.
+	out = binary.BigEndian.AppendUint32(out, uint32(len(x.Entries))) //nolint:gosec // MaxBytes bounds it.
 	previous := ""
 	for _, e := range x.Entries {
 		start := len(out)

@@ -1,4 +1,4 @@
-package gitdir
+package gitindex
 
 import (
 	"fmt"
@@ -14,22 +14,22 @@ import (
 )
 
 // Skip sets an entry's skip-worktree bit, with which git neither reads nor writes its file.
-func (e *IndexEntry) Skip() { e.extendedFlags |= skipWorktree }
+func (e *Entry) Skip() { e.extendedFlags |= skipWorktree }
 
 // Skipped reports whether an entry's skip-worktree bit is set.
-func (e IndexEntry) Skipped() bool { return e.extendedFlags&skipWorktree != 0 }
+func (e Entry) Skipped() bool { return e.extendedFlags&skipWorktree != 0 }
 
 // Directory reports whether the entry stands for a whole directory of a sparse index.
-func (e IndexEntry) Directory() bool { return e.Mode() == unix.S_IFDIR }
+func (e Entry) Directory() bool { return e.Mode() == unix.S_IFDIR }
 
 // Bare returns the entry without the bits that make git overlook its file.
-func (e IndexEntry) Bare() IndexEntry {
+func (e Entry) Bare() Entry {
 	e.flags, e.extendedFlags = e.flags&stageBits, e.extendedFlags&intentToAdd
 	return e
 }
 
 // Unverified returns the entry without what git knew of its file, so that git compares the content.
-func (e IndexEntry) Unverified() IndexEntry {
+func (e Entry) Unverified() Entry {
 	zeros := strings.Repeat("\x00", statBytes)
 	e.statAndID = zeros[:modeAt] + e.statAndID[modeAt:modeAt+4] + zeros[modeAt+4:] + e.statAndID[statBytes:]
 	return e
@@ -37,7 +37,7 @@ func (e IndexEntry) Unverified() IndexEntry {
 
 // Valid reports whether git could have made an entry, on any filesystem. Git checks a
 // path when it is added, and afterwards writes a file wherever the index says.
-func (e IndexEntry) Valid() bool {
+func (e Entry) Valid() bool {
 	const submodule = unix.S_IFDIR | unix.S_IFLNK
 	name, hasSlash := strings.CutSuffix(e.Path, "/")
 	if hasSlash != e.Directory() || !slices.Contains([]uint32{unix.S_IFREG | 0o644, unix.S_IFREG | 0o755, unix.S_IFLNK, submodule, unix.S_IFDIR}, e.Mode()) {
@@ -59,11 +59,11 @@ func (e IndexEntry) Valid() bool {
 }
 
 // Stages are the entries of one path: one, or up to three for a conflict, or none.
-type Stages []IndexEntry
+type Stages []Entry
 
 // Equal reports whether both stage the same content, with the same skip-worktree and intent-to-add bits.
 func (s Stages) Equal(other Stages) bool {
-	return slices.EqualFunc(s, other, func(a, b IndexEntry) bool {
+	return slices.EqualFunc(s, other, func(a, b Entry) bool {
 		return a.statAndID[statBytes:] == b.statAndID[statBytes:] && a.Mode() == b.Mode() &&
 			(a.flags^b.flags)&stageBits == 0 && a.extendedFlags == b.extendedFlags
 	})
@@ -78,17 +78,17 @@ func (s Stages) String() string {
 	return text.String()
 }
 
-// IndexChanges maps paths to their new entries.
-type IndexChanges map[string]Stages
+// Changes maps paths to their new entries.
+type Changes map[string]Stages
 
 // from returns the entries whose paths do not sort before name.
-func (x Index) from(name string) []IndexEntry {
-	at, _ := slices.BinarySearchFunc(x.Entries, name, func(e IndexEntry, name string) int { return strings.Compare(e.Path, name) })
+func (x Index) from(name string) []Entry {
+	at, _ := slices.BinarySearchFunc(x.Entries, name, func(e Entry, name string) int { return strings.Compare(e.Path, name) })
 	return x.Entries[at:]
 }
 
 // cutStages splits off the leading entries that are for name.
-func cutStages(entries []IndexEntry, name string) (Stages, []IndexEntry) {
+func cutStages(entries []Entry, name string) (Stages, []Entry) {
 	count := 0
 	for count < len(entries) && entries[count].Path == name {
 		count++
@@ -103,8 +103,8 @@ func (x Index) At(name string) Stages {
 }
 
 // Since returns the changes that lead from base to x.
-func (x Index) Since(base Index) IndexChanges {
-	changes := IndexChanges{}
+func (x Index) Since(base Index) Changes {
+	changes := Changes{}
 	for now, before := x.Entries, base.Entries; len(now)+len(before) > 0; {
 		var name string
 		if len(before) == 0 || len(now) > 0 && now[0].Path <= before[0].Path {
@@ -123,8 +123,8 @@ func (x Index) Since(base Index) IndexChanges {
 
 // Refreshed returns those of x's entries whose files have been written again with the same content,
 // as other has seen. Each has what other knows of its file, and keeps its own bits.
-func (x Index) Refreshed(other Index) IndexChanges {
-	changes, now := IndexChanges{}, time.Now()
+func (x Index) Refreshed(other Index) Changes {
+	changes, now := Changes{}, time.Now()
 	rest := other.Entries
 	for _, e := range x.Entries {
 		for len(rest) > 0 && rest[0].Path < e.Path {
@@ -142,11 +142,11 @@ func (x Index) Refreshed(other Index) IndexChanges {
 }
 
 // With returns the index after changes.
-func (x Index) With(changes IndexChanges) Index {
+func (x Index) With(changes Changes) Index {
 	if len(changes) == 0 {
 		return x
 	}
-	entries, rest := make([]IndexEntry, 0, len(x.Entries)+len(changes)), x
+	entries, rest := make([]Entry, 0, len(x.Entries)+len(changes)), x
 	stale := map[string]bool{".": true}
 	for _, name := range slices.Sorted(maps.Keys(changes)) {
 		after := rest.from(name)
@@ -167,7 +167,7 @@ func (x Index) With(changes IndexChanges) Index {
 	} else {
 		delete(x.extensions, "TREE")
 	}
-	if slices.ContainsFunc(x.Entries, IndexEntry.Directory) {
+	if slices.ContainsFunc(x.Entries, Entry.Directory) {
 		x.extensions["sdir"] = ""
 	} else {
 		delete(x.extensions, "sdir")
@@ -201,7 +201,7 @@ func (x Index) copyTrees(out *strings.Builder, in *indexReader, parent string, s
 // within one stage. Git never writes such an index.
 func (x Index) Clashes(name string) bool {
 	for _, e := range x.At(name) {
-		sameStage := func(other IndexEntry) bool { return other.Path != name && (other.flags^e.flags)&stageBits == 0 }
+		sameStage := func(other Entry) bool { return other.Path != name && (other.flags^e.flags)&stageBits == 0 }
 		dir := strings.TrimSuffix(name, "/") + "/"
 		for _, beneath := range x.from(dir) {
 			if !strings.HasPrefix(beneath.Path, dir) {

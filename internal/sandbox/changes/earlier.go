@@ -1,0 +1,98 @@
+package changes
+
+import (
+	"context"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/held"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+)
+
+// maxEarlier is how many of a workspace's sets a launch looks at, newest first.
+const maxEarlier = 16
+
+// Earlier is the sets of held files that other sandboxes have for a new sandbox's workspace.
+// Its guard moves their files to its own set.
+type Earlier struct {
+	// Sets describes to the guard the sets that it may open.
+	Sets []guardmsg.EarlierSet
+
+	store *Store
+	// all are the sets, and locked those that Sets describes.
+	all, locked []*set
+	slot        *quota.Slot
+}
+
+// LockEarlier locks the sets of held files that box's owner has for the workspace g. If takes is
+// false it only finds them, for the notices. The caller must call Finish.
+func (st *Store) LockEarlier(ctx context.Context, box Sandbox, g Guarded, takes bool) Earlier {
+	find := func() []*set {
+		sets := st.where(func(s *set) bool {
+			return s.Held && s.OwnerUID == box.Owner && s.UID == box.User.UID && s.Directory == g.Directory && s.Workspace == g.Path
+		})
+		return sets[max(0, len(sets)-maxEarlier):]
+	}
+	e := Earlier{store: st, all: find()}
+	if len(e.all) == 0 || !takes {
+		return e
+	}
+	ctx, cancel := context.WithTimeout(ctx, endTimeout)
+	defer cancel()
+	// One launch at a time, so that each finds the set to which the one before has moved the files.
+	var err error
+	if e.slot, err = st.takeovers.Wait(ctx, quota.Request{UID: box.Owner, Limit: 1}); err != nil {
+		return e
+	}
+	e.all = find()
+	for _, s := range slices.Backward(e.all) {
+		if s.lock(ctx) != nil {
+			continue
+		}
+		if s.removed {
+			s.unlock()
+			continue
+		}
+		e.locked, e.Sets = append(e.locked, s), append(e.Sets, guardmsg.EarlierSet{Live: s.isLive()})
+	}
+	return e
+}
+
+// Open returns the directory of Sets[n], for the guard. e may be nil.
+func (e *Earlier) Open(n int) (*os.File, error) {
+	if e == nil || n < 0 || n >= len(e.locked) {
+		return nil, unix.ENOENT
+	}
+	return disk.Open(e.locked[n].dir, held.Dir, unix.O_PATH|unix.O_NOFOLLOW)
+}
+
+// Finish unlocks the sets, and removes those that the guard of the sandbox id has emptied. It
+// returns notices of what that sandbox has taken over, and of what it does not see.
+func (e *Earlier) Finish(ctx context.Context, owner caller.Identity, id string) (notices []advice.Message) {
+	if e.slot != nil {
+		defer e.slot.Release()
+	}
+	for _, s := range e.locked {
+		s.unlock()
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), endTimeout)
+	defer cancel()
+	for _, s := range e.all {
+		if s.isLive() {
+			continue
+		}
+		if names, err := e.store.endHeldSet(ctx, owner, s); err != nil || len(names) > 0 {
+			notices = append(notices, unseenNotice(s.Record, names))
+		}
+	}
+	if len(e.locked) > 0 && slices.ContainsFunc(e.store.setsOf(id, true), func(s *set) bool { return s.ID == id }) {
+		notices = append(notices, takenOverNotice(id))
+	}
+	return notices
+}
