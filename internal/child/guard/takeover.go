@@ -29,7 +29,7 @@ func (g *Guard) take(t *trees.Tree, f *earlier.File) error {
 	var err error
 	for _, name := range t.Descent(f.Path) {
 		// The directories that had only stubs in them went with those.
-		if p != nil && p.fileType() == 0 && f.Content != nil {
+		if p != nil && p.tree == t && p.fileType() == 0 && f.Content != nil {
 			err = g.makeDirectory(p, 0o777)
 		}
 		if err == nil {

@@ -15,8 +15,12 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
-// maxEarlier is how many of a workspace's sets a launch looks at, newest first.
-const maxEarlier = 16
+const (
+	// maxEarlier is how many of a workspace's sets a launch looks at, newest first.
+	maxEarlier = 16
+	// maxReplaced is how many ids of replaced sets a set remembers.
+	maxReplaced = 256
+)
 
 // Earlier is the sets of held files that other sandboxes have for a new sandbox's workspace.
 // Its guard moves their files to its own set.
@@ -35,8 +39,10 @@ type Earlier struct {
 func (st *Store) LockEarlier(ctx context.Context, box Sandbox, g Guarded, takes bool) Earlier {
 	find := func() []*set {
 		sets := st.where(func(s *set) bool {
-			return s.Held && s.OwnerUID == box.Owner && s.UID == box.User.UID && s.Directory == g.Directory && s.Workspace == g.Path
+			return s.Held && s.OwnerUID == box.Owner && s.UID == box.User.UID && s.Directory == g.Directory
 		})
+		// A snapshot of a filesystem has directories with the same identities.
+		sets = slices.DeleteFunc(sets, func(s *set) bool { return !isSamePath(s.Workspace, g.Path) })
 		return sets[max(0, len(sets)-maxEarlier):]
 	}
 	e := Earlier{store: st, all: find()}
@@ -64,6 +70,16 @@ func (st *Store) LockEarlier(ctx context.Context, box Sandbox, g Guarded, takes 
 	return e
 }
 
+// isSamePath reports whether two paths lead to the same file.
+func isSamePath(a, b string) bool {
+	if a == b {
+		return true
+	}
+	first, firstErr := os.Stat(a)
+	second, secondErr := os.Stat(b)
+	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
+}
+
 // Open returns the directory of Sets[n], for the guard. e may be nil.
 func (e *Earlier) Open(n int) (*os.File, error) {
 	if e == nil || n < 0 || n >= len(e.locked) {
@@ -83,16 +99,27 @@ func (e *Earlier) Finish(ctx context.Context, owner caller.Identity, id string) 
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), endTimeout)
 	defer cancel()
+	own := e.store.where(func(s *set) bool { return s.Held && s.ID == id })
 	for _, s := range e.all {
 		if s.isLive() {
 			continue
 		}
 		if names, err := e.store.endHeldSet(ctx, owner, s); err != nil || len(names) > 0 {
 			notices = append(notices, unseenNotice(s.Record, names))
+		} else if len(own) > 0 {
+			e.store.noteReplaced(s, own[0])
 		}
 	}
-	if len(e.locked) > 0 && slices.ContainsFunc(e.store.setsOf(id, true), func(s *set) bool { return s.ID == id }) {
+	if len(e.locked) > 0 && len(own) > 0 {
 		notices = append(notices, takenOverNotice(id))
 	}
 	return notices
+}
+
+// noteReplaced remembers where the files of an emptied set are, for a caller who still has its id.
+func (st *Store) noteReplaced(emptied, by *set) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	ids := slices.Concat(by.replaces, emptied.replaces, []string{emptied.ID})
+	by.replaces = ids[max(0, len(ids)-maxReplaced):]
 }

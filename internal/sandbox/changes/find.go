@@ -2,6 +2,7 @@ package changes
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/advice"
@@ -32,11 +33,16 @@ func (st *Store) find(ctx context.Context, viewer caller.Identity, ref string) (
 	if box.Current && (box.CopyOnWrite || len(st.setsOf(box.ID, true)) > 0) {
 		ref = box.ID
 	}
+	heirs := st.where(func(s *set) bool {
+		return s.visibleTo(viewer) && (slices.Contains(s.replaces, ref) || slices.Contains(s.replaces, box.ID))
+	})
 	switch matches := st.match(viewer, ref); {
 	case len(matches) == 1:
 		return matches[0], nil
 	case len(matches) > 1:
 		return nil, errdefs.New(errdefs.InvalidArgument, "sandbox", "%q matches %d change sets; give one of the ids that %w lists", ref, len(matches), advice.Call("ListChangeSets", ""))
+	case len(heirs) > 0:
+		return nil, errdefs.New(errdefs.SandboxNotFound, "sandbox", "a later sandbox has taken over the held files of %.80q; review them with %w", ref, advice.CallWith("DiffChanges", heirs[0].ID, "patch"))
 	case notFound != nil:
 		return nil, errdefs.New(errdefs.SandboxNotFound, "sandbox", "there is no change set %.80q; %w lists them", ref, advice.Call("ListChangeSets", ""))
 	case !box.CopyOnWrite && !box.Guarded:

@@ -83,6 +83,8 @@ type set struct {
 	writer atomic.Pointer[Writer]
 	// stopSurvey, unless nil, returns once the survey's helper has gone.
 	stopSurvey func()
+	// replaces has the ids of the sets whose held files have all moved to this one. Store.mu guards it.
+	replaces []string
 	// busy is full while a helper works on the set. It is the lock that guards removed.
 	busy    chan struct{}
 	removed bool
