@@ -351,9 +351,10 @@ func TestAWorktreeAmongPackagesGivesTheHostsGitNoHook(t *testing.T) {
 	const plant = `mkdir -p node_modules/x/tools/git; cd node_modules/x; echo 'echo shipped' > tools/git/pre-commit
 		printf '#!/bin/sh\ntouch ../../ran\n' > tools/git/post-index-change; chmod +x tools/git/*; cd ../..`
 	g.synced(`git worktree add -q node_modules/x; git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),node_modules/x; ` + plant).WantCode(0)
-	const status = `cd w; touch -d yesterday node_modules/x/a; git status >/dev/null; ls node_modules/x/tools/git; ls ran 2>/dev/null || true`
+	// Git writes the index, and runs the hook, only if the file's time differs by a second from the last one.
+	const status = `cd w; touch -d "@$(($(stat -c %Y node_modules/x/a) - 1000))" node_modules/x/a; git status >/dev/null; ls node_modules/x/tools/git; ls ran 2>/dev/null || true`
 	g.want(status, "pre-commit")
-	g.host("cd w; " + plant + "; touch node_modules/x/a")
+	g.host("cd w; " + plant)
 	g.want(status, "post-index-change\npre-commit\nran")
 }
 
