@@ -62,8 +62,8 @@ func TestHostObeysNothingOfASubmoduleClonedInside(t *testing.T) {
 		git config -f by/name/config core.fsmonitor "touch `+g.dir+`/ran"; git config -f by/name/config remote.origin.url evil:x`).
 		WantCode(0).WantErr("would lie inside the git directory modules/extra", "kept")
 	g.want(`cd w; git status >/dev/null; git -C deps/lib checkout -q main; test ! -e ../ran; test ! -e .git/modules/extra/hooks/pre-commit
-		git config -f .git/modules/outside/config core.worktree || git config -f .git/modules/by/name/config -l`,
-		"core.bare=false\ncore.repositoryformatversion=0\ncore.worktree=../../../../deps/lib\nremote.origin.fetch=+refs/heads/*:refs/remotes/origin/*")
+		git config -f .git/modules/outside/config --get-regexp worktree || git config -f .git/modules/by/name/config -l`,
+		"cordon.worktree=../../../../deps/lib\ncore.bare=false\ncore.repositoryformatversion=0\nremote.origin.fetch=+refs/heads/*:refs/remotes/origin/*")
 }
 
 func TestSubmoduleClonedInACopyOnWriteWorkspaceKeepsItsCommits(t *testing.T) {

@@ -70,7 +70,7 @@ func syncCommands() []string {
 		"diverge BRANCH FILE TEXT TEXT && git merge -q -", "diverge BRANCH FILE TEXT TEXT && git rebase -q -", "resolve", "resolve", "resolve",
 		"git bisect start HEAD HEAD~3", "git bisect reset",
 		"git fetch -q --prune", "git pull -q --no-rebase --no-edit origin main", "git remote set-head origin side", "git update-ref -d refs/remotes/origin/side",
-		"git config pull.rebase false", "git config user.name TEXT", "echo TEXT >> \"$(git rev-parse --git-path info/exclude)\"",
+		"git config pull.rebase false", "git config branch.main.description TEXT", "echo TEXT >> \"$(git rev-parse --git-path info/exclude)\"",
 		"git pack-refs --all", "git gc -q", "git status",
 	}
 }

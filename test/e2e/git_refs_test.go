@@ -11,15 +11,19 @@ func TestGitPruneDeletesOnlyMergedRefsUnlessForced(t *testing.T) {
 		git update-ref refs/cordon/aaaa/heads/main HEAD~; git update-ref refs/cordon/aaaa/tags/v1 v1; git update-ref refs/cordon/removed HEAD
 		git update-ref refs/cordon/cccc/heads/main $(git commit-tree -p HEAD -m 'not taken' HEAD^{tree})`)
 	const left = `git -C w for-each-ref --format='%(refname)' refs/cordon`
-	g.In(g.dir+"/w/d").Supctl("git", "ls").WantOutHas("refs/cordon/aaaa/heads/main  merged", "refs/cordon/cccc/heads/main  unmerged", "not taken")
+	g.In(g.dir+"/w/d").Supctl("git", "ls").WantOutHas("refs/cordon/aaaa/heads/main  merged", "refs/cordon/cccc/heads/main  unmerged", "not taken", "refs/cordon/removed          log")
 	g.Supctl("git", "ls", "-C", "w", "cc", "-o", "json").WantOutHas(`"merged": false`).WantNowhere("aaaa")
 	g.Supctl("git", "ls").WantCode(125).WantErr("git finds no repository in " + g.dir)
 	g.Supctl("git", "prune", "-C", "w", "--force", "dddd").WantCode(125).WantErr("has no ref under refs/cordon/dddd")
 
-	g.Supctl("git", "prune", "-C", "w").WantOutHas(" refs/cordon/aaaa/heads/main\n").WantErr("kept 3 unmerged refs")
+	g.Supctl("git", "prune", "-C", "w").WantOutHas(" refs/cordon/aaaa/heads/main\n").WantErr("kept 2 unmerged refs")
 	g.want(left, "refs/cordon/bbbb/tags/kept\nrefs/cordon/cccc/heads/main\nrefs/cordon/removed")
-	g.Supctl("git", "prune", "-C", "w", "--force", "cc", "removed").WantCode(0)
-	g.want(left+`; git -C w log --format=%s; git -C w tag`, "refs/cordon/bbbb/tags/kept\nsecond\nfirst of w\nv1")
+	g.Supctl("git", "prune", "-C", "w", "--force", "cc").WantCode(0)
+	g.want(left, "refs/cordon/bbbb/tags/kept\nrefs/cordon/removed")
+	g.Supctl("git", "prune", "-C", "w", "--force").WantCode(0).WantErr("kept refs/cordon/removed, the log of")
+	g.want(left, "refs/cordon/removed")
+	g.Supctl("git", "prune", "-C", "w", "--force", "removed").WantCode(0)
+	g.want(left+`; git -C w log --format=%s; git -C w tag`, "second\nfirst of w\nv1")
 }
 
 func TestAGitThatCannotWriteGetsAHint(t *testing.T) {

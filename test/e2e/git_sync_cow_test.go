@@ -31,7 +31,7 @@ func TestOneApplyBringsTheCommitsAndTheFiles(t *testing.T) {
 func TestCommitsThatChangeNoFileWaitForAnApplyToo(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w; echo edited >> w/a`)
 	g.synced(`git commit -qam work`, "--cow", "--name", "job").WantCode(0).WantErr("supctl apply")
-	g.Supctl("diff", "job").WantErr("no changes")
+	g.Supctl("diff", "job").WantOutHas("main  (gains 1 commit)").WantNowhere("no changes")
 	g.want(cowHostState, "main\nsecond\n M a")
 	g.Supctl("apply", "job").WantCode(0).WantErr("main gained 1 commit")
 	g.want(cowHostState+"; "+noTraces, "main\nwork")
@@ -39,6 +39,26 @@ func TestCommitsThatChangeNoFileWaitForAnApplyToo(t *testing.T) {
 	g.synced(`git status >/dev/null`, "--cow").WantCode(0).WantNowhere("supctl:")
 	g.Supctl("changes", "-q").WantOut("")
 	g.want(noTraces, "")
+}
+
+func TestDiffShowsWhatAnApplyWillDoInGit(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; cd w; git branch old; git branch gone $(git commit-tree -p HEAD -m gone HEAD^{tree})`)
+	g.synced(`git commit -q --amend -m amended; git branch -qD gone; git branch -m old renamed; git tag -d v1; git config pull.rebase true; git config core.pager x
+		git switch -qc topic; git commit -q --allow-empty -m work; echo 1 >> a; git stash -q`, "--cow", "--name", "job").WantCode(0)
+	const state = `cd w; git for-each-ref; cat .git/HEAD .git/config; git count-objects`
+	before := g.host(state)
+	text := strings.Join(strings.Fields(g.Supctl("diff", "job").WantErr("8 changes in git").WantNowhere("core.pager").Stdout), " ")
+	for _, want := range []string{
+		"head changed topic", "branch deleted gone (loses 1 commit; it was ", "branch rewritten main (gains 1 commit; loses 1 commit)", "branch renamed renamed (it was old)",
+		"branch new topic (gains 2 commits)", "tag deleted v1", "stash changed (gains 1)", "setting new pull.rebase (true)",
+	} {
+		if !strings.Contains(text, want) {
+			t.Errorf("the diff lacks %q: %s", want, text)
+		}
+	}
+	g.Supctl("diff", "job", "-o", "json").WantOutHas(`"rewritten"`, `"pull.rebase"`)
+	g.want(state, before)
+	g.Supctl("apply", "job").WantCode(0).WantErr("main was rewritten: it gained 1 commit and lost 1; old was renamed to renamed; topic is new, with 2 commits", "settings of yours: pull.rebase")
 }
 
 func TestARunningSandboxsCommitsArriveWithEachApply(t *testing.T) {
@@ -60,12 +80,14 @@ func TestARunningSandboxsCommitsArriveWithEachApply(t *testing.T) {
 func TestAnApplyAfterYourOwnCommitKeepsBothAndSaysHowToMerge(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
 	g.synced(`echo mine > mine; git add mine; git commit -qm mine`, "--cow", "--name", "job").WantCode(0)
-	g.host(`cd w; echo yours >> a; git commit -qam yours`)
+	g.host(`cd w; echo yours >> a; git commit -qam yours; echo edit >> d/b; echo note > notes`)
+	g.Supctl("diff", "job").WantOutHas("refused", "main  (you have changed it too)")
 	applied := g.Supctl("apply", "job").WantCode(0).WantErr("since you have changed it too")
 	_, merge, _ := strings.Cut(applied.Stderr, "stash the changed files and merge, with `")
 	merge, _, _ = strings.Cut(merge, "`")
 	g.host("export GIT_EDITOR=true; " + merge)
 	g.want(`cd w; git log --format=%s | grep -c -x -e mine -e yours; git status --porcelain; cat mine`, "2\nmine")
+	g.want(`cd w; git stash pop -q; git status --porcelain; git stash list`, "M d/b\n?? notes")
 }
 
 func TestDiscardDropsTheWaitingCommitsUnlessTheyWereExported(t *testing.T) {

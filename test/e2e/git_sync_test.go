@@ -109,7 +109,10 @@ func TestASyncedSandboxCannotDestroyHistory(t *testing.T) {
 		})
 	}
 	g := newGitShell(t, s.Caller, `repo w; cd w; git checkout -qb side; git commit -q --allow-empty -m side; git checkout -q main`)
-	g.synced(`git branch -qD side`).WantErr("side was deleted (it was ", "`git reflog refs/cordon/removed`")
+	said := g.synced(`git branch -qD side`).WantErr("side was deleted (it was ", "`git reflog refs/cordon/removed`").Stderr
+	if strings.Count(said, "stays in a reflog") != 1 {
+		t.Errorf("a notice is repeated: %s", said)
+	}
 	g.want(`cd w; git branch --list side; git reflog --format='%s: %gs' refs/cordon/removed`, "side: deleted refs/heads/side")
 }
 
@@ -123,6 +126,30 @@ func TestSyncCarriesOnlySettingsThatRunNothingAndMoveNoCredential(t *testing.T) 
 		WantCode(0).WantOut("https://a.test/r\n").WantErr("these git settings of the sandbox's are not carried over: alias.st, branch.main.pushremote", `"post-checkout"`)
 	g.want(`git -C w config --local --list`, before+"\nbranch.topic.merge=refs/heads/main\nbranch.topic.remote=origin\npull.rebase=true")
 	g.want(`cd w; grep -c '^# mine' .git/config; stat -c %a .git/config; ls .git/hooks | grep -v sample || true`, "1\n600")
+
+	const state = `git -C w config --local --list; git -C w for-each-ref`
+	before = g.host(state)
+	for _, script := range []string{`git remote rename origin up`, `git remote remove origin`} {
+		g.synced(script).WantCode(0).WantErr("stay as they were for you, with their branches and upstreams: origin").WantNowhere("refs/cordon")
+		g.want(state, before)
+	}
+}
+
+func TestARenamedBranchKeepsItsReflog(t *testing.T) {
+	eachRefFormat(t, func(g gitShell) {
+		g.host(`cd w; git switch -qc f; git commit -q --allow-empty -m one; git commit -q --allow-empty --amend -m two`)
+		g.synced(`git commit -q --allow-empty -m three; git branch -m f g`).WantCode(0).WantErr("f was renamed to g, and gained 1 commit").WantNowhere("was deleted")
+		g.want(`git -C w reflog --format=%s g | uniq`, "three\ntwo\none\nsecond")
+	})
+}
+
+func TestTheSummaryNamesNoCheckoutThatTheHostHasLeft(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
+	box := g.launch("--git", "sync")
+	box.Sh(`git switch -qc f`).OK()
+	g.host(`git -C w switch -qf main`)
+	box.Sh(`git commit -q --allow-empty -m work`).OK()
+	g.Supctl("teardown", box.ID).WantErr("main gained 1 commit").WantNowhere("you are now on")
 }
 
 func TestAnUnfinishedRebaseArrivesWithoutItsCommands(t *testing.T) {
@@ -200,6 +227,9 @@ func TestSyncWaitsForTheHostsLock(t *testing.T) {
 	g.host(`rm w/.git/index.lock`)
 	g.Supctl("git", "export", box.ID).WantCode(0).WantErr("main gained 1 commit")
 	g.want(`git -C w log -1 --format=%s; git -C w status --porcelain; `+noTraces, "inside")
+
+	g.host(`touch w/.git/index.lock`)
+	g.synced(`git commit -q --allow-empty -m late`).WantErr("try again with").WantNowhere("not in step")
 }
 
 func TestSyncLosesNothingWhenItsHelperOrTheSupervisorIsKilled(t *testing.T) {
@@ -260,6 +290,15 @@ func TestSyncCommitsAsTheUserWithTheirHabits(t *testing.T) {
 		git init -q /tmp/new; git -C /tmp/new commit -q --allow-empty -m x; git -C /tmp/new branch --show-current; git -C /tmp/new log --format=%an
 		git config user.name Agent; git commit -q --allow-empty -m x; git last; ` + gitSearch).
 		WantOut("Alice/alice@work.test\ntrue\nhttps://a.test/r/app\nalias.last\ntrunk\nAlice\nAgent/alice@work.test\nnone\n")
+
+	const set = `git config user.email bot@b.test; git config user.name Bot; git config push.default matching; git config core.autocrlf input`
+	const local = `git -C w config --local --get-regexp '^(user\.(name|email)|push\.|core\.autocrlf)' | sort`
+	g.synced(set).WantErr("changed these git settings of yours: core.autocrlf\n", "not carried over: push.default, user.email, user.name")
+	g.want(local, "core.autocrlf input")
+	g.host(`rm "$HOME/.gitconfig"`)
+	g.synced(set).WantErr("changed these git settings of yours: user.email, user.name\n")
+	g.synced(`git config user.name Other`).WantErr("not carried over: user.name")
+	g.want(local, "core.autocrlf input\nuser.email bot@b.test\nuser.name Bot")
 }
 
 func TestRemotesAppearWithoutTheirCredentials(t *testing.T) {
@@ -399,6 +438,7 @@ func TestSubmodulesAreKeptInStepAndOneClonedInsideArrives(t *testing.T) {
 	box.Sh(`git -c protocol.file.allow=always submodule -q add ../s new && git -C new commit -q --allow-empty -m cloned && git commit -qam new`).WantCode(0)
 	g.Supctl("teardown", box.ID).WantCode(0).WantErr("was cloned in the sandbox")
 	g.want(`cd w; git status --porcelain; git -C new log -1 --format=%s; git log -1 --format=%s; git config --get-regexp 'submodule.new' || true; cd ..;`+noTraces, "cloned\nnew")
+	g.synced(`git -C new log -1 --format=%s; git submodule -q deinit -f old`).WantOut("cloned\n").WantErr("not carried over: submodule.old.active, submodule.old.url")
 }
 
 func TestAnAgentsProfileKeepsGitInStep(t *testing.T) {

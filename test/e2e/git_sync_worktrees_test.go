@@ -40,6 +40,19 @@ func TestAWorktreeAddedInsideWorksOnTheHostAndInTheNextSandbox(t *testing.T) {
 	})
 }
 
+func TestCommitsThatRaceWithARoundInAnotherWorktreeAreNoConflict(t *testing.T) {
+	g := newGitShell(t, harness.Start(t).Caller, `repo w; git -C w worktree add -q b`)
+	box := g.launch("--git", "sync")
+	box.Sh(`true`).OK()
+	g.host(`(cd w/b; for n in $(seq 2000); do [ -e ../../stop ] || git commit -q --allow-empty -m $n; done; touch ../../stopped) >/dev/null 2>&1 &`)
+	for range 20 {
+		box.Sh(`true`).WantCode(0).WantNowhere("supctl:")
+	}
+	g.host(`touch stop`)
+	g.await(`test -e stopped`)
+	box.Sh(`git -C b status --porcelain; git -C b rev-parse HEAD`).WantOut(g.host(`git -C w rev-parse refs/heads/b`) + "\n")
+}
+
 func TestAWorktreeAddedUnderCopyOnWriteArrivesWithTheApply(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
 	g.synced(`git worktree add -q x; cd x; echo 1 >> a; git commit -qam inside; echo staged > new; git add new`, "--cow", "--name", "job").WantCode(0)
@@ -58,6 +71,7 @@ func TestAWorktreesEntryGivesTheHostNothingToObeyAndLeadsNowhereElse(t *testing.
 		box.Sh(script).WantCode(0)
 		g.want(listed, "w\nx\nyours\nD  a")
 	}
+	box.Sh(`git worktree add -q ../sib`).WantFailure().WantErr("a new worktree must lie in a directory that the sandbox may write")
 	g.Supctl("teardown", box.ID).WantCode(0).WantErr("your git does not know the worktrees: far")
 }
 
@@ -70,7 +84,7 @@ func TestSyncLetsGitRemoveAndMoveASubmodule(t *testing.T) {
 		WantCode(0).WantOut("none\n")
 	g.want(state, "moved\nmoved\nmoved/leaf")
 	g.Supctl("teardown", box.ID).WantCode(0).WantNowhere("not carried")
-	g.want(`git -C w/moved config core.worktree`, "../../../../moved")
+	g.want(`git -C w/moved config --get-regexp worktree`, "cordon.worktree ../../../../moved")
 
 	g.synced(`git -C moved/leaf log -1 --format=%s; git rm -q moved; git commit -qm removed`).WantCode(0).WantOut("second\n").WantNowhere("shadowed")
 	g.want(state+`; test ! -e moved; git --git-dir .git/modules/by/name --work-tree . log -1 --format=%s`, "removed\nleaf")
@@ -86,5 +100,5 @@ func TestASubmodulesWorktreeCannotBeLedOutOfTheWorkspace(t *testing.T) {
 	g.want(links, "plain")
 
 	g.synced(`git -c protocol.file.allow=always submodule -q add ../s new; git -C new config core.worktree ../../../plain`, "--mount", g.dir+"/s").WantCode(0)
-	g.want(`test -d w/.git/modules/new/objects; git config -f w/.git/modules/new/config core.worktree || true`, "")
+	g.want(`test -d w/.git/modules/new/objects; git config -f w/.git/modules/new/config --get-regexp worktree || true`, "")
 }

@@ -177,7 +177,8 @@ func TestHiddenGitIsEmptyAndSharedGitIsAWaiver(t *testing.T) {
 func TestWorkspaceThatIsNoRepositoryGetsNoPlaceholder(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `mkdir w`)
 	g.inside("ls -A").WantOut("").WantNowhere("supctl:")
-	g.inside("ls -A", "--git", "private").WantOut("").WantErr("no commits will be handed back")
+	g.inside("ls -A", "--git", "private").WantOut("").WantErr("a repository that the sandbox makes there is written like any other files").WantNowhere("no commits")
+	g.inside("ls -A", "--git", "sync", "--cow").WantOut("").WantErr("no commits will be handed back")
 	g.want("ls -A w", "")
 	g.inside("git init -q -b main; git status --porcelain").WantOut("")
 }

@@ -637,7 +637,10 @@ type DiffChangesResponse struct {
 	Directory string `protobuf:"bytes,4,opt,name=directory,proto3" json:"directory,omitempty"`
 	// In the last response only: directory is not the one that the sandbox was
 	// given, so ApplyChanges needs `to`.
-	Elsewhere     bool `protobuf:"varint,5,opt,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	Elsewhere bool `protobuf:"varint,5,opt,name=elsewhere,proto3" json:"elsewhere,omitempty"`
+	// In the last response only: what an apply that leaves no change behind would do
+	// to the host's git, if the sandbox's git mode is sync. The digest does not cover it.
+	GitChanges    []*GitChange `protobuf:"bytes,6,rep,name=git_changes,json=gitChanges,proto3" json:"git_changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -707,6 +710,117 @@ func (x *DiffChangesResponse) GetElsewhere() bool {
 	return false
 }
 
+func (x *DiffChangesResponse) GetGitChanges() []*GitChange {
+	if x != nil {
+		return x.GitChanges
+	}
+	return nil
+}
+
+// One thing that an apply would do to a host's repository.
+type GitChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The repository's worktree on the host.
+	Repository string `protobuf:"bytes,1,opt,name=repository,proto3" json:"repository,omitempty"`
+	// branch, tag, ref, head, stash, index, operation, setting, file, worktree or
+	// submodule. The kind "other" stands for what could not be read, and for a
+	// repository's changes after the first 256.
+	Kind string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
+	// The short name of the ref, or the setting's key. For head, the branch or the
+	// commit that is to be checked out.
+	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	// new, gained, rewound, rewritten, renamed, deleted or changed; or refused, if
+	// the host's stays as it is.
+	Change string `protobuf:"bytes,4,opt,name=change,proto3" json:"change,omitempty"`
+	// How many commits a branch gains, or how many entries the stash does.
+	Gained uint32 `protobuf:"varint,5,opt,name=gained,proto3" json:"gained,omitempty"`
+	// How many it loses. For a deleted branch, the commits that no other branch or tag keeps.
+	Lost uint32 `protobuf:"varint,6,opt,name=lost,proto3" json:"lost,omitempty"`
+	// The rest in words, such as a setting's new value or the reason for a refusal.
+	Detail        string `protobuf:"bytes,7,opt,name=detail,proto3" json:"detail,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GitChange) Reset() {
+	*x = GitChange{}
+	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GitChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GitChange) ProtoMessage() {}
+
+func (x *GitChange) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GitChange.ProtoReflect.Descriptor instead.
+func (*GitChange) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *GitChange) GetRepository() string {
+	if x != nil {
+		return x.Repository
+	}
+	return ""
+}
+
+func (x *GitChange) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *GitChange) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GitChange) GetChange() string {
+	if x != nil {
+		return x.Change
+	}
+	return ""
+}
+
+func (x *GitChange) GetGained() uint32 {
+	if x != nil {
+		return x.Gained
+	}
+	return 0
+}
+
+func (x *GitChange) GetLost() uint32 {
+	if x != nil {
+		return x.Lost
+	}
+	return 0
+}
+
+func (x *GitChange) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
 // A running sandbox is frozen for the time of the call. Everything is checked
 // before anything is written. After a failure in writing, repeat the call.
 type ApplyChangesRequest struct {
@@ -730,7 +844,7 @@ type ApplyChangesRequest struct {
 
 func (x *ApplyChangesRequest) Reset() {
 	*x = ApplyChangesRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	mi := &file_cordon_v1_changes_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -742,7 +856,7 @@ func (x *ApplyChangesRequest) String() string {
 func (*ApplyChangesRequest) ProtoMessage() {}
 
 func (x *ApplyChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[7]
+	mi := &file_cordon_v1_changes_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -755,7 +869,7 @@ func (x *ApplyChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyChangesRequest.ProtoReflect.Descriptor instead.
 func (*ApplyChangesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ApplyChangesRequest) GetSandbox() string {
@@ -815,7 +929,7 @@ type ApplyChangesResponse struct {
 
 func (x *ApplyChangesResponse) Reset() {
 	*x = ApplyChangesResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[8]
+	mi := &file_cordon_v1_changes_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -827,7 +941,7 @@ func (x *ApplyChangesResponse) String() string {
 func (*ApplyChangesResponse) ProtoMessage() {}
 
 func (x *ApplyChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[8]
+	mi := &file_cordon_v1_changes_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -840,7 +954,7 @@ func (x *ApplyChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyChangesResponse.ProtoReflect.Descriptor instead.
 func (*ApplyChangesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ApplyChangesResponse) GetApplied() uint32 {
@@ -889,7 +1003,7 @@ type DiscardChangesRequest struct {
 
 func (x *DiscardChangesRequest) Reset() {
 	*x = DiscardChangesRequest{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[9]
+	mi := &file_cordon_v1_changes_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -901,7 +1015,7 @@ func (x *DiscardChangesRequest) String() string {
 func (*DiscardChangesRequest) ProtoMessage() {}
 
 func (x *DiscardChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[9]
+	mi := &file_cordon_v1_changes_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -914,7 +1028,7 @@ func (x *DiscardChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiscardChangesRequest.ProtoReflect.Descriptor instead.
 func (*DiscardChangesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DiscardChangesRequest) GetSandbox() string {
@@ -932,7 +1046,7 @@ type DiscardChangesResponse struct {
 
 func (x *DiscardChangesResponse) Reset() {
 	*x = DiscardChangesResponse{}
-	mi := &file_cordon_v1_changes_proto_msgTypes[10]
+	mi := &file_cordon_v1_changes_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1058,7 @@ func (x *DiscardChangesResponse) String() string {
 func (*DiscardChangesResponse) ProtoMessage() {}
 
 func (x *DiscardChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_changes_proto_msgTypes[10]
+	mi := &file_cordon_v1_changes_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1071,7 @@ func (x *DiscardChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiscardChangesResponse.ProtoReflect.Descriptor instead.
 func (*DiscardChangesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_changes_proto_rawDescGZIP(), []int{11}
 }
 
 var File_cordon_v1_changes_proto protoreflect.FileDescriptor
@@ -1012,14 +1126,26 @@ const file_cordon_v1_changes_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x14\n" +
 	"\x05patch\x18\x03 \x01(\bR\x05patch\x12\x0e\n" +
-	"\x02to\x18\x04 \x01(\tR\x02to\"\xcb\x01\n" +
+	"\x02to\x18\x04 \x01(\tR\x02to\"\x82\x02\n" +
 	"\x13DiffChangesResponse\x12+\n" +
 	"\achanges\x18\x01 \x03(\v2\x11.cordon.v1.ChangeR\achanges\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x123\n" +
 	"\n" +
 	"change_set\x18\x03 \x01(\v2\x14.cordon.v1.ChangeSetR\tchangeSet\x12\x1c\n" +
 	"\tdirectory\x18\x04 \x01(\tR\tdirectory\x12\x1c\n" +
-	"\telsewhere\x18\x05 \x01(\bR\telsewhere\"\x83\x01\n" +
+	"\telsewhere\x18\x05 \x01(\bR\telsewhere\x125\n" +
+	"\vgit_changes\x18\x06 \x03(\v2\x14.cordon.v1.GitChangeR\n" +
+	"gitChanges\"\xaf\x01\n" +
+	"\tGitChange\x12\x1e\n" +
+	"\n" +
+	"repository\x18\x01 \x01(\tR\n" +
+	"repository\x12\x12\n" +
+	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n" +
+	"\x06change\x18\x04 \x01(\tR\x06change\x12\x16\n" +
+	"\x06gained\x18\x05 \x01(\rR\x06gained\x12\x12\n" +
+	"\x04lost\x18\x06 \x01(\rR\x04lost\x12\x16\n" +
+	"\x06detail\x18\a \x01(\tR\x06detail\"\x83\x01\n" +
 	"\x13ApplyChangesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05paths\x18\x02 \x03(\tR\x05paths\x12\x16\n" +
@@ -1057,7 +1183,7 @@ func file_cordon_v1_changes_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_changes_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_cordon_v1_changes_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_cordon_v1_changes_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_cordon_v1_changes_proto_goTypes = []any{
 	(ChangeKind)(0),                // 0: cordon.v1.ChangeKind
 	(ChangeSide_Type)(0),           // 1: cordon.v1.ChangeSide.Type
@@ -1068,15 +1194,16 @@ var file_cordon_v1_changes_proto_goTypes = []any{
 	(*ListChangeSetsResponse)(nil), // 6: cordon.v1.ListChangeSetsResponse
 	(*DiffChangesRequest)(nil),     // 7: cordon.v1.DiffChangesRequest
 	(*DiffChangesResponse)(nil),    // 8: cordon.v1.DiffChangesResponse
-	(*ApplyChangesRequest)(nil),    // 9: cordon.v1.ApplyChangesRequest
-	(*ApplyChangesResponse)(nil),   // 10: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesRequest)(nil),  // 11: cordon.v1.DiscardChangesRequest
-	(*DiscardChangesResponse)(nil), // 12: cordon.v1.DiscardChangesResponse
-	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
-	(*ExportGitResponse)(nil),      // 14: cordon.v1.ExportGitResponse
+	(*GitChange)(nil),              // 9: cordon.v1.GitChange
+	(*ApplyChangesRequest)(nil),    // 10: cordon.v1.ApplyChangesRequest
+	(*ApplyChangesResponse)(nil),   // 11: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesRequest)(nil),  // 12: cordon.v1.DiscardChangesRequest
+	(*DiscardChangesResponse)(nil), // 13: cordon.v1.DiscardChangesResponse
+	(*timestamppb.Timestamp)(nil),  // 14: google.protobuf.Timestamp
+	(*ExportGitResponse)(nil),      // 15: cordon.v1.ExportGitResponse
 }
 var file_cordon_v1_changes_proto_depIdxs = []int32{
-	13, // 0: cordon.v1.ChangeSet.create_time:type_name -> google.protobuf.Timestamp
+	14, // 0: cordon.v1.ChangeSet.create_time:type_name -> google.protobuf.Timestamp
 	0,  // 1: cordon.v1.Change.kind:type_name -> cordon.v1.ChangeKind
 	4,  // 2: cordon.v1.Change.host:type_name -> cordon.v1.ChangeSide
 	4,  // 3: cordon.v1.Change.sandbox:type_name -> cordon.v1.ChangeSide
@@ -1084,12 +1211,13 @@ var file_cordon_v1_changes_proto_depIdxs = []int32{
 	2,  // 5: cordon.v1.ListChangeSetsResponse.change_sets:type_name -> cordon.v1.ChangeSet
 	3,  // 6: cordon.v1.DiffChangesResponse.changes:type_name -> cordon.v1.Change
 	2,  // 7: cordon.v1.DiffChangesResponse.change_set:type_name -> cordon.v1.ChangeSet
-	14, // 8: cordon.v1.ApplyChangesResponse.git:type_name -> cordon.v1.ExportGitResponse
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	9,  // 8: cordon.v1.DiffChangesResponse.git_changes:type_name -> cordon.v1.GitChange
+	15, // 9: cordon.v1.ApplyChangesResponse.git:type_name -> cordon.v1.ExportGitResponse
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_changes_proto_init() }
@@ -1104,7 +1232,7 @@ func file_cordon_v1_changes_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_changes_proto_rawDesc), len(file_cordon_v1_changes_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -30,9 +30,9 @@ func takeCommits(v advice.Values) (steps []string) {
 
 	// A change set must be applied first, after which the host is as if the workload had written
 	// in place. In any other order, git and apply each take the other's work for the user's edits.
-	there, stashed := "already there", "whatever was not committed, your own edits and new files too, is then in that stash"
+	there, stashed := "already there", "whatever was not committed, your own edits and new files too, is then in that stash, and `git stash pop` brings it back"
 	if v["files"] == "copy_on_write" {
-		there, stashed = "then there", "your own edits and new files are then in that stash, and what the sandbox did not commit stays in its change set"
+		there, stashed = "then there", "your own edits and new files are then in that stash, for `git stash pop`, and what the sandbox did not commit stays in its change set"
 		if !mustMerge && (moved || hasBranch || hasStash) {
 			say("first bring the sandbox's files to the host, if it has changes left to apply, with `supctl apply %s`", quote(v["sandbox"]))
 		}

@@ -83,13 +83,19 @@ func (r repository) merge(target string) string {
 // switchAndMerge stashes the files, checks out the branch name and merges target into it.
 func (r repository) switchAndMerge(name, target string) string {
 	if name == "" {
-		return r.onHead(target, r.unmoved(target), "git stash -u && git switch --detach "+target)
+		return r.onHead(target, r.unmoved(target), stashFor(target)+" && git switch --detach "+target)
 	}
 	check := r.sameHead()
 	if r.head == "HEAD" {
 		check = r.unmoved(target)
 	}
-	return r.command("your checkout has changed; on "+quote(name), target, check, and("git stash -u", "git switch -- "+quote(name), "git merge "+target))
+	return r.command("your checkout has changed; on "+quote(name), target, check, and(stashFor(target), "git switch -- "+quote(name), "git merge "+target))
+}
+
+// stashFor stashes all that is not committed. It first stages the files that target adds, since
+// git stash pop refuses to restore an untracked file over the one that a merge has written.
+func stashFor(target string) string {
+	return "git diff-tree -r -z --name-only --diff-filter=A HEAD " + target + " -- | git update-index -z --add --remove --stdin && git stash -u"
 }
 
 // setBranch makes the branch name at target, or moves it forward if the host had it.
@@ -135,7 +141,7 @@ func (r repository) headWithin(commit string) string {
 
 func (r repository) mergeSteps(target string) string {
 	if r.hasFiles {
-		return "git stash -u && git merge " + target
+		return stashFor(target) + " && git merge " + target
 	}
 	return "git merge " + target
 }

@@ -40,6 +40,7 @@ func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.Serve
 		return err
 	}
 	batch.Digest, batch.Directory, batch.Elsewhere = review.Digest, review.Directory, review.Elsewhere
+	batch.GitChanges = gitChangesToProto(review.Git)
 	if review.Set != nil {
 		batch.ChangeSet = changeSetToProto(*review.Set)
 	}

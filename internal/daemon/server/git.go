@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -31,6 +32,21 @@ func gitReportToProto(report *git.Report) *cordonv1.ExportGitResponse {
 		resp.Notices, resp.Advice = append(resp.Notices, n.Text), append(resp.Advice, each(n.Advice, adviceToProto)...)
 	}
 	return resp
+}
+
+func gitChangesToProto(report *git.Report) (changes []*cordonv1.GitChange) {
+	if report == nil {
+		return nil
+	}
+	for _, r := range report.Repositories {
+		for _, c := range r.Changes {
+			changes = append(changes, &cordonv1.GitChange{
+				Repository: strings.ToValidUTF8(r.Worktree, "?"), Kind: gitmsg.OneLine(c.Kind), Name: gitmsg.OneLine(c.Name),
+				Change: gitmsg.OneLine(c.How), Gained: c.Gained, Lost: c.Lost, Detail: gitmsg.OneLine(c.Detail),
+			})
+		}
+	}
+	return changes
 }
 
 func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {

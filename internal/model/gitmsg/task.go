@@ -23,6 +23,9 @@ const (
 	PinsPrefix = "refs/cordon-pins/"
 	// RemovedRef has, in its reflog, the branches, tags and stashes that sandboxes have deleted on the host.
 	RemovedRef = ExportsPrefix + "removed"
+	// WorktreeKey is the setting that takes the place of core.worktree in a submodule that a workload has moved or cloned.
+	// With core.worktree, git would write wherever a link at that place leads, and a running sandbox could still put one there.
+	WorktreeKey = "cordon.worktree"
 )
 
 // The exported refs that are neither branches nor tags, relative to Task.Prefix.
@@ -54,6 +57,8 @@ const (
 	Discard
 	// Preview says whether a Sync repository has work that the host lacks, and otherwise is Tidy.
 	Preview
+	// Forecast lists what an Accept would do to a Sync repository.
+	Forecast
 	// Accept is Export for a copy-on-write workspace whose changes have been applied. The helper gets it as Export.
 	Accept
 	// Follow is the action of the tasks that come after Request.Follow.
@@ -139,6 +144,8 @@ type Result struct {
 	Hooks []string
 	// Waiting answers Preview: the host lacks some of the sandbox's work.
 	Waiting bool `json:",omitempty"`
+	// Changes answer Forecast.
+	Changes []Change `json:",omitempty"`
 	// Notices say what a Sync task has carried, and what it has not.
 	Notices []string `json:",omitempty"`
 	// Problem says why some work was left behind, if any was.
@@ -153,7 +160,13 @@ func (r *Result) Valid(t Task) bool {
 	}) &&
 		len(r.HostHead.Name) <= maxBranchBytes && isOptionalID(r.HostHead.ID) &&
 		len(r.Hooks) <= MaxListedHooks && all(r.Hooks, func(name string) bool { return len(name) <= maxHookBytes }) &&
-		len(r.Notices) <= MaxSyncNotices && len(r.Clones) <= MaxClones && all(r.Clones, Clone.Valid)
+		len(r.Notices) <= MaxSyncNotices && len(r.Changes) <= MaxListedRefs+1 && len(r.Clones) <= MaxClones && all(r.Clones, Clone.Valid)
+}
+
+// Change is one thing that a sandbox's work does to the host's repository. The API's GitChange describes the fields.
+type Change struct {
+	Kind, Name, How, Detail string
+	Gained, Lost            uint32
 }
 
 // Ref is a ref in the host's repository.

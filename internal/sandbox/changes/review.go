@@ -39,7 +39,7 @@ type Result struct {
 	Elsewhere bool
 	// Kept is set if an ended sandbox's set stays although Directory lacks nothing.
 	Kept bool
-	// Git says what an apply has done about the sandbox's work in git, if that waited for it.
+	// Git says what an apply has done about the sandbox's work in git, if that waited for it. After a diff, it says what an apply would do.
 	Git *git.Report
 }
 
@@ -76,6 +76,8 @@ func (st *Store) review(ctx context.Context, owner caller.Identity, req Request,
 		workspaceLacks := result.Elsewhere && st.workspaceLacksChanges(ctx, owner, s, j.ended)
 		if result.Summary, err = st.run(ctx, owner, s, t, j); err == nil && writes && st.hasCommits(s) {
 			result.Git, err = st.applyCommits(ctx, owner, s, result)
+		} else if err == nil && !result.Elsewhere && st.hasCommits(s) {
+			result.Git = new(st.host.Commits.Forecast(ctx, owner, s.ID))
 		}
 		if err != nil || result.Remaining > 0 || !j.ended {
 			return err

@@ -84,6 +84,23 @@ func (s *Store) Accept(ctx context.Context, owner caller.Identity, id string) (R
 	return s.export(ctx, owner, id, gitmsg.Accept)
 }
 
+// Forecast reports, in each repository's Changes, what Accept would do. A failure is reported as a change too, so that it holds up no diff.
+func (s *Store) Forecast(ctx context.Context, owner caller.Identity, id string) (report Report) {
+	ctx, cancel := context.WithTimeout(ctx, teardownTimeout)
+	defer cancel()
+	dir := s.dirOf(owner.UID, id)
+	unlock, err := s.lock(ctx, dir)
+	if err == nil {
+		defer unlock()
+		report, err = s.apply(ctx, owner, dir, gitmsg.Forecast, false)
+	}
+	if err != nil {
+		unread := gitmsg.Change{Kind: "other", How: "changed", Detail: "not all could be read: " + err.Error()}
+		report.Repositories = append(report.Repositories, Exported{Result: &gitmsg.Result{Changes: []gitmsg.Change{unread}}})
+	}
+	return report
+}
+
 func (s *Store) export(ctx context.Context, owner caller.Identity, id string, action gitmsg.Action) (Report, error) {
 	dir := s.dirOf(owner.UID, id)
 	unlock, err := s.lock(ctx, dir)

@@ -72,7 +72,7 @@ func (d *Dirs) Follow(ctx context.Context) (stop func()) {
 			// A helper that has been working is replaced at once, and the next one takes over its round.
 			if err := f.runHelper(ctx); ctx.Err() == nil && !f.worked {
 				d.store.host.Log.Warn("cannot keep a sandbox's git in step; will try again", "sandbox", filepath.Base(d.dir), "error", err)
-				f.answer(advice.Sprintf("git is not in step with the sandbox's yet, and is tried again: %.1000v", err))
+				f.answer(advice.Sprintf("git is not in step with the sandbox's yet: %.1000v", err))
 				f.await(ctx, restartPause)
 			}
 		}

@@ -71,7 +71,11 @@ func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error)
 		return p.dirs, Plan{Notices: p.plan.Notices}, err
 	}
 	if w := p.Spec.Workspace; w.Source != "" && w.Git.Commits() && !p.dirs.HandsBack() {
-		p.notice("%s has no repository that the sandbox can use, so no commits will be handed back", w.Source)
+		if p.dirs == nil && !w.ReadOnly && !w.CopyOnWrite {
+			p.notice("%s has no .git; a repository that the sandbox makes there is written like any other files", w.Source)
+		} else {
+			p.notice("%s has no repository that the sandbox can use, so no commits will be handed back", w.Source)
+		}
 	}
 	return p.dirs, p.plan, nil
 }

@@ -91,7 +91,7 @@ func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, ac
 	}
 	failed := tasks.Wait() != nil
 	for _, result := range slices.Concat(results...) {
-		if report.waiting = report.waiting || result.Waiting; len(result.Refs) > 0 {
+		if report.waiting = report.waiting || result.Waiting; len(result.Refs)+len(result.Changes) > 0 {
 			report.Repositories = append(report.Repositories, result)
 		}
 		report.Notices = append(report.Notices, result.describe(r.task, r.record)...)

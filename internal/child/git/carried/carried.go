@@ -25,11 +25,15 @@ func IsSparse(key string) bool {
 	return key == "core.sparsecheckout" || key == "core.sparsecheckoutcone" || key == "index.sparse"
 }
 
-// isHabit reports whether a key, in its general form, is one of the user's identity and habits. Those pass both ways.
+// IsIdentity reports whether a key has the user's name or address.
+func IsIdentity(key string) bool {
+	return slices.Contains([]string{"user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email"}, key)
+}
+
+// isHabit reports whether a key, in its general form, is one of the user's identity and habits.
 func isHabit(general string) bool {
 	switch general {
-	case "user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email", "init.defaultbranch",
-		"core.autocrlf", "core.eol", "core.safecrlf", "core.filemode", "core.quotepath", "core.whitespace", "core.abbrev",
+	case "init.defaultbranch", "core.autocrlf", "core.eol", "core.safecrlf", "core.filemode", "core.quotepath", "core.whitespace", "core.abbrev",
 		"pull.rebase", "pull.ff", "push.default", "push.autosetupremote", "push.followtags", "fetch.prune",
 		"merge.ff", "merge.conflictstyle", "merge.log", "merge.autostash", "merge.renames", "rerere.enabled", "rerere.autoupdate",
 		"rebase.autostash", "rebase.autosquash", "rebase.updaterefs", "commit.verbose", "commit.cleanup", "format.signoff",
@@ -38,7 +42,7 @@ func isHabit(general string) bool {
 		"branch.*.description", "branch.*.vscode-merge-base", "branch.*.gh-merge-base":
 		return true
 	}
-	return IsSparse(general) || strings.HasPrefix(general, "advice.")
+	return IsIdentity(general) || IsSparse(general) || strings.HasPrefix(general, "advice.")
 }
 
 // isTracking reports whether a key, in its general form, says what to fetch or follow, and names no address.
@@ -101,6 +105,10 @@ func Inward(settings []gitconfig.Setting, habits bool) (shown []gitconfig.Settin
 func MayLeave(key string, values, remotes []string) bool {
 	general, subsection := split(key)
 	if strings.HasPrefix(subsection, "-") || strings.HasPrefix(general, "remote.*.") && !slices.Contains(remotes, subsection) {
+		return false
+	}
+	// These decide what the user's next push sends, and where. Even removing one may uncover a wider global value.
+	if strings.HasPrefix(general, "push.") || general == "remote.pushdefault" {
 		return false
 	}
 	// Without this, git remote remove would leave the host a remote that fetches nothing.

@@ -59,7 +59,8 @@ func TestOnlyHarmlessSettingsLeave(t *testing.T) {
 			"core.pager=x", "core.hookspath=x", "core.worktree=/", "alias.a=status", "include.path=x", "credential.helper", "commit.gpgsign=false",
 			"remote.origin.url=https://b.test", "remote.origin.url", "remote.origin.pushurl=x", "remote.origin.push=+:refs/heads/main", "remote.origin.fetch",
 			"remote.origin.fetch=+refs/heads/*:refs/heads/*", "remote.new.fetch=+refs/heads/*:refs/remotes/new/*", "remote.origin.mirror=true",
-			"branch.a.remote=https://b.test", "branch.a.pushremote=new", "remote.pushdefault=new", "branch.a.merge=--upload-pack=x", "branch.-a.rebase=true",
+			"branch.a.remote=https://b.test", "branch.a.pushremote=new", "remote.pushdefault=origin", "branch.a.merge=--upload-pack=x", "branch.-a.rebase=true",
+			"push.default=matching", "push.default", "push.followtags=true", "push.autosetupremote=true",
 			"submodule.a.url=https://b.test", "submodule.a.active=true", "submodule.a.update=!x", "url.https://b.test.insteadof=https://a.test", "gc.reflogexpire=now", "user.name=a\rb",
 		},
 	} {

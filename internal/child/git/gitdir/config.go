@@ -1,6 +1,7 @@
 package gitdir
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/model/gitconfig"
+	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
 const maxConfigBytes = 4 << 20
@@ -32,6 +34,9 @@ func ReadConfig(d Dir, name string) (Config, error) {
 
 // Bool reports whether a key is set to one of git's spellings of true.
 func (c Config) Bool(key string) bool { return gitconfig.IsTrue(c[key]) }
+
+// Worktree returns the path from a git directory to its worktree, or "" if the config names none.
+func (c Config) Worktree() string { return cmp.Or(c["core.worktree"], c[gitmsg.WorktreeKey]) }
 
 // Subsections maps each NAME to the value of section.NAME.variable.
 func (c Config) Subsections(section, variable string) map[string]string {

@@ -159,7 +159,7 @@ func (t *transfer) configureClone(clone gitmsg.Clone, source *gitdir.Repository)
 		if err != nil {
 			return err
 		}
-		config["core.worktree"] = back
+		config[gitmsg.WorktreeKey] = back
 	}
 	return t.replace(t.host.Own, clone.Dir+"/config", config.Render())
 }

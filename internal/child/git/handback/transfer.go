@@ -61,7 +61,7 @@ func newTransfer(job Job) (*transfer, error) {
 	for name, content := range files {
 		err = errors.Join(err, os.WriteFile(path.Join(t.scratch, name), []byte(content), 0o644))
 	}
-	if task.Action == gitmsg.Export || task.Action == gitmsg.Follow {
+	if task.Action == gitmsg.Export || task.Action == gitmsg.Follow || task.Action == gitmsg.Forecast {
 		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(t.madeObjects, 0o755))
 	}
 	if err != nil {

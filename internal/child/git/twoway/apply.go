@@ -8,6 +8,8 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/twoway/moves"
+	"github.com/cordon/cordon/internal/child/git/twoway/objects"
+	"github.com/cordon/cordon/internal/child/git/twoway/record"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -45,13 +47,20 @@ func (p *pair) recoverRefs() {
 func (p *pair) finishChange(s *side, c *change) {
 	if c.from != c.to {
 		if p.agree(c.name, c.to); s.isHost() {
-			moves.Record(p.state, c.name, c.from, c.to)
+			c.record(p.state)
 		}
 	}
 	if c.to == "" {
 		p.state.Drop(logKind, c.name)
 	} else if c.logMark != "" {
 		p.state.Set(logKind, c.name, c.logMark)
+	}
+}
+
+// record adds a change of the host's to those that are summed up for the user.
+func (c *change) record(state *record.Record) {
+	if moves.Record(state, c.name, c.from, c.to); c.renames != nil {
+		moves.RecordRename(state, c.renames.name, c.name)
 	}
 }
 
@@ -122,7 +131,7 @@ func (p *pair) applyRefs(u *update) (arrived bool, err error) {
 	}
 	// New refs come before deletions, so that the commits of a renamed branch always have a ref.
 	err = s.setRefs(first)
-	deleteErr := p.rescueRefs(s, deletions)
+	deleteErr := p.rescueRefs(s, deletions, first)
 	if deleteErr == nil {
 		deleteErr = s.deleteRefs(deletions)
 	}
@@ -162,7 +171,7 @@ func (p *pair) keep(refused map[string]string) error {
 			if len(changes)+len(errs) == maxRetries {
 				continue // The end of the sandbox hands the others back.
 			}
-			if err := p.send([]wanted{{id: id}}); err != nil {
+			if err := p.send([]objects.Object{{ID: id}}); err != nil {
 				errs = append(errs, errors.New(gitdir.ShortName(name)+": "+err.Error()))
 				continue
 			}

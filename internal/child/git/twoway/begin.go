@@ -6,6 +6,8 @@ import (
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
+	"github.com/cordon/cordon/internal/child/git/twoway/settings"
+	"github.com/cordon/cordon/internal/child/git/twoway/shallow"
 	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitconfig"
 )
@@ -19,6 +21,8 @@ type Start struct {
 	Loose gitdir.Refs
 	// Shown are the settings that it was given from the host's config.
 	Shown []gitconfig.Setting
+	// Anonymous says that none of the host's configs gives the user a name or an address.
+	Anonymous bool
 	// Hidden are the paths in the worktree whose files the sandbox does not see. Held are the items of heldKind.
 	Hidden, Held []string
 	// Movable are the items of worktrees.MovableKind.
@@ -49,12 +53,15 @@ func Begin(start Start) error {
 	for dir, number := range start.Movable {
 		st.Set(worktrees.MovableKind, dir, number)
 	}
+	if start.Anonymous {
+		settings.RecordNoIdentity(st)
+	}
 	hooks, hooksErr := dir.List("hooks")
 	for _, name := range hooks {
 		st.Set(hookKind, name, hookDigest(dir, name))
 	}
-	settings, settingsErr := repository.Settings()
-	for s, values := range map[*side]map[string]string{sandbox: joinValues(carried.Effective(settings)), host: joinValues(start.Shown)} {
+	all, settingsErr := repository.Settings()
+	for s, values := range map[*side]map[string]string{sandbox: settings.Join(carried.Effective(all)), host: settings.Join(start.Shown)} {
 		for key, value := range values {
 			st.Set(s.kind(configKind), key, value)
 		}
@@ -65,9 +72,9 @@ func Begin(start Start) error {
 		st.Set(sandbox.kind(patternsKind), name, digest(text))
 		st.Set(host.kind(patternsKind), name, digest(text))
 	}
-	shallow, shallowErr := sandbox.shallow(&watch)
-	for _, id := range shallow {
-		st.Set(shallowKind, id, "")
+	ends, shallowErr := shallow.Ends(dir, &watch)
+	for _, id := range ends {
+		st.Set(shallow.Kind, id, "")
 	}
 	operation, operationErr := sandbox.operation(&watch)
 	st.Set(wholeKind, operationItem, operation.digest())

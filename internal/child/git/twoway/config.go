@@ -10,7 +10,8 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
-	"github.com/cordon/cordon/internal/model/gitconfig"
+	"github.com/cordon/cordon/internal/child/git/twoway/settings"
+	"github.com/cordon/cordon/internal/child/git/twoway/shallow"
 )
 
 const (
@@ -20,27 +21,13 @@ const (
 	sparseKey      = "core.sparsecheckout"
 )
 
-// joinValues maps each key to a text of all its values.
-func joinValues(settings []gitconfig.Setting) map[string]string {
-	joined := map[string]string{}
-	for key, values := range carried.ByKey(settings) {
-		joined[key] = strings.Join(values, "\x00") + "\x00"
-	}
-	return joined
-}
-
-func splitValues(joined string) []string {
-	values := strings.Split(joined, "\x00")
-	return values[:len(values)-1]
-}
-
 // changedKeys returns the side's settings that are not as they were last seen. A key that is gone has the value "".
 func (s *side) changedKeys() (map[string]string, error) {
-	settings, err := s.Settings()
+	all, err := s.Settings()
 	if s.isHost() {
-		settings = carried.Inward(settings, true)
+		all = carried.Inward(all, true)
 	}
-	now, seen := joinValues(carried.Effective(settings)), s.pair.state.Of(s.kind(configKind))
+	now, seen := settings.Join(carried.Effective(all)), s.pair.state.Of(s.kind(configKind))
 	for key := range seen {
 		now[key] += ""
 	}
@@ -56,28 +43,43 @@ func (s *side) sawKey(key, value string) {
 	}
 }
 
-// syncConfig carries the settings that may pass. Where both sides have changed one, the host's stands.
-func (p *pair) syncConfig() error {
-	if p.host.configAgreed && p.sandbox.configAgreed {
-		return nil
-	}
+// planConfig returns the settings that are to go in and to come out. Where both sides have changed one, the host's stands.
+func (p *pair) planConfig() (in, out map[string]string, err error) {
 	in, hostErr := p.host.changedKeys()
 	out, sandboxErr := p.sandbox.changedKeys()
 	if err := errors.Join(hostErr, sandboxErr); err != nil {
-		return err
+		return nil, nil, err
 	}
 	// The sandbox's sparse checkout keeps git away from the hidden files.
 	isFixed := func(key, _ string) bool { return carried.IsSparse(key) && len(p.state.Of(hiddenKind)) > 0 }
 	maps.DeleteFunc(in, isFixed)
-	hostsRemotes := slices.Collect(maps.Keys(p.host.Config.Subsections("remote", "url")))
+	settings.NoteIdentity(p.state, maps.Keys(in))
+	out = p.remotes().Outward(out, settings.LacksIdentity(p.state))
 	maps.DeleteFunc(out, func(key, value string) bool {
 		_, both := in[key]
 		// Without the extension, the setting would apply to the repository's other worktrees too.
 		isShared := carried.IsSparse(key) && p.host.linked && !p.host.Config.Bool("extensions.worktreeconfig")
-		return both || isShared || isFixed(key, value) || !carried.MayLeave(key, splitValues(value), hostsRemotes)
+		return both || isShared || isFixed(key, value)
 	})
+	return in, out, nil
+}
+
+// remotes compares the two sides' remotes.
+func (p *pair) remotes() settings.Remotes {
+	return settings.CompareRemotes(p.host.Config, p.sandbox.Config, p.state.Of(p.sandbox.kind(configKind)))
+}
+
+// syncConfig carries the settings that may pass.
+func (p *pair) syncConfig() error {
+	if p.host.configAgreed && p.sandbox.configAgreed {
+		return nil
+	}
+	in, out, err := p.planConfig()
+	if err != nil {
+		return err
+	}
 	whole := len(out) <= maxEditedKeys
-	if value, changes := out[sparseKey]; changes && p.wouldHideEdits(splitValues(value)) {
+	if value, changes := out[sparseKey]; changes && p.wouldHideEdits(settings.Split(value)) {
 		delete(out, sparseKey)
 		whole = false
 	}
@@ -92,6 +94,9 @@ func (p *pair) syncConfig() error {
 		}
 	}
 	outErr, inErr := p.editConfig(p.host, out), p.unlessEnded(p.editConfig(p.sandbox, in))
+	if outErr == nil {
+		settings.RecordCarried(p.state, maps.Keys(out))
+	}
 	p.state.Drop(p.host.kind(configKind), "diff.ignoresubmodules")
 	if err := errors.Join(outErr, inErr); err != nil {
 		return err
@@ -147,47 +152,22 @@ func (p *pair) editConfig(s *side, values map[string]string) error {
 	return err
 }
 
-// editFile lets git edit a copy of a config file, which keeps its comments and its layout, and installs the result.
+// editFile gives keys new values in one of the side's config files.
 func (s *side) editFile(dir gitdir.Dir, name string, values map[string]string) error {
 	if len(values) == 0 {
 		return nil
 	}
-	link := s.pair.link
 	before, err := dir.Optional(name, maxConfigBytes)
 	if err != nil {
 		return err
 	}
-	settings, err := gitconfig.Parse(before)
-	scratch, present := link.Scratch("edited-config"), joinValues(settings)
-	err = errors.Join(err, os.WriteFile(scratch, []byte(before), 0o600))
-	edit := func(args ...string) {
-		if err == nil {
-			_, err = link.Git("", nil, append([]string{"config", "--file", scratch}, args...)...)
-		}
+	after, err := settings.Edit(s.pair.link, before, values)
+	if err != nil {
+		return fmt.Errorf("the %s's %s: %w", s.name, name, err)
+	} else if after == before {
+		return nil
 	}
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		if present[key] == values[key] {
-			continue
-		}
-		if values[key] == "" {
-			edit("--unset-all", key)
-		}
-		action := "--replace-all"
-		for _, value := range splitValues(values[key]) {
-			edit(action, key, value)
-			action = "--add"
-		}
-	}
-	after, readErr := os.ReadFile(scratch)
-	if err = errors.Join(err, readErr); err != nil || string(after) == before {
-		return err
-	}
-	maps.Copy(present, values)
-	maps.DeleteFunc(present, func(_, value string) bool { return value == "" })
-	if edited, err := gitconfig.Parse(string(after)); err != nil || !maps.Equal(joinValues(edited), present) {
-		return fmt.Errorf("an edit of the %s's %s did not come out as meant", s.name, name)
-	}
-	return s.replaceUnchanged(dir, name, before, string(after))
+	return s.replaceUnchanged(dir, name, before, after)
 }
 
 // replaceUnchanged replaces a file under git's lock, if its text is still before. It keeps
@@ -197,7 +177,7 @@ func (s *side) replaceUnchanged(dir gitdir.Dir, name, before, after string) erro
 		if now, err := dir.Optional(name, gitdir.MaxRefBytes); err != nil || now != before {
 			return errors.Join(err, gitdir.ErrMoved)
 		}
-		if after == "" && name == shallowFile {
+		if after == "" && name == shallow.File {
 			return dir.Remove(name)
 		}
 		return dir.Swap(name, s.pair.link.Temporary(), s.isHost(), func(file *os.File) error {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/objects"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -25,7 +26,7 @@ type indexUpdate struct {
 	stamp    gitdir.Stamp
 	content  []byte
 	modified time.Time
-	wants    []wanted
+	wants    []objects.Object
 }
 
 // indexPlan has what agreeOnIndex needs.
@@ -193,14 +194,14 @@ func (p *pair) isHidden(name string) bool {
 }
 
 // objectsOf returns the objects that the host needs for changes.
-func (p *pair) objectsOf(changes gitdir.IndexChanges) (wants []wanted) {
+func (p *pair) objectsOf(changes gitdir.IndexChanges) (wants []objects.Object) {
 	for _, stages := range changes {
 		for _, e := range stages {
 			switch {
 			case e.Directory():
-				wants = append(wants, wanted{e.ID(), "tree"})
+				wants = append(wants, objects.Object{ID: e.ID(), Kind: "tree"})
 			case !e.Submodule() && (!e.Skipped() || !p.host.Partial()):
-				wants = append(wants, wanted{e.ID(), "blob"})
+				wants = append(wants, objects.Object{ID: e.ID(), Kind: "blob"})
 			}
 		}
 	}

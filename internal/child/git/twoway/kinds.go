@@ -3,14 +3,12 @@ package twoway
 import "github.com/cordon/cordon/internal/child/git/twoway/record"
 
 // The kinds of item in a repository's record. Each comment says what the items' names and values are.
-// The packages moves and worktrees have further kinds.
+// The packages moves, settings, shallow and worktrees have further kinds.
 const (
 	// refKind has the agreed value of each ref for which that is not the value at launch. "" means no ref.
 	refKind record.Kind = "ref"
 	// wholeKind has the agreed stashes, and the digest of the agreed operation.
 	wholeKind record.Kind = "whole"
-	// shallowKind names the agreed ends of a shallow history.
-	shallowKind record.Kind = "shallow"
 	// logKind has, for a ref, how much of the sandbox's reflog the host has.
 	logKind record.Kind = "log"
 	// keptKind maps a ref that the host has not taken to its name beneath refs/cordon/.

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -22,11 +23,8 @@ const unborn = symbolic + gitmsg.ExportsPrefix + "unborn"
 func (p *pair) matchWorktrees() error {
 	p.worktrees.Host = p.host.Repository
 	matchErr := p.worktrees.Match(p.rescueWorktree)
-	moveErr := p.worktrees.FollowSubmodules(func(config, value string) error {
-		if value != "" {
-			value += "\x00"
-		}
-		return p.host.editFile(p.host.Common, config, map[string]string{"core.worktree": value})
+	moveErr := p.worktrees.FollowSubmodules(func(config, place string) error {
+		return p.host.editFile(p.host.Common, config, map[string]string{"core.worktree": "", gitmsg.WorktreeKey: place + "\x00"})
 	})
 	branch, _ := p.host.refs.Resolve("HEAD")
 	elsewhere, err := p.worktrees.Elsewhere(branch)
@@ -105,6 +103,9 @@ func (p *pair) syncOneNested(name string) error {
 	n.watch, n.standing, n.checkoutAgreed, n.elsewhere, n.patience = gitdir.Watch{}, nil, false, p.elsewhere, p.patience
 	err := errors.Join(n.host.read(), n.sandbox.read())
 	if err == nil {
+		err = n.adoptBranches()
+	}
+	if err == nil {
 		err = errors.Join(n.syncRefs(), n.save())
 	}
 	p.watch.Include(&n.watch)
@@ -115,6 +116,24 @@ func (p *pair) syncOneNested(name string) error {
 		return err
 	}
 	return p.worktrees.Publish(name)
+}
+
+// adoptBranches gives a worktree's checked-out branches the values that the workspace's pair has just
+// carried. After a commit made since, the two sides would seem to be on different commits. The next round carries that commit.
+func (p *pair) adoptBranches() error {
+	for _, head := range []string{p.host.refs["HEAD"], p.sandbox.refs["HEAD"]} {
+		branch, isSymbolic := strings.CutPrefix(head, symbolic)
+		for s, top := range map[*side]*side{p.host: p.top.host, p.sandbox: p.top.sandbox} {
+			switch value := top.refs[branch]; {
+			case !isSymbolic || gitdir.PerWorktree(branch) || value == s.refs[branch]:
+			case value == "":
+				return gitdir.ErrMoved
+			default:
+				s.refs[branch] = value
+			}
+		}
+	}
+	return nil
 }
 
 // beginNested records that both sides began with no commit and an empty index. All that the

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/objects"
 )
 
 const (
@@ -23,7 +24,7 @@ type operation map[string]string
 // operationUpdate is a side's next operation.
 type operationUpdate struct {
 	from, to operation
-	wants    []wanted
+	wants    []objects.Object
 }
 
 // operation reads the side's operation.
@@ -91,7 +92,7 @@ func (p *pair) agreeOnOperation(digest string) {
 }
 
 // objectsIn returns the commits that an operation names. Any word may be one, and a list of things to do has abbreviations.
-func (p *pair) objectsIn(o operation) (wants []wanted, err error) {
+func (p *pair) objectsIn(o operation) (wants []objects.Object, err error) {
 	var words []string
 	for name, text := range o {
 		if !carried.NamesCommits(name) {
@@ -106,8 +107,8 @@ func (p *pair) objectsIn(o operation) (wants []wanted, err error) {
 	if len(words) == 0 {
 		return nil, nil
 	}
-	answers, err := p.link.GitWithSandbox(strings.Join(words, "\n")+"\n", lookUpArguments()...)
-	return slices.DeleteFunc(parseObjects(answers, len(words)), func(w wanted) bool { return w.kind != "commit" }), err
+	found, err := objects.LookUpWithSandbox(p.link, words)
+	return slices.DeleteFunc(found, func(w objects.Object) bool { return w.Kind != "commit" }), err
 }
 
 // writeOperation writes an update's operation, if it has one. Git has no lock for these files, so the caller holds the index's.

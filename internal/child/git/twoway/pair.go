@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/child/git/handback"
 	"github.com/cordon/cordon/internal/child/git/twoway/moves"
 	"github.com/cordon/cordon/internal/child/git/twoway/record"
+	"github.com/cordon/cordon/internal/child/git/twoway/shallow"
 	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
@@ -126,9 +127,13 @@ func (p *pair) round() error {
 	if p.host.Reftable() != p.link.Repository().Reftable() {
 		return errReformatted
 	}
+	history := shallow.History{
+		Link: p.link, Host: p.host.Common, Sandbox: p.sandbox.Common, State: p.state, Watch: &p.watch,
+		ReplaceOnHost: p.host.replaceUnchanged, ReplaceInSandbox: p.sandbox.replaceUnchanged, Report: p.report,
+	}
 	// The index depends on whether the host's checkout is sparse, and the refs on where its history ends.
 	// The end of a sparse checkout depends on the index in turn, so the config comes twice.
-	return errors.Join(p.syncConfig(), p.syncPatterns(), p.syncShallow(), p.matchWorktrees(), p.showLogs(),
+	return errors.Join(p.syncConfig(), p.syncPatterns(), history.Sync(), p.matchWorktrees(), p.showLogs(),
 		p.syncRefs(), p.syncNested(), p.syncStash(), p.syncConfig(), p.save())
 }
 

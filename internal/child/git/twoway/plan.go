@@ -27,6 +27,8 @@ type change struct {
 	log            []gitdir.LogEntry
 	// logMark is the item of logKind once log has been written.
 	logMark string
+	// renames is the deletion of the branch that this new one was renamed from, or nil.
+	renames *change
 	done    bool
 }
 
@@ -106,6 +108,14 @@ func (pl *plan) checkTogether() {
 	}
 }
 
+// dropCheckouts takes both sides' checkouts out of the plan.
+func (pl *plan) dropCheckouts() {
+	pl.in.dropCheckout()
+	for _, name := range pl.out.dropCheckout() {
+		pl.refuse(name, "your checkout stays as it is")
+	}
+}
+
 // syncRefs carries the refs and the checkout.
 func (p *pair) syncRefs() error {
 	p.recoverRefs()
@@ -124,10 +134,7 @@ func (p *pair) syncRefs() error {
 	p.planLogs(pl)
 	p.sendPlanned(pl)
 	if pl.split != "" {
-		pl.in.dropCheckout()
-		for _, name := range pl.out.dropCheckout() {
-			pl.refuse(name, "your checkout stays as it is")
-		}
+		pl.dropCheckouts()
 		p.remark("the sandbox's HEAD and index are not carried, since %s", pl.split)
 	}
 	for _, u := range []*update{&pl.out, &pl.in} {
@@ -176,8 +183,12 @@ func (p *pair) planRefs() *plan {
 	pl := &plan{out: update{to: p.host, refs: map[string]*change{}}, in: update{to: p.sandbox, refs: map[string]*change{}}, refused: map[string]string{}}
 	changed := p.changedRefs(p.host)
 	maps.Copy(changed, p.changedRefs(p.sandbox))
+	compared := p.remotes()
 	for name := range changed {
-		p.planRef(pl, name)
+		if p.planRef(pl, name); compared.Withholds(name) {
+			delete(pl.out.refs, name)
+			delete(pl.refused, name)
+		}
 	}
 	for _, name := range pl.out.clashing() {
 		pl.refuse(name, "its name clashes with a ref of yours")

@@ -9,6 +9,7 @@ import (
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/handback"
 	"github.com/cordon/cordon/internal/child/git/twoway/moves"
+	"github.com/cordon/cordon/internal/child/git/twoway/shallow"
 )
 
 // preview returns a notice of what a round would carry to the host, if anything. It writes nothing.
@@ -43,7 +44,7 @@ func (p *pair) sandboxChanges() (changed []string, err error) {
 	stashes, stashErr := p.sandbox.readStash()
 	operation, operationErr := p.sandbox.operation(&p.watch)
 	settings, settingsErr := p.sandbox.changedKeys()
-	shallow, shallowErr := p.sandbox.shallow(&p.watch)
+	ends, shallowErr := shallow.Ends(p.sandbox.Common, &p.watch)
 	err = errors.Join(indexErr, shallowErr, stashErr, operationErr, settingsErr, p.readBaseIndex(ip, nil))
 	for _, part := range []struct {
 		name    string
@@ -53,7 +54,7 @@ func (p *pair) sandboxChanges() (changed []string, err error) {
 		{"the stash", !sameStashes(stashes, gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]))},
 		{"an unfinished merge or rebase", operation.digest() != p.state.Of(wholeKind)[operationItem]},
 		{"settings", len(settings)+len(p.changedPatterns()) > 0},
-		{"the ends of the history", !slices.Equal(shallow, slices.Sorted(maps.Keys(p.state.Of(shallowKind))))},
+		{"the ends of the history", !slices.Equal(ends, slices.Sorted(maps.Keys(p.state.Of(shallow.Kind))))},
 		{"a worktree", len(p.worktrees.Shared())+len(p.worktrees.Unshared()) > 0},
 	} {
 		if part.changed {

@@ -4,11 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/carried"
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/logs"
+	"github.com/cordon/cordon/internal/child/git/twoway/objects"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -19,8 +20,6 @@ const (
 	// does for a reftable. The newest are kept.
 	maxLogEntries   = 1000
 	maxTableEntries = 32
-	// maxMarkBytes bounds the line in a mark.
-	maxMarkBytes = 1024
 )
 
 // log returns a ref's whole reflog, oldest first.
@@ -39,7 +38,7 @@ func (s *side) log(name string) ([]gitdir.LogEntry, error) {
 	if err := s.pair.link.ShowTables(dir); err != nil {
 		return nil, fmt.Errorf("%w: %w", gitdir.ErrMoved, err) // Git removes tables as it compacts them.
 	}
-	return s.tableLog(name)
+	return logs.FromTables(s.pair.link, name)
 }
 
 // completeLog returns the entries to write for a change that leads from the commit before to after. Whatever
@@ -65,6 +64,7 @@ func (p *pair) planLogs(pl *plan) {
 	for name, c := range pl.out.refs {
 		if c.to != "" && strings.HasPrefix(name, "refs/") {
 			c.log, c.logMark = p.newEntries(name)
+			p.planRename(pl, c)
 		}
 	}
 	if pl.split != "" {
@@ -94,6 +94,32 @@ func (p *pair) planLogs(pl *plan) {
 	}
 }
 
+// planRename gives a new branch the host's reflog of the one that it was renamed from, if its own reflog names one that is to be deleted.
+func (p *pair) planRename(pl *plan, c *change) {
+	for _, e := range c.log {
+		names, isRename := strings.CutPrefix(e.Message, "Branch: renamed ")
+		name, _, _ := strings.Cut(names, " ")
+		old := pl.out.refs[name]
+		if !isRename || c.from != "" || old == nil || old.to != "" || !strings.HasPrefix(name, branches) || !strings.HasPrefix(c.name, branches) {
+			continue
+		}
+		// Git has moved the sandbox's reflog too, and the host has its entries up to the old name's mark.
+		earlier, _ := p.host.log(name) // The deletion reports an error.
+		fresh, _ := p.entriesSince(c.name, p.state.Of(logKind)[name])
+		c.renames, c.log = old, p.newest(slices.Concat(earlier, fresh))
+		return
+	}
+}
+
+// newest returns as many of the last entries as one round adds to a reflog of the host's.
+func (p *pair) newest(entries []gitdir.LogEntry) []gitdir.LogEntry {
+	limit := maxLogEntries
+	if p.host.Reftable() {
+		limit = maxTableEntries
+	}
+	return entries[max(len(entries)-limit, 0):]
+}
+
 func checkoutName(branch, id string) string {
 	if branch == "HEAD" {
 		return id
@@ -102,32 +128,20 @@ func checkoutName(branch, id string) string {
 }
 
 // newEntries returns what the host lacks of one of the sandbox's reflogs, and the mark to record once it
-// has that. A mark is a length and the line that ends there. A log that cannot be read counts as empty.
+// has that. A log that cannot be read counts as empty.
 func (p *pair) newEntries(name string) (entries []gitdir.LogEntry, mark string) {
+	return p.entriesSince(name, p.state.Of(logKind)[name])
+}
+
+// entriesSince is newEntries from a given mark.
+func (p *pair) entriesSince(name, since string) (entries []gitdir.LogEntry, mark string) {
 	if name == "HEAD" {
 		p.watch.Add(p.sandbox.Own, "logs/HEAD")
 	}
 	text, _ := p.sandbox.Own.Optional("logs/"+name, gitdir.MaxRefBytes)
-	if text = text[:strings.LastIndexByte(text, '\n')+1]; text == "" {
-		return nil, ""
-	}
-	lastLine := text[strings.LastIndexByte(text[:len(text)-1], '\n')+1:]
-	mark = fmt.Sprint(len(text), " ", lastLine[max(len(lastLine)-maxMarkBytes, 0):])
-
-	digits, line, _ := strings.Cut(p.state.Of(logKind)[name], " ")
-	if length, _ := strconv.Atoi(digits); length <= len(text) && strings.HasSuffix(text[:length], line) {
-		text = text[length:]
-	} else if _, rest, found := strings.Cut(text, line); found {
-		// Git has expired earlier entries.
-		text = rest
-	}
+	entries, mark = logs.Since(text, since)
 	// Cordon has written the entries for the host's own moves.
-	entries = slices.DeleteFunc(gitdir.ParseLog(text), func(e gitdir.LogEntry) bool { return e.Who == gitdir.Cordon })
-	limit := maxLogEntries
-	if p.host.Reftable() {
-		limit = maxTableEntries
-	}
-	entries = entries[max(len(entries)-limit, 0):]
+	entries = p.newest(slices.DeleteFunc(entries, func(e gitdir.LogEntry) bool { return e.Who == gitdir.Cordon }))
 	// With an older time, the next git gc would drop the entry, and the commit that the ref had before.
 	for i := range entries {
 		entries[i].When = gitdir.NewLogEntry("", "").When
@@ -135,8 +149,8 @@ func (p *pair) newEntries(name string) (entries []gitdir.LogEntry, mark string) 
 	return entries, mark
 }
 
-// rescueRefs logs the commits that the host would lose with some refs, and with their reflogs.
-func (p *pair) rescueRefs(s *side, deletions []*change) error {
+// rescueRefs logs the commits that the host would lose with some refs, and with their reflogs. written are the changes made just before.
+func (p *pair) rescueRefs(s *side, deletions, written []*change) error {
 	var entries []gitdir.LogEntry
 	going := map[string]bool{}
 	for _, c := range deletions {
@@ -146,6 +160,12 @@ func (p *pair) rescueRefs(s *side, deletions []*change) error {
 		logged, err := s.lastValues(c.name, c.from, c.name)
 		if err != nil {
 			return err
+		}
+		// The earlier values of a renamed branch are in the reflog of its new name.
+		if i := slices.IndexFunc(written, func(w *change) bool { return w.renames == c && w.done }); i >= 0 && !s.Reftable() {
+			logged = slices.DeleteFunc(logged, func(e gitdir.LogEntry) bool {
+				return e.ID != c.from && slices.ContainsFunc(written[i].log, func(moved gitdir.LogEntry) bool { return moved.ID == e.ID })
+			})
 		}
 		entries = append(entries, logged...)
 	}
@@ -228,7 +248,7 @@ func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool, kept ...
 	for _, e := range entries {
 		names = append(names, e.ID, e.ID+"^{commit}")
 	}
-	found, err := p.lookUp(names)
+	found, err := objects.LookUp(p.link, names)
 	if err != nil {
 		return err
 	}
@@ -240,12 +260,12 @@ func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool, kept ...
 			input.WriteString("^" + id + "\n")
 		}
 	}
-	for _, id := range sortedIDs(kept) {
+	for _, id := range objects.SortedIDs(kept) {
 		input.WriteString("^" + id + "\n")
 	}
 	for _, object := range found {
-		if object.kind == "commit" {
-			input.WriteString(object.id + "\n")
+		if object.Kind == "commit" {
+			input.WriteString(object.ID + "\n")
 		}
 	}
 	list, err := p.link.Git(input.String(), nil, "rev-list", "--ignore-missing", "--stdin")
@@ -264,14 +284,14 @@ func (p *pair) rescue(entries []gitdir.LogEntry, going map[string]bool, kept ...
 	}
 	for i, e := range entries {
 		object, commit := found[2*i], found[2*i+1]
-		isLostTag := object.id != "" && object.kind != "commit" && !held[object.id]
+		isLostTag := object.ID != "" && object.Kind != "commit" && !held[object.ID]
 		if isLostTag {
 			// git reflog lists only commits, so the tag is named in its commit's entry.
-			add(object.id, e.Message)
-			e.Message += ", which was " + object.id
+			add(object.ID, e.Message)
+			e.Message += ", which was " + object.ID
 		}
-		if commit.id != "" && (lost[commit.id] || isLostTag) {
-			add(commit.id, e.Message)
+		if commit.ID != "" && (lost[commit.ID] || isLostTag) {
+			add(commit.ID, e.Message)
 		}
 	}
 	if removed.to == "" {

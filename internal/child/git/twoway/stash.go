@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/logs"
+	"github.com/cordon/cordon/internal/child/git/twoway/objects"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -29,10 +31,7 @@ func (p *pair) syncStash() error {
 		}
 		p.state.Drop(s.kind(pendingWholeKind), stashItem)
 	}
-	base, merged := gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]), mine
-	if !sameStashes(theirs, base) {
-		merged = slices.Concat(without(theirs, without(base, mine)), without(without(mine, base), theirs))
-	}
+	merged := p.mergeStashes(theirs, mine)
 	if !sameStashes(merged, theirs) {
 		if err := p.prepareStash(theirs, merged); err != nil {
 			return fmt.Errorf("the stash: %w", err)
@@ -49,12 +48,21 @@ func (p *pair) syncStash() error {
 	return nil
 }
 
+// mergeStashes returns the stashes that both sides are to have, given the host's and the sandbox's.
+func (p *pair) mergeStashes(theirs, mine []gitdir.LogEntry) []gitdir.LogEntry {
+	base := gitdir.ParseLog(p.state.Of(wholeKind)[stashItem])
+	if sameStashes(theirs, base) {
+		return mine
+	}
+	return slices.Concat(without(theirs, without(base, mine)), without(without(mine, base), theirs))
+}
+
 // prepareStash sends the stashes that the host gains, and logs those of the user's that it loses.
 func (p *pair) prepareStash(before, after []gitdir.LogEntry) error {
 	added, dropped := without(after, before), without(before, after)
-	var wants []wanted
+	var wants []objects.Object
 	for _, e := range added {
-		wants = append(wants, wanted{e.ID, "commit"})
+		wants = append(wants, objects.Object{ID: e.ID, Kind: "commit"})
 	}
 	if err := p.send(wants); err != nil {
 		return err
@@ -138,7 +146,7 @@ func (p *pair) writeStash(s *side, from, to, base []gitdir.LogEntry) error {
 	case s.Reftable():
 		err = p.link.UpdateTables(s.Common, func() (err error) {
 			if err = s.expect(c); err == nil && c.from != "" {
-				if err = expect(s.tableLog(stashRef)); err == nil {
+				if err = expect(logs.FromTables(p.link, stashRef)); err == nil {
 					err = s.replayAll([]*change{{name: stashRef}})
 				}
 			}

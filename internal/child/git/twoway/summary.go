@@ -9,15 +9,20 @@ import (
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/twoway/moves"
+	"github.com/cordon/cordon/internal/child/git/twoway/settings"
 )
 
-// summary returns a notice of what the sandbox has done to the host's repository, if anything.
+// summary returns notices of what the sandbox has done to the host's repository, if anything.
 func (p *pair) summary() []string {
 	stashes := slices.DeleteFunc(gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]), func(e gitdir.LogEntry) bool { return !p.state.Has(ownStashKind, e.ID) })
-	if text := (moves.Repository{Link: p.link, Launch: p.launch}).Describe(p.state, len(stashes)); text != "" {
-		return []string{inWorktree(p.link.Job, "%s", text)}
+	var notices []string
+	if text := (moves.Repository{Link: p.link, Launch: p.launch, Now: p.host.refs}).Describe(p.state, len(stashes)); text != "" {
+		notices = append(notices, inWorktree(p.link.Job, "%s", text))
 	}
-	return nil
+	if keys := settings.Carried(p.state); len(keys) > 0 {
+		notices = append(notices, inWorktree(p.link.Job, "the sandbox changed these git settings of yours: %s", strings.Join(keys, ", ")))
+	}
+	return notices
 }
 
 // recordObeyed notes the obeyed files among changes to the host's index. The guard keeps a
@@ -37,11 +42,14 @@ func (p *pair) leftBehind() (notices []string) {
 	changed, _ := p.sandbox.changedKeys() // The round has said if they cannot be read.
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(changed)), func(key string) bool {
 		// Git and git-lfs set these unasked, and a cloned submodule gets a notice of its own.
-		return strings.HasPrefix(key, "lfs.") || strings.HasPrefix(key, "submodule.") || strings.HasPrefix(key, "extensions.") ||
+		return strings.HasPrefix(key, "lfs.") || strings.HasPrefix(key, "submodule.") && changed[key] != "" || strings.HasPrefix(key, "extensions.") ||
 			key == "core.repositoryformatversion" || key == "core.worktree"
 	})
 	if names = append(names, p.changedPatterns()...); len(names) > 0 {
 		say("these git settings of the sandbox's are not carried over: %s", moves.List(names))
+	}
+	if names := p.remotes().Dropped; len(names) > 0 {
+		say("the sandbox renamed or removed remotes, which stay as they were for you, with their branches and upstreams: %s", moves.List(names))
 	}
 	if name := p.state.Of(wholeKind)[cutItem]; name != "" {
 		say("the unfinished rebase or merge is carried over without the lines of %s that could run a program", name)

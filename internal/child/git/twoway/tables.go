@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cordon/cordon/internal/child/git/gitdir"
+	"github.com/cordon/cordon/internal/child/git/twoway/logs"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -58,7 +59,7 @@ func (s *side) replayAll(changes []*change) error {
 	if slices.ContainsFunc(changes, func(c *change) bool { return len(c.log) > 0 }) {
 		args = append(args, "--create-reflog")
 	}
-	_, err := s.pair.link.Git(batch.String(), environment(gitdir.NewLogEntry("", "")), args...)
+	_, err := s.pair.link.Git(batch.String(), logs.Environment(gitdir.NewLogEntry("", "")), args...)
 	return err
 }
 
@@ -74,26 +75,20 @@ func (s *side) replay(c *change) error {
 	for _, entry := range entries {
 		// Git does not log an update that leaves a detached HEAD where it is, as a checkout may. Nor does it log this detour.
 		if c.name == "HEAD" && entry.ID == current {
-			if _, err := link.Git("", environment(entry), "symbolic-ref", "HEAD", strings.TrimPrefix(unborn, symbolic)); err != nil {
+			if _, err := link.Git("", logs.Environment(entry), "symbolic-ref", "HEAD", strings.TrimPrefix(unborn, symbolic)); err != nil {
 				return err
 			}
 		}
 		current = entry.ID
-		if _, err := link.Git("", environment(entry), "update-ref", "--no-deref", "--create-reflog", "-m", reason(entry), c.name, entry.ID); err != nil {
+		if _, err := link.Git("", logs.Environment(entry), "update-ref", "--no-deref", "--create-reflog", "-m", reason(entry), c.name, entry.ID); err != nil {
 			return err
 		}
 	}
 	if !isSymbolic || len(c.log) == 0 && c.from == c.to {
 		return nil
 	}
-	_, err := link.Git("", environment(last), "symbolic-ref", "-m", reason(last), c.name, target)
+	_, err := link.Git("", logs.Environment(last), "symbolic-ref", "-m", reason(last), c.name, target)
 	return err
-}
-
-// environment returns the variables with which git writes the entry's author and time.
-func environment(e gitdir.LogEntry) []string {
-	name, email, _ := strings.Cut(strings.TrimSuffix(e.Who, ">"), "<")
-	return []string{"GIT_COMMITTER_NAME=" + name, "GIT_COMMITTER_EMAIL=" + email, "GIT_COMMITTER_DATE=@" + e.When}
 }
 
 // reason returns the entry's message, which git does not accept empty.
@@ -102,17 +97,4 @@ func reason(e gitdir.LogEntry) string {
 		return fromSandbox
 	}
 	return e.Message
-}
-
-// tableLog returns the log of a ref in the copy, oldest first.
-func (s *side) tableLog(name string) ([]gitdir.LogEntry, error) {
-	out, err := s.pair.link.Git("", nil, "log", "--walk-reflogs", "--date=raw", "--format=%H %H %gn <%ge> %gd%x09%gs", name, "--")
-	var text strings.Builder
-	for _, line := range slices.Backward(strings.Split(out, "\n")) {
-		// %gd is NAME@{TIME ZONE}.
-		who, rest, _ := strings.Cut(line, "> ")
-		_, rest, _ = strings.Cut(rest, "@{")
-		text.WriteString(who + "> " + strings.Replace(rest, "}", "", 1) + "\n")
-	}
-	return gitdir.ParseLog(text.String()), err
 }

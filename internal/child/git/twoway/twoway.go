@@ -94,7 +94,7 @@ func (f *follower) step(round gitmsg.Round, synced *gitmsg.Synced) error {
 		notices = f.pair.notices()
 	}
 	if f.failure != nil {
-		notices = append(notices, inWorktree(f.job, "git is not in step with the sandbox's yet, and is tried again: %v", f.failure))
+		notices = append(notices, inWorktree(f.job, "git is not in step with the sandbox's yet: %v", f.failure))
 	}
 	for _, text := range notices {
 		if !f.told[text] && len(synced.Notices) < gitmsg.MaxSyncNotices {
@@ -111,9 +111,11 @@ func (f *follower) isDue(round gitmsg.Round) bool {
 	if !retry && (f.failure != nil && f.pair == nil || f.pair != nil && !f.pair.watch.Changed()) {
 		return false
 	}
-	// A git that holds the index has done half of its work. It gets one more tick to finish.
+	// A git that holds the index has done half of its work, and so may one that has just written the
+	// config, as git remote remove does. It gets one more tick to finish.
+	const justNow = 100 * time.Millisecond
 	f.deferred = !f.deferred && !round.Boundary && f.pair != nil &&
-		(f.pair.sandbox.Own.Stamp("index.lock").Exists() || f.pair.host.Own.Stamp("index.lock").Exists())
+		(f.pair.sandbox.Own.Stamp("index.lock").Exists() || f.pair.host.Own.Stamp("index.lock").Exists() || f.pair.sandbox.Own.Stamp("config").Age() < justNow)
 	return !f.deferred
 }
 
@@ -145,6 +147,9 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 		if err == nil && job.Action == gitmsg.Preview {
 			result.Notices = preview(link)
 			result.Waiting = len(result.Notices)+len(result.Clones) > 0
+		}
+		if err == nil && job.Action == gitmsg.Forecast {
+			result = &gitmsg.Result{Changes: forecast(link, result.Clones)}
 		}
 		return result, err
 	}

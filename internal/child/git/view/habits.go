@@ -45,3 +45,15 @@ func (p *preparer) writeInherited(r *repository, global []gitconfig.Setting) err
 	p.view.Settings = true
 	return p.settings.Put(strconv.Itoa(r.number)+"/"+inheritedFile, carried.Render(settings))
 }
+
+// lacksIdentity reports whether the user has no name and no address in the repository with that number.
+func (p *preparer) lacksIdentity(number string) bool {
+	for _, r := range p.repositories {
+		for _, s := range r.config {
+			if carried.IsIdentity(s.Key) && strconv.Itoa(r.number) == number {
+				return false
+			}
+		}
+	}
+	return true
+}

@@ -91,7 +91,7 @@ func (p *preparer) locate(worktree string, kind fs.FileMode) (*source, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", own.path, err)
 	}
-	if back := s.Config["core.worktree"]; back == "" || !p.isAt(worktree, gitdir.Resolve(own.path, back)) {
+	if back := s.Config.Worktree(); back == "" || !p.isAt(worktree, gitdir.Resolve(own.path, back)) {
 		return nil, fmt.Errorf("it points to %s, which does not point back; if that is its repository, set core.worktree there", own.path)
 	}
 	return s, nil
@@ -175,7 +175,7 @@ func (p *preparer) submodules(worktree string, s *source) []string {
 // A submodule's name may have slashes. left bounds the entries that are visited.
 func (p *preparer) absorbed(own hostDir, dir string, left *int) (places []string) {
 	if config, _ := gitdir.ReadConfig(own.Dir, dir+"/config"); len(config) > 0 {
-		if place, ok := strings.CutPrefix(gitdir.Resolve(path.Join(own.path, dir), config["core.worktree"]), p.Path+"/"); ok {
+		if place, ok := strings.CutPrefix(gitdir.Resolve(path.Join(own.path, dir), config.Worktree()), p.Path+"/"); ok {
 			return []string{place}
 		}
 		return nil

@@ -71,6 +71,7 @@ func Prepare(supervisor *ipc.Conn, request gitmsg.Request, files ipc.Files) (git
 	err = errors.Join(err, p.writeSettings())
 	// Last, since the record covers the hooks.
 	for _, start := range p.starts {
+		start.Anonymous = p.lacksIdentity(start.Number)
 		if start.Held = slices.Concat(p.Hold, p.view.Obeyed); start.Number == "0" {
 			start.Movable = movable
 		}

@@ -65,7 +65,8 @@ func DiffCommand(sess *session.Session) *cobra.Command {
 		Long: `Diff lists where the sandbox's workspace differs from the host's, flags files that
 the host might execute or obey, and marks those that the host has changed too.
 Each PATH is relative to the workspace. A directory that your git ignores is shown as
-one line, unless you name it.`,
+one line, unless you name it. With --git sync, diff also lists what apply will do to
+your branches, tags, HEAD, stashes and git settings.`,
 		Example: "  supctl diff dev\n  supctl diff dev --patch src\n  supctl diff dev -o json | jq -r .digest",
 		Args:    cmdline.Operands("ID", "[PATH...]"),
 	}
@@ -87,7 +88,7 @@ one line, unless you name it.`,
 		switch {
 		case *asJSON:
 			return output.WriteJSON(sess.Stdout, all)
-		case len(all.GetChanges()) == 0:
+		case len(all.GetChanges())+len(all.GetGitChanges()) == 0:
 			sess.Sayf("no changes")
 			return nil
 		}
@@ -98,11 +99,19 @@ one line, unless you name it.`,
 		}
 		if req.GetPatch() {
 			err = writePatches(sess.Stdout, shown, folds)
-		} else {
+		} else if len(all.GetChanges()) > 0 {
 			err = changeTable(shown, folds).Print(sess.Stdout)
 		}
 		if err == nil {
-			sess.Sayf("%s", summary(all.GetChanges()))
+			err = writeGitChanges(sess.Stdout, all)
+		}
+		if err == nil {
+			if len(all.GetChanges()) > 0 {
+				sess.Sayf("%s", summary(all.GetChanges()))
+			}
+			if n := len(all.GetGitChanges()); n > 0 {
+				sess.Sayf("%s in git, which apply makes once no file is left to write", output.Plural(uint64(n), "change"))
+			}
 			if len(folds) > 0 {
 				sess.Sayf("apply writes what git ignores too; to list it, name its directory or add --all")
 			}

@@ -3,6 +3,7 @@ package review
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,6 +27,8 @@ type keptRef struct {
 	Subject  string    `json:"subject"`
 	// Merged says that the user's own refs have all that this one keeps.
 	Merged bool `json:"merged"`
+	// Log says that the ref is gitmsg.RemovedRef, whose reflog has what it keeps.
+	Log bool `json:"log,omitempty"`
 }
 
 // keptRefs returns the refs beneath refs/cordon/ of the repository in dir. With ids, it
@@ -58,8 +61,8 @@ func keptRefs(ctx context.Context, dir string, ids []string) (git hostGit, refs 
 		}
 		seconds, _ := strconv.ParseInt(f[3], 10, 64) // A tree or a blob has no date.
 		merged := f[2] == "commit" && !strings.Contains(unmerged, f[1]) || f[2] != "commit" && strings.Contains(tags, f[1])
-		// What RemovedRef keeps is in its reflog.
-		refs = append(refs, keptRef{f[0], f[1], time.Unix(seconds, 0).UTC(), f[4], merged && f[0] != gitmsg.RemovedRef})
+		isLog := f[0] == gitmsg.RemovedRef
+		refs = append(refs, keptRef{f[0], f[1], time.Unix(seconds, 0).UTC(), f[4], merged && !isLog, isLog})
 	}
 	if err == nil && len(unused) > 0 {
 		err = fmt.Errorf("%s has no ref under %s%s", dir, gitmsg.ExportsPrefix, unused[0])
@@ -93,7 +96,11 @@ all its commits. It runs your git, and needs no supervisor.`,
 		var t output.Table
 		t.Row("REF", "STATE", "AGE", "SUBJECT")
 		for _, ref := range refs {
-			t.Row(ref.Name, output.Choose(ref.Merged, "merged", "unmerged"), output.Age(timestamppb.New(ref.Time)), ref.Subject)
+			state, subject := output.Choose(ref.Merged, "merged", "unmerged"), ref.Subject
+			if ref.Log {
+				state, subject = "log", "what sandboxes have deleted; see `git reflog "+ref.Name+"`"
+			}
+			t.Row(ref.Name, state, output.Age(timestamppb.New(ref.Time)), subject)
 		}
 		return t.Print(sess.Stdout)
 	}
@@ -106,7 +113,8 @@ func gitPruneCommand(sess *session.Session) *cobra.Command {
 		Short: "Delete the merged refs under refs/cordon/",
 		Long: `Prune deletes the refs that ls shows as merged, of all sandboxes or of those named by
 id, and prints each with its commit. With --force it deletes the others too, and git
-may then drop their commits for good.`,
+may then drop their commits for good. The log of what sandboxes have deleted,
+refs/cordon/removed, goes only with --force and the id "removed".`,
 		Example: "  supctl git prune\n  supctl git prune --force 3f9a",
 		Args:    cmdline.Operands("[ID...]"),
 	}
@@ -118,6 +126,12 @@ may then drop their commits for good.`,
 		}
 		var left uint64
 		for _, ref := range refs {
+			if ref.Log && (!*force || !slices.Contains(ids, path.Base(ref.Name))) {
+				if *force || len(ids) > 0 {
+					sess.Sayf("kept %s, the log of what sandboxes have deleted; to lose that too, run `supctl git prune --force removed`", ref.Name)
+				}
+				continue
+			}
 			if !ref.Merged && !*force {
 				left++
 				continue

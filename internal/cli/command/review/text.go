@@ -32,6 +32,43 @@ func changeTable(changes []*cordonv1.Change, folds []*fold) *output.Table {
 	return t
 }
 
+// writeGitChanges lists what an apply would do in git, if anything, after a diff's files.
+func writeGitChanges(to io.Writer, diff *cordonv1.DiffChangesResponse) error {
+	if len(diff.GetGitChanges()) == 0 {
+		return nil
+	}
+	if len(diff.GetChanges()) > 0 {
+		if _, err := fmt.Fprintln(to); err != nil {
+			return err
+		}
+	}
+	var t output.Table
+	t.Row("GIT", "CHANGE", "NAME")
+	for _, c := range diff.GetGitChanges() {
+		var notes []string
+		unit := output.Choose(c.GetKind() == "stash", "", " commit")
+		count := func(verb string, n uint32) {
+			if n > 0 {
+				notes = append(notes, fmt.Sprint(verb, n, unit, output.Choose(n > 1 && unit != "", "s", "")))
+			}
+		}
+		count("gains ", c.GetGained())
+		count("loses ", c.GetLost())
+		if c.GetDetail() != "" {
+			notes = append(notes, c.GetDetail())
+		}
+		if dir := c.GetRepository(); dir != "" && dir != diff.GetChangeSet().GetWorkspace() {
+			notes = append(notes, "in "+quoteIfOdd(dir))
+		}
+		name := quoteIfOdd(c.GetName())
+		if len(notes) > 0 {
+			name = strings.TrimSpace(name + "  (" + strings.Join(notes, "; ") + ")")
+		}
+		t.Row(c.GetKind(), c.GetChange(), name)
+	}
+	return t.Print(to)
+}
+
 func changePath(c *cordonv1.Change) string {
 	if raw := c.GetRawPath(); len(raw) > 0 {
 		return string(raw)

@@ -145,7 +145,9 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 		end.cleanupErr = err
 	}
 	end.sandboxID, end.sandbox, end.counters = sandbox.ID(), final.GetSandbox(), final.GetCounters()
-	j.SayAll(end.explain(final.GetSandbox().GetSpec().GetLimits()))
+	shown := end
+	shown.result = explain.WithoutGitNotices(end.result, final.GetSandbox().GetSpec())
+	j.SayAll(shown.explain(final.GetSandbox().GetSpec().GetLimits()))
 	j.SayAll(explain.MissingProgram(end.result, final.GetSandbox().GetSpec(), argv[0], j.flags.cwd))
 	j.SayAll(explain.UnseenPaths(end.result, final.GetSandbox().GetSpec(), argv[1:], j.flags.cwd))
 	j.SayAll(j.git.ReadOnlyGit(end.result, final.GetSandbox().GetSpec(), argv))

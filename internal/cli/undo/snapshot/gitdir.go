@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"crypto/sha1" //nolint:gosec // Git names its objects with it.
 	"crypto/sha256"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/gitconfig"
+	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
 // gitDir is what a scan has learnt of a git directory.
@@ -77,7 +79,7 @@ func (c *scan) outsideGitDir(top *dir) {
 		defer d.close()
 		if c.taken.target(own, d.text("gitdir")) == ".git" && path.Base(path.Dir(own)) == "worktrees" {
 			c.taken.Outside, c.taken.OwnGitDir = path.Dir(path.Dir(own)), own
-		} else if named := setting(d, "core.worktree"); named != "" && c.taken.target(own, named) == "." {
+		} else if named := cmp.Or(setting(d, "core.worktree"), setting(d, gitmsg.WorktreeKey)); named != "" && c.taken.target(own, named) == "." {
 			c.taken.Outside, c.taken.OwnGitDir = own, own
 		}
 	}

@@ -14,12 +14,9 @@ import (
 // workspace's git directory, to the submodule's number among the sandbox's repositories.
 const MovableKind record.Kind = "movable"
 
-// FollowSubmodules updates the host's core.worktree of each submodule that git mv has moved. set changes
-// that setting in a config, and "" removes it.
-//
-// While the sandbox runs, the setting is only removed: the workload could put a link at the new
-// place, and git would check files out wherever that leads. Git works without the setting.
-func (s *Set) FollowSubmodules(set func(config, value string) error) error {
+// FollowSubmodules records on the host the place of each submodule that git mv has moved.
+// set replaces core.worktree in a config with gitmsg.WorktreeKey.
+func (s *Set) FollowSubmodules(set func(config, place string) error) error {
 	if !s.canShare() {
 		return nil
 	}
@@ -33,12 +30,8 @@ func (s *Set) FollowSubmodules(set func(config, value string) error) error {
 			continue
 		}
 		theirs, _ := gitdir.ReadConfig(s.Host.Common, dir+"/config") // As above.
-		switch back, err := filepath.Rel(from, worktree); {
-		case err != nil || len(theirs) == 0 || theirs["core.worktree"] == back:
-		case s.Link.Ended:
+		if back, err := filepath.Rel(from, worktree); err == nil && len(theirs) > 0 && theirs.Worktree() != back {
 			errs = append(errs, set(dir+"/config", back))
-		default:
-			errs = append(errs, set(dir+"/config", ""))
 		}
 	}
 	return errors.Join(errs...)
