@@ -58,6 +58,7 @@ func TestHeldFileThatASandboxMayNotSeeStaysInItsSet(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Env("KEY="+key), "repo w; cd w; echo host | tee .envrc >.mcp.json")
 	g.synced("echo own | tee .envrc >.mcp.json; echo KEY=" + key + " >.env").WantCode(0)
 	first := g.onlySet()
+	g.synced("cat .envrc", "--cow").WantCode(0).WantOut("host\n").WantErr("sees your version of", "supctl apply "+first)
 	g.host("echo edited >w/.envrc")
 	g.synced("cat .envrc .mcp.json; test ! -e .env", "--hide", ".mcp.json", "--secret", "host=a.test,env=KEY").
 		WantCode(0).WantOut("edited\n").WantErr(`sees your version of ".env", ".envrc", ".mcp.json"`, "supctl apply "+first)
