@@ -132,7 +132,16 @@ func (f *Filler) readSettings(o Original, paths *strings.Replacer) {
 	}
 	settings = filter(settings, o.Omit, false)
 	relocate(settings, paths)
+	variables, others := f.scrub.variables(settings["env"], o.Variables)
+	delete(settings, "env")
 	settings, dropped := f.scrub.settings(settings, "")
+	if len(variables) > 0 {
+		settings["env"] = variables
+	}
+	if others != nil {
+		f.noticef("the agent's copy of %s has only the agent's own models and flags in env, and lacks %s; give --env or --secret for one that it needs",
+			o.Source, strings.Join(others, ", "))
+	}
 	if dropped != nil {
 		f.noticef("the agent's copy of %s lacks what may hold a secret: %s", o.Source, strings.Join(dropped, ", "))
 	}
@@ -268,6 +277,7 @@ func (f *Filler) fillCopy(ctx context.Context, files Files, name string, origina
 		f.noticef("%s is left out of the agent's home: it may hold a secret", original.source)
 		return entry{Stamp: original.stamp(addition)}, f.replace(ctx, files, name, nil, 0, old)
 	}
+	text = withoutApprovals(name, text)
 	clean := []byte(f.scrub.text(string(text)))
 	if !bytes.Equal(clean, text) {
 		f.noticef("the agent's copy of %s has a placeholder for what may be a secret", original.source)

@@ -55,6 +55,8 @@ type Original struct {
 	Source, Target string
 	// Only, unless it is nil, and Omit choose among the values of a file of settings.
 	Only, Omit []Field
+	// Variables has patterns for the names that are copied from "env" at the top of a file of settings.
+	Variables []string
 }
 
 // copied is a file among the originals that is copied as text, and not merged as settings.

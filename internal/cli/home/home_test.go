@@ -160,29 +160,37 @@ func TestAChangeOfCredentialTakesTheOldOnesFilesAway(t *testing.T) {
 
 func TestSettingsLoseTheirSecretsAndKeepTheRest(t *testing.T) {
 	const kept = `"model": "claude-opus-4-5-20251101", "maxTokens": 8000, "account": "0b1c2d3e-1111-4222-8333-444455556666", "bearer_token_env_var": "MY_TOKEN"`
-	const plain = `"plain": {"command": "npx", "args": ["-y", "@a/server@1.2.3"], "env": {"NODE_ENV": "test", "TOKEN": "${TOKEN}"}}`
+	const plain = `"plain": {"command": "npx", "args": ["-y", "@a/server@1.2.3"], "env": {"NODE_ENV": "test", "PORT": "8080", "TOKEN": "${TOKEN}"}}`
 	u := newUser(t, "s.json")
 	u.Secrets = []string{"known s3cret"}
-	u.save("s.json", `{`+kept+`, "apiKey": "s3cret", "note": "a known s3cret", "env": {"DB": "s3cret", "TIMEOUT": "500", "PIN_PASSWORD": 1234},
+	u.Originals[0].Variables, u.Originals[0].Omit = []string{"TIMEOUT", "*_PASSWORD"}, []Field{ParseField("approved.Bash(*")}
+	u.save("s.json", `{`+kept+`, "apiKey": "s3cret", "note": "a known s3cret", "env": {"DB": "s3cret", "TIMEOUT": "500", "PIN_PASSWORD": 1234, "DB_PIN": "918273"},
+		"approved": ["Read(a)", "Bash(tool s3cret https://a.test/)"], "deny": ["Bash(curl -u ann:s3cret a.test)", "Bash(mysql -uroot -ps3cret:*)", "Bash(rm)"],
 		"allow": ["Bash(ls)", "Bash(curl -H \"Authorization: Bearer s3cret\")", "Bash(PGPASSWORD=s3cret psql)"],
 		"mcpServers": {`+plain+`,
-			"a": {"args": ["--api-key", "s3cret"]}, "b": {"env": {"X": "s3cret"}}, "c": {"headers": {"X-Id": "s3cret"}},
+			"g": {"env": {"PIN": "918273"}}, "a": {"args": ["--api-key", "s3cret"]}, "b": {"env": {"X": "s3cret"}}, "c": {"headers": {"X-Id": "s3cret"}},
 			"d": {"url": "https://a.test/mcp?apiKey=s3cret"}, "e": {"args": ["postgres://me:s3cret@db/x"]},
 			"f": {"url": "https://a.test/s3cret0123456789abcdefgh/mcp"}}}`)
-	if notices := u.start(); !strings.Contains(notices, "allow, apiKey, env.DB, env.PIN_PASSWORD, mcpServers.a, ") {
+	if notices := u.start(); !strings.Contains(notices, "allow (2 of its 3 entries), apiKey, deny (2 of its 3 entries), mcpServers.a, ") ||
+		!strings.Contains(notices, "lacks DB, DB_PIN, PIN_PASSWORD;") {
 		t.Errorf("the notices are %q", notices)
 	}
-	u.wantSettings("s.json", `{`+kept+`, "env": {"TIMEOUT": "500"}, "allow": ["Bash(ls)"], "mcpServers": {`+plain+`}}`)
+	u.wantSettings("s.json", `{`+kept+`, "env": {"TIMEOUT": "500"}, "allow": ["Bash(ls)"], "approved": ["Read(a)"], "deny": ["Bash(rm)"], "mcpServers": {`+plain+`}}`)
 	if all, notices := fmt.Sprint(u.files), u.start(); strings.Contains(all, "s3cret") || notices != "" {
 		t.Errorf("the home has %s, and the second start says %q", all, notices)
 	}
 }
 
 func TestSkillsLoseTheirSecretsAndLeadNowhereElse(t *testing.T) {
-	const code = "api_key = os.environ['KEY']\nsort(key=column_1st)\ntoken = self.token_v2\nmax_tokens: 100000000\n"
+	const code = "api_key = os.environ['KEY']\nsort(key=column_1st)\ntoken = self.token_v2\nmax_tokens: 100000000\n" +
+		"docker run -u 1000:100 a; date -u +%H:%M; curl -u me:$TOKEN; mysql -p db\n"
+	const forbidden = `prefix_rule(pattern=["rm"], decision="forbidden")`
 	u := newUser(t, "skills")
 	u.save("skills/a/code.py", code)
 	u.save("skills/a/SKILL.md", "Use ghp_s3cret0123456789abcdefghij, https://me:s3cret@a.test, or API_KEY=s3cret12345.")
+	u.save("skills/a/usage.md", "Run `curl -u ann:s3cret a.test`, curl -sSu 'ann:s3cret', or curl --user=ann:s3cret.")
+	u.save("skills/default.rules", `prefix_rule(pattern=["tool", "s3cret"], decision="allow")`+"\n"+forbidden)
+	u.save("skills/policies/auto-saved.toml", "[[rule]]\ncommandPrefix = 'tool s3cret'")
 	u.save("skills/a/.env", "A=s3cret")
 	u.save("skills/a/deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\ns3cret")
 	u.save("private", "s3cret")
@@ -190,7 +198,8 @@ func TestSkillsLoseTheirSecretsAndLeadNowhereElse(t *testing.T) {
 	u.check(errors.Join(os.WriteFile(u.workspace+"/planted", []byte("s3cret"), 0o600), os.Symlink(u.workspace+"/planted", u.dir+"/skills/planted"),
 		os.Symlink("../../private", u.dir+"/skills/a/out"), os.Symlink(".", u.dir+"/skills/a/loop"), os.Symlink("../dotfiles/b", u.dir+"/skills/b")))
 	u.start()
-	u.wantFiles(map[string]string{"skills/a/code.py": code, "skills/b/SKILL.md": "linked", "skills/a/loop/code.py": ""})
+	u.wantFiles(map[string]string{"skills/default.rules": "# An approval is left out.\n" + forbidden,
+		"skills/a/code.py": code, "skills/b/SKILL.md": "linked", "skills/a/loop/code.py": ""})
 	if all := fmt.Sprint(u.files); strings.Contains(all, "s3cret") || !strings.Contains(u.files["/h/skills/a/SKILL.md"], "Use cordon-placeholder, ") {
 		t.Errorf("the home has %.2000s", all)
 	}

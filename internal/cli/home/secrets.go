@@ -31,6 +31,43 @@ var reference = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`^(?:Bearer )?(?:\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|\{env:\w+\})$`)
 })
 
+// userFlag matches a user and a password on a command line, as curl takes them.
+var userFlag = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`((?:^|\s)(?:-u|-[a-zA-Z]*[uU][ \t]+|--(?:proxy-)?user[ \t=]+)["']?)([\w.@+\\-]+):([^\s"'$<{` + "`" + `][^\s"'` + "`" + `]*)`)
+})
+
+// passwordFlag matches a password after -p, for the programs that take one so.
+var passwordFlag = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(\b(?:(?:mysql|mariadb)[^\n|;&]*? -p|sshpass -p ?)["']?)[^\s"'$<{` + "`" + `][^\s"'` + "`" + `]*`)
+})
+
+// redactFlags replaces the passwords that command lines in text have after a short flag.
+func redactFlags(text string) string {
+	text = passwordFlag().ReplaceAllString(text, "${1}"+redact.Placeholder)
+	return userFlag().ReplaceAllStringFunc(text, func(match string) string {
+		parts := userFlag().FindStringSubmatch(match)
+		// Docker's -u takes a user and a group.
+		if parts[2] == parts[3] || isNumber(parts[2]+parts[3]) {
+			return match
+		}
+		return parts[1] + parts[2] + ":" + redact.Placeholder
+	})
+}
+
+func isNumber(text string) bool { return strings.Trim(text, "0123456789") == "" }
+
+// withoutApprovals removes the commands that Codex and Gemini have saved as always allowed. They are as the
+// user typed them, passwords included, and in the sandbox no command needs approval.
+func withoutApprovals(name string, text []byte) []byte {
+	switch {
+	case strings.HasSuffix(name, "/policies/auto-saved.toml"):
+		return []byte{}
+	case path.Ext(name) == ".rules":
+		return regexp.MustCompile(`(?m)^prefix_rule\(pattern=\[.*\], decision="allow"\)$`).ReplaceAll(text, []byte("# An approval is left out."))
+	}
+	return text
+}
+
 // IsSecret reports whether a setting, a variable or a header seems to be a credential, by its name or its value.
 func IsSecret(name, value string) bool {
 	if value == "" || reference().MatchString(value) {
@@ -98,7 +135,7 @@ func (s scrubber) text(text string) string {
 	if strings.ContainsRune(text, 0) {
 		return text
 	}
-	return redactNamed(redact.URLs(vendorToken().ReplaceAllString(text, redact.Placeholder)))
+	return redactNamed(redactFlags(redact.URLs(vendorToken().ReplaceAllString(text, redact.Placeholder))))
 }
 
 func (s scrubber) isSecret(name, value string) bool {
@@ -120,12 +157,33 @@ func (s scrubber) settings(settings Settings, parent string) (kept Settings, dro
 		default:
 			kept[key] = value
 			for _, name := range lost {
-				dropped = append(dropped, strings.TrimSuffix(key+"."+name, "."))
+				// A list's loss is a count, which starts with a space.
+				if name != "" && name[0] != ' ' {
+					name = "." + name
+				}
+				dropped = append(dropped, key+name)
 			}
 		}
 	}
 	slices.Sort(dropped)
 	return kept, slices.Compact(dropped)
+}
+
+// variables returns the members of env that match a pattern and are no secret, and the names of the others.
+func (s scrubber) variables(env any, patterns []string) (kept Settings, others []string) {
+	all, _ := env.(Settings)
+	kept = Settings{}
+	for name, value := range all {
+		text := fmt.Sprint(value)
+		isWanted := slices.ContainsFunc(patterns, func(pattern string) bool { ok, _ := path.Match(pattern, name); return ok })
+		if isWanted && !s.isSecret(name, text) {
+			kept[name] = value
+		} else {
+			others = append(others, s.text(name))
+		}
+	}
+	slices.Sort(others)
+	return kept, others
 }
 
 // value is settings for the value of one key. If all of it is dropped, it returns nil and one name, "".
@@ -142,7 +200,7 @@ func (s scrubber) value(value any, parent, key string) (kept any, dropped []stri
 			return nil, []string{""}
 		}
 	default:
-		if holdsAnything(parent) && IsSecret(key, fmt.Sprint(value)) {
+		if holdsAnything(parent) && (IsSecret(key, fmt.Sprint(value)) || !isPlain(key, fmt.Sprint(value))) {
 			return nil, []string{""}
 		}
 	}
@@ -158,9 +216,10 @@ func (s scrubber) list(items []any, parent, key string) (kept any, dropped []str
 	for _, item := range items {
 		if item, lost := s.value(item, parent, key); lost == nil {
 			clean = append(clean, item)
-		} else {
-			dropped = []string{""}
 		}
+	}
+	if len(clean) < len(items) {
+		dropped = []string{fmt.Sprintf(" (%d of its %d entries)", len(items)-len(clean), len(items))}
 	}
 	return clean, dropped
 }
@@ -176,8 +235,10 @@ func holdsAnything(key string) bool {
 
 // isPlain reports whether a variable or a header is plainly no secret.
 func isPlain(name, value string) bool {
-	const longestNumber = 9
+	// A longer number may be a PIN, unless its name says what it counts.
+	const longestNumber = 3
 	kind := strings.ToUpper(name[strings.LastIndexAny(name, "_-")+1:])
-	return len(value) <= longestNumber && strings.Trim(value, "0123456789") == "" || value == "true" || value == "false" || reference().MatchString(value) ||
+	isCount := slices.Contains([]string{"PORT", "TIMEOUT", "MS", "SEC", "SECONDS", "TTL", "INTERVAL", "SIZE", "BYTES", "LENGTH", "LIMIT", "TOKENS"}, kind)
+	return isNumber(value) && (len(value) <= longestNumber || isCount) || value == "true" || value == "false" || reference().MatchString(value) ||
 		slices.Contains([]string{"ENV", "LEVEL", "MODE", "MODEL", "TYPE", "ACCEPT", "PATH", "DIR", "HOME", "REGION", "LANG", "TZ"}, kind)
 }

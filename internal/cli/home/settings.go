@@ -147,7 +147,7 @@ func beneath(fields []Field, key string) (rest []Field, whole bool) {
 	return rest, false
 }
 
-// filter returns only the given fields of settings if keep is set, and else all but those.
+// filter returns only the given fields of settings if keep is set, and else all but those. In a list, a key names the items that match it.
 func filter(settings Settings, fields []Field, keep bool) Settings {
 	result := Settings{}
 	for key, value := range settings {
@@ -156,6 +156,12 @@ func filter(settings Settings, fields []Field, keep bool) Settings {
 			if object = filter(object, rest, keep); len(object) > 0 {
 				result[key] = object
 			}
+		} else if list, ok := value.([]any); ok && rest != nil {
+			result[key] = slices.DeleteFunc(slices.Clone(list), func(item any) bool {
+				text, _ := item.(string)
+				_, matches := beneath(rest, text)
+				return matches != keep
+			})
 		} else if whole == keep {
 			result[key] = value
 		}

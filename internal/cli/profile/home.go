@@ -31,6 +31,8 @@ type Seed struct {
 	// Only and Omit choose among the fields of a JSON or TOML file.
 	Only []string `yaml:"only" json:"only,omitempty"`
 	Omit []string `yaml:"omit" json:"omit,omitempty"`
+	// Env has patterns for the variables that are copied from the file's "env", besides those of the profile's PassEnv.
+	Env []string `yaml:"env" json:"env,omitempty"`
 }
 
 // Variables is a place in the agent's own files that stands for variables of the user's.
@@ -136,7 +138,8 @@ func (a *applier) addSeeds(p *Profile) {
 		a.defaults[a.inside(p.Instructions)] = note
 	}
 	for _, s := range p.Seed {
-		a.originals = append(a.originals, home.Original{Source: a.outside(p, s.Path), Target: a.inside(s.Path), Only: fields(s.Only), Omit: fields(s.Omit)})
+		a.originals = append(a.originals, home.Original{Source: a.outside(p, s.Path), Target: a.inside(s.Path), Only: fields(s.Only), Omit: fields(s.Omit),
+			Variables: slices.Concat(p.PassEnv, s.Env)})
 	}
 }
 

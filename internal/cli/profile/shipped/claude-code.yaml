@@ -62,7 +62,11 @@ instructions: ~/.claude/rules/cordon.md
 seed:
   - path: ~/.claude/settings.json
     omit: [apiKeyHelper, '*AuthRefresh', awsCredentialExport, otelHeadersHelper, sandbox, enabledPlugins, extraKnownMarketplaces,
-      env.ANTHROPIC_*, env.CLAUDE_CODE_USE_*, env.CLAUDE_CODE_OAUTH_TOKEN, env.*_PROXY, env.NODE_EXTRA_CA_CERTS]
+      env.ANTHROPIC_*, env.CLAUDE_CODE_USE_*, env.CLAUDE_CODE_OAUTH_TOKEN, env.*_PROXY, env.NODE_EXTRA_CA_CERTS, env.MAX_*_TOKENS, env.CLAUDE_CODE_MAX_*,
+      # A saved approval is a command as it was typed, passwords included. Inside, all of Bash is allowed.
+      'permissions.allow.Bash(*']
+    env: [CLAUDE_CODE_DISABLE_*, CLAUDE_CODE_ENABLE_*, CLAUDE_CODE_EXPERIMENTAL_*, CLAUDE_CODE_NO_FLICKER, CLAUDE_AUTOCOMPACT_*, CLAUDE_BASH_*,
+      BASH_MAX_OUTPUT_LENGTH, DISABLE_*, USE_BUILTIN_RIPGREP]
   - path: ~/.claude.json
     only: [theme, editorMode, verbose, autoCompactEnabled, preferredNotifChannel, oauthAccount, mcpServers,
       'projects.${workspace}.mcpServers', 'projects.${workspace}.disabledMcp*Servers']

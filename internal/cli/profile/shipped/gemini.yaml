@@ -55,7 +55,8 @@ variables:
 instructions: ~/.gemini/GEMINI.md
 seed:
   - path: ~/.gemini/settings.json
-    omit: [security.auth, selectedAuthType, tools.sandbox, security.toolSandboxing, telemetry, ide]
+    omit: [security.auth, selectedAuthType, tools.sandbox, security.toolSandboxing, telemetry, ide,
+      'tools.allowed.run_shell_command(*', 'tools.allowed.ShellTool(*', 'allowedTools.*(*']
   - path: ~/.gemini/GEMINI.md
   - path: ~/.gemini/commands
   - path: ~/.gemini/agents
