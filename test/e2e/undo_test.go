@@ -56,6 +56,15 @@ func TestUndoTakesBackAnAgentsRun(t *testing.T) {
 	user.In(dir+"/src").Supctl("undo", "--list").WantCode(0).WantOutHas("undo of "+id, id+" ")
 	user.Script("supctl undo >/dev/null; cat notes.txt; git branch --show-current; git log --format=%s").WantOut("later\nnew\nother\n")
 	user.Supctl("undo", "nonsense").WantCode(125).WantErr(`no undo point "nonsense"`)
+
+	user.Supctl("shell", "--", "-c", "rm -r cache").WantCode(0).WantErr("deleted or overwrote cache/").WantNowhere("takes that back")
+	user.Supctl("undo").WantOut("").WantErr("cannot bring back", "cache/")
+
+	user.Script("mkdir sub; supctl shell -- -c 'echo 2 >notes.txt; git commit -qm agent --allow-empty'; git commit -qm mine --allow-empty").OK()
+	user.Supctl("undo").WantCode(1).WantErr("`--keep .git` restores only the files", "your commits on branch new")
+	user.Supctl("undo", "--force", "--keep", "note.txt").WantCode(125).WantErr("--keep note.txt: the undo would change nothing there")
+	forced := user.In(dir+"/sub").Supctl("undo", "--force", "--keep", "notes.txt").WantCode(0)
+	user.Script("cat notes.txt; " + submatch(t, "`(.*)` brings them back", forced.Stderr) + " >/dev/null; git log -1 --format=%s").WantOut("2\nmine\n")
 }
 
 func TestUndoPointsAreOutOfTheWorkloadsReach(t *testing.T) {
@@ -74,7 +83,8 @@ func TestUndoWaitsForARunAndOutlastsItsSupctl(t *testing.T) {
 	user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"}, harness.File{Name: "b", Content: "b\n"})
 	agent := user.Background("shell", "--", "-c", "echo 2 >a; git commit -qam second; echo ready; sleep 600")
 	agent.AwaitOut("ready")
-	user.Supctl("undo", "--force").WantCode(125).WantErr("shell is still at work")
+	refusal := user.Supctl("undo", "--force").WantCode(125).WantErr("shell is still at work").WantNowhere("attach")
+	user.Supctl("inspect", submatch(t, "teardown (\\S+)` ends it", refusal.Stderr)).OK()
 	agent.Signal(syscall.SIGKILL)
 	agent.Wait()
 	user.Script("until [ $(supctl ls | wc -l) -le 1 ]; do sleep 0.05; done; for i in 1 2 3; do sleep 0.02; echo mine >b; done").OK()
@@ -89,10 +99,12 @@ func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {
 	terminal.press(`supctl shell -- -c 'echo $((6*7))ready; until [ -e go ]; do sleep 0.05; done; rm go; echo 2 >a; git worktree add -q inner'`, "Enter")
 	terminal.expect("42ready")
 	terminal.close()
-	user.Supctl("undo").WantCode(125).WantErr("still at work")
+	user.Supctl("undo").WantCode(125).WantErr("still at work", " attach ", " teardown ")
 	harness.WriteFile(t, s.User, dir+"/go", "")
 	testenv.Eventually(t, "the run to end", func() bool { return !strings.Contains(user.Supctl("undo", "--list").OK(), "still running") })
+	testenv.Eventually(t, "the run's report", func() bool { return user.Script("grep -rqs 'takes that back' ~ $XDG_RUNTIME_DIR").Code == 0 })
 	user.Script("supctl undo >/dev/null; cat a; ls; git worktree list | wc -l; git branch | wc -l").WantOut("a\na\n1\n1\n")
+	user.Supctl("shell", "--", "-c", "true").WantErr("while it was detached").WantNowhere("takes that back")
 }
 
 func TestAWorktreeKeepsAnAgentApart(t *testing.T) {

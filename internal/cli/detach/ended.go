@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/google/renameio/v2"
@@ -65,4 +67,22 @@ func TakeEnded(wanted func(Info) bool) (reports []Ended) {
 		}
 	}
 	return reports
+}
+
+// Retract removes the lines that have a phrase from the reports that have not been shown yet. It is for advice that no longer applies.
+func Retract(phrase string) {
+	dir, err := endedDir()
+	if err != nil {
+		return
+	}
+	entries, _ := os.ReadDir(dir) // It exists only once a run has ended detached.
+	for _, entry := range entries {
+		var e Ended
+		path := filepath.Join(dir, entry.Name())
+		if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &e) == nil && e.Version == endedVersion && strings.Contains(e.Said, phrase) {
+			e.Said = strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(e.Said)), func(line string) bool { return strings.Contains(line, phrase) }), "")
+			text, _ = json.Marshal(e)                 // It was JSON a moment ago.
+			_ = renameio.WriteFile(path, text, 0o600) // At worst, the advice stays.
+		}
+	}
 }

@@ -24,8 +24,8 @@ type Change struct {
 	// Blocked is set if even that is not enough.
 	Blocked bool `json:"blocked,omitempty"`
 
-	// inGit marks a part of a repository.
-	inGit bool
+	// GitDir is set for a part of a repository. It is the path that Options.Keep needs to leave that alone.
+	GitDir string `json:"-"`
 }
 
 // Changes describes a plan. It leaves out git's bookkeeping, and the directories of files that it names.
@@ -39,9 +39,9 @@ func Changes(plan *snapshot.Plan) (changes []Change) {
 		either := cmp.Or(step.To, step.From)
 		switch {
 		case step.Whole != "":
-			change.What, change.inGit = "repository "+step.Whole, true
+			change.What, change.GitDir = "repository "+step.Whole, step.Whole
 		case step.GitDir != "":
-			change.What, change.inGit = gitPart(step), true
+			change.What, change.GitDir = gitPart(step), output.Choose(path.IsAbs(step.GitDir), ".git", step.GitDir)
 			if change.What != "" && step.GitDir != ".git" && !path.IsAbs(step.GitDir) {
 				change.What += " of " + step.GitDir
 			}
@@ -99,7 +99,7 @@ func gitPart(step snapshot.Step) string {
 func summarize(changes []Change) string {
 	var parts []string
 	for _, change := range changes {
-		if change.inGit {
+		if change.GitDir != "" {
 			parts = append(parts, change.What)
 		}
 	}
@@ -136,7 +136,7 @@ func ignoredTrees(s *snapshot.Snapshot) []string {
 	return omitted(s, snapshot.IgnoredByGit, func(e *snapshot.Entry) bool { return e.Ignored })
 }
 
-// omissions warns of what a snapshot lacks, apart from what is ignored.
+// omissions warns of what a snapshot lacks, apart from ignored directories.
 func omissions(s *snapshot.Snapshot, limits snapshot.Limits) (notices []string) {
 	size := func(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 	isFile := func(e *snapshot.Entry) bool { return !e.Object }
@@ -146,7 +146,9 @@ func omissions(s *snapshot.Snapshot, limits snapshot.Limits) (notices []string) 
 		}
 	}
 	add(omitted(s, snapshot.TooLarge, isFile), "it saves no file over "+size(limits.File)+" that git does not have")
-	add(omitted(s, snapshot.OverBudget, isFile), fmt.Sprintf("it saves at most %s and %d files that git does not have", size(limits.Copies), limits.Untracked))
+	add(omitted(s, snapshot.OverBudget, func(e *snapshot.Entry) bool { return e.Ignored }), "it saves at most "+size(limits.IgnoredCopies())+" of ignored files")
+	add(omitted(s, snapshot.OverBudget, func(e *snapshot.Entry) bool { return isFile(e) && !e.Ignored }),
+		fmt.Sprintf("it saves at most %s and %d files that git does not have", size(limits.Copies), limits.Untracked))
 	add(omitted(s, snapshot.Unreadable, isFile), "it could not be read")
 	if len(omitted(s, snapshot.OverBudget, func(e *snapshot.Entry) bool { return e.Object })) > 0 {
 		notices = append(notices, "undo relies on the repository's own objects, which `git gc` may prune: they are too large to copy, "+

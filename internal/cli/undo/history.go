@@ -61,8 +61,9 @@ type Point struct {
 	After  string `json:"after,omitempty"`
 	// Late is set if supctl did not see the run end, so that After was taken some time later.
 	Late bool `json:"late,omitempty"`
-	// Summary says what the run changed.
+	// Summary says what the run changed that can be undone, and Lost what it destroyed that was not saved.
 	Summary string `json:"summary,omitempty"`
+	Lost    string `json:"lost,omitempty"`
 
 	// Running is set if the run is still going.
 	Running bool `json:"-"`
@@ -272,7 +273,7 @@ func (h *History) fate(ctx context.Context, point *Point) (running bool, end tim
 	return false, end
 }
 
-// finish records the project's state as a point's result. It drops a point that would undo
+// finish records the project's state as a point's result. It drops a point whose run changed
 // nothing, or whose first snapshot is lost, and reports whether it is kept.
 func (h *History) finish(ctx context.Context, point *Point, earlier ...*snapshot.Snapshot) (kept bool, err error) {
 	if len(earlier) == 0 {
@@ -292,9 +293,9 @@ func (h *History) finish(ctx context.Context, point *Point, earlier ...*snapshot
 		if err != nil {
 			return false, err
 		}
-		point.Summary = summarize(Changes(plan))
+		point.Summary, point.Lost = summarize(Changes(plan)), List(plan.Lost)
 	}
-	if point.Summary == "" {
+	if point.Summary == "" && point.Lost == "" {
 		return false, h.drop(point)
 	}
 	return true, errors.Join(h.write(point), removeIfThere(h.file(point.ID, pulseSuffix)))

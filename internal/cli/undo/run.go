@@ -69,7 +69,7 @@ func (h *History) Begin(ctx context.Context, id, agent string) (*Run, error) {
 	return r, nil
 }
 
-// End records the project's state as the run's result, and prunes old points. It sets Summary,
+// End records the project's state as the run's result, and prunes old points. It sets Summary or Lost,
 // unless the run has changed nothing. Such a point is not kept.
 func (r *Run) End(ctx context.Context) error {
 	defer r.release()

@@ -12,8 +12,9 @@ import (
 
 // Options say how to undo a point.
 type Options struct {
-	// Keep is as in snapshot.Request.
+	// Keep lists paths to leave as they are, as the user wrote them. Dir is the user's directory, relative to the project.
 	Keep []string
+	Dir  string
 	// Force overwrites what has changed since the run.
 	Force bool
 	// DryRun changes nothing.
@@ -30,10 +31,19 @@ type Result struct {
 	Overlapping []*Point
 	Changes     []Change
 	Left        []snapshot.Leftover
+	// Lost is as in snapshot.Plan.
+	Lost []string
 	// Ignored lists the directories that the point leaves out because they are ignored.
 	Ignored []string
 	// Redo is the id of the point that takes this undo back, if it changed anything.
 	Redo string
+}
+
+// RunningError refuses an undo because a run is still going in the project.
+type RunningError struct{ Point *Point }
+
+func (e RunningError) Error() string {
+	return fmt.Sprintf("%s is still at work in %s", e.Point.Agent, e.Point.Root)
 }
 
 // Undo takes back the point with this id, or with "", the newest. An error comes with a result if
@@ -56,11 +66,11 @@ func (h *History) Undo(ctx context.Context, id string, options Options) (*Result
 	if err != nil {
 		return nil, err
 	}
-	plan, err := h.store.Plan(ctx, request)
+	plan, err := h.plan(ctx, request, options)
 	if err != nil {
 		return nil, err
 	}
-	result.Changes, result.Left, result.Ignored = Changes(plan), plan.Left, ignoredTrees(request.Before)
+	result.Changes, result.Left, result.Lost, result.Ignored = Changes(plan), plan.Left, plan.Lost, ignoredTrees(request.Before)
 	result.Refused = len(result.Changes) > 0 && len(result.Overlapping) > 0 && !options.Force ||
 		slices.ContainsFunc(plan.Steps, func(s snapshot.Step) bool { return s.Blocked || s.Conflict != "" && !options.Force })
 	if result.Refused || options.DryRun || len(result.Changes) == 0 {
@@ -94,7 +104,7 @@ func (h *History) choose(points []*Point, id string) (*Result, error) {
 	result := &Result{Undone: points[at]}
 	for _, other := range points {
 		if other.Running {
-			return nil, fmt.Errorf("%s is still at work in %s, as run %s; end it first", other.Agent, h.Root, other.ID)
+			return nil, RunningError{other}
 		}
 		if other != result.Undone && other.Start.Before(result.Undone.End) && other.End.After(result.Undone.Start) {
 			result.Overlapping = append(result.Overlapping, other)
@@ -105,7 +115,7 @@ func (h *History) choose(points []*Point, id string) (*Result, error) {
 
 // request loads a point's snapshots, and takes one of the project as it is now.
 func (h *History) request(ctx context.Context, point *Point, options Options) (r snapshot.Request, err error) {
-	r.Keep, r.Overwrite = options.Keep, options.Force
+	r.Overwrite = options.Force
 	if point.Late {
 		r.Ended = point.End
 	}

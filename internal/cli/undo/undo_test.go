@@ -28,6 +28,7 @@ func TestUndoRestores(t *testing.T) {
 		"a sparse index":               {committed + "git sparse-checkout set --sparse-index", "git sparse-checkout disable; echo 2 >a", ""},
 		"a submodule as the project":   {committed + "git clone -q . ../origin; git submodule -q add ../origin sub; ln -s project/sub ../root", "echo 2 >a; git commit -qam 2", ""},
 		"an ignored file":              {committed + "echo .env >.gitignore; echo key >.env", "git clean -qfdx", ""},
+		"a large ignored file":         {committed + "echo '*.db' >.gitignore; seq 400000 >dev.db", "echo x >dev.db", ""},
 		"a file that is newly ignored": {committed + "mkdir notes; echo 1 >notes/n", "echo notes >.gitignore; echo 2 >notes/n; echo 3 >notes/m", ""},
 		"read-only directories":        {committed + "chmod 555 d", "chmod 755 d; rm d/c; mkdir -p x/y; echo z >x/y/z; chmod 555 d x/y x; chmod 750 .", ""},
 		"an edit of the same size":     {committed, "cp -p a $BASE/old; echo z >a; touch -r $BASE/old a", ""},
@@ -62,7 +63,7 @@ func TestAHugeFileInATrackedOnesPlaceIsNotRead(t *testing.T) {
 
 func TestLargeFilesLeaveRoomForSmallOnes(t *testing.T) {
 	f := newFixture(t, "for i in $(seq 20); do seq $i 1000 >large$i; echo $i >small$i; done")
-	f.store.Limits.IgnoredFile, f.store.Limits.Copies = 100, 20_000
+	f.store.Limits.Small, f.store.Limits.Copies = 100, 20_000
 	run := f.run("rm *")
 	f.undo()
 	f.want("ls small* | wc -l; ls large* | wc -l", "20\n3\n")
@@ -202,6 +203,40 @@ func TestIgnoredTreesAreNeverTouched(t *testing.T) {
 	plain.run("echo 2 | tee out/x node_modules/x a")
 	plain.undo()
 	plain.want("cat out/x node_modules/x a", "2\n2\n1\n")
+}
+
+func TestARunThatDestroysWhatWasNotSavedCountsAndSaysSo(t *testing.T) {
+	for agent, lost := range map[string]string{
+		"git clean -qfdx": "data/ and huge.db",
+		"echo x >huge.db": "huge.db",
+		"rm data/*":       "data/",
+		"mkdir new; rm -r data; mv new data; touch data/d":                        "data/",
+		"echo 2 >data/d; touch data/e; mkdir out; rmdir empty; chmod 600 huge.db": "",
+	} {
+		f := newFixture(t, committed+"printf 'data/\\nout/\\nempty/\\n*.db\\n' >.gitignore; git add .; mkdir data empty; echo 1 >data/d; seq 9000 >huge.db")
+		f.store.Limits.File = 20_000
+		f.run("echo 2 >a")
+		run := f.run(agent)
+		if run.Lost != lost || run.Summary != "" || len(run.Notices) != 1 || !strings.Contains(run.Notices[0], "cannot restore huge.db") {
+			t.Errorf("%s: lost %q and changed %q, after the notices %q", agent, run.Lost, run.Summary, run.Notices)
+		}
+		if result := f.undo(); List(result.Lost) != lost || (result.Undone.ID == run.ID) != (lost != "") {
+			t.Errorf("%s: undid %s, and lost %q; the run is %s", agent, result.Undone.ID, result.Lost, run.ID)
+		}
+		f.want("cat a", map[bool]string{true: "a\n", false: "2\n"}[lost == ""])
+	}
+}
+
+func TestAKeptPathMustNameOneThingThatWouldChange(t *testing.T) {
+	f := newFixture(t, committed)
+	f.run("echo 2 | tee a b d/b d/c d/e")
+	for name, says := range map[string]string{"typo": "would change nothing there", "./a": "would change nothing there", "b": "write ./b", "../../x": "is not in"} {
+		if _, err := f.Undo(t.Context(), "", Options{Dir: "d", Keep: []string{name}, Force: true}); err == nil || !strings.Contains(err.Error(), says) {
+			t.Errorf("keeping %s: got %v, want %q", name, err, says)
+		}
+	}
+	f.undo(Options{Dir: "d", Keep: []string{"a", "./b", "d/c", "e", ".git"}})
+	f.want("cat a b d/b d/c d/e", "2\nb\n2\n2\n2\n")
 }
 
 func TestUndoWorksWithoutGit(t *testing.T) {

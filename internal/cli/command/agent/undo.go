@@ -76,6 +76,11 @@ func (j *job) endUndoPoint(ctx context.Context, point *undo.Run, end run.End) {
 		point.Abandon()
 	} else if err := point.End(ctx); err != nil {
 		j.sess.Sayf("the undo point %s is not complete: %v", point.ID, err)
+	} else if point.Lost != "" {
+		j.sess.Sayf("the run deleted or overwrote %s, which undo has not saved and cannot bring back", point.Lost)
+		if point.Summary != "" {
+			j.sess.Sayf("it also changed %s; `supctl undo %s` restores only that", point.Summary, point.ID)
+		}
 	} else if point.Summary != "" {
 		j.sess.Sayf("the run changed %s; `supctl undo %s` takes that back", point.Summary, point.ID)
 	}

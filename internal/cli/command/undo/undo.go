@@ -4,17 +4,22 @@ package undo
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/detach"
 	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
@@ -62,12 +67,15 @@ tell the edits that you made during the run from the agent's: leave those out wi
 		if !history.Exists() {
 			return fmt.Errorf("there is nothing to undo in %s: no agent has run there", history.Root)
 		}
-		if options.Keep, err = relativeTo(history.Root, options.Keep); err != nil {
+		options.Dir = placeIn(history.Root)
+		result, err := history.Undo(ctx, id, options)
+		if running, ok := errors.AsType[undo.RunningError](err); ok {
+			return fmt.Errorf("%w; %s", err, howToEnd(ctx, sess, running.Point))
+		} else if result == nil {
 			return err
 		}
-		result, err := history.Undo(ctx, id, options)
-		if result == nil {
-			return err
+		if result.Redo != "" {
+			detach.Retract("`supctl undo " + result.Undone.ID + "`")
 		}
 		if err := printChanges(sess, result, options, *asJSON); err != nil {
 			return err
@@ -110,28 +118,29 @@ func find(ctx context.Context, id string) (*undo.History, error) {
 	return open(around.Root)
 }
 
-// relativeTo turns paths from the command line into paths within the project. Outside it, they are taken from its top.
-func relativeTo(root string, names []string) (relative []string, err error) {
-	here, err := project.At(".")
-	if err != nil {
-		return nil, err
-	}
-	start, err := filepath.Rel(root, here.Root)
-	if err != nil || !filepath.IsLocal(start) {
-		start = "."
-	}
-	for _, name := range names {
-		inRoot := filepath.Join(start, name)
-		if filepath.IsAbs(name) {
-			dir, _ := userenv.FollowLinks("/", filepath.Dir(filepath.Clean(name)))
-			inRoot, _ = filepath.Rel(root, filepath.Join(dir, filepath.Base(name)))
+// placeIn returns the current directory, relative to the project. Outside the project, it returns its top.
+func placeIn(root string) string {
+	if here, err := project.At("."); err == nil {
+		if dir, err := filepath.Rel(root, here.Root); err == nil && filepath.IsLocal(dir) {
+			return dir
 		}
-		if !filepath.IsLocal(inRoot) {
-			return nil, cmdline.Usagef("--keep %s: that is not in %s", name, root)
-		}
-		relative = append(relative, inRoot)
 	}
-	return relative, nil
+	return "."
+}
+
+// howToEnd names the commands that reach the sandbox of a run that is still going.
+func howToEnd(ctx context.Context, sess *session.Session, point *undo.Point) string {
+	found, err := sess.Client.List(ctx, &cordonv1.ListRequest{Labels: map[string]string{undo.Label: point.ID}})
+	if err != nil || len(found) == 0 {
+		return "end it first"
+	}
+	id := found[0].GetId()
+	advice := fmt.Sprintf("`%s teardown %s` ends it", sess.Supctl(), id)
+	// Only a run on a terminal can be attached to.
+	if slices.ContainsFunc(detach.Runs(ctx), func(run detach.Run) bool { return run.Sandbox == id }) {
+		return fmt.Sprintf("`%s attach %s` goes back to it, and %s", sess.Supctl(), id, advice)
+	}
+	return advice
 }
 
 func printPoints(ctx context.Context, sess *session.Session, history *undo.History, asJSON bool) error {
@@ -146,12 +155,17 @@ func printPoints(ctx context.Context, sess *session.Session, history *undo.Histo
 		Start   time.Time `json:"startTime"`
 		Running bool      `json:"running"`
 		Changed string    `json:"changed"`
+		Lost    string    `json:"lost"`
 	}
 	rows, table := []row{}, output.Table{}
 	table.Row("RUN", "AGE", "BY", "CHANGED")
 	for _, p := range points {
-		rows = append(rows, row{p.ID, p.Agent, p.Undoes, p.Start, p.Running, p.Summary})
-		table.Row(p.ID, output.Age(timestamppb.New(p.Start)), author(p), output.Choose(p.Running, "(still running)", p.Summary))
+		rows = append(rows, row{p.ID, p.Agent, p.Undoes, p.Start, p.Running, p.Summary, p.Lost})
+		changed := p.Summary
+		if p.Lost != "" {
+			changed = strings.TrimPrefix(changed+"; lost for good: "+p.Lost, "; ")
+		}
+		table.Row(p.ID, output.Age(timestamppb.New(p.Start)), author(p), output.Choose(p.Running, "(still running)", changed))
 	}
 	if asJSON {
 		return output.WriteJSON(sess.Stdout, map[string]any{"points": rows})
@@ -165,7 +179,8 @@ func author(p *undo.Point) string { return output.Choose(p.Undoes == "", p.Agent
 func printChanges(sess *session.Session, result *undo.Result, options undo.Options, asJSON bool) error {
 	if asJSON {
 		return output.WriteJSON(sess.Stdout, map[string]any{
-			"run": result.Undone.ID, "refused": result.Refused, "changes": append([]undo.Change{}, result.Changes...), "undoneBy": result.Redo})
+			"run": result.Undone.ID, "refused": result.Refused, "changes": append([]undo.Change{}, result.Changes...),
+			"lost": append([]string{}, result.Lost...), "undoneBy": result.Redo})
 	}
 	var table output.Table
 	for _, change := range result.Changes {
@@ -178,10 +193,32 @@ func printChanges(sess *session.Session, result *undo.Result, options undo.Optio
 	return table.Print(sess.Stdout)
 }
 
+// gitConflicts returns the flags that leave out each repository with a conflict, and names the parts among
+// those conflicts that hold commits.
+func gitConflicts(changes []undo.Change) (keeps, commits string) {
+	var flags, parts []string
+	for _, change := range changes {
+		if change.Conflict == "" || change.GitDir == "" {
+			continue
+		}
+		flags = output.AppendNew(flags, "--keep "+output.ShellQuote(change.GitDir))
+		for _, kind := range []string{"branch ", "repository ", "HEAD", "the refs", "the stash"} {
+			if strings.HasPrefix(change.What, kind) {
+				parts = append(parts, change.What)
+			}
+		}
+	}
+	return strings.Join(flags, " "), undo.List(parts)
+}
+
 // conclude says what happened and what was left, and returns the command's exit.
 func conclude(sess *session.Session, root string, result *undo.Result, options undo.Options) error {
 	point := result.Undone
 	name := fmt.Sprintf("%s (%s, %s)", point.ID, author(point), output.LocalTime(timestamppb.New(point.Start)))
+	if len(result.Lost) > 0 {
+		sess.Sayf("undo cannot bring back what the run deleted or overwrote, and was not saved: %s", undo.List(result.Lost))
+	}
+	keeps, commits := gitConflicts(result.Changes)
 	if result.Refused {
 		for _, other := range result.Overlapping {
 			sess.Sayf("%s (%s) ran there at the same time, and what it changed meanwhile would be undone too", other.ID, author(other))
@@ -189,20 +226,39 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 		if point.Late {
 			sess.Sayf("supctl did not see the run end, so it cannot tell whether the agent changed what you have changed since")
 		}
-		sess.Sayf("nothing was changed in %s; `--keep PATH` leaves a path out, and `--force` undoes %s anyway, after saving what is there", root, name)
+		sess.Sayf("nothing was changed in %s", root)
+		if keeps != "" {
+			sess.Sayf("`%s` restores only the files, and leaves the commits, branches and index as they are", keeps)
+		}
+		if slices.ContainsFunc(result.Changes, func(c undo.Change) bool { return c.Conflict != "" && c.GitDir == "" }) {
+			sess.Sayf("`--keep PATH` leaves a file or a directory as it is")
+		}
+		sess.Sayf("`--force` undoes %s anyway, and %s; a second `supctl undo` brings that back", name,
+			output.Choose(commits == "", "overwrites what has changed since", "drops your own later work, with your commits on "+commits))
 		return cmdline.ExitStatus(cmdline.ExitCheckFailed)
 	}
 	reasons, paths := []string{}, map[string][]string{}
+	isLost := func(path string) bool {
+		return slices.Contains(result.Lost, path) || slices.Contains(result.Lost, path+"/")
+	}
 	for _, left := range result.Left {
+		if isLost(left.Path) {
+			continue
+		}
 		reasons, paths[left.Why] = output.AppendNew(reasons, left.Why), append(paths[left.Why], left.Path)
 	}
 	for _, why := range reasons {
 		sess.Sayf("not undone (%s): %s", why, undo.List(paths[why]))
 	}
-	if len(result.Ignored) > 0 {
-		sess.Sayf("ignored, and so left out: %s", undo.List(result.Ignored))
+	if ignored := slices.DeleteFunc(result.Ignored, isLost); len(ignored) > 0 {
+		sess.Sayf("ignored, and so left out: %s", undo.List(ignored))
+	}
+	if commits != "" && result.Redo != "" {
+		sess.Sayf("any commits that you had made since on %s are dropped; `supctl undo %s` brings them back", commits, result.Redo)
 	}
 	switch {
+	case len(result.Changes) == 0 && len(result.Lost) > 0:
+		sess.Sayf("nothing of %s can be undone in %s; `supctl undo --list` has the earlier runs", name, root)
 	case len(result.Changes) == 0:
 		sess.Sayf("nothing of %s is left to undo in %s", name, root)
 	case options.DryRun:

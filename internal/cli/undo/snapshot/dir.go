@@ -97,6 +97,17 @@ func (d *dir) names(most int64) (names []string, err error) {
 	return names, err
 }
 
+// isEmpty reports whether a subdirectory is known to hold nothing.
+func (d *dir) isEmpty(name string) bool {
+	sub, err := d.open(name, 0)
+	if err != nil {
+		return false
+	}
+	defer sub.close()
+	names, err := sub.names(0)
+	return err == nil && len(names) == 0
+}
+
 // list calls each with the directory's names and their inodes, until it returns false.
 func (d *dir) list(each func(name string, inode uint64) bool) error {
 	// These are offsets in struct linux_dirent64.

@@ -31,6 +31,8 @@ type Plan struct {
 	Steps []Step
 	// Left lists what changed during the run, and will stay as it is.
 	Left []Leftover
+	// Lost lists what the run deleted or overwrote, and was not saved. A directory's path ends with a slash.
+	Lost []string
 
 	request Request
 	*comparison
@@ -74,9 +76,16 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 			return nil, err
 		}
 	}
-	for name := range p.before {
+	for name, e := range p.before {
 		p.consider(name)
+		if isLost(e, r.After.at(name)) && !p.kept(name) {
+			if e.IsDir() {
+				name += "/"
+			}
+			p.Lost = append(p.Lost, name)
+		}
 	}
+	slices.Sort(p.Lost)
 	for name := range p.after {
 		if p.before[name] == nil {
 			p.consider(name)
@@ -127,8 +136,6 @@ func (p *planner) consider(name string) {
 		p.leave(name, before.Omitted.String()+", so not saved")
 	case before == nil && now.omitted():
 		p.leave(name, "new, and "+now.Omitted.String())
-	case p.roleOf(either) == lenient && either.Ignored && !r.Overwrite && now.omitted():
-		p.leave(name, "ignored, and now too large to save")
 	case p.roleOf(either) == lenient && either.Ignored && !r.Overwrite && touched:
 		p.leave(name, "ignored, and "+changedSince)
 	case p.roleOf(either) == lenient && !either.Ignored && touched:
@@ -139,6 +146,21 @@ func (p *planner) consider(name string) {
 	default:
 		p.add(name, before)
 	}
+}
+
+// isLost reports whether content that was not saved has gone. A directory's has if the directory was removed,
+// replaced or emptied. Other changes within one, such as a build's, do not count.
+func isLost(before, after *Entry) bool {
+	if !before.omitted() || before.Object || before.Stamp.Size == 0 {
+		return false
+	}
+	if after == nil {
+		return true
+	}
+	was, now := before.Stamp, after.Stamp
+	// A change of mode or of the number of links moves the ctime.
+	was.Ctime = now.Ctime
+	return was != now
 }
 
 // mayBeAnothers reports whether a path is a part of the repository that another worktree may have
@@ -180,9 +202,19 @@ func (p *planner) add(name string, to *Entry) *Step {
 func (p *planner) leave(name, why string) { p.Left = append(p.Left, Leftover{name, why}) }
 
 func (p *planner) kept(name string) bool {
-	return slices.ContainsFunc(p.request.Keep, func(keep string) bool {
-		return within(keep, name) || path.IsAbs(name) && (keep == ".git" || keep == ".")
-	})
+	return slices.ContainsFunc(p.request.Keep, func(keep string) bool { return covers(keep, name) })
+}
+
+// covers reports whether a path of Request.Keep applies to an entry's.
+func covers(keep, name string) bool {
+	return within(keep, name) || path.IsAbs(name) && (keep == ".git" || keep == ".")
+}
+
+// Concerns reports whether the plan has anything to do or to say at a path, named as in Request.Keep.
+func (p *Plan) Concerns(keep string) bool {
+	return slices.ContainsFunc(p.Steps, func(s Step) bool { return covers(keep, s.Path) }) ||
+		slices.ContainsFunc(p.Left, func(l Leftover) bool { return covers(keep, l.Path) }) ||
+		slices.ContainsFunc(p.Lost, func(name string) bool { return covers(keep, name) })
 }
 
 // inOmitted reports whether a path lies in a directory whose content was unknown before the run, or is now.

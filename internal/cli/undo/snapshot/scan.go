@@ -31,8 +31,8 @@ type scan struct {
 	moved map[uint64]*Entry
 	// latest returns the store's newest snapshot, or nil.
 	latest func() *Snapshot
-	// latestCopies returns the size of the files that were copied for it, apart from ignored ones.
-	latestCopies func() int64
+	// latestCopies returns the size of the files that were copied for it, by whether they are ignored.
+	latestCopies func() map[bool]int64
 	// workers has a token for each further goroutine that is walking.
 	workers chan struct{}
 	// How much of each limit has been used.
@@ -75,10 +75,11 @@ func (s *Store) Take(ctx context.Context, root string, earlier ...*Snapshot) (*S
 		workers: make(chan struct{}, min(runtime.GOMAXPROCS(0), 8)), taken: &Snapshot{Root: root}, gitDirs: map[string]*gitDir{}}
 	c.ctx, c.fail = context.WithCancelCause(ctx)
 	defer c.fail(nil)
-	c.latestCopies = sync.OnceValue(func() (size int64) {
+	c.latestCopies = sync.OnceValue(func() map[bool]int64 {
+		size := map[bool]int64{}
 		for _, e := range c.latest().Entries {
-			if e.copied() && !e.Ignored {
-				size += e.Stamp.Size
+			if e.copied() {
+				size[e.Ignored] += e.Stamp.Size
 			}
 		}
 		return size
@@ -298,6 +299,9 @@ func (c *scan) directory(parent *dir, e Entry, tree worktree, depth int) {
 	}
 	if e.omitted() {
 		e.Stamp.Birth = parent.birth(name)
+		if !parent.isEmpty(name) {
+			e.Stamp.Size = 1
+		}
 		c.add(e)
 	}
 }
@@ -393,27 +397,27 @@ func (c *scan) read(d *dir, e *Entry, consume func(io.Reader) (string, error)) e
 // admit counts a copy of a file against the limits, or says which of them it exceeds. refused says that
 // the file did not fit in the latest snapshot.
 func (c *scan) admit(e *Entry, refused bool) Omission {
-	size, old, limit := e.Stamp.Size, c.before(e.Path), c.Limits.Copies
+	size, old, used, limit := e.Stamp.Size, c.before(e.Path), &c.copies, c.Limits.Copies
+	if e.Ignored {
+		used, limit = &c.ignoredCopies, c.Limits.IgnoredCopies()
+	}
 	// Large files leave room for small ones, which are more likely to be somebody's work.
-	if size > c.Limits.IgnoredFile {
+	if size > c.Limits.Small {
 		limit -= limit / 4
 	}
-	take := func(used *atomic.Int64, limit int64) bool {
+	take := func() bool {
 		// A file that was saved before is saved again, however much else has been made since.
-		if used.Add(size) <= limit || old != nil && !old.omitted() && size <= 2*old.Stamp.Size+c.Limits.IgnoredFile {
+		if used.Add(size) <= limit || old != nil && !old.omitted() && size <= 2*old.Stamp.Size+c.Limits.Small {
 			return true
 		}
 		used.Add(-size)
 		return false
 	}
 	switch {
-	case e.Ignored && (size > c.Limits.IgnoredFile || !take(&c.ignoredCopies, c.Limits.Copies/10)):
-		return IgnoredByGit
-	case e.Ignored:
 	case size > c.Limits.File:
 		return TooLarge
 	// The order of a scan varies. Each would otherwise copy another choice of the files that do not all fit.
-	case refused && c.latestCopies()+size > limit, !take(&c.copies, limit):
+	case refused && c.latestCopies()[e.Ignored]+size > limit, !take():
 		return OverBudget
 	}
 	return Saved

@@ -68,7 +68,8 @@ type Entry struct {
 
 // Stamp tells whether a file has changed, without reading it. The times are in nanoseconds.
 type Stamp struct {
-	Inode              uint64
+	Inode uint64
+	// A directory's Size is 1 if it is omitted and not empty, and else 0.
 	Size, Mtime, Ctime int64
 	// Birth is set only for an omitted directory, by which it is known after a rename.
 	Birth int64

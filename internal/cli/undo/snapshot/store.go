@@ -30,9 +30,9 @@ const (
 
 // Limits bound what one snapshot holds. Whatever exceeds one is recorded as omitted.
 type Limits struct {
-	// File and IgnoredFile bound the size of a file that must be copied.
-	File, IgnoredFile int64
-	// Copies bounds the sum of the sizes of such files. Ignored ones have a tenth as much again.
+	// File bounds the size of a file that must be copied. Those over Small may take three quarters of Copies.
+	File, Small int64
+	// Copies bounds the sum of the sizes of such files. Ignored ones have IgnoredCopies besides.
 	Copies int64
 	// Untracked bounds the names in directories that hold no tracked file.
 	Untracked int64
@@ -40,9 +40,12 @@ type Limits struct {
 	Objects int64
 }
 
+// IgnoredCopies bounds the sum of the sizes of the ignored files that are copied.
+func (l Limits) IgnoredCopies() int64 { return l.Copies / 4 }
+
 // DefaultLimits returns the limits that supctl uses.
 func DefaultLimits() Limits {
-	return Limits{File: 100 << 20, IgnoredFile: 1 << 20, Copies: 1 << 30, Untracked: 100_000, Objects: 1 << 30}
+	return Limits{File: 100 << 20, Small: 1 << 20, Copies: 1 << 30, Untracked: 100_000, Objects: 1 << 30}
 }
 
 // Store is a directory that holds one project's snapshots. The caller makes sure that only one
