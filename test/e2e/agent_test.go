@@ -32,19 +32,31 @@ func TestAnAgentStartsWhereTheUserIsAndCommitsToTheirBranch(t *testing.T) {
 	user.Supctl("shell", "-c", "true").WantCode(125).WantErr("the program's own flags go after --")
 	user.Supctl("agent").WantCode(125).WantErr("missing PROFILE")
 	user.Supctl("agent", "github").WantCode(125).WantErr("no program to run")
-	user.In(home).Supctl("shell", "--", "-c", "true").WantCode(125).WantErr("home directory")
+	user.In(home).Supctl("shell", "--", "-c", "true").WantCode(125).WantErr("home directory", "start it in a project's directory").WantNowhere("--mount")
+	user.Supctl("shell", "-p", "3000", "--", "-c", "true").WantCode(0).WantErr("port 3000 is published at 127.0.0.1:3000")
 	user.In(s.TempDir()).Supctl("shell", "--", "-c", "echo no repository").WantOut("no repository\n")
 }
 
 func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
 	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
-	user, _, dir := agentProject(s)
+	user, home, dir := agentProject(s)
 	agent := user.Background("shell", "--name", "work", "--", "-c",
 		"curl -fs http://a.test/ || echo closed; until [ -e opened ]; do sleep 0.05; done; curl -sS http://a.test/")
 	agent.AwaitOut("closed")
 	user.Supctl("allow", "work", "a.test").OK()
 	harness.WriteFile(t, s.User, dir+"/opened", "")
 	agent.Wait().WantCode(0).WantOutHas("a.test / via")
+
+	harness.WriteFile(t, s.User, home+"/.config/cordon/profiles/claude-code.yaml", "binary: sh\nhosts: ['GET http://b.test/']\nquiet: [c.test]")
+	fetch := []string{"claude", "--", "-c", "curl -fs http://b.test/ >/dev/null; curl -fs http://c.test/; curl -fs http://a.test/"}
+	refused := user.Supctl(fetch...).WantNowhere("to continue")
+	user.Script(submatch(t, "for a spec file, run: (.*)", refused.Stderr)).WantOutHas("a.test").WantNowhere("b.test").WantNowhere("c.test")
+	user.Script(submatch(t, "from now on, run: (.*)", refused.Stderr)).OK()
+	user.Supctl(fetch...).WantCode(0).WantOutHas("a.test / via")
+
+	terminal := openWindow(t, user)
+	terminal.press("supctl claude --worktree w -- -c true", "Enter")
+	terminal.expect("claude --worktree w -- -c\n")
 }
 
 func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
@@ -63,6 +75,18 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 	}
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "network: {mode: public}\n")
 	user.Supctl(look...).WantOut("private\nA=\nclosed\n").WantErr("has changed since you trusted it")
+
+	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "# Nothing yet.\n")
+	user.Supctl("shell", "--", "-c", "true").WantCode(0).WantNowhere("supctl:")
+	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 5000}\n")
+	user.Supctl("shell", "--", "-c", "true").WantCode(0).WantErr("supctl trust")
+	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 77}\nhide: [private, absent]\nprotect: [gone/file]\n")
+	user.Supctl("shell", "--name", "limited", "--", "-c", "cat private; echo 1 >absent").WantOut("").WantErr("hide what is not in", "held").WantNowhere("trust")
+	user.Script("test ! -e absent && supctl inspect limited -o json | tr -d ' '").WantCode(0).WantOutHas(`"pids":77`)
+	user.Script("echo secret >absent").OK()
+	user.Supctl("shell", "--", "-c", "cat absent").WantOut("").WantNowhere("supctl:")
+	user.Supctl("shell", "--worktree", "w", "--mount", dir, "--", "-c", "cat private "+dir+"/absent").WantOut("")
+	user.Supctl("shell", "--worktree", "w", "--hide", "typo", "--", "-c", "true").WantCode(125).WantErr("typo").WantNowhere("the work is in")
 }
 
 func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {

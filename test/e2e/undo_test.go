@@ -102,7 +102,7 @@ func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {
 	user.Supctl("undo").WantCode(125).WantErr("still at work", " attach ", " teardown ")
 	harness.WriteFile(t, s.User, dir+"/go", "")
 	testenv.Eventually(t, "the run to end", func() bool { return !strings.Contains(user.Supctl("undo", "--list").OK(), "still running") })
-	testenv.Eventually(t, "the run's report", func() bool { return user.Script("grep -rqs 'takes that back' ~ $XDG_RUNTIME_DIR").Code == 0 })
+	testenv.Eventually(t, "the run's report", func() bool { return user.Script("grep -rqs 'takes that back' ${XDG_STATE_HOME:-~/.local/state}/cordon/ended").Code == 0 })
 	user.Script("supctl undo >/dev/null; cat a; ls; git worktree list | wc -l; git branch | wc -l").WantOut("a\na\n1\n1\n")
 	user.Supctl("shell", "--", "-c", "true").WantErr("while it was detached").WantNowhere("takes that back")
 }
@@ -118,6 +118,7 @@ func TestAWorktreeKeepsAnAgentApart(t *testing.T) {
 	harness.WriteFile(t, s.User, dir+"/.git/hooks/post-checkout", "#!/bin/sh\ntouch "+home+"/ran-hook\n")
 	user.Script("git config filter.own.smudge 'touch " + home + "/ran-filter; cat'; echo private >private").OK()
 	first := user.In(dir+"/src").Supctl("shell", "--worktree", "fix/a", "--hide", "private", "--", "-c", "pwd; echo 2 >b; git add b; git commit -qm b; echo draft >c").WantCode(0)
+	first.WantErr("leaves out what is not committed: src/c;", "worktree remove --force")
 	tree := submatch(t, `made the worktree (\S+) on a new branch fix/a`, first.Stderr)
 	if first.Stdout != tree+"/src\n" || !strings.HasPrefix(tree, home+"/") {
 		t.Errorf("the agent started in %q, and its worktree is %s", first.Stdout, tree)

@@ -20,6 +20,8 @@ type Remedies struct {
 	Sandbox string
 	// Ended means that the sandbox is gone, so only the next one can be given a rule.
 	Ended bool
+	// InProject means that the sandbox is an agent's, for whose project a rule can be saved.
+	InProject bool
 	// Unlisted names what shows further refusals if Supctl is empty. Default: --report.
 	Unlisted string
 }
@@ -107,6 +109,9 @@ func Denials(denials []*cordonv1.Denial, r Remedies) (lines []string) {
 	case len(rules)+len(private) == 0:
 	case r.Ended:
 		lines = append(lines, "to allow, add:"+words(" --allow ", rules)+words(" --allow-private ", private))
+		if r.Supctl != "" && r.InProject && len(rules) > 0 {
+			lines = append(lines, fmt.Sprintf("to allow in this project from now on, run: %s allow %s%s --save", r.Supctl, id, words(" ", rules)))
+		}
 		if r.Supctl != "" {
 			lines = append(lines, fmt.Sprintf("for a spec file, run: %s suggest %s", r.Supctl, id))
 		}

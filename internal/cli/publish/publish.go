@@ -21,12 +21,15 @@ import (
 // acceptRetry is the pause after running out of descriptors.
 const acceptRetry = 100 * time.Millisecond
 
-// Parse reads [ADDR:]LOCAL:PORT, and returns the address to listen on and the port inside.
+// Parse reads [ADDR:]LOCAL:PORT, and returns the address to listen on and the port inside. A port alone stands for both.
 func Parse(text string) (address string, port uint16, err error) {
 	bad := fmt.Errorf("want [ADDR:]LOCAL:PORT, as in 8080:3000, not %q", text)
 	i := strings.LastIndexByte(text, ':')
 	if i < 0 {
-		return "", 0, bad
+		if port, err = cmdline.ParsePort(text); err != nil {
+			return "", 0, bad
+		}
+		return "127.0.0.1:" + text, port, nil
 	}
 	if address = text[:i]; !strings.Contains(address, ":") {
 		address = "127.0.0.1:" + address

@@ -49,6 +49,9 @@ func (f *File) Add(other File) {
 	f.Profiles = slices.Concat(other.Profiles, f.Profiles)
 }
 
+// ErrEmpty is the error for a spec file that has nothing but comments and space.
+var ErrEmpty = errors.New("it is empty; give it a key such as workspace, or write {} for the defaults")
+
 // LoadFile reads the spec file at path. Relative host paths in it start at its
 // directory; for a pipe, which has none, at the working directory.
 func LoadFile(path string) (File, error) {
@@ -100,7 +103,7 @@ func parseFile(data []byte, dir string) (File, error) {
 	// A failed download or redirection leaves an empty file. An explicit "{}" has a style,
 	// and is accepted.
 	if len(entries) == 0 && root.Style == 0 {
-		return File{}, errors.New("it is empty; give it a key such as workspace, or write {} for the defaults")
+		return File{}, ErrEmpty
 	}
 	file, rest := File{Spec: &cordonv1.Spec{}}, &yaml.Node{Kind: yaml.MappingNode}
 	for _, entry := range entries {

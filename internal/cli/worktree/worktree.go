@@ -117,6 +117,31 @@ func (w Worktree) create(g *git) (notices []string, err error) {
 	return notices, nil
 }
 
+// Uncommitted returns the changed and untracked paths of the worktree. It does not look into submodules.
+func (w Worktree) Uncommitted(ctx context.Context) (names []string, err error) {
+	g, err := w.git(ctx)
+	if err != nil {
+		return nil, err
+	}
+	g.env = append(g.env, "GIT_OPTIONAL_LOCKS=0", "GIT_ALLOW_PROTOCOL=")
+	repository := func() (string, error) { return g.run("rev-parse", "--path-format=absolute", "--git-common-dir") }
+	own, ownErr := repository()
+	g.dir = w.Dir
+	// A workload may have pointed .git at a repository with a config of its own.
+	if found, err := repository(); err != nil || ownErr != nil || found != own {
+		return nil, fmt.Errorf("%s is no longer a worktree of %s", w.Dir, w.Project)
+	}
+	if _, err := g.disableFilters(); err != nil {
+		return nil, err
+	}
+	status, err := g.run("status", "--porcelain", "--no-renames", "--untracked-files=normal", "--ignore-submodules=all")
+	for line := range strings.Lines(status) {
+		_, name, _ := strings.Cut(strings.TrimSpace(line), " ")
+		names = append(names, strings.TrimSpace(name))
+	}
+	return names, err
+}
+
 // lock makes the directory of the project's worktrees, and waits until no other supctl is adding one.
 func (w Worktree) lock() (unlock func(), err error) {
 	parent := filepath.Dir(w.Dir)

@@ -23,7 +23,7 @@ type extension struct {
 
 // extensions adds each extension's flags to cmd, and returns the extensions in the order of their steps.
 func extensions(_ *session.Session, cmd *cobra.Command) []extension {
-	return []extension{ownWorktree(cmd), otherAgents(), undoPoint(cmd)}
+	return []extension{resumeAdvice(), ownWorktree(cmd), coveredPaths(), otherAgents(), undoPoint(cmd)}
 }
 
 // onBefore adds a step that runs just before the launch.

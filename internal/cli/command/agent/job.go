@@ -7,18 +7,21 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/command/run"
 	"github.com/cordon/cordon/internal/cli/profile"
 	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
+	"github.com/cordon/cordon/internal/cli/userenv"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -39,7 +42,13 @@ type job struct {
 	project project.Project
 	// workspace is the directory that the agent edits: the project's, unless an extension has chosen another.
 	workspace string
-	plan      run.Plan
+	// worktree is the value of --worktree.
+	worktree string
+	// savedCovers are the paths that the project's settings hide or protect.
+	savedCovers []string
+	plan        run.Plan
+	// launched is set once the sandbox exists.
+	launched bool
 }
 
 // locate finds the project and the workspace.
@@ -52,6 +61,9 @@ func (j *job) locate(extensions []extension) (err error) {
 		j.project, err = project.At(named)
 	} else {
 		j.project, err = project.Around(".")
+	}
+	if err == nil && userenv.New(os.Environ()).HoldsHome(j.project.Root) {
+		return fmt.Errorf("an agent cannot work in %s, which would give it your whole home directory; start it in a project's directory", j.project.Root)
 	}
 	j.workspace = j.project.Root
 	for _, e := range extensions {
@@ -68,6 +80,7 @@ func (j *job) prepare(ctx context.Context, extensions []extension) error {
 	if err != nil {
 		return err
 	}
+	j.savedCovers = slices.Concat(settings.Spec.GetHide(), settings.Spec.GetProtect())
 	if settings, err = j.flags.Over(settings); err != nil {
 		return err
 	}
@@ -78,6 +91,10 @@ func (j *job) prepare(ctx context.Context, extensions []extension) error {
 	}
 	j.plan.Spec, j.plan.Remember = settings.Spec, j.project.Allow
 	j.addDefaults()
+	j.onLaunched(func(context.Context, *client.Sandbox) error {
+		j.launched = true
+		return nil
+	})
 	for _, e := range extensions {
 		if e.prepare != nil {
 			if err := e.prepare(ctx, j); err != nil {

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -16,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/run"
 	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/project"
+	"github.com/cordon/cordon/internal/cli/undo"
 	"github.com/cordon/cordon/internal/cli/worktree"
 	"github.com/cordon/cordon/internal/model/spec"
 )
@@ -36,7 +35,7 @@ func ownWorktree(cmd *cobra.Command) extension {
 			}
 			if name != "" {
 				tree, err = worktree.Named(j.project, name)
-				j.workspace = tree.Dir
+				j.workspace, j.worktree = tree.Dir, name
 			}
 			return err
 		},
@@ -47,38 +46,30 @@ func ownWorktree(cmd *cobra.Command) extension {
 					return fmt.Errorf("--worktree %s: %w", name, err)
 				}
 				j.sess.SayAll(notices)
-				j.onAfter(func(context.Context, run.End) error {
-					git, dir := "git -C "+output.ShellQuote(tree.Project), output.ShellQuote(tree.Dir)
-					j.sess.Sayf("the work is in %s, on the branch %s", tree.Dir, name)
-					j.sess.Sayf("to take its commits: %s merge %s", git, name)
-					j.sess.Sayf("to remove it: %s worktree remove %s && %[1]s branch -d %[3]s", git, dir, name)
+				j.onAfter(func(ctx context.Context, _ run.End) error {
+					if j.launched {
+						j.sayWhereTheWorkIs(ctx, tree)
+					}
 					return nil
 				})
-			}
-			if j.workspace != j.project.Root {
-				j.plan.Spec.Hide, j.plan.Spec.Protect = j.inWorktree(j.plan.Spec.Hide), j.inWorktree(j.plan.Spec.Protect)
 			}
 			return nil
 		},
 	}
 }
 
-// inWorktree turns paths to hide or protect in the project into those in the worktree. It leaves out
-// the files that only the project has, such as untracked ones.
-func (j *job) inWorktree(names []string) (moved []string) {
-	exists := func(dir, name string) bool {
-		_, err := os.Lstat(filepath.Join(dir, name))
-		return err == nil
+// sayWhereTheWorkIs gives the commands that merge a worktree's branch and remove the worktree.
+func (j *job) sayWhereTheWorkIs(ctx context.Context, tree worktree.Worktree) {
+	git, dir := "git -C "+output.ShellQuote(tree.Project), output.ShellQuote(tree.Dir)
+	j.sess.Sayf("the work is in %s, on the branch %s", tree.Dir, tree.Branch)
+	j.sess.Sayf("to take its commits: %s merge %s", git, tree.Branch)
+	// If git cannot tell, the plain command is safe: it refuses to remove uncommitted work.
+	if names, _ := tree.Uncommitted(ctx); len(names) > 0 {
+		j.sess.Sayf("a merge leaves out what is not committed: %s; commit that there, or go on with `--worktree %s`", undo.List(names), tree.Branch)
+		j.sess.Sayf("to remove it, and lose what is not committed: %s worktree remove --force %s && %[1]s branch -d %[3]s", git, dir, tree.Branch)
+	} else {
+		j.sess.Sayf("to remove it: %s worktree remove %s && %[1]s branch -d %[3]s", git, dir, tree.Branch)
 	}
-	for _, name := range names {
-		if rest, ok := strings.CutPrefix(name, j.project.Root+"/"); ok {
-			name = rest
-		}
-		if filepath.IsAbs(name) || exists(j.workspace, name) || !exists(j.project.Root, name) {
-			moved = append(moved, name)
-		}
-	}
-	return moved
 }
 
 // otherAgents tells the user and the workload of the agents that are editing the same files.

@@ -6,6 +6,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/project"
@@ -26,7 +29,7 @@ func (j *job) settings() (specfile.File, error) {
 	own, err := specfile.LoadFile(path)
 	if err == nil {
 		settings.Add(own)
-	} else if !errors.Is(err, fs.ErrNotExist) {
+	} else if !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, specfile.ErrEmpty) {
 		return settings, err
 	}
 	return settings, nil
@@ -43,13 +46,19 @@ func (j *job) sharedSettings() (specfile.File, error) {
 		return none, fmt.Errorf("%s is not a regular file", path)
 	}
 	file, err := specfile.LoadFile(path)
-	if err != nil {
+	if errors.Is(err, specfile.ErrEmpty) {
+		return none, nil
+	} else if err != nil {
 		return none, err
 	}
-	if err := j.flags.Consent(path, trust.ExamineUnnamed(path, file)); err != nil {
+	request, restrictions := trust.ExamineUnnamed(path, file), specfile.File{Spec: restrictionsOf(file.Spec)}
+	if slices.Equal(request.Asks, trust.ExamineUnnamed(path, restrictions).Asks) {
+		return restrictions, nil
+	}
+	if err := j.flags.Consent(path, request); err != nil {
 		j.sess.Sayf("%v", err)
 		j.sess.Sayf("going on with only its restrictions")
-		return specfile.File{Spec: restrictionsOf(file.Spec)}, nil
+		return restrictions, nil
 	}
 	return file, nil
 }
@@ -58,7 +67,7 @@ func (j *job) sharedSettings() (specfile.File, error) {
 func restrictionsOf(s *cordonv1.Spec) *cordonv1.Spec {
 	w, n := s.GetWorkspace(), s.GetNetwork()
 	kept := &cordonv1.Spec{
-		Hide: s.GetHide(), Protect: s.GetProtect(), Hold: s.GetHold(),
+		Hide: s.GetHide(), Protect: s.GetProtect(), Hold: s.GetHold(), Limits: lowerLimits(s.GetLimits()),
 		Workspace: &cordonv1.Workspace{ReadOnly: w.GetReadOnly(), CopyOnWrite: w.GetCopyOnWrite()},
 		Network:   &cordonv1.Network{Deny: n.GetDeny(), MaxSendBytes: n.GetMaxSendBytes(), MaxSendBytesPerHost: n.GetMaxSendBytesPerHost()},
 	}
@@ -67,6 +76,20 @@ func restrictionsOf(s *cordonv1.Spec) *cordonv1.Spec {
 	}
 	if w.GetGit() != cordonv1.GitMode_GIT_MODE_SHARED {
 		kept.Workspace.Git = w.GetGit()
+	}
+	return kept
+}
+
+// lowerLimits returns the limits that do not exceed a supervisor's usual defaults: half of the host's memory, and 4,096 processes.
+func lowerLimits(limits *cordonv1.Limits) *cordonv1.Limits {
+	const usualPids = 4096
+	kept := &cordonv1.Limits{Cpus: limits.GetCpus()}
+	var host unix.Sysinfo_t
+	if unix.Sysinfo(&host) == nil && limits.GetMemoryBytes() <= host.Totalram*uint64(host.Unit)/2 {
+		kept.MemoryBytes = limits.GetMemoryBytes()
+	}
+	if limits.GetPids() <= usualPids {
+		kept.Pids = limits.GetPids()
 	}
 	return kept
 }

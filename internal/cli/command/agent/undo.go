@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 
 	"github.com/spf13/cobra"
@@ -47,9 +46,7 @@ func undoPoint(cmd *cobra.Command) extension {
 			go func() { _, _ = begun() }()
 			return nil
 		})
-		launched := false
 		j.onLaunched(func(context.Context, *client.Sandbox) error {
-			launched = true
 			point, err := begun()
 			if err != nil {
 				return fmt.Errorf("no undo point: %w; --no-undo runs without one", err)
@@ -59,7 +56,7 @@ func undoPoint(cmd *cobra.Command) extension {
 		})
 		j.onAfter(func(ctx context.Context, end run.End) error {
 			stop()
-			if point, _ := begun(); point != nil && !launched {
+			if point, _ := begun(); point != nil && !j.launched {
 				return point.Discard()
 			} else if point != nil {
 				j.endUndoPoint(ctx, point, end)
@@ -94,16 +91,13 @@ func writesInPlace(s *cordonv1.Spec) bool {
 // hideFromWorkload covers the undo points wherever a spec would show them. They have copies of files
 // that are hidden, and of other projects'.
 func hideFromWorkload(s *cordonv1.Spec, history *undo.History) error {
-	shown := s.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL &&
-		!slices.ContainsFunc([]string{"/tmp", "/var/tmp", "/run", "/dev"}, func(unshown string) bool { return spec.Within(unshown, history.Home) })
 	for _, mount := range s.GetMounts() {
 		source, _ := userenv.FollowLinks("/", mount.GetSource())
 		if spec.Within(history.Home, source) {
 			return errors.New("the mount " + mount.GetSource() + " is a part of the undo points")
 		}
-		shown = shown || spec.Within(source, history.Home)
 	}
-	if !shown {
+	if !shows(s, history.Home) {
 		return nil
 	}
 	s.Hide = append(s.Hide, history.Home)

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,10 +20,12 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/explain"
 	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specflag"
+	"github.com/cordon/cordon/internal/model/policy"
 )
 
 // AllowCommand returns `supctl allow`.
@@ -75,7 +78,7 @@ func AllowCommand(sess *session.Session) *cobra.Command {
 	return cmd
 }
 
-// allowAndSave applies a change, and then adds its rules to the settings of the sandbox's project.
+// allowAndSave applies a change unless the sandbox has ended, and then adds its rules to the settings of the sandbox's project.
 func allowAndSave(ctx context.Context, sess *session.Session, id string, change *cordonv1.UpdatePolicyRequest) error {
 	record, err := sess.Client.Sandbox(id).Get(ctx)
 	if err != nil {
@@ -85,12 +88,20 @@ func allowAndSave(ctx context.Context, sess *session.Session, id string, change 
 	if root == "" || int(record.GetOwnerUid()) != os.Getuid() {
 		return fmt.Errorf("--save: sandbox %s is not an agent of yours, so it has no project; leave --save out", id)
 	}
-	if err := sess.UpdatePolicy(ctx, id, change); err != nil {
-		return err
+	for _, rule := range change.GetAllow() {
+		if _, _, err := policy.Parse(rule); err != nil {
+			return err
+		}
+	}
+	running := record.GetEndTime() == nil
+	if running {
+		if err := sess.UpdatePolicy(ctx, id, change); err != nil {
+			return err
+		}
 	}
 	for _, rule := range change.GetAllow() {
 		if err := (project.Project{Root: root}).Allow(rule); err != nil {
-			return fmt.Errorf("%s is allowed for this run, but was not saved: %w", rule, err)
+			return fmt.Errorf("%s %swas not saved: %w", rule, output.Choose(running, "is allowed for this run, but ", ""), err)
 		}
 	}
 	sess.Sayf("saved for agents in %s", root)
@@ -183,6 +194,9 @@ The workload chose these hosts: read the list before you use it.`,
 			return err
 		}
 		sess.SayAll(resp.GetNotices())
+		if err := dropAgentsOwn(cmd.Context(), sess.Client.Sandbox(args[0]), resp.GetNetwork()); err != nil {
+			return err
+		}
 		if *asJSON {
 			return output.WriteJSON(sess.Stdout, &cordonv1.Spec{Network: resp.GetNetwork()})
 		}
@@ -190,6 +204,34 @@ The workload chose these hosts: read the list before you use it.`,
 		return err
 	}
 	return cmd
+}
+
+// dropAgentsOwn removes from a suggestion the hosts that an agent's next run has anyway, and its telemetry.
+// A profile may allow only some requests to a host, which a suggested rule would open whole.
+func dropAgentsOwn(ctx context.Context, sandbox *client.Sandbox, suggested *cordonv1.Network) error {
+	record, err := sandbox.Get(ctx)
+	spec := record.GetSpec()
+	if err != nil || suggested == nil || spec.GetLabels()[project.AgentLabel] == "" {
+		return err
+	}
+	counters, err := sandbox.Counters(ctx)
+	if err != nil {
+		return err
+	}
+	own := slices.Concat(spec.GetNetwork().GetAllow(), spec.GetNetwork().GetQuiet())
+	for _, secret := range spec.GetSecrets() {
+		own = append(own, secret.GetHosts()...)
+	}
+	refused := explain.WithoutQuiet(counters.GetDenials(), spec)
+	suggested.Allow = slices.DeleteFunc(suggested.Allow, func(text string) bool {
+		rule, _, err := policy.Parse(text)
+		wasRefused := slices.ContainsFunc(refused, func(d *cordonv1.Denial) bool { return d.GetHost() == rule.Host() && d.GetMethod() == "" })
+		return err == nil && !wasRefused && slices.ContainsFunc(own, func(text string) bool {
+			given, _, err := policy.Parse(text)
+			return err == nil && (given.Covers(rule) || given.Host() == rule.Host())
+		})
+	})
+	return nil
 }
 
 // suggestedSpec writes a network's rules as a spec file. Every rule is quoted, since YAML

@@ -159,7 +159,7 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 	if j.flags.runner != nil && !j.flags.failOnDenied {
 		denials = explain.WithoutGranted(denials, final.GetSandbox().GetPolicy())
 	}
-	j.reportDenials(&end, explain.WithoutQuiet(denials, spec), explain.Remedies{Supctl: supctl, Sandbox: sandbox.ID(), Ended: true})
+	j.reportDenials(&end, explain.WithoutQuiet(denials, spec), explain.Remedies{Supctl: supctl, Sandbox: sandbox.ID(), Ended: true, InProject: j.plan.Remember != nil})
 	return end
 }
 

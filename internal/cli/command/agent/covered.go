@@ -1,0 +1,74 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/undo"
+	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/model/spec"
+)
+
+// coveredPaths fits the paths to hide and protect to the workspace, since a launch fails on one that is absent.
+func coveredPaths() extension {
+	return extension{prepare: func(_ context.Context, j *job) error {
+		s := j.plan.Spec
+		var absent []string
+		s.Protect, _ = j.fitToWorkspace(s.Protect)
+		if s.Hide, absent = j.fitToWorkspace(s.Hide); len(absent) > 0 {
+			j.sess.Sayf("the project's settings hide what is not in %s: %s; if you put it there during this run, the agent can read it", j.workspace, undo.List(absent))
+		}
+		return nil
+	}}
+}
+
+// fitToWorkspace turns paths in the project into those in the workspace, which may be a worktree. It leaves out the files
+// that only the project has, and returns apart the absent ones that the project's settings name. Writes to those are held.
+func (j *job) fitToWorkspace(names []string) (fitted, absent []string) {
+	s := j.plan.Spec
+	for _, name := range names {
+		relative := name
+		for _, top := range []string{j.project.Root, "/workspace"} {
+			if rest, ok := strings.CutPrefix(name, top+"/"); ok && filepath.IsAbs(relative) {
+				relative = rest
+			}
+		}
+		if !filepath.IsLocal(relative) {
+			fitted = append(fitted, name)
+			continue
+		}
+		own, original := filepath.Join(j.workspace, relative), filepath.Join(j.project.Root, relative)
+		if own != original && !isAbsent(original) && shows(s, original) {
+			fitted = append(fitted, original)
+		}
+		switch {
+		case isAbsent(own) && slices.Contains(j.savedCovers, name):
+			s.Hold, absent = append(s.Hold, own), append(absent, relative)
+		case !isAbsent(own) || isAbsent(original):
+			fitted = append(fitted, relative)
+		}
+	}
+	return fitted, absent
+}
+
+func isAbsent(name string) bool {
+	_, err := os.Lstat(name)
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
+
+// shows reports whether a spec's mounts or its view of the host show a real path.
+func shows(s *cordonv1.Spec, name string) bool {
+	return s.GetFilesystem() == cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL &&
+		!slices.ContainsFunc([]string{"/tmp", "/var/tmp", "/run", "/dev"}, func(unshown string) bool { return spec.Within(unshown, name) }) ||
+		slices.ContainsFunc(s.GetMounts(), func(mount *cordonv1.Mount) bool {
+			source, _ := userenv.FollowLinks("/", mount.GetSource())
+			return spec.Within(source, name)
+		})
+}
