@@ -80,13 +80,16 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 	user.Supctl("shell", "--", "-c", "true").WantCode(0).WantNowhere("supctl:")
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 5000}\n")
 	user.Supctl("shell", "--", "-c", "true").WantCode(0).WantErr("supctl trust")
-	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 77}\nhide: [private, absent]\nprotect: [gone/file]\n")
-	user.Supctl("shell", "--name", "limited", "--", "-c", "cat private; echo 1 >absent").WantOut("").WantErr("hide what is not in", "held").WantNowhere("trust")
+	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 77}\nhide: [private, absent]\nprotect: [gone/file, /nowhere]\n")
+	user.Supctl("shell", "--name", "limited", "--", "-c", "cat private; echo 1 >absent").WantOut("").WantErr("hide what is absent", "held").WantNowhere("trust")
 	user.Script("test ! -e absent && supctl inspect limited -o json | tr -d ' '").WantCode(0).WantOutHas(`"pids":77`)
 	user.Script("echo secret >absent").OK()
-	user.Supctl("shell", "--", "-c", "cat absent").WantOut("").WantNowhere("supctl:")
+	user.Supctl("shell", "--", "-c", "cat absent").WantOut("").WantNowhere("hide what is absent")
 	user.Supctl("shell", "--worktree", "w", "--mount", dir, "--", "-c", "cat private "+dir+"/absent").WantOut("")
 	user.Supctl("shell", "--worktree", "w", "--hide", "typo", "--", "-c", "true").WantCode(125).WantErr("typo").WantNowhere("the work is in")
+	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "hide: [/data/key]\n")
+	data := s.TempDir(harness.File{Name: "key", Content: "key\n"}, harness.File{Name: "open", Content: "open\n"})
+	user.Supctl("shell", "--mount", data+":/data", "--", "-c", "cat /data/*").WantOut("open\n")
 }
 
 func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {
@@ -109,6 +112,12 @@ func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {
 	if got := harness.ReadFile(t, home+"/.mine/settings.json"); got != settings {
 		t.Errorf("the user's own settings are now %q", got)
 	}
+
+	harness.WriteFile(t, s.User, home+"/bin/claude", "#!/bin/sh\ngrep -rh '' ~; env\n")
+	harness.WriteFile(t, s.User, home+"/.claude/settings.json", `{"permissions": {"allow": ["Bash(tool SEKRET https://a.test/)", "Read(docs)"]},
+		"env": {"DB_PIN": "918273", "DISABLE_COST_WARNINGS": "1", "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "9000"}}`)
+	user.Env("ANTHROPIC_API_KEY=key-of-the-user").Supctl("claude").WantCode(0).WantErr("lacks DB_PIN;").WantNowhere("SEKRET").WantNowhere(`"918273"`).
+		WantOutHas("Read(docs)", "DISABLE_COST_WARNINGS", "CLAUDE_CODE_MAX_OUTPUT_TOKENS=9000")
 }
 
 func TestAnAgentHasTheToolchainsOfSubdirectoriesAndStartsWithoutABrokenOne(t *testing.T) {

@@ -102,7 +102,9 @@ func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {
 	user.Supctl("undo").WantCode(125).WantErr("still at work", " attach ", " teardown ")
 	harness.WriteFile(t, s.User, dir+"/go", "")
 	testenv.Eventually(t, "the run to end", func() bool { return !strings.Contains(user.Supctl("undo", "--list").OK(), "still running") })
-	testenv.Eventually(t, "the run's report", func() bool { return user.Script("grep -rqs 'takes that back' ${XDG_STATE_HOME:-~/.local/state}/cordon/ended").Code == 0 })
+	testenv.Eventually(t, "the run's report", func() bool {
+		return user.Script("grep -rqs 'takes that back' ${XDG_STATE_HOME:-~/.local/state}/cordon/ended").Code == 0
+	})
 	user.Script("supctl undo >/dev/null; cat a; ls; git worktree list | wc -l; git branch | wc -l").WantOut("a\na\n1\n1\n")
 	user.Supctl("shell", "--", "-c", "true").WantErr("while it was detached").WantNowhere("takes that back")
 }

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -23,25 +24,34 @@ func coveredPaths() extension {
 		var absent []string
 		s.Protect, _ = j.fitToWorkspace(s.Protect)
 		if s.Hide, absent = j.fitToWorkspace(s.Hide); len(absent) > 0 {
-			j.sess.Sayf("the project's settings hide what is not in %s: %s; if you put it there during this run, the agent can read it", j.workspace, undo.List(absent))
+			j.sess.Sayf("the project's settings hide what is absent: %s; if you put it there during this run, the agent may read it", undo.List(absent))
 		}
 		return nil
 	}}
 }
 
 // fitToWorkspace turns paths in the project into those in the workspace, which may be a worktree. It leaves out the files
-// that only the project has, and returns apart the absent ones that the project's settings name. Writes to those are held.
+// that only the project has, and returns apart the absent ones that the project's settings name. Writes to those in the workspace are held.
 func (j *job) fitToWorkspace(names []string) (fitted, absent []string) {
 	s := j.plan.Spec
 	for _, name := range names {
-		relative := name
-		for _, top := range []string{j.project.Root, "/workspace"} {
+		relative, target := name, s.GetWorkspace().GetTarget()
+		for _, top := range []string{j.project.Root, cmp.Or(target, "/workspace")} {
 			if rest, ok := strings.CutPrefix(name, top+"/"); ok && filepath.IsAbs(relative) {
 				relative = rest
 			}
 		}
-		if !filepath.IsLocal(relative) {
+		if isMountedOver(s, name) || !filepath.IsAbs(relative) && isMountedOver(s, filepath.Join(cmp.Or(target, j.workspace), relative)) {
 			fitted = append(fitted, name)
+			continue
+		}
+		if !filepath.IsLocal(relative) {
+			// The sandbox's own /run and an image have files that the host lacks.
+			if !filepath.IsAbs(name) || !isAbsent(name) || !slices.Contains(j.savedCovers, name) || spec.Within("/run", name) || s.GetImage() != nil {
+				fitted = append(fitted, name)
+			} else {
+				absent = append(absent, name)
+			}
 			continue
 		}
 		own, original := filepath.Join(j.workspace, relative), filepath.Join(j.project.Root, relative)
@@ -56,6 +66,13 @@ func (j *job) fitToWorkspace(names []string) (fitted, absent []string) {
 		}
 	}
 	return fitted, absent
+}
+
+// isMountedOver reports whether a path inside has other content than the host's at that path.
+func isMountedOver(s *cordonv1.Spec, name string) bool {
+	return slices.ContainsFunc(s.GetMounts(), func(m *cordonv1.Mount) bool {
+		return m.GetTarget() != "" && m.GetTarget() != m.GetSource() && spec.Within(m.GetTarget(), name)
+	}) || slices.ContainsFunc(s.GetVolumes(), func(v *cordonv1.VolumeMount) bool { return spec.Within(v.GetTarget(), name) })
 }
 
 func isAbsent(name string) bool {
