@@ -20,10 +20,10 @@ import (
 // An oauthServer rotates both tokens at each refresh, and ends the login if a refresh token is used twice.
 type oauthServer struct {
 	routeUpstream
-	// during, if not nil, runs in the middle of a refresh.
-	during func()
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	// during, if not nil, runs in the middle of a refresh.
+	during  func()
 	serial  int
 	revoked bool
 }
@@ -36,6 +36,12 @@ func serveOAuth(t *testing.T) *oauthServer {
 	o := &oauthServer{}
 	o.routeUpstream = routeServe(t, o)
 	return o
+}
+
+func (o *oauthServer) runDuringRefresh(f func()) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.during = f
 }
 
 func (o *oauthServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -167,7 +173,7 @@ func TestLoginOutlastsAnEndInTheMiddleOfARefresh(t *testing.T) {
 	o := serveOAuth(t)
 	file, flag := o.logIn(s.Caller)
 	spent, answer := make(chan struct{}), make(chan struct{})
-	o.during = func() { spent <- struct{}{}; <-answer }
+	o.runDuringRefresh(func() { spent <- struct{}{}; <-answer })
 
 	box := s.Launch(flag)
 	refresh := box.Background("exec", "--", "sh", "-c", o.refresh())
@@ -214,7 +220,7 @@ func TestLoginOutlastsAFullDisk(t *testing.T) {
 	box.Sh(o.refresh()).WantOutHas("could not be saved", "no space")
 	o.wantValid(file, 0)
 	harness.Check(t, os.Remove(disk+"/filler"))
-	o.during = fill
+	o.runDuringRefresh(fill)
 	box.Sh(o.refresh()).WantOutHas("expires_in")
 	o.wantValid(file, 1)
 	s.Host("ls", "-A", disk).WantOut("auth.json\nfiller\n")
