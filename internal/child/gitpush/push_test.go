@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http/httptest"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -118,7 +119,8 @@ func FuzzWhatPassesIsUnchangedAndMovesOnlyAGrantedBranch(f *testing.F) {
 	f.Add([]byte("0000"))
 	f.Fuzz(func(t *testing.T, sent []byte) {
 		got, err := forward(sent, noServer)
-		if !bytes.HasPrefix(bytes.ToLower(sent), bytes.ToLower(got)) {
+		// The hexadecimal digits of a length may change their case.
+		if len(got) > len(sent) || !slices.EqualFunc(sent[:len(got)], got, func(a, b byte) bool { return a == b || 'A' <= a && a <= 'F' && b == a+'a'-'A' }) {
 			t.Fatalf("%q became %q", sent, got)
 		}
 		for in := bytes.NewReader(got); err == nil; {
