@@ -33,7 +33,7 @@ func (s *Sandbox) NewLeaf() (*Leaf, Placement, error) {
 	if err := group.create(); err != nil {
 		return nil, Placement{}, err
 	}
-	if err := allowCloneInto(group.Unified, s.initUID); err != nil {
+	if err := errors.Join(allowCloneInto(group.Unified, s.initUID), s.repeatLimits(group)); err != nil {
 		return nil, Placement{}, errors.Join(err, group.remove())
 	}
 	p, err := s.leafPlacement(group)

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/flock"
 )
 
@@ -23,7 +24,8 @@ type Root struct {
 	own   Group
 	group Group
 	features
-	owners ownerGroups
+	owners      ownerGroups
+	hierarchies []rootplan.Cgroup
 
 	mu    sync.Mutex
 	lock  *os.File // nil once closed
@@ -63,6 +65,9 @@ func ReopenIn(parent, instance string, earlier Group) (*Root, error) {
 		return nil, errors.Join(err, r.moveBack())
 	}
 	if err := r.prepare(); err != nil {
+		return nil, errors.Join(err, r.Close())
+	}
+	if r.hierarchies, err = findHierarchies(r.group); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
 	r.features = features{

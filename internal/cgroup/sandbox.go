@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io/fs"
 	"sync"
+
+	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
 // The limits of an init, which serves at most one caller's commands.
@@ -21,6 +23,7 @@ type Sandbox struct {
 	group, work, helpers    Group
 	ownerWork, ownerHelpers ownerGroup
 	initUID                 int
+	hierarchies             []rootplan.Cgroup
 
 	freezer   chan struct{} // held by Freeze or Thaw; a channel, so that the wait can be cancelled
 	gatewayMu sync.Mutex    // held while the gateway's group is replaced; taken before mu
@@ -30,7 +33,9 @@ type Sandbox struct {
 	mu           sync.Mutex
 	killed       bool
 	destroyed    bool
-	hasHelpers   bool // the helpers group has been built
+	hasWork      bool    // this supervisor has created the work group
+	leafLimits   *Limits // nil until the first leaf
+	hasHelpers   bool    // the helpers group has been built
 	lastLeaf     uint64
 	leaves       map[*Leaf]struct{} // those whose memory group exists
 	lingering    []*Leaf            // released while in use, least recently tried first
@@ -48,30 +53,45 @@ func (r *Root) sandbox(owner Owner, id string, initUID int) *Sandbox {
 		ownerWork:    work,
 		ownerHelpers: helpers,
 		initUID:      initUID,
+		hierarchies:  r.hierarchies,
 		freezer:      make(chan struct{}, 1),
 		leaves:       map[*Leaf]struct{}{},
 	}
 }
 
-// Limit creates the group whose limits the commands share.
+// Limit sets the limits that the commands share, and creates their group unless View has.
 func (s *Sandbox) Limit(limits Limits) error {
 	if err := s.check(limits); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if err := s.createWork(); err != nil {
+		return err
+	}
+	var ofLeaves []string
+	if s.work.memoryOnV2() {
+		ofLeaves = append(ofLeaves, "memory")
+	}
+	if s.work.cpuOnV2() && limits.CPUs != 0 {
+		ofLeaves = append(ofLeaves, "cpu")
+	}
+	if err := s.work.enable(ofLeaves...); err != nil {
+		return err
+	}
+	return s.apply(s.work, limits)
+}
+
+// createWork makes the commands' group on first use. The caller holds mu.
+func (s *Sandbox) createWork() (err error) {
 	if s.killed {
 		return ErrKilled
 	}
-	if err := s.ownerWork.add(s.features, s.work); err != nil {
-		return err
+	if !s.hasWork {
+		err = s.ownerWork.add(s.features, s.work)
+		s.hasWork = err == nil
 	}
-	if s.work.memoryOnV2() {
-		if err := s.work.enable("memory"); err != nil {
-			return err
-		}
-	}
-	return s.apply(s.work, limits)
+	return err
 }
 
 // InitPlacement returns the Placement for the sandbox's init, which has limits of its own and does

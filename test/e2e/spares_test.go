@@ -34,7 +34,7 @@ func TestSandboxIsTheSameWithASpareAndWithout(t *testing.T) {
 	workspace := harness.TempDir(t, user, harness.File{Name: "secret", Content: "x"})
 	const describe = `id; hostname; umask; cat /etc/passwd /etc/group /etc/hosts /etc/resolv.conf; df -k --output=size /tmp
 		stat -c '%n %a %u %g' / /* /home/* /dev/* /run/* /etc/passwd | grep -v ^/proc
-		awk '{print $5, $6, $(NF-2)}' /proc/self/mountinfo | sort
+		awk '{sub("/cordon-.*[.]work/.*", "/GROUP", $5); print $5, $6, $(NF-2)}' /proc/self/mountinfo | sort
 		grep -E '^(Cap|Seccomp|NoNewPrivs|Uid|Gid|Groups|SigIgn|SigBlk)' /proc/self/status; grep -E '^(Cap|Seccomp|Uid|Groups)' /proc/1/status
 		ls /proc/self/fd; cat /proc/1/comm /proc/self/oom_score_adj /proc/net/route; curl -s http://a.test/; echo $?`
 	for _, flags := range [][]string{

@@ -72,6 +72,10 @@ func (i *instance) Configure(plan *backend.Plan) error {
 		setup.Filter, setup.CommandFilter = filters.rootInit, filters.rootCommand
 	}
 	i.Root = planRoot(plan, i.sandbox.Spec, &files)
+	var err error
+	if i.Root.Cgroups, err = i.cgroup.View(); err != nil {
+		return err
+	}
 	setup.Root = i.Root
 	if err := i.replaceUnfitSpare(); err != nil {
 		return err

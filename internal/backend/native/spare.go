@@ -8,6 +8,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/fault"
 )
 
@@ -36,11 +37,12 @@ type spareKind struct {
 
 func (b *Backend) newSpare(ctx context.Context, kind spareKind) (*spare, error) {
 	s := &spare{id: newID(), kind: kind}
+	base := rootplan.Plan{Hostname: hostname, Resolver: egress.ResolverAddr, Cgroups: b.Cgroups.Hierarchies()}
 	err := fault.Run("spare", []fault.Step{
 		{Name: "create init's cgroup", Do: func() (err error) { s.cgroup, err = b.Cgroups.NewUnclaimed(s.id); return err }},
 		{Name: "start init", Do: func() (err error) { s.init, err = startInit(s.cgroup.InitPlacement); return err }},
 		{Name: "build the network", Do: func() (err error) { s.network, err = b.networkAround(s.init, kind.topology); return err }},
-		{Name: "build the root", Do: func() error { return s.init.Prepare(ctx, hostname, egress.ResolverAddr) }},
+		{Name: "build the root", Do: func() error { return s.init.Prepare(ctx, base) }},
 	})
 	if err != nil {
 		return nil, errors.Join(err, s.remove(context.WithoutCancel(ctx)))

@@ -209,7 +209,7 @@ func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 // prepare does the part of the set-up that a spare init can do before its sandbox is known. It
 // returns the function that finishes the root.
 func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) error, error) {
-	base, err := rootfs.NewBase(plan.Hostname, plan.Resolver)
+	base, err := rootfs.NewBase(plan)
 	if err != nil {
 		return nil, err
 	}

@@ -19,10 +19,10 @@ type Base struct {
 
 // NewBase is the first half of Build. The result is good for as long as the host's mounts,
 // certificates and settings files stay the same, which the supervisor watches.
-func NewBase(hostname, resolver string) (*Base, error) {
+func NewBase(plan rootplan.Plan) (*Base, error) {
 	const enough = 1 << 20
 	base := &Base{accounts: map[string]*os.File{}}
-	plan := rootplan.Plan{Account: rootplan.Account{Groups: []rootplan.Group{{}}}, Hostname: hostname, Resolver: resolver, PrivateBytes: enough}
+	plan.Account, plan.PrivateBytes = rootplan.Account{Groups: []rootplan.Group{{}}}, enough
 	return base, enter(plan, nil, func() (err error) {
 		for name := range accountFiles(plan.Account) {
 			if base.accounts[name], err = os.OpenFile(stage+"/etc/"+name, os.O_WRONLY|os.O_TRUNC, 0); err != nil {
@@ -46,6 +46,7 @@ func (b *Base) Finish(plan rootplan.Plan, files ipc.Files) error {
 		// Changing a lower layer is safe here: nothing has been looked up in /etc's overlay, so it has cached nothing.
 		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},
 		{"make the home", func() error { return makeHome("", plan.Account) }},
+		{"show the sandbox's cgroups", func() error { return showOwnCgroups(plan.Cgroups) }},
 		{"attach mounts", func() error { return attachAll(plan, files) }},
 	})
 }

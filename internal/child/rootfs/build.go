@@ -41,7 +41,10 @@ func Build(plan rootplan.Plan, files ipc.Files) error {
 		return err
 	}
 	// After the pivot, so that no target can resolve to the host.
-	return runSteps([]step{{"attach mounts", func() error { return attachAll(plan, files) }}})
+	return runSteps([]step{
+		{"show the sandbox's cgroups", func() error { return showOwnCgroups(plan.Cgroups) }},
+		{"attach mounts", func() error { return attachAll(plan, files) }},
+	})
 }
 
 // enter builds and enters the root, except for the plan's mounts. It calls etcWritten while the
@@ -57,6 +60,7 @@ func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
 		{"mount the root", func() error { return mountRoot(plan, image) }},
 		{"mount the host's directories", func() error { return mountHost(plan, host) }},
 		{"mount /etc", func() error { return mountEtc(plan, etcWritten) }},
+		{"mount the cgroup hierarchies", func() error { return mountHierarchies(plan.Cgroups) }},
 		{"mount /dev", mountDev},
 		{"mount /proc", mountProc},
 		{"enter the root", pivot},

@@ -41,7 +41,7 @@ func TestBuildAndAFinishedBaseGiveThePlannedRoot(t *testing.T) {
 	for name, build := range map[string]func(rootplan.Plan, ipc.Files) error{
 		"Build": Build,
 		"Finish": func(plan rootplan.Plan, files ipc.Files) error {
-			base, err := NewBase(plan.Hostname, plan.Resolver)
+			base, err := NewBase(rootplan.Plan{Hostname: plan.Hostname, Resolver: plan.Resolver})
 			if err != nil {
 				return err
 			}

@@ -26,7 +26,7 @@ const SpareName = "cordon-spare"
 
 // Setup is init's first message.
 type Setup struct {
-	// Spare asks only for the base of a root, with Root's host name and resolver.
+	// Spare asks only for the base of a root, with Root's host name, resolver and cgroup hierarchies.
 	// Another Setup follows.
 	Spare bool
 	// Root is the root filesystem to build. Init takes the ids of Root.Account.

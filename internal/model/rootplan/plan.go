@@ -27,6 +27,8 @@ type Plan struct {
 	Workspace string
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
+	// Cgroups are shown in CgroupDir.
+	Cgroups []Cgroup `json:",omitempty"`
 	// Env has variables that commands need in this root.
 	Env map[string]string `json:",omitempty"`
 }

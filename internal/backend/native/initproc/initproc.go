@@ -80,8 +80,8 @@ func (i *Init) Ready(ctx context.Context) error {
 
 // Prepare makes init a spare: it has init build the base of a root, and waits for that. The plan
 // that Configure later sends must satisfy [rootplan.Plan.FitsBase].
-func (i *Init) Prepare(ctx context.Context, hostname, resolver string) error {
-	if err := i.send(initmsg.Setup{Spare: true, Root: rootplan.Plan{Hostname: hostname, Resolver: resolver}}); err != nil {
+func (i *Init) Prepare(ctx context.Context, base rootplan.Plan) error {
+	if err := i.send(initmsg.Setup{Spare: true, Root: base}); err != nil {
 		return err
 	}
 	return i.awaitReply(ctx)
