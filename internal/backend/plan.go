@@ -27,6 +27,8 @@ type Plan struct {
 	PrivateBytes uint64
 	// Guard says which writes are held, and which files are hidden.
 	Guard guardmsg.Config
+	// Journal, unless nil, is the file in which the guard records its changes to the workspace.
+	Journal *os.File
 	// Time is a file time later than that of the image's files, and no later than a command's.
 	Time int64
 	// Broker, unless nil, is a socket for the instance to listen on.
@@ -42,7 +44,7 @@ type Mount struct {
 
 // Close closes the plan's files.
 func (p *Plan) Close() {
-	ipc.CloseAll([]*os.File{p.Image, p.Broker})
+	ipc.CloseAll([]*os.File{p.Image, p.Broker, p.Journal})
 	for _, m := range p.Mounts {
 		ipc.CloseAll([]*os.File{m.File})
 	}

@@ -17,7 +17,7 @@ import (
 
 // otherFiles is the room, in init's set-up message, for the descriptors that are neither
 // in a plan's mounts so far nor a repository's.
-const otherFiles = 10
+const otherFiles = 12
 
 // prepareGit covers the workspace's git directories and brings in the caller's git
 // settings. It adds the mounts for that to root, and returns the rest of git's plan.

@@ -205,7 +205,10 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	}
 
 	guard := l.request.Guard(in.grants, in.secretFiles)
-	l.Hidden = guard.Hidden
+	if err := guard.HideOptional(); err != nil {
+		return nil, err
+	}
+	l.Hidden, root.Journal = guard.Hidden, l.request.OpenJournal()
 	l.Trees, err = identify(in.grants.Directories(), guard)
 	if err := l.endStep("find the hidden files", err); err != nil {
 		return nil, err

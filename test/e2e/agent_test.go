@@ -81,7 +81,8 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 5000}\n")
 	user.Supctl("shell", "--", "-c", "true").WantCode(0).WantErr("supctl trust")
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "limits: {pids: 77}\nhide: [private, absent]\nprotect: [gone/file, /nowhere]\n")
-	user.Supctl("shell", "--name", "limited", "--", "-c", "cat private; echo 1 >absent").WantOut("").WantErr("hide what is absent", "held").WantNowhere("trust")
+	user.Supctl("shell", "--name", "limited", "--", "-c", "cat private; ! echo 1 >absent").WantOut("").WantErr("Read-only").WantNowhere("trust")
+	user.Supctl("shell", "--cow", "--", "-c", "true").WantErr("hide what is absent")
 	user.Script("test ! -e absent && supctl inspect limited -o json | tr -d ' '").WantCode(0).WantOutHas(`"pids":77`)
 	user.Script("echo secret >absent").OK()
 	user.Supctl("shell", "--", "-c", "cat absent").WantOut("").WantNowhere("hide what is absent")
@@ -90,6 +91,25 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 	harness.WriteFile(t, s.User, dir+"/.cordon.yaml", "hide: [/data/key]\n")
 	data := s.TempDir(harness.File{Name: "key", Content: "key\n"}, harness.File{Name: "open", Content: "open\n"})
 	user.Supctl("shell", "--mount", data+":/data", "--", "-c", "cat /data/*").WantOut("open\n")
+}
+
+func TestAHiddenPathThatTheUserMakesDuringARunIsHidden(t *testing.T) {
+	s := harness.Start(t)
+	user, _, _ := agentProject(s, harness.File{Name: "conf/open", Content: "open\n"},
+		harness.File{Name: ".cordon.yaml", Content: "hide: [.env, conf/key, new/deep/key, vault]\n"})
+	// The names, and the directories above them, can be neither led elsewhere nor moved aside.
+	user.Supctl("shell", "--", "-c", `mkdir other; for try in 'ln -s shown .env' 'ln conf/open conf/key' 'ln -s other new' 'mv other new' 'mv conf moved' 'mv other vault' 'ln -s other link'
+		do $try 2>/dev/null && echo $try; done; rm link; rmdir other`).WantOut("ln -s other link\n")
+
+	agent := user.Background("shell", "--", "-c", `cat conf/open; look() { cat .env conf/key new/deep/key vault/key 2>/dev/null; }
+		until [ -e shown ]; do look; done; look; cat shown; git add -A; git diff --cached --name-only`)
+	agent.AwaitOut("open")
+	user.Script(`mkdir -p new/deep vault; for f in .env conf/key new/deep/key vault/key; do echo secret >$f; echo secret >$f.tmp; mv $f.tmp $f; done
+		echo shown >draft; mv draft shown`).OK()
+	agent.Wait().WantOut("open\nshown\nshown\n")
+
+	user.Script("rm -r new; ln -s conf new; rm conf/key").OK()
+	user.Supctl("shell", "--", "-c", "true").WantCode(125).WantErr("new/deep/key is a symbolic link, or lies beneath one")
 }
 
 func TestAnAgentsHomeAndCachesLastForItsProjectAlone(t *testing.T) {

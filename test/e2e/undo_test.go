@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -87,9 +88,79 @@ func TestUndoWaitsForARunAndOutlastsItsSupctl(t *testing.T) {
 	user.Supctl("inspect", submatch(t, "teardown (\\S+)` ends it", refusal.Stderr)).OK()
 	agent.Signal(syscall.SIGKILL)
 	agent.Wait()
-	user.Script("until [ $(supctl ls | wc -l) -le 1 ]; do sleep 0.05; done; for i in 1 2 3; do sleep 0.02; echo mine >b; done").OK()
-	user.Supctl("undo").WantCode(1).WantOutHas("conflict  b may have changed since").WantErr("did not see the run end")
-	user.Script("supctl undo --keep b >/dev/null; cat a b; git log --format=%s").WantOut("a\nmine\nfirst\n")
+	user.Script("until [ $(supctl ls | wc -l) -le 1 ]; do sleep 0.05; done; echo mine >b").OK()
+	user.Script("supctl undo >/dev/null; cat a b; git log --format=%s").WantOut("a\nmine\nfirst\n").WantErr("during the run): b")
+}
+
+func TestUndoTakesNoChangeOfTheAgentsForTheUsers(t *testing.T) {
+	s := harness.Start(t)
+	testenv.RequireTool(t, "python3")
+	user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"}, harness.File{Name: "d/e/f", Content: "f\n"}, harness.File{Name: "x/y", Content: "y\n"})
+	user.Script(`git init -q lib; echo l >lib/l; git -C lib add .; git -C lib commit -qm lib; git submodule -q add ./lib; git submodule -q absorbgitdirs; git commit -qm sub
+		git init -q nested; git -C nested commit -qm nested --allow-empty; git switch -qc side; echo side >a; git commit -qam side; git switch -q -; echo s >a; git stash -q`).OK()
+	describe := describeProject + "; git -C lib log; git -C nested for-each-ref; git worktree list; cat .git/config nested/.git/config"
+	before := user.Script(describe).OK()
+	for _, script := range []string{
+		`mv d d2; mv d2/e d; mv x .claude; mv .claude z; ln a b; echo 2 >>b; ln -s a c; chmod 700 z; touch -d 2001-01-01 z/y; truncate -s 1 d/f; mkfifo p; cp -a z x; tar c z | tar xC d`,
+		`(echo 1; sleep 0.05; echo 2) >>a & (echo 3 >/dev/stdout) >log; wait; python3 -c 'if 1:
+			import ctypes, mmap, os
+			f = open("x/y", "r+b"); m = mmap.mmap(f.fileno(), 0); f.close(); m[0] = 65; m.close()
+			fd = os.open(".", os.O_TMPFILE | os.O_WRONLY); os.write(fd, b"1"); os.link(f"/proc/self/fd/{fd}", "t", src_dir_fd=fd); os.write(fd, b"2")
+			assert ctypes.CDLL(None).renameat2(-100, b"d", -100, b"x", 2) == 0'`,
+		`echo 2 >a; git commit -qam two; git rebase side >/dev/null 2>&1 || true; git tag t; git config pull.rebase true; git stash drop -q`,
+		`cd lib; echo 2 >l; git commit -qam two; cd ../nested; git config user.name n; git config user.email n@a.test; git switch -qc b; git commit -qm b --allow-empty; git gc -q`,
+		`git clone -q . copy; git worktree add -q tree; git -C tree commit -qm tree --allow-empty; git rm -q lib`,
+	} {
+		user.Supctl("shell", "--", "-ec", script).WantCode(0)
+		user.Supctl("undo").WantCode(0).WantNowhere("during the run")
+		if after := user.Script(describe).OK(); after != before {
+			t.Fatalf("after %s\nand undo, the project is\n%s\nwant\n%s", script, after, before)
+		}
+	}
+}
+
+// besideAnAgent runs three scripts in turn: an agent's, the user's while the agent waits, and the agent's again.
+func besideAnAgent(user harness.Caller, first, users, second string, flags ...string) harness.Result {
+	// Each touch makes the guard look at the writes before it, and the user's script waits until sync has brought the commits.
+	agent := user.Background(slices.Concat([]string{"shell"}, flags, []string{"--", "-c", "set -e; " + first + `
+		touch waiting; echo "ready $(git rev-parse HEAD)."; while [ -e waiting ]; do sleep 0.02; done
+		until [ "$(git rev-parse HEAD)" = "$(cat head)" ]; do sleep 0.02; done; rm head; ` + second})...)
+	agent.AwaitOut("ready")
+	user.Script(`set -e; until git diff --cached --quiet && [ ! -e .git/index.lock ]; do sleep 0.02; done; ` + users + "\ngit rev-parse HEAD >head; rm waiting").OK()
+	return agent.Wait().WantCode(0)
+}
+
+func TestUndoLeavesWhatTheUserDidDuringTheRun(t *testing.T) {
+	s := harness.Start(t)
+	user, _, _ := agentProject(s, harness.File{Name: ".gitignore", Content: "cache/\nbuilt/\nold/\n"})
+	user.Script("git branch -M main; mkdir d cache old; for f in a b c e d/f d/g cache/x old/x; do echo 1 >$f; done; git add .; git commit -qm files").OK()
+	show := "grep -r '' * | sort | tr '\\n' ' '; git log --format=%s | tr '\\n' ' '; git branch --format='%(refname:short)' | tr '\\n' ' '"
+
+	besideAnAgent(user, "exec 3>>a; echo 2 >&3; mkdir new; echo 2 >new/agents; ln new/agents link; echo 3 >>link; mv d moved; sed -i s/1/2/ moved/f; echo 2 >cache/x",
+		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old",
+		"echo 3 >&3; mkdir built; echo 1 >built/x; git commit -qm agent a; git branch agents").WantErr("made built/, which git ignores").WantNowhere("old/")
+	user.Supctl("undo").WantCode(0).WantErr("during the run): .git/refs/heads/side, b, c, e and", "(new, and ignored): built", "(ignored, so not saved): cache")
+	user.Script("git config a.b; git -C nested status -s; rm -rf nested built; " + show).
+		WantOut("c\na:1 b:mine c:mine cache/x:2 d/f:1 d/g:1 new/e:1 new/users:mine files first main side ")
+	user.Script("git reset -q --hard; git clean -qfdx; git branch -qD side").OK()
+
+	// Both change a file, in either order, and both commit.
+	besideAnAgent(user, "echo 2 >>a; echo 2 >e", "echo mine >>a; echo mine >>b; echo mine >>c; echo mine >>d/f; git commit -qm mine b",
+		"echo 2 >>b; mv c renamed; mv d moved; git commit -qm agent e")
+	refused := user.Supctl("undo").WantCode(1).WantErr("nothing was changed", "your commits on branch main")
+	for _, what := range []string{"a", "b", "c", "renamed", "moved/f", "branch main", "the index"} {
+		refused.WantOutHas("conflict  " + what + " was also changed outside the sandbox during the run\n")
+	}
+	both := user.Script(show).WantCode(0).Stdout
+	user.Script("supctl undo --force >/dev/null; " + show).WantOut("a:1 b:1 c:1 d/f:1 d/g:1 e:1 files first main ")
+	user.Script("supctl undo >/dev/null; " + show).WantOut(both)
+	user.Script("git reset -q --hard HEAD~2; git clean -qfdx").OK()
+
+	besideAnAgent(user, "echo 2 >a", "echo mine >b; git commit -qm mine b", "true")
+	user.Script("supctl undo; git status -s; git log -1 --format=%s").WantOut("restore  a\nmine\n")
+	besideAnAgent(user, "true", "echo again >b", "true").WantNowhere("takes that back")
+	besideAnAgent(user, "echo 2 >a", "echo more >b", "true", "--unguarded")
+	user.Supctl("undo", "-n").WantOut("restore  a\nrestore  b\n").WantErr("includes any that you made during the run")
 }
 
 func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {

@@ -832,7 +832,15 @@ type Workspace struct {
 	// What the workload sees of the workspace's .git.
 	Git GitMode `protobuf:"varint,4,opt,name=git,proto3,enum=cordon.v1.GitMode" json:"git,omitempty"`
 	// Writes go to an overlay, and reach source only through ApplyChanges.
-	CopyOnWrite   bool `protobuf:"varint,5,opt,name=copy_on_write,json=copyOnWrite,proto3" json:"copy_on_write,omitempty"`
+	CopyOnWrite bool `protobuf:"varint,5,opt,name=copy_on_write,json=copyOnWrite,proto3" json:"copy_on_write,omitempty"`
+	// Paths in the workspace, relative to it, that are hidden as by Spec.hide but may be
+	// absent. One that the host makes later is hidden too, and the workload cannot make it.
+	// It needs a source that is guarded or read-only, without copy_on_write. At most 128.
+	HideOptional []string `protobuf:"bytes,6,rep,name=hide_optional,json=hideOptional,proto3" json:"hide_optional,omitempty"`
+	// An empty host file, to which a line is appended for each change that the sandbox makes
+	// in a guarded workspace, up to 256 MiB. `supctl undo` tells the sandbox's changes from
+	// yours by it. If it cannot be written, the launch has a notice. Default: none.
+	Journal       string `protobuf:"bytes,7,opt,name=journal,proto3" json:"journal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -900,6 +908,20 @@ func (x *Workspace) GetCopyOnWrite() bool {
 		return x.CopyOnWrite
 	}
 	return false
+}
+
+func (x *Workspace) GetHideOptional() []string {
+	if x != nil {
+		return x.HideOptional
+	}
+	return nil
+}
+
+func (x *Workspace) GetJournal() string {
+	if x != nil {
+		return x.Journal
+	}
+	return ""
 }
 
 // A host file or directory, with the mounts beneath it.
@@ -1579,13 +1601,15 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05Image\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x1c\n" +
 	"\treference\x18\x02 \x01(\tR\treference\x12\x12\n" +
-	"\x04root\x18\x03 \x01(\bR\x04root\"\xa2\x01\n" +
+	"\x04root\x18\x03 \x01(\bR\x04root\"\xe1\x01\n" +
 	"\tWorkspace\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1b\n" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12$\n" +
 	"\x03git\x18\x04 \x01(\x0e2\x12.cordon.v1.GitModeR\x03git\x12\"\n" +
-	"\rcopy_on_write\x18\x05 \x01(\bR\vcopyOnWrite\"S\n" +
+	"\rcopy_on_write\x18\x05 \x01(\bR\vcopyOnWrite\x12#\n" +
+	"\rhide_optional\x18\x06 \x03(\tR\fhideOptional\x12\x18\n" +
+	"\ajournal\x18\a \x01(\tR\ajournal\"S\n" +
 	"\x05Mount\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1a\n" +

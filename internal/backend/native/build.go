@@ -11,6 +11,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/idmap"
+	"github.com/cordon/cordon/internal/backend/native/fanotify"
 	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/cgroup"
@@ -81,7 +82,14 @@ func (i *instance) Configure(plan *backend.Plan) error {
 		return err
 	}
 	if len(plan.Guard.Hidden) > 0 || slices.ContainsFunc(plan.Guard.Trees, func(t guardmsg.Tree) bool { return t.Guarded || t.Workspace }) {
-		guardsEnd, err := i.startGuard(plan.Guard, &setup, &files)
+		config := plan.Guard
+		if plan.Journal != nil {
+			// A host without fanotify gets a notice from startGuard.
+			writes, _ := fanotify.NewGroup()
+			defer writes.Close()
+			config.Journal, config.Writes = files.Add(plan.Journal), files.Add(writes)
+		}
+		guardsEnd, err := i.startGuard(config, &setup, &files)
 		if err != nil {
 			return err
 		}
@@ -118,7 +126,9 @@ func planRoot(plan *backend.Plan, sp *spec.Spec, files *ipc.Files) rootplan.Plan
 		if n < len(sp.Hide) {
 			field = fmt.Sprintf("spec.hide[%d]", n)
 		}
-		covers = append(covers, rootplan.Mount{Kind: rootplan.Hide, Target: target, Field: field})
+		if !slices.Contains(plan.Guard.Absent, target) {
+			covers = append(covers, rootplan.Mount{Kind: rootplan.Hide, Target: target, Field: field})
+		}
 	}
 	slices.SortStableFunc(covers, func(x, y rootplan.Mount) int { return cmp.Compare(depth(y), depth(x)) })
 	root.Mounts = append(root.Mounts, covers...)

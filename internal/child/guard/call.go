@@ -33,6 +33,12 @@ func (o *opened) close() {
 
 // finish releases what the call has opened and locked, so that c can serve the next call.
 func (c *call) finish() {
+	for _, p := range c.places {
+		if p.override == nil {
+			c.guard.journal.Note(p.path, p.dir, &p.host)
+		}
+	}
+	c.guard.journal.EndCall(c.opened != nil)
 	if c.opened != nil {
 		c.opened.close()
 	}

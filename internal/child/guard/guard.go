@@ -23,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/changeset"
 	"github.com/cordon/cordon/internal/child/guard/hidden"
 	"github.com/cordon/cordon/internal/child/guard/listing"
+	"github.com/cordon/cordon/internal/child/guard/recorder"
 	"github.com/cordon/cordon/internal/child/guard/rules"
 	"github.com/cordon/cordon/internal/child/guard/tracked"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
@@ -62,6 +63,8 @@ type Guard struct {
 	view   *view.View
 	rules  *rules.Rules
 	hidden *hidden.Paths
+	// journal is nil unless the sandbox keeps one.
+	journal *recorder.Recorder
 	// changeSets has the change set of each tree, by its number.
 	changeSets []changeset.Set
 	// overrides are keyed by their paths.

@@ -62,6 +62,6 @@ func (c *call) answerHelper(conn *ipc.Conn, request guardmsg.Call) error {
 	}
 	file := os.NewFile(uintptr(c.opened.fd), "file")
 	defer file.Close()
-	c.opened = nil
+	c.opened.fd = -1
 	return conn.Send(guardmsg.Result{}, file)
 }

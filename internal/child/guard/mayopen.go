@@ -29,7 +29,7 @@ func (g *Guard) mayOpen(fd int) bool {
 		name = strings.TrimSuffix(name, " (deleted)")
 	}
 	if g.hidden.Contains(name) || g.hidden.IsDraft(name, &stat) {
-		g.coverHidden()
+		g.hidden.Cover(g.view, g.noteSecret)
 		return false
 	}
 	t, dir := g.trees.Of(name), fileops.Parent(name)

@@ -24,6 +24,9 @@ func (c *call) locateNew(n pathArg) (*place, error) {
 		return nil, unix.EEXIST
 	case p.slash:
 		return nil, unix.ENOENT
+	case fileops.IsMountRoot(&p.host):
+		// A link there could lead what the host writes to a hidden path elsewhere.
+		return nil, unix.EROFS
 	}
 	return p, nil
 }

@@ -24,8 +24,8 @@ const (
 // Reconcile brings the overrides up to date with what the host and the workload have done. Init
 // calls it before a command starts, and before it reports that one has ended. g may be nil.
 func (g *Guard) Reconcile() {
-	if g != nil && g.needsReconciling.Load() {
-		_ = g.inOwnNamespace(func() error { g.reconcileAll(true); return nil })
+	if g != nil && (g.needsReconciling.Load() || g.journal != nil) {
+		_ = g.inOwnNamespace(func() error { g.journal.CatchUp(); g.reconcileAll(true); return nil })
 	}
 }
 
@@ -59,7 +59,7 @@ func (g *Guard) startReconciling() {
 // reconcileAll reconciles each hidden path and override once. What fails is left to the
 // next round. isUrgent says that a command is waiting.
 func (g *Guard) reconcileAll(isUrgent bool) {
-	g.coverHidden()
+	g.hidden.Cover(g.view, g.noteSecret)
 	for _, name := range slices.Sorted(maps.Keys(g.overrides)) {
 		if e := g.overrides[name]; e != nil {
 			g.followRename(e)

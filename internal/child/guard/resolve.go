@@ -200,7 +200,7 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 	dir, name := fileops.Split(whole)
 	p := &place{tree: g.trees.Guarded(whole), path: whole, name: name}
 	// A fixed name is a mount point, which cannot be renamed or removed.
-	isFixed := g.trees.IsMount(whole) || slices.Contains(g.config.Protected, whole) || slices.Contains(g.config.Hidden, whole)
+	isFixed := g.trees.IsMount(whole) || slices.Contains(g.config.Protected, whole) || g.hidden.IsFixed(whole)
 	if how == forName && isFixed {
 		p.tree = g.trees.Guarded(dir)
 	} else if g.hidden.Contains(whole) {
@@ -208,6 +208,9 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 	}
 	if p.tree == nil {
 		return nil, trapped.ErrPass
+	}
+	if len(c.places) == 0 {
+		g.journal.CatchUp()
 	}
 	var err error
 	if p.dir, err = c.Keep(fileops.OpenPath(unix.AT_FDCWD, dir, unix.O_DIRECTORY)); err != nil {

@@ -21,29 +21,6 @@ const maxPlainFiles = 1 << 16
 // mayHoldSecrets reports whether the opens in a tree must be watched.
 func (g *Guard) mayHoldSecrets(t *trees.Tree) bool { return t.Workspace || len(g.config.Hidden) > 0 }
 
-// coverHidden mounts an empty file or directory over each hidden path whose mount is missing,
-// as it is after the host has replaced the file.
-func (g *Guard) coverHidden() {
-	for _, name := range g.config.Hidden {
-		host, err := fileops.Stat(unix.AT_FDCWD, name)
-		if err != nil || host.Mode == 0 || fileops.IsMountRoot(&host) {
-			continue
-		}
-		empty := guardmsg.OwnDir + "/empty-file"
-		if fileops.Type(&host) == unix.S_IFDIR {
-			empty = guardmsg.OwnDir + "/empty-dir"
-			_ = unix.Mkdir(empty, 0o555) // It may exist, and Show fails if it does not.
-		} else {
-			_ = fileops.NewFile(0o444, fileops.WithText(""))(unix.AT_FDCWD, empty)
-			g.noteSecret(&host)
-		}
-		if !g.view.Shows(name, empty) {
-			// Until this works, opening the file is refused.
-			_ = g.view.Show(name, empty)
-		}
-	}
-}
-
 // noteSecret records that a file may not be opened under any name.
 func (g *Guard) noteSecret(stat *unix.Statx_t) {
 	g.secretFiles[guardmsg.IDOf(stat)] = true

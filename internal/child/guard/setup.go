@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/fanevents"
 	"github.com/cordon/cordon/internal/child/guard/hidden"
 	"github.com/cordon/cordon/internal/child/guard/listing"
+	"github.com/cordon/cordon/internal/child/guard/recorder"
 	"github.com/cordon/cordon/internal/child/guard/rules"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
@@ -36,6 +37,9 @@ func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard
 		return nil, err
 	}
 	namespace, err := g.prepareOwnNamespace()
+	if err == nil {
+		g.journal, err = recorder.Start(&g.config, files, &g.mu)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("prepare the guard's files: %w", err)
 	}
@@ -64,7 +68,7 @@ func newGuard(config guardmsg.Config, user account.User) *Guard {
 		overrides: map[string]*override{}, ownLinks: map[guardmsg.FileID]uint32{},
 		secretFiles: map[guardmsg.FileID]bool{}, plainFiles: map[held.Origin]bool{}, secretsHaveLinks: config.Linked, umask: -1,
 	}
-	g.rules, g.hidden = rules.New(&g.config, g.trees), hidden.New(config.Hidden, g.started)
+	g.rules, g.hidden = rules.New(&g.config, g.trees), hidden.New(&g.config, g.started)
 	for n := range config.Trees {
 		g.changeSets = append(g.changeSets, changeset.Set{Tree: n})
 	}

@@ -37,6 +37,8 @@ const (
 	recordSuffix = ".json"
 	// pulseSuffix does so for the file that a run's supctl keeps locked, and touches as long as it lives.
 	pulseSuffix = ".pulse"
+	// journalSuffix does so for the journal of a run's sandbox, which is kept until the run's result is recorded.
+	journalSuffix = ".journal"
 )
 
 // teardownTime bounds the time from a supctl's last pulse to the end of its sandbox.
@@ -64,6 +66,10 @@ type Point struct {
 	// Summary says what the run changed that can be undone, and Lost what it destroyed that was not saved.
 	Summary string `json:"summary,omitempty"`
 	Lost    string `json:"lost,omitempty"`
+	// Made names the ignored directories that the run made.
+	Made string `json:"made,omitempty"`
+	// Authors is nil for an undo, and for a run whose sandbox kept no journal.
+	Authors *snapshot.Authors `json:"authors,omitempty"`
 
 	// Running is set if the run is still going.
 	Running bool `json:"-"`
@@ -289,25 +295,32 @@ func (h *History) finish(ctx context.Context, point *Point, earlier ...*snapshot
 	}
 	point.After = after.ID()
 	if point.After != point.Before {
-		plan, err := h.store.Plan(ctx, snapshot.Request{Before: earlier[0], After: after, Now: after})
+		if journal, err := os.Open(h.file(point.ID, journalSuffix)); err == nil {
+			point.Authors, _ = h.store.Attribute(ctx, earlier[0], after, journal) // Without them, undo says that it cannot tell.
+			_ = journal.Close()
+		}
+		plan, err := h.store.Plan(ctx, snapshot.Request{Before: earlier[0], After: after, Now: after, Authors: point.Authors})
 		if err != nil {
 			return false, err
 		}
-		point.Summary, point.Lost = summarize(Changes(plan)), List(plan.Lost)
+		point.Summary, point.Lost, point.Made = summarize(Changes(plan)), List(plan.Lost), List(plan.Made)
 	}
-	if point.Summary == "" && point.Lost == "" {
+	if point.Summary == "" && point.Lost == "" && point.Made == "" {
 		return false, h.drop(point)
 	}
-	return true, errors.Join(h.write(point), removeIfThere(h.file(point.ID, pulseSuffix)))
+	return true, errors.Join(h.write(point), h.remove(point, pulseSuffix, journalSuffix))
 }
 
 func (h *History) drop(point *Point) error {
-	return errors.Join(removeIfThere(h.file(point.ID, recordSuffix)), removeIfThere(h.file(point.ID, pulseSuffix)))
+	return h.remove(point, recordSuffix, pulseSuffix, journalSuffix)
 }
 
-func removeIfThere(name string) error {
-	if err := os.Remove(name); !errors.Is(err, fs.ErrNotExist) {
-		return err
+// remove removes those of a point's files that exist.
+func (h *History) remove(point *Point, suffixes ...string) (all error) {
+	for _, suffix := range suffixes {
+		if err := os.Remove(h.file(point.ID, suffix)); !errors.Is(err, fs.ErrNotExist) {
+			all = errors.Join(all, err)
+		}
 	}
-	return nil
+	return all
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -25,8 +26,22 @@ type Run struct {
 	release func()
 }
 
+// NewJournal makes an empty file for the journal of a point's sandbox, and returns its path. It comes before Begin.
+func (h *History) NewJournal(id string) (string, error) {
+	name := h.file(id, journalSuffix)
+	if err := os.MkdirAll(filepath.Dir(name), 0o700); err != nil {
+		return "", err
+	}
+	return name, os.WriteFile(name, nil, 0o600)
+}
+
 // Begin saves the project's state as the start of a point. The caller must call End.
-func (h *History) Begin(ctx context.Context, id, agent string) (*Run, error) {
+func (h *History) Begin(ctx context.Context, id, agent string) (_ *Run, err error) {
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, h.drop(&Point{ID: id}))
+		}
+	}()
 	unlock, err := h.lock(ctx)
 	if err != nil {
 		return nil, err
@@ -69,7 +84,7 @@ func (h *History) Begin(ctx context.Context, id, agent string) (*Run, error) {
 	return r, nil
 }
 
-// End records the project's state as the run's result, and prunes old points. It sets Summary or Lost,
+// End records the project's state as the run's result, and prunes old points. It sets Summary, Lost or Made,
 // unless the run has changed nothing. Such a point is not kept.
 func (r *Run) End(ctx context.Context) error {
 	defer r.release()

@@ -27,7 +27,7 @@ type Result struct {
 	Undone *Point
 	// Refused is set if nothing was changed because of conflicts or of Overlapping.
 	Refused bool
-	// Overlapping lists the other runs that were going at the same time. Their changes cannot be told from this one's.
+	// Overlapping lists the other runs that were going at the same time, if their changes cannot be told from this one's.
 	Overlapping []*Point
 	Changes     []Change
 	Left        []snapshot.Leftover
@@ -106,7 +106,7 @@ func (h *History) choose(points []*Point, id string) (*Result, error) {
 		if other.Running {
 			return nil, RunningError{other}
 		}
-		if other != result.Undone && other.Start.Before(result.Undone.End) && other.End.After(result.Undone.Start) {
+		if result.Undone.Authors == nil && other != result.Undone && other.Start.Before(result.Undone.End) && other.End.After(result.Undone.Start) {
 			result.Overlapping = append(result.Overlapping, other)
 		}
 	}
@@ -115,7 +115,7 @@ func (h *History) choose(points []*Point, id string) (*Result, error) {
 
 // request loads a point's snapshots, and takes one of the project as it is now.
 func (h *History) request(ctx context.Context, point *Point, options Options) (r snapshot.Request, err error) {
-	r.Overwrite = options.Force
+	r.Overwrite, r.Authors = options.Force, point.Authors
 	if point.Late {
 		r.Ended = point.End
 	}

@@ -79,7 +79,9 @@ type Task struct {
 	Dir string
 	// DirsMount is a read-only detached mount of Request.Dirs. Of a helper's tasks, only the first has it.
 	DirsMount descriptor.FD
-	Host      Destination
+	// Journal is the sandbox's journal, if it has one.
+	Journal descriptor.FD
+	Host    Destination
 }
 
 // Destination is the host's repository. Its descriptors are detached mounts.

@@ -42,6 +42,8 @@ type Config struct {
 	// are at those paths at the launch.
 	Hidden      []string
 	HiddenFiles []FileID
+	// Absent are those of Hidden at which the host had nothing at the launch, so that no mount covers them yet.
+	Absent []string
 	// Linked says that one of HiddenFiles has other hard links.
 	Linked bool
 	// HasSecrets says that files in the workspace may hold a secret of the supervisor's.
@@ -58,6 +60,8 @@ type Config struct {
 	Supervisor descriptor.FD
 	// Fanotify is the group that reports opens, if the host has one to give.
 	Fanotify descriptor.FD
+	// Journal is the sandbox's journal, and Writes a further group for it. Either may be missing.
+	Journal, Writes descriptor.FD
 	// Root says that commands are root in a user namespace.
 	Root bool
 }

@@ -143,6 +143,7 @@ func (s *Spec) normalizeMounts(problems *errdefs.Problems) {
 		taken[*target] = field
 	}
 	s.Workspace.normalize(problems)
+	s.Workspace.normalizeGuarded(problems, s.Unguarded)
 	claim(WorkspaceField, &s.Workspace.Target)
 	for i := range s.Mounts {
 		m, field := &s.Mounts[i], fmt.Sprintf("spec.mounts[%d]", i)

@@ -40,6 +40,9 @@ type Workspace struct {
 	ReadOnly    bool    `json:"ReadOnly"`
 	Git         GitMode `json:"Git"`
 	CopyOnWrite bool    `json:"CopyOnWrite"`
+	// HideOptional has paths relative to the workspace.
+	HideOptional []string `json:"HideOptional,omitempty"`
+	Journal      string   `json:"Journal,omitempty"`
 	// AtHostPath says that the spec gave no target. Target is DefaultWorkspace until Source has
 	// been opened, and then MoveWorkspace changes it to Source's real path.
 	AtHostPath bool `json:"AtHostPath"`
@@ -64,6 +67,28 @@ func (w *Workspace) normalize(problems *errdefs.Problems) {
 		problems.Addf(WorkspaceField+".git", "private needs a workspace from the host, to hand commits back to")
 	case w.Git == GitSync && w.Source == "":
 		problems.Addf(WorkspaceField+".git", "sync needs a workspace from the host, to keep in step with")
+	}
+}
+
+// normalizeGuarded checks the fields that the guard serves.
+func (w *Workspace) normalizeGuarded(problems *errdefs.Problems, unguarded bool) {
+	if w.Journal != "" {
+		cleanPath(problems, WorkspaceField+".journal", &w.Journal)
+	}
+	const field = WorkspaceField + ".hide_optional"
+	switch {
+	case len(w.HideOptional) > MaxMounts:
+		problems.TooManyf(field, "%d entries; at most %d", len(w.HideOptional), MaxMounts)
+		return
+	case len(w.HideOptional) > 0 && (w.Source == "" || w.CopyOnWrite || unguarded && !w.ReadOnly):
+		problems.Addf(field, "needs a workspace from the host that is guarded or read-only, and not copy_on_write")
+	}
+	for i, name := range w.HideOptional {
+		clean := path.Clean(name)
+		if first, _, _ := strings.Cut(clean, "/"); slices.Contains([]string{"", ".", "..", ".git"}, first) || len(name) > maxPathBytes || strings.ContainsRune(name, 0) {
+			problems.Addf(fmt.Sprintf("%s[%d]", field, i), "%.200q is not a relative path in the workspace, outside its .git", name)
+		}
+		w.HideOptional[i] = clean
 	}
 }
 

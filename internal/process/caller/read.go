@@ -39,3 +39,23 @@ func (o *Opener) ReadFile(path string, limit int64) (content []byte, realPath st
 	realPath, err = RealPath(place)
 	return content, realPath, err
 }
+
+// OpenToAppend opens a regular file that exists, for appending. With empty, it must have no content yet.
+func (o *Opener) OpenToAppend(path string, empty bool) (*os.File, error) {
+	place, info, err := o.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer place.Close()
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file", path)
+	} else if empty && info.Size() > 0 {
+		return nil, fmt.Errorf("%s is not empty", path)
+	}
+	// As in ReadFile, reopening checks the caller's right, and waits for no lease.
+	file, err := os.OpenFile("/proc/self/fd/"+strconv.Itoa(int(place.Fd())), os.O_WRONLY|os.O_APPEND|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
+	}
+	return file, nil
+}

@@ -29,6 +29,8 @@ type record struct {
 	CopyOnWrite bool `json:"copy_on_write,omitempty"`
 	// Sync says that the git directories are to be brought in step with the host's, and not only handed back.
 	Sync bool `json:"sync,omitempty"`
+	// Journal is the path of the sandbox's journal, if it has one.
+	Journal string `json:"journal,omitempty"`
 	// Repositories are in the order of their numbers in dirs/.
 	Repositories []hostRepository `json:"repositories"`
 }

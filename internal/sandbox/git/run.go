@@ -146,7 +146,13 @@ func (r *run) visit(ctx context.Context, dir string, repository hostRepository, 
 func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostRepository) (user account.User, err error) {
 	to.names = &task.Host
 	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach || task.Action == gitmsg.Follow && task.Dir == "0")
-	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error { return to.open(opener, repository, withFiles) }); err != nil {
+	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error {
+		if task.Sync && r.record.Journal != "" {
+			journal, _ := opener.OpenToAppend(r.record.Journal, false) // Its owner removes it once the run is over.
+			task.Journal = to.mounts.Add(journal)
+		}
+		return to.open(opener, repository, withFiles)
+	}); err != nil {
 		return user, err
 	}
 	if user, err = helperUser(r.owner, to.common); err != nil {

@@ -2,6 +2,8 @@ package plan
 
 import (
 	"errors"
+	"fmt"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -12,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/hostpath"
 )
 
 // Guard works out what a sandbox's guard is told: which of the host's directories it
@@ -46,6 +49,51 @@ func (r Request) Guard(grants Grants, secretFiles []string) *Guard {
 		g.hideWithBackups(file)
 	}
 	return g
+}
+
+// HideOptional hides the workspace's paths that may be absent.
+func (g *Guard) HideOptional() error {
+	workspace, _ := g.grants.Workspace()
+	for i, name := range g.request.Spec.Workspace.HideOptional {
+		err := g.request.WithOpener(func(*caller.Opener) error {
+			fd, err := unix.Openat2(int(workspace.File.Fd()), name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_BENEATH})
+			if err != nil {
+				return err
+			}
+			return unix.Close(fd)
+		})
+		onHost, field := path.Join(workspace.RealPath, name), fmt.Sprintf("%s.hide_optional[%d]", spec.WorkspaceField, i)
+		switch {
+		case err == nil:
+			g.hideWithBackups(onHost)
+		case errors.Is(err, unix.ELOOP):
+			return hostpath.Error(field, fmt.Errorf("%s is a symbolic link, or lies beneath one; hide the place that it leads to", onHost))
+		case !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR):
+			return hostpath.Error(field, fmt.Errorf("%s: %w", onHost, err))
+		}
+		// If the path has gone since it was opened, it is still not among the hidden ones.
+		for _, inside := range g.namesInside(onHost) {
+			if !withinAny(g.Hidden, inside) {
+				g.Hidden, g.Absent = append(g.Hidden, inside), append(g.Absent, inside)
+			}
+		}
+	}
+	return nil
+}
+
+// OpenJournal opens the spec's journal, or returns nil. No protection depends on it, so a failure is only a notice.
+func (r Request) OpenJournal() (file *os.File) {
+	name := r.Spec.Workspace.Journal
+	if name == "" {
+		return nil
+	}
+	if err := r.WithOpener(func(opener *caller.Opener) (err error) {
+		file, err = opener.OpenToAppend(name, true)
+		return err
+	}); err != nil {
+		r.Notice("no journal is kept of the sandbox's changes: %v", err)
+	}
+	return file
 }
 
 // Directories returns the grants that are not single files.

@@ -65,3 +65,8 @@ func (r *Repository) UnlockAll(owner string) error {
 	}
 	return errors.Join(errs...)
 }
+
+// IsPassing reports whether an error comes from another git's being at work.
+func IsPassing(err error) bool {
+	return errors.Is(err, ErrLocked) || errors.Is(err, ErrMoved)
+}

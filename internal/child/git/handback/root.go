@@ -24,6 +24,11 @@ type Job struct {
 	Dirs, Bases gitdir.Dir
 }
 
+// Noticef formats a notice about the job's repository.
+func (j Job) Noticef(format string, args ...any) string {
+	return gitmsg.OneLine("in " + j.Host.Worktree + ", " + fmt.Sprintf(format, args...))
+}
+
 // places are one repository's paths in the helper's root. Git sees only the objects and the refs
 // of the host's repository. It sees neither the config nor the hooks, which a workload may have
 // planted along with the whole repository.

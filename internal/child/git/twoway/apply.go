@@ -19,9 +19,13 @@ func (p *pair) recordIntent(u *update) {
 	for name, c := range u.refs {
 		if c.from != c.to {
 			p.state.Set(u.to.kind(pendingRefKind), name, c.to)
+			u.to.noteWrite(name)
 		}
 	}
 	if u.index != nil {
+		if len(u.index.changes) > 0 {
+			u.to.noteWrite("index")
+		}
 		if u.to.isHost() {
 			p.recordObeyed(u.index.changes)
 		}

@@ -123,6 +123,7 @@ func (p *pair) editConfig(s *side, values map[string]string) error {
 	if len(values) == 0 {
 		return nil
 	}
+	s.noteWrite("config")
 	shared, own := maps.Clone(values), map[string]string{}
 	if s.Config.Bool("extensions.worktreeconfig") {
 		local, err := gitdir.ReadConfig(s.Own, "config.worktree")

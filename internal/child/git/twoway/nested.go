@@ -65,7 +65,7 @@ func (p *pair) syncNested() error {
 		}
 	}
 	for _, name := range shared {
-		if err := p.syncOneNested(name); isPassing(err) {
+		if err := p.syncOneNested(name); gitdir.IsPassing(err) {
 			errs = append(errs, err)
 		} else if err != nil {
 			p.remark("the worktree %s is not kept in step: %v", name, err)

@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/child/git/twoway/shallow"
 	"github.com/cordon/cordon/internal/child/git/twoway/worktrees"
 	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/model/journal"
 )
 
 var errReformatted = errors.New("the host's repository has changed its format")
@@ -117,6 +118,7 @@ func (p *pair) settle() (err error) {
 }
 
 func (p *pair) round() error {
+	defer p.link.Record(journal.Synced, "")
 	p.watch, p.standing, p.stashAgreed, p.checkoutAgreed = gitdir.Watch{}, nil, false, false
 	if err := errors.Join(p.link.Select(), p.host.read(), p.sandbox.read()); err != nil {
 		return err
@@ -167,11 +169,10 @@ func (p *pair) report(format string, args ...any) {
 // notices returns the remarks and the reports.
 func (p *pair) notices() (notices []string) {
 	for _, text := range slices.Concat(slices.Sorted(slices.Values(p.standing)), slices.Sorted(maps.Keys(p.state.Of(noticeKind)))) {
-		notices = append(notices, inWorktree(p.link.Job, "%s", text))
+		notices = append(notices, p.link.Noticef("%s", text))
 	}
 	if names := slices.Sorted(maps.Keys(p.state.Of(obeyedKind))); len(names) > 0 {
-		notices = append(notices, inWorktree(p.link.Job,
-			"the sandbox staged or committed files that your tools would obey, and git may write them at your next checkout, stash or reset: %s", moves.List(names)))
+		notices = append(notices, p.link.Noticef("the sandbox staged or committed files that your tools would obey, and git may write them at your next checkout, stash or reset: %s", moves.List(names)))
 	}
 	return notices
 }
@@ -272,6 +273,11 @@ func (s *side) readerOf(name string) *gitdir.RefReader {
 		return &s.own
 	}
 	return &s.common
+}
+
+// noteWrite records in the journal that the side is given the other's change to a ref, "index" or "config".
+func (s *side) noteWrite(name string) {
+	s.pair.link.Record(map[bool]journal.Kind{true: journal.Synced, false: journal.Outside}[s.isHost()], s.pair.entry, name)
 }
 
 // replace replaces one of the side's files. It waits for the host's disk.

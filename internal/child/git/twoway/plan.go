@@ -222,6 +222,7 @@ func (p *pair) planRef(pl *plan, name string) {
 		pl.in.add(name, theirs)
 	default:
 		pl.refuse(name, "you have changed it too")
+		p.sandbox.noteWrite(name)
 	}
 }
 

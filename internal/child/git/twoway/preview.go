@@ -21,9 +21,9 @@ func preview(link *handback.Link) []string {
 	}
 	switch {
 	case err != nil:
-		return []string{inWorktree(link.Job, "the sandbox may have work in git, which arrives with its changes (%v)", err)}
+		return []string{link.Noticef("the sandbox may have work in git, which arrives with its changes (%v)", err)}
 	case len(changed) > 0:
-		return []string{inWorktree(link.Job, "the sandbox's work in git arrives with its changes: %s", moves.List(changed))}
+		return []string{link.Noticef("the sandbox's work in git arrives with its changes: %s", moves.List(changed))}
 	}
 	return nil
 }

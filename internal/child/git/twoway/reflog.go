@@ -81,7 +81,7 @@ func (p *pair) planLogs(pl *plan) {
 			head.log, head.logMark = p.newEntries("HEAD")
 		} else if branch != wasOn && gitmsg.IsID(after) {
 			// git checkout - goes by this message.
-			head.log = []gitdir.LogEntry{gitdir.NewLogEntry(after, "checkout: moving from "+checkoutName(wasOn, before)+" to "+checkoutName(branch, after))}
+			head.log = []gitdir.LogEntry{gitdir.NewLogEntry(after, "checkout: moving from "+logs.CheckoutName(wasOn, before)+" to "+logs.CheckoutName(branch, after))}
 		}
 		if moved := u.refs[branch]; u.to.Reftable() && !u.to.linked && head.from == head.to && moved != nil && len(head.log) <= len(moved.log) {
 			// Git logs the branch's entries for HEAD too.
@@ -118,13 +118,6 @@ func (p *pair) newest(entries []gitdir.LogEntry) []gitdir.LogEntry {
 		limit = maxTableEntries
 	}
 	return entries[max(len(entries)-limit, 0):]
-}
-
-func checkoutName(branch, id string) string {
-	if branch == "HEAD" {
-		return id
-	}
-	return gitdir.ShortName(branch)
 }
 
 // newEntries returns what the host lacks of one of the sandbox's reflogs, and the mark to record once it

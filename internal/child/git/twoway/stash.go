@@ -33,6 +33,7 @@ func (p *pair) syncStash() error {
 	}
 	merged := p.mergeStashes(theirs, mine)
 	if !sameStashes(merged, theirs) {
+		p.host.noteWrite(stashRef)
 		if err := p.prepareStash(theirs, merged); err != nil {
 			return fmt.Errorf("the stash: %w", err)
 		}
@@ -42,6 +43,7 @@ func (p *pair) syncStash() error {
 		}
 	}
 	if p.stashAgreed = true; !sameStashes(merged, mine) {
+		p.sandbox.noteWrite(stashRef)
 		return p.unlessEnded(p.writeStash(p.sandbox, mine, merged, merged))
 	}
 	p.state.Set(wholeKind, stashItem, gitdir.FormatLog("", merged))

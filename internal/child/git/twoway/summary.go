@@ -17,10 +17,10 @@ func (p *pair) summary() []string {
 	stashes := slices.DeleteFunc(gitdir.ParseLog(p.state.Of(wholeKind)[stashItem]), func(e gitdir.LogEntry) bool { return !p.state.Has(ownStashKind, e.ID) })
 	var notices []string
 	if text := (moves.Repository{Link: p.link, Launch: p.launch, Now: p.host.refs}).Describe(p.state, len(stashes)); text != "" {
-		notices = append(notices, inWorktree(p.link.Job, "%s", text))
+		notices = append(notices, p.link.Noticef("%s", text))
 	}
 	if keys := settings.Carried(p.state); len(keys) > 0 {
-		notices = append(notices, inWorktree(p.link.Job, "the sandbox changed these git settings of yours: %s", strings.Join(keys, ", ")))
+		notices = append(notices, p.link.Noticef("the sandbox changed these git settings of yours: %s", strings.Join(keys, ", ")))
 	}
 	return notices
 }
@@ -38,7 +38,7 @@ func (p *pair) recordObeyed(changes gitdir.IndexChanges) {
 
 // leftBehind returns notices of what the sandbox has changed that the host is never given.
 func (p *pair) leftBehind() (notices []string) {
-	say := func(format string, args ...any) { notices = append(notices, inWorktree(p.link.Job, format, args...)) }
+	say := func(format string, args ...any) { notices = append(notices, p.link.Noticef(format, args...)) }
 	changed, _ := p.sandbox.changedKeys() // The round has said if they cannot be read.
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(changed)), func(key string) bool {
 		// Git and git-lfs set these unasked, and a cloned submodule gets a notice of its own.

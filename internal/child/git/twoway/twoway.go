@@ -12,7 +12,6 @@ package twoway
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -94,7 +93,7 @@ func (f *follower) step(round gitmsg.Round, synced *gitmsg.Synced) error {
 		notices = f.pair.notices()
 	}
 	if f.failure != nil {
-		notices = append(notices, inWorktree(f.job, "git is not in step with the sandbox's yet: %v", f.failure))
+		notices = append(notices, f.job.Noticef("git is not in step with the sandbox's yet: %v", f.failure))
 	}
 	for _, text := range notices {
 		if !f.told[text] && len(synced.Notices) < gitmsg.MaxSyncNotices {
@@ -107,7 +106,7 @@ func (f *follower) step(round gitmsg.Round, synced *gitmsg.Synced) error {
 
 func (f *follower) isDue(round gitmsg.Round) bool {
 	const retryPause = 5 * time.Second
-	retry := f.failure != nil && (round.Boundary || isPassing(f.failure) || time.Since(f.failed) > retryPause)
+	retry := f.failure != nil && (round.Boundary || gitdir.IsPassing(f.failure) || time.Since(f.failed) > retryPause)
 	if !retry && (f.failure != nil && f.pair == nil || f.pair != nil && !f.pair.watch.Changed()) {
 		return false
 	}
@@ -117,11 +116,6 @@ func (f *follower) isDue(round gitmsg.Round) bool {
 	f.deferred = !f.deferred && !round.Boundary && f.pair != nil &&
 		(f.pair.sandbox.Own.Stamp("index.lock").Exists() || f.pair.host.Own.Stamp("index.lock").Exists() || f.pair.sandbox.Own.Stamp("config").Age() < justNow)
 	return !f.deferred
-}
-
-// isPassing reports whether an error comes from another git's being at work.
-func isPassing(err error) bool {
-	return errors.Is(err, gitdir.ErrLocked) || errors.Is(err, gitdir.ErrMoved)
 }
 
 // Run carries out a task on a repository that is kept in step. An export runs a round, and then hands
@@ -142,7 +136,7 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 		}
 		result, err := link.Run(nil)
 		if err == nil && roundErr != nil {
-			result.Notices = []string{inWorktree(job, "the sandbox may lack your stashes, or a merge or rebase in progress: %v", roundErr)}
+			result.Notices = []string{job.Noticef("the sandbox may lack your stashes, or a merge or rebase in progress: %v", roundErr)}
 		}
 		if err == nil && job.Action == gitmsg.Preview {
 			result.Notices = preview(link)
@@ -157,14 +151,14 @@ func Run(job handback.Job) (*gitmsg.Result, error) {
 	if err != nil {
 		result, runErr := link.Run(nil)
 		if runErr == nil {
-			result.Notices = []string{inWorktree(job, "git could not be kept in step with the sandbox's to the end: %v", err)}
+			result.Notices = []string{job.Noticef("git could not be kept in step with the sandbox's to the end: %v", err)}
 		}
 		return result, runErr
 	}
 	p.patience = exportPatience
 	result, roundErr := &gitmsg.Result{}, p.settle()
 	// After a lock, all can still arrive in its proper place.
-	if !isPassing(roundErr) {
+	if !gitdir.IsPassing(roundErr) {
 		synced := &handback.Synced{Agreed: p.base, Stash: p.stashAgreed, Checkout: p.checkoutAgreed, Worktrees: p.agreedWorktrees()}
 		if roundErr == nil && !job.Ended {
 			synced.Seen = p.sandbox.refs
@@ -188,9 +182,4 @@ func firstRound(link *handback.Link) error {
 		return err
 	}
 	return p.settle()
-}
-
-// inWorktree formats a notice about a job's repository.
-func inWorktree(job handback.Job, format string, args ...any) string {
-	return gitmsg.OneLine("in " + job.Host.Worktree + ", " + fmt.Sprintf(format, args...))
 }

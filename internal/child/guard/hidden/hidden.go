@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/guard/fileops"
+	"github.com/cordon/cordon/internal/child/guard/view"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 )
 
@@ -20,15 +21,44 @@ const maxOwnDrafts = 1 << 16
 
 // Paths are the hidden paths of one sandbox. They are not safe for concurrent use.
 type Paths struct {
-	paths    []string
-	launched time.Time
+	paths, absent []string
+	launched      time.Time
 	// ownDrafts are the workload's own files that are named like drafts.
 	ownDrafts map[guardmsg.FileID]bool
 }
 
 // New returns the hidden paths of a sandbox that was launched at the given time.
-func New(paths []string, launched time.Time) *Paths {
-	return &Paths{paths: paths, launched: launched, ownDrafts: map[guardmsg.FileID]bool{}}
+func New(config *guardmsg.Config, launched time.Time) *Paths {
+	return &Paths{paths: config.Hidden, absent: config.Absent, launched: launched, ownDrafts: map[guardmsg.FileID]bool{}}
+}
+
+// IsFixed reports whether the workload must leave a name where it is: a hidden path, or a directory above
+// one that was absent at the launch. Those above any other are mount points.
+func (h *Paths) IsFixed(name string) bool {
+	return slices.Contains(h.paths, name) || slices.ContainsFunc(h.absent, func(absent string) bool { return fileops.Within(name, absent) })
+}
+
+// Cover mounts an empty file or directory over each hidden path whose mount is missing,
+// as it is after the host has made or replaced the file. It calls found with each file that it covers.
+func (h *Paths) Cover(v *view.View, found func(*unix.Statx_t)) {
+	for _, name := range h.paths {
+		host, err := fileops.Stat(unix.AT_FDCWD, name)
+		if err != nil || host.Mode == 0 || fileops.IsMountRoot(&host) {
+			continue
+		}
+		empty := guardmsg.OwnDir + "/empty-file"
+		if fileops.Type(&host) == unix.S_IFDIR {
+			empty = guardmsg.OwnDir + "/empty-dir"
+			_ = unix.Mkdir(empty, 0o555) // It may exist, and Show fails if it does not.
+		} else {
+			_ = fileops.NewFile(0o444, fileops.WithText(""))(unix.AT_FDCWD, empty)
+			found(&host)
+		}
+		if !v.Shows(name, empty) {
+			// Until this works, opening the file is refused.
+			_ = v.Show(name, empty)
+		}
+	}
 }
 
 // AnyIn reports whether an entry of dir is hidden.

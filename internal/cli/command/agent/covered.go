@@ -21,9 +21,24 @@ import (
 func coveredPaths() extension {
 	return extension{prepare: func(_ context.Context, j *job) error {
 		s := j.plan.Spec
-		var absent []string
-		s.Protect, _ = j.fitToWorkspace(s.Protect)
-		if s.Hide, absent = j.fitToWorkspace(s.Hide); len(absent) > 0 {
+		var unprotected, absent []string
+		s.Protect, unprotected = j.fitToWorkspace(s.Protect)
+		s.Hide, absent = j.fitToWorkspace(s.Hide)
+		if w := s.Workspace; !w.GetCopyOnWrite() && (!s.GetUnguarded() || w.GetReadOnly()) {
+			absent = slices.DeleteFunc(absent, func(name string) bool {
+				canWait := filepath.IsLocal(name) && !spec.Within(".git", name)
+				if canWait {
+					w.HideOptional = append(w.HideOptional, name)
+				}
+				return canWait
+			})
+		}
+		for _, name := range slices.Concat(unprotected, absent) {
+			if filepath.IsLocal(name) {
+				s.Hold = append(s.Hold, filepath.Join(j.workspace, name))
+			}
+		}
+		if len(absent) > 0 {
 			j.sess.Sayf("the project's settings hide what is absent: %s; if you put it there during this run, the agent may read it", undo.List(absent))
 		}
 		return nil
@@ -31,7 +46,7 @@ func coveredPaths() extension {
 }
 
 // fitToWorkspace turns paths in the project into those in the workspace, which may be a worktree. It leaves out the files
-// that only the project has, and returns apart the absent ones that the project's settings name. Writes to those in the workspace are held.
+// that only the project has, and returns apart the absent ones that the project's settings name.
 func (j *job) fitToWorkspace(names []string) (fitted, absent []string) {
 	s := j.plan.Spec
 	for _, name := range names {
@@ -60,7 +75,7 @@ func (j *job) fitToWorkspace(names []string) (fitted, absent []string) {
 		}
 		switch {
 		case isAbsent(own) && slices.Contains(j.savedCovers, name):
-			s.Hold, absent = append(s.Hold, own), append(absent, relative)
+			absent = append(absent, filepath.Clean(relative))
 		case !isAbsent(own) || isAbsent(original):
 			fitted = append(fitted, relative)
 		}

@@ -68,7 +68,7 @@ func restrictionsOf(s *cordonv1.Spec) *cordonv1.Spec {
 	w, n := s.GetWorkspace(), s.GetNetwork()
 	kept := &cordonv1.Spec{
 		Hide: s.GetHide(), Protect: s.GetProtect(), Hold: s.GetHold(), Limits: lowerLimits(s.GetLimits()),
-		Workspace: &cordonv1.Workspace{ReadOnly: w.GetReadOnly(), CopyOnWrite: w.GetCopyOnWrite()},
+		Workspace: &cordonv1.Workspace{ReadOnly: w.GetReadOnly(), CopyOnWrite: w.GetCopyOnWrite(), HideOptional: w.GetHideOptional()},
 		Network:   &cordonv1.Network{Deny: n.GetDeny(), MaxSendBytes: n.GetMaxSendBytes(), MaxSendBytesPerHost: n.GetMaxSendBytesPerHost()},
 	}
 	if n.GetMode() == cordonv1.NetworkMode_NETWORK_MODE_NONE {

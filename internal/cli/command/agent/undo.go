@@ -35,6 +35,9 @@ func undoPoint(cmd *cobra.Command) extension {
 			if err == nil {
 				err = hideFromWorkload(j.plan.Spec, history)
 			}
+			if err == nil && !j.plan.Spec.GetUnguarded() {
+				j.plan.Spec.Workspace.Journal, err = history.NewJournal(id)
+			}
 			// The project is read while the sandbox is built. Any error waits for the launch, whose own may say more.
 			begun = sync.OnceValues(func() (*undo.Run, error) {
 				if err != nil {
@@ -80,6 +83,9 @@ func (j *job) endUndoPoint(ctx context.Context, point *undo.Run, end run.End) {
 		}
 	} else if point.Summary != "" {
 		j.sess.Sayf("the run changed %s; `supctl undo %s` takes that back", point.Summary, point.ID)
+	}
+	if point.Made != "" {
+		j.sess.Sayf("the run made %s, which git ignores, and undo does not remove", point.Made)
 	}
 }
 

@@ -24,6 +24,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/project"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/undo"
+	"github.com/cordon/cordon/internal/cli/undo/snapshot"
 	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
@@ -36,8 +37,8 @@ func Command(sess *session.Session) *cobra.Command {
 stashes and a merge or rebase in progress. Without RUN it takes back the project's last run or undo,
 so a second undo reverses the first. Ignored directories are left out.
 
-If you have changed any of the same things since, it changes nothing, and exits with 1. It cannot
-tell the edits that you made during the run from the agent's: leave those out with --keep.`,
+Your own edits stay. If you have changed any of the same things as the agent, during the run or
+since, it changes nothing, and exits with 1.`,
 		Example: "  supctl undo\n  supctl undo --list\n  supctl undo 5f3a9c01 --keep notes.md",
 		Args:    cmdline.Operands("[RUN]"),
 	}
@@ -46,7 +47,7 @@ tell the edits that you made during the run from the agent's: leave those out wi
 	list := flags.BoolP("list", "l", false, "list the project's undo points, newest first")
 	flags.BoolVarP(&options.DryRun, "dry-run", "n", false, "only say what would change")
 	flags.Var(cmdline.AppendString(&options.Keep), "keep", "leave `PATH` as it is; .git stands for the index and the refs (repeatable)")
-	flags.BoolVar(&options.Force, "force", false, "overwrite what has changed since the run; the next undo brings that back")
+	flags.BoolVar(&options.Force, "force", false, "overwrite what you have changed too; the next undo brings that back")
 	asJSON := cmdline.OutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		id := append(args, "")[0]
@@ -165,6 +166,9 @@ func printPoints(ctx context.Context, sess *session.Session, history *undo.Histo
 		if p.Lost != "" {
 			changed = strings.TrimPrefix(changed+"; lost for good: "+p.Lost, "; ")
 		}
+		if p.Made != "" {
+			changed = strings.TrimPrefix(changed+"; made the ignored "+p.Made, "; ")
+		}
 		table.Row(p.ID, output.Age(timestamppb.New(p.Start)), author(p), output.Choose(p.Running, "(still running)", changed))
 	}
 	if asJSON {
@@ -223,7 +227,7 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 		for _, other := range result.Overlapping {
 			sess.Sayf("%s (%s) ran there at the same time, and what it changed meanwhile would be undone too", other.ID, author(other))
 		}
-		if point.Late {
+		if point.Late && point.Authors == nil {
 			sess.Sayf("supctl did not see the run end, so it cannot tell whether the agent changed what you have changed since")
 		}
 		sess.Sayf("nothing was changed in %s", root)
@@ -234,12 +238,15 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 			sess.Sayf("`--keep PATH` leaves a file or a directory as it is")
 		}
 		sess.Sayf("`--force` undoes %s anyway, and %s; a second `supctl undo` brings that back", name,
-			output.Choose(commits == "", "overwrites what has changed since", "drops your own later work, with your commits on "+commits))
+			output.Choose(commits == "", "overwrites your own changes to those", "drops your own work, with your commits on "+commits))
 		return cmdline.ExitStatus(cmdline.ExitCheckFailed)
 	}
 	reasons, paths := []string{}, map[string][]string{}
 	isLost := func(path string) bool {
 		return slices.Contains(result.Lost, path) || slices.Contains(result.Lost, path+"/")
+	}
+	isNamed := func(dir string) bool {
+		return isLost(dir) || slices.ContainsFunc(result.Left, func(left snapshot.Leftover) bool { return left.Path+"/" == dir })
 	}
 	for _, left := range result.Left {
 		if isLost(left.Path) {
@@ -250,14 +257,17 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 	for _, why := range reasons {
 		sess.Sayf("not undone (%s): %s", why, undo.List(paths[why]))
 	}
-	if ignored := slices.DeleteFunc(result.Ignored, isLost); len(ignored) > 0 {
+	if ignored := slices.DeleteFunc(result.Ignored, isNamed); len(ignored) > 0 {
 		sess.Sayf("ignored, and so left out: %s", undo.List(ignored))
 	}
+	if point.Authors == nil && point.Undoes == "" && len(result.Changes) > 0 {
+		sess.Sayf("the sandbox kept no journal of its changes, so the list includes any that you made during the run")
+	}
 	if commits != "" && result.Redo != "" {
-		sess.Sayf("any commits that you had made since on %s are dropped; `supctl undo %s` brings them back", commits, result.Redo)
+		sess.Sayf("any commits that you had made on %s are dropped; `supctl undo %s` brings them back", commits, result.Redo)
 	}
 	switch {
-	case len(result.Changes) == 0 && len(result.Lost) > 0:
+	case len(result.Changes) == 0 && point.Summary == "":
 		sess.Sayf("nothing of %s can be undone in %s; `supctl undo --list` has the earlier runs", name, root)
 	case len(result.Changes) == 0:
 		sess.Sayf("nothing of %s is left to undo in %s", name, root)

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/cordon/cordon/internal/cli/undo/replay"
 )
 
 // Request asks to take back what changed between two snapshots, in a project whose state is Now.
@@ -17,6 +19,8 @@ type Request struct {
 	// Ended is set if After was taken some time after the run's end. It is the last moment at which a
 	// change is known to be the run's.
 	Ended time.Time
+	// Authors is nil if the sandbox's changes cannot be told from anybody else's.
+	Authors *Authors
 	// Keep lists paths, relative to the project, to leave as they are with all that lies beneath them.
 	// ".git" covers the project's git directory wherever that is.
 	Keep []string
@@ -33,6 +37,8 @@ type Plan struct {
 	Left []Leftover
 	// Lost lists what the run deleted or overwrote, and was not saved. A directory's path ends with a slash.
 	Lost []string
+	// Made lists the ignored directories that the run has made and filled, each with a slash. They are in Left too.
+	Made []string
 
 	request Request
 	*comparison
@@ -58,6 +64,9 @@ type Leftover struct{ Path, Why string }
 
 const changedSince = "changed since"
 
+// ChangedOutside is said of what somebody other than the run's sandbox has changed.
+const ChangedOutside = "changed outside the sandbox during the run"
+
 // String says why content was not saved.
 func (o Omission) String() string {
 	return [...]string{"saved", "ignored", "too large", "past the limits of an undo point", "unreadable"}[o]
@@ -70,7 +79,7 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 		return nil, err
 	}
 	defer clean()
-	p := &planner{Plan: &Plan{request: r, comparison: s.compare(ctx, r.Before, r.After, r.Now)}, steps: map[string]*Step{}}
+	p := &planner{Plan: &Plan{request: r, comparison: s.compare(ctx, r.Before, r.After, r.Now)}, steps: map[string]*Step{}, authors: r.Authors.byPath()}
 	for into, snapshot := range map[*view]*Snapshot{&p.before: r.Before, &p.after: r.After, &p.now: r.Now} {
 		if *into, err = p.view(snapshot); err != nil {
 			return nil, err
@@ -78,7 +87,7 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 	}
 	for name, e := range p.before {
 		p.consider(name)
-		if isLost(e, r.After.at(name)) && !p.kept(name) {
+		if isLost(e, r.After.at(name)) && !p.kept(name) && p.authors[name] != replay.Others {
 			if e.IsDir() {
 				name += "/"
 			}
@@ -89,6 +98,12 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 	for name := range p.after {
 		if p.before[name] == nil {
 			p.consider(name)
+		}
+	}
+	slices.Sort(p.Made)
+	for _, name := range cmp.Or(r.Authors, &Authors{}).Within {
+		if e := p.before[string(name)]; same(e, p.after[e.Path]) && !p.kept(e.Path) {
+			p.leave(e.Path, e.Omitted.String()+", so not saved")
 		}
 	}
 	if err := p.wholeRepositories(); err != nil {
@@ -115,6 +130,7 @@ type planner struct {
 	*Plan
 	before, after, now view
 	steps              map[string]*Step
+	authors            map[string]replay.Author
 }
 
 // consider adds the step for a path, if the run changed it and it is not back as it was.
@@ -125,6 +141,8 @@ func (p *planner) consider(name string) {
 	}
 	touched, either := !p.equivalent(after, now, r.After, r.Now), cmp.Or(before, after)
 	switch {
+	case p.authors[name] == replay.Others || p.authors[name] == replay.Both && either.Ignored && !r.Overwrite:
+		p.leaveToOthers(either)
 	case either.Object && !before.omitted():
 		// The run made or removed a whole repository.
 		p.add(name, before)
@@ -136,11 +154,16 @@ func (p *planner) consider(name string) {
 		p.leave(name, before.Omitted.String()+", so not saved")
 	case before == nil && now.omitted():
 		p.leave(name, "new, and "+now.Omitted.String())
+		if now.IsDir() && now.Ignored && now.Stamp.Size > 0 {
+			p.Made = append(p.Made, name+"/")
+		}
 	case p.roleOf(either) == lenient && either.Ignored && !r.Overwrite && touched:
 		p.leave(name, "ignored, and "+changedSince)
 	case p.roleOf(either) == lenient && !either.Ignored && touched:
 	case touched:
 		p.add(name, before).Conflict = "has " + changedSince
+	case p.authors[name] == replay.Both && (p.roleOf(either) == strict || path.Base(name) == "config"):
+		p.add(name, before).Conflict = "was also " + ChangedOutside
 	case p.isLate(name):
 		p.add(name, before).Conflict = "may have " + changedSince
 	default:
@@ -200,6 +223,14 @@ func (p *planner) add(name string, to *Entry) *Step {
 }
 
 func (p *planner) leave(name, why string) { p.Left = append(p.Left, Leftover{name, why}) }
+
+// leaveToOthers leaves a path that somebody else has changed. It names neither git's bookkeeping nor what lies in a directory that it has named.
+func (p *planner) leaveToOthers(e *Entry) {
+	gitDir, _ := p.locate(e.Path)
+	if p.authors[path.Dir(e.Path)] != replay.Others && (gitDir == "" || p.roleOf(e) == strict) {
+		p.leave(e.Path, ChangedOutside)
+	}
+}
 
 func (p *planner) kept(name string) bool {
 	return slices.ContainsFunc(p.request.Keep, func(keep string) bool { return covers(keep, name) })

@@ -51,3 +51,11 @@ func FromTables(link *handback.Link, name string) ([]gitdir.LogEntry, error) {
 	}
 	return gitdir.ParseLog(text.String()), err
 }
+
+// CheckoutName returns what a reflog calls a checkout: its branch, or else its commit.
+func CheckoutName(branch, id string) string {
+	if branch == "HEAD" {
+		return id
+	}
+	return gitdir.ShortName(branch)
+}
