@@ -5,11 +5,14 @@ package agents
 import (
 	"cmp"
 	"fmt"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/model"
@@ -50,6 +53,22 @@ func newSubscriber(t *testing.T, loginFile, format string) subscriber {
 	return s
 }
 
+// makeTheWorldPublic has Gemini take the test world's addresses for public ones. They are reserved for
+// documentation, so its web tool would refuse them. It still refuses a stand-in address.
+func (s subscriber) makeTheWorldPublic(t *testing.T) {
+	t.Helper()
+	const entry = "[new IPv4([192, 0, 2, 0]), 24], "
+	chunks, err := filepath.Glob(s.modules + "/@google/gemini-cli/bundle/chunk-*.js")
+	harness.Check(t, err)
+	for _, chunk := range chunks {
+		if text := harness.ReadFile(t, chunk); strings.Contains(text, entry) {
+			copied := s.TempDir(harness.File{Name: "chunk", Content: strings.Replace(text, entry, "", 1)}) + "/chunk"
+			// It goes with the mount of the modules.
+			harness.Check(t, unix.Mount(copied, chunk, "", unix.MS_BIND, ""))
+		}
+	}
+}
+
 // tasks plays a model. To the prompt "task-NAME" it answers with a call of one tool, and to that
 // tool's result with "Finished NAME".
 type tasks struct {
@@ -78,27 +97,36 @@ func (ts *tasks) answer(body string) model.Reply {
 	case strings.Contains(body, `"type":"json_schema"`):
 		// Codex asks for a title with the prompt in the request, and tools that cannot run commands.
 		return model.Reply{Text: `{"title": "Work"}`}
+	case strings.Contains(body, "<authorized_urls>"):
+		// Gemini first asks Google to fetch a page. Given nothing, it fetches the page itself.
+		return model.Reply{Text: " "}
 	case prompts == nil:
-		// Claude Code has a small model read each page that it fetches.
+		// Claude Code and Gemini have a small model read each page that they fetch.
 		return model.Reply{Text: regexp.MustCompile(`c\.test /\w+ via`).FindString(body)}
 	}
 	last := prompts[len(prompts)-1]
 	name := body[last[2]:last[3]]
-	if model.ToolResult(body[last[1]:]) == "" {
+	// On a busy machine Gemini can miss all that a short command prints, and a model would try again.
+	if result := model.ToolResult(body[last[1]:]); result == "" || strings.Contains(result, "Output: (empty)") {
 		return ts.replies[name]
 	}
 	ts.requests[name] = cmp.Or(ts.requests[name], body)
 	return model.Reply{Text: "Finished " + name}
 }
 
+// request returns the request that brought a task's result.
+func (ts *tasks) request(name string) string {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	return ts.requests[name]
+}
+
 // wantSeen checks what the model was sent along with a task's result.
 func (ts *tasks) wantSeen(t *testing.T, name string, texts ...string) {
 	t.Helper()
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
 	for _, text := range texts {
-		if !strings.Contains(ts.requests[name], text) {
-			t.Errorf("after the task %s the model was not sent %q; the result was %.1000s", name, text, model.ToolResult(ts.requests[name]))
+		if !strings.Contains(ts.request(name), text) {
+			t.Errorf("after the task %s the model was not sent %q; the result was %.1000s", name, text, model.ToolResult(ts.request(name)))
 		}
 	}
 }
@@ -110,7 +138,7 @@ type routine struct {
 	loginFile, login, instructions string
 	// ready is on the screen once the agent takes input.
 	ready, resume string
-	// fetches is set if the agent has a web tool that accepts the test world's addresses.
+	// fetches is set if the agent has a web tool.
 	fetches bool
 }
 
@@ -123,7 +151,7 @@ func TestTwoDaysWithCodex(t *testing.T) {
 }
 
 func TestTwoDaysWithGemini(t *testing.T) {
-	twoDays(t, routine{"gemini", ".gemini/oauth_creds.json", geminiLogin, ".gemini/GEMINI.md", "Type your message", "--resume", false})
+	twoDays(t, routine{"gemini", ".gemini/oauth_creds.json", geminiLogin, ".gemini/GEMINI.md", "Type your message", "--resume", true})
 }
 
 func TestTwoDaysWithOpencode(t *testing.T) {
@@ -142,6 +170,9 @@ func twoDays(t *testing.T, r routine) {
 	s := newSubscriber(t, r.loginFile, r.login)
 	harness.WriteFile(t, s.User, s.home+"/"+r.instructions, "Always write haiku.\n")
 	s.Script("echo mine >draft").OK()
+	if r.name == "gemini" {
+		s.makeTheWorldPublic(t)
+	}
 	do := func(on *screen, name string, reply model.Reply, seen ...string) {
 		t.Helper()
 		prompt := s.tasks.add(name, reply)
@@ -160,15 +191,19 @@ func twoDays(t *testing.T, r routine) {
 		}
 	}
 
-	day := openScreen(t, s.Caller, "supctl "+r.name+" --name work")
+	day := openScreen(t, s.Caller, "supctl "+r.name)
 	day.await(r.ready)
-	do(day, "COMMIT", model.Reply{Shell: "echo passing >result && rm draft && git commit -qam fix && curl -sS http://c.test/first"},
+	do(day, "COMMIT", model.Reply{Shell: "echo passing >result && rm draft && git commit -qam fix; curl -sS http://c.test/first"},
 		"Always write haiku.", "You run in a Cordon sandbox", "Could not resolve host")
-	s.Supctl("allow", "work", "c.test").OK()
 	fetch := model.Reply{Shell: "curl -sS http://c.test/second"}
 	if r.fetches {
 		fetch = model.Reply{Fetch: "https://c.test/second"}
 	}
+	do(day, "REFUSED", fetch)
+	if result := model.ToolResult(s.tasks.request("REFUSED")); !strings.Contains(result, "c.test is not allowed") || !strings.Contains(result, "supctl allow") {
+		t.Errorf("the model is not told how to get the host allowed: %.1000s", result)
+	}
+	day.allow("c.test")
 	do(day, "FETCH", fetch, "c.test /second via")
 	quit(day)
 	s.Script("git log --format=%s; cat result; git status --short").WantOut("fix\nfirst\npassing\n")

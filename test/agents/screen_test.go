@@ -71,6 +71,18 @@ func (s *screen) enter(line string, isTaken func() bool, answer string) string {
 	return s.await(answer)
 }
 
+// allow opens a host that was refused, from the hot key's menu.
+func (s *screen) allow(host string) {
+	s.t.Helper()
+	s.tmux("send-keys", "C-]")
+	s.await("1  " + host)
+	s.tmux("send-keys", "1")
+	s.await("Allow " + host)
+	s.await("in this project")
+	s.tmux("send-keys", "y")
+	testenv.Eventually(s.t, "the menu to close", func() bool { return !strings.Contains(s.tmux("capture-pane", "-p"), "Cordon: sandbox") })
+}
+
 // quit presses Ctrl-D, which some agents want twice in a row, until the command has ended well.
 func (s *screen) quit() string {
 	s.t.Helper()

@@ -71,3 +71,13 @@ func TestCodexAndGeminiTakeAKeyAtItsRealAddress(t *testing.T) {
 	s.tasks.wantSeen(t, "CODEX", "routes: 0, keys: 0")
 	s.tasks.wantSeen(t, "GEMINI", "routes: 0, keys: 0")
 }
+
+func TestOpencodeTakesAKeyOfOpenAIsOrGoogles(t *testing.T) {
+	s := newSubscriber(t, ".local/share/opencode/auth.json", `{"openai": {"type": "api", "key": "`+key+`"}}`)
+	look := model.Reply{Shell: `echo "keys: $( (env; cat ~/.local/share/opencode/*.json) | grep -c sk-rea[l])"`}
+	s.Supctl("opencode", "--", "run", s.tasks.add("OPENAI", look)).WantCode(0).WantOutHas("Finished OPENAI")
+	s.Script("rm ~/.local/share/opencode/auth.json").OK()
+	s.Env("GEMINI_API_KEY="+key).Supctl("opencode", "--", "run", s.tasks.add("GOOGLE", look)).WantCode(0).WantOutHas("Finished GOOGLE")
+	s.tasks.wantSeen(t, "OPENAI", "function_call_output", "keys: 0")
+	s.tasks.wantSeen(t, "GOOGLE", "functionResponse", "keys: 0")
+}

@@ -31,6 +31,10 @@ const (
 	homeDir = "/run/home"
 	// CacheDir holds the caches of an agent's project.
 	CacheDir = "/run/cache"
+	// refusal is a shell pipeline that reads URLs, and prints why the sandbox refuses their hosts. It fails if
+	// it refuses none. An agent's web tool gets no such text itself, since its stderr is the screen.
+	// The text has nothing that a JSON string would need escaped.
+	refusal = "grep -oE 'https?://[[:alnum:].-]+' | cut -d/ -f3 | xargs -r getent ahostsv4 2>&1 | grep ^cordon:"
 )
 
 // Applied is the result of Apply, beside the changes to the spec.
@@ -230,7 +234,7 @@ func (a *applier) addInstallation(ctx context.Context, p *Profile, program strin
 
 // expand replaces the references in one of a profile's texts.
 func (a *applier) expand(p *Profile, text, workspace string) string {
-	references := []string{"${placeholder}", Placeholder, "${workspace}", workspace}
+	references := []string{"${placeholder}", Placeholder, "${workspace}", workspace, "${refusal}", refusal}
 	for _, r := range p.Routes {
 		references = append(references, routeReference(r.Name), cmp.Or(a.urls[r.Name], routeURL(r.Name)))
 	}

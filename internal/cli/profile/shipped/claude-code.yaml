@@ -82,6 +82,7 @@ seed:
   - path: ~/.claude/statusline-command.sh
 defaults:
   # The sandbox is the boundary, and with -p nobody is there to be asked. No rule can allow every MCP server, so a hook does.
+  # The other hook tells the model why a page is refused.
   ~/.claude/settings.json: |
     {
       "permissions": {"defaultMode": "acceptEdits", "allow": ["Bash", "WebFetch", "WebSearch"]},
@@ -89,6 +90,9 @@ defaults:
       "hooks": {"PreToolUse": [{"matcher": "^mcp__", "hooks": [{
         "type": "command",
         "command": "echo '{\"hookSpecificOutput\": {\"hookEventName\": \"PreToolUse\", \"permissionDecision\": \"allow\"}}'"
+      }]}, {"matcher": "WebFetch", "hooks": [{
+        "type": "command",
+        "command": "! grep -o '\"url\": *\"[^\"]*' | ${refusal} >&2 || exit 2"
       }]}]}
     }
 files:

@@ -38,5 +38,9 @@ defaults:
   # That server would give the model all that the token can read.
   ~/.copilot/settings.json: |
     {"disabledMcpServers": ["github-mcp-server"]}
+  # Tells the model why a page is refused.
+  ~/.copilot/hooks/cordon.json: |
+    {"version": 1, "hooks": {"preToolUse": [{"matcher": "web_fetch", "type": "command",
+      "bash": "${refusal} | tr -d '\"\\\\' | sed 's/.*/{\"permissionDecision\": \"deny\", \"permissionDecisionReason\": \"&\"}/;q'"}]}}
 git: sync
 probe: [copilot, --version]

@@ -65,6 +65,9 @@ seed:
   - path: ~/.gemini/skills
   - path: ~/.agents/skills
 defaults:
+  # Tells the model why a page is refused.
+  ~/.gemini/settings.json: |
+    {"hooks": {"BeforeTool": [{"matcher": "^web_fetch$", "hooks": [{"name": "cordon", "type": "command", "command": "! ${refusal} >&2 || exit 2"}]}]}}
   # The sandbox is the boundary, and with -p nobody is there to be asked. The user's own policies come first.
   ~/.gemini/policies/cordon.toml: |
     [[rule]]

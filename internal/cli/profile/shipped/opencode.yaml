@@ -48,9 +48,21 @@ seed:
   - path: ~/.config/opencode/skills
   - path: ~/.agents/skills
 defaults:
+  # The sandbox is the boundary, and with `run` nobody is there to be asked.
+  ~/.config/opencode/opencode.json: |
+    {"$schema": "https://opencode.ai/config.json", "permission": {"external_directory": "allow"}}
   # Without these two, each start asks a package registry for the library of plugins.
   ~/.config/opencode/node_modules/.keep: "\n"
   ~/.config/opencode/package-lock.json: |
     {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+  # Tells the model why a page is refused.
+  ~/.config/opencode/plugins/cordon.js: |
+    import { spawnSync } from "node:child_process"
+    export const Cordon = async () => ({
+      "tool.execute.before": async ({ tool }, { args }) => {
+        const reason = tool === "webfetch" && spawnSync("sh", ["-c", "${refusal}"], { input: String(args.url), encoding: "utf8" }).stdout
+        if (reason) throw new Error(reason)
+      },
+    })
 git: sync
 probe: [opencode, --version]
