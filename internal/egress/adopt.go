@@ -90,6 +90,9 @@ func (n *Network) restore() (err error) {
 		return err
 	}
 	listeners.ClosePorts(n.removeLoopback(), b)
+	if err := n.logLoopbackSYNs(); err != nil {
+		return err
+	}
 	for _, e := range append(changes, n.rules.Withdrawals(nil, n.cfg.Broker.upstream(), n.cfg.Routes)...) {
 		n.cfg.Record(e)
 	}
@@ -121,7 +124,7 @@ func (n *Network) restoreOuter() (err error) {
 	if store.Optional(err) != nil {
 		return err
 	}
-	if n.table, err = n.firewall.Adopt(n.outer, n.link, from.Table, n.rules, n.asks.admittedTargets()); err != nil {
+	if n.table, err = n.firewall.Adopt(n.outer, n.link, n.logsSYNs(), from.Table, n.rules, n.asks.admittedTargets()); err != nil {
 		return err
 	}
 	return n.addRefuser(n.table, firewallRecord(), from)

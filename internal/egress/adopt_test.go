@@ -185,7 +185,7 @@ func TestWhatNeedsASupervisorWaitsForTheNext(t *testing.T) {
 			b.crash()
 			resolver := must(b.dialAddr("udp", ResolverAddr+":53"))(t)
 			must(resolver.Write(packQuestion(t, "a.test", dnsmessage.TypeA)))(t)
-			broker, held := must(b.dialAddr("unix", inside))(t), b.connect(world.ServerA+":"+serveA(t, echo))
+			broker, held := must(b.dialAddr("unix", inside))(t), b.beginConnect(world.ServerA+":"+serveA(t, echo))
 			if started {
 				b.reaches("c.test:80", world.ServerC) // for the first time, so it is resolved with no supervisor
 			}
@@ -200,7 +200,7 @@ func TestWhatNeedsASupervisorWaitsForTheNext(t *testing.T) {
 			expectEcho(t, broker, "broker")
 			b.awaitHeld(1)
 			check(t, b.Answer(t.Context(), world.ServerA, 0, true, false))
-			expectEcho(t, held, "\x00")
+			expectEcho(t, held(), "\x00")
 		})
 	}
 }
@@ -436,7 +436,7 @@ func TestFormat1IsAdopted(t *testing.T) {
 			check(t, bucket.Put(name, value))
 		}
 		base := json.RawMessage(`{"version": 1, "services": ["tcp", "udp", "dns-udp", "dns-tcp"]}`)
-		check(t, bucket.Put("network", base, must(bucket.Get("network", nil))(t)...))
+		check(t, bucket.Put("network", base, slices.Delete(must(bucket.Get("network", nil))(t), 2, 3)...))
 	})
 	want := `{"Mode":"allowlist","Allow":[{"Rule":"a.test","Operator":false,"Expires":"0001-01-01T00:00:00Z"},` +
 		`{"Rule":"*.wild.test:80","Operator":false,"Expires":"2200-01-01T00:00:00Z"}],` +

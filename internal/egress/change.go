@@ -115,6 +115,9 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 		return err
 	}
 	removed := n.removeLoopback()
+	if err := n.logLoopbackSYNs(); err != nil {
+		n.cfg.Log.Error("a closed loopback port may now seem open", "error", err)
+	}
 	for _, e := range changes {
 		n.cfg.Record(e)
 	}
@@ -122,7 +125,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 	var acked <-chan struct{}
 	if running != nil {
 		n.requireInspection(running)
-		sendListeners(running, opened)
+		n.sendListeners(running, opened)
 		acked = running.SendForAck(next.Order())
 	}
 	n.settleAsks()

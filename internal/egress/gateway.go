@@ -118,13 +118,17 @@ func (n *Network) connect(g *gatewayproc.Gateway) <-chan struct{} {
 	if files := n.resolverFiles(); files != nil {
 		g.SendOwned(gatewaymsg.Order{Resolver: true}, files...)
 	}
-	sendListeners(g, n.listeners.All())
+	n.sendListeners(g, n.listeners.All())
 	return g.SendForAck(gatewaymsg.Order{})
 }
 
-func sendListeners(g *gatewayproc.Gateway, list []listeners.Listener) {
+func (n *Network) sendListeners(g *gatewayproc.Gateway, list []listeners.Listener) {
 	for _, l := range list {
-		g.SendAfterKeeper(gatewaymsg.Order{Listen: &l.Listener}, l.File)
+		if l.Service == gatewaymsg.ServeSYN || l.Service == gatewaymsg.ServeLoopbackSYN {
+			n.sendSYNLog(g, l)
+		} else {
+			g.SendListener(l.Listener, l.File)
+		}
 	}
 }
 

@@ -31,7 +31,7 @@ func (n *Network) listenForGit(routes []route.Route) error {
 	}
 	if all := n.listeners.All(); n.gateway != nil {
 		n.gateway.RequireInspection()
-		sendListeners(n.gateway, all[len(all)-1:])
+		n.sendListeners(n.gateway, all[len(all)-1:])
 	}
 	return n.listeners.Save(n.cfg.Bucket)
 }

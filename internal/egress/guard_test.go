@@ -62,7 +62,7 @@ func TestTheHostsOwnAddressesAreGuardedAsTheyChange(t *testing.T) {
 	for _, own := range []string{added, world.Host, "127.0.0.1"} {
 		address := "self.test:" + serveHost(t, own, echo)
 		undo := b.world.SetAddresses("self.test", own)
-		b.expectResetAt(address)
+		b.expectRefusedAt(address)
 		if e := b.refused("self.test", events.AddressGuard, ""); e.SuggestedPrivate != own {
 			t.Errorf("got %+v", e)
 		}
@@ -81,7 +81,7 @@ func TestModePublicOpensPublicAddressesOnly(t *testing.T) {
 		b.cannotReach(address)
 	}
 	b.refused("b.test", events.DenyRule, "")
-	b.expectResetAt(world.Host + ":" + serveHost(t, world.Host, echo))
+	b.expectRefusedAt(world.Host + ":" + serveHost(t, world.Host, echo))
 	b.refused(world.Host, events.AddressGuard, "")
 	if b.counter(world.ServerV6).RxBytes == 0 {
 		t.Error("the literal was not counted")

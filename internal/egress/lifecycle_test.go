@@ -278,9 +278,9 @@ func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
 	atMost := func(n int) {
 		testenv.Eventually(t, fmt.Sprint("at most ", n, " descriptors"), func() bool { return countFiles(t, os.Getpid(), "") <= before+n })
 	}
-	atMost(8)
+	atMost(9)
 	b.lookUp("a.test")
-	atMost(11)
+	atMost(12)
 }
 
 func TestAnIdleGatewayGivesItsGarbageBack(t *testing.T) {

@@ -69,6 +69,8 @@ type Network struct {
 	rules   *ruleset.Set
 	expiry  *time.Timer
 	asks    askTable
+	// loggedPorts has the loopback ports whose SYNs are logged, if they are known.
+	loggedPorts *[]uint16
 	// authority, like the routes, changes only under changeMu too.
 	authority authority.Authority
 }
@@ -110,7 +112,7 @@ func newNetwork(cfg Config) (n *Network, err error) {
 	if cfg.Ask {
 		hold = cfg.AskTimeout
 	}
-	if n.firewall, err = firewall.New(cfg.StandIns, hold, s); err != nil {
+	if n.firewall, err = firewall.New(cfg.StandIns, hold, cfg.Tell != nil, s); err != nil {
 		return n, err
 	}
 	if n.broker, err = cfg.Broker.target(); err != nil {
@@ -165,7 +167,10 @@ func (n *Network) Use(spare *Spare) error {
 	if err == nil {
 		_, err = n.openLoopback(n.rules, requested)
 	}
-	return requestError(specField, err)
+	if err != nil {
+		return requestError(specField, err)
+	}
+	return n.logLoopbackSYNs()
 }
 
 // openBroker adds the broker's two listeners: the caller's Unix socket, and a loopback

@@ -64,7 +64,7 @@ func TestTheProxyIsGuardedAndBypassedAsListed(t *testing.T) {
 	b := newFixture(t, proxied(t, "p%40ss", []string{"wild.test", "localhost"}, "a.test", "a.test:7/udp", "*.wild.test", "mirror.test"))
 	b.reaches("x.wild.test:80", world.ServerA)
 	b.expectTunnel("a.test:80")
-	b.expectResetAt("mirror.test:80")
+	b.expectRefusedAt("mirror.test:80")
 	b.refused("mirror.test", events.AddressGuard, "")
 	b.update(Change{AllowPrivate: prefixes("10.77.0.10/32")})
 	b.expectTunnel("mirror.test:80")
@@ -75,7 +75,7 @@ func TestTheProxyIsGuardedAndBypassedAsListed(t *testing.T) {
 
 func TestAProxysRefusalIsReportedWithoutTheCredentials(t *testing.T) {
 	b := newFixture(t, proxied(t, "wrong", nil, "a.test"))
-	b.expectResetAt("a.test:80")
+	b.expectRefusedAt("a.test:80")
 	if m := b.event(events.UpstreamFailed, "a.test").Message; !strings.Contains(m, "407") || strings.Contains(m, "Basic") || strings.Contains(m, "wrong") {
 		t.Errorf("got %q", m)
 	}

@@ -135,14 +135,6 @@ func (b *fixture) expectResetAt(address string) {
 	}
 }
 
-func TestAnUpstreamsRefusalIsAResetAndAnEvent(t *testing.T) {
-	b := newFixture(t, allowing("a.test"))
-	b.expectResetAt("a.test:9")
-	if e := b.event(events.UpstreamFailed, "a.test"); e.Address != world.ServerA || !strings.HasSuffix(e.Message, "connection refused") {
-		t.Errorf("got %+v", e)
-	}
-}
-
 func TestADeadAddressGivesWayToTheNext(t *testing.T) {
 	b := newFixture(t, allowing("several.test"))
 	// The first address is on the world's link but answers nothing, not even ARP.
@@ -217,7 +209,7 @@ func TestConnectionsAreLimitedForThatSandboxAlone(t *testing.T) {
 		conns[i] = must(b.dialAddr("tcp", address))(t)
 		must(conns[i].Read(make([]byte, 1)))(t)
 	}
-	b.expectResetAt(address)
+	b.expectRefusedAt(address)
 	b.refused("", events.LimitReached, "")
 	other.reaches("a.test:80", world.ServerA)
 

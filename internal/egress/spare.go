@@ -135,7 +135,10 @@ func (s *Spare) buildOuter(thread *netns.Thread, b *Builder) (err error) {
 		return err
 	}
 	s.outer.HoldBySocket(s.listeners.Socket(gatewaymsg.ServeUDP))
-	return nil
+	if !firewall.BaseConfig().LogSYNs {
+		return nil
+	}
+	return s.openSYNLog(s.outer, gatewaymsg.ServeSYN)
 }
 
 // Namespace returns a descriptor of the sandbox's namespace, for starting init in

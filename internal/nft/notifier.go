@@ -2,7 +2,6 @@ package nft
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -19,15 +18,6 @@ const (
 	notifyInterval = 50 * time.Millisecond
 )
 
-// From linux/netfilter/nfnetlink_log.h.
-const (
-	nflogMsgConfig = 1
-	nflogAttrCmd   = 1
-	nflogAttrMode  = 2
-	nflogCmdBind   = 1
-	nflogCopyMeta  = 1
-)
-
 // A Notifier tells its owner when to call DrainRefusals. It is an nflog group to which
 // the kernel copies no packet, and whose messages are discarded unread. It holds one
 // descriptor, and costs nothing while nothing is refused.
@@ -42,16 +32,9 @@ type Notifier struct {
 // Notifier opens the table's notifier, of which only one can be open. The
 // caller closes it.
 func (t *Table) Notifier() (*Notifier, error) {
-	var socket *netlink.Conn
-	err := inNamespace(t.ns, func() (err error) {
-		socket, err = netlink.Dial(unix.NETLINK_NETFILTER, nil)
-		return err
-	})
+	socket, err := openLog(t.ns, notifyGroup, 0)
 	if err != nil {
 		return nil, fmt.Errorf("open notifier: %w", err)
-	}
-	if err := bindLogGroup(socket); err != nil {
-		return nil, errors.Join(fmt.Errorf("open notifier: %w", err), socket.Close())
 	}
 	// Refusals before now sent no notification.
 	total, err := t.Refused()
@@ -76,30 +59,6 @@ func (n *Notifier) hasFired() bool {
 func hasMessage(socket uintptr) bool {
 	_, _, err := unix.Recvfrom(int(socket), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
 	return !errors.Is(err, unix.EAGAIN)
-}
-
-func bindLogGroup(socket *netlink.Conn) error {
-	attrs, err := netlink.MarshalAttributes([]netlink.Attribute{
-		{Type: nflogAttrCmd, Data: []byte{nflogCmdBind}},
-		{Type: nflogAttrMode, Data: []byte{0, 0, 0, 0, nflogCopyMeta, 0}}, // length, mode, padding
-	})
-	if err != nil {
-		return err
-	}
-	header := binary.BigEndian.AppendUint16([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0}, notifyGroup)
-	_, err = socket.Send(netlink.Message{
-		Header: netlink.Header{Type: unix.NFNL_SUBSYS_ULOG<<8 | nflogMsgConfig, Flags: netlink.Request | netlink.Acknowledge},
-		Data:   append(header, attrs...),
-	})
-	if err != nil {
-		return err
-	}
-	// The answer is already queued. A notification may be ahead of it, which shows
-	// success just as well.
-	if _, err := socket.Receive(); err != nil {
-		return err
-	}
-	return socket.SetOption(netlink.NoENOBUFS, true)
 }
 
 // Wait returns nil when something may have been refused since the previous Wait. It

@@ -53,9 +53,9 @@ func (r rule) in(table *nftables.Table) *nftables.Rule {
 }
 
 // commonRules end each chain. By themselves they refuse everything.
-func commonRules() []rule {
+func commonRules(config Config) []rule {
 	v4, v6 := ipv4(), ipv6()
-	return []rule{
+	rules := []rule{
 		// Silently drop resets, and ICMP other than pings. The sandbox's kernel sends them by
 		// itself: they are not attempts to get out, and must not be answered.
 		newRule(chainPrerouting, protocol(v4.icmp), icmpTypeIsNot(v4.echoRequest), drop()),
@@ -66,6 +66,17 @@ func commonRules() []rule {
 		// A refusal is recorded, then counted, then announced, then answered,
 		// so that whoever learns of one step can rely on those before it.
 		newRule(chainRefuse, countIn(refusedTotalName), notify()),
+	}
+	if config.LogSYNs {
+		rules = append(rules,
+			newRule(chainInput, isSYN(), notLoopback(expr.MetaKeyIIF), logSYN(), drop()),
+			newRule(chainInput, isSYN(), accept()),
+			newRule(chainAnswer, isLoopback(expr.MetaKeyOIF), isSYN(), accept()))
+		if config.LogRefusedSYNs {
+			rules = append(rules, newRule(chainRefuse, isSYN(), notLoopback(expr.MetaKeyIIF), atMost(refusedSYNRate, refusedSYNRate), logSYN(), drop()))
+		}
+	}
+	return append(rules,
 		newRule(chainRefuse, protocol(unix.IPPROTO_TCP), reject(unix.NFT_REJECT_TCP_RST, 0)),
 		newRule(chainRefuse, reject(unix.NFT_REJECT_ICMPX_UNREACH, unix.NFT_REJECT_ICMPX_PORT_UNREACH)),
 
@@ -79,7 +90,7 @@ func commonRules() []rule {
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), tcpFlags(flagRST, flagRST), accept()),
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), protocol(v4.icmp), accept()),
 		newRule(chainAnswer, notLoopback(expr.MetaKeyOIF), protocol(v6.icmp), accept()),
-	}
+	)
 }
 
 // rules returns the rules of one family, which go ahead of the common ones.
@@ -101,11 +112,15 @@ func (f *family) rules(config Config) []rule {
 	for _, allowed := range f.allowed.matches(rx) {
 		rules = append(rules, f.rule(chainOutput, notLoopback(expr.MetaKeyOIF), allowed, rx.address, add(f.passed.rx), accept()))
 	}
-	if config.Hold == 0 {
-		return rules
+	if config.Hold > 0 {
+		before, behind := f.holdRules(config)
+		rules = slices.Concat(before, rules, behind)
 	}
-	before, behind := f.holdRules(config)
-	return slices.Concat(before, rules, behind)
+	if config.LogSYNs {
+		// Such a SYN was checked and counted before it was logged. If it is no longer allowed, its answer is dropped.
+		rules = slices.Insert(rules, 0, f.rule(chainPrerouting, isLoopback(expr.MetaKeyIIF), f.divert(config.Port), accept()))
+	}
+	return rules
 }
 
 // holdRules returns the rules that go before and behind a family's others.
@@ -115,7 +130,7 @@ func (f *family) rules(config Config) []rule {
 // revoked one would look like a held one, and go on reaching the gateway.
 func (f *family) holdRules(config Config) (before, behind []rule) {
 	tx, rx := f.outbound(), f.inbound()
-	tcp, syn, rst := protocol(unix.IPPROTO_TCP), tcpFlags(flagSYN|flagACK|flagRST, flagSYN), tcpFlags(flagRST, flagRST)
+	tcp, syn, rst := protocol(unix.IPPROTO_TCP), isSYN(), tcpFlags(flagRST, flagRST)
 	var literal step
 	if f.has(config.StandIns.Addr()) {
 		literal = slices.Concat(tx.address, outside(config.StandIns))

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"net/netip"
+	"reflect"
 	"testing"
 	"time"
 
@@ -10,13 +11,16 @@ import (
 )
 
 func TestNoRuleAdmitsAPacketUncheckedUndivertedOrUncounted(t *testing.T) {
-	config := Config{Port: 1, Hold: time.Minute, StandIns: netip.MustParsePrefix("198.18.0.0/15")}
+	config := Config{Port: 1, Hold: time.Minute, StandIns: netip.MustParsePrefix("198.18.0.0/15"), LogSYNs: true, LogRefusedSYNs: true}
 	for _, v := range []ipVersion{ipv4(), ipv6()} {
 		f := newFamily(&nftables.Table{}, v, config)
 		admitting := 0
-		for i, r := range append(f.rules(config), commonRules()...) {
+		for i, r := range append(f.rules(config), commonRules(config)...) {
 			if r.chain != chainPrerouting && r.chain != chainRefuse && r.chain != chainForward {
 				continue
+			}
+			if len(r.exprs) > 3 && reflect.DeepEqual(r.exprs[2:4], isLoopback(expr.MetaKeyIIF)) {
+				continue // It is for the gateway's own packets.
 			}
 			var checked, diverted, counted bool
 			for _, e := range r.exprs {

@@ -80,9 +80,14 @@ func masked(mask []byte, op expr.CmpOp, value []byte) step {
 func protocol(p byte) step      { return meta(expr.MetaKeyL4PROTO, expr.CmpOpEq, p) }
 func protocolIsNot(p byte) step { return meta(expr.MetaKeyL4PROTO, expr.CmpOpNeq, p) }
 
+const loopbackIndex = 1
+
+func isLoopback(direction expr.MetaKey) step {
+	return meta(direction, expr.CmpOpEq, binary.NativeEndian.AppendUint32(nil, loopbackIndex)...)
+}
+
 // notLoopback matches the link to the sandbox, the only other interface.
 func notLoopback(direction expr.MetaKey) step {
-	const loopbackIndex = 1
 	return meta(direction, expr.CmpOpNeq, binary.NativeEndian.AppendUint32(nil, loopbackIndex)...)
 }
 
@@ -94,6 +99,8 @@ func tcpFlags(mask, want byte) step {
 	return slices.Concat(protocol(unix.IPPROTO_TCP), step{transport(reg, offsetTCPFlags, 1)},
 		masked([]byte{mask}, expr.CmpOpEq, []byte{want}))
 }
+
+func isSYN() step { return tcpFlags(flagSYN|flagACK|flagRST, flagSYN) }
 
 func outside(p netip.Prefix) step {
 	return masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpNeq, p.Masked().Addr().AsSlice())
@@ -131,10 +138,19 @@ func noRoomIn(l traffic) step {
 
 // notify sends the Notifier a message, at most once in each notifyInterval.
 func notify() step {
-	return step{
-		&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(time.Second / notifyInterval), Unit: expr.LimitTimeSecond, Burst: 1},
-		&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: notifyGroup, QThreshold: 1},
-	}
+	return slices.Concat(atMost(uint64(time.Second/notifyInterval), 1), logTo(notifyGroup))
+}
+
+func logSYN() step { return logTo(synGroup) }
+
+// logTo sends the packet to an nflog group, without waiting for more.
+func logTo(group uint16) step {
+	return step{&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: group, QThreshold: 1}}
+}
+
+// atMost matches so many packets a second.
+func atMost(rate uint64, burst uint32) step {
+	return step{&expr.Limit{Type: expr.LimitTypePkts, Rate: rate, Unit: expr.LimitTimeSecond, Burst: burst}}
 }
 
 // divert hands the packet to the gateway, and does not match if the gateway has

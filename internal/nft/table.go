@@ -52,6 +52,12 @@ type Config struct {
 	// StandIns are never held, since only a lookup can give them a meaning.
 	// Hold requires it.
 	StandIns netip.Prefix
+
+	// LogSYNs sends each SYN for the gateway to the namespace's SYN log instead. Its listener gets only
+	// those that the gateway sends again, over the loopback.
+	LogSYNs bool
+	// LogRefusedSYNs does the same for refused ones, up to a rate, and leaves their resets to the gateway.
+	LogRefusedSYNs bool
 }
 
 func (c Config) validate() error {
@@ -155,6 +161,19 @@ func (t *Table) EnableHold(hold time.Duration, standIns netip.Prefix) error {
 	return nil
 }
 
+// EnableLogRefusedSYNs sets Config.LogRefusedSYNs of a table that was made without it.
+func (t *Table) EnableLogRefusedSYNs() error {
+	err := t.do(func(c *conn) error {
+		config := t.config
+		config.LogRefusedSYNs = true
+		return t.trackLayout(c, func() error { return t.replaceRules(c, t.families, config) })
+	})
+	if err != nil {
+		return fmt.Errorf("log refused connections: %w", err)
+	}
+	return nil
+}
+
 // extend installs the sets that the table lacks for IPv4 and IPv6 under config, and
 // replaces the rules.
 func (t *Table) extend(c *conn, config Config) error {
@@ -172,14 +191,19 @@ func (t *Table) extend(c *conn, config Config) error {
 				return err
 			}
 		}
-		c.FlushTable(t.table)
-		t.addRules(c.encoder, both, config)
-		if err := c.Flush(); err != nil {
-			return err
-		}
-		t.families, t.config = both, config
-		return nil
+		return t.replaceRules(c, both, config)
 	})
+}
+
+// replaceRules commits what is queued, together with the rules for families and config.
+func (t *Table) replaceRules(c *conn, families []family, config Config) error {
+	c.FlushTable(t.table)
+	t.addRules(c.encoder, families, config)
+	if err := c.Flush(); err != nil {
+		return err
+	}
+	t.families, t.config = families, config
+	return nil
 }
 
 // addRules queues every rule. All state is in sets and named objects, so the rules can be
@@ -189,7 +213,7 @@ func (t *Table) addRules(d *encoder, families []family, config Config) {
 	for _, f := range families {
 		rules = append(rules, f.rules(config)...)
 	}
-	for _, r := range append(rules, commonRules()...) {
+	for _, r := range append(rules, commonRules(config)...) {
 		d.AddRule(r.in(t.table))
 	}
 }

@@ -20,6 +20,7 @@ step() { echo "$1"; shift; "$@" >&2; }
 step pull supctl images pull "$IMAGE"
 step launch supctl launch --name box --image "$IMAGE" --workspace . --cow --allow a.test
 step fetch supctl exec box -- wget -qO page http://a.test/
+step connect supctl exec box -- sh -c 'wget http://a.test:9/ 2>&1 | grep "Connection refused"'
 step copy supctl cp box:/workspace/page copy
 step teardown timeout --foreground -s KILL "${PATIENCE-60}" supctl teardown box
 step apply supctl apply box
@@ -37,6 +38,7 @@ func failuresWithout() map[string]failure {
 		"KILL":             {"teardown", ""}, // It waits for a child that it could not kill.
 		"NET_ADMIN":        {"launch", "raise lo: operation not permitted"},
 		"NET_BIND_SERVICE": {"launch", ":53: bind: permission denied"},
+		"NET_RAW":          {"connect", ""},
 		"SETFCAP":          {"root", "cannot make a user namespace"},
 		"SETGID":           {"pull", "setgroups: operation not permitted"},
 		"SETPCAP":          {"pull", "empty the bounding set: operation not permitted"},

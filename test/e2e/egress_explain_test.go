@@ -7,6 +7,7 @@ import (
 
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
+	"github.com/cordon/cordon/test/world"
 )
 
 func TestARefusedProgramIsToldWhyOnItsOwnStderr(t *testing.T) {
@@ -32,6 +33,14 @@ print(ours.makefile().read(), end="")`).WantOut(told)
 	box.Sh("curl -s http://a.test/ 2>&1").WantOut("a.test / via 192.0.2.10\n")
 	box.Sh("curl -s http://mirror.test/ 2>&1").WantOutHas("a private address.", "supctl allow "+box.ID+" --private 10.77.0.10`")
 	box.Sh("curl -s http://c.test/ 2>&1 || true").WantOut("cordon: refused by the sandbox's network policy: c.test is denied by the rule \"c.test\".\n")
+
+	// So is one whose connection the firewall refuses, by its address or its port.
+	box.Supctl("allow", "x.wild.test:443").OK()
+	for _, target := range []string{world.ServerC + ":80", "x.wild.test:80"} {
+		box.Sh("curl -s http://" + target + "/ 2>&1; echo $?").WantOut(strings.ReplaceAll(told, "b.test", target) + "7\n")
+		box.Supctl("allow", target).OK()
+		box.Sh("curl -s http://" + target + "/ 2>&1").WantCode(0).WantOutHas(" / via ")
+	}
 
 	// A stderr that is full holds nothing up.
 	box.Exec("python3", "-c", `

@@ -92,7 +92,14 @@ func TestASandboxOfTheReleaseRunsOnWithItsCommandAndConnection(t *testing.T) {
 			box.Sh(useRoute).WantOut("has the key: true\n")
 			box.Sh("curl -sS http://" + newName + "/").WantOut(newName + " / via 192.0.2.10\n")
 			box.Sh("curl -sS http://b.test/").WantCode(6)
+			box.Sh("curl -sS http://localhost:8080/").WantOut("host /\n")
 		}
+		local := &http.Server{Handler: harness.Says("host"), ReadHeaderTimeout: testenv.Patience}
+		listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:8080")
+		harness.Check(t, err)
+		defer local.Close()
+		go func() { _ = local.Serve(listener) }()
+		box.Supctl("allow", "localhost:8080").OK()
 		useNetwork("first.wild.test")
 		box.Supctl("allow", "c.test").OK()
 		box.Sh("curl -sS http://c.test/").WantOut("c.test / via 192.0.2.11\n")

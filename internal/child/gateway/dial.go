@@ -2,14 +2,14 @@ package gateway
 
 import (
 	"context"
-	"errors"
-	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/child/gateway/tunnel"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -38,6 +38,7 @@ func (g *gateway) addressesOf(ctx context.Context, t policy.Target, deadline tim
 func (f *flow) resolve(deadline time.Time) ([]netip.Addr, error) {
 	addrs, err := f.g.addressesOf(f.ctx, f.target, deadline)
 	if err != nil {
+		f.unreachable = unix.EHOSTUNREACH
 		return nil, err
 	}
 	passed, refused := f.guardAll(addrs)
@@ -63,7 +64,8 @@ func (f *flow) dial() (*sock.Socket, error) {
 	}
 	server, addr, err := sock.DialFirst(f.ctx, addrs, f.target.Port, deadline)
 	if err != nil {
-		return nil, &flowError{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Address: addr, Detail: errorText(err)}
+		f.unreachable = err
+		return nil, &flowError{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Address: addr, Detail: sock.ErrorText(err)}
 	}
 	f.own(server)
 	f.setReached(addr)
@@ -83,11 +85,11 @@ func (f *flow) dialThrough(proxy *httpproxy.Proxy) (*sock.Socket, error) {
 	defer cancel()
 	conn, err := f.g.dialProxy(ctx, proxy)
 	if err != nil {
-		return nil, proxyFailed(proxy, err)
+		return nil, tunnel.Failed(proxy, err)
 	}
-	if err := tunnel(ctx, proxy, conn, f.target); err != nil {
+	if err := tunnel.Open(ctx, proxy, conn, f.target); err != nil {
 		conn.Close()
-		return nil, proxyFailed(proxy, err)
+		return nil, tunnel.Failed(proxy, err)
 	}
 	f.reportConnected(addr, "through the proxy")
 	f.own(conn)
@@ -119,15 +121,4 @@ func (g *gateway) dialProxy(ctx context.Context, proxy *httpproxy.Proxy) (*sock.
 	}
 	conn, _, err := sock.DialFirst(ctx, addrs, proxy.Server.Port, deadline)
 	return conn, err
-}
-
-// errorText drops the addresses and call names that package net wraps an error in.
-func errorText(err error) string {
-	if e, ok := errors.AsType[*os.SyscallError](err); ok {
-		return e.Err.Error()
-	}
-	if e, ok := errors.AsType[*net.OpError](err); ok {
-		return e.Err.Error()
-	}
-	return err.Error()
 }

@@ -22,7 +22,7 @@ func (g *gateway) setPolicy(snapshot policy.Snapshot, expiries gatewaymsg.Expiri
 	// Close forbidden loopback listeners only here, and not when a rule expires: the
 	// supervisor may have just renewed the rule, and would not send the listener again.
 	maps.DeleteFunc(g.listeners, func(_ uint64, l listener) bool {
-		gone := l.Service == gatewaymsg.ServeLoopback && !p.Decide(policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port}).Allowed
+		gone := l.Service == gatewaymsg.ServeLoopback && !p.Decide(loopbackTarget(l.Port)).Allowed
 		if gone {
 			l.Close()
 		}

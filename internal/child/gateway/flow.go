@@ -30,10 +30,12 @@ type flow struct {
 	target     policy.Target
 	broker     bool
 	route      *routeFlow      // set if it is to a route's upstream
-	clientPort uint16          // the workload's port, if refusals are to be told
+	clientPort uint16          // the workload's port, by which it is told of refusals
 	answered   bool            // it was held for an ask, and the supervisor let it through
 	ctx        context.Context // ends when the flow is cut
 	cancel     context.CancelFunc
+	// unreachable is the system's error, if dial found no server.
+	unreachable error
 
 	// These are guarded by g.mu.
 	approved bool            // an answer to an ask allows it, and no rule does
@@ -45,6 +47,8 @@ type flow struct {
 
 	mu      sync.Mutex
 	sockets []*sock.Socket
+	// dialled is the server, if it was reached before the client was accepted and nothing uses it yet.
+	dialled *sock.Socket
 }
 
 func (g *gateway) newFlow(t policy.Target) *flow {
@@ -169,7 +173,7 @@ func (f *flow) guard(p *policy.Policy, addr netip.Addr) *flowError {
 		}
 		return nil
 	}
-	own, err := f.g.own.list()
+	own, err := f.g.own.List()
 	if err != nil {
 		return &flowError{Kind: gatewaymsg.UpstreamFailed, Target: f.target, Detail: "cannot list the host's own addresses: " + err.Error()}
 	}
@@ -288,7 +292,7 @@ func (f *flow) report(err error) {
 // own, since only an explicit rule can have allowed that.
 func (f *flow) reportConnected(addr netip.Addr, detail string) {
 	o := gatewaymsg.Occurrence{Kind: gatewaymsg.Connected, Target: f.target, Address: addr, Detail: detail, Route: f.route.name()}
-	if own, _ := f.g.own.list(); slices.Contains(own, addr) {
+	if own, _ := f.g.own.List(); slices.Contains(own, addr) {
 		o.Own = addr
 	}
 	f.g.reports.Queue(o)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/child/gateway/tunnel"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
 	"github.com/cordon/cordon/internal/model/httpproxy"
 )
@@ -122,7 +123,7 @@ func (w *forwarder) ServeHTTP(reply http.ResponseWriter, r *http.Request) {
 		Transport: w.transport, FlushInterval: -1, ModifyResponse: withholdProxyErrors,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			w.report(proxyFailed(proxy, unquoted(err)))
+			w.report(tunnel.Failed(proxy, unquoted(err)))
 			w.cut()
 		},
 	}).ServeHTTP(reply, r.WithContext(ctx))
@@ -176,7 +177,7 @@ func unquoted(err error) error {
 func withholdProxyErrors(r *http.Response) error {
 	own := r.Header.Get("X-Squid-Error") != "" || strings.Contains(strings.Join(r.Header.Values("Proxy-Status"), ","), "error=")
 	if r.StatusCode == http.StatusProxyAuthRequired || own && r.StatusCode >= http.StatusBadRequest {
-		return statusError(r.StatusCode)
+		return tunnel.StatusError(r.StatusCode)
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/child/gateway/tunnel"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
@@ -25,6 +26,8 @@ const (
 	helloTimeout = 30 * time.Second
 	// hangUpTime is how soon after the handshake a client that dislikes the certificate hangs up.
 	hangUpTime = time.Second
+	// dialledTime is how long the connection that answered a client's connect is kept for its first request.
+	dialledTime = 2 * time.Second
 )
 
 // An inspection is a connection of the workload's whose requests the broker serves one by one,
@@ -45,7 +48,7 @@ type request struct{ method, path string }
 func (f *flow) inspects(client *sock.Socket) (inspect, secure bool) {
 	g := f.g
 	g.mu.Lock()
-	inspect = f.policy().Inspects(f.target) || slices.ContainsFunc(g.secretRules, func(r policy.Rule) bool { return r.Reaches(f.target) })
+	inspect = f.isInspected()
 	f.relayed = !inspect
 	g.mu.Unlock()
 	if !inspect {
@@ -63,6 +66,11 @@ func (f *flow) inspects(client *sock.Socket) (inspect, secure bool) {
 	defer g.mu.Unlock()
 	f.relayed = !f.policy().Inspects(f.target)
 	return !f.relayed, false
+}
+
+// isInspected reports whether the flow's host has a secret, or a rule with a method or a path. The caller holds g.mu.
+func (f *flow) isInspected() bool {
+	return f.policy().Inspects(f.target) || slices.ContainsFunc(f.g.secretRules, func(r policy.Rule) bool { return r.Reaches(f.target) })
 }
 
 // firstByte waits for the client's first byte, and leaves it unread.
@@ -90,6 +98,13 @@ func (f *flow) inspect(client *sock.Socket, account quota.Account, secure bool) 
 	}
 	defer raw.Close()
 	defer context.AfterFunc(f.ctx, func() { _ = raw.Close() })()
+
+	// The broker may have a connection already, and a server may drop one that stays silent.
+	defer time.AfterFunc(dialledTime, func() {
+		if unused := f.takeDialled(); unused != nil {
+			unused.Close()
+		}
+	}).Stop()
 
 	in, began := &inspection{flow: f, account: account, secure: secure}, time.Now()
 	var handshake func(net.Conn) (net.Conn, error)
@@ -146,7 +161,7 @@ func (in *inspection) handshake(raw net.Conn) (net.Conn, error) {
 	case refused != nil:
 		return nil, refused
 	case !shown:
-		return nil, &flowError{Kind: gatewaymsg.RefusedUnreadable, Target: in.target, Detail: "its TLS is not for HTTP, or is too old: " + errorText(err)}
+		return nil, &flowError{Kind: gatewaymsg.RefusedUnreadable, Target: in.target, Detail: "its TLS is not for HTTP, or is too old: " + sock.ErrorText(err)}
 	case isAlert:
 		return nil, &flowError{Kind: gatewaymsg.CertificateRejected, Target: in.target, Detail: alert}
 	case in.g.requestedSince(in.target, began):
@@ -220,16 +235,23 @@ func (in *inspection) StillAllows(rules []policy.Rule, method, path string) bool
 // among the workload's.
 func (in *inspection) Dial() (net.Conn, error) {
 	g := in.g
+	f, server := g.newFlow(in.target), in.takeDialled()
 	g.mu.Lock()
 	approved := in.approved
+	if server != nil {
+		f.direct, f.addrs = in.direct, in.addrs
+		f.own(server)
+	}
 	g.mu.Unlock()
-	f := g.newFlow(in.target)
 	if !f.admit(approved) {
 		f.end()
 		return nil, dialError{&flowError{Kind: gatewaymsg.RefusedByRules, Target: f.target}}
 	}
-	server, err := f.dial()
-	if status, ok := errors.AsType[statusError](err); ok && status.forbidsTunnel() && !in.secure {
+	var err error
+	if server == nil {
+		server, err = f.dial()
+	}
+	if tunnel.IsForbidden(err) && !in.secure {
 		return f.dialForwarder(err), nil
 	}
 	if err != nil {

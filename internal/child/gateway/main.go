@@ -16,11 +16,13 @@ import (
 
 	"github.com/cordon/cordon/internal/child/broker"
 	"github.com/cordon/cordon/internal/child/gateway/control"
+	"github.com/cordon/cordon/internal/child/gateway/hostaddrs"
 	"github.com/cordon/cordon/internal/child/gateway/issuer"
 	"github.com/cordon/cordon/internal/child/gateway/nameserver"
 	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/resolve"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/child/gateway/syn"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
@@ -36,8 +38,9 @@ type gateway struct {
 	supervisor *control.Client
 	reports    *control.Reporter
 	resolver   *resolve.Resolver
-	own        *ownAddresses
+	own        *hostaddrs.Cache
 	names      nameTable
+	attempts   syn.Table
 	meter      *quota.Meter
 	accounts   sync.Map // of quota.Account, by gatewaymsg.Account
 	pump       sock.Pump
@@ -129,7 +132,7 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 	g.broker, g.roots = sync.OnceValue(g.newBroker), openRoots(config.RootsFile)
 	g.reports = g.supervisor.Reports
 	g.resolver = resolve.New(g.supervisor.ResolverFiles)
-	if g.own, err = watchOwnAddresses(); err != nil {
+	if g.own, err = hostaddrs.Watch(); err != nil {
 		return nil, err
 	}
 	if g.meter, err = quota.Open(files.Get(config.Meter), config.MaxSendBytes, config.MaxSendBytesPerHost); err != nil {
@@ -151,8 +154,8 @@ func (g *gateway) apply(from *control.Session, order gatewaymsg.Order, files []*
 	case order.Reply != nil:
 		g.supervisor.Deliver(from, *order.Reply, files)
 		return nil
-	case order.Listen != nil && len(files) == 1:
-		return g.listen(*order.Listen, files[0])
+	case order.Listen != nil && len(files) > 0:
+		return g.listen(*order.Listen, files[0], files[1:])
 	case order.Routes != nil:
 		g.setRoutes(*order.Routes)
 	case order.Authority != nil:
@@ -192,7 +195,7 @@ func (g *gateway) apply(from *control.Session, order gatewaymsg.Order, files []*
 }
 
 // listen serves a socket, unless an earlier supervisor has sent the same one.
-func (g *gateway) listen(l gatewaymsg.Listener, file *os.File) error {
+func (g *gateway) listen(l gatewaymsg.Listener, file *os.File, raw []*os.File) error {
 	s, err := sock.New(file)
 	if err != nil {
 		return err
@@ -204,6 +207,7 @@ func (g *gateway) listen(l gatewaymsg.Listener, file *os.File) error {
 	})
 	if _, served := g.listeners[cookie]; served || err != nil {
 		s.Close()
+		ipc.CloseAll(raw)
 		return os.NewSyscallError("getsockopt SO_COOKIE", err)
 	}
 	g.listeners[cookie] = listener{l, s}
@@ -217,13 +221,13 @@ func (g *gateway) listen(l gatewaymsg.Listener, file *os.File) error {
 	case gatewaymsg.ServeTCP:
 		go g.serveStreams(s, &g.connections, g.relayDiverted)
 	case gatewaymsg.ServeLoopback:
-		go g.serveStreams(s, &g.connections, func(client *sock.Socket) {
-			g.relayTo(client, policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: l.Port})
-		})
+		go g.serveStreams(s, &g.connections, func(client *sock.Socket, ends syn.Ends) { g.relayTo(client, ends, loopbackTarget(l.Port)) })
+	case gatewaymsg.ServeSYN, gatewaymsg.ServeLoopbackSYN:
+		return g.serveSYNs(l.Service, s, raw)
 	case gatewaymsg.ServeBroker:
-		go g.serveStreams(s, &g.brokerConnections, g.serveBroker)
+		go g.serveStreams(s, &g.brokerConnections, func(client *sock.Socket, _ syn.Ends) { g.serveBroker(client) })
 	case gatewaymsg.ServeGitSSH:
-		go g.serveStreams(s, &g.connections, g.serveGitSSH)
+		go g.serveStreams(s, &g.connections, func(client *sock.Socket, _ syn.Ends) { g.serveGitSSH(client) })
 	default:
 		return fmt.Errorf("unknown service %q", l.Service)
 	}

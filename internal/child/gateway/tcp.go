@@ -4,39 +4,52 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/cordon/cordon/internal/child/gateway/quota"
 	"github.com/cordon/cordon/internal/child/gateway/sock"
+	"github.com/cordon/cordon/internal/child/gateway/syn"
+	"github.com/cordon/cordon/internal/child/gateway/tunnel"
 	"github.com/cordon/cordon/internal/child/gateway/wire"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// serveStreams hands each connection to serve, while fewer than MaxConnections
-// are open.
-func (g *gateway) serveStreams(listener *sock.Socket, open *atomic.Int32, serve func(client *sock.Socket)) {
-	for client := listener.Accept(); client != nil; client = listener.Accept() {
+// serveStreams hands each connection to the attempt that awaits it, or else to serve.
+func (g *gateway) serveStreams(listener *sock.Socket, open *atomic.Int32, serve func(client *sock.Socket, ends syn.Ends)) {
+	for client, from := listener.Accept(); client != nil; client, from = listener.Accept() {
 		client.PrepareStream()
-		if open.Add(1) > gatewaymsg.MaxConnections {
-			// Record blocks, which leaves the rest of a flood in the kernel's accept queue.
-			g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedConnections})
+		ends := syn.Ends{From: from, To: client.LocalAddr()}
+		if !g.attempts.Claim(client, ends) && !g.runCounted(open, func() { serve(client, ends) }) {
 			client.Close()
-			open.Add(-1)
-			continue
 		}
-		g.workers.run(func() {
-			defer open.Add(-1)
-			serve(client)
-		})
 	}
 }
 
-func (g *gateway) relayDiverted(client *sock.Socket) {
-	to := client.LocalAddr()
-	if !to.IsValid() {
+// runCounted starts serving a connection, and reports true, if fewer than MaxConnections are open.
+func (g *gateway) runCounted(open *atomic.Int32, serve func()) bool {
+	if open.Add(1) > gatewaymsg.MaxConnections {
+		// Record blocks, which leaves the rest of a flood in the kernel's queue.
+		g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedConnections})
+		open.Add(-1)
+		return false
+	}
+	g.workers.run(func() {
+		defer open.Add(-1)
+		serve()
+	})
+	return true
+}
+
+func loopbackTarget(port uint16) policy.Target {
+	return policy.Target{Name: policy.Localhost, Protocol: policy.TCP, Port: port}
+}
+
+func (g *gateway) relayDiverted(client *sock.Socket, ends syn.Ends) {
+	if !ends.To.IsValid() {
 		client.Close()
 		return
 	}
-	g.relayTo(client, g.target(to, policy.TCP))
+	g.relayTo(client, ends, g.target(ends.To, policy.TCP))
 }
 
 // admitOrAsk admits the flow if the rules or the user allow it, and returns what ends it. Otherwise
@@ -60,27 +73,32 @@ func (f *flow) admitOrAsk() (end func(), admitted bool) {
 	return end, admitted
 }
 
-func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
+// relayTo serves a connection that was accepted before anything was dialled for it.
+func (g *gateway) relayTo(client *sock.Socket, ends syn.Ends, t policy.Target) {
 	f := g.newFlow(t)
 	f.own(client)
-	if g.config.Explain {
-		f.clientPort = client.RemotePort()
-	}
+	f.clientPort = ends.From.Port()
 	end, admitted := f.admitOrAsk()
 	if !admitted {
 		return
 	}
 	defer end()
-	account, ok := g.accountFor(t)
-	if !ok {
-		return
+	if account, ok := g.accountFor(t); ok {
+		f.serve(client, account, nil)
 	}
+}
+
+// serve relays or inspects an admitted connection. err is that of its dial, if it has had one.
+func (f *flow) serve(client *sock.Socket, account quota.Account, err error) {
 	if inspect, secure := f.inspects(client); inspect {
 		f.inspect(client, account, secure)
 		return
 	}
-	server, err := f.dial()
-	if status, ok := errors.AsType[statusError](err); ok && status.forbidsTunnel() {
+	server := f.dialled
+	if server == nil && err == nil {
+		server, err = f.dial()
+	}
+	if tunnel.IsForbidden(err) {
 		f.forward(client, account, err)
 		return
 	}
@@ -89,7 +107,7 @@ func (g *gateway) relayTo(client *sock.Socket, t policy.Target) {
 		return
 	}
 	watcher := wire.New(f.checkClaim)
-	if t.Name == policy.Localhost {
+	if f.target.Name == policy.Localhost {
 		watcher.Ignore() // on localhost the port identifies the service, so host names do not matter
 	}
 	relay(f, client, server, watcher, account)

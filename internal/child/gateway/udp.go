@@ -270,7 +270,7 @@ func (f *udpFlow) connect() (*sock.Socket, error) {
 	for _, addr := range addrs {
 		var conn *net.UDPConn
 		if conn, err = dialer.DialUDP(f.ctx, "udp", netip.AddrPort{}, netip.AddrPortFrom(addr, f.target.Port)); err != nil {
-			err = errors.New(errorText(err))
+			err = errors.New(sock.ErrorText(err))
 			continue
 		}
 		server, err := sock.New(conn)

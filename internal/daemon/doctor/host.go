@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/netns"
 	"github.com/cordon/cordon/internal/process/osthread"
 )
 
@@ -90,7 +91,10 @@ func checkCapabilities() (string, error) {
 	if len(missing) > 0 {
 		return "", fmt.Errorf("the supervisor lacks %s", strings.Join(missing, ", "))
 	}
-	return fmt.Sprintf("the supervisor has all %d that it uses", len(needed)), nil
+	if !netns.CanOpenRaw() {
+		return fmt.Sprintf("the supervisor has the %d that it needs, but without CAP_NET_RAW a closed port of an allowed host seems open", len(needed)), nil
+	}
+	return fmt.Sprintf("the supervisor has all %d that it uses", len(needed)+1), nil
 }
 
 func tryNamespaces() (string, error) {

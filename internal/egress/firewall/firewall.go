@@ -59,11 +59,14 @@ type Firewall struct {
 }
 
 // BaseConfig returns the config of every table as it is built, before any launch.
-func BaseConfig() nft.Config { return nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts} }
+func BaseConfig() nft.Config {
+	return nft.Config{Port: netns.ProxyPort, MaxAddresses: MaxHosts, LogSYNs: netns.CanOpenRaw()}
+}
 
 // New returns a firewall with no table. If askTimeout is not zero, the table will hold
-// connections that no rule decides, for askTimeout plus HoldMargin.
-func New(standIns netip.Prefix, askTimeout time.Duration, s *store.Store) (*Firewall, error) {
+// connections that no rule decides, for askTimeout plus HoldMargin. With explain, the
+// gateway gets to tell a process why the table refuses its connection.
+func New(standIns netip.Prefix, askTimeout time.Duration, explain bool, s *store.Store) (*Firewall, error) {
 	addrs, err := policy.Divide(standIns)
 	f := &Firewall{
 		store: s, config: BaseConfig(), installed: map[policy.Span]time.Time{},
@@ -72,6 +75,7 @@ func New(standIns netip.Prefix, askTimeout time.Duration, s *store.Store) (*Fire
 			labels: map[string]netip.Addr{}, labelled: map[netip.Addr]string{},
 		},
 	}
+	f.config.LogRefusedSYNs = explain
 	if askTimeout > 0 {
 		// Names that are not allowed have stand-ins too, and are held like literals,
 		// so only the link's own addresses are exempt.
@@ -85,6 +89,11 @@ func (f *Firewall) Use(table *nft.Table, link *netns.Link) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.table, f.link = table, link
+	if table != nil && f.config.LogRefusedSYNs {
+		if err := table.EnableLogRefusedSYNs(); err != nil {
+			return err
+		}
+	}
 	if table == nil || f.config.Hold == 0 {
 		return nil
 	}
@@ -93,10 +102,11 @@ func (f *Firewall) Use(table *nft.Table, link *netns.Link) error {
 
 // Adopt starts managing the table that an earlier supervisor left in outer, and makes
 // it allow what Update would. The caller closes the table.
-func (f *Firewall) Adopt(outer *netns.Namespace, link *netns.Link, from nft.Progress, rules *ruleset.Set, admitted iter.Seq[policy.Target]) (*nft.Table, error) {
+func (f *Firewall) Adopt(outer *netns.Namespace, link *netns.Link, logSYNs bool, from nft.Progress, rules *ruleset.Set, admitted iter.Seq[policy.Target]) (*nft.Table, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	openings, literals, used := f.wanted(rules, admitted)
+	f.config.LogSYNs = logSYNs
 	table, err := nft.Adopt(outer, f.config, elements(openings), from)
 	if err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,8 +28,8 @@ const (
 	// maxQueued bounds the queue of orders. It exceeds the most that can be due at once: a
 	// listener for each loopback port and family, and a reply to each call and ask.
 	maxQueued = 2048
-	// maxQueuedFiles bounds the descriptors that unread replies hold.
-	maxQueuedFiles = 2 * gatewaymsg.MaxCalls
+	// maxQueuedFiles bounds the descriptors that unread replies hold, and the raw sockets.
+	maxQueuedFiles = 2*gatewaymsg.MaxCalls + 4
 	// flushTimeout bounds what a stuck gateway adds to one FetchReports.
 	flushTimeout = 100 * time.Millisecond
 )
@@ -69,15 +70,11 @@ type Session struct {
 type envelope struct {
 	order       gatewaymsg.Order
 	files       []*os.File
-	owned       bool // the files are closed once sent
-	afterKeeper bool // the order is sent only once the keeper has all earlier writes
+	owned       []*os.File // follow files, and are closed once sent
+	afterKeeper bool       // the order is sent only once the keeper has all earlier writes
 }
 
-func (e envelope) release() {
-	if e.owned {
-		ipc.CloseAll(e.files)
-	}
-}
+func (e envelope) release() { ipc.CloseAll(e.owned) }
 
 // Limits returns the bounds on a gateway's messages.
 func Limits() ipc.Limits { return ipc.Limits{Bytes: gatewaymsg.MaxRequestBytes} }
@@ -105,13 +102,18 @@ func (s *Session) Send(order gatewaymsg.Order, files ...*os.File) {
 
 // SendOwned is Send for files that the session takes over.
 func (s *Session) SendOwned(order gatewaymsg.Order, files ...*os.File) {
-	s.enqueue(envelope{order: order, files: files, owned: true})
+	s.enqueue(envelope{order: order, owned: files})
 }
 
 // SendAfterKeeper queues an order that is sent only once the keeper has all earlier
 // writes. Use it for an order that depends on state which the next supervisor must find.
 func (s *Session) SendAfterKeeper(order gatewaymsg.Order, files ...*os.File) {
 	s.enqueue(envelope{order: order, files: files, afterKeeper: true})
+}
+
+// SendListener is SendAfterKeeper for a listener, which stays the caller's. The session takes its raw sockets over.
+func (s *Session) SendListener(l gatewaymsg.Listener, socket *os.File, raw ...*os.File) {
+	s.enqueue(envelope{order: gatewaymsg.Order{Listen: &l}, files: []*os.File{socket}, owned: raw, afterKeeper: true})
 }
 
 // Reply queues a reply, and takes its files over.
@@ -176,9 +178,7 @@ func (s *Session) enqueue(e envelope) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.queue = append(s.queue, e)
-	if e.owned {
-		s.queuedFiles += len(e.files)
-	}
+	s.queuedFiles += len(e.owned)
 	if len(s.queue) > maxQueued || s.queuedFiles > maxQueuedFiles {
 		s.Kill(errors.New("it did not read its messages"))
 	}
@@ -215,13 +215,13 @@ func (s *Session) Flush() {
 		if e.afterKeeper {
 			s.bucket.Sync()
 		}
-		if e.owned {
+		if len(e.owned) > 0 {
 			// Subtract before sending the reply, since the gateway may ask again at once.
 			s.mu.Lock()
-			s.queuedFiles -= len(e.files)
+			s.queuedFiles -= len(e.owned)
 			s.mu.Unlock()
 		}
-		err := s.conn.Send(e.order, e.files...)
+		err := s.conn.Send(e.order, slices.Concat(e.files, e.owned)...)
 		e.release()
 		// Ignore EPIPE: the gateway has exited, and the reader will learn why.
 		if err != nil && !errors.Is(err, unix.EPIPE) {

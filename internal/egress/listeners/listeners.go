@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -42,7 +43,7 @@ func (s *Set) Open(ns *netns.Namespace, service gatewaymsg.Service, socket netns
 }
 
 // Add adds a copy of a non-blocking socket.
-func (s *Set) Add(service gatewaymsg.Service, socket *os.File) error {
+func (s *Set) Add(service gatewaymsg.Service, socket syscall.Conn) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.add(gatewaymsg.Listener{Service: service}, socket); err != nil {
@@ -52,14 +53,12 @@ func (s *Set) Add(service gatewaymsg.Service, socket *os.File) error {
 }
 
 // add is Add for a caller that holds s.mu.
-func (s *Set) add(l gatewaymsg.Listener, sockets ...*os.File) error {
-	for _, socket := range sockets {
-		file, err := unpolled(socket)
-		if err != nil {
-			return fmt.Errorf("take over the %s listener: %w", l.Service, err)
-		}
-		s.list = append(s.list, Listener{l, file})
+func (s *Set) add(l gatewaymsg.Listener, socket syscall.Conn) error {
+	file, err := unpolled(socket)
+	if err != nil {
+		return fmt.Errorf("take over the %s listener: %w", l.Service, err)
 	}
+	s.list = append(s.list, Listener{l, file})
 	return nil
 }
 
@@ -105,7 +104,7 @@ func (s *Set) Close() {
 
 // unpolled returns a copy of a non-blocking socket that the runtime does not
 // poll. Otherwise every connection and query would wake the supervisor too.
-func unpolled(socket *os.File) (*os.File, error) {
+func unpolled(socket syscall.Conn) (*os.File, error) {
 	// os.NewFile polls a descriptor that is non-blocking, and the socket's mode cannot change
 	// while a gateway may be using it. So wrap a blocking eventfd, then dup the socket over
 	// it.
@@ -113,7 +112,7 @@ func unpolled(socket *os.File) (*os.File, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	clone := os.NewFile(uintptr(place), socket.Name())
+	clone := os.NewFile(uintptr(place), "listener")
 	if err := control(socket, func(fd int) error { return unix.Dup3(fd, place, unix.O_CLOEXEC) }); err != nil {
 		return nil, errors.Join(err, clone.Close())
 	}
@@ -121,7 +120,7 @@ func unpolled(socket *os.File) (*os.File, error) {
 }
 
 // control calls fn with a file's descriptor, which stays open during the call.
-func control(file *os.File, fn func(fd int) error) error {
+func control(file syscall.Conn, fn func(fd int) error) error {
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return err

@@ -57,13 +57,24 @@ func (s *Set) openPort(ns *netns.Namespace, port uint16) error {
 			break // a host without IPv6
 		}
 		if err == nil {
-			err = s.add(gatewaymsg.Listener{Service: gatewaymsg.ServeLoopback, Port: port}, files...)
+			err = s.add(gatewaymsg.Listener{Service: gatewaymsg.ServeLoopback, Port: port}, files[0])
 		}
 		if ipc.CloseAll(files); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// Ports returns the loopback ports that have listeners, in order.
+func (s *Set) Ports() (ports []uint16) {
+	for _, l := range s.All() {
+		if l.Service == gatewaymsg.ServeLoopback {
+			ports = append(ports, l.Port)
+		}
+	}
+	slices.Sort(ports)
+	return slices.Compact(ports)
 }
 
 // portFiles returns the sockets of a loopback port. The caller holds s.mu.

@@ -73,7 +73,9 @@ func (s *Set) Load(b *keeper.Bucket) error {
 		files, err := b.Get(name, &l.Port)
 		originals = append(originals, files...)
 		s.mu.Lock()
-		err = cmp.Or(err, s.add(l, files...))
+		for _, file := range files {
+			err = cmp.Or(err, s.add(l, file))
+		}
 		s.mu.Unlock()
 		if err != nil {
 			return err

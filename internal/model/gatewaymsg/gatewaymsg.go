@@ -161,6 +161,12 @@ const (
 	ServeLoopback Service = "loopback"
 	ServeBroker   Service = "broker"
 	ServeGitSSH   Service = "git-ssh"
+
+	// ServeSYN and ServeLoopbackSYN are the logs of the SYNs for ServeTCP and ServeLoopback. Each is
+	// followed by a raw socket in its namespace for IPv4 and, if the host has it, one for IPv6. The
+	// sandboxes of earlier releases have neither log.
+	ServeSYN         Service = "syn"
+	ServeLoopbackSYN Service = "loopback-syn"
 )
 
 // A Listener describes the socket that comes with it.

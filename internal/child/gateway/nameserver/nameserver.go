@@ -88,13 +88,13 @@ func ServeDatagrams(s *sock.Socket, respond Responder) {
 // closed.
 func ServeStreams(listener *sock.Socket, respond Responder) {
 	slots := make(chan struct{}, MaxQueries)
-	for conn := listener.Accept(); conn != nil; conn = listener.Accept() {
+	for conn, from := listener.Accept(); conn != nil; conn, from = listener.Accept() {
 		slots <- struct{}{}
 		go func() {
 			defer func() { <-slots }()
 			defer conn.Close()
 			for conn.SetDeadline(time.Now().Add(dnsStreamIdle)) == nil {
-				if answerStream(conn, respond.from(false, conn.RemotePort())) != nil {
+				if answerStream(conn, respond.from(false, from.Port())) != nil {
 					return
 				}
 			}

@@ -39,10 +39,6 @@ func sysSplice(from, to, size int) (int, error) {
 	return result(unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(size), unix.SPLICE_F_NONBLOCK))
 }
 
-func sysAccept(fd int) (int, error) {
-	return result(unix.RawSyscall6(unix.SYS_ACCEPT4, uintptr(fd), 0, 0, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0, 0))
-}
-
 func sysCloseWrite(fd int) error {
 	_, err := result(unix.RawSyscall(unix.SYS_SHUTDOWN, uintptr(fd), unix.SHUT_WR, 0))
 	return err
@@ -61,14 +57,49 @@ func sysFailed(fd int) bool {
 	return ready.Revents&unix.POLLERR != 0
 }
 
-func sysConnect(fd int, to netip.AddrPort) (err error) {
-	port := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, to.Port()))
-	if to.Addr().Is4() {
-		sa := unix.RawSockaddrInet4{Family: unix.AF_INET, Port: port, Addr: to.Addr().As4()}
-		_, err = result(unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), unsafe.Sizeof(sa)))
+// A sockaddr holds a sockaddr_in or a sockaddr_in6.
+type sockaddr [unix.SizeofSockaddrInet6]byte
+
+func encode(addr netip.AddrPort) (sa sockaddr) {
+	binary.BigEndian.PutUint16(sa[2:], addr.Port())
+	if addr.Addr().Is4() {
+		binary.NativeEndian.PutUint16(sa[:], unix.AF_INET)
+		*(*[4]byte)(sa[4:]) = addr.Addr().As4()
 	} else {
-		sa := unix.RawSockaddrInet6{Family: unix.AF_INET6, Port: port, Addr: to.Addr().As16()}
-		_, err = result(unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), unsafe.Sizeof(sa)))
+		binary.NativeEndian.PutUint16(sa[:], unix.AF_INET6)
+		*(*[16]byte)(sa[8:]) = addr.Addr().As16()
 	}
+	return sa
+}
+
+// decode unmaps IPv4, and returns the zero address for another family.
+func (sa *sockaddr) decode() netip.AddrPort {
+	switch port := binary.BigEndian.Uint16(sa[2:]); binary.NativeEndian.Uint16(sa[:]) {
+	case unix.AF_INET:
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(sa[4:])), port)
+	case unix.AF_INET6:
+		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(sa[8:])).Unmap(), port)
+	}
+	return netip.AddrPort{}
+}
+
+func sysAccept(fd int) (conn int, from netip.AddrPort, err error) {
+	var sa sockaddr
+	size := uint32(len(sa))
+	conn, err = result(unix.RawSyscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(unsafe.Pointer(&size)),
+		unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0, 0))
+	return conn, sa.decode(), err
+}
+
+func sysConnect(fd int, to netip.AddrPort) error {
+	sa := encode(to)
+	_, err := result(unix.RawSyscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(len(sa))))
+	return err
+}
+
+func sysSendTo(fd int, p []byte, to netip.Addr) error {
+	sa := encode(netip.AddrPortFrom(to, 0))
+	_, err := result(unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)),
+		unix.MSG_DONTWAIT, uintptr(unsafe.Pointer(&sa)), uintptr(len(sa))))
 	return err
 }

@@ -3,6 +3,7 @@ package sock
 import (
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"os"
 	"sync"
@@ -143,4 +144,15 @@ func DialFirst(ctx context.Context, addrs []netip.Addr, port uint16, deadline ti
 		}
 	}
 	return nil, first.addr, first.err
+}
+
+// ErrorText drops the addresses and call names that package net wraps an error in.
+func ErrorText(err error) string {
+	if e, ok := errors.AsType[*os.SyscallError](err); ok {
+		return e.Err.Error()
+	}
+	if e, ok := errors.AsType[*net.OpError](err); ok {
+		return e.Err.Error()
+	}
+	return err.Error()
 }

@@ -162,21 +162,27 @@ func (s *Socket) AwaitFailure() {
 	_ = s.raw.Read(func(fd uintptr) bool { return sysFailed(int(fd)) })
 }
 
-// Accept returns the next connection, or nil once the listener is closed.
-func (s *Socket) Accept() *Socket {
+// SendTo sends a packet from a raw socket, or loses it.
+func (s *Socket) SendTo(packet []byte, to netip.Addr) {
+	s.Tune(func(fd int) error { return sysSendTo(fd, packet, to) })
+}
+
+// Accept returns the next connection, or nil once the listener is closed. from is the peer's
+// address, if it has an IP address.
+func (s *Socket) Accept() (_ *Socket, from netip.AddrPort) {
 	for {
 		var acceptErr error
 		fd, err := s.ReadWith(func(fd int) (conn int, err error) {
-			conn, acceptErr = sysAccept(fd)
+			conn, from, acceptErr = sysAccept(fd)
 			return conn, acceptErr
 		})
 		switch {
 		case err == nil:
 			if conn, err := New(os.NewFile(uintptr(fd), "socket")); err == nil {
-				return conn
+				return conn, from
 			}
 		case acceptErr == nil || errors.Is(acceptErr, unix.EAGAIN):
-			return nil
+			return nil, from
 		case !errors.Is(err, unix.ECONNABORTED):
 			time.Sleep(acceptRetry)
 		}
@@ -198,16 +204,6 @@ func (s *Socket) LocalAddr() (addr netip.AddrPort) {
 		return err
 	})
 	return addr
-}
-
-// RemotePort returns the port of the socket's peer, or 0.
-func (s *Socket) RemotePort() (port uint16) {
-	s.Tune(func(fd int) error {
-		sa, err := unix.Getpeername(fd)
-		port = AddrPort(sa).Port()
-		return err
-	})
-	return port
 }
 
 // AddrPort converts an IP socket address, and unmaps IPv4.

@@ -1,4 +1,6 @@
-package gateway
+// Package hostaddrs lists the host's own addresses, for the address guard. It runs in the gateway,
+// without privilege.
+package hostaddrs
 
 import (
 	"errors"
@@ -12,10 +14,10 @@ import (
 	"github.com/cordon/cordon/internal/child/gateway/sock"
 )
 
-// ownAddresses caches the host's addresses for the address guard. The kernel queues a
+// A Cache has the host's addresses. The kernel queues a
 // netlink notice before a new address can be used, so the cache is current if no notice is
 // pending.
-type ownAddresses struct {
+type Cache struct {
 	notices int // a netlink socket, open for the life of the process
 
 	mu    sync.Mutex
@@ -23,7 +25,8 @@ type ownAddresses struct {
 	fresh bool
 }
 
-func watchOwnAddresses() (*ownAddresses, error) {
+// Watch returns a Cache. It is safe for concurrent use.
+func Watch() (*Cache, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
@@ -31,10 +34,11 @@ func watchOwnAddresses() (*ownAddresses, error) {
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR}); err != nil {
 		return nil, errors.Join(os.NewSyscallError("bind", err), unix.Close(fd))
 	}
-	return &ownAddresses{notices: fd}, nil
+	return &Cache{notices: fd}, nil
 }
 
-func (o *ownAddresses) list() ([]netip.Addr, error) {
+// List returns the present addresses.
+func (o *Cache) List() ([]netip.Addr, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for {

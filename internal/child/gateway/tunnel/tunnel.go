@@ -1,4 +1,5 @@
-package gateway
+// Package tunnel asks the operator's proxy for connections. It runs in the gateway, without privilege.
+package tunnel
 
 import (
 	"bytes"
@@ -18,33 +19,34 @@ import (
 
 const maxProxyReply = 16 << 10
 
-// A statusError is the status of a proxy's refusal.
-type statusError int
+// A StatusError is the status of a proxy's refusal.
+type StatusError int
 
-func (e statusError) Error() string {
+func (e StatusError) Error() string {
 	if e == http.StatusProxyAuthRequired {
 		return "it did not accept the credentials (status 407)"
 	}
 	return fmt.Sprintf("it answered with status %d", int(e))
 }
 
-// forbidsTunnel reports whether the status refuses CONNECT itself, so that the proxy may
+// IsForbidden reports whether err has a status that refuses CONNECT itself, so that the proxy may
 // still forward plain HTTP.
-func (e statusError) forbidsTunnel() bool {
+func IsForbidden(err error) bool {
+	e, _ := errors.AsType[StatusError](err)
 	return e == http.StatusForbidden || e == http.StatusMethodNotAllowed || e == http.StatusNotImplemented
 }
 
-// proxyFailed adds the proxy's address to an error. It quotes nothing from the proxy's
+// Failed adds the proxy's address to an error. It quotes nothing from the proxy's
 // response but the status.
-func proxyFailed(p *httpproxy.Proxy, err error) error {
-	if status, ok := errors.AsType[statusError](err); ok {
+func Failed(p *httpproxy.Proxy, err error) error {
+	if status, ok := errors.AsType[StatusError](err); ok {
 		return fmt.Errorf("the proxy at %s: %w", p.Server, status)
 	}
-	return fmt.Errorf("the proxy at %s: %s", p.Server, errorText(err))
+	return fmt.Errorf("the proxy at %s: %s", p.Server, sock.ErrorText(err))
 }
 
-// tunnel asks the proxy at the other end of conn for a connection to t.
-func tunnel(ctx context.Context, p *httpproxy.Proxy, conn *sock.Socket, t policy.Target) error {
+// Open asks the proxy at the other end of conn for a connection to t.
+func Open(ctx context.Context, p *httpproxy.Proxy, conn *sock.Socket, t policy.Target) error {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	defer stop()
 
@@ -60,7 +62,7 @@ func tunnel(ctx context.Context, p *httpproxy.Proxy, conn *sock.Socket, t policy
 	case err != nil:
 		return err
 	case status/100 != 2:
-		return statusError(status)
+		return StatusError(status)
 	case !stop():
 		return ctx.Err()
 	}

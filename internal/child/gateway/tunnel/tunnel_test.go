@@ -1,4 +1,4 @@
-package gateway
+package tunnel
 
 import (
 	"io"
