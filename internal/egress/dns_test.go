@@ -28,7 +28,7 @@ func TestLookupsAreAnsweredWithoutLeavingTheMachine(t *testing.T) {
 		if got := addressIn(b.query(network, "A.TeSt", dnsmessage.TypeA)); got != standIn {
 			t.Errorf("%s: A.TeSt is %s, want %s", network, got, standIn)
 		}
-		for _, kind := range []dnsmessage.Type{dnsmessage.TypeAAAA, dnsmessage.TypeHTTPS, dnsmessage.TypeMX} {
+		for _, kind := range []dnsmessage.Type{dnsmessage.TypeAAAA, dnsmessage.TypeHTTPS, dnsmessage.TypeNS} {
 			if r := b.query(network, "a.test", kind); r.RCode != dnsmessage.RCodeSuccess || len(r.Answers) > 0 {
 				t.Errorf("%s: %v of a.test: %v, want an empty success", network, kind, r)
 			}
@@ -48,10 +48,61 @@ func TestLookupsAreAnsweredWithoutLeavingTheMachine(t *testing.T) {
 	}
 }
 
+func TestOnlyAnAllowedNameOrItsKnownServiceIsAskedOfTheResolver(t *testing.T) {
+	cfg := asking("db.test", "_own._tcp.c.test", "*.wild.test")
+	cfg.Request.Deny = rules("bad.wild.test", "_ldap._tcp.db.test")
+	for _, cfg.Ask = range []bool{false, true} {
+		b := newFixture(t, cfg)
+		srv := &dnsmessage.SRVResource{Port: 27017, Target: dnsmessage.MustNewName("c.test.")}
+		for _, name := range []string{"_mongodb._tcp.db.test", "_own._tcp.c.test", "*.wild.test"} {
+			defer b.world.SetRecords(name, srv)()
+		}
+		b.world.ResetLogs()
+		for name, suggested := range map[string]string{
+			"b.test":                          "b.test",
+			"_mongodb._tcp.b.test":            "b.test",
+			"_data._tcp.db.test":              "_data._tcp.db.test",
+			"data._mongodb._tcp.db.test":      "data._mongodb._tcp.db.test",
+			"_mongodb._tcp.data.db.test":      "data.db.test",
+			"_sip._tcp._mongodb._tcp.db.test": "_mongodb._tcp.db.test",
+			"_mongodb._tcp.bad.wild.test":     "",
+			"_ldap._tcp.db.test":              "",
+		} {
+			for _, kind := range []dnsmessage.Type{dnsmessage.TypeSRV, dnsmessage.TypeTXT, dnsmessage.TypeMX} {
+				before := len(b.eventsOf(events.Refused))
+				r := b.query("udp", name, kind)
+				if refusals := b.eventsOf(events.Refused)[before:]; len(r.Answers) > 0 || len(refusals) != 1 || refusals[0].SuggestedRule != suggested {
+					t.Errorf("ask=%t: %v of %s gave %v and %+v, want the suggestion %q", cfg.Ask, kind, name, r.Answers, refusals, suggested)
+				}
+			}
+		}
+		// apt asks this before each download.
+		before := len(b.eventsOf(events.Refused))
+		for _, name := range []string{"_http._tcp.db.test", "_https._tcp.x.wild.test"} {
+			if r := b.query("udp", name, dnsmessage.TypeSRV); len(r.Answers) > 0 || len(b.eventsOf(events.Refused)) > before {
+				t.Errorf("%s gave %v, or an event", name, r.Answers)
+			}
+		}
+		if queries := b.world.Queries(); len(queries) > 0 {
+			t.Errorf("ask=%t: the resolver was asked %v", cfg.Ask, queries)
+		}
+
+		for _, name := range []string{"_MongoDB._tcp.db.test", "_own._tcp.c.test", "_mongodb._tcp.x.wild.test"} {
+			if r := b.query("udp", name, dnsmessage.TypeSRV); len(r.Answers) != 1 || r.Answers[0].Body.GoString() != srv.GoString() {
+				t.Errorf("%s gave %v", name, r.Answers)
+			}
+		}
+		b.update(Change{Revoke: rules("db.test")})
+		if r := b.query("udp", "_mongodb._tcp.db.test", dnsmessage.TypeSRV); len(r.Answers) > 0 || len(b.world.Queries()) != 3 {
+			t.Errorf("after the revocation it gave %v, and the resolver had %v", r.Answers, b.world.Queries())
+		}
+	}
+}
+
 func TestNoRuleIsSuggestedForAQueryThatNoneWouldHelp(t *testing.T) {
 	b := newFixture(t, allowing("a.test"))
-	b.query("udp", "_ldap._tcp.b.test", dnsmessage.TypeSRV)
-	b.refused("_ldap._tcp.b.test", events.NotAllowed, "")
+	b.query("udp", "b.test", dnsmessage.TypeNS)
+	b.refused("b.test", events.NotAllowed, "")
 	b.query("udp", "\x1b[2J\xff.test", dnsmessage.TypeA)
 	b.refused(`\x1b[2j\xff.test`, events.NotAllowed, "")
 }

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/dns/dnsmessage"
+
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
@@ -80,6 +82,33 @@ for kind in A, AAAA, HTTPS, TXT:
 `, transport).WantOut("NOERROR 1 NXDOMAIN 0 0\nNOERROR 0 NXDOMAIN 0 0\nNOERROR 0 NXDOMAIN 0 0\nNOERROR 0 NXDOMAIN 0 0\n")
 	}
 	egressWantUnasked(t, "secret.wild.test")
+}
+
+// egressRecordsJS makes the lookups of a mongodb+srv client, and of a mail sender.
+const egressRecordsJS = `
+const dns = require("dns").promises;
+(async () => {
+	for (const [name, type] of [["_mongodb._tcp.db.test", "SRV"], ["db.test", "TXT"], ["db.test", "MX"], ["alias.test", "MX"],
+		["db.test", "SRV"], ["_ldap._tcp.db.test", "SRV"]])
+		console.log(name, type, JSON.stringify(await dns.resolve(name, type).catch(e => e.code)));
+})()`
+
+func TestEgressServiceRecordsOfAnAllowedNameAreAsOutside(t *testing.T) {
+	testenv.RequireTool(t, "/usr/bin/node")
+	s := harness.Start(t)
+	var members []dnsmessage.ResourceBody
+	for i := range uint16(40) { // too many for a datagram
+		members = append(members, &dnsmessage.SRVResource{Priority: i, Weight: 5, Port: 27017, Target: dnsmessage.MustNewName("c.test.")})
+	}
+	defer s.World.SetRecords("_mongodb._tcp.db.test", members...)()
+	defer s.World.SetRecords("db.test", &dnsmessage.TXTResource{TXT: []string{"replicaSet=rs0", "&authSource=admin"}},
+		&dnsmessage.MXResource{Pref: 10, MX: dnsmessage.MustNewName("b.test.")})()
+	defer s.World.SetCNAME("alias.test", "db.test")()
+
+	outside := s.Host("/usr/bin/node", "-e", egressRecordsJS).WantOutHas(`"priority":39`, "replicaSet=rs0", `"exchange":"b.test"`, "ENODATA", "ENOTFOUND")
+	box := s.Launch("--allow", "db.test", "--allow", "alias.test")
+	box.Exec("/usr/bin/node", "-e", egressRecordsJS).WantOut(outside.Stdout)
+	box.Sh("getent hosts c.test").WantFailure() // a record allows nothing
 }
 
 func TestEgressOutsideResolverIsAHostLikeAnyOther(t *testing.T) {

@@ -18,10 +18,11 @@ const (
 	maxAliases = 16
 )
 
-// record is a name's entry in the zone: an alias, or else its addresses.
+// record is a name's entry in the zone: an alias, or else its addresses and other records.
 type record struct {
 	alias     *dnsmessage.Name
 	addresses []netip.Addr
+	others    []dnsmessage.ResourceBody
 	ttl       uint32
 }
 
@@ -39,6 +40,11 @@ func (w *World) SetCacheable(name string, ttl uint32, addresses ...string) (undo
 		r.addresses = append(r.addresses, netip.MustParseAddr(address))
 	}
 	return w.zone.set(name, &r)
+}
+
+// SetRecords gives name SRV, TXT and MX records, and no address.
+func (w *World) SetRecords(name string, records ...dnsmessage.ResourceBody) (undo func()) {
+	return w.zone.set(name, &record{others: records})
 }
 
 // SetCNAME makes name an alias of target. It panics if target is too long.
@@ -138,7 +144,22 @@ func (w *World) resolve(name dnsmessage.Name, kind dnsmessage.Type) ([]dnsmessag
 				add(r.ttl, &dnsmessage.AAAAResource{AAAA: address.As16()})
 			}
 		}
+		for _, body := range r.others {
+			if typeOf(body) == kind {
+				add(r.ttl, body)
+			}
+		}
 		return answers, dnsmessage.RCodeSuccess
 	}
 	return nil, dnsmessage.RCodeServerFailure
+}
+
+func typeOf(body dnsmessage.ResourceBody) dnsmessage.Type {
+	switch body.(type) {
+	case *dnsmessage.SRVResource:
+		return dnsmessage.TypeSRV
+	case *dnsmessage.MXResource:
+		return dnsmessage.TypeMX
+	}
+	return dnsmessage.TypeTXT
 }

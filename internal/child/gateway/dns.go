@@ -2,6 +2,8 @@ package gateway
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,24 +12,25 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/cordon/cordon/internal/child/gateway/nameserver"
+	"github.com/cordon/cordon/internal/child/gateway/resolve"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
 )
 
-// maxWaitingLookups bounds the lookups that wait for a supervisor, so that there is
-// always room to answer for known names.
+// maxWaitingLookups bounds the lookups that wait for a supervisor or a name server, so that there
+// is always room to answer for known names.
 const maxWaitingLookups = nameserver.MaxQueries / 2
 
 // respond answers a DNS question from the policy and the name table. It asks upstream
 // only about an allowed name, so one that is not allowed cannot carry data out.
-func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+func (g *gateway) respond(q nameserver.Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
 	g.trimmer.touch()
 	switch {
 	case q.Name == "":
 		return nil, nameserver.Exists
 	case q.Name == policy.Localhost || strings.HasSuffix(q.Name, "."+policy.Localhost):
 		if q.Type == dnsmessage.TypeAAAA {
-			return &dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}, nameserver.Exists
+			return []dnsmessage.ResourceBody{&dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}}, nameserver.Exists
 		}
 		return nameserver.AddressRecord(q, netip.AddrFrom4([4]byte{127, 0, 0, 1})), nameserver.Exists
 	case strings.HasSuffix(q.Name, ".in-addr.arpa") || strings.HasSuffix(q.Name, ".ip6.arpa"):
@@ -38,11 +41,17 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 		g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedQuery, Detail: q.Name})
 		return nil, nameserver.Unknown
 	}
+	forwarded := q.Type == dnsmessage.TypeSRV || q.Type == dnsmessage.TypeTXT || q.Type == dnsmessage.TypeMX
+	if forwarded {
+		if name, forwarded = g.decidingName(name); !forwarded {
+			return nil, nameserver.Unknown
+		}
+	}
 	t := policy.Target{Name: name}
 
 	addr, d := g.names.standIn(name), g.currentPolicy().DecideName(name)
 	possible := d.Allowed || g.config.Ask && !d.Denied() && !g.config.Quiet.Has(t)
-	if q.Type != dnsmessage.TypeA && q.Type != dnsmessage.TypeAAAA {
+	if q.Type != dnsmessage.TypeA && q.Type != dnsmessage.TypeAAAA && !forwarded {
 		// Other record types need no stand-in address, so do not allocate one.
 		if possible {
 			return nil, nameserver.Exists
@@ -59,6 +68,9 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 			return nil, outcome
 		}
 	}
+	if forwarded {
+		return g.forward(q, t)
+	}
 	if q.Type == dnsmessage.TypeA {
 		g.reports.Queue(gatewaymsg.Occurrence{Kind: gatewaymsg.LookedUp, Target: t})
 		if g.config.RealAddresses && g.currentPolicy().DecideName(name).Allowed {
@@ -66,6 +78,45 @@ func (g *gateway) respond(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 		}
 	}
 	return nameserver.AddressRecord(q, addr), nameserver.Exists
+}
+
+// decidingName returns the name whose rules decide whether another's SRV, TXT or MX records may be looked up.
+// For a well-known service that is its host, unless a rule is about the service's own name. It reports
+// false for a name that is taken not to exist.
+func (g *gateway) decidingName(name string) (_ string, exists bool) {
+	p, host := g.currentPolicy(), nameserver.HostOf(name)
+	own := p.DecideName(name)
+	if own.Denied() || own.Allowed && !p.DecideName(host).Denied() {
+		host = name
+	}
+	return host, !nameserver.IsWebService(name) || own.Allowed && own.Rule.Kind() != policy.KindWildcard
+}
+
+// forward asks the host's name servers a question, if t is allowed. They see only its name, in lower case, and its type.
+func (g *gateway) forward(q nameserver.Question, t policy.Target) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
+	if !g.currentPolicy().DecideName(t.Name).Allowed {
+		// A connection to it could be approved, but the user is not asked about a lookup.
+		refused := gatewaymsg.Occurrence{Kind: gatewaymsg.RefusedByRules, Target: t}
+		g.reports.Record(refused)
+		g.tell(q.From, refused)
+		return nil, nameserver.Exists
+	}
+	defer g.waitingLookups.Add(-1)
+	if g.waitingLookups.Add(1) > maxWaitingLookups {
+		return nil, nameserver.TryAgain
+	}
+	g.reports.Queue(gatewaymsg.Occurrence{Kind: gatewaymsg.LookedUp, Target: t})
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	records, err := g.resolver.Records(ctx, q.Name, q.Type)
+	switch {
+	case errors.Is(err, resolve.ErrNotFound):
+		return nil, nameserver.Unknown
+	case err != nil:
+		g.reports.Record(gatewaymsg.Occurrence{Kind: gatewaymsg.UpstreamFailed, Target: t, Detail: err.Error()})
+		return nil, nameserver.TryAgain
+	}
+	return records, nameserver.Exists
 }
 
 // lookUp asks the supervisor for a name's stand-in address, even if the gateway's policy
@@ -99,7 +150,7 @@ func (g *gateway) lookUp(t policy.Target, known netip.Addr, possible bool) (neti
 
 // reverse answers reverse lookups of stand-ins, labels and loopback addresses. Tools ask about
 // every address that they see, so an unknown address makes no event.
-func (g *gateway) reverse(q nameserver.Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+func (g *gateway) reverse(q nameserver.Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
 	labels := strings.Split(strings.TrimSuffix(q.Name, ".in-addr.arpa"), ".")
 	slices.Reverse(labels)
 	addr, _ := netip.ParseAddr(strings.Join(labels, ".")) // the zero address has no name
@@ -114,5 +165,5 @@ func (g *gateway) reverse(q nameserver.Question) (dnsmessage.ResourceBody, dnsme
 	case err != nil || q.Type != dnsmessage.TypePTR:
 		return nil, nameserver.Exists
 	}
-	return &dnsmessage.PTRResource{PTR: target}, nameserver.Exists
+	return []dnsmessage.ResourceBody{&dnsmessage.PTRResource{PTR: target}}, nameserver.Exists
 }

@@ -191,7 +191,7 @@ func (x Explainer) refusedQuery(o gatewaymsg.Occurrence) events.Event {
 	}
 	e := x.whyNot(o.Target)
 	if e.SuggestedRule != "" {
-		e.SuggestedRule, e.Advice, e.Message = "", nil, fmt.Sprintf("%s is not allowed, and only addresses can be looked up", o.Target)
+		e.SuggestedRule, e.Advice, e.Message = "", nil, fmt.Sprintf("%s is not allowed, and only addresses and SRV, TXT and MX records can be looked up", o.Target)
 	}
 	return e
 }

@@ -19,7 +19,7 @@ const (
 	// RefusedByRules is a lookup or a connection that the policy does not allow.
 	RefusedByRules Kind = "rules"
 	// RefusedQuery is a DNS question that no rule would help: its name is
-	// malformed, and so in Detail, or it is not for an address.
+	// malformed, and so in Detail, or it is for a type that the gateway never answers.
 	RefusedQuery Kind = "query"
 	// RefusedByGuard is a Target that led to Address.
 	RefusedByGuard Kind = "guard"

@@ -48,12 +48,12 @@ const (
 	TryAgain = dnsmessage.RCodeServerFailure
 )
 
-// A Responder returns a record, or none, and the outcome.
-type Responder func(Question) (dnsmessage.ResourceBody, dnsmessage.RCode)
+// A Responder returns the records, which may be none, and the outcome.
+type Responder func(Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode)
 
 // from returns a Responder that fills in where each question came from.
 func (respond Responder) from(udp bool, port uint16) Responder {
-	return func(q Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+	return func(q Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
 		q.From = initmsg.Socket{UDP: udp, LocalPort: port, RemotePort: dnsPort}
 		return respond(q)
 	}
@@ -143,11 +143,11 @@ func answerQuery(query []byte, limit int, respond Responder) []byte {
 	default:
 		q := questions[0]
 		reply.Questions = questions
-		var record dnsmessage.ResourceBody
-		record, reply.RCode = respond(Question{Name: lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), Type: q.Type})
-		if record != nil {
+		var records []dnsmessage.ResourceBody
+		records, reply.RCode = respond(Question{Name: lowerASCII(strings.TrimSuffix(q.Name.String(), ".")), Type: q.Type})
+		for _, record := range records {
 			header := dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class, TTL: standInTTL}
-			reply.Answers = []dnsmessage.Resource{{Header: header, Body: record}}
+			reply.Answers = append(reply.Answers, dnsmessage.Resource{Header: header, Body: record})
 		}
 	}
 	packed, err := reply.Pack()
@@ -174,9 +174,9 @@ func lowerASCII(s string) string {
 }
 
 // AddressRecord returns the A record for an IPv4 address, or nil if q is not for one.
-func AddressRecord(q Question, addr netip.Addr) dnsmessage.ResourceBody {
+func AddressRecord(q Question, addr netip.Addr) []dnsmessage.ResourceBody {
 	if q.Type != dnsmessage.TypeA {
 		return nil
 	}
-	return &dnsmessage.AResource{A: addr.As4()}
+	return []dnsmessage.ResourceBody{&dnsmessage.AResource{A: addr.As4()}}
 }

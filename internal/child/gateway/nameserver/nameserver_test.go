@@ -19,7 +19,7 @@ func packQuery(t testing.TB, header dnsmessage.Header, class dnsmessage.Class, n
 	return packed
 }
 
-func onlyA(q Question) (dnsmessage.ResourceBody, dnsmessage.RCode) {
+func onlyA(q Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
 	if q.Name != "a.test" {
 		return nil, Unknown
 	}

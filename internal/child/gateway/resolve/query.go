@@ -30,11 +30,11 @@ var (
 )
 
 // ask tries each server in turn. An answer that the name does not exist is final.
-func (c config) ask(ctx context.Context, name string) (a answer, err error) {
+func (c config) ask(ctx context.Context, name string, kinds ...dnsmessage.Type) (a answer, err error) {
 	var last netip.AddrPort
 	for range c.attempts {
 		for _, last = range c.servers {
-			if a, err = c.askServer(ctx, last, name); err == nil || errors.Is(err, ErrNotFound) {
+			if a, err = c.askServer(ctx, last, name, kinds); err == nil || errors.Is(err, ErrNotFound) {
 				return a, err
 			}
 			if ctx.Err() != nil {
@@ -60,27 +60,27 @@ const (
 // askServer queries one server as the C library does, without EDNS, which some servers
 // reject and some firewalls drop. It uses EDNS only as a last resort, for a long
 // answer from a server that cannot be reached over TCP.
-func (c config) askServer(ctx context.Context, server netip.AddrPort, name string) (answer, error) {
+func (c config) askServer(ctx context.Context, server netip.AddrPort, name string, kinds []dnsmessage.Type) (answer, error) {
 	if c.tcp {
-		return exchange(ctx, overTCP, server, name, c.timeout)
+		return exchange(ctx, overTCP, server, name, kinds, c.timeout)
 	}
-	a, err := exchange(ctx, plainUDP, server, name, c.timeout)
+	a, err := exchange(ctx, plainUDP, server, name, kinds, c.timeout)
 	if !errors.Is(err, errTruncated) {
 		return a, err
 	}
-	if a, err = exchange(ctx, overTCP, server, name, c.timeout); err == nil || errors.Is(err, ErrNotFound) {
+	if a, err = exchange(ctx, overTCP, server, name, kinds, c.timeout); err == nil || errors.Is(err, ErrNotFound) {
 		return a, err
 	}
-	return exchange(ctx, largeUDP, server, name, c.timeout)
+	return exchange(ctx, largeUDP, server, name, kinds, c.timeout)
 }
 
-// exchange sends one server the A and AAAA queries together, and merges the answers.
-func exchange(ctx context.Context, via transport, server netip.AddrPort, name string, timeout time.Duration) (answer, error) {
+// exchange sends one server a query of each kind together, and merges the answers.
+func exchange(ctx context.Context, via transport, server netip.AddrPort, name string, kinds []dnsmessage.Type, timeout time.Duration) (answer, error) {
 	network := "udp"
 	if via == overTCP {
 		network = "tcp"
 	}
-	pending, err := newQueries(name)
+	pending, err := newQueries(name, kinds)
 	if err != nil {
 		return answer{}, err
 	}
@@ -111,14 +111,10 @@ func exchange(ctx context.Context, via transport, server netip.AddrPort, name st
 			return answer{}, err
 		}
 		pending = slices.DeleteFunc(pending, func(q query) bool {
-			addrs, ttl, err := q.read(message)
-			if expires := time.Now().Add(ttl); len(addrs) > 0 && expires.Before(a.expires) {
-				a.expires = expires
-			}
+			err := q.read(message, &a)
 			if err != nil && !errors.Is(err, errStray) && !errors.Is(failure, errTruncated) {
 				failure = err
 			}
-			a.addrs = append(a.addrs, addrs...)
 			return !errors.Is(err, errStray)
 		})
 		if errors.Is(failure, errTruncated) {
@@ -129,8 +125,8 @@ func exchange(ctx context.Context, via transport, server netip.AddrPort, name st
 			_ = conn.SetDeadline(time.Now().Add(familyDelay)) // it fails only once closed
 		}
 	}
-	if len(a.addrs) == 0 {
-		return answer{}, failure
+	if len(a.addrs)+len(a.records) == 0 {
+		return answer{missing: a.missing}, failure
 	}
 	return a, nil
 }
@@ -140,9 +136,9 @@ type query struct {
 	question dnsmessage.Question
 }
 
-func newQueries(name string) (queries []query, err error) {
+func newQueries(name string, kinds []dnsmessage.Type) (queries []query, err error) {
 	rooted, err := dnsmessage.NewName(name + ".")
-	for _, kind := range []dnsmessage.Type{dnsmessage.TypeA, dnsmessage.TypeAAAA} {
+	for _, kind := range kinds {
 		//nolint:gosec // the runtime's generator is ChaCha8, seeded by the kernel, as for package net
 		id := uint16(rand.Uint32())
 		queries = append(queries, query{id, dnsmessage.Question{Name: rooted, Type: kind, Class: dnsmessage.ClassINET}})
@@ -188,40 +184,48 @@ func receive(conn io.Reader, framed bool) ([]byte, error) {
 	return message, err
 }
 
-// read parses an answer to q. It returns the addresses, which may be none, and the
-// smallest TTL among the records, aliases included.
-func (q query) read(message []byte) (addrs []netip.Addr, ttl time.Duration, err error) {
+// read parses an answer to q, and adds its addresses or other records, which may be none, to a.
+// Addresses expire with the smallest TTL among the records, aliases included.
+func (q query) read(message []byte, a *answer) error {
 	var p dnsmessage.Parser
 	header, err := p.Start(message)
 	if err != nil || !header.Response || header.ID != q.id {
-		return nil, 0, errStray
+		return errStray
 	}
 	echoed, err := p.AllQuestions()
 	if err != nil || len(echoed) != 1 || echoed[0].Type != q.question.Type ||
 		!strings.EqualFold(echoed[0].Name.String(), q.question.Name.String()) {
-		return nil, 0, errStray
+		return errStray
 	}
 	switch {
 	case header.Truncated:
-		return nil, 0, errTruncated
+		return errTruncated
 	case header.RCode == dnsmessage.RCodeNameError:
-		return nil, 0, nil
+		a.missing = true
+		return nil
 	case header.RCode != dnsmessage.RCodeSuccess:
-		return nil, 0, fmt.Errorf("it answered %s", strings.TrimPrefix(header.RCode.String(), "RCode"))
+		return fmt.Errorf("it answered %s", strings.TrimPrefix(header.RCode.String(), "RCode"))
 	}
 	answers, err := p.AllAnswers()
 	if err != nil {
-		return nil, 0, fmt.Errorf("its answer is malformed: %w", err)
+		return fmt.Errorf("its answer is malformed: %w", err)
 	}
-	ttl = maxTTL
+	ttl, had := maxTTL, len(a.addrs)
 	for _, record := range answers {
 		ttl = min(ttl, time.Duration(record.Header.TTL)*time.Second)
 		switch body := record.Body.(type) {
 		case *dnsmessage.AResource:
-			addrs = append(addrs, netip.AddrFrom4(body.A))
+			a.addrs = append(a.addrs, netip.AddrFrom4(body.A))
 		case *dnsmessage.AAAAResource:
-			addrs = append(addrs, netip.AddrFrom16(body.AAAA).Unmap())
+			a.addrs = append(a.addrs, netip.AddrFrom16(body.AAAA).Unmap())
+		case *dnsmessage.SRVResource, *dnsmessage.TXTResource, *dnsmessage.MXResource:
+			if record.Header.Type == q.question.Type {
+				a.records = append(a.records, body)
+			}
 		}
 	}
-	return addrs, ttl, nil
+	if expires := time.Now().Add(ttl); len(a.addrs) > had && expires.Before(a.expires) {
+		a.expires = expires
+	}
+	return nil
 }

@@ -1,5 +1,5 @@
-// Package resolve finds the real addresses of a name, from the host's hosts file
-// and name servers. It runs in the gateway, without privilege.
+// Package resolve finds the real addresses and other records of a name, from the host's hosts
+// file and name servers. It runs in the gateway, without privilege.
 //
 // Package net's resolver will not do there: it opens both files by path, and the gateway's
 // root directory cannot hold current copies. It also has no cache.
@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
 )
 
 const (
@@ -52,6 +54,8 @@ type Resolver struct {
 // An answer is what the name servers said of a name.
 type answer struct {
 	addrs   []netip.Addr
+	records []dnsmessage.ResourceBody // those that are not addresses
+	missing bool                      // the name does not exist
 	expires time.Time
 }
 
@@ -84,7 +88,7 @@ func (r *Resolver) Lookup(ctx context.Context, name string) ([]netip.Addr, error
 	if len(addrs) > 0 {
 		return addrs, nil
 	}
-	a, err := config.ask(ctx, name)
+	a, err := config.ask(ctx, name, dnsmessage.TypeA, dnsmessage.TypeAAAA)
 	if err != nil {
 		return nil, err
 	}
@@ -98,6 +102,17 @@ func (r *Resolver) Lookup(ctx context.Context, name string) ([]netip.Addr, error
 		r.cache[name] = a
 	}
 	return a.addrs, nil
+}
+
+// Records returns a canonical name's SRV, TXT or MX records, with aliases followed. It caches
+// nothing. The error is ErrNotFound only if the name does not exist.
+func (r *Resolver) Records(ctx context.Context, name string, kind dnsmessage.Type) ([]dnsmessage.ResourceBody, error) {
+	_, config := r.known("")
+	a, err := config.ask(ctx, name, kind)
+	if errors.Is(err, ErrNotFound) && !a.missing {
+		return nil, nil
+	}
+	return a.records, err
 }
 
 // Known returns what Lookup would without asking a name server, which may be nothing.
@@ -133,7 +148,7 @@ func (r *Resolver) serversAnswer(ctx context.Context) bool {
 	brief, cancel := context.WithTimeout(ctx, quickTimeout)
 	defer cancel()
 	_, config := r.known("")
-	_, _ = config.ask(brief, "") // any outcome in time will do
+	_, _ = config.ask(brief, "", dnsmessage.TypeA, dnsmessage.TypeAAAA) // any outcome in time will do
 	return brief.Err() == nil
 }
 

@@ -196,9 +196,11 @@ func FuzzOnlyAnAnswerToTheQueryGivesAddresses(f *testing.F) {
 	f.Add(packed)
 	f.Add(packed[:len(packed)-1])
 	f.Fuzz(func(t *testing.T, message []byte) {
-		addrs, ttl, err := q.read(message)
-		if len(addrs) > 0 && (err != nil || message[1] != 7 || ttl < 0 || ttl > maxTTL) {
-			t.Fatalf("got %v for %v, %v", addrs, ttl, err)
+		began := time.Now()
+		a := answer{expires: began.Add(time.Hour)}
+		err := q.read(message, &a)
+		if len(a.records) > 0 || len(a.addrs) > 0 && (err != nil || message[1] != 7 || a.expires.Before(began) || time.Until(a.expires) > maxTTL) {
+			t.Fatalf("got %+v, %v", a, err)
 		}
 	})
 }
