@@ -207,7 +207,7 @@ func TestPolicyTooLargeForTheKernelIsAnError(t *testing.T) {
 }
 
 func TestFiltersStaySmall(t *testing.T) {
-	for name, limit := range map[string]int{"init": 200, "command": 24, "gateway": 150} {
+	for name, limit := range map[string]int{"init": 200, "command": 28, "gateway": 150} {
 		if n := len(disassemble(t, policies()[name].assemble)); n > limit {
 			t.Errorf("%s has %d instructions, want at most %d", name, n, limit)
 		}

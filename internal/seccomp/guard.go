@@ -16,8 +16,8 @@ func GuardInit() (Program, error) { return withGuard(initPolicy()) }
 func RootGuardInit() (Program, error) { return withGuard(rootInitPolicy()) }
 
 func withGuard(p policy) (Program, error) {
-	p.rules = append([]rule{{calls: calls{unix.SYS_OPENAT2, unix.SYS_FANOTIFY_MARK}, then: allow}}, p.rules...)
-	return reporting(p).assemble()
+	p.rules = append([]rule{{calls: calls{unix.SYS_FANOTIFY_MARK}, then: allow}}, p.rules...)
+	return listening(p).assemble()
 }
 
 // Guard returns the filter that sends the guard each call that may change a file, or

@@ -26,7 +26,7 @@ func unpackerPolicy(network bool) policy {
 }
 
 // RootInit is [ReportingInit] for a sandbox whose commands enter a user namespace.
-func RootInit() (Program, error) { return reporting(rootInitPolicy()).assemble() }
+func RootInit() (Program, error) { return listening(rootInitPolicy()).assemble() }
 
 // RootCommand is [Command] to go with [RootInit]. Together they refuse all that
 // the ordinary two do.

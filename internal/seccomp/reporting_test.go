@@ -40,3 +40,11 @@ func TestWorkloadCanHaveAFilterButNoListener(t *testing.T) {
 		)
 	}
 }
+
+func TestOnlyInitCanApproveASetuidBit(t *testing.T) {
+	approved := args{2: refusal.Approved | unix.S_ISUID}
+	for _, filters := range [][2]func() (Program, error){{Init, Command}, {ReportingInit, Command}, {GuardInit, Command}, {RootInit, RootCommand}, {RootGuardInit, RootCommand}} {
+		expect(t, simulate(t, filters[0]), expectation{unix.SYS_FCHMODAT, approved, 0})
+		expect(t, simulate(t, filters[0], filters[1]), expectation{unix.SYS_FCHMODAT, approved, unix.EPERM}, expectation{unix.SYS_OPENAT2, args{}, unix.ENOSYS})
+	}
+}

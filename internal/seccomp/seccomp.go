@@ -15,8 +15,8 @@ type Program []byte
 
 // Init returns the filter that a sandbox's PID 1 installs on all its threads
 // and that every command inherits. It is the workload's policy except that it
-// allows clone3, which init needs to start a command inside a cgroup. The flags
-// of clone3 cannot be inspected, so untrusted code must also be under [Command].
+// allows clone3, which init needs to start a command inside a cgroup, and a chmod
+// that is marked as approved. So untrusted code must also be under [Command].
 func Init() (Program, error) { return initPolicy().assemble() }
 
 // Command returns the filter that is stacked on [Init] between fork and exec.

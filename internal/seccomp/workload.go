@@ -5,10 +5,12 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 const (
-	setID = unix.S_ISUID | unix.S_ISGID
+	setID = refusal.SetID
 
 	// openCreates are the flags that make open read its mode. O_TMPFILE
 	// includes O_DIRECTORY, which alone creates nothing.
@@ -39,6 +41,7 @@ func initPolicy() policy {
 		[]rule{
 			{calls: ordinaryCalls(), then: allow},
 			{calls: forbiddenCalls(), then: fail(unix.EPERM)},
+			approvedChmod(allow),
 		},
 		processRules(), terminalRules(), modeRules(), socketRules(), archWorkloadRules(),
 	)}
@@ -49,6 +52,7 @@ func commandPolicy() policy {
 	return policy{otherwise: allow, rules: []rule{
 		{calls: calls{unix.SYS_CLONE3, unix.SYS_OPENAT2}, then: fail(unix.ENOSYS)},
 		{calls: calls{unix.SYS_FANOTIFY_MARK}, then: fail(unix.EPERM)},
+		approvedChmod(fail(unix.EPERM)),
 		// A newer listener would get the calls that are meant for init's, and could let them
 		// run. The kernel gives this answer too, but not once a dying init has closed its own.
 		{calls{unix.SYS_SECCOMP}, when{arg(0).is(unix.SECCOMP_SET_MODE_FILTER), arg(1).hasAny(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER)}, fail(unix.EBUSY)},
@@ -88,11 +92,8 @@ func terminalRules() []rule {
 // sandbox, and such a file would hand the caller's identity to any user of the
 // host who can run it.
 //
-// The setgid bit is harmless on a directory, but a filter cannot tell what a
-// path or descriptor names, so it is refused there too. New directories still
-// inherit the bit. What fails is a chmod that sets or repeats it: chmod g+s,
-// cp -a of a setgid directory, git init --shared, and git in a shared repository
-// unless the umask already grants the group's access.
+// A filter cannot tell what a path or descriptor names. So in a sandbox these calls
+// go to init first, which makes those that are harmless: see [reporting].
 func modeRules() []rule {
 	return []rule{
 		{calls{unix.SYS_FCHMOD}, when{arg(1).hasAny(setID)}, fail(unix.EPERM)},
@@ -101,6 +102,11 @@ func modeRules() []rule {
 		{calls{unix.SYS_OPENAT}, when{arg(2).hasAny(openCreates), arg(3).hasAny(setID)}, fail(unix.EPERM)},
 		{calls: calls{unix.SYS_FCHMOD, unix.SYS_FCHMODAT, unix.SYS_FCHMODAT2, unix.SYS_MKNODAT, unix.SYS_OPENAT}, then: allow},
 	}
+}
+
+// approvedChmod matches a chmod that has the mark [refusal.Approved].
+func approvedChmod(then action) rule {
+	return rule{calls{unix.SYS_FCHMODAT}, when{arg(2).masked(refusal.ApprovedMask).is(refusal.Approved)}, then}
 }
 
 // socketRules allow only what a network namespace contains, which AF_VSOCK for

@@ -22,7 +22,7 @@ import (
 func imageWithApt(t *testing.T) string {
 	t.Helper()
 	paths := []string{"/usr/lib/apt/methods/http", "/usr/lib/apt/methods/store", "/usr/lib/apt/methods/gpgv"}
-	for _, tool := range []string{"apt-get", "dpkg", "dpkg-deb", "dpkg-split", "dpkg-statoverride", "tar"} {
+	for _, tool := range []string{"apt-get", "dpkg", "dpkg-deb", "dpkg-split", "tar"} {
 		paths = append(paths, testenv.RequireTool(t, tool))
 	}
 	libraries, err := exec.Command("ldd", paths...).Output()
@@ -79,8 +79,7 @@ func TestImageRootInstallsPackages(t *testing.T) {
 	box := s.Launch("--image", image, "--root", "--allow", "apt.wild.test")
 	box.Sh(install + " && daemon && stat -c %U:%G /srv/shipped /srv/made/state").
 		WantOut("daemon runs\nservice:service\nservice:service\n").WantNowhere("unsandboxed")
-	box.Sh("apt-get install -y elevated 2>&1").WantFailure().WantOutHas("error setting permissions")
-	box.Sh("dpkg-statoverride --add root root 755 /usr/bin/elevated && apt-get install -y elevated >&2 && elevated").WantOut("elevated runs\n")
+	box.Sh("apt-get install -y elevated >&2 && elevated && stat -c %a /usr/bin/elevated").WantOut("elevated runs\n4755\n")
 	s.Sh("daemon", "--image", image, "--root").WantCode(127)
 }
 
@@ -92,10 +91,10 @@ func TestImageRootLeavesOnlyTheCallersFilesOnTheHost(t *testing.T) {
 		box.Sh("touch /own && chown service:service /own && su service -c 'touch /tmp/own'").WantCode(0)
 		for inside, outside := range map[string]string{"/workspace": workspace, "/other": other} {
 			box.Sh("chmod 777 . && touch file && chown 0:0 file && stat -c %u:%g file", "--cwd", inside).WantOut("0:0\n")
-			for _, script := range []string{"chown service file", "chgrp service file", "su service -c 'touch foreign'", "chmod u+s file", "chmod g+s file"} {
+			for _, script := range []string{"chown service file", "chgrp service file", "su service -c 'touch foreign'", "chmod u+s file"} {
 				box.Sh(script, "--cwd", inside).WantFailure()
 			}
-			box.Sh("mv /own .; touch /own; chown service /own", "--cwd", inside)
+			box.Sh("chmod g+s file; chmod 6755 /own; cp -p /own copy; mv /own .; touch /own; chown service /own", "--cwd", inside)
 			s.As(harness.Root).Host("find", outside, "!", "-uid", fmt.Sprint(user.UID), "-o", "!", "-gid", fmt.Sprint(user.GID), "-o", "-perm", "/6000").WantOut("")
 		}
 	}
@@ -125,7 +124,7 @@ func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--root", "--allow", "a.test")
 	box.Sh("id -un; echo $USER $HOME; awk '/^(CapEff|CapBnd|NoNewPrivs)/ {print $2}' /proc/self/status; ps -o stat | grep -c Z; true").
-		WantOut("root\nroot /root\n00000000000000eb\n00000000000000eb\n1\n0\n")
+		WantOut("root\nroot /root\n00000000000000fb\n00000000000000fb\n0\n0\n")
 	box.Sh("chroot / true").WantErr(filterRefused + "chroot")
 	box.Sh("mkfifo -m 666 /tmp/up; su service -c 'echo >/tmp/up; exec sleep 600' & cat /tmp/up; kill $!").WantCode(0)
 	for _, script := range []string{
@@ -149,7 +148,7 @@ func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
 	}
 	report := box.Inspect().Isolation
 	if m := report.GetMechanisms(); report.GetStatus() != cordonv1.IsolationStatus_ISOLATION_STATUS_SANDBOXED ||
-		m.GetUid() != harness.Alice.UID || m.GetCapabilities() != 0xeb || !slices.Contains(m.GetNamespaces(), "user") {
+		m.GetUid() != harness.Alice.UID || m.GetCapabilities() != 0xfb || !slices.Contains(m.GetNamespaces(), "user") {
 		t.Errorf("the report is %v", report)
 	}
 }

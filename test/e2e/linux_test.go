@@ -76,7 +76,7 @@ func TestDangerousCallsAreRefusedInsideAndNotOutside(t *testing.T) {
 	s := harness.Start(t)
 	project := samplePrograms(t)
 	s.Sh("gcc -o calls calls.c && ./calls", "--workspace", project).
-		WantOut("chmod 0\nsetuid-bit 1\nsetgid-file 1\nkeyctl 1\ntiocsti 1\nio_uring 1\nbpf 1\nmount 1\nuser-namespace 1\n")
+		WantOut("chmod 0\nsetuid-bit 1\nsetgid-file 0\nkeyctl 1\ntiocsti 1\nio_uring 1\nbpf 1\nmount 1\nuser-namespace 1\n")
 	if info, err := os.Stat(filepath.Join(project, "plain")); err != nil || info.Mode() != 0o755 {
 		t.Errorf("on the host the file is %v: %v", info, err)
 	}

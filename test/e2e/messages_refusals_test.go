@@ -15,13 +15,13 @@ func TestACallThatTheFilterRefusedIsNamedIfTheCommandFails(t *testing.T) {
 	s := harness.Start(t)
 	testenv.RequireTool(t, "/usr/bin/unshare")
 	alice := s.In(s.TempDir())
-	alice.Host("sh", "-c", "mkdir d; chmod g+s d; rmdir d").OK()
+	alice.Host("sh", "-c", "touch f; chmod u+s f; rm f").OK()
 	for name, flags := range map[string]string{"plain": "", "guarded": "--workspace .", "with a guard that traps nothing": "--workspace .:ro"} {
 		t.Run(name, func(t *testing.T) {
-			box := alice.T(t).Launch(strings.Fields(flags)...)
+			box := alice.T(t).Launch(append(strings.Fields(flags), "--volume", "v:/v")...)
 			box.Exec("unshare", "-U", "true").WantCode(1).WantErr("Operation not permitted", filterRefused+"unshare:", "run it outside")
-			box.Sh("mkdir /tmp/d; chmod g+s /tmp/d").WantCode(1).WantErr("Operation not permitted", filterRefused+"fchmodat", "on the host")
-			box.Sh("chmod g+w /tmp/d && test ! -g /tmp/d").OK()
+			box.Sh("touch /v/f; chmod u+s /v/f").WantCode(1).WantErr("Operation not permitted", filterRefused+"fchmodat", "on the host")
+			box.Sh("chmod g+w /v/f && test ! -u /v/f").OK()
 			box.Sh("setsid -w /usr/sbin/chroot /tmp; kill -ABRT $$").WantCode(134).WantErr("aborted", filterRefused+"chroot:", "--mount")
 			box.Sh("unshare -U true; true").WantCode(0).WantNowhere("supctl:")
 			box.Sh("exit 3").WantCode(3).WantNowhere("supctl:")
@@ -67,7 +67,7 @@ func TestHostWithoutAListenerStillRefusesWithEPERM(t *testing.T) {
 
 func TestMCPNamesACallThatTheFilterRefused(t *testing.T) {
 	s := harness.Start(t)
-	if got := startMCP(t, s.In(s.TempDir()), nil, "--tool", "exec=allow").sh(t, "", "mkdir /tmp/d; chmod g+s /tmp/d"); !strings.Contains(got, filterRefused) {
+	if got := startMCP(t, s.In(s.TempDir()), nil, "--tool", "exec=allow").sh(t, "", "unshare -U true"); !strings.Contains(got, filterRefused) {
 		t.Errorf("the model got %q", got)
 	}
 }

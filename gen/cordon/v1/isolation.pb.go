@@ -257,7 +257,8 @@ type Mechanisms struct {
 	// that commands hold in their user namespace, read at launch from a process
 	// started as they are.
 	Capabilities uint64 `protobuf:"varint,5,opt,name=capabilities,proto3" json:"capabilities,omitempty"`
-	NoNewPrivs   bool   `protobuf:"varint,6,opt,name=no_new_privs,json=noNewPrivs,proto3" json:"no_new_privs,omitempty"`
+	// Off where commands are root, so that the image's setuid programs work.
+	NoNewPrivs bool `protobuf:"varint,6,opt,name=no_new_privs,json=noNewPrivs,proto3" json:"no_new_privs,omitempty"`
 	// A filter of the sandbox's own is installed.
 	Seccomp bool `protobuf:"varint,7,opt,name=seccomp,proto3" json:"seccomp,omitempty"`
 	// "v2" or "hybrid".

@@ -55,7 +55,7 @@ func (i *instance) differences(c *backend.Confinement) (found []string) {
 	expect(slices.Equal(c.Namespaces, requiredNamespaces()), "its own namespaces are only %v", c.Namespaces)
 	expect(int(c.UID) == id.UID && int(c.GID) == id.GID, "it runs as %d:%d, not %d:%d", c.UID, c.GID, id.UID, id.GID)
 	expect(c.Capabilities == 0, "it has the capabilities %#x", c.Capabilities)
-	expect(c.NoNewPrivs, "no_new_privs is off")
+	expect(c.NoNewPrivs || i.FirstID != 0, "no_new_privs is off")
 	expect(c.Seccomp, "it has no seccomp filter")
 	// The kernel keeps memory in whole pages, and CPU time in whole microseconds.
 	page := uint64(os.Getpagesize())

@@ -200,7 +200,7 @@ func (h *helper) setMode(dir *handle, name string, d *difference) error {
 		return err
 	}
 	defer target.close()
-	if err := unix.Fchmod(target.fd, d.new.perm()); err != nil {
+	if err := setPermissions(target.fd, d.new.perm()); err != nil {
 		return err
 	}
 	h.written = append(h.written, agreement(d.path, d.new.state))

@@ -130,7 +130,7 @@ func (t tree) restoreModes(tempModes map[string]tempMode) {
 			if err := unix.Fstat(located, &stat); err != nil || stat.Ino != l.Inode || stat.Mode&modeBits != l.Temp {
 				return err
 			}
-			return unix.Chmod(pathOf(located), l.Mode)
+			return setPermissions(located, l.Mode)
 		})
 	}
 }

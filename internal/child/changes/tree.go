@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/model/sparse"
+	"github.com/cordon/cordon/internal/process/dirmode"
 )
 
 // The permissions that a helper may need on a directory.
@@ -60,7 +61,7 @@ func (h *handle) close() {
 		return
 	}
 	if h.chmodded {
-		_ = unix.Fchmod(h.fd, h.restore) // A chmod of this file succeeded when it was opened.
+		_ = setPermissions(h.fd, h.restore) // A chmod of this file succeeded when it was opened.
 	}
 	_ = h.Close()
 }
@@ -119,7 +120,7 @@ func (t tree) reopen(located int, path string, fileType uint32) (*handle, error)
 			t.beforeChmod(path, tempMode{Inode: stat.Ino, Mode: h.restore, Temp: h.restore | need})
 		}
 		// The chmod fails for another user's file, which may be readable all the same.
-		h.chmodded = unix.Chmod(self, h.restore|need) == nil
+		h.chmodded = setPermissions(located, h.restore|need) == nil
 	}
 	var err error
 	if h.fd, err = unix.Open(self, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
@@ -127,6 +128,18 @@ func (t tree) reopen(located int, path string, fileType uint32) (*handle, error)
 	}
 	h.File = os.NewFile(uintptr(h.fd), "file")
 	return h, nil
+}
+
+// setPermissions changes a file's modeBits. A directory keeps its setgid bit, so that a shared project stays shared.
+func setPermissions(fd int, mode uint32) error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return err
+	}
+	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+		return dirmode.Set(fd, mode|stat.Mode&unix.S_ISGID)
+	}
+	return unix.Chmod(pathOf(fd), mode)
 }
 
 func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }

@@ -28,7 +28,7 @@ func (c *call) dispatchOlder(number int, a [6]uint64) error {
 	case unix.SYS_RENAME:
 		return c.rename(first, second, 0)
 	case unix.SYS_CHMOD:
-		return c.chmod(byPath(cwd, a[0], 0), mode(a[1]))
+		return c.chmod(byPath(cwd, a[0], 0), a[1])
 	case unix.SYS_CHOWN:
 		return c.chown(byPath(cwd, a[0], 0), integer(a[1]), integer(a[2]))
 	case unix.SYS_LCHOWN:

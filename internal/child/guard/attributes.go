@@ -7,6 +7,8 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard/fileops"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
+	"github.com/cordon/cordon/internal/model/refusal"
+	"github.com/cordon/cordon/internal/process/dirmode"
 )
 
 // maxXattr is the kernel's limit on an attribute's value.
@@ -122,9 +124,10 @@ func (c *call) truncate(s fileArg, size int64) error {
 	return unix.Ftruncate(fd, size)
 }
 
-func (c *call) chmod(s fileArg, mode uint32) error {
+func (c *call) chmod(s fileArg, argument uint64) error {
 	p, err := c.locateFile(s)
-	switch mode &^= unix.S_IFMT; {
+	mode, setID := mode(argument)&^unix.S_IFMT, uint32(argument&refusal.SetID)
+	switch {
 	case err != nil:
 		return err
 	case p.fileType() == unix.S_IFLNK:
@@ -138,6 +141,8 @@ func (c *call) chmod(s fileArg, mode uint32) error {
 	fd, err := c.openForChange(p, ownership, true)
 	if err != nil {
 		return err
+	} else if p.isDir() {
+		return dirmode.Set(fd, mode|setID)
 	}
 	return unix.Chmod(fileops.ProcLink(fd), mode)
 }

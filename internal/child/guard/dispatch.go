@@ -58,11 +58,11 @@ func (c *call) dispatch(number int, a [6]uint64) error {
 	case unix.SYS_TRUNCATE:
 		return c.truncate(byPath(cwd, a[0], 0), int64(a[1])) //nolint:gosec // It is an off_t.
 	case unix.SYS_FCHMOD:
-		return c.chmod(byDescriptor(a[0]), mode(a[1]))
+		return c.chmod(byDescriptor(a[0]), a[1])
 	case unix.SYS_FCHMODAT:
-		return c.chmod(byPath(a[0], a[1], 0), mode(a[2]))
+		return c.chmod(byPath(a[0], a[1], 0), a[2])
 	case unix.SYS_FCHMODAT2:
-		return c.chmod(byPath(a[0], a[1], a[3]), mode(a[2]))
+		return c.chmod(byPath(a[0], a[1], a[3]), a[2])
 	case unix.SYS_FCHOWN:
 		return c.chown(byDescriptor(a[0]), integer(a[1]), integer(a[2]))
 	case unix.SYS_FCHOWNAT:
@@ -85,8 +85,8 @@ func (c *call) dispatch(number int, a [6]uint64) error {
 	return c.dispatchOlder(number, a)
 }
 
-// mode converts an argument as the kernel does for a mode, and drops the set-id bits. The seccomp
-// filter refuses those bits, but does not see a file helper's calls.
+// mode converts an argument as the kernel does for a mode, and drops the set-id bits, which
+// no file of the host's may get.
 func mode(argument uint64) uint32 { return uint32(argument & 0xffff &^ (unix.S_ISUID | unix.S_ISGID)) }
 
 // asRoot retries fn for a command that is root in its user namespace. Such a command may use

@@ -29,7 +29,6 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
-	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -37,9 +36,6 @@ import (
 
 // Guard serves one sandbox.
 type Guard struct {
-	// Forbids reports whether a trapped call is to fail with EPERM. It must be set before Start.
-	Forbids func(tid, number int, args [6]uint64) bool
-
 	config   guardmsg.Config
 	trees    *trees.Set
 	started  time.Time
@@ -47,8 +43,9 @@ type Guard struct {
 	// mountTable polls as ready when the workload's mounts have changed.
 	mountTable int
 	// opens is the fanotify group that reports the workload's opens, or nil.
-	opens    *os.File
-	listener notify.Listener
+	opens *os.File
+	// trapCall serves each of the workload's calls in turn.
+	trapCall *call
 	// helperSocket is where file helpers connect.
 	helperSocket *os.File
 	// tracers are the threads that read the arguments of calls, which for a non-dumpable

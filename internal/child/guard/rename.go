@@ -9,6 +9,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/fileops"
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/model/obeyed"
+	"github.com/cordon/cordon/internal/process/dirmode"
 )
 
 func (c *call) rename(old, n pathArg, flags int) error {
@@ -183,7 +184,11 @@ func (c *call) moveContents(from, to *place) error {
 			return err
 		}
 	}
-	if err := unix.Fchmodat(to.dir, to.name, fileops.Permissions(&from.host)|unix.S_IRUSR|unix.S_IXUSR, 0); err != nil {
+	dir, err := c.Keep(fileops.OpenPath(to.dir, to.name, unix.O_DIRECTORY))
+	if err == nil {
+		err = dirmode.Set(dir, uint32(from.host.Mode)|unix.S_IRUSR|unix.S_IXUSR)
+	}
+	if err != nil {
 		return err
 	}
 	return g.removeDirectory(from)

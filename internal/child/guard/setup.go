@@ -1,7 +1,6 @@
 package guard
 
 import (
-	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -17,11 +16,9 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/rules"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
-	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
@@ -54,8 +51,8 @@ func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard
 	if !g.guardsWrites() {
 		return g, nil
 	}
-	_, err = g.tracers.Go(g.serveTraps)
-	if err == nil && g.opens != nil {
+	g.trapCall = g.newCall()
+	if g.opens != nil {
 		g.listings = listing.New(&g.mu, g.proc, g.view, g.seenType)
 		g.listings.TID, err = g.tracers.Go(g.listings.Serve)
 	}
@@ -94,20 +91,9 @@ func (g *Guard) guardsWrites() bool {
 	return slices.ContainsFunc(g.config.Trees, func(t guardmsg.Tree) bool { return t.Guarded })
 }
 
-// ErrNoListener is Start's error if the kernel refuses a seccomp filter with a listener.
-var ErrNoListener = errors.New("the kernel cannot send system calls to a guard")
-
-// Start puts the calling thread, and so every command, under the guard's filter. It returns once
-// the known secrets are covered, and the files that earlier sandboxes have left are held.
-func (g *Guard) Start(filter []byte) error {
+// Start returns once the known secrets are covered, and the files that earlier sandboxes have left are held.
+func (g *Guard) Start() error {
 	if g.guardsWrites() {
-		program, err := harden.Fprog(filter)
-		if err != nil {
-			return err
-		}
-		if g.listener, err = notify.Install(program); err != nil {
-			return fmt.Errorf("%w: %w", ErrNoListener, err)
-		}
 		if err := g.tracers.Release(); err != nil {
 			return err
 		}

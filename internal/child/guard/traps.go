@@ -11,35 +11,18 @@ import (
 	"github.com/cordon/cordon/internal/child/notify"
 )
 
-// Listens reports whether Start takes the one seccomp listener that a sandbox can have. g may be nil.
+// Listens reports whether the guard's filter has the one seccomp listener that a sandbox can have. g may be nil.
 func (g *Guard) Listens() bool { return g != nil && g.guardsWrites() }
 
-// serveTraps answers the workload's calls for as long as init lives.
-func (g *Guard) serveTraps() {
-	g.listener.WakeSynchronously()
-	c := g.newCall()
-	for {
-		trap, err := g.listener.Receive()
-		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil {
-			fail(os.NewSyscallError("receive a system call", err))
-		}
-		if g.Forbids(int(trap.TID), int(trap.Number), trap.Args) {
-			g.listener.Fail(&trap, unix.EPERM)
-			continue
-		}
-		c.TID = int(trap.TID)
-		g.mu.Lock()
-		c.respond(&trap, c.emulate(int(trap.Number), trap.Args))
-		c.finish()
-		g.mu.Unlock()
-	}
-}
-
-// respond ends a trapped call with the outcome of its emulation.
-func (c *call) respond(trap *notify.Call, err error) {
-	listener, result := c.guard.listener, 0
+// Answer makes a trapped call and ends it. It returns false, and leaves the call waiting, if the call
+// concerns no guarded tree. Its thread must be in the guard's mount namespace, and able to trace the workload.
+func (g *Guard) Answer(listener notify.Listener, trap *notify.Call) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c := g.trapCall
+	c.TID = int(trap.TID)
+	defer c.finish()
+	result, err := 0, c.emulate(int(trap.Number), trap.Args)
 	if err == nil && c.opened != nil {
 		result, err = listener.AddFile(trap, c.opened.fd, c.opened.flags)
 		// Close the guard's copy before answering, or running a program just after writing it could fail with ETXTBSY.
@@ -47,12 +30,13 @@ func (c *call) respond(trap *notify.Call, err error) {
 	}
 	switch {
 	case errors.Is(err, trapped.ErrPass):
-		listener.Continue(trap)
+		return false
 	case err != nil:
 		listener.Fail(trap, errnoOf(err))
 	default:
 		listener.Return(trap, result)
 	}
+	return true
 }
 
 // fail ends init, and with it the sandbox.

@@ -53,12 +53,18 @@ func (l Listener) WakeSynchronously() {
 }
 
 // Receive waits for a call. It fails with ENOENT if the caller was interrupted, and with EINTR
-// if this thread was. It does not retry, since a retry could block a caller's poll loop.
+// if this thread was.
 func (l Listener) Receive() (c Call, err error) {
 	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&c))); errno != 0 {
 		return c, errno
 	}
 	return c, nil
+}
+
+// IsWaiting reports whether a call still waits for its answer.
+func (l Listener) IsWaiting(c *Call) bool {
+	_, err := l.ioctl(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&c.id))
+	return err == nil
 }
 
 // Return ends a call with a result.

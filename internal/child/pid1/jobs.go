@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/initmsg"
-	"github.com/cordon/cordon/internal/model/refusal"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
@@ -20,10 +19,6 @@ type jobs struct {
 	wakeFD int
 	// beforeExit runs before a command is reported to have ended.
 	beforeExit func()
-	// listener is the seccomp listener that receives the system calls in forbidden. It is -1 if
-	// the guard receives them, or if there is no listener.
-	listener  int
-	forbidden refusal.List
 	// Only the main thread uses these. starting are the jobs that have yet to reach their exec.
 	starting  []*job
 	polled    []unix.PollFd
@@ -56,7 +51,7 @@ type job struct {
 func newJobs(beforeExit func()) (*jobs, error) {
 	wakeFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	return &jobs{
-		wakeFD: wakeFD, beforeExit: beforeExit, listener: -1, forbidden: refusal.Calls(), byID: map[uint64]*job{}, byPID: map[int]*job{},
+		wakeFD: wakeFD, beforeExit: beforeExit, byID: map[uint64]*job{}, byPID: map[int]*job{},
 	}, os.NewSyscallError("eventfd", err)
 }
 

@@ -23,7 +23,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/guard"
+	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/child/setid"
 	"github.com/cordon/cordon/internal/child/teller"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
@@ -46,6 +48,9 @@ type server struct {
 	guard *guard.Guard
 	// teller is nil unless the spec asks for refusals to be explained.
 	teller *teller.Teller
+	// listener is the seccomp listener, or -1 if the kernel gives none.
+	listener int
+	setIDs   *setid.Handler
 }
 
 // run sets the sandbox up and then serves the supervisor. When init exits, the kernel kills the
@@ -56,7 +61,7 @@ func run(conn *ipc.Conn) error {
 	}
 	s := &server{conn: conn}
 	if err := s.setUp(); err != nil {
-		reply := initmsg.SetupReply{Error: initmsg.Shorten(err.Error()), NoListener: errors.Is(err, guard.ErrNoListener)}
+		reply := initmsg.SetupReply{Error: initmsg.Shorten(err.Error()), NoListener: errors.Is(err, errNoListener)}
 		reply.Errno, _ = errors.AsType[unix.Errno](err)
 		if target, ok := errors.AsType[*rootplan.TargetError](err); ok {
 			reply = initmsg.SetupReply{Error: initmsg.Shorten(target.Problem), Field: target.Field}
@@ -149,7 +154,7 @@ func (s *server) setUp() error {
 	user.RealUID = setup.RealUID
 	var userns *userNamespace
 	if setup.UserNamespace != 0 {
-		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), setup.RealUID); err != nil {
+		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), user); err != nil {
 			return err
 		}
 	}
@@ -172,24 +177,38 @@ func (s *server) setUp() error {
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
+	s.spawner.userns = userns
+	proc, err := unix.Open("/proc", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err == nil {
+		s.setIDs, err = setid.New(actor{userns, proc}, setup.Root.OwnFilesystems())
+	}
+	if err != nil {
+		return fmt.Errorf("find the sandbox's own filesystems: %w", err)
+	}
 	setName(initmsg.Role)
 	if err := s.confine(&setup, user); err != nil || userns == nil {
 		return err
 	}
-	s.spawner.userns = userns
 	s.probe, err = s.spawner.probe()
 	return err
 }
 
-// confine gives up root and installs the filters. Forbidden calls go to the guard's
-// listener if there is to be one, and otherwise to init's own.
+// confine gives up root and installs the filters. The listener belongs to the guard's
+// filter if there is to be one, and otherwise to init's own.
 func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	confinement := harden.Confinement{User: user, Umask: 0o022, Filter: setup.Filter, OOMKillAllowed: true}
-	if !s.guard.Listens() {
-		confinement.Listener = &s.jobs.listener
+	// In the user namespace a setuid program can give only the sandbox's own ids. Init itself runs no program.
+	confinement.AllowSetuid = s.spawner.userns != nil
+	if s.guard.Listens() {
+		confinement.AfterFilter = func() error { return s.installGuardFilter(setup.GuardFilter) }
+	} else {
+		confinement.Listener = &s.listener
 	}
-	// Init's real uid is not the workload's, so it needs a capability to reach a process's stderr.
+	// Init's real uid is not the workload's, so it needs a capability to reach a process's memory or stderr.
 	var tracers harden.Tracers
+	if _, err := tracers.Go(s.serveCalls); err != nil {
+		return err
+	}
 	if setup.Tells {
 		s.teller = teller.New()
 		if _, err := tracers.Go(s.teller.Serve); err != nil {
@@ -202,8 +221,21 @@ func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	if err := tracers.Release(); err != nil || s.guard == nil {
 		return err
 	}
-	s.guard.Forbids = s.jobs.noteForbidden
-	return s.guard.Start(setup.GuardFilter)
+	return s.guard.Start()
+}
+
+// installGuardFilter puts the calling thread, and so every command, under the guard's filter.
+func (s *server) installGuardFilter(filter []byte) error {
+	program, err := harden.Fprog(filter)
+	if err != nil {
+		return err
+	}
+	listener, err := notify.Install(program)
+	if err != nil {
+		return fmt.Errorf("%w: %w", errNoListener, err)
+	}
+	s.listener = int(listener)
+	return nil
 }
 
 // prepare does the part of the set-up that a spare init can do before its sandbox is known. It

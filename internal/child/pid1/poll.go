@@ -23,13 +23,13 @@ const reaperAfter = 10 * time.Millisecond
 
 // awaitRequest reaps children and sends reports until a request can be read.
 func (js *jobs) awaitRequest(conn *ipc.Conn) error {
-	const supervisor, wakeFD, listener, firstChild = 0, 1, 2, 3
+	const supervisor, wakeFD, firstChild = 0, 1, 2
 	for {
 		if js.reap() {
 			js.wake()
 		}
 		js.mu.Lock()
-		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.wakeFD), pollFor(js.listener))
+		polled := append(js.polled[:0], pollFor(conn.Descriptor()), pollFor(js.wakeFD))
 		if len(js.outbox) > 0 {
 			polled[supervisor].Events |= unix.POLLOUT
 		}
@@ -42,9 +42,6 @@ func (js *jobs) awaitRequest(conn *ipc.Conn) error {
 			return err
 		}
 		js.reportStarts(polled[firstChild:])
-		if polled[listener].Revents&unix.POLLIN != 0 {
-			js.refuseOne()
-		}
 		if polled[wakeFD].Revents != 0 {
 			_, _ = unix.Read(js.wakeFD, make([]byte, 8)) // It is ready, and only this reads it.
 		}

@@ -6,34 +6,15 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/child/notify"
 )
 
-// refuseOne fails a call that waits at init's own listener, which gets only forbidden
-// calls. It does not block once the listener has polled as ready.
-func (js *jobs) refuseOne() {
-	listener := notify.Listener(js.listener)
-	// After an interruption, the next poll tells whether a call still waits.
-	if call, err := listener.Receive(); err == nil {
-		js.noteForbidden(int(call.TID), int(call.Number), call.Args)
-		listener.Fail(&call, unix.EPERM)
-	}
-}
-
-// noteForbidden reports whether a thread's call is forbidden, and if so notes its name
-// for the thread's command. Call it before answering the system call, or the command could end first.
-func (js *jobs) noteForbidden(tid, number int, args [6]uint64) bool {
-	name := js.forbidden.Match(number, args)
-	if name == "" {
-		return false
-	}
+// noteRefused notes the name of a forbidden call for the command of the thread that made it.
+func (js *jobs) noteRefused(tid int, name string) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
 	if j := js.jobOf(tid); j != nil && !slices.Contains(j.refused, name) {
 		j.refused = append(j.refused, name)
 	}
-	return true
 }
 
 // jobOf returns the running command that a thread descends from, or nil. The caller holds mu.

@@ -95,8 +95,6 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
 	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(program.Dir)...))
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pointerTo(script, uint64(0)), 0, sigsetSize)
-	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
-	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pointerTo(script, filter))
 	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, program.Argv), pointerToList(script, program.Env))
 
 	pid, err := script.fork(cloneArgs{flags: unix.CLONE_INTO_CGROUP, cgroup: uint64(files[cgroupDir].Fd())}, pipe[1])

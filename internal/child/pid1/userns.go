@@ -4,9 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/setid"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
@@ -17,48 +20,99 @@ type userNamespace struct {
 	// under that uid, and no process of the caller's can ever take it.
 	owner          uintptr
 	lastCapability uintptr
+	// root has the host's ids of the namespace's root.
+	root account.User
 }
 
-func keepUserNamespace(file *os.File, owner int) (*userNamespace, error) {
+func keepUserNamespace(file *os.File, root account.User) (*userNamespace, error) {
 	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("dup", err)
 	}
-	ns := &userNamespace{fd: uintptr(fd), owner: uintptr(owner)}
+	ns := &userNamespace{fd: uintptr(fd), owner: uintptr(root.RealUID), root: root}
 	for unix.Prctl(unix.PR_CAPBSET_READ, ns.lastCapability+1, 0, 0, 0) == nil {
 		ns.lastCapability++
 	}
 	return ns, nil
 }
 
-// becomeWorkload adds the calls by which a child of init takes a command's ids.
+// contains reports whether a thread is in the commands' user namespace, and not in one that they
+// have made. ns is nil if that is init's.
+func (ns *userNamespace) contains(tid int) bool {
+	ours := "/proc/thread-self/ns/user"
+	if ns != nil {
+		ours = "/proc/thread-self/fd/" + strconv.Itoa(int(ns.fd))
+	}
+	var a, b unix.Stat_t
+	return unix.Stat(ours, &a) == nil && unix.Stat("/proc/"+strconv.Itoa(tid)+"/ns/user", &b) == nil && a.Dev == b.Dev && a.Ino == b.Ino
+}
+
+// inside converts an id of the host's. root is the one that the namespace shows as 0.
+func (ns *userNamespace) inside(id, root int) uintptr {
+	if id == root {
+		return 0
+	}
+	return uintptr(id) - ns.owner
+}
+
+// enter adds the calls by which a child of init enters the namespace. That grants it every
+// capability there, and refills its bounding set.
+func (ns *userNamespace) enter(script *script) {
+	script.add("setresuid", unix.SYS_SETRESUID, ns.owner, ns.owner, ns.owner)
+	script.add("enter the user namespace", unix.SYS_SETNS, ns.fd, unix.CLONE_NEWUSER)
+}
+
+// setCapabilities adds the last calls of a change of credentials.
+func setCapabilities(script *script, set uint64) {
+	// A change of uid resets the dumpable flag to fs.suid_dumpable. Clear it before capset lets
+	// the workload trace the child, which still has init's descriptors.
+	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
+	low, high := uint32(set), uint32(set>>32) //nolint:gosec // They are its halves.
+	script.add("capset", unix.SYS_CAPSET,
+		pointerTo(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
+		pointerTo(script, [2]unix.CapUserData{{Effective: low, Permitted: low}, {Effective: high, Permitted: high}}))
+}
+
+// actAs adds the calls by which a child of init takes a thread's rights over files. ns is nil if
+// commands are not root, and all threads then have init's ids.
+func (ns *userNamespace) actAs(script *script, as *setid.Credentials) {
+	if ns == nil {
+		setCapabilities(script, 0)
+		return
+	}
+	ns.enter(script)
+	script.add("setfsgid", unix.SYS_SETFSGID, ns.inside(as.GID, ns.root.GID))
+	script.add("setfsuid", unix.SYS_SETFSUID, ns.inside(as.UID, ns.root.UID))
+	setCapabilities(script, as.Capabilities)
+}
+
+// becomeWorkload adds the calls by which a child of init takes a command's ids and filter.
 func (s spawner) becomeWorkload(script *script) {
 	ns := s.userns
 	if ns == nil {
 		script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
+	} else {
+		ns.enter(script)
+	}
+	// Without no_new_privs this takes CAP_SYS_ADMIN, which is about to go.
+	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
+	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pointerTo(script, filter))
+	if ns == nil {
 		return
 	}
-	script.add("setresuid", unix.SYS_SETRESUID, ns.owner, ns.owner, ns.owner)
-	// Entering grants every capability there, and refills the bounding set.
-	script.add("enter the user namespace", unix.SYS_SETNS, ns.fd, unix.CLONE_NEWUSER)
 	for capability := range ns.lastCapability + 1 {
 		if uint64(initmsg.RootCapabilities)>>capability&1 == 0 {
 			script.add("shrink the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
 		}
 	}
 	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
-	// A change of uid resets the dumpable flag to fs.suid_dumpable. Clear it before capset lets
-	// the workload trace the child, which still has init's descriptors.
-	script.add("refuse debuggers", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
-	script.add("capset", unix.SYS_CAPSET,
-		pointerTo(script, unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}),
-		pointerTo(script, [2]unix.CapUserData{{Effective: initmsg.RootCapabilities, Permitted: initmsg.RootCapabilities}}))
+	setCapabilities(script, initmsg.RootCapabilities)
 }
 
 // probe returns the pid of a child that took a command's credentials and exited. Until the child
 // is reaped, the supervisor can read those credentials in /proc.
 func (s spawner) probe() (int, error) {
-	script, err := newScript(0)
+	script, err := newScript(len(s.filter) * unix.SizeofSockFilter)
 	if err != nil {
 		return 0, err
 	}

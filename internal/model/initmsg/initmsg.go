@@ -33,7 +33,7 @@ type Setup struct {
 	Root rootplan.Plan
 	// RealUID becomes init's real and saved uid, which keeps the workload from signalling init.
 	RealUID int
-	// Filter is init's seccomp program, which commands inherit. Init fails each call that
+	// Filter is init's seccomp program, which commands inherit. Init answers each call that
 	// the program sends to a listener.
 	Filter []byte
 	// CommandFilter is stacked on Filter in each command.
@@ -103,5 +103,5 @@ func Shorten(text string) string { return clip.Middle(text, MaxText, "...") }
 
 // RootCapabilities are the capabilities of a command that is root. They reach only the files and
 // processes of ids that its user namespace maps, since that namespace owns no other namespace.
-const RootCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
+const RootCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID |
 	1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID

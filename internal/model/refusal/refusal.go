@@ -2,7 +2,7 @@
 // says what to do about each. It is pure.
 //
 // The seccomp filters send exactly these calls to init, which fails them with EPERM
-// and notes their names. Calls that libraries try before they fall back on another,
+// and notes their names. It makes those with a setuid or setgid bit itself, where that is safe. Calls that libraries try before they fall back on another,
 // such as io_uring_setup and keyctl, are left out: they explain no failure.
 package refusal
 
@@ -32,13 +32,19 @@ type List []Call
 const (
 	namespaces = "a sandbox cannot make or enter namespaces, so turn off the program's own sandbox (as with Chromium's --no-sandbox), or run it outside"
 	mounts     = "a sandbox cannot change its mounts or its root, so launch it with %w, %w or %w instead"
-	setIDs     = "a sandbox cannot set or repeat a setuid or setgid bit, even on a directory, so leave the bit out (as with chmod g-s, or cp without -a or -p), or set it on the host"
+	setIDs     = "a file can get the setuid bit only in the sandbox's own directories, and there only by chmod, so leave the bit out (as with cp without -a or -p), or set it on the host"
 	tracing    = "a sandbox cannot use perf events or BPF, so use a tool that needs neither (such as strace, gdb or valgrind), or run this one outside"
 	host       = "a sandbox cannot administer the host, so do that outside"
 )
 
+// SetID are the setuid and setgid bits of a mode.
+const SetID = unix.S_ISUID | unix.S_ISGID
+
+// Approved marks the mode of an fchmodat that init or a helper has checked, in bits that the kernel
+// ignores. Their filters let it have the SetID bits. A command's filter refuses the mark.
+const Approved, ApprovedMask = 0x5e1d << 16, 0xffff << 16
+
 const (
-	setID         = unix.S_ISUID | unix.S_ISGID
 	creates       = unix.O_CREAT | unix.O_TMPFILE&^unix.O_DIRECTORY
 	newNamespaces = unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWNET | unix.CLONE_NEWNS |
 		unix.CLONE_NEWPID | unix.CLONE_NEWUSER | unix.CLONE_NEWUTS
@@ -62,11 +68,11 @@ func Calls() List {
 		{unix.SYS_CHROOT, "chroot", nil, mounts},
 		{unix.SYS_PIVOT_ROOT, "pivot_root", nil, mounts},
 
-		{unix.SYS_FCHMOD, "fchmod", []Bits{{1, setID}}, setIDs},
-		{unix.SYS_FCHMODAT, "fchmodat", []Bits{{2, setID}}, setIDs},
-		{unix.SYS_FCHMODAT2, "fchmodat2", []Bits{{2, setID}}, setIDs},
-		{unix.SYS_MKNODAT, "mknodat", []Bits{{2, setID}}, setIDs},
-		{unix.SYS_OPENAT, "openat", []Bits{{2, creates}, {3, setID}}, setIDs},
+		{unix.SYS_FCHMOD, "fchmod", []Bits{{1, SetID}}, setIDs},
+		{unix.SYS_FCHMODAT, "fchmodat", []Bits{{2, SetID}}, setIDs},
+		{unix.SYS_FCHMODAT2, "fchmodat2", []Bits{{2, SetID}}, setIDs},
+		{unix.SYS_MKNODAT, "mknodat", []Bits{{2, SetID}}, setIDs},
+		{unix.SYS_OPENAT, "openat", []Bits{{2, creates}, {3, SetID}}, setIDs},
 
 		{unix.SYS_PERF_EVENT_OPEN, "perf_event_open", nil, tracing},
 		{unix.SYS_BPF, "bpf", nil, tracing},

@@ -5,6 +5,7 @@
 package rootplan
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/account"
@@ -140,6 +141,9 @@ func (p Plan) Tmpfs() map[string]uint64 {
 	}
 	return sizes
 }
+
+// OwnFilesystems returns a path on each filesystem that only the sandbox has.
+func (p Plan) OwnFilesystems() []string { return append(slices.Collect(maps.Keys(p.Tmpfs())), "/") }
 
 // MaxFiles returns how many files a private tmpfs of the given size may hold. An empty
 // file takes up to 1.5 KiB of memory and none of the size. At this ratio, a sandbox with

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -30,6 +31,11 @@ type Confinement struct {
 	// notifications. Where the kernel gives none it receives -1, and the calls
 	// that would have been sent fail with EPERM.
 	Listener *int
+	// AfterFilter, unless nil, runs as the last step that may install a filter.
+	AfterFilter func() error
+	// AllowSetuid leaves no_new_privs off, for the sake of children that enter a user namespace. The
+	// filters are then installed before the change of ids, and must allow it.
+	AllowSetuid bool
 	// OOMKillAllowed says that the process has called AllowOOMKill already.
 	OOMKillAllowed bool
 }
@@ -71,17 +77,21 @@ func (c Confinement) dropPrivileges() error {
 	// The order matters: the first steps need the capabilities that the change
 	// of uid takes away, that change resets the dumpable flag, and the filter
 	// may forbid all of the others.
-	return run([]step{
-		{"leave root's keyring", leaveKeyring},
-		{"empty the bounding set", EmptyBoundingSet},
+	prepare := []step{{"leave root's keyring", leaveKeyring}, {"empty the bounding set", EmptyBoundingSet}}
+	become := []step{
 		{"setgroups", func() error { return syscall.Setgroups(id.Groups) }},
 		{"setresgid", func() error { return syscall.Setresgid(id.GID, id.GID, id.GID) }},
 		{"setresuid", func() error { return syscall.Setresuid(id.RealUID, id.UID, id.RealUID) }},
 		{"refuse debuggers", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }},
 		{"clear capabilities", clearCapabilities},
-		{"set no_new_privs", func() error { return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) }},
-		{"install the seccomp filter", c.installFilters},
-	})
+	}
+	filter := step{"install the seccomp filter", c.installFilters}
+	if c.AllowSetuid {
+		// Without no_new_privs, a filter takes CAP_SYS_ADMIN.
+		return run(slices.Concat(prepare, []step{filter}, become))
+	}
+	noNewPrivs := step{"set no_new_privs", func() error { return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) }}
+	return run(slices.Concat(prepare, become, []step{noNewPrivs, filter}))
 }
 
 type step struct {

@@ -28,6 +28,9 @@ func (c Confinement) installFilters() (err error) {
 	if err == nil && c.ThreadFilter != nil {
 		_, err = install(c.ThreadFilter, 0)
 	}
+	if err == nil && c.AfterFilter != nil {
+		err = c.AfterFilter()
+	}
 	return err
 }
 

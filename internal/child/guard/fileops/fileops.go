@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/process/dirmode"
 )
 
 // OpenPath returns an O_PATH descriptor of a file, and follows no link on the way.
@@ -86,10 +88,14 @@ func InParent(whole string, fn func(dir int, name string) error) error {
 func AddPermissions(fd int, bits uint32) (restore func()) {
 	stat, err := Stat(fd, "")
 	was := uint32(stat.Mode) &^ unix.S_IFMT
-	if err != nil || was&bits == bits || unix.Chmod(ProcLink(fd), was|bits) != nil {
+	chmod := func(fd int, mode uint32) error { return unix.Chmod(ProcLink(fd), mode) }
+	if Type(&stat) == unix.S_IFDIR {
+		chmod = dirmode.Set
+	}
+	if err != nil || was&bits == bits || chmod(fd, was|bits) != nil {
 		return func() {}
 	}
-	return func() { _ = unix.Chmod(ProcLink(fd), was) }
+	return func() { _ = chmod(fd, was) }
 }
 
 // LockDir locks a directory until fd is closed. It fails with EBUSY if that takes too long.
