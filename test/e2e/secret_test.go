@@ -312,11 +312,23 @@ func TestSecretEndsWithItsRuleEvenWhereAnotherAllowsTheHost(t *testing.T) {
 func TestClientThatPinsItsCertificateGetsAnEvent(t *testing.T) {
 	_, user := startTrusting(t)
 	up := routeServe(t, nil)
-	for _, pin := range []string{"--cacert /ca.pem --capath /none", "--pinnedpubkey sha256//" + base64.StdEncoding.EncodeToString(make([]byte, 32))} {
+	for _, version := range []string{"1.2", "1.3"} {
 		box := user.Launch(up.secret(), worldCA(t))
-		box.Sh("curl -sS " + pin + " " + up.url("/")).WantFailure()
+		box.Sh("curl -sS --cacert /ca.pem --capath /none --tls-max " + version + " " + up.url("/")).WantFailure()
 		if e := box.AwaitEvent(cordonv1.EventType_EVENT_TYPE_REFUSED, up.host); e.GetReason() != cordonv1.EventReason_EVENT_REASON_CERTIFICATE_REJECTED || !strings.Contains(e.GetMessage(), "pins") {
-			t.Errorf("%s: the event is %v", pin, e)
+			t.Errorf("TLS %s: the event is %v", version, e)
+		}
+	}
+
+	// One that says nothing may have been cancelled, so it gets the hint and no refusal.
+	for _, script := range []string{
+		"! curl -sS --pinnedpubkey sha256//" + base64.StdEncoding.EncodeToString(make([]byte, 32)) + " " + up.url("/"),
+		`/usr/bin/python3 -c 'import http.client, sys; c = http.client.HTTPSConnection(sys.argv[1][8:]); c.connect(); c.close()' ` + up.url(""),
+	} {
+		box := user.Launch(up.secret())
+		box.Sh(script).WantCode(0)
+		if e := box.AwaitEvent(cordonv1.EventType_EVENT_TYPE_UPSTREAM_FAILED, up.host); !strings.Contains(e.GetMessage(), "pins") || len(box.Counters().GetDenials()) > 0 {
+			t.Errorf("%s: the event is %v, and the denials are %v", script, e, box.Counters().GetDenials())
 		}
 	}
 	box := user.Launch(up.secret())

@@ -41,7 +41,8 @@ const (
 	EventType_EVENT_TYPE_CONNECTED EventType = 8
 	// A lookup, connection or datagram was refused.
 	EventType_EVENT_TYPE_REFUSED EventType = 9
-	// An allowed host did not resolve or could not be reached.
+	// An allowed host did not resolve or could not be reached, or a client hung
+	// up on the sandbox's certificate for it without saying why.
 	EventType_EVENT_TYPE_UPSTREAM_FAILED EventType = 10
 	// The broker's upstream could not be reached.
 	EventType_EVENT_TYPE_BROKER_FAILED EventType = 11

@@ -282,7 +282,7 @@ func (f *flow) occurrence(err error) gatewaymsg.Occurrence {
 func (f *flow) report(err error) {
 	if f.ctx.Err() == nil {
 		o := f.occurrence(err)
-		if f.g.reports.Record(o); o.Kind != gatewaymsg.UpstreamFailed {
+		if f.g.reports.Record(o); o.Kind != gatewaymsg.UpstreamFailed && o.Kind != gatewaymsg.HungUp {
 			f.tell(o)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"io"
 	"net"
 	"slices"
 	"strings"
@@ -120,7 +121,7 @@ func (f *flow) inspect(client *sock.Socket, account quota.Account, secure bool) 
 		f.report(&flowError{Kind: gatewaymsg.RefusedUnreadable, Target: f.target, Detail: "it sent no HTTP request, and a rule for the host has a method or a path"})
 	case time.Since(began) < hangUpTime && !f.g.requestedSince(f.target, began):
 		// A client that opens spare connections uses one of the others.
-		f.report(&flowError{Kind: gatewaymsg.CertificateRejected, Target: f.target, Detail: "it hung up after the handshake, with no request"})
+		f.report(&flowError{Kind: gatewaymsg.HungUp, Target: f.target})
 	}
 	if f.ctx.Err() == nil {
 		client.CloseWrite()
@@ -160,14 +161,19 @@ func (in *inspection) handshake(raw net.Conn) (net.Conn, error) {
 	switch alert, isAlert := strings.CutPrefix(err.Error(), "remote error: tls: "); {
 	case refused != nil:
 		return nil, refused
+	case !shown && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET)):
+		return nil, err // it was cancelled
 	case !shown:
 		return nil, &flowError{Kind: gatewaymsg.RefusedUnreadable, Target: in.target, Detail: "its TLS is not for HTTP, or is too old: " + sock.ErrorText(err)}
 	case isAlert:
 		return nil, &flowError{Kind: gatewaymsg.CertificateRejected, Target: in.target, Detail: alert}
+	case strings.HasSuffix(err.Error(), "tls: bad record MAC"):
+		// Under TLS 1.3, OpenSSL sends its alert in the clear, where an encrypted record is due.
+		return nil, &flowError{Kind: gatewaymsg.CertificateRejected, Target: in.target, Detail: "it broke the handshake off"}
 	case in.g.requestedSince(in.target, began):
 		return nil, err
 	}
-	return nil, &flowError{Kind: gatewaymsg.CertificateRejected, Target: in.target, Detail: "it broke the handshake off"}
+	return nil, &flowError{Kind: gatewaymsg.HungUp, Target: in.target}
 }
 
 // requestedSince reports whether any connection has carried a request to t since a time.

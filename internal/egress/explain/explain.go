@@ -18,6 +18,10 @@ import (
 	"github.com/cordon/cordon/internal/model/route"
 )
 
+// whyDistrusted says why a client may reject the sandbox's certificate.
+const whyDistrusted = "it pins the host's certificate, has roots of its own, or started before the host was added; " +
+	"such a client works only where the host has no secret, and no rule with a method or a path"
+
 // An Explainer words the events of one sandbox, as its rules and routes stand at one time.
 type Explainer struct {
 	Rules   *ruleset.Set
@@ -118,8 +122,9 @@ func (x Explainer) Explain(o gatewaymsg.Occurrence) (e events.Event, err error) 
 	case gatewaymsg.RefusedUnreadable:
 		e = Refusal(t, events.NameOnWire, "cannot tell which host a connection to %s is for: %s", Describe(t), o.Detail)
 	case gatewaymsg.CertificateRejected:
-		e = Refusal(t, events.CertificateRejected, "a client did not accept the sandbox's certificate for %s (%s): it pins the host's certificate, "+
-			"has roots of its own, or started before the host was added; such a client works only where the host has no secret, and no rule with a method or a path", Describe(t), o.Detail)
+		e = Refusal(t, events.CertificateRejected, "a client did not accept the sandbox's certificate for %s (%s): %s", Describe(t), o.Detail, whyDistrusted)
+	case gatewaymsg.HungUp:
+		e = About(t, events.UpstreamFailed, "a client hung up on %s before its first request. If it complained of the certificate, %s", Describe(t), whyDistrusted)
 	case gatewaymsg.RefusedUnanswered:
 		e = x.Unapproved(t, events.NoAnswer, "got no answer in "+x.AskTimeout.String()+", as no supervisor was running")
 	case gatewaymsg.RefusedHostQuota:

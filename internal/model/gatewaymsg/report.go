@@ -48,8 +48,11 @@ const (
 	RefusedRequest Kind = "request"
 	// RefusedPush is a git push. Its Path is the pattern of branches that would let it pass, if one would.
 	RefusedPush Kind = "push"
-	// CertificateRejected is a client that gave up on the gateway's certificate, as Detail says.
+	// CertificateRejected is a client that answered the gateway's certificate with an alert, as Detail says.
 	CertificateRejected Kind = "certificate"
+	// HungUp is a client that left once it had the certificate, with no alert and no request. Node and
+	// git reject a certificate that way, and any client that is cancelled looks the same.
+	HungUp Kind = "hung-up"
 )
 
 // An Occurrence states facts. The supervisor draws the conclusions, such as the
