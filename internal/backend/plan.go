@@ -2,6 +2,7 @@ package backend
 
 import (
 	"os"
+	"slices"
 
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/guardmsg"
@@ -17,8 +18,12 @@ type Account = rootplan.Account
 // has descriptors in place of the host's paths.
 type Plan struct {
 	Account Account
-	// Image, unless nil, is the tree that takes the place of the host's directories.
-	Image *os.File
+	// Layers are an image's, topmost first. They take the place of the host's directories.
+	Layers []*os.File
+	// Snapshots are the disks of the snapshots that lie above Layers, topmost first.
+	Snapshots []*os.File
+	// Disk, unless nil, takes the sandbox's changes.
+	Disk *os.File
 	// Workspace is the target of a workspace that is shown at its host path.
 	Workspace string
 	// Mounts are made outermost first, and at one depth in this order.
@@ -44,7 +49,7 @@ type Mount struct {
 
 // Close closes the plan's files.
 func (p *Plan) Close() {
-	ipc.CloseAll([]*os.File{p.Image, p.Broker, p.Journal})
+	ipc.CloseAll(slices.Concat(p.Layers, p.Snapshots, []*os.File{p.Disk, p.Broker, p.Journal}))
 	for _, m := range p.Mounts {
 		ipc.CloseAll([]*os.File{m.File})
 	}

@@ -42,8 +42,8 @@ func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.
 	return lease.Image, nil
 }
 
-// prepareImage leases the spec's image, and returns its tree. Without an image it returns nil.
-func (l *launch) prepareImage(grants plan.Grants) (_ *os.File, err error) {
+// prepareImage leases the spec's image, and returns its layers. Without an image it returns nil.
+func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
 	if l.spec.Image == nil {
 		return nil, nil
 	}

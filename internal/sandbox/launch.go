@@ -192,7 +192,7 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 			root.Close()
 		}
 	}()
-	root.Image, err = l.prepareImage(in.grants)
+	root.Layers, err = l.prepareImage(in.grants)
 	if err := l.endStep("prepare the image", err); err != nil {
 		return nil, err
 	}

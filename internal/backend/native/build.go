@@ -104,9 +104,16 @@ func planRoot(plan *backend.Plan, sp *spec.Spec, files *ipc.Files) rootplan.Plan
 		Account: plan.Account, Hostname: hostname, Resolver: egress.ResolverAddr,
 		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Workspace: plan.Workspace,
 	}
-	if plan.Image != nil {
-		root.Image = &rootplan.Image{Tree: files.Add(plan.Image), Root: sp.Image.Root}
+	if sp.Image != nil {
+		root.Image = &rootplan.Image{Root: sp.Image.Root}
 	}
+	for _, layer := range plan.Layers {
+		root.Layers = append(root.Layers, files.Add(layer))
+	}
+	for _, snapshot := range plan.Snapshots {
+		root.Snapshots = append(root.Snapshots, files.Add(snapshot))
+	}
+	root.Disk = files.Add(plan.Disk)
 	for _, m := range plan.Mounts {
 		m.Tree = files.Add(m.File)
 		root.Mounts = append(root.Mounts, m.Mount)

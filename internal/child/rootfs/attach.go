@@ -26,28 +26,36 @@ type attacher struct {
 
 var errNoTree = errors.New("the plan names a tree that was not sent")
 
-func attachAll(plan rootplan.Plan, files ipc.Files) error {
-	var root unix.Stat_t
-	if err := unix.Stat("/", &root); err != nil {
-		return err
-	}
-	a := attacher{account: plan.Account, private: map[uint64]bool{root.Dev: true}}
+func attachAll(plan rootplan.Plan, files ipc.Files) (err error) {
+	a := attacher{account: plan.Account, private: map[uint64]bool{}}
+	// trees has the mounts that init makes itself, at their indexes in plan.Mounts.
+	trees := make([]*os.File, len(plan.Mounts))
+	defer func() { ipc.CloseAll(trees) }()
 	if plan.Image == nil {
-		a.workspace = plan.Workspace
+		if a.workspace = plan.Workspace; plan.IsLayered() {
+			if trees, err = mountPrivate(plan, files); err != nil {
+				return fmt.Errorf("the private directories: %w", err)
+			}
+		}
 	}
-	homeFiles, err := cloneHomeFiles(plan)
-	defer ipc.CloseAll(homeFiles)
-	if err != nil {
-		return err
+	for _, dir := range []string{"/", "/tmp", rootplan.RunDir} {
+		var stat unix.Stat_t
+		if err := unix.Lstat(dir, &stat); err == nil {
+			a.private[stat.Dev] = true
+		}
 	}
 	for i, m := range plan.Mounts {
 		switch m.Kind {
 		case rootplan.Grant:
 			err = a.grant(m, files.Get(m.Tree))
 		case rootplan.HomeFile:
-			err = a.grant(m, homeFiles[i])
+			if trees[i], err = cloneHomeFile(plan.Account, m.Target, i); err == nil {
+				err = a.grant(m, trees[i])
+			}
 		case rootplan.Private:
-			err = a.privateDir(m)
+			if err = a.privateDir(m); err == nil && trees[i] != nil {
+				err = a.grant(m, trees[i])
+			}
 		case rootplan.Mask:
 			err = a.mask(m)
 		case rootplan.Hide, rootplan.Protect:
@@ -171,7 +179,7 @@ func (a attacher) tmpfs(m rootplan.Mount, handle string) error {
 // staged makes the directory store, which the workload's user owns, and shows it read-only at m's
 // target.
 func (a attacher) staged(m rootplan.Mount, store string) error {
-	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), os.Mkdir(store, 0o755), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
+	if err := errors.Join(os.MkdirAll(path.Dir(store), 0o700), ensureDir(store), a.giveToWorkload(unix.AT_FDCWD, store)); err != nil {
 		return err
 	}
 	tree, err := mounts.Clone(unix.AT_FDCWD, store, mounts.Restrictions(false))

@@ -5,8 +5,8 @@
 //
 // The root is one private tmpfs. Its top belongs to root, so the workload can
 // write only in /tmp, /var/tmp, /dev/shm, /run, its home and writable mounts.
-// With an image, that tmpfs is the upper layer of an overlay, all of which the
-// workload can write.
+// With an image, the root is an overlay, all of which the workload can write.
+// With a disk or a snapshot but no image, only the private directories are.
 package rootfs
 
 import (
@@ -31,13 +31,7 @@ const stage = "/proc"
 // mount, pid and UTS namespaces, and locked to its thread. files are the trees
 // that the plan names.
 func Build(plan rootplan.Plan, files ipc.Files) error {
-	var image *os.File
-	if plan.Image != nil {
-		if image = files.Get(plan.Image.Tree); image == nil {
-			return errNoTree
-		}
-	}
-	if err := enter(plan, image, func() error { return nil }); err != nil {
+	if err := enter(plan, files, func() error { return nil }); err != nil {
 		return err
 	}
 	// After the pivot, so that no target can resolve to the host.
@@ -49,7 +43,7 @@ func Build(plan rootplan.Plan, files ipc.Files) error {
 
 // enter builds and enters the root, except for the plan's mounts. It calls etcWritten while the
 // generated files in /etc can still be opened for writing.
-func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
+func enter(plan rootplan.Plan, files ipc.Files, etcWritten func() error) error {
 	var host *exposer
 	return runSteps([]step{
 		// First, or every later mount would propagate to the host.
@@ -57,7 +51,7 @@ func enter(plan rootplan.Plan, image *os.File, etcWritten func() error) error {
 		// Read the mount table before the new root covers /proc.
 		{"list the host's mounts", func() (err error) { host, err = newExposer(plan); return err }},
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
-		{"mount the root", func() error { return mountRoot(plan, image) }},
+		{"mount the root", func() error { return mountRoot(plan, files) }},
 		{"mount the host's directories", func() error { return mountHost(plan, host) }},
 		{"mount /etc", func() error { return mountEtc(plan, etcWritten) }},
 		{"mount the cgroup hierarchies", func() error { return mountHierarchies(plan.Cgroups) }},
@@ -84,13 +78,13 @@ func runSteps(steps []step) error {
 	return nil
 }
 
-func mountRoot(plan rootplan.Plan, image *os.File) error {
+func mountRoot(plan rootplan.Plan, files ipc.Files) error {
 	options := "mode=755," + tmpfsOptions(plan.PrivateBytes)
 	if err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return err
 	}
-	if image != nil {
-		return mountImage(plan, image)
+	if plan.Image != nil {
+		return mountImage(plan, files)
 	}
 	return makeSkeleton(stage, plan.Account)
 }

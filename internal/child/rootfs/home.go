@@ -2,8 +2,10 @@ package rootfs
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -25,14 +27,12 @@ func fillHome(home string, account rootplan.Account) error {
 	return nil
 }
 
-// cloneHomeFiles returns a detached mount for each HomeFile of a plan, at its index in Plan.Mounts.
-// It must be called before a volume covers the home.
-func cloneHomeFiles(plan rootplan.Plan) (trees []*os.File, err error) {
-	trees = make([]*os.File, len(plan.Mounts))
-	for i, m := range plan.Mounts {
-		if m.Kind == rootplan.HomeFile && err == nil {
-			trees[i], err = mounts.Clone(unix.AT_FDCWD, m.Target, mounts.Restrictions(true))
-		}
+// cloneHomeFile returns a detached mount of a new copy of the account's file at target. index is that of its mount.
+func cloneHomeFile(account rootplan.Account, target string, index int) (*os.File, error) {
+	const dir = rootplan.RunDir + "/home"
+	name, text := fmt.Sprint(dir, "/", index), account.HomeFiles[strings.TrimPrefix(target, account.Home+"/")]
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(name, []byte(text), 0o644), os.Chown(name, account.UID, account.Groups[0].GID)); err != nil {
+		return nil, err
 	}
-	return trees, err
+	return mounts.Clone(unix.AT_FDCWD, name, mounts.Restrictions(true))
 }

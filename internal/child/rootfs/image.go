@@ -10,97 +10,93 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/rootplan"
-	"github.com/cordon/cordon/internal/process/mounts"
-)
-
-// The parts of an image's overlay. They lie in a tmpfs that the overlay then covers.
-const (
-	lowerDir = stage + "/lower"
-	upperDir = stage + "/upper"
-	workDir  = stage + "/work"
-	shmDir   = stage + "/shm"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // maxAccountFile bounds the size of an image's /etc/passwd and /etc/group.
 const maxAccountFile = 4 << 20
 
-// mountImage covers the stage with an overlay. Whatever init will use by path is made
-// in the upper layer first, where it hides anything but a directory that the
-// image has by that name. So no link of the image's is followed before the pivot.
-func mountImage(plan rootplan.Plan, image *os.File) error {
-	if err := errors.Join(os.Mkdir(lowerDir, 0o700), os.Mkdir(upperDir, 0o755), os.Mkdir(workDir, 0o700), os.Mkdir(shmDir, sharedMode)); err != nil {
-		return err
+// mountImage covers the stage with an overlay. Whatever init will use by path is in the
+// skeleton, so no link of the image's is followed before the pivot.
+func mountImage(plan rootplan.Plan, files ipc.Files) error {
+	layers, err := newStack(stage, plan, files)
+	if err == nil {
+		err = fillSkeleton(plan, layers)
 	}
-	if err := unix.MoveMount(int(image.Fd()), "", unix.AT_FDCWD, lowerDir, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return os.NewSyscallError("move_mount", err)
-	}
-	if err := fillUpper(plan, image); err != nil {
-		return err
-	}
-	// C libraries insist that /dev/shm be a tmpfs.
-	shm, err := mounts.Clone(unix.AT_FDCWD, shmDir, mounts.Restrictions(true))
 	if err != nil {
 		return err
 	}
-	defer shm.Close()
-	// Package managers rename directories, which takes redirect_dir. With xino
-	// every file is on one device, as attacher expects of the private ones.
-	const options = "lowerdir=" + lowerDir + ",upperdir=" + upperDir + ",workdir=" + workDir + ",redirect_dir=on,index=off,xino=on"
-	if err := unix.Mount("cordon", stage, "overlay", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
-		return fmt.Errorf("overlayfs: %w", err)
-	}
-	// Make these directories mount points, or the workload, which owns the root, could rename
-	// them. The supervisor and its helpers open paths in them, and a sandbox whose mounts
-	// have moved runs no more commands.
-	for _, dir := range []string{"/dev", "/run", rootplan.RunDir, "/sys"} {
-		if err := bind(stage+dir, stage+dir, 0); err != nil {
-			return fmt.Errorf("%s: %w", dir, err)
-		}
-	}
-	if err := unix.MoveMount(int(shm.Fd()), "", unix.AT_FDCWD, stage+"/dev/shm", unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return os.NewSyscallError("move_mount", err)
-	}
-	return mountHandle(int(shm.Fd()), "", stage+rootplan.UpperHandle)
-}
-
-func fillUpper(plan rootplan.Plan, image *os.File) error {
-	if err := errors.Join(makeSkeleton(upperDir, plan.Account), os.Mkdir(upperDir+"/sys", 0o755)); err != nil {
+	// These stay in memory, whatever takes the other changes. C libraries insist that /dev/shm be a tmpfs.
+	const fresh = "fresh"
+	if err := errors.Join(os.Mkdir(fresh, 0o755), makeSkeleton(fresh, rootplan.Account{}), os.Mkdir(fresh+"/sys", 0o755)); err != nil {
 		return err
 	}
-	for _, dir := range []string{"/dev", "/proc", "/sys", rootplan.RunDir} {
-		if err := unix.Setxattr(upperDir+dir, "trusted.overlay.opaque", []byte("y"), 0); err != nil {
-			return fmt.Errorf("make %s opaque: %w", dir, err)
-		}
-	}
-	// Make top-level links to the workspace in the upper layer, where they hide any directory
-	// that the image has by the same name.
-	for _, m := range plan.Mounts {
-		if m.Kind == rootplan.Link && strings.Count(m.Target, "/") == 1 {
-			_ = os.Symlink(plan.Workspace, upperDir+m.Target) // It fails only for a name that the skeleton has.
-		}
-	}
-	owned := []string{"", "/etc", "/home", "/run", "/tmp", "/var", "/var/tmp"}
-	if err := os.MkdirAll(upperDir+"/home", 0o755); err != nil {
+	if err := layers.mount(stage, unix.MS_NOSUID|unix.MS_NODEV); err != nil {
 		return err
 	}
-	// The image's own /var/run is kept if it leads to a directory, which in a few images has content.
-	if own, err := openInImage(image, "var/run", unix.O_PATH|unix.O_DIRECTORY); err == nil {
-		if err := errors.Join(own.Close(), os.Remove(upperDir+"/var/run")); err != nil {
+	for _, dir := range []string{"/dev", "/proc", "/run", rootplan.RunDir, "/sys"} {
+		if err := ensureDir(stage + dir); err != nil {
 			return err
 		}
 	}
-	files, err := imageEtcFiles(plan, image)
+	if err := bindStaged(stage+rootplan.RunDir, fresh, plan); err != nil {
+		return err
+	}
+	// As mount points, these cannot be renamed by the workload, which owns the root. The supervisor
+	// and its helpers open paths in them, and a sandbox whose mounts have moved runs no more commands.
+	if err := bind(stage+"/run", stage+"/run", 0); err != nil {
+		return fmt.Errorf("/run: %w", err)
+	}
+	// The current directory is still the tmpfs that the overlay covers.
+	for _, dir := range []string{"/dev", rootplan.RunDir, "/sys"} {
+		if err := bind(fresh+dir, stage+dir, 0); err != nil {
+			return fmt.Errorf("%s: %w", dir, err)
+		}
+	}
+	return mountHandle(unix.AT_FDCWD, fresh+"/dev/shm", stage+rootplan.UpperHandle)
+}
+
+// fillSkeleton makes the layer that lies on the image.
+func fillSkeleton(plan rootplan.Plan, layers stack) error {
+	var files map[string]string
+	var hasVarRun bool
+	err := layers.inspectImage(func(image *os.File) (err error) {
+		// The image's own /var/run is kept if it leads to a directory, which in a few images has content.
+		if own, err := openInImage(image, "var/run", unix.O_PATH|unix.O_DIRECTORY); err == nil {
+			hasVarRun = own.Close() == nil
+		}
+		files, err = imageEtcFiles(plan, image)
+		return err
+	})
 	if err != nil {
 		return err
 	}
+	if err := errors.Join(makeSkeleton(skeletonDir, plan.Account), os.Mkdir(skeletonDir+"/sys", 0o755), os.MkdirAll(skeletonDir+"/home", 0o755)); err != nil {
+		return err
+	}
+	if err := makePrivateDirs(skeletonDir+rootplan.RunDir, plan, rootplan.Staged); err != nil {
+		return err
+	}
+	if hasVarRun {
+		if err := os.Remove(skeletonDir + "/var/run"); err != nil {
+			return err
+		}
+	}
+	// Top-level links to the workspace hide any directory that the image has by the same name.
+	for _, m := range plan.Mounts {
+		if m.Kind == rootplan.Link && strings.Count(m.Target, "/") == 1 {
+			_ = os.Symlink(plan.Workspace, skeletonDir+m.Target) // It fails only for a name that the skeleton has.
+		}
+	}
+	owned := []string{"", "/etc", "/home", "/run", "/tmp", "/var", "/var/tmp"}
 	for name, text := range files {
 		owned = append(owned, "/etc/"+name)
-		if err := os.WriteFile(upperDir+"/etc/"+name, []byte(text), 0o644); err != nil {
+		if err := os.WriteFile(skeletonDir+"/etc/"+name, []byte(text), 0o644); err != nil {
 			return err
 		}
 	}
 	for _, name := range owned {
-		if err := os.Chown(upperDir+name, plan.Account.UID, plan.Account.Groups[0].GID); err != nil {
+		if err := os.Chown(skeletonDir+name, plan.Account.UID, plan.Account.Groups[0].GID); err != nil {
 			return err
 		}
 	}

@@ -43,3 +43,18 @@ func Devices() []string {
 func IsAtOrBeneath(name, dir string) bool {
 	return name == dir || strings.HasPrefix(name, dir+"/")
 }
+
+// The directories at the top of a sandbox's disk. A snapshot is a copy of the disk.
+const (
+	UpperDir = "upper"
+	WorkDir  = "work"
+)
+
+// OverlayOptions returns the options, but for lowerdir, of an overlay whose changes go to the
+// disk at top, which is empty or ends in a slash.
+//
+// Package managers rename directories, which takes redirect_dir. With index, a write to a lower
+// file shows under each of its hard links. With xino, every file is on one device.
+func OverlayOptions(top string) string {
+	return "upperdir=" + top + UpperDir + ",workdir=" + top + WorkDir + ",redirect_dir=on,index=on,metacopy=off,xino=on"
+}

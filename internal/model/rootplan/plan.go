@@ -24,6 +24,13 @@ type Plan struct {
 	Full bool
 	// Image, unless nil, takes the place of the host's directories.
 	Image *Image
+	// Layers are detached mounts of an image's layers, topmost first. Without Image, they hold
+	// the private files of a snapshot that was pulled.
+	Layers []descriptor.FD `json:",omitempty"`
+	// Snapshots are detached mounts of the disks that lie above Layers, topmost first.
+	Snapshots []descriptor.FD `json:",omitempty"`
+	// Disk, unless it is 0, is a detached mount of the disk that takes the sandbox's changes.
+	Disk descriptor.FD `json:",omitempty"`
 	// Workspace is the target of a workspace that is shown at its host path.
 	Workspace string
 	// Mounts are made in order, so a parent must come before what lies in it.
@@ -36,8 +43,6 @@ type Plan struct {
 
 // Image makes the root an overlay on an image whose files belong to the workload.
 type Image struct {
-	// Tree is a detached mount of the image's files.
-	Tree descriptor.FD `json:",omitempty"`
 	// Root says that the workload sees itself as uid 0.
 	Root bool
 }
@@ -94,7 +99,7 @@ const (
 	Staged
 	// Link makes a symbolic link to Plan.Workspace, unless the target is the host's or taken.
 	Link
-	// HomeFile shows one of Account.HomeFiles on top of the volume that covers it.
+	// HomeFile shows one of Account.HomeFiles on top of the volume or the layers that may have an older one.
 	HomeFile
 )
 
@@ -126,6 +131,12 @@ func (e *TargetError) Error() string { return e.Field + ": " + e.Problem }
 func (p Plan) FitsBase() bool {
 	return !p.Full && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
 }
+
+// HasDisk reports whether the sandbox's changes go to a disk, and not to memory.
+func (p Plan) HasDisk() bool { return p.Disk != 0 }
+
+// IsLayered reports whether the sandbox's private files are an overlay.
+func (p Plan) IsLayered() bool { return p.HasDisk() || len(p.Layers)+len(p.Snapshots) > 0 }
 
 // Tmpfs returns the size of each private tmpfs, keyed by a path in the sandbox that
 // neither the workload nor the host can redirect.

@@ -14,8 +14,8 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// Mount returns a detached, read-only mount of the image, whose files belong to uid and gid.
-func (l *Lease) Mount(uid, gid int) (*os.File, error) {
+// Mount returns a detached, read-only mount of each of the image's layers, topmost first. Their files belong to uid and gid.
+func (l *Lease) Mount(uid, gid int) ([]*os.File, error) {
 	tree, err := detached.TreeAt(l.Dir, false)
 	if err != nil {
 		return nil, err
@@ -32,7 +32,7 @@ func (l *Lease) Mount(uid, gid int) (*os.File, error) {
 		_ = tree.Close()
 		return nil, err
 	}
-	return tree, nil
+	return []*os.File{tree}, nil
 }
 
 func ownerOf(file *os.File) (idmap.IDs, error) {
