@@ -20,6 +20,8 @@ type Plan struct {
 	Account Account
 	// Layers are an image's, topmost first. They take the place of the host's directories.
 	Layers []*os.File
+	// ImageDir, unless empty, is a directory to make if the image lacks it.
+	ImageDir string
 	// Snapshots are the disks of the snapshots that lie above Layers, topmost first.
 	Snapshots []*os.File
 	// Disk, unless nil, takes the sandbox's changes.
@@ -62,6 +64,8 @@ type Trees interface {
 	// UpperLayerMapper returns what must be applied to the tree that holds a copy-on-write
 	// workspace's changes, or nil if nothing need be. An overlay itself takes no id map.
 	UpperLayerMapper() func(tree *os.File) error
+	// IDBlock returns the first of the host's ids that stand for the sandbox's other users, or 0 if it has only one user.
+	IDBlock() int
 	// MapVolume shows the files in a volume's tree that stored owns as the workload's.
 	MapVolume(tree *os.File, stored idmap.IDs) error
 }

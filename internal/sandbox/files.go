@@ -30,7 +30,7 @@ func (s *Sandbox) openFiles() backend.Files {
 // no call holds the sandbox.
 type fileHost struct{ *Sandbox }
 
-func (s fileHost) Inside(path string) string { return s.spec.Inside(path) }
+func (s fileHost) Inside(path string) string { return s.Resolve(&s.spec, path) }
 
 func (s fileHost) Begin(ctx context.Context) (context.Context, func(), error) {
 	release, err := s.holdConfined(ctx)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"os"
 
+	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/image"
@@ -56,11 +57,17 @@ func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
 	// A pull has a time limit of its own.
 	l.timeout.Stop()
 	defer l.timeout.Reset(launchTimeout)
-	if l.image, err = l.manager.images.Get(l.ctx, l.cfg, l.owner, r, l.manager.host.PlaceHelper); err != nil {
+	lease, err := l.manager.images.Get(l.ctx, l.cfg, l.owner, r, l.manager.host.PlaceHelper)
+	if err != nil {
 		return nil, err
 	}
-	l.Image = l.image.Digest
-	l.noticef("%s", l.image.Notice)
-	user := l.Account.User()
-	return l.image.Mount(user.UID, user.GID)
+	return l.useImage(lease)
+}
+
+// useImage takes over a lease, records the image's environment and working directory, and returns its layers.
+func (l *launch) useImage(lease *image.Lease) ([]*os.File, error) {
+	l.image, l.Image, l.ImageEnv, l.ImageDir = lease, lease.Digest, lease.Environment(), lease.WorkingDir(&l.spec)
+	user, first := l.Account.User(), l.instance.IDBlock()
+	l.noticef("%s", lease.NoticeFor(first != 0))
+	return lease.Mount(idmap.IDs{UID: user.UID, GID: user.GID}, first)
 }

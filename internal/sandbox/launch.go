@@ -196,6 +196,7 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	if err := l.endStep("prepare the image", err); err != nil {
 		return nil, err
 	}
+	root.ImageDir = l.ImageDir
 	l.Hold = slices.Concat(l.cfg.Guard.Hold, l.spec.Hold)
 	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
 		return nil, err

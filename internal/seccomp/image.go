@@ -6,12 +6,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Unpacker returns the filter of the helper that unpacks images. Only one that
-// pulls from a registry gets the network.
+// Unpacker returns the filter of the helper that reads or pushes an image. Only one that
+// talks to a registry gets the network.
 func Unpacker(network bool) (Program, error) { return unpackerPolicy(network).assemble() }
 
 func unpackerPolicy(network bool) policy {
-	rules := []rule{{calls: calls{unix.SYS_FCHDIR, unix.SYS_UTIMENSAT, unix.SYS_SYNCFS}, then: allow}}
+	rules := []rule{{calls: calls{unix.SYS_FCHDIR, unix.SYS_FLISTXATTR, unix.SYS_FGETXATTR}, then: allow}}
 	if network {
 		rules = append(rules, rule{calls: calls{unix.SYS_BIND, unix.SYS_CONNECT}, then: allow})
 		for _, r := range gatewayPolicy().rules {
@@ -23,6 +23,25 @@ func unpackerPolicy(network bool) policy {
 	p := filesPolicy()
 	p.rules = append(rules, p.rules...)
 	return p
+}
+
+// LayerWriter returns the filter of the helper that writes a layer's files. Only one that has
+// none of a real user's ids may set the setuid and setgid bits.
+func LayerWriter(setID bool) (Program, error) {
+	rules := []rule{
+		{calls: calls{
+			unix.SYS_FCHDIR, unix.SYS_UTIMENSAT, unix.SYS_SYNCFS, unix.SYS_FCHOWNAT,
+			unix.SYS_FLISTXATTR, unix.SYS_FGETXATTR, unix.SYS_FSETXATTR,
+		}, then: allow},
+		{calls{unix.SYS_MKNODAT}, when{arg(2).is(unix.S_IFIFO, unix.S_IFCHR), arg(3).is(0)}, allow},
+		{calls{unix.SYS_IOCTL}, when{arg(1).is(unix.FICLONE)}, allow},
+	}
+	if setID {
+		rules = append(rules, rule{calls: calls{unix.SYS_FCHMOD, unix.SYS_FCHMODAT}, then: allow})
+	}
+	p := filesPolicy()
+	p.rules = append(rules, p.rules...)
+	return p.assemble()
 }
 
 // RootInit is [ReportingInit] for a sandbox whose commands enter a user namespace.

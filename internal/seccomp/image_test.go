@@ -45,3 +45,14 @@ func TestUnpackerRunsNothingAndHasTheNetworkOnlyForARegistry(t *testing.T) {
 		}
 	}
 }
+
+func TestLayerWriterHasNoNetworkAndMakesNoDevice(t *testing.T) {
+	for setID, chmod := range map[bool]unix.Errno{true: 0, false: unix.EPERM} {
+		expect(t, simulate(t, func() (Program, error) { return LayerWriter(setID) }),
+			expectation{unix.SYS_SOCKET, args{unix.AF_INET, unix.SOCK_STREAM}, unix.EPERM},
+			expectation{unix.SYS_FCHMODAT, args{3, 0, 0o4755}, chmod},
+			expectation{unix.SYS_MKNODAT, args{3, 0, unix.S_IFCHR, 0}, 0},
+			expectation{unix.SYS_MKNODAT, args{3, 0, unix.S_IFCHR, 0x103}, unix.EPERM},
+			expectation{unix.SYS_EXECVE, args{}, unix.ENOSYS})
+	}
+}

@@ -145,7 +145,7 @@ func imagesOf(c harness.Caller) []*cordonv1.StoredImage {
 // imageWantNone checks the store's directory as well as its listing.
 func imageWantNone(t *testing.T, s *harness.Supervisor) {
 	t.Helper()
-	left, err := filepath.Glob(s.StateDir + "/images/v1/*/*")
+	left, err := filepath.Glob(s.StateDir + "/images/v2/*/*")
 	harness.Check(t, err)
 	if listed := imagesOf(s.As(harness.Root)); len(listed)+len(left) > 0 {
 		t.Fatalf("the store lists %v and holds %q", listed, left)

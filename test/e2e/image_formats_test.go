@@ -57,15 +57,15 @@ func TestImageZstdMayStartWithASkippableFrame(t *testing.T) {
 	s.Sh("cat /says", "--image", archive).WantOut("whole")
 }
 
-func TestImageHardLinkToADeviceOrFIFOIsLeftOutWithIt(t *testing.T) {
+func TestImageHardLinkToADeviceIsLeftOutWithIt(t *testing.T) {
 	hardLink := func(name, to string) imageEntry { return imageEntry{tar.TypeLink, name, to, 0} }
 	image := imageOf(t, []imageEntry{
 		imageFile("t/replaced", "lower"), {tar.TypeFifo, "t/fifo", "", 0o666}, {tar.TypeChar, "t/char", "", 0o666}, {tar.TypeBlock, "t/block", "", 0o666},
-		hardLink("t/a", "t/fifo"), hardLink("t/b", "t/char"), hardLink("t/c", "t/a"),
+		hardLink("t/a", "t/fifo"), hardLink("t/b", "t/char"), hardLink("t/c", "t/b"),
 	}, []imageEntry{
 		hardLink("t/replaced", "t/block"), imageFile("t/fifo", "a file"), hardLink("t/kept", "t/fifo"),
 	})
-	harness.Start(t).Sh("ls /t; cat /t/kept", "--image", imageArchive(t, image)).WantOut("fifo\nkept\na file")
+	harness.Start(t).Sh("ls /t; test -p /t/a && cat /t/kept", "--image", imageArchive(t, image)).WantOut("a\nfifo\nkept\na file")
 }
 
 func TestImageKeepsHoles(t *testing.T) {
@@ -115,7 +115,7 @@ func TestImageCompressedArchiveIsReadOnceAndItsCopyIsBounded(t *testing.T) {
 	s.Supctl("images", "pull", bomb+"/f").WantCode(125).WantErr("images.max_size")
 	imageWantNone(t, s)
 	held := strings.Fields(s.As(harness.Root).Host("ls", "-l", fmt.Sprintf("/proc/%d/fd", s.PID())).OK())
-	if slices.ContainsFunc(held, func(path string) bool { return strings.Contains(path, "/images/v1/tmp/") }) {
+	if slices.ContainsFunc(held, func(path string) bool { return strings.Contains(path, "/images/v2/tmp/") }) {
 		t.Errorf("the supervisor still holds a copy: %q", held)
 	}
 }

@@ -111,8 +111,9 @@ func TestImageUnpackThatIsCutShortLeavesNothing(t *testing.T) {
 			if result := pull.Wait(); result.Code == 0 {
 				t.Fatal(result)
 			}
-			testenv.Eventually(t, "the helper's cgroup to go", func() bool {
-				return !slices.ContainsFunc(s.Cgroups(), func(group string) bool { return strings.Contains(group, "/job-") })
+			testenv.Eventually(t, "the helpers' cgroup and files to go", func() bool {
+				staged, _ := os.ReadDir(s.StateDir + "/images/v2/tmp")
+				return len(staged) == 0 && !slices.ContainsFunc(s.Cgroups(), func(group string) bool { return strings.Contains(group, "/job-") })
 			})
 			imageWantNone(t, s)
 			release()

@@ -55,7 +55,7 @@ func TestImageGetsTheSandboxsAccountsNetworkAndEnvironment(t *testing.T) {
 	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--allow", "a.test", "--workspace", s.TempDir(harness.File{Name: "f", Content: "mine\n"}),
 		"--mount", s.TempDir(harness.File{Name: "g", Content: "mounted\n"})+":/not/in/the/image")
 	box.Sh(`id -un; id -u; id -u service; echo "[$FROM_IMAGE]"; touch ~/x /tmp/x /dev/shm/x; cat f /not/in/the/image/g`).
-		WantOut("cordon\n41001\n100\n[]\nmine\nmounted\n")
+		WantOut("cordon\n41001\n100\n[1]\nmine\nmounted\n")
 	box.Sh("wget -qO- http://a.test/x").WantCode(0).WantOutHas("a.test /x")
 	box.Sh("wget -qO- http://b.test/x").WantFailure()
 	box.Sh("tty", "-t").WantOutHas("/dev/pts/")
@@ -102,7 +102,7 @@ func TestImageEntriesCannotReachTheHost(t *testing.T) {
 		imageLink("last", host+"/victim"), imageFile("last", "x"),
 		{tar.TypeReg, "setuid", "x", 0o6755}, {tar.TypeChar, "device", "", 0o666}, {tar.TypeFifo, "fifo", "", 0o666},
 	}, []imageEntry{imageFile("abs/.wh.victim", "")})
-	s.Sh(fmt.Sprintf("ls %s | xargs; stat -c %%a /setuid; test ! -e /device -a ! -e /fifo", host), "--image", imageArchive(t, image)).
+	s.Sh(fmt.Sprintf("ls %s | xargs; stat -c %%a /setuid; test ! -e /device -a -p /fifo", host), "--image", imageArchive(t, image)).
 		WantOut("absolute dotdot relative through\n755\n")
 
 	for problem, entry := range map[string]imageEntry{
@@ -227,7 +227,7 @@ func TestImageIsHeldToTheOperatorsLimits(t *testing.T) {
 	s.Sh("true", "--image", imageDirectory(t, harness.Root, append(many, imageFile("more", ""))...)).WantCode(125).WantErr("images.max_entries")
 	imageWantNone(t, s)
 
-	first, second := imageArchive(t, imageSaying(t, strings.Repeat("1", 3<<20))), imageArchive(t, imageSaying(t, strings.Repeat("2", 3<<20)))
+	first, second := imageArchive(t, imageSaying(t, strings.Repeat("1", 4<<20))), imageArchive(t, imageSaying(t, strings.Repeat("2", 4<<20)))
 	s.Sh("true", "--image", first).WantCode(0)
 	s.Sh("true", "--image", second).WantCode(125).WantErr("supctl images prune", "max_size_per_caller")
 	s.As(harness.Bob).Sh("true", "--image", second).WantCode(0)
@@ -256,7 +256,7 @@ func TestImageStoresAreApartAndPruneSparesWhatIsInUse(t *testing.T) {
 	s.Supctl("images", "prune", "--unused-for", "1h").OK()
 	s.Supctl("images", "prune", idle, used).WantCode(125).WantErr("in use")
 	want(s.Caller, 2)
-	s.Host("ls", s.StateDir+"/images/v1").WantFailure()
+	s.Host("ls", s.StateDir+"/images/v2").WantFailure()
 
 	s.Supctl("images", "prune").WantOutHas(idle).WantNowhere(used)
 	box.Sh("cat /says").WantOut("used")

@@ -27,7 +27,7 @@ func TestStateDirectoryThatHoldsSomethingElseIsRefusedUntouched(t *testing.T) {
 	s := harness.Start(t)
 	for file, named := range map[string]string{
 		"git/proj/src/main.c": "git/proj", "git/2024/notes/n": "git/2024/notes", "git/7/0123456789abcdef/n": "0123456789abcdef/n",
-		"changes/2024/n": "changes/2024", "images/v1/tmp/a.png": "a.png", "images/v1/tmp/2024/a.png": "2024/a.png",
+		"changes/2024/n": "changes/2024", "images/v1/tmp/a.png": "a.png", "images/v1/tmp/2024/a.png": "2024/a.png", "images/v2/tmp/2024/a.png": "2024/a.png",
 		"schedules/2024/june/rota": "june/rota", "sandboxes/plan.new": "plan.new", "sandboxes/plan.json": "plan.json", "thesis.tex": "thesis.tex",
 	} {
 		wantStateRefused(t, s, harness.TempDir(t, harness.Root, harness.File{Name: file, Content: "mine"}), named+`" was not made by Cordon`)

@@ -754,7 +754,8 @@ func (x *Place) GetTarget() string {
 }
 
 // A root filesystem, under a writable layer that ends with the sandbox. Give
-// source or reference. The image's environment, user and entry point are not used.
+// source or reference. Commands get the image's environment, and without a workspace
+// its working directory. Its user and entry point are not used.
 type Image struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A host path: a root directory, an OCI layout or a docker-save archive.

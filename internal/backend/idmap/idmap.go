@@ -59,9 +59,8 @@ func Fence(first, rootAs int) (*os.File, error) {
 	return create(ids, ids)
 }
 
-// storedBlock is the first of the ids under which a volume stores the files of a sandbox's other
-// users. Systemd sets this block aside for the owners of files in container images.
-const storedBlock = 0x7FFE0000
+// storedBlock is the first of the ids under which the files of a sandbox's users are stored.
+const storedBlock = account.StoredID
 
 // ForVolume returns a user namespace that exchanges stored with user, and, unless first is 0,
 // storedBlock with the block of ids from first on. It maps every other id to itself, since the

@@ -105,7 +105,7 @@ func planRoot(plan *backend.Plan, sp *spec.Spec, files *ipc.Files) rootplan.Plan
 		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Workspace: plan.Workspace,
 	}
 	if sp.Image != nil {
-		root.Image = &rootplan.Image{Root: sp.Image.Root}
+		root.Image = &rootplan.Image{Root: sp.Image.Root, Dir: plan.ImageDir}
 	}
 	for _, layer := range plan.Layers {
 		root.Layers = append(root.Layers, files.Add(layer))

@@ -108,6 +108,8 @@ func (i *instance) UpperLayerMapper() func(*os.File) error {
 	}
 }
 
+func (i *instance) IDBlock() int { return i.FirstID }
+
 func (i *instance) MapVolume(tree *os.File, stored idmap.IDs) error {
 	user := i.Root.Account.User()
 	shown := idmap.IDs{UID: user.UID, GID: user.GID}

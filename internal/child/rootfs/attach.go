@@ -74,6 +74,10 @@ func attachAll(plan rootplan.Plan, files ipc.Files) (err error) {
 			return fmt.Errorf("%s: %w", m.Target, err)
 		}
 	}
+	if plan.Image != nil && plan.Image.Dir != "" {
+		// This fails for a path through a link, which usually leads somewhere. If not, each command says so.
+		_ = a.privateDir(rootplan.Mount{Kind: rootplan.Private, Target: plan.Image.Dir})
+	}
 	return nil
 }
 
@@ -246,7 +250,8 @@ func (a attacher) descend(dir int, dirStat unix.Stat_t, walked string, wantDir b
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return -1, dirStat, err
 	}
-	return a.lookup(dir, name, unix.O_NOFOLLOW)
+	// An image's directory may be closed to all but its own user, and the sandbox's root.
+	return openPath(dir, name, unix.O_NOFOLLOW)
 }
 
 // isAboveWorkspace reports whether a private directory stands for one of the host's above the
@@ -261,6 +266,10 @@ func (a attacher) isAboveWorkspace(dir string) bool {
 // would tell the caller what exists in directories that the caller cannot search.
 func (a attacher) lookup(dir int, name string, flags int) (int, unix.Stat_t, error) {
 	defer actAs(a.account)()
+	return openPath(dir, name, flags)
+}
+
+func openPath(dir int, name string, flags int) (int, unix.Stat_t, error) {
 	var stat unix.Stat_t
 	fd, err := unix.Openat(dir, name, flags|unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {

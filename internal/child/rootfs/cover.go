@@ -65,6 +65,9 @@ func (a attacher) pin(parent int, name string, dir int, stat unix.Stat_t) (int, 
 	if err != nil {
 		return -1, stat, err
 	}
+	if a.private[stat.Dev] {
+		return openPath(parent, name, unix.O_NOFOLLOW)
+	}
 	return a.lookup(parent, name, unix.O_NOFOLLOW)
 }
 

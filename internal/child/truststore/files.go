@@ -139,8 +139,8 @@ func (in *installer) change(name string, content []byte) error {
 	if in.isInWritableMount(name) {
 		return errWritable
 	}
-	// A file that is mounted in a directory of the sandbox's own gives EBUSY.
-	if err := writeOwn(name, content); !errors.Is(err, errNotOwn) && !errors.Is(err, unix.EBUSY) {
+	// A file that is mounted in a directory of the sandbox's own gives EBUSY, and one of another user of an image EACCES.
+	if err := writeOwn(name, content); !errors.Is(err, errNotOwn) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EACCES) {
 		return err
 	}
 	if err := in.save(copyPath(name), content); err != nil {

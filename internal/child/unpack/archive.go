@@ -106,8 +106,8 @@ type member struct {
 type memberTable map[string]member
 
 func (t memberTable) find(name string) (member, error) {
-	next := inside(name)
-	for range maxLinks {
+	next := unpackmsg.Inside(name)
+	for range unpackmsg.MaxLinks {
 		m, ok := t[next]
 		if !ok {
 			break
@@ -160,16 +160,16 @@ func (a *archive) list(stream io.Reader) (memberTable, error) {
 		if err != nil {
 			return members, err
 		}
-		name, m := inside(header.Name), member{index: i, size: header.Size}
+		name, m := unpackmsg.Inside(header.Name), member{index: i, size: header.Size}
 		switch header.Typeflag {
 		case tar.TypeSymlink:
-			m.link = inside(path.Join(path.Dir(name), header.Linkname))
+			m.link = unpackmsg.Inside(path.Join(path.Dir(name), header.Linkname))
 		case tar.TypeLink:
-			m.link = inside(header.Linkname)
+			m.link = unpackmsg.Inside(header.Linkname)
 		}
 		members[name] = m
 	}
-	return members, errTooMany(a.limits)
+	return members, a.limits.TooMany()
 }
 
 func (a *archive) open(m member) (io.ReadCloser, error) {

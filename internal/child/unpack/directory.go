@@ -8,101 +8,90 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"slices"
 	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/imagefs"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 // directory is a root filesystem as it lies on the host. It is copied, and not
 // mounted: the copy cannot change under a sandbox, holds only what the caller
-// can read, and can belong to the workload whoever owns the original.
+// can read, and has owners that a sandbox can be given.
 type directory struct {
-	root   *os.Root
-	limits unpackmsg.Limits
-	id     string
-	bytes  uint64
+	root  *os.Root
+	job   unpackmsg.Job
+	id    string
+	bytes uint64
 }
 
 // fromDirectory returns the image in a plain directory. Its digest covers every entry's inode
 // and change time, which tells one state of the directory from another without reading a file.
-func fromDirectory(root *os.Root, limits unpackmsg.Limits, reader account.User) (contents, error) {
-	d := &directory{root: root, limits: limits}
+func fromDirectory(root *os.Root, job unpackmsg.Job) (*directory, error) {
+	d := &directory{root: root, job: job}
 	sum := sha256.New()
 	// What a copy holds depends on the groups that it was read with.
-	_, _ = fmt.Fprintln(sum, reader.GID, reader.Groups)
+	_, _ = fmt.Fprintln(sum, job.User.GID, job.User.Groups)
 	err := d.walk(func(_ *os.Root, name string, info fs.FileInfo) error {
 		stat := info.Sys().(*syscall.Stat_t)
 		if info.Mode().IsRegular() {
-			d.bytes += uint64(stat.Size)
+			d.bytes += uint64(min(stat.Size, stat.Blocks*512))
 		}
 		_, err := fmt.Fprintln(sum, len(name), name, stat.Dev, stat.Ino, stat.Mode, stat.Size, stat.Mtim, stat.Ctim)
 		return err
-	}, func(string) {})
+	}, func(string) error { return nil })
 	d.id = fmt.Sprintf("sha256:%x", sum.Sum(nil))
 	return d, err
 }
 
-func (d *directory) digest() string { return d.id }
-func (d *directory) size() uint64   { return d.bytes }
-
-func (d *directory) writeTo(t *tree, progress *meter) error {
-	type inode struct{ device, number uint64 }
-	linked := map[inode]string{}
-	return d.walk(func(dir *os.Root, name string, info fs.FileInfo) error {
-		p, err := t.locate(name)
-		if err != nil {
-			return err
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		id := inode{stat.Dev, stat.Ino}
-		if info.Mode().IsRegular() && linked[id] == "" {
-			if err = copyFile(t, p, dir, info, progress); err == nil && stat.Nlink > 1 {
-				linked[id] = name
-			}
-			return err
-		}
-		if err := t.admit(0); err != nil {
-			return err
-		}
-		switch info.Mode().Type() {
-		case 0:
-			return t.link(p, linked[id])
-		case fs.ModeDir:
-			return t.directory(p, info.Mode())
-		case fs.ModeSymlink:
-			target, err := dir.Readlink(p.base)
-			if err != nil {
-				return err
-			}
-			return t.symlink(p, target)
-		}
-		return nil
-	}, func(name string) {
-		if t.summary.Unreadable++; t.summary.Unreadable == 1 {
-			t.summary.FirstUnreadable = clip(name)
-		}
-	})
+func (d *directory) manifest() unpackmsg.Manifest {
+	return unpackmsg.Manifest{Digest: d.id, Layers: []string{d.id}}
 }
 
-func copyFile(t *tree, p place, from *os.Root, info fs.FileInfo, progress *meter) error {
-	file, err := openRegular(from, p.base)
+func (d *directory) send(_ int, out io.Writer, _ unpackmsg.Limits, progress *meter) (unreadable unpackmsg.Unreadable, _ error) {
+	info, err := d.root.Stat(".")
 	if err != nil {
-		return err
+		return unreadable, err
 	}
-	defer file.Close()
-	if err := t.admit(info.Size()); err != nil {
-		return err
+	top := info.Sys().(*syscall.Stat_t)
+	progress.Total = d.bytes
+	p := newPacker(out, progress, func(stat *syscall.Stat_t) (uid, gid int) {
+		return d.imageID(stat.Uid, top.Uid), d.imageID(stat.Gid, top.Gid)
+	})
+	if err := d.walk(p.add, func(name string) error {
+		if d.job.Stored {
+			return fmt.Errorf("%.200q cannot be read", name)
+		}
+		if unreadable.Count++; unreadable.Count == 1 {
+			unreadable.First = unpackmsg.Clip(name)
+		}
+		return nil
+	}); err != nil {
+		return unreadable, err
 	}
-	return t.file(p, info.Mode(), info.ModTime(), io.TeeReader(io.LimitReader(file, info.Size()), progress))
+	return unreadable, p.close()
+}
+
+// imageID returns the id that the image has for a file's id, given that of the directory itself.
+func (d *directory) imageID(id, top uint32) int {
+	switch {
+	case d.job.Stored && id < account.BlockSize:
+		return int(id)
+	case d.job.Stored || id == top:
+		// A sandbox's root has a few entries that init has made. A host's directory stands for its owner's system.
+		return 0
+	case d.job.Capabilities != 0 && id >= account.StoredID:
+		// The helper's user namespace has exchanged the stored ids with the host's first.
+		return int(id - account.StoredID)
+	}
+	return int(id)
 }
 
 // walk visits each entry in order of name, with the directory that holds it.
-func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo) error, unreadable func(name string)) error {
+func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo) error, unreadable func(name string) error) error {
 	var entries uint64
 	var descend func(dir *os.Root, at string) error
 	enter := func(dir *os.Root, name string) error {
@@ -122,20 +111,21 @@ func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo)
 		return descend(sub, name)
 	}
 	descend = func(dir *os.Root, at string) error {
-		if strings.Count(at, "/") >= maxDepth {
-			return fmt.Errorf("%.200q lies more than %d directories deep", at, maxDepth)
+		if strings.Count(at, "/") >= unpackmsg.MaxDepth {
+			return fmt.Errorf("%.200q lies more than %d directories deep", at, unpackmsg.MaxDepth)
 		}
-		names, err := namesIn(dir, ".")
+		names, err := imagefs.Names(dir, ".")
 		if err != nil {
 			return err
 		}
-		if entries += uint64(len(names)); entries > d.limits.Entries {
-			return errTooMany(d.limits)
+		if entries += uint64(len(names)); entries > d.job.Limits.Entries {
+			return d.job.Limits.TooMany()
 		}
 		for _, name := range names {
-			if err := enter(dir, path.Join(at, name)); errors.Is(err, unix.EACCES) {
-				unreadable(path.Join(at, name))
-			} else if err != nil {
+			if err = enter(dir, path.Join(at, name)); errors.Is(err, unix.EACCES) {
+				err = unreadable(path.Join(at, name))
+			}
+			if err != nil {
 				return err
 			}
 		}
@@ -144,20 +134,9 @@ func (d *directory) walk(visit func(dir *os.Root, name string, info fs.FileInfo)
 	return descend(d.root, ".")
 }
 
-func namesIn(root *os.Root, name string) ([]string, error) {
-	dir, err := root.Open(name)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	names, err := dir.Readdirnames(0)
-	slices.Sort(names)
-	return names, err
-}
-
 // openRegular opens a regular file. It does not wait for the writer of a FIFO that is
 // in the file's place.
-func openRegular(root *os.Root, name string) (io.ReadCloser, error) {
+func openRegular(root *os.Root, name string) (*os.File, error) {
 	file, err := root.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 // gate decides where a pull may connect: only where a sandbox of the same caller
@@ -61,9 +62,9 @@ func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.
 		}
 	}
 	if private != nil {
-		return nil, fmt.Errorf("%w: %s has the private address %s, which %s", errForbidden, target, private[0].Addr(), why)
+		return nil, fmt.Errorf("%w: %s has the private address %s, which %s", unpackmsg.ErrForbidden, target, private[0].Addr(), why)
 	}
-	return nil, fmt.Errorf("%w: %s %s", errForbidden, target, why)
+	return nil, fmt.Errorf("%w: %s %s", unpackmsg.ErrForbidden, target, why)
 }
 
 func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
@@ -75,7 +76,7 @@ func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 		everything := []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
 		switch named := target == g.registry; {
 		case ungranted.Class == policy.ClassDenied:
-			return fmt.Errorf("%w: %w", errForbidden, ungranted.Err())
+			return fmt.Errorf("%w: %w", unpackmsg.ErrForbidden, ungranted.Err())
 		case !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
 			ungranted.Grantable = false
 			return ungranted.Err()
@@ -92,7 +93,7 @@ func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 	}
 	verdict := p.Guard(target, addr, g.env)
 	if verdict.Grantable = false; !verdict.Allowed {
-		return fmt.Errorf("%w: %w", errForbidden, verdict.Err())
+		return fmt.Errorf("%w: %w", unpackmsg.ErrForbidden, verdict.Err())
 	}
 	return nil
 }

@@ -2,18 +2,22 @@ package unpack
 
 import (
 	"bufio"
-	"bytes"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"hash"
 	"io"
+	"maps"
+	"net/http"
+	"path"
 	"runtime"
 	"slices"
 	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 )
 
 const (
@@ -28,6 +32,7 @@ type layered struct {
 	id      v1.Hash
 	layers  []layer
 	diffIDs []v1.Hash
+	config  unpackmsg.Config
 }
 
 type layer struct {
@@ -39,49 +44,74 @@ func newLayered(config []byte, layers []layer) (*layered, error) {
 	var parsed struct {
 		OS, Architecture string
 		RootFS           v1.RootFS
+		Config           struct {
+			Env        []string
+			WorkingDir string
+			Labels     map[string]string
+		}
 	}
 	if err := json.Unmarshal(config, &parsed); err != nil {
 		return nil, fmt.Errorf("its config: %w", err)
 	}
-	if !runsHere(parsed.OS, parsed.Architecture) {
+	switch {
+	case !runsHere(parsed.OS, parsed.Architecture):
 		return nil, fmt.Errorf("it is for %s/%s, and this host is linux/%s", parsed.OS, parsed.Architecture, runtime.GOARCH)
-	}
-	if len(parsed.RootFS.DiffIDs) != len(layers) {
+	case len(parsed.RootFS.DiffIDs) != len(layers):
 		return nil, fmt.Errorf("its manifest lists %d layers, but its config %d", len(layers), len(parsed.RootFS.DiffIDs))
+	case len(layers) > unpackmsg.MaxLayers:
+		return nil, fmt.Errorf("it has %d layers; at most %d", len(layers), unpackmsg.MaxLayers)
 	}
-	id, _, err := v1.SHA256(bytes.NewReader(config))
-	return &layered{id, layers, parsed.RootFS.DiffIDs}, err
+	l := &layered{id: digestOf(config), layers: layers, diffIDs: parsed.RootFS.DiffIDs, config: unpackmsg.Config(parsed.Config)}
+	if len(layers) == 0 {
+		l.layers, l.diffIDs = []layer{{open: func() (io.ReadCloser, error) { return http.NoBody, nil }}}, []v1.Hash{digestOf(nil)}
+	}
+	// Docker takes an entry without a value to unset the variable.
+	l.config.Env = slices.DeleteFunc(l.config.Env, func(entry string) bool { return !strings.Contains(entry, "=") })
+	maps.DeleteFunc(l.config.Labels, func(key, _ string) bool { return !strings.HasPrefix(key, unpackmsg.LabelPrefix) })
+	if l.config.WorkingDir != "" {
+		l.config.WorkingDir = path.Join("/", l.config.WorkingDir)
+	}
+	return l, l.config.Check()
+}
+
+func digestOf(text []byte) v1.Hash {
+	return v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%x", sha256.Sum256(text))}
 }
 
 func runsHere(os, architecture string) bool {
 	return (os == "" || os == "linux") && (architecture == "" || architecture == runtime.GOARCH)
 }
 
-func (l *layered) digest() string { return l.id.String() }
+func (l *layered) manifest() unpackmsg.Manifest {
+	m := unpackmsg.Manifest{Digest: l.id.String(), Config: l.config}
+	for _, id := range l.diffIDs {
+		m.Layers = append(m.Layers, id.String())
+	}
+	return m
+}
 
-func (l *layered) size() (total uint64) {
-	for _, each := range l.layers {
+func totalSize(layers []layer) (total uint64) {
+	for _, each := range layers {
 		total += uint64(max(0, each.size))
 	}
 	return total
 }
 
-func (l *layered) writeTo(t *tree, progress *meter) error {
-	for i, each := range l.layers {
-		if err := each.writeTo(t, progress, l.diffIDs[i]); err != nil {
-			return fmt.Errorf("layer %d of %d: %w", i+1, len(l.layers), err)
-		}
+func (l *layered) send(n int, out io.Writer, limits unpackmsg.Limits, progress *meter) (_ unpackmsg.Unreadable, err error) {
+	progress.Done, progress.Total = totalSize(l.layers[:n]), totalSize(l.layers)
+	if err = l.layers[n].send(out, limits, progress, l.diffIDs[n]); err != nil {
+		err = fmt.Errorf("layer %d of %d: %w", n+1, len(l.layers), err)
 	}
-	return nil
+	return unpackmsg.Unreadable{}, err
 }
 
-func (l layer) writeTo(t *tree, progress *meter, diffID v1.Hash) error {
+func (l layer) send(out io.Writer, limits unpackmsg.Limits, progress *meter, diffID v1.Hash) error {
 	blob, err := l.open()
 	if err != nil {
 		return err
 	}
 	defer blob.Close()
-	raw := bufio.NewReaderSize(io.TeeReader(&bounded{Reader: blob, limits: t.limits}, progress), 256<<10)
+	raw := bufio.NewReaderSize(io.TeeReader(&bounded{Reader: blob, limits: limits}, progress), 256<<10)
 	plain, err := decompress(raw)
 	if err != nil {
 		return err
@@ -90,12 +120,11 @@ func (l layer) writeTo(t *tree, progress *meter, diffID v1.Hash) error {
 		plain = io.NopCloser(raw)
 	}
 	defer plain.Close()
-	stream := verify(&bounded{Reader: plain, limits: t.limits}, diffID)
-	if err := applyLayer(t, stream); err != nil {
+	if _, err := io.Copy(out, verify(&bounded{Reader: plain, limits: limits}, diffID)); err != nil {
 		return err
 	}
-	// Read both streams to their ends, past the last entry, since a digest is checked only at EOF.
-	_, err = io.Copy(io.Discard, io.MultiReader(stream, raw))
+	// Read the blob to its end too, since a digest is checked only at EOF.
+	_, err = io.Copy(io.Discard, raw)
 	return err
 }
 

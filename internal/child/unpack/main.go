@@ -1,25 +1,23 @@
-// Package unpack is the helper that reads an image and writes its files. Every
-// archive, manifest and answer of a registry is parsed here and nowhere else.
+// Package unpack is the helper that reads an image, or pushes one. Every manifest and
+// answer of a registry is parsed here and nowhere else. It hands each layer, as a tar
+// stream, to the helper in package layer.
 //
 // The helper starts as root, and before it reads any of them becomes the
 // caller's user, closed to that user's debuggers and signals, with no
-// capability, an empty root and a seccomp filter. The only directory that it
-// can write is a detached mount, which has no parent to climb to.
+// capability, an empty root and a seccomp filter. To read a tree whatever its
+// owners, it has an id that no account has, and CAP_DAC_READ_SEARCH in a user namespace.
 package unpack
 
 import (
 	"crypto/x509"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/cordon/cordon/internal/child/imagefs"
 	"github.com/cordon/cordon/internal/model/unpackmsg"
-	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
 )
@@ -28,16 +26,10 @@ func init() { reexec.Main(unpackmsg.Role, run) }
 
 // contents are an image that has been identified but not yet read.
 type contents interface {
-	digest() string
-	// size is the total number of bytes that writeTo will report to the meter.
-	size() uint64
-	writeTo(*tree, *meter) error
+	manifest() unpackmsg.Manifest
+	// send writes the tar stream of layer n to out.
+	send(n int, out io.Writer, limits unpackmsg.Limits, progress *meter) (unpackmsg.Unreadable, error)
 }
-
-var (
-	errForbidden = errors.New("the operator's policy forbids it")
-	errNoRoom    = errors.New("it does not fit in your share of the store")
-)
 
 func run(conn *ipc.Conn) error {
 	var job unpackmsg.Job
@@ -48,20 +40,20 @@ func run(conn *ipc.Conn) error {
 	if err := confine(job); err != nil {
 		return err
 	}
-	summary, err := work(conn, job, files.Get(job.Source))
-	if err == nil {
-		return conn.Send(unpackmsg.Reply{Done: &summary})
+	progress := &meter{report: func(p unpackmsg.Progress) error { return conn.Send(unpackmsg.Reply{Progress: &p}) }}
+	failure := func(err error) error { return conn.Send(unpackmsg.Failure(err, redact(job.Registry, err.Error()))) }
+	if job.Push == nil {
+		return failure(serveLayers(conn, job, files.Get(job.Source), progress))
 	}
-	reply := unpackmsg.Reply{Error: clip(redact(job.Registry, err.Error()))}
-	if errors.Is(err, errForbidden) {
-		reply.Cause = unpackmsg.Forbidden
-	} else if errors.Is(err, errNoRoom) {
-		reply.Cause = unpackmsg.NoRoom
+	digest, err := push(job, files.Get(job.Source), progress)
+	if err != nil {
+		return failure(err)
 	}
-	return conn.Send(reply)
+	return conn.Send(unpackmsg.Reply{Pushed: digest.String()})
 }
 
-func work(conn *ipc.Conn, job unpackmsg.Job, source *os.File) (unpackmsg.Summary, error) {
+// serveLayers identifies the image, and sends the layers that the supervisor asks for. It returns only an error.
+func serveLayers(conn *ipc.Conn, job unpackmsg.Job, source *os.File, progress *meter) error {
 	var scratch ipc.Files
 	image, err := identify(job, source, func() (_ *os.File, err error) {
 		if err := conn.Send(unpackmsg.Reply{NeedsScratch: true}); err != nil {
@@ -72,28 +64,29 @@ func work(conn *ipc.Conn, job unpackmsg.Job, source *os.File) (unpackmsg.Summary
 		return scratch.Get(answer.File), err
 	})
 	if err != nil {
-		return unpackmsg.Summary{}, err
+		return err
 	}
-	if err := conn.Send(unpackmsg.Reply{Digest: image.digest()}); err != nil {
-		return unpackmsg.Summary{}, err
+	manifest := image.manifest()
+	for reply := (unpackmsg.Reply{Found: &manifest}); ; {
+		if err := conn.Send(reply); err != nil {
+			return err
+		}
+		var order unpackmsg.Order
+		files, err := conn.Recv(&order)
+		if err != nil {
+			return err
+		}
+		unreadable, err := image.send(order.Layer, files.Get(order.Stream), job.Limits, progress)
+		if err != nil {
+			return err
+		}
+		if order.Layer == len(manifest.Layers)-1 {
+			// That deletes the scratch file, so the writer's sync need not write its content.
+			ipc.CloseAll(scratch)
+		}
+		ipc.CloseAll(files)
+		reply = unpackmsg.Reply{Read: &unreadable}
 	}
-	var order unpackmsg.Order
-	files, err := conn.Recv(&order)
-	if err != nil {
-		return unpackmsg.Summary{}, err
-	}
-	root, err := rootAt(files.Get(order.Dir))
-	if err != nil {
-		return unpackmsg.Summary{}, err
-	}
-	out := newTree(root, job.Limits, order.Room)
-	progress := &meter{Progress: unpackmsg.Progress{Total: image.size()}, report: func(p unpackmsg.Progress) error { return conn.Send(unpackmsg.Reply{Progress: &p}) }}
-	if err := image.writeTo(out, progress); err != nil {
-		return unpackmsg.Summary{}, err
-	}
-	// Close the scratch file first: that deletes it, so the sync need not write its content.
-	ipc.CloseAll(scratch)
-	return out.summary, out.sync()
 }
 
 // identify finds the image in a registry, an archive, a layout or a directory.
@@ -108,28 +101,14 @@ func identify(job unpackmsg.Job, source *os.File, scratch func() (*os.File, erro
 	if !info.IsDir() {
 		return fromArchive(&archive{source, job.Limits, scratch})
 	}
-	root, err := rootAt(source)
+	root, err := imagefs.RootAt(source)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := root.Lstat(layoutMarker); err == nil {
+	if _, err := root.Lstat(layoutMarker); err == nil && !job.Stored {
 		return fromLayout(func(name string) (io.ReadCloser, error) { return openRegular(root, name) })
 	}
-	return fromDirectory(root, job.Limits, job.User)
-}
-
-// rootAt returns dir as an os.Root. It makes dir the working directory to do so, as
-// there is no /proc to name a descriptor by.
-func rootAt(dir *os.File) (*os.Root, error) {
-	if err := dir.Chdir(); err != nil {
-		return nil, fmt.Errorf("enter it: %w", errors.Unwrap(err))
-	}
-	// Closing a detached mount's last descriptor unmounts its submounts, so a copy
-	// stays open for the life of the process.
-	if _, err := unix.FcntlInt(dir.Fd(), unix.F_DUPFD_CLOEXEC, 0); err != nil {
-		return nil, err
-	}
-	return os.OpenRoot(".")
+	return fromDirectory(root, job)
 }
 
 // confine gives up root, in a root directory that holds only the resolver's files. It
@@ -151,7 +130,7 @@ func confine(job unpackmsg.Job) error {
 		// Turn off search domains, or the host that is dialled could differ from the one that was checked.
 		etc["/etc/resolv.conf"] = append(etc["/etc/resolv.conf"], "\nsearch .\n"...)
 	}
-	return harden.Confine(harden.Confinement{User: job.User, Root: harden.EmptyRoot{Files: etc}.Enter, Filter: job.Filter})
+	return imagefs.Confine(job.Confinement, etc)
 }
 
 // meter counts the source's bytes, and reports them a few times a second.
@@ -169,6 +148,3 @@ func (m *meter) Write(p []byte) (int, error) {
 	m.last = time.Now()
 	return len(p), m.report(m.Progress)
 }
-
-// clip cuts a text to the length that a reply may have.
-func clip(text string) string { return text[:min(len(text), unpackmsg.MaxText)] }

@@ -27,23 +27,36 @@ const (
 	dialTimeout = 30 * time.Second
 	// stallTimeout is how long a connection may carry nothing.
 	stallTimeout = 2 * time.Minute
+	// identityTokenUser is Docker's user name for a password that is an OAuth refresh token.
+	identityTokenUser = "<token>"
 )
 
-func fromRegistry(r *unpackmsg.Registry) (contents, error) {
+// connect returns a job's reference, and the options with which to reach it.
+func connect(r *unpackmsg.Registry) (name.Reference, []remote.Option, error) {
 	ref, err := name.ParseReference(r.Reference)
+	if err != nil {
+		return nil, nil, err
+	}
+	c, err := newCheckedTransport(r, ref.Context().RegistryStr())
+	if err != nil {
+		return nil, nil, err
+	}
+	auth := authn.Anonymous
+	if r.Username == identityTokenUser {
+		auth = authn.FromConfig(authn.AuthConfig{IdentityToken: r.Password})
+	} else if r.Username != "" {
+		auth = &authn.Basic{Username: r.Username, Password: r.Password}
+	}
+	return ref, []remote.Option{remote.WithTransport(c), remote.WithAuth(auth), remote.WithUserAgent("cordon")}, nil
+}
+
+func fromRegistry(r *unpackmsg.Registry) (contents, error) {
+	ref, options, err := connect(r)
 	if err != nil {
 		return nil, err
 	}
 	repository := ref.Context()
-	c, err := newCheckedTransport(r, repository.RegistryStr())
-	if err != nil {
-		return nil, err
-	}
-	auth := authn.Anonymous
-	if r.Username != "" {
-		auth = &authn.Basic{Username: r.Username, Password: r.Password}
-	}
-	puller, err := remote.NewPuller(remote.WithTransport(c), remote.WithAuth(auth), remote.WithUserAgent("cordon"))
+	puller, err := remote.NewPuller(options...)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,13 @@ const (
 // BlockSize is how many ids a workload that is root has.
 const BlockSize = 1 << 16
 
+// StoredID is the first of the ids under which files are stored: a sandbox's id N is StoredID + N
+// on disk. Systemd sets this block aside for the owners of files in container images.
+const StoredID = 0x7FFE0000
+
+// Nobody is the id that the kernel shows for an owner that is not mapped.
+const Nobody = 65534
+
 // User is the user that a child becomes.
 type User struct {
 	UID    int

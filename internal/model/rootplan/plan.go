@@ -45,6 +45,8 @@ type Plan struct {
 type Image struct {
 	// Root says that the workload sees itself as uid 0.
 	Root bool
+	// Dir, unless empty, is a directory to make if the image lacks it.
+	Dir string `json:",omitempty"`
 }
 
 // Account is the workload's user.

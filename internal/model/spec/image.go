@@ -1,6 +1,10 @@
 package spec
 
-import "github.com/cordon/cordon/internal/model/errdefs"
+import (
+	"slices"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
 
 // ImageField is the path of the image in a request, for errors.
 const ImageField = "spec.image"
@@ -37,4 +41,11 @@ func (i *Image) Normalize(problems *errdefs.Problems, field string) {
 	case len(i.Reference) > maxReference:
 		problems.Addf(field+".reference", "%d bytes; at most %d", len(i.Reference), maxReference)
 	}
+}
+
+// UsesWorkspace reports whether the spec names a workspace, or puts anything in its place.
+func (s *Spec) UsesWorkspace() bool {
+	w := s.Workspace
+	return w.Source != "" || w.Target != DefaultWorkspace ||
+		slices.ContainsFunc(s.mountTargets()[1:], func(target *string) bool { return Within(w.Target, *target) })
 }

@@ -38,10 +38,16 @@ type Confinement struct {
 	AllowSetuid bool
 	// OOMKillAllowed says that the process has called AllowOOMKill already.
 	OOMKillAllowed bool
+	// Keep, unless 0, are capabilities that the calling thread keeps. It is only for a child that was
+	// started in a user namespace that does not map the host's root, with these and SetupCapabilities.
+	Keep uint64
 }
 
+// SetupCapabilities are those that Confine uses and then gives up.
+const SetupCapabilities = 1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETPCAP | 1<<unix.CAP_SYS_ADMIN
+
 // Confine makes the whole process c.User, inside c.Root and under c.Filter, with no
-// capabilities, no way to gain any, and closed to debuggers.
+// capabilities but c.Keep, no way to gain any, and closed to debuggers.
 //
 // The bounding set, the inheritable set and the session keyring belong to a thread,
 // so the caller must be locked to the thread that will start any child.
@@ -52,6 +58,11 @@ func Confine(c Confinement) error {
 	if !c.OOMKillAllowed {
 		if err := AllowOOMKill(); err != nil {
 			return fmt.Errorf("allow the OOM killer: %w", err)
+		}
+	}
+	if c.Keep != 0 {
+		if err := becomeNamespaceRoot(); err != nil {
+			return err
 		}
 	}
 	unix.Umask(c.Umask)
@@ -69,6 +80,19 @@ func Confine(c Confinement) error {
 	return c.dropPrivileges()
 }
 
+// becomeNamespaceRoot takes the ids 0 of the process's user namespace. Leaving them later takes every
+// capability from the other threads, and leaves this one its permitted set.
+func becomeNamespaceRoot() error {
+	if os.Getuid() == 0 {
+		return errors.New("refusing to keep root's capabilities")
+	}
+	return run([]step{
+		{"setresgid", func() error { return syscall.Setresgid(0, 0, 0) }},
+		{"setresuid", func() error { return syscall.Setresuid(0, 0, 0) }},
+		{"keep capabilities", func() error { return unix.Prctl(unix.PR_SET_KEEPCAPS, 1, 0, 0, 0) }},
+	})
+}
+
 func (c Confinement) dropPrivileges() error {
 	id := c.User
 	if id.RealUID == 0 {
@@ -83,7 +107,7 @@ func (c Confinement) dropPrivileges() error {
 		{"setresgid", func() error { return syscall.Setresgid(id.GID, id.GID, id.GID) }},
 		{"setresuid", func() error { return syscall.Setresuid(id.RealUID, id.UID, id.RealUID) }},
 		{"refuse debuggers", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }},
-		{"clear capabilities", clearCapabilities},
+		{"clear capabilities", c.clearCapabilities},
 	}
 	filter := step{"install the seccomp filter", c.installFilters}
 	if c.AllowSetuid {
@@ -152,8 +176,12 @@ func EmptyBoundingSet() error {
 	}
 }
 
-func clearCapabilities() error {
+func (c Confinement) clearCapabilities() error {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	if low, high := uint32(c.Keep), uint32(c.Keep>>32); c.Keep != 0 {
+		kept := [2]unix.CapUserData{{Effective: low, Permitted: low}, {Effective: high, Permitted: high}}
+		return unix.Capset(&header, &kept[0])
+	}
 	var held, none [2]unix.CapUserData
 	if err := unix.Capget(&header, &held[0]); err != nil {
 		return err

@@ -56,6 +56,9 @@ type Options struct {
 	Cloneflags uintptr
 	// UIDMappings and GIDMappings go with CLONE_NEWUSER.
 	UIDMappings, GIDMappings []syscall.SysProcIDMap
+	// Capabilities, unless 0, are what the child keeps in its new user namespace, which need not map
+	// its uid. It may then call setgroups.
+	Capabilities uint64
 	// CgroupDir is the cgroup v2 directory that the child is born in, if any.
 	CgroupDir *os.File
 	// CgroupTasks are cgroup v1 tasks files of the groups that it is born in.
@@ -125,6 +128,11 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 		UidMappings: opts.UIDMappings,
 		GidMappings: opts.GIDMappings,
 		PidFD:       &pidfd,
+	}
+	for capability := range uintptr(unix.CAP_LAST_CAP + 1) {
+		if opts.Capabilities&(1<<capability) != 0 {
+			sys.AmbientCaps, sys.GidMappingsEnableSetgroups = append(sys.AmbientCaps, capability), true
+		}
 	}
 	if opts.CgroupDir != nil {
 		sys.UseCgroupFD, sys.CgroupFD = true, int(opts.CgroupDir.Fd())

@@ -2,6 +2,7 @@ package image
 
 import (
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -68,7 +69,7 @@ func (s *Store) remove(listed []Image) (removed []Image, err error) {
 		trash := filepath.Join(s.tmp(), rand.Text())
 		taken, err := s.moveOut(image, trash)
 		if taken {
-			removed, err = append(removed, image), os.RemoveAll(trash)
+			removed, err = append(removed, image), errors.Join(os.RemoveAll(trash), s.removeUnusedLayers(image.Owner))
 		}
 		if err != nil {
 			return removed, fmt.Errorf("remove %s: %w", image.Digest, err)

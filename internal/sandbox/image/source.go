@@ -1,7 +1,6 @@
 package image
 
 import (
-	"errors"
 	"fmt"
 	"os"
 
@@ -15,9 +14,7 @@ import (
 )
 
 // openSource returns an archive open for reading, or a detached mount of a directory.
-func openSource(sharedRoots []string, owner caller.Identity, r Request) (*os.File, error) {
-	var source *os.File
-	var isDir bool
+func openSource(sharedRoots []string, owner caller.Identity, r Request) (source *os.File, isDir bool, err error) {
 	if err := owner.WithOpener(sharedRoots, func(opener *caller.Opener) error {
 		for _, dir := range r.Distrusted {
 			opener.Distrust(dir)
@@ -41,24 +38,36 @@ func openSource(sharedRoots []string, owner caller.Identity, r Request) (*os.Fil
 		source = os.NewFile(uintptr(fd), r.Image.Source)
 		return nil
 	}); err != nil {
-		return nil, hostpath.Error(r.Field+".source", err)
+		return nil, false, hostpath.Error(r.Field+".source", err)
 	}
-	if !isDir {
-		return source, nil
+	if isDir {
+		defer source.Close()
+		tree, err := detached.Tree(source, false)
+		return tree, true, err
 	}
-	defer source.Close()
-	tree, err := detached.Tree(source, false)
-	if err != nil || owner.UID != 0 {
-		return tree, err
-	}
-	// The helper is never root, so for root the mount maps the directory's owner to the helper.
+	return source, false, nil
+}
+
+// letRootRead lets the helper, which is never root, read a directory for a caller of uid 0.
+func (p *pull) letRootRead(owner caller.Identity, tree *os.File) error {
 	var from idmap.IDs
 	if owner.IsRoot() {
-		if from, err = ownerOf(tree); err != nil {
-			return nil, errors.Join(err, tree.Close())
+		mapsIDs, err := p.store.canMapIDs()
+		if mapsIDs {
+			p.job.Capabilities = readerCapabilities
+			return nil
+		}
+		if err == nil {
+			from, err = ownerOf(tree)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	// If that fails, only what anybody may read is read, and the image's notice says what is missing.
-	_ = remap(tree, from, idmap.IDs{UID: account.WorkloadID, GID: account.WorkloadID})
-	return tree, nil
+	if userns, err := idmap.Single(from, idmap.IDs{UID: account.WorkloadID, GID: account.WorkloadID}); err == nil {
+		_ = detached.MapIDs(tree, userns)
+		return userns.Close()
+	}
+	return nil
 }

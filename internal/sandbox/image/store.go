@@ -1,12 +1,14 @@
 // Package image keeps each caller's unpacked images. It runs in the supervisor,
-// as root, and reads nothing that an image holds: that is the job of the helper
-// in package unpack, which it starts and does not trust.
+// as root, and reads nothing that an image holds: that is the job of the helpers
+// in packages unpack and layer, which it starts and does not trust.
 //
-//	v1/<uid>/<hex>/rootfs/      an image's files, as the helper wrote them
-//	v1/<uid>/<hex>/image.json   its record, which only root writes
-//	v1/tmp/                     what is being unpacked or removed
+//	v2/<uid>/<hex>/image.json   an image's record, which only root writes
+//	v2/<uid>/layers/<hex>/      a layer, which the owner's images share
+//	v2/tmp/                     what is being unpacked or removed
+//	v1/<uid>/<hex>/             an image of the first format: its record, and its files in rootfs/
 //
-// An image arrives in its owner's directory, and leaves it, by one rename.
+// An image arrives in its owner's directory, and leaves it, by one rename. Its
+// layers arrive before it, and leave after it.
 package image
 
 import (
@@ -15,6 +17,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"maps"
 	"os"
@@ -24,17 +27,18 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/unpackmsg"
 	"github.com/cordon/cordon/internal/process/atomicfile"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const (
-	format     = "v1"
-	recordFile = "image.json"
-	filesDir   = "rootfs"
+	format, firstFormat = "v2", "v1"
+	recordFile          = "image.json"
 	// maxNames bounds a record. The oldest name makes way for a new one.
 	maxNames = 32
 	// maxImages bounds one owner's records, which no limit on bytes does: an image may be empty.
@@ -52,7 +56,15 @@ type Record struct {
 	Entries uint64    `json:"entries"`
 	// Notice says what was left out of the image, if anything that matters was.
 	Notice string `json:"notice,omitempty"`
+	// Layers are lowest first. An image of the first format has none.
+	Layers []Layer `json:"layers,omitempty"`
+	Config Config  `json:"config,omitzero"`
+	// Plain says that the files all belong to the user who pulled the image, since the store could not be id-mapped.
+	Plain bool `json:"plain,omitempty"`
 }
+
+// Config is the part of an image's config that is kept.
+type Config = unpackmsg.Config
 
 // Name is a reference or a path under which an image was last found.
 type Name struct {
@@ -69,6 +81,8 @@ type Image struct {
 	Used time.Time
 	// Leases counts the leases on it.
 	Leases int
+	// isFirstFormat says that it lies in the directory firstFormat.
+	isFirstFormat bool
 }
 
 // Store holds the images of all callers, each apart from the others'.
@@ -78,6 +92,8 @@ type Store struct {
 	writeFile func(path string, data []byte) error
 	// helpers counts the running helpers of each owner.
 	helpers quota.Counter
+	// mapsIDs is set once the store is known to take id-mapped mounts.
+	mapsIDs atomic.Bool
 
 	// mu guards only the map.
 	mu      sync.Mutex
@@ -92,43 +108,66 @@ type ownerImages struct {
 	// mu is held while records are synced to disk, so it is not shared between owners.
 	mu     sync.Mutex
 	images map[string]*Image
+	// pinned are the stored layers that the image being unpacked lies on.
+	pinned []Layer
 }
 
 // Open reads the store in dir, and removes what a killed supervisor left half done.
 func Open(dir string, log *slog.Logger) (*Store, error) {
-	s := &Store{dir: filepath.Join(dir, format), writeFile: atomicfile.Write, byOwner: map[uint32]*ownerImages{}}
-	if err := errors.Join(os.RemoveAll(s.tmp()), os.MkdirAll(s.tmp(), 0o700)); err != nil {
+	s := &Store{dir: dir, writeFile: atomicfile.Write, byOwner: map[uint32]*ownerImages{}}
+	if err := errors.Join(os.RemoveAll(filepath.Join(dir, firstFormat, "tmp")), os.RemoveAll(s.tmp()), os.MkdirAll(s.tmp(), 0o700)); err != nil {
 		return nil, err
 	}
-	owners, err := os.ReadDir(s.dir)
-	if err != nil {
+	if err := errors.Join(s.loadAll(firstFormat, log), s.loadAll(format, log)); err != nil {
 		return nil, err
+	}
+	for owner := range s.byOwner {
+		if err := s.removeUnusedLayers(owner); err != nil {
+			log.Warn("cannot remove the layers that no image uses", "uid", owner, "error", err)
+		}
+	}
+	return s, nil
+}
+
+// loadAll reads the records of one format.
+func (s *Store) loadAll(version string, log *slog.Logger) error {
+	owners, err := os.ReadDir(filepath.Join(s.dir, version))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	for _, owner := range owners {
 		uid, err := strconv.ParseUint(owner.Name(), 10, 32)
 		if err != nil {
 			continue
 		}
-		entries, err := os.ReadDir(filepath.Join(s.dir, owner.Name()))
+		entries, err := os.ReadDir(filepath.Join(s.dir, version, owner.Name()))
 		if err != nil {
-			return nil, err
+			return err
 		}
+		own := s.of(uint32(uid))
 		for _, entry := range entries {
-			image := &Image{Owner: uint32(uid), Record: Record{Digest: "sha256:" + entry.Name()}}
+			if entry.Name() == layersDir {
+				continue
+			}
+			image := &Image{Owner: uint32(uid), Record: Record{Digest: "sha256:" + entry.Name()}, isFirstFormat: version == firstFormat}
 			// Without its record it loses its names, but can be listed and pruned.
 			if err := s.load(image); err != nil {
 				log.Warn("cannot read the record of an image", "path", s.path(image), "error", err)
 			}
-			s.of(image.Owner).images[image.Digest] = image
+			own.images[image.Digest] = image
 		}
 	}
-	return s, nil
+	return nil
 }
 
-func (s *Store) tmp() string { return filepath.Join(s.dir, "tmp") }
+func (s *Store) tmp() string { return filepath.Join(s.dir, format, "tmp") }
 
 func (s *Store) path(image *Image) string {
-	return filepath.Join(s.dir, fmt.Sprint(image.Owner), strings.TrimPrefix(image.Digest, "sha256:"))
+	version := format
+	if image.isFirstFormat {
+		version = firstFormat
+	}
+	return filepath.Join(s.dir, version, fmt.Sprint(image.Owner), strings.TrimPrefix(image.Digest, "sha256:"))
 }
 
 func (s *Store) of(owner uint32) *ownerImages {
@@ -170,8 +209,7 @@ func (s *Store) writeRecord(dir string, record Record) error {
 // Lease keeps an image from being pruned until Release.
 type Lease struct {
 	Image
-	// Dir holds the image's files.
-	Dir string
+	store *Store
 	// Release may be called more than once.
 	Release func()
 }
@@ -182,7 +220,7 @@ func (s *Store) lease(image *Image) *Lease {
 	image.Used = time.Now()
 	// If it fails, the image only seems older after a restart.
 	_ = os.Chtimes(s.path(image), image.Used, image.Used)
-	return &Lease{Image: *image, Dir: filepath.Join(s.path(image), filesDir), Release: sync.OnceFunc(func() {
+	return &Lease{Image: *image, store: s, Release: sync.OnceFunc(func() {
 		own := s.of(image.Owner)
 		own.mu.Lock()
 		defer own.mu.Unlock()
@@ -190,8 +228,7 @@ func (s *Store) lease(image *Image) *Lease {
 	})}
 }
 
-// Hold leases an image that a running sandbox already uses. It returns nil if
-// the owner has none with that digest.
+// Hold leases an image by its digest. It returns nil if the owner has no such image.
 func (s *Store) Hold(owner uint32, digest string) *Lease {
 	own := s.of(owner)
 	own.mu.Lock()
@@ -227,10 +264,10 @@ func (s *Store) byDigest(owner uint32, digest string, name Name) (*Lease, error)
 	return s.nameAndLease(image, name)
 }
 
-// nameAndLease gives an image a name and leases it. It takes the name from its old image
-// first, so that a crash cannot leave it on two. The caller holds the owner's mu.
+// nameAndLease gives an image a name, unless that is empty, and leases it. It takes the name from its
+// old image first, so that a crash cannot leave it on two. The caller holds the owner's mu.
 func (s *Store) nameAndLease(image *Image, name Name) (*Lease, error) {
-	if slices.Contains(image.Names, name) {
+	if name == (Name{}) || slices.Contains(image.Names, name) {
 		return s.lease(image), nil
 	}
 	same := func(n Name) bool { return n.Name == name.Name }
@@ -277,13 +314,17 @@ func (s *Store) lockUnpacking(ctx context.Context, owner uint32, waiting func())
 	own.mu.Lock()
 	defer own.mu.Unlock()
 	for _, image := range own.images {
-		stored.images++
-		stored.bytes += image.Bytes
+		if stored.images++; image.isFirstFormat {
+			stored.bytes += image.Bytes
+		}
+	}
+	for _, layer := range own.layers() {
+		stored.bytes += layer.Bytes + layer.CopiedBytes
 	}
 	return stored, func() { <-own.unpacking }, nil
 }
 
-// commit moves the directory staged into the store as an image, and leases it.
+// commit moves the directory staged into the store as an image, and leases it. Its layers must be there, and pinned.
 func (s *Store) commit(staged string, image *Image, name Name) (*Lease, error) {
 	if err := errors.Join(s.writeRecord(staged, image.Record), os.MkdirAll(filepath.Dir(s.path(image)), 0o700)); err != nil {
 		return nil, err

@@ -21,6 +21,8 @@ const (
 	// for each mount and skill.
 	launchDescriptors = 16
 	pathDescriptors   = 2
+	// layerDescriptors are for the most layers that an image can have.
+	layerDescriptors = 64
 )
 
 // SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
@@ -33,7 +35,11 @@ func SandboxDescriptors(sp *spec.Spec) int {
 
 // LaunchDescriptors returns the further descriptors charged for a sandbox during its launch.
 func LaunchDescriptors(sp *spec.Spec) int {
-	return launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills)+2*len(sp.Volumes))
+	n := launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills)+2*len(sp.Volumes))
+	if sp.Image != nil {
+		n += layerDescriptors
+	}
+	return n
 }
 
 // Callers enforces the operator's per_caller limits. The Take methods count something new, and fail

@@ -4,6 +4,7 @@ package record
 
 import (
 	"net/netip"
+	"path"
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
@@ -61,6 +62,9 @@ type Launched struct {
 	StandIns netip.Prefix `json:"stand_ins"`
 	// Image is the digest of the image that the sandbox holds.
 	Image string `json:"image,omitempty"`
+	// ImageEnv is the image's environment. ImageDir, unless empty, is its working directory, where commands start.
+	ImageEnv map[string]string `json:"image_env,omitempty"`
+	ImageDir string            `json:"image_dir,omitempty"`
 	// PlanTime is backend.Plan.Time.
 	PlanTime int64 `json:"plan_time,omitempty"`
 	// Trees are the host's directories, in the guard's order.
@@ -68,6 +72,14 @@ type Launched struct {
 	// Hold has the patterns that are added to the guard's list, and Hidden each name of a hidden file.
 	Hold   []string `json:"hold,omitempty"`
 	Hidden []string `json:"hidden,omitempty"`
+}
+
+// Resolve is sp.Inside, but a relative path starts at ImageDir if there is one.
+func (l *Launched) Resolve(sp *spec.Spec, name string) string {
+	if l.ImageDir != "" && !path.IsAbs(name) {
+		return path.Join(l.ImageDir, name)
+	}
+	return sp.Inside(name)
 }
 
 // HostTree is a directory of the host's that the sandbox is shown.

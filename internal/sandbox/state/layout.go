@@ -59,6 +59,8 @@ func layout() []entry {
 	)
 	work := named(`record\.json(\.new)?|abandoned|disk\.img`, file)
 	image := []entry{named(`rootfs`, dir), named(`image\.json`, file), leftover(`image\.json\.new`)}
+	inLayer := named(`files|plain|devices`, dir)
+	layer := named(`[0-9a-f]{64}`, dir, inLayer)
 	return []entry{
 		named(`lock`, file),
 		named(`lost\+found`, dir),
@@ -71,7 +73,10 @@ func layout() []entry {
 			named(id+`(-[0-9]+)?`, dir, work, named(`upper|work|lower|held`, dir), named(`base\.jsonl|shown`, file))),
 		named(`images`, dir, named(`lost\+found`, dir), named(`v1`, dir,
 			named(`tmp`, dir, named(`[0-9]+|[A-Z2-7]{26}`, dir, image...), named(`[0-9]+`, file)),
-			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...)))),
+			named(uid, dir, named(`[0-9a-f]{64}`, dir, image...))),
+			named(`v2`, dir,
+				named(`tmp`, dir, named(`[0-9]+`, dir, layer, named(`record`, dir, image...)), named(`[A-Z2-7]{26}`, dir, append(image, inLayer)...), named(`[0-9]+`, file)),
+				named(uid, dir, named(`[0-9a-f]{64}`, dir, image...), named(`layers`, dir, layer)))),
 		named(`volumes`, dir, named(`lost\+found`, dir), named(`v1`, dir,
 			named(uid, dir, named(`[A-Za-z0-9][A-Za-z0-9._-]*`, dir, named(`volume\.json|disk\.img`, file), named(`files(\.new)?`, dir))))),
 		named(`schedules`, dir, named(`aside`, dir),
