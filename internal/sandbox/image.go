@@ -66,7 +66,7 @@ func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
 
 // useImage takes over a lease, records the image's environment and working directory, and returns its layers.
 func (l *launch) useImage(lease *image.Lease) ([]*os.File, error) {
-	l.image, l.Image, l.ImageEnv, l.ImageDir = lease, lease.Digest, lease.Environment(), lease.WorkingDir(&l.spec)
+	l.image, l.Image, l.ImageEnv, l.ImageDir = lease, lease.Digest, lease.Environment(&l.spec), lease.WorkingDir(&l.spec)
 	user, first := l.Account.User(), l.instance.IDBlock()
 	l.noticef("%s", lease.NoticeFor(first != 0))
 	return lease.Mount(idmap.IDs{UID: user.UID, GID: user.GID}, first)

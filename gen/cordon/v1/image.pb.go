@@ -205,7 +205,7 @@ type RegistryCredentials struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
 	Username string `protobuf:"bytes,1,opt,name=username,proto3" json:"username,omitempty"`
-	// A password or an access token.
+	// A password or an access token. With the user name "<token>", it is an identity token, as in Docker's config.
 	Password      string `protobuf:"bytes,2,opt,name=password,proto3" json:"password,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -120,11 +120,9 @@ func (a *applier) passEnv(patterns []string) {
 // active virtual environment.
 func (a *applier) userPath() string {
 	var dirs []string
-	if !a.hasImage() {
-		for _, dir := range filepath.SplitList(a.env.Get("PATH")) {
-			if a.isVisible(dir) {
-				dirs = append(dirs, filepath.Clean(dir))
-			}
+	for _, dir := range filepath.SplitList(a.env.Get("PATH")) {
+		if a.isVisible(dir) {
+			dirs = append(dirs, filepath.Clean(dir))
 		}
 	}
 	outside := slices.IndexFunc(dirs, func(dir string) bool { return !spec.Within(a.workspacePath(), dir) })

@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	// binDir holds links to the profiles' programs, and comes first on the PATH.
-	binDir = toolchain.Dir + "/bin"
+	// binDir holds links to the profiles' programs, and comes first on the PATH, or in an image last.
+	binDir = spec.ProfileBinDir
 	// homeDir is the home of a sandbox with files beneath "~". The usual one is
 	// named after an account that only the supervisor knows.
 	homeDir = "/run/home"
@@ -58,6 +58,9 @@ type applier struct {
 	env     *userenv.Env
 	install *userenv.Installation
 	store   *store
+	// brought takes the place of install in an image, and launchers has the scripts that run its programs.
+	brought   *userenv.Installation
+	launchers map[string]string
 	// files maps paths inside to their content.
 	files map[string]string
 	// defaults and logins are further files, and originals the user's own, for an agent's home.
@@ -131,6 +134,7 @@ func newApplier(env *userenv.Env, s *cordonv1.Spec) *applier {
 		spec: s, env: env, install: env.NewInstallation(), store: &store{env: env},
 		files: map[string]string{}, routes: map[string]string{}, secrets: map[string]string{}, detected: map[string]bool{},
 		defaults: map[string]string{}, logins: map[string]string{}, urls: map[string]string{},
+		brought: env.NewImageInstallation(hostDir), launchers: map[string]string{},
 	}
 }
 
@@ -186,15 +190,12 @@ func (a *applier) setEnv(name, value string) {
 	}
 }
 
-// hasImage reports whether the sandbox has an image, in which the host's programs would
-// lack their libraries.
-func (a *applier) hasImage() bool {
-	return a.spec.GetImage().GetSource() != "" || a.spec.GetImage().GetReference() != ""
-}
-
 func (a *applier) addPrograms(ctx context.Context, p *Profile, t *tool) error {
 	if errors.Is(t.err, userenv.ErrNotInstalled) && a.optional && p.Toolchain == "" {
 		return nil
+	}
+	if a.hasImage() && p.Toolchain == "" {
+		return a.bringIntoImage(ctx, p)
 	}
 	err := t.err
 	if err == nil && !a.hasImage() {
@@ -334,16 +335,12 @@ func (a *applier) addMounts() (err error) {
 		a.mount(source, file)
 	}
 	if len(a.install.Programs) == 0 {
-		return nil
+		return a.mountIntoImage()
 	}
 	for _, part := range a.install.Paths {
 		a.mount(part, part)
 	}
-	for _, file := range a.sensitive {
-		if file, err := filepath.EvalSymlinks(file); err == nil && a.install.Shows(file) && !slices.Contains(a.spec.Hide, file) {
-			a.spec.Hide = append(a.spec.Hide, file)
-		}
-	}
+	a.hideSensitive(a.install)
 	links, err := a.store.links(a.install.Programs)
 	a.mount(links, binDir)
 	if a.agent != nil && a.spec.Env["PATH"] == "" {
@@ -357,6 +354,15 @@ func (a *applier) addMounts() (err error) {
 		a.Program = path.Join(binDir, a.Program)
 	}
 	return err
+}
+
+// hideSensitive hides the files with credentials that an installation would show.
+func (a *applier) hideSensitive(in *userenv.Installation) {
+	for _, file := range a.sensitive {
+		if file, err := filepath.EvalSymlinks(file); err == nil && in.Shows(file) && !slices.Contains(a.spec.Hide, file) {
+			a.spec.Hide = append(a.spec.Hide, file)
+		}
+	}
 }
 
 // refuseLeaks refuses a variable that holds the token of a route or a secret, as after --env KEY,

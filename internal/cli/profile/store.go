@@ -89,3 +89,14 @@ func (s *store) links(targets map[string]string) (string, error) {
 		return errors.Join(errs...)
 	})
 }
+
+// scripts returns a directory of executable files.
+func (s *store) scripts(texts map[string]string) (string, error) {
+	return s.put(fmt.Sprintf("scripts %q", texts), func(dir string) error {
+		errs := []error{os.Mkdir(dir, 0o700), os.Chmod(dir, 0o755)}
+		for name, text := range texts {
+			errs = append(errs, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600), os.Chmod(filepath.Join(dir, name), 0o755))
+		}
+		return errors.Join(errs...)
+	})
+}

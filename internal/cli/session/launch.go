@@ -22,13 +22,13 @@ func (s *Session) pullWithProgress(ctx context.Context, spec *cordonv1.Spec) err
 	if image := spec.GetImage(); image.GetSource() == "" && image.GetReference() == "" {
 		return nil
 	}
-	_, err := s.Pull(ctx, &cordonv1.PullImageRequest{Image: spec.GetImage()})
+	_, err := s.pullFor(ctx, spec, &cordonv1.PullImageRequest{Image: spec.GetImage()})
 	return err
 }
 
-// Pull pulls an image. After half a second it shows progress: on one line of a terminal,
+// pull pulls an image. After half a second it shows progress: on one line of a terminal,
 // and elsewhere in a line every few seconds.
-func (s *Session) Pull(ctx context.Context, req *cordonv1.PullImageRequest) (*cordonv1.StoredImage, error) {
+func (s *Session) pull(ctx context.Context, req *cordonv1.PullImageRequest) (*cordonv1.StoredImage, error) {
 	name := cmp.Or(req.GetImage().GetSource(), req.GetImage().GetReference())
 	onTerminal, due, drawn := terminal.Is(s.Stderr), time.Now().Add(500*time.Millisecond), false
 	image, err := s.Client.PullImage(ctx, req, func(p *cordonv1.PullProgress) {

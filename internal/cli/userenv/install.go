@@ -23,6 +23,8 @@ type Installation struct {
 	Paths []string
 
 	env *Env
+	// root, unless empty, is where Paths are mounted in an image.
+	root string
 }
 
 // NewInstallation returns an empty Installation.
@@ -46,7 +48,7 @@ func (in *Installation) Add(ctx context.Context, name, path string) error {
 		return err
 	}
 	switch interpreter := interpreterOf(head); {
-	case interpreter == "":
+	case interpreter == "", in.root != "" && IsShell(interpreter):
 		return nil
 	case filepath.IsAbs(interpreter):
 		return in.showProgram(interpreter)
@@ -91,7 +93,7 @@ func (in *Installation) partsOf(path string) []string {
 		return []string{before + "/node_modules"}
 	}
 	prefix := filepath.Dir(filepath.Dir(path))
-	if filepath.Base(filepath.Dir(path)) != "bin" || in.env.HoldsHome(prefix) || filepath.Base(prefix) == ".local" {
+	if filepath.Base(filepath.Dir(path)) != "bin" || in.env.HoldsHome(prefix) || filepath.Base(prefix) == ".local" || prefix == "/usr" || prefix == "/usr/local" {
 		return []string{path}
 	}
 	var parts []string
@@ -117,7 +119,7 @@ func (in *Installation) ShowBeside(program, relative string) {
 
 // Shows reports whether a sandbox with this installation has the host's path.
 func (in *Installation) Shows(path string) bool {
-	return spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })
+	return in.root == "" && spec.InSystemDirs(path) || slices.ContainsFunc(in.Paths, func(dir string) bool { return spec.Within(dir, path) })
 }
 
 // scriptHead returns the start of a script, and "" for anything else.

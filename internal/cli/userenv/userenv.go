@@ -159,6 +159,15 @@ func (e *Env) All() map[string]string { return maps.Clone(e.vars) }
 // refuses an untrusted program or interpreter. Its error leaves out the program's output, which may
 // quote a line with a token.
 func (e *Env) Output(ctx context.Context, program string, args ...string) (string, error) {
+	out, err := e.Answer(ctx, "", program, args...)
+	if err != nil {
+		return "", err
+	}
+	return out, nil
+}
+
+// Answer is Output with input on the program's stdin. It returns the stdout of a program that fails too.
+func (e *Env) Answer(ctx context.Context, input, program string, args ...string) (string, error) {
 	for at, depth := program, 0; at != "" && depth < maxLinks; at, depth = e.Interpreter(at), depth+1 {
 		if !e.Trusted(at) {
 			return "", fmt.Errorf("%s would run %s, which %w", program, at, ErrUntrusted)
@@ -168,14 +177,17 @@ func (e *Env) Output(ctx context.Context, program string, args ...string) (strin
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir, cmd.WaitDelay = "/", time.Second
+	if input != "" {
+		cmd.Stdin = strings.NewReader(input)
+	}
 	for name, value := range e.ForTools().vars {
 		cmd.Env = append(cmd.Env, name+"="+value)
 	}
 	out, err := cmd.Output()
 	if err != nil {
-		return "", &CommandError{append([]string{program}, args...), err}
+		err = &CommandError{append([]string{program}, args...), err}
 	}
-	return string(bytes.TrimSpace(out)), nil
+	return string(bytes.TrimSpace(out)), err
 }
 
 // CommandError is the failure of a program that Output ran.

@@ -9,6 +9,9 @@ import (
 // ImageField is the path of the image in a request, for errors.
 const ImageField = "spec.image"
 
+// ProfileBinDir is where a profile mounts its programs. In an image, such a mount is put last on the image's PATH.
+const ProfileBinDir = "/run/profile/bin"
+
 const maxReference = 1024
 
 // Image is a root filesystem: a host path or a registry reference.

@@ -1,19 +1,24 @@
 package image
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
-// Environment returns the variables that the image gives to commands.
-func (i *Image) Environment() map[string]string {
+// Environment returns the variables that the image gives to a sandbox's commands.
+func (i *Image) Environment(sp *spec.Spec) map[string]string {
 	env := map[string]string{}
 	for _, entry := range i.Config.Env {
 		// These two describe the image's own user, which commands do not run as.
 		if name, value, _ := strings.Cut(entry, "="); name != "HOME" && name != "USER" {
 			env[name] = value
 		}
+	}
+	if slices.ContainsFunc(sp.Mounts, func(m spec.Mount) bool { return m.Target == spec.ProfileBinDir }) {
+		env["PATH"] = cmp.Or(env["PATH"], spec.DefaultPath) + ":" + spec.ProfileBinDir
 	}
 	return env
 }

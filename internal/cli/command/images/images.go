@@ -70,7 +70,7 @@ func pullImageCommand(sess *session.Session) *cobra.Command {
 		Use:   "pull IMAGE [flags]",
 		Short: "Fetch and unpack an image, and print its digest",
 		Long: `Pull asks the registry what a tag means now, whereas run and launch use what is
-stored. They do not log in, so pull a private image first.`,
+stored. All three use the login that "docker login" has saved, if there is one.`,
 		Example: "  supctl images pull debian:13\n  supctl images pull ghcr.io/me/tools --username me < token.txt",
 		Args:    cmdline.Operands("IMAGE"),
 	}
