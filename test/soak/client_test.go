@@ -47,7 +47,10 @@ func (c *client) cycle(ctx context.Context, n int) error {
 	defer cancel()
 	api, key, host := cordonv1.NewSupervisorServiceClient(c.conn), fmt.Sprint("n", n), hostOf(n)
 
-	spec := &cordonv1.Spec{Name: key, Env: map[string]string{"KEY": key}}
+	// A first lookup needs a supervisor and a new gateway. On a busy machine those can take longer
+	// than the 10 s that glibc waits by default, so let it wait as long as the cycle.
+	resolver := fmt.Sprintf("timeout:%.0f attempts:2", testenv.Patience.Seconds()/2)
+	spec := &cordonv1.Spec{Name: key, Env: map[string]string{"KEY": key, "RES_OPTIONS": resolver}}
 	script, want := "echo $KEY >>/tmp/runs; echo $KEY", key+"\n"
 	if host != "" {
 		spec.Network = &cordonv1.Network{Allow: []string{host + ":80"}}
