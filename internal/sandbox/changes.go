@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/record"
 )
@@ -41,13 +42,13 @@ func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, re
 func (s *Sandbox) forChanges(cfg *config.Config, hold []string, diskSize int64) changes.Sandbox {
 	return changes.Sandbox{
 		Writer: changeWriter{s}, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, User: s.Account.User(), Hold: hold,
-		MakeDir: func(dir string) error { return s.beginWork(cfg, dir, diskSize) },
+		MakeDir: func(dir string) error { return s.beginWork(cfg, dir, disk.Limits{Size: diskSize}) },
 	}
 }
 
 // beginWork makes a directory for the sandbox's commits or changes.
-func (s *Sandbox) beginWork(cfg *config.Config, dir string, size int64) error {
-	notice, err := s.manager.work.Begin(dir, s.owner.UID, cfg.Disks, size)
+func (s *Sandbox) beginWork(cfg *config.Config, dir string, limits disk.Limits) error {
+	notice, err := s.manager.work.Begin(dir, s.owner.UID, cfg.Disks, limits)
 	s.notice(notice)
 	return err
 }

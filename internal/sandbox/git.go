@@ -28,8 +28,11 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 		Hidden: l.Hidden, Hold: l.Hold, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
 		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
 		PlaceHelper: l.instance.HelperPlacement,
-		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, 0) },
+		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, work.GitLimits(l.spec.Workspace.Git)) },
 		MountGrant:  func(g spec.Grant, source *os.File) (*os.File, error) { return l.instance.GrantTree(source, g) },
+	}
+	if root.Journal != nil {
+		launch.Journal = l.spec.Workspace.Journal
 	}
 	for _, m := range root.Mounts {
 		launch.Mounted = append(launch.Mounted, m.Target)

@@ -151,7 +151,6 @@ func (f *Filler) readSettings(o Original, paths *strings.Replacer) {
 // Fill brings a home up to date. It returns the notices that no earlier start has given.
 func (f *Filler) Fill(ctx context.Context, files Files) (notices []string, err error) {
 	c, recordPath := f.content, path.Join(f.content.Dir, recordFile)
-	files = readAhead(ctx, files, append(f.alwaysRead(), recordPath))
 	var old record
 	// A missing or damaged record only makes each file count as the agent's own.
 	if text, err := files.Read(ctx, recordPath); err == nil && json.Unmarshal(text, &old) == nil && old.Version > recordVersion {
@@ -167,7 +166,10 @@ func (f *Filler) Fill(ctx context.Context, files Files) (notices []string, err e
 
 	now := record{Version: recordVersion, Files: map[string]entry{}}
 	var group errgroup.Group
-	group.SetLimit(parallelCalls)
+	// Each call that runs beside another costs a process, which pays only for the many files of a first start.
+	if group.SetLimit(1); len(f.copies) > len(old.Files) {
+		group.SetLimit(parallelCalls)
+	}
 	for _, name := range slices.Compact(names) {
 		group.Go(func() error {
 			put, err := f.fillOne(ctx, files, name, old.Files[name])
@@ -196,38 +198,6 @@ func (f *Filler) Fill(ctx context.Context, files Files) (notices []string, err e
 		}
 	}
 	return notices, nil
-}
-
-// alwaysRead returns the files that each start reads, whatever the record says.
-func (f *Filler) alwaysRead() []string {
-	names := slices.Concat(keysOf(f.content.Fixed), keysOf(f.content.Logins), keysOf(f.own))
-	return append(names, slices.DeleteFunc(keysOf(f.content.Defaults), func(name string) bool { return !IsSettings(name) })...)
-}
-
-// earlyReads is Files with some reads already under way.
-type earlyReads struct {
-	Files
-	reads map[string]func() ([]byte, error)
-}
-
-// readAhead starts to read files, so that they need not wait for the record.
-func readAhead(ctx context.Context, files Files, names []string) Files {
-	early := earlyReads{files, map[string]func() ([]byte, error){}}
-	for _, name := range names {
-		if early.reads[name] == nil && len(early.reads) < parallelCalls {
-			read := sync.OnceValues(func() ([]byte, error) { return files.Read(ctx, name) })
-			early.reads[name] = read
-			go func() { _, _ = read() }() // Read returns the result.
-		}
-	}
-	return early
-}
-
-func (e earlyReads) Read(ctx context.Context, name string) ([]byte, error) {
-	if read := e.reads[name]; read != nil {
-		return read()
-	}
-	return e.Files.Read(ctx, name)
 }
 
 // ensure writes a file, unless it has that text already.

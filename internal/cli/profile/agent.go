@@ -12,6 +12,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/toolchain"
+	"github.com/cordon/cordon/internal/model/cacerts"
 	"github.com/cordon/cordon/internal/model/redact"
 	"github.com/cordon/cordon/internal/model/spec"
 )
@@ -95,6 +96,11 @@ func (a *applier) passUserSettings() {
 func (a *applier) passCertificates() {
 	for _, name := range []string{"NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"} {
 		if _, isSet := a.spec.Env[name]; isSet || a.env.Get(name) == "" {
+			continue
+		}
+		// The sandbox has the host's own bundle already.
+		if a.env.Get(name) == cacerts.Bundle() && !a.hasImage() {
+			a.spec.Env[name] = cacerts.Bundle()
 			continue
 		}
 		// A file that cannot be used does nothing for the user's tools outside either.

@@ -8,9 +8,12 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/cordon/cordon/internal/cli/userenv"
 )
@@ -161,8 +164,15 @@ func fileNames(top string) map[string]bool {
 		level = level[:min(len(level), left)]
 		left -= len(level)
 		var next []string
-		for _, dir := range level {
-			for _, entry := range entriesOf(dir) {
+		entries := make([][]os.DirEntry, len(level))
+		var readers errgroup.Group
+		readers.SetLimit(runtime.GOMAXPROCS(0))
+		for i, dir := range level {
+			readers.Go(func() error { entries[i] = entriesOf(dir); return nil })
+		}
+		_ = readers.Wait() // None fails.
+		for i, dir := range level {
+			for _, entry := range entries[i] {
 				if name := entry.Name(); !entry.IsDir() {
 					names[name] = true
 				} else if name[0] != '.' && !slices.Contains(skipped, name) {

@@ -53,6 +53,7 @@ func (a *applier) findTools(ctx context.Context, profiles []*Profile) map[*Profi
 
 func (a *applier) toolchainOptions(ctx context.Context, profiles []*Profile) (options toolchain.Options) {
 	if a.agent != nil {
+		options.HostBundle = !a.hasImage()
 		options.CargoHome = CacheDir + "/cargo"
 		if a.store.open() == nil {
 			options.MemoDir = a.store.dir

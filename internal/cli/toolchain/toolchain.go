@@ -19,6 +19,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/model/cacerts"
 )
 
 // Dir holds the generated files inside a sandbox.
@@ -78,6 +79,8 @@ func NeedsProgram(kind string) bool { return kind != GitHub && kind != GitHubWri
 
 // Options change how a tool is asked and set up. The zero value is ready.
 type Options struct {
+	// HostBundle says that the sandbox has the host's bundle of certificates, as it does unless it has an image.
+	HostBundle bool
 	// MemoDir is a private directory in which the tool's answers are kept for later calls, or "".
 	MemoDir string
 	// CargoHome is the directory inside for cargo's settings and downloads. Default: one in Dir.
@@ -136,6 +139,14 @@ func (q *query) useCertificates(variables []string, files ...string) (err error)
 	file := cmp.Or(files...)
 	if file == "" {
 		return nil
+	}
+	// The sandbox has that file already.
+	if q.options.HostBundle && file == cacerts.Bundle() {
+		for _, variable := range variables {
+			q.Env[variable] = file
+		}
+		q.Certificates, err = os.ReadFile(file)
+		return err
 	}
 	if q.Certificates, err = q.env.Certificates(file); err != nil {
 		return fmt.Errorf("%s's certificates: %w", q.kind, err)

@@ -1,6 +1,7 @@
 package userenv
 
 import (
+	"bytes"
 	"encoding/pem"
 	"fmt"
 	"os"
@@ -27,7 +28,7 @@ func (e *Env) Certificates(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if system, err := os.ReadFile(cacerts.Bundle()); err == nil {
+	if system, err := os.ReadFile(cacerts.Bundle()); err == nil && !bytes.Equal(system, rest) {
 		if block, _ := pem.Decode(rest); block != nil {
 			rest = append(append(rest, '\n'), system...)
 		}

@@ -14,7 +14,7 @@ import (
 	"strings"
 )
 
-// Header starts the journal of a sandbox whose guard is recording.
+// Header starts a journal. The supervisor writes it.
 const Header = "cordon-journal 1\n"
 
 // MaxBytes is the most that the guard writes. It then writes a record of the kind Full, and stops.
@@ -24,6 +24,8 @@ const MaxBytes = 256 << 20
 type Kind byte
 
 const (
+	// Guarded says that the guard is recording. A journal without it lacks the changes to files.
+	Guarded Kind = 'g'
 	// Call is a system call, with a Change for each name that it concerned.
 	Call Kind = 'c'
 	// Write is a write to an open file. Its one Change has only After.
@@ -93,13 +95,14 @@ func (r Record) Append(line []byte) []byte {
 // Read calls visit with each record. It fails unless the journal is whole, apart from a last line that was cut short.
 func Read(r io.Reader, visit func(Record)) error {
 	lines := bufio.NewReader(r)
+	missing := errors.New("the sandbox kept no journal")
 	if first, _ := lines.ReadString('\n'); first != Header {
-		return errors.New("the sandbox kept no journal")
+		return missing
 	}
 	for {
 		line, err := lines.ReadString('\n')
 		if errors.Is(err, io.EOF) {
-			return nil
+			return missing
 		} else if err != nil {
 			return err
 		}
@@ -113,6 +116,8 @@ func Read(r io.Reader, visit func(Record)) error {
 		}
 		if record.Kind == Full {
 			return errors.New("the sandbox's journal was full")
+		} else if record.Kind == Guarded {
+			missing = nil
 		}
 		visit(record)
 	}

@@ -26,6 +26,8 @@ const (
 type Limits struct {
 	// Size is the size of each image, and Total bounds the space that all of them take.
 	Size, Total int64
+	// Enough, unless it is 0, bounds an image whose size the operator has left open.
+	Enough int64
 	// outside is the part of Total that lasting images take.
 	outside int64
 }
@@ -57,6 +59,9 @@ func (r space) choose(limits Limits) (size int64, join bool) {
 	}
 	size = min(cmp.Or(limits.Size, size), left) / ext4.BlockSize * ext4.BlockSize
 	if size >= MinSize && size >= r.emptiest/2 {
+		if limits.Size == 0 {
+			size = min(size, cmp.Or(limits.Enough, size))
+		}
 		return size, false
 	}
 	return 0, r.emptiest >= leastToJoin

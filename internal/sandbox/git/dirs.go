@@ -29,6 +29,8 @@ type Dirs struct {
 	waits bool
 	// rounds takes requests for Follow. It is nil unless the directories are kept in step while the sandbox runs.
 	rounds chan roundRequest
+	// stopFollowing is set once the helper that serves rounds has been started.
+	stopFollowing func()
 }
 
 // newDirs marks a sandbox's directory as live, whether or not it exists.
@@ -86,6 +88,8 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 	}
 	// Where commits reach the host at once, its own refs and reflogs keep what they are built on.
 	if err != nil || d.InStep() {
+		// The first command waits for the first round, so that runs beside the rest of the launch.
+		d.startFollowing()
 		return nil, err
 	}
 	report, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false)
@@ -104,6 +108,9 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 	}
 	s := d.store
 	defer d.release()
+	if d.stopFollowing != nil {
+		d.stopFollowing()
+	}
 	if !d.recorded {
 		return nil, s.remove(d.dir)
 	}

@@ -65,7 +65,17 @@ func (d *Dirs) Follow(ctx context.Context) (stop func()) {
 	if !d.InStep() {
 		return func() {}
 	}
-	ctx, cancel := context.WithCancel(ctx)
+	d.startFollowing()
+	context.AfterFunc(ctx, d.stopFollowing)
+	return d.stopFollowing
+}
+
+// startFollowing starts the helper, unless that has been done or none is needed.
+func (d *Dirs) startFollowing() {
+	if !d.InStep() || d.stopFollowing != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
 		for f := (follower{Dirs: d}); ctx.Err() == nil; {
@@ -77,7 +87,7 @@ func (d *Dirs) Follow(ctx context.Context) (stop func()) {
 			}
 		}
 	})
-	return func() {
+	d.stopFollowing = func() {
 		cancel()
 		running.Wait()
 	}

@@ -40,6 +40,8 @@ type Launch struct {
 	BeginWork func(dir string) error
 	// MountGrant returns a detached mount of a host directory, as the workload is to see it.
 	MountGrant func(spec.Grant, *os.File) (*os.File, error)
+	// Journal is the path of the journal that the launch has begun, or "".
+	Journal string
 }
 
 // Plan is what git adds to a launch.

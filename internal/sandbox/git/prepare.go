@@ -313,7 +313,7 @@ func (p *planner) mountPointer(n int) (*os.File, error) {
 // writeRecord stores where the commits are to go, before any can be made.
 func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
 	w := p.Spec.Workspace
-	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite, Journal: w.Journal}
+	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite, Journal: p.Journal}
 	obstacle := p.syncObstacle()
 	for _, r := range repositories {
 		// One helper writes to both sides.

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/guardmsg"
+	"github.com/cordon/cordon/internal/model/journal"
 	"github.com/cordon/cordon/internal/model/obeyed"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -88,7 +89,9 @@ func (r Request) OpenJournal() (file *os.File) {
 		return nil
 	}
 	if err := r.WithOpener(func(opener *caller.Opener) (err error) {
-		file, err = opener.OpenToAppend(name, true)
+		if file, err = opener.OpenToAppend(name, true); err == nil {
+			_, err = file.WriteString(journal.Header)
+		}
 		return err
 	}); err != nil {
 		r.Notice("no journal is kept of the sandbox's changes: %v", err)

@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/reexec"
 	"github.com/cordon/cordon/internal/sandbox/changes"
 	"github.com/cordon/cordon/internal/sandbox/disk"
@@ -42,13 +43,23 @@ type Dirs struct {
 	Disks disk.Pool
 }
 
-// Begin makes a directory for a workload to write to, on a disk of bounded size. A size
-// of 0 is the operator's choice. The notice says if there is no such bound.
-func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, size int64) (notice advice.Message, _ error) {
+// GitLimits returns the limits for a sandbox's git directories. With sync they hold only the commits and fetches
+// of one run, and reserving room takes a launch about a millisecond for each GiB.
+func GitLimits(mode spec.GitMode) disk.Limits {
+	if mode == spec.GitSync {
+		return disk.Limits{Enough: 4 << 30}
+	}
+	return disk.Limits{}
+}
+
+// Begin makes a directory for a workload to write to, on a disk of bounded size. What
+// limits leaves at 0 is the operator's choice. The notice says if there is no such bound.
+func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, limits disk.Limits) (notice advice.Message, _ error) {
 	if err := state.BeginWork(dir); err != nil || !cfg.Enabled {
 		return notice, err
 	}
-	err := d.Disks.Allot(dir, owner, disk.Limits{Size: cmp.Or(size, int64(cfg.Size)), Total: int64(cfg.MaxSizePerCaller)}) //nolint:gosec // The config bounds them.
+	limits.Size, limits.Total = cmp.Or(limits.Size, int64(cfg.Size)), int64(cfg.MaxSizePerCaller) //nolint:gosec // The config bounds them.
+	err := d.Disks.Allot(dir, owner, limits)
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
 		return notice, errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
 			"tear some sandboxes down, apply or discard what %w lists, or ask the operator about disks.max_size_per_caller",

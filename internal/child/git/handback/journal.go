@@ -13,8 +13,7 @@ func (j Job) Record(kind journal.Kind, worktree string, names ...string) {
 	if file == nil {
 		return
 	}
-	// The guard writes the header. Without that, the journal is of no use.
-	if info, err := file.Stat(); err != nil || info.Size() == 0 || info.Size() > 2*journal.MaxBytes {
+	if info, err := file.Stat(); err != nil || info.Size() > 2*journal.MaxBytes {
 		return
 	}
 	if worktree != "" {

@@ -65,7 +65,7 @@ func Start(config *guardmsg.Config, files ipc.Files, lock sync.Locker) (r *Recor
 	if err != nil {
 		return nil, err
 	}
-	r.write([]byte(journal.Header))
+	r.write(journal.Record{Kind: journal.Guarded}.Append(nil))
 	go raw.Read(func(uintptr) bool { //nolint:errcheck // It lasts as long as init.
 		lock.Lock()
 		r.CatchUp()

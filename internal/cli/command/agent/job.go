@@ -7,8 +7,10 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -27,6 +29,8 @@ import (
 
 // maxLabelBytes is the API's limit on a label's value.
 const maxLabelBytes = 256
+
+const startGCPercent = 800
 
 // job is one run of an agent.
 type job struct {
@@ -76,6 +80,9 @@ func (j *job) locate(extensions []extension) (err error) {
 
 // prepare fills in the plan.
 func (j *job) prepare(ctx context.Context, extensions []extension) error {
+	// A start makes a few megabytes of garbage, which is not worth collecting while the user waits.
+	usual := debug.SetGCPercent(startGCPercent)
+	time.AfterFunc(time.Second, func() { debug.SetGCPercent(usual) })
 	settings, err := j.settings()
 	if err != nil {
 		return err
