@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"golang.org/x/sys/unix"
 
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
 )
 
@@ -89,10 +90,11 @@ func storedLayers(t *testing.T, s *harness.Supervisor, owner harness.User) []str
 
 func TestImageKeepsItsOwnersModesLinksAndAttributesUnderRoot(t *testing.T) {
 	s := harness.Start(t)
-	box := s.Launch("--image", imageArchive(t, imageWithOwners(t)), "--root", "--mount", s.TempDir(harness.File{Name: "f"})+":/t/data/.sub/mounted")
-	box.Sh(strings.ReplaceAll(imageListing, "* data/*", "closed fifo hard link set* stranger data/*") + "; stat -c %A%U data; ls data/.sub/mounted").
+	box := s.Launch("--image", imageArchive(t, imageWithOwners(t)), "--root", "--mount", s.TempDir(harness.File{Name: "f", Content: "f\n"})+"/f:/t/data/.sub/mounted")
+	box.Sh(strings.ReplaceAll(imageListing, "* data/*", "closed fifo hard link set* stranger data/*") + "; stat -c %A%U data; cat data/.sub/mounted").
 		WantOut(strings.Replace(imageOwnersListed, "data drwx--S--- 100:101 1000\n", "", 1) + "drwx--S---service\nf\n")
 	box.Sh("su service -c 'echo more >>/t/hard; cat /t/data/private'").WantOut("t/data/private\nmore\n")
+	box.Sh("cat later", "--cwd", "/t/data").WantOut("t/data/later\n")
 	box.Sh("su service -c 'touch /t/new'").WantFailure().WantErr("Permission denied")
 
 	xattrs := map[string]string{}
@@ -221,4 +223,30 @@ func TestImageGivesItsEnvironmentAndWorkingDirectory(t *testing.T) {
 	s.Sh("pwd", "--image", image, "--volume", "v:/workspace").WantOut("/workspace\n")
 	s.Sh("pwd", "--image", with(v1.Config{WorkingDir: "/"})).WantOut("/workspace\n")
 	s.Sh("true", "--image", with(v1.Config{Env: []string{"A=" + strings.Repeat("a", 256<<10)}})).WantCode(125).WantErr("its environment", "at most")
+}
+
+func TestFileCallsReachWhatAnImagesOtherUsersOwn(t *testing.T) {
+	s := harness.Start(t)
+	local, hosts := s.TempDir(harness.File{Name: "f", Content: "copied\n"}), harness.TempDir(t, harness.Root)
+	harness.WriteFile(t, harness.User{UID: 100, GID: 101}, hosts+"/secret", "host-secret")
+	harness.Check(t, os.Chmod(hosts+"/secret", 0o600))
+	box := s.Launch("--image", imageArchive(t, imageWithOwners(t)), "--root", "--mount", hosts+":/m")
+	for _, to := range []string{"/t/data/new/f", "/t/data/private", "/t/f"} {
+		s.Supctl("cp", local+"/f", box.ID+":"+to).OK()
+	}
+	box.Sh("stat -c %U:%G /t/data/new/f /t/data/private /t/f; cat /t/data/private").WantOut("service:service\nservice:service\nroot:root\ncopied\n")
+	s.Supctl("cp", box.ID+":/t/hard", local+"/hard").OK()
+	s.Supctl("cp", box.ID+":/t/data", local+"/data").OK()
+	s.In(local).Host("cat", "hard", "data/later", "data/new/f").WantOut("t/data/private\nt/data/later\ncopied\n")
+	// The host's users are none of the sandbox's.
+	s.Supctl("cp", box.ID+":/m/secret", local+"/secret").WantCode(125).WantErr("permission denied")
+
+	_, err := s.Stub().Remove(harness.Context(t), &cordonv1.RemoveRequest{Sandbox: box.ID, Path: []byte("/t/data"), Recursive: true})
+	harness.Check(t, err)
+	box.Sh("test ! -e /t/data").WantCode(0)
+
+	beneath := s.Launch("--image", imageArchive(t, imageWithOwners(t)), "--root", "--workspace", local+":/t/data/work")
+	beneath.Sh("echo made >made; cat made").WantOut("made\n")
+	s.Supctl("cp", local+"/f", beneath.ID+":copy").OK()
+	s.Host("cat", local+"/copy").WantOut("copied\n")
 }

@@ -153,5 +153,5 @@ func (i *instance) OpenFiles() backend.Files {
 			setup.StagingDirs = append(setup.StagingDirs, rootplan.StagingPath(n))
 		}
 	}
-	return files.NewService(files.Target{Setup: setup, Cgroup: i.cgroup, Limits: i.sandbox.Spec.Limits})
+	return files.NewService(files.Target{Setup: setup, Cgroup: i.cgroup, Limits: i.sandbox.Spec.Limits, FirstID: i.FirstID})
 }

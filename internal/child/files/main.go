@@ -27,6 +27,7 @@ func init() { reexec.Main(filesmsg.Role, run) }
 type worker struct {
 	conn *ipc.Conn
 	data *os.File
+	uid  int
 	// self is this process's /proc/self/fd. The sandbox's /proc does not show it.
 	self int
 	// staging has a descriptor for each of Setup.StagingDirs.
@@ -63,6 +64,9 @@ func (w *worker) serve() error {
 }
 
 func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
+	if req.FindOwner {
+		return nil, w.findOwner(req)
+	}
 	switch req.Op {
 	case filesmsg.Stat:
 		return w.stat(req)
@@ -70,7 +74,7 @@ func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return nil, w.read(req)
 	case filesmsg.List:
 		return w.list(req)
-	case filesmsg.Remove:
+	case filesmsg.Remove, filesmsg.Empty:
 		return nil, w.remove(req)
 	case filesmsg.Write:
 		return w.write(req)
@@ -87,7 +91,7 @@ func (w *worker) setUp() error {
 	if err != nil {
 		return err
 	}
-	w.data = files.Get(setup.Data)
+	w.data, w.uid = files.Get(setup.Data), setup.User.UID
 	root := func() error { return w.enterSandbox(setup, files) }
 	return harden.Confine(harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter})
 }

@@ -130,6 +130,9 @@ func (w *worker) remove(req filesmsg.Request) error {
 	if p.name == "." {
 		return filesmsg.ErrMountPoint
 	}
+	if req.Op == filesmsg.Empty {
+		return w.empty(p.dir().writable(), p.name, string(req.Path))
+	}
 	if f := w.unlink(p.dir().writable(), p.name, string(req.Path), req.Recursive); f != nil {
 		return f
 	}

@@ -207,6 +207,9 @@ func (a attacher) walk(m rootplan.Mount, target string, wantDir bool) (int, unix
 		walked += "/" + name
 		parent, parentStat := fd, stat
 		fd, stat, err = a.descend(parent, parentStat, walked, wantDir || walked != target)
+		if err == nil && walked != m.Target && m.Kind == rootplan.Grant && wantDir {
+			err = a.letSearch(parent, name, stat)
+		}
 		if err == nil && walked != m.Target && m.Kind != rootplan.Private && m.Kind != rootplan.Link && isDir(stat) && isMovable(parent, parentStat, stat) {
 			fd, stat, err = a.pin(parent, name, fd, stat)
 		}
@@ -222,6 +225,15 @@ func (a attacher) walk(m rootplan.Mount, target string, wantDir bool) (int, unix
 		}
 	}
 	return fd, stat, nil
+}
+
+// letSearch lets everybody pass through an entry of dir, if it is a directory of one of an image's other
+// users. The guard and the file helper reach a mounted directory as the workload's user, with no capability.
+func (a attacher) letSearch(dir int, name string, entry unix.Stat_t) error {
+	if !a.private[entry.Dev] || !isDir(entry) || entry.Uid == 0 || int(entry.Uid) == a.account.UID || entry.Mode&0o011 == 0o011 {
+		return nil
+	}
+	return unix.Fchmodat(dir, name, entry.Mode&0o7777|0o011, 0)
 }
 
 // isMovable reports whether the workload might be able to rename an entry of dir. A needless pin

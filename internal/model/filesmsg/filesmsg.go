@@ -99,6 +99,8 @@ const (
 	Write
 	// RemoveTemp removes the temporary file of a Write whose helper was killed.
 	RemoveTemp
+	// Empty removes all that a directory holds.
+	Empty
 )
 
 // Request starts a call.
@@ -109,7 +111,12 @@ type Request struct {
 	NoFollow, Recursive bool
 	// Temp is the name that a write may use in the directory of its file.
 	Temp string
+	// FindOwner has the helper do nothing, but name the Owner whose rights the request would need.
+	FindOwner bool
 }
+
+// Owner is a file's uid and gid on the host.
+type Owner struct{ UID, GID int }
 
 // Piece follows the request to write a regular file. It announces bytes on the
 // data socket, or else that there are no more.
@@ -125,6 +132,7 @@ type Reply struct {
 	Bytes   int      `json:",omitempty"`
 	Done    bool     `json:",omitempty"`
 	Failure *Failure `json:",omitempty"`
+	Owner   *Owner   `json:",omitempty"`
 }
 
 // Valid reports whether every number and length in a reply is within its range.

@@ -28,8 +28,8 @@ type helper struct {
 	*process
 	target Target
 	// home is the cgroup that the helper is born in.
-	home   cgroup.Placement
-	writes bool
+	home cgroup.Placement
+	kind
 	// leaf is a writer's cgroup, and pidHits the sandbox's count of refused forks before it.
 	leaf    *cgroup.Leaf
 	pidHits uint64
@@ -44,11 +44,19 @@ type helper struct {
 	limitReached string
 }
 
+// kind says which calls a helper can take.
+type kind struct {
+	// owner is zero, or the other user that it runs as.
+	owner  filesmsg.Owner
+	writes bool
+}
+
 // startHelper starts a helper. A writer moves itself under the workload's limits, and
 // is not born there: the supervisor's runtime stands still between a fork and its exec,
 // so a frozen or throttled group would stall every other caller.
-func startHelper(target Target, writes bool) (_ *helper, err error) {
-	h := &helper{target: target, writes: writes}
+func startHelper(target Target, k kind) (_ *helper, err error) {
+	target = target.as(k.owner)
+	h := &helper{target: target, kind: k}
 	defer func() {
 		if err != nil {
 			h.releaseCgroups()
@@ -56,7 +64,7 @@ func startHelper(target Target, writes bool) (_ *helper, err error) {
 	}()
 	var join cgroup.Placement
 	defer func() { join.Close() }()
-	if writes {
+	if k.writes {
 		if join, err = h.newLeaf(); err != nil {
 			return nil, err
 		}

@@ -36,6 +36,8 @@ type Target struct {
 	Cgroup *cgroup.Sandbox
 	// Limits are the workload's, which apply to a helper that writes.
 	Limits spec.Limits
+	// FirstID, unless 0, is the first of the ids of the sandbox's other users.
+	FirstID int
 }
 
 // Service serves the files of one sandbox. Paths are absolute and clean. When a
@@ -113,7 +115,24 @@ func (s *Service) List(ctx context.Context, path string, options filesmsg.ListOp
 // Remove removes the file, link or directory at path.
 func (s *Service) Remove(ctx context.Context, path string, recursive bool) error {
 	req := filesmsg.Request{Op: filesmsg.Remove, Entry: filesmsg.Entry{Path: []byte(path)}, Recursive: recursive}
-	return s.withHelper(ctx, req, func(h *helper) error { return h.await(req, ignore) })
+	remove := func(h *helper) error { return h.await(req, ignore) }
+	err := s.withHelperAs(ctx, filesmsg.Owner{}, req, remove)
+	if errdefs.ReasonOf(err) != errdefs.PermissionDenied {
+		return err
+	}
+	owner := s.ownerFor(ctx, req)
+	if owner == (filesmsg.Owner{}) {
+		return err
+	}
+	if err := s.withHelperAs(ctx, owner, req, remove); !recursive || errdefs.ReasonOf(err) != errdefs.PermissionDenied {
+		return err
+	}
+	// Another user's directory lies in one of root's. That user empties it, and root removes it.
+	empty := filesmsg.Request{Op: filesmsg.Empty, Entry: req.Entry}
+	if err := s.withHelperAs(ctx, owner, empty, remove); err != nil {
+		return err
+	}
+	return s.withHelperAs(ctx, filesmsg.Owner{}, req, remove)
 }
 
 // Write makes an entry. For a regular file it calls next for the content, until
@@ -145,8 +164,13 @@ func storeInfo(info *filesmsg.Info) func(filesmsg.Reply) error {
 
 // withHelper sends req to a helper, and runs finish for the rest of the call. Afterwards,
 // even after a panic, the helper is either idle or stopped.
-func (s *Service) withHelper(ctx context.Context, req filesmsg.Request, finish func(*helper) error) (err error) {
-	h, err := s.take(req.Op == filesmsg.Write)
+func (s *Service) withHelper(ctx context.Context, req filesmsg.Request, finish func(*helper) error) error {
+	return s.withHelperAs(ctx, s.ownerFor(ctx, req), req, finish)
+}
+
+// withHelperAs is withHelper for a helper that runs as owner, or if that is zero as the workload's user.
+func (s *Service) withHelperAs(ctx context.Context, owner filesmsg.Owner, req filesmsg.Request, finish func(*helper) error) (err error) {
+	h, err := s.take(kind{owner, req.Op == filesmsg.Write && !req.FindOwner})
 	if err != nil {
 		return fmt.Errorf("start a file helper: %w", err)
 	}
@@ -177,8 +201,8 @@ func (s *Service) withHelper(ctx context.Context, req filesmsg.Request, finish f
 }
 
 // take returns an idle helper of the right kind, or else a new one.
-func (s *Service) take(writes bool) (*helper, error) {
-	for h := s.takeIdle(writes); h != nil; h = s.takeIdle(writes) {
+func (s *Service) take(k kind) (*helper, error) {
+	for h := s.takeIdle(k); h != nil; h = s.takeIdle(k) {
 		if h.isReady() {
 			return h, nil
 		}
@@ -193,7 +217,7 @@ func (s *Service) take(writes bool) (*helper, error) {
 	if err != nil {
 		return nil, err
 	}
-	h, err := startHelper(s.target, writes)
+	h, err := startHelper(s.target, k)
 	if err != nil {
 		s.running.Done()
 		return nil, err
@@ -226,11 +250,11 @@ func (s *Service) putIdle(h *helper) bool {
 }
 
 // takeIdle takes the helper that became idle last, so that surplus ones expire.
-func (s *Service) takeIdle(writes bool) *helper {
+func (s *Service) takeIdle(k kind) *helper {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i, h := range slices.Backward(s.idle) {
-		if h.writes == writes && h.expiry.Stop() {
+		if h.kind == k && h.expiry.Stop() {
 			s.idle = slices.Delete(s.idle, i, i+1)
 			return h
 		}

@@ -1,0 +1,47 @@
+package files
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/filesmsg"
+)
+
+// findOwner names the owner of the file or directory that would refuse req to other users, if
+// there is one. It changes nothing, and leaves errors to the request itself.
+func (w *worker) findOwner(req filesmsg.Request) error {
+	root, err := openNode(unix.AT_FDCWD, "/")
+	if err != nil {
+		return err
+	}
+	p := &place{dirs: []*node{root}}
+	defer p.close()
+	changes := req.Op == filesmsg.Write || req.Op == filesmsg.Remove
+	follow := !req.NoFollow && req.Op != filesmsg.Remove && req.Type != filesmsg.Symlink
+	err = w.walk(p, components(req.Path), lookup{follow: follow, optional: true})
+	isClosed := func(n *node, needed uint32) bool {
+		return n != nil && n.stat.Mode&needed != needed && int(n.stat.Uid) != w.uid
+	}
+	isDir := p.file != nil && p.file.kind() == filesmsg.Directory
+	var closed *node
+	switch {
+	case errors.Is(err, unix.EACCES):
+		closed = p.dir()
+	case changes && isDir && req.Op == filesmsg.Write:
+		// Only its owner can change its mode.
+		if modeOr(req.Mode, p.file.mode()) != p.file.mode() {
+			closed = p.file
+		}
+	case changes && isClosed(p.dir(), unix.S_IWOTH):
+		closed = p.dir()
+	case changes && (isDir || p.dir().stat.Mode&unix.S_ISVTX != 0),
+		req.Op == filesmsg.Read && isClosed(p.file, unix.S_IROTH),
+		req.Op == filesmsg.List && isDir && isClosed(p.file, unix.S_IROTH|unix.S_IXOTH):
+		closed = p.file
+	}
+	if closed == nil {
+		return nil
+	}
+	return w.conn.Send(filesmsg.Reply{Owner: &filesmsg.Owner{UID: int(closed.stat.Uid), GID: int(closed.stat.Gid)}})
+}
