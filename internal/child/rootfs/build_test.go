@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/mounts"
@@ -104,9 +105,10 @@ func TestABadTargetIsBlamedOnItsField(t *testing.T) {
 }
 
 func TestAPlanThatNamesAnUnsentTreeIsRefused(t *testing.T) {
+	testenv.RequireRoot(t)
 	plan := testPlan()
-	plan.Image = &rootplan.Image{Tree: 1}
-	if err := Build(plan, nil); !errors.Is(err, errNoTree) {
+	plan.Image, plan.Layers = &rootplan.Image{}, []descriptor.FD{1}
+	if err := inNewNamespaces(func() error { return Build(plan, nil) }); !errors.Is(err, errNoTree) {
 		t.Errorf("an image: %v", err)
 	}
 	if err := (attacher{}).grant(rootplan.Mount{Target: "/a"}, nil); !errors.Is(err, errNoTree) {
