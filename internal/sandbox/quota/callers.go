@@ -11,7 +11,7 @@ import (
 // What each thing counts towards per_caller.descriptors. These are upper estimates, and an
 // end-to-end test compares them with the real numbers.
 const (
-	sandboxDescriptors = 15
+	sandboxDescriptors = 14
 	// A guard has its connection, its fanotify group and a disk.
 	guardDescriptors   = 3
 	commandDescriptors = 4
