@@ -34,6 +34,9 @@ type Cmd struct {
 	// Dir is the working directory: a path inside, a path relative to the
 	// workspace, or a host path within a mount. Empty means the workspace.
 	Dir string
+	// User is USER or USER:GROUP in a sandbox whose commands are root, as a name
+	// or a number. Empty means the sandbox's own user.
+	User string
 	// Timeout, if not zero, is when the command and its descendants are killed.
 	// Unlike the end of the context, it leaves a Result.
 	Timeout time.Duration
@@ -136,9 +139,11 @@ func (c *Cmd) prepare() (*cordonv1.Command, error) {
 		return nil, invalid("command.timeout", "must not be negative")
 	case !utf8.ValidString(c.Dir):
 		return nil, invalid("command.cwd", "is not UTF-8")
+	case !utf8.ValidString(c.User):
+		return nil, invalid("command.user", "is not UTF-8")
 	}
 	c.started = true
-	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, Terminal: c.Terminal}
+	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, User: c.User, Terminal: c.Terminal}
 	command.MergeStderr = c.MergeStderr || sameWriter(c.Stdout, c.Stderr)
 	for i, entry := range c.Env {
 		// The entry may be a secret, so the message gives only its place.

@@ -13,14 +13,14 @@ import (
 // host is the place that runs commands unconfined, for a run bound with Runs.BindHost.
 type host struct{}
 
-var errNeedsSandbox = fmt.Errorf("%w: terminals and detached commands need a sandbox", errors.ErrUnsupported)
+var errNeedsSandbox = fmt.Errorf("%w: terminals, users and detached commands need a sandbox", errors.ErrUnsupported)
 
 func (host) detach(context.Context, *cordonv1.Command, bool) (*cordonv1.CommandInfo, error) {
 	return nil, errNeedsSandbox
 }
 
 func (host) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
-	if c.Terminal != nil {
+	if c.Terminal != nil || c.User != "" {
 		return nil, errNeedsSandbox
 	}
 	p, err := hostexec.Start(ctx, hostexec.Command{

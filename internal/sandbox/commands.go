@@ -67,7 +67,7 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
 		Program: initmsg.Program{
-			Argv: c.Argv, Env: spec.Environment(s.baseEnvironment(c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.Resolve(&s.spec, c.Cwd), Terminal: c.Terminal != nil,
+			Argv: c.Argv, Env: spec.Environment(s.baseEnvironment(c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.Resolve(&s.spec, c.Cwd), Terminal: c.Terminal != nil, User: c.User,
 		},
 	}, nil
 }
@@ -90,6 +90,11 @@ func (s *Sandbox) lease(runner backend.Runner, releaseHold, releaseQuota func())
 func (s *Sandbox) baseEnvironment(c spec.Command) map[string]string {
 	env := map[string]string{"PATH": spec.DefaultPath, "HOME": s.Account.Home, "USER": s.Account.Name, "LANG": "C.UTF-8"}
 	maps.Copy(env, s.ImageEnv)
+	if c.User != "" {
+		// Init adds that user's.
+		delete(env, "HOME")
+		delete(env, "USER")
+	}
 	if c.Terminal != nil {
 		env["TERM"] = "xterm-256color"
 	}

@@ -6,7 +6,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const notify action = unix.SECCOMP_RET_USER_NOTIF
+// These send a call to the listener. The kernel ignores their data, which is the call's errno on a
+// host that gives no listener.
+const (
+	notify          = unix.SECCOMP_RET_USER_NOTIF | action(unix.EPERM)
+	notifyOrSucceed = unix.SECCOMP_RET_USER_NOTIF | action(0)
+)
 
 // GuardInit returns [ReportingInit] plus the calls that the guard needs, since the guard runs
 // in init. [Command] takes those calls away again.
@@ -44,5 +49,5 @@ func guardPolicy() policy {
 		{calls: calls{unix.SYS_LANDLOCK_CREATE_RULESET}, then: fail(unix.EOPNOTSUPP)},
 		// Their callers fall back on the older calls.
 		{calls: calls{unix.SYS_SETXATTRAT, unix.SYS_REMOVEXATTRAT}, then: fail(unix.ENOSYS)},
-	}, archGuardRules())}
+	}, groupRules(), archGuardRules())}
 }

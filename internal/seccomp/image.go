@@ -4,6 +4,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // Unpacker returns the filter of the helper that reads or pushes an image. Only one that
@@ -54,17 +56,26 @@ func RootCommand() (Program, error) { return rootCommandPolicy().assemble() }
 func rootInitPolicy() policy {
 	p := initPolicy()
 	p.rules = slices.Insert(p.rules, 0, rule{calls{unix.SYS_SETNS}, when{arg(1).is(unix.CLONE_NEWUSER)}, allow})
+	p.rules = slices.Concat(groupRules(), p.rules)
 	return p
 }
 
-// rootCommandPolicy has setgroups succeed and do nothing. The namespace forbids
-// it, because shedding a group would open the files that are closed to that
-// group; but apt, su and most daemons give up if it fails.
+// groupRules send setgroups to init, which sees to it that no group of the host's is dropped. That
+// would open the files that are closed to the group.
+func groupRules() []rule {
+	return []rule{approvedSetgroups(allow), {calls: calls{unix.SYS_SETGROUPS}, then: notifyOrSucceed}}
+}
+
+// approvedSetgroups matches a setgroups that has the mark [refusal.Approved] above its count.
+func approvedSetgroups(then action) rule {
+	return rule{calls{unix.SYS_SETGROUPS}, when{argHigh(0).is(refusal.Approved)}, then}
+}
+
 func rootCommandPolicy() policy {
 	p := commandPolicy()
 	p.rules = append(p.rules,
 		rule{calls: calls{unix.SYS_SETNS}, then: fail(unix.EPERM)},
-		rule{calls: calls{unix.SYS_SETGROUPS}, then: fail(0)},
+		approvedSetgroups(fail(unix.EPERM)),
 	)
 	return p
 }

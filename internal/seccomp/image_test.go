@@ -4,6 +4,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 func TestRootsCommandsMayDoNoMoreThanOthers(t *testing.T) {
@@ -13,7 +15,7 @@ func TestRootsCommandsMayDoNoMoreThanOthers(t *testing.T) {
 			want := ordinary(nativeCall(nr, a))
 			switch nr {
 			case unix.SYS_SETGROUPS:
-				want = fail(0)
+				want = notifyOrSucceed
 			case unix.SYS_SETNS:
 				want = fail(unix.EPERM)
 			}
@@ -54,5 +56,16 @@ func TestLayerWriterHasNoNetworkAndMakesNoDevice(t *testing.T) {
 			expectation{unix.SYS_MKNODAT, args{3, 0, unix.S_IFCHR, 0}, 0},
 			expectation{unix.SYS_MKNODAT, args{3, 0, unix.S_IFCHR, 0x103}, unix.EPERM},
 			expectation{unix.SYS_EXECVE, args{}, unix.ENOSYS})
+	}
+}
+
+func TestOnlyInitCanSetGroupsUnseen(t *testing.T) {
+	approved := args{refusal.Approved << 32}
+	expect(t, simulate(t, RootGuardInit, Guard), expectation{unix.SYS_SETGROUPS, approved, 0})
+	for _, run := range []func(call) action{simulate(t, RootInit, RootCommand), simulate(t, RootGuardInit, Guard, RootCommand)} {
+		expect(t, run, expectation{unix.SYS_SETGROUPS, approved, unix.EPERM})
+		if got := run(nativeCall(unix.SYS_SETGROUPS, args{high})); got != notifyOrSucceed {
+			t.Errorf("setgroups gets %#x", got)
+		}
 	}
 }

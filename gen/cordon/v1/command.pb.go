@@ -103,7 +103,10 @@ type Command struct {
 	Terminal *TerminalSize `protobuf:"bytes,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// Make stderr the same pipe as stdout, as 2>&1 does. All output then arrives as
 	// stdout, in the order of its writing. Default: two pipes, with no order between them.
-	MergeStderr   bool `protobuf:"varint,6,opt,name=merge_stderr,json=mergeStderr,proto3" json:"merge_stderr,omitempty"`
+	MergeStderr bool `protobuf:"varint,6,opt,name=merge_stderr,json=mergeStderr,proto3" json:"merge_stderr,omitempty"`
+	// Run as USER or USER:GROUP, each a name in the sandbox's /etc/passwd or /etc/group, or
+	// a number below 65536. It needs Image.root. At most 256 bytes. Default: the sandbox's user.
+	User          string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -178,6 +181,13 @@ func (x *Command) GetMergeStderr() bool {
 		return x.MergeStderr
 	}
 	return false
+}
+
+func (x *Command) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
 }
 
 // A terminal's size in characters, each at most 65,535. Zero means 80 by 24.
@@ -710,14 +720,15 @@ var File_cordon_v1_command_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_command_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa3\x02\n" +
+	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb7\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\fR\x04argv\x12-\n" +
 	"\x03env\x18\x02 \x03(\v2\x1b.cordon.v1.Command.EnvEntryR\x03env\x12\x10\n" +
 	"\x03cwd\x18\x03 \x01(\tR\x03cwd\x123\n" +
 	"\atimeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
 	"\bterminal\x18\x05 \x01(\v2\x17.cordon.v1.TerminalSizeR\bterminal\x12!\n" +
-	"\fmerge_stderr\x18\x06 \x01(\bR\vmergeStderr\x1a6\n" +
+	"\fmerge_stderr\x18\x06 \x01(\bR\vmergeStderr\x12\x12\n" +
+	"\x04user\x18\a \x01(\tR\x04user\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x84\x01\n" +

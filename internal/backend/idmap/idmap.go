@@ -83,19 +83,34 @@ func ForVolume(stored, user IDs, first int) (*os.File, error) {
 	return create(exchange(stored.UID, user.UID), exchange(stored.GID, user.GID))
 }
 
-// ForRoot returns a user namespace in which user is root, the other ids are those
-// of the block from first on, and setgroups is refused.
+// RootMaps returns the maps of a user namespace in which user is root and has its other groups
+// from account.FirstGroup on. The remaining ids are those of the block from first on.
+func RootMaps(user account.User, first int) (uids, gids []syscall.SysProcIDMap) {
+	block := func(from, until int) syscall.SysProcIDMap {
+		return syscall.SysProcIDMap{ContainerID: from, HostID: first + from, Size: until - from}
+	}
+	uids = table{{HostID: user.UID, Size: 1}, block(1, account.BlockSize)}
+	gids = table{{HostID: user.GID, Size: 1}, block(1, account.FirstGroup)}
+	others, _ := user.OtherGroups()
+	for n, gid := range others {
+		gids = append(gids, syscall.SysProcIDMap{ContainerID: account.FirstGroup + n, HostID: gid, Size: 1})
+	}
+	return uids, append(gids, block(account.FirstGroup+len(others), account.BlockSize))
+}
+
+// ForRoot returns a user namespace with the maps of RootMaps. It allows setgroups, so a seccomp
+// filter must keep its processes from dropping user's groups.
 //
 // The namespace is owned by the uid first, which it does not map. An owner has every capability
 // in a namespace, so it must not be the caller; and is charged for its inotify
 // instances and the like, so it must not be root.
-func ForRoot(user IDs, first int) (userns *os.File, err error) {
-	rest := syscall.SysProcIDMap{ContainerID: 1, HostID: first + 1, Size: account.BlockSize - 1}
+func ForRoot(user account.User, first int) (userns *os.File, err error) {
+	uids, gids := RootMaps(user, first)
 	err = osthread.Do(func() error {
 		if err := borrowUID(first); err != nil {
 			return fmt.Errorf("act as uid %d: %w", first, err)
 		}
-		userns, err = create(table{{HostID: user.UID, Size: 1}, rest}, table{{HostID: user.GID, Size: 1}, rest})
+		userns, err = start(reexec.Options{UIDMappings: uids, GIDMappings: gids, SetGroups: true})
 		return err
 	})
 	return userns, err
@@ -140,9 +155,14 @@ var holders = make(chan struct{}, 8)
 
 // create returns a new user namespace with the given maps.
 func create(uids, gids table) (*os.File, error) {
+	return start(reexec.Options{UIDMappings: uids, GIDMappings: gids})
+}
+
+func start(options reexec.Options) (*os.File, error) {
+	options.Cloneflags = syscall.CLONE_NEWUSER
 	holders <- struct{}{}
 	defer func() { <-holders }()
-	holder, err := reexec.Start(role, reexec.Options{Cloneflags: syscall.CLONE_NEWUSER, UIDMappings: uids, GIDMappings: gids})
+	holder, err := reexec.Start(role, options)
 	if err != nil {
 		return nil, err
 	}

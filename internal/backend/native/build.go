@@ -63,8 +63,8 @@ func (i *instance) Configure(plan *backend.Plan) error {
 		if err := i.fenceAll(plan.Mounts); err != nil {
 			return err
 		}
-		user := plan.Account.User()
-		userns, err := idmap.ForRoot(idmap.IDs{UID: user.UID, GID: user.GID}, i.FirstID)
+		i.HasUsers = true
+		userns, err := idmap.ForRoot(plan.Account.User(), i.FirstID)
 		if err != nil {
 			return explainNoUserNamespace(err)
 		}

@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -173,9 +175,11 @@ func (i *instance) checkUserNamespace() (err error) {
 		return err
 	}
 	got, user := i.UserNamespace, i.Root.Account.User()
-	mapOf := func(id int) string { return fmt.Sprint(0, id, 1, 1, i.FirstID+1, account.BlockSize-1) }
-	if got.UIDMap != mapOf(user.UID) || got.GIDMap != mapOf(user.GID) || got.SetGroups {
-		return errdefs.New(errdefs.LaunchFailed, rootField, "its user namespace maps uids %q and gids %q, with setgroups %v", got.UIDMap, got.GIDMap, got.SetGroups)
+	text := func(ids []syscall.SysProcIDMap) string {
+		return strings.NewReplacer("[{", "", "} {", " ", "}]", "").Replace(fmt.Sprint(ids))
+	}
+	if uids, gids := idmap.RootMaps(user, i.FirstID); got.UIDMap != text(uids) || got.GIDMap != text(gids) {
+		return errdefs.New(errdefs.LaunchFailed, rootField, "its user namespace maps uids %q and gids %q", got.UIDMap, got.GIDMap)
 	}
 	if int(got.UID) != user.UID || int(got.GID) != user.GID || got.Capabilities != initmsg.RootCapabilities {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its commands would run as %d:%d with the capabilities %#x", got.UID, got.GID, got.Capabilities)

@@ -15,6 +15,8 @@ import (
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/initmsg"
 )
 
@@ -79,6 +81,9 @@ func (p *process) Handle() backend.Handle {
 }
 
 func (p *process) Start(program initmsg.Program, stdio [3]*os.File) (err error) {
+	if program.User != "" && !p.instance.HasUsers {
+		return errdefs.New(errdefs.InvalidArgument, "command.user", "this sandbox has one user; for more, launch one with %w and %w", advice.Field("image", ""), advice.Field("image.root", ""))
+	}
 	place := initproc.Place{Dir: p.placement.Dir, Tasks: p.placement.Tasks}
 	if program.Deadline = p.Deadline; p.Deadline != 0 {
 		if place.KillSwitch, err = p.leaf.KillSwitch(); err != nil {

@@ -27,6 +27,8 @@ type saved struct {
 	BuiltAt int64 `json:"plan_time,omitempty"`
 	// FirstID starts the block of host ids that the sandbox has if its commands are root.
 	FirstID int `json:"first_id,omitempty"`
+	// HasUsers says that init can run a command as another user, which one of an earlier release cannot.
+	HasUsers bool `json:"has_users,omitempty"`
 	// UserNamespace is what the kernel said of such a command. The maps cannot change.
 	UserNamespace procfs.UserNamespace `json:"witnessed,omitzero"`
 }

@@ -154,15 +154,16 @@ func (c *call) chown(s fileArg, uid, gid int) error {
 		return err
 	}
 	if g.config.Root && c.TID != 0 {
-		// Root is the only one of the sandbox's ids that may own a file on the host.
-		if uid > 0 || gid > 0 {
+		// Root and its groups on the host are the only ones of the sandbox's ids that may own a file there.
+		onHost, isOwn := g.user.GroupOnHost(gid)
+		if uid > 0 || gid != -1 && !isOwn {
 			return unix.EPERM
 		}
 		if uid == 0 {
 			uid = int(g.uid)
 		}
-		if gid == 0 {
-			gid = int(g.gid)
+		if isOwn {
+			gid = onHost
 		}
 	}
 	if p.override == nil && p.host.Uid == g.uid && (uid == -1 || uid == int(g.uid)) && (gid == -1 || gid == int(p.host.Gid)) {

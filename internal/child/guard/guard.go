@@ -29,6 +29,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/child/guard/trees"
 	"github.com/cordon/cordon/internal/child/guard/view"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/process/harden"
@@ -39,6 +40,7 @@ type Guard struct {
 	config   guardmsg.Config
 	trees    *trees.Set
 	started  time.Time
+	user     account.User
 	uid, gid uint32
 	// mountTable polls as ready when the workload's mounts have changed.
 	mountTable int

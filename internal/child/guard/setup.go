@@ -61,7 +61,7 @@ func Prepare(config guardmsg.Config, user account.User, files ipc.Files) (*Guard
 
 func newGuard(config guardmsg.Config, user account.User) *Guard {
 	g := &Guard{
-		config: config, trees: trees.New(&config), started: time.Now(), uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
+		config: config, trees: trees.New(&config), started: time.Now(), user: user, uid: uint32(user.UID), gid: uint32(user.GID), //nolint:gosec // They are ids.
 		overrides: map[string]*override{}, ownLinks: map[guardmsg.FileID]uint32{},
 		secretFiles: map[guardmsg.FileID]bool{}, plainFiles: map[held.Origin]bool{}, secretsHaveLinks: config.Linked, umask: -1,
 	}

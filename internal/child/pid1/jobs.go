@@ -149,10 +149,16 @@ func (js *jobs) reap() (more bool) {
 	return true
 }
 
-func (js *jobs) signal(id uint64, sig unix.Signal) {
+// signal signals a command's process group. userns is nil unless commands are root.
+func (js *jobs) signal(id uint64, sig unix.Signal, userns *userNamespace) {
 	js.mu.Lock()
 	defer js.mu.Unlock()
 	if j := js.byID[id]; j != nil && js.byPID[j.pid] == j {
+		// Init can signal only the processes that are root, and not those of the namespace's other users.
+		if userns != nil {
+			userns.signal(j.pid, sig)
+			return
+		}
 		// It fails only if the group is already gone.
 		_ = unix.Kill(-j.pid, sig)
 	}

@@ -34,6 +34,8 @@ func (s *server) serveCalls() {
 		}
 		if name := listed.Match(int(call.Number), call.Args); name != "" {
 			s.answerListed(listener, &call, name)
+		} else if call.Number == unix.SYS_SETGROUPS {
+			s.answerSetgroups(listener, &call)
 		} else if !s.guard.Listens() {
 			listener.Fail(&call, unix.EPERM)
 		} else if !s.guard.Answer(listener, &call) {
@@ -60,4 +62,13 @@ func (s *server) answerListed(listener notify.Listener, call *notify.Call, name 
 		errno = unix.EPERM
 	}
 	listener.Fail(call, errno)
+}
+
+func (s *server) answerSetgroups(listener notify.Listener, call *notify.Call) {
+	if s.spawner.userns.contains(int(call.TID)) {
+		s.groups.Answer(listener, call)
+		return
+	}
+	// In a user namespace that the workload has made, the owner's groups have no ids, so no list can keep them.
+	listener.Return(call, 0)
 }

@@ -25,6 +25,7 @@ import (
 	"github.com/cordon/cordon/internal/child/guard"
 	"github.com/cordon/cordon/internal/child/notify"
 	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/child/setgroups"
 	"github.com/cordon/cordon/internal/child/setid"
 	"github.com/cordon/cordon/internal/child/teller"
 	"github.com/cordon/cordon/internal/model/account"
@@ -51,6 +52,7 @@ type server struct {
 	// listener is the seccomp listener, or -1 if the kernel gives none.
 	listener int
 	setIDs   *setid.Handler
+	groups   *setgroups.Handler
 }
 
 // run sets the sandbox up and then serves the supervisor. When init exits, the kernel kills the
@@ -113,7 +115,7 @@ func (s *server) serve() error {
 			s.guard.Reconcile()
 			jobs.start(s.spawner, req.ID, &req.Program, files)
 		case initmsg.RequestSignal:
-			jobs.signal(req.ID, unix.Signal(req.Number))
+			jobs.signal(req.ID, unix.Signal(req.Number), s.spawner.userns)
 		case initmsg.RequestTell:
 			s.teller.Tell(req.Refusal(), files)
 		case initmsg.RequestDiscard:
@@ -177,7 +179,7 @@ func (s *server) setUp() error {
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
-	s.spawner.userns = userns
+	s.spawner.userns, s.groups = userns, setgroups.New(user)
 	proc, err := unix.Open("/proc", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err == nil {
 		s.setIDs, err = setid.New(actor{userns, proc}, setup.Root.OwnFilesystems())

@@ -56,7 +56,11 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 	if len(files) <= cgroupDir || len(program.Argv) == 0 {
 		return nil, failed(initmsg.CodeFailed, "a malformed request")
 	}
-	file, failure := lookPath(program)
+	user, err := s.userns.lookUpUser(program)
+	if err != nil {
+		return nil, failed(initmsg.CodeFailed, "user %q: %v", program.User, err)
+	}
+	file, failure := lookPath(program, s.userns != nil)
 	if failure != nil {
 		return nil, failure
 	}
@@ -88,12 +92,14 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 	if program.Terminal {
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
-	s.becomeWorkload(script)
+	s.becomeWorkload(script, user)
 	// Close init's descriptors now, since close-on-exec is too late: the caller chooses the working
 	// directory and the program, and a path through /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
 	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(program.Dir)...))
+	// After the chdir, since the workspace may be closed to that user.
+	s.userns.becomeUser(script, user, files[:cgroupDir])
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pointerTo(script, uint64(0)), 0, sigsetSize)
 	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, program.Argv), pointerToList(script, program.Env))
 
@@ -168,13 +174,14 @@ func whatIsMissing(program string) string {
 	return "its interpreter is not in the sandbox"
 }
 
-// lookPath finds a program as a shell would, in the command's own PATH.
-func lookPath(program *initmsg.Program) (string, *initmsg.StartError) {
+// lookPath finds a program as a shell would, in the command's own PATH. hasUsers says that the
+// command may have rights that init lacks, so that only its exec can tell what it may run.
+func lookPath(program *initmsg.Program, hasUsers bool) (string, *initmsg.StartError) {
 	name := string(program.Argv[0])
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	var search, notExecutable string
+	var search, notExecutable, unseen string
 	for _, variable := range program.Env {
 		if value, ok := strings.CutPrefix(variable, "PATH="); ok {
 			search = value
@@ -183,13 +190,20 @@ func lookPath(program *initmsg.Program) (string, *initmsg.StartError) {
 	for dir := range strings.SplitSeq(search, ":") {
 		file := within(program.Dir, path.Join(dir, name))
 		var stat unix.Stat_t
-		if unix.Stat(file, &stat) != nil || stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+		err := unix.Stat(file, &stat)
+		if hasUsers && unseen == "" && errors.Is(err, unix.EACCES) {
+			unseen = file
+		}
+		if err != nil || stat.Mode&unix.S_IFMT == unix.S_IFDIR {
 			continue
 		}
-		if unix.Faccessat2(unix.AT_FDCWD, file, unix.X_OK, unix.AT_EACCESS) == nil {
+		if hasUsers && stat.Mode&0o111 != 0 || unix.Faccessat2(unix.AT_FDCWD, file, unix.X_OK, unix.AT_EACCESS) == nil {
 			return file, nil
 		}
 		notExecutable = file
+	}
+	if unseen != "" {
+		return unseen, nil
 	}
 	if notExecutable != "" {
 		return "", failed(initmsg.CodeNotExecutable, "%q: %v", notExecutable, unix.EACCES)

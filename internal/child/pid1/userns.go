@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -11,6 +12,8 @@ import (
 	"github.com/cordon/cordon/internal/child/setid"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
+	"github.com/cordon/cordon/internal/model/passwd"
+	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // userNamespace is the user namespace in which a sandbox's commands are root.
@@ -47,12 +50,32 @@ func (ns *userNamespace) contains(tid int) bool {
 	return unix.Stat(ours, &a) == nil && unix.Stat("/proc/"+strconv.Itoa(tid)+"/ns/user", &b) == nil && a.Dev == b.Dev && a.Ino == b.Ino
 }
 
-// inside converts an id of the host's. root is the one that the namespace shows as 0.
-func (ns *userNamespace) inside(id, root int) uintptr {
-	if id == root {
+// uidInside converts a uid of the host's.
+func (ns *userNamespace) uidInside(uid int) uintptr {
+	if uid == ns.root.UID {
 		return 0
 	}
-	return uintptr(id) - ns.owner
+	return uintptr(uid) - ns.owner
+}
+
+// gidInside converts a gid of the host's.
+func (ns *userNamespace) gidInside(gid int) uint32 {
+	others, _ := ns.root.OtherGroups()
+	if n := slices.Index(others, gid); n >= 0 {
+		return uint32(account.FirstGroup + n) //nolint:gosec // It is small.
+	} else if gid == ns.root.GID {
+		return 0
+	}
+	return uint32(gid - ns.root.RealUID) //nolint:gosec // It is in the block.
+}
+
+// setGroups adds the call that gives a child of init groups, beside those of the sandbox's owner. If
+// the owner has too many, no groups can change.
+func (ns *userNamespace) setGroups(script *script, groups []uint32) {
+	if kept := ns.root.GroupsInside(); kept != nil {
+		groups = slices.Compact(slices.Sorted(slices.Values(append(kept, groups...))))
+		script.add("setgroups", unix.SYS_SETGROUPS, uintptr(len(groups))|refusal.Approved<<32, pointerTo(script, groups...))
+	}
 }
 
 // enter adds the calls by which a child of init enters the namespace. That grants it every
@@ -81,18 +104,24 @@ func (ns *userNamespace) actAs(script *script, as *setid.Credentials) {
 		return
 	}
 	ns.enter(script)
-	script.add("setfsgid", unix.SYS_SETFSGID, ns.inside(as.GID, ns.root.GID))
-	script.add("setfsuid", unix.SYS_SETFSUID, ns.inside(as.UID, ns.root.UID))
+	var groups []uint32
+	for _, gid := range as.Groups {
+		groups = append(groups, ns.gidInside(gid))
+	}
+	ns.setGroups(script, groups)
+	script.add("setfsgid", unix.SYS_SETFSGID, uintptr(ns.gidInside(as.GID)))
+	script.add("setfsuid", unix.SYS_SETFSUID, ns.uidInside(as.UID))
 	setCapabilities(script, as.Capabilities)
 }
 
-// becomeWorkload adds the calls by which a child of init takes a command's ids and filter.
-func (s spawner) becomeWorkload(script *script) {
+// becomeWorkload adds the calls by which a child of init takes a command's ids and filter. For a
+// command with a user of its own, those are root's ids and that user's groups.
+func (s spawner) becomeWorkload(script *script, user *passwd.Identity) {
 	ns := s.userns
 	if ns == nil {
 		script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
-	} else {
-		ns.enter(script)
+	} else if ns.enter(script); user != nil {
+		ns.setGroups(script, user.Groups)
 	}
 	// Without no_new_privs this takes CAP_SYS_ADMIN, which is about to go.
 	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
@@ -117,7 +146,7 @@ func (s spawner) probe() (int, error) {
 		return 0, err
 	}
 	defer script.free()
-	s.becomeWorkload(script)
+	s.becomeWorkload(script, nil)
 	script.add("exit", unix.SYS_EXIT_GROUP, 0)
 	var pipe [2]int
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {

@@ -21,12 +21,14 @@ import (
 
 	"github.com/cordon/cordon/internal/child/guard/trapped"
 	"github.com/cordon/cordon/internal/child/notify"
+	"github.com/cordon/cordon/internal/child/setgroups"
 	"github.com/cordon/cordon/internal/model/refusal"
 )
 
 // Credentials are what the kernel checks a thread's access to files with. The ids are the host's.
 type Credentials struct {
 	UID, GID     int
+	Groups       []int
 	Capabilities uint64
 	Umask        int
 }
@@ -151,7 +153,7 @@ func (h *Handler) readCredentials() error {
 	}
 	const filesystemID = 3
 	h.as = Credentials{
-		UID: read("Uid", filesystemID, 10), GID: read("Gid", filesystemID, 10),
+		UID: read("Uid", filesystemID, 10), GID: read("Gid", filesystemID, 10), Groups: setgroups.Of(h.caller.TID),
 		Capabilities: uint64(read("CapEff", 0, 16)), Umask: read("Umask", 0, 8), //nolint:gosec // It is not negative.
 	}
 	return errors.Join(errs...)

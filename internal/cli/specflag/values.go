@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/proto"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -70,12 +71,27 @@ func applyLabel(spec *cordonv1.Spec, value string) error {
 	return cmdline.AddEntry(&spec.Labels, cmdline.ParseLabel, value)
 }
 
+// TakeUserName lets the --user of a command that runs a program also name a user of the image,
+// which it stores in name. A number remains a user of the host, and goes to the spec.
+func TakeUserName(cmd *cobra.Command, name *string) {
+	flag := cmd.Flags().Lookup("user")
+	toSpec := flag.Value
+	flag.Usage = "run as `USER[:GROUP]`: with --root, a name in the image; or numbers of the host's, where only root may name somebody else"
+	flag.Value = &valueFlag{Func: func(value string) error {
+		if *name = ""; value == "" || value[0] == '-' || value[0] >= '0' && value[0] <= '9' {
+			return toSpec.Set(value)
+		}
+		*name = value
+		return nil
+	}}
+}
+
 func applyUser(spec *cordonv1.Spec, value string) error {
 	var ids []uint32
 	for _, part := range strings.SplitN(value, ":", 2) {
 		id, err := strconv.ParseUint(part, 10, 32)
 		if err != nil {
-			return fmt.Errorf("want numeric ids, as in 1000 or 1000:1000, not %q", part)
+			return fmt.Errorf("want numeric ids, as in 1000 or 1000:1000, not %q; a user of the image is named with run or exec", part)
 		}
 		ids = append(ids, uint32(id))
 	}

@@ -69,6 +69,8 @@ type Program struct {
 	Argv [][]byte
 	Env  []string
 	Dir  string
+	// User, if any, is USER or USER:GROUP in the sandbox's own files. Init adds its HOME and USER if Env lacks them.
+	User string
 	// Terminal makes stdin the command's controlling terminal.
 	Terminal bool
 	// Deadline, if not zero, is when init kills the command's cgroup. That enforces

@@ -72,7 +72,12 @@ func (r *Request) Pack(buf []byte) []byte {
 	}
 	buf = packNumbers(buf, r.Kind, r.ID, r.Number, terminal, uint64(r.Program.Deadline), uint64(len(r.IDs)))
 	buf = packNumbers(buf, r.IDs...)
-	return packText(packTexts(packTexts(buf, r.Program.Argv), r.Program.Env), r.Program.Dir)
+	buf = packText(packTexts(packTexts(buf, r.Program.Argv), r.Program.Env), r.Program.Dir)
+	// An older init takes this last field for a fault, so it is sent only to one that knows it.
+	if r.Program.User != "" {
+		buf = packText(buf, r.Program.User)
+	}
+	return buf
 }
 
 // Unpack implements ipc.Unpacker.
@@ -83,7 +88,9 @@ func (r *Request) Unpack(body []byte) error {
 	r.IDs = unpackList(&u, u.number)
 	r.Program.Argv = unpackList(&u, u.bytes)
 	r.Program.Env = unpackList(&u, u.text)
-	r.Program.Dir = u.text()
+	if r.Program.Dir, r.Program.User = u.text(), ""; len(u.rest) > 0 {
+		r.Program.User = u.text()
+	}
 	return u.finish()
 }
 

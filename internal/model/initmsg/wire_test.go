@@ -26,7 +26,7 @@ func TestMessagesOfVersionOneKeepTheirBytes(t *testing.T) {
 
 func FuzzARequestThatIsAcceptedSurvivesRepacking(f *testing.F) {
 	for _, r := range []Request{
-		{Kind: RequestStart, ID: 1, Program: Program{Argv: [][]byte{[]byte("true")}, Env: []string{"A=b"}, Dir: "/", Deadline: math.MaxInt64}},
+		{Kind: RequestStart, ID: 1, Program: Program{Argv: [][]byte{[]byte("true")}, Env: []string{"A=b"}, Dir: "/", User: "db", Deadline: math.MaxInt64}},
 		{Kind: RequestRecall, ID: 99, IDs: []uint64{1, 1 << 40}},
 	} {
 		f.Add(r.Pack(nil))

@@ -41,7 +41,8 @@ const (
 const SetID = unix.S_ISUID | unix.S_ISGID
 
 // Approved marks the mode of an fchmodat that init or a helper has checked, in bits that the kernel
-// ignores. Their filters let it have the SetID bits. A command's filter refuses the mark.
+// ignores. Their filters let it have the SetID bits. In the high half of its count, it marks a setgroups
+// of init's in the same way. A command's filter refuses the mark.
 const Approved, ApprovedMask = 0x5e1d << 16, 0xffff << 16
 
 const (

@@ -17,6 +17,7 @@ const (
 	MaxArgvBytes  = 1 << 20
 	MaxEnvBytes   = 1 << 20
 	entryOverhead = 9
+	maxUserBytes  = 256
 	maxSignal     = 64
 )
 
@@ -30,6 +31,8 @@ type Command struct {
 	Terminal *TerminalSize
 	// MergeStderr makes stderr the same pipe as stdout.
 	MergeStderr bool
+	// User is USER or USER:GROUP in the sandbox, or empty for the sandbox's own user.
+	User string
 }
 
 // TerminalSize is in characters.
@@ -58,6 +61,9 @@ func (c Command) Check(field string) error {
 	checkEnv(&problems, field+".env", c.Env)
 	if len(c.Cwd) > maxPathBytes || strings.ContainsRune(c.Cwd, 0) {
 		problems.Addf(field+".cwd", "%.80q is too long or has a NUL byte", c.Cwd)
+	}
+	if len(c.User) > maxUserBytes || strings.ContainsRune(c.User, 0) {
+		problems.Addf(field+".user", "%.80q is too long or has a NUL byte", c.User)
 	}
 	checkDuration(&problems, field+".timeout", c.Timeout)
 	if c.Terminal != nil {

@@ -101,9 +101,12 @@ func (c Confinement) dropPrivileges() error {
 	// The order matters: the first steps need the capabilities that the change
 	// of uid takes away, that change resets the dumpable flag, and the filter
 	// may forbid all of the others.
-	prepare := []step{{"leave root's keyring", leaveKeyring}, {"empty the bounding set", EmptyBoundingSet}}
-	become := []step{
+	prepare := []step{
+		{"leave root's keyring", leaveKeyring},
+		{"empty the bounding set", EmptyBoundingSet},
 		{"setgroups", func() error { return syscall.Setgroups(id.Groups) }},
+	}
+	become := []step{
 		{"setresgid", func() error { return syscall.Setresgid(id.GID, id.GID, id.GID) }},
 		{"setresuid", func() error { return syscall.Setresuid(id.RealUID, id.UID, id.RealUID) }},
 		{"refuse debuggers", func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }},

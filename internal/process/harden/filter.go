@@ -48,7 +48,7 @@ func install(filter []byte, flags uintptr) (int, error) {
 }
 
 // installWithListener loads a program that sends notifications. If the kernel gives
-// no listener, it loads a copy that refuses those calls instead, and returns -1.
+// no listener, it loads a copy that gives each such call the errno in its action's data, and returns -1.
 func installWithListener(filter []byte) (int, error) {
 	listener, err := install(filter, allThreads|unix.SECCOMP_FILTER_FLAG_NEW_LISTENER|unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
 	if err == nil {
@@ -61,8 +61,8 @@ func installWithListener(filter []byte) (int, error) {
 	}
 	code := unsafe.Slice(program.Filter, program.Len)
 	for i, instruction := range code {
-		if instruction.Code == unix.BPF_RET|unix.BPF_K && instruction.K == unix.SECCOMP_RET_USER_NOTIF {
-			code[i].K = unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
+		if instruction.Code == unix.BPF_RET|unix.BPF_K && instruction.K&unix.SECCOMP_RET_ACTION_FULL == unix.SECCOMP_RET_USER_NOTIF {
+			code[i].K = unix.SECCOMP_RET_ERRNO | instruction.K&unix.SECCOMP_RET_DATA
 		}
 	}
 	_, err = install(filter, allThreads)

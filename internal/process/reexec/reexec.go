@@ -59,6 +59,8 @@ type Options struct {
 	// Capabilities, unless 0, are what the child keeps in its new user namespace, which need not map
 	// its uid. It may then call setgroups.
 	Capabilities uint64
+	// SetGroups allows setgroups in that namespace.
+	SetGroups bool
 	// CgroupDir is the cgroup v2 directory that the child is born in, if any.
 	CgroupDir *os.File
 	// CgroupTasks are cgroup v1 tasks files of the groups that it is born in.
@@ -127,7 +129,9 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 		Cloneflags:  opts.Cloneflags,
 		UidMappings: opts.UIDMappings,
 		GidMappings: opts.GIDMappings,
-		PidFD:       &pidfd,
+
+		GidMappingsEnableSetgroups: opts.SetGroups,
+		PidFD:                      &pidfd,
 	}
 	for capability := range uintptr(unix.CAP_LAST_CAP + 1) {
 		if opts.Capabilities&(1<<capability) != 0 {

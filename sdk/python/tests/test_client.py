@@ -75,6 +75,11 @@ def test_merged_output_keeps_its_order(sandbox: Sandbox) -> None:
     assert (merged.stdout, merged.stderr) == ("o\ne\n" * 200, "")
 
 
+def test_another_user_needs_a_sandbox_whose_commands_are_root(sandbox: Sandbox) -> None:
+    with pytest.raises(CordonError, match="has one user"):
+        sandbox.exec("true", user="postgres")
+
+
 def test_a_streamed_command_answers_while_it_runs_and_takes_signals(sandbox: Sandbox) -> None:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     script = 'trap "echo bye; exit 5" TERM; while read x; do echo "$x" >&2; done'

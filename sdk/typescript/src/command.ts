@@ -35,6 +35,8 @@ export interface CommandOptions extends CallOptions {
   cwd?: string | undefined;
   /** When the command and its descendants are killed. Unlike an abort, it leaves a result. Default: never. */
   timeoutMs?: number | undefined;
+  /** USER or USER:GROUP of the image, in a sandbox whose commands are root. Default: the sandbox's user. */
+  user?: string | undefined;
   /** As 2>&1: all output arrives as stdout, in the order of its writing. Default: two streams. */
   mergeStderr?: boolean | undefined;
   /** Run on a terminal, whose output arrives as stdout. `true` is 80 by 24. Default: pipes. */
@@ -84,12 +86,13 @@ export interface ExecResult extends Omit<Result, "$typeName" | "$unknown"> {
 }
 
 /** @internal Returns the API's description of a command. */
-export function describe(argv: Argv, { env, cwd, timeoutMs, mergeStderr, terminal }: CommandOptions) {
+export function describe(argv: Argv, { env, cwd, timeoutMs, user, mergeStderr, terminal }: CommandOptions) {
   return {
     argv: (typeof argv === "string" ? ["/bin/sh", "-c", argv] : argv).map((arg) => Buffer.from(arg)),
     env,
     cwd,
     timeout: timeoutMs === undefined ? undefined : duration(timeoutMs),
+    user,
     mergeStderr,
     terminal: terminal === true ? {} : terminal || undefined,
   };

@@ -81,7 +81,7 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
-const COMMAND_OPTIONS = ["env", "cwd", "timeoutMs", "mergeStderr", "terminal", "signal"] as const;
+const COMMAND_OPTIONS = ["env", "cwd", "timeoutMs", "user", "mergeStderr", "terminal", "signal"] as const;
 
 /** @internal What a client shares with its handles. */
 export interface Link {

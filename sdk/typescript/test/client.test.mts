@@ -73,6 +73,11 @@ test("merged output keeps its order", async () => {
   assert.deepEqual([merged.stdout, merged.stderr], ["o\ne\n".repeat(200), ""]);
 });
 
+test("another user needs a sandbox whose commands are root", async () => {
+  await using sandbox = await client.launch();
+  await assert.rejects(sandbox.exec("true", { user: "postgres" }), /has one user/);
+});
+
 test("a streamed command answers while it runs, and takes signals", async () => {
   await using sandbox = await client.launch();
   const stdin = new PassThrough();

@@ -28,6 +28,7 @@ func ExecCommand(sess *session.Session) *cobra.Command {
 	flags := addExecFlags(cmd)
 	var variables []string
 	cmd.Flags().Var(cmdline.AppendString(&variables), "env", "set a variable: `K[=V]`, where K alone passes on its value here; repeatable")
+	cmd.Flags().VarP(cmdline.SetString(&flags.user), "user", "u", "run as `USER[:GROUP]` of the image, by name or number, in a sandbox with --root")
 	detach := cmd.Flags().BoolP("detach", "d", false, "print the command's id and leave it running")
 	openStdin := cmd.Flags().Bool("open-stdin", false, "with --detach, keep the command's input open for attach --stdin")
 

@@ -93,7 +93,7 @@ func (j *job) cause(err error) error {
 // newCmd prepares a command with the given flags applied.
 func newCmd(ctx context.Context, sess *session.Session, sandbox *client.Sandbox, flags *execFlags, argv []string) *client.Cmd {
 	cmd := sandbox.Command(ctx, argv[0], argv[1:]...)
-	cmd.Dir, cmd.Timeout = flags.cwd, flags.timeout
+	cmd.Dir, cmd.Timeout, cmd.User = flags.cwd, flags.timeout, flags.user
 	if flags.terminal {
 		cmd.Terminal = sess.TerminalSize()
 		if term := os.Getenv("TERM"); term != "" {

@@ -62,6 +62,7 @@ type End struct {
 func (r Runner) Bind(sess *session.Session, cmd *cobra.Command) *cobra.Command {
 	specFlags, flags, private := specflag.Add(sess, cmd), addExecFlags(cmd), standalone.AddFlags(cmd)
 	published := addPublishFlag(cmd)
+	specflag.TakeUserName(cmd, &flags.user)
 	if r.Identify != nil {
 		cmd.Flags().Lookup("tty").Usage = "run on a terminal (default: if stdin and stdout are one)"
 	}

@@ -30,6 +30,7 @@ type execFlags struct {
 	terminal bool
 	timeout  time.Duration
 	cwd      string
+	user     string
 	report   string
 	env      []string
 

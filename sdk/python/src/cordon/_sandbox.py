@@ -70,6 +70,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
         timeout: Time | None = None,
+        user: str = "",
         merge_stderr: bool = False,
         terminal: Terminal = False,
         max_output_bytes: int = MAX_OUTPUT_BYTES,
@@ -81,6 +82,7 @@ class Sandbox:
             env=env,
             cwd=cwd,
             timeout=timeout,
+            user=user,
             merge_stderr=merge_stderr,
             terminal=terminal,
             open_stdin=False,
@@ -95,6 +97,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
         timeout: Time | None = None,
+        user: str = "",
         merge_stderr: bool = False,
         terminal: Terminal = False,
         open_stdin: bool | None = None,
@@ -103,6 +106,7 @@ class Sandbox:
 
         env adds to the sandbox's variables; nothing comes from this process. After timeout seconds the command
         and its descendants are killed, which unlike an abort leaves a result. If stdin raises, it is aborted.
+        user is USER or USER:GROUP of the image, in a sandbox whose commands are root.
         merge_stderr is 2>&1: all output arrives as stdout, in the order of its writing. So it does on a terminal.
         open_stdin keeps the input open for Command.write, as a terminal does by default.
         """
@@ -111,7 +115,7 @@ class Sandbox:
         closed = stdin is None and not (bool(terminal) if open_stdin is None else open_stdin)
         start = supervisor_pb2.ExecStart(
             sandbox=self.id,
-            command=_describe(argv, env, cwd, timeout, merge_stderr, terminal),
+            command=_describe(argv, env, cwd, timeout, user, merge_stderr, terminal),
             request_id=str(uuid.uuid4()),
             empty_stdin=closed and not terminal,
         )
@@ -124,12 +128,13 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] = "",
         timeout: Time | None = None,
+        user: str = "",
         merge_stderr: bool = False,
         terminal: Terminal = False,
         open_stdin: bool = False,
     ) -> DetachedCommand:
         """Starts a command that outlives this client. If it could not start, waiting for it says why."""
-        command = _describe(argv, env, cwd, timeout, merge_stderr, terminal)
+        command = _describe(argv, env, cwd, timeout, user, merge_stderr, terminal)
         request = supervisor_pb2.StartCommandRequest(sandbox=self.id, command=command, open_stdin=open_stdin)
         with self._api.errors():
             return self.command(self._api.stub.StartCommand(request).command.id)
@@ -359,6 +364,7 @@ def _describe(
     env: Mapping[str, str] | None,
     cwd: str | os.PathLike[str],
     timeout: Time | None,
+    user: str,
     merge_stderr: bool,
     terminal: Terminal,
 ) -> command_pb2.Command:
@@ -369,6 +375,7 @@ def _describe(
         env=env,
         cwd=os.fspath(cwd),
         timeout=limit(timeout),
+        user=user,
         merge_stderr=merge_stderr,
         terminal=command_pb2.TerminalSize(columns=columns, rows=rows) if terminal else None,
     )
