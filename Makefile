@@ -32,7 +32,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-quick test-newer-git test-race test-packages test-bin test-faults soak test-clients test-agents test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-quick test-newer-git test-race test-packages test-bin test-faults soak test-clients test-agents test-debian test-vm fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 include cmd/build.mk
@@ -118,6 +118,13 @@ test-agents: test-bin
 	test/agents/install .cache/agents
 	$(GO_TEST) -tags agents ./test/agents $(TESTFLAGS)
 
+# Real packages in a Debian root, and CPython's test suite. It downloads about 200 MB, and CI does not run it.
+test-debian: RACE :=
+test-debian: test-bin
+	@scripts/need debian
+	scripts/as-root test/debian/fetch .cache/debian
+	$(GO_TEST) -tags debian ./test/debian $(TESTFLAGS)
+
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
@@ -172,7 +179,7 @@ actionlint:
 .PHONY: dist test-dist test-install test-systemd nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade ./...
+	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade,debian ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code

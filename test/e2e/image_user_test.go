@@ -67,6 +67,7 @@ func TestImageRootChangesGroupsButNeverDropsTheCallers(t *testing.T) {
 			box.Exec("/race").WantCode(137).WantNowhere("dropped")
 
 			// The caller's groups have ids inside, so a copy can keep them.
+			box.Sh("stat -c %G src").WantOut("host-43002\n")
 			box.Sh("cp -a src /tmp/src && chmod g-s . && cp -a /tmp/src copy").OK()
 			member.Host("stat", "-c", "%a %g", "copy").WantOut("2755 43002\n")
 		})

@@ -147,14 +147,14 @@ func TestImageRootKeepsSetuidProgramsInItsOwnLayer(t *testing.T) {
 			workspace := alice.TempDir()
 			alice.Host("sh", "-c", `cp "$0/ids" "$1"; chmod 755 "$1"; chmod 4755 "$1/ids"`, source, workspace).OK()
 			box := alice.Launch(append(strings.Fields(flags), "--image", image, "--root", "--workspace", workspace+":/w", "--volume", name+":/v")...)
-			box.Sh("su service -c /ids; chown 0:7 /ids; chmod 6755 /ids; su service -c '/ids; /w/ids'; rm /w/ids").WantOut("100 101\n100 101\n100 101\n")
+			box.Sh("su service -c /ids; chown 0:7 /ids; chmod 6755 /ids; su service -c '/ids; /w/ids'; rm /w/ids").WantOut("100 101\n0 7\n100 101\n")
 
 			// Each user has its own rights, and no others.
 			box.Sh(`mkdir -m 700 /closed /theirs; touch /closed/f /roots /theirs/f /theirs/g; chown -R service:service /theirs /closed/f; chgrp 7 /theirs/g
 				su service -c 'chmod 4755 /roots /closed/f; chmod 6755 /theirs/f /theirs/g'; stat -c %a /roots /closed/f /theirs/f /theirs/g`).
 				WantOut("644\n644\n6755\n4755\n").WantErr("/roots: Operation not permitted", "/closed/f: Permission denied")
 
-			box.Sh("touch /tmp/old; for f in /tmp/new /tmp/old /w/new /v/new; do /ids $f && stat -c %a $f; done").WantOut("6755\n644\n755\n755\n")
+			box.Sh("chmod 755 /ids; touch /tmp/old; for f in /tmp/new /tmp/old /w/new /v/new; do /ids $f && stat -c %a $f; done").WantOut("6755\n644\n755\n755\n")
 			box.Sh("chmod u+s /w/new || chmod u+s /v/new").WantFailure().WantErr(filterRefused)
 			box.Sh("mkdir /w/d; chmod g+s /w/d; stat -c %a /w/d").WantOut("2755\n")
 			wantNoSetIDFiles(s, workspace)

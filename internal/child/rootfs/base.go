@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/passwd"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
@@ -15,15 +16,16 @@ import (
 type Base struct {
 	// accounts are /etc's passwd and group, in the layer beneath the overlay.
 	accounts map[string]*os.File
+	system   passwd.Accounts
 }
 
 // NewBase is the first half of Build. The result is good for as long as the host's mounts,
-// certificates and settings files stay the same, which the supervisor watches.
+// accounts, certificates and settings files stay the same, which the supervisor watches.
 func NewBase(plan rootplan.Plan) (*Base, error) {
 	const enough = 1 << 20
-	base := &Base{accounts: map[string]*os.File{}}
+	base := &Base{accounts: map[string]*os.File{}, system: readSystemAccounts(plan)}
 	plan.Account, plan.PrivateBytes = rootplan.Account{Groups: []rootplan.Group{{}}}, enough
-	return base, enter(plan, nil, func() (err error) {
+	return base, enter(plan, nil, base.system, func() (err error) {
 		for name := range accountFiles(plan.Account) {
 			if base.accounts[name], err = os.OpenFile(stage+"/etc/"+name, os.O_WRONLY|os.O_TRUNC, 0); err != nil {
 				return err
@@ -44,7 +46,7 @@ func (b *Base) Finish(plan rootplan.Plan, files ipc.Files) error {
 			return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, tmpfsOptions(plan.PrivateBytes))
 		}},
 		// Changing a lower layer is safe here: nothing has been looked up in /etc's overlay, so it has cached nothing.
-		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan)) }},
+		{"write the accounts", func() error { return b.writeAccounts(etcFiles(plan, b.system)) }},
 		{"make the home", func() error { return makeHome("", plan.Account) }},
 		{"show the sandbox's cgroups", func() error { return showOwnCgroups(plan.Cgroups) }},
 		{"attach mounts", func() error { return attachAll(plan, files) }},

@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/passwd"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/mounts"
@@ -31,7 +32,7 @@ const stage = "/proc"
 // mount, pid and UTS namespaces, and locked to its thread. files are the trees
 // that the plan names.
 func Build(plan rootplan.Plan, files ipc.Files) error {
-	if err := enter(plan, files, func() error { return nil }); err != nil {
+	if err := enter(plan, files, readSystemAccounts(plan), func() error { return nil }); err != nil {
 		return err
 	}
 	// After the pivot, so that no target can resolve to the host.
@@ -43,7 +44,7 @@ func Build(plan rootplan.Plan, files ipc.Files) error {
 
 // enter builds and enters the root, except for the plan's mounts. It calls etcWritten while the
 // generated files in /etc can still be opened for writing.
-func enter(plan rootplan.Plan, files ipc.Files, etcWritten func() error) error {
+func enter(plan rootplan.Plan, files ipc.Files, system passwd.Accounts, etcWritten func() error) error {
 	var host *exposer
 	return runSteps([]step{
 		// First, or every later mount would propagate to the host.
@@ -53,7 +54,8 @@ func enter(plan rootplan.Plan, files ipc.Files, etcWritten func() error) error {
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
 		{"mount the root", func() error { return mountRoot(plan, files) }},
 		{"mount the host's directories", func() error { return mountHost(plan, host) }},
-		{"mount /etc", func() error { return mountEtc(plan, etcWritten) }},
+		{"make the services' directories", func() error { return makeServiceDirs(plan, system) }},
+		{"mount /etc", func() error { return mountEtc(plan, system, etcWritten) }},
 		{"mount the cgroup hierarchies", func() error { return mountHierarchies(plan.Cgroups) }},
 		{"mount /dev", mountDev},
 		{"mount /proc", mountProc},

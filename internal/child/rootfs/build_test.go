@@ -61,14 +61,14 @@ func TestBuildAndAFinishedBaseGiveThePlannedRoot(t *testing.T) {
 			{Kind: rootplan.Protect, Target: "/b/name"},
 			{Kind: rootplan.Hide, Target: "/c/name"},
 		}
-		hostOnly := t.TempDir()
+		hostOnly, users := t.TempDir(), etcFiles(plan, readSystemAccounts(plan))["passwd"]
 		must(t, inNewNamespaces(func() error {
 			if err := build(plan, files); err != nil {
 				return err
 			}
 			for file, want := range map[string]string{
 				"/a/name": "first", "/b/name": "second", "/c/name": "", "/home/ada/.config/rc": "rc",
-				"/etc/passwd": etcFiles(plan)["passwd"], "/etc/shadow": "", "/proc/sys/kernel/hostname": "box\n",
+				"/etc/passwd": users, "/etc/shadow": "", "/proc/sys/kernel/hostname": "box\n",
 			} {
 				if got, err := os.ReadFile(file); string(got) != want || err != nil {
 					t.Errorf("%s: %s is %q, %v; want %q", name, file, got, err, want)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/passwd"
 	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
@@ -26,10 +27,10 @@ func testPlan() rootplan.Plan {
 }
 
 func TestEtcHasTheWorkloadsAccountFirstAndNoPasswordHashes(t *testing.T) {
-	files := etcFiles(testPlan())
+	files := etcFiles(testPlan(), passwd.System("root:x:0:0::/root:/bin/zsh\ndb:x:7:7::/db:/bin/sh\n", "root:x:0:\ndb:x:7:db\n", ""))
 	for name, want := range map[string]string{
-		"passwd":      "ada:x:1234:5678::/home/ada:/bin/sh\n" + rootPasswd + "nobody:x:65534:65534::/nonexistent:/bin/false\n",
-		"group":       "staff:x:5678:ada\nroot:x:0:\nnogroup:x:65534:\n",
+		"passwd":      "ada:x:1234:5678::/home/ada:/bin/sh\n" + rootPasswd + "db:x:7:7::/db:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
+		"group":       "staff:x:5678:ada\nroot:x:0:\ndb:x:7:db\nnogroup:x:65534:\n",
 		"resolv.conf": "nameserver 127.0.0.53\n",
 		"shadow":      "", "shadow-": "", "gshadow": "", "gshadow-": "",
 	} {

@@ -31,7 +31,12 @@ func mountImage(plan rootplan.Plan, files ipc.Files) error {
 	if err := errors.Join(os.Mkdir(fresh, 0o755), makeSkeleton(fresh, rootplan.Account{}), os.Mkdir(fresh+"/sys", 0o755)); err != nil {
 		return err
 	}
-	if err := layers.mount(stage, unix.MS_NOSUID|unix.MS_NODEV); err != nil {
+	flags := uintptr(unix.MS_NODEV)
+	// The kernel honours a setuid bit only in this mount namespace, and only for an owner that the user namespace maps.
+	if !plan.Image.Root {
+		flags |= unix.MS_NOSUID
+	}
+	if err := layers.mount(stage, flags); err != nil {
 		return err
 	}
 	for _, dir := range []string{"/dev", "/proc", "/run", rootplan.RunDir, "/sys"} {
@@ -108,7 +113,7 @@ func fillSkeleton(plan rootplan.Plan, layers stack) error {
 func imageEtcFiles(plan rootplan.Plan, image *os.File) (map[string]string, error) {
 	own := accountFiles(plan.Account)
 	if plan.Image.Root {
-		own = map[string]string{"passwd": "", "group": ""}
+		own = map[string]string{"passwd": "", "group": hostGroups(plan.Account)}
 	}
 	files := networkFiles(plan)
 	for name, fallback := range map[string]string{"passwd": rootPasswd, "group": "root:x:0:\n"} {

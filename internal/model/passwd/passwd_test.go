@@ -36,3 +36,22 @@ func FuzzAUserThatIsReadSurvivesRewriting(f *testing.F) {
 		}
 	})
 }
+
+func TestSystemLeavesOutPeople(t *testing.T) {
+	const users = "db:x:100:101::/var/db:/bin/sh\nsyslog:x:104:104::/home/syslog:/usr/sbin/nologin\nmac:x:501:501::/home/mac.linux:/bin/bash\n" +
+		"early:x:600:600::/srv/early:/bin/sh\nann:x:1000:1000::/srv/ann:/bin/sh\n"
+	const groups = "certs:x:102:ann,db,remote,mac\nmac:x:501:\nearly:x:600:\nteam:x:1001:db\n"
+	for settings, want := range map[string]string{
+		"#UID_MIN 5\nSYS_UID_MIN 5\n":   "[db syslog early] [{certs 102 [db]} {early 600 []}]",
+		"UID_MIN\t 500\nGID_MIN 2000\n": "[db syslog] [{certs 102 [db]} {team 1001 [db]}]",
+	} {
+		var names []string
+		system := System(users, groups, settings)
+		for _, u := range system.Users {
+			names = append(names, u.Name)
+		}
+		if got := fmt.Sprint(names, system.Groups); got != want {
+			t.Errorf("with %q, got %s; want %s", settings, got, want)
+		}
+	}
+}

@@ -156,7 +156,16 @@ func (p Plan) Tmpfs() map[string]uint64 {
 }
 
 // OwnFilesystems returns a path on each filesystem that only the sandbox has.
-func (p Plan) OwnFilesystems() []string { return append(slices.Collect(maps.Keys(p.Tmpfs())), "/") }
+func (p Plan) OwnFilesystems() []string {
+	own := append(slices.Collect(maps.Keys(p.Tmpfs())), "/")
+	// Without an image, a disk shows only at these.
+	for _, dir := range []string{"/tmp", "/var/tmp"} {
+		if p.Image == nil && p.IsLayered() && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(dir, m.Target) }) {
+			own = append(own, dir)
+		}
+	}
+	return own
+}
 
 // MaxFiles returns how many files a private tmpfs of the given size may hold. An empty
 // file takes up to 1.5 KiB of memory and none of the size. At this ratio, a sandbox with

@@ -76,8 +76,7 @@ def test_merged_output_keeps_its_order(sandbox: Sandbox) -> None:
 
 
 def test_another_user_needs_a_sandbox_whose_commands_are_root(sandbox: Sandbox) -> None:
-    with pytest.raises(CordonError, match="has one user"):
-        sandbox.exec("true", user="postgres")
+    assert "has one user" in str(failure(lambda: sandbox.exec("true", user="postgres")))
 
 
 def test_a_streamed_command_answers_while_it_runs_and_takes_signals(sandbox: Sandbox) -> None:

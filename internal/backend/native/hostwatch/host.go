@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/passwd"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/hostsettings"
 	"github.com/cordon/cordon/internal/process/mounts"
@@ -133,10 +134,10 @@ func (h *Host) relevantMounts() (string, error) {
 	return h.mounts, nil
 }
 
-// copiedFiles lists the certificates and settings files that a base may hold copies of,
+// copiedFiles lists the accounts, certificates and settings files that a base may hold copies of,
 // and the directories whose entries decide that list.
 func copiedFiles() (files, dirs []string) {
-	files = cacerts.Places()
+	files = append(cacerts.Places(), passwd.UsersFile, passwd.GroupsFile, passwd.SettingsFile)
 	for _, file := range hostsettings.Files() {
 		files = append(files, file.Name)
 	}

@@ -68,6 +68,7 @@ type UserNamespace struct {
 	Status
 	// UIDMap and GIDMap are the numbers in uid_map and gid_map, with one space between them.
 	UIDMap, GIDMap string
+	SetGroups      bool
 }
 
 // ReadUserNamespace reads the status and the id maps of the process whose /proc directory is dir.
@@ -78,7 +79,7 @@ func ReadUserNamespace(dir string) (UserNamespace, error) {
 		err = errors.Join(err, readErr)
 		return strings.Join(strings.Fields(string(text)), " ")
 	}
-	ns := UserNamespace{Status: status, UIDMap: read("uid_map"), GIDMap: read("gid_map")}
+	ns := UserNamespace{Status: status, UIDMap: read("uid_map"), GIDMap: read("gid_map"), SetGroups: read("setgroups") != "deny"}
 	return ns, err
 }
 
