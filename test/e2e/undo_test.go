@@ -68,6 +68,22 @@ func TestUndoTakesBackAnAgentsRun(t *testing.T) {
 	user.Script("cat notes.txt; " + submatch(t, "`(.*)` brings them back", forced.Stderr) + " >/dev/null; git log -1 --format=%s").WantOut("2\nmine\n")
 }
 
+func TestAJournalIsWrittenOnlyToAnEmptyFileOfTheCallers(t *testing.T) {
+	s := harness.Start(t)
+	dir, bobs := s.TempDir(harness.File{Name: "empty"}, harness.File{Name: "used", Content: "used\n"}), s.As(harness.Bob).TempDir(harness.File{Name: "empty"})
+	user := s.In(s.TempDir())
+	for path, problem := range map[string]string{dir + "/empty": "", dir + "/used": "is not empty", dir + "/absent": "no such file", dir: "not a regular file", bobs + "/empty": "permission denied"} {
+		harness.WriteFile(t, s.User, dir+"/spec.yaml", "workspace: {journal: "+path+"}\n")
+		if ran := user.Supctl("run", "-f", dir+"/spec.yaml", "--workspace", ".", "--", "touch", "made").WantCode(0); problem != "" {
+			ran.WantErr("no journal is kept", problem)
+		}
+	}
+	user.Script("cd " + dir + `; head -1 empty; grep -c '"./made"' empty >/dev/null; cat used; ls`).WantOut("cordon-journal 1\nused\nempty\nspec.yaml\nused\n")
+	if text := harness.ReadFile(t, bobs+"/empty"); text != "" {
+		t.Errorf("another user's file now has %q", text)
+	}
+}
+
 func TestUndoPointsAreOutOfTheWorkloadsReach(t *testing.T) {
 	s := harness.Start(t)
 	home := s.TempDir(harness.File{Name: "shown", Content: "shown\n"})
@@ -107,6 +123,7 @@ func TestUndoTakesNoChangeOfTheAgentsForTheUsers(t *testing.T) {
 			f = open("x/y", "r+b"); m = mmap.mmap(f.fileno(), 0); f.close(); m[0] = 65; m.close()
 			fd = os.open(".", os.O_TMPFILE | os.O_WRONLY); os.write(fd, b"1"); os.link(f"/proc/self/fd/{fd}", "t", src_dir_fd=fd); os.write(fd, b"2")
 			assert ctypes.CDLL(None).renameat2(-100, b"d", -100, b"x", 2) == 0'`,
+		`for job in 1 2 3 4; do for i in $(seq 50); do echo $i >>out; done & done; wait; until [ -s spin ]; do :; done < <(exec >spin; for i in $(seq 99999); do echo; done)`,
 		`echo 2 >a; git commit -qam two; git rebase side >/dev/null 2>&1 || true; git tag t; git config pull.rebase true; git stash drop -q`,
 		`cd lib; echo 2 >l; git commit -qam two; cd ../nested; git config user.name n; git config user.email n@a.test; git switch -qc b; git commit -qm b --allow-empty; git gc -q`,
 		`git clone -q . copy; git worktree add -q tree; git -C tree commit -qm tree --allow-empty; git rm -q lib`,
@@ -137,9 +154,9 @@ func TestUndoLeavesWhatTheUserDidDuringTheRun(t *testing.T) {
 	show := "grep -r '' * | sort | tr '\\n' ' '; git log --format=%s | tr '\\n' ' '; git branch --format='%(refname:short)' | tr '\\n' ' '"
 
 	besideAnAgent(user, "exec 3>>a; echo 2 >&3; mkdir new; echo 2 >new/agents; ln new/agents link; echo 3 >>link; mv d moved; sed -i s/1/2/ moved/f; echo 2 >cache/x",
-		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old",
+		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old; git stash -q -- b; git stash apply -q",
 		"echo 3 >&3; mkdir built; echo 1 >built/x; git commit -qm agent a; git branch agents").WantErr("made built/, which git ignores").WantNowhere("old/")
-	user.Supctl("undo").WantCode(0).WantErr("during the run): .git/refs/heads/side, b, c, e and", "(new, and ignored): built", "(ignored, so not saved): cache")
+	user.Supctl("undo").WantCode(0).WantErr("during the run): .git/logs/refs/stash, .git/refs/heads/side, .git/refs/stash, b and", "(new, and ignored): built", "(ignored, so not saved): cache")
 	user.Script("git config a.b; git -C nested status -s; rm -rf nested built; " + show).
 		WantOut("c\na:1 b:mine c:mine cache/x:2 d/f:1 d/g:1 new/e:1 new/users:mine files first main side ")
 	user.Script("git reset -q --hard; git clean -qfdx; git branch -qD side").OK()

@@ -209,9 +209,6 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 	if p.tree == nil {
 		return nil, trapped.ErrPass
 	}
-	if len(c.places) == 0 {
-		g.journal.CatchUp()
-	}
 	var err error
 	if p.dir, err = c.Keep(fileops.OpenPath(unix.AT_FDCWD, dir, unix.O_DIRECTORY)); err != nil {
 		return nil, err
@@ -225,6 +222,7 @@ func (c *call) placeAt(whole string, how lookup) (*place, error) {
 	if p.host, err = fileops.Stat(p.dir, name); err != nil {
 		return nil, err
 	}
+	g.journal.CatchUp()
 	if isFixed {
 		// Treat it as a mount point even after the host has replaced the file, which removes the mount.
 		p.host.Attributes |= unix.STATX_ATTR_MOUNT_ROOT

@@ -2,7 +2,6 @@ package detach
 
 import (
 	"encoding/json"
-	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"github.com/cordon/cordon/internal/cli/userdir"
 	"github.com/cordon/cordon/internal/cli/userenv"
 )
 
@@ -27,13 +27,7 @@ type Ended struct {
 	Said string `json:"said"`
 }
 
-func endedDir() (string, error) {
-	state := userenv.New(os.Environ()).Dir("XDG_STATE_HOME", ".local/state")
-	if !filepath.IsAbs(state) {
-		return "", errors.New("neither HOME nor XDG_STATE_HOME is an absolute path")
-	}
-	return filepath.Join(state, "cordon", "ended"), nil
-}
+func endedDir() (string, error) { return userdir.State(userenv.New(os.Environ()), "ended") }
 
 func (e Ended) save() error {
 	dir, err := endedDir()
@@ -51,17 +45,26 @@ func (e Ended) save() error {
 	return renameio.WriteFile(filepath.Join(dir, e.Sandbox+".json"), text, 0o600)
 }
 
-// TakeEnded returns the reports that are wanted, and removes them.
-func TakeEnded(wanted func(Info) bool) (reports []Ended) {
+// storedReports yields each report that has not been shown yet, with its file.
+func storedReports(yield func(string, Ended) bool) {
 	dir, err := endedDir()
 	if err != nil {
-		return nil
+		return
 	}
 	entries, _ := os.ReadDir(dir) // It exists only once a run has ended detached.
 	for _, entry := range entries {
 		var e Ended
 		path := filepath.Join(dir, entry.Name())
-		if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &e) == nil && e.Version == endedVersion && wanted(e.Info) {
+		if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &e) == nil && e.Version == endedVersion && !yield(path, e) {
+			return
+		}
+	}
+}
+
+// TakeEnded returns the reports that are wanted, and removes them.
+func TakeEnded(wanted func(Info) bool) (reports []Ended) {
+	for path, e := range storedReports {
+		if wanted(e.Info) {
 			reports = append(reports, e)
 			_ = os.Remove(path) // If it stays, it is shown again.
 		}
@@ -71,18 +74,10 @@ func TakeEnded(wanted func(Info) bool) (reports []Ended) {
 
 // Retract removes the lines that have a phrase from the reports that have not been shown yet. It is for advice that no longer applies.
 func Retract(phrase string) {
-	dir, err := endedDir()
-	if err != nil {
-		return
-	}
-	entries, _ := os.ReadDir(dir) // It exists only once a run has ended detached.
-	for _, entry := range entries {
-		var e Ended
-		path := filepath.Join(dir, entry.Name())
-		if text, err := os.ReadFile(path); err == nil && json.Unmarshal(text, &e) == nil && e.Version == endedVersion && strings.Contains(e.Said, phrase) {
+	for _, e := range storedReports {
+		if strings.Contains(e.Said, phrase) {
 			e.Said = strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(e.Said)), func(line string) bool { return strings.Contains(line, phrase) }), "")
-			text, _ = json.Marshal(e)                 // It was JSON a moment ago.
-			_ = renameio.WriteFile(path, text, 0o600) // At worst, the advice stays.
+			_ = e.save() // At worst, the advice stays.
 		}
 	}
 }

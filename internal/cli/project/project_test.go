@@ -62,6 +62,16 @@ func TestASavedRuleJoinsWhatTheFileHas(t *testing.T) {
 	}
 }
 
+func TestARuleIsSavedInAFileThatHasOnlyComments(t *testing.T) {
+	t.Setenv("XDG_CONFIG_HOME", t.TempDir())
+	p := Project{Root: t.TempDir()}
+	path, err := p.OwnFile()
+	check(t, errors.Join(err, p.Allow("a.test"), os.WriteFile(path, []byte("# none\n"), 0o600), p.Allow("b.test")))
+	if file, err := specfile.LoadFile(path); err != nil || !slices.Equal(file.Spec.GetNetwork().GetAllow(), []string{"b.test"}) {
+		t.Errorf("got %v, %v", file.Spec, err)
+	}
+}
+
 func TestRulesThatAreSavedAtOnceAreAllKept(t *testing.T) {
 	t.Setenv("XDG_CONFIG_HOME", t.TempDir())
 	p, rules := Project{Root: t.TempDir()}, []string{"a.test", "b.test", "c.test", "d.test"}

@@ -60,7 +60,7 @@ func (p Project) Allow(rule string) error {
 		text = fmt.Appendf(nil, "# Your settings for agents in %q. This is a spec file.\n", p.Root)
 	} else if err != nil {
 		return err
-	} else if _, err := specfile.LoadFile(file); err != nil {
+	} else if _, err := specfile.LoadFile(file); err != nil && !errors.Is(err, specfile.ErrEmpty) {
 		return err
 	}
 	if text, err = withRule(text, rule); err != nil {

@@ -6,6 +6,7 @@
 package undo
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -196,7 +197,7 @@ func (h *History) write(point *Point) error {
 	return os.Rename(draft, h.file(point.ID, recordSuffix))
 }
 
-// records returns the project's points, newest first. A record that a power failure has emptied is passed over.
+// records returns the project's points, the last to end first. A record that a power failure has emptied is passed over.
 func (h *History) records() (points []*Point, err error) {
 	files, err := os.ReadDir(filepath.Join(h.store.Dir, pointsDir))
 	for _, file := range files {
@@ -209,7 +210,7 @@ func (h *History) records() (points []*Point, err error) {
 			}
 		}
 	}
-	slices.SortFunc(points, func(a, b *Point) int { return b.Start.Compare(a.Start) })
+	slices.SortFunc(points, func(a, b *Point) int { return cmp.Or(b.End, b.Start).Compare(cmp.Or(a.End, a.Start)) })
 	return points, err
 }
 

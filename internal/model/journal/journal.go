@@ -30,6 +30,8 @@ const (
 	Call Kind = 'c'
 	// Write is a write to an open file. Its one Change has only After.
 	Write Kind = 'w'
+	// Close is as Write, for a file that has then been closed.
+	Close Kind = 'x'
 	// Full says that later changes are missing.
 	Full Kind = 'f'
 	// Synced says that the sandbox has changed parts of a git directory through the git mode sync. Each Change
@@ -116,7 +118,8 @@ func Read(r io.Reader, visit func(Record)) error {
 		}
 		if record.Kind == Full {
 			return errors.New("the sandbox's journal was full")
-		} else if record.Kind == Guarded {
+		}
+		if record.Kind == Guarded {
 			missing = nil
 		}
 		visit(record)

@@ -76,8 +76,8 @@ func Start(config *guardmsg.Config, files ipc.Files, lock sync.Locker) (r *Recor
 	return r, nil
 }
 
-// CatchUp records the writes so far. It must come before each call, or a write that the call makes, as
-// by O_TRUNC, could be recorded before the state in which the call found the file.
+// CatchUp records the writes so far. It must come between a call's look at a file and its change to it. Any
+// sooner, it could miss a write that the call has seen. Any later, the call's own O_TRUNC would be recorded first.
 func (r *Recorder) CatchUp() {
 	if r == nil {
 		return
@@ -93,7 +93,11 @@ func (r *Recorder) CatchUp() {
 		r.line = r.line[:0]
 		for _, e := range events[:max(n, 0)/size] {
 			if stat, err := fileops.Stat(int(e.Fd), ""); err == nil && stat.Nlink > 0 {
-				r.line = journal.Record{Kind: journal.Write, Changes: []journal.Change{{After: versionOf(&stat)}}}.Append(r.line)
+				kind := journal.Write
+				if e.Mask&unix.FAN_CLOSE_WRITE != 0 {
+					kind = journal.Close
+				}
+				r.line = journal.Record{Kind: kind, Changes: []journal.Change{{After: versionOf(&stat)}}}.Append(r.line)
 			}
 			_ = unix.Close(int(e.Fd))
 		}

@@ -86,7 +86,7 @@ func bind(sess *session.Session, profile string, cmd *cobra.Command) *cobra.Comm
 			return &j.plan, j.prepare(ctx, added)
 		},
 	}.Bind(sess, cmd)
-	added = extensions(sess, cmd)
+	added = extensions(cmd)
 	cmd.Flags().SetInterspersed(true)
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return cmdline.Usagef("%v; the program's own flags go after --", cmdline.SuggestFlag(cmd, err))

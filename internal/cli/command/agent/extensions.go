@@ -8,7 +8,6 @@ import (
 
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/internal/cli/command/run"
-	"github.com/cordon/cordon/internal/cli/session"
 )
 
 // An extension is a part of the command with flags or steps of its own. Either function may be nil.
@@ -22,7 +21,7 @@ type extension struct {
 }
 
 // extensions adds each extension's flags to cmd, and returns the extensions in the order of their steps.
-func extensions(_ *session.Session, cmd *cobra.Command) []extension {
+func extensions(cmd *cobra.Command) []extension {
 	return []extension{resumeAdvice(), ownWorktree(cmd), coveredPaths(), otherAgents(), undoPoint(cmd)}
 }
 

@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cordon/cordon/internal/model/journal"
 )
@@ -37,6 +38,18 @@ type file struct {
 	version journal.Version
 	// mixed says that the file has something of somebody else's.
 	mixed bool
+	// written says that version is from a write, and open that the file has not been closed since.
+	written, open bool
+}
+
+// explains reports whether a version is the file's, or one that the workload's writes gave it at about the same
+// time. The guard looks at a file while other processes write to it, and misses the last writes of one that is killed.
+func (f *file) explains(v journal.Version) bool {
+	if f == nil || !f.written || v.Inode != f.version.Inode || v.Mode != f.version.Mode {
+		return f == nil && v == journal.Version{} || f != nil && f.version == v
+	}
+	later := time.Duration(v.Mtime - f.version.Mtime)
+	return later > -time.Second && (later <= 10*time.Millisecond || f.open && later < time.Second)
 }
 
 // node is a name. One that has been removed stays, with no file.
@@ -98,9 +111,9 @@ func (r *Run) apply(record journal.Record) {
 	case len(changes) == 0:
 	case record.Kind == journal.Call:
 		r.call(changes)
-	case record.Kind == journal.Write:
+	case record.Kind == journal.Write || record.Kind == journal.Close:
 		if f := r.files[changes[0].After.Inode]; f != nil {
-			f.version = changes[0].After
+			f.version, f.written, f.open = changes[0].After, true, record.Kind == journal.Write
 		}
 	case record.Kind == journal.Synced || record.Kind == journal.Outside:
 		gitDir, author := changes[0].Path, map[journal.Kind]Author{journal.Synced: Sandbox, journal.Outside: Others}[record.Kind]
@@ -112,7 +125,10 @@ func (r *Run) apply(record journal.Record) {
 			r.Git[gitDir] = map[string]Author{}
 		}
 		for _, change := range changes[1:] {
-			r.Git[gitDir][change.Path] |= author
+			// Git sets these in passing, as in git stash.
+			if change.Path != "ORIG_HEAD" && change.Path != "AUTO_MERGE" {
+				r.Git[gitDir][change.Path] |= author
+			}
 		}
 	}
 }
@@ -122,7 +138,7 @@ func (r *Run) call(changes []journal.Change) {
 	nodes, found := make([]*node, len(changes)), map[uint64]node{}
 	for i, change := range changes {
 		n := r.reach(change.Path, true)
-		if n.version() != change.Before {
+		if !n.file.explains(change.Before) {
 			if n.file, n.mixed = r.fileOf(change.Before), true; n.file != nil {
 				n.file.mixed = true
 			}
@@ -168,7 +184,9 @@ func (r *Run) AuthorOf(name string, before, after journal.Version) Author {
 	switch n, _ := r.find(name); {
 	case n.version() == before && (n == nil || !n.mixed):
 		return Others
-	case n.version() != after, n != nil && (n.mixed || n.file != nil && n.file.mixed):
+	case n == nil && after == journal.Version{}:
+		// It has gone with a directory that was renamed.
+	case n == nil, n.mixed, !n.file.explains(after), n.file != nil && n.file.mixed:
 		return Both
 	}
 	return Sandbox
