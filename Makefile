@@ -45,9 +45,11 @@ demo: build
 SRT_VERSION := 0.0.78
 SRT := $(CURDIR)/.cache/srt-$(SRT_VERSION)
 
+INSTALL_SRT = [[ -d '$(SRT)/node_modules' ]] || npm install --prefix '$(SRT)' --ignore-scripts --no-audit --no-fund --loglevel=error @anthropic-ai/sandbox-runtime@$(SRT_VERSION)
+
 bench: build
 	@scripts/need bench
-	[[ -d '$(SRT)/node_modules' ]] || npm install --prefix '$(SRT)' --ignore-scripts --no-audit --no-fund --loglevel=error @anthropic-ai/sandbox-runtime@$(SRT_VERSION)
+	umask 022; $(INSTALL_SRT)
 	CGO_ENABLED=0 go build -trimpath -o .cache/bench ./test/bench
 	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
 
@@ -125,6 +127,12 @@ test-debian: test-bin
 	scripts/as-root test/debian/fetch .cache/debian
 	$(GO_TEST) -tags debian ./test/debian $(TESTFLAGS)
 
+test-nested: test-bin
+	@scripts/need nested
+	umask 022; $(INSTALL_SRT)
+	test/agents/install .cache/agents
+	$(GO_TEST) -tags nested -run $(call tests-in,test/e2e/nested_programs_test.go) ./test/e2e $(TESTFLAGS)
+
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob promises callers root limits lifetime supervisor cgroup_reach)
@@ -179,7 +187,7 @@ actionlint:
 .PHONY: dist test-dist test-install test-systemd nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade,debian ./...
+	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade,debian,nested ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code

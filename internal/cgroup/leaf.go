@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"regexp"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -12,6 +13,11 @@ import (
 // sweepBatch is how many released leaves each Release tries to remove again. It is more than
 // the one that a Release can add, so the backlog drains, and small, so Release takes constant time.
 const sweepBatch = 4
+
+var leafPath = regexp.MustCompile(`/cordon-[^/\n]+/\d+\.work/`)
+
+// IsCommand reports whether a process belongs to a sandbox's command, given the text of its /proc/PID/cgroup.
+func IsCommand(cgroups string) bool { return leafPath.MatchString(cgroups) }
 
 // Leaf is the group of one command and all its descendants.
 type Leaf struct {

@@ -41,8 +41,8 @@ func findHierarchies(instance Group) ([]rootplan.Cgroup, error) {
 			}
 		}
 	}
-	// On v1 the JVM ignores every limit unless these two are mounted as well.
-	for _, name := range []string{"cpuacct", "cpuset"} {
+	// On v1 the JVM ignores every limit unless the first two are mounted as well, and runc insists on the third.
+	for _, name := range []string{"cpuacct", "cpuset", "devices"} {
 		if _, m, ok := resolve(mounts, name, v1[name]); ok && len(instance.V1()) > 0 {
 			add(rootplan.Cgroup{Name: name, Source: m.Mountpoint})
 		}
@@ -53,7 +53,8 @@ func findHierarchies(instance Group) ([]rootplan.Cgroup, error) {
 // Hierarchies returns the part of every sandbox's View that a spare can mount.
 func (r *Root) Hierarchies() []rootplan.Cgroup { return r.hierarchies }
 
-// View creates the group whose limits the commands share, and returns where it is in each hierarchy.
+// View creates the group whose limits the commands share, and returns where it is in each
+// hierarchy. Call it once.
 func (s *Sandbox) View() ([]rootplan.Cgroup, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -65,6 +66,11 @@ func (s *Sandbox) View() ([]rootplan.Cgroup, error) {
 	for i, h := range view {
 		if h.Group != "" {
 			view[i].Group = filepath.Join(h.Group, owner, id)
+		}
+		if h.Name == "" {
+			if err := mkdir(s.work.Unified+"/"+h.Stub(), 0o755); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return view, nil

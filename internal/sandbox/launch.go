@@ -197,21 +197,21 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 		return nil, err
 	}
 	root.ImageDir = l.ImageDir
-	l.Hold = slices.Concat(l.cfg.Guard.Hold, l.spec.Hold)
-	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
-		return nil, err
-	}
-	if err := l.endStep("open the volumes", l.volumes().AddMounts(root, l.instance)); err != nil {
-		return nil, err
-	}
-
 	guard := l.request.Guard(in.grants, in.secretFiles)
-	if err := guard.HideOptional(); err != nil {
+	if err := errors.Join(guard.HideOptional(), guard.CheckHidden()); err != nil {
 		return nil, err
 	}
 	l.Hidden, root.Journal = guard.Hidden, l.request.OpenJournal()
 	l.Trees, err = identify(in.grants.Directories(), guard)
 	if err := l.endStep("find the hidden files", err); err != nil {
+		return nil, err
+	}
+
+	l.Hold = slices.Concat(l.cfg.Guard.Hold, l.spec.Hold)
+	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
+		return nil, err
+	}
+	if err := l.endStep("open the volumes", l.volumes().AddMounts(root, l.instance)); err != nil {
 		return nil, err
 	}
 
@@ -240,6 +240,7 @@ func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
 	l.hasOverlay = true
 	return l.manager.changes.NewOverlay(l.ctx, l.forChanges(l.cfg, g.PatternsIn(l.Hold), 0), changes.Overlay{
 		Path: g.Source, Source: g.File, Lower: tree, MapUpper: l.instance.UpperLayerMapper(), SurveyCgroup: l.instance.HelperPlacement, Life: l.life,
+		Masking: changes.Masking{Wanted: l.spec.Nested, Target: g.Target, Hidden: l.Hidden, Redact: l.redact},
 	})
 }
 

@@ -45,3 +45,8 @@ func archGuardRules() []rule {
 		}, then: notify},
 	}
 }
+
+// archModeCalls are the older calls that take a file's mode.
+func archModeCalls() calls {
+	return calls{unix.SYS_CHMOD, unix.SYS_CREAT, unix.SYS_MKNOD, unix.SYS_OPEN}
+}

@@ -11,3 +11,5 @@ func archWorkloadRules() []rule { return nil }
 func archGatewayCalls() calls { return nil }
 
 func archGuardRules() []rule { return nil }
+
+func archModeCalls() calls { return nil }

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,10 +14,10 @@ import (
 )
 
 // imageOfHostPrograms returns the flags for an image in which the host's programs run.
-func imageOfHostPrograms(t *testing.T, s *harness.Supervisor, more ...imageEntry) []string {
+func imageOfHostPrograms(t *testing.T, owner harness.User) []string {
 	t.Helper()
-	entries := slices.Concat(imageBase(t), more, []imageEntry{imageLink("lib", "usr/lib"), imageLink("lib64", "usr/lib64")})
-	return []string{"--image", imageDirectory(t, s.User, entries...), "--mount", "/usr"}
+	entries := slices.Concat(imageBase(t), []imageEntry{imageLink("lib", "usr/lib"), imageLink("lib64", "usr/lib64")})
+	return []string{"--image", imageDirectory(t, owner, entries...), "--mount", "/usr"}
 }
 
 func TestRuntimesSeeTheSandboxsLimits(t *testing.T) {
@@ -38,10 +39,11 @@ func TestRuntimesSeeTheSandboxsLimits(t *testing.T) {
 		// Commands own their groups' cgroup.procs, so only the read-only mounts keep them from those.
 		box.Sh(`for f in $(find /sys/fs/cgroup -type f \( -name '*.max' -o -name '*limit_in_bytes' -o -name '*quota_us' -o -name cgroup.procs \)); do
 			true 2>/dev/null >>$f && echo $f; done; [ -n "$f" ] && ! mkdir ${f%/*}/new 2>/dev/null`).WantOut("")
-		// The groups of ended commands may go while they are listed.
-		for file := range strings.Lines(box.Sh("find /sys/fs/cgroup -type f 2>/dev/null; true").OK()) {
-			if !strings.Contains(file, ".work/"+box.ID+"/") {
-				t.Fatalf("the sandbox sees %s", file)
+		// It sees only its own group and its commands'. Those of ended commands may go while they are listed.
+		own := regexp.MustCompile(`^/sys/fs/cgroup(/.*[.]work/` + box.ID + `)?(/cmd-\d+)?/cgroup.procs$`)
+		for _, file := range strings.Fields(box.Sh("find /sys/fs/cgroup -name cgroup.procs 2>/dev/null; true").OK()) {
+			if !own.MatchString(file) {
+				t.Errorf("the sandbox sees %s", file)
 			}
 		}
 	}
@@ -60,7 +62,7 @@ func TestRuntimesSeeTheSandboxsLimits(t *testing.T) {
 	t.Run("as root in an image", func(t *testing.T) {
 		// Debian's JDK has links to its settings in /etc.
 		settings, _ := filepath.Glob("/etc/java-*")
-		flags := slices.Concat(limits, imageOfHostPrograms(t, s), []string{"--root"})
+		flags := slices.Concat(limits, imageOfHostPrograms(t, s.User), []string{"--root"})
 		for _, dir := range settings {
 			flags = append(flags, "--mount", dir)
 		}

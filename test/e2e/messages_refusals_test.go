@@ -19,7 +19,7 @@ func TestACallThatTheFilterRefusedIsNamedIfTheCommandFails(t *testing.T) {
 	for name, flags := range map[string]string{"plain": "", "guarded": "--workspace .", "with a guard that traps nothing": "--workspace .:ro"} {
 		t.Run(name, func(t *testing.T) {
 			box := alice.T(t).Launch(append(strings.Fields(flags), "--volume", "v:/v")...)
-			box.Exec("unshare", "-U", "true").WantCode(1).WantErr("Operation not permitted", filterRefused+"unshare:", "run it outside")
+			box.Exec("unshare", "-U", "true").WantCode(1).WantErr("Operation not permitted", filterRefused+"unshare:", "only with --nested")
 			box.Sh("touch /v/f; chmod u+s /v/f").WantCode(1).WantErr("Operation not permitted", filterRefused+"fchmodat", "on the host")
 			box.Sh("chmod g+w /v/f && test ! -u /v/f").OK()
 			box.Sh("setsid -w /usr/sbin/chroot /tmp; kill -ABRT $$").WantCode(134).WantErr("aborted", filterRefused+"chroot:", "--mount")

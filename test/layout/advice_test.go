@@ -17,12 +17,11 @@ func TestRootsCodeNamesNeitherSupctlNorItsFlags(t *testing.T) {
 	ownFlags := []string{"--cgroup", "--config", "--container", "--socket", "--socket-group", "--state-dir"}
 	// These belong to other programs, or are run rather than advised.
 	others := map[string][]string{
-		"internal/daemon/doctor/doctor.go":  {"supctl", "--version"},
-		"internal/daemon/standalone.go":     {"--scope", "--quiet", "--collect", "--property", "--description"},
-		"internal/cgroup/delegate.go":       {"--scope"},
-		"internal/model/obeyed/git.go":      {"--show-toplevel"},
-		"internal/model/refusal/refusal.go": {"--no-sandbox"},
-		"internal/sandbox/git/notices.go":   {"--format", "--stdin"},
+		"internal/daemon/doctor/doctor.go": {"supctl", "--version"},
+		"internal/daemon/standalone.go":    {"--scope", "--quiet", "--collect", "--property", "--description"},
+		"internal/cgroup/delegate.go":      {"--scope"},
+		"internal/model/obeyed/git.go":     {"--show-toplevel"},
+		"internal/sandbox/git/notices.go":  {"--format", "--stdin"},
 	}
 	named := regexp.MustCompile(`supctl( \S+)?|\B--[a-z][a-z-]*`)
 	g, files, literals := load(t), token.NewFileSet(), 0

@@ -275,7 +275,7 @@ type Change struct {
 	// If asked for, the hunks of a unified diff from host to sandbox, without
 	// the lines that name the files. At most 1 MiB.
 	Patch string `protobuf:"bytes,9,opt,name=patch,proto3" json:"patch,omitempty"`
-	// Why a file has no patch though one was asked for: "binary", "too large" or "unreadable".
+	// Why a file has no patch though one was asked for: "binary", "too large", "unreadable" or "secret".
 	NoPatchReason string `protobuf:"bytes,10,opt,name=no_patch_reason,json=noPatchReason,proto3" json:"no_patch_reason,omitempty"`
 	// The conflict may not be real: the directory is not the workspace that the
 	// sandbox was given, and either it lacks the file that the sandbox started

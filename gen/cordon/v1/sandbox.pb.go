@@ -276,7 +276,12 @@ type Spec struct {
 	// Ports to publish on the host, each as [ADDR:]LOCAL:PORT. The client listens, and calls
 	// Forward: `supctl run` and `supctl agent` do. The supervisor opens no port, so Launch
 	// refuses a spec that still has any.
-	Publish       []string `protobuf:"bytes,22,rep,name=publish,proto3" json:"publish,omitempty"`
+	Publish []string `protobuf:"bytes,22,rep,name=publish,proto3" json:"publish,omitempty"`
+	// Let commands make namespaces and mounts of their own, as browsers' sandboxes,
+	// bubblewrap and podman do. This is a waiver, since it exposes more of the
+	// kernel. Nothing on the host is then writable: a workspace from the host becomes
+	// copy-on-write, and a writable mount is refused.
+	Nested        bool `protobuf:"varint,23,opt,name=nested,proto3" json:"nested,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -463,6 +468,13 @@ func (x *Spec) GetPublish() []string {
 		return x.Publish
 	}
 	return nil
+}
+
+func (x *Spec) GetNested() bool {
+	if x != nil {
+		return x.Nested
+	}
+	return false
 }
 
 // An empty, writable directory in memory.
@@ -1539,7 +1551,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\a\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\a\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1565,7 +1577,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x04hold\x18\x13 \x03(\tR\x04hold\x12/\n" +
 	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x120\n" +
 	"\avolumes\x18\x15 \x03(\v2\x16.cordon.v1.VolumeMountR\avolumes\x12\x18\n" +
-	"\apublish\x18\x16 \x03(\tR\apublish\x1a9\n" +
+	"\apublish\x18\x16 \x03(\tR\apublish\x12\x16\n" +
+	"\x06nested\x18\x17 \x01(\bR\x06nested\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +

@@ -41,13 +41,11 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 	} else if unclaimed, err = i.backend.Cgroups.NewUnclaimed(i.id); err != nil {
 		return err
 	}
-	i.cgroup = unclaimed.Claim(sandbox.Owner, user.UID)
 	if image := sandbox.Spec.Image; image != nil && image.Root {
-		if err := i.reserveIDs(); err != nil {
-			return err
-		}
+		err = i.reserveIDs()
 	}
-	if i.init == nil {
+	i.cgroup = unclaimed.Claim(sandbox.Owner, i.leafOwner())
+	if err == nil && i.init == nil {
 		i.init, err = startInit(i.cgroup.InitPlacement)
 	}
 	return err
@@ -95,6 +93,7 @@ func (i *instance) Configure(plan *backend.Plan) error {
 		}
 		defer guardsEnd.Close()
 	}
+	i.allowNesting(&setup)
 	return i.init.Configure(setup, files)
 }
 
@@ -102,7 +101,7 @@ func (i *instance) Configure(plan *backend.Plan) error {
 func planRoot(plan *backend.Plan, sp *spec.Spec, files *ipc.Files) rootplan.Plan {
 	root := rootplan.Plan{
 		Account: plan.Account, Hostname: hostname, Resolver: egress.ResolverAddr,
-		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Workspace: plan.Workspace,
+		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Nested: sp.Nested, Workspace: plan.Workspace,
 	}
 	if sp.Image != nil {
 		root.Image = &rootplan.Image{Root: sp.Image.Root, Dir: plan.ImageDir}

@@ -181,7 +181,7 @@ func (i *instance) checkUserNamespace() (err error) {
 	if uids, gids := idmap.RootMaps(user, i.FirstID); got.UIDMap != text(uids) || got.GIDMap != text(gids) {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its user namespace maps uids %q and gids %q", got.UIDMap, got.GIDMap)
 	}
-	if int(got.UID) != user.UID || int(got.GID) != user.GID || got.Capabilities != initmsg.RootCapabilities {
+	if int(got.UID) != user.UID || int(got.GID) != user.GID || got.Capabilities != initmsg.CapabilitiesOfRoot(&i.Root) {
 		return errdefs.New(errdefs.LaunchFailed, rootField, "its commands would run as %d:%d with the capabilities %#x", got.UID, got.GID, got.Capabilities)
 	}
 	return nil

@@ -46,8 +46,9 @@ type Backend struct {
 
 // filters are the seccomp programs of init, by what it has to do, and of commands.
 type filters struct {
-	init, guardInit, rootInit, rootGuardInit seccomp.Program
-	command, rootCommand, guard, files       seccomp.Program
+	init, guardInit, rootInit, rootGuardInit                     seccomp.Program
+	command, rootCommand, guard, files                           seccomp.Program
+	nestedInit, nestedRootInit, nestedCommand, nestedRootCommand seccomp.Program
 }
 
 // New returns a back end that keeps no spares yet.
@@ -64,6 +65,8 @@ func New(host Host) (*Backend, error) {
 		rootInit: assembled(seccomp.RootInit()), rootGuardInit: assembled(seccomp.RootGuardInit()),
 		command: assembled(seccomp.Command()), rootCommand: assembled(seccomp.RootCommand()),
 		guard: assembled(seccomp.Guard()), files: assembled(seccomp.Files()),
+		nestedInit: assembled(seccomp.NestedInit()), nestedRootInit: assembled(seccomp.NestedRootInit()),
+		nestedCommand: assembled(seccomp.NestedCommand()), nestedRootCommand: assembled(seccomp.NestedRootCommand()),
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)

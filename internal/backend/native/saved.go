@@ -67,7 +67,7 @@ func (b *Backend) Restore(id string, sandbox backend.Sandbox) (_ backend.Instanc
 	if i.FirstID != 0 {
 		b.idBlocks.mark(i.FirstID)
 	}
-	i.cgroup = b.Cgroups.AdoptSandbox(sandbox.Owner, id, i.Root.Account.UID)
+	i.cgroup = b.Cgroups.AdoptSandbox(sandbox.Owner, id, i.leafOwner())
 	return i, errors.Join(err, i.guard.load(sandbox.Bucket))
 }
 

@@ -95,6 +95,9 @@ func (h *helper) patch(d *difference) (hunks, whyNot string) {
 	if !hasOld && !d.new.isFile() {
 		return "", ""
 	}
+	if hasOld && h.masked[d.path] {
+		return "", "secret"
+	}
 	if hasOld && d.old.Size > changesmsg.MaxPatch || d.new.Size > changesmsg.MaxPatch {
 		return "", "too large"
 	}

@@ -30,6 +30,8 @@ type helper struct {
 	shown   *os.File
 	obeyed  *obeyed.List
 	base    *base
+	// masked has the paths in Request.Masked.
+	masked map[string]bool
 	// tempName is the name under which a file is written before it is renamed into place. It is
 	// the same each time, so the next apply removes what a killed one left.
 	tempName string
@@ -58,8 +60,12 @@ func serve(supervisor *ipc.Conn) error {
 		host:     tree{top: files.Get(req.Target)},
 		tempName: ".cordon-" + req.ID + ".tmp",
 		emit:     func(c changesmsg.Change) error { return supervisor.Send(changesmsg.Reply{Change: &c}) },
+		masked:   map[string]bool{},
 		shown:    files.Get(req.Shown),
 		obeyed:   obeyed.New(slices.DeleteFunc(req.Hold, path.IsAbs)...),
+	}
+	for _, name := range req.Masked {
+		h.masked[string(name)] = true
 	}
 	if req.Held {
 		if err := h.openHeld(files.Get(req.Upper)); err != nil {

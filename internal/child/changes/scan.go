@@ -143,6 +143,8 @@ func (s *scanner) visit(at place, name string) error {
 	switch {
 	case len(d.path) > maxPath:
 		return s.skip(d, "its path is too long")
+	case s.masked[d.path] && d.old.exists():
+		return s.skip(d, "the host's file has a secret that the sandbox did not see")
 	case d.old.isMount:
 		return s.skip(d, "it is a mount point on the host")
 	case inGit(d.path) && !s.isHeld():

@@ -156,7 +156,7 @@ func (s *server) setUp() error {
 	user.RealUID = setup.RealUID
 	var userns *userNamespace
 	if setup.UserNamespace != 0 {
-		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), user); err != nil {
+		if userns, err = keepUserNamespace(files.Get(setup.UserNamespace), user, initmsg.CapabilitiesOfRoot(&setup.Root)); err != nil {
 			return err
 		}
 	}
@@ -176,6 +176,7 @@ func (s *server) setUp() error {
 	if s.spawner, err = newSpawner(user.UID, setup.CommandFilter); err != nil {
 		return err
 	}
+	s.spawner.leafOwner = setup.LeafOwner
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}

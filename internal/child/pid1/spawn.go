@@ -25,6 +25,8 @@ type spawner struct {
 	filter []unix.SockFilter
 	// userns is nil unless commands are root.
 	userns *userNamespace
+	// leafOwner is the uid that may start a process in a command's cgroup, or 0 if that is the workload's.
+	leafOwner int
 }
 
 func newSpawner(uid int, filter []byte) (spawner, error) {
@@ -103,7 +105,7 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pointerTo(script, uint64(0)), 0, sigsetSize)
 	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, program.Argv), pointerToList(script, program.Env))
 
-	pid, err := script.fork(cloneArgs{flags: unix.CLONE_INTO_CGROUP, cgroup: uint64(files[cgroupDir].Fd())}, pipe[1])
+	pid, err := s.forkInto(script, files[cgroupDir], pipe[1])
 	runtime.KeepAlive(files)
 	if err != nil {
 		_ = unix.Close(r)
@@ -113,6 +115,16 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 		return nil, failed(initmsg.CodeFailed, "cannot fork: %v", err)
 	}
 	return &child{pid: pid, failures: r, steps: script.names, program: file, dir: program.Dir}, nil
+}
+
+// forkInto starts a script in a cgroup.
+func (s spawner) forkInto(script *script, cgroup *os.File, failures int) (pid int, err error) {
+	if s.leafOwner != 0 {
+		// Both uids are init's own, so these calls cannot fail. A change of uid resets the dumpable flag.
+		_ = unix.Setfsuid(s.leafOwner)
+		defer func() { _, _ = unix.Setfsuid(int(s.uid)), unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }() //nolint:gosec // It is a uid.
+	}
+	return script.fork(cloneArgs{flags: unix.CLONE_INTO_CGROUP, cgroup: uint64(cgroup.Fd())}, failures)
 }
 
 // sockFprog is unix.SockFprog without a Go pointer.

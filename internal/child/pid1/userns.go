@@ -11,7 +11,6 @@ import (
 
 	"github.com/cordon/cordon/internal/child/setid"
 	"github.com/cordon/cordon/internal/model/account"
-	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/passwd"
 	"github.com/cordon/cordon/internal/model/refusal"
 )
@@ -25,14 +24,16 @@ type userNamespace struct {
 	lastCapability uintptr
 	// root has the host's ids of the namespace's root.
 	root account.User
+	// capabilities are those of a command.
+	capabilities uint64
 }
 
-func keepUserNamespace(file *os.File, root account.User) (*userNamespace, error) {
+func keepUserNamespace(file *os.File, root account.User, capabilities uint64) (*userNamespace, error) {
 	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("dup", err)
 	}
-	ns := &userNamespace{fd: uintptr(fd), owner: uintptr(root.RealUID), root: root}
+	ns := &userNamespace{fd: uintptr(fd), owner: uintptr(root.RealUID), root: root, capabilities: capabilities}
 	for unix.Prctl(unix.PR_CAPBSET_READ, ns.lastCapability+1, 0, 0, 0) == nil {
 		ns.lastCapability++
 	}
@@ -130,12 +131,12 @@ func (s spawner) becomeWorkload(script *script, user *passwd.Identity) {
 		return
 	}
 	for capability := range ns.lastCapability + 1 {
-		if uint64(initmsg.RootCapabilities)>>capability&1 == 0 {
+		if ns.capabilities>>capability&1 == 0 {
 			script.add("shrink the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
 		}
 	}
 	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
-	setCapabilities(script, initmsg.RootCapabilities)
+	setCapabilities(script, ns.capabilities)
 }
 
 // probe returns the pid of a child that took a command's credentials and exited. Until the child

@@ -58,8 +58,10 @@ func enter(plan rootplan.Plan, files ipc.Files, system passwd.Accounts, etcWritt
 		{"mount /etc", func() error { return mountEtc(plan, system, etcWritten) }},
 		{"mount the cgroup hierarchies", func() error { return mountHierarchies(plan.Cgroups) }},
 		{"mount /dev", mountDev},
+		{"mount " + tunDevice, func() error { return mountTun(plan) }},
 		{"mount /proc", mountProc},
 		{"enter the root", pivot},
+		{"prepare for nested sandboxes", func() error { return mountUncovered(plan) }},
 		{"leave out the credentials in the host's settings", func() error { return redactSettings(plan) }},
 		{"set the host name", func() error { return unix.Sethostname([]byte(plan.Hostname)) }},
 	})

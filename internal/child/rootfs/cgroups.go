@@ -16,7 +16,7 @@ import (
 // A runtime finds its limits by appending its path in /proc/self/cgroup to a mount point that
 // /proc/self/mountinfo gives for the hierarchy. A sandbox has no cgroup namespace to shorten that
 // path (see cgroup.Sandbox.InitPlacement), and the JVM cannot use a mount of part of a hierarchy.
-// So each hierarchy is mounted whole, for the mount table's sake, and then covered with a tmpfs
+// So each hierarchy is mounted whole, for the mount table's sake, and then covered with a tree
 // in which only the sandbox's own group is at its path.
 
 // mountHierarchies mounts the hierarchies. No workload may run before showOwnCgroups has covered them.
@@ -49,15 +49,41 @@ func showOwnCgroups(hierarchies []rootplan.Cgroup) error {
 			return err
 		}
 	}
-	if err := unix.Mount("cordon", rootplan.CgroupDir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=755"); err != nil {
+	if hierarchies[0].Name == "" {
+		return showUnified(hierarchies[0], groups[0])
+	}
+	return fillReadOnlyTmpfs(rootplan.CgroupDir, func() (err error) {
+		for i, h := range hierarchies {
+			err = errors.Join(err, showGroup(h, groups[i]))
+		}
+		return err
+	})
+}
+
+// showUnified puts the group itself at the top, since programs tell cgroup v2 by the type of
+// the filesystem there. The group's full path is a link back to the top.
+func showUnified(h rootplan.Cgroup, group *os.File) error {
+	if err := attachAt(group, rootplan.CgroupDir); err != nil {
 		return err
 	}
-	for i, h := range hierarchies {
-		if err := showGroup(h, groups[i]); err != nil {
-			return err
-		}
+	return fillReadOnlyTmpfs(path.Join(rootplan.CgroupDir, h.Stub()), func() error {
+		link := path.Join(rootplan.CgroupDir, h.Group)
+		return errors.Join(os.MkdirAll(path.Dir(link), 0o755), os.Symlink(rootplan.CgroupDir, link))
+	})
+}
+
+func fillReadOnlyTmpfs(dir string, fill func() error) error {
+	if err := unix.Mount("cordon", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=755"); err != nil {
+		return err
 	}
-	return os.NewSyscallError("mount_setattr", unix.MountSetattr(unix.AT_FDCWD, rootplan.CgroupDir, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
+	if err := fill(); err != nil {
+		return err
+	}
+	return os.NewSyscallError("mount_setattr", unix.MountSetattr(unix.AT_FDCWD, dir, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
+}
+
+func attachAt(tree *os.File, target string) error {
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH))
 }
 
 // showGroup makes a hierarchy's directory, and attaches group in it unless that is nil.
@@ -66,14 +92,14 @@ func showGroup(h rootplan.Cgroup, group *os.File) error {
 	if err := os.MkdirAll(path.Join(top, h.Group), 0o755); err != nil || group == nil {
 		return err
 	}
-	err := os.NewSyscallError("move_mount", unix.MoveMount(int(group.Fd()), "", unix.AT_FDCWD, path.Join(top, h.Group), unix.MOVE_MOUNT_F_EMPTY_PATH))
+	err := attachAt(group, path.Join(top, h.Group))
 	for _, name := range topFiles(h.Name) {
 		err = errors.Join(err, os.Symlink(path.Join(h.Group, name), path.Join(top, name)))
 	}
 	return err
 }
 
-// topFiles are the files that scripts read at the top of a hierarchy, where a container has its own group.
+// topFiles are the files that scripts read at the top of a v1 hierarchy, where a container has its own group.
 func topFiles(hierarchy string) []string {
 	switch hierarchy {
 	case "memory":
@@ -83,5 +109,5 @@ func topFiles(hierarchy string) []string {
 	case "pids":
 		return []string{"pids.max", "pids.current"}
 	}
-	return []string{"cgroup.controllers", "memory.max", "memory.high", "memory.current", "memory.peak", "memory.stat", "cpu.max", "cpu.stat", "pids.max", "pids.current"}
+	return nil
 }

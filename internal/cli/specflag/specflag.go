@@ -123,6 +123,7 @@ func (f *Flags) Over(base specfile.File) (specfile.File, error) {
 	if image := base.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
 		return base, errors.New("--root needs --image")
 	}
+	ImplyCopyOnWrite(base.Spec)
 	base.Profiles = slices.Concat(f.profiles, base.Profiles)
 	return base, holdSpecFile(base.Spec, f.file)
 }
@@ -137,3 +138,11 @@ func ensure[T any](field **T) *T {
 
 // EndWithClient makes the sandbox of spec end when its client's connection closes.
 func EndWithClient(spec *cordonv1.Spec) { ensure(&spec.Lifetime).EndsWithClient = true }
+
+// ImplyCopyOnWrite makes a nested sandbox's workspace copy-on-write. The supervisor would do the
+// same, but supctl's commands need to know where the writes go.
+func ImplyCopyOnWrite(spec *cordonv1.Spec) {
+	if w := spec.GetWorkspace(); spec.GetNested() && w.GetSource() != "" && !w.GetReadOnly() && w.GetGit() != cordonv1.GitMode_GIT_MODE_SHARED {
+		w.CopyOnWrite = true
+	}
+}

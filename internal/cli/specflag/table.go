@@ -38,6 +38,7 @@ func table() []specFlag {
 		{"cow", "workspace.copy_on_write", "keep writes to the workspace apart, for diff and apply", nil},
 		{"image", "image", "use `REF` as the root filesystem: a registry reference, or a path that starts with /, ./ or ~", SetImage},
 		{"root", "image.root", "with --image, be uid 0 inside, so that packages can be installed", nil},
+		{"nested", "nested", "let commands make sandboxes and containers of their own; implies --cow", nil},
 		{"git", "workspace.git", "what is seen of the workspace's .git: `MODE` is readonly (default), sync, private, hidden or shared", nil},
 		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow, --secret or --ask, else none)", nil},
 		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443', localhost:5432 or 'GET https://a.test/x/**'; repeatable", nil},

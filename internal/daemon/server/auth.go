@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/tap"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
@@ -62,13 +63,19 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 	open, cancel := context.WithCancel(context.Background())
 	reader := bufio.NewReaderSize(raw, readBuffer)
 	counted := meter.NewConn(raw, reader, p.server.budget(who.UID), func() { cancel(); release() })
-	conn := connection{Peer: who, inside: p.server.manager.IsInside(who.NetNS), open: open, meter: counted}
+	conn := connection{Peer: who, inside: p.server.isInside(who), open: open, meter: counted}
 	if isLifeline(reader) {
 		p.server.answerLifeline(unixConn, reader, conn)
 		_ = counted.Close()
 		return nil, nil, credentials.ErrConnDispatched
 	}
 	return counted, conn, nil
+}
+
+// isInside reports whether a peer is in a sandbox's network namespace, or may be in one that a sandbox has made.
+func (s *Server) isInside(who caller.Peer) bool {
+	n := who.Nesting
+	return s.manager.IsInside(who.NetNS) || n != nil && (n.Cgroups == "" || cgroup.IsCommand(n.Cgroups))
 }
 
 func (s *Server) budget(uid uint32) meter.Budget {

@@ -65,6 +65,8 @@ type Request struct {
 	Held bool
 	// Hold has further patterns of files that the host would obey.
 	Hold []string
+	// Masked are the paths at which the sandbox did not see the host's file. No change to them is applied.
+	Masked [][]byte
 }
 
 // Reply is a message from a helper in Role. Done or Failure is its last.

@@ -28,6 +28,7 @@ type Config struct {
 	SharedRoots []string  `yaml:"shared_roots"`
 	AuditLog    string    `yaml:"audit_log"`
 	Spares      int       `yaml:"spares"`
+	AllowNested bool      `yaml:"allow_nested"`
 	Defaults    Defaults  `yaml:"defaults"`
 	PerCaller   Quotas    `yaml:"per_caller"`
 	Network     Network   `yaml:"network"`
@@ -122,14 +123,15 @@ func Parse(data []byte) (*Config, error) {
 	}
 	ram := host.Totalram * uint64(host.Unit)
 	c := &Config{
-		Admins:    []UID{0},
-		Spares:    DefaultSpares,
-		Defaults:  Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
-		PerCaller: defaultQuotas(ram),
-		Network:   Network{StandInRange: policy.DefaultStandIns()},
-		Images:    defaultImages(),
-		Disks:     Disks{Enabled: true},
-		Schedules: defaultSchedules(),
+		Admins:      []UID{0},
+		Spares:      DefaultSpares,
+		AllowNested: true,
+		Defaults:    Defaults{Memory: Size(ram / 2 / mebibyte * mebibyte), Pids: 4096},
+		PerCaller:   defaultQuotas(ram),
+		Network:     Network{StandInRange: policy.DefaultStandIns()},
+		Images:      defaultImages(),
+		Disks:       Disks{Enabled: true},
+		Schedules:   defaultSchedules(),
 	}
 	node, err := yamlfile.Parse(data)
 	if err != nil {

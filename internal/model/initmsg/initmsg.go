@@ -33,6 +33,8 @@ type Setup struct {
 	Root rootplan.Plan
 	// RealUID becomes init's real and saved uid, which keeps the workload from signalling init.
 	RealUID int
+	// LeafOwner is RealUID if that, and not the workload's uid, may start processes in the commands' cgroups.
+	LeafOwner int `json:",omitempty"`
 	// Filter is init's seccomp program, which commands inherit. Init answers each call that
 	// the program sends to a listener.
 	Filter []byte
@@ -107,3 +109,12 @@ func Shorten(text string) string { return clip.Middle(text, MaxText, "...") }
 // processes of ids that its user namespace maps, since that namespace owns no other namespace.
 const RootCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID |
 	1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+
+// CapabilitiesOfRoot returns RootCapabilities, and for a nested sandbox the one that it takes to
+// map uid 0 into a further user namespace.
+func CapabilitiesOfRoot(plan *rootplan.Plan) uint64 {
+	if plan.Nested {
+		return RootCapabilities | 1<<unix.CAP_SETFCAP
+	}
+	return RootCapabilities
+}

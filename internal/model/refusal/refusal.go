@@ -30,8 +30,8 @@ type Bits struct{ Arg, Mask uint32 }
 type List []Call
 
 const (
-	namespaces = "a sandbox cannot make or enter namespaces, so turn off the program's own sandbox (as with Chromium's --no-sandbox), or run it outside"
-	mounts     = "a sandbox cannot change its mounts or its root, so launch it with %w, %w or %w instead"
+	namespaces = "a sandbox makes or enters namespaces only with %w, so launch it with that, or turn off the program's own sandbox"
+	mounts     = "a sandbox cannot change its mounts or its root, so launch it with %w, %w or %w instead, or with %w for a program that builds a sandbox of its own"
 	setIDs     = "a file can get the setuid bit only in the sandbox's own directories, and there only by chmod, so leave the bit out (as with cp without -a or -p), or set it on the host"
 	tracing    = "a sandbox cannot use perf events or BPF, so use a tool that needs neither (such as strace, gdb or valgrind), or run this one outside"
 	host       = "a sandbox cannot administer the host, so do that outside"
@@ -119,11 +119,15 @@ func Explain(names []string) (why advice.Message) {
 		}
 		refused[c.remedy] = append(refused[c.remedy], c.Name)
 	}
+	var fields []any
 	for i, remedy := range parts {
+		switch remedy {
+		case namespaces:
+			fields = append(fields, advice.Field("nested", ""))
+		case mounts:
+			fields = append(fields, advice.Field("mounts", ""), advice.Field("tmpfs", ""), advice.Field("image", ""), advice.Field("nested", ""))
+		}
 		parts[i] = "the system call filter refused " + strings.Join(refused[remedy], ", ") + ": " + remedy
 	}
-	if refused[mounts] == nil {
-		return advice.Message{Text: strings.Join(parts, "; ")}
-	}
-	return advice.Sprintf(strings.Join(parts, "; "), advice.Field("mounts", ""), advice.Field("tmpfs", ""), advice.Field("image", ""))
+	return advice.Sprintf(strings.Join(parts, "; "), fields...)
 }

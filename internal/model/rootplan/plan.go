@@ -35,6 +35,8 @@ type Plan struct {
 	Workspace string
 	// Mounts are made in order, so a parent must come before what lies in it.
 	Mounts []Mount
+	// Nested says that commands may make namespaces and mounts.
+	Nested bool `json:",omitempty"`
 	// Cgroups are shown in CgroupDir.
 	Cgroups []Cgroup `json:",omitempty"`
 	// Env has variables that commands need in this root.
@@ -131,7 +133,7 @@ func (e *TargetError) Error() string { return e.Field + ": " + e.Problem }
 // FitsBase reports whether the plan can be finished on a base: a root that a spare
 // init built before the plan was known.
 func (p Plan) FitsBase() bool {
-	return !p.Full && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
+	return !p.Full && !p.Nested && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
 }
 
 // HasDisk reports whether the sandbox's changes go to a disk, and not to memory.

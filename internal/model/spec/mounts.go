@@ -79,6 +79,9 @@ func (s *Spec) Waivers() []Waiver {
 	if s.Unguarded {
 		waivers = append(waivers, Waiver{"unguarded", "files that the host obeys, such as hooks and agents' settings, can be written with no review"})
 	}
+	if s.Nested {
+		waivers = append(waivers, Waiver{"nested", "commands can make namespaces and mounts, which exposes more of the kernel"})
+	}
 	if s.FullFilesystem {
 		waivers = append(waivers, Waiver{"filesystem", "all of the host's files that the user may read are readable, home directories and credentials included"})
 	}

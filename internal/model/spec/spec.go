@@ -65,6 +65,8 @@ type Spec struct {
 	Volumes []VolumeMount `json:"Volumes"`
 	// Publish is for the client to carry out, and must be empty here.
 	Publish []string `json:"Publish,omitempty"`
+	// Nested lets commands make namespaces and mounts.
+	Nested bool `json:"Nested,omitempty"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -97,6 +99,7 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	checkLabels(&problems, "spec.labels", s.Labels)
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
+	s.normalizeNested(&problems)
 	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
 	if len(s.Publish) > 0 {
 		problems.Addf("spec.publish", "only a client that stays with its sandbox can publish ports; leave this out, and forward them after the launch")

@@ -154,6 +154,16 @@ func CanHoldWorkspace(hostPath string) bool {
 		!slices.ContainsFunc(append(systemDirs(), "/var/run"), func(dir string) bool { return Within(hostPath, dir) })
 }
 
+// InnermostTarget returns the target of the mount that a path inside lies in, or "" if that is the root.
+func (s *Spec) InnermostTarget(inside string) (innermost string) {
+	for _, target := range s.mountTargets() {
+		if Within(*target, inside) && len(*target) > len(innermost) {
+			innermost = *target
+		}
+	}
+	return innermost
+}
+
 // mountTargets returns every mount's target, the workspace's first. Hide and Protect are not included.
 func (s *Spec) mountTargets() []*string {
 	targets := []*string{&s.Workspace.Target}

@@ -44,6 +44,8 @@ type Peer struct {
 	NetNS uint64
 	// PID is the process that connected, or 0 if that is outside the supervisor's pid namespace.
 	PID int32
+	// Nesting is nil for most peers.
+	Nesting *Nesting
 }
 
 // Identify asks the kernel about the peer of an accepted connection.
@@ -72,7 +74,8 @@ func identify(fd int) (Peer, error) {
 	if err != nil {
 		return Peer{}, fmt.Errorf("SO_NETNS_COOKIE: %w", err)
 	}
-	return Peer{Identity: Identity{UID: cred.Uid, GID: cred.Gid, Groups: groups}, NetNS: cookie, PID: cred.Pid}, nil
+	nesting, err := nestingOf(fd, cred.Pid)
+	return Peer{Identity: Identity{UID: cred.Uid, GID: cred.Gid, Groups: groups}, NetNS: cookie, PID: cred.Pid, Nesting: nesting}, err
 }
 
 func peerGroups(fd int) ([]uint32, error) {

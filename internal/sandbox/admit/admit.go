@@ -27,6 +27,9 @@ func Check(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	if sp.FullFilesystem && cfg.SharedRoots != nil {
 		return nil, errdefs.New(errdefs.PolicyConflict, "spec.filesystem", "full is not available: the operator shares only %q", cfg.SharedRoots)
 	}
+	if sp.Nested && !cfg.AllowNested {
+		return nil, errdefs.New(errdefs.PolicyConflict, spec.NestedField, "the operator does not permit it")
+	}
 	op := routes.Operator(cfg, owner, sp)
 	rules, err := policy.New(op, sp.Network.Request)
 	if err == nil {

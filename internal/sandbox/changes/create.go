@@ -74,6 +74,7 @@ type Overlay struct {
 	// goes on in the background until it is done, Life ends or EndOverlay is called.
 	SurveyCgroup func() (cgroup.Placement, error)
 	Life         context.Context
+	Masking      Masking
 }
 
 // NewOverlay returns a detached overlay of a workspace, whose upper layer is a new set.
@@ -87,7 +88,15 @@ func (st *Store) NewOverlay(ctx context.Context, box Sandbox, o Overlay) (*os.Fi
 	if err != nil {
 		return nil, err
 	}
-	s, err := st.create(box, Record{ID: box.ID, Workspace: o.Path, Directory: directory})
+	masks, err := st.findMasks(ctx, box.User, o)
+	if err != nil {
+		return nil, err
+	}
+	record := Record{ID: box.ID, Workspace: o.Path, Directory: directory}
+	for _, m := range masks {
+		record.Masked = append(record.Masked, m.Path)
+	}
+	s, err := st.create(box, record)
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +105,7 @@ func (st *Store) NewOverlay(ctx context.Context, box Sandbox, o Overlay) (*os.Fi
 	if err := st.startSurvey(s, box.User, o, begin); err != nil {
 		return nil, err
 	}
-	overlay, err := s.mount(o.Lower, box.User, o.MapUpper)
+	overlay, err := s.mount(o.Lower, box.User, o.MapUpper, masks)
 	if classified, ok := errors.AsType[*errdefs.Error](err); ok {
 		classified.Field = spec.WorkspaceField + ".copy_on_write"
 	}

@@ -122,7 +122,7 @@ func (st *Store) call(ctx context.Context, s *set, j job, a access) (summary cha
 	req := changesmsg.Request{
 		Op: j.op, Query: j.query, User: a.user, Filter: st.host.Filter,
 		Upper: files.Add(upper), Base: files.Add(base), Shown: files.Add(shown), Target: files.Add(a.tree), Other: a.other,
-		ID: s.ID, Since: s.Created, Ended: j.ended, Held: s.Held, Hold: s.Hold,
+		ID: s.ID, Since: s.Created, Ended: j.ended, Held: s.Held, Hold: s.Hold, Masked: s.Masked,
 		// On some clocks one ctime in a few hundred is a whole second by chance.
 		Precise: s.Directory.Birth%int64(time.Second) != 0,
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/maskmsg"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 )
 
@@ -21,17 +22,17 @@ import (
 // file there is whole and under its own name, a deletion is a 0:0 device, and a
 // directory that replaces another has the attribute user.overlay.opaque, which the
 // helper can read. The overlay lets no workload forge the device or the attribute.
-func overlayOptions() [][2]string {
+func overlayOptions(lower string) [][2]string {
 	return [][2]string{
 		// Relative, so that the sandbox's mount table does not show the state directory.
-		{"lowerdir", lowerDir}, {"upperdir", upperDir}, {"workdir", workDir},
+		{"lowerdir", lower}, {"upperdir", upperDir}, {"workdir", workDir},
 		{"redirect_dir", "nofollow"}, {"metacopy", "off"}, {"index", "off"}, {"xino", "off"},
 	}
 }
 
 // mount returns a detached overlay of the set on workspace, a detached tree that
 // is of no use afterwards. mapUpper, unless nil, id-maps the mount of the upper layer.
-func (s *set) mount(workspace *os.File, user account.User, mapUpper func(*os.File) error) (overlay *os.File, err error) {
+func (s *set) mount(workspace *os.File, user account.User, mapUpper func(*os.File) error, masks []maskmsg.Mask) (overlay *os.File, err error) {
 	// Older kernels take only layers that are attached. The namespace ends with the thread.
 	err = disk.Enter(s.dir, func() error {
 		if mapUpper != nil {
@@ -51,7 +52,15 @@ func (s *set) mount(workspace *os.File, user account.User, mapUpper func(*os.Fil
 		if err := copyAccess(lowerDir, upperDir); err != nil {
 			return fmt.Errorf("copy the workspace's permissions: %w", err)
 		}
-		overlay, err = s.makeOverlay()
+		lower := lowerDir
+		if len(masks) > 0 {
+			defer unmountMasks()
+			if err := mountMasks(masks); err != nil {
+				return err
+			}
+			lower = maskDir + ":" + lowerDir
+		}
+		overlay, err = s.makeOverlay(lower)
 		return err
 	})
 	if err == nil {
@@ -147,7 +156,7 @@ func copyAccess(from, to string) error {
 
 func isUnset(err error) bool { return errors.Is(err, unix.ENODATA) || errors.Is(err, unix.EOPNOTSUPP) }
 
-func (s *set) makeOverlay() (*os.File, error) {
+func (s *set) makeOverlay(layers string) (*os.File, error) {
 	// Without user.* attributes the kernel would mount all the same, and then fail to delete directories.
 	if err := unix.Setxattr(workDir, "user.cordon", nil, 0); err != nil {
 		return nil, errdefs.New(errdefs.HostUnsupported, "", "the supervisor's state directory takes no user.* attributes (%w); put --state-dir on ext4, XFS or Btrfs", err)
@@ -167,7 +176,7 @@ func (s *set) makeOverlay() (*os.File, error) {
 	}
 	defer unix.Close(config)
 	err = unix.FsconfigSetFlag(config, "userxattr")
-	for _, option := range overlayOptions() {
+	for _, option := range overlayOptions(layers) {
 		err = errors.Join(err, unix.FsconfigSetString(config, option[0], option[1]))
 	}
 	if err == nil {

@@ -49,6 +49,8 @@ type Record struct {
 	Held bool `json:"held,omitempty"`
 	// Hold has the patterns that the operator and the spec have added to the obeyed files.
 	Hold []string `json:"hold,omitempty"`
+	// Masked has the paths at which the sandbox saw a mask in place of the host's file.
+	Masked [][]byte `json:"masked,omitempty"`
 }
 
 // Identify returns the identity of an open directory.

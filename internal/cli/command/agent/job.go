@@ -126,6 +126,7 @@ func (j *job) addDefaults() {
 	s := j.plan.Spec
 	s.Workspace, s.Network = cmp.Or(s.Workspace, &cordonv1.Workspace{}), cmp.Or(s.Network, &cordonv1.Network{})
 	s.Workspace.Source = j.workspace
+	specflag.ImplyCopyOnWrite(s)
 	s.Network.Mode = cmp.Or(s.Network.Mode, cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST)
 	// Some agents' web tools refuse a stand-in address as private.
 	s.Network.RealAddresses = s.Network.RealAddresses || s.Network.Mode != cordonv1.NetworkMode_NETWORK_MODE_NONE

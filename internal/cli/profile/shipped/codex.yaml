@@ -71,7 +71,7 @@ defaults:
   ~/.profile: |
     PATH=${CORDON_PATH:-/run/profile/bin:$PATH}
 files:
-  # Codex's own sandbox needs namespaces, which this one does not hand out.
+  # Codex's own sandbox needs namespaces, which this one hands out only with --nested.
   ~/.codex/config.toml: |
     sandbox_mode = "danger-full-access"
     check_for_update_on_startup = false
