@@ -125,11 +125,12 @@ func TestImageBelongsWhollyToAWorkloadThatIsNotRoot(t *testing.T) {
 }
 
 func TestImageDirectoryKeepsItsOwners(t *testing.T) {
-	s := harness.Start(t)
+	// Holes do not count against the limit.
+	s := harness.Start(t, harness.Config("images: {max_size: 16MiB}"))
 	dir := imageDirectory(t, harness.Root, append(imageBase(t), imageFile("t/open", ""), imageFile("t/secret", "read\n"), imageFile("t/.wh.file", ""))...)
-	s.As(harness.Root).In(dir+"/t").Host("sh", "-ec", "chown 100:101 open secret; chmod 4755 open; chmod 600 secret; truncate -s 20G holes").OK()
+	s.As(harness.Root).In(dir+"/t").Host("sh", "-ec", "chown 100:101 open secret; chmod 4755 open; chmod 600 secret; truncate -s 64M holes").OK()
 	const list = "cd /t; stat -c '%n %a %U' .wh.file open; stat -c '%s %b' holes; cat secret"
-	const listed = ".wh.file 644 root\nopen 4755 service\n21474836480 0\n"
+	const listed = ".wh.file 644 root\nopen 4755 service\n67108864 0\n"
 	harness.Check(t, os.Chmod(dir+"/t/holes", 0o644))
 	s.As(harness.Root).Sh(list, "--image", dir, "--root").WantOut(listed + "read\n")
 	s.Sh(list, "--image", dir, "--root").WantFailure().WantOutHas(listed).WantErr("cannot read", "t/secret")
