@@ -5,6 +5,7 @@ package e2e
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -73,12 +74,14 @@ func TestPodmanRunsAndBuildsContainers(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch(append(imageOfHostPrograms(t, s.User), "--root", "--nested", "--allow", "a.test", "--volume", "containers:/var/lib/containers",
 		"--mount", "/etc/containers", "--mount", imageArchive(t, imageOf(t))+":/mnt/image.tar")...)
-	box.Sh("echo root:1:65535 | tee /etc/subuid >/etc/subgid; podman load -i /mnt/image.tar").OK()
+	_, shareIDs, _ := strings.Cut(harness.ReadPage(t, "docs/nested.md").Block("sh", "/etc/sub"), "'for ")
+	box.Sh("sh -c 'for " + shareIDs).OK()
+	box.Sh("podman load -i /mnt/image.tar").OK()
 	const run = "podman run --rm --pull=never "
 	box.Sh(run + "saved.test/image sh -c 'id -u; wget -qO- http://a.test/; wget -qO- http://b.test/ || echo refused'").
 		WantOut("100\na.test / via 192.0.2.10\nrefused\n")
 	wantCounted(t, box)
 	box.Sh(run + "--network host saved.test/image wget -qO- http://a.test/").WantOut("a.test / via 192.0.2.10\n")
-	box.Sh(`mkdir /b; cd /b; printf 'FROM saved.test/image\nUSER root\nRUN touch /x; chown 100 /x; chmod 4755 /x\n' >Containerfile
-		podman build --pull=never -t built . >&2 && ` + run + "built stat -c '%u %a' /x").WantOut("100 4755\n")
+	box.Sh(`mkdir /b; cd /b; printf 'FROM saved.test/image\nUSER root\nRUN touch /x; chown 100:65534 /x; chmod 4755 /x\n' >Containerfile
+		podman build --pull=never -t built . >&2 && ` + run + "built stat -c '%u %g %a' /x").WantOut("100 65534 4755\n")
 }
