@@ -229,6 +229,7 @@ func TestWhatElseProgramsDoWithFilesWorksInAGuardedDirectory(t *testing.T) {
 		python3 -c '
 import ctypes, mmap, os, socket, sqlite3
 server = socket.socket(socket.AF_UNIX); server.bind("d/s.sock"); server.listen(); socket.socket(socket.AF_UNIX).connect("d/s.sock"); print(server.getsockname())
+socket.socket(socket.AF_UNIX).bind("@sock"); print(os.path.exists("@sock"))
 fd = os.open(".", os.O_TMPFILE | os.O_RDWR); os.write(fd, b"nameless"); mmap.mmap(fd, 1)[0] = 78
 here = os.open(".", os.O_RDONLY); os.link(f"/proc/self/fd/{fd}", "named", dst_dir_fd=here); print(open("named").read())
 with open("shown", "w") as f: print(os.readlink(f"/proc/self/fd/{f.fileno()}") == os.path.abspath("shown"), os.get_inheritable(f.fileno()))

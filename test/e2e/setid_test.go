@@ -161,3 +161,16 @@ func TestImageRootKeepsSetuidProgramsInItsOwnLayer(t *testing.T) {
 		})
 	}
 }
+
+func TestGitCommitsInASharedRepository(t *testing.T) {
+	s := harness.Start(t)
+	const commit = "echo $0 >file; git add file; git -c user.name=a -c user.email=a@a.test commit -qm $0"
+	for _, mode := range []string{"sync", "private", "shared"} {
+		member, dir := sharedProject(s)
+		member.Host("sh", "-ec", "umask 022; git init -q --shared; "+commit, "first").OK()
+		member.Run("--workspace", dir, "--git", mode, "--", "sh", "-ec", commit+"; git gc -q", "second").WantCode(0)
+		member.Host("git", "log", "--all", "--format=%s").WantOutHas("second\n")
+		// The group's other members must still be able to write there.
+		member.Host("find", ".git/objects", ".git/refs", "-type", "d", "(", "!", "-perm", "-2070", "-o", "!", "-gid", fmt.Sprint(sharedGroup), ")").WantOut("")
+	}
+}

@@ -299,5 +299,5 @@ func (c *call) bind(socket int, address uint64, size int) error {
 		return err
 	}
 	defer unix.Chdir("/") //nolint:errcheck // The guard uses no other relative path.
-	return unix.Bind(socket, &unix.SockaddrUnix{Name: string(name)})
+	return fileops.Bind(socket, name)
 }

@@ -47,7 +47,7 @@ func (s *server) serveCalls() {
 // answerListed answers one of refusal.Calls. None may be passed on to the kernel.
 func (s *server) answerListed(listener notify.Listener, call *notify.Call, name string) {
 	err := setid.ErrRefused
-	if s.spawner.userns.contains(int(call.TID)) {
+	if s.spawner.userns.contains(s.proc, int(call.TID)) {
 		err = s.setIDs.Make(listener, call)
 	}
 	// To the workload a guarded directory is read-only. The guard sets the bits on directories alone.
@@ -65,7 +65,7 @@ func (s *server) answerListed(listener notify.Listener, call *notify.Call, name 
 }
 
 func (s *server) answerSetgroups(listener notify.Listener, call *notify.Call) {
-	if s.spawner.userns.contains(int(call.TID)) {
+	if s.spawner.userns.contains(s.proc, int(call.TID)) {
 		s.groups.Answer(listener, call)
 		return
 	}

@@ -51,8 +51,10 @@ type server struct {
 	teller *teller.Teller
 	// listener is the seccomp listener, or -1 if the kernel gives none.
 	listener int
-	setIDs   *setid.Handler
-	groups   *setgroups.Handler
+	// proc is /proc, opened before any workload could move it.
+	proc   int
+	setIDs *setid.Handler
+	groups *setgroups.Handler
 }
 
 // run sets the sandbox up and then serves the supervisor. When init exits, the kernel kills the
@@ -180,10 +182,10 @@ func (s *server) setUp() error {
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
-	s.spawner.userns, s.groups = userns, setgroups.New(user)
-	proc, err := unix.Open("/proc", unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err == nil {
-		s.setIDs, err = setid.New(actor{userns, proc}, setup.Root.OwnFilesystems())
+	s.spawner.userns = userns
+	if s.proc, err = unix.Open("/proc", unix.O_PATH|unix.O_CLOEXEC, 0); err == nil {
+		s.groups = setgroups.New(user, s.proc)
+		s.setIDs, err = setid.New(actor{userns, s.proc}, s.groups, setup.Root.OwnFilesystems())
 	}
 	if err != nil {
 		return fmt.Errorf("find the sandbox's own filesystems: %w", err)

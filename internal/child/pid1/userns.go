@@ -42,13 +42,13 @@ func keepUserNamespace(file *os.File, root account.User, capabilities uint64) (*
 
 // contains reports whether a thread is in the commands' user namespace, and not in one that they
 // have made. ns is nil if that is init's.
-func (ns *userNamespace) contains(tid int) bool {
-	ours := "/proc/thread-self/ns/user"
+func (ns *userNamespace) contains(proc, tid int) bool {
+	ours := "thread-self/ns/user"
 	if ns != nil {
-		ours = "/proc/thread-self/fd/" + strconv.Itoa(int(ns.fd))
+		ours = "thread-self/fd/" + strconv.Itoa(int(ns.fd))
 	}
 	var a, b unix.Stat_t
-	return unix.Stat(ours, &a) == nil && unix.Stat("/proc/"+strconv.Itoa(tid)+"/ns/user", &b) == nil && a.Dev == b.Dev && a.Ino == b.Ino
+	return unix.Fstatat(proc, ours, &a, 0) == nil && unix.Fstatat(proc, strconv.Itoa(tid)+"/ns/user", &b, 0) == nil && a.Dev == b.Dev && a.Ino == b.Ino
 }
 
 // uidInside converts a uid of the host's.

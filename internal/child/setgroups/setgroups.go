@@ -12,6 +12,7 @@ package setgroups
 
 import (
 	"errors"
+	"io"
 	"os"
 	"slices"
 	"strconv"
@@ -39,6 +40,8 @@ const (
 
 // Handler answers one call at a time.
 type Handler struct {
+	// proc is /proc. From a mount namespace of its own, a workload could put something else at that name.
+	proc int
 	// kept are the owner's groups as the sandbox numbers them, and keptOnHost as the host does.
 	kept       []uint32
 	keptOnHost []int
@@ -54,9 +57,9 @@ type restart struct {
 	stack []byte
 }
 
-// New returns a Handler for a sandbox in which owner is root.
-func New(owner account.User) *Handler {
-	return &Handler{kept: owner.GroupsInside(), keptOnHost: owner.Groups, restarts: map[int]*restart{}}
+// New returns a Handler for a sandbox in which owner is root. proc is a descriptor of /proc.
+func New(owner account.User, proc int) *Handler {
+	return &Handler{proc: proc, kept: owner.GroupsInside(), keptOnHost: owner.Groups, restarts: map[int]*restart{}}
 }
 
 // Answer answers a setgroups call. Where the groups cannot be changed safely, as for a thread that a debugger
@@ -83,7 +86,7 @@ var errCannotChange = errors.New("the groups cannot be changed")
 // begin is the first round. It returns nil if it has answered the call.
 func (h *Handler) begin(listener notify.Listener, call *notify.Call) error {
 	tid, count := int(call.TID), uint32(call.Args[0]) //nolint:gosec // The kernel truncates it too.
-	if capabilities, _ := strconv.ParseUint(status(tid, "CapEff"), 16, 64); capabilities&(1<<unix.CAP_SETGID) == 0 {
+	if capabilities, _ := strconv.ParseUint(h.status(tid, "CapEff"), 16, 64); capabilities&(1<<unix.CAP_SETGID) == 0 {
 		return unix.EPERM
 	}
 	if count > MaxGroups {
@@ -93,13 +96,13 @@ func (h *Handler) begin(listener notify.Listener, call *notify.Call) error {
 	if transfer(unix.ProcessVMReadv, tid, call.Args[1], bytesOf(asked)) != nil {
 		return unix.EFAULT
 	}
-	if h.kept == nil || !seize(listener, call) {
+	if h.kept == nil || !h.seize(listener, call) {
 		return errCannotChange
 	}
 	listener.Fail(call, errRestart)
 	defer unix.PtraceDetach(tid) //nolint:errcheck // It fails only if the thread has been killed.
 	r := &restart{}
-	if awaitStop(tid, &r.registers) != nil {
+	if h.awaitStop(tid, &r.registers) != nil {
 		return nil
 	}
 	groups := slices.Compact(slices.Sorted(slices.Values(append(asked, h.kept...))))
@@ -125,15 +128,15 @@ func (h *Handler) begin(listener notify.Listener, call *notify.Call) error {
 // finish is the second round. It returns nil if it has answered the call.
 func (h *Handler) finish(listener notify.Listener, call *notify.Call, r *restart) error {
 	tid := int(call.TID)
-	if !seize(listener, call) {
+	if !h.seize(listener, call) {
 		return errCannotChange
 	}
 	listener.Continue(call)
 	var registers unix.PtraceRegs
-	if awaitStop(tid, &registers) != nil {
+	if h.awaitStop(tid, &registers) != nil {
 		return nil
 	}
-	if now := Of(tid); slices.ContainsFunc(h.keptOnHost, func(gid int) bool { return !slices.Contains(now, gid) }) {
+	if now := h.Of(tid); slices.ContainsFunc(h.keptOnHost, func(gid int) bool { return !slices.Contains(now, gid) }) {
 		// This sends SIGKILL. The thread stays attached, so that it cannot run even if that fails.
 		_, _, _ = unix.Syscall(unix.SYS_PTRACE, unix.PTRACE_KILL, uintptr(tid), 0)
 		return nil
@@ -146,13 +149,13 @@ func (h *Handler) finish(listener notify.Listener, call *notify.Call, r *restart
 }
 
 // seize attaches to a call's thread, which will then stop before it runs any code of its own.
-func seize(listener notify.Listener, call *notify.Call) bool {
+func (h *Handler) seize(listener notify.Listener, call *notify.Call) bool {
 	tid := int(call.TID)
 	if unix.PtraceSeize(tid) != nil || unix.PtraceInterrupt(tid) != nil {
 		return false
 	}
 	// The interruption wakes the thread. Older kernels lose an answer that comes before it sleeps again.
-	for !strings.HasPrefix(status(tid, "State"), "D") {
+	for !strings.HasPrefix(h.status(tid, "State"), "D") {
 		if !listener.IsWaiting(call) {
 			break
 		}
@@ -160,7 +163,7 @@ func seize(listener notify.Listener, call *notify.Call) bool {
 	}
 	// If the caller has died, its id may be another thread's by now.
 	if !listener.IsWaiting(call) {
-		_, _ = awaitStop(tid, &unix.PtraceRegs{}), unix.PtraceDetach(tid)
+		_, _ = h.awaitStop(tid, &unix.PtraceRegs{}), unix.PtraceDetach(tid)
 		return false
 	}
 	return true
@@ -168,12 +171,12 @@ func seize(listener notify.Listener, call *notify.Call) bool {
 
 // awaitStop waits for a seized thread to stop, and reads its registers. It fails if the thread has been
 // killed. Init's reaper may take the report of the stop, so it polls.
-func awaitStop(tid int, registers *unix.PtraceRegs) error {
+func (h *Handler) awaitStop(tid int, registers *unix.PtraceRegs) error {
 	for unix.PtraceGetRegs(tid, registers) != nil {
 		if err := unix.PtraceInterrupt(tid); err != nil {
 			return err
 		}
-		if strings.HasPrefix(status(tid, "State"), "Z") {
+		if strings.HasPrefix(h.status(tid, "State"), "Z") {
 			return unix.ESRCH
 		}
 		time.Sleep(20 * time.Microsecond)
@@ -202,8 +205,8 @@ func bytesOf(gids []uint32) []byte {
 }
 
 // Of returns the host's ids of a thread's groups, or nil if the thread has gone.
-func Of(tid int) (gids []int) {
-	for word := range strings.FieldsSeq(status(tid, "Groups")) {
+func (h *Handler) Of(tid int) (gids []int) {
+	for word := range strings.FieldsSeq(h.status(tid, "Groups")) {
 		gid, _ := strconv.Atoi(word) // The kernel wrote it.
 		gids = append(gids, gid)
 	}
@@ -211,8 +214,14 @@ func Of(tid int) (gids []int) {
 }
 
 // status returns the value on one line of a thread's status file, or "" if the thread has gone.
-func status(tid int, key string) string {
-	text, _ := os.ReadFile("/proc/" + strconv.Itoa(tid) + "/status")
+func (h *Handler) status(tid int, key string) string {
+	fd, err := unix.Openat(h.proc, strconv.Itoa(tid)+"/status", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	file := os.NewFile(uintptr(fd), "status")
+	defer file.Close()
+	text, _ := io.ReadAll(file)
 	_, line, _ := strings.Cut(string(text), "\n"+key+":\t")
 	line, _, _ = strings.Cut(line, "\n")
 	return line

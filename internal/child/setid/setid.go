@@ -51,7 +51,8 @@ var (
 
 // Handler makes one call at a time.
 type Handler struct {
-	actor Actor
+	actor  Actor
+	groups *setgroups.Handler
 	// ownDevices are the filesystems that only the sandbox has.
 	ownDevices []uint64
 	caller     trapped.Caller
@@ -59,12 +60,12 @@ type Handler struct {
 }
 
 // New returns a Handler for a sandbox whose own files are on the filesystems of the paths own.
-func New(actor Actor, own []string) (*Handler, error) {
+func New(actor Actor, groups *setgroups.Handler, own []string) (*Handler, error) {
 	proc, err := trapped.OpenProc()
 	if err != nil {
 		return nil, err
 	}
-	h := &Handler{actor: actor, caller: trapped.Caller{Proc: proc}}
+	h := &Handler{actor: actor, groups: groups, caller: trapped.Caller{Proc: proc}}
 	for _, name := range own {
 		var stat unix.Stat_t
 		if err := unix.Stat(name, &stat); err != nil {
@@ -153,7 +154,7 @@ func (h *Handler) readCredentials() error {
 	}
 	const filesystemID = 3
 	h.as = Credentials{
-		UID: read("Uid", filesystemID, 10), GID: read("Gid", filesystemID, 10), Groups: setgroups.Of(h.caller.TID),
+		UID: read("Uid", filesystemID, 10), GID: read("Gid", filesystemID, 10), Groups: h.groups.Of(h.caller.TID),
 		Capabilities: uint64(read("CapEff", 0, 16)), Umask: read("Umask", 0, 8), //nolint:gosec // It is not negative.
 	}
 	return errors.Join(errs...)

@@ -92,5 +92,8 @@ for n in range(count):
         result = call(*args)
     except OSError as error:
         result = errno.errorcode[error.errno]
+        # A file with a slash after it, onto a directory above it, has two faults. Kernels differ in which they name.
+        if call is os.rename and result == "ENOTEMPTY" and any(a.endswith("/") for a in args) and not os.path.isdir(args[0]):
+            result = "ENOTDIR"
     print(n, call.__name__, str(args).replace(top, "TOP"), result)
 show(".")

@@ -3,9 +3,11 @@
 package fileops
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -117,4 +119,13 @@ func Listen(name string) (*os.File, error) {
 	}
 	err = errors.Join(unix.Bind(socket, &unix.SockaddrUnix{Name: name}), unix.Listen(socket, unix.SOMAXCONN))
 	return os.NewFile(uintptr(socket), name), err
+}
+
+// Bind binds a Unix socket to a file's name. The library would take a name that begins with "@" for an abstract one.
+func Bind(socket int, name []byte) error {
+	address := append(binary.NativeEndian.AppendUint16(nil, unix.AF_UNIX), name...)
+	if _, _, errno := unix.Syscall(unix.SYS_BIND, uintptr(socket), uintptr(unsafe.Pointer(&address[0])), uintptr(len(address))); errno != 0 {
+		return errno
+	}
+	return nil
 }
