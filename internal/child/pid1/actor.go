@@ -11,9 +11,11 @@ import (
 	"github.com/cordon/cordon/internal/model/refusal"
 )
 
-// actor implements setid.Actor. Each call is made by a child of init that takes the caller's
-// credentials, so the kernel does all the checking, and init needs no rights over the files of the
-// sandbox's other users. The child keeps init's real uid, so the workload cannot trace it.
+// actor implements setid.Actor. Where commands are root, each call is made by a child of init that takes
+// the caller's credentials. So the kernel does all the checking, and init needs no rights over the files
+// of the sandbox's other users. The child keeps init's real uid, so the workload cannot trace it.
+//
+// In any other sandbox every thread has init's rights over files, and init makes the call itself.
 type actor struct {
 	// userns is nil unless commands are root.
 	userns *userNamespace
@@ -22,6 +24,10 @@ type actor struct {
 }
 
 func (a actor) Open(as *setid.Credentials, dir int, name string, how unix.OpenHow) (int, error) {
+	if a.userns == nil {
+		how.Flags |= unix.O_CLOEXEC
+		return unix.Openat2(dir, name, &how)
+	}
 	return a.run(as, len(name), true, func(s *script) {
 		s.add("umask", unix.SYS_UMASK, uintptr(as.Umask))
 		s.add("close", unix.SYS_CLOSE, 0)
@@ -30,8 +36,12 @@ func (a actor) Open(as *setid.Credentials, dir int, name string, how unix.OpenHo
 }
 
 func (a actor) Chmod(as *setid.Credentials, fd int, mode uint32) error {
+	name := "self/fd/" + strconv.Itoa(fd)
+	if a.userns == nil {
+		return unix.Fchmodat(a.proc, name, mode|refusal.Approved, 0)
+	}
 	_, err := a.run(as, 0, false, func(s *script) {
-		s.add("fchmodat", unix.SYS_FCHMODAT, uintptr(a.proc), pointerTo(s, []byte("self/fd/"+strconv.Itoa(fd))...), uintptr(mode|refusal.Approved))
+		s.add("fchmodat", unix.SYS_FCHMODAT, uintptr(a.proc), pointerTo(s, []byte(name)...), uintptr(mode|refusal.Approved))
 	})
 	return err
 }

@@ -97,13 +97,8 @@ func setCapabilities(script *script, set uint64) {
 		pointerTo(script, [2]unix.CapUserData{{Effective: low, Permitted: low}, {Effective: high, Permitted: high}}))
 }
 
-// actAs adds the calls by which a child of init takes a thread's rights over files. ns is nil if
-// commands are not root, and all threads then have init's ids.
+// actAs adds the calls by which a child of init takes a thread's rights over files.
 func (ns *userNamespace) actAs(script *script, as *setid.Credentials) {
-	if ns == nil {
-		setCapabilities(script, 0)
-		return
-	}
 	ns.enter(script)
 	var groups []uint32
 	for _, gid := range as.Groups {

@@ -102,7 +102,7 @@ func (h *Handler) begin(listener notify.Listener, call *notify.Call) error {
 	listener.Fail(call, errRestart)
 	defer unix.PtraceDetach(tid) //nolint:errcheck // It fails only if the thread has been killed.
 	r := &restart{}
-	if h.awaitStop(tid, &r.registers) != nil {
+	if !h.awaitStop(tid, &r.registers) {
 		return nil
 	}
 	groups := slices.Compact(slices.Sorted(slices.Values(append(asked, h.kept...))))
@@ -133,7 +133,7 @@ func (h *Handler) finish(listener notify.Listener, call *notify.Call, r *restart
 	}
 	listener.Continue(call)
 	var registers unix.PtraceRegs
-	if h.awaitStop(tid, &registers) != nil {
+	if !h.awaitStop(tid, &registers) {
 		return nil
 	}
 	if now := h.Of(tid); slices.ContainsFunc(h.keptOnHost, func(gid int) bool { return !slices.Contains(now, gid) }) {
@@ -169,19 +169,16 @@ func (h *Handler) seize(listener notify.Listener, call *notify.Call) bool {
 	return true
 }
 
-// awaitStop waits for a seized thread to stop, and reads its registers. It fails if the thread has been
-// killed. Init's reaper may take the report of the stop, so it polls.
-func (h *Handler) awaitStop(tid int, registers *unix.PtraceRegs) error {
+// awaitStop waits for a seized thread to stop, and reads its registers. It returns false if the thread has
+// been killed. Init's reaper may take the report of the stop, so it polls.
+func (h *Handler) awaitStop(tid int, registers *unix.PtraceRegs) bool {
 	for unix.PtraceGetRegs(tid, registers) != nil {
-		if err := unix.PtraceInterrupt(tid); err != nil {
-			return err
-		}
-		if strings.HasPrefix(h.status(tid, "State"), "Z") {
-			return unix.ESRCH
+		if unix.PtraceInterrupt(tid) != nil || strings.HasPrefix(h.status(tid, "State"), "Z") {
+			return false
 		}
 		time.Sleep(20 * time.Microsecond)
 	}
-	return nil
+	return true
 }
 
 func signalMask(request, tid int, mask *uint64) {

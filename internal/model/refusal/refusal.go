@@ -43,7 +43,10 @@ const SetID = unix.S_ISUID | unix.S_ISGID
 // Approved marks the mode of an fchmodat that init or a helper has checked, in bits that the kernel
 // ignores. Their filters let it have the SetID bits. In the high half of its count, it marks a setgroups
 // of init's in the same way. A command's filter refuses the mark.
-const Approved, ApprovedMask = 0x5e1d << 16, 0xffff << 16
+const Approved = 0x5e1d << 16
+
+// ApprovedMask covers the bits of Approved.
+const ApprovedMask = 0xffff << 16
 
 const (
 	creates       = unix.O_CREAT | unix.O_TMPFILE&^unix.O_DIRECTORY
