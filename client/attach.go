@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/cordon/cordon/client/internal/frame"
+	"github.com/cordon/cordon/client/internal/writers"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -90,14 +91,14 @@ func (a *Attachment) sink(stream string, w io.Writer, offset, lost *uint64) func
 		skipped := 0
 		if output.GetDropped() > 0 {
 			// A character that has lost its start is dropped whole.
-			skipped = restOfCharacter(output.GetData())
+			skipped = writers.RestOfCharacter(output.GetData())
 			if dropped := output.GetDropped() + uint64(skipped); a.Dropped != nil {
 				a.Dropped(stream, dropped)
 			} else if a.session.resumed {
 				*lost += dropped
 			}
 		}
-		n, err := write(w, output.GetData()[skipped:])
+		n, err := writers.Write(w, output.GetData()[skipped:])
 		*offset = output.GetOffset() + uint64(skipped+n)
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/cordon/cordon/client/internal/writers"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -144,7 +145,7 @@ func (c *Cmd) prepare() (*cordonv1.Command, error) {
 	}
 	c.started = true
 	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, User: c.User, Terminal: c.Terminal}
-	command.MergeStderr = c.MergeStderr || sameWriter(c.Stdout, c.Stderr)
+	command.MergeStderr = c.MergeStderr || writers.SameWriter(c.Stdout, c.Stderr)
 	for i, entry := range c.Env {
 		// The entry may be a secret, so the message gives only its place.
 		key, value, ok := strings.Cut(entry, "=")
@@ -206,14 +207,14 @@ func (c *Cmd) Output() ([]byte, error) {
 		return nil, errors.New("the command's Stdout is already set")
 	}
 	var stdout bytes.Buffer
-	stderr := head{limit: 64 << 10}
+	stderr := writers.Head{Limit: 64 << 10}
 	c.Stdout = &stdout
 	if c.Stderr == nil {
 		c.Stderr = &stderr
 	}
 	err := c.Run()
 	if exit, ok := errors.AsType[*ExitError](err); ok {
-		exit.Stderr = stderr.bytes()
+		exit.Stderr = stderr.Bytes()
 	}
 	return stdout.Bytes(), err
 }

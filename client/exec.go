@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/client/internal/frame"
+	"github.com/cordon/cordon/client/internal/writers"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -97,7 +98,7 @@ func (o *outputWriter) write(output *cordonv1.Output) error {
 	// or is out of reach, and the stream says which.
 	switch {
 	case o.err == nil:
-		if _, o.err = write(o.w, output.GetData()); o.err != nil {
+		if _, o.err = writers.Write(o.w, output.GetData()); o.err != nil {
 			_ = o.session.signal(syscall.SIGPIPE)
 			o.broke = time.Now()
 		}

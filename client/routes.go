@@ -28,7 +28,7 @@ func SecretFromEnv(name string) (*cordonv1.Secret, error) {
 	case !utf8.ValidString(value):
 		return nil, fmt.Errorf("%s is not UTF-8", name)
 	default:
-		return SecretValue(value), nil
+		return &cordonv1.Secret{Source: &cordonv1.Secret_Value{Value: value}, ValueFrom: name}, nil
 	}
 }
 

@@ -198,15 +198,3 @@ func (s *session) wait() (*cordonv1.Result, error) {
 		return s.result, nil
 	}
 }
-
-// write is w.Write, except that a nil writer discards and a short write is an error.
-func write(w io.Writer, data []byte) (int, error) {
-	if w == nil || len(data) == 0 {
-		return len(data), nil
-	}
-	n, err := w.Write(data)
-	if err == nil && n < len(data) {
-		err = io.ErrShortWrite
-	}
-	return n, err
-}

@@ -23,7 +23,8 @@ import (
 type Backend interface {
 	// New returns an instance on which nothing of the caller's has been built. It may be
 	// a spare. Its owner must call either Return or the steps of a teardown.
-	New(*spec.Spec) Instance
+	// id is empty, or that of an earlier instance which has been destroyed.
+	New(sp *spec.Spec, id string) Instance
 	// Restore returns the instance that an earlier supervisor had for a sandbox, however
 	// little of it was saved. It can be adopted, or only torn down.
 	Restore(id string, sandbox Sandbox) (Instance, error)
@@ -106,6 +107,8 @@ type Running interface {
 	// Freeze stops the commands, and Thaw lets them go on.
 	Freeze(context.Context) error
 	Thaw(context.Context) error
+	// Terminate asks the commands' processes to exit, and waits until they have.
+	Terminate(context.Context) error
 	// Usage covers past commands too.
 	Usage() (Usage, error)
 	// Dial connects to a port on the instance's loopback.

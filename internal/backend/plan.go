@@ -66,6 +66,6 @@ type Trees interface {
 	UpperLayerMapper() func(tree *os.File) error
 	// IDBlock returns the first of the host's ids that stand for the sandbox's other users, or 0 if it has only one user.
 	IDBlock() int
-	// MapVolume shows the files in a volume's tree that stored owns as the workload's.
-	MapVolume(tree *os.File, stored idmap.IDs) error
+	// MapStored shows the files that stored owns, in the trees of a volume or of disks, as the workload's.
+	MapStored(stored idmap.IDs, trees ...*os.File) error
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/command/schedule"
 	"github.com/cordon/cordon/internal/cli/command/sdk"
 	"github.com/cordon/cordon/internal/cli/command/setup"
+	"github.com/cordon/cordon/internal/cli/command/snapshot"
 	"github.com/cordon/cordon/internal/cli/command/top"
 	"github.com/cordon/cordon/internal/cli/command/undo"
 	"github.com/cordon/cordon/internal/cli/command/volume"
@@ -127,7 +128,7 @@ func rootCommand(sess *session.Session) *cobra.Command {
 	addGroup(root, "Sandboxes",
 		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, mcp.ExecSibling), sandbox.TeardownCommand(sess),
 		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),
-		sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess), schedule.Command(sess))
+		sandbox.StopCommand(sess), sandbox.StartCommand(sess), sandbox.ForkCommand(sess), sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess), schedule.Command(sess))
 	addGroup(root, "Commands",
 		run.ExecCommand(sess), run.PsCommand(sess), run.AttachCommand(sess), run.KillCommand(sess),
 		run.WaitCommand(sess))
@@ -137,7 +138,7 @@ func rootCommand(sess *session.Session) *cobra.Command {
 		network.RotateCommand(sess), network.ForwardCommand(sess))
 	addGroup(root, "Files",
 		review.ChangesCommand(sess), review.DiffCommand(sess), review.ApplyCommand(sess), review.DiscardCommand(sess),
-		cp.Command(sess), review.GitCommand(sess), images.Command(sess), volume.Command(sess))
+		cp.Command(sess), review.GitCommand(sess), images.Command(sess), volume.Command(sess), snapshot.Command(sess))
 	addGroup(root, "Installation",
 		setup.ProfileCommand(sess), setup.TrustCommand(sess), setup.DoctorCommand(sess), setup.VersionCommand(sess))
 	root.AddCommand(sdk.Command(sess))

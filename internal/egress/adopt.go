@@ -31,7 +31,7 @@ func (n *Network) Keep() error {
 		return err
 	}
 	n.store.Use(n.cfg.Bucket)
-	return errors.Join(n.saveRules(n.rules), n.listeners.Save(n.cfg.Bucket))
+	return errors.Join(n.saveRules(n.rules), n.listeners.Save(n.cfg.Bucket), n.chargeEarlier())
 }
 
 // Adopt takes over the network that an earlier supervisor kept on cfg.Bucket,

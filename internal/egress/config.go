@@ -65,6 +65,9 @@ type Config struct {
 	// The quotas are in payload bytes. Zero means no limit.
 	MaxSendBytes, MaxSendBytesPerHost uint64
 
+	// Earlier is what a sandbox that has been started again had counted. The counters and quotas go on from there.
+	Earlier Counters
+
 	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
 	// RealAddresses gives names labels.

@@ -2,10 +2,13 @@ package egress
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/model/gatewaymsg"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 )
 
 // Counters is a sandbox's traffic since launch.
@@ -37,6 +40,7 @@ type HostCounters struct {
 
 // Counters reads the counters. It must come before Close.
 func (n *Network) Counters() (c Counters, err error) {
+	c.RefusedPackets, c.RefusedBytes = n.cfg.Earlier.RefusedPackets, n.cfg.Earlier.RefusedBytes
 	for _, r := range n.refusers {
 		refused, err := r.table.Refused()
 		if err != nil {
@@ -49,9 +53,17 @@ func (n *Network) Counters() (c Counters, err error) {
 	if err != nil {
 		return Counters{}, err
 	}
-	for host, p := range passed {
-		c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: p.Tx.Bytes, RxBytes: p.Rx.Bytes, TxPackets: p.Tx.Packets, RxPackets: p.Rx.Packets})
+	hosts := map[string]HostCounters{}
+	for _, h := range n.cfg.Earlier.Hosts {
+		if !isLoopback(h.Host) {
+			hosts[h.Host] = h
+		}
 	}
+	for host, p := range passed {
+		h := hosts[host]
+		hosts[host] = HostCounters{Host: host, TxBytes: h.TxBytes + p.Tx.Bytes, RxBytes: h.RxBytes + p.Rx.Bytes, TxPackets: h.TxPackets + p.Tx.Packets, RxPackets: h.RxPackets + p.Rx.Packets}
+	}
+	c.Hosts = slices.Collect(maps.Values(hosts))
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -72,7 +84,7 @@ func (n *Network) addMetered(c *Counters) error {
 		return err
 	}
 	for host, usage := range accounts {
-		if strings.HasPrefix(host, policy.Localhost+":") {
+		if isLoopback(host) {
 			c.Hosts = append(c.Hosts, HostCounters{Host: host, TxBytes: usage.Sent, RxBytes: usage.Received})
 		}
 	}
@@ -85,4 +97,28 @@ func (n *Network) addMetered(c *Counters) error {
 		}
 	}
 	return nil
+}
+
+func isLoopback(account string) bool { return strings.HasPrefix(account, policy.Localhost+":") }
+
+// chargeEarlier puts Config.Earlier in the meter, before the first gateway. The caller holds n.mu.
+func (n *Network) chargeEarlier() error {
+	earlier := n.cfg.Earlier
+	accounts, routes := map[string]gatewaymsg.Usage{}, make([]route.Usage, len(n.cfg.Routes))
+	for _, h := range earlier.Hosts {
+		if isLoopback(h.Host) {
+			accounts[h.Host] = gatewaymsg.Usage{Sent: h.TxBytes, Received: h.RxBytes}
+		} else if h.QuotaUsedBytes > 0 {
+			accounts[h.Host] = gatewaymsg.Usage{Sent: h.QuotaUsedBytes}
+		}
+	}
+	for _, u := range earlier.Routes {
+		if i := slices.IndexFunc(n.cfg.Routes, func(r route.Route) bool { return r.Name == u.Name }); i >= 0 {
+			routes[i], routes[i].PendingTokens = u.Usage, 0
+		}
+	}
+	if earlier.QuotaUsedBytes == 0 && len(accounts)+len(earlier.Routes) == 0 {
+		return nil
+	}
+	return n.meter.Charge(earlier.QuotaUsedBytes, accounts, routes)
 }

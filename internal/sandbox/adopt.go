@@ -41,7 +41,7 @@ func (m *Manager) load(id string) (*Sandbox, error) {
 	opts := LaunchOptions{RequestID: asked.RequestID}
 	copy(opts.Fingerprint[:], asked.Fingerprint)
 	s := newSandbox(m, id, asked.Owner, asked.Spec, opts)
-	s.created, s.status, s.Launched = asked.Created, now, made
+	s.created, s.restarted, s.status, s.Launched = asked.Created, asked.Restarted, now, made
 
 	why := now.Ending
 	if wasLaunched {
@@ -82,10 +82,13 @@ func (s *Sandbox) restoreParts(cfg *config.Config) {
 	s.lifetime.AwaitClient(s.lifelines, m.returnGrace)
 	s.releaseDescriptors = m.quotas.ChargeDescriptors(s.owner.UID, quota.SandboxDescriptors(&s.spec))
 	if s.NetnsCookie != 0 {
-		m.namespaces.add(s.NetnsCookie)
+		m.namespaces.Add(s.NetnsCookie)
 	}
 	if s.Image != "" {
 		s.image = m.images.Hold(s.owner.UID, s.Image)
+	}
+	if disk := s.Disk(); disk != nil && s.Image != "" {
+		_ = disk.SetImage(s.spec.Image, s.Image) // If the image is missing, the next snapshot says so.
 	}
 	s.volumes().Hold()
 	m.changes.Adopt(s.id, changeWriter{s})
@@ -97,9 +100,9 @@ func (s *Sandbox) restoreParts(cfg *config.Config) {
 }
 
 // resume is the rest of the life of a sandbox that an earlier supervisor launched.
-func (s *Sandbox) resume(cfg *config.Config, slots adoptionSlots) {
+func (s *Sandbox) resume(cfg *config.Config, slots quota.Turns) {
 	if record.Launches.Exists(s.bucket) {
-		done := slots.take()
+		done := slots.Take(slotTime)
 		s.adopt(cfg)
 		done()
 	}

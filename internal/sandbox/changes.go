@@ -33,15 +33,16 @@ func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, re
 	}
 	info := s.Info()
 	return changes.Found{
-		ID: info.ID, Current: info.State < Ended && info.OwnerUID == viewer.UID && info.Spec.Name == ref,
+		ID: info.ID, Current: !info.State.IsOver() && info.OwnerUID == viewer.UID && info.Spec.Name == ref,
 		CopyOnWrite: info.Spec.Workspace.CopyOnWrite, Guarded: info.Spec.IsGuarded(),
 	}, nil
 }
 
 // forChanges describes the sandbox for a new set. A diskSize of 0 is the operator's choice.
 func (s *Sandbox) forChanges(cfg *config.Config, hold []string, diskSize int64) changes.Sandbox {
+	stored, _ := s.Disk().Record()
 	return changes.Sandbox{
-		Writer: changeWriter{s}, ID: s.id, Name: s.spec.Name, Owner: s.owner.UID, User: s.Account.User(), Hold: hold,
+		Writer: changeWriter{s}, ID: s.id, Run: stored.Run, Name: s.spec.Name, Owner: s.owner.UID, User: s.Account.User(), Hold: hold,
 		MakeDir: func(dir string) error { return s.beginWork(cfg, dir, disk.Limits{Size: diskSize}) },
 	}
 }
@@ -94,14 +95,15 @@ func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
 func (l *launch) offerEarlier(guard *guardmsg.Config) (finish func()) {
 	guard.OwnIndex = l.git.HandsBack() && !l.git.InStep()
 	n := slices.IndexFunc(l.Trees, func(t record.HostTree) bool { return t.Workspace })
-	if n < 0 || !l.git.HandsBack() && !guard.SharedGit {
+	ownOnly := !l.git.HandsBack() && !guard.SharedGit
+	if n < 0 || ownOnly && l.restarted.IsZero() {
 		return func() {}
 	}
 	t := l.Trees[n]
-	sets := l.manager.changes.LockEarlier(l.ctx, l.forChanges(l.cfg, nil, 0), changes.Guarded{Path: t.Named, Directory: t.Directory}, t.Guarded)
+	sets := l.manager.changes.LockEarlier(l.ctx, l.forChanges(l.cfg, nil, 0), changes.Guarded{Path: t.Named, Directory: t.Directory}, t.Guarded, ownOnly)
 	guard.Earlier = sets.Sets
 	l.earlier.Store(&sets)
-	return func() { l.notice(l.earlier.Swap(nil).Finish(l.ctx, l.owner, l.id)...) }
+	return func() { l.notice(l.earlier.Swap(nil).Finish(l.ctx, l.owner)...) }
 }
 
 // settleHeld tells the owner what the guard has held.

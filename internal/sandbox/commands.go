@@ -83,7 +83,14 @@ func (s *Sandbox) lease(runner backend.Runner, releaseHold, releaseQuota func())
 	return command.Lease{
 		Runner: runner, FlushEvents: func() { s.network.Sync(s.life) },
 		SyncGit: func() advice.Message { return s.git.SyncAfterCommand(s.life) },
-		Release: func() { idle(); releaseHold() }, ReleaseQuota: releaseQuota,
+		Release: func() {
+			select {
+			case s.commandEnded <- struct{}{}:
+			default:
+			}
+			idle()
+			releaseHold()
+		}, ReleaseQuota: releaseQuota,
 	}
 }
 

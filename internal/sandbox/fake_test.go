@@ -22,6 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/keeper"
+	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
@@ -67,15 +68,15 @@ func (k *machine) open(configText string) *Manager {
 	must(k.t, err)
 	m.host.Keeper, err = keeper.Open(m.host.Records.Dir(), keeper.Options{})
 	must(k.t, err)
-	network := func(step string) func(egress.Config) (Network, error) {
-		return func(egress.Config) (Network, error) {
+	maker := func(step string) func(egress.Config) (network.Network, error) {
+		return func(egress.Config) (network.Network, error) {
 			if err := k.call(step); err != nil {
 				return nil, err
 			}
 			return fakeNetwork{machine: k}, nil
 		}
 	}
-	m.backend, m.networks = k, networks{network("network.New"), network("network.Adopt")}
+	m.backend, m.networks = k, network.Maker{New: maker("network.New"), Adopt: maker("network.Adopt")}
 	return m
 }
 
@@ -132,7 +133,7 @@ func (k *machine) instance(id string) *fakeInstance {
 	return k.instances[id]
 }
 
-func (k *machine) New(*spec.Spec) backend.Instance {
+func (k *machine) New(*spec.Spec, string) backend.Instance {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	i := &fakeInstance{machine: k, id: fmt.Sprintf("%016x", len(k.instances)+1)}
@@ -249,7 +250,7 @@ func (fakeFiles) Close() {}
 
 // fakeNetwork has seen 42 bytes refused.
 type fakeNetwork struct {
-	Network
+	network.Network
 	machine *machine
 }
 

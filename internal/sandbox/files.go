@@ -38,7 +38,7 @@ func (s fileHost) Begin(ctx context.Context) (context.Context, func(), error) {
 		return nil, nil, err
 	}
 	defer release()
-	markIdle := s.markBusy()
+	markIdle := s.MarkBusy()
 	ctx, cancel := context.WithCancelCause(ctx)
 	unbind := context.AfterFunc(s.life, func() { cancel(s.hasEnded()) })
 	return ctx, func() {

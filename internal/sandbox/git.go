@@ -5,12 +5,9 @@ import (
 	"os"
 
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/sandbox/git"
-	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
@@ -25,7 +22,7 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 	launch := git.Launch{
 		ID: l.id, Owner: l.owner, Spec: l.spec, Grants: in.grants, SharedRoots: l.cfg.SharedRoots,
 		Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
-		Hidden: l.Hidden, Hold: l.Hold, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.routes) },
+		Hidden: l.Hidden, Hold: l.Hold, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.Routes) },
 		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
 		PlaceHelper: l.instance.HelperPlacement,
 		BeginWork:   func(dir string) error { return l.beginWork(l.cfg, dir, work.GitLimits(l.spec.Workspace.Git)) },
@@ -45,45 +42,11 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 
 // finishGit hands the sandbox's commits back, and removes its git directories.
 func (s *Sandbox) finishGit(ctx context.Context) error {
-	notices, err := s.git.Finish(ctx, s.launchError() != nil)
+	// After a start that has failed, the directories may still have the work of an earlier run.
+	notices, err := s.git.Finish(ctx, s.launchError() != nil && s.restarted.IsZero())
 	s.notice(notices...)
 	return err
 }
 
-// ExportGit hands back the new commits of one of who's sandboxes, which may be
-// running, or may have ended under an earlier supervisor.
-func (m *Manager) ExportGit(ctx context.Context, who caller.Identity, ref string) (git.Report, error) {
-	id, err := m.findCommits(ctx, who, ref)
-	if err != nil {
-		return git.Report{}, err
-	}
-	return m.git.Export(ctx, who, id)
-}
-
-// DiscardGit drops the kept commits of one of who's ended sandboxes.
-func (m *Manager) DiscardGit(ctx context.Context, who caller.Identity, ref string) (git.Report, error) {
-	id, err := m.findCommits(ctx, who, ref)
-	if err != nil {
-		return git.Report{}, err
-	}
-	return m.git.Discard(ctx, who, id)
-}
-
-// findCommits returns the id of the sandbox that ref names, if who may have its commits.
-func (m *Manager) findCommits(ctx context.Context, who caller.Identity, ref string) (string, error) {
-	s, err := m.Find(who, ref)
-	if errdefs.ReasonOf(err) == errdefs.SandboxNotFound {
-		if id, err := m.git.Find(who.UID, ref, registry.MinIDPrefix); id != "" || err != nil {
-			return id, err
-		}
-	}
-	switch {
-	case err != nil:
-		return "", err
-	case s.owner.UID != who.UID:
-		return "", errdefs.New(errdefs.PermissionDenied, "sandbox", "only its owner, uid %d, may have the commits of sandbox %s", s.owner.UID, s.id)
-	case !s.spec.Workspace.Git.Commits():
-		return "", errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s was not launched with %w, so it has no commits of its own", s.id, work.PrivateGit)
-	}
-	return s.id, s.WaitStarted(ctx)
-}
+// Commits returns the store of git directories.
+func (m *Manager) Commits() *git.Store { return m.git }

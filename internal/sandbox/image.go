@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/cordon/cordon/internal/backend/idmap"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/image"
@@ -21,21 +22,11 @@ func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.
 	if err := cmp.Or(r.Normalize(), plan.CheckUser(owner, nil)); err != nil {
 		return image.Image{}, err
 	}
-	m.admitting.RLock()
-	err := context.Cause(m.open)
-	if err == nil {
-		m.running.Add(1)
-		defer m.running.Done()
-	}
-	m.admitting.RUnlock()
-	if err != nil {
-		return image.Image{}, err
-	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(m.open, func() { cancel(context.Cause(m.open)) })()
-	lease, err := m.images.Get(ctx, m.Config(), owner, r, m.host.PlaceHelper)
-	if err != nil {
+	var lease *image.Lease
+	if err := m.Work(ctx, func(ctx context.Context) (err error) {
+		lease, err = m.images.Get(ctx, m.Config(), owner, r, m.host.PlaceHelper)
+		return err
+	}); err != nil {
 		return image.Image{}, err
 	}
 	lease.Release()
@@ -45,7 +36,12 @@ func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.
 
 // prepareImage leases the spec's image, and returns its layers. Without an image it returns nil.
 func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
-	if l.spec.Image == nil {
+	if digest := l.Disk().Digest(); digest != "" {
+		if lease := l.manager.images.Hold(l.owner.UID, digest); lease != nil {
+			return l.useImage(lease)
+		}
+		return nil, errdefs.New(errdefs.ImageUnavailable, "", "the image %s, on which the sandbox's files lie, is missing from the store; pull it again", digest)
+	} else if l.spec.Image == nil {
 		return nil, nil
 	}
 	r := image.Request{Image: *l.spec.Image, Field: spec.ImageField}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -13,8 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/route"
@@ -25,9 +22,13 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/host"
 	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/kept"
+	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox/routes"
+	"github.com/cordon/cordon/internal/sandbox/stopwatch"
 )
 
 // launchTimeout bounds a launch's waits. It cannot interrupt a system call, such as an
@@ -39,7 +40,7 @@ const launchTimeout = 2 * time.Minute
 type parts struct {
 	record.Launched
 	instance backend.Instance
-	network  Network
+	network  network.Network
 	// connected says that the network has counters to be read.
 	connected bool
 	broker    *caller.Socket
@@ -60,29 +61,26 @@ type launch struct {
 	ctx     context.Context
 	cfg     *config.Config
 	request plan.Request
+	origin  Origin
 	// timeout ends ctx.
 	timeout *time.Timer
-	watch   *stopwatch
+	watch   *stopwatch.Stopwatch
 }
 
 // inputs are what a launch has opened and read with the caller's rights.
 type inputs struct {
 	grants plan.Grants
-	routes []route.Route
-	// secretFiles are the real paths of the files that hold the routes' secrets.
-	secretFiles []string
-	// loginCopies has the files that the logins add to the home directory.
-	loginCopies map[string]string
+	routes.Opened
 }
 
 // launch builds the sandbox. secrets are those that were inline in its routes.
-func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret) error {
+func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret, origin Origin) error {
 	ctx, cancel := context.WithCancelCause(s.life)
 	defer cancel(nil)
-	l := &launch{Sandbox: s, ctx: ctx, cfg: cfg, request: s.requestBy(s.owner, cfg), watch: s.startStopwatch()}
+	l := &launch{Sandbox: s, ctx: ctx, cfg: cfg, origin: origin, request: s.requestBy(s.owner, cfg), watch: stopwatch.Start(s.log)}
 	l.timeout = time.AfterFunc(launchTimeout, func() { cancel(context.DeadlineExceeded) })
 	defer l.timeout.Stop()
-	defer l.watch.log("the steps of a launch")
+	defer l.watch.Log("the steps of a launch")
 
 	release, err := l.reserve()
 	if err != nil {
@@ -105,16 +103,16 @@ func (s *Sandbox) launch(cfg *config.Config, secrets []route.Secret) error {
 	}
 	defer root.Close()
 	finishTakeover := l.offerEarlier(&root.Guard)
-	err = l.build(root, in.routes)
+	err = l.build(root, in.Routes)
 	if finishTakeover(); err != nil {
 		return err
 	}
-	return l.commit()
+	return l.commit(in.Routes)
 }
 
 // endStep times a step, and returns its error, or else the cause of the launch's cancellation, or nil.
 func (l *launch) endStep(step string, err error) error {
-	l.watch.lap(step)
+	l.watch.Lap(step)
 	if err == nil {
 		err = fault.At("launch", step)
 	}
@@ -130,6 +128,9 @@ func (l *launch) endStep(step string, err error) error {
 // reserve saves the request in the keeper before anything is built, and charges the owner's
 // quotas. release gives back the descriptors that are needed only during the launch.
 func (l *launch) reserve() (release func(), err error) {
+	if l.Earlier = l.origin.Record.Counters; l.origin.previous != nil {
+		record.ClearRun(l.bucket)
+	}
 	l.saveRequest()
 	l.mu.Lock()
 	l.saveStatus() // It has admit's notices already.
@@ -138,6 +139,9 @@ func (l *launch) reserve() (release func(), err error) {
 	if l.releaseDescriptors, err = l.manager.TakeDescriptors(l.owner.UID, quota.SandboxDescriptors(&l.spec)); err == nil {
 		// With this spec counted too, so that launches cannot all pass at once.
 		err = l.checkStored()
+	}
+	if err == nil {
+		err = l.claimDisk()
 	}
 	if err := l.endStep("keep the request", err); err != nil {
 		return nil, err
@@ -157,8 +161,7 @@ func (l *launch) openInputs(secrets []route.Secret) (in inputs, err error) {
 	if err := l.endStep("open the caller's paths", err); err != nil {
 		return in, err
 	}
-	opened, err := l.routes().Read(l.cfg, l.request, secrets)
-	in.routes, in.secretFiles, in.loginCopies = opened.Routes, opened.SecretFiles, opened.LoginCopies
+	in.Opened, err = l.routes().Read(l.cfg, l.request, secrets)
 	return in, l.endStep("read the routes' files", err)
 }
 
@@ -197,7 +200,15 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 		return nil, err
 	}
 	root.ImageDir = l.ImageDir
-	guard := l.request.Guard(in.grants, in.secretFiles)
+	if disk := l.Disk(); disk != nil {
+		if err = disk.SetImage(l.spec.Image, l.Image); err == nil {
+			err = disk.AddTo(root, kept.Launch{Spec: &l.spec, Siblings: l.origin.Siblings, Trees: l.instance, Notice: l.noticef})
+		}
+		if err := l.endStep("open the disk", err); err != nil {
+			return nil, err
+		}
+	}
+	guard := l.request.Guard(in.grants, in.SecretFiles)
 	if err := errors.Join(guard.HideOptional(), guard.CheckHidden()); err != nil {
 		return nil, err
 	}
@@ -218,10 +229,10 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	added, err := l.prepareGit(in, root)
 	root.Account.HomeFiles, l.Env = added.HomeFiles, added.Env
 	if err == nil {
-		err = l.placeLogins(in, root)
+		err = in.PlaceLogins(root, &l.spec, in.grants, l.canRead)
 	}
 	if err == nil {
-		err = l.volumes().MakeMountPoints(root, slices.Sorted(maps.Keys(in.loginCopies)))
+		err = l.volumes().MakeMountPoints(root)
 	}
 	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
 	guard.Hold(l.Hold)
@@ -250,7 +261,7 @@ func (l *launch) build(root *backend.Plan, routes []route.Route) (err error) {
 	l.StandIns = l.cfg.Network.StandInRange
 	cfg := l.egressConfig(l.cfg, routes)
 	if cfg.Broker != nil {
-		if root.Broker, cfg.Broker.Listener, err = newBrokerListener(); err != nil {
+		if root.Broker, cfg.Broker.Listener, err = network.NewBrokerListener(); err != nil {
 			return fmt.Errorf("make the broker's socket: %w", err)
 		}
 	}
@@ -291,12 +302,12 @@ func (l *launch) connect(buildErr error) error {
 		return err
 	}
 	l.connected, l.NetnsCookie = true, l.network.Cookie()
-	l.manager.namespaces.add(l.NetnsCookie)
+	l.manager.namespaces.Add(l.NetnsCookie)
 	return nil
 }
 
 // commit hands the sandbox to the keeper. Once record.Launches is saved, the sandbox outlives the supervisor.
-func (l *launch) commit() (err error) {
+func (l *launch) commit(routes []route.Route) (err error) {
 	if l.broker != nil {
 		err = l.bucket.Put(record.SocketEntry, nil, l.broker.Dir())
 	}
@@ -305,6 +316,9 @@ func (l *launch) commit() (err error) {
 	}
 	if err == nil {
 		err = l.secretVariables.Load(l.routes())
+	}
+	if err == nil {
+		err = l.writeKept(routes)
 	}
 	if err == nil {
 		err = record.Launches.Save(l.bucket, l.Launched)
@@ -344,22 +358,4 @@ func fileTime() int64 {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It fails only for an unknown clock.
 	return now.Nano()
-}
-
-// classifyLaunchError classifies err as a full disk, an unsupported host, or a plain failure.
-func classifyLaunchError(err error) error {
-	// ENOSPC has other uses than for a file that could not be written.
-	_, aboutFile := errors.AsType[*os.PathError](err)
-	_, aboutRename := errors.AsType[*os.LinkError](err)
-	if (aboutFile || aboutRename) && (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT)) {
-		return errdefs.New(errdefs.QuotaExceeded, "", "the disk of the supervisor's state directory is full: cannot %w", err)
-	}
-	for _, lacking := range []error{
-		cgroup.ErrUnsupported, errors.ErrUnsupported, unix.EPERM, unix.ENODEV, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT,
-	} {
-		if errors.Is(err, lacking) {
-			return errdefs.New(errdefs.HostUnsupported, "", "this host cannot %w; %w says what it needs", err, advice.Call("Diagnose", ""))
-		}
-	}
-	return errdefs.New(errdefs.LaunchFailed, "", "cannot %w", err)
 }

@@ -1,9 +1,8 @@
 package sandbox
 
 import (
+	"cmp"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/cordon/cordon/internal/model/advice"
@@ -11,12 +10,14 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/sandbox/host"
+	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
 // run is the whole life of a sandbox that this supervisor launches.
-func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret) {
-	err := s.launch(cfg, secrets)
+func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret, origin Origin) {
+	err := s.launch(cfg, secrets, origin)
 	if err == nil {
 		s.network.Serve()
 		s.recordLaunch()
@@ -28,7 +29,11 @@ func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret) {
 }
 
 func (s *Sandbox) recordLaunch() {
-	s.events.Record(events.Event{Type: events.Launched, Message: fmt.Sprintf("launched by uid %d", s.owner.UID)})
+	if s.restarted.IsZero() {
+		s.events.Record(events.Event{Type: events.Launched, Message: fmt.Sprintf("launched by uid %d", s.owner.UID)})
+	} else {
+		s.events.Record(events.Event{Type: events.Started, Message: "started again"})
+	}
 	s.log.Debug("launched", "owner", s.owner.UID, "took", time.Since(s.created))
 }
 
@@ -39,7 +44,7 @@ func (s *Sandbox) failLaunch(err error) error {
 	}
 	if errdefs.ReasonOf(err) == "" {
 		s.log.Error("a launch failed", "owner", s.owner.UID, "error", err)
-		err = classifyLaunchError(err)
+		err = host.ClassifyLaunch(err)
 	}
 	s.cancel(&record.Ending{Reason: events.LaunchFailed, Message: err.Error(), Advice: advice.Of(err)})
 	return err
@@ -55,7 +60,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	}
 	idleSince := s.status.IdleSince
 	s.mu.Unlock()
-	s.lifetime.Start(s.created, idleSince)
+	s.lifetime.Start(cmp.Or(s.restarted, s.created), idleSince)
 	// A reload that came during the launch passed this sandbox by.
 	if s.manager.Config() != cfg {
 		s.setOperator(s.life)
@@ -63,9 +68,12 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	close(s.started)
 	defer s.git.WatchClones(s.life)()
 	defer s.git.Follow(s.life)()
+	defer s.followCounters()()
 
 	select {
 	case <-s.life.Done():
+	case why := <-s.stopAsked:
+		s.stopGently(why)
 	case <-s.instance.Lost():
 		s.log.Warn("lost a sandbox's init", "error", s.instance.Err())
 		s.end(events.InitDied, s.instance.Err().Error())
@@ -74,44 +82,18 @@ func (s *Sandbox) serve(cfg *config.Config) {
 
 // noticeDroppedFiles names what commands have left in a private workspace, which is about to go.
 func (s *Sandbox) noticeDroppedFiles() {
-	const shown = 3
-	w := s.spec.Workspace
-	if !s.spec.DropsWorkspace() {
-		return
+	if target := s.spec.Workspace.Target; s.spec.DropsWorkspace() && !s.spec.Keep {
+		s.notice(plan.DroppedNotice(target, s.instance.NewFiles(target, plan.DroppedShown)))
 	}
-	names := s.instance.NewFiles(w.Target, shown)
-	if len(names) == 0 {
-		return
-	}
-	slices.Sort(names)
-	var quoted []string
-	for _, name := range names[:min(len(names), shown)] {
-		quoted = append(quoted, fmt.Sprintf("%.80q", name))
-	}
-	list := strings.Join(quoted, ", ")
-	if len(names) > shown {
-		list += " and more"
-	}
-	s.noticef("the files left in %s were dropped with the sandbox (%s); to keep them, work in a host directory with %w", w.Target, list, advice.Field("workspace.source", ""))
 }
 
 // finish turns the sandbox into a record that holds nothing.
 func (s *Sandbox) finish() {
-	why := s.whyEnding()
-	s.events.Record(events.Event{Type: events.Ended, Reason: why.Reason, Message: why.Message, Advice: why.Advice})
-	s.log.Debug("ended", "reason", why.Reason)
 	s.bucket.Delete(record.SocketEntry)
 	s.bucket.Sub(record.NetworkBucket).Clear()
 	s.bucket.Sub(record.RoutesBucket).Clear()
-	// Before its name is free, or a successor could find two sandboxes that have it.
-	s.updateStatus(func(st *record.Status) {
-		if st.Ended.IsZero() {
-			st.Ended = time.Now()
-		}
-	})
-	s.manager.records.Retire(s.id, s.manager.quotas.EndedBytes())
 	if s.NetnsCookie != 0 {
-		s.manager.namespaces.retire(s.NetnsCookie)
+		s.manager.namespaces.Retire(s.NetnsCookie)
 	}
 	s.parts = parts{}
 	s.commands.Close()
@@ -127,12 +109,33 @@ func (s *Sandbox) finish() {
 	if len(names) > 0 {
 		s.saveRequest()
 	}
-	s.bucket.Sync()
+	s.retire()
+}
 
-	s.mu.Lock()
-	if s.state = Ended; s.launchErr != nil {
-		s.state = Failed
+// retire records that the sandbox has stopped or ended, and tells those who wait for that.
+func (s *Sandbox) retire() {
+	state, event := Ended, events.Ended
+	if s.Disk().IsKept() {
+		state, event = Stopped, events.Stopped
+	} else if s.launchError() != nil {
+		state = Failed
 	}
+	// Before its name is free, or a successor could find two sandboxes that have it.
+	s.updateStatus(func(st *record.Status) {
+		if why := s.why(); st.Ended.IsZero() || event == events.Ended {
+			s.events.Record(events.Event{Type: event, Reason: why.Reason, Message: why.Message, Advice: why.Advice})
+			s.log.Debug("ended", "reason", why.Reason)
+		}
+		st.Ended = cmp.Or(st.Ended, time.Now())
+	})
+	if state == Stopped {
+		s.manager.records.Stop(s.id)
+	} else {
+		s.manager.records.Retire(s.id, s.manager.quotas.EndedBytes())
+	}
+	s.bucket.Sync()
+	s.mu.Lock()
+	s.state = state
 	s.mu.Unlock()
-	s.teardown.changed.Raise()
+	s.teardown.Finish()
 }

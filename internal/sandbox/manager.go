@@ -27,6 +27,8 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/host"
 	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/kept"
+	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
@@ -45,11 +47,11 @@ type Manager struct {
 
 	host     host.Host
 	backend  backend.Backend
-	networks networks
+	networks network.Maker
 
 	records registry.Registry[*Sandbox]
 	// namespaces tells a peer inside a sandbox from one outside.
-	namespaces namespaceSet
+	namespaces network.Namespaces
 	anyEvent   events.Signal
 
 	quotas quota.Callers
@@ -60,6 +62,7 @@ type Manager struct {
 	changes *changes.Store
 	images  *image.Store
 	volumes *volume.Store
+	kept    *kept.Store
 	// transient says that the state directory ends with the supervisor.
 	transient bool
 
@@ -101,7 +104,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (_ *Manager,
 	if err != nil {
 		return nil, err
 	}
-	m.backend, m.networks = own, networks{asNetwork(builder, egress.New), asNetwork(builder, egress.Adopt)}
+	m.backend, m.networks = own, network.NewMaker(builder)
 	if err := m.takeOver(opts.StateDir, m.host.Cgroups.Sweep); err != nil {
 		return nil, fmt.Errorf("%s: %w", opts.StateDir, err)
 	}
@@ -136,7 +139,7 @@ func (m *Manager) Reload(ctx context.Context, cfg *config.Config) {
 }
 
 // IsInside reports whether a network namespace cookie is a sandbox's.
-func (m *Manager) IsInside(netns uint64) bool { return m.namespaces.has(netns) }
+func (m *Manager) IsInside(netns uint64) bool { return m.namespaces.Has(netns) }
 
 // LaunchOptions say how a launch is to be carried out.
 type LaunchOptions struct {
@@ -147,6 +150,7 @@ type LaunchOptions struct {
 	Fingerprint [32]byte
 	// Client ends when the caller's connection closes.
 	Client context.Context
+	Origin Origin
 }
 
 // Launch builds a sandbox for owner, or fails and leaves nothing.
@@ -177,22 +181,50 @@ func (m *Manager) Launch(ctx context.Context, owner caller.Identity, sp spec.Spe
 
 // start admits a spec and starts its sandbox's goroutine, unless an earlier try of the same request has.
 func (m *Manager) start(owner caller.Identity, sp spec.Spec, opts LaunchOptions) (_ *Sandbox, isNew bool, _ error) {
-	cfg := m.Config()
+	cfg, origin, id := m.Config(), opts.Origin, ""
+	var err error
+	if origin.previous != nil {
+		id = origin.previous.id
+	} else if origin.Snapshot == nil {
+		origin.Snapshot, err = m.kept.Resolve(owner.UID, &sp)
+	}
+	if err != nil {
+		return nil, false, err
+	}
 	notices, err := admit.Check(cfg, owner, &sp)
 	if err != nil {
 		return nil, false, err
 	}
 	secrets := routes.TakeSecrets(&sp)
+	origin.Record.Begin(&sp)
 	m.admitting.RLock()
 	defer m.admitting.RUnlock()
-	instance := m.backend.New(&sp)
+	instance := m.backend.New(&sp, id)
 	fresh := newSandbox(m, instance.ID(), owner, sp, opts)
 	fresh.instance, fresh.status.Notices = instance, notices
-	s, err := m.records.Add(fresh.entry(), cfg.PerCaller.Sandboxes, func() { m.running.Go(func() { fresh.run(cfg, secrets) }) })
+	s, err := m.records.Add(fresh.entry(), cfg.PerCaller.Sandboxes, func() { m.running.Go(func() { fresh.run(cfg, secrets, origin) }) })
 	if s != fresh {
 		instance.Return()
 	}
 	return s, s == fresh, err
+}
+
+// Work runs do, which needs no sandbox. A shutdown ends its context, and waits for it.
+func (m *Manager) Work(ctx context.Context, do func(context.Context) error) error {
+	m.admitting.RLock()
+	err := context.Cause(m.open)
+	if err == nil {
+		m.running.Add(1)
+		defer m.running.Done()
+	}
+	m.admitting.RUnlock()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(m.open, func() { cancel(context.Cause(m.open)) })()
+	return do(ctx)
 }
 
 // Discard tears a sandbox down and keeps only its events.
@@ -217,7 +249,7 @@ func (m *Manager) List(viewer caller.Identity) []*Sandbox {
 	return m.records.List(viewer, false)
 }
 
-func (m *Manager) all() []*Sandbox { return m.records.List(caller.Identity{Admin: true}, true) }
+func (m *Manager) all() []*Sandbox { return m.ListAll(caller.Identity{Admin: true}) }
 
 // CgroupLayout returns "v2" or "hybrid".
 func (m *Manager) CgroupLayout() string { return m.host.Cgroups.Layout() }
@@ -259,20 +291,4 @@ func (m *Manager) endAll(ctx context.Context) error {
 	case <-ctx.Done():
 		return errors.New("some sandboxes did not end in time; the next start removes them")
 	}
-}
-
-// namespaceSet holds the network namespace cookies of sandboxes.
-type namespaceSet struct{ cookies sync.Map }
-
-func (n *namespaceSet) add(cookie uint64) { n.cookies.Store(cookie, nil) }
-
-// retire drops a cookie only after a delay: a connection that the workload
-// made, with a request already written, may still be waiting to be accepted.
-func (n *namespaceSet) retire(cookie uint64) {
-	time.AfterFunc(5*time.Minute, func() { n.cookies.Delete(cookie) })
-}
-
-func (n *namespaceSet) has(cookie uint64) bool {
-	_, ok := n.cookies.Load(cookie)
-	return ok
 }

@@ -7,19 +7,15 @@ import (
 	"os"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
-	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/initmsg"
-	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 )
@@ -30,52 +26,6 @@ const (
 	gatewayPids   = 256
 )
 
-// Network is what a sandbox uses of an *egress.Network, which only root can make.
-type Network interface {
-	backend.Network
-	routes.Gateway
-	Rules
-
-	Cookie() uint64
-	Keep() error
-	Certify() error
-	Serve()
-	Close() error
-
-	Sync(context.Context)
-	Counters() (egress.Counters, error)
-	Inspect() (egress.Report, error)
-
-	Update(context.Context, egress.Change) (notices []string, err error)
-	UpdateWithSecrets(egress.Change, egress.SecretsChange) (notices []string, err error)
-	Answer(ctx context.Context, host string, port uint16, approve, always bool) error
-	SetOperator(context.Context, policy.Operator, *httpproxy.Proxy) error
-}
-
-// Rules is the part of a network that can still be read after its end.
-type Rules interface {
-	Rules() egress.Rules
-	Asks() []egress.Ask
-	Suggest() (allow, allowPrivate, notices []string)
-}
-
-// networks makes a sandbox's network, or takes over one that was kept.
-type networks struct {
-	New, Adopt func(egress.Config) (Network, error)
-}
-
-// asNetwork adapts one of egress's constructors, whose nil must not become a Network.
-func asNetwork(builder *egress.Builder, construct func(egress.Config) (*egress.Network, error)) func(egress.Config) (Network, error) {
-	return func(cfg egress.Config) (Network, error) {
-		cfg.Builder = builder
-		network, err := construct(cfg)
-		if err != nil {
-			return nil, err
-		}
-		return network, nil
-	}
-}
-
 // egressConfig serves a launch and an adoption. Its Broker has no Listener.
 func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Route) egress.Config {
 	n, instance := s.spec.Network, s.instance
@@ -84,7 +34,7 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin, DialAsOwner: s.dialAsOwner,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		RealAddresses: n.RealAddresses, Quiet: n.QuietHosts,
-		StandIns: s.StandIns, Proxy: operator.Network.Proxy,
+		Earlier: s.Earlier, StandIns: s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
 		Cgroup: func() (cgroup.Placement, error) {
 			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
@@ -110,20 +60,6 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		}
 	}
 	return cfg
-}
-
-// newBrokerListener returns two descriptors of one socket: the instance binds it
-// inside the sandbox, and the gateway accepts on it.
-func newBrokerListener() (forInstance, forGateway *os.File, _ error) {
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, os.NewSyscallError("socket", err)
-	}
-	other, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, errors.Join(os.NewSyscallError("dup", err), unix.Close(fd))
-	}
-	return os.NewFile(uintptr(fd), "broker"), os.NewFile(uintptr(other), "broker"), nil
 }
 
 // adoptNetwork takes over the network that an earlier supervisor kept, unless
@@ -170,6 +106,8 @@ func (s *Sandbox) Counters(ctx context.Context) (counters Counters, err error) {
 	})
 	if errdefs.ReasonOf(err) == errdefs.SandboxNotRunning {
 		err = s.waitGone(ctx)
+		stored, _ := s.Disk().Record()
+		counters.Counters = stored.Counters
 		s.mu.Lock()
 		if final := s.status.Counters; final != nil {
 			counters.Counters = *final
@@ -181,7 +119,7 @@ func (s *Sandbox) Counters(ctx context.Context) (counters Counters, err error) {
 }
 
 // Network returns the sandbox's rules, which outlast it. It is nil unless the launch has succeeded.
-func (s *Sandbox) Network() Rules {
+func (s *Sandbox) Network() network.Rules {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.rules
@@ -197,14 +135,16 @@ func (s *Sandbox) UpdatePolicy(ctx context.Context, change egress.Change) (notic
 		if err == nil {
 			notices, err = s.network.Update(ctx, change)
 		}
-		return err
+		return errors.Join(err, s.saveRules(nil, nil))
 	})
 	return notices, err
 }
 
 // Answer decides the held connections to a host.
 func (s *Sandbox) Answer(ctx context.Context, host string, port uint16, approve, always bool) error {
-	return s.whileHeld(ctx, func() error { return s.network.Answer(ctx, host, port, approve, always) })
+	return s.whileHeld(ctx, func() error {
+		return errors.Join(s.network.Answer(ctx, host, port, approve, always), s.saveRules(nil, nil))
+	})
 }
 
 // applyOperator brings a running sandbox under the operator's present policy.
@@ -240,7 +180,7 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn *net.TCPConn, ope
 		done()
 		return nil, nil, nil, err
 	}
-	idle := s.markBusy()
+	idle := s.MarkBusy()
 	context.AfterFunc(open, func() {
 		_ = conn.Close()
 		idle()

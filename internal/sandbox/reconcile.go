@@ -1,10 +1,10 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/model/advice"
@@ -12,6 +12,8 @@ import (
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/kept"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
@@ -19,7 +21,8 @@ import (
 const (
 	// adoptionWait is how long the API waits for all adoptions. After that, a call
 	// waits only for its own sandbox.
-	adoptionWait    = 3 * time.Second
+	adoptionWait = 3 * time.Second
+	// adoptionsPerCPU run at once. If a thousand did, each would spend its timeout waiting for the processor.
 	adoptionsPerCPU = 4
 	// slotTime is how long one adoption may keep another waiting.
 	slotTime = 2 * time.Second
@@ -49,6 +52,9 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	if err != nil {
 		return err
 	}
+	if err := kept.Thaw(stateDir); err != nil {
+		m.log.Error("cannot thaw a sandbox's disk", "error", err)
+	}
 	// Before the stores, so that no lost workload is still writing to them. One
 	// that is stuck in the kernel is no reason to strand the others.
 	if err := sweep(found.isLive); err != nil {
@@ -59,17 +65,34 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	}
 	// First, so that one whose name is in use again does not take the name with it.
 	slices.SortFunc(found.ended, func(a, b *Sandbox) int { return a.status.Ended.Compare(b.status.Ended) })
+	var stopped []*Sandbox
 	for _, s := range found.ended {
+		if s.Disk().IsKept() {
+			stopped = append(stopped, s)
+		} else {
+			m.listEnded(s)
+		}
+	}
+	for id, lost := range found.lost {
+		if !m.kept.Disk(id).IsKept() {
+			m.listLost(lost)
+		}
+	}
+	// After those, whose names these may have now.
+	for _, s := range stopped {
 		m.listEnded(s)
 	}
-	for _, lost := range found.lost {
-		m.listLost(lost)
+	for _, disk := range m.kept.Disks() {
+		if r, _ := disk.Record(); r.Spec.Keep && !found.isLive(disk.ID) && !slices.ContainsFunc(stopped, func(s *Sandbox) bool { return s.id == disk.ID }) {
+			m.listStopped(disk.ID, r, found.lost)
+		}
 	}
 	if len(found.live)+len(found.lost) > 0 {
 		m.adoptAll(found)
 	}
 	m.running.Go(m.git.Tidy)
 	m.running.Go(m.volumes.Tidy)
+	m.running.Go(m.kept.Tidy)
 	return nil
 }
 
@@ -122,7 +145,7 @@ func (m *Manager) findLeftovers() (leftovers, error) {
 
 // adoptAll starts each live sandbox's goroutine, and waits a little for the adoptions.
 func (m *Manager) adoptAll(found leftovers) {
-	cfg, slots := m.Config(), make(adoptionSlots, adoptionsPerCPU*runtime.GOMAXPROCS(0))
+	cfg, slots := m.Config(), make(quota.Turns, adoptionsPerCPU*runtime.GOMAXPROCS(0))
 	for _, s := range found.live {
 		m.records.Restore(s.entry())
 		s.restoreParts(cfg)
@@ -142,21 +165,6 @@ func (m *Manager) adoptAll(found leftovers) {
 	select {
 	case <-settled:
 	case <-time.After(adoptionWait):
-	}
-}
-
-// adoptionSlots lets a few adoptions run at once. If a thousand did, each would spend
-// its timeout waiting for the processor.
-type adoptionSlots chan struct{}
-
-// take waits for a slot, which is free again at done, or after slotTime.
-func (a adoptionSlots) take() (done func()) {
-	a <- struct{}{}
-	free := sync.OnceFunc(func() { <-a })
-	stalled := time.AfterFunc(slotTime, free)
-	return func() {
-		stalled.Stop()
-		free()
 	}
 }
 
@@ -183,11 +191,32 @@ func (m *Manager) listLost(lost lostSandbox) {
 	}
 	s := newSandbox(m, lost.ID, caller.Identity{UID: lost.OwnerUID}, sp, LaunchOptions{})
 	s.created = lost.Created
-	s.log.Warn("a sandbox was lost", "owner", s.owner.UID, "why", lost.why)
-	s.end(events.NotAdopted, lost.why)
+	s.recordLoss(lost.why)
+}
+
+// listStopped lists a kept sandbox of which the keeper knows nothing.
+func (m *Manager) listStopped(id string, r kept.Record, lost map[string]lostSandbox) {
+	r.Spec.Network.Request.Mode = *r.Spec.Network.Mode
+	s := newSandbox(m, id, caller.Identity{UID: r.Owner}, r.Spec, LaunchOptions{})
+	if s.created = r.Created; r.Status.Ending == nil {
+		s.recordLoss(cmp.Or(lost[id].why, "the supervisor and its keeper both died"))
+		return
+	}
+	s.status = r.Status
+	s.cancel(r.Status.Ending)
+	s.saveRequest()
+	m.listEnded(s)
+	_ = m.host.Records.Remove(id) // Usually there is none, and the next start tries again.
+}
+
+// recordLoss lists a sandbox whose processes have gone, with notices of the work that it has left.
+func (s *Sandbox) recordLoss(why string) {
+	m := s.manager
+	s.log.Warn("a sandbox was lost", "owner", s.owner.UID, "why", why)
+	s.end(events.NotAdopted, why)
 	s.saveRequest()
 	s.updateStatus(func(st *record.Status) { st.Ending = s.whyEnding() })
-	if slices.Contains(m.git.Kept(lost.OwnerUID), s.id) && !m.git.Waits(lost.OwnerUID, s.id) {
+	if slices.Contains(m.git.Kept(s.owner.UID), s.id) && !m.git.Waits(s.owner.UID, s.id) {
 		s.noticef("any commits are kept: hand them back with %w, or drop them with %w", advice.Call("ExportGit", s.id), advice.CallWith("ExportGit", s.id, "discard"))
 	}
 	s.notice(m.changes.Lost(s.id, m.running.Go)...)

@@ -1,11 +1,13 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cordon/cordon/internal/model/advice"
@@ -18,9 +20,11 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/eventstore"
 	"github.com/cordon/cordon/internal/sandbox/lifeline"
 	"github.com/cordon/cordon/internal/sandbox/lifetime"
+	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
+	"github.com/cordon/cordon/internal/sandbox/undo"
 )
 
 // State is where a sandbox is in its life.
@@ -34,7 +38,11 @@ const (
 	Ending
 	Ended
 	Failed
+	Stopped
 )
+
+// IsOver reports whether a sandbox in this state will never run again.
+func (s State) IsOver() bool { return s == Ended || s == Failed }
 
 // Sandbox is one sandbox's record, from its launch until well after its end.
 // One goroutine launches or adopts it, waits for its end, and tears it down.
@@ -43,7 +51,8 @@ type Sandbox struct {
 	id      string
 	owner   caller.Identity
 	options LaunchOptions
-	created time.Time
+	// restarted is zero in a sandbox's first run.
+	created, restarted time.Time
 	// adopted says that an earlier supervisor left it running, or ending.
 	adopted bool
 
@@ -62,7 +71,15 @@ type Sandbox struct {
 	cancel context.CancelCauseFunc
 	// started is closed when the launch has succeeded, or failed and been undone.
 	started  chan struct{}
-	teardown teardownProgress
+	teardown *undo.Progress
+	// stopAsked has the reason for which a kept sandbox is to stop, once stopping is set.
+	stopAsked chan *record.Ending
+	stopping  atomic.Bool
+	// commandEnded prompts followCounters.
+	commandEnded chan struct{}
+	// next is the run that has taken a stopped sandbox's place. nextMu guards it, and orders it with the deletion.
+	next   *Sandbox
+	nextMu sync.Mutex
 
 	// parts belong to the sandbox's goroutine, and between hold and its release to the holder too.
 	parts
@@ -80,7 +97,7 @@ type Sandbox struct {
 	runAs     *spec.User
 	launchErr error
 	// rules is the network once it is serving. It is kept for its last rules.
-	rules Network
+	rules network.Network
 	// unconfined is set while the last isolation report found something wrong.
 	unconfined bool
 }
@@ -89,7 +106,14 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, opts
 	s := &Sandbox{
 		manager: m, id: id, owner: owner, spec: sp, options: opts, created: time.Now(), state: Starting,
 		log: m.log.With("sandbox", id), events: events.NewLog(time.Now, &m.anyEvent), bucket: m.host.Keeper.Bucket(id),
-		started: make(chan struct{}), teardown: teardownProgress{retry: make(chan struct{}, 1)},
+		started:   make(chan struct{}),
+		stopAsked: make(chan *record.Ending, 1), commandEnded: make(chan struct{}, 1),
+	}
+	s.options.Origin, s.teardown = Origin{}, undo.New(s.log)
+	if previous := opts.Origin.previous; previous != nil {
+		s.events, s.created, s.restarted = previous.events, previous.created, s.created
+	} else if err := eventstore.Restore(s.events, s.bucket.Sub(record.EventsBucket)); err != nil {
+		s.log.Warn("some of a sandbox's events are lost", "error", err)
 	}
 	s.life, s.cancel = context.WithCancelCause(context.Background())
 	s.lifelines = lifeline.NewSet(s.life, s.bucket)
@@ -100,9 +124,6 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, opts
 		SandboxID: id, Life: s.life, Bucket: s.bucket.Sub(record.CommandsBucket), Events: s.events, Log: s.log,
 		Lifelines: s.lifelines, Meter: func(change int) bool { return m.quotas.MeterOutput(owner.UID, change) }, Admit: s.admitCommand,
 	})
-	if err := eventstore.Restore(s.events, s.bucket.Sub(record.EventsBucket)); err != nil {
-		s.log.Warn("some of a sandbox's events are lost", "error", err)
-	}
 	return s
 }
 
@@ -141,17 +162,20 @@ type Info struct {
 
 // Info returns the sandbox's record.
 func (s *Sandbox) Info() Info {
+	stored, isStored := s.Disk().Record()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	info := Info{ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec, Created: s.created, Notices: slices.Clone(s.status.Notices)}
 	info.Advice = slices.Clone(s.status.Advice)
 	if s.state >= Ending {
-		info.EndMessage, info.Advice = s.whyEnding().Message, append(info.Advice, s.whyEnding().Advice...)
+		info.EndMessage, info.Advice = s.why().Message, append(info.Advice, s.why().Advice...)
 	}
 	if s.state >= Ended {
 		info.Ended = s.status.Ended
 	}
-	if s.runAs != nil {
+	if s.state == Stopped && isStored {
+		info.Spec = stored.Spec
+	} else if s.runAs != nil {
 		info.Spec.User = s.runAs
 	}
 	return info
@@ -211,7 +235,7 @@ func (s *Sandbox) hold(ctx context.Context) (release func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.launchErr != nil:
+	case s.launchErr != nil && s.state != Stopped:
 		return nil, s.notRunning("failed to launch: %w", s.launchErr)
 	case s.life.Err() != nil:
 		return nil, s.hasEnded()
@@ -230,8 +254,8 @@ func (s *Sandbox) whileHeld(ctx context.Context, do func() error) error {
 	return do()
 }
 
-// markBusy keeps the sandbox from counting as idle, for the next supervisor too, until done is called.
-func (s *Sandbox) markBusy() (done func()) {
+// MarkBusy keeps the sandbox from counting as idle, for the next supervisor too, until done is called.
+func (s *Sandbox) MarkBusy() (done func()) {
 	if s.lifetime.IdleTimeout > 0 {
 		defer s.bucket.Sync()
 	}
@@ -252,12 +276,28 @@ func (s *Sandbox) notRunning(format string, args ...any) error {
 	return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s %w", s.id, advice.Sprintf(format, args...))
 }
 
-func (s *Sandbox) hasEnded() error { return s.notRunning("has ended: %w", s.whyEnding()) }
-
-// end asks for the sandbox to be torn down. The first reason stands.
-func (s *Sandbox) end(reason events.Reason, message string) {
-	s.cancel(&record.Ending{Reason: reason, Message: message})
+func (s *Sandbox) hasEnded() error {
+	if why := s.whyEnding(); why.Reason != events.TornDown && s.Disk().IsKept() {
+		return s.notRunning("is stopped (%w); start it with %w", why, advice.Call("StartSandbox", cmp.Or(s.spec.Name, s.id)))
+	} else if s.spec.Keep {
+		return s.notRunning("has ended: %s", tornDown)
+	}
+	return s.notRunning("has ended: %w", s.whyEnding())
 }
+
+// end asks for the sandbox to be torn down, or stopped if it is kept. The first reason stands.
+func (s *Sandbox) end(reason events.Reason, message string) {
+	why := &record.Ending{Reason: reason, Message: message}
+	orderly := []events.Reason{events.StopAsked, events.Idle, events.MaxAge, events.ClientGone, events.Shutdown}
+	if !s.spec.Keep || !s.hasStarted() || !slices.Contains(orderly, reason) {
+		s.cancel(why)
+	} else if !s.stopping.Swap(true) {
+		s.stopAsked <- why
+	}
+}
+
+// why is whyEnding, or the teardown of a sandbox that had stopped. The caller holds mu.
+func (s *Sandbox) why() *record.Ending { return cmp.Or(s.status.Ending, s.whyEnding()) }
 
 // whyEnding returns the reason that end was given, or nil.
 func (s *Sandbox) whyEnding() *record.Ending {

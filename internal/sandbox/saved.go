@@ -18,7 +18,7 @@ func (s *Sandbox) updateStatus(change func(*record.Status)) {
 
 // saveRequest writes the spec to the keeper. Only the sandbox's goroutine calls it.
 func (s *Sandbox) saveRequest() {
-	saved := record.Request{Owner: s.owner, Spec: s.spec, Network: s.spec.Network.Request, Created: s.created}
+	saved := record.Request{Owner: s.owner, Spec: s.spec, Network: s.spec.Network.Request, Created: s.created, Restarted: s.restarted}
 	if s.options.RequestID != "" {
 		saved.RequestID, saved.Fingerprint = s.options.RequestID, s.options.Fingerprint[:]
 	}

@@ -2,11 +2,10 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"os"
-	"path"
 	"slices"
-	"strings"
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/egress"
@@ -72,29 +71,6 @@ func (s *Sandbox) dialAsOwner(ctx context.Context, path string) (*os.File, error
 	return socket.Dial(ctx)
 }
 
-// placeLogins adds the copies of the logins' files to the home directory. It refuses a login in
-// a directory that the sandbox can read, where each save would show the new tokens for a moment.
-func (l *launch) placeLogins(in inputs, root *backend.Plan) error {
-	for _, r := range in.routes {
-		if r.Login == nil || r.Login.File == "" {
-			continue
-		}
-		if dir := path.Dir(r.Login.File); l.canRead(dir) {
-			return errdefs.New(errdefs.InvalidArgument, "spec.secrets", "the sandbox can read %s, where the login %s is saved; hide that directory, or keep the login elsewhere", dir, r.Name)
-		}
-		if slices.ContainsFunc(in.grants, func(g plan.Grant) bool { return g.RealPath == r.Login.File }) {
-			return errdefs.New(errdefs.InvalidArgument, "spec.secrets", "the sandbox can read %s, which is mounted; give the login %s a copy instead", r.Login.File, r.Name)
-		}
-	}
-	for name, text := range in.loginCopies {
-		if root.Account.HomeFiles == nil {
-			root.Account.HomeFiles = map[string]string{}
-		}
-		root.Account.HomeFiles[strings.TrimPrefix(name, "~/")] = text
-	}
-	return nil
-}
-
 // canRead reports whether the sandbox is shown a real path of the host's.
 func (s *Sandbox) canRead(onHost string) bool {
 	var trees []guardmsg.Tree
@@ -128,7 +104,7 @@ func (s *Sandbox) AddSecrets(ctx context.Context, who caller.Identity, change eg
 			return err
 		}
 		notices = slices.Concat(notices, addition.Notices, routes.ExposedNotices(s.requestBy(who, cfg), addition.Routes, s.canRead))
-		return s.secretVariables.Load(s.routes())
+		return errors.Join(s.secretVariables.Load(s.routes()), s.saveRules(secrets, gitPush))
 	})
 	return notices, err
 }
@@ -147,7 +123,10 @@ func (s *Sandbox) RotateSecret(ctx context.Context, who caller.Identity, name st
 				"the sandbox can read %s; put the secret in the file that it was launched with, or outside its directories", rotation.File)
 		}
 		notices = routes.ExposedNotices(request, []route.Route{rotation.Route}, s.canRead)
-		return s.routes().Rotate(s.network, rotation)
+		if err := s.routes().Rotate(s.network, rotation); err != nil || source == (spec.Secret{}) {
+			return err
+		}
+		return s.saveRules([]spec.Route{{Name: name, Secret: source}}, nil)
 	})
 	return notices, err
 }

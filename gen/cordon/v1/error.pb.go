@@ -83,6 +83,8 @@ const (
 	ErrorReason_ERROR_REASON_VOLUME_NOT_FOUND ErrorReason = 24
 	// FAILED_PRECONDITION: sandboxes use the volume. The message names them.
 	ErrorReason_ERROR_REASON_VOLUME_IN_USE ErrorReason = 25
+	// NOT_FOUND: the caller has no such snapshot.
+	ErrorReason_ERROR_REASON_SNAPSHOT_NOT_FOUND ErrorReason = 26
 )
 
 // Enum value maps for ErrorReason.
@@ -114,6 +116,7 @@ var (
 		23: "ERROR_REASON_TEARDOWN_INCOMPLETE",
 		24: "ERROR_REASON_VOLUME_NOT_FOUND",
 		25: "ERROR_REASON_VOLUME_IN_USE",
+		26: "ERROR_REASON_SNAPSHOT_NOT_FOUND",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -142,6 +145,7 @@ var (
 		"ERROR_REASON_TEARDOWN_INCOMPLETE": 23,
 		"ERROR_REASON_VOLUME_NOT_FOUND":    24,
 		"ERROR_REASON_VOLUME_IN_USE":       25,
+		"ERROR_REASON_SNAPSHOT_NOT_FOUND":  26,
 	}
 )
 
@@ -176,7 +180,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xf4\x06\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\x99\a\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -204,7 +208,8 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	"\x1dERROR_REASON_SCHEDULE_RUNNING\x10\x16\x12$\n" +
 	" ERROR_REASON_TEARDOWN_INCOMPLETE\x10\x17\x12!\n" +
 	"\x1dERROR_REASON_VOLUME_NOT_FOUND\x10\x18\x12\x1e\n" +
-	"\x1aERROR_REASON_VOLUME_IN_USE\x10\x19B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x1aERROR_REASON_VOLUME_IN_USE\x10\x19\x12#\n" +
+	"\x1fERROR_REASON_SNAPSHOT_NOT_FOUND\x10\x1aB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once

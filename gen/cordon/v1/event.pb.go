@@ -58,6 +58,10 @@ const (
 	EventType_EVENT_TYPE_GAP EventType = 16
 	// A new supervisor has taken the sandbox over.
 	EventType_EVENT_TYPE_ADOPTED EventType = 17
+	// A kept sandbox has stopped. The reasons are those of ENDED.
+	EventType_EVENT_TYPE_STOPPED EventType = 18
+	// A stopped sandbox runs again.
+	EventType_EVENT_TYPE_STARTED EventType = 19
 	// A request was answered, on a route or by a host that has a secret or a rule
 	// with a method or a path.
 	EventType_EVENT_TYPE_ROUTE_USED EventType = 30
@@ -86,6 +90,8 @@ var (
 		15: "EVENT_TYPE_ANSWERED",
 		16: "EVENT_TYPE_GAP",
 		17: "EVENT_TYPE_ADOPTED",
+		18: "EVENT_TYPE_STOPPED",
+		19: "EVENT_TYPE_STARTED",
 		30: "EVENT_TYPE_ROUTE_USED",
 		31: "EVENT_TYPE_ROUTE_CHANGED",
 	}
@@ -108,6 +114,8 @@ var (
 		"EVENT_TYPE_ANSWERED":        15,
 		"EVENT_TYPE_GAP":             16,
 		"EVENT_TYPE_ADOPTED":         17,
+		"EVENT_TYPE_STOPPED":         18,
+		"EVENT_TYPE_STARTED":         19,
 		"EVENT_TYPE_ROUTE_USED":      30,
 		"EVENT_TYPE_ROUTE_CHANGED":   31,
 	}
@@ -198,6 +206,8 @@ const (
 	EventReason_EVENT_REASON_SHUTDOWN EventReason = 21
 	// It did not outlive its supervisor: the host was restarted, for instance.
 	EventReason_EVENT_REASON_NOT_ADOPTED EventReason = 23
+	// StopSandbox was called.
+	EventReason_EVENT_REASON_STOP_ASKED EventReason = 24
 )
 
 // Enum value maps for EventReason.
@@ -230,6 +240,7 @@ var (
 		20: "EVENT_REASON_LAUNCH_FAILED",
 		21: "EVENT_REASON_SHUTDOWN",
 		23: "EVENT_REASON_NOT_ADOPTED",
+		24: "EVENT_REASON_STOP_ASKED",
 	}
 	EventReason_value = map[string]int32{
 		"EVENT_REASON_UNSPECIFIED":          0,
@@ -259,6 +270,7 @@ var (
 		"EVENT_REASON_LAUNCH_FAILED":        20,
 		"EVENT_REASON_SHUTDOWN":             21,
 		"EVENT_REASON_NOT_ADOPTED":          23,
+		"EVENT_REASON_STOP_ASKED":           24,
 	}
 )
 
@@ -554,7 +566,7 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x06status\x18\x19 \x01(\rR\x06status\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\x9a\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xca\x04\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13EVENT_TYPE_LAUNCHED\x10\x01\x12\x14\n" +
@@ -574,9 +586,11 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x10EVENT_TYPE_ASKED\x10\x0e\x12\x17\n" +
 	"\x13EVENT_TYPE_ANSWERED\x10\x0f\x12\x12\n" +
 	"\x0eEVENT_TYPE_GAP\x10\x10\x12\x16\n" +
-	"\x12EVENT_TYPE_ADOPTED\x10\x11\x12\x19\n" +
+	"\x12EVENT_TYPE_ADOPTED\x10\x11\x12\x16\n" +
+	"\x12EVENT_TYPE_STOPPED\x10\x12\x12\x16\n" +
+	"\x12EVENT_TYPE_STARTED\x10\x13\x12\x19\n" +
 	"\x15EVENT_TYPE_ROUTE_USED\x10\x1e\x12\x1c\n" +
-	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xa0\x06\n" +
+	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xbd\x06\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -605,7 +619,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x16EVENT_REASON_INIT_DIED\x10\x13\x12\x1e\n" +
 	"\x1aEVENT_REASON_LAUNCH_FAILED\x10\x14\x12\x19\n" +
 	"\x15EVENT_REASON_SHUTDOWN\x10\x15\x12\x1c\n" +
-	"\x18EVENT_REASON_NOT_ADOPTED\x10\x17B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x18EVENT_REASON_NOT_ADOPTED\x10\x17\x12\x1b\n" +
+	"\x17EVENT_REASON_STOP_ASKED\x10\x18B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_event_proto_rawDescOnce sync.Once

@@ -684,7 +684,10 @@ type Secret struct {
 	//	*Secret_File
 	//	*Secret_Env
 	//	*Secret_Operator
-	Source        isSecret_Source `protobuf_oneof:"source"`
+	Source isSecret_Source `protobuf_oneof:"source"`
+	// The variable of the client's that value came from, if any. It is returned, so that a
+	// client can read it again when it starts a kept sandbox.
+	ValueFrom     string `protobuf:"bytes,5,opt,name=value_from,json=valueFrom,proto3" json:"value_from,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -758,6 +761,13 @@ func (x *Secret) GetOperator() string {
 		if x, ok := x.Source.(*Secret_Operator); ok {
 			return x.Operator
 		}
+	}
+	return ""
+}
+
+func (x *Secret) GetValueFrom() string {
+	if x != nil {
+		return x.ValueFrom
 	}
 	return ""
 }
@@ -1091,12 +1101,14 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\vcopy_fields\x18\a \x03(\tR\n" +
 	"copyFields\x12)\n" +
 	"\x10refresh_variable\x18\b \x01(\tR\x0frefreshVariable\x12/\n" +
-	"\x13refresh_placeholder\x18\t \x01(\tR\x12refreshPlaceholder\"w\n" +
+	"\x13refresh_placeholder\x18\t \x01(\tR\x12refreshPlaceholder\"\x96\x01\n" +
 	"\x06Secret\x12\x1b\n" +
 	"\x05value\x18\x01 \x01(\tB\x03\x80\x01\x01H\x00R\x05value\x12\x14\n" +
 	"\x04file\x18\x02 \x01(\tH\x00R\x04file\x12\x12\n" +
 	"\x03env\x18\x03 \x01(\tH\x00R\x03env\x12\x1c\n" +
-	"\boperator\x18\x04 \x01(\tH\x00R\boperatorB\b\n" +
+	"\boperator\x18\x04 \x01(\tH\x00R\boperator\x12\x1d\n" +
+	"\n" +
+	"value_from\x18\x05 \x01(\tR\tvalueFromB\b\n" +
 	"\x06source\"\xdf\x02\n" +
 	"\n" +
 	"RouteUsage\x12\x12\n" +

@@ -162,6 +162,8 @@ const (
 	SandboxState_SANDBOX_STATE_ENDED SandboxState = 5
 	// Its launch failed and left nothing.
 	SandboxState_SANDBOX_STATE_FAILED SandboxState = 6
+	// Kept, with nothing running. StartSandbox starts it again.
+	SandboxState_SANDBOX_STATE_STOPPED SandboxState = 7
 )
 
 // Enum value maps for SandboxState.
@@ -174,6 +176,7 @@ var (
 		4: "SANDBOX_STATE_ENDING",
 		5: "SANDBOX_STATE_ENDED",
 		6: "SANDBOX_STATE_FAILED",
+		7: "SANDBOX_STATE_STOPPED",
 	}
 	SandboxState_value = map[string]int32{
 		"SANDBOX_STATE_UNSPECIFIED": 0,
@@ -183,6 +186,7 @@ var (
 		"SANDBOX_STATE_ENDING":      4,
 		"SANDBOX_STATE_ENDED":       5,
 		"SANDBOX_STATE_FAILED":      6,
+		"SANDBOX_STATE_STOPPED":     7,
 	}
 )
 
@@ -281,7 +285,15 @@ type Spec struct {
 	// bubblewrap and podman do. This is a waiver, since it exposes more of the
 	// kernel. Nothing on the host is then writable: a workspace from the host becomes
 	// copy-on-write, and a writable mount is refused.
-	Nested        bool `protobuf:"varint,23,opt,name=nested,proto3" json:"nested,omitempty"`
+	Nested bool `protobuf:"varint,23,opt,name=nested,proto3" json:"nested,omitempty"`
+	// Give the sandbox a disk, and keep it with its name, rules and counters until Teardown.
+	// Whatever else would end it only stops it. The values of env are stored, and secrets are not.
+	Keep bool `protobuf:"varint,24,opt,name=keep,proto3" json:"keep,omitempty"`
+	// Put the sandbox's own files on a disk of this size, from 8 MiB to 1 TiB. Default: they are in
+	// memory; or with keep, on a disk of up to 16 GiB.
+	DiskBytes uint64 `protobuf:"varint,25,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// Begin with the files of one of the caller's snapshots, and with its image.
+	FromSnapshot  string `protobuf:"bytes,26,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -475,6 +487,27 @@ func (x *Spec) GetNested() bool {
 		return x.Nested
 	}
 	return false
+}
+
+func (x *Spec) GetKeep() bool {
+	if x != nil {
+		return x.Keep
+	}
+	return false
+}
+
+func (x *Spec) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *Spec) GetFromSnapshot() string {
+	if x != nil {
+		return x.FromSnapshot
+	}
+	return ""
 }
 
 // An empty, writable directory in memory.
@@ -1169,12 +1202,12 @@ func (x *User) GetGid() uint32 {
 	return 0
 }
 
-// Conditions that end a sandbox as Teardown would.
+// Conditions that end a sandbox as Teardown would, or stop one that is kept.
 type Lifetime struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When the connection that carried Launch closes.
 	EndsWithClient bool `protobuf:"varint,1,opt,name=ends_with_client,json=endsWithClient,proto3" json:"ends_with_client,omitempty"`
-	// This long after launch.
+	// This long after its launch, or its latest start.
 	MaxAge *durationpb.Duration `protobuf:"bytes,2,opt,name=max_age,json=maxAge,proto3" json:"max_age,omitempty"`
 	// After this long with no command, file transfer or forwarded connection. A
 	// detached command counts as one; a job that a command left behind does not.
@@ -1245,7 +1278,7 @@ type Sandbox struct {
 	// The caller that launched it.
 	OwnerUid   uint32                 `protobuf:"varint,5,opt,name=owner_uid,json=ownerUid,proto3" json:"owner_uid,omitempty"`
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	// Set once it has ended or failed.
+	// Set once it has ended, failed or stopped.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
 	// The spec as launched: canonical, with defaults filled in and without the
 	// values of variables.
@@ -1259,7 +1292,7 @@ type Sandbox struct {
 	Notices []string `protobuf:"bytes,11,rep,name=notices,proto3" json:"notices,omitempty"`
 	// What the spec exposes on purpose.
 	Waivers []*Waiver `protobuf:"bytes,12,rep,name=waivers,proto3" json:"waivers,omitempty"`
-	// Why it ended or failed, for people.
+	// Why it ended, failed or stopped, for people.
 	EndMessage string `protobuf:"bytes,13,opt,name=end_message,json=endMessage,proto3" json:"end_message,omitempty"`
 	// The advice in notices and end_message, as data.
 	Advice        []*Advice `protobuf:"bytes,14,rep,name=advice,proto3" json:"advice,omitempty"`
@@ -1551,7 +1584,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\a\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\b\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1578,7 +1611,11 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\asecrets\x18\x14 \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x120\n" +
 	"\avolumes\x18\x15 \x03(\v2\x16.cordon.v1.VolumeMountR\avolumes\x12\x18\n" +
 	"\apublish\x18\x16 \x03(\tR\apublish\x12\x16\n" +
-	"\x06nested\x18\x17 \x01(\bR\x06nested\x1a9\n" +
+	"\x06nested\x18\x17 \x01(\bR\x06nested\x12\x12\n" +
+	"\x04keep\x18\x18 \x01(\bR\x04keep\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x19 \x01(\x04R\tdiskBytes\x12#\n" +
+	"\rfrom_snapshot\x18\x1a \x01(\tR\ffromSnapshot\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1685,7 +1722,7 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x0fGIT_MODE_HIDDEN\x10\x02\x12\x13\n" +
 	"\x0fGIT_MODE_SHARED\x10\x03\x12\x14\n" +
 	"\x10GIT_MODE_PRIVATE\x10\x04\x12\x11\n" +
-	"\rGIT_MODE_SYNC\x10\x05*\xcb\x01\n" +
+	"\rGIT_MODE_SYNC\x10\x05*\xe6\x01\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n" +
@@ -1693,7 +1730,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x14SANDBOX_STATE_PAUSED\x10\x03\x12\x18\n" +
 	"\x14SANDBOX_STATE_ENDING\x10\x04\x12\x17\n" +
 	"\x13SANDBOX_STATE_ENDED\x10\x05\x12\x18\n" +
-	"\x14SANDBOX_STATE_FAILED\x10\x06B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x14SANDBOX_STATE_FAILED\x10\x06\x12\x19\n" +
+	"\x15SANDBOX_STATE_STOPPED\x10\aB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_sandbox_proto_rawDescOnce sync.Once

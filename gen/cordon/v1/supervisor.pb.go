@@ -226,6 +226,328 @@ func (x *TeardownResponse) GetCounters() *Counters {
 	return nil
 }
 
+type StopSandboxRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StopSandboxRequest) Reset() {
+	*x = StopSandboxRequest{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StopSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StopSandboxRequest) ProtoMessage() {}
+
+func (x *StopSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StopSandboxRequest.ProtoReflect.Descriptor instead.
+func (*StopSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *StopSandboxRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+type StopSandboxResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Those of all its runs.
+	Counters      *Counters `protobuf:"bytes,2,opt,name=counters,proto3" json:"counters,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StopSandboxResponse) Reset() {
+	*x = StopSandboxResponse{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StopSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StopSandboxResponse) ProtoMessage() {}
+
+func (x *StopSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StopSandboxResponse.ProtoReflect.Descriptor instead.
+func (*StopSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *StopSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+func (x *StopSandboxResponse) GetCounters() *Counters {
+	if x != nil {
+		return x.Counters
+	}
+	return nil
+}
+
+type StartSandboxRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Sources for the sandbox's routes and secrets, by name. One is required for each
+	// that was given as a value. Default: a file is read again.
+	Secrets map[string]*Secret `protobuf:"bytes,2,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Secrets for git remotes, in place of those with the same names. Default: a
+	// remote whose token was given as a value goes without.
+	Remotes       []*HostSecret `protobuf:"bytes,3,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSandboxRequest) Reset() {
+	*x = StartSandboxRequest{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSandboxRequest) ProtoMessage() {}
+
+func (x *StartSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSandboxRequest.ProtoReflect.Descriptor instead.
+func (*StartSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *StartSandboxRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *StartSandboxRequest) GetSecrets() map[string]*Secret {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+func (x *StartSandboxRequest) GetRemotes() []*HostSecret {
+	if x != nil {
+		return x.Remotes
+	}
+	return nil
+}
+
+type StartSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSandboxResponse) Reset() {
+	*x = StartSandboxResponse{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSandboxResponse) ProtoMessage() {}
+
+func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSandboxResponse.ProtoReflect.Descriptor instead.
+func (*StartSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *StartSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
+type ForkRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One that has a disk. It may be running, paused or stopped.
+	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// How many to make, at most 256. Default: 1.
+	Count uint32 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	// As in StartSandboxRequest. Default: those of a sandbox that is running.
+	Secrets map[string]*Secret `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// As in StartSandboxRequest.
+	Remotes       []*HostSecret `protobuf:"bytes,4,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkRequest) Reset() {
+	*x = ForkRequest{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkRequest) ProtoMessage() {}
+
+func (x *ForkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkRequest.ProtoReflect.Descriptor instead.
+func (*ForkRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ForkRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ForkRequest) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *ForkRequest) GetSecrets() map[string]*Secret {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+func (x *ForkRequest) GetRemotes() []*HostSecret {
+	if x != nil {
+		return x.Remotes
+	}
+	return nil
+}
+
+type ForkResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As List returns them.
+	Sandboxes     []*Sandbox `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkResponse) Reset() {
+	*x = ForkResponse{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkResponse) ProtoMessage() {}
+
+func (x *ForkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkResponse.ProtoReflect.Descriptor instead.
+func (*ForkResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ForkResponse) GetSandboxes() []*Sandbox {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return nil
+}
+
 type GetRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -240,7 +562,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[4]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -252,7 +574,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[4]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -265,7 +587,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetRequest) GetSandbox() string {
@@ -298,7 +620,7 @@ type GetResponse struct {
 
 func (x *GetResponse) Reset() {
 	*x = GetResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[5]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -310,7 +632,7 @@ func (x *GetResponse) String() string {
 func (*GetResponse) ProtoMessage() {}
 
 func (x *GetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[5]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -323,7 +645,7 @@ func (x *GetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResponse.ProtoReflect.Descriptor instead.
 func (*GetResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetResponse) GetSandbox() *Sandbox {
@@ -345,7 +667,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[6]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -357,7 +679,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[6]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -370,7 +692,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListRequest) GetLabels() map[string]string {
@@ -397,7 +719,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[7]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -409,7 +731,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[7]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -422,7 +744,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListResponse) GetSandboxes() []*Sandbox {
@@ -441,7 +763,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[8]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -453,7 +775,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[8]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -466,7 +788,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PauseRequest) GetSandbox() string {
@@ -484,7 +806,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[9]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -496,7 +818,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[9]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -509,7 +831,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{15}
 }
 
 type ResumeRequest struct {
@@ -521,7 +843,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -533,7 +855,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -546,7 +868,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResumeRequest) GetSandbox() string {
@@ -564,7 +886,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -576,7 +898,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -589,7 +911,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{11}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{17}
 }
 
 type GetUsageRequest struct {
@@ -601,7 +923,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -613,7 +935,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -626,7 +948,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{12}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetUsageRequest) GetSandbox() string {
@@ -645,7 +967,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -657,7 +979,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -670,7 +992,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{13}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetUsageResponse) GetUsage() *Usage {
@@ -689,7 +1011,7 @@ type GetIsolationRequest struct {
 
 func (x *GetIsolationRequest) Reset() {
 	*x = GetIsolationRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -701,7 +1023,7 @@ func (x *GetIsolationRequest) String() string {
 func (*GetIsolationRequest) ProtoMessage() {}
 
 func (x *GetIsolationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -714,7 +1036,7 @@ func (x *GetIsolationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetIsolationRequest.ProtoReflect.Descriptor instead.
 func (*GetIsolationRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{14}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetIsolationRequest) GetSandbox() string {
@@ -733,7 +1055,7 @@ type GetIsolationResponse struct {
 
 func (x *GetIsolationResponse) Reset() {
 	*x = GetIsolationResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +1067,7 @@ func (x *GetIsolationResponse) String() string {
 func (*GetIsolationResponse) ProtoMessage() {}
 
 func (x *GetIsolationResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +1080,7 @@ func (x *GetIsolationResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetIsolationResponse.ProtoReflect.Descriptor instead.
 func (*GetIsolationResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{15}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetIsolationResponse) GetIsolation() *Isolation {
@@ -781,7 +1103,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +1115,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +1128,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{16}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ExecRequest) GetRequest() isExecRequest_Request {
@@ -879,7 +1201,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -891,7 +1213,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -904,7 +1226,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{17}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ExecStart) GetSandbox() string {
@@ -971,7 +1293,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -983,7 +1305,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -996,7 +1318,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{18}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ExecResponse) GetResponse() isExecResponse_Response {
@@ -1089,7 +1411,7 @@ type RunRequest struct {
 
 func (x *RunRequest) Reset() {
 	*x = RunRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1101,7 +1423,7 @@ func (x *RunRequest) String() string {
 func (*RunRequest) ProtoMessage() {}
 
 func (x *RunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1114,7 +1436,7 @@ func (x *RunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunRequest.ProtoReflect.Descriptor instead.
 func (*RunRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{19}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RunRequest) GetSandbox() string {
@@ -1165,7 +1487,7 @@ type RunResponse struct {
 
 func (x *RunResponse) Reset() {
 	*x = RunResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1177,7 +1499,7 @@ func (x *RunResponse) String() string {
 func (*RunResponse) ProtoMessage() {}
 
 func (x *RunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1190,7 +1512,7 @@ func (x *RunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunResponse.ProtoReflect.Descriptor instead.
 func (*RunResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{20}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RunResponse) GetStdout() []byte {
@@ -1236,7 +1558,7 @@ type StartCommandRequest struct {
 
 func (x *StartCommandRequest) Reset() {
 	*x = StartCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1570,7 @@ func (x *StartCommandRequest) String() string {
 func (*StartCommandRequest) ProtoMessage() {}
 
 func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1583,7 @@ func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandRequest.ProtoReflect.Descriptor instead.
 func (*StartCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{21}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *StartCommandRequest) GetSandbox() string {
@@ -1302,7 +1624,7 @@ type StartCommandResponse struct {
 
 func (x *StartCommandResponse) Reset() {
 	*x = StartCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1636,7 @@ func (x *StartCommandResponse) String() string {
 func (*StartCommandResponse) ProtoMessage() {}
 
 func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1649,7 @@ func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandResponse.ProtoReflect.Descriptor instead.
 func (*StartCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{22}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *StartCommandResponse) GetCommand() *CommandInfo {
@@ -1350,7 +1672,7 @@ type AttachRequest struct {
 
 func (x *AttachRequest) Reset() {
 	*x = AttachRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1362,7 +1684,7 @@ func (x *AttachRequest) String() string {
 func (*AttachRequest) ProtoMessage() {}
 
 func (x *AttachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1375,7 +1697,7 @@ func (x *AttachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachRequest.ProtoReflect.Descriptor instead.
 func (*AttachRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{23}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *AttachRequest) GetRequest() isAttachRequest_Request {
@@ -1439,7 +1761,7 @@ type AttachStart struct {
 
 func (x *AttachStart) Reset() {
 	*x = AttachStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1451,7 +1773,7 @@ func (x *AttachStart) String() string {
 func (*AttachStart) ProtoMessage() {}
 
 func (x *AttachStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1464,7 +1786,7 @@ func (x *AttachStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachStart.ProtoReflect.Descriptor instead.
 func (*AttachStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{24}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *AttachStart) GetSandbox() string {
@@ -1524,7 +1846,7 @@ type AttachResponse struct {
 
 func (x *AttachResponse) Reset() {
 	*x = AttachResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1536,7 +1858,7 @@ func (x *AttachResponse) String() string {
 func (*AttachResponse) ProtoMessage() {}
 
 func (x *AttachResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1549,7 +1871,7 @@ func (x *AttachResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachResponse.ProtoReflect.Descriptor instead.
 func (*AttachResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{25}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *AttachResponse) GetResponse() isAttachResponse_Response {
@@ -1632,7 +1954,7 @@ type ListCommandsRequest struct {
 
 func (x *ListCommandsRequest) Reset() {
 	*x = ListCommandsRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1644,7 +1966,7 @@ func (x *ListCommandsRequest) String() string {
 func (*ListCommandsRequest) ProtoMessage() {}
 
 func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1657,7 +1979,7 @@ func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
 func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{26}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListCommandsRequest) GetSandbox() string {
@@ -1676,7 +1998,7 @@ type ListCommandsResponse struct {
 
 func (x *ListCommandsResponse) Reset() {
 	*x = ListCommandsResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1688,7 +2010,7 @@ func (x *ListCommandsResponse) String() string {
 func (*ListCommandsResponse) ProtoMessage() {}
 
 func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1701,7 +2023,7 @@ func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
 func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{27}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListCommandsResponse) GetCommands() []*CommandInfo {
@@ -1723,7 +2045,7 @@ type SignalCommandRequest struct {
 
 func (x *SignalCommandRequest) Reset() {
 	*x = SignalCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1735,7 +2057,7 @@ func (x *SignalCommandRequest) String() string {
 func (*SignalCommandRequest) ProtoMessage() {}
 
 func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1748,7 +2070,7 @@ func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
 func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{28}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *SignalCommandRequest) GetSandbox() string {
@@ -1780,7 +2102,7 @@ type SignalCommandResponse struct {
 
 func (x *SignalCommandResponse) Reset() {
 	*x = SignalCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1792,7 +2114,7 @@ func (x *SignalCommandResponse) String() string {
 func (*SignalCommandResponse) ProtoMessage() {}
 
 func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1805,7 +2127,7 @@ func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
 func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{29}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{35}
 }
 
 type WaitCommandRequest struct {
@@ -1818,7 +2140,7 @@ type WaitCommandRequest struct {
 
 func (x *WaitCommandRequest) Reset() {
 	*x = WaitCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1830,7 +2152,7 @@ func (x *WaitCommandRequest) String() string {
 func (*WaitCommandRequest) ProtoMessage() {}
 
 func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1843,7 +2165,7 @@ func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandRequest.ProtoReflect.Descriptor instead.
 func (*WaitCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{30}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *WaitCommandRequest) GetSandbox() string {
@@ -1869,7 +2191,7 @@ type WaitCommandResponse struct {
 
 func (x *WaitCommandResponse) Reset() {
 	*x = WaitCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1881,7 +2203,7 @@ func (x *WaitCommandResponse) String() string {
 func (*WaitCommandResponse) ProtoMessage() {}
 
 func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1894,7 +2216,7 @@ func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandResponse.ProtoReflect.Descriptor instead.
 func (*WaitCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{31}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *WaitCommandResponse) GetResult() *Result {
@@ -1917,7 +2239,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1929,7 +2251,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1942,7 +2264,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{32}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ForwardRequest) GetRequest() isForwardRequest_Request {
@@ -1998,7 +2320,7 @@ type ForwardStart struct {
 
 func (x *ForwardStart) Reset() {
 	*x = ForwardStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2010,7 +2332,7 @@ func (x *ForwardStart) String() string {
 func (*ForwardStart) ProtoMessage() {}
 
 func (x *ForwardStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2023,7 +2345,7 @@ func (x *ForwardStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardStart.ProtoReflect.Descriptor instead.
 func (*ForwardStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{33}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ForwardStart) GetSandbox() string {
@@ -2052,7 +2374,7 @@ type ForwardResponse struct {
 
 func (x *ForwardResponse) Reset() {
 	*x = ForwardResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2064,7 +2386,7 @@ func (x *ForwardResponse) String() string {
 func (*ForwardResponse) ProtoMessage() {}
 
 func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2077,7 +2399,7 @@ func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardResponse.ProtoReflect.Descriptor instead.
 func (*ForwardResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{34}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ForwardResponse) GetData() []byte {
@@ -2103,7 +2425,7 @@ type GetCountersRequest struct {
 
 func (x *GetCountersRequest) Reset() {
 	*x = GetCountersRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2115,7 +2437,7 @@ func (x *GetCountersRequest) String() string {
 func (*GetCountersRequest) ProtoMessage() {}
 
 func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2128,7 +2450,7 @@ func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersRequest.ProtoReflect.Descriptor instead.
 func (*GetCountersRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{35}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *GetCountersRequest) GetSandbox() string {
@@ -2147,7 +2469,7 @@ type GetCountersResponse struct {
 
 func (x *GetCountersResponse) Reset() {
 	*x = GetCountersResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2159,7 +2481,7 @@ func (x *GetCountersResponse) String() string {
 func (*GetCountersResponse) ProtoMessage() {}
 
 func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2172,7 +2494,7 @@ func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersResponse.ProtoReflect.Descriptor instead.
 func (*GetCountersResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{36}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *GetCountersResponse) GetCounters() *Counters {
@@ -2207,7 +2529,7 @@ type UpdatePolicyRequest struct {
 
 func (x *UpdatePolicyRequest) Reset() {
 	*x = UpdatePolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2219,7 +2541,7 @@ func (x *UpdatePolicyRequest) String() string {
 func (*UpdatePolicyRequest) ProtoMessage() {}
 
 func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2232,7 +2554,7 @@ func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyRequest.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{37}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *UpdatePolicyRequest) GetSandbox() string {
@@ -2302,7 +2624,7 @@ type UpdatePolicyResponse struct {
 
 func (x *UpdatePolicyResponse) Reset() {
 	*x = UpdatePolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2314,7 +2636,7 @@ func (x *UpdatePolicyResponse) String() string {
 func (*UpdatePolicyResponse) ProtoMessage() {}
 
 func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2327,7 +2649,7 @@ func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyResponse.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *UpdatePolicyResponse) GetPolicy() *Policy {
@@ -2361,7 +2683,7 @@ type AnswerAskRequest struct {
 
 func (x *AnswerAskRequest) Reset() {
 	*x = AnswerAskRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2373,7 +2695,7 @@ func (x *AnswerAskRequest) String() string {
 func (*AnswerAskRequest) ProtoMessage() {}
 
 func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2386,7 +2708,7 @@ func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskRequest.ProtoReflect.Descriptor instead.
 func (*AnswerAskRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *AnswerAskRequest) GetSandbox() string {
@@ -2432,7 +2754,7 @@ type AnswerAskResponse struct {
 
 func (x *AnswerAskResponse) Reset() {
 	*x = AnswerAskResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2444,7 +2766,7 @@ func (x *AnswerAskResponse) String() string {
 func (*AnswerAskResponse) ProtoMessage() {}
 
 func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2457,7 +2779,7 @@ func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskResponse.ProtoReflect.Descriptor instead.
 func (*AnswerAskResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
 }
 
 type SuggestPolicyRequest struct {
@@ -2469,7 +2791,7 @@ type SuggestPolicyRequest struct {
 
 func (x *SuggestPolicyRequest) Reset() {
 	*x = SuggestPolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2481,7 +2803,7 @@ func (x *SuggestPolicyRequest) String() string {
 func (*SuggestPolicyRequest) ProtoMessage() {}
 
 func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2494,7 +2816,7 @@ func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyRequest.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *SuggestPolicyRequest) GetSandbox() string {
@@ -2516,7 +2838,7 @@ type SuggestPolicyResponse struct {
 
 func (x *SuggestPolicyResponse) Reset() {
 	*x = SuggestPolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2528,7 +2850,7 @@ func (x *SuggestPolicyResponse) String() string {
 func (*SuggestPolicyResponse) ProtoMessage() {}
 
 func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2541,7 +2863,7 @@ func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyResponse.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *SuggestPolicyResponse) GetNetwork() *Network {
@@ -2572,7 +2894,7 @@ type WatchEventsRequest struct {
 
 func (x *WatchEventsRequest) Reset() {
 	*x = WatchEventsRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2584,7 +2906,7 @@ func (x *WatchEventsRequest) String() string {
 func (*WatchEventsRequest) ProtoMessage() {}
 
 func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2597,7 +2919,7 @@ func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsRequest.ProtoReflect.Descriptor instead.
 func (*WatchEventsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *WatchEventsRequest) GetSandbox() string {
@@ -2630,7 +2952,7 @@ type WatchEventsResponse struct {
 
 func (x *WatchEventsResponse) Reset() {
 	*x = WatchEventsResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2642,7 +2964,7 @@ func (x *WatchEventsResponse) String() string {
 func (*WatchEventsResponse) ProtoMessage() {}
 
 func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2655,7 +2977,7 @@ func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsResponse.ProtoReflect.Descriptor instead.
 func (*WatchEventsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *WatchEventsResponse) GetEvent() *Event {
@@ -2673,7 +2995,7 @@ type GetInfoRequest struct {
 
 func (x *GetInfoRequest) Reset() {
 	*x = GetInfoRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2685,7 +3007,7 @@ func (x *GetInfoRequest) String() string {
 func (*GetInfoRequest) ProtoMessage() {}
 
 func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2698,7 +3020,7 @@ func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetInfoRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{51}
 }
 
 type GetInfoResponse struct {
@@ -2715,7 +3037,7 @@ type GetInfoResponse struct {
 
 func (x *GetInfoResponse) Reset() {
 	*x = GetInfoResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2727,7 +3049,7 @@ func (x *GetInfoResponse) String() string {
 func (*GetInfoResponse) ProtoMessage() {}
 
 func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2740,7 +3062,7 @@ func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetInfoResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *GetInfoResponse) GetVersion() string {
@@ -2786,7 +3108,7 @@ type DiagnoseRequest struct {
 
 func (x *DiagnoseRequest) Reset() {
 	*x = DiagnoseRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2798,7 +3120,7 @@ func (x *DiagnoseRequest) String() string {
 func (*DiagnoseRequest) ProtoMessage() {}
 
 func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2811,7 +3133,7 @@ func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseRequest.ProtoReflect.Descriptor instead.
 func (*DiagnoseRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{53}
 }
 
 type DiagnoseResponse struct {
@@ -2823,7 +3145,7 @@ type DiagnoseResponse struct {
 
 func (x *DiagnoseResponse) Reset() {
 	*x = DiagnoseResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2835,7 +3157,7 @@ func (x *DiagnoseResponse) String() string {
 func (*DiagnoseResponse) ProtoMessage() {}
 
 func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2848,7 +3170,7 @@ func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseResponse.ProtoReflect.Descriptor instead.
 func (*DiagnoseResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *DiagnoseResponse) GetChecks() []*Check {
@@ -2875,7 +3197,7 @@ type Check struct {
 
 func (x *Check) Reset() {
 	*x = Check{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2887,7 +3209,7 @@ func (x *Check) String() string {
 func (*Check) ProtoMessage() {}
 
 func (x *Check) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2900,7 +3222,7 @@ func (x *Check) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Check.ProtoReflect.Descriptor instead.
 func (*Check) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *Check) GetName() string {
@@ -2942,7 +3264,7 @@ var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x18cordon/v1/snapshot.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
@@ -2954,7 +3276,31 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"q\n" +
 	"\x10TeardownResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"T\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\".\n" +
+	"\x12StopSandboxRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\"t\n" +
+	"\x13StopSandboxResponse\x12,\n" +
+	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xf6\x01\n" +
+	"\x13StartSandboxRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12E\n" +
+	"\asecrets\x18\x02 \x03(\v2+.cordon.v1.StartSandboxRequest.SecretsEntryR\asecrets\x12/\n" +
+	"\aremotes\x18\x03 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x1aM\n" +
+	"\fSecretsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
+	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"D\n" +
+	"\x14StartSandboxResponse\x12,\n" +
+	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\xfc\x01\n" +
+	"\vForkRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\x12=\n" +
+	"\asecrets\x18\x03 \x03(\v2#.cordon.v1.ForkRequest.SecretsEntryR\asecrets\x12/\n" +
+	"\aremotes\x18\x04 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x1aM\n" +
+	"\fSecretsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
+	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"@\n" +
+	"\fForkResponse\x120\n" +
+	"\tsandboxes\x18\x01 \x03(\v2\x12.cordon.v1.SandboxR\tsandboxes\"T\n" +
 	"\n" +
 	"GetRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
@@ -3127,10 +3473,13 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
-	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xf7\x16\n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xf3\x1b\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
-	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x124\n" +
+	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x12L\n" +
+	"\vStopSandbox\x12\x1d.cordon.v1.StopSandboxRequest\x1a\x1e.cordon.v1.StopSandboxResponse\x12O\n" +
+	"\fStartSandbox\x12\x1e.cordon.v1.StartSandboxRequest\x1a\x1f.cordon.v1.StartSandboxResponse\x127\n" +
+	"\x04Fork\x12\x16.cordon.v1.ForkRequest\x1a\x17.cordon.v1.ForkResponse\x124\n" +
 	"\x03Get\x12\x15.cordon.v1.GetRequest\x1a\x16.cordon.v1.GetResponse\x127\n" +
 	"\x04List\x12\x16.cordon.v1.ListRequest\x1a\x17.cordon.v1.ListResponse\x12:\n" +
 	"\x05Pause\x12\x17.cordon.v1.PauseRequest\x1a\x18.cordon.v1.PauseResponse\x12=\n" +
@@ -3167,7 +3516,12 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\vPruneImages\x12\x1d.cordon.v1.PruneImagesRequest\x1a\x1e.cordon.v1.PruneImagesResponse\x12L\n" +
 	"\vListVolumes\x12\x1d.cordon.v1.ListVolumesRequest\x1a\x1e.cordon.v1.ListVolumesResponse\x12O\n" +
 	"\fResizeVolume\x12\x1e.cordon.v1.ResizeVolumeRequest\x1a\x1f.cordon.v1.ResizeVolumeResponse\x12O\n" +
-	"\fRemoveVolume\x12\x1e.cordon.v1.RemoveVolumeRequest\x1a\x1f.cordon.v1.RemoveVolumeResponse\x12@\n" +
+	"\fRemoveVolume\x12\x1e.cordon.v1.RemoveVolumeRequest\x1a\x1f.cordon.v1.RemoveVolumeResponse\x12O\n" +
+	"\fSaveSnapshot\x12\x1e.cordon.v1.SaveSnapshotRequest\x1a\x1f.cordon.v1.SaveSnapshotResponse\x12R\n" +
+	"\rListSnapshots\x12\x1f.cordon.v1.ListSnapshotsRequest\x1a .cordon.v1.ListSnapshotsResponse\x12U\n" +
+	"\x0eRemoveSnapshot\x12 .cordon.v1.RemoveSnapshotRequest\x1a!.cordon.v1.RemoveSnapshotResponse\x12O\n" +
+	"\fPushSnapshot\x12\x1e.cordon.v1.PushSnapshotRequest\x1a\x1f.cordon.v1.PushSnapshotResponse\x12U\n" +
+	"\x0eImportSnapshot\x12 .cordon.v1.ImportSnapshotRequest\x1a!.cordon.v1.ImportSnapshotResponse\x12@\n" +
 	"\aGetInfo\x12\x19.cordon.v1.GetInfoRequest\x1a\x1a.cordon.v1.GetInfoResponse\x12C\n" +
 	"\bDiagnose\x12\x1a.cordon.v1.DiagnoseRequest\x1a\x1b.cordon.v1.DiagnoseResponseB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
@@ -3183,235 +3537,280 @@ func file_cordon_v1_supervisor_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_supervisor_proto_rawDescData
 }
 
-var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
+var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
 var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*LaunchRequest)(nil),          // 0: cordon.v1.LaunchRequest
 	(*LaunchResponse)(nil),         // 1: cordon.v1.LaunchResponse
 	(*TeardownRequest)(nil),        // 2: cordon.v1.TeardownRequest
 	(*TeardownResponse)(nil),       // 3: cordon.v1.TeardownResponse
-	(*GetRequest)(nil),             // 4: cordon.v1.GetRequest
-	(*GetResponse)(nil),            // 5: cordon.v1.GetResponse
-	(*ListRequest)(nil),            // 6: cordon.v1.ListRequest
-	(*ListResponse)(nil),           // 7: cordon.v1.ListResponse
-	(*PauseRequest)(nil),           // 8: cordon.v1.PauseRequest
-	(*PauseResponse)(nil),          // 9: cordon.v1.PauseResponse
-	(*ResumeRequest)(nil),          // 10: cordon.v1.ResumeRequest
-	(*ResumeResponse)(nil),         // 11: cordon.v1.ResumeResponse
-	(*GetUsageRequest)(nil),        // 12: cordon.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),       // 13: cordon.v1.GetUsageResponse
-	(*GetIsolationRequest)(nil),    // 14: cordon.v1.GetIsolationRequest
-	(*GetIsolationResponse)(nil),   // 15: cordon.v1.GetIsolationResponse
-	(*ExecRequest)(nil),            // 16: cordon.v1.ExecRequest
-	(*ExecStart)(nil),              // 17: cordon.v1.ExecStart
-	(*ExecResponse)(nil),           // 18: cordon.v1.ExecResponse
-	(*RunRequest)(nil),             // 19: cordon.v1.RunRequest
-	(*RunResponse)(nil),            // 20: cordon.v1.RunResponse
-	(*StartCommandRequest)(nil),    // 21: cordon.v1.StartCommandRequest
-	(*StartCommandResponse)(nil),   // 22: cordon.v1.StartCommandResponse
-	(*AttachRequest)(nil),          // 23: cordon.v1.AttachRequest
-	(*AttachStart)(nil),            // 24: cordon.v1.AttachStart
-	(*AttachResponse)(nil),         // 25: cordon.v1.AttachResponse
-	(*ListCommandsRequest)(nil),    // 26: cordon.v1.ListCommandsRequest
-	(*ListCommandsResponse)(nil),   // 27: cordon.v1.ListCommandsResponse
-	(*SignalCommandRequest)(nil),   // 28: cordon.v1.SignalCommandRequest
-	(*SignalCommandResponse)(nil),  // 29: cordon.v1.SignalCommandResponse
-	(*WaitCommandRequest)(nil),     // 30: cordon.v1.WaitCommandRequest
-	(*WaitCommandResponse)(nil),    // 31: cordon.v1.WaitCommandResponse
-	(*ForwardRequest)(nil),         // 32: cordon.v1.ForwardRequest
-	(*ForwardStart)(nil),           // 33: cordon.v1.ForwardStart
-	(*ForwardResponse)(nil),        // 34: cordon.v1.ForwardResponse
-	(*GetCountersRequest)(nil),     // 35: cordon.v1.GetCountersRequest
-	(*GetCountersResponse)(nil),    // 36: cordon.v1.GetCountersResponse
-	(*UpdatePolicyRequest)(nil),    // 37: cordon.v1.UpdatePolicyRequest
-	(*UpdatePolicyResponse)(nil),   // 38: cordon.v1.UpdatePolicyResponse
-	(*AnswerAskRequest)(nil),       // 39: cordon.v1.AnswerAskRequest
-	(*AnswerAskResponse)(nil),      // 40: cordon.v1.AnswerAskResponse
-	(*SuggestPolicyRequest)(nil),   // 41: cordon.v1.SuggestPolicyRequest
-	(*SuggestPolicyResponse)(nil),  // 42: cordon.v1.SuggestPolicyResponse
-	(*WatchEventsRequest)(nil),     // 43: cordon.v1.WatchEventsRequest
-	(*WatchEventsResponse)(nil),    // 44: cordon.v1.WatchEventsResponse
-	(*GetInfoRequest)(nil),         // 45: cordon.v1.GetInfoRequest
-	(*GetInfoResponse)(nil),        // 46: cordon.v1.GetInfoResponse
-	(*DiagnoseRequest)(nil),        // 47: cordon.v1.DiagnoseRequest
-	(*DiagnoseResponse)(nil),       // 48: cordon.v1.DiagnoseResponse
-	(*Check)(nil),                  // 49: cordon.v1.Check
-	nil,                            // 50: cordon.v1.ListRequest.LabelsEntry
-	nil,                            // 51: cordon.v1.WatchEventsRequest.AfterEntry
-	(*Spec)(nil),                   // 52: cordon.v1.Spec
-	(*Sandbox)(nil),                // 53: cordon.v1.Sandbox
-	(*Counters)(nil),               // 54: cordon.v1.Counters
-	(*Usage)(nil),                  // 55: cordon.v1.Usage
-	(*Isolation)(nil),              // 56: cordon.v1.Isolation
-	(*Input)(nil),                  // 57: cordon.v1.Input
-	(*Command)(nil),                // 58: cordon.v1.Command
-	(*CommandInfo)(nil),            // 59: cordon.v1.CommandInfo
-	(*Output)(nil),                 // 60: cordon.v1.Output
-	(*Result)(nil),                 // 61: cordon.v1.Result
-	(*durationpb.Duration)(nil),    // 62: google.protobuf.Duration
+	(*StopSandboxRequest)(nil),     // 4: cordon.v1.StopSandboxRequest
+	(*StopSandboxResponse)(nil),    // 5: cordon.v1.StopSandboxResponse
+	(*StartSandboxRequest)(nil),    // 6: cordon.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),   // 7: cordon.v1.StartSandboxResponse
+	(*ForkRequest)(nil),            // 8: cordon.v1.ForkRequest
+	(*ForkResponse)(nil),           // 9: cordon.v1.ForkResponse
+	(*GetRequest)(nil),             // 10: cordon.v1.GetRequest
+	(*GetResponse)(nil),            // 11: cordon.v1.GetResponse
+	(*ListRequest)(nil),            // 12: cordon.v1.ListRequest
+	(*ListResponse)(nil),           // 13: cordon.v1.ListResponse
+	(*PauseRequest)(nil),           // 14: cordon.v1.PauseRequest
+	(*PauseResponse)(nil),          // 15: cordon.v1.PauseResponse
+	(*ResumeRequest)(nil),          // 16: cordon.v1.ResumeRequest
+	(*ResumeResponse)(nil),         // 17: cordon.v1.ResumeResponse
+	(*GetUsageRequest)(nil),        // 18: cordon.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),       // 19: cordon.v1.GetUsageResponse
+	(*GetIsolationRequest)(nil),    // 20: cordon.v1.GetIsolationRequest
+	(*GetIsolationResponse)(nil),   // 21: cordon.v1.GetIsolationResponse
+	(*ExecRequest)(nil),            // 22: cordon.v1.ExecRequest
+	(*ExecStart)(nil),              // 23: cordon.v1.ExecStart
+	(*ExecResponse)(nil),           // 24: cordon.v1.ExecResponse
+	(*RunRequest)(nil),             // 25: cordon.v1.RunRequest
+	(*RunResponse)(nil),            // 26: cordon.v1.RunResponse
+	(*StartCommandRequest)(nil),    // 27: cordon.v1.StartCommandRequest
+	(*StartCommandResponse)(nil),   // 28: cordon.v1.StartCommandResponse
+	(*AttachRequest)(nil),          // 29: cordon.v1.AttachRequest
+	(*AttachStart)(nil),            // 30: cordon.v1.AttachStart
+	(*AttachResponse)(nil),         // 31: cordon.v1.AttachResponse
+	(*ListCommandsRequest)(nil),    // 32: cordon.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),   // 33: cordon.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),   // 34: cordon.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),  // 35: cordon.v1.SignalCommandResponse
+	(*WaitCommandRequest)(nil),     // 36: cordon.v1.WaitCommandRequest
+	(*WaitCommandResponse)(nil),    // 37: cordon.v1.WaitCommandResponse
+	(*ForwardRequest)(nil),         // 38: cordon.v1.ForwardRequest
+	(*ForwardStart)(nil),           // 39: cordon.v1.ForwardStart
+	(*ForwardResponse)(nil),        // 40: cordon.v1.ForwardResponse
+	(*GetCountersRequest)(nil),     // 41: cordon.v1.GetCountersRequest
+	(*GetCountersResponse)(nil),    // 42: cordon.v1.GetCountersResponse
+	(*UpdatePolicyRequest)(nil),    // 43: cordon.v1.UpdatePolicyRequest
+	(*UpdatePolicyResponse)(nil),   // 44: cordon.v1.UpdatePolicyResponse
+	(*AnswerAskRequest)(nil),       // 45: cordon.v1.AnswerAskRequest
+	(*AnswerAskResponse)(nil),      // 46: cordon.v1.AnswerAskResponse
+	(*SuggestPolicyRequest)(nil),   // 47: cordon.v1.SuggestPolicyRequest
+	(*SuggestPolicyResponse)(nil),  // 48: cordon.v1.SuggestPolicyResponse
+	(*WatchEventsRequest)(nil),     // 49: cordon.v1.WatchEventsRequest
+	(*WatchEventsResponse)(nil),    // 50: cordon.v1.WatchEventsResponse
+	(*GetInfoRequest)(nil),         // 51: cordon.v1.GetInfoRequest
+	(*GetInfoResponse)(nil),        // 52: cordon.v1.GetInfoResponse
+	(*DiagnoseRequest)(nil),        // 53: cordon.v1.DiagnoseRequest
+	(*DiagnoseResponse)(nil),       // 54: cordon.v1.DiagnoseResponse
+	(*Check)(nil),                  // 55: cordon.v1.Check
+	nil,                            // 56: cordon.v1.StartSandboxRequest.SecretsEntry
+	nil,                            // 57: cordon.v1.ForkRequest.SecretsEntry
+	nil,                            // 58: cordon.v1.ListRequest.LabelsEntry
+	nil,                            // 59: cordon.v1.WatchEventsRequest.AfterEntry
+	(*Spec)(nil),                   // 60: cordon.v1.Spec
+	(*Sandbox)(nil),                // 61: cordon.v1.Sandbox
+	(*Counters)(nil),               // 62: cordon.v1.Counters
 	(*HostSecret)(nil),             // 63: cordon.v1.HostSecret
-	(*Policy)(nil),                 // 64: cordon.v1.Policy
-	(*Network)(nil),                // 65: cordon.v1.Network
-	(*Event)(nil),                  // 66: cordon.v1.Event
-	(*Advice)(nil),                 // 67: cordon.v1.Advice
-	(*RotateSecretRequest)(nil),    // 68: cordon.v1.RotateSecretRequest
-	(*ReadFileRequest)(nil),        // 69: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 70: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 71: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 72: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 73: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 74: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 75: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 76: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 77: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 78: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 79: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 80: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 81: cordon.v1.PruneImagesRequest
-	(*ListVolumesRequest)(nil),     // 82: cordon.v1.ListVolumesRequest
-	(*ResizeVolumeRequest)(nil),    // 83: cordon.v1.ResizeVolumeRequest
-	(*RemoveVolumeRequest)(nil),    // 84: cordon.v1.RemoveVolumeRequest
-	(*RotateSecretResponse)(nil),   // 85: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 86: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 87: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 88: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 89: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 90: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 91: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 92: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 93: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 94: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 95: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 96: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 97: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 98: cordon.v1.PruneImagesResponse
-	(*ListVolumesResponse)(nil),    // 99: cordon.v1.ListVolumesResponse
-	(*ResizeVolumeResponse)(nil),   // 100: cordon.v1.ResizeVolumeResponse
-	(*RemoveVolumeResponse)(nil),   // 101: cordon.v1.RemoveVolumeResponse
+	(*Usage)(nil),                  // 64: cordon.v1.Usage
+	(*Isolation)(nil),              // 65: cordon.v1.Isolation
+	(*Input)(nil),                  // 66: cordon.v1.Input
+	(*Command)(nil),                // 67: cordon.v1.Command
+	(*CommandInfo)(nil),            // 68: cordon.v1.CommandInfo
+	(*Output)(nil),                 // 69: cordon.v1.Output
+	(*Result)(nil),                 // 70: cordon.v1.Result
+	(*durationpb.Duration)(nil),    // 71: google.protobuf.Duration
+	(*Policy)(nil),                 // 72: cordon.v1.Policy
+	(*Network)(nil),                // 73: cordon.v1.Network
+	(*Event)(nil),                  // 74: cordon.v1.Event
+	(*Advice)(nil),                 // 75: cordon.v1.Advice
+	(*Secret)(nil),                 // 76: cordon.v1.Secret
+	(*RotateSecretRequest)(nil),    // 77: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 78: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 79: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 80: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 81: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 82: cordon.v1.RemoveRequest
+	(*ExportGitRequest)(nil),       // 83: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 84: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 85: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 86: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 87: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 88: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 89: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 90: cordon.v1.PruneImagesRequest
+	(*ListVolumesRequest)(nil),     // 91: cordon.v1.ListVolumesRequest
+	(*ResizeVolumeRequest)(nil),    // 92: cordon.v1.ResizeVolumeRequest
+	(*RemoveVolumeRequest)(nil),    // 93: cordon.v1.RemoveVolumeRequest
+	(*SaveSnapshotRequest)(nil),    // 94: cordon.v1.SaveSnapshotRequest
+	(*ListSnapshotsRequest)(nil),   // 95: cordon.v1.ListSnapshotsRequest
+	(*RemoveSnapshotRequest)(nil),  // 96: cordon.v1.RemoveSnapshotRequest
+	(*PushSnapshotRequest)(nil),    // 97: cordon.v1.PushSnapshotRequest
+	(*ImportSnapshotRequest)(nil),  // 98: cordon.v1.ImportSnapshotRequest
+	(*RotateSecretResponse)(nil),   // 99: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 100: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 101: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 102: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 103: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 104: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 105: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 106: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 107: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 108: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 109: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 110: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 111: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 112: cordon.v1.PruneImagesResponse
+	(*ListVolumesResponse)(nil),    // 113: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeResponse)(nil),   // 114: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeResponse)(nil),   // 115: cordon.v1.RemoveVolumeResponse
+	(*SaveSnapshotResponse)(nil),   // 116: cordon.v1.SaveSnapshotResponse
+	(*ListSnapshotsResponse)(nil),  // 117: cordon.v1.ListSnapshotsResponse
+	(*RemoveSnapshotResponse)(nil), // 118: cordon.v1.RemoveSnapshotResponse
+	(*PushSnapshotResponse)(nil),   // 119: cordon.v1.PushSnapshotResponse
+	(*ImportSnapshotResponse)(nil), // 120: cordon.v1.ImportSnapshotResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
-	52,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
-	53,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
-	53,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
-	54,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
-	53,  // 4: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
-	50,  // 5: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
-	53,  // 6: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	55,  // 7: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
-	56,  // 8: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
-	17,  // 9: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
-	57,  // 10: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
-	58,  // 11: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
-	59,  // 12: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
-	60,  // 13: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
-	60,  // 14: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
-	61,  // 15: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
-	58,  // 16: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
-	61,  // 17: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
-	58,  // 18: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
-	59,  // 19: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
-	24,  // 20: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
-	57,  // 21: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
-	59,  // 22: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
-	60,  // 23: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
-	60,  // 24: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
-	61,  // 25: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
-	59,  // 26: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
-	61,  // 27: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
-	33,  // 28: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
-	54,  // 29: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
-	62,  // 30: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	63,  // 31: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
-	64,  // 32: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	65,  // 33: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	51,  // 34: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	66,  // 35: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	49,  // 36: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	67,  // 37: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	0,   // 38: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,   // 39: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,   // 40: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	6,   // 41: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	8,   // 42: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	10,  // 43: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	12,  // 44: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	14,  // 45: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	16,  // 46: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	19,  // 47: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	21,  // 48: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	23,  // 49: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	26,  // 50: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	28,  // 51: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	30,  // 52: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	32,  // 53: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	35,  // 54: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	37,  // 55: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	39,  // 56: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	41,  // 57: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	68,  // 58: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	43,  // 59: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	69,  // 60: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	70,  // 61: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	71,  // 62: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	72,  // 63: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	73,  // 64: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	74,  // 65: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	75,  // 66: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	76,  // 67: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	77,  // 68: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	78,  // 69: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	79,  // 70: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	80,  // 71: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	81,  // 72: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	82,  // 73: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
-	83,  // 74: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
-	84,  // 75: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
-	45,  // 76: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	47,  // 77: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,   // 78: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,   // 79: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,   // 80: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	7,   // 81: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	9,   // 82: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	11,  // 83: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	13,  // 84: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	15,  // 85: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	18,  // 86: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	20,  // 87: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	22,  // 88: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	25,  // 89: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	27,  // 90: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	29,  // 91: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	31,  // 92: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	34,  // 93: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	36,  // 94: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	38,  // 95: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	40,  // 96: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	42,  // 97: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	85,  // 98: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	44,  // 99: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	86,  // 100: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	87,  // 101: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	88,  // 102: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	89,  // 103: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	90,  // 104: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	91,  // 105: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	92,  // 106: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	93,  // 107: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	94,  // 108: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	95,  // 109: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	96,  // 110: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	97,  // 111: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	98,  // 112: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	99,  // 113: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
-	100, // 114: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
-	101, // 115: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
-	46,  // 116: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	48,  // 117: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	78,  // [78:118] is the sub-list for method output_type
-	38,  // [38:78] is the sub-list for method input_type
-	38,  // [38:38] is the sub-list for extension type_name
-	38,  // [38:38] is the sub-list for extension extendee
-	0,   // [0:38] is the sub-list for field type_name
+	60,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
+	61,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
+	61,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
+	62,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
+	61,  // 4: cordon.v1.StopSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	62,  // 5: cordon.v1.StopSandboxResponse.counters:type_name -> cordon.v1.Counters
+	56,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
+	63,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
+	61,  // 8: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	57,  // 9: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
+	63,  // 10: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
+	61,  // 11: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	61,  // 12: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
+	58,  // 13: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
+	61,  // 14: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	64,  // 15: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
+	65,  // 16: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
+	23,  // 17: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
+	66,  // 18: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
+	67,  // 19: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
+	68,  // 20: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
+	69,  // 21: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
+	69,  // 22: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
+	70,  // 23: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
+	67,  // 24: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
+	70,  // 25: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
+	67,  // 26: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
+	68,  // 27: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
+	30,  // 28: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
+	66,  // 29: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
+	68,  // 30: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
+	69,  // 31: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
+	69,  // 32: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
+	70,  // 33: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
+	68,  // 34: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
+	70,  // 35: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
+	39,  // 36: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
+	62,  // 37: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
+	71,  // 38: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
+	63,  // 39: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	72,  // 40: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	73,  // 41: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	59,  // 42: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	74,  // 43: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	55,  // 44: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	75,  // 45: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	76,  // 46: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	76,  // 47: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	0,   // 48: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,   // 49: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,   // 50: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
+	6,   // 51: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
+	8,   // 52: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
+	10,  // 53: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	12,  // 54: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	14,  // 55: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	16,  // 56: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	18,  // 57: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	20,  // 58: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	22,  // 59: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	25,  // 60: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	27,  // 61: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	29,  // 62: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	32,  // 63: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	34,  // 64: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	36,  // 65: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	38,  // 66: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	41,  // 67: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	43,  // 68: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	45,  // 69: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	47,  // 70: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	77,  // 71: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	49,  // 72: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	78,  // 73: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	79,  // 74: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	80,  // 75: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	81,  // 76: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	82,  // 77: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	83,  // 78: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	84,  // 79: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	85,  // 80: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	86,  // 81: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	87,  // 82: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	88,  // 83: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	89,  // 84: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	90,  // 85: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	91,  // 86: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	92,  // 87: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	93,  // 88: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	94,  // 89: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
+	95,  // 90: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
+	96,  // 91: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
+	97,  // 92: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
+	98,  // 93: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
+	51,  // 94: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	53,  // 95: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 96: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 97: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 98: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
+	7,   // 99: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
+	9,   // 100: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
+	11,  // 101: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	13,  // 102: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	15,  // 103: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	17,  // 104: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	19,  // 105: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	21,  // 106: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	24,  // 107: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	26,  // 108: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	28,  // 109: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	31,  // 110: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	33,  // 111: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	35,  // 112: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	37,  // 113: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	40,  // 114: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	42,  // 115: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	44,  // 116: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	46,  // 117: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	48,  // 118: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	99,  // 119: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	50,  // 120: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	100, // 121: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	101, // 122: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	102, // 123: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	103, // 124: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	104, // 125: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	105, // 126: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	106, // 127: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	107, // 128: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	108, // 129: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	109, // 130: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	110, // 131: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	111, // 132: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	112, // 133: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	113, // 134: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	114, // 135: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	115, // 136: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	116, // 137: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
+	117, // 138: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
+	118, // 139: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
+	119, // 140: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
+	120, // 141: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
+	52,  // 142: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	54,  // 143: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	96,  // [96:144] is the sub-list for method output_type
+	48,  // [48:96] is the sub-list for method input_type
+	48,  // [48:48] is the sub-list for extension type_name
+	48,  // [48:48] is the sub-list for extension extendee
+	0,   // [0:48] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }
@@ -3430,28 +3829,29 @@ func file_cordon_v1_supervisor_proto_init() {
 	file_cordon_v1_network_proto_init()
 	file_cordon_v1_route_proto_init()
 	file_cordon_v1_sandbox_proto_init()
+	file_cordon_v1_snapshot_proto_init()
 	file_cordon_v1_volume_proto_init()
-	file_cordon_v1_supervisor_proto_msgTypes[16].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[22].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Input)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[18].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[24].OneofWrappers = []any{
 		(*ExecResponse_Started)(nil),
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_Result)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[23].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[29].OneofWrappers = []any{
 		(*AttachRequest_Start)(nil),
 		(*AttachRequest_Input)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[25].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[31].OneofWrappers = []any{
 		(*AttachResponse_Started)(nil),
 		(*AttachResponse_Stdout)(nil),
 		(*AttachResponse_Stderr)(nil),
 		(*AttachResponse_Result)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[32].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[38].OneofWrappers = []any{
 		(*ForwardRequest_Start)(nil),
 		(*ForwardRequest_Data)(nil),
 	}
@@ -3461,7 +3861,7 @@ func file_cordon_v1_supervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_supervisor_proto_rawDesc), len(file_cordon_v1_supervisor_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   52,
+			NumMessages:   60,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,9 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SupervisorService_Launch_FullMethodName         = "/cordon.v1.SupervisorService/Launch"
 	SupervisorService_Teardown_FullMethodName       = "/cordon.v1.SupervisorService/Teardown"
+	SupervisorService_StopSandbox_FullMethodName    = "/cordon.v1.SupervisorService/StopSandbox"
+	SupervisorService_StartSandbox_FullMethodName   = "/cordon.v1.SupervisorService/StartSandbox"
+	SupervisorService_Fork_FullMethodName           = "/cordon.v1.SupervisorService/Fork"
 	SupervisorService_Get_FullMethodName            = "/cordon.v1.SupervisorService/Get"
 	SupervisorService_List_FullMethodName           = "/cordon.v1.SupervisorService/List"
 	SupervisorService_Pause_FullMethodName          = "/cordon.v1.SupervisorService/Pause"
@@ -57,6 +60,11 @@ const (
 	SupervisorService_ListVolumes_FullMethodName    = "/cordon.v1.SupervisorService/ListVolumes"
 	SupervisorService_ResizeVolume_FullMethodName   = "/cordon.v1.SupervisorService/ResizeVolume"
 	SupervisorService_RemoveVolume_FullMethodName   = "/cordon.v1.SupervisorService/RemoveVolume"
+	SupervisorService_SaveSnapshot_FullMethodName   = "/cordon.v1.SupervisorService/SaveSnapshot"
+	SupervisorService_ListSnapshots_FullMethodName  = "/cordon.v1.SupervisorService/ListSnapshots"
+	SupervisorService_RemoveSnapshot_FullMethodName = "/cordon.v1.SupervisorService/RemoveSnapshot"
+	SupervisorService_PushSnapshot_FullMethodName   = "/cordon.v1.SupervisorService/PushSnapshot"
+	SupervisorService_ImportSnapshot_FullMethodName = "/cordon.v1.SupervisorService/ImportSnapshot"
 	SupervisorService_GetInfo_FullMethodName        = "/cordon.v1.SupervisorService/GetInfo"
 	SupervisorService_Diagnose_FullMethodName       = "/cordon.v1.SupervisorService/Diagnose"
 )
@@ -74,10 +82,18 @@ const (
 type SupervisorServiceClient interface {
 	// Builds a sandbox, or fails and leaves nothing.
 	Launch(ctx context.Context, in *LaunchRequest, opts ...grpc.CallOption) (*LaunchResponse, error)
-	// Kills everything in a sandbox and removes it. A repeat gets the same answer
+	// Kills everything in a sandbox and removes it, with its disk. A repeat gets the same answer
 	// for as long as the record is kept. A removal that fails, or takes over 50 s,
 	// is TEARDOWN_INCOMPLETE and goes on.
 	Teardown(ctx context.Context, in *TeardownRequest, opts ...grpc.CallOption) (*TeardownResponse, error)
+	// Stops a kept sandbox. Its processes get SIGTERM, and are killed after 10 s. It can be repeated.
+	StopSandbox(ctx context.Context, in *StopSandboxRequest, opts ...grpc.CallOption) (*StopSandboxResponse, error)
+	// Starts a stopped sandbox of the caller's again, under the operator's present policy. If that
+	// fails, it stays stopped. It does nothing to one that is running.
+	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
+	// Launches sandboxes with the files and the policy that one of the caller's has at one instant.
+	// It makes all of them, or none. They have no name, and get a host workspace copy-on-write.
+	Fork(ctx context.Context, in *ForkRequest, opts ...grpc.CallOption) (*ForkResponse, error)
 	// Returns a sandbox's record.
 	Get(ctx context.Context, in *GetRequest, opts ...grpc.CallOption) (*GetResponse, error)
 	// Lists sandboxes, oldest first.
@@ -163,6 +179,16 @@ type SupervisorServiceClient interface {
 	ResizeVolume(ctx context.Context, in *ResizeVolumeRequest, opts ...grpc.CallOption) (*ResizeVolumeResponse, error)
 	// Deletes a volume that no sandbox uses, with its files.
 	RemoveVolume(ctx context.Context, in *RemoveVolumeRequest, opts ...grpc.CallOption) (*RemoveVolumeResponse, error)
+	// Stores a sandbox's own files, as they are at one instant.
+	SaveSnapshot(ctx context.Context, in *SaveSnapshotRequest, opts ...grpc.CallOption) (*SaveSnapshotResponse, error)
+	// Lists snapshots.
+	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
+	// Deletes a snapshot. What was made from it is unharmed.
+	RemoveSnapshot(ctx context.Context, in *RemoveSnapshotRequest, opts ...grpc.CallOption) (*RemoveSnapshotResponse, error)
+	// Writes a snapshot to a registry, as an image of one layer.
+	PushSnapshot(ctx context.Context, in *PushSnapshotRequest, opts ...grpc.CallOption) (*PushSnapshotResponse, error)
+	// Makes a snapshot of such an image, once PullImage has fetched it.
+	ImportSnapshot(ctx context.Context, in *ImportSnapshotRequest, opts ...grpc.CallOption) (*ImportSnapshotResponse, error)
 	// Describes the supervisor and gives the caller's uid as it sees it.
 	GetInfo(ctx context.Context, in *GetInfoRequest, opts ...grpc.CallOption) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
@@ -191,6 +217,36 @@ func (c *supervisorServiceClient) Teardown(ctx context.Context, in *TeardownRequ
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(TeardownResponse)
 	err := c.cc.Invoke(ctx, SupervisorService_Teardown_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) StopSandbox(ctx context.Context, in *StopSandboxRequest, opts ...grpc.CallOption) (*StopSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StopSandboxResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_StopSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StartSandboxResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_StartSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) Fork(ctx context.Context, in *ForkRequest, opts ...grpc.CallOption) (*ForkResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ForkResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_Fork_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -614,6 +670,56 @@ func (c *supervisorServiceClient) RemoveVolume(ctx context.Context, in *RemoveVo
 	return out, nil
 }
 
+func (c *supervisorServiceClient) SaveSnapshot(ctx context.Context, in *SaveSnapshotRequest, opts ...grpc.CallOption) (*SaveSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SaveSnapshotResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_SaveSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListSnapshotsResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ListSnapshots_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) RemoveSnapshot(ctx context.Context, in *RemoveSnapshotRequest, opts ...grpc.CallOption) (*RemoveSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveSnapshotResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_RemoveSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) PushSnapshot(ctx context.Context, in *PushSnapshotRequest, opts ...grpc.CallOption) (*PushSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PushSnapshotResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_PushSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) ImportSnapshot(ctx context.Context, in *ImportSnapshotRequest, opts ...grpc.CallOption) (*ImportSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ImportSnapshotResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ImportSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *supervisorServiceClient) GetInfo(ctx context.Context, in *GetInfoRequest, opts ...grpc.CallOption) (*GetInfoResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetInfoResponse)
@@ -647,10 +753,18 @@ func (c *supervisorServiceClient) Diagnose(ctx context.Context, in *DiagnoseRequ
 type SupervisorServiceServer interface {
 	// Builds a sandbox, or fails and leaves nothing.
 	Launch(context.Context, *LaunchRequest) (*LaunchResponse, error)
-	// Kills everything in a sandbox and removes it. A repeat gets the same answer
+	// Kills everything in a sandbox and removes it, with its disk. A repeat gets the same answer
 	// for as long as the record is kept. A removal that fails, or takes over 50 s,
 	// is TEARDOWN_INCOMPLETE and goes on.
 	Teardown(context.Context, *TeardownRequest) (*TeardownResponse, error)
+	// Stops a kept sandbox. Its processes get SIGTERM, and are killed after 10 s. It can be repeated.
+	StopSandbox(context.Context, *StopSandboxRequest) (*StopSandboxResponse, error)
+	// Starts a stopped sandbox of the caller's again, under the operator's present policy. If that
+	// fails, it stays stopped. It does nothing to one that is running.
+	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
+	// Launches sandboxes with the files and the policy that one of the caller's has at one instant.
+	// It makes all of them, or none. They have no name, and get a host workspace copy-on-write.
+	Fork(context.Context, *ForkRequest) (*ForkResponse, error)
 	// Returns a sandbox's record.
 	Get(context.Context, *GetRequest) (*GetResponse, error)
 	// Lists sandboxes, oldest first.
@@ -736,6 +850,16 @@ type SupervisorServiceServer interface {
 	ResizeVolume(context.Context, *ResizeVolumeRequest) (*ResizeVolumeResponse, error)
 	// Deletes a volume that no sandbox uses, with its files.
 	RemoveVolume(context.Context, *RemoveVolumeRequest) (*RemoveVolumeResponse, error)
+	// Stores a sandbox's own files, as they are at one instant.
+	SaveSnapshot(context.Context, *SaveSnapshotRequest) (*SaveSnapshotResponse, error)
+	// Lists snapshots.
+	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
+	// Deletes a snapshot. What was made from it is unharmed.
+	RemoveSnapshot(context.Context, *RemoveSnapshotRequest) (*RemoveSnapshotResponse, error)
+	// Writes a snapshot to a registry, as an image of one layer.
+	PushSnapshot(context.Context, *PushSnapshotRequest) (*PushSnapshotResponse, error)
+	// Makes a snapshot of such an image, once PullImage has fetched it.
+	ImportSnapshot(context.Context, *ImportSnapshotRequest) (*ImportSnapshotResponse, error)
 	// Describes the supervisor and gives the caller's uid as it sees it.
 	GetInfo(context.Context, *GetInfoRequest) (*GetInfoResponse, error)
 	// Tries the host's features with real sandboxes, launched as the caller.
@@ -755,6 +879,15 @@ func (UnimplementedSupervisorServiceServer) Launch(context.Context, *LaunchReque
 }
 func (UnimplementedSupervisorServiceServer) Teardown(context.Context, *TeardownRequest) (*TeardownResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Teardown not implemented")
+}
+func (UnimplementedSupervisorServiceServer) StopSandbox(context.Context, *StopSandboxRequest) (*StopSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StopSandbox not implemented")
+}
+func (UnimplementedSupervisorServiceServer) StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StartSandbox not implemented")
+}
+func (UnimplementedSupervisorServiceServer) Fork(context.Context, *ForkRequest) (*ForkResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Fork not implemented")
 }
 func (UnimplementedSupervisorServiceServer) Get(context.Context, *GetRequest) (*GetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Get not implemented")
@@ -864,6 +997,21 @@ func (UnimplementedSupervisorServiceServer) ResizeVolume(context.Context, *Resiz
 func (UnimplementedSupervisorServiceServer) RemoveVolume(context.Context, *RemoveVolumeRequest) (*RemoveVolumeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveVolume not implemented")
 }
+func (UnimplementedSupervisorServiceServer) SaveSnapshot(context.Context, *SaveSnapshotRequest) (*SaveSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SaveSnapshot not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListSnapshots not implemented")
+}
+func (UnimplementedSupervisorServiceServer) RemoveSnapshot(context.Context, *RemoveSnapshotRequest) (*RemoveSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveSnapshot not implemented")
+}
+func (UnimplementedSupervisorServiceServer) PushSnapshot(context.Context, *PushSnapshotRequest) (*PushSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PushSnapshot not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ImportSnapshot(context.Context, *ImportSnapshotRequest) (*ImportSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ImportSnapshot not implemented")
+}
 func (UnimplementedSupervisorServiceServer) GetInfo(context.Context, *GetInfoRequest) (*GetInfoResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetInfo not implemented")
 }
@@ -923,6 +1071,60 @@ func _SupervisorService_Teardown_Handler(srv interface{}, ctx context.Context, d
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SupervisorServiceServer).Teardown(ctx, req.(*TeardownRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_StopSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StopSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).StopSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_StopSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).StopSandbox(ctx, req.(*StopSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_StartSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StartSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).StartSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_StartSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).StartSandbox(ctx, req.(*StartSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_Fork_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ForkRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).Fork(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_Fork_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).Fork(ctx, req.(*ForkRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1496,6 +1698,96 @@ func _SupervisorService_RemoveVolume_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SupervisorService_SaveSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SaveSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).SaveSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_SaveSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).SaveSnapshot(ctx, req.(*SaveSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_ListSnapshots_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListSnapshotsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ListSnapshots(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ListSnapshots_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ListSnapshots(ctx, req.(*ListSnapshotsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_RemoveSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).RemoveSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_RemoveSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).RemoveSnapshot(ctx, req.(*RemoveSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_PushSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PushSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).PushSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_PushSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).PushSnapshot(ctx, req.(*PushSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_ImportSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ImportSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ImportSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ImportSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ImportSnapshot(ctx, req.(*ImportSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_GetInfo_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetInfoRequest)
 	if err := dec(in); err != nil {
@@ -1546,6 +1838,18 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Teardown",
 			Handler:    _SupervisorService_Teardown_Handler,
+		},
+		{
+			MethodName: "StopSandbox",
+			Handler:    _SupervisorService_StopSandbox_Handler,
+		},
+		{
+			MethodName: "StartSandbox",
+			Handler:    _SupervisorService_StartSandbox_Handler,
+		},
+		{
+			MethodName: "Fork",
+			Handler:    _SupervisorService_Fork_Handler,
 		},
 		{
 			MethodName: "Get",
@@ -1654,6 +1958,26 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveVolume",
 			Handler:    _SupervisorService_RemoveVolume_Handler,
+		},
+		{
+			MethodName: "SaveSnapshot",
+			Handler:    _SupervisorService_SaveSnapshot_Handler,
+		},
+		{
+			MethodName: "ListSnapshots",
+			Handler:    _SupervisorService_ListSnapshots_Handler,
+		},
+		{
+			MethodName: "RemoveSnapshot",
+			Handler:    _SupervisorService_RemoveSnapshot_Handler,
+		},
+		{
+			MethodName: "PushSnapshot",
+			Handler:    _SupervisorService_PushSnapshot_Handler,
+		},
+		{
+			MethodName: "ImportSnapshot",
+			Handler:    _SupervisorService_ImportSnapshot_Handler,
 		},
 		{
 			MethodName: "GetInfo",

@@ -63,7 +63,7 @@ func Fence(first, rootAs int) (*os.File, error) {
 const storedBlock = account.StoredID
 
 // ForVolume returns a user namespace that exchanges stored with user, and, unless first is 0,
-// storedBlock with the block of ids from first on. It maps every other id to itself, since the
+// the ids after storedBlock with those after first. It maps every other id to itself, since the
 // kernel lets nobody change or remove a file whose owner or group is not mapped.
 func ForVolume(stored, user IDs, first int) (*os.File, error) {
 	exchange := func(a, b int) (ids table) {
@@ -71,7 +71,7 @@ func ForVolume(stored, user IDs, first int) (*os.File, error) {
 			ids = table{{ContainerID: a, HostID: b, Size: 1}, {ContainerID: b, HostID: a, Size: 1}}
 		}
 		if first != 0 {
-			ids = append(ids, table{{ContainerID: storedBlock, HostID: first, Size: account.BlockSize}, {ContainerID: first, HostID: storedBlock, Size: account.BlockSize}}...)
+			ids = append(ids, table{{ContainerID: storedBlock + 1, HostID: first + 1, Size: account.BlockSize - 1}, {ContainerID: first + 1, HostID: storedBlock + 1, Size: account.BlockSize - 1}}...)
 		}
 		slices.SortFunc(ids, func(x, y syscall.SysProcIDMap) int { return x.ContainerID - y.ContainerID })
 		next := 0

@@ -112,22 +112,27 @@ func (i *instance) UpperLayerMapper() func(*os.File) error {
 
 func (i *instance) IDBlock() int { return i.FirstID }
 
-func (i *instance) MapVolume(tree *os.File, stored idmap.IDs) error {
+func (i *instance) MapStored(stored idmap.IDs, trees ...*os.File) error {
 	user := i.Root.Account.User()
 	shown := idmap.IDs{UID: user.UID, GID: user.GID}
-	if shown == stored && i.FirstID == 0 {
+	if shown == stored && i.FirstID == 0 || len(trees) == 0 {
 		return nil
 	}
 	userns, err := idmap.ForVolume(stored, shown, i.FirstID)
 	if err == nil {
-		err = errors.Join(detached.MapIDs(tree, userns), userns.Close())
+		for _, tree := range trees {
+			err = errors.Join(err, detached.MapIDs(tree, userns))
+		}
+		err = errors.Join(err, userns.Close())
 	}
-	if err != nil {
+	if err != nil && stored.UID == account.StoredID {
+		return errdefs.New(errdefs.HostUnsupported, "", "a sandbox's disk cannot be id-mapped here: %w", err)
+	} else if err != nil {
 		return errdefs.New(errdefs.HostUnsupported, "spec.volumes", "a volume cannot be id-mapped here (%w), so it serves only the user %d:%d that made it, and no %w",
 			err, stored.UID, stored.GID, advice.Field("image.root", ""))
 	}
 	// A volume needs no fence: the other ids' files stay in it, under ids that no sandbox has.
-	i.fences.trees = append(i.fences.trees, tree)
+	i.fences.trees = append(i.fences.trees, trees...)
 	return nil
 }
 

@@ -63,6 +63,8 @@ func (i *instance) Err() error            { return i.init.Err() }
 func (i *instance) Freeze(ctx context.Context) error { return i.cgroup.Freeze(ctx) }
 func (i *instance) Thaw(ctx context.Context) error   { return i.cgroup.Thaw(ctx) }
 
+func (i *instance) Terminate(ctx context.Context) error { return i.cgroup.Terminate(ctx) }
+
 func (i *instance) Usage() (backend.Usage, error) {
 	usage, usageErr := i.cgroup.Usage()
 	hits, hitsErr := i.cgroup.PidLimitHits()

@@ -81,7 +81,10 @@ func New(host Host) (*Backend, error) {
 func (b *Backend) KeepSpares() { b.spares = newSparePool(b) }
 
 // New implements backend.Backend.
-func (b *Backend) New(sp *spec.Spec) backend.Instance {
+func (b *Backend) New(sp *spec.Spec, id string) backend.Instance {
+	if id != "" {
+		return newInstance(b, id, nil)
+	}
 	if spare := b.spares.take(sp); spare != nil {
 		return newInstance(b, spare.id, spare)
 	}

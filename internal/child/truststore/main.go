@@ -57,8 +57,11 @@ func (in *installer) install() (err error) {
 	if err := harden.Confine(harden.Confinement{User: in.User, Umask: 0o022, Root: in.prepare, Filter: in.Filter}); err != nil {
 		return err
 	}
-	if earlier, err := readFile(authorityPath); err == nil {
-		in.authority.replace(earlier)
+	// The second is on the disk of a sandbox that has been started again, or in a snapshot.
+	for _, name := range []string{authorityPath, debianAnchors + "/" + anchorName} {
+		if earlier, err := readFile(name); err == nil {
+			in.authority.replace(earlier)
+		}
 	}
 	bundle, roots, err := in.updateBundles()
 	if err != nil {

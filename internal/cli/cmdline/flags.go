@@ -132,3 +132,14 @@ func AddEntry(into *map[string]string, parse func(string) (string, string, error
 	(*into)[key] = value
 	return nil
 }
+
+// SetUID returns a flag's value that points *to at a numeric uid.
+func SetUID(to **uint32) Func {
+	return func(value string) error {
+		uid, err := strconv.ParseUint(value, 10, 32)
+		if *to = new(uint32(uid)); err != nil {
+			return errors.New("want a numeric uid")
+		}
+		return nil
+	}
+}

@@ -40,6 +40,6 @@ func Run(ctx context.Context, sess *session.Session, options *mcp.Options) error
 	if serving.Err() != nil {
 		err = nil
 	}
-	_, teardownErr := sess.Teardown(ctx, sandbox)
+	_, teardownErr := sess.Teardown(ctx, sandbox, spec.GetKeep())
 	return errors.Join(err, teardownErr)
 }

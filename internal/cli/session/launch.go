@@ -84,11 +84,15 @@ func (s *Session) Launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, 
 	return sandbox, err
 }
 
-// Teardown ends a sandbox that Launch returned, and shows the notices that its end adds.
-func (s *Session) Teardown(ctx context.Context, sandbox *client.Sandbox) (*cordonv1.TeardownResponse, error) {
+// Teardown ends a sandbox that Launch returned, or stops it if its spec has keep, and shows the notices that its end adds.
+func (s *Session) Teardown(ctx context.Context, sandbox *client.Sandbox, keep bool) (*cordonv1.TeardownResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, CleanupTimeout)
 	defer cancel()
-	final, err := sandbox.Teardown(ctx)
+	end := sandbox.Teardown
+	if keep {
+		end = func(ctx context.Context) (*cordonv1.TeardownResponse, error) { return s.stop(ctx, sandbox) }
+	}
+	final, err := end(ctx)
 	notices := final.GetSandbox().GetNotices()
 	s.SayAll(notices[min(len(notices), len(sandbox.Notices())):])
 	return final, err

@@ -120,7 +120,7 @@ func (f *Flags) Over(base specfile.File) (specfile.File, error) {
 			return base, err
 		}
 	}
-	if image := base.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" {
+	if image := base.Spec.GetImage(); image.GetRoot() && image.GetSource() == "" && image.GetReference() == "" && base.Spec.GetFromSnapshot() == "" {
 		return base, errors.New("--root needs --image")
 	}
 	ImplyCopyOnWrite(base.Spec)

@@ -19,6 +19,7 @@ import (
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/command"
+	"github.com/cordon/cordon/internal/sandbox/isolation"
 	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
@@ -113,7 +114,7 @@ func (t trial) inSandbox(sp spec.Spec, try func(*sandbox.Sandbox) error) (err er
 		return err
 	}
 	defer func() { err = errors.Join(err, t.manager.Discard(t.ctx, box)) }()
-	if report := box.Isolation(t.ctx); report.Reason != sandbox.Confined {
+	if report := box.Isolation(t.ctx); report.Reason != isolation.Confined {
 		return errors.New(report.Message)
 	}
 	if try == nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/model/version"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/watch"
 )
 
 const (
@@ -49,7 +50,7 @@ func newCollector(ctx context.Context, manager *sandbox.Manager) *collector {
 
 // watch counts events until ctx ends.
 func (c *collector) watch(ctx context.Context) {
-	_ = c.manager.Watch(ctx, sandbox.Watch{Viewer: everyone(), Follow: ctx.Done()}, func(e sandbox.Event) error {
+	_ = watch.Run(ctx, c.manager, watch.Request{Viewer: everyone(), Follow: ctx.Done()}, func(e watch.Event) error {
 		if !e.Time.Before(c.since) {
 			c.count(ctx, e)
 		}
@@ -57,7 +58,7 @@ func (c *collector) watch(ctx context.Context) {
 	})
 }
 
-func (c *collector) count(ctx context.Context, e sandbox.Event) {
+func (c *collector) count(ctx context.Context, e watch.Event) {
 	var box *sandbox.Sandbox
 	if e.Type == events.Launched || e.Type == events.Ended {
 		// A trial launch has been forgotten by now, and is only counted.

@@ -13,7 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/watch"
 )
 
 // auditRetry is how often a line that could not be written is tried again.
@@ -30,7 +30,7 @@ func OpenAudit(path string) (*os.File, error) {
 func (s *Server) Audit(ctx context.Context) error {
 	var file auditFile
 	defer file.close()
-	return s.manager.Watch(ctx, sandbox.Watch{Viewer: caller.Identity{Admin: true}, Follow: s.draining, Name: "audit"}, func(e sandbox.Event) error {
+	return watch.Run(ctx, s.manager, watch.Request{Viewer: caller.Identity{Admin: true}, Follow: s.draining, Name: "audit"}, func(e watch.Event) error {
 		cause := file.write(s.manager.Config(), e)
 		if cause == nil {
 			return nil
@@ -54,8 +54,8 @@ func (s *Server) Audit(ctx context.Context) error {
 
 // outage returns the event that marks a period in which the file could not be written.
 // It names no sandbox, since it also stands for sandboxes whose events are lost.
-func outage(since time.Time, cause error) sandbox.Event {
-	return sandbox.Event{Event: events.Event{Type: events.Gap, Time: time.Now(), Message: events.Escape(fmt.Sprintf(
+func outage(since time.Time, cause error) watch.Event {
+	return watch.Event{Event: events.Event{Type: events.Gap, Time: time.Now(), Message: events.Escape(fmt.Sprintf(
 		"the audit file could not be written from %s until now (%v); the events that are still kept follow",
 		since.UTC().Format(time.RFC3339), cause))}}
 }
@@ -69,7 +69,7 @@ type auditFile struct {
 }
 
 // write appends all of the events, or none.
-func (a *auditFile) write(cfg *config.Config, batch ...sandbox.Event) (err error) {
+func (a *auditFile) write(cfg *config.Config, batch ...watch.Event) (err error) {
 	if cfg.AuditLog == "" {
 		return nil
 	}

@@ -144,7 +144,8 @@ func descriptorsOf(method string) int {
 	case cordonv1.SupervisorService_Forward_FullMethodName:
 		return 1
 	case cordonv1.SupervisorService_DiffChanges_FullMethodName, cordonv1.SupervisorService_ApplyChanges_FullMethodName,
-		cordonv1.SupervisorService_ExportGit_FullMethodName, cordonv1.SupervisorService_PullImage_FullMethodName:
+		cordonv1.SupervisorService_ExportGit_FullMethodName, cordonv1.SupervisorService_PullImage_FullMethodName,
+		cordonv1.SupervisorService_SaveSnapshot_FullMethodName, cordonv1.SupervisorService_PushSnapshot_FullMethodName, cordonv1.SupervisorService_Fork_FullMethodName:
 		return quota.HelperDescriptors
 	default:
 		return 0

@@ -27,7 +27,8 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	switch reason {
 	case errdefs.InvalidArgument, errdefs.UnknownField:
 		return codes.InvalidArgument
-	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound, errdefs.ScheduleNotFound, errdefs.VolumeNotFound:
+	case errdefs.PathNotFound, errdefs.SandboxNotFound, errdefs.CommandNotFound, errdefs.AskNotFound, errdefs.ScheduleNotFound, errdefs.VolumeNotFound,
+		errdefs.SnapshotNotFound:
 		return codes.NotFound
 	case errdefs.PermissionDenied, errdefs.PolicyConflict:
 		return codes.PermissionDenied

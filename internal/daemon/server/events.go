@@ -3,18 +3,18 @@ package server
 import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/watch"
 )
 
 // WatchEvents implements the API.
 func (s *Server) WatchEvents(req *cordonv1.WatchEventsRequest, stream cordonv1.SupervisorService_WatchEventsServer) (err error) {
 	ctx := stream.Context()
-	watch := sandbox.Watch{Viewer: callerOf(ctx), After: req.GetAfter()}
+	request := watch.Request{Viewer: callerOf(ctx), After: req.GetAfter()}
 	if req.GetFollow() {
-		watch.Follow = s.draining
+		request.Follow = s.draining
 	}
 	if req.GetSandbox() != "" {
-		if watch.Sandbox, err = s.find(ctx, req.GetSandbox()); err != nil {
+		if request.Sandbox, err = s.find(ctx, req.GetSandbox()); err != nil {
 			return err
 		}
 	}
@@ -22,10 +22,10 @@ func (s *Server) WatchEvents(req *cordonv1.WatchEventsRequest, stream cordonv1.S
 	if err := stream.SendHeader(nil); err != nil {
 		return err
 	}
-	err = s.manager.Watch(ctx, watch, func(e sandbox.Event) error {
+	err = watch.Run(ctx, s.manager, request, func(e watch.Event) error {
 		return stream.Send(&cordonv1.WatchEventsResponse{Event: eventToProto(e)})
 	})
-	if err == nil && req.GetFollow() && watch.Sandbox == nil {
+	if err == nil && req.GetFollow() && request.Sandbox == nil {
 		return errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down")
 	}
 	return err

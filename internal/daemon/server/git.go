@@ -5,17 +5,25 @@ import (
 	"strings"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitmsg"
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/git"
+	"github.com/cordon/cordon/internal/sandbox/registry"
+	"github.com/cordon/cordon/internal/sandbox/work"
 )
 
 // ExportGit hands a sandbox's commits back to the host, or discards them.
 func (s *Server) ExportGit(ctx context.Context, req *cordonv1.ExportGitRequest) (*cordonv1.ExportGitResponse, error) {
-	call := s.manager.ExportGit
+	who, call := callerOf(ctx), s.manager.Commits().Export
 	if req.GetDiscard() {
-		call = s.manager.DiscardGit
+		call = s.manager.Commits().Discard
 	}
-	report, err := call(ctx, callerOf(ctx), req.GetSandbox())
+	id, err := s.findCommits(ctx, who, req.GetSandbox())
+	if err != nil {
+		return nil, err
+	}
+	report, err := call(ctx, who, id)
 	if err != nil {
 		return nil, err
 	}
@@ -56,4 +64,25 @@ func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {
 			return &cordonv1.ExportedRef{Name: ref.Name, ObjectId: ref.ID}
 		}),
 	}
+}
+
+// findCommits returns the id of the sandbox that ref names, if who may have its commits. It may be
+// running, or may have ended under an earlier supervisor.
+func (s *Server) findCommits(ctx context.Context, who caller.Identity, ref string) (string, error) {
+	box, err := s.manager.Find(who, ref)
+	if errdefs.ReasonOf(err) == errdefs.SandboxNotFound {
+		if id, err := s.manager.Commits().Find(who.UID, ref, registry.MinIDPrefix); id != "" || err != nil {
+			return id, err
+		}
+	}
+	if err != nil {
+		return "", err
+	}
+	switch info := box.Info(); {
+	case info.OwnerUID != who.UID:
+		return "", errdefs.New(errdefs.PermissionDenied, "sandbox", "only its owner, uid %d, may have the commits of sandbox %s", info.OwnerUID, info.ID)
+	case !info.Spec.Workspace.Git.Commits():
+		return "", errdefs.New(errdefs.InvalidArgument, "sandbox", "sandbox %s was not launched with %w, so it has no commits of its own", info.ID, work.PrivateGit)
+	}
+	return box.ID(), box.WaitStarted(ctx)
 }

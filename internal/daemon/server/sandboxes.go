@@ -11,6 +11,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/version"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/isolation"
 )
 
 const maxRequestID = 128
@@ -78,7 +79,7 @@ func (s *Server) Get(ctx context.Context, req *cordonv1.GetRequest) (*cordonv1.G
 func (s *Server) List(ctx context.Context, req *cordonv1.ListRequest) (*cordonv1.ListResponse, error) {
 	var resp cordonv1.ListResponse
 	for _, box := range s.manager.List(callerOf(ctx)) {
-		if info := box.Info(); (info.State < sandbox.Ended || req.GetIncludeEnded()) && hasLabels(info.Spec.Labels, req.GetLabels()) {
+		if info := box.Info(); (!info.State.IsOver() || req.GetIncludeEnded()) && hasLabels(info.Spec.Labels, req.GetLabels()) {
 			resp.Sandboxes = append(resp.Sandboxes, sandboxToProto(box, false))
 		}
 	}
@@ -126,7 +127,7 @@ func (s *Server) GetUsage(ctx context.Context, req *cordonv1.GetUsageRequest) (*
 func (s *Server) GetIsolation(ctx context.Context, req *cordonv1.GetIsolationRequest) (*cordonv1.GetIsolationResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
 	if errdefs.ReasonOf(err) == errdefs.SandboxNotFound {
-		return &cordonv1.GetIsolationResponse{Isolation: isolationToProto(sandbox.Isolation{Reason: sandbox.NoSuchSandbox, Message: err.Error()})}, nil
+		return &cordonv1.GetIsolationResponse{Isolation: isolationToProto(isolation.Report{Reason: isolation.NoSuchSandbox, Message: err.Error()})}, nil
 	}
 	if err != nil {
 		return nil, err

@@ -95,18 +95,18 @@ func formToProto(form route.Form) cordonv1.SecretForm {
 }
 
 func secretFromProto(p *cordonv1.Secret) spec.Secret {
-	return spec.Secret{Value: route.Secret(p.GetValue()), File: p.GetFile(), Env: p.GetEnv(), Operator: p.GetOperator()}
+	return spec.Secret{Value: route.Secret(p.GetValue()), File: p.GetFile(), Env: p.GetEnv(), Operator: p.GetOperator(), ValueFrom: p.GetValueFrom()}
 }
 
 // secretToProto says where a secret came from, and never what it is.
 func secretToProto(s spec.Secret) *cordonv1.Secret {
 	switch {
 	case s.File != "":
-		return &cordonv1.Secret{Source: &cordonv1.Secret_File{File: s.File}}
+		return &cordonv1.Secret{Source: &cordonv1.Secret_File{File: s.File}, ValueFrom: s.ValueFrom}
 	case s.Operator != "":
-		return &cordonv1.Secret{Source: &cordonv1.Secret_Operator{Operator: s.Operator}}
+		return &cordonv1.Secret{Source: &cordonv1.Secret_Operator{Operator: s.Operator}, ValueFrom: s.ValueFrom}
 	}
-	return &cordonv1.Secret{Source: &cordonv1.Secret_Value{}}
+	return &cordonv1.Secret{Source: &cordonv1.Secret_Value{}, ValueFrom: s.ValueFrom}
 }
 
 func imageFromProto(p *cordonv1.Image) *spec.Image {

@@ -18,6 +18,8 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/command"
+	"github.com/cordon/cordon/internal/sandbox/isolation"
+	"github.com/cordon/cordon/internal/sandbox/watch"
 )
 
 func each[From, To any](values []From, convert func(From) To) []To {
@@ -54,7 +56,10 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 	if !withRules {
 		p.Spec.Network.Allow, p.Spec.Network.Deny = nil, nil
 	}
-	if network := s.Network(); network != nil {
+	if n := info.Spec.Network; withRules && info.State == sandbox.Stopped {
+		asRule := func(rule string) egress.RuleInForce { return egress.RuleInForce{Rule: rule} }
+		p.Policy = policyToProto(egress.Rules{Mode: *n.Mode, Allow: each(n.Allow, asRule), Deny: each(n.Deny, asRule), AllowPrivate: n.AllowPrivate})
+	} else if network := s.Network(); network != nil {
 		if withRules {
 			p.Policy = policyToProto(network.Rules())
 			p.Policy.Secrets = secretHostsToProto(s)
@@ -140,7 +145,7 @@ func denialToProto(e events.Event) *cordonv1.Denial {
 	}
 }
 
-func eventToProto(e sandbox.Event) *cordonv1.Event {
+func eventToProto(e watch.Event) *cordonv1.Event {
 	return &cordonv1.Event{
 		SandboxId: e.SandboxID, Labels: e.Labels, Sequence: e.Sequence, Time: timeToProto(e.Time),
 		Type: cordonv1.EventType(cordonv1.EventType_value["EVENT_TYPE_"+string(e.Type)]), Reason: reasonToProto(e.Reason),
@@ -184,7 +189,7 @@ func commandToProto(c *command.Command) *cordonv1.CommandInfo {
 	return p
 }
 
-func isolationToProto(i sandbox.Isolation) *cordonv1.Isolation {
+func isolationToProto(i isolation.Report) *cordonv1.Isolation {
 	p := &cordonv1.Isolation{
 		Status: cordonv1.IsolationStatus_ISOLATION_STATUS_UNKNOWN, Reason: cordonv1.IsolationReason(i.Reason), Message: events.Escape(i.Message),
 		Advice: each(i.Advice, adviceToProto),
@@ -193,7 +198,7 @@ func isolationToProto(i sandbox.Isolation) *cordonv1.Isolation {
 	if m == nil {
 		return p
 	}
-	if i.Reason == sandbox.Confined {
+	if i.Reason == isolation.Confined {
 		p.Status = cordonv1.IsolationStatus_ISOLATION_STATUS_SANDBOXED
 	}
 	p.Mechanisms = &cordonv1.Mechanisms{

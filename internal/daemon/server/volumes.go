@@ -12,12 +12,9 @@ import (
 
 // ListVolumes implements the API.
 func (s *Server) ListVolumes(ctx context.Context, req *cordonv1.ListVolumesRequest) (*cordonv1.ListVolumesResponse, error) {
-	who := callerOf(ctx)
-	owner := &who.UID
-	if req.GetAllOwners() {
-		if owner = nil; !who.Admin {
-			return nil, errdefs.New(errdefs.PermissionDenied, "all_owners", "only an admin may list the volumes of others")
-		}
+	owner, err := ownerToList(ctx, req.GetAllOwners(), "volumes")
+	if err != nil {
+		return nil, err
 	}
 	return &cordonv1.ListVolumesResponse{Volumes: each(s.manager.Volumes().List(owner), volumeToProto)}, nil
 }
@@ -30,15 +27,33 @@ func (s *Server) ResizeVolume(ctx context.Context, req *cordonv1.ResizeVolumeReq
 
 // RemoveVolume implements the API.
 func (s *Server) RemoveVolume(ctx context.Context, req *cordonv1.RemoveVolumeRequest) (*cordonv1.RemoveVolumeResponse, error) {
+	owner, err := ownerToRemove(ctx, req.OwnerUid, "volumes")
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.RemoveVolumeResponse{}, s.manager.Volumes().Remove(volume.Key{Owner: owner, Name: req.GetName()})
+}
+
+// ownerToList returns the caller, or nil if it is an admin who asks for everybody's things.
+func ownerToList(ctx context.Context, allOwners bool, things string) (*uint32, error) {
 	who := callerOf(ctx)
-	key := volume.Key{Owner: who.UID, Name: req.GetName()}
-	if req.OwnerUid != nil {
-		key.Owner = req.GetOwnerUid()
+	if !allOwners {
+		return &who.UID, nil
+	} else if !who.Admin {
+		return nil, errdefs.New(errdefs.PermissionDenied, "all_owners", "only an admin may list the %s of others", things)
 	}
-	if key.Owner != who.UID && !who.Admin {
-		return nil, errdefs.New(errdefs.PermissionDenied, "owner_uid", "only an admin may remove the volumes of others")
+	return nil, nil
+}
+
+// ownerToRemove returns the caller, or the owner that an admin has asked for.
+func ownerToRemove(ctx context.Context, asked *uint32, things string) (uint32, error) {
+	who := callerOf(ctx)
+	if asked == nil {
+		return who.UID, nil
+	} else if *asked != who.UID && !who.Admin {
+		return 0, errdefs.New(errdefs.PermissionDenied, "owner_uid", "only an admin may remove the %s of others", things)
 	}
-	return &cordonv1.RemoveVolumeResponse{}, s.manager.Volumes().Remove(key)
+	return *asked, nil
 }
 
 func volumeToProto(v volume.Info) *cordonv1.Volume {

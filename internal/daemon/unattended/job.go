@@ -97,6 +97,9 @@ func (r *Runner) Accept(who caller.Identity, job Job, d *schedule.Definition) (n
 		return nil, err
 	}
 	sp := job.specFor("", "")
+	if sp.Keep {
+		return nil, errdefs.New(errdefs.InvalidArgument, "spec.keep", "each run has a sandbox of its own, which is torn down; keep files between runs in a volume")
+	}
 	if notices, err = r.manager.Admit(who, &sp); err != nil {
 		return nil, err
 	}

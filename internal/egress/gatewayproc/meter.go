@@ -117,6 +117,22 @@ func (m *Meter) ReadRoutes(n int) ([]route.Usage, error) {
 	return readAt[route.Usage](m.file, gatewaymsg.RoutesOffset, n)
 }
 
+// Charge sets what Read and ReadRoutes return, in a meter that nothing has used yet.
+func (m *Meter) Charge(sent uint64, accounts map[string]gatewaymsg.Usage, routes []route.Usage) error {
+	file, err := m.File()
+	if err != nil {
+		return err
+	}
+	slots := []gatewaymsg.Usage{{Sent: sent}}
+	for account, usage := range accounts {
+		if m.Assign(account) > 0 {
+			slots = append(slots, usage)
+		}
+	}
+	return errors.Join(binary.Write(io.NewOffsetWriter(file, 0), binary.NativeEndian, slots),
+		binary.Write(io.NewOffsetWriter(file, int64(gatewaymsg.RoutesOffset)), binary.NativeEndian, routes))
+}
+
 // readAt returns n values from the meter's file, which are zero if there is no file.
 func readAt[T any](file *os.File, offset, n int) ([]T, error) {
 	values := make([]T, n)

@@ -35,6 +35,7 @@ const (
 	ScheduleNotFound  Reason = "SCHEDULE_NOT_FOUND"
 	ScheduleRunning   Reason = "SCHEDULE_RUNNING"
 	VolumeNotFound    Reason = "VOLUME_NOT_FOUND"
+	SnapshotNotFound  Reason = "SNAPSHOT_NOT_FOUND"
 	VolumeInUse       Reason = "VOLUME_IN_USE"
 
 	TeardownIncomplete Reason = "TEARDOWN_INCOMPLETE"

@@ -33,6 +33,8 @@ const (
 	RouteChanged   Type = "ROUTE_CHANGED"
 	Gap            Type = "GAP"
 	Adopted        Type = "ADOPTED"
+	Stopped        Type = "STOPPED"
+	Started        Type = "STARTED"
 )
 
 // Reason says why, spelt as in the API's EventReason.
@@ -65,6 +67,7 @@ const (
 	InitDied            Reason = "INIT_DIED"
 	LaunchFailed        Reason = "LAUNCH_FAILED"
 	Shutdown            Reason = "SHUTDOWN"
+	StopAsked           Reason = "STOP_ASKED"
 	NotAdopted          Reason = "NOT_ADOPTED"
 )
 

@@ -46,6 +46,8 @@ type Secret struct {
 	File     string       `json:"File"`
 	Env      string       `json:"Env"`
 	Operator string       `json:"Operator"`
+	// ValueFrom names the client's variable that Value came from. It is only shown.
+	ValueFrom string `json:"ValueFrom,omitempty"`
 }
 
 // Credentials yields each route and then each secret, with its path in a request, for errors.
@@ -104,6 +106,9 @@ func (s *Spec) normalizeRoutes(problems *errdefs.Problems) {
 
 // Normalize makes s canonical, and reports what is wrong with it.
 func (s *Secret) Normalize(problems *errdefs.Problems, field string) {
+	if len(s.ValueFrom) > 256 {
+		problems.Addf(field+".value_from", "give a variable's name")
+	}
 	switch {
 	case s.Env != "":
 		problems.Addf(field+".env", "the supervisor cannot read the client's environment; send the variable's value instead")

@@ -67,6 +67,10 @@ type Spec struct {
 	Publish []string `json:"Publish,omitempty"`
 	// Nested lets commands make namespaces and mounts.
 	Nested bool `json:"Nested,omitempty"`
+
+	Keep         bool   `json:"Keep,omitempty"`
+	DiskBytes    uint64 `json:"DiskBytes,omitempty"`
+	FromSnapshot string `json:"FromSnapshot,omitempty"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -100,6 +104,12 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
 	s.normalizeNested(&problems)
+	if s.DiskBytes != 0 {
+		CheckVolumeSize(&problems, "spec.disk_bytes", s.DiskBytes)
+	}
+	if s.FromSnapshot != "" {
+		CheckName(&problems, "spec.from_snapshot", s.FromSnapshot)
+	}
 	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
 	if len(s.Publish) > 0 {
 		problems.Addf("spec.publish", "only a client that stays with its sandbox can publish ports; leave this out, and forward them after the launch")
@@ -117,6 +127,9 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	checkDuration(&problems, "spec.lifetime.idle_timeout", s.Lifetime.IdleTimeout)
 	return notices, problems.Err()
 }
+
+// HasDisk reports whether the sandbox's own files are on a disk, and not in memory.
+func (s *Spec) HasDisk() bool { return s.Keep || s.DiskBytes != 0 }
 
 // Or returns l with each zero field taken from defaults.
 func (l Limits) Or(defaults Limits) Limits {

@@ -20,6 +20,7 @@ import (
 	"github.com/cordon/cordon/internal/model/held"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
 const (
@@ -36,8 +37,10 @@ const (
 type Sandbox struct {
 	Writer
 	ID, Name string
-	Owner    uint32
-	User     account.User
+	// Run counts the starts of a kept sandbox after its first.
+	Run   int
+	Owner uint32
+	User  account.User
 	// Hold is as in Record.
 	Hold []string
 	// MakeDir begins a work directory, and bounds what can be written to it.
@@ -77,9 +80,14 @@ type Overlay struct {
 	Masking      Masking
 }
 
-// NewOverlay returns a detached overlay of a workspace, whose upper layer is a new set.
-// The sandbox must call EndOverlay, even if NewOverlay fails.
+// NewOverlay returns a detached overlay of a workspace, whose upper layer is a new set, or the one
+// that the sandbox's last run has left. The sandbox must call EndOverlay, even if NewOverlay fails.
 func (st *Store) NewOverlay(ctx context.Context, box Sandbox, o Overlay) (*os.File, error) {
+	for _, s := range st.setsOf(box.ID, false) {
+		if overlay, err := st.reopen(ctx, s, box, o); overlay != nil || err != nil {
+			return overlay, err
+		}
+	}
 	if kept := len(st.where(func(s *set) bool { return s.OwnerUID == box.Owner && !s.Held && !s.isLive() })); kept >= MaxKeptSets {
 		return nil, errdefs.New(errdefs.QuotaExceeded, "", "%d change sets are kept for you, and the limit is %d; apply or discard some of those that %w lists",
 			kept, MaxKeptSets, advice.Call("ListChangeSets", ""))
@@ -113,6 +121,44 @@ func (st *Store) NewOverlay(ctx context.Context, box Sandbox, o Overlay) (*os.Fi
 		<-begun.Done()
 	}
 	return overlay, err
+}
+
+// reopen mounts the overlay of a set that a kept sandbox has left. It returns nil if the set has just been removed.
+func (st *Store) reopen(ctx context.Context, s *set, box Sandbox, o Overlay) (*os.File, error) {
+	if err := s.lock(ctx); err != nil {
+		return nil, err
+	}
+	defer s.unlock()
+	directory, err := Identify(o.Source)
+	if s.removed || err != nil {
+		return nil, err
+	}
+	if directory != s.Directory || box.User.UID != s.UID {
+		return nil, errdefs.New(errdefs.InvalidArgument, spec.WorkspaceField+".source", "%s is not the directory that the sandbox's changes were made to, or has another owner; review them with %w, then %w or %w",
+			o.Path, advice.Call("DiffChanges", s.ID), advice.Call("ApplyChanges", s.ID), advice.Call("DiscardChanges", s.ID))
+	}
+	masks, err := st.findMasks(ctx, box.User, o)
+	if err != nil {
+		return nil, err
+	}
+	record := s.Record
+	for _, m := range masks {
+		if !slices.ContainsFunc(s.Masked, func(path []byte) bool { return slices.Equal(path, m.Path) }) {
+			record.Masked = append(slices.Clip(record.Masked), m.Path)
+		}
+	}
+	if len(record.Masked) > len(s.Masked) {
+		if err := state.CommitAgain(s.dir, record); err != nil {
+			return nil, err
+		}
+		// A set's record is read without its lock.
+		s.removed, s = true, st.add(record, nil)
+	}
+	if err := st.host.ReopenDir(s.dir, s.OwnerUID); err != nil {
+		return nil, err
+	}
+	s.writer.Store(&box.Writer)
+	return s.mount(o.Lower, box.User, o.MapUpper, masks)
 }
 
 // startSurvey records the workspace's names in the background, so that a launch does
@@ -159,13 +205,22 @@ type Guarded struct {
 	Since time.Time
 }
 
+// heldID returns the id of the set for the files that are held back from g. Each run has sets of its own.
+func (box Sandbox) heldID(g Guarded) string {
+	const perRun = 1000 // more than a sandbox has directories
+	switch {
+	case !g.IsWorkspace:
+		return fmt.Sprint(box.ID, "-", box.Run*perRun+g.Number)
+	case box.Run > 0:
+		return fmt.Sprint(box.ID, "-", box.Run*perRun+perRun-1)
+	}
+	return box.ID
+}
+
 // HeldTree returns a detached mount of the directory in which a guard stores the files that it
 // holds back from g. The first call for g makes the set. The sandbox must call EndHeld.
 func (st *Store) HeldTree(box Sandbox, g Guarded) (*os.File, error) {
-	id := box.ID
-	if !g.IsWorkspace {
-		id = fmt.Sprint(id, "-", g.Number)
-	}
+	id := box.heldID(g)
 	sets := st.where(func(s *set) bool { return s.OwnerUID == box.Owner && s.Held })
 	if !slices.ContainsFunc(sets, func(s *set) bool { return s.ID == id }) {
 		if len(sets) >= maxHeldSets {

@@ -29,23 +29,26 @@ type Earlier struct {
 	Sets []guardmsg.EarlierSet
 
 	store *Store
+	// heir is the id of the set that takes the files.
+	heir string
 	// all are the sets, and locked those that Sets describes.
 	all, locked []*set
 	slot        *quota.Slot
 }
 
 // LockEarlier locks the sets of held files that box's owner has for the workspace g. If takes is
-// false it only finds them, for the notices. The caller must call Finish.
-func (st *Store) LockEarlier(ctx context.Context, box Sandbox, g Guarded, takes bool) Earlier {
+// false it only finds them, for the notices. With ownOnly it looks only at those of box's earlier runs.
+// The caller must call Finish.
+func (st *Store) LockEarlier(ctx context.Context, box Sandbox, g Guarded, takes, ownOnly bool) Earlier {
 	find := func() []*set {
 		sets := st.where(func(s *set) bool {
-			return s.Held && s.OwnerUID == box.Owner && s.UID == box.User.UID && s.Directory == g.Directory
+			return s.Held && s.OwnerUID == box.Owner && s.UID == box.User.UID && s.Directory == g.Directory && (!ownOnly || sandboxOf(s.ID) == box.ID)
 		})
 		// A snapshot of a filesystem has directories with the same identities.
 		sets = slices.DeleteFunc(sets, func(s *set) bool { return !isSamePath(s.Workspace, g.Path) })
 		return sets[max(0, len(sets)-maxEarlier):]
 	}
-	e := Earlier{store: st, all: find()}
+	e := Earlier{store: st, all: find(), heir: box.heldID(Guarded{IsWorkspace: true})}
 	if len(e.all) == 0 || !takes {
 		return e
 	}
@@ -88,9 +91,9 @@ func (e *Earlier) Open(n int) (*os.File, error) {
 	return disk.Open(e.locked[n].dir, held.Dir, unix.O_PATH|unix.O_NOFOLLOW)
 }
 
-// Finish unlocks the sets, and removes those that the guard of the sandbox id has emptied. It
-// returns notices of what that sandbox has taken over, and of what it does not see.
-func (e *Earlier) Finish(ctx context.Context, owner caller.Identity, id string) (notices []advice.Message) {
+// Finish unlocks the sets, and removes those that the guard has emptied. It
+// returns notices of what its sandbox has taken over, and of what it does not see.
+func (e *Earlier) Finish(ctx context.Context, owner caller.Identity) (notices []advice.Message) {
 	if e.slot != nil {
 		defer e.slot.Release()
 	}
@@ -99,7 +102,7 @@ func (e *Earlier) Finish(ctx context.Context, owner caller.Identity, id string) 
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), endTimeout)
 	defer cancel()
-	own := e.store.where(func(s *set) bool { return s.Held && s.ID == id })
+	own := e.store.where(func(s *set) bool { return s.Held && s.ID == e.heir })
 	for _, s := range e.all {
 		if s.isLive() {
 			continue
@@ -111,7 +114,7 @@ func (e *Earlier) Finish(ctx context.Context, owner caller.Identity, id string) 
 		}
 	}
 	if len(e.locked) > 0 && len(own) > 0 {
-		notices = append(notices, takenOverNotice(id))
+		notices = append(notices, takenOverNotice(e.heir))
 	}
 	return notices
 }

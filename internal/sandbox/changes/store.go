@@ -51,6 +51,8 @@ type Host struct {
 	// KeepDir makes the set of an ended sandbox durable, and RemoveDir deletes a set.
 	KeepDir   func(dir string)
 	RemoveDir func(dir string) error
+	// ReopenDir undoes KeepDir.
+	ReopenDir func(dir string, owner uint32) error
 }
 
 // A Writer is a sandbox that can still write to its sets.

@@ -4,7 +4,7 @@
 //
 // An [Image] is one such filesystem. A [Pool] shares each caller's space among
 // images, and [With], [Tree] and [Enter] reach the files that it has put in them.
-// A [Lasting] image holds a volume.
+// A [Lasting] image holds a volume, or a sandbox's own disk.
 //
 // The mounts are detached, so none appears in the host's mount table. The kernel unmounts an image,
 // and frees its loop device, when the last descriptor or sandbox that uses it has gone.
@@ -37,7 +37,11 @@ const (
 )
 
 // Image is a file that holds an ext4 filesystem.
-type Image struct{ file *os.File }
+type Image struct {
+	file *os.File
+	// readOnly says that the image never changes again.
+	readOnly bool
+}
 
 // Reserve makes a file of size bytes for [Image.Format], and allocates all that space on the host.
 // If the file were sparse and the host's disk filled, a write inside the image could succeed and
@@ -58,7 +62,7 @@ func Reserve(path string, size int64) (*Image, error) {
 	if err != nil {
 		return nil, errors.Join(err, file.Close(), os.Remove(path))
 	}
-	return &Image{file}, nil
+	return &Image{file: file}, nil
 }
 
 // Format puts an empty filesystem in an image that [Reserve] has returned.
@@ -79,14 +83,39 @@ func OpenImage(path string) (*Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Image{file}, nil
+	return &Image{file: file}, nil
 }
 
 // Close closes the file. The image's mounts stay.
 func (i *Image) Close() error { return i.file.Close() }
 
 // reopen opens the image again, so that the new descriptor shares no lock with another.
-func (i *Image) reopen() (*os.File, error) { return os.OpenFile(fdPath(i.file), os.O_RDWR, 0) }
+func (i *Image) reopen() (*os.File, error) {
+	if i.readOnly {
+		return os.Open(fdPath(i.file))
+	}
+	return os.OpenFile(fdPath(i.file), os.O_RDWR, 0)
+}
+
+// MountReadOnly returns a new detached mount of an image that [Lasting.CopyTo] has made, through a device that cannot write.
+func MountReadOnly(path string) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return (&Image{file: file, readOnly: true}).Mount()
+}
+
+// AwaitUnmount waits until the kernel has unmounted the image, and makes it durable.
+func (i *Image) AwaitUnmount() error {
+	file, err := i.reopen()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return errors.Join(flock.Take(file), file.Sync())
+}
 
 func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
 
@@ -98,7 +127,11 @@ func (i *Image) Mount() (*os.File, error) {
 		return nil, err
 	}
 	defer device.Close()
-	mount, err := mounts.New("ext4", mounts.Restrictions(true), "source="+fdPath(device), "no_prefetch_block_bitmaps")
+	options := []string{"source=" + fdPath(device), "no_prefetch_block_bitmaps"}
+	if i.readOnly {
+		options = append(options, "ro")
+	}
+	mount, err := mounts.New("ext4", mounts.Restrictions(!i.readOnly), options...)
 	if errors.Is(err, mounts.ErrUnknownType) {
 		return nil, fmt.Errorf("%w: the kernel has no ext4", ErrUnsupported)
 	} else if err != nil {

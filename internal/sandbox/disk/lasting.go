@@ -34,12 +34,6 @@ func (l Lasting) Sizes() (size, held int64) {
 	return stat.Size, stat.Blocks * 512
 }
 
-// Free is [ext4.Free] for an image that is not in use.
-func (l Lasting) Free() (free, usable int64, err error) {
-	err = withImage(string(l), func(i *Image) (err error) { free, usable, err = ext4.Free(i.file); return err })
-	return free, usable, err
-}
-
 // Files returns the path of the files' directory in a mount of the image.
 func (l Lasting) Files(mount *os.File) string { return fdPath(mount) + "/" + innerName(string(l)) }
 
@@ -154,8 +148,7 @@ func extentsOf(file *os.File) (all []extent, _ error) {
 // Shrink makes the image's contents durable, and gives the rest of its space back to the host.
 // It closes mount, which must be the image's last.
 func (l Lasting) Shrink(mount *os.File) error {
-	_ = os.Remove(fdPath(mount) + "/" + ballastName) // Usually there is none.
-	if err := errors.Join(trim(mount, leastToRelease), mount.Close()); err != nil {
+	if err := errors.Join(DropBallast(mount), trim(mount, leastToRelease), mount.Close()); err != nil {
 		return err
 	}
 	size, _ := l.Sizes()
@@ -172,7 +165,7 @@ func (p *Pool) Room(dir string, uid uint32, total int64) (left, onHost int64, un
 	if err := unix.Statfs(dir, &host); err != nil {
 		return 0, 0, unlock, &os.PathError{Op: "statfs", Path: dir, Err: err}
 	}
-	free, held := freeBytes(host), p.HeldOutside(uid)
+	free, held := freeBytes(host), p.heldOutside(uid)
 	if total == 0 {
 		total = min(defaultTotal, (free+held)/4*3)
 	} else {
@@ -189,3 +182,6 @@ func Withheld(mount *os.File) uint64 {
 	_ = unix.Fstatat(int(mount.Fd()), ballastName, &stat, 0) // Usually there is none.
 	return uint64(stat.Size)                                 //nolint:gosec // It is not negative.
 }
+
+// DropBallast frees the blocks that were withheld in a mount of a lasting image, if any were.
+func DropBallast(mount *os.File) error { return os.RemoveAll(fdPath(mount) + "/" + ballastName) }

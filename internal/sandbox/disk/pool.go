@@ -25,9 +25,9 @@ func (e *FullError) Error() string {
 // Pool gives work directories their images. Its zero value is ready. Calls about one work
 // directory must not overlap.
 type Pool struct {
-	// HeldOutside returns the bytes that a caller's lasting images take. They count against
-	// Limits.Total. If it is set, that is before any call.
-	HeldOutside func(uid uint32) int64
+	// Each of Outside returns the bytes that some of a caller's lasting images take. They count against
+	// Limits.Total. Add to it before any call.
+	Outside []func(uid uint32) int64
 	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
 	owners, byDir sync.Map
 	// reserving is held from reading the host's free space until some of it has been reserved.
@@ -38,6 +38,25 @@ type Pool struct {
 type owner struct {
 	mu     sync.Mutex
 	images []*pooled
+	// shrinking is held for reading from the decision to shrink an image until that is done. It comes before mu.
+	shrinking sync.RWMutex
+}
+
+func (p *Pool) heldOutside(uid uint32) (total int64) {
+	for _, held := range p.Outside {
+		total += held(uid)
+	}
+	return total
+}
+
+// delayReopen keeps Reopen away from the images of a work directory's owner, until done.
+func (p *Pool) delayReopen(dir string) (done func()) {
+	value, ok := p.byDir.Load(dir)
+	if !ok {
+		return func() {}
+	}
+	value.(*owner).shrinking.RLock()
+	return value.(*owner).shrinking.RUnlock
 }
 
 // pooled is an image with the work directories that have a link to it.
@@ -65,7 +84,11 @@ func (p *Pool) lockImage(dir string) (*owner, *pooled) {
 	}
 	o := value.(*owner)
 	o.mu.Lock()
-	return o, o.images[slices.IndexFunc(o.images, func(image *pooled) bool { _, has := image.dirs[dir]; return has })]
+	return o, o.imageOf(dir)
+}
+
+func (o *owner) imageOf(dir string) *pooled {
+	return o.images[slices.IndexFunc(o.images, func(image *pooled) bool { _, has := image.dirs[dir]; return has })]
 }
 
 // Restore adds a work directory that an earlier supervisor has left. live says that its sandbox
@@ -84,6 +107,7 @@ func (p *Pool) Restore(dir string, uid uint32, live bool) error {
 		i, o.images = len(o.images), append(o.images, &pooled{info: info, dirs: map[string]bool{}})
 	}
 	image := o.images[i]
+	live = live && !IsShrunk(dir)
 	image.dirs[dir] = live
 	p.byDir.Store(dir, o)
 	if live && image.mount == nil {
@@ -139,8 +163,8 @@ func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	}
 	o := p.lockOwner(uid)
 	defer o.mu.Unlock()
-	if limits.Total != 0 && p.HeldOutside != nil {
-		limits.outside = p.HeldOutside(uid)
+	if limits.Total != 0 {
+		limits.outside = p.heldOutside(uid)
 	}
 	image, err := p.findOrCreate(o, dir, limits)
 	if err != nil {
@@ -259,6 +283,7 @@ func (i *pooled) retire(dir string) (mount *os.File) {
 // Keep makes a work directory's files durable, once its sandbox has ended. If no other sandbox
 // uses the image, Keep also shrinks it.
 func (p *Pool) Keep(dir string) error {
+	defer p.delayReopen(dir)()
 	o, image := p.lockImage(dir)
 	if o == nil {
 		return nil
@@ -272,6 +297,39 @@ func (p *Pool) Keep(dir string) error {
 	return withImage(dir, finish)
 }
 
+// Reopen undoes Keep, for a sandbox of uid's that starts again. total is [Limits.Total].
+func (p *Pool) Reopen(dir string, uid uint32, total int64) error {
+	value, ok := p.byDir.Load(dir)
+	if !ok {
+		return nil
+	}
+	value.(*owner).shrinking.Lock()
+	defer value.(*owner).shrinking.Unlock()
+	left, onHost, unlock, err := p.Room(dir, uid, total)
+	defer unlock()
+	if err != nil {
+		return err
+	}
+	if total == 0 {
+		left = onHost
+	}
+	image := value.(*owner).imageOf(dir)
+	if image.mount == nil {
+		size, held := image.info.Size(), image.hostBytes()
+		if size-held > left {
+			return &FullError{Held: held, Free: left}
+		}
+		if err := withImage(dir, func(i *Image) error { return errors.Join(i.file.Chmod(0o600), i.reserve(0, size)) }); err != nil {
+			return err
+		}
+		if image.mount, err = mountImage(dir); err != nil {
+			return err
+		}
+	}
+	image.dirs[dir] = true
+	return nil
+}
+
 // Remove unlinks the image from a work directory that nothing writes to any more. If other work
 // directories share the image, removeTree deletes this one's files in it.
 func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
@@ -282,6 +340,7 @@ func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 		return err
 	}
 	defer image.Close()
+	defer p.delayReopen(dir)()
 	if done, _, err := p.unlink(dir, true); done || err != nil {
 		return err
 	}

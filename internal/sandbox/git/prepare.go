@@ -104,6 +104,9 @@ func (p *planner) prepare(ctx context.Context) error {
 func (p *planner) prepareDirs(ctx context.Context) error {
 	private, begin := p.Spec.Workspace.Git.Commits(), state.BeginWork
 	if private {
+		if resumed, err := p.resumeDirs(ctx); resumed || err != nil {
+			return err
+		}
 		if err := p.admitPrivate(); err != nil {
 			return err
 		}

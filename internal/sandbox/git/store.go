@@ -43,6 +43,8 @@ type Host struct {
 	RestoreWork func(dir string, owner uint32, live bool)
 	KeepWork    func(dir string)
 	RemoveWork  func(dir string) error
+	// ReopenWork undoes KeepWork.
+	ReopenWork func(dir string, owner uint32) error
 }
 
 // Store is the git/ tree of the state directory:

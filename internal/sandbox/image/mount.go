@@ -51,6 +51,9 @@ func (l *Lease) MountStored(hasUsers bool) ([]*os.File, error) {
 	return l.Mount(storedRoot, 0)
 }
 
+// SnapshotLabel marks an image that holds a snapshot. Its value is the version of that format.
+const SnapshotLabel = unpackmsg.LabelPrefix + "snapshot.version"
+
 var storedRoot = idmap.IDs{UID: account.StoredID, GID: account.StoredID}
 
 // HasOwners reports whether the image was stored with its owners and setuid bits.
@@ -61,6 +64,8 @@ func (l *Lease) dirs(plain bool) (dirs []string) {
 	if l.isFirstFormat {
 		return []string{filepath.Join(l.store.path(&l.Image), "rootfs")}
 	}
+	// A snapshot's modes are the sandbox's own choice.
+	plain = plain && l.Config.Labels[SnapshotLabel] == ""
 	for _, layer := range slices.Backward(l.Layers) {
 		dir := l.store.layerPath(l.Owner, layer.ID)
 		if plain && layer.CopiedBytes > 0 {

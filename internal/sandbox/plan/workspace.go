@@ -4,8 +4,11 @@ import (
 	"fmt"
 	"os"
 	"path"
+	"slices"
+	"strings"
 	"syscall"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
 )
@@ -55,4 +58,24 @@ func (r Request) checkSearchable(hostPath string, workloadUID int) error {
 		}
 	}
 	return nil
+}
+
+// DroppedShown is how many files a DroppedNotice names.
+const DroppedShown = 3
+
+// DroppedNotice names the files that go with a private workspace. It is empty if there are none.
+func DroppedNotice(target string, names []string) advice.Message {
+	if len(names) == 0 {
+		return advice.Message{}
+	}
+	slices.Sort(names)
+	var quoted []string
+	for _, name := range names[:min(len(names), DroppedShown)] {
+		quoted = append(quoted, fmt.Sprintf("%.80q", name))
+	}
+	list := strings.Join(quoted, ", ")
+	if len(names) > DroppedShown {
+		list += " and more"
+	}
+	return advice.Sprintf("the files left in %s were dropped with the sandbox (%s); to keep them, work in a host directory with %w", target, list, advice.Field("workspace.source", ""))
 }

@@ -5,6 +5,7 @@ package record
 import (
 	"net/netip"
 	"path"
+	"strings"
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
@@ -43,12 +44,14 @@ const (
 
 // Request is what was asked for.
 type Request struct {
-	Owner       caller.Identity `json:"owner"`
-	Spec        spec.Spec       `json:"spec"`
-	Network     policy.Request  `json:"request"`
-	Created     time.Time       `json:"created"`
-	RequestID   string          `json:"request_id,omitempty"`
-	Fingerprint []byte          `json:"fingerprint,omitempty"`
+	Owner   caller.Identity `json:"owner"`
+	Spec    spec.Spec       `json:"spec"`
+	Network policy.Request  `json:"request"`
+	Created time.Time       `json:"created"`
+	// Restarted is when this run of a kept sandbox began, unless it is the first.
+	Restarted   time.Time `json:"restarted,omitzero"`
+	RequestID   string    `json:"request_id,omitempty"`
+	Fingerprint []byte    `json:"fingerprint,omitempty"`
 }
 
 // Launched is what the launch has made of the request, beside the instance and the network.
@@ -65,6 +68,8 @@ type Launched struct {
 	// ImageEnv is the image's environment. ImageDir, unless empty, is its working directory, where commands start.
 	ImageEnv map[string]string `json:"image_env,omitempty"`
 	ImageDir string            `json:"image_dir,omitempty"`
+	// Earlier has the counters of a kept sandbox's earlier runs.
+	Earlier egress.Counters `json:"earlier,omitzero"`
 	// PlanTime is backend.Plan.Time.
 	PlanTime int64 `json:"plan_time,omitempty"`
 	// Trees are the host's directories, in the guard's order.
@@ -116,3 +121,13 @@ type Ending struct {
 
 func (e *Ending) Error() string { return e.Message }
 func (e *Ending) Unwrap() error { return advice.Message{Text: e.Message, Advice: e.Advice} }
+
+// ClearRun deletes what a stopped sandbox's last run has left in its bucket, but for its events and its request.
+func ClearRun(b *keeper.Bucket) {
+	Launches.Delete(b)
+	for _, name := range b.Names("") {
+		if name != Requests.Name && !strings.HasPrefix(name, EventsBucket+"/") && !strings.HasPrefix(name, CursorEntries) {
+			b.Delete(name)
+		}
+	}
+}

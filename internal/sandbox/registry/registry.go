@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/keeper"
@@ -39,7 +40,9 @@ type Entry[T any] struct {
 	// Forgotten hides the sandbox from all but watchers.
 	Forgotten bool
 
-	// releaseQuota is nil once the sandbox has ended. weight is then the size of its record, in
+	// stopped says that the sandbox is kept, and holds its name but no quota.
+	stopped bool
+	// releaseQuota is nil once the sandbox has ended or stopped. weight is then the size of its record, in
 	// bytes.
 	releaseQuota func()
 	weight       int
@@ -65,25 +68,32 @@ type ownedKey struct {
 func (e *Entry[T]) nameKey() ownedKey    { return ownedKey{e.Owner, e.Name} }
 func (e *Entry[T]) requestKey() ownedKey { return ownedKey{e.Owner, e.RequestID} }
 
+func (e *Entry[T]) isRetired() bool { return e.releaseQuota == nil && !e.stopped }
+
 func (e *Entry[T]) visibleTo(viewer caller.Identity) bool {
 	return viewer.Admin || viewer.UID == e.Owner
 }
 
 // Add records a new sandbox and calls start, unless the entry repeats an earlier request, whose
-// sandbox it then returns. limit is how many live sandboxes the owner may have.
+// sandbox it then returns. An entry with the id of a stopped sandbox takes its place. limit is how
+// many live sandboxes the owner may have.
 func (r *Registry[T]) Add(e Entry[T], limit int, start func()) (sandbox T, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed {
 		return sandbox, errdefs.New(errdefs.ShuttingDown, "", "the supervisor is shutting down")
 	}
-	if earlier := r.byRequest[e.requestKey()]; earlier != nil {
+	if earlier := r.byRequest[e.requestKey()]; earlier != nil && earlier.ID != e.ID {
 		if earlier.Fingerprint != e.Fingerprint {
 			return sandbox, errdefs.New(errdefs.AlreadyExists, "request_id", "%q launched sandbox %s from a different spec", e.RequestID, earlier.ID)
 		}
 		return earlier.Sandbox, nil
 	}
-	if other := r.byName[e.nameKey()]; other != nil {
+	if other := r.byName[e.nameKey()]; other != nil && other.ID != e.ID {
+		if other.stopped {
+			return sandbox, errdefs.New(errdefs.AlreadyExists, "spec.name", "%q is the name of a stopped sandbox; start that with %w, delete it with %w, or choose another",
+				e.Name, advice.Call("StartSandbox", e.Name), advice.Call("Teardown", e.Name))
+		}
 		return sandbox, errdefs.New(errdefs.AlreadyExists, "spec.name", "%q is the name of sandbox %s; tear that down or choose another", e.Name, other.ID)
 	}
 	if e.releaseQuota, err = r.live.Take(e.Owner, limit, "sandboxes"); err != nil {
@@ -117,6 +127,15 @@ func (r *Registry[T]) enter(e *Entry[T]) {
 	}
 }
 
+// Stop frees the quota of a kept sandbox whose run has ended. It stays on record, with its name, until Retire.
+func (r *Registry[T]) Stop(id string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e := r.byID[id]
+	e.releaseQuota()
+	e.releaseQuota, e.stopped = nil, true
+}
+
 // Retire frees the name and quota of a sandbox that has ended and been cleaned up. It drops the
 // owner's oldest ended sandboxes if there are too many, or if they take more than room bytes.
 func (r *Registry[T]) Retire(id string, room int) {
@@ -126,9 +145,13 @@ func (r *Registry[T]) Retire(id string, room int) {
 	// Use the bucket's peak size: the sandbox's last rules have been deleted from the bucket, but
 	// are still in memory.
 	_, e.weight = e.Bucket.Size()
-	e.releaseQuota()
-	e.releaseQuota = nil
-	delete(r.byName, e.nameKey())
+	if !e.stopped {
+		e.releaseQuota()
+	}
+	e.releaseQuota, e.stopped = nil, false
+	if r.byName[e.nameKey()] == e {
+		delete(r.byName, e.nameKey())
+	}
 
 	ended, surplus := append(r.ended[e.Owner], e), 0
 	for i, e := range slices.Backward(ended) {
@@ -152,7 +175,7 @@ func (r *Registry[T]) Forget(id string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	e := r.byID[id]
-	retired := e != nil && e.releaseQuota == nil
+	retired := e != nil && e.isRetired()
 	if retired {
 		r.hide(e)
 	}
@@ -185,11 +208,11 @@ func (r *Registry[T]) List(viewer caller.Identity, withForgotten bool) (sandboxe
 	return sandboxes
 }
 
-// StoredBy returns the bytes in the buckets of an owner's live sandboxes.
+// StoredBy returns the bytes in the buckets of an owner's live and stopped sandboxes.
 func (r *Registry[T]) StoredBy(owner uint32) (total int) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	for _, e := range r.filter(func(e *Entry[T]) bool { return e.Owner == owner && e.releaseQuota != nil }) {
+	for _, e := range r.filter(func(e *Entry[T]) bool { return e.Owner == owner && !e.isRetired() }) {
 		size, _ := e.Bucket.Size()
 		total += size
 	}

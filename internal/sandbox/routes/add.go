@@ -28,6 +28,9 @@ type addedSecrets struct {
 
 var addedRecord = keeper.Record[addedSecrets]{Name: "_added", Version: 1}
 
+// KeptToken is what ReadAddition puts in a secret that is to keep the token which it has.
+const KeptToken = "kept"
+
 // An Addition is secrets for a running sandbox, read and ready.
 type Addition struct {
 	Opened
@@ -64,7 +67,7 @@ func (s Set) ReadAddition(cfg *config.Config, request plan.Request, isOwner bool
 		}
 		keepsToken := at >= 0 && asked.Git == nil && isOwner && asked.Secret == spec.Secret{}
 		if keepsToken {
-			asked.Secret.Value = "kept"
+			asked.Secret.Value = KeptToken
 		}
 		if asked.NormalizeSecret(&problems, field); asked.Login != nil || asked.Secret.Operator != "" {
 			problems.Addf(field, "a login or an operator's secret can only be chosen at launch")

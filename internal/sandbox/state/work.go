@@ -30,10 +30,7 @@ func BeginWork(dir string) error {
 // CommitWork writes a work directory's record. When it returns, the record and
 // the path to it will outlast a power failure.
 func CommitWork(dir string, record any) error {
-	text, err := json.Marshal(record)
-	if err == nil {
-		err = atomicfile.Write(filepath.Join(dir, WorkRecord), append(text, '\n'))
-	}
+	err := CommitAgain(dir, record)
 	if err == nil {
 		err = os.Remove(filepath.Join(dir, abandonedMark))
 	}
@@ -44,6 +41,15 @@ func CommitWork(dir string, record any) error {
 		dir = filepath.Dir(dir)
 	}
 	return err
+}
+
+// CommitAgain replaces the record of a work directory, durably.
+func CommitAgain(dir string, record any) error {
+	text, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(filepath.Join(dir, WorkRecord), append(text, '\n'))
 }
 
 // RecoverWork renames record.json.new to record.json. The first release could leave

@@ -18,10 +18,17 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/atomicfile"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
 )
 
 // Notice tells a sandbox's owner of something that is not as asked. %w takes advice.
 type Notice func(format string, args ...any)
+
+// spareVolumes is how many volumes a caller may open beyond its bound, with almost no free space, to delete files.
+const spareVolumes = 4
+
+// fit returns the size of a volume that is given size, which is at most spec.MaxVolumeBytes.
+func fit(size uint64) uint64 { return uint64(ext4.Fit(int64(size))) } //nolint:gosec // It is bounded.
 
 func bytes[N int64 | uint64](n N) string { return humanize.IBytes(uint64(n)) }
 
@@ -71,38 +78,32 @@ func (s *Store) open(v *volume, asked uint64, notice Notice) error {
 // mountImage creates or grows the volume's image as far as is needed, reserves its room and mounts it.
 func (s *Store) mountImage(v *volume, asked uint64, notice Notice) (err error) {
 	image, cfg := disk.Lasting(v.dir), s.host.Config().Disks
-	r := space{fixed: v.Fixed, asked: int64(asked), ceiling: int64(cfg.Size)} //nolint:gosec // The spec and the config bound them.
-	if r.size, r.held = image.Sizes(); r.size > 0 {
-		if r.free, r.usable, err = image.Free(); err != nil {
-			return err
-		}
-		// An image that could not be shrunk may still be mounted, and must not grow.
-		if !disk.IsShrunk(v.dir) {
-			r.fixed, r.asked = true, 0
-		}
+	r := disk.Sizing{Fixed: v.Fixed, Asked: int64(asked), Ceiling: int64(cfg.Size)} //nolint:gosec // The spec and the config bound them.
+	if err := r.Measure(image); err != nil {
+		return err
 	}
 	var unlock func()
 	var onHost int64
-	r.left, onHost, unlock, err = s.host.Pool.Room(v.dir, v.Owner, int64(cfg.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
+	r.Left, onHost, unlock, err = s.host.Pool.Room(v.dir, v.Owner, int64(cfg.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
 	defer unlock()
 	if err != nil {
 		return err
 	}
-	size, withheld, ok := r.choose()
-	if !ok && size == r.size && size > 0 && s.countOpen(v.Owner) < spareVolumes {
-		r.left, r.fixed = min(r.least(), onHost), true
-		size, withheld, ok = r.choose()
+	size, withheld, ok := r.Choose()
+	if !ok && size == r.Size && size > 0 && s.countOpen(v.Owner) < spareVolumes {
+		r.Left, r.Fixed = min(r.Least(), onHost), true
+		size, withheld, ok = r.Choose()
 	}
 	if !ok {
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for the volume %s, which needs %s more while it is in use: you may take %s more of the supervisor's state directory; "+
 			"end some sandboxes, remove volumes with %w, or ask the operator about disks.max_size_per_caller",
-			v.Name, bytes(max(size-r.held, disk.MinSize)), bytes(r.left), advice.Call("RemoveVolume", ""))
+			v.Name, bytes(max(size-r.Held, disk.MinSize)), bytes(r.Left), advice.Call("RemoveVolume", ""))
 	}
 	if v.mount, err = image.Mount(size, withheld, unlock); errors.Is(err, disk.ErrUnsupported) && v.Version != 0 {
 		return errdefs.New(errdefs.HostUnsupported, "", "the volume %s is on a disk, but %w", v.Name, err)
 	}
-	if err == nil && withheld > 0 && (r.fixed || r.free-withheld < headroom/8) {
-		notice("the volume %s has only %s free for now, since room is short in the supervisor's state directory", v.Name, bytes(r.free-withheld))
+	if err == nil && withheld > 0 && (r.Fixed || r.Free-withheld < disk.Headroom/8) {
+		notice("the volume %s has only %s free for now, since room is short in the supervisor's state directory", v.Name, bytes(r.Free-withheld))
 	}
 	return err
 }

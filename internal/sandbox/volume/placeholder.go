@@ -27,9 +27,8 @@ const (
 	maxMountPointBytes = 128 << 10
 )
 
-// MakeMountPoints prepares the volumes for the plan's mounts that lie in them. homeFiles are those
-// of the account's HomeFiles that a volume must not cover: it adds a mount for each that one would.
-func (b Sandbox) MakeMountPoints(p *backend.Plan, homeFiles []string) error {
+// MakeMountPoints prepares the volumes for the plan's mounts that lie in them.
+func (b Sandbox) MakeMountPoints(p *backend.Plan) error {
 	if len(b.Spec.Volumes) == 0 {
 		return nil
 	}
@@ -42,11 +41,6 @@ func (b Sandbox) MakeMountPoints(p *backend.Plan, homeFiles []string) error {
 			}
 		}
 		return slices.IndexFunc(b.Spec.Volumes, func(m spec.VolumeMount) bool { return m.Target == innermost.Target })
-	}
-	for _, name := range homeFiles {
-		if target := path.Join(p.Account.Home, strings.TrimPrefix(name, "~/")); volumeAt(target) >= 0 {
-			p.Mounts = append(p.Mounts, backend.Mount{Mount: rootplan.Mount{Kind: rootplan.HomeFile, Target: target, Writable: true, Field: "spec.secrets"}})
-		}
 	}
 	return b.each(func(i int, v *volume) error {
 		var names []string

@@ -103,7 +103,7 @@ type Store struct {
 // Open reads the volumes in a state directory. Call Hold for each sandbox that still runs, and then Tidy.
 func Open(stateDir string, host Host) *Store {
 	s := &Store{host: host, dir: filepath.Join(stateDir, "volumes", "v1"), volumes: map[Key]*volume{}}
-	host.Pool.HeldOutside = s.held
+	host.Pool.Outside = append(host.Pool.Outside, s.held)
 	found, _ := fs.Glob(os.DirFS(s.dir), "*/*") // fails only for a bad pattern
 	for _, path := range found {
 		owner, _ := strconv.ParseUint(filepath.Dir(path), 10, 32) // The state directory has been checked.

@@ -70,7 +70,7 @@ func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) error {
 	})
 	p.Mounts = append(p.Mounts, mounts...)
 	for i := 0; err == nil && i < len(mounts); i++ {
-		err = trees.MapVolume(mounts[i].File, owners[i])
+		err = trees.MapStored(owners[i], mounts[i].File)
 	}
 	return err
 }

@@ -60,12 +60,21 @@ func (d *Dirs) Begin(dir string, owner uint32, cfg config.Disks, limits disk.Lim
 	}
 	limits.Size, limits.Total = cmp.Or(limits.Size, int64(cfg.Size)), int64(cfg.MaxSizePerCaller) //nolint:gosec // The config bounds them.
 	err := d.Disks.Allot(dir, owner, limits)
+	return withoutDisks(cfg, explainFull(err))
+}
+
+// Reopen lets a kept sandbox that starts again write to a directory that it has left.
+func (d *Dirs) Reopen(dir string, owner uint32, cfg config.Disks) error {
+	return explainFull(d.Disks.Reopen(dir, owner, int64(cfg.MaxSizePerCaller))) //nolint:gosec // The config bounds it.
+}
+
+func explainFull(err error) error {
 	if full, ok := errors.AsType[*disk.FullError](err); ok {
-		return notice, errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
+		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for another git directory or change set: yours take %s, and the supervisor's state directory has %s free; "+
 			"tear some sandboxes down, apply or discard what %w lists, or ask the operator about disks.max_size_per_caller",
 			humanize.IBytes(uint64(full.Held)), humanize.IBytes(uint64(full.Free)), advice.Call("ListChangeSets", "")) //nolint:gosec // They are not negative.
 	}
-	return withoutDisks(cfg, err)
+	return err
 }
 
 // Restore counts the disk of a directory that an earlier supervisor made as its owner's.

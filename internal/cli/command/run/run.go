@@ -141,7 +141,7 @@ func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobRe
 		j.flags.runner.Ended()
 	}
 
-	final, err := j.Teardown(ctx, sandbox)
+	final, err := j.Teardown(ctx, sandbox, spec.GetKeep())
 	if !errors.Is(end.err, client.ErrUnreachable) {
 		end.cleanupErr = err
 	}

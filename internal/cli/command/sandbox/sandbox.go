@@ -1,5 +1,5 @@
 // Package sandbox has the supctl commands for a sandbox's life cycle: launch, teardown,
-// pause, resume, ls, inspect and stats. It runs with the user's rights.
+// stop, start, fork, pause, resume, ls, inspect and stats. It runs with the user's rights.
 package sandbox
 
 import (
@@ -53,9 +53,9 @@ func TeardownCommand(sess *session.Session) *cobra.Command {
 	return sess.ForEach(&cobra.Command{
 		Use:        "teardown ID...",
 		Short:      "Kill everything in sandboxes and remove them",
-		Long:       "Teardown kills everything in each sandbox and removes it. It is safe to repeat.\nThe sandbox's record, counters and events stay readable for a while.",
+		Long:       "Teardown kills everything in each sandbox and removes it, with its disk. It is safe to repeat.\nThe sandbox's record, counters and events stay readable for a while.",
 		Example:    "  supctl teardown dev\n  supctl ls -q --label job=42 | xargs -r supctl teardown",
-		SuggestFor: []string{"rm", "stop", "delete"},
+		SuggestFor: []string{"rm", "delete"},
 	}, func(sandbox *client.Sandbox, ctx context.Context) error {
 		final, err := sandbox.Teardown(ctx)
 		// The notices say where the sandbox's commits and changes have gone.

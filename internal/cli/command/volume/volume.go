@@ -4,7 +4,6 @@ package volume
 
 import (
 	"errors"
-	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -85,13 +84,7 @@ func removeCommand(sess *session.Session) *cobra.Command {
 		Args:       cmdline.Operands("NAME..."),
 	}
 	var owner *uint32
-	cmd.Flags().Var(cmdline.Func(func(value string) error {
-		uid, err := strconv.ParseUint(value, 10, 32)
-		if owner = new(uint32(uid)); err != nil {
-			return errors.New("want a numeric uid")
-		}
-		return nil
-	}), "owner", "remove the volumes of `UID`; admins only")
+	cmd.Flags().Var(cmdline.SetUID(&owner), "owner", "remove the volumes of `UID`; admins only")
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
 		var errs []error
 		for _, name := range names {

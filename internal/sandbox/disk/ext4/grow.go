@@ -140,3 +140,14 @@ func (f *formatter) addGroup(number int) (used int) {
 	f.checksum(d, number)
 	return used
 }
+
+// BlockBitmap returns a bit for each block of a group in a growing filesystem, which is set if the
+// block is in use. It returns nil for a group that has never held a file.
+func BlockBitmap(image io.ReaderAt, group int) ([]byte, error) {
+	block, offset := descriptorAt(group)
+	descriptors, err := readBlock(image, block)
+	if d := descriptors[offset:]; err == nil && d[0x12]&blocksUnused == 0 {
+		return readBlock(image, d.get32(0x00))
+	}
+	return nil, err
+}

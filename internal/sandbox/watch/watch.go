@@ -1,17 +1,18 @@
-package sandbox
+// Package watch follows the events of sandboxes. It runs in the supervisor, and needs no privilege.
+package watch
 
 import (
 	"context"
 
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/caller"
-	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox"
 )
 
-// Watch selects events.
-type Watch struct {
+// Request selects events.
+type Request struct {
 	// Sandbox is nil for every sandbox that Viewer may see.
-	Sandbox *Sandbox
+	Sandbox *sandbox.Sandbox
 	Viewer  caller.Identity
 	// After is the last sequence seen, by sandbox id.
 	After map[string]uint64
@@ -30,42 +31,42 @@ type Event struct {
 	Labels    map[string]string
 }
 
-// Watch passes events to deliver. It reads each sandbox's log at deliver's
+// Run passes events to deliver. It reads each sandbox's log at deliver's
 // pace, so a slow watcher gets a gap and holds nothing up.
-func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error) error {
+func Run(ctx context.Context, m *sandbox.Manager, w Request, deliver func(Event) error) error {
 	cursor := w.After
 	for last := w.Follow == nil; ; {
 		// Taken before reading, so that no event falls between the two.
 		var changed <-chan struct{}
-		var sandboxes []*Sandbox
+		var sandboxes []*sandbox.Sandbox
 		if w.Sandbox != nil {
-			changed, sandboxes = w.Sandbox.events.Changed(), []*Sandbox{w.Sandbox}
+			changed, sandboxes = w.Sandbox.Events().Changed(), []*sandbox.Sandbox{w.Sandbox}
 		} else {
-			changed = m.anyEvent.Next()
-			sandboxes = m.records.List(w.Viewer, true)
+			changed = m.AnyEvent()
+			sandboxes = m.ListAll(w.Viewer)
 		}
 		next := make(map[string]uint64, len(sandboxes))
 		for _, s := range sandboxes {
 			if last {
 				s.SyncEvents(ctx)
 			}
-			after, known := cursor[s.id]
+			after, known := cursor[s.ID()]
 			if !known && w.Name != "" {
-				_, _ = s.bucket.Get(record.CursorEntries+w.Name, &after) // With none, it starts at the beginning.
+				after = s.Cursor(w.Name)
 			}
-			batch, closed := s.events.Since(after)
-			if next[s.id] = after; len(batch) > 0 {
+			batch, closed := s.Events().Since(after)
+			if next[s.ID()] = after; len(batch) > 0 {
 				// Or a successor could give these sequence numbers to other events.
-				s.bucket.Sync()
+				s.Sync()
 			}
 			for _, e := range batch {
-				if err := deliver(Event{e, s.id, s.spec.Labels}); err != nil {
+				if err := deliver(Event{e, s.ID(), s.Labels()}); err != nil {
 					return err
 				}
-				next[s.id] = e.Sequence
+				next[s.ID()] = e.Sequence
 			}
 			if len(batch) > 0 && w.Name != "" {
-				s.logUnsaved(s.bucket.Put(record.CursorEntries+w.Name, next[s.id]))
+				s.SetCursor(w.Name, next[s.ID()])
 			}
 			last = last || closed && w.Sandbox != nil
 		}
@@ -80,12 +81,4 @@ func (m *Manager) Watch(ctx context.Context, w Watch, deliver func(Event) error)
 			return ctx.Err()
 		}
 	}
-}
-
-// SyncEvents brings into the log whatever has happened but is not there yet.
-func (s *Sandbox) SyncEvents(ctx context.Context) {
-	if s.hasStarted() {
-		_ = s.whileHeld(ctx, func() error { s.network.Sync(ctx); return nil }) // One that has ended has no more.
-	}
-	s.events.Flush()
 }

@@ -1,0 +1,63 @@
+package client
+
+import (
+	"context"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+)
+
+// ErrSnapshotNotFound says that the caller has no snapshot of that name.
+var ErrSnapshotNotFound = sentinel(cordonv1.ErrorReason_ERROR_REASON_SNAPSHOT_NOT_FOUND, "no such snapshot")
+
+// Stop ends the run of a sandbox that was launched with keep, and leaves its files. It may be repeated.
+func (s *Sandbox) Stop(ctx context.Context) (*cordonv1.StopSandboxResponse, error) {
+	resp, err := s.client.rpc.StopSandbox(ctx, &cordonv1.StopSandboxRequest{Sandbox: s.ref})
+	s.client.owned.ids.Delete(resp.GetSandbox().GetId())
+	return resp, s.client.translate(ctx, err)
+}
+
+// Start starts a stopped sandbox again. req has the secrets that were given as values, and may be nil.
+func (s *Sandbox) Start(ctx context.Context, req *cordonv1.StartSandboxRequest) (*cordonv1.Sandbox, error) {
+	req = clone(req)
+	req.Sandbox = s.ref
+	resp, err := s.client.rpc.StartSandbox(ctx, req)
+	return resp.GetSandbox(), s.client.translate(ctx, err)
+}
+
+// Fork launches copies of the sandbox, and returns their records. A nil req makes one.
+func (s *Sandbox) Fork(ctx context.Context, req *cordonv1.ForkRequest) ([]*cordonv1.Sandbox, error) {
+	req = clone(req)
+	req.Sandbox = s.ref
+	resp, err := s.client.rpc.Fork(ctx, req)
+	return resp.GetSandboxes(), s.client.translate(ctx, err)
+}
+
+// SaveSnapshot stores the sandbox's own files under a name, from which a spec can start.
+func (s *Sandbox) SaveSnapshot(ctx context.Context, name string) (*cordonv1.Snapshot, error) {
+	resp, err := s.client.rpc.SaveSnapshot(ctx, &cordonv1.SaveSnapshotRequest{Sandbox: s.ref, Name: name})
+	return resp.GetSnapshot(), s.client.translate(ctx, err)
+}
+
+// Snapshots returns snapshots, by owner and name. A nil filter means the caller's.
+func (c *Client) Snapshots(ctx context.Context, filter *cordonv1.ListSnapshotsRequest) ([]*cordonv1.Snapshot, error) {
+	resp, err := c.rpc.ListSnapshots(ctx, clone(filter))
+	return resp.GetSnapshots(), c.translate(ctx, err)
+}
+
+// RemoveSnapshot deletes a snapshot. What was made from it is unharmed.
+func (c *Client) RemoveSnapshot(ctx context.Context, req *cordonv1.RemoveSnapshotRequest) error {
+	_, err := c.rpc.RemoveSnapshot(ctx, req)
+	return c.translate(ctx, err)
+}
+
+// PushSnapshot writes a snapshot to a registry, and returns a reference to it by digest.
+func (c *Client) PushSnapshot(ctx context.Context, req *cordonv1.PushSnapshotRequest) (string, error) {
+	resp, err := c.rpc.PushSnapshot(ctx, req)
+	return resp.GetReference(), c.translate(ctx, err)
+}
+
+// ImportSnapshot makes a snapshot of an image that PushSnapshot has made, and PullImage has fetched.
+func (c *Client) ImportSnapshot(ctx context.Context, digest, name string) (*cordonv1.Snapshot, error) {
+	resp, err := c.rpc.ImportSnapshot(ctx, &cordonv1.ImportSnapshotRequest{Digest: digest, Name: name})
+	return resp.GetSnapshot(), c.translate(ctx, err)
+}

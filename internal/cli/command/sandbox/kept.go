@@ -1,0 +1,97 @@
+package sandbox
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/session"
+)
+
+// StopCommand returns `supctl stop`.
+func StopCommand(sess *session.Session) *cobra.Command {
+	return sess.ForEach(&cobra.Command{
+		Use:   "stop ID...",
+		Short: "Stop kept sandboxes, and leave their files",
+		Long: `Stop sends SIGTERM to the processes of a sandbox that was launched with --keep, and
+kills those that are left after 10 s. Its files, name, rules and counters stay.`,
+		Example: "  supctl stop dev",
+	}, func(sandbox *client.Sandbox, ctx context.Context) error {
+		before, err := sandbox.Get(ctx)
+		if err != nil {
+			return err
+		}
+		stopped, err := sandbox.Stop(ctx)
+		notices := stopped.GetSandbox().GetNotices()
+		sess.SayAll(notices[min(len(notices), len(before.GetNotices())):])
+		return err
+	})
+}
+
+// StartCommand returns `supctl start`.
+func StartCommand(sess *session.Session) *cobra.Command {
+	return sess.ForEach(&cobra.Command{
+		Use:   "start ID...",
+		Short: "Start stopped sandboxes again",
+		Long: `Start brings a kept sandbox back with its files, and with no process. Its secrets are
+read again: from their files, or from the variables here that they first came from.`,
+		Example: "  supctl start dev\n  GH_TOKEN=$(gh auth token) supctl start dev",
+	}, func(sandbox *client.Sandbox, ctx context.Context) error {
+		before, err := sandbox.Get(ctx)
+		if err != nil || before.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING {
+			return err
+		}
+		req := &cordonv1.StartSandboxRequest{}
+		if req.Secrets, req.Remotes, err = sess.SecretsAgain(ctx, before); err != nil {
+			return err
+		}
+		started, err := sandbox.Start(ctx, req)
+		sess.SayAll(started.GetNotices())
+		return err
+	})
+}
+
+// ForkCommand returns `supctl fork`.
+func ForkCommand(sess *session.Session) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "fork ID [flags]",
+		Short: "Launch copies of a sandbox and print their ids",
+		Long: `Each fork begins with the files and the rules that the sandbox has at one instant, and
+with no process. It gets a host workspace copy-on-write. The sandbox needs --keep or --disk.`,
+		Example: "  supctl fork dev\n  for id in $(supctl fork dev -n 10); do supctl exec $id -- ./try.sh; done",
+		Args:    cmdline.Operands("ID"),
+	}
+	req := &cordonv1.ForkRequest{}
+	cmd.Flags().Uint32VarP(&req.Count, "count", "n", 1, "make `N` forks")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if req.GetCount() == 0 {
+			return cmdline.Usagef("-n: give at least 1")
+		}
+		sandbox := sess.Client.Sandbox(args[0])
+		parent, err := sandbox.Get(cmd.Context())
+		if err == nil {
+			req.Secrets, req.Remotes, err = sess.SecretsAgain(cmd.Context(), parent)
+		}
+		if err != nil {
+			return err
+		}
+		forks, err := sandbox.Fork(cmd.Context(), req)
+		if err != nil {
+			return err
+		}
+		if w := parent.GetSpec().GetWorkspace(); w.GetCopyOnWrite() {
+			sess.Sayf("a fork sees %s as the host has it, without the changes that %s has yet to apply", w.GetSource(), args[0])
+		}
+		sess.SayAll(forks[len(forks)-1].GetNotices())
+		for _, fork := range forks {
+			if err := sess.Println(fork.GetId()); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return cmd
+}

@@ -1,0 +1,133 @@
+// Package snapshot is `supctl snapshot`, which saves, lists, removes, pushes and pulls the
+// caller's snapshots. It runs with the user's rights.
+package snapshot
+
+import (
+	"errors"
+	"path"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/output"
+	"github.com/cordon/cordon/internal/cli/session"
+)
+
+// Command returns `supctl snapshot`, with its subcommands.
+func Command(sess *session.Session) *cobra.Command {
+	cmd := listCommand(sess, "snapshot [save|ls|rm|push|pull]")
+	cmd.Short = "Save, list, remove, push and pull snapshots"
+	cmd.Long = `A snapshot is a sandbox's own files at one instant: its root's changes, its home and its
+private workspace. It is yours alone, and never changes. Start from one with --from NAME.`
+	cmd.Example = "  supctl snapshot save dev ready\n  supctl run --from ready -- make test\n  supctl snapshot rm ready"
+	cmd.SuggestFor = []string{"snapshots", "commit"}
+	for _, sub := range []*cobra.Command{saveCommand(sess), listCommand(sess, "ls [flags]"), removeCommand(sess), pushCommand(sess), pullCommand(sess)} {
+		sub.DisableFlagsInUseLine = true
+		cmd.AddCommand(sub)
+	}
+	return cmd
+}
+
+func saveCommand(sess *session.Session) *cobra.Command {
+	return &cobra.Command{
+		Use:     "save ID NAME",
+		Short:   "Store a sandbox's files under a name",
+		Long:    "The sandbox needs --keep or --disk. It may be running, paused or stopped.",
+		Example: "  supctl snapshot save dev ready",
+		Args:    cmdline.Operands("ID", "NAME"),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			_, err := sess.Client.Sandbox(args[0]).SaveSnapshot(cmd.Context(), args[1])
+			return err
+		},
+	}
+}
+
+func listCommand(sess *session.Session, use string) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: "List snapshots", Example: "  supctl snapshot ls -o json", Args: cmdline.Operands()}
+	req, asJSON := &cordonv1.ListSnapshotsRequest{}, cmdline.OutputFlag(cmd)
+	cmd.Flags().BoolVar(&req.AllOwners, "all-owners", false, "list every caller's snapshots; admins only")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		snapshots, err := sess.Client.Snapshots(cmd.Context(), req)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return output.WriteJSON(sess.Stdout, &cordonv1.ListSnapshotsResponse{Snapshots: snapshots})
+		}
+		var t output.Table
+		t.Row("NAME", "SIZE", "AGE", "SOURCE", "IMAGE", "OWNER")
+		for _, s := range snapshots {
+			t.Row(s.GetName(), strings.ReplaceAll(humanize.IBytes(s.GetSizeBytes()), " ", ""), output.Age(s.GetCreateTime()), s.GetSource(), s.GetImage(), s.GetOwnerUid())
+		}
+		return t.Print(sess.Stdout)
+	}
+	return cmd
+}
+
+func removeCommand(sess *session.Session) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:        "rm NAME... [flags]",
+		Short:      "Remove snapshots; what was made from them is unharmed",
+		Example:    "  supctl snapshot rm ready\n  sudo supctl snapshot rm --owner 1000 ready",
+		SuggestFor: []string{"remove", "delete", "prune"},
+		Args:       cmdline.Operands("NAME..."),
+	}
+	var owner *uint32
+	cmd.Flags().Var(cmdline.SetUID(&owner), "owner", "remove the snapshots of `UID`; admins only")
+	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		var errs []error
+		for _, name := range names {
+			errs = append(errs, sess.Client.RemoveSnapshot(cmd.Context(), &cordonv1.RemoveSnapshotRequest{Name: name, OwnerUid: owner}))
+		}
+		return errors.Join(errs...)
+	}
+	return cmd
+}
+
+func pushCommand(sess *session.Session) *cobra.Command {
+	return &cobra.Command{
+		Use:     "push NAME REFERENCE",
+		Short:   "Write a snapshot to a registry, and print its reference by digest",
+		Long:    "Push uses the login that Docker has saved for the registry.",
+		Example: "  supctl snapshot push ready registry.example/team/ready:v1",
+		Args:    cmdline.Operands("NAME", "REFERENCE"),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			credentials, err := sess.Credentials(cmd.Context(), args[1])
+			if err != nil {
+				return err
+			}
+			pushed, err := sess.Client.PushSnapshot(cmd.Context(), &cordonv1.PushSnapshotRequest{Name: args[0], Reference: args[1], Credentials: credentials})
+			if err != nil {
+				return err
+			}
+			return sess.Println(pushed)
+		},
+	}
+}
+
+func pullCommand(sess *session.Session) *cobra.Command {
+	return &cobra.Command{
+		Use:     "pull REFERENCE [NAME]",
+		Short:   "Fetch a snapshot from a registry, and print its name",
+		Long:    "NAME is by default the last part of the repository's name.",
+		Example: "  supctl snapshot pull registry.example/team/ready:v1\n  supctl snapshot pull registry.example/team/ready:v1 base",
+		Args:    cmdline.Operands("REFERENCE", "[NAME]"),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			name := path.Base(args[0])
+			if name = name[:strings.IndexAny(name+":", ":@")]; len(args) > 1 {
+				name = args[1]
+			}
+			image, err := sess.Pull(cmd.Context(), &cordonv1.PullImageRequest{Image: &cordonv1.Image{Reference: args[0]}, Refresh: true})
+			if err == nil {
+				_, err = sess.Client.ImportSnapshot(cmd.Context(), image.GetDigest(), name)
+			}
+			if err != nil {
+				return err
+			}
+			return sess.Println(name)
+		},
+	}
+}

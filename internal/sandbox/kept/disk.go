@@ -1,0 +1,287 @@
+package kept
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/idmap"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
+)
+
+// A Disk is one sandbox's directory: its changes unless those are in memory, the layers beneath them,
+// and the record of a kept one. It lasts from the first launch to the teardown.
+type Disk struct {
+	ID string
+
+	// mu is held while the image is mounted, copied or put away.
+	mu sync.Mutex
+	directory
+	base Base
+	// mount is the image's, while the sandbox runs.
+	mount   *os.File
+	removed bool
+
+	// recordMu orders the writes of the record, which is nil until the first.
+	recordMu sync.Mutex
+	record   *Record
+}
+
+// Disk returns a sandbox's directory, or nil if it has none.
+func (s *Store) Disk(id string) *Disk {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.disks[id]
+}
+
+// Disks returns every sandbox's directory.
+func (s *Store) Disks() []*Disk {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.disks))
+}
+
+func (s *Store) add(d *Disk) *Disk {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.disks[d.ID] = d
+	return d
+}
+
+func (s *Store) loadDisk(dir directory, live bool) error {
+	d, r := &Disk{ID: filepath.Base(dir.path), directory: dir}, new(Record)
+	if err := dir.read(r, &r.Version); err == nil {
+		if d.record, d.base = r, r.Base; !live && !r.Spec.Keep {
+			return dir.remove()
+		}
+	} else if !live || !errors.Is(err, fs.ErrNotExist) {
+		return err
+	} else {
+		layers, _ := fs.Glob(os.DirFS(dir.path), "layer-*") // fails only for a bad pattern
+		d.base.Layers = len(layers)
+	}
+	err := s.add(d).hold(d.base.Digest)
+	if live {
+		err = errors.Join(err, d.remount())
+	}
+	return err
+}
+
+// Tidy puts away the disks that were in use when their sandboxes were lost.
+func (s *Store) Tidy() {
+	for _, d := range s.Disks() {
+		d.mu.Lock()
+		if d.mount == nil && !d.removed {
+			if err := d.close(); err != nil {
+				s.host.Log.Warn("cannot put a disk away; its sandbox's next start tries again", "sandbox", d.ID, "error", err)
+			}
+		}
+		d.mu.Unlock()
+	}
+}
+
+// NewDisk makes a sandbox's directory, on top of a snapshot unless that is nil. Unless it
+// returns nil, the Disk needs Remove even after an error.
+func (s *Store) NewDisk(owner uint32, id string, sp *spec.Spec, from *Snapshot) (*Disk, error) {
+	if s.host.Transient && sp.Keep {
+		return nil, errdefs.New(errdefs.HostUnsupported, "spec.keep", "a standalone supervisor keeps nothing after its run; use one that is installed")
+	}
+	dir, err := s.begin(owner, id)
+	d := s.add(&Disk{ID: id, directory: dir})
+	if err != nil || from == nil {
+		return d, err
+	}
+	d.base = from.Base
+	if err = d.share(&from.directory, from.Base); errors.Is(err, fs.ErrNotExist) {
+		err = notFound(from.Name)
+	}
+	return d, err
+}
+
+// Digest returns that of the image beneath the sandbox's files, or "" if there is none or the launch is to choose it.
+func (d *Disk) Digest() string {
+	if d == nil {
+		return ""
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.base.Digest
+}
+
+// SetImage records the spec's image, and the digest of the one in use. Either may be empty.
+func (d *Disk) SetImage(image *spec.Image, digest string) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.base.Image, d.base.Digest = image, digest
+	return d.hold(digest)
+}
+
+// A Launch is a sandbox as the user of its Disk.
+type Launch struct {
+	Spec *spec.Spec
+	// Siblings, unless 0, is how many forks are being made at once. They take no more than a share of the room each.
+	Siblings int
+	Trees    backend.Trees
+	// Notice tells the owner of something that is not as asked.
+	Notice func(format string, args ...any)
+}
+
+// AddTo mounts the layers, and the disk if the spec has one, and adds them to a plan. Call Close even if it fails.
+func (d *Disk) AddTo(p *backend.Plan, l Launch) (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if p.Snapshots, err = d.mountLayers(d.base.Layers); err == nil && l.Spec.HasDisk() {
+		if err = d.open(l); err == nil {
+			p.Disk, err = disk.Lasting(d.path).Remount()
+		}
+	}
+	if errors.Is(err, disk.ErrUnsupported) {
+		return errdefs.New(errdefs.HostUnsupported, "", "a sandbox cannot be kept, have a disk or start from a snapshot, since %w", err)
+	} else if err != nil {
+		return err
+	}
+	trees := p.Snapshots
+	if p.Disk != nil {
+		trees = append(slices.Clip(trees), p.Disk)
+	}
+	return l.Trees.MapStored(idmap.IDs{UID: account.StoredID, GID: account.StoredID}, trees...)
+}
+
+// open creates or grows the image, reserves its room and mounts it.
+func (d *Disk) open(l Launch) error {
+	image, cfg := disk.Lasting(d.path), d.store.host.Config().Disks
+	if !cfg.Enabled {
+		return fmt.Errorf("%w: the operator has turned them off", disk.ErrUnsupported)
+	}
+	r := disk.Sizing{Fixed: l.Spec.DiskBytes != 0, Ceiling: int64(cfg.Size)} //nolint:gosec // The config bounds it.
+	// A crash may have kept the last run from closing it.
+	if err := cmp.Or(disk.Available(), d.close(), r.Measure(image)); err != nil {
+		return err
+	}
+	left, onHost, unlock, err := d.room()
+	defer unlock()
+	if err != nil {
+		return err
+	}
+	asked := ext4.Fit(int64(l.Spec.DiskBytes)) //nolint:gosec // The spec bounds it.
+	r.Left, r.Asked = left, sizeToAsk(r, left, asked, l.Siblings)
+	size, withheld, ok := r.Choose()
+	if !ok && r.Size > 0 && d.store.countOpen(d.owner) == 0 {
+		// Beyond its bound, a caller can still start one sandbox to fetch or delete files.
+		r.Left, r.Fixed = min(r.Least(), onHost), true
+		size, withheld, ok = r.Choose()
+	}
+	if !ok {
+		return noRoom("spec.disk_bytes", "a disk of "+bytes(max(size, disk.MinSize)), left)
+	}
+	if d.mount, err = image.Mount(size, withheld, unlock); err != nil {
+		return err
+	}
+	if size < asked || withheld > 0 && (r.Fixed || r.Free-withheld < disk.Headroom/8) {
+		l.Notice("the sandbox's disk has %s for now, since room is short in the supervisor's state directory; it gets more at a later start if there is", bytes(size-withheld))
+	}
+	return prepare(d.mount)
+}
+
+// sizeToAsk returns the size that a disk is to be given now, or 0 to leave that to its Sizing. asked is the spec's.
+func sizeToAsk(r disk.Sizing, left, asked int64, siblings int) int64 {
+	switch {
+	case r.Size > 0 && (asked <= r.Size || asked-r.Held > left/2):
+		return 0
+	case r.Size == 0 && siblings > 0:
+		return max(min(cmp.Or(asked, r.Limit()), left/2/int64(siblings)), disk.MinSize)
+	case r.Size == 0 && asked == 0:
+		return max(min(r.Limit(), left/4), disk.MinSize)
+	}
+	return asked
+}
+
+// prepare readies the top of a disk for an overlay.
+func prepare(mount *os.File) error {
+	upper, work := within(mount, rootplan.UpperDir), within(mount, rootplan.WorkDir)
+	// The last of these steps says that all are done.
+	if _, err := os.Lstat(work); errors.Is(err, fs.ErrNotExist) {
+		if err := errors.Join(os.MkdirAll(upper, 0o700), os.Chmod(upper, 0o755), os.Chown(upper, account.StoredID, account.StoredID)); err != nil { //nolint:gosec // It is the sandbox's root.
+			return err
+		}
+		return os.Mkdir(work, 0o700)
+	}
+	// The kernel would insist on the layer that last lay beneath, which init makes afresh.
+	if err := unix.Removexattr(upper, "trusted.overlay.origin"); !errors.Is(err, unix.ENODATA) {
+		return os.NewSyscallError("removexattr", err)
+	}
+	return nil
+}
+
+func within(mount *os.File, name string) string {
+	return fmt.Sprint("/proc/self/fd/", mount.Fd(), "/", name)
+}
+
+// countOpen returns how many of an owner's disks have their room reserved.
+func (s *Store) countOpen(owner uint32) (n int) {
+	for _, d := range s.Disks() {
+		if d.owner == owner && d.isOpen() {
+			n++
+		}
+	}
+	return n
+}
+
+func (d *Disk) isOpen() bool { return disk.HasImage(d.path) && !disk.IsShrunk(d.path) }
+
+func (d *Disk) remount() (err error) {
+	if d.mount == nil && d.isOpen() {
+		d.mount, err = disk.Lasting(d.path).Remount()
+	}
+	return err
+}
+
+// Close makes the sandbox's files durable, and gives back the room that they do not take. None of its processes may be left.
+func (d *Disk) Close() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.close()
+}
+
+func (d *Disk) close() (err error) {
+	if err = d.remount(); d.mount != nil {
+		err = disk.Lasting(d.path).Shrink(d.mount)
+	}
+	d.mount = nil
+	return err
+}
+
+// Remove deletes the directory. It can be repeated, and d may be nil.
+func (d *Disk) Remove() error {
+	if d == nil {
+		return nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.recordMu.Lock()
+	defer d.recordMu.Unlock()
+	_ = d.mount.Close() // It may be nil.
+	d.mount, d.removed = nil, true
+	if err := d.remove(); err != nil {
+		return err
+	}
+	d.record = nil
+	d.store.mu.Lock()
+	defer d.store.mu.Unlock()
+	delete(d.store.disks, d.ID)
+	return nil
+}

@@ -1,0 +1,229 @@
+package kept
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/cordon/cordon/internal/egress"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/scope"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/record"
+	"github.com/cordon/cordon/internal/sandbox/routes"
+	"github.com/cordon/cordon/internal/sandbox/state"
+)
+
+// Record is all that is needed to start a sandbox again, or to fork it. It has no secret.
+type Record struct {
+	Version int    `json:"version"`
+	Owner   uint32 `json:"owner_uid"`
+	// Spec is as it was admitted, with the rules and the secrets as they have been changed since.
+	Spec spec.Spec `json:"spec"`
+	// OwnRules says that the spec's allow rules are complete: those that its secrets imply are among them, or were revoked.
+	OwnRules bool      `json:"own_rules,omitempty"`
+	Base     Base      `json:"base"`
+	Created  time.Time `json:"created"`
+	// Run counts the starts after the first, those that failed included.
+	Run      int             `json:"run,omitempty"`
+	Counters egress.Counters `json:"counters"`
+	// Status says how the last run ended. It is zero if that was not recorded.
+	Status record.Status `json:"status,omitzero"`
+}
+
+// clone returns a copy that shares nothing, and has no secret's value.
+func clone[T any](value T) (copied T) {
+	text, _ := json.Marshal(value) // These types have no values that JSON lacks.
+	_ = json.Unmarshal(text, &copied)
+	return copied
+}
+
+// Record returns the record, which is not to be changed, and whether there is one. d may be nil.
+func (d *Disk) Record() (Record, bool) {
+	if d == nil {
+		return Record{}, false
+	}
+	d.recordMu.Lock()
+	defer d.recordMu.Unlock()
+	if d.record == nil {
+		return Record{}, false
+	}
+	return *d.record, true
+}
+
+// IsKept reports whether the sandbox outlasts its run. d may be nil.
+func (d *Disk) IsKept() bool {
+	r, _ := d.Record()
+	return r.Spec.Keep
+}
+
+// Keep writes the record of a sandbox that is about to run. From then on only Remove deletes a kept one's files.
+func (d *Disk) Keep(r Record) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r.Version, r.Owner, r.Base = version, d.owner, d.base
+	if _, has := d.Record(); has {
+		return d.Update(func(old *Record) { *old = clone(r) })
+	}
+	d.recordMu.Lock()
+	defer d.recordMu.Unlock()
+	// Or a power failure could leave a record without a filesystem.
+	err := syncFilesystem(d.mount)
+	if err == nil {
+		err = d.commit(r)
+	}
+	if err == nil {
+		d.record = new(clone(r))
+	}
+	return err
+}
+
+// Update changes the record, if there is one. It writes nothing if nothing has changed. d may be nil.
+func (d *Disk) Update(change func(*Record)) error {
+	if d == nil {
+		return nil
+	}
+	d.recordMu.Lock()
+	defer d.recordMu.Unlock()
+	if d.record == nil {
+		return nil
+	}
+	r := clone(*d.record)
+	change(&r)
+	if r = clone(r); reflect.DeepEqual(r, *d.record) {
+		return nil
+	} else if err := state.CommitAgain(d.path, r); err != nil {
+		return fmt.Errorf("save the record of sandbox %s: %w", d.ID, err)
+	}
+	d.record = &r
+	return nil
+}
+
+// Begin takes the spec of a launch that goes on from the record, once that has been admitted. It
+// takes back the rules that the spec's secrets imply, if the record has all of its own.
+func (r *Record) Begin(sp *spec.Spec) {
+	if n := &sp.Network; r.OwnRules {
+		n.Request.Allow = n.Request.Allow[:len(n.Allow)]
+	}
+	if sp.HasDisk() {
+		r.Spec = clone(*sp)
+	}
+}
+
+// SetRules records the caller's own rules. Temporary grants end with the run.
+func (r *Record) SetRules(rules egress.Rules) {
+	if rules.Mode == policy.None {
+		return
+	}
+	n := &r.Spec.Network
+	n.Mode, n.Allow, n.Deny, n.AllowPrivate, r.OwnRules = &rules.Mode, nil, nil, rules.AllowPrivate, true
+	for _, rule := range rules.Allow {
+		if !rule.Operator && rule.Expires.IsZero() {
+			n.Allow = append(n.Allow, rule.Rule)
+		}
+	}
+	for _, rule := range rules.Deny {
+		if !rule.Operator {
+			n.Deny = append(n.Deny, rule.Rule)
+		}
+	}
+}
+
+// SetSecrets records the secrets as they stand in current. asked are those that have been
+// added or given new sources since the launch, and gitPush the patterns added.
+//
+// A placeholder stays the same from run to run, since the sandbox's files may have it. A variable
+// that holds one of the secrets is left out.
+func (r *Record) SetSecrets(current []route.Route, asked []spec.Route, gitPush []string) {
+	*r = clone(*r)
+	sp := &r.Spec
+	for _, added := range asked {
+		found := false
+		for _, old := range sp.Credentials() {
+			if old.Name == added.Name || old.Variable != "" && old.Variable == added.Variable {
+				if found = true; added.Git != nil {
+					*old = added
+				} else if added.Secret != (spec.Secret{Value: routes.KeptToken}) {
+					old.Secret = added.Secret
+				}
+			}
+		}
+		if !found {
+			sp.Secrets = append(sp.Secrets, added)
+		}
+	}
+	for i := range sp.Secrets {
+		secret := &sp.Secrets[i]
+		at := slices.IndexFunc(current, func(r route.Route) bool { return r.Name == secret.Name })
+		if at < 0 || secret.Login != nil || secret.Git != nil {
+			continue
+		}
+		secret.Placeholder = current[at].Placeholder
+		if rules := current[at].Rules; !current[at].Operator && !slices.Equal(secret.Rules, rules) {
+			secret.Hosts, secret.Scope, secret.Rules = nil, scope.Scope{}, rules
+			for _, rule := range rules {
+				secret.Hosts = append(secret.Hosts, rule.String())
+			}
+		}
+	}
+	sp.Network.GitPush = slices.Compact(slices.Sorted(slices.Values(slices.Concat(sp.Network.GitPush, gitPush))))
+	maps.DeleteFunc(sp.Env, func(_, value string) bool { return routes.Redact(value, current) != value })
+	*r = clone(*r)
+}
+
+// Credentials are what a caller gives again, since no record has them.
+type Credentials struct {
+	// Secrets replace the sources of the routes and secrets of those names.
+	Secrets map[string]spec.Secret
+	// Remotes replace the secrets for git remotes that have the same names, or are added.
+	Remotes []spec.Route
+}
+
+// SpecWith returns the record's spec with its secrets. running are those of a sandbox that still has them.
+func (r Record) SpecWith(given Credentials, running []route.Route) (spec.Spec, error) {
+	sp := clone(r.Spec)
+	var problems errdefs.Problems
+	unused := maps.Clone(given.Secrets)
+	for _, asked := range sp.Credentials() {
+		source, isGiven := given.Secrets[asked.Name]
+		at := slices.IndexFunc(running, func(r route.Route) bool { return r.Name == asked.Name })
+		switch delete(unused, asked.Name); {
+		case isGiven:
+			asked.Secret = source
+		case asked.Secret.File != "" || asked.Secret.Operator != "" || asked.Login != nil:
+		case at >= 0:
+			asked.Secret.Value = running[at].Secret
+		case asked.Git != nil:
+			asked.Secret = spec.Secret{}
+		default:
+			problems.Addf("secrets", "the secret %s came from the client, and is never stored; give it again", asked.Name)
+		}
+	}
+	for name := range unused {
+		problems.Addf("secrets", "the sandbox has no route or secret named %.80q", name)
+	}
+	for _, remote := range given.Remotes {
+		if remote.Git == nil {
+			problems.Addf("remotes", "the secret %.80q is not for a git remote", remote.Name)
+		}
+		sp.Secrets = append(slices.DeleteFunc(sp.Secrets, func(old spec.Route) bool { return old.Git != nil && old.Name == remote.Name }), remote)
+	}
+	return sp, problems.Err()
+}
+
+// ForFork returns the record from which a fork of the sandbox starts.
+func (r Record) ForFork() Record {
+	r = clone(Record{Spec: r.Spec, OwnRules: r.OwnRules})
+	r.Spec.Name, r.Spec.Lifetime.EndsWithClient = "", false
+	if w := &r.Spec.Workspace; w.Source != "" && !w.ReadOnly {
+		if w.CopyOnWrite = true; w.Git == spec.GitShared {
+			w.Git = spec.GitSync
+		}
+	}
+	return r
+}

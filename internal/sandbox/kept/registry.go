@@ -1,0 +1,101 @@
+package kept
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/caller"
+	"github.com/cordon/cordon/internal/sandbox/image"
+)
+
+// In a registry, a snapshot is an image of one layer with these labels.
+const (
+	versionLabel = image.SnapshotLabel
+	// rootLabel says what the layer holds, and has one of the values below.
+	rootLabel = "cordon.snapshot.root"
+
+	privateDirs = "host"
+	plainImage  = "image"
+	rootImage   = "image-with-users"
+)
+
+// withTree calls use with all the snapshot's files, and the config that describes them.
+func (s *Snapshot) withTree(use func(image.Tree) error) error {
+	// The overlay does not keep the image's files from being pruned.
+	held := directory{store: s.store, owner: s.owner}
+	if err := held.hold(s.Base.Digest); err != nil {
+		return err
+	}
+	var tree image.Tree
+	if held.lease != nil {
+		defer held.lease.Release()
+		tree.Config = held.lease.Config
+	}
+	kind := privateDirs
+	if s.Base.Image != nil {
+		if kind = plainImage; s.Base.Image.Root {
+			kind = rootImage
+		}
+	}
+	tree.Config.Labels = map[string]string{versionLabel: fmt.Sprint(version), rootLabel: kind}
+	var err error
+	if tree.Dir, err = s.tree(); err != nil {
+		return err
+	}
+	defer tree.Dir.Close()
+	return use(tree)
+}
+
+// Push writes the snapshot to a registry, and returns a reference to it by digest.
+func (s *Snapshot) Push(ctx context.Context, owner caller.Identity, to image.Destination) (pushed string, err error) {
+	host := s.store.host
+	err = s.withTree(func(tree image.Tree) (err error) {
+		tree.Field = "reference"
+		pushed, err = host.Images.Push(ctx, host.Config(), owner, tree, to, host.PlaceHelper)
+		return err
+	})
+	return pushed, err
+}
+
+// flatten returns a snapshot with the same files, all of which are in an image.
+func (s *Snapshot) flatten(ctx context.Context, owner caller.Identity) (*Snapshot, error) {
+	host := s.store.host
+	return s.store.newSnapshot(s.owner, s.Source, func(flat *Snapshot) error {
+		return s.withTree(func(tree image.Tree) (err error) {
+			if flat.lease, err = host.Images.Import(ctx, host.Config(), owner, tree, host.PlaceHelper); err == nil {
+				flat.Base = Base{Image: s.Base.Image, Digest: flat.lease.Digest}
+			}
+			return err
+		})
+	})
+}
+
+// Import makes a snapshot of one of the owner's images, which Push has made.
+func (s *Store) Import(owner uint32, digest, name string) (*Snapshot, error) {
+	return s.name(owner, name, func() (*Snapshot, error) {
+		return s.newSnapshot(owner, digest, func(snapshot *Snapshot) error {
+			if digest == "" {
+				return errdefs.New(errdefs.InvalidArgument, "digest", "give that of an image which %w has returned", advice.Call("PullImage", ""))
+			} else if err := snapshot.hold(digest); err != nil {
+				return err
+			}
+			if names := snapshot.lease.Names; len(names) > 0 {
+				snapshot.Source = names[len(names)-1].Name
+			}
+			labels := snapshot.lease.Config.Labels
+			snapshot.Base.Digest = digest
+			switch kind := labels[rootLabel]; {
+			case labels[versionLabel] == "":
+				return errdefs.New(errdefs.InvalidArgument, "", "%s is an image, and no snapshot; launch from it with %w", snapshot.Source, advice.Field("image", ""))
+			case labels[versionLabel] != fmt.Sprint(version) || kind != privateDirs && kind != plainImage && kind != rootImage:
+				return errdefs.New(errdefs.HostUnsupported, "", "%s is a snapshot of version %.20q, and this supervisor knows only %d", snapshot.Source, labels[versionLabel], version)
+			case kind != privateDirs:
+				snapshot.Base.Image = &spec.Image{Reference: snapshot.Source, Root: kind == rootImage}
+			}
+			return nil
+		})
+	})
+}

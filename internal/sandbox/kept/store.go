@@ -1,0 +1,239 @@
+// Package kept stores sandboxes' own disks, the records of kept sandboxes, and snapshots. It runs
+// in the supervisor, as root.
+//
+// A sandbox with a disk, or from a snapshot, has a directory, and so does each snapshot:
+//
+//	kept/v1/UID/ID/record.json   of a snapshot, or of a sandbox with a disk
+//	kept/v1/UID/ID/disk.img      a sandbox's changes
+//	kept/v1/UID/ID/layer-N.img   disks that never change again, from the lowest on
+//
+// A snapshot's top layer is a copy of a disk. Whatever is made from a snapshot has hard links to
+// its layers, so a layer lasts for as long as anything needs it.
+package kept
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/cordon/cordon/internal/model/advice"
+	"github.com/cordon/cordon/internal/model/config"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/atomicfile"
+	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/quota"
+	"github.com/cordon/cordon/internal/sandbox/state"
+)
+
+const (
+	// version covers the records, the layout of a disk, and the labels of a pushed snapshot.
+	version = 1
+	// snapshotPrefix begins the name of a snapshot's directory.
+	snapshotPrefix = "snapshot-"
+	// maxPerCaller bounds one caller's directories.
+	maxPerCaller = 4096
+)
+
+// Host is what a Store needs from the supervisor.
+type Host struct {
+	Log    *slog.Logger
+	Config func() *config.Config
+	// Pool has the callers' other images, with which these share the room.
+	Pool        *disk.Pool
+	Images      *image.Store
+	PlaceHelper image.PlaceHelper
+	// Transient says that the state directory ends with the supervisor.
+	Transient bool
+}
+
+// Store has every caller's disks and snapshots.
+type Store struct {
+	host     Host
+	stateDir string
+	// copies lets each owner copy one disk at a time, so that each copy sees what room is left.
+	copies quota.Queue
+
+	mu sync.Mutex
+	// disks are by their sandboxes' ids. A name in snapshots has nil while its snapshot is being made.
+	disks     map[string]*Disk
+	snapshots map[snapshotKey]*Snapshot
+}
+
+// Base is what lies beneath a sandbox's changes.
+type Base struct {
+	// Image is the spec's, and is nil for a root that shows the host's directories.
+	Image *spec.Image `json:"image,omitempty"`
+	// Digest names the stored image beneath the layers, if there is one. Without Image, that holds private directories.
+	Digest string `json:"digest,omitempty"`
+	Layers int    `json:"layers,omitempty"`
+}
+
+// directory is one of the store's directories, with the lease on its image.
+type directory struct {
+	store *Store
+	owner uint32
+	path  string
+	lease *image.Lease
+}
+
+func root(stateDir string) string { return filepath.Join(stateDir, "kept", fmt.Sprint("v", version)) }
+
+func (s *Store) ownerDir(owner uint32) string {
+	return filepath.Join(root(s.stateDir), fmt.Sprint(owner))
+}
+
+func listDirs(stateDir string) []string {
+	names, _ := fs.Glob(os.DirFS(root(stateDir)), "*/*") // fails only for a bad pattern
+	for i, name := range names {
+		names[i] = filepath.Join(root(stateDir), name)
+	}
+	return names
+}
+
+// Thaw ends each freeze that a crash has left. It must come before any wait for a sandbox's processes to die.
+func Thaw(stateDir string) (err error) {
+	for _, dir := range listDirs(stateDir) {
+		if disk.HasImage(dir) && !disk.IsShrunk(dir) {
+			if _, markErr := os.Lstat(filepath.Join(dir, copyingMark)); markErr == nil {
+				err = errors.Join(err, disk.Lasting(dir).Thaw(), os.Remove(filepath.Join(dir, copyingMark)))
+			}
+		}
+	}
+	return err
+}
+
+// Open takes over what earlier supervisors have left, and removes what was half made. Call Tidy after it.
+func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
+	s := &Store{host: host, stateDir: stateDir, disks: map[string]*Disk{}, snapshots: map[snapshotKey]*Snapshot{}}
+	host.Pool.Outside = append(host.Pool.Outside, s.held)
+	for _, path := range listDirs(stateDir) {
+		owner, _ := strconv.ParseUint(filepath.Base(filepath.Dir(path)), 10, 32) // The state directory has been checked.
+		dir, id := directory{store: s, owner: uint32(owner), path: path}, filepath.Base(path)
+		var err error
+		switch {
+		case isLive(id):
+			err = s.loadDisk(dir, true)
+		case state.Abandoned(path):
+			err = dir.remove()
+		case os.Remove(path) == nil:
+			// It was empty.
+		case strings.HasPrefix(id, snapshotPrefix):
+			err = s.loadSnapshot(dir)
+		default:
+			err = s.loadDisk(dir, false)
+		}
+		if err != nil {
+			host.Log.Error("cannot take over a disk or a snapshot; leaving it alone", "dir", path, "error", err)
+		}
+	}
+	return s
+}
+
+// held returns the bytes that an owner's disks and layers take on the host.
+func (s *Store) held(owner uint32) (total int64) {
+	top, seen := os.DirFS(s.ownerDir(owner)), map[uint64]bool{}
+	names, _ := fs.Glob(top, "*/*.img") // fails only for a bad pattern
+	for _, name := range names {
+		if info, err := fs.Stat(top, name); err == nil {
+			if stat := info.Sys().(*syscall.Stat_t); !seen[stat.Ino] {
+				seen[stat.Ino], total = true, total+stat.Blocks*512
+			}
+		}
+	}
+	return total
+}
+
+// room is [disk.Pool.Room] under the operator's limit.
+func (d *directory) room() (left, onHost int64, unlock func(), _ error) {
+	return d.store.host.Pool.Room(d.path, d.owner, int64(d.store.host.Config().Disks.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
+}
+
+func noRoom(field, what string, left int64) error {
+	return errdefs.New(errdefs.QuotaExceeded, field, "there is no room for %s: you may take %s more of the supervisor's state directory; "+
+		"stop or tear down some sandboxes, remove snapshots with %w, or ask the operator about disks.max_size_per_caller",
+		what, bytes(left), advice.Call("RemoveSnapshot", ""))
+}
+
+func bytes(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+
+// begin makes a directory, which a crash removes until commit. After an error, call remove.
+func (s *Store) begin(owner uint32, name string) (directory, error) {
+	dir := directory{store: s, owner: owner, path: filepath.Join(s.ownerDir(owner), name)}
+	if entries, _ := os.ReadDir(s.ownerDir(owner)); len(entries) >= maxPerCaller {
+		return dir, errdefs.New(errdefs.QuotaExceeded, "", "you have %d sandboxes with disks and snapshots, which is the most; remove some", maxPerCaller)
+	}
+	return dir, state.BeginWork(dir.path)
+}
+
+func (d *directory) commit(record any) error {
+	return errors.Join(state.CommitWork(d.path, record), atomicfile.SyncDir(d.store.stateDir))
+}
+
+// read fills in a record, which has the version at *versionField.
+func (d *directory) read(record any, versionField *int) error {
+	text, err := os.ReadFile(filepath.Join(d.path, state.WorkRecord))
+	if err == nil {
+		err = json.Unmarshal(text, record)
+	}
+	if err == nil && *versionField != version {
+		err = fmt.Errorf("its record has version %d, and this supervisor knows only %d", *versionField, version)
+	}
+	return err
+}
+
+func (d *directory) layer(n int) string { return filepath.Join(d.path, fmt.Sprintf("layer-%d.img", n)) }
+
+// share gives the directory its own hold on a base whose layers are in from.
+func (d *directory) share(from *directory, base Base) error {
+	for n := range base.Layers {
+		if err := os.Link(from.layer(n), d.layer(n)); err != nil {
+			return err
+		}
+	}
+	return d.hold(base.Digest)
+}
+
+// hold keeps the image with a digest, if that is not empty, from being pruned.
+func (d *directory) hold(digest string) error {
+	if digest == "" || d.lease != nil {
+		return nil
+	}
+	if d.lease = d.store.host.Images.Hold(d.owner, digest); d.lease == nil {
+		return errdefs.New(errdefs.ImageUnavailable, "", "the image %.80s is not among yours; pull it", digest)
+	}
+	return nil
+}
+
+// mountLayers returns a detached mount of each of the directory's first n layers, topmost first.
+func (d *directory) mountLayers(n int) (mounts []*os.File, err error) {
+	for n--; n >= 0 && err == nil; n-- {
+		var mount *os.File
+		if mount, err = disk.MountReadOnly(d.layer(n)); err == nil {
+			mounts = append(mounts, mount)
+		}
+	}
+	return mounts, err
+}
+
+func (d *directory) remove() error {
+	if err := state.RemoveWork(d.path, os.RemoveAll); err != nil {
+		return err
+	}
+	if d.lease != nil {
+		d.lease.Release()
+		d.lease = nil
+	}
+	return nil
+}
