@@ -220,6 +220,10 @@ func TestImageGivesItsEnvironmentAndWorkingDirectory(t *testing.T) {
 	s.Supctl("cp", s.TempDir(harness.File{Name: "f", Content: "copied"})+"/f", box.ID+":f").OK()
 	box.Exec("cat", "/srv/app/f").WantOut("copied")
 
+	if got := startMCP(t, s.Caller, nil, "--gate", "allow-shell", "--image", image).sh(t, "", "rm -rf /srv/app"); got != "denied: the command deletes the whole workspace" {
+		t.Errorf("an MCP server's gate: %s", got)
+	}
+
 	s.Sh("ls", "--image", image, "--workspace", s.TempDir(harness.File{Name: "mine"})).WantOut("mine\n")
 	s.Sh("pwd", "--image", image, "--volume", "v:/workspace").WantOut("/workspace\n")
 	s.Sh("pwd", "--image", with(v1.Config{WorkingDir: "/"})).WantOut("/workspace\n")

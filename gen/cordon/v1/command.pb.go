@@ -94,6 +94,7 @@ type Command struct {
 	Env map[string]string `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The working directory: a path inside, a path relative to the workspace, or
 	// a host path within the workspace or a mount. Default: the workspace.
+	// In a sandbox that names no workspace, its image's working directory takes that place.
 	Cwd string `protobuf:"bytes,3,opt,name=cwd,proto3" json:"cwd,omitempty"`
 	// After this long the command and all of its descendants are killed.
 	// Default: no limit.

@@ -47,7 +47,9 @@ type server struct {
 	config
 	mcp *mcp.Server
 	// spec is the sandbox's, with its defaults filled in.
-	spec    *cordonv1.Spec
+	spec *cordonv1.Spec
+	// start is where relative paths start: the workspace, or an image's working directory.
+	start   string
 	reviews reviews
 	seen    seenFiles
 	// launchMounts are the sandbox's mounts before the first call.
@@ -68,10 +70,17 @@ func serve(ctx context.Context, c config, in io.ReadCloser, out io.Writer) error
 		return err
 	}
 	s := &server{config: c, spec: record.GetSpec(), launchMounts: report.GetMechanisms().GetMounts(), life: ctx}
+	if s.start = s.workspace(); s.spec.GetImage() != nil {
+		info, err := c.Sandbox.Stat(ctx, ".")
+		if err != nil {
+			return err
+		}
+		s.start = string(info.GetPath())
+	}
 	s.mcp = mcp.NewServer(&mcp.Implementation{Name: "cordon", Version: version.String()}, &mcp.ServerOptions{
 		Instructions: fmt.Sprintf("These tools act in one Linux sandbox, whose files last for this session. "+
 			"Relative paths start at the workspace, %s. Only the hosts that %s lists can be reached, and only the user can allow more.",
-			s.workspace(), toolNetworkReport),
+			s.start, toolNetworkReport),
 	})
 	s.addExec()
 	s.addFileTools()
@@ -98,7 +107,7 @@ func add[In input](s *server, kind gate.Kind, tool *mcp.Tool, run func(context.C
 		defer cancel()
 		defer context.AfterFunc(s.life, cancel)()
 
-		call := gate.Call{Tool: tool.Name, Kind: kind, Workspace: s.workspace()}
+		call := gate.Call{Tool: tool.Name, Kind: kind, Workspace: s.start}
 		if exec, ok := any(in).(execInput); ok {
 			call.Script, call.Stdin, call.Dir = exec.Command, exec.Stdin, s.inside(ctx, exec.Cwd)
 		}
