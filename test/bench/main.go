@@ -3,6 +3,7 @@
 package main
 
 import (
+	"slices"
 	"flag"
 	"fmt"
 	"os"
@@ -41,7 +42,7 @@ func measurements(srtPrefix string) []measurement {
 		largeFile(),
 		smallFiles(),
 		idleSchedules(),
-	}, append(gitLaunches(), guardCosts()...)...)
+	}, slices.Concat(gitLaunches(), guardCosts(), keptCosts())...)
 }
 
 // A measurement compares ways of doing one job.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -21,6 +22,8 @@ type contender struct {
 	run  func() error
 	// after, if not nil, clears up what run has left.
 	after func() error
+	// took, if not nil, is where run leaves the time that counts in place of its own.
+	took *time.Duration
 	// baseline, if not empty, heads a column that compares the others with this one.
 	baseline string
 	// every, if not zero, has a slow contender run only in one of so many rounds.
@@ -55,8 +58,8 @@ func interleave(ctx context.Context, contenders []contender, rounds int, rest ti
 			time.Sleep(rest)
 			began := time.Now()
 			err := c.run()
-			if round >= 0 {
-				results[i] = result{c, append(results[i].times, time.Since(began))}
+			if took := time.Since(began); round >= 0 {
+				results[i] = result{c, append(results[i].times, *cmp.Or(c.took, &took))}
 			}
 			if err == nil && c.after != nil {
 				err = c.after()
