@@ -287,7 +287,7 @@ type Spec struct {
 	// copy-on-write, and a writable mount is refused.
 	Nested bool `protobuf:"varint,23,opt,name=nested,proto3" json:"nested,omitempty"`
 	// Give the sandbox a disk, and keep it with its name, rules and counters until Teardown.
-	// Whatever else would end it only stops it. The values of env are stored, and secrets are not.
+	// Whatever else would end it only stops it. With a disk, the values of env are stored, and secrets are not.
 	Keep bool `protobuf:"varint,24,opt,name=keep,proto3" json:"keep,omitempty"`
 	// Put the sandbox's own files on a disk of this size, from 8 MiB to 1 TiB. Default: they are in
 	// memory; or with keep, on a disk of up to 16 GiB.
@@ -798,7 +798,7 @@ func (x *Place) GetTarget() string {
 	return ""
 }
 
-// A root filesystem, under a writable layer that ends with the sandbox. Give
+// A root filesystem, under a writable layer of the sandbox's own. Give
 // source or reference. Commands get the image's environment, and without a workspace
 // its working directory. Its user and entry point are not used.
 type Image struct {

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"path"
 	"cmp"
 	"context"
 	"fmt"
@@ -48,4 +49,20 @@ func (s *Session) stop(ctx context.Context, sandbox *client.Sandbox) (*cordonv1.
 		s.Sayf("the sandbox is kept: go on with `%[1]s start %[2]s`, or delete it with `%[1]s teardown %[2]s`", s.Supctl(), ref)
 	}
 	return &cordonv1.TeardownResponse{Sandbox: stopped.GetSandbox(), Counters: stopped.GetCounters()}, err
+}
+
+// AddSnapshotImage gives a spec that starts from a snapshot that snapshot's image, as the supervisor
+// will, for those who prepare the spec. It leaves errors to the launch.
+func (s *Session) AddSnapshotImage(ctx context.Context, spec *cordonv1.Spec) {
+	if spec.GetFromSnapshot() == "" || spec.GetImage().GetSource()+spec.GetImage().GetReference() != "" {
+		return
+	}
+	snapshots, _ := s.Client.Snapshots(ctx, nil)
+	for _, snapshot := range snapshots {
+		if image := snapshot.GetImage(); snapshot.GetName() == spec.GetFromSnapshot() && image != "" && (snapshot.GetRoot() || !spec.GetImage().GetRoot()) {
+			if spec.Image = (&cordonv1.Image{Reference: image, Root: snapshot.GetRoot()}); path.IsAbs(image) {
+				spec.Image.Source, spec.Image.Reference = image, ""
+			}
+		}
+	}
 }

@@ -19,7 +19,7 @@ import (
 // pullWithProgress pulls the spec's image, if it has one, so that the user sees what a
 // long launch is waiting for.
 func (s *Session) pullWithProgress(ctx context.Context, spec *cordonv1.Spec) error {
-	if image := spec.GetImage(); image.GetSource() == "" && image.GetReference() == "" {
+	if image := spec.GetImage(); image.GetSource() == "" && image.GetReference() == "" || spec.GetFromSnapshot() != "" {
 		return nil
 	}
 	_, err := s.pullFor(ctx, spec, &cordonv1.PullImageRequest{Image: spec.GetImage()})

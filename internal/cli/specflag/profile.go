@@ -11,6 +11,9 @@ import (
 
 // ApplyProfiles adds the named profiles to spec, and the agent's unless that is nil. It shows their notices.
 func (f *Flags) ApplyProfiles(ctx context.Context, spec *cordonv1.Spec, names []string, agent *profile.Agent) (profile.Applied, error) {
+	if len(names) > 0 {
+		f.sess.AddSnapshotImage(ctx, spec)
+	}
 	if len(names) == 0 && agent == nil {
 		return profile.Applied{}, nil
 	}

@@ -23,14 +23,20 @@ const (
 	pathDescriptors   = 2
 	// layerDescriptors are for the most layers that an image can have.
 	layerDescriptors = 64
+	// snapshotDescriptors are for a disk and the most layers that a snapshot can have.
+	snapshotDescriptors = 20
 )
 
 // SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
 func SandboxDescriptors(sp *spec.Spec) int {
-	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) == 0 {
-		return sandboxDescriptors + len(sp.Volumes)
+	n := sandboxDescriptors + len(sp.Volumes)
+	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) > 0 {
+		n += guardDescriptors
 	}
-	return sandboxDescriptors + guardDescriptors + len(sp.Volumes)
+	if sp.HasDisk() {
+		n++
+	}
+	return n
 }
 
 // LaunchDescriptors returns the further descriptors charged for a sandbox during its launch.
@@ -38,6 +44,9 @@ func LaunchDescriptors(sp *spec.Spec) int {
 	n := launchDescriptors + pathDescriptors*(len(sp.Mounts)+len(sp.Layout.Skills)+2*len(sp.Volumes))
 	if sp.Image != nil {
 		n += layerDescriptors
+	}
+	if sp.HasDisk() || sp.FromSnapshot != "" {
+		n += snapshotDescriptors
 	}
 	return n
 }

@@ -109,7 +109,7 @@ func (j *job) others(ctx context.Context, self string) (others []string) {
 	sandboxes, _ := j.sess.Client.List(ctx, &cordonv1.ListRequest{})
 	for _, other := range sandboxes {
 		agent, dir := other.GetLabels()[project.AgentLabel], other.GetSpec().GetWorkspace().GetSource()
-		if agent != "" && dir != "" && other.GetId() != self && other.GetState() != cordonv1.SandboxState_SANDBOX_STATE_ENDING &&
+		if agent != "" && dir != "" && other.GetId() != self && other.GetEndTime() == nil && other.GetState() != cordonv1.SandboxState_SANDBOX_STATE_ENDING &&
 			writesInPlace(other.GetSpec()) && (spec.Within(dir, j.workspace) || spec.Within(j.workspace, dir)) {
 			others = append(others, fmt.Sprintf("%s, in sandbox %s, since %s", agent, cmp.Or(other.GetName(), other.GetId()), output.LocalTime(other.GetCreateTime())))
 		}

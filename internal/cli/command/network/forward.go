@@ -14,6 +14,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/publish"
 	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/output"
 )
 
 // ForwardCommand returns `supctl forward`.
@@ -49,7 +50,7 @@ func forward(ctx context.Context, sess *session.Session, ref, address string, po
 		return err
 	}
 	if record.GetEndTime() != nil {
-		return fmt.Errorf("sandbox %s has ended", ref)
+		return fmt.Errorf("sandbox %s has %s", ref, output.Choose(record.GetSpec().GetKeep(), "stopped", "ended"))
 	}
 	sandbox := sess.Client.Sandbox(record.GetId())
 	listener, err := publish.Listen(ctx, address, port)

@@ -91,8 +91,12 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	t.Field("State", output.EnumName(s.GetState()), s.GetEndMessage())
 	t.Field("Owner", fmt.Sprint(s.GetOwnerUid()))
 	t.Field("Created", output.LocalTime(s.GetCreateTime()))
-	t.Field("Ended", output.LocalTime(s.GetEndTime()))
+	t.Field(output.Choose(s.GetState() == cordonv1.SandboxState_SANDBOX_STATE_STOPPED, "Stopped", "Ended"), output.LocalTime(s.GetEndTime()))
 	t.Field("Labels", output.LabelList(s.GetLabels()))
+	if size := spec.GetDiskBytes(); size != 0 || spec.GetKeep() {
+		t.Field("Disk", output.Choose(size != 0, specfile.FormatSize(size), "of the default size")+output.Choose(spec.GetKeep(), ", kept", ""))
+	}
+	t.Field("Snapshot", spec.GetFromSnapshot())
 	if w := spec.GetWorkspace(); w.GetSource() != "" {
 		t.Field("Workspace", fmt.Sprintf("%s at %s (%s, git %s)", w.GetSource(), w.GetTarget(), output.Choose(w.GetReadOnly(), "ro", "rw"), output.EnumName(w.GetGit())))
 	}

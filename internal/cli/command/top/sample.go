@@ -63,7 +63,7 @@ func (t *sampler) sample(ctx context.Context) (sample, error) {
 	reads.SetLimit(maxReaders)
 	next := map[string]*reading{}
 	for _, record := range records {
-		if len(t.ids) > 0 && !slices.Contains(t.ids, record.GetId()) {
+		if record.GetEndTime() != nil || len(t.ids) > 0 && !slices.Contains(t.ids, record.GetId()) {
 			continue
 		}
 		s := &reading{record: record, Sandbox: output.Proto(record), Rates: []hostRate{}}
