@@ -80,8 +80,8 @@ func TestCPythonsSuiteEndsAsItDoesOutside(t *testing.T) {
 			if outcome == "passed" || outcome != "" && strings.HasPrefix(want[name], outcome) {
 				continue
 			}
-			dot := strings.LastIndexByte(name, '.')
-			if differences++; !strings.Contains(explained(t), "`"+name[dot+1:]+"` in `"+name[:max(dot, 0)]+"`") {
+			parts := strings.Split(name, ".")
+			if differences++; !strings.Contains(explained(t), "`"+parts[len(parts)-1]+"` in `"+parts[0]+"`") {
 				t.Errorf("%s, %s: outside %s, inside %s", place, name, want[name], got[name])
 			}
 		}
