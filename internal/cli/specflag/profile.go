@@ -11,12 +11,10 @@ import (
 
 // ApplyProfiles adds the named profiles to spec, and the agent's unless that is nil. It shows their notices.
 func (f *Flags) ApplyProfiles(ctx context.Context, spec *cordonv1.Spec, names []string, agent *profile.Agent) (profile.Applied, error) {
-	if len(names) > 0 {
-		f.sess.AddSnapshotImage(ctx, spec)
-	}
 	if len(names) == 0 && agent == nil {
 		return profile.Applied{}, nil
 	}
+	f.sess.AddSnapshotImage(ctx, spec)
 	applied, err := profile.Apply(ctx, spec, names, agent, mergeSecret)
 	f.sess.SayAll(applied.Notices)
 	f.quiet = applied.Quiet
