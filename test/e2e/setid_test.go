@@ -174,3 +174,18 @@ func TestGitCommitsInASharedRepository(t *testing.T) {
 		member.Host("find", ".git/objects", ".git/refs", "-type", "d", "(", "!", "-perm", "-2070", "-o", "!", "-gid", fmt.Sprint(sharedGroup), ")").WantOut("")
 	}
 }
+
+func TestKeptSandboxKeepsItsBitsAndGroups(t *testing.T) {
+	s := harness.Start(t, harness.Survivable())
+	member, dir := sharedProject(s)
+	for _, flags := range [][]string{nil, {"--image", imageWithUsers(t), "--root"}} {
+		box := member.Launch(append(flags, "--keep", "--disk", "64MiB", "--workspace", dir)...)
+		const show = "stat -c '%a %g' /tmp/src /tmp/src/sub/file"
+		want := box.Sh("cp -a src /tmp; chmod 6755 /tmp/src/sub/file; stat -c '2755 %g\n6755 %g' src").WantCode(0).Stdout
+		box.Sh(show).WantOut(want)
+		box.Supctl("stop").OK()
+		box.Supctl("start").OK()
+		box.Sh(show).WantOut(want)
+		box.Teardown()
+	}
+}
