@@ -112,8 +112,7 @@ func (f *finder) keepAbsent(top *os.Root, name string) error {
 		walked = path.Join(walked, part)
 		info, err := top.Lstat(walked)
 		if errors.Is(err, fs.ErrNotExist) && !f.done[walked] {
-			f.done[walked] = true
-			return f.supervisor.Send(maskmsg.Reply{Mask: &maskmsg.Mask{Path: []byte(walked), Absent: true}})
+			return f.maskAsAbsent(walked)
 		}
 		if err != nil || !info.IsDir() {
 			break
@@ -139,31 +138,52 @@ type file struct {
 	inGit bool
 }
 
-// walk visits the regular files beneath dir, whose path is prefix. It passes over what it cannot list.
+// walk visits the regular files beneath dir, whose path is prefix.
 func (f *finder) walk(dir *os.Root, prefix string, inLogsOrHooks bool, visit func(file) error) error {
-	entries, _ := fs.ReadDir(dir.FS(), ".")
+	entries, err := fs.ReadDir(dir.FS(), ".")
+	if err != nil {
+		return err
+	}
 	has := func(name string) bool {
 		return slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Name() == name })
 	}
 	isGitDir := obeyed.Fold(path.Base(prefix)) == ".git" || has("objects") && has("refs") || has("commondir")
 	for _, entry := range entries {
 		name := entry.Name()
-		var err error
 		switch {
 		case f.done[prefix+name] || len(prefix+name) > maxPath:
 		case entry.Type().IsRegular():
 			inGit := inLogsOrHooks || isGitDir && (name == "config" || name == "config.worktree" || name == "FETCH_HEAD")
 			err = visit(file{dir, name, prefix + name, inGit})
 		case entry.IsDir():
-			if inner, openErr := dir.OpenRoot(name); openErr == nil {
-				err = errors.Join(f.walk(inner, prefix+name+"/", inLogsOrHooks || isGitDir && (name == "logs" || name == "hooks"), visit), inner.Close())
+			var inner *os.Root
+			if inner, err = dir.OpenRoot(name); err == nil {
+				err = f.walk(inner, prefix+name+"/", inLogsOrHooks || isGitDir && (name == "logs" || name == "hooks"), visit)
+				_ = inner.Close()
 			}
 		}
-		if err != nil {
+		if errors.Is(err, fs.ErrPermission) {
+			err = f.maskUnreadable(dir, name, prefix+name)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
 	return nil
+}
+
+// maskUnreadable leaves out what could not be searched, if the workload owns it and so could change its mode.
+func (f *finder) maskUnreadable(dir *os.Root, name, path string) error {
+	info, err := dir.Lstat(name)
+	if err != nil || int(info.Sys().(*syscall.Stat_t).Uid) != os.Geteuid() {
+		return err
+	}
+	return f.maskAsAbsent(path)
+}
+
+func (f *finder) maskAsAbsent(name string) error {
+	f.done[name] = true
+	return f.supervisor.Send(maskmsg.Reply{Mask: &maskmsg.Mask{Path: []byte(name), Absent: true}})
 }
 
 // maskSecrets masks a file that holds a remote's login or a secret of the supervisor's.
@@ -174,7 +194,7 @@ func (f *finder) maskSecrets(at file) error {
 	}
 	text, info, err := read(at)
 	if err != nil {
-		return nil // The workload has the same rights.
+		return err
 	}
 	isConfig := at.name == "config" || at.name == "config.worktree"
 	var redacted string
@@ -204,7 +224,7 @@ func read(at file) (string, fs.FileInfo, error) {
 	defer opened.Close()
 	info, err := opened.Stat()
 	if err != nil || !info.Mode().IsRegular() {
-		return "", nil, errors.Join(err, fs.ErrInvalid)
+		return "", nil, err
 	}
 	text, err := io.ReadAll(io.LimitReader(opened, guardmsg.MaxText+1))
 	return string(text), info, err
@@ -223,7 +243,7 @@ func (f *finder) redactKeys(text string) (string, error) {
 func (f *finder) maskLink(at file) error {
 	info, err := at.dir.Lstat(at.name)
 	if err != nil {
-		return nil // It has gone.
+		return err
 	}
 	if mask, ok := f.linked[info.Sys().(*syscall.Stat_t).Ino]; ok {
 		return f.mask(at.path, info, string(mask.Text))
