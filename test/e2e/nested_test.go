@@ -72,7 +72,8 @@ func TestNestedSandboxCanWriteNothingOnTheHost(t *testing.T) {
 	box.Exec("unshare", "-Urm", "--cgroup", "sh", "-c", `echo new >f; chmod 4755 f && echo setuid
 		for dir in /mnt/other /usr; do mount -o remount,bind,rw $dir && echo remounted $dir; done; touch /mnt/other/x
 		umount -l /sys/fs/cgroup && echo uncovered
-		mkdir /tmp/group; mount -t cgroup2 none /tmp/group && echo mounted; true >>/tmp/group/cgroup.procs || echo closed`).WantOut("setuid\nmounted\nclosed\n")
+		# Older kernels refuse the mount itself.
+		mkdir /tmp/group; mount -t cgroup2 none /tmp/group && true >>/tmp/group/cgroup.procs || echo closed`).WantOut("setuid\nclosed\n")
 	if text := harness.ReadFile(t, work+"/f"); text != "old\n" || harness.Exists(other+"/x") {
 		t.Fatalf("the host has %q", text)
 	}
