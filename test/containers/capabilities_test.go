@@ -45,7 +45,7 @@ func failuresWithout() map[string]failure {
 		"SETUID":           {"pull", "setresuid: operation not permitted"},
 		"SYS_ADMIN":        {"pull", "add the capability SYS_ADMIN"},
 		"SYS_CHROOT":       {"copy", "enter the sandbox: chroot: operation not permitted"},
-		"SYS_PTRACE":       {"copy", "ns/mnt: permission denied"},
+		"SYS_PTRACE":       {"launch", "keep CAP_SYS_PTRACE alone"},
 	}
 }
 

@@ -56,8 +56,10 @@ print(subprocess.run(["curl", "-s", "http://b.test/"], stderr=w).returncode)`).W
 
 func TestTellingTakesOneThreadWithOneCapabilityAndReachesRootInAnImage(t *testing.T) {
 	s := harness.Start(t)
-	sets := s.Sh("grep -h ^CapPrm /proc/self/status /proc/1/task/*/status | cut -f2 | grep -v '^0*$'", "--explain", "--allow", "a.test")
-	sets.WantOut("0000000000080000\n")
+	const sets, tracer = "grep -h ^CapPrm /proc/self/status /proc/1/task/*/status | cut -f2 | grep -v '^0*$'", "0000000000080000\n"
+	// One thread answers system calls in any case.
+	s.Sh(sets, "--allow", "a.test").WantOut(tracer)
+	s.Sh(sets, "--explain", "--allow", "a.test").WantOut(tracer + tracer)
 	image := imageDirectory(t, s.User, imageBase(t)...)
 	s.Sh("busybox nslookup b.test 2>&1", "--image", image, "--root", "--explain", "--allow", "a.test").WantOutHas("cordon: refused", " b.test`")
 }

@@ -48,7 +48,7 @@ func (t *Tracers) Release() error {
 	close(t.released)
 	var err error
 	for range t.threads {
-		err = errors.Join(err, os.NewSyscallError("drop the other capabilities", <-t.dropped))
+		err = errors.Join(err, os.NewSyscallError("keep CAP_SYS_PTRACE alone", <-t.dropped))
 	}
 	return err
 }
