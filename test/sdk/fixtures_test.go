@@ -15,6 +15,7 @@ import (
 
 	"github.com/cordon/cordon/internal/cli/specfile"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
 
@@ -44,7 +45,8 @@ func serveAPI(w *world.World) {
 }
 
 // withFixtures gives the user what the tests of the agents' features need: a token in API_TOKEN, the profile
-// "tracker", a repository at GIT_URL whose password is in the user's credential helper, and NOTATION.
+// "tracker", a repository at GIT_URL whose password is in the user's credential helper, a REGISTRY, an IMAGE
+// with the user "app", and NOTATION.
 func withFixtures(t *testing.T, user harness.Caller, home string) harness.Caller {
 	t.Helper()
 	w, root, host := harness.World(t), user.TempDir(), strings.ToLower(t.Name())+".example"
@@ -70,7 +72,10 @@ func withFixtures(t *testing.T, user harness.Caller, home string) harness.Caller
 	} {
 		harness.WriteFile(t, user.User, filepath.Join(home, name), content)
 	}
-	return user.Env("API_TOKEN="+realToken, "GIT_HOST="+host, "GIT_URL=https://"+host+"/app.git", "NOTATION="+notation(t))
+	image := user.TempDir()
+	user.In(image).Script(`mkdir bin etc; cp ` + testenv.RequireTool(t, "busybox") + ` bin; printf '%s\n' root:x:0:0::/root: app:x:70:70::/: >etc/passwd`).OK()
+	registry := harness.StartRegistry(t, strings.ToLower(t.Name())+".wild.test")
+	return user.Env("IMAGE="+image, "REGISTRY="+registry, "API_TOKEN="+realToken, "GIT_HOST="+host, "GIT_URL=https://"+host+"/app.git", "NOTATION="+notation(t))
 }
 
 // notation returns JSON with the value that supctl reads from each of some sizes and durations, or "" where it refuses one.

@@ -57,6 +57,13 @@ func runsSecondExample(t *testing.T, alice harness.Caller, page *harness.Page, f
 	}
 }
 
+// runsKeptExample does the same for the program about kept sandboxes.
+func runsKeptExample(t *testing.T, alice harness.Caller, page *harness.Page, file, program string) {
+	t.Helper()
+	harness.WriteFile(t, harness.Alice, file, program)
+	alice.T(t).Script(page.Block("sh", filepath.Base(file))).WantOut(page.Block("text", "installed"))
+}
+
 // passes runs a language's own tests.
 func passes(t *testing.T, c harness.Caller, command string) {
 	t.Helper()

@@ -44,11 +44,12 @@ func TestPython(t *testing.T) {
 		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.py"), page.Block("python", "fetch.sh"))
 		alice.T(t).Script(page.Block("sh", "first.py")).WantOut(page.Block("text", "refused"))
 		runsSecondExample(t, alice, page, filepath.Join(dir, "agent.py"), page.Block("python", "profiles"))
+		runsKeptExample(t, alice, page, filepath.Join(dir, "kept.py"), page.Block("python", "save_snapshot"))
 		page.WantAllUsed()
 		if left := s.T(t).List(); len(left) > 0 {
 			t.Errorf("it left %v", left)
 		}
-		passes(t, alice.T(t), "python3 -m mypy --strict first.py agent.py")
+		passes(t, alice.T(t), "python3 -m mypy --strict first.py agent.py kept.py")
 	})
 	t.Run("the guide works as written", func(t *testing.T) {
 		guide := harness.ReadPage(t, "docs/guide/sdks.md")

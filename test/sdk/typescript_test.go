@@ -35,17 +35,19 @@ func TestTypeScript(t *testing.T) {
 		harness.WriteFile(t, harness.Alice, filepath.Join(dir, "first.mts"), page.Block("ts", "fetch.sh"))
 		alice.T(t).Script(page.Block("sh", "first.mts")).WantOut(page.Block("text", "refused"))
 		runsSecondExample(t, alice, page, filepath.Join(dir, "agent.mts"), page.Block("ts", "profiles"))
+		runsKeptExample(t, alice, page, filepath.Join(dir, "kept.mts"), page.Block("ts", "saveSnapshot"))
 		page.WantAllUsed()
 		if left := s.T(t).List(); len(left) > 0 {
 			t.Errorf("it left %v", left)
 		}
 		tools := harness.Checkout(t, "sdk/typescript/node_modules")
 		alice.T(t).As(harness.Root).Host(tools+"/.bin/tsc", "--noEmit", "--strict", "--module", "nodenext", "--target", "esnext",
-			"--typeRoots", tools+"/@types", "--types", "node", "first.mts", "agent.mts").OK()
+			"--typeRoots", tools+"/@types", "--types", "node", "first.mts", "agent.mts", "kept.mts").OK()
 	})
 	t.Run("the client", func(t *testing.T) {
 		passes(t, alice.T(t), "npx tsx --test --test-reporter spec test/client.test.mts")
 		passes(t, alice.T(t), "npx tsx --test --test-reporter spec test/agent.test.mts")
+		passes(t, alice.T(t), "npx tsx --test --test-reporter spec test/kept.test.mts")
 	})
 	t.Run("a command and a tied sandbox outlast restarts", func(t *testing.T) {
 		outlastsRestarts(t, alice, "node --import tsx test/restart.mts")

@@ -149,6 +149,7 @@ func (a *applier) chooseKey(route *cordonv1.Route, r Route) (Key, error) {
 			return key, nil
 		case !own && value != "":
 			route.Secret = client.SecretValue(value)
+			route.Secret.ValueFrom = key.Env
 			return key, nil
 		}
 		names = append(names, key.Env)

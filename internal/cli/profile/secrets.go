@@ -77,6 +77,7 @@ func (a *applier) addSecrets(ctx context.Context, p *Profile) error {
 		for _, name := range slices.Backward(s.Env) {
 			if value := strings.TrimSpace(a.env.Get(name)); value != "" {
 				secret.Variable, secret.Secret = name, client.SecretValue(value)
+				secret.Secret.ValueFrom = name
 				a.tokens = append(a.tokens, value)
 			}
 		}

@@ -3,7 +3,11 @@ from collections.abc import Callable
 
 import pytest
 
-from cordon import Command, CordonError
+from cordon import Command, CordonError, Sandbox
+
+
+def call_api(sandbox: Sandbox) -> str:
+    return sandbox.exec('curl -sS -H "Authorization: Bearer $API_TOKEN" https://api.example/').stdout
 
 
 def eventually(what: str, holds: Callable[[], bool]) -> None:

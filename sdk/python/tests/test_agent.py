@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from support import eventually, failure, read_until
+from support import call_api, eventually, failure, read_until
 
 from cordon import ChangeKind, Client, CordonError, GitMode, NetworkMode, Sandbox, Spec, Workspace, secret_from_env
 from cordon.v1.route_pb2 import SecretForm
@@ -20,10 +20,6 @@ API_TOKEN, GIT_HOST = os.environ["API_TOKEN"], os.environ["GIT_HOST"]
 
 def host(cwd: Path, script: str) -> str:
     return subprocess.check_output(script, shell=True, cwd=cwd, text=True)
-
-
-def call_api(sandbox: Sandbox) -> str:
-    return sandbox.exec('curl -sS -H "Authorization: Bearer $API_TOKEN" https://api.example/').stdout
 
 
 @pytest.fixture
@@ -294,3 +290,13 @@ def test_a_volume_outlasts_its_sandbox_and_is_listed_resized_and_removed(client:
     assert client.resize_volume("cache", "128MiB").size_bytes == 128 << 20
     client.remove_volume("cache")
     assert not client.volumes()
+
+
+def test_a_nested_sandbox_makes_namespaces(client: Client, sandbox: Sandbox) -> None:
+    with client.launch({"nested": True}) as nested:
+        assert [box.exec("unshare -Ur id -u").stdout for box in (sandbox, nested)] == ["", "0\n"]
+
+
+def test_a_command_runs_as_another_user_of_the_image(client: Client) -> None:
+    with client.launch({"image": {"source": os.environ["IMAGE"], "root": True}}) as sandbox:
+        assert [sandbox.exec(["/bin/busybox", "id", "-u"], user=user).stdout for user in ("", "app")] == ["0\n", "70\n"]

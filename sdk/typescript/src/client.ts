@@ -4,6 +4,7 @@ import { CordonError, DEFAULT_SOCKET, invalid } from "./errors.js";
 import { build, checkOptions, type Init } from "./fields.js";
 import type { ChangeSet } from "./gen/cordon/v1/changes_pb.js";
 import { type Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
+import type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 import type { Volume } from "./gen/cordon/v1/volume_pb.js";
 import { type Link, Sandbox } from "./sandbox.js";
 import { refuseEnvSources } from "./secrets.js";
@@ -21,6 +22,11 @@ export interface LaunchOptions extends CallOptions {
    * Default: only with network.gitPush, and if no secret of the spec is a git remote's.
    */
   gitCredentials?: boolean | undefined;
+}
+
+export interface RegistryOptions extends CallOptions {
+  /** A login to the registry, for this call only. Default: none. */
+  credentials?: { username: string; password: string } | undefined;
 }
 
 export interface ClientOptions {
@@ -69,7 +75,7 @@ export class Client implements Disposable {
     return new Sandbox(this.#link, ref);
   }
 
-  /** Lists the caller's live sandboxes that have all of the labels, oldest first. */
+  /** Lists the caller's live and stopped sandboxes that have all of the labels, oldest first. */
   async list(labels: Record<string, string> = {}, options?: CallOptions): Promise<SandboxRecord[]> {
     return (await this.api.call("list", { labels }, options)).sandboxes;
   }
@@ -92,6 +98,34 @@ export class Client implements Disposable {
   /** Deletes a volume that no sandbox uses, with its files. */
   async removeVolume(name: string, options?: CallOptions): Promise<void> {
     await this.api.call("removeVolume", { name }, options);
+  }
+
+  /** Lists the caller's snapshots, by name. A spec's `fromSnapshot` starts from one. */
+  async snapshots(options?: CallOptions): Promise<Snapshot[]> {
+    return (await this.api.call("listSnapshots", {}, options)).snapshots;
+  }
+
+  /** Deletes a snapshot. What was made from it is unharmed. */
+  async removeSnapshot(name: string, options?: CallOptions): Promise<void> {
+    await this.api.call("removeSnapshot", { name }, options);
+  }
+
+  /** Writes a snapshot to a registry, as REGISTRY/NAME[:TAG], and returns a reference to it by digest. */
+  async pushSnapshot(name: string, reference: string, options: RegistryOptions = {}): Promise<string> {
+    checkOptions(options, "credentials", "signal");
+    const request = { name, reference, credentials: options.credentials };
+    return (await this.api.call("pushSnapshot", request, options)).reference;
+  }
+
+  /** Fetches a snapshot that was pushed to a registry, and stores it under a name that is not in use. */
+  async pullSnapshot(reference: string, name: string, options: RegistryOptions = {}): Promise<Snapshot> {
+    checkOptions(options, "credentials", "signal");
+    const request = { image: { reference }, refresh: true, credentials: options.credentials };
+    let digest = "";
+    for await (const { update } of this.api.stream("pullImage", [request], options)) {
+      if (update.case === "image") digest = update.value.digest;
+    }
+    return required((await this.api.call("importSnapshot", { digest, name }, options)).snapshot);
   }
 
   /** Kills this client's commands, and ends the sandboxes that it launched with lifetime.endsWithClient. */

@@ -1,5 +1,5 @@
 /** Runs commands in Cordon sandboxes. The rest of the API's messages are in "cordon-sdk/v1/<proto file>". */
-export { Client, type ClientOptions, type LaunchOptions, type Spec } from "./client.js";
+export { Client, type ClientOptions, type LaunchOptions, type RegistryOptions, type Spec } from "./client.js";
 export type {
   Argv,
   AttachOptions,
@@ -23,8 +23,18 @@ export { FileType } from "./gen/cordon/v1/files_pb.js";
 export { type Isolation, IsolationReason, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 export { type Counters, type Denial, NetworkMode } from "./gen/cordon/v1/network_pb.js";
 export { FilesystemMode, GitMode, type Sandbox as SandboxRecord, SandboxState } from "./gen/cordon/v1/sandbox_pb.js";
+export type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 export type { Volume } from "./gen/cordon/v1/volume_pb.js";
 export type { Data } from "./input.js";
-export type { ApplyOptions, DiffOptions, EventOptions, FileEntry, Path, PolicyChange, Sandbox } from "./sandbox.js";
+export type {
+  ApplyOptions,
+  DiffOptions,
+  EventOptions,
+  FileEntry,
+  Path,
+  PolicyChange,
+  Sandbox,
+  StartOptions,
+} from "./sandbox.js";
 export { type HostSecret, type Secret, secretFromEnv } from "./secrets.js";
 export { duration } from "./units.js";

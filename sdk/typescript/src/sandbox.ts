@@ -21,10 +21,11 @@ import type { Event } from "./gen/cordon/v1/event_pb.js";
 import type { FileInfo } from "./gen/cordon/v1/files_pb.js";
 import { type Isolation, IsolationReason, IsolationSchema, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 import type { Counters } from "./gen/cordon/v1/network_pb.js";
-import type { Sandbox as SandboxRecord } from "./gen/cordon/v1/sandbox_pb.js";
+import { type Sandbox as SandboxRecord, SandboxState, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
+import type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 import { UpdatePolicyRequestSchema, UpdatePolicyResponseSchema } from "./gen/cordon/v1/supervisor_pb.js";
 import { chunks, type Data } from "./input.js";
-import { type HostSecret, refuseEnvSources, type Secret } from "./secrets.js";
+import { type HostSecret, readAgain, refuseEnvSources, type Secret } from "./secrets.js";
 import type { Supctl } from "./supctl.js";
 import { duration } from "./units.js";
 
@@ -81,6 +82,13 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
+export interface StartOptions extends CallOptions {
+  /** The sources of secrets and routes, by name. Default: one from a file or from secretFromEnv is read again. */
+  secrets?: Record<string, Secret> | undefined;
+  /** As in LaunchOptions. Default: as at the launch, or else with network.gitPush. */
+  gitCredentials?: boolean | undefined;
+}
+
 const COMMAND_OPTIONS = ["env", "cwd", "timeoutMs", "user", "mergeStderr", "terminal", "signal"] as const;
 
 /** @internal What a client shares with its handles. */
@@ -92,14 +100,14 @@ export interface Link {
   tied: Map<string, Socket>;
 }
 
-/** A handle on a sandbox, from Client.launch or Client.sandbox. `await using` tears the sandbox down. */
+/** A handle on a sandbox, from a Client or from fork. `await using` tears it down, or stops it if it is kept. */
 export class Sandbox implements AsyncDisposable {
   readonly #api: Connection;
   readonly #link: Link;
   readonly #site: Site;
   readonly #gitCredentials: boolean | undefined;
   readonly #forwards: Forward[] = [];
-  /** What supctl and the supervisor have had to say: about the spec, and after teardown, about commits and changes. */
+  /** What supctl and the supervisor have had to say: about the spec, and after an end, about commits and changes. */
   readonly notices: readonly string[];
 
   /** @internal */
@@ -149,7 +157,7 @@ export class Sandbox implements AsyncDisposable {
     return (await this.#api.call("listCommands", { sandbox: this.id }, options)).commands;
   }
 
-  /** Makes a port on the sandbox's loopback reachable here, until close, teardown or the client's close. */
+  /** Makes a port on the sandbox's loopback reachable here, until close, stop, teardown or the client's close. */
   async forward(port: number, options: ForwardOptions = {}): Promise<Forward> {
     checkOptions(options, "host", "localPort", "onError");
     // By id, since a later sandbox may take the name.
@@ -271,21 +279,100 @@ export class Sandbox implements AsyncDisposable {
     return required((await this.#api.call("get", { sandbox: this.id }, options)).sandbox);
   }
 
-  /** Kills everything in the sandbox and removes it. Returns the final record and counters, and may be repeated. */
+  /** Ends a kept sandbox's run, and leaves its files. Its processes get SIGTERM, and 10 s. It may be repeated. */
+  async stop(options?: CallOptions): Promise<Response<"stopSandbox">> {
+    const stopped = await this.#api.call("stopSandbox", { sandbox: this.id }, options);
+    this.#ended(required(stopped.sandbox));
+    return stopped;
+  }
+
+  /** Starts a stopped sandbox again, and returns its record. It does nothing to one that is running. */
+  async start(options: StartOptions = {}): Promise<SandboxRecord> {
+    const request = await this.#withSecrets(options);
+    const record = required((await this.#api.call("startSandbox", request, options)).sandbox);
+    this.#note(record.notices);
+    return record;
+  }
+
+  /**
+   * Launches copies with the files and the rules that the sandbox has at one instant: all of them, or none. It needs
+   * keep or diskBytes, and the forks of a kept one are kept. They get its secrets, or if it is stopped, start's.
+   */
+  async fork(count = 1, options: StartOptions = {}): Promise<Sandbox[]> {
+    // To the API, no count means one.
+    if (!(count >= 1)) throw invalid("count", `want a number that is at least 1, not ${count}`);
+    const { sandboxes } = await this.#api.call("fork", { ...(await this.#withSecrets(options)), count }, options);
+    return sandboxes.map(({ id, notices }) => new Sandbox(this.#link, id, notices, this.#gitCredentials));
+  }
+
+  /** Stores the sandbox's own files, as they are at one instant. It needs keep or diskBytes. */
+  async saveSnapshot(name: string, options?: CallOptions): Promise<Snapshot> {
+    return required((await this.#api.call("saveSnapshot", { sandbox: this.id, name }, options)).snapshot);
+  }
+
+  /**
+   * Kills everything in the sandbox and removes it, with its disk even if it is kept. Returns the final record and
+   * counters, and may be repeated.
+   */
   async teardown(options?: CallOptions): Promise<Response<"teardown">> {
-    for (const forward of this.#forwards.splice(0)) forward.close();
+    this.#closeForwards();
     const final = await this.#api.call("teardown", { sandbox: this.id }, options);
-    const { id, notices } = required(final.sandbox);
-    this.#link.tied.delete(id);
-    (this.notices as string[]).push(...notices.filter((notice) => !this.notices.includes(notice)));
+    this.#ended(required(final.sandbox));
     return final;
   }
 
   async [Symbol.asyncDispose](): Promise<void> {
-    await this.teardown().catch((error) => {
-      // It ended so long ago that its record has gone too.
-      if (error.reason !== "SANDBOX_NOT_FOUND") throw error;
-    });
+    this.#closeForwards();
+    try {
+      // By id, since a kept sandbox may take the name meanwhile.
+      const { id, spec } = await this.get();
+      const method = required(spec).keep ? "stopSandbox" : "teardown";
+      this.#ended(required((await this.#api.call(method, { sandbox: id })).sandbox));
+    } catch (error) {
+      // It has been torn down, perhaps so long ago that its record has gone too.
+      const { reason } = error as CordonError;
+      if (reason !== "SANDBOX_NOT_RUNNING" && reason !== "SANDBOX_NOT_FOUND") throw error;
+    }
+  }
+
+  /** Returns a request with the sandbox's id, and the secrets that the supervisor does not have. */
+  async #withSecrets(options: StartOptions) {
+    checkOptions(options, "secrets", "gitCredentials", "signal");
+    const { secrets: given = {}, gitCredentials = this.#gitCredentials, signal } = options;
+    const record = await this.get(options);
+    // One that is ending will have stopped by the time that it is started.
+    if (record.state !== SandboxState.STOPPED && record.state !== SandboxState.ENDING) {
+      return { sandbox: record.id, secrets: given };
+    }
+    const spec = required(record.spec);
+    const request = { sandbox: record.id, secrets: readAgain(spec, given) };
+    const lacking = spec.secrets
+      .filter(
+        ({ name, git, secret }) => git && secret?.source.case === "value" && !Object.hasOwn(request.secrets, name),
+      )
+      .map(({ name }) => name);
+    if (lacking.length === 0 || !(gitCredentials ?? spec.network?.gitPush.length)) return request;
+    const bytes = toBinary(SpecSchema, { ...spec, secrets: [] });
+    const { message, notices } = await this.#link.supctl.call(["spec", "--git-credentials=true"], bytes, spec, signal);
+    this.#note(notices);
+    return {
+      ...request,
+      remotes: fromBinary(SpecSchema, message).secrets.filter(({ name }) => lacking.includes(name)),
+    };
+  }
+
+  #closeForwards(): void {
+    for (const forward of this.#forwards.splice(0)) forward.close();
+  }
+
+  #ended({ id, notices }: SandboxRecord): void {
+    this.#closeForwards();
+    this.#link.tied.delete(id);
+    this.#note(notices);
+  }
+
+  #note(notices: string[]): void {
+    (this.notices as string[]).push(...notices.filter((notice) => !this.notices.includes(notice)));
   }
 
   #review<Options extends ReviewOptions>({ signal, ...request }: Options) {

@@ -9,7 +9,7 @@ import { resolve } from "node:path";
 import { after, test } from "node:test";
 import { ChangeKind, Client, type CordonError, GitMode, NetworkMode, type Sandbox, secretFromEnv } from "cordon-sdk";
 import { SecretForm } from "cordon-sdk/v1/route";
-import { eventually, readUntil } from "./support.mjs";
+import { callApi, eventually, readUntil } from "./support.mjs";
 
 const client = new Client();
 after(() => client.close());
@@ -17,8 +17,6 @@ after(() => client.close());
 const { API_TOKEN = "", GIT_HOST = "", GIT_URL = "", NOTATION = "" } = process.env;
 const scratch = () => mkdtempSync(resolve("workspace"));
 const host = (cwd: string, script: string) => execSync(script, { cwd, encoding: "utf8" });
-const callApi = async (sandbox: Sandbox) =>
-  (await sandbox.exec('curl -sS -H "Authorization: Bearer $API_TOKEN" https://api.example/')).stdout;
 
 function clone(): string {
   const source = scratch();
@@ -302,4 +300,17 @@ test("a volume outlasts its sandbox, and is listed, resized and removed", async 
   assert.equal((await client.resizeVolume("cache", "128MiB")).sizeBytes, 128n << 20n);
   await client.removeVolume("cache");
   assert.deepEqual(await client.volumes(), []);
+});
+
+test("a nested sandbox makes namespaces", async () => {
+  for (const nested of [false, true]) {
+    await using sandbox = await client.launch({ nested });
+    assert.equal((await sandbox.exec("unshare -Ur id -u")).stdout, nested ? "0\n" : "");
+  }
+});
+
+test("a command runs as another user of the image", async () => {
+  await using sandbox = await client.launch({ image: { source: process.env.IMAGE, root: true } });
+  const idOf = async (user: string) => (await sandbox.exec(["/bin/busybox", "id", "-u"], { user })).stdout;
+  assert.deepEqual([await idOf(""), await idOf("app")], ["0\n", "70\n"]);
 });

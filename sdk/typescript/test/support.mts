@@ -1,6 +1,9 @@
 import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { Command } from "cordon-sdk";
+import type { Command, Sandbox } from "cordon-sdk";
+
+export const callApi = async (sandbox: Sandbox) =>
+  (await sandbox.exec('curl -sS -H "Authorization: Bearer $API_TOKEN" https://api.example/')).stdout;
 
 export async function eventually(what: string, holds: () => Promise<boolean> | boolean): Promise<void> {
   for (const deadline = Date.now() + 60_000; !(await holds()); await sleep(10)) {

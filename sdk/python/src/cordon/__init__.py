@@ -12,6 +12,7 @@ from cordon.v1.changes_pb2 import Change, ChangeKind, ChangeSet
 from cordon.v1.command_pb2 import CommandInfo, Outcome
 from cordon.v1.event_pb2 import Event, EventReason, EventType
 from cordon.v1.files_pb2 import FileType
+from cordon.v1.image_pb2 import RegistryCredentials
 from cordon.v1.isolation_pb2 import Isolation, IsolationReason, IsolationStatus
 from cordon.v1.network_pb2 import Counters, Denial, Network, NetworkMode
 from cordon.v1.route_pb2 import HostSecret, Route, Secret
@@ -26,6 +27,7 @@ from cordon.v1.sandbox_pb2 import (
     VolumeMount,
     Workspace,
 )
+from cordon.v1.snapshot_pb2 import Snapshot
 from cordon.v1.volume_pb2 import Volume
 
 _extend_constructors()
@@ -62,10 +64,12 @@ __all__ = [
     "Offsets",
     "Outcome",
     "Output",
+    "RegistryCredentials",
     "Route",
     "Sandbox",
     "SandboxState",
     "Secret",
+    "Snapshot",
     "Spec",
     "Volume",
     "VolumeMount",

@@ -9,7 +9,7 @@ from cordon._errors import DEFAULT_SOCKET
 from cordon._sandbox import Sandbox
 from cordon._secrets import refuse_env_sources
 from cordon._units import parse_size
-from cordon.v1 import sandbox_pb2
+from cordon.v1 import image_pb2, sandbox_pb2, snapshot_pb2
 from cordon.v1.changes_pb2 import ChangeSet, ListChangeSetsRequest
 from cordon.v1.supervisor_pb2 import LaunchRequest, ListRequest
 from cordon.v1.volume_pb2 import ListVolumesRequest, RemoveVolumeRequest, ResizeVolumeRequest, Volume
@@ -67,7 +67,7 @@ class Client:
         return Sandbox(self._api, ref)
 
     def list(self, labels: Mapping[str, str] | None = None) -> Sequence[sandbox_pb2.Sandbox]:
-        """Lists the caller's live sandboxes that have all of the labels, oldest first."""
+        """Lists the caller's live and stopped sandboxes that have all of the labels, oldest first."""
         with self._api.errors():
             return tuple(self.stub.List(ListRequest(labels=labels)).sandboxes)
 
@@ -92,6 +92,37 @@ class Client:
         """Deletes a volume that no sandbox uses, with its files."""
         with self._api.errors():
             self.stub.RemoveVolume(RemoveVolumeRequest(name=name))
+
+    def snapshots(self) -> Sequence[snapshot_pb2.Snapshot]:
+        """Lists the caller's snapshots, by name. A spec's from_snapshot starts from one."""
+        with self._api.errors():
+            return tuple(self.stub.ListSnapshots(snapshot_pb2.ListSnapshotsRequest()).snapshots)
+
+    def remove_snapshot(self, name: str) -> None:
+        """Deletes a snapshot. What was made from it is unharmed."""
+        with self._api.errors():
+            self.stub.RemoveSnapshot(snapshot_pb2.RemoveSnapshotRequest(name=name))
+
+    def push_snapshot(
+        self, name: str, reference: str, *, credentials: image_pb2.RegistryCredentials | None = None
+    ) -> str:
+        """Writes a snapshot to a registry, as REGISTRY/NAME[:TAG], and returns a reference to it by digest."""
+        request = snapshot_pb2.PushSnapshotRequest(name=name, reference=reference, credentials=credentials)
+        with self._api.errors():
+            pushed: str = self.stub.PushSnapshot(request).reference
+        return pushed
+
+    def pull_snapshot(
+        self, reference: str, name: str, *, credentials: image_pb2.RegistryCredentials | None = None
+    ) -> snapshot_pb2.Snapshot:
+        """Fetches a snapshot that was pushed to a registry, and stores it under a name that is not in use."""
+        image = sandbox_pb2.Image(reference=reference)
+        call = self.stub.PullImage(image_pb2.PullImageRequest(image=image, refresh=True, credentials=credentials))
+        *_, last = self._api.responses(call, image_pb2.PullImageResponse)
+        request = snapshot_pb2.ImportSnapshotRequest(digest=last.image.digest, name=name)
+        with self._api.errors():
+            snapshot: snapshot_pb2.Snapshot = self.stub.ImportSnapshot(request).snapshot
+        return snapshot
 
     def close(self) -> None:
         """Kills this client's commands, and ends the sandboxes that it launched with lifetime.ends_with_client."""

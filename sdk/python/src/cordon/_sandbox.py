@@ -16,12 +16,13 @@ from cordon._errors import CordonError
 from cordon._fields import read_fields
 from cordon._forward import Forward
 from cordon._input import Data, chunks
-from cordon._secrets import refuse_env_sources
+from cordon._secrets import read_again, refuse_env_sources
 from cordon._units import Time, limit
 from cordon.v1 import changes_pb2, command_pb2, files_pb2, git_pb2, isolation_pb2, sandbox_pb2, supervisor_pb2
 from cordon.v1.event_pb2 import Event
 from cordon.v1.network_pb2 import Counters
 from cordon.v1.route_pb2 import HostSecret, RotateSecretRequest, Secret
+from cordon.v1.snapshot_pb2 import SaveSnapshotRequest, Snapshot
 
 Path = str | bytes | os.PathLike[str]
 """Absolute inside the sandbox, or relative to the workspace."""
@@ -31,6 +32,9 @@ Argv = str | Sequence[Path]
 
 Terminal = bool | tuple[int, int]
 """A terminal's columns and rows. True is 80 by 24, and False means pipes."""
+
+Secrets = Mapping[str, str | Secret]
+"""The tokens of secrets and routes, or their sources, by name."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ class FileEntry:
 
 
 class Sandbox:
-    """A handle on a sandbox, from Client.launch or Client.sandbox. Leaving a `with` block tears it down."""
+    """A handle on a sandbox, from Client.launch or Client.sandbox.
+
+    Leaving a `with` block tears it down, or stops it if it is kept.
+    """
 
     def __init__(
         self, api: Connection, ref: str, notices: Sequence[str] = (), git_credentials: bool | None = None
@@ -58,7 +65,7 @@ class Sandbox:
         self.id = ref
         """Its id, or whatever was given to Client.sandbox."""
         self.notices = tuple(notices)
-        """What supctl and the supervisor have had to say: about the spec, and after teardown, about the results."""
+        """What supctl and the supervisor have had to say: about the spec, and after an end, about the results."""
         self._git_credentials = git_credentials
         self._forwards: list[Forward] = []
 
@@ -156,7 +163,7 @@ class Sandbox:
         local_port: int = 0,
         on_error: Callable[[Exception], object] | None = None,
     ) -> Forward:
-        """Makes a port on the sandbox's loopback reachable here, until close, teardown or the client's close.
+        """Makes a port on the sandbox's loopback reachable here, until close, stop, teardown or the client's close.
 
         It listens at host and local_port, by default a free one. on_error is told, in another thread, why a
         connection could not be carried, such as PORT_UNREACHABLE. That connection is reset.
@@ -336,27 +343,116 @@ class Sandbox:
             record: sandbox_pb2.Sandbox = self._api.stub.Get(supervisor_pb2.GetRequest(sandbox=self.id)).sandbox
         return record
 
+    def stop(self) -> supervisor_pb2.StopSandboxResponse:
+        """Ends the run of a sandbox that was launched with keep, and leaves its files. It may be repeated.
+
+        Its processes get SIGTERM, and are killed after 10 s.
+        """
+        request = supervisor_pb2.StopSandboxRequest(sandbox=self.id)
+        with self._api.errors():
+            response: supervisor_pb2.StopSandboxResponse = self._api.stub.StopSandbox(request)
+        self._ended(response.sandbox)
+        return response
+
+    def start(self, *, secrets: Secrets | None = None, git_credentials: bool | None = None) -> sandbox_pb2.Sandbox:
+        """Starts a stopped sandbox again, and returns its record. It does nothing to one that is running.
+
+        No secret is stored. One from a file or from secret_from_env is read again, and any other must be in secrets.
+        git_credentials is as in Client.launch; by default it is as at the launch, or else true with network.git_push.
+        """
+        request = supervisor_pb2.StartSandboxRequest()
+        self._fill(request, secrets, git_credentials)
+        with self._api.errors():
+            record: sandbox_pb2.Sandbox = self._api.stub.StartSandbox(request).sandbox
+        self._note(record.notices)
+        return record
+
+    def fork(
+        self, count: int = 1, *, secrets: Secrets | None = None, git_credentials: bool | None = None
+    ) -> Sequence["Sandbox"]:
+        """Launches copies with the files and the rules that the sandbox has at one instant: all of them, or none.
+
+        The sandbox needs keep or disk_bytes, and the forks of a kept one are kept. They get a running sandbox's
+        secrets; for a stopped one, the arguments are as in start.
+        """
+        # To the API, no count means one.
+        if count < 1:
+            raise ValueError(f"want a count of at least 1, not {count}")
+        request = supervisor_pb2.ForkRequest(count=count)
+        self._fill(request, secrets, git_credentials)
+        with self._api.errors():
+            records = self._api.stub.Fork(request).sandboxes
+        return tuple(Sandbox(self._api, record.id, record.notices, self._git_credentials) for record in records)
+
+    def save_snapshot(self, name: str) -> Snapshot:
+        """Stores the sandbox's own files, as they are at one instant. It needs keep or disk_bytes."""
+        with self._api.errors():
+            snapshot: Snapshot = self._api.stub.SaveSnapshot(SaveSnapshotRequest(sandbox=self.id, name=name)).snapshot
+        return snapshot
+
     def teardown(self) -> supervisor_pb2.TeardownResponse:
-        """Kills everything in the sandbox and removes it. Returns the final record and counters; may be repeated."""
-        while self._forwards:
-            self._forwards.pop().close()
+        """Kills everything in the sandbox and removes it, with its disk even if it is kept.
+
+        Returns the final record and counters, and may be repeated.
+        """
+        self._close_forwards()
         request = supervisor_pb2.TeardownRequest(sandbox=self.id)
         with self._api.errors():
             response: supervisor_pb2.TeardownResponse = self._api.stub.Teardown(request)
-        self._api.ties.discard(response.sandbox.id)
-        self.notices += tuple(notice for notice in response.sandbox.notices if notice not in self.notices)
+        self._ended(response.sandbox)
         return response
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._close_forwards()
         try:
-            self.teardown()
+            record = self.get()
+            # By id, since a kept sandbox may take the name meanwhile.
+            same = Sandbox(self._api, record.id)
+            self._note((same.stop() if record.spec.keep else same.teardown()).sandbox.notices)
         except CordonError as error:
-            # It ended so long ago that its record has gone too.
-            if error.reason != "SANDBOX_NOT_FOUND":
+            # It has been torn down, perhaps so long ago that its record has gone too.
+            if error.reason not in ("SANDBOX_NOT_RUNNING", "SANDBOX_NOT_FOUND"):
                 raise
+
+    def _fill(
+        self,
+        request: supervisor_pb2.StartSandboxRequest | supervisor_pb2.ForkRequest,
+        given: Secrets | None,
+        git_credentials: bool | None,
+    ) -> None:
+        """Gives a request the sandbox's id, and the secrets that the supervisor does not have."""
+        record = self.get()
+        request.sandbox, spec = record.id, record.spec
+        for name, secret in (given or {}).items():
+            request.secrets[name].CopyFrom(Secret(value=secret) if isinstance(secret, str) else secret)
+        # One that is ending will have stopped by the time that it is started.
+        if record.state not in (sandbox_pb2.SANDBOX_STATE_STOPPED, sandbox_pb2.SANDBOX_STATE_ENDING):
+            return
+        for name, secret in read_again(spec, request.secrets).items():
+            request.secrets[name].CopyFrom(secret)
+        remotes = {s.name for s in spec.secrets if s.HasField("git") and s.secret.HasField("value")}
+        remotes -= set(request.secrets)
+        lends = self._git_credentials if git_credentials is None else git_credentials
+        if remotes and (lends or (lends is None and spec.network.git_push)):
+            spec.ClearField("secrets")
+            message, notices = self._api.supctl.call(["spec", "--git-credentials=true"], spec, spec)
+            request.remotes.extend(s for s in sandbox_pb2.Spec.FromString(message).secrets if s.name in remotes)
+            self._note(notices)
+
+    def _close_forwards(self) -> None:
+        while self._forwards:
+            self._forwards.pop().close()
+
+    def _ended(self, record: sandbox_pb2.Sandbox) -> None:
+        self._close_forwards()
+        self._api.ties.discard(record.id)
+        self._note(record.notices)
+
+    def _note(self, notices: Sequence[str]) -> None:
+        self.notices += tuple(notice for notice in notices if notice not in self.notices)
 
 
 def _describe(
