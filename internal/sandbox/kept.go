@@ -209,7 +209,7 @@ func (s *Sandbox) deleteStopped(ctx context.Context) error {
 		return errdefs.New(errdefs.TeardownIncomplete, "", "cannot delete the disk of sandbox %s: %w", s.id, err)
 	}
 	s.updateStatus(func(st *record.Status) {
-		st.Ending, st.Ended, st.Notices, st.Advice, s.launchErr = &record.Ending{Reason: events.TornDown, Message: tornDown}, time.Time{}, nil, nil, nil
+		st.Ending, st.Ended, s.launchErr = &record.Ending{Reason: events.TornDown, Message: tornDown}, time.Time{}, nil
 	})
 	s.retire()
 	return nil

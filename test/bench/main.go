@@ -3,12 +3,12 @@
 package main
 
 import (
-	"slices"
 	"flag"
 	"fmt"
 	"os"
 	"regexp"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 

@@ -190,8 +190,10 @@ func TestKeptSandboxGoesOnWithItsChangesCommitsAndHeldFiles(t *testing.T) {
 	box.Supctl("apply").OK()
 	g.want("cd w; git log -2 --format=%s; git status -s", "more\nwork\n D a")
 	box.Supctl("start").OK()
-	box.Sh("git log -1 --format=%s").WantOut("more\n")
-	box.Teardown()
+	box.Sh("git log -1 --format=%s; echo last >last").WantOut("more\n")
+	box.Supctl("stop").OK()
+	box.Supctl("teardown").WantCode(0).WantErr("supctl apply")
+	box.Supctl("diff").WantOutHas("last")
 
 	dir := s.TempDir()
 	box = s.Launch("--keep", "--disk", "16MiB", "--workspace", dir)

@@ -1,10 +1,10 @@
 package session
 
 import (
-	"path"
 	"cmp"
 	"context"
 	"fmt"
+	"path"
 	"slices"
 
 	"github.com/cordon/cordon/client"

@@ -12,9 +12,9 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
+	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/publish"
 	"github.com/cordon/cordon/internal/cli/session"
-	"github.com/cordon/cordon/internal/cli/output"
 )
 
 // ForwardCommand returns `supctl forward`.
