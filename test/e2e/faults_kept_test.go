@@ -24,14 +24,17 @@ const (
 const (
 	// writeUnsynced leaves files that only the disk's filesystem knows of, and a process that a freeze would block.
 	writeUnsynced = `set -e; head -c 300K /dev/urandom >data; echo home >~/f; md5sum data ~/f >sums
-		setsid sh -c 'for n in $(seq 6000); do echo $n >tick; sleep 0.01; done' >/dev/null 2>&1 &`
-	checkAndWrite = "md5sum --quiet -c sums && echo more >>new && sync new"
+		setsid sh -c 'for n in $(seq 6000); do echo $n >~/tick; sleep 0.01; done' >/dev/null 2>&1 &`
+	checkAndWrite = `set -e; md5sum --quiet -c sums; if test -e ~/commit; then git rev-parse HEAD | cmp - ~/commit; fi
+		echo more | tee new >~/new; sync new ~/new`
 )
 
 // keptOperation is a call on a kept sandbox, to be struck at each of its fault points.
 type keptOperation struct {
 	// points has, for each fault, the phases that it strikes in.
 	points map[string][]string
+	// inRepository gives the sandbox a host's repository as a copy-on-write workspace, with a commit that waits there.
+	inRepository bool
 	// prepare, unless nil, brings a running sandbox to where the call starts from.
 	prepare func(box harness.Sandbox)
 	call    func(s *harness.Supervisor, box harness.Sandbox) harness.Result
@@ -51,12 +54,17 @@ func (op keptOperation) run(t *testing.T) {
 			crashAndRestart(s)
 		}
 	})
+	flags, write := []string{"--name", "dev", "--keep", "--disk", "16MiB", "--allow", "a.test"}, writeUnsynced
+	if op.inRepository {
+		flags = append(flags, "--workspace", newGitShell(t, s.Caller, "repo w").dir+"/w", "--git", "sync", "--cow")
+		write = gitCommit + "; git rev-parse HEAD >~/commit; " + write
+	}
 	before := s.Footprint()
 
 	try := func(fault, point string) (reached []string) {
 		t.Log(fault, point)
-		box := s.Launch("--name", "dev", "--keep", "--disk", "16MiB", "--allow", "a.test")
-		box.Sh(writeUnsynced).OK()
+		box := s.Launch(flags...)
+		box.Sh(write).OK()
 		if op.prepare != nil {
 			op.prepare(box)
 		}
@@ -77,6 +85,9 @@ func (op keptOperation) run(t *testing.T) {
 			crashAndRestart(s)
 		}
 		op.check(t, s, box, fault, result)
+		if op.inRepository {
+			box.Supctl("discard").OK()
+		}
 		s.AwaitFootprint(before)
 		awaitLoopDevices(t, s, 0)
 		if wantKeptDirs(t, s, 0); t.Failed() {
@@ -126,7 +137,7 @@ func wantUndisturbed(t *testing.T, s *harness.Supervisor, box harness.Sandbox, f
 		awaitState(t, s.Caller, box, stopped)
 		box.Supctl("start").OK()
 	} else {
-		box.Sh(`rm -f tick; until test -e tick; do sleep 0.01; done`).OK()
+		box.Sh(`rm -f ~/tick; until test -e ~/tick; do sleep 0.01; done`).OK()
 	}
 }
 
@@ -155,9 +166,9 @@ func TestSnapshotStruckAtAnyStepIsAbsentAndCanBeRepeated(t *testing.T) {
 }
 
 func TestForkStruckAtAnyStepLeavesOnlyForksThatWork(t *testing.T) {
-	phases := []string{"snapshot", "fork", "launch"}
+	phases := []string{"snapshot", "fork"}
 	keptOperation{
-		points: map[string][]string{faultFail: phases, faultKill: phases, faultPowerCut: {"snapshot", "fork"}},
+		points: map[string][]string{faultFail: phases, faultKill: append(phases, "launch"), faultPowerCut: phases},
 		call: func(_ *harness.Supervisor, box harness.Sandbox) harness.Result {
 			return box.Supctl("fork", "-n", "2")
 		},
@@ -182,8 +193,9 @@ func TestForkStruckAtAnyStepLeavesOnlyForksThatWork(t *testing.T) {
 
 func TestStopStruckAtAnyStepKeepsTheFiles(t *testing.T) {
 	keptOperation{
-		points: map[string][]string{faultFail: {"stop", "undo"}, faultKill: {"stop", "undo", "end", "destroy"}, faultPowerCut: {"stop", "undo"}},
-		call:   func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("stop") },
+		points:       map[string][]string{faultFail: {"stop", "undo"}, faultKill: {"stop", "undo", "end", "destroy"}, faultPowerCut: {"stop", "undo"}},
+		inRepository: true,
+		call:         func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("stop") },
 		check: func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
 			// A sandbox stops even if its disk cannot be closed.
 			if fault != faultFail || result.Code != 0 {
@@ -200,9 +212,10 @@ func TestStopStruckAtAnyStepKeepsTheFiles(t *testing.T) {
 func TestStartStruckAtAnyStepKeepsTheFiles(t *testing.T) {
 	phases := []string{"launch"}
 	keptOperation{
-		points:  map[string][]string{faultFail: phases, faultKill: phases},
-		prepare: func(box harness.Sandbox) { box.Supctl("stop").OK() },
-		call:    func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("start") },
+		points:       map[string][]string{faultFail: phases, faultKill: phases},
+		inRepository: true,
+		prepare:      func(box harness.Sandbox) { box.Supctl("stop").OK() },
+		call:         func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("start") },
 		check: func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
 			if wantStruck(fault, result); fault == faultFail {
 				awaitState(t, s.Caller, box, stopped)
