@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/sandbox/git"
@@ -21,7 +22,7 @@ const otherFiles = 12
 func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err error) {
 	launch := git.Launch{
 		ID: l.id, Owner: l.owner, Spec: l.spec, Grants: in.grants, SharedRoots: l.cfg.SharedRoots,
-		Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
+		Run: l.origin.Record.Run, Account: l.Account, AsRoot: l.spec.Image != nil && l.spec.Image.Root,
 		Hidden: l.Hidden, Hold: l.Hold, Redacted: func() []string { return routes.FilesWithSecrets(l.request, in.Routes) },
 		SpareFiles:  ipc.MaxFiles - len(root.Mounts) - otherFiles,
 		PlaceHelper: l.instance.HelperPlacement,
@@ -43,7 +44,7 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 // finishGit hands the sandbox's commits back, and removes its git directories.
 func (s *Sandbox) finishGit(ctx context.Context) error {
 	// After a start that has failed, the directories may still have the work of an earlier run.
-	notices, err := s.git.Finish(ctx, s.launchError() != nil && s.restarted.IsZero())
+	notices, err := s.git.Finish(ctx, s.launchError() != nil && s.restarted.IsZero(), s.whyEnding().Reason == events.TornDown)
 	s.notice(notices...)
 	return err
 }

@@ -211,6 +211,7 @@ func (s *Sandbox) deleteStopped(ctx context.Context) error {
 	s.updateStatus(func(st *record.Status) {
 		st.Ending, st.Ended, s.launchErr = &record.Ending{Reason: events.TornDown, Message: tornDown}, time.Time{}, nil
 	})
+	s.notice(s.manager.git.FinishStopped(ctx, s.owner.UID, s.id)...)
 	s.retire()
 	return nil
 }

@@ -20,7 +20,7 @@ func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error
 	var errs [3]error
 	m.git, errs[0] = git.Open(stateDir, git.Host{
 		Log: m.log, SharedRoots: sharedRoots, Filter: m.host.Filters.Helper, CommandFilter: m.host.Filters.Command,
-		MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper,
+		MapRoot: m.host.RootMap.Apply, PlaceHelper: m.host.PlaceHelper, IsKept: func(id string) bool { return m.kept.Disk(id).IsKept() },
 		RestoreWork: m.work.Restore, KeepWork: m.work.Keep, RemoveWork: m.work.Remove, ReopenWork: reopen,
 	}, isLive)
 	m.changes, errs[1] = changes.Open(stateDir, changes.Host{

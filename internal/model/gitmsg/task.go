@@ -1,6 +1,7 @@
 package gitmsg
 
 import (
+	"strconv"
 	"strings"
 
 	"github.com/cordon/cordon/internal/model/descriptor"
@@ -63,12 +64,16 @@ const (
 	Accept
 	// Follow is the action of the tasks that come after Request.Follow.
 	Follow
+	// Repin is Pin, with no round, for directories that a sandbox has used before. The helper gets it as Pin.
+	Repin
 )
 
 // Task asks the helper to apply an action to one of a sandbox's repositories.
 type Task struct {
 	Action    Action
 	SandboxID string
+	// Run is how many times the sandbox had been started again when it got these directories.
+	Run int `json:",omitempty"`
 	// Ended says that no workload can write to the repository any more.
 	Ended bool
 	// Sync says that the repository is kept in step with the host's, so an Export begins by doing that.
@@ -100,8 +105,14 @@ type Destination struct {
 	LFSObjects string
 }
 
-// Prefix returns what the names of the sandbox's exported refs begin with.
-func (t Task) Prefix() string { return ExportsPrefix + t.SandboxID + "/" }
+// Prefix returns what the names of the sandbox's exported refs begin with. Directories that
+// were made afresh have a prefix of their own, or their refs would replace those of the earlier ones.
+func (t Task) Prefix() string {
+	if t.Run > 0 {
+		return ExportsPrefix + t.SandboxID + "-" + strconv.Itoa(t.Run+1) + "/"
+	}
+	return ExportsPrefix + t.SandboxID + "/"
+}
 
 // PinPrefix returns what the names of the sandbox's pins begin with.
 func (t Task) PinPrefix() string { return PinsPrefix + t.SandboxID + "/" }

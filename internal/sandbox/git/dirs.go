@@ -27,6 +27,8 @@ type Dirs struct {
 	recorded bool
 	// waits says that the commits are to arrive with the sandbox's change set.
 	waits bool
+	// resumed says that an earlier run of the sandbox has used the directories.
+	resumed bool
 	// rounds takes requests for Follow. It is nil unless the directories are kept in step while the sandbox runs.
 	rounds chan roundRequest
 	// stopFollowing is set once the helper that serves rounds has been started.
@@ -92,7 +94,11 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 		d.startFollowing()
 		return nil, err
 	}
-	report, err := d.store.apply(ctx, d.owner, d.dir, gitmsg.Pin, false)
+	action := gitmsg.Pin
+	if d.resumed {
+		action = gitmsg.Repin
+	}
+	report, err := d.store.apply(ctx, d.owner, d.dir, action, false)
 	if notices = report.Notices; err != nil {
 		notices = append(notices, advice.Sprintf("do not prune the repository while the sandbox runs, since its commits could not be pinned (%w)", err))
 	}
@@ -102,7 +108,8 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 // Finish hands the commits back, unless the launch failed, and removes the directories.
 // No process of the sandbox may be left. Commits that cannot be handed back stay in the
 // store, with a notice and no error, and so do those that wait for a change set. After an error, Finish may be called again.
-func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.Message, err error) {
+// Unless the sandbox is being torn down, a kept one's private directories stay too, for its next run.
+func (d *Dirs) Finish(ctx context.Context, launchFailed, tornDown bool) (notices []advice.Message, err error) {
 	if d == nil {
 		return nil, nil
 	}
@@ -117,6 +124,7 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 	ctx, cancel := context.WithTimeoutCause(ctx, teardownTimeout, errors.New("it takes longer than a teardown waits"))
 	defer cancel()
 	var report Report
+	stays := !launchFailed && !tornDown && s.resumes(d.dir)
 	unlock, err := s.lock(ctx, d.dir)
 	if err == nil {
 		defer unlock()
@@ -132,12 +140,15 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed bool) (notices []advice.
 		if launchFailed {
 			report = s.unpin(ctx, d.owner, d.dir)
 		} else {
-			report, err = s.apply(ctx, d.owner, d.dir, action, true)
+			report, err = s.apply(ctx, d.owner, d.dir, action, !stays)
 		}
 	}
 	if err != nil {
 		s.host.Log.Warn("kept a sandbox's commits", "sandbox", filepath.Base(d.dir), "owner", d.owner.UID, "dir", d.dir, "error", err)
 		return append(report.Notices, advice.Sprintf("%w", keptError(d.dir, err))), nil
+	}
+	if stays {
+		return report.Notices, nil
 	}
 	d.recorded = false
 	return report.Notices, s.remove(d.dir)

@@ -112,7 +112,7 @@ func (s *Store) export(ctx context.Context, owner caller.Identity, id string, ac
 		return Report{}, err
 	}
 	// Checked before the export, which misses whatever is committed after it has begun.
-	ended := !s.isLive(dir)
+	ended := s.hasEnded(dir)
 	report := Report{SandboxID: id}
 	if hasRecord(dir) {
 		ctx, cancel := context.WithTimeout(ctx, exportTimeout)
@@ -202,6 +202,6 @@ func (s *Store) tidy(dir string) error {
 	}
 	ctx, cancel := context.WithTimeout(s.open, tidyTimeout)
 	defer cancel()
-	_, err = s.apply(ctx, *who, dir, gitmsg.Tidy, !s.isLive(dir))
+	_, err = s.apply(ctx, *who, dir, gitmsg.Tidy, s.hasEnded(dir))
 	return err
 }

@@ -40,6 +40,8 @@ type Launch struct {
 	BeginWork func(dir string) error
 	// MountGrant returns a detached mount of a host directory, as the workload is to see it.
 	MountGrant func(spec.Grant, *os.File) (*os.File, error)
+	// Run counts the starts of a kept sandbox after its first.
+	Run int
 	// Journal is the path of the journal that the launch has begun, or "".
 	Journal string
 }

@@ -316,7 +316,7 @@ func (p *planner) mountPointer(n int) (*os.File, error) {
 // writeRecord stores where the commits are to go, before any can be made.
 func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
 	w := p.Spec.Workspace
-	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite, Journal: p.Journal}
+	record := record{Version: recordVersion, Name: p.Spec.Name, InPlace: p.dirs.inPlace, CopyOnWrite: w.CopyOnWrite, Journal: p.Journal, Run: p.Run}
 	obstacle := p.syncObstacle()
 	for _, r := range repositories {
 		// One helper writes to both sides.
@@ -333,7 +333,7 @@ func (p *planner) writeRecord(repositories []gitmsg.Repository) error {
 		record.Repositories = append(record.Repositories, host)
 	}
 	if record.Sync = w.Git == spec.GitSync && obstacle == ""; w.Git == spec.GitSync && !record.Sync {
-		p.notice("commits will arrive beneath %s%s/, and not on your branches, since %s", gitmsg.ExportsPrefix, p.ID, obstacle)
+		p.notice("commits will arrive beneath %s, and not on your branches, since %s", gitmsg.Task{SandboxID: p.ID, Run: p.Run}.Prefix(), obstacle)
 	}
 	p.dirs.setRecord(record)
 	return state.CommitWork(p.dirs.dir, record)

@@ -31,6 +31,8 @@ type record struct {
 	Sync bool `json:"sync,omitempty"`
 	// Journal is the path of the sandbox's journal, if it has one.
 	Journal string `json:"journal,omitempty"`
+	// Run is Launch.Run.
+	Run int `json:"run,omitempty"`
 	// Repositories are in the order of their numbers in dirs/.
 	Repositories []hostRepository `json:"repositories"`
 }

@@ -50,9 +50,11 @@ func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, 
 	}
 	if action == gitmsg.Accept {
 		action, r.record.InPlace, r.record.CopyOnWrite = gitmsg.Export, true, false
+	} else if action == gitmsg.Repin {
+		action, r.record.Sync = gitmsg.Pin, false
 	}
 	// Until the files are in place, an export leaves the host's branches alone.
-	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Ended: ended, Sync: r.record.Sync && (r.record.InPlace || action != gitmsg.Export)}
+	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Run: r.record.Run, Ended: ended, Sync: r.record.Sync && (r.record.InPlace || action != gitmsg.Export)}
 	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
 		return nil, nil, err
 	}

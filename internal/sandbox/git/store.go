@@ -45,6 +45,8 @@ type Host struct {
 	RemoveWork  func(dir string) error
 	// ReopenWork undoes KeepWork.
 	ReopenWork func(dir string, owner uint32) error
+	// IsKept reports whether a sandbox can be started again. Open does not call it.
+	IsKept func(id string) bool
 }
 
 // Store is the git/ tree of the state directory:
@@ -114,7 +116,7 @@ func (s *Store) Close() {
 func (s *Store) Kept(owner uint32) (ids []string) {
 	entries, _ := os.ReadDir(s.dirOf(owner, "")) // It exists from the owner's first launch.
 	for _, entry := range entries {
-		if dir := s.dirOf(owner, entry.Name()); !s.isLive(dir) && hasRecord(dir) {
+		if dir := s.dirOf(owner, entry.Name()); s.hasEnded(dir) && hasRecord(dir) {
 			ids = append(ids, entry.Name())
 		}
 	}
