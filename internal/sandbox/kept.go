@@ -61,7 +61,7 @@ func (l *launch) writeKept(routes []route.Route) error {
 		return nil
 	}
 	r := l.origin.Record
-	r.Created, r.Status, r.Spec.Lifetime.EndsWithClient = l.created, record.Status{}, false
+	r.Created = l.created
 	r.SetSecrets(routes, nil, nil)
 	return l.Disk().Keep(r)
 }

@@ -28,11 +28,11 @@ func (m *Manager) openStores(stateDir string, isLive func(id string) bool) error
 		FindSandbox: m.findForChanges, Commits: m.git, RestoreDir: m.work.Restore, KeepDir: m.work.Keep, RemoveDir: m.work.Remove, ReopenDir: reopen,
 	}, isLive)
 	m.images, errs[2] = image.Open(filepath.Join(stateDir, "images"), m.log)
-	m.volumes = volume.Open(stateDir, volume.Host{Log: m.log, Config: m.Config, Pool: &m.work.Disks, RemoveTree: m.work.RemoveTree, Transient: m.transient})
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}
 	m.kept = kept.Open(stateDir, kept.Host{Log: m.log, Config: m.Config, Pool: &m.work.Disks, Images: m.images, PlaceHelper: m.host.PlaceHelper, Transient: m.transient}, isLive)
+	m.volumes = volume.Open(stateDir, volume.Host{Log: m.log, Config: m.Config, Pool: &m.work.Disks, RemoveTree: m.work.RemoveTree, KeptUsers: m.kept.UsersOf, Transient: m.transient})
 	m.work.Tidy(m.Config().Disks)
 	return nil
 }

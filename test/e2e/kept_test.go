@@ -229,3 +229,26 @@ func TestDiskIsALimitThatHoldsOnAHostThatFillsUp(t *testing.T) {
 	s.Supctl("snapshot", "save", box.ID, "over").WantCode(125).WantErr("no room for a copy")
 	wantKeptDirs(t, s, 2)
 }
+
+func TestKeptSandboxStartsOnADiskThatIsFull(t *testing.T) {
+	s := harness.Start(t)
+	for _, flags := range [][]string{nil, {"--image", imageArchive(t, imageSaying(t, "")), "--root"}} {
+		box := s.Launch(append(flags, "--keep", "--disk", "8MiB")...)
+		for range 2 {
+			box.Sh(`cat /dev/zero >>big; for n in $(seq 2000); do echo >>f$n || break; done; for n in $(seq 2000); do true >>e$n || exit; done`).WantFailure().WantErr("No space left")
+			stopAndStart(box)
+		}
+		box.Sh("rm big e*; echo room >new; cat new").WantOut("room\n")
+	}
+}
+
+func TestVolumeOfAStoppedSandboxIsNotRemoved(t *testing.T) {
+	s := harness.Start(t)
+	box := s.Launch("--name", "dev", "--keep", "--disk", "8MiB", "--volume", "data:/data:8MiB")
+	box.Supctl("stop").OK()
+	s.Supctl("volume", "ls").WantOutHas("dev")
+	s.Supctl("volume", "rm", "data").WantCode(125).WantErr("stopped sandboxes: dev")
+	s.Supctl("snapshot", "save", "dev", "ready").WantCode(0).WantErr("leaves out", "the volume data")
+	box.Teardown()
+	s.Supctl("volume", "rm", "data").OK()
+}

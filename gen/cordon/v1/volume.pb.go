@@ -41,7 +41,7 @@ type Volume struct {
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// When a sandbox last began or ceased to use it.
 	UseTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
-	// The sandboxes that use it now: the name of each, or else its id.
+	// The sandboxes that have it, stopped ones included: the name of each, or else its id.
 	Sandboxes     []string `protobuf:"bytes,9,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

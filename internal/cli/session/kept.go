@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strings"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -65,4 +66,20 @@ func (s *Session) AddSnapshotImage(ctx context.Context, spec *cordonv1.Spec) {
 			}
 		}
 	}
+}
+
+// OutsideDisk lists the places that a sandbox can write, other than its workspace, and that are not on its disk.
+func OutsideDisk(spec *cordonv1.Spec) string {
+	var places []string
+	for _, v := range spec.GetVolumes() {
+		if !v.GetReadOnly() {
+			places = append(places, fmt.Sprintf("%s (the volume %s)", v.GetTarget(), v.GetName()))
+		}
+	}
+	for _, m := range spec.GetMounts() {
+		if m.GetWritable() {
+			places = append(places, m.GetTarget())
+		}
+	}
+	return strings.Join(places, ", ")
 }

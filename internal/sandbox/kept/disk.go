@@ -210,8 +210,24 @@ func sizeToAsk(r disk.Sizing, left, asked int64, siblings int) int64 {
 	return asked
 }
 
+// reserveDir takes up a few blocks and inodes of a disk while the workload runs. They are freed
+// for the next mount of an overlay, which would fail on a disk that is full.
+const reserveDir = "reserve"
+
+// takeReserve fills reserveDir as far as there is room.
+func takeReserve(mount *os.File) {
+	const files, bytesEach = 16, 16 << 10
+	err := os.Mkdir(within(mount, reserveDir), 0o700)
+	for n := 0; n < files && err == nil; n++ {
+		err = os.WriteFile(within(mount, fmt.Sprint(reserveDir, "/", n)), make([]byte, bytesEach), 0o600)
+	}
+}
+
 // prepare readies the top of a disk for an overlay.
 func prepare(mount *os.File) error {
+	if err := os.RemoveAll(within(mount, reserveDir)); err != nil {
+		return err
+	}
 	upper, work := within(mount, rootplan.UpperDir), within(mount, rootplan.WorkDir)
 	// The last of these steps says that all are done.
 	if _, err := os.Lstat(work); errors.Is(err, fs.ErrNotExist) {
@@ -284,4 +300,14 @@ func (d *Disk) Remove() error {
 	defer d.store.mu.Unlock()
 	delete(d.store.disks, d.ID)
 	return nil
+}
+
+// UsersOf returns the name, or else the id, of each of an owner's kept sandboxes that has a volume.
+func (s *Store) UsersOf(owner uint32, volume string) (names []string) {
+	for _, d := range s.Disks() {
+		if r, _ := d.Record(); r.Spec.Keep && r.Owner == owner && slices.ContainsFunc(r.Spec.Volumes, func(v spec.VolumeMount) bool { return v.Name == volume }) {
+			names = append(names, cmp.Or(r.Spec.Name, d.ID))
+		}
+	}
+	return names
 }

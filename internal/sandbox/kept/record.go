@@ -67,6 +67,9 @@ func (d *Disk) Keep(r Record) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r.Version, r.Owner, r.Base = version, d.owner, d.base
+	// These belong to one run.
+	r.Status, r.Spec.Lifetime.EndsWithClient, r.Spec.Workspace.Journal = record.Status{}, false, ""
+	takeReserve(d.mount)
 	if _, has := d.Record(); has {
 		return d.Update(func(old *Record) { *old = clone(r) })
 	}
@@ -219,7 +222,7 @@ func (r Record) SpecWith(given Credentials, running []route.Route) (spec.Spec, e
 // ForFork returns the record from which a fork of the sandbox starts.
 func (r Record) ForFork() Record {
 	r = clone(Record{Spec: r.Spec, OwnRules: r.OwnRules})
-	r.Spec.Name, r.Spec.Lifetime.EndsWithClient = "", false
+	r.Spec.Name = ""
 	if w := &r.Spec.Workspace; w.Source != "" && !w.ReadOnly {
 		if w.CopyOnWrite = true; w.Git == spec.GitShared {
 			w.Git = spec.GitSync

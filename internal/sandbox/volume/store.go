@@ -87,6 +87,8 @@ type Host struct {
 	Pool *disk.Pool
 	// RemoveTree deletes a directory that a workload wrote.
 	RemoveTree func(path string) error
+	// KeptUsers names the kept sandboxes that have a volume, the stopped ones too.
+	KeptUsers func(owner uint32, volume string) []string
 	// Transient says that the state directory ends with the supervisor.
 	Transient bool
 }
@@ -248,7 +250,9 @@ func (s *Store) List(owner *uint32) (list []Info) {
 	for _, key := range s.keys(owner) {
 		v := s.lock(key)
 		if v.Version != 0 {
-			list = append(list, v.info())
+			info := v.info()
+			info.Sandboxes = slices.Compact(slices.Sorted(slices.Values(append(info.Sandboxes, s.host.KeptUsers(key.Owner, key.Name)...))))
+			list = append(list, info)
 		}
 		s.unlock(v)
 	}
@@ -274,7 +278,14 @@ func (s *Store) whileUnused(key Key, fn func(*volume) error) error {
 }
 
 // Remove deletes a volume with its files.
-func (s *Store) Remove(key Key) error { return s.whileUnused(key, s.remove) }
+func (s *Store) Remove(key Key) error {
+	return s.whileUnused(key, func(v *volume) error {
+		if names := s.host.KeptUsers(key.Owner, key.Name); len(names) > 0 {
+			return errdefs.New(errdefs.VolumeInUse, "", "the volume %s is in use; first tear down its stopped sandboxes: %.1000s", key.Name, strings.Join(names, ", "))
+		}
+		return s.remove(v)
+	})
+}
 
 func (s *Store) remove(v *volume) error {
 	if v.Version != 0 {

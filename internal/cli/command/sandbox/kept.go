@@ -85,6 +85,9 @@ with no process. It gets a host workspace copy-on-write. The sandbox needs --kee
 		if w := parent.GetSpec().GetWorkspace(); w.GetCopyOnWrite() {
 			sess.Sayf("a fork sees %s as the host has it, without the changes that %s has yet to apply", w.GetSource(), args[0])
 		}
+		if places := session.OutsideDisk(parent.GetSpec()); places != "" {
+			sess.Sayf("a fork shares these with %s, and has no copy: %s", args[0], places)
+		}
 		sess.SayAll(forks[len(forks)-1].GetNotices())
 		for _, fork := range forks {
 			if err := sess.Println(fork.GetId()); err != nil {

@@ -39,7 +39,14 @@ func saveCommand(sess *session.Session) *cobra.Command {
 		Example: "  supctl snapshot save dev ready",
 		Args:    cmdline.Operands("ID", "NAME"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			_, err := sess.Client.Sandbox(args[0]).SaveSnapshot(cmd.Context(), args[1])
+			sandbox := sess.Client.Sandbox(args[0])
+			record, err := sandbox.Get(cmd.Context())
+			if err == nil {
+				_, err = sandbox.SaveSnapshot(cmd.Context(), args[1])
+			}
+			if places := session.OutsideDisk(record.GetSpec()); err == nil && places != "" {
+				sess.Sayf("the snapshot leaves out what is not on the sandbox's disk: %s", places)
+			}
 			return err
 		},
 	}
