@@ -84,11 +84,10 @@ func (s *Sandbox) restoreParts(cfg *config.Config) {
 	if s.NetnsCookie != 0 {
 		m.namespaces.Add(s.NetnsCookie)
 	}
-	if s.Image != "" {
-		s.image = m.images.Hold(s.owner.UID, s.Image)
-	}
 	if disk := s.Disk(); disk != nil && s.Image != "" {
 		_ = disk.SetImage(s.spec.Image, s.Image) // If the image is missing, the next snapshot says so.
+	} else if s.Image != "" {
+		s.image = m.images.Hold(s.owner.UID, s.Image)
 	}
 	s.volumes().Hold()
 	m.changes.Adopt(s.id, changeWriter{s})

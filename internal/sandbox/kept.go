@@ -143,7 +143,7 @@ func (s *Sandbox) Stop(ctx context.Context) error {
 	} else if !s.Disk().IsKept() {
 		return s.notKept()
 	}
-	s.end(events.StopAsked, "it was stopped")
+	s.end(events.StopAsked, "a caller asked for that")
 	return s.waitGone(ctx)
 }
 
@@ -156,7 +156,7 @@ func (s *Sandbox) notKept() error {
 }
 
 // Restart starts a stopped sandbox again, for its owner, and returns the new run. One that is running is returned as it is.
-func (s *Sandbox) Restart(ctx context.Context, who caller.Identity, given kept.Credentials) (*Sandbox, error) {
+func (s *Sandbox) Restart(ctx context.Context, who caller.Identity, given kept.Given) (*Sandbox, error) {
 	if who.UID != s.owner.UID {
 		return nil, errdefs.New(errdefs.PermissionDenied, "sandbox", "only its owner, uid %d, may start sandbox %s", s.owner.UID, s.id)
 	}
@@ -176,7 +176,7 @@ func (s *Sandbox) Restart(ctx context.Context, who caller.Identity, given kept.C
 	return next, next.launchError()
 }
 
-func (s *Sandbox) beginNextRun(who caller.Identity, given kept.Credentials) (_ *Sandbox, err error) {
+func (s *Sandbox) beginNextRun(who caller.Identity, given kept.Given) (_ *Sandbox, err error) {
 	s.nextMu.Lock()
 	defer s.nextMu.Unlock()
 	if s.next != nil {

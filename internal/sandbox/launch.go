@@ -201,7 +201,10 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	}
 	root.ImageDir = l.ImageDir
 	if disk := l.Disk(); disk != nil {
-		if err = disk.SetImage(l.spec.Image, l.Image); err == nil {
+		if err = disk.SetImage(l.spec.Image, l.Image); l.image != nil {
+			l.image.Release() // The disk holds it now.
+		}
+		if l.image = nil; err == nil {
 			err = disk.AddTo(root, kept.Launch{Spec: &l.spec, Siblings: l.origin.Siblings, Trees: l.instance, Notice: l.noticef})
 		}
 		if err := l.endStep("open the disk", err); err != nil {

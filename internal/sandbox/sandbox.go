@@ -278,7 +278,7 @@ func (s *Sandbox) notRunning(format string, args ...any) error {
 
 func (s *Sandbox) hasEnded() error {
 	if why := s.whyEnding(); why.Reason != events.TornDown && s.Disk().IsKept() {
-		return s.notRunning("is stopped (%w); start it with %w", why, advice.Call("StartSandbox", cmp.Or(s.spec.Name, s.id)))
+		return s.notRunning("is stopped: %w; start it with %w", why, advice.Call("StartSandbox", cmp.Or(s.spec.Name, s.id)))
 	} else if s.spec.Keep {
 		return s.notRunning("has ended: %s", tornDown)
 	}

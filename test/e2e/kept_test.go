@@ -157,9 +157,9 @@ func TestKeptSandboxReadsItsSecretsAgainAndStoresNone(t *testing.T) {
 	box.Supctl("stop").OK()
 	s.As(harness.Root).Host("grep", "-rla", "-e", realToken, "-e", fromFile, "-e", added, s.StateDir).WantCode(1)
 
-	s.Supctl("start", box.ID).WantCode(125).WantErr("TOKEN is not set")
+	s.Supctl("start", box.ID).WantCode(125).WantErr("ADDED is not set")
 	harness.WriteFile(t, s.User, file, fromFile)
-	s.Env("TOKEN="+second, "ADDED="+added).Supctl("start", box.ID).OK()
+	s.Env("OTHER="+second, "ADDED="+added).Supctl("start", box.ID, "--secret", "TOKEN=OTHER").OK()
 	use := func(box harness.Sandbox) {
 		box.Sh("curl -fsS " + withToken + up.url("/")).OK()
 		up.wantLast("Authorization", "Bearer "+second)
@@ -238,7 +238,12 @@ func TestKeptSandboxStartsOnADiskThatIsFull(t *testing.T) {
 			box.Sh(`cat /dev/zero >>big; for n in $(seq 2000); do echo >>f$n || break; done; for n in $(seq 2000); do true >>e$n || exit; done`).WantFailure().WantErr("No space left")
 			stopAndStart(box)
 		}
-		box.Sh("rm big e*; echo room >new; cat new").WantOut("room\n")
+		box.Sh("rm e*").OK()
+		box.Supctl("start", "--disk", "32MiB").WantCode(125).WantErr("stop the sandbox first")
+		box.Supctl("stop").OK()
+		box.Supctl("start", "--disk", "32MiB").OK()
+		stopAndStart(box)
+		box.Sh("head -c 20000000 /dev/zero >more && test -s big").OK()
 	}
 }
 

@@ -99,7 +99,7 @@ type StoredImage struct {
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// When it was last pulled or launched.
 	UseTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
-	// How many sandboxes use it now.
+	// How many sandboxes and snapshots need it.
 	Sandboxes uint32 `protobuf:"varint,8,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// What the caller should know, such as files that could not be read.
 	Notices       []string `protobuf:"bytes,9,rep,name=notices,proto3" json:"notices,omitempty"`

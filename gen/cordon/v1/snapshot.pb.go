@@ -33,7 +33,7 @@ type Snapshot struct {
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// The name or the id of its sandbox, or the reference that it was pulled from.
 	Source string `protobuf:"bytes,4,opt,name=source,proto3" json:"source,omitempty"`
-	// The room that it takes beside its image. Snapshots and sandboxes may share some of it.
+	// The room that it takes beside its image, or for one that was imported, in all. Snapshots and sandboxes may share some of it.
 	SizeBytes uint64 `protobuf:"varint,5,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	// The source or the reference of its sandbox's image. Empty if that had none.
 	Image string `protobuf:"bytes,6,opt,name=image,proto3" json:"image,omitempty"`

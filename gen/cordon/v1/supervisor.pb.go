@@ -331,7 +331,9 @@ type StartSandboxRequest struct {
 	Secrets map[string]*Secret `protobuf:"bytes,2,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Secrets for git remotes, in place of those with the same names. Default: a
 	// remote whose token was given as a value goes without.
-	Remotes       []*HostSecret `protobuf:"bytes,3,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	Remotes []*HostSecret `protobuf:"bytes,3,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	// A larger size for its disk, from now on. Default: that of its spec.
+	DiskBytes     uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -385,6 +387,13 @@ func (x *StartSandboxRequest) GetRemotes() []*HostSecret {
 		return x.Remotes
 	}
 	return nil
+}
+
+func (x *StartSandboxRequest) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
 }
 
 type StartSandboxResponse struct {
@@ -3281,11 +3290,13 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"t\n" +
 	"\x13StopSandboxResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xf6\x01\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\x95\x02\n" +
 	"\x13StartSandboxRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12E\n" +
 	"\asecrets\x18\x02 \x03(\v2+.cordon.v1.StartSandboxRequest.SecretsEntryR\asecrets\x12/\n" +
-	"\aremotes\x18\x03 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x1aM\n" +
+	"\aremotes\x18\x03 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"D\n" +

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -13,30 +14,36 @@ import (
 )
 
 // SecretsAgain reads the secrets of a stopped sandbox that came from this side: from the
-// variables that they first came from, and for its git remotes, as at a launch.
-func (s *Session) SecretsAgain(ctx context.Context, sandbox *cordonv1.Sandbox) (secrets map[string]*cordonv1.Secret, remotes []*cordonv1.HostSecret, err error) {
+// variables that they first came from, or that variables names for them, and for its git remotes, as at a launch.
+func (s *Session) SecretsAgain(ctx context.Context, sandbox *cordonv1.Sandbox, variables map[string]string) (secrets map[string]*cordonv1.Secret, remotes []*cordonv1.HostSecret, err error) {
 	if sandbox.GetState() != cordonv1.SandboxState_SANDBOX_STATE_STOPPED {
 		return nil, nil, nil
 	}
 	spec, secrets := sandbox.GetSpec(), map[string]*cordonv1.Secret{}
-	read := func(name string, was *cordonv1.Secret, variable string) {
-		if _, wasValue := was.GetSource().(*cordonv1.Secret_Value); wasValue && err == nil && variable != "" {
-			if secrets[name], err = client.SecretFromEnv(variable); err != nil {
-				err = fmt.Errorf("the secret %s is never stored, and is read again from its variable: %w", name, err)
-			}
+	variables = maps.Collect(maps.All(variables))
+	note := func(name string, was *cordonv1.Secret) {
+		if _, wasValue := was.GetSource().(*cordonv1.Secret_Value); wasValue {
+			variables[name] = cmp.Or(variables[name], was.GetValueFrom())
 		}
 	}
 	for _, r := range spec.GetRoutes() {
-		read(r.GetName(), r.GetSecret(), r.GetSecret().GetValueFrom())
+		note(r.GetName(), r.GetSecret())
 	}
 	hadRemotes := len(spec.GetSecrets())
 	spec.Secrets = slices.DeleteFunc(spec.Secrets, func(secret *cordonv1.HostSecret) bool { return secret.GetGit() != nil })
 	for _, secret := range spec.GetSecrets() {
 		if secret.GetLogin() == nil {
-			read(secret.GetName(), secret.GetSecret(), cmp.Or(secret.GetSecret().GetValueFrom(), secret.GetVariable()))
+			note(secret.GetName(), secret.GetSecret())
 		}
 	}
-	if others := len(spec.GetSecrets()); err == nil && others < hadRemotes {
+	for _, name := range slices.Sorted(maps.Keys(variables)) {
+		if variables[name] == "" {
+			return nil, nil, fmt.Errorf("the secret %s is never stored, and did not come from a variable; put it in one, and add --secret %[1]s=VARIABLE", name)
+		} else if secrets[name], err = client.SecretFromEnv(variables[name]); err != nil {
+			return nil, nil, fmt.Errorf("the secret %s is never stored, and is read again from its variable: %w", name, err)
+		}
+	}
+	if others := len(spec.GetSecrets()); others < hadRemotes {
 		s.lendToRemotes(ctx, spec)
 		remotes = spec.GetSecrets()[others:]
 	}

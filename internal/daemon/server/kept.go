@@ -31,7 +31,9 @@ func (s *Server) StopSandbox(ctx context.Context, req *cordonv1.StopSandboxReque
 func (s *Server) StartSandbox(ctx context.Context, req *cordonv1.StartSandboxRequest) (*cordonv1.StartSandboxResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
 	if err == nil {
-		box, err = box.Restart(ctx, connectionOf(ctx).WithEnv(), credentialsFromProto(req.GetSecrets(), req.GetRemotes()))
+		given := givenFromProto(req.GetSecrets(), req.GetRemotes())
+		given.DiskBytes = req.GetDiskBytes()
+		box, err = box.Restart(ctx, connectionOf(ctx).WithEnv(), given)
 	}
 	if err != nil {
 		return nil, err
@@ -45,15 +47,15 @@ func (s *Server) Fork(ctx context.Context, req *cordonv1.ForkRequest) (*cordonv1
 	if err != nil {
 		return nil, err
 	}
-	forks, err := fork.Fork(ctx, s.manager, connectionOf(ctx).WithEnv(), box, int(cmp.Or(req.GetCount(), 1)), credentialsFromProto(req.GetSecrets(), req.GetRemotes()))
+	forks, err := fork.Fork(ctx, s.manager, connectionOf(ctx).WithEnv(), box, int(cmp.Or(req.GetCount(), 1)), givenFromProto(req.GetSecrets(), req.GetRemotes()))
 	if err != nil {
 		return nil, err
 	}
 	return &cordonv1.ForkResponse{Sandboxes: each(forks, func(s *sandbox.Sandbox) *cordonv1.Sandbox { return sandboxToProto(s, false) })}, nil
 }
 
-func credentialsFromProto(secrets map[string]*cordonv1.Secret, remotes []*cordonv1.HostSecret) kept.Credentials {
-	given := kept.Credentials{Secrets: map[string]spec.Secret{}, Remotes: specReader()(&cordonv1.Spec{Secrets: remotes}).Secrets}
+func givenFromProto(secrets map[string]*cordonv1.Secret, remotes []*cordonv1.HostSecret) kept.Given {
+	given := kept.Given{Secrets: map[string]spec.Secret{}, Remotes: specReader()(&cordonv1.Spec{Secrets: remotes}).Secrets}
 	for name, secret := range secrets {
 		given.Secrets[name] = secretFromProto(secret)
 	}

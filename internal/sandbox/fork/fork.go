@@ -56,7 +56,7 @@ func Save(ctx context.Context, m *sandbox.Manager, who caller.Identity, s *sandb
 
 // Fork launches count sandboxes that have the files and the policy of one of who's, as they are at
 // one instant. If one fails, none is left.
-func Fork(ctx context.Context, m *sandbox.Manager, who caller.Identity, parent *sandbox.Sandbox, count int, given kept.Credentials) (forks []*sandbox.Sandbox, _ error) {
+func Fork(ctx context.Context, m *sandbox.Manager, who caller.Identity, parent *sandbox.Sandbox, count int, given kept.Given) (forks []*sandbox.Sandbox, _ error) {
 	if count > MaxForks {
 		return nil, errdefs.New(errdefs.InvalidArgument, "count", "%d forks; at most %d at once", count, MaxForks)
 	}

@@ -200,7 +200,7 @@ func (d *Disk) open(l Launch) error {
 // sizeToAsk returns the size that a disk is to be given now, or 0 to leave that to its Sizing. asked is the spec's.
 func sizeToAsk(r disk.Sizing, left, asked int64, siblings int) int64 {
 	switch {
-	case r.Size > 0 && (asked <= r.Size || asked-r.Held > left/2):
+	case r.Size > 0 && (asked <= r.Size || asked-r.Held > left):
 		return 0
 	case r.Size == 0 && siblings > 0:
 		return max(min(cmp.Or(asked, r.Limit()), left/2/int64(siblings)), disk.MinSize)

@@ -179,8 +179,10 @@ func (r *Record) SetSecrets(current []route.Route, asked []spec.Route, gitPush [
 	*r = clone(*r)
 }
 
-// Credentials are what a caller gives again, since no record has them.
-type Credentials struct {
+// Given is what a caller adds to a record at a start or a fork.
+type Given struct {
+	// DiskBytes, unless 0, is the size that the disk is to grow to.
+	DiskBytes uint64
 	// Secrets replace the sources of the routes and secrets of those names.
 	Secrets map[string]spec.Secret
 	// Remotes replace the secrets for git remotes that have the same names, or are added.
@@ -188,9 +190,14 @@ type Credentials struct {
 }
 
 // SpecWith returns the record's spec with its secrets. running are those of a sandbox that still has them.
-func (r Record) SpecWith(given Credentials, running []route.Route) (spec.Spec, error) {
+func (r Record) SpecWith(given Given, running []route.Route) (spec.Spec, error) {
 	sp := clone(r.Spec)
 	var problems errdefs.Problems
+	if given.DiskBytes != 0 {
+		if sp.DiskBytes = given.DiskBytes; sp.DiskBytes < r.Spec.DiskBytes {
+			problems.Addf("disk_bytes", "a disk cannot shrink; save a snapshot, and launch from that")
+		}
+	}
 	unused := maps.Clone(given.Secrets)
 	for _, asked := range sp.Credentials() {
 		source, isGiven := given.Secrets[asked.Name]

@@ -54,8 +54,11 @@ type snapshotKey struct {
 // Owner returns the caller that the snapshot belongs to.
 func (s *Snapshot) Owner() uint32 { return s.owner }
 
-// Bytes returns the room that the snapshot's layers take, some of which others may share.
+// Bytes returns the room that the snapshot's layers take, or with none its image. Others may share some of it.
 func (s *Snapshot) Bytes() (total uint64) {
+	if s.Base.Layers == 0 {
+		return s.imageBytes
+	}
 	for n := range s.Base.Layers {
 		if info, err := os.Lstat(s.layer(n)); err == nil {
 			total += uint64(info.Sys().(*syscall.Stat_t).Blocks) * 512 //nolint:gosec // It is not negative.

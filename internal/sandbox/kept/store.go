@@ -86,6 +86,8 @@ type directory struct {
 	owner uint32
 	path  string
 	lease *image.Lease
+	// imageBytes is the size of the image that is leased.
+	imageBytes uint64
 }
 
 func root(stateDir string) string { return filepath.Join(stateDir, "kept", fmt.Sprint("v", version)) }
@@ -213,6 +215,7 @@ func (d *directory) hold(digest string) error {
 	if d.lease = d.store.host.Images.Hold(d.owner, digest); d.lease == nil {
 		return errdefs.New(errdefs.ImageUnavailable, "", "the image %.80s is not among yours; pull it", digest)
 	}
+	d.imageBytes = d.lease.Bytes
 	return nil
 }
 

@@ -2,6 +2,8 @@ package sandbox
 
 import (
 	"context"
+	"errors"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -9,6 +11,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/session"
+	"github.com/cordon/cordon/internal/cli/specfile"
 )
 
 // StopCommand returns `supctl stop`.
@@ -33,19 +36,29 @@ kills those that are left after 10 s. Its files, name, rules and counters stay.`
 
 // StartCommand returns `supctl start`.
 func StartCommand(sess *session.Session) *cobra.Command {
-	return sess.ForEach(&cobra.Command{
-		Use:   "start ID...",
+	cmd := &cobra.Command{
+		Use:   "start ID... [flags]",
 		Short: "Start stopped sandboxes again",
 		Long: `Start brings a kept sandbox back with its files, and with no process. Its secrets are
 read again: from their files, or from the variables here that they first came from.`,
-		Example: "  supctl start dev\n  GH_TOKEN=$(gh auth token) supctl start dev",
-	}, func(sandbox *client.Sandbox, ctx context.Context) error {
+		Example: "  supctl start dev\n  GH_TOKEN=$(gh auth token) supctl start dev\n  supctl start dev --disk 40GiB",
+	}
+	variables, size := secretFlag(cmd), uint64(0)
+	cmd.Flags().Var(cmdline.Func(func(value string) (err error) {
+		size, err = specfile.ParseSize(value)
+		return err
+	}), "disk", "enlarge the disk to `SIZE`")
+	return sess.ForEach(cmd, func(sandbox *client.Sandbox, ctx context.Context) error {
 		before, err := sandbox.Get(ctx)
-		if err != nil || before.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING {
+		if err != nil {
 			return err
+		} else if before.GetEndTime() == nil && size != 0 {
+			return errors.New("a disk grows only at a start; stop the sandbox first")
+		} else if before.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING {
+			return nil
 		}
-		req := &cordonv1.StartSandboxRequest{}
-		if req.Secrets, req.Remotes, err = sess.SecretsAgain(ctx, before); err != nil {
+		req := &cordonv1.StartSandboxRequest{DiskBytes: size}
+		if req.Secrets, req.Remotes, err = sess.SecretsAgain(ctx, before, variables); err != nil {
 			return err
 		}
 		started, err := sandbox.Start(ctx, req)
@@ -64,7 +77,7 @@ with no process. It gets a host workspace copy-on-write. The sandbox needs --kee
 		Example: "  supctl fork dev\n  for id in $(supctl fork dev -n 10); do supctl exec $id -- ./try.sh; done",
 		Args:    cmdline.Operands("ID"),
 	}
-	req := &cordonv1.ForkRequest{}
+	req, variables := &cordonv1.ForkRequest{}, secretFlag(cmd)
 	cmd.Flags().Uint32VarP(&req.Count, "count", "n", 1, "make `N` forks")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if req.GetCount() == 0 {
@@ -73,7 +86,7 @@ with no process. It gets a host workspace copy-on-write. The sandbox needs --kee
 		sandbox := sess.Client.Sandbox(args[0])
 		parent, err := sandbox.Get(cmd.Context())
 		if err == nil {
-			req.Secrets, req.Remotes, err = sess.SecretsAgain(cmd.Context(), parent)
+			req.Secrets, req.Remotes, err = sess.SecretsAgain(cmd.Context(), parent, variables)
 		}
 		if err != nil {
 			return err
@@ -97,4 +110,17 @@ with no process. It gets a host workspace copy-on-write. The sandbox needs --kee
 		return nil
 	}
 	return cmd
+}
+
+// secretFlag adds --secret, which fills the map with the variable for each secret that it names.
+func secretFlag(cmd *cobra.Command) map[string]string {
+	variables := map[string]string{}
+	cmd.Flags().Var(cmdline.Func(func(value string) error {
+		name, variable, _ := strings.Cut(value, "=")
+		if variables[name] = variable; name == "" || variable == "" {
+			return errors.New("want NAME=VARIABLE")
+		}
+		return nil
+	}), "secret", "read a stopped sandbox's secret from a variable: `NAME=VARIABLE`; repeatable")
+	return variables
 }
