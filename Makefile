@@ -120,7 +120,7 @@ test-agents: test-bin
 	test/agents/install .cache/agents
 	$(GO_TEST) -tags agents ./test/agents $(TESTFLAGS)
 
-# Real packages in a Debian root, and CPython's test suite. It downloads about 200 MB, and CI does not run it.
+# Real packages in a Debian root, and CPython's test suite. It downloads Debian's packages, and CI does not run it.
 test-debian: RACE :=
 test-debian: test-bin
 	@scripts/need debian

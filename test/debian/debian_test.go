@@ -20,8 +20,7 @@ func TestPackagesInstallTheirServicesStartAndSudoWorks(t *testing.T) {
 	t.Cleanup(harness.World(t).Handle("apt.wild.test", http.FileServer(http.Dir(fetched+"/mirror"))))
 	s := harness.Start(t)
 	image := s.TempDir() + "/debian.tar"
-	harness.WriteFile(t, harness.Alice, image, "")
-	s.As(harness.Root).Host("sh", "-ec", archive, fetched+"/root", image, harness.TempDir(t, harness.Root)).OK()
+	s.As(harness.Root).Host("install", "-m", "644", fetched+"/image.tar", image).OK()
 
 	workspace := s.TempDir()
 	box := s.Launch("--image", image, "--root", "--workspace", workspace, "--allow", "apt.wild.test", "--memory", "2GiB", "--env", "DEBIAN_FRONTEND=noninteractive")
@@ -45,12 +44,6 @@ func TestPackagesInstallTheirServicesStartAndSudoWorks(t *testing.T) {
 	box.Sh("echo secret | sudo -S cp -p /usr/bin/sudo .; test -s sudo", "--user", "ann").OK()
 	s.As(harness.Root).Host("find", workspace, "!", "-type", "d", "-perm", "/6000").WantOut("")
 }
-
-// archive makes the directory $0 the one layer of an image in the format of docker save, at $1. $2 is for scratch.
-const archive = `cd "$2"; tar --numeric-owner -C "$0" -cf layer.tar .
-	printf '{"os": "linux", "architecture": "%s", "rootfs": {"type": "layers", "diff_ids": ["sha256:%.64s"]}}' $(dpkg --print-architecture) "$(sha256sum layer.tar)" >config.json
-	echo '[{"Config": "config.json", "Layers": ["layer.tar"]}]' >manifest.json
-	tar -cf "$1" manifest.json config.json layer.tar`
 
 func TestPgVirtualenvRunsTheHostsPostgres(t *testing.T) {
 	harness.Start(t).Run("--", testenv.RequireTool(t, "/usr/bin/pg_virtualenv"), "psql", "-Atc", "select 6 * 7").WantCode(0).WantOutHas("42\n")
