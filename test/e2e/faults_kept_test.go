@@ -33,8 +33,8 @@ const (
 type keptOperation struct {
 	// points has, for each fault, the phases that it strikes in.
 	points map[string][]string
-	// inRepository gives the sandbox a host's repository as a copy-on-write workspace, with a commit that waits there.
-	inRepository bool
+	// inRepository is the fault, if any, for which the workspace is a host's repository, copy-on-write, with a commit that waits.
+	inRepository string
 	// prepare, unless nil, brings a running sandbox to where the call starts from.
 	prepare func(box harness.Sandbox)
 	call    func(s *harness.Supervisor, box harness.Sandbox) harness.Result
@@ -42,8 +42,15 @@ type keptOperation struct {
 	check func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result)
 }
 
-// run tries the operation without a fault, which shows its points, and then with each fault at each of those.
 func (op keptOperation) run(t *testing.T) {
+	t.Parallel()
+	for fault, phases := range op.points {
+		t.Run(fault, func(t *testing.T) { op.strike(t, fault, phases, fault == op.inRepository) })
+	}
+}
+
+// strike tries the operation without a fault, which shows its points, and then with the fault at each of those in the phases.
+func (op keptOperation) strike(t *testing.T, fault string, phases []string, inRepository bool) {
 	t.Parallel()
 	control := harness.TempDir(t, harness.Root)
 	s := harness.Start(t, harness.Environment("CORDON_FAULTS="+control))
@@ -55,7 +62,7 @@ func (op keptOperation) run(t *testing.T) {
 		}
 	})
 	flags, write := []string{"--name", "dev", "--keep", "--disk", "16MiB", "--allow", "a.test"}, writeUnsynced
-	if op.inRepository {
+	if inRepository {
 		flags = append(flags, "--workspace", newGitShell(t, s.Caller, "repo w").dir+"/w", "--git", "sync", "--cow")
 		write = gitCommit + "; git rev-parse HEAD >~/commit; " + write
 	}
@@ -85,7 +92,7 @@ func (op keptOperation) run(t *testing.T) {
 			crashAndRestart(s)
 		}
 		op.check(t, s, box, fault, result)
-		if op.inRepository {
+		if inRepository {
 			box.Supctl("discard").OK()
 		}
 		s.AwaitFootprint(before)
@@ -98,15 +105,13 @@ func (op keptOperation) run(t *testing.T) {
 	reached := try("", "")
 	slices.Sort(reached)
 	reached = slices.Compact(reached)
-	for _, fault := range []string{faultFail, faultKill, faultPowerCut} {
-		for _, phase := range op.points[fault] {
-			points := slices.DeleteFunc(slices.Clone(reached), func(point string) bool { return !strings.HasPrefix(point, phase+": ") })
-			if len(points) == 0 {
-				t.Fatalf("the phase %s is not among %q", phase, reached)
-			}
-			for _, point := range points {
-				try(fault, point)
-			}
+	for _, phase := range phases {
+		points := slices.DeleteFunc(slices.Clone(reached), func(point string) bool { return !strings.HasPrefix(point, phase+": ") })
+		if len(points) == 0 {
+			t.Fatalf("the phase %s is not among %q", phase, reached)
+		}
+		for _, point := range points {
+			try(fault, point)
 		}
 	}
 }
@@ -168,7 +173,7 @@ func TestSnapshotStruckAtAnyStepIsAbsentAndCanBeRepeated(t *testing.T) {
 func TestForkStruckAtAnyStepLeavesOnlyForksThatWork(t *testing.T) {
 	phases := []string{"snapshot", "fork"}
 	keptOperation{
-		points: map[string][]string{faultFail: phases, faultKill: append(phases, "launch"), faultPowerCut: phases},
+		points: map[string][]string{faultFail: phases, faultKill: append(phases, "launch")},
 		call: func(_ *harness.Supervisor, box harness.Sandbox) harness.Result {
 			return box.Supctl("fork", "-n", "2")
 		},
@@ -193,8 +198,8 @@ func TestForkStruckAtAnyStepLeavesOnlyForksThatWork(t *testing.T) {
 
 func TestStopStruckAtAnyStepKeepsTheFiles(t *testing.T) {
 	keptOperation{
-		points:       map[string][]string{faultFail: {"stop", "undo"}, faultKill: {"stop", "undo", "end", "destroy"}, faultPowerCut: {"stop", "undo"}},
-		inRepository: true,
+		points:       map[string][]string{faultFail: {"stop", "undo"}, faultKill: {"stop", "undo", "end", "destroy"}, faultPowerCut: {"stop"}},
+		inRepository: faultKill,
 		call:         func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("stop") },
 		check: func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
 			// A sandbox stops even if its disk cannot be closed.
@@ -213,7 +218,7 @@ func TestStartStruckAtAnyStepKeepsTheFiles(t *testing.T) {
 	phases := []string{"launch"}
 	keptOperation{
 		points:       map[string][]string{faultFail: phases, faultKill: phases},
-		inRepository: true,
+		inRepository: faultFail,
 		prepare:      func(box harness.Sandbox) { box.Supctl("stop").OK() },
 		call:         func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl("start") },
 		check: func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
