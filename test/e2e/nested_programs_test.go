@@ -5,7 +5,6 @@ package e2e
 import (
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -72,10 +71,16 @@ func TestPodmanRunsAndBuildsContainers(t *testing.T) {
 	testenv.RequireTool(t, "/usr/bin/podman")
 	openTun(t)
 	s := harness.Start(t)
-	box := s.Launch(append(imageOfHostPrograms(t, s.User), "--root", "--nested", "--allow", "a.test", "--volume", "containers:/var/lib/containers",
-		"--mount", "/etc/containers", "--mount", imageArchive(t, imageOf(t))+":/mnt/image.tar")...)
-	_, shareIDs, _ := strings.Cut(harness.ReadPage(t, "docs/nested.md").Block("sh", "/etc/sub"), "'for ")
-	box.Sh("sh -c 'for " + shareIDs).OK()
+	// crun is not installed, since podman on the host would then prefer it, and it refuses the hybrid layout.
+	crun := s.TempDir() + "/crun"
+	harness.Bind(t, s.User, testenv.RequireTool(t, harness.Checkout(t, ".cache/crun/usr/bin/crun")), crun)
+	flags := append(imageOfHostPrograms(t, s.User), "--root", "--nested", "--allow", "a.test", "--volume", "containers:/var/lib/containers",
+		"--mount", "/etc/containers/policy.json", "--mount", imageArchive(t, imageOf(t))+":/mnt/image.tar")
+	if len(s.Cgroup.V1()) == 0 {
+		flags = append(flags, "--mount", crun+":/sbin/crun")
+	}
+	box := s.Launch(flags...)
+	box.Sh(harness.ReadPage(t, "docs/nested.md").Block("sh", "/etc/sub")).OK()
 	box.Sh("podman load -i /mnt/image.tar").OK()
 	const run = "podman run --rm --pull=never "
 	box.Sh(run + "saved.test/image sh -c 'id -u; wget -qO- http://a.test/; wget -qO- http://b.test/ || echo refused'").

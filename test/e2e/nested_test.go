@@ -102,12 +102,14 @@ func TestSecretsStayHiddenFromNestedMountNamespaces(t *testing.T) {
 	g := newGitShell(t, s.Caller, `secret=`+routeSecret+`; repo w; repo w/x/y/deep; cd w; mkdir keys; chmod 750 d
 		for f in hidden hidden.bak keys/k d/key; do echo $secret >$f; done; ln hidden x/link; echo KEY=$secret >.env
 		repo locked/r; cp .env .env.locked; chmod 0 locked .env.locked`)
-	box := g.launch("--nested", "--hide", "hidden", "--hide", "keys", "--route", "name=api,url=https://a.test,file="+g.dir+"/w/d/key")
+	box := g.launch("--nested", "--keep", "--hide", "hidden", "--hide", "keys", "--route", "name=api,url=https://a.test,file="+g.dir+"/w/d/key")
 	search := func() {
 		t.Helper()
 		box.Exec("unshare", "-Urm", "sh", "-c", `chmod 700 locked .env.locked; umount -l hidden keys .git; mkdir -p /tmp/m; mount --bind . /tmp/m; mount -t overlay -o lowerdir=x:d none /tmp/m
 			grep -rs '' . /tmp/m`).WantOutHas("KEY=cordon-placeholder", "cordon-placeholder@a.test").WantNowhere(routeSecret).WantNowhere(gitToken)
 	}
+	search()
+	stopAndStart(box)
 	search()
 	g.host("cd w; cp hidden hidden.tmp; cp hidden .hidden.swp; mv hidden.tmp hidden")
 	search()
