@@ -141,9 +141,9 @@ func besideAnAgent(user harness.Caller, first, users, second string, flags ...st
 	// Each touch makes the guard look at the writes before it, and the user's script waits until sync has brought the commits.
 	agent := user.Background(slices.Concat([]string{"shell"}, flags, []string{"--", "-c", "set -e; " + first + `
 		touch waiting; echo "ready $(git rev-parse HEAD)."; while [ -e waiting ]; do sleep 0.02; done
-		until [ "$(git rev-parse HEAD)" = "$(cat head)" ]; do sleep 0.02; done; rm head; ` + second})...)
+		until [ -e head.$(git rev-parse HEAD) ]; do sleep 0.02; done; rm head.*; ` + second})...)
 	agent.AwaitOut("ready")
-	user.Script(`set -e; until git diff --cached --quiet && [ ! -e .git/index.lock ]; do sleep 0.02; done; ` + users + "\ngit rev-parse HEAD >head; rm waiting").OK()
+	user.Script(`set -e; until git diff --cached --quiet && [ ! -e .git/index.lock ]; do sleep 0.02; done; ` + users + "\ntouch head.$(git rev-parse HEAD); rm waiting").OK()
 	return agent.Wait().WantCode(0)
 }
 
@@ -178,6 +178,49 @@ func TestUndoLeavesWhatTheUserDidDuringTheRun(t *testing.T) {
 	besideAnAgent(user, "true", "echo again >b", "true").WantNowhere("takes that back")
 	besideAnAgent(user, "echo 2 >a", "echo more >b", "true", "--unguarded")
 	user.Supctl("undo", "-n").WantOut("restore  a\nrestore  b\n").WantErr("includes any that you made during the run")
+}
+
+func TestUndoKeepsTheLastCopyOfWhatTheUserDidDuringTheRun(t *testing.T) {
+	s := harness.Start(t)
+	const edit, onBranch = "echo mine >>a", "git switch -qc wip; git add -A; git commit -qm wip"
+	// Plumbing leaves the checkout alone, as a quick switch there and back does.
+	const commit = `tree=$( (git ls-tree HEAD; printf '100644 blob %s\tn\n' $(echo mine | git hash-object -w --stdin)) | git mktree)
+		git branch feat $(git commit-tree -p HEAD -m mine $tree)`
+	const awaitFeat = "until git rev-parse -q --verify feat >/dev/null; do sleep 0.02; done; "
+	for _, c := range []struct{ name, users, agents, later, conflict, find string }{
+		{"stashed", edit, "git stash -q", "", "the stash", "git show stash:a"},
+		{"new and stashed", "echo mine >n", "git stash -qu", "", "the stash", "git show stash^3:n"},
+		{"stashed and rewritten", edit, "git stash -q; echo other >a", "", "the stash", "git show stash:a"},
+		{"on a branch", edit, onBranch + "; git switch -q main", "", "branch wip", "git show wip:a"},
+		{"on a branch that the user left", edit, onBranch, "git switch -q main", "branch wip", "git show wip:a"},
+		{"copied", edit, "cp a copy; git checkout -q a", "", "copy", "cat copy"},
+		{"merged", commit, awaitFeat + "git merge -q feat; git branch -qd feat", "", "branch main", "git show main:n"},
+		{"taken from a branch", commit, awaitFeat + "git show feat:n >n; git branch -qD feat", "", "n", "cat n"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"})
+			user.Script("git branch -M main").OK()
+			besideAnAgent(user, "true", c.users, c.agents+"; echo b >b")
+			user.Script(c.later).OK()
+			user.Supctl("undo").WantCode(1).WantOutHas("conflict  " + c.conflict + " may have the only copy of your work on ")
+			user.Script("supctl undo --force >/dev/null; ls; cat a; git stash list; git log --branches --format=%s").
+				WantOut("a\na\nfirst\n").WantErr("a second `supctl undo` brings it back")
+			user.Script("supctl undo >/dev/null; " + c.find).WantOutHas("mine\n")
+		})
+	}
+
+	// An archive is not recognized, so undo can only say what may be in it.
+	user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"}, harness.File{Name: ".gitignore", Content: "cache/\n"})
+	besideAnAgent(user, "true", edit, "tar cf saved.tar a; git checkout -q a")
+	user.Supctl("undo").WantCode(0).WantErr("your work on a during the run has been overwritten")
+
+	besideAnAgent(user, "true", edit, "git stash -q; echo b >b").WantErr("undoing the stash could cost work of yours").WantNowhere("takes that back")
+	user.Script("supctl undo --keep .git; git stash pop -q; cat a").WantOut("remove  b\na\nmine\n")
+
+	// Neither an edit from before the run, nor one that is still in place, nor the content of an ignored directory is at risk.
+	user.Script("mkdir cache; echo 1 >cache/x").OK()
+	besideAnAgent(user, "git stash -q; git stash pop -q; git stash -q", "echo mine >n", "mv cache moved; rm moved/x; mv moved cache; git add n; git commit -qm n").WantNowhere("work of yours")
+	user.Script("supctl undo >/dev/null && cat a n").WantOut("a\nmine\nmine\n").WantNowhere("your work")
 }
 
 func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {

@@ -69,6 +69,8 @@ type Point struct {
 	Lost    string `json:"lost,omitempty"`
 	// Made names the ignored directories that the run made.
 	Made string `json:"made,omitempty"`
+	// Conflicts names the parts of Summary that were conflicts already at the run's end.
+	Conflicts string `json:"conflicts,omitempty"`
 	// Authors is nil for an undo, and for a run whose sandbox kept no journal.
 	Authors *snapshot.Authors `json:"authors,omitempty"`
 
@@ -304,7 +306,9 @@ func (h *History) finish(ctx context.Context, point *Point, earlier ...*snapshot
 		if err != nil {
 			return false, err
 		}
-		point.Summary, point.Lost, point.Made = summarize(Changes(plan)), List(plan.Lost), List(plan.Made)
+		changes := Changes(plan)
+		point.Summary, point.Lost, point.Made = summarize(changes), List(plan.Lost), List(plan.Made)
+		point.Conflicts = summarize(slices.DeleteFunc(changes, func(c Change) bool { return c.Conflict == "" }))
 	}
 	if point.Summary == "" && point.Lost == "" && point.Made == "" {
 		return false, h.drop(point)

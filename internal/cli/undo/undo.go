@@ -31,8 +31,8 @@ type Result struct {
 	Overlapping []*Point
 	Changes     []Change
 	Left        []snapshot.Leftover
-	// Lost is as in snapshot.Plan.
-	Lost []string
+	// Lost and Overwritten are as in snapshot.Plan.
+	Lost, Overwritten []string
 	// Ignored lists the directories that the point leaves out because they are ignored.
 	Ignored []string
 	// Redo is the id of the point that takes this undo back, if it changed anything.
@@ -71,6 +71,7 @@ func (h *History) Undo(ctx context.Context, id string, options Options) (*Result
 		return nil, err
 	}
 	result.Changes, result.Left, result.Lost, result.Ignored = Changes(plan), plan.Left, plan.Lost, ignoredTrees(request.Before)
+	result.Overwritten = plan.Overwritten
 	result.Refused = len(result.Changes) > 0 && len(result.Overlapping) > 0 && !options.Force ||
 		slices.ContainsFunc(plan.Steps, func(s snapshot.Step) bool { return s.Blocked || s.Conflict != "" && !options.Force })
 	if result.Refused || options.DryRun || len(result.Changes) == 0 {

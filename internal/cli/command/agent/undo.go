@@ -81,6 +81,8 @@ func (j *job) endUndoPoint(ctx context.Context, point *undo.Run, end run.End) {
 		if point.Summary != "" {
 			j.sess.Sayf("it also changed %s; `supctl undo %s` restores only that", point.Summary, point.ID)
 		}
+	} else if point.Conflicts != "" {
+		j.sess.Sayf("the run changed %s; undoing %s could cost work of yours, and `supctl undo --dry-run %s` says why", point.Summary, point.Conflicts, point.ID)
 	} else if point.Summary != "" {
 		j.sess.Sayf("the run changed %s; `supctl undo %s` takes that back", point.Summary, point.ID)
 	}

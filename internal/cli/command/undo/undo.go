@@ -263,6 +263,10 @@ func conclude(sess *session.Session, root string, result *undo.Result, options u
 	if point.Authors == nil && point.Undoes == "" && len(result.Changes) > 0 {
 		sess.Sayf("the sandbox kept no journal of its changes, so the list includes any that you made during the run")
 	}
+	if len(result.Overwritten) > 0 && len(result.Changes) > 0 {
+		sess.Sayf("your work on %s during the run has been overwritten or removed; any copy that the agent made goes with its other changes, "+
+			"and a second `supctl undo` brings it back", undo.List(result.Overwritten))
+	}
 	if commits != "" && result.Redo != "" {
 		sess.Sayf("any commits that you had made on %s are dropped; `supctl undo %s` brings them back", commits, result.Redo)
 	}

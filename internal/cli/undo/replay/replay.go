@@ -27,6 +27,8 @@ const (
 type Run struct {
 	// Git has the authors that the git helper has recorded, by the host's path of a git directory and a name in it.
 	Git map[string]map[string]Author
+	// Found has each version of a file that a call came upon and that somebody else had written, with its path at the time.
+	Found map[journal.Version]string
 
 	root *node
 	// files has the file that each inode number last stood for.
@@ -40,6 +42,8 @@ type file struct {
 	mixed bool
 	// written says that version is from a write, and open that the file has not been closed since.
 	written, open bool
+	// unlisted marks a directory whose content at the start is unknown.
+	unlisted bool
 }
 
 // explains reports whether a version is the file's, or one that the workload's writes gave it at about the same
@@ -61,11 +65,16 @@ type node struct {
 	touched, moved, mixed bool
 }
 
-// New replays a journal on a project that starts with these paths and versions.
-func New(start iter.Seq2[string, journal.Version], from io.Reader) (*Run, error) {
-	r := &Run{Git: map[string]map[string]Author{}, root: &node{}, files: map[uint64]*file{}}
+// New replays a journal on a project that starts with these paths and versions. start lacks what is in the unlisted directories.
+func New(start iter.Seq2[string, journal.Version], unlisted []string, from io.Reader) (*Run, error) {
+	r := &Run{Git: map[string]map[string]Author{}, Found: map[journal.Version]string{}, root: &node{}, files: map[uint64]*file{}}
 	for name, version := range start {
 		r.reach(name, false).file = r.fileOf(version)
+	}
+	for _, name := range unlisted {
+		if n, _ := r.find(name); n != nil && n.file != nil {
+			n.file.unlisted = true
+		}
 	}
 	return r, journal.Read(from, r.apply)
 }
@@ -142,6 +151,9 @@ func (r *Run) call(changes []journal.Change) {
 			if n.file, n.mixed = r.fileOf(change.Before), true; n.file != nil {
 				n.file.mixed = true
 			}
+			if change.Before.Size > 0 && r.isListed(change.Path) {
+				r.Found[change.Before] = path.Clean(change.Path)
+			}
 		}
 		if nodes[i] = n; n.file != nil {
 			found[change.Before.Inode] = *n
@@ -160,6 +172,19 @@ func (r *Run) call(changes []journal.Change) {
 			n.file = r.fileOf(change.After)
 		}
 	}
+}
+
+// isListed reports whether a path lies in no unlisted directory.
+func (r *Run) isListed(name string) bool {
+	n := r.root
+	for part := range strings.SplitSeq(path.Dir(name), "/") {
+		if n = n.children[part]; n == nil {
+			break
+		} else if n.file != nil && n.file.unlisted {
+			return false
+		}
+	}
+	return true
 }
 
 // find returns the node of a path, or nil, and whether a directory above it has been renamed.

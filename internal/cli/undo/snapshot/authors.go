@@ -20,6 +20,8 @@ type Authors struct {
 	Both   [][]byte `json:"both,omitempty"`
 	// Within lists the omitted directories in which the sandbox has changed something.
 	Within [][]byte `json:"within,omitempty"`
+	// Overwritten lists the files and refs that the sandbox changed or removed, and that had somebody else's work.
+	Overwritten []Overwritten `json:"overwritten,omitempty"`
 }
 
 // byPath returns Others and Both as a map. a may be nil.
@@ -44,13 +46,19 @@ func (e *Entry) version() journal.Version {
 
 // Attribute finds the authors of the changes between two snapshots, from the journal of the sandbox that ran meanwhile.
 func (s *Store) Attribute(ctx context.Context, before, after *Snapshot, from io.Reader) (*Authors, error) {
+	var unlisted []string
+	for _, e := range before.Entries {
+		if e.IsDir() && e.omitted() {
+			unlisted = append(unlisted, e.Path)
+		}
+	}
 	run, err := replay.New(func(yield func(string, journal.Version) bool) {
 		for i := range before.Entries {
 			if e := &before.Entries[i]; !e.Object && !path.IsAbs(e.Path) && !yield(e.Path, e.version()) {
 				return
 			}
 		}
-	}, from)
+	}, unlisted, from)
 	if err != nil {
 		return nil, err
 	}
@@ -63,8 +71,9 @@ func (s *Store) Attribute(ctx context.Context, before, after *Snapshot, from io.
 	}
 	either := maps.Clone(a.was)
 	maps.Copy(either, a.is)
-	authors, names := &Authors{}, slices.Sorted(maps.Keys(either))
+	names := slices.Sorted(maps.Keys(either))
 	a.findGitAuthors(names)
+	authors := &Authors{Overwritten: append(a.shared, a.overwrittenFiles()...)}
 	for _, name := range names {
 		was, is := a.was[name], a.is[name]
 		if was.IsDir() && was.omitted() && run.Touched(name) {
@@ -90,6 +99,8 @@ type attribution struct {
 	was, is       view
 	// parts has the authors of each result of partOf. Under a git directory's own path, it has Sandbox if sync has served that.
 	parts map[string]replay.Author
+	// shared lists the refs that sync has carried in both directions.
+	shared []Overwritten
 }
 
 // partOf returns a key for the part of a repository that a name in its git directory belongs to. The
@@ -118,6 +129,9 @@ func (a *attribution) findGitAuthors(names []string) {
 		a.parts[gitDir], a.parts[commonDir(a.before, gitDir)] = replay.Sandbox, replay.Sandbox
 		for name, author := range authors {
 			a.parts[a.partOf(gitDir, name)] |= author
+			if author == replay.Both && isOwnRef(name) {
+				a.shared = append(a.shared, Overwritten{Path: []byte(join(commonDir(a.before, gitDir), name))})
+			}
 		}
 	}
 	for _, name := range names {

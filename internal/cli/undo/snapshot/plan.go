@@ -39,6 +39,8 @@ type Plan struct {
 	Lost []string
 	// Made lists the ignored directories that the run has made and filled, each with a slash. They are in Left too.
 	Made []string
+	// Overwritten lists the files and refs at which somebody else's work of the run's time is no longer found.
+	Overwritten []string
 
 	request Request
 	*comparison
@@ -112,6 +114,7 @@ func (s *Store) Plan(ctx context.Context, r Request) (*Plan, error) {
 	p.checkRepositories()
 	p.addParents()
 	p.checkDirectories()
+	p.checkLastCopies()
 	p.lostObjects()
 	for _, name := range slices.Sorted(maps.Keys(p.steps)) {
 		step := p.steps[name]
