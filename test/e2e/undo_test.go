@@ -240,6 +240,19 @@ func TestUndoCoversARunThatEndedWhileDetached(t *testing.T) {
 	user.Supctl("shell", "--", "-c", "true").WantErr("while it was detached").WantNowhere("takes that back")
 }
 
+func TestUndoAsksWhichRunIsMeantAfterOneInAWorktree(t *testing.T) {
+	s := harness.Start(t)
+	user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"})
+	user.Supctl("shell", "--worktree", "f", "--", "-c", "touch first").WantCode(0)
+	user.Supctl("undo").WantCode(125).WantErr("was in the worktree").WantNowhere("the last one in")
+	user.Supctl("shell", "--", "-c", "touch here").WantCode(0)
+	user.Supctl("undo", "--dry-run").WantOut("remove  here\n")
+	user.Supctl("shell", "--worktree", "f", "--", "-c", "touch second").WantCode(0)
+	refusal := user.Supctl("undo").WantCode(125).Stderr
+	user.Script(submatch(t, "`([^`]*)` undoes it", refusal)).WantOut("remove  second\n")
+	user.Script(submatch(t, "`([^`]*)` the last one in", refusal)).WantOut("remove  here\n")
+}
+
 func TestAWorktreeKeepsAnAgentApart(t *testing.T) {
 	s := harness.Start(t)
 	user, home, dir := agentProject(s, harness.File{Name: "README.md", Content: "read me\n"}, harness.File{Name: "src/a", Content: "a\n"},

@@ -47,6 +47,21 @@ func Named(p project.Project, name string) (Worktree, error) {
 	return Worktree{Project: p.Root, Dir: filepath.Join(home, p.Key(), strings.ReplaceAll(name, "/", ",")), Branch: name}, nil
 }
 
+// Dirs returns the directories of a project's worktrees, of those that Named has placed.
+func Dirs(p project.Project) (dirs []string) {
+	home, err := userdir.Data(userenv.New(os.Environ(), p.Root), "worktrees")
+	if err != nil {
+		return nil
+	}
+	entries, _ := os.ReadDir(filepath.Join(home, p.Key())) // Most projects have none.
+	for _, entry := range entries {
+		if entry.IsDir() {
+			dirs = append(dirs, filepath.Join(home, p.Key(), entry.Name()))
+		}
+	}
+	return dirs
+}
+
 // ProjectOf returns the project whose worktree is at dir, if Named chose that place.
 func ProjectOf(dir string) (project.Project, bool) {
 	root, err := os.Readlink(filepath.Join(filepath.Dir(dir), projectLink))

@@ -26,6 +26,7 @@ import (
 	"github.com/cordon/cordon/internal/cli/undo"
 	"github.com/cordon/cordon/internal/cli/undo/snapshot"
 	"github.com/cordon/cordon/internal/cli/userenv"
+	"github.com/cordon/cordon/internal/cli/worktree"
 )
 
 // Command returns `supctl undo`.
@@ -64,6 +65,11 @@ since, it changes nothing, and exits with 1.`,
 		history.Watch = undo.WatchThrough(sess.Client)
 		if *list {
 			return printPoints(ctx, sess, history, *asJSON)
+		}
+		if id == "" {
+			if err := checkWorktrees(ctx, history); err != nil {
+				return err
+			}
 		}
 		if !history.Exists() {
 			return fmt.Errorf("there is nothing to undo in %s: no agent has run there", history.Root)
@@ -117,6 +123,35 @@ func find(ctx context.Context, id string) (*undo.History, error) {
 		}
 	}
 	return open(around.Root)
+}
+
+// checkWorktrees fails if a run in one of the project's worktrees has ended later than the project's own last point.
+// The user may mean either.
+func checkWorktrees(ctx context.Context, history *undo.History) error {
+	var last *undo.Point
+	for _, dir := range worktree.Dirs(project.Project{Root: history.Root}) {
+		other, err := undo.Open(ctx, userenv.New(os.Environ(), dir), dir)
+		if err != nil {
+			return err
+		}
+		other.Watch = history.Watch
+		// A worktree whose points cannot be read is no reason to refuse.
+		if points, _ := other.Points(ctx); len(points) > 0 && !points[0].Running && (last == nil || points[0].End.After(last.End)) {
+			last = points[0]
+		}
+	}
+	if last == nil {
+		return nil
+	}
+	own, err := history.Points(ctx)
+	if err != nil || len(own) > 0 && (own[0].Running || own[0].End.After(last.End)) {
+		return err
+	}
+	advice := fmt.Sprintf("`supctl undo %s` undoes it", last.ID)
+	if len(own) > 0 {
+		advice += fmt.Sprintf(", and `supctl undo %s` the last one in %s", own[0].ID, history.Root)
+	}
+	return fmt.Errorf("the last run (%s) was in the worktree %s; %s", author(last), last.Root, advice)
 }
 
 // placeIn returns the current directory, relative to the project. Outside the project, it returns its top.
