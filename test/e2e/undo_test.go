@@ -193,6 +193,8 @@ func TestUndoKeepsTheLastCopyOfWhatTheUserDidDuringTheRun(t *testing.T) {
 		{"stashed and rewritten", edit, "git stash -q; echo other >a", "", "the stash", "git show stash:a"},
 		{"on a branch", edit, onBranch + "; git switch -q main", "", "branch wip", "git show wip:a"},
 		{"on a branch that the user left", edit, onBranch, "git switch -q main", "branch wip", "git show wip:a"},
+		{"only staged", "git update-index --add --cacheinfo 100644,$(echo mine | git hash-object -w --stdin),n",
+			"until git ls-files | grep -qx n; do sleep 0.02; done; git switch -qc wip; git commit -qm wip; git switch -q main", "", "branch wip", "git show wip:n"},
 		{"copied", edit, "cp a copy; git checkout -q a", "", "copy", "cat copy"},
 		{"merged", commit, awaitFeat + "git merge -q feat; git branch -qd feat", "", "branch main", "git show main:n"},
 		{"taken from a branch", commit, awaitFeat + "git show feat:n >n; git branch -qD feat", "", "n", "cat n"},

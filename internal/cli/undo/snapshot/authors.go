@@ -99,7 +99,7 @@ type attribution struct {
 	was, is       view
 	// parts has the authors of each result of partOf. Under a git directory's own path, it has Sandbox if sync has served that.
 	parts map[string]replay.Author
-	// shared lists the refs that sync has carried in both directions.
+	// shared lists the refs and indexes that sync has carried in both directions.
 	shared []Overwritten
 }
 
@@ -131,6 +131,8 @@ func (a *attribution) findGitAuthors(names []string) {
 			a.parts[a.partOf(gitDir, name)] |= author
 			if author == replay.Both && isOwnRef(name) {
 				a.shared = append(a.shared, Overwritten{Path: []byte(join(commonDir(a.before, gitDir), name))})
+			} else if author == replay.Both && name == "index" {
+				a.shared = append(a.shared, Overwritten{Path: []byte(join(gitDir, name))})
 			}
 		}
 	}

@@ -12,7 +12,7 @@ import (
 // Overwritten is somebody else's work during a run, which neither snapshot has. The sandbox may have copied it first.
 type Overwritten struct {
 	Path []byte `json:"path"`
-	// Size is the file's, and 0 for a ref.
+	// Size is the file's, and 0 for a ref or an index.
 	Size int64 `json:"size,omitempty"`
 }
 
@@ -55,10 +55,10 @@ func (p *planner) checkLastCopies() {
 		name := string(work.Path)
 		if work.Size > 0 {
 			bySize[work.Size] = name
-		} else if p.after[name] == nil || p.equivalent(p.before[name], p.after[name], r.Before, r.After) {
+		} else if p.after[name] != nil && !p.equivalent(p.before[name], p.after[name], r.Before, r.After) {
+			continue // It is a conflict itself.
+		} else if _, rest := p.locate(name); rest != "index" {
 			inFiles = name
-		} else {
-			continue // The ref is a conflict itself.
 		}
 		if inStash, all[name] = name, true; !cmp.Or(p.before[name], p.after[name], &Entry{}).Ignored {
 			inCommits = name
