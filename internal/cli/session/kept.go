@@ -19,6 +19,10 @@ func (s *Session) SecretsAgain(ctx context.Context, sandbox *cordonv1.Sandbox, v
 	if sandbox.GetState() != cordonv1.SandboxState_SANDBOX_STATE_STOPPED {
 		return nil, nil, nil
 	}
+	// The supervisor refuses all but the owner, and another's spec must not choose what is read here.
+	if info, err := s.Client.Info(ctx); err != nil || info.GetCallerUid() != sandbox.GetOwnerUid() {
+		return nil, nil, err
+	}
 	spec, secrets := sandbox.GetSpec(), map[string]*cordonv1.Secret{}
 	variables = maps.Collect(maps.All(variables))
 	note := func(name string, was *cordonv1.Secret) {

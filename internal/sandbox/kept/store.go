@@ -107,11 +107,17 @@ func listDirs(stateDir string) []string {
 // Thaw ends each freeze that a crash has left. It must come before any wait for a sandbox's processes to die.
 func Thaw(stateDir string) (err error) {
 	for _, dir := range listDirs(stateDir) {
+		mark := filepath.Join(dir, copyingMark)
+		if _, markErr := os.Lstat(mark); markErr != nil {
+			continue
+		}
 		if disk.HasImage(dir) && !disk.IsShrunk(dir) {
-			if _, markErr := os.Lstat(filepath.Join(dir, copyingMark)); markErr == nil {
-				err = errors.Join(err, disk.Lasting(dir).Thaw(), os.Remove(filepath.Join(dir, copyingMark)))
+			if thawErr := disk.Lasting(dir).Thaw(); thawErr != nil {
+				err = errors.Join(err, thawErr)
+				continue
 			}
 		}
+		err = errors.Join(err, os.Remove(mark))
 	}
 	return err
 }
