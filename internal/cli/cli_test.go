@@ -38,7 +38,7 @@ func TestAUsageErrorIs125AndNamesTheMistake(t *testing.T) {
 		{[]string{"run", "--cpus", "NaN", "true"}, "above 0"},
 		{[]string{"run", "--git", "open", "true"}, "readonly, hidden, shared"},
 		{[]string{"run", "--mount", "a:b", "true"}, ":/path/inside"},
-		{[]string{"run", "--user", "me", "true"}, "numeric"},
+		{[]string{"launch", "--user", "me"}, "numeric"},
 		{[]string{"run", "--env", "CORDON_TEST_UNSET", "true"}, "is not set here"},
 		{[]string{"launch", "true"}, `unexpected argument "true"`},
 		{[]string{"exec", "--", "true"}, "missing ID"},

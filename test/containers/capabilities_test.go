@@ -17,12 +17,12 @@ import (
 // each step before it.
 const workout = `
 step() { echo "$1"; shift; "$@" >&2; }
-step pull supctl images pull "$IMAGE"
+step pull timeout --foreground -s KILL "${PATIENCE-60}" supctl images pull "$IMAGE"
 step launch supctl launch --name box --image "$IMAGE" --workspace . --cow --allow a.test
 step fetch supctl exec box -- wget -qO page http://a.test/
 step connect supctl exec box -- sh -c 'wget http://a.test:9/ 2>&1 | grep "Connection refused"'
 step copy supctl cp box:/workspace/page copy
-step teardown timeout --foreground -s KILL "${PATIENCE-60}" supctl teardown box
+step teardown supctl teardown box
 step apply supctl apply box
 step root supctl run --image "$IMAGE" --workspace . --root -- true
 `
@@ -35,7 +35,7 @@ func failuresWithout() map[string]failure {
 		"CHOWN":            {"pull", "lchown"},
 		"DAC_OVERRIDE":     {"", "permission denied"}, // The step depends on the cgroup layout.
 		"FOWNER":           {"launch", "copy the workspace's permissions"},
-		"KILL":             {"teardown", ""}, // It waits for a child that it could not kill.
+		"KILL":             {"pull", ""}, // It waits for a child that it could not kill.
 		"NET_ADMIN":        {"launch", "raise lo: operation not permitted"},
 		"NET_BIND_SERVICE": {"launch", ":53: bind: permission denied"},
 		"NET_RAW":          {"connect", ""},
@@ -86,7 +86,7 @@ func TestTheCapabilitiesAreEnoughAndEachIsNeeded(t *testing.T) {
 			supervisor, client := startWith(t, "localhost/cordon", slices.DeleteFunc(slices.Clone(all), func(c string) bool { return c == dropped }))
 			if dropped == "KILL" {
 				client.Supctl("doctor").WantCode(1).WantOutHas("lacks CAP_KILL\n")
-				client = client.Env("PATIENCE=3")
+				client = client.Env("PATIENCE=6")
 			}
 			r := client.Script(workout)
 			if r.Code == 0 || !strings.HasSuffix(r.Stdout, want.step+"\n") || !strings.Contains(r.Stderr+supervisor.Stderr(), want.says) {

@@ -201,6 +201,7 @@ func TestUndoKeepsTheLastCopyOfWhatTheUserDidDuringTheRun(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			user, _, _ := agentProject(s, harness.File{Name: "a", Content: "a\n"})
+			user = user.T(t)
 			user.Script("git branch -M main").OK()
 			besideAnAgent(user, "true", c.users, c.agents+"; echo b >b")
 			user.Script(c.later).OK()

@@ -74,6 +74,7 @@ func Get(t testing.TB) *World {
 // Cover shows other content at a file of the machine's, in the world alone, until the test ends.
 func Cover(t testing.TB, path, content string) {
 	t.Helper()
+	Get(t) // The mount must be in the world's namespace.
 	source := filepath.Join(t.TempDir(), filepath.Base(path))
 	if err := errors.Join(writePublic(source, []byte(content)), bindOver(source, path)); err != nil {
 		t.Fatal(err)

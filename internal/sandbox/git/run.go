@@ -48,9 +48,10 @@ func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, 
 	if r.record, err = readRecord(dir); err != nil {
 		return nil, nil, err
 	}
-	if action == gitmsg.Accept {
+	switch action {
+	case gitmsg.Accept:
 		action, r.record.InPlace, r.record.CopyOnWrite = gitmsg.Export, true, false
-	} else if action == gitmsg.Repin {
+	case gitmsg.Repin:
 		action, r.record.Sync = gitmsg.Pin, false
 	}
 	// Until the files are in place, an export leaves the host's branches alone.
