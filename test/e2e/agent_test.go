@@ -55,8 +55,9 @@ func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
 	user.Supctl(fetch...).WantCode(0).WantOutHas("a.test / via")
 
 	terminal := openWindow(t, user)
-	terminal.press("supctl claude --worktree w -- -c true", "Enter")
+	terminal.press("supctl claude --worktree w -- -c true; echo ended with $?", "Enter")
 	terminal.expect("claude --worktree w -- -c\n")
+	terminal.expect("ended with 0")
 }
 
 func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {

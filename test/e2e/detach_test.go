@@ -22,7 +22,8 @@ func openWindow(t *testing.T, user harness.Caller) window {
 	t.Helper()
 	testenv.RequireTool(t, "tmux")
 	w := window{t, user.Env("PS1=outer> ", "SHELL=/bin/sh", "LANG=C.UTF-8"), filepath.Join(user.TempDir(), "tmux")}
-	w.tmux("-f", "/dev/null", "new-session", "-d", "-x", "120", "-y", "30", "env", "PS1=outer> ", "bash", "--norc")
+	// Without HISTFILE, bash does not write to a home that is being removed.
+	w.tmux("-f", "/dev/null", "new-session", "-d", "-x", "120", "-y", "30", "env", "PS1=outer> ", "HISTFILE=", "bash", "--norc")
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("the window:\n%s", w.user.Host("tmux", "-S", w.socket, "capture-pane", "-pS-").Stdout)

@@ -28,25 +28,29 @@ func TestNamesAndPrefixesWorkWhereverAnIDDoes(t *testing.T) {
 	g := newGitShell(t, s.Caller, "repo w")
 	const ask = `supctl exec $FULL -d -- curl http://b.test/; until supctl events $FULL | grep asked; do :; done; `
 	scripts := map[string]string{
-		"exec":    "supctl exec $ID -- true",
-		"attach":  "supctl attach $ID $(supctl exec $FULL -d -- true)",
-		"wait":    "supctl wait $ID $(supctl exec $FULL -d -- true)",
-		"kill":    "supctl kill $ID $(supctl exec $FULL -d -- sleep 600)",
-		"top":     "supctl top $ID --interval 100ms",
-		"allow":   "supctl allow $ID b.test",
-		"deny":    "supctl deny $ID b.test",
-		"revoke":  "supctl revoke $ID a.test",
-		"approve": ask + "supctl approve $ID b.test",
-		"reject":  ask + "supctl reject $ID b.test",
-		"rotate":  "supctl rotate $ID api --env KEY",
-		"cp":      "supctl cp w/a $ID:copy",
-		"discard": "supctl exec $FULL -- touch x || true; supctl teardown $FULL; supctl discard $ID",
+		"exec":          "supctl exec $ID -- true",
+		"attach":        "supctl attach $ID $(supctl exec $FULL -d -- true)",
+		"wait":          "supctl wait $ID $(supctl exec $FULL -d -- true)",
+		"kill":          "supctl kill $ID $(supctl exec $FULL -d -- sleep 600)",
+		"top":           "supctl top $ID --interval 100ms",
+		"allow":         "supctl allow $ID b.test",
+		"deny":          "supctl deny $ID b.test",
+		"revoke":        "supctl revoke $ID a.test",
+		"approve":       ask + "supctl approve $ID b.test",
+		"reject":        ask + "supctl reject $ID b.test",
+		"rotate":        "supctl rotate $ID api --env KEY",
+		"cp":            "supctl cp w/a $ID:copy",
+		"snapshot save": "supctl snapshot save $ID s$FULL",
+		"start":         "supctl stop $FULL; supctl start $ID",
+		"discard":       "supctl exec $FULL -- touch x || true; supctl teardown $FULL; supctl discard $ID",
 		// It never ends by itself, but prints its address once it has found the sandbox.
 		"forward":     `coproc supctl forward $ID 0:80; read -r <&$COPROC; kill $COPROC_PID`,
 		"git discard": "supctl teardown $FULL; supctl git discard $ID",
 	}
 	cow, git := []string{"--workspace", "w", "--cow"}, []string{"--workspace", "w", "--git", "private"}
+	keep := []string{"--keep", "--disk", "8MiB"}
 	specs := map[string][]string{
+		"stop": keep, "start": keep, "fork": keep, "snapshot save": keep,
 		"diff": cow, "apply": cow, "discard": cow, "git export": git, "git discard": git,
 		"approve": {"--ask"}, "reject": {"--ask"}, "rotate": {"--route", "name=api,url=https://a.test,env=KEY"},
 	}

@@ -72,7 +72,15 @@ func TestAStuckTeardownAnswersInTimeAndFinishesByItself(t *testing.T) {
 	// The next supervisor remembers it.
 	s.Kill()
 	s.Restart()
-	box.Supctl("teardown").WantCode(125).WantErr("is not removed yet")
+	// It goes by the cgroup, which on some kernels is empty as soon as init has begun to exit.
+	if again := box.Supctl("teardown"); again.Code != 0 {
+		again.WantCode(125).WantErr("is not removed yet")
+	} else if slices.ContainsFunc(s.Cgroups(), func(dir string) bool {
+		procs, _ := os.ReadFile(dir + "/cgroup.procs")
+		return strings.Contains(dir, box.ID) && len(procs) > 0
+	}) {
+		t.Error("the teardown has ended, and the sandbox still has processes")
+	}
 
 	parent.Signal(syscall.SIGCONT)
 	wantEnded(t, box, cordonv1.EventReason_EVENT_REASON_TORN_DOWN)
