@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -226,20 +225,23 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	if err := l.endStep("prepare the mounts", l.request.AddMounts(root, in.grants, l.treeOf)); err != nil {
 		return nil, err
 	}
-	awaitVolumes := l.volumes().AddMounts(root, l.instance)
-	added, err := l.prepareGit(in, root)
-	if err = cmp.Or(l.endStep("prepare the git directory", err), l.endStep("open the volumes", awaitVolumes())); err != nil {
+	if err := l.endStep("open the volumes", l.volumes().AddMounts(root, l.instance)); err != nil {
 		return nil, err
 	}
+
+	added, err := l.prepareGit(in, root)
 	root.Account.HomeFiles, l.Env = added.HomeFiles, added.Env
-	if err = in.PlaceLogins(root, &l.spec, in.grants, l.canRead); err == nil {
+	if err == nil {
+		err = in.PlaceLogins(root, &l.spec, in.grants, l.canRead)
+	}
+	if err == nil {
 		err = l.volumes().MakeMountPoints(root)
 	}
 	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
 	guard.Hold(l.Hold)
 	l.PlanTime = fileTime()
 	root.Guard, root.Time = guard.Config, l.PlanTime
-	return root, l.endStep("make the mount points", err)
+	return root, l.endStep("prepare the git directory", err)
 }
 
 // treeOf returns the detached mount of a grant, which for a copy-on-write workspace is an overlay.

@@ -52,39 +52,30 @@ func (b Sandbox) each(fn func(index int, v *volume) error) error {
 
 func (b Sandbox) join(v *volume) { v.users[b.ID] = &user{name: cmp.Or(b.Spec.Name, b.ID)} }
 
-// AddMounts adds each volume to a plan, and sets about opening them, and making those that do not
-// exist yet. finish waits for that, and gives the mounts their trees. Call it, and Release even if it fails.
-func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) (finish func() error) {
-	first, user, opened := len(p.Mounts), p.Account.User(), make(chan error, 1)
-	files, owners := make([]*os.File, len(b.Spec.Volumes)), make([]idmap.IDs, len(b.Spec.Volumes))
-	for i, m := range b.Spec.Volumes {
-		p.Mounts = append(p.Mounts, backend.Mount{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: m.Target, Writable: !m.ReadOnly, Field: spec.VolumeField(i) + ".target"}})
+// AddMounts makes the volumes that do not exist yet, and adds each to a plan. Call Release even if it fails.
+func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) error {
+	if b.Store.host.Transient && len(b.Spec.Volumes) > 0 {
+		return errdefs.New(errdefs.HostUnsupported, "spec.volumes", "a standalone supervisor keeps nothing after its run; use one that is installed, or a writable host directory in %w", advice.Field("mounts", ""))
 	}
-	go func() {
-		opened <- b.each(func(i int, v *volume) (err error) {
-			if err := b.acquire(v, b.Spec.Volumes[i], user); err != nil {
-				return err
-			}
-			owners[i] = idmap.IDs{UID: v.UID, GID: v.GID}
-			files[i], err = v.tree(!b.Spec.Volumes[i].ReadOnly)
+	mounts, owners := make([]backend.Mount, len(b.Spec.Volumes)), make([]idmap.IDs, len(b.Spec.Volumes))
+	err := b.each(func(i int, v *volume) (err error) {
+		m := b.Spec.Volumes[i]
+		if err := b.acquire(v, m, p.Account.User()); err != nil {
 			return err
-		})
-	}()
-	return func() error {
-		err := <-opened
-		for i, file := range files {
-			if p.Mounts[first+i].File = file; err == nil {
-				err = trees.MapStored(owners[i], file)
-			}
 		}
+		owners[i] = idmap.IDs{UID: v.UID, GID: v.GID}
+		mounts[i].Mount = rootplan.Mount{Kind: rootplan.Grant, Target: m.Target, Writable: !m.ReadOnly, Field: spec.VolumeField(i) + ".target"}
+		mounts[i].File, err = v.tree(!m.ReadOnly)
 		return err
+	})
+	p.Mounts = append(p.Mounts, mounts...)
+	for i := 0; err == nil && i < len(mounts); i++ {
+		err = trees.MapStored(owners[i], mounts[i].File)
 	}
+	return err
 }
 
 func (b Sandbox) acquire(v *volume, m spec.VolumeMount, workload account.User) (err error) {
-	if b.Store.host.Transient {
-		return errdefs.New(errdefs.HostUnsupported, "spec.volumes", "a standalone supervisor keeps nothing after its run; use one that is installed, or a writable host directory in %w", advice.Field("mounts", ""))
-	}
 	// The sandbox joins first, so that Release undoes whatever is done here.
 	isFirst := len(v.users) == 0
 	b.join(v)
