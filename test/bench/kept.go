@@ -87,11 +87,14 @@ func keptCosts() []measurement {
 			host := root.In(root.TempDir())
 			host.Host("sh", "-ec", keptTree).OK()
 			unix.Sync()
+			inside := func(name, id string) contender {
+				return program(name, func() *exec.Cmd {
+					return root.Command(harness.Binary(t, "supctl"), "exec", id, "--", "sh", "-ec", work)
+				})
+			}
 			return []contender{
 				program("the host", func() *exec.Cmd { return host.Command("sh", "-ec", work) }),
-				program("a kept sandbox", func() *exec.Cmd {
-					return root.Command(harness.Binary(t, "supctl"), append(strings.Fields("exec "+box.ID+" -- sh -ec"), work)...)
-				}),
+				inside("a kept sandbox", box.ID), inside("its fork, which has an overlay", strings.TrimSpace(box.Supctl("fork").OK())),
 			}
 		}},
 	}

@@ -65,29 +65,50 @@ func mountPrivate(plan rootplan.Plan, files ipc.Files) (trees []*os.File, err er
 	if err != nil {
 		return nil, err
 	}
-	home := plan.Account
+	home, top := plan.Account, merged
 	home.Home = "/" + homeName
 	places := map[string]string{homeName: plan.Account.Home}
 	for _, shared := range []string{"/tmp", "/var/tmp"} {
 		places[flatName(shared)], err = shared, errors.Join(err, os.Mkdir(skeletonDir+"/"+flatName(shared), sharedMode))
 	}
 	err = errors.Join(err, makeHome(skeletonDir, home), makePrivateDirs(skeletonDir, plan, rootplan.Private, rootplan.Staged), os.Mkdir(merged, 0o700))
-	if err == nil {
+	// An overlay slows work on many files by a third or more, so a disk with nothing beneath it is used as it is.
+	if err == nil && len(plan.Layers)+len(plan.Snapshots) > 0 {
 		err = layers.mount(merged, unix.MS_NOSUID|unix.MS_NODEV)
+	} else if err == nil {
+		top = layers.top + rootplan.UpperDir
+		if err = copyDirs(skeletonDir, top); err == nil {
+			err = addHomeFiles(top+"/"+homeName, plan)
+		}
 	}
 	for name, place := range places {
 		if err == nil {
-			err = bind(merged+"/"+name, place, 0)
+			err = bind(top+"/"+name, place, 0)
 		}
 	}
 	if err == nil {
-		err = bindStaged(merged, "", plan)
+		err = bindStaged(top, "", plan)
 	}
 	trees = make([]*os.File, len(plan.Mounts))
 	for i, m := range plan.Mounts {
 		if m.Kind == rootplan.Private && err == nil {
-			trees[i], err = mounts.Clone(unix.AT_FDCWD, merged+"/"+flatName(m.Target), 0)
+			trees[i], err = mounts.Clone(unix.AT_FDCWD, top+"/"+flatName(m.Target), 0)
 		}
 	}
 	return trees, err
+}
+
+// copyDirs makes in to, empty, each directory of from that it lacks.
+func copyDirs(from, to string) error {
+	entries, err := os.ReadDir(from)
+	for _, entry := range entries {
+		// It gets its name last, so that a crash cannot leave it root's.
+		name, fresh := to+"/"+entry.Name(), to+"/new"
+		var stat unix.Stat_t
+		if unix.Lstat(name, &stat) != nil && err == nil {
+			err = errors.Join(unix.Lstat(from+"/"+entry.Name(), &stat), ensureDir(fresh),
+				os.Chown(fresh, int(stat.Uid), int(stat.Gid)), unix.Chmod(fresh, stat.Mode&^unix.S_IFMT), os.Rename(fresh, name))
+		}
+	}
+	return err
 }
