@@ -261,12 +261,12 @@ func TestVolumeOfAStoppedSandboxIsNotRemoved(t *testing.T) {
 func TestKeptSandboxHasGitsSettingsAndAFreshCopyOfItsLogin(t *testing.T) {
 	s := harness.Start(t)
 	_, login := serveOAuth(t).logIn(s.Caller)
-	home := s.TempDir(harness.File{Name: ".gitconfig", Content: "[alias]\nst = status\n"})
-	user := s.AtHome(home)
-	box := user.Launch(login, "--keep", "--disk", "16MiB", "--workspace", s.TempDir())
+	user, _, dir := agentProject(s)
+	user.Script("git config --global alias.st status").OK()
+	box := user.Launch(login, "--keep", "--disk", "16MiB", "--workspace", dir, "--git", "sync")
 	const look = `grep -c "$TOKEN" ~/.tool/auth.json; echo stale >~/.tool/auth.json; git config alias.st; git config alias.own`
 	box.Sh("git config --global alias.own log; " + look).WantOut("1\nstatus\nlog\n")
 	stopAndStart(box)
 	box.Sh(look).WantOut("1\nstatus\nlog\n")
-	s.Sandbox(box.Supctl("fork").OK()).Sh(look).WantOut("1\nstatus\nlog\n")
+	user.Sandbox(box.Supctl("fork").OK()).Sh(look).WantOut("1\nstatus\nlog\n")
 }
