@@ -42,30 +42,35 @@ type Attempt struct {
 	// These are guarded by table.mu.
 	syn       segment // the latest
 	accepting bool
+	claimed   bool
 }
 
 // Serve passes each new attempt in l to handle, until l is closed. A repeated SYN is not a new attempt.
 func (t *Table) Serve(l *Log, handle func(*Attempt)) {
 	l.each(func(s segment, refused bool) {
-		t.mu.Lock()
-		a, repeated := t.attempts[s.Ends]
-		if !repeated {
-			if t.attempts == nil {
-				t.attempts = map[Ends]*Attempt{}
-			}
-			a = &Attempt{Ends: s.Ends, Refused: refused, table: t, log: l, client: make(chan *sock.Socket, 1)}
-			t.attempts[s.Ends] = a
-		}
-		a.syn = s
-		lost := a.accepting
-		t.mu.Unlock()
-		switch {
-		case !repeated:
+		switch a, isNew, lost := t.note(l, s, refused); {
+		case isNew:
 			handle(a)
 		case lost:
 			l.send(s.packet(), s.To.Addr())
 		}
 	})
+}
+
+// note returns the attempt that a SYN belongs to. lost says that the SYN which was let through has not arrived.
+func (t *Table) note(l *Log, s segment, refused bool) (a *Attempt, isNew, lost bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	a = t.attempts[s.Ends]
+	if isNew = a == nil || a.claimed && a.syn.sequence() != s.sequence(); isNew {
+		if t.attempts == nil {
+			t.attempts = map[Ends]*Attempt{}
+		}
+		a = &Attempt{Ends: s.Ends, Refused: refused, table: t, log: l, client: make(chan *sock.Socket, 1)}
+		t.attempts[s.Ends] = a
+	}
+	a.syn = s
+	return a, isNew, a.accepting && !a.claimed
 }
 
 // Claim gives a connection that a listener has accepted to the attempt that awaits it, and
@@ -74,10 +79,12 @@ func (t *Table) Claim(client *sock.Socket, ends Ends) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	a := t.attempts[ends]
-	if a == nil || !a.accepting {
+	if a == nil || !a.accepting || a.claimed {
 		return false
 	}
-	delete(t.attempts, ends)
+	// It stays for a while, or a repeated SYN that is still in the log would be dialled too.
+	a.claimed = true
+	time.AfterFunc(acceptTimeout, func() { a.end() })
 	a.client <- client
 	return true
 }
