@@ -196,7 +196,7 @@ func TestTheUserAllowsARefusedHostForOneRunOrForTheProject(t *testing.T) {
 
 func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
 	s := harness.Start(t)
-	user, _, dir := agentProject(s)
+	user, home, dir := agentProject(s)
 	w := openWindow(t, user)
 	w.press(`supctl shell -- -c 'exit 4' & wait $!; echo ended with $?`, "Enter")
 	w.expect("ended with 4")
@@ -209,6 +209,10 @@ func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
 	w.expect("shell is still running")
 	harness.WriteFile(t, s.User, dir+"/go", "")
 	testenv.Eventually(t, "the agent to finish", func() bool { return harness.Exists(dir+"/done") && len(s.List()) == 0 })
+	testenv.Eventually(t, "its report", func() bool {
+		reports, _ := filepath.Glob(home + "/.local/state/cordon/ended/*.json")
+		return len(reports) > 0
+	})
 }
 
 func TestADetachedAgentGetsRepliesAndRepaintsWhatIsNoLongerKept(t *testing.T) {

@@ -143,7 +143,8 @@ func besideAnAgent(user harness.Caller, first, users, second string, flags ...st
 		touch waiting; echo "ready $(git rev-parse HEAD)."; while [ -e waiting ]; do sleep 0.02; done
 		until [ -e head.$(git rev-parse HEAD) ]; do sleep 0.02; done; rm head.*; ` + second})...)
 	agent.AwaitOut("ready")
-	user.Script(`set -e; until git diff --cached --quiet && [ ! -e .git/index.lock ]; do sleep 0.02; done; ` + users + "\ntouch head.$(git rev-parse HEAD); rm waiting").OK()
+	// Writes within one tick of the file clock cannot be told apart, so the user's begin after that.
+	user.Script(`set -e; until git diff --cached --quiet && [ ! -e .git/index.lock ]; do sleep 0.02; done; sleep 0.1; ` + users + "\ntouch head.$(git rev-parse HEAD); rm waiting").OK()
 	return agent.Wait().WantCode(0)
 }
 
@@ -155,7 +156,8 @@ func TestUndoLeavesWhatTheUserDidDuringTheRun(t *testing.T) {
 
 	besideAnAgent(user, "exec 3>>a; echo 2 >&3; mkdir new; echo 2 >new/agents; ln new/agents link; echo 3 >>link; mv d moved; sed -i s/1/2/ moved/f; echo 2 >cache/x",
 		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old; git stash -q -- b; git stash apply -q",
-		"echo 3 >&3; mkdir built; echo 1 >built/x; git commit -qm agent a; git branch agents").WantErr("made built/, which git ignores").WantNowhere("old/")
+		// HEAD has not moved, so only the stash shows that sync has brought the user's changes.
+		"until git rev-parse -q --verify refs/stash; do sleep 0.02; done; echo 3 >&3; mkdir built; echo 1 >built/x; git commit -qm agent a; git branch agents").WantErr("made built/, which git ignores").WantNowhere("old/")
 	user.Supctl("undo").WantCode(0).WantErr("during the run): .git/logs/refs/stash, .git/refs/heads/side, .git/refs/stash, b and", "(new, and ignored): built", "(ignored, so not saved): cache")
 	user.Script("git config a.b; git -C nested status -s; rm -rf nested built; " + show).
 		WantOut("c\na:1 b:mine c:mine cache/x:2 d/f:1 d/g:1 new/e:1 new/users:mine files first main side ")

@@ -68,6 +68,8 @@ func TestHangingUpCancelsTheUpstreamAndIsChargedAnEstimate(t *testing.T) {
 				send(w, c.stream)
 				<-r.Context().Done()
 				close(cancelled)
+				// A return would end the stream properly, and the broker might still read that.
+				panic(http.ErrAbortHandler)
 			})
 			res := b.post(strings.Repeat("x", 400))
 			b.expect(res.Body, c.stream)
