@@ -187,6 +187,7 @@ func TestPauseFreezesTheWorkloadUntilResume(t *testing.T) {
 	box.Supctl("resume").OK()
 	testenv.Eventually(t, "a tick after the resume", func() bool { return ticks() > frozenAt })
 	box.Exec("true").OK()
+	box.Teardown() // Or it would still be writing while its directory is removed.
 }
 
 func TestTimeoutsAndTeardownReachAPausedWorkload(t *testing.T) {
