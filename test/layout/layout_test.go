@@ -39,6 +39,7 @@ func allowed() map[string][]string {
 		"internal/process": {"internal/model"},
 		"internal/model":   nil,
 		"internal/cli":     append([]string{"client", "internal/process/atomicfile"}, api...),
+		"internal/remote":  append([]string{"client", "internal/process/atomicfile", "internal/process/hostsettings"}, api...),
 		"client":           {"gen"},
 		"gen":              nil,
 	}

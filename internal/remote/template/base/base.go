@@ -1,0 +1,95 @@
+// Package base makes the template "base" out of the host's own programs, so that cordon-api
+// needs no registry. It runs as cordon-api's user.
+//
+// The image is small: two accounts, their homes, and copies of the public parts of /etc. The
+// host's program directories are mounted in it read-only. They are no part of a snapshot, so
+// whoever launches from a snapshot of such a sandbox adds the same Mounts and Hide again.
+package base
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/process/hostsettings"
+)
+
+// The account that commands run as by default.
+const (
+	User = "user"
+	Home = "/home/user"
+	UID  = 1000
+)
+
+// hostLocal is where the host's /usr/local appears. /usr/local itself is the sandbox's to write in.
+const hostLocal = "/usr/host"
+
+// Prepare writes the image in dir, has the supervisor store it, and returns the part of a spec
+// that launches it: Image, Mounts and Hide. The environment is in the image. Call it once, and
+// clone the result for each launch.
+//
+// The supervisor must see dir at the same path. private names the files that no sandbox may
+// read, such as the keys file; it is an error if a mount would show one.
+func Prepare(ctx context.Context, c *client.Client, dir string, private ...string) (*cordonv1.Spec, error) {
+	spec := &cordonv1.Spec{Mounts: hostMounts()}
+	for _, name := range private {
+		if source, _ := mountedAt(spec.Mounts, name); source != "" {
+			return nil, fmt.Errorf("the template base shows %s to every sandbox, and %s lies in it: move that, or name an image as base", source, name)
+		}
+	}
+	for _, file := range hostsettings.Files() {
+		if _, inside := mountedAt(spec.Mounts, file.Name); inside != "" {
+			spec.Hide = append(spec.Hide, inside)
+		}
+	}
+	archive, err := writeArchive(dir, rootFiles(spec.Mounts))
+	if err != nil {
+		return nil, fmt.Errorf("writing the image of the template base: %w", err)
+	}
+	spec.Image = &cordonv1.Image{Source: archive, Root: true}
+	if _, err := c.PullImage(ctx, &cordonv1.PullImageRequest{Image: spec.Image}, nil); err != nil {
+		return nil, fmt.Errorf("storing the image of the template base: %w", err)
+	}
+	return spec, nil
+}
+
+// programDirs lists the host's directories that the sandbox gets, as mounts or, where the host
+// has a link, as the same link.
+func programDirs() []string {
+	return []string{
+		"/bin", "/sbin", "/lib", "/lib64",
+		"/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/include", "/usr/share",
+		"/usr/local/bin", "/usr/local/lib",
+	}
+}
+
+func hostMounts() (mounts []*cordonv1.Mount) {
+	for _, dir := range programDirs() {
+		if info, err := os.Lstat(dir); err == nil && info.IsDir() {
+			mounts = append(mounts, &cordonv1.Mount{Source: dir, Target: strings.Replace(dir, "/usr/local", hostLocal, 1)})
+		}
+	}
+	return mounts
+}
+
+// mountedAt returns the source of the mount that shows the host's file name, and the file's path
+// inside. Both are empty if there is no such mount, or no such file.
+func mountedAt(mounts []*cordonv1.Mount, name string) (source, inside string) {
+	name, err := filepath.Abs(name)
+	if err == nil {
+		name, err = filepath.EvalSymlinks(name)
+	}
+	if err != nil {
+		return "", ""
+	}
+	for _, m := range mounts {
+		if rest, ok := strings.CutPrefix(name+"/", m.Source+"/"); ok {
+			return m.Source, filepath.Join(m.Target, rest)
+		}
+	}
+	return "", ""
+}
