@@ -32,12 +32,6 @@ func (s *Sandbox) Fork(ctx context.Context, req *cordonv1.ForkRequest) ([]*cordo
 	return resp.GetSandboxes(), s.client.translate(ctx, err)
 }
 
-// SaveSnapshot stores the sandbox's own files under a name, from which a spec can start.
-func (s *Sandbox) SaveSnapshot(ctx context.Context, name string) (*cordonv1.Snapshot, error) {
-	resp, err := s.client.rpc.SaveSnapshot(ctx, &cordonv1.SaveSnapshotRequest{Sandbox: s.ref, Name: name})
-	return resp.GetSnapshot(), s.client.translate(ctx, err)
-}
-
 // Snapshots returns snapshots, by owner and name. A nil filter means the caller's.
 func (c *Client) Snapshots(ctx context.Context, filter *cordonv1.ListSnapshotsRequest) ([]*cordonv1.Snapshot, error) {
 	resp, err := c.rpc.ListSnapshots(ctx, clone(filter))
@@ -56,8 +50,32 @@ func (c *Client) PushSnapshot(ctx context.Context, req *cordonv1.PushSnapshotReq
 	return resp.GetReference(), c.translate(ctx, err)
 }
 
+// SaveSnapshot stores the sandbox's own files under a name, from which a spec can start.
+func (s *Sandbox) SaveSnapshot(ctx context.Context, name string) (*cordonv1.Snapshot, error) {
+	return s.SaveSnapshotWith(ctx, &cordonv1.SaveSnapshotRequest{Name: name})
+}
+
+// SaveSnapshotWith is SaveSnapshot with labels and annotations.
+func (s *Sandbox) SaveSnapshotWith(ctx context.Context, req *cordonv1.SaveSnapshotRequest) (*cordonv1.Snapshot, error) {
+	req = clone(req)
+	req.Sandbox = s.ref
+	resp, err := s.client.rpc.SaveSnapshot(ctx, req)
+	return resp.GetSnapshot(), s.client.translate(ctx, err)
+}
+
 // ImportSnapshot makes a snapshot of an image that PushSnapshot has made, and PullImage has fetched.
 func (c *Client) ImportSnapshot(ctx context.Context, digest, name string) (*cordonv1.Snapshot, error) {
-	resp, err := c.rpc.ImportSnapshot(ctx, &cordonv1.ImportSnapshotRequest{Digest: digest, Name: name})
+	return c.ImportSnapshotWith(ctx, &cordonv1.ImportSnapshotRequest{Digest: digest, Name: name})
+}
+
+// ImportSnapshotWith is ImportSnapshot with a change to the labels and annotations.
+func (c *Client) ImportSnapshotWith(ctx context.Context, req *cordonv1.ImportSnapshotRequest) (*cordonv1.Snapshot, error) {
+	resp, err := c.rpc.ImportSnapshot(ctx, req)
+	return resp.GetSnapshot(), c.translate(ctx, err)
+}
+
+// UpdateSnapshot changes the labels and annotations of one of the caller's snapshots, and returns it.
+func (c *Client) UpdateSnapshot(ctx context.Context, name string, change *cordonv1.MetadataChange) (*cordonv1.Snapshot, error) {
+	resp, err := c.rpc.UpdateSnapshot(ctx, &cordonv1.UpdateSnapshotRequest{Name: name, Metadata: change})
 	return resp.GetSnapshot(), c.translate(ctx, err)
 }

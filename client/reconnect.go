@@ -98,7 +98,7 @@ func (c *Client) interceptUnary(ctx context.Context, method string, req, resp an
 		how = retryAlways
 	case *cordonv1.GetRequest, *cordonv1.ListRequest, *cordonv1.TeardownRequest, *cordonv1.PauseRequest, *cordonv1.ResumeRequest,
 		*cordonv1.GetUsageRequest, *cordonv1.GetCountersRequest, *cordonv1.SuggestPolicyRequest,
-		*cordonv1.ListCommandsRequest, *cordonv1.SignalCommandRequest:
+		*cordonv1.UpdateSandboxRequest, *cordonv1.ListCommandsRequest, *cordonv1.SignalCommandRequest:
 		how = retryWhileSocketExists
 	case interface{ GetRequestId() string }:
 		if req.GetRequestId() != "" {

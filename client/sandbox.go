@@ -48,7 +48,15 @@ func (s *Sandbox) Teardown(ctx context.Context) (*cordonv1.TeardownResponse, err
 	return resp, s.client.translate(ctx, err)
 }
 
-// Pause freezes the sandbox's commands. Timeouts and lifetimes keep running.
+// Update changes the sandbox's labels, annotations and lifetime in one step, and returns its record.
+func (s *Sandbox) Update(ctx context.Context, change *cordonv1.UpdateSandboxRequest) (*cordonv1.Sandbox, error) {
+	req := clone(change)
+	req.Sandbox = s.ref
+	resp, err := s.client.rpc.UpdateSandbox(ctx, req)
+	return resp.GetSandbox(), s.client.translate(ctx, err)
+}
+
+// Pause freezes the sandbox's commands. Timeouts and lifetimes keep running, but for the end time.
 func (s *Sandbox) Pause(ctx context.Context) error {
 	_, err := s.client.rpc.Pause(ctx, &cordonv1.PauseRequest{Sandbox: s.ref})
 	return s.client.translate(ctx, err)

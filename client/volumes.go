@@ -12,6 +12,12 @@ var (
 	ErrVolumeInUse    = sentinel(cordonv1.ErrorReason_ERROR_REASON_VOLUME_IN_USE, "the volume is in use")
 )
 
+// CreateVolume makes an empty volume. A name that is in use is [ErrAlreadyExists].
+func (c *Client) CreateVolume(ctx context.Context, req *cordonv1.CreateVolumeRequest) (*cordonv1.Volume, error) {
+	resp, err := c.rpc.CreateVolume(ctx, req)
+	return resp.GetVolume(), c.translate(ctx, err)
+}
+
 // Volumes returns volumes, by owner and name. A nil filter means the caller's. A launch makes those
 // in its spec that do not exist.
 func (c *Client) Volumes(ctx context.Context, filter *cordonv1.ListVolumesRequest) ([]*cordonv1.Volume, error) {

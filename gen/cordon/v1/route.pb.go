@@ -269,7 +269,11 @@ type HostSecret struct {
 	Login *Login `protobuf:"bytes,14,opt,name=login,proto3" json:"login,omitempty"`
 	// Makes this the credential of one git repository, in place of hosts. It allows no
 	// host. supctl adds such a secret for each remote of the workspace that may be reached.
-	Git           *GitRemote `protobuf:"bytes,15,opt,name=git,proto3" json:"git,omitempty"`
+	Git *GitRemote `protobuf:"bytes,15,opt,name=git,proto3" json:"git,omitempty"`
+	// Makes this a header rule: these headers are set on each request to hosts, in place of what the workload sent.
+	// It has only a name, hosts, methods, paths and ca_file besides, and allows no host. At most 32 headers, and 16 KiB
+	// in all. The values read back as "". They are stored with a kept sandbox, as those of Spec.env are.
+	Headers       map[string]string `protobuf:"bytes,16,rep,name=headers,proto3" json:"headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -405,6 +409,13 @@ func (x *HostSecret) GetLogin() *Login {
 func (x *HostSecret) GetGit() *GitRemote {
 	if x != nil {
 		return x.Git
+	}
+	return nil
+}
+
+func (x *HostSecret) GetHeaders() map[string]string {
+	if x != nil {
+		return x.Headers
 	}
 	return nil
 }
@@ -1060,7 +1071,7 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"\n" +
 	"max_tokens\x18\n" +
 	" \x01(\x04R\tmaxTokens\x12!\n" +
-	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xef\x03\n" +
+	"\frewrite_urls\x18\v \x01(\bR\vrewriteUrls\"\xee\x04\n" +
 	"\n" +
 	"HostSecret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
@@ -1079,7 +1090,11 @@ const file_cordon_v1_route_proto_rawDesc = "" +
 	"max_tokens\x18\f \x01(\x04R\tmaxTokens\x12&\n" +
 	"\fno_mutations\x18\r \x01(\bH\x00R\vnoMutations\x88\x01\x01\x12&\n" +
 	"\x05login\x18\x0e \x01(\v2\x10.cordon.v1.LoginR\x05login\x12&\n" +
-	"\x03git\x18\x0f \x01(\v2\x14.cordon.v1.GitRemoteR\x03gitB\x0f\n" +
+	"\x03git\x18\x0f \x01(\v2\x14.cordon.v1.GitRemoteR\x03git\x12A\n" +
+	"\aheaders\x18\x10 \x03(\v2\".cordon.v1.HostSecret.HeadersEntryB\x03\x80\x01\x01R\aheaders\x1a:\n" +
+	"\fHeadersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x0f\n" +
 	"\r_no_mutations\"E\n" +
 	"\tGitRemote\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12&\n" +
@@ -1150,7 +1165,7 @@ func file_cordon_v1_route_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_route_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_cordon_v1_route_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_cordon_v1_route_proto_goTypes = []any{
 	(SecretForm)(0),              // 0: cordon.v1.SecretForm
 	(*Route)(nil),                // 1: cordon.v1.Route
@@ -1162,21 +1177,23 @@ var file_cordon_v1_route_proto_goTypes = []any{
 	(*RouteUsage)(nil),           // 7: cordon.v1.RouteUsage
 	(*RotateSecretRequest)(nil),  // 8: cordon.v1.RotateSecretRequest
 	(*RotateSecretResponse)(nil), // 9: cordon.v1.RotateSecretResponse
+	nil,                          // 10: cordon.v1.HostSecret.HeadersEntry
 }
 var file_cordon_v1_route_proto_depIdxs = []int32{
-	0, // 0: cordon.v1.Route.form:type_name -> cordon.v1.SecretForm
-	6, // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
-	6, // 2: cordon.v1.HostSecret.secret:type_name -> cordon.v1.Secret
-	0, // 3: cordon.v1.HostSecret.form:type_name -> cordon.v1.SecretForm
-	5, // 4: cordon.v1.HostSecret.login:type_name -> cordon.v1.Login
-	3, // 5: cordon.v1.HostSecret.git:type_name -> cordon.v1.GitRemote
-	4, // 6: cordon.v1.GitRemote.ssh:type_name -> cordon.v1.SshAccess
-	6, // 7: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	0,  // 0: cordon.v1.Route.form:type_name -> cordon.v1.SecretForm
+	6,  // 1: cordon.v1.Route.secret:type_name -> cordon.v1.Secret
+	6,  // 2: cordon.v1.HostSecret.secret:type_name -> cordon.v1.Secret
+	0,  // 3: cordon.v1.HostSecret.form:type_name -> cordon.v1.SecretForm
+	5,  // 4: cordon.v1.HostSecret.login:type_name -> cordon.v1.Login
+	3,  // 5: cordon.v1.HostSecret.git:type_name -> cordon.v1.GitRemote
+	10, // 6: cordon.v1.HostSecret.headers:type_name -> cordon.v1.HostSecret.HeadersEntry
+	4,  // 7: cordon.v1.GitRemote.ssh:type_name -> cordon.v1.SshAccess
+	6,  // 8: cordon.v1.RotateSecretRequest.secret:type_name -> cordon.v1.Secret
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_route_proto_init() }
@@ -1197,7 +1214,7 @@ func file_cordon_v1_route_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_route_proto_rawDesc), len(file_cordon_v1_route_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -146,6 +146,59 @@ func (GitMode) EnumDescriptor() ([]byte, []int) {
 	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
 }
 
+// What happens to a sandbox at Lifetime.end_time.
+type EndAction int32
+
+const (
+	// It ends, or stops if it is kept.
+	EndAction_END_ACTION_UNSPECIFIED EndAction = 0
+	// It is torn down, with its disk, even if it is kept.
+	EndAction_END_ACTION_TEARDOWN EndAction = 1
+	// It is frozen, as by Pause.
+	EndAction_END_ACTION_PAUSE EndAction = 2
+)
+
+// Enum value maps for EndAction.
+var (
+	EndAction_name = map[int32]string{
+		0: "END_ACTION_UNSPECIFIED",
+		1: "END_ACTION_TEARDOWN",
+		2: "END_ACTION_PAUSE",
+	}
+	EndAction_value = map[string]int32{
+		"END_ACTION_UNSPECIFIED": 0,
+		"END_ACTION_TEARDOWN":    1,
+		"END_ACTION_PAUSE":       2,
+	}
+)
+
+func (x EndAction) Enum() *EndAction {
+	p := new(EndAction)
+	*p = x
+	return p
+}
+
+func (x EndAction) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (EndAction) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_sandbox_proto_enumTypes[2].Descriptor()
+}
+
+func (EndAction) Type() protoreflect.EnumType {
+	return &file_cordon_v1_sandbox_proto_enumTypes[2]
+}
+
+func (x EndAction) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use EndAction.Descriptor instead.
+func (EndAction) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+}
+
 // Where a sandbox is in its life.
 type SandboxState int32
 
@@ -201,11 +254,11 @@ func (x SandboxState) String() string {
 }
 
 func (SandboxState) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[2].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[3].Descriptor()
 }
 
 func (SandboxState) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[2]
+	return &file_cordon_v1_sandbox_proto_enumTypes[3]
 }
 
 func (x SandboxState) Number() protoreflect.EnumNumber {
@@ -214,7 +267,7 @@ func (x SandboxState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SandboxState.Descriptor instead.
 func (SandboxState) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 // The description of a sandbox. Launch applies all of it or fails. The empty
@@ -293,7 +346,13 @@ type Spec struct {
 	// memory; or with keep, on a disk of up to 16 GiB.
 	DiskBytes uint64 `protobuf:"varint,25,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// Begin with the files of one of the caller's snapshots, and with its image.
-	FromSnapshot  string `protobuf:"bytes,26,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
+	FromSnapshot string `protobuf:"bytes,26,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
+	// The client's own notes on the sandbox, which the supervisor only stores and returns. They reach
+	// no event and no log. Keys are as in labels; at most 64, and 256 KiB in all.
+	Annotations map[string]string `protobuf:"bytes,27,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The most that the sandbox's disk may hold, from 8 MiB to 1 TiB. Unlike disk_bytes, it reserves nothing: the
+	// disk shares its caller's room with the others. It needs keep, and excludes disk_bytes. Default: 16 GiB.
+	MaxDiskBytes  uint64 `protobuf:"varint,28,opt,name=max_disk_bytes,json=maxDiskBytes,proto3" json:"max_disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -508,6 +567,20 @@ func (x *Spec) GetFromSnapshot() string {
 		return x.FromSnapshot
 	}
 	return ""
+}
+
+func (x *Spec) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
+func (x *Spec) GetMaxDiskBytes() uint64 {
+	if x != nil {
+		return x.MaxDiskBytes
+	}
+	return 0
 }
 
 // An empty, writable directory in memory.
@@ -1211,7 +1284,12 @@ type Lifetime struct {
 	MaxAge *durationpb.Duration `protobuf:"bytes,2,opt,name=max_age,json=maxAge,proto3" json:"max_age,omitempty"`
 	// After this long with no command, file transfer or forwarded connection. A
 	// detached command counts as one; a job that a command left behind does not.
-	IdleTimeout   *durationpb.Duration `protobuf:"bytes,3,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
+	IdleTimeout *durationpb.Duration `protobuf:"bytes,3,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
+	// At this time, if the sandbox is running. One that is paused or stopped then is left alone, and cannot
+	// be resumed, started or forked until it is given another lifetime.
+	EndTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
+	// What happens at end_time.
+	EndAction     EndAction `protobuf:"varint,5,opt,name=end_action,json=endAction,proto3,enum=cordon.v1.EndAction" json:"end_action,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1267,6 +1345,93 @@ func (x *Lifetime) GetIdleTimeout() *durationpb.Duration {
 	return nil
 }
 
+func (x *Lifetime) GetEndTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndTime
+	}
+	return nil
+}
+
+func (x *Lifetime) GetEndAction() EndAction {
+	if x != nil {
+		return x.EndAction
+	}
+	return EndAction_END_ACTION_UNSPECIFIED
+}
+
+// A change to labels and annotations. Keys that it does not name stay as they are.
+type MetadataChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Labels to add or replace.
+	Labels map[string]string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Keys of labels to remove, if they are there.
+	RemoveLabels []string `protobuf:"bytes,2,rep,name=remove_labels,json=removeLabels,proto3" json:"remove_labels,omitempty"`
+	// Annotations to add or replace.
+	Annotations map[string]string `protobuf:"bytes,3,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Keys of annotations to remove, if they are there.
+	RemoveAnnotations []string `protobuf:"bytes,4,rep,name=remove_annotations,json=removeAnnotations,proto3" json:"remove_annotations,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *MetadataChange) Reset() {
+	*x = MetadataChange{}
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MetadataChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MetadataChange) ProtoMessage() {}
+
+func (x *MetadataChange) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MetadataChange.ProtoReflect.Descriptor instead.
+func (*MetadataChange) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *MetadataChange) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *MetadataChange) GetRemoveLabels() []string {
+	if x != nil {
+		return x.RemoveLabels
+	}
+	return nil
+}
+
+func (x *MetadataChange) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
+func (x *MetadataChange) GetRemoveAnnotations() []string {
+	if x != nil {
+		return x.RemoveAnnotations
+	}
+	return nil
+}
+
 // The supervisor's record of a sandbox. GetIsolation asks the kernel instead.
 type Sandbox struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1281,7 +1446,7 @@ type Sandbox struct {
 	// Set once it has ended, failed or stopped.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
 	// The spec as launched: canonical, with defaults filled in and without the
-	// values of variables.
+	// values of variables. Its labels, annotations and lifetime are the present ones.
 	Spec *Spec `protobuf:"bytes,8,opt,name=spec,proto3" json:"spec,omitempty"`
 	// The network rules in force now.
 	Policy *Policy `protobuf:"bytes,9,opt,name=policy,proto3" json:"policy,omitempty"`
@@ -1302,7 +1467,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1479,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[12]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1492,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{12}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Sandbox) GetId() string {
@@ -1440,7 +1605,7 @@ type Waiver struct {
 
 func (x *Waiver) Reset() {
 	*x = Waiver{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1452,7 +1617,7 @@ func (x *Waiver) String() string {
 func (*Waiver) ProtoMessage() {}
 
 func (x *Waiver) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[13]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1465,7 +1630,7 @@ func (x *Waiver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiver.ProtoReflect.Descriptor instead.
 func (*Waiver) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{13}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Waiver) GetField() string {
@@ -1496,14 +1661,20 @@ type Usage struct {
 	// Processes killed for lack of memory.
 	OomKills uint32 `protobuf:"varint,6,opt,name=oom_kills,json=oomKills,proto3" json:"oom_kills,omitempty"`
 	// Forks refused by the sandbox's pid limit.
-	PidLimitHits  uint32 `protobuf:"varint,7,opt,name=pid_limit_hits,json=pidLimitHits,proto3" json:"pid_limit_hits,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	PidLimitHits uint32 `protobuf:"varint,7,opt,name=pid_limit_hits,json=pidLimitHits,proto3" json:"pid_limit_hits,omitempty"`
+	// The part of memory_bytes that caches files.
+	PageCacheBytes uint64 `protobuf:"varint,8,opt,name=page_cache_bytes,json=pageCacheBytes,proto3" json:"page_cache_bytes,omitempty"`
+	// The room that the files on the sandbox's disk take. Zero in a command's usage, and without a disk.
+	DiskUsedBytes uint64 `protobuf:"varint,9,opt,name=disk_used_bytes,json=diskUsedBytes,proto3" json:"disk_used_bytes,omitempty"`
+	// That, and the room that is free on the disk now.
+	DiskTotalBytes uint64 `protobuf:"varint,10,opt,name=disk_total_bytes,json=diskTotalBytes,proto3" json:"disk_total_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1515,7 +1686,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_sandbox_proto_msgTypes[14]
+	mi := &file_cordon_v1_sandbox_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1528,7 +1699,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{14}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Usage) GetUserCpu() *durationpb.Duration {
@@ -1580,11 +1751,32 @@ func (x *Usage) GetPidLimitHits() uint32 {
 	return 0
 }
 
+func (x *Usage) GetPageCacheBytes() uint64 {
+	if x != nil {
+		return x.PageCacheBytes
+	}
+	return 0
+}
+
+func (x *Usage) GetDiskUsedBytes() uint64 {
+	if x != nil {
+		return x.DiskUsedBytes
+	}
+	return 0
+}
+
+func (x *Usage) GetDiskTotalBytes() uint64 {
+	if x != nil {
+		return x.DiskTotalBytes
+	}
+	return 0
+}
+
 var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\b\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfd\t\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1615,11 +1807,16 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x04keep\x18\x18 \x01(\bR\x04keep\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x19 \x01(\x04R\tdiskBytes\x12#\n" +
-	"\rfrom_snapshot\x18\x1a \x01(\tR\ffromSnapshot\x1a9\n" +
+	"\rfrom_snapshot\x18\x1a \x01(\tR\ffromSnapshot\x12B\n" +
+	"\vannotations\x18\x1b \x03(\v2 .cordon.v1.Spec.AnnotationsEntryR\vannotations\x12$\n" +
+	"\x0emax_disk_bytes\x18\x1c \x01(\x04R\fmaxDiskBytes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\">\n" +
 	"\x05Tmpfs\x12\x16\n" +
@@ -1674,11 +1871,25 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x04User\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\rR\x03uid\x12\x15\n" +
 	"\x03gid\x18\x02 \x01(\rH\x00R\x03gid\x88\x01\x01B\x06\n" +
-	"\x04_gid\"\xa6\x01\n" +
+	"\x04_gid\"\x92\x02\n" +
 	"\bLifetime\x12(\n" +
 	"\x10ends_with_client\x18\x01 \x01(\bR\x0eendsWithClient\x122\n" +
 	"\amax_age\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06maxAge\x12<\n" +
-	"\fidle_timeout\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\"\xe7\x04\n" +
+	"\fidle_timeout\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x125\n" +
+	"\bend_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x123\n" +
+	"\n" +
+	"end_action\x18\x05 \x01(\x0e2\x14.cordon.v1.EndActionR\tendAction\"\xec\x02\n" +
+	"\x0eMetadataChange\x12=\n" +
+	"\x06labels\x18\x01 \x03(\v2%.cordon.v1.MetadataChange.LabelsEntryR\x06labels\x12#\n" +
+	"\rremove_labels\x18\x02 \x03(\tR\fremoveLabels\x12L\n" +
+	"\vannotations\x18\x03 \x03(\v2*.cordon.v1.MetadataChange.AnnotationsEntryR\vannotations\x12-\n" +
+	"\x12remove_annotations\x18\x04 \x03(\tR\x11removeAnnotations\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x04\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x126\n" +
@@ -1702,7 +1913,7 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"@\n" +
 	"\x06Waiver\x12\x14\n" +
 	"\x05field\x18\x01 \x01(\tR\x05field\x12 \n" +
-	"\vdescription\x18\x02 \x01(\tR\vdescription\"\x9d\x02\n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\"\x99\x03\n" +
 	"\x05Usage\x124\n" +
 	"\buser_cpu\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\auserCpu\x128\n" +
 	"\n" +
@@ -1711,7 +1922,11 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x12\n" +
 	"\x04pids\x18\x05 \x01(\rR\x04pids\x12\x1b\n" +
 	"\toom_kills\x18\x06 \x01(\rR\boomKills\x12$\n" +
-	"\x0epid_limit_hits\x18\a \x01(\rR\fpidLimitHits*g\n" +
+	"\x0epid_limit_hits\x18\a \x01(\rR\fpidLimitHits\x12(\n" +
+	"\x10page_cache_bytes\x18\b \x01(\x04R\x0epageCacheBytes\x12&\n" +
+	"\x0fdisk_used_bytes\x18\t \x01(\x04R\rdiskUsedBytes\x12(\n" +
+	"\x10disk_total_bytes\x18\n" +
+	" \x01(\x04R\x0ediskTotalBytes*g\n" +
 	"\x0eFilesystemMode\x12\x1f\n" +
 	"\x1bFILESYSTEM_MODE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16FILESYSTEM_MODE_SCOPED\x10\x01\x12\x18\n" +
@@ -1722,7 +1937,11 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x0fGIT_MODE_HIDDEN\x10\x02\x12\x13\n" +
 	"\x0fGIT_MODE_SHARED\x10\x03\x12\x14\n" +
 	"\x10GIT_MODE_PRIVATE\x10\x04\x12\x11\n" +
-	"\rGIT_MODE_SYNC\x10\x05*\xe6\x01\n" +
+	"\rGIT_MODE_SYNC\x10\x05*V\n" +
+	"\tEndAction\x12\x1a\n" +
+	"\x16END_ACTION_UNSPECIFIED\x10\x00\x12\x17\n" +
+	"\x13END_ACTION_TEARDOWN\x10\x01\x12\x14\n" +
+	"\x10END_ACTION_PAUSE\x10\x02*\xe6\x01\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n" +
@@ -1745,85 +1964,95 @@ func file_cordon_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_sandbox_proto_rawDescData
 }
 
-var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_cordon_v1_sandbox_proto_goTypes = []any{
 	(FilesystemMode)(0),           // 0: cordon.v1.FilesystemMode
 	(GitMode)(0),                  // 1: cordon.v1.GitMode
-	(SandboxState)(0),             // 2: cordon.v1.SandboxState
-	(*Spec)(nil),                  // 3: cordon.v1.Spec
-	(*Tmpfs)(nil),                 // 4: cordon.v1.Tmpfs
-	(*VolumeMount)(nil),           // 5: cordon.v1.VolumeMount
-	(*Layout)(nil),                // 6: cordon.v1.Layout
-	(*Place)(nil),                 // 7: cordon.v1.Place
-	(*Image)(nil),                 // 8: cordon.v1.Image
-	(*Workspace)(nil),             // 9: cordon.v1.Workspace
-	(*Mount)(nil),                 // 10: cordon.v1.Mount
-	(*Broker)(nil),                // 11: cordon.v1.Broker
-	(*Limits)(nil),                // 12: cordon.v1.Limits
-	(*User)(nil),                  // 13: cordon.v1.User
-	(*Lifetime)(nil),              // 14: cordon.v1.Lifetime
-	(*Sandbox)(nil),               // 15: cordon.v1.Sandbox
-	(*Waiver)(nil),                // 16: cordon.v1.Waiver
-	(*Usage)(nil),                 // 17: cordon.v1.Usage
-	nil,                           // 18: cordon.v1.Spec.LabelsEntry
-	nil,                           // 19: cordon.v1.Spec.EnvEntry
-	nil,                           // 20: cordon.v1.VolumeMount.LabelsEntry
-	nil,                           // 21: cordon.v1.Layout.SkillsEntry
-	nil,                           // 22: cordon.v1.Sandbox.LabelsEntry
-	(*Network)(nil),               // 23: cordon.v1.Network
-	(*Route)(nil),                 // 24: cordon.v1.Route
-	(*HostSecret)(nil),            // 25: cordon.v1.HostSecret
-	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
-	(*Policy)(nil),                // 28: cordon.v1.Policy
-	(*Ask)(nil),                   // 29: cordon.v1.Ask
-	(*Advice)(nil),                // 30: cordon.v1.Advice
+	(EndAction)(0),                // 2: cordon.v1.EndAction
+	(SandboxState)(0),             // 3: cordon.v1.SandboxState
+	(*Spec)(nil),                  // 4: cordon.v1.Spec
+	(*Tmpfs)(nil),                 // 5: cordon.v1.Tmpfs
+	(*VolumeMount)(nil),           // 6: cordon.v1.VolumeMount
+	(*Layout)(nil),                // 7: cordon.v1.Layout
+	(*Place)(nil),                 // 8: cordon.v1.Place
+	(*Image)(nil),                 // 9: cordon.v1.Image
+	(*Workspace)(nil),             // 10: cordon.v1.Workspace
+	(*Mount)(nil),                 // 11: cordon.v1.Mount
+	(*Broker)(nil),                // 12: cordon.v1.Broker
+	(*Limits)(nil),                // 13: cordon.v1.Limits
+	(*User)(nil),                  // 14: cordon.v1.User
+	(*Lifetime)(nil),              // 15: cordon.v1.Lifetime
+	(*MetadataChange)(nil),        // 16: cordon.v1.MetadataChange
+	(*Sandbox)(nil),               // 17: cordon.v1.Sandbox
+	(*Waiver)(nil),                // 18: cordon.v1.Waiver
+	(*Usage)(nil),                 // 19: cordon.v1.Usage
+	nil,                           // 20: cordon.v1.Spec.LabelsEntry
+	nil,                           // 21: cordon.v1.Spec.EnvEntry
+	nil,                           // 22: cordon.v1.Spec.AnnotationsEntry
+	nil,                           // 23: cordon.v1.VolumeMount.LabelsEntry
+	nil,                           // 24: cordon.v1.Layout.SkillsEntry
+	nil,                           // 25: cordon.v1.MetadataChange.LabelsEntry
+	nil,                           // 26: cordon.v1.MetadataChange.AnnotationsEntry
+	nil,                           // 27: cordon.v1.Sandbox.LabelsEntry
+	(*Network)(nil),               // 28: cordon.v1.Network
+	(*Route)(nil),                 // 29: cordon.v1.Route
+	(*HostSecret)(nil),            // 30: cordon.v1.HostSecret
+	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
+	(*Policy)(nil),                // 33: cordon.v1.Policy
+	(*Ask)(nil),                   // 34: cordon.v1.Ask
+	(*Advice)(nil),                // 35: cordon.v1.Advice
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
-	18, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
-	9,  // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
-	10, // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
-	23, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
-	11, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
-	12, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
-	19, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
-	13, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
-	14, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
+	20, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
+	10, // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
+	11, // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
+	28, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
+	12, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
+	13, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
+	21, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
+	14, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
+	15, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
 	0,  // 9: cordon.v1.Spec.filesystem:type_name -> cordon.v1.FilesystemMode
-	4,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
-	6,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
-	8,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
-	24, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
-	25, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
-	5,  // 15: cordon.v1.Spec.volumes:type_name -> cordon.v1.VolumeMount
-	20, // 16: cordon.v1.VolumeMount.labels:type_name -> cordon.v1.VolumeMount.LabelsEntry
-	7,  // 17: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
-	7,  // 18: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
-	7,  // 19: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
-	7,  // 20: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
-	21, // 21: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
-	7,  // 22: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
-	1,  // 23: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	26, // 24: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	26, // 25: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	22, // 26: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	2,  // 27: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	27, // 28: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	27, // 29: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	3,  // 30: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	28, // 31: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	29, // 32: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	16, // 33: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	30, // 34: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
-	26, // 35: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	26, // 36: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	7,  // 37: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	5,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
+	7,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
+	9,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
+	29, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
+	30, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
+	6,  // 15: cordon.v1.Spec.volumes:type_name -> cordon.v1.VolumeMount
+	22, // 16: cordon.v1.Spec.annotations:type_name -> cordon.v1.Spec.AnnotationsEntry
+	23, // 17: cordon.v1.VolumeMount.labels:type_name -> cordon.v1.VolumeMount.LabelsEntry
+	8,  // 18: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	8,  // 19: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	8,  // 20: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	8,  // 21: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	24, // 22: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	8,  // 23: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	1,  // 24: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	31, // 25: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	31, // 26: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	32, // 27: cordon.v1.Lifetime.end_time:type_name -> google.protobuf.Timestamp
+	2,  // 28: cordon.v1.Lifetime.end_action:type_name -> cordon.v1.EndAction
+	25, // 29: cordon.v1.MetadataChange.labels:type_name -> cordon.v1.MetadataChange.LabelsEntry
+	26, // 30: cordon.v1.MetadataChange.annotations:type_name -> cordon.v1.MetadataChange.AnnotationsEntry
+	27, // 31: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	3,  // 32: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	32, // 33: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	32, // 34: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	4,  // 35: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	33, // 36: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	34, // 37: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	18, // 38: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	35, // 39: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
+	31, // 40: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	31, // 41: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	8,  // 42: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -1840,8 +2069,8 @@ func file_cordon_v1_sandbox_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_sandbox_proto_rawDesc), len(file_cordon_v1_sandbox_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   20,
+			NumEnums:      4,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -22,7 +22,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// A sandbox's own files at one instant. It never changes, and only its owner can use it.
+// A sandbox's own files at one instant. The files never change, and only its owner can use it.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique among its owner's snapshots.
@@ -38,7 +38,11 @@ type Snapshot struct {
 	// The source or the reference of its sandbox's image. Empty if that had none.
 	Image string `protobuf:"bytes,6,opt,name=image,proto3" json:"image,omitempty"`
 	// Commands are root in sandboxes that start from it.
-	Root          bool `protobuf:"varint,7,opt,name=root,proto3" json:"root,omitempty"`
+	Root bool `protobuf:"varint,7,opt,name=root,proto3" json:"root,omitempty"`
+	// Bounded as Spec.labels.
+	Labels map[string]string `protobuf:"bytes,8,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Bounded as Spec.annotations. PushSnapshot writes them, and the labels, to the registry.
+	Annotations   map[string]string `protobuf:"bytes,9,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -122,12 +126,30 @@ func (x *Snapshot) GetRoot() bool {
 	return false
 }
 
+func (x *Snapshot) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Snapshot) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
 type SaveSnapshotRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One of the caller's own that has a disk. It may be running, paused or stopped.
 	Sandbox string `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Required, and not in use. It has the syntax of a sandbox's name.
-	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Default: none. The sandbox's are not copied.
+	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Default: none. The sandbox's are not copied.
+	Annotations   map[string]string `protobuf:"bytes,4,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -174,6 +196,20 @@ func (x *SaveSnapshotRequest) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *SaveSnapshotRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *SaveSnapshotRequest) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
 }
 
 type SaveSnapshotResponse struct {
@@ -224,7 +260,9 @@ func (x *SaveSnapshotResponse) GetSnapshot() *Snapshot {
 type ListSnapshotsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// List every caller's snapshots. Admins only. Default: the caller's own.
-	AllOwners     bool `protobuf:"varint,1,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	AllOwners bool `protobuf:"varint,1,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	// Only snapshots with all of these labels.
+	Labels        map[string]string `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -264,6 +302,13 @@ func (x *ListSnapshotsRequest) GetAllOwners() bool {
 		return x.AllOwners
 	}
 	return false
+}
+
+func (x *ListSnapshotsRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
 }
 
 type ListSnapshotsResponse struct {
@@ -311,6 +356,105 @@ func (x *ListSnapshotsResponse) GetSnapshots() []*Snapshot {
 	return nil
 }
 
+type UpdateSnapshotRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. One of the caller's snapshots.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Default: no change.
+	Metadata      *MetadataChange `protobuf:"bytes,2,opt,name=metadata,proto3" json:"metadata,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSnapshotRequest) Reset() {
+	*x = UpdateSnapshotRequest{}
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSnapshotRequest) ProtoMessage() {}
+
+func (x *UpdateSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*UpdateSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *UpdateSnapshotRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *UpdateSnapshotRequest) GetMetadata() *MetadataChange {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
+type UpdateSnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The change is durable by now.
+	Snapshot      *Snapshot `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSnapshotResponse) Reset() {
+	*x = UpdateSnapshotResponse{}
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSnapshotResponse) ProtoMessage() {}
+
+func (x *UpdateSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*UpdateSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *UpdateSnapshotResponse) GetSnapshot() *Snapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
 type RemoveSnapshotRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
@@ -323,7 +467,7 @@ type RemoveSnapshotRequest struct {
 
 func (x *RemoveSnapshotRequest) Reset() {
 	*x = RemoveSnapshotRequest{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[5]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -335,7 +479,7 @@ func (x *RemoveSnapshotRequest) String() string {
 func (*RemoveSnapshotRequest) ProtoMessage() {}
 
 func (x *RemoveSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[5]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -348,7 +492,7 @@ func (x *RemoveSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*RemoveSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RemoveSnapshotRequest) GetName() string {
@@ -373,7 +517,7 @@ type RemoveSnapshotResponse struct {
 
 func (x *RemoveSnapshotResponse) Reset() {
 	*x = RemoveSnapshotResponse{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[6]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -385,7 +529,7 @@ func (x *RemoveSnapshotResponse) String() string {
 func (*RemoveSnapshotResponse) ProtoMessage() {}
 
 func (x *RemoveSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[6]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -398,7 +542,7 @@ func (x *RemoveSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*RemoveSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{8}
 }
 
 type PushSnapshotRequest struct {
@@ -415,7 +559,7 @@ type PushSnapshotRequest struct {
 
 func (x *PushSnapshotRequest) Reset() {
 	*x = PushSnapshotRequest{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[7]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -427,7 +571,7 @@ func (x *PushSnapshotRequest) String() string {
 func (*PushSnapshotRequest) ProtoMessage() {}
 
 func (x *PushSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[7]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -440,7 +584,7 @@ func (x *PushSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*PushSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PushSnapshotRequest) GetName() string {
@@ -474,7 +618,7 @@ type PushSnapshotResponse struct {
 
 func (x *PushSnapshotResponse) Reset() {
 	*x = PushSnapshotResponse{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[8]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -486,7 +630,7 @@ func (x *PushSnapshotResponse) String() string {
 func (*PushSnapshotResponse) ProtoMessage() {}
 
 func (x *PushSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[8]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -499,7 +643,7 @@ func (x *PushSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*PushSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PushSnapshotResponse) GetReference() string {
@@ -514,14 +658,16 @@ type ImportSnapshotRequest struct {
 	// Required. That of an image which PushSnapshot made, and PullImage has returned.
 	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// Required, and not in use.
-	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// How its labels and annotations differ from those that it was pushed with. Default: they are the same.
+	Metadata      *MetadataChange `protobuf:"bytes,3,opt,name=metadata,proto3" json:"metadata,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ImportSnapshotRequest) Reset() {
 	*x = ImportSnapshotRequest{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[9]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -533,7 +679,7 @@ func (x *ImportSnapshotRequest) String() string {
 func (*ImportSnapshotRequest) ProtoMessage() {}
 
 func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[9]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -546,7 +692,7 @@ func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ImportSnapshotRequest) GetDigest() string {
@@ -563,6 +709,13 @@ func (x *ImportSnapshotRequest) GetName() string {
 	return ""
 }
 
+func (x *ImportSnapshotRequest) GetMetadata() *MetadataChange {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
 type ImportSnapshotResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// It keeps the image from being pruned.
@@ -573,7 +726,7 @@ type ImportSnapshotResponse struct {
 
 func (x *ImportSnapshotResponse) Reset() {
 	*x = ImportSnapshotResponse{}
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[10]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -585,7 +738,7 @@ func (x *ImportSnapshotResponse) String() string {
 func (*ImportSnapshotResponse) ProtoMessage() {}
 
 func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_snapshot_proto_msgTypes[10]
+	mi := &file_cordon_v1_snapshot_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -598,7 +751,7 @@ func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_snapshot_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ImportSnapshotResponse) GetSnapshot() *Snapshot {
@@ -612,7 +765,7 @@ var File_cordon_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x18cordon/v1/snapshot.proto\x12\tcordon.v1\x1a\x15cordon/v1/image.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\x01\n" +
+	"\x18cordon/v1/snapshot.proto\x12\tcordon.v1\x1a\x15cordon/v1/image.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x03\n" +
 	"\bSnapshot\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\towner_uid\x18\x02 \x01(\rR\bownerUid\x12;\n" +
@@ -622,17 +775,42 @@ const file_cordon_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"size_bytes\x18\x05 \x01(\x04R\tsizeBytes\x12\x14\n" +
 	"\x05image\x18\x06 \x01(\tR\x05image\x12\x12\n" +
-	"\x04root\x18\a \x01(\bR\x04root\"C\n" +
+	"\x04root\x18\a \x01(\bR\x04root\x127\n" +
+	"\x06labels\x18\b \x03(\v2\x1f.cordon.v1.Snapshot.LabelsEntryR\x06labels\x12F\n" +
+	"\vannotations\x18\t \x03(\v2$.cordon.v1.Snapshot.AnnotationsEntryR\vannotations\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd5\x02\n" +
 	"\x13SaveSnapshotRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"G\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12B\n" +
+	"\x06labels\x18\x03 \x03(\v2*.cordon.v1.SaveSnapshotRequest.LabelsEntryR\x06labels\x12Q\n" +
+	"\vannotations\x18\x04 \x03(\v2/.cordon.v1.SaveSnapshotRequest.AnnotationsEntryR\vannotations\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"G\n" +
 	"\x14SaveSnapshotResponse\x12/\n" +
-	"\bsnapshot\x18\x01 \x01(\v2\x13.cordon.v1.SnapshotR\bsnapshot\"5\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x13.cordon.v1.SnapshotR\bsnapshot\"\xb5\x01\n" +
 	"\x14ListSnapshotsRequest\x12\x1d\n" +
 	"\n" +
-	"all_owners\x18\x01 \x01(\bR\tallOwners\"J\n" +
+	"all_owners\x18\x01 \x01(\bR\tallOwners\x12C\n" +
+	"\x06labels\x18\x02 \x03(\v2+.cordon.v1.ListSnapshotsRequest.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"J\n" +
 	"\x15ListSnapshotsResponse\x121\n" +
-	"\tsnapshots\x18\x01 \x03(\v2\x13.cordon.v1.SnapshotR\tsnapshots\"[\n" +
+	"\tsnapshots\x18\x01 \x03(\v2\x13.cordon.v1.SnapshotR\tsnapshots\"b\n" +
+	"\x15UpdateSnapshotRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
+	"\bmetadata\x18\x02 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\"I\n" +
+	"\x16UpdateSnapshotResponse\x12/\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x13.cordon.v1.SnapshotR\bsnapshot\"[\n" +
 	"\x15RemoveSnapshotRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\towner_uid\x18\x02 \x01(\rH\x00R\bownerUid\x88\x01\x01B\f\n" +
@@ -644,10 +822,11 @@ const file_cordon_v1_snapshot_proto_rawDesc = "" +
 	"\treference\x18\x02 \x01(\tR\treference\x12@\n" +
 	"\vcredentials\x18\x03 \x01(\v2\x1e.cordon.v1.RegistryCredentialsR\vcredentials\"4\n" +
 	"\x14PushSnapshotResponse\x12\x1c\n" +
-	"\treference\x18\x01 \x01(\tR\treference\"C\n" +
+	"\treference\x18\x01 \x01(\tR\treference\"z\n" +
 	"\x15ImportSnapshotRequest\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"I\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x125\n" +
+	"\bmetadata\x18\x03 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\"I\n" +
 	"\x16ImportSnapshotResponse\x12/\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x13.cordon.v1.SnapshotR\bsnapshotB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
@@ -663,33 +842,49 @@ func file_cordon_v1_snapshot_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_snapshot_proto_rawDescData
 }
 
-var file_cordon_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_cordon_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_cordon_v1_snapshot_proto_goTypes = []any{
 	(*Snapshot)(nil),               // 0: cordon.v1.Snapshot
 	(*SaveSnapshotRequest)(nil),    // 1: cordon.v1.SaveSnapshotRequest
 	(*SaveSnapshotResponse)(nil),   // 2: cordon.v1.SaveSnapshotResponse
 	(*ListSnapshotsRequest)(nil),   // 3: cordon.v1.ListSnapshotsRequest
 	(*ListSnapshotsResponse)(nil),  // 4: cordon.v1.ListSnapshotsResponse
-	(*RemoveSnapshotRequest)(nil),  // 5: cordon.v1.RemoveSnapshotRequest
-	(*RemoveSnapshotResponse)(nil), // 6: cordon.v1.RemoveSnapshotResponse
-	(*PushSnapshotRequest)(nil),    // 7: cordon.v1.PushSnapshotRequest
-	(*PushSnapshotResponse)(nil),   // 8: cordon.v1.PushSnapshotResponse
-	(*ImportSnapshotRequest)(nil),  // 9: cordon.v1.ImportSnapshotRequest
-	(*ImportSnapshotResponse)(nil), // 10: cordon.v1.ImportSnapshotResponse
-	(*timestamppb.Timestamp)(nil),  // 11: google.protobuf.Timestamp
-	(*RegistryCredentials)(nil),    // 12: cordon.v1.RegistryCredentials
+	(*UpdateSnapshotRequest)(nil),  // 5: cordon.v1.UpdateSnapshotRequest
+	(*UpdateSnapshotResponse)(nil), // 6: cordon.v1.UpdateSnapshotResponse
+	(*RemoveSnapshotRequest)(nil),  // 7: cordon.v1.RemoveSnapshotRequest
+	(*RemoveSnapshotResponse)(nil), // 8: cordon.v1.RemoveSnapshotResponse
+	(*PushSnapshotRequest)(nil),    // 9: cordon.v1.PushSnapshotRequest
+	(*PushSnapshotResponse)(nil),   // 10: cordon.v1.PushSnapshotResponse
+	(*ImportSnapshotRequest)(nil),  // 11: cordon.v1.ImportSnapshotRequest
+	(*ImportSnapshotResponse)(nil), // 12: cordon.v1.ImportSnapshotResponse
+	nil,                            // 13: cordon.v1.Snapshot.LabelsEntry
+	nil,                            // 14: cordon.v1.Snapshot.AnnotationsEntry
+	nil,                            // 15: cordon.v1.SaveSnapshotRequest.LabelsEntry
+	nil,                            // 16: cordon.v1.SaveSnapshotRequest.AnnotationsEntry
+	nil,                            // 17: cordon.v1.ListSnapshotsRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil),  // 18: google.protobuf.Timestamp
+	(*MetadataChange)(nil),         // 19: cordon.v1.MetadataChange
+	(*RegistryCredentials)(nil),    // 20: cordon.v1.RegistryCredentials
 }
 var file_cordon_v1_snapshot_proto_depIdxs = []int32{
-	11, // 0: cordon.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
-	0,  // 1: cordon.v1.SaveSnapshotResponse.snapshot:type_name -> cordon.v1.Snapshot
-	0,  // 2: cordon.v1.ListSnapshotsResponse.snapshots:type_name -> cordon.v1.Snapshot
-	12, // 3: cordon.v1.PushSnapshotRequest.credentials:type_name -> cordon.v1.RegistryCredentials
-	0,  // 4: cordon.v1.ImportSnapshotResponse.snapshot:type_name -> cordon.v1.Snapshot
-	5,  // [5:5] is the sub-list for method output_type
-	5,  // [5:5] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	18, // 0: cordon.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
+	13, // 1: cordon.v1.Snapshot.labels:type_name -> cordon.v1.Snapshot.LabelsEntry
+	14, // 2: cordon.v1.Snapshot.annotations:type_name -> cordon.v1.Snapshot.AnnotationsEntry
+	15, // 3: cordon.v1.SaveSnapshotRequest.labels:type_name -> cordon.v1.SaveSnapshotRequest.LabelsEntry
+	16, // 4: cordon.v1.SaveSnapshotRequest.annotations:type_name -> cordon.v1.SaveSnapshotRequest.AnnotationsEntry
+	0,  // 5: cordon.v1.SaveSnapshotResponse.snapshot:type_name -> cordon.v1.Snapshot
+	17, // 6: cordon.v1.ListSnapshotsRequest.labels:type_name -> cordon.v1.ListSnapshotsRequest.LabelsEntry
+	0,  // 7: cordon.v1.ListSnapshotsResponse.snapshots:type_name -> cordon.v1.Snapshot
+	19, // 8: cordon.v1.UpdateSnapshotRequest.metadata:type_name -> cordon.v1.MetadataChange
+	0,  // 9: cordon.v1.UpdateSnapshotResponse.snapshot:type_name -> cordon.v1.Snapshot
+	20, // 10: cordon.v1.PushSnapshotRequest.credentials:type_name -> cordon.v1.RegistryCredentials
+	19, // 11: cordon.v1.ImportSnapshotRequest.metadata:type_name -> cordon.v1.MetadataChange
+	0,  // 12: cordon.v1.ImportSnapshotResponse.snapshot:type_name -> cordon.v1.Snapshot
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_snapshot_proto_init() }
@@ -698,14 +893,15 @@ func file_cordon_v1_snapshot_proto_init() {
 		return
 	}
 	file_cordon_v1_image_proto_init()
-	file_cordon_v1_snapshot_proto_msgTypes[5].OneofWrappers = []any{}
+	file_cordon_v1_sandbox_proto_init()
+	file_cordon_v1_snapshot_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_snapshot_proto_rawDesc), len(file_cordon_v1_snapshot_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

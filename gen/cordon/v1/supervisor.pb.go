@@ -29,7 +29,10 @@ type LaunchRequest struct {
 	NoWait bool `protobuf:"varint,2,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
 	// Makes the call safe to retry: while the sandbox that this id launched is
 	// on record, the same request returns it. At most 128 bytes.
-	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// What a retry must repeat, in place of the spec, to count as the same request. It is for a client
+	// whose spec has a time or a random value in it. At most 128 bytes. Default: the spec is compared.
+	RequestDigest string `protobuf:"bytes,4,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -81,6 +84,13 @@ func (x *LaunchRequest) GetNoWait() bool {
 func (x *LaunchRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
+	}
+	return ""
+}
+
+func (x *LaunchRequest) GetRequestDigest() string {
+	if x != nil {
+		return x.RequestDigest
 	}
 	return ""
 }
@@ -333,7 +343,9 @@ type StartSandboxRequest struct {
 	// remote whose token was given as a value goes without.
 	Remotes []*HostSecret `protobuf:"bytes,3,rep,name=remotes,proto3" json:"remotes,omitempty"`
 	// A larger size for its disk, from now on. Default: that of its spec.
-	DiskBytes     uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	DiskBytes uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// A lifetime in place of the one that it has, as in UpdateSandboxRequest. Default: it keeps its own.
+	Lifetime      *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -396,6 +408,13 @@ func (x *StartSandboxRequest) GetDiskBytes() uint64 {
 	return 0
 }
 
+func (x *StartSandboxRequest) GetLifetime() *Lifetime {
+	if x != nil {
+		return x.Lifetime
+	}
+	return nil
+}
+
 type StartSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -449,7 +468,11 @@ type ForkRequest struct {
 	// As in StartSandboxRequest. Default: those of a sandbox that is running.
 	Secrets map[string]*Secret `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// As in StartSandboxRequest.
-	Remotes       []*HostSecret `protobuf:"bytes,4,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	Remotes []*HostSecret `protobuf:"bytes,4,rep,name=remotes,proto3" json:"remotes,omitempty"`
+	// The forks' lifetime, without ends_with_client. Default: that of the sandbox.
+	Lifetime *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	// How the forks' labels and annotations differ from the sandbox's. Default: they are the same.
+	Metadata      *MetadataChange `protobuf:"bytes,6,opt,name=metadata,proto3" json:"metadata,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -512,6 +535,20 @@ func (x *ForkRequest) GetRemotes() []*HostSecret {
 	return nil
 }
 
+func (x *ForkRequest) GetLifetime() *Lifetime {
+	if x != nil {
+		return x.Lifetime
+	}
+	return nil
+}
+
+func (x *ForkRequest) GetMetadata() *MetadataChange {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
 type ForkResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As List returns them.
@@ -557,6 +594,114 @@ func (x *ForkResponse) GetSandboxes() []*Sandbox {
 	return nil
 }
 
+type UpdateSandboxRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Default: labels and annotations stay as they are.
+	Metadata *MetadataChange `protobuf:"bytes,2,opt,name=metadata,proto3" json:"metadata,omitempty"`
+	// Replaces the whole lifetime, but for ends_with_client, which cannot be changed. An end_time
+	// that has passed takes effect at once. Default: the lifetime stays as it is.
+	Lifetime      *Lifetime `protobuf:"bytes,3,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSandboxRequest) Reset() {
+	*x = UpdateSandboxRequest{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSandboxRequest) ProtoMessage() {}
+
+func (x *UpdateSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSandboxRequest.ProtoReflect.Descriptor instead.
+func (*UpdateSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *UpdateSandboxRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *UpdateSandboxRequest) GetMetadata() *MetadataChange {
+	if x != nil {
+		return x.Metadata
+	}
+	return nil
+}
+
+func (x *UpdateSandboxRequest) GetLifetime() *Lifetime {
+	if x != nil {
+		return x.Lifetime
+	}
+	return nil
+}
+
+type UpdateSandboxResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As List returns it.
+	Sandbox       *Sandbox `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSandboxResponse) Reset() {
+	*x = UpdateSandboxResponse{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSandboxResponse) ProtoMessage() {}
+
+func (x *UpdateSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSandboxResponse.ProtoReflect.Descriptor instead.
+func (*UpdateSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *UpdateSandboxResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
 type GetRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -571,7 +716,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -583,7 +728,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[10]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -596,7 +741,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetRequest) GetSandbox() string {
@@ -629,7 +774,7 @@ type GetResponse struct {
 
 func (x *GetResponse) Reset() {
 	*x = GetResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -641,7 +786,7 @@ func (x *GetResponse) String() string {
 func (*GetResponse) ProtoMessage() {}
 
 func (x *GetResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[11]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -654,7 +799,7 @@ func (x *GetResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResponse.ProtoReflect.Descriptor instead.
 func (*GetResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{11}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetResponse) GetSandbox() *Sandbox {
@@ -676,7 +821,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -688,7 +833,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[12]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -701,7 +846,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{12}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListRequest) GetLabels() map[string]string {
@@ -728,7 +873,7 @@ type ListResponse struct {
 
 func (x *ListResponse) Reset() {
 	*x = ListResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -740,7 +885,7 @@ func (x *ListResponse) String() string {
 func (*ListResponse) ProtoMessage() {}
 
 func (x *ListResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[13]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -753,7 +898,7 @@ func (x *ListResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListResponse.ProtoReflect.Descriptor instead.
 func (*ListResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{13}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListResponse) GetSandboxes() []*Sandbox {
@@ -772,7 +917,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -784,7 +929,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[14]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -797,7 +942,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{14}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PauseRequest) GetSandbox() string {
@@ -815,7 +960,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -827,7 +972,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[15]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -840,7 +985,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{15}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{17}
 }
 
 type ResumeRequest struct {
@@ -852,7 +997,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +1009,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[16]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +1022,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{16}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ResumeRequest) GetSandbox() string {
@@ -895,7 +1040,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -907,7 +1052,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[17]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -920,7 +1065,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{17}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{19}
 }
 
 type GetUsageRequest struct {
@@ -932,7 +1077,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -944,7 +1089,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[18]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -957,7 +1102,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{18}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetUsageRequest) GetSandbox() string {
@@ -976,7 +1121,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -988,7 +1133,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[19]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1001,7 +1146,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{19}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetUsageResponse) GetUsage() *Usage {
@@ -1020,7 +1165,7 @@ type GetIsolationRequest struct {
 
 func (x *GetIsolationRequest) Reset() {
 	*x = GetIsolationRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1177,7 @@ func (x *GetIsolationRequest) String() string {
 func (*GetIsolationRequest) ProtoMessage() {}
 
 func (x *GetIsolationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[20]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1190,7 @@ func (x *GetIsolationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetIsolationRequest.ProtoReflect.Descriptor instead.
 func (*GetIsolationRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{20}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetIsolationRequest) GetSandbox() string {
@@ -1064,7 +1209,7 @@ type GetIsolationResponse struct {
 
 func (x *GetIsolationResponse) Reset() {
 	*x = GetIsolationResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1076,7 +1221,7 @@ func (x *GetIsolationResponse) String() string {
 func (*GetIsolationResponse) ProtoMessage() {}
 
 func (x *GetIsolationResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[21]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1089,7 +1234,7 @@ func (x *GetIsolationResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetIsolationResponse.ProtoReflect.Descriptor instead.
 func (*GetIsolationResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{21}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetIsolationResponse) GetIsolation() *Isolation {
@@ -1112,7 +1257,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1269,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[22]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1282,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{22}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ExecRequest) GetRequest() isExecRequest_Request {
@@ -1210,7 +1355,7 @@ type ExecStart struct {
 
 func (x *ExecStart) Reset() {
 	*x = ExecStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1222,7 +1367,7 @@ func (x *ExecStart) String() string {
 func (*ExecStart) ProtoMessage() {}
 
 func (x *ExecStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[23]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1235,7 +1380,7 @@ func (x *ExecStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecStart.ProtoReflect.Descriptor instead.
 func (*ExecStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{23}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ExecStart) GetSandbox() string {
@@ -1302,7 +1447,7 @@ type ExecResponse struct {
 
 func (x *ExecResponse) Reset() {
 	*x = ExecResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1459,7 @@ func (x *ExecResponse) String() string {
 func (*ExecResponse) ProtoMessage() {}
 
 func (x *ExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[24]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1472,7 @@ func (x *ExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecResponse.ProtoReflect.Descriptor instead.
 func (*ExecResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{24}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExecResponse) GetResponse() isExecResponse_Response {
@@ -1420,7 +1565,7 @@ type RunRequest struct {
 
 func (x *RunRequest) Reset() {
 	*x = RunRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1432,7 +1577,7 @@ func (x *RunRequest) String() string {
 func (*RunRequest) ProtoMessage() {}
 
 func (x *RunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[25]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1445,7 +1590,7 @@ func (x *RunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunRequest.ProtoReflect.Descriptor instead.
 func (*RunRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{25}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RunRequest) GetSandbox() string {
@@ -1496,7 +1641,7 @@ type RunResponse struct {
 
 func (x *RunResponse) Reset() {
 	*x = RunResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1508,7 +1653,7 @@ func (x *RunResponse) String() string {
 func (*RunResponse) ProtoMessage() {}
 
 func (x *RunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[26]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1521,7 +1666,7 @@ func (x *RunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunResponse.ProtoReflect.Descriptor instead.
 func (*RunResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{26}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RunResponse) GetStdout() []byte {
@@ -1567,7 +1712,7 @@ type StartCommandRequest struct {
 
 func (x *StartCommandRequest) Reset() {
 	*x = StartCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1579,7 +1724,7 @@ func (x *StartCommandRequest) String() string {
 func (*StartCommandRequest) ProtoMessage() {}
 
 func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[27]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1592,7 +1737,7 @@ func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandRequest.ProtoReflect.Descriptor instead.
 func (*StartCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{27}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *StartCommandRequest) GetSandbox() string {
@@ -1633,7 +1778,7 @@ type StartCommandResponse struct {
 
 func (x *StartCommandResponse) Reset() {
 	*x = StartCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +1790,7 @@ func (x *StartCommandResponse) String() string {
 func (*StartCommandResponse) ProtoMessage() {}
 
 func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[28]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +1803,7 @@ func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandResponse.ProtoReflect.Descriptor instead.
 func (*StartCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{28}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *StartCommandResponse) GetCommand() *CommandInfo {
@@ -1681,7 +1826,7 @@ type AttachRequest struct {
 
 func (x *AttachRequest) Reset() {
 	*x = AttachRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1693,7 +1838,7 @@ func (x *AttachRequest) String() string {
 func (*AttachRequest) ProtoMessage() {}
 
 func (x *AttachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[29]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1706,7 +1851,7 @@ func (x *AttachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachRequest.ProtoReflect.Descriptor instead.
 func (*AttachRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{29}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *AttachRequest) GetRequest() isAttachRequest_Request {
@@ -1770,7 +1915,7 @@ type AttachStart struct {
 
 func (x *AttachStart) Reset() {
 	*x = AttachStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1782,7 +1927,7 @@ func (x *AttachStart) String() string {
 func (*AttachStart) ProtoMessage() {}
 
 func (x *AttachStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[30]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1795,7 +1940,7 @@ func (x *AttachStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachStart.ProtoReflect.Descriptor instead.
 func (*AttachStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{30}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *AttachStart) GetSandbox() string {
@@ -1855,7 +2000,7 @@ type AttachResponse struct {
 
 func (x *AttachResponse) Reset() {
 	*x = AttachResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +2012,7 @@ func (x *AttachResponse) String() string {
 func (*AttachResponse) ProtoMessage() {}
 
 func (x *AttachResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[31]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +2025,7 @@ func (x *AttachResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachResponse.ProtoReflect.Descriptor instead.
 func (*AttachResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{31}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *AttachResponse) GetResponse() isAttachResponse_Response {
@@ -1963,7 +2108,7 @@ type ListCommandsRequest struct {
 
 func (x *ListCommandsRequest) Reset() {
 	*x = ListCommandsRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1975,7 +2120,7 @@ func (x *ListCommandsRequest) String() string {
 func (*ListCommandsRequest) ProtoMessage() {}
 
 func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[32]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1988,7 +2133,7 @@ func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
 func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{32}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListCommandsRequest) GetSandbox() string {
@@ -2007,7 +2152,7 @@ type ListCommandsResponse struct {
 
 func (x *ListCommandsResponse) Reset() {
 	*x = ListCommandsResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2019,7 +2164,7 @@ func (x *ListCommandsResponse) String() string {
 func (*ListCommandsResponse) ProtoMessage() {}
 
 func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[33]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2032,7 +2177,7 @@ func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
 func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{33}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListCommandsResponse) GetCommands() []*CommandInfo {
@@ -2054,7 +2199,7 @@ type SignalCommandRequest struct {
 
 func (x *SignalCommandRequest) Reset() {
 	*x = SignalCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2066,7 +2211,7 @@ func (x *SignalCommandRequest) String() string {
 func (*SignalCommandRequest) ProtoMessage() {}
 
 func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[34]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2079,7 +2224,7 @@ func (x *SignalCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandRequest.ProtoReflect.Descriptor instead.
 func (*SignalCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{34}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *SignalCommandRequest) GetSandbox() string {
@@ -2111,7 +2256,7 @@ type SignalCommandResponse struct {
 
 func (x *SignalCommandResponse) Reset() {
 	*x = SignalCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2123,7 +2268,7 @@ func (x *SignalCommandResponse) String() string {
 func (*SignalCommandResponse) ProtoMessage() {}
 
 func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[35]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2136,7 +2281,7 @@ func (x *SignalCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalCommandResponse.ProtoReflect.Descriptor instead.
 func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{35}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{37}
 }
 
 type WaitCommandRequest struct {
@@ -2149,7 +2294,7 @@ type WaitCommandRequest struct {
 
 func (x *WaitCommandRequest) Reset() {
 	*x = WaitCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2161,7 +2306,7 @@ func (x *WaitCommandRequest) String() string {
 func (*WaitCommandRequest) ProtoMessage() {}
 
 func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[36]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2174,7 +2319,7 @@ func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandRequest.ProtoReflect.Descriptor instead.
 func (*WaitCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{36}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *WaitCommandRequest) GetSandbox() string {
@@ -2200,7 +2345,7 @@ type WaitCommandResponse struct {
 
 func (x *WaitCommandResponse) Reset() {
 	*x = WaitCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2212,7 +2357,7 @@ func (x *WaitCommandResponse) String() string {
 func (*WaitCommandResponse) ProtoMessage() {}
 
 func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[37]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2225,7 +2370,7 @@ func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandResponse.ProtoReflect.Descriptor instead.
 func (*WaitCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{37}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *WaitCommandResponse) GetResult() *Result {
@@ -2248,7 +2393,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2260,7 +2405,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2273,7 +2418,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ForwardRequest) GetRequest() isForwardRequest_Request {
@@ -2329,7 +2474,7 @@ type ForwardStart struct {
 
 func (x *ForwardStart) Reset() {
 	*x = ForwardStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2341,7 +2486,7 @@ func (x *ForwardStart) String() string {
 func (*ForwardStart) ProtoMessage() {}
 
 func (x *ForwardStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2354,7 +2499,7 @@ func (x *ForwardStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardStart.ProtoReflect.Descriptor instead.
 func (*ForwardStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ForwardStart) GetSandbox() string {
@@ -2383,7 +2528,7 @@ type ForwardResponse struct {
 
 func (x *ForwardResponse) Reset() {
 	*x = ForwardResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2395,7 +2540,7 @@ func (x *ForwardResponse) String() string {
 func (*ForwardResponse) ProtoMessage() {}
 
 func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2408,7 +2553,7 @@ func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardResponse.ProtoReflect.Descriptor instead.
 func (*ForwardResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ForwardResponse) GetData() []byte {
@@ -2434,7 +2579,7 @@ type GetCountersRequest struct {
 
 func (x *GetCountersRequest) Reset() {
 	*x = GetCountersRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2446,7 +2591,7 @@ func (x *GetCountersRequest) String() string {
 func (*GetCountersRequest) ProtoMessage() {}
 
 func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2459,7 +2604,7 @@ func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersRequest.ProtoReflect.Descriptor instead.
 func (*GetCountersRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *GetCountersRequest) GetSandbox() string {
@@ -2478,7 +2623,7 @@ type GetCountersResponse struct {
 
 func (x *GetCountersResponse) Reset() {
 	*x = GetCountersResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2490,7 +2635,7 @@ func (x *GetCountersResponse) String() string {
 func (*GetCountersResponse) ProtoMessage() {}
 
 func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2503,7 +2648,7 @@ func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersResponse.ProtoReflect.Descriptor instead.
 func (*GetCountersResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *GetCountersResponse) GetCounters() *Counters {
@@ -2531,14 +2676,19 @@ type UpdatePolicyRequest struct {
 	// has one. Neither a login nor an operator's secret can be added.
 	Secrets []*HostSecret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// Patterns to add to Network.git_push, for the sandbox's life.
-	GitPush       []string `protobuf:"bytes,8,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
+	GitPush []string `protobuf:"bytes,8,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
+	// Make allow, deny, allow_private and secrets the sandbox's whole policy, in place of all its own rules, and
+	// of its secrets but for logins, git remotes and the operator's. It excludes revoke, duration and git_push.
+	Replace bool `protobuf:"varint,9,opt,name=replace,proto3" json:"replace,omitempty"`
+	// With replace, ALLOWLIST or PUBLIC. Default: the mode stays. A sandbox in mode NONE has no policy to replace.
+	Mode          NetworkMode `protobuf:"varint,10,opt,name=mode,proto3,enum=cordon.v1.NetworkMode" json:"mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *UpdatePolicyRequest) Reset() {
 	*x = UpdatePolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2550,7 +2700,7 @@ func (x *UpdatePolicyRequest) String() string {
 func (*UpdatePolicyRequest) ProtoMessage() {}
 
 func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2563,7 +2713,7 @@ func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyRequest.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *UpdatePolicyRequest) GetSandbox() string {
@@ -2622,6 +2772,20 @@ func (x *UpdatePolicyRequest) GetGitPush() []string {
 	return nil
 }
 
+func (x *UpdatePolicyRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
+func (x *UpdatePolicyRequest) GetMode() NetworkMode {
+	if x != nil {
+		return x.Mode
+	}
+	return NetworkMode_NETWORK_MODE_UNSPECIFIED
+}
+
 type UpdatePolicyResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Policy *Policy                `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
@@ -2633,7 +2797,7 @@ type UpdatePolicyResponse struct {
 
 func (x *UpdatePolicyResponse) Reset() {
 	*x = UpdatePolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2645,7 +2809,7 @@ func (x *UpdatePolicyResponse) String() string {
 func (*UpdatePolicyResponse) ProtoMessage() {}
 
 func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2658,7 +2822,7 @@ func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyResponse.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *UpdatePolicyResponse) GetPolicy() *Policy {
@@ -2692,7 +2856,7 @@ type AnswerAskRequest struct {
 
 func (x *AnswerAskRequest) Reset() {
 	*x = AnswerAskRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2704,7 +2868,7 @@ func (x *AnswerAskRequest) String() string {
 func (*AnswerAskRequest) ProtoMessage() {}
 
 func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2717,7 +2881,7 @@ func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskRequest.ProtoReflect.Descriptor instead.
 func (*AnswerAskRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *AnswerAskRequest) GetSandbox() string {
@@ -2763,7 +2927,7 @@ type AnswerAskResponse struct {
 
 func (x *AnswerAskResponse) Reset() {
 	*x = AnswerAskResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2775,7 +2939,7 @@ func (x *AnswerAskResponse) String() string {
 func (*AnswerAskResponse) ProtoMessage() {}
 
 func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2788,7 +2952,7 @@ func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskResponse.ProtoReflect.Descriptor instead.
 func (*AnswerAskResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
 }
 
 type SuggestPolicyRequest struct {
@@ -2800,7 +2964,7 @@ type SuggestPolicyRequest struct {
 
 func (x *SuggestPolicyRequest) Reset() {
 	*x = SuggestPolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2812,7 +2976,7 @@ func (x *SuggestPolicyRequest) String() string {
 func (*SuggestPolicyRequest) ProtoMessage() {}
 
 func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2825,7 +2989,7 @@ func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyRequest.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *SuggestPolicyRequest) GetSandbox() string {
@@ -2847,7 +3011,7 @@ type SuggestPolicyResponse struct {
 
 func (x *SuggestPolicyResponse) Reset() {
 	*x = SuggestPolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2859,7 +3023,7 @@ func (x *SuggestPolicyResponse) String() string {
 func (*SuggestPolicyResponse) ProtoMessage() {}
 
 func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2872,7 +3036,7 @@ func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyResponse.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *SuggestPolicyResponse) GetNetwork() *Network {
@@ -2903,7 +3067,7 @@ type WatchEventsRequest struct {
 
 func (x *WatchEventsRequest) Reset() {
 	*x = WatchEventsRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2915,7 +3079,7 @@ func (x *WatchEventsRequest) String() string {
 func (*WatchEventsRequest) ProtoMessage() {}
 
 func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2928,7 +3092,7 @@ func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsRequest.ProtoReflect.Descriptor instead.
 func (*WatchEventsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *WatchEventsRequest) GetSandbox() string {
@@ -2961,7 +3125,7 @@ type WatchEventsResponse struct {
 
 func (x *WatchEventsResponse) Reset() {
 	*x = WatchEventsResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2973,7 +3137,7 @@ func (x *WatchEventsResponse) String() string {
 func (*WatchEventsResponse) ProtoMessage() {}
 
 func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2986,7 +3150,7 @@ func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsResponse.ProtoReflect.Descriptor instead.
 func (*WatchEventsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{50}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *WatchEventsResponse) GetEvent() *Event {
@@ -3004,7 +3168,7 @@ type GetInfoRequest struct {
 
 func (x *GetInfoRequest) Reset() {
 	*x = GetInfoRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3016,7 +3180,7 @@ func (x *GetInfoRequest) String() string {
 func (*GetInfoRequest) ProtoMessage() {}
 
 func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3029,7 +3193,7 @@ func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetInfoRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{51}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{53}
 }
 
 type GetInfoResponse struct {
@@ -3046,7 +3210,7 @@ type GetInfoResponse struct {
 
 func (x *GetInfoResponse) Reset() {
 	*x = GetInfoResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3058,7 +3222,7 @@ func (x *GetInfoResponse) String() string {
 func (*GetInfoResponse) ProtoMessage() {}
 
 func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3071,7 +3235,7 @@ func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetInfoResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{52}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *GetInfoResponse) GetVersion() string {
@@ -3117,7 +3281,7 @@ type DiagnoseRequest struct {
 
 func (x *DiagnoseRequest) Reset() {
 	*x = DiagnoseRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3129,7 +3293,7 @@ func (x *DiagnoseRequest) String() string {
 func (*DiagnoseRequest) ProtoMessage() {}
 
 func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3142,7 +3306,7 @@ func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseRequest.ProtoReflect.Descriptor instead.
 func (*DiagnoseRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{53}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{55}
 }
 
 type DiagnoseResponse struct {
@@ -3154,7 +3318,7 @@ type DiagnoseResponse struct {
 
 func (x *DiagnoseResponse) Reset() {
 	*x = DiagnoseResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3166,7 +3330,7 @@ func (x *DiagnoseResponse) String() string {
 func (*DiagnoseResponse) ProtoMessage() {}
 
 func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3179,7 +3343,7 @@ func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseResponse.ProtoReflect.Descriptor instead.
 func (*DiagnoseResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{54}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *DiagnoseResponse) GetChecks() []*Check {
@@ -3206,7 +3370,7 @@ type Check struct {
 
 func (x *Check) Reset() {
 	*x = Check{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3218,7 +3382,7 @@ func (x *Check) String() string {
 func (*Check) ProtoMessage() {}
 
 func (x *Check) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3231,7 +3395,7 @@ func (x *Check) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Check.ProtoReflect.Descriptor instead.
 func (*Check) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{55}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *Check) GetName() string {
@@ -3273,12 +3437,13 @@ var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x18cordon/v1/snapshot.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x18cordon/v1/snapshot.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"\x93\x01\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\">\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\x12%\n" +
+	"\x0erequest_digest\x18\x04 \x01(\tR\rrequestDigest\">\n" +
 	"\x0eLaunchResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"+\n" +
 	"\x0fTeardownRequest\x12\x18\n" +
@@ -3290,28 +3455,37 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"t\n" +
 	"\x13StopSandboxResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\x95\x02\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xc6\x02\n" +
 	"\x13StartSandboxRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12E\n" +
 	"\asecrets\x18\x02 \x03(\v2+.cordon.v1.StartSandboxRequest.SecretsEntryR\asecrets\x12/\n" +
 	"\aremotes\x18\x03 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x1aM\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12/\n" +
+	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"D\n" +
 	"\x14StartSandboxResponse\x12,\n" +
-	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\xfc\x01\n" +
+	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\xe4\x02\n" +
 	"\vForkRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12=\n" +
 	"\asecrets\x18\x03 \x03(\v2#.cordon.v1.ForkRequest.SecretsEntryR\asecrets\x12/\n" +
-	"\aremotes\x18\x04 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x1aM\n" +
+	"\aremotes\x18\x04 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x12/\n" +
+	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x125\n" +
+	"\bmetadata\x18\x06 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"@\n" +
 	"\fForkResponse\x120\n" +
-	"\tsandboxes\x18\x01 \x03(\v2\x12.cordon.v1.SandboxR\tsandboxes\"T\n" +
+	"\tsandboxes\x18\x01 \x03(\v2\x12.cordon.v1.SandboxR\tsandboxes\"\x98\x01\n" +
+	"\x14UpdateSandboxRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x125\n" +
+	"\bmetadata\x18\x02 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\x12/\n" +
+	"\blifetime\x18\x03 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\"E\n" +
+	"\x15UpdateSandboxResponse\x12,\n" +
+	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"T\n" +
 	"\n" +
 	"GetRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
@@ -3433,7 +3607,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x12GetCountersRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"F\n" +
 	"\x13GetCountersResponse\x12/\n" +
-	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\x99\x02\n" +
+	"\bcounters\x18\x01 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xdf\x02\n" +
 	"\x13UpdatePolicyRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x16\n" +
@@ -3442,7 +3616,10 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x04deny\x18\x05 \x03(\tR\x04deny\x12#\n" +
 	"\rallow_private\x18\x06 \x03(\tR\fallowPrivate\x12/\n" +
 	"\asecrets\x18\a \x03(\v2\x15.cordon.v1.HostSecretR\asecrets\x12\x19\n" +
-	"\bgit_push\x18\b \x03(\tR\agitPush\"[\n" +
+	"\bgit_push\x18\b \x03(\tR\agitPush\x12\x18\n" +
+	"\areplace\x18\t \x01(\bR\areplace\x12*\n" +
+	"\x04mode\x18\n" +
+	" \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\"[\n" +
 	"\x14UpdatePolicyResponse\x12)\n" +
 	"\x06policy\x18\x01 \x01(\v2\x11.cordon.v1.PolicyR\x06policy\x12\x18\n" +
 	"\anotices\x18\x02 \x03(\tR\anotices\"\x86\x01\n" +
@@ -3484,13 +3661,14 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
-	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xf3\x1b\n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xef\x1d\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x12L\n" +
 	"\vStopSandbox\x12\x1d.cordon.v1.StopSandboxRequest\x1a\x1e.cordon.v1.StopSandboxResponse\x12O\n" +
 	"\fStartSandbox\x12\x1e.cordon.v1.StartSandboxRequest\x1a\x1f.cordon.v1.StartSandboxResponse\x127\n" +
-	"\x04Fork\x12\x16.cordon.v1.ForkRequest\x1a\x17.cordon.v1.ForkResponse\x124\n" +
+	"\x04Fork\x12\x16.cordon.v1.ForkRequest\x1a\x17.cordon.v1.ForkResponse\x12R\n" +
+	"\rUpdateSandbox\x12\x1f.cordon.v1.UpdateSandboxRequest\x1a .cordon.v1.UpdateSandboxResponse\x124\n" +
 	"\x03Get\x12\x15.cordon.v1.GetRequest\x1a\x16.cordon.v1.GetResponse\x127\n" +
 	"\x04List\x12\x16.cordon.v1.ListRequest\x1a\x17.cordon.v1.ListResponse\x12:\n" +
 	"\x05Pause\x12\x17.cordon.v1.PauseRequest\x1a\x18.cordon.v1.PauseResponse\x12=\n" +
@@ -3524,12 +3702,14 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\tPullImage\x12\x1b.cordon.v1.PullImageRequest\x1a\x1c.cordon.v1.PullImageResponse0\x01\x12I\n" +
 	"\n" +
 	"ListImages\x12\x1c.cordon.v1.ListImagesRequest\x1a\x1d.cordon.v1.ListImagesResponse\x12L\n" +
-	"\vPruneImages\x12\x1d.cordon.v1.PruneImagesRequest\x1a\x1e.cordon.v1.PruneImagesResponse\x12L\n" +
+	"\vPruneImages\x12\x1d.cordon.v1.PruneImagesRequest\x1a\x1e.cordon.v1.PruneImagesResponse\x12O\n" +
+	"\fCreateVolume\x12\x1e.cordon.v1.CreateVolumeRequest\x1a\x1f.cordon.v1.CreateVolumeResponse\x12L\n" +
 	"\vListVolumes\x12\x1d.cordon.v1.ListVolumesRequest\x1a\x1e.cordon.v1.ListVolumesResponse\x12O\n" +
 	"\fResizeVolume\x12\x1e.cordon.v1.ResizeVolumeRequest\x1a\x1f.cordon.v1.ResizeVolumeResponse\x12O\n" +
 	"\fRemoveVolume\x12\x1e.cordon.v1.RemoveVolumeRequest\x1a\x1f.cordon.v1.RemoveVolumeResponse\x12O\n" +
 	"\fSaveSnapshot\x12\x1e.cordon.v1.SaveSnapshotRequest\x1a\x1f.cordon.v1.SaveSnapshotResponse\x12R\n" +
 	"\rListSnapshots\x12\x1f.cordon.v1.ListSnapshotsRequest\x1a .cordon.v1.ListSnapshotsResponse\x12U\n" +
+	"\x0eUpdateSnapshot\x12 .cordon.v1.UpdateSnapshotRequest\x1a!.cordon.v1.UpdateSnapshotResponse\x12U\n" +
 	"\x0eRemoveSnapshot\x12 .cordon.v1.RemoveSnapshotRequest\x1a!.cordon.v1.RemoveSnapshotResponse\x12O\n" +
 	"\fPushSnapshot\x12\x1e.cordon.v1.PushSnapshotRequest\x1a\x1f.cordon.v1.PushSnapshotResponse\x12U\n" +
 	"\x0eImportSnapshot\x12 .cordon.v1.ImportSnapshotRequest\x1a!.cordon.v1.ImportSnapshotResponse\x12@\n" +
@@ -3548,7 +3728,7 @@ func file_cordon_v1_supervisor_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_supervisor_proto_rawDescData
 }
 
-var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
+var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 62)
 var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*LaunchRequest)(nil),          // 0: cordon.v1.LaunchRequest
 	(*LaunchResponse)(nil),         // 1: cordon.v1.LaunchResponse
@@ -3560,268 +3740,290 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*StartSandboxResponse)(nil),   // 7: cordon.v1.StartSandboxResponse
 	(*ForkRequest)(nil),            // 8: cordon.v1.ForkRequest
 	(*ForkResponse)(nil),           // 9: cordon.v1.ForkResponse
-	(*GetRequest)(nil),             // 10: cordon.v1.GetRequest
-	(*GetResponse)(nil),            // 11: cordon.v1.GetResponse
-	(*ListRequest)(nil),            // 12: cordon.v1.ListRequest
-	(*ListResponse)(nil),           // 13: cordon.v1.ListResponse
-	(*PauseRequest)(nil),           // 14: cordon.v1.PauseRequest
-	(*PauseResponse)(nil),          // 15: cordon.v1.PauseResponse
-	(*ResumeRequest)(nil),          // 16: cordon.v1.ResumeRequest
-	(*ResumeResponse)(nil),         // 17: cordon.v1.ResumeResponse
-	(*GetUsageRequest)(nil),        // 18: cordon.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),       // 19: cordon.v1.GetUsageResponse
-	(*GetIsolationRequest)(nil),    // 20: cordon.v1.GetIsolationRequest
-	(*GetIsolationResponse)(nil),   // 21: cordon.v1.GetIsolationResponse
-	(*ExecRequest)(nil),            // 22: cordon.v1.ExecRequest
-	(*ExecStart)(nil),              // 23: cordon.v1.ExecStart
-	(*ExecResponse)(nil),           // 24: cordon.v1.ExecResponse
-	(*RunRequest)(nil),             // 25: cordon.v1.RunRequest
-	(*RunResponse)(nil),            // 26: cordon.v1.RunResponse
-	(*StartCommandRequest)(nil),    // 27: cordon.v1.StartCommandRequest
-	(*StartCommandResponse)(nil),   // 28: cordon.v1.StartCommandResponse
-	(*AttachRequest)(nil),          // 29: cordon.v1.AttachRequest
-	(*AttachStart)(nil),            // 30: cordon.v1.AttachStart
-	(*AttachResponse)(nil),         // 31: cordon.v1.AttachResponse
-	(*ListCommandsRequest)(nil),    // 32: cordon.v1.ListCommandsRequest
-	(*ListCommandsResponse)(nil),   // 33: cordon.v1.ListCommandsResponse
-	(*SignalCommandRequest)(nil),   // 34: cordon.v1.SignalCommandRequest
-	(*SignalCommandResponse)(nil),  // 35: cordon.v1.SignalCommandResponse
-	(*WaitCommandRequest)(nil),     // 36: cordon.v1.WaitCommandRequest
-	(*WaitCommandResponse)(nil),    // 37: cordon.v1.WaitCommandResponse
-	(*ForwardRequest)(nil),         // 38: cordon.v1.ForwardRequest
-	(*ForwardStart)(nil),           // 39: cordon.v1.ForwardStart
-	(*ForwardResponse)(nil),        // 40: cordon.v1.ForwardResponse
-	(*GetCountersRequest)(nil),     // 41: cordon.v1.GetCountersRequest
-	(*GetCountersResponse)(nil),    // 42: cordon.v1.GetCountersResponse
-	(*UpdatePolicyRequest)(nil),    // 43: cordon.v1.UpdatePolicyRequest
-	(*UpdatePolicyResponse)(nil),   // 44: cordon.v1.UpdatePolicyResponse
-	(*AnswerAskRequest)(nil),       // 45: cordon.v1.AnswerAskRequest
-	(*AnswerAskResponse)(nil),      // 46: cordon.v1.AnswerAskResponse
-	(*SuggestPolicyRequest)(nil),   // 47: cordon.v1.SuggestPolicyRequest
-	(*SuggestPolicyResponse)(nil),  // 48: cordon.v1.SuggestPolicyResponse
-	(*WatchEventsRequest)(nil),     // 49: cordon.v1.WatchEventsRequest
-	(*WatchEventsResponse)(nil),    // 50: cordon.v1.WatchEventsResponse
-	(*GetInfoRequest)(nil),         // 51: cordon.v1.GetInfoRequest
-	(*GetInfoResponse)(nil),        // 52: cordon.v1.GetInfoResponse
-	(*DiagnoseRequest)(nil),        // 53: cordon.v1.DiagnoseRequest
-	(*DiagnoseResponse)(nil),       // 54: cordon.v1.DiagnoseResponse
-	(*Check)(nil),                  // 55: cordon.v1.Check
-	nil,                            // 56: cordon.v1.StartSandboxRequest.SecretsEntry
-	nil,                            // 57: cordon.v1.ForkRequest.SecretsEntry
-	nil,                            // 58: cordon.v1.ListRequest.LabelsEntry
-	nil,                            // 59: cordon.v1.WatchEventsRequest.AfterEntry
-	(*Spec)(nil),                   // 60: cordon.v1.Spec
-	(*Sandbox)(nil),                // 61: cordon.v1.Sandbox
-	(*Counters)(nil),               // 62: cordon.v1.Counters
-	(*HostSecret)(nil),             // 63: cordon.v1.HostSecret
-	(*Usage)(nil),                  // 64: cordon.v1.Usage
-	(*Isolation)(nil),              // 65: cordon.v1.Isolation
-	(*Input)(nil),                  // 66: cordon.v1.Input
-	(*Command)(nil),                // 67: cordon.v1.Command
-	(*CommandInfo)(nil),            // 68: cordon.v1.CommandInfo
-	(*Output)(nil),                 // 69: cordon.v1.Output
-	(*Result)(nil),                 // 70: cordon.v1.Result
-	(*durationpb.Duration)(nil),    // 71: google.protobuf.Duration
-	(*Policy)(nil),                 // 72: cordon.v1.Policy
-	(*Network)(nil),                // 73: cordon.v1.Network
-	(*Event)(nil),                  // 74: cordon.v1.Event
-	(*Advice)(nil),                 // 75: cordon.v1.Advice
-	(*Secret)(nil),                 // 76: cordon.v1.Secret
-	(*RotateSecretRequest)(nil),    // 77: cordon.v1.RotateSecretRequest
-	(*ReadFileRequest)(nil),        // 78: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 79: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 80: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 81: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 82: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 83: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 84: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 85: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 86: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 87: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 88: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 89: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 90: cordon.v1.PruneImagesRequest
-	(*ListVolumesRequest)(nil),     // 91: cordon.v1.ListVolumesRequest
-	(*ResizeVolumeRequest)(nil),    // 92: cordon.v1.ResizeVolumeRequest
-	(*RemoveVolumeRequest)(nil),    // 93: cordon.v1.RemoveVolumeRequest
-	(*SaveSnapshotRequest)(nil),    // 94: cordon.v1.SaveSnapshotRequest
-	(*ListSnapshotsRequest)(nil),   // 95: cordon.v1.ListSnapshotsRequest
-	(*RemoveSnapshotRequest)(nil),  // 96: cordon.v1.RemoveSnapshotRequest
-	(*PushSnapshotRequest)(nil),    // 97: cordon.v1.PushSnapshotRequest
-	(*ImportSnapshotRequest)(nil),  // 98: cordon.v1.ImportSnapshotRequest
-	(*RotateSecretResponse)(nil),   // 99: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 100: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 101: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 102: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 103: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 104: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 105: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 106: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 107: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 108: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 109: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 110: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 111: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 112: cordon.v1.PruneImagesResponse
-	(*ListVolumesResponse)(nil),    // 113: cordon.v1.ListVolumesResponse
-	(*ResizeVolumeResponse)(nil),   // 114: cordon.v1.ResizeVolumeResponse
-	(*RemoveVolumeResponse)(nil),   // 115: cordon.v1.RemoveVolumeResponse
-	(*SaveSnapshotResponse)(nil),   // 116: cordon.v1.SaveSnapshotResponse
-	(*ListSnapshotsResponse)(nil),  // 117: cordon.v1.ListSnapshotsResponse
-	(*RemoveSnapshotResponse)(nil), // 118: cordon.v1.RemoveSnapshotResponse
-	(*PushSnapshotResponse)(nil),   // 119: cordon.v1.PushSnapshotResponse
-	(*ImportSnapshotResponse)(nil), // 120: cordon.v1.ImportSnapshotResponse
+	(*UpdateSandboxRequest)(nil),   // 10: cordon.v1.UpdateSandboxRequest
+	(*UpdateSandboxResponse)(nil),  // 11: cordon.v1.UpdateSandboxResponse
+	(*GetRequest)(nil),             // 12: cordon.v1.GetRequest
+	(*GetResponse)(nil),            // 13: cordon.v1.GetResponse
+	(*ListRequest)(nil),            // 14: cordon.v1.ListRequest
+	(*ListResponse)(nil),           // 15: cordon.v1.ListResponse
+	(*PauseRequest)(nil),           // 16: cordon.v1.PauseRequest
+	(*PauseResponse)(nil),          // 17: cordon.v1.PauseResponse
+	(*ResumeRequest)(nil),          // 18: cordon.v1.ResumeRequest
+	(*ResumeResponse)(nil),         // 19: cordon.v1.ResumeResponse
+	(*GetUsageRequest)(nil),        // 20: cordon.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),       // 21: cordon.v1.GetUsageResponse
+	(*GetIsolationRequest)(nil),    // 22: cordon.v1.GetIsolationRequest
+	(*GetIsolationResponse)(nil),   // 23: cordon.v1.GetIsolationResponse
+	(*ExecRequest)(nil),            // 24: cordon.v1.ExecRequest
+	(*ExecStart)(nil),              // 25: cordon.v1.ExecStart
+	(*ExecResponse)(nil),           // 26: cordon.v1.ExecResponse
+	(*RunRequest)(nil),             // 27: cordon.v1.RunRequest
+	(*RunResponse)(nil),            // 28: cordon.v1.RunResponse
+	(*StartCommandRequest)(nil),    // 29: cordon.v1.StartCommandRequest
+	(*StartCommandResponse)(nil),   // 30: cordon.v1.StartCommandResponse
+	(*AttachRequest)(nil),          // 31: cordon.v1.AttachRequest
+	(*AttachStart)(nil),            // 32: cordon.v1.AttachStart
+	(*AttachResponse)(nil),         // 33: cordon.v1.AttachResponse
+	(*ListCommandsRequest)(nil),    // 34: cordon.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),   // 35: cordon.v1.ListCommandsResponse
+	(*SignalCommandRequest)(nil),   // 36: cordon.v1.SignalCommandRequest
+	(*SignalCommandResponse)(nil),  // 37: cordon.v1.SignalCommandResponse
+	(*WaitCommandRequest)(nil),     // 38: cordon.v1.WaitCommandRequest
+	(*WaitCommandResponse)(nil),    // 39: cordon.v1.WaitCommandResponse
+	(*ForwardRequest)(nil),         // 40: cordon.v1.ForwardRequest
+	(*ForwardStart)(nil),           // 41: cordon.v1.ForwardStart
+	(*ForwardResponse)(nil),        // 42: cordon.v1.ForwardResponse
+	(*GetCountersRequest)(nil),     // 43: cordon.v1.GetCountersRequest
+	(*GetCountersResponse)(nil),    // 44: cordon.v1.GetCountersResponse
+	(*UpdatePolicyRequest)(nil),    // 45: cordon.v1.UpdatePolicyRequest
+	(*UpdatePolicyResponse)(nil),   // 46: cordon.v1.UpdatePolicyResponse
+	(*AnswerAskRequest)(nil),       // 47: cordon.v1.AnswerAskRequest
+	(*AnswerAskResponse)(nil),      // 48: cordon.v1.AnswerAskResponse
+	(*SuggestPolicyRequest)(nil),   // 49: cordon.v1.SuggestPolicyRequest
+	(*SuggestPolicyResponse)(nil),  // 50: cordon.v1.SuggestPolicyResponse
+	(*WatchEventsRequest)(nil),     // 51: cordon.v1.WatchEventsRequest
+	(*WatchEventsResponse)(nil),    // 52: cordon.v1.WatchEventsResponse
+	(*GetInfoRequest)(nil),         // 53: cordon.v1.GetInfoRequest
+	(*GetInfoResponse)(nil),        // 54: cordon.v1.GetInfoResponse
+	(*DiagnoseRequest)(nil),        // 55: cordon.v1.DiagnoseRequest
+	(*DiagnoseResponse)(nil),       // 56: cordon.v1.DiagnoseResponse
+	(*Check)(nil),                  // 57: cordon.v1.Check
+	nil,                            // 58: cordon.v1.StartSandboxRequest.SecretsEntry
+	nil,                            // 59: cordon.v1.ForkRequest.SecretsEntry
+	nil,                            // 60: cordon.v1.ListRequest.LabelsEntry
+	nil,                            // 61: cordon.v1.WatchEventsRequest.AfterEntry
+	(*Spec)(nil),                   // 62: cordon.v1.Spec
+	(*Sandbox)(nil),                // 63: cordon.v1.Sandbox
+	(*Counters)(nil),               // 64: cordon.v1.Counters
+	(*HostSecret)(nil),             // 65: cordon.v1.HostSecret
+	(*Lifetime)(nil),               // 66: cordon.v1.Lifetime
+	(*MetadataChange)(nil),         // 67: cordon.v1.MetadataChange
+	(*Usage)(nil),                  // 68: cordon.v1.Usage
+	(*Isolation)(nil),              // 69: cordon.v1.Isolation
+	(*Input)(nil),                  // 70: cordon.v1.Input
+	(*Command)(nil),                // 71: cordon.v1.Command
+	(*CommandInfo)(nil),            // 72: cordon.v1.CommandInfo
+	(*Output)(nil),                 // 73: cordon.v1.Output
+	(*Result)(nil),                 // 74: cordon.v1.Result
+	(*durationpb.Duration)(nil),    // 75: google.protobuf.Duration
+	(NetworkMode)(0),               // 76: cordon.v1.NetworkMode
+	(*Policy)(nil),                 // 77: cordon.v1.Policy
+	(*Network)(nil),                // 78: cordon.v1.Network
+	(*Event)(nil),                  // 79: cordon.v1.Event
+	(*Advice)(nil),                 // 80: cordon.v1.Advice
+	(*Secret)(nil),                 // 81: cordon.v1.Secret
+	(*RotateSecretRequest)(nil),    // 82: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 83: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 84: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 85: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 86: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 87: cordon.v1.RemoveRequest
+	(*ExportGitRequest)(nil),       // 88: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 89: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 90: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 91: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 92: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 93: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 94: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 95: cordon.v1.PruneImagesRequest
+	(*CreateVolumeRequest)(nil),    // 96: cordon.v1.CreateVolumeRequest
+	(*ListVolumesRequest)(nil),     // 97: cordon.v1.ListVolumesRequest
+	(*ResizeVolumeRequest)(nil),    // 98: cordon.v1.ResizeVolumeRequest
+	(*RemoveVolumeRequest)(nil),    // 99: cordon.v1.RemoveVolumeRequest
+	(*SaveSnapshotRequest)(nil),    // 100: cordon.v1.SaveSnapshotRequest
+	(*ListSnapshotsRequest)(nil),   // 101: cordon.v1.ListSnapshotsRequest
+	(*UpdateSnapshotRequest)(nil),  // 102: cordon.v1.UpdateSnapshotRequest
+	(*RemoveSnapshotRequest)(nil),  // 103: cordon.v1.RemoveSnapshotRequest
+	(*PushSnapshotRequest)(nil),    // 104: cordon.v1.PushSnapshotRequest
+	(*ImportSnapshotRequest)(nil),  // 105: cordon.v1.ImportSnapshotRequest
+	(*RotateSecretResponse)(nil),   // 106: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 107: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 108: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 109: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 110: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 111: cordon.v1.RemoveResponse
+	(*ExportGitResponse)(nil),      // 112: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 113: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 114: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 115: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 116: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 117: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 118: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 119: cordon.v1.PruneImagesResponse
+	(*CreateVolumeResponse)(nil),   // 120: cordon.v1.CreateVolumeResponse
+	(*ListVolumesResponse)(nil),    // 121: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeResponse)(nil),   // 122: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeResponse)(nil),   // 123: cordon.v1.RemoveVolumeResponse
+	(*SaveSnapshotResponse)(nil),   // 124: cordon.v1.SaveSnapshotResponse
+	(*ListSnapshotsResponse)(nil),  // 125: cordon.v1.ListSnapshotsResponse
+	(*UpdateSnapshotResponse)(nil), // 126: cordon.v1.UpdateSnapshotResponse
+	(*RemoveSnapshotResponse)(nil), // 127: cordon.v1.RemoveSnapshotResponse
+	(*PushSnapshotResponse)(nil),   // 128: cordon.v1.PushSnapshotResponse
+	(*ImportSnapshotResponse)(nil), // 129: cordon.v1.ImportSnapshotResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
-	60,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
-	61,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
-	61,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
-	62,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
-	61,  // 4: cordon.v1.StopSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	62,  // 5: cordon.v1.StopSandboxResponse.counters:type_name -> cordon.v1.Counters
-	56,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
-	63,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
-	61,  // 8: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	57,  // 9: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
-	63,  // 10: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
-	61,  // 11: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	61,  // 12: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
-	58,  // 13: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
-	61,  // 14: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	64,  // 15: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
-	65,  // 16: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
-	23,  // 17: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
-	66,  // 18: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
-	67,  // 19: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
-	68,  // 20: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
-	69,  // 21: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
-	69,  // 22: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
-	70,  // 23: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
-	67,  // 24: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
-	70,  // 25: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
-	67,  // 26: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
-	68,  // 27: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
-	30,  // 28: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
-	66,  // 29: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
-	68,  // 30: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
-	69,  // 31: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
-	69,  // 32: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
-	70,  // 33: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
-	68,  // 34: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
-	70,  // 35: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
-	39,  // 36: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
-	62,  // 37: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
-	71,  // 38: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	63,  // 39: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
-	72,  // 40: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	73,  // 41: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	59,  // 42: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	74,  // 43: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	55,  // 44: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	75,  // 45: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	76,  // 46: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	76,  // 47: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	0,   // 48: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,   // 49: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,   // 50: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
-	6,   // 51: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
-	8,   // 52: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
-	10,  // 53: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	12,  // 54: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	14,  // 55: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	16,  // 56: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	18,  // 57: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	20,  // 58: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	22,  // 59: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	25,  // 60: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	27,  // 61: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	29,  // 62: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	32,  // 63: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	34,  // 64: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	36,  // 65: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	38,  // 66: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	41,  // 67: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	43,  // 68: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	45,  // 69: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	47,  // 70: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	77,  // 71: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	49,  // 72: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	78,  // 73: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	79,  // 74: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	80,  // 75: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	81,  // 76: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	82,  // 77: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	83,  // 78: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	84,  // 79: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	85,  // 80: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	86,  // 81: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	87,  // 82: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	88,  // 83: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	89,  // 84: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	90,  // 85: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	91,  // 86: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
-	92,  // 87: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
-	93,  // 88: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
-	94,  // 89: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
-	95,  // 90: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
-	96,  // 91: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
-	97,  // 92: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
-	98,  // 93: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
-	51,  // 94: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	53,  // 95: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,   // 96: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,   // 97: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,   // 98: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
-	7,   // 99: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
-	9,   // 100: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
-	11,  // 101: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	13,  // 102: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	15,  // 103: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	17,  // 104: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	19,  // 105: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	21,  // 106: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	24,  // 107: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	26,  // 108: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	28,  // 109: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	31,  // 110: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	33,  // 111: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	35,  // 112: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	37,  // 113: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	40,  // 114: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	42,  // 115: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	44,  // 116: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	46,  // 117: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	48,  // 118: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	99,  // 119: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	50,  // 120: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	100, // 121: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	101, // 122: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	102, // 123: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	103, // 124: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	104, // 125: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	105, // 126: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	106, // 127: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	107, // 128: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	108, // 129: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	109, // 130: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	110, // 131: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	111, // 132: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	112, // 133: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	113, // 134: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
-	114, // 135: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
-	115, // 136: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
-	116, // 137: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
-	117, // 138: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
-	118, // 139: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
-	119, // 140: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
-	120, // 141: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
-	52,  // 142: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	54,  // 143: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	96,  // [96:144] is the sub-list for method output_type
-	48,  // [48:96] is the sub-list for method input_type
-	48,  // [48:48] is the sub-list for extension type_name
-	48,  // [48:48] is the sub-list for extension extendee
-	0,   // [0:48] is the sub-list for field type_name
+	62,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
+	63,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
+	63,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
+	64,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
+	63,  // 4: cordon.v1.StopSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	64,  // 5: cordon.v1.StopSandboxResponse.counters:type_name -> cordon.v1.Counters
+	58,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
+	65,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
+	66,  // 8: cordon.v1.StartSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
+	63,  // 9: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	59,  // 10: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
+	65,  // 11: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
+	66,  // 12: cordon.v1.ForkRequest.lifetime:type_name -> cordon.v1.Lifetime
+	67,  // 13: cordon.v1.ForkRequest.metadata:type_name -> cordon.v1.MetadataChange
+	63,  // 14: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	67,  // 15: cordon.v1.UpdateSandboxRequest.metadata:type_name -> cordon.v1.MetadataChange
+	66,  // 16: cordon.v1.UpdateSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
+	63,  // 17: cordon.v1.UpdateSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	63,  // 18: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
+	60,  // 19: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
+	63,  // 20: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	68,  // 21: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
+	69,  // 22: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
+	25,  // 23: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
+	70,  // 24: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
+	71,  // 25: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
+	72,  // 26: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
+	73,  // 27: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
+	73,  // 28: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
+	74,  // 29: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
+	71,  // 30: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
+	74,  // 31: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
+	71,  // 32: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
+	72,  // 33: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
+	32,  // 34: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
+	70,  // 35: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
+	72,  // 36: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
+	73,  // 37: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
+	73,  // 38: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
+	74,  // 39: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
+	72,  // 40: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
+	74,  // 41: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
+	41,  // 42: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
+	64,  // 43: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
+	75,  // 44: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
+	65,  // 45: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	76,  // 46: cordon.v1.UpdatePolicyRequest.mode:type_name -> cordon.v1.NetworkMode
+	77,  // 47: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	78,  // 48: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	61,  // 49: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	79,  // 50: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	57,  // 51: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	80,  // 52: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	81,  // 53: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	81,  // 54: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	0,   // 55: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,   // 56: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,   // 57: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
+	6,   // 58: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
+	8,   // 59: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
+	10,  // 60: cordon.v1.SupervisorService.UpdateSandbox:input_type -> cordon.v1.UpdateSandboxRequest
+	12,  // 61: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	14,  // 62: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	16,  // 63: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	18,  // 64: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	20,  // 65: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	22,  // 66: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	24,  // 67: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	27,  // 68: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	29,  // 69: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	31,  // 70: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	34,  // 71: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	36,  // 72: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	38,  // 73: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	40,  // 74: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	43,  // 75: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	45,  // 76: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	47,  // 77: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	49,  // 78: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	82,  // 79: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	51,  // 80: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	83,  // 81: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	84,  // 82: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	85,  // 83: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	86,  // 84: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	87,  // 85: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	88,  // 86: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	89,  // 87: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	90,  // 88: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	91,  // 89: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	92,  // 90: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	93,  // 91: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	94,  // 92: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	95,  // 93: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	96,  // 94: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
+	97,  // 95: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	98,  // 96: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	99,  // 97: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	100, // 98: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
+	101, // 99: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
+	102, // 100: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
+	103, // 101: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
+	104, // 102: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
+	105, // 103: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
+	53,  // 104: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	55,  // 105: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 106: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 107: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 108: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
+	7,   // 109: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
+	9,   // 110: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
+	11,  // 111: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
+	13,  // 112: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	15,  // 113: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	17,  // 114: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	19,  // 115: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	21,  // 116: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	23,  // 117: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	26,  // 118: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	28,  // 119: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	30,  // 120: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	33,  // 121: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	35,  // 122: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	37,  // 123: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	39,  // 124: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	42,  // 125: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	44,  // 126: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	46,  // 127: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	48,  // 128: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	50,  // 129: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	106, // 130: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	52,  // 131: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	107, // 132: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	108, // 133: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	109, // 134: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	110, // 135: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	111, // 136: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	112, // 137: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	113, // 138: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	114, // 139: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	115, // 140: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	116, // 141: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	117, // 142: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	118, // 143: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	119, // 144: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	120, // 145: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
+	121, // 146: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	122, // 147: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	123, // 148: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	124, // 149: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
+	125, // 150: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
+	126, // 151: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
+	127, // 152: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
+	128, // 153: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
+	129, // 154: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
+	54,  // 155: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	56,  // 156: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	106, // [106:157] is the sub-list for method output_type
+	55,  // [55:106] is the sub-list for method input_type
+	55,  // [55:55] is the sub-list for extension type_name
+	55,  // [55:55] is the sub-list for extension extendee
+	0,   // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }
@@ -3842,27 +4044,27 @@ func file_cordon_v1_supervisor_proto_init() {
 	file_cordon_v1_sandbox_proto_init()
 	file_cordon_v1_snapshot_proto_init()
 	file_cordon_v1_volume_proto_init()
-	file_cordon_v1_supervisor_proto_msgTypes[22].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[24].OneofWrappers = []any{
 		(*ExecRequest_Start)(nil),
 		(*ExecRequest_Input)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[24].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[26].OneofWrappers = []any{
 		(*ExecResponse_Started)(nil),
 		(*ExecResponse_Stdout)(nil),
 		(*ExecResponse_Stderr)(nil),
 		(*ExecResponse_Result)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[29].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[31].OneofWrappers = []any{
 		(*AttachRequest_Start)(nil),
 		(*AttachRequest_Input)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[31].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[33].OneofWrappers = []any{
 		(*AttachResponse_Started)(nil),
 		(*AttachResponse_Stdout)(nil),
 		(*AttachResponse_Stderr)(nil),
 		(*AttachResponse_Result)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[38].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[40].OneofWrappers = []any{
 		(*ForwardRequest_Start)(nil),
 		(*ForwardRequest_Data)(nil),
 	}
@@ -3872,7 +4074,7 @@ func file_cordon_v1_supervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_supervisor_proto_rawDesc), len(file_cordon_v1_supervisor_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   60,
+			NumMessages:   62,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,7 @@ const (
 	SupervisorService_StopSandbox_FullMethodName    = "/cordon.v1.SupervisorService/StopSandbox"
 	SupervisorService_StartSandbox_FullMethodName   = "/cordon.v1.SupervisorService/StartSandbox"
 	SupervisorService_Fork_FullMethodName           = "/cordon.v1.SupervisorService/Fork"
+	SupervisorService_UpdateSandbox_FullMethodName  = "/cordon.v1.SupervisorService/UpdateSandbox"
 	SupervisorService_Get_FullMethodName            = "/cordon.v1.SupervisorService/Get"
 	SupervisorService_List_FullMethodName           = "/cordon.v1.SupervisorService/List"
 	SupervisorService_Pause_FullMethodName          = "/cordon.v1.SupervisorService/Pause"
@@ -57,11 +58,13 @@ const (
 	SupervisorService_PullImage_FullMethodName      = "/cordon.v1.SupervisorService/PullImage"
 	SupervisorService_ListImages_FullMethodName     = "/cordon.v1.SupervisorService/ListImages"
 	SupervisorService_PruneImages_FullMethodName    = "/cordon.v1.SupervisorService/PruneImages"
+	SupervisorService_CreateVolume_FullMethodName   = "/cordon.v1.SupervisorService/CreateVolume"
 	SupervisorService_ListVolumes_FullMethodName    = "/cordon.v1.SupervisorService/ListVolumes"
 	SupervisorService_ResizeVolume_FullMethodName   = "/cordon.v1.SupervisorService/ResizeVolume"
 	SupervisorService_RemoveVolume_FullMethodName   = "/cordon.v1.SupervisorService/RemoveVolume"
 	SupervisorService_SaveSnapshot_FullMethodName   = "/cordon.v1.SupervisorService/SaveSnapshot"
 	SupervisorService_ListSnapshots_FullMethodName  = "/cordon.v1.SupervisorService/ListSnapshots"
+	SupervisorService_UpdateSnapshot_FullMethodName = "/cordon.v1.SupervisorService/UpdateSnapshot"
 	SupervisorService_RemoveSnapshot_FullMethodName = "/cordon.v1.SupervisorService/RemoveSnapshot"
 	SupervisorService_PushSnapshot_FullMethodName   = "/cordon.v1.SupervisorService/PushSnapshot"
 	SupervisorService_ImportSnapshot_FullMethodName = "/cordon.v1.SupervisorService/ImportSnapshot"
@@ -94,11 +97,13 @@ type SupervisorServiceClient interface {
 	// Launches sandboxes with the files and the policy that one of the caller's has at one instant.
 	// It makes all of them, or none. They have no name, and get a host workspace copy-on-write.
 	Fork(ctx context.Context, in *ForkRequest, opts ...grpc.CallOption) (*ForkResponse, error)
+	// Changes the labels, annotations and lifetime of a running, paused or stopped sandbox, in one step.
+	UpdateSandbox(ctx context.Context, in *UpdateSandboxRequest, opts ...grpc.CallOption) (*UpdateSandboxResponse, error)
 	// Returns a sandbox's record.
 	Get(ctx context.Context, in *GetRequest, opts ...grpc.CallOption) (*GetResponse, error)
 	// Lists sandboxes, oldest first.
 	List(ctx context.Context, in *ListRequest, opts ...grpc.CallOption) (*ListResponse, error)
-	// Freezes a sandbox's commands. Timeouts and lifetimes keep running.
+	// Freezes a sandbox's commands. Timeouts and lifetimes keep running, but for Lifetime.end_time.
 	Pause(ctx context.Context, in *PauseRequest, opts ...grpc.CallOption) (*PauseResponse, error)
 	// Undoes Pause.
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
@@ -173,6 +178,8 @@ type SupervisorServiceClient interface {
 	ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error)
 	// Removes unpacked images that no sandbox uses.
 	PruneImages(ctx context.Context, in *PruneImagesRequest, opts ...grpc.CallOption) (*PruneImagesResponse, error)
+	// Makes an empty volume. A name that is in use is ALREADY_EXISTS.
+	CreateVolume(ctx context.Context, in *CreateVolumeRequest, opts ...grpc.CallOption) (*CreateVolumeResponse, error)
 	// Lists volumes.
 	ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error)
 	// Enlarges a volume that no sandbox uses.
@@ -183,6 +190,8 @@ type SupervisorServiceClient interface {
 	SaveSnapshot(ctx context.Context, in *SaveSnapshotRequest, opts ...grpc.CallOption) (*SaveSnapshotResponse, error)
 	// Lists snapshots.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
+	// Changes a snapshot's labels and annotations.
+	UpdateSnapshot(ctx context.Context, in *UpdateSnapshotRequest, opts ...grpc.CallOption) (*UpdateSnapshotResponse, error)
 	// Deletes a snapshot. What was made from it is unharmed.
 	RemoveSnapshot(ctx context.Context, in *RemoveSnapshotRequest, opts ...grpc.CallOption) (*RemoveSnapshotResponse, error)
 	// Writes a snapshot to a registry, as an image of one layer.
@@ -247,6 +256,16 @@ func (c *supervisorServiceClient) Fork(ctx context.Context, in *ForkRequest, opt
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ForkResponse)
 	err := c.cc.Invoke(ctx, SupervisorService_Fork_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) UpdateSandbox(ctx context.Context, in *UpdateSandboxRequest, opts ...grpc.CallOption) (*UpdateSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateSandboxResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_UpdateSandbox_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -640,6 +659,16 @@ func (c *supervisorServiceClient) PruneImages(ctx context.Context, in *PruneImag
 	return out, nil
 }
 
+func (c *supervisorServiceClient) CreateVolume(ctx context.Context, in *CreateVolumeRequest, opts ...grpc.CallOption) (*CreateVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CreateVolumeResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_CreateVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *supervisorServiceClient) ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListVolumesResponse)
@@ -684,6 +713,16 @@ func (c *supervisorServiceClient) ListSnapshots(ctx context.Context, in *ListSna
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListSnapshotsResponse)
 	err := c.cc.Invoke(ctx, SupervisorService_ListSnapshots_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) UpdateSnapshot(ctx context.Context, in *UpdateSnapshotRequest, opts ...grpc.CallOption) (*UpdateSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateSnapshotResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_UpdateSnapshot_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -765,11 +804,13 @@ type SupervisorServiceServer interface {
 	// Launches sandboxes with the files and the policy that one of the caller's has at one instant.
 	// It makes all of them, or none. They have no name, and get a host workspace copy-on-write.
 	Fork(context.Context, *ForkRequest) (*ForkResponse, error)
+	// Changes the labels, annotations and lifetime of a running, paused or stopped sandbox, in one step.
+	UpdateSandbox(context.Context, *UpdateSandboxRequest) (*UpdateSandboxResponse, error)
 	// Returns a sandbox's record.
 	Get(context.Context, *GetRequest) (*GetResponse, error)
 	// Lists sandboxes, oldest first.
 	List(context.Context, *ListRequest) (*ListResponse, error)
-	// Freezes a sandbox's commands. Timeouts and lifetimes keep running.
+	// Freezes a sandbox's commands. Timeouts and lifetimes keep running, but for Lifetime.end_time.
 	Pause(context.Context, *PauseRequest) (*PauseResponse, error)
 	// Undoes Pause.
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
@@ -844,6 +885,8 @@ type SupervisorServiceServer interface {
 	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
 	// Removes unpacked images that no sandbox uses.
 	PruneImages(context.Context, *PruneImagesRequest) (*PruneImagesResponse, error)
+	// Makes an empty volume. A name that is in use is ALREADY_EXISTS.
+	CreateVolume(context.Context, *CreateVolumeRequest) (*CreateVolumeResponse, error)
 	// Lists volumes.
 	ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error)
 	// Enlarges a volume that no sandbox uses.
@@ -854,6 +897,8 @@ type SupervisorServiceServer interface {
 	SaveSnapshot(context.Context, *SaveSnapshotRequest) (*SaveSnapshotResponse, error)
 	// Lists snapshots.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
+	// Changes a snapshot's labels and annotations.
+	UpdateSnapshot(context.Context, *UpdateSnapshotRequest) (*UpdateSnapshotResponse, error)
 	// Deletes a snapshot. What was made from it is unharmed.
 	RemoveSnapshot(context.Context, *RemoveSnapshotRequest) (*RemoveSnapshotResponse, error)
 	// Writes a snapshot to a registry, as an image of one layer.
@@ -888,6 +933,9 @@ func (UnimplementedSupervisorServiceServer) StartSandbox(context.Context, *Start
 }
 func (UnimplementedSupervisorServiceServer) Fork(context.Context, *ForkRequest) (*ForkResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Fork not implemented")
+}
+func (UnimplementedSupervisorServiceServer) UpdateSandbox(context.Context, *UpdateSandboxRequest) (*UpdateSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateSandbox not implemented")
 }
 func (UnimplementedSupervisorServiceServer) Get(context.Context, *GetRequest) (*GetResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Get not implemented")
@@ -988,6 +1036,9 @@ func (UnimplementedSupervisorServiceServer) ListImages(context.Context, *ListIma
 func (UnimplementedSupervisorServiceServer) PruneImages(context.Context, *PruneImagesRequest) (*PruneImagesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PruneImages not implemented")
 }
+func (UnimplementedSupervisorServiceServer) CreateVolume(context.Context, *CreateVolumeRequest) (*CreateVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CreateVolume not implemented")
+}
 func (UnimplementedSupervisorServiceServer) ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListVolumes not implemented")
 }
@@ -1002,6 +1053,9 @@ func (UnimplementedSupervisorServiceServer) SaveSnapshot(context.Context, *SaveS
 }
 func (UnimplementedSupervisorServiceServer) ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSnapshots not implemented")
+}
+func (UnimplementedSupervisorServiceServer) UpdateSnapshot(context.Context, *UpdateSnapshotRequest) (*UpdateSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateSnapshot not implemented")
 }
 func (UnimplementedSupervisorServiceServer) RemoveSnapshot(context.Context, *RemoveSnapshotRequest) (*RemoveSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveSnapshot not implemented")
@@ -1125,6 +1179,24 @@ func _SupervisorService_Fork_Handler(srv interface{}, ctx context.Context, dec f
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SupervisorServiceServer).Fork(ctx, req.(*ForkRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_UpdateSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).UpdateSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_UpdateSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).UpdateSandbox(ctx, req.(*UpdateSandboxRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1644,6 +1716,24 @@ func _SupervisorService_PruneImages_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SupervisorService_CreateVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).CreateVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_CreateVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).CreateVolume(ctx, req.(*CreateVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_ListVolumes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListVolumesRequest)
 	if err := dec(in); err != nil {
@@ -1730,6 +1820,24 @@ func _SupervisorService_ListSnapshots_Handler(srv interface{}, ctx context.Conte
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SupervisorServiceServer).ListSnapshots(ctx, req.(*ListSnapshotsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_UpdateSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).UpdateSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_UpdateSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).UpdateSnapshot(ctx, req.(*UpdateSnapshotRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1852,6 +1960,10 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SupervisorService_Fork_Handler,
 		},
 		{
+			MethodName: "UpdateSandbox",
+			Handler:    _SupervisorService_UpdateSandbox_Handler,
+		},
+		{
 			MethodName: "Get",
 			Handler:    _SupervisorService_Get_Handler,
 		},
@@ -1948,6 +2060,10 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SupervisorService_PruneImages_Handler,
 		},
 		{
+			MethodName: "CreateVolume",
+			Handler:    _SupervisorService_CreateVolume_Handler,
+		},
+		{
 			MethodName: "ListVolumes",
 			Handler:    _SupervisorService_ListVolumes_Handler,
 		},
@@ -1966,6 +2082,10 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListSnapshots",
 			Handler:    _SupervisorService_ListSnapshots_Handler,
+		},
+		{
+			MethodName: "UpdateSnapshot",
+			Handler:    _SupervisorService_UpdateSnapshot_Handler,
 		},
 		{
 			MethodName: "RemoveSnapshot",

@@ -22,14 +22,14 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// A directory that outlasts the sandboxes that mount it. Spec.volumes makes one.
+// A directory that outlasts the sandboxes that mount it. CreateVolume or Spec.volumes makes one.
 type Volume struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique among its owner's volumes.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The caller that it belongs to.
 	OwnerUid uint32 `protobuf:"varint,2,opt,name=owner_uid,json=ownerUid,proto3" json:"owner_uid,omitempty"`
-	// Those of the last launch that gave any.
+	// Those that it was made with, or those of the last launch that gave any.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The size of its filesystem. Zero on a host without disks, where it has no limit.
 	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
@@ -140,17 +140,127 @@ func (x *Volume) GetSandboxes() []string {
 	return nil
 }
 
+type CreateVolumeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required, and not in use. It has the syntax of a sandbox's name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// From 8 MiB to 1 TiB. Default: it grows between uses.
+	SizeBytes uint64 `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	// Bounded as Spec.labels. Default: none.
+	Labels        map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateVolumeRequest) Reset() {
+	*x = CreateVolumeRequest{}
+	mi := &file_cordon_v1_volume_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateVolumeRequest) ProtoMessage() {}
+
+func (x *CreateVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_volume_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateVolumeRequest.ProtoReflect.Descriptor instead.
+func (*CreateVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *CreateVolumeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateVolumeRequest) GetSizeBytes() uint64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *CreateVolumeRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+type CreateVolumeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It is durable by now.
+	Volume        *Volume `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateVolumeResponse) Reset() {
+	*x = CreateVolumeResponse{}
+	mi := &file_cordon_v1_volume_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateVolumeResponse) ProtoMessage() {}
+
+func (x *CreateVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_volume_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateVolumeResponse.ProtoReflect.Descriptor instead.
+func (*CreateVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *CreateVolumeResponse) GetVolume() *Volume {
+	if x != nil {
+		return x.Volume
+	}
+	return nil
+}
+
 type ListVolumesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// List every caller's volumes. Admins only. Default: the caller's own.
-	AllOwners     bool `protobuf:"varint,1,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	AllOwners bool `protobuf:"varint,1,opt,name=all_owners,json=allOwners,proto3" json:"all_owners,omitempty"`
+	// Only volumes with all of these labels.
+	Labels        map[string]string `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListVolumesRequest) Reset() {
 	*x = ListVolumesRequest{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[1]
+	mi := &file_cordon_v1_volume_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -162,7 +272,7 @@ func (x *ListVolumesRequest) String() string {
 func (*ListVolumesRequest) ProtoMessage() {}
 
 func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[1]
+	mi := &file_cordon_v1_volume_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -175,7 +285,7 @@ func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
 func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ListVolumesRequest) GetAllOwners() bool {
@@ -183,6 +293,13 @@ func (x *ListVolumesRequest) GetAllOwners() bool {
 		return x.AllOwners
 	}
 	return false
+}
+
+func (x *ListVolumesRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
 }
 
 type ListVolumesResponse struct {
@@ -195,7 +312,7 @@ type ListVolumesResponse struct {
 
 func (x *ListVolumesResponse) Reset() {
 	*x = ListVolumesResponse{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[2]
+	mi := &file_cordon_v1_volume_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -207,7 +324,7 @@ func (x *ListVolumesResponse) String() string {
 func (*ListVolumesResponse) ProtoMessage() {}
 
 func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[2]
+	mi := &file_cordon_v1_volume_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -220,7 +337,7 @@ func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
 func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ListVolumesResponse) GetVolumes() []*Volume {
@@ -242,7 +359,7 @@ type ResizeVolumeRequest struct {
 
 func (x *ResizeVolumeRequest) Reset() {
 	*x = ResizeVolumeRequest{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[3]
+	mi := &file_cordon_v1_volume_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -254,7 +371,7 @@ func (x *ResizeVolumeRequest) String() string {
 func (*ResizeVolumeRequest) ProtoMessage() {}
 
 func (x *ResizeVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[3]
+	mi := &file_cordon_v1_volume_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -267,7 +384,7 @@ func (x *ResizeVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeVolumeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ResizeVolumeRequest) GetName() string {
@@ -294,7 +411,7 @@ type ResizeVolumeResponse struct {
 
 func (x *ResizeVolumeResponse) Reset() {
 	*x = ResizeVolumeResponse{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[4]
+	mi := &file_cordon_v1_volume_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -306,7 +423,7 @@ func (x *ResizeVolumeResponse) String() string {
 func (*ResizeVolumeResponse) ProtoMessage() {}
 
 func (x *ResizeVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[4]
+	mi := &file_cordon_v1_volume_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -319,7 +436,7 @@ func (x *ResizeVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeVolumeResponse.ProtoReflect.Descriptor instead.
 func (*ResizeVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{4}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ResizeVolumeResponse) GetVolume() *Volume {
@@ -341,7 +458,7 @@ type RemoveVolumeRequest struct {
 
 func (x *RemoveVolumeRequest) Reset() {
 	*x = RemoveVolumeRequest{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[5]
+	mi := &file_cordon_v1_volume_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -353,7 +470,7 @@ func (x *RemoveVolumeRequest) String() string {
 func (*RemoveVolumeRequest) ProtoMessage() {}
 
 func (x *RemoveVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[5]
+	mi := &file_cordon_v1_volume_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -366,7 +483,7 @@ func (x *RemoveVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveVolumeRequest.ProtoReflect.Descriptor instead.
 func (*RemoveVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{5}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RemoveVolumeRequest) GetName() string {
@@ -391,7 +508,7 @@ type RemoveVolumeResponse struct {
 
 func (x *RemoveVolumeResponse) Reset() {
 	*x = RemoveVolumeResponse{}
-	mi := &file_cordon_v1_volume_proto_msgTypes[6]
+	mi := &file_cordon_v1_volume_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -403,7 +520,7 @@ func (x *RemoveVolumeResponse) String() string {
 func (*RemoveVolumeResponse) ProtoMessage() {}
 
 func (x *RemoveVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_volume_proto_msgTypes[6]
+	mi := &file_cordon_v1_volume_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -416,7 +533,7 @@ func (x *RemoveVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveVolumeResponse.ProtoReflect.Descriptor instead.
 func (*RemoveVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{6}
+	return file_cordon_v1_volume_proto_rawDescGZIP(), []int{8}
 }
 
 var File_cordon_v1_volume_proto protoreflect.FileDescriptor
@@ -440,10 +557,24 @@ const file_cordon_v1_volume_proto_rawDesc = "" +
 	"\tsandboxes\x18\t \x03(\tR\tsandboxes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"3\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc7\x01\n" +
+	"\x13CreateVolumeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\x12B\n" +
+	"\x06labels\x18\x03 \x03(\v2*.cordon.v1.CreateVolumeRequest.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"A\n" +
+	"\x14CreateVolumeResponse\x12)\n" +
+	"\x06volume\x18\x01 \x01(\v2\x11.cordon.v1.VolumeR\x06volume\"\xb1\x01\n" +
 	"\x12ListVolumesRequest\x12\x1d\n" +
 	"\n" +
-	"all_owners\x18\x01 \x01(\bR\tallOwners\"B\n" +
+	"all_owners\x18\x01 \x01(\bR\tallOwners\x12A\n" +
+	"\x06labels\x18\x02 \x03(\v2).cordon.v1.ListVolumesRequest.LabelsEntryR\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
 	"\x13ListVolumesResponse\x12+\n" +
 	"\avolumes\x18\x01 \x03(\v2\x11.cordon.v1.VolumeR\avolumes\"H\n" +
 	"\x13ResizeVolumeRequest\x12\x12\n" +
@@ -471,29 +602,36 @@ func file_cordon_v1_volume_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_volume_proto_rawDescData
 }
 
-var file_cordon_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_cordon_v1_volume_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_cordon_v1_volume_proto_goTypes = []any{
 	(*Volume)(nil),                // 0: cordon.v1.Volume
-	(*ListVolumesRequest)(nil),    // 1: cordon.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),   // 2: cordon.v1.ListVolumesResponse
-	(*ResizeVolumeRequest)(nil),   // 3: cordon.v1.ResizeVolumeRequest
-	(*ResizeVolumeResponse)(nil),  // 4: cordon.v1.ResizeVolumeResponse
-	(*RemoveVolumeRequest)(nil),   // 5: cordon.v1.RemoveVolumeRequest
-	(*RemoveVolumeResponse)(nil),  // 6: cordon.v1.RemoveVolumeResponse
-	nil,                           // 7: cordon.v1.Volume.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(*CreateVolumeRequest)(nil),   // 1: cordon.v1.CreateVolumeRequest
+	(*CreateVolumeResponse)(nil),  // 2: cordon.v1.CreateVolumeResponse
+	(*ListVolumesRequest)(nil),    // 3: cordon.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),   // 4: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeRequest)(nil),   // 5: cordon.v1.ResizeVolumeRequest
+	(*ResizeVolumeResponse)(nil),  // 6: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeRequest)(nil),   // 7: cordon.v1.RemoveVolumeRequest
+	(*RemoveVolumeResponse)(nil),  // 8: cordon.v1.RemoveVolumeResponse
+	nil,                           // 9: cordon.v1.Volume.LabelsEntry
+	nil,                           // 10: cordon.v1.CreateVolumeRequest.LabelsEntry
+	nil,                           // 11: cordon.v1.ListVolumesRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
 }
 var file_cordon_v1_volume_proto_depIdxs = []int32{
-	7, // 0: cordon.v1.Volume.labels:type_name -> cordon.v1.Volume.LabelsEntry
-	8, // 1: cordon.v1.Volume.create_time:type_name -> google.protobuf.Timestamp
-	8, // 2: cordon.v1.Volume.use_time:type_name -> google.protobuf.Timestamp
-	0, // 3: cordon.v1.ListVolumesResponse.volumes:type_name -> cordon.v1.Volume
-	0, // 4: cordon.v1.ResizeVolumeResponse.volume:type_name -> cordon.v1.Volume
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	9,  // 0: cordon.v1.Volume.labels:type_name -> cordon.v1.Volume.LabelsEntry
+	12, // 1: cordon.v1.Volume.create_time:type_name -> google.protobuf.Timestamp
+	12, // 2: cordon.v1.Volume.use_time:type_name -> google.protobuf.Timestamp
+	10, // 3: cordon.v1.CreateVolumeRequest.labels:type_name -> cordon.v1.CreateVolumeRequest.LabelsEntry
+	0,  // 4: cordon.v1.CreateVolumeResponse.volume:type_name -> cordon.v1.Volume
+	11, // 5: cordon.v1.ListVolumesRequest.labels:type_name -> cordon.v1.ListVolumesRequest.LabelsEntry
+	0,  // 6: cordon.v1.ListVolumesResponse.volumes:type_name -> cordon.v1.Volume
+	0,  // 7: cordon.v1.ResizeVolumeResponse.volume:type_name -> cordon.v1.Volume
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_volume_proto_init() }
@@ -501,14 +639,14 @@ func file_cordon_v1_volume_proto_init() {
 	if File_cordon_v1_volume_proto != nil {
 		return
 	}
-	file_cordon_v1_volume_proto_msgTypes[5].OneofWrappers = []any{}
+	file_cordon_v1_volume_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_volume_proto_rawDesc), len(file_cordon_v1_volume_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -9,10 +9,12 @@ import (
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 const (
 	durationMessage = "google.protobuf.Duration"
+	timeMessage     = "google.protobuf.Timestamp"
 	hostPathField   = "source"
 	upstreamField   = "upstream"
 )
@@ -35,6 +37,10 @@ func ParseValue(field protoreflect.FieldDescriptor, text, dir string) (protorefl
 		n, err := ParseEnum(field.Enum(), text)
 		return protoreflect.ValueOfEnum(n), err
 	case protoreflect.MessageKind:
+		if IsTime(field) {
+			at, err := ParseTime(text)
+			return protoreflect.ValueOfMessage(timestamppb.New(at).ProtoReflect()), err
+		}
 		duration, err := ParseDuration(text)
 		return protoreflect.ValueOfMessage(durationpb.New(duration).ProtoReflect()), err
 	case protoreflect.FloatKind, protoreflect.DoubleKind:
@@ -133,6 +139,11 @@ func IsSize(field protoreflect.FieldDescriptor) bool {
 // IsDuration reports whether a field is a duration, which is written as one value.
 func IsDuration(field protoreflect.FieldDescriptor) bool {
 	return field.Message() != nil && field.Message().FullName() == durationMessage
+}
+
+// IsTime reports whether a field is a time, which is written as one value.
+func IsTime(field protoreflect.FieldDescriptor) bool {
+	return field.Message() != nil && field.Message().FullName() == timeMessage
 }
 
 func isHostPath(field protoreflect.FieldDescriptor) bool {

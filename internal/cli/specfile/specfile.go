@@ -232,7 +232,7 @@ func (d decoder) mapField(node *yaml.Node, into protoreflect.Map, field protoref
 
 // value reads one value of a field. A message is read into empty.
 func (d decoder) value(node *yaml.Node, field protoreflect.FieldDescriptor, name string, empty protoreflect.Value) (protoreflect.Value, error) {
-	if message := field.Message(); message != nil && !IsDuration(field) {
+	if message := field.Message(); message != nil && !IsDuration(field) && !IsTime(field) {
 		if node.Kind != yaml.MappingNode {
 			return empty, yamlfile.Errorf(node, "%s: want a mapping with the keys %s, not %s",
 				name, strings.Join(keys(message), ", "), yamlfile.DescribeValue(name, node))

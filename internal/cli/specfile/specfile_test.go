@@ -84,7 +84,7 @@ func TestEveryFieldOfTheSpecHasTheNotationItNeeds(t *testing.T) {
 			switch inner := field.Message(); {
 			case field.Name() == hostPathField || field.Name() == upstreamField:
 				paths = append(paths, string(message.Name()+"."+field.Name()))
-			case inner == nil || inner.FullName() == durationMessage:
+			case inner == nil || inner.FullName() == durationMessage || IsTime(field):
 			case inner.ParentFile().Package() == "google.protobuf":
 				t.Errorf("%s is a %s, which has no notation yet", field.FullName(), inner.FullName())
 			default:
@@ -111,6 +111,7 @@ func TestAMistakeIsRefusedWithItsLine(t *testing.T) {
 		"network: {ask: maybe}":                          "line 1: ask: want true or false",
 		"network:\n  allow:\n    - a.test: 443":          "line 3: allow: want a single value, not a mapping",
 		"lifetime: {max_age: 10}":                        "line 1: max_age: want a duration with a unit",
+		"lifetime: {end_time: noon}":                     "line 1: end_time: want a time such as",
 		"limits: {pids: -1}":                             "line 1: pids: want a whole number",
 		"limits: {cpus: .nan}":                           "line 1: cpus: want a number",
 		"limits:\n  memory_bytes: 1,5GB":                 "line 2: memory_bytes: want a size",

@@ -71,3 +71,15 @@ func ParseDuration(text string) (time.Duration, error) {
 		return duration, nil
 	}
 }
+
+// ParseTime reads a time in RFC 3339, or a duration from now.
+func ParseTime(text string) (time.Time, error) {
+	if at, err := time.Parse(time.RFC3339, text); err == nil {
+		return at, nil
+	}
+	duration, err := ParseDuration(text)
+	if err != nil {
+		return time.Time{}, fmt.Errorf("want a time such as 2030-01-31T18:00:00Z, or a duration from now such as 10m, not %q", text)
+	}
+	return time.Now().Add(duration), nil
+}

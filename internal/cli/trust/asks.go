@@ -47,6 +47,7 @@ func rules() map[string]rule {
 		"network.mode", "network.deny", "network.ask", "network.ask_timeout", "network.real_addresses", "network.max_send_bytes", "network.max_send_bytes_per_host",
 		"network.explain", "network.quiet",
 		"limits.memory_bytes", "limits.pids", "limits.cpus", "lifetime.ends_with_client", "lifetime.max_age", "lifetime.idle_timeout",
+		"lifetime.end_time", "annotations",
 	} {
 		all[key] = harmless
 	}

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -17,12 +18,12 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/daemon/doctor"
+	"github.com/cordon/cordon/internal/daemon/server/codec"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
 const (
-	maxRequestBytes  = 4 << 20
 	maxHeaderBytes   = 16 << 10
 	streamWorkers    = 4
 	handshakeTimeout = 5 * time.Second
@@ -57,7 +58,7 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 		grpc.InTapHandle(s.admit),
 		grpc.UnaryInterceptor(s.interceptUnary),
 		grpc.StreamInterceptor(s.interceptStream),
-		grpc.MaxRecvMsgSize(maxRequestBytes),
+		grpc.MaxRecvMsgSize(codec.MaxRequestBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.StaticStreamWindowSize(flowWindow),
 		grpc.StaticConnWindowSize(4*flowWindow),
@@ -66,7 +67,7 @@ func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 		grpc.WriteBufferSize(256<<10),
 		// The connection is buffered already, and a second buffer would only add a copy.
 		grpc.ReadBufferSize(0),
-		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ForceServerCodecV2(codec.New()),
 	)
 	cordonv1.RegisterSupervisorServiceServer(s, s)
 	s.health.SetServingStatus(cordonv1.SupervisorService_ServiceDesc.ServiceName, healthpb.HealthCheckResponse_SERVING)
@@ -89,7 +90,7 @@ func (s *Server) Stop(ctx context.Context) {
 func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (resp any, err error) {
 	err = s.call(ctx, info.FullMethod, func() (err error) {
 		if resp, err = handler(ctx, req); err == nil {
-			countResponse(connectionOf(ctx).held, resp)
+			codec.CountResponse(connectionOf(ctx).held, resp)
 		}
 		return err
 	})
@@ -97,7 +98,7 @@ func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 }
 
 func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	checked := &checkedStream{ServerStream: stream, held: connectionOf(stream.Context()).held}
+	checked := codec.Check(stream, connectionOf(stream.Context()).held)
 	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checked) })
 }
 
@@ -117,4 +118,24 @@ func (s *Server) call(ctx context.Context, method string, handle func() error) (
 		return context.Canceled
 	}
 	return handle()
+}
+
+// RegisterService implements grpc.ServiceRegistrar. It checks unary requests,
+// which gRPC decodes before any interceptor runs.
+func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) {
+	checked := *service
+	checked.Methods = slices.Clone(service.Methods)
+	for i, method := range service.Methods {
+		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
+			return method.Handler(srv, ctx, func(into any) error {
+				conn := connectionOf(ctx)
+				_, err := codec.Receive(conn.held, decode, into)
+				if err != nil {
+					conn.releaseCall()
+				}
+				return s.toStatus(method.MethodName, err)
+			}, intercept)
+		}
+	}
+	s.grpc.RegisterService(&checked, implementation)
 }

@@ -3,10 +3,13 @@ package server
 import (
 	"math"
 	"sync"
+	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/daemon/server/copier"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -17,12 +20,12 @@ import (
 // of the supervisor runs this package's initialisers.
 var (
 	specReader = sync.OnceValue(func() func(*cordonv1.Spec) spec.Spec {
-		return byFieldName[*cordonv1.Spec, spec.Spec](
-			via((*durationpb.Duration).AsDuration), via((*cordonv1.Broker).GetUpstream), via(modeFromProto), via(formFromProto), via(secretFromProto))
+		return copier.ByFieldName[*cordonv1.Spec, spec.Spec](
+			copier.Via((*durationpb.Duration).AsDuration), copier.Via(timeFromProto), copier.Via((*cordonv1.Broker).GetUpstream), copier.Via(modeFromProto), copier.Via(formFromProto), copier.Via(secretFromProto))
 	})
 	specWriter = sync.OnceValue(func() func(spec.Spec) *cordonv1.Spec {
-		return byFieldName[spec.Spec, *cordonv1.Spec](
-			via(optionalDuration), via(brokerToProto), via(modeToProto), via(formToProto), via(secretToProto))
+		return copier.ByFieldName[spec.Spec, *cordonv1.Spec](
+			copier.Via(optionalDuration), copier.Via(timeToProto), copier.Via(brokerToProto), copier.Via(modeToProto), copier.Via(formToProto), copier.Via(secretToProto))
 	})
 )
 
@@ -38,15 +41,22 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 // specToProto leaves out the values of variables and secrets.
 func specToProto(s spec.Spec) *cordonv1.Spec {
 	p := specWriter()(s)
-	p.Env = make(map[string]string, len(s.Env))
-	for name := range s.Env {
-		p.Env[name] = ""
+	p.Env = spec.NamesOnly(s.Env)
+	for _, secret := range p.GetSecrets() {
+		secret.Headers = spec.NamesOnly(secret.GetHeaders())
 	}
 	p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED
 	if s.FullFilesystem {
 		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL
 	}
 	return p
+}
+
+func timeFromProto(p *timestamppb.Timestamp) time.Time {
+	if p == nil {
+		return time.Time{}
+	}
+	return p.AsTime()
 }
 
 func brokerToProto(upstream string) *cordonv1.Broker {

@@ -49,7 +49,7 @@ func TestEveryFieldOfTheAPIsSpecReachesTheSpecAndComesBack(t *testing.T) {
 	if err != nil || s.Env["key"] != want.GetEnv()["key"] {
 		t.Fatalf("%+v: %v", s, err)
 	}
-	want.Env["key"] = ""
+	want.Env["key"], want.Secrets[0].Headers["key"] = "", ""
 	if got := specToProto(s); !proto.Equal(got, want) {
 		t.Errorf("a field has no partner with the same JSON name in package spec:\n got %v\nwant %v", got, want)
 	}

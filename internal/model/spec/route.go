@@ -34,6 +34,8 @@ type Route struct {
 	NoMutations bool              `json:"NoMutations,omitempty"`
 	Login       *login.Login      `json:"Login,omitempty"`
 	Git         *gitremote.Remote `json:"Git,omitempty"`
+	// Headers makes it a header rule. The values may be secrets, and are stored as those of Spec.Env are.
+	Headers map[string]string `json:"Headers,omitempty"`
 	// Spec.Normalize sets AtRealAddress, and Rules to the Hosts with the methods and paths.
 	AtRealAddress bool          `json:"AtRealAddress,omitempty"`
 	Rules         []policy.Rule `json:"Rules,omitempty"`

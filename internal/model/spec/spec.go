@@ -71,6 +71,9 @@ type Spec struct {
 	Keep         bool   `json:"Keep,omitempty"`
 	DiskBytes    uint64 `json:"DiskBytes,omitempty"`
 	FromSnapshot string `json:"FromSnapshot,omitempty"`
+	MaxDiskBytes uint64 `json:"MaxDiskBytes,omitempty"`
+	// Annotations are the client's own. They may hold its secrets.
+	Annotations map[string]string `json:"Annotations,omitempty"`
 }
 
 // Limits bound a sandbox's commands together. Zero leaves the choice to the operator.
@@ -91,7 +94,19 @@ type Lifetime struct {
 	EndsWithClient bool          `json:"EndsWithClient"`
 	MaxAge         time.Duration `json:"MaxAge"`
 	IdleTimeout    time.Duration `json:"IdleTimeout"`
+	EndTime        time.Time     `json:"EndTime,omitzero"`
+	EndAction      EndAction     `json:"EndAction,omitempty"`
 }
+
+// EndAction is what happens at a lifetime's EndTime.
+type EndAction int
+
+// The actions, numbered as in the API.
+const (
+	EndOrStop EndAction = iota
+	EndByTeardown
+	EndByPause
+)
 
 // Normalize makes s canonical and fills in its fixed defaults. It returns what
 // the caller should know about how s was read, and every problem in it.
@@ -176,4 +191,13 @@ func checkDuration(problems *errdefs.Problems, field string, d time.Duration) {
 	if d < 0 {
 		problems.Addf(field, "%v is negative", d)
 	}
+}
+
+// NamesOnly returns a copy of variables or headers in which each value is empty.
+func NamesOnly(values map[string]string) map[string]string {
+	names := maps.Clone(values)
+	for name := range names {
+		names[name] = ""
+	}
+	return names
 }

@@ -1,4 +1,5 @@
-package server
+// Package copier copies between the API's messages and the supervisor's structs, by their fields' names. It is pure.
+package copier
 
 import (
 	"reflect"
@@ -8,22 +9,23 @@ import (
 // A copier sets dst, which is zero, from src. Lists and maps of the same type are shared.
 type copier func(dst, src reflect.Value)
 
-// A conversion says how one type becomes another, where a copier cannot work that out.
-type conversion struct {
+// A Conversion says how one type becomes another, where a copier cannot work that out.
+type Conversion struct {
 	from, to reflect.Type
 	apply    copier
 }
 
-func via[From, To any](convert func(From) To) conversion {
-	return conversion{reflect.TypeFor[From](), reflect.TypeFor[To](), func(dst, src reflect.Value) {
+// Via returns the Conversion that calls convert.
+func Via[From, To any](convert func(From) To) Conversion {
+	return Conversion{reflect.TypeFor[From](), reflect.TypeFor[To](), func(dst, src reflect.Value) {
 		dst.Set(reflect.ValueOf(convert(src.Interface().(From))))
 	}}
 }
 
-// byFieldName returns a function that copies each field of a From to the field of a To
+// ByFieldName returns a function that copies each field of a From to the field of a To
 // with the same JSON name, at every depth. Case and underscores do not count, so the
 // API's read_only is the spec's ReadOnly. A field with no partner is left out.
-func byFieldName[From, To any](conversions ...conversion) func(From) To {
+func ByFieldName[From, To any](conversions ...Conversion) func(From) To {
 	apply := newCopier(reflect.TypeFor[From](), reflect.TypeFor[To](), conversions)
 	return func(from From) (to To) {
 		apply(reflect.ValueOf(&to).Elem(), reflect.ValueOf(from))
@@ -31,7 +33,7 @@ func byFieldName[From, To any](conversions ...conversion) func(From) To {
 	}
 }
 
-func newCopier(from, to reflect.Type, conversions []conversion) copier {
+func newCopier(from, to reflect.Type, conversions []Conversion) copier {
 	for _, c := range conversions {
 		if c.from == from && c.to == to {
 			return c.apply
@@ -78,7 +80,7 @@ func newCopier(from, to reflect.Type, conversions []conversion) copier {
 	return func(dst, src reflect.Value) { dst.SetInt(src.Int()) }
 }
 
-func structCopier(from, to reflect.Type, conversions []conversion) copier {
+func structCopier(from, to reflect.Type, conversions []Conversion) copier {
 	var fields []copier
 	targets := fieldsByName(to)
 	for name, source := range fieldsByName(from) {

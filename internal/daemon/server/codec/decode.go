@@ -1,9 +1,8 @@
-package server
+// Package codec decodes and encodes the API's messages. It refuses a request that is too costly or
+// that it does not understand, and counts what each call holds. It runs as root, on untrusted bytes.
+package codec
 
 import (
-	"context"
-	"slices"
-
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
 	grpcproto "google.golang.org/grpc/encoding/proto"
@@ -21,9 +20,12 @@ import (
 const (
 	valueCost   = 16
 	messageCost = 128
-	maxCost     = 2 * maxRequestBytes
+	maxCost     = 2 * MaxRequestBytes
 	maxNesting  = 32
 )
+
+// MaxRequestBytes bounds a request on the wire.
+const MaxRequestBytes = 4 << 20
 
 // messagePrefix is the length of what gRPC puts before each message.
 const messagePrefix = 5
@@ -38,7 +40,8 @@ type weighed struct {
 // weighingCodec is gRPC's protobuf codec, but leaves a costly request undecoded.
 type weighingCodec struct{ encoding.CodecV2 }
 
-func newCodec() weighingCodec {
+// New returns the codec that Receive needs.
+func New() encoding.CodecV2 {
 	return weighingCodec{&bulkCodec{CodecV2: encoding.GetCodecV2(grpcproto.Name)}}
 }
 
@@ -85,9 +88,9 @@ func weigh(data []byte, kind protoreflect.MessageDescriptor, depth int) (cost in
 	return cost
 }
 
-// receive decodes and checks a request, and adds the cost of decoding to the call. It
+// Receive decodes and checks a request, and adds the cost of decoding to the call. It
 // returns all that the call now holds for the request, its bytes on the wire included.
-func receive(call *meter.Call, recv func(any) error, into any) (held int, err error) {
+func Receive(call *meter.Call, recv func(any) error, into any) (held int, err error) {
 	message, ok := into.(proto.Message)
 	if !ok {
 		return 0, recv(into)
@@ -103,14 +106,18 @@ func receive(call *meter.Call, recv func(any) error, into any) (held int, err er
 	return messagePrefix + request.size + request.cost, refuseUnknown(into)
 }
 
-// countResponse adds a response to the call, until the connection has written it.
-func countResponse(call *meter.Call, response any) {
+// CountResponse adds a response to the call, until the connection has written it.
+func CountResponse(call *meter.Call, response any) {
 	if message, ok := response.(proto.Message); ok {
 		call.Add(messagePrefix + proto.Size(message))
 	}
 }
 
-// checkedStream checks and counts each message.
+// Check returns a stream that checks each message, and adds it to the call.
+func Check(stream grpc.ServerStream, call *meter.Call) grpc.ServerStream {
+	return &checkedStream{ServerStream: stream, held: call}
+}
+
 type checkedStream struct {
 	grpc.ServerStream
 	held *meter.Call
@@ -121,7 +128,7 @@ type checkedStream struct {
 
 func (c *checkedStream) RecvMsg(message any) error {
 	c.held.Add(-c.latest)
-	held, err := receive(c.held, c.ServerStream.RecvMsg, message)
+	held, err := Receive(c.held, c.ServerStream.RecvMsg, message)
 	if c.started {
 		c.latest = held
 	}
@@ -130,26 +137,6 @@ func (c *checkedStream) RecvMsg(message any) error {
 }
 
 func (c *checkedStream) SendMsg(message any) error {
-	countResponse(c.held, message)
+	CountResponse(c.held, message)
 	return c.ServerStream.SendMsg(message)
-}
-
-// RegisterService implements grpc.ServiceRegistrar. It checks unary requests,
-// which gRPC decodes before any interceptor runs.
-func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) {
-	checked := *service
-	checked.Methods = slices.Clone(service.Methods)
-	for i, method := range service.Methods {
-		checked.Methods[i].Handler = func(srv any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
-			return method.Handler(srv, ctx, func(into any) error {
-				conn := connectionOf(ctx)
-				_, err := receive(conn.held, decode, into)
-				if err != nil {
-					conn.releaseCall()
-				}
-				return s.toStatus(method.MethodName, err)
-			}, intercept)
-		}
-	}
-	s.grpc.RegisterService(&checked, implementation)
 }
