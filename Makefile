@@ -124,7 +124,7 @@ test-agents: test-bin
 test-debian: RACE :=
 test-debian: test-bin
 	@scripts/need debian
-	scripts/as-root test/debian/fetch .cache/debian
+	scripts/as-root test/debian/fetch .cache/debian git openssh-client sudo redis-server postgresql
 	$(GO_TEST) -tags debian ./test/debian $(TESTFLAGS)
 
 test-nested: test-bin

@@ -244,3 +244,37 @@ func TestImageNamedByDigestCannotBeSwappedByItsRegistry(t *testing.T) {
 	s.Sh("cat /says", "--image", registry.host+"/tool@"+digest.String()).WantCode(125).WantErr("has the digest")
 	imageWantNone(t, s)
 }
+
+func TestImageVerifiedPullGetsNoStoredLayerThatItsRegistryLacks(t *testing.T) {
+	s, registry := imageSupervisor(t, ""), newImageRegistry(t, "")
+	image := imageSaying(t, "private")
+	layers, err := image.Layers()
+	harness.Check(t, err)
+	first, err := layers[0].Digest()
+	harness.Check(t, err)
+	s.Supctl("images", "pull", registry.push("private", image)).OK()
+	// One has the stored image's digest, and the other only its first layer.
+	for _, tag := range []string{registry.push("same", image), registry.push("other", imageSaying(t, "other"))} {
+		pull := func() (*cordonv1.StoredImage, error) {
+			return s.Client().PullImage(harness.Context(t), &cordonv1.PullImageRequest{Image: &cordonv1.Image{Reference: tag}, Verify: true}, nil)
+		}
+		registry.intercept(func(w http.ResponseWriter, r *http.Request) {
+			if strings.HasSuffix(r.URL.Path, first.String()) {
+				http.NotFound(w, r)
+			} else {
+				registry.content.ServeHTTP(w, r)
+			}
+		})
+		if _, err := pull(); err == nil || !strings.Contains(err.Error(), "layer 1 of") {
+			t.Errorf("%s without its layer: %v", tag, err)
+		}
+		registry.intercept(registry.content.ServeHTTP)
+		stored, err := pull()
+		harness.Check(t, err)
+		if slices.ContainsFunc(stored.GetNames(), func(name string) bool { return strings.HasPrefix(name, tag) }) {
+			t.Errorf("the pull named the image: %v", stored)
+		}
+		s.Sh("test -s /says", "--image", stored.GetDigest()).OK()
+	}
+	s.Sh("true", "--image", "sha256:"+strings.Repeat("0", 64)).WantCode(125).WantErr("you have no image with the digest")
+}

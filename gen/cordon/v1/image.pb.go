@@ -263,7 +263,14 @@ type PullImageRequest struct {
 	// reference that is stored is used as it is.
 	Refresh bool `protobuf:"varint,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
 	// Default: none, as in Launch.
-	Credentials   *RegistryCredentials `protobuf:"bytes,3,opt,name=credentials,proto3" json:"credentials,omitempty"`
+	Credentials *RegistryCredentials `protobuf:"bytes,3,opt,name=credentials,proto3" json:"credentials,omitempty"`
+	// Reach no private or loopback address, not even the registry's own. It is for a
+	// reference that somebody else chose. Default: the caller's ceiling decides.
+	PublicOnly bool `protobuf:"varint,4,opt,name=public_only,json=publicOnly,proto3" json:"public_only,omitempty"`
+	// Fetch and check the layers that are stored already too, so that a manifest which only
+	// names somebody's layers does not get them. It implies refresh, and gives the image no
+	// name: launch it by its digest. Default: stored layers are used as they are.
+	Verify        bool `protobuf:"varint,5,opt,name=verify,proto3" json:"verify,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -317,6 +324,20 @@ func (x *PullImageRequest) GetCredentials() *RegistryCredentials {
 		return x.Credentials
 	}
 	return nil
+}
+
+func (x *PullImageRequest) GetPublicOnly() bool {
+	if x != nil {
+		return x.PublicOnly
+	}
+	return false
+}
+
+func (x *PullImageRequest) GetVerify() bool {
+	if x != nil {
+		return x.Verify
+	}
+	return false
 }
 
 // Any number with progress, and then one with the image.
@@ -677,11 +698,14 @@ const file_cordon_v1_image_proto_rawDesc = "" +
 	"\anotices\x18\t \x03(\tR\anotices\"M\n" +
 	"\x13RegistryCredentials\x12\x1a\n" +
 	"\busername\x18\x01 \x01(\tR\busername\x12\x1a\n" +
-	"\bpassword\x18\x02 \x01(\tR\bpassword\"\x96\x01\n" +
+	"\bpassword\x18\x02 \x01(\tR\bpassword\"\xcf\x01\n" +
 	"\x10PullImageRequest\x12&\n" +
 	"\x05image\x18\x01 \x01(\v2\x10.cordon.v1.ImageR\x05image\x12\x18\n" +
 	"\arefresh\x18\x02 \x01(\bR\arefresh\x12@\n" +
-	"\vcredentials\x18\x03 \x01(\v2\x1e.cordon.v1.RegistryCredentialsR\vcredentials\"\x84\x01\n" +
+	"\vcredentials\x18\x03 \x01(\v2\x1e.cordon.v1.RegistryCredentialsR\vcredentials\x12\x1f\n" +
+	"\vpublic_only\x18\x04 \x01(\bR\n" +
+	"publicOnly\x12\x16\n" +
+	"\x06verify\x18\x05 \x01(\bR\x06verify\"\x84\x01\n" +
 	"\x11PullImageResponse\x125\n" +
 	"\bprogress\x18\x01 \x01(\v2\x17.cordon.v1.PullProgressH\x00R\bprogress\x12.\n" +
 	"\x05image\x18\x02 \x01(\v2\x16.cordon.v1.StoredImageH\x00R\x05imageB\b\n" +

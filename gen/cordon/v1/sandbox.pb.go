@@ -878,7 +878,7 @@ type Image struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A host path: a root directory, an OCI layout or a docker-save archive.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
-	// An image in a registry.
+	// An image in a registry, or the whole digest of one that is stored.
 	Reference string `protobuf:"bytes,2,opt,name=reference,proto3" json:"reference,omitempty"`
 	// Commands are uid 0 of a user namespace, so that they can install packages.
 	Root          bool `protobuf:"varint,3,opt,name=root,proto3" json:"root,omitempty"`

@@ -18,6 +18,8 @@ type gate struct {
 	operator policy.Operator
 	registry policy.Target
 	env      policy.GuardEnv
+	// publicOnly takes away what naming the registry grants.
+	publicOnly bool
 	// private and public say at which kinds of address the registry was tried.
 	private, public atomic.Bool
 }
@@ -35,6 +37,9 @@ func (g *gate) checkHost(target policy.Target) error {
 
 // policyFor returns a policy within the caller's ceiling that allows target.
 func (g *gate) policyFor(target policy.Target, private []netip.Prefix) (*policy.Policy, error) {
+	if isLoopback(target) && g.publicOnly {
+		return nil, fmt.Errorf("%s is this host's loopback, and the pull may reach only public addresses", target)
+	}
 	if isLoopback(target) && target != g.registry {
 		return nil, fmt.Errorf("the registry sent the pull on to %s, which is this host's loopback", target)
 	}
@@ -77,7 +82,7 @@ func (g *gate) checkAddress(target policy.Target, addr netip.Addr) error {
 		switch named := target == g.registry; {
 		case ungranted.Class == policy.ClassDenied:
 			return fmt.Errorf("%w: %w", unpackmsg.ErrForbidden, ungranted.Err())
-		case !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
+		case g.publicOnly, !named && !g.registryIsPrivate(), !g.guard(target, addr, everything...).Allowed:
 			ungranted.Grantable = false
 			return ungranted.Err()
 		case named:

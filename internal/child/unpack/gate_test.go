@@ -44,3 +44,21 @@ func TestGateGrantsOnlyWhatNamingTheRegistryStandsFor(t *testing.T) {
 		}
 	}
 }
+
+func TestGateOfAPublicPullRefusesEvenTheNamedRegistry(t *testing.T) {
+	for _, registry := range []struct {
+		host, addr string
+		public     bool
+	}{
+		{"a.test", "192.0.2.10", true}, {"a.test", "10.0.0.1", false}, {"10.0.0.1", "10.0.0.1", false},
+		{"a.test", "fd00::1", false}, {"localhost", "127.0.0.1", false}, {"127.0.0.1", "127.0.0.1", false},
+	} {
+		target, _ := policy.TargetOf(registry.host, policy.TCP, 443)
+		for _, publicOnly := range []bool{false, true} {
+			g := &gate{registry: target, publicOnly: publicOnly}
+			if err := g.checkAddress(target, netip.MustParseAddr(registry.addr)); (err == nil) != (registry.public || !publicOnly) {
+				t.Errorf("%v with publicOnly %v: %v", registry, publicOnly, err)
+			}
+		}
+	}
+}

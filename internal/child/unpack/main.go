@@ -76,7 +76,11 @@ func serveLayers(conn *ipc.Conn, job unpackmsg.Job, source *os.File, progress *m
 		if err != nil {
 			return err
 		}
-		unreadable, err := image.send(order.Layer, files.Get(order.Stream), job.Limits, progress)
+		out := io.Discard
+		if !order.CheckOnly {
+			out = files.Get(order.Stream)
+		}
+		unreadable, err := image.send(order.Layer, out, job.Limits, progress)
 		if err != nil {
 			return err
 		}

@@ -124,7 +124,7 @@ func newCheckedTransport(r *unpackmsg.Registry, registry string) (*checkedTransp
 	if err != nil {
 		return nil, err
 	}
-	c := &checkedTransport{Registry: r, gate: &gate{operator: r.Operator, registry: named, env: policy.GuardEnv{StandIns: r.StandIns}}}
+	c := &checkedTransport{Registry: r, gate: &gate{operator: r.Operator, registry: named, publicOnly: r.PublicOnly, env: policy.GuardEnv{StandIns: r.StandIns}}}
 	if c.gate.env.HostAddrs, err = hostAddresses(); err != nil {
 		return nil, err
 	}

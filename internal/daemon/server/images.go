@@ -31,7 +31,7 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 		defer sending.Wait()
 		defer close(latest)
 		return s.manager.PullImage(stream.Context(), callerOf(stream.Context()), image.Request{
-			Image: *imageFromProto(req.GetImage()), Refresh: req.GetRefresh(),
+			Image: *imageFromProto(req.GetImage()), Refresh: req.GetRefresh(), PublicOnly: req.GetPublicOnly(), Verify: req.GetVerify(),
 			Username: req.GetCredentials().GetUsername(), Password: req.GetCredentials().GetPassword(),
 			Report: func(p image.Progress) {
 				select {

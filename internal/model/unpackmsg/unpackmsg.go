@@ -50,6 +50,8 @@ type Registry struct {
 	Operator           policy.Operator
 	StandIns           netip.Prefix
 	Proxy              *httpproxy.Proxy
+	// PublicOnly refuses every private and loopback address, the registry's too.
+	PublicOnly bool
 }
 
 // Limits bound what all the layers of one image hold together.
@@ -108,12 +110,14 @@ type Manifest struct {
 // Scratch gives the reader a file that has no name, for the plain copy of a compressed archive.
 type Scratch struct{ File descriptor.FD }
 
-// Order asks the reader for a layer that is not in the store.
+// Order asks the reader for a layer.
 type Order struct {
 	// Layer is an index in Manifest.Layers.
 	Layer int
 	// Stream is the pipe to the writer.
 	Stream descriptor.FD
+	// CheckOnly, in place of Stream, has the layer read and checked against its digest, and sent nowhere.
+	CheckOnly bool
 }
 
 // Reply is a message from a helper. The reader sends Found, and after each Order any number of

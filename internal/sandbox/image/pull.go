@@ -26,6 +26,9 @@ type pull struct {
 	quota uint64
 	// imported, unless nil, is the config of an image that Import makes.
 	imported *Config
+	// verify is as in Request. unverified counts the lowest layers, which are stored, and yet to be checked.
+	verify     bool
+	unverified int
 
 	// unlock is set once the pull holds the owner's unpacking lock, and stored is what
 	// the owner had then.
@@ -44,6 +47,12 @@ func (s *Store) newPull(cfg *config.Config, owner caller.Identity, r Request) *p
 
 // Get returns a lease on an image, which it unpacks unless the owner has it.
 func (s *Store) Get(ctx context.Context, cfg *config.Config, owner caller.Identity, r Request, place PlaceHelper) (_ *Lease, err error) {
+	if digestPattern.MatchString(r.Image.Reference) {
+		if lease := s.Hold(owner.UID, r.Image.Reference); lease != nil {
+			return lease, nil
+		}
+		return nil, errdefs.New(errdefs.ImageUnavailable, r.Field+".reference", "you have no image with the digest %s", r.Image.Reference)
+	}
 	p := s.newPull(cfg, owner, r)
 	// trustName says that an image which has the name already is the one that is wanted.
 	var trustName bool
@@ -64,7 +73,8 @@ func (s *Store) Get(ctx context.Context, cfg *config.Config, owner caller.Identi
 		if err := p.useRegistry(owner, r.Image.Reference, r.Username, r.Password); err != nil {
 			return nil, err
 		}
-		p.name.Name, trustName = p.job.Registry.Reference, !r.Refresh
+		p.name.Name, trustName = p.job.Registry.Reference, !r.Refresh && !r.Verify
+		p.job.Registry.PublicOnly = r.PublicOnly
 	}
 	if trustName {
 		if lease := s.byName(owner.UID, p.name); lease != nil {
@@ -72,6 +82,9 @@ func (s *Store) Get(ctx context.Context, cfg *config.Config, owner caller.Identi
 		}
 	}
 	p.action = "use " + p.name.Name
+	if p.verify = r.Verify; p.verify {
+		p.name = Name{}
+	}
 	return p.run(ctx, place)
 }
 
@@ -120,12 +133,20 @@ func (p *pull) run(ctx context.Context, place PlaceHelper) (lease *Lease, err er
 // handle answers one of the reader's replies, and refuses one that is out of order.
 func (p *pull) handle(ctx context.Context, reply *unpackmsg.Reply, send reexec.Send) (done bool, err error) {
 	switch u := p.unpacking; {
+	case p.unverified > 0 && reply.Read != nil:
+		p.unverified--
+	case p.unverified > 0:
+		return true, fmt.Errorf("%w: the image helper did not check a layer", ipc.ErrProtocol)
 	case u == nil && reply.NeedsScratch && !p.gaveScratch:
 		return false, p.giveScratch(ctx, send)
 	case u == nil && isValid(reply.Found):
-		err := p.leaseOrUnpack(ctx, *reply.Found)
-		if err != nil || p.lease != nil {
+		if err := p.leaseOrUnpack(ctx, *reply.Found); err != nil {
 			return true, err
+		}
+		if p.verify && p.lease != nil {
+			p.unverified = len(reply.Found.Layers)
+		} else if p.verify {
+			p.unverified = p.unpacking.stream
 		}
 	case u != nil && reply.Read != nil:
 		if err := u.endStream(*reply.Read); err != nil {
@@ -133,6 +154,12 @@ func (p *pull) handle(ctx context.Context, reply *unpackmsg.Reply, send reexec.S
 		}
 	default:
 		return true, fmt.Errorf("%w: the image helper sent no manifest, or a reply out of order", ipc.ErrProtocol)
+	}
+	if p.unverified > 0 {
+		return false, send(unpackmsg.Order{Layer: p.unverified - 1, CheckOnly: true})
+	}
+	if p.lease != nil {
+		return true, nil
 	}
 	return p.unpacking.next(ctx, send)
 }

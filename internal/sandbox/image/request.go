@@ -17,7 +17,11 @@ import (
 type Request struct {
 	Image spec.Image
 	// Refresh asks the registry even if the reference is stored.
-	Refresh            bool
+	Refresh bool
+	// PublicOnly keeps the pull from private and loopback addresses.
+	PublicOnly bool
+	// Verify fetches and checks the layers that are stored too, and gives the image no name.
+	Verify             bool
 	Username, Password string
 	// Report, unless nil, receives the progress. While it blocks, so does the helper.
 	Report func(Progress)
@@ -50,6 +54,9 @@ func (r *Request) Normalize() error {
 	r.Image.Normalize(&problems, r.Field)
 	if hasCredentials := r.Username != "" || r.Password != ""; hasCredentials && (r.Image.Reference == "" || r.Username == "") {
 		problems.Addf("credentials", "they need a user name, and an image in a registry")
+	}
+	if (r.Verify || r.PublicOnly) && (r.Image.Reference == "" || digestPattern.MatchString(r.Image.Reference)) {
+		problems.Addf(r.Field, "verify and public_only need an image in a registry")
 	}
 	return problems.Err()
 }
