@@ -222,7 +222,7 @@ protoc-plugins:
 	$(call tool,google.golang.org/protobuf/cmd/protoc-gen-go,v1.36.12)
 	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
 
-include docs/docs.mk test/lines/lines.mk sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk
+include docs/docs.mk test/lines/lines.mk sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk test/gvisor/gvisor.mk
 
 clean:
 	rm -rf bin dist .cache .tools

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/gvisor"
 	"github.com/cordon/cordon/internal/backend/native"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
@@ -104,7 +105,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (_ *Manager,
 	if err != nil {
 		return nil, err
 	}
-	m.backend, m.networks = own, network.NewMaker(builder)
+	m.backend, m.networks = gvisor.Backend{Backend: own}, network.NewMaker(builder)
 	if err := m.takeOver(opts.StateDir, m.host.Cgroups.Sweep); err != nil {
 		return nil, fmt.Errorf("%s: %w", opts.StateDir, err)
 	}

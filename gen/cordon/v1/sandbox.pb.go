@@ -23,6 +23,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// The kernel that runs a sandbox's commands.
+type IsolationMode int32
+
+const (
+	// ISOLATION_MODE_NATIVE, unless the operator requires gVisor of the caller.
+	IsolationMode_ISOLATION_MODE_UNSPECIFIED IsolationMode = 0
+	// The host's, with namespaces, cgroups and seccomp.
+	IsolationMode_ISOLATION_MODE_NATIVE IsolationMode = 1
+	// gVisor, a kernel of the sandbox's own. The launch fails unless the operator has
+	// installed runsc. Nothing on the host is then writable: a workspace from the host
+	// becomes copy-on-write, and a writable mount is refused.
+	IsolationMode_ISOLATION_MODE_GVISOR IsolationMode = 2
+)
+
+// Enum value maps for IsolationMode.
+var (
+	IsolationMode_name = map[int32]string{
+		0: "ISOLATION_MODE_UNSPECIFIED",
+		1: "ISOLATION_MODE_NATIVE",
+		2: "ISOLATION_MODE_GVISOR",
+	}
+	IsolationMode_value = map[string]int32{
+		"ISOLATION_MODE_UNSPECIFIED": 0,
+		"ISOLATION_MODE_NATIVE":      1,
+		"ISOLATION_MODE_GVISOR":      2,
+	}
+)
+
+func (x IsolationMode) Enum() *IsolationMode {
+	p := new(IsolationMode)
+	*p = x
+	return p
+}
+
+func (x IsolationMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (IsolationMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_sandbox_proto_enumTypes[0].Descriptor()
+}
+
+func (IsolationMode) Type() protoreflect.EnumType {
+	return &file_cordon_v1_sandbox_proto_enumTypes[0]
+}
+
+func (x IsolationMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use IsolationMode.Descriptor instead.
+func (IsolationMode) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{0}
+}
+
 // How much of the host can be read. Writes are confined in every mode.
 type FilesystemMode int32
 
@@ -61,11 +116,11 @@ func (x FilesystemMode) String() string {
 }
 
 func (FilesystemMode) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[0].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[1].Descriptor()
 }
 
 func (FilesystemMode) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[0]
+	return &file_cordon_v1_sandbox_proto_enumTypes[1]
 }
 
 func (x FilesystemMode) Number() protoreflect.EnumNumber {
@@ -74,7 +129,7 @@ func (x FilesystemMode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FilesystemMode.Descriptor instead.
 func (FilesystemMode) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{0}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
 }
 
 // What the workload sees of the workspace's .git.
@@ -130,11 +185,11 @@ func (x GitMode) String() string {
 }
 
 func (GitMode) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[1].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[2].Descriptor()
 }
 
 func (GitMode) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[1]
+	return &file_cordon_v1_sandbox_proto_enumTypes[2]
 }
 
 func (x GitMode) Number() protoreflect.EnumNumber {
@@ -143,7 +198,7 @@ func (x GitMode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use GitMode.Descriptor instead.
 func (GitMode) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 // What happens to a sandbox at Lifetime.end_time.
@@ -183,11 +238,11 @@ func (x EndAction) String() string {
 }
 
 func (EndAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[2].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[3].Descriptor()
 }
 
 func (EndAction) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[2]
+	return &file_cordon_v1_sandbox_proto_enumTypes[3]
 }
 
 func (x EndAction) Number() protoreflect.EnumNumber {
@@ -196,7 +251,7 @@ func (x EndAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use EndAction.Descriptor instead.
 func (EndAction) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 // Where a sandbox is in its life.
@@ -254,11 +309,11 @@ func (x SandboxState) String() string {
 }
 
 func (SandboxState) Descriptor() protoreflect.EnumDescriptor {
-	return file_cordon_v1_sandbox_proto_enumTypes[3].Descriptor()
+	return file_cordon_v1_sandbox_proto_enumTypes[4].Descriptor()
 }
 
 func (SandboxState) Type() protoreflect.EnumType {
-	return &file_cordon_v1_sandbox_proto_enumTypes[3]
+	return &file_cordon_v1_sandbox_proto_enumTypes[4]
 }
 
 func (x SandboxState) Number() protoreflect.EnumNumber {
@@ -267,7 +322,7 @@ func (x SandboxState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SandboxState.Descriptor instead.
 func (SandboxState) EnumDescriptor() ([]byte, []int) {
-	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_cordon_v1_sandbox_proto_rawDescGZIP(), []int{4}
 }
 
 // The description of a sandbox. Launch applies all of it or fails. The empty
@@ -352,7 +407,9 @@ type Spec struct {
 	Annotations map[string]string `protobuf:"bytes,27,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The most that the sandbox's disk may hold, from 8 MiB to 1 TiB. Unlike disk_bytes, it reserves nothing: the
 	// disk shares its caller's room with the others. It needs keep, and excludes disk_bytes. Default: 16 GiB.
-	MaxDiskBytes  uint64 `protobuf:"varint,28,opt,name=max_disk_bytes,json=maxDiskBytes,proto3" json:"max_disk_bytes,omitempty"`
+	MaxDiskBytes uint64 `protobuf:"varint,28,opt,name=max_disk_bytes,json=maxDiskBytes,proto3" json:"max_disk_bytes,omitempty"`
+	// The kernel that runs the commands.
+	Isolation     IsolationMode `protobuf:"varint,29,opt,name=isolation,proto3,enum=cordon.v1.IsolationMode" json:"isolation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -581,6 +638,13 @@ func (x *Spec) GetMaxDiskBytes() uint64 {
 		return x.MaxDiskBytes
 	}
 	return 0
+}
+
+func (x *Spec) GetIsolation() IsolationMode {
+	if x != nil {
+		return x.Isolation
+	}
+	return IsolationMode_ISOLATION_MODE_UNSPECIFIED
 }
 
 // An empty, writable directory in memory.
@@ -1776,7 +1840,8 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfd\t\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb5\n" +
+	"\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
 	"\x06labels\x18\x02 \x03(\v2\x1b.cordon.v1.Spec.LabelsEntryR\x06labels\x122\n" +
@@ -1809,7 +1874,8 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"disk_bytes\x18\x19 \x01(\x04R\tdiskBytes\x12#\n" +
 	"\rfrom_snapshot\x18\x1a \x01(\tR\ffromSnapshot\x12B\n" +
 	"\vannotations\x18\x1b \x03(\v2 .cordon.v1.Spec.AnnotationsEntryR\vannotations\x12$\n" +
-	"\x0emax_disk_bytes\x18\x1c \x01(\x04R\fmaxDiskBytes\x1a9\n" +
+	"\x0emax_disk_bytes\x18\x1c \x01(\x04R\fmaxDiskBytes\x126\n" +
+	"\tisolation\x18\x1d \x01(\x0e2\x18.cordon.v1.IsolationModeR\tisolation\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1926,7 +1992,11 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x10page_cache_bytes\x18\b \x01(\x04R\x0epageCacheBytes\x12&\n" +
 	"\x0fdisk_used_bytes\x18\t \x01(\x04R\rdiskUsedBytes\x12(\n" +
 	"\x10disk_total_bytes\x18\n" +
-	" \x01(\x04R\x0ediskTotalBytes*g\n" +
+	" \x01(\x04R\x0ediskTotalBytes*e\n" +
+	"\rIsolationMode\x12\x1e\n" +
+	"\x1aISOLATION_MODE_UNSPECIFIED\x10\x00\x12\x19\n" +
+	"\x15ISOLATION_MODE_NATIVE\x10\x01\x12\x19\n" +
+	"\x15ISOLATION_MODE_GVISOR\x10\x02*g\n" +
 	"\x0eFilesystemMode\x12\x1f\n" +
 	"\x1bFILESYSTEM_MODE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16FILESYSTEM_MODE_SCOPED\x10\x01\x12\x18\n" +
@@ -1964,95 +2034,97 @@ func file_cordon_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_sandbox_proto_rawDescData
 }
 
-var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_cordon_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
 var file_cordon_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_cordon_v1_sandbox_proto_goTypes = []any{
-	(FilesystemMode)(0),           // 0: cordon.v1.FilesystemMode
-	(GitMode)(0),                  // 1: cordon.v1.GitMode
-	(EndAction)(0),                // 2: cordon.v1.EndAction
-	(SandboxState)(0),             // 3: cordon.v1.SandboxState
-	(*Spec)(nil),                  // 4: cordon.v1.Spec
-	(*Tmpfs)(nil),                 // 5: cordon.v1.Tmpfs
-	(*VolumeMount)(nil),           // 6: cordon.v1.VolumeMount
-	(*Layout)(nil),                // 7: cordon.v1.Layout
-	(*Place)(nil),                 // 8: cordon.v1.Place
-	(*Image)(nil),                 // 9: cordon.v1.Image
-	(*Workspace)(nil),             // 10: cordon.v1.Workspace
-	(*Mount)(nil),                 // 11: cordon.v1.Mount
-	(*Broker)(nil),                // 12: cordon.v1.Broker
-	(*Limits)(nil),                // 13: cordon.v1.Limits
-	(*User)(nil),                  // 14: cordon.v1.User
-	(*Lifetime)(nil),              // 15: cordon.v1.Lifetime
-	(*MetadataChange)(nil),        // 16: cordon.v1.MetadataChange
-	(*Sandbox)(nil),               // 17: cordon.v1.Sandbox
-	(*Waiver)(nil),                // 18: cordon.v1.Waiver
-	(*Usage)(nil),                 // 19: cordon.v1.Usage
-	nil,                           // 20: cordon.v1.Spec.LabelsEntry
-	nil,                           // 21: cordon.v1.Spec.EnvEntry
-	nil,                           // 22: cordon.v1.Spec.AnnotationsEntry
-	nil,                           // 23: cordon.v1.VolumeMount.LabelsEntry
-	nil,                           // 24: cordon.v1.Layout.SkillsEntry
-	nil,                           // 25: cordon.v1.MetadataChange.LabelsEntry
-	nil,                           // 26: cordon.v1.MetadataChange.AnnotationsEntry
-	nil,                           // 27: cordon.v1.Sandbox.LabelsEntry
-	(*Network)(nil),               // 28: cordon.v1.Network
-	(*Route)(nil),                 // 29: cordon.v1.Route
-	(*HostSecret)(nil),            // 30: cordon.v1.HostSecret
-	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
-	(*Policy)(nil),                // 33: cordon.v1.Policy
-	(*Ask)(nil),                   // 34: cordon.v1.Ask
-	(*Advice)(nil),                // 35: cordon.v1.Advice
+	(IsolationMode)(0),            // 0: cordon.v1.IsolationMode
+	(FilesystemMode)(0),           // 1: cordon.v1.FilesystemMode
+	(GitMode)(0),                  // 2: cordon.v1.GitMode
+	(EndAction)(0),                // 3: cordon.v1.EndAction
+	(SandboxState)(0),             // 4: cordon.v1.SandboxState
+	(*Spec)(nil),                  // 5: cordon.v1.Spec
+	(*Tmpfs)(nil),                 // 6: cordon.v1.Tmpfs
+	(*VolumeMount)(nil),           // 7: cordon.v1.VolumeMount
+	(*Layout)(nil),                // 8: cordon.v1.Layout
+	(*Place)(nil),                 // 9: cordon.v1.Place
+	(*Image)(nil),                 // 10: cordon.v1.Image
+	(*Workspace)(nil),             // 11: cordon.v1.Workspace
+	(*Mount)(nil),                 // 12: cordon.v1.Mount
+	(*Broker)(nil),                // 13: cordon.v1.Broker
+	(*Limits)(nil),                // 14: cordon.v1.Limits
+	(*User)(nil),                  // 15: cordon.v1.User
+	(*Lifetime)(nil),              // 16: cordon.v1.Lifetime
+	(*MetadataChange)(nil),        // 17: cordon.v1.MetadataChange
+	(*Sandbox)(nil),               // 18: cordon.v1.Sandbox
+	(*Waiver)(nil),                // 19: cordon.v1.Waiver
+	(*Usage)(nil),                 // 20: cordon.v1.Usage
+	nil,                           // 21: cordon.v1.Spec.LabelsEntry
+	nil,                           // 22: cordon.v1.Spec.EnvEntry
+	nil,                           // 23: cordon.v1.Spec.AnnotationsEntry
+	nil,                           // 24: cordon.v1.VolumeMount.LabelsEntry
+	nil,                           // 25: cordon.v1.Layout.SkillsEntry
+	nil,                           // 26: cordon.v1.MetadataChange.LabelsEntry
+	nil,                           // 27: cordon.v1.MetadataChange.AnnotationsEntry
+	nil,                           // 28: cordon.v1.Sandbox.LabelsEntry
+	(*Network)(nil),               // 29: cordon.v1.Network
+	(*Route)(nil),                 // 30: cordon.v1.Route
+	(*HostSecret)(nil),            // 31: cordon.v1.HostSecret
+	(*durationpb.Duration)(nil),   // 32: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
+	(*Policy)(nil),                // 34: cordon.v1.Policy
+	(*Ask)(nil),                   // 35: cordon.v1.Ask
+	(*Advice)(nil),                // 36: cordon.v1.Advice
 }
 var file_cordon_v1_sandbox_proto_depIdxs = []int32{
-	20, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
-	10, // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
-	11, // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
-	28, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
-	12, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
-	13, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
-	21, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
-	14, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
-	15, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
-	0,  // 9: cordon.v1.Spec.filesystem:type_name -> cordon.v1.FilesystemMode
-	5,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
-	7,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
-	9,  // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
-	29, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
-	30, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
-	6,  // 15: cordon.v1.Spec.volumes:type_name -> cordon.v1.VolumeMount
-	22, // 16: cordon.v1.Spec.annotations:type_name -> cordon.v1.Spec.AnnotationsEntry
-	23, // 17: cordon.v1.VolumeMount.labels:type_name -> cordon.v1.VolumeMount.LabelsEntry
-	8,  // 18: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
-	8,  // 19: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
-	8,  // 20: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
-	8,  // 21: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
-	24, // 22: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
-	8,  // 23: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
-	1,  // 24: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
-	31, // 25: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
-	31, // 26: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
-	32, // 27: cordon.v1.Lifetime.end_time:type_name -> google.protobuf.Timestamp
-	2,  // 28: cordon.v1.Lifetime.end_action:type_name -> cordon.v1.EndAction
-	25, // 29: cordon.v1.MetadataChange.labels:type_name -> cordon.v1.MetadataChange.LabelsEntry
-	26, // 30: cordon.v1.MetadataChange.annotations:type_name -> cordon.v1.MetadataChange.AnnotationsEntry
-	27, // 31: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
-	3,  // 32: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
-	32, // 33: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	32, // 34: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	4,  // 35: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
-	33, // 36: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
-	34, // 37: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
-	18, // 38: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
-	35, // 39: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
-	31, // 40: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
-	31, // 41: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
-	8,  // 42: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	21, // 0: cordon.v1.Spec.labels:type_name -> cordon.v1.Spec.LabelsEntry
+	11, // 1: cordon.v1.Spec.workspace:type_name -> cordon.v1.Workspace
+	12, // 2: cordon.v1.Spec.mounts:type_name -> cordon.v1.Mount
+	29, // 3: cordon.v1.Spec.network:type_name -> cordon.v1.Network
+	13, // 4: cordon.v1.Spec.broker:type_name -> cordon.v1.Broker
+	14, // 5: cordon.v1.Spec.limits:type_name -> cordon.v1.Limits
+	22, // 6: cordon.v1.Spec.env:type_name -> cordon.v1.Spec.EnvEntry
+	15, // 7: cordon.v1.Spec.user:type_name -> cordon.v1.User
+	16, // 8: cordon.v1.Spec.lifetime:type_name -> cordon.v1.Lifetime
+	1,  // 9: cordon.v1.Spec.filesystem:type_name -> cordon.v1.FilesystemMode
+	6,  // 10: cordon.v1.Spec.tmpfs:type_name -> cordon.v1.Tmpfs
+	8,  // 11: cordon.v1.Spec.layout:type_name -> cordon.v1.Layout
+	10, // 12: cordon.v1.Spec.image:type_name -> cordon.v1.Image
+	30, // 13: cordon.v1.Spec.routes:type_name -> cordon.v1.Route
+	31, // 14: cordon.v1.Spec.secrets:type_name -> cordon.v1.HostSecret
+	7,  // 15: cordon.v1.Spec.volumes:type_name -> cordon.v1.VolumeMount
+	23, // 16: cordon.v1.Spec.annotations:type_name -> cordon.v1.Spec.AnnotationsEntry
+	0,  // 17: cordon.v1.Spec.isolation:type_name -> cordon.v1.IsolationMode
+	24, // 18: cordon.v1.VolumeMount.labels:type_name -> cordon.v1.VolumeMount.LabelsEntry
+	9,  // 19: cordon.v1.Layout.outputs:type_name -> cordon.v1.Place
+	9,  // 20: cordon.v1.Layout.uploads:type_name -> cordon.v1.Place
+	9,  // 21: cordon.v1.Layout.tool_results:type_name -> cordon.v1.Place
+	9,  // 22: cordon.v1.Layout.transcripts:type_name -> cordon.v1.Place
+	25, // 23: cordon.v1.Layout.skills:type_name -> cordon.v1.Layout.SkillsEntry
+	9,  // 24: cordon.v1.Layout.scratch:type_name -> cordon.v1.Place
+	2,  // 25: cordon.v1.Workspace.git:type_name -> cordon.v1.GitMode
+	32, // 26: cordon.v1.Lifetime.max_age:type_name -> google.protobuf.Duration
+	32, // 27: cordon.v1.Lifetime.idle_timeout:type_name -> google.protobuf.Duration
+	33, // 28: cordon.v1.Lifetime.end_time:type_name -> google.protobuf.Timestamp
+	3,  // 29: cordon.v1.Lifetime.end_action:type_name -> cordon.v1.EndAction
+	26, // 30: cordon.v1.MetadataChange.labels:type_name -> cordon.v1.MetadataChange.LabelsEntry
+	27, // 31: cordon.v1.MetadataChange.annotations:type_name -> cordon.v1.MetadataChange.AnnotationsEntry
+	28, // 32: cordon.v1.Sandbox.labels:type_name -> cordon.v1.Sandbox.LabelsEntry
+	4,  // 33: cordon.v1.Sandbox.state:type_name -> cordon.v1.SandboxState
+	33, // 34: cordon.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	33, // 35: cordon.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	5,  // 36: cordon.v1.Sandbox.spec:type_name -> cordon.v1.Spec
+	34, // 37: cordon.v1.Sandbox.policy:type_name -> cordon.v1.Policy
+	35, // 38: cordon.v1.Sandbox.asks:type_name -> cordon.v1.Ask
+	19, // 39: cordon.v1.Sandbox.waivers:type_name -> cordon.v1.Waiver
+	36, // 40: cordon.v1.Sandbox.advice:type_name -> cordon.v1.Advice
+	32, // 41: cordon.v1.Usage.user_cpu:type_name -> google.protobuf.Duration
+	32, // 42: cordon.v1.Usage.system_cpu:type_name -> google.protobuf.Duration
+	9,  // 43: cordon.v1.Layout.SkillsEntry.value:type_name -> cordon.v1.Place
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_sandbox_proto_init() }
@@ -2069,7 +2141,7 @@ func file_cordon_v1_sandbox_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_sandbox_proto_rawDesc), len(file_cordon_v1_sandbox_proto_rawDesc)),
-			NumEnums:      4,
+			NumEnums:      5,
 			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -80,7 +80,7 @@ func newSparePool(b *Backend) *sparePool {
 
 // take returns a spare for a spec, or nil.
 func (p *sparePool) take(sp *spec.Spec) *spare {
-	if p == nil || sp.FullFilesystem || sp.Nested || sp.Image != nil {
+	if p == nil || sp.FullFilesystem || sp.OutOfGuardsReach() || sp.Image != nil {
 		return nil
 	}
 	cfg := p.backend.Config()

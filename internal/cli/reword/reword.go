@@ -18,6 +18,7 @@ func spelling(name string) string {
 	return map[string]string{
 		"image":                   "--image",
 		"image.root":              "--root",
+		"isolation":               "--isolation",
 		"limits.memory_bytes":     "--memory",
 		"mounts":                  "--mount",
 		"nested":                  "--nested",

@@ -139,10 +139,11 @@ func ensure[T any](field **T) *T {
 // EndWithClient makes the sandbox of spec end when its client's connection closes.
 func EndWithClient(spec *cordonv1.Spec) { ensure(&spec.Lifetime).EndsWithClient = true }
 
-// ImplyCopyOnWrite makes a nested sandbox's workspace copy-on-write. The supervisor would do the
-// same, but supctl's commands need to know where the writes go.
+// ImplyCopyOnWrite makes the workspace of a nested or gVisor sandbox copy-on-write. The supervisor would do
+// the same, but supctl's commands need to know where the writes go.
 func ImplyCopyOnWrite(spec *cordonv1.Spec) {
-	if w := spec.GetWorkspace(); spec.GetNested() && w.GetSource() != "" && !w.GetReadOnly() && w.GetGit() != cordonv1.GitMode_GIT_MODE_SHARED {
+	implied := spec.GetNested() || spec.GetIsolation() == cordonv1.IsolationMode_ISOLATION_MODE_GVISOR
+	if w := spec.GetWorkspace(); implied && w.GetSource() != "" && !w.GetReadOnly() && w.GetGit() != cordonv1.GitMode_GIT_MODE_SHARED {
 		w.CopyOnWrite = true
 	}
 }

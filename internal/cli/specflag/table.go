@@ -39,6 +39,7 @@ func table() []specFlag {
 		{"image", "image", "use `REF` as the root filesystem: a registry reference, or a path that starts with /, ./ or ~", SetImage},
 		{"root", "image.root", "with --image, be uid 0 inside, so that packages can be installed", nil},
 		{"nested", "nested", "let commands make sandboxes and containers of their own; implies --cow", nil},
+		{"isolation", "isolation", "the kernel that runs the commands: `MODE` is native (default), or gvisor, which implies --cow", nil},
 		{"keep", "keep", "keep the sandbox's own files on a disk, through stop, start and reboots, until its teardown", nil},
 		{"disk", "disk_bytes", "put the sandbox's own files on a disk of `SIZE` (default: in memory; with --keep, up to 16GiB)", nil},
 		{"from", "from_snapshot", "begin with the files and the image of a `SNAPSHOT`", nil},

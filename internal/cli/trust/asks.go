@@ -37,7 +37,7 @@ const (
 func rules() map[string]rule {
 	all := map[string]rule{
 		"workspace": group, "workspace.source": hostPath, "workspace.git": byValue,
-		"network": group, "network.allow": byValue, "filesystem": byValue,
+		"network": group, "network.allow": byValue, "filesystem": byValue, "isolation": byValue,
 		"image": group, "image.source": hostPath,
 		"limits": group, "lifetime": group, "tmpfs": group, "layout": group, "broker": group,
 	}
@@ -100,6 +100,8 @@ func isHarmless(key string, value protoreflect.Value) bool {
 	switch key {
 	case "filesystem":
 		return cordonv1.FilesystemMode(value.Enum()) == cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED
+	case "isolation":
+		return cordonv1.IsolationMode(value.Enum()) == cordonv1.IsolationMode_ISOLATION_MODE_GVISOR
 	case "workspace.git":
 		return slices.Contains([]cordonv1.GitMode{
 			cordonv1.GitMode_GIT_MODE_READONLY, cordonv1.GitMode_GIT_MODE_HIDDEN, cordonv1.GitMode_GIT_MODE_PRIVATE,

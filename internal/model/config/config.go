@@ -34,6 +34,7 @@ type Config struct {
 	Network     Network   `yaml:"network"`
 	Images      Images    `yaml:"images"`
 	Disks       Disks     `yaml:"disks"`
+	GVisor      GVisor    `yaml:"gvisor"`
 	Guard       Guard     `yaml:"guard"`
 	Metrics     Metrics   `yaml:"metrics"`
 	Routes      Routes    `yaml:"routes"`
@@ -170,6 +171,7 @@ func (c *Config) complete() error {
 	c.PerCaller.check(&problems)
 	c.Images.check(&problems)
 	c.Disks.check(&problems)
+	c.GVisor.check(&problems)
 	spec.CheckHold(&problems, "guard.hold", c.Guard.Hold)
 	c.Schedules.check(&problems)
 	c.Routes.complete(&problems)

@@ -79,7 +79,7 @@ func (s *Spec) Waivers() []Waiver {
 	if s.Unguarded {
 		waivers = append(waivers, Waiver{"unguarded", "files that the host obeys, such as hooks and agents' settings, can be written with no review"})
 	}
-	if s.Nested {
+	if s.Nested && s.Isolation != GVisor {
 		waivers = append(waivers, Waiver{"nested", "commands can make namespaces and mounts, which exposes more of the kernel"})
 	}
 	if s.FullFilesystem {

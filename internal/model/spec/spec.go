@@ -66,7 +66,8 @@ type Spec struct {
 	// Publish is for the client to carry out, and must be empty here.
 	Publish []string `json:"Publish,omitempty"`
 	// Nested lets commands make namespaces and mounts.
-	Nested bool `json:"Nested,omitempty"`
+	Nested    bool      `json:"Nested,omitempty"`
+	Isolation Isolation `json:"Isolation,omitempty"`
 
 	Keep         bool   `json:"Keep,omitempty"`
 	DiskBytes    uint64 `json:"DiskBytes,omitempty"`
@@ -118,7 +119,8 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	checkLabels(&problems, "spec.labels", s.Labels)
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
-	s.normalizeNested(&problems)
+	s.checkIsolation(&problems)
+	s.keepHostUnwritten(&problems)
 	if s.DiskBytes != 0 {
 		CheckVolumeSize(&problems, "spec.disk_bytes", s.DiskBytes)
 	}

@@ -4,6 +4,7 @@ package admit
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/cordon/cordon/internal/egress/ruleset"
 	"github.com/cordon/cordon/internal/model/config"
@@ -17,6 +18,10 @@ import (
 
 // Check checks all that can be checked without a system call, and completes sp.
 func Check(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, error) {
+	imposed, err := requireGVisor(cfg, owner, sp)
+	if err != nil {
+		return nil, err
+	}
 	notices, err := sp.Normalize()
 	if err != nil {
 		return nil, err
@@ -27,7 +32,7 @@ func Check(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	if sp.FullFilesystem && cfg.SharedRoots != nil {
 		return nil, errdefs.New(errdefs.PolicyConflict, "spec.filesystem", "full is not available: the operator shares only %q", cfg.SharedRoots)
 	}
-	if sp.Nested && !cfg.AllowNested {
+	if sp.Nested && sp.Isolation != spec.GVisor && !cfg.AllowNested {
 		return nil, errdefs.New(errdefs.PolicyConflict, spec.NestedField, "the operator does not permit it")
 	}
 	op := routes.Operator(cfg, owner, sp)
@@ -46,7 +51,24 @@ func Check(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 	}
 	sp.Limits = sp.Limits.Or(cfg.Defaults.Limits())
 	idle := rules.IdleRules(sp.Network.Request.Allow[:len(sp.Network.Allow)])
-	return append(notices, ruleset.First(idle)...), nil
+	return slices.Concat(imposed, notices, ruleset.First(idle)), nil
+}
+
+// requireGVisor makes sp ask for gVisor if the operator requires that of owner.
+func requireGVisor(cfg *config.Config, owner caller.Identity, sp *spec.Spec) (notices []string, err error) {
+	if !cfg.GVisor.IsRequiredOf(owner.UID, owner.GIDs()) {
+		return nil, nil
+	}
+	if sp.Isolation == spec.Native {
+		return nil, errdefs.New(errdefs.PolicyConflict, spec.IsolationField, "the operator requires gvisor")
+	}
+	if sp.Isolation != spec.DefaultIsolation {
+		return nil, nil
+	}
+	if sp.Isolation = spec.GVisor; sp.Workspace.Source != "" && !sp.Workspace.CopyOnWrite {
+		notices = []string{"the operator requires gVisor, so the workspace is copy-on-write: its changes reach the host only when they are applied"}
+	}
+	return notices, nil
 }
 
 // policyError classifies a refusal. The allow rules after the first ownRules are those of secrets.

@@ -86,7 +86,7 @@ func (st *Store) findMasks(ctx context.Context, user account.User, o Overlay) (m
 		}
 		masks, pathBytes, textBytes = append(masks, *r.Mask), pathBytes+len(r.Mask.Path), textBytes+len(r.Mask.Text)
 		if len(masks) > maxMasks || pathBytes > maxMaskPathBytes || textBytes > maxMaskTextBytes {
-			return true, errdefs.New(errdefs.QuotaExceeded, spec.NestedField,
+			return true, errdefs.New(errdefs.QuotaExceeded, spec.WorkspaceField,
 				"the workspace has more than %d names or %d MiB of files with secrets; hide the directories that hold them", maxMasks, maxMaskTextBytes>>20)
 		}
 		return false, nil

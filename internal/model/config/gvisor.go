@@ -1,0 +1,29 @@
+package config
+
+import (
+	"path/filepath"
+	"slices"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
+
+// GVisor is the operator's configuration of the gVisor back end.
+type GVisor struct {
+	// Runsc is the program's path. If it is empty, the usual directories are searched.
+	Runsc          string `yaml:"runsc"`
+	Required       bool   `yaml:"required"`
+	RequiredUsers  []UID  `yaml:"required_users"`
+	RequiredGroups []GID  `yaml:"required_groups"`
+}
+
+// IsRequiredOf reports whether all of a caller's sandboxes must run under gVisor.
+func (g *GVisor) IsRequiredOf(uid uint32, gids []uint32) bool {
+	return g.Required || slices.Contains(g.RequiredUsers, UID(uid)) ||
+		slices.ContainsFunc(gids, func(gid uint32) bool { return slices.Contains(g.RequiredGroups, GID(gid)) })
+}
+
+func (g *GVisor) check(problems *errdefs.Problems) {
+	if g.Runsc != "" && !filepath.IsAbs(g.Runsc) {
+		problems.Addf("gvisor.runsc", "%q is not an absolute path", g.Runsc)
+	}
+}
