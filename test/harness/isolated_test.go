@@ -41,8 +41,8 @@ func TestSubject(t *testing.T) {
 func TestAnIsolatedTestHasItsOwnWorldAndKeepsItsVerdict(t *testing.T) {
 	testenv.RequireRoot(t)
 	bin := t.TempDir()
-	for _, name := range []string{"supervisor", "supctl", "supctl-mcp"} {
-		Check(t, os.WriteFile(filepath.Join(bin, name), nil, 0o600))
+	for _, path := range programsIn(bin) {
+		Check(t, os.WriteFile(path, nil, 0o600))
 	}
 	for _, c := range []struct{ behaviour, verdict, says string }{
 		{"passes", "PASS", ""},

@@ -81,11 +81,10 @@ func install(w *world.World) (cleanup func(), err error) {
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return nil, err
 	}
-	supervisor, supctl := filepath.Join(dir, "supervisor"), filepath.Join(dir, "supctl")
 	if out, err := installCommand(dir).CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("get the binaries: %w\n%s", err, out)
 	}
-	for _, path := range []string{dir, supervisor, supctl, filepath.Join(dir, "supctl-mcp")} {
+	for _, path := range append(programsIn(dir), dir) {
 		if err := os.Chmod(path, 0o755); err != nil {
 			return nil, err
 		}
@@ -94,19 +93,27 @@ func install(w *world.World) (cleanup func(), err error) {
 	return nil, nil
 }
 
+// programsIn returns the paths that the product's programs have in dir.
+func programsIn(dir string) (paths []string) {
+	for _, name := range []string{"supervisor", "supctl", "supctl-mcp", "cordon-api"} {
+		paths = append(paths, filepath.Join(dir, name))
+	}
+	return paths
+}
+
 // installCommand returns the command that puts the binaries in dir.
 func installCommand(dir string) *exec.Cmd {
 	if from := os.Getenv(parentBinVariable); from != "" {
-		return exec.Command("ln", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), filepath.Join(from, "supctl-mcp"), dir)
+		return exec.Command("ln", append([]string{"-t", dir, "--"}, programsIn(from)...)...)
 	}
 	if from := os.Getenv(prebuiltVariable); from != "" {
-		return exec.Command("cp", "--", filepath.Join(from, "supervisor"), filepath.Join(from, "supctl"), filepath.Join(from, "supctl-mcp"), dir)
+		return exec.Command("cp", append([]string{"-t", dir, "--"}, programsIn(from)...)...)
 	}
 	args, cgo := []string{"build", "-buildvcs=false", "-o", dir}, "0"
 	if Race() {
 		args, cgo = append(args, "-race"), "1"
 	}
-	cmd := exec.Command("go", append(args, module+"/cmd/supervisor", module+"/cmd/supctl", module+"/cmd/supctl-mcp")...)
+	cmd := exec.Command("go", append(args, programsIn(module+"/cmd")...)...)
 	// The world has no uplink, so GOPROXY=off makes a missing module fail at once.
 	cmd.Env = append(os.Environ(), "CGO_ENABLED="+cgo, "GOPROXY=off")
 	return cmd

@@ -1,0 +1,59 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"os"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/remote/control"
+	"github.com/cordon/cordon/internal/remote/keys"
+	"github.com/cordon/cordon/internal/remote/node"
+	"github.com/cordon/cordon/internal/remote/template/base"
+	"github.com/cordon/cordon/internal/remote/web"
+)
+
+// routes returns the handler of all that one node serves. The caller calls stop after its last request.
+func routes(ctx context.Context, n *node.Node, o serveOptions) (_ http.Handler, stop func(), _ error) {
+	dir, err := os.MkdirTemp(os.Getenv("RUNTIME_DIRECTORY"), "cordon-api-")
+	if err != nil {
+		return nil, nil, err
+	}
+	stop = func() { _ = os.RemoveAll(dir) }
+	baseSpec, err := base.Prepare(ctx, n.Client, dir, o.keys, cmp.Or(o.certKey, o.keys))
+	if err != nil {
+		stop()
+		return nil, nil, err
+	}
+
+	mux := http.NewServeMux()
+	(&control.Service{
+		Node: n,
+		Template: func(_ context.Context, _ *keys.Key, name string) (*node.Template, error) {
+			if name != "base" {
+				return nil, web.Errorf(http.StatusNotFound, "there is no template %.64q", name)
+			}
+			return &node.Template{ID: name, Alias: name, Spec: baseSpec, User: base.User}, nil
+		},
+		Volumes: func(_ context.Context, _ *keys.Key, mounts []node.VolumeMount) ([]*cordonv1.VolumeMount, error) {
+			return nil, web.Errorf(http.StatusNotFound, "there is no volume %.64q", mounts[0].Name)
+		},
+	}).Register(mux)
+	mux.Handle("GET /ready", ready(n))
+	mux.Handle("/", web.Handler(func(_ http.ResponseWriter, r *http.Request) error {
+		return web.Errorf(http.StatusNotImplemented, "%.16s %.200q is not a call that this server supports", r.Method, r.URL.Path)
+	}))
+	return mux, stop, nil
+}
+
+// ready answers a load balancer's probe, which has no key. It costs the supervisor nothing.
+func ready(n *node.Node) web.Handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		web.NoteOf(r).Quiet = true
+		if err := n.Ready(); err != nil {
+			return err
+		}
+		return web.Reply(w, http.StatusNoContent, nil)
+	}
+}

@@ -1,0 +1,101 @@
+// Package web has what all of cordon-api's HTTP handlers share: errors with their
+// statuses, JSON bodies, pages of lists, and bounds on slow clients. It needs no privilege.
+package web
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+)
+
+// Error is a failed request, in the form in which E2B's SDK reads it.
+type Error struct {
+	Status  int    `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Errorf returns an *Error.
+func Errorf(status int, format string, args ...any) error {
+	return &Error{status, fmt.Sprintf(format, args...)}
+}
+
+// Invalid returns an error with the status 400.
+func Invalid(format string, args ...any) error {
+	return Errorf(http.StatusBadRequest, format, args...)
+}
+
+// Unsupported refuses an option by its name.
+func Unsupported(option, why string) error {
+	return Invalid("%s is not supported: %s", option, why)
+}
+
+// statusClientGone is for the audit log and the metrics. No client is left to read it.
+const statusClientGone = 499
+
+// AsError gives any error its status. The supervisor's limits are the whole node's, so
+// reaching one is 503, and 429 is left for a key's own quotas.
+func AsError(err error) *Error {
+	if known, ok := errors.AsType[*Error](err); ok {
+		return &Error{known.Status, err.Error()}
+	}
+	status := http.StatusInternalServerError
+	if failure, ok := errors.AsType[*client.Error](err); ok {
+		status = statusOf(failure.Reason)
+	}
+	switch {
+	case errors.Is(err, client.ErrUnreachable):
+		// Its text has the socket's path, and advice for the operator.
+		return &Error{http.StatusServiceUnavailable, "this node's supervisor does not answer"}
+	case errors.Is(err, context.DeadlineExceeded):
+		status = http.StatusGatewayTimeout
+	case errors.Is(err, context.Canceled):
+		status = statusClientGone
+	}
+	return &Error{status, err.Error()}
+}
+
+func statusOf(reason cordonv1.ErrorReason) int {
+	switch reason {
+	case cordonv1.ErrorReason_ERROR_REASON_INVALID_ARGUMENT, cordonv1.ErrorReason_ERROR_REASON_FILE_FAILED,
+		cordonv1.ErrorReason_ERROR_REASON_IMAGE_UNAVAILABLE:
+		return http.StatusBadRequest
+	case cordonv1.ErrorReason_ERROR_REASON_PERMISSION_DENIED, cordonv1.ErrorReason_ERROR_REASON_POLICY_CONFLICT:
+		return http.StatusForbidden
+	case cordonv1.ErrorReason_ERROR_REASON_SANDBOX_NOT_FOUND, cordonv1.ErrorReason_ERROR_REASON_COMMAND_NOT_FOUND,
+		cordonv1.ErrorReason_ERROR_REASON_PATH_NOT_FOUND, cordonv1.ErrorReason_ERROR_REASON_VOLUME_NOT_FOUND,
+		cordonv1.ErrorReason_ERROR_REASON_SNAPSHOT_NOT_FOUND:
+		return http.StatusNotFound
+	case cordonv1.ErrorReason_ERROR_REASON_ALREADY_EXISTS, cordonv1.ErrorReason_ERROR_REASON_SANDBOX_NOT_RUNNING,
+		cordonv1.ErrorReason_ERROR_REASON_VOLUME_IN_USE:
+		return http.StatusConflict
+	case cordonv1.ErrorReason_ERROR_REASON_HOST_UNSUPPORTED, cordonv1.ErrorReason_ERROR_REASON_UNKNOWN_FIELD:
+		return http.StatusNotImplemented
+	case cordonv1.ErrorReason_ERROR_REASON_PORT_UNREACHABLE:
+		return http.StatusBadGateway
+	case cordonv1.ErrorReason_ERROR_REASON_QUOTA_EXCEEDED, cordonv1.ErrorReason_ERROR_REASON_SHUTTING_DOWN:
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusInternalServerError
+}
+
+// Handler serves a request, or returns an error before it has written anything.
+type Handler func(w http.ResponseWriter, r *http.Request) error
+
+func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if err := h(w, r); err != nil {
+		Fail(w, r, err)
+	}
+}
+
+// Fail answers with an error, and notes it for the audit log.
+func Fail(w http.ResponseWriter, r *http.Request, err error) {
+	NoteOf(r).Error = err.Error()
+	failure := AsError(err)
+	_ = Reply(w, failure.Status, failure) // An Error always encodes.
+}

@@ -1,0 +1,24 @@
+// The version of E2B's SDK that is under test, and what the test files share.
+
+import { setTimeout as sleep } from "node:timers/promises";
+
+export const e2b = await import(process.env.E2B_PACKAGE);
+
+/** Whether it is the newest version, which has options that the old one lacks. */
+export const newest = process.env.E2B_PACKAGE === "e2b";
+
+/** Creates a sandbox that is killed when the test t ends. */
+export async function create(t, options = {}) {
+  const sandbox = await e2b.Sandbox.create(options);
+  t.after(() => sandbox.kill());
+  return sandbox;
+}
+
+/** Waits until condition returns something true, and returns that. */
+export async function eventually(what, condition) {
+  for (const deadline = Date.now() + 60_000; Date.now() < deadline; await sleep(50)) {
+    const value = await condition();
+    if (value) return value;
+  }
+  throw new Error(`still waiting until ${what}`);
+}
