@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [faults, agents, sdk, dist, manual, clients, containers, upgrade, debian, nested]
+  build-tags: [faults, agents, sdk, dist, manual, clients, containers, upgrade, debian, nested, remote]
 
 linters:
   default: standard
