@@ -3,6 +3,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -29,7 +30,7 @@ func main() {
 
 func command() *cobra.Command {
 	var opts daemon.Options
-	var logLevel, onExit string
+	var logLevel, onExit, releases string
 	var inContainer bool
 	cmd := &cobra.Command{
 		Use:   "supervisor",
@@ -60,14 +61,17 @@ next one on the same state directory adopts them.`,
 			}
 			log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 			if inContainer {
-				return runInContainer(opts, log)
+				return runInContainer(opts, releases, log)
+			}
+			if releases != "" {
+				return errors.New("--releases needs --container")
 			}
 			opts.Ready = daemon.NotifySystemd(log)
 			return daemon.Run(opts, log)
 		},
 	}
 	cmd.CompletionOptions.HiddenDefaultCmd = true
-	cmd.AddCommand(standaloneCommand())
+	cmd.AddCommand(standaloneCommand(), installCommand())
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Socket, "socket", "/run/cordon/supervisor.sock", "`PATH` of the API's socket, made with mode 0660")
 	flags.StringVar(&opts.SocketGroup, "socket-group", "", "`NAME|GID` of the group that may use the socket (default: root's)")
@@ -75,6 +79,7 @@ next one on the same state directory adopts them.`,
 	flags.StringVar(&opts.Config, "config", "", "`FILE` with the operator's policy")
 	flags.StringVar(&opts.Cgroup, "cgroup", "", "`PATH` of a cgroup delegated to the sandboxes, as /proc/PID/cgroup shows it (default: the supervisor's own)")
 	flags.BoolVar(&inContainer, "container", false, "be a container's first process: make its cgroup and /proc/sys writable, reap orphans, and restart after a crash")
+	flags.StringVar(&releases, "releases", "", "with --container, run the supervisor and config that \"supervisor install\" has last put in `DIR`")
 	flags.StringVar(&onExit, "on-exit", "teardown", "`teardown|keep`: end the sandboxes at SIGTERM and SIGINT, or leave them to the next supervisor")
 	flags.DurationVar(&opts.ReturnGrace, "client-grace", sandbox.ReturnGrace, "`DURATION` for which adopted runs and commands wait for their clients to reconnect")
 	flags.DurationVar(&opts.TeardownTimeout, "teardown-timeout", sandbox.TeardownTimeout, "`DURATION` after which a teardown's caller is told that it is not finished")

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -18,7 +19,7 @@ import (
 
 // newBundle is runc's default container, with its masks and read-only mounts, but
 // for the manifests' capabilities and the world's network.
-func (h host) newBundle(volumes map[string]string) string {
+func (h host) newBundle(volumes map[string]string, flags ...string) string {
 	h.t.Helper()
 	bundle := h.TempDir()
 	h.In(bundle).Script("runc spec; install -D -t rootfs/usr/local/bin " + harness.Binary(h.t, "supervisor") + " " + harness.Binary(h.t, "supctl")).OK()
@@ -30,7 +31,7 @@ func (h host) newBundle(volumes map[string]string) string {
 		added = append(added, "CAP_"+name)
 	}
 	config.Process.Terminal = false
-	config.Process.Args = []string{"supervisor", "--container", fmt.Sprint("--socket-group=", harness.Alice.GID)}
+	config.Process.Args = append([]string{"supervisor", "--container", fmt.Sprint("--socket-group=", harness.Alice.GID)}, flags...)
 	config.Process.Capabilities = &specs.LinuxCapabilities{Bounding: added, Effective: added, Permitted: added}
 	config.Linux.CgroupsPath = "/" + h.t.Name()
 	for i, namespace := range config.Linux.Namespaces {
@@ -92,4 +93,50 @@ func TestAGroupSharedWithAnOutsideProcessIsRefused(t *testing.T) {
 	runc.AwaitErr("serving")
 	runc.Signal(syscall.SIGTERM)
 	runc.Wait().WantCode(0)
+}
+
+func TestUnderRuncAnInstalledSupervisorAdoptsTheSandboxes(t *testing.T) {
+	h := newHost(t)
+	t.Parallel()
+	testenv.RequireTool(t, "runc")
+	sockets, releases, image := h.TempDir(), h.TempDir(), h.busyboxRoot(harness.Alice)
+	bundle := h.In(h.newBundle(map[string]string{"/run/cordon": sockets, "/var/lib": h.TempDir(), "/releases": releases, image: image}, "--releases=/releases"))
+	install := func(program, config string) harness.Result {
+		return h.Host(program, "install", releases, h.TempDir(harness.File{Name: "config", Content: config})+"/config")
+	}
+	old, newer := harness.Binary(t, "supervisor"), h.TempDir()+"/supervisor"
+	h.Script("install " + old + " " + newer + "; echo another release >>" + newer).OK()
+	client := harness.NewCaller(t, sockets+"/supervisor.sock")
+
+	runc := h.Spawn(bundle.Command("runc", "run", "releases"))
+	runc.AwaitErr("waiting for a release")
+	install(old, "per_caller: {sandboxes: 1}").OK()
+	box := client.Launch("--image", image)
+	box.Sh("echo kept >/tmp/file").OK()
+	client.Supctl("launch", "--image", image).WantCode(125).WantErr("sandboxes")
+
+	install(newer, "per_caller: {sandbxes: 2}").WantCode(1).WantErr("does not start", "sandbxes")
+	box.Exec("cat", "/tmp/file").WantOut("kept\n")
+
+	for range 2 {
+		install(newer, "per_caller: {sandboxes: 2}").OK()
+	}
+	box.Exec("cat", "/tmp/file").WantOut("kept\n")
+	client.Launch("--image", image)
+	h.Host("cmp", newer, releases+"/current.1/supervisor").OK()
+
+	runc.Signal(syscall.SIGTERM)
+	if log := runc.Wait().WantCode(0).WantErr("keep=false").Stderr; strings.Count(log, "msg=serving") != 3 {
+		t.Errorf("want the first release, its return, and the second once, but the log is:\n%s", log)
+	}
+	// As after a reboot, the container starts what was last installed.
+	runc = h.Spawn(bundle.Command("runc", "run", "releases"))
+	runc.AwaitErr("msg=serving")
+	client.Launch("--image", image)
+	client.Launch("--image", image)
+	runc.Signal(syscall.SIGTERM)
+	runc.Wait().WantCode(0)
+
+	harness.Check(t, os.Chmod(releases, 0o777))
+	h.Spawn(bundle.Command("runc", "run", "releases")).Wait().WantCode(1).WantErr("writable by no other user")
 }

@@ -5,6 +5,8 @@
 //
 // The supervisor is not PID 1 itself because the kernel kills a pid namespace
 // with its first process: a crash would take the keeper and every sandbox along.
+// For the same reason a new image cannot replace a running container. So the parent can
+// instead run the supervisors that other containers [Install] in a shared directory.
 package container
 
 import (
@@ -27,7 +29,8 @@ func IsChild() bool { return os.Getenv(childVariable) != "" }
 
 // Run runs this process's command line as a child, again after each crash, and
 // returns the status to exit with. It reaps every child of the process.
-func Run(log *slog.Logger) (status int, err error) {
+// Unless releasesDir is empty, the child's program and config are those installed there.
+func Run(releasesDir string, log *slog.Logger) (status int, err error) {
 	if uid := os.Geteuid(); uid != 0 {
 		return 0, fmt.Errorf("the container runs as uid %d; the supervisor needs 0 (runAsUser: 0)", uid)
 	}
@@ -42,11 +45,17 @@ func Run(log *slog.Logger) (status int, err error) {
 	defer signal.Stop(signals)
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 
+	var installed *releases
+	if releasesDir != "" {
+		if installed, err = openReleases(releasesDir); err != nil {
+			return 0, err
+		}
+	}
 	// The child inherits the thread's mounts. Probes and `kubectl exec` keep the
 	// runtime's.
 	err = osthread.Do(func() (err error) {
 		if err = prepareMounts(); err == nil {
-			status, err = supervise(signals, log)
+			status, err = supervise(signals, installed, log)
 		}
 		return err
 	})
