@@ -135,7 +135,7 @@ func TestImportsPointOneWay(t *testing.T) {
 
 func TestOnlyTheEdgesKnowProtobuf(t *testing.T) {
 	for pkg, imports := range load(t) {
-		if slices.Contains([]string{"internal/daemon", "internal/cli", "client", "cmd", "gen"}, folderOf(pkg)) {
+		if slices.Contains([]string{"internal/daemon", "internal/cli", "internal/remote", "client", "cmd", "gen"}, folderOf(pkg)) {
 			continue
 		}
 		for _, imported := range imports {

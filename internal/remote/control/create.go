@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
+	"fmt"
 	"net/http"
 
 	"github.com/cordon/cordon/internal/remote/keys"
@@ -69,11 +69,6 @@ func (c *createRequest) onTimeout() node.OnTimeout {
 	return node.PauseFiles
 }
 
-func digest(text []byte) string {
-	sum := sha256.Sum256(text)
-	return hex.EncodeToString(sum[:])
-}
-
 func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) error {
 	var body createRequest
 	if err := web.Decode(w, r, &body); err != nil {
@@ -95,9 +90,9 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) 
 			return err
 		}
 	}
-	if id := r.Header.Get("Idempotency-Key"); id != "" {
+	if options.IdempotencyKey = r.Header.Get("Idempotency-Key"); options.IdempotencyKey != "" {
 		text, _ := json.Marshal(body) // It came from JSON.
-		options.RequestID, options.Digest = digest([]byte(id)), digest(text)
+		options.Record.Request = fmt.Sprintf("%x", sha256.Sum256(text))
 	}
 	sandbox, err := s.Node.Create(r.Context(), key, template, options)
 	if err != nil {

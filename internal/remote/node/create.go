@@ -3,14 +3,12 @@ package node
 import (
 	"cmp"
 	"context"
-	"errors"
 	"maps"
 	"net/http"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/web"
@@ -23,7 +21,7 @@ type Template struct {
 	Spec *cordonv1.Spec
 	// User and Workdir are as in Record.
 	User, Workdir string
-	// Setup, unless nil, is run once in a new sandbox, before Start.
+	// Setup, unless nil, is run in a new sandbox, before Start. It may be run again.
 	Setup func(context.Context, *Sandbox) error
 	Start *Start
 }
@@ -35,8 +33,8 @@ type Options struct {
 	Env    map[string]string
 	// Volumes has the supervisor's names for the volumes in Record.
 	Volumes []*cordonv1.VolumeMount
-	// RequestID, unless empty, makes a repeat with the same Digest return the same sandbox. It has at most 100 bytes.
-	RequestID, Digest string
+	// IdempotencyKey, unless empty, makes a repeat return the same sandbox, if it has the same Record.Request.
+	IdempotencyKey string
 }
 
 // cleanUpTimeout bounds the removal of a sandbox whose creation failed.
@@ -44,54 +42,53 @@ const cleanUpTimeout = time.Minute
 
 // Create launches a sandbox for a key, or fails and leaves nothing.
 func (n *Node) Create(ctx context.Context, key *keys.Key, template *Template, options Options) (*Sandbox, error) {
-	options.Record.Seed = keys.RandomHex(32)
-	spec, err := specFor(key, template, options)
+	if options.IdempotencyKey != "" {
+		return n.createOnce(ctx, key, template, options)
+	}
+	sandbox, err := n.launch(ctx, key, template, options)
 	if err != nil {
 		return nil, err
 	}
-	var launch []client.LaunchOption
-	if options.RequestID != "" {
-		launch = append(launch, client.RequestID(key.ID+options.RequestID), client.RequestDigest(options.Digest))
-	}
-	release, err := n.reserve(ctx, key, 1)
-	if err != nil {
-		return nil, err
-	}
-	// A launch that was cut off would leave a sandbox whose id nobody has.
-	sandbox, err := n.launch(context.WithoutCancel(ctx), spec, launch)
-	release()
-	if err != nil {
-		return nil, err
-	}
-	web.NoteIn(ctx).Sandbox = sandbox.ID
-	if sandbox.Record.Seed != options.Record.Seed {
-		return sandbox, nil // An earlier request made it.
-	}
-	n.noteCeiling(sandbox, key)
-	if template.Setup != nil {
-		err = template.Setup(ctx, sandbox)
-	}
-	if err == nil {
-		err = boot(ctx, sandbox)
-	}
-	if options.RequestID == "" {
-		err = cmp.Or(err, ctx.Err())
-	}
-	if err != nil {
+	if err := cmp.Or(prepare(ctx, template, sandbox), ctx.Err()); err != nil {
 		n.discard(ctx, sandbox)
 		return nil, err
 	}
 	return sandbox, nil
 }
 
-func (n *Node) launch(ctx context.Context, spec *cordonv1.Spec, options []client.LaunchOption) (*Sandbox, error) {
-	box, err := n.Client.Launch(ctx, spec, options...)
-	if errors.Is(err, client.ErrAlreadyExists) {
-		return nil, web.Errorf(http.StatusConflict, "this Idempotency-Key was used for a different request")
-	} else if err != nil {
+func (n *Node) launch(ctx context.Context, key *keys.Key, template *Template, options Options) (*Sandbox, error) {
+	spec, err := specFor(key, template, options)
+	if err != nil {
 		return nil, err
 	}
-	return n.read(ctx, box.ID())
+	release, err := n.reserve(ctx, key, 1)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	// A launch that was cut off would leave a sandbox whose id nobody has.
+	ctx = context.WithoutCancel(ctx)
+	box, err := n.Client.Launch(ctx, spec)
+	if err != nil {
+		return nil, err
+	}
+	sandbox, err := n.read(ctx, box.ID())
+	if err != nil {
+		return nil, err
+	}
+	web.NoteIn(ctx).Sandbox = sandbox.ID
+	n.noteCeiling(sandbox, key)
+	return sandbox, nil
+}
+
+// prepare makes a new sandbox ready for its client.
+func prepare(ctx context.Context, template *Template, sandbox *Sandbox) error {
+	if template.Setup != nil {
+		if err := template.Setup(ctx, sandbox); err != nil {
+			return err
+		}
+	}
+	return boot(ctx, sandbox)
 }
 
 // discard removes sandboxes that no client has been told of.
@@ -107,7 +104,8 @@ func (n *Node) discard(ctx context.Context, sandboxes ...*Sandbox) {
 
 func specFor(key *keys.Key, template *Template, options Options) (*cordonv1.Spec, error) {
 	record := options.Record
-	record.Version, record.OnTimeout = recordVersion, cmp.Or(record.OnTimeout, Kill)
+	record.Version, record.Seed, record.OnTimeout = recordVersion, keys.RandomHex(32), cmp.Or(record.OnTimeout, Kill)
+	record.Idempotency = idempotencyOf(options.IdempotencyKey)
 	record.TemplateID, record.Alias = template.ID, template.Alias
 	record.User, record.Workdir, record.Start = template.User, template.Workdir, template.Start
 	policy, err := record.Network.Policy(record.hasInternet(), key.Network.Policy())
@@ -143,7 +141,7 @@ func (n *Node) Fork(ctx context.Context, key *keys.Key, parent *Sandbox, count i
 		return nil, err
 	}
 	record, asked := parent.Record, time.Now()
-	record.Timeout = timeout
+	record.Timeout, record.Idempotency = timeout, ""
 	infos, err := parent.Box.Fork(context.WithoutCancel(ctx), &cordonv1.ForkRequest{
 		Count: uint32(count), Lifetime: life, Metadata: &cordonv1.MetadataChange{Annotations: record.annotations()},
 	})

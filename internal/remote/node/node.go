@@ -17,6 +17,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/web"
+	"golang.org/x/sync/singleflight"
 )
 
 // The labels of all that cordon-api makes. Every key is one caller to the supervisor, so
@@ -48,6 +49,8 @@ type Node struct {
 	known map[string]*entry
 	// reserved counts the launches under way, by key id.
 	reserved map[string]int
+	// creating has the creations under way that have an Idempotency-Key.
+	creating singleflight.Group
 	// listed says that known has been filled once.
 	listed bool
 	// unwell is why the last list of all the sandboxes failed.

@@ -42,6 +42,9 @@ type Record struct {
 	OnTimeout OnTimeout     `json:"on_timeout"`
 	// AutoResume lets a request for its commands, files or ports resume it.
 	AutoResume bool `json:"auto_resume,omitzero"`
+	// Idempotency is a digest of the Idempotency-Key that it was made with, and Request one of that request.
+	Idempotency string `json:"idempotency,omitzero"`
+	Request     string `json:"request,omitzero"`
 	// Unlisted marks one that works for the key, as in a build. It counts against the quota, and no request can name it.
 	Unlisted bool `json:"unlisted,omitzero"`
 }
