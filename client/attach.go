@@ -134,3 +134,10 @@ func (a *Attachment) Resize(size *cordonv1.TerminalSize) error {
 	}
 	return a.session.resize(size)
 }
+
+// SendInput gives stdin, its end, a signal or a new size to the running detached command with
+// the given id. It waits while the command does not read.
+func (s *Sandbox) SendInput(ctx context.Context, id string, input *cordonv1.Input) error {
+	_, err := s.client.rpc.SendInput(ctx, &cordonv1.SendInputRequest{Sandbox: s.ref, CommandId: id, Input: input})
+	return s.client.translate(ctx, err)
+}

@@ -57,7 +57,14 @@ type Cmd struct {
 	MergeStderr bool
 	// OpenStdin keeps the input of a detached command open for an [Attachment].
 	OpenStdin bool
+	// Detach has Start start a detached command, and pass on its output from the first byte. The
+	// end of the context then ends only that. A command on the host cannot be detached.
+	Detach bool
+	// Annotation is text that the command's record has while it runs.
+	Annotation string
 
+	// Info is the record of a command in a sandbox. Start sets it.
+	Info *cordonv1.CommandInfo
 	// Result says how the command ended. Wait sets it, or Start if the command
 	// could not start. It stays nil if the end was never heard of.
 	Result *cordonv1.Result
@@ -144,7 +151,7 @@ func (c *Cmd) prepare() (*cordonv1.Command, error) {
 		return nil, invalid("command.user", "is not UTF-8")
 	}
 	c.started = true
-	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, User: c.User, Terminal: c.Terminal}
+	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, User: c.User, Terminal: c.Terminal, Annotation: c.Annotation}
 	command.MergeStderr = c.MergeStderr || writers.SameWriter(c.Stdout, c.Stderr)
 	for i, entry := range c.Env {
 		// The entry may be a secret, so the message gives only its place.

@@ -26,11 +26,11 @@ type execution struct {
 func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
 	var session *session
 	var requestID string
-	emptyStdin := false
+	emptyStdin, leaveOpen := false, c.Detach && (c.OpenStdin || c.Terminal != nil)
 	err := s.client.withRequestID(&requestID, func() error {
 		// A supervisor that does not know RequestId does not know EmptyStdin either.
-		emptyStdin = requestID != "" && c.Stdin == nil && c.Terminal == nil
-		session = s.execSession(&cordonv1.ExecStart{Sandbox: s.ref, Command: command, RequestId: requestID, EmptyStdin: emptyStdin})
+		emptyStdin = requestID != "" && c.Stdin == nil && c.Terminal == nil && !leaveOpen
+		session = s.execSession(&cordonv1.ExecStart{Sandbox: s.ref, Command: command, RequestId: requestID, EmptyStdin: emptyStdin, Detached: c.Detach})
 		return session.begin(ctx, s, requestID != "")
 	})
 	switch {
@@ -38,9 +38,10 @@ func (s *Sandbox) start(ctx context.Context, c *Cmd, command *cordonv1.Command) 
 		return nil, err
 	case c.Stdin != nil:
 		go session.feed(c.Stdin)
-	case !emptyStdin:
+	case !emptyStdin && !leaveOpen:
 		go session.endInput()
 	}
+	c.Info = session.info
 	e := &execution{session, outputWriter{session: session, w: c.Stdout}, outputWriter{session: session, w: c.Stderr}}
 	go session.receive(e.stdout.write, e.stderr.write)
 	return e, nil

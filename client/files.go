@@ -21,14 +21,25 @@ type FileReader struct {
 	err    error
 }
 
+// As returns a handle whose file calls act as user, which is named as in [Cmd.User]. Their
+// relative paths start at that user's home.
+func (s *Sandbox) As(user string) *Sandbox {
+	return &Sandbox{client: s.client, ref: s.ref, notices: s.notices, user: user}
+}
+
 // ReadFile opens a regular file for as long as ctx lasts. The caller must close it.
 //
 // Like the other file calls, it acts as the workload's user in the sandbox's
 // view, and a relative path starts at the workspace.
 func (s *Sandbox) ReadFile(ctx context.Context, path string) (*FileReader, error) {
+	return s.ReadFileRange(ctx, path, 0, 0)
+}
+
+// ReadFileRange is ReadFile for at most length bytes from offset on. A length of 0 means all the rest.
+func (s *Sandbox) ReadFileRange(ctx context.Context, path string, offset, length uint64) (*FileReader, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var first *cordonv1.ReadFileResponse
-	stream, err := s.client.rpc.ReadFile(ctx, &cordonv1.ReadFileRequest{Sandbox: s.ref, Path: []byte(path)})
+	stream, err := s.client.rpc.ReadFile(ctx, &cordonv1.ReadFileRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Offset: offset, Length: length})
 	if err == nil {
 		first, err = stream.Recv()
 	}
@@ -42,7 +53,7 @@ func (s *Sandbox) ReadFile(ctx context.Context, path string) (*FileReader, error
 	}}, nil
 }
 
-// Info describes the file as it was opened. Its size is the length of the content.
+// Info describes the file as it was opened. Its size is that of the whole file.
 func (r *FileReader) Info() *cordonv1.FileInfo { return r.info }
 
 func (r *FileReader) fill() error {
@@ -92,6 +103,16 @@ func Sparse() WriteOption {
 	return func(start *cordonv1.WriteFileStart) { start.Sparse = true }
 }
 
+// Owner gives what is made, missing parents included, to USER or USER:GROUP. See [Sandbox.Chown].
+func Owner(owner string) WriteOption {
+	return func(start *cordonv1.WriteFileStart) { start.Owner = owner }
+}
+
+// Attributes gives a file extended attributes, named without their prefix "user.".
+func Attributes(attributes map[string][]byte) WriteOption {
+	return func(start *cordonv1.WriteFileStart) { start.Attributes = attributes }
+}
+
 // WriteFile makes a file of all that content yields, and its missing parents. It
 // replaces an old file in one step, and keeps that one's mode; a new one has 0644.
 // If content fails or ctx ends before the last byte is sent, the old file stays.
@@ -117,7 +138,7 @@ func (s *Sandbox) write(ctx context.Context, start *cordonv1.WriteFileStart, con
 	for _, option := range options {
 		option(start)
 	}
-	start.Sandbox = s.ref
+	start.Sandbox, start.User = s.ref, s.user
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := s.client.rpc.WriteFile(ctx)
@@ -169,6 +190,8 @@ type ListFilesOptions struct {
 	AllTypes bool
 	// Shallow lists only what the directory itself holds.
 	Shallow bool
+	// Depth, if not zero, is how many levels to list.
+	Depth uint32
 }
 
 // ListFiles yields the regular files at any depth beneath path, in no order and
@@ -178,7 +201,9 @@ func (s *Sandbox) ListFiles(ctx context.Context, path string, options ListFilesO
 	return func(yield func(*cordonv1.FileInfo, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		stream, err := s.client.rpc.ListFiles(ctx, &cordonv1.ListFilesRequest{Sandbox: s.ref, Path: []byte(path), AllTypes: options.AllTypes, Shallow: options.Shallow})
+		stream, err := s.client.rpc.ListFiles(ctx, &cordonv1.ListFilesRequest{
+			Sandbox: s.ref, Path: []byte(path), User: s.user, AllTypes: options.AllTypes, Shallow: options.Shallow, Depth: options.Depth,
+		})
 		for err == nil {
 			var batch *cordonv1.ListFilesResponse
 			batch, err = stream.Recv()
@@ -196,28 +221,62 @@ func (s *Sandbox) ListFiles(ctx context.Context, path string, options ListFilesO
 
 // Stat describes what path leads to.
 func (s *Sandbox) Stat(ctx context.Context, path string) (*cordonv1.FileInfo, error) {
-	resp, err := s.client.rpc.Stat(ctx, &cordonv1.StatRequest{Sandbox: s.ref, Path: []byte(path)})
+	resp, err := s.client.rpc.Stat(ctx, &cordonv1.StatRequest{Sandbox: s.ref, Path: []byte(path), User: s.user})
 	return resp.GetInfo(), s.client.translate(ctx, err)
 }
 
 // Lstat is Stat, except that it describes a symbolic link at path.
 func (s *Sandbox) Lstat(ctx context.Context, path string) (*cordonv1.FileInfo, error) {
-	resp, err := s.client.rpc.Stat(ctx, &cordonv1.StatRequest{Sandbox: s.ref, Path: []byte(path), NoFollow: true})
+	resp, err := s.client.rpc.Stat(ctx, &cordonv1.StatRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, NoFollow: true})
 	return resp.GetInfo(), s.client.translate(ctx, err)
 }
 
 // Remove removes a file, a link or an empty directory.
 func (s *Sandbox) Remove(ctx context.Context, path string) error {
-	_, err := s.client.rpc.Remove(ctx, &cordonv1.RemoveRequest{Sandbox: s.ref, Path: []byte(path)})
+	_, err := s.client.rpc.Remove(ctx, &cordonv1.RemoveRequest{Sandbox: s.ref, Path: []byte(path), User: s.user})
 	return s.client.translate(ctx, err)
 }
 
 // RemoveAll removes path with all that it holds. As with [os.RemoveAll], it is no
 // error if there is nothing there.
 func (s *Sandbox) RemoveAll(ctx context.Context, path string) error {
-	_, err := s.client.rpc.Remove(ctx, &cordonv1.RemoveRequest{Sandbox: s.ref, Path: []byte(path), Recursive: true})
+	_, err := s.client.rpc.Remove(ctx, &cordonv1.RemoveRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Recursive: true})
 	if err = s.client.translate(ctx, err); errors.Is(err, ErrPathNotFound) {
 		return nil
 	}
 	return err
+}
+
+// Rename renames a file or a directory within one mount, and describes it under its new name.
+func (s *Sandbox) Rename(ctx context.Context, path, newPath string) (*cordonv1.FileInfo, error) {
+	resp, err := s.client.rpc.Rename(ctx, &cordonv1.RenameRequest{Sandbox: s.ref, Path: []byte(path), NewPath: []byte(newPath), User: s.user})
+	return resp.GetInfo(), s.client.translate(ctx, err)
+}
+
+// Chmod sets the permission bits of what path leads to.
+func (s *Sandbox) Chmod(ctx context.Context, path string, perm fs.FileMode) (*cordonv1.FileInfo, error) {
+	resp, err := s.client.rpc.ChangeFile(ctx, &cordonv1.ChangeFileRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Mode: new(uint32(perm))})
+	return resp.GetInfo(), s.client.translate(ctx, err)
+}
+
+// Chown gives what path leads to to USER, USER:GROUP or :GROUP. USER alone implies its primary
+// group. To give a file away, use As("root").
+func (s *Sandbox) Chown(ctx context.Context, path, owner string) (*cordonv1.FileInfo, error) {
+	resp, err := s.client.rpc.ChangeFile(ctx, &cordonv1.ChangeFileRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Owner: owner})
+	return resp.GetInfo(), s.client.translate(ctx, err)
+}
+
+// WatchFiles starts to watch a directory, for as long as ctx lasts, and returns once the watch is
+// in place. next waits for further events; its first error is the end of the watch.
+func (s *Sandbox) WatchFiles(ctx context.Context, path string, recursive bool) (next func() ([]*cordonv1.FileEvent, error), err error) {
+	stream, err := s.client.rpc.WatchFiles(ctx, &cordonv1.WatchFilesRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Recursive: recursive})
+	if err != nil {
+		return nil, s.client.translate(ctx, err)
+	}
+	next = func() ([]*cordonv1.FileEvent, error) {
+		resp, err := stream.Recv()
+		return resp.GetEvents(), s.client.translate(ctx, err)
+	}
+	_, err = next()
+	return next, err
 }

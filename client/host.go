@@ -20,7 +20,7 @@ func (host) detach(context.Context, *cordonv1.Command, bool) (*cordonv1.CommandI
 }
 
 func (host) start(ctx context.Context, c *Cmd, command *cordonv1.Command) (process, error) {
-	if c.Terminal != nil || c.User != "" {
+	if c.Terminal != nil || c.User != "" || c.Detach {
 		return nil, errNeedsSandbox
 	}
 	p, err := hostexec.Start(ctx, hostexec.Command{

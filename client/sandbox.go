@@ -15,6 +15,8 @@ type Sandbox struct {
 	client  *Client
 	ref     string
 	notices []string
+	// user is who the file calls act as.
+	user string
 }
 
 // ID returns the id of a launched sandbox, or what was given to [Client.Sandbox].

@@ -6,18 +6,21 @@ import (
 	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
-// Files serves an instance's files with the workload's rights. Paths are absolute and
-// clean. When a call's context ends, the call returns that context's cause at once.
+// Files serves an instance's files with the workload's rights, or those of a request's User.
 type Files interface {
-	// Stat describes the file at path, or with noFollow a link there.
-	Stat(ctx context.Context, path string, noFollow bool) (filesmsg.Info, error)
-	// Read passes a regular file's description to opened, and then its content to deliver.
-	Read(ctx context.Context, path string, opened func(filesmsg.Info) error, deliver func([]byte) error) error
-	// List passes what lies beneath path to deliver, in batches.
-	List(ctx context.Context, path string, options filesmsg.ListOptions, deliver func([]filesmsg.Info) error) error
-	Remove(ctx context.Context, path string, recursive bool) error
-	// Write makes an entry. A regular file's content comes from next, until io.EOF.
-	Write(ctx context.Context, entry filesmsg.Entry, next func() ([]byte, error)) (filesmsg.Info, error)
+	// Do carries out a request, whose paths are clean, and absolute unless it has a User. When ctx
+	// ends, it returns that context's cause at once.
+	Do(ctx context.Context, req filesmsg.Request, stream FileStream) error
 	// Close ends the calls in progress, and returns once nothing of them is left.
 	Close()
+}
+
+// FileStream is the caller's end of a file call.
+type FileStream struct {
+	// Content yields a regular file to write, until io.EOF. After any other error the old file stays.
+	Content func() ([]byte, error)
+	// Reply, unless nil, takes each reply that neither announces data nor is only a failure.
+	Reply func(filesmsg.Reply) error
+	// Data takes the content of a file that is read, and must not keep the bytes.
+	Data func([]byte) error
 }

@@ -12,7 +12,7 @@ import (
 
 // Files returns the file calls on the sandbox.
 func (s *Sandbox) Files() files.Calls {
-	return files.Calls{Sandbox: fileHost{s}, Queue: &s.manager.quotas.FileCalls, Owner: s.owner.UID, Limit: s.manager.Config().PerCaller.FileCalls}
+	return files.Calls{Sandbox: fileHost{s}, Quotas: &s.manager.quotas, Owner: s.owner.UID}
 }
 
 // openFiles returns a service that holds the sandbox until its end, when the service's helpers have gone.

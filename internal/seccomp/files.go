@@ -20,6 +20,8 @@ func filesPolicy() policy {
 			{calls: calls{
 				unix.SYS_MKDIRAT, unix.SYS_UNLINKAT, unix.SYS_RENAMEAT, unix.SYS_RENAMEAT2, unix.SYS_LINKAT,
 				unix.SYS_SYMLINKAT, unix.SYS_FCHOWN, unix.SYS_FSYNC, unix.SYS_FSTATFS, unix.SYS_PWRITE64, unix.SYS_FTRUNCATE,
+				unix.SYS_FCHOWNAT, unix.SYS_LISTXATTR, unix.SYS_GETXATTR, unix.SYS_FSETXATTR,
+				unix.SYS_INOTIFY_INIT1, unix.SYS_INOTIFY_ADD_WATCH, unix.SYS_INOTIFY_RM_WATCH,
 			}, then: allow},
 		},
 		modeRules(), gatewayPolicy().rules,

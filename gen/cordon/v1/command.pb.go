@@ -107,7 +107,9 @@ type Command struct {
 	MergeStderr bool `protobuf:"varint,6,opt,name=merge_stderr,json=mergeStderr,proto3" json:"merge_stderr,omitempty"`
 	// Run as USER or USER:GROUP, each a name in the sandbox's /etc/passwd or /etc/group, or
 	// a number below 65536. It needs Image.root. At most 256 bytes. Default: the sandbox's user.
-	User          string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
+	// The caller's own text, which CommandInfo has while the command runs. At most 64 KiB.
+	Annotation    string `protobuf:"bytes,8,opt,name=annotation,proto3" json:"annotation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -187,6 +189,13 @@ func (x *Command) GetMergeStderr() bool {
 func (x *Command) GetUser() string {
 	if x != nil {
 		return x.User
+	}
+	return ""
+}
+
+func (x *Command) GetAnnotation() string {
+	if x != nil {
+		return x.Annotation
 	}
 	return ""
 }
@@ -619,7 +628,13 @@ type CommandInfo struct {
 	// resumed call goes on from here, and must have kept the last 4 MiB it sent.
 	StdinOffset uint64 `protobuf:"varint,8,opt,name=stdin_offset,json=stdinOffset,proto3" json:"stdin_offset,omitempty"`
 	// The end of its input came after those bytes.
-	StdinEnded    bool `protobuf:"varint,9,opt,name=stdin_ended,json=stdinEnded,proto3" json:"stdin_ended,omitempty"`
+	StdinEnded bool `protobuf:"varint,9,opt,name=stdin_ended,json=stdinEnded,proto3" json:"stdin_ended,omitempty"`
+	// Command.annotation, until the command ends.
+	Annotation string `protobuf:"bytes,10,opt,name=annotation,proto3" json:"annotation,omitempty"`
+	// How much of each stream this supervisor has sent to any reader. An Attach from here gets
+	// what none has had.
+	StdoutOffset  uint64 `protobuf:"varint,11,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
+	StderrOffset  uint64 `protobuf:"varint,12,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -717,11 +732,32 @@ func (x *CommandInfo) GetStdinEnded() bool {
 	return false
 }
 
+func (x *CommandInfo) GetAnnotation() string {
+	if x != nil {
+		return x.Annotation
+	}
+	return ""
+}
+
+func (x *CommandInfo) GetStdoutOffset() uint64 {
+	if x != nil {
+		return x.StdoutOffset
+	}
+	return 0
+}
+
+func (x *CommandInfo) GetStderrOffset() uint64 {
+	if x != nil {
+		return x.StderrOffset
+	}
+	return 0
+}
+
 var File_cordon_v1_command_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_command_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb7\x02\n" +
+	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd7\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\fR\x04argv\x12-\n" +
 	"\x03env\x18\x02 \x03(\v2\x1b.cordon.v1.Command.EnvEntryR\x03env\x12\x10\n" +
@@ -729,7 +765,10 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\atimeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
 	"\bterminal\x18\x05 \x01(\v2\x17.cordon.v1.TerminalSizeR\bterminal\x12!\n" +
 	"\fmerge_stderr\x18\x06 \x01(\bR\vmergeStderr\x12\x12\n" +
-	"\x04user\x18\a \x01(\tR\x04user\x1a6\n" +
+	"\x04user\x18\a \x01(\tR\x04user\x12\x1e\n" +
+	"\n" +
+	"annotation\x18\b \x01(\tR\n" +
+	"annotation\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x84\x01\n" +
@@ -759,7 +798,7 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\x05usage\x18\x06 \x01(\v2\x10.cordon.v1.UsageR\x05usage\x12+\n" +
 	"\adenials\x18\a \x03(\v2\x11.cordon.v1.DenialR\adenials\x12.\n" +
 	"\bfailures\x18\b \x03(\v2\x12.cordon.v1.FailureR\bfailures\x12)\n" +
-	"\x06advice\x18\t \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\xa5\x02\n" +
+	"\x06advice\x18\t \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\x8f\x03\n" +
 	"\vCommandInfo\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04argv\x18\x02 \x03(\fR\x04argv\x12\x10\n" +
@@ -771,7 +810,13 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\x06result\x18\a \x01(\v2\x11.cordon.v1.ResultR\x06result\x12!\n" +
 	"\fstdin_offset\x18\b \x01(\x04R\vstdinOffset\x12\x1f\n" +
 	"\vstdin_ended\x18\t \x01(\bR\n" +
-	"stdinEnded*\x98\x01\n" +
+	"stdinEnded\x12\x1e\n" +
+	"\n" +
+	"annotation\x18\n" +
+	" \x01(\tR\n" +
+	"annotation\x12#\n" +
+	"\rstdout_offset\x18\v \x01(\x04R\fstdoutOffset\x12#\n" +
+	"\rstderr_offset\x18\f \x01(\x04R\fstderrOffset*\x98\x01\n" +
 	"\aOutcome\x12\x17\n" +
 	"\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eOUTCOME_EXITED\x10\x01\x12\x14\n" +

@@ -79,6 +79,69 @@ func (FileType) EnumDescriptor() ([]byte, []int) {
 	return file_cordon_v1_files_proto_rawDescGZIP(), []int{0}
 }
 
+// What happened to a file.
+type FileEventType int32
+
+const (
+	FileEventType_FILE_EVENT_TYPE_UNSPECIFIED FileEventType = 0
+	// It was made, or renamed to this path.
+	FileEventType_FILE_EVENT_TYPE_CREATE FileEventType = 1
+	// Its content changed.
+	FileEventType_FILE_EVENT_TYPE_WRITE  FileEventType = 2
+	FileEventType_FILE_EVENT_TYPE_REMOVE FileEventType = 3
+	// It was renamed from this path.
+	FileEventType_FILE_EVENT_TYPE_RENAME FileEventType = 4
+	// Its mode, owner, times or extended attributes changed.
+	FileEventType_FILE_EVENT_TYPE_ATTRIBUTES FileEventType = 5
+)
+
+// Enum value maps for FileEventType.
+var (
+	FileEventType_name = map[int32]string{
+		0: "FILE_EVENT_TYPE_UNSPECIFIED",
+		1: "FILE_EVENT_TYPE_CREATE",
+		2: "FILE_EVENT_TYPE_WRITE",
+		3: "FILE_EVENT_TYPE_REMOVE",
+		4: "FILE_EVENT_TYPE_RENAME",
+		5: "FILE_EVENT_TYPE_ATTRIBUTES",
+	}
+	FileEventType_value = map[string]int32{
+		"FILE_EVENT_TYPE_UNSPECIFIED": 0,
+		"FILE_EVENT_TYPE_CREATE":      1,
+		"FILE_EVENT_TYPE_WRITE":       2,
+		"FILE_EVENT_TYPE_REMOVE":      3,
+		"FILE_EVENT_TYPE_RENAME":      4,
+		"FILE_EVENT_TYPE_ATTRIBUTES":  5,
+	}
+)
+
+func (x FileEventType) Enum() *FileEventType {
+	p := new(FileEventType)
+	*p = x
+	return p
+}
+
+func (x FileEventType) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FileEventType) Descriptor() protoreflect.EnumDescriptor {
+	return file_cordon_v1_files_proto_enumTypes[1].Descriptor()
+}
+
+func (FileEventType) Type() protoreflect.EnumType {
+	return &file_cordon_v1_files_proto_enumTypes[1]
+}
+
+func (x FileEventType) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FileEventType.Descriptor instead.
+func (FileEventType) EnumDescriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{1}
+}
+
 // A file at one moment. The workload chooses its name and its link target, so
 // neither is safe to print or to use on the host as it is.
 type FileInfo struct {
@@ -95,7 +158,21 @@ type FileInfo struct {
 	// The text of a symbolic link. Empty for the other types.
 	LinkTarget []byte `protobuf:"bytes,6,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
 	// A regular file takes less space than its length, as one with holes does.
-	Sparse        bool `protobuf:"varint,7,opt,name=sparse,proto3" json:"sparse,omitempty"`
+	Sparse bool `protobuf:"varint,7,opt,name=sparse,proto3" json:"sparse,omitempty"`
+	// The owner and the group, as the sandbox numbers them.
+	Uid uint32 `protobuf:"varint,8,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid uint32 `protobuf:"varint,9,opt,name=gid,proto3" json:"gid,omitempty"`
+	// Their names in the sandbox's /etc/passwd and /etc/group. Empty if they have none.
+	Owner string `protobuf:"bytes,10,opt,name=owner,proto3" json:"owner,omitempty"`
+	Group string `protobuf:"bytes,11,opt,name=group,proto3" json:"group,omitempty"`
+	// The extended attributes in the namespace "user.", without that prefix, if the
+	// call's user may read them. At most 8 KiB in all.
+	Attributes map[string][]byte `protobuf:"bytes,12,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Some attributes were left out, for their size or for a name that is not UTF-8.
+	MoreAttributes bool `protobuf:"varint,13,opt,name=more_attributes,json=moreAttributes,proto3" json:"more_attributes,omitempty"`
+	// When the content was last read, and when the inode last changed.
+	AccessTime    *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=access_time,json=accessTime,proto3" json:"access_time,omitempty"`
+	ChangeTime    *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -179,11 +256,73 @@ func (x *FileInfo) GetSparse() bool {
 	return false
 }
 
+func (x *FileInfo) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *FileInfo) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *FileInfo) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *FileInfo) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *FileInfo) GetAttributes() map[string][]byte {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
+func (x *FileInfo) GetMoreAttributes() bool {
+	if x != nil {
+		return x.MoreAttributes
+	}
+	return false
+}
+
+func (x *FileInfo) GetAccessTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.AccessTime
+	}
+	return nil
+}
+
+func (x *FileInfo) GetChangeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangeTime
+	}
+	return nil
+}
+
 type ReadFileRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// A regular file, or a link to one.
-	Path          []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// The first byte wanted. Past the end of the file, no data follows.
+	Offset uint64 `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
+	// The most bytes wanted. Default: all the rest.
+	Length        uint64 `protobuf:"varint,5,opt,name=length,proto3" json:"length,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -232,8 +371,30 @@ func (x *ReadFileRequest) GetPath() []byte {
 	return nil
 }
 
-// The first response is info, and exactly its size_bytes of data follow. What is
-// appended meanwhile is left out; a file that shrinks ends the call with an error.
+func (x *ReadFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ReadFileRequest) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *ReadFileRequest) GetLength() uint64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
+// The first response is info, and exactly its size_bytes of data follow, or the part
+// of them that was asked for. What is appended meanwhile is left out; a file that
+// shrinks ends the call with an error.
 type ReadFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Response:
@@ -434,7 +595,15 @@ type WriteFileStart struct {
 	// The text of a link: required for one, and for nothing else. At most 4095 bytes.
 	LinkTarget []byte `protobuf:"bytes,5,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
 	// Store each block of zeros in a regular file as a hole. Default: write them all.
-	Sparse        bool `protobuf:"varint,6,opt,name=sparse,proto3" json:"sparse,omitempty"`
+	Sparse bool `protobuf:"varint,6,opt,name=sparse,proto3" json:"sparse,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
+	// Give what is made to this user, missing parents included. A directory that exists
+	// keeps its owner. To name another than itself, user must be root. Default: the call's user.
+	Owner string `protobuf:"bytes,8,opt,name=owner,proto3" json:"owner,omitempty"`
+	// A regular file's extended attributes, named as in FileInfo. A name has 1 to 250
+	// bytes and no NUL. At most 8 KiB in all, and the filesystem may take less.
+	Attributes    map[string][]byte `protobuf:"bytes,9,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -509,6 +678,27 @@ func (x *WriteFileStart) GetSparse() bool {
 		return x.Sparse
 	}
 	return false
+}
+
+func (x *WriteFileStart) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *WriteFileStart) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *WriteFileStart) GetAttributes() map[string][]byte {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
 }
 
 // Says that all of the data has been sent.
@@ -602,7 +792,11 @@ type ListFilesRequest struct {
 	// Also list directories, links and special files. Default: regular files only.
 	AllTypes bool `protobuf:"varint,3,opt,name=all_types,json=allTypes,proto3" json:"all_types,omitempty"`
 	// List only what the directory itself holds. Default: any depth.
-	Shallow       bool `protobuf:"varint,4,opt,name=shallow,proto3" json:"shallow,omitempty"`
+	Shallow bool `protobuf:"varint,4,opt,name=shallow,proto3" json:"shallow,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User string `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
+	// How many levels to list, where 1 is the same as shallow. Default: any depth.
+	Depth         uint32 `protobuf:"varint,6,opt,name=depth,proto3" json:"depth,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -665,6 +859,20 @@ func (x *ListFilesRequest) GetShallow() bool {
 	return false
 }
 
+func (x *ListFilesRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ListFilesRequest) GetDepth() uint32 {
+	if x != nil {
+		return x.Depth
+	}
+	return 0
+}
+
 // A directory comes before what it holds; otherwise there is no order. If some
 // cannot be read, the rest is listed and the call then ends with an error.
 type ListFilesResponse struct {
@@ -717,7 +925,9 @@ type StatRequest struct {
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	Path    []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// Describe a link at the path. Default: what it leads to.
-	NoFollow      bool `protobuf:"varint,3,opt,name=no_follow,json=noFollow,proto3" json:"no_follow,omitempty"`
+	NoFollow bool `protobuf:"varint,3,opt,name=no_follow,json=noFollow,proto3" json:"no_follow,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -773,6 +983,13 @@ func (x *StatRequest) GetNoFollow() bool {
 	return false
 }
 
+func (x *StatRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 type StatResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Info          *FileInfo              `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
@@ -824,7 +1041,9 @@ type RemoveRequest struct {
 	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// Remove a directory with all that it holds, stopping at the first failure.
 	// Default: it must be empty.
-	Recursive     bool `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	Recursive bool `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -880,6 +1099,13 @@ func (x *RemoveRequest) GetRecursive() bool {
 	return false
 }
 
+func (x *RemoveRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 type RemoveResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -916,11 +1142,433 @@ func (*RemoveResponse) Descriptor() ([]byte, []int) {
 	return file_cordon_v1_files_proto_rawDescGZIP(), []int{12}
 }
 
+type RenameRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// It must exist and be no mount point. A link is renamed, never what it leads to.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Its directory must exist. As with rename(2), a file there is replaced, and so is an empty
+	// directory by a directory. If it lies on another mount, the error's field is "new_path".
+	NewPath []byte `protobuf:"bytes,3,opt,name=new_path,json=newPath,proto3" json:"new_path,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenameRequest) Reset() {
+	*x = RenameRequest{}
+	mi := &file_cordon_v1_files_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenameRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenameRequest) ProtoMessage() {}
+
+func (x *RenameRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenameRequest.ProtoReflect.Descriptor instead.
+func (*RenameRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *RenameRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *RenameRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *RenameRequest) GetNewPath() []byte {
+	if x != nil {
+		return x.NewPath
+	}
+	return nil
+}
+
+func (x *RenameRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+type RenameResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The file under its new name.
+	Info          *FileInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenameResponse) Reset() {
+	*x = RenameResponse{}
+	mi := &file_cordon_v1_files_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenameResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenameResponse) ProtoMessage() {}
+
+func (x *RenameResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenameResponse.ProtoReflect.Descriptor instead.
+func (*RenameResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *RenameResponse) GetInfo() *FileInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
+type ChangeFileRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// A link here is followed.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// The permission bits, at most 0777 in octal. Default: they stay.
+	Mode *uint32 `protobuf:"varint,3,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	// The new owner and group, or ":GROUP" for the group alone. To give a file away, user
+	// must be root. Default: they stay.
+	Owner string `protobuf:"bytes,4,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeFileRequest) Reset() {
+	*x = ChangeFileRequest{}
+	mi := &file_cordon_v1_files_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeFileRequest) ProtoMessage() {}
+
+func (x *ChangeFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeFileRequest.ProtoReflect.Descriptor instead.
+func (*ChangeFileRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *ChangeFileRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ChangeFileRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *ChangeFileRequest) GetMode() uint32 {
+	if x != nil && x.Mode != nil {
+		return *x.Mode
+	}
+	return 0
+}
+
+func (x *ChangeFileRequest) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *ChangeFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+type ChangeFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Info          *FileInfo              `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeFileResponse) Reset() {
+	*x = ChangeFileResponse{}
+	mi := &file_cordon_v1_files_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeFileResponse) ProtoMessage() {}
+
+func (x *ChangeFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeFileResponse.ProtoReflect.Descriptor instead.
+func (*ChangeFileResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ChangeFileResponse) GetInfo() *FileInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
+type WatchFilesRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// A directory, or a link to one.
+	Path []byte `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Also watch the directories beneath it that the user may read, new ones included: at
+	// most 8192. Links are not followed.
+	Recursive bool `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchFilesRequest) Reset() {
+	*x = WatchFilesRequest{}
+	mi := &file_cordon_v1_files_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchFilesRequest) ProtoMessage() {}
+
+func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchFilesRequest.ProtoReflect.Descriptor instead.
+func (*WatchFilesRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *WatchFilesRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *WatchFilesRequest) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *WatchFilesRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+func (x *WatchFilesRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+type FileEvent struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Type  FileEventType          `protobuf:"varint,1,opt,name=type,proto3,enum=cordon.v1.FileEventType" json:"type,omitempty"`
+	// Relative to the watched directory.
+	Name []byte `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The file shortly after the event. Unset if it had gone.
+	Info          *FileInfo `protobuf:"bytes,3,opt,name=info,proto3" json:"info,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileEvent) Reset() {
+	*x = FileEvent{}
+	mi := &file_cordon_v1_files_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileEvent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileEvent) ProtoMessage() {}
+
+func (x *FileEvent) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
+func (*FileEvent) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *FileEvent) GetType() FileEventType {
+	if x != nil {
+		return x.Type
+	}
+	return FileEventType_FILE_EVENT_TYPE_UNSPECIFIED
+}
+
+func (x *FileEvent) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *FileEvent) GetInfo() *FileInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
+// The first response has no events, and says that the watch is in place. If events are
+// lost, or the directory is removed or renamed, the call ends with an error.
+type WatchFilesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Events        []*FileEvent           `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchFilesResponse) Reset() {
+	*x = WatchFilesResponse{}
+	mi := &file_cordon_v1_files_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchFilesResponse) ProtoMessage() {}
+
+func (x *WatchFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchFilesResponse.ProtoReflect.Descriptor instead.
+func (*WatchFilesResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *WatchFilesResponse) GetEvents() []*FileEvent {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
 var File_cordon_v1_files_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_files_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf0\x01\n" +
+	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe7\x04\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x1d\n" +
@@ -931,10 +1579,29 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"modifyTime\x12\x1f\n" +
 	"\vlink_target\x18\x06 \x01(\fR\n" +
 	"linkTarget\x12\x16\n" +
-	"\x06sparse\x18\a \x01(\bR\x06sparse\"?\n" +
+	"\x06sparse\x18\a \x01(\bR\x06sparse\x12\x10\n" +
+	"\x03uid\x18\b \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\t \x01(\rR\x03gid\x12\x14\n" +
+	"\x05owner\x18\n" +
+	" \x01(\tR\x05owner\x12\x14\n" +
+	"\x05group\x18\v \x01(\tR\x05group\x12C\n" +
+	"\n" +
+	"attributes\x18\f \x03(\v2#.cordon.v1.FileInfo.AttributesEntryR\n" +
+	"attributes\x12'\n" +
+	"\x0fmore_attributes\x18\r \x01(\bR\x0emoreAttributes\x12;\n" +
+	"\vaccess_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"accessTime\x12;\n" +
+	"\vchange_time\x18\x0f \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"changeTime\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\x83\x01\n" +
 	"\x0fReadFileRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
-	"\x04path\x18\x02 \x01(\fR\x04path\"_\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x16\n" +
+	"\x06offset\x18\x04 \x01(\x04R\x06offset\x12\x16\n" +
+	"\x06length\x18\x05 \x01(\x04R\x06length\"_\n" +
 	"\x10ReadFileResponse\x12)\n" +
 	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoH\x00R\x04info\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\n" +
@@ -944,7 +1611,7 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x19.cordon.v1.WriteFileStartH\x00R\x05start\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12+\n" +
 	"\x03end\x18\x03 \x01(\v2\x17.cordon.v1.WriteFileEndH\x00R\x03endB\t\n" +
-	"\arequest\"\xc2\x01\n" +
+	"\arequest\"\xf6\x02\n" +
 	"\x0eWriteFileStart\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12'\n" +
@@ -952,35 +1619,81 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x1f\n" +
 	"\vlink_target\x18\x05 \x01(\fR\n" +
 	"linkTarget\x12\x16\n" +
-	"\x06sparse\x18\x06 \x01(\bR\x06sparseB\a\n" +
+	"\x06sparse\x18\x06 \x01(\bR\x06sparse\x12\x12\n" +
+	"\x04user\x18\a \x01(\tR\x04user\x12\x14\n" +
+	"\x05owner\x18\b \x01(\tR\x05owner\x12I\n" +
+	"\n" +
+	"attributes\x18\t \x03(\v2).cordon.v1.WriteFileStart.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01B\a\n" +
 	"\x05_mode\"\x0e\n" +
 	"\fWriteFileEnd\"<\n" +
 	"\x11WriteFileResponse\x12'\n" +
-	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"w\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"\xa1\x01\n" +
 	"\x10ListFilesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
 	"\tall_types\x18\x03 \x01(\bR\ballTypes\x12\x18\n" +
-	"\ashallow\x18\x04 \x01(\bR\ashallow\">\n" +
+	"\ashallow\x18\x04 \x01(\bR\ashallow\x12\x12\n" +
+	"\x04user\x18\x05 \x01(\tR\x04user\x12\x14\n" +
+	"\x05depth\x18\x06 \x01(\rR\x05depth\">\n" +
 	"\x11ListFilesResponse\x12)\n" +
-	"\x05files\x18\x01 \x03(\v2\x13.cordon.v1.FileInfoR\x05files\"X\n" +
+	"\x05files\x18\x01 \x03(\v2\x13.cordon.v1.FileInfoR\x05files\"l\n" +
 	"\vStatRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
-	"\tno_follow\x18\x03 \x01(\bR\bnoFollow\"7\n" +
+	"\tno_follow\x18\x03 \x01(\bR\bnoFollow\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\"7\n" +
 	"\fStatResponse\x12'\n" +
-	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"[\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"o\n" +
 	"\rRemoveRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1c\n" +
-	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x10\n" +
-	"\x0eRemoveResponse*\x83\x01\n" +
+	"\trecursive\x18\x03 \x01(\bR\trecursive\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\"\x10\n" +
+	"\x0eRemoveResponse\"l\n" +
+	"\rRenameRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x19\n" +
+	"\bnew_path\x18\x03 \x01(\fR\anewPath\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\"9\n" +
+	"\x0eRenameResponse\x12'\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"\x8d\x01\n" +
+	"\x11ChangeFileRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x17\n" +
+	"\x04mode\x18\x03 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x14\n" +
+	"\x05owner\x18\x04 \x01(\tR\x05owner\x12\x12\n" +
+	"\x04user\x18\x05 \x01(\tR\x04userB\a\n" +
+	"\x05_mode\"=\n" +
+	"\x12ChangeFileResponse\x12'\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"s\n" +
+	"\x11WatchFilesRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1c\n" +
+	"\trecursive\x18\x03 \x01(\bR\trecursive\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\"v\n" +
+	"\tFileEvent\x12,\n" +
+	"\x04type\x18\x01 \x01(\x0e2\x18.cordon.v1.FileEventTypeR\x04type\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\fR\x04name\x12'\n" +
+	"\x04info\x18\x03 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"B\n" +
+	"\x12WatchFilesResponse\x12,\n" +
+	"\x06events\x18\x01 \x03(\v2\x14.cordon.v1.FileEventR\x06events*\x83\x01\n" +
 	"\bFileType\x12\x19\n" +
 	"\x15FILE_TYPE_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11FILE_TYPE_REGULAR\x10\x01\x12\x17\n" +
 	"\x13FILE_TYPE_DIRECTORY\x10\x02\x12\x15\n" +
 	"\x11FILE_TYPE_SYMLINK\x10\x03\x12\x15\n" +
-	"\x11FILE_TYPE_SPECIAL\x10\x04B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x11FILE_TYPE_SPECIAL\x10\x04*\xbf\x01\n" +
+	"\rFileEventType\x12\x1f\n" +
+	"\x1bFILE_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_CREATE\x10\x01\x12\x19\n" +
+	"\x15FILE_EVENT_TYPE_WRITE\x10\x02\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_REMOVE\x10\x03\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_RENAME\x10\x04\x12\x1e\n" +
+	"\x1aFILE_EVENT_TYPE_ATTRIBUTES\x10\x05B8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_files_proto_rawDescOnce sync.Once
@@ -994,40 +1707,59 @@ func file_cordon_v1_files_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_files_proto_rawDescData
 }
 
-var file_cordon_v1_files_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_cordon_v1_files_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_cordon_v1_files_proto_goTypes = []any{
 	(FileType)(0),                 // 0: cordon.v1.FileType
-	(*FileInfo)(nil),              // 1: cordon.v1.FileInfo
-	(*ReadFileRequest)(nil),       // 2: cordon.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),      // 3: cordon.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),      // 4: cordon.v1.WriteFileRequest
-	(*WriteFileStart)(nil),        // 5: cordon.v1.WriteFileStart
-	(*WriteFileEnd)(nil),          // 6: cordon.v1.WriteFileEnd
-	(*WriteFileResponse)(nil),     // 7: cordon.v1.WriteFileResponse
-	(*ListFilesRequest)(nil),      // 8: cordon.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),     // 9: cordon.v1.ListFilesResponse
-	(*StatRequest)(nil),           // 10: cordon.v1.StatRequest
-	(*StatResponse)(nil),          // 11: cordon.v1.StatResponse
-	(*RemoveRequest)(nil),         // 12: cordon.v1.RemoveRequest
-	(*RemoveResponse)(nil),        // 13: cordon.v1.RemoveResponse
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(FileEventType)(0),            // 1: cordon.v1.FileEventType
+	(*FileInfo)(nil),              // 2: cordon.v1.FileInfo
+	(*ReadFileRequest)(nil),       // 3: cordon.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),      // 4: cordon.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),      // 5: cordon.v1.WriteFileRequest
+	(*WriteFileStart)(nil),        // 6: cordon.v1.WriteFileStart
+	(*WriteFileEnd)(nil),          // 7: cordon.v1.WriteFileEnd
+	(*WriteFileResponse)(nil),     // 8: cordon.v1.WriteFileResponse
+	(*ListFilesRequest)(nil),      // 9: cordon.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),     // 10: cordon.v1.ListFilesResponse
+	(*StatRequest)(nil),           // 11: cordon.v1.StatRequest
+	(*StatResponse)(nil),          // 12: cordon.v1.StatResponse
+	(*RemoveRequest)(nil),         // 13: cordon.v1.RemoveRequest
+	(*RemoveResponse)(nil),        // 14: cordon.v1.RemoveResponse
+	(*RenameRequest)(nil),         // 15: cordon.v1.RenameRequest
+	(*RenameResponse)(nil),        // 16: cordon.v1.RenameResponse
+	(*ChangeFileRequest)(nil),     // 17: cordon.v1.ChangeFileRequest
+	(*ChangeFileResponse)(nil),    // 18: cordon.v1.ChangeFileResponse
+	(*WatchFilesRequest)(nil),     // 19: cordon.v1.WatchFilesRequest
+	(*FileEvent)(nil),             // 20: cordon.v1.FileEvent
+	(*WatchFilesResponse)(nil),    // 21: cordon.v1.WatchFilesResponse
+	nil,                           // 22: cordon.v1.FileInfo.AttributesEntry
+	nil,                           // 23: cordon.v1.WriteFileStart.AttributesEntry
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
 }
 var file_cordon_v1_files_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.FileInfo.type:type_name -> cordon.v1.FileType
-	14, // 1: cordon.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	1,  // 2: cordon.v1.ReadFileResponse.info:type_name -> cordon.v1.FileInfo
-	5,  // 3: cordon.v1.WriteFileRequest.start:type_name -> cordon.v1.WriteFileStart
-	6,  // 4: cordon.v1.WriteFileRequest.end:type_name -> cordon.v1.WriteFileEnd
-	0,  // 5: cordon.v1.WriteFileStart.type:type_name -> cordon.v1.FileType
-	1,  // 6: cordon.v1.WriteFileResponse.info:type_name -> cordon.v1.FileInfo
-	1,  // 7: cordon.v1.ListFilesResponse.files:type_name -> cordon.v1.FileInfo
-	1,  // 8: cordon.v1.StatResponse.info:type_name -> cordon.v1.FileInfo
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	24, // 1: cordon.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	22, // 2: cordon.v1.FileInfo.attributes:type_name -> cordon.v1.FileInfo.AttributesEntry
+	24, // 3: cordon.v1.FileInfo.access_time:type_name -> google.protobuf.Timestamp
+	24, // 4: cordon.v1.FileInfo.change_time:type_name -> google.protobuf.Timestamp
+	2,  // 5: cordon.v1.ReadFileResponse.info:type_name -> cordon.v1.FileInfo
+	6,  // 6: cordon.v1.WriteFileRequest.start:type_name -> cordon.v1.WriteFileStart
+	7,  // 7: cordon.v1.WriteFileRequest.end:type_name -> cordon.v1.WriteFileEnd
+	0,  // 8: cordon.v1.WriteFileStart.type:type_name -> cordon.v1.FileType
+	23, // 9: cordon.v1.WriteFileStart.attributes:type_name -> cordon.v1.WriteFileStart.AttributesEntry
+	2,  // 10: cordon.v1.WriteFileResponse.info:type_name -> cordon.v1.FileInfo
+	2,  // 11: cordon.v1.ListFilesResponse.files:type_name -> cordon.v1.FileInfo
+	2,  // 12: cordon.v1.StatResponse.info:type_name -> cordon.v1.FileInfo
+	2,  // 13: cordon.v1.RenameResponse.info:type_name -> cordon.v1.FileInfo
+	2,  // 14: cordon.v1.ChangeFileResponse.info:type_name -> cordon.v1.FileInfo
+	1,  // 15: cordon.v1.FileEvent.type:type_name -> cordon.v1.FileEventType
+	2,  // 16: cordon.v1.FileEvent.info:type_name -> cordon.v1.FileInfo
+	20, // 17: cordon.v1.WatchFilesResponse.events:type_name -> cordon.v1.FileEvent
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_files_proto_init() }
@@ -1045,13 +1777,14 @@ func file_cordon_v1_files_proto_init() {
 		(*WriteFileRequest_End)(nil),
 	}
 	file_cordon_v1_files_proto_msgTypes[4].OneofWrappers = []any{}
+	file_cordon_v1_files_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_files_proto_rawDesc), len(file_cordon_v1_files_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   13,
+			NumEnums:      2,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

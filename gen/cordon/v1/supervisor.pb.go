@@ -1348,7 +1348,10 @@ type ExecStart struct {
 	StdoutOffset uint64 `protobuf:"varint,5,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
 	StderrOffset uint64 `protobuf:"varint,6,opt,name=stderr_offset,json=stderrOffset,proto3" json:"stderr_offset,omitempty"`
 	// Stdin is at its end from the start. Not on a terminal. Default: it is open.
-	EmptyStdin    bool `protobuf:"varint,7,opt,name=empty_stdin,json=emptyStdin,proto3" json:"empty_stdin,omitempty"`
+	EmptyStdin bool `protobuf:"varint,7,opt,name=empty_stdin,json=emptyStdin,proto3" json:"empty_stdin,omitempty"`
+	// Start the command as StartCommand does, with this call attached from its first byte.
+	// Cancelling the call or closing its request side then leaves the command alone.
+	Detached      bool `protobuf:"varint,8,opt,name=detached,proto3" json:"detached,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1428,6 +1431,13 @@ func (x *ExecStart) GetStderrOffset() uint64 {
 func (x *ExecStart) GetEmptyStdin() bool {
 	if x != nil {
 		return x.EmptyStdin
+	}
+	return false
+}
+
+func (x *ExecStart) GetDetached() bool {
+	if x != nil {
+		return x.Detached
 	}
 	return false
 }
@@ -2284,6 +2294,103 @@ func (*SignalCommandResponse) Descriptor() ([]byte, []int) {
 	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{37}
 }
 
+type SendInputRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox   string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	CommandId string                 `protobuf:"bytes,2,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
+	// Stdin is refused after its end.
+	Input         *Input `protobuf:"bytes,3,opt,name=input,proto3" json:"input,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SendInputRequest) Reset() {
+	*x = SendInputRequest{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SendInputRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SendInputRequest) ProtoMessage() {}
+
+func (x *SendInputRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SendInputRequest.ProtoReflect.Descriptor instead.
+func (*SendInputRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *SendInputRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *SendInputRequest) GetCommandId() string {
+	if x != nil {
+		return x.CommandId
+	}
+	return ""
+}
+
+func (x *SendInputRequest) GetInput() *Input {
+	if x != nil {
+		return x.Input
+	}
+	return nil
+}
+
+type SendInputResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SendInputResponse) Reset() {
+	*x = SendInputResponse{}
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SendInputResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SendInputResponse) ProtoMessage() {}
+
+func (x *SendInputResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SendInputResponse.ProtoReflect.Descriptor instead.
+func (*SendInputResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
+}
+
 type WaitCommandRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -2294,7 +2401,7 @@ type WaitCommandRequest struct {
 
 func (x *WaitCommandRequest) Reset() {
 	*x = WaitCommandRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2306,7 +2413,7 @@ func (x *WaitCommandRequest) String() string {
 func (*WaitCommandRequest) ProtoMessage() {}
 
 func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[38]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2319,7 +2426,7 @@ func (x *WaitCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandRequest.ProtoReflect.Descriptor instead.
 func (*WaitCommandRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{38}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *WaitCommandRequest) GetSandbox() string {
@@ -2345,7 +2452,7 @@ type WaitCommandResponse struct {
 
 func (x *WaitCommandResponse) Reset() {
 	*x = WaitCommandResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2357,7 +2464,7 @@ func (x *WaitCommandResponse) String() string {
 func (*WaitCommandResponse) ProtoMessage() {}
 
 func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[39]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2370,7 +2477,7 @@ func (x *WaitCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitCommandResponse.ProtoReflect.Descriptor instead.
 func (*WaitCommandResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{39}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *WaitCommandResponse) GetResult() *Result {
@@ -2393,7 +2500,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2405,7 +2512,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[40]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2418,7 +2525,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{40}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ForwardRequest) GetRequest() isForwardRequest_Request {
@@ -2474,7 +2581,7 @@ type ForwardStart struct {
 
 func (x *ForwardStart) Reset() {
 	*x = ForwardStart{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2486,7 +2593,7 @@ func (x *ForwardStart) String() string {
 func (*ForwardStart) ProtoMessage() {}
 
 func (x *ForwardStart) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[41]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2499,7 +2606,7 @@ func (x *ForwardStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardStart.ProtoReflect.Descriptor instead.
 func (*ForwardStart) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{41}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ForwardStart) GetSandbox() string {
@@ -2528,7 +2635,7 @@ type ForwardResponse struct {
 
 func (x *ForwardResponse) Reset() {
 	*x = ForwardResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2540,7 +2647,7 @@ func (x *ForwardResponse) String() string {
 func (*ForwardResponse) ProtoMessage() {}
 
 func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[42]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2553,7 +2660,7 @@ func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardResponse.ProtoReflect.Descriptor instead.
 func (*ForwardResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{42}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ForwardResponse) GetData() []byte {
@@ -2579,7 +2686,7 @@ type GetCountersRequest struct {
 
 func (x *GetCountersRequest) Reset() {
 	*x = GetCountersRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2591,7 +2698,7 @@ func (x *GetCountersRequest) String() string {
 func (*GetCountersRequest) ProtoMessage() {}
 
 func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[43]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2604,7 +2711,7 @@ func (x *GetCountersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersRequest.ProtoReflect.Descriptor instead.
 func (*GetCountersRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{43}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *GetCountersRequest) GetSandbox() string {
@@ -2623,7 +2730,7 @@ type GetCountersResponse struct {
 
 func (x *GetCountersResponse) Reset() {
 	*x = GetCountersResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2635,7 +2742,7 @@ func (x *GetCountersResponse) String() string {
 func (*GetCountersResponse) ProtoMessage() {}
 
 func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[44]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2648,7 +2755,7 @@ func (x *GetCountersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCountersResponse.ProtoReflect.Descriptor instead.
 func (*GetCountersResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{44}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetCountersResponse) GetCounters() *Counters {
@@ -2688,7 +2795,7 @@ type UpdatePolicyRequest struct {
 
 func (x *UpdatePolicyRequest) Reset() {
 	*x = UpdatePolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2700,7 +2807,7 @@ func (x *UpdatePolicyRequest) String() string {
 func (*UpdatePolicyRequest) ProtoMessage() {}
 
 func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[45]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2713,7 +2820,7 @@ func (x *UpdatePolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyRequest.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{45}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *UpdatePolicyRequest) GetSandbox() string {
@@ -2797,7 +2904,7 @@ type UpdatePolicyResponse struct {
 
 func (x *UpdatePolicyResponse) Reset() {
 	*x = UpdatePolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2809,7 +2916,7 @@ func (x *UpdatePolicyResponse) String() string {
 func (*UpdatePolicyResponse) ProtoMessage() {}
 
 func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[46]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2822,7 +2929,7 @@ func (x *UpdatePolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdatePolicyResponse.ProtoReflect.Descriptor instead.
 func (*UpdatePolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{46}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *UpdatePolicyResponse) GetPolicy() *Policy {
@@ -2856,7 +2963,7 @@ type AnswerAskRequest struct {
 
 func (x *AnswerAskRequest) Reset() {
 	*x = AnswerAskRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2868,7 +2975,7 @@ func (x *AnswerAskRequest) String() string {
 func (*AnswerAskRequest) ProtoMessage() {}
 
 func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[47]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2881,7 +2988,7 @@ func (x *AnswerAskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskRequest.ProtoReflect.Descriptor instead.
 func (*AnswerAskRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{47}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *AnswerAskRequest) GetSandbox() string {
@@ -2927,7 +3034,7 @@ type AnswerAskResponse struct {
 
 func (x *AnswerAskResponse) Reset() {
 	*x = AnswerAskResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2939,7 +3046,7 @@ func (x *AnswerAskResponse) String() string {
 func (*AnswerAskResponse) ProtoMessage() {}
 
 func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[48]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2952,7 +3059,7 @@ func (x *AnswerAskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerAskResponse.ProtoReflect.Descriptor instead.
 func (*AnswerAskResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{48}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{50}
 }
 
 type SuggestPolicyRequest struct {
@@ -2964,7 +3071,7 @@ type SuggestPolicyRequest struct {
 
 func (x *SuggestPolicyRequest) Reset() {
 	*x = SuggestPolicyRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2976,7 +3083,7 @@ func (x *SuggestPolicyRequest) String() string {
 func (*SuggestPolicyRequest) ProtoMessage() {}
 
 func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[49]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2989,7 +3096,7 @@ func (x *SuggestPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyRequest.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{49}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *SuggestPolicyRequest) GetSandbox() string {
@@ -3011,7 +3118,7 @@ type SuggestPolicyResponse struct {
 
 func (x *SuggestPolicyResponse) Reset() {
 	*x = SuggestPolicyResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3023,7 +3130,7 @@ func (x *SuggestPolicyResponse) String() string {
 func (*SuggestPolicyResponse) ProtoMessage() {}
 
 func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[50]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3036,7 +3143,7 @@ func (x *SuggestPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuggestPolicyResponse.ProtoReflect.Descriptor instead.
 func (*SuggestPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{50}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *SuggestPolicyResponse) GetNetwork() *Network {
@@ -3067,7 +3174,7 @@ type WatchEventsRequest struct {
 
 func (x *WatchEventsRequest) Reset() {
 	*x = WatchEventsRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3079,7 +3186,7 @@ func (x *WatchEventsRequest) String() string {
 func (*WatchEventsRequest) ProtoMessage() {}
 
 func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[51]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3092,7 +3199,7 @@ func (x *WatchEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsRequest.ProtoReflect.Descriptor instead.
 func (*WatchEventsRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{51}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *WatchEventsRequest) GetSandbox() string {
@@ -3125,7 +3232,7 @@ type WatchEventsResponse struct {
 
 func (x *WatchEventsResponse) Reset() {
 	*x = WatchEventsResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3137,7 +3244,7 @@ func (x *WatchEventsResponse) String() string {
 func (*WatchEventsResponse) ProtoMessage() {}
 
 func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[52]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3150,7 +3257,7 @@ func (x *WatchEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchEventsResponse.ProtoReflect.Descriptor instead.
 func (*WatchEventsResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{52}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *WatchEventsResponse) GetEvent() *Event {
@@ -3168,7 +3275,7 @@ type GetInfoRequest struct {
 
 func (x *GetInfoRequest) Reset() {
 	*x = GetInfoRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3180,7 +3287,7 @@ func (x *GetInfoRequest) String() string {
 func (*GetInfoRequest) ProtoMessage() {}
 
 func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[53]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3193,7 +3300,7 @@ func (x *GetInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetInfoRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{53}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{55}
 }
 
 type GetInfoResponse struct {
@@ -3210,7 +3317,7 @@ type GetInfoResponse struct {
 
 func (x *GetInfoResponse) Reset() {
 	*x = GetInfoResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3222,7 +3329,7 @@ func (x *GetInfoResponse) String() string {
 func (*GetInfoResponse) ProtoMessage() {}
 
 func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[54]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3235,7 +3342,7 @@ func (x *GetInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetInfoResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{54}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *GetInfoResponse) GetVersion() string {
@@ -3281,7 +3388,7 @@ type DiagnoseRequest struct {
 
 func (x *DiagnoseRequest) Reset() {
 	*x = DiagnoseRequest{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3293,7 +3400,7 @@ func (x *DiagnoseRequest) String() string {
 func (*DiagnoseRequest) ProtoMessage() {}
 
 func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[55]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3306,7 +3413,7 @@ func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseRequest.ProtoReflect.Descriptor instead.
 func (*DiagnoseRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{55}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{57}
 }
 
 type DiagnoseResponse struct {
@@ -3318,7 +3425,7 @@ type DiagnoseResponse struct {
 
 func (x *DiagnoseResponse) Reset() {
 	*x = DiagnoseResponse{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3330,7 +3437,7 @@ func (x *DiagnoseResponse) String() string {
 func (*DiagnoseResponse) ProtoMessage() {}
 
 func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[56]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3343,7 +3450,7 @@ func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseResponse.ProtoReflect.Descriptor instead.
 func (*DiagnoseResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{56}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *DiagnoseResponse) GetChecks() []*Check {
@@ -3370,7 +3477,7 @@ type Check struct {
 
 func (x *Check) Reset() {
 	*x = Check{}
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3382,7 +3489,7 @@ func (x *Check) String() string {
 func (*Check) ProtoMessage() {}
 
 func (x *Check) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_supervisor_proto_msgTypes[57]
+	mi := &file_cordon_v1_supervisor_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3395,7 +3502,7 @@ func (x *Check) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Check.ProtoReflect.Descriptor instead.
 func (*Check) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{57}
+	return file_cordon_v1_supervisor_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *Check) GetName() string {
@@ -3518,7 +3625,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\vExecRequest\x12,\n" +
 	"\x05start\x18\x01 \x01(\v2\x14.cordon.v1.ExecStartH\x00R\x05start\x12(\n" +
 	"\x05input\x18\x02 \x01(\v2\x10.cordon.v1.InputH\x00R\x05inputB\t\n" +
-	"\arequest\"\xfc\x01\n" +
+	"\arequest\"\x98\x02\n" +
 	"\tExecStart\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12,\n" +
 	"\acommand\x18\x02 \x01(\v2\x12.cordon.v1.CommandR\acommand\x12\x1d\n" +
@@ -3529,7 +3636,8 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\rstdout_offset\x18\x05 \x01(\x04R\fstdoutOffset\x12#\n" +
 	"\rstderr_offset\x18\x06 \x01(\x04R\fstderrOffset\x12\x1f\n" +
 	"\vempty_stdin\x18\a \x01(\bR\n" +
-	"emptyStdin\"\xd5\x01\n" +
+	"emptyStdin\x12\x1a\n" +
+	"\bdetached\x18\b \x01(\bR\bdetached\"\xd5\x01\n" +
 	"\fExecResponse\x122\n" +
 	"\astarted\x18\x01 \x01(\v2\x16.cordon.v1.CommandInfoH\x00R\astarted\x12+\n" +
 	"\x06stdout\x18\x02 \x01(\v2\x11.cordon.v1.OutputH\x00R\x06stdout\x12+\n" +
@@ -3587,7 +3695,13 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
 	"command_id\x18\x02 \x01(\tR\tcommandId\x12\x16\n" +
 	"\x06signal\x18\x03 \x01(\rR\x06signal\"\x17\n" +
-	"\x15SignalCommandResponse\"M\n" +
+	"\x15SignalCommandResponse\"s\n" +
+	"\x10SendInputRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1d\n" +
+	"\n" +
+	"command_id\x18\x02 \x01(\tR\tcommandId\x12&\n" +
+	"\x05input\x18\x03 \x01(\v2\x10.cordon.v1.InputR\x05input\"\x13\n" +
+	"\x11SendInputResponse\"M\n" +
 	"\x12WaitCommandRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1d\n" +
 	"\n" +
@@ -3661,7 +3775,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
-	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xef\x1d\n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\x8e \n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x12L\n" +
@@ -3680,7 +3794,8 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\fStartCommand\x12\x1e.cordon.v1.StartCommandRequest\x1a\x1f.cordon.v1.StartCommandResponse\x12A\n" +
 	"\x06Attach\x12\x18.cordon.v1.AttachRequest\x1a\x19.cordon.v1.AttachResponse(\x010\x01\x12O\n" +
 	"\fListCommands\x12\x1e.cordon.v1.ListCommandsRequest\x1a\x1f.cordon.v1.ListCommandsResponse\x12R\n" +
-	"\rSignalCommand\x12\x1f.cordon.v1.SignalCommandRequest\x1a .cordon.v1.SignalCommandResponse\x12L\n" +
+	"\rSignalCommand\x12\x1f.cordon.v1.SignalCommandRequest\x1a .cordon.v1.SignalCommandResponse\x12F\n" +
+	"\tSendInput\x12\x1b.cordon.v1.SendInputRequest\x1a\x1c.cordon.v1.SendInputResponse\x12L\n" +
 	"\vWaitCommand\x12\x1d.cordon.v1.WaitCommandRequest\x1a\x1e.cordon.v1.WaitCommandResponse\x12D\n" +
 	"\aForward\x12\x19.cordon.v1.ForwardRequest\x1a\x1a.cordon.v1.ForwardResponse(\x010\x01\x12L\n" +
 	"\vGetCounters\x12\x1d.cordon.v1.GetCountersRequest\x1a\x1e.cordon.v1.GetCountersResponse\x12O\n" +
@@ -3693,7 +3808,12 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\tWriteFile\x12\x1b.cordon.v1.WriteFileRequest\x1a\x1c.cordon.v1.WriteFileResponse(\x01\x12H\n" +
 	"\tListFiles\x12\x1b.cordon.v1.ListFilesRequest\x1a\x1c.cordon.v1.ListFilesResponse0\x01\x127\n" +
 	"\x04Stat\x12\x16.cordon.v1.StatRequest\x1a\x17.cordon.v1.StatResponse\x12=\n" +
-	"\x06Remove\x12\x18.cordon.v1.RemoveRequest\x1a\x19.cordon.v1.RemoveResponse\x12F\n" +
+	"\x06Remove\x12\x18.cordon.v1.RemoveRequest\x1a\x19.cordon.v1.RemoveResponse\x12=\n" +
+	"\x06Rename\x12\x18.cordon.v1.RenameRequest\x1a\x19.cordon.v1.RenameResponse\x12I\n" +
+	"\n" +
+	"ChangeFile\x12\x1c.cordon.v1.ChangeFileRequest\x1a\x1d.cordon.v1.ChangeFileResponse\x12K\n" +
+	"\n" +
+	"WatchFiles\x12\x1c.cordon.v1.WatchFilesRequest\x1a\x1d.cordon.v1.WatchFilesResponse0\x01\x12F\n" +
 	"\tExportGit\x12\x1b.cordon.v1.ExportGitRequest\x1a\x1c.cordon.v1.ExportGitResponse\x12U\n" +
 	"\x0eListChangeSets\x12 .cordon.v1.ListChangeSetsRequest\x1a!.cordon.v1.ListChangeSetsResponse\x12N\n" +
 	"\vDiffChanges\x12\x1d.cordon.v1.DiffChangesRequest\x1a\x1e.cordon.v1.DiffChangesResponse0\x01\x12O\n" +
@@ -3728,7 +3848,7 @@ func file_cordon_v1_supervisor_proto_rawDescGZIP() []byte {
 	return file_cordon_v1_supervisor_proto_rawDescData
 }
 
-var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 62)
+var file_cordon_v1_supervisor_proto_msgTypes = make([]protoimpl.MessageInfo, 64)
 var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*LaunchRequest)(nil),          // 0: cordon.v1.LaunchRequest
 	(*LaunchResponse)(nil),         // 1: cordon.v1.LaunchResponse
@@ -3768,262 +3888,279 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*ListCommandsResponse)(nil),   // 35: cordon.v1.ListCommandsResponse
 	(*SignalCommandRequest)(nil),   // 36: cordon.v1.SignalCommandRequest
 	(*SignalCommandResponse)(nil),  // 37: cordon.v1.SignalCommandResponse
-	(*WaitCommandRequest)(nil),     // 38: cordon.v1.WaitCommandRequest
-	(*WaitCommandResponse)(nil),    // 39: cordon.v1.WaitCommandResponse
-	(*ForwardRequest)(nil),         // 40: cordon.v1.ForwardRequest
-	(*ForwardStart)(nil),           // 41: cordon.v1.ForwardStart
-	(*ForwardResponse)(nil),        // 42: cordon.v1.ForwardResponse
-	(*GetCountersRequest)(nil),     // 43: cordon.v1.GetCountersRequest
-	(*GetCountersResponse)(nil),    // 44: cordon.v1.GetCountersResponse
-	(*UpdatePolicyRequest)(nil),    // 45: cordon.v1.UpdatePolicyRequest
-	(*UpdatePolicyResponse)(nil),   // 46: cordon.v1.UpdatePolicyResponse
-	(*AnswerAskRequest)(nil),       // 47: cordon.v1.AnswerAskRequest
-	(*AnswerAskResponse)(nil),      // 48: cordon.v1.AnswerAskResponse
-	(*SuggestPolicyRequest)(nil),   // 49: cordon.v1.SuggestPolicyRequest
-	(*SuggestPolicyResponse)(nil),  // 50: cordon.v1.SuggestPolicyResponse
-	(*WatchEventsRequest)(nil),     // 51: cordon.v1.WatchEventsRequest
-	(*WatchEventsResponse)(nil),    // 52: cordon.v1.WatchEventsResponse
-	(*GetInfoRequest)(nil),         // 53: cordon.v1.GetInfoRequest
-	(*GetInfoResponse)(nil),        // 54: cordon.v1.GetInfoResponse
-	(*DiagnoseRequest)(nil),        // 55: cordon.v1.DiagnoseRequest
-	(*DiagnoseResponse)(nil),       // 56: cordon.v1.DiagnoseResponse
-	(*Check)(nil),                  // 57: cordon.v1.Check
-	nil,                            // 58: cordon.v1.StartSandboxRequest.SecretsEntry
-	nil,                            // 59: cordon.v1.ForkRequest.SecretsEntry
-	nil,                            // 60: cordon.v1.ListRequest.LabelsEntry
-	nil,                            // 61: cordon.v1.WatchEventsRequest.AfterEntry
-	(*Spec)(nil),                   // 62: cordon.v1.Spec
-	(*Sandbox)(nil),                // 63: cordon.v1.Sandbox
-	(*Counters)(nil),               // 64: cordon.v1.Counters
-	(*HostSecret)(nil),             // 65: cordon.v1.HostSecret
-	(*Lifetime)(nil),               // 66: cordon.v1.Lifetime
-	(*MetadataChange)(nil),         // 67: cordon.v1.MetadataChange
-	(*Usage)(nil),                  // 68: cordon.v1.Usage
-	(*Isolation)(nil),              // 69: cordon.v1.Isolation
-	(*Input)(nil),                  // 70: cordon.v1.Input
-	(*Command)(nil),                // 71: cordon.v1.Command
-	(*CommandInfo)(nil),            // 72: cordon.v1.CommandInfo
-	(*Output)(nil),                 // 73: cordon.v1.Output
-	(*Result)(nil),                 // 74: cordon.v1.Result
-	(*durationpb.Duration)(nil),    // 75: google.protobuf.Duration
-	(NetworkMode)(0),               // 76: cordon.v1.NetworkMode
-	(*Policy)(nil),                 // 77: cordon.v1.Policy
-	(*Network)(nil),                // 78: cordon.v1.Network
-	(*Event)(nil),                  // 79: cordon.v1.Event
-	(*Advice)(nil),                 // 80: cordon.v1.Advice
-	(*Secret)(nil),                 // 81: cordon.v1.Secret
-	(*RotateSecretRequest)(nil),    // 82: cordon.v1.RotateSecretRequest
-	(*ReadFileRequest)(nil),        // 83: cordon.v1.ReadFileRequest
-	(*WriteFileRequest)(nil),       // 84: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 85: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 86: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 87: cordon.v1.RemoveRequest
-	(*ExportGitRequest)(nil),       // 88: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 89: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 90: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 91: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 92: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 93: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 94: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 95: cordon.v1.PruneImagesRequest
-	(*CreateVolumeRequest)(nil),    // 96: cordon.v1.CreateVolumeRequest
-	(*ListVolumesRequest)(nil),     // 97: cordon.v1.ListVolumesRequest
-	(*ResizeVolumeRequest)(nil),    // 98: cordon.v1.ResizeVolumeRequest
-	(*RemoveVolumeRequest)(nil),    // 99: cordon.v1.RemoveVolumeRequest
-	(*SaveSnapshotRequest)(nil),    // 100: cordon.v1.SaveSnapshotRequest
-	(*ListSnapshotsRequest)(nil),   // 101: cordon.v1.ListSnapshotsRequest
-	(*UpdateSnapshotRequest)(nil),  // 102: cordon.v1.UpdateSnapshotRequest
-	(*RemoveSnapshotRequest)(nil),  // 103: cordon.v1.RemoveSnapshotRequest
-	(*PushSnapshotRequest)(nil),    // 104: cordon.v1.PushSnapshotRequest
-	(*ImportSnapshotRequest)(nil),  // 105: cordon.v1.ImportSnapshotRequest
-	(*RotateSecretResponse)(nil),   // 106: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 107: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 108: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 109: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 110: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 111: cordon.v1.RemoveResponse
-	(*ExportGitResponse)(nil),      // 112: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 113: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 114: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 115: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 116: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 117: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 118: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 119: cordon.v1.PruneImagesResponse
-	(*CreateVolumeResponse)(nil),   // 120: cordon.v1.CreateVolumeResponse
-	(*ListVolumesResponse)(nil),    // 121: cordon.v1.ListVolumesResponse
-	(*ResizeVolumeResponse)(nil),   // 122: cordon.v1.ResizeVolumeResponse
-	(*RemoveVolumeResponse)(nil),   // 123: cordon.v1.RemoveVolumeResponse
-	(*SaveSnapshotResponse)(nil),   // 124: cordon.v1.SaveSnapshotResponse
-	(*ListSnapshotsResponse)(nil),  // 125: cordon.v1.ListSnapshotsResponse
-	(*UpdateSnapshotResponse)(nil), // 126: cordon.v1.UpdateSnapshotResponse
-	(*RemoveSnapshotResponse)(nil), // 127: cordon.v1.RemoveSnapshotResponse
-	(*PushSnapshotResponse)(nil),   // 128: cordon.v1.PushSnapshotResponse
-	(*ImportSnapshotResponse)(nil), // 129: cordon.v1.ImportSnapshotResponse
+	(*SendInputRequest)(nil),       // 38: cordon.v1.SendInputRequest
+	(*SendInputResponse)(nil),      // 39: cordon.v1.SendInputResponse
+	(*WaitCommandRequest)(nil),     // 40: cordon.v1.WaitCommandRequest
+	(*WaitCommandResponse)(nil),    // 41: cordon.v1.WaitCommandResponse
+	(*ForwardRequest)(nil),         // 42: cordon.v1.ForwardRequest
+	(*ForwardStart)(nil),           // 43: cordon.v1.ForwardStart
+	(*ForwardResponse)(nil),        // 44: cordon.v1.ForwardResponse
+	(*GetCountersRequest)(nil),     // 45: cordon.v1.GetCountersRequest
+	(*GetCountersResponse)(nil),    // 46: cordon.v1.GetCountersResponse
+	(*UpdatePolicyRequest)(nil),    // 47: cordon.v1.UpdatePolicyRequest
+	(*UpdatePolicyResponse)(nil),   // 48: cordon.v1.UpdatePolicyResponse
+	(*AnswerAskRequest)(nil),       // 49: cordon.v1.AnswerAskRequest
+	(*AnswerAskResponse)(nil),      // 50: cordon.v1.AnswerAskResponse
+	(*SuggestPolicyRequest)(nil),   // 51: cordon.v1.SuggestPolicyRequest
+	(*SuggestPolicyResponse)(nil),  // 52: cordon.v1.SuggestPolicyResponse
+	(*WatchEventsRequest)(nil),     // 53: cordon.v1.WatchEventsRequest
+	(*WatchEventsResponse)(nil),    // 54: cordon.v1.WatchEventsResponse
+	(*GetInfoRequest)(nil),         // 55: cordon.v1.GetInfoRequest
+	(*GetInfoResponse)(nil),        // 56: cordon.v1.GetInfoResponse
+	(*DiagnoseRequest)(nil),        // 57: cordon.v1.DiagnoseRequest
+	(*DiagnoseResponse)(nil),       // 58: cordon.v1.DiagnoseResponse
+	(*Check)(nil),                  // 59: cordon.v1.Check
+	nil,                            // 60: cordon.v1.StartSandboxRequest.SecretsEntry
+	nil,                            // 61: cordon.v1.ForkRequest.SecretsEntry
+	nil,                            // 62: cordon.v1.ListRequest.LabelsEntry
+	nil,                            // 63: cordon.v1.WatchEventsRequest.AfterEntry
+	(*Spec)(nil),                   // 64: cordon.v1.Spec
+	(*Sandbox)(nil),                // 65: cordon.v1.Sandbox
+	(*Counters)(nil),               // 66: cordon.v1.Counters
+	(*HostSecret)(nil),             // 67: cordon.v1.HostSecret
+	(*Lifetime)(nil),               // 68: cordon.v1.Lifetime
+	(*MetadataChange)(nil),         // 69: cordon.v1.MetadataChange
+	(*Usage)(nil),                  // 70: cordon.v1.Usage
+	(*Isolation)(nil),              // 71: cordon.v1.Isolation
+	(*Input)(nil),                  // 72: cordon.v1.Input
+	(*Command)(nil),                // 73: cordon.v1.Command
+	(*CommandInfo)(nil),            // 74: cordon.v1.CommandInfo
+	(*Output)(nil),                 // 75: cordon.v1.Output
+	(*Result)(nil),                 // 76: cordon.v1.Result
+	(*durationpb.Duration)(nil),    // 77: google.protobuf.Duration
+	(NetworkMode)(0),               // 78: cordon.v1.NetworkMode
+	(*Policy)(nil),                 // 79: cordon.v1.Policy
+	(*Network)(nil),                // 80: cordon.v1.Network
+	(*Event)(nil),                  // 81: cordon.v1.Event
+	(*Advice)(nil),                 // 82: cordon.v1.Advice
+	(*Secret)(nil),                 // 83: cordon.v1.Secret
+	(*RotateSecretRequest)(nil),    // 84: cordon.v1.RotateSecretRequest
+	(*ReadFileRequest)(nil),        // 85: cordon.v1.ReadFileRequest
+	(*WriteFileRequest)(nil),       // 86: cordon.v1.WriteFileRequest
+	(*ListFilesRequest)(nil),       // 87: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 88: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 89: cordon.v1.RemoveRequest
+	(*RenameRequest)(nil),          // 90: cordon.v1.RenameRequest
+	(*ChangeFileRequest)(nil),      // 91: cordon.v1.ChangeFileRequest
+	(*WatchFilesRequest)(nil),      // 92: cordon.v1.WatchFilesRequest
+	(*ExportGitRequest)(nil),       // 93: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 94: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 95: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 96: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 97: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 98: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 99: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 100: cordon.v1.PruneImagesRequest
+	(*CreateVolumeRequest)(nil),    // 101: cordon.v1.CreateVolumeRequest
+	(*ListVolumesRequest)(nil),     // 102: cordon.v1.ListVolumesRequest
+	(*ResizeVolumeRequest)(nil),    // 103: cordon.v1.ResizeVolumeRequest
+	(*RemoveVolumeRequest)(nil),    // 104: cordon.v1.RemoveVolumeRequest
+	(*SaveSnapshotRequest)(nil),    // 105: cordon.v1.SaveSnapshotRequest
+	(*ListSnapshotsRequest)(nil),   // 106: cordon.v1.ListSnapshotsRequest
+	(*UpdateSnapshotRequest)(nil),  // 107: cordon.v1.UpdateSnapshotRequest
+	(*RemoveSnapshotRequest)(nil),  // 108: cordon.v1.RemoveSnapshotRequest
+	(*PushSnapshotRequest)(nil),    // 109: cordon.v1.PushSnapshotRequest
+	(*ImportSnapshotRequest)(nil),  // 110: cordon.v1.ImportSnapshotRequest
+	(*RotateSecretResponse)(nil),   // 111: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 112: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 113: cordon.v1.WriteFileResponse
+	(*ListFilesResponse)(nil),      // 114: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 115: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 116: cordon.v1.RemoveResponse
+	(*RenameResponse)(nil),         // 117: cordon.v1.RenameResponse
+	(*ChangeFileResponse)(nil),     // 118: cordon.v1.ChangeFileResponse
+	(*WatchFilesResponse)(nil),     // 119: cordon.v1.WatchFilesResponse
+	(*ExportGitResponse)(nil),      // 120: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 121: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 122: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 123: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 124: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 125: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 126: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 127: cordon.v1.PruneImagesResponse
+	(*CreateVolumeResponse)(nil),   // 128: cordon.v1.CreateVolumeResponse
+	(*ListVolumesResponse)(nil),    // 129: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeResponse)(nil),   // 130: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeResponse)(nil),   // 131: cordon.v1.RemoveVolumeResponse
+	(*SaveSnapshotResponse)(nil),   // 132: cordon.v1.SaveSnapshotResponse
+	(*ListSnapshotsResponse)(nil),  // 133: cordon.v1.ListSnapshotsResponse
+	(*UpdateSnapshotResponse)(nil), // 134: cordon.v1.UpdateSnapshotResponse
+	(*RemoveSnapshotResponse)(nil), // 135: cordon.v1.RemoveSnapshotResponse
+	(*PushSnapshotResponse)(nil),   // 136: cordon.v1.PushSnapshotResponse
+	(*ImportSnapshotResponse)(nil), // 137: cordon.v1.ImportSnapshotResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
-	62,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
-	63,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
-	63,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
-	64,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
-	63,  // 4: cordon.v1.StopSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	64,  // 5: cordon.v1.StopSandboxResponse.counters:type_name -> cordon.v1.Counters
-	58,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
-	65,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
-	66,  // 8: cordon.v1.StartSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
-	63,  // 9: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	59,  // 10: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
-	65,  // 11: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
-	66,  // 12: cordon.v1.ForkRequest.lifetime:type_name -> cordon.v1.Lifetime
-	67,  // 13: cordon.v1.ForkRequest.metadata:type_name -> cordon.v1.MetadataChange
-	63,  // 14: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	67,  // 15: cordon.v1.UpdateSandboxRequest.metadata:type_name -> cordon.v1.MetadataChange
-	66,  // 16: cordon.v1.UpdateSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
-	63,  // 17: cordon.v1.UpdateSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	63,  // 18: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
-	60,  // 19: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
-	63,  // 20: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	68,  // 21: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
-	69,  // 22: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
+	64,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
+	65,  // 1: cordon.v1.LaunchResponse.sandbox:type_name -> cordon.v1.Sandbox
+	65,  // 2: cordon.v1.TeardownResponse.sandbox:type_name -> cordon.v1.Sandbox
+	66,  // 3: cordon.v1.TeardownResponse.counters:type_name -> cordon.v1.Counters
+	65,  // 4: cordon.v1.StopSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	66,  // 5: cordon.v1.StopSandboxResponse.counters:type_name -> cordon.v1.Counters
+	60,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
+	67,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
+	68,  // 8: cordon.v1.StartSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
+	65,  // 9: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	61,  // 10: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
+	67,  // 11: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
+	68,  // 12: cordon.v1.ForkRequest.lifetime:type_name -> cordon.v1.Lifetime
+	69,  // 13: cordon.v1.ForkRequest.metadata:type_name -> cordon.v1.MetadataChange
+	65,  // 14: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	69,  // 15: cordon.v1.UpdateSandboxRequest.metadata:type_name -> cordon.v1.MetadataChange
+	68,  // 16: cordon.v1.UpdateSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
+	65,  // 17: cordon.v1.UpdateSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	65,  // 18: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
+	62,  // 19: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
+	65,  // 20: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	70,  // 21: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
+	71,  // 22: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
 	25,  // 23: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
-	70,  // 24: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
-	71,  // 25: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
-	72,  // 26: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
-	73,  // 27: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
-	73,  // 28: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
-	74,  // 29: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
-	71,  // 30: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
-	74,  // 31: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
-	71,  // 32: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
-	72,  // 33: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
+	72,  // 24: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
+	73,  // 25: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
+	74,  // 26: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
+	75,  // 27: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
+	75,  // 28: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
+	76,  // 29: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
+	73,  // 30: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
+	76,  // 31: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
+	73,  // 32: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
+	74,  // 33: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
 	32,  // 34: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
-	70,  // 35: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
-	72,  // 36: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
-	73,  // 37: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
-	73,  // 38: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
-	74,  // 39: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
-	72,  // 40: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
-	74,  // 41: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
-	41,  // 42: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
-	64,  // 43: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
-	75,  // 44: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	65,  // 45: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
-	76,  // 46: cordon.v1.UpdatePolicyRequest.mode:type_name -> cordon.v1.NetworkMode
-	77,  // 47: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	78,  // 48: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	61,  // 49: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	79,  // 50: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	57,  // 51: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	80,  // 52: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	81,  // 53: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	81,  // 54: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	0,   // 55: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,   // 56: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,   // 57: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
-	6,   // 58: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
-	8,   // 59: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
-	10,  // 60: cordon.v1.SupervisorService.UpdateSandbox:input_type -> cordon.v1.UpdateSandboxRequest
-	12,  // 61: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	14,  // 62: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	16,  // 63: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	18,  // 64: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	20,  // 65: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	22,  // 66: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	24,  // 67: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	27,  // 68: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	29,  // 69: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	31,  // 70: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	34,  // 71: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	36,  // 72: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	38,  // 73: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	40,  // 74: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	43,  // 75: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	45,  // 76: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	47,  // 77: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	49,  // 78: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	82,  // 79: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	51,  // 80: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	83,  // 81: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	84,  // 82: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	85,  // 83: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	86,  // 84: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	87,  // 85: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	88,  // 86: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	89,  // 87: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	90,  // 88: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	91,  // 89: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	92,  // 90: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	93,  // 91: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	94,  // 92: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	95,  // 93: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	96,  // 94: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
-	97,  // 95: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
-	98,  // 96: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
-	99,  // 97: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
-	100, // 98: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
-	101, // 99: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
-	102, // 100: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
-	103, // 101: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
-	104, // 102: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
-	105, // 103: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
-	53,  // 104: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	55,  // 105: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,   // 106: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,   // 107: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,   // 108: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
-	7,   // 109: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
-	9,   // 110: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
-	11,  // 111: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
-	13,  // 112: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	15,  // 113: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	17,  // 114: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	19,  // 115: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	21,  // 116: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	23,  // 117: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	26,  // 118: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	28,  // 119: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	30,  // 120: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	33,  // 121: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	35,  // 122: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	37,  // 123: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	39,  // 124: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	42,  // 125: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	44,  // 126: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	46,  // 127: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	48,  // 128: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	50,  // 129: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	106, // 130: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	52,  // 131: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	107, // 132: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	108, // 133: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	109, // 134: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	110, // 135: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	111, // 136: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	112, // 137: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	113, // 138: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	114, // 139: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	115, // 140: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	116, // 141: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	117, // 142: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	118, // 143: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	119, // 144: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	120, // 145: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
-	121, // 146: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
-	122, // 147: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
-	123, // 148: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
-	124, // 149: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
-	125, // 150: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
-	126, // 151: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
-	127, // 152: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
-	128, // 153: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
-	129, // 154: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
-	54,  // 155: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	56,  // 156: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	106, // [106:157] is the sub-list for method output_type
-	55,  // [55:106] is the sub-list for method input_type
-	55,  // [55:55] is the sub-list for extension type_name
-	55,  // [55:55] is the sub-list for extension extendee
-	0,   // [0:55] is the sub-list for field type_name
+	72,  // 35: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
+	74,  // 36: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
+	75,  // 37: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
+	75,  // 38: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
+	76,  // 39: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
+	74,  // 40: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
+	72,  // 41: cordon.v1.SendInputRequest.input:type_name -> cordon.v1.Input
+	76,  // 42: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
+	43,  // 43: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
+	66,  // 44: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
+	77,  // 45: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
+	67,  // 46: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	78,  // 47: cordon.v1.UpdatePolicyRequest.mode:type_name -> cordon.v1.NetworkMode
+	79,  // 48: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	80,  // 49: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	63,  // 50: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	81,  // 51: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	59,  // 52: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	82,  // 53: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	83,  // 54: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	83,  // 55: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	0,   // 56: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,   // 57: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,   // 58: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
+	6,   // 59: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
+	8,   // 60: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
+	10,  // 61: cordon.v1.SupervisorService.UpdateSandbox:input_type -> cordon.v1.UpdateSandboxRequest
+	12,  // 62: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	14,  // 63: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	16,  // 64: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	18,  // 65: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	20,  // 66: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	22,  // 67: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	24,  // 68: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	27,  // 69: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	29,  // 70: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	31,  // 71: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	34,  // 72: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	36,  // 73: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	38,  // 74: cordon.v1.SupervisorService.SendInput:input_type -> cordon.v1.SendInputRequest
+	40,  // 75: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	42,  // 76: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	45,  // 77: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	47,  // 78: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	49,  // 79: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	51,  // 80: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	84,  // 81: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	53,  // 82: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	85,  // 83: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	86,  // 84: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	87,  // 85: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	88,  // 86: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	89,  // 87: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	90,  // 88: cordon.v1.SupervisorService.Rename:input_type -> cordon.v1.RenameRequest
+	91,  // 89: cordon.v1.SupervisorService.ChangeFile:input_type -> cordon.v1.ChangeFileRequest
+	92,  // 90: cordon.v1.SupervisorService.WatchFiles:input_type -> cordon.v1.WatchFilesRequest
+	93,  // 91: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	94,  // 92: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	95,  // 93: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	96,  // 94: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	97,  // 95: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	98,  // 96: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	99,  // 97: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	100, // 98: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	101, // 99: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
+	102, // 100: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	103, // 101: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	104, // 102: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	105, // 103: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
+	106, // 104: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
+	107, // 105: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
+	108, // 106: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
+	109, // 107: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
+	110, // 108: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
+	55,  // 109: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	57,  // 110: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 111: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 112: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 113: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
+	7,   // 114: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
+	9,   // 115: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
+	11,  // 116: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
+	13,  // 117: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	15,  // 118: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	17,  // 119: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	19,  // 120: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	21,  // 121: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	23,  // 122: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	26,  // 123: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	28,  // 124: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	30,  // 125: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	33,  // 126: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	35,  // 127: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	37,  // 128: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	39,  // 129: cordon.v1.SupervisorService.SendInput:output_type -> cordon.v1.SendInputResponse
+	41,  // 130: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	44,  // 131: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	46,  // 132: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	48,  // 133: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	50,  // 134: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	52,  // 135: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	111, // 136: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	54,  // 137: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	112, // 138: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	113, // 139: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	114, // 140: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	115, // 141: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	116, // 142: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	117, // 143: cordon.v1.SupervisorService.Rename:output_type -> cordon.v1.RenameResponse
+	118, // 144: cordon.v1.SupervisorService.ChangeFile:output_type -> cordon.v1.ChangeFileResponse
+	119, // 145: cordon.v1.SupervisorService.WatchFiles:output_type -> cordon.v1.WatchFilesResponse
+	120, // 146: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	121, // 147: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	122, // 148: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	123, // 149: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	124, // 150: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	125, // 151: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	126, // 152: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	127, // 153: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	128, // 154: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
+	129, // 155: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	130, // 156: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	131, // 157: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	132, // 158: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
+	133, // 159: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
+	134, // 160: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
+	135, // 161: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
+	136, // 162: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
+	137, // 163: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
+	56,  // 164: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	58,  // 165: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	111, // [111:166] is the sub-list for method output_type
+	56,  // [56:111] is the sub-list for method input_type
+	56,  // [56:56] is the sub-list for extension type_name
+	56,  // [56:56] is the sub-list for extension extendee
+	0,   // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }
@@ -4064,7 +4201,7 @@ func file_cordon_v1_supervisor_proto_init() {
 		(*AttachResponse_Stderr)(nil),
 		(*AttachResponse_Result)(nil),
 	}
-	file_cordon_v1_supervisor_proto_msgTypes[40].OneofWrappers = []any{
+	file_cordon_v1_supervisor_proto_msgTypes[42].OneofWrappers = []any{
 		(*ForwardRequest_Start)(nil),
 		(*ForwardRequest_Data)(nil),
 	}
@@ -4074,7 +4211,7 @@ func file_cordon_v1_supervisor_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_supervisor_proto_rawDesc), len(file_cordon_v1_supervisor_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   62,
+			NumMessages:   64,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -37,6 +37,7 @@ const (
 	SupervisorService_Attach_FullMethodName         = "/cordon.v1.SupervisorService/Attach"
 	SupervisorService_ListCommands_FullMethodName   = "/cordon.v1.SupervisorService/ListCommands"
 	SupervisorService_SignalCommand_FullMethodName  = "/cordon.v1.SupervisorService/SignalCommand"
+	SupervisorService_SendInput_FullMethodName      = "/cordon.v1.SupervisorService/SendInput"
 	SupervisorService_WaitCommand_FullMethodName    = "/cordon.v1.SupervisorService/WaitCommand"
 	SupervisorService_Forward_FullMethodName        = "/cordon.v1.SupervisorService/Forward"
 	SupervisorService_GetCounters_FullMethodName    = "/cordon.v1.SupervisorService/GetCounters"
@@ -50,6 +51,9 @@ const (
 	SupervisorService_ListFiles_FullMethodName      = "/cordon.v1.SupervisorService/ListFiles"
 	SupervisorService_Stat_FullMethodName           = "/cordon.v1.SupervisorService/Stat"
 	SupervisorService_Remove_FullMethodName         = "/cordon.v1.SupervisorService/Remove"
+	SupervisorService_Rename_FullMethodName         = "/cordon.v1.SupervisorService/Rename"
+	SupervisorService_ChangeFile_FullMethodName     = "/cordon.v1.SupervisorService/ChangeFile"
+	SupervisorService_WatchFiles_FullMethodName     = "/cordon.v1.SupervisorService/WatchFiles"
 	SupervisorService_ExportGit_FullMethodName      = "/cordon.v1.SupervisorService/ExportGit"
 	SupervisorService_ListChangeSets_FullMethodName = "/cordon.v1.SupervisorService/ListChangeSets"
 	SupervisorService_DiffChanges_FullMethodName    = "/cordon.v1.SupervisorService/DiffChanges"
@@ -131,6 +135,8 @@ type SupervisorServiceClient interface {
 	// Signals a command's process group; SIGKILL reaches all of its descendants.
 	// It does nothing to a command that has ended.
 	SignalCommand(ctx context.Context, in *SignalCommandRequest, opts ...grpc.CallOption) (*SignalCommandResponse, error)
+	// Gives one input to a running detached command, and returns once it has taken effect.
+	SendInput(ctx context.Context, in *SendInputRequest, opts ...grpc.CallOption) (*SendInputResponse, error)
 	// Waits for a command to end.
 	WaitCommand(ctx context.Context, in *WaitCommandRequest, opts ...grpc.CallOption) (*WaitCommandResponse, error)
 	// Carries one TCP connection to a server on the sandbox's loopback. Closing
@@ -161,6 +167,12 @@ type SupervisorServiceClient interface {
 	Stat(ctx context.Context, in *StatRequest, opts ...grpc.CallOption) (*StatResponse, error)
 	// Removes a file or a directory.
 	Remove(ctx context.Context, in *RemoveRequest, opts ...grpc.CallOption) (*RemoveResponse, error)
+	// Renames a file or a directory within one mount.
+	Rename(ctx context.Context, in *RenameRequest, opts ...grpc.CallOption) (*RenameResponse, error)
+	// Changes a file's mode or owner.
+	ChangeFile(ctx context.Context, in *ChangeFileRequest, opts ...grpc.CallOption) (*ChangeFileResponse, error)
+	// Streams the changes in a directory, until it is cancelled.
+	WatchFiles(ctx context.Context, in *WatchFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchFilesResponse], error)
 	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
 	// those kept after a sandbox's end.
 	ExportGit(ctx context.Context, in *ExportGitRequest, opts ...grpc.CallOption) (*ExportGitResponse, error)
@@ -398,6 +410,16 @@ func (c *supervisorServiceClient) SignalCommand(ctx context.Context, in *SignalC
 	return out, nil
 }
 
+func (c *supervisorServiceClient) SendInput(ctx context.Context, in *SendInputRequest, opts ...grpc.CallOption) (*SendInputResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SendInputResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_SendInput_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *supervisorServiceClient) WaitCommand(ctx context.Context, in *WaitCommandRequest, opts ...grpc.CallOption) (*WaitCommandResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(WaitCommandResponse)
@@ -561,6 +583,45 @@ func (c *supervisorServiceClient) Remove(ctx context.Context, in *RemoveRequest,
 	return out, nil
 }
 
+func (c *supervisorServiceClient) Rename(ctx context.Context, in *RenameRequest, opts ...grpc.CallOption) (*RenameResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RenameResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_Rename_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) ChangeFile(ctx context.Context, in *ChangeFileRequest, opts ...grpc.CallOption) (*ChangeFileResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ChangeFileResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ChangeFile_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) WatchFiles(ctx context.Context, in *WatchFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchFilesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[7], SupervisorService_WatchFiles_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchFilesRequest, WatchFilesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_WatchFilesClient = grpc.ServerStreamingClient[WatchFilesResponse]
+
 func (c *supervisorServiceClient) ExportGit(ctx context.Context, in *ExportGitRequest, opts ...grpc.CallOption) (*ExportGitResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ExportGitResponse)
@@ -583,7 +644,7 @@ func (c *supervisorServiceClient) ListChangeSets(ctx context.Context, in *ListCh
 
 func (c *supervisorServiceClient) DiffChanges(ctx context.Context, in *DiffChangesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffChangesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[7], SupervisorService_DiffChanges_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[8], SupervisorService_DiffChanges_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -622,7 +683,7 @@ func (c *supervisorServiceClient) DiscardChanges(ctx context.Context, in *Discar
 
 func (c *supervisorServiceClient) PullImage(ctx context.Context, in *PullImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullImageResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[8], SupervisorService_PullImage_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[9], SupervisorService_PullImage_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -838,6 +899,8 @@ type SupervisorServiceServer interface {
 	// Signals a command's process group; SIGKILL reaches all of its descendants.
 	// It does nothing to a command that has ended.
 	SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error)
+	// Gives one input to a running detached command, and returns once it has taken effect.
+	SendInput(context.Context, *SendInputRequest) (*SendInputResponse, error)
 	// Waits for a command to end.
 	WaitCommand(context.Context, *WaitCommandRequest) (*WaitCommandResponse, error)
 	// Carries one TCP connection to a server on the sandbox's loopback. Closing
@@ -868,6 +931,12 @@ type SupervisorServiceServer interface {
 	Stat(context.Context, *StatRequest) (*StatResponse, error)
 	// Removes a file or a directory.
 	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
+	// Renames a file or a directory within one mount.
+	Rename(context.Context, *RenameRequest) (*RenameResponse, error)
+	// Changes a file's mode or owner.
+	ChangeFile(context.Context, *ChangeFileRequest) (*ChangeFileResponse, error)
+	// Streams the changes in a directory, until it is cancelled.
+	WatchFiles(*WatchFilesRequest, grpc.ServerStreamingServer[WatchFilesResponse]) error
 	// Hands the new commits of GIT_MODE_PRIVATE to the host's repository, also
 	// those kept after a sandbox's end.
 	ExportGit(context.Context, *ExportGitRequest) (*ExportGitResponse, error)
@@ -973,6 +1042,9 @@ func (UnimplementedSupervisorServiceServer) ListCommands(context.Context, *ListC
 func (UnimplementedSupervisorServiceServer) SignalCommand(context.Context, *SignalCommandRequest) (*SignalCommandResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SignalCommand not implemented")
 }
+func (UnimplementedSupervisorServiceServer) SendInput(context.Context, *SendInputRequest) (*SendInputResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SendInput not implemented")
+}
 func (UnimplementedSupervisorServiceServer) WaitCommand(context.Context, *WaitCommandRequest) (*WaitCommandResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method WaitCommand not implemented")
 }
@@ -1011,6 +1083,15 @@ func (UnimplementedSupervisorServiceServer) Stat(context.Context, *StatRequest) 
 }
 func (UnimplementedSupervisorServiceServer) Remove(context.Context, *RemoveRequest) (*RemoveResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Remove not implemented")
+}
+func (UnimplementedSupervisorServiceServer) Rename(context.Context, *RenameRequest) (*RenameResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Rename not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ChangeFile(context.Context, *ChangeFileRequest) (*ChangeFileResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ChangeFile not implemented")
+}
+func (UnimplementedSupervisorServiceServer) WatchFiles(*WatchFilesRequest, grpc.ServerStreamingServer[WatchFilesResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchFiles not implemented")
 }
 func (UnimplementedSupervisorServiceServer) ExportGit(context.Context, *ExportGitRequest) (*ExportGitResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ExportGit not implemented")
@@ -1395,6 +1476,24 @@ func _SupervisorService_SignalCommand_Handler(srv interface{}, ctx context.Conte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SupervisorService_SendInput_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SendInputRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).SendInput(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_SendInput_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).SendInput(ctx, req.(*SendInputRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_WaitCommand_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(WaitCommandRequest)
 	if err := dec(in); err != nil {
@@ -1585,6 +1684,53 @@ func _SupervisorService_Remove_Handler(srv interface{}, ctx context.Context, dec
 	}
 	return interceptor(ctx, in, info, handler)
 }
+
+func _SupervisorService_Rename_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RenameRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).Rename(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_Rename_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).Rename(ctx, req.(*RenameRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_ChangeFile_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ChangeFileRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ChangeFile(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ChangeFile_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ChangeFile(ctx, req.(*ChangeFileRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_WatchFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchFilesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SupervisorServiceServer).WatchFiles(m, &grpc.GenericServerStream[WatchFilesRequest, WatchFilesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SupervisorService_WatchFilesServer = grpc.ServerStreamingServer[WatchFilesResponse]
 
 func _SupervisorService_ExportGit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ExportGitRequest)
@@ -2004,6 +2150,10 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SupervisorService_SignalCommand_Handler,
 		},
 		{
+			MethodName: "SendInput",
+			Handler:    _SupervisorService_SendInput_Handler,
+		},
+		{
 			MethodName: "WaitCommand",
 			Handler:    _SupervisorService_WaitCommand_Handler,
 		},
@@ -2034,6 +2184,14 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Remove",
 			Handler:    _SupervisorService_Remove_Handler,
+		},
+		{
+			MethodName: "Rename",
+			Handler:    _SupervisorService_Rename_Handler,
+		},
+		{
+			MethodName: "ChangeFile",
+			Handler:    _SupervisorService_ChangeFile_Handler,
 		},
 		{
 			MethodName: "ExportGit",
@@ -2145,6 +2303,11 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "ListFiles",
 			Handler:       _SupervisorService_ListFiles_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchFiles",
+			Handler:       _SupervisorService_WatchFiles_Handler,
 			ServerStreams: true,
 		},
 		{

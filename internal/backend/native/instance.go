@@ -155,5 +155,7 @@ func (i *instance) OpenFiles() backend.Files {
 			setup.StagingDirs = append(setup.StagingDirs, rootplan.StagingPath(n))
 		}
 	}
-	return files.NewService(files.Target{Setup: setup, Cgroup: i.cgroup, Limits: i.sandbox.Spec.Limits, FirstID: i.FirstID})
+	fixed := len(i.guard.Hidden) == 0 && len(setup.StagingDirs) == 0 && !i.Root.Full &&
+		!slices.ContainsFunc(i.guard.Trees, func(t guardmsg.Tree) bool { return t.Guarded || t.Workspace })
+	return files.NewService(files.Target{Setup: setup, Cgroup: i.cgroup, Limits: i.sandbox.Spec.Limits, FirstID: i.FirstID, FixedMounts: fixed})
 }

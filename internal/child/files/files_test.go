@@ -61,7 +61,7 @@ func newBed(t *testing.T, entries ...string) *bed {
 	self, err := unix.Open("/proc/self/fd", unix.O_PATH|unix.O_CLOEXEC, 0)
 	check(t, err)
 	b.conn, b.data = conn, os.NewFile(uintptr(data[0]), "data")
-	b.worker = &worker{conn: theirs, data: os.NewFile(uintptr(data[1]), "data"), self: self, staging: map[inode]int{}, buffer: make([]byte, filesmsg.ChunkBytes)}
+	b.worker = &worker{conn: theirs, data: os.NewFile(uintptr(data[1]), "data"), self: self, selfPath: "/proc/self/fd/", staging: map[inode]int{}, buffer: make([]byte, filesmsg.ChunkBytes)}
 	go func() {
 		defer close(b.served)
 		if err := errors.Join(b.worker.serve(), theirs.Close(), b.worker.data.Close(), unix.Close(self)); err != nil {
@@ -296,7 +296,7 @@ func TestListFollowsOnlyTheLinkThatItIsGiven(t *testing.T) {
 	}{
 		{"top", filesmsg.ListOptions{}, "top/f top/sub/g"},
 		{"top", filesmsg.ListOptions{AllTypes: true}, "top/f top/sub top/sub/g top/up"},
-		{"top", filesmsg.ListOptions{AllTypes: true, Shallow: true}, "top/f top/sub top/up"},
+		{"top", filesmsg.ListOptions{AllTypes: true, Depth: 1}, "top/f top/sub top/up"},
 		{"link", filesmsg.ListOptions{}, "link/f link/sub/g"},
 		{"top/f", filesmsg.ListOptions{}, "top/f"},
 		{"missing", filesmsg.ListOptions{}, ""},

@@ -76,6 +76,10 @@ func (w *worker) unlinkAt(dir int, name string, flags int) error {
 	return w.orGuard(unix.Unlinkat(dir, name, flags), unix.SYS_UNLINKAT, descriptor(dir), name, flags)
 }
 
+func (w *worker) renameAt(dir int, name string, newDir int, newName string) error {
+	return w.orGuard(unix.Renameat(dir, name, newDir, newName), unix.SYS_RENAMEAT2, descriptor(dir), name, descriptor(newDir), newName)
+}
+
 func (w *worker) createAt(dir int, name string, flags, mode int) (*os.File, error) {
 	fd, err := unix.Openat(dir, name, flags, uint32(mode)) //nolint:gosec // It is a mode.
 	if err == nil {

@@ -30,6 +30,15 @@ type worker struct {
 	uid  int
 	// self is this process's /proc/self/fd. The sandbox's /proc does not show it.
 	self int
+	// selfPath is the same directory, as a prefix for the calls that take only a path.
+	selfPath   string
+	uids, gids filesmsg.IDMap
+	// isRoot says that the helper has filesmsg.Capabilities.
+	isRoot bool
+	// accounts are read at most once for each request or batch of events.
+	accounts *accounts
+	// inotify is nil unless it had to be made during the set-up.
+	inotify *os.File
 	// staging has a descriptor for each of Setup.StagingDirs.
 	staging map[inode]int
 	buffer  []byte
@@ -54,9 +63,10 @@ func (w *worker) serve() error {
 		} else if err != nil {
 			return err
 		}
+		w.accounts = nil
 		infos, err := w.do(req)
 		// Exit after a failed write: the rest of the file may still arrive, and would be misread.
-		last := err != nil && req.Op == filesmsg.Write
+		last := err != nil && req.Op == filesmsg.Write || req.Op == filesmsg.Watch
 		if w.conn.Send(filesmsg.Reply{Infos: infos, Done: true, Failure: failureAt("", err)}) != nil || last {
 			return nil //nolint:nilerr // A supervisor that hangs up has cancelled the call.
 		}
@@ -80,6 +90,14 @@ func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return w.write(req)
 	case filesmsg.RemoveTemp:
 		return nil, w.removeTemp(req)
+	case filesmsg.Rename:
+		return w.rename(req)
+	case filesmsg.Change:
+		return w.change(req)
+	case filesmsg.Watch:
+		return nil, w.watch(req)
+	case filesmsg.LookUp:
+		return nil, w.lookUp(req)
 	}
 	return nil, unix.ENOSYS
 }
@@ -93,7 +111,11 @@ func (w *worker) setUp() error {
 	}
 	w.data, w.uid = files.Get(setup.Data), setup.User.UID
 	root := func() error { return w.enterSandbox(setup, files) }
-	return harden.Confine(harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter})
+	confinement := harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter}
+	if w.uids, w.gids, w.isRoot = setup.UIDs, setup.GIDs, setup.Tree != 0; w.isRoot {
+		confinement.Keep = filesmsg.Capabilities
+	}
+	return harden.Confine(confinement)
 }
 
 // enterSandbox does the part of the set-up that needs root.
@@ -102,8 +124,19 @@ func (w *worker) enterSandbox(setup filesmsg.Setup, files ipc.Files) (err error)
 	if w.self, err = unix.OpenTree(unix.AT_FDCWD, "/proc/self/fd", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC); err != nil {
 		return os.NewSyscallError("open_tree", err)
 	}
-	if err := harden.EnterSandbox(setup.Init); err != nil {
+	if w.isRoot {
+		err = harden.EnterTree(files.Get(setup.Tree))
+	} else {
+		err = harden.EnterSandbox(setup.Init)
+	}
+	// The working directory serves as selfPath. No other path is relative to it.
+	if err = errors.Join(err, unix.Fchdir(w.self)); err != nil {
 		return fmt.Errorf("enter the sandbox: %w", err)
+	}
+	if setup.InotifyUID != 0 {
+		if w.inotify, err = newInotifyAs(setup.InotifyUID); err != nil {
+			return fmt.Errorf("inotify: %w", err)
+		}
 	}
 	for _, path := range setup.StagingDirs {
 		if err := w.openStaging(path); err != nil {

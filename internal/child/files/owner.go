@@ -17,8 +17,9 @@ func (w *worker) findOwner(req filesmsg.Request) error {
 	}
 	p := &place{dirs: []*node{root}}
 	defer p.close()
-	changes := req.Op == filesmsg.Write || req.Op == filesmsg.Remove
-	follow := !req.NoFollow && req.Op != filesmsg.Remove && req.Type != filesmsg.Symlink
+	unlinks := req.Op == filesmsg.Remove || req.Op == filesmsg.Rename
+	changes := req.Op == filesmsg.Write || unlinks
+	follow := !req.NoFollow && !unlinks && req.Type != filesmsg.Symlink
 	err = w.walk(p, components(req.Path), lookup{follow: follow, optional: true})
 	isClosed := func(n *node, needed uint32) bool {
 		return n != nil && n.stat.Mode&needed != needed && int(n.stat.Uid) != w.uid
@@ -28,6 +29,8 @@ func (w *worker) findOwner(req filesmsg.Request) error {
 	switch {
 	case errors.Is(err, unix.EACCES):
 		closed = p.dir()
+	case req.Op == filesmsg.Change:
+		closed = p.file
 	case changes && isDir && req.Op == filesmsg.Write:
 		// Only its owner can change its mode.
 		if modeOr(req.Mode, p.file.mode()) != p.file.mode() {
@@ -37,7 +40,7 @@ func (w *worker) findOwner(req filesmsg.Request) error {
 		closed = p.dir()
 	case changes && (isDir || p.dir().stat.Mode&unix.S_ISVTX != 0),
 		req.Op == filesmsg.Read && isClosed(p.file, unix.S_IROTH),
-		req.Op == filesmsg.List && isDir && isClosed(p.file, unix.S_IROTH|unix.S_IXOTH):
+		(req.Op == filesmsg.List || req.Op == filesmsg.Watch) && isDir && isClosed(p.file, unix.S_IROTH|unix.S_IXOTH):
 		closed = p.file
 	}
 	if closed == nil {

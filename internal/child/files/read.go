@@ -1,6 +1,7 @@
 package files
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
@@ -16,7 +17,7 @@ func (w *worker) stat(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return nil, err
 	}
 	defer p.close()
-	info, err := p.file.info(req.Path)
+	info, err := w.describe(p.file, req.Path)
 	return []filesmsg.Info{info}, err
 }
 
@@ -28,7 +29,7 @@ func (w *worker) read(req filesmsg.Request) error {
 		return err
 	}
 	defer p.close()
-	info, err := p.file.info(req.Path)
+	info, err := w.describe(p.file, req.Path)
 	if err = errors.Join(err, wantFile(p.file)); err != nil {
 		return err
 	}
@@ -42,9 +43,11 @@ func (w *worker) read(req filesmsg.Request) error {
 	if err := w.conn.Send(filesmsg.Reply{Infos: []filesmsg.Info{info}}); err != nil {
 		return err
 	}
-	for left := info.Size; left > 0; {
+	offset := min(req.Offset, info.Size)
+	left := min(info.Size-offset, cmp.Or(req.Length, info.Size))
+	for content := io.NewSectionReader(file, int64(offset), int64(left)); left > 0; { //nolint:gosec // They are within an off_t.
 		chunk := w.buffer[:min(left, filesmsg.ChunkBytes)]
-		if _, err := io.ReadFull(file, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		if _, err := io.ReadFull(content, chunk); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 			return filesmsg.ErrShrank
 		} else if err != nil {
 			return err

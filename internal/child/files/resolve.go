@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/filesmsg"
-	"github.com/cordon/cordon/internal/model/sparse"
 )
 
 const (
@@ -83,17 +82,6 @@ func (n *node) readlink() ([]byte, error) {
 	return slices.Clone(text[:max(size, 0)]), err
 }
 
-func (n *node) info(path []byte) (info filesmsg.Info, err error) {
-	info = filesmsg.Info{Path: path, Type: n.kind(), Mode: n.mode(), Seconds: n.stat.Mtim.Sec, Nanos: uint32(n.stat.Mtim.Nsec)}
-	switch info.Type {
-	case filesmsg.Regular:
-		info.Size, info.Sparse = uint64(n.stat.Size), sparse.HasHoles(n.stat.Size, n.stat.Blocks)
-	case filesmsg.Symlink:
-		info.Target, err = n.readlink()
-	}
-	return info, err
-}
-
 // isKernel reports whether n lies in /proc or /sys, which the helper refuses to read. Their
 // content depends on the reader, and the helper is in the host's network namespace; their
 // files have no true size; and their magic links lead wherever a descriptor does.
@@ -143,6 +131,8 @@ type lookup struct {
 	follow bool
 	// optional accepts a missing file, and parents makes the directories above it.
 	optional, parents bool
+	// owner, unless nil, is given the parents that are made.
+	owner *filesmsg.Owner
 }
 
 // resolve walks a path one name at a time, which lets it stay out of /proc,
@@ -173,7 +163,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 			p.leave(max(len(p.dirs)-1, 1))
 			continue
 		}
-		n, err := w.child(p.dir(), p.name, how.parents && !last)
+		n, err := w.child(p.dir(), p.name, how.parents && !last, how.owner)
 		switch {
 		case errors.Is(err, unix.ENOENT) && last && how.optional:
 			return nil
@@ -210,7 +200,7 @@ func (w *worker) walk(p *place, rest []string, how lookup) error {
 }
 
 // child opens name in the directory n. With create, it makes a directory there if name is missing.
-func (w *worker) child(n *node, name string, create bool) (*node, error) {
+func (w *worker) child(n *node, name string, create bool, owner *filesmsg.Owner) (*node, error) {
 	if n.isKernel() {
 		return nil, filesmsg.ErrKernel
 	}
@@ -218,7 +208,7 @@ func (w *worker) child(n *node, name string, create bool) (*node, error) {
 	if !create || !errors.Is(err, unix.ENOENT) {
 		return child, err
 	}
-	if err := w.mkdirAt(n.writable(), name, defaultDirMode); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := w.makeOwnedDir(n.writable(), name, defaultDirMode, owner); err != nil {
 		return nil, err
 	}
 	return openNode(n.fd, name)

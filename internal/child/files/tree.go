@@ -60,7 +60,7 @@ func (w *worker) list(req filesmsg.Request) ([]filesmsg.Info, error) {
 	defer p.close()
 	l, path := &lister{worker: w, ListOptions: req.ListOptions}, string(req.Path)
 	if p.file.kind() == filesmsg.Directory {
-		l.note(path, l.listDir(p.file, path))
+		l.note(path, l.listDir(p.file, path, 1))
 	} else {
 		l.note(path, l.add(p.file, path))
 	}
@@ -81,15 +81,15 @@ func (l *lister) note(path string, err error) {
 	}
 }
 
-func (l *lister) listDir(dir *node, path string) error {
+func (l *lister) listDir(dir *node, path string, level uint32) error {
 	return l.eachName(dir, func(name string) error {
 		child := join(path, name)
-		l.note(child, l.visit(dir, name, child))
+		l.note(child, l.visit(dir, name, child, level))
 		return l.lost
 	})
 }
 
-func (l *lister) visit(dir *node, name, path string) error {
+func (l *lister) visit(dir *node, name, path string, level uint32) error {
 	if len(path) > filesmsg.MaxPath {
 		return unix.ENAMETOOLONG
 	}
@@ -98,23 +98,22 @@ func (l *lister) visit(dir *node, name, path string) error {
 		return err
 	}
 	defer n.close()
-	if err := l.add(n, path); err != nil || l.Shallow || n.kind() != filesmsg.Directory || n.isKernel() {
+	if err := l.add(n, path); err != nil || level == l.Depth || n.kind() != filesmsg.Directory || n.isKernel() {
 		return err
 	}
-	return l.listDir(n, path)
+	return l.listDir(n, path, level+1)
 }
 
 func (l *lister) add(n *node, path string) error {
 	if !l.AllTypes && n.kind() != filesmsg.Regular {
 		return nil
 	}
-	info, err := n.info([]byte(path))
+	info, err := l.describe(n, []byte(path))
 	if err != nil {
 		return err
 	}
-	const otherFields = 128
 	l.batch = append(l.batch, info)
-	if l.size += otherFields + len(info.Path) + len(info.Target); l.size >= filesmsg.BatchBytes {
+	if l.size += replySize(&info); l.size >= filesmsg.BatchBytes {
 		l.lost = l.conn.Send(filesmsg.Reply{Infos: l.batch})
 		l.batch, l.size = l.batch[:0], 0
 	}

@@ -15,32 +15,57 @@ import (
 const (
 	defaultFileMode fs.FileMode = 0o644
 	defaultDirMode  fs.FileMode = 0o755
+	// newSuffix ends the temporary name of a file that replaces none, so that a watch can tell.
+	newSuffix = "-new"
 )
 
 func (w *worker) write(req filesmsg.Request) ([]filesmsg.Info, error) {
-	p, err := w.resolve(req.Path, lookup{follow: req.Type != filesmsg.Symlink, optional: true, parents: true})
+	owner, err := w.resolveOwner(req.Owner)
+	if err != nil {
+		return nil, err
+	}
+	p, err := w.resolve(req.Path, lookup{follow: req.Type != filesmsg.Symlink, optional: true, parents: true, owner: owner})
 	if err != nil {
 		return nil, err
 	}
 	defer p.close()
 	var written *node
 	if req.Type == filesmsg.Directory {
-		written, err = w.makeDirectory(p, req.Mode)
+		written, err = w.makeDirectory(p, req.Mode, owner)
 	} else {
-		written, err = w.replace(p, req)
+		written, err = w.replace(p, req, owner)
 	}
 	if err != nil {
 		return nil, err
 	}
 	defer written.close()
-	info, err := written.info(req.Path)
+	info, err := w.describe(written, req.Path)
 	return []filesmsg.Info{info}, err
 }
 
-func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
+// makeOwnedDir makes a directory and gives it to owner, unless that is nil or the name is taken.
+func (w *worker) makeOwnedDir(parent int, name string, mode fs.FileMode, owner *filesmsg.Owner) error {
+	err := w.mkdirAt(parent, name, mode)
+	if errors.Is(err, unix.EEXIST) {
+		return nil
+	} else if err != nil || owner == nil {
+		return err
+	}
+	dir, err := unix.Openat(parent, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	if err = w.chown(dir, owner); err != nil {
+		_ = w.unlinkAt(parent, name, unix.AT_REMOVEDIR)
+	}
+	return err
+}
+
+func (w *worker) makeDirectory(p *place, mode *fs.FileMode, owner *filesmsg.Owner) (*node, error) {
 	dir := p.dir().writable()
 	if p.file == nil {
-		if err := w.mkdirAt(dir, p.name, modeOr(mode, defaultDirMode)); err != nil && !errors.Is(err, unix.EEXIST) {
+		if err := w.makeOwnedDir(dir, p.name, modeOr(mode, defaultDirMode), owner); err != nil {
 			return nil, err
 		}
 	}
@@ -52,10 +77,7 @@ func (w *worker) makeDirectory(p *place, mode *fs.FileMode) (*node, error) {
 		err = unix.ENOTDIR
 	} else if mode != nil && *mode != n.mode() {
 		// Change the mode only if it differs, since a chmod clears an inherited setgid bit.
-		err = unix.Fchmodat(w.self, strconv.Itoa(n.fd), uint32(*mode), 0)
-		if err = w.orGuard(err, unix.SYS_FCHMOD, descriptor(n.fd), int(*mode)); err == nil {
-			err = unix.Fstat(n.fd, &n.stat)
-		}
+		err = w.chmod(n, *mode)
 	}
 	if err != nil {
 		n.close()
@@ -72,11 +94,13 @@ func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
 }
 
 // replace makes the whole file or link under the name req.Temp, and renames it into place.
-func (w *worker) replace(p *place, req filesmsg.Request) (written *node, err error) {
+func (w *worker) replace(p *place, req filesmsg.Request, owner *filesmsg.Owner) (written *node, err error) {
 	if p.file != nil {
 		if err := w.checkReplaceable(p); err != nil {
 			return nil, err
 		}
+	} else {
+		req.Temp += newSuffix
 	}
 	dir := p.dir().writable()
 	defer func() {
@@ -87,7 +111,7 @@ func (w *worker) replace(p *place, req filesmsg.Request) (written *node, err err
 	if req.Type == filesmsg.Symlink {
 		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
 	} else {
-		err = w.receiveFile(dir, p.file, req)
+		err = w.receiveFile(dir, p.file, req, owner)
 	}
 	if err != nil {
 		return nil, err
@@ -95,7 +119,13 @@ func (w *worker) replace(p *place, req filesmsg.Request) (written *node, err err
 	if written, err = openNode(dir, req.Temp); err != nil {
 		return nil, err
 	}
-	if err = w.orGuard(unix.Renameat(dir, req.Temp, dir, p.name), unix.SYS_RENAMEAT2, descriptor(dir), req.Temp, descriptor(dir), p.name); err != nil {
+	if req.Type == filesmsg.Symlink && owner != nil {
+		err = errors.Join(w.chown(written.fd, owner), unix.Fstat(written.fd, &written.stat))
+	}
+	if err == nil {
+		err = w.renameAt(dir, req.Temp, dir, p.name)
+	}
+	if err != nil {
 		written.close()
 		return nil, err
 	}
@@ -123,7 +153,7 @@ func (w *worker) checkReplaceable(p *place) error {
 
 // receiveFile writes the content to req.Temp. Where the filesystem allows, the file
 // has no name until it is whole, so that not even a kill leaves a part of it.
-func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request) error {
+func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request, owner *filesmsg.Owner) error {
 	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
 	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
 	named := errors.Is(err, unix.EOPNOTSUPP)
@@ -146,15 +176,26 @@ func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request) error {
 	if err != nil {
 		return err
 	}
+	for _, a := range req.Attributes {
+		if err := unix.Fsetxattr(fd, attributePrefix+string(a.Name), a.Value, 0); err != nil {
+			return err
+		}
+	}
 	mode := defaultFileMode
 	if old != nil {
 		mode = old.mode()
 		// Keep the old group, which the old mode was meant for. It fails unless the user is a member.
 		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
+		if w.isRoot && owner == nil {
+			_ = unix.Fchown(fd, int(old.stat.Uid), -1)
+		}
 		// Sync before the rename, so that a crash of the host cannot lose both the old content and the new.
 		if err := file.Sync(); err != nil {
 			return err
 		}
+	}
+	if err := w.chown(fd, owner); err != nil {
+		return err
 	}
 	if err := file.Chmod(modeOr(req.Mode, mode)); err != nil {
 		return err
@@ -191,5 +232,6 @@ func (w *worker) removeTemp(req filesmsg.Request) error {
 		return err
 	}
 	defer p.close()
+	_ = w.unlinkAt(p.dir().writable(), req.Temp+newSuffix, 0)
 	return w.unlinkAt(p.dir().writable(), req.Temp, 0)
 }

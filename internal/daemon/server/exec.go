@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/stdio"
@@ -46,7 +47,7 @@ func outputs[T any](send func(T) error, stdout, stderr func(*cordonv1.Output) T)
 
 func execOptions(start *cordonv1.ExecStart) (command.StartOptions, error) {
 	opts := command.StartOptions{
-		EmptyStdin: start.GetEmptyStdin(), CommandID: start.GetCommandId(),
+		Detached: start.GetDetached(), EmptyStdin: start.GetEmptyStdin(), CommandID: start.GetCommandId(),
 		Offsets: [2]uint64{start.GetStdoutOffset(), start.GetStderrOffset()},
 	}
 	switch {
@@ -57,7 +58,7 @@ func execOptions(start *cordonv1.ExecStart) (command.StartOptions, error) {
 	case opts.CommandID == "" && opts.Offsets != [2]uint64{}:
 		return opts, invalid("start.command_id", "it is required with an offset")
 	}
-	return opts, identify(&opts, "start.request_id", start.GetRequestId(), &cordonv1.ExecStart{Command: start.GetCommand(), EmptyStdin: opts.EmptyStdin})
+	return opts, identify(&opts, "start.request_id", start.GetRequestId(), &cordonv1.ExecStart{Command: start.GetCommand(), EmptyStdin: opts.EmptyStdin, Detached: opts.Detached})
 }
 
 // Exec implements the API.
@@ -78,13 +79,16 @@ func (s *Server) Exec(stream cordonv1.SupervisorService_ExecServer) error {
 		return err
 	}
 	defer a.Close()
+	if opts.Detached && opts.RequestID != "" {
+		a.Follow(opts.CommandID != "")
+	}
 	// The command is described before new input can move its stdin_offset.
 	info := commandToProto(a.Command)
 	// This goroutine ends when the handler returns, which fails its Recv.
 	go func() {
 		if err := feed(ctx, a.Command, stream.Recv); err != nil {
 			abort(err)
-		} else if opts.RequestID == "" {
+		} else if opts.RequestID == "" && !opts.Detached {
 			a.CloseStdin(ctx)
 		}
 	}()
@@ -176,6 +180,23 @@ func (s *Server) Attach(stream cordonv1.SupervisorService_AttachServer) error {
 		return err
 	}
 	return send(&cordonv1.AttachResponse{Response: &cordonv1.AttachResponse_Result{Result: resultToProto(result)}})
+}
+
+// SendInput implements the API.
+func (s *Server) SendInput(ctx context.Context, req *cordonv1.SendInputRequest) (*cordonv1.SendInputResponse, error) {
+	c, err := s.findCommand(ctx, req.GetSandbox(), req.GetCommandId())
+	if err != nil {
+		return nil, err
+	}
+	switch info := c.Info(); {
+	case !info.Detached:
+		return nil, invalid("command_id", "command %s is not detached: its input comes from the call that started it", info.ID)
+	case info.Result != nil:
+		return nil, errdefs.New(errdefs.CommandNotFound, "command_id", "command %s has ended", info.ID)
+	case info.StdinEnded && !info.Terminal && len(req.GetInput().GetStdin()) > 0:
+		return nil, invalid("input.stdin", "the command's stdin is closed")
+	}
+	return &cordonv1.SendInputResponse{}, cmp.Or(apply(ctx, c, req.GetInput()), ctx.Err())
 }
 
 // feed applies a stream's inputs to a command, until the client closes its side.

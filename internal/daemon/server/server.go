@@ -18,8 +18,10 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/daemon/doctor"
+	"github.com/cordon/cordon/internal/daemon/fileapi"
 	"github.com/cordon/cordon/internal/daemon/server/codec"
 	"github.com/cordon/cordon/internal/sandbox"
+	"github.com/cordon/cordon/internal/sandbox/files"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 )
 
@@ -34,7 +36,7 @@ const (
 
 // Server serves the API for one Manager.
 type Server struct {
-	cordonv1.UnimplementedSupervisorServiceServer
+	fileapi.Files
 	manager *sandbox.Manager
 	log     *slog.Logger
 	grpc    *grpc.Server
@@ -51,6 +53,13 @@ type Server struct {
 // New returns a server that is ready to Serve.
 func New(manager *sandbox.Manager, log *slog.Logger) *Server {
 	s := &Server{manager: manager, log: log, health: health.NewServer(), draining: make(chan struct{})}
+	s.Find = func(ctx context.Context, ref string) (files.Calls, error) {
+		box, err := s.find(ctx, ref)
+		if err != nil {
+			return files.Calls{}, err
+		}
+		return box.Files(), nil
+	}
 	s.grpc = grpc.NewServer(
 		grpc.Creds(peerCredentials{s}),
 		// Without this, Stop would wait two minutes for a connection that sends nothing.

@@ -181,7 +181,7 @@ func commandToProto(c *command.Command) *cordonv1.CommandInfo {
 	info := c.Info()
 	p := &cordonv1.CommandInfo{
 		Id: info.ID, Argv: info.Argv, Pid: uint32(info.PID), Detached: info.Detached, Terminal: info.Terminal, StartTime: timeToProto(info.Started),
-		StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded,
+		StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded, Annotation: info.Annotation, StdoutOffset: info.Sent[0], StderrOffset: info.Sent[1],
 	}
 	if info.Result != nil {
 		p.Result = resultToProto(*info.Result)

@@ -24,6 +24,7 @@ type Quotas struct {
 	Calls       int  `yaml:"calls"`
 	Connections int  `yaml:"connections"`
 	FileCalls   int  `yaml:"file_calls"`
+	FileWatches int  `yaml:"file_watches"`
 	Descriptors int  `yaml:"descriptors"`
 	Buffers     Size `yaml:"buffers"`
 
@@ -41,7 +42,7 @@ type Quotas struct {
 func defaultQuotas(ram uint64) Quotas {
 	tasks := hostTasks()
 	return Quotas{
-		Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64,
+		Sandboxes: 1024, Commands: 1024, Calls: 4096, Connections: 1024, FileCalls: 64, FileWatches: 256,
 		Descriptors: descriptorLimit() / 4 * 3, Buffers: 512 * mebibyte, Schedules: 100, ScheduledRuns: 4,
 		Memory: Size(ram / 4 * 3 / mebibyte * mebibyte), Pids: tasks / 2,
 		HelperMemory: Size(max(ram/8/mebibyte, 512) * mebibyte), HelperPids: tasks / 4,
@@ -71,7 +72,7 @@ func hostTasks() uint32 {
 }
 
 func (q Quotas) check(problems *errdefs.Problems) {
-	if min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls, q.Descriptors, q.Schedules, q.ScheduledRuns) < 1 || min(q.Memory, q.HelperMemory) < 1 || min(q.Pids, q.HelperPids) < 1 {
+	if min(q.Sandboxes, q.Commands, q.Calls, q.Connections, q.FileCalls, q.FileWatches, q.Descriptors, q.Schedules, q.ScheduledRuns) < 1 || min(q.Memory, q.HelperMemory) < 1 || min(q.Pids, q.HelperPids) < 1 {
 		problems.Addf("per_caller", "each quota must be at least 1")
 	}
 	if q.Buffers < minBuffers || q.Buffers > maxBuffers {

@@ -1,6 +1,12 @@
 package filesmsg
 
-import "golang.org/x/sys/unix"
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/model/errdefs"
+)
 
 // Refusal is a cause of failure that no errno states clearly.
 type Refusal uint8
@@ -11,6 +17,11 @@ const (
 	ErrKernel
 	ErrMountPoint
 	ErrShrank
+	ErrOtherMount
+	ErrNoUser
+	ErrNoOwner
+	ErrEventsLost
+	ErrTooManyWatched
 )
 
 func (r Refusal) Error() string {
@@ -23,6 +34,14 @@ func (r Refusal) Error() string {
 		return "it is a mount point, which cannot be replaced or removed"
 	case ErrShrank:
 		return "it shrank while it was being read"
+	case ErrOtherMount:
+		return "the new path lies on another mount; copy it instead"
+	case ErrNoUser, ErrNoOwner:
+		return "the sandbox has no such user or group"
+	case ErrEventsLost:
+		return "events came faster than they were read, and some are lost"
+	case ErrTooManyWatched:
+		return "it has too many directories to watch"
 	}
 	return "an unknown cause"
 }
@@ -46,4 +65,36 @@ func (f *Failure) Cause() error {
 		return f.Refusal
 	}
 	return f.Errno
+}
+
+// Explain returns the error that the caller of req is to see.
+func (f *Failure) Explain(req Request) error {
+	reason, field, detail := errdefs.FileFailed, "", ""
+	switch f.Errno {
+	case unix.ENOENT:
+		reason = errdefs.PathNotFound
+	case unix.EACCES, unix.EPERM, unix.EROFS:
+		reason = errdefs.PermissionDenied
+	case unix.ENOSPC, unix.EDQUOT, unix.ENOMEM, unix.EMFILE:
+		reason = errdefs.QuotaExceeded
+	}
+	switch f.Refusal {
+	case ErrNoUser:
+		return errdefs.New(errdefs.InvalidArgument, "user", "%q: %w", req.User, f.Refusal)
+	case ErrNoOwner:
+		return errdefs.New(errdefs.InvalidArgument, "owner", "%q: %w", req.Owner, f.Refusal)
+	case ErrOtherMount:
+		field = "new_path"
+	case ErrEventsLost, ErrTooManyWatched:
+		reason = errdefs.QuotaExceeded
+	}
+	if f.Others > 0 {
+		detail = fmt.Sprintf(" (and %d more could not be listed)", f.Others)
+	}
+	path := req.Path
+	if len(f.Path) > 0 {
+		path = f.Path
+	}
+	verbs := map[Op]string{Stat: "stat", Read: "read", List: "list", Remove: "remove", Write: "write", Rename: "rename", Change: "change", Watch: "watch", LookUp: "find the user for"}
+	return errdefs.New(reason, field, "cannot %s %q: %w%s", verbs[req.Op], path, f.Cause(), detail)
 }

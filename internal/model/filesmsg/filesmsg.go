@@ -9,6 +9,9 @@ import (
 	"io/fs"
 	"slices"
 	"time"
+	"unicode/utf8"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/descriptor"
@@ -24,6 +27,14 @@ const (
 	ChunkBytes = 256 << 10
 	// BatchBytes is the size at which a part of a listing is sent.
 	BatchBytes = 56 << 10
+	// MaxAttributeBytes bounds a file's extended attributes, as Attribute.Size counts them.
+	MaxAttributeBytes = 8 << 10
+	// MaxName is the length of the longest name of a user or a group.
+	MaxName = 256
+	// MaxWatched is how many directories one watch may cover.
+	MaxWatched = 8192
+	// TempPrefix begins Request.Temp.
+	TempPrefix = ".cordon-"
 	// MaxReplyBytes holds a batch and one more entry, in JSON.
 	MaxReplyBytes = 128 << 10
 )
@@ -52,6 +63,45 @@ type Info struct {
 	Target  []byte `json:",omitempty"`
 	// Sparse is set for a regular file with holes.
 	Sparse bool `json:",omitempty"`
+	// Accessed and Changed are the inode's other times.
+	Accessed, Changed Time
+	// UID and GID are as the sandbox numbers them. Owner and Group are their names, if any.
+	UID, GID       uint32
+	Owner, Group   string      `json:",omitempty"`
+	Attributes     []Attribute `json:",omitempty"`
+	MoreAttributes bool        `json:",omitempty"`
+}
+
+// Time is a time of a file's, which can be any.
+type Time struct {
+	Seconds int64
+	Nanos   uint32
+}
+
+// Attribute is an extended attribute in the namespace "user.". Its name lacks that prefix.
+type Attribute struct{ Name, Value []byte }
+
+// Size is what an attribute counts towards MaxAttributeBytes.
+func (a Attribute) Size() int { return len(a.Name) + len(a.Value) + 16 }
+
+// EventType says what happened to a file.
+type EventType uint8
+
+// The types of event, numbered as in the API.
+const (
+	Created EventType = iota + 1
+	Written
+	Removed
+	Renamed
+	Changed
+)
+
+// Event is a change in a watched directory.
+type Event struct {
+	Type EventType
+	// Name is relative to that directory.
+	Name []byte
+	Info *Info `json:",omitempty"`
 }
 
 // Entry is something to write.
@@ -64,10 +114,45 @@ type Entry struct {
 	Target []byte
 	// Sparse has a regular file's blocks of zeros stored as holes.
 	Sparse bool
+	// Owner, unless empty, is the USER, USER:GROUP or :GROUP to give it to.
+	Owner      string
+	Attributes []Attribute
 }
 
-// ListOptions widen a listing beyond regular files, and narrow it to one directory.
-type ListOptions struct{ AllTypes, Shallow bool }
+// ListOptions widen a listing beyond regular files, and narrow it to Depth levels, unless that is 0.
+type ListOptions struct {
+	AllTypes bool
+	Depth    uint32
+}
+
+// IDRange says that the sandbox sees Size of the helper's ids, from Host on, as those from Inside on.
+type IDRange struct{ Inside, Host, Size uint32 }
+
+// IDMap converts uids or gids. A nil map leaves each as it is.
+type IDMap []IDRange
+
+// ToHost converts an id of the sandbox's, and reports whether it has one.
+func (m IDMap) ToHost(id uint32) (int, bool) {
+	for _, r := range m {
+		if id-r.Inside < r.Size {
+			return int(id - r.Inside + r.Host), true
+		}
+	}
+	return int(id), m == nil
+}
+
+// ToSandbox returns the id that the sandbox sees for one of the helper's.
+func (m IDMap) ToSandbox(id uint32) uint32 {
+	for _, r := range m {
+		if id-r.Host < r.Size {
+			return id - r.Host + r.Inside
+		}
+	}
+	if m == nil {
+		return id
+	}
+	return account.Nobody
+}
 
 // Setup tells a helper where to work and as whom.
 type Setup struct {
@@ -80,6 +165,13 @@ type Setup struct {
 	StagingDirs []string
 	// Guarded says that the sandbox has a guard, which writes to the host's directories.
 	Guarded bool
+	// UIDs and GIDs are nil unless the sandbox has a user namespace.
+	UIDs, GIDs IDMap
+	// InotifyUID, unless 0, is the user whose limits in the kernel a Watch counts against.
+	InotifyUID int
+	// Tree, unless 0, is a copy of the sandbox's mounts, which takes the place of Init. The helper
+	// then has user and mount namespaces of its own, and keeps Capabilities there.
+	Tree descriptor.FD
 
 	// Data is the socket for the content of files.
 	Data descriptor.FD
@@ -101,7 +193,17 @@ const (
 	RemoveTemp
 	// Empty removes all that a directory holds.
 	Empty
+	Rename
+	// Change sets the Mode and the Owner of a file.
+	Change
+	// Watch is the last request that a helper takes. Its first reply is empty.
+	Watch
+	// LookUp asks for the Identity of the request's User.
+	LookUp
 )
+
+// Capabilities are those of the sandbox's root that bear on files.
+const Capabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER
 
 // Request starts a call.
 type Request struct {
@@ -109,6 +211,12 @@ type Request struct {
 	Entry
 	ListOptions
 	NoFollow, Recursive bool
+	// User, unless empty, is the USER or USER:GROUP to act as. The back end chooses a helper for it,
+	// and makes a relative path absolute.
+	User    string
+	NewPath []byte
+	// Offset and Length, unless 0, narrow a Read.
+	Offset, Length uint64
 	// Temp is the name that a write may use in the directory of its file.
 	Temp string
 	// FindOwner has the helper do nothing, but name the Owner whose rights the request would need.
@@ -117,6 +225,13 @@ type Request struct {
 
 // Owner is a file's uid and gid on the host.
 type Owner struct{ UID, GID int }
+
+// Identity is a user, with the sandbox's ids. Its primary group comes first.
+type Identity struct {
+	UID    uint32
+	Groups []uint32
+	Home   []byte
+}
 
 // Piece follows the request to write a regular file. It announces bytes on the
 // data socket, or else that there are no more.
@@ -129,16 +244,23 @@ type Piece struct {
 type Reply struct {
 	Infos []Info `json:",omitempty"`
 	// Bytes announces so many on the data socket.
-	Bytes   int      `json:",omitempty"`
-	Done    bool     `json:",omitempty"`
-	Failure *Failure `json:",omitempty"`
-	Owner   *Owner   `json:",omitempty"`
+	Bytes    int       `json:",omitempty"`
+	Done     bool      `json:",omitempty"`
+	Failure  *Failure  `json:",omitempty"`
+	Owner    *Owner    `json:",omitempty"`
+	Events   []Event   `json:",omitempty"`
+	Identity *Identity `json:",omitempty"`
 }
 
 // Valid reports whether every number and length in a reply is within its range.
 func (r Reply) Valid() bool {
-	return r.Bytes >= 0 && r.Bytes <= ChunkBytes && !slices.ContainsFunc(r.Infos, func(i Info) bool {
-		return i.Type < Regular || i.Type > Special || i.Mode > fs.ModePerm || i.Nanos >= uint32(time.Second) ||
-			max(len(i.Path), len(i.Target)) > MaxPath
-	})
+	return r.Bytes >= 0 && r.Bytes <= ChunkBytes && !slices.ContainsFunc(r.Infos, Info.isBad) && !slices.ContainsFunc(r.Events, func(e Event) bool {
+		return e.Type < Created || e.Type > Changed || len(e.Name) > MaxPath || e.Info != nil && e.Info.isBad()
+	}) && (r.Identity == nil || len(r.Identity.Groups) > 0)
+}
+
+func (i Info) isBad() bool {
+	return i.Type < Regular || i.Type > Special || i.Mode > fs.ModePerm || max(i.Nanos, i.Accessed.Nanos, i.Changed.Nanos) >= uint32(time.Second) ||
+		max(len(i.Path), len(i.Target)) > MaxPath || max(len(i.Owner), len(i.Group)) > MaxName ||
+		slices.ContainsFunc(i.Attributes, func(a Attribute) bool { return !utf8.Valid(a.Name) })
 }

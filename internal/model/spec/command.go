@@ -18,6 +18,7 @@ const (
 	MaxEnvBytes   = 1 << 20
 	entryOverhead = 9
 	maxUserBytes  = 256
+	maxAnnotation = 64 << 10
 	maxSignal     = 64
 )
 
@@ -33,6 +34,8 @@ type Command struct {
 	MergeStderr bool
 	// User is USER or USER:GROUP in the sandbox, or empty for the sandbox's own user.
 	User string
+	// Annotation is the caller's own text.
+	Annotation string `json:",omitempty"`
 }
 
 // TerminalSize is in characters.
@@ -64,6 +67,9 @@ func (c Command) Check(field string) error {
 	}
 	if len(c.User) > maxUserBytes || strings.ContainsRune(c.User, 0) {
 		problems.Addf(field+".user", "%.80q is too long or has a NUL byte", c.User)
+	}
+	if len(c.Annotation) > maxAnnotation {
+		problems.Addf(field+".annotation", "%d bytes; at most %d", len(c.Annotation), maxAnnotation)
 	}
 	checkDuration(&problems, field+".timeout", c.Timeout)
 	if c.Terminal != nil {

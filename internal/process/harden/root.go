@@ -60,6 +60,22 @@ func (r EmptyRoot) fill() error {
 	return err
 }
 
+// EnterTree attaches a detached tree of mounts and pivots into it, for use as a Confinement.Root. It
+// detaches all of the host's mounts, so the child must have been started with CLONE_NEWNS.
+func EnterTree(tree *os.File) error {
+	private := func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }
+	return run([]step{
+		{"make mounts private", private},
+		{"attach the new root", func() error {
+			return unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, staging, unix.MOVE_MOUNT_F_EMPTY_PATH)
+		}},
+		{"make the new root private", private},
+		{"enter the new root", tree.Chdir},
+		{"pivot_root", func() error { return unix.PivotRoot(".", ".") }},
+		{"detach the host's root", func() error { return unix.Unmount(".", unix.MNT_DETACH) }},
+	})
+}
+
 // Chroot makes dir the root and working directory of every thread, and closes dir.
 func Chroot(dir *os.File) error {
 	if err := errors.Join(dir.Chdir(), dir.Close()); err != nil {

@@ -68,6 +68,17 @@ func (c *Command) attach(offsets [2]uint64, reach uint64) (_ *Attachment, err er
 	return a, nil
 }
 
+// Follow has the next supervisor wait for the caller of a detached command, as
+// AttachOptions.Resumable does. resumed says that this is such a caller, come back.
+func (a *Attachment) Follow(resumed bool) {
+	a.table.mu.Lock()
+	defer a.table.mu.Unlock()
+	a.resumable = true
+	if a.countFollowers(1); resumed {
+		a.callerReturned()
+	}
+}
+
 func (c *Command) countFollowers(change int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -82,7 +93,15 @@ func (a *Attachment) Copy(ctx context.Context, deliver [2]func(stdio.Chunk) erro
 	var copying sync.WaitGroup
 	pass := func(i int) {
 		defer a.readers[i].Close()
-		errs[i] = a.readers[i].Each(ctx, deliver[i])
+		errs[i] = a.readers[i].Each(ctx, func(c stdio.Chunk) error {
+			err := deliver[i](c)
+			if err == nil {
+				a.mu.Lock()
+				a.sent[i] = max(a.sent[i], c.Offset+uint64(len(c.Data)))
+				a.mu.Unlock()
+			}
+			return err
+		})
 	}
 	copying.Go(func() { pass(1) })
 	pass(0)

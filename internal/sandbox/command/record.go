@@ -47,6 +47,8 @@ type origin struct {
 type progress struct {
 	// PID is saved with the next change, since the back end can repeat it.
 	PID int `json:"pid,omitempty"`
+	// Annotation is dropped at the command's end.
+	Annotation string `json:"annotation,omitempty"`
 	// StdinEnd is the offset at which the input was last ended.
 	StdinEnd *uint64 `json:"stdin_end,omitempty"`
 	// Followers counts the attachments to a detached command that will resume.

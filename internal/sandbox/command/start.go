@@ -134,6 +134,7 @@ func (t *Table) spawn(admission Admission, command spec.Command, opts StartOptio
 		RequestID: opts.RequestID, Fingerprint: opts.Fingerprint,
 		Started: time.Now(), Began: initmsg.Now(), Timeout: command.Timeout, RefusedBefore: t.Events.Mark(),
 	})
+	c.Annotation = command.Annotation
 	if opts.EmptyStdin {
 		c.StdinEnd = new(uint64)
 	}

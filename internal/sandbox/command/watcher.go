@@ -86,7 +86,7 @@ func (w *watcher) awaitResult() {
 	w.recordOnce(events.CommandEnded, summary)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.Result = &result
+	w.Result, w.Annotation = &result, ""
 }
 
 // recordOnce records an event, unless an earlier supervisor has.

@@ -3,11 +3,12 @@
 package files
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"io"
-	"strings"
+	"path"
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
@@ -44,130 +45,115 @@ type Sandbox interface {
 	Serve(ctx context.Context, fn func(context.Context, backend.Files) error) error
 }
 
-// Calls are the API's file calls on one sandbox. Each checks its path, waits until the
-// owner has room for one more, and then does as the back end's method of the same name.
+// Calls are the API's file calls on one sandbox.
 type Calls struct {
 	Sandbox Sandbox
-	// Queue is shared by all sandboxes. It lets Owner run Limit calls at a time.
-	Queue *quota.Queue
-	Owner uint32
-	Limit int
+	// Quotas are shared by all sandboxes.
+	Quotas *quota.Callers
+	Owner  uint32
 }
 
-// call is an admitted call.
-type call struct {
-	backend.Files
-	// path is as it is named inside.
-	path string
-	slot *quota.Slot
-}
-
-// toClient wraps send so that the queue knows when the call is blocked in it.
-func toClient[T any](c call, send func(T) error) func(T) error {
-	return func(message T) error {
-		defer c.slot.Blocked()()
-		return send(message)
-	}
-}
-
-// Stat describes the file at path, or with noFollow a link there.
-func (cs Calls) Stat(ctx context.Context, path string, noFollow bool) (info filesmsg.Info, err error) {
-	err = cs.run(ctx, briefCall, path, nil, func(ctx context.Context, c call) (err error) {
-		info, err = c.Stat(ctx, c.path, noFollow)
-		return err
-	})
-	return info, err
-}
-
-// Read passes a file's description to opened, and then its content to deliver.
-func (cs Calls) Read(ctx context.Context, path string, opened func(filesmsg.Info) error, deliver func([]byte) error) error {
-	return cs.run(ctx, readCall, path, nil, func(ctx context.Context, c call) error {
-		return c.Read(ctx, c.path, toClient(c, opened), toClient(c, deliver))
-	})
-}
-
-// List passes what lies beneath path to deliver, in batches.
-func (cs Calls) List(ctx context.Context, path string, options filesmsg.ListOptions, deliver func([]filesmsg.Info) error) error {
-	return cs.run(ctx, listCall, path, nil, func(ctx context.Context, c call) error {
-		return c.List(ctx, c.path, options, toClient(c, deliver))
-	})
-}
-
-// Remove removes the file, link or directory at path.
-func (cs Calls) Remove(ctx context.Context, path string, recursive bool) error {
-	return cs.run(ctx, briefCall, path, nil, func(ctx context.Context, c call) error { return c.Remove(ctx, c.path, recursive) })
-}
-
-// Write makes an entry. A regular file's content comes from next, until io.EOF.
-func (cs Calls) Write(ctx context.Context, entry filesmsg.Entry, next func() ([]byte, error)) (info filesmsg.Info, err error) {
-	var first []byte
-	var ended bool
-	// A write joins the queue only once it has content. Otherwise it could
-	// hold a slot while the read that feeds it waits for one.
-	awaitContent := func() (err error) {
-		if entry.Type != filesmsg.Regular {
-			return nil
-		}
-		if first, err = next(); errors.Is(err, io.EOF) {
-			ended, err = true, nil
-		}
-		return err
-	}
-	err = cs.run(ctx, writeCall, string(entry.Path), awaitContent, func(ctx context.Context, c call) (err error) {
-		entry.Path = []byte(c.path)
-		info, err = c.Write(ctx, entry, func() (data []byte, err error) {
-			switch {
-			case ended:
-				return nil, io.EOF
-			case first != nil:
-				data, first = first, nil
-				return data, nil
-			}
-			defer c.slot.Blocked()()
-			return next()
-		})
-		return err
-	})
-	return info, err
-}
-
-// run admits a call and runs do. beforeQueue, unless nil, runs before the call joins the queue.
-func (cs Calls) run(ctx context.Context, k kind, path string, beforeQueue func() error, do func(context.Context, call) error) error {
+// Do checks a request's paths, waits until the owner has room for one more call, and then does as
+// the back end's method of the same name.
+func (cs Calls) Do(ctx context.Context, req filesmsg.Request, stream backend.FileStream) error {
 	// What would fail after the wait fails at once.
 	ctx, done, err := cs.Sandbox.Begin(ctx)
 	if err != nil {
 		return err
 	}
 	defer done()
-	if path, err = cs.checkPath(k, path); err == nil && beforeQueue != nil {
-		err = beforeQueue()
-	}
-	if err != nil {
+	if err := cs.checkPaths(&req); err != nil {
 		return err
 	}
-	slot, err := cs.Queue.Wait(ctx, quota.Request{UID: cs.Owner, Kind: int(k), Limit: cs.Limit, Patience: patience})
+	serve := func(ctx context.Context, files backend.Files) error { return files.Do(ctx, req, stream) }
+	k, limits := briefCall, cs.Quotas.Limits()
+	switch req.Op {
+	case filesmsg.Watch:
+		// A watch has no end of its own, so it must not hold a place in the queue.
+		release, err := cs.Quotas.FileWatches.Take(cs.Owner, limits.FileWatches, "file_watches")
+		if err != nil {
+			return err
+		}
+		defer release()
+		return cs.Sandbox.Serve(ctx, serve)
+	case filesmsg.List:
+		k = listCall
+	case filesmsg.Read:
+		k = readCall
+	case filesmsg.Write:
+		// A write joins the queue only once it has content. Otherwise it could
+		// hold a slot while the read that feeds it waits for one.
+		if k = writeCall; req.Type == filesmsg.Regular {
+			if stream.Content, err = awaitContent(stream.Content); err != nil {
+				return err
+			}
+		}
+	}
+	slot, err := cs.Quotas.FileCalls.Wait(ctx, quota.Request{UID: cs.Owner, Kind: int(k), Limit: limits.FileCalls, Patience: patience})
 	if errors.Is(err, quota.ErrStalled) {
 		return errdefs.New(errdefs.QuotaExceeded, "",
 			"uid %d is at its limit of %d file calls, and their clients have moved no data for %v; finish or cancel some, or ask the operator to raise per_caller.file_calls",
-			cs.Owner, cs.Limit, patience)
+			cs.Owner, limits.FileCalls, patience)
 	} else if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	defer slot.Release()
-	return cs.Sandbox.Serve(ctx, func(ctx context.Context, s backend.Files) error { return do(ctx, call{s, path, slot}) })
+	next := stream.Content
+	stream = backend.FileStream{Reply: toClient(slot, stream.Reply), Data: toClient(slot, stream.Data), Content: func() ([]byte, error) {
+		defer slot.Blocked()()
+		return next()
+	}}
+	return cs.Sandbox.Serve(ctx, serve)
 }
 
-// checkPath returns a caller's path as it is named inside.
-func (cs Calls) checkPath(k kind, path string) (string, error) {
+// toClient wraps send, unless it is nil, so that the queue knows when the call is blocked in it.
+func toClient[T any](slot *quota.Slot, send func(T) error) func(T) error {
+	if send == nil {
+		return nil
+	}
+	return func(message T) error {
+		defer slot.Blocked()()
+		return send(message)
+	}
+}
+
+// awaitContent waits for the first piece of a file, and returns a function that yields the whole file.
+func awaitContent(next func() ([]byte, error)) (func() ([]byte, error), error) {
+	first, err := next()
+	if errors.Is(err, io.EOF) {
+		return func() ([]byte, error) { return nil, io.EOF }, nil
+	}
+	return func() (data []byte, err error) {
+		if data, first = first, nil; data != nil {
+			return data, nil
+		}
+		return next()
+	}, err
+}
+
+// checkPaths changes a request's paths to those that are meant inside.
+func (cs Calls) checkPaths(req *filesmsg.Request) (err error) {
 	field := "path"
-	if k == writeCall {
+	if req.Op == filesmsg.Write {
 		field = "start.path"
 	}
-	if path == "" {
-		return "", errdefs.New(errdefs.InvalidArgument, field, "a path is required")
+	if req.Path, err = cs.checkPath(field, string(req.Path), req.User); err == nil && req.Op == filesmsg.Rename {
+		req.NewPath, err = cs.checkPath("new_path", string(req.NewPath), req.User)
 	}
-	if path = cs.Sandbox.Inside(path); len(path) > filesmsg.MaxPath || strings.Contains(path, "\x00") {
-		return "", errdefs.New(errdefs.InvalidArgument, field, "%.80q is over %d bytes long or has a NUL byte", path, filesmsg.MaxPath)
+	return err
+}
+
+// checkPath returns a caller's path as it is named inside. One that starts at a user's home stays relative.
+func (cs Calls) checkPath(field, name, user string) ([]byte, error) {
+	if name == "" {
+		return nil, errdefs.New(errdefs.InvalidArgument, field, "a path is required")
 	}
-	return path, nil
+	inside := []byte(path.Clean(name))
+	if user == "" || path.IsAbs(name) {
+		inside = []byte(cs.Sandbox.Inside(name))
+	}
+	if len(inside) > filesmsg.MaxPath || bytes.IndexByte(inside, 0) >= 0 {
+		return nil, errdefs.New(errdefs.InvalidArgument, field, "%.80q is over %d bytes long or has a NUL byte", inside, filesmsg.MaxPath)
+	}
+	return inside, nil
 }

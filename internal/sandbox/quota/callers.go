@@ -57,8 +57,8 @@ type Callers struct {
 	// Limits returns the limits as they stand.
 	Limits func() config.Quotas
 
-	Commands, Descriptors Counter
-	FileCalls             Queue
+	Commands, Descriptors, FileWatches Counter
+	FileCalls                          Queue
 	// output counts the bytes in each caller's spools.
 	output Counter
 }

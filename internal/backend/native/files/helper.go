@@ -3,6 +3,7 @@ package files
 import (
 	"fmt"
 	"os"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -46,16 +47,23 @@ type helper struct {
 
 // kind says which calls a helper can take.
 type kind struct {
-	// owner is zero, or the other user that it runs as.
-	owner  filesmsg.Owner
-	writes bool
+	// who is nil for the workload's user.
+	who             *actor
+	writes, watches bool
+}
+
+func (k kind) equals(other kind) bool {
+	return k.writes == other.writes && k.watches == other.watches && reflect.DeepEqual(k.who, other.who)
 }
 
 // startHelper starts a helper. A writer moves itself under the workload's limits, and
 // is not born there: the supervisor's runtime stands still between a fork and its exec,
 // so a frozen or throttled group would stall every other caller.
 func startHelper(target Target, k kind) (_ *helper, err error) {
-	target = target.as(k.owner)
+	if target = target.as(k.who); k.watches {
+		// The sandbox's own watches count against this uid too, and nobody else's.
+		target.Setup.InotifyUID = target.FirstID
+	}
 	h := &helper{target: target, kind: k}
 	defer func() {
 		if err != nil {
@@ -72,7 +80,7 @@ func startHelper(target Target, k kind) (_ *helper, err error) {
 	if h.home, err = target.Cgroup.HelperPlacement(); err != nil {
 		return nil, err
 	}
-	if h.process, err = startProcess(target.Setup, h.home, join.Tasks); err != nil {
+	if h.process, err = startProcess(target, h.home, join.Tasks); err != nil {
 		return nil, err
 	}
 	return h, nil
@@ -109,7 +117,7 @@ func (h *helper) destroy() {
 // process outside the limits, which is neither frozen nor short of memory. Failing is
 // usual: mostly the file never had a name.
 func (h *helper) removeTemp(write filesmsg.Request) {
-	p, err := startProcess(h.target.Setup, h.home, nil)
+	p, err := startProcess(h.target, h.home, nil)
 	if err != nil {
 		return
 	}

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -32,7 +32,20 @@ type process struct {
 }
 
 // startProcess starts a helper in home, which then moves itself by writing to each of join.
-func startProcess(setup filesmsg.Setup, home cgroup.Placement, join []*os.File) (*process, error) {
+func startProcess(target Target, home cgroup.Placement, join []*os.File) (*process, error) {
+	setup, files := target.Setup, ipc.Files(nil)
+	options := reexec.Options{
+		Env: []string{"GOMAXPROCS=1"}, Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
+		Limits: ipc.Limits{Bytes: filesmsg.MaxReplyBytes},
+	}
+	if target.privileged {
+		tree, err := target.addNamespaces(&options)
+		if err != nil {
+			return nil, err
+		}
+		defer tree.Close()
+		setup.Tree = files.Add(tree)
+	}
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
@@ -41,14 +54,10 @@ func startProcess(setup filesmsg.Setup, home cgroup.Placement, join []*os.File) 
 	_ = unix.SetNonblock(fds[0], true)
 	data, peer := os.NewFile(uintptr(fds[0]), "data"), os.NewFile(uintptr(fds[1]), "data")
 	defer peer.Close()
-	child, err := reexec.Start(filesmsg.Role, reexec.Options{
-		Env: []string{"GOMAXPROCS=1"}, Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
-		Limits: ipc.Limits{Bytes: filesmsg.MaxReplyBytes},
-	})
+	child, err := reexec.Start(filesmsg.Role, options)
 	if err != nil {
 		return nil, errors.Join(err, data.Close())
 	}
-	var files ipc.Files
 	setup.Data = files.Add(peer)
 	for _, file := range join {
 		setup.Cgroups = append(setup.Cgroups, files.Add(file))
@@ -87,6 +96,29 @@ func (p *process) kill(grace time.Duration) (exitedCleanly bool) {
 	p.child.Kill()
 	status, err := p.child.Wait()
 	return err == nil && status.Exited() && status.ExitStatus() == 0
+}
+
+// finish carries out the rest of a call, once its request has been sent.
+func (p *process) finish(req filesmsg.Request, stream backend.FileStream) error {
+	if req.Op == filesmsg.Write && req.Type == filesmsg.Regular {
+		if err := p.feed(stream.Content); err != nil {
+			return err
+		}
+	}
+	var buffer []byte
+	return p.await(req, func(r filesmsg.Reply) error {
+		switch {
+		case r.Bytes > 0 && stream.Data != nil:
+			buffer = slices.Grow(buffer[:0], r.Bytes)[:r.Bytes]
+			if _, err := io.ReadFull(p.data, buffer); err != nil {
+				return lost(err)
+			}
+			return stream.Data(buffer)
+		case stream.Reply == nil, r.Failure != nil && len(r.Infos) == 0:
+			return nil
+		}
+		return stream.Reply(r)
+	})
 }
 
 // feed sends a file's content. It returns only the errors of next: a helper that has
@@ -135,34 +167,12 @@ func (p *process) await(req filesmsg.Request, each func(filesmsg.Reply) error) e
 		}
 		switch {
 		case r.Failure != nil:
-			// The helper exits after a failed write.
-			p.busy = req.Op == filesmsg.Write
-			return explain(r.Failure, req)
+			// The helper exits after a failed write, and after a watch.
+			p.busy = req.Op == filesmsg.Write || req.Op == filesmsg.Watch
+			return r.Failure.Explain(req)
 		case r.Done:
 			p.busy = false
 			return nil
 		}
 	}
-}
-
-// explain returns the error that the caller of req is to see.
-func explain(f *filesmsg.Failure, req filesmsg.Request) error {
-	reason, detail := errdefs.FileFailed, ""
-	switch f.Errno {
-	case unix.ENOENT:
-		reason = errdefs.PathNotFound
-	case unix.EACCES, unix.EPERM, unix.EROFS:
-		reason = errdefs.PermissionDenied
-	case unix.ENOSPC, unix.EDQUOT, unix.ENOMEM:
-		reason = errdefs.QuotaExceeded
-	}
-	if f.Others > 0 {
-		detail = fmt.Sprintf(" (and %d more could not be listed)", f.Others)
-	}
-	path := req.Path
-	if len(f.Path) > 0 {
-		path = f.Path
-	}
-	verbs := map[filesmsg.Op]string{filesmsg.Stat: "stat", filesmsg.Read: "read", filesmsg.List: "list", filesmsg.Remove: "remove", filesmsg.Write: "write"}
-	return errdefs.New(reason, "", "cannot %s %q: %w%s", verbs[req.Op], path, f.Cause(), detail)
 }

@@ -8,11 +8,11 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
@@ -38,9 +38,15 @@ type Target struct {
 	Limits spec.Limits
 	// FirstID, unless 0, is the first of the ids of the sandbox's other users.
 	FirstID int
+	// FixedMounts says that no mount of the sandbox's is guarded, watched or replaced to protect the
+	// host's files, so that a copy of them is as safe as they are.
+	FixedMounts bool
+
+	// privileged has the helper keep the capabilities of the sandbox's root.
+	privileged bool
 }
 
-// Service serves the files of one sandbox. Paths are absolute and clean. When a
+// Service serves the files of one sandbox. When a
 // call's context ends its helper is stopped at once, even if the call is blocked
 // in a callback, and the call returns the context's cause.
 type Service struct {
@@ -56,7 +62,7 @@ type Service struct {
 
 // NewService returns a service that has no helper yet. The caller must call Close.
 func NewService(target Target) *Service {
-	s := &Service{target: target}
+	s := &Service{target: target.withIDMaps()}
 	s.open, s.close = context.WithCancel(context.Background())
 	return s
 }
@@ -70,107 +76,55 @@ func (s *Service) Close() {
 	s.running.Wait()
 }
 
-// Stat describes the file at path, or with noFollow a link there.
-func (s *Service) Stat(ctx context.Context, path string, noFollow bool) (info filesmsg.Info, err error) {
-	req := filesmsg.Request{Op: filesmsg.Stat, Entry: filesmsg.Entry{Path: []byte(path)}, NoFollow: noFollow}
-	err = s.withHelper(ctx, req, func(h *helper) error { return h.await(req, storeInfo(&info)) })
-	return info, err
+// Do implements backend.Files.
+func (s *Service) Do(ctx context.Context, req filesmsg.Request, stream backend.FileStream) error {
+	if s.target.FirstID == 0 && (req.User != "" || req.Owner != "") {
+		return errdefs.New(errdefs.InvalidArgument, "user", "only a sandbox whose commands are root has other users")
+	}
+	who, err := s.actorFor(ctx, &req)
+	if err != nil {
+		return err
+	}
+	switch {
+	case req.Op == filesmsg.Write:
+		req.Temp = filesmsg.TempPrefix + rand.Text()
+	case req.Op == filesmsg.Remove && who == nil:
+		return s.remove(ctx, req)
+	}
+	if who == nil {
+		who = s.ownerFor(ctx, req)
+	}
+	return s.withHelper(ctx, who, req, func(h *helper) error { return h.finish(req, stream) })
 }
 
-// Read passes a regular file's description to opened, and then its content to
-// deliver, which must not keep the bytes.
-func (s *Service) Read(ctx context.Context, path string, opened func(filesmsg.Info) error, deliver func([]byte) error) error {
-	req := filesmsg.Request{Op: filesmsg.Read, Entry: filesmsg.Entry{Path: []byte(path)}}
-	return s.withHelper(ctx, req, func(h *helper) error {
-		var buffer []byte
-		return h.await(req, func(r filesmsg.Reply) error {
-			if len(r.Infos) > 0 {
-				return opened(r.Infos[0])
-			}
-			if r.Bytes == 0 {
-				return nil
-			}
-			buffer = slices.Grow(buffer[:0], r.Bytes)[:r.Bytes]
-			if _, err := io.ReadFull(h.data, buffer); err != nil {
-				return lost(err)
-			}
-			return deliver(buffer)
-		})
-	})
-}
-
-// List passes what lies beneath path to deliver, in batches.
-func (s *Service) List(ctx context.Context, path string, options filesmsg.ListOptions, deliver func([]filesmsg.Info) error) error {
-	req := filesmsg.Request{Op: filesmsg.List, Entry: filesmsg.Entry{Path: []byte(path)}, ListOptions: options}
-	return s.withHelper(ctx, req, func(h *helper) error {
-		return h.await(req, func(r filesmsg.Reply) error {
-			if len(r.Infos) == 0 {
-				return nil
-			}
-			return deliver(r.Infos)
-		})
-	})
-}
-
-// Remove removes the file, link or directory at path.
-func (s *Service) Remove(ctx context.Context, path string, recursive bool) error {
-	req := filesmsg.Request{Op: filesmsg.Remove, Entry: filesmsg.Entry{Path: []byte(path)}, Recursive: recursive}
+// remove removes a file as the workload's user, or else as the other user who stands in the way.
+func (s *Service) remove(ctx context.Context, req filesmsg.Request) error {
 	remove := func(h *helper) error { return h.await(req, ignore) }
-	err := s.withHelperAs(ctx, filesmsg.Owner{}, req, remove)
+	err := s.withHelper(ctx, nil, req, remove)
 	if errdefs.ReasonOf(err) != errdefs.PermissionDenied {
 		return err
 	}
 	owner := s.ownerFor(ctx, req)
-	if owner == (filesmsg.Owner{}) {
+	if owner == nil {
 		return err
 	}
-	if err := s.withHelperAs(ctx, owner, req, remove); !recursive || errdefs.ReasonOf(err) != errdefs.PermissionDenied {
+	if err := s.withHelper(ctx, owner, req, remove); !req.Recursive || errdefs.ReasonOf(err) != errdefs.PermissionDenied {
 		return err
 	}
 	// Another user's directory lies in one of root's. That user empties it, and root removes it.
 	empty := filesmsg.Request{Op: filesmsg.Empty, Entry: req.Entry}
-	if err := s.withHelperAs(ctx, owner, empty, remove); err != nil {
+	if err := s.withHelper(ctx, owner, empty, remove); err != nil {
 		return err
 	}
-	return s.withHelperAs(ctx, filesmsg.Owner{}, req, remove)
-}
-
-// Write makes an entry. For a regular file it calls next for the content, until
-// io.EOF; after any other error the old file stays.
-func (s *Service) Write(ctx context.Context, entry filesmsg.Entry, next func() ([]byte, error)) (info filesmsg.Info, err error) {
-	req := filesmsg.Request{Op: filesmsg.Write, Entry: entry, Temp: ".cordon-" + rand.Text()}
-	err = s.withHelper(ctx, req, func(h *helper) (err error) {
-		if entry.Type == filesmsg.Regular {
-			err = h.feed(next)
-		}
-		if err == nil {
-			err = h.await(req, storeInfo(&info))
-		}
-		return err
-	})
-	return info, err
+	return s.withHelper(ctx, nil, req, remove)
 }
 
 func ignore(filesmsg.Reply) error { return nil }
 
-func storeInfo(info *filesmsg.Info) func(filesmsg.Reply) error {
-	return func(r filesmsg.Reply) error {
-		if len(r.Infos) > 0 {
-			*info = r.Infos[0]
-		}
-		return nil
-	}
-}
-
-// withHelper sends req to a helper, and runs finish for the rest of the call. Afterwards,
-// even after a panic, the helper is either idle or stopped.
-func (s *Service) withHelper(ctx context.Context, req filesmsg.Request, finish func(*helper) error) error {
-	return s.withHelperAs(ctx, s.ownerFor(ctx, req), req, finish)
-}
-
-// withHelperAs is withHelper for a helper that runs as owner, or if that is zero as the workload's user.
-func (s *Service) withHelperAs(ctx context.Context, owner filesmsg.Owner, req filesmsg.Request, finish func(*helper) error) (err error) {
-	h, err := s.take(kind{owner, req.Op == filesmsg.Write && !req.FindOwner})
+// withHelper sends req to a helper that runs as who, or if that is nil as the workload's user, and runs
+// finish for the rest of the call. Afterwards, even after a panic, the helper is either idle or stopped.
+func (s *Service) withHelper(ctx context.Context, who *actor, req filesmsg.Request, finish func(*helper) error) (err error) {
+	h, err := s.take(kind{who, req.Op == filesmsg.Write && !req.FindOwner, req.Op == filesmsg.Watch && !req.FindOwner})
 	if err != nil {
 		return fmt.Errorf("start a file helper: %w", err)
 	}
@@ -254,7 +208,7 @@ func (s *Service) takeIdle(k kind) *helper {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i, h := range slices.Backward(s.idle) {
-		if h.kind == k && h.expiry.Stop() {
+		if h.kind.equals(k) && h.expiry.Stop() {
 			s.idle = slices.Delete(s.idle, i, i+1)
 			return h
 		}

@@ -88,6 +88,18 @@ func Show(from, source *os.File, to Target) error {
 	})
 }
 
+// CloneAll returns a detached copy of all the mounts in a mount namespace.
+func CloneAll(namespace *os.File) (tree *os.File, err error) {
+	err = do(func(thread) error {
+		if err := enter(namespace); err != nil {
+			return err
+		}
+		tree, err = mounts.Clone(unix.AT_FDCWD, "/", unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+		return err
+	})
+	return tree, err
+}
+
 // Unshow unmounts the mount whose root is at.File.
 func Unshow(at Target) error {
 	return do(func(t thread) error {
