@@ -164,6 +164,12 @@ func isTemp(name string) bool {
 	return ok && len(random) == 26 && strings.ToUpper(random) == random
 }
 
+// isUnnamed reports whether name is like those that the kernel gives a file made with O_TMPFILE.
+// Such a file has events in spite of IN_EXCL_UNLINK.
+func isUnnamed(name string) bool {
+	return len(name) > 1 && strings.TrimRight(name, "0123456789") == "#"
+}
+
 func (v *watcher) handleAll(events []byte) error {
 	for len(events) > 0 {
 		var e unix.InotifyEvent
@@ -232,6 +238,9 @@ func (v *watcher) emit(what filesmsg.EventType, name string) error {
 			event.Info = &infos[0]
 			v.size += replySize(event.Info)
 		}
+	}
+	if event.Info == nil && (what == filesmsg.Written || what == filesmsg.Changed) && isUnnamed(path.Base(name)) {
+		return nil
 	}
 	const otherFields = 32
 	v.batch = append(v.batch, event)
