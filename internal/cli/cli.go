@@ -128,7 +128,8 @@ func rootCommand(sess *session.Session) *cobra.Command {
 	addGroup(root, "Sandboxes",
 		run.Command(sess), sandbox.LaunchCommand(sess), mcp.Command(sess, mcp.ExecSibling), sandbox.TeardownCommand(sess),
 		sandbox.LsCommand(sess), sandbox.InspectCommand(sess), sandbox.StatsCommand(sess), top.Command(sess),
-		sandbox.StopCommand(sess), sandbox.StartCommand(sess), sandbox.ForkCommand(sess), sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess), schedule.Command(sess))
+		sandbox.StopCommand(sess), sandbox.StartCommand(sess), sandbox.ForkCommand(sess), sandbox.PauseCommand(sess), sandbox.ResumeCommand(sess),
+		sandbox.UpdateCommand(sess), schedule.Command(sess))
 	addGroup(root, "Commands",
 		run.ExecCommand(sess), run.PsCommand(sess), run.AttachCommand(sess), run.KillCommand(sess),
 		run.WaitCommand(sess))

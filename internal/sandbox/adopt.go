@@ -12,7 +12,6 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/process/fault"
-	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/record"
@@ -24,27 +23,18 @@ const adoptTimeout = 30 * time.Second
 // load returns the sandbox that a bucket describes, with none of its parts.
 func (m *Manager) load(id string) (*Sandbox, error) {
 	bucket := m.host.Keeper.Bucket(id)
-	if err := record.Migrate(bucket); err != nil {
+	stored, err := record.Load(bucket)
+	if err != nil {
 		return nil, err
 	}
-	asked, _, requestErr := record.Requests.Load(bucket)
-	made, _, launchedErr := record.Launches.Load(bucket)
-	now, _, statusErr := record.Statuses.Load(bucket)
-	wasLaunched := launchedErr == nil
-	if err := errors.Join(requestErr, unlessNotFound(launchedErr), unlessNotFound(statusErr)); err != nil {
-		return nil, err
-	} else if wasLaunched && len(made.Account.Groups) == 0 {
-		return nil, errors.New("its state names no user")
-	}
-
-	asked.Spec.Network.Request, asked.Spec.Network.Mode = asked.Network, &asked.Network.Mode
+	asked, made, now := stored.Request, stored.Launched, stored.Status
 	opts := LaunchOptions{RequestID: asked.RequestID}
 	copy(opts.Fingerprint[:], asked.Fingerprint)
 	s := newSandbox(m, id, asked.Owner, asked.Spec, opts)
 	s.created, s.restarted, s.status, s.Launched = asked.Created, asked.Restarted, now, made
 
 	why := now.Ending
-	if wasLaunched {
+	if stored.WasLaunched {
 		s.setAccount(made.Account)
 	} else if why == nil || why.Reason != events.NotAdopted {
 		if why == nil {
@@ -66,13 +56,6 @@ func (m *Manager) load(id string) (*Sandbox, error) {
 	return s, nil
 }
 
-func unlessNotFound(err error) error {
-	if errors.Is(err, keeper.ErrNotFound) {
-		return nil
-	}
-	return err
-}
-
 // restoreParts takes over what a loaded sandbox holds in the Manager's tables and on
 // disk. It comes before the API is served, so that nothing else is given those things.
 // A sandbox that cannot be adopted is then torn down like any other.
@@ -87,11 +70,11 @@ func (s *Sandbox) restoreParts(cfg *config.Config) {
 	if disk := s.Disk(); disk != nil && s.Image != "" {
 		_ = disk.SetImage(s.spec.Image, s.Image) // If the image is missing, the next snapshot says so.
 	} else if s.Image != "" {
-		s.image = m.images.Hold(s.owner.UID, s.Image)
+		s.image = m.Images.Hold(s.owner.UID, s.Image)
 	}
 	s.volumes().Hold()
-	m.changes.Adopt(s.id, changeWriter{s})
-	s.hasOverlay, s.git = s.spec.Workspace.CopyOnWrite, m.git.Adopt(s.id, s.owner, s.spec.Workspace)
+	m.Changes.Adopt(s.id, changeWriter{s})
+	s.hasOverlay, s.git = s.spec.Workspace.CopyOnWrite, m.Commits.Adopt(s.id, s.owner, s.spec.Workspace)
 	var err error
 	if s.instance, err = m.backend.Restore(s.id, s.forBackend(cfg)); err != nil {
 		s.failAdoption(fmt.Errorf("read what was kept of it: %w", err))

@@ -20,9 +20,6 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
-// Changes returns the store of change sets.
-func (m *Manager) Changes() *changes.Store { return m.changes }
-
 func (m *Manager) findForChanges(ctx context.Context, viewer caller.Identity, ref string) (changes.Found, error) {
 	s, err := m.Find(viewer, ref)
 	if err == nil {
@@ -49,14 +46,14 @@ func (s *Sandbox) forChanges(cfg *config.Config, hold []string, diskSize int64) 
 
 // beginWork makes a directory for the sandbox's commits or changes.
 func (s *Sandbox) beginWork(cfg *config.Config, dir string, limits disk.Limits) error {
-	notice, err := s.manager.work.Begin(dir, s.owner.UID, cfg.Disks, limits)
+	notice, err := s.manager.Dirs.Begin(dir, s.owner.UID, cfg.Disks, limits)
 	s.notice(notice)
 	return err
 }
 
 // settleOverlay keeps a copy-on-write workspace's changes, unless there are none.
 func (s *Sandbox) settleOverlay(ctx context.Context) error {
-	notice, err := s.manager.changes.EndOverlay(ctx, s.owner, s.id)
+	notice, err := s.manager.Changes.EndOverlay(ctx, s.owner, s.id)
 	s.notice(notice)
 	return err
 }
@@ -77,7 +74,7 @@ func identify(directories plan.Grants, guard *plan.Guard) (trees []record.HostTr
 func (s *Sandbox) heldTree(cfg *config.Config, n int) (*os.File, error) {
 	t := s.Trees[n]
 	size := cmp.Or(min(int64(cfg.Disks.Size), changes.MaxHeldBytes), changes.MaxHeldBytes) //nolint:gosec // The config bounds it.
-	tree, err := s.manager.changes.HeldTree(s.forChanges(cfg, s.Hold, size), changes.Guarded{
+	tree, err := s.manager.Changes.HeldTree(s.forChanges(cfg, s.Hold, size), changes.Guarded{
 		Number: n, IsWorkspace: t.Workspace, Path: t.Named, Directory: t.Directory, Since: time.Unix(0, s.PlanTime),
 	})
 	if err == nil {
@@ -100,7 +97,7 @@ func (l *launch) offerEarlier(guard *guardmsg.Config) (finish func()) {
 		return func() {}
 	}
 	t := l.Trees[n]
-	sets := l.manager.changes.LockEarlier(l.ctx, l.forChanges(l.cfg, nil, 0), changes.Guarded{Path: t.Named, Directory: t.Directory}, t.Guarded, ownOnly)
+	sets := l.manager.Changes.LockEarlier(l.ctx, l.forChanges(l.cfg, nil, 0), changes.Guarded{Path: t.Named, Directory: t.Directory}, t.Guarded, ownOnly)
 	guard.Earlier = sets.Sets
 	l.earlier.Store(&sets)
 	return func() { l.notice(l.earlier.Swap(nil).Finish(l.ctx, l.owner)...) }
@@ -108,7 +105,7 @@ func (l *launch) offerEarlier(guard *guardmsg.Config) (finish func()) {
 
 // settleHeld tells the owner what the guard has held.
 func (s *Sandbox) settleHeld(ctx context.Context) error {
-	s.notice(s.manager.changes.EndHeld(ctx, s.owner, s.id, s.git.HandsBack() && !s.git.InStep())...)
+	s.notice(s.manager.Changes.EndHeld(ctx, s.owner, s.id, s.git.HandsBack() && !s.git.InStep())...)
 	return nil
 }
 

@@ -3,12 +3,9 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
-	"maps"
 	"os"
 
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -67,7 +64,7 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
 		Program: initmsg.Program{
-			Argv: c.Argv, Env: spec.Environment(s.baseEnvironment(c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.Resolve(&s.spec, c.Cwd), Terminal: c.Terminal != nil, User: c.User,
+			Argv: c.Argv, Env: spec.Environment(s.BaseEnvironment(&s.spec, c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.Resolve(&s.spec, c.Cwd), Terminal: c.Terminal != nil, User: c.User,
 		},
 	}, nil
 }
@@ -92,21 +89,4 @@ func (s *Sandbox) lease(runner backend.Runner, releaseHold, releaseQuota func())
 			releaseHold()
 		}, ReleaseQuota: releaseQuota,
 	}
-}
-
-func (s *Sandbox) baseEnvironment(c spec.Command) map[string]string {
-	env := map[string]string{"PATH": spec.DefaultPath, "HOME": s.Account.Home, "USER": s.Account.Name, "LANG": "C.UTF-8"}
-	maps.Copy(env, s.ImageEnv)
-	if c.User != "" {
-		// Init adds that user's.
-		delete(env, "HOME")
-		delete(env, "USER")
-	}
-	if c.Terminal != nil {
-		env["TERM"] = "xterm-256color"
-	}
-	if s.spec.HasBroker() {
-		env["CORDON_BROKER_URL"] = fmt.Sprintf("http://127.0.0.1:%d", egress.BrokerPort)
-	}
-	return env
 }

@@ -18,7 +18,7 @@ func (m *Manager) AnyEvent() <-chan struct{} { return m.anyEvent.Next() }
 func (s *Sandbox) ID() string { return s.id }
 
 // Labels returns the sandbox's labels, which are not to be changed.
-func (s *Sandbox) Labels() map[string]string { return s.spec.Labels }
+func (s *Sandbox) Labels() map[string]string { return s.settings.Load().Metadata.Labels }
 
 // Events returns the sandbox's log.
 func (s *Sandbox) Events() *events.Log { return s.events }

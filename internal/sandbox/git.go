@@ -35,7 +35,7 @@ func (l *launch) prepareGit(in inputs, root *backend.Plan) (added git.Plan, err 
 	for _, m := range root.Mounts {
 		launch.Mounted = append(launch.Mounted, m.Target)
 	}
-	l.git, added, err = l.manager.git.Prepare(l.ctx, launch)
+	l.git, added, err = l.manager.Commits.Prepare(l.ctx, launch)
 	l.notice(added.Notices...)
 	root.Mounts = append(root.Mounts, added.Mounts...)
 	return added, err
@@ -48,6 +48,3 @@ func (s *Sandbox) finishGit(ctx context.Context) error {
 	s.notice(notices...)
 	return err
 }
-
-// Commits returns the store of git directories.
-func (m *Manager) Commits() *git.Store { return m.git }

@@ -13,9 +13,6 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/plan"
 )
 
-// Images returns the store of images.
-func (m *Manager) Images() *image.Store { return m.images }
-
 // PullImage puts an image in its owner's store, unless it is there. A shutdown ends the pull.
 func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.Request) (image.Image, error) {
 	r.Field = "image"
@@ -24,7 +21,7 @@ func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.
 	}
 	var lease *image.Lease
 	if err := m.Work(ctx, func(ctx context.Context) (err error) {
-		lease, err = m.images.Get(ctx, m.Config(), owner, r, m.host.PlaceHelper)
+		lease, err = m.Images.Get(ctx, m.Config(), owner, r, m.host.PlaceHelper)
 		return err
 	}); err != nil {
 		return image.Image{}, err
@@ -37,7 +34,7 @@ func (m *Manager) PullImage(ctx context.Context, owner caller.Identity, r image.
 // prepareImage leases the spec's image, and returns its layers. Without an image it returns nil.
 func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
 	if digest := l.Disk().Digest(); digest != "" {
-		if lease := l.manager.images.Hold(l.owner.UID, digest); lease != nil {
+		if lease := l.manager.Images.Hold(l.owner.UID, digest); lease != nil {
 			return l.useImage(lease)
 		}
 		return nil, errdefs.New(errdefs.ImageUnavailable, "", "the image %s, on which the sandbox's files lie, is missing from the store; pull it again", digest)
@@ -53,7 +50,7 @@ func (l *launch) prepareImage(grants plan.Grants) (_ []*os.File, err error) {
 	// A pull has a time limit of its own.
 	l.timeout.Stop()
 	defer l.timeout.Reset(launchTimeout)
-	lease, err := l.manager.images.Get(l.ctx, l.cfg, l.owner, r, l.manager.host.PlaceHelper)
+	lease, err := l.manager.Images.Get(l.ctx, l.cfg, l.owner, r, l.manager.host.PlaceHelper)
 	if err != nil {
 		return nil, err
 	}

@@ -3,16 +3,12 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"reflect"
-	"sync"
 	"time"
 
-	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/route"
-	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox/host"
@@ -23,12 +19,8 @@ import (
 // Each run of a kept sandbox is a Sandbox of its own, with the same id and event log. A stopped one
 // is a Sandbox that has ended, and whose record is still on the disk.
 
-const (
-	// stopGrace is how long a kept sandbox's processes have to exit before they are killed.
-	stopGrace = 10 * time.Second
-	// saveCountersEvery bounds the traffic of a running command that a power failure leaves uncounted.
-	saveCountersEvery = 10 * time.Second
-)
+// stopGrace is how long a kept sandbox's processes have to exit before they are killed.
+const stopGrace = 10 * time.Second
 
 // Origin is what a launch goes on from. It is zero for a sandbox that is made from its spec alone.
 type Origin struct {
@@ -41,16 +33,13 @@ type Origin struct {
 	previous *Sandbox
 }
 
-// Kept returns the store of disks and snapshots.
-func (m *Manager) Kept() *kept.Store { return m.kept }
-
 // Disk returns the sandbox's directory in that store, or nil.
-func (s *Sandbox) Disk() *kept.Disk { return s.manager.kept.Disk(s.id) }
+func (s *Sandbox) Disk() *kept.Disk { return s.manager.Kept.Disk(s.id) }
 
 // claimDisk makes the directory of a new sandbox that needs one.
 func (l *launch) claimDisk() (err error) {
 	if l.origin.previous == nil && (l.spec.HasDisk() || l.origin.Snapshot != nil) {
-		_, err = l.manager.kept.NewDisk(l.owner.UID, l.id, &l.spec, l.origin.Snapshot)
+		_, err = l.manager.Kept.NewDisk(l.owner.UID, l.id, &l.spec, l.origin.Snapshot)
 	}
 	return err
 }
@@ -64,39 +53,6 @@ func (l *launch) writeKept(routes []route.Route) error {
 	r.Created = l.created
 	r.SetSecrets(routes, nil, nil)
 	return l.Disk().Keep(r)
-}
-
-// saveRules records the rules and the secrets as they stand, after a change that asked for these. The sandbox must be held.
-func (s *Sandbox) saveRules(secrets []spec.Route, gitPush []string) error {
-	return s.Disk().Update(func(r *kept.Record) {
-		current, _ := s.routes().Load() // Only a bug can make it fail.
-		r.SetRules(s.network.Rules())
-		r.SetSecrets(current, secrets, gitPush)
-	})
-}
-
-// followCounters records a kept sandbox's counters after each command, and now and then, until stop.
-func (s *Sandbox) followCounters() (stop func()) {
-	var running sync.WaitGroup
-	if s.spec.Keep {
-		running.Go(func() {
-			for saved := s.Earlier; s.life.Err() == nil; {
-				select {
-				case <-s.life.Done():
-				case <-s.commandEnded:
-				case <-time.After(saveCountersEvery):
-				}
-				if now, err := s.network.Counters(); err == nil && !reflect.DeepEqual(now, saved) && s.saveCounters(&now) == nil {
-					saved = now
-				}
-			}
-		})
-	}
-	return running.Wait
-}
-
-func (s *Sandbox) saveCounters(counters *egress.Counters) error {
-	return s.Disk().Update(func(r *kept.Record) { r.Counters = *counters })
 }
 
 // releaseDisk puts a kept sandbox's disk away and records why it stopped. It deletes any other's.
@@ -189,9 +145,12 @@ func (s *Sandbox) beginNextRun(who caller.Identity, given kept.Given) (_ *Sandbo
 		return nil, host.ClassifyLaunch(err)
 	}
 	r, _ := s.Disk().Record()
-	sp, err := r.SpecWith(given, nil)
+	sp, err := r.SpecWith(s.id, given, nil)
 	if err == nil {
 		s.next, _, err = s.manager.start(who, sp, LaunchOptions{RequestID: s.options.RequestID, Fingerprint: s.options.Fingerprint, Origin: Origin{Record: r, previous: s}})
+	}
+	if err == nil {
+		s.lifetime.Stop()
 	}
 	return s.next, err
 }
@@ -205,13 +164,18 @@ func (s *Sandbox) deleteStopped(ctx context.Context) error {
 	} else if s.currentState() != Stopped {
 		return nil
 	}
+	return s.deleteDisk(ctx, tornDown)
+}
+
+// deleteDisk ends a stopped sandbox. The caller holds nextMu.
+func (s *Sandbox) deleteDisk(ctx context.Context, why string) error {
 	if err := s.Disk().Remove(); err != nil {
 		return errdefs.New(errdefs.TeardownIncomplete, "", "cannot delete the disk of sandbox %s: %w", s.id, err)
 	}
 	s.updateStatus(func(st *record.Status) {
-		st.Ending, st.Ended, s.launchErr = &record.Ending{Reason: events.TornDown, Message: tornDown}, time.Time{}, nil
+		st.Ending, st.Ended, s.launchErr = &record.Ending{Reason: events.TornDown, Message: why}, time.Time{}, nil
 	})
-	s.notice(s.manager.git.FinishStopped(ctx, s.owner.UID, s.id)...)
+	s.notice(s.manager.Commits.FinishStopped(ctx, s.owner.UID, s.id)...)
 	s.retire()
 	return nil
 }

@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -239,7 +237,7 @@ func (l *launch) planRoot(in inputs, account backend.Account, hostPath string) (
 	}
 	l.Hold, guard.GitDirs = append(l.Hold, added.Obeyed...), added.GitDirs
 	guard.Hold(l.Hold)
-	l.PlanTime = fileTime()
+	l.PlanTime = plan.FileTime()
 	root.Guard, root.Time = guard.Config, l.PlanTime
 	return root, l.endStep("prepare the git directory", err)
 }
@@ -252,7 +250,7 @@ func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
 	}
 	defer tree.Close()
 	l.hasOverlay = true
-	return l.manager.changes.NewOverlay(l.ctx, l.forChanges(l.cfg, g.PatternsIn(l.Hold), 0), changes.Overlay{
+	return l.manager.Changes.NewOverlay(l.ctx, l.forChanges(l.cfg, g.PatternsIn(l.Hold), 0), changes.Overlay{
 		Path: g.Source, Source: g.File, Lower: tree, MapUpper: l.instance.UpperLayerMapper(), SurveyCgroup: l.instance.HelperPlacement, Life: l.life,
 		Masking: changes.Masking{Wanted: l.spec.OutOfGuardsReach(), Target: g.Target, Hidden: l.Hidden, Redact: l.redact},
 	})
@@ -354,11 +352,4 @@ func (s *Sandbox) forBackend(cfg *config.Config) backend.Sandbox {
 		HeldTree: func(n int) (*os.File, error) { return s.heldTree(cfg, n) }, Redact: s.redact,
 		EarlierSet: func(n int) (*os.File, error) { return s.earlier.Load().Open(n) },
 	}
-}
-
-// fileTime returns a lower bound, in Unix nanoseconds, on the time of any file changed from now on.
-func fileTime() int64 {
-	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It fails only for an unknown clock.
-	return now.Nano()
 }

@@ -68,7 +68,7 @@ func (s *Sandbox) serve(cfg *config.Config) {
 	close(s.started)
 	defer s.git.WatchClones(s.life)()
 	defer s.git.Follow(s.life)()
-	defer s.followCounters()()
+	defer s.Disk().FollowCounters(s.life, s.commandEnded, s.network.Counters)()
 
 	select {
 	case <-s.life.Done():
@@ -98,15 +98,11 @@ func (s *Sandbox) finish() {
 	s.parts = parts{}
 	s.commands.Close()
 
-	// The values may be secrets, and no command will need them again.
-	names := make(map[string]string, len(s.spec.Env))
-	for name := range s.spec.Env {
-		names[name] = ""
-	}
+	// No command will need the values again.
 	s.mu.Lock()
-	s.spec.Env = names
+	s.spec.ForgetValues()
 	s.mu.Unlock()
-	if len(names) > 0 {
+	if len(s.spec.Env)+len(s.spec.Secrets) > 0 {
 		s.saveRequest()
 	}
 	s.retire()
@@ -137,5 +133,8 @@ func (s *Sandbox) retire() {
 	s.mu.Lock()
 	s.state = state
 	s.mu.Unlock()
+	if s.lifetime.Stop(); state == Stopped {
+		s.lifetime.WatchEndTime()
+	}
 	s.teardown.Finish()
 }

@@ -24,17 +24,12 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/admit"
-	"github.com/cordon/cordon/internal/sandbox/changes"
-	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/host"
-	"github.com/cordon/cordon/internal/sandbox/image"
-	"github.com/cordon/cordon/internal/sandbox/kept"
 	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/registry"
 	"github.com/cordon/cordon/internal/sandbox/routes"
-	"github.com/cordon/cordon/internal/sandbox/volume"
-	"github.com/cordon/cordon/internal/sandbox/work"
+	"github.com/cordon/cordon/internal/sandbox/stores"
 )
 
 // Manager holds every sandbox of one supervisor.
@@ -57,13 +52,7 @@ type Manager struct {
 
 	quotas quota.Callers
 
-	// What outlives a sandbox, in the state directory.
-	work    *work.Dirs
-	git     *git.Store
-	changes *changes.Store
-	images  *image.Store
-	volumes *volume.Store
-	kept    *kept.Store
+	stores.Stores
 	// transient says that the state directory ends with the supervisor.
 	transient bool
 
@@ -187,7 +176,7 @@ func (m *Manager) start(owner caller.Identity, sp spec.Spec, opts LaunchOptions)
 	if origin.previous != nil {
 		id = origin.previous.id
 	} else if origin.Snapshot == nil {
-		origin.Snapshot, err = m.kept.Resolve(owner.UID, &sp)
+		origin.Snapshot, err = m.Kept.Resolve(owner.UID, &sp)
 	}
 	if err != nil {
 		return nil, false, err
@@ -287,7 +276,7 @@ func (m *Manager) endAll(ctx context.Context) error {
 	}()
 	select {
 	case <-ended:
-		m.git.Close()
+		m.Commits.Close()
 		return nil
 	case <-ctx.Done():
 		return errors.New("some sandboxes did not end in time; the next start removes them")

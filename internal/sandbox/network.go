@@ -15,7 +15,9 @@ import (
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/network"
+	"github.com/cordon/cordon/internal/sandbox/policyedit"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 )
@@ -125,25 +127,16 @@ func (s *Sandbox) Network() network.Rules {
 	return s.rules
 }
 
-// UpdatePolicy changes the sandbox's rules, and returns notices about the change.
-func (s *Sandbox) UpdatePolicy(ctx context.Context, change egress.Change) (notices []string, err error) {
-	err = s.whileHeld(ctx, func() (err error) {
-		// What narrows the rules must work at any limit.
-		if len(change.Allow) > 0 {
-			err = s.checkGrowth()
-		}
-		if err == nil {
-			notices, err = s.network.Update(ctx, change)
-		}
-		return errors.Join(err, s.saveRules(nil, nil))
-	})
-	return notices, err
-}
-
-// Answer decides the held connections to a host.
-func (s *Sandbox) Answer(ctx context.Context, host string, port uint16, approve, always bool) error {
+// EditPolicy holds the sandbox while edit changes its rules or secrets for who.
+func (s *Sandbox) EditPolicy(ctx context.Context, who caller.Identity, edit func(policyedit.Editor) error) error {
 	return s.whileHeld(ctx, func() error {
-		return errors.Join(s.network.Answer(ctx, host, port, approve, always), s.saveRules(nil, nil))
+		s.editMu.Lock()
+		defer s.editMu.Unlock()
+		cfg := s.manager.Config()
+		return edit(policyedit.Editor{
+			Config: cfg, Request: s.requestBy(who, cfg), IsOwner: who.UID == s.owner.UID, Network: s.network, Routes: s.routes(),
+			Variables: &s.secretVariables, Disk: s.Disk(), CanRead: s.canRead, CheckGrowth: s.checkGrowth,
+		})
 	})
 }
 

@@ -2,28 +2,39 @@ package sandbox
 
 import (
 	"context"
+	"time"
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/events"
+	"github.com/cordon/cordon/internal/sandbox/kept"
 )
 
 // SetPaused freezes or thaws the sandbox's commands. Repeating it does nothing.
 func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
+	if err := s.WaitStarted(ctx); err != nil {
+		return err
+	}
+	s.freezeMu.Lock()
+	defer s.freezeMu.Unlock()
+	return s.setPaused(ctx, paused, "")
+}
+
+// setPaused is SetPaused with the reason for its event. The caller holds freezeMu.
+func (s *Sandbox) setPaused(ctx context.Context, paused bool, reason events.Reason) error {
 	release, err := s.hold(ctx)
 	if err != nil {
 		return err
 	}
 	defer release()
 	defer s.bucket.Sync()
-	s.freezeMu.Lock()
-	defer s.freezeMu.Unlock()
-
 	from, to, change, event := Paused, Running, s.instance.Thaw, events.Resumed
 	if paused {
 		from, to, change, event = Running, Paused, s.instance.Freeze, events.Paused
 	}
 	if s.currentState() != from {
 		return nil
+	} else if err := s.settings.Load().Lifetime.CheckNotPassed(time.Now(), s.id); err != nil && !paused {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
@@ -32,12 +43,13 @@ func (s *Sandbox) SetPaused(ctx context.Context, paused bool) error {
 	if err := change(ctx); err != nil {
 		return err
 	}
+	s.logUnsaved(s.Disk().Update(func(r *kept.Record) { r.Paused = paused }))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state == from {
 		s.state, s.status.Paused = to, paused
 		s.saveStatus()
-		s.events.Record(events.Event{Type: event})
+		s.events.Record(events.Event{Type: event, Reason: reason})
 	}
 	return nil
 }

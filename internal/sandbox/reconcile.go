@@ -16,6 +16,7 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/state"
+	"github.com/cordon/cordon/internal/sandbox/stores"
 )
 
 const (
@@ -60,7 +61,7 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	if err := sweep(found.isLive); err != nil {
 		m.log.Error("cannot remove all that the last supervisor left; the next start tries again", "error", err)
 	}
-	if err := m.openStores(stateDir, found.isLive); err != nil {
+	if err := m.Stores.Open(stateDir, stores.Supervisor{Host: &m.host, Config: m.Config, FindSandbox: m.findForChanges, Transient: m.transient}, found.isLive); err != nil {
 		return err
 	}
 	// First, so that one whose name is in use again does not take the name with it.
@@ -74,7 +75,7 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 		}
 	}
 	for id, lost := range found.lost {
-		if !m.kept.Disk(id).IsKept() {
+		if !m.Kept.Disk(id).IsKept() {
 			m.listLost(lost)
 		}
 	}
@@ -82,7 +83,7 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	for _, s := range stopped {
 		m.listEnded(s)
 	}
-	for _, disk := range m.kept.Disks() {
+	for _, disk := range m.Kept.Disks() {
 		if r, _ := disk.Record(); r.Spec.Keep && !found.isLive(disk.ID) && !slices.ContainsFunc(stopped, func(s *Sandbox) bool { return s.id == disk.ID }) {
 			m.listStopped(disk.ID, r, found.lost)
 		}
@@ -90,9 +91,9 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	if len(found.live)+len(found.lost) > 0 {
 		m.adoptAll(found)
 	}
-	m.running.Go(m.git.Tidy)
-	m.running.Go(m.volumes.Tidy)
-	m.running.Go(m.kept.Tidy)
+	m.running.Go(m.Commits.Tidy)
+	m.running.Go(m.Volumes.Tidy)
+	m.running.Go(m.Kept.Tidy)
 	return nil
 }
 
@@ -216,10 +217,10 @@ func (s *Sandbox) recordLoss(why string) {
 	s.end(events.NotAdopted, why)
 	s.saveRequest()
 	s.updateStatus(func(st *record.Status) { st.Ending = s.whyEnding() })
-	if slices.Contains(m.git.Kept(s.owner.UID), s.id) && !m.git.Waits(s.owner.UID, s.id) {
+	if slices.Contains(m.Commits.Kept(s.owner.UID), s.id) && !m.Commits.Waits(s.owner.UID, s.id) {
 		s.noticef("any commits are kept: hand them back with %w, or drop them with %w", advice.Call("ExportGit", s.id), advice.CallWith("ExportGit", s.id, "discard"))
 	}
-	s.notice(m.changes.Lost(s.id, m.running.Go)...)
+	s.notice(m.Changes.Lost(s.id, m.running.Go)...)
 	m.listEnded(s)
 	if err := m.host.Records.Remove(s.id); err != nil {
 		s.log.Error("cannot remove a sandbox's record", "error", err)

@@ -56,11 +56,13 @@ type Sandbox struct {
 	// adopted says that an earlier supervisor left it running, or ending.
 	adopted bool
 
-	log             *slog.Logger
-	events          *events.Log
-	commands        *command.Table
-	lifelines       *lifeline.Set
-	lifetime        lifetime.Watch
+	log       *slog.Logger
+	events    *events.Log
+	commands  *command.Table
+	lifelines *lifeline.Set
+	lifetime  lifetime.Watch
+	// settings replace those of spec, which stay as they were at the launch.
+	settings        atomic.Pointer[spec.Settings]
 	logins          routes.Logins
 	secretVariables routes.Variables
 	// bucket holds what the next supervisor needs in order to adopt the sandbox.
@@ -75,17 +77,17 @@ type Sandbox struct {
 	// stopAsked has the reason for which a kept sandbox is to stop, once stopping is set.
 	stopAsked chan *record.Ending
 	stopping  atomic.Bool
-	// commandEnded prompts followCounters.
+	// commandEnded prompts the saving of a kept sandbox's counters.
 	commandEnded chan struct{}
-	// next is the run that has taken a stopped sandbox's place. nextMu guards it, and orders it with the deletion.
+	// next is the run that has taken a stopped sandbox's place. nextMu guards it, and orders it with updates and the deletion.
 	next   *Sandbox
 	nextMu sync.Mutex
 
 	// parts belong to the sandbox's goroutine, and between hold and its release to the holder too.
 	parts
 	holders sync.WaitGroup
-	// freezeMu orders the freezing and thawing, and operatorMu the reloads.
-	freezeMu, operatorMu sync.Mutex
+	// freezeMu orders the freezing and thawing, operatorMu the reloads, and editMu callers' changes of policy. nextMu comes first.
+	freezeMu, operatorMu, editMu sync.Mutex
 
 	// mu guards the rest. Nothing is waited for under it.
 	mu sync.Mutex
@@ -117,7 +119,8 @@ func newSandbox(m *Manager, id string, owner caller.Identity, sp spec.Spec, opts
 	}
 	s.life, s.cancel = context.WithCancelCause(context.Background())
 	s.lifelines = lifeline.NewSet(s.life, s.bucket)
-	s.lifetime = lifetime.Watch{Lifetime: sp.Lifetime, End: s.end, SaveIdleSince: func(since time.Time) {
+	s.settings.Store(new(sp.Settings()))
+	s.lifetime = lifetime.Watch{Lifetime: sp.Lifetime, End: s.end, AtEndTime: s.reachEndTime, SaveIdleSince: func(since time.Time) {
 		s.updateStatus(func(st *record.Status) { st.IdleSince = since })
 	}}
 	s.commands = command.NewTable(command.Config{
@@ -167,6 +170,7 @@ func (s *Sandbox) Info() Info {
 	defer s.mu.Unlock()
 	info := Info{ID: s.id, OwnerUID: s.owner.UID, State: s.state, Spec: s.spec, Created: s.created, Notices: slices.Clone(s.status.Notices)}
 	info.Advice = slices.Clone(s.status.Advice)
+	info.Spec.SetSettings(*s.settings.Load())
 	if s.state >= Ending {
 		info.EndMessage, info.Advice = s.why().Message, append(info.Advice, s.why().Advice...)
 	}
@@ -256,7 +260,7 @@ func (s *Sandbox) whileHeld(ctx context.Context, do func() error) error {
 
 // MarkBusy keeps the sandbox from counting as idle, for the next supervisor too, until done is called.
 func (s *Sandbox) MarkBusy() (done func()) {
-	if s.lifetime.IdleTimeout > 0 {
+	if s.settings.Load().Lifetime.IdleTimeout > 0 {
 		defer s.bucket.Sync()
 	}
 	return s.lifetime.MarkBusy()
@@ -288,7 +292,7 @@ func (s *Sandbox) hasEnded() error {
 // end asks for the sandbox to be torn down, or stopped if it is kept. The first reason stands.
 func (s *Sandbox) end(reason events.Reason, message string) {
 	why := &record.Ending{Reason: reason, Message: message}
-	orderly := []events.Reason{events.StopAsked, events.Idle, events.MaxAge, events.ClientGone, events.Shutdown}
+	orderly := []events.Reason{events.StopAsked, events.Idle, events.MaxAge, events.EndTime, events.ClientGone, events.Shutdown}
 	if !s.spec.Keep || !s.hasStarted() || !slices.Contains(orderly, reason) {
 		s.cancel(why)
 	} else if !s.stopping.Swap(true) {

@@ -36,7 +36,7 @@ func (s *Sandbox) logUnsaved(err error) {
 func (s *Sandbox) diskRecord() state.Record {
 	w := s.spec.Workspace
 	return state.Record{
-		ID: s.id, Name: s.spec.Name, Labels: s.spec.Labels, OwnerUID: s.owner.UID, Created: s.created.UTC(),
+		ID: s.id, Name: s.spec.Name, Labels: s.Labels(), OwnerUID: s.owner.UID, Created: s.created.UTC(),
 		Workspace: w.Source, PrivateGit: w.Git.Commits(), CopyOnWrite: w.CopyOnWrite,
 	}
 }

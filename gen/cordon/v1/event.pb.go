@@ -196,6 +196,8 @@ const (
 	EventReason_EVENT_REASON_CLIENT_GONE EventReason = 16
 	// It reached Lifetime.max_age.
 	EventReason_EVENT_REASON_MAX_AGE EventReason = 17
+	// It ended, stopped or was paused at Lifetime.end_time. END_ACTION_TEARDOWN gives TORN_DOWN.
+	EventReason_EVENT_REASON_END_TIME EventReason = 25
 	// It reached Lifetime.idle_timeout.
 	EventReason_EVENT_REASON_IDLE EventReason = 18
 	// Its init process died.
@@ -235,6 +237,7 @@ var (
 		15: "EVENT_REASON_TORN_DOWN",
 		16: "EVENT_REASON_CLIENT_GONE",
 		17: "EVENT_REASON_MAX_AGE",
+		25: "EVENT_REASON_END_TIME",
 		18: "EVENT_REASON_IDLE",
 		19: "EVENT_REASON_INIT_DIED",
 		20: "EVENT_REASON_LAUNCH_FAILED",
@@ -265,6 +268,7 @@ var (
 		"EVENT_REASON_TORN_DOWN":            15,
 		"EVENT_REASON_CLIENT_GONE":          16,
 		"EVENT_REASON_MAX_AGE":              17,
+		"EVENT_REASON_END_TIME":             25,
 		"EVENT_REASON_IDLE":                 18,
 		"EVENT_REASON_INIT_DIED":            19,
 		"EVENT_REASON_LAUNCH_FAILED":        20,
@@ -590,7 +594,7 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x12EVENT_TYPE_STOPPED\x10\x12\x12\x16\n" +
 	"\x12EVENT_TYPE_STARTED\x10\x13\x12\x19\n" +
 	"\x15EVENT_TYPE_ROUTE_USED\x10\x1e\x12\x1c\n" +
-	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xbd\x06\n" +
+	"\x18EVENT_TYPE_ROUTE_CHANGED\x10\x1f*\xd8\x06\n" +
 	"\vEventReason\x12\x1c\n" +
 	"\x18EVENT_REASON_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18EVENT_REASON_NOT_ALLOWED\x10\x01\x12\x1a\n" +
@@ -614,7 +618,8 @@ const file_cordon_v1_event_proto_rawDesc = "" +
 	"\x15EVENT_REASON_RELOADED\x10\x0e\x12\x1a\n" +
 	"\x16EVENT_REASON_TORN_DOWN\x10\x0f\x12\x1c\n" +
 	"\x18EVENT_REASON_CLIENT_GONE\x10\x10\x12\x18\n" +
-	"\x14EVENT_REASON_MAX_AGE\x10\x11\x12\x15\n" +
+	"\x14EVENT_REASON_MAX_AGE\x10\x11\x12\x19\n" +
+	"\x15EVENT_REASON_END_TIME\x10\x19\x12\x15\n" +
 	"\x11EVENT_REASON_IDLE\x10\x12\x12\x1a\n" +
 	"\x16EVENT_REASON_INIT_DIED\x10\x13\x12\x1e\n" +
 	"\x1aEVENT_REASON_LAUNCH_FAILED\x10\x14\x12\x19\n" +

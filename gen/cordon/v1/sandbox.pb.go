@@ -207,7 +207,7 @@ type EndAction int32
 const (
 	// It ends, or stops if it is kept.
 	EndAction_END_ACTION_UNSPECIFIED EndAction = 0
-	// It is torn down, with its disk, even if it is kept.
+	// It is torn down, with its disk, even if it is kept, or has stopped without being asked to.
 	EndAction_END_ACTION_TEARDOWN EndAction = 1
 	// It is frozen, as by Pause.
 	EndAction_END_ACTION_PAUSE EndAction = 2
@@ -1349,8 +1349,8 @@ type Lifetime struct {
 	// After this long with no command, file transfer or forwarded connection. A
 	// detached command counts as one; a job that a command left behind does not.
 	IdleTimeout *durationpb.Duration `protobuf:"bytes,3,opt,name=idle_timeout,json=idleTimeout,proto3" json:"idle_timeout,omitempty"`
-	// At this time, if the sandbox is running. One that is paused or stopped then is left alone, and cannot
-	// be resumed, started or forked until it is given another lifetime.
+	// At this time. A sandbox that a caller has paused or stopped is left alone, but cannot
+	// be resumed, started or forked afterwards until it is given another lifetime.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
 	// What happens at end_time.
 	EndAction     EndAction `protobuf:"varint,5,opt,name=end_action,json=endAction,proto3,enum=cordon.v1.EndAction" json:"end_action,omitempty"`

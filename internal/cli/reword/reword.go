@@ -49,6 +49,7 @@ func spelling(name string) string {
 		"ListSnapshots":     "snapshot ls",
 		"RemoveSnapshot":    "snapshot rm NAME",
 		"StartSandbox":      "start ID",
+		"UpdateSandbox":     "update ID",
 		"Pause":             "pause ID",
 		"ListVolumes":       "volume ls",
 		"RemoveVolume":      "volume rm NAME",

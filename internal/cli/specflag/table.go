@@ -63,8 +63,11 @@ func table() []specFlag {
 		{"cpus", "limits.cpus", "limit CPU time to `N` processors, such as 0.5", nil},
 		{"env", "env", "set a variable: `K[=V]`, where K alone passes on its value here; repeatable", applyEnv},
 		{"label", "labels", "attach `K=V` to the sandbox and its events; repeatable", applyLabel},
+		{"annotation", "annotations", "store `K=V` with the sandbox, for your own programs; repeatable", applyAnnotation},
 		{"user", "user", "run as `UID[:GID]`; only root may name somebody else", applyUser},
 		{"max-age", "lifetime.max_age", "end the sandbox `DURATION` after its launch", nil},
+		{"end-time", "lifetime.end_time", "end the sandbox at `TIME`: RFC 3339, or a duration from now", nil},
+		{"end-action", "lifetime.end_action", "what to do at --end-time instead: `ACTION` is teardown, even with --keep, or pause", nil},
 		{"idle-timeout", "lifetime.idle_timeout", "end the sandbox after `DURATION` with nothing running", nil},
 	}
 }

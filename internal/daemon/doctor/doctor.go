@@ -49,7 +49,7 @@ func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.I
 	return append(d.host(ctx), try([]feature{
 		{"sandbox", t.plain, "mend the failures above first; " + unconfined + ", and start the supervisor with --container"},
 		{"cpu limit", t.cpuLimit, "delegate the cpu controller to the supervisor's cgroup (systemd: Delegate=yes)"},
-		{"disks", manager.DescribeDisks, "run `modprobe -a loop ext4` on the host, and give a container the loop devices; or take the sizes out of the config's disks"},
+		{"disks", func() (string, error) { return work.Describe(manager.Config().Disks) }, "run `modprobe -a loop ext4` on the host, and give a container the loop devices; or take the sizes out of the config's disks"},
 		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
 		{"gateway", t.gateway, watchEvents.Text + " and the supervisor's log say why the gateway does not start"},
 		{"certificates", t.certificates, certificatesRemedy},

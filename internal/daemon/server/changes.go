@@ -19,14 +19,14 @@ const changeBatchBytes = 256 << 10
 
 // ListChangeSets implements the API.
 func (s *Server) ListChangeSets(ctx context.Context, _ *cordonv1.ListChangeSetsRequest) (*cordonv1.ListChangeSetsResponse, error) {
-	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.Changes().List(callerOf(ctx)), changeSetToProto)}, nil
+	return &cordonv1.ListChangeSetsResponse{ChangeSets: each(s.manager.Changes.List(callerOf(ctx)), changeSetToProto)}, nil
 }
 
 // DiffChanges implements the API.
 func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.ServerStreamingServer[cordonv1.DiffChangesResponse]) error {
 	ctx, query := stream.Context(), changesmsg.Query{Paths: req.GetPaths(), Patch: req.GetPatch()}
 	batch, size := &cordonv1.DiffChangesResponse{}, 0
-	review, err := s.manager.Changes().Diff(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()}, func(c *changesmsg.Change) error {
+	review, err := s.manager.Changes.Diff(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()}, func(c *changesmsg.Change) error {
 		change := changeToProto(c)
 		batch.Changes = append(batch.Changes, change)
 		if size += proto.Size(change); size < changeBatchBytes {
@@ -50,7 +50,7 @@ func (s *Server) DiffChanges(req *cordonv1.DiffChangesRequest, stream grpc.Serve
 // ApplyChanges implements the API.
 func (s *Server) ApplyChanges(ctx context.Context, req *cordonv1.ApplyChangesRequest) (*cordonv1.ApplyChangesResponse, error) {
 	query := changesmsg.Query{Paths: req.GetPaths(), Digest: req.GetDigest(), Force: req.GetForce()}
-	done, err := s.manager.Changes().Apply(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
+	done, err := s.manager.Changes.Apply(ctx, callerOf(ctx), changes.Request{Ref: req.GetSandbox(), Query: query, To: req.GetTo()})
 	return &cordonv1.ApplyChangesResponse{
 		Applied: uint32(done.Applied), Skipped: uint32(done.Skipped), Remaining: uint32(done.Remaining), Kept: done.Kept, Git: gitReportToProto(done.Git),
 	}, err
@@ -58,7 +58,7 @@ func (s *Server) ApplyChanges(ctx context.Context, req *cordonv1.ApplyChangesReq
 
 // DiscardChanges implements the API.
 func (s *Server) DiscardChanges(ctx context.Context, req *cordonv1.DiscardChangesRequest) (*cordonv1.DiscardChangesResponse, error) {
-	return &cordonv1.DiscardChangesResponse{}, s.manager.Changes().Discard(ctx, callerOf(ctx), req.GetSandbox())
+	return &cordonv1.DiscardChangesResponse{}, s.manager.Changes.Discard(ctx, callerOf(ctx), req.GetSandbox())
 }
 
 func changeSetToProto(c changes.Info) *cordonv1.ChangeSet {

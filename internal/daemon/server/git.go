@@ -15,9 +15,9 @@ import (
 
 // ExportGit hands a sandbox's commits back to the host, or discards them.
 func (s *Server) ExportGit(ctx context.Context, req *cordonv1.ExportGitRequest) (*cordonv1.ExportGitResponse, error) {
-	who, call := callerOf(ctx), s.manager.Commits().Export
+	who, call := callerOf(ctx), s.manager.Commits.Export
 	if req.GetDiscard() {
-		call = s.manager.Commits().Discard
+		call = s.manager.Commits.Discard
 	}
 	id, err := s.findCommits(ctx, who, req.GetSandbox())
 	if err != nil {
@@ -71,7 +71,7 @@ func exportedToProto(e git.Exported) *cordonv1.ExportedRepository {
 func (s *Server) findCommits(ctx context.Context, who caller.Identity, ref string) (string, error) {
 	box, err := s.manager.Find(who, ref)
 	if errdefs.ReasonOf(err) == errdefs.SandboxNotFound {
-		if id, err := s.manager.Commits().Find(who.UID, ref, registry.MinIDPrefix); id != "" || err != nil {
+		if id, err := s.manager.Commits.Find(who.UID, ref, registry.MinIDPrefix); id != "" || err != nil {
 			return id, err
 		}
 	}

@@ -50,12 +50,12 @@ func (s *Server) PullImage(req *cordonv1.PullImageRequest, stream cordonv1.Super
 
 // ListImages implements the API.
 func (s *Server) ListImages(ctx context.Context, _ *cordonv1.ListImagesRequest) (*cordonv1.ListImagesResponse, error) {
-	return &cordonv1.ListImagesResponse{Images: each(s.manager.Images().List(callerOf(ctx)), storedImageToProto)}, nil
+	return &cordonv1.ListImagesResponse{Images: each(s.manager.Images.List(callerOf(ctx)), storedImageToProto)}, nil
 }
 
 // PruneImages implements the API.
 func (s *Server) PruneImages(ctx context.Context, req *cordonv1.PruneImagesRequest) (*cordonv1.PruneImagesResponse, error) {
-	removed, err := s.manager.Images().Prune(callerOf(ctx), image.Selection{
+	removed, err := s.manager.Images.Prune(callerOf(ctx), image.Selection{
 		Images: req.GetImages(), UnusedFor: req.GetUnusedFor().AsDuration(), AllOwners: req.GetAllOwners(),
 	})
 	return &cordonv1.PruneImagesResponse{Images: each(removed, storedImageToProto)}, err

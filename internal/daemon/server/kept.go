@@ -32,7 +32,7 @@ func (s *Server) StartSandbox(ctx context.Context, req *cordonv1.StartSandboxReq
 	box, err := s.find(ctx, req.GetSandbox())
 	if err == nil {
 		given := givenFromProto(req.GetSecrets(), req.GetRemotes())
-		given.DiskBytes = req.GetDiskBytes()
+		given.DiskBytes, given.Update = req.GetDiskBytes(), updateFromProto(nil, req.GetLifetime())
 		box, err = box.Restart(ctx, connectionOf(ctx).WithEnv(), given)
 	}
 	if err != nil {
@@ -47,7 +47,9 @@ func (s *Server) Fork(ctx context.Context, req *cordonv1.ForkRequest) (*cordonv1
 	if err != nil {
 		return nil, err
 	}
-	forks, err := fork.Fork(ctx, s.manager, connectionOf(ctx).WithEnv(), box, int(cmp.Or(req.GetCount(), 1)), givenFromProto(req.GetSecrets(), req.GetRemotes()))
+	given := givenFromProto(req.GetSecrets(), req.GetRemotes())
+	given.Update = updateFromProto(req.GetMetadata(), req.GetLifetime())
+	forks, err := fork.Fork(ctx, s.manager, connectionOf(ctx).WithEnv(), box, int(cmp.Or(req.GetCount(), 1)), given)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +83,7 @@ func (s *Server) ListSnapshots(ctx context.Context, req *cordonv1.ListSnapshotsR
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ListSnapshotsResponse{Snapshots: each(s.manager.Kept().Snapshots(owner), snapshotToProto)}, nil
+	return &cordonv1.ListSnapshotsResponse{Snapshots: each(s.manager.Kept.Snapshots(owner), snapshotToProto)}, nil
 }
 
 // RemoveSnapshot implements the API.
@@ -90,13 +92,13 @@ func (s *Server) RemoveSnapshot(ctx context.Context, req *cordonv1.RemoveSnapsho
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.RemoveSnapshotResponse{}, s.manager.Kept().RemoveSnapshot(owner, req.GetName())
+	return &cordonv1.RemoveSnapshotResponse{}, s.manager.Kept.RemoveSnapshot(owner, req.GetName())
 }
 
 // PushSnapshot implements the API.
 func (s *Server) PushSnapshot(ctx context.Context, req *cordonv1.PushSnapshotRequest) (*cordonv1.PushSnapshotResponse, error) {
 	who, resp := callerOf(ctx), &cordonv1.PushSnapshotResponse{}
-	snapshot, err := s.manager.Kept().Snapshot(who.UID, req.GetName())
+	snapshot, err := s.manager.Kept.Snapshot(who.UID, req.GetName())
 	if err != nil {
 		return nil, err
 	}
@@ -110,7 +112,7 @@ func (s *Server) PushSnapshot(ctx context.Context, req *cordonv1.PushSnapshotReq
 
 // ImportSnapshot implements the API.
 func (s *Server) ImportSnapshot(ctx context.Context, req *cordonv1.ImportSnapshotRequest) (*cordonv1.ImportSnapshotResponse, error) {
-	snapshot, err := s.manager.Kept().Import(callerOf(ctx).UID, req.GetDigest(), req.GetName())
+	snapshot, err := s.manager.Kept.Import(callerOf(ctx).UID, req.GetDigest(), req.GetName())
 	if err != nil {
 		return nil, err
 	}

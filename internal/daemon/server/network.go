@@ -8,6 +8,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitremote"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/policyedit"
 )
 
 // GetCounters implements the API.
@@ -39,20 +40,24 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	if gitremote.CheckPatterns(&problems, "git_push", req.GetGitPush()); problems.Err() != nil {
 		return nil, problems.Err()
 	}
-	box, err := s.find(ctx, req.GetSandbox())
+	resp := &cordonv1.UpdatePolicyResponse{}
+	return resp, s.editPolicy(ctx, req.GetSandbox(), func(e policyedit.Editor) (err error) {
+		if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets)+len(req.GetGitPush()) > 0 {
+			resp.Notices, err = e.UpdateWithSecrets(change, secrets, req.GetGitPush())
+		} else {
+			resp.Notices, err = e.Update(ctx, change)
+		}
+		resp.Policy, resp.Notices = policyToProto(e.Network.Rules()), append(parser.Notices, resp.Notices...)
+		return err
+	})
+}
+
+func (s *Server) editPolicy(ctx context.Context, ref string, edit func(policyedit.Editor) error) error {
+	box, err := s.find(ctx, ref)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	var notices []string
-	if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets)+len(req.GetGitPush()) > 0 {
-		notices, err = box.AddSecrets(ctx, callerOf(ctx), change, secrets, req.GetGitPush())
-	} else {
-		notices, err = box.UpdatePolicy(ctx, change)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return &cordonv1.UpdatePolicyResponse{Policy: policyToProto(box.Network().Rules()), Notices: append(parser.Notices, notices...)}, nil
+	return box.EditPolicy(ctx, callerOf(ctx), edit)
 }
 
 // AnswerAsk implements the API.
@@ -63,11 +68,9 @@ func (s *Server) AnswerAsk(ctx context.Context, req *cordonv1.AnswerAskRequest) 
 			return nil, err
 		}
 	}
-	box, err := s.find(ctx, req.GetSandbox())
-	if err != nil {
-		return nil, err
-	}
-	return &cordonv1.AnswerAskResponse{}, box.Answer(ctx, req.GetHost(), port, req.GetApprove(), req.GetAlways())
+	return &cordonv1.AnswerAskResponse{}, s.editPolicy(ctx, req.GetSandbox(), func(e policyedit.Editor) error {
+		return e.Answer(ctx, req.GetHost(), port, req.GetApprove(), req.GetAlways())
+	})
 }
 
 // SuggestPolicy implements the API.
@@ -90,12 +93,11 @@ func (s *Server) RotateSecret(ctx context.Context, req *cordonv1.RotateSecretReq
 	if req.GetSecret().GetSource() != nil && secret == (spec.Secret{}) {
 		return nil, invalid("secret", "the secret is empty")
 	}
-	box, err := s.find(ctx, req.GetSandbox())
-	if err != nil {
-		return nil, err
-	}
-	notices, err := box.RotateSecret(ctx, callerOf(ctx), req.GetRoute(), secret)
-	return &cordonv1.RotateSecretResponse{Notices: notices}, err
+	resp := &cordonv1.RotateSecretResponse{}
+	return resp, s.editPolicy(ctx, req.GetSandbox(), func(e policyedit.Editor) (err error) {
+		resp.Notices, err = e.RotateSecret(req.GetRoute(), secret)
+		return err
+	})
 }
 
 func portFromProto(port uint32, field string) (uint16, error) {

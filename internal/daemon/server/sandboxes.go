@@ -9,6 +9,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/daemon/doctor"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/model/version"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/isolation"
@@ -26,7 +27,12 @@ func (s *Server) Launch(ctx context.Context, req *cordonv1.LaunchRequest) (*cord
 	if len(opts.RequestID) > maxRequestID {
 		return nil, invalid("request_id", "%d bytes; at most %d", len(opts.RequestID), maxRequestID)
 	}
-	if opts.RequestID != "" {
+	switch digest := req.GetRequestDigest(); {
+	case len(digest) > maxRequestID || digest != "" && opts.RequestID == "":
+		return nil, invalid("request_digest", "give at most %d bytes, and only with request_id", maxRequestID)
+	case digest != "":
+		opts.Fingerprint = sha256.Sum256([]byte("\x00" + digest)) // No encoded spec begins so.
+	case opts.RequestID != "":
 		encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(req.GetSpec())
 		if err != nil {
 			return nil, err
@@ -60,6 +66,18 @@ func (s *Server) Teardown(ctx context.Context, req *cordonv1.TeardownRequest) (*
 	return &cordonv1.TeardownResponse{Sandbox: sandboxToProto(box, true), Counters: countersToProto(counters)}, nil
 }
 
+// UpdateSandbox implements the API.
+func (s *Server) UpdateSandbox(ctx context.Context, req *cordonv1.UpdateSandboxRequest) (*cordonv1.UpdateSandboxResponse, error) {
+	box, err := s.find(ctx, req.GetSandbox())
+	if err == nil {
+		box, err = box.Update(ctx, updateFromProto(req.GetMetadata(), req.GetLifetime()))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.UpdateSandboxResponse{Sandbox: sandboxToProto(box, false)}, nil
+}
+
 // Get implements the API.
 func (s *Server) Get(ctx context.Context, req *cordonv1.GetRequest) (*cordonv1.GetResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
@@ -79,20 +97,11 @@ func (s *Server) Get(ctx context.Context, req *cordonv1.GetRequest) (*cordonv1.G
 func (s *Server) List(ctx context.Context, req *cordonv1.ListRequest) (*cordonv1.ListResponse, error) {
 	var resp cordonv1.ListResponse
 	for _, box := range s.manager.List(callerOf(ctx)) {
-		if info := box.Info(); (!info.State.IsOver() || req.GetIncludeEnded()) && hasLabels(info.Spec.Labels, req.GetLabels()) {
+		if info := box.Info(); (!info.State.IsOver() || req.GetIncludeEnded()) && spec.HasLabels(info.Spec.Labels, req.GetLabels()) {
 			resp.Sandboxes = append(resp.Sandboxes, sandboxToProto(box, false))
 		}
 	}
 	return &resp, nil
-}
-
-func hasLabels(labels, wanted map[string]string) bool {
-	for key, want := range wanted {
-		if value, ok := labels[key]; !ok || value != want {
-			return false
-		}
-	}
-	return true
 }
 
 // Pause implements the API.

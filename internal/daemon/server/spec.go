@@ -40,11 +40,8 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 
 // specToProto leaves out the values of variables and secrets.
 func specToProto(s spec.Spec) *cordonv1.Spec {
+	s.ForgetValues()
 	p := specWriter()(s)
-	p.Env = spec.NamesOnly(s.Env)
-	for _, secret := range p.GetSecrets() {
-		secret.Headers = spec.NamesOnly(secret.GetHeaders())
-	}
 	p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED
 	if s.FullFilesystem {
 		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL
@@ -117,6 +114,21 @@ func secretToProto(s spec.Secret) *cordonv1.Secret {
 		return &cordonv1.Secret{Source: &cordonv1.Secret_Operator{Operator: s.Operator}, ValueFrom: s.ValueFrom}
 	}
 	return &cordonv1.Secret{Source: &cordonv1.Secret_Value{}, ValueFrom: s.ValueFrom}
+}
+
+func metadataFromProto(p *cordonv1.MetadataChange) spec.MetadataChange {
+	return spec.MetadataChange{
+		Metadata:     spec.Metadata{Labels: p.GetLabels(), Annotations: p.GetAnnotations()},
+		RemoveLabels: p.GetRemoveLabels(), RemoveAnnotations: p.GetRemoveAnnotations(),
+	}
+}
+
+func updateFromProto(metadata *cordonv1.MetadataChange, lifetime *cordonv1.Lifetime) spec.Update {
+	u := spec.Update{Metadata: metadataFromProto(metadata)}
+	if lifetime != nil {
+		u.Lifetime = new(specReader()(&cordonv1.Spec{Lifetime: lifetime}).Lifetime)
+	}
+	return u
 }
 
 func imageFromProto(p *cordonv1.Image) *spec.Image {

@@ -16,12 +16,12 @@ func (s *Server) ListVolumes(ctx context.Context, req *cordonv1.ListVolumesReque
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ListVolumesResponse{Volumes: each(s.manager.Volumes().List(owner), volumeToProto)}, nil
+	return &cordonv1.ListVolumesResponse{Volumes: each(s.manager.Volumes.List(owner), volumeToProto)}, nil
 }
 
 // ResizeVolume implements the API.
 func (s *Server) ResizeVolume(ctx context.Context, req *cordonv1.ResizeVolumeRequest) (*cordonv1.ResizeVolumeResponse, error) {
-	info, err := s.manager.Volumes().Resize(volume.Key{Owner: callerOf(ctx).UID, Name: req.GetName()}, req.GetSizeBytes())
+	info, err := s.manager.Volumes.Resize(volume.Key{Owner: callerOf(ctx).UID, Name: req.GetName()}, req.GetSizeBytes())
 	return &cordonv1.ResizeVolumeResponse{Volume: volumeToProto(info)}, err
 }
 
@@ -31,7 +31,7 @@ func (s *Server) RemoveVolume(ctx context.Context, req *cordonv1.RemoveVolumeReq
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.RemoveVolumeResponse{}, s.manager.Volumes().Remove(volume.Key{Owner: owner, Name: req.GetName()})
+	return &cordonv1.RemoveVolumeResponse{}, s.manager.Volumes.Remove(volume.Key{Owner: owner, Name: req.GetName()})
 }
 
 // ownerToList returns the caller, or nil if it is an admin who asks for everybody's things.

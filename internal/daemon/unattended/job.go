@@ -37,12 +37,15 @@ func (j Job) check() error {
 	var problems errdefs.Problems
 	sp := j.Spec()
 	for field, r := range sp.Credentials() {
-		if r.Secret.Value != "" || r.Secret.Env != "" {
+		if r.Secret.Value != "" || r.Secret.Env != "" || len(r.Headers) > 0 {
 			problems.Addf(field+".secret", "a schedule stores no secret; put it in a file, and give that file in its place")
 		}
 	}
 	if sp.Lifetime.EndsWithClient {
 		problems.Addf("spec.lifetime.ends_with_client", "a scheduled run has no client")
+	}
+	if !sp.Lifetime.EndTime.IsZero() {
+		problems.Addf("spec.lifetime.end_time", "it would hold for every run; give max_age")
 	}
 	for _, label := range []string{scheduleLabel, runLabel} {
 		if _, taken := sp.Labels[label]; taken {

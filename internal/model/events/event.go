@@ -63,6 +63,7 @@ const (
 	TornDown            Reason = "TORN_DOWN"
 	ClientGone          Reason = "CLIENT_GONE"
 	MaxAge              Reason = "MAX_AGE"
+	EndTime             Reason = "END_TIME"
 	Idle                Reason = "IDLE"
 	InitDied            Reason = "INIT_DIED"
 	LaunchFailed        Reason = "LAUNCH_FAILED"

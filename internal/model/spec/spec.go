@@ -5,22 +5,17 @@ package spec
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"math"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
-	"unicode"
 
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
 // Bounds on a request.
 const (
-	MaxLabels      = 64
-	MaxLabelBytes  = 256
 	MinMemoryBytes = 4 << 20
 	MaxPids        = 1 << 22
 	MinCPUs        = 0.01
@@ -90,25 +85,6 @@ type User struct {
 	GID *uint32 `json:"GID"`
 }
 
-// Lifetime holds the conditions that end a sandbox.
-type Lifetime struct {
-	EndsWithClient bool          `json:"EndsWithClient"`
-	MaxAge         time.Duration `json:"MaxAge"`
-	IdleTimeout    time.Duration `json:"IdleTimeout"`
-	EndTime        time.Time     `json:"EndTime,omitzero"`
-	EndAction      EndAction     `json:"EndAction,omitempty"`
-}
-
-// EndAction is what happens at a lifetime's EndTime.
-type EndAction int
-
-// The actions, numbered as in the API.
-const (
-	EndOrStop EndAction = iota
-	EndByTeardown
-	EndByPause
-)
-
 // Normalize makes s canonical and fills in its fixed defaults. It returns what
 // the caller should know about how s was read, and every problem in it.
 func (s *Spec) Normalize() (notices []string, err error) {
@@ -116,7 +92,7 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	if s.Name != "" {
 		CheckName(&problems, "spec.name", s.Name)
 	}
-	checkLabels(&problems, "spec.labels", s.Labels)
+	s.Settings().Metadata.Check(&problems, "spec.")
 	s.normalizeMounts(&problems)
 	s.normalizeImage(&problems)
 	s.checkIsolation(&problems)
@@ -140,8 +116,7 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	if s.User != nil && (s.User.UID == math.MaxUint32 || s.User.GID != nil && *s.User.GID == math.MaxUint32) {
 		problems.Addf("spec.user", "%d is not a valid id", uint32(math.MaxUint32))
 	}
-	checkDuration(&problems, "spec.lifetime.max_age", s.Lifetime.MaxAge)
-	checkDuration(&problems, "spec.lifetime.idle_timeout", s.Lifetime.IdleTimeout)
+	s.Lifetime.check(&problems, "spec.lifetime")
 	return notices, problems.Err()
 }
 
@@ -174,32 +149,25 @@ func CheckName(problems *errdefs.Problems, field, name string) {
 	}
 }
 
-func checkLabels(problems *errdefs.Problems, field string, labels map[string]string) {
-	if len(labels) > MaxLabels {
-		problems.Addf(field, "%d labels; at most %d", len(labels), MaxLabels)
-		return
-	}
-	for _, key := range slices.Sorted(maps.Keys(labels)) {
-		switch value := labels[key]; {
-		case len(key) > 128 || !labelPattern.MatchString(key):
-			problems.Addf(field, "key %.80q: use 1 to 128 letters, digits, '.', '_', '/' or '-'", key)
-		case len(value) > MaxLabelBytes || strings.ContainsFunc(value, unicode.IsControl):
-			problems.Addf(fmt.Sprintf("%s[%q]", field, key), "use at most %d bytes and no control characters", MaxLabelBytes)
-		}
-	}
-}
-
 func checkDuration(problems *errdefs.Problems, field string, d time.Duration) {
 	if d < 0 {
 		problems.Addf(field, "%v is negative", d)
 	}
 }
 
-// NamesOnly returns a copy of variables or headers in which each value is empty.
-func NamesOnly(values map[string]string) map[string]string {
+// namesOnly returns a copy of variables or headers in which each value is empty.
+func namesOnly(values map[string]string) map[string]string {
 	names := maps.Clone(values)
 	for name := range names {
 		names[name] = ""
 	}
 	return names
+}
+
+// ForgetValues drops the values of variables and of header rules, which may be secrets.
+func (s *Spec) ForgetValues() {
+	s.Env, s.Secrets = namesOnly(s.Env), slices.Clone(s.Secrets)
+	for i := range s.Secrets {
+		s.Secrets[i].Headers = namesOnly(s.Secrets[i].Headers)
+	}
 }

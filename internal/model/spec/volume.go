@@ -44,7 +44,7 @@ func (s *Spec) normalizeVolumes(problems *errdefs.Problems, claim func(field str
 	for i := range s.Volumes {
 		v, field := &s.Volumes[i], VolumeField(i)
 		CheckName(problems, field+".name", v.Name)
-		checkLabels(problems, field+".labels", v.Labels)
+		CheckLabels(problems, field+".labels", v.Labels)
 		if v.SizeBytes != 0 {
 			CheckVolumeSize(problems, field+".size_bytes", v.SizeBytes)
 		}

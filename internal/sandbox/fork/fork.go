@@ -71,13 +71,15 @@ func Fork(ctx context.Context, m *sandbox.Manager, who caller.Identity, parent *
 	}
 	r = r.ForFork()
 	// Before the copy, which takes long.
-	sp, err := r.SpecWith(given, running)
+	sp, err := r.SpecWith(disk.ID, given, running)
 	if err == nil {
 		_, err = m.Admit(who, &sp)
 	}
 	if err != nil {
 		return nil, err
 	}
+	// An end time that passes during the copy is the forks' to act on.
+	given.Update.Lifetime = new(sp.Lifetime)
 	forks = make([]*sandbox.Sandbox, count)
 	err = m.Work(ctx, func(ctx context.Context) error {
 		snapshot, err := disk.Copy(ctx, who, disk.ID)
@@ -92,7 +94,7 @@ func Fork(ctx context.Context, m *sandbox.Manager, who caller.Identity, parent *
 			launching.Go(func() {
 				defer func() { <-slots }()
 				if errs[i] = cmp.Or(context.Cause(ctx), fault.At("fork", "launch")); errs[i] == nil {
-					sp, _ := r.SpecWith(given, running) // It has worked above.
+					sp, _ := r.SpecWith(disk.ID, given, running) // It has worked above.
 					// A launch that is abandoned could leave a kept sandbox.
 					forks[i], errs[i] = m.Launch(context.WithoutCancel(ctx), who, sp, sandbox.LaunchOptions{Origin: sandbox.Origin{Record: r, Snapshot: snapshot, Siblings: count}})
 				}

@@ -1,15 +1,18 @@
 package kept
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"maps"
 	"reflect"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/scope"
@@ -32,6 +35,8 @@ type Record struct {
 	// Run counts the starts after the first, those that failed included.
 	Run      int             `json:"run,omitempty"`
 	Counters egress.Counters `json:"counters"`
+	// Paused says that the latest run is paused, or was at its end.
+	Paused bool `json:"paused,omitempty"`
 	// Status says how the last run ended. It is zero if that was not recorded.
 	Status record.Status `json:"status,omitzero"`
 }
@@ -68,7 +73,7 @@ func (d *Disk) Keep(r Record) error {
 	defer d.mu.Unlock()
 	r.Version, r.Owner, r.Base = version, d.owner, d.base
 	// These belong to one run.
-	r.Status, r.Spec.Lifetime.EndsWithClient, r.Spec.Workspace.Journal = record.Status{}, false, ""
+	r.Status, r.Paused, r.Spec.Lifetime.EndsWithClient, r.Spec.Workspace.Journal = record.Status{}, false, false, ""
 	takeReserve(d.mount)
 	if _, has := d.Record(); has {
 		return d.Update(func(old *Record) { *old = clone(r) })
@@ -105,6 +110,43 @@ func (d *Disk) Update(change func(*Record)) error {
 	}
 	d.record = &r
 	return nil
+}
+
+// saveCountersEvery bounds the traffic of a running command that a power failure leaves uncounted.
+const saveCountersEvery = 10 * time.Second
+
+// FollowCounters records a kept sandbox's counters at each prompt, and now and then, until
+// life ends. wait returns after that. d may be nil.
+func (d *Disk) FollowCounters(life context.Context, prompt <-chan struct{}, read func() (egress.Counters, error)) (wait func()) {
+	var running sync.WaitGroup
+	if stored, _ := d.Record(); stored.Spec.Keep {
+		running.Go(func() {
+			for saved := stored.Counters; life.Err() == nil; {
+				select {
+				case <-life.Done():
+				case <-prompt:
+				case <-time.After(saveCountersEvery):
+				}
+				if now, err := read(); err == nil && !reflect.DeepEqual(now, saved) && d.Update(func(r *Record) { r.Counters = now }) == nil {
+					saved = now
+				}
+			}
+		})
+	}
+	return running.Wait
+}
+
+// SetSettings records a sandbox's new labels, annotations and lifetime. d may be nil.
+func (d *Disk) SetSettings(to spec.Settings) error {
+	to.Lifetime.EndsWithClient = false // It belongs to one run.
+	return d.Update(func(r *Record) { r.Spec.SetSettings(to) })
+}
+
+// EndsWhileStopped reports whether a sandbox that has stopped for a reason is to be torn down at its end
+// time. One that a caller had stopped or paused is not, and a start that failed changes nothing about that.
+func (d *Disk) EndsWhileStopped(why events.Reason) bool {
+	r, _ := d.Record()
+	return r.Spec.Lifetime.EndAction == spec.EndByTeardown && !r.Paused && why != events.StopAsked && why != events.LaunchFailed
 }
 
 // Begin takes the spec of a launch that goes on from the record, once that has been admitted. It
@@ -187,11 +229,19 @@ type Given struct {
 	Secrets map[string]spec.Secret
 	// Remotes replace the secrets for git remotes that have the same names, or are added.
 	Remotes []spec.Route
+	Update  spec.Update
 }
 
-// SpecWith returns the record's spec with its secrets. running are those of a sandbox that still has them.
-func (r Record) SpecWith(given Given, running []route.Route) (spec.Spec, error) {
+// SpecWith returns the spec of a start or a fork of the sandbox with an id. running are its secrets, if it still has them.
+func (r Record) SpecWith(id string, given Given, running []route.Route) (spec.Spec, error) {
 	sp := clone(r.Spec)
+	settings, err := given.Update.Apply(sp.Settings())
+	if err == nil && given.Update.Lifetime == nil {
+		err = sp.Lifetime.CheckNotPassed(time.Now(), id)
+	}
+	if sp.SetSettings(settings); err != nil {
+		return sp, err
+	}
 	var problems errdefs.Problems
 	if given.DiskBytes != 0 {
 		if sp.DiskBytes = given.DiskBytes; sp.DiskBytes < r.Spec.DiskBytes {

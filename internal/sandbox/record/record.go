@@ -3,6 +3,8 @@
 package record
 
 import (
+	"fmt"
+	"maps"
 	"net/netip"
 	"path"
 	"strings"
@@ -25,6 +27,8 @@ import (
 var (
 	Requests = keeper.Record[Request]{Name: "launch", Version: 2}
 	Statuses = keeper.Record[Status]{Name: "status", Version: 1}
+	// Updates has the settings that have replaced those of the request's spec, if any have.
+	Updates = keeper.Record[spec.Settings]{Name: "updated", Version: 1}
 	// Launches is the last that a launch writes, so it says that the launch succeeded.
 	Launches = keeper.Record[Launched]{Name: "launched", Version: 1}
 )
@@ -85,6 +89,24 @@ func (l *Launched) Resolve(sp *spec.Spec, name string) string {
 		return path.Join(l.ImageDir, name)
 	}
 	return sp.Inside(name)
+}
+
+// BaseEnvironment returns the variables that a command has before those that the launch, the spec or the command add.
+func (l *Launched) BaseEnvironment(sp *spec.Spec, c spec.Command) map[string]string {
+	env := map[string]string{"PATH": spec.DefaultPath, "HOME": l.Account.Home, "USER": l.Account.Name, "LANG": "C.UTF-8"}
+	maps.Copy(env, l.ImageEnv)
+	if c.User != "" {
+		// Init adds that user's.
+		delete(env, "HOME")
+		delete(env, "USER")
+	}
+	if c.Terminal != nil {
+		env["TERM"] = "xterm-256color"
+	}
+	if sp.HasBroker() {
+		env["CORDON_BROKER_URL"] = fmt.Sprintf("http://127.0.0.1:%d", egress.BrokerPort)
+	}
+	return env
 }
 
 // HostTree is a directory of the host's that the sandbox is shown.

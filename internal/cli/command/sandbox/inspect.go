@@ -93,6 +93,7 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	t.Field("Created", output.LocalTime(s.GetCreateTime()))
 	t.Field(output.Choose(s.GetState() == cordonv1.SandboxState_SANDBOX_STATE_STOPPED, "Stopped", "Ended"), output.LocalTime(s.GetEndTime()))
 	t.Field("Labels", output.LabelList(s.GetLabels()))
+	t.Field("Annotations", strings.Join(slices.Sorted(maps.Keys(spec.GetAnnotations())), " "))
 	if size := spec.GetDiskBytes(); size != 0 || spec.GetKeep() {
 		t.Field("Disk", output.Choose(size != 0, specfile.FormatSize(size), "of the default size")+output.Choose(spec.GetKeep(), ", kept", ""))
 	}
@@ -113,6 +114,9 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	life := spec.GetLifetime()
 	t.Field("Ends", output.Choose(life.GetEndsWithClient(), "with its client", ""),
 		output.Durationf("at the age of %v", life.GetMaxAge()), output.Durationf("after %v idle", life.GetIdleTimeout()))
+	if action := life.GetEndAction(); life.GetEndTime() != nil {
+		t.Field("End time", output.LocalTime(life.GetEndTime())+output.Choose(action == 0, "", " ("+output.EnumName(action)+")"))
+	}
 	t.Field("Notices", s.GetNotices()...)
 }
 

@@ -1,5 +1,5 @@
 // Package sandbox has the supctl commands for a sandbox's life cycle: launch, teardown,
-// stop, start, fork, pause, resume, ls, inspect and stats. It runs with the user's rights.
+// stop, start, fork, pause, resume, update, ls, inspect and stats. It runs with the user's rights.
 package sandbox
 
 import (
@@ -69,7 +69,7 @@ func PauseCommand(sess *session.Session) *cobra.Command {
 	return sess.ForEach(&cobra.Command{
 		Use:     "pause ID...",
 		Short:   "Freeze the commands in sandboxes",
-		Long:    "Pause freezes each sandbox's commands, and refuses new ones until resume.\nTimeouts and lifetimes keep running.",
+		Long:    "Pause freezes each sandbox's commands, and refuses new ones until resume.\nTimeouts and lifetimes keep running, but for --end-time.",
 		Example: "  supctl pause dev",
 	}, (*client.Sandbox).Pause)
 }
@@ -95,9 +95,7 @@ func LsCommand(sess *session.Session) *cobra.Command {
 	filter, asJSON := &cordonv1.ListRequest{}, cmdline.OutputFlag(cmd)
 	quiet := cmd.Flags().BoolP("quiet", "q", false, "print only ids")
 	cmd.Flags().BoolVarP(&filter.IncludeEnded, "all", "a", false, "include ended and failed sandboxes that are still on record")
-	cmd.Flags().Var(cmdline.Func(func(value string) error {
-		return cmdline.AddEntry(&filter.Labels, cmdline.ParseLabel, value)
-	}), "label", "only sandboxes labelled `K=V`; repeatable")
+	specflag.AddLabels(cmd, &filter.Labels, "only sandboxes labelled `K=V`; repeatable")
 	cmd.MarkFlagsMutuallyExclusive("quiet", "output")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		sandboxes, err := sess.Client.List(cmd.Context(), filter)
