@@ -143,11 +143,6 @@ func RequestID(id string) LaunchOption {
 	return func(r *cordonv1.LaunchRequest) { r.RequestId = id }
 }
 
-// RequestDigest makes a retry with the same [RequestID] count as the same request if it has this digest, whatever its spec.
-func RequestDigest(digest string) LaunchOption {
-	return func(r *cordonv1.LaunchRequest) { r.RequestDigest = digest }
-}
-
 // Launch builds a sandbox, or fails and leaves nothing. Host paths in spec must
 // be absolute. The sandbox outlives ctx.
 func (c *Client) Launch(ctx context.Context, spec *cordonv1.Spec, options ...LaunchOption) (*Sandbox, error) {

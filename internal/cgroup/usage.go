@@ -13,6 +13,8 @@ type Usage struct {
 	// cache and kernel memory charged to the group. The peak can pass the limit,
 	// which the kernel waives for a process that it has begun to kill.
 	PeakMemoryBytes, MemoryBytes uint64
+	// PageCacheBytes is the part of MemoryBytes that caches files. Only a sandbox has it.
+	PageCacheBytes uint64 `json:",omitempty"`
 	// Pids is the present number of processes and threads.
 	Pids uint64
 	// OOMKills counts processes ended for lack of memory, the group's or the host's.
@@ -83,7 +85,20 @@ func (s *Sandbox) Usage() (Usage, error) {
 	if u.OOMKills, err = s.oomKills(); err != nil {
 		return Usage{}, err
 	}
-	return u, nil
+	u.PageCacheBytes, err = s.work.pageCache()
+	return u, err
+}
+
+// pageCache leaves out the files of a tmpfs, which the kernel cannot drop.
+func (g Group) pageCache() (uint64, error) {
+	stat, err := read(g.Memory + "/memory.stat")
+	cacheKey, sharedKey := "total_cache", "total_shmem"
+	if g.memoryOnV2() {
+		cacheKey, sharedKey = "file", "shmem"
+	}
+	cache, cacheErr := parseKey(stat, cacheKey)
+	shared, sharedErr := parseKey(stat, sharedKey)
+	return cache - min(cache, shared), errors.Join(err, cacheErr, sharedErr)
 }
 
 func (s *Sandbox) oomKills() (uint64, error) {

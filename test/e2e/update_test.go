@@ -125,17 +125,51 @@ func TestEndTimeEndsStopsTearsDownOrPausesASandbox(t *testing.T) {
 	wantKeptDirs(t, s, 4)
 }
 
-func TestRequestDigestDecidesWhetherALaunchIsARepeat(t *testing.T) {
-	c, ctx := harness.Start(t).Client(), harness.Context(t)
-	launch := func(seed, digest string) (*client.Sandbox, error) {
-		return c.Launch(ctx, &cordonv1.Spec{Annotations: map[string]string{"seed": seed}}, client.RequestID("once"), client.RequestDigest(digest))
-	}
-	first, err := launch("1", "a")
+func TestSnapshotsLabelsAndAnnotationsCanChangeAndTravelThroughARegistry(t *testing.T) {
+	reference := harness.StartRegistry(t, "registry.wild.test") + "/team/labelled:v1"
+	from, to, ctx := imageSupervisor(t, ""), imageSupervisor(t, ""), harness.Context(t)
+	box, large := from.Launch("--disk", "8MiB", "--label", "own=1"), strings.Repeat("\x01", 255<<10)
+	from.Supctl("snapshot", "save", box.ID, "bad", "--label", "a b=1").WantCode(125).WantErr("labels")
+	from.Supctl("snapshot", "save", box.ID, "plain").OK()
+	from.Supctl("snapshot", "save", box.ID, "ready", "--label", "team=a", "--label", "draft=1", "--annotation", "note=x").OK()
+	from.Supctl("snapshot", "update", "ready", "--remove-label", "draft").OK()
+	from.As(harness.Bob).Supctl("snapshot", "update", "ready", "--label", "team=b").WantCode(125).WantErr("no snapshot")
+	_, err := from.Client().UpdateSnapshot(ctx, "ready", &cordonv1.MetadataChange{Annotations: map[string]string{"large": large}})
 	harness.Check(t, err)
-	if again, err := launch("2", "a"); err != nil || again.ID() != first.ID() {
-		t.Errorf("a repeat gave %v, %v", again, err)
+	from.Restart()
+	from.Supctl("snapshot", "push", "ready", reference).OK()
+	to.Supctl("snapshot", "pull", reference, "ready", "--label", "team=b").OK()
+	for team, s := range map[string]*harness.Supervisor{"a": from, "b": to} {
+		labels := map[string]string{"team": team}
+		found, err := s.Client().Snapshots(ctx, &cordonv1.ListSnapshotsRequest{Labels: labels})
+		if err != nil || len(found) != 1 || !maps.Equal(found[0].GetLabels(), labels) || !maps.Equal(found[0].GetAnnotations(), map[string]string{"note": "x", "large": large}) {
+			t.Errorf("team %s has %.300v: %v", team, fmt.Sprint(found), err)
+		}
+		s.Sh("true", "--from", "ready").OK()
 	}
-	if _, err := launch("1", "b"); !errors.Is(err, client.ErrAlreadyExists) {
-		t.Errorf("another request gave %v", err)
+}
+
+func TestVolumeCanBeMadeBeforeItsFirstUseAndFoundByLabel(t *testing.T) {
+	s := harness.Start(t)
+	for _, c := range []harness.Caller{s.Caller, s.As(harness.Root)} {
+		c.Supctl("volume", "create", "data", "16MiB", "--label", "team=a").OK()
+		c.Supctl("volume", "create", "other", "8MiB").OK()
+		c.Supctl("volume", "create", "data").WantCode(125).WantErr("already")
+		c.Supctl("volume", "create", "../up").WantCode(125).WantErr("name")
+		c.Sh("echo kept >/data/f", "--volume", "data:/data").OK()
+		c.Sh("cat /data/f", "--volume", "data:/data").WantOut("kept\n")
+		found := harness.JSON[cordonv1.ListVolumesResponse](c.Supctl("volume", "ls", "--label", "team=a", "-o", "json")).GetVolumes()
+		if len(found) != 1 || found[0].GetName() != "data" || found[0].GetSizeBytes() != 16<<20 || !found[0].GetFixedSize() {
+			t.Errorf("found %v", found)
+		}
+	}
+}
+
+func TestUsageCountsTheDiskAndThePageCache(t *testing.T) {
+	box := harness.Start(t).Launch("--disk", "64MiB")
+	box.Sh("head -c 20M /dev/urandom >f; head -c 20M /dev/urandom >/dev/shm/f; sync f").OK()
+	u := harness.JSON[cordonv1.Usage](box.Supctl("stats", "-o", "json"))
+	if u.GetDiskUsedBytes()>>20 != 20 || u.GetDiskTotalBytes()>>20 < 50 || u.GetDiskTotalBytes()>>20 > 64 || u.GetPageCacheBytes() == 0 || u.GetPageCacheBytes() > u.GetMemoryBytes()-19<<20 {
+		t.Errorf("got %v", u)
 	}
 }

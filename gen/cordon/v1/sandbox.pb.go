@@ -1726,7 +1726,7 @@ type Usage struct {
 	OomKills uint32 `protobuf:"varint,6,opt,name=oom_kills,json=oomKills,proto3" json:"oom_kills,omitempty"`
 	// Forks refused by the sandbox's pid limit.
 	PidLimitHits uint32 `protobuf:"varint,7,opt,name=pid_limit_hits,json=pidLimitHits,proto3" json:"pid_limit_hits,omitempty"`
-	// The part of memory_bytes that caches files.
+	// The part of memory_bytes that caches files on disks. Zero in a command's usage.
 	PageCacheBytes uint64 `protobuf:"varint,8,opt,name=page_cache_bytes,json=pageCacheBytes,proto3" json:"page_cache_bytes,omitempty"`
 	// The room that the files on the sandbox's disk take. Zero in a command's usage, and without a disk.
 	DiskUsedBytes uint64 `protobuf:"varint,9,opt,name=disk_used_bytes,json=diskUsedBytes,proto3" json:"disk_used_bytes,omitempty"`

@@ -29,10 +29,7 @@ type LaunchRequest struct {
 	NoWait bool `protobuf:"varint,2,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
 	// Makes the call safe to retry: while the sandbox that this id launched is
 	// on record, the same request returns it. At most 128 bytes.
-	RequestId string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// What a retry must repeat, in place of the spec, to count as the same request. It is for a client
-	// whose spec has a time or a random value in it. At most 128 bytes. Default: the spec is compared.
-	RequestDigest string `protobuf:"bytes,4,opt,name=request_digest,json=requestDigest,proto3" json:"request_digest,omitempty"`
+	RequestId     string `protobuf:"bytes,3,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -84,13 +81,6 @@ func (x *LaunchRequest) GetNoWait() bool {
 func (x *LaunchRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
-	}
-	return ""
-}
-
-func (x *LaunchRequest) GetRequestDigest() string {
-	if x != nil {
-		return x.RequestDigest
 	}
 	return ""
 }
@@ -3544,13 +3534,12 @@ var File_cordon_v1_supervisor_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\n" +
-	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x18cordon/v1/snapshot.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"\x93\x01\n" +
+	"\x1acordon/v1/supervisor.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/changes.proto\x1a\x17cordon/v1/command.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/files.proto\x1a\x13cordon/v1/git.proto\x1a\x15cordon/v1/image.proto\x1a\x19cordon/v1/isolation.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x18cordon/v1/snapshot.proto\x1a\x16cordon/v1/volume.proto\x1a\x1egoogle/protobuf/duration.proto\"l\n" +
 	"\rLaunchRequest\x12#\n" +
 	"\x04spec\x18\x01 \x01(\v2\x0f.cordon.v1.SpecR\x04spec\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x03 \x01(\tR\trequestId\x12%\n" +
-	"\x0erequest_digest\x18\x04 \x01(\tR\rrequestDigest\">\n" +
+	"request_id\x18\x03 \x01(\tR\trequestId\">\n" +
 	"\x0eLaunchResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"+\n" +
 	"\x0fTeardownRequest\x12\x18\n" +

@@ -70,7 +70,7 @@ func (s *Server) SaveSnapshot(ctx context.Context, req *cordonv1.SaveSnapshotReq
 	if err != nil {
 		return nil, err
 	}
-	snapshot, err := fork.Save(ctx, s.manager, callerOf(ctx), box, req.GetName())
+	snapshot, err := fork.Save(ctx, s.manager, callerOf(ctx), box, req.GetName(), spec.Metadata{Labels: req.GetLabels(), Annotations: req.GetAnnotations()})
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +83,16 @@ func (s *Server) ListSnapshots(ctx context.Context, req *cordonv1.ListSnapshotsR
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ListSnapshotsResponse{Snapshots: each(s.manager.Kept.Snapshots(owner), snapshotToProto)}, nil
+	return &cordonv1.ListSnapshotsResponse{Snapshots: each(s.manager.Kept.Snapshots(owner, req.GetLabels()), snapshotToProto)}, nil
+}
+
+// UpdateSnapshot implements the API.
+func (s *Server) UpdateSnapshot(ctx context.Context, req *cordonv1.UpdateSnapshotRequest) (*cordonv1.UpdateSnapshotResponse, error) {
+	snapshot, err := s.manager.Kept.UpdateSnapshot(callerOf(ctx).UID, req.GetName(), metadataFromProto(req.GetMetadata()))
+	if err != nil {
+		return nil, err
+	}
+	return &cordonv1.UpdateSnapshotResponse{Snapshot: snapshotToProto(snapshot)}, nil
 }
 
 // RemoveSnapshot implements the API.
@@ -112,7 +121,7 @@ func (s *Server) PushSnapshot(ctx context.Context, req *cordonv1.PushSnapshotReq
 
 // ImportSnapshot implements the API.
 func (s *Server) ImportSnapshot(ctx context.Context, req *cordonv1.ImportSnapshotRequest) (*cordonv1.ImportSnapshotResponse, error) {
-	snapshot, err := s.manager.Kept.Import(callerOf(ctx).UID, req.GetDigest(), req.GetName())
+	snapshot, err := s.manager.Kept.Import(callerOf(ctx).UID, req.GetDigest(), req.GetName(), metadataFromProto(req.GetMetadata()))
 	if err != nil {
 		return nil, err
 	}
@@ -121,6 +130,7 @@ func (s *Server) ImportSnapshot(ctx context.Context, req *cordonv1.ImportSnapsho
 
 func snapshotToProto(s *kept.Snapshot) *cordonv1.Snapshot {
 	p := &cordonv1.Snapshot{Name: s.Name, OwnerUid: s.Owner(), CreateTime: timestamppb.New(s.Created), Source: s.Source, SizeBytes: s.Bytes()}
+	p.Labels, p.Annotations = s.Metadata.Labels, s.Metadata.Annotations
 	if image := s.Base.Image; image != nil {
 		p.Image, p.Root = cmp.Or(image.Source, image.Reference), image.Root
 	}

@@ -27,12 +27,7 @@ func (s *Server) Launch(ctx context.Context, req *cordonv1.LaunchRequest) (*cord
 	if len(opts.RequestID) > maxRequestID {
 		return nil, invalid("request_id", "%d bytes; at most %d", len(opts.RequestID), maxRequestID)
 	}
-	switch digest := req.GetRequestDigest(); {
-	case len(digest) > maxRequestID || digest != "" && opts.RequestID == "":
-		return nil, invalid("request_digest", "give at most %d bytes, and only with request_id", maxRequestID)
-	case digest != "":
-		opts.Fingerprint = sha256.Sum256([]byte("\x00" + digest)) // No encoded spec begins so.
-	case opts.RequestID != "":
+	if opts.RequestID != "" {
 		encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(req.GetSpec())
 		if err != nil {
 			return nil, err
@@ -129,7 +124,10 @@ func (s *Server) GetUsage(ctx context.Context, req *cordonv1.GetUsageRequest) (*
 		return nil, err
 	}
 	usage, err := box.Usage(ctx)
-	return &cordonv1.GetUsageResponse{Usage: usageToProto(usage)}, err
+	p := usageToProto(usage)
+	used, free := box.Disk().Usage()
+	p.DiskUsedBytes, p.DiskTotalBytes = used, used+free
+	return &cordonv1.GetUsageResponse{Usage: p}, err
 }
 
 // GetIsolation implements the API.

@@ -162,7 +162,7 @@ func reasonToProto(reason events.Reason) cordonv1.EventReason {
 func usageToProto(u backend.Usage) *cordonv1.Usage {
 	return &cordonv1.Usage{
 		UserCpu: durationpb.New(u.UserCPU), SystemCpu: durationpb.New(u.SystemCPU),
-		PeakMemoryBytes: u.PeakMemoryBytes, MemoryBytes: u.MemoryBytes,
+		PeakMemoryBytes: u.PeakMemoryBytes, MemoryBytes: u.MemoryBytes, PageCacheBytes: u.PageCacheBytes,
 		Pids: uint32(u.Pids), OomKills: uint32(u.OOMKills), PidLimitHits: uint32(u.PidLimitHits),
 	}
 }

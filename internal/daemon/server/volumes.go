@@ -10,13 +10,19 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/volume"
 )
 
+// CreateVolume implements the API.
+func (s *Server) CreateVolume(ctx context.Context, req *cordonv1.CreateVolumeRequest) (*cordonv1.CreateVolumeResponse, error) {
+	info, err := s.manager.Volumes.Create(callerOf(ctx), req.GetName(), req.GetSizeBytes(), req.GetLabels())
+	return &cordonv1.CreateVolumeResponse{Volume: volumeToProto(info)}, err
+}
+
 // ListVolumes implements the API.
 func (s *Server) ListVolumes(ctx context.Context, req *cordonv1.ListVolumesRequest) (*cordonv1.ListVolumesResponse, error) {
 	owner, err := ownerToList(ctx, req.GetAllOwners(), "volumes")
 	if err != nil {
 		return nil, err
 	}
-	return &cordonv1.ListVolumesResponse{Volumes: each(s.manager.Volumes.List(owner), volumeToProto)}, nil
+	return &cordonv1.ListVolumesResponse{Volumes: each(s.manager.Volumes.List(owner, req.GetLabels()), volumeToProto)}, nil
 }
 
 // ResizeVolume implements the API.

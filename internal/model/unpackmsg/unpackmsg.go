@@ -87,12 +87,15 @@ func (c Config) Check() error {
 			return fmt.Errorf("its environment has %.100q, which is not NAME=value", entry)
 		}
 	}
+	labels := 0
 	for key, value := range c.Labels {
-		size += len(key) + len(value) + 1
+		labels += len(key) + len(value) + 1
 	}
 	switch dir := c.WorkingDir; {
 	case size > MaxConfigBytes:
-		return fmt.Errorf("its environment and labels have %d bytes; at most %d", size, MaxConfigBytes)
+		return fmt.Errorf("its environment has %d bytes; at most %d", size, MaxConfigBytes)
+	case labels > MaxLabelBytes:
+		return fmt.Errorf("its labels have %d bytes; at most %d", labels, MaxLabelBytes)
 	case dir != "" && (dir != path.Join("/", dir) || len(dir) > MaxText || strings.Contains(dir, "\x00")):
 		return fmt.Errorf("its working directory %.100q is not a clean, absolute path of at most %d bytes", dir, MaxText)
 	}
@@ -181,10 +184,12 @@ const (
 	MaxText = 1024
 	// MaxConfigBytes bounds the texts of a Config together.
 	MaxConfigBytes = 256 << 10
+	// MaxLabelBytes bounds the labels that are kept. A snapshot's labels and annotations fit.
+	MaxLabelBytes = 320 << 10
 	// MaxLayers bounds Manifest.Layers. Docker allows 127.
 	MaxLayers = 1024
 	// MaxReplyBytes bounds a Reply, however JSON escapes it.
-	MaxReplyBytes = 8 * MaxConfigBytes
+	MaxReplyBytes = 8 * (MaxConfigBytes + MaxLabelBytes)
 )
 
 // Clip cuts a text to MaxText.

@@ -185,3 +185,11 @@ func Withheld(mount *os.File) uint64 {
 
 // DropBallast frees the blocks that were withheld in a mount of a lasting image, if any were.
 func DropBallast(mount *os.File) error { return os.RemoveAll(fdPath(mount) + "/" + ballastName) }
+
+// Usage returns the bytes that the files take in a mount of a lasting image, and how many more they can have now.
+func Usage(mount *os.File) (used, free uint64) {
+	var stat unix.Statfs_t
+	_ = unix.Fstatfs(int(mount.Fd()), &stat) // It does not fail for ext4.
+	used = (stat.Blocks - stat.Bfree) * ext4.BlockSize
+	return used - min(used, Withheld(mount)), stat.Bavail * ext4.BlockSize
+}

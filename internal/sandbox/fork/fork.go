@@ -9,6 +9,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox"
@@ -41,14 +42,14 @@ func source(ctx context.Context, who caller.Identity, s *sandbox.Sandbox) (*kept
 }
 
 // Save stores a snapshot of one of who's sandboxes, running or stopped, under a name.
-func Save(ctx context.Context, m *sandbox.Manager, who caller.Identity, s *sandbox.Sandbox, name string) (snapshot *kept.Snapshot, _ error) {
+func Save(ctx context.Context, m *sandbox.Manager, who caller.Identity, s *sandbox.Sandbox, name string, metadata spec.Metadata) (snapshot *kept.Snapshot, _ error) {
 	disk, r, err := source(ctx, who, s)
 	if err != nil {
 		return nil, err
 	}
 	defer s.MarkBusy()()
 	err = m.Work(ctx, func(ctx context.Context) (err error) {
-		snapshot, err = disk.Save(ctx, who, cmp.Or(r.Spec.Name, disk.ID), name)
+		snapshot, err = disk.Save(ctx, who, cmp.Or(r.Spec.Name, disk.ID), name, metadata)
 		return err
 	})
 	return snapshot, err

@@ -266,6 +266,19 @@ func (d *Disk) remount() (err error) {
 	return err
 }
 
+// Usage is [disk.Usage] for a sandbox that runs. It returns zeros if that has no disk, and d may be nil.
+func (d *Disk) Usage() (used, free uint64) {
+	if d == nil {
+		return 0, 0
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.mount == nil {
+		return 0, 0
+	}
+	return disk.Usage(d.mount)
+}
+
 // Close makes the sandbox's files durable, and gives back the room that they do not take. None of its processes may be left.
 func (d *Disk) Close() error {
 	d.mu.Lock()

@@ -3,6 +3,7 @@ package kept
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
@@ -16,6 +17,8 @@ const (
 	versionLabel = image.SnapshotLabel
 	// rootLabel says what the layer holds, and has one of the values below.
 	rootLabel = "cordon.snapshot.root"
+	// These are followed by the key of one of the snapshot's own labels or annotations.
+	labelPrefix, annotationPrefix = "cordon.snapshot.label.", "cordon.snapshot.annotation."
 
 	privateDirs = "host"
 	plainImage  = "image"
@@ -41,6 +44,11 @@ func (s *Snapshot) withTree(use func(image.Tree) error) error {
 		}
 	}
 	tree.Config.Labels = map[string]string{versionLabel: fmt.Sprint(version), rootLabel: kind}
+	for prefix, values := range map[string]map[string]string{labelPrefix: s.Metadata.Labels, annotationPrefix: s.Metadata.Annotations} {
+		for key, value := range values {
+			tree.Config.Labels[prefix+key] = value
+		}
+	}
 	var err error
 	if tree.Dir, err = s.tree(); err != nil {
 		return err
@@ -74,8 +82,8 @@ func (s *Snapshot) flatten(ctx context.Context, owner caller.Identity) (*Snapsho
 }
 
 // Import makes a snapshot of one of the owner's images, which Push has made.
-func (s *Store) Import(owner uint32, digest, name string) (*Snapshot, error) {
-	return s.name(owner, name, func() (*Snapshot, error) {
+func (s *Store) Import(owner uint32, digest, name string, change spec.MetadataChange) (*Snapshot, error) {
+	return s.name(owner, name, change, func() (*Snapshot, error) {
 		return s.newSnapshot(owner, digest, func(snapshot *Snapshot) error {
 			if digest == "" {
 				return errdefs.New(errdefs.InvalidArgument, "digest", "give that of an image which %w has returned", advice.Call("PullImage", ""))
@@ -86,7 +94,7 @@ func (s *Store) Import(owner uint32, digest, name string) (*Snapshot, error) {
 				snapshot.Source = names[len(names)-1].Name
 			}
 			labels := snapshot.lease.Config.Labels
-			snapshot.Base.Digest = digest
+			snapshot.Base.Digest, snapshot.Metadata = digest, spec.Metadata{Labels: beneath(labels, labelPrefix), Annotations: beneath(labels, annotationPrefix)}
 			switch kind := labels[rootLabel]; {
 			case labels[versionLabel] == "":
 				return errdefs.New(errdefs.InvalidArgument, "", "%s is an image, and no snapshot; launch from it with %w", snapshot.Source, advice.Field("image", ""))
@@ -98,4 +106,15 @@ func (s *Store) Import(owner uint32, digest, name string) (*Snapshot, error) {
 			return nil
 		})
 	})
+}
+
+// beneath returns the labels whose keys begin with prefix, without it.
+func beneath(labels map[string]string, prefix string) map[string]string {
+	found := map[string]string{}
+	for key, value := range labels {
+		if rest, ok := strings.CutPrefix(key, prefix); ok {
+			found[rest] = value
+		}
+	}
+	return found
 }

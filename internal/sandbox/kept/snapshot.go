@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/quota"
+	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
 const (
@@ -30,7 +31,7 @@ const (
 	maxLayers = 16
 )
 
-// A Snapshot is a sandbox's files at one instant. It never changes.
+// A Snapshot is a sandbox's files at one instant. It never changes: UpdateSnapshot puts another value in its place.
 type Snapshot struct {
 	SnapshotRecord
 	directory
@@ -42,8 +43,9 @@ type SnapshotRecord struct {
 	Name    string    `json:"name"`
 	Created time.Time `json:"created"`
 	// Source is the name or the id of its sandbox, or the name of the image that it was pulled as.
-	Source string `json:"source"`
-	Base   Base   `json:"base"`
+	Source   string        `json:"source"`
+	Base     Base          `json:"base"`
+	Metadata spec.Metadata `json:"metadata,omitzero"`
 }
 
 type snapshotKey struct {
@@ -117,12 +119,12 @@ func (s *Store) Snapshot(owner uint32, name string) (*Snapshot, error) {
 	return nil, notFound(name)
 }
 
-// Snapshots returns one owner's snapshots, or with nil everybody's, by owner and name.
-func (s *Store) Snapshots(owner *uint32) (list []*Snapshot) {
+// Snapshots returns one owner's snapshots, or with nil everybody's, by owner and name. Each has all of labels.
+func (s *Store) Snapshots(owner *uint32, labels map[string]string) (list []*Snapshot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for key, snapshot := range s.snapshots {
-		if snapshot != nil && (owner == nil || key.owner == *owner) {
+		if snapshot != nil && (owner == nil || key.owner == *owner) && spec.HasLabels(snapshot.Metadata.Labels, labels) {
 			list = append(list, snapshot)
 		}
 	}
@@ -130,8 +132,27 @@ func (s *Store) Snapshots(owner *uint32) (list []*Snapshot) {
 	return list
 }
 
+// UpdateSnapshot changes a snapshot's labels and annotations.
+func (s *Store) UpdateSnapshot(owner uint32, name string, change spec.MetadataChange) (*Snapshot, error) {
+	s.updating.Lock()
+	defer s.updating.Unlock()
+	old, err := s.Snapshot(owner, name)
+	if err != nil {
+		return nil, err
+	}
+	next := *old
+	if next.Metadata, err = change.Apply(old.Metadata, "metadata."); err != nil {
+		return nil, err
+	} else if err := state.CommitAgain(next.path, next.SnapshotRecord); err != nil {
+		return nil, fmt.Errorf("save the record of snapshot %s: %w", name, err)
+	}
+	s.settle(snapshotKey{owner, name}, &next)
+	return &next, nil
+}
+
 // RemoveSnapshot deletes a snapshot. What was made from it is unharmed.
 func (s *Store) RemoveSnapshot(owner uint32, name string) error {
+	s.updating.Lock()
 	s.mu.Lock()
 	key := snapshotKey{owner, name}
 	snapshot := s.snapshots[key]
@@ -139,6 +160,7 @@ func (s *Store) RemoveSnapshot(owner uint32, name string) error {
 		s.snapshots[key] = nil
 	}
 	s.mu.Unlock()
+	s.updating.Unlock()
 	if snapshot == nil {
 		return notFound(name)
 	}
@@ -159,8 +181,8 @@ func (s *Store) settle(key snapshotKey, snapshot *Snapshot) {
 	}
 }
 
-// name claims a name, calls build, and stores the snapshot that it returns under that name.
-func (s *Store) name(owner uint32, name string, build func() (*Snapshot, error)) (snapshot *Snapshot, err error) {
+// name claims a name, calls build, and stores the snapshot that it returns under that name, with a change to its metadata.
+func (s *Store) name(owner uint32, name string, change spec.MetadataChange, build func() (*Snapshot, error)) (snapshot *Snapshot, err error) {
 	var problems errdefs.Problems
 	if spec.CheckName(&problems, "name", name); len(problems) > 0 {
 		return nil, problems
@@ -182,7 +204,10 @@ func (s *Store) name(owner uint32, name string, build func() (*Snapshot, error))
 		return nil, err
 	}
 	snapshot.Name = name
-	if err := fault.Run("snapshot", []fault.Step{{Name: "write the record", Do: func() error { return snapshot.commit(snapshot.SnapshotRecord) }}}); err != nil {
+	if snapshot.Metadata, err = change.Apply(snapshot.Metadata, "metadata."); err == nil {
+		err = fault.Run("snapshot", []fault.Step{{Name: "write the record", Do: func() error { return snapshot.commit(snapshot.SnapshotRecord) }}})
+	}
+	if err != nil {
 		snapshot.Discard()
 		return nil, err
 	}
@@ -204,8 +229,12 @@ func (s *Store) newSnapshot(owner uint32, source string, fill func(*Snapshot) er
 }
 
 // Save is Copy for a snapshot that is stored under a name.
-func (d *Disk) Save(ctx context.Context, owner caller.Identity, source, name string) (*Snapshot, error) {
-	return d.store.name(d.owner, name, func() (*Snapshot, error) { return d.Copy(ctx, owner, source) })
+func (d *Disk) Save(ctx context.Context, owner caller.Identity, source, name string, metadata spec.Metadata) (*Snapshot, error) {
+	var problems errdefs.Problems
+	if metadata.Check(&problems, ""); len(problems) > 0 {
+		return nil, problems
+	}
+	return d.store.name(d.owner, name, spec.MetadataChange{Metadata: metadata}, func() (*Snapshot, error) { return d.Copy(ctx, owner, source) })
 }
 
 // Copy returns a snapshot of the sandbox's files, which has no name and needs Discard. source names the sandbox.

@@ -64,6 +64,8 @@ type Store struct {
 	stateDir string
 	// copies lets each owner copy one disk at a time, so that each copy sees what room is left.
 	copies quota.Queue
+	// updating orders the changes to snapshots' records with their removal. It comes before mu.
+	updating sync.Mutex
 
 	mu sync.Mutex
 	// disks are by their sandboxes' ids. A name in snapshots has nil while its snapshot is being made.

@@ -21,11 +21,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/atomicfile"
+	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 )
 
@@ -226,9 +228,8 @@ type Info struct {
 func (v *volume) info() Info {
 	size, held := disk.Lasting(v.dir).Sizes()
 	info := Info{Key: v.Key, Labels: v.Labels, Fixed: v.Fixed, Created: v.Created, Size: uint64(size), UsedBytes: uint64(held)} //nolint:gosec // They are not negative.
-	if stat, ok := v.statfs(); ok {
-		info.UsedBytes = (stat.Blocks - stat.Bfree) * uint64(stat.Bsize) //nolint:gosec // It is not negative.
-		info.UsedBytes -= min(info.UsedBytes, disk.Withheld(v.mount))
+	if v.mount != nil {
+		info.UsedBytes, _ = disk.Usage(v.mount)
 	}
 	if file, err := os.Stat(filepath.Join(v.dir, recordName)); err == nil {
 		info.Used = file.ModTime()
@@ -245,11 +246,11 @@ func (v *volume) statfs() (stat unix.Statfs_t, ok bool) {
 	return stat, ok
 }
 
-// List describes one owner's volumes, or with nil everybody's, by owner and name.
-func (s *Store) List(owner *uint32) (list []Info) {
+// List describes one owner's volumes, or with nil everybody's, by owner and name. Each has all of labels.
+func (s *Store) List(owner *uint32, labels map[string]string) (list []Info) {
 	for _, key := range s.keys(owner) {
 		v := s.lock(key)
-		if v.Version != 0 {
+		if v.Version != 0 && spec.HasLabels(v.Labels, labels) {
 			info := v.info()
 			info.Sandboxes = slices.Compact(slices.Sorted(slices.Values(append(info.Sandboxes, s.host.KeptUsers(key.Owner, key.Name)...))))
 			list = append(list, info)
@@ -275,6 +276,33 @@ func (s *Store) whileUnused(key Key, fn func(*volume) error) error {
 		return errdefs.New(errdefs.VolumeInUse, "", "the volume %s is in use; first end its sandboxes: %.1000s", key.Name, strings.Join(names, ", "))
 	}
 	return fn(v)
+}
+
+// Create makes an empty volume for a caller. A size of 0 lets it grow.
+func (s *Store) Create(who caller.Identity, name string, size uint64, labels map[string]string) (Info, error) {
+	var problems errdefs.Problems
+	spec.CheckName(&problems, "name", name)
+	if spec.CheckLabels(&problems, "labels", labels); size != 0 {
+		spec.CheckVolumeSize(&problems, "size_bytes", size)
+	}
+	if len(problems) > 0 {
+		return Info{}, problems
+	} else if s.host.Transient {
+		return Info{}, errdefs.New(errdefs.HostUnsupported, "", "a standalone supervisor keeps nothing after its run; use one that is installed")
+	}
+	v := s.lock(Key{who.UID, name})
+	defer s.unlock(v)
+	if v.Version != 0 {
+		return Info{}, errdefs.New(errdefs.AlreadyExists, "name", "there is a volume %s already", name)
+	}
+	// With the ids that the caller's workloads have by default, their mounts need no mapping.
+	owner := account.User{UID: cmp.Or(int(who.UID), account.StoredID), GID: cmp.Or(int(who.GID), account.StoredID)}
+	if err := s.create(v, spec.VolumeMount{SizeBytes: size, Labels: labels}, owner, func(string, ...any) {}); err != nil {
+		s.warn(v, s.remove(v))
+		return Info{}, err
+	}
+	s.warn(v, v.close())
+	return v.info(), nil
 }
 
 // Remove deletes a volume with its files.

@@ -79,6 +79,9 @@ func (i inspection) table() *output.Table {
 		t.Field("Usage", fmt.Sprintf("%v of CPU, %s of memory (peak %s), %s",
 			(u.GetUserCpu().AsDuration()+u.GetSystemCpu().AsDuration()).Round(time.Millisecond),
 			specfile.FormatSize(u.GetMemoryBytes()), specfile.FormatSize(u.GetPeakMemoryBytes()), output.Plural(uint64(u.GetPids()), "pid")))
+		if total := u.GetDiskTotalBytes(); total != 0 {
+			t.Field("Disk usage", specfile.FormatSize(u.GetDiskUsedBytes())+" of "+specfile.FormatSize(total))
+		}
 	}
 	describeIsolation(t, i.isolation)
 	return t

@@ -1,4 +1,4 @@
-// Package volume is `supctl volume`, which lists, enlarges and removes the caller's volumes. It
+// Package volume is `supctl volume`, which makes, lists, enlarges and removes the caller's volumes. It
 // runs with the user's rights.
 package volume
 
@@ -14,17 +14,18 @@ import (
 	"github.com/cordon/cordon/internal/cli/output"
 	"github.com/cordon/cordon/internal/cli/session"
 	"github.com/cordon/cordon/internal/cli/specfile"
+	"github.com/cordon/cordon/internal/cli/specflag"
 )
 
 // Command returns `supctl volume`, with its subcommands.
 func Command(sess *session.Session) *cobra.Command {
-	cmd := listCommand(sess, "volume [ls|resize|rm]")
-	cmd.Short = "List, enlarge and remove volumes"
+	cmd := listCommand(sess, "volume [create|ls|resize|rm]")
+	cmd.Short = "Make, list, enlarge and remove volumes"
 	cmd.Long = `A volume is a directory that is yours alone, and outlasts the sandboxes that use it.
 The first launch with --volume NAME:DST makes it, and it stays until it is removed.`
 	cmd.Example = "  supctl run --volume cache:/cache -- touch /cache/kept\n  supctl volume ls\n  supctl volume rm cache"
 	cmd.SuggestFor = []string{"volumes"}
-	for _, sub := range []*cobra.Command{listCommand(sess, "ls [flags]"), resizeCommand(sess), removeCommand(sess)} {
+	for _, sub := range []*cobra.Command{createCommand(sess), listCommand(sess, "ls [flags]"), resizeCommand(sess), removeCommand(sess)} {
 		sub.DisableFlagsInUseLine = true
 		cmd.AddCommand(sub)
 	}
@@ -35,6 +36,7 @@ func listCommand(sess *session.Session, use string) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: "List volumes", Example: "  supctl volume ls -o json", Args: cmdline.Operands()}
 	req, asJSON := &cordonv1.ListVolumesRequest{}, cmdline.OutputFlag(cmd)
 	cmd.Flags().BoolVar(&req.AllOwners, "all-owners", false, "list every caller's volumes; admins only")
+	specflag.AddLabels(cmd, &req.Labels, "only volumes labelled `K=V`; repeatable")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		volumes, err := sess.Client.Volumes(cmd.Context(), req)
 		if err != nil {
@@ -53,6 +55,28 @@ func listCommand(sess *session.Session, use string) *cobra.Command {
 				output.Choose(len(v.GetSandboxes()) > 0, "", output.Age(v.GetUseTime())), strings.Join(v.GetSandboxes(), ","), v.GetOwnerUid(), output.LabelList(v.GetLabels()))
 		}
 		return t.Print(sess.Stdout)
+	}
+	return cmd
+}
+
+func createCommand(sess *session.Session) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "create NAME [SIZE] [flags]",
+		Short:   "Make an empty volume",
+		Long:    "A volume with no SIZE grows between uses.",
+		Example: "  supctl volume create cache 2GiB --label team=docs",
+		Args:    cmdline.Operands("NAME", "[SIZE]"),
+	}
+	req := &cordonv1.CreateVolumeRequest{}
+	specflag.AddLabels(cmd, &req.Labels, "set the label `K=V`; repeatable")
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if req.Name = args[0]; len(args) > 1 {
+			if req.SizeBytes, err = specfile.ParseSize(args[1]); err != nil {
+				return cmdline.Usagef("%w", err)
+			}
+		}
+		_, err = sess.Client.CreateVolume(cmd.Context(), req)
+		return err
 	}
 	return cmd
 }
