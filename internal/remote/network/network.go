@@ -136,12 +136,8 @@ func spell(rules []policy.Rule) (entries []string) {
 
 func (e Egress) headerRules() (secrets []*cordonv1.HostSecret, _ error) {
 	for _, host := range slices.Sorted(maps.Keys(e.Rules)) {
-		rule, err := policy.ParseWholeHost(host)
-		if err != nil {
+		if _, err := policy.ParseWholeHost(host); err != nil {
 			return nil, web.Invalid("network.rules: %v", err)
-		}
-		if !(policy.Ceiling{}).Grantor().Permits(rule) || rule.Kind() == policy.KindLoopback {
-			return nil, web.Invalid("network.rules: %s is not a public host", host)
 		}
 		headers := map[string]string{}
 		for _, rule := range e.Rules[host] {

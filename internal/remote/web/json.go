@@ -27,7 +27,7 @@ func ReadJSON(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return nil, Errorf(http.StatusRequestEntityTooLarge, "the request's body is larger than %d bytes", MaxJSON)
 	} else if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, Errorf(http.StatusRequestTimeout, "the request's body took longer than %s", jsonTimeout)
+		return nil, Errorf(http.StatusRequestTimeout, "the request's body came too slowly")
 	} else if err != nil {
 		return nil, Invalid("reading the request's body: %v", err)
 	}
