@@ -112,7 +112,7 @@ type Running interface {
 	// Usage covers past commands too.
 	Usage() (Usage, error)
 	// Dial connects to a port on the instance's loopback.
-	Dial(ctx context.Context, port uint16) (*net.TCPConn, error)
+	Dial(ctx context.Context, port uint16) (Conn, error)
 	// Tell writes a refusal to the stderr of the process that was refused, if it can. It takes
 	// done over, and has it closed afterwards.
 	Tell(r initmsg.Refusal, done *os.File)
@@ -137,6 +137,12 @@ type Running interface {
 	// GatewayPlacement those for its gateway. They are apart from the commands' limits.
 	HelperPlacement() (cgroup.Placement, error)
 	GatewayPlacement(cgroup.Limits) (cgroup.Placement, error)
+}
+
+// Conn is a connection to a port of an instance's.
+type Conn interface {
+	net.Conn
+	CloseWrite() error
 }
 
 // Teardown has the steps that end an instance, whatever state it is in. Each can be repeated.

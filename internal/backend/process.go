@@ -19,7 +19,8 @@ type Runner interface {
 	// Recall returns those of an earlier supervisor's processes that were ever
 	// started. It is the first call on a restored instance's Runner.
 	Recall(ctx context.Context, unfinished map[uint64]Recalled) (map[uint64]Process, error)
-	// Ptmx returns the path at which the supervisor can open a terminal of the instance's.
+	// Ptmx returns the path at which the supervisor can open a terminal of the instance's. If it is empty, the
+	// instance makes the terminals: each Process is a Terminal, and takes a socket in place of one.
 	Ptmx() string
 	// Discard has the instance read outputs to their end, for the background jobs that
 	// still write to them. The files stay the caller's to close.
@@ -43,6 +44,12 @@ type Process interface {
 	Usage() (ProcessUsage, error)
 	// Release says that the result is safe, or that the process never started.
 	Release()
+}
+
+// A Terminal is a Process whose terminal only the instance can reach.
+type Terminal interface {
+	// Resize sets the terminal's size. It is also called before Start.
+	Resize(unix.Winsize)
 }
 
 // ErrTimedOut is Wait's error for a process that was killed at its deadline.

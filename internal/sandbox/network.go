@@ -3,10 +3,10 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"net"
 	"os"
 	"slices"
 
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/account"
@@ -162,7 +162,7 @@ func (s *Sandbox) setOperator(ctx context.Context) {
 
 // Dial connects to a port on the sandbox's loopback. The connection is closed,
 // and open ends, with the sandbox, with ctx, or at done, which the caller must call.
-func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn *net.TCPConn, open context.Context, done func(), err error) {
+func (s *Sandbox) Dial(ctx context.Context, port uint16) (conn backend.Conn, open context.Context, done func(), err error) {
 	release, err := s.hold(ctx)
 	if err != nil {
 		return nil, nil, nil, err

@@ -3,7 +3,6 @@ package native
 import (
 	"context"
 	"errors"
-	"net"
 	"os"
 	"slices"
 	"sync"
@@ -71,8 +70,12 @@ func (i *instance) Usage() (backend.Usage, error) {
 	return backend.Usage{Usage: usage, PidLimitHits: hits}, errors.Join(usageErr, hitsErr)
 }
 
-func (i *instance) Dial(ctx context.Context, port uint16) (*net.TCPConn, error) {
-	return i.network.DialLoopback(ctx, port)
+func (i *instance) Dial(ctx context.Context, port uint16) (backend.Conn, error) {
+	conn, err := i.network.DialLoopback(ctx, port)
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
 }
 
 func (i *instance) Tell(r initmsg.Refusal, done *os.File) { i.init.Tell(r, done) }

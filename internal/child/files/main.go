@@ -3,7 +3,7 @@
 //
 // It starts as root, enters the sandbox's mount namespace, and becomes the workload's
 // user under a seccomp filter before it takes a request. It has a pid namespace of
-// its own, so the workload cannot see it.
+// its own, so the workload cannot see it. In a gVisor sandbox the guest starts it instead.
 package files
 
 import (
@@ -110,12 +110,25 @@ func (w *worker) setUp() error {
 		return err
 	}
 	w.data, w.uid = files.Get(setup.Data), setup.User.UID
+	if setup.InGuest {
+		return w.setUpInGuest()
+	}
 	root := func() error { return w.enterSandbox(setup, files) }
 	confinement := harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter}
 	if w.uids, w.gids, w.isRoot = setup.UIDs, setup.GIDs, setup.Tree != 0; w.isRoot {
 		confinement.Keep = filesmsg.Capabilities
 	}
 	return harden.Confine(confinement)
+}
+
+// setUpInGuest prepares a helper that is inside a gVisor sandbox, and has no right that a command lacks.
+func (w *worker) setUpInGuest() (err error) {
+	w.data, w.isRoot = os.Stdin, w.uid == 0
+	unix.Umask(0)
+	if w.self, err = unix.Open("/proc/self/fd", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err != nil {
+		return err
+	}
+	return unix.Fchdir(w.self)
 }
 
 // enterSandbox does the part of the set-up that needs root.

@@ -2,10 +2,8 @@ package pid1
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"os"
-	"path"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/program"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 )
@@ -53,32 +52,32 @@ const (
 )
 
 // spawn forks a command. files are laid out as RequestStart says.
-func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *initmsg.StartError) {
+func (s spawner) spawn(p *initmsg.Program, files []*os.File) (*child, *initmsg.StartError) {
 	const cgroupDir = 3
-	if len(files) <= cgroupDir || len(program.Argv) == 0 {
-		return nil, failed(initmsg.CodeFailed, "a malformed request")
+	if len(files) <= cgroupDir || len(p.Argv) == 0 {
+		return nil, program.Failed("a malformed request")
 	}
-	user, err := s.userns.lookUpUser(program)
+	user, err := s.userns.lookUpUser(p)
 	if err != nil {
-		return nil, failed(initmsg.CodeFailed, "user %q: %v", program.User, err)
+		return nil, program.Failed("user %q: %v", p.User, err)
 	}
-	file, failure := lookPath(program, s.userns != nil)
+	file, failure := program.LookPath(p, s.userns != nil)
 	if failure != nil {
 		return nil, failure
 	}
-	paths := []string{file, program.Dir}
-	if hasNUL(paths) || hasNUL(program.Argv) || hasNUL(program.Env) {
-		return nil, failed(initmsg.CodeFailed, "a NUL byte in an argument or a variable")
+	paths := []string{file, p.Dir}
+	if hasNUL(paths) || hasNUL(p.Argv) || hasNUL(p.Env) {
+		return nil, program.Failed("a NUL byte in an argument or a variable")
 	}
-	script, err := newScript(sizeOfList(paths) + sizeOfList(program.Argv) + sizeOfList(program.Env) + len(s.filter)*unix.SizeofSockFilter)
+	script, err := newScript(sizeOfList(paths) + sizeOfList(p.Argv) + sizeOfList(p.Env) + len(s.filter)*unix.SizeofSockFilter)
 	if err != nil {
-		return nil, failed(initmsg.CodeFailed, "%v", err)
+		return nil, program.Failed("%v", err)
 	}
 	defer script.free()
 
 	var pipe [2]int
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
-		return nil, failed(initmsg.CodeFailed, "pipe: %v", err)
+		return nil, program.Failed("pipe: %v", err)
 	}
 	r, w := pipe[0], uintptr(pipe[1])
 	defer unix.Close(pipe[1])
@@ -91,7 +90,7 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 		// Init's own 0 to 2 are open, so no source is another's target.
 		script.add("dup3", unix.SYS_DUP3, stream.Fd(), uintptr(target))
 	}
-	if program.Terminal {
+	if p.Terminal {
 		script.add("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY)
 	}
 	s.becomeWorkload(script, user)
@@ -99,22 +98,19 @@ func (s spawner) spawn(program *initmsg.Program, files []*os.File) (*child, *ini
 	// directory and the program, and a path through /proc/self/fd would lead to the host's cgroups.
 	script.add("close_range", unix.SYS_CLOSE_RANGE, uintptr(unix.Stderr+1), w-1)
 	script.add("close_range", unix.SYS_CLOSE_RANGE, w+1, math.MaxUint32)
-	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(program.Dir)...))
+	script.add(stepChdir, unix.SYS_CHDIR, pointerTo(script, []byte(p.Dir)...))
 	// After the chdir, since the workspace may be closed to that user.
 	s.userns.becomeUser(script, user, files[:cgroupDir])
 	script.add("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, pointerTo(script, uint64(0)), 0, sigsetSize)
-	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, program.Argv), pointerToList(script, program.Env))
+	script.add(stepExec, unix.SYS_EXECVE, pointerTo(script, []byte(file)...), pointerToList(script, p.Argv), pointerToList(script, p.Env))
 
 	pid, err := s.forkInto(script, files[cgroupDir], pipe[1])
 	runtime.KeepAlive(files)
 	if err != nil {
 		_ = unix.Close(r)
-		if errors.Is(err, unix.EAGAIN) {
-			return nil, failed(initmsg.CodeFailed, "cannot fork: the sandbox is at its limit of processes")
-		}
-		return nil, failed(initmsg.CodeFailed, "cannot fork: %v", err)
+		return nil, program.ForkError(err)
 	}
-	return &child{pid: pid, failures: r, steps: script.names, program: file, dir: program.Dir}, nil
+	return &child{pid: pid, failures: r, steps: script.names, program: file, dir: p.Dir}, nil
 }
 
 // forkInto starts a script in a cgroup.
@@ -150,86 +146,12 @@ func (c *child) awaitExec() *initmsg.StartError {
 	if n != len(whole) {
 		return nil
 	}
-	switch step := c.steps[f.call]; {
-	case step == stepChdir && f.errno == unix.ENOENT:
-		return failed(initmsg.CodeFailed, "working directory %q: %v; create it first, or mount it if it is the host's", c.dir, f.errno)
-	case step == stepChdir:
-		return failed(initmsg.CodeFailed, "working directory %q: %v", c.dir, f.errno)
-	case step != stepExec:
-		return failed(initmsg.CodeFailed, "%s: %v", step, f.errno)
-	case f.errno != unix.ENOENT:
-		return failed(initmsg.CodeNotExecutable, "%q: %v", c.program, f.errno)
+	switch step := c.steps[f.call]; step {
+	case stepChdir:
+		return program.ChdirError(c.dir, f.errno)
+	case stepExec:
+		return program.ExecError(c.dir, c.program, f.errno)
+	default:
+		return program.Failed("%s: %v", step, f.errno)
 	}
-	return failed(initmsg.CodeNotFound, "%q: %s", c.program, whatIsMissing(within(c.dir, c.program)))
-}
-
-// whatIsMissing explains an ENOENT from exec: the program, the target of its link, or its
-// interpreter is absent.
-func whatIsMissing(program string) string {
-	if _, err := os.Stat(program); err != nil {
-		if target, err := os.Readlink(program); err == nil {
-			return fmt.Sprintf("it is a link to %q, which is not in the sandbox", target)
-		}
-		return "no such file in the sandbox"
-	}
-	// The kernel reads at most 256 bytes of a script's #! line.
-	var head [256]byte
-	n := 0
-	if fd, err := unix.Open(program, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0); err == nil {
-		n, _ = unix.Pread(fd, head[:], 0)
-		_ = unix.Close(fd)
-	}
-	line, isScript := strings.CutPrefix(string(head[:max(n, 0)]), "#!")
-	if words := strings.FieldsFunc(line, func(r rune) bool { return r == ' ' || r == '\t' || r == '\n' }); isScript && len(words) > 0 {
-		return fmt.Sprintf("its interpreter is not in the sandbox: %q", words[0])
-	}
-	return "its interpreter is not in the sandbox"
-}
-
-// lookPath finds a program as a shell would, in the command's own PATH. hasUsers says that the
-// command may have rights that init lacks, so that only its exec can tell what it may run.
-func lookPath(program *initmsg.Program, hasUsers bool) (string, *initmsg.StartError) {
-	name := string(program.Argv[0])
-	if strings.Contains(name, "/") {
-		return name, nil
-	}
-	var search, notExecutable, unseen string
-	for _, variable := range program.Env {
-		if value, ok := strings.CutPrefix(variable, "PATH="); ok {
-			search = value
-		}
-	}
-	for dir := range strings.SplitSeq(search, ":") {
-		file := within(program.Dir, path.Join(dir, name))
-		var stat unix.Stat_t
-		err := unix.Stat(file, &stat)
-		if hasUsers && unseen == "" && errors.Is(err, unix.EACCES) {
-			unseen = file
-		}
-		if err != nil || stat.Mode&unix.S_IFMT == unix.S_IFDIR {
-			continue
-		}
-		if hasUsers && stat.Mode&0o111 != 0 || unix.Faccessat2(unix.AT_FDCWD, file, unix.X_OK, unix.AT_EACCESS) == nil {
-			return file, nil
-		}
-		notExecutable = file
-	}
-	if unseen != "" {
-		return unseen, nil
-	}
-	if notExecutable != "" {
-		return "", failed(initmsg.CodeNotExecutable, "%q: %v", notExecutable, unix.EACCES)
-	}
-	return "", failed(initmsg.CodeNotFound, "%q: not found in the sandbox's PATH", name)
-}
-
-func within(dir, file string) string {
-	if path.IsAbs(file) {
-		return file
-	}
-	return dir + "/" + file
-}
-
-func failed(code int, format string, args ...any) *initmsg.StartError {
-	return &initmsg.StartError{Code: code, Message: initmsg.Shorten(fmt.Sprintf(format, args...))}
 }

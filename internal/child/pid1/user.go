@@ -1,72 +1,24 @@
 package pid1
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"os"
-	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/program"
 	"github.com/cordon/cordon/internal/child/setgroups"
-	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/passwd"
 )
 
-// maxAccountFile bounds the sandbox's /etc/passwd and /etc/group.
-const maxAccountFile = 4 << 20
-
-// lookUpUser finds the user that a program names in the sandbox's own files, and gives the program
-// that user's HOME and USER unless it has its own. It returns nil if the program names none.
-func (ns *userNamespace) lookUpUser(program *initmsg.Program) (*passwd.Identity, error) {
-	if program.User == "" {
-		return nil, nil //nolint:nilnil // The command is the sandbox's own user.
-	}
-	if ns == nil {
-		return nil, errors.New("the sandbox has no other users")
-	}
-	users, usersErr := readAccountFile("/etc/passwd")
-	groups, groupsErr := readAccountFile("/etc/group")
-	if err := errors.Join(usersErr, groupsErr); err != nil {
-		return nil, err
-	}
-	id, err := passwd.Resolve(program.User, users, groups)
-	switch {
-	case err != nil:
-		return nil, err
-	case max(id.UID, slices.Max(id.Groups)) >= account.BlockSize:
-		return nil, fmt.Errorf("the sandbox's ids end at %d", account.BlockSize-1)
-	case len(id.Groups) > setgroups.MaxGroups:
+// lookUpUser finds the user that a program names, or returns nil if it names none.
+func (ns *userNamespace) lookUpUser(p *initmsg.Program) (*passwd.Identity, error) {
+	id, err := program.LookUpUser(p, ns != nil)
+	if id != nil && len(id.Groups) > setgroups.MaxGroups {
 		return nil, fmt.Errorf("it has %d groups; at most %d", len(id.Groups), setgroups.MaxGroups)
 	}
-	for _, variable := range [][2]string{{"HOME=", id.Home}, {"USER=", id.Name}} {
-		if variable[1] != "" && !slices.ContainsFunc(program.Env, func(v string) bool { return strings.HasPrefix(v, variable[0]) }) {
-			program.Env = append(program.Env, variable[0]+variable[1])
-		}
-	}
-	return &id, nil
-}
-
-// readAccountFile reads a file that the workload may have replaced by anything. An absent one is empty.
-func readAccountFile(name string) (string, error) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, name, &unix.OpenHow{Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS})
-	if errors.Is(err, unix.ENOENT) {
-		return "", nil
-	} else if err != nil {
-		return "", fmt.Errorf("%s: %w", name, err)
-	}
-	file := os.NewFile(uintptr(fd), name)
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil || !info.Mode().IsRegular() || info.Size() > maxAccountFile {
-		return "", errors.Join(err, fmt.Errorf("%s is not a regular file of at most %d bytes", name, maxAccountFile))
-	}
-	// Init's own files in /proc have the size 0.
-	text, err := io.ReadAll(io.LimitReader(file, info.Size()))
-	return string(text), err
+	return id, err
 }
 
 // becomeUser adds the calls by which a command goes from root to another user. It gives that user

@@ -5,7 +5,9 @@
 package teller
 
 import (
+	"errors"
 	"os"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -105,7 +107,10 @@ func (t *Teller) tell(what telling) {
 // a socket, and would not share a file's offset.
 func stderrOf(pid int) (int, error) {
 	process, err := unix.PidfdOpen(pid, 0)
-	if err != nil {
+	if errors.Is(err, unix.ENOSYS) {
+		// gVisor has no other way.
+		return unix.Open("/proc/"+strconv.Itoa(pid)+"/fd/2", unix.O_WRONLY|unix.O_APPEND|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+	} else if err != nil {
 		return -1, err
 	}
 	defer unix.Close(process)

@@ -71,7 +71,10 @@ func (in *installer) updateBundles() (bundle string, roots [][]byte, err error) 
 	if content == nil {
 		// Programs that bring their own roots, such as pip, are about to be pointed at this bundle.
 		// The host's roots stand in for theirs.
-		text, _ := readAndClose(in.hostBundle)
+		text := in.HostBundle
+		if !in.InGuest {
+			text, _ = readAndClose(in.hostBundle)
+		}
 		content, roots = in.authority.addToBundle(cacerts.Only(text))
 		if name := cacerts.Bundles()[0]; in.Root.Image != nil && writeOwn(name, content) == nil {
 			bundle = name

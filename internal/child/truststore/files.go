@@ -69,7 +69,7 @@ func copyPath(name string) string {
 
 // save writes a file in trustmsg.Dir.
 func (in *installer) save(name string, content []byte) error {
-	if err := writeAt(int(in.store.Fd()), path.Base(name), content); err != nil {
+	if err := in.asStoreOwner(func() error { return writeAt(int(in.store.Fd()), path.Base(name), content) }); err != nil {
 		return fmt.Errorf("write %s: %w", name, err)
 	}
 	return nil
@@ -140,7 +140,7 @@ func (in *installer) change(name string, content []byte) error {
 		return errWritable
 	}
 	// A file that is mounted in a directory of the sandbox's own gives EBUSY, and one of another user of an image EACCES.
-	if err := writeOwn(name, content); !errors.Is(err, errNotOwn) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EACCES) {
+	if err := writeOwn(name, content); !errors.Is(err, errNotOwn) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EACCES) && !errors.Is(err, unix.EROFS) {
 		return err
 	}
 	if err := in.save(copyPath(name), content); err != nil {
@@ -162,6 +162,9 @@ func (in *installer) isInWritableMount(name string) (writable bool) {
 // cover has the supervisor mount, on a file, a symbolic link to its copy. With a link, a later call can
 // replace the copy in one step, and needs no other mount.
 func (in *installer) cover(name, copied string) error {
+	if in.InGuest {
+		return in.coverInGuest(name, copied)
+	}
 	linkName := copied + ".link"
 	if err := unix.Symlinkat(copied, int(in.store.Fd()), path.Base(linkName)); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err

@@ -54,7 +54,12 @@ func (in *installer) install() (err error) {
 	if in.authority, err = parseAuthority(in.Certificate); err != nil {
 		return err
 	}
-	if err := harden.Confine(harden.Confinement{User: in.User, Umask: 0o022, Root: in.prepare, Filter: in.Filter}); err != nil {
+	if in.InGuest {
+		err = in.prepareInGuest()
+	} else {
+		err = harden.Confine(harden.Confinement{User: in.User, Umask: 0o022, Root: in.prepare, Filter: in.Filter})
+	}
+	if err != nil {
 		return err
 	}
 	// The second is on the disk of a sandbox that has been started again, or in a snapshot.

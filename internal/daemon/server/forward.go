@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
@@ -57,7 +57,7 @@ func (s *Server) Forward(stream cordonv1.SupervisorService_ForwardServer) error 
 	return err
 }
 
-func forwardIn(stream cordonv1.SupervisorService_ForwardServer, conn *net.TCPConn) error {
+func forwardIn(stream cordonv1.SupervisorService_ForwardServer, conn backend.Conn) error {
 	for {
 		req, err := stream.Recv()
 		switch {
@@ -76,7 +76,7 @@ func forwardIn(stream cordonv1.SupervisorService_ForwardServer, conn *net.TCPCon
 	}
 }
 
-func forwardOut(stream cordonv1.SupervisorService_ForwardServer, conn *net.TCPConn) error {
+func forwardOut(stream cordonv1.SupervisorService_ForwardServer, conn backend.Conn) error {
 	buffer := make([]byte, forwardBuffer)
 	for {
 		n, err := conn.Read(buffer)

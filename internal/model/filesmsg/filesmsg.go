@@ -156,6 +156,8 @@ func (m IDMap) ToSandbox(id uint32) uint32 {
 
 // Setup tells a helper where to work and as whom.
 type Setup struct {
+	// InGuest says that a gVisor sandbox's guest has started the helper as User, with Data as its stdin. Nothing else is then set.
+	InGuest bool
 	// Init is the /proc directory of a process whose root and mounts are the sandbox's.
 	Init   string
 	User   account.User

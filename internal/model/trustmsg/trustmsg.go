@@ -31,6 +31,11 @@ type Request struct {
 	User   account.User
 	Filter []byte
 
+	// InGuest says that the helper is inside a gVisor sandbox, where it makes its own covers. Init and Filter
+	// are then not set, and for an image HostBundle has the host's certificates.
+	InGuest    bool
+	HostBundle []byte
+
 	// Root is the plan that the sandbox was built from.
 	Root rootplan.Plan
 	// Workspace is the directory that relative paths in Env start from.

@@ -54,6 +54,8 @@ type Options struct {
 	Env []string
 	// Cloneflags are the namespaces to create for it.
 	Cloneflags uintptr
+	// Network, unless nil, is the network namespace that it is born in.
+	Network *os.File
 	// UIDMappings and GIDMappings go with CLONE_NEWUSER.
 	UIDMappings, GIDMappings []syscall.SysProcIDMap
 	// Capabilities, unless 0, are what the child keeps in its new user namespace, which need not map
@@ -93,7 +95,7 @@ func Start(role string, opts Options) (*Process, error) {
 
 	p := &Process{Conn: conn}
 	start := func() error { return p.forkExec(role, opts, peer) }
-	if len(opts.CgroupTasks) > 0 {
+	if len(opts.CgroupTasks) > 0 || opts.Network != nil {
 		err = osthread.Do(start)
 	} else {
 		err = start()
@@ -121,6 +123,11 @@ func (p *Process) forkExec(role string, opts Options, peer *os.File) error {
 	for _, tasks := range opts.CgroupTasks {
 		if _, err := tasks.WriteString("0"); err != nil {
 			return err
+		}
+	}
+	if opts.Network != nil {
+		if err := unix.Setns(int(opts.Network.Fd()), unix.CLONE_NEWNET); err != nil {
+			return os.NewSyscallError("setns", err)
 		}
 	}
 	pidfd := -1

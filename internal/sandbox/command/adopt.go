@@ -74,7 +74,7 @@ func (s *Saved) Recall(ctx context.Context, runner backend.Runner) error {
 		return err
 	}
 	s.commands = slices.DeleteFunc(s.commands, func(c *Command) bool {
-		c.process = processes[c.Number]
+		c.setProcess(processes[c.Number])
 		// The last supervisor died before it started this one, so the caller's repeat will.
 		neverStarted := c.Result == nil && c.process == nil
 		if neverStarted {

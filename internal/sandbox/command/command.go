@@ -79,6 +79,14 @@ func (t *Table) newCommand(o origin) *Command {
 	return c
 }
 
+// setProcess gives the command its process, before the command is listed.
+func (c *Command) setProcess(process backend.Process) {
+	if terminal, ok := process.(backend.Terminal); ok {
+		c.streams.ResizeElsewhere = terminal.Resize
+	}
+	c.process = process
+}
+
 func (c *Command) id() string { return strconv.FormatUint(c.Number, 10) }
 
 // Wait returns the command's result once it has ended.

@@ -152,8 +152,12 @@ func (t *Table) spawn(admission Admission, command spec.Command, opts StartOptio
 		}
 	}()
 	c.Number = t.lastID.Add(1)
-	if c.process, err = admission.Runner.NewProcess(c.Number, c.timing()); err != nil {
+	process, err := admission.Runner.NewProcess(c.Number, c.timing())
+	if err != nil {
 		return nil, err
+	}
+	if c.setProcess(process); c.Terminal && c.streams.ResizeElsewhere != nil {
+		_ = c.streams.Resize(*command.Terminal) // It cannot fail there.
 	}
 	c.Handle = c.process.Handle()
 	if err = c.save(); err == nil {

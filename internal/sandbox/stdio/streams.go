@@ -26,7 +26,8 @@ type Owner struct{ UID, GID int }
 // Options say what streams a command is to have.
 type Options struct {
 	Owner Owner
-	// Terminal is nil for pipes. Otherwise it comes from the multiplexer at Ptmx.
+	// Terminal is nil for pipes. Otherwise it comes from the multiplexer at Ptmx, or if
+	// that is empty, a socket carries the bytes of a terminal that lies elsewhere.
 	Terminal *spec.TerminalSize
 	Ptmx     string
 	// EmptyStdin gives the command a stdin pipe that is already at EOF.
@@ -43,6 +44,8 @@ type Streams struct {
 	Child [3]*os.File
 	// Output are stdout and stderr, as far as Copy has got.
 	Output [2]Replay
+	// ResizeElsewhere sets the size of a terminal that lies elsewhere. It is set before the streams are shared.
+	ResizeElsewhere func(unix.Winsize)
 
 	spool *Spool
 	slot  int
@@ -72,10 +75,13 @@ func Open(spool *Spool, opts Options) (*Streams, error) {
 	}
 	s := &Streams{terminal: opts.Terminal != nil, head: opts.Head, writing: make(chan struct{}, 1)}
 	s.useSlot(spool, slot)
-	if s.terminal {
-		err = s.openTerminal(opts)
-	} else {
+	switch {
+	case !s.terminal:
 		err = s.openPipes(opts)
+	case opts.Ptmx == "":
+		err = s.openSocket()
+	default:
+		err = s.openTerminal(opts)
 	}
 	if err != nil {
 		s.Close()
@@ -150,6 +156,17 @@ func (s *Streams) openTerminal(opts Options) error {
 	return nil
 }
 
+func (s *Streams) openSocket() error {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socketpair", err)
+	}
+	ours, theirs := os.NewFile(uintptr(fds[0]), "terminal"), os.NewFile(uintptr(fds[1]), "terminal")
+	r, w, err := os.Pipe()
+	s.stdin, s.outputs, s.stage, s.Child = ours, []*os.File{ours}, []*os.File{r, w}, [3]*os.File{theirs, theirs, theirs}
+	return err
+}
+
 // useUTF8 makes a terminal erase a whole character at a time, and not one byte of it.
 func useUTF8(fd int) error {
 	modes, err := unix.IoctlGetTermios(fd, unix.TCGETS)
@@ -192,9 +209,15 @@ func (s *Streams) Resize(size spec.TerminalSize) error {
 		return ErrNoTerminal
 	}
 	winsize := unix.Winsize{Col: uint16(cmp.Or(size.Columns, 80)), Row: uint16(cmp.Or(size.Rows, 24)), Xpixel: size.WidthPixels, Ypixel: size.HeightPixels}
+	if s.ResizeElsewhere != nil {
+		s.ResizeElsewhere(winsize)
+		return nil
+	}
 	var err error
-	// A terminal that is closed already belongs to a command that has ended.
-	control(s.stdin, func(fd int) { err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &winsize) })
+	// A terminal that is closed already, or a socket that leads to none, belongs to a command that has ended.
+	if control(s.stdin, func(fd int) { err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &winsize) }); errors.Is(err, unix.ENOTTY) {
+		return nil
+	}
 	return err
 }
 

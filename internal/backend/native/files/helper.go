@@ -60,6 +60,10 @@ func (k kind) equals(other kind) bool {
 // is not born there: the supervisor's runtime stands still between a fork and its exec,
 // so a frozen or throttled group would stall every other caller.
 func startHelper(target Target, k kind) (_ *helper, err error) {
+	if target.StartInGuest != nil {
+		p, err := startInGuest(target, k.who)
+		return &helper{process: p, target: target, kind: k}, err
+	}
 	if target = target.as(k.who); k.watches {
 		// The sandbox's own watches count against this uid too, and nobody else's.
 		target.Setup.InotifyUID = target.FirstID

@@ -26,6 +26,10 @@ type actor struct {
 	Privileged bool
 }
 
+func (t Target) hasUsers() bool {
+	return t.FirstID != 0 || t.StartInGuest != nil && t.Setup.User.UID == 0
+}
+
 // rootUser names root in a way that needs no look-up.
 const rootUser = "0:0"
 

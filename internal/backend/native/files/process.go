@@ -12,6 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/process/ipc"
 	"github.com/cordon/cordon/internal/process/reexec"
@@ -24,7 +25,9 @@ func lost(err error) error { return fmt.Errorf("%w: %w", errLost, err) }
 
 // process is a helper's process and its two sockets.
 type process struct {
+	// child and exited are nil in a guest, which itself ends a helper that has been hung up on.
 	child  *reexec.Process
+	conn   *ipc.Conn
 	data   *os.File
 	exited chan struct{}
 	// busy is set from a request until the reply after which another may follow.
@@ -65,7 +68,7 @@ func startProcess(target Target, home cgroup.Placement, join []*os.File) (*proce
 	if err := child.Conn.Send(setup, files...); err != nil {
 		return nil, errors.Join(fmt.Errorf("set up the file helper: %w", err), child.Stop(), data.Close())
 	}
-	p := &process{child: child, data: data, exited: make(chan struct{})}
+	p := &process{child: child, conn: child.Conn, data: data, exited: make(chan struct{})}
 	go func() {
 		_, _ = child.Wait() // kill reads the same result.
 		close(p.exited)
@@ -73,8 +76,27 @@ func startProcess(target Target, home cgroup.Placement, join []*os.File) (*proce
 	return p, nil
 }
 
+// startInGuest starts a helper inside a gVisor sandbox, as who unless that is nil.
+func startInGuest(target Target, who *actor) (p *process, err error) {
+	setup := target.Setup
+	if who != nil {
+		setup.User = account.User{UID: who.UID, GID: who.GID, Groups: who.Groups}
+	}
+	p = &process{}
+	if p.conn, p.data, err = target.StartInGuest(setup.User); err != nil {
+		return nil, err
+	}
+	p.send(setup)
+	return p, nil
+}
+
 // isReady reports whether the helper can take another call.
 func (p *process) isReady() bool {
+	if p.child == nil {
+		// An idle helper sends nothing, so any event is its end.
+		events, _ := unix.Poll([]unix.PollFd{{Fd: int32(p.conn.Descriptor()), Events: unix.POLLIN}}, 0) //nolint:gosec // A descriptor is a C int.
+		return !p.busy && events == 0
+	}
 	select {
 	case <-p.exited:
 		return false
@@ -84,11 +106,14 @@ func (p *process) isReady() bool {
 }
 
 // hangUp closes the sockets, which ends a call and tells the helper to exit.
-func (p *process) hangUp() { _, _ = p.child.Conn.Close(), p.data.Close() }
+func (p *process) hangUp() { _, _ = p.conn.Close(), p.data.Close() }
 
 // kill gives the helper some time to exit, and then kills and reaps it. It reports
 // whether the helper had exited by itself, and without error.
 func (p *process) kill(grace time.Duration) (exitedCleanly bool) {
+	if p.child == nil {
+		return true
+	}
 	select {
 	case <-p.exited:
 	case <-time.After(grace):
@@ -146,9 +171,9 @@ func (p *process) feed(next func() ([]byte, error)) error {
 // last reply is the better explanation, so send returns no error.
 func (p *process) send(message any) {
 	p.busy = true
-	if p.child.Conn.Send(message) != nil {
+	if p.conn.Send(message) != nil {
 		// In case it is not quite gone, and would wait for the message for ever.
-		_ = p.child.Conn.SetReadDeadline(time.Now().Add(cleanupTimeout))
+		_ = p.conn.SetReadDeadline(time.Now().Add(cleanupTimeout))
 	}
 }
 
@@ -156,7 +181,7 @@ func (p *process) send(message any) {
 func (p *process) await(req filesmsg.Request, each func(filesmsg.Reply) error) error {
 	for {
 		var r filesmsg.Reply
-		if _, err := p.child.Conn.Recv(&r); err != nil {
+		if _, err := p.conn.Recv(&r); err != nil {
 			return lost(err)
 		}
 		if !r.Valid() {

@@ -8,15 +8,18 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 const (
@@ -41,6 +44,9 @@ type Target struct {
 	// FixedMounts says that no mount of the sandbox's is guarded, watched or replaced to protect the
 	// host's files, so that a copy of them is as safe as they are.
 	FixedMounts bool
+	// StartInGuest, unless nil, starts a helper inside a gVisor sandbox, and returns its connection and its socket
+	// for data. Ids are then the sandbox's own, and Cgroup and Limits are not used.
+	StartInGuest func(account.User) (*ipc.Conn, *os.File, error)
 
 	// privileged has the helper keep the capabilities of the sandbox's root.
 	privileged bool
@@ -78,7 +84,7 @@ func (s *Service) Close() {
 
 // Do implements backend.Files.
 func (s *Service) Do(ctx context.Context, req filesmsg.Request, stream backend.FileStream) error {
-	if s.target.FirstID == 0 && (req.User != "" || req.Owner != "") {
+	if !s.target.hasUsers() && (req.User != "" || req.Owner != "") {
 		return errdefs.New(errdefs.InvalidArgument, "user", "only a sandbox whose commands are root has other users")
 	}
 	who, err := s.actorFor(ctx, &req)
@@ -124,7 +130,7 @@ func ignore(filesmsg.Reply) error { return nil }
 // withHelper sends req to a helper that runs as who, or if that is nil as the workload's user, and runs
 // finish for the rest of the call. Afterwards, even after a panic, the helper is either idle or stopped.
 func (s *Service) withHelper(ctx context.Context, who *actor, req filesmsg.Request, finish func(*helper) error) (err error) {
-	h, err := s.take(kind{who, req.Op == filesmsg.Write && !req.FindOwner, req.Op == filesmsg.Watch && !req.FindOwner})
+	h, err := s.take(kind{who, req.Op == filesmsg.Write && !req.FindOwner && s.target.StartInGuest == nil, req.Op == filesmsg.Watch && !req.FindOwner})
 	if err != nil {
 		return fmt.Errorf("start a file helper: %w", err)
 	}

@@ -1,0 +1,190 @@
+// Package guest is PID 1 in a gVisor sandbox. It starts commands, owns their pipes and terminals, and
+// relays the sandbox's loopback. It is root to gVisor's kernel, and has no right on the host that the sandbox lacks.
+//
+// Its only link to the host is the socket on its stdin, and all its other descriptors are gVisor's own, so a
+// checkpoint holds all of its state. A workload cannot take that socket without CAP_SYS_PTRACE. One that does
+// can lie about its own sandbox, and no more: the bridge and the supervisor trust nothing that comes from here.
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"os/signal"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/child/mux"
+	"github.com/cordon/cordon/internal/child/teller"
+	"github.com/cordon/cordon/internal/model/guestmsg"
+	"github.com/cordon/cordon/internal/model/initmsg"
+)
+
+func init() {
+	if len(os.Args) != 1 || os.Args[0] != guestmsg.Role {
+		return
+	}
+	if err := run(); !errors.Is(err, io.EOF) {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", guestmsg.Role, err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+type guest struct {
+	// setup and what follows it are set by the first Configure.
+	setup   guestmsg.Setup
+	groups  *groups
+	spawner *spawner
+	relays  relays
+	// teller is made by the first refusal.
+	teller *teller.Teller
+
+	mu sync.Mutex
+	// host is the current session's.
+	host *mux.Messages
+	jobs map[uint64]*job
+}
+
+func run() error {
+	if os.Getpid() != 1 {
+		return errors.New("not started by a supervisor")
+	}
+	// gVisor does not shield PID 1 from signals. They are caught, since commands would inherit their being ignored.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGABRT, unix.SIGPIPE, unix.SIGTSTP)
+	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), unix.SetNonblock(unix.Stdin, true)); err != nil {
+		return err
+	}
+	unix.Umask(0o022)
+	g := &guest{jobs: map[uint64]*job{}}
+	var serving sync.Mutex
+	return mux.Accept(os.NewFile(uintptr(unix.Stdin), "stream"), func(session *mux.Session) {
+		go func() {
+			// The requests that came before a checkpoint are carried out first.
+			serving.Lock()
+			defer serving.Unlock()
+			g.serve(session)
+		}()
+	})
+}
+
+// serve handles a session's requests in order, and waits for none.
+func (g *guest) serve(session *mux.Session) {
+	host := session.Messages()
+	g.mu.Lock()
+	g.host = host
+	g.mu.Unlock()
+	g.relays.dropPending()
+	for {
+		var req guestmsg.Request
+		if host.Receive(&req, math.MaxUint32) != nil {
+			return
+		}
+		var channels [3]*mux.Channel
+		for i, id := range req.Channels {
+			if id != 0 {
+				channels[i] = session.Channel(id)
+			}
+		}
+		g.handle(host, &req, channels)
+	}
+}
+
+// report sends a report to the current bridge.
+func (g *guest) report(r guestmsg.Report) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.host.Send(r)
+}
+
+func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*mux.Channel) {
+	done := func(err error) {
+		r := guestmsg.Report{Kind: guestmsg.Done, ID: req.Call}
+		if err != nil {
+			r.Text = initmsg.Shorten(err.Error())
+			closeAll(channels)
+		}
+		host.Send(r)
+	}
+	if g.spawner == nil && req.Op != guestmsg.Configure {
+		done(errors.New("the guest is not set up"))
+		return
+	}
+	switch req.Op {
+	case guestmsg.Configure:
+		done(g.configure(req.Setup))
+	case guestmsg.Start:
+		g.start(host, req, channels)
+	case guestmsg.Resume:
+		g.resume(host, req, channels)
+	case guestmsg.Signal:
+		g.job(req.ID).signal(req.Signal)
+	case guestmsg.Kill:
+		g.job(req.ID).kill()
+	case guestmsg.Resize:
+		done(g.job(req.ID).resize(req.Size))
+	case guestmsg.Forget:
+		g.forget(func(id uint64) bool { return id == req.ID })
+	case guestmsg.Retain:
+		g.retain(req.IDs)
+	case guestmsg.Terminate:
+		go func() { done(g.terminate()) }()
+	case guestmsg.Listen:
+		done(g.listen(req.Listen))
+	case guestmsg.Dial:
+		go dial(req.Port, channels[0], done)
+	case guestmsg.Relay, guestmsg.Answer:
+		g.relays.answered(req, channels[0])
+	case guestmsg.Helper:
+		go g.runHelper(req, channels, done)
+	case guestmsg.Tell:
+		g.tell(req.Refusal, done)
+	default:
+		done(fmt.Errorf("the guest cannot %q", req.Op))
+	}
+}
+
+func closeAll(channels [3]*mux.Channel) {
+	for _, c := range channels {
+		c.Close()
+	}
+}
+
+func (g *guest) configure(setup *guestmsg.Setup) (err error) {
+	if g.spawner == nil {
+		g.setup = *setup
+		if g.groups, err = newGroups(setup.Pids); err != nil {
+			return fmt.Errorf("make the commands' cgroups: %w", err)
+		}
+		if g.spawner, err = newSpawner(setup); err != nil {
+			return err
+		}
+	}
+	if setup.Hostname != "" {
+		if err := unix.Sethostname([]byte(setup.Hostname)); err != nil {
+			return os.NewSyscallError("sethostname", err)
+		}
+	}
+	return g.listen(setup.Listen)
+}
+
+// tell writes a refusal to the stderr of the process that was refused.
+func (g *guest) tell(r initmsg.Refusal, done func(error)) {
+	if g.teller == nil {
+		g.teller = teller.New()
+		go g.teller.Serve()
+	}
+	told, telling, err := os.Pipe()
+	if err != nil {
+		done(err)
+		return
+	}
+	g.teller.Tell(r, []*os.File{telling})
+	go func() {
+		_, _ = told.Read(make([]byte, 1)) // It ends when the teller closes its end.
+		done(told.Close())
+	}()
+}
