@@ -7,9 +7,12 @@ import (
 	"os"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/remote/access"
 	"github.com/cordon/cordon/internal/remote/control"
+	"github.com/cordon/cordon/internal/remote/envd"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/node"
+	"github.com/cordon/cordon/internal/remote/ports"
 	"github.com/cordon/cordon/internal/remote/template/base"
 	"github.com/cordon/cordon/internal/remote/web"
 )
@@ -44,7 +47,27 @@ func routes(ctx context.Context, n *node.Node, o serveOptions) (_ http.Handler, 
 	mux.Handle("/", web.Handler(func(_ http.ResponseWriter, r *http.Request) error {
 		return web.Errorf(http.StatusNotImplemented, "%.16s %.200q is not a call that this server supports", r.Method, r.URL.Path)
 	}))
-	return mux, stop, nil
+	return withDataPlane(n, mux, stop)
+}
+
+// withDataPlane puts the requests for a sandbox's commands, files and ports ahead of the other
+// calls. They bypass the mux, which would clean and redirect a workload's paths.
+func withDataPlane(n *node.Node, others http.Handler, stopOthers func()) (_ http.Handler, stop func(), _ error) {
+	daemon, proxy := envd.New(n), ports.New(n)
+	return web.Handler(func(w http.ResponseWriter, r *http.Request) error {
+			switch target, named := access.TargetOf(r, n.Domain); {
+			case named && target.Port != access.EnvdPort:
+				return proxy.Serve(w, r, target)
+			case named, daemon.Serves(r.URL.Path):
+				return daemon.Serve(w, r, target.ID)
+			}
+			others.ServeHTTP(w, r)
+			return nil
+		}), func() {
+			daemon.Close()
+			proxy.Close()
+			stopOthers()
+		}, nil
 }
 
 // ready answers a load balancer's probe, which has no key. It costs the supervisor nothing.

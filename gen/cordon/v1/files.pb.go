@@ -171,10 +171,12 @@ type FileInfo struct {
 	// Some attributes were left out, for their size or for a name that is not UTF-8.
 	MoreAttributes bool `protobuf:"varint,13,opt,name=more_attributes,json=moreAttributes,proto3" json:"more_attributes,omitempty"`
 	// When the content was last read, and when the inode last changed.
-	AccessTime    *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=access_time,json=accessTime,proto3" json:"access_time,omitempty"`
-	ChangeTime    *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	AccessTime *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=access_time,json=accessTime,proto3" json:"access_time,omitempty"`
+	ChangeTime *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
+	// The size that stat gives a directory. 0 for the other types.
+	DirectoryBytes uint64 `protobuf:"varint,16,opt,name=directory_bytes,json=directoryBytes,proto3" json:"directory_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *FileInfo) Reset() {
@@ -310,6 +312,13 @@ func (x *FileInfo) GetChangeTime() *timestamppb.Timestamp {
 		return x.ChangeTime
 	}
 	return nil
+}
+
+func (x *FileInfo) GetDirectoryBytes() uint64 {
+	if x != nil {
+		return x.DirectoryBytes
+	}
+	return 0
 }
 
 type ReadFileRequest struct {
@@ -1568,7 +1577,7 @@ var File_cordon_v1_files_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_files_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe7\x04\n" +
+	"\x15cordon/v1/files.proto\x12\tcordon.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x90\x05\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x1d\n" +
@@ -1592,7 +1601,8 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\vaccess_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"accessTime\x12;\n" +
 	"\vchange_time\x18\x0f \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"changeTime\x1a=\n" +
+	"changeTime\x12'\n" +
+	"\x0fdirectory_bytes\x18\x10 \x01(\x04R\x0edirectoryBytes\x1a=\n" +
 	"\x0fAttributesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\x83\x01\n" +

@@ -39,6 +39,7 @@ func (w *worker) describe(n *node, path []byte) (info filesmsg.Info, err error) 
 		info.Size, info.Sparse = uint64(n.stat.Size), sparse.HasHoles(n.stat.Size, n.stat.Blocks)
 		w.addAttributes(&info, n)
 	case filesmsg.Directory:
+		info.DirectorySize = uint64(n.stat.Size)
 		w.addAttributes(&info, n)
 	case filesmsg.Symlink:
 		info.Target, err = n.readlink()

@@ -60,7 +60,7 @@ func infoToProto(info *filesmsg.Info) *cordonv1.FileInfo {
 	p := &cordonv1.FileInfo{
 		Path: info.Path, Type: cordonv1.FileType(info.Type), SizeBytes: info.Size, Mode: uint32(info.Mode), LinkTarget: info.Target, Sparse: info.Sparse,
 		ModifyTime: timeToProto(filesmsg.Time{Seconds: info.Seconds, Nanos: info.Nanos}), AccessTime: timeToProto(info.Accessed), ChangeTime: timeToProto(info.Changed),
-		Uid: info.UID, Gid: info.GID, Owner: info.Owner, Group: info.Group, MoreAttributes: info.MoreAttributes,
+		Uid: info.UID, Gid: info.GID, Owner: info.Owner, Group: info.Group, MoreAttributes: info.MoreAttributes, DirectoryBytes: info.DirectorySize,
 	}
 	if len(info.Attributes) > 0 {
 		p.Attributes = map[string][]byte{}

@@ -62,7 +62,8 @@ type Info struct {
 	Nanos   uint32
 	Target  []byte `json:",omitempty"`
 	// Sparse is set for a regular file with holes.
-	Sparse bool `json:",omitempty"`
+	Sparse        bool   `json:",omitempty"`
+	DirectorySize uint64 `json:",omitempty"`
 	// Accessed and Changed are the inode's other times.
 	Accessed, Changed Time
 	// UID and GID are as the sandbox numbers them. Owner and Group are their names, if any.

@@ -22,3 +22,12 @@ export async function eventually(what, condition) {
   }
   throw new Error(`still waiting until ${what}`);
 }
+
+/** Makes a Connect call to a sandbox as the SDK would, for what it has no method for. */
+export function rpc(sandbox, method, body, headers = {}) {
+  return fetch(`${process.env.E2B_SANDBOX_URL}/${method}`, {
+    method: "POST",
+    body: Buffer.isBuffer(body) ? body : JSON.stringify(body),
+    headers: { "Content-Type": "application/json", "E2b-Sandbox-Id": sandbox.sandboxId, "X-Access-Token": sandbox.envdAccessToken, ...headers },
+  });
+}
