@@ -55,13 +55,14 @@ func run() error {
 	}
 	// gVisor does not shield PID 1 from signals. They are caught, since commands would inherit their being ignored.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGABRT, unix.SIGPIPE, unix.SIGTSTP)
-	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), unix.SetNonblock(unix.Stdin, true)); err != nil {
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return err
 	}
 	unix.Umask(0o022)
 	g := &guest{jobs: map[uint64]*job{}}
 	var serving sync.Mutex
-	return mux.Accept(os.NewFile(uintptr(unix.Stdin), "stream"), func(session *mux.Session) {
+	// The supervisor made the socket non-blocking, so it is in the poller.
+	return mux.Accept(os.Stdin, func(session *mux.Session) {
 		go func() {
 			// The requests that came before a checkpoint are carried out first.
 			serving.Lock()
