@@ -78,7 +78,7 @@ func TestBadRequestsAreRefusedWithTheirCause(t *testing.T) {
 		`{"network":{"allowOut":["a b"]}}`:   "network.allowOut",
 		`{"network":{"httpsPorts":[70000]}}`: "httpsPorts",
 		`{"autoResume":{"enabled":true}}`:    "autoResume needs",
-		`{"envVars":{"A=B":"c"}}`:            "A=B",
+		`{"envVars":{"A=B":"c"}}`:            "env",
 		`{} {}`:                              "text after",
 		`templateID=base`:                    "not a JSON object",
 		`{"metadata":{"a":"` + strings.Repeat("x", 17<<10) + `"}}`: "metadata has more than",

@@ -11,7 +11,6 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
-	"github.com/cordon/cordon/internal/remote/network"
 	"github.com/cordon/cordon/internal/remote/web"
 )
 
@@ -167,45 +166,4 @@ func (n *Node) Wake(ctx context.Context, sandbox *Sandbox) (*Sandbox, error) {
 		}
 		return n.resume(ctx, key, now, min(now.Record.Timeout, key.MaxTimeout), true)
 	})
-}
-
-// SetEgress replaces all that a running sandbox may reach.
-func (n *Node) SetEgress(ctx context.Context, key *keys.Key, sandbox *Sandbox, egress network.Egress, internet *bool) error {
-	_, err := n.change(ctx, sandbox, func(ctx context.Context, now *Sandbox) error {
-		if now.Paused() {
-			return web.Errorf(http.StatusConflict, "the sandbox is paused; connect to it first")
-		}
-		record := now.Record
-		record.Network.Egress, record.Internet = egress, internet
-		policy, err := egress.Policy(record.hasInternet(), key.Network.Policy())
-		if err != nil {
-			return err
-		}
-		// The record goes first: after a crash between the two, Run makes the policy follow it.
-		if err := store(ctx, now, record); err != nil {
-			return err
-		}
-		if _, err := now.Box.UpdatePolicy(ctx, policy); err != nil {
-			return errors.Join(err, store(ctx, now, now.Record))
-		}
-		return nil
-	})
-	return err
-}
-
-func store(ctx context.Context, sandbox *Sandbox, record Record) error {
-	_, err := sandbox.Box.Update(ctx, &cordonv1.UpdateSandboxRequest{Metadata: &cordonv1.MetadataChange{Annotations: record.annotations()}})
-	return err
-}
-
-// fitCeiling gives a sandbox the policy that its record and its key's ceiling call for now. One whose key has been removed reaches nothing.
-func fitCeiling(ctx context.Context, key *keys.Key, sandbox *Sandbox) (err error) {
-	policy := &cordonv1.UpdatePolicyRequest{Replace: true, Mode: cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST}
-	if key != nil {
-		if policy, err = sandbox.Record.Network.Within(sandbox.Record.hasInternet(), key.Network.Policy()); err != nil {
-			return err
-		}
-	}
-	_, err = sandbox.Box.UpdatePolicy(ctx, policy)
-	return err
 }

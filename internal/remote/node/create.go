@@ -77,7 +77,6 @@ func (n *Node) launch(ctx context.Context, key *keys.Key, template *Template, op
 		return nil, err
 	}
 	web.NoteIn(ctx).Sandbox = sandbox.ID
-	n.noteCeiling(sandbox, key)
 	return sandbox, nil
 }
 
@@ -105,7 +104,7 @@ func (n *Node) discard(ctx context.Context, sandboxes ...*Sandbox) {
 func specFor(key *keys.Key, template *Template, options Options) (*cordonv1.Spec, error) {
 	record := options.Record
 	record.Version, record.Seed, record.OnTimeout = recordVersion, keys.RandomHex(32), cmp.Or(record.OnTimeout, Kill)
-	record.Idempotency = idempotencyOf(options.IdempotencyKey)
+	record.Idempotency, record.Ceiling = idempotencyOf(options.IdempotencyKey), ceilingOf(key)
 	record.TemplateID, record.Alias = template.ID, template.Alias
 	record.User, record.Workdir, record.Start = template.User, template.Workdir, template.Start
 	policy, err := record.Network.Policy(record.hasInternet(), key.Network.Policy())

@@ -59,11 +59,9 @@ type Node struct {
 
 // entry is what is held of one sandbox between requests.
 type entry struct {
-	// latest, seen and ceiling are guarded by the node's mu.
+	// latest and seen are guarded by the node's mu.
 	latest *Sandbox
 	seen   time.Time
-	// ceiling names the one that its policy is known to fit.
-	ceiling string
 	// turn is held by the request that is changing the sandbox.
 	turn    chan struct{}
 	history history

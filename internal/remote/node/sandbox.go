@@ -35,6 +35,8 @@ type Record struct {
 	// Internet is nil if the client did not say, which gives access.
 	Internet *bool           `json:"internet,omitzero"`
 	Network  network.Options `json:"network"`
+	// Ceiling is a digest of the key's ceiling under which Network became the sandbox's policy. It is empty while they may differ.
+	Ceiling string `json:"ceiling"`
 	// Volumes has the key's own names for them.
 	Volumes []VolumeMount `json:"volumes,omitzero"`
 	// Timeout is the one that it was made with, and gets again when a request resumes it.

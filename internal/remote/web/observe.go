@@ -58,7 +58,8 @@ func Observe(next http.Handler, patience time.Duration, done func(*http.Request,
 			note.Status = http.StatusOK
 		}
 		if note.Status != http.StatusSwitchingProtocols {
-			_ = control.SetWriteDeadline(time.Now().Add(patience)) // For what is still buffered.
+			// For what is still buffered, which the server sends after the rest of the body has come or timed out.
+			_ = control.SetWriteDeadline(time.Now().Add(2 * patience))
 		}
 	})
 }
