@@ -182,3 +182,6 @@ func (n *Network) removeLoopback() []listeners.Listener {
 	}
 	return n.listeners.RemovePortsExcept(n.rules.Policy().LoopbackPorts())
 }
+
+// Mode returns the mode in force.
+func (n *Network) Mode() policy.Mode { return n.currentRules().Policy().Mode() }

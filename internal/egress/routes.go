@@ -75,7 +75,9 @@ func (n *Network) isUpstream(t policy.Target) bool {
 func (n *Network) routeUsage() (all []RouteUsage, err error) {
 	usage, err := n.meter.ReadRoutes(len(n.cfg.Routes))
 	for i, u := range usage {
-		if n.gateway == nil {
+		if n.cfg.Routes[i].IsVacant() {
+			continue
+		} else if n.gateway == nil {
 			u.EstimatedTokens += u.PendingTokens // the next gateway will charge them
 		}
 		all = append(all, RouteUsage{n.cfg.Routes[i].Name, u, n.cfg.Routes[i].MaxTokens})

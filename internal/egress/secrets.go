@@ -87,6 +87,11 @@ func (n *Network) UpdateWithSecrets(c Change, secrets SecretsChange) (notices []
 	if err != nil {
 		return nil, requestError("", err)
 	}
+	for i, r := range old {
+		if !r.IsVacant() && r.Name != routes[i].Name {
+			changes = append(changes, events.Event{Type: events.RouteChanged, Route: r.Name, Message: r.Label() + ": it was removed"})
+		}
+	}
 	for _, name := range names {
 		changes = append(changes, events.Event{Type: events.RouteChanged, Route: name, Message: "secret " + name + ": it was added"})
 	}
@@ -96,7 +101,9 @@ func (n *Network) UpdateWithSecrets(c Change, secrets SecretsChange) (notices []
 	if err != nil {
 		return nil, requestError("", errors.Join(err, secrets.Save(old, false)))
 	}
-	n.setRoutes(routes)
+	if len(routes) > 0 {
+		n.setRoutes(routes)
+	}
 	return notices, nil
 }
 

@@ -51,7 +51,7 @@ func (l *launch) writeKept(routes []route.Route) error {
 	}
 	r := l.origin.Record
 	r.Created = l.created
-	r.SetSecrets(routes, nil, nil)
+	r.SetSecrets(routes, kept.SecretsChange{})
 	return l.Disk().Keep(r)
 }
 

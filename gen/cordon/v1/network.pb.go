@@ -118,7 +118,10 @@ type Network struct {
 	// Hosts, written as rules, that are refused with no ask and no such text unless a rule
 	// allows them: a program's telemetry, for example. supctl also leaves them, and
 	// requests that a rule here names, out of its list of refusals. At most 256.
-	Quiet         []string `protobuf:"bytes,14,rep,name=quiet,proto3" json:"quiet,omitempty"`
+	Quiet []string `protobuf:"bytes,14,rep,name=quiet,proto3" json:"quiet,omitempty"`
+	// Lower the sandbox's ceiling, for its whole life, to public addresses that are not the host's own. A rule for a
+	// private address or a loopback port, a private range and a broker are then refused. The operator's floor still applies.
+	PublicOnly    bool `protobuf:"varint,15,opt,name=public_only,json=publicOnly,proto3" json:"public_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -242,6 +245,13 @@ func (x *Network) GetQuiet() []string {
 		return x.Quiet
 	}
 	return nil
+}
+
+func (x *Network) GetPublicOnly() bool {
+	if x != nil {
+		return x.PublicOnly
+	}
+	return false
 }
 
 // The rules in force in a sandbox.
@@ -891,7 +901,7 @@ var File_cordon_v1_network_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_network_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x03\n" +
+	"\x17cordon/v1/network.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x15cordon/v1/event.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x03\n" +
 	"\aNetwork\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12\x14\n" +
 	"\x05allow\x18\x02 \x03(\tR\x05allow\x12\x12\n" +
@@ -906,7 +916,9 @@ const file_cordon_v1_network_proto_rawDesc = "" +
 	"\x0ereal_addresses\x18\v \x01(\bR\rrealAddresses\x12\x18\n" +
 	"\aexplain\x18\f \x01(\bR\aexplain\x12!\n" +
 	"\fexplain_hint\x18\r \x01(\tR\vexplainHint\x12\x14\n" +
-	"\x05quiet\x18\x0e \x03(\tR\x05quiet\"\xb3\x02\n" +
+	"\x05quiet\x18\x0e \x03(\tR\x05quiet\x12\x1f\n" +
+	"\vpublic_only\x18\x0f \x01(\bR\n" +
+	"publicOnly\"\xb3\x02\n" +
 	"\x06Policy\x12*\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x16.cordon.v1.NetworkModeR\x04mode\x12%\n" +
 	"\x05allow\x18\x02 \x03(\v2\x0f.cordon.v1.RuleR\x05allow\x12#\n" +

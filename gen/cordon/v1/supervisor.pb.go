@@ -2775,7 +2775,7 @@ type UpdatePolicyRequest struct {
 	// Patterns to add to Network.git_push, for the sandbox's life.
 	GitPush []string `protobuf:"bytes,8,rep,name=git_push,json=gitPush,proto3" json:"git_push,omitempty"`
 	// Make allow, deny, allow_private and secrets the sandbox's whole policy, in place of all its own rules, and
-	// of its secrets but for logins, git remotes and the operator's. It excludes revoke, duration and git_push.
+	// of its secrets but for logins, git remotes and the operator's. A secret with no token keeps the one that its name has. It excludes revoke, duration and git_push.
 	Replace bool `protobuf:"varint,9,opt,name=replace,proto3" json:"replace,omitempty"`
 	// With replace, ALLOWLIST or PUBLIC. Default: the mode stays. A sandbox in mode NONE has no policy to replace.
 	Mode          NetworkMode `protobuf:"varint,10,opt,name=mode,proto3,enum=cordon.v1.NetworkMode" json:"mode,omitempty"`

@@ -103,7 +103,7 @@ type Broker struct {
 	readAhead atomic.Int64
 }
 
-// A slot holds the state of one route or secret for the sandbox's life. Update replaces only its
+// A slot holds the state of one route or secret until it is removed. Update replaces only its
 // endpoint and its token limit.
 type slot struct {
 	name     string
@@ -134,7 +134,7 @@ func New(cfg Config) *Broker {
 // ServeConn takes a connection to the broker's port over, and returns once it is closed.
 func (b *Broker) ServeConn(conn net.Conn) { b.incoming.serve(conn) }
 
-// Update sets the routes and secrets, which must begin with the earlier ones in the same order, and
+// Update sets the routes and secrets, of which those that stay must keep their places, and
 // whether other requests go to DialOther. Requests in progress continue, unless their route's URL or
 // CA has changed or the route is withdrawn. Calls must not overlap.
 func (b *Broker) Update(routes []route.Route, relay bool) {
@@ -142,6 +142,10 @@ func (b *Broker) Update(routes []route.Route, relay bool) {
 	for i, r := range routes[:min(len(routes), len(b.cfg.Usage))] {
 		if i == len(slots) {
 			slots = append(slots, b.newSlot(&r, &b.cfg.Usage[i]))
+		} else if slots[i].name != r.Name {
+			slots[i].endpoint.Load().link.close()
+			b.cfg.Usage[i].Reset()
+			slots[i] = b.newSlot(&r, &b.cfg.Usage[i])
 		}
 		s := slots[i]
 		s.account.setLimit(r.MaxTokens)

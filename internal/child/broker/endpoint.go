@@ -52,7 +52,7 @@ type link struct {
 // newEndpoint returns the endpoint that replaces old, which may be nil. It reuses old's
 // link if the upstream is unchanged, and otherwise closes that link.
 func newEndpoint(r route.Route, old *endpoint, cfg *Config) *endpoint {
-	e := &endpoint{Route: r, secrets: newSecrets(r.Spellings())}
+	e := &endpoint{Route: r, secrets: newSecrets(append(r.Spellings(), r.HeaderSecrets()...))}
 	if r.URL != "" {
 		e.target = r.Target()
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/broker/refuse"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 )
 
 // An exchange is one request to a route or a site, with its reply.
@@ -35,6 +36,7 @@ type exchange struct {
 	*endpoint
 	account *account
 	swaps   []swap
+	headers map[string]route.Secret // those of header rules
 	// refresh is the login whose token endpoint the request is for, if any.
 	refresh *slot
 	// secrets are what the reply is searched for.
@@ -187,7 +189,7 @@ func (x *exchange) replyBody() io.ReadCloser {
 }
 
 func (x *exchange) cleanHeader(h http.Header) {
-	if x.slot != nil {
+	if x.slot != nil && (x.Headers == nil || len(x.secrets) > 0) {
 		h.Del("Set-Cookie") // a session that a secret has opened is a credential too
 	}
 	x.secrets.maskHeader(h)

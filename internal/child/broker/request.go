@@ -57,6 +57,9 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	if !slices.ContainsFunc(x.swaps, func(s swap) bool { return s.Header == "" }) && x.setsHeader() {
 		dropHeaders(h, isCredential)
 	}
+	for name, value := range x.headers {
+		replaceHeader(h, name, string(value))
+	}
 	for _, swap := range x.swaps {
 		x.secrets = x.secrets.with(swap.apply(h))
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/cordon/cordon/internal/child/broker/graphql"
 	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/scope"
 )
 
@@ -155,21 +156,25 @@ func (e *endpoint) covers(x *exchange) error {
 // chooseSecrets works out which of a host's secrets a request gets. The first of them, or one that
 // has a budget, becomes the exchange's endpoint and account.
 func (b *Broker) chooseSecrets(x *exchange, slots []*slot) error {
-	x.slot, x.endpoint, x.account, x.swaps, x.refresh, x.secrets = nil, b.anonymous, b.unnamed, nil, nil, nil
+	x.slot, x.endpoint, x.account, x.swaps, x.refresh, x.secrets, x.headers = nil, b.anonymous, b.unnamed, nil, nil, nil, nil
 	// A reply is searched for every secret of its host, which may have stored one.
 	defer func() {
 		for _, s := range slots {
 			x.secrets = slices.Concat(x.secrets, s.endpoint.Load().secrets, s.login.secrets())
 		}
 	}()
-	var used []*slot
-	plain := slices.DeleteFunc(slices.Clone(slots), func(s *slot) bool { return s.endpoint.Load().Git != nil })
+	var used, ruled []*slot
+	var rules []*route.Route
+	plain := slices.DeleteFunc(slices.Clone(slots), func(s *slot) bool { e := s.endpoint.Load(); return e.Git != nil || e.Headers != nil })
 	for _, s := range slots {
 		e := s.endpoint.Load()
 		if x.link == b.anonymous.link && !e.Operator && e.CA != nil {
 			x.endpoint = &endpoint{link: e.link} // the host needs these roots, with the secret or without
 		}
-		if e.Git != nil {
+		if e.Headers != nil && e.hasRuleFor(x.target, x.request.Method, x.path) {
+			ruled, rules = append(ruled, s), append(rules, &e.Route)
+		}
+		if e.Git != nil || e.Headers != nil {
 			continue
 		}
 		swap := swap{endpoint: e, secret: string(e.Secret), placeholder: e.placeholderIn(x.request.Header, len(plain) == 1)}
@@ -194,9 +199,12 @@ func (b *Broker) chooseSecrets(x *exchange, slots []*slot) error {
 		}
 	}
 	if len(used) == 0 {
-		return x.lendGit(slots)
+		if err := x.lendGit(slots); err != nil || x.slot != nil || len(ruled) == 0 {
+			return err
+		}
 	}
-	return x.useAll(used)
+	x.headers = route.MergeHeaders(rules, x.target)
+	return x.useAll(append(used, ruled...))
 }
 
 // useAll charges the exchange to the first of its secrets that has a budget, or else to the first,

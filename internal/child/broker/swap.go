@@ -58,8 +58,7 @@ func (s swap) apply(h http.Header) (spellings []string) {
 	if s.Header != "" {
 		r := s.Route
 		r.Secret = route.Secret(s.secret)
-		dropHeaders(h, func(name string) bool { return strings.EqualFold(name, strings.ReplaceAll(s.Header, "_", "-")) })
-		h.Set(s.Header, r.Credential())
+		replaceHeader(h, s.Header, r.Credential())
 		return r.Spellings()
 	}
 	for name, values := range h {
@@ -76,4 +75,9 @@ func (s swap) apply(h http.Header) (spellings []string) {
 		}
 	}
 	return spellings
+}
+
+func replaceHeader(h http.Header, name, value string) {
+	dropHeaders(h, func(other string) bool { return strings.EqualFold(other, strings.ReplaceAll(name, "_", "-")) })
+	h.Set(name, value)
 }

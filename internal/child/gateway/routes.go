@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/cordon/cordon/internal/child/broker"
@@ -33,9 +34,21 @@ func (g *gateway) setRoutes(order gatewaymsg.Routes) {
 			g.hasRoutes.Store(true)
 		}
 	}
+	// The requests on a connection that is relayed as it is would go without a new rule's headers.
+	var unseen []*flow
 	g.mu.Lock()
-	defer g.mu.Unlock()
+	for f := range g.flows {
+		if f.relayed && !f.isInspected() && slices.ContainsFunc(order.Routes, func(r route.Route) bool {
+			return r.Headers != nil && slices.ContainsFunc(r.Rules, func(rule policy.Rule) bool { return rule.Reaches(f.target) })
+		}) {
+			unseen = append(unseen, f)
+		}
+	}
 	g.routes, g.secretRules = order.Routes, rules
+	g.mu.Unlock()
+	for _, f := range unseen {
+		f.cut()
+	}
 }
 
 // checkDenied implements broker.Config.CheckDenied. Other deny rules refuse the route's connections.

@@ -32,6 +32,12 @@ func Secrets(secrets []*cordonv1.HostSecret, now map[string]*cordonv1.SecretHost
 			source = "the operator's route " + name
 		}
 		parts := []string{fmt.Sprintf("%s from %s, for %s", s.GetName(), source, cmp.Or(strings.Join(s.GetHosts(), ", "), s.GetGit().GetUrl(), "its host"))}
+		if headers := s.GetHeaders(); len(headers) > 0 {
+			parts = append(parts, "sets "+strings.Join(slices.Sorted(maps.Keys(headers)), ", "))
+		}
+		if len(now) > 0 && now[s.GetName()] == nil {
+			continue // It has been removed.
+		}
 		parts = append(parts, bounds(s)...)
 		launched := scope.Scope{Methods: s.GetMethods(), Paths: s.GetPaths()}.Entries(s.GetHosts())
 		if rules := now[s.GetName()].GetRules(); len(launched) > 0 && len(rules) > len(launched) && s.GetLogin() == nil {

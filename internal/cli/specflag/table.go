@@ -48,6 +48,7 @@ func table() []specFlag {
 		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443', localhost:5432 or 'GET https://a.test/x/**'; repeatable", nil},
 		{"deny", "network.deny", "refuse a `RULE` even if it is allowed; repeatable", nil},
 		{"allow-private", "network.allow_private", "let allowed names lead to the private addresses in `CIDR`; repeatable", nil},
+		{"public-only", "network.public_only", "refuse any rule, now or later, that would lead to a private address or to the host", nil},
 		{"ask", "network.ask", "hold connections to unlisted hosts until they are approved or rejected", nil},
 		{"ask-timeout", "network.ask_timeout", "refuse a held connection after `DURATION` (default: 60s)", nil},
 		{"real-addresses", "network.real_addresses", "resolve allowed names to their real addresses, for programs that refuse stand-ins", nil},

@@ -45,7 +45,7 @@ func rules() map[string]rule {
 		"name", "labels", "env", "hide", "protect", "hold", "tmpfs.target", "tmpfs.size_bytes", "image.root",
 		"workspace.target", "workspace.read_only", "workspace.copy_on_write", "workspace.hide_optional",
 		"network.mode", "network.deny", "network.ask", "network.ask_timeout", "network.real_addresses", "network.max_send_bytes", "network.max_send_bytes_per_host",
-		"network.explain", "network.quiet",
+		"network.explain", "network.public_only", "network.quiet",
 		"limits.memory_bytes", "limits.pids", "limits.cpus", "lifetime.ends_with_client", "lifetime.max_age", "lifetime.idle_timeout",
 		"lifetime.end_time", "annotations",
 	} {

@@ -7,6 +7,7 @@ import (
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/gitremote"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/policyedit"
 )
@@ -27,9 +28,16 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	parser := spec.RuleParser{Problems: &problems}
 	change := egress.Change{
 		Allow: parser.Rules("allow", req.GetAllow()), Revoke: parser.Rules("revoke", req.GetRevoke()), Deny: parser.DenyRules("deny", req.GetDeny()),
-		AllowPrivate: parser.Private("allow_private", req.GetAllowPrivate()), For: req.GetDuration().AsDuration(),
+		AllowPrivate: parser.Private("allow_private", req.GetAllowPrivate()), For: req.GetDuration().AsDuration(), Replace: req.GetReplace(),
+	}
+	if mode := modeFromProto(req.GetMode()); mode != nil {
+		if change.Mode = *mode; !change.Replace || *mode == policy.None {
+			problems.Addf("mode", "give allowlist or public, and only with replace; an empty allowlist closes the network")
+		}
 	}
 	switch {
+	case change.Replace && (req.GetDuration() != nil || len(req.GetRevoke())+len(req.GetGitPush()) > 0):
+		problems.Addf("replace", "it excludes revoke, duration and git_push")
 	case req.GetDuration() == nil:
 	case change.For <= 0:
 		// Read as the default, a rule computed to have no time left would last for ever.
@@ -42,7 +50,7 @@ func (s *Server) UpdatePolicy(ctx context.Context, req *cordonv1.UpdatePolicyReq
 	}
 	resp := &cordonv1.UpdatePolicyResponse{}
 	return resp, s.editPolicy(ctx, req.GetSandbox(), func(e policyedit.Editor) (err error) {
-		if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets)+len(req.GetGitPush()) > 0 {
+		if secrets := specReader()(&cordonv1.Spec{Secrets: req.GetSecrets()}).Secrets; len(secrets)+len(req.GetGitPush()) > 0 || change.Replace {
 			resp.Notices, err = e.UpdateWithSecrets(change, secrets, req.GetGitPush())
 		} else {
 			resp.Notices, err = e.Update(ctx, change)

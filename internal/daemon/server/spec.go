@@ -42,6 +42,11 @@ func specFromProto(p *cordonv1.Spec) (spec.Spec, error) {
 func specToProto(s spec.Spec) *cordonv1.Spec {
 	s.ForgetValues()
 	p := specWriter()(s)
+	for i, secret := range s.Secrets {
+		if len(secret.Headers) > 0 && secret.Secret == (spec.Secret{}) {
+			p.Secrets[i].Secret = nil
+		}
+	}
 	p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_SCOPED
 	if s.FullFilesystem {
 		p.Filesystem = cordonv1.FilesystemMode_FILESYSTEM_MODE_FULL

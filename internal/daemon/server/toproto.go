@@ -60,7 +60,7 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 		asRule := func(rule string) egress.RuleInForce { return egress.RuleInForce{Rule: rule} }
 		p.Policy = policyToProto(egress.Rules{Mode: *n.Mode, Allow: each(n.Allow, asRule), Deny: each(n.Deny, asRule), AllowPrivate: n.AllowPrivate})
 	} else if network := s.Network(); network != nil {
-		if withRules {
+		if p.Policy.Mode = modeToProto(network.Mode()); withRules {
 			p.Policy = policyToProto(network.Rules())
 			p.Policy.Secrets = secretHostsToProto(s)
 		}
@@ -75,7 +75,7 @@ func secretHostsToProto(s *sandbox.Sandbox) map[string]*cordonv1.SecretHosts {
 	hosts := map[string]*cordonv1.SecretHosts{}
 	routes, _ := s.Routes() // a sandbox that has ended has none
 	for _, r := range routes {
-		if r.AtRealAddress() {
+		if r.AtRealAddress() && !r.IsVacant() {
 			hosts[r.Name] = &cordonv1.SecretHosts{Rules: each(r.Rules, policy.Rule.String)}
 		}
 	}

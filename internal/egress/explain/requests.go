@@ -88,7 +88,7 @@ func (x Explainer) refusedRequest(o gatewaymsg.Occurrence) events.Event {
 	}
 	e := Refusal(o.Target, events.NotAllowed, "%s %s on %s is not allowed", o.Method, o.Path, o.Target)
 	secret := slices.IndexFunc(x.Routes, func(r route.Route) bool {
-		return !r.Operator && r.Login == nil && r.Git == nil && slices.ContainsFunc(r.Rules, func(own policy.Rule) bool { return own.Reaches(o.Target) })
+		return !r.Operator && r.Login == nil && r.Git == nil && r.Headers == nil && slices.ContainsFunc(r.Rules, func(own policy.Rule) bool { return own.Reaches(o.Target) })
 	})
 	if slices.ContainsFunc(x.Routes, func(r route.Route) bool {
 		return r.Git != nil && slices.ContainsFunc(r.Rules, func(own policy.Rule) bool { return own.Covers(rule) })

@@ -1,6 +1,7 @@
 package ruleset
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -23,6 +24,9 @@ type Change struct {
 	AllowPrivate        []netip.Prefix
 	// For is how long the rules in Allow last. Zero is the sandbox's life.
 	For time.Duration
+	// Replace drops all the sandbox's other rules and ranges. Mode, unless it is None, then becomes its mode.
+	Replace bool
+	Mode    policy.Mode
 }
 
 // Apply returns the set with a change made, the events that describe the change, and
@@ -30,6 +34,9 @@ type Change struct {
 func (s *Set) Apply(c Change, fits func(*policy.Policy) error) (next *Set, changes []events.Event, notices []string, err error) {
 	if err := s.checkChange(c, fits); err != nil {
 		return nil, nil, nil, err
+	}
+	if c.Replace {
+		return s.replace(c)
 	}
 	next = s.clone()
 	if err := next.revoke(c.Revoke); err != nil {
@@ -59,6 +66,31 @@ func (s *Set) Apply(c Change, fits func(*policy.Policy) error) (next *Set, chang
 	return next, changes, append(notices, next.notices(c)...), nil
 }
 
+// replace is Apply for a change that has passed checkChange.
+func (s *Set) replace(c Change) (next *Set, changes []events.Event, notices []string, err error) {
+	if next, err = New(s.operator, policy.Request{Mode: cmp.Or(c.Mode, s.mode), Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate}); err != nil {
+		return nil, nil, nil, err
+	}
+	if next.mode != s.mode {
+		reason := map[policy.Mode]events.Reason{policy.Allowlist: events.Revoked, policy.Public: events.Granted}[next.mode]
+		changes = append(changes, events.Event{Type: events.PolicyChanged, Reason: reason, Message: "the mode is now " + next.mode.String()})
+	}
+	before, after := s.AllowRules(), next.AllowRules()
+	return next, slices.Concat(changes,
+		changed(events.Revoked, without(before, after), "revoked %s"),
+		changed(events.Granted, without(after, before), "allowed %s"),
+		changed(events.Denied, without(next.deny, s.deny), "denied %s"),
+		changed(events.Granted, without(s.deny, next.deny), "no longer denied %s"),
+		changed(events.Granted, without(next.private, s.private), "lifted the address guard for %s"),
+		changed(events.Revoked, without(s.private, next.private), "restored the address guard for %s"),
+	), next.notices(c), nil
+}
+
+// without returns those of list that others lacks.
+func without[T comparable](list, others []T) []T {
+	return union(slices.Clip(others), list)[len(others):]
+}
+
 // checkChange checks what a change adds against the operator's present policy.
 func (s *Set) checkChange(c Change, fits func(*policy.Policy) error) error {
 	switch {
@@ -73,7 +105,7 @@ func (s *Set) checkChange(c Change, fits func(*policy.Policy) error) error {
 	if len(c.Allow)+len(c.AllowPrivate) == 0 {
 		op.Ceiling = policy.Ceiling{} // closing is permitted even in a mode that no longer is
 	}
-	added, err := policy.New(op, policy.Request{Mode: max(s.inForce.mode, policy.Allowlist), Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate})
+	added, err := policy.New(op, policy.Request{Mode: max(cmp.Or(c.Mode, s.inForce.mode), policy.Allowlist), Allow: c.Allow, Deny: c.Deny, AllowPrivate: c.AllowPrivate})
 	if err != nil || len(c.Allow) == 0 {
 		return err
 	}

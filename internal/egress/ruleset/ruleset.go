@@ -93,7 +93,7 @@ func New(op policy.Operator, req policy.Request) (*Set, error) {
 // Policy returns the compiled policy.
 func (s *Set) Policy() *policy.Policy { return s.policy }
 
-// Mode returns the mode that the sandbox was launched with, whatever the ceiling.
+// Mode returns the mode that the sandbox was given, whatever the ceiling.
 func (s *Set) Mode() policy.Mode { return s.mode }
 
 // Grantor returns what says which rules the operator's ceiling permits.

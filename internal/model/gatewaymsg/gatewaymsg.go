@@ -131,8 +131,8 @@ type Authority struct {
 	Certificate []byte `json:"certificate"`
 }
 
-// Routes configures the broker's routes and secrets. After the first, each begins with the
-// same ones in the same order.
+// Routes configures the broker's routes and secrets. After the first, each has at least as many,
+// and one that stays keeps its place.
 type Routes struct {
 	Routes []route.Route `json:"Routes"`
 	// Relay is set if requests for no route go to the user's own broker.

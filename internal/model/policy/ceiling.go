@@ -83,6 +83,11 @@ func (c Ceiling) Union(other Ceiling) Ceiling {
 	}
 }
 
+// PublicOnly returns c without private ranges, loopback ports and brokers.
+func (c Ceiling) PublicOnly() Ceiling {
+	return Ceiling{Rules: c.Rules, Modes: c.Modes, Private: Only[netip.Prefix](), LoopbackPorts: Only[PortRange](), Brokers: Only[string]()}
+}
+
 func (c Ceiling) operands() []Ceiling {
 	if len(c.parts) == 0 {
 		return []Ceiling{c}

@@ -11,7 +11,6 @@ import (
 	"net/netip"
 	"net/textproto"
 	"net/url"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -83,15 +82,20 @@ type Route struct {
 	Login *login.Login `json:"login,omitempty"`
 	// Git is set for the credential of a git remote. Its Rules allow nothing.
 	Git *gitremote.Remote `json:"git,omitempty"`
+	// Headers is set for a header rule, which has no Secret. Its Rules allow nothing.
+	Headers map[string]Secret `json:"headers,omitempty"`
 }
 
 // AtRealAddress reports whether r is a secret for its hosts, and not a route on the broker's port.
-func (r *Route) AtRealAddress() bool { return len(r.Rules) > 0 || r.Git != nil }
+func (r *Route) AtRealAddress() bool { return len(r.Rules) > 0 || r.Git != nil || r.IsVacant() }
 
 // Label names r in a message.
 func (r *Route) Label() string {
 	if r.Git != nil {
 		return "git remote " + r.Git.URL
+	}
+	if r.Headers != nil {
+		return "header rule " + r.Name
 	}
 	if r.AtRealAddress() {
 		return "secret " + r.Name
@@ -112,17 +116,7 @@ func (u *Upstream) Normalize(problems *errdefs.Problems, field string) {
 // NormalizeHeader is Normalize for all but the URL.
 func (u *Upstream) NormalizeHeader(problems *errdefs.Problems, field string) {
 	u.Header = textproto.CanonicalMIMEHeaderKey(cmp.Or(u.Header, "Authorization"))
-	reserved := []string{
-		"Host", "Connection", "Content-Length", "Content-Encoding", "Transfer-Encoding", "Accept-Encoding", "Expect",
-		"Keep-Alive", "Proxy-Connection", "Te", "Trailer", "Upgrade",
-	}
-	if !scope.IsToken(u.Header) {
-		// Not quoted: it may be a whole header line, with the secret in it.
-		problems.Addf(field+"header", "give only a header's name, such as x-api-key")
-	} else if slices.Contains(reserved, u.Header) {
-		problems.Addf(field+"header", "%s is part of HTTP itself, and cannot carry a secret", u.Header)
-	}
-
+	checkHeaderName(problems, field+"header", u.Header)
 	switch {
 	case u.Form == "" && u.Username != "":
 		u.Form = Basic

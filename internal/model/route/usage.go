@@ -1,5 +1,7 @@
 package route
 
+import "sync/atomic"
+
 // Usage is what has passed through a route. The API's RouteUsage describes it.
 // It lies in memory that gateways share with the supervisor, so its layout is fixed.
 type Usage struct {
@@ -21,3 +23,12 @@ type Usage struct {
 
 // Tokens returns what counts against a budget.
 func (u Usage) Tokens() uint64 { return u.InputTokens + u.OutputTokens + u.EstimatedTokens }
+
+// Reset sets each counter to zero, atomically.
+func (u *Usage) Reset() {
+	for _, counter := range []*uint64{
+		&u.Requests, &u.RefusedRequests, &u.TxBytes, &u.RxBytes, &u.InputTokens, &u.OutputTokens, &u.CachedInputTokens, &u.EstimatedTokens, &u.PendingTokens,
+	} {
+		atomic.StoreUint64(counter, 0)
+	}
+}

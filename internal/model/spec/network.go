@@ -42,6 +42,7 @@ type Network struct {
 	Explain             bool          `json:"Explain,omitempty"`
 	ExplainHint         string        `json:"ExplainHint,omitempty"`
 	Quiet               []string      `json:"Quiet,omitempty"`
+	PublicOnly          bool          `json:"PublicOnly,omitempty"`
 
 	// Request is the mode and the three lists, parsed by Spec.Normalize.
 	Request policy.Request `json:"-"`

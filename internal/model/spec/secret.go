@@ -31,13 +31,18 @@ func (s *Spec) normalizeSecrets(problems *errdefs.Problems) {
 		if slices.ContainsFunc(slices.Concat(s.Routes, s.Secrets[:i]), r.ClashesWith) {
 			problems.Addf(field, "another route or secret has the name %.80q, or its variable", r.Name)
 		}
-		if r.Secret.Operator == "" && r.Git == nil {
+		if r.AllowsHosts() {
 			s.Network.Request.Allow = append(s.Network.Request.Allow, r.Rules...)
 		}
 		if r.Login != nil {
 			s.Network.Request.Allow = append(s.Network.Request.Allow, r.Login.Rule())
 		}
 	}
+}
+
+// AllowsHosts reports whether a secret's hosts are added to the allow rules.
+func (r *Route) AllowsHosts() bool {
+	return r.Secret.Operator == "" && r.Git == nil && len(r.Headers) == 0
 }
 
 // ClashesWith reports whether two routes or secrets cannot be in one sandbox.
@@ -49,7 +54,7 @@ func (r *Route) ClashesWith(other Route) bool {
 func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 	operator := r.Secret.Operator != ""
 	r.AtRealAddress = true
-	if r.Login == nil && r.Git == nil || r.Secret != (Secret{}) {
+	if r.Login == nil && r.Git == nil && len(r.Headers) == 0 || r.Secret != (Secret{}) {
 		r.Secret.Normalize(problems, field+".secret")
 	}
 	r.Scope.Normalize(problems, field+".")
@@ -59,6 +64,11 @@ func (r *Route) NormalizeSecret(problems *errdefs.Problems, field string) {
 		r.normalizeGit(problems, field)
 	}
 	switch {
+	case len(r.Headers) > 0:
+		r.Headers = route.NormalizeHeaders(problems, field+".headers", r.Headers)
+		if r.Secret != (Secret{}) || r.Upstream != (route.Upstream{}) || r.Variable+r.Placeholder != "" || r.MaxTokens != 0 || r.NoMutations || r.Login != nil || r.Git != nil {
+			problems.Addf(field, "beside its headers, a header rule has only a name, hosts, methods, paths and ca_file")
+		}
 	case operator && (r.Upstream != route.Upstream{} || r.CAFile != ""):
 		problems.Addf(field, "the operator's secret fixes its header, form, username and certificates; leave them out")
 	case r.Upstream != route.Upstream{}:

@@ -44,7 +44,7 @@ func Check(cfg *config.Config, owner caller.Identity, sp *spec.Spec) ([]string, 
 		err = op.CheckBroker(sp.Broker)
 	}
 	if err != nil {
-		return nil, policyError(err, len(sp.Network.Allow))
+		return nil, routes.NotePublicOnly(sp, policyError(err, len(sp.Network.Allow)))
 	}
 	if err := routes.Admit(cfg, owner, sp); err != nil {
 		return nil, err

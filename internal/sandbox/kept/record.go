@@ -22,7 +22,7 @@ import (
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
 
-// Record is all that is needed to start a sandbox again, or to fork it. It has no secret.
+// Record is all that is needed to start a sandbox again, or to fork it. It has no secret's token.
 type Record struct {
 	Version int    `json:"version"`
 	Owner   uint32 `json:"owner_uid"`
@@ -179,22 +179,34 @@ func (r *Record) SetRules(rules egress.Rules) {
 	}
 }
 
-// SetSecrets records the secrets as they stand in current. asked are those that have been
-// added or given new sources since the launch, and gitPush the patterns added.
+// A SecretsChange is what a caller has just done to a sandbox's secrets.
+type SecretsChange struct {
+	// Asked have been added, or given new sources. GitPush has the patterns added.
+	Asked   []spec.Route
+	GitPush []string
+	// Replace says that Asked take the place of those with the same names.
+	Replace bool
+}
+
+// SetSecrets records the secrets as they stand in current, after a change.
 //
 // A placeholder stays the same from run to run, since the sandbox's files may have it. A variable
 // that holds one of the secrets is left out.
-func (r *Record) SetSecrets(current []route.Route, asked []spec.Route, gitPush []string) {
+func (r *Record) SetSecrets(current []route.Route, change SecretsChange) {
 	*r = clone(*r)
 	sp := &r.Spec
-	for _, added := range asked {
+	sp.Secrets = slices.DeleteFunc(sp.Secrets, func(old spec.Route) bool {
+		return change.Replace && old.Git == nil && !slices.ContainsFunc(current, func(r route.Route) bool { return r.Name == old.Name })
+	})
+	for _, added := range change.Asked {
 		found := false
 		for _, old := range sp.Credentials() {
 			if old.Name == added.Name || old.Variable != "" && old.Variable == added.Variable {
-				if found = true; added.Git != nil {
+				if added.Secret == (spec.Secret{Value: routes.KeptToken}) {
+					added.Secret = old.Secret
+				}
+				if found, old.Secret = true, added.Secret; added.Git != nil || len(added.Headers) > 0 || change.Replace {
 					*old = added
-				} else if added.Secret != (spec.Secret{Value: routes.KeptToken}) {
-					old.Secret = added.Secret
 				}
 			}
 		}
@@ -216,7 +228,7 @@ func (r *Record) SetSecrets(current []route.Route, asked []spec.Route, gitPush [
 			}
 		}
 	}
-	sp.Network.GitPush = slices.Compact(slices.Sorted(slices.Values(slices.Concat(sp.Network.GitPush, gitPush))))
+	sp.Network.GitPush = slices.Compact(slices.Sorted(slices.Values(slices.Concat(sp.Network.GitPush, change.GitPush))))
 	maps.DeleteFunc(sp.Env, func(_, value string) bool { return routes.Redact(value, current) != value })
 	*r = clone(*r)
 }
@@ -255,7 +267,7 @@ func (r Record) SpecWith(id string, given Given, running []route.Route) (spec.Sp
 		switch delete(unused, asked.Name); {
 		case isGiven:
 			asked.Secret = source
-		case asked.Secret.File != "" || asked.Secret.Operator != "" || asked.Login != nil:
+		case asked.Secret.File != "" || asked.Secret.Operator != "" || asked.Login != nil || len(asked.Headers) > 0:
 		case at >= 0:
 			asked.Secret.Value = running[at].Secret
 		case asked.Git != nil:

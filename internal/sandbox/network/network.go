@@ -41,6 +41,7 @@ type Network interface {
 // Rules is the part of a network that can still be read after its end.
 type Rules interface {
 	Rules() egress.Rules
+	Mode() policy.Mode
 	Asks() []egress.Ask
 	Suggest() (allow, allowPrivate, notices []string)
 }

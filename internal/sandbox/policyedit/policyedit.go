@@ -45,17 +45,17 @@ func (e Editor) Update(ctx context.Context, change egress.Change) (notices []str
 	if err == nil {
 		notices, err = e.Network.Update(ctx, change)
 	}
-	return notices, errors.Join(err, e.save(nil, nil))
+	return notices, errors.Join(routes.NotePublicOnly(e.Request.Spec, err), e.save(kept.SecretsChange{}))
 }
 
 // Answer decides the held connections to a host.
 func (e Editor) Answer(ctx context.Context, host string, port uint16, approve, always bool) error {
-	return errors.Join(e.Network.Answer(ctx, host, port, approve, always), e.save(nil, nil))
+	return errors.Join(e.Network.Answer(ctx, host, port, approve, always), e.save(kept.SecretsChange{}))
 }
 
-// UpdateWithSecrets is Update for a change that comes with secrets, or with patterns of branches to push to.
+// UpdateWithSecrets is Update for a change that comes with secrets, or with patterns of branches to push to, or that replaces the policy.
 func (e Editor) UpdateWithSecrets(change egress.Change, secrets []spec.Route, gitPush []string) (notices []string, err error) {
-	addition, err := e.Routes.ReadAddition(e.Config, e.Request, e.IsOwner, secrets)
+	addition, err := e.Routes.ReadAddition(e.Config, e.Request, e.IsOwner, change.Replace, secrets)
 	if err != nil {
 		return nil, err
 	}
@@ -65,15 +65,15 @@ func (e Editor) UpdateWithSecrets(change egress.Change, secrets []spec.Route, gi
 			return nil, errdefs.New(errdefs.InvalidArgument, "secrets", "the sandbox can read %s; put the secret outside its directories", file)
 		}
 	}
-	if err := e.CheckGrowth(); err != nil {
+	change.Allow = append(change.Allow, addition.Rules...)
+	if err := e.CheckGrowth(); err != nil && len(change.Allow)+len(secrets)+len(gitPush) > 0 {
 		return nil, err
 	}
-	change.Allow = append(change.Allow, addition.Rules...)
 	if notices, err = e.Network.UpdateWithSecrets(change, addition); err != nil {
-		return nil, err
+		return nil, routes.NotePublicOnly(e.Request.Spec, err)
 	}
 	notices = slices.Concat(notices, addition.Notices, routes.ExposedNotices(e.Request, addition.Routes, e.CanRead))
-	return notices, errors.Join(e.Variables.Load(e.Routes), e.save(secrets, gitPush))
+	return notices, errors.Join(e.Variables.Load(e.Routes), e.save(kept.SecretsChange{Asked: secrets, GitPush: gitPush, Replace: change.Replace}))
 }
 
 // RotateSecret replaces a route's secret. The zero secret stands for the file that the spec names.
@@ -90,14 +90,14 @@ func (e Editor) RotateSecret(name string, source spec.Secret) (notices []string,
 	if err := e.Routes.Rotate(e.Network, rotation); err != nil || source == (spec.Secret{}) {
 		return notices, err
 	}
-	return notices, e.save([]spec.Route{{Name: name, Secret: source}}, nil)
+	return notices, e.save(kept.SecretsChange{Asked: []spec.Route{{Name: name, Secret: source}}})
 }
 
-// save records the rules and the secrets as they stand, after a change that asked for these.
-func (e Editor) save(secrets []spec.Route, gitPush []string) error {
+// save records the rules and the secrets as they stand, after a change.
+func (e Editor) save(change kept.SecretsChange) error {
 	return e.Disk.Update(func(r *kept.Record) {
 		current, _ := e.Routes.Load() // Only a bug can make it fail.
 		r.SetRules(e.Network.Rules())
-		r.SetSecrets(current, secrets, gitPush)
+		r.SetSecrets(current, change)
 	})
 }

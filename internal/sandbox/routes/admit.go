@@ -3,6 +3,7 @@ package routes
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/cordon/cordon/internal/model/config"
@@ -16,14 +17,14 @@ import (
 // Admit holds a spec's routes to the operator's policy.
 func Admit(cfg *config.Config, owner caller.Identity, sp *spec.Spec) error {
 	for field, asked := range sp.Credentials() {
-		op, request := cfg.Network.Operator(owner.UID, owner.GIDs()), sp.Network.Request
+		op, request := ownOperator(cfg, owner, sp), sp.Network.Request
 		r, granted := complete(cfg, owner, *asked)
 		if !granted {
 			// One answer for both, so that a caller learns nothing of other people's routes.
 			return errdefs.New(errdefs.PolicyConflict, field+".secret.operator", "the operator has no route %q that uid %d may use", asked.Secret.Operator, owner.UID)
 		}
 		if r.AtRealAddress() && !r.Operator {
-			continue // its hosts are among the allow rules
+			continue // its hosts are among the allow rules, or it allows none
 		}
 		if i := slices.IndexFunc(asked.Rules, func(rule policy.Rule) bool { return rule.Whole() != hostRule(&r) }); i >= 0 {
 			return errdefs.New(errdefs.PolicyConflict, field+".hosts", "the operator's secret is for %s alone, and not for %s", r.Target(), asked.Rules[i].Whole())
@@ -65,7 +66,12 @@ func complete(cfg *config.Config, owner caller.Identity, asked spec.Route) (rout
 	r.Name, r.Scopes, r.RewriteURLs = asked.Name, append(slices.Clip(r.Scopes), asked.Scope), asked.RewriteURLs
 	r.MaxTokens = cmp.Or(min(r.MaxTokens, asked.MaxTokens), r.MaxTokens, asked.MaxTokens)
 	r.Rules, r.Variable, r.Placeholder, r.NoMutations, r.Login = asked.Rules, asked.Variable, asked.Placeholder, asked.NoMutations, asked.Login
-	r.Git = asked.Git
+	if r.Git = asked.Git; len(asked.Headers) > 0 {
+		r.Headers = map[string]route.Secret{}
+		for name, value := range asked.Headers {
+			r.Headers[name] = route.Secret(value)
+		}
+	}
 	switch {
 	case !asked.AtRealAddress:
 	case r.Login != nil:
@@ -87,7 +93,7 @@ func hostRule(r *route.Route) policy.Rule {
 // Operator returns the operator's policy for a sandbox. The host of each secret that the
 // operator lends it is in the floor, and so needs no rule that fits the ceiling.
 func Operator(cfg *config.Config, owner caller.Identity, sp *spec.Spec) policy.Operator {
-	op := cfg.Network.Operator(owner.UID, owner.GIDs())
+	op := ownOperator(cfg, owner, sp)
 	for _, asked := range sp.Secrets {
 		if r, granted := cfg.Routes.Granted(asked.Secret.Operator, owner.UID, owner.GIDs()); granted {
 			// With a path, the rule lets nothing to the host but requests that the broker has judged.
@@ -96,4 +102,21 @@ func Operator(cfg *config.Config, owner caller.Identity, sp *spec.Spec) policy.O
 		}
 	}
 	return op
+}
+
+// ownOperator returns the operator's policy for the owner, with the ceiling that the spec has lowered.
+func ownOperator(cfg *config.Config, owner caller.Identity, sp *spec.Spec) policy.Operator {
+	op := cfg.Network.Operator(owner.UID, owner.GIDs())
+	if sp.Network.PublicOnly {
+		op.Ceiling = op.Ceiling.PublicOnly()
+	}
+	return op
+}
+
+// NotePublicOnly adds to a refusal by the ceiling that the spec has lowered it, if it has.
+func NotePublicOnly(sp *spec.Spec, err error) error {
+	if sp.Network.PublicOnly && errdefs.ReasonOf(err) == errdefs.PolicyConflict {
+		return fmt.Errorf("%w (with network.public_only, the ceiling has only public addresses)", err)
+	}
+	return err
 }

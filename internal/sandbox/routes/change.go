@@ -41,12 +41,14 @@ func (s Set) ReadRotation(request plan.Request, name string, source spec.Secret)
 		return r, errdefs.New(errdefs.InvalidArgument, "route", "the sandbox has no route named %.80q, and no such secret", name)
 	case routes[r.index].Login != nil:
 		return r, errdefs.New(errdefs.InvalidArgument, "route", "%s is a login, whose file is read at each use; log in again on the host", name)
+	case routes[r.index].Headers != nil || routes[r.index].IsVacant():
+		return r, errdefs.New(errdefs.InvalidArgument, "route", "%s has no token; to change a header rule, add one with the same name", name)
 	case routes[r.index].Operator:
 		return r, errdefs.New(errdefs.PolicyConflict, "route", "the secret of %s is the operator's, who rotates it by reloading the config", name)
 	case source.Operator != "":
 		return r, errdefs.New(errdefs.InvalidArgument, "secret.operator", "an operator's route can only be chosen at launch")
 	case source == spec.Secret{}:
-		if r.index < len(s.Asked) {
+		if r.index < len(s.Asked) && s.Asked[r.index].Name == name {
 			source.File = s.Asked[r.index].Secret.File
 		}
 		added, _, _ := addedRecord.Load(s.Bucket) // there is none before the first addition

@@ -96,7 +96,7 @@ func (o *Opened) read(cfg *config.Config, request plan.Request, field string, as
 		shown.Secret = ""
 	}
 	noticeSecretInEnv(request, &shown)
-	if r.AtRealAddress() && r.Placeholder == "" {
+	if r.AtRealAddress() && r.Placeholder == "" && r.Headers == nil {
 		r.Placeholder = route.NewPlaceholder(shown.Secret)
 	}
 	if asked.CAFile != "" {
@@ -129,7 +129,7 @@ func checkCABytes(field string, routes []route.Route) error {
 	return nil
 }
 
-// Load returns the routes and secrets as they stand.
+// Load returns the routes and secrets as they stand, with the vacancies among them.
 func (s Set) Load() (routes []route.Route, err error) {
 	var names []string
 	for _, asked := range s.Asked {
@@ -138,6 +138,9 @@ func (s Set) Load() (routes []route.Route, err error) {
 	added, _, err := addedRecord.Load(s.Bucket)
 	if errors.Is(err, keeper.ErrNotFound) {
 		err = nil
+	}
+	if added.Order != nil {
+		names = added.Order
 	}
 	for _, name := range append(names, added.Names...) {
 		r, _, loadErr := records.At(name).Load(s.Bucket)

@@ -125,7 +125,7 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 
 func describeNetwork(t *output.Table, s *cordonv1.Sandbox) {
 	network, policy := s.GetSpec().GetNetwork(), s.GetPolicy()
-	t.Field("Network", output.EnumName(network.GetMode())+output.Choose(network.GetAsk(), ", asks about other hosts", ""))
+	t.Field("Network", output.EnumName(policy.GetMode())+output.Choose(network.GetAsk(), ", asks about other hosts", ""))
 	t.Field("Allow", output.Map(policy.GetAllow(), describeRule)...)
 	t.Field("Deny", output.Map(policy.GetDeny(), describeRule)...)
 	t.Field("Allow private", policy.GetAllowPrivate()...)

@@ -122,7 +122,7 @@ func sandboxTable(sandboxes []*cordonv1.Sandbox, quiet bool) *output.Table {
 			continue
 		}
 		t.Row(s.GetId(), s.GetName(), output.EnumName(s.GetState()), output.Age(s.GetCreateTime()), s.GetOwnerUid(),
-			output.EnumName(s.GetSpec().GetNetwork().GetMode()), s.GetSpec().GetWorkspace().GetSource(), output.LabelList(s.GetLabels()))
+			output.EnumName(s.GetPolicy().GetMode()), s.GetSpec().GetWorkspace().GetSource(), output.LabelList(s.GetLabels()))
 	}
 	return t
 }
