@@ -128,9 +128,9 @@ func (s *Sandbox) Mkdir(ctx context.Context, path string, options ...WriteOption
 }
 
 // Symlink makes path a symbolic link to target, in place of any file or link there.
-func (s *Sandbox) Symlink(ctx context.Context, target, path string) error {
+func (s *Sandbox) Symlink(ctx context.Context, target, path string, options ...WriteOption) error {
 	start := &cordonv1.WriteFileStart{Path: []byte(path), Type: cordonv1.FileType_FILE_TYPE_SYMLINK, LinkTarget: []byte(target)}
-	_, err := s.write(ctx, start, nil, nil)
+	_, err := s.write(ctx, start, nil, options)
 	return err
 }
 

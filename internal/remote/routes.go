@@ -3,17 +3,18 @@ package remote
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/http"
 	"os"
 
-	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/access"
 	"github.com/cordon/cordon/internal/remote/control"
 	"github.com/cordon/cordon/internal/remote/envd"
-	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/node"
 	"github.com/cordon/cordon/internal/remote/ports"
-	"github.com/cordon/cordon/internal/remote/template/base"
+	"github.com/cordon/cordon/internal/remote/template"
+	"github.com/cordon/cordon/internal/remote/template/build"
+	"github.com/cordon/cordon/internal/remote/volumes"
 	"github.com/cordon/cordon/internal/remote/web"
 )
 
@@ -23,26 +24,24 @@ func routes(ctx context.Context, n *node.Node, o serveOptions) (_ http.Handler, 
 	if err != nil {
 		return nil, nil, err
 	}
-	stop = func() { _ = os.RemoveAll(dir) }
-	baseSpec, err := base.Prepare(ctx, n.Client, dir, o.keys, cmp.Or(o.certKey, o.keys))
+	catalog := &template.Catalog{Node: n, BaseImage: o.baseImage, Dir: dir, Private: []string{o.keys, cmp.Or(o.certKey, o.keys)}}
+	builds, err := build.Open(ctx, catalog)
 	if err != nil {
-		stop()
-		return nil, nil, err
+		return nil, nil, errors.Join(err, os.Remove(dir))
 	}
+	stop = func() {
+		builds.Close()
+		_ = os.RemoveAll(dir)
+	}
+	builds.Secure = o.cert != "" || o.behindProxy
+	catalog.PrepareBase(ctx)
+	stored := &volumes.Service{Node: n, Catalog: catalog}
 
 	mux := http.NewServeMux()
-	(&control.Service{
-		Node: n,
-		Template: func(_ context.Context, _ *keys.Key, name string) (*node.Template, error) {
-			if name != "base" {
-				return nil, web.Errorf(http.StatusNotFound, "there is no template %.64q", name)
-			}
-			return &node.Template{ID: name, Alias: name, Spec: baseSpec, User: base.User}, nil
-		},
-		Volumes: func(_ context.Context, _ *keys.Key, mounts []node.VolumeMount) ([]*cordonv1.VolumeMount, error) {
-			return nil, web.Errorf(http.StatusNotFound, "there is no volume %.64q", mounts[0].Name)
-		},
-	}).Register(mux)
+	(&control.Service{Node: n, Template: catalog.Resolve, Volumes: stored.Mounts}).Register(mux)
+	catalog.Register(mux)
+	builds.Register(mux)
+	stored.Register(mux)
 	mux.Handle("GET /ready", ready(n))
 	mux.Handle("/", web.Handler(func(_ http.ResponseWriter, r *http.Request) error {
 		return web.Errorf(http.StatusNotImplemented, "%.16s %.200q is not a call that this server supports", r.Method, r.URL.Path)

@@ -36,6 +36,7 @@ type serveOptions struct {
 	listen, keys, socket, domain string
 	cert, certKey                string
 	behindProxy                  bool
+	baseImage                    string
 	metrics, auditLog            string
 	patience                     time.Duration
 	connections                  int
@@ -58,6 +59,7 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&o.listen, "listen", "127.0.0.1:3000", "the `ADDR:PORT` to serve on; any but loopback needs --tls-cert or --behind-tls-proxy")
 	flags.StringVar(&o.socket, "socket", "", "the supervisor's socket, a `PATH` (default $CORDON_SOCKET, or "+client.DefaultSocket+")")
 	flags.StringVar(&o.domain, "domain", "", "serve each sandbox's ports at PORT-ID.`DOMAIN`, for which you have wildcard DNS")
+	flags.StringVar(&o.baseImage, "base-image", "", "make the template base this `IMAGE`, a reference or an absolute path (default: the host's own programs)")
 	flags.StringVar(&o.cert, "tls-cert", "", "a PEM `FILE` with the server's certificate and its chain")
 	flags.StringVar(&o.certKey, "tls-key", "", "a PEM `FILE` with the certificate's private key")
 	flags.BoolVar(&o.behindProxy, "behind-tls-proxy", false, "a proxy ends TLS, and only it can reach the address")

@@ -5,9 +5,11 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 
+	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/network"
 	"github.com/cordon/cordon/internal/remote/node"
@@ -77,15 +79,12 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) 
 	if err := body.check(); err != nil {
 		return err
 	}
-	template, err := s.Template(r.Context(), key, cmp.Or(body.TemplateID, "base"))
-	if err != nil {
-		return err
-	}
 	options := node.Options{Env: body.EnvVars, Record: node.Record{
 		Metadata: body.Metadata, Internet: body.Internet, Network: body.Network, Volumes: body.VolumeMounts,
 		Timeout: timeoutOf(body.Timeout, key), OnTimeout: body.onTimeout(), AutoResume: body.AutoResume.Enabled,
 	}}
 	if len(body.VolumeMounts) > 0 {
+		var err error
 		if options.Volumes, err = s.Volumes(r.Context(), key, body.VolumeMounts); err != nil {
 			return err
 		}
@@ -94,7 +93,18 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) 
 		text, _ := json.Marshal(body) // It came from JSON.
 		options.Record.Request = fmt.Sprintf("%x", sha256.Sum256(text))
 	}
-	sandbox, err := s.Node.Create(r.Context(), key, template, options)
+	create := func() (*node.Sandbox, error) {
+		template, err := s.Template(r.Context(), key, cmp.Or(body.TemplateID, "base"))
+		if err != nil {
+			return nil, err
+		}
+		return s.Node.Create(r.Context(), key, template, options)
+	}
+	sandbox, err := create()
+	if errors.Is(err, client.ErrSnapshotNotFound) {
+		// A new build has replaced the one that the name stood for.
+		sandbox, err = create()
+	}
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"time"
 
+	registry "github.com/google/go-containerregistry/pkg/name"
 	"go.yaml.in/yaml/v3"
 
 	"github.com/cordon/cordon/internal/model/config"
@@ -39,6 +40,12 @@ type Settings struct {
 	Memory config.Size `yaml:"memory"`
 	CPUs   float64     `yaml:"cpus"`
 	Disk   config.Size `yaml:"disk"`
+	// VolumeSize is that of each new volume.
+	VolumeSize config.Size `yaml:"volume_size"`
+	// Uploads is the most that its unfinished builds may have uploaded together.
+	Uploads config.Size `yaml:"uploads"`
+	// Registries are hosts that its builds may pull from, even at a private address or outside Network.
+	Registries []string `yaml:"registries"`
 	// MaxTimeout is how far ahead a sandbox's end may be set.
 	MaxTimeout time.Duration `yaml:"max_timeout"`
 	// Rate is the number of calls with the API key in a second.
@@ -62,7 +69,7 @@ type Template struct {
 func builtInSettings() Settings {
 	return Settings{
 		Sandboxes: 1000, Snapshots: 1000, Volumes: 100, Memory: 4 << 30, CPUs: 2, Disk: 16 << 30,
-		MaxTimeout: 24 * time.Hour, Rate: 500, Requests: 1024,
+		VolumeSize: 1 << 30, Uploads: 1 << 30, MaxTimeout: 24 * time.Hour, Rate: 500, Requests: 1024,
 	}
 }
 
@@ -174,8 +181,13 @@ func (k *Key) check() error {
 	if min(k.Rate, k.Requests) < 1 || k.CPUs <= 0 || k.MaxTimeout < time.Second {
 		return fmt.Errorf("rate, requests, cpus and max_timeout must be above zero")
 	}
-	if min(k.Memory, k.Disk) < 8<<20 {
-		return fmt.Errorf("memory and disk must be at least 8MiB, and need a unit")
+	if min(k.Memory, k.Disk, k.VolumeSize) < 8<<20 {
+		return fmt.Errorf("memory, disk and volume_size must be at least 8MiB, and need a unit")
+	}
+	for _, host := range k.Registries {
+		if _, err := registry.NewRegistry(host, registry.StrictValidation); err != nil {
+			return fmt.Errorf("registries: %q is not HOST or HOST:PORT", host)
+		}
 	}
 	for name, template := range k.Templates {
 		if (template.Image == "") == (template.Snapshot == "") {

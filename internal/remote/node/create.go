@@ -11,6 +11,7 @@ import (
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
+	"github.com/cordon/cordon/internal/remote/template/guest"
 	"github.com/cordon/cordon/internal/remote/web"
 )
 
@@ -23,7 +24,7 @@ type Template struct {
 	User, Workdir string
 	// Setup, unless nil, is run in a new sandbox, before Start. It may be run again.
 	Setup func(context.Context, *Sandbox) error
-	Start *Start
+	Start *guest.Startup
 }
 
 // Options is what a new sandbox has beyond its template.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -175,6 +176,12 @@ func (n *Node) List(ctx context.Context, key *keys.Key) ([]*Sandbox, error) {
 		}
 	}
 	return listed, err
+}
+
+// Unlisted returns every key's sandboxes that no request can name.
+func (n *Node) Unlisted(ctx context.Context) ([]*Sandbox, error) {
+	all, err := n.list(ctx, "")
+	return slices.DeleteFunc(all, func(sandbox *Sandbox) bool { return !sandbox.Record.Unlisted }), err
 }
 
 // list reads the sandboxes of one key, or with an empty owner of all, and brings the cache up to date.

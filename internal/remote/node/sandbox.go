@@ -10,6 +10,7 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/network"
+	"github.com/cordon/cordon/internal/remote/template/guest"
 )
 
 // EnvdVersion is the version of E2B's in-sandbox daemon that cordon-api stands for. The SDK switches features on by it.
@@ -29,9 +30,9 @@ type Record struct {
 	Alias      string            `json:"alias,omitzero"`
 	Metadata   map[string]string `json:"metadata,omitzero"`
 	// User and Workdir are for the commands and files of a request that names none. An empty Workdir is the user's home.
-	User    string `json:"user"`
-	Workdir string `json:"workdir,omitzero"`
-	Start   *Start `json:"start,omitzero"`
+	User    string         `json:"user"`
+	Workdir string         `json:"workdir,omitzero"`
+	Start   *guest.Startup `json:"start,omitzero"`
 	// Internet is nil if the client did not say, which gives access.
 	Internet *bool           `json:"internet,omitzero"`
 	Network  network.Options `json:"network"`

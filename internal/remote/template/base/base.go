@@ -3,11 +3,12 @@
 //
 // The image is small: two accounts, their homes, and copies of the public parts of /etc. The
 // host's program directories are mounted in it read-only. They are no part of a snapshot, so
-// whoever launches from a snapshot of such a sandbox adds the same Mounts and Hide again.
+// whoever launches from a snapshot of such a sandbox adds HostPrograms again.
 package base
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -35,17 +36,11 @@ const hostLocal = "/usr/host"
 // The supervisor must see dir at the same path. private names the files that no sandbox may
 // read, such as the keys file; it is an error if a mount would show one.
 func Prepare(ctx context.Context, c *client.Client, dir string, private ...string) (*cordonv1.Spec, error) {
-	spec := &cordonv1.Spec{Mounts: hostMounts()}
-	for _, name := range private {
-		if source, _ := mountedAt(spec.Mounts, name); source != "" {
-			return nil, fmt.Errorf("the template base shows %s to every sandbox, and %s lies in it: move that, or name an image as base", source, name)
-		}
+	mounts, hide, err := HostPrograms(private...)
+	if err != nil {
+		return nil, err
 	}
-	for _, file := range hostsettings.Files() {
-		if _, inside := mountedAt(spec.Mounts, file.Name); inside != "" {
-			spec.Hide = append(spec.Hide, inside)
-		}
-	}
+	spec := &cordonv1.Spec{Mounts: mounts, Hide: hide}
 	archive, err := writeArchive(dir, rootFiles(spec.Mounts))
 	if err != nil {
 		return nil, fmt.Errorf("writing the image of the template base: %w", err)
@@ -55,6 +50,25 @@ func Prepare(ctx context.Context, c *client.Client, dir string, private ...strin
 		return nil, fmt.Errorf("storing the image of the template base: %w", err)
 	}
 	return spec, nil
+}
+
+// HostPrograms returns the mounts of the host's programs, and the settings files in them to hide.
+func HostPrograms(private ...string) (mounts []*cordonv1.Mount, hide []string, _ error) {
+	mounts = hostMounts()
+	if !exists("/bin/sh") {
+		return nil, nil, errors.New("there is no /bin/sh here, and so no programs to make the template base of")
+	}
+	for _, name := range private {
+		if source, _ := mountedAt(mounts, name); source != "" {
+			return nil, nil, fmt.Errorf("the template base shows %s to every sandbox, and %s lies in it: move that, or name an image as base", source, name)
+		}
+	}
+	for _, file := range hostsettings.Files() {
+		if _, inside := mountedAt(mounts, file.Name); inside != "" {
+			hide = append(hide, inside)
+		}
+	}
+	return mounts, hide, nil
 }
 
 // programDirs lists the host's directories that the sandbox gets, as mounts or, where the host

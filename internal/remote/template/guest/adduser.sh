@@ -19,8 +19,15 @@ if ! has /etc/passwd name "$name"; then
 	shell=/bin/sh
 	[ ! -x /bin/bash ] || shell=/bin/bash
 	mkdir -p "/home/$name" /etc/sudoers.d
-	[ ! -d /etc/skel ] || cp -R /etc/skel/. "/home/$name"
-	chown -R $number:$number "/home/$name"
+	# What the home has already may be a volume, and keeps its owners.
+	chown $number:$number "/home/$name"
+	for file in /etc/skel/* /etc/skel/.[!.]*; do
+		copy=/home/$name/${file##*/}
+		if [ -e "$file" ] && [ ! -e "$copy" ]; then
+			cp -R "$file" "$copy"
+			chown -R $number:$number "$copy"
+		fi
+	done
 	has /etc/group name "$name" || echo "$name:x:$number:" >>/etc/group
 	[ ! -f /etc/shadow ] || echo "$name:*:1::::::" >>/etc/shadow
 	(umask 337 && echo "$name ALL=(ALL:ALL) NOPASSWD: ALL" >"/etc/sudoers.d/cordon-$number")

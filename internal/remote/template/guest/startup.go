@@ -30,11 +30,8 @@ type Startup struct {
 	Ready string `json:"ready,omitempty"`
 }
 
-// Run begins the start command, and returns once the sandbox is ready. A nil Startup does nothing.
+// Run begins the start command, and returns once the sandbox is ready.
 func (s *Startup) Run(ctx context.Context, box *client.Sandbox) error {
-	if s == nil {
-		return nil
-	}
 	var watcher sync.WaitGroup
 	defer watcher.Wait()
 	ctx, fail := context.WithCancelCause(ctx)
