@@ -3,8 +3,16 @@
 package remote
 
 import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
 	"testing"
 
+	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/remote/rig"
 )
 
@@ -13,3 +21,71 @@ func TestTheSDKRunsCommands(t *testing.T) { rig.Start(t).TestSDKs("commands.test
 func TestTheSDKUsesFiles(t *testing.T) { rig.Start(t).TestSDKs("files.test.mjs") }
 
 func TestTheSDKReachesPorts(t *testing.T) { rig.Start(t).TestSDKs("ports.test.mjs") }
+
+func TestACommandCanBeJoinedAfterARestartOfCordonAPI(t *testing.T) {
+	api := rig.Start(t)
+	id := strings.TrimSpace(api.Node(`const sandbox = await Sandbox.create();
+		const command = await sandbox.commands.run("echo before; read a; echo $a", {background: true, stdin: true, timeoutMs: 0, envs: {K: "v"}});
+		while (!command.stdout) await new Promise(resolve => setTimeout(resolve, 10));
+		await command.disconnect();
+		console.log(sandbox.sandboxId)`).OK())
+	api.Restart()
+	api.Node(`const { commands } = await Sandbox.connect("` + id + `");
+		const [{ pid, envs }] = await commands.list();
+		assert.deepEqual(envs, {K: "v"});
+		const command = await commands.connect(pid);
+		await commands.sendStdin(pid, "after\n");
+		console.log((await command.wait()).stdout)`).WantOut("after\n\n")
+}
+
+func TestAStreamOfOutputOutlastsARestartOfTheSupervisor(t *testing.T) {
+	s := harness.Start(t, append(rig.Options(t, ""), harness.Survivable())...)
+	bob := rig.StartOn(t, s).SDK(rig.Newest)
+	// The command writes until the test, after the restart, tells it to stop.
+	node := bob.Spawn(bob.Command("env", "node", "--input-type=module", "--eval", `import { Sandbox } from "e2b";
+		const sandbox = await Sandbox.create();
+		const command = await sandbox.commands.run("i=0; until [ -e stop ]; do seq $((i+1)) $((i+=1000)); done", {background: true, timeoutMs: 0});
+		console.log(sandbox.sandboxId);
+		const lines = (await command.wait()).stdout.trimEnd().split("\n");
+		console.log(lines.length % 1000, lines.every((line, i) => line == i + 1))`))
+	node.AwaitOut("\n")
+	id := strings.TrimSpace(node.Stdout())
+	s.Kill()
+	s.Restart()
+	s.Sandbox(id).Sh("touch /home/user/stop").OK()
+	node.Wait().WantOut(id + "\n0 true\n")
+}
+
+func TestStalledTransfersAreCutAndLeaveNoPartOfAFile(t *testing.T) {
+	api := rig.Start(t, "--client-timeout", "1s")
+	created := api.Call("POST", "/sandboxes", `{"templateID":"base"}`).Want(http.StatusCreated)
+	id, token := created.Field("sandboxID"), created.Field("envdAccessToken")
+	box := api.Supervisor.Sandbox(id)
+	box.Sh("echo old >/tmp/f; truncate -s 1G /tmp/large").OK()
+	send := func(request, rest string) *bufio.Reader {
+		conn, err := net.Dial("tcp", strings.TrimPrefix(api.URL, "http://"))
+		harness.Check(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		_, err = fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: api\r\nE2b-Sandbox-Id: %s\r\nX-Access-Token: %s\r\n%s", request, id, token, rest)
+		harness.Check(t, err)
+		return bufio.NewReader(conn)
+	}
+	const form = "--b\r\nContent-Disposition: form-data; name=file; filename=f\r\n\r\nnew"
+	for _, rest := range []string{
+		"Content-Type: application/octet-stream\r\nContent-Length: 100\r\n\r\nnew",
+		fmt.Sprintf("Content-Type: multipart/form-data; boundary=b\r\nContent-Length: %d\r\n\r\n%s", len(form), form),
+	} {
+		if answer, err := http.ReadResponse(send("POST /files?path=/tmp/f", rest), nil); err != nil || answer.StatusCode < http.StatusBadRequest {
+			t.Fatalf("a body that is cut short got %v (%v)", answer, err)
+		}
+		box.Sh("cat /tmp/f").WantOut("old\n")
+	}
+
+	unread := send("GET /files?path=/tmp/large", "\r\n")
+	api.Process.AwaitErr("method=GET action=/files")
+	answer, err := http.ReadResponse(unread, nil)
+	harness.Check(t, err)
+	if n, err := io.Copy(io.Discard, answer.Body); !errors.Is(err, io.ErrUnexpectedEOF) {
+		t.Fatalf("a download that was cut ended after %d bytes with %v", n, err)
+	}
+}

@@ -9,3 +9,10 @@ remote-sdks:
 test-remote: RACE :=
 test-remote: test-bin remote-sdks
 	$(GO_TEST) -tags remote ./test/remote $(TESTFLAGS)
+
+.PHONY: bench-remote
+
+# BENCHFLAGS='-sandboxes 50 -rounds 10' shortens it.
+bench-remote: RACE :=
+bench-remote: test-bin remote-sdks
+	$(GO_TEST) -tags remote ./test/remote/bench -v -args $(BENCHFLAGS)

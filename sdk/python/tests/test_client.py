@@ -17,6 +17,7 @@ from support import eventually, failure
 from cordon import (
     Client,
     EventType,
+    FileEventType,
     FileType,
     IsolationReason,
     IsolationStatus,
@@ -164,6 +165,25 @@ def test_a_source_that_fails_is_never_taken_for_the_end_of_the_data(client: Clie
     request = ListCommandsRequest(sandbox=sandbox.id)
     eventually("its end", lambda: all(c.HasField("result") for c in client.stub.ListCommands(request).commands))
     assert sandbox.read_file("f") == b"old"
+
+
+def test_files_are_watched_read_in_part_renamed_changed_and_removed(sandbox: Sandbox) -> None:
+    events = sandbox.watch_files()
+    sandbox.write_file("f", "0123456789")
+    first = next(events)
+    assert (first.type, first.name) == (FileEventType.FILE_EVENT_TYPE_CREATE, "f")
+    assert sandbox.read_file("f", offset=2, length=3) == b"234"
+    with pytest.raises(ValueError, match="length"):
+        sandbox.read_file("f", length=0)
+    sandbox.write_file("a/b/c", "")
+    assert sandbox.rename("f", "a/g").path == "/workspace/a/g"
+    sandbox.change_file("a/g", mode=0o700)
+    entry = sandbox.stat("a/g")
+    assert (entry.mode, entry.uid) == (0o700, os.getuid())
+    assert [file.path for file in sandbox.list_files("a", depth=1)] == [entry.path]
+    assert "other users" in str(failure(lambda: sandbox.stat("a", user="root")))
+    sandbox.remove("a", recursive=True)
+    assert not list(sandbox.list_files())
 
 
 def test_files_are_written_read_and_listed(sandbox: Sandbox) -> None:

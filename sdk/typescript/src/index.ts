@@ -19,7 +19,7 @@ export type { Forward, ForwardOptions } from "./forward.js";
 export { type Change, ChangeKind, type ChangeSet } from "./gen/cordon/v1/changes_pb.js";
 export { type CommandInfo, Outcome } from "./gen/cordon/v1/command_pb.js";
 export { type Event, EventReason, EventType } from "./gen/cordon/v1/event_pb.js";
-export { FileType } from "./gen/cordon/v1/files_pb.js";
+export { FileEventType, FileType } from "./gen/cordon/v1/files_pb.js";
 export { type Isolation, IsolationReason, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 export { type Counters, type Denial, NetworkMode } from "./gen/cordon/v1/network_pb.js";
 export { FilesystemMode, GitMode, type Sandbox as SandboxRecord, SandboxState } from "./gen/cordon/v1/sandbox_pb.js";
@@ -28,13 +28,19 @@ export type { Volume } from "./gen/cordon/v1/volume_pb.js";
 export type { Data } from "./input.js";
 export type {
   ApplyOptions,
+  ChangeOptions,
   DiffOptions,
   EventOptions,
   FileEntry,
+  FileEvent,
+  FileOptions,
+  ListOptions,
   Path,
   PolicyChange,
+  ReadOptions,
   Sandbox,
   StartOptions,
+  WriteOptions,
 } from "./sandbox.js";
 export { type HostSecret, type Secret, secretFromEnv } from "./secrets.js";
 export { duration } from "./units.js";

@@ -18,7 +18,7 @@ import { Forward, type ForwardOptions } from "./forward.js";
 import type { Change } from "./gen/cordon/v1/changes_pb.js";
 import type { CommandInfo } from "./gen/cordon/v1/command_pb.js";
 import type { Event } from "./gen/cordon/v1/event_pb.js";
-import type { FileInfo } from "./gen/cordon/v1/files_pb.js";
+import type { FileEventType, FileInfo } from "./gen/cordon/v1/files_pb.js";
 import { type Isolation, IsolationReason, IsolationSchema, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 import type { Counters } from "./gen/cordon/v1/network_pb.js";
 import { type Sandbox as SandboxRecord, SandboxState, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
@@ -37,6 +37,46 @@ export interface FileEntry extends Omit<FileInfo, "$typeName" | "$unknown" | "pa
   path: string;
   pathBytes: Uint8Array;
   linkTarget: string;
+}
+
+export interface FileOptions extends CallOptions {
+  /** USER or USER:GROUP to act as, where commands are root. A relative path then starts at that user's home. */
+  user?: string | undefined;
+}
+
+export interface ReadOptions extends FileOptions {
+  /** The first byte wanted. */
+  offset?: number | undefined;
+  /** The most bytes wanted, at least 1. Default: all the rest. */
+  length?: number | undefined;
+}
+
+export interface ChangeOptions extends FileOptions {
+  /** The permission bits. */
+  mode?: number | undefined;
+  /** USER, USER:GROUP or :GROUP. To give a file away, user must be root. */
+  owner?: string | undefined;
+}
+
+export interface WriteOptions extends ChangeOptions {
+  /** Extended attributes, named without their prefix "user.". */
+  attributes?: Record<string, Uint8Array> | undefined;
+}
+
+export interface ListOptions extends FileOptions {
+  /** Also yield directories, links and special files. */
+  allTypes?: boolean | undefined;
+  /** How many levels to list, at least 1. Default: all. */
+  depth?: number | undefined;
+}
+
+/** A change in a watched directory. */
+export interface FileEvent {
+  type: FileEventType;
+  /** Relative to that directory. */
+  name: string;
+  /** The file shortly afterwards, unless it had gone. */
+  entry: FileEntry | undefined;
 }
 
 export interface PolicyChange {
@@ -166,24 +206,31 @@ export class Sandbox implements AsyncDisposable {
     return forward;
   }
 
-  /** Reads the whole of a regular file. */
-  async readFile(path: Path, options?: CallOptions): Promise<Buffer> {
+  /** Reads a regular file. */
+  async readFile(path: Path, options?: ReadOptions): Promise<Buffer> {
     const pieces = [];
     for await (const piece of this.streamFile(path, options)) pieces.push(piece);
     return Buffer.concat(pieces);
   }
 
   /** Reads a regular file in pieces. */
-  async *streamFile(path: Path, options?: CallOptions): AsyncGenerator<Uint8Array, void> {
-    for await (const { response } of this.#api.stream("readFile", [this.#at(path)], options)) {
+  async *streamFile(path: Path, options: ReadOptions = {}): AsyncGenerator<Uint8Array, void> {
+    checkOptions(options, "offset", "length", "user", "signal");
+    const range = { offset: BigInt(options.offset ?? 0), length: BigInt(positive("length", options.length)) };
+    for await (const { response } of this.#api.stream(
+      "readFile",
+      [{ ...this.#at(path, options), ...range }],
+      options,
+    )) {
       if (response.case === "data") yield response.value;
     }
   }
 
   /** Replaces a file in one step, or not at all, and makes its missing directories. */
-  async writeFile(path: Path, data: Data, options: CallOptions & { mode?: number } = {}): Promise<FileEntry> {
-    checkOptions(options, "mode", "signal");
-    const start = { ...this.#at(path), mode: options.mode };
+  async writeFile(path: Path, data: Data, options: WriteOptions = {}): Promise<FileEntry> {
+    checkOptions(options, "mode", "owner", "attributes", "user", "signal");
+    const { mode, owner, attributes } = options;
+    const start = { ...this.#at(path, options), mode, owner, attributes };
     const pieces = chunks(data);
     async function* requests(): AsyncGenerator<Request<"writeFile">> {
       yield { request: { case: "start", value: start } };
@@ -194,10 +241,54 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** Yields the regular files at any depth, in no order; with allTypes, directories and links too. */
-  async *listFiles(path: Path = ".", options: CallOptions & { allTypes?: boolean } = {}): AsyncGenerator<FileEntry> {
-    checkOptions(options, "allTypes", "signal");
-    const request = { ...this.#at(path), allTypes: options.allTypes };
+  async *listFiles(path: Path = ".", options: ListOptions = {}): AsyncGenerator<FileEntry> {
+    checkOptions(options, "allTypes", "depth", "user", "signal");
+    const request = { ...this.#at(path, options), allTypes: options.allTypes, depth: positive("depth", options.depth) };
     for await (const { files } of this.#api.stream("listFiles", [request], options)) yield* files.map(entry);
+  }
+
+  /** Describes what a path leads to, or with noFollow a link there. */
+  async stat(path: Path, options: FileOptions & { noFollow?: boolean } = {}): Promise<FileEntry> {
+    checkOptions(options, "noFollow", "user", "signal");
+    const request = { ...this.#at(path, options), noFollow: options.noFollow };
+    return entry(required((await this.#api.call("stat", request, options)).info));
+  }
+
+  /** Removes a file, a link or an empty directory; with recursive, also one that holds more. */
+  async remove(path: Path, options: FileOptions & { recursive?: boolean } = {}): Promise<void> {
+    checkOptions(options, "recursive", "user", "signal");
+    await this.#api.call("remove", { ...this.#at(path, options), recursive: options.recursive }, options);
+  }
+
+  /** Renames a file or a directory within one mount. */
+  async rename(path: Path, newPath: Path, options: FileOptions = {}): Promise<FileEntry> {
+    checkOptions(options, "user", "signal");
+    const request = { ...this.#at(path, options), newPath: Buffer.from(newPath) };
+    return entry(required((await this.#api.call("rename", request, options)).info));
+  }
+
+  /** Changes the mode or the owner of what a path leads to. */
+  async changeFile(path: Path, options: ChangeOptions): Promise<FileEntry> {
+    checkOptions(options, "mode", "owner", "user", "signal");
+    const request = { ...this.#at(path, options), mode: options.mode, owner: options.owner };
+    return entry(required((await this.#api.call("changeFile", request, options)).info));
+  }
+
+  /** Resolves once a directory is being watched. The watch lasts until its iteration is left, or is aborted. */
+  async watchFiles(
+    path: Path = ".",
+    options: FileOptions & { recursive?: boolean } = {},
+  ): Promise<AsyncGenerator<FileEvent, void>> {
+    checkOptions(options, "recursive", "user", "signal");
+    const request = { ...this.#at(path, options), recursive: options.recursive };
+    const responses = this.#api.stream("watchFiles", [request], options);
+    await responses.next();
+    return (async function* () {
+      for await (const { events } of responses) {
+        for (const { type, name, info } of events)
+          yield { type, name: `${Buffer.from(name)}`, entry: info && entry(info) };
+      }
+    })();
   }
 
   /** Changes the network rules in one step. When it returns, connections that they forbid have been cut. */
@@ -381,9 +472,15 @@ export class Sandbox implements AsyncDisposable {
     return { ...request, sandbox: this.id };
   }
 
-  #at(path: Path) {
-    return { sandbox: this.id, path: Buffer.from(path) };
+  #at(path: Path, { user }: FileOptions) {
+    return { sandbox: this.id, path: Buffer.from(path), user };
   }
+}
+
+/** Returns 0 for no limit, as the API has it, and so refuses a limit of 0. */
+function positive(name: string, limit: number | undefined): number {
+  if (limit !== undefined && !(limit >= 1)) throw invalid(name, `want a number that is at least 1, not ${limit}`);
+  return limit ?? 0;
 }
 
 function entry({ $typeName, $unknown, path, linkTarget, ...rest }: FileInfo): FileEntry {

@@ -9,6 +9,7 @@ import {
   Client,
   duration,
   EventType,
+  FileEventType,
   FileType,
   IsolationReason,
   IsolationStatus,
@@ -138,6 +139,26 @@ test("a source that fails is never taken for the end of the data", async () => {
     return commands.every(({ result }) => result);
   });
   assert.equal(`${await sandbox.readFile("f")}`, "old");
+});
+
+test("files are watched, read in part, renamed, changed and removed", async () => {
+  await using sandbox = await client.launch();
+  const events = await sandbox.watchFiles(".");
+  await sandbox.writeFile("f", "0123456789");
+  const { value: first } = await events.next();
+  assert.deepEqual([first?.type, first?.name], [FileEventType.CREATE, "f"]);
+  await events.return();
+  assert.equal(`${await sandbox.readFile("f", { offset: 2, length: 3 })}`, "234");
+  await assert.rejects(sandbox.readFile("f", { length: 0 }), { reason: "INVALID_ARGUMENT" });
+  await sandbox.writeFile("a/b/c", "");
+  assert.equal((await sandbox.rename("f", "a/g")).path, "/workspace/a/g");
+  await sandbox.changeFile("a/g", { mode: 0o700 });
+  const { mode, uid } = await sandbox.stat("a/g");
+  assert.deepEqual([mode, uid], [0o700, process.getuid?.()]);
+  assert.equal((await all(sandbox.listFiles("a", { depth: 1 }))).length, 1);
+  await assert.rejects(sandbox.stat("a", { user: "root" }), { reason: "INVALID_ARGUMENT", message: /other users/ });
+  await sandbox.remove("a", { recursive: true });
+  assert.deepEqual(await all(sandbox.listFiles()), []);
 });
 
 test("files are written, read and listed", async () => {

@@ -6,12 +6,12 @@ from cordon._detached import DetachedCommand
 from cordon._errors import CordonError
 from cordon._fields import extend_constructors as _extend_constructors
 from cordon._forward import Forward
-from cordon._sandbox import FileEntry, Sandbox
+from cordon._sandbox import FileEntry, FileEvent, Sandbox
 from cordon._secrets import secret_from_env
 from cordon.v1.changes_pb2 import Change, ChangeKind, ChangeSet
 from cordon.v1.command_pb2 import CommandInfo, Outcome
 from cordon.v1.event_pb2 import Event, EventReason, EventType
-from cordon.v1.files_pb2 import FileType
+from cordon.v1.files_pb2 import FileEventType, FileType
 from cordon.v1.image_pb2 import RegistryCredentials
 from cordon.v1.isolation_pb2 import Isolation, IsolationReason, IsolationStatus
 from cordon.v1.network_pb2 import Counters, Denial, Network, NetworkMode
@@ -48,6 +48,8 @@ __all__ = [
     "EventType",
     "ExecResult",
     "FileEntry",
+    "FileEvent",
+    "FileEventType",
     "FileType",
     "FilesystemMode",
     "Forward",

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self, cast
 
@@ -47,6 +47,22 @@ class FileEntry:
     mode: int
     modify_time: datetime
     link_target: str
+    uid: int = 0
+    gid: int = 0
+    owner: str = ""
+    """The owner's name in the sandbox, if it has one."""
+    group: str = ""
+    attributes: Mapping[str, bytes] = field(default_factory=dict, hash=False)
+    """The extended attributes, named without their prefix "user."."""
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    """A change in a watched directory, to which its name is relative. It has no entry if the file had gone."""
+
+    type: files_pb2.FileEventType
+    name: str
+    entry: FileEntry | None
 
 
 class Sandbox:
@@ -177,20 +193,38 @@ class Sandbox:
         self._forwards.append(forward)
         return forward
 
-    def read_file(self, path: Path) -> bytes:
-        """Reads the whole of a regular file."""
-        return b"".join(self.stream_file(path))
+    def read_file(self, path: Path, *, offset: int = 0, length: int | None = None, user: str = "") -> bytes:
+        """Reads a regular file, or at most length bytes of it from offset on.
 
-    def stream_file(self, path: Path) -> Iterator[bytes]:
+        In each file call, user is USER or USER:GROUP to act as, in a sandbox whose commands are root. A relative
+        path then starts at that user's home.
+        """
+        return b"".join(self.stream_file(path, offset=offset, length=length, user=user))
+
+    def stream_file(self, path: Path, *, offset: int = 0, length: int | None = None, user: str = "") -> Iterator[bytes]:
         """Reads a regular file in pieces."""
-        call = self._api.stub.ReadFile(files_pb2.ReadFileRequest(sandbox=self.id, path=os.fsencode(path)))
+        request = files_pb2.ReadFileRequest(
+            sandbox=self.id, path=os.fsencode(path), user=user, offset=offset, length=_positive("length", length)
+        )
+        call = self._api.stub.ReadFile(request)
         for response in self._api.responses(call, files_pb2.ReadFileResponse):
             if response.data:
                 yield response.data
 
-    def write_file(self, path: Path, data: Data, *, mode: int | None = None) -> FileEntry:
-        """Replaces a file in one step, or not at all, and makes its missing directories."""
-        start = files_pb2.WriteFileStart(sandbox=self.id, path=os.fsencode(path), mode=mode)
+    def write_file(
+        self,
+        path: Path,
+        data: Data,
+        *,
+        mode: int | None = None,
+        owner: str = "",
+        attributes: Mapping[str, bytes] | None = None,
+        user: str = "",
+    ) -> FileEntry:
+        """Replaces a file in one step, or not at all, and makes its missing directories. owner is as in change_file."""
+        start = files_pb2.WriteFileStart(
+            sandbox=self.id, path=os.fsencode(path), mode=mode, owner=owner, attributes=attributes, user=user
+        )
         failures: list[Exception] = []
 
         def requests() -> Iterator[files_pb2.WriteFileRequest]:
@@ -212,11 +246,57 @@ class Sandbox:
                 raise failures[0] from None
             raise
 
-    def list_files(self, path: Path = ".", *, all_types: bool = False) -> Iterator[FileEntry]:
-        """Yields the regular files at any depth, in no order; with all_types, directories and links too."""
-        request = files_pb2.ListFilesRequest(sandbox=self.id, path=os.fsencode(path), all_types=all_types)
+    def list_files(
+        self, path: Path = ".", *, all_types: bool = False, depth: int | None = None, user: str = ""
+    ) -> Iterator[FileEntry]:
+        """Yields the regular files, at any depth by default, in no order; with all_types, directories and links too."""
+        request = files_pb2.ListFilesRequest(
+            sandbox=self.id, path=os.fsencode(path), all_types=all_types, depth=_positive("depth", depth), user=user
+        )
         for response in self._api.responses(self._api.stub.ListFiles(request), files_pb2.ListFilesResponse):
             yield from map(_entry, response.files)
+
+    def stat(self, path: Path, *, no_follow: bool = False, user: str = "") -> FileEntry:
+        """Describes what a path leads to, or with no_follow a link there."""
+        request = files_pb2.StatRequest(sandbox=self.id, path=os.fsencode(path), no_follow=no_follow, user=user)
+        with self._api.errors():
+            return _entry(self._api.stub.Stat(request).info)
+
+    def remove(self, path: Path, *, recursive: bool = False, user: str = "") -> None:
+        """Removes a file, a link or an empty directory; with recursive, also one that holds more."""
+        request = files_pb2.RemoveRequest(sandbox=self.id, path=os.fsencode(path), recursive=recursive, user=user)
+        with self._api.errors():
+            self._api.stub.Remove(request)
+
+    def rename(self, path: Path, new_path: Path, *, user: str = "") -> FileEntry:
+        """Renames a file or a directory within one mount."""
+        request = files_pb2.RenameRequest(
+            sandbox=self.id, path=os.fsencode(path), new_path=os.fsencode(new_path), user=user
+        )
+        with self._api.errors():
+            return _entry(self._api.stub.Rename(request).info)
+
+    def change_file(self, path: Path, *, mode: int | None = None, owner: str = "", user: str = "") -> FileEntry:
+        """Changes the mode or the owner of what a path leads to.
+
+        owner is USER, USER:GROUP or :GROUP. To give a file away, user must be root.
+        """
+        request = files_pb2.ChangeFileRequest(
+            sandbox=self.id, path=os.fsencode(path), mode=mode, owner=owner, user=user
+        )
+        with self._api.errors():
+            return _entry(self._api.stub.ChangeFile(request).info)
+
+    def watch_files(self, path: Path = ".", *, recursive: bool = False, user: str = "") -> Iterator[FileEvent]:
+        """Returns once a directory is being watched. The watch lasts until its iterator is dropped."""
+        request = files_pb2.WatchFilesRequest(sandbox=self.id, path=os.fsencode(path), recursive=recursive, user=user)
+        responses = self._api.responses(self._api.stub.WatchFiles(request), files_pb2.WatchFilesResponse)
+        next(responses)
+        return (
+            FileEvent(event.type, os.fsdecode(event.name), _entry(event.info) if event.HasField("info") else None)
+            for response in responses
+            for event in response.events
+        )
 
     def update_policy(
         self,
@@ -487,6 +567,13 @@ def _paths(paths: Sequence[Path] | None) -> list[str]:
     return names
 
 
+def _positive(name: str, most: int | None) -> int:
+    # To the API, 0 means no limit.
+    if most is not None and most < 1:
+        raise ValueError(f"{name}: want a number that is at least 1, not {most}")
+    return most or 0
+
+
 def _entry(info: files_pb2.FileInfo) -> FileEntry:
     return FileEntry(
         path=os.fsdecode(info.path),
@@ -495,4 +582,9 @@ def _entry(info: files_pb2.FileInfo) -> FileEntry:
         mode=info.mode,
         modify_time=info.modify_time.ToDatetime(UTC),
         link_target=os.fsdecode(info.link_target),
+        uid=info.uid,
+        gid=info.gid,
+        owner=info.owner,
+        group=info.group,
+        attributes=dict(info.attributes),
     )
