@@ -38,6 +38,8 @@ type Cmd struct {
 	// User is USER or USER:GROUP in a sandbox whose commands are root, as a name
 	// or a number. Empty means the sandbox's own user.
 	User string
+	// DirFromHome has User's home take the workspace's place in Dir.
+	DirFromHome bool
 	// Timeout, if not zero, is when the command and its descendants are killed.
 	// Unlike the end of the context, it leaves a Result.
 	Timeout time.Duration
@@ -151,7 +153,7 @@ func (c *Cmd) prepare() (*cordonv1.Command, error) {
 		return nil, invalid("command.user", "is not UTF-8")
 	}
 	c.started = true
-	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, User: c.User, Terminal: c.Terminal, Annotation: c.Annotation}
+	command := &cordonv1.Command{Argv: Argv(c.Args...), Env: map[string]string{}, Cwd: c.Dir, CwdFromHome: c.DirFromHome, User: c.User, Terminal: c.Terminal, Annotation: c.Annotation}
 	command.MergeStderr = c.MergeStderr || writers.SameWriter(c.Stdout, c.Stderr)
 	for i, entry := range c.Env {
 		// The entry may be a secret, so the message gives only its place.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path"
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/advice"
@@ -60,11 +61,14 @@ func (s *Sandbox) admitCommand(ctx context.Context, c spec.Command) (command.Adm
 		return command.Admission{}, err
 	}
 	s.git.SyncBeforeCommand(s.life)
-	user := s.Account.User()
+	user, dir := s.Account.User(), c.Cwd
+	if !c.CwdFromHome || path.IsAbs(dir) {
+		dir = s.Resolve(&s.spec, dir)
+	}
 	return command.Admission{
 		Lease: s.lease(s.instance, release, releaseQuota), Owner: stdio.Owner{UID: user.UID, GID: user.GID},
 		Program: initmsg.Program{
-			Argv: c.Argv, Env: spec.Environment(s.BaseEnvironment(&s.spec, c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: s.Resolve(&s.spec, c.Cwd), Terminal: c.Terminal != nil, User: c.User,
+			Argv: c.Argv, Env: spec.Environment(s.BaseEnvironment(&s.spec, c), s.Env, s.spec.Env, s.secretsEnvironment(), c.Env), Dir: dir, Terminal: c.Terminal != nil, User: c.User,
 		},
 	}, nil
 }

@@ -109,7 +109,9 @@ type Command struct {
 	// a number below 65536. It needs Image.root. At most 256 bytes. Default: the sandbox's user.
 	User string `protobuf:"bytes,7,opt,name=user,proto3" json:"user,omitempty"`
 	// The caller's own text, which CommandInfo has while the command runs. At most 64 KiB.
-	Annotation    string `protobuf:"bytes,8,opt,name=annotation,proto3" json:"annotation,omitempty"`
+	Annotation string `protobuf:"bytes,8,opt,name=annotation,proto3" json:"annotation,omitempty"`
+	// The home of user, which is then required, takes the workspace's place in cwd.
+	CwdFromHome   bool `protobuf:"varint,9,opt,name=cwd_from_home,json=cwdFromHome,proto3" json:"cwd_from_home,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,6 +200,13 @@ func (x *Command) GetAnnotation() string {
 		return x.Annotation
 	}
 	return ""
+}
+
+func (x *Command) GetCwdFromHome() bool {
+	if x != nil {
+		return x.CwdFromHome
+	}
+	return false
 }
 
 // A terminal's size in characters, each at most 65,535. Zero means 80 by 24.
@@ -757,7 +766,7 @@ var File_cordon_v1_command_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_command_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd7\x02\n" +
+	"\x17cordon/v1/command.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04argv\x18\x01 \x03(\fR\x04argv\x12-\n" +
 	"\x03env\x18\x02 \x03(\v2\x1b.cordon.v1.Command.EnvEntryR\x03env\x12\x10\n" +
@@ -768,7 +777,8 @@ const file_cordon_v1_command_proto_rawDesc = "" +
 	"\x04user\x18\a \x01(\tR\x04user\x12\x1e\n" +
 	"\n" +
 	"annotation\x18\b \x01(\tR\n" +
-	"annotation\x1a6\n" +
+	"annotation\x12\"\n" +
+	"\rcwd_from_home\x18\t \x01(\bR\vcwdFromHome\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x84\x01\n" +

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"slices"
 	"strings"
 
@@ -19,7 +20,8 @@ import (
 const maxAccountFile = 4 << 20
 
 // LookUpUser finds the user that a program names in the sandbox's own files, and gives the program
-// that user's HOME and USER unless it has its own. It returns nil if the program names none.
+// that user's HOME and USER unless it has its own. A relative working directory starts at that home.
+// It returns nil if the program names no user.
 func LookUpUser(program *initmsg.Program, hasUsers bool) (*passwd.Identity, error) {
 	if program.User == "" {
 		return nil, nil //nolint:nilnil // The command is the sandbox's own user.
@@ -44,6 +46,7 @@ func LookUpUser(program *initmsg.Program, hasUsers bool) (*passwd.Identity, erro
 			program.Env = append(program.Env, variable[0]+variable[1])
 		}
 	}
+	program.Dir = within(path.Join("/", id.Home), program.Dir)
 	return &id, nil
 }
 

@@ -142,7 +142,7 @@ func imageFromProto(p *cordonv1.Image) *spec.Image {
 
 // commandFromProto also checks the command, whose place in the request is field.
 func commandFromProto(p *cordonv1.Command, field string) (spec.Command, error) {
-	c := spec.Command{Argv: p.GetArgv(), Env: p.GetEnv(), Cwd: p.GetCwd(), Timeout: p.GetTimeout().AsDuration(), MergeStderr: p.GetMergeStderr(), User: p.GetUser(), Annotation: p.GetAnnotation()}
+	c := spec.Command{Argv: p.GetArgv(), Env: p.GetEnv(), Cwd: p.GetCwd(), Timeout: p.GetTimeout().AsDuration(), MergeStderr: p.GetMergeStderr(), User: p.GetUser(), CwdFromHome: p.GetCwdFromHome(), Annotation: p.GetAnnotation()}
 	if size := p.GetTerminal(); size != nil {
 		c.Terminal = new(sizeFromProto(size))
 	}

@@ -34,6 +34,8 @@ type Command struct {
 	MergeStderr bool
 	// User is USER or USER:GROUP in the sandbox, or empty for the sandbox's own user.
 	User string
+	// CwdFromHome makes a Cwd that is not absolute relative to User's home.
+	CwdFromHome bool `json:",omitempty"`
 	// Annotation is the caller's own text.
 	Annotation string `json:",omitempty"`
 }
@@ -67,6 +69,9 @@ func (c Command) Check(field string) error {
 	}
 	if len(c.User) > maxUserBytes || strings.ContainsRune(c.User, 0) {
 		problems.Addf(field+".user", "%.80q is too long or has a NUL byte", c.User)
+	}
+	if c.CwdFromHome && c.User == "" {
+		problems.Addf(field+".cwd_from_home", "it needs a user")
 	}
 	if len(c.Annotation) > maxAnnotation {
 		problems.Addf(field+".annotation", "%d bytes; at most %d", len(c.Annotation), maxAnnotation)

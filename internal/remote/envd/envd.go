@@ -22,7 +22,6 @@ type Service struct {
 	node *node.Node
 	// handlers has each path that is served.
 	handlers map[string]http.Handler
-	homes    homes
 	// watches counts them by sandbox, and by key.
 	watches access.Counter
 
@@ -67,6 +66,8 @@ type call struct {
 	header http.Header
 	// user is the one that the request names, or else the sandbox's.
 	user string
+	// home is that user's, once it has been read.
+	home string
 }
 
 type callKey struct{}
@@ -99,8 +100,11 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, id string) error
 		return err
 	}
 	defer leave()
-	if sandbox, err = access.Running(r.Context(), s.node, sandbox, r.URL.Path != "/health"); err != nil {
-		return err
+	// Start can try again once the supervisor has refused it, which spares most commands a call.
+	if !strings.HasSuffix(r.URL.Path, "/Start") {
+		if sandbox, err = access.Running(r.Context(), s.node, sandbox, r.URL.Path != "/health"); err != nil {
+			return err
+		}
 	}
 	c := &call{Service: s, sandbox: sandbox, root: sandbox.Box.As("0:0"), header: r.Header, user: userOf(r)}
 	if c.user == "" {

@@ -46,16 +46,21 @@ func (s *Service) addProcess(prefix string) {
 
 // start starts a command that outlives the call. The call's deadline is also the command's.
 func (c *call) start(ctx context.Context, req *envdv1.StartRequest, out *sender[envdv1.ProcessResponse]) error {
-	cmd, err := c.command(ctx, req)
-	if err != nil {
-		return err
-	}
-	isTerminal := cmd.Terminal != nil
-	cmd.Stdout, cmd.Stderr = output{out, isTerminal, false}, output{out, isTerminal, true}
-	err = c.begin(out, func() (*cordonv1.CommandInfo, error) {
-		err := cmd.Start()
+	var cmd *client.Cmd
+	try := func() (_ *cordonv1.CommandInfo, err error) {
+		if cmd, err = c.command(ctx, req); err != nil {
+			return nil, err
+		}
+		cmd.Stdout, cmd.Stderr = output{out, cmd.Terminal != nil, false}, output{out, cmd.Terminal != nil, true}
+		err = cmd.Start()
 		return cmd.Info, err
-	})
+	}
+	err := c.begin(out, try)
+	if errors.Is(err, client.ErrSandboxNotRunning) {
+		if _, err = access.Running(ctx, c.node, c.sandbox, true); err == nil {
+			err = c.begin(out, try)
+		}
+	}
 	if exit, ok := errors.AsType[*client.ExitError](err); ok {
 		if _, err := c.readHome(ctx); err != nil {
 			return err
@@ -84,12 +89,11 @@ func (c *call) command(ctx context.Context, req *envdv1.StartRequest) (*client.C
 	if pty := req.GetPty(); pty != nil {
 		cmd.Terminal = sizeOf(pty)
 	}
-	var err error
-	cmd.Dir, err = c.resolve(ctx, program.GetCwd())
+	cmd.Dir, cmd.DirFromHome = c.expand(program.GetCwd()), true
 	if deadline, ok := ctx.Deadline(); ok {
 		cmd.Timeout = max(time.Until(deadline), time.Millisecond)
 	}
-	return cmd, err
+	return cmd, nil
 }
 
 func sizeOf(pty *envdv1.Terminal) *cordonv1.TerminalSize {

@@ -127,7 +127,7 @@ func (c *call) explain(ctx context.Context, err error) error {
 		}
 		return web.Errorf(http.StatusServiceUnavailable, "the sandbox could not take the call: %v", err)
 	case errors.Is(err, client.ErrInvalidArgument) && (failure.Field == "user" || failure.Field == "owner"):
-		return web.Errorf(http.StatusUnauthorized, "the sandbox has no user %.64q", c.user)
+		return c.noUser()
 	case errors.Is(err, client.ErrQuotaExceeded) && strings.HasPrefix(failure.Message, "cannot write"):
 		return web.Errorf(http.StatusInsufficientStorage, "%v", err)
 	case errors.Is(err, client.ErrQuotaExceeded):

@@ -63,6 +63,6 @@ func TestThroughTheSDK(t *testing.T) {
 	defer peer.Close()
 
 	bob := api.SDK(rig.Newest)
-	script := bob.Spawn(bob.Command("env", "node", "bench.mjs", peer.URL, strconv.Itoa(*rounds), strconv.Itoa(*sandboxes), strconv.Itoa(api.Process.PID())))
+	script := bob.Spawn(bob.Command("env", "node", "bench.mjs", peer.URL, strconv.Itoa(*rounds), strconv.Itoa(*sandboxes), strconv.Itoa(api.Process.PID()), strconv.Itoa(s.PID())))
 	t.Log("\n" + script.WaitFor(15*time.Minute).OK())
 }

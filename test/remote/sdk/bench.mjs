@@ -5,10 +5,17 @@ import { randomBytes } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { Sandbox } from "e2b";
 
-const [peer, rounds, count, server] = process.argv.slice(2);
+const [peer, rounds, count, server, supervisor] = process.argv.slice(2);
 const hour = { timeoutMs: 3_600_000 };
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
 const kibOf = (file, name) => Number(readFileSync(file, "utf8").match(new RegExp(`${name}:\\s*(\\d+)`))[1]);
+
+/** Returns the milliseconds of processor time that the SDK, cordon-api and the supervisor have used. */
+function used() {
+  const ticks = (pid) => readFileSync(`/proc/${pid}/stat`, "utf8").split(") ")[1].split(" ").slice(11, 13);
+  return ["self", server, supervisor].map((pid) => ticks(pid).reduce((sum, n) => sum + 10 * n, 0));
+}
+const shares = (ms, per) => ["the SDK", "cordon-api", "the supervisor"].map((who, i) => `${(ms[i] / per).toFixed(1)} in ${who}`).join(", ");
 
 async function timed(work) {
   const began = performance.now();
@@ -43,11 +50,18 @@ await compare("create and one command", Number(rounds), async () => {
 
 const sandbox = await Sandbox.create(hour);
 await compare("a further command", rounds * 10, () => timed(() => sandbox.commands.run("true")), "/run");
+const before = used();
+for (let i = 0; i < rounds * 10; i++) await sandbox.commands.run("true");
+console.log(`  ms of processor time: ${shares(used().map((ms, i) => ms - before[i]), rounds * 10)}`);
 
 const data = new Blob([randomBytes(256_000_000)]);
-const rates = {};
+const rows = {};
 for (let i = 0; i < 5; i++) {
-  const measure = async (name, work) => (rates[name] ??= []).push(data.size / 1000 / (await timed(work)));
+  const measure = async (name, work) => {
+    const [row, before] = [(rows[name] ??= { rates: [], ms: [0, 0, 0] }), used()];
+    row.rates.push(data.size / 1000 / (await timed(work)));
+    row.ms = used().map((ms, i) => row.ms[i] + ms - before[i]);
+  };
   await measure("write, as a form", () => sandbox.files.write("form", data));
   await sandbox.files.remove("form");
   await measure("write, as an octet stream", () => sandbox.files.write("data", data, { useOctetStream: true }));
@@ -59,7 +73,9 @@ for (let i = 0; i < 5; i++) {
   });
   await sandbox.files.remove("data");
 }
-for (const [name, values] of Object.entries(rates)) console.log(`${name}: ${median(values).toFixed(0)} MB/s (median of 5, 256 MB)`);
+for (const [name, { rates, ms }] of Object.entries(rows)) {
+  console.log(`${name}: ${median(rates).toFixed(0)} MB/s (median of 5, 256 MB)\n  ms of processor time: ${shares(ms, 5)}`);
+}
 await sandbox.kill();
 
 const many = [];
@@ -76,8 +92,8 @@ const created = await forAll(async (i) => {
   many[i] = await Sandbox.create(hour);
   await many[i].files.write("mine", `${i}`);
 });
-const used = await forAll(async (i) => assert.equal((await many[i].commands.run("cat mine")).stdout, `${i}`));
+const ran = await forAll(async (i) => assert.equal((await many[i].commands.run("cat mine")).stdout, `${i}`));
 const [each, own] = [(available - kibOf("/proc/meminfo", "MemAvailable")) / count, kibOf(`/proc/${server}/status`, "VmRSS")];
 const killed = await forAll(async (i) => assert.ok(await many[i].kill()));
-console.log(`${count} sandboxes at once: made and given a file in ${created} s, a command in each in ${used} s, killed in ${killed} s`);
+console.log(`${count} sandboxes at once: made and given a file in ${created} s, a command in each in ${ran} s, killed in ${killed} s`);
 console.log(`  ${(each / 1024).toFixed(1)} MiB of the host's available memory each; cordon-api had ${(own / 1024).toFixed(0)} MiB`);
