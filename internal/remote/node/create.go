@@ -115,7 +115,7 @@ func specFor(key *keys.Key, template *Template, options Options) (*cordonv1.Spec
 	spec := proto.CloneOf(template.Spec)
 	spec.Keep, spec.MaxDiskBytes, spec.Volumes = true, uint64(key.Disk), options.Volumes
 	spec.Labels, spec.Annotations = map[string]string{OwnerLabel: key.ID, KeyLabel: key.Name}, record.annotations()
-	spec.Network = &cordonv1.Network{Mode: policy.GetMode(), Allow: policy.GetAllow(), Deny: policy.GetDeny()}
+	spec.Network = &cordonv1.Network{Mode: policy.GetMode(), Allow: policy.GetAllow(), Deny: policy.GetDeny(), PublicOnly: true}
 	spec.Secrets = policy.GetSecrets()
 	spec.Env = map[string]string{}
 	maps.Copy(spec.Env, template.Spec.GetEnv())
