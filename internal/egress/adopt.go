@@ -78,7 +78,7 @@ func (n *Network) restore() (err error) {
 	if err := n.restoreSandbox(); err != nil {
 		return err
 	}
-	if n.rules.Mode() != policy.None {
+	if n.rules.Mode() != policy.None || n.cfg.OwnStack {
 		if err := n.restoreOuter(); err != nil {
 			return err
 		}
@@ -104,7 +104,7 @@ func (n *Network) restoreSandbox() (err error) {
 	if n.sandbox, err = netns.Of(n.listeners.Socket(gatewaymsg.ServeDNSUDP)); err != nil {
 		return fmt.Errorf("find the sandbox's namespace: %w", err)
 	}
-	if n.cookie, err = n.listeners.Cookie(); err != nil {
+	if n.cookie, err = n.listeners.Cookie(); err != nil || n.cfg.OwnStack {
 		return err
 	}
 	from, _, err := sinkRecord().Load(n.cfg.Bucket)
@@ -119,7 +119,9 @@ func (n *Network) restoreOuter() (err error) {
 	if n.outer, err = netns.Of(n.listeners.Socket(gatewaymsg.ServeUDP)); err != nil {
 		return fmt.Errorf("find the outer namespace: %w", err)
 	}
-	n.link = netns.Between(n.sandbox, n.outer)
+	if n.link = netns.Between(n.sandbox, n.outer); n.cfg.OwnStack {
+		n.link.AssumeIPv6()
+	}
 	from, _, err := firewallRecord().Load(n.cfg.Bucket)
 	if store.Optional(err) != nil {
 		return err

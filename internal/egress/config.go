@@ -70,6 +70,10 @@ type Config struct {
 
 	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
+	// OwnStack says that the sandbox has a network stack of its own, which takes the link's addresses once
+	// and passes no table of the sandbox's namespace. It gets a link with IPv6 in every mode, so
+	// that the firewall sees all that it refuses.
+	OwnStack bool
 	// RealAddresses gives names labels.
 	RealAddresses bool
 	// Proxy is the operator's upstream proxy, or nil.

@@ -125,6 +125,9 @@ func newNetwork(cfg Config) (n *Network, err error) {
 func (n *Network) Topology() Topology {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	if n.cfg.OwnStack {
+		return Topology{StandIns: n.cfg.StandIns, OwnStack: true}
+	}
 	return TopologyOf(n.cfg.Request.Mode, n.cfg.StandIns)
 }
 

@@ -19,6 +19,8 @@ import (
 type Topology struct {
 	// StandIns is the zero prefix for mode none, which has only a loopback.
 	StandIns netip.Prefix
+	// OwnStack is Config.OwnStack.
+	OwnStack bool
 }
 
 // TopologyOf returns the topology of a network in a mode. The stand-in range may be
@@ -27,7 +29,7 @@ func TopologyOf(mode policy.Mode, standIns netip.Prefix) Topology {
 	if mode == policy.None {
 		return Topology{}
 	}
-	return Topology{cmp.Or(standIns, policy.DefaultStandIns())}
+	return Topology{StandIns: cmp.Or(standIns, policy.DefaultStandIns())}
 }
 
 // A Spare is the slow part of a network, which depends on no spec and so can be
@@ -100,7 +102,12 @@ func (s *Spare) build(thread *netns.Thread, b *Builder) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := s.addSink(b, s.link != nil, progress{}); err != nil {
+	if !s.topology.OwnStack {
+		err = s.addSink(b, s.link != nil, progress{})
+	} else if err = errors.Join(s.table.EnableIPv6(), s.link.EnableIPv6()); errors.Is(err, netns.ErrNoIPv6) {
+		err = nil
+	}
+	if err != nil {
 		return err
 	}
 	resolver := netip.AddrPortFrom(netip.MustParseAddr(ResolverAddr), 53)

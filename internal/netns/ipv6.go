@@ -61,6 +61,14 @@ func (l *Link) EnableIPv6() error {
 	return nil
 }
 
+// AssumeIPv6 makes EnableIPv6 do nothing, for a link whose addresses another network stack has taken over.
+// Given one back, the host's stack would answer that one's packets.
+func (l *Link) AssumeIPv6() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ipv6 = true
+}
+
 func addressIPv6(h *netlink.Handle, e end) error {
 	err := e.address(h)
 	// EOPNOTSUPP means ipv6.disable=1 or a kernel without IPv6. EACCES means the disable_ipv6

@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/route"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/network"
 	"github.com/cordon/cordon/internal/sandbox/policyedit"
@@ -35,7 +36,7 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		Operator: routes.Operator(operator, s.owner, &s.spec), Request: n.Request, Routes: credentials,
 		Trust: func(certificate []byte) error { return s.trust(instance, certificate) }, Login: s.serveLogin, DialAsOwner: s.dialAsOwner,
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
-		RealAddresses: n.RealAddresses, Quiet: n.QuietHosts,
+		RealAddresses: n.RealAddresses, Quiet: n.QuietHosts, OwnStack: s.spec.Isolation == spec.GVisor,
 		Earlier: s.Earlier, StandIns: s.StandIns, Proxy: operator.Network.Proxy,
 		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
 		Cgroup: func() (cgroup.Placement, error) {

@@ -1,7 +1,6 @@
 package harness
 
 import (
-	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -75,7 +74,7 @@ func Start(t testing.TB, options ...Option) *Supervisor {
 	for _, option := range options {
 		option(s)
 	}
-	WriteFile(t, Root, s.ConfigFile, cmp.Or(s.config, "{}"))
+	WriteFile(t, Root, s.ConfigFile, withGVisor(t, s.config))
 	t.Cleanup(func() {
 		if s.process == nil {
 			return
@@ -133,7 +132,7 @@ func (s *Supervisor) Reload(config string) {
 // TryReload replaces the config, and reports whether the supervisor accepted it.
 func (s *Supervisor) TryReload(config string) (accepted bool) {
 	s.t.Helper()
-	WriteFile(s.t, Root, s.ConfigFile, cmp.Or(config, "{}"))
+	WriteFile(s.t, Root, s.ConfigFile, withGVisor(s.t, config))
 	seen := len(s.Log())
 	s.process.Signal(syscall.SIGHUP)
 	testenv.Eventually(s.t, "the supervisor to reload", func() bool {

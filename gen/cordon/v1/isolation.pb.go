@@ -269,7 +269,11 @@ type Mechanisms struct {
 	// The sandbox's network interfaces.
 	Interfaces []string `protobuf:"bytes,11,rep,name=interfaces,proto3" json:"interfaces,omitempty"`
 	// Unset in NETWORK_MODE_NONE, where loopback is the only interface.
-	Firewall      *Firewall `protobuf:"bytes,12,opt,name=firewall,proto3" json:"firewall,omitempty"`
+	Firewall *Firewall `protobuf:"bytes,12,opt,name=firewall,proto3" json:"firewall,omitempty"`
+	// The kernel that runs the commands. ISOLATION_MODE_GVISOR says that the host's kernel shows
+	// the operator's runsc at work in the sandbox, as its user and under a filter of its own. The
+	// other fields then describe what confines runsc, and limits.pids counts its threads.
+	Kernel        IsolationMode `protobuf:"varint,13,opt,name=kernel,proto3,enum=cordon.v1.IsolationMode" json:"kernel,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -386,6 +390,13 @@ func (x *Mechanisms) GetFirewall() *Firewall {
 		return x.Firewall
 	}
 	return nil
+}
+
+func (x *Mechanisms) GetKernel() IsolationMode {
+	if x != nil {
+		return x.Kernel
+	}
+	return IsolationMode_ISOLATION_MODE_UNSPECIFIED
 }
 
 // A mount inside a sandbox.
@@ -519,7 +530,7 @@ const file_cordon_v1_isolation_proto_rawDesc = "" +
 	"mechanisms\x18\x05 \x01(\v2\x15.cordon.v1.MechanismsR\n" +
 	"mechanisms\x12+\n" +
 	"\awaivers\x18\x06 \x03(\v2\x11.cordon.v1.WaiverR\awaivers\x12)\n" +
-	"\x06advice\x18\a \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\x97\x03\n" +
+	"\x06advice\x18\a \x03(\v2\x11.cordon.v1.AdviceR\x06advice\"\xc9\x03\n" +
 	"\n" +
 	"Mechanisms\x12\x1e\n" +
 	"\n" +
@@ -539,7 +550,8 @@ const file_cordon_v1_isolation_proto_rawDesc = "" +
 	"\n" +
 	"interfaces\x18\v \x03(\tR\n" +
 	"interfaces\x12/\n" +
-	"\bfirewall\x18\f \x01(\v2\x13.cordon.v1.FirewallR\bfirewall\"_\n" +
+	"\bfirewall\x18\f \x01(\v2\x13.cordon.v1.FirewallR\bfirewall\x120\n" +
+	"\x06kernel\x18\r \x01(\x0e2\x18.cordon.v1.IsolationModeR\x06kernel\"_\n" +
 	"\tMountInfo\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x1e\n" +
 	"\n" +
@@ -588,6 +600,7 @@ var file_cordon_v1_isolation_proto_goTypes = []any{
 	(*Waiver)(nil),       // 6: cordon.v1.Waiver
 	(*Advice)(nil),       // 7: cordon.v1.Advice
 	(*Limits)(nil),       // 8: cordon.v1.Limits
+	(IsolationMode)(0),   // 9: cordon.v1.IsolationMode
 }
 var file_cordon_v1_isolation_proto_depIdxs = []int32{
 	0, // 0: cordon.v1.Isolation.status:type_name -> cordon.v1.IsolationStatus
@@ -598,11 +611,12 @@ var file_cordon_v1_isolation_proto_depIdxs = []int32{
 	8, // 5: cordon.v1.Mechanisms.limits:type_name -> cordon.v1.Limits
 	4, // 6: cordon.v1.Mechanisms.mounts:type_name -> cordon.v1.MountInfo
 	5, // 7: cordon.v1.Mechanisms.firewall:type_name -> cordon.v1.Firewall
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	9, // 8: cordon.v1.Mechanisms.kernel:type_name -> cordon.v1.IsolationMode
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_isolation_proto_init() }

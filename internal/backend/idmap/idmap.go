@@ -116,6 +116,37 @@ func ForRoot(user account.User, first int) (userns *os.File, err error) {
 	return userns, err
 }
 
+// ForRuntime returns the user namespace in which runsc runs for user, and a network namespace that
+// it owns. With a block of ids from first on, the maps are those of RootMaps. With a first of 0,
+// only user's own ids are mapped, to themselves. No process in it can drop a group.
+//
+// The user namespace is owned by the uid owner, for the reasons that ForRoot gives.
+func ForRuntime(user account.User, owner, first int) (userns, network *os.File, err error) {
+	uids, gids := RootMaps(user, first)
+	if first == 0 {
+		uids, gids = table{same(user.UID, user.UID+1)}, table{same(user.GID, user.GID+1)}
+		others, _ := user.OtherGroups()
+		for _, gid := range others {
+			gids = append(gids, same(gid, gid+1))
+		}
+	}
+	err = osthread.Do(func() error {
+		if err := borrowUID(owner); err != nil {
+			return fmt.Errorf("act as uid %d: %w", owner, err)
+		}
+		return hold(reexec.Options{Cloneflags: unix.CLONE_NEWNET, UIDMappings: uids, GIDMappings: gids}, func(namespaces string) (err error) {
+			if userns, err = os.Open(namespaces + "/user"); err == nil {
+				network, err = os.Open(namespaces + "/net")
+			}
+			return err
+		})
+	})
+	if err != nil {
+		ipc.CloseAll([]*os.File{userns, network})
+	}
+	return userns, network, err
+}
+
 // AsNobodyElse runs fn with root's capabilities and an effective uid that no account
 // has, so that what it makes counts against nobody's limits in the kernel.
 func AsNobodyElse(fn func() error) error {
@@ -158,14 +189,22 @@ func create(uids, gids table) (*os.File, error) {
 	return start(reexec.Options{UIDMappings: uids, GIDMappings: gids})
 }
 
-func start(options reexec.Options) (*os.File, error) {
-	options.Cloneflags = syscall.CLONE_NEWUSER
+func start(options reexec.Options) (userns *os.File, err error) {
+	err = hold(options, func(namespaces string) (err error) {
+		userns, err = os.Open(namespaces + "/user")
+		return err
+	})
+	return userns, err
+}
+
+// hold calls open with the directory of the namespaces of a process in a new user namespace.
+func hold(options reexec.Options, open func(namespaces string) error) error {
+	options.Cloneflags |= syscall.CLONE_NEWUSER
 	holders <- struct{}{}
 	defer func() { <-holders }()
 	holder, err := reexec.Start(role, options)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	userns, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", holder.PID))
-	return userns, errors.Join(err, holder.Stop())
+	return errors.Join(open(holder.Proc("ns")), holder.Stop())
 }

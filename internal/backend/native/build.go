@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -53,24 +52,28 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 
 func (i *instance) Configure(plan *backend.Plan) error {
 	i.BuiltAt = plan.Time
-	var files ipc.Files
-	filters := &i.backend.filters
-	setup := initmsg.Setup{RealUID: account.InitID, BrokerListener: files.Add(plan.Broker), Filter: filters.init, CommandFilter: filters.command}
-	setup.Tells = i.sandbox.Spec.Network.Explain
 	if i.FirstID != 0 {
 		if err := i.fenceAll(plan.Mounts); err != nil {
 			return err
 		}
+	}
+	var files ipc.Files
+	if i.Root = planRoot(plan, i.sandbox.Spec, &files); i.isEnclosure() {
+		return i.configureEnclosure(plan.Broker, &files)
+	}
+	filters := &i.backend.filters
+	setup := initmsg.Setup{RealUID: account.InitID, BrokerListener: files.Add(plan.Broker), Filter: filters.init, CommandFilter: filters.command}
+	setup.Tells = i.sandbox.Spec.Network.Explain
+	if i.FirstID != 0 {
 		i.HasUsers = true
 		userns, err := idmap.ForRoot(plan.Account.User(), i.FirstID)
 		if err != nil {
-			return explainNoUserNamespace(err)
+			return explainNoUserNamespace(rootField, err)
 		}
 		defer userns.Close()
 		setup.UserNamespace, setup.RealUID = files.Add(userns), i.FirstID
 		setup.Filter, setup.CommandFilter = filters.rootInit, filters.rootCommand
 	}
-	i.Root = planRoot(plan, i.sandbox.Spec, &files)
 	var err error
 	if i.Root.Cgroups, err = i.cgroup.View(); err != nil {
 		return err
@@ -101,8 +104,10 @@ func (i *instance) Configure(plan *backend.Plan) error {
 func planRoot(plan *backend.Plan, sp *spec.Spec, files *ipc.Files) rootplan.Plan {
 	root := rootplan.Plan{
 		Account: plan.Account, Hostname: hostname, Resolver: egress.ResolverAddr,
-		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Nested: sp.Nested, Workspace: plan.Workspace,
+		PrivateBytes: plan.PrivateBytes, Full: sp.FullFilesystem, Workspace: plan.Workspace,
 	}
+	root.Runtime = sp.Isolation == spec.GVisor
+	root.Nested = sp.Nested && !root.Runtime
 	if sp.Image != nil {
 		root.Image = &rootplan.Image{Root: sp.Image.Root, Dir: plan.ImageDir}
 	}
@@ -162,15 +167,16 @@ func (i *instance) Connect(network backend.Network) error {
 	if i.spare != nil {
 		return network.Use(i.spare.network)
 	}
-	namespace, err := os.Open(i.init.Proc("ns/net"))
+	namespace, err := i.NetworkNamespace()
 	if err != nil {
 		return err
 	}
+	_ = i.runtimeNetwork.Close() // It may be nil.
 	return network.Attach(namespace)
 }
 
 func (i *instance) Limit() error {
-	if err := i.cgroup.Limit(cgroup.Limits(i.sandbox.Spec.Limits)); err != nil {
+	if err := i.cgroup.Limit(cgroup.Limits(i.hostLimits())); err != nil {
 		return err
 	}
 	i.leaves.prime(i.cgroup)
@@ -190,7 +196,7 @@ func (i *instance) Ready(ctx context.Context) error {
 	if err == nil {
 		err = i.checkMounts()
 	}
-	if err == nil && i.FirstID != 0 {
+	if err == nil && i.HasUsers {
 		err = i.checkUserNamespace()
 	}
 	return err

@@ -140,7 +140,7 @@ func (i *instance) MapStored(stored idmap.IDs, trees ...*os.File) error {
 func (i *instance) fence(mount *os.File, rootAs int, name string) error {
 	userns, err := idmap.Fence(i.FirstID, rootAs)
 	if err != nil {
-		return explainNoUserNamespace(err)
+		return explainNoUserNamespace(rootField, err)
 	}
 	defer userns.Close()
 	if err := detached.MapIDs(mount, userns); err != nil {
@@ -166,9 +166,9 @@ func (i *instance) fenceAll(mounts []backend.Mount) error {
 	return nil
 }
 
-func explainNoUserNamespace(err error) error {
+func explainNoUserNamespace(field string, err error) error {
 	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
-		return errdefs.New(errdefs.HostUnsupported, rootField,
+		return errdefs.New(errdefs.HostUnsupported, field,
 			"cannot make a user namespace (%w); user.max_user_namespaces must leave room, and the supervisor's own must map the ids from images.first_id on", err)
 	}
 	return err

@@ -51,7 +51,7 @@ func (i *instance) differences(c *backend.Confinement) (found []string) {
 			found = append(found, fmt.Sprintf(format, args...))
 		}
 	}
-	id, want := i.Root.Account.User(), i.sandbox.Spec.Limits
+	id, want := i.Root.Account.User(), i.hostLimits()
 	expect(slices.Equal(c.Namespaces, requiredNamespaces()), "its own namespaces are only %v", c.Namespaces)
 	expect(int(c.UID) == id.UID && int(c.GID) == id.GID, "it runs as %d:%d, not %d:%d", c.UID, c.GID, id.UID, id.GID)
 	expect(c.Capabilities == 0, "it has the capabilities %#x", c.Capabilities)

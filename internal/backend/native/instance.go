@@ -35,8 +35,10 @@ type instance struct {
 	cgroup  *cgroup.Sandbox
 	init    *initproc.Init
 	network backend.Network
-	guard   guard
-	leaves  leafPool
+	// runtimeNetwork is an Enclosure's network namespace, until Connect.
+	runtimeNetwork *os.File
+	guard          guard
+	leaves         leafPool
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
 	// fences remembers, during the launch, which trees are closed to the block of ids.
@@ -130,6 +132,7 @@ func (i *instance) Release(ctx context.Context) error {
 		return err
 	}
 	i.guard.release(i.sandbox.Bucket)
+	_ = i.runtimeNetwork.Close() // It is nil or closed, unless the launch failed.
 	i.sandbox.Bucket.Sub(initBucket).Clear()
 	if i.FirstID != 0 {
 		i.backend.idBlocks.release(i.FirstID)

@@ -49,6 +49,7 @@ type filters struct {
 	init, guardInit, rootInit, rootGuardInit                     seccomp.Program
 	command, rootCommand, guard, files                           seccomp.Program
 	nestedInit, nestedRootInit, nestedCommand, nestedRootCommand seccomp.Program
+	runtimeInit, runtimeCommand                                  seccomp.Program
 }
 
 // New returns a back end that keeps no spares yet.
@@ -67,6 +68,7 @@ func New(host Host) (*Backend, error) {
 		guard: assembled(seccomp.Guard()), files: assembled(seccomp.Files()),
 		nestedInit: assembled(seccomp.NestedInit()), nestedRootInit: assembled(seccomp.NestedRootInit()),
 		nestedCommand: assembled(seccomp.NestedCommand()), nestedRootCommand: assembled(seccomp.NestedRootCommand()),
+		runtimeInit: assembled(seccomp.RuntimeInit()), runtimeCommand: assembled(seccomp.RuntimeCommand()),
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, fmt.Errorf("assemble the seccomp filters: %w", err)

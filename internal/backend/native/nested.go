@@ -23,7 +23,7 @@ func (i *instance) allowNesting(setup *initmsg.Setup) {
 // that is init's real uid. Its workload can mount its own cgroup writable, and if it owned that,
 // the caller could move any process of any sandbox there.
 func (i *instance) leafOwner() int {
-	if i.sandbox.Spec.Nested {
+	if i.sandbox.Spec.Nested && !i.isEnclosure() {
 		return cmp.Or(i.FirstID, account.InitID)
 	}
 	return i.Root.Account.UID

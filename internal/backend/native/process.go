@@ -196,7 +196,7 @@ func (p *process) Usage() (backend.ProcessUsage, error) {
 	hits, hitsErr := i.cgroup.PidLimitHits()
 	u := backend.ProcessUsage{Usage: backend.Usage{Usage: used, PidLimitHits: hits - min(hits, p.hitsBefore)}}
 	if used.OOMKills > 0 {
-		u.OutOfMemory = i.explainOOM()
+		u.OutOfMemory = i.ExplainOOM()
 	}
 	// Some kernels count a refusal by a limit above the sandbox's as the sandbox's own.
 	if u.PidLimitHits > 0 && !i.cgroup.ReachedPidLimit() {
@@ -207,8 +207,8 @@ func (p *process) Usage() (backend.ProcessUsage, error) {
 	return u, errors.Join(usageErr, hitsErr)
 }
 
-// explainOOM says which limit the kernel killed a command for.
-func (i *instance) explainOOM() string {
+// ExplainOOM says which limit the kernel killed a command for.
+func (i *instance) ExplainOOM() string {
 	own := i.sandbox.Spec.Limits.MemoryBytes
 	// The kernel charges in batches, so a peak can fall a little short of its limit.
 	if usage, err := i.cgroup.Usage(); err == nil && usage.PeakMemoryBytes < own-own/8 {

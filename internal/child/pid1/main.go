@@ -179,6 +179,9 @@ func (s *server) setUp() error {
 		return err
 	}
 	s.spawner.leafOwner = setup.LeafOwner
+	if s.spawner.runtime, err = keepRuntimeNamespaces(&setup, files); err != nil {
+		return err
+	}
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
@@ -206,7 +209,7 @@ func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	confinement.AllowSetuid = s.spawner.userns != nil
 	if s.guard.Listens() {
 		confinement.AfterFilter = func() error { return s.installGuardFilter(setup.GuardFilter) }
-	} else {
+	} else if s.listener = -1; setup.Runtime == nil {
 		confinement.Listener = &s.listener
 	}
 	// Init's real uid is not the workload's, so it needs a capability to reach a process's memory or stderr.

@@ -24,6 +24,8 @@ type spawner struct {
 	filter []unix.SockFilter
 	// userns is nil unless commands are root.
 	userns *userNamespace
+	// runtime is nil unless commands are runsc.
+	runtime *runtimeNamespaces
 	// leafOwner is the uid that may start a process in a command's cgroup, or 0 if that is the workload's.
 	leafOwner int
 }

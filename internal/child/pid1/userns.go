@@ -114,7 +114,9 @@ func (ns *userNamespace) actAs(script *script, as *setid.Credentials) {
 // command with a user of its own, those are root's ids and that user's groups.
 func (s spawner) becomeWorkload(script *script, user *passwd.Identity) {
 	ns := s.userns
-	if ns == nil {
+	if s.runtime != nil {
+		s.runtime.enter(script)
+	} else if ns == nil {
 		script.add("setresuid", unix.SYS_SETRESUID, s.uid, s.uid, s.uid)
 	} else if ns.enter(script); user != nil {
 		ns.setGroups(script, user.Groups)

@@ -63,7 +63,10 @@ func attachAll(plan rootplan.Plan, files ipc.Files) (err error) {
 		case rootplan.Tmpfs:
 			err = a.tmpfs(m, rootplan.TmpfsHandle(i))
 		case rootplan.Staged:
-			err = a.staged(m, rootplan.StagingPath(i))
+			if err = a.staged(m, rootplan.StagingPath(i)); err == nil && plan.Runtime {
+				// The guest fills the directory there, and keeps the workload out.
+				err = os.Chmod(path.Dir(rootplan.StagingPath(i)), 0o711)
+			}
 		case rootplan.Link:
 			a.link(m, plan.Workspace)
 		}

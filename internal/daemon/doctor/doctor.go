@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cordon/cordon/internal/backend/gvisor"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -53,6 +54,7 @@ func (d *Doctor) Run(ctx context.Context, manager *sandbox.Manager, who caller.I
 		{"network", t.network, "mend the failures above first; the supervisor's log has the step that failed"},
 		{"gateway", t.gateway, watchEvents.Text + " and the supervisor's log say why the gateway does not start"},
 		{"certificates", t.certificates, certificatesRemedy},
+		{"gvisor", t.gVisor, "install the tested runsc, and let the supervisor make user namespaces and use ptrace; see docs/gvisor.md"},
 	})...)
 }
 
@@ -175,4 +177,21 @@ func (t trial) gateway() (string, error) {
 		}
 		return err
 	})
+}
+
+// gVisor is left out where the operator has neither installed runsc nor asked for it.
+func (t trial) gVisor() (string, error) {
+	err := t.inSandbox(spec.Spec{Isolation: spec.GVisor}, func(box *sandbox.Sandbox) error {
+		result, err := t.run(box, []byte("true"))
+		if errors.Is(err, errNotTried) {
+			return nil // The guest has answered, which shows that programs run.
+		} else if err == nil && result.ExitCode != 0 {
+			return fmt.Errorf("a trial command ended with %d: %s", result.ExitCode, result.Message)
+		}
+		return err
+	})
+	if cfg := t.manager.Config().GVisor; errors.Is(err, gvisor.ErrNoRunsc) && cfg.Runsc == "" && !cfg.IsRequiredOf(t.who.UID, t.who.GIDs()) {
+		err = errNotTried
+	}
+	return "runsc started a kernel, with the caller's ids and under a seccomp filter", err
 }

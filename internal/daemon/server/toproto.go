@@ -209,6 +209,9 @@ func isolationToProto(i isolation.Report) *cordonv1.Isolation {
 			return &cordonv1.MountInfo{Target: events.Escape(m.Target), Filesystem: events.Escape(m.Filesystem), Writable: m.Writable}
 		}),
 	}
+	if p.Mechanisms.Kernel = cordonv1.IsolationMode_ISOLATION_MODE_NATIVE; m.GVisor {
+		p.Mechanisms.Kernel = cordonv1.IsolationMode_ISOLATION_MODE_GVISOR
+	}
 	if f := m.Network.Firewall; f != nil {
 		p.Mechanisms.Firewall = &cordonv1.Firewall{Chains: f.Chains, Allowed: f.Allowed}
 	}

@@ -50,6 +50,15 @@ type Setup struct {
 	GuardFilter []byte `json:",omitempty"`
 	// Tells is set if init is to carry out RequestTell.
 	Tells bool `json:",omitempty"`
+	// Runtime, unless nil, says that the commands are gVisor's runsc.
+	Runtime *Runtime `json:",omitempty"`
+}
+
+// Runtime has the namespaces that runsc enters. RealUID must own the user namespace, and that the network namespace.
+type Runtime struct {
+	UserNamespace, NetworkNamespace descriptor.FD
+	// UID is the workload's in the user namespace.
+	UID int
 }
 
 // SetupReply is init's answer to Setup.

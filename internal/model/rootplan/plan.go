@@ -37,6 +37,8 @@ type Plan struct {
 	Mounts []Mount
 	// Nested says that commands may make namespaces and mounts.
 	Nested bool `json:",omitempty"`
+	// Runtime says that the only commands are gVisor's runsc, which shows the workload a part of this root.
+	Runtime bool `json:",omitempty"`
 	// Cgroups are shown in CgroupDir.
 	Cgroups []Cgroup `json:",omitempty"`
 	// Env has variables that commands need in this root.
@@ -133,7 +135,7 @@ func (e *TargetError) Error() string { return e.Field + ": " + e.Problem }
 // FitsBase reports whether the plan can be finished on a base: a root that a spare
 // init built before the plan was known.
 func (p Plan) FitsBase() bool {
-	return !p.Full && !p.Nested && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
+	return !p.Full && !p.Nested && !p.Runtime && p.Image == nil && !slices.ContainsFunc(p.Mounts, func(m Mount) bool { return IsAtOrBeneath(m.Target, OptDir) })
 }
 
 // HasDisk reports whether the sandbox's changes go to a disk, and not to memory.

@@ -157,6 +157,7 @@ func describeIsolation(t *output.Table, report *cordonv1.Isolation) {
 	if m == nil {
 		return
 	}
+	t.Field("  Kernel", output.Choose(m.GetKernel() == cordonv1.IsolationMode_ISOLATION_MODE_GVISOR, "gVisor, confined as follows", "the host's"))
 	t.Field("  Namespaces", strings.Join(m.GetNamespaces(), " "))
 	t.Field("  User", fmt.Sprintf("uid %d, gid %d, groups %v", m.GetUid(), m.GetGid(), m.GetGroups()))
 	t.Field("  Capabilities", output.Choose(m.GetCapabilities() == 0, "none", fmt.Sprintf("%#x", m.GetCapabilities())))

@@ -1,0 +1,145 @@
+package gvisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/gvisor/guestproc"
+	"github.com/cordon/cordon/internal/backend/native"
+	"github.com/cordon/cordon/internal/cgroup"
+)
+
+// guestBucket is the part of a sandbox's bucket that the guest's handle fills.
+const guestBucket = "guest"
+
+// fromOutside is what an instance leaves to its enclosure.
+type fromOutside interface {
+	backend.Trees
+	ID() string
+	Return()
+	Connect(backend.Network) error
+	Limit() error
+	Usage() (backend.Usage, error)
+	MayBeUnconfined() bool
+	NewFiles(dir string, atLeast int) []string
+	HelperPlacement() (cgroup.Placement, error)
+	GatewayPlacement(cgroup.Limits) (cgroup.Placement, error)
+	KillAll(context.Context) error
+	Destroy(context.Context) error
+}
+
+// instance is gVisor in an enclosure. Its fields are set by the launch or the adoption, and then
+// only read, until the teardown.
+type instance struct {
+	fromOutside
+	// Guest runs the commands and serves the files. It is nil until Configure or Adopt.
+	*guestproc.Guest
+	backend Backend
+	outer   native.Enclosure
+	sandbox backend.Sandbox
+	launch  launch
+	runs    runs
+
+	loseOnce sync.Once
+	lost     chan struct{}
+	err      error
+}
+
+func newInstance(b Backend, outer backend.Instance) *instance {
+	return &instance{backend: b, fromOutside: outer, outer: outer.(native.Enclosure), lost: make(chan struct{})} //nolint:forcetypeassert // Every native instance is one.
+}
+
+func (i *instance) Save() error {
+	return errors.Join(i.outer.Save(), i.Keep(i.sandbox.Bucket.Sub(guestBucket)))
+}
+
+func (i *instance) Adopt(ctx context.Context, network backend.Network) (err error) {
+	if err := i.outer.Adopt(ctx, network); err != nil {
+		return err
+	}
+	// runsc has ended long ago, and left the kernel behind.
+	if _, err := i.outer.Recall(ctx, nil); err != nil {
+		return err
+	}
+	if i.Guest, err = guestproc.Adopt(i.sandbox.Bucket.Sub(guestBucket), i.guestConfig()); err != nil {
+		return err
+	}
+	go i.watch()
+	return nil
+}
+
+// watch ends the instance once either of its parts has ended.
+func (i *instance) watch() {
+	select {
+	case <-i.outer.Lost():
+		i.Kill(i.outer.Err())
+	case <-i.Guest.Lost():
+		i.Kill(i.explain(i.Guest.Err()))
+	}
+}
+
+// explain says why the guest has gone. The host's kernel sees gVisor's memory as a whole, and
+// whichever of its processes it kills for a limit, gVisor ends.
+func (i *instance) explain(cause error) error {
+	if usage, err := i.outer.Usage(); err == nil && usage.OOMKills > 0 {
+		return errors.New(i.outer.ExplainOOM())
+	}
+	return fmt.Errorf("gVisor has ended: %w", cause)
+}
+
+func (i *instance) Lost() <-chan struct{} { return i.lost }
+
+func (i *instance) Err() error {
+	<-i.lost
+	return i.err
+}
+
+func (i *instance) Freeze(ctx context.Context) error {
+	i.SetPaused(true)
+	err := i.outer.Freeze(ctx)
+	if err != nil {
+		i.SetPaused(false)
+	}
+	return err
+}
+
+func (i *instance) Thaw(ctx context.Context) error {
+	err := i.outer.Thaw(ctx)
+	if err == nil {
+		i.SetPaused(false)
+	}
+	return err
+}
+
+func (i *instance) Kill(why error) {
+	i.loseOnce.Do(func() {
+		i.err = why
+		close(i.lost)
+	})
+	if i.Guest != nil {
+		i.Guest.Kill(why)
+	}
+	i.outer.Kill(why)
+}
+
+func (i *instance) Stop(ctx context.Context) error {
+	i.Kill(errors.New("gVisor was stopped"))
+	err := i.outer.Stop(ctx)
+	if i.Guest != nil {
+		err = errors.Join(err, i.Guest.Stop())
+	}
+	return err
+}
+
+func (i *instance) Release(ctx context.Context) error {
+	i.launch.close()
+	if err := i.outer.Release(ctx); err != nil {
+		return err
+	}
+	i.sandbox.Bucket.Sub(guestBucket).Clear()
+	i.sandbox.HeldTree = nil // It would keep the config with the operator's secrets.
+	return nil
+}
