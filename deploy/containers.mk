@@ -6,27 +6,32 @@ ENGINE ?= scripts/as-root podman
 
 KUBERNETES := $(CURDIR)/.cache/kubernetes
 
-.PHONY: image test-containers test-containers-vm
+.PHONY: image kubernetes test-containers test-containers-vm
 
-image:
+# The runsc that goes in the image. RUNSC= leaves it out.
+RUNSC ?= $(TOOLS)/runsc
+
+image: $(if $(filter $(TOOLS)/runsc,$(RUNSC)),runsc)
 	@scripts/need image $(filter podman,$(ENGINE))
-	scripts/image '$(IMAGE)' $(ENGINE)
+	RUNSC='$(RUNSC)' scripts/image '$(IMAGE)' $(ENGINE)
 
 # Debian has no kube-apiserver. Without micromamba, the test looks on PATH.
-$(KUBERNETES)/bin/kube-apiserver:
-	@if command -v micromamba >/dev/null; then \
+kubernetes:
+	@mkdir -p .cache; exec 9>.cache/kubernetes.lock; flock 9; \
+	if [[ -x '$(KUBERNETES)/bin/kube-apiserver' && -x '$(KUBERNETES)/bin/helm' ]]; then :; \
+	elif command -v micromamba >/dev/null; then \
 		rm -rf '$(KUBERNETES)'; \
 		micromamba create --quiet --yes --prefix '$(KUBERNETES)' --override-channels --channel conda-forge \
-			'kubernetes-server>=1.30' kubernetes-client etcd; \
+			'kubernetes-server>=1.30' kubernetes-client kubernetes-helm etcd; \
 	else \
-		echo 'To validate the manifests, install micromamba, or put kube-apiserver, kubectl and etcd on PATH.' >&2; \
+		echo 'To validate the manifests, install micromamba, or put kube-apiserver, kubectl, helm and etcd on PATH.' >&2; \
 	fi
 
 CONTAINER_TEST = umask 022; PATH='$(KUBERNETES)/bin':"$$PATH" CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
 	go test -trimpath -tags containers -count=1
 ENCLOSE := $(CURDIR)/test/containers/enclose
 
-test-containers: build $(KUBERNETES)/bin/kube-apiserver
+test-containers: build kubernetes
 	@scripts/need image podman containers
 	$(CONTAINER_TEST) -exec "'$(PRIVILEGED)' '$(ENCLOSE)'" ./test/containers $(TESTFLAGS)
 

@@ -39,4 +39,4 @@ rpm:
   buildhost: localhost
 overrides:
   rpm:
-    depends: [/usr/sbin/groupadd]
+    depends: [/usr/sbin/groupadd, /usr/sbin/useradd]

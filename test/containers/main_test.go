@@ -54,6 +54,8 @@ func newHost(t *testing.T) host {
 	harness.WriteFile(t, harness.Root, home+"/sudo", "#!/bin/sh\nexec env \"$@\"\n")
 	return host{t: t, Caller: harness.NewCaller(t, "").As(harness.Root).In(harness.Checkout(t, ".")).Env(
 		"PATH="+home+":"+os.Getenv("PATH"), "HOME="+home, "CA_BUNDLE="+w.CAFile, "DISABLE_HC_SYSTEMD=true",
+		// It takes minutes to build, and the chart's test runs it.
+		"RUNSC=",
 		// Git would refuse a checkout that is another user's.
 		"GOFLAGS=-buildvcs=false", "GOCACHE="+buildCache, "GOMODCACHE="+modules, "GOPROXY=off",
 	)}

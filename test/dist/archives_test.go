@@ -44,6 +44,7 @@ func TestEachPackageHasStaticBinariesForItsArchitectureAndTheirManuals(t *testin
 	root.In(dist).Host("sha256sum", "--check", "SHA256SUMS").OK()
 	files := append(manPages(cli.Commands()), "/usr/share/man/man8/supervisor.8.gz", "/usr/bin/supervisor", "/etc/cordon/config.yaml",
 		"/usr/lib/systemd/system/cordon.service", "/usr/share/bash-completion/completions/supctl", "/_supctl", "/supctl.fish",
+		"/usr/lib/systemd/system/cordon-api.service", "/usr/share/man/man8/cordon-api-serve.8.gz",
 		"/usr/share/doc/cordon/supervisor.md", "/usr/share/doc/cordon/guide/install.md", "/usr/share/doc/cordon/generated/spec.md")
 	for _, arch := range []struct {
 		name, rpm string
@@ -55,8 +56,9 @@ func TestEachPackageHasStaticBinariesForItsArchitectureAndTheirManuals(t *testin
 		shell.Script(`rpm -qp --dump "$DIST"/*.$RPM.rpm`).WantCode(0).WantOutHas(files...).
 			WantOutHas(shell.Script("sha256sum usr/bin/supervisor | cut -c-64").OK())
 		shell.Script(`tar -xf "$DIST"/*_$ARCH.tar.gz`).OK()
-		for _, binary := range []string{"supctl", "supctl-mcp", "supervisor", "usr/bin/supctl", "usr/bin/supctl-mcp", "usr/bin/supervisor"} {
+		for _, binary := range []string{"supctl", "supctl-mcp", "supervisor", "cordon-api"} {
 			wantStatic(t, filepath.Join(dir, binary), arch.machine)
+			wantStatic(t, filepath.Join(dir, "usr/bin", binary), arch.machine)
 		}
 		shell.Script("zcat usr/share/man/man1/supctl-run.1.gz").WantOutHas("--fail-on-denied", "*.a.test", "EXAMPLE")
 		shell.Script("zcat usr/share/man/man8/supervisor.8.gz").WantOutHas("--socket-group", "EXAMPLE")

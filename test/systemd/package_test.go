@@ -62,7 +62,8 @@ func wantRemoved(t *testing.T) {
 	t.Helper()
 	testenv.Eventually(t, "the sandboxes' cgroup to go", func() bool { return !harness.Exists(sandboxesUnit) })
 	for _, path := range []string{
-		"/usr/bin/supctl", "/run/cordon", "/usr/lib/systemd/system/cordon.service",
+		"/usr/bin/supctl", "/run/cordon", "/run/cordon-api", "/etc/systemd/system/multi-user.target.wants/cordon-api.service",
+		"/usr/lib/systemd/system/cordon.service",
 		"/etc/systemd/system/multi-user.target.wants/cordon.service", "/sys/fs/cgroup/system.slice/cordon.service",
 	} {
 		if harness.Exists(path) {
@@ -137,6 +138,20 @@ func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T
 			state, _ := filepath.Glob("/var/lib/cordon-*")
 			return len(scopes)+len(state) == 0
 		})
+	})
+
+	step("the remote API is off until it is turned on, and then has no privilege", func(t *testing.T) {
+		as(t, "root", "test $(systemctl is-enabled cordon-api),$(systemctl is-active cordon-api) = disabled,inactive; id cordon-api")
+		if testing.Short() {
+			return
+		}
+		key := strings.TrimSpace(as(t, "olga", harness.ReadPage(t, "docs/install.md").Block("sh", "cordon-api")))
+		call := "curl -sS --fail-with-body --retry 120 --retry-delay 1 --retry-connrefused -H 'X-API-Key: " + key + "' http://127.0.0.1:3000/v2/sandboxes"
+		as(t, "olga", call+` -d '{"timeout": 3600}' | grep sandboxID`)
+		as(t, "root", `old=$(systemctl show -P MainPID cordon-api)
+		test $(grep -cP '^(CapBnd:\t0+|NoNewPrivs:\t1|Seccomp:\t2)$' /proc/$old/status),$(stat -c %U /proc/$old) = 3,cordon-api
+		dpkg -i dist/*.deb; test $old != $(systemctl show -P MainPID cordon-api)`)
+		as(t, "olga", call+` | grep '"state":"running"'`)
 	})
 
 	step("a stop tears it down", func(t *testing.T) {
