@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [faults, agents, sdk, dist, manual, clients, containers, upgrade, debian, nested, remote]
+  build-tags: [faults, agents, sdk, dist, manual, clients, containers, upgrade, debian, nested, remote, fleet]
 
 linters:
   default: standard

@@ -187,7 +187,7 @@ actionlint:
 .PHONY: dist test-dist test-install test-systemd nfpm actionlint
 
 lint: buf golangci-lint check-generated
-	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade,debian,nested,remote ./...
+	go vet -tags agents,sdk,dist,manual,clients,faults,containers,upgrade,debian,nested,remote,fleet ./...
 	'$(TOOLS)/golangci-lint' run ./...
 	'$(TOOLS)/buf' lint
 	'$(TOOLS)/buf' format --diff --exit-code
@@ -222,7 +222,7 @@ protoc-plugins:
 	$(call tool,google.golang.org/protobuf/cmd/protoc-gen-go,v1.36.12)
 	$(call tool,google.golang.org/grpc/cmd/protoc-gen-go-grpc,v1.6.2)
 
-include docs/docs.mk test/lines/lines.mk sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk test/gvisor/gvisor.mk test/remote/remote.mk
+include docs/docs.mk test/lines/lines.mk sdk/sdk.mk deploy/containers.mk test/upgrade/upgrade.mk test/gvisor/gvisor.mk test/remote/remote.mk test/fleet/fleet.mk
 
 clean:
 	rm -rf bin dist .cache .tools

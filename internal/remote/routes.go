@@ -25,12 +25,18 @@ func routes(ctx context.Context, n *node.Node, o serveOptions) (_ http.Handler, 
 		return nil, nil, err
 	}
 	catalog := &template.Catalog{Node: n, BaseImage: o.baseImage, Dir: dir, Private: []string{o.keys, cmp.Or(o.certKey, o.keys)}}
+	stopSharing, err := share(ctx, catalog, o.fleet.registry)
+	if err != nil {
+		return nil, nil, errors.Join(err, os.Remove(dir))
+	}
 	builds, err := build.Open(ctx, catalog)
 	if err != nil {
+		stopSharing()
 		return nil, nil, errors.Join(err, os.Remove(dir))
 	}
 	stop = func() {
 		builds.Close()
+		stopSharing()
 		_ = os.RemoveAll(dir)
 	}
 	builds.Secure = o.cert != "" || o.behindProxy

@@ -27,8 +27,6 @@ const (
 	maxHeaderBytes = 64 << 10
 	// idleTimeout is longer than that of clients and load balancers, so that it is they who close.
 	idleTimeout = 11 * time.Minute
-	// stopGrace is for calls under way at a SIGTERM. Streams are then cut, and their commands go on.
-	stopGrace = 3 * time.Second
 )
 
 // serveOptions is the flags of `cordon-api serve`.
@@ -40,6 +38,8 @@ type serveOptions struct {
 	metrics, auditLog            string
 	patience                     time.Duration
 	connections                  int
+	stopDelay, stopGrace         time.Duration
+	fleet                        fleetOptions
 }
 
 func serveCommand() *cobra.Command {
@@ -67,6 +67,9 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&o.auditLog, "audit-log", "", "append a line of JSON for each request to `FILE` (default: the log)")
 	flags.DurationVar(&o.patience, "client-timeout", time.Minute, "cut off a client that sends or takes no byte of a body for this `DURATION`")
 	flags.IntVar(&o.connections, "max-connections", 4096, "the most connections at once; at that `NUMBER`, the longest idle makes way")
+	flags.DurationVar(&o.stopDelay, "stop-delay", 0, "after SIGTERM, serve for this `DURATION` and ask each client to reconnect, while a load balancer catches up")
+	flags.DurationVar(&o.stopGrace, "stop-grace", 3*time.Second, "then give requests this `DURATION` to end; streams that are cut leave their commands running")
+	o.fleet.addFlags(cmd)
 	cmd.MarkFlagsRequiredTogether("tls-cert", "tls-key")
 	return cmd
 }
@@ -75,7 +78,7 @@ func serve(ctx context.Context, o serveOptions, log *slog.Logger) (err error) {
 	if o.patience <= 0 || o.connections <= 0 {
 		return errors.New("--client-timeout and --max-connections must be above zero")
 	}
-	n := &node.Node{Log: log}
+	n := &node.Node{Log: log, Tag: o.fleet.tag()}
 	if o.domain != "" {
 		if n.Domain, err = policy.ParseName(o.domain); err != nil {
 			return fmt.Errorf("--domain: %w", err)
@@ -108,12 +111,24 @@ func serve(ctx context.Context, o serveOptions, log *slog.Logger) (err error) {
 	}
 	defer closeRoutes()
 	meters := audit.NewMetrics(n)
-	front.Handler = web.Observe(handler, o.patience, func(r *http.Request, note *web.Note, took time.Duration) {
-		trail.Record(r, note, took)
-		meters.Record(r, note, took)
-	})
+	observe := func(next http.Handler) http.Handler {
+		return web.Observe(next, o.patience, func(r *http.Request, note *web.Note, took time.Duration) {
+			trail.Record(r, note, took)
+			meters.Record(r, note, took)
+		})
+	}
 
+	signalled := ctx
+	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	context.AfterFunc(signalled, func() { time.AfterFunc(o.stopDelay, stop) })
 	group, ctx := errgroup.WithContext(ctx)
+	handler, leave, err := join(ctx, group, n, o, handler, observe)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	front.Handler = lastOnConnectionAfter(signalled, observe(handler))
 	if o.metrics != "" {
 		metricsListener, err := net.Listen("tcp", o.metrics)
 		if err != nil {
@@ -121,13 +136,26 @@ func serve(ctx context.Context, o serveOptions, log *slog.Logger) (err error) {
 		}
 		server := newServer(log)
 		server.Handler, server.ReadTimeout, server.WriteTimeout = meters.Handler(), o.patience, o.patience
-		group.Go(func() error { return serveUntil(ctx, server, web.LimitConnections(server, metricsListener, 64)) })
+		group.Go(func() error {
+			return serveUntil(ctx, server, web.LimitConnections(server, metricsListener, 64), o.stopGrace)
+		})
 	}
 	group.Go(func() error { n.Run(ctx); return nil })
 	group.Go(func() error { trail.ReopenOnHangUp(ctx); return nil })
-	group.Go(func() error { return serveUntil(ctx, front, listener) })
+	group.Go(func() error { return serveUntil(ctx, front, listener, o.stopGrace) })
 	log.Info("serving", "address", listener.Addr().String(), "tls", front.TLSConfig != nil)
 	return group.Wait()
+}
+
+// lastOnConnectionAfter has each request end its connection once ctx has ended. To close an idle one
+// instead would race with the client's next request.
+func lastOnConnectionAfter(ctx context.Context, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if ctx.Err() != nil && r.Header.Get("Upgrade") == "" {
+			w.Header().Set("Connection", "close")
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 func newServer(log *slog.Logger) *http.Server {
@@ -138,7 +166,7 @@ func newServer(log *slog.Logger) *http.Server {
 	}
 }
 
-func serveUntil(ctx context.Context, server *http.Server, listener net.Listener) error {
+func serveUntil(ctx context.Context, server *http.Server, listener net.Listener, stopGrace time.Duration) error {
 	failed := make(chan error, 1)
 	go func() {
 		if server.TLSConfig != nil {
@@ -156,6 +184,6 @@ func serveUntil(ctx context.Context, server *http.Server, listener net.Listener)
 	defer cancel()
 	_ = server.Shutdown(grace) // Close ends what is left.
 	_ = server.Close()
-	<-failed
+	_ = <-failed // It says only that the server is closed.
 	return nil
 }

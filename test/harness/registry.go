@@ -17,7 +17,7 @@ func StartRegistry(t testing.TB, host string) string {
 	t.Helper()
 	dir := TempDir(t, Root)
 	socket := dir + "/socket"
-	WriteFile(t, Root, dir+"/config", fmt.Sprintf("{version: 0.1, http: {net: unix, addr: %s, relativeurls: true}, storage: {filesystem: {rootdirectory: %s/data}}}", socket, dir))
+	WriteFile(t, Root, dir+"/config", fmt.Sprintf("{version: 0.1, http: {net: unix, addr: %s, relativeurls: true}, storage: {delete: {enabled: true}, filesystem: {rootdirectory: %s/data}}}", socket, dir))
 	registry := exec.Command(testenv.RequireTool(t, Checkout(t, ".cache/docker-registry/usr/bin/docker-registry")), "serve", dir+"/config")
 	Check(t, World(t).Start(registry))
 	t.Cleanup(func() { _, _ = registry.Process.Kill(), registry.Wait() })

@@ -40,7 +40,7 @@ type Cluster struct {
 }
 
 // Start starts etcd and an API server as caller. The cluster has no node and no controller.
-func Start(t *testing.T, caller harness.Caller, flags ...string) *Cluster {
+func Start(t testing.TB, caller harness.Caller, flags ...string) *Cluster {
 	t.Helper()
 	for _, program := range []string{"etcd", "kube-apiserver", "kubectl"} {
 		testenv.RequireTool(t, program)
@@ -80,7 +80,7 @@ func (c *Cluster) start(program string, args ...string) *harness.Process {
 }
 
 // Admin returns root with this process's PATH, which has the Kubernetes programs.
-func Admin(t *testing.T) harness.Caller {
+func Admin(t testing.TB) harness.Caller {
 	t.Helper()
 	harness.World(t)
 	return harness.NewCaller(t, "").As(harness.Root).In(harness.Checkout(t, ".")).Env("PATH=" + os.Getenv("PATH"))

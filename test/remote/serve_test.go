@@ -3,10 +3,7 @@
 package remote
 
 import (
-	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
-	"encoding/pem"
 	"fmt"
 	"io"
 	"net"
@@ -39,20 +36,9 @@ func TestOnlyLoopbackIsServedInTheClear(t *testing.T) {
 	}
 }
 
-// writeCertificate stores the test world's certificate for a name.
-func writeCertificate(t *testing.T, dir, name string) {
-	t.Helper()
-	pair, err := harness.World(t).ServerTLS().GetCertificate(&tls.ClientHelloInfo{ServerName: name})
-	harness.Check(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
-	harness.Check(t, err)
-	harness.WriteFile(t, harness.Alice, dir+"/cert.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]})))
-	harness.WriteFile(t, harness.Alice, dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
-}
-
 func TestTheSDKWorksOverTLSWithARenewedCertificate(t *testing.T) {
 	dir := harness.TempDir(t, harness.Alice)
-	writeCertificate(t, dir, "a.test")
+	rig.WriteCertificate(t, dir+"/cert.pem", dir+"/key.pem", "a.test")
 	api := rig.Start(t, "--tls-cert", dir+"/cert.pem", "--tls-key", dir+"/key.pem")
 	t.Cleanup(harness.World(t).SetAddresses("api.test", "127.0.0.1"))
 	api.URL = strings.Replace(api.URL, "127.0.0.1", "api.test", 1)
@@ -61,7 +47,7 @@ func TestTheSDKWorksOverTLSWithARenewedCertificate(t *testing.T) {
 		console.log((await s.commands.run("wc -c <big")).stdout.trim());
 		await s.kill();`
 	api.Node(script).WantCode(1).WantErr("a.test")
-	writeCertificate(t, dir, "api.test")
+	rig.WriteCertificate(t, dir+"/cert.pem", dir+"/key.pem", "api.test")
 	for _, version := range []string{rig.Newest, rig.Old} {
 		rig.Node(api.SDK(version), script).WantOut("8388608\n")
 	}

@@ -29,6 +29,8 @@ type Shared interface {
 	List(ctx context.Context, key, prefix string) ([]string, error)
 	// Delete removes those of the refs that exist.
 	Delete(ctx context.Context, key string, refs []string) error
+	// Sweep drops this node's copies of the builds that any node has deleted or replaced.
+	Sweep(ctx context.Context, key string) error
 }
 
 // Catalog is the templates of one node. Its exported fields are set before its first use.

@@ -95,6 +95,9 @@ func (c *Catalog) listSnapshots(w http.ResponseWriter, r *http.Request, key *key
 	if err := web.OnlyParameters(r, "sandboxID", "name", "limit", "nextToken"); err != nil {
 		return err
 	}
+	if c.Shared != nil {
+		_ = c.Shared.Sweep(r.Context(), key.ID) // It has logged why, and the copies are still worth listing.
+	}
 	var id string
 	sandboxID, wanted := r.URL.Query().Get("sandboxID"), parseRef(key, r.URL.Query().Get("name"))
 	if wanted.name != "" {
