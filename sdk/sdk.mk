@@ -39,6 +39,7 @@ $(PY_PACKAGE): $(PY_TOOLS) $(SDK_PROTOS) $(wildcard sdk/python/src/cordon/*.py) 
 lint-sdk: $(TS_PACKAGE) $(PY_PACKAGE)
 	cd sdk/typescript && npm run --silent lint
 	cd sdk/python && $(PYTHON) -m ruff check && $(PYTHON) -m ruff format --diff && $(PYTHON) -m mypy
+	cd deploy/templates/code-interpreter && $(PYTHON) -m ruff check && $(PYTHON) -m ruff format --diff && $(PYTHON) -m mypy
 
 # The test world has no registry, so its installs come from this cache.
 $(SDK_CACHE)/npm/registry: sdk/typescript/package-lock.json | $(TS_PACKAGE)

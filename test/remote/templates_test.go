@@ -172,3 +172,11 @@ func TestARestartFailsABuildLeavesNothingOfItAndKeepsTheRest(t *testing.T) {
 	api.Keys("rotate", "team").OK()
 	api.Call("GET", file, "", "Authorization", token).Want(401)
 }
+
+func TestThePageOnTemplatesHasExamplesThatRun(t *testing.T) {
+	api, page := rig.Start(t).AddKey("small", "volume_size: 8MiB"), harness.ReadPage(t, "docs/remote-templates.md")
+	bob := api.SDK(rig.Newest)
+	bob.Host("env", "node", "--input-type=module", "--eval", page.Block("js", "Template.build")).WantOut("hello\n\n")
+	rig.Node(bob, "const { Volume } = e2b;\n"+page.Block("js", "Volume.create")+page.Block("js", "createSnapshot")+
+		`assert.deepEqual([await sandbox.files.exists("/mnt/data/input.csv"), await copy.files.exists("/mnt/data/input.csv")], [true, false]);`).OK()
+}

@@ -22,12 +22,14 @@ type attacher struct {
 	private map[uint64]bool
 	// workspace is Plan.Workspace, or "" if the root is an image, all of which is writable.
 	workspace string
+	// keepsOwners says that the root is an image with users of its own.
+	keepsOwners bool
 }
 
 var errNoTree = errors.New("the plan names a tree that was not sent")
 
 func attachAll(plan rootplan.Plan, files ipc.Files) (err error) {
-	a := attacher{account: plan.Account, private: map[uint64]bool{}}
+	a := attacher{account: plan.Account, private: map[uint64]bool{}, keepsOwners: plan.Image != nil && plan.Image.Root}
 	// trees has the mounts that init makes itself, at their indexes in plan.Mounts.
 	trees := make([]*os.File, len(plan.Mounts))
 	defer func() { ipc.CloseAll(trees) }()
@@ -116,7 +118,8 @@ func (a attacher) privateDir(m rootplan.Mount) error {
 	if !a.private[stat.Dev] || !isDir(stat) {
 		return badTarget(m, "%s is taken by a part of the host; choose another place", m.Target)
 	}
-	if !m.Writable {
+	// A directory that the host's root does not own is the image's, or is from an earlier run.
+	if !m.Writable || a.keepsOwners && stat.Uid != 0 {
 		return nil
 	}
 	return a.giveToWorkload(target, "")

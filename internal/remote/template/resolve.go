@@ -83,7 +83,7 @@ func (c *Catalog) fromBuild(b *Build) (*node.Template, error) {
 	spec := &cordonv1.Spec{FromSnapshot: b.snapshot.GetName(), Limits: &cordonv1.Limits{MemoryBytes: b.MemoryBytes, Cpus: b.CPUs}}
 	if b.HostPrograms {
 		var err error
-		if spec.Mounts, spec.Hide, err = base.HostPrograms(c.Private...); err != nil {
+		if spec.Mounts, err = base.HostPrograms(c.Private...); err != nil {
 			return nil, c.noBase(err)
 		}
 	}

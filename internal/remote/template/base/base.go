@@ -26,22 +26,24 @@ const (
 	UID  = 1000
 )
 
+const shell = "/bin/sh"
+
 // hostLocal is where the host's /usr/local appears. /usr/local itself is the sandbox's to write in.
 const hostLocal = "/usr/host"
 
 // Prepare writes the image in dir, has the supervisor store it, and returns the part of a spec
-// that launches it: Image, Mounts and Hide. The environment is in the image. Call it once, and
+// that launches it: Image and Mounts. The environment is in the image. Call it once, and
 // clone the result for each launch.
 //
 // The supervisor must see dir at the same path. private names the files that no sandbox may
 // read, such as the keys file; it is an error if a mount would show one.
 func Prepare(ctx context.Context, c *client.Client, dir string, private ...string) (*cordonv1.Spec, error) {
-	mounts, hide, err := HostPrograms(private...)
+	mounts, err := HostPrograms(private...)
 	if err != nil {
 		return nil, err
 	}
-	spec := &cordonv1.Spec{Mounts: mounts, Hide: hide}
-	archive, err := writeArchive(dir, rootFiles(spec.Mounts))
+	spec := &cordonv1.Spec{Mounts: mounts}
+	archive, err := writeArchive(dir, rootFiles(hostMounts()))
 	if err != nil {
 		return nil, fmt.Errorf("writing the image of the template base: %w", err)
 	}
@@ -52,23 +54,25 @@ func Prepare(ctx context.Context, c *client.Client, dir string, private ...strin
 	return spec, nil
 }
 
-// HostPrograms returns the mounts of the host's programs, and the settings files in them to hide.
-func HostPrograms(private ...string) (mounts []*cordonv1.Mount, hide []string, _ error) {
+// HostPrograms returns the mounts of the host's programs.
+func HostPrograms(private ...string) (mounts []*cordonv1.Mount, _ error) {
 	mounts = hostMounts()
-	if !exists("/bin/sh") {
-		return nil, nil, errors.New("there is no /bin/sh here, and so no programs to make the template base of")
+	if !exists(shell) {
+		return nil, errors.New("there is no /bin/sh here, and so no programs to make the template base of")
 	}
 	for _, name := range private {
 		if source, _ := mountedAt(mounts, name); source != "" {
-			return nil, nil, fmt.Errorf("the template base shows %s to every sandbox, and %s lies in it: move that, or name an image as base", source, name)
+			return nil, fmt.Errorf("the template base shows %s to every sandbox, and %s lies in it: move that, or name an image as base", source, name)
 		}
 	}
+	// A settings file may hold a credential, so it is covered with a public file that is sure to be there at
+	// each later start. Spec.Hide would cost the file calls their right to give files away.
 	for _, file := range hostsettings.Files() {
 		if _, inside := mountedAt(mounts, file.Name); inside != "" {
-			hide = append(hide, inside)
+			mounts = append(mounts, &cordonv1.Mount{Source: shell, Target: inside})
 		}
 	}
-	return mounts, hide, nil
+	return mounts, nil
 }
 
 // programDirs lists the host's directories that the sandbox gets, as mounts or, where the host

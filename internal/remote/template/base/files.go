@@ -68,7 +68,7 @@ func rootFiles(mounts []*cordonv1.Mount) tree {
 		t.put(dir, tar.TypeDir, 0o755, nil)
 	}
 	t.put("/root", tar.TypeDir, 0o700, nil)
-	for _, dir := range []string{Home, "/usr/local", "/usr/local/bin", "/usr/local/etc", "/usr/local/include", "/usr/local/lib", "/usr/local/share"} {
+	for _, dir := range []string{Home, "/workspace", "/usr/local", "/usr/local/bin", "/usr/local/etc", "/usr/local/include", "/usr/local/lib", "/usr/local/share"} {
 		entry := t.put(dir, tar.TypeDir, 0o755, nil)
 		entry.Uid, entry.Gid = UID, UID
 	}

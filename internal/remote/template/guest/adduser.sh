@@ -28,6 +28,8 @@ if ! has /etc/passwd name "$name"; then
 			chown -R $number:$number "$copy"
 		fi
 	done
+	# Every sandbox has this directory, and agent frameworks expect to write in it.
+	[ "$name" != user ] || chown $number:$number /workspace 2>/dev/null || true
 	has /etc/group name "$name" || echo "$name:x:$number:" >>/etc/group
 	[ ! -f /etc/shadow ] || echo "$name:*:1::::::" >>/etc/shadow
 	(umask 337 && echo "$name ALL=(ALL:ALL) NOPASSWD: ALL" >"/etc/sudoers.d/cordon-$number")
