@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"iter"
 
+	"github.com/cordon/cordon/client/internal/frame"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -39,7 +40,7 @@ func (s *Sandbox) ReadFile(ctx context.Context, path string) (*FileReader, error
 func (s *Sandbox) ReadFileRange(ctx context.Context, path string, offset, length uint64) (*FileReader, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var first *cordonv1.ReadFileResponse
-	stream, err := s.client.rpc.ReadFile(ctx, &cordonv1.ReadFileRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Offset: offset, Length: length})
+	stream, err := s.client.rpc.ReadFile(ctx, &cordonv1.ReadFileRequest{Sandbox: s.ref, Path: []byte(path), User: s.user, Offset: offset, Length: length}, frame.CallOption())
 	if err == nil {
 		first, err = stream.Recv()
 	}
@@ -47,9 +48,12 @@ func (s *Sandbox) ReadFileRange(ctx context.Context, path string, offset, length
 		defer cancel()
 		return nil, s.client.translate(ctx, err)
 	}
+	var latest frame.File
 	return &FileReader{info: first.GetInfo(), cancel: cancel, next: func() ([]byte, error) {
-		resp, err := stream.Recv()
-		return resp.GetData(), s.client.translate(ctx, err)
+		if err := stream.RecvMsg(&latest); err != nil {
+			return nil, s.client.translate(ctx, err)
+		}
+		return latest.GetData(), nil
 	}}, nil
 }
 
@@ -141,7 +145,7 @@ func (s *Sandbox) write(ctx context.Context, start *cordonv1.WriteFileStart, con
 	start.Sandbox, start.User = s.ref, s.user
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := s.client.rpc.WriteFile(ctx)
+	stream, err := s.client.rpc.WriteFile(ctx, frame.CallOption())
 	if err != nil {
 		return nil, s.client.translate(ctx, err)
 	}

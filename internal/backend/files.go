@@ -18,6 +18,7 @@ type Files interface {
 // FileStream is the caller's end of a file call.
 type FileStream struct {
 	// Content yields a regular file to write, until io.EOF. After any other error the old file stays.
+	// Each piece is valid until the next call.
 	Content func() ([]byte, error)
 	// Reply, unless nil, takes each reply that neither announces data nor is only a failure.
 	Reply func(filesmsg.Reply) error

@@ -89,3 +89,19 @@ func TestStalledTransfersAreCutAndLeaveNoPartOfAFile(t *testing.T) {
 		t.Fatalf("a download that was cut ended after %d bytes with %v", n, err)
 	}
 }
+
+func TestOneKeysSlowDownloadsLeaveFileCallsForOthers(t *testing.T) {
+	api := rig.StartOn(t, harness.Start(t, rig.Options(t, "per_caller: {file_calls: 17}")...))
+	other := api.AddKey("other", "")
+	api.Node(`const [slow, other] = [await Sandbox.create(), await Sandbox.create({apiKey: "` + other.Key + `"})];
+		await slow.commands.run("truncate -s 1G large");
+		const url = await slow.downloadUrl("large"), begun = [];
+		for (let i = 0; i < 20; i++) fetch(url).then(response => begun.push(response));
+		const until = async count => { while (begun.length < count) await new Promise(resolve => setTimeout(resolve, 10)) };
+		await until(16);
+		await other.files.write("f", "served");
+		console.log(await other.files.read("f"), begun.length);
+		await begun[0].body.cancel();
+		await until(17);
+		process.exit()`).WantOut("served 16\n")
+}

@@ -1,4 +1,4 @@
-// Package frame decodes a command's output into one reused buffer. It needs no privilege.
+// Package frame decodes a command's output, or a file, into one reused buffer. It needs no privilege.
 //
 // Protobuf's own decoder allocates each piece of output afresh, and has no option to refer
 // to its input. Measured on amd64, a client that receives 1 GB over a Unix socket spends
@@ -27,14 +27,15 @@ type Frame struct {
 	buffer []byte
 }
 
-// fieldNumbers are those of ExecResponse.stdout, ExecResponse.stderr and Output.data.
-type fieldNumbers struct{ stdout, stderr, data protowire.Number }
+// fieldNumbers are those of ExecResponse.stdout, ExecResponse.stderr, Output.data and ReadFileResponse.data.
+type fieldNumbers struct{ stdout, stderr, data, fileData protowire.Number }
 
 // numbers reads the descriptors at first use, so that a program's start does not.
 var numbers = sync.OnceValue(func() fieldNumbers {
 	response := (*cordonv1.ExecResponse)(nil).ProtoReflect().Descriptor().Fields()
 	output := (*cordonv1.Output)(nil).ProtoReflect().Descriptor().Fields()
-	return fieldNumbers{response.ByName("stdout").Number(), response.ByName("stderr").Number(), output.ByName("data").Number()}
+	file := (*cordonv1.ReadFileResponse)(nil).ProtoReflect().Descriptor().Fields()
+	return fieldNumbers{response.ByName("stdout").Number(), response.ByName("stderr").Number(), output.ByName("data").Number(), file.ByName("data").Number()}
 })
 
 // unmarshal decodes wire as proto.Unmarshal would, but leaves the output's bytes in wire.
@@ -68,17 +69,28 @@ func cutBytesField(wire []byte) (number protowire.Number, value, rest []byte) {
 	return number, value, wire[n+m:]
 }
 
-// codec is the proto codec for a stream that receives only into a frame.
-type codec struct{ encoding.CodecV2 }
-
-// CallOption makes a stream decode its responses into a *Frame.
-func CallOption() grpc.CallOption {
-	return grpc.ForceCodecV2(codec{encoding.GetCodecV2(grpcproto.Name)})
+// codec is the proto codec for a stream that carries much data.
+type codec struct {
+	encoding.CodecV2
+	pool *pool
 }
 
-func (codec) Unmarshal(wire mem.BufferSlice, into any) error {
-	f, size := into.(*Frame), wire.Len()
-	f.buffer = slices.Grow(f.buffer[:0], size)[:size]
-	wire.CopyTo(f.buffer)
-	return f.unmarshal(f.buffer)
+// CallOption lets a stream decode its responses into a *Frame or a *File.
+func CallOption() grpc.CallOption {
+	return grpc.ForceCodecV2(codec{encoding.GetCodecV2(grpcproto.Name), &pool{}})
+}
+
+func (c codec) Unmarshal(wire mem.BufferSlice, into any) error {
+	fill := func(buffer *[]byte) []byte {
+		*buffer = slices.Grow((*buffer)[:0], wire.Len())[:wire.Len()]
+		wire.CopyTo(*buffer)
+		return *buffer
+	}
+	switch f := into.(type) {
+	case *Frame:
+		return f.unmarshal(fill(&f.buffer))
+	case *File:
+		return f.unmarshal(fill(&f.buffer))
+	}
+	return c.CodecV2.Unmarshal(wire, into)
 }

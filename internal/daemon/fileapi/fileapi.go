@@ -79,7 +79,8 @@ func (f Files) WriteFile(stream cordonv1.SupervisorService_WriteFileServer) erro
 	if err != nil {
 		return err
 	}
-	next := func() ([]byte, error) { return nextFileData(stream) }
+	var latest cordonv1.WriteFileRequest
+	next := func() ([]byte, error) { return nextFileData(stream, &latest) }
 	if entry.Type != filesmsg.Regular {
 		if _, err := next(); err == nil {
 			return invalid("data", "only a regular file has data")
@@ -94,11 +95,10 @@ func (f Files) WriteFile(stream cordonv1.SupervisorService_WriteFileServer) erro
 	return stream.SendAndClose(&cordonv1.WriteFileResponse{Info: info})
 }
 
-// nextFileData returns the next part of a file. It returns io.EOF for the end message,
-// and never for the stream's own end.
-func nextFileData(stream cordonv1.SupervisorService_WriteFileServer) ([]byte, error) {
-	req, err := stream.Recv()
-	switch {
+// nextFileData returns the next part of a file, which overwrites the last in req. It returns io.EOF for the
+// end message, and never for the stream's own end.
+func nextFileData(stream cordonv1.SupervisorService_WriteFileServer, req *cordonv1.WriteFileRequest) ([]byte, error) {
+	switch err := stream.RecvMsg(req); {
 	case errors.Is(err, io.EOF):
 		return nil, invalid("end", "the stream closed without its end message, so the file was not written")
 	case err != nil:

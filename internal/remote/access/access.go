@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
 
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/node"
@@ -99,29 +98,4 @@ func Running(ctx context.Context, n *node.Node, sandbox *node.Sandbox, wake bool
 		return nil, ErrGone
 	}
 	return nil, err
-}
-
-// Counter counts what each of many holders has. The zero value is ready.
-type Counter struct {
-	mu   sync.Mutex
-	held map[string]int
-}
-
-// Take counts one more for holder, unless it has limit already.
-func (c *Counter) Take(holder string, limit int) (release func(), ok bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.held[holder] >= limit {
-		return nil, false
-	} else if c.held == nil {
-		c.held = map[string]int{}
-	}
-	c.held[holder]++
-	return func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.held[holder]--; c.held[holder] == 0 {
-			delete(c.held, holder)
-		}
-	}, true
 }

@@ -24,6 +24,8 @@ type Service struct {
 	handlers map[string]http.Handler
 	// watches counts them by sandbox, and by key.
 	watches access.Counter
+	// costly counts each key's requests of the kinds in turnFor.
+	costly access.Counter
 
 	// open ends at Close. It bounds the watchers, which outlive their requests.
 	open     context.Context
@@ -100,6 +102,11 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, id string) error
 		return err
 	}
 	defer leave()
+	done, err := s.turnFor(r, sandbox.Owner)
+	if err != nil {
+		return err
+	}
+	defer done()
 	// Start can try again once the supervisor has refused it, which spares most commands a call.
 	if !strings.HasSuffix(r.URL.Path, "/Start") {
 		if sandbox, err = access.Running(r.Context(), s.node, sandbox, r.URL.Path != "/health"); err != nil {
@@ -120,6 +127,29 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, id string) error
 	}
 	handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
 	return nil
+}
+
+// turnFor waits until a key has room for a request that holds much memory, or one of the supervisor's
+// file calls, for as long as its client likes. All keys share those. Each kind has its own
+// count, so that downloads which feed uploads cannot keep them out.
+func (s *Service) turnFor(r *http.Request, key string) (done func(), _ error) {
+	const turns, inputStreams, small = 16, 128, 64 << 10
+	kind := r.URL.Path
+	switch {
+	case kind == "/files" && r.Method == http.MethodPost:
+		kind = "upload"
+	case kind == "/files":
+	case strings.HasSuffix(kind, "/StreamInput"):
+		if done, ok := s.costly.Take(key+kind, inputStreams); ok {
+			return done, nil
+		}
+		return nil, web.Errorf(http.StatusTooManyRequests, "this key has %d streams of input, which is the most", inputStreams)
+	case strings.HasSuffix(kind, "/Start"), strings.HasSuffix(kind, "/Connect"), strings.HasSuffix(kind, "/WatchDir"):
+		return func() {}, nil
+	case !strings.HasSuffix(kind, "/ListDir") && r.ContentLength >= 0 && r.ContentLength <= small:
+		return func() {}, nil
+	}
+	return s.costly.Wait(r.Context(), key+kind, turns)
 }
 
 func (s *Service) authenticate(r *http.Request, id string) (*node.Sandbox, error) {

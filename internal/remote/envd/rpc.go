@@ -25,6 +25,8 @@ const (
 	defaultPing   = 50
 	// maxMessage bounds a request, and each message of a stream of them.
 	maxMessage = 8 << 20
+	// maxStreamRequest is for a request that is held for as long as its stream of responses lasts.
+	maxStreamRequest = 1 << 20
 )
 
 // strictJSON is Connect's JSON codec, except that it refuses a field that it does not know.
@@ -70,7 +72,7 @@ func streaming[Request, Response any](s *Service, path string, method func(*call
 		out.cancel(nil)
 		out.pinging.Wait()
 		return c.toConnect(ctx, err)
-	}, options())
+	}, options(), connect.WithReadMaxBytes(maxStreamRequest))
 }
 
 // sender sends the responses of a stream. A failure to send ends the method's context.

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/daemon/meter"
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
@@ -38,7 +39,7 @@ type weighed struct {
 }
 
 // weighingCodec is gRPC's protobuf codec, but leaves a costly request undecoded.
-type weighingCodec struct{ encoding.CodecV2 }
+type weighingCodec struct{ *bulkCodec }
 
 // New returns the codec that Receive needs.
 func New() encoding.CodecV2 {
@@ -50,13 +51,41 @@ func (c weighingCodec) Unmarshal(data mem.BufferSlice, into any) error {
 	if !ok {
 		return c.CodecV2.Unmarshal(data, into)
 	}
-	whole := data.MaterializeToBuffer(mem.DefaultBufferPool())
+	pool := mem.DefaultBufferPool()
+	if size := data.Len(); size > bulkFrom && size <= bulkTo {
+		pool = c.bulkCodec
+	}
+	whole := data.MaterializeToBuffer(pool)
 	defer whole.Free()
 	request.size = whole.Len()
 	if request.cost = weigh(whole.ReadOnlyData(), request.message.ProtoReflect().Descriptor(), 0); request.cost > maxCost {
 		return nil
 	}
+	if refill(request.message, whole.ReadOnlyData()) {
+		return nil
+	}
 	return proto.Unmarshal(whole.ReadOnlyData(), request.message)
+}
+
+// refill decodes the next data of a file into the buffer of the last, if into still has that and
+// wire has nothing else. A new buffer for each would keep the garbage collector running.
+func refill(into proto.Message, wire []byte) bool {
+	req, _ := into.(*cordonv1.WriteFileRequest)
+	last, ok := req.GetRequest().(*cordonv1.WriteFileRequest_Data)
+	if !ok {
+		return false
+	}
+	number, wireType, tagLen := protowire.ConsumeTag(wire)
+	if tagLen < 0 || wireType != protowire.BytesType || number != req.ProtoReflect().Descriptor().Fields().ByName("data").Number() {
+		return false
+	}
+	data, dataLen := protowire.ConsumeBytes(wire[tagLen:])
+	// The call is charged for this message alone, so the buffer must not be far larger.
+	if dataLen < 0 || tagLen+dataLen != len(wire) || cap(last.Data) > 2*len(data) {
+		return false
+	}
+	last.Data = append(last.Data[:0], data...)
+	return true
 }
 
 // weigh returns the cost of a message. It stops where decoding will fail.
