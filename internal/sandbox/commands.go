@@ -80,7 +80,7 @@ func (s *Sandbox) leaseAdopted(runner backend.Runner) command.Lease {
 }
 
 func (s *Sandbox) lease(runner backend.Runner, releaseHold, releaseQuota func()) command.Lease {
-	idle := s.lifetime.MarkBusy()
+	idle := s.markBusy()
 	return command.Lease{
 		Runner: runner, FlushEvents: func() { s.network.Sync(s.life) },
 		SyncGit: func() advice.Message { return s.git.SyncAfterCommand(s.life) },

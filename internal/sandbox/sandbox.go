@@ -263,7 +263,13 @@ func (s *Sandbox) MarkBusy() (done func()) {
 	if s.settings.Load().Lifetime.IdleTimeout > 0 {
 		defer s.bucket.Sync()
 	}
-	return s.lifetime.MarkBusy()
+	return s.markBusy()
+}
+
+// markBusy also gives a shared disk the room of one that is in use.
+func (s *Sandbox) markBusy() (done func()) {
+	idle, unused := s.lifetime.MarkBusy(), s.Disk().Use()
+	return func() { unused(); idle() }
 }
 
 // withLife returns a context that also ends with the sandbox.

@@ -42,6 +42,7 @@ func table() []specFlag {
 		{"isolation", "isolation", "the kernel that runs the commands: `MODE` is native (default), or gvisor, which implies --cow", nil},
 		{"keep", "keep", "keep the sandbox's own files on a disk, through stop, start and reboots, until its teardown", nil},
 		{"disk", "disk_bytes", "put the sandbox's own files on a disk of `SIZE` (default: in memory; with --keep, up to 16GiB)", nil},
+		{"max-disk", "max_disk_bytes", "with --keep, let the disk grow to at most `SIZE`, and reserve only what it needs (default: 16GiB)", nil},
 		{"from", "from_snapshot", "begin with the files and the image of a `SNAPSHOT`", nil},
 		{"git", "workspace.git", "what is seen of the workspace's .git: `MODE` is readonly (default), sync, private, hidden or shared", nil},
 		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow, --secret or --ask, else none)", nil},

@@ -126,7 +126,7 @@ func (s *Server) GetUsage(ctx context.Context, req *cordonv1.GetUsageRequest) (*
 	usage, err := box.Usage(ctx)
 	p := usageToProto(usage)
 	used, free := box.Disk().Usage()
-	p.DiskUsedBytes, p.DiskTotalBytes = used, used+free
+	p.DiskUsedBytes, p.DiskTotalBytes = uint64(used), uint64(used+free) //nolint:gosec // They are not negative.
 	return &cordonv1.GetUsageResponse{Usage: p}, err
 }
 

@@ -100,6 +100,11 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	if s.DiskBytes != 0 {
 		CheckVolumeSize(&problems, "spec.disk_bytes", s.DiskBytes)
 	}
+	if s.MaxDiskBytes != 0 {
+		if CheckVolumeSize(&problems, "spec.max_disk_bytes", s.MaxDiskBytes); !s.Keep || s.DiskBytes != 0 {
+			problems.Addf("spec.max_disk_bytes", "it bounds the disk of a kept sandbox that has no disk_bytes; give keep, and only one of the two")
+		}
+	}
 	if s.FromSnapshot != "" {
 		CheckName(&problems, "spec.from_snapshot", s.FromSnapshot)
 	}

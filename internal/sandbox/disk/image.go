@@ -4,7 +4,7 @@
 //
 // An [Image] is one such filesystem. A [Pool] shares each caller's space among
 // images, and [With], [Tree] and [Enter] reach the files that it has put in them.
-// A [Lasting] image holds a volume, or a sandbox's own disk.
+// A [Lasting] image holds a volume, or a sandbox's own disk, which may be [Shared].
 //
 // The mounts are detached, so none appears in the host's mount table. The kernel unmounts an image,
 // and frees its loop device, when the last descriptor or sandbox that uses it has gone.
@@ -17,6 +17,7 @@ import (
 	"path/filepath"
 	"unsafe"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/process/flock"
@@ -119,6 +120,9 @@ func (i *Image) AwaitUnmount() error {
 
 func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
 
+// Within returns a path to a file in a detached mount.
+func Within(mount *os.File, name string) string { return fdPath(mount) + "/" + name }
+
 // Mount returns a new detached mount of the image. All of an image's mounts share one superblock,
 // whichever supervisor made them.
 func (i *Image) Mount() (*os.File, error) {
@@ -185,8 +189,21 @@ func (i *Image) Sync() error {
 		return err
 	}
 	defer mount.Close()
-	return withTop(mount, func(top int) error { return os.NewSyscallError("syncfs", unix.Syncfs(top)) })
+	return SyncFilesystem(fdPath(mount))
 }
+
+// SyncFilesystem makes durable all of the filesystem that has a directory.
+func SyncFilesystem(dir string) error {
+	top, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(top.Fd())))
+}
+
+// FormatSize returns a number of bytes as a message gives it.
+func FormatSize[N int64 | uint64](n N) string { return humanize.IBytes(uint64(max(n, 0))) }
 
 // withTop runs fn with a descriptor of a mount's top directory.
 func withTop(mount *os.File, fn func(top int) error) error {

@@ -1,23 +1,17 @@
 package disk
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
-	"slices"
-	"sync"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/process/flock"
 	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
 )
-
-// ballastName is a file in the top directory of a lasting image. It takes up the blocks for which
-// the host has no room, so that no workload writes to them.
-const ballastName = "ballast"
 
 // leastToRelease is the smallest run of free space that a lasting image gives back. Each run costs
 // a call at the end of every use, and a cache has thousands of small ones.
@@ -35,23 +29,87 @@ func (l Lasting) Sizes() (size, held int64) {
 }
 
 // Files returns the path of the files' directory in a mount of the image.
-func (l Lasting) Files(mount *os.File) string { return fdPath(mount) + "/" + innerName(string(l)) }
+func (l Lasting) Files(mount *os.File) string { return Within(mount, innerName(string(l))) }
 
-// Mount creates or grows the image to size, reserves its space on the host, and mounts it. withheld
-// is how many of its free bytes are to stay unreserved and unusable. Mount calls reserved as soon
-// as the space is taken.
-func (l Lasting) Mount(size, withheld int64, reserved func()) (mount *os.File, err error) {
-	path := imagePath(string(l))
-	image, err := OpenImage(path)
-	isNew := errors.Is(err, fs.ErrNotExist)
-	if isNew {
-		image, err = Reserve(path, size)
+// A Request says how a lasting image is to be mounted.
+type Request struct {
+	Caller Caller
+	// Fixed, Asked and Ceiling are as in Sizing.
+	Fixed          bool
+	Asked, Ceiling int64
+	// Shared makes an image that has no size one of the caller's shared disks.
+	Shared bool
+	// Siblings, unless 0, is how many new images are being made at once. They make do with less than
+	// Asked, so as to take no more than half of the room together.
+	Siblings int64
+	// MayExceed reports whether the caller may go beyond its bound for an image that exists, with almost no free space, to fetch or delete files.
+	MayExceed func() bool
+}
+
+// Mounted is a lasting image in use.
+type Mounted struct {
+	Mount *os.File
+	// Shared is nil unless the request asked for it.
+	Shared *Shared
+	// Size is the filesystem's, and Free what can be written now.
+	Size, Free int64
+	// Short says that the owner should know of free space that is withheld for want of room.
+	Short bool
+}
+
+// NoRoomError says that an image needs more bytes than its owner has left.
+type NoRoomError struct{ Needed, Left int64 }
+
+func (e *NoRoomError) Error() string {
+	return fmt.Sprintf("the image needs %d bytes more, and %d are left", e.Needed, e.Left)
+}
+
+// Mount creates or grows an image that is not in use, reserves its room on the host, and mounts it.
+func (p *Pool) Mount(l Lasting, r Request) (m Mounted, err error) {
+	s := Sizing{Fixed: r.Fixed, Asked: r.Asked, Ceiling: r.Ceiling}
+	if err := s.Measure(l); err != nil {
+		return m, err
+	} else if r.Shared {
+		return p.mountShared(l, r, s)
 	}
+	room, unlock, err := p.lockRoomFor(string(l), r.Caller, func(room) (need, like int64) {
+		if s.Fixed || s.Asked != 0 {
+			return max(s.Size, s.Asked) - s.Held, 0
+		}
+		return s.Least() + leastShare, Headroom
+	})
+	defer unlock()
+	if err != nil {
+		return m, err
+	}
+	if s.Left = room.left; r.Siblings > 0 && s.Size == 0 {
+		s.Asked = max(min(s.Asked, s.Left/2/r.Siblings), MinSize)
+	}
+	size, withheld, ok := s.Choose()
+	if !ok && size == s.Size && size > 0 && r.MayExceed() {
+		s.Left, s.Fixed = min(s.Least(), room.onHost), true
+		size, withheld, ok = s.Choose()
+	}
+	if !ok {
+		return m, &NoRoomError{Needed: max(size-s.Held, MinSize), Left: room.left}
+	}
+	if m.Mount, err = l.mount(size, withheld, unlock); err == nil {
+		_, m.Free = Usage(m.Mount)
+	}
+	m.Size, m.Short = size, withheld > 0 && (s.Fixed || s.Free-withheld < Headroom/8)
+	return m, err
+}
+
+// mount creates or grows the image to size, reserves its space on the host, and mounts it. withheld
+// is how many of its free bytes are to stay unreserved and unusable. mount calls reserved as soon
+// as the space is taken.
+func (l Lasting) mount(size, withheld int64, reserved func()) (mount *os.File, err error) {
+	image, isNew, err := l.openOrCreate(size)
 	if err != nil {
 		return nil, err
 	}
 	defer image.Close()
-	if err = image.file.Chmod(0o600); err == nil && withheld == 0 {
+	if withheld == 0 {
 		// The size changes only once the space is there. After a failure, the old size frees what was taken beyond it.
 		if err = image.reserve(0, size); err != nil {
 			size, _ = l.Sizes()
@@ -59,21 +117,60 @@ func (l Lasting) Mount(size, withheld int64, reserved func()) (mount *os.File, e
 		err = errors.Join(err, image.file.Truncate(size))
 		reserved()
 	}
-	if err == nil && isNew {
-		err = ext4.Format(image.file, min(size, ext4.GroupSize))
-	}
 	if err == nil {
-		err = ext4.Grow(image.file, size)
+		err = format(image.file, size, isNew)
 	}
 	if err == nil {
 		mount, err = image.Mount()
 	}
-	if err == nil && withheld > 0 {
-		if err = image.reserveAroundBallast(mount, size, withheld); err != nil {
-			return nil, errors.Join(err, mount.Close())
+	if err != nil || withheld == 0 {
+		return mount, err
+	}
+	ballast, err := growBallast(mount, withheld)
+	if err == nil {
+		err = image.reserveAround(size, ballast)
+	}
+	if err != nil {
+		return nil, errors.Join(err, mount.Close())
+	}
+	return mount, nil
+}
+
+// openOrCreate opens the image for a use, or reserves a new one of size bytes.
+func (l Lasting) openOrCreate(size int64) (image *Image, isNew bool, err error) {
+	image, err = OpenImage(imagePath(string(l)))
+	if isNew = errors.Is(err, fs.ErrNotExist); isNew {
+		image, err = Reserve(imagePath(string(l)), size)
+	}
+	if err != nil {
+		return nil, false, err
+	} else if err := image.file.Chmod(0o600); err != nil {
+		return nil, false, errors.Join(err, image.Close())
+	}
+	return image, isNew, nil
+}
+
+// format makes or grows the filesystem of a lasting image.
+func format(image ext4.File, size int64, isNew bool) error {
+	if isNew {
+		if err := ext4.Format(image, min(size, ext4.GroupSize)); err != nil {
+			return err
 		}
 	}
-	return mount, err
+	return ext4.Grow(image, size)
+}
+
+// limitInodes is [ext4.LimitInodes], once the kernel has unmounted the image.
+func (i *Image) limitInodes(free int) ([]ext4.Range, error) {
+	file, err := i.reopen()
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if err := flock.Take(file); err != nil {
+		return nil, fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
+	}
+	return ext4.LimitInodes(file, free)
 }
 
 // Remount mounts an image that an earlier supervisor has left in use.
@@ -99,97 +196,25 @@ func (i *Image) reserve(from, until int64) error {
 	return nil
 }
 
-// reserveAroundBallast makes a ballast of withheld bytes, and reserves all of the image but that file's blocks.
-func (i *Image) reserveAroundBallast(mount *os.File, size, withheld int64) error {
-	ballast, err := os.Create(fdPath(mount) + "/" + ballastName)
-	if err != nil {
-		return err
-	}
-	defer ballast.Close()
-	if err := unix.Fallocate(int(ballast.Fd()), 0, 0, withheld); err != nil {
-		return fmt.Errorf("withhold room in %s: %w", i.file.Name(), err)
-	}
-	extents, err := extentsOf(ballast)
-	from := int64(0)
-	for _, e := range append(extents, extent{physical: size}) {
-		if err == nil {
-			err, from = i.reserve(from, e.physical), e.physical+e.length
-		}
-	}
-	return err
-}
-
-// extent is the kernel's struct fiemap_extent.
-type extent struct {
-	logical, physical, length int64
-	_                         [32]byte
-}
-
-// extentsOf returns the places of a file's blocks on its device, in the device's order.
-func extentsOf(file *os.File) (all []extent, _ error) {
-	for next := int64(0); ; {
-		request := struct {
-			start, length          int64
-			_, mapped, capacity, _ uint32
-			extents                [128]extent
-		}{start: next, length: ext4.MaxSize, capacity: 128}
-		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, file.Fd(), extentsRequest, uintptr(unsafe.Pointer(&request))); errno != 0 || request.mapped == 0 {
-			slices.SortFunc(all, func(a, b extent) int { return cmp.Compare(a.physical, b.physical) })
-			if errno != 0 {
-				return nil, os.NewSyscallError("fiemap", errno)
-			}
-			return all, nil
-		}
-		all = append(all, request.extents[:request.mapped]...)
-		next = all[len(all)-1].logical + all[len(all)-1].length
-	}
-}
-
 // Shrink makes the image's contents durable, and gives the rest of its space back to the host.
 // It closes mount, which must be the image's last.
 func (l Lasting) Shrink(mount *os.File) error {
-	if err := errors.Join(DropBallast(mount), trim(mount, leastToRelease), mount.Close()); err != nil {
+	// The ballast goes after the trim, since its blocks take no room already.
+	if err := errors.Join(trim(mount, leastToRelease), DropBallast(mount), mount.Close()); err != nil {
 		return err
 	}
 	size, _ := l.Sizes()
-	return withImage(string(l), func(image *Image) error { return image.releaseUnwritten(size, leastToRelease) })
-}
-
-// Room returns how many more bytes uid's lasting images may take of the filesystem that holds dir.
-// total is [Limits.Total], and onHost the answer if there were no such limit. Nothing else reserves space until unlock, which may be called twice.
-func (p *Pool) Room(dir string, uid uint32, total int64) (left, onHost int64, unlock func(), _ error) {
-	o := p.lockOwner(uid)
-	p.reserving.Lock()
-	unlock = sync.OnceFunc(func() { p.reserving.Unlock(); o.mu.Unlock() })
-	var host unix.Statfs_t
-	if err := unix.Statfs(dir, &host); err != nil {
-		return 0, 0, unlock, &os.PathError{Op: "statfs", Path: dir, Err: err}
-	}
-	free, held := freeBytes(host), p.heldOutside(uid)
-	if total == 0 {
-		total = min(defaultTotal, (free+held)/4*3)
-	} else {
-		for _, image := range o.images {
-			held += image.hostBytes()
+	return withImage(string(l), func(image *Image) error {
+		if _, err := image.limitInodes(math.MaxInt); err != nil {
+			return err
 		}
-	}
-	return max(min(total-held, free-free/8), 0), free - free/8, unlock, nil
+		return image.releaseUnwritten(size, leastToRelease)
+	})
 }
-
-// Withheld returns the size of the ballast in a mount of a lasting image.
-func Withheld(mount *os.File) uint64 {
-	var stat unix.Stat_t
-	_ = unix.Fstatat(int(mount.Fd()), ballastName, &stat, 0) // Usually there is none.
-	return uint64(stat.Size)                                 //nolint:gosec // It is not negative.
-}
-
-// DropBallast frees the blocks that were withheld in a mount of a lasting image, if any were.
-func DropBallast(mount *os.File) error { return os.RemoveAll(fdPath(mount) + "/" + ballastName) }
 
 // Usage returns the bytes that the files take in a mount of a lasting image, and how many more they can have now.
-func Usage(mount *os.File) (used, free uint64) {
+func Usage(mount *os.File) (used, free int64) {
 	var stat unix.Statfs_t
-	_ = unix.Fstatfs(int(mount.Fd()), &stat) // It does not fail for ext4.
-	used = (stat.Blocks - stat.Bfree) * ext4.BlockSize
-	return used - min(used, Withheld(mount)), stat.Bavail * ext4.BlockSize
+	_ = unix.Fstatfs(int(mount.Fd()), &stat)                                                     // It does not fail for ext4.
+	return max(int64(stat.Blocks-stat.Bfree)*ext4.BlockSize-Withheld(mount), 0), freeBytes(stat) //nolint:gosec // No disk has 2^63 bytes.
 }

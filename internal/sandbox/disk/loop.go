@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,6 +17,9 @@ import (
 
 // deviceTimeout bounds the wait for a loop device that is being attached or detached.
 const deviceTimeout = 30 * time.Second
+
+// deviceHint is an extended attribute of an image, with the number of the last loop device that had it.
+const deviceHint = "trusted.cordon.loop"
 
 // Available returns an error that wraps [ErrUnsupported] if loop devices are unavailable.
 func Available() error {
@@ -77,6 +81,7 @@ func attach(file *os.File) (*os.File, error) {
 		device, err := openDevice(fmt.Sprint("loop", number), os.O_RDWR)
 		if err == nil {
 			if err = unix.IoctlLoopConfigure(int(device.Fd()), &config); err == nil {
+				_ = unix.Fsetxattr(int(file.Fd()), deviceHint, []byte(strconv.Itoa(number)), 0) // Without it, the search is slower.
 				return device, nil
 			}
 			_ = device.Close()
@@ -94,16 +99,28 @@ func findDevice(file *os.File) (*os.File, error) {
 	if err := unix.Fstat(int(file.Fd()), &stat); err != nil {
 		return nil, err
 	}
-	inUse, _ := filepath.Glob("/sys/block/loop*/loop") // fails only for a bad pattern
-	for _, path := range inUse {
-		device, err := openDevice(filepath.Base(filepath.Dir(path)), os.O_RDONLY)
+	try := func(name string) *os.File {
+		device, err := openDevice(name, os.O_RDONLY)
 		if err != nil {
-			continue
+			return nil
 		}
 		if info, err := unix.IoctlLoopGetStatus64(int(device.Fd())); err == nil && info.Device == stat.Dev && info.Inode == stat.Ino {
-			return device, nil
+			return device
 		}
 		_ = device.Close()
+		return nil
+	}
+	var hint [16]byte
+	if n, err := unix.Fgetxattr(int(file.Fd()), deviceHint, hint[:]); err == nil {
+		if device := try("loop" + string(hint[:n])); device != nil {
+			return device, nil
+		}
+	}
+	inUse, _ := filepath.Glob("/sys/block/loop*/loop") // fails only for a bad pattern
+	for _, path := range inUse {
+		if device := try(filepath.Base(filepath.Dir(path))); device != nil {
+			return device, nil
+		}
 	}
 	return nil, nil
 }

@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -28,10 +30,14 @@ type Pool struct {
 	// Each of Outside returns the bytes that some of a caller's lasting images take. They count against
 	// Limits.Total. Add to it before any call.
 	Outside []func(uid uint32) int64
+	// Log, unless nil, is told of what fails in the background.
+	Log *slog.Logger
 	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
 	owners, byDir sync.Map
 	// reserving is held from reading the host's free space until some of it has been reserved.
 	reserving sync.Mutex
+	// claimed counts the bytes that have been found free, and are about to be reserved.
+	claimed atomic.Int64
 }
 
 // owner is one caller's images. No image is shared between callers.
@@ -40,6 +46,9 @@ type owner struct {
 	images []*pooled
 	// shrinking is held for reading from the decision to shrink an image until that is done. It comes before mu.
 	shrinking sync.RWMutex
+	// claimed is the caller's part of Pool.claimed.
+	claimed atomic.Int64
+	sharing sharing
 }
 
 func (p *Pool) heldOutside(uid uint32) (total int64) {
@@ -69,9 +78,16 @@ type pooled struct {
 	mount *os.File
 }
 
+func (p *Pool) ownerOf(uid uint32) *owner {
+	value, ok := p.owners.Load(uid)
+	if !ok {
+		value, _ = p.owners.LoadOrStore(uid, new(owner))
+	}
+	return value.(*owner)
+}
+
 func (p *Pool) lockOwner(uid uint32) *owner {
-	value, _ := p.owners.LoadOrStore(uid, new(owner))
-	o := value.(*owner)
+	o := p.ownerOf(uid)
 	o.mu.Lock()
 	return o
 }
@@ -218,7 +234,7 @@ func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	if err := unix.Statfs(dir, &host); err != nil {
 		return nil, &os.PathError{Op: "statfs", Path: dir, Err: err}
 	}
-	r.free, r.inMemory = freeBytes(host), host.Type == unix.TMPFS_MAGIC
+	r.free, r.inMemory = freeBytes(host)-p.claimed.Load(), host.Type == unix.TMPFS_MAGIC
 	switch size, join := r.choose(limits); {
 	case join:
 		return nil, nil
@@ -305,13 +321,15 @@ func (p *Pool) Reopen(dir string, uid uint32, total int64) error {
 	}
 	value.(*owner).shrinking.Lock()
 	defer value.(*owner).shrinking.Unlock()
-	left, onHost, unlock, err := p.Room(dir, uid, total)
+	size, held := Lasting(dir).Sizes()
+	room, unlock, err := p.lockRoomFor(dir, Caller{uid, func() int64 { return total }}, func(room) (_, _ int64) { return size - held, 0 })
 	defer unlock()
 	if err != nil {
 		return err
 	}
+	left := room.left
 	if total == 0 {
-		left = onHost
+		left = room.onHost
 	}
 	image := value.(*owner).imageOf(dir)
 	if image.mount == nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -32,8 +33,11 @@ type Disk struct {
 	mu sync.Mutex
 	directory
 	base Base
-	// mount is the image's, while the sandbox runs.
+	// mount is the image's, while the sandbox runs. To change it takes mountMu too, which comes after mu.
 	mount   *os.File
+	mountMu sync.Mutex
+	// shared is set with mount, unless the disk has a size.
+	shared  atomic.Pointer[disk.Shared]
 	removed bool
 
 	// recordMu orders the writes of the record, which is nil until the first.
@@ -77,6 +81,9 @@ func (s *Store) loadDisk(dir directory, live bool) error {
 	err := s.add(d).hold(d.base.Digest)
 	if live {
 		err = errors.Join(err, d.remount())
+	}
+	if d.mount != nil && d.record != nil && d.record.Spec.DiskBytes == 0 {
+		d.shared.Store(s.host.Pool.Share(disk.Lasting(d.path), d.caller(), d.mount))
 	}
 	return err
 }
@@ -163,51 +170,66 @@ func (d *Disk) AddTo(p *backend.Plan, l Launch) (err error) {
 
 // open creates or grows the image, reserves its room and mounts it.
 func (d *Disk) open(l Launch) error {
-	image, cfg := disk.Lasting(d.path), d.store.host.Config().Disks
+	cfg := d.store.host.Config().Disks
 	if !cfg.Enabled {
 		return fmt.Errorf("%w: the operator has turned them off", disk.ErrUnsupported)
 	}
-	r := disk.Sizing{Fixed: l.Spec.DiskBytes != 0, Ceiling: int64(cfg.Size)} //nolint:gosec // The config bounds it.
 	// A crash may have kept the last run from closing it.
-	if err := cmp.Or(disk.Available(), d.close(), r.Measure(image)); err != nil {
+	if err := cmp.Or(disk.Available(), d.close()); err != nil {
 		return err
 	}
-	left, onHost, unlock, err := d.room()
-	defer unlock()
-	if err != nil {
+	asked, most, operators := ext4.Fit(int64(l.Spec.DiskBytes)), int64(l.Spec.MaxDiskBytes), int64(cfg.Size) //nolint:gosec // The spec and the config bound them.
+	r := disk.Request{
+		Caller: d.caller(), Shared: asked == 0, Fixed: asked != 0, Asked: asked, Ceiling: cmp.Or(min(most, operators), most, operators),
+		Siblings: int64(l.Siblings), MayExceed: func() bool { return d.store.countOpen(d.owner) == 0 },
+	}
+	m, err := d.store.host.Pool.Mount(disk.Lasting(d.path), r)
+	full, isFull := errors.AsType[*disk.NoRoomError](err)
+	if size, _ := disk.Lasting(d.path).Sizes(); isFull && size > 0 && asked > size {
+		r.Asked = 0 // It starts at the size that it has.
+		m, err = d.store.host.Pool.Mount(disk.Lasting(d.path), r)
+		full, isFull = errors.AsType[*disk.NoRoomError](err)
+	}
+	if isFull {
+		return noRoom("spec.disk_bytes", "a disk of "+disk.FormatSize(full.Needed), full.Left)
+	} else if err != nil {
 		return err
 	}
-	asked := ext4.Fit(int64(l.Spec.DiskBytes)) //nolint:gosec // The spec bounds it.
-	r.Left, r.Asked = left, sizeToAsk(r, left, asked, l.Siblings)
-	size, withheld, ok := r.Choose()
-	if !ok && r.Size > 0 && d.store.countOpen(d.owner) == 0 {
-		// Beyond its bound, a caller can still start one sandbox to fetch or delete files.
-		r.Left, r.Fixed = min(r.Least(), onHost), true
-		size, withheld, ok = r.Choose()
-	}
-	if !ok {
-		return noRoom("spec.disk_bytes", "a disk of "+bytes(max(size, disk.MinSize)), left)
-	}
-	if d.mount, err = image.Mount(size, withheld, unlock); err != nil {
-		return err
-	}
-	if size < asked || withheld > 0 && (r.Fixed || r.Free-withheld < disk.Headroom/8) {
-		l.Notice("the sandbox's disk has %s for now, since room is short in the supervisor's state directory; it gets more at a later start if there is", bytes(size-withheld))
+	d.setMount(m.Mount, m.Shared)
+	if m.Size < asked || m.Short {
+		l.Notice("the sandbox's disk has %s free for now, since room is short in the supervisor's state directory; it gets more when there is, or at a later start", disk.FormatSize(m.Free))
 	}
 	return prepare(d.mount)
 }
 
-// sizeToAsk returns the size that a disk is to be given now, or 0 to leave that to its Sizing. asked is the spec's.
-func sizeToAsk(r disk.Sizing, left, asked int64, siblings int) int64 {
-	switch {
-	case r.Size > 0 && (asked <= r.Size || asked-r.Held > left):
-		return 0
-	case r.Size == 0 && siblings > 0:
-		return max(min(cmp.Or(asked, r.Limit()), left/2/int64(siblings)), disk.MinSize)
-	case r.Size == 0 && asked == 0:
-		return max(min(r.Limit(), left/4), disk.MinSize)
+// setMount replaces the mount, and returns the old one for the caller to close. The caller holds mu.
+func (d *Disk) setMount(mount *os.File, shared *disk.Shared) (old *os.File) {
+	d.shared.Swap(shared).Leave()
+	d.mountMu.Lock()
+	defer d.mountMu.Unlock()
+	old, d.mount = d.mount, mount
+	return old
+}
+
+// Use is [disk.Shared.Use]. It does nothing to a disk that has a size, and d may be nil.
+func (d *Disk) Use() (done func()) {
+	if d == nil {
+		return func() {}
 	}
-	return asked
+	return d.shared.Load().Use()
+}
+
+// Usage is [disk.Usage] for a sandbox that runs. It returns zeros if that has no disk, and d may be nil.
+func (d *Disk) Usage() (used, free int64) {
+	if d == nil {
+		return 0, 0
+	}
+	d.mountMu.Lock()
+	defer d.mountMu.Unlock()
+	if d.mount == nil {
+		return 0, 0
+	}
+	return disk.Usage(d.mount)
 }
 
 // reserveDir takes up a few blocks and inodes of a disk while the workload runs. They are freed
@@ -217,18 +239,18 @@ const reserveDir = "reserve"
 // takeReserve fills reserveDir as far as there is room.
 func takeReserve(mount *os.File) {
 	const files, bytesEach = 16, 16 << 10
-	err := os.Mkdir(within(mount, reserveDir), 0o700)
+	err := os.Mkdir(disk.Within(mount, reserveDir), 0o700)
 	for n := 0; n < files && err == nil; n++ {
-		err = os.WriteFile(within(mount, fmt.Sprint(reserveDir, "/", n)), make([]byte, bytesEach), 0o600)
+		err = os.WriteFile(disk.Within(mount, fmt.Sprint(reserveDir, "/", n)), make([]byte, bytesEach), 0o600)
 	}
 }
 
 // prepare readies the top of a disk for an overlay.
 func prepare(mount *os.File) error {
-	if err := os.RemoveAll(within(mount, reserveDir)); err != nil {
+	if err := os.RemoveAll(disk.Within(mount, reserveDir)); err != nil {
 		return err
 	}
-	upper, work := within(mount, rootplan.UpperDir), within(mount, rootplan.WorkDir)
+	upper, work := disk.Within(mount, rootplan.UpperDir), disk.Within(mount, rootplan.WorkDir)
 	// The last of these steps says that all are done.
 	if _, err := os.Lstat(work); errors.Is(err, fs.ErrNotExist) {
 		if err := errors.Join(os.MkdirAll(upper, 0o700), os.Chmod(upper, 0o755), os.Chown(upper, account.StoredID, account.StoredID)); err != nil { //nolint:gosec // It is the sandbox's root.
@@ -243,10 +265,6 @@ func prepare(mount *os.File) error {
 	return nil
 }
 
-func within(mount *os.File, name string) string {
-	return fmt.Sprint("/proc/self/fd/", mount.Fd(), "/", name)
-}
-
 // countOpen returns how many of an owner's disks have their room reserved.
 func (s *Store) countOpen(owner uint32) (n int) {
 	for _, d := range s.Disks() {
@@ -259,24 +277,13 @@ func (s *Store) countOpen(owner uint32) (n int) {
 
 func (d *Disk) isOpen() bool { return disk.HasImage(d.path) && !disk.IsShrunk(d.path) }
 
-func (d *Disk) remount() (err error) {
-	if d.mount == nil && d.isOpen() {
-		d.mount, err = disk.Lasting(d.path).Remount()
+func (d *Disk) remount() error {
+	if d.mount != nil || !d.isOpen() {
+		return nil
 	}
+	mount, err := disk.Lasting(d.path).Remount()
+	d.setMount(mount, nil)
 	return err
-}
-
-// Usage is [disk.Usage] for a sandbox that runs. It returns zeros if that has no disk, and d may be nil.
-func (d *Disk) Usage() (used, free uint64) {
-	if d == nil {
-		return 0, 0
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.mount == nil {
-		return 0, 0
-	}
-	return disk.Usage(d.mount)
 }
 
 // Close makes the sandbox's files durable, and gives back the room that they do not take. None of its processes may be left.
@@ -286,12 +293,11 @@ func (d *Disk) Close() error {
 	return d.close()
 }
 
-func (d *Disk) close() (err error) {
-	if err = d.remount(); d.mount != nil {
-		err = disk.Lasting(d.path).Shrink(d.mount)
+func (d *Disk) close() error {
+	if err := d.remount(); d.mount == nil {
+		return err
 	}
-	d.mount = nil
-	return err
+	return disk.Lasting(d.path).Shrink(d.setMount(nil, nil))
 }
 
 // Remove deletes the directory. It can be repeated, and d may be nil.
@@ -303,8 +309,8 @@ func (d *Disk) Remove() error {
 	defer d.mu.Unlock()
 	d.recordMu.Lock()
 	defer d.recordMu.Unlock()
-	_ = d.mount.Close() // It may be nil.
-	d.mount, d.removed = nil, true
+	_ = d.setMount(nil, nil).Close() // It may be nil.
+	d.removed = true
 	if err := d.remove(); err != nil {
 		return err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/model/route"
 	"github.com/cordon/cordon/internal/model/scope"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 	"github.com/cordon/cordon/internal/sandbox/state"
@@ -81,7 +82,7 @@ func (d *Disk) Keep(r Record) error {
 	d.recordMu.Lock()
 	defer d.recordMu.Unlock()
 	// Or a power failure could leave a record without a filesystem.
-	err := syncFilesystem(d.mount)
+	err := disk.SyncFilesystem(disk.Within(d.mount, "."))
 	if err == nil {
 		err = d.commit(r)
 	}
@@ -256,7 +257,7 @@ func (r Record) SpecWith(id string, given Given, running []route.Route) (spec.Sp
 	}
 	var problems errdefs.Problems
 	if given.DiskBytes != 0 {
-		if sp.DiskBytes = given.DiskBytes; sp.DiskBytes < r.Spec.DiskBytes {
+		if sp.DiskBytes, sp.MaxDiskBytes = given.DiskBytes, 0; sp.DiskBytes < r.Spec.DiskBytes {
 			problems.Addf("disk_bytes", "a disk cannot shrink; save a snapshot, and launch from that")
 		}
 	}

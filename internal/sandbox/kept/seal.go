@@ -52,7 +52,7 @@ type stamp struct {
 // file in its index, and under only those names by which it was changed. A lower layer's index is
 // not read, so the other names must be copied up too.
 func (s *Snapshot) settleLinks(ctx context.Context, top *os.File) error {
-	index, indexed := within(top, rootplan.WorkDir+"/index"), map[stamp]bool{}
+	index, indexed := disk.Within(top, rootplan.WorkDir+"/index"), map[stamp]bool{}
 	err := eachEntry(index, func(_ string, stat unix.Stat_t) error {
 		indexed[stamp{stat.Size, stat.Mtim}] = true
 		return nil

@@ -29,6 +29,8 @@ const (
 	copyingMark = "copying"
 	// maxLayers is how many a snapshot may have. One with more is flattened into an image.
 	maxLayers = 16
+	// copyOverhead is about what a copy takes beside the files: the journal, the bitmaps and the inodes.
+	copyOverhead = 16 << 20
 )
 
 // A Snapshot is a sandbox's files at one instant. It never changes: UpdateSnapshot puts another value in its place.
@@ -264,8 +266,13 @@ func (d *Disk) copyTo(ctx context.Context, s *Snapshot) error {
 	if d.removed {
 		return errdefs.New(errdefs.SandboxNotRunning, "", "sandbox %s has ended, and its disk is gone", d.ID)
 	}
-	left, _, unlock, err := d.room()
-	if unlock(); err == nil && d.mount == nil {
+	used, _ := d.Usage()
+	if d.mount == nil {
+		_, used = disk.Lasting(d.path).Sizes()
+	}
+	left, err := d.store.host.Pool.Room(d.path, d.caller(), used+used/4+copyOverhead)
+	defer d.shared.Load().Copying()()
+	if err == nil && d.mount == nil {
 		err = d.close() // A crash may have left its journal to be replayed.
 	}
 	if err = cmp.Or(err, s.share(&d.directory, d.base)); err != nil {
@@ -283,13 +290,4 @@ func (d *Disk) copyTo(ctx context.Context, s *Snapshot) error {
 		return noRoom("", fmt.Sprint("a copy of the disk of sandbox ", d.ID), left)
 	}
 	return err
-}
-
-func syncFilesystem(mount *os.File) error {
-	top, err := os.Open(within(mount, "."))
-	if err != nil {
-		return err
-	}
-	defer top.Close()
-	return os.NewSyscallError("syncfs", unix.Syncfs(int(top.Fd())))
 }

@@ -22,9 +22,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 
-	"github.com/dustin/go-humanize"
+	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/config"
@@ -62,6 +61,8 @@ type Host struct {
 type Store struct {
 	host     Host
 	stateDir string
+	// dirs has the owner of each directory, by its path.
+	dirs sync.Map
 	// copies lets each owner copy one disk at a time, so that each copy sees what room is left.
 	copies quota.Queue
 	// updating orders the changes to snapshots' records with their removal. It comes before mu.
@@ -131,6 +132,7 @@ func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
 	for _, path := range listDirs(stateDir) {
 		owner, _ := strconv.ParseUint(filepath.Base(filepath.Dir(path)), 10, 32) // The state directory has been checked.
 		dir, id := directory{store: s, owner: uint32(owner), path: path}, filepath.Base(path)
+		s.dirs.Store(path, dir.owner)
 		var err error
 		switch {
 		case isLive(id):
@@ -153,11 +155,17 @@ func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
 
 // held returns the bytes that an owner's disks and layers take on the host.
 func (s *Store) held(owner uint32) (total int64) {
-	top, seen := os.DirFS(s.ownerDir(owner)), map[uint64]bool{}
-	names, _ := fs.Glob(top, "*/*.img") // fails only for a bad pattern
-	for _, name := range names {
-		if info, err := fs.Stat(top, name); err == nil {
-			if stat := info.Sys().(*syscall.Stat_t); !seen[stat.Ino] {
+	seen := map[uint64]bool{}
+	for path, uid := range s.dirs.Range {
+		if uid != owner {
+			continue
+		}
+		dir := directory{path: path.(string)}
+		_, held := disk.Lasting(dir.path).Sizes()
+		total += held
+		var stat unix.Stat_t
+		for n := 0; unix.Lstat(dir.layer(n), &stat) == nil; n++ {
+			if !seen[stat.Ino] {
 				seen[stat.Ino], total = true, total+stat.Blocks*512
 			}
 		}
@@ -165,18 +173,13 @@ func (s *Store) held(owner uint32) (total int64) {
 	return total
 }
 
-// room is [disk.Pool.Room] under the operator's limit.
-func (d *directory) room() (left, onHost int64, unlock func(), _ error) {
-	return d.store.host.Pool.Room(d.path, d.owner, int64(d.store.host.Config().Disks.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
-}
+func (d *directory) caller() disk.Caller { return disk.CallerUnder(d.owner, d.store.host.Config) }
 
 func noRoom(field, what string, left int64) error {
 	return errdefs.New(errdefs.QuotaExceeded, field, "there is no room for %s: you may take %s more of the supervisor's state directory; "+
 		"stop or tear down some sandboxes, remove snapshots with %w, or ask the operator about disks.max_size_per_caller",
-		what, bytes(left), advice.Call("RemoveSnapshot", ""))
+		what, disk.FormatSize(left), advice.Call("RemoveSnapshot", ""))
 }
-
-func bytes(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
 // begin makes a directory, which a crash removes until commit. After an error, call remove.
 func (s *Store) begin(owner uint32, name string) (directory, error) {
@@ -184,6 +187,7 @@ func (s *Store) begin(owner uint32, name string) (directory, error) {
 	if entries, _ := os.ReadDir(s.ownerDir(owner)); len(entries) >= maxPerCaller {
 		return dir, errdefs.New(errdefs.QuotaExceeded, "", "you have %d sandboxes with disks and snapshots, which is the most; remove some", maxPerCaller)
 	}
+	s.dirs.Store(dir.path, owner)
 	return dir, state.BeginWork(dir.path)
 }
 
@@ -242,7 +246,7 @@ func (d *directory) remove() error {
 	if err := state.RemoveWork(d.path, os.RemoveAll); err != nil {
 		return err
 	}
-	if d.lease != nil {
+	if d.store.dirs.Delete(d.path); d.lease != nil {
 		d.lease.Release()
 		d.lease = nil
 	}

@@ -39,6 +39,7 @@ type Supervisor struct {
 // Open takes over the commits, the changes, the images, the disks and the volumes that earlier supervisors have left.
 func (s *Stores) Open(stateDir string, m Supervisor, isLive func(id string) bool) error {
 	s.Dirs = &work.Dirs{Log: m.Log, Place: m.PlaceOwnHelper}
+	s.Dirs.Disks.Log = m.Log
 	sharedRoots := func() []string { return m.Config().SharedRoots }
 	reopen := func(dir string, owner uint32) error { return s.Dirs.Reopen(dir, owner, m.Config().Disks) }
 	var errs [3]error

@@ -9,8 +9,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
 	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
@@ -29,8 +27,6 @@ const spareVolumes = 4
 
 // fit returns the size of a volume that is given size, which is at most spec.MaxVolumeBytes.
 func fit(size uint64) uint64 { return uint64(ext4.Fit(int64(size))) } //nolint:gosec // It is bounded.
-
-func bytes[N int64 | uint64](n N) string { return humanize.IBytes(uint64(n)) }
 
 // create makes a volume and opens it. After an error, call remove.
 func (s *Store) create(v *volume, m spec.VolumeMount, owner account.User, notice Notice) error {
@@ -76,34 +72,21 @@ func (s *Store) open(v *volume, asked uint64, notice Notice) error {
 }
 
 // mountImage creates or grows the volume's image as far as is needed, reserves its room and mounts it.
-func (s *Store) mountImage(v *volume, asked uint64, notice Notice) (err error) {
-	image, cfg := disk.Lasting(v.dir), s.host.Config().Disks
-	r := disk.Sizing{Fixed: v.Fixed, Asked: int64(asked), Ceiling: int64(cfg.Size)} //nolint:gosec // The spec and the config bound them.
-	if err := r.Measure(image); err != nil {
-		return err
-	}
-	var unlock func()
-	var onHost int64
-	r.Left, onHost, unlock, err = s.host.Pool.Room(v.dir, v.Owner, int64(cfg.MaxSizePerCaller)) //nolint:gosec // The config bounds it.
-	defer unlock()
-	if err != nil {
-		return err
-	}
-	size, withheld, ok := r.Choose()
-	if !ok && size == r.Size && size > 0 && s.countOpen(v.Owner) < spareVolumes {
-		r.Left, r.Fixed = min(r.Least(), onHost), true
-		size, withheld, ok = r.Choose()
-	}
-	if !ok {
+func (s *Store) mountImage(v *volume, asked uint64, notice Notice) error {
+	m, err := s.host.Pool.Mount(disk.Lasting(v.dir), disk.Request{
+		Caller: disk.CallerUnder(v.Owner, s.host.Config), MayExceed: func() bool { return s.countOpen(v.Owner) < spareVolumes },
+		Fixed: v.Fixed, Asked: int64(asked), Ceiling: int64(s.host.Config().Disks.Size), //nolint:gosec // The spec and the config bound them.
+	})
+	v.mount = m.Mount
+	switch full, isFull := errors.AsType[*disk.NoRoomError](err); {
+	case isFull:
 		return errdefs.New(errdefs.QuotaExceeded, "", "there is no room for the volume %s, which needs %s more while it is in use: you may take %s more of the supervisor's state directory; "+
 			"end some sandboxes, remove volumes with %w, or ask the operator about disks.max_size_per_caller",
-			v.Name, bytes(max(size-r.Held, disk.MinSize)), bytes(r.Left), advice.Call("RemoveVolume", ""))
-	}
-	if v.mount, err = image.Mount(size, withheld, unlock); errors.Is(err, disk.ErrUnsupported) && v.Version != 0 {
+			v.Name, disk.FormatSize(full.Needed), disk.FormatSize(full.Left), advice.Call("RemoveVolume", ""))
+	case errors.Is(err, disk.ErrUnsupported) && v.Version != 0:
 		return errdefs.New(errdefs.HostUnsupported, "", "the volume %s is on a disk, but %w", v.Name, err)
-	}
-	if err == nil && withheld > 0 && (r.Fixed || r.Free-withheld < disk.Headroom/8) {
-		notice("the volume %s has only %s free for now, since room is short in the supervisor's state directory", v.Name, bytes(r.Free-withheld))
+	case err == nil && m.Short:
+		notice("the volume %s has only %s free for now, since room is short in the supervisor's state directory", v.Name, disk.FormatSize(m.Free))
 	}
 	return err
 }

@@ -229,7 +229,8 @@ func (v *volume) info() Info {
 	size, held := disk.Lasting(v.dir).Sizes()
 	info := Info{Key: v.Key, Labels: v.Labels, Fixed: v.Fixed, Created: v.Created, Size: uint64(size), UsedBytes: uint64(held)} //nolint:gosec // They are not negative.
 	if v.mount != nil {
-		info.UsedBytes, _ = disk.Usage(v.mount)
+		used, _ := disk.Usage(v.mount)
+		info.UsedBytes = uint64(used) //nolint:gosec // It is not negative.
 	}
 	if file, err := os.Stat(filepath.Join(v.dir, recordName)); err == nil {
 		info.Used = file.ModTime()
@@ -341,7 +342,7 @@ func (s *Store) Resize(key Key, size uint64) (info Info, err error) {
 	}
 	err = s.whileUnused(key, func(v *volume) error {
 		if now := v.info().Size; size < now {
-			return errdefs.New(errdefs.InvalidArgument, "size_bytes", "the volume %s has %s, and cannot shrink; copy its files to a smaller one", key.Name, bytes(now))
+			return errdefs.New(errdefs.InvalidArgument, "size_bytes", "the volume %s has %s, and cannot shrink; copy its files to a smaller one", key.Name, disk.FormatSize(now))
 		}
 		err := s.open(v, size, func(string, ...any) {})
 		if err == nil && v.info().Size < fit(size) {

@@ -7,8 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/idmap"
 	"github.com/cordon/cordon/internal/model/account"
@@ -96,9 +94,9 @@ func (b Sandbox) acquire(v *volume, m spec.VolumeMount, workload account.User) (
 	}
 	switch size, asked := v.info().Size, fit(m.SizeBytes); {
 	case asked > size:
-		b.Notice("the volume %s keeps its size of %s, since it cannot grow while it is in use", v.Name, bytes(size))
+		b.Notice("the volume %s keeps its size of %s, since it cannot grow while it is in use", v.Name, disk.FormatSize(size))
 	case asked != 0 && asked < size:
-		b.Notice("the volume %s keeps its size of %s, since a volume cannot shrink", v.Name, bytes(size))
+		b.Notice("the volume %s keeps its size of %s, since a volume cannot shrink", v.Name, disk.FormatSize(size))
 	}
 	b.noteUse(v)
 	return cmp.Or(v.makeFiles(), v.update(m))
@@ -109,7 +107,7 @@ func (b Sandbox) noteUse(v *volume) {
 	_ = os.Chtimes(filepath.Join(v.dir, recordName), time.Time{}, time.Now()) // The time is only shown.
 	if stat, ok := v.statfs(); ok && !v.users[b.ID].warned && disk.Withheld(v.mount) == 0 && (stat.Bavail < stat.Blocks/20 || stat.Ffree < stat.Files/20) {
 		v.users[b.ID].warned = true
-		b.Notice("the volume %s is full, or nearly; delete files in it, or enlarge it from %s with %w", v.Name, bytes(v.info().Size), advice.Call("ResizeVolume", ""))
+		b.Notice("the volume %s is full, or nearly; delete files in it, or enlarge it from %s with %w", v.Name, disk.FormatSize(v.info().Size), advice.Call("ResizeVolume", ""))
 	}
 }
 
@@ -146,19 +144,10 @@ func (b Sandbox) leave(v *volume, remove bool) {
 	} else if len(v.users) == 0 && v.unreadable == nil {
 		err := v.close()
 		if err == nil && !disk.HasImage(v.dir) {
-			err = syncFilesystem(v.dir)
+			err = disk.SyncFilesystem(v.dir)
 		}
 		if b.Store.warn(v, err); err != nil {
 			b.Notice("the latest writes to the volume %s may not have reached the disk: %v", v.Name, err)
 		}
 	}
-}
-
-func syncFilesystem(dir string) error {
-	top, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer top.Close()
-	return os.NewSyscallError("syncfs", unix.Syncfs(int(top.Fd())))
 }

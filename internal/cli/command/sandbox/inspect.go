@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -98,7 +99,7 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 	t.Field("Labels", output.LabelList(s.GetLabels()))
 	t.Field("Annotations", strings.Join(slices.Sorted(maps.Keys(spec.GetAnnotations())), " "))
 	if size := spec.GetDiskBytes(); size != 0 || spec.GetKeep() {
-		t.Field("Disk", output.Choose(size != 0, specfile.FormatSize(size), "of the default size")+output.Choose(spec.GetKeep(), ", kept", ""))
+		t.Field("Disk", output.Choose(size != 0, specfile.FormatSize(size), cmp.Or(output.Sizef("shared, up to %s", spec.GetMaxDiskBytes()), "shared"))+output.Choose(spec.GetKeep(), ", kept", ""))
 	}
 	t.Field("Snapshot", spec.GetFromSnapshot())
 	if w := spec.GetWorkspace(); w.GetSource() != "" {

@@ -8,8 +8,9 @@ import (
 )
 
 // A growing filesystem starts as one group that Format has written. Each further group begins with
-// its own bitmaps and inode table, and with the feature meta_bg the group descriptors are spread
-// over the groups too. So growth moves nothing.
+// its own inode bitmap and table, and with the feature meta_bg the group descriptors are spread
+// over the groups too. So growth moves nothing. The block bitmaps of the groups that one growth adds
+// lie together in the first of them: a file that spans the groups then takes one write, and not one each.
 
 const (
 	// GroupSize is the size of a block group, and the most that Format may be given before Grow.
@@ -66,9 +67,9 @@ func Grow(image File, size int64) error {
 	if err := f.extendGroup(image, last, from); err != nil {
 		return err
 	}
-	free, groups := s.get32(0x0C)+until-from, last+1
-	for ; groups*groupBlocks < until; groups++ {
-		free -= f.addGroup(groups)
+	free, groups := s.get32(0x0C)+until-from, max((until+groupBlocks-1)/groupBlocks, last+1)
+	for number := last + 1; number < groups; number++ {
+		free -= f.addGroup(number, last+1, groups)
 	}
 	if err := errors.Join(f.writeTo(image), image.Sync()); err != nil {
 		return err
@@ -114,25 +115,34 @@ func (f *formatter) extendGroup(image io.ReaderAt, number, oldEnd int) (err erro
 	return err
 }
 
-// addGroup writes an empty group, and returns how many blocks its metadata takes.
-func (f *formatter) addGroup(number int) (used int) {
-	first := number * groupBlocks
-	blocks, bitmap, flags := min(f.blocks-first, groupBlocks), first, inodesUnused|blocksUnused|tableZeroed
-	// These groups start with a block of descriptors, or with room for a copy of one.
+
+// afterDescriptors returns the first block of a group that is not for descriptors, or for a copy of them.
+func afterDescriptors(number int) int {
 	if index := number % groupsPerDescriptorBlock; index <= 1 || index == groupsPerDescriptorBlock-1 {
-		bitmap++
+		return number*groupBlocks + 1
 	}
-	used = bitmap - first + 2 + f.groupInodes/inodesPerBlock
-	// The kernel works out the bitmap of an unused group. The last group must have a real one.
-	if first+blocks == f.blocks {
+	return number * groupBlocks
+}
+
+// addGroup writes an empty group, which is one of those from one number until another. It
+// returns how many of its blocks are metadata.
+func (f *formatter) addGroup(number, from, until int) (used int) {
+	first, flags := number*groupBlocks, inodesUnused|blocksUnused|tableZeroed
+	blocks, bitmap, inodeBitmap := min(f.blocks-first, groupBlocks), afterDescriptors(from)+number-from, afterDescriptors(number)
+	if number == from {
+		inodeBitmap += until - from
+	}
+	used = inodeBitmap - first + 1 + f.groupInodes/inodesPerBlock
+	// The kernel works out the bitmap of an unused group. The last group must have a real one, and so must one with others' bitmaps.
+	if number == from || first+blocks == f.blocks {
 		flags &^= blocksUnused
 		f.at(bitmap, 0).setBits(0, used)
 		f.at(bitmap, 0).setBits(blocks, groupBlocks)
 	}
 	d := f.at(descriptorAt(number))
 	d.put32(0x00, bitmap)
-	d.put32(0x04, bitmap+1)
-	d.put32(0x08, bitmap+2)
+	d.put32(0x04, inodeBitmap)
+	d.put32(0x08, inodeBitmap+1)
 	d.put16(0x0C, blocks-used)
 	d.put16(0x0E, f.groupInodes)
 	d.put16(0x12, flags)
