@@ -47,11 +47,11 @@ SRT := $(CURDIR)/.cache/srt-$(SRT_VERSION)
 
 INSTALL_SRT = [[ -d '$(SRT)/node_modules' ]] || npm install --prefix '$(SRT)' --ignore-scripts --no-audit --no-fund --loglevel=error @anthropic-ai/sandbox-runtime@$(SRT_VERSION)
 
-bench: build
+bench: build runsc
 	@scripts/need bench
 	umask 022; $(INSTALL_SRT)
 	CGO_ENABLED=0 go build -trimpath -o .cache/bench ./test/bench
-	@CORDON_TEST_BIN='$(CURDIR)/bin' '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
+	@CORDON_TEST_BIN='$(CURDIR)/bin' $(WITH_RUNSC) '$(PRIVILEGED)' .cache/bench -srt '$(SRT)' $(BENCHFLAGS)
 
 test: test-bin
 	@scripts/newer-git

@@ -20,10 +20,13 @@ const (
 // UnderGVisor reports whether every sandbox runs under gVisor, whatever the test asks for.
 func UnderGVisor() bool { return os.Getenv(isolationVariable) == "gvisor" }
 
+// HasRunsc reports whether the tests have been given a runsc.
+func HasRunsc() bool { return os.Getenv(runscVariable) != "" }
+
 // Runsc returns the path of the tested runsc. Without one the test skips.
 func Runsc(t testing.TB) string {
 	t.Helper()
-	if os.Getenv(runscVariable) == "" {
+	if !HasRunsc() {
 		testenv.RunsElsewhere(t, "test-gvisor", "it needs gVisor")
 	}
 	return os.Getenv(runscVariable)
@@ -34,7 +37,7 @@ func withGVisor(t testing.TB, config string) string {
 	t.Helper()
 	config = cmp.Or(config, "{}")
 	var keys map[string]yaml.Node
-	if os.Getenv(runscVariable) == "" || yaml.Unmarshal([]byte(config), &keys) != nil || keys == nil || keys["gvisor"].Kind != 0 {
+	if !HasRunsc() || yaml.Unmarshal([]byte(config), &keys) != nil || keys == nil || keys["gvisor"].Kind != 0 {
 		return config
 	}
 	var settings yaml.Node

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -125,6 +126,14 @@ func (w *worker) setUp() error {
 func (w *worker) setUpInGuest() (err error) {
 	w.data, w.isRoot = os.Stdin, w.uid == 0
 	unix.Umask(0)
+	const firstStaged = 4
+	staged, _ := strconv.Atoi(os.Getenv(filesmsg.StagedVariable))
+	for fd := firstStaged; fd < firstStaged+staged; fd++ {
+		// Or the workload could open the directory through /proc.
+		if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), w.addStaging(fd)); err != nil {
+			return err
+		}
+	}
 	if w.self, err = unix.Open("/proc/self/fd", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err != nil {
 		return err
 	}
@@ -180,6 +189,10 @@ func (w *worker) openStaging(path string) error {
 	if err != nil {
 		return err
 	}
+	return w.addStaging(fd)
+}
+
+func (w *worker) addStaging(fd int) error {
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil {
 		return err

@@ -39,7 +39,9 @@ type guest struct {
 	setup   guestmsg.Setup
 	groups  *groups
 	spawner *spawner
-	relays  relays
+	// staged has the writable paths of the Staged mounts.
+	staged []string
+	relays relays
 	// teller is made by the first refusal.
 	teller *teller.Teller
 
@@ -157,6 +159,9 @@ func closeAll(channels [3]*mux.Channel) {
 func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 	if g.spawner == nil {
 		g.setup = *setup
+		if g.staged, err = showStaged(&setup.Root); err != nil {
+			return err
+		}
 		if g.groups, err = newGroups(setup.Pids); err != nil {
 			return fmt.Errorf("make the commands' cgroups: %w", err)
 		}

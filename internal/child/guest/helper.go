@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"fmt"
 	"os"
 	"sync"
 	"syscall"
@@ -9,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/child/mux"
+	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 )
 
@@ -35,6 +37,12 @@ func (g *guest) runHelper(req *guestmsg.Request, channels [3]*mux.Channel, done 
 		Env:   append([]string{"GOMAXPROCS=1", "GODEBUG=containermaxprocs=0,asyncpreemptoff=1,x509negativeserial=1"}, guestmsg.Env()...),
 		Files: []uintptr{theirs[1], theirs[0], theirs[0], theirs[0]}, Sys: &syscall.SysProcAttr{Setsid: true},
 	}
+	var staged []uintptr
+	if req.Role == filesmsg.Role {
+		staged = g.openStaged()
+		attributes.Files = append(attributes.Files, staged...)
+		attributes.Env = append(attributes.Env, fmt.Sprint(filesmsg.StagedVariable, "=", len(staged)))
+	}
 	exited := make(chan struct{})
 	var pid int
 	fork := func() {
@@ -46,7 +54,9 @@ func (g *guest) runHelper(req *guestmsg.Request, channels [3]*mux.Channel, done 
 		attributes.Sys.Credential = credential(*req.User)
 		g.spawner.do(fork)
 	}
-	_, _ = unix.Close(int(theirs[0])), unix.Close(int(theirs[1]))
+	for _, fd := range append(staged, theirs[:]...) {
+		_ = unix.Close(int(fd))
+	}
 	if done(err); err != nil {
 		return
 	}

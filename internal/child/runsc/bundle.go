@@ -12,6 +12,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
 )
@@ -80,9 +81,22 @@ func ociMounts(request *runscmsg.Request) []specs.Mount {
 		own("unchanged", "/tmp"),
 		bind(request.Program, false),
 	}
+	if isRoot(plan) {
+		dockerd := bind(request.Program, false)
+		dockerd.Destination = runscmsg.Dockerd
+		mounts = append(mounts, dockerd)
+	}
 	for n, m := range plan.Mounts {
+		holds := func(other rootplan.Mount) bool { return strings.HasPrefix(other.Target, m.Target+"/") }
 		switch {
 		case rootplan.IsAtOrBeneath(m.Target, runscmsg.BinDir) || rootplan.IsAtOrBeneath(m.Target, runscmsg.StateDir):
+		case m.Kind == rootplan.Tmpfs && !slices.ContainsFunc(plan.Mounts, holds):
+			// One of gVisor's own is faster, and a checkpoint has its files.
+			var owner account.User
+			if !isRoot(plan) {
+				owner = plan.Account.User()
+			}
+			mounts = append(mounts, own("tmpfs", m.Target, "mode=755", fmt.Sprint("size=", m.Size), fmt.Sprint("uid=", owner.UID), fmt.Sprint("gid=", owner.GID)))
 		case m.Kind == rootplan.Grant || m.Kind == rootplan.Tmpfs || m.Kind == rootplan.Protect:
 			mounts = append(mounts, bind(m.Target, m.Writable))
 		case m.Kind == rootplan.Staged:

@@ -20,6 +20,9 @@ import (
 // Role is the helper's name among the supervisor's children.
 const Role = "cordon-files"
 
+// StagedVariable tells a helper in a gVisor sandbox how many staging directories follow its connection among its descriptors.
+const StagedVariable = "CORDON_STAGED"
+
 const (
 	// MaxPath is the length of the longest path or link target.
 	MaxPath = 4095

@@ -12,6 +12,8 @@ const (
 	BinDir = rootplan.RunDir + "/bin"
 	// Runsc is the operator's runsc.
 	Runsc = BinDir + "/runsc"
+	// Dockerd is where a workload that is root finds the program that starts Docker.
+	Dockerd = BinDir + "/cordon-dockerd"
 	// StateDir has runsc's bundle, state and control socket. No workload sees it.
 	StateDir = rootplan.RunDir + "/runsc"
 )

@@ -1,0 +1,3 @@
+package main
+
+import _ "github.com/cordon/cordon/internal/child/docker" // It registers its roles.
