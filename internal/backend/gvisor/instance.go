@@ -73,11 +73,12 @@ func (i *instance) Adopt(ctx context.Context, network backend.Network) (err erro
 
 // watch ends the instance once either of its parts has ended.
 func (i *instance) watch() {
+	i.ExplainDeath(func() error { return i.explain(backend.ErrDied) })
 	select {
 	case <-i.outer.Lost():
 		i.Kill(i.outer.Err())
 	case <-i.Guest.Lost():
-		i.Kill(i.explain(i.Guest.Err()))
+		i.Kill(i.Guest.Err())
 	}
 }
 

@@ -71,11 +71,15 @@ const (
 	kernelThreads     = 1024
 )
 
+// kernelMemory is gVisor's own, beyond the spec's limit. It ends if the host kills any part of it.
+const kernelMemory = 64 << 20
+
 // hostLimits returns the limits of the commands' cgroup.
 func (i *instance) hostLimits() spec.Limits {
 	limits := i.sandbox.Spec.Limits
 	if i.isEnclosure() {
 		limits.Pids = min(limits.Pids*threadsPerProcess+kernelThreads, spec.MaxPids)
+		limits.MemoryBytes += kernelMemory
 	}
 	return limits
 }

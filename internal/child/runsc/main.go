@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
 )
 
@@ -50,7 +51,7 @@ func launch() error {
 	if err := unix.Dup3(unix.Stderr, unix.Stdout, 0); err != nil {
 		return os.NewSyscallError("dup3", err)
 	}
-	options := request.Options
+	global, options := flags(&request), request.Options
 	if request.Verb == runscmsg.Run || request.Verb == runscmsg.Restore {
 		if err := enterOwnRoot(&request); err != nil {
 			return err
@@ -60,7 +61,7 @@ func launch() error {
 		}
 		options = append(options, "detach", "bundle="+runscmsg.StateDir)
 	}
-	argv := slices.Concat([]string{"runsc"}, dashed(flags(&request)), []string{request.Verb}, dashed(options), []string{container})
+	argv := slices.Concat([]string{"runsc"}, dashed(global), []string{request.Verb}, dashed(options), []string{container})
 	return os.NewSyscallError("execve "+runscmsg.Runsc, unix.Exec(runscmsg.Runsc, argv, []string{"PATH=" + mapperDir}))
 }
 
@@ -72,11 +73,20 @@ func flags(request *runscmsg.Request) []string {
 		// Writes go to the root that init built, so that disks, snapshots and change sets have them.
 		"overlay2=none",
 	}
+	if slices.ContainsFunc(request.Root.Mounts, isSocket) {
+		all = append(all, "host-uds=open")
+	}
 	if isRoot(&request.Root) {
 		// A container engine needs raw sockets. Their packets meet the firewall like any other.
 		all = append(all, "allow-suid", "net-raw", "allow-packet-socket-write")
 	}
 	return all
+}
+
+// isSocket reports whether a mount is of one of the host's sockets.
+func isSocket(m rootplan.Mount) bool {
+	info, err := os.Lstat(m.Target)
+	return m.Kind == rootplan.Grant && err == nil && info.Mode()&os.ModeSocket != 0
 }
 
 func dashed(options []string) (args []string) {

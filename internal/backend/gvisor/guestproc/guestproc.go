@@ -58,6 +58,7 @@ type Guest struct {
 	config     Config
 	sendMu     sync.Mutex
 	paused     atomic.Bool
+	died       atomic.Pointer[func() error]
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
 
@@ -172,6 +173,9 @@ func Adopt(bucket *keeper.Bucket, config Config) (*Guest, error) {
 // SetPaused says whether the guest is frozen, and so cannot be expected to answer.
 func (g *Guest) SetPaused(paused bool) { g.paused.Store(paused) }
 
+// ExplainDeath has why called for the Err of a guest that dies.
+func (g *Guest) ExplainDeath(why func() error) { g.died.Store(&why) }
+
 // Lost returns a channel that is closed once the guest or the bridge has died, or after Kill.
 func (g *Guest) Lost() <-chan struct{} { return g.lost }
 
@@ -186,6 +190,9 @@ func (g *Guest) Kill(why error) {
 	g.killOnce.Do(func() {
 		if g.err = why; errors.Is(why, io.EOF) {
 			g.err = backend.ErrDied
+			if died := g.died.Load(); died != nil {
+				g.err = (*died)()
+			}
 		}
 		g.bridge.Kill()
 		g.bucketMu.Lock()
