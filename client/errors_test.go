@@ -33,7 +33,7 @@ func TestEachReasonMatchesOneSentinel(t *testing.T) {
 		ErrCommandNotFound, ErrAskNotFound, ErrAlreadyExists, ErrQuotaExceeded, ErrSandboxNotRunning, ErrPortUnreachable,
 		ErrHostUnsupported, ErrLaunchFailed, ErrShuttingDown, ErrInternal, ErrFileFailed, ErrConflict, ErrExportFailed,
 		ErrImageUnavailable, ErrScheduleNotFound, ErrScheduleRunning, ErrTeardownIncomplete, ErrUnreachable,
-		ErrVolumeNotFound, ErrVolumeInUse, ErrSnapshotNotFound,
+		ErrVolumeNotFound, ErrVolumeInUse, ErrSnapshotNotFound, ErrMemoryUnusable,
 	}
 	for number, name := range cordonv1.ErrorReason_name {
 		st, err := status.New(codes.Unavailable, "why").WithDetails(&errdetails.ErrorInfo{

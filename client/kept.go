@@ -9,9 +9,19 @@ import (
 // ErrSnapshotNotFound says that the caller has no snapshot of that name.
 var ErrSnapshotNotFound = sentinel(cordonv1.ErrorReason_ERROR_REASON_SNAPSHOT_NOT_FOUND, "no such snapshot")
 
-// Stop ends the run of a sandbox that was launched with keep, and leaves its files. It may be repeated.
+// ErrMemoryUnusable says that a gVisor sandbox's processes cannot be saved, or cannot go on. The same call with files_only does without them.
+var ErrMemoryUnusable = sentinel(cordonv1.ErrorReason_ERROR_REASON_MEMORY_UNUSABLE, "the memory cannot be used")
+
+// Stop ends the run of a sandbox that was launched with keep, and leaves its files, and under gVisor its memory. It may be repeated.
 func (s *Sandbox) Stop(ctx context.Context) (*cordonv1.StopSandboxResponse, error) {
-	resp, err := s.client.rpc.StopSandbox(ctx, &cordonv1.StopSandboxRequest{Sandbox: s.ref})
+	return s.StopWith(ctx, nil)
+}
+
+// StopWith is Stop with options.
+func (s *Sandbox) StopWith(ctx context.Context, req *cordonv1.StopSandboxRequest) (*cordonv1.StopSandboxResponse, error) {
+	req = clone(req)
+	req.Sandbox = s.ref
+	resp, err := s.client.rpc.StopSandbox(ctx, req)
 	s.client.owned.ids.Delete(resp.GetSandbox().GetId())
 	return resp, s.client.translate(ctx, err)
 }
@@ -55,7 +65,7 @@ func (s *Sandbox) SaveSnapshot(ctx context.Context, name string) (*cordonv1.Snap
 	return s.SaveSnapshotWith(ctx, &cordonv1.SaveSnapshotRequest{Name: name})
 }
 
-// SaveSnapshotWith is SaveSnapshot with labels and annotations.
+// SaveSnapshotWith is SaveSnapshot with options.
 func (s *Sandbox) SaveSnapshotWith(ctx context.Context, req *cordonv1.SaveSnapshotRequest) (*cordonv1.Snapshot, error) {
 	req = clone(req)
 	req.Sandbox = s.ref

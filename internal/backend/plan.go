@@ -40,6 +40,8 @@ type Plan struct {
 	Time int64
 	// Broker, unless nil, is a socket for the instance to listen on.
 	Broker *os.File
+	// Memory, unless nil, has the processes that the instance goes on with.
+	Memory *Memory
 }
 
 // Mount is one addition to the standard root.
@@ -52,6 +54,9 @@ type Mount struct {
 // Close closes the plan's files.
 func (p *Plan) Close() {
 	ipc.CloseAll(slices.Concat(p.Layers, p.Snapshots, []*os.File{p.Disk, p.Broker, p.Journal}))
+	if p.Memory != nil {
+		ipc.CloseAll([]*os.File{p.Memory.Dir, p.Memory.Program})
+	}
 	for _, m := range p.Mounts {
 		ipc.CloseAll([]*os.File{m.File})
 	}

@@ -31,6 +31,7 @@ func (n *Network) Keep() error {
 		return err
 	}
 	n.store.Use(n.cfg.Bucket)
+	n.firewall.SaveNames()
 	return errors.Join(n.saveRules(n.rules), n.listeners.Save(n.cfg.Bucket), n.chargeEarlier())
 }
 

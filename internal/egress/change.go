@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -98,7 +99,11 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 	if err := n.certify(next, n.cfg.Routes); err != nil {
 		return err
 	}
-	err := n.saveRules(next)
+	old := n.currentRules()
+	err := n.relayPorts(old, next, requested)
+	if err == nil {
+		err = n.saveRules(next)
+	}
 	n.store.Sync()
 	// Earlier refusals are to be explained by the rules that made them.
 	n.drainRefusals()
@@ -112,7 +117,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 		err = errors.Join(err, n.saveRules(n.rules))
 		n.mu.Unlock()
 		n.store.Sync()
-		return err
+		return errors.Join(err, n.relayPorts(next, old, nil))
 	}
 	removed := n.removeLoopback()
 	if err := n.logLoopbackSYNs(); err != nil {
@@ -165,13 +170,28 @@ func (n *Network) openLoopback(rules *ruleset.Set, requested []policy.Rule) ([]l
 	if n.listeners == nil {
 		return nil, nil
 	}
-	return n.listeners.OpenPorts(n.sandbox, rules.Policy().LoopbackPorts(), n.store.Bucket(), func(port uint16) error {
-		if slices.ContainsFunc(requested, func(r policy.Rule) bool { return r.Kind() == policy.KindLoopback && r.Ports().Contains(port) }) {
-			return invalidAllow("port %d of localhost is in use inside the sandbox; stop what listens there, or use another port", port)
-		}
-		n.cfg.Log.Warn("a loopback port is in use inside the sandbox, so it does not lead to the host", "port", port)
+	return n.listeners.OpenPorts(n.sandbox, rules.Policy().LoopbackPorts(), n.store.Bucket(), func(port uint16) error { return n.portInUse(port, requested) })
+}
+
+func (n *Network) portInUse(port uint16, requested []policy.Rule) error {
+	if slices.ContainsFunc(requested, func(r policy.Rule) bool { return r.Kind() == policy.KindLoopback && r.Ports().Contains(port) }) {
+		return invalidAllow("port %d of localhost is in use inside the sandbox; stop what listens there, or use another port", port)
+	}
+	n.cfg.Log.Warn("a loopback port is in use inside the sandbox, so it does not lead to the host", "port", port)
+	return nil
+}
+
+// relayPorts is openLoopback for a loopback that is the sandbox's own. old may be nil. The caller holds n.changeMu.
+func (n *Network) relayPorts(old, next *ruleset.Set, requested []policy.Rule) error {
+	ports := next.Policy().LoopbackPorts()
+	if n.cfg.RelayPorts == nil || len(ports) == 0 && (old == nil || len(old.Policy().LoopbackPorts()) == 0) {
 		return nil
-	})
+	}
+	taken, err := n.cfg.RelayPorts(ports)
+	for _, port := range taken {
+		err = cmp.Or(err, n.portInUse(port, requested))
+	}
+	return err
 }
 
 // removeLoopback removes and returns the listeners of ports that the rules in force do

@@ -68,6 +68,9 @@ type Config struct {
 	// Earlier is what a sandbox that has been started again had counted. The counters and quotas go on from there.
 	Earlier Counters
 
+	// Remembered is what the programs of a sandbox that goes on from a checkpoint know already.
+	Remembered Remembered
+
 	// StandIns defaults to policy.DefaultStandIns.
 	StandIns netip.Prefix
 	// OwnStack says that the sandbox has a network stack of its own, which takes the link's addresses once
@@ -91,6 +94,9 @@ type Config struct {
 	Routes []route.Route
 	// Trust makes the sandbox trust a new certificate of its authority, which is PEM.
 	Trust func(certificate []byte) error
+	// RelayPorts is nil unless the sandbox has a loopback of its own. It leads ports there to its
+	// namespace's, and returns those that the workload has taken.
+	RelayPorts func(ports []uint16) (taken []uint16, _ error)
 	// Login carries out a step of a secret's login. The context ends with the gateway.
 	Login func(context.Context, *route.Route, gatewaymsg.LoginRequest) (login.Tokens, error)
 	// DialAsOwner connects to a Unix socket with the rights of the sandbox's owner.

@@ -115,6 +115,7 @@ func newNetwork(cfg Config) (n *Network, err error) {
 	if n.firewall, err = firewall.New(cfg.StandIns, hold, cfg.Tell != nil, s); err != nil {
 		return n, err
 	}
+	n.firewall.Remember(cfg.Remembered.Names, cfg.Remembered.Labels)
 	if n.broker, err = cfg.Broker.target(); err != nil {
 		return n, errdefs.New(errdefs.InvalidArgument, "spec.broker.upstream", "%w", err)
 	}

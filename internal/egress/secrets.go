@@ -21,10 +21,13 @@ func authorityRecord() keeper.Record[authority.Authority] {
 }
 
 // Certify gives the sandbox a certificate authority, if its rules or secrets need one that it
-// lacks. It follows Keep or Adopt, once the instance can take Config.Trust.
+// lacks, and has its loopback's ports relayed. It follows Keep or Adopt, once the instance can take Config.Trust.
 func (n *Network) Certify() error {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
+	if err := n.relayPorts(nil, n.currentRules(), nil); err != nil {
+		return err
+	}
 	return n.certify(n.currentRules(), n.cfg.Routes)
 }
 
@@ -38,7 +41,7 @@ func (n *Network) certify(rules *ruleset.Set, routes []route.Route) error {
 	if n.authority.Covers(hosts) {
 		return nil
 	}
-	next, err := n.authority.For(hosts)
+	next, err := n.signer().For(hosts)
 	if err != nil {
 		return err
 	}

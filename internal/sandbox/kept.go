@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox/host"
 	"github.com/cordon/cordon/internal/sandbox/kept"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 	"github.com/cordon/cordon/internal/sandbox/record"
 )
 
@@ -31,6 +32,9 @@ type Origin struct {
 	Siblings int
 	// previous is the run before this one.
 	previous *Sandbox
+	// memory is nil unless processes go on. filesOnly says that those of the run before do not.
+	memory    *memory.Saved
+	filesOnly bool
 }
 
 // Disk returns the sandbox's directory in that store, or nil.
@@ -92,14 +96,19 @@ func (s *Sandbox) stopGently(why *record.Ending) {
 	s.cancel(why)
 }
 
-// Stop ends a kept sandbox's run, and waits until only its files are left. It can be repeated.
-func (s *Sandbox) Stop(ctx context.Context) error {
+// Stop ends a kept sandbox's run, and waits until only its files are left, and unless filesOnly, any saved memory. It can be repeated.
+func (s *Sandbox) Stop(ctx context.Context, filesOnly bool) error {
 	if err := s.WaitStarted(ctx); err != nil {
 		return err
 	} else if !s.Disk().IsKept() {
 		return s.notKept()
 	}
-	s.end(events.StopAsked, "a caller asked for that")
+	const asked = "a caller asked for that"
+	if filesOnly {
+		s.end(events.StopAsked, asked)
+	} else if err := s.suspend(ctx, events.StopAsked, asked); err != nil {
+		return err
+	}
 	return s.waitGone(ctx)
 }
 
@@ -147,7 +156,7 @@ func (s *Sandbox) beginNextRun(who caller.Identity, given kept.Given) (_ *Sandbo
 	r, _ := s.Disk().Record()
 	sp, err := r.SpecWith(s.id, given, nil)
 	if err == nil {
-		s.next, _, err = s.manager.start(who, sp, LaunchOptions{RequestID: s.options.RequestID, Fingerprint: s.options.Fingerprint, Origin: Origin{Record: r, previous: s}})
+		s.next, _, err = s.manager.start(who, sp, LaunchOptions{RequestID: s.options.RequestID, Fingerprint: s.options.Fingerprint, Origin: Origin{Record: r, previous: s, filesOnly: given.FilesOnly}})
 	}
 	if err == nil {
 		s.lifetime.Stop()

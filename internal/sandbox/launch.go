@@ -17,6 +17,7 @@ import (
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox/changes"
+	"github.com/cordon/cordon/internal/sandbox/command"
 	"github.com/cordon/cordon/internal/sandbox/git"
 	"github.com/cordon/cordon/internal/sandbox/host"
 	"github.com/cordon/cordon/internal/sandbox/image"
@@ -261,6 +262,9 @@ func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
 func (l *launch) build(root *backend.Plan, routes []route.Route) (err error) {
 	l.StandIns = l.cfg.Network.StandInRange
 	cfg := l.egressConfig(l.cfg, routes)
+	if err := l.origin.memory.AddTo(root, &cfg); err != nil {
+		return err
+	}
 	if cfg.Broker != nil {
 		if root.Broker, cfg.Broker.Listener, err = network.NewBrokerListener(); err != nil {
 			return fmt.Errorf("make the broker's socket: %w", err)
@@ -317,6 +321,9 @@ func (l *launch) commit(routes []route.Route) (err error) {
 	}
 	if err == nil {
 		err = l.secretVariables.Load(l.routes())
+	}
+	if err == nil {
+		err = l.origin.memory.ResumeCommands(l.ctx, l.commands, l.instance, l.Account, func() command.Lease { return l.leaseAdopted(l.instance) })
 	}
 	if err == nil {
 		err = l.writeKept(routes)

@@ -17,7 +17,8 @@ import (
 
 // run is the whole life of a sandbox that this supervisor launches.
 func (s *Sandbox) run(cfg *config.Config, secrets []route.Secret, origin Origin) {
-	err := s.launch(cfg, secrets, origin)
+	err := origin.memory.Explain(s.launch(cfg, secrets, origin))
+	origin.memory = nil // It has the output of commands.
 	if err == nil {
 		s.network.Serve()
 		s.recordLaunch()

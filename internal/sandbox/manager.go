@@ -94,7 +94,7 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (_ *Manager,
 	if err != nil {
 		return nil, err
 	}
-	m.backend, m.networks = gvisor.Backend{Backend: own}, network.NewMaker(builder)
+	m.backend, m.networks = gvisor.Backend{Backend: own, Digests: new(gvisor.Digests)}, network.NewMaker(builder)
 	if err := m.takeOver(opts.StateDir, m.host.Cgroups.Sweep); err != nil {
 		return nil, fmt.Errorf("%s: %w", opts.StateDir, err)
 	}
@@ -177,6 +177,9 @@ func (m *Manager) start(owner caller.Identity, sp spec.Spec, opts LaunchOptions)
 		id = origin.previous.id
 	} else if origin.Snapshot == nil {
 		origin.Snapshot, err = m.Kept.Resolve(owner.UID, &sp)
+	}
+	if err == nil {
+		err = origin.loadMemory(&sp, opts.Origin.Snapshot != nil)
 	}
 	if err != nil {
 		return nil, false, err

@@ -49,6 +49,9 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 	if slices.ContainsFunc(credentials, func(r route.Route) bool { return r.Operator }) {
 		cfg.User.RealUID = account.InitID
 	}
+	if relay, ok := instance.(backend.PortRelay); ok {
+		cfg.RelayPorts = func(ports []uint16) ([]uint16, error) { return relay.RelayPorts(s.life, ports) }
+	}
 	if n.Explain {
 		cfg.Tell = func(to initmsg.Socket, e events.Event, done *os.File) {
 			instance.Tell(initmsg.Refusal{

@@ -52,11 +52,22 @@ func (s *Sandbox) Update(ctx context.Context, u spec.Update) (*Sandbox, error) {
 // order it with Update and with a pause, so that neither can succeed and then be overruled.
 func (s *Sandbox) reachEndTime() {
 	_ = s.manager.Work(context.Background(), func(ctx context.Context) error { // A shutdown ends the sandbox anyway.
+		const passed = "its end time passed"
+		suspend := false
+		// Once the locks are released, since it takes the disk's first.
+		defer func() {
+			if !suspend {
+				return
+			} else if err := s.suspend(ctx, events.EndTime, passed); err != nil {
+				s.log.Warn("cannot save a sandbox's memory at its end time", "error", err)
+				s.noticef("its memory could not be saved at its end time, so only its files are kept")
+				s.end(events.EndTime, passed)
+			}
+		}()
 		s.nextMu.Lock()
 		defer s.nextMu.Unlock()
 		s.freezeMu.Lock()
 		defer s.freezeMu.Unlock()
-		const passed = "its end time passed"
 		switch info := s.Info(); {
 		case s.next != nil || !info.Spec.Lifetime.HasPassed(time.Now()):
 		case info.State == Stopped && s.Disk().EndsWhileStopped(s.whyEnding().Reason):
@@ -66,6 +77,8 @@ func (s *Sandbox) reachEndTime() {
 		case info.State != Running || s.stopping.Load():
 		case info.Spec.Lifetime.EndAction == spec.EndByTeardown:
 			s.end(events.TornDown, passed)
+		case info.Spec.Lifetime.EndAction == spec.EndBySuspend:
+			suspend = true
 		case info.Spec.Lifetime.EndAction != spec.EndByPause || s.setPaused(ctx, true, events.EndTime) != nil:
 			s.end(events.EndTime, passed)
 		}

@@ -85,6 +85,9 @@ const (
 	ErrorReason_ERROR_REASON_VOLUME_IN_USE ErrorReason = 25
 	// NOT_FOUND: the caller has no such snapshot.
 	ErrorReason_ERROR_REASON_SNAPSHOT_NOT_FOUND ErrorReason = 26
+	// FAILED_PRECONDITION: a gVisor sandbox's processes cannot be saved, or cannot go on. The same
+	// request with files_only does without them.
+	ErrorReason_ERROR_REASON_MEMORY_UNUSABLE ErrorReason = 27
 )
 
 // Enum value maps for ErrorReason.
@@ -117,6 +120,7 @@ var (
 		24: "ERROR_REASON_VOLUME_NOT_FOUND",
 		25: "ERROR_REASON_VOLUME_IN_USE",
 		26: "ERROR_REASON_SNAPSHOT_NOT_FOUND",
+		27: "ERROR_REASON_MEMORY_UNUSABLE",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":         0,
@@ -146,6 +150,7 @@ var (
 		"ERROR_REASON_VOLUME_NOT_FOUND":    24,
 		"ERROR_REASON_VOLUME_IN_USE":       25,
 		"ERROR_REASON_SNAPSHOT_NOT_FOUND":  26,
+		"ERROR_REASON_MEMORY_UNUSABLE":     27,
 	}
 )
 
@@ -180,7 +185,7 @@ var File_cordon_v1_error_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15cordon/v1/error.proto\x12\tcordon.v1*\x99\a\n" +
+	"\x15cordon/v1/error.proto\x12\tcordon.v1*\xbb\a\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12!\n" +
 	"\x1dERROR_REASON_INVALID_ARGUMENT\x10\x01\x12\x1e\n" +
@@ -209,7 +214,8 @@ const file_cordon_v1_error_proto_rawDesc = "" +
 	" ERROR_REASON_TEARDOWN_INCOMPLETE\x10\x17\x12!\n" +
 	"\x1dERROR_REASON_VOLUME_NOT_FOUND\x10\x18\x12\x1e\n" +
 	"\x1aERROR_REASON_VOLUME_IN_USE\x10\x19\x12#\n" +
-	"\x1fERROR_REASON_SNAPSHOT_NOT_FOUND\x10\x1aB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
+	"\x1fERROR_REASON_SNAPSHOT_NOT_FOUND\x10\x1a\x12 \n" +
+	"\x1cERROR_REASON_MEMORY_UNUSABLE\x10\x1bB8Z6github.com/cordon/cordon/gen/cordon/v1;cordonv1b\x06proto3"
 
 var (
 	file_cordon_v1_error_proto_rawDescOnce sync.Once

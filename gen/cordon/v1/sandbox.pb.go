@@ -211,6 +211,8 @@ const (
 	EndAction_END_ACTION_TEARDOWN EndAction = 1
 	// It is frozen, as by Pause.
 	EndAction_END_ACTION_PAUSE EndAction = 2
+	// As by default, but a kept gVisor sandbox stops with its processes saved, if they can be.
+	EndAction_END_ACTION_SUSPEND EndAction = 3
 )
 
 // Enum value maps for EndAction.
@@ -219,11 +221,13 @@ var (
 		0: "END_ACTION_UNSPECIFIED",
 		1: "END_ACTION_TEARDOWN",
 		2: "END_ACTION_PAUSE",
+		3: "END_ACTION_SUSPEND",
 	}
 	EndAction_value = map[string]int32{
 		"END_ACTION_UNSPECIFIED": 0,
 		"END_ACTION_TEARDOWN":    1,
 		"END_ACTION_PAUSE":       2,
+		"END_ACTION_SUSPEND":     3,
 	}
 )
 
@@ -409,7 +413,9 @@ type Spec struct {
 	// disk shares its caller's room with the others. It needs keep, and excludes disk_bytes. Default: 16 GiB.
 	MaxDiskBytes uint64 `protobuf:"varint,28,opt,name=max_disk_bytes,json=maxDiskBytes,proto3" json:"max_disk_bytes,omitempty"`
 	// The kernel that runs the commands.
-	Isolation     IsolationMode `protobuf:"varint,29,opt,name=isolation,proto3,enum=cordon.v1.IsolationMode" json:"isolation,omitempty"`
+	Isolation IsolationMode `protobuf:"varint,29,opt,name=isolation,proto3,enum=cordon.v1.IsolationMode" json:"isolation,omitempty"`
+	// Leave out the processes of from_snapshot. Default: they go on, under gVisor, or the launch fails with MEMORY_UNUSABLE.
+	FilesOnly     bool `protobuf:"varint,30,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -645,6 +651,13 @@ func (x *Spec) GetIsolation() IsolationMode {
 		return x.Isolation
 	}
 	return IsolationMode_ISOLATION_MODE_UNSPECIFIED
+}
+
+func (x *Spec) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
 }
 
 // An empty, writable directory in memory.
@@ -1524,7 +1537,9 @@ type Sandbox struct {
 	// Why it ended, failed or stopped, for people.
 	EndMessage string `protobuf:"bytes,13,opt,name=end_message,json=endMessage,proto3" json:"end_message,omitempty"`
 	// The advice in notices and end_message, as data.
-	Advice        []*Advice `protobuf:"bytes,14,rep,name=advice,proto3" json:"advice,omitempty"`
+	Advice []*Advice `protobuf:"bytes,14,rep,name=advice,proto3" json:"advice,omitempty"`
+	// It is stopped, and its processes are saved.
+	HasMemory     bool `protobuf:"varint,15,opt,name=has_memory,json=hasMemory,proto3" json:"has_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1655,6 +1670,13 @@ func (x *Sandbox) GetAdvice() []*Advice {
 		return x.Advice
 	}
 	return nil
+}
+
+func (x *Sandbox) GetHasMemory() bool {
+	if x != nil {
+		return x.HasMemory
+	}
+	return false
 }
 
 // A part of the host that the caller chose to expose.
@@ -1840,7 +1862,7 @@ var File_cordon_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb5\n" +
+	"\x17cordon/v1/sandbox.proto\x12\tcordon.v1\x1a\x16cordon/v1/advice.proto\x1a\x17cordon/v1/network.proto\x1a\x15cordon/v1/route.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\n" +
 	"\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x123\n" +
@@ -1875,7 +1897,9 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\rfrom_snapshot\x18\x1a \x01(\tR\ffromSnapshot\x12B\n" +
 	"\vannotations\x18\x1b \x03(\v2 .cordon.v1.Spec.AnnotationsEntryR\vannotations\x12$\n" +
 	"\x0emax_disk_bytes\x18\x1c \x01(\x04R\fmaxDiskBytes\x126\n" +
-	"\tisolation\x18\x1d \x01(\x0e2\x18.cordon.v1.IsolationModeR\tisolation\x1a9\n" +
+	"\tisolation\x18\x1d \x01(\x0e2\x18.cordon.v1.IsolationModeR\tisolation\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\x1e \x01(\bR\tfilesOnly\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
@@ -1955,7 +1979,7 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x86\x05\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x126\n" +
@@ -1973,7 +1997,9 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\awaivers\x18\f \x03(\v2\x11.cordon.v1.WaiverR\awaivers\x12\x1f\n" +
 	"\vend_message\x18\r \x01(\tR\n" +
 	"endMessage\x12)\n" +
-	"\x06advice\x18\x0e \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x1a9\n" +
+	"\x06advice\x18\x0e \x03(\v2\x11.cordon.v1.AdviceR\x06advice\x12\x1d\n" +
+	"\n" +
+	"has_memory\x18\x0f \x01(\bR\thasMemory\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"@\n" +
@@ -2007,11 +2033,12 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x0fGIT_MODE_HIDDEN\x10\x02\x12\x13\n" +
 	"\x0fGIT_MODE_SHARED\x10\x03\x12\x14\n" +
 	"\x10GIT_MODE_PRIVATE\x10\x04\x12\x11\n" +
-	"\rGIT_MODE_SYNC\x10\x05*V\n" +
+	"\rGIT_MODE_SYNC\x10\x05*n\n" +
 	"\tEndAction\x12\x1a\n" +
 	"\x16END_ACTION_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13END_ACTION_TEARDOWN\x10\x01\x12\x14\n" +
-	"\x10END_ACTION_PAUSE\x10\x02*\xe6\x01\n" +
+	"\x10END_ACTION_PAUSE\x10\x02\x12\x16\n" +
+	"\x12END_ACTION_SUSPEND\x10\x03*\xe6\x01\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n" +

@@ -42,7 +42,9 @@ type Snapshot struct {
 	// Bounded as Spec.labels.
 	Labels map[string]string `protobuf:"bytes,8,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Bounded as Spec.annotations. PushSnapshot writes them, and the labels, to the registry.
-	Annotations   map[string]string `protobuf:"bytes,9,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Annotations map[string]string `protobuf:"bytes,9,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// It has a gVisor sandbox's processes too. PushSnapshot leaves them out.
+	HasMemory     bool `protobuf:"varint,10,opt,name=has_memory,json=hasMemory,proto3" json:"has_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -140,6 +142,13 @@ func (x *Snapshot) GetAnnotations() map[string]string {
 	return nil
 }
 
+func (x *Snapshot) GetHasMemory() bool {
+	if x != nil {
+		return x.HasMemory
+	}
+	return false
+}
+
 type SaveSnapshotRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One of the caller's own that has a disk. It may be running, paused or stopped.
@@ -149,7 +158,9 @@ type SaveSnapshotRequest struct {
 	// Default: none. The sandbox's are not copied.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Default: none. The sandbox's are not copied.
-	Annotations   map[string]string `protobuf:"bytes,4,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Annotations map[string]string `protobuf:"bytes,4,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Leave out the processes of a gVisor sandbox. Default: they are in the snapshot.
+	FilesOnly     bool `protobuf:"varint,5,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -210,6 +221,13 @@ func (x *SaveSnapshotRequest) GetAnnotations() map[string]string {
 		return x.Annotations
 	}
 	return nil
+}
+
+func (x *SaveSnapshotRequest) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
 }
 
 type SaveSnapshotResponse struct {
@@ -765,7 +783,7 @@ var File_cordon_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_cordon_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x18cordon/v1/snapshot.proto\x12\tcordon.v1\x1a\x15cordon/v1/image.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x03\n" +
+	"\x18cordon/v1/snapshot.proto\x12\tcordon.v1\x1a\x15cordon/v1/image.proto\x1a\x17cordon/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x03\n" +
 	"\bSnapshot\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\towner_uid\x18\x02 \x01(\rR\bownerUid\x12;\n" +
@@ -777,18 +795,23 @@ const file_cordon_v1_snapshot_proto_rawDesc = "" +
 	"\x05image\x18\x06 \x01(\tR\x05image\x12\x12\n" +
 	"\x04root\x18\a \x01(\bR\x04root\x127\n" +
 	"\x06labels\x18\b \x03(\v2\x1f.cordon.v1.Snapshot.LabelsEntryR\x06labels\x12F\n" +
-	"\vannotations\x18\t \x03(\v2$.cordon.v1.Snapshot.AnnotationsEntryR\vannotations\x1a9\n" +
+	"\vannotations\x18\t \x03(\v2$.cordon.v1.Snapshot.AnnotationsEntryR\vannotations\x12\x1d\n" +
+	"\n" +
+	"has_memory\x18\n" +
+	" \x01(\bR\thasMemory\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd5\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf4\x02\n" +
 	"\x13SaveSnapshotRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12B\n" +
 	"\x06labels\x18\x03 \x03(\v2*.cordon.v1.SaveSnapshotRequest.LabelsEntryR\x06labels\x12Q\n" +
-	"\vannotations\x18\x04 \x03(\v2/.cordon.v1.SaveSnapshotRequest.AnnotationsEntryR\vannotations\x1a9\n" +
+	"\vannotations\x18\x04 \x03(\v2/.cordon.v1.SaveSnapshotRequest.AnnotationsEntryR\vannotations\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\x05 \x01(\bR\tfilesOnly\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

@@ -227,8 +227,11 @@ func (x *TeardownResponse) GetCounters() *Counters {
 }
 
 type StopSandboxRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sandbox       string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// End the processes of a gVisor sandbox, as those of any other. Default: they are saved, and go on at
+	// the next start. If they cannot be saved, the call fails and the sandbox runs on.
+	FilesOnly     bool `protobuf:"varint,2,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -268,6 +271,13 @@ func (x *StopSandboxRequest) GetSandbox() string {
 		return x.Sandbox
 	}
 	return ""
+}
+
+func (x *StopSandboxRequest) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
 }
 
 type StopSandboxResponse struct {
@@ -335,7 +345,9 @@ type StartSandboxRequest struct {
 	// A larger size for its disk, from now on. Default: that of its spec.
 	DiskBytes uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// A lifetime in place of the one that it has, as in UpdateSandboxRequest. Default: it keeps its own.
-	Lifetime      *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	Lifetime *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	// Discard the processes that were saved at the stop. Default: they go on, or the call fails with MEMORY_UNUSABLE.
+	FilesOnly     bool `protobuf:"varint,6,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -405,6 +417,13 @@ func (x *StartSandboxRequest) GetLifetime() *Lifetime {
 	return nil
 }
 
+func (x *StartSandboxRequest) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
+}
+
 type StartSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox       *Sandbox               `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -462,7 +481,9 @@ type ForkRequest struct {
 	// The forks' lifetime, without ends_with_client. Default: that of the sandbox.
 	Lifetime *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
 	// How the forks' labels and annotations differ from the sandbox's. Default: they are the same.
-	Metadata      *MetadataChange `protobuf:"bytes,6,opt,name=metadata,proto3" json:"metadata,omitempty"`
+	Metadata *MetadataChange `protobuf:"bytes,6,opt,name=metadata,proto3" json:"metadata,omitempty"`
+	// Leave out the processes of a gVisor sandbox. Default: they go on in each fork.
+	FilesOnly     bool `protobuf:"varint,7,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -537,6 +558,13 @@ func (x *ForkRequest) GetMetadata() *MetadataChange {
 		return x.Metadata
 	}
 	return nil
+}
+
+func (x *ForkRequest) GetFilesOnly() bool {
+	if x != nil {
+		return x.FilesOnly
+	}
+	return false
 }
 
 type ForkResponse struct {
@@ -3546,31 +3574,37 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\"q\n" +
 	"\x10TeardownResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\".\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"M\n" +
 	"\x12StopSandboxRequest\x12\x18\n" +
-	"\asandbox\x18\x01 \x01(\tR\asandbox\"t\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\x02 \x01(\bR\tfilesOnly\"t\n" +
 	"\x13StopSandboxResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xc6\x02\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xe5\x02\n" +
 	"\x13StartSandboxRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12E\n" +
 	"\asecrets\x18\x02 \x03(\v2+.cordon.v1.StartSandboxRequest.SecretsEntryR\asecrets\x12/\n" +
 	"\aremotes\x18\x03 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12/\n" +
-	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x1aM\n" +
+	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\x06 \x01(\bR\tfilesOnly\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"D\n" +
 	"\x14StartSandboxResponse\x12,\n" +
-	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\xe4\x02\n" +
+	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\"\x83\x03\n" +
 	"\vForkRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\rR\x05count\x12=\n" +
 	"\asecrets\x18\x03 \x03(\v2#.cordon.v1.ForkRequest.SecretsEntryR\asecrets\x12/\n" +
 	"\aremotes\x18\x04 \x03(\v2\x15.cordon.v1.HostSecretR\aremotes\x12/\n" +
 	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x125\n" +
-	"\bmetadata\x18\x06 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\x1aM\n" +
+	"\bmetadata\x18\x06 \x01(\v2\x19.cordon.v1.MetadataChangeR\bmetadata\x12\x1d\n" +
+	"\n" +
+	"files_only\x18\a \x01(\bR\tfilesOnly\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"@\n" +

@@ -48,14 +48,14 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 }
 
 func (i *instance) Configure(plan *backend.Plan) error {
-	programs, err := programMounts(i.launch.runsc)
+	programs, err := i.programMounts(plan)
 	if err != nil {
 		return err
 	}
 	defer (&backend.Plan{Mounts: programs}).Close()
 	state := backend.Mount{Mount: rootplan.Mount{Kind: rootplan.Tmpfs, Target: runscmsg.StateDir, Writable: true, Size: stateBytes, Field: spec.IsolationField}}
 	enclosed := *plan
-	enclosed.Mounts = slices.Concat(plan.Mounts, programs, []backend.Mount{state})
+	enclosed.Mounts = slices.Concat(plan.Mounts, programs, []backend.Mount{state}, imageMount(plan))
 	if err := i.outer.Configure(&enclosed); err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func (i *instance) Ready(ctx context.Context) error {
 	if err := i.outer.Ready(ctx); err != nil {
 		return err
 	}
-	if err := i.runsc(ctx, i.launch.stream, runscmsg.Run); err != nil {
+	if err := i.boot(ctx); err != nil {
 		return err
 	}
 	// Or the stream would outlast a guest that has died.

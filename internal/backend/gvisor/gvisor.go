@@ -12,7 +12,10 @@ import (
 )
 
 // Backend adds gVisor to the native back end, for the specs that ask for it.
-type Backend struct{ *native.Backend }
+type Backend struct {
+	*native.Backend
+	Digests *Digests
+}
 
 // New implements backend.Backend.
 func (b Backend) New(sp *spec.Spec, id string) backend.Instance {

@@ -37,11 +37,12 @@ type instance struct {
 	fromOutside
 	// Guest runs the commands and serves the files. It is nil until Configure or Adopt.
 	*guestproc.Guest
-	backend Backend
-	outer   native.Enclosure
-	sandbox backend.Sandbox
-	launch  launch
-	runs    runs
+	backend     Backend
+	outer       native.Enclosure
+	sandbox     backend.Sandbox
+	launch      launch
+	runs        runs
+	checkpoints checkpoints
 
 	loseOnce sync.Once
 	lost     chan struct{}
@@ -67,6 +68,9 @@ func (i *instance) Adopt(ctx context.Context, network backend.Network) (err erro
 	if i.Guest, err = guestproc.Adopt(i.sandbox.Bucket.Sub(guestBucket), i.guestConfig()); err != nil {
 		return err
 	}
+	_, isPaused := i.loadPause()
+	i.SetPaused(isPaused)
+	i.adoptCheckpoints()
 	go i.watch()
 	return nil
 }
@@ -98,23 +102,6 @@ func (i *instance) Err() error {
 	return i.err
 }
 
-func (i *instance) Freeze(ctx context.Context) error {
-	i.SetPaused(true)
-	err := i.outer.Freeze(ctx)
-	if err != nil {
-		i.SetPaused(false)
-	}
-	return err
-}
-
-func (i *instance) Thaw(ctx context.Context) error {
-	err := i.outer.Thaw(ctx)
-	if err == nil {
-		i.SetPaused(false)
-	}
-	return err
-}
-
 func (i *instance) Kill(why error) {
 	i.loseOnce.Do(func() {
 		i.err = why
@@ -141,6 +128,7 @@ func (i *instance) Release(ctx context.Context) error {
 		return err
 	}
 	i.sandbox.Bucket.Sub(guestBucket).Clear()
+	i.checkpoints.close()
 	i.sandbox.HeldTree = nil // It would keep the config with the operator's secrets.
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
@@ -71,14 +70,18 @@ func openSelf() (*os.File, error) {
 
 // programMounts shows runsc in an enclosure, and the supervisor's program as the launcher and as the guest.
 // A mount holds its file, so a sandbox keeps its programs when they are upgraded.
-func programMounts(runsc *os.File) (mounts []backend.Mount, err error) {
+func (i *instance) programMounts(plan *backend.Plan) (mounts []backend.Mount, err error) {
 	self, err := openSelf()
 	if err != nil {
 		return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField, "the supervisor's program cannot run inside gVisor: %w", err)
 	}
 	defer self.Close()
+	guest, err := i.prepareCheckpoints(plan, self)
+	if err != nil {
+		return nil, err
+	}
 	for n, target := range []string{runscmsg.Runsc, runscmsg.BinDir + "/" + runscmsg.Role, guestmsg.Binary} {
-		tree, err := detached.Tree([]*os.File{runsc, self, self}[n], false)
+		tree, err := executableTree([]*os.File{i.launch.runsc, self, guest}[n])
 		if err != nil {
 			(&backend.Plan{Mounts: mounts}).Close()
 			return nil, fmt.Errorf("%s: %w", target, err)

@@ -136,7 +136,7 @@ func (b *bridge) handle(req guestmsg.Request, reply *ipc.Conn, streams [3]stream
 // finishCall passes the guest's answer on, and then serves the call's sockets.
 func finishCall(done guestmsg.Report, reply *ipc.Conn, streams [3]stream) {
 	defer reply.Close()
-	_ = reply.Send(guestmsg.Report{Kind: guestmsg.Done, Text: done.Text}) // The supervisor need not be listening.
+	_ = reply.Send(guestmsg.Report{Kind: guestmsg.Done, Text: done.Text, Numbers: done.Numbers, Files: done.Files}) // The supervisor need not be listening.
 	var joined sync.WaitGroup
 	for _, s := range streams {
 		joined.Go(func() {

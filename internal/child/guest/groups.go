@@ -73,7 +73,7 @@ func (h hierarchy) enter(name string) error {
 	return h.write(name+"/tasks", strconv.Itoa(unix.Gettid()))
 }
 
-func newGroups(pids uint64) (*groups, error) {
+func newGroups() (*groups, error) {
 	job, jobErr := mountHierarchy("job")
 	cpuacct, cpuErr := mountHierarchy("cpuacct")
 	limits, pidsErr := mountHierarchy("pids")
@@ -81,11 +81,15 @@ func newGroups(pids uint64) (*groups, error) {
 	if err == nil {
 		err = unix.Mkdirat(int(limits), workGroup, 0o755)
 	}
-	if err == nil && pids != 0 {
-		// The thread that forks a command is in the group at that moment, so a command gets no last place.
-		err = limits.write(workGroup+"/pids.max", strconv.FormatUint(pids, 10))
-	}
 	return &groups{job: job, cpuacct: cpuacct, pids: limits}, err
+}
+
+// limit bounds the commands' processes and threads, unless pids is 0.
+func (gs *groups) limit(pids uint64) error {
+	if pids == 0 {
+		return nil
+	}
+	return gs.pids.write(workGroup+"/pids.max", strconv.FormatUint(pids, 10))
 }
 
 // group holds one command and its descendants.

@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -40,8 +41,9 @@ type guest struct {
 	groups  *groups
 	spawner *spawner
 	// staged has the writable paths of the Staged mounts.
-	staged []string
-	relays relays
+	staged      []string
+	relays      relays
+	memoryBytes atomic.Uint64
 	// teller is made by the first refusal.
 	teller *teller.Teller
 
@@ -104,13 +106,13 @@ func (g *guest) report(r guestmsg.Report) {
 }
 
 func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*mux.Channel) {
+	answer := guestmsg.Report{Kind: guestmsg.Done, ID: req.Call}
 	done := func(err error) {
-		r := guestmsg.Report{Kind: guestmsg.Done, ID: req.Call}
 		if err != nil {
-			r.Text = initmsg.Shorten(err.Error())
+			answer.Text = initmsg.Shorten(err.Error())
 			closeAll(channels)
 		}
-		host.Send(r)
+		host.Send(answer)
 	}
 	if g.spawner == nil && req.Op != guestmsg.Configure {
 		done(errors.New("the guest is not set up"))
@@ -136,7 +138,20 @@ func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*m
 	case guestmsg.Terminate:
 		go func() { done(g.terminate()) }()
 	case guestmsg.Listen:
-		done(g.listen(req.Listen))
+		taken, err := g.listen(req.Listen)
+		answer.Numbers = taken
+		done(err)
+	case guestmsg.Claim:
+		g.retain(req.IDs)
+		for _, j := range g.allJobs() {
+			answer.Numbers = append(answer.Numbers, j.id, j.streams.input.taken())
+		}
+		done(nil)
+	case guestmsg.Mapped:
+		go func() {
+			answer.Files = mappedFiles()
+			done(nil)
+		}()
 	case guestmsg.Dial:
 		go dial(req.Port, channels[0], done)
 	case guestmsg.Relay, guestmsg.Answer:
@@ -162,19 +177,28 @@ func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 		if g.staged, err = showStaged(&setup.Root); err != nil {
 			return err
 		}
-		if g.groups, err = newGroups(setup.Pids); err != nil {
+		if g.groups, err = newGroups(); err != nil {
 			return fmt.Errorf("make the commands' cgroups: %w", err)
 		}
 		if g.spawner, err = newSpawner(setup); err != nil {
 			return err
 		}
+		go g.watchMemory()
+	}
+	g.memoryBytes.Store(setup.MemoryBytes)
+	if err := g.groups.limit(setup.Pids); err != nil {
+		return err
 	}
 	if setup.Hostname != "" {
 		if err := unix.Sethostname([]byte(setup.Hostname)); err != nil {
 			return os.NewSyscallError("sethostname", err)
 		}
 	}
-	return g.listen(setup.Listen)
+	taken, err := g.listen(setup.Listen)
+	if len(taken) > 0 {
+		return fmt.Errorf("port %d of the sandbox's loopback is in use", taken[0])
+	}
+	return err
 }
 
 // tell writes a refusal to the stderr of the process that was refused.

@@ -32,8 +32,8 @@ type job struct {
 	killed, ended bool
 	// signals came before the start.
 	signals []unix.Signal
-	// oomKills and pidLimitHits are counted by watchLimits.
-	oomKills, pidLimitHits uint64
+	// oomKills is counted by watchMemory.
+	oomKills uint64
 }
 
 func (g *guest) job(id uint64) *job {
@@ -131,7 +131,9 @@ func (j *job) exited(status unix.WaitStatus, own *unix.Rusage) {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	usage.OOMKills, usage.PidLimitHits = j.oomKills, j.pidLimitHits
+	if usage.OOMKills = j.oomKills; status != 0 && g.isAtPidLimit() {
+		usage.PidLimitHits = 1
+	}
 	j.report(guestmsg.Report{Kind: guestmsg.Exited, ID: j.id, Number: uint64(status), Usage: usage})
 }
 

@@ -33,8 +33,8 @@ type relays struct {
 	pending map[uint64]func(*mux.Channel, []byte)
 }
 
-// listen opens the listeners that are new, and closes those that are no longer wanted.
-func (g *guest) listen(wanted []guestmsg.Listener) (err error) {
+// listen opens the listeners that are new, and closes those that are no longer wanted. It returns the ports that are in use.
+func (g *guest) listen(wanted []guestmsg.Listener) (taken []uint64, err error) {
 	r := &g.relays
 	if r.listeners == nil {
 		r.listeners = map[guestmsg.Listener]*os.File{}
@@ -50,19 +50,23 @@ func (g *guest) listen(wanted []guestmsg.Listener) (err error) {
 			continue
 		}
 		socket, listenErr := g.openListener(l)
-		if listenErr == nil {
+		switch {
+		case listenErr == nil:
 			r.listeners[l] = socket
 			go g.serveListener(l, socket)
-		} else if !l.IPv6 || errors.Is(listenErr, unix.EADDRINUSE) {
+		case errors.Is(listenErr, unix.EADDRINUSE):
+			taken = append(taken, uint64(l.Port))
+		case !l.IPv6: // The sandbox may have no IPv6.
 			err = cmp.Or(err, fmt.Errorf("listen on port %d of the sandbox's loopback: %w", l.Port, listenErr))
 		}
 	}
-	return err
+	return taken, err
 }
 
 func (g *guest) openListener(l guestmsg.Listener) (*os.File, error) {
 	family, address := l.Sockaddr()
 	if l.Path != "" {
+		_ = unix.Unlink(l.Path) // A restored guest may have had this listener once.
 		family, address = unix.AF_UNIX, &unix.SockaddrUnix{Name: l.Path}
 	}
 	kind := unix.SOCK_STREAM

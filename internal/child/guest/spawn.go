@@ -25,12 +25,14 @@ type spawner struct {
 	// mu is held from a fork until its child is listed.
 	mu      sync.Mutex
 	waiting map[int]func(unix.WaitStatus, *unix.Rusage)
-	// forked wakes the reaper when it has no child.
-	forked chan struct{}
+	// forks counts the forks. idleAfter is that count when there was last no child. forked is signalled at each.
+	forks, idleAfter uint64
+	forked           sync.Cond
 }
 
 func newSpawner(setup *guestmsg.Setup) (*spawner, error) {
-	s := &spawner{user: setup.User, work: make(chan func()), waiting: map[int]func(unix.WaitStatus, *unix.Rusage){}, forked: make(chan struct{}, 1)}
+	s := &spawner{user: setup.User, work: make(chan func()), waiting: map[int]func(unix.WaitStatus, *unix.Rusage){}}
+	s.forked.L = &s.mu
 	go func() {
 		runtime.LockOSThread()
 		for fn := range s.work {
@@ -151,12 +153,20 @@ func (s *spawner) fork(file string, argv []string, attributes *syscall.ProcAttr,
 	pid, err := syscall.ForkExec(file, argv, attributes)
 	if err == nil {
 		s.waiting[pid] = exited
-		select {
-		case s.forked <- struct{}{}:
-		default:
-		}
+		s.forks++
+		s.forked.Broadcast()
 	}
 	return pid, err
+}
+
+// awaitChildren waits while the guest is the only process, and returns the count of forks.
+func (s *spawner) awaitChildren() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.forks == s.idleAfter {
+		s.forked.Wait()
+	}
+	return s.forks
 }
 
 // reap collects every process that ends, orphans too.
@@ -164,9 +174,12 @@ func (s *spawner) reap() {
 	for {
 		var status unix.WaitStatus
 		var usage unix.Rusage
+		forks := s.awaitChildren()
 		pid, err := unix.Wait4(-1, &status, unix.WALL, &usage)
 		if errors.Is(err, unix.ECHILD) {
-			<-s.forked
+			s.mu.Lock()
+			s.idleAfter = forks
+			s.mu.Unlock()
 		}
 		// A child that asked to be traced by its parent reports stops too.
 		if err != nil || !status.Exited() && !status.Signaled() {

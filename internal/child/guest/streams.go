@@ -94,7 +94,10 @@ func (s *streams) closeChild() {
 
 // attach connects the streams to channels, in place of those of an earlier session. Output goes on from offsets.
 func (s *streams) attach(channels [3]*mux.Channel, offsets [2]uint64) {
-	go s.input.feed(channels[0])
+	s.input.earlier, s.input.channel = s.input.taken(), channels[0]
+	before, fed := s.input.fed, make(chan struct{})
+	s.input.fed = fed
+	go s.input.feed(channels[0], before, fed)
 	for i, channel := range channels[1:] {
 		if i < len(s.outputs) && channel != nil {
 			go s.outputs[i].send(channel, offsets[i])
@@ -129,14 +132,28 @@ func (s *streams) resize(size unix.Winsize) (changed bool, err error) {
 type input struct {
 	file   *os.File
 	isPipe bool
-	// feeding is held for one channel at a time, so all that came before a checkpoint is written first.
-	feeding sync.Mutex
+	// The rest belongs to the goroutine that serves requests. channel is the latest, and fed is closed
+	// when that has been written. earlier counts the bytes of the others.
+	channel *mux.Channel
+	fed     chan struct{}
+	earlier uint64
 }
 
-func (in *input) feed(channel *mux.Channel) {
-	in.feeding.Lock()
-	defer in.feeding.Unlock()
+// taken returns how much input has reached the guest.
+func (in *input) taken() uint64 {
+	if in.channel == nil {
+		return 0
+	}
+	return in.earlier + in.channel.Arrived()
+}
+
+// feed writes a channel's input, after that which came before a checkpoint.
+func (in *input) feed(channel *mux.Channel, before, fed chan struct{}) {
+	defer close(fed)
 	defer channel.Close()
+	if before != nil {
+		<-before
+	}
 	if err := channel.To(in.file); !errors.Is(err, mux.ErrClosed) {
 		in.close()
 	}

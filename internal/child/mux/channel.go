@@ -18,6 +18,8 @@ type Channel struct {
 	queue   [][]byte
 	// credit is what may yet be sent, and room what the peer may. owed has been read, and not yet credited.
 	credit, room, owed int
+	// arrived counts the bytes of all frames so far.
+	arrived uint64
 	// ended says that the peer has sent all its data, hungUp that nothing more can be sent, and closed that Close was called.
 	ended, hungUp, closed bool
 	done                  chan struct{}
@@ -41,6 +43,7 @@ func (c *Channel) deliver(kind byte, payload []byte) error {
 		c.credit = min(c.credit+int(binary.BigEndian.Uint32(payload)), Window)
 	case kind == data && !c.ended && len(payload) > 0 && len(payload)+frameCost <= c.room:
 		c.queue, c.room = append(c.queue, bytes.Clone(payload)), c.room-len(payload)-frameCost
+		c.arrived += uint64(len(payload))
 	default:
 		return errProtocol
 	}
@@ -59,6 +62,13 @@ func (c *Channel) hangUp() {
 
 // Done is closed once nothing more can be sent. Frames that have arrived can still be received.
 func (c *Channel) Done() <-chan struct{} { return c.done }
+
+// Arrived returns how many bytes the peer has sent, whether or not they have been received.
+func (c *Channel) Arrived() uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.arrived
+}
 
 // Receive returns the next frame. After the last it returns io.EOF if the peer called End, and otherwise ErrClosed.
 func (c *Channel) Receive() ([]byte, error) {

@@ -56,7 +56,8 @@ func (s *Session) SecretsAgain(ctx context.Context, sandbox *cordonv1.Sandbox, v
 
 // stop is Teardown for a sandbox that is kept.
 func (s *Session) stop(ctx context.Context, sandbox *client.Sandbox) (*cordonv1.TeardownResponse, error) {
-	stopped, err := sandbox.Stop(ctx)
+	// What was left running ends with the run, under either kernel.
+	stopped, err := sandbox.StopWith(ctx, &cordonv1.StopSandboxRequest{FilesOnly: true})
 	if ref := cmp.Or(stopped.GetSandbox().GetName(), sandbox.ID()); err == nil {
 		s.Sayf("the sandbox is kept: go on with `%[1]s start %[2]s`, or delete it with `%[1]s teardown %[2]s`", s.Supctl(), ref)
 	}

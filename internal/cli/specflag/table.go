@@ -44,6 +44,7 @@ func table() []specFlag {
 		{"disk", "disk_bytes", "put the sandbox's own files on a disk of `SIZE` (default: in memory; with --keep, up to 16GiB)", nil},
 		{"max-disk", "max_disk_bytes", "with --keep, let the disk grow to at most `SIZE`, and reserve only what it needs (default: 16GiB)", nil},
 		{"from", "from_snapshot", "begin with the files and the image of a `SNAPSHOT`", nil},
+		{"files-only", "files_only", "leave out the processes that the snapshot has", nil},
 		{"git", "workspace.git", "what is seen of the workspace's .git: `MODE` is readonly (default), sync, private, hidden or shared", nil},
 		{"network", "network.mode", "`MODE` is none, allowlist or public (default: allowlist with --allow, --secret or --ask, else none)", nil},
 		{"allow", "network.allow", "allow a `RULE` such as a.test, '*.a.test:443', localhost:5432 or 'GET https://a.test/x/**'; repeatable", nil},

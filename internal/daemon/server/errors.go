@@ -37,7 +37,7 @@ func codeOf(reason errdefs.Reason) codes.Code {
 	case errdefs.QuotaExceeded:
 		return codes.ResourceExhausted
 	case errdefs.SandboxNotRunning, errdefs.PortUnreachable, errdefs.HostUnsupported,
-		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable, errdefs.ScheduleRunning, errdefs.VolumeInUse:
+		errdefs.FileFailed, errdefs.ExportFailed, errdefs.ImageUnavailable, errdefs.ScheduleRunning, errdefs.VolumeInUse, errdefs.MemoryUnusable:
 		return codes.FailedPrecondition
 	case errdefs.Conflict:
 		return codes.Aborted

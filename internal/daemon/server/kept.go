@@ -18,7 +18,7 @@ import (
 func (s *Server) StopSandbox(ctx context.Context, req *cordonv1.StopSandboxRequest) (*cordonv1.StopSandboxResponse, error) {
 	box, err := s.find(ctx, req.GetSandbox())
 	if err == nil {
-		err = box.Stop(ctx)
+		err = box.Stop(ctx, req.GetFilesOnly())
 	}
 	if err != nil {
 		return nil, err
@@ -32,7 +32,7 @@ func (s *Server) StartSandbox(ctx context.Context, req *cordonv1.StartSandboxReq
 	box, err := s.find(ctx, req.GetSandbox())
 	if err == nil {
 		given := givenFromProto(req.GetSecrets(), req.GetRemotes())
-		given.DiskBytes, given.Update = req.GetDiskBytes(), updateFromProto(nil, req.GetLifetime())
+		given.FilesOnly, given.DiskBytes, given.Update = req.GetFilesOnly(), req.GetDiskBytes(), updateFromProto(nil, req.GetLifetime())
 		box, err = box.Restart(ctx, connectionOf(ctx).WithEnv(), given)
 	}
 	if err != nil {
@@ -48,7 +48,7 @@ func (s *Server) Fork(ctx context.Context, req *cordonv1.ForkRequest) (*cordonv1
 		return nil, err
 	}
 	given := givenFromProto(req.GetSecrets(), req.GetRemotes())
-	given.Update = updateFromProto(req.GetMetadata(), req.GetLifetime())
+	given.FilesOnly, given.Update = req.GetFilesOnly(), updateFromProto(req.GetMetadata(), req.GetLifetime())
 	forks, err := fork.Fork(ctx, s.manager, connectionOf(ctx).WithEnv(), box, int(cmp.Or(req.GetCount(), 1)), given)
 	if err != nil {
 		return nil, err
@@ -70,7 +70,7 @@ func (s *Server) SaveSnapshot(ctx context.Context, req *cordonv1.SaveSnapshotReq
 	if err != nil {
 		return nil, err
 	}
-	snapshot, err := fork.Save(ctx, s.manager, callerOf(ctx), box, req.GetName(), spec.Metadata{Labels: req.GetLabels(), Annotations: req.GetAnnotations()})
+	snapshot, err := fork.Save(ctx, s.manager, callerOf(ctx), box, req.GetName(), spec.Metadata{Labels: req.GetLabels(), Annotations: req.GetAnnotations()}, req.GetFilesOnly())
 	if err != nil {
 		return nil, err
 	}
@@ -130,7 +130,7 @@ func (s *Server) ImportSnapshot(ctx context.Context, req *cordonv1.ImportSnapsho
 
 func snapshotToProto(s *kept.Snapshot) *cordonv1.Snapshot {
 	p := &cordonv1.Snapshot{Name: s.Name, OwnerUid: s.Owner(), CreateTime: timestamppb.New(s.Created), Source: s.Source, SizeBytes: s.Bytes()}
-	p.Labels, p.Annotations = s.Metadata.Labels, s.Metadata.Annotations
+	p.Labels, p.Annotations, p.HasMemory = s.Metadata.Labels, s.Metadata.Annotations, s.HasMemory()
 	if image := s.Base.Image; image != nil {
 		p.Image, p.Root = cmp.Or(image.Source, image.Reference), image.Root
 	}

@@ -53,6 +53,9 @@ func sandboxToProto(s *sandbox.Sandbox, withRules bool) *cordonv1.Sandbox {
 		Spec: specToProto(info.Spec), Policy: &cordonv1.Policy{Mode: modeToProto(*info.Spec.Network.Mode)},
 		Notices: info.Notices, Waivers: waiversToProto(info.Spec), EndMessage: events.Escape(info.EndMessage), Advice: each(info.Advice, adviceToProto),
 	}
+	if disk := s.Disk(); disk != nil && info.State == sandbox.Stopped {
+		p.HasMemory = disk.HasMemory()
+	}
 	if !withRules {
 		p.Spec.Network.Allow, p.Spec.Network.Deny = nil, nil
 	}

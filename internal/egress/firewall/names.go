@@ -109,10 +109,7 @@ func (f *Firewall) AddName(rules *ruleset.Set, name string) (netip.Addr, error) 
 // LoadNames gives the stored names their stand-ins and labels again. Call it before any other method.
 func (f *Firewall) LoadNames() error {
 	names, err := storedNames.Load(f.store)
-	for _, name := range names {
-		addr, _ := f.names.next() // there was room
-		f.names.add(name, addr)
-	}
+	f.Remember(names, nil)
 	return errors.Join(err, store.Each(f.store, storedLabels, f.names.addLabel))
 }
 
@@ -135,4 +132,29 @@ func (f *Firewall) Target(d nft.Destination) policy.Target {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.names.target(d.Addr, d.Protocol, d.Port)
+}
+
+// Remember gives names the stand-ins and labels that they had in another firewall with the same range. Call it before any other method.
+func (f *Firewall) Remember(names []string, labels map[string]netip.Addr) {
+	for _, name := range names {
+		addr, _ := f.names.next() // there was room
+		f.names.add(name, addr)
+	}
+	for name, addr := range labels {
+		f.names.addLabel(storedLabel{name, addr})
+	}
+}
+
+// SaveNames stores the names and labels that were given out before the store was in use.
+func (f *Firewall) SaveNames() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	labels := 0
+	for i, name := range f.names.names {
+		storedNames.Put(f.store, store.Index(i), name)
+		if addr, ok := f.names.labels[name]; ok {
+			f.store.Check(storedLabels.At(store.Index(labels)).Save(f.store.Bucket(), storedLabel{name, addr}))
+			labels++
+		}
+	}
 }

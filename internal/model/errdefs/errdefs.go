@@ -36,6 +36,7 @@ const (
 	ScheduleRunning   Reason = "SCHEDULE_RUNNING"
 	VolumeNotFound    Reason = "VOLUME_NOT_FOUND"
 	SnapshotNotFound  Reason = "SNAPSHOT_NOT_FOUND"
+	MemoryUnusable    Reason = "MEMORY_UNUSABLE"
 	VolumeInUse       Reason = "VOLUME_IN_USE"
 
 	TeardownIncomplete Reason = "TEARDOWN_INCOMPLETE"

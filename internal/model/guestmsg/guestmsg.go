@@ -29,7 +29,7 @@ const (
 	// Version names these messages and the stream's frames. A bridge outlives the release that started it.
 	Version = 1
 	// MaxReportBytes bounds a Report in JSON.
-	MaxReportBytes = 128 << 10
+	MaxReportBytes = 1 << 20
 	// MaxDatagram bounds a relayed datagram.
 	MaxDatagram = 16 << 10
 )
@@ -47,7 +47,7 @@ type BridgeSetup struct {
 	Stream descriptor.FD
 }
 
-// Setup is what the guest needs to run commands. One that was restored from a checkpoint takes only Hostname and Listen.
+// Setup is what the guest needs to run commands. One that was restored from a checkpoint keeps its Root, User and Capabilities.
 type Setup struct {
 	// Root is the plan that the sandbox was built from.
 	Root rootplan.Plan
@@ -107,7 +107,11 @@ const (
 	Configure Op = "configure"
 	// Resize sets the terminal of the command ID to Size.
 	Resize Op = "resize"
-	// Listen replaces Setup.Listen.
+	// Mapped lists the Files that processes have mapped.
+	Mapped Op = "mapped"
+	// Claim is Retain in a restored guest. Its Numbers are pairs: a command, and how much input that has had.
+	Claim Op = "claim"
+	// Listen replaces Setup.Listen. Its Numbers are the ports that the workload has taken.
 	Listen Op = "listen"
 	// Terminate asks every process to exit, and is done when they have.
 	Terminate Op = "terminate"
@@ -187,6 +191,16 @@ type Report struct {
 	Usage    Usage           `json:",omitzero"`
 	Listener Listener        `json:",omitzero"`
 	Data     []byte          `json:",omitempty"`
+	Numbers  []uint64        `json:",omitempty"`
+	Files    []File          `json:",omitempty"`
+}
+
+// File is a file as gVisor has last seen it. It is part of a stored format.
+type File struct {
+	Path string `json:"path"`
+	Size int64  `json:"size"`
+	// Modified is in Unix nanoseconds.
+	Modified int64 `json:"modified"`
 }
 
 // Usage is what a command has used, by gVisor's count.
@@ -197,7 +211,7 @@ type Usage struct {
 	Pids uint64
 	// OOMKills counts the processes that the guest killed to stay within Setup.MemoryBytes.
 	OOMKills uint64
-	// PidLimitHits is not 0 if the sandbox was seen at Setup.Pids while the command ran.
+	// PidLimitHits is not 0 if the sandbox was at Setup.Pids when the command failed.
 	PidLimitHits uint64
 }
 

@@ -1,6 +1,7 @@
 package rootplan
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -32,6 +33,11 @@ const (
 // SystemDirs returns the directories that a root shows read-only, where the host has them.
 func SystemDirs() []string {
 	return []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store"}
+}
+
+// IsSystemFile reports whether a clean path lies in SystemDirs or OptDir.
+func IsSystemFile(name string) bool {
+	return slices.ContainsFunc(append(SystemDirs(), OptDir), func(dir string) bool { return IsAtOrBeneath(name, dir) })
 }
 
 // Devices returns the host's device nodes that every root has.

@@ -24,6 +24,7 @@ const (
 	EndOrStop EndAction = iota
 	EndByTeardown
 	EndByPause
+	EndBySuspend
 )
 
 func (l Lifetime) check(problems *errdefs.Problems, field string) {

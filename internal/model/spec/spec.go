@@ -67,6 +67,8 @@ type Spec struct {
 	Keep         bool   `json:"Keep,omitempty"`
 	DiskBytes    uint64 `json:"DiskBytes,omitempty"`
 	FromSnapshot string `json:"FromSnapshot,omitempty"`
+	// FilesOnly leaves out the processes of that snapshot.
+	FilesOnly    bool   `json:"FilesOnly,omitempty"`
 	MaxDiskBytes uint64 `json:"MaxDiskBytes,omitempty"`
 	// Annotations are the client's own. They may hold its secrets.
 	Annotations map[string]string `json:"Annotations,omitempty"`
@@ -107,6 +109,8 @@ func (s *Spec) Normalize() (notices []string, err error) {
 	}
 	if s.FromSnapshot != "" {
 		CheckName(&problems, "spec.from_snapshot", s.FromSnapshot)
+	} else if s.FilesOnly {
+		problems.Addf("spec.files_only", "it applies only to a launch from a snapshot")
 	}
 	notices = s.Network.normalize(&problems, len(s.Secrets) > 0)
 	if len(s.Publish) > 0 {

@@ -48,7 +48,9 @@ type copier struct {
 
 // CopyTo copies the image, as it is at one instant, to a new file of at most room bytes. mount is
 // nil if the image is not in use. The copy is not synced. After a crash, call Thaw.
-func (l Lasting) CopyTo(ctx context.Context, path string, mount *os.File, room int64) (err error) {
+//
+// For an image in use, beforeFreeze runs once most is copied. It returns how much of the room it has taken.
+func (l Lasting) CopyTo(ctx context.Context, path string, mount *os.File, room int64, beforeFreeze func() (int64, error)) (err error) {
 	c := copier{room: int(room / chunkSize), seed: maphash.MakeSeed(), sums: map[int64]uint64{}}
 	c.size, _ = l.Sizes()
 	if c.from, err = os.Open(imagePath(string(l))); err != nil {
@@ -69,10 +71,10 @@ func (l Lasting) CopyTo(ctx context.Context, path string, mount *os.File, room i
 		_, err := c.pass(ctx, true)
 		return err
 	}
-	return withTop(mount, func(top int) error { return c.copyLive(ctx, top) })
+	return withTop(mount, func(top int) error { return c.copyLive(ctx, top, beforeFreeze) })
 }
 
-func (c *copier) copyLive(ctx context.Context, top int) (err error) {
+func (c *copier) copyLive(ctx context.Context, top int, beforeFreeze func() (int64, error)) (err error) {
 	for n, changed := 0, fewChunks; n < maxPasses && changed >= fewChunks; n++ {
 		// After the checkpoint the bitmaps are on the disk, and not only in the journal.
 		if err := errors.Join(unix.Syncfs(top), unix.IoctlSetPointerInt(top, checkpointRequest, 0)); err != nil {
@@ -82,6 +84,11 @@ func (c *copier) copyLive(ctx context.Context, top int) (err error) {
 			return err
 		}
 	}
+	taken, err := beforeFreeze()
+	if err != nil {
+		return err
+	}
+	c.room -= int(taken / chunkSize)
 	if err := errors.Join(fault.At("snapshot", "copy"), unix.Syncfs(top)); err != nil {
 		return err
 	}

@@ -42,14 +42,14 @@ func source(ctx context.Context, who caller.Identity, s *sandbox.Sandbox) (*kept
 }
 
 // Save stores a snapshot of one of who's sandboxes, running or stopped, under a name.
-func Save(ctx context.Context, m *sandbox.Manager, who caller.Identity, s *sandbox.Sandbox, name string, metadata spec.Metadata) (snapshot *kept.Snapshot, _ error) {
+func Save(ctx context.Context, m *sandbox.Manager, who caller.Identity, s *sandbox.Sandbox, name string, metadata spec.Metadata, filesOnly bool) (snapshot *kept.Snapshot, _ error) {
 	disk, r, err := source(ctx, who, s)
 	if err != nil {
 		return nil, err
 	}
 	defer s.MarkBusy()()
 	err = m.Work(ctx, func(ctx context.Context) (err error) {
-		snapshot, err = disk.Save(ctx, who, cmp.Or(r.Spec.Name, disk.ID), name, metadata)
+		snapshot, err = disk.Save(ctx, who, cmp.Or(r.Spec.Name, disk.ID), name, metadata, kept.Contents{FilesOnly: filesOnly, Running: s.MemorySaver()})
 		return err
 	})
 	return snapshot, err
@@ -83,7 +83,7 @@ func Fork(ctx context.Context, m *sandbox.Manager, who caller.Identity, parent *
 	given.Update.Lifetime = new(sp.Lifetime)
 	forks = make([]*sandbox.Sandbox, count)
 	err = m.Work(ctx, func(ctx context.Context) error {
-		snapshot, err := disk.Copy(ctx, who, disk.ID)
+		snapshot, err := disk.Copy(ctx, who, disk.ID, kept.Contents{FilesOnly: given.FilesOnly, Running: parent.MemorySaver()})
 		if err != nil {
 			return err
 		}

@@ -20,8 +20,10 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/atomicfile"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/disk/ext4"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 )
 
 // A Disk is one sandbox's directory: its changes unless those are in memory, the layers beneath them,
@@ -39,6 +41,8 @@ type Disk struct {
 	// shared is set with mount, unless the disk has a size.
 	shared  atomic.Pointer[disk.Shared]
 	removed bool
+	// suspended says that the run's processes are saved, and have changed no file since.
+	suspended bool
 
 	// recordMu orders the writes of the record, which is nil until the first.
 	recordMu sync.Mutex
@@ -78,7 +82,7 @@ func (s *Store) loadDisk(dir directory, live bool) error {
 		layers, _ := fs.Glob(os.DirFS(dir.path), "layer-*") // fails only for a bad pattern
 		d.base.Layers = len(layers)
 	}
-	err := s.add(d).hold(d.base.Digest)
+	err := errors.Join(s.add(d).hold(d.base.Digest), memory.Abandon(d.path))
 	if live {
 		err = errors.Join(err, d.remount())
 	}
@@ -290,7 +294,12 @@ func (d *Disk) remount() error {
 func (d *Disk) Close() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.close()
+	suspended := d.suspended
+	d.suspended = false
+	if err := d.close(); err != nil || !suspended {
+		return errors.Join(err, memory.Abandon(d.path))
+	}
+	return errors.Join(memory.Commit(d.path), atomicfile.SyncDir(d.path))
 }
 
 func (d *Disk) close() error {

@@ -18,6 +18,7 @@ import (
 	"github.com/cordon/cordon/internal/model/scope"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 	"github.com/cordon/cordon/internal/sandbox/state"
@@ -76,6 +77,10 @@ func (d *Disk) Keep(r Record) error {
 	// These belong to one run.
 	r.Status, r.Paused, r.Spec.Lifetime.EndsWithClient, r.Spec.Workspace.Journal = record.Status{}, false, false, ""
 	takeReserve(d.mount)
+	// Its files are about to differ from those that the saved processes knew.
+	if err := memory.Remove(d.path); err != nil {
+		return err
+	}
 	if _, has := d.Record(); has {
 		return d.Update(func(old *Record) { *old = clone(r) })
 	}
@@ -243,6 +248,8 @@ type Given struct {
 	// Remotes replace the secrets for git remotes that have the same names, or are added.
 	Remotes []spec.Route
 	Update  spec.Update
+	// FilesOnly leaves out the sandbox's processes.
+	FilesOnly bool
 }
 
 // SpecWith returns the spec of a start or a fork of the sandbox with an id. running are its secrets, if it still has them.

@@ -10,6 +10,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 )
 
 // In a registry, a snapshot is an image of one layer with these labels.
@@ -75,6 +76,7 @@ func (s *Snapshot) flatten(ctx context.Context, owner caller.Identity) (*Snapsho
 		return s.withTree(func(tree image.Tree) (err error) {
 			if flat.lease, err = host.Images.Import(ctx, host.Config(), owner, tree, host.PlaceHelper); err == nil {
 				flat.Base, flat.imageBytes = Base{Image: s.Base.Image, Digest: flat.lease.Digest}, flat.lease.Bytes
+				err = memory.Share(s.path, flat.path)
 			}
 			return err
 		})

@@ -20,6 +20,7 @@ import (
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/fault"
 	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
@@ -58,10 +59,11 @@ type snapshotKey struct {
 // Owner returns the caller that the snapshot belongs to.
 func (s *Snapshot) Owner() uint32 { return s.owner }
 
-// Bytes returns the room that the snapshot's layers take, or with none its image. Others may share some of it.
+// Bytes returns the room that the snapshot's memory and layers take, or with none its image. Others may share some of it.
 func (s *Snapshot) Bytes() (total uint64) {
+	total = uint64(memory.Bytes(s.path)) //nolint:gosec // It is not negative.
 	if s.Base.Layers == 0 {
-		return s.imageBytes
+		return total + s.imageBytes
 	}
 	for n := range s.Base.Layers {
 		if info, err := os.Lstat(s.layer(n)); err == nil {
@@ -207,7 +209,12 @@ func (s *Store) name(owner uint32, name string, change spec.MetadataChange, buil
 	}
 	snapshot.Name = name
 	if snapshot.Metadata, err = change.Apply(snapshot.Metadata, "metadata."); err == nil {
-		err = fault.Run("snapshot", []fault.Step{{Name: "write the record", Do: func() error { return snapshot.commit(snapshot.SnapshotRecord) }}})
+		err = fault.Run("snapshot", []fault.Step{{Name: "write the record", Do: func() error {
+			if err := memory.Sync(snapshot.path); err != nil {
+				return err
+			}
+			return snapshot.commit(snapshot.SnapshotRecord)
+		}}})
 	}
 	if err != nil {
 		snapshot.Discard()
@@ -231,16 +238,16 @@ func (s *Store) newSnapshot(owner uint32, source string, fill func(*Snapshot) er
 }
 
 // Save is Copy for a snapshot that is stored under a name.
-func (d *Disk) Save(ctx context.Context, owner caller.Identity, source, name string, metadata spec.Metadata) (*Snapshot, error) {
+func (d *Disk) Save(ctx context.Context, owner caller.Identity, source, name string, metadata spec.Metadata, contents Contents) (*Snapshot, error) {
 	var problems errdefs.Problems
 	if metadata.Check(&problems, ""); len(problems) > 0 {
 		return nil, problems
 	}
-	return d.store.name(d.owner, name, spec.MetadataChange{Metadata: metadata}, func() (*Snapshot, error) { return d.Copy(ctx, owner, source) })
+	return d.store.name(d.owner, name, spec.MetadataChange{Metadata: metadata}, func() (*Snapshot, error) { return d.Copy(ctx, owner, source, contents) })
 }
 
 // Copy returns a snapshot of the sandbox's files, which has no name and needs Discard. source names the sandbox.
-func (d *Disk) Copy(ctx context.Context, owner caller.Identity, source string) (*Snapshot, error) {
+func (d *Disk) Copy(ctx context.Context, owner caller.Identity, source string, contents Contents) (*Snapshot, error) {
 	slot, err := d.store.copies.Wait(ctx, quota.Request{UID: d.owner, Limit: 1})
 	if err != nil {
 		return nil, err
@@ -248,7 +255,7 @@ func (d *Disk) Copy(ctx context.Context, owner caller.Identity, source string) (
 	defer slot.Release()
 	snapshot, err := d.store.newSnapshot(d.owner, source, func(s *Snapshot) error {
 		return fault.Run("snapshot", []fault.Step{
-			{Name: "copy the disk", Do: func() error { return d.copyTo(ctx, s) }},
+			{Name: "copy the disk", Do: func() error { return d.copyTo(ctx, s, contents) }},
 			{Name: "make the copy a layer", Do: func() error { return s.seal(ctx) }},
 		})
 	})
@@ -260,7 +267,7 @@ func (d *Disk) Copy(ctx context.Context, owner caller.Identity, source string) (
 }
 
 // copyTo gives a snapshot the disk's base, and a copy of the disk as its top layer.
-func (d *Disk) copyTo(ctx context.Context, s *Snapshot) error {
+func (d *Disk) copyTo(ctx context.Context, s *Snapshot, contents Contents) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.removed {
@@ -285,7 +292,27 @@ func (d *Disk) copyTo(ctx context.Context, s *Snapshot) error {
 	defer os.Remove(mark)
 	s.Base = d.base
 	s.Base.Layers++
-	err = disk.Lasting(d.path).CopyTo(ctx, s.layer(d.base.Layers), d.mount, left)
+	atInstant := func() (taken int64, _ error) { return 0, nil }
+	switch {
+	case contents.FilesOnly:
+	case d.mount == nil:
+		if err := memory.Share(d.path, s.path); err != nil {
+			return err
+		}
+	case contents.Running != nil:
+		proceed := func() {}
+		// Nothing more of the copy depends on the parent.
+		defer func() { go proceed() }()
+		atInstant = func() (int64, error) {
+			goOn, err := s.saveMemory(ctx, d.ID, contents.Running)
+			if err != nil {
+				return 0, err
+			}
+			proceed, err = goOn, memory.Commit(s.path)
+			return memory.Bytes(s.path), err
+		}
+	}
+	err = disk.Lasting(d.path).CopyTo(ctx, s.layer(d.base.Layers), d.mount, left, atInstant)
 	if errors.Is(err, disk.ErrNoRoom) || errors.Is(err, unix.ENOSPC) {
 		return noRoom("", fmt.Sprint("a copy of the disk of sandbox ", d.ID), left)
 	}

@@ -6,6 +6,7 @@
 //	kept/v1/UID/ID/record.json   of a snapshot, or of a sandbox with a disk
 //	kept/v1/UID/ID/disk.img      a sandbox's changes
 //	kept/v1/UID/ID/layer-N.img   disks that never change again, from the lowest on
+//	kept/v1/UID/ID/memory/       the processes of a snapshot or a stopped sandbox: see package memory
 //
 // A snapshot's top layer is a copy of a disk. Whatever is made from a snapshot has hard links to
 // its layers, so a layer lasts for as long as anything needs it.
@@ -32,6 +33,7 @@ import (
 	"github.com/cordon/cordon/internal/process/atomicfile"
 	"github.com/cordon/cordon/internal/sandbox/disk"
 	"github.com/cordon/cordon/internal/sandbox/image"
+	"github.com/cordon/cordon/internal/sandbox/memory"
 	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/internal/sandbox/state"
 )
@@ -59,6 +61,8 @@ type Host struct {
 
 // Store has every caller's disks and snapshots.
 type Store struct {
+	// Memory has what the checkpoints share.
+	Memory   *memory.Store
 	host     Host
 	stateDir string
 	// dirs has the owner of each directory, by its path.
@@ -127,7 +131,7 @@ func Thaw(stateDir string) (err error) {
 
 // Open takes over what earlier supervisors have left, and removes what was half made. Call Tidy after it.
 func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
-	s := &Store{host: host, stateDir: stateDir, disks: map[string]*Disk{}, snapshots: map[snapshotKey]*Snapshot{}}
+	s := &Store{Memory: memory.Open(filepath.Dir(root(stateDir))), host: host, stateDir: stateDir, disks: map[string]*Disk{}, snapshots: map[snapshotKey]*Snapshot{}}
 	host.Pool.Outside = append(host.Pool.Outside, s.held)
 	for _, path := range listDirs(stateDir) {
 		owner, _ := strconv.ParseUint(filepath.Base(filepath.Dir(path)), 10, 32) // The state directory has been checked.
@@ -153,7 +157,7 @@ func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
 	return s
 }
 
-// held returns the bytes that an owner's disks and layers take on the host.
+// held returns the bytes that an owner's disks, layers and checkpoints take on the host.
 func (s *Store) held(owner uint32) (total int64) {
 	seen := map[uint64]bool{}
 	for path, uid := range s.dirs.Range {
@@ -164,6 +168,11 @@ func (s *Store) held(owner uint32) (total int64) {
 		_, held := disk.Lasting(dir.path).Sizes()
 		total += held
 		var stat unix.Stat_t
+		for _, name := range memory.Files(dir.path) {
+			if unix.Lstat(name, &stat) == nil && !seen[stat.Ino] {
+				seen[stat.Ino], total = true, total+stat.Blocks*512
+			}
+		}
 		for n := 0; unix.Lstat(dir.layer(n), &stat) == nil; n++ {
 			if !seen[stat.Ino] {
 				seen[stat.Ino], total = true, total+stat.Blocks*512

@@ -25,6 +25,7 @@ type Network interface {
 	Cookie() uint64
 	Keep() error
 	Certify() error
+	Remembered() egress.Remembered
 	Serve()
 	Close() error
 

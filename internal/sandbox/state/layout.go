@@ -79,8 +79,8 @@ func layout() []entry {
 				named(uid, dir, named(`[0-9a-f]{64}`, dir, image...), named(`layers`, dir, layer)))),
 		named(`volumes`, dir, named(`lost\+found`, dir), named(`v1`, dir,
 			named(uid, dir, named(`[A-Za-z0-9][A-Za-z0-9._-]*`, dir, named(`volume\.json|disk\.img`, file), named(`files(\.new)?`, dir))))),
-		named(`kept`, dir, named(`lost\+found`, dir), named(`v1`, dir,
-			named(uid, dir, named(id+`|snapshot-[A-Z2-7]{26}`, dir, work, named(`layer-[0-9]+\.img|copying`, file))))),
+		named(`kept`, dir, named(`lost\+found`, dir), named(`memory\.key`, file), named(`programs`, dir, named(`[0-9a-f]{64}`, file)), named(`v1`, dir,
+			named(uid, dir, named(id+`|snapshot-[A-Z2-7]{26}`, dir, work, named(`layer-[0-9]+\.img|copying`, file), named(`memory(\.new)?`, dir))))),
 		named(`schedules`, dir, named(`aside`, dir),
 			named(uid, dir, named(`.*`, dir, named(`schedule\.json|run-[0-9]+\.json`, file), leftover(`pending`)))),
 	}

@@ -35,6 +35,7 @@ export type {
   FileEvent,
   FileOptions,
   ListOptions,
+  MemoryOptions,
   Path,
   PolicyChange,
   ReadOptions,

@@ -122,11 +122,16 @@ export interface EventOptions extends CallOptions {
   after?: Event | undefined;
 }
 
-export interface StartOptions extends CallOptions {
+export interface StartOptions extends MemoryOptions {
   /** The sources of secrets and routes, by name. Default: one from a file or from secretFromEnv is read again. */
   secrets?: Record<string, Secret> | undefined;
   /** As in LaunchOptions. Default: as at the launch, or else with network.gitPush. */
   gitCredentials?: boolean | undefined;
+}
+
+export interface MemoryOptions extends CallOptions {
+  /** Leave out the processes of a gVisor sandbox. Default: they are saved, and go on. */
+  filesOnly?: boolean | undefined;
 }
 
 const COMMAND_OPTIONS = ["env", "cwd", "timeoutMs", "user", "mergeStderr", "terminal", "signal"] as const;
@@ -371,15 +376,16 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** Ends a kept sandbox's run, and leaves its files. Its processes get SIGTERM, and 10 s. It may be repeated. */
-  async stop(options?: CallOptions): Promise<Response<"stopSandbox">> {
-    const stopped = await this.#api.call("stopSandbox", { sandbox: this.id }, options);
+  async stop(options?: MemoryOptions): Promise<Response<"stopSandbox">> {
+    const request = { sandbox: this.id, filesOnly: options?.filesOnly ?? false };
+    const stopped = await this.#api.call("stopSandbox", request, options);
     this.#ended(required(stopped.sandbox));
     return stopped;
   }
 
   /** Starts a stopped sandbox again, and returns its record. It does nothing to one that is running. */
   async start(options: StartOptions = {}): Promise<SandboxRecord> {
-    const request = await this.#withSecrets(options);
+    const request = { ...(await this.#withSecrets(options)), filesOnly: options.filesOnly ?? false };
     const record = required((await this.#api.call("startSandbox", request, options)).sandbox);
     this.#note(record.notices);
     return record;
@@ -392,13 +398,15 @@ export class Sandbox implements AsyncDisposable {
   async fork(count = 1, options: StartOptions = {}): Promise<Sandbox[]> {
     // To the API, no count means one.
     if (!(count >= 1)) throw invalid("count", `want a number that is at least 1, not ${count}`);
-    const { sandboxes } = await this.#api.call("fork", { ...(await this.#withSecrets(options)), count }, options);
+    const request = { ...(await this.#withSecrets(options)), count, filesOnly: options.filesOnly ?? false };
+    const { sandboxes } = await this.#api.call("fork", request, options);
     return sandboxes.map(({ id, notices }) => new Sandbox(this.#link, id, notices, this.#gitCredentials));
   }
 
   /** Stores the sandbox's own files, as they are at one instant. It needs keep or diskBytes. */
-  async saveSnapshot(name: string, options?: CallOptions): Promise<Snapshot> {
-    return required((await this.#api.call("saveSnapshot", { sandbox: this.id, name }, options)).snapshot);
+  async saveSnapshot(name: string, options?: MemoryOptions): Promise<Snapshot> {
+    const request = { sandbox: this.id, name, filesOnly: options?.filesOnly ?? false };
+    return required((await this.#api.call("saveSnapshot", request, options)).snapshot);
   }
 
   /**
@@ -417,8 +425,10 @@ export class Sandbox implements AsyncDisposable {
     try {
       // By id, since a kept sandbox may take the name meanwhile.
       const { id, spec } = await this.get();
-      const method = required(spec).keep ? "stopSandbox" : "teardown";
-      this.#ended(required((await this.#api.call(method, { sandbox: id })).sandbox));
+      const { sandbox } = required(spec).keep
+        ? await this.#api.call("stopSandbox", { sandbox: id, filesOnly: true })
+        : await this.#api.call("teardown", { sandbox: id });
+      this.#ended(required(sandbox));
     } catch (error) {
       // It has been torn down, perhaps so long ago that its record has gone too.
       const { reason } = error as CordonError;
@@ -428,7 +438,7 @@ export class Sandbox implements AsyncDisposable {
 
   /** Returns a request with the sandbox's id, and the secrets that the supervisor does not have. */
   async #withSecrets(options: StartOptions) {
-    checkOptions(options, "secrets", "gitCredentials", "signal");
+    checkOptions(options, "secrets", "gitCredentials", "filesOnly", "signal");
     const { secrets: given = {}, gitCredentials = this.#gitCredentials, signal } = options;
     const record = await this.get(options);
     // One that is ending will have stopped by the time that it is started.

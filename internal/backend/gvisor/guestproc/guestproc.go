@@ -134,7 +134,8 @@ func (g *Guest) Configure(config Config) error {
 // Ready waits until commands can run.
 func (g *Guest) Ready(ctx context.Context) error {
 	defer g.configured.Close()
-	return g.awaitDone(ctx, g.configured)
+	_, err := g.awaitDone(ctx, g.configured)
+	return err
 }
 
 // Keep hands the bridge to the keeper, so that it outlives the supervisor. Kill undoes that.
@@ -273,19 +274,19 @@ type refusal string
 
 func (r refusal) Error() string { return string(r) }
 
-func (g *Guest) awaitDone(ctx context.Context, reports *ipc.Conn) error {
+func (g *Guest) awaitDone(ctx context.Context, reports *ipc.Conn) (guestmsg.Report, error) {
 	r, err := g.receive(ctx, reports)
 	if err == nil && r.Text != "" {
-		return refusal(printable(r.Text))
+		err = refusal(printable(r.Text))
 	}
-	return err
+	return r, err
 }
 
 // call makes a call that is over when it is done.
-func (g *Guest) call(ctx context.Context, req guestmsg.Request, streams ...*os.File) error {
-	reports, err := g.ask(req, streams...)
+func (g *Guest) call(ctx context.Context, req guestmsg.Request) (guestmsg.Report, error) {
+	reports, err := g.ask(req)
 	if err != nil {
-		return err
+		return guestmsg.Report{}, err
 	}
 	defer reports.Close()
 	return g.awaitDone(ctx, reports)

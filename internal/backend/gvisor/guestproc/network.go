@@ -22,8 +22,12 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// tellTimeout bounds the wait of a refused connection for its explanation.
-const tellTimeout = time.Second
+const (
+	// tellTimeout bounds the wait of a refused connection for its explanation.
+	tellTimeout = time.Second
+	// relayPatience bounds the wait of a change of rules for the guest, which cannot be allowed to hold one up.
+	relayPatience = 5 * time.Second
+)
 
 // printable returns a guest's text in a form that is safe to show.
 func printable(text string) string { return events.Escape(initmsg.Shorten(text)) }
@@ -38,16 +42,22 @@ func Listeners(sp *spec.Spec) []guestmsg.Listener {
 	return listeners
 }
 
-// RelayPorts leads these ports of the sandbox's localhost to the gateway, in place of those of an earlier call.
-func (g *Guest) RelayPorts(ctx context.Context, ports []uint16) error {
+// RelayPorts implements backend.PortRelay.
+func (g *Guest) RelayPorts(ctx context.Context, ports []uint16) (taken []uint16, _ error) {
 	req := guestmsg.Request{Op: guestmsg.Listen, Listen: slices.Clone(g.config.Setup.Listen)}
 	for _, port := range ports {
 		req.Listen = append(req.Listen, guestmsg.Listener{Host: 1, Port: port}, guestmsg.Listener{IPv6: true, Port: port})
 	}
 	if g.paused.Load() {
-		return g.post(req)
+		return nil, g.post(req)
 	}
-	return g.call(ctx, req)
+	ctx, cancel := context.WithTimeout(ctx, relayPatience)
+	defer cancel()
+	r, err := g.call(ctx, req)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil, nil // It does this on waking.
+	}
+	return slices.DeleteFunc(slices.Clone(ports), func(port uint16) bool { return !slices.Contains(r.Numbers, uint64(port)) }), err
 }
 
 // post makes a call, and does not wait for its answer.
@@ -65,7 +75,7 @@ func (g *Guest) Tell(r initmsg.Refusal, done *os.File) {
 		defer done.Close()
 		ctx, cancel := context.WithTimeout(context.Background(), tellTimeout)
 		defer cancel()
-		_ = g.call(ctx, guestmsg.Request{Op: guestmsg.Tell, Refusal: r}) // The refusal is among the events too.
+		_, _ = g.call(ctx, guestmsg.Request{Op: guestmsg.Tell, Refusal: r}) // The refusal is among the events too.
 	}()
 }
 
@@ -80,7 +90,7 @@ func (g *Guest) Dial(ctx context.Context, port uint16) (backend.Conn, error) {
 	if _ = theirs.Close(); err != nil {
 		return nil, err
 	}
-	err = g.awaitDone(ctx, reports)
+	_, err = g.awaitDone(ctx, reports)
 	if _, refused := errors.AsType[refusal](err); refused {
 		err = errdefs.New(errdefs.PortUnreachable, "port", "nothing accepts connections on port %d of the sandbox's loopback: %w", port, err)
 	}

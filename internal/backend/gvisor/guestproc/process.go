@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"os"
+	"path"
 	"slices"
 	"sync"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
@@ -80,6 +82,11 @@ func (p *process) Start(program initmsg.Program, stdio [3]*os.File) error {
 	return p.connect(guestmsg.Request{Op: guestmsg.Start, Program: program}, stdio)
 }
 
+// Resume implements backend.Resumer.
+func (p *process) Resume(stdio [3]*os.File, offsets [2]uint64) error {
+	return p.connect(guestmsg.Request{Op: guestmsg.Resume, Offsets: offsets}, stdio)
+}
+
 // connect sends a Start or a Resume.
 func (p *process) connect(req guestmsg.Request, stdio [3]*os.File) (err error) {
 	if stdio[2] == stdio[1] {
@@ -107,7 +114,7 @@ func (p *process) Resize(size unix.Winsize) {
 	if started {
 		ctx, cancel := context.WithTimeout(context.Background(), resizePatience)
 		defer cancel()
-		_ = p.guest.call(ctx, guestmsg.Request{Op: guestmsg.Resize, ID: p.id, Size: size}) // A guest that is frozen does it later.
+		_, _ = p.guest.call(ctx, guestmsg.Request{Op: guestmsg.Resize, ID: p.id, Size: size}) // A guest that is frozen does it later.
 	}
 }
 
@@ -192,5 +199,24 @@ func (p *process) Usage() (u backend.ProcessUsage, _ error) {
 
 // Terminate implements backend.Running.
 func (g *Guest) Terminate(ctx context.Context) error {
-	return g.call(ctx, guestmsg.Request{Op: guestmsg.Terminate})
+	_, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Terminate})
+	return err
+}
+
+// Claim implements backend.Checkpointer.
+func (g *Guest) Claim(ctx context.Context, ids []uint64) (map[uint64]uint64, error) {
+	r, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Claim, IDs: ids})
+	input := map[uint64]uint64{}
+	for pair := range slices.Chunk(r.Numbers, 2) {
+		if len(pair) == 2 && slices.Contains(ids, pair[0]) {
+			input[pair[0]] = pair[1]
+		}
+	}
+	return input, err
+}
+
+// MappedFiles returns the files of the host's system that the guest says its processes have mapped.
+func (g *Guest) MappedFiles(ctx context.Context) ([]guestmsg.File, error) {
+	r, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Mapped})
+	return slices.DeleteFunc(r.Files, func(f guestmsg.File) bool { return f.Path != path.Clean(f.Path) || !rootplan.IsSystemFile(f.Path) }), err
 }

@@ -16,18 +16,21 @@ import (
 
 // StopCommand returns `supctl stop`.
 func StopCommand(sess *session.Session) *cobra.Command {
-	return sess.ForEach(&cobra.Command{
-		Use:   "stop ID...",
+	cmd := &cobra.Command{
+		Use:   "stop ID... [flags]",
 		Short: "Stop kept sandboxes, and leave their files",
 		Long: `Stop sends SIGTERM to the processes of a sandbox that was launched with --keep, and
-kills those that are left after 10 s. Its files, name, rules and counters stay.`,
+kills those that are left after 10 s. Its files, name, rules and counters stay.
+Under gVisor its processes are saved instead, and go on at the next start.`,
 		Example: "  supctl stop dev",
-	}, func(sandbox *client.Sandbox, ctx context.Context) error {
+	}
+	filesOnly := cmd.Flags().Bool("files-only", false, "end the processes of a gVisor sandbox too")
+	return sess.ForEach(cmd, func(sandbox *client.Sandbox, ctx context.Context) error {
 		before, err := sandbox.Get(ctx)
 		if err != nil {
 			return err
 		}
-		stopped, err := sandbox.Stop(ctx)
+		stopped, err := sandbox.StopWith(ctx, &cordonv1.StopSandboxRequest{FilesOnly: *filesOnly})
 		notices := stopped.GetSandbox().GetNotices()
 		sess.SayAll(notices[min(len(notices), len(before.GetNotices())):])
 		return err
@@ -39,11 +42,12 @@ func StartCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "start ID... [flags]",
 		Short: "Start stopped sandboxes again",
-		Long: `Start brings a kept sandbox back with its files, and with no process. Its secrets are
-read again: from their files, or from the variables here that they first came from.`,
+		Long: `Start brings a kept sandbox back with its files, and with the processes that gVisor has saved.
+Its secrets are read again: from their files, or from the variables here that they first came from.`,
 		Example: "  supctl start dev\n  GH_TOKEN=$(gh auth token) supctl start dev\n  supctl start dev --disk 40GiB",
 	}
 	variables, size := secretFlag(cmd), uint64(0)
+	filesOnly := cmd.Flags().Bool("files-only", false, "discard the saved processes")
 	cmd.Flags().Var(cmdline.Func(func(value string) (err error) {
 		size, err = specfile.ParseSize(value)
 		return err
@@ -57,7 +61,7 @@ read again: from their files, or from the variables here that they first came fr
 		} else if before.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING {
 			return nil
 		}
-		req := &cordonv1.StartSandboxRequest{DiskBytes: size}
+		req := &cordonv1.StartSandboxRequest{DiskBytes: size, FilesOnly: *filesOnly}
 		if req.Secrets, req.Remotes, err = sess.SecretsAgain(ctx, before, variables); err != nil {
 			return err
 		}
@@ -73,11 +77,12 @@ func ForkCommand(sess *session.Session) *cobra.Command {
 		Use:   "fork ID [flags]",
 		Short: "Launch copies of a sandbox and print their ids",
 		Long: `Each fork begins with the files and the rules that the sandbox has at one instant, and
-with no process. It gets a host workspace copy-on-write. The sandbox needs --keep or --disk.`,
+under gVisor with its processes. It gets a host workspace copy-on-write. The sandbox needs --keep or --disk.`,
 		Example: "  supctl fork dev\n  for id in $(supctl fork dev -n 10); do supctl exec $id -- ./try.sh; done",
 		Args:    cmdline.Operands("ID"),
 	}
 	req, variables := &cordonv1.ForkRequest{}, secretFlag(cmd)
+	cmd.Flags().BoolVar(&req.FilesOnly, "files-only", false, "leave out the processes of a gVisor sandbox")
 	cmd.Flags().Uint32VarP(&req.Count, "count", "n", 1, "make `N` forks")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if req.GetCount() == 0 {

@@ -5,6 +5,7 @@ package snapshot
 import (
 	"errors"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -46,9 +47,9 @@ func listCommand(sess *session.Session, use string) *cobra.Command {
 			return output.WriteJSON(sess.Stdout, &cordonv1.ListSnapshotsResponse{Snapshots: snapshots})
 		}
 		var t output.Table
-		t.Row("NAME", "SIZE", "AGE", "SOURCE", "IMAGE", "OWNER", "LABELS")
+		t.Row("NAME", "SIZE", "MEMORY", "AGE", "SOURCE", "IMAGE", "OWNER", "LABELS")
 		for _, s := range snapshots {
-			t.Row(s.GetName(), strings.ReplaceAll(humanize.IBytes(s.GetSizeBytes()), " ", ""), output.Age(s.GetCreateTime()), s.GetSource(), s.GetImage(), s.GetOwnerUid(), output.LabelList(s.GetLabels()))
+			t.Row(s.GetName(), strings.ReplaceAll(humanize.IBytes(s.GetSizeBytes()), " ", ""), map[bool]string{true: "yes", false: "no"}[s.GetHasMemory()], output.Age(s.GetCreateTime()), s.GetSource(), s.GetImage(), s.GetOwnerUid(), output.LabelList(s.GetLabels()))
 		}
 		return t.Print(sess.Stdout)
 	}
@@ -94,7 +95,7 @@ func pushCommand(sess *session.Session) *cobra.Command {
 	return &cobra.Command{
 		Use:     "push NAME REFERENCE",
 		Short:   "Write a snapshot to a registry, and print its reference by digest",
-		Long:    "Push uses the login that Docker has saved for the registry.",
+		Long:    "Push uses the login that Docker has saved for the registry. It leaves out saved processes.",
 		Example: "  supctl snapshot push ready registry.example/team/ready:v1",
 		Args:    cmdline.Operands("NAME", "REFERENCE"),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -106,6 +107,10 @@ func pushCommand(sess *session.Session) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			snapshots, _ := sess.Client.Snapshots(cmd.Context(), nil) // They serve only the notice.
+			if slices.ContainsFunc(snapshots, func(s *cordonv1.Snapshot) bool { return s.GetName() == args[0] && s.GetHasMemory() }) {
+				sess.Sayf("only the files were pushed: the snapshot's processes can go on only on this machine")
+			}
 			return sess.Println(pushed)
 		},
 	}
@@ -115,16 +120,17 @@ func saveCommand(sess *session.Session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "save ID NAME [flags]",
 		Short:   "Store a sandbox's files under a name",
-		Long:    "The sandbox needs --keep or --disk. It may be running, paused or stopped.",
+		Long:    "The sandbox needs --keep or --disk. It may be running, paused or stopped.\nUnder gVisor the snapshot has its processes too.",
 		Example: "  supctl snapshot save dev ready",
 		Args:    cmdline.Operands("ID", "NAME"),
 	}
 	metadata := specflag.AddMetadata(cmd, false)
+	filesOnly := cmd.Flags().Bool("files-only", false, "leave out the processes of a gVisor sandbox")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		sandbox := sess.Client.Sandbox(args[0])
 		record, err := sandbox.Get(cmd.Context())
 		if err == nil {
-			_, err = sandbox.SaveSnapshotWith(cmd.Context(), &cordonv1.SaveSnapshotRequest{Name: args[1], Labels: metadata.GetLabels(), Annotations: metadata.GetAnnotations()})
+			_, err = sandbox.SaveSnapshotWith(cmd.Context(), &cordonv1.SaveSnapshotRequest{Name: args[1], Labels: metadata.GetLabels(), Annotations: metadata.GetAnnotations(), FilesOnly: *filesOnly})
 		}
 		if places := session.OutsideDisk(record.GetSpec()); err == nil && places != "" {
 			sess.Sayf("the snapshot leaves out what is not on the sandbox's disk: %s", places)

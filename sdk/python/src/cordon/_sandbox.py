@@ -423,24 +423,28 @@ class Sandbox:
             record: sandbox_pb2.Sandbox = self._api.stub.Get(supervisor_pb2.GetRequest(sandbox=self.id)).sandbox
         return record
 
-    def stop(self) -> supervisor_pb2.StopSandboxResponse:
+    def stop(self, *, files_only: bool = False) -> supervisor_pb2.StopSandboxResponse:
         """Ends the run of a sandbox that was launched with keep, and leaves its files. It may be repeated.
 
-        Its processes get SIGTERM, and are killed after 10 s.
+        Its processes get SIGTERM, and are killed after 10 s. Under gVisor they are saved instead, and go on at the
+        next start, unless files_only is set.
         """
-        request = supervisor_pb2.StopSandboxRequest(sandbox=self.id)
+        request = supervisor_pb2.StopSandboxRequest(sandbox=self.id, files_only=files_only)
         with self._api.errors():
             response: supervisor_pb2.StopSandboxResponse = self._api.stub.StopSandbox(request)
         self._ended(response.sandbox)
         return response
 
-    def start(self, *, secrets: Secrets | None = None, git_credentials: bool | None = None) -> sandbox_pb2.Sandbox:
+    def start(
+        self, *, secrets: Secrets | None = None, git_credentials: bool | None = None, files_only: bool = False
+    ) -> sandbox_pb2.Sandbox:
         """Starts a stopped sandbox again, and returns its record. It does nothing to one that is running.
 
         No secret is stored. One from a file or from secret_from_env is read again, and any other must be in secrets.
         git_credentials is as in Client.launch; by default it is as at the launch, or else true with network.git_push.
+        files_only discards the processes that were saved.
         """
-        request = supervisor_pb2.StartSandboxRequest()
+        request = supervisor_pb2.StartSandboxRequest(files_only=files_only)
         self._fill(request, secrets, git_credentials)
         with self._api.errors():
             record: sandbox_pb2.Sandbox = self._api.stub.StartSandbox(request).sandbox
@@ -448,26 +452,36 @@ class Sandbox:
         return record
 
     def fork(
-        self, count: int = 1, *, secrets: Secrets | None = None, git_credentials: bool | None = None
+        self,
+        count: int = 1,
+        *,
+        secrets: Secrets | None = None,
+        git_credentials: bool | None = None,
+        files_only: bool = False,
     ) -> Sequence["Sandbox"]:
         """Launches copies with the files and the rules that the sandbox has at one instant: all of them, or none.
 
         The sandbox needs keep or disk_bytes, and the forks of a kept one are kept. They get a running sandbox's
-        secrets; for a stopped one, the arguments are as in start.
+        secrets; for a stopped one, the arguments are as in start. Under gVisor they get its processes, unless
+        files_only is set.
         """
         # To the API, no count means one.
         if count < 1:
             raise ValueError(f"want a count of at least 1, not {count}")
-        request = supervisor_pb2.ForkRequest(count=count)
+        request = supervisor_pb2.ForkRequest(count=count, files_only=files_only)
         self._fill(request, secrets, git_credentials)
         with self._api.errors():
             records = self._api.stub.Fork(request).sandboxes
         return tuple(Sandbox(self._api, record.id, record.notices, self._git_credentials) for record in records)
 
-    def save_snapshot(self, name: str) -> Snapshot:
-        """Stores the sandbox's own files, as they are at one instant. It needs keep or disk_bytes."""
+    def save_snapshot(self, name: str, *, files_only: bool = False) -> Snapshot:
+        """Stores the sandbox's own files, as they are at one instant. It needs keep or disk_bytes.
+
+        Under gVisor the snapshot has its processes too, unless files_only is set.
+        """
+        request = SaveSnapshotRequest(sandbox=self.id, name=name, files_only=files_only)
         with self._api.errors():
-            snapshot: Snapshot = self._api.stub.SaveSnapshot(SaveSnapshotRequest(sandbox=self.id, name=name)).snapshot
+            snapshot: Snapshot = self._api.stub.SaveSnapshot(request).snapshot
         return snapshot
 
     def teardown(self) -> supervisor_pb2.TeardownResponse:
@@ -491,7 +505,7 @@ class Sandbox:
             record = self.get()
             # By id, since a kept sandbox may take the name meanwhile.
             same = Sandbox(self._api, record.id)
-            self._note((same.stop() if record.spec.keep else same.teardown()).sandbox.notices)
+            self._note((same.stop(files_only=True) if record.spec.keep else same.teardown()).sandbox.notices)
         except CordonError as error:
             # It has been torn down, perhaps so long ago that its record has gone too.
             if error.reason not in ("SANDBOX_NOT_RUNNING", "SANDBOX_NOT_FOUND"):

@@ -1,0 +1,245 @@
+package gvisor
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/detached"
+	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/guestmsg"
+	"github.com/cordon/cordon/internal/model/policy"
+	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/runscmsg"
+	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/ipc"
+)
+
+const (
+	// programsEntry, in guestBucket, has the runsc and the guest that a sandbox with a disk was started with.
+	programsEntry = "programs"
+	// imageDir is where a checkpoint to go on from lies in the enclosure. No workload sees it.
+	imageDir = runscmsg.BinDir + "/image"
+
+	checkpointTimeout = 30 * time.Minute
+)
+
+// checkpoints is an instance's part in saving memory, and in going on from it.
+type checkpoints struct {
+	// runsc and guest are nil unless the sandbox has a disk.
+	runsc, guest *os.File
+	// restores says that the launch goes on from a checkpoint.
+	restores bool
+	// wasFrozen says that the sandbox was paused before the latest Checkpoint.
+	wasFrozen bool
+}
+
+// needs is backend.Checkpoint.Needs, a stored format.
+type needs struct {
+	// Runsc is the digest of the runsc that wrote the checkpoint, and Guest is guestmsg.Version.
+	Runsc string `json:"runsc"`
+	Guest int    `json:"guest"`
+	// Shape lists what gVisor cannot change in a kernel that it restores.
+	Shape []string `json:"shape"`
+	// Mapped are the host's files that processes run. Their pages are not in the checkpoint.
+	Mapped []guestmsg.File `json:"mapped,omitempty"`
+}
+
+// shapeOf describes a sandbox's user, network and mounts in words that complete "it has".
+func shapeOf(sp *spec.Spec, user backend.Account, mounts []rootplan.Mount) []string {
+	shape := []string{fmt.Sprintf("the user %d with the groups %v", user.UID, user.GIDs())}
+	if *sp.Network.Mode != policy.None {
+		shape = append(shape, "a network")
+	}
+	for n, m := range mounts {
+		switch {
+		case m.Field == spec.IsolationField:
+		case m.Kind == rootplan.Staged:
+			shape = append(shape, fmt.Sprintf("the directory %q as mount %d", m.Target, n))
+		case m.Kind != rootplan.Grant && m.Kind != rootplan.Tmpfs && m.Kind != rootplan.Protect:
+		case m.Writable:
+			shape = append(shape, fmt.Sprintf("a writable mount at %q", m.Target))
+		default:
+			shape = append(shape, fmt.Sprintf("a read-only mount at %q", m.Target))
+		}
+	}
+	return shape
+}
+
+// Checkpoint implements backend.Checkpointer.
+func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Checkpoint, err error) {
+	ctx, cancel := context.WithTimeout(ctx, checkpointTimeout)
+	defer cancel()
+	root := i.outer.RootPlan()
+	n := needs{Guest: guestmsg.Version, Shape: shapeOf(i.sandbox.Spec, root.Account, root.Mounts)}
+	if n.Runsc, err = i.backend.Digests.of(i.checkpoints.runsc); err == nil {
+		c.Digest, err = i.backend.Digests.of(i.checkpoints.guest)
+	}
+	// Without a pause, gVisor would let the processes change files before the disk is copied.
+	if _, i.checkpoints.wasFrozen = i.loadPause(); err == nil && !i.checkpoints.wasFrozen {
+		err = i.Freeze(ctx)
+	}
+	if err != nil {
+		return c, err
+	}
+	paused, _ := i.loadPause()
+	n.Mapped = paused.Mapped
+	if err = i.runsc(ctx, dir, "checkpoint", "image-path=/proc/self/fd/0", "leave-running", "compression=none", "exclude-committed-zero-pages"); err != nil {
+		err = errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
+	} else if c.Needs, err = json.Marshal(n); err == nil {
+		c.Program, err = reopen(i.checkpoints.guest)
+	}
+	if err != nil {
+		return c, errors.Join(err, i.Proceed(ctx))
+	}
+	return c, nil
+}
+
+// Proceed implements backend.Checkpointer.
+func (i *instance) Proceed(ctx context.Context) error {
+	if i.checkpoints.wasFrozen {
+		return nil
+	}
+	return i.Thaw(ctx)
+}
+
+// prepareCheckpoints keeps what a later checkpoint needs, and checks that the plan's memory, if it has any, can go on
+// here. self is the supervisor's program. It returns the guest's, which stays its owner's.
+func (i *instance) prepareCheckpoints(plan *backend.Plan, self *os.File) (guest *os.File, err error) {
+	c := &i.checkpoints
+	if guest, c.restores = self, plan.Memory != nil; c.restores {
+		if err := i.checkNeeds(plan); err != nil {
+			return nil, errdefs.New(errdefs.MemoryUnusable, "", "%w", err)
+		}
+		// The same file is shared with every other sandbox, and needs no executable state directory.
+		if digest, err := i.backend.Digests.of(self); err != nil || digest != plan.Memory.Digest {
+			guest = plan.Memory.Program
+		}
+	}
+	if !i.sandbox.Spec.HasDisk() {
+		return guest, nil
+	}
+	if c.runsc, err = reopen(i.launch.runsc); err == nil {
+		c.guest, err = reopen(guest)
+	}
+	if err == nil {
+		err = i.sandbox.Bucket.Sub(guestBucket).Put(programsEntry, nil, c.runsc, c.guest)
+	}
+	return guest, err
+}
+
+// imageMount returns the mount of a plan's memory, if it has any. The file stays the plan's.
+func imageMount(plan *backend.Plan) []backend.Mount {
+	if plan.Memory == nil {
+		return nil
+	}
+	return []backend.Mount{{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: imageDir, Field: spec.IsolationField}, File: plan.Memory.Dir}}
+}
+
+// adoptCheckpoints takes over what prepareCheckpoints has kept.
+func (i *instance) adoptCheckpoints() {
+	if files, _ := i.sandbox.Bucket.Sub(guestBucket).Get(programsEntry, nil); len(files) == 2 {
+		i.checkpoints.runsc, i.checkpoints.guest = files[0], files[1]
+	}
+}
+
+func (c *checkpoints) close() { ipc.CloseAll([]*os.File{c.runsc, c.guest}) }
+
+// checkNeeds says why a plan's memory cannot go on, or returns nil.
+func (i *instance) checkNeeds(plan *backend.Plan) error {
+	var n needs
+	runsc, err := i.backend.Digests.of(i.launch.runsc)
+	switch err := errors.Join(err, json.Unmarshal(plan.Memory.Needs, &n)); {
+	case err != nil:
+		return err
+	case runsc != n.Runsc:
+		return errors.New("runsc has changed since it was saved, and gVisor restores only what the same version wrote")
+	case n.Guest != guestmsg.Version:
+		return fmt.Errorf("its guest speaks version %d, which this release does not know", n.Guest)
+	}
+	var mounts []rootplan.Mount
+	for _, m := range plan.Mounts {
+		mounts = append(mounts, m.Mount)
+	}
+	shape := shapeOf(i.sandbox.Spec, plan.Account, mounts)
+	if at := slices.IndexFunc(n.Shape, func(part string) bool { return !slices.Contains(shape, part) }); at >= 0 {
+		return fmt.Errorf("its sandbox had %s, and this one has not", n.Shape[at])
+	}
+	if at := slices.IndexFunc(shape, func(part string) bool { return !slices.Contains(n.Shape, part) }); at >= 0 {
+		return fmt.Errorf("this sandbox has %s, and its own had not", shape[at])
+	}
+	for _, file := range n.Mapped {
+		// A path that a mount covers is not the host's.
+		if slices.ContainsFunc(mounts, func(m rootplan.Mount) bool { return rootplan.IsAtOrBeneath(file.Path, m.Target) }) {
+			continue
+		}
+		if info, err := os.Lstat(file.Path); err != nil || info.Size() != file.Size || info.ModTime().UnixNano() != file.Modified {
+			return fmt.Errorf("its processes run the host's %q, which has changed since", file.Path)
+		}
+	}
+	return nil
+}
+
+// boot starts gVisor's kernel, afresh or from the plan's memory.
+func (i *instance) boot(ctx context.Context) error {
+	if !i.checkpoints.restores {
+		return i.runsc(ctx, i.launch.stream, runscmsg.Run)
+	}
+	err := i.runsc(ctx, i.launch.stream, runscmsg.Restore, "image-path="+imageDir)
+	if err != nil && ctx.Err() == nil {
+		return errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
+	}
+	return err
+}
+
+// executableTree returns a mount of a program that may lie where nothing is to be run, such as in the state directory.
+func executableTree(program *os.File) (*os.File, error) {
+	tree, err := detached.Tree(program, false)
+	if err != nil {
+		return nil, err
+	}
+	// If the kernel refuses, running the program says so.
+	_ = unix.MountSetattr(int(tree.Fd()), "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_NOEXEC})
+	return tree, nil
+}
+
+// reopen opens for reading the file that another descriptor refers to.
+func reopen(file *os.File) (*os.File, error) { return os.Open(fmt.Sprint("/proc/self/fd/", file.Fd())) }
+
+// Digests remembers the digests of programs, which take long to read. The zero value is ready.
+type Digests struct{ known sync.Map }
+
+func (d *Digests) of(program *os.File) (string, error) {
+	var stat syscall.Stat_t
+	if err := syscall.Fstat(int(program.Fd()), &stat); err != nil {
+		return "", os.NewSyscallError("fstat", err)
+	}
+	key := fmt.Sprint(stat.Dev, stat.Ino, stat.Size, stat.Ctim)
+	if digest, ok := d.known.Load(key); ok {
+		return fmt.Sprint(digest), nil
+	}
+	file, err := reopen(program)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	sum := sha256.New()
+	if _, err := io.Copy(sum, file); err != nil {
+		return "", err
+	}
+	digest := hex.EncodeToString(sum.Sum(nil))
+	d.known.Store(key, digest)
+	return digest, nil
+}

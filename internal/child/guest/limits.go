@@ -1,0 +1,81 @@
+package guest
+
+import (
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// The host sees gVisor's memory as a whole, and at the limit can only kill all of it. So the guest kills
+// the largest process shortly before that. It has to poll, since gVisor has no notice of its own.
+const (
+	// kernelBytes, and a share of the limit, are left for gVisor's own heap and the host's page tables.
+	kernelBytes, kernelShare = 28 << 20, 16
+	// fastestGrowth, in bytes a second, sets how soon the next look is due.
+	fastestGrowth           = 2 << 30
+	soonestLook, latestLook = 2 * time.Millisecond, time.Second
+)
+
+// watchMemory runs for the guest's life, and sleeps while there is no other process.
+func (g *guest) watchMemory() {
+	for {
+		g.spawner.awaitChildren()
+		var info unix.Sysinfo_t
+		limit := g.memoryBytes.Load()
+		if unix.Sysinfo(&info) != nil || limit == 0 {
+			time.Sleep(latestLook)
+			continue
+		}
+		allowed, used := max(limit-min(limit, kernelBytes+limit/kernelShare), limit/2), (info.Totalram-info.Freeram)*uint64(info.Unit)
+		if used > allowed {
+			g.killLargest(used)
+		}
+		time.Sleep(min(max(time.Duration(float64(allowed-min(allowed, used))/fastestGrowth*float64(time.Second)), soonestLook), latestLook))
+	}
+}
+
+// killLargest kills the process that has the most memory, and waits until that is free.
+func (g *guest) killLargest(used uint64) {
+	var victim int
+	var largest, total uint64
+	for _, pid := range processes() {
+		if fields := strings.Fields(procFile(pid, "statm")); len(fields) > 1 {
+			pages, _ := strconv.ParseUint(fields[1], 10, 64)
+			if total += pages; pages > largest {
+				victim, largest = pid, pages
+			}
+		}
+	}
+	// Files in memory have taken it. No kill would free those, and the command that removes them must be able to run.
+	if total*uint64(os.Getpagesize()) < used/4 { //nolint:gosec // It is positive.
+		time.Sleep(latestLook / 10)
+		return
+	}
+	for _, j := range g.allJobs() {
+		if slices.Contains(j.group.processes(), victim) {
+			j.mu.Lock()
+			j.oomKills++
+			j.mu.Unlock()
+		}
+	}
+	_ = unix.Kill(victim, unix.SIGKILL) // It may be gone.
+	// gVisor frees pages in the background.
+	for waited := time.Duration(0); waited < latestLook; waited += 5 * soonestLook {
+		time.Sleep(5 * soonestLook)
+		var info unix.Sysinfo_t
+		if unix.Sysinfo(&info) != nil || (info.Totalram-info.Freeram)*uint64(info.Unit)+largest*uint64(os.Getpagesize())/2 < used { //nolint:gosec // Likewise.
+			return
+		}
+	}
+}
+
+// isAtPidLimit reports whether the commands have used up their pids, or had until a few processes ended. gVisor counts no refusals.
+func (gs *groups) isAtPidLimit() bool {
+	const justEnded = 2
+	limit := gs.pids.number(workGroup + "/pids.max")
+	return limit > 0 && gs.pids.number(workGroup+"/pids.current")+justEnded >= limit
+}
