@@ -145,13 +145,13 @@ func TestNoByteIsLostOrDoubledWheneverTheKillComes(t *testing.T) {
 		})
 	}
 	// A raw terminal has no end of input, so this one is sent none and is killed.
-	raw := box.Command(ctx, "sh", "-c", "stty raw -echo; exec cat -u")
+	raw := box.Command(ctx, "sh", "-c", "stty raw -echo; touch /tmp/raw; exec cat -u")
 	raw.Terminal = &cordonv1.TerminalSize{}
 	keys, typing := io.Pipe()
 	defer typing.Close()
 	raw.Stdin, raw.Stdout = keys, checks["terminal"]
 	harness.Check(t, raw.Start())
-	testenv.Eventually(t, "the terminal to be raw", func() bool { return s.Running("cat -u") == 1 })
+	testenv.Eventually(t, "the terminal to be raw", func() bool { return box.Command(ctx, "test", "-e", "/tmp/raw").Run() == nil })
 	copying.Go(func() { _, _ = io.Copy(typing, checks["terminal"]) })
 
 	for range 8 {

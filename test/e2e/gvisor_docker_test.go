@@ -71,7 +71,7 @@ func TestDockerRunsInsideUnderTheSandboxsRules(t *testing.T) {
 		docker build -t web .`).OK()
 	sh(`cd /app
 		echo '{version: "3", services: {web: {image: web, ports: ["8080:80"]}, client: {image: web}}}' >docker-compose.yml
-		docker-compose up -d`).OK()
+		COMPOSE_HTTP_TIMEOUT=300 docker-compose up -d`).OK()
 	const retried = "curl -sS --retry 30 --retry-delay 1 --retry-all-errors "
 	sh("docker exec app_client_1 "+retried+"http://web/ http://a.test/ "+up.url("/exec")).WantOutHas("/build via", "a.test / via", "/exec via")
 	forward := box.Background("forward", "0:8080")

@@ -143,6 +143,21 @@ func TestUnderGVisorWhatReachesTheHostPassesApply(t *testing.T) {
 	}
 }
 
+func TestUnderGVisorNoOtherUserOfAnImageOwnsAChangeToTheWorkspace(t *testing.T) {
+	s := startWithRunsc(t)
+	dir := s.TempDir()
+	box := s.Launch(gVisor, "--image", imageDirectory(t, s.User, imageBase(t)...), "--root", "--workspace", dir)
+	box.Sh("chmod 777 .; touch new /own; chown service new /own; su service -c 'touch foreign'; stat -c '%n %U' * /own").WantOut("new root\n/own service\n")
+}
+
+func TestUnderGVisorFileCallsFillADirectoryThatCommandsOnlyRead(t *testing.T) {
+	s := startWithRunsc(t)
+	dir := s.TempDir(harness.File{Name: "note", Content: "uploaded"}, harness.File{Name: "spec.yaml", Content: "layout: {uploads: {target: /uploads}}"})
+	box := s.Launch(gVisor, "-f", dir+"/spec.yaml", "--tmpfs", "/scratch:1MiB")
+	s.Supctl("cp", dir+"/note", box.ID+":/uploads/note").OK()
+	box.Sh("cp /uploads/note /scratch; cat /scratch/note; ! rm /uploads/note && ! ls /run/cordon/shelves && ! head -c 2M /dev/zero >/scratch/large").WantOut("uploaded")
+}
+
 func TestUnderGVisorASandboxKeepsItsProcessesAndNetworkThroughARestart(t *testing.T) {
 	harness.Runsc(t)
 	s := harness.Start(t, harness.Survivable())
