@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import call_api, failure
 
-from cordon import Client, EventType, SandboxState, secret_from_env
+from cordon import Client, EventType, MetadataChange, NetworkMode, SandboxState, secret_from_env
 
 API_TOKEN = os.environ["API_TOKEN"]
 KEPT = {"keep": True, "disk_bytes": "16MiB", "labels": {"test": "kept"}}
@@ -111,3 +111,29 @@ def test_a_snapshot_is_saved_listed_pushed_removed_and_pulled(client: Client) ->
     with client.launch({"from_snapshot": "back"}) as sandbox:
         assert sandbox.read_file("f") == b"saved"
     client.remove_snapshot("back")
+
+
+def test_labels_annotations_lifetimes_and_whole_policies_change(client: Client) -> None:
+    sandbox = client.launch({**KEPT, "annotations": {"a": "1", "b": "2"}, "network": {"mode": "public"}})
+    lifetime = {"end_time": "2100-01-01T01:00:00+01:00", "end_action": "pause"}
+    spec = sandbox.update(annotations={"a": "3"}, remove_annotations=["b"], lifetime=lifetime).spec
+    assert (dict(spec.annotations), spec.lifetime.end_time.seconds) == ({"a": "3"}, 4102444800)
+    assert sandbox.update_policy(replace=True, mode="allowlist").policy.mode == NetworkMode.NETWORK_MODE_ALLOWLIST
+
+    sandbox.pause()
+    sandbox.update(lifetime={"end_time": "0s"})
+    assert failure(sandbox.resume).reason == "SANDBOX_NOT_RUNNING"
+    (fork,) = sandbox.fork(lifetime={"end_time": "1h"}, metadata=MetadataChange(annotations={"a": "4"}))
+    assert dict(fork.get().spec.annotations) == {"a": "4"}
+    sandbox.stop()
+    assert sandbox.start(lifetime={}).state == SandboxState.SANDBOX_STATE_RUNNING
+
+    labels = {"team": "a"}
+    sandbox.save_snapshot("noted", annotations={"a": "5"})
+    assert not client.snapshots(labels)
+    client.update_snapshot("noted", MetadataChange(labels=labels))
+    assert dict(client.snapshots(labels)[0].annotations) == {"a": "5"}
+    client.create_volume("noted", "8MiB", labels=labels)
+    assert client.volumes(labels)[0].size_bytes == 8 << 20
+    client.remove_snapshot("noted")
+    client.remove_volume("noted")

@@ -6,12 +6,23 @@ import type { ChangeSet } from "./gen/cordon/v1/changes_pb.js";
 import { type Sandbox as SandboxRecord, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
 import type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 import type { Volume } from "./gen/cordon/v1/volume_pb.js";
-import { type Link, Sandbox } from "./sandbox.js";
+import { type Link, type MetadataChange, Sandbox } from "./sandbox.js";
 import { refuseEnvSources } from "./secrets.js";
 import { Supctl } from "./supctl.js";
 
 /** What a sandbox is asked to be. The empty spec has no network and an empty, private workspace. */
 export type Spec = Init<typeof SpecSchema>;
+
+export interface FilterOptions extends CallOptions {
+  /** Only those with all of these. */
+  labels?: Record<string, string> | undefined;
+}
+
+export interface VolumeOptions extends CallOptions {
+  /** Such as "4GiB". Default: it grows between uses. */
+  sizeBytes?: bigint | number | string | undefined;
+  labels?: Record<string, string> | undefined;
+}
 
 /** What a launch takes from the user's own setup. Each of these runs supctl. */
 export interface LaunchOptions extends CallOptions {
@@ -85,9 +96,17 @@ export class Client implements Disposable {
     return (await this.api.call("listChangeSets", {}, options)).changeSets;
   }
 
-  /** Lists the caller's volumes, by name. A spec's `volumes` makes them. */
-  async volumes(options?: CallOptions): Promise<Volume[]> {
-    return (await this.api.call("listVolumes", {}, options)).volumes;
+  /** Makes an empty volume. A spec's `volumes` makes those that do not exist. */
+  async createVolume(name: string, options: VolumeOptions = {}): Promise<Volume> {
+    checkOptions(options, "sizeBytes", "labels", "signal");
+    const request = { name, sizeBytes: options.sizeBytes, labels: options.labels };
+    return required((await this.api.call("createVolume", request, options)).volume);
+  }
+
+  /** Lists the caller's volumes, by name. */
+  async volumes(options: FilterOptions = {}): Promise<Volume[]> {
+    checkOptions(options, "labels", "signal");
+    return (await this.api.call("listVolumes", { labels: options.labels }, options)).volumes;
   }
 
   /** Enlarges a volume that no sandbox uses, to a size such as "4GiB". */
@@ -101,8 +120,14 @@ export class Client implements Disposable {
   }
 
   /** Lists the caller's snapshots, by name. A spec's `fromSnapshot` starts from one. */
-  async snapshots(options?: CallOptions): Promise<Snapshot[]> {
-    return (await this.api.call("listSnapshots", {}, options)).snapshots;
+  async snapshots(options: FilterOptions = {}): Promise<Snapshot[]> {
+    checkOptions(options, "labels", "signal");
+    return (await this.api.call("listSnapshots", { labels: options.labels }, options)).snapshots;
+  }
+
+  /** Changes a snapshot's labels and annotations. */
+  async updateSnapshot(name: string, metadata: MetadataChange, options?: CallOptions): Promise<Snapshot> {
+    return required((await this.api.call("updateSnapshot", { name, metadata }, options)).snapshot);
   }
 
   /** Deletes a snapshot. What was made from it is unharmed. */

@@ -10,13 +10,21 @@ import {
   type MessageShape,
   ScalarType,
 } from "@bufbuild/protobuf";
-import { type Duration, DurationSchema } from "@bufbuild/protobuf/wkt";
+import {
+  type Duration,
+  DurationSchema,
+  durationMs,
+  type Timestamp,
+  TimestampSchema,
+  timestampFromMs,
+} from "@bufbuild/protobuf/wkt";
 import { CordonError, invalid } from "./errors.js";
 import { parseDuration, parseSize } from "./units.js";
 
 /**
- * A message as a program may write it. Every field is optional; an enum may be its name ("private"), a size "512MiB"
- * and a duration "10m"; and a member of a oneof may stand by itself, as in `{ file: "/path" }`.
+ * A message as a program may write it. Every field is optional; an enum may be its name ("private"), a size "512MiB",
+ * a duration "10m", and a time a Date or a duration from now; and a member of a oneof may stand by itself, as in
+ * `{ file: "/path" }`.
  */
 export type Init<Schema extends DescMessage> =
   MessageInitShape<Schema> | Fields<MessageShape<Schema>, MessageJsonType<Schema>>;
@@ -33,15 +41,17 @@ type Value<M, J> = [M] extends [bigint]
   ? bigint | number | string
   : [M] extends [Duration]
     ? MessageInitShape<typeof DurationSchema> | string
-    : [M, J] extends [(infer Item)[], (infer JsonItem)[]]
-      ? readonly Value<Item, JsonItem>[]
-      : [M] extends [Message]
-        ? Fields<M, J>
-        : [M, J] extends [number, string]
-          ? M | J | ShortName<J, Prefix<J>>
-          : [M] extends [Record<string, Message>]
-            ? Record<string, Fields<M[keyof M], J[keyof J]>>
-            : M;
+    : [M] extends [Timestamp]
+      ? MessageInitShape<typeof TimestampSchema> | Date | string
+      : [M, J] extends [(infer Item)[], (infer JsonItem)[]]
+        ? readonly Value<Item, JsonItem>[]
+        : [M] extends [Message]
+          ? Fields<M, J>
+          : [M, J] extends [number, string]
+            ? M | J | ShortName<J, Prefix<J>>
+            : [M] extends [Record<string, Message>]
+              ? Record<string, Fields<M[keyof M], J[keyof J]>>
+              : M;
 
 type Prefix<Name> = Name extends `${infer P}UNSPECIFIED` ? P : never;
 type ShortName<Name, P extends string> = Name extends `${P}${infer S}` ? Exclude<Lowercase<S>, "unspecified"> : never;
@@ -96,6 +106,9 @@ function buildValue(field: DescField, value: unknown, path: string): unknown {
     if (message?.typeName === DurationSchema.typeName && (typeof value === "string" || typeof value === "number")) {
       return create(DurationSchema, parseDuration(`${value}`));
     }
+    if (message?.typeName === TimestampSchema.typeName && (typeof value === "string" || value instanceof Date)) {
+      return parseTime(value);
+    }
     if (typeof value === "string" && field.enum) return parseEnum(field.enum, value);
     if (typeof value === "string" && scalar === ScalarType.UINT64 && field.name.includes("bytes")) {
       return parseSize(value);
@@ -116,6 +129,14 @@ function buildValue(field: DescField, value: unknown, path: string): unknown {
     throw invalid(path, `want a whole number that is not negative, not ${value}`);
   }
   return value;
+}
+
+/** Reads a Date, a time in RFC 3339, or a duration from now. */
+function parseTime(time: Date | string): Timestamp {
+  const isDate = time instanceof Date || /^\d{4}-.*(Z|[+-]\d\d:\d\d)$/.test(time);
+  const ms = isDate ? new Date(time).getTime() : Date.now() + durationMs(create(DurationSchema, parseDuration(time)));
+  if (Number.isNaN(ms)) throw new RangeError(`want a valid time, not ${time}`);
+  return timestampFromMs(Math.ceil(ms));
 }
 
 /** Reads an enum's value by its short name, such as "allowlist", or by its full one, in any case. */

@@ -1,5 +1,13 @@
 /** Runs commands in Cordon sandboxes. The rest of the API's messages are in "cordon-sdk/v1/<proto file>". */
-export { Client, type ClientOptions, type LaunchOptions, type RegistryOptions, type Spec } from "./client.js";
+export {
+  Client,
+  type ClientOptions,
+  type FilterOptions,
+  type LaunchOptions,
+  type RegistryOptions,
+  type Spec,
+  type VolumeOptions,
+} from "./client.js";
 export type {
   Argv,
   AttachOptions,
@@ -22,7 +30,13 @@ export { type Event, EventReason, EventType } from "./gen/cordon/v1/event_pb.js"
 export { FileEventType, FileType } from "./gen/cordon/v1/files_pb.js";
 export { type Isolation, IsolationReason, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 export { type Counters, type Denial, NetworkMode } from "./gen/cordon/v1/network_pb.js";
-export { FilesystemMode, GitMode, type Sandbox as SandboxRecord, SandboxState } from "./gen/cordon/v1/sandbox_pb.js";
+export {
+  EndAction,
+  FilesystemMode,
+  GitMode,
+  type Sandbox as SandboxRecord,
+  SandboxState,
+} from "./gen/cordon/v1/sandbox_pb.js";
 export type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 export type { Volume } from "./gen/cordon/v1/volume_pb.js";
 export type { Data } from "./input.js";
@@ -34,12 +48,16 @@ export type {
   FileEntry,
   FileEvent,
   FileOptions,
+  ForkOptions,
   ListOptions,
   MemoryOptions,
+  Metadata,
+  MetadataChange,
   Path,
   PolicyChange,
   ReadOptions,
   Sandbox,
+  SandboxChange,
   StartOptions,
   WriteOptions,
 } from "./sandbox.js";

@@ -13,7 +13,7 @@ import {
 import { type CallOptions, type Connection, only, type Request, type Response, required } from "./connection.js";
 import { DetachedCommand } from "./detached.js";
 import { CordonError, invalid } from "./errors.js";
-import { build, checkOptions } from "./fields.js";
+import { build, checkOptions, type Init } from "./fields.js";
 import { Forward, type ForwardOptions } from "./forward.js";
 import type { Change } from "./gen/cordon/v1/changes_pb.js";
 import type { CommandInfo } from "./gen/cordon/v1/command_pb.js";
@@ -21,7 +21,12 @@ import type { Event } from "./gen/cordon/v1/event_pb.js";
 import type { FileEventType, FileInfo } from "./gen/cordon/v1/files_pb.js";
 import { type Isolation, IsolationReason, IsolationSchema, IsolationStatus } from "./gen/cordon/v1/isolation_pb.js";
 import type { Counters } from "./gen/cordon/v1/network_pb.js";
-import { type Sandbox as SandboxRecord, SandboxState, SpecSchema } from "./gen/cordon/v1/sandbox_pb.js";
+import {
+  type LifetimeSchema,
+  type Sandbox as SandboxRecord,
+  SandboxState,
+  SpecSchema,
+} from "./gen/cordon/v1/sandbox_pb.js";
 import type { Snapshot } from "./gen/cordon/v1/snapshot_pb.js";
 import { UpdatePolicyRequestSchema, UpdatePolicyResponseSchema } from "./gen/cordon/v1/supervisor_pb.js";
 import { chunks, type Data } from "./input.js";
@@ -79,7 +84,28 @@ export interface FileEvent {
   entry: FileEntry | undefined;
 }
 
+/** Labels and annotations to set. */
+export interface Metadata {
+  labels?: Record<string, string> | undefined;
+  annotations?: Record<string, string> | undefined;
+}
+
+/** Keys that it does not name stay as they are. */
+export interface MetadataChange extends Metadata {
+  removeLabels?: string[] | undefined;
+  removeAnnotations?: string[] | undefined;
+}
+
+export interface SandboxChange extends MetadataChange {
+  /** Replaces the whole lifetime, but for endsWithClient. Default: it stays as it is. */
+  lifetime?: Init<typeof LifetimeSchema> | undefined;
+}
+
 export interface PolicyChange {
+  /** Make allow, deny, allowPrivate and secrets the whole policy. Logins, git remotes and the operator's stay. */
+  replace?: boolean;
+  /** With replace. Default: the mode stays. */
+  mode?: "allowlist" | "public";
   allow?: string[];
   /** Allow rules to remove. */
   revoke?: string[];
@@ -127,6 +153,13 @@ export interface StartOptions extends MemoryOptions {
   secrets?: Record<string, Secret> | undefined;
   /** As in LaunchOptions. Default: as at the launch, or else with network.gitPush. */
   gitCredentials?: boolean | undefined;
+  /** A lifetime in place of the sandbox's. */
+  lifetime?: SandboxChange["lifetime"];
+}
+
+export interface ForkOptions extends StartOptions {
+  /** How the forks' labels and annotations differ from the sandbox's. */
+  metadata?: MetadataChange | undefined;
 }
 
 export interface MemoryOptions extends CallOptions {
@@ -375,6 +408,22 @@ export class Sandbox implements AsyncDisposable {
     return required((await this.#api.call("get", { sandbox: this.id }, options)).sandbox);
   }
 
+  /** Changes the labels, annotations and lifetime in one step, and returns the record. */
+  async update({ lifetime, ...metadata }: SandboxChange, options?: CallOptions): Promise<SandboxRecord> {
+    const request = { sandbox: this.id, metadata, lifetime } as Request<"updateSandbox">;
+    return required((await this.#api.call("updateSandbox", request, options)).sandbox);
+  }
+
+  /** Freezes the sandbox's commands, and refuses new ones until resume. */
+  async pause(options?: CallOptions): Promise<void> {
+    await this.#api.call("pause", { sandbox: this.id }, options);
+  }
+
+  /** Undoes pause. If the end time has passed, give the sandbox another lifetime first. */
+  async resume(options?: CallOptions): Promise<void> {
+    await this.#api.call("resume", { sandbox: this.id }, options);
+  }
+
   /** Ends a kept sandbox's run, and leaves its files. Its processes get SIGTERM, and 10 s. It may be repeated. */
   async stop(options?: MemoryOptions): Promise<Response<"stopSandbox">> {
     const request = { sandbox: this.id, filesOnly: options?.filesOnly ?? false };
@@ -385,7 +434,12 @@ export class Sandbox implements AsyncDisposable {
 
   /** Starts a stopped sandbox again, and returns its record. It does nothing to one that is running. */
   async start(options: StartOptions = {}): Promise<SandboxRecord> {
-    const request = { ...(await this.#withSecrets(options)), filesOnly: options.filesOnly ?? false };
+    const { lifetime, ...others } = options;
+    const request = {
+      ...(await this.#withSecrets(others)),
+      lifetime,
+      filesOnly: options.filesOnly,
+    } as Request<"startSandbox">;
     const record = required((await this.#api.call("startSandbox", request, options)).sandbox);
     this.#note(record.notices);
     return record;
@@ -395,17 +449,21 @@ export class Sandbox implements AsyncDisposable {
    * Launches copies with the files and the rules that the sandbox has at one instant: all of them, or none. It needs
    * keep or diskBytes, and the forks of a kept one are kept. They get its secrets, or if it is stopped, start's.
    */
-  async fork(count = 1, options: StartOptions = {}): Promise<Sandbox[]> {
+  async fork(count = 1, options: ForkOptions = {}): Promise<Sandbox[]> {
     // To the API, no count means one.
     if (!(count >= 1)) throw invalid("count", `want a number that is at least 1, not ${count}`);
-    const request = { ...(await this.#withSecrets(options)), count, filesOnly: options.filesOnly ?? false };
+    const { lifetime, metadata, ...others } = options;
+    const { filesOnly } = options;
+    const request = { ...(await this.#withSecrets(others)), count, lifetime, metadata, filesOnly } as Request<"fork">;
     const { sandboxes } = await this.#api.call("fork", request, options);
     return sandboxes.map(({ id, notices }) => new Sandbox(this.#link, id, notices, this.#gitCredentials));
   }
 
   /** Stores the sandbox's own files, as they are at one instant. It needs keep or diskBytes. */
-  async saveSnapshot(name: string, options?: MemoryOptions): Promise<Snapshot> {
-    const request = { sandbox: this.id, name, filesOnly: options?.filesOnly ?? false };
+  async saveSnapshot(name: string, options: MemoryOptions & Metadata = {}): Promise<Snapshot> {
+    checkOptions(options, "labels", "annotations", "filesOnly", "signal");
+    const { labels, annotations, filesOnly } = options;
+    const request = { sandbox: this.id, name, labels, annotations, filesOnly };
     return required((await this.#api.call("saveSnapshot", request, options)).snapshot);
   }
 

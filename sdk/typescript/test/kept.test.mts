@@ -4,7 +4,7 @@ import { execFileSync } from "node:child_process";
 import { mkdtempSync } from "node:fs";
 import { resolve } from "node:path";
 import { after, afterEach, test } from "node:test";
-import { Client, EventType, type Sandbox, SandboxState, secretFromEnv } from "cordon-sdk";
+import { Client, EventType, NetworkMode, type Sandbox, SandboxState, secretFromEnv } from "cordon-sdk";
 import { all, callApi } from "./support.mjs";
 
 const { API_TOKEN = "", GIT_HOST = "", GIT_URL = "", REGISTRY = "" } = process.env;
@@ -113,4 +113,31 @@ test("a snapshot is saved, listed, pushed, removed and pulled", async () => {
   await using copy = await client.launch({ fromSnapshot: "back" });
   assert.equal(await read(copy), "saved");
   await client.removeSnapshot("back");
+});
+
+test("labels, annotations, lifetimes and whole policies change", async () => {
+  const sandbox = await client.launch({ ...kept, annotations: { a: "1", b: "2" }, network: { mode: "public" } });
+  const lifetime = { endTime: new Date("2100-01-01T00:00:00Z"), endAction: "pause" } as const;
+  const { spec } = await sandbox.update({ annotations: { a: "3" }, removeAnnotations: ["b"], lifetime });
+  assert.deepEqual([spec?.annotations, spec?.lifetime?.endTime?.seconds], [{ a: "3" }, 4102444800n]);
+  const { policy } = await sandbox.updatePolicy({ replace: true, mode: "allowlist" });
+  assert.equal(policy?.mode, NetworkMode.ALLOWLIST);
+
+  await sandbox.pause();
+  await sandbox.update({ lifetime: { endTime: "0s" } });
+  await assert.rejects(sandbox.resume(), { reason: "SANDBOX_NOT_RUNNING" });
+  const [fork] = await sandbox.fork(1, { lifetime: { endTime: "1h" }, metadata: { annotations: { a: "4" } } });
+  assert.deepEqual((await fork?.get())?.spec?.annotations, { a: "4" });
+  await sandbox.stop();
+  assert.equal((await sandbox.start({ lifetime: {} })).state, SandboxState.RUNNING);
+
+  const labels = { team: "a" };
+  await sandbox.saveSnapshot("noted", { annotations: { a: "5" } });
+  assert.deepEqual(await client.snapshots({ labels }), []);
+  await client.updateSnapshot("noted", { labels });
+  assert.deepEqual((await client.snapshots({ labels }))[0]?.annotations, { a: "5" });
+  await client.createVolume("noted", { sizeBytes: "8MiB", labels });
+  assert.equal((await client.volumes({ labels }))[0]?.sizeBytes, 8n << 20n);
+  await client.removeSnapshot("noted");
+  await client.removeVolume("noted");
 });

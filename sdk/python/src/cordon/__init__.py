@@ -17,10 +17,12 @@ from cordon.v1.isolation_pb2 import Isolation, IsolationReason, IsolationStatus
 from cordon.v1.network_pb2 import Counters, Denial, Network, NetworkMode
 from cordon.v1.route_pb2 import HostSecret, Route, Secret
 from cordon.v1.sandbox_pb2 import (
+    EndAction,
     FilesystemMode,
     GitMode,
     Lifetime,
     Limits,
+    MetadataChange,
     Mount,
     SandboxState,
     Spec,
@@ -43,6 +45,7 @@ __all__ = [
     "Counters",
     "Denial",
     "DetachedCommand",
+    "EndAction",
     "Event",
     "EventReason",
     "EventType",
@@ -60,6 +63,7 @@ __all__ = [
     "IsolationStatus",
     "Lifetime",
     "Limits",
+    "MetadataChange",
     "Mount",
     "Network",
     "NetworkMode",

@@ -12,7 +12,13 @@ from cordon._units import parse_size
 from cordon.v1 import image_pb2, sandbox_pb2, snapshot_pb2
 from cordon.v1.changes_pb2 import ChangeSet, ListChangeSetsRequest
 from cordon.v1.supervisor_pb2 import LaunchRequest, ListRequest
-from cordon.v1.volume_pb2 import ListVolumesRequest, RemoveVolumeRequest, ResizeVolumeRequest, Volume
+from cordon.v1.volume_pb2 import (
+    CreateVolumeRequest,
+    ListVolumesRequest,
+    RemoveVolumeRequest,
+    ResizeVolumeRequest,
+    Volume,
+)
 
 
 class Client:
@@ -76,10 +82,18 @@ class Client:
         with self._api.errors():
             return tuple(self.stub.ListChangeSets(ListChangeSetsRequest()).change_sets)
 
-    def volumes(self) -> Sequence[Volume]:
-        """Lists the caller's volumes, by name. A spec's volumes makes them."""
+    def create_volume(self, name: str, size_bytes: int | str = 0, *, labels: Mapping[str, str] | None = None) -> Volume:
+        """Makes an empty volume, which with no size grows between uses. A spec's volumes makes those that it lacks."""
+        size = parse_size(size_bytes) if isinstance(size_bytes, str) else size_bytes
+        request = CreateVolumeRequest(name=name, size_bytes=size, labels=labels)
         with self._api.errors():
-            return tuple(self.stub.ListVolumes(ListVolumesRequest()).volumes)
+            volume: Volume = self.stub.CreateVolume(request).volume
+        return volume
+
+    def volumes(self, labels: Mapping[str, str] | None = None) -> Sequence[Volume]:
+        """Lists the caller's volumes that have all of labels, by name."""
+        with self._api.errors():
+            return tuple(self.stub.ListVolumes(ListVolumesRequest(labels=labels)).volumes)
 
     def resize_volume(self, name: str, size_bytes: int | str) -> Volume:
         """Enlarges a volume that no sandbox uses, to a size such as "4GiB"."""
@@ -93,10 +107,17 @@ class Client:
         with self._api.errors():
             self.stub.RemoveVolume(RemoveVolumeRequest(name=name))
 
-    def snapshots(self) -> Sequence[snapshot_pb2.Snapshot]:
-        """Lists the caller's snapshots, by name. A spec's from_snapshot starts from one."""
+    def snapshots(self, labels: Mapping[str, str] | None = None) -> Sequence[snapshot_pb2.Snapshot]:
+        """Lists the caller's snapshots that have all of labels, by name. A spec's from_snapshot starts from one."""
         with self._api.errors():
-            return tuple(self.stub.ListSnapshots(snapshot_pb2.ListSnapshotsRequest()).snapshots)
+            return tuple(self.stub.ListSnapshots(snapshot_pb2.ListSnapshotsRequest(labels=labels)).snapshots)
+
+    def update_snapshot(self, name: str, metadata: sandbox_pb2.MetadataChange) -> snapshot_pb2.Snapshot:
+        """Changes a snapshot's labels and annotations."""
+        request = snapshot_pb2.UpdateSnapshotRequest(name=name, metadata=metadata)
+        with self._api.errors():
+            snapshot: snapshot_pb2.Snapshot = self.stub.UpdateSnapshot(request).snapshot
+        return snapshot
 
     def remove_snapshot(self, name: str) -> None:
         """Deletes a snapshot. What was made from it is unharmed."""

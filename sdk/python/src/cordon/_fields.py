@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 
-from cordon._units import parse_duration, parse_size
-from cordon.v1.sandbox_pb2 import Spec
+from cordon._units import parse_duration, parse_size, parse_time
+from cordon.v1.sandbox_pb2 import MetadataChange, Spec
 
 _DURATION = "google.protobuf.Duration"
+_TIMESTAMP = "google.protobuf.Timestamp"
 
 
 def read_fields(message: Descriptor, fields: Mapping[str, object], path: str) -> dict[str, Any]:
@@ -61,6 +62,8 @@ def _read_value(field: FieldDescriptor, value: object, path: str) -> object:
     try:
         if field.message_type and field.message_type.full_name == _DURATION:
             return parse_duration(value) if isinstance(value, str | int | float | timedelta) else value
+        if field.message_type and field.message_type.full_name == _TIMESTAMP:
+            return parse_time(value) if isinstance(value, str | datetime | timedelta) else value
         if field.enum_type and isinstance(value, str):
             return _parse_enum(field.enum_type, value)
         if field.type == field.TYPE_UINT64 and "bytes" in field.name and isinstance(value, str):
@@ -92,8 +95,8 @@ def _extend_constructor(message: Descriptor) -> None:
 
 
 def extend_constructors() -> None:
-    """Extends Spec and each message in it, so that Workspace(git="private") works as the same dict does."""
-    pending: list[Any] = [Spec.DESCRIPTOR]
+    """Extends MetadataChange, Spec and their parts, so that Workspace(git="private") works as the same dict does."""
+    pending: list[Any] = [Spec.DESCRIPTOR, MetadataChange.DESCRIPTOR]
     done: set[str] = set()
     while pending:
         message = pending.pop()

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Self, cast
+from typing import Any, Literal, Self, cast
 
 from google.protobuf.descriptor import Descriptor
 
@@ -35,6 +35,9 @@ Terminal = bool | tuple[int, int]
 
 Secrets = Mapping[str, str | Secret]
 """The tokens of secrets and routes, or their sources, by name."""
+
+LifetimeLike = sandbox_pb2.Lifetime | Mapping[str, Any]
+"""A lifetime, or its fields."""
 
 
 @dataclass(frozen=True)
@@ -308,6 +311,8 @@ class Sandbox:
         duration: Time | None = None,
         secrets: Sequence[HostSecret | Mapping[str, object]] = (),
         git_push: Sequence[str] = (),
+        replace: bool = False,
+        mode: Literal["allowlist", "public"] | None = None,
         git_credentials: bool | None = None,
     ) -> supervisor_pb2.UpdatePolicyResponse:
         """Changes the network rules in one step. When it returns, connections that they forbid have been cut.
@@ -315,10 +320,15 @@ class Sandbox:
         The added allow rules last for duration, by default for the sandbox's life. secrets are for commands that
         start afterwards. git_push has patterns of branches that git may push to. git_credentials is as in
         Client.launch; by default it is as at the launch, or else true with git_push.
+
+        With replace, allow, deny, allow_private and secrets are the whole policy, and mode can change. Logins, git
+        remotes and the operator's secrets stay.
         """
         rules = {"allow": allow, "revoke": revoke, "deny": deny, "allow_private": allow_private, "git_push": git_push}
         fields = read_fields(
-            cast(Descriptor, supervisor_pb2.UpdatePolicyRequest.DESCRIPTOR), {**rules, "secrets": secrets}, "policy"
+            cast(Descriptor, supervisor_pb2.UpdatePolicyRequest.DESCRIPTOR),
+            {**rules, "secrets": secrets, "replace": replace, "mode": mode},
+            "policy",
         )
         request = supervisor_pb2.UpdatePolicyRequest(sandbox=self.id, duration=limit(duration), **fields)
         refuse_env_sources(request.secrets, "secrets")
@@ -423,6 +433,37 @@ class Sandbox:
             record: sandbox_pb2.Sandbox = self._api.stub.Get(supervisor_pb2.GetRequest(sandbox=self.id)).sandbox
         return record
 
+    def update(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        remove_labels: Sequence[str] = (),
+        annotations: Mapping[str, str] | None = None,
+        remove_annotations: Sequence[str] = (),
+        lifetime: LifetimeLike | None = None,
+    ) -> sandbox_pb2.Sandbox:
+        """Changes the labels, annotations and lifetime in one step, and returns the record.
+
+        Keys that are not named stay as they are. lifetime replaces the whole lifetime, but for ends_with_client.
+        """
+        change = sandbox_pb2.MetadataChange(
+            labels=labels, remove_labels=remove_labels, annotations=annotations, remove_annotations=remove_annotations
+        )
+        request = supervisor_pb2.UpdateSandboxRequest(sandbox=self.id, metadata=change, lifetime=_lifetime(lifetime))
+        with self._api.errors():
+            record: sandbox_pb2.Sandbox = self._api.stub.UpdateSandbox(request).sandbox
+        return record
+
+    def pause(self) -> None:
+        """Freezes the sandbox's commands, and refuses new ones until resume."""
+        with self._api.errors():
+            self._api.stub.Pause(supervisor_pb2.PauseRequest(sandbox=self.id))
+
+    def resume(self) -> None:
+        """Undoes pause. If the end time has passed, give the sandbox another lifetime first."""
+        with self._api.errors():
+            self._api.stub.Resume(supervisor_pb2.ResumeRequest(sandbox=self.id))
+
     def stop(self, *, files_only: bool = False) -> supervisor_pb2.StopSandboxResponse:
         """Ends the run of a sandbox that was launched with keep, and leaves its files. It may be repeated.
 
@@ -436,15 +477,20 @@ class Sandbox:
         return response
 
     def start(
-        self, *, secrets: Secrets | None = None, git_credentials: bool | None = None, files_only: bool = False
+        self,
+        *,
+        secrets: Secrets | None = None,
+        git_credentials: bool | None = None,
+        lifetime: LifetimeLike | None = None,
+        files_only: bool = False,
     ) -> sandbox_pb2.Sandbox:
         """Starts a stopped sandbox again, and returns its record. It does nothing to one that is running.
 
         No secret is stored. One from a file or from secret_from_env is read again, and any other must be in secrets.
         git_credentials is as in Client.launch; by default it is as at the launch, or else true with network.git_push.
-        files_only discards the processes that were saved.
+        lifetime replaces the sandbox's. files_only discards the processes that were saved.
         """
-        request = supervisor_pb2.StartSandboxRequest(files_only=files_only)
+        request = supervisor_pb2.StartSandboxRequest(lifetime=_lifetime(lifetime), files_only=files_only)
         self._fill(request, secrets, git_credentials)
         with self._api.errors():
             record: sandbox_pb2.Sandbox = self._api.stub.StartSandbox(request).sandbox
@@ -457,29 +503,42 @@ class Sandbox:
         *,
         secrets: Secrets | None = None,
         git_credentials: bool | None = None,
+        lifetime: LifetimeLike | None = None,
+        metadata: sandbox_pb2.MetadataChange | None = None,
         files_only: bool = False,
     ) -> Sequence["Sandbox"]:
         """Launches copies with the files and the rules that the sandbox has at one instant: all of them, or none.
 
         The sandbox needs keep or disk_bytes, and the forks of a kept one are kept. They get a running sandbox's
-        secrets; for a stopped one, the arguments are as in start. Under gVisor they get its processes, unless
-        files_only is set.
+        secrets; for a stopped one, the arguments are as in start. lifetime and metadata say how they differ from it.
+        Under gVisor they get its processes, unless files_only is set.
         """
         # To the API, no count means one.
         if count < 1:
             raise ValueError(f"want a count of at least 1, not {count}")
-        request = supervisor_pb2.ForkRequest(count=count, files_only=files_only)
+        request = supervisor_pb2.ForkRequest(
+            count=count, lifetime=_lifetime(lifetime), metadata=metadata, files_only=files_only
+        )
         self._fill(request, secrets, git_credentials)
         with self._api.errors():
             records = self._api.stub.Fork(request).sandboxes
         return tuple(Sandbox(self._api, record.id, record.notices, self._git_credentials) for record in records)
 
-    def save_snapshot(self, name: str, *, files_only: bool = False) -> Snapshot:
+    def save_snapshot(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        annotations: Mapping[str, str] | None = None,
+        files_only: bool = False,
+    ) -> Snapshot:
         """Stores the sandbox's own files, as they are at one instant. It needs keep or disk_bytes.
 
         Under gVisor the snapshot has its processes too, unless files_only is set.
         """
-        request = SaveSnapshotRequest(sandbox=self.id, name=name, files_only=files_only)
+        request = SaveSnapshotRequest(
+            sandbox=self.id, name=name, labels=labels, annotations=annotations, files_only=files_only
+        )
         with self._api.errors():
             snapshot: Snapshot = self._api.stub.SaveSnapshot(request).snapshot
         return snapshot
@@ -569,6 +628,10 @@ def _describe(
         merge_stderr=merge_stderr,
         terminal=command_pb2.TerminalSize(columns=columns, rows=rows) if terminal else None,
     )
+
+
+def _lifetime(lifetime: LifetimeLike | None) -> sandbox_pb2.Lifetime | None:
+    return sandbox_pb2.Lifetime(**lifetime) if isinstance(lifetime, Mapping) else lifetime
 
 
 def _paths(paths: Sequence[Path] | None) -> list[str]:

@@ -2,10 +2,11 @@
 
 import math
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 Time = float | str | timedelta
 """A number of seconds, a text such as "90s" or "1h30m", or a timedelta."""
@@ -46,6 +47,20 @@ def parse_duration(time: Time) -> Duration:
     duration = Duration()
     duration.FromNanoseconds(nanos)
     return duration
+
+
+def parse_time(time: datetime | timedelta | str) -> Timestamp:
+    """Reads a datetime, a time in RFC 3339, or a duration from now."""
+    if isinstance(time, str) and re.match("[0-9]{4}-", time):
+        time = datetime.fromisoformat(time)
+    if not isinstance(time, datetime):
+        time = datetime.now(UTC) + parse_duration(time).ToTimedelta()
+    # Protobuf would take a local time for one in UTC.
+    if time.utcoffset() is None:
+        raise ValueError(f"want a time with its zone, not {time}")
+    timestamp = Timestamp()
+    timestamp.FromDatetime(time)
+    return timestamp
 
 
 def limit(time: Time | None) -> Duration | None:
