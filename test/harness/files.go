@@ -22,13 +22,13 @@ func Check(t testing.TB, err error) {
 type File struct{ Name, Content string }
 
 // TempDir makes a directory that owner owns and everybody can read, with the given
-// files in it, and removes it when the test ends. Unlike a path from t.TempDir, the
+// files in it, and removes it when the test and its supervisors have ended. Unlike a path from t.TempDir, the
 // path can be searched by other users and is short enough for a socket.
 func TempDir(t testing.TB, owner User, files ...File) string {
 	t.Helper()
 	dir, err := os.MkdirTemp(World(t).Dir, "d")
 	Check(t, err)
-	t.Cleanup(func() { Check(t, os.RemoveAll(dir)) })
+	t.Cleanup(func() { Check(t, started.remove(t, dir)) })
 	setOwnerAndMode(t, owner, dir, 0o755)
 	for _, file := range files {
 		WriteFile(t, owner, filepath.Join(dir, file.Name), file.Content)

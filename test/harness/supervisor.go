@@ -75,6 +75,7 @@ func Start(t testing.TB, options ...Option) *Supervisor {
 		option(s)
 	}
 	WriteFile(t, Root, s.ConfigFile, withGVisor(t, s.config))
+	t.Cleanup(started.add(t)) // It runs after the next.
 	t.Cleanup(func() {
 		if s.process == nil {
 			return
