@@ -135,7 +135,7 @@ func makeHome(root string, account rootplan.Account) error {
 	if err := errors.Join(os.MkdirAll(root+path.Dir(home), 0o755), os.Mkdir(root+home, 0o700)); err != nil {
 		return err
 	}
-	return errors.Join(fillHome(root+home, account), os.Chown(root+home, account.UID, account.Groups[0].GID))
+	return errors.Join(addHomeFiles(root+home, rootplan.Plan{Account: account}), os.Chown(root+home, account.UID, account.Groups[0].GID))
 }
 
 func mountHost(plan rootplan.Plan, host *exposer) error {

@@ -14,19 +14,6 @@ import (
 	"github.com/cordon/cordon/internal/process/mounts"
 )
 
-// fillHome writes an account's files into its new, empty home.
-func fillHome(home string, account rootplan.Account) error {
-	for name, text := range account.HomeFiles {
-		err := errors.Join(os.MkdirAll(path.Join(home, path.Dir(name)), 0o755), os.WriteFile(path.Join(home, name), []byte(text), 0o644))
-		for ; err == nil && name != "."; name = path.Dir(name) {
-			err = os.Chown(path.Join(home, name), account.UID, account.Groups[0].GID)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
 
 // cloneHomeFile returns a detached mount of a new copy of the account's file at target. index is that of its mount.
 func cloneHomeFile(account rootplan.Account, target string, index int) (*os.File, error) {
@@ -38,7 +25,7 @@ func cloneHomeFile(account rootplan.Account, target string, index int) (*os.File
 	return mounts.Clone(unix.AT_FDCWD, name, mounts.Restrictions(true))
 }
 
-// addHomeFiles gives a home that an earlier workload may have written those of a plan's files that
+// addHomeFiles gives a home, which an earlier workload may have written, those of a plan's files that
 // it lacks, apart from those that a HomeFile shows. It leaves out one that has something in its way.
 func addHomeFiles(home string, plan rootplan.Plan) error {
 	root, err := os.OpenRoot(home)
