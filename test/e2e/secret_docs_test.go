@@ -27,5 +27,8 @@ func TestSecretsPagesExamplesWork(t *testing.T) {
 	user.Env("NEW_TOKEN=new").Script(page.Block("sh", "supctl rotate")).WantOutHas("TOKEN")
 	s.Sandbox("dev").Sh("curl -sS " + withToken + "https://b.test/").OK()
 	b.wantLast("Authorization", "Bearer new")
+	rules, c := s.TempDir(harness.File{Name: "spec.yaml", Content: page.Block("yaml", "tracing")}), routeServe(t, nil)
+	user.Sh("curl -sS "+c.url("/"), "-f", filepath.Join(rules, "spec.yaml")).WantCode(0)
+	c.wantLast("X-Team", "docs")
 	page.WantAllUsed()
 }
