@@ -79,7 +79,7 @@ func TestHeaderRulesSetHeadersOnAllowedRequestsAndGoWithThePolicy(t *testing.T) 
 	replace(modePublic, wide, exact)
 	wantHeaders := func(box harness.Sandbox) {
 		t.Helper()
-		box.Sh("curl -sSi -H 'x_team: mine' -b own=1 " + up.url("/")).WantOutHas("Bearer ****", "*;the-narrow-one").WantNowhere("opened")
+		box.Sh("curl -sSi -H 'x_team: mine' -b own=1 "+up.url("/")).WantOutHas("Bearer ****", "*;the-narrow-one").WantNowhere("opened")
 		for header, want := range map[string]string{"Authorization": "Bearer " + realToken, "X-Team": "the-narrow-one", "X-N": "1", "X-Wide": "yes", "Cookie": "own=1"} {
 			up.wantLast(header, want)
 		}

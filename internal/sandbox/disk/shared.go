@@ -47,7 +47,7 @@ type Shared struct {
 	mount   *os.File
 
 	// mu guards these too. refused is when there was last no room for the disk.
-	used   int64
+	used            int64
 	looked, refused time.Time
 }
 

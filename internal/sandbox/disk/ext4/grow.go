@@ -115,7 +115,6 @@ func (f *formatter) extendGroup(image io.ReaderAt, number, oldEnd int) (err erro
 	return err
 }
 
-
 // afterDescriptors returns the first block of a group that is not for descriptors, or for a copy of them.
 func afterDescriptors(number int) int {
 	if index := number % groupsPerDescriptorBlock; index <= 1 || index == groupsPerDescriptorBlock-1 {
