@@ -214,7 +214,7 @@ func (s *Service) takeIdle(k kind) *helper {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for i, h := range slices.Backward(s.idle) {
-		if h.kind.equals(k) && h.expiry.Stop() {
+		if h.equals(k) && h.expiry.Stop() {
 			s.idle = slices.Delete(s.idle, i, i+1)
 			return h
 		}
