@@ -42,7 +42,7 @@ func measurements(srtPrefix string) []measurement {
 		largeFile(),
 		smallFiles(),
 		idleSchedules(),
-	}, slices.Concat(gitLaunches(), guardCosts(), keptCosts(), gVisorCosts())...)
+	}, slices.Concat(wholeRuns(), gitLaunches(), guardCosts(), keptCosts(), gVisorCosts())...)
 }
 
 // A measurement compares ways of doing one job.

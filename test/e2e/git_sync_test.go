@@ -184,7 +184,9 @@ func TestTheHostsIndexNeverHidesAnEditOrLeavesTheWorktree(t *testing.T) {
 	for _, path := range []string{".git/hooks/x", "../../hooks1", "d/.GIT /hook"} {
 		g := newGitShell(t, s.Caller, `repo w`)
 		before := g.host(`git -C w ls-files -s`)
-		g.synced(`git read-tree --empty; git update-index --add --cacheinfo 100755,$(git rev-parse HEAD:a),twelve-bytes; sed -i 's|twelve-bytes|` + path + `|' .git/index`).
+		// The index is made aside, or a round could carry it while it is still valid.
+		g.synced(`GIT_INDEX_FILE=.git/aside git update-index --add --cacheinfo 100755,$(git rev-parse HEAD:a),twelve-bytes
+			sed -i 's|twelve-bytes|` + path + `|' .git/aside; mv .git/aside .git/index`).
 			WantErr("its index has an entry that git would refuse")
 		g.want(`git -C w ls-files -s`, before)
 	}

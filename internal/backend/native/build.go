@@ -47,6 +47,9 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 	if err == nil && i.init == nil {
 		i.init, err = startInit(i.cgroup.InitPlacement)
 	}
+	if err == nil && len(sandbox.Spec.Secrets) > 0 {
+		i.expectTrust()
+	}
 	return err
 }
 

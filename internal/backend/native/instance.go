@@ -18,6 +18,7 @@ import (
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/process/reexec"
 )
 
 // instance is an init in its namespaces and cgroups. Its fields are set by the launch
@@ -41,6 +42,8 @@ type instance struct {
 	leaves         leafPool
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
+	// earlyTrust delivers the helper for the first Trust. It may be nil.
+	earlyTrust <-chan *reexec.Process
 	// fences remembers, during the launch, which trees are closed to the block of ids.
 	fences fences
 	// uncount stops counting the private files against the owner's memory. It may be nil.
@@ -124,7 +127,7 @@ func (i *instance) Stop(ctx context.Context) (err error) {
 	if err == nil {
 		i.guard.stop()
 	}
-	return err
+	return errors.Join(err, i.stopEarlyTrust())
 }
 
 func (i *instance) Release(ctx context.Context) error {

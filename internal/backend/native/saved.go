@@ -49,6 +49,9 @@ func (i *instance) Save() error {
 		return err
 	}
 	i.countPrivateFiles()
+	if i.spare != nil {
+		i.backend.spares.tendWithin(refillAfter)
+	}
 	return nil
 }
 

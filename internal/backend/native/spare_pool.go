@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	// refillAfter keeps the building of a spare out of the way of the launch that
-	// took one, and of a short command. The last one is replaced at once.
-	refillAfter = 20 * time.Millisecond
+	// A spare is replaced refillAfter after the launch that took it, which keeps the building out of the way
+	// of that launch and of a short command, and after refillAtLatest in any case. The last one is replaced at once.
+	refillAfter    = 20 * time.Millisecond
+	refillAtLatest = 500 * time.Millisecond
 	// recheckAfter spaces out the reading of a mount table that keeps changing.
 	recheckAfter = time.Second
 	// retryAfter is how long a kind that could not be built is left alone.
@@ -104,7 +105,7 @@ func (p *sparePool) take(sp *spec.Spec) *spare {
 	}
 	s := p.ready[i]
 	if p.ready = slices.Delete(p.ready, i, i+1); slices.ContainsFunc(p.ready, fits) {
-		delay = refillAfter
+		delay = refillAtLatest
 	}
 	return s
 }

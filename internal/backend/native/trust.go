@@ -21,25 +21,60 @@ import (
 // trustTimeout bounds the helper, which reads files that a workload may have written.
 const trustTimeout = 30 * time.Second
 
-// Trust has a helper put the authority in the sandbox's files, and makes the mounts that the helper asks for.
-func (i *instance) Trust(ctx context.Context, certificatePEM []byte, env map[string]string) (map[string]string, error) {
-	i.trusting.Lock()
-	defer i.trusting.Unlock()
-	ctx, cancel := context.WithTimeout(ctx, trustTimeout)
-	defer cancel()
+// startTrustHelper starts the helper, which then waits for its request.
+func (i *instance) startTrustHelper() (*reexec.Process, error) {
 	home, err := i.cgroup.HelperPlacement()
 	if err != nil {
 		return nil, err
 	}
 	defer home.Close()
-	helper, err := reexec.Start(trustmsg.Role, reexec.Options{
+	return reexec.Start(trustmsg.Role, reexec.Options{
 		// The helper is too brief to need its garbage collected. Some roots in old keystores have negative serial numbers.
 		Env:        []string{"GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=64MiB", "GODEBUG=x509negativeserial=1"},
 		Cloneflags: unix.CLONE_NEWPID, CgroupDir: home.Dir, CgroupTasks: home.Tasks,
 		Limits: ipc.Limits{Bytes: trustmsg.MaxReplyBytes, Files: 2},
 	})
-	if err != nil {
-		return nil, err
+}
+
+// expectTrust starts the helper for the first Trust in the background.
+func (i *instance) expectTrust() {
+	started := make(chan *reexec.Process, 1)
+	i.earlyTrust = started
+	go func() {
+		helper, _ := i.startTrustHelper() // Trust tries again.
+		started <- helper
+	}()
+}
+
+// takeEarlyTrust returns the helper that expectTrust has started, once, or nil. The caller holds trusting.
+func (i *instance) takeEarlyTrust() (helper *reexec.Process) {
+	if i.earlyTrust != nil {
+		helper, i.earlyTrust = <-i.earlyTrust, nil
+	}
+	return helper
+}
+
+// stopEarlyTrust ends that helper if no Trust has used it.
+func (i *instance) stopEarlyTrust() error {
+	i.trusting.Lock()
+	defer i.trusting.Unlock()
+	if helper := i.takeEarlyTrust(); helper != nil {
+		return helper.Stop()
+	}
+	return nil
+}
+
+// Trust has a helper put the authority in the sandbox's files, and makes the mounts that the helper asks for.
+func (i *instance) Trust(ctx context.Context, certificatePEM []byte, env map[string]string) (_ map[string]string, err error) {
+	i.trusting.Lock()
+	defer i.trusting.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, trustTimeout)
+	defer cancel()
+	helper := i.takeEarlyTrust()
+	if helper == nil {
+		if helper, err = i.startTrustHelper(); err != nil {
+			return nil, err
+		}
 	}
 	defer helper.Stop() //nolint:errcheck // Its replies say how it went.
 	defer context.AfterFunc(ctx, helper.Kill)()

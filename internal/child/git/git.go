@@ -4,6 +4,8 @@
 package git
 
 import (
+	"cmp"
+
 	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/child/git/handback"
 	"github.com/cordon/cordon/internal/child/git/twoway"
@@ -48,18 +50,45 @@ func serve(supervisor *ipc.Conn) error {
 	case request.Prepare != nil:
 		reply.View, err = view.Prepare(supervisor, request, files)
 	case request.Follow > 0:
-		err = twoway.Serve(supervisor, jobs)
+		if err = twoway.Serve(supervisor, jobs); err == nil {
+			reply.Result, err = export(jobs[0])
+		}
 	case request.Task == nil:
 		reply.Changed = handback.FindChanged(dirs, bases, request.FindChanged)
-	case request.Task.Sync:
-		reply.Result, err = twoway.Run(jobs[0])
 	default:
-		reply.Result, err = handback.Run(jobs[0])
+		if reply.Result, err = run(jobs[0]); err == nil && request.Task.Action == gitmsg.Pin {
+			reply.Result, err = exportIfAsked(supervisor, reply, jobs[0])
+		}
 	}
 	if err != nil {
 		reply = gitmsg.Reply{Error: gitmsg.OneLine(err.Error())}
 	}
 	return supervisor.Send(reply)
+}
+
+func run(job handback.Job) (*gitmsg.Result, error) {
+	if job.Sync {
+		return twoway.Run(job)
+	}
+	return handback.Run(job)
+}
+
+// export answers gitmsg.Round.Export. It reads both sides afresh, as a new helper would.
+func export(job handback.Job) (*gitmsg.Result, error) {
+	job.Action, job.Ended = gitmsg.Export, true
+	return run(job)
+}
+
+// exportIfAsked sends the reply to a Pin, and waits for gitmsg.Round.Export.
+func exportIfAsked(supervisor *ipc.Conn, pinned gitmsg.Reply, job handback.Job) (*gitmsg.Result, error) {
+	if err := supervisor.Send(pinned); err != nil {
+		return nil, err
+	}
+	var round gitmsg.Round
+	if _, err := supervisor.Recv(&round); err != nil || !round.Export {
+		return nil, cmp.Or(err, ipc.ErrProtocol)
+	}
+	return export(job)
 }
 
 func confine(request gitmsg.Request, jobs []handback.Job) error {

@@ -37,7 +37,7 @@ type Request struct {
 	FindChanged int `json:",omitempty"`
 }
 
-// Reply is any message from a helper. A Reply without Open is the helper's last, except after Follow.
+// Reply is any message from a helper. A Reply without Open is the helper's last, except after Follow or a Pin.
 type Reply struct {
 	Open  Open   `json:",omitzero"`
 	Error string `json:",omitempty"`
@@ -57,6 +57,9 @@ type Round struct {
 	Boundary bool `json:",omitempty"`
 	// Report asks for the notices that no earlier Round has had.
 	Report bool `json:",omitempty"`
+	// Export asks for no round, but for an Export of the first repository, whose sandbox has ended. The
+	// Result is the helper's last reply. A helper that has answered a Pin takes this too.
+	Export bool `json:",omitempty"`
 }
 
 // Synced answers a Round.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -41,19 +42,57 @@ type Send func(message any, files ...*os.File) error
 // until handle is done or fails. The helper has been killed and reaped when Call
 // returns. If ctx ends first, Call returns its cause.
 func Call[Reply any](ctx context.Context, h Helper, request any, files ipc.Files, handle func(*Reply, Send) (done bool, err error)) error {
-	if h.Place != nil {
-		group, release, err := h.Place()
-		if err != nil {
-			return err
+	helper := h.Begin()
+	defer helper.Stop()
+	return Exchange(ctx, helper, request, files, handle)
+}
+
+// Begun is a helper that is starting, or waits for a request. Its owner must call Stop.
+type Begun struct {
+	role string
+	// started is closed once the other fields are set.
+	started chan struct{}
+	child   *Process
+	err     error
+	release func()
+}
+
+// Begin starts a helper in the background. A start takes milliseconds, in which the caller can prepare
+// the request. The descriptors in h.Options must stay open until Exchange or Stop has returned.
+func (h Helper) Begin() *Begun {
+	b := &Begun{role: h.Role, started: make(chan struct{}), release: func() {}}
+	go func() {
+		defer close(b.started)
+		if h.Place != nil {
+			group, release, err := h.Place()
+			if b.err = err; err != nil {
+				return
+			}
+			h.Options.CgroupDir, h.Options.CgroupTasks, b.release = group.Dir, group.Tasks, sync.OnceFunc(release)
 		}
-		defer release()
-		h.Options.CgroupDir, h.Options.CgroupTasks = group.Dir, group.Tasks
+		b.child, b.err = Start(h.Role, h.Options)
+	}()
+	return b
+}
+
+// Stop kills and reaps the helper, and releases its cgroup. It accepts nil, and may be called again.
+func (b *Begun) Stop() {
+	if b == nil {
+		return
 	}
-	child, err := Start(h.Role, h.Options)
+	if <-b.started; b.child != nil {
+		_ = b.child.Stop() // Its replies say how it went.
+	}
+	b.release()
+}
+
+// Exchange is Call for a helper that has been begun. It leaves the helper running, unless ctx ends meanwhile.
+func Exchange[Reply any](ctx context.Context, b *Begun, request any, files ipc.Files, handle func(*Reply, Send) (done bool, err error)) error {
+	<-b.started
+	child, err := b.child, b.err
 	if err != nil {
 		return err
 	}
-	defer child.Stop() //nolint:errcheck // Its replies say how it went.
 	// The helper's own children may hold its end of the connection open.
 	defer context.AfterFunc(ctx, func() { child.Kill(); _ = child.Conn.Close() })()
 
@@ -70,9 +109,9 @@ func Call[Reply any](ctx context.Context, h Helper, request any, files ipc.Files
 		case err == nil:
 			done, err = handle(&reply, send)
 		case errors.Is(err, io.EOF):
-			err = fmt.Errorf("%s was %w", h.Role, ErrKilled)
+			err = fmt.Errorf("%s was %w", b.role, ErrKilled)
 		default:
-			err = fmt.Errorf("%s: %w", h.Role, err)
+			err = fmt.Errorf("%s: %w", b.role, err)
 		}
 	}
 	if err != nil && ctx.Err() != nil {

@@ -42,16 +42,33 @@ func mountImage(dir string) (mount *os.File, err error) {
 
 // With runs fn with a path that leads to a work directory's files. Files that fn opens stay valid
 // after With returns. To mount one of the directories, use [Tree].
-func With(dir string, fn func(files string) error) error {
+func With(dir string, fn func(files string) error) error { return with(dir, mountImage, fn) }
+
+// With is the function [With], but faster while the directory's sandbox runs: it needs no new mount.
+func (p *Pool) With(dir string, fn func(files string) error) error { return with(dir, p.mountOf, fn) }
+
+func with(dir string, mountOf func(dir string) (*os.File, error), fn func(files string) error) error {
 	if !HasImage(dir) {
 		return fn(dir)
 	}
-	mount, err := mountImage(dir)
+	mount, err := mountOf(dir)
 	if err != nil {
 		return err
 	}
 	defer mount.Close()
 	return fn(fdPath(mount) + "/" + innerName(dir))
+}
+
+// mountOf returns a new descriptor of the pool's mount of a work directory's image, or else a new mount.
+func (p *Pool) mountOf(dir string) (*os.File, error) {
+	if o, image := p.lockImage(dir); o != nil {
+		fd, err := unix.FcntlInt(image.mount.Fd(), unix.F_DUPFD_CLOEXEC, 0) // It fails for a nil mount.
+		o.mu.Unlock()
+		if err == nil {
+			return os.NewFile(uintptr(fd), "mount"), nil
+		}
+	}
+	return mountImage(dir)
 }
 
 // Open opens one of a work directory's files, as [With] does.
@@ -93,9 +110,18 @@ func Enter(dir string, fn func() error) error {
 }
 
 // Tree calls clone to make a detached mount of the directory name among a work directory's files.
-// Before Linux 6.15 only a mount in the thread's own namespace can be cloned, so Tree uses Enter
-// for an image.
-func Tree(dir, name string, clone func(*os.File) (*os.File, error)) (tree *os.File, err error) {
+// Before Linux 6.15 only a mount in the thread's own namespace can be cloned, so there Tree
+// calls clone again, from Enter.
+func Tree(dir, name string, clone func(*os.File) (*os.File, error)) (*os.File, error) {
+	return cloneTree(dir, name, mountImage, clone)
+}
+
+// Tree is to the function [Tree] what [Pool.With] is to [With].
+func (p *Pool) Tree(dir, name string, clone func(*os.File) (*os.File, error)) (*os.File, error) {
+	return cloneTree(dir, name, p.mountOf, clone)
+}
+
+func cloneTree(dir, name string, mountOf func(string) (*os.File, error), clone func(*os.File) (*os.File, error)) (tree *os.File, err error) {
 	from := func(files string) error {
 		source, err := os.OpenFile(filepath.Join(files, name), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
 		if err != nil {
@@ -105,10 +131,8 @@ func Tree(dir, name string, clone func(*os.File) (*os.File, error)) (tree *os.Fi
 		tree, err = clone(source)
 		return err
 	}
-	if HasImage(dir) {
+	if err = with(dir, mountOf, from); errors.Is(err, unix.EINVAL) && HasImage(dir) {
 		err = Enter(dir, func() error { return from(".") })
-	} else {
-		err = from(dir)
 	}
 	return tree, err
 }

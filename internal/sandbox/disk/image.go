@@ -66,16 +66,14 @@ func Reserve(path string, size int64) (*Image, error) {
 	return &Image{file: file}, nil
 }
 
-// Format puts an empty filesystem in an image that [Reserve] has returned.
+// Format puts an empty filesystem in an image that [Reserve] has returned. The first mount makes
+// it durable: ext4 then writes its superblock through to the disk, for which the loop device syncs the file.
 func (i *Image) Format() error {
 	info, err := i.file.Stat()
 	if err != nil {
 		return err
 	}
-	if err := ext4.Format(i.file, info.Size()); err != nil {
-		return err
-	}
-	return i.file.Sync()
+	return ext4.Format(i.file, info.Size())
 }
 
 // OpenImage opens an image that was made earlier.

@@ -38,6 +38,8 @@ type Pool struct {
 	reserving sync.Mutex
 	// claimed counts the bytes that have been found free, and are about to be reserved.
 	claimed atomic.Int64
+	// freeing is held for reading while a removed image is being unmounted, and so still takes its space.
+	freeing sync.RWMutex
 }
 
 // owner is one caller's images. No image is shared between callers.
@@ -100,6 +102,11 @@ func (p *Pool) lockImage(dir string) (*owner, *pooled) {
 	}
 	o := value.(*owner)
 	o.mu.Lock()
+	// The directory may have been removed meanwhile.
+	if _, ok := p.byDir.Load(dir); !ok {
+		o.mu.Unlock()
+		return nil, nil
+	}
 	return o, o.imageOf(dir)
 }
 
@@ -230,9 +237,9 @@ func (p *Pool) findOrCreate(o *owner, dir string, limits Limits) (*pooled, error
 func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	p.reserving.Lock()
 	defer p.reserving.Unlock()
-	var host unix.Statfs_t
-	if err := unix.Statfs(dir, &host); err != nil {
-		return nil, &os.PathError{Op: "statfs", Path: dir, Err: err}
+	host, err := p.statHost(dir)
+	if err != nil {
+		return nil, err
 	}
 	r.free, r.inMemory = freeBytes(host)-p.claimed.Load(), host.Type == unix.TMPFS_MAGIC
 	switch size, join := r.choose(limits); {
@@ -243,6 +250,32 @@ func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	default:
 		return Reserve(imagePath(dir), size)
 	}
+}
+
+// statHost describes the filesystem that holds dir, once the removed images have given their space back.
+func (p *Pool) statHost(dir string) (host unix.Statfs_t, _ error) {
+	p.freeing.Lock()
+	defer p.freeing.Unlock()
+	if err := unix.Statfs(dir, &host); err != nil {
+		return host, &os.PathError{Op: "statfs", Path: dir, Err: err}
+	}
+	return host, nil
+}
+
+// free closes the last descriptors of an image that has no name any more, which unmounts it and frees its
+// blocks. If that will be brief, only the next reservation waits for it. That may be another caller's.
+func (p *Pool) free(mount *os.File, image *Image) {
+	const littleToWrite = 64 << 20
+	release := func() { _, _ = mount.Close(), image.Close() }
+	if used, _ := Usage(mount); used > littleToWrite {
+		release()
+		return
+	}
+	p.freeing.RLock()
+	go func() {
+		defer p.freeing.RUnlock()
+		release()
+	}()
 }
 
 func freeBytes(stat unix.Statfs_t) int64 { return int64(stat.Bavail) * stat.Bsize } //nolint:gosec // No disk has 2^63 bytes.
@@ -357,15 +390,21 @@ func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 	} else if err != nil {
 		return err
 	}
-	defer image.Close()
 	defer p.delayReopen(dir)()
-	if done, _, err := p.unlink(dir, true); done || err != nil {
+	mount, done, _, err := p.unlink(dir, true)
+	if done {
+		p.free(mount, image)
+		return nil
+	}
+	defer image.Close()
+	if err == nil {
+		err = With(dir, removeTree)
+	}
+	if err != nil {
 		return err
 	}
-	if err := With(dir, removeTree); err != nil {
-		return err
-	}
-	_, idle, err := p.unlink(dir, false)
+	mount, _, idle, err := p.unlink(dir, false)
+	_ = mount.Close()
 	if err != nil || !idle {
 		return err
 	}
@@ -376,21 +415,18 @@ func (p *Pool) Remove(dir string, removeTree func(path string) error) error {
 
 // unlink removes dir's link to its image; with ifLast, only if there is no other. done says that
 // the link was removed, and idle that other work directories remain in the image but all their
-// sandboxes have ended.
-func (p *Pool) unlink(dir string, ifLast bool) (done, idle bool, err error) {
-	var mount *os.File
-	// Close the mount after the unlock, since an unmount writes to the disk.
-	defer func() { _ = mount.Close() }()
+// sandboxes have ended. The caller closes mount, which may be nil: an unmount is too slow for the owner's lock.
+func (p *Pool) unlink(dir string, ifLast bool) (mount *os.File, done, idle bool, err error) {
 	o, image := p.lockImage(dir)
 	if o != nil {
 		defer o.mu.Unlock()
 	}
 	var stat unix.Stat_t
 	if err := unix.Lstat(imagePath(dir), &stat); err != nil || ifLast && stat.Nlink > 1 {
-		return false, false, err
+		return nil, false, false, err
 	}
 	if err := os.Remove(imagePath(dir)); err != nil || o == nil {
-		return err == nil, false, err
+		return nil, err == nil, false, err
 	}
 	mount = image.retire(dir)
 	delete(image.dirs, dir)
@@ -398,5 +434,5 @@ func (p *Pool) unlink(dir string, ifLast bool) (done, idle bool, err error) {
 	if len(image.dirs) == 0 {
 		o.images = slices.DeleteFunc(o.images, func(other *pooled) bool { return other == image })
 	}
-	return true, len(image.dirs) > 0 && !image.isLive(), nil
+	return mount, true, len(image.dirs) > 0 && !image.isLive(), nil
 }

@@ -2,10 +2,7 @@ package disk
 
 import (
 	"cmp"
-	"os"
 	"sync"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/model/config"
 )
@@ -37,9 +34,9 @@ func (p *Pool) lockRoom(dir string, c Caller) (_ room, unlock func(), _ error) {
 	unlock = sync.OnceFunc(func() { p.reserving.Unlock(); o.mu.Unlock() })
 	// Read first, so that room which is reserved meanwhile counts twice, and not never.
 	free, held, total := -p.claimed.Load(), o.claimed.Load(), c.Total()
-	var host unix.Statfs_t
-	if err := unix.Statfs(dir, &host); err != nil {
-		return room{}, unlock, &os.PathError{Op: "statfs", Path: dir, Err: err}
+	host, err := p.statHost(dir)
+	if err != nil {
+		return room{}, unlock, err
 	}
 	free, held = max(free+freeBytes(host), 0), held+p.heldOutside(c.UID)
 	most := min(cmp.Or(total, defaultTotal), int64(host.Blocks)*host.Bsize) //nolint:gosec // No disk has 2^63 bytes.

@@ -61,7 +61,7 @@ func (d *Dirs) pollClones(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	dirs, bases, err := openWorkFiles(d.dir)
+	dirs, bases, err := d.store.host.openWorkFiles(d.dir)
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -33,6 +36,31 @@ type Dirs struct {
 	rounds chan roundRequest
 	// stopFollowing is set once the helper that serves rounds has been started.
 	stopFollowing func()
+	// group has a helper that waits for its next task, or is nil. Whoever takes it must close it, or put it back.
+	group atomic.Pointer[group]
+	// dismiss is set if a timer closes group. It returns when that has been done or prevented.
+	dismiss func()
+}
+
+// standbyTime is how long the helper that has pinned a sandbox's commits waits to hand them back too.
+// After a longer run nobody notices a helper's start, and an idle sandbox should not pay for its memory.
+const standbyTime = time.Second
+
+func (d *Dirs) takeGroup() *group { return d.group.Swap(nil) }
+
+// keepBriefly makes g the sandbox's group for standbyTime.
+func (d *Dirs) keepBriefly(g *group) {
+	d.group.Store(g)
+	closed := make(chan struct{})
+	timer := time.AfterFunc(standbyTime, func() {
+		defer close(closed)
+		d.takeGroup().close()
+	})
+	d.dismiss = sync.OnceFunc(func() {
+		if !timer.Stop() {
+			<-closed
+		}
+	})
 }
 
 // newDirs marks a sandbox's directory as live, whether or not it exists.
@@ -98,9 +126,13 @@ func (d *Dirs) Pin(ctx context.Context) (notices []advice.Message, err error) {
 	if d.resumed {
 		action = gitmsg.Repin
 	}
-	report, err := d.store.apply(ctx, d.owner, d.dir, action, false)
+	g := d.takeGroup()
+	report, err := d.store.applyIn(ctx, g, d.owner, d.dir, action, false)
 	if notices = report.Notices; err != nil {
 		notices = append(notices, advice.Sprintf("do not prune the repository while the sandbox runs, since its commits could not be pinned (%w)", err))
+		g.close()
+	} else {
+		d.keepBriefly(g)
 	}
 	return notices, nil
 }
@@ -118,6 +150,13 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed, tornDown bool) (notices
 	if d.stopFollowing != nil {
 		d.stopFollowing()
 	}
+	if d.dismiss != nil {
+		d.dismiss()
+	}
+	// Its helpers have mounts of the disk, so they end before that is removed or shrunk.
+	g := d.takeGroup()
+	closeGroup := sync.OnceFunc(g.close)
+	defer closeGroup()
 	if !d.recorded {
 		return nil, s.remove(d.dir)
 	}
@@ -140,7 +179,7 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed, tornDown bool) (notices
 		if launchFailed {
 			report = s.unpin(ctx, d.owner, d.dir)
 		} else {
-			report, err = s.apply(ctx, d.owner, d.dir, action, !stays)
+			report, err = s.applyIn(ctx, g, d.owner, d.dir, action, !stays)
 		}
 	}
 	if err != nil {
@@ -151,5 +190,6 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed, tornDown bool) (notices
 		return report.Notices, nil
 	}
 	d.recorded = false
+	closeGroup()
 	return report.Notices, s.remove(d.dir)
 }

@@ -119,77 +119,112 @@ func (f *follower) answer(message advice.Message) {
 }
 
 // runHelper starts a helper, and passes it the requests until it fails. It holds the directory's
-// lock whenever the helper is at work.
+// lock whenever the helper is at work. If ctx ends between two rounds, it leaves the helper on standby.
 func (f *follower) runHelper(ctx context.Context) error {
 	f.worked = false
+	g := f.takeGroup()
+	if g == nil {
+		g = f.store.newGroup(f.owner.UID)
+	}
+	child := g.take()
+	var given access
+	err := f.locked(ctx, func(ctx context.Context) (err error) {
+		if given, err = f.setUp(ctx, g, child); err == nil {
+			// The first round serves a command that is waiting by now.
+			if f.request.answer == nil {
+				select {
+				case f.request = <-f.rounds:
+				default:
+				}
+			}
+			err = f.round(ctx, child)
+		}
+		return err
+	})
+	for err == nil {
+		if f.await(ctx, followPoll); ctx.Err() != nil {
+			g.keep(child, given)
+			f.group.Store(g)
+			return nil
+		}
+		err = f.locked(ctx, func(ctx context.Context) error { return f.round(ctx, child) })
+	}
+	child.Stop()
+	g.close()
+	return err
+}
+
+// locked runs work with the directory's lock, for a bounded time.
+func (f *follower) locked(ctx context.Context, work func(context.Context) error) error {
 	unlock, err := f.store.lock(ctx, f.dir)
 	if err != nil {
 		return err
 	}
-	defer func() { unlock() }()
-	r, release, err := f.store.newRun(f.owner, f.dir, gitmsg.Follow, false)
+	defer unlock()
+	ctx, cancel := context.WithTimeoutCause(ctx, exportTimeout, errors.New("it takes too long"))
+	defer cancel()
+	return work(ctx)
+}
+
+// setUp gives a new helper its tasks, and returns what it has been given of the first repository.
+func (f *follower) setUp(ctx context.Context, g *group, child *reexec.Begun) (first access, _ error) {
+	r, err := f.store.newRun(g, f.owner, f.dir, gitmsg.Follow, false)
 	if err != nil {
-		return err
+		return first, err
 	}
-	defer release()
+	defer r.close()
 	// The workload's user owns the bases, and the launch has checked that it owns the repositories too.
 	user, err := helperUser(f.owner, r.bases)
 	if err != nil {
+		return first, err
+	}
+	sent := 0
+	err = r.converse(ctx, child, gitmsg.Request{User: user, Follow: len(r.record.Repositories)}, nil, func(_ *gitmsg.Reply, send reexec.Send) (bool, error) {
+		if sent == len(r.record.Repositories) {
+			return true, nil
+		}
+		given, err := r.sendTask(sent, send)
+		if sent++; sent == 1 {
+			first = given
+		}
+		return false, err
+	})
+	first.user = user
+	return first, err
+}
+
+// round has the helper run the round that is due, and answers its request.
+func (f *follower) round(ctx context.Context, child *reexec.Begun) error {
+	reply, err := ask(ctx, child, f.request.Round)
+	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	overdue := time.AfterFunc(exportTimeout, func() { cancel(errors.New("it takes too long")) })
-	defer overdue.Stop()
-
-	sent, asked := 0, false
-	return r.converse(ctx, gitmsg.Request{User: user, Follow: len(r.record.Repositories)}, nil, func(reply *gitmsg.Reply, send reexec.Send) (bool, error) {
-		if sent < len(r.record.Repositories) {
-			sent++
-			return false, r.sendTask(sent-1, send)
-		}
-		if reply.Synced == nil || len(reply.Synced.Notices) > gitmsg.MaxSyncNotices {
-			return true, errBadReply
-		}
-		if asked {
-			unlock()
-			unlock, f.worked = func() {}, true
-			overdue.Stop()
-			f.answer(describeRound(reply.Synced, r.task.SandboxID))
-			f.await(ctx, followPoll)
-			relock, err := f.store.lock(ctx, f.dir)
-			if err != nil {
-				return true, err
-			}
-			unlock = relock
-			overdue.Reset(exportTimeout)
-		}
-		asked = true
-		return false, send(f.request.Round)
-	})
+	if reply.Synced == nil || len(reply.Synced.Notices) > gitmsg.MaxSyncNotices {
+		return errBadReply
+	}
+	f.worked = true
+	f.answer(describeRound(reply.Synced, filepath.Base(f.dir)))
+	return nil
 }
 
 // sendTask gives a helper that is to keep the directories in step its task for repository n.
-func (r *run) sendTask(n int, send reexec.Send) error {
+func (r *run) sendTask(n int, send reexec.Send) (access, error) {
 	var to destination
 	defer to.close()
 	task, repository := r.task, r.record.Repositories[n]
 	task.Dir = strconv.Itoa(n)
-	if _, err := r.openHost(&to, &task, repository); err != nil {
-		if n == 0 {
-			return fmt.Errorf("%s: %w", repository.Worktree, err)
-		}
-		// A submodule that is gone must not hold back the others. The sandbox's end says so, if it matters.
-		return send(gitmsg.Task{})
+	given, err := r.openHost(&to, &task, repository)
+	if err == nil {
+		err = r.mountFor(&task, &to, given.user, n == 0)
 	}
-	if n == 0 {
-		dirs, err := mountGitDirs(r.dir, ".", false)
-		if err != nil {
-			return err
-		}
-		task.DirsMount = to.mounts.Add(dirs)
+	switch {
+	case err == nil:
+		return given, send(task, to.mounts...)
+	case n == 0:
+		return given, fmt.Errorf("%s: %w", repository.Worktree, err)
 	}
-	return send(task, to.mounts...)
+	// A submodule that is gone must not hold back the others. The sandbox's end says so, if it matters.
+	return given, send(gitmsg.Task{})
 }
 
 func describeRound(synced *gitmsg.Synced, id string) advice.Message {

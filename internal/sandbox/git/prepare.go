@@ -25,7 +25,7 @@ import (
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/ipc"
-	"github.com/cordon/cordon/internal/sandbox/disk"
+	"github.com/cordon/cordon/internal/process/reexec"
 	"github.com/cordon/cordon/internal/sandbox/hostpath"
 	"github.com/cordon/cordon/internal/sandbox/plan"
 	"github.com/cordon/cordon/internal/sandbox/state"
@@ -50,6 +50,8 @@ type planner struct {
 	opened []openedDir
 	// requests counts the paths that the helper has asked for.
 	requests int
+	// child is the helper that makes the view, once it has been begun.
+	child *reexec.Begun
 
 	dirs *Dirs
 	plan Plan
@@ -61,6 +63,7 @@ type planner struct {
 func (s *Store) Prepare(ctx context.Context, launch Launch) (*Dirs, Plan, error) {
 	p := &planner{Launch: launch, store: s, env: environmentOf(launch.Owner)}
 	err := p.prepare(ctx)
+	p.child.Stop()
 	for _, dir := range p.opened {
 		_ = dir.file.Close()
 	}
@@ -90,14 +93,19 @@ func (p *planner) prepare(ctx context.Context) error {
 			p.mask(p.inWorkspace(".git"))
 		}
 	}
-	switch {
-	case hasGit && !shared:
-		return p.prepareDirs(ctx)
-	case hasGit || p.needsSettings():
-		_, err := p.prepareView(ctx, nil, nil)
-		return err
+	if !hasGit && !p.needsSettings() {
+		return nil
 	}
-	return nil
+	// The helper starts while its directories are made.
+	p.child = beginHelper(func() (reexec.Cgroup, func(), error) {
+		placement, err := p.PlaceHelper()
+		return reexec.Cgroup(placement), func() { placement.Close() }, err
+	}, false)
+	if hasGit && !shared {
+		return p.prepareDirs(ctx)
+	}
+	_, err := p.prepareView(ctx, nil, nil)
+	return err
 }
 
 // prepareDirs gives the sandbox git directories of its own.
@@ -113,13 +121,17 @@ func (p *planner) prepareDirs(ctx context.Context) error {
 		begin = p.BeginWork
 	}
 	p.dirs = p.store.newDirs(p.ID, p.Owner, p.Spec.Workspace)
+	if private {
+		// The helper that pins the commits, or keeps them in step, starts meanwhile too.
+		p.dirs.group.Store(p.store.newGroup(p.Owner.UID))
+	}
 	if err := begin(p.dirs.dir); err != nil {
 		return err
 	}
-	if err := disk.With(p.dirs.dir, p.createWorkFiles); err != nil {
+	if err := p.store.host.Disks.With(p.dirs.dir, p.createWorkFiles); err != nil {
 		return err
 	}
-	dirs, bases, err := openWorkFiles(p.dirs.dir)
+	dirs, bases, err := p.store.host.openWorkFiles(p.dirs.dir)
 	if err != nil {
 		return err
 	}
@@ -127,6 +139,7 @@ func (p *planner) prepareDirs(ctx context.Context) error {
 
 	repositories, err := p.prepareView(ctx, dirs, bases)
 	if err != nil || len(repositories) == 0 {
+		p.dirs.takeGroup().close()
 		return err
 	}
 	if err := p.mountRepositories(repositories, private); err != nil || !private {
@@ -196,15 +209,13 @@ func (p *planner) runHelper(ctx context.Context, h helper, settings *os.File) (v
 		defer workspace.Close()
 		request.Workspace = files.Add(workspace)
 	}
-	if h.placement, err = p.PlaceHelper(); err != nil {
-		return view, err
-	}
-	defer h.placement.Close()
+	// The helper must be gone before its view is used.
+	defer p.child.Stop()
 
 	ctx, cancel := context.WithTimeout(ctx, prepareTimeout)
 	defer cancel()
 	user := p.Account.User()
-	reply, err := h.call(ctx, gitmsg.Request{User: user, Prepare: request}, files, p.serveOpen)
+	reply, err := h.call(ctx, p.child, gitmsg.Request{User: user, Prepare: request}, files, p.serveOpen)
 	if err == nil && !reply.View.Valid(request, len(p.opened)) {
 		return view, errBadReply
 	}
@@ -259,7 +270,7 @@ func namesIn(dir string, paths []string) (names []string) {
 
 // mountRepositories mounts the sandbox's git directories, the host's objects, and a cover over each .git.
 func (p *planner) mountRepositories(repositories []gitmsg.Repository, writable bool) error {
-	dirs, err := mountGitDirs(p.dirs.dir, ".", writable)
+	dirs, err := p.store.host.mountGitDirs(p.dirs.dir, ".", writable)
 	if err != nil {
 		return err
 	}
@@ -273,7 +284,7 @@ func (p *planner) mountRepositories(repositories []gitmsg.Repository, writable b
 		if isFile {
 			cover, err = p.mountPointer(n)
 		} else {
-			cover, err = mountGitDirs(p.dirs.dir, fmt.Sprint(n), writable)
+			cover, err = p.store.host.mountGitDirs(p.dirs.dir, fmt.Sprint(n), writable)
 		}
 		if err != nil {
 			return err

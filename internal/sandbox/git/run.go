@@ -15,7 +15,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/advice"
 	"github.com/cordon/cordon/internal/model/gitmsg"
@@ -23,31 +22,30 @@ import (
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
-// The bounds of one run's helpers together, whose input a workload wrote.
-const (
-	runMemory   = 2 << 30
-	runPids     = 256
-	tasksAtOnce = 4
-)
+const tasksAtOnce = 4
 
 // run is the state of one call of apply, or of one helper that keeps the directories in step.
 type run struct {
 	helper
-	dir    string
-	owner  caller.Identity
-	record record
+	group *group
+	// staysForEnd says that the helper which pins the first repository is to stay on standby.
+	staysForEnd bool
+	dir         string
+	owner       caller.Identity
+	record      record
 	// task has the fields that the tasks of all repositories share.
 	task gitmsg.Task
 	// clones counts the cloned submodules that the helpers have found.
 	clones atomic.Int64
 }
 
-// newRun opens a sandbox's directory, and makes the cgroup for the helpers. release undoes both.
-func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, ended bool) (r *run, release func(), err error) {
-	r = &run{helper: helper{host: &s.host}, dir: dir, owner: owner}
+// newRun opens a sandbox's directory, for helpers in g. The caller must close the run.
+func (s *Store) newRun(g *group, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (r *run, err error) {
+	r = &run{helper: helper{host: &s.host}, group: g, dir: dir, owner: owner}
 	if r.record, err = readRecord(dir); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
+	r.staysForEnd = action == gitmsg.Pin && !r.record.Sync
 	switch action {
 	case gitmsg.Accept:
 		action, r.record.InPlace, r.record.CopyOnWrite = gitmsg.Export, true, false
@@ -56,31 +54,32 @@ func (s *Store) newRun(owner caller.Identity, dir string, action gitmsg.Action, 
 	}
 	// Until the files are in place, an export leaves the host's branches alone.
 	r.task = gitmsg.Task{Action: action, SandboxID: filepath.Base(dir), Run: r.record.Run, Ended: ended, Sync: r.record.Sync && (r.record.InPlace || action != gitmsg.Export)}
-	if r.dirs, r.bases, err = openWorkFiles(dir); err != nil {
-		return nil, nil, err
+	if r.dirs, r.bases, err = s.host.openWorkFiles(dir); err != nil {
+		return nil, err
 	}
-	files := ipc.Files{r.dirs, r.bases}
-	placement, remove, err := s.host.PlaceHelper(owner.UID, cgroup.Limits{MemoryBytes: runMemory, Pids: runPids})
-	if err != nil {
-		ipc.CloseAll(files)
-		return nil, nil, err
-	}
-	r.placement = placement
-	return r, func() {
-		remove()
-		ipc.CloseAll(files)
-	}, nil
+	return r, nil
 }
+
+func (r *run) close() { ipc.CloseAll(ipc.Files{r.dirs, r.bases}) }
 
 // apply applies an action to each repository in a sandbox's directory, which nothing
 // else may be exporting or removing. Some work may arrive even if it returns an error.
-func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (report Report, err error) {
+func (s *Store) apply(ctx context.Context, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (Report, error) {
+	return s.applyIn(ctx, nil, owner, dir, action, ended)
+}
+
+// applyIn is apply with the helpers of g, or if that is nil of a group of its own.
+func (s *Store) applyIn(ctx context.Context, g *group, owner caller.Identity, dir string, action gitmsg.Action, ended bool) (report Report, err error) {
+	if g == nil {
+		g = s.newGroup(owner.UID)
+		defer g.close()
+	}
 	report.SandboxID = filepath.Base(dir)
-	r, release, err := s.newRun(owner, dir, action, ended)
+	r, err := s.newRun(g, owner, dir, action, ended)
 	if err != nil {
 		return report, err
 	}
-	defer release()
+	defer r.close()
 
 	count := len(r.record.Repositories)
 	results, failures := make([][]Exported, count), make([]error, count)
@@ -145,10 +144,10 @@ func (r *run) visit(ctx context.Context, dir string, repository hostRepository, 
 }
 
 // openHost opens the host's repository for a task, with the rights that the owner has now, under the
-// operator's present policy. It returns the user that the helper is to run as.
-func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostRepository) (user account.User, err error) {
+// operator's present policy. It makes no mounts.
+func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostRepository) (given access, err error) {
 	to.names = &task.Host
-	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach || task.Action == gitmsg.Follow && task.Dir == "0")
+	withFiles := r.record.InPlace && (task.Action == gitmsg.Export || task.Action == gitmsg.Attach || task.Dir == "0" && (task.Action == gitmsg.Follow || r.staysForEnd))
 	if err := r.owner.WithOpener(r.host.SharedRoots(), func(opener *caller.Opener) error {
 		if task.Sync && r.record.Journal != "" {
 			journal, _ := opener.OpenToAppend(r.record.Journal, false) // Its owner removes it once the run is over.
@@ -156,35 +155,79 @@ func (r *run) openHost(to *destination, task *gitmsg.Task, repository hostReposi
 		}
 		return to.open(opener, repository, withFiles)
 	}); err != nil {
-		return user, err
+		return given, err
 	}
-	if user, err = helperUser(r.owner, to.common); err != nil {
-		return user, err
+	if given.user, err = helperUser(r.owner, to.common); err != nil {
+		return given, err
 	}
-	if task.Git, err = findGit(); err != nil {
-		return user, err
+	for _, dir := range to.dirs {
+		info, err := dir.file.Stat()
+		if err != nil {
+			return given, err
+		}
+		given.dirs = append(given.dirs, info)
 	}
-	return user, to.mount(r.host, user.UID)
+	task.Git, err = findGit()
+	given.git, given.worktree = task.Git, task.Host.Worktree
+	return given, err
 }
 
 // do runs one task in a helper.
 func (r *run) do(ctx context.Context, task gitmsg.Task, repository hostRepository) (*gitmsg.Result, error) {
 	var to destination
 	defer to.close()
-	user, err := r.openHost(&to, &task, repository)
+	given, err := r.openHost(&to, &task, repository)
 	if err != nil {
 		return nil, err
 	}
-	dirs, err := mountGitDirs(r.dir, ".", false)
-	if err != nil {
-		return nil, err
+	reply, asked, err := r.askStandby(ctx, task, given)
+	if !asked {
+		reply, err = r.askNew(ctx, &task, given, &to)
 	}
-	task.DirsMount = to.mounts.Add(dirs)
-	reply, err := r.call(ctx, gitmsg.Request{User: user, Task: &task}, to.mounts, nil)
 	if err == nil && !reply.Result.Valid(task) {
 		return nil, errBadReply
 	}
 	return reply.Result, err
+}
+
+// askStandby has the helper on standby do a task, if there is one that can. One that has died counts as none.
+func (r *run) askStandby(ctx context.Context, task gitmsg.Task, given access) (reply gitmsg.Reply, asked bool, err error) {
+	if task.Dir != "0" || task.Action != gitmsg.Export || !task.Ended {
+		return reply, false, nil
+	}
+	child := r.group.takeStandby(given)
+	if child == nil {
+		return reply, false, nil
+	}
+	defer child.Stop()
+	reply, err = ask(ctx, child, gitmsg.Round{Export: true})
+	return reply, err == nil || ctx.Err() != nil, err
+}
+
+// askNew has a new helper do a task.
+func (r *run) askNew(ctx context.Context, task *gitmsg.Task, given access, to *destination) (reply gitmsg.Reply, err error) {
+	child := r.group.take()
+	if err = r.mountFor(task, to, given.user, true); err == nil {
+		reply, err = r.call(ctx, child, gitmsg.Request{User: given.user, Task: task}, to.mounts, nil)
+	}
+	if err == nil && r.staysForEnd && task.Action == gitmsg.Pin && task.Dir == "0" {
+		r.group.keep(child, given)
+	} else {
+		child.Stop()
+	}
+	return reply, err
+}
+
+// mountFor makes a task's mounts. A helper's first task also has one of the sandbox's git directories.
+func (r *run) mountFor(task *gitmsg.Task, to *destination, user account.User, first bool) error {
+	if err := to.mount(r.host, user.UID); err != nil || !first {
+		return err
+	}
+	dirs, err := r.host.mountGitDirs(r.dir, ".", false)
+	if err == nil {
+		task.DirsMount = to.mounts.Add(dirs)
+	}
+	return err
 }
 
 // ignoreUnchanged clears the failures of repositories that have nothing to hand back, whose
@@ -194,7 +237,9 @@ func (r *run) ignoreUnchanged(ctx context.Context, failures []error) (notices []
 	if err != nil {
 		return nil
 	}
-	reply, err := r.call(ctx, gitmsg.Request{User: user, FindChanged: len(failures)}, nil, nil)
+	child := r.group.begin(false)
+	defer child.Stop()
+	reply, err := r.call(ctx, child, gitmsg.Request{User: user, FindChanged: len(failures)}, nil, nil)
 	if err != nil || len(reply.Changed) > len(failures) || slices.ContainsFunc(reply.Changed, func(n int) bool { return n < 0 || n >= len(failures) }) {
 		return nil
 	}

@@ -38,6 +38,8 @@ type Host struct {
 	MapRoot func(tree *os.File) error
 	// PlaceHelper makes a cgroup among an owner's helpers, apart from any sandbox.
 	PlaceHelper func(owner uint32, limits cgroup.Limits) (_ cgroup.Placement, remove func(), _ error)
+	// Disks has the images of the sandboxes' directories.
+	Disks *disk.Pool
 	// RestoreWork counts the disk of a directory that an earlier supervisor left, KeepWork
 	// syncs and shrinks an ended sandbox's disk, and RemoveWork deletes a directory.
 	RestoreWork func(dir string, owner uint32, live bool)

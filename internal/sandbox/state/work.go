@@ -30,9 +30,19 @@ func BeginWork(dir string) error {
 // CommitWork writes a work directory's record. When it returns, the record and
 // the path to it will outlast a power failure.
 func CommitWork(dir string, record any) error {
-	err := CommitAgain(dir, record)
-	if err == nil {
-		err = os.Remove(filepath.Join(dir, abandonedMark))
+	text, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	// The mark becomes the record, so that one rename does all.
+	mark := filepath.Join(dir, abandonedMark)
+	file, err := os.OpenFile(mark, os.O_WRONLY|os.O_TRUNC, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(append(text, '\n'))
+	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
+		err = os.Rename(mark, filepath.Join(dir, WorkRecord))
 	}
 	// The deepest work directory is STATE/git/UID/ID, and each of those entries may be new.
 	const levels = 4

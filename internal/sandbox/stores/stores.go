@@ -46,7 +46,7 @@ func (s *Stores) Open(stateDir string, m Supervisor, isLive func(id string) bool
 	s.Commits, errs[0] = git.Open(stateDir, git.Host{
 		Log: m.Log, SharedRoots: sharedRoots, Filter: m.Filters.Helper, CommandFilter: m.Filters.Command,
 		MapRoot: m.RootMap.Apply, PlaceHelper: m.PlaceHelper, IsKept: func(id string) bool { return s.Kept.Disk(id).IsKept() },
-		RestoreWork: s.Dirs.Restore, KeepWork: s.Dirs.Keep, RemoveWork: s.Dirs.Remove, ReopenWork: reopen,
+		Disks: &s.Dirs.Disks, RestoreWork: s.Dirs.Restore, KeepWork: s.Dirs.Keep, RemoveWork: s.Dirs.Remove, ReopenWork: reopen,
 	}, isLive)
 	s.Changes, errs[1] = changes.Open(stateDir, changes.Host{
 		Log: m.Log, SharedRoots: sharedRoots, Filter: m.Filters.Helper, MapRoot: m.RootMap.Apply, PlaceHelper: m.PlaceHelper,

@@ -152,7 +152,7 @@ func (v *volume) remount() (err error) {
 
 // tree returns a detached mount of the files of a volume that is open.
 func (v *volume) tree(writable bool) (*os.File, error) {
-	// This works for a plain directory, and from Linux 6.15 on for an image. It is the faster way.
+	// This works for a plain directory, and from Linux 6.15 on for an image. It needs no further mount.
 	if tree, err := detached.TreeAt(filepath.Join(v.filesParent(), filesName), writable); err == nil {
 		return tree, nil
 	}

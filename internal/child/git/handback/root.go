@@ -81,5 +81,5 @@ func EnterRoot(user account.User, jobs []Job) error {
 			plan.Mounts = append(plan.Mounts, rootplan.Mount{Kind: rootplan.Grant, Target: target, Tree: files.Add(tree)})
 		}
 	}
-	return rootfs.Build(plan, files)
+	return rootfs.BuildForHelper(plan, files)
 }

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -30,6 +31,8 @@ type transfer struct {
 	known gitdir.Refs
 	// damagedLFS are the LFS objects that the host lacks, and that do not match their hashes.
 	damagedLFS []string
+	// linkObjects fills sandboxObjects, when git first needs it. Most helpers never get that far.
+	linkObjects func() error
 }
 
 // newTransfer sets up the scratch repository. It leaves known empty.
@@ -58,16 +61,28 @@ func newTransfer(job Job) (*transfer, error) {
 	if shallow != "" {
 		files["shallow"] = shallow
 	}
+	t.linkObjects, err = sync.OnceValue(t.linkSandboxObjects), t.emptyScratch()
 	for name, content := range files {
 		err = errors.Join(err, os.WriteFile(path.Join(t.scratch, name), []byte(content), 0o644))
 	}
 	if task.Action == gitmsg.Export || task.Action == gitmsg.Follow || task.Action == gitmsg.Forecast {
-		err = errors.Join(err, t.linkSandboxObjects(), os.Mkdir(t.madeObjects, 0o755))
+		err = errors.Join(err, os.Mkdir(t.madeObjects, 0o755))
 	}
 	if err != nil {
 		return nil, err
 	}
 	return t, t.adoptUmask()
+}
+
+// emptyScratch removes what an earlier task of this helper has left in the scratch repository.
+func (t *transfer) emptyScratch() error {
+	entries, err := os.ReadDir(t.scratch)
+	for _, entry := range entries {
+		if entry.Name() != "refs" { // That is the host's.
+			err = errors.Join(err, os.RemoveAll(path.Join(t.scratch, entry.Name())))
+		}
+	}
+	return err
 }
 
 // adoptUmask gives new files the group and other permissions of the host's object directory.
@@ -115,6 +130,9 @@ func (t *transfer) allObjects() []string { return t.hostObjects(t.madeObjects, t
 // git prepares a command that reads from the given object directories, and writes to the first.
 func (t *transfer) git(objects []string, input string, args ...string) *exec.Cmd {
 	cmd := exec.Command(t.Git, args...)
+	if cmd.Err == nil && slices.Contains(objects, t.sandboxObjects) {
+		cmd.Err = t.linkObjects()
+	}
 	cmd.Dir, cmd.Stdin, cmd.Stderr = t.scratch, strings.NewReader(input), &tail{}
 	cmd.Env = []string{
 		"PATH=" + path.Dir(t.Git), "LC_ALL=C", "GIT_DIR=" + t.scratch, "GIT_OBJECT_DIRECTORY=" + objects[0],

@@ -28,21 +28,20 @@ const (
 	exportPatience   = 2 * time.Second
 )
 
-// Serve runs a round for each gitmsg.Round that the supervisor sends, until the connection ends.
+// Serve runs a round for each gitmsg.Round that the supervisor sends. It returns nil at one that asks for an export.
 func Serve(supervisor *ipc.Conn, jobs []handback.Job) error {
 	// Submodules go first, so that a commit of theirs is on the host before one that names it.
-	slices.Reverse(jobs)
-	followers := make([]follower, len(jobs))
-	for i, job := range jobs {
-		followers[i].job, followers[i].told = job, map[string]bool{}
-		followers[i].link, followers[i].failure = handback.Open(job)
+	var followers []follower
+	for _, job := range slices.Backward(jobs) {
+		link, err := handback.Open(job)
+		followers = append(followers, follower{job: job, link: link, failure: err, told: map[string]bool{}})
 	}
 	for synced := (gitmsg.Synced{}); ; {
 		if err := supervisor.Send(gitmsg.Reply{Synced: &synced}); err != nil {
 			return err
 		}
 		var round gitmsg.Round
-		if _, err := supervisor.Recv(&round); err != nil {
+		if _, err := supervisor.Recv(&round); err != nil || round.Export {
 			return err
 		}
 		synced = gitmsg.Synced{}
