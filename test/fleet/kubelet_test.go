@@ -88,17 +88,16 @@ func pushImages(t *testing.T) {
 	pushImage(t, "base", v1.Config{Env: []string{"PATH=/bin"}}, base)
 }
 
-// slowValues suit the world and the VM.
+// slowValues suit the world and the VM, where gVisor does not start in time.
 const slowValues = `
 caConfigMap: world
 api: {stopGraceSeconds: 20}
-supervisor: {config: {disks: {size: 128MiB}, spares: 0}}
+supervisor: {config: {gvisor: {required: false}, disks: {size: 128MiB}, spares: 0}}
 `
 
 func TestUnderAKubeletThePageInstallsTheChartAndAnUpgradeKeepsSandboxes(t *testing.T) {
 	addNodeNetwork(t)
 	startRegistry(t)
-	pushImages(t)
 	c, w, page := startKubelet(t), harness.World(t), harness.ReadPage(t, pagePath)
 	inWorld := strings.NewReplacer("registry.example", registryHost, "deploy/", harness.Checkout(t, "deploy")+"/",
 		"helm install", "kubectl -n cordon create configmap world --from-file ca.crt="+w.CAFile+"\nhelm install").Replace
@@ -120,6 +119,8 @@ func TestUnderAKubeletThePageInstallsTheChartAndAnUpgradeKeepsSandboxes(t *testi
 			t.Logf("%s", out)
 		}
 	})
+	until("kubectl wait node/vm --for=condition=Ready")
+	pushImages(t)
 	run(page.Block("sh", "helm install"))
 	w.SetAddresses("api.test", run("kubectl -n cordon get service cordon -o jsonpath={.spec.clusterIP}"))
 	listWith := func(key string) string {

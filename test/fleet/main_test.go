@@ -23,7 +23,7 @@ import (
 const (
 	registryHost = "registry.wild.test"
 	// scriptTimeout is for one step of a script, which may wait for the VM.
-	scriptTimeout = 10 * time.Minute
+	scriptTimeout = 20 * time.Minute
 )
 
 func TestMain(m *testing.M) { harness.MainIsolated(m) }

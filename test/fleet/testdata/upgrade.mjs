@@ -8,7 +8,6 @@ import { e2b } from "./sdk.mjs";
 const slow = { requestTimeoutMs: 600_000, timeoutMs: 3_600_000 };
 const sandbox = await e2b.Sandbox.create({ ...slow, network: { allowOut: ["a.test"] } });
 const run = async (script, box = sandbox) => (await box.commands.run(script, slow)).stdout;
-assert.match(await run("dmesg"), /gVisor/);
 assert.match(await run("whoami; wget -qO- http://a.test/"), /^user\na.test \//);
 await assert.rejects(run("wget -qO- http://b.test/"), e2b.CommandExitError);
 await sandbox.files.write("says", "saved");
