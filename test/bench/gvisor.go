@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -45,6 +46,7 @@ func gVisorCosts() []measurement {
 				{name: "Cordon: Exec", run: l.exec},
 			}
 		}},
+		{name: "gvisor-fork", about: "copy a small Python process, which runs on", rounds: 15, rest: 4 * settle, prepare: forkUnderGVisor},
 		{name: "gvisor-idle", about: fmt.Sprint("a command in one of ", idleKernels, " idle sandboxes, and what those cost"), rounds: 20, rest: settle, prepare: idleUnderGVisor},
 		againstNative("gvisor-compute", "a loop in Python", `python3 -c 'sum(n * n for n in range(20_000_000))'`),
 		againstNative("gvisor-files", "write, list, read and remove 2,000 small files",
@@ -75,6 +77,32 @@ func againstNative(name, about, script string) measurement {
 		}
 		return []contender{in("native", launched(t, api, usualSpec())), in("gVisor", launched(t, api, gVisorSpec()))}
 	}}
+}
+
+func forkUnderGVisor(t testing.TB) []contender {
+	const python = "import time; numbers = list(range(100000)); time.sleep(3600)"
+	s := harness.Start(t)
+	api, spec := s.As(harness.Root).Client(), gVisorSpec()
+	spec.DiskBytes = 64 << 20
+	box := launched(t, api, spec)
+	_, err := box.Command(t.Context(), "python3", "-c", python).StartDetached()
+	runsc, image := peersOf(t, s).runsc("python3", "-c", python), filepath.Join(harness.TempDir(t, harness.Root), "image")
+	harness.Check(t, errors.Join(err, runsc("run", "--detach", "parent")))
+	t.Cleanup(func() { harness.Check(t, runsc("delete", "--force", "parent")) })
+	time.Sleep(quiet)
+	var forks []*cordonv1.Sandbox
+	return []contender{
+		{name: "runsc checkpoint + restore (no files, network or limits)", run: func() error {
+			return errors.Join(runsc("checkpoint", "--leave-running", "--compression=none", "--image-path", image, "parent"), runsc("restore", "--detach", "--image-path", image, "copy"))
+		}, after: func() error { return errors.Join(runsc("delete", "--force", "copy"), os.RemoveAll(image)) }},
+		{name: "Cordon: Fork", run: func() (err error) {
+			forks, err = box.Fork(t.Context(), nil)
+			return err
+		}, after: func() error {
+			_, err := api.Sandbox(forks[0].GetId()).Teardown(t.Context())
+			return err
+		}},
+	}
 }
 
 func idleUnderGVisor(t testing.TB) []contender {
@@ -114,7 +142,9 @@ func (p peers) runsc(argv ...string) func(args ...string) error {
 		harness.Check(p.t, os.Symlink("usr/"+dir, filepath.Join(rootfs, dir)))
 	}
 	flags := []string{"--root", filepath.Join(bundle, "state"), "--network=none", "--ignore-cgroups", "--overlay2=none"}
-	command := func(args []string) *exec.Cmd { return p.root.In(bundle).Command(harness.Runsc(p.t), slices.Concat(flags, args)...) }
+	command := func(args []string) *exec.Cmd {
+		return p.root.In(bundle).Command(harness.Runsc(p.t), slices.Concat(flags, args)...)
+	}
 	// No output is captured: a detached container would hold the pipe.
 	return func(args ...string) error { return command(args).Run() }
 }

@@ -370,3 +370,13 @@ func TestMemoryIsSavedOfAPausedSandboxAtAnEndTimeAndDespiteACrash(t *testing.T) 
 	harness.Check(t, err)
 	evaluate(box, "len(x) >> 20").WantOut("64")
 }
+
+func TestAWorkloadCanNeitherReachNorEndTheGuest(t *testing.T) {
+	flags := underGVisor(t)
+	box := harness.Start(t).Launch(flags...)
+	// Each of these works on a process of its own.
+	const try = `for do in "kill -CONT $p" "ls /proc/$p/fd" "readlink /proc/$p/fd/0"; do if $do >/dev/null 2>&1; then echo works; else echo fails; fi; done`
+	box.Sh("sleep 600 & p=$!; " + try).WantOut(strings.Repeat("works\n", 3))
+	box.Sh("p=1; " + try).WantOut(strings.Repeat("fails\n", 3))
+	box.Sh("kill -KILL -1; ls -l /proc/self/fd/ | grep -c socket; true").WantOut("0\n")
+}

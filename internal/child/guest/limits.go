@@ -13,8 +13,8 @@ import (
 // The host sees gVisor's memory as a whole, and at the limit can only kill all of it. So the guest kills
 // the largest process shortly before that. It has to poll, since gVisor has no notice of its own.
 const (
-	// kernelBytes, and a share of the limit, are left for gVisor's own heap and the host's page tables.
-	kernelBytes, kernelShare = 28 << 20, 16
+	// A share of the limit is left for the host's page tables. The host's own limit has room for gVisor's heap.
+	kernelShare = 16
 	// fastestGrowth, in bytes a second, sets how soon the next look is due.
 	fastestGrowth           = 2 << 30
 	soonestLook, latestLook = 2 * time.Millisecond, time.Second
@@ -30,7 +30,7 @@ func (g *guest) watchMemory() {
 			time.Sleep(latestLook)
 			continue
 		}
-		allowed, used := max(limit-min(limit, kernelBytes+limit/kernelShare), limit/2), (info.Totalram-info.Freeram)*uint64(info.Unit)
+		allowed, used := limit-limit/kernelShare, (info.Totalram-info.Freeram)*uint64(info.Unit)
 		if used > allowed {
 			g.killLargest(used)
 		}

@@ -198,6 +198,8 @@ func (o *output) send(channel *mux.Channel, sent uint64) {
 	o.interrupt()
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	// A supervisor that kept only the start of the output is further behind than what is kept. Its count stands.
+	o.total = min(o.total, sent+uint64(len(o.kept)))
 	for {
 		unsent := min(o.total-min(sent, o.total), uint64(len(o.kept)))
 		if _, err := channel.Write(o.kept[uint64(len(o.kept))-unsent:]); err != nil {
