@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -91,6 +92,18 @@ func (s *spawner) asWorkload(fn func()) {
 	fn()
 }
 
+// enter changes the working directory. It refuses a cgroup, which /proc/self/fd would lead to among the guest's own.
+func enter(dir string) error {
+	var filesystem unix.Statfs_t
+	if err := unix.Chdir(dir); err != nil {
+		return err
+	}
+	if unix.Statfs(".", &filesystem) == nil && filesystem.Type == unix.CGROUP_SUPER_MAGIC {
+		return unix.EACCES
+	}
+	return nil
+}
+
 func credential(user account.User) *syscall.Credential {
 	c := &syscall.Credential{Uid: uint32(user.UID), Gid: uint32(user.GID)} //nolint:gosec // They are ids.
 	for _, gid := range user.Groups {
@@ -105,10 +118,11 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 	if id, err := program.LookUpUser(p, isRoot); err != nil {
 		return 0, program.Failed("user %q: %v", p.User, err)
 	} else if id != nil {
-		user = account.User{UID: int(id.UID), GID: int(id.GID)}
+		user = account.User{UID: int(id.UID), GID: int(id.GID), Groups: slices.Clone(s.user.Groups)}
 		for _, gid := range id.Groups {
 			user.Groups = append(user.Groups, int(gid))
 		}
+		user.Groups = slices.Compact(slices.Sorted(slices.Values(user.Groups)))
 	}
 	attributes := &syscall.ProcAttr{Env: p.Env, Sys: &syscall.SysProcAttr{Setsid: true, Setctty: p.Terminal, Credential: credential(user)}}
 	for _, fd := range stdio {
@@ -127,7 +141,7 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 			if file, failure = program.LookPath(p, isRoot); failure != nil {
 				return
 			}
-			if err := unix.Chdir(p.Dir); err != nil {
+			if err := enter(p.Dir); err != nil {
 				failure = program.ChdirError(p.Dir, err)
 			}
 		})

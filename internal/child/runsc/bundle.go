@@ -2,7 +2,6 @@ package runsc
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path"
@@ -25,15 +24,19 @@ func writeBundle(request *runscmsg.Request) error {
 		return os.NewSyscallError("getrlimit", err)
 	}
 	spec := ociSpec(request, files.Max)
-	// A later mount of the plan may have covered an earlier one.
-	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool {
-		return m.Type == "bind" && errors.Is(unix.Access(m.Source, unix.F_OK), unix.ENOENT)
-	})
+	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return m.Type == "bind" && !canBind(m.Source) })
 	text, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
 	return os.WriteFile(runscmsg.StateDir+"/config.json", text, 0o600)
+}
+
+// canBind reports whether runsc can mount a path, which it opens to do so. One that it cannot is
+// either covered by a later mount, or shows as a part of the directory above.
+func canBind(source string) bool {
+	info, err := os.Lstat(source)
+	return err == nil && (info.IsDir() || info.Mode().IsRegular() && unix.Access(source, unix.R_OK) == nil)
 }
 
 // ociSpec depends on nothing but its arguments, since a checkpoint restores only under the spec that it was made with.
