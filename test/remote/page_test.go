@@ -20,6 +20,10 @@ func TestThePageOnTheRemoteAPIWorksAsWritten(t *testing.T) {
 	bob := rig.SDK(t, "http://wrong.test", server.Stdout()[:len(server.Stdout())-1], rig.Newest)
 	bob.Input(page.Block("js", "hello.py")).Script("cat >agent.mjs").OK()
 	bob.Script(page.Block("sh", "node agent.mjs")).WantOut("42\n\n")
+	rig.Node(bob.Env("E2B_API_URL=http://127.0.0.1:3000", "E2B_SANDBOX_URL=http://127.0.0.1:3000"), `const sandbox = await Sandbox.create();
+		await sandbox.files.write("index.html", "served");
+		await sandbox.commands.run("python3 -m http.server 8000 >/dev/null 2>&1 & until curl -so /dev/null localhost:8000; do sleep 0.05; done");
+		const response = `+page.Block("js", "E2b-Sandbox-Port")+`console.log(await response.text());`).WantOut("served\n")
 	server.Signal(syscall.SIGTERM)
 	server.Wait()
 
