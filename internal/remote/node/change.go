@@ -26,7 +26,9 @@ func lifetime(key *keys.Key, timeout time.Duration, then OnTimeout, savesMemory 
 	switch {
 	case then == Kill:
 		life.EndAction = cordonv1.EndAction_END_ACTION_TEARDOWN
-	case then == Pause && !savesMemory:
+	case then == Pause && savesMemory:
+		life.EndAction = cordonv1.EndAction_END_ACTION_SUSPEND
+	case then == Pause:
 		life.EndAction = cordonv1.EndAction_END_ACTION_PAUSE
 	}
 	return life, nil
@@ -108,8 +110,8 @@ func (n *Node) Pause(ctx context.Context, sandbox *Sandbox, memory bool) error {
 		case memory && !now.SavesMemory():
 			return now.Box.Pause(ctx)
 		}
-		_, err := now.Box.Stop(ctx)
-		return err
+		_, err := now.Box.StopWith(ctx, &cordonv1.StopSandboxRequest{FilesOnly: !memory})
+		return ExplainMemory(err, `pause({mode: "filesystem"})`)
 	})
 	return err
 }
@@ -139,12 +141,12 @@ func (n *Node) resume(ctx context.Context, key *keys.Key, sandbox *Sandbox, time
 		return sandbox.Box.Resume(ctx)
 	}
 	if sandbox.frozen() {
-		if _, err := sandbox.Box.Stop(ctx); err != nil {
+		if _, err := sandbox.Box.StopWith(ctx, &cordonv1.StopSandboxRequest{FilesOnly: true}); err != nil {
 			return err
 		}
 	}
-	if _, err := sandbox.Box.Start(ctx, &cordonv1.StartSandboxRequest{}); err != nil {
-		return err
+	if _, err := sandbox.Box.Start(ctx, &cordonv1.StartSandboxRequest{FilesOnly: !memory}); err != nil {
+		return ExplainMemory(err, `connect({onResume: "reboot"})`)
 	}
 	err := fitCeiling(ctx, key, sandbox)
 	if err == nil {

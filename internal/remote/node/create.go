@@ -71,13 +71,20 @@ func (n *Node) launch(ctx context.Context, key *keys.Key, template *Template, op
 	ctx = context.WithoutCancel(ctx)
 	box, err := n.Client.Launch(ctx, spec)
 	if err != nil {
-		return nil, err
+		return nil, ExplainMemory(err, "a template that is built on it with fromTemplate")
 	}
 	sandbox, err := n.read(ctx, box.ID())
 	if err != nil {
 		return nil, err
 	}
 	web.NoteIn(ctx).Sandbox = sandbox.ID
+	// The supervisor may have chosen gVisor, which pauses in another way.
+	if sandbox.Record.OnTimeout == Pause && sandbox.SavesMemory() != savesMemory(spec) {
+		if err := setTimeout(ctx, key, sandbox, sandbox.Record.Timeout); err != nil {
+			n.discard(ctx, sandbox)
+			return nil, err
+		}
+	}
 	return sandbox, nil
 }
 
@@ -145,6 +152,7 @@ func (n *Node) Fork(ctx context.Context, key *keys.Key, parent *Sandbox, count i
 	infos, err := parent.Box.Fork(context.WithoutCancel(ctx), &cordonv1.ForkRequest{
 		Count: uint32(count), Lifetime: life, Metadata: &cordonv1.MetadataChange{Annotations: record.annotations()},
 	})
+	err = ExplainMemory(err, `createSnapshot({mode: "filesystem"})`)
 	var forks []*Sandbox
 	for _, info := range infos {
 		if fork := n.remember(info, asked); fork != nil {

@@ -155,7 +155,7 @@ func (b *Build) replacedBy(target Target) bool {
 
 // Save takes a snapshot of a sandbox, which no name leads to until it is published. record has
 // the build's id, and what its sandboxes need. The caller calls Publish or Discard.
-func (c *Catalog) Save(ctx context.Context, key *keys.Key, sandbox *node.Sandbox, target Target, record Record) (*Build, error) {
+func (c *Catalog) Save(ctx context.Context, key *keys.Key, sandbox *node.Sandbox, target Target, record Record, filesOnly bool) (*Build, error) {
 	release, err := c.reserve(ctx, key, target, record.BuildID)
 	if err != nil {
 		return nil, err
@@ -165,11 +165,11 @@ func (c *Catalog) Save(ctx context.Context, key *keys.Key, sandbox *node.Sandbox
 	record.HostPrograms = len(sandbox.Info.GetSpec().GetMounts()) > 0
 	// A call that was cut off could leave a snapshot that nobody discards.
 	snapshot, err := sandbox.Box.SaveSnapshotWith(context.WithoutCancel(ctx), &cordonv1.SaveSnapshotRequest{
-		Name: SnapshotName(record.BuildID), Annotations: record.annotations(),
+		Name: SnapshotName(record.BuildID), Annotations: record.annotations(), FilesOnly: filesOnly,
 		Labels: map[string]string{node.OwnerLabel: key.ID, node.KeyLabel: key.Name, unfinishedLabel: "true"},
 	})
 	if err != nil {
-		return nil, err
+		return nil, node.ExplainMemory(err, `createSnapshot({mode: "filesystem"})`)
 	}
 	return &Build{record, snapshot}, nil
 }

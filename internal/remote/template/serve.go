@@ -65,7 +65,7 @@ func (c *Catalog) createSnapshot(w http.ResponseWriter, r *http.Request, key *ke
 			return err
 		}
 	}
-	b, err := c.Save(ctx, key, sandbox, target, c.recordOf(key, sandbox))
+	b, err := c.Save(ctx, key, sandbox, target, c.recordOf(key, sandbox), body.Memory != nil && !*body.Memory)
 	if err != nil {
 		return err
 	}

@@ -88,7 +88,7 @@ func (s *Service) build(ctx context.Context, key *keys.Key, b *build, p *plan, l
 	proto.Merge(limits, from.Spec.GetLimits())
 	proto.Merge(limits, b.limits)
 	from.Spec, from.Start = proto.CloneOf(from.Spec), nil
-	from.Spec.Limits = limits
+	from.Spec.Limits, from.Spec.FilesOnly = limits, from.Spec.GetFromSnapshot() != ""
 
 	sandbox, err := s.node.Create(ctx, key, from, node.Options{Record: node.Record{Unlisted: true, Timeout: limit}})
 	if err != nil {
@@ -127,7 +127,7 @@ func (s *Service) startingPoint(ctx context.Context, key *keys.Key, p *plan) (*n
 // first, because each sandbox runs that command again, and must not find its pid file or its mark of being ready.
 func (s *Service) finalize(ctx context.Context, key *keys.Key, b *build, sandbox *node.Sandbox, record template.Record) error {
 	b.log.begin(lastStage, "saving the template")
-	saved, err := s.catalog.Save(ctx, key, sandbox, b.target, record)
+	saved, err := s.catalog.Save(ctx, key, sandbox, b.target, record, true)
 	if err != nil {
 		return err
 	}
