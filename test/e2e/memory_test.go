@@ -380,3 +380,14 @@ func TestAWorkloadCanNeitherReachNorEndTheGuest(t *testing.T) {
 	box.Sh("p=1; " + try).WantOut(strings.Repeat("fails\n", 3))
 	box.Sh("kill -KILL -1; ls -l /proc/self/fd/ | grep -c socket; true").WantOut("0\n")
 }
+
+func TestTheGuestEnforcesTheLimitsAndTheSandboxRunsOn(t *testing.T) {
+	flags := underGVisor(t, "--memory", "256MiB", "--pids", "16")
+	box := harness.Start(t).Launch(flags...)
+	// The larger lies between the guest's limit and the host's, so no race decides which of them acts.
+	box.Exec("python3", "-c", "x = b'1' * (100 << 20)").OK()
+	box.Exec("python3", "-c", "import time; x = b'1' * (245 << 20); time.sleep(600)").WantCode(137).WantErr("out of memory")
+	box.Sh("for n in $(seq 32); do sleep 600 & done").WantFailure().WantErr("limit of 16 processes")
+	// The shell has left its place.
+	box.Exec("true").OK()
+}

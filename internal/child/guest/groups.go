@@ -111,6 +111,11 @@ func (gs *groups) add(terminal bool) (*group, error) {
 // within runs fork with the calling thread in the group.
 func (g *group) within(fork func()) error {
 	err := errors.Join(g.job.enter(g.name), g.cpuacct.enter(g.name), g.pids.enter(workGroup))
+	// The thread takes a place in the group, which must not be the command's own.
+	if most := g.pids.number(workGroup + "/pids.max"); err == nil && most > 0 && g.pids.number(workGroup+"/pids.current") == most {
+		err = g.limit(uint64(most) + 1)
+		defer g.limit(uint64(most)) //nolint:errcheck // The same write has just worked.
+	}
 	if err == nil {
 		fork()
 	}
