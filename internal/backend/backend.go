@@ -163,7 +163,7 @@ type Teardown interface {
 // Confinement is what the kernel says of an instance.
 type Confinement struct {
 	// GVisor says that gVisor's kernel runs the commands. The other fields then describe what confines that.
-	GVisor bool
+	GVisor       bool
 	UID, GID     uint32
 	Groups       []uint32
 	Capabilities uint64
