@@ -14,8 +14,11 @@ import (
 const timeout = time.Second
 
 // Take locks file exclusively, or returns unix.EWOULDBLOCK.
-func Take(file *os.File) error {
-	for deadline := time.Now().Add(timeout); ; time.Sleep(5 * time.Millisecond) {
+func Take(file *os.File) error { return TakeWithin(file, timeout) }
+
+// TakeWithin is Take for a lock that is known to be on its way to being released.
+func TakeWithin(file *os.File, wait time.Duration) error {
+	for deadline := time.Now().Add(wait); ; time.Sleep(5 * time.Millisecond) {
 		err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 		if !errors.Is(err, unix.EWOULDBLOCK) || time.Now().After(deadline) {
 			return err

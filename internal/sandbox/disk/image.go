@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 	"unsafe"
 
 	"github.com/dustin/go-humanize"
@@ -106,6 +107,9 @@ func MountReadOnly(path string) (*os.File, error) {
 	return (&Image{file: file, readOnly: true}).Mount()
 }
 
+// unmountTimeout is generous, since an unmount first writes back all that is dirty, on a host that may be busy.
+const unmountTimeout = 2 * time.Minute
+
 // AwaitUnmount waits until the kernel has unmounted the image, and makes it durable.
 func (i *Image) AwaitUnmount() error {
 	file, err := i.reopen()
@@ -113,7 +117,10 @@ func (i *Image) AwaitUnmount() error {
 		return err
 	}
 	defer file.Close()
-	return errors.Join(flock.Take(file), file.Sync())
+	if err := flock.TakeWithin(file, unmountTimeout); err != nil {
+		return fmt.Errorf("wait for %s to be unmounted: %w", i.file.Name(), err)
+	}
+	return file.Sync()
 }
 
 func fdPath(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd()) }
