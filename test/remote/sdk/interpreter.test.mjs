@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { Sandbox, TimeoutError } from "@e2b/code-interpreter";
 
-const sandbox = await Sandbox.create({ envs: { GIVEN: "at create" } });
+const sandbox = await Sandbox.create({ timeoutMs: 900_000, envs: { GIVEN: "at create" } });
 after(() => sandbox.kill());
 
 async function run(code, options) {

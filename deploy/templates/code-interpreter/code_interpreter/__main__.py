@@ -8,7 +8,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from .contexts import Context, Contexts, Refusal
+from .contexts import Context, Contexts
+from .kernel import Refusal
 from .outputs import Output
 
 PORT = 49999

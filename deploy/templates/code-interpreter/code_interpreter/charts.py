@@ -117,7 +117,7 @@ def point_chart(axes: Any, kind: str, noun: str, series: list[tuple[Any, Any]]) 
     for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
         ticks = axis.get_majorticklocs()
         chart[f"{name}_scale"] = scale_of(axis)
-        chart[f"{name}_ticks"] = ticks.tolist() if scale_of(axis) == "categorical" else values_on(axis, ticks)
+        chart[f"{name}_ticks"] = list(ticks) if scale_of(axis) == "categorical" else values_on(axis, ticks)
         chart[f"{name}_tick_labels"] = tick_labels(axis)
     chart["elements"] = [
         {
@@ -143,7 +143,7 @@ def values_on(axis: Any, numbers: Any) -> list[Any]:
             return [dates.num2date(number).isoformat() for number in numbers]
         case "categorical":
             return list(axis.get_major_formatter().format_ticks(numbers))
-    return list(numbers.tolist())
+    return list(numbers)
 
 
 def tick_labels(axis: Any) -> list[str]:

@@ -2,9 +2,6 @@
 
 import contextlib
 import os
-import queue
-import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -12,24 +9,11 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any, Protocol
 
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import KernelManager
-
+from .kernel import PYTHON, Kernel, KernelDied, Refusal
 from .outputs import Output, error_output, to_output
 
-PYTHON = "python"
-START_SECONDS = 60
 # How long code has to end after an interrupt, before its kernel is replaced.
 INTERRUPT_SECONDS = 5
-POLL_SECONDS = 0.1
-
-
-class Refusal(Exception):
-    """A request that cannot be served, and its HTTP status."""
-
-    def __init__(self, status: HTTPStatus, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Client(Protocol):
@@ -38,81 +22,6 @@ class Client(Protocol):
     def send(self, output: Output) -> None: ...
 
     def has_left(self) -> bool: ...
-
-
-class KernelDied(Exception):
-    """The kernel's process has ended."""
-
-
-class Kernel:
-    """One process of a Jupyter kernel, reached through Unix sockets."""
-
-    def __init__(self, language: str, cwd: str) -> None:
-        name = kernel_name(language)
-        self._sockets = tempfile.mkdtemp(prefix="kernel-")
-        self._manager = KernelManager(kernel_name=name, transport="ipc", ip=f"{self._sockets}/socket")
-        arguments = ["--ext=code_interpreter.extension", "--HistoryManager.enabled=False"] if language == PYTHON else []
-        self._manager.start_kernel(cwd=cwd, extra_arguments=arguments)
-        self._process = self._manager.provisioner.process
-        self._client = self._manager.blocking_client()
-        self._client.start_channels(stdin=False, hb=False, control=False)
-        # Output that is published before this side has subscribed is lost, so ask until some arrives.
-        deadline = time.monotonic() + START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            self._client.kernel_info()
-            with contextlib.suppress(queue.Empty):
-                self._client.get_iopub_msg(timeout=POLL_SECONDS)
-                return
-        self.close()
-        raise Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"the kernel for {language} did not start")
-
-    def execute(self, code: str, *, silent: bool = False) -> Iterator[dict[str, Any] | None]:
-        """Yields the code's messages until it has ended, and None whenever none came for a moment."""
-        request = self._client.execute(code, silent=silent, allow_stdin=False, stop_on_error=False)
-        while True:
-            try:
-                message = self._client.get_iopub_msg(timeout=POLL_SECONDS)
-            except queue.Empty:
-                if self.has_ended():
-                    raise KernelDied from None
-                yield None
-                continue
-            if message["parent_header"].get("msg_id") != request:
-                yield None
-            elif message["content"].get("execution_state") == "idle":
-                break
-            else:
-                yield message
-        # The replies repeat what was published, and would pile up.
-        while self._client.shell_channel.msg_ready():
-            self._client.get_shell_msg()
-
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
-
-    def interrupt(self) -> None:
-        self._manager.interrupt_kernel()
-
-    def kill(self) -> None:
-        """Ends the process. Unlike the other methods, any thread may call it at any time."""
-        self._process.kill()
-        self._process.wait()
-
-    def close(self) -> None:
-        self._client.stop_channels()
-        self._manager.shutdown_kernel(now=True)
-        shutil.rmtree(self._sockets, ignore_errors=True)
-
-
-def kernel_name(language: str) -> str:
-    installed = {
-        str(found["spec"]["language"]).lower(): str(name)
-        for name, found in sorted(KernelSpecManager().get_all_specs().items())
-    }
-    if language not in installed:
-        have = ", ".join(sorted(installed))
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"the language {language!r} has no Jupyter kernel here; there is: {have}")
-    return installed[language]
 
 
 class Context:

@@ -30,7 +30,8 @@ def load_ipython_extension(shell: Any) -> None:
     display = shell.display_formatter
     # Types are given by name, so that a kernel starts without importing their packages.
     for mime_type, module, name, convert in [
-        (CHART_TYPE, "matplotlib.figure", "Figure", chart),
+        # IPython clears what is registered for Figure itself when it sets matplotlib up.
+        (CHART_TYPE, "matplotlib.figure", "FigureBase", chart),
         (TABLE_TYPE, "pandas.core.frame", "DataFrame", table),
         (TABLE_TYPE, "pandas", "DataFrame", table),
     ]:

@@ -17,7 +17,7 @@ import (
 
 const (
 	maxSteps = 1000
-	// maxStartup bounds the start and ready commands, which are stored with each sandbox.
+	// maxStartup bounds the variables and the start and ready commands, which are stored with each sandbox.
 	maxStartup = 16 << 10
 	// sdkBaseImage is what the SDK names when a template says nothing else.
 	sdkBaseImage = "e2bdev/base"

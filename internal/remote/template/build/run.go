@@ -3,6 +3,7 @@ package build
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -127,6 +128,9 @@ func (s *Service) startingPoint(ctx context.Context, key *keys.Key, p *plan) (*n
 // first, because each sandbox runs that command again, and must not find its pid file or its mark of being ready.
 func (s *Service) finalize(ctx context.Context, key *keys.Key, b *build, sandbox *node.Sandbox, record template.Record) error {
 	b.log.begin(lastStage, "saving the template")
+	if text, _ := json.Marshal(record.Startup); len(text) > maxStartup {
+		return fmt.Errorf("the variables and the start and ready commands have %d bytes together; at most %d", len(text), maxStartup)
+	}
 	saved, err := s.catalog.Save(ctx, key, sandbox, b.target, record, true)
 	if err != nil {
 		return err
