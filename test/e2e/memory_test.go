@@ -177,6 +177,23 @@ func TestMemoryCarriesCommandsWithoutLosingOrRepeatingAByte(t *testing.T) {
 	fork.Supctl("attach", commands[4].GetId()).WantCode(0).WantOut("waiting\ndone\n")
 }
 
+func TestMemoryCarriesHowMuchOutputWasSent(t *testing.T) {
+	flags := underGVisor(t)
+	s := harness.Start(t)
+	box := s.Launch(flags...)
+	id := detachIn(box, "sh", "-c", "echo before; echo no >&2")
+	box.Supctl("attach", id).WantOut("before\n")
+	fork := forkOnce(s.Caller, box)
+	stopAndStart(box)
+	for _, copied := range []harness.Sandbox{fork, box} {
+		commands, err := s.Client().Sandbox(copied.ID).Commands(t.Context())
+		harness.Check(t, err)
+		if c := commands[0]; c.GetStdoutOffset() != 7 || c.GetStderrOffset() != 3 {
+			t.Errorf("%s has %v", copied.ID, c)
+		}
+	}
+}
+
 // wantWholeCount checks that a command has written each number once, up to that of its last line. Only the end of
 // its output is kept, so the stream's length stands for the rest.
 func wantWholeCount(t *testing.T, s *harness.Supervisor, box harness.Sandbox, id string) {

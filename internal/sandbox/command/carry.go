@@ -31,6 +31,7 @@ type carried struct {
 	StdinOffset uint64        `json:"stdin_offset,omitempty"`
 	StdinEnded  bool          `json:"stdin_ended,omitempty"`
 	Output      [2]stdio.Tail `json:"output"`
+	Sent        [2]uint64     `json:"sent,omitzero"`
 	// Result is nil if the command has not ended.
 	Result *Result `json:"result,omitempty"`
 }
@@ -45,7 +46,7 @@ func (t *Table) Carry() (all Carried, err error) {
 		}
 		one := carried{
 			Number: c.Number, Argv: c.Argv, Terminal: c.Terminal, PID: info.PID, Started: c.Started, Age: initmsg.Now().Sub(c.Began),
-			Timeout: c.Timeout, StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded, Result: info.Result,
+			Timeout: c.Timeout, StdinOffset: info.StdinOffset, StdinEnded: info.StdinEnded, Sent: info.Sent, Result: info.Result,
 		}
 		if one.Result != nil {
 			select {
@@ -115,7 +116,7 @@ func (t *Table) goOn(one carried, runner backend.Runner, owner stdio.Owner) (_ *
 		Number: one.Number, Argv: one.Argv, Detached: true, Terminal: one.Terminal, Started: one.Started,
 		Began: initmsg.Now() - initmsg.Instant(one.Age), Timeout: one.Timeout, RefusedBefore: t.Events.Mark(),
 	})
-	c.PID, c.Result = one.PID, one.Result
+	c.PID, c.Result, c.sent = one.PID, one.Result, one.Sent
 	options := stdio.Options{Owner: owner, Ptmx: runner.Ptmx(), EmptyStdin: one.StdinEnded}
 	if one.Terminal {
 		options.Terminal = &spec.TerminalSize{}
