@@ -3,6 +3,7 @@ package guest
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"sync"
@@ -30,7 +31,7 @@ func openStreams(req *guestmsg.Request, resumable bool) (*streams, error) {
 	s := &streams{child: [3]int{-1, -1, -1}}
 	if req.Program.Terminal {
 		err := s.openTerminal(req.Size)
-		s.input, s.outputs = &input{file: s.master}, []*output{{file: s.master, resumable: resumable}}
+		s.input, s.outputs = &input{file: s.master, keys: &keyboard{master: s.master}}, []*output{{file: s.master, resumable: resumable}}
 		return s, err
 	}
 	var ours []*os.File
@@ -53,7 +54,7 @@ func openStreams(req *guestmsg.Request, resumable bool) (*streams, error) {
 		_ = unix.SetNonblock(ends[0], true) // It cannot fail on a new descriptor.
 		s.child[i], ours = ends[1], append(ours, os.NewFile(uintptr(ends[0]), "pipe"))
 	}
-	s.input = &input{file: ours[0], isPipe: true}
+	s.input = &input{file: ours[0]}
 	for _, file := range ours[1:] {
 		s.outputs = append(s.outputs, &output{file: file, resumable: resumable})
 	}
@@ -130,8 +131,9 @@ func (s *streams) resize(size unix.Winsize) (changed bool, err error) {
 }
 
 type input struct {
-	file   *os.File
-	isPipe bool
+	file *os.File
+	// keys is nil for a pipe.
+	keys *keyboard
 	// The rest belongs to the goroutine that serves requests. channel is the latest, and fed is closed
 	// when that has been written. earlier counts the bytes of the others.
 	channel *mux.Channel
@@ -154,13 +156,17 @@ func (in *input) feed(channel *mux.Channel, before, fed chan struct{}) {
 	if before != nil {
 		<-before
 	}
-	if err := channel.To(in.file); !errors.Is(err, mux.ErrClosed) {
+	var to io.Writer = in.file
+	if in.keys != nil {
+		to = in.keys
+	}
+	if err := channel.To(to); !errors.Is(err, mux.ErrClosed) {
 		in.close()
 	}
 }
 
 func (in *input) close() {
-	if in.isPipe {
+	if in.keys == nil {
 		_ = in.file.Close() // It may be closed already.
 	} else {
 		_ = in.file.SetWriteDeadline(time.Now())

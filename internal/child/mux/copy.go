@@ -60,7 +60,7 @@ func (c *Channel) From(file *os.File) (err error) {
 }
 
 // To writes each frame to file, until the peer's End.
-func (c *Channel) To(file *os.File) error {
+func (c *Channel) To(file io.Writer) error {
 	for {
 		frame, err := c.Receive()
 		if errors.Is(err, io.EOF) {
