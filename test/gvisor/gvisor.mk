@@ -24,7 +24,7 @@ test-gvisor test-docker: RACE :=
 # GVISOR=all runs every file of test/gvisor/tests.
 test-gvisor: test-bin runsc remote-sdks
 	export $(WITH_RUNSC); $(GO_TEST) -tags remote -run UnderGVisor ./test/remote $(TESTFLAGS)
-	export $(WITH_RUNSC); $(GO_TEST) -run $(call tests-in,test/e2e/gvisor_test.go test/e2e/memory_test.go) ./test/e2e $(TESTFLAGS)
+	export $(WITH_RUNSC); $(GO_TEST) -run $(call tests-in,test/e2e/gvisor_test.go test/e2e/gvisor_guest_test.go test/e2e/memory_test.go) ./test/e2e $(TESTFLAGS)
 	export $(WITH_RUNSC) CORDON_TEST_ISOLATION=gvisor; $(GO_TEST) -run $(call tests-in,$(GVISOR_FILES)) -skip $(GVISOR_EXCEPTIONS) ./test/e2e $(TESTFLAGS)
 
 # It downloads a minimal Debian and Docker's packages.

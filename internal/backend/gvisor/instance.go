@@ -95,6 +95,8 @@ func (i *instance) explain(cause error) error {
 	return fmt.Errorf("gVisor has ended: %w", cause)
 }
 
+func (i *instance) OpenFiles() backend.Files { return i.Files(i.outer.OpenFiles()) }
+
 func (i *instance) Lost() <-chan struct{} { return i.lost }
 
 func (i *instance) Err() error {

@@ -36,6 +36,8 @@ type worker struct {
 	uids, gids filesmsg.IDMap
 	// isRoot says that the helper has filesmsg.Capabilities.
 	isRoot bool
+	// inGuest says that its kernel is gVisor.
+	inGuest bool
 	// accounts are read at most once for each request or batch of events.
 	accounts *accounts
 	// inotify is nil unless it had to be made during the set-up.
@@ -99,6 +101,10 @@ func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return nil, w.watch(req)
 	case filesmsg.LookUp:
 		return nil, w.lookUp(req)
+	case filesmsg.FindAttributes:
+		return w.findAttributes(req.Paths), nil
+	case filesmsg.SetAttributes:
+		return nil, w.setAttributesAt(req)
 	}
 	return nil, unix.ENOSYS
 }
@@ -124,7 +130,7 @@ func (w *worker) setUp() error {
 
 // setUpInGuest prepares a helper that is inside a gVisor sandbox, and has no right that a command lacks.
 func (w *worker) setUpInGuest() (err error) {
-	w.data, w.isRoot = os.Stdin, w.uid == 0
+	w.data, w.isRoot, w.inGuest = os.Stdin, w.uid == 0, true
 	unix.Umask(0)
 	const firstStaged = 4
 	staged, _ := strconv.Atoi(os.Getenv(filesmsg.StagedVariable))

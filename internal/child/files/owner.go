@@ -29,7 +29,7 @@ func (w *worker) findOwner(req filesmsg.Request) error {
 	switch {
 	case errors.Is(err, unix.EACCES):
 		closed = p.dir()
-	case req.Op == filesmsg.Change:
+	case req.Op == filesmsg.Change, req.Op == filesmsg.SetAttributes:
 		closed = p.file
 	case changes && isDir && req.Op == filesmsg.Write:
 		// Only its owner can change its mode.

@@ -111,7 +111,7 @@ func (w *worker) replace(p *place, req filesmsg.Request, owner *filesmsg.Owner) 
 	if req.Type == filesmsg.Symlink {
 		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
 	} else {
-		err = w.receiveFile(dir, p.file, req, owner)
+		err = w.receiveFile(p, req, owner)
 	}
 	if err != nil {
 		return nil, err
@@ -153,7 +153,8 @@ func (w *worker) checkReplaceable(p *place) error {
 
 // receiveFile writes the content to req.Temp. Where the filesystem allows, the file
 // has no name until it is whole, so that not even a kill leaves a part of it.
-func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request, owner *filesmsg.Owner) error {
+func (w *worker) receiveFile(p *place, req filesmsg.Request, owner *filesmsg.Owner) error {
+	dir, old := p.dir().writable(), p.file
 	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
 	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
 	named := errors.Is(err, unix.EOPNOTSUPP)
@@ -176,10 +177,11 @@ func (w *worker) receiveFile(dir int, old *node, req filesmsg.Request, owner *fi
 	if err != nil {
 		return err
 	}
-	for _, a := range req.Attributes {
-		if err := unix.Fsetxattr(fd, attributePrefix+string(a.Name), a.Value, 0); err != nil {
-			return err
-		}
+	if err = setAttributes(fd, req.Attributes); errors.Is(err, unix.EOPNOTSUPP) && w.inGuest && named {
+		err = w.awaitAttributes(p.dir(), req.Temp)
+	}
+	if err != nil {
+		return err
 	}
 	mode := defaultFileMode
 	if old != nil {

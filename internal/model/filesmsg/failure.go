@@ -95,6 +95,9 @@ func (f *Failure) Explain(req Request) error {
 	if len(f.Path) > 0 {
 		path = f.Path
 	}
-	verbs := map[Op]string{Stat: "stat", Read: "read", List: "list", Remove: "remove", Write: "write", Rename: "rename", Change: "change", Watch: "watch", LookUp: "find the user for"}
+	verbs := map[Op]string{
+		Stat: "stat", Read: "read", List: "list", Remove: "remove", Write: "write", Rename: "rename", Change: "change", Watch: "watch",
+		LookUp: "find the user for", SetAttributes: "set the attributes of",
+	}
 	return errdefs.New(reason, field, "cannot %s %q: %w%s", verbs[req.Op], path, f.Cause(), detail)
 }

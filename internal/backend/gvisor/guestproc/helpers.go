@@ -44,10 +44,10 @@ func (g *Guest) startHelper(role string, user *account.User, limits ipc.Limits) 
 	return conn, stdin, err
 }
 
-// OpenFiles implements backend.Running.
-func (g *Guest) OpenFiles() backend.Files {
+// Files returns the service for the guest's files. It takes over enclosure, which serves their extended attributes.
+func (g *Guest) Files(enclosure backend.Files) backend.Files {
 	return files.NewService(files.Target{
-		Setup: filesmsg.Setup{InGuest: true, User: g.config.Setup.User}, FixedMounts: true,
+		Setup: filesmsg.Setup{InGuest: true, User: g.config.Setup.User}, FixedMounts: true, Enclosure: enclosure,
 		StartInGuest: func(user account.User) (*ipc.Conn, *os.File, error) {
 			return g.startHelper(filesmsg.Role, &user, ipc.Limits{Bytes: filesmsg.MaxReplyBytes})
 		},

@@ -47,6 +47,8 @@ type Target struct {
 	// StartInGuest, unless nil, starts a helper inside a gVisor sandbox, and returns its connection and its socket
 	// for data. Ids are then the sandbox's own, and Cgroup and Limits are not used.
 	StartInGuest func(account.User) (*ipc.Conn, *os.File, error)
+	// Enclosure comes with StartInGuest. It serves the same files on the host's kernel, and is closed with the service.
+	Enclosure backend.Files
 
 	// privileged has the helper keep the capabilities of the sandbox's root.
 	privileged bool
@@ -80,6 +82,9 @@ func (s *Service) Close() {
 	s.close()
 	s.mu.Unlock()
 	s.running.Wait()
+	if s.target.Enclosure != nil {
+		s.target.Enclosure.Close()
+	}
 }
 
 // Do implements backend.Files.
@@ -100,7 +105,12 @@ func (s *Service) Do(ctx context.Context, req filesmsg.Request, stream backend.F
 	if who == nil {
 		who = s.ownerFor(ctx, req)
 	}
-	return s.withHelper(ctx, who, req, func(h *helper) error { return h.finish(req, stream) })
+	return s.withHelper(ctx, who, req, func(h *helper) error {
+		if s.target.Enclosure != nil {
+			stream.Reply = s.withAttributes(ctx, h, req, stream.Reply)
+		}
+		return h.finish(req, stream)
+	})
 }
 
 // remove removes a file as the workload's user, or else as the other user who stands in the way.

@@ -1,0 +1,66 @@
+package e2e
+
+import (
+	"path"
+	"strings"
+	"testing"
+
+	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/test/harness"
+)
+
+func TestUnderGVisorFileCallsKeepExtendedAttributes(t *testing.T) {
+	harness.Runsc(t)
+	s := harness.Start(t)
+	flags := []string{"--isolation", "gvisor", "--tmpfs", "/own:8MiB"}
+	plain := filesLaunch(t, s.Caller, append(flags, "--workspace", s.TempDir()+":/w")...)
+	root := filesLaunchWithUsers(t, s, flags...)
+	beside := filesLaunchWithUsers(t, s, append(flags, "--workspace", s.TempDir()+":/w")...)
+	for _, c := range []struct {
+		filesBox
+		dir string
+	}{{plain, "/w/d"}, {plain, "/tmp/d"}, {plain, "/own/d"}, {root, "/d"}, {root.as("ann"), "d"}, {beside.as("ann"), "d"}} {
+		want := func(info *cordonv1.FileInfo, err error) {
+			t.Helper()
+			harness.Check(t, err)
+			note := map[string]string{"noted": "\x00\xff", "moved": "\x00\xff"}[path.Base(string(info.GetPath()))]
+			if string(info.GetAttributes()["note"]) != note {
+				t.Errorf("in %s, got %v, and want the note %q", c.dir, info, note)
+			}
+		}
+		note := client.Attributes(map[string][]byte{"note": {0, 0xff}})
+		want(c.api.WriteFile(c.ctx, c.dir+"/noted", strings.NewReader("text"), note))
+		harness.Check(t, c.write(c.dir+"/replaced", "", note))
+		harness.Check(t, c.write(c.dir+"/replaced", ""))
+		want(c.api.Stat(c.ctx, c.dir+"/noted"))
+		want(c.api.Rename(c.ctx, c.dir+"/noted", c.dir+"/moved"))
+		listed := 0
+		for info, err := range c.api.ListFiles(c.ctx, c.dir, client.ListFilesOptions{}) {
+			want(info, err)
+			listed++
+		}
+		if content, err := c.read(c.dir + "/moved"); listed != 2 || content != "text" {
+			t.Errorf("%s has %d files, and one has %q (%v)", c.dir, listed, content, err)
+		}
+	}
+}
+
+func TestUnderGVisorARawTerminalDeliversTheKeysThatSignal(t *testing.T) {
+	harness.Runsc(t)
+	s := harness.Start(t)
+	box := s.Launch("--isolation", "gvisor")
+	// There are more keys than the terminal looks at in one go. Afterwards only ISIG is put back.
+	const keys, times = "\x03\x1a\x1c\x00", 3000
+	script := `stty raw -echo; echo raw; head -c 12000 | od -An -v -tx1 -w4 | uniq -c; stty isig; echo cooked; exec sleep 600`
+	id := strings.TrimSpace(box.Supctl("exec", "--detach", "--open-stdin", "-t", "--", "sh", "-c", script).OK())
+	press := func(text string) {
+		harness.Check(t, s.Client().Sandbox(box.ID).SendInput(t.Context(), id, &cordonv1.Input{Input: &cordonv1.Input_Stdin{Stdin: []byte(text)}}))
+	}
+	attached := box.Background("attach", id)
+	attached.AwaitOut("raw")
+	press(strings.Repeat(keys, times))
+	attached.AwaitOut("cooked")
+	press("\x03")
+	attached.Wait().WantCode(130).WantOutHas("3000  03 1a 1c 00")
+}
