@@ -16,6 +16,9 @@ func listen(o serveOptions, server *http.Server, log *slog.Logger) (net.Listener
 	if err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
+	// Over HTTP/2, Node abandons an upload by ending it as if it were whole, which would replace a file with a part.
+	server.Protocols = new(http.Protocols)
+	server.Protocols.SetHTTP1(true)
 	if o.cert != "" {
 		certificate, err := web.LoadCertificate(o.cert, o.certKey, log)
 		if err != nil {

@@ -44,6 +44,9 @@ func TestTheSDKWorksOverTLSWithARenewedCertificate(t *testing.T) {
 	api.URL = strings.Replace(api.URL, "127.0.0.1", "api.test", 1)
 	const script = `const s = await Sandbox.create({ retries: 0 });
 		await s.files.write("big", new Uint8Array(8 << 20).buffer);
+		let chunks = 0;
+		const failing = new ReadableStream({ pull: (c) => (chunks++ < 50 ? c.enqueue(new Uint8Array(65536)) : c.error(new Error("lost"))) });
+		await assert.rejects(s.files.write("big", failing, { useOctetStream: true }));
 		console.log((await s.commands.run("wc -c <big")).stdout.trim());
 		await s.kill();`
 	api.Node(script).WantCode(1).WantErr("a.test")

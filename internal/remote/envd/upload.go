@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"path"
 	"strings"
-	"time"
 
 	"github.com/klauspost/compress/gzip"
 
@@ -51,11 +50,8 @@ func (c *call) receive(r *http.Request) ([]written, error) {
 	if err != nil {
 		return nil, err
 	}
-	var body io.Reader = r.Body
-	if r.ProtoMajor > 1 && r.ContentLength < 0 {
-		body = unlessReset{r}
-	}
 	// The multipart reader would ask the connection for 4 KiB at a time.
+	var body io.Reader = r.Body
 	if r.ContentLength < 0 || r.ContentLength > 64<<10 {
 		body = bufio.NewReaderSize(body, 128<<10)
 	}
@@ -142,23 +138,6 @@ func (c *call) store(ctx context.Context, name string, content io.Reader, attrib
 	}
 	info, err := c.root.WriteFile(ctx, name, filler{content}, client.Owner(c.user), client.Attributes(attributes))
 	return written{Name: path.Base(name), Path: name, Type: "file", Metadata: metadataOf(info)}, err
-}
-
-// unlessReset reads a body of unknown length over HTTP/2. Node abandons one by first ending it as
-// if it were whole, and only then resetting its stream, so the end counts once no reset has followed.
-type unlessReset struct{ *http.Request }
-
-func (r unlessReset) Read(p []byte) (int, error) {
-	const resetWithin = 25 * time.Millisecond
-	n, err := r.Body.Read(p)
-	if errors.Is(err, io.EOF) {
-		select {
-		case <-r.Context().Done():
-			return n, r.Context().Err()
-		case <-time.After(resetWithin):
-		}
-	}
-	return n, err
 }
 
 // filler fills each buffer that it is given, so that a file reaches the supervisor in few messages.
