@@ -184,6 +184,6 @@ func serveUntil(ctx context.Context, server *http.Server, listener net.Listener,
 	defer cancel()
 	_ = server.Shutdown(grace) // Close ends what is left.
 	_ = server.Close()
-	_ = <-failed // It says only that the server is closed.
+	<-failed // It says only that the server is closed.
 	return nil
 }

@@ -62,7 +62,7 @@ func (s *Sandbox) suspend(ctx context.Context, reason events.Reason, message str
 		proceed()
 	}
 	if s.life.Err() != nil {
-		return nil
+		return nil //nolint:nilerr // It is stopping, as was asked.
 	}
 	return errdefs.New(cmp.Or(errdefs.ReasonOf(err), errdefs.MemoryUnusable), "", "sandbox %s runs on, since its memory could not be saved: %w; to stop it with its files alone, use %w",
 		s.id, err, advice.CallWith("StopSandbox", s.id, "files_only"))

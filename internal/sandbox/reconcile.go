@@ -61,7 +61,7 @@ func (m *Manager) takeOver(stateDir string, sweep func(spare func(id string) boo
 	if err := sweep(found.isLive); err != nil {
 		m.log.Error("cannot remove all that the last supervisor left; the next start tries again", "error", err)
 	}
-	if err := m.Stores.Open(stateDir, stores.Supervisor{Host: &m.host, Config: m.Config, FindSandbox: m.findForChanges, Transient: m.transient}, found.isLive); err != nil {
+	if err := m.Open(stateDir, stores.Supervisor{Host: &m.host, Config: m.Config, FindSandbox: m.findForChanges, Transient: m.transient}, found.isLive); err != nil {
 		return err
 	}
 	// First, so that one whose name is in use again does not take the name with it.

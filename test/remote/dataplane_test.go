@@ -22,13 +22,17 @@ func TestTheSDKUsesFiles(t *testing.T) { rig.Start(t).TestSDKs("files.test.mjs")
 
 func TestTheSDKReachesPorts(t *testing.T) { rig.Start(t).TestSDKs("ports.test.mjs") }
 
-func TestACommandCanBeJoinedAfterARestartOfCordonAPI(t *testing.T) {
-	api := rig.Start(t)
+func TestACommandCanBeJoinedAfterARestartOfBothDaemons(t *testing.T) {
+	api := rig.StartOn(t, harness.Start(t, append(rig.Options(t, ""), harness.Survivable())...))
 	id := strings.TrimSpace(api.Node(`const sandbox = await Sandbox.create();
 		const command = await sandbox.commands.run("echo before; read a; echo $a", {background: true, stdin: true, timeoutMs: 0, envs: {K: "v"}});
 		while (!command.stdout) await new Promise(resolve => setTimeout(resolve, 10));
 		await command.disconnect();
 		console.log(sandbox.sandboxId)`).OK())
+	api.Process.AwaitErr("/process.Process/Start")
+	api.Supervisor.Sandbox(id).Sh("true").OK() // Its end waits for the keeper to have all that came before.
+	api.Supervisor.Kill()
+	api.Supervisor.Restart()
 	api.Restart()
 	api.Node(`const { commands } = await Sandbox.connect("` + id + `");
 		const [{ pid, envs }] = await commands.list();

@@ -107,7 +107,7 @@ func TestEachKeyHasItsOwnQuotasAndRate(t *testing.T) {
 
 func TestAKeysCeilingBoundsItsSandboxesEvenWhenLoweredLater(t *testing.T) {
 	api := rig.Start(t).AddKey("narrow", "network: [a.test, c.test]")
-	api.Call("POST", "/v2/sandboxes", `{"network":{"allowOut":["b.test"]}}`).Want(403, "b.test")
+	api.Call("POST", "/v2/sandboxes", `{"network":{"allowOut":["b.test"]}}`).Want(403, "b.test is beyond this key's ceiling")
 	running, stopped := newSandbox(api, `{}`), newSandbox(api, `{"network":{"allowOut":["a.test","c.test"]}}`)
 	reaches := func(id string) string {
 		return api.Supervisor.Sandbox(id).Sh(`for h in a b c; do curl -so /dev/null $h.test && printf $h; done; true`).OK()

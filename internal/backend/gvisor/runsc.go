@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"sync/atomic"
@@ -30,16 +29,19 @@ func (r *runs) nextID() uint64 { return uint64(initmsg.Now()) + r.count.Add(1) }
 
 // runsc runs one of runsc's subcommands in the enclosure, and waits for its end. options are its flags without their dashes.
 func (i *instance) runsc(ctx context.Context, stdin *os.File, verb string, options ...string) error {
-	request, requestErr := memoryFile("request")
-	defer request.Close()
-	output, outputErr := newOutput()
-	defer output.Close()
-	err := errors.Join(requestErr, outputErr)
-	if err == nil {
-		err = json.NewEncoder(request).Encode(runscmsg.Request{
-			Verb: verb, Options: options, Root: i.outer.RootPlan(), MemoryBytes: i.sandbox.Spec.Limits.MemoryBytes, Program: guestmsg.Binary, Env: guestmsg.Env(),
-		})
+	request, err := memoryFile("request")
+	if err != nil {
+		return err
 	}
+	defer request.Close()
+	output, err := newOutput()
+	if err != nil {
+		return err
+	}
+	defer output.Close()
+	err = json.NewEncoder(request).Encode(runscmsg.Request{
+		Verb: verb, Options: options, Root: i.outer.RootPlan(), MemoryBytes: i.sandbox.Spec.Limits.MemoryBytes, Program: guestmsg.Binary, Env: guestmsg.Env(),
+	})
 	if err != nil {
 		return err
 	}

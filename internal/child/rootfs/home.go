@@ -14,7 +14,6 @@ import (
 	"github.com/cordon/cordon/internal/process/mounts"
 )
 
-
 // cloneHomeFile returns a detached mount of a new copy of the account's file at target. index is that of its mount.
 func cloneHomeFile(account rootplan.Account, target string, index int) (*os.File, error) {
 	const dir = rootplan.RunDir + "/home"

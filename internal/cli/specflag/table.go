@@ -70,7 +70,7 @@ func table() []specFlag {
 		{"user", "user", "run as `UID[:GID]`; only root may name somebody else", applyUser},
 		{"max-age", "lifetime.max_age", "end the sandbox `DURATION` after its launch", nil},
 		{"end-time", "lifetime.end_time", "end the sandbox at `TIME`: RFC 3339, or a duration from now", nil},
-		{"end-action", "lifetime.end_action", "what to do at --end-time instead: `ACTION` is teardown, even with --keep, or pause", nil},
+		{"end-action", "lifetime.end_action", "what to do at --end-time instead: `ACTION` is teardown, even with --keep; pause; or suspend, which saves a gVisor sandbox's memory", nil},
 		{"idle-timeout", "lifetime.idle_timeout", "end the sandbox after `DURATION` with nothing running", nil},
 	}
 }

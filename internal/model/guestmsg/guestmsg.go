@@ -18,8 +18,9 @@ import (
 )
 
 const (
-	// Role is the guest's argv[0], and BridgeRole the bridge's.
-	Role       = "cordon-guest"
+	// Role is the guest's argv[0].
+	Role = "cordon-guest"
+	// BridgeRole is the bridge's.
 	BridgeRole = "cordon-bridge"
 	// Binary is where the sandbox must show the supervisor's executable.
 	Binary = rootplan.RunDir + "/bin/" + Role

@@ -64,7 +64,11 @@ func (e Egress) Policy(internet bool, ceiling policy.Ceiling) (*cordonv1.UpdateP
 	}
 	return e.policy(internet, ceiling, func(rule policy.Rule) ([]policy.Rule, error) {
 		if !ceiling.Grantor().Permits(rule) {
-			return nil, web.Errorf(http.StatusForbidden, "network.allowOut: %s is beyond what this key may reach; no key may reach a private or loopback address", rule)
+			why := "is beyond this key's ceiling (network)"
+			if ceiling.Rules = (policy.Limit[policy.Rule]{}); !ceiling.Grantor().Permits(rule) {
+				why = "is not public, so no key may reach it"
+			}
+			return nil, web.Errorf(http.StatusForbidden, "network.allowOut: %s %s", rule, why)
 		}
 		return []policy.Rule{rule}, nil
 	})

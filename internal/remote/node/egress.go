@@ -14,14 +14,14 @@ import (
 	"github.com/cordon/cordon/internal/remote/web"
 )
 
-// SetEgress replaces all that a running sandbox may reach.
+// SetEgress replaces a running sandbox's lists and rules. If internet is nil, that choice stays as it was.
 func (n *Node) SetEgress(ctx context.Context, key *keys.Key, sandbox *Sandbox, egress network.Egress, internet *bool) error {
 	_, err := n.change(ctx, sandbox, func(ctx context.Context, now *Sandbox) error {
 		if now.Paused() {
 			return web.Errorf(http.StatusConflict, "the sandbox is paused; connect to it first")
 		}
 		record := now.Record
-		record.Network.Egress, record.Internet = egress, internet
+		record.Network.Egress, record.Internet = egress, cmp.Or(internet, record.Internet)
 		policy, err := egress.Policy(record.hasInternet(), key.Network.Policy())
 		if err != nil {
 			return err

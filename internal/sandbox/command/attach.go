@@ -46,6 +46,11 @@ func (c *Command) Attach(opts AttachOptions) (*Attachment, error) {
 	if err != nil {
 		return nil, err
 	}
+	if opts.Resumed {
+		// An earlier supervisor sent these.
+		c.noteSent(0, opts.Offsets[0])
+		c.noteSent(1, opts.Offsets[1])
+	}
 	if a.resumable = opts.Resumable; a.resumable {
 		c.countFollowers(1)
 	}
@@ -79,6 +84,12 @@ func (a *Attachment) Follow(resumed bool) {
 	}
 }
 
+func (c *Command) noteSent(stream int, offset uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.Sent[stream] = max(c.Sent[stream], offset)
+}
+
 func (c *Command) countFollowers(change int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -96,9 +107,7 @@ func (a *Attachment) Copy(ctx context.Context, deliver [2]func(stdio.Chunk) erro
 		errs[i] = a.readers[i].Each(ctx, func(c stdio.Chunk) error {
 			err := deliver[i](c)
 			if err == nil {
-				a.mu.Lock()
-				a.sent[i] = max(a.sent[i], c.Offset+uint64(len(c.Data)))
-				a.mu.Unlock()
+				a.noteSent(i, c.Offset+uint64(len(c.Data)))
 			}
 			return err
 		})

@@ -116,7 +116,7 @@ func (t *Table) goOn(one carried, runner backend.Runner, owner stdio.Owner) (_ *
 		Number: one.Number, Argv: one.Argv, Detached: true, Terminal: one.Terminal, Started: one.Started,
 		Began: initmsg.Now() - initmsg.Instant(one.Age), Timeout: one.Timeout, RefusedBefore: t.Events.Mark(),
 	})
-	c.PID, c.Result, c.sent = one.PID, one.Result, one.Sent
+	c.PID, c.Result, c.Sent = one.PID, one.Result, one.Sent
 	options := stdio.Options{Owner: owner, Ptmx: runner.Ptmx(), EmptyStdin: one.StdinEnded}
 	if one.Terminal {
 		options.Terminal = &spec.TerminalSize{}

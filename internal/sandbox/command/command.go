@@ -38,11 +38,9 @@ type Command struct {
 
 	// origin is set before the command is listed, and never changes.
 	origin
-	// mu guards progress and sent. It is taken after Table.mu.
+	// mu guards progress. It is taken after Table.mu.
 	mu sync.Mutex
 	progress
-	// sent is the furthest that any reader has got in stdout and stderr.
-	sent [2]uint64
 
 	// Table.mu guards the rest. attachments keep the record and the output from being dropped.
 	attachments int
@@ -107,7 +105,7 @@ func (c *Command) Info() Info {
 	return Info{
 		ID: c.id(), Argv: c.Argv, PID: c.PID, Detached: c.Detached, Terminal: c.Terminal, Started: c.Started,
 		StdinOffset: offset, StdinEnded: c.StdinEnd != nil && (!c.Terminal || *c.StdinEnd == offset), Result: c.Result,
-		Annotation: c.Annotation, Sent: c.sent,
+		Annotation: c.Annotation, Sent: c.Sent,
 	}
 }
 

@@ -54,6 +54,8 @@ type progress struct {
 	// Followers counts the attachments to a detached command that will resume.
 	Followers int     `json:"followers,omitempty"`
 	Result    *Result `json:"result,omitempty"`
+	// Sent is the furthest that any reader has got in stdout and stderr. It is saved when a follower comes or goes.
+	Sent [2]uint64 `json:"sent,omitzero"`
 	// Drained says that all output is in the spool, and Dropped that it has left it.
 	Drained bool `json:"drained,omitempty"`
 	Dropped bool `json:"dropped,omitempty"`

@@ -48,10 +48,11 @@ func TestNothingThatFillsASharedDiskTakesMoreOfTheHost(t *testing.T) {
 				err = unix.Mknod(fmt.Sprint(dir, "/", files), unix.S_IFREG, 0)
 			}
 		}
-		if round == 2 {
-			must(os.Remove(Within(mount, "0/1")))
-		} else if round == 1 {
+		switch round {
+		case 1:
 			must(os.Remove(Within(mount, "0/2")))
+		case 2:
+			must(os.Remove(Within(mount, "0/1")))
 		}
 		data, err := os.Create(Within(mount, fmt.Sprint("data", round)))
 		must(err)

@@ -145,7 +145,7 @@ func (f *follower) runHelper(ctx context.Context) error {
 		if f.await(ctx, followPoll); ctx.Err() != nil {
 			g.keep(child, given)
 			f.group.Store(g)
-			return nil
+			return nil //nolint:nilerr // The sandbox's end is no failure.
 		}
 		err = f.locked(ctx, func(ctx context.Context) error { return f.round(ctx, child) })
 	}

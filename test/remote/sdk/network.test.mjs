@@ -32,8 +32,10 @@ test("the lists decide what a new sandbox reaches", async (t) => {
 
 test("an update replaces them, and outlasts a pause and a fork", async (t) => {
   const sandbox = await create(t, { allowInternetAccess: false });
+  await sandbox.updateNetwork({ denyOut: ["b.test"] });
+  assert.deepEqual(await reached(sandbox), [], "an update that says nothing of the internet leaves it closed");
   for (const [name, update, expected] of cases) {
-    await sandbox.updateNetwork(update);
+    await sandbox.updateNetwork({ allowInternetAccess: true, ...update });
     assert.deepEqual(await reached(sandbox), expected, name);
     const { network } = await sandbox.getInfo();
     assert.deepEqual([network.allowOut, network.denyOut], [update.allowOut, update.denyOut], name);
