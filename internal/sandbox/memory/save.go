@@ -28,6 +28,8 @@ const (
 	measureEvery = 20 * time.Millisecond
 	// maxImageFiles bounds the files that gVisor may write. It has three.
 	maxImageFiles = 16
+	// closePatience is how long gVisor has to close those files, which it does only after it has answered.
+	closePatience = 10 * time.Second
 )
 
 // Source is a sandbox that runs.
@@ -85,7 +87,7 @@ func (s *Store) Save(life context.Context, from Source, parent string, room Room
 			from.Instance.Kill(fmt.Errorf("it did not go on after a checkpoint: %w", err))
 		}
 	}
-	if err = takeImageDir(dir, mount); errors.Is(err, unix.EBUSY) {
+	if err = takeImageDir(dir, mount, closePatience); errors.Is(err, unix.EBUSY) {
 		from.Instance.Kill(errors.New("gVisor has kept a checkpoint open"))
 	}
 	if err == nil {
@@ -113,9 +115,13 @@ func newImageDir(dir string, user backend.Account) (*os.File, error) {
 }
 
 // takeImageDir makes the image root's, and readable by whoever is given a mount of it.
-func takeImageDir(dir string, mount *os.File) error {
+func takeImageDir(dir string, mount *os.File, patience time.Duration) error {
 	// The kernel refuses this while any file is open for writing through the mount, so nothing can change afterwards.
-	if err := detached.Seal(mount); err != nil {
+	err := detached.Seal(mount)
+	for deadline := time.Now().Add(patience); errors.Is(err, unix.EBUSY) && time.Now().Before(deadline); err = detached.Seal(mount) {
+		time.Sleep(time.Millisecond)
+	}
+	if err != nil {
 		return err
 	}
 	image := filepath.Join(dir, imageName)
