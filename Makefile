@@ -92,6 +92,9 @@ fuzz:
 # These keep the processors busy with one world, and CI runs other steps beside them.
 test-race test-faults test-clients: export CORDON_TEST_WORLDS ?= 1
 
+# CI runs these beside the other end-to-end tests, so their binaries are kept apart.
+test-remote test-gvisor test-fleet: TEST_BIN := $(CURDIR)/.cache/remote-bin
+
 # The supervisor's fault points exist only under the build tag, so its binaries are kept apart.
 test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin
 test-faults: test-packages

@@ -5,8 +5,6 @@
 FLEET_TEST = export PATH='$(KUBERNETES)/bin:$(CURDIR)/.cache/containerd/usr/bin':"$$PATH"; $(GO_TEST) -tags fleet ./test/fleet
 
 test-fleet test-fleet-vm bench-fleet: RACE :=
-# A directory of its own, so that another target can build beside it.
-test-fleet test-fleet-vm bench-fleet: TEST_BIN := $(CURDIR)/.cache/fleet-bin
 
 test-fleet: test-bin remote-sdks kubernetes
 	$(FLEET_TEST) -skip UnderAKubelet $(TESTFLAGS)
