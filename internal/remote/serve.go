@@ -184,6 +184,8 @@ func serveUntil(ctx context.Context, server *http.Server, listener net.Listener,
 	defer cancel()
 	_ = server.Shutdown(grace) // Close ends what is left.
 	_ = server.Close()
-	<-failed // It says only that the server is closed.
+	if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
 	return nil
 }
