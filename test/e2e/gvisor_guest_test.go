@@ -64,3 +64,11 @@ func TestUnderGVisorARawTerminalDeliversTheKeysThatSignal(t *testing.T) {
 	press("\x03")
 	attached.Wait().WantCode(130).WantOutHas("3000  03 1a 1c 00")
 }
+
+func TestUnderGVisorOnlyMemoryThatTheHostCannotTakeBackMeetsTheLimit(t *testing.T) {
+	harness.Runsc(t)
+	box := harness.Start(t).Launch("--isolation", "gvisor", "--memory", "64MiB", "--disk", "256MiB")
+	box.Sh("head -c 128M /dev/zero >big && sync big && md5sum <big").WantOut("fde9e0818281836e4fc0edfede2b8762  -\n")
+	box.Sh(`python3 -c 'import time; [(n * b"y", time.sleep(0.03)) for n in range(2**20, 2**20 + 100)]'`).WantCode(137).WantErr("the command reached the memory limit")
+	box.Sh("true").OK()
+}

@@ -24,18 +24,38 @@ const (
 func (g *guest) watchMemory() {
 	for {
 		g.spawner.awaitChildren()
-		var info unix.Sysinfo_t
 		limit := g.memoryBytes.Load()
-		if unix.Sysinfo(&info) != nil || limit == 0 {
+		if limit == 0 {
 			time.Sleep(latestLook)
 			continue
 		}
-		allowed, used := limit-limit/kernelShare, (info.Totalram-info.Freeram)*uint64(info.Unit)
+		allowed := limit - limit/kernelShare
+		used := usedMemory(allowed)
 		if used > allowed {
 			g.killLargest(used)
 		}
 		time.Sleep(min(max(time.Duration(float64(allowed-min(allowed, used))/fastestGrowth*float64(time.Second)), soonestLook), latestLook))
 	}
+}
+
+// usedMemory returns the bytes in use. gVisor's quick count includes the files that it has read, whose pages
+// the host takes back when it needs them. Where that count is above enough, a slower one leaves those out.
+func usedMemory(enough uint64) uint64 {
+	var info unix.Sysinfo_t
+	_ = unix.Sysinfo(&info) // If it fails, nothing is killed.
+	used := (info.Totalram - info.Freeram) * uint64(info.Unit)
+	if used <= enough {
+		return used
+	}
+	text, _ := os.ReadFile("/proc/meminfo")
+	// In gVisor this figure includes tmpfs.
+	if _, rest, ok := strings.Cut(string(text), "\nAnonPages:"); ok {
+		figure, _, _ := strings.Cut(rest, "kB")
+		if kib, err := strconv.ParseUint(strings.TrimSpace(figure), 10, 54); err == nil {
+			return kib << 10
+		}
+	}
+	return used
 }
 
 // killLargest kills the process that has the most memory, and waits until that is free.
@@ -66,8 +86,7 @@ func (g *guest) killLargest(used uint64) {
 	// gVisor frees pages in the background.
 	for waited := time.Duration(0); waited < latestLook; waited += 5 * soonestLook {
 		time.Sleep(5 * soonestLook)
-		var info unix.Sysinfo_t
-		if unix.Sysinfo(&info) != nil || (info.Totalram-info.Freeram)*uint64(info.Unit)+largest*uint64(os.Getpagesize())/2 < used { //nolint:gosec // Likewise.
+		if usedMemory(0)+largest*uint64(os.Getpagesize())/2 < used { //nolint:gosec // Likewise.
 			return
 		}
 	}
