@@ -155,7 +155,8 @@ func TestUndoLeavesWhatTheUserDidDuringTheRun(t *testing.T) {
 	show := "grep -r '' * | sort | tr '\\n' ' '; git log --format=%s | tr '\\n' ' '; git branch --format='%(refname:short)' | tr '\\n' ' '"
 
 	besideAnAgent(user, "exec 3>>a; echo 2 >&3; mkdir new; echo 2 >new/agents; ln new/agents link; echo 3 >>link; mv d moved; sed -i s/1/2/ moved/f; echo 2 >cache/x",
-		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old; git stash -q -- b; git stash apply -q",
+		// `git stash` itself stages files for a moment. If sync saw that, the user and the agent would both have changed the index.
+		"echo mine >b; sed -i s/1/mine/ c; mv e new/e; echo mine >new/users; git branch side; git config a.b c; git init -q nested; rm -r old; git stash store -q $(git stash create)",
 		// HEAD has not moved, so only the stash shows that sync has brought the user's changes.
 		"until git rev-parse -q --verify refs/stash; do sleep 0.02; done; echo 3 >&3; mkdir built; echo 1 >built/x; git commit -qm agent a; git branch agents").WantErr("made built/, which git ignores").WantNowhere("old/")
 	user.Supctl("undo").WantCode(0).WantErr("during the run): .git/logs/refs/stash, .git/refs/heads/side, .git/refs/stash, b and", "(new, and ignored): built", "(ignored, so not saved): cache")
