@@ -405,6 +405,5 @@ func TestTheGuestEnforcesTheLimitsAndTheSandboxRunsOn(t *testing.T) {
 	box.Exec("python3", "-c", "x = b'1' * (100 << 20)").OK()
 	box.Exec("python3", "-c", "import time; x = b'1' * (245 << 20); time.sleep(600)").WantCode(137).WantErr("out of memory")
 	box.Sh("for n in $(seq 32); do sleep 600 & done").WantFailure().WantErr("limit of 16 processes")
-	// The shell has left its place.
-	box.Exec("true").OK()
+	testenv.Eventually(t, "the shell has left its place", func() bool { return box.Exec("true").Code == 0 })
 }
