@@ -154,6 +154,7 @@ func (s *Sandbox) beginNextRun(who caller.Identity, given kept.Given) (_ *Sandbo
 		return nil, host.ClassifyLaunch(err)
 	}
 	r, _ := s.Disk().Record()
+	r.OwnRules = r.OwnRules || given.Network != nil
 	sp, err := r.SpecWith(s.id, given, nil)
 	if err == nil {
 		s.next, _, err = s.manager.start(who, sp, LaunchOptions{RequestID: s.options.RequestID, Fingerprint: s.options.Fingerprint, Origin: Origin{Record: r, previous: s, filesOnly: given.FilesOnly}})

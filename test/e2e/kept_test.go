@@ -1,11 +1,13 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
@@ -271,4 +273,25 @@ func TestKeptSandboxHasGitsSettingsAndAFreshCopyOfItsLogin(t *testing.T) {
 	stopAndStart(box)
 	box.Sh(look).WantOut("1\nstatus\nlog\n")
 	user.Sandbox(box.Supctl("fork").OK()).Sh(look).WantOut("1\nstatus\nlog\n")
+}
+
+func TestAStartCanReplaceAKeptSandboxsNetwork(t *testing.T) {
+	s := harness.Start(t, smallState(t, 256))
+	box := s.Launch("--keep", "--allow", "a.test", "--allow", "b.test")
+	start := func(allow ...string) error {
+		box.Supctl("stop").OK()
+		_, err := s.Client().Sandbox(box.ID).Start(harness.Context(t), &cordonv1.StartSandboxRequest{Network: &cordonv1.Network{Allow: allow}})
+		return err
+	}
+	const reaches = `for h in a b c; do curl -so /dev/null $h.test && printf $h; done; true`
+	if err := start("a b"); !errors.Is(err, client.ErrInvalidArgument) {
+		t.Errorf("a bad rule gives %v", err)
+	}
+	box.Supctl("start").OK()
+	box.Sh(reaches).WantOut("ab")
+	harness.Check(t, start("b.test", "c.test"))
+	box.Sh(reaches).WantOut("bc")
+	box.Supctl("stop").OK()
+	box.Supctl("start").OK()
+	box.Sh(reaches).WantOut("bc")
 }

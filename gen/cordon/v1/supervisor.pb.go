@@ -347,7 +347,10 @@ type StartSandboxRequest struct {
 	// A lifetime in place of the one that it has, as in UpdateSandboxRequest. Default: it keeps its own.
 	Lifetime *Lifetime `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
 	// Discard the processes that were saved at the stop. Default: they go on, or the call fails with MEMORY_UNUSABLE.
-	FilesOnly     bool `protobuf:"varint,6,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
+	FilesOnly bool `protobuf:"varint,6,opt,name=files_only,json=filesOnly,proto3" json:"files_only,omitempty"`
+	// A network in place of the one that it has, in force before any saved process goes on. Its
+	// secrets add no rule to it. Default: it keeps its own.
+	Network       *Network `protobuf:"bytes,7,opt,name=network,proto3" json:"network,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -422,6 +425,13 @@ func (x *StartSandboxRequest) GetFilesOnly() bool {
 		return x.FilesOnly
 	}
 	return false
+}
+
+func (x *StartSandboxRequest) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
 }
 
 type StartSandboxResponse struct {
@@ -3581,7 +3591,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"files_only\x18\x02 \x01(\bR\tfilesOnly\"t\n" +
 	"\x13StopSandboxResponse\x12,\n" +
 	"\asandbox\x18\x01 \x01(\v2\x12.cordon.v1.SandboxR\asandbox\x12/\n" +
-	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\xe5\x02\n" +
+	"\bcounters\x18\x02 \x01(\v2\x13.cordon.v1.CountersR\bcounters\"\x93\x03\n" +
 	"\x13StartSandboxRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12E\n" +
 	"\asecrets\x18\x02 \x03(\v2+.cordon.v1.StartSandboxRequest.SecretsEntryR\asecrets\x12/\n" +
@@ -3590,7 +3600,8 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12/\n" +
 	"\blifetime\x18\x05 \x01(\v2\x13.cordon.v1.LifetimeR\blifetime\x12\x1d\n" +
 	"\n" +
-	"files_only\x18\x06 \x01(\bR\tfilesOnly\x1aM\n" +
+	"files_only\x18\x06 \x01(\bR\tfilesOnly\x12,\n" +
+	"\anetwork\x18\a \x01(\v2\x12.cordon.v1.NetworkR\anetwork\x1aM\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12'\n" +
 	"\x05value\x18\x02 \x01(\v2\x11.cordon.v1.SecretR\x05value:\x028\x01\"D\n" +
@@ -3942,18 +3953,18 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*Counters)(nil),               // 66: cordon.v1.Counters
 	(*HostSecret)(nil),             // 67: cordon.v1.HostSecret
 	(*Lifetime)(nil),               // 68: cordon.v1.Lifetime
-	(*MetadataChange)(nil),         // 69: cordon.v1.MetadataChange
-	(*Usage)(nil),                  // 70: cordon.v1.Usage
-	(*Isolation)(nil),              // 71: cordon.v1.Isolation
-	(*Input)(nil),                  // 72: cordon.v1.Input
-	(*Command)(nil),                // 73: cordon.v1.Command
-	(*CommandInfo)(nil),            // 74: cordon.v1.CommandInfo
-	(*Output)(nil),                 // 75: cordon.v1.Output
-	(*Result)(nil),                 // 76: cordon.v1.Result
-	(*durationpb.Duration)(nil),    // 77: google.protobuf.Duration
-	(NetworkMode)(0),               // 78: cordon.v1.NetworkMode
-	(*Policy)(nil),                 // 79: cordon.v1.Policy
-	(*Network)(nil),                // 80: cordon.v1.Network
+	(*Network)(nil),                // 69: cordon.v1.Network
+	(*MetadataChange)(nil),         // 70: cordon.v1.MetadataChange
+	(*Usage)(nil),                  // 71: cordon.v1.Usage
+	(*Isolation)(nil),              // 72: cordon.v1.Isolation
+	(*Input)(nil),                  // 73: cordon.v1.Input
+	(*Command)(nil),                // 74: cordon.v1.Command
+	(*CommandInfo)(nil),            // 75: cordon.v1.CommandInfo
+	(*Output)(nil),                 // 76: cordon.v1.Output
+	(*Result)(nil),                 // 77: cordon.v1.Result
+	(*durationpb.Duration)(nil),    // 78: google.protobuf.Duration
+	(NetworkMode)(0),               // 79: cordon.v1.NetworkMode
+	(*Policy)(nil),                 // 80: cordon.v1.Policy
 	(*Event)(nil),                  // 81: cordon.v1.Event
 	(*Advice)(nil),                 // 82: cordon.v1.Advice
 	(*Secret)(nil),                 // 83: cordon.v1.Secret
@@ -4022,168 +4033,169 @@ var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	60,  // 6: cordon.v1.StartSandboxRequest.secrets:type_name -> cordon.v1.StartSandboxRequest.SecretsEntry
 	67,  // 7: cordon.v1.StartSandboxRequest.remotes:type_name -> cordon.v1.HostSecret
 	68,  // 8: cordon.v1.StartSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
-	65,  // 9: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	61,  // 10: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
-	67,  // 11: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
-	68,  // 12: cordon.v1.ForkRequest.lifetime:type_name -> cordon.v1.Lifetime
-	69,  // 13: cordon.v1.ForkRequest.metadata:type_name -> cordon.v1.MetadataChange
-	65,  // 14: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	69,  // 15: cordon.v1.UpdateSandboxRequest.metadata:type_name -> cordon.v1.MetadataChange
-	68,  // 16: cordon.v1.UpdateSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
-	65,  // 17: cordon.v1.UpdateSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
-	65,  // 18: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
-	62,  // 19: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
-	65,  // 20: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
-	70,  // 21: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
-	71,  // 22: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
-	25,  // 23: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
-	72,  // 24: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
-	73,  // 25: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
-	74,  // 26: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
-	75,  // 27: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
-	75,  // 28: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
-	76,  // 29: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
-	73,  // 30: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
-	76,  // 31: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
-	73,  // 32: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
-	74,  // 33: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
-	32,  // 34: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
-	72,  // 35: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
-	74,  // 36: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
-	75,  // 37: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
-	75,  // 38: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
-	76,  // 39: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
-	74,  // 40: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
-	72,  // 41: cordon.v1.SendInputRequest.input:type_name -> cordon.v1.Input
-	76,  // 42: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
-	43,  // 43: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
-	66,  // 44: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
-	77,  // 45: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
-	67,  // 46: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
-	78,  // 47: cordon.v1.UpdatePolicyRequest.mode:type_name -> cordon.v1.NetworkMode
-	79,  // 48: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
-	80,  // 49: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
-	63,  // 50: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
-	81,  // 51: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
-	59,  // 52: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
-	82,  // 53: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
-	83,  // 54: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	83,  // 55: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
-	0,   // 56: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
-	2,   // 57: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
-	4,   // 58: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
-	6,   // 59: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
-	8,   // 60: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
-	10,  // 61: cordon.v1.SupervisorService.UpdateSandbox:input_type -> cordon.v1.UpdateSandboxRequest
-	12,  // 62: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
-	14,  // 63: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
-	16,  // 64: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
-	18,  // 65: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
-	20,  // 66: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
-	22,  // 67: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
-	24,  // 68: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
-	27,  // 69: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
-	29,  // 70: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
-	31,  // 71: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
-	34,  // 72: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
-	36,  // 73: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
-	38,  // 74: cordon.v1.SupervisorService.SendInput:input_type -> cordon.v1.SendInputRequest
-	40,  // 75: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
-	42,  // 76: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
-	45,  // 77: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
-	47,  // 78: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
-	49,  // 79: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
-	51,  // 80: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
-	84,  // 81: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
-	53,  // 82: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
-	85,  // 83: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
-	86,  // 84: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	87,  // 85: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	88,  // 86: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	89,  // 87: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	90,  // 88: cordon.v1.SupervisorService.Rename:input_type -> cordon.v1.RenameRequest
-	91,  // 89: cordon.v1.SupervisorService.ChangeFile:input_type -> cordon.v1.ChangeFileRequest
-	92,  // 90: cordon.v1.SupervisorService.WatchFiles:input_type -> cordon.v1.WatchFilesRequest
-	93,  // 91: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	94,  // 92: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	95,  // 93: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	96,  // 94: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	97,  // 95: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	98,  // 96: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	99,  // 97: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	100, // 98: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	101, // 99: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
-	102, // 100: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
-	103, // 101: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
-	104, // 102: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
-	105, // 103: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
-	106, // 104: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
-	107, // 105: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
-	108, // 106: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
-	109, // 107: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
-	110, // 108: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
-	55,  // 109: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	57,  // 110: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,   // 111: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,   // 112: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,   // 113: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
-	7,   // 114: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
-	9,   // 115: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
-	11,  // 116: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
-	13,  // 117: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	15,  // 118: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	17,  // 119: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	19,  // 120: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	21,  // 121: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	23,  // 122: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	26,  // 123: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	28,  // 124: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	30,  // 125: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	33,  // 126: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	35,  // 127: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	37,  // 128: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	39,  // 129: cordon.v1.SupervisorService.SendInput:output_type -> cordon.v1.SendInputResponse
-	41,  // 130: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	44,  // 131: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	46,  // 132: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	48,  // 133: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	50,  // 134: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	52,  // 135: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	111, // 136: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	54,  // 137: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	112, // 138: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	113, // 139: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	114, // 140: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	115, // 141: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	116, // 142: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	117, // 143: cordon.v1.SupervisorService.Rename:output_type -> cordon.v1.RenameResponse
-	118, // 144: cordon.v1.SupervisorService.ChangeFile:output_type -> cordon.v1.ChangeFileResponse
-	119, // 145: cordon.v1.SupervisorService.WatchFiles:output_type -> cordon.v1.WatchFilesResponse
-	120, // 146: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	121, // 147: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	122, // 148: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	123, // 149: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	124, // 150: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	125, // 151: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	126, // 152: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	127, // 153: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	128, // 154: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
-	129, // 155: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
-	130, // 156: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
-	131, // 157: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
-	132, // 158: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
-	133, // 159: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
-	134, // 160: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
-	135, // 161: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
-	136, // 162: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
-	137, // 163: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
-	56,  // 164: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	58,  // 165: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	111, // [111:166] is the sub-list for method output_type
-	56,  // [56:111] is the sub-list for method input_type
-	56,  // [56:56] is the sub-list for extension type_name
-	56,  // [56:56] is the sub-list for extension extendee
-	0,   // [0:56] is the sub-list for field type_name
+	69,  // 9: cordon.v1.StartSandboxRequest.network:type_name -> cordon.v1.Network
+	65,  // 10: cordon.v1.StartSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	61,  // 11: cordon.v1.ForkRequest.secrets:type_name -> cordon.v1.ForkRequest.SecretsEntry
+	67,  // 12: cordon.v1.ForkRequest.remotes:type_name -> cordon.v1.HostSecret
+	68,  // 13: cordon.v1.ForkRequest.lifetime:type_name -> cordon.v1.Lifetime
+	70,  // 14: cordon.v1.ForkRequest.metadata:type_name -> cordon.v1.MetadataChange
+	65,  // 15: cordon.v1.ForkResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	70,  // 16: cordon.v1.UpdateSandboxRequest.metadata:type_name -> cordon.v1.MetadataChange
+	68,  // 17: cordon.v1.UpdateSandboxRequest.lifetime:type_name -> cordon.v1.Lifetime
+	65,  // 18: cordon.v1.UpdateSandboxResponse.sandbox:type_name -> cordon.v1.Sandbox
+	65,  // 19: cordon.v1.GetResponse.sandbox:type_name -> cordon.v1.Sandbox
+	62,  // 20: cordon.v1.ListRequest.labels:type_name -> cordon.v1.ListRequest.LabelsEntry
+	65,  // 21: cordon.v1.ListResponse.sandboxes:type_name -> cordon.v1.Sandbox
+	71,  // 22: cordon.v1.GetUsageResponse.usage:type_name -> cordon.v1.Usage
+	72,  // 23: cordon.v1.GetIsolationResponse.isolation:type_name -> cordon.v1.Isolation
+	25,  // 24: cordon.v1.ExecRequest.start:type_name -> cordon.v1.ExecStart
+	73,  // 25: cordon.v1.ExecRequest.input:type_name -> cordon.v1.Input
+	74,  // 26: cordon.v1.ExecStart.command:type_name -> cordon.v1.Command
+	75,  // 27: cordon.v1.ExecResponse.started:type_name -> cordon.v1.CommandInfo
+	76,  // 28: cordon.v1.ExecResponse.stdout:type_name -> cordon.v1.Output
+	76,  // 29: cordon.v1.ExecResponse.stderr:type_name -> cordon.v1.Output
+	77,  // 30: cordon.v1.ExecResponse.result:type_name -> cordon.v1.Result
+	74,  // 31: cordon.v1.RunRequest.command:type_name -> cordon.v1.Command
+	77,  // 32: cordon.v1.RunResponse.result:type_name -> cordon.v1.Result
+	74,  // 33: cordon.v1.StartCommandRequest.command:type_name -> cordon.v1.Command
+	75,  // 34: cordon.v1.StartCommandResponse.command:type_name -> cordon.v1.CommandInfo
+	32,  // 35: cordon.v1.AttachRequest.start:type_name -> cordon.v1.AttachStart
+	73,  // 36: cordon.v1.AttachRequest.input:type_name -> cordon.v1.Input
+	75,  // 37: cordon.v1.AttachResponse.started:type_name -> cordon.v1.CommandInfo
+	76,  // 38: cordon.v1.AttachResponse.stdout:type_name -> cordon.v1.Output
+	76,  // 39: cordon.v1.AttachResponse.stderr:type_name -> cordon.v1.Output
+	77,  // 40: cordon.v1.AttachResponse.result:type_name -> cordon.v1.Result
+	75,  // 41: cordon.v1.ListCommandsResponse.commands:type_name -> cordon.v1.CommandInfo
+	73,  // 42: cordon.v1.SendInputRequest.input:type_name -> cordon.v1.Input
+	77,  // 43: cordon.v1.WaitCommandResponse.result:type_name -> cordon.v1.Result
+	43,  // 44: cordon.v1.ForwardRequest.start:type_name -> cordon.v1.ForwardStart
+	66,  // 45: cordon.v1.GetCountersResponse.counters:type_name -> cordon.v1.Counters
+	78,  // 46: cordon.v1.UpdatePolicyRequest.duration:type_name -> google.protobuf.Duration
+	67,  // 47: cordon.v1.UpdatePolicyRequest.secrets:type_name -> cordon.v1.HostSecret
+	79,  // 48: cordon.v1.UpdatePolicyRequest.mode:type_name -> cordon.v1.NetworkMode
+	80,  // 49: cordon.v1.UpdatePolicyResponse.policy:type_name -> cordon.v1.Policy
+	69,  // 50: cordon.v1.SuggestPolicyResponse.network:type_name -> cordon.v1.Network
+	63,  // 51: cordon.v1.WatchEventsRequest.after:type_name -> cordon.v1.WatchEventsRequest.AfterEntry
+	81,  // 52: cordon.v1.WatchEventsResponse.event:type_name -> cordon.v1.Event
+	59,  // 53: cordon.v1.DiagnoseResponse.checks:type_name -> cordon.v1.Check
+	82,  // 54: cordon.v1.Check.advice:type_name -> cordon.v1.Advice
+	83,  // 55: cordon.v1.StartSandboxRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	83,  // 56: cordon.v1.ForkRequest.SecretsEntry.value:type_name -> cordon.v1.Secret
+	0,   // 57: cordon.v1.SupervisorService.Launch:input_type -> cordon.v1.LaunchRequest
+	2,   // 58: cordon.v1.SupervisorService.Teardown:input_type -> cordon.v1.TeardownRequest
+	4,   // 59: cordon.v1.SupervisorService.StopSandbox:input_type -> cordon.v1.StopSandboxRequest
+	6,   // 60: cordon.v1.SupervisorService.StartSandbox:input_type -> cordon.v1.StartSandboxRequest
+	8,   // 61: cordon.v1.SupervisorService.Fork:input_type -> cordon.v1.ForkRequest
+	10,  // 62: cordon.v1.SupervisorService.UpdateSandbox:input_type -> cordon.v1.UpdateSandboxRequest
+	12,  // 63: cordon.v1.SupervisorService.Get:input_type -> cordon.v1.GetRequest
+	14,  // 64: cordon.v1.SupervisorService.List:input_type -> cordon.v1.ListRequest
+	16,  // 65: cordon.v1.SupervisorService.Pause:input_type -> cordon.v1.PauseRequest
+	18,  // 66: cordon.v1.SupervisorService.Resume:input_type -> cordon.v1.ResumeRequest
+	20,  // 67: cordon.v1.SupervisorService.GetUsage:input_type -> cordon.v1.GetUsageRequest
+	22,  // 68: cordon.v1.SupervisorService.GetIsolation:input_type -> cordon.v1.GetIsolationRequest
+	24,  // 69: cordon.v1.SupervisorService.Exec:input_type -> cordon.v1.ExecRequest
+	27,  // 70: cordon.v1.SupervisorService.Run:input_type -> cordon.v1.RunRequest
+	29,  // 71: cordon.v1.SupervisorService.StartCommand:input_type -> cordon.v1.StartCommandRequest
+	31,  // 72: cordon.v1.SupervisorService.Attach:input_type -> cordon.v1.AttachRequest
+	34,  // 73: cordon.v1.SupervisorService.ListCommands:input_type -> cordon.v1.ListCommandsRequest
+	36,  // 74: cordon.v1.SupervisorService.SignalCommand:input_type -> cordon.v1.SignalCommandRequest
+	38,  // 75: cordon.v1.SupervisorService.SendInput:input_type -> cordon.v1.SendInputRequest
+	40,  // 76: cordon.v1.SupervisorService.WaitCommand:input_type -> cordon.v1.WaitCommandRequest
+	42,  // 77: cordon.v1.SupervisorService.Forward:input_type -> cordon.v1.ForwardRequest
+	45,  // 78: cordon.v1.SupervisorService.GetCounters:input_type -> cordon.v1.GetCountersRequest
+	47,  // 79: cordon.v1.SupervisorService.UpdatePolicy:input_type -> cordon.v1.UpdatePolicyRequest
+	49,  // 80: cordon.v1.SupervisorService.AnswerAsk:input_type -> cordon.v1.AnswerAskRequest
+	51,  // 81: cordon.v1.SupervisorService.SuggestPolicy:input_type -> cordon.v1.SuggestPolicyRequest
+	84,  // 82: cordon.v1.SupervisorService.RotateSecret:input_type -> cordon.v1.RotateSecretRequest
+	53,  // 83: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
+	85,  // 84: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
+	86,  // 85: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
+	87,  // 86: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	88,  // 87: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	89,  // 88: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	90,  // 89: cordon.v1.SupervisorService.Rename:input_type -> cordon.v1.RenameRequest
+	91,  // 90: cordon.v1.SupervisorService.ChangeFile:input_type -> cordon.v1.ChangeFileRequest
+	92,  // 91: cordon.v1.SupervisorService.WatchFiles:input_type -> cordon.v1.WatchFilesRequest
+	93,  // 92: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	94,  // 93: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	95,  // 94: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	96,  // 95: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	97,  // 96: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	98,  // 97: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	99,  // 98: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	100, // 99: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	101, // 100: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
+	102, // 101: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	103, // 102: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	104, // 103: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	105, // 104: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
+	106, // 105: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
+	107, // 106: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
+	108, // 107: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
+	109, // 108: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
+	110, // 109: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
+	55,  // 110: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	57,  // 111: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 112: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 113: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 114: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
+	7,   // 115: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
+	9,   // 116: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
+	11,  // 117: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
+	13,  // 118: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	15,  // 119: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	17,  // 120: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	19,  // 121: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	21,  // 122: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	23,  // 123: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	26,  // 124: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	28,  // 125: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	30,  // 126: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	33,  // 127: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	35,  // 128: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	37,  // 129: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	39,  // 130: cordon.v1.SupervisorService.SendInput:output_type -> cordon.v1.SendInputResponse
+	41,  // 131: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	44,  // 132: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	46,  // 133: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	48,  // 134: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	50,  // 135: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	52,  // 136: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	111, // 137: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	54,  // 138: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	112, // 139: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	113, // 140: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	114, // 141: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	115, // 142: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	116, // 143: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	117, // 144: cordon.v1.SupervisorService.Rename:output_type -> cordon.v1.RenameResponse
+	118, // 145: cordon.v1.SupervisorService.ChangeFile:output_type -> cordon.v1.ChangeFileResponse
+	119, // 146: cordon.v1.SupervisorService.WatchFiles:output_type -> cordon.v1.WatchFilesResponse
+	120, // 147: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	121, // 148: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	122, // 149: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	123, // 150: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	124, // 151: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	125, // 152: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	126, // 153: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	127, // 154: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	128, // 155: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
+	129, // 156: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	130, // 157: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	131, // 158: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	132, // 159: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
+	133, // 160: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
+	134, // 161: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
+	135, // 162: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
+	136, // 163: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
+	137, // 164: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
+	56,  // 165: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	58,  // 166: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	112, // [112:167] is the sub-list for method output_type
+	57,  // [57:112] is the sub-list for method input_type
+	57,  // [57:57] is the sub-list for extension type_name
+	57,  // [57:57] is the sub-list for extension extendee
+	0,   // [0:57] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_supervisor_proto_init() }

@@ -33,6 +33,9 @@ func (s *Server) StartSandbox(ctx context.Context, req *cordonv1.StartSandboxReq
 	if err == nil {
 		given := givenFromProto(req.GetSecrets(), req.GetRemotes())
 		given.FilesOnly, given.DiskBytes, given.Update = req.GetFilesOnly(), req.GetDiskBytes(), updateFromProto(nil, req.GetLifetime())
+		if req.GetNetwork() != nil {
+			given.Network = new(specReader()(&cordonv1.Spec{Network: req.GetNetwork()}).Network)
+		}
 		box, err = box.Restart(ctx, connectionOf(ctx).WithEnv(), given)
 	}
 	if err != nil {

@@ -145,14 +145,18 @@ func (n *Node) resume(ctx context.Context, key *keys.Key, sandbox *Sandbox, time
 			return err
 		}
 	}
-	if _, err := sandbox.Box.Start(ctx, &cordonv1.StartSandboxRequest{FilesOnly: !memory}); err != nil {
+	// Saved processes go on at once, so the ceiling must be in force by then.
+	policy, err := sandbox.policyUnder(key)
+	if err != nil {
+		return err
+	}
+	if _, err := sandbox.Box.Start(ctx, &cordonv1.StartSandboxRequest{FilesOnly: !memory, Network: networkOf(policy)}); err != nil {
 		return ExplainMemory(err, `connect({onResume: "reboot"})`)
 	}
-	err := fitCeiling(ctx, key, sandbox)
-	if err == nil {
-		err = boot(ctx, sandbox)
+	if err := fitCeiling(ctx, key, sandbox); err != nil {
+		return err
 	}
-	return err
+	return boot(ctx, sandbox)
 }
 
 // Wake is for a request that has found a sandbox not running. It resumes one that has

@@ -46,6 +46,10 @@ func (n *Node) Create(ctx context.Context, key *keys.Key, template *Template, op
 	if options.IdempotencyKey != "" {
 		return n.createOnce(ctx, key, template, options)
 	}
+	return n.create(ctx, key, template, options)
+}
+
+func (n *Node) create(ctx context.Context, key *keys.Key, template *Template, options Options) (*Sandbox, error) {
 	sandbox, err := n.launch(ctx, key, template, options)
 	if err != nil {
 		return nil, err
@@ -122,8 +126,7 @@ func specFor(key *keys.Key, template *Template, options Options) (*cordonv1.Spec
 	spec := proto.CloneOf(template.Spec)
 	spec.Keep, spec.MaxDiskBytes, spec.Volumes = true, uint64(key.Disk), options.Volumes
 	spec.Labels, spec.Annotations = map[string]string{OwnerLabel: key.ID, KeyLabel: key.Name}, record.annotations()
-	spec.Network = &cordonv1.Network{Mode: policy.GetMode(), Allow: policy.GetAllow(), Deny: policy.GetDeny(), PublicOnly: true}
-	spec.Secrets = policy.GetSecrets()
+	spec.Network, spec.Secrets = networkOf(policy), policy.GetSecrets()
 	spec.Env = map[string]string{}
 	maps.Copy(spec.Env, template.Spec.GetEnv())
 	maps.Copy(spec.Env, options.Env)

@@ -52,16 +52,27 @@ func ceilingOf(key *keys.Key) string {
 	return fmt.Sprintf("%.16x", sha256.Sum256([]byte(key.Network.String())))
 }
 
-// fitCeiling gives a sandbox the policy that its record and its key's ceiling call for now. One whose key has been removed reaches nothing.
-func fitCeiling(ctx context.Context, key *keys.Key, sandbox *Sandbox) (err error) {
+// policyUnder returns the policy that a sandbox's record and its key's ceiling call for now. One whose key has been removed reaches nothing.
+func (s *Sandbox) policyUnder(key *keys.Key) (*cordonv1.UpdatePolicyRequest, error) {
+	if key == nil {
+		return &cordonv1.UpdatePolicyRequest{Replace: true, Mode: cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST}, nil
+	}
+	return s.Record.Network.Within(s.Record.hasInternet(), key.Network.Policy())
+}
+
+// networkOf returns a policy's rules as part of a spec.
+func networkOf(policy *cordonv1.UpdatePolicyRequest) *cordonv1.Network {
+	return &cordonv1.Network{Mode: policy.GetMode(), Allow: policy.GetAllow(), Deny: policy.GetDeny(), PublicOnly: true}
+}
+
+// fitCeiling gives a sandbox that policy, unless it has it.
+func fitCeiling(ctx context.Context, key *keys.Key, sandbox *Sandbox) error {
 	if sandbox.Record.Ceiling == ceilingOf(key) {
 		return nil
 	}
-	policy := &cordonv1.UpdatePolicyRequest{Replace: true, Mode: cordonv1.NetworkMode_NETWORK_MODE_ALLOWLIST}
-	if key != nil {
-		if policy, err = sandbox.Record.Network.Within(sandbox.Record.hasInternet(), key.Network.Policy()); err != nil {
-			return err
-		}
+	policy, err := sandbox.policyUnder(key)
+	if err != nil {
+		return err
 	}
 	if _, err := sandbox.Box.UpdatePolicy(ctx, policy); err != nil {
 		return err

@@ -2,12 +2,13 @@ package node
 
 import (
 	"errors"
+	"net/http"
+	"strings"
+
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/web"
-	"net/http"
-	"strings"
 )
 
 func savesMemory(spec *cordonv1.Spec) bool {

@@ -41,20 +41,14 @@ func (n *Node) createOnce(ctx context.Context, key *keys.Key, template *Template
 		if err != nil {
 			return nil, err
 		}
-		if sandbox != nil {
-			if sandbox.Paused() || sandbox.Record.Request != options.Record.Request {
-				return sandbox, nil
-			}
-			// cordon-api may have been killed before it had prepared it.
-			return sandbox, prepare(ctx, template, sandbox)
+		if sandbox == nil {
+			return n.create(ctx, key, template, options)
 		}
-		if sandbox, err = n.launch(ctx, key, template, options); err != nil {
-			return nil, err
+		if sandbox.Paused() || sandbox.Record.Request != options.Record.Request {
+			return sandbox, nil
 		}
-		if err = prepare(ctx, template, sandbox); err != nil {
-			n.discard(ctx, sandbox)
-		}
-		return sandbox, err
+		// cordon-api may have been killed before it had prepared it.
+		return sandbox, prepare(ctx, template, sandbox)
 	})
 	if err != nil {
 		return nil, err

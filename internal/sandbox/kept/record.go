@@ -248,6 +248,8 @@ type Given struct {
 	// Remotes replace the secrets for git remotes that have the same names, or are added.
 	Remotes []spec.Route
 	Update  spec.Update
+	// Network, unless nil, replaces the sandbox's.
+	Network *spec.Network
 	// FilesOnly leaves out the sandbox's processes.
 	FilesOnly bool
 }
@@ -261,6 +263,9 @@ func (r Record) SpecWith(id string, given Given, running []route.Route) (spec.Sp
 	}
 	if sp.SetSettings(settings); err != nil {
 		return sp, err
+	}
+	if given.Network != nil {
+		sp.Network = *given.Network
 	}
 	var problems errdefs.Problems
 	if given.DiskBytes != 0 {
