@@ -3,9 +3,7 @@ package remote
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net/http"
-	"os"
 
 	"github.com/cordon/cordon/internal/remote/access"
 	"github.com/cordon/cordon/internal/remote/control"
@@ -20,24 +18,26 @@ import (
 
 // routes returns the handler of all that one node serves. The caller calls stop after its last request.
 func routes(ctx context.Context, n *node.Node, o serveOptions) (_ http.Handler, stop func(), _ error) {
-	dir, err := os.MkdirTemp(os.Getenv("RUNTIME_DIRECTORY"), "cordon-api-")
+	dir, removeDir, err := makeTempDir()
 	if err != nil {
 		return nil, nil, err
 	}
 	catalog := &template.Catalog{Node: n, BaseImage: o.baseImage, Dir: dir, Private: []string{o.keys, cmp.Or(o.certKey, o.keys)}}
 	stopSharing, err := share(ctx, catalog, o.fleet.registry)
 	if err != nil {
-		return nil, nil, errors.Join(err, os.Remove(dir))
+		removeDir()
+		return nil, nil, err
 	}
 	builds, err := build.Open(ctx, catalog)
 	if err != nil {
 		stopSharing()
-		return nil, nil, errors.Join(err, os.Remove(dir))
+		removeDir()
+		return nil, nil, err
 	}
 	stop = func() {
 		builds.Close()
 		stopSharing()
-		_ = os.RemoveAll(dir)
+		removeDir()
 	}
 	builds.Secure = o.cert != "" || o.behindProxy
 	catalog.PrepareBase(ctx)

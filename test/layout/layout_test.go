@@ -38,8 +38,8 @@ func allowed() map[string][]string {
 		"internal/child":   shared,
 		"internal/process": {"internal/model"},
 		"internal/model":   nil,
-		"internal/cli":     append([]string{"client", "internal/process/atomicfile"}, api...),
-		"internal/remote":  append([]string{"client", "internal/process/atomicfile", "internal/process/hostsettings"}, api...),
+		"internal/cli":     append([]string{"client", "internal/process/atomicfile", "internal/process/flock"}, api...),
+		"internal/remote":  append([]string{"client", "internal/process/atomicfile", "internal/process/flock", "internal/process/hostsettings"}, api...),
 		"client":           {"gen"},
 		"gen":              nil,
 	}

@@ -36,6 +36,26 @@ func TestOnlyLoopbackIsServedInTheClear(t *testing.T) {
 	}
 }
 
+func TestAServerRemovesTheFilesOfOneThatWasKilledAndOfNoOther(t *testing.T) {
+	api := rig.Start(t)
+	alice := api.Supervisor.Env("RUNTIME_DIRECTORY=" + api.Supervisor.TempDir())
+	serve := func() *harness.Process {
+		process := alice.Spawn(alice.Command(harness.Binary(t, "cordon-api"), "serve", "--keys", api.KeysFile, "--listen", "127.0.0.1:0"))
+		process.AwaitErr(" tls=")
+		return process
+	}
+	stop := func(process *harness.Process, signal syscall.Signal, left string) {
+		t.Helper()
+		process.Signal(signal)
+		process.Wait()
+		alice.Script("ls $RUNTIME_DIRECTORY | wc -l").WantOut(left + "\n")
+	}
+	first, second := serve(), serve()
+	stop(first, syscall.SIGKILL, "2")
+	stop(serve(), syscall.SIGTERM, "1")
+	stop(second, syscall.SIGTERM, "0")
+}
+
 func TestTheSDKWorksOverTLSWithARenewedCertificate(t *testing.T) {
 	dir := harness.TempDir(t, harness.Alice)
 	rig.WriteCertificate(t, dir+"/cert.pem", dir+"/key.pem", "a.test")

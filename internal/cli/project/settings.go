@@ -10,12 +10,12 @@ import (
 	"slices"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/cli/specfile"
 	"github.com/cordon/cordon/internal/cli/userenv"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/process/atomicfile"
+	"github.com/cordon/cordon/internal/process/flock"
 )
 
 // OwnFile returns the path of the user's own spec file for the project, which need not exist. It
@@ -47,14 +47,11 @@ func (p Project) Allow(rule string) error {
 		return err
 	}
 	// Parallel agents take turns, so that neither's rule is lost.
-	dir, err := os.Open(filepath.Dir(file))
+	lock, err := flock.Dir(filepath.Dir(file))
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
-		return fmt.Errorf("lock %s: %w", dir.Name(), err)
-	}
+	defer lock.Close()
 	text, err := os.ReadFile(file)
 	if errors.Is(err, fs.ErrNotExist) {
 		text = fmt.Appendf(nil, "# Your settings for agents in %q. This is a spec file.\n", p.Root)

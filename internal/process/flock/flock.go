@@ -1,4 +1,4 @@
-// Package flock takes the locks that keep two supervisors apart. It needs no privilege.
+// Package flock takes the locks that keep two processes apart. It needs no privilege.
 package flock
 
 import (
@@ -24,4 +24,16 @@ func TakeWithin(file *os.File, wait time.Duration) error {
 			return err
 		}
 	}
+}
+
+// Dir waits for a directory's lock, and holds it until the result is closed. It serves those who replace a file there.
+func Dir(path string) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
+		return nil, errors.Join(&os.PathError{Op: "lock", Path: path, Err: err}, dir.Close())
+	}
+	return dir, nil
 }

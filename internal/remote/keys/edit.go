@@ -17,6 +17,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/cordon/cordon/internal/model/yamlfile"
+	"github.com/cordon/cordon/internal/process/flock"
 )
 
 // RandomHex returns n random bytes, in hexadecimal.
@@ -101,15 +102,11 @@ func edit(path string, change func(keys *yaml.Node) error) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	// The file is replaced, so two editors can only meet at its directory.
-	dir, err := os.Open(filepath.Dir(path))
+	lock, err := flock.Dir(filepath.Dir(path))
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX); err != nil {
-		return fmt.Errorf("locking %s: %w", dir.Name(), err)
-	}
+	defer lock.Close()
 	text, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -120,7 +117,7 @@ func edit(path string, change func(keys *yaml.Node) error) error {
 	if err := replace(path, text); err != nil {
 		return fmt.Errorf("writing %s: %w", path, err)
 	}
-	return dir.Sync()
+	return lock.Sync()
 }
 
 func edited(text []byte, change func(keys *yaml.Node) error) ([]byte, error) {

@@ -20,6 +20,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/name"
 )
 
+// ArchiveName is that of the one file that Prepare writes.
+const ArchiveName = "base.tar"
+
 func environment(files tree) []string {
 	env := []string{
 		"PATH=/usr/local/sbin:/usr/local/bin:" + hostLocal + "/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -71,6 +74,6 @@ func writeArchive(dir string, files tree) (string, error) {
 	if err := errors.Join(tarball.Write(name.MustParseReference("cordon/base"), image, temp), temp.Close()); err != nil {
 		return "", err
 	}
-	archive := filepath.Join(dir, "base.tar")
+	archive := filepath.Join(dir, ArchiveName)
 	return archive, os.Rename(temp.Name(), archive)
 }
