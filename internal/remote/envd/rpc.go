@@ -127,13 +127,13 @@ func (c *call) explain(ctx context.Context, err error) error {
 		if _, stopped := access.Running(ctx, c.node, c.sandbox, false); stopped != nil {
 			return stopped
 		}
-		return web.Errorf(http.StatusServiceUnavailable, "the sandbox could not take the call: %v", err)
+		return web.Errorf(http.StatusServiceUnavailable, "the sandbox could not take the call: %s", web.Cause(err))
 	case errors.Is(err, client.ErrInvalidArgument) && (failure.Field == "user" || failure.Field == "owner"):
 		return c.noUser()
 	case errors.Is(err, client.ErrQuotaExceeded) && strings.HasPrefix(failure.Message, "cannot write"):
-		return web.Errorf(http.StatusInsufficientStorage, "%v", err)
+		return web.Errorf(http.StatusInsufficientStorage, "%s", web.Cause(err))
 	case errors.Is(err, client.ErrQuotaExceeded):
-		return web.Errorf(http.StatusTooManyRequests, "%v", err)
+		return web.Errorf(http.StatusTooManyRequests, "%s", web.Cause(err))
 	}
 	return err
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
@@ -57,7 +58,20 @@ func AsError(err error) *Error {
 	case errors.Is(err, context.Canceled):
 		status = statusClientGone
 	}
-	return &Error{status, err.Error()}
+	return &Error{status, Cause(err)}
+}
+
+// Cause returns an error's text without the supervisor's advice, which names calls and fields that E2B's SDK does not have.
+func Cause(err error) string {
+	text := err.Error()
+	if failure, ok := errors.AsType[*client.Error](err); ok {
+		for _, advice := range failure.Advice {
+			if before, _, found := strings.Cut(text, advice.GetText()); found && strings.Contains(before, "; ") {
+				text = before[:strings.LastIndex(before, "; ")]
+			}
+		}
+	}
+	return text
 }
 
 func statusOf(reason cordonv1.ErrorReason) int {
