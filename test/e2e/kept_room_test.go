@@ -113,3 +113,21 @@ func TestManyKeptSandboxesFitAndEachCanWrite(t *testing.T) {
 		box.Teardown()
 	}
 }
+
+func TestNoTenantTakesAllOfItsCallersRoom(t *testing.T) {
+	s := harness.Start(t, smallState(t, 1024), harness.Survivable(), harness.Config("disks: {max_size_per_caller: 600MiB}"))
+	const label = "cordon/tenant"
+	_, err := s.Client().CreateVolume(harness.Context(t), &cordonv1.CreateVolumeRequest{Name: "data", SizeBytes: 128 << 20, Labels: map[string]string{label: "greedy"}})
+	harness.Check(t, err)
+	greedy := s.Launch("--keep", "--label", label+"=greedy", "--volume", "data:/data")
+	greedy.Sh(writeAsRoomComes(60)).OK()
+	_, err = s.Client().Sandbox(greedy.ID).SaveSnapshotWith(harness.Context(t), &cordonv1.SaveSnapshotRequest{Name: "copy", Labels: map[string]string{label: "greedy"}})
+	harness.Check(t, err)
+	crashAndRestart(s)
+	// With the volume and the snapshot, and what the filesystems need, this is seven eighths of the room.
+	greedy.Sh(writeAsRoomComes(260)).OK()
+	greedy.Sh("for try in $(seq 40); do cat /dev/zero >>big 2>/dev/null; sleep 0.05; done").OK()
+
+	s.Supctl("launch", "--disk", "56MiB", "--label", label+"=greedy").WantCode(125).WantErr("there is no room")
+	s.Sh("head -c 32M /dev/zero >big", "--disk", "56MiB", "--label", label+"=modest").OK()
+}

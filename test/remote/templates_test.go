@@ -8,6 +8,10 @@ import (
 	"syscall"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/remote/rig"
 	"github.com/cordon/cordon/test/testenv"
@@ -113,6 +117,25 @@ func TestBuildsSnapshotsAndVolumesObeyTheirKeysQuotasAndCeiling(t *testing.T) {
 
 	api.Call("POST", "/volumes", `{"name":"first"}`).Want(201)
 	api.Call("POST", "/volumes", `{"name":"second"}`).Want(429, "(volumes)")
+}
+
+func TestAKeysBuildsPullNoMoreImagesThanItsQuota(t *testing.T) {
+	image := smallImage(t)
+	variant, err := mutate.Config(image, v1.Config{Env: []string{"PATH=/bin"}})
+	harness.Check(t, err)
+	first, second := serveImage(t, "first.wild.test", "", image), serveImage(t, "second.wild.test", "", variant)
+	api := rig.Start(t)
+	stored, err := api.Supervisor.Client().PullImage(harness.Context(t), &cordonv1.PullImageRequest{Image: &cordonv1.Image{Reference: first}}, nil)
+	harness.Check(t, err)
+	small := api.AddKey("small", fmt.Sprintf("images: %dKiB", stored.GetSizeBytes()*3/2>>10))
+	from := func(image string) string { return fmt.Sprintf(`fromImage(%q)`, image) }
+	for range 2 {
+		buildWith(small, from(first), "tool").OK()
+	}
+	buildWith(small, from(second), "").WantFailure().WantErr("(images)")
+	buildWith(api, from(second), "true").OK()
+	small.Call("DELETE", "/templates/made", "").Want(204)
+	buildWith(small, from(second), "true").OK()
 }
 
 func TestAnUploadNeedsItsOwnLink(t *testing.T) {

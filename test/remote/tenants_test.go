@@ -123,6 +123,11 @@ func TestAKeysCeilingBoundsItsSandboxesEvenWhenLoweredLater(t *testing.T) {
 	if got := reaches(stopped); got != "a" {
 		t.Errorf("the resumed sandbox reaches %q", got)
 	}
+	// Under gVisor, saved processes go on with the rules of the start.
+	info, err := api.Supervisor.Client().Sandbox(stopped).Get(harness.Context(t))
+	if allow := info.GetSpec().GetNetwork().GetAllow(); err != nil || len(allow) != 1 {
+		t.Errorf("it started with the rules %q: %v", allow, err)
+	}
 }
 
 func TestAFullNodeIsUnavailableUntilThereIsRoom(t *testing.T) {
@@ -131,4 +136,17 @@ func TestAFullNodeIsUnavailableUntilThereIsRoom(t *testing.T) {
 	api.Node(`await assert.rejects(Sandbox.create({ retries: 0 }), e2b.ServiceBusyError)`).OK()
 	api.Call("DELETE", "/sandboxes/"+id, "").Want(204)
 	newSandbox(api, `{}`)
+}
+
+func TestAKeyThatFillsItsRoomLeavesTheOthersTheirs(t *testing.T) {
+	api := rig.StartOn(t, harness.Start(t, harness.Config("disks: {max_size_per_caller: 480MiB}")))
+	greedy := api.AddKey("greedy", "volume_size: 24MiB")
+	api.Supervisor.Sandbox(newSandbox(greedy, `{}`)).Sh(`
+		for try in $(seq 2000); do cat /dev/zero >>/big 2>/dev/null; test $(wc -c </big) -gt 300000000 && break; sleep 0.05; done
+		for try in $(seq 60); do cat /dev/zero >>/big 2>/dev/null; sleep 0.05; done; ls -l /big`).OK()
+	refusal := greedy.Call("POST", "/volumes", `{"name":"more"}`).Want(503, "there is no room")
+	if strings.Contains(refusal.Body, "RemoveVolume") {
+		t.Errorf("the refusal has the supervisor's advice: %s", refusal.Body)
+	}
+	api.Supervisor.Sandbox(newSandbox(api, `{}`)).Sh("head -c 4M /dev/zero >/fits").OK()
 }

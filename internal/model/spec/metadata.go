@@ -10,6 +10,9 @@ import (
 	"github.com/cordon/cordon/internal/model/errdefs"
 )
 
+// TenantLabel names whom a caller has made a sandbox, a snapshot or a volume for. No tenant can take all of its caller's room.
+const TenantLabel = "cordon/tenant"
+
 // Bounds on labels and annotations.
 const (
 	MaxLabels          = 64

@@ -44,6 +44,8 @@ type Settings struct {
 	VolumeSize config.Size `yaml:"volume_size"`
 	// Uploads is the most that its unfinished builds may have uploaded together.
 	Uploads config.Size `yaml:"uploads"`
+	// Images is the most that the images which its builds have pulled may take together.
+	Images config.Size `yaml:"images"`
 	// Registries are hosts that its builds may pull from, even at a private address or outside Network.
 	Registries []string `yaml:"registries"`
 	// MaxTimeout is how far ahead a sandbox's end may be set.
@@ -69,7 +71,7 @@ type Template struct {
 func builtInSettings() Settings {
 	return Settings{
 		Sandboxes: 1000, Snapshots: 1000, Volumes: 100, Memory: 4 << 30, CPUs: 2, Disk: 16 << 30,
-		VolumeSize: 1 << 30, Uploads: 1 << 30, MaxTimeout: 24 * time.Hour, Rate: 500, Requests: 1024,
+		VolumeSize: 1 << 30, Uploads: 1 << 30, Images: 16 << 30, MaxTimeout: 24 * time.Hour, Rate: 500, Requests: 1024,
 	}
 }
 

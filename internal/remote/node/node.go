@@ -16,6 +16,7 @@ import (
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/web"
 	"golang.org/x/sync/singleflight"
@@ -24,8 +25,8 @@ import (
 // The labels of all that cordon-api makes. Every key is one caller to the supervisor, so
 // only OwnerLabel keeps them apart.
 const (
-	// OwnerLabel holds the key's id.
-	OwnerLabel = "cordon-api/owner"
+	// OwnerLabel holds the key's id. The supervisor lets no one key take all the room for disks.
+	OwnerLabel = spec.TenantLabel
 	// KeyLabel holds the key's name, for people.
 	KeyLabel = "cordon-api/key"
 )

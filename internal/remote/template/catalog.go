@@ -220,17 +220,6 @@ func (c *Catalog) remove(ctx context.Context, snapshot *cordonv1.Snapshot) error
 	return nil
 }
 
-// ReleaseImage removes an image that a build has pulled, unless something needs it. Such an image has a digest and no name.
-func (c *Catalog) ReleaseImage(ctx context.Context, digest string) {
-	// If either call fails the image stays, for the operator to prune.
-	images, _ := c.Node.Client.Images(ctx)
-	for _, image := range images {
-		if image.GetDigest() == digest && len(image.GetNames()) == 0 && image.GetSandboxes() == 0 {
-			_, _ = c.Node.Client.PruneImages(ctx, &cordonv1.PruneImagesRequest{Images: []string{digest}})
-		}
-	}
-}
-
 // DiscardUnfinished removes what an earlier cordon-api saved and never published. Call it before serving.
 func (c *Catalog) DiscardUnfinished(ctx context.Context) error {
 	snapshots, err := c.Node.Client.Snapshots(ctx, &cordonv1.ListSnapshotsRequest{Labels: map[string]string{unfinishedLabel: "true"}})

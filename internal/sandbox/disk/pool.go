@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -27,9 +28,9 @@ func (e *FullError) Error() string {
 // Pool gives work directories their images. Its zero value is ready. Calls about one work
 // directory must not overlap.
 type Pool struct {
-	// Each of Outside returns the bytes that some of a caller's lasting images take. They count against
-	// Limits.Total. Add to it before any call.
-	Outside []func(uid uint32) int64
+	// Each of Outside yields some of a caller's lasting images: their tenants, and the bytes that they
+	// take. They count against Limits.Total. Add to it before any call.
+	Outside []func(uid uint32) iter.Seq2[string, int64]
 	// Log, unless nil, is told of what fails in the background.
 	Log *slog.Logger
 	// owners has an *owner for each uid, and byDir the same for each work directory with an image.
@@ -53,11 +54,16 @@ type owner struct {
 	sharing sharing
 }
 
-func (p *Pool) heldOutside(uid uint32) (total int64) {
-	for _, held := range p.Outside {
-		total += held(uid)
+// heldOutside returns what all of a caller's lasting images take, and what its tenant's do.
+func (p *Pool) heldOutside(c Caller) (all, tenants int64) {
+	for _, images := range p.Outside {
+		for tenant, held := range images(c.UID) {
+			if all += held; tenant == c.Tenant {
+				tenants += held
+			}
+		}
 	}
-	return total
+	return all, tenants
 }
 
 // delayReopen keeps Reopen away from the images of a work directory's owner, until done.
@@ -187,7 +193,7 @@ func (p *Pool) Allot(dir string, uid uint32, limits Limits) error {
 	o := p.lockOwner(uid)
 	defer o.mu.Unlock()
 	if limits.Total != 0 {
-		limits.outside = p.heldOutside(uid)
+		limits.outside, _ = p.heldOutside(Caller{UID: uid})
 	}
 	image, err := p.findOrCreate(o, dir, limits)
 	if err != nil {
@@ -355,7 +361,7 @@ func (p *Pool) Reopen(dir string, uid uint32, total int64) error {
 	value.(*owner).shrinking.Lock()
 	defer value.(*owner).shrinking.Unlock()
 	size, held := Lasting(dir).Sizes()
-	room, unlock, err := p.lockRoomFor(dir, Caller{uid, func() int64 { return total }}, func(room) (_, _ int64) { return size - held, 0 })
+	room, unlock, err := p.lockRoomFor(dir, Caller{UID: uid, Total: func() int64 { return total }}, func(room) (_, _ int64) { return size - held, 0 })
 	defer unlock()
 	if err != nil {
 		return err

@@ -10,19 +10,21 @@ import (
 // A Caller is the owner of lasting images.
 type Caller struct {
 	UID uint32
+	// Tenant, unless empty, is the one of the caller's tenants that an image is for.
+	Tenant string
 	// Total returns [Limits.Total] as it stands.
 	Total func() int64
 }
 
 // CallerUnder returns the caller with a uid, under the operator's changing config.
-func CallerUnder(uid uint32, cfg func() *config.Config) Caller {
-	return Caller{uid, func() int64 { return int64(cfg().Disks.MaxSizePerCaller) }} //nolint:gosec // The config bounds it.
+func CallerUnder(uid uint32, tenant string, cfg func() *config.Config) Caller {
+	return Caller{uid, tenant, func() int64 { return int64(cfg().Disks.MaxSizePerCaller) }} //nolint:gosec // The config bounds it.
 }
 
 // room is what a caller's lasting images may yet take of the filesystem that holds them.
 type room struct {
-	// left is within the caller's bound, and onHost as if it had none.
-	left, onHost int64
+	// left is within the tenant's bound, callers within only the caller's, and onHost as if there were none.
+	left, callers, onHost int64
 	// most is what one image could ever take.
 	most int64
 }
@@ -38,7 +40,8 @@ func (p *Pool) lockRoom(dir string, c Caller) (_ room, unlock func(), _ error) {
 	if err != nil {
 		return room{}, unlock, err
 	}
-	free, held = max(free+freeBytes(host), 0), held+p.heldOutside(c.UID)
+	outside, tenants := p.heldOutside(c)
+	free, held = max(free+freeBytes(host), 0), held+outside
 	most := min(cmp.Or(total, defaultTotal), int64(host.Blocks)*host.Bsize) //nolint:gosec // No disk has 2^63 bytes.
 	if total == 0 {
 		total = min(defaultTotal, (free+held)/4*3)
@@ -47,7 +50,12 @@ func (p *Pool) lockRoom(dir string, c Caller) (_ room, unlock func(), _ error) {
 			held += image.hostBytes()
 		}
 	}
-	return room{max(min(total-held, free-free/8), 0), free - free/8, most}, unlock, nil
+	r := room{callers: max(min(total-held, free-free/8), 0), onHost: free - free/8, most: most}
+	if r.left = r.callers; c.Tenant != "" {
+		// A tenant leaves the others an eighth of what would be free without it.
+		r.left = max(r.callers-(r.callers+tenants)/8, 0)
+	}
+	return r, unlock, nil
 }
 
 // claim counts n bytes as the owner's until they have been reserved, which is when done is to be called. The room is locked.
@@ -70,7 +78,7 @@ func (p *Pool) lockRoomFor(dir string, c Caller, wants func(room) (need, like in
 		return r, unlock, nil
 	}
 	unlock()
-	sharing.takeBack(r.left, need, like)
+	sharing.takeBack(r, need, like)
 	return p.lockRoom(dir, c)
 }
 

@@ -166,10 +166,10 @@ func (s *sharing) divide(left int64) shares {
 	return now
 }
 
-// takeBack shrinks the emptiest disks to their shares until the caller, who may take left, may take like. If
+// takeBack shrinks the emptiest disks to their shares until the caller has like of room. If
 // that does not give it need, and the disks have that much, it shrinks them further.
-func (s *sharing) takeBack(left, need, like int64) {
-	now := s.divide(left)
+func (s *sharing) takeBack(r room, need, like int64) {
+	now, left := s.divide(r.callers), r.left
 	shrink := func(until int64, keep func(*Shared) int64) {
 		excess := map[*Shared]int64{}
 		for _, d := range s.list() {
@@ -182,7 +182,7 @@ func (s *sharing) takeBack(left, need, like int64) {
 		}
 	}
 	shrink(max(need, like), func(d *Shared) int64 { return d.share(now) })
-	if rest := now.spare - need; left < need && rest >= now.disks*leastShare {
+	if rest := now.spare - (r.callers - r.left) - need; left < need && rest >= now.disks*leastShare {
 		shrink(need, func(*Shared) int64 { return max(rest/2/now.disks, leastShare) })
 	}
 }
@@ -208,7 +208,7 @@ func (d *Shared) topUp() {
 	}
 	var more int64
 	r, unlock, err := d.pool.lockRoomFor(string(d.image), d.caller, func(r room) (_, _ int64) {
-		more = min(d.share(d.sharing().divide(r.left))-d.free(), Withheld(d.mount))
+		more = min(d.share(d.sharing().divide(r.callers))-d.free(), Withheld(d.mount))
 		return 0, more
 	})
 	least := min(leastFree, Withheld(d.mount))
@@ -284,8 +284,9 @@ func (s *sharing) watch() {
 		if d := disks[0]; now.Sub(measured) >= remeasureEvery {
 			measured = now
 			// An error says that this disk has just gone.
-			if left, err := d.pool.Room(string(d.image), d.caller, 0); err == nil {
-				s.takeBack(left, 0, (left+allFree)/2)
+			r, unlock, err := d.pool.lockRoom(string(d.image), Caller{UID: d.caller.UID, Total: d.caller.Total})
+			if unlock(); err == nil {
+				s.takeBack(r, 0, (r.left+allFree)/2)
 			}
 		}
 		pause = min(max(time.Duration(least>>20)*time.Second/(fastestWrite>>20), shortestLook), longestLook)
@@ -302,7 +303,7 @@ func (p *Pool) mountShared(l Lasting, r Request, s Sizing) (m Mounted, err error
 	}
 	o := p.ownerOf(r.Caller.UID)
 	room, unlock, err := p.lockRoomFor(string(l), r.Caller, func(room room) (_, _ int64) {
-		now := o.sharing.divide(room.left)
+		now := o.sharing.divide(room.callers)
 		now.disks, now.busy = now.disks+1, now.busy+1
 		if m.Size = s.Size; !s.Fixed {
 			m.Size = max(s.Size, ext4.Fit(min(s.Limit(), room.most)), MinSize)

@@ -76,6 +76,7 @@ func (s *Store) loadDisk(dir directory, live bool) error {
 		if d.record, d.base = r, r.Base; !live && !r.Spec.Keep {
 			return dir.remove()
 		}
+		d.setTenant(r.Spec.Labels)
 	} else if !live || !errors.Is(err, fs.ErrNotExist) {
 		return err
 	} else {
@@ -112,6 +113,7 @@ func (s *Store) NewDisk(owner uint32, id string, sp *spec.Spec, from *Snapshot) 
 		return nil, errdefs.New(errdefs.HostUnsupported, "spec.keep", "a standalone supervisor keeps nothing after its run; use one that is installed")
 	}
 	dir, err := s.begin(owner, id)
+	dir.setTenant(sp.Labels)
 	d := s.add(&Disk{ID: id, directory: dir})
 	if err != nil || from == nil {
 		return d, err

@@ -115,6 +115,7 @@ func (d *Disk) Update(change func(*Record)) error {
 		return fmt.Errorf("save the record of sandbox %s: %w", d.ID, err)
 	}
 	d.record = &r
+	d.setTenant(r.Spec.Labels)
 	return nil
 }
 

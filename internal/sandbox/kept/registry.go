@@ -29,7 +29,7 @@ const (
 // withTree calls use with all the snapshot's files, and the config that describes them.
 func (s *Snapshot) withTree(use func(image.Tree) error) error {
 	// The overlay does not keep the image's files from being pruned.
-	held := directory{store: s.store, owner: s.owner}
+	held := directory{store: s.store, holder: &holder{owner: s.owner}}
 	if err := held.hold(s.Base.Digest); err != nil {
 		return err
 	}

@@ -148,7 +148,7 @@ func (s *Snapshot) lowerTrees(n int) ([]*os.File, error) {
 		return trees, err
 	}
 	// The snapshot's own lease may end at any time.
-	image := directory{store: s.store, owner: s.owner}
+	image := directory{store: s.store, holder: &holder{owner: s.owner}}
 	if err := image.hold(s.Base.Digest); err != nil {
 		return trees, err
 	}

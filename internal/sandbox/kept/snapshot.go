@@ -105,7 +105,7 @@ func (s *Store) loadSnapshot(dir directory) error {
 	if err := dir.read(&snapshot.SnapshotRecord, &snapshot.Version); err != nil {
 		return err
 	}
-	s.snapshots[snapshotKey{dir.owner, snapshot.Name}] = snapshot
+	s.settle(snapshotKey{dir.owner, snapshot.Name}, snapshot)
 	return snapshot.hold(snapshot.Base.Digest)
 }
 
@@ -182,6 +182,8 @@ func (s *Store) settle(key snapshotKey, snapshot *Snapshot) {
 	defer s.mu.Unlock()
 	if s.snapshots[key] = snapshot; snapshot == nil {
 		delete(s.snapshots, key)
+	} else {
+		snapshot.setTenant(snapshot.Metadata.Labels)
 	}
 }
 
@@ -254,6 +256,7 @@ func (d *Disk) Copy(ctx context.Context, owner caller.Identity, source string, c
 	}
 	defer slot.Release()
 	snapshot, err := d.store.newSnapshot(d.owner, source, func(s *Snapshot) error {
+		s.tenant.Store(d.tenantName())
 		return fault.Run("snapshot", []fault.Step{
 			{Name: "copy the disk", Do: func() error { return d.copyTo(ctx, s, contents) }},
 			{Name: "make the copy a layer", Do: func() error { return s.seal(ctx) }},

@@ -17,12 +17,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -65,7 +67,7 @@ type Store struct {
 	Memory   *memory.Store
 	host     Host
 	stateDir string
-	// dirs has the owner of each directory, by its path.
+	// dirs has the *holder of each directory, by its path.
 	dirs sync.Map
 	// copies lets each owner copy one disk at a time, so that each copy sees what room is left.
 	copies quota.Queue
@@ -87,10 +89,23 @@ type Base struct {
 	Layers int    `json:"layers,omitempty"`
 }
 
+// holder is whose room a directory takes.
+type holder struct {
+	owner  uint32
+	tenant atomic.Value
+}
+
+func (h *holder) setTenant(labels map[string]string) { h.tenant.Store(labels[spec.TenantLabel]) }
+
+func (h *holder) tenantName() string {
+	name, _ := h.tenant.Load().(string) // It is nil until it is set.
+	return name
+}
+
 // directory is one of the store's directories, with the lease on its image.
 type directory struct {
 	store *Store
-	owner uint32
+	*holder
 	path  string
 	lease *image.Lease
 	// imageBytes is the size of the image that is leased.
@@ -135,8 +150,8 @@ func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
 	host.Pool.Outside = append(host.Pool.Outside, s.held)
 	for _, path := range listDirs(stateDir) {
 		owner, _ := strconv.ParseUint(filepath.Base(filepath.Dir(path)), 10, 32) // The state directory has been checked.
-		dir, id := directory{store: s, owner: uint32(owner), path: path}, filepath.Base(path)
-		s.dirs.Store(path, dir.owner)
+		dir, id := directory{store: s, holder: &holder{owner: uint32(owner)}, path: path}, filepath.Base(path)
+		s.dirs.Store(path, dir.holder)
 		var err error
 		switch {
 		case isLive(id):
@@ -157,32 +172,39 @@ func Open(stateDir string, host Host, isLive func(id string) bool) *Store {
 	return s
 }
 
-// held returns the bytes that an owner's disks, layers and checkpoints take on the host.
-func (s *Store) held(owner uint32) (total int64) {
-	seen := map[uint64]bool{}
-	for path, uid := range s.dirs.Range {
-		if uid != owner {
-			continue
-		}
-		dir := directory{path: path.(string)}
-		_, held := disk.Lasting(dir.path).Sizes()
-		total += held
-		var stat unix.Stat_t
-		for _, name := range memory.Files(dir.path) {
-			if unix.Lstat(name, &stat) == nil && !seen[stat.Ino] {
-				seen[stat.Ino], total = true, total+stat.Blocks*512
+// held yields the tenant of each of an owner's directories, and the bytes that its disk, layers and checkpoint take on the host.
+func (s *Store) held(owner uint32) iter.Seq2[string, int64] {
+	return func(yield func(string, int64) bool) {
+		seen := map[uint64]bool{}
+		for path, value := range s.dirs.Range {
+			dir := directory{path: path.(string), holder: value.(*holder)}
+			if dir.owner == owner && !yield(dir.tenantName(), dir.held(seen)) {
+				return
 			}
 		}
-		for n := 0; unix.Lstat(dir.layer(n), &stat) == nil; n++ {
-			if !seen[stat.Ino] {
-				seen[stat.Ino], total = true, total+stat.Blocks*512
-			}
+	}
+}
+
+// held leaves out the inodes that have been seen, and adds its own to them.
+func (d *directory) held(seen map[uint64]bool) int64 {
+	_, total := disk.Lasting(d.path).Sizes()
+	var stat unix.Stat_t
+	for _, name := range memory.Files(d.path) {
+		if unix.Lstat(name, &stat) == nil && !seen[stat.Ino] {
+			seen[stat.Ino], total = true, total+stat.Blocks*512
+		}
+	}
+	for n := 0; unix.Lstat(d.layer(n), &stat) == nil; n++ {
+		if !seen[stat.Ino] {
+			seen[stat.Ino], total = true, total+stat.Blocks*512
 		}
 	}
 	return total
 }
 
-func (d *directory) caller() disk.Caller { return disk.CallerUnder(d.owner, d.store.host.Config) }
+func (d *directory) caller() disk.Caller {
+	return disk.CallerUnder(d.owner, d.tenantName(), d.store.host.Config)
+}
 
 func noRoom(field, what string, left int64) error {
 	return errdefs.New(errdefs.QuotaExceeded, field, "there is no room for %s: you may take %s more of the supervisor's state directory; "+
@@ -192,11 +214,11 @@ func noRoom(field, what string, left int64) error {
 
 // begin makes a directory, which a crash removes until commit. After an error, call remove.
 func (s *Store) begin(owner uint32, name string) (directory, error) {
-	dir := directory{store: s, owner: owner, path: filepath.Join(s.ownerDir(owner), name)}
+	dir := directory{store: s, holder: &holder{owner: owner}, path: filepath.Join(s.ownerDir(owner), name)}
 	if entries, _ := os.ReadDir(s.ownerDir(owner)); len(entries) >= maxPerCaller {
 		return dir, errdefs.New(errdefs.QuotaExceeded, "", "you have %d sandboxes with disks and snapshots, which is the most; remove some", maxPerCaller)
 	}
-	s.dirs.Store(dir.path, owner)
+	s.dirs.Store(dir.path, dir.holder)
 	return dir, state.BeginWork(dir.path)
 }
 

@@ -36,6 +36,7 @@ func (s *Store) create(v *volume, m spec.VolumeMount, owner account.User, notice
 	if err := errors.Join(s.remove(v), os.MkdirAll(v.dir, 0o700)); err != nil {
 		return err
 	}
+	s.setTenant(v, m.Labels)
 	cfg, err := s.host.Config().Disks, disk.Available()
 	if !cfg.Enabled {
 		err = fmt.Errorf("%w: the operator has turned them off", disk.ErrUnsupported)
@@ -74,7 +75,7 @@ func (s *Store) open(v *volume, asked uint64, notice Notice) error {
 // mountImage creates or grows the volume's image as far as is needed, reserves its room and mounts it.
 func (s *Store) mountImage(v *volume, asked uint64, notice Notice) error {
 	m, err := s.host.Pool.Mount(disk.Lasting(v.dir), disk.Request{
-		Caller: disk.CallerUnder(v.Owner, s.host.Config), MayExceed: func() bool { return s.countOpen(v.Owner) < spareVolumes },
+		Caller: disk.CallerUnder(v.Owner, v.tenant, s.host.Config), MayExceed: func() bool { return s.countOpen(v.Owner) < spareVolumes },
 		Fixed: v.Fixed, Asked: int64(asked), Ceiling: int64(s.host.Config().Disks.Size), //nolint:gosec // The spec and the config bound them.
 	})
 	v.mount = m.Mount

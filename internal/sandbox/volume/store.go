@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"log/slog"
 	"maps"
 	"os"
@@ -63,6 +64,8 @@ type Key struct {
 type volume struct {
 	Key
 	dir string
+	// To change tenant takes both mu and the Store's.
+	tenant string
 
 	mu sync.Mutex
 	// record has the Version 0 if the volume does not exist.
@@ -123,6 +126,7 @@ func Open(stateDir string, host Host) *Store {
 			v.Version, v.unreadable = version, errdefs.New(errdefs.HostUnsupported, "", "the record of the volume %s cannot be read: %w", v.Name, err)
 			host.Log.Error("cannot read a volume's record", "dir", v.dir, "error", err)
 		}
+		s.setTenant(v, v.Labels)
 		v.mu.Unlock() // One with no record stays in the Store, for Tidy.
 	}
 	return s
@@ -183,13 +187,30 @@ func (s *Store) keys(owner *uint32) []Key {
 	return keys
 }
 
-// held returns the bytes that an owner's images take on the host.
-func (s *Store) held(owner uint32) (total int64) {
-	for _, key := range s.keys(&owner) {
-		_, held := disk.Lasting(filepath.Join(s.dir, fmt.Sprint(owner), key.Name)).Sizes()
-		total += held
+// held yields the tenant of each of an owner's images, and the bytes that it takes on the host.
+func (s *Store) held(owner uint32) iter.Seq2[string, int64] {
+	tenants := map[string]string{}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, v := range s.volumes {
+		if v.Owner == owner {
+			tenants[v.dir] = v.tenant
+		}
 	}
-	return total
+	return func(yield func(string, int64) bool) {
+		for dir, tenant := range tenants {
+			if _, held := disk.Lasting(dir).Sizes(); !yield(tenant, held) {
+				return
+			}
+		}
+	}
+}
+
+// setTenant takes a volume's tenant from its labels. The caller holds v.mu.
+func (s *Store) setTenant(v *volume, labels map[string]string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	v.tenant = labels[spec.TenantLabel]
 }
 
 // countOpen returns how many of an owner's images have their room reserved.

@@ -100,6 +100,12 @@ func (s *Service) build(ctx context.Context, key *keys.Key, b *build, p *plan, l
 			s.node.Log.Warn("a build's sandbox stays until its timeout", "sandbox", sandbox.ID, "error", err)
 		}
 	}()
+	// Only now, so that builds which run at once count each other's images.
+	if p.pull != nil {
+		if err := s.catalog.CheckImages(ctx, key); err != nil {
+			return err
+		}
+	}
 	builder := &recipe.Builder{Box: sandbox.Box, Shell: startup.Shell, Output: &b.log, Archive: func(hash string) io.Reader {
 		return s.archive(b, hash)
 	}}
