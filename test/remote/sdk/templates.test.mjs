@@ -117,6 +117,7 @@ test("a failure names its step and its cause, and leaves the earlier build in pl
     [saying("bad").runCmd("echo the cause >&2; exit 3"), "2", /step 2 of 2: RUN echo.*status 3.*the cause/],
     [saying("bad").setStartCmd("echo no port; exit 4", "false"), "finalize", /start command ended with status 4.*no port/],
     [saying("bad").setEnvs({ LONG: "x".repeat(20_000) }), "finalize", /at most 16384/],
+    [Template().fromBaseImage().aptInstall("jq"), "1", /no system package.*fromImage/s],
     [Template().fromTemplate("absent"), "base", /no template or snapshot "absent"/],
     [Template().fromImage(`${IMAGE}:absent`), "base", /MANIFEST_UNKNOWN/],
   ]) {

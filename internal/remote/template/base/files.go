@@ -136,6 +136,10 @@ func (t tree) addOwnFiles() {
 		content, _ := ownFiles.ReadFile("root/etc/" + entry.Name())
 		t.put("/etc/"+entry.Name(), tar.TypeReg, 0o644, content)
 	}
+	// The host's would fail with a riddle about a lock file.
+	refusal, _ := ownFiles.ReadFile("root/apt")
+	t.put("/usr/local/sbin/apt-get", tar.TypeReg, 0o755, refusal)
+	t.link("/usr/local/sbin/apt", "apt-get")
 }
 
 // addSudo adds a script that takes sudo's usual options. The host's sudo cannot serve: in a mount
