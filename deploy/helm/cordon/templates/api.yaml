@@ -94,6 +94,8 @@ spec:
             httpGet: {path: /ready, port: api, scheme: {{ if .Values.tls.secret }}HTTPS{{ else }}HTTP{{ end }}}
             periodSeconds: 2
             timeoutSeconds: 5
+            # Kubernetes deletes a Pod that is not ready during an upgrade, which is when the supervisor restarts.
+            failureThreshold: 60
           livenessProbe:
             tcpSocket: {port: api}
             timeoutSeconds: 5
