@@ -109,3 +109,26 @@ func TestOneKeysSlowDownloadsLeaveFileCallsForOthers(t *testing.T) {
 		await until(17);
 		process.exit()`).WantOut("served 16\n")
 }
+
+func TestAClientThatSendsAllBeforeItReadsHearsWhyItsUploadFailed(t *testing.T) {
+	api := rig.Start(t).AddKey("small", "volume_size: 8MiB\nuploads: 1KiB")
+	made, volume := api.Call("POST", "/v2/sandboxes", `{}`).Want(201), api.Call("POST", "/volumes", `{"name":"v"}`).Want(201)
+	api.Call("POST", "/sandboxes/"+made.Field("sandboxID")+"/pause", "").Want(204)
+	build := api.Call("POST", "/v3/templates", `{"name":"t"}`).Want(202).Field("templateID")
+	link := api.Call("GET", "/templates/"+build+"/files/"+strings.Repeat("a", 64), "").Want(201).Field("url")
+	for request, want := range map[string]int{
+		"POST /files?path=f HTTP/1.1\r\nE2b-Sandbox-Id: " + made.Field("sandboxID") + "\r\nX-Access-Token: " + made.Field("envdAccessToken"): 502,
+		"PUT /volumecontent/" + volume.Field("volumeID") + "/file?path=f HTTP/1.1\r\nAuthorization: Bearer " + volume.Field("token"):         507,
+		"PUT " + strings.ReplaceAll(strings.TrimPrefix(link, api.URL), `\u0026`, "&") + " HTTP/1.1":                                          413,
+	} {
+		conn, err := net.Dial("tcp", strings.TrimPrefix(api.URL, "http://"))
+		harness.Check(t, err)
+		defer conn.Close()
+		const size = 64 << 20
+		_, err = fmt.Fprintf(conn, "%s\r\nHost: api\r\nContent-Length: %d\r\n\r\n%s", request, size, strings.Repeat("x", size))
+		harness.Check(t, err)
+		if answer, err := http.ReadResponse(bufio.NewReader(conn), nil); err != nil || answer.StatusCode != want {
+			t.Errorf("%.40s: got %v (%v), want %d", request, answer, err, want)
+		}
+	}
+}

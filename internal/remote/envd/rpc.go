@@ -6,7 +6,6 @@ import (
 	"math"
 	"net/http"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -130,9 +129,7 @@ func (c *call) explain(ctx context.Context, err error) error {
 		return web.Errorf(http.StatusServiceUnavailable, "the sandbox could not take the call: %s", web.Cause(err))
 	case errors.Is(err, client.ErrInvalidArgument) && (failure.Field == "user" || failure.Field == "owner"):
 		return c.noUser()
-	case errors.Is(err, client.ErrQuotaExceeded) && strings.HasPrefix(failure.Message, "cannot write"):
-		return web.Errorf(http.StatusInsufficientStorage, "%s", web.Cause(err))
-	case errors.Is(err, client.ErrQuotaExceeded):
+	case errors.Is(err, client.ErrQuotaExceeded) && !web.IsDiskFull(err):
 		return web.Errorf(http.StatusTooManyRequests, "%s", web.Cause(err))
 	}
 	return err

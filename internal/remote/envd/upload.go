@@ -24,8 +24,6 @@ const (
 	maxMetadata    = 4096
 	// maxUploads is how many files one request may have.
 	maxUploads = 10000
-	// maxDrained is how much of a failed upload is read, for a client that hears no answer until it has sent it all.
-	maxDrained = 1 << 30
 )
 
 // written describes a file that has been uploaded.
@@ -39,7 +37,6 @@ type written struct {
 func (c *call) upload(w http.ResponseWriter, r *http.Request) error {
 	files, err := c.receive(r)
 	if err != nil {
-		_, _ = io.CopyN(io.Discard, r.Body, maxDrained)
 		return err
 	}
 	return web.Reply(w, http.StatusOK, files)

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"mime"
 	"net/http"
 	"strings"
 
@@ -53,12 +55,20 @@ func AsError(err error) *Error {
 	case errors.Is(err, client.ErrUnreachable):
 		// Its text has the socket's path, and advice for the operator.
 		return &Error{http.StatusServiceUnavailable, "this node's supervisor does not answer"}
+	case IsDiskFull(err):
+		status = http.StatusInsufficientStorage
 	case errors.Is(err, context.DeadlineExceeded):
 		status = http.StatusGatewayTimeout
 	case errors.Is(err, context.Canceled):
 		status = statusClientGone
 	}
 	return &Error{status, Cause(err)}
+}
+
+// IsDiskFull reports whether a write has found no space in a sandbox or a volume.
+func IsDiskFull(err error) bool {
+	failure, ok := errors.AsType[*client.Error](err)
+	return ok && errors.Is(err, client.ErrQuotaExceeded) && strings.HasPrefix(failure.Message, "cannot write")
 }
 
 // Cause returns an error's text without the supervisor's advice, which names calls and fields that E2B's SDK does not have.
@@ -103,7 +113,21 @@ type Handler func(w http.ResponseWriter, r *http.Request) error
 
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err := h(w, r); err != nil {
+		drain(r)
 		Fail(w, r, err)
+	}
+}
+
+// maxDrained bounds what drain reads.
+const maxDrained = 1 << 30
+
+// drain reads the rest of a key's upload that has failed. Otherwise a client that is still
+// sending would get a broken connection in place of the reason.
+func drain(r *http.Request) {
+	kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
+	isUpload := r.ContentLength > 0 || kind == "application/octet-stream" || kind == "multipart/form-data"
+	if body, ok := r.Body.(*timedBody); ok && isUpload && NoteOf(r).Key != "" && !body.failed {
+		_, _ = io.CopyN(io.Discard, body, maxDrained)
 	}
 }
 

@@ -77,8 +77,8 @@ type timedBody struct {
 	control  *http.ResponseController
 	patience time.Duration
 	// deadline, unless zero, is for the whole body.
-	deadline time.Time
-	ended    bool
+	deadline      time.Time
+	ended, failed bool
 }
 
 func (b *timedBody) Read(p []byte) (int, error) {
@@ -91,7 +91,7 @@ func (b *timedBody) Read(p []byte) (int, error) {
 	}
 	_ = b.control.SetReadDeadline(deadline)
 	n, err := b.ReadCloser.Read(p)
-	if b.ended = err == io.EOF; b.ended {
+	if b.ended, b.failed = err == io.EOF, err != nil && err != io.EOF; b.ended {
 		// The server now reads to see the client leave, and would take a timeout for that.
 		_ = b.control.SetReadDeadline(time.Time{})
 	}
