@@ -41,6 +41,9 @@ const DefaultAskTimeout = time.Minute
 // DefaultSupervisorTimeout is the default of Config.SupervisorTimeout.
 const DefaultSupervisorTimeout = 30 * time.Second
 
+// DefaultIdleTimeout is the default of Config.IdleTimeout.
+const DefaultIdleTimeout = time.Minute
+
 type (
 	// A Change edits a sandbox's own rules.
 	Change = ruleset.Change
@@ -108,6 +111,8 @@ type Config struct {
 	Bucket *keeper.Bucket
 	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.
 	SupervisorTimeout time.Duration
+	// IdleTimeout is how long a gateway lasts with no traffic and no connection.
+	IdleTimeout time.Duration
 
 	// Record receives events, from several goroutines. It must neither block
 	// nor call the Network. The text is not escaped.

@@ -23,6 +23,8 @@ const (
 	steadyAfter = 10 * time.Second
 )
 
+var errIdle = errors.New("the gateway was idle")
+
 // supervise runs one gateway after another, each when there is traffic for it.
 // The first may be running already.
 func (n *Network) supervise(running *gatewayproc.Gateway) {
@@ -34,26 +36,32 @@ func (n *Network) supervise(running *gatewayproc.Gateway) {
 		}
 		if err == nil {
 			began := time.Now()
-			if err = running.Run(n.handle, n.gatewayEnded); time.Since(began) > steadyAfter {
+			if err = running.Run(n.handle, n.gatewayEnded); time.Since(began) > min(steadyAfter, n.cfg.IdleTimeout) {
 				pause.Reset()
 			}
 		}
 		if n.ctx.Err() != nil {
 			return
 		}
-		n.cfg.Log.Warn("the gateway ended", "error", err)
-		message := "the gateway ended, and its connections with it: " + err.Error()
-		if errors.Is(err, ipc.ErrProtocol) {
-			// What it wrote may be a dump of its memory, the proxy's password included.
-			message = "the gateway crashed or misbehaved, and its connections ended with it; the supervisor's log has details"
+		if !errors.Is(err, errIdle) {
+			n.reportDeath(err)
 		}
-		n.cfg.Record(events.Event{Type: events.GatewayDied, Message: message})
 		select {
 		case <-time.After(pause.Duration()):
 		case <-n.ctx.Done():
 			return
 		}
 	}
+}
+
+func (n *Network) reportDeath(err error) {
+	n.cfg.Log.Warn("the gateway ended", "error", err)
+	message := "the gateway ended, and its connections with it: " + err.Error()
+	if errors.Is(err, ipc.ErrProtocol) {
+		// What it wrote may be a dump of its memory, the proxy's password included.
+		message = "the gateway crashed or misbehaved, and its connections ended with it; the supervisor's log has details"
+	}
+	n.cfg.Record(events.Event{Type: events.GatewayDied, Message: message})
 }
 
 // startOnTraffic waits for the workload to use a listener, and then starts a gateway.
@@ -86,6 +94,7 @@ func (n *Network) startGateway() (*gatewayproc.Gateway, error) {
 		StandIns:            n.cfg.StandIns,
 		RealAddresses:       n.cfg.RealAddresses,
 		SupervisorTimeout:   n.cfg.SupervisorTimeout,
+		IdleTimeout:         n.cfg.IdleTimeout,
 		Ask:                 n.cfg.Ask,
 		Explain:             n.cfg.Tell != nil,
 		Quiet:               n.cfg.Quiet,

@@ -96,6 +96,7 @@ func newNetwork(cfg Config) (n *Network, err error) {
 	cfg.StandIns = cmp.Or(cfg.StandIns, policy.DefaultStandIns())
 	cfg.AskTimeout = cmp.Or(cfg.AskTimeout, DefaultAskTimeout)
 	cfg.SupervisorTimeout = cmp.Or(cfg.SupervisorTimeout, DefaultSupervisorTimeout)
+	cfg.IdleTimeout = cmp.Or(cfg.IdleTimeout, DefaultIdleTimeout)
 	if cfg.Builder == nil {
 		cfg.Builder = NewBuilder()
 	}

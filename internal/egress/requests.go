@@ -51,6 +51,9 @@ func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) err
 		return n.serveLogin(session, r)
 	case gatewaymsg.OpTell:
 		return n.tell(session, r)
+	case gatewaymsg.OpIdle:
+		session.Kill(errIdle)
+		return nil
 	case gatewaymsg.OpResolverFiles:
 		files := n.resolverFiles()
 		session.Reply(gatewaymsg.Reply{ID: r.ID, OK: files != nil}, files...)

@@ -25,6 +25,8 @@ const maxWaitingLookups = nameserver.MaxQueries / 2
 // only about an allowed name, so one that is not allowed cannot carry data out.
 func (g *gateway) respond(q nameserver.Question) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
 	g.trimmer.touch()
+	g.lookups.Add(1)
+	defer g.lookups.Add(-1)
 	switch {
 	case q.Name == "":
 		return nil, nameserver.Exists

@@ -47,15 +47,16 @@ type gateway struct {
 	batcher    sock.Batcher
 	workers    workerPool
 	trimmer    trimmer
+	gate       sock.Gate // on every listener
 	closer     sock.Closer
 	broker     func() *broker.Broker // makes it at the first call
 	roots      func() (*x509.CertPool, error)
 	hasRoutes  atomic.Bool
 	issuer     atomic.Pointer[issuer.Issuer] // nil unless the gateway ends TLS
 
-	connections, brokerConnections atomic.Int32
-	waitingLookups, telling        atomic.Int32
-	listeners                      map[uint64]listener // by the socket's cookie; only apply uses it
+	connections, brokerConnections   atomic.Int32
+	lookups, waitingLookups, telling atomic.Int32
+	listeners                        map[uint64]listener // by the socket's cookie; only apply uses it
 
 	// enforcing serializes changes of policy. Lock it before mu.
 	enforcing   sync.Mutex
@@ -144,6 +145,7 @@ func setUp(conn *ipc.Conn) (*gateway, error) {
 		return nil, err
 	}
 	go g.reports.Run()
+	go g.leaveWhenIdle()
 	return g, nil
 }
 
@@ -210,7 +212,7 @@ func (g *gateway) listen(l gatewaymsg.Listener, file *os.File, raw []*os.File) e
 		ipc.CloseAll(raw)
 		return os.NewSyscallError("getsockopt SO_COOKIE", err)
 	}
-	g.listeners[cookie] = listener{l, s}
+	g.listeners[cookie], s.Gate = listener{l, s}, &g.gate
 	switch l.Service {
 	case gatewaymsg.ServeDNSUDP:
 		go nameserver.ServeDatagrams(s, g.respond)

@@ -67,6 +67,8 @@ type Setup struct {
 	RealAddresses bool
 	// SupervisorTimeout is how long a connection or a lookup waits for the next supervisor.
 	SupervisorTimeout time.Duration
+	// IdleTimeout is how long the gateway goes unused before it sends OpIdle.
+	IdleTimeout time.Duration
 
 	Ask                               bool
 	AskTimeout                        time.Duration
@@ -194,7 +196,7 @@ type Reply struct {
 // An Op is something that a gateway may ask of the supervisor.
 type Op string
 
-// The operations. All but OpAck, OpRelease and OpReadmit get a Reply.
+// The operations. All but OpAck, OpRelease, OpReadmit and OpIdle get a Reply.
 const (
 	// OpAck returns an Order's Ack as its ID.
 	OpAck Op = "ack"
@@ -227,6 +229,8 @@ const (
 	// OpTell asks that the owner of Request.Socket be told of the refusal in the one Report. The
 	// reply comes with a pipe, which ends when that is done.
 	OpTell Op = "tell"
+	// OpIdle says that the gateway has nothing in progress and reads no listener any more. The supervisor ends it.
+	OpIdle Op = "idle"
 )
 
 // A Request is a message from the gateway. It never carries a descriptor.

@@ -32,6 +32,9 @@ type handle interface {
 // connection.
 type Socket struct {
 	handle
+	// Gate, unless nil, can hold reads back. It is set before the first.
+	Gate *Gate
+
 	raw   syscall.RawConn
 	reads uint // counts reads for notifyEvery; the poller admits one reader at a time
 
@@ -89,7 +92,14 @@ func (s *Socket) ResetOnClose(on bool) {
 func (s *Socket) CloseWrite() { s.Tune(sysCloseWrite) }
 
 // ReadWith calls a non-blocking read until it no longer would block.
-func (s *Socket) ReadWith(call func(fd int) (int, error)) (n int, err error) {
+func (s *Socket) ReadWith(call func(fd int) (int, error)) (int, error) {
+	if s.Gate != nil {
+		return s.Gate.read(s, call)
+	}
+	return s.read(call)
+}
+
+func (s *Socket) read(call func(fd int) (int, error)) (n int, err error) {
 	pollErr := s.raw.Read(func(fd uintptr) bool {
 		if s.reads++; s.reads%notifyEvery == 0 {
 			notifyScheduler()
