@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/cordon/cordon/client/internal/dataconn"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 )
 
@@ -85,7 +86,7 @@ func New(socket string, options ...Option) (*Client, error) {
 		grpc.WithContextDialer(c.dial),
 		grpc.WithNoProxy(),
 		grpc.WithChainUnaryInterceptor(c.rewriteUnary, c.interceptUnary),
-		grpc.WithStreamInterceptor(c.rewriteStream),
+		grpc.WithChainStreamInterceptor(c.rewriteStream, dataconn.Interceptor(c.socket)),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		// Closing an idle connection would end the sandboxes that are tied to it.
 		grpc.WithIdleTimeout(0),

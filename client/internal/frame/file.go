@@ -12,7 +12,7 @@ import (
 // File is the latest response of a ReadFile stream. Its data is valid until the next response is received.
 type File struct {
 	cordonv1.ReadFileResponse
-	buffer []byte
+	buffer
 }
 
 // unmarshal decodes wire as proto.Unmarshal would, but leaves the file's bytes in wire.

@@ -24,7 +24,7 @@ import (
 // wire. Its output is valid until the next response is received.
 type Frame struct {
 	cordonv1.ExecResponse
-	buffer []byte
+	buffer
 }
 
 // fieldNumbers are those of ExecResponse.stdout, ExecResponse.stderr, Output.data and ReadFileResponse.data.
@@ -81,16 +81,40 @@ func CallOption() grpc.CallOption {
 }
 
 func (c codec) Unmarshal(wire mem.BufferSlice, into any) error {
-	fill := func(buffer *[]byte) []byte {
-		*buffer = slices.Grow((*buffer)[:0], wire.Len())[:wire.Len()]
-		wire.CopyTo(*buffer)
-		return *buffer
+	if _, ok := into.(reusing); !ok {
+		return c.CodecV2.Unmarshal(wire, into)
 	}
-	switch f := into.(type) {
-	case *Frame:
-		return f.unmarshal(fill(&f.buffer))
-	case *File:
-		return f.unmarshal(fill(&f.buffer))
+	return Decode(into, wire.Len(), func(buffer []byte) error {
+		wire.CopyTo(buffer)
+		return nil
+	})
+}
+
+// reusing is a message that keeps its bytes in a buffer of its own.
+type reusing interface {
+	resize(size int) []byte
+	unmarshal(wire []byte) error
+}
+
+type buffer []byte
+
+func (b *buffer) resize(size int) []byte {
+	*b = slices.Grow((*b)[:0], size)[:size]
+	return *b
+}
+
+// Decode decodes a response of the given size, which fill puts in a buffer.
+func Decode(into any, size int, fill func([]byte) error) error {
+	if f, ok := into.(reusing); ok {
+		wire := f.resize(size)
+		if err := fill(wire); err != nil {
+			return err
+		}
+		return f.unmarshal(wire)
 	}
-	return c.CodecV2.Unmarshal(wire, into)
+	wire := make([]byte, size)
+	if err := fill(wire); err != nil {
+		return err
+	}
+	return proto.Unmarshal(wire, into.(proto.Message))
 }

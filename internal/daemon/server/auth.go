@@ -14,6 +14,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/daemon/meter"
+	"github.com/cordon/cordon/internal/daemon/server/dataconn"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/sandbox/quota"
@@ -64,12 +65,16 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 	reader := bufio.NewReaderSize(raw, readBuffer)
 	counted := meter.NewConn(raw, reader, p.server.budget(who.UID), func() { cancel(); release() })
 	conn := connection{Peer: who, inside: p.server.isInside(who), open: open, meter: counted}
-	if isLifeline(reader) {
+	switch first, _ := reader.Peek(1); string(first) {
+	case lifelineWord[:1]:
 		p.server.answerLifeline(unixConn, reader, conn)
 		_ = counted.Close()
-		return nil, nil, credentials.ErrConnDispatched
+	case dataconn.Word[:1]:
+		p.server.answerData(raw, reader, conn)
+	default:
+		return counted, conn, nil
 	}
-	return counted, conn, nil
+	return nil, nil, credentials.ErrConnDispatched
 }
 
 // isInside reports whether a peer is in a sandbox's network namespace, or may be in one that a sandbox has made.

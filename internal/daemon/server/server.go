@@ -20,6 +20,7 @@ import (
 	"github.com/cordon/cordon/internal/daemon/doctor"
 	"github.com/cordon/cordon/internal/daemon/fileapi"
 	"github.com/cordon/cordon/internal/daemon/server/codec"
+	"github.com/cordon/cordon/internal/daemon/server/dataconn"
 	"github.com/cordon/cordon/internal/sandbox"
 	"github.com/cordon/cordon/internal/sandbox/files"
 	"github.com/cordon/cordon/internal/sandbox/quota"
@@ -48,6 +49,7 @@ type Server struct {
 	calls, connections, buffers quota.Counter
 	// confirmations counts the Exec calls that only wait for their callers to confirm a result.
 	confirmations quota.Counter
+	movable       dataconn.Calls
 }
 
 // New returns a server that is ready to Serve.
@@ -107,7 +109,8 @@ func (s *Server) interceptUnary(ctx context.Context, req any, info *grpc.UnarySe
 }
 
 func (s *Server) interceptStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	checked := codec.Check(stream, connectionOf(stream.Context()).held)
+	conn := connectionOf(stream.Context())
+	checked := s.movable.Offer(codec.Check(stream, conn.held), info.FullMethod, conn.UID, conn.held)
 	return s.call(stream.Context(), info.FullMethod, func() error { return handler(service, checked) })
 }
 

@@ -57,14 +57,32 @@ func (c weighingCodec) Unmarshal(data mem.BufferSlice, into any) error {
 	}
 	whole := data.MaterializeToBuffer(pool)
 	defer whole.Free()
-	request.size = whole.Len()
-	if request.cost = weigh(whole.ReadOnlyData(), request.message.ProtoReflect().Descriptor(), 0); request.cost > maxCost {
+	return request.decode(whole.ReadOnlyData())
+}
+
+func (w *weighed) decode(wire []byte) error {
+	w.size = len(wire)
+	if w.cost = weigh(wire, w.message.ProtoReflect().Descriptor(), 0); w.cost > maxCost || refill(w.message, wire) {
 		return nil
 	}
-	if refill(request.message, whole.ReadOnlyData()) {
-		return nil
+	return proto.Unmarshal(wire, w.message)
+}
+
+// check refuses a request that was left undecoded, or that is not understood.
+func (w *weighed) check() error {
+	if w.cost > maxCost {
+		return errdefs.New(errdefs.QuotaExceeded, "", "the request has too many entries: decoded, they would take more than %d MiB", maxCost>>20)
 	}
-	return proto.Unmarshal(whole.ReadOnlyData(), request.message)
+	return refuseUnknown(w.message)
+}
+
+// Decode decodes and checks a request that did not come through gRPC.
+func Decode(wire []byte, into proto.Message) error {
+	request := weighed{message: into}
+	if err := request.decode(wire); err != nil {
+		return errdefs.New(errdefs.InvalidArgument, "", "the request cannot be decoded: %w", err)
+	}
+	return request.check()
 }
 
 // refill decodes the next data of a file into the buffer of the last, if into still has that and
@@ -128,11 +146,11 @@ func Receive(call *meter.Call, recv func(any) error, into any) (held int, err er
 	if err := recv(&request); err != nil {
 		return 0, err
 	}
-	if request.cost > maxCost {
-		return 0, errdefs.New(errdefs.QuotaExceeded, "", "the request has too many entries: decoded, they would take more than %d MiB", maxCost>>20)
+	if err := request.check(); err != nil {
+		return 0, err
 	}
 	call.Add(request.cost)
-	return messagePrefix + request.size + request.cost, refuseUnknown(into)
+	return messagePrefix + request.size + request.cost, nil
 }
 
 // CountResponse adds a response to the call, until the connection has written it.
