@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,10 +50,15 @@ func (s *Sandbox) ReadFileRange(ctx context.Context, path string, offset, length
 		return nil, s.client.translate(ctx, err)
 	}
 	var latest frame.File
+	size := first.GetInfo().GetSizeBytes()
+	left := min(size-min(offset, size), cmp.Or(length, size))
 	return &FileReader{info: first.GetInfo(), cancel: cancel, next: func() ([]byte, error) {
-		if err := stream.RecvMsg(&latest); err != nil {
+		if err := stream.RecvMsg(&latest); errors.Is(err, io.EOF) && left > 0 {
+			return nil, fmt.Errorf("the last %d bytes of %q did not arrive: %w", left, path, io.ErrUnexpectedEOF)
+		} else if err != nil {
 			return nil, s.client.translate(ctx, err)
 		}
+		left -= uint64(len(latest.GetData()))
 		return latest.GetData(), nil
 	}}, nil
 }
@@ -186,6 +192,30 @@ func sendContent(stream cordonv1.SupervisorService_WriteFileClient, content io.R
 		readErr = nil
 	}
 	return readErr, sendErr
+}
+
+// One call of [Sandbox.ReadBatch] or [Sandbox.WriteBatch] takes at most so many files, with so much content in all.
+const (
+	MaxBatchFiles = 256
+	MaxBatchBytes = 256 << 10
+)
+
+// ReadBatch reads many small files in one call, and returns their contents by their indexes in paths.
+// For one that is missing there, [Sandbox.ReadFile] reads it or says why it cannot.
+func (s *Sandbox) ReadBatch(ctx context.Context, paths []string) (map[uint32][]byte, error) {
+	req := &cordonv1.ReadBatchRequest{Sandbox: s.ref, User: s.user}
+	for _, path := range paths {
+		req.Paths = append(req.Paths, []byte(path))
+	}
+	resp, err := s.client.rpc.ReadBatch(ctx, req)
+	return resp.GetContents(), s.client.translate(ctx, err)
+}
+
+// WriteBatch writes many small files, links and directories in one call. It returns the indexes
+// of those that it skipped. Their own calls, such as [Sandbox.WriteFile], write them or say why they cannot.
+func (s *Sandbox) WriteBatch(ctx context.Context, entries []*cordonv1.BatchEntry) (skipped []uint32, err error) {
+	resp, err := s.client.rpc.WriteBatch(ctx, &cordonv1.WriteBatchRequest{Sandbox: s.ref, User: s.user, Entries: entries}, frame.CallOption())
+	return resp.GetSkipped(), s.client.translate(ctx, err)
 }
 
 // ListFilesOptions says which files are wanted.

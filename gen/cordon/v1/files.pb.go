@@ -792,6 +792,302 @@ func (x *WriteFileResponse) GetInfo() *FileInfo {
 	return nil
 }
 
+type ReadBatchRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// At most 256 regular files, or links to them.
+	Paths [][]byte `protobuf:"bytes,2,rep,name=paths,proto3" json:"paths,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadBatchRequest) Reset() {
+	*x = ReadBatchRequest{}
+	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadBatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadBatchRequest) ProtoMessage() {}
+
+func (x *ReadBatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadBatchRequest.ProtoReflect.Descriptor instead.
+func (*ReadBatchRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ReadBatchRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *ReadBatchRequest) GetPaths() [][]byte {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *ReadBatchRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+type ReadBatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The whole content of each file, by its index in paths, and at most 256 KiB in all. A
+	// file is missing if it did not fit, or could not be read with the rights of one user.
+	// ReadFile then reads it, or says why it cannot.
+	Contents      map[uint32][]byte `protobuf:"bytes,1,rep,name=contents,proto3" json:"contents,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadBatchResponse) Reset() {
+	*x = ReadBatchResponse{}
+	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadBatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadBatchResponse) ProtoMessage() {}
+
+func (x *ReadBatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadBatchResponse.ProtoReflect.Descriptor instead.
+func (*ReadBatchResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ReadBatchResponse) GetContents() map[uint32][]byte {
+	if x != nil {
+		return x.Contents
+	}
+	return nil
+}
+
+type WriteBatchRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// At most 256, with at most 256 KiB of data in all. A directory comes before what it holds.
+	Entries []*BatchEntry `protobuf:"bytes,2,rep,name=entries,proto3" json:"entries,omitempty"`
+	// Act as this user. Default: the sandbox's own.
+	User          string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteBatchRequest) Reset() {
+	*x = WriteBatchRequest{}
+	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteBatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteBatchRequest) ProtoMessage() {}
+
+func (x *WriteBatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteBatchRequest.ProtoReflect.Descriptor instead.
+func (*WriteBatchRequest) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *WriteBatchRequest) GetSandbox() string {
+	if x != nil {
+		return x.Sandbox
+	}
+	return ""
+}
+
+func (x *WriteBatchRequest) GetEntries() []*BatchEntry {
+	if x != nil {
+		return x.Entries
+	}
+	return nil
+}
+
+func (x *WriteBatchRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+// A file, a link or a directory. The fields are as in WriteFileStart, except that no
+// missing parent is made, and that a directory which exists keeps its mode.
+type BatchEntry struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Path       []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Type       FileType               `protobuf:"varint,2,opt,name=type,proto3,enum=cordon.v1.FileType" json:"type,omitempty"`
+	Mode       *uint32                `protobuf:"varint,3,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	LinkTarget []byte                 `protobuf:"bytes,4,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	// The whole content of a regular file.
+	Data          []byte `protobuf:"bytes,5,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BatchEntry) Reset() {
+	*x = BatchEntry{}
+	mi := &file_cordon_v1_files_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BatchEntry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BatchEntry) ProtoMessage() {}
+
+func (x *BatchEntry) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BatchEntry.ProtoReflect.Descriptor instead.
+func (*BatchEntry) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *BatchEntry) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *BatchEntry) GetType() FileType {
+	if x != nil {
+		return x.Type
+	}
+	return FileType_FILE_TYPE_UNSPECIFIED
+}
+
+func (x *BatchEntry) GetMode() uint32 {
+	if x != nil && x.Mode != nil {
+		return *x.Mode
+	}
+	return 0
+}
+
+func (x *BatchEntry) GetLinkTarget() []byte {
+	if x != nil {
+		return x.LinkTarget
+	}
+	return nil
+}
+
+func (x *BatchEntry) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type WriteBatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The indexes of the entries that could not be written with the rights of one user, and
+	// are as they were. WriteFile then writes each, or says why it cannot.
+	Skipped       []uint32 `protobuf:"varint,1,rep,packed,name=skipped,proto3" json:"skipped,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteBatchResponse) Reset() {
+	*x = WriteBatchResponse{}
+	mi := &file_cordon_v1_files_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteBatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteBatchResponse) ProtoMessage() {}
+
+func (x *WriteBatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_cordon_v1_files_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteBatchResponse.ProtoReflect.Descriptor instead.
+func (*WriteBatchResponse) Descriptor() ([]byte, []int) {
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *WriteBatchResponse) GetSkipped() []uint32 {
+	if x != nil {
+		return x.Skipped
+	}
+	return nil
+}
+
 type ListFilesRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Sandbox string                 `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
@@ -812,7 +1108,7 @@ type ListFilesRequest struct {
 
 func (x *ListFilesRequest) Reset() {
 	*x = ListFilesRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	mi := &file_cordon_v1_files_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -824,7 +1120,7 @@ func (x *ListFilesRequest) String() string {
 func (*ListFilesRequest) ProtoMessage() {}
 
 func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[7]
+	mi := &file_cordon_v1_files_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -837,7 +1133,7 @@ func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesRequest.ProtoReflect.Descriptor instead.
 func (*ListFilesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{7}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListFilesRequest) GetSandbox() string {
@@ -894,7 +1190,7 @@ type ListFilesResponse struct {
 
 func (x *ListFilesResponse) Reset() {
 	*x = ListFilesResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	mi := &file_cordon_v1_files_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1202,7 @@ func (x *ListFilesResponse) String() string {
 func (*ListFilesResponse) ProtoMessage() {}
 
 func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[8]
+	mi := &file_cordon_v1_files_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1215,7 @@ func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{8}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListFilesResponse) GetFiles() []*FileInfo {
@@ -943,7 +1239,7 @@ type StatRequest struct {
 
 func (x *StatRequest) Reset() {
 	*x = StatRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	mi := &file_cordon_v1_files_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -955,7 +1251,7 @@ func (x *StatRequest) String() string {
 func (*StatRequest) ProtoMessage() {}
 
 func (x *StatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[9]
+	mi := &file_cordon_v1_files_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -968,7 +1264,7 @@ func (x *StatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatRequest.ProtoReflect.Descriptor instead.
 func (*StatRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{9}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StatRequest) GetSandbox() string {
@@ -1008,7 +1304,7 @@ type StatResponse struct {
 
 func (x *StatResponse) Reset() {
 	*x = StatResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[10]
+	mi := &file_cordon_v1_files_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1020,7 +1316,7 @@ func (x *StatResponse) String() string {
 func (*StatResponse) ProtoMessage() {}
 
 func (x *StatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[10]
+	mi := &file_cordon_v1_files_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1033,7 +1329,7 @@ func (x *StatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatResponse.ProtoReflect.Descriptor instead.
 func (*StatResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{10}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StatResponse) GetInfo() *FileInfo {
@@ -1059,7 +1355,7 @@ type RemoveRequest struct {
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[11]
+	mi := &file_cordon_v1_files_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1071,7 +1367,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[11]
+	mi := &file_cordon_v1_files_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1084,7 +1380,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{11}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RemoveRequest) GetSandbox() string {
@@ -1123,7 +1419,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[12]
+	mi := &file_cordon_v1_files_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1431,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[12]
+	mi := &file_cordon_v1_files_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1444,7 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{12}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{17}
 }
 
 type RenameRequest struct {
@@ -1167,7 +1463,7 @@ type RenameRequest struct {
 
 func (x *RenameRequest) Reset() {
 	*x = RenameRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[13]
+	mi := &file_cordon_v1_files_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1475,7 @@ func (x *RenameRequest) String() string {
 func (*RenameRequest) ProtoMessage() {}
 
 func (x *RenameRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[13]
+	mi := &file_cordon_v1_files_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1488,7 @@ func (x *RenameRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenameRequest.ProtoReflect.Descriptor instead.
 func (*RenameRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{13}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RenameRequest) GetSandbox() string {
@@ -1233,7 +1529,7 @@ type RenameResponse struct {
 
 func (x *RenameResponse) Reset() {
 	*x = RenameResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[14]
+	mi := &file_cordon_v1_files_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1245,7 +1541,7 @@ func (x *RenameResponse) String() string {
 func (*RenameResponse) ProtoMessage() {}
 
 func (x *RenameResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[14]
+	mi := &file_cordon_v1_files_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1258,7 +1554,7 @@ func (x *RenameResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenameResponse.ProtoReflect.Descriptor instead.
 func (*RenameResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{14}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RenameResponse) GetInfo() *FileInfo {
@@ -1286,7 +1582,7 @@ type ChangeFileRequest struct {
 
 func (x *ChangeFileRequest) Reset() {
 	*x = ChangeFileRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[15]
+	mi := &file_cordon_v1_files_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1298,7 +1594,7 @@ func (x *ChangeFileRequest) String() string {
 func (*ChangeFileRequest) ProtoMessage() {}
 
 func (x *ChangeFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[15]
+	mi := &file_cordon_v1_files_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1311,7 +1607,7 @@ func (x *ChangeFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChangeFileRequest.ProtoReflect.Descriptor instead.
 func (*ChangeFileRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{15}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ChangeFileRequest) GetSandbox() string {
@@ -1358,7 +1654,7 @@ type ChangeFileResponse struct {
 
 func (x *ChangeFileResponse) Reset() {
 	*x = ChangeFileResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[16]
+	mi := &file_cordon_v1_files_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1370,7 +1666,7 @@ func (x *ChangeFileResponse) String() string {
 func (*ChangeFileResponse) ProtoMessage() {}
 
 func (x *ChangeFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[16]
+	mi := &file_cordon_v1_files_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1383,7 +1679,7 @@ func (x *ChangeFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChangeFileResponse.ProtoReflect.Descriptor instead.
 func (*ChangeFileResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{16}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ChangeFileResponse) GetInfo() *FileInfo {
@@ -1409,7 +1705,7 @@ type WatchFilesRequest struct {
 
 func (x *WatchFilesRequest) Reset() {
 	*x = WatchFilesRequest{}
-	mi := &file_cordon_v1_files_proto_msgTypes[17]
+	mi := &file_cordon_v1_files_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1421,7 +1717,7 @@ func (x *WatchFilesRequest) String() string {
 func (*WatchFilesRequest) ProtoMessage() {}
 
 func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[17]
+	mi := &file_cordon_v1_files_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1434,7 +1730,7 @@ func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchFilesRequest.ProtoReflect.Descriptor instead.
 func (*WatchFilesRequest) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{17}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *WatchFilesRequest) GetSandbox() string {
@@ -1478,7 +1774,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_cordon_v1_files_proto_msgTypes[18]
+	mi := &file_cordon_v1_files_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1490,7 +1786,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[18]
+	mi := &file_cordon_v1_files_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1503,7 +1799,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{18}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *FileEvent) GetType() FileEventType {
@@ -1538,7 +1834,7 @@ type WatchFilesResponse struct {
 
 func (x *WatchFilesResponse) Reset() {
 	*x = WatchFilesResponse{}
-	mi := &file_cordon_v1_files_proto_msgTypes[19]
+	mi := &file_cordon_v1_files_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +1846,7 @@ func (x *WatchFilesResponse) String() string {
 func (*WatchFilesResponse) ProtoMessage() {}
 
 func (x *WatchFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_cordon_v1_files_proto_msgTypes[19]
+	mi := &file_cordon_v1_files_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +1859,7 @@ func (x *WatchFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchFilesResponse.ProtoReflect.Descriptor instead.
 func (*WatchFilesResponse) Descriptor() ([]byte, []int) {
-	return file_cordon_v1_files_proto_rawDescGZIP(), []int{19}
+	return file_cordon_v1_files_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *WatchFilesResponse) GetEvents() []*FileEvent {
@@ -1641,7 +1937,31 @@ const file_cordon_v1_files_proto_rawDesc = "" +
 	"\x05_mode\"\x0e\n" +
 	"\fWriteFileEnd\"<\n" +
 	"\x11WriteFileResponse\x12'\n" +
-	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"\xa1\x01\n" +
+	"\x04info\x18\x01 \x01(\v2\x13.cordon.v1.FileInfoR\x04info\"V\n" +
+	"\x10ReadBatchRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x14\n" +
+	"\x05paths\x18\x02 \x03(\fR\x05paths\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\"\x98\x01\n" +
+	"\x11ReadBatchResponse\x12F\n" +
+	"\bcontents\x18\x01 \x03(\v2*.cordon.v1.ReadBatchResponse.ContentsEntryR\bcontents\x1a;\n" +
+	"\rContentsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\rR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"r\n" +
+	"\x11WriteBatchRequest\x12\x18\n" +
+	"\asandbox\x18\x01 \x01(\tR\asandbox\x12/\n" +
+	"\aentries\x18\x02 \x03(\v2\x15.cordon.v1.BatchEntryR\aentries\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\"\xa0\x01\n" +
+	"\n" +
+	"BatchEntry\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12'\n" +
+	"\x04type\x18\x02 \x01(\x0e2\x13.cordon.v1.FileTypeR\x04type\x12\x17\n" +
+	"\x04mode\x18\x03 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x1f\n" +
+	"\vlink_target\x18\x04 \x01(\fR\n" +
+	"linkTarget\x12\x12\n" +
+	"\x04data\x18\x05 \x01(\fR\x04dataB\a\n" +
+	"\x05_mode\".\n" +
+	"\x12WriteBatchResponse\x12\x18\n" +
+	"\askipped\x18\x01 \x03(\rR\askipped\"\xa1\x01\n" +
 	"\x10ListFilesRequest\x12\x18\n" +
 	"\asandbox\x18\x01 \x01(\tR\asandbox\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x1b\n" +
@@ -1718,7 +2038,7 @@ func file_cordon_v1_files_proto_rawDescGZIP() []byte {
 }
 
 var file_cordon_v1_files_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_cordon_v1_files_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_cordon_v1_files_proto_goTypes = []any{
 	(FileType)(0),                 // 0: cordon.v1.FileType
 	(FileEventType)(0),            // 1: cordon.v1.FileEventType
@@ -1729,47 +2049,56 @@ var file_cordon_v1_files_proto_goTypes = []any{
 	(*WriteFileStart)(nil),        // 6: cordon.v1.WriteFileStart
 	(*WriteFileEnd)(nil),          // 7: cordon.v1.WriteFileEnd
 	(*WriteFileResponse)(nil),     // 8: cordon.v1.WriteFileResponse
-	(*ListFilesRequest)(nil),      // 9: cordon.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),     // 10: cordon.v1.ListFilesResponse
-	(*StatRequest)(nil),           // 11: cordon.v1.StatRequest
-	(*StatResponse)(nil),          // 12: cordon.v1.StatResponse
-	(*RemoveRequest)(nil),         // 13: cordon.v1.RemoveRequest
-	(*RemoveResponse)(nil),        // 14: cordon.v1.RemoveResponse
-	(*RenameRequest)(nil),         // 15: cordon.v1.RenameRequest
-	(*RenameResponse)(nil),        // 16: cordon.v1.RenameResponse
-	(*ChangeFileRequest)(nil),     // 17: cordon.v1.ChangeFileRequest
-	(*ChangeFileResponse)(nil),    // 18: cordon.v1.ChangeFileResponse
-	(*WatchFilesRequest)(nil),     // 19: cordon.v1.WatchFilesRequest
-	(*FileEvent)(nil),             // 20: cordon.v1.FileEvent
-	(*WatchFilesResponse)(nil),    // 21: cordon.v1.WatchFilesResponse
-	nil,                           // 22: cordon.v1.FileInfo.AttributesEntry
-	nil,                           // 23: cordon.v1.WriteFileStart.AttributesEntry
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*ReadBatchRequest)(nil),      // 9: cordon.v1.ReadBatchRequest
+	(*ReadBatchResponse)(nil),     // 10: cordon.v1.ReadBatchResponse
+	(*WriteBatchRequest)(nil),     // 11: cordon.v1.WriteBatchRequest
+	(*BatchEntry)(nil),            // 12: cordon.v1.BatchEntry
+	(*WriteBatchResponse)(nil),    // 13: cordon.v1.WriteBatchResponse
+	(*ListFilesRequest)(nil),      // 14: cordon.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),     // 15: cordon.v1.ListFilesResponse
+	(*StatRequest)(nil),           // 16: cordon.v1.StatRequest
+	(*StatResponse)(nil),          // 17: cordon.v1.StatResponse
+	(*RemoveRequest)(nil),         // 18: cordon.v1.RemoveRequest
+	(*RemoveResponse)(nil),        // 19: cordon.v1.RemoveResponse
+	(*RenameRequest)(nil),         // 20: cordon.v1.RenameRequest
+	(*RenameResponse)(nil),        // 21: cordon.v1.RenameResponse
+	(*ChangeFileRequest)(nil),     // 22: cordon.v1.ChangeFileRequest
+	(*ChangeFileResponse)(nil),    // 23: cordon.v1.ChangeFileResponse
+	(*WatchFilesRequest)(nil),     // 24: cordon.v1.WatchFilesRequest
+	(*FileEvent)(nil),             // 25: cordon.v1.FileEvent
+	(*WatchFilesResponse)(nil),    // 26: cordon.v1.WatchFilesResponse
+	nil,                           // 27: cordon.v1.FileInfo.AttributesEntry
+	nil,                           // 28: cordon.v1.WriteFileStart.AttributesEntry
+	nil,                           // 29: cordon.v1.ReadBatchResponse.ContentsEntry
+	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
 }
 var file_cordon_v1_files_proto_depIdxs = []int32{
 	0,  // 0: cordon.v1.FileInfo.type:type_name -> cordon.v1.FileType
-	24, // 1: cordon.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	22, // 2: cordon.v1.FileInfo.attributes:type_name -> cordon.v1.FileInfo.AttributesEntry
-	24, // 3: cordon.v1.FileInfo.access_time:type_name -> google.protobuf.Timestamp
-	24, // 4: cordon.v1.FileInfo.change_time:type_name -> google.protobuf.Timestamp
+	30, // 1: cordon.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	27, // 2: cordon.v1.FileInfo.attributes:type_name -> cordon.v1.FileInfo.AttributesEntry
+	30, // 3: cordon.v1.FileInfo.access_time:type_name -> google.protobuf.Timestamp
+	30, // 4: cordon.v1.FileInfo.change_time:type_name -> google.protobuf.Timestamp
 	2,  // 5: cordon.v1.ReadFileResponse.info:type_name -> cordon.v1.FileInfo
 	6,  // 6: cordon.v1.WriteFileRequest.start:type_name -> cordon.v1.WriteFileStart
 	7,  // 7: cordon.v1.WriteFileRequest.end:type_name -> cordon.v1.WriteFileEnd
 	0,  // 8: cordon.v1.WriteFileStart.type:type_name -> cordon.v1.FileType
-	23, // 9: cordon.v1.WriteFileStart.attributes:type_name -> cordon.v1.WriteFileStart.AttributesEntry
+	28, // 9: cordon.v1.WriteFileStart.attributes:type_name -> cordon.v1.WriteFileStart.AttributesEntry
 	2,  // 10: cordon.v1.WriteFileResponse.info:type_name -> cordon.v1.FileInfo
-	2,  // 11: cordon.v1.ListFilesResponse.files:type_name -> cordon.v1.FileInfo
-	2,  // 12: cordon.v1.StatResponse.info:type_name -> cordon.v1.FileInfo
-	2,  // 13: cordon.v1.RenameResponse.info:type_name -> cordon.v1.FileInfo
-	2,  // 14: cordon.v1.ChangeFileResponse.info:type_name -> cordon.v1.FileInfo
-	1,  // 15: cordon.v1.FileEvent.type:type_name -> cordon.v1.FileEventType
-	2,  // 16: cordon.v1.FileEvent.info:type_name -> cordon.v1.FileInfo
-	20, // 17: cordon.v1.WatchFilesResponse.events:type_name -> cordon.v1.FileEvent
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	29, // 11: cordon.v1.ReadBatchResponse.contents:type_name -> cordon.v1.ReadBatchResponse.ContentsEntry
+	12, // 12: cordon.v1.WriteBatchRequest.entries:type_name -> cordon.v1.BatchEntry
+	0,  // 13: cordon.v1.BatchEntry.type:type_name -> cordon.v1.FileType
+	2,  // 14: cordon.v1.ListFilesResponse.files:type_name -> cordon.v1.FileInfo
+	2,  // 15: cordon.v1.StatResponse.info:type_name -> cordon.v1.FileInfo
+	2,  // 16: cordon.v1.RenameResponse.info:type_name -> cordon.v1.FileInfo
+	2,  // 17: cordon.v1.ChangeFileResponse.info:type_name -> cordon.v1.FileInfo
+	1,  // 18: cordon.v1.FileEvent.type:type_name -> cordon.v1.FileEventType
+	2,  // 19: cordon.v1.FileEvent.info:type_name -> cordon.v1.FileInfo
+	25, // 20: cordon.v1.WatchFilesResponse.events:type_name -> cordon.v1.FileEvent
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_cordon_v1_files_proto_init() }
@@ -1787,14 +2116,15 @@ func file_cordon_v1_files_proto_init() {
 		(*WriteFileRequest_End)(nil),
 	}
 	file_cordon_v1_files_proto_msgTypes[4].OneofWrappers = []any{}
-	file_cordon_v1_files_proto_msgTypes[15].OneofWrappers = []any{}
+	file_cordon_v1_files_proto_msgTypes[10].OneofWrappers = []any{}
+	file_cordon_v1_files_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_cordon_v1_files_proto_rawDesc), len(file_cordon_v1_files_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   22,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -3809,7 +3809,7 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\x02ok\x18\x02 \x01(\bR\x02ok\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x16\n" +
 	"\x06remedy\x18\x04 \x01(\tR\x06remedy\x12)\n" +
-	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\x8e \n" +
+	"\x06advice\x18\x05 \x03(\v2\x11.cordon.v1.AdviceR\x06advice2\xa1!\n" +
 	"\x11SupervisorService\x12=\n" +
 	"\x06Launch\x12\x18.cordon.v1.LaunchRequest\x1a\x19.cordon.v1.LaunchResponse\x12C\n" +
 	"\bTeardown\x12\x1a.cordon.v1.TeardownRequest\x1a\x1b.cordon.v1.TeardownResponse\x12L\n" +
@@ -3839,7 +3839,10 @@ const file_cordon_v1_supervisor_proto_rawDesc = "" +
 	"\fRotateSecret\x12\x1e.cordon.v1.RotateSecretRequest\x1a\x1f.cordon.v1.RotateSecretResponse\x12N\n" +
 	"\vWatchEvents\x12\x1d.cordon.v1.WatchEventsRequest\x1a\x1e.cordon.v1.WatchEventsResponse0\x01\x12E\n" +
 	"\bReadFile\x12\x1a.cordon.v1.ReadFileRequest\x1a\x1b.cordon.v1.ReadFileResponse0\x01\x12H\n" +
-	"\tWriteFile\x12\x1b.cordon.v1.WriteFileRequest\x1a\x1c.cordon.v1.WriteFileResponse(\x01\x12H\n" +
+	"\tWriteFile\x12\x1b.cordon.v1.WriteFileRequest\x1a\x1c.cordon.v1.WriteFileResponse(\x01\x12F\n" +
+	"\tReadBatch\x12\x1b.cordon.v1.ReadBatchRequest\x1a\x1c.cordon.v1.ReadBatchResponse\x12I\n" +
+	"\n" +
+	"WriteBatch\x12\x1c.cordon.v1.WriteBatchRequest\x1a\x1d.cordon.v1.WriteBatchResponse\x12H\n" +
 	"\tListFiles\x12\x1b.cordon.v1.ListFilesRequest\x1a\x1c.cordon.v1.ListFilesResponse0\x01\x127\n" +
 	"\x04Stat\x12\x16.cordon.v1.StatRequest\x1a\x17.cordon.v1.StatResponse\x12=\n" +
 	"\x06Remove\x12\x18.cordon.v1.RemoveRequest\x1a\x19.cordon.v1.RemoveResponse\x12=\n" +
@@ -3971,57 +3974,61 @@ var file_cordon_v1_supervisor_proto_goTypes = []any{
 	(*RotateSecretRequest)(nil),    // 84: cordon.v1.RotateSecretRequest
 	(*ReadFileRequest)(nil),        // 85: cordon.v1.ReadFileRequest
 	(*WriteFileRequest)(nil),       // 86: cordon.v1.WriteFileRequest
-	(*ListFilesRequest)(nil),       // 87: cordon.v1.ListFilesRequest
-	(*StatRequest)(nil),            // 88: cordon.v1.StatRequest
-	(*RemoveRequest)(nil),          // 89: cordon.v1.RemoveRequest
-	(*RenameRequest)(nil),          // 90: cordon.v1.RenameRequest
-	(*ChangeFileRequest)(nil),      // 91: cordon.v1.ChangeFileRequest
-	(*WatchFilesRequest)(nil),      // 92: cordon.v1.WatchFilesRequest
-	(*ExportGitRequest)(nil),       // 93: cordon.v1.ExportGitRequest
-	(*ListChangeSetsRequest)(nil),  // 94: cordon.v1.ListChangeSetsRequest
-	(*DiffChangesRequest)(nil),     // 95: cordon.v1.DiffChangesRequest
-	(*ApplyChangesRequest)(nil),    // 96: cordon.v1.ApplyChangesRequest
-	(*DiscardChangesRequest)(nil),  // 97: cordon.v1.DiscardChangesRequest
-	(*PullImageRequest)(nil),       // 98: cordon.v1.PullImageRequest
-	(*ListImagesRequest)(nil),      // 99: cordon.v1.ListImagesRequest
-	(*PruneImagesRequest)(nil),     // 100: cordon.v1.PruneImagesRequest
-	(*CreateVolumeRequest)(nil),    // 101: cordon.v1.CreateVolumeRequest
-	(*ListVolumesRequest)(nil),     // 102: cordon.v1.ListVolumesRequest
-	(*ResizeVolumeRequest)(nil),    // 103: cordon.v1.ResizeVolumeRequest
-	(*RemoveVolumeRequest)(nil),    // 104: cordon.v1.RemoveVolumeRequest
-	(*SaveSnapshotRequest)(nil),    // 105: cordon.v1.SaveSnapshotRequest
-	(*ListSnapshotsRequest)(nil),   // 106: cordon.v1.ListSnapshotsRequest
-	(*UpdateSnapshotRequest)(nil),  // 107: cordon.v1.UpdateSnapshotRequest
-	(*RemoveSnapshotRequest)(nil),  // 108: cordon.v1.RemoveSnapshotRequest
-	(*PushSnapshotRequest)(nil),    // 109: cordon.v1.PushSnapshotRequest
-	(*ImportSnapshotRequest)(nil),  // 110: cordon.v1.ImportSnapshotRequest
-	(*RotateSecretResponse)(nil),   // 111: cordon.v1.RotateSecretResponse
-	(*ReadFileResponse)(nil),       // 112: cordon.v1.ReadFileResponse
-	(*WriteFileResponse)(nil),      // 113: cordon.v1.WriteFileResponse
-	(*ListFilesResponse)(nil),      // 114: cordon.v1.ListFilesResponse
-	(*StatResponse)(nil),           // 115: cordon.v1.StatResponse
-	(*RemoveResponse)(nil),         // 116: cordon.v1.RemoveResponse
-	(*RenameResponse)(nil),         // 117: cordon.v1.RenameResponse
-	(*ChangeFileResponse)(nil),     // 118: cordon.v1.ChangeFileResponse
-	(*WatchFilesResponse)(nil),     // 119: cordon.v1.WatchFilesResponse
-	(*ExportGitResponse)(nil),      // 120: cordon.v1.ExportGitResponse
-	(*ListChangeSetsResponse)(nil), // 121: cordon.v1.ListChangeSetsResponse
-	(*DiffChangesResponse)(nil),    // 122: cordon.v1.DiffChangesResponse
-	(*ApplyChangesResponse)(nil),   // 123: cordon.v1.ApplyChangesResponse
-	(*DiscardChangesResponse)(nil), // 124: cordon.v1.DiscardChangesResponse
-	(*PullImageResponse)(nil),      // 125: cordon.v1.PullImageResponse
-	(*ListImagesResponse)(nil),     // 126: cordon.v1.ListImagesResponse
-	(*PruneImagesResponse)(nil),    // 127: cordon.v1.PruneImagesResponse
-	(*CreateVolumeResponse)(nil),   // 128: cordon.v1.CreateVolumeResponse
-	(*ListVolumesResponse)(nil),    // 129: cordon.v1.ListVolumesResponse
-	(*ResizeVolumeResponse)(nil),   // 130: cordon.v1.ResizeVolumeResponse
-	(*RemoveVolumeResponse)(nil),   // 131: cordon.v1.RemoveVolumeResponse
-	(*SaveSnapshotResponse)(nil),   // 132: cordon.v1.SaveSnapshotResponse
-	(*ListSnapshotsResponse)(nil),  // 133: cordon.v1.ListSnapshotsResponse
-	(*UpdateSnapshotResponse)(nil), // 134: cordon.v1.UpdateSnapshotResponse
-	(*RemoveSnapshotResponse)(nil), // 135: cordon.v1.RemoveSnapshotResponse
-	(*PushSnapshotResponse)(nil),   // 136: cordon.v1.PushSnapshotResponse
-	(*ImportSnapshotResponse)(nil), // 137: cordon.v1.ImportSnapshotResponse
+	(*ReadBatchRequest)(nil),       // 87: cordon.v1.ReadBatchRequest
+	(*WriteBatchRequest)(nil),      // 88: cordon.v1.WriteBatchRequest
+	(*ListFilesRequest)(nil),       // 89: cordon.v1.ListFilesRequest
+	(*StatRequest)(nil),            // 90: cordon.v1.StatRequest
+	(*RemoveRequest)(nil),          // 91: cordon.v1.RemoveRequest
+	(*RenameRequest)(nil),          // 92: cordon.v1.RenameRequest
+	(*ChangeFileRequest)(nil),      // 93: cordon.v1.ChangeFileRequest
+	(*WatchFilesRequest)(nil),      // 94: cordon.v1.WatchFilesRequest
+	(*ExportGitRequest)(nil),       // 95: cordon.v1.ExportGitRequest
+	(*ListChangeSetsRequest)(nil),  // 96: cordon.v1.ListChangeSetsRequest
+	(*DiffChangesRequest)(nil),     // 97: cordon.v1.DiffChangesRequest
+	(*ApplyChangesRequest)(nil),    // 98: cordon.v1.ApplyChangesRequest
+	(*DiscardChangesRequest)(nil),  // 99: cordon.v1.DiscardChangesRequest
+	(*PullImageRequest)(nil),       // 100: cordon.v1.PullImageRequest
+	(*ListImagesRequest)(nil),      // 101: cordon.v1.ListImagesRequest
+	(*PruneImagesRequest)(nil),     // 102: cordon.v1.PruneImagesRequest
+	(*CreateVolumeRequest)(nil),    // 103: cordon.v1.CreateVolumeRequest
+	(*ListVolumesRequest)(nil),     // 104: cordon.v1.ListVolumesRequest
+	(*ResizeVolumeRequest)(nil),    // 105: cordon.v1.ResizeVolumeRequest
+	(*RemoveVolumeRequest)(nil),    // 106: cordon.v1.RemoveVolumeRequest
+	(*SaveSnapshotRequest)(nil),    // 107: cordon.v1.SaveSnapshotRequest
+	(*ListSnapshotsRequest)(nil),   // 108: cordon.v1.ListSnapshotsRequest
+	(*UpdateSnapshotRequest)(nil),  // 109: cordon.v1.UpdateSnapshotRequest
+	(*RemoveSnapshotRequest)(nil),  // 110: cordon.v1.RemoveSnapshotRequest
+	(*PushSnapshotRequest)(nil),    // 111: cordon.v1.PushSnapshotRequest
+	(*ImportSnapshotRequest)(nil),  // 112: cordon.v1.ImportSnapshotRequest
+	(*RotateSecretResponse)(nil),   // 113: cordon.v1.RotateSecretResponse
+	(*ReadFileResponse)(nil),       // 114: cordon.v1.ReadFileResponse
+	(*WriteFileResponse)(nil),      // 115: cordon.v1.WriteFileResponse
+	(*ReadBatchResponse)(nil),      // 116: cordon.v1.ReadBatchResponse
+	(*WriteBatchResponse)(nil),     // 117: cordon.v1.WriteBatchResponse
+	(*ListFilesResponse)(nil),      // 118: cordon.v1.ListFilesResponse
+	(*StatResponse)(nil),           // 119: cordon.v1.StatResponse
+	(*RemoveResponse)(nil),         // 120: cordon.v1.RemoveResponse
+	(*RenameResponse)(nil),         // 121: cordon.v1.RenameResponse
+	(*ChangeFileResponse)(nil),     // 122: cordon.v1.ChangeFileResponse
+	(*WatchFilesResponse)(nil),     // 123: cordon.v1.WatchFilesResponse
+	(*ExportGitResponse)(nil),      // 124: cordon.v1.ExportGitResponse
+	(*ListChangeSetsResponse)(nil), // 125: cordon.v1.ListChangeSetsResponse
+	(*DiffChangesResponse)(nil),    // 126: cordon.v1.DiffChangesResponse
+	(*ApplyChangesResponse)(nil),   // 127: cordon.v1.ApplyChangesResponse
+	(*DiscardChangesResponse)(nil), // 128: cordon.v1.DiscardChangesResponse
+	(*PullImageResponse)(nil),      // 129: cordon.v1.PullImageResponse
+	(*ListImagesResponse)(nil),     // 130: cordon.v1.ListImagesResponse
+	(*PruneImagesResponse)(nil),    // 131: cordon.v1.PruneImagesResponse
+	(*CreateVolumeResponse)(nil),   // 132: cordon.v1.CreateVolumeResponse
+	(*ListVolumesResponse)(nil),    // 133: cordon.v1.ListVolumesResponse
+	(*ResizeVolumeResponse)(nil),   // 134: cordon.v1.ResizeVolumeResponse
+	(*RemoveVolumeResponse)(nil),   // 135: cordon.v1.RemoveVolumeResponse
+	(*SaveSnapshotResponse)(nil),   // 136: cordon.v1.SaveSnapshotResponse
+	(*ListSnapshotsResponse)(nil),  // 137: cordon.v1.ListSnapshotsResponse
+	(*UpdateSnapshotResponse)(nil), // 138: cordon.v1.UpdateSnapshotResponse
+	(*RemoveSnapshotResponse)(nil), // 139: cordon.v1.RemoveSnapshotResponse
+	(*PushSnapshotResponse)(nil),   // 140: cordon.v1.PushSnapshotResponse
+	(*ImportSnapshotResponse)(nil), // 141: cordon.v1.ImportSnapshotResponse
 }
 var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	64,  // 0: cordon.v1.LaunchRequest.spec:type_name -> cordon.v1.Spec
@@ -4110,89 +4117,93 @@ var file_cordon_v1_supervisor_proto_depIdxs = []int32{
 	53,  // 83: cordon.v1.SupervisorService.WatchEvents:input_type -> cordon.v1.WatchEventsRequest
 	85,  // 84: cordon.v1.SupervisorService.ReadFile:input_type -> cordon.v1.ReadFileRequest
 	86,  // 85: cordon.v1.SupervisorService.WriteFile:input_type -> cordon.v1.WriteFileRequest
-	87,  // 86: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
-	88,  // 87: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
-	89,  // 88: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
-	90,  // 89: cordon.v1.SupervisorService.Rename:input_type -> cordon.v1.RenameRequest
-	91,  // 90: cordon.v1.SupervisorService.ChangeFile:input_type -> cordon.v1.ChangeFileRequest
-	92,  // 91: cordon.v1.SupervisorService.WatchFiles:input_type -> cordon.v1.WatchFilesRequest
-	93,  // 92: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
-	94,  // 93: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
-	95,  // 94: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
-	96,  // 95: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
-	97,  // 96: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
-	98,  // 97: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
-	99,  // 98: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
-	100, // 99: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
-	101, // 100: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
-	102, // 101: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
-	103, // 102: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
-	104, // 103: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
-	105, // 104: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
-	106, // 105: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
-	107, // 106: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
-	108, // 107: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
-	109, // 108: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
-	110, // 109: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
-	55,  // 110: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
-	57,  // 111: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
-	1,   // 112: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
-	3,   // 113: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
-	5,   // 114: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
-	7,   // 115: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
-	9,   // 116: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
-	11,  // 117: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
-	13,  // 118: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
-	15,  // 119: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
-	17,  // 120: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
-	19,  // 121: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
-	21,  // 122: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
-	23,  // 123: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
-	26,  // 124: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
-	28,  // 125: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
-	30,  // 126: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
-	33,  // 127: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
-	35,  // 128: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
-	37,  // 129: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
-	39,  // 130: cordon.v1.SupervisorService.SendInput:output_type -> cordon.v1.SendInputResponse
-	41,  // 131: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
-	44,  // 132: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
-	46,  // 133: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
-	48,  // 134: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
-	50,  // 135: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
-	52,  // 136: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
-	111, // 137: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
-	54,  // 138: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
-	112, // 139: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
-	113, // 140: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
-	114, // 141: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
-	115, // 142: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
-	116, // 143: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
-	117, // 144: cordon.v1.SupervisorService.Rename:output_type -> cordon.v1.RenameResponse
-	118, // 145: cordon.v1.SupervisorService.ChangeFile:output_type -> cordon.v1.ChangeFileResponse
-	119, // 146: cordon.v1.SupervisorService.WatchFiles:output_type -> cordon.v1.WatchFilesResponse
-	120, // 147: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
-	121, // 148: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
-	122, // 149: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
-	123, // 150: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
-	124, // 151: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
-	125, // 152: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
-	126, // 153: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
-	127, // 154: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
-	128, // 155: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
-	129, // 156: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
-	130, // 157: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
-	131, // 158: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
-	132, // 159: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
-	133, // 160: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
-	134, // 161: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
-	135, // 162: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
-	136, // 163: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
-	137, // 164: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
-	56,  // 165: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
-	58,  // 166: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
-	112, // [112:167] is the sub-list for method output_type
-	57,  // [57:112] is the sub-list for method input_type
+	87,  // 86: cordon.v1.SupervisorService.ReadBatch:input_type -> cordon.v1.ReadBatchRequest
+	88,  // 87: cordon.v1.SupervisorService.WriteBatch:input_type -> cordon.v1.WriteBatchRequest
+	89,  // 88: cordon.v1.SupervisorService.ListFiles:input_type -> cordon.v1.ListFilesRequest
+	90,  // 89: cordon.v1.SupervisorService.Stat:input_type -> cordon.v1.StatRequest
+	91,  // 90: cordon.v1.SupervisorService.Remove:input_type -> cordon.v1.RemoveRequest
+	92,  // 91: cordon.v1.SupervisorService.Rename:input_type -> cordon.v1.RenameRequest
+	93,  // 92: cordon.v1.SupervisorService.ChangeFile:input_type -> cordon.v1.ChangeFileRequest
+	94,  // 93: cordon.v1.SupervisorService.WatchFiles:input_type -> cordon.v1.WatchFilesRequest
+	95,  // 94: cordon.v1.SupervisorService.ExportGit:input_type -> cordon.v1.ExportGitRequest
+	96,  // 95: cordon.v1.SupervisorService.ListChangeSets:input_type -> cordon.v1.ListChangeSetsRequest
+	97,  // 96: cordon.v1.SupervisorService.DiffChanges:input_type -> cordon.v1.DiffChangesRequest
+	98,  // 97: cordon.v1.SupervisorService.ApplyChanges:input_type -> cordon.v1.ApplyChangesRequest
+	99,  // 98: cordon.v1.SupervisorService.DiscardChanges:input_type -> cordon.v1.DiscardChangesRequest
+	100, // 99: cordon.v1.SupervisorService.PullImage:input_type -> cordon.v1.PullImageRequest
+	101, // 100: cordon.v1.SupervisorService.ListImages:input_type -> cordon.v1.ListImagesRequest
+	102, // 101: cordon.v1.SupervisorService.PruneImages:input_type -> cordon.v1.PruneImagesRequest
+	103, // 102: cordon.v1.SupervisorService.CreateVolume:input_type -> cordon.v1.CreateVolumeRequest
+	104, // 103: cordon.v1.SupervisorService.ListVolumes:input_type -> cordon.v1.ListVolumesRequest
+	105, // 104: cordon.v1.SupervisorService.ResizeVolume:input_type -> cordon.v1.ResizeVolumeRequest
+	106, // 105: cordon.v1.SupervisorService.RemoveVolume:input_type -> cordon.v1.RemoveVolumeRequest
+	107, // 106: cordon.v1.SupervisorService.SaveSnapshot:input_type -> cordon.v1.SaveSnapshotRequest
+	108, // 107: cordon.v1.SupervisorService.ListSnapshots:input_type -> cordon.v1.ListSnapshotsRequest
+	109, // 108: cordon.v1.SupervisorService.UpdateSnapshot:input_type -> cordon.v1.UpdateSnapshotRequest
+	110, // 109: cordon.v1.SupervisorService.RemoveSnapshot:input_type -> cordon.v1.RemoveSnapshotRequest
+	111, // 110: cordon.v1.SupervisorService.PushSnapshot:input_type -> cordon.v1.PushSnapshotRequest
+	112, // 111: cordon.v1.SupervisorService.ImportSnapshot:input_type -> cordon.v1.ImportSnapshotRequest
+	55,  // 112: cordon.v1.SupervisorService.GetInfo:input_type -> cordon.v1.GetInfoRequest
+	57,  // 113: cordon.v1.SupervisorService.Diagnose:input_type -> cordon.v1.DiagnoseRequest
+	1,   // 114: cordon.v1.SupervisorService.Launch:output_type -> cordon.v1.LaunchResponse
+	3,   // 115: cordon.v1.SupervisorService.Teardown:output_type -> cordon.v1.TeardownResponse
+	5,   // 116: cordon.v1.SupervisorService.StopSandbox:output_type -> cordon.v1.StopSandboxResponse
+	7,   // 117: cordon.v1.SupervisorService.StartSandbox:output_type -> cordon.v1.StartSandboxResponse
+	9,   // 118: cordon.v1.SupervisorService.Fork:output_type -> cordon.v1.ForkResponse
+	11,  // 119: cordon.v1.SupervisorService.UpdateSandbox:output_type -> cordon.v1.UpdateSandboxResponse
+	13,  // 120: cordon.v1.SupervisorService.Get:output_type -> cordon.v1.GetResponse
+	15,  // 121: cordon.v1.SupervisorService.List:output_type -> cordon.v1.ListResponse
+	17,  // 122: cordon.v1.SupervisorService.Pause:output_type -> cordon.v1.PauseResponse
+	19,  // 123: cordon.v1.SupervisorService.Resume:output_type -> cordon.v1.ResumeResponse
+	21,  // 124: cordon.v1.SupervisorService.GetUsage:output_type -> cordon.v1.GetUsageResponse
+	23,  // 125: cordon.v1.SupervisorService.GetIsolation:output_type -> cordon.v1.GetIsolationResponse
+	26,  // 126: cordon.v1.SupervisorService.Exec:output_type -> cordon.v1.ExecResponse
+	28,  // 127: cordon.v1.SupervisorService.Run:output_type -> cordon.v1.RunResponse
+	30,  // 128: cordon.v1.SupervisorService.StartCommand:output_type -> cordon.v1.StartCommandResponse
+	33,  // 129: cordon.v1.SupervisorService.Attach:output_type -> cordon.v1.AttachResponse
+	35,  // 130: cordon.v1.SupervisorService.ListCommands:output_type -> cordon.v1.ListCommandsResponse
+	37,  // 131: cordon.v1.SupervisorService.SignalCommand:output_type -> cordon.v1.SignalCommandResponse
+	39,  // 132: cordon.v1.SupervisorService.SendInput:output_type -> cordon.v1.SendInputResponse
+	41,  // 133: cordon.v1.SupervisorService.WaitCommand:output_type -> cordon.v1.WaitCommandResponse
+	44,  // 134: cordon.v1.SupervisorService.Forward:output_type -> cordon.v1.ForwardResponse
+	46,  // 135: cordon.v1.SupervisorService.GetCounters:output_type -> cordon.v1.GetCountersResponse
+	48,  // 136: cordon.v1.SupervisorService.UpdatePolicy:output_type -> cordon.v1.UpdatePolicyResponse
+	50,  // 137: cordon.v1.SupervisorService.AnswerAsk:output_type -> cordon.v1.AnswerAskResponse
+	52,  // 138: cordon.v1.SupervisorService.SuggestPolicy:output_type -> cordon.v1.SuggestPolicyResponse
+	113, // 139: cordon.v1.SupervisorService.RotateSecret:output_type -> cordon.v1.RotateSecretResponse
+	54,  // 140: cordon.v1.SupervisorService.WatchEvents:output_type -> cordon.v1.WatchEventsResponse
+	114, // 141: cordon.v1.SupervisorService.ReadFile:output_type -> cordon.v1.ReadFileResponse
+	115, // 142: cordon.v1.SupervisorService.WriteFile:output_type -> cordon.v1.WriteFileResponse
+	116, // 143: cordon.v1.SupervisorService.ReadBatch:output_type -> cordon.v1.ReadBatchResponse
+	117, // 144: cordon.v1.SupervisorService.WriteBatch:output_type -> cordon.v1.WriteBatchResponse
+	118, // 145: cordon.v1.SupervisorService.ListFiles:output_type -> cordon.v1.ListFilesResponse
+	119, // 146: cordon.v1.SupervisorService.Stat:output_type -> cordon.v1.StatResponse
+	120, // 147: cordon.v1.SupervisorService.Remove:output_type -> cordon.v1.RemoveResponse
+	121, // 148: cordon.v1.SupervisorService.Rename:output_type -> cordon.v1.RenameResponse
+	122, // 149: cordon.v1.SupervisorService.ChangeFile:output_type -> cordon.v1.ChangeFileResponse
+	123, // 150: cordon.v1.SupervisorService.WatchFiles:output_type -> cordon.v1.WatchFilesResponse
+	124, // 151: cordon.v1.SupervisorService.ExportGit:output_type -> cordon.v1.ExportGitResponse
+	125, // 152: cordon.v1.SupervisorService.ListChangeSets:output_type -> cordon.v1.ListChangeSetsResponse
+	126, // 153: cordon.v1.SupervisorService.DiffChanges:output_type -> cordon.v1.DiffChangesResponse
+	127, // 154: cordon.v1.SupervisorService.ApplyChanges:output_type -> cordon.v1.ApplyChangesResponse
+	128, // 155: cordon.v1.SupervisorService.DiscardChanges:output_type -> cordon.v1.DiscardChangesResponse
+	129, // 156: cordon.v1.SupervisorService.PullImage:output_type -> cordon.v1.PullImageResponse
+	130, // 157: cordon.v1.SupervisorService.ListImages:output_type -> cordon.v1.ListImagesResponse
+	131, // 158: cordon.v1.SupervisorService.PruneImages:output_type -> cordon.v1.PruneImagesResponse
+	132, // 159: cordon.v1.SupervisorService.CreateVolume:output_type -> cordon.v1.CreateVolumeResponse
+	133, // 160: cordon.v1.SupervisorService.ListVolumes:output_type -> cordon.v1.ListVolumesResponse
+	134, // 161: cordon.v1.SupervisorService.ResizeVolume:output_type -> cordon.v1.ResizeVolumeResponse
+	135, // 162: cordon.v1.SupervisorService.RemoveVolume:output_type -> cordon.v1.RemoveVolumeResponse
+	136, // 163: cordon.v1.SupervisorService.SaveSnapshot:output_type -> cordon.v1.SaveSnapshotResponse
+	137, // 164: cordon.v1.SupervisorService.ListSnapshots:output_type -> cordon.v1.ListSnapshotsResponse
+	138, // 165: cordon.v1.SupervisorService.UpdateSnapshot:output_type -> cordon.v1.UpdateSnapshotResponse
+	139, // 166: cordon.v1.SupervisorService.RemoveSnapshot:output_type -> cordon.v1.RemoveSnapshotResponse
+	140, // 167: cordon.v1.SupervisorService.PushSnapshot:output_type -> cordon.v1.PushSnapshotResponse
+	141, // 168: cordon.v1.SupervisorService.ImportSnapshot:output_type -> cordon.v1.ImportSnapshotResponse
+	56,  // 169: cordon.v1.SupervisorService.GetInfo:output_type -> cordon.v1.GetInfoResponse
+	58,  // 170: cordon.v1.SupervisorService.Diagnose:output_type -> cordon.v1.DiagnoseResponse
+	114, // [114:171] is the sub-list for method output_type
+	57,  // [57:114] is the sub-list for method input_type
 	57,  // [57:57] is the sub-list for extension type_name
 	57,  // [57:57] is the sub-list for extension extendee
 	0,   // [0:57] is the sub-list for field type_name

@@ -48,6 +48,8 @@ const (
 	SupervisorService_WatchEvents_FullMethodName    = "/cordon.v1.SupervisorService/WatchEvents"
 	SupervisorService_ReadFile_FullMethodName       = "/cordon.v1.SupervisorService/ReadFile"
 	SupervisorService_WriteFile_FullMethodName      = "/cordon.v1.SupervisorService/WriteFile"
+	SupervisorService_ReadBatch_FullMethodName      = "/cordon.v1.SupervisorService/ReadBatch"
+	SupervisorService_WriteBatch_FullMethodName     = "/cordon.v1.SupervisorService/WriteBatch"
 	SupervisorService_ListFiles_FullMethodName      = "/cordon.v1.SupervisorService/ListFiles"
 	SupervisorService_Stat_FullMethodName           = "/cordon.v1.SupervisorService/Stat"
 	SupervisorService_Remove_FullMethodName         = "/cordon.v1.SupervisorService/Remove"
@@ -161,6 +163,11 @@ type SupervisorServiceClient interface {
 	ReadFile(ctx context.Context, in *ReadFileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadFileResponse], error)
 	// Streams a file in, and replaces the old one atomically or not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// Reads many small files in one call. It skips each that it cannot read.
+	ReadBatch(ctx context.Context, in *ReadBatchRequest, opts ...grpc.CallOption) (*ReadBatchResponse, error)
+	// Writes many small files, links and directories in one call, each as WriteFile
+	// would. It skips each that it cannot write.
+	WriteBatch(ctx context.Context, in *WriteBatchRequest, opts ...grpc.CallOption) (*WriteBatchResponse, error)
 	// Lists the regular files beneath a directory. A missing one has none.
 	ListFiles(ctx context.Context, in *ListFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListFilesResponse], error)
 	// Describes a file.
@@ -544,6 +551,26 @@ func (c *supervisorServiceClient) WriteFile(ctx context.Context, opts ...grpc.Ca
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type SupervisorService_WriteFileClient = grpc.ClientStreamingClient[WriteFileRequest, WriteFileResponse]
 
+func (c *supervisorServiceClient) ReadBatch(ctx context.Context, in *ReadBatchRequest, opts ...grpc.CallOption) (*ReadBatchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReadBatchResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_ReadBatch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *supervisorServiceClient) WriteBatch(ctx context.Context, in *WriteBatchRequest, opts ...grpc.CallOption) (*WriteBatchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WriteBatchResponse)
+	err := c.cc.Invoke(ctx, SupervisorService_WriteBatch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *supervisorServiceClient) ListFiles(ctx context.Context, in *ListFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListFilesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &SupervisorService_ServiceDesc.Streams[6], SupervisorService_ListFiles_FullMethodName, cOpts...)
@@ -925,6 +952,11 @@ type SupervisorServiceServer interface {
 	ReadFile(*ReadFileRequest, grpc.ServerStreamingServer[ReadFileResponse]) error
 	// Streams a file in, and replaces the old one atomically or not at all.
 	WriteFile(grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// Reads many small files in one call. It skips each that it cannot read.
+	ReadBatch(context.Context, *ReadBatchRequest) (*ReadBatchResponse, error)
+	// Writes many small files, links and directories in one call, each as WriteFile
+	// would. It skips each that it cannot write.
+	WriteBatch(context.Context, *WriteBatchRequest) (*WriteBatchResponse, error)
 	// Lists the regular files beneath a directory. A missing one has none.
 	ListFiles(*ListFilesRequest, grpc.ServerStreamingServer[ListFilesResponse]) error
 	// Describes a file.
@@ -1074,6 +1106,12 @@ func (UnimplementedSupervisorServiceServer) ReadFile(*ReadFileRequest, grpc.Serv
 }
 func (UnimplementedSupervisorServiceServer) WriteFile(grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedSupervisorServiceServer) ReadBatch(context.Context, *ReadBatchRequest) (*ReadBatchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReadBatch not implemented")
+}
+func (UnimplementedSupervisorServiceServer) WriteBatch(context.Context, *WriteBatchRequest) (*WriteBatchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WriteBatch not implemented")
 }
 func (UnimplementedSupervisorServiceServer) ListFiles(*ListFilesRequest, grpc.ServerStreamingServer[ListFilesResponse]) error {
 	return status.Error(codes.Unimplemented, "method ListFiles not implemented")
@@ -1638,6 +1676,42 @@ func _SupervisorService_WriteFile_Handler(srv interface{}, stream grpc.ServerStr
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type SupervisorService_WriteFileServer = grpc.ClientStreamingServer[WriteFileRequest, WriteFileResponse]
 
+func _SupervisorService_ReadBatch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReadBatchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).ReadBatch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_ReadBatch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).ReadBatch(ctx, req.(*ReadBatchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SupervisorService_WriteBatch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WriteBatchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SupervisorServiceServer).WriteBatch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SupervisorService_WriteBatch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SupervisorServiceServer).WriteBatch(ctx, req.(*WriteBatchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SupervisorService_ListFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(ListFilesRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -2176,6 +2250,14 @@ var SupervisorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RotateSecret",
 			Handler:    _SupervisorService_RotateSecret_Handler,
+		},
+		{
+			MethodName: "ReadBatch",
+			Handler:    _SupervisorService_ReadBatch_Handler,
+		},
+		{
+			MethodName: "WriteBatch",
+			Handler:    _SupervisorService_WriteBatch_Handler,
 		},
 		{
 			MethodName: "Stat",

@@ -17,7 +17,8 @@ func (w *worker) dialGuard() error {
 		err = unix.Connect(fd, &unix.SockaddrUnix{Name: guardmsg.CallSocket})
 	}
 	if err == nil {
-		w.guard, err = ipc.FromFD(fd, ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
+		// It stays blocking: to wait in the runtime's poller, the main thread would have to wake another.
+		w.guard, err = ipc.FromFile(os.NewFile(uintptr(fd), "guard"), ipc.Limits{Bytes: guardmsg.MaxBytes, Files: 1})
 	}
 	return err
 }
@@ -37,6 +38,14 @@ func (w *worker) askGuard(refusal error, number int, args ...any) (opened []*os.
 	if w.guard == nil || !errors.Is(refusal, unix.EROFS) {
 		return nil, refusal
 	}
+	if err := w.sendCall(number, args...); err != nil {
+		return nil, err
+	}
+	return w.awaitResult()
+}
+
+// sendCall asks the guard to make a call. It answers calls in order.
+func (w *worker) sendCall(number int, args ...any) error {
 	// Memory starts with a spare byte, since offset 0 would be taken for a null pointer.
 	call := guardmsg.Call{Number: number, Memory: []byte{0}}
 	var files []*os.File
@@ -46,7 +55,7 @@ func (w *worker) askGuard(refusal error, number int, args ...any) (opened []*os.
 		case descriptor:
 			fd, err := unix.FcntlInt(uintptr(arg), unix.F_DUPFD_CLOEXEC, 0)
 			if err != nil {
-				return nil, err
+				return err
 			}
 			call.Args[i], files = uint64(len(files)), append(files, os.NewFile(uintptr(fd), "argument"))
 		case string:
@@ -55,13 +64,14 @@ func (w *worker) askGuard(refusal error, number int, args ...any) (opened []*os.
 			call.Args[i] = uint64(arg) //nolint:gosec // It is a mode or flags.
 		}
 	}
+	return w.guard.Send(call, files...)
+}
+
+func (w *worker) awaitResult() (opened []*os.File, err error) {
 	var result guardmsg.Result
-	if err = w.guard.Send(call, files...); err == nil {
-		opened, err = w.guard.Recv(&result)
-	}
-	switch {
+	switch opened, err = w.guard.Recv(&result); {
 	case err == nil && result.Passed:
-		return nil, refusal
+		return nil, unix.EROFS
 	case err == nil && result.Errno != 0:
 		return nil, result.Errno
 	}

@@ -69,7 +69,7 @@ func (w *worker) serve() error {
 		w.accounts = nil
 		infos, err := w.do(req)
 		// Exit after a failed write: the rest of the file may still arrive, and would be misread.
-		last := err != nil && req.Op == filesmsg.Write || req.Op == filesmsg.Watch
+		last := err != nil && req.Op.Writes() || req.Op == filesmsg.Watch
 		if w.conn.Send(filesmsg.Reply{Infos: infos, Done: true, Failure: failureAt("", err)}) != nil || last {
 			return nil //nolint:nilerr // A supervisor that hangs up has cancelled the call.
 		}
@@ -91,6 +91,10 @@ func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return nil, w.remove(req)
 	case filesmsg.Write:
 		return w.write(req)
+	case filesmsg.ReadMany:
+		return nil, w.readMany(req)
+	case filesmsg.WriteMany:
+		return nil, w.writeMany(req)
 	case filesmsg.RemoveTemp:
 		return nil, w.removeTemp(req)
 	case filesmsg.Rename:

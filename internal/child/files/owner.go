@@ -11,9 +11,16 @@ import (
 // findOwner names the owner of the file or directory that would refuse req to other users, if
 // there is one. It changes nothing, and leaves errors to the request itself.
 func (w *worker) findOwner(req filesmsg.Request) error {
+	if owner := w.ownerInTheWay(req); owner != nil {
+		return w.conn.Send(filesmsg.Reply{Owner: owner})
+	}
+	return nil
+}
+
+func (w *worker) ownerInTheWay(req filesmsg.Request) *filesmsg.Owner {
 	root, err := openNode(unix.AT_FDCWD, "/")
 	if err != nil {
-		return err
+		return nil
 	}
 	p := &place{dirs: []*node{root}}
 	defer p.close()
@@ -46,5 +53,5 @@ func (w *worker) findOwner(req filesmsg.Request) error {
 	if closed == nil {
 		return nil
 	}
-	return w.conn.Send(filesmsg.Reply{Owner: &filesmsg.Owner{UID: int(closed.stat.Uid), GID: int(closed.stat.Gid)}})
+	return &filesmsg.Owner{UID: int(closed.stat.Uid), GID: int(closed.stat.Gid)}
 }

@@ -30,15 +30,13 @@ func (w *worker) read(req filesmsg.Request) error {
 	}
 	defer p.close()
 	info, err := w.describe(p.file, req.Path)
-	if err = errors.Join(err, wantFile(p.file)); err != nil {
-		return err
-	}
-	// Without O_NONBLOCK, a lease that the workload holds would stall the open.
-	fd, err := w.reopen(p.file, unix.O_RDONLY|unix.O_NONBLOCK)
 	if err != nil {
 		return err
 	}
-	file := os.NewFile(uintptr(fd), "file")
+	file, err := w.openToRead(p.file)
+	if err != nil {
+		return err
+	}
 	defer file.Close()
 	if err := w.conn.Send(filesmsg.Reply{Infos: []filesmsg.Info{info}}); err != nil {
 		return err
@@ -52,15 +50,32 @@ func (w *worker) read(req filesmsg.Request) error {
 		} else if err != nil {
 			return err
 		}
-		if err := w.conn.Send(filesmsg.Reply{Bytes: len(chunk)}); err != nil {
-			return err
-		}
-		if _, err := w.data.Write(chunk); err != nil {
+		if err := w.sendData(chunk); err != nil {
 			return err
 		}
 		left -= uint64(len(chunk))
 	}
 	return nil
+}
+
+func (w *worker) sendData(chunk []byte) error {
+	if err := w.conn.Send(filesmsg.Reply{Bytes: len(chunk)}); err != nil {
+		return err
+	}
+	_, err := w.data.Write(chunk)
+	return err
+}
+
+func (w *worker) openToRead(n *node) (*os.File, error) {
+	if err := wantFile(n); err != nil {
+		return nil, err
+	}
+	// Without O_NONBLOCK, a lease that the workload holds would stall the open.
+	fd, err := w.reopen(n, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "file"), nil
 }
 
 // wantFile refuses what is neither a regular file nor a link.

@@ -15,6 +15,8 @@ import (
 const (
 	defaultFileMode fs.FileMode = 0o644
 	defaultDirMode  fs.FileMode = 0o755
+	// privateMode is a file's while it is being written.
+	privateMode = 0o600
 	// newSuffix ends the temporary name of a file that replaces none, so that a watch can tell.
 	newSuffix = "-new"
 )
@@ -33,7 +35,7 @@ func (w *worker) write(req filesmsg.Request) ([]filesmsg.Info, error) {
 	if req.Type == filesmsg.Directory {
 		written, err = w.makeDirectory(p, req.Mode, owner)
 	} else {
-		written, err = w.replace(p, req, owner)
+		written, err = w.replace(p, req, owner, w.receive)
 	}
 	if err != nil {
 		return nil, err
@@ -94,7 +96,8 @@ func modeOr(mode *fs.FileMode, otherwise fs.FileMode) fs.FileMode {
 }
 
 // replace makes the whole file or link under the name req.Temp, and renames it into place.
-func (w *worker) replace(p *place, req filesmsg.Request, owner *filesmsg.Owner) (written *node, err error) {
+// fill writes a regular file's content.
+func (w *worker) replace(p *place, req filesmsg.Request, owner *filesmsg.Owner, fill func(io.Writer) error) (written *node, err error) {
 	if p.file != nil {
 		if err := w.checkReplaceable(p); err != nil {
 			return nil, err
@@ -111,7 +114,7 @@ func (w *worker) replace(p *place, req filesmsg.Request, owner *filesmsg.Owner) 
 	if req.Type == filesmsg.Symlink {
 		err = w.orGuard(unix.Symlinkat(string(req.Target), dir, req.Temp), unix.SYS_SYMLINKAT, string(req.Target), descriptor(dir), req.Temp)
 	} else {
-		err = w.receiveFile(p, req, owner)
+		err = w.writeTemp(p, req, owner, fill)
 	}
 	if err != nil {
 		return nil, err
@@ -151,15 +154,15 @@ func (w *worker) checkReplaceable(p *place) error {
 	return filesmsg.ErrMountPoint
 }
 
-// receiveFile writes the content to req.Temp. Where the filesystem allows, the file
+// writeTemp writes the content to req.Temp. Where the filesystem allows, the file
 // has no name until it is whole, so that not even a kill leaves a part of it.
-func (w *worker) receiveFile(p *place, req filesmsg.Request, owner *filesmsg.Owner) error {
+func (w *worker) writeTemp(p *place, req filesmsg.Request, owner *filesmsg.Owner, fill func(io.Writer) error) error {
 	dir, old := p.dir().writable(), p.file
-	const flags, private = unix.O_WRONLY | unix.O_CLOEXEC, 0o600
-	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, private)
+	const flags = unix.O_WRONLY | unix.O_CLOEXEC
+	file, err := w.createAt(dir, ".", flags|unix.O_TMPFILE, privateMode)
 	named := errors.Is(err, unix.EOPNOTSUPP)
 	if named {
-		file, err = w.createAt(dir, req.Temp, flags|unix.O_CREAT|unix.O_EXCL, private)
+		file, err = w.createAt(dir, req.Temp, flags|unix.O_CREAT|unix.O_EXCL, privateMode)
 	}
 	if err != nil {
 		return err
@@ -168,11 +171,11 @@ func (w *worker) receiveFile(p *place, req filesmsg.Request, owner *filesmsg.Own
 	fd := int(file.Fd())
 	if req.Sparse {
 		out := sparse.NewWriter(file)
-		if err = w.receive(out); err == nil {
+		if err = fill(out); err == nil {
 			err = out.Finish()
 		}
 	} else {
-		err = w.receive(file)
+		err = fill(file)
 	}
 	if err != nil {
 		return err
@@ -229,6 +232,9 @@ func (w *worker) receive(file io.Writer) error {
 }
 
 func (w *worker) removeTemp(req filesmsg.Request) error {
+	for i, entry := range req.Entries {
+		_ = w.removeTemp(filesmsg.Request{Entry: entry, Temp: tempOf(req, i)})
+	}
 	p, err := w.resolve(req.Path, lookup{follow: req.Type != filesmsg.Symlink, optional: true})
 	if err != nil {
 		return err

@@ -23,32 +23,33 @@ func modeFromProto(field string, mode *uint32) (*fs.FileMode, error) {
 	return new(fs.FileMode(*mode)), nil
 }
 
-func entryFromProto(start *cordonv1.WriteFileStart) (entry filesmsg.Entry, err error) {
+// entryFromProto converts and checks start, which is the request's field of that name.
+func entryFromProto(field string, start *cordonv1.WriteFileStart) (entry filesmsg.Entry, err error) {
 	entry = filesmsg.Entry{Type: max(filesmsg.Type(start.GetType()), filesmsg.Regular), Target: start.GetLinkTarget(), Sparse: start.GetSparse(), Owner: start.GetOwner()}
-	if entry.Mode, err = modeFromProto("start.mode", start.Mode); err != nil {
+	if entry.Mode, err = modeFromProto(field+".mode", start.Mode); err != nil {
 		return entry, err
 	}
 	size := 0
 	for name, value := range start.GetAttributes() {
 		a := filesmsg.Attribute{Name: []byte(name), Value: value}
 		if name == "" || len(name) > maxAttributeName || strings.ContainsRune(name, 0) {
-			return entry, invalid("start.attributes", "the name %.80q must have 1 to %d bytes and no NUL", name, maxAttributeName)
+			return entry, invalid(field+".attributes", "the name %.80q must have 1 to %d bytes and no NUL", name, maxAttributeName)
 		} else if size += a.Size(); size > filesmsg.MaxAttributeBytes {
-			return entry, invalid("start.attributes", "they come to over %d bytes", filesmsg.MaxAttributeBytes)
+			return entry, invalid(field+".attributes", "they come to over %d bytes", filesmsg.MaxAttributeBytes)
 		}
 		entry.Attributes = append(entry.Attributes, a)
 	}
 	switch isLink := entry.Type == filesmsg.Symlink; {
 	case entry.Type == filesmsg.Special:
-		return entry, invalid("start.type", "FIFOs, sockets and devices cannot be written")
+		return entry, invalid(field+".type", "FIFOs, sockets and devices cannot be written")
 	case size > 0 && entry.Type != filesmsg.Regular:
-		return entry, invalid("start.attributes", "only a regular file can be given any")
+		return entry, invalid(field+".attributes", "only a regular file can be given any")
 	case isLink && start.Mode != nil:
-		return entry, invalid("start.mode", "a symbolic link has no mode")
+		return entry, invalid(field+".mode", "a symbolic link has no mode")
 	case isLink != (len(entry.Target) > 0):
-		return entry, invalid("start.link_target", "a symbolic link needs one, and nothing else has one")
+		return entry, invalid(field+".link_target", "a symbolic link needs one, and nothing else has one")
 	case len(entry.Target) > filesmsg.MaxPath || bytes.IndexByte(entry.Target, 0) >= 0:
-		return entry, invalid("start.link_target", "it is over %d bytes long or has a NUL byte", filesmsg.MaxPath)
+		return entry, invalid(field+".link_target", "it is over %d bytes long or has a NUL byte", filesmsg.MaxPath)
 	}
 	return entry, nil
 }

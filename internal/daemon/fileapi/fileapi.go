@@ -22,11 +22,16 @@ type Files struct {
 	Find func(ctx context.Context, sandbox string) (files.Calls, error)
 }
 
-// target is what every file call names.
-type target interface {
+// sandboxAndUser is what every file call names.
+type sandboxAndUser interface {
 	GetSandbox() string
-	GetPath() []byte
 	GetUser() string
+}
+
+// target is what a call on one path names.
+type target interface {
+	sandboxAndUser
+	GetPath() []byte
 }
 
 func (f Files) do(ctx context.Context, at target, req filesmsg.Request, stream backend.FileStream) error {
@@ -75,7 +80,7 @@ func (f Files) WriteFile(stream cordonv1.SupervisorService_WriteFileServer) erro
 	} else if first.GetStart() == nil {
 		return invalid("start", "the first message must be a start")
 	}
-	entry, err := entryFromProto(first.GetStart())
+	entry, err := entryFromProto("start", first.GetStart())
 	if err != nil {
 		return err
 	}

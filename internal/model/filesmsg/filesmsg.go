@@ -30,6 +30,8 @@ const (
 	ChunkBytes = 256 << 10
 	// BatchBytes is the size at which a part of a listing is sent.
 	BatchBytes = 56 << 10
+	// MaxEntries is the most entries of a ReadMany or a WriteMany. Their content is at most ChunkBytes in all.
+	MaxEntries = 256
 	// MaxAttributeBytes bounds a file's extended attributes, as Attribute.Size counts them.
 	MaxAttributeBytes = 8 << 10
 	// MaxName is the length of the longest name of a user or a group.
@@ -123,6 +125,8 @@ type Entry struct {
 	// Owner, unless empty, is the USER, USER:GROUP or :GROUP to give it to.
 	Owner      string
 	Attributes []Attribute
+	// Size is the length of a regular file in a WriteMany.
+	Size int `json:",omitempty"`
 }
 
 // ListOptions widen a listing beyond regular files, and narrow it to Depth levels, unless that is 0.
@@ -212,7 +216,14 @@ const (
 	FindAttributes
 	// SetAttributes gives a regular file the request's Attributes.
 	SetAttributes
+	// ReadMany reads those of the request's Entries that it can. One reply announces their content.
+	ReadMany
+	// WriteMany writes those of the request's Entries that it can. Their content follows as that of one file does.
+	WriteMany
 )
+
+// Writes reports whether the operation makes files, and so may leave a temporary one.
+func (op Op) Writes() bool { return op == Write || op == WriteMany }
 
 // Capabilities are those of the sandbox's root that bear on files.
 const Capabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER
@@ -228,6 +239,7 @@ type Request struct {
 	User    string
 	NewPath []byte
 	Paths   [][]byte `json:",omitempty"`
+	Entries []Entry  `json:",omitempty"`
 	// Offset and Length, unless 0, narrow a Read.
 	Offset, Length uint64
 	// Temp is the name that a write may use in the directory of its file.
@@ -263,6 +275,8 @@ type Reply struct {
 	Owner    *Owner    `json:",omitempty"`
 	Events   []Event   `json:",omitempty"`
 	Identity *Identity `json:",omitempty"`
+	// Sizes has the length of each of the request's Entries that was read or written, by its index.
+	Sizes map[uint32]uint32 `json:",omitempty"`
 	// Unfinished is the path in the enclosure of a file that a helper in gVisor is writing, and cannot
 	// give its attributes. The helper waits for a Piece, which says that the file has them.
 	Unfinished []byte `json:",omitempty"`

@@ -133,6 +133,14 @@ func awaitContent(next func() ([]byte, error)) (func() ([]byte, error), error) {
 
 // checkPaths changes a request's paths to those that are meant inside.
 func (cs Calls) checkPaths(req *filesmsg.Request) (err error) {
+	if req.Entries != nil {
+		for i := 0; i < len(req.Entries) && err == nil; i++ {
+			req.Entries[i].Path, err = cs.checkPath("path", string(req.Entries[i].Path), req.User)
+		}
+		// An error about the whole call names the first.
+		req.Path = req.Entries[0].Path
+		return err
+	}
 	field := "path"
 	if req.Op == filesmsg.Write {
 		field = "start.path"

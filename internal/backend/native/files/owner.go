@@ -45,7 +45,11 @@ func (s *Service) actorFor(ctx context.Context, req *filesmsg.Request) (*actor, 
 		root = &actor{UID: setup.User.UID, GID: setup.User.GID, Privileged: true}
 	}
 	id := &filesmsg.Identity{Groups: []uint32{0}}
-	relative := slices.DeleteFunc([]*[]byte{&req.Path, &req.NewPath}, func(p *[]byte) bool { return len(*p) == 0 || (*p)[0] == '/' })
+	paths := []*[]byte{&req.Path, &req.NewPath}
+	for i := range req.Entries {
+		paths = append(paths, &req.Entries[i].Path)
+	}
+	relative := slices.DeleteFunc(paths, func(p *[]byte) bool { return len(*p) == 0 || (*p)[0] == '/' })
 	if req.User != rootUser || len(relative) > 0 {
 		id = nil
 		lookUp := filesmsg.Request{Op: filesmsg.LookUp, User: req.User, Entry: filesmsg.Entry{Path: req.Path}}

@@ -125,7 +125,7 @@ func (p *process) kill(grace time.Duration) (exitedCleanly bool) {
 
 // finish carries out the rest of a call, once its request has been sent.
 func (p *process) finish(req filesmsg.Request, stream backend.FileStream) error {
-	if req.Op == filesmsg.Write && req.Type == filesmsg.Regular {
+	if req.Op == filesmsg.Write && req.Type == filesmsg.Regular || req.Op == filesmsg.WriteMany {
 		if err := p.feed(stream.Content); err != nil {
 			return err
 		}
@@ -193,7 +193,7 @@ func (p *process) await(req filesmsg.Request, each func(filesmsg.Reply) error) e
 		switch {
 		case r.Failure != nil:
 			// The helper exits after a failed write, and after a watch.
-			p.busy = req.Op == filesmsg.Write || req.Op == filesmsg.Watch
+			p.busy = req.Op.Writes() || req.Op == filesmsg.Watch
 			return r.Failure.Explain(req)
 		case r.Done:
 			p.busy = false

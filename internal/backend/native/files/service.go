@@ -97,12 +97,13 @@ func (s *Service) Do(ctx context.Context, req filesmsg.Request, stream backend.F
 		return err
 	}
 	switch {
-	case req.Op == filesmsg.Write:
+	case req.Op.Writes():
 		req.Temp = filesmsg.TempPrefix + rand.Text()
 	case req.Op == filesmsg.Remove && who == nil:
 		return s.remove(ctx, req)
 	}
-	if who == nil {
+	// A batch skips the entries that need another user.
+	if who == nil && req.Entries == nil {
 		who = s.ownerFor(ctx, req)
 	}
 	return s.withHelper(ctx, who, req, func(h *helper) error {
@@ -140,7 +141,7 @@ func ignore(filesmsg.Reply) error { return nil }
 // withHelper sends req to a helper that runs as who, or if that is nil as the workload's user, and runs
 // finish for the rest of the call. Afterwards, even after a panic, the helper is either idle or stopped.
 func (s *Service) withHelper(ctx context.Context, who *actor, req filesmsg.Request, finish func(*helper) error) (err error) {
-	h, err := s.take(kind{who, req.Op == filesmsg.Write && !req.FindOwner && s.target.StartInGuest == nil, req.Op == filesmsg.Watch && !req.FindOwner})
+	h, err := s.take(kind{who, req.Op.Writes() && !req.FindOwner && s.target.StartInGuest == nil, req.Op == filesmsg.Watch && !req.FindOwner})
 	if err != nil {
 		return fmt.Errorf("start a file helper: %w", err)
 	}

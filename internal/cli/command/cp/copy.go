@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// maxWorkers is how many files are copied at once, to hide each one's round trip.
+	// maxWorkers is how many batches or large files are copied at once.
 	maxWorkers = 4
 	// maxPlanBytes bounds the memory that a sandbox's listing can take.
 	maxPlanBytes = 512 << 20
@@ -46,6 +46,8 @@ type source interface {
 	// walk yields what lies beneath the top, each directory before what it holds.
 	walk(ctx context.Context) iter.Seq2[entry, error]
 	open(ctx context.Context, name string) (io.ReadCloser, error)
+	// readAll sets the content of the batch's regular files, and drops those that it cannot read.
+	readAll(ctx context.Context, batch []loaded) []loaded
 }
 
 // target is the side that is written.
@@ -56,6 +58,8 @@ type target interface {
 	restoreMode(ctx context.Context, e entry) error
 	symlink(ctx context.Context, e entry) error
 	write(ctx context.Context, e entry, content io.Reader) error
+	// writeAll writes a batch in order, and returns those entries that it has written.
+	writeAll(ctx context.Context, batch []loaded) []loaded
 }
 
 // copier is one run of cp.
@@ -76,27 +80,23 @@ func (c *copier) copy(ctx context.Context, from source, to target, top entry) er
 		return err
 	}
 	defer c.progress.start(plan)()
-	var widened []entry
+	var dirs, files []entry
 	for _, e := range plan {
-		if !e.mode.IsDir() {
-			continue
+		if e.mode.IsDir() {
+			dirs = append(dirs, e)
+		} else {
+			files = append(files, e)
 		}
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		made, err := to.mkdir(ctx, e)
-		if err != nil {
-			return err
-		}
-		if made && e.mode&ownerAll != ownerAll {
-			widened = append(widened, e)
-		}
+	}
+	widened, err := c.makeDirs(ctx, from, to, dirs)
+	if err != nil {
+		return err
 	}
 	workers, working := errgroup.WithContext(ctx)
 	workers.SetLimit(maxWorkers)
-	for _, e := range plan {
-		if !e.mode.IsDir() && working.Err() == nil {
-			workers.Go(func() error { return c.reportIfPerFile(c.copyFile(working, from, to, e)) })
+	for batch := range batches(files) {
+		if working.Err() == nil {
+			workers.Go(func() error { return c.copyFiles(working, from, to, batch) })
 		}
 	}
 	if err := errors.Join(workers.Wait(), ctx.Err()); err != nil {
@@ -110,6 +110,37 @@ func (c *copier) copy(ctx context.Context, from source, to target, top entry) er
 	}
 	if missed := c.missed.Load(); missed > 0 {
 		return fmt.Errorf("the copy is incomplete, after %s", output.Plural(missed, "error"))
+	}
+	return nil
+}
+
+// makeDirs makes the directories in order. It returns those that it had to give more permissions than they are to have.
+func (c *copier) makeDirs(ctx context.Context, from source, to target, dirs []entry) (widened []entry, _ error) {
+	for batch := range batches(dirs) {
+		for _, e := range c.copyBatch(ctx, from, to, batch) {
+			if err := ctx.Err(); err != nil {
+				return nil, err
+			}
+			made, err := to.mkdir(ctx, e)
+			if err != nil {
+				return nil, err
+			}
+			if made && e.mode&ownerAll != ownerAll {
+				widened = append(widened, e)
+			}
+		}
+	}
+	return widened, nil
+}
+
+func (c *copier) copyFiles(ctx context.Context, from source, to target, batch []entry) error {
+	for _, e := range c.copyBatch(ctx, from, to, batch) {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := c.reportIfPerFile(c.copyFile(ctx, from, to, e)); err != nil {
+			return err
+		}
 	}
 	return nil
 }

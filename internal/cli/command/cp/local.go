@@ -1,6 +1,7 @@
 package cp
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -119,6 +120,23 @@ func (t *localTree) open(_ context.Context, name string) (io.ReadCloser, error) 
 	return file, nil
 }
 
+func (t *localTree) readAll(ctx context.Context, batch []loaded) (read []loaded) {
+	for _, e := range batch {
+		if !e.mode.IsRegular() {
+			read = append(read, e)
+		} else if file, err := t.open(ctx, e.name); err == nil {
+			// One more byte shows a file that has grown.
+			e.content = make([]byte, e.size+1)
+			n, err := io.ReadFull(file, e.content)
+			if e.content = e.content[:n]; errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+				read = append(read, e)
+			}
+			_ = file.Close()
+		}
+	}
+	return read
+}
+
 func openLocalTarget(src string, top entry, dst string) (*localTree, error) {
 	var existing *entry
 	switch info, err := os.Lstat(dst); {
@@ -199,6 +217,16 @@ func (t *localTree) write(_ context.Context, e entry, content io.Reader) error {
 		}
 		return t.explain(e.name, errors.Join(err, file.Close()))
 	})
+}
+
+// writeAll leaves directories and links to their own methods, which cost no more.
+func (t *localTree) writeAll(ctx context.Context, batch []loaded) (written []loaded) {
+	for _, e := range batch {
+		if e.mode.IsRegular() && ctx.Err() == nil && t.write(ctx, e.entry, bytes.NewReader(e.content)) == nil {
+			written = append(written, e)
+		}
+	}
+	return written
 }
 
 // replace creates an entry under a temporary name and renames it into place. A failure

@@ -91,6 +91,48 @@ func (t remoteTree) open(ctx context.Context, name string) (io.ReadCloser, error
 	return t.box.ReadFile(ctx, path.Join(t.top, name))
 }
 
+func (t remoteTree) readAll(ctx context.Context, batch []loaded) (read []loaded) {
+	var files []loaded
+	var paths []string
+	for _, e := range batch {
+		if e.mode.IsRegular() {
+			files, paths = append(files, e), append(paths, path.Join(t.top, e.name))
+		} else {
+			read = append(read, e)
+		}
+	}
+	if len(files) == 0 {
+		return read
+	}
+	contents, _ := t.box.ReadBatch(ctx, paths) // The call for each file gives the error.
+	for i, e := range files {
+		if content, ok := contents[uint32(i)]; ok { //nolint:gosec // A batch is small.
+			read = append(read, loaded{e.entry, content})
+		}
+	}
+	return read
+}
+
+func (t remoteTree) writeAll(ctx context.Context, batch []loaded) (written []loaded) {
+	entries := make([]*cordonv1.BatchEntry, len(batch))
+	for i, e := range batch {
+		entries[i] = &cordonv1.BatchEntry{Path: []byte(path.Join(t.top, e.name)), Mode: new(uint32(e.mode.Perm())), Data: e.content}
+		if e.mode.IsDir() {
+			entries[i].Type = cordonv1.FileType_FILE_TYPE_DIRECTORY
+		} else if !e.mode.IsRegular() {
+			entries[i].Type, entries[i].Mode, entries[i].LinkTarget = cordonv1.FileType_FILE_TYPE_SYMLINK, nil, []byte(e.link)
+		}
+	}
+	skipped, err := t.box.WriteBatch(ctx, entries)
+	for i, e := range batch {
+		// After an error, the call for each entry gives it.
+		if err == nil && !slices.Contains(skipped, uint32(i)) { //nolint:gosec // A batch is small.
+			written = append(written, e)
+		}
+	}
+	return written
+}
+
 func (t remoteTree) mkdir(ctx context.Context, e entry) (made bool, err error) {
 	name := path.Join(t.top, e.name)
 	switch info, err := t.box.Stat(ctx, name); {
