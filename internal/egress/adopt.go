@@ -87,6 +87,7 @@ func (n *Network) restore() (err error) {
 	if err := n.saveRules(n.rules); err != nil {
 		return err
 	}
+	n.mayRelay = true
 	if _, err := n.openLoopback(n.rules, nil); err != nil {
 		return err
 	}

@@ -100,7 +100,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 		return err
 	}
 	old := n.currentRules()
-	err := n.relayPorts(old, next, requested)
+	err := n.relayPorts(next, requested)
 	if err == nil {
 		err = n.saveRules(next)
 	}
@@ -117,7 +117,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 		err = errors.Join(err, n.saveRules(n.rules))
 		n.mu.Unlock()
 		n.store.Sync()
-		return errors.Join(err, n.relayPorts(next, old, nil))
+		return errors.Join(err, n.relayPorts(old, nil))
 	}
 	removed := n.removeLoopback()
 	if err := n.logLoopbackSYNs(); err != nil {
@@ -181,12 +181,13 @@ func (n *Network) portInUse(port uint16, requested []policy.Rule) error {
 	return nil
 }
 
-// relayPorts is openLoopback for a loopback that is the sandbox's own. old may be nil. The caller holds n.changeMu.
-func (n *Network) relayPorts(old, next *ruleset.Set, requested []policy.Rule) error {
+// relayPorts is openLoopback for a loopback that is the sandbox's own. The caller holds n.changeMu.
+func (n *Network) relayPorts(next *ruleset.Set, requested []policy.Rule) error {
 	ports := next.Policy().LoopbackPorts()
-	if n.cfg.RelayPorts == nil || len(ports) == 0 && (old == nil || len(old.Policy().LoopbackPorts()) == 0) {
+	if n.cfg.RelayPorts == nil || len(ports) == 0 && !n.mayRelay {
 		return nil
 	}
+	n.mayRelay = true
 	taken, err := n.cfg.RelayPorts(ports)
 	for _, port := range taken {
 		err = cmp.Or(err, n.portInUse(port, requested))

@@ -59,6 +59,8 @@ type Network struct {
 	// taken in that order, and before mu.
 	changeMu sync.Mutex
 	drainMu  sync.Mutex
+	// mayRelay says that Config.RelayPorts may have been given ports. changeMu guards it.
+	mayRelay bool
 
 	// mu guards these, and the proxy and routes in cfg. It is never held while waiting
 	// for the gateway or the keeper.

@@ -25,7 +25,7 @@ func authorityRecord() keeper.Record[authority.Authority] {
 func (n *Network) Certify() error {
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
-	if err := n.relayPorts(nil, n.currentRules(), nil); err != nil {
+	if err := n.relayPorts(n.currentRules(), nil); err != nil {
 		return err
 	}
 	return n.certify(n.currentRules(), n.cfg.Routes)

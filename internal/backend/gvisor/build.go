@@ -3,6 +3,7 @@ package gvisor
 import (
 	"context"
 	"errors"
+	"math"
 	"os"
 	"slices"
 
@@ -86,7 +87,7 @@ func (i *instance) guestConfig() guestproc.Config {
 	host := root.Account.User()
 	setup := guestmsg.Setup{
 		Root: root, User: host, Hostname: root.Hostname, Listen: guestproc.Listeners(sp),
-		Pids: uint64(sp.Limits.Pids), MemoryBytes: sp.Limits.MemoryBytes,
+		Pids: uint64(sp.Limits.Pids), MemoryBytes: sp.Limits.MemoryBytes, CPUs: int(math.Ceil(sp.Limits.CPUs)),
 	}
 	if i.IDBlock() != 0 {
 		setup.User, setup.Capabilities = account.User{}, rootCapabilities

@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/gvisor/guestproc"
 	"github.com/cordon/cordon/internal/backend/native"
+	"github.com/cordon/cordon/internal/backend/native/initproc"
 	"github.com/cordon/cordon/internal/cgroup"
 )
 
@@ -22,7 +25,6 @@ type fromOutside interface {
 	Return()
 	Connect(backend.Network) error
 	Limit() error
-	Usage() (backend.Usage, error)
 	MayBeUnconfined() bool
 	NewFiles(dir string, atLeast int) []string
 	HelperPlacement() (cgroup.Placement, error)
@@ -62,7 +64,10 @@ func (i *instance) Adopt(ctx context.Context, network backend.Network) (err erro
 		return err
 	}
 	// runsc has ended long ago, and left the kernel behind.
-	if _, err := i.outer.Recall(ctx, nil); err != nil {
+	if _, err := i.outer.Recall(ctx, nil); errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, initproc.ErrDied) {
+		// An init that was killed lingers until gVisor's processes have gone.
+		return backend.ErrDied
+	} else if err != nil {
 		return err
 	}
 	if i.Guest, err = guestproc.Adopt(i.sandbox.Bucket.Sub(guestBucket), i.guestConfig()); err != nil {
@@ -89,10 +94,22 @@ func (i *instance) watch() {
 // explain says why the guest has gone. The host's kernel sees gVisor's memory as a whole, and
 // whichever of its processes it kills for a limit, gVisor ends.
 func (i *instance) explain(cause error) error {
-	if usage, err := i.outer.Usage(); err == nil && usage.OOMKills > 0 {
+	switch usage, err := i.outer.Usage(); {
+	case err == nil && usage.OOMKills > 0:
 		return errors.New(i.outer.ExplainOOM())
+	case err == nil && usage.PidLimitHits > 0:
+		return errors.New("gVisor has ended, since the host refused it a thread: the sandbox went far past its limit of processes, or its owner's sandboxes have reached per_caller.pids")
 	}
 	return fmt.Errorf("gVisor has ended: %w", cause)
+}
+
+// Usage is the host's, but for the pids, of which the host sees only gVisor's threads.
+func (i *instance) Usage() (backend.Usage, error) {
+	usage, err := i.outer.Usage()
+	if usage.Pids > 0 && i.Guest != nil {
+		usage.Pids = i.Pids()
+	}
+	return usage, err
 }
 
 func (i *instance) OpenFiles() backend.Files { return i.Files(i.outer.OpenFiles()) }

@@ -46,6 +46,7 @@ func (i *instance) Freeze(ctx context.Context) (err error) {
 		return err
 	}
 	bucket.Sync()
+	i.Pids() // Usage shows this count during the pause.
 	i.SetPaused(true)
 	return i.changeState(ctx, "pause", "paused")
 }

@@ -12,9 +12,11 @@ import (
 	"io"
 	"os"
 	"strconv"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/process/harden"
 	"github.com/cordon/cordon/internal/process/ipc"
@@ -122,7 +124,7 @@ func (w *worker) setUp() error {
 	}
 	w.data, w.uid = files.Get(setup.Data), setup.User.UID
 	if setup.InGuest {
-		return w.setUpInGuest()
+		return w.setUpInGuest(setup.User)
 	}
 	root := func() error { return w.enterSandbox(setup, files) }
 	confinement := harden.Confinement{User: setup.User, Root: root, Filter: setup.Filter}
@@ -132,22 +134,27 @@ func (w *worker) setUp() error {
 	return harden.Confine(confinement)
 }
 
-// setUpInGuest prepares a helper that is inside a gVisor sandbox, and has no right that a command lacks.
-func (w *worker) setUpInGuest() (err error) {
+// setUpInGuest prepares a helper that is inside a gVisor sandbox. Afterwards it has no right that a command of user lacks.
+func (w *worker) setUpInGuest(user account.User) (err error) {
 	w.data, w.isRoot, w.inGuest = os.Stdin, w.uid == 0, true
 	unix.Umask(0)
 	const firstStaged = 4
 	staged, _ := strconv.Atoi(os.Getenv(filesmsg.StagedVariable))
 	for fd := firstStaged; fd < firstStaged+staged; fd++ {
-		// Or the workload could open the directory through /proc.
-		if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), w.addStaging(fd)); err != nil {
+		if err := w.addStaging(fd); err != nil {
 			return err
 		}
 	}
 	if w.self, err = unix.Open("/proc/self/fd", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err != nil {
 		return err
 	}
-	return unix.Fchdir(w.self)
+	err = errors.Join(unix.Fchdir(w.self), syscall.Setgroups(user.Groups), syscall.Setresgid(user.GID, user.GID, user.GID))
+	if !w.isRoot {
+		// With another real uid, its threads use none of the workload's pids.
+		err = errors.Join(err, syscall.Setresuid(account.InitID, user.UID, account.InitID))
+	}
+	// Or the workload could open a staging directory through /proc.
+	return errors.Join(err, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
 }
 
 // enterSandbox does the part of the set-up that needs root.

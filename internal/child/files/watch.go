@@ -109,6 +109,14 @@ func (v *watcher) addTree(dir *node, name string, report bool) error {
 	case len(v.dirs) >= filesmsg.MaxWatched:
 		return filesmsg.ErrTooManyWatched
 	}
+	if v.inGuest {
+		// gVisor would watch a directory that the user may not read.
+		fd, err := unix.Open(v.pathOf(dir), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		_ = unix.Close(fd)
+	}
 	id, err := unix.InotifyAddWatch(v.fd, v.pathOf(dir), watchMask)
 	if errors.Is(err, unix.ENOSPC) {
 		return filesmsg.ErrTooManyWatched

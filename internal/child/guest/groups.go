@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,6 +22,9 @@ const workGroup = "cordon"
 // processes, and one in cpuacct. A container runtime moves processes in the second, and knows nothing of the first.
 type groups struct {
 	job, cpuacct, pids hierarchy
+
+	// most is the limit of the commands' processes and threads, or 0.
+	most atomic.Uint64
 
 	mu   sync.Mutex
 	last uint64
@@ -84,14 +88,6 @@ func newGroups() (*groups, error) {
 	return &groups{job: job, cpuacct: cpuacct, pids: limits}, err
 }
 
-// limit bounds the commands' processes and threads, unless pids is 0.
-func (gs *groups) limit(pids uint64) error {
-	if pids == 0 {
-		return nil
-	}
-	return gs.pids.write(workGroup+"/pids.max", strconv.FormatUint(pids, 10))
-}
-
 // group holds one command and its descendants.
 type group struct {
 	*groups
@@ -108,13 +104,17 @@ func (gs *groups) add(terminal bool) (*group, error) {
 	return g, errors.Join(unix.Mkdirat(int(gs.job), g.name, 0o755), unix.Mkdirat(int(gs.cpuacct), g.name, 0o755))
 }
 
-// within runs fork with the calling thread in the group.
+// within runs fork with the calling thread in the group. It returns EAGAIN if no pid is left.
 func (g *group) within(fork func()) error {
+	free := g.freePids()
+	if free <= 0 {
+		return unix.EAGAIN
+	}
 	err := errors.Join(g.job.enter(g.name), g.cpuacct.enter(g.name), g.pids.enter(workGroup))
 	// The thread takes a place in the group, which must not be the command's own.
-	if most := g.pids.number(workGroup + "/pids.max"); err == nil && most > 0 && g.pids.number(workGroup+"/pids.current") == most {
-		err = g.limit(uint64(most) + 1)
-		defer g.limit(uint64(most)) //nolint:errcheck // The same write has just worked.
+	if err == nil && free == 1 {
+		err = g.setPidsMax(g.most.Load() + 1)
+		defer g.setPidsMax(g.most.Load()) //nolint:errcheck // The same write has just worked.
 	}
 	if err == nil {
 		fork()

@@ -13,6 +13,7 @@ import (
 	"math"
 	"os"
 	"os/signal"
+	"path"
 	"sync"
 	"sync/atomic"
 
@@ -22,6 +23,7 @@ import (
 	"github.com/cordon/cordon/internal/child/teller"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
+	"github.com/cordon/cordon/internal/model/rootplan"
 )
 
 func init() {
@@ -43,6 +45,7 @@ type guest struct {
 	// staged has the writable paths of the Staged mounts.
 	staged      []string
 	relays      relays
+	keys        parking
 	memoryBytes atomic.Uint64
 	// teller is made by the first refusal.
 	teller *teller.Teller
@@ -63,7 +66,7 @@ func run() error {
 		return err
 	}
 	unix.Umask(0o022)
-	g := &guest{jobs: map[uint64]*job{}}
+	g := &guest{jobs: map[uint64]*job{}, keys: parking{own: map[int][len(signalKeys)]byte{}}}
 	var serving sync.Mutex
 	// The supervisor made the socket non-blocking, so it is in the poller.
 	return mux.Accept(os.Stdin, func(session *mux.Session) {
@@ -147,6 +150,9 @@ func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*m
 			answer.Numbers = append(answer.Numbers, j.id, j.streams.input.taken())
 		}
 		done(nil)
+	case guestmsg.Count:
+		answer.Numbers = []uint64{uint64(g.groups.usedPids())} //nolint:gosec // It is a count.
+		done(nil)
 	case guestmsg.Mapped:
 		go func() {
 			answer.Files = mappedFiles()
@@ -177,6 +183,12 @@ func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 		if g.staged, err = showStaged(&setup.Root); err != nil {
 			return err
 		}
+		// An image's workload owns /, and could otherwise move the guest's program aside and put its own there.
+		if run := path.Dir(rootplan.RunDir); setup.Root.Image != nil {
+			if err := unix.Mount(run, run, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
+				return fmt.Errorf("fix %s in place: %w", run, err)
+			}
+		}
 		if g.groups, err = newGroups(); err != nil {
 			return fmt.Errorf("make the commands' cgroups: %w", err)
 		}
@@ -186,7 +198,7 @@ func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 		go g.watchMemory()
 	}
 	g.memoryBytes.Store(setup.MemoryBytes)
-	if err := g.groups.limit(setup.Pids); err != nil {
+	if err := errors.Join(g.groups.limit(setup.Pids), g.spawner.showCPUs(setup.CPUs)); err != nil {
 		return err
 	}
 	if setup.Hostname != "" {

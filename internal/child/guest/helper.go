@@ -18,7 +18,7 @@ import (
 const helperGrace = time.Second
 
 // runHelper runs the supervisor's binary in a role, as package reexec would, and joins its sockets to channels.
-// It is outside the commands' cgroups, so that files can be fetched when they have used every pid.
+// It starts as root, and takes the workload's ids itself. It is outside the commands' limits, so that files can be fetched when they have used every pid.
 func (g *guest) runHelper(req *guestmsg.Request, channels [3]*mux.Channel, done func(error)) {
 	var ours [2]*os.File
 	var theirs [2]uintptr
@@ -44,16 +44,7 @@ func (g *guest) runHelper(req *guestmsg.Request, channels [3]*mux.Channel, done 
 		attributes.Env = append(attributes.Env, fmt.Sprint(filesmsg.StagedVariable, "=", len(staged)))
 	}
 	exited := make(chan struct{})
-	var pid int
-	fork := func() {
-		pid, err = g.spawner.fork(guestmsg.Binary, []string{req.Role}, attributes, func(unix.WaitStatus, *unix.Rusage) { close(exited) })
-	}
-	if req.User == nil {
-		fork()
-	} else {
-		attributes.Sys.Credential = credential(*req.User)
-		g.spawner.do(fork)
-	}
+	pid, err := g.spawner.fork(guestmsg.Binary, []string{req.Role}, attributes, unlimitedPids, func(unix.WaitStatus, *unix.Rusage) { close(exited) })
 	for _, fd := range append(staged, theirs[:]...) {
 		_ = unix.Close(int(fd))
 	}

@@ -56,7 +56,7 @@ func (g *guest) start(host *mux.Messages, req *guestmsg.Request, channels [3]*mu
 	j := &job{id: req.ID, host: host, launched: make(chan struct{})}
 	var err error
 	if j.group, err = g.groups.add(req.Program.Terminal); err == nil {
-		j.streams, err = openStreams(req, g.setup.Root.HasDisk())
+		j.streams, err = openStreams(req, g.setup.Root.HasDisk(), &g.keys)
 	}
 	if err != nil {
 		closeAll(channels)
@@ -71,7 +71,7 @@ func (g *guest) start(host *mux.Messages, req *guestmsg.Request, channels [3]*mu
 	go func() {
 		defer close(j.launched)
 		pid, why := g.spawner.command(&req.Program, j.streams.child, j.group, j.exited)
-		j.streams.closeChild()
+		j.streams.started()
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		if why != nil {

@@ -91,10 +91,3 @@ func (g *guest) killLargest(used uint64) {
 		}
 	}
 }
-
-// isAtPidLimit reports whether the commands have used up their pids, or had until a few processes ended. gVisor counts no refusals.
-func (gs *groups) isAtPidLimit() bool {
-	const justEnded = 2
-	limit := gs.pids.number(workGroup + "/pids.max")
-	return limit > 0 && gs.pids.number(workGroup+"/pids.current")+justEnded >= limit
-}

@@ -2,6 +2,7 @@ package guest
 
 import (
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -12,19 +13,24 @@ import (
 )
 
 // processes returns the ids of all but the guest.
-func processes() (pids []int) {
-	dir, err := os.Open("/proc")
+func processes() []int {
+	return slices.DeleteFunc(numberedEntries("/proc"), func(pid int) bool { return pid <= 1 })
+}
+
+// numberedEntries returns the names in a directory that are numbers.
+func numberedEntries(path string) (numbers []int) {
+	dir, err := os.Open(path)
 	if err != nil {
 		return nil
 	}
 	defer dir.Close()
-	names, _ := dir.Readdirnames(-1) // A process may end meanwhile.
+	names, _ := dir.Readdirnames(-1) // An entry may go meanwhile.
 	for _, name := range names {
-		if pid, err := strconv.Atoi(name); err == nil && pid > 1 {
-			pids = append(pids, pid)
+		if n, err := strconv.Atoi(name); err == nil {
+			numbers = append(numbers, n)
 		}
 	}
-	return pids
+	return numbers
 }
 
 // procFile returns the text of one of a process's files, or "" if the process is gone.

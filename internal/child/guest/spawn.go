@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -79,6 +80,17 @@ func (s *spawner) prepareThread(capabilities uint64) error {
 	return errors.Join(err, unix.Capset(&header, &held[0]), unix.Setgroups(append([]int{s.user.GID}, s.user.Groups...)))
 }
 
+// showCPUs has later commands see no more than n processors, or all if n is 0. Runtimes size their
+// pools by that, since they find no cgroup. In gVisor an affinity binds nothing on the host.
+func (s *spawner) showCPUs(n int) (err error) {
+	var set unix.CPUSet
+	for cpu := range min(cmp.Or(n, runtime.NumCPU()), runtime.NumCPU()) {
+		set.Set(cpu)
+	}
+	s.do(func() { err = unix.SchedSetaffinity(0, &set) })
+	return os.NewSyscallError("sched_setaffinity", err)
+}
+
 // asWorkload runs fn, on the spawner's thread, with the workload's access to files.
 func (s *spawner) asWorkload(fn func()) {
 	const keep = ^uintptr(0)
@@ -149,11 +161,11 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 			return
 		}
 		var execErr error
-		switch err := g.within(func() { pid, execErr = s.fork(file, argv, attributes, exited) }); {
+		switch err := g.within(func() { pid, execErr = s.fork(file, argv, attributes, g.perUser(), exited) }); {
+		case errors.Is(err, unix.EAGAIN) || errors.Is(execErr, unix.EAGAIN):
+			failure = program.ForkError(unix.EAGAIN)
 		case err != nil:
 			failure = program.Failed("join a cgroup: %v", err)
-		case errors.Is(execErr, unix.EAGAIN):
-			failure = program.ForkError(execErr)
 		case execErr != nil:
 			s.asWorkload(func() { failure = program.ExecError(p.Dir, file, execErr) })
 		}
@@ -161,9 +173,13 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 	return pid, failure
 }
 
-func (s *spawner) fork(file string, argv []string, attributes *syscall.ProcAttr, exited func(unix.WaitStatus, *unix.Rusage)) (int, error) {
+// fork starts a program whose RLIMIT_NPROC is pids. The guest takes that limit too, and as root is exempt from it.
+func (s *spawner) fork(file string, argv []string, attributes *syscall.ProcAttr, pids uint64, exited func(unix.WaitStatus, *unix.Rusage)) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if err := unix.Setrlimit(unix.RLIMIT_NPROC, rlimit(pids)); err != nil {
+		return 0, os.NewSyscallError("setrlimit", err)
+	}
 	pid, err := syscall.ForkExec(file, argv, attributes)
 	if err == nil {
 		s.waiting[pid] = exited

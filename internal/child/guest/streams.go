@@ -27,11 +27,11 @@ type streams struct {
 }
 
 // openStreams makes the streams that a Start asks for. If resumable, they keep the end of their output.
-func openStreams(req *guestmsg.Request, resumable bool) (*streams, error) {
+func openStreams(req *guestmsg.Request, resumable bool, keys *parking) (*streams, error) {
 	s := &streams{child: [3]int{-1, -1, -1}}
 	if req.Program.Terminal {
-		err := s.openTerminal(req.Size)
-		s.input, s.outputs = &input{file: s.master, keys: &keyboard{master: s.master}}, []*output{{file: s.master, resumable: resumable}}
+		number, err := s.openTerminal(req.Size)
+		s.input, s.outputs = &input{file: s.master, keys: &keyboard{parking: keys, master: s.master, number: number}}, []*output{{file: s.master, resumable: resumable}}
 		return s, err
 	}
 	var ours []*os.File
@@ -61,11 +61,12 @@ func openStreams(req *guestmsg.Request, resumable bool) (*streams, error) {
 	return s, nil
 }
 
-func (s *streams) openTerminal(size unix.Winsize) error {
+// openTerminal returns the new terminal's name in /dev/pts.
+func (s *streams) openTerminal(size unix.Winsize) (int, error) {
 	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
 	master, err := unix.Open("/dev/pts/ptmx", flags|unix.O_NONBLOCK, 0)
 	if err != nil {
-		return fmt.Errorf("open a terminal: %w", err)
+		return 0, fmt.Errorf("open a terminal: %w", err)
 	}
 	number, err := unix.IoctlGetUint32(master, unix.TIOCGPTN)
 	modes, modesErr := unix.IoctlGetTermios(master, unix.TCGETS)
@@ -78,13 +79,20 @@ func (s *streams) openTerminal(size unix.Winsize) error {
 		child, err = unix.Open(fmt.Sprint("/dev/pts/", number), flags, 0)
 	}
 	if err != nil {
-		return errors.Join(fmt.Errorf("set up the terminal: %w", err), unix.Close(master))
+		return 0, errors.Join(fmt.Errorf("set up the terminal: %w", err), unix.Close(master))
 	}
 	s.master, s.child = os.NewFile(uintptr(master), "terminal"), [3]int{child, child, child}
-	return nil
+	return int(number), nil
 }
 
-// closeChild closes the command's ends, once it has them.
+// started closes the command's ends of its pipes, once it has them. That of a terminal stays open
+// until finish, or the terminal would hang up on a command that closes its streams and then opens /dev/tty.
+func (s *streams) started() {
+	if s.master == nil {
+		s.closeChild()
+	}
+}
+
 func (s *streams) closeChild() {
 	for _, fd := range slices.Compact(s.child[:]) {
 		if fd >= 0 {
@@ -111,6 +119,9 @@ func (s *streams) attach(channels [3]*mux.Channel, offsets [2]uint64) {
 
 // finish ends the streams after the output that is waiting. Call it when the command has ended.
 func (s *streams) finish() {
+	if s.master != nil {
+		s.closeChild()
+	}
 	s.input.close()
 	for _, o := range s.outputs {
 		o.finish()

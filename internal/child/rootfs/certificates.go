@@ -16,8 +16,6 @@ import (
 )
 
 const (
-	// certificatesDir holds the copies, in a tmpfs that does not count against the workload's space.
-	certificatesDir = rootplan.RunDir + "/certificates"
 	// maxCertificateBytes bounds the copies. A distribution's come to about 2 MiB.
 	maxCertificateBytes = 32 << 20
 	maxLinks            = 40
@@ -47,14 +45,14 @@ func copyCertificates(plan rootplan.Plan) error {
 		return err
 	}
 	defer root.Close()
-	const store, flags = stage + certificatesDir, unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	const store, flags = stage + rootplan.CertificatesDir, unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	if err := errors.Join(os.Mkdir(store, 0o755), unix.Mount("cordon", store, "tmpfs", flags, fmt.Sprint("mode=755,size=", maxCertificateBytes))); err != nil {
 		return fmt.Errorf("make room for the CA certificates: %w", err)
 	}
 	for _, place := range cacerts.Places() {
 		// The link fails beneath a directory that is already a link to its copy, where it is not needed.
 		if name, ok := missing[place]; ok && copyPlace(place, store+name) == nil && root.MkdirAll("."+path.Dir(name), 0o755) == nil {
-			_ = root.Symlink(certificatesDir+name, name[1:])
+			_ = root.Symlink(rootplan.CertificatesDir+name, name[1:])
 		}
 	}
 	return unix.Mount("", store, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|flags, "")

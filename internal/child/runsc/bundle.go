@@ -25,11 +25,34 @@ func writeBundle(request *runscmsg.Request) error {
 	}
 	spec := ociSpec(request, files.Max)
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return m.Type == "bind" && !canBind(m.Source) })
+	for i, m := range spec.Mounts {
+		if m.Type == "bind" {
+			spec.Mounts[i].Options = append(m.Options, hostOptions(m.Source)...)
+		}
+	}
 	text, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
 	return os.WriteFile(runscmsg.StateDir+"/config.json", text, 0o600)
+}
+
+// hostOptions returns the options that a mount needs for the kind of filesystem that the host has at source.
+func hostOptions(source string) (options []string) {
+	var filesystem unix.Statfs_t
+	if unix.Statfs(source, &filesystem) != nil {
+		return nil
+	}
+	// Or a program there would start, and crash when the host refuses to map it.
+	if filesystem.Flags&unix.ST_NOEXEC != 0 {
+		options = append(options, "noexec")
+	}
+	// A write to a copy-on-write workspace parts a file from its hard links. If gVisor remembered
+	// the file after its close, it would take another of those names for it, and truncate the wrong one.
+	if filesystem.Type == unix.OVERLAYFS_SUPER_MAGIC && filesystem.Flags&unix.ST_RDONLY == 0 {
+		options = append(options, "dcache=0")
+	}
+	return options
 }
 
 // canBind reports whether runsc can mount a path, which it opens to do so. One that it cannot is
@@ -82,7 +105,7 @@ func ociMounts(request *runscmsg.Request) []specs.Mount {
 		own("tmpfs", rootplan.RunDir, "mode=755"),
 		// Unless /tmp is listed, gVisor covers an empty one with a tmpfs, which no disk would keep. It skips an unknown type.
 		own("unchanged", "/tmp"),
-		bind(request.Program, false),
+		bind(request.Program, false), bind(rootplan.CertificatesDir, false),
 	}
 	if isRoot(plan) {
 		dockerd := bind(request.Program, false)

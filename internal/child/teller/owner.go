@@ -29,14 +29,14 @@ func socketsOf(s initmsg.Socket) (links []string) {
 
 // matching returns the links of the sockets in one of /proc/net's tables that fit s.
 func matching(table string, s initmsg.Socket) (links []string) {
-	const local, remote, inode = 1, 2, 9
+	const local, remote, state, inode, synSent = 1, 2, 3, 9, "02"
 	for line := range strings.Lines(table) {
 		fields := strings.Fields(line)
 		if len(fields) <= inode || fields[inode] == "0" || portOf(fields[local]) != s.LocalPort {
 			continue
 		}
-		// A resolver need not connect its UDP socket.
-		if port := portOf(fields[remote]); port == s.RemotePort || s.UDP && port == 0 {
+		// A resolver need not connect its UDP socket, and gVisor shows no peer until the handshake is over.
+		if port := portOf(fields[remote]); port == s.RemotePort || port == 0 && (s.UDP || fields[state] == synSent) {
 			links = append(links, "socket:["+fields[inode]+"]")
 		}
 	}

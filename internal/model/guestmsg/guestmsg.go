@@ -28,7 +28,7 @@ const (
 	Dir = rootplan.RunDir
 
 	// Version names these messages and the stream's frames. A bridge outlives the release that started it.
-	Version = 1
+	Version = 2
 	// MaxReportBytes bounds a Report in JSON.
 	MaxReportBytes = 1 << 20
 	// MaxDatagram bounds a relayed datagram.
@@ -58,8 +58,10 @@ type Setup struct {
 	Capabilities uint64
 	// Pids and MemoryBytes are the sandbox's limits, or 0.
 	Pids, MemoryBytes uint64
-	Hostname          string
-	Listen            []Listener
+	// CPUs is the number of processors that commands are to see, or 0 for all.
+	CPUs     int
+	Hostname string
+	Listen   []Listener
 }
 
 // A Listener is an address on the guest's loopback that leads to the same one on the bridge's.
@@ -108,6 +110,8 @@ const (
 	Configure Op = "configure"
 	// Resize sets the terminal of the command ID to Size.
 	Resize Op = "resize"
+	// Count has one of Numbers: the commands' processes and threads.
+	Count Op = "count"
 	// Mapped lists the Files that processes have mapped.
 	Mapped Op = "mapped"
 	// Claim is Retain in a restored guest. Its Numbers are pairs: a command, and how much input that has had.
@@ -118,7 +122,7 @@ const (
 	Terminate Op = "terminate"
 	// Dial connects Streams[0] to Port. Broken may follow Done.
 	Dial Op = "dial"
-	// Helper runs the supervisor's binary in Role, as User, with Streams[0] as its connection and Streams[1] as its stdin.
+	// Helper runs the supervisor's binary in Role, with Streams[0] as its connection and Streams[1] as its stdin.
 	Helper Op = "helper"
 	// Tell writes a Refusal to the stderr of the process that was refused.
 	Tell Op = "tell"
@@ -152,8 +156,6 @@ type Request struct {
 	Listen  []Listener      `json:",omitempty"`
 	Port    uint16          `json:",omitempty"`
 	Role    string          `json:",omitempty"`
-	// User is nil for a helper that has the guest's own rights.
-	User    *account.User   `json:",omitempty"`
 	Refusal initmsg.Refusal `json:",omitzero"`
 	Data    []byte          `json:",omitempty"`
 }

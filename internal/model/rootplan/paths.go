@@ -11,6 +11,8 @@ import (
 const (
 	// RunDir belongs to root and holds what Cordon puts in the sandbox.
 	RunDir = "/run/cordon"
+	// CertificatesDir, if it exists, has copies of the host's CA certificates, in a tmpfs that does not count against the workload's space.
+	CertificatesDir = RunDir + "/certificates"
 	// UpperHandle is a mount of the tmpfs beneath an image's overlay.
 	UpperHandle = RunDir + "/tmpfs/upper"
 )

@@ -15,6 +15,8 @@ const (
 	// A guard has its connection, its fanotify group and a disk.
 	guardDescriptors   = 3
 	commandDescriptors = 4
+	// gVisor's bridge has its connection and its pidfd, and with a disk the two programs are kept open.
+	gVisorDescriptors = 4
 	// HelperDescriptors is the cost of a call that has a helper process.
 	HelperDescriptors = 16
 	// A launch temporarily needs more descriptors than its sandbox keeps: a fixed number, and some
@@ -32,6 +34,9 @@ func SandboxDescriptors(sp *spec.Spec) int {
 	n := sandboxDescriptors + len(sp.Volumes)
 	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) > 0 {
 		n += guardDescriptors
+	}
+	if sp.Isolation == spec.GVisor {
+		n += gVisorDescriptors
 	}
 	if sp.HasDisk() {
 		n++

@@ -61,6 +61,9 @@ type Guest struct {
 	died       atomic.Pointer[func() error]
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
+	// counting is held while the guest owes a count, and pids is its last one.
+	counting sync.Mutex
+	pids     atomic.Uint64
 
 	// bucketMu orders Keep and Kill.
 	bucketMu sync.Mutex

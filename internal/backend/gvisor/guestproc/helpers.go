@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/backend/native/files"
 	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/cacerts"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/trustmsg"
@@ -23,8 +24,8 @@ import (
 const trustTimeout = 30 * time.Second
 
 // startHelper has the guest start a helper, and returns its connection and its stdin. It does not wait: if
-// the helper cannot start, they end. user is nil for the guest's own rights.
-func (g *Guest) startHelper(role string, user *account.User, limits ipc.Limits) (conn *ipc.Conn, stdin *os.File, err error) {
+// the helper cannot start, they end.
+func (g *Guest) startHelper(role string, limits ipc.Limits) (conn *ipc.Conn, stdin *os.File, err error) {
 	ours, theirs, err := socketPair(unix.SOCK_SEQPACKET)
 	if err != nil {
 		return nil, nil, err
@@ -33,7 +34,7 @@ func (g *Guest) startHelper(role string, user *account.User, limits ipc.Limits) 
 	stdin, theirStdin, err := socketPair(unix.SOCK_STREAM)
 	defer theirStdin.Close()
 	if err == nil {
-		err = g.post(guestmsg.Request{Op: guestmsg.Helper, Role: role, User: user}, theirs, theirStdin)
+		err = g.post(guestmsg.Request{Op: guestmsg.Helper, Role: role}, theirs, theirStdin)
 	}
 	if err == nil {
 		conn, err = ipc.FromFile(ours, limits)
@@ -46,21 +47,29 @@ func (g *Guest) startHelper(role string, user *account.User, limits ipc.Limits) 
 
 // Files returns the service for the guest's files. It takes over enclosure, which serves their extended attributes.
 func (g *Guest) Files(enclosure backend.Files) backend.Files {
+	setup := filesmsg.Setup{InGuest: true, User: g.config.Setup.User}
+	if setup.User.UID == 0 {
+		// gVisor would take any id, but only these can own a file.
+		setup.UIDs = filesmsg.IDMap{{Size: account.BlockSize}}
+	}
 	return files.NewService(files.Target{
-		Setup: filesmsg.Setup{InGuest: true, User: g.config.Setup.User}, FixedMounts: true, Enclosure: enclosure,
-		StartInGuest: func(user account.User) (*ipc.Conn, *os.File, error) {
-			return g.startHelper(filesmsg.Role, &user, ipc.Limits{Bytes: filesmsg.MaxReplyBytes})
+		Setup: setup, FixedMounts: true, Enclosure: enclosure,
+		StartInGuest: func() (*ipc.Conn, *os.File, error) {
+			return g.startHelper(filesmsg.Role, ipc.Limits{Bytes: filesmsg.MaxReplyBytes})
 		},
 	})
 }
 
 // Trust implements backend.Running.
 func (g *Guest) Trust(ctx context.Context, certificatePEM []byte, env map[string]string) (map[string]string, error) {
+	if g.paused.Load() {
+		return nil, errdefs.New(errdefs.SandboxNotRunning, "", "under gVisor that cannot be done while it is paused; resume it first")
+	}
 	g.trusting.Lock()
 	defer g.trusting.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, trustTimeout)
 	defer cancel()
-	helper, stdin, err := g.startHelper(trustmsg.Role, nil, ipc.Limits{Bytes: trustmsg.MaxReplyBytes})
+	helper, stdin, err := g.startHelper(trustmsg.Role, ipc.Limits{Bytes: trustmsg.MaxReplyBytes})
 	if err != nil {
 		return nil, err
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
@@ -29,6 +30,8 @@ const (
 	killPatience = 30 * time.Second
 	// resizePatience is how long input waits for the terminal's new size to be set.
 	resizePatience = time.Second
+	// countPatience is how long a reading of the usage waits for the count of pids.
+	countPatience = 500 * time.Millisecond
 )
 
 // process is a command that the guest starts. The bridge enforces its deadline.
@@ -213,6 +216,28 @@ func (g *Guest) Claim(ctx context.Context, ids []uint64) (map[uint64]uint64, err
 		}
 	}
 	return input, err
+}
+
+// Pids returns how many processes and threads the guest says its commands have. For one
+// that is paused, or does not answer soon, it returns the last count.
+func (g *Guest) Pids() uint64 {
+	if g.paused.Load() || !g.counting.TryLock() {
+		return g.pids.Load()
+	}
+	answered := make(chan struct{})
+	// The call is not given up, so that no more than one waits for a guest that is stuck.
+	go func() {
+		defer close(answered)
+		defer g.counting.Unlock()
+		if r, err := g.call(context.Background(), guestmsg.Request{Op: guestmsg.Count}); err == nil && len(r.Numbers) == 1 {
+			g.pids.Store(min(r.Numbers[0], spec.MaxPids))
+		}
+	}()
+	select {
+	case <-answered:
+	case <-time.After(countPatience):
+	}
+	return g.pids.Load()
 }
 
 // MappedFiles returns the files of the host's system that the guest says its processes have mapped.

@@ -107,7 +107,8 @@ func (t Target) toHost(id *filesmsg.Identity) (who *actor, ok bool) {
 // call that names no user has no capability, so it cannot override a file's mode as a sandbox's root can.
 func (s *Service) ownerFor(ctx context.Context, req filesmsg.Request) (owner *actor) {
 	first := s.target.FirstID
-	if first == 0 {
+	// In a guest it can, but what it writes is to have the same owner as natively.
+	if first == 0 && (!s.target.hasUsers() || req.Op != filesmsg.Write) {
 		return nil
 	}
 	isOthers := func(id int) bool { return first < id && id < first+account.BlockSize }

@@ -83,7 +83,7 @@ func startInGuest(target Target, who *actor) (p *process, err error) {
 		setup.User = account.User{UID: who.UID, GID: who.GID, Groups: who.Groups}
 	}
 	p = &process{}
-	if p.conn, p.data, err = target.StartInGuest(setup.User); err != nil {
+	if p.conn, p.data, err = target.StartInGuest(); err != nil {
 		return nil, err
 	}
 	p.send(setup)

@@ -15,7 +15,6 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/cgroup"
-	"github.com/cordon/cordon/internal/model/account"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -46,7 +45,7 @@ type Target struct {
 	FixedMounts bool
 	// StartInGuest, unless nil, starts a helper inside a gVisor sandbox, and returns its connection and its socket
 	// for data. Ids are then the sandbox's own, and Cgroup and Limits are not used.
-	StartInGuest func(account.User) (*ipc.Conn, *os.File, error)
+	StartInGuest func() (*ipc.Conn, *os.File, error)
 	// Enclosure comes with StartInGuest. It serves the same files on the host's kernel, and is closed with the service.
 	Enclosure backend.Files
 
