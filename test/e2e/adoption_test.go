@@ -85,7 +85,11 @@ func TestAdoptedSandboxIsStillItsOwnersAndStillNoPeer(t *testing.T) {
 	box := s.Launch("--mount", supctl, "--mount", filepath.Dir(s.Socket))
 	crashAndRestart(s)
 
-	box.Exec(argv...).WantCode(125).WantErr("no calls from inside a sandbox")
+	refusal := "no calls from inside a sandbox"
+	if harness.UnderGVisor() {
+		refusal = "connection refused" // A directory's sockets are out of its reach.
+	}
+	box.Exec(argv...).WantCode(125).WantErr(refusal)
 	s.As(harness.Bob).Supctl("inspect", box.ID).WantCode(125).WantErr("no sandbox")
 	s.Supctl("ls", "-q").WantOut(box.ID + "\n")
 	s.Host(argv[0], argv[1:]...).OK()
@@ -231,6 +235,7 @@ func TestStoppedInitDelaysNoOtherAdoption(t *testing.T) {
 }
 
 func TestWorkloadThatLocksItsPipesCannotKeepAKilledSupervisorAlive(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	box, paused := s.Launch(), s.Launch()
 	paused.Sh("sleep 600 &").OK()

@@ -38,6 +38,7 @@ func TestAnAgentStartsWhereTheUserIsAndCommitsToTheirBranch(t *testing.T) {
 }
 
 func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	user, home, dir := agentProject(s)
 	agent := user.Background("shell", "--name", "work", "--", "-c",
@@ -61,6 +62,7 @@ func TestAnAgentsNetworkIsClosedUntilItIsOpened(t *testing.T) {
 }
 
 func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, harness.Config("disks: {size: 64MiB}"))
 	const settings = "network: {allow: [a.test]}\nenv: {A: set}\nhide: [private]\n"
 	user, _, dir := agentProject(s, harness.File{Name: ".cordon.yaml", Content: settings}, harness.File{Name: "private", Content: "private\n"})
@@ -95,6 +97,7 @@ func TestAProjectsSettingsOnlyRestrictUntilTheyAreTrusted(t *testing.T) {
 }
 
 func TestAHiddenPathThatTheUserMakesDuringARunIsHidden(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	user, _, _ := agentProject(s, harness.File{Name: "conf/open", Content: "open\n"},
 		harness.File{Name: ".cordon.yaml", Content: "hide: [.env, conf/key, new/deep/key, vault]\n"})

@@ -96,6 +96,7 @@ func TestBrokerIsDialledAsTheCallerEachTime(t *testing.T) {
 }
 
 func TestLinkPlantedInPlaceOfTheBrokerIsNotFollowed(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	project, agent := s.TempDir(), filepath.Join(s.TempDir(), "agent.sock")
 	harness.ServeUnix(t, harness.Alice, filepath.Join(project, "broker.sock"), harness.Says("broker"))

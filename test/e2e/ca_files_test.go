@@ -76,7 +76,7 @@ func TestTheCAReachesARunningSandboxAgainAndAgainWithNoMoreMounts(t *testing.T) 
 		// With no variables: by the bundle, and by the directory alone.
 		box.Sh(fmt.Sprintf(`env -i curl -sS --capath /proc https://%s/; env -i curl -sS --cacert "$(ls /etc/ssl/certs/*.pem | head -1)" https://h0.wild.test/`, host)).
 			WantCode(0).WantOutHas(host+" /", "\nh0.wild.test /")
-		mounts = append(mounts, box.Sh("cat /proc/self/mountinfo").OK())
+		mounts = append(mounts, box.Sh("cut -d' ' -f3- /proc/self/mountinfo").OK())
 		caWantConfined(t, box)
 	}
 	if len(slices.Compact(mounts)) != 1 {
@@ -92,6 +92,10 @@ func TestTheCAReachesASandboxThatIsPausedWithItsCertificatesInUse(t *testing.T) 
 	box := caStart(t).Launch("--allow", "b.test")
 	box.Sh("cd /etc/ssl/certs; sleep 600 <ca-certificates.crt >/dev/null 2>&1 &").OK()
 	box.Supctl("pause").OK()
+	if harness.UnderGVisor() {
+		box.Supctl("allow", "GET https://a.test/**").WantCode(125).WantErr("resume it first")
+		box.Supctl("resume").OK()
+	}
 	box.Supctl("allow", "GET https://a.test/**").OK()
 	box.Supctl("resume").OK()
 	box.Sh("env -i curl -sS https://a.test/").WantCode(0).WantOutHas("a.test /")

@@ -44,6 +44,7 @@ func TestPathsAreOpenedWithTheCallersGroups(t *testing.T) {
 }
 
 func TestWorkloadsFilesAreTheCallersAndRootsStayRoots(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	project := s.TempDir()
 	harness.WriteFile(t, harness.Root, filepath.Join(project, "roots"), "")

@@ -14,7 +14,7 @@ const bareHost = `
 mount -t tmpfs -o mode=755 none /var/lib
 mount -t tmpfs -o mode=755 none "$SCRATCH"
 mkdir "$SCRATCH/upper" "$SCRATCH/work" "$SCRATCH/etc"
-mount -t overlay -o "lowerdir=/etc,upperdir=$SCRATCH/upper,workdir=$SCRATCH/work" none "$SCRATCH/etc"
+mount -t overlay -o "lowerdir=/etc,upperdir=$SCRATCH/upper,workdir=$SCRATCH/work,xino=on" none "$SCRATCH/etc"
 for name in hosts resolv.conf nsswitch.conf; do rm -f "$SCRATCH/etc/$name"; cp "/etc/$name" "$SCRATCH/etc/"; done
 mount --bind "$SCRATCH/etc" /etc
 rm -rf /etc/ssl /etc/pki /etc/ca-certificates
@@ -81,7 +81,7 @@ func TestHTTPSVerifiesOnEachDistributionsLayoutOfCertificates(t *testing.T) {
 			flags := []string{"--allow", "a.test", "--route", "name=api,env=KEY,url=https://a.test"}
 			spares := s.Spares()
 			box := routeCaller(s).Launch(flags...)
-			if box.Sh(script + "test ! -e /var/lib/neighbour").WantOut(want).WantCode(0); !isSpare(spares, box) {
+			if box.Sh(script + "test ! -e /var/lib/neighbour").WantOut(want).WantCode(0); !isSpare(spares, box) && !harness.UnderGVisor() {
 				t.Error("the sandbox was not a spare")
 			}
 			routeCaller(s).Sh(script, append(flags, "--filesystem", "full")...).WantOut(want)

@@ -21,6 +21,7 @@ func imageOfHostPrograms(t *testing.T, owner harness.User) []string {
 }
 
 func TestRuntimesSeeTheSandboxsLimits(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	java, err := filepath.EvalSymlinks(testenv.RequireTool(t, "/usr/bin/java"))
 	harness.Check(t, err)
 	testenv.RequireTool(t, "/usr/bin/node")

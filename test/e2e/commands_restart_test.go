@@ -41,6 +41,7 @@ func directBox(s *harness.Supervisor, flags ...string) *client.Sandbox {
 const gated = "until [ -e go ]; do sleep 0.02; done; "
 
 func TestCommandsOfEveryKindRunThroughARestart(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	for name, signal := range map[string]syscall.Signal{"killed": syscall.SIGKILL, "stopped": syscall.SIGTERM} {
 		t.Run(name, func(t *testing.T) {
 			s := restartable(t, "--on-exit", "keep")
@@ -230,6 +231,7 @@ func TestEachCommandRunsOnceAndReportsItsStatusWheneverTheKillComes(t *testing.T
 }
 
 func TestATimeoutHoldsWithNoSupervisorAndUnderTheNext(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := restartable(t)
 	box := s.Launch()
 	during := box.Sh("setsid sleep 601 & wait", "--detach", "--timeout", "1s").OK()

@@ -51,6 +51,7 @@ func TestCowKeepsTheACLOfTheWorkspaceItself(t *testing.T) {
 }
 
 func TestCowWorkloadCannotForgeADeletion(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It sets no extended attribute.
 	testenv.RequireTool(t, "python3")
 	s := harness.Start(t)
 	b := newCowBed(t, s.Caller, "mkdir d; touch d/f").launch("touch d/new")
@@ -64,6 +65,7 @@ except OSError: pass`).OK()
 }
 
 func TestCowNeverWritesGitOrSpecialFilesOrSetuid(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It keeps named pipes to itself.
 	s := harness.Start(t)
 	b := newCowBed(t, s.Caller, "echo old > tool; chmod 6755 tool")
 	b.launch("mkdir -p .git/hooks; echo x > .git/hooks/pre-commit; mkfifo fifo; mv tool renamed")

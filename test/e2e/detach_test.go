@@ -135,6 +135,7 @@ func TestAnAgentKeepsItsScreenThroughTheMenuASuspensionAndAnotherTerminal(t *tes
 }
 
 func TestARunGoesOnAndReportsAfterItsTerminalHasClosed(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	testenv.RequireTool(t, "curl")
 	testenv.RequireTool(t, "python3")
 	s := harness.Start(t)
@@ -195,6 +196,7 @@ func TestTheUserAllowsARefusedHostForOneRunOrForTheProject(t *testing.T) {
 }
 
 func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	user, home, dir := agentProject(s)
 	w := openWindow(t, user)
@@ -216,6 +218,7 @@ func TestAnAgentInTheBackgroundGoesOnRunning(t *testing.T) {
 }
 
 func TestADetachedAgentGetsRepliesAndRepaintsWhatIsNoLongerKept(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	user, _, dir := agentProject(s)
 	u := supctlOnTerminal(t, user, "shell", "--", "-c", `echo started; until [ -e go ]; do sleep 0.1; done; seq 200000; `+

@@ -117,6 +117,7 @@ os.fsync(f); os.unlink("sparse")'; sync -f .`)
 }
 
 func TestDisksOfManySandboxesLeaveRoomForOthers(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, smallState(t, 256))
 	b := newCowBed(t, s.Caller, "")
 	var boxes []harness.Sandbox

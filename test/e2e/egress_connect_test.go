@@ -10,6 +10,7 @@ import (
 )
 
 func TestAWaitForAServiceEndsOnlyOnceItListens(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // Its loopback completes a handshake before the guest hears of it.
 	testenv.RequireTool(t, "nc")
 	s := harness.Start(t)
 	box := s.Launch("--allow", "a.test", "--allow", "localhost:5432")

@@ -20,13 +20,20 @@ func TestARefusedProgramIsToldWhyOnItsOwnStderr(t *testing.T) {
 
 	// Agents give their tools a pipe, a file or a socket. The lookup fails as it does without --explain.
 	box.Sh("curl -s http://b.test/ 2>&1; echo $?").WantOut(told + "6\n")
-	box.Sh("{ echo before >&2; curl -s https://b.test/; echo after >&2; } 2>log; cat log").WantOut("before\n" + told + "after\n")
+	const logs = "{ echo before >&2; curl -s https://b.test/; echo after >&2; } "
+	box.Sh(logs + "2>>added; cat added").WantOut("before\n" + told + "after\n")
+	// gVisor lends no descriptor, and these two cannot be opened again to the same effect.
+	toldByDescriptor := told
+	if harness.UnderGVisor() {
+		toldByDescriptor = ""
+	}
+	box.Sh(logs + "2>log; cat log").WantOut("before\n" + toldByDescriptor + "after\n")
 	box.Exec("python3", "-c", `
 import socket, subprocess
 ours, theirs = socket.socketpair()
 subprocess.run(["getent", "ahosts", "b.test"], stderr=theirs, env={"RES_OPTIONS": "use-vc", "PATH": "/usr/bin"})
 theirs.close()
-print(ours.makefile().read(), end="")`).WantOut(told)
+print(ours.makefile().read(), end="")`).WantOut(toldByDescriptor)
 
 	// Only the process that asked is told, and only once.
 	box.Sh("sleep 600 2>other & curl -s http://b.test/ http://b.test/ 2>&1; kill $!; cat other").WantOut(told)
@@ -55,6 +62,7 @@ print(subprocess.run(["curl", "-s", "http://b.test/"], stderr=w).returncode)`).W
 }
 
 func TestTellingTakesOneThreadWithOneCapabilityAndReachesRootInAnImage(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	const sets, tracer = "grep -h ^CapPrm /proc/self/status /proc/1/task/*/status | cut -f2 | grep -v '^0*$'", "0000000000080000\n"
 	// One thread answers system calls in any case.

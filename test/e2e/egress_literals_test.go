@@ -24,6 +24,7 @@ except (ConnectionError, PermissionError):
 `
 
 func TestEgressLiteralWithNoRouteIsRefusedAndReported(t *testing.T) {
+	harness.NativeOnly(t, harness.AlwaysALink)
 	s := harness.Start(t)
 	const v6 = "[" + world.ServerV6 + "]"
 	for _, c := range []struct{ mode, how, host, rule string }{
@@ -77,6 +78,7 @@ say(*{a[4][0] for a in socket.getaddrinfo('localhost', 80, flags=socket.AI_ADDRC
 `
 
 func TestEgressProbingForARouteIsNoRefusal(t *testing.T) {
+	harness.NativeOnly(t, harness.AlwaysALink)
 	s := harness.Start(t)
 	command := append([]string{"--fail-on-denied", "--"}, egressPython(t, egressStayInside, world.ServerA, world.ServerV6)...)
 	for _, mode := range []string{"none", "allowlist"} {

@@ -68,8 +68,10 @@ func TestRulesBindOverPlainHTTPOnAddressesAndOnLoopbackPorts(t *testing.T) {
 		}
 	}
 	// Where requests are judged, nothing but HTTP passes.
-	s.Sh("echo hello | nc -N a.test 7000", "--allow", "http://a.test:7000/x").WantOutHas("400 Bad Request")
-	s.Sh("echo hello | nc -N a.test 7000", "--allow", "a.test:7000").WantOutHas("6")
+	// nc would not do: it stops reading at POLLERR, which gVisor reports once both sides have closed.
+	const hello = `python3 -c 'import socket; s = socket.create_connection(("a.test", 7000)); s.send(b"hello\n"); s.shutdown(1); print(s.recv(99).decode())'`
+	s.Sh(hello, "--allow", "http://a.test:7000/x").WantOutHas("400 Bad Request")
+	s.Sh(hello, "--allow", "a.test:7000").WantOutHas("6")
 }
 
 func TestDenyRuleWithAMethodOrAPathClosesJustThat(t *testing.T) {

@@ -85,6 +85,7 @@ func TestUnfinishedWriteLeavesTheOldFileAndNothingElse(t *testing.T) {
 			filesWantError(t, finish(), context.Canceled)
 		},
 		"the helper is killed": func(t *testing.T, b filesBox) {
+			harness.NativeOnly(t, harness.HostsView)
 			finish := b.stallWrite(b.ctx, "f")
 			harness.Check(t, syscall.Kill(filesHelpers(s)[0].PID, syscall.SIGKILL))
 			filesWantError(t, finish(), client.ErrInternal, `/f"`)
@@ -137,6 +138,7 @@ func TestPausedSandboxRefusesFileCallsUntilItIsResumed(t *testing.T) {
 }
 
 func TestWritesCountAgainstTheSandboxsSpaceAndMemory(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnUse)
 	const mebibyte = 1 << 20
 	b := filesLaunch(t, harness.Start(t).Caller, "--memory", "16MiB", "--tmpfs", "/small:1MiB", "--tmpfs", "/large:1GiB")
 	fill := func(path string, size int64) error {
@@ -171,6 +173,7 @@ func TestFilesCanBeFetchedAndRemovedAtThePidLimit(t *testing.T) {
 }
 
 func TestFileHelperIsUnprivilegedAndOutOfTheWorkloadsSight(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	dir := s.TempDir()
 	b := filesLaunch(t, s.Caller, "--workspace", dir)
@@ -189,6 +192,7 @@ func TestFileHelperIsUnprivilegedAndOutOfTheWorkloadsSight(t *testing.T) {
 }
 
 func TestFileCallsAreBoundedPerCallerAndLeaveNothingBehind(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t, harness.Config("per_caller: {file_calls: 1}"))
 	b, bob := filesLaunch(t, s.Caller), filesLaunch(t, s.As(harness.Bob))
 	for _, box := range []filesBox{b, bob} {

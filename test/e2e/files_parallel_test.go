@@ -71,6 +71,7 @@ const checkSparse = `; mkdir want; (cd want; ` + makeSparse + `); for f in empty
 	[ $(stat -c %b empty) -lt 64 ]; [ $(stat -c %b holes) -lt 64 ]; [ $(stat -c %b full) -ge 2048 ]; rm -r want`
 
 func TestCopyKeepsHolesBothWays(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It counts holes among the blocks of a file.
 	s := harness.Start(t)
 	box, host := s.Launch(), s.In(s.TempDir())
 	host.Host("sh", "-ec", "mkdir src; cd src; "+makeSparse).OK()

@@ -109,6 +109,7 @@ func TestWrittenFileIsTheCallersAndKeepsItsModeWithoutSetID(t *testing.T) {
 
 	// By its name on the host, which the mounts translate.
 	harness.Check(t, b.write(dir+"/tool", "new"))
+	b.Flush()
 	info, err := os.Stat(dir + "/tool")
 	harness.Check(t, err)
 	if owner := info.Sys().(*syscall.Stat_t).Uid; info.Mode() != 0o750 || owner != harness.Alice.UID || harness.ReadFile(t, dir+"/tool") != "new" {
@@ -132,6 +133,7 @@ func TestListFilesGivesRegularFilesUnlessAskedForAll(t *testing.T) {
 }
 
 func TestListFilesGoesOnPastAnUnreadableDirectoryAndNamesIt(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It cannot chmod a directory that it may not read.
 	b := filesLaunch(t, harness.Start(t).Caller)
 	b.Sh(`mkdir shut many && touch shut/f && chmod 0 shut && cd many && seq 3000 | xargs touch`).OK()
 	lines, err := b.list(".", false)
@@ -233,6 +235,7 @@ func TestReadFileEndsThoughTheFileGrowsAndFailsIfItShrinks(t *testing.T) {
 }
 
 func TestFileCallsHaveOnlyTheWorkloadsRights(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir(harness.File{Name: "mine", Content: "mine"})
 	harness.WriteFile(t, harness.Root, dir+"/roots/secret", "root")
@@ -253,6 +256,7 @@ func TestFileCallsHaveOnlyTheWorkloadsRights(t *testing.T) {
 }
 
 func TestFileCallsLeaveHiddenAndProtectedPathsAlone(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir(harness.File{Name: ".env", Content: "token"}, harness.File{Name: "sub/rules", Content: "rules"}, harness.File{Name: "sub/free"})
 	b := filesLaunch(t, s.Caller, "--workspace", dir, "--hide", ".env", "--protect", "sub/rules")

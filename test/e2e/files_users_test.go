@@ -96,6 +96,7 @@ func TestFileCallsAsRootOverrideTheSandboxsUsersAndNoOthers(t *testing.T) {
 		t.Errorf("read %q from a hidden file", content)
 	}
 	harness.Check(t, guarded.write("/w/new", "new"))
+	guarded.Flush()
 	s.Host("cat", work+"/new").WantOut("new")
 }
 
@@ -126,6 +127,7 @@ func TestFilesCanBeRenamedChangedAndReadInPartInAWorkspace(t *testing.T) {
 	harness.Check(t, err)
 	_, err = b.api.Chmod(b.ctx, "g", 0o751)
 	harness.Check(t, err)
+	b.Flush()
 	s.In(work).Host("sh", "-c", "stat -c %a g; cat g; ls a/b/c").WantOut("751\n0123456789")
 	_, err = b.api.Rename(b.ctx, "g", "/tmp/g")
 	filesWantError(t, err, client.ErrFileFailed, "another mount")

@@ -24,6 +24,7 @@ func (g gitShell) withUpstreams(script string, flags ...string) harness.Result {
 }
 
 func TestSubmodulesClonedInsideWorkOnTheHost(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	for _, c := range []struct{ name, layout, flags string }{
 		{"plain", `git clone -q up/top w`, ""},
@@ -73,6 +74,7 @@ func TestSubmoduleClonedInACopyOnWriteWorkspaceKeepsItsCommits(t *testing.T) {
 }
 
 func TestHostsGitWorksWhileASandboxHasClonedASubmodule(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	g := newGitShell(t, harness.Start(t).Caller, gitUpstreams+`git clone -q up/top w`)
 	box := g.launch("--git", "private", "--mount", g.dir+"/up")
 	box.Sh(gitCloning + "git submodule -q update --init --recursive").OK()

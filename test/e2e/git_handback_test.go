@@ -241,6 +241,7 @@ func TestPinsLastNoLongerThanWhatNeedsThem(t *testing.T) {
 }
 
 func TestKilledHandBackLeavesNothingBehind(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	// stall returns once an export waits in its quarantine, on a FIFO in the place of one of the host's objects.
 	stall := func(t *testing.T) (g gitShell, box harness.Sandbox, export *harness.Process) {

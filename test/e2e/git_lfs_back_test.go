@@ -35,6 +35,7 @@ func TestLFSObjectsComeBackToTheHostsStore(t *testing.T) {
 }
 
 func TestDamagedLFSObjectHoldsBackOnlyTheRefsThatNeedIt(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	testenv.RequireTool(t, "git-lfs")
 	s := harness.Start(t)
 	for name, damage := range map[string]string{

@@ -19,6 +19,7 @@ func TestCommitsGoToTheRepositoryThatIsAtThePathInTheEnd(t *testing.T) {
 }
 
 func TestASyncedSandboxEndsAlikeWhetherOrNotItsHelperIsStillThere(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, `repo w`)
 	for _, killed := range []bool{false, true} {

@@ -175,6 +175,7 @@ func TestHiddenGitIsEmptyAndSharedGitIsAWaiver(t *testing.T) {
 }
 
 func TestWorkspaceThatIsNoRepositoryGetsNoPlaceholder(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	g := newGitShell(t, harness.Start(t).Caller, `mkdir w`)
 	g.inside("ls -A").WantOut("").WantNowhere("supctl:")
 	g.inside("ls -A", "--git", "private").WantOut("").WantErr("a repository that the sandbox makes there is written like any other files").WantNowhere("no commits")
@@ -222,6 +223,7 @@ func TestSubmodulesWorkWithoutTheirSecrets(t *testing.T) {
 }
 
 func TestSubmodulesGitCannotBeReplaced(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	g := newGitShell(t, harness.Start(t).Caller, gitSubmodules)
 	// An earlier workload has taken them out of .gitmodules.
 	g.inside(": > .gitmodules; : > deps/lib/.gitmodules").OK()
@@ -235,6 +237,7 @@ func TestSubmodulesGitCannotBeReplaced(t *testing.T) {
 }
 
 func TestLaunchFailsIfASubmoduleCannotBeCovered(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	g := newGitShell(t, harness.Start(t).Caller, gitSubmodules)
 	g.inside("chmod 0 deps").OK()
 	g.inside("chmod 755 deps; echo >> deps/lib/.git").WantCode(125).WantErr("deps/lib/.git: permission denied")
@@ -242,6 +245,7 @@ func TestLaunchFailsIfASubmoduleCannotBeCovered(t *testing.T) {
 }
 
 func TestSubmodulesBeyondTheLimitAreShadowed(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It does not start with several hundred mounts.
 	g := newGitShell(t, harness.Start(t).Caller, `repo s --template=; repo w; cd w
 		for i in $(seq 100 229); do cp -r ../s $i; printf '[submodule "%s"]\npath = %s\n' $i $i; done > .gitmodules`)
 	g.inside("git -C 100 log -1 --format=%s; ls -A 229/.git;"+gitSearch, "--broker", "unix:"+g.dir+"/broker.sock").

@@ -90,6 +90,7 @@ func TestGuideAllowsHostsAndKeepsAKeyOutside(t *testing.T) {
 }
 
 func TestGuideGetsWorkBack(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	t.Parallel()
 	g := readGuide(t, harness.Start(t), "results.md")
 	g.run("--cow").WantOut(g.block("text", "FLAGS"))
@@ -117,6 +118,7 @@ func TestGuideSetsAPolicy(t *testing.T) {
 }
 
 func TestGuideQuotesErrorsAsTheyArePrinted(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	t.Parallel()
 	g := readGuide(t, harness.Start(t), "troubleshooting.md")
 	text := harness.ReadFile(t, harness.Checkout(t, "docs/guide/troubleshooting.md"))

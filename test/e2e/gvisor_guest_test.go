@@ -1,13 +1,16 @@
 package e2e
 
 import (
+	"fmt"
 	"path"
+	"runtime"
 	"strings"
 	"testing"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 func TestUnderGVisorFileCallsKeepExtendedAttributes(t *testing.T) {
@@ -71,4 +74,49 @@ func TestUnderGVisorOnlyMemoryThatTheHostCannotTakeBackMeetsTheLimit(t *testing.
 	box.Sh("head -c 128M /dev/zero >big && sync big && md5sum <big").WantOut("fde9e0818281836e4fc0edfede2b8762  -\n")
 	box.Sh(`python3 -c 'import time; [(n * b"y", time.sleep(0.03)) for n in range(2**20, 2**20 + 100)]'`).WantCode(137).WantErr("the command reached the memory limit")
 	box.Sh("true").OK()
+}
+
+func TestUnderGVisorARawTerminalInsideTmuxGetsCtrlC(t *testing.T) {
+	harness.Runsc(t)
+	testenv.RequireTool(t, "tmux")
+	u := supctlOnTerminal(t, harness.Start(t).Caller, "run", "-t", gVisor, "--", "tmux", "new-session",
+		`stty raw; echo raw; echo "got:$(head -c 3 | od -An -tx1 | tr -d ' ')"; stty -raw; trap 'echo interrupted' INT; echo cooked; while :; do sleep 0.1; done`)
+	u.expect("raw")
+	u.press("\x03\x1a\x1c")
+	u.expect("got:031a1c")
+	u.expect("cooked")
+	u.press("\x03")
+	u.expect("interrupted")
+}
+
+func TestUnderGVisorCommandsSeeAsManyProcessorsAsTheyMayUse(t *testing.T) {
+	harness.Runsc(t)
+	s := harness.Start(t)
+	s.Sh("nproc", gVisor, "--cpus", "1").WantOut("1\n")
+	s.Sh("nproc", gVisor).WantOut(fmt.Sprintln(runtime.NumCPU()))
+}
+
+func TestUnderGVisorEveryForkMeetsThePidLimit(t *testing.T) {
+	harness.Runsc(t)
+	const forkAll = `import os, signal
+made = 0
+for _ in range(100):
+    try:
+        if os.fork() == 0:
+            signal.pause()
+        made += 1
+    except BlockingIOError:
+        pass
+print(made, flush=True)
+signal.pause()`
+	s := harness.Start(t)
+	box := filesLaunch(t, s.Caller, gVisor, "--pids", "16")
+	// The helper for files stays, and must take none of the pids.
+	harness.Check(t, box.write("/tmp/before", "text"))
+	full := box.Background("exec", "--", "python3", "-c", forkAll)
+	if full.AwaitOut("\n"); full.Stdout() != "15\n" {
+		t.Errorf("under a limit of 16, one process forked %q more", full.Stdout())
+	}
+	box.Exec("true").WantCode(125).WantErr("limit of processes")
+	harness.Check(t, box.write("/tmp/after", "text"))
 }

@@ -77,6 +77,7 @@ func TestSpareDoesNotShowACredentialThatWasAddedSinceItWasBuilt(t *testing.T) {
 }
 
 func TestCopyOfASettingsFileHasTheReadersOfItsOriginal(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It knows no ACLs.
 	// The list lets Alice read, and shuts out the file's group, which is Bob's.
 	s := certificateHost(t, fmt.Sprintf(`
 		mkdir -p /etc/yum.repos.d; cd /etc

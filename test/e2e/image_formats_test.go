@@ -69,6 +69,7 @@ func TestImageHardLinkToADeviceIsLeftOutWithIt(t *testing.T) {
 }
 
 func TestImageKeepsHoles(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It counts holes among the blocks of a file.
 	s := harness.Start(t)
 	zeros := strings.Repeat("\x00", 4<<20)
 	s.Sh(`wc -c </says; tr -d '\0' </says; [ $(stat -c %b /says) -lt 64 ]`, "--image", imageArchive(t, imageSaying(t, zeros+"data"+zeros))).

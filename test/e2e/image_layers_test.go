@@ -125,6 +125,7 @@ func TestImageBelongsWhollyToAWorkloadThatIsNotRoot(t *testing.T) {
 }
 
 func TestImageDirectoryKeepsItsOwners(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It counts holes among the blocks of a file.
 	// Holes do not count against the limit.
 	s := harness.Start(t, harness.Config("images: {max_size: 16MiB}"))
 	dir := imageDirectory(t, harness.Root, append(imageBase(t), imageFile("t/open", ""), imageFile("t/secret", "read\n"), imageFile("t/.wh.file", ""))...)
@@ -253,5 +254,6 @@ func TestFileCallsReachWhatAnImagesOtherUsersOwn(t *testing.T) {
 	beneath := s.Launch("--image", imageArchive(t, imageWithOwners(t)), "--root", "--workspace", local+":/t/data/work")
 	beneath.Sh("echo made >made; cat made").WantOut("made\n")
 	s.Supctl("cp", local+"/f", beneath.ID+":copy").OK()
+	beneath.Flush()
 	s.Host("cat", local+"/copy").WantOut("copied\n")
 }

@@ -121,6 +121,7 @@ func TestImageRootReadsNoMoreThanTheCaller(t *testing.T) {
 }
 
 func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--root", "--allow", "a.test")
 	box.Sh("id -un; echo $USER $HOME; awk '/^(CapEff|CapBnd|NoNewPrivs)/ {print $2}' /proc/self/status; ps -o stat | grep -c Z; true").
@@ -154,6 +155,7 @@ func TestImageRootHasNoPowerOverTheSandboxAndIsReported(t *testing.T) {
 }
 
 func TestImageRootSandboxesShareNoIDs(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s, image := harness.Start(t, harness.Config("images: {root_sandboxes: 2, first_id: 1310720}")), imageArchive(t, imageOf(t))
 	const showMap = "xargs </proc/self/uid_map"
 	first := s.Launch("--image", image, "--root")
@@ -178,6 +180,7 @@ func TestImageRootRefusesAWritableGrantThatCannotBeIDMapped(t *testing.T) {
 }
 
 func TestImageRootWorksWithGitAndFileCalls(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It does not report a chown that the host refuses.
 	s := harness.Start(t)
 	workspace := s.TempDir(harness.File{Name: "f", Content: "copied"})
 	s.In(workspace).Host("git", "init", "-q").OK()
@@ -188,6 +191,7 @@ func TestImageRootWorksWithGitAndFileCalls(t *testing.T) {
 }
 
 func TestImageRootOwnsEveryChangeToACopyOnWriteWorkspace(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It does not report a chown that the host refuses.
 	s := harness.Start(t)
 	workspace := s.TempDir(harness.File{Name: "old", Content: "old"})
 	box := s.Launch("--image", imageArchive(t, imageOf(t)), "--root", "--workspace", workspace, "--cow")

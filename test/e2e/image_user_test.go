@@ -19,6 +19,7 @@ func imageWithUsers(t *testing.T, more ...imageEntry) string {
 }
 
 func TestCommandRunsAsAnotherUserOfTheImage(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s, image := harness.Start(t, harness.Survivable()), imageWithUsers(t)
 	const whoAmI = `echo $(id -u) $(id -g) $(id -G | xargs -n1 | sort -n) $USER $HOME $(awk '/^CapEff/ {print $2}' /proc/self/status)`
 	const db = "200 201 0 201 202 db /var/db 0000000000000000\n"
@@ -54,6 +55,7 @@ func TestCommandRunsAsAnotherUserOfTheImage(t *testing.T) {
 }
 
 func TestImageRootChangesGroupsButNeverDropsTheCallers(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s, programs := harness.Start(t), samplePrograms(t)
 	s.In(programs).Host(testenv.RequireTool(t, "/usr/bin/gcc"), "-static", "-pthread", "-o", "groups", "groups.c").OK()
 	image := imageWithUsers(t, imageEntry{tar.TypeReg, "race", harness.ReadFile(t, programs+"/groups"), 0o755})
@@ -75,6 +77,7 @@ func TestImageRootChangesGroupsButNeverDropsTheCallers(t *testing.T) {
 }
 
 func TestSetgroupsSucceedsWhereGroupsCannotChange(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It needs the seccomp listener, which this test takes.
 	s := harness.Start(t, harness.Wrapper(testenv.RequireTool(t, "/usr/bin/python3"), "-c", withListener))
 	image := imageWithUsers(t)
 	s.Sh("su db -c 'id -G'", "--image", image, "--root").WantOut("201 0\n")

@@ -60,6 +60,7 @@ func wantUnknown(t *testing.T, report *cordonv1.Isolation, reason cordonv1.Isola
 }
 
 func TestIsolationReportShowsWhatTheKernelHas(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	box := s.Launch("--allow", "a.test:80", "--mount", s.TempDir()+":/data", "--memory", "100000000B", "--pids", "50", "--cpus", "0.5")
 	box.Exec("curl", "-sS", "http://a.test/").OK()
@@ -80,6 +81,7 @@ func TestIsolationReportShowsWhatTheKernelHas(t *testing.T) {
 }
 
 func TestATamperedSandboxIsUnknownAndRefusesCommands(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	testenv.RequireTool(t, "nft")
 	nft := func(command string) func(*testing.T, *harness.Supervisor, harness.Sandbox) {
 		return func(t *testing.T, s *harness.Supervisor, box harness.Sandbox) {
@@ -116,6 +118,7 @@ func TestATamperedSandboxIsUnknownAndRefusesCommands(t *testing.T) {
 }
 
 func TestCommandsRunAgainOnceTheKernelAgreesAgain(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	box := s.Launch("--pids", "50")
 	setLimit := func(limit string) {

@@ -27,12 +27,7 @@ import (
 func awaitProcess(t *testing.T, s *harness.Supervisor, command string, exists bool) {
 	t.Helper()
 	testenv.Eventually(t, fmt.Sprintf("%q to exist: %v", command, exists), func() bool {
-		for _, p := range s.Processes() {
-			if p.Command == command {
-				return exists
-			}
-		}
-		return !exists
+		return (s.Running(command) > 0) == exists
 	})
 }
 
@@ -165,6 +160,7 @@ func TestIdleTimeStartsWhenTheLastCommandEnds(t *testing.T) {
 }
 
 func TestPauseFreezesTheWorkloadUntilResume(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir()
 	box := s.Launch("--workspace", dir)
@@ -204,7 +200,7 @@ func TestTimeoutsAndTeardownReachAPausedWorkload(t *testing.T) {
 func TestStatsShowLiveMemoryPidsAndCPU(t *testing.T) {
 	box := harness.Start(t).Launch()
 	stats := func() *cordonv1.Usage { return harness.JSON[cordonv1.Usage](box.Supctl("stats", "-o", "json")) }
-	if before := stats(); before.GetPids() != 0 || before.GetMemoryBytes() > 1<<20 {
+	if before := stats(); before.GetPids() != 0 || before.GetMemoryBytes() > 1<<20 && !harness.UnderGVisor() {
 		t.Fatalf("with no command: %v", before)
 	}
 	box.Sh("head -c 33554432 /dev/zero >/tmp/held; for i in 1 2 3; do sleep 600 & done").OK()

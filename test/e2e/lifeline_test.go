@@ -224,6 +224,7 @@ func withoutLifelines(t *testing.T, s *harness.Supervisor) string {
 }
 
 func TestOutputThatCannotBeHadIsReportedWhateverTheCommandsStatus(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := impatient(t)
 	root := s.As(harness.Root)
 	dir := root.TempDir()

@@ -15,6 +15,7 @@ import (
 const touch256MiB = "dd if=/dev/zero of=/dev/null bs=256M count=1"
 
 func TestMemoryLimitEndsTheCommandAndNotTheSandbox(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // One large read cannot be interrupted, so the host ends the whole sandbox.
 	s := harness.Start(t)
 	s.Sh(touch256MiB, "--memory", "512MiB").OK()
 
@@ -30,6 +31,7 @@ func TestMemoryLimitEndsTheCommandAndNotTheSandbox(t *testing.T) {
 }
 
 func TestChildKilledForMemoryIsMentionedEvenIfTheCommandSucceeds(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // One large read cannot be interrupted, so the host ends the whole sandbox.
 	harness.Start(t).Sh(touch256MiB+"; true", "--memory", "64MiB").WantCode(0).WantErr("out of memory")
 }
 
@@ -64,6 +66,7 @@ func TestOrphansDoNotUseUpThePidLimit(t *testing.T) {
 }
 
 func TestCPULimitBoundsTheShareOfABusyLoop(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	const cpus = 0.05
 	s := harness.Start(t)
 	report := filepath.Join(s.TempDir(), "report.json")

@@ -64,6 +64,7 @@ func TestToolchainInTheHomeWorksWhenMountedAndIsNamedWhenNot(t *testing.T) {
 }
 
 func TestWorkloadHasNoPrivilegeAndOnlyItsThreeStreams(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	box := harness.Start(t).Launch("--allow", "a.test")
 	const none = "0000000000000000"
 	box.Sh("grep -E '^(Cap|NoNewPrivs|Seccomp:|Sig(Blk|Ign))' /proc/self/status | cut -f2").
@@ -72,6 +73,7 @@ func TestWorkloadHasNoPrivilegeAndOnlyItsThreeStreams(t *testing.T) {
 }
 
 func TestDangerousCallsAreRefusedInsideAndNotOutside(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	testenv.RequireTool(t, "/usr/bin/gcc")
 	s := harness.Start(t)
 	project := samplePrograms(t)

@@ -78,6 +78,7 @@ func TestAllowedNameCannotLeadToAPrivateAddressUnlessGranted(t *testing.T) {
 }
 
 func TestSandboxWithNoRuleHasOnlyLoopback(t *testing.T) {
+	harness.NativeOnly(t, harness.AlwaysALink)
 	s := harness.Start(t)
 	const interfaces = `sed -n 's/^ *\([a-z0-9]*\):.*/\1/p' /proc/net/dev`
 	s.Sh(interfaces).WantOut("lo\n")

@@ -25,6 +25,7 @@ func (m mcpServer) read(t *testing.T, path string, offset int) {
 }
 
 func TestMCPOverwritesOnlyWhatTheModelHasSeen(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir()
 	user := s.In(dir)
@@ -84,6 +85,7 @@ func TestMCPOverwritesOnlyWhatTheModelHasSeen(t *testing.T) {
 }
 
 func TestMCPSaysAtOnceThatAWriteIsHeld(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir(harness.File{Name: ".envrc"}, harness.File{Name: "lefthook.yml"}, harness.File{Name: "key"})
 	m := startMCP(t, s.Caller, nil, "--name", "model", "--gate", "allow-shell", "--workspace", dir, "--hide", "key")

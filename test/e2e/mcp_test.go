@@ -56,6 +56,7 @@ func (m mcpServer) sh(t *testing.T, cwd, script string) string {
 }
 
 func TestMCPGateKnowsTheWorkspaceByItsNameOnTheHost(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	workspace := s.TempDir(harness.File{Name: "build/old"})
 	m := startMCP(t, s.Caller, nil, "--gate", "allow-shell", "--workspace", workspace)
@@ -90,6 +91,7 @@ func TestMCPModelCannotChangeTheSpecFileOfItsNextSession(t *testing.T) {
 }
 
 func TestMCPHoldsFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	for file, want := range map[string]bool{"notes": false, ".envrc": true} {
 		m := startMCP(t, s.Env("HOME="+s.TempDir()), nil, "--gate", "allow-shell", "--workspace", s.TempDir())
@@ -102,6 +104,7 @@ func TestMCPHoldsFilesThatTheModelLeftForTheHostToRun(t *testing.T) {
 }
 
 func TestMCPSandboxEndsWithTheServerEvenDuringACommand(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	for name, c := range map[string]struct {
 		end  func(mcpServer)
 		code int
@@ -126,6 +129,7 @@ func TestMCPSandboxEndsWithTheServerEvenDuringACommand(t *testing.T) {
 }
 
 func TestMCPApprovalCountsOnceAndOnlyForTheCallThatWasShown(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	workspace := s.TempDir()
 	m := startMCP(t, s.Caller, &mcp.ClientOptions{

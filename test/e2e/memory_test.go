@@ -404,7 +404,6 @@ func TestTheGuestEnforcesTheLimitsAndTheSandboxRunsOn(t *testing.T) {
 	// The larger lies between the guest's limit and the host's, so no race decides which of them acts.
 	box.Exec("python3", "-c", "x = b'1' * (100 << 20)").OK()
 	box.Exec("python3", "-c", "import time; x = b'1' * (245 << 20); time.sleep(600)").WantCode(137).WantErr("out of memory")
-	// gVisor checks the limit at about one fork in seven, so it takes many more to be sure of a refusal.
-	box.Sh("for n in $(seq 160); do sleep 600 & done").WantFailure().WantErr("limit of 16 processes")
+	box.Sh("for n in $(seq 32); do sleep 600 & done").WantFailure().WantErr("limit of 16 processes")
 	testenv.Eventually(t, "another command runs", func() bool { return box.Exec("true").Code == 0 })
 }

@@ -12,6 +12,7 @@ import (
 const filterRefused = "the system call filter refused "
 
 func TestACallThatTheFilterRefusedIsNamedIfTheCommandFails(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	testenv.RequireTool(t, "/usr/bin/unshare")
 	alice := s.In(s.TempDir())
@@ -43,6 +44,7 @@ def call(amd64, arm64, *args):
 `
 
 func TestCallsThatLibrariesProbeAreNotNamed(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	python := testenv.RequireTool(t, "/usr/bin/python3")
 	// io_uring_setup, keyctl and clone3, and then perf_event_open.
 	const probes = rawCalls + "print(call(425, 425, 1, 0), call(250, 219, 0, 0), call(435, 435, 0, 0))\n"
@@ -52,6 +54,7 @@ func TestCallsThatLibrariesProbeAreNotNamed(t *testing.T) {
 }
 
 func TestWorkloadCannotAnswerItsOwnRefusedCalls(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	python := testenv.RequireTool(t, "/usr/bin/python3")
 	// A filter that allows everything, with a listener and then without, and then unshare.
 	const script = rawCalls + `allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7fff0000))
@@ -61,11 +64,13 @@ print(call(317, 277, 1, 8, program), call(317, 277, 1, 0, program), call(272, 97
 }
 
 func TestHostWithoutAListenerStillRefusesWithEPERM(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t, harness.Wrapper(testenv.RequireTool(t, "/usr/bin/python3"), "-c", withListener))
 	s.Sh("mkdir /tmp/d; chmod g+w /tmp/d && echo allowed; chmod g+s /tmp/d").WantCode(1).WantOutHas("allowed").WantErr("Operation not permitted").WantNowhere("supctl:")
 }
 
 func TestMCPNamesACallThatTheFilterRefused(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	if got := startMCP(t, s.In(s.TempDir()), nil, "--tool", "exec=allow").sh(t, "", "unshare -U true"); !strings.Contains(got, filterRefused) {
 		t.Errorf("the model got %q", got)

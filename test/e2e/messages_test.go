@@ -69,6 +69,7 @@ func TestAdviceForAMissingProgramMakesItRun(t *testing.T) {
 }
 
 func TestAKillByTheFilterIsExplained(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	if runtime.GOARCH != "amd64" {
 		testenv.Unavailable(t, "the program is for amd64")
 	}

@@ -76,6 +76,7 @@ func TestFullIsRefusedWhereTheOperatorSharesOnlySomeRoots(t *testing.T) {
 }
 
 func TestHiddenPathsAreEmptyAndProtectedOnesCannotBeReplaced(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	files := []harness.File{{Name: ".env", Content: "TOKEN"}, {Name: "keys/id", Content: "TOKEN"}, {Name: "ci/jobs/build.yml", Content: "safe"}}
 	for _, script := range []string{
@@ -104,6 +105,7 @@ func TestACoverThatCannotBeMadeFailsTheLaunch(t *testing.T) {
 }
 
 func TestACoverThatTheHostKnocksOffIsPutBackOrStopsTheNextCommand(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	for _, save := range []string{"mv key key.bak; echo TOKEN >key; mv rules rules.bak; echo new >rules", "echo TOKEN >t; mv t key; echo new >t; mv t rules"} {
 		host := s.In(s.TempDir(harness.File{Name: "key", Content: "old"}, harness.File{Name: "rules", Content: "old"}))
@@ -124,6 +126,7 @@ func TestPrivateFilesAreBounded(t *testing.T) {
 }
 
 func TestTwoSandboxesShareAWorkspaceAndNothingElse(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir()
 	first, second := s.Launch("--workspace", dir), s.Launch("--workspace", dir)

@@ -18,6 +18,7 @@ import (
 const inBubblewrap = "bwrap --unshare-all --bind / / --proc /proc --dev /dev "
 
 func TestBubblewrapRunsOnlyInANestedSandboxAndMeetsItsRules(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	testenv.RequireTool(t, "/usr/bin/bwrap")
 	s := harness.Start(t)
 	s.Sh(inBubblewrap+"true").WantFailure().WantErr(filterRefused, "only with --nested")
@@ -42,6 +43,7 @@ func TestBubblewrapRunsOnlyInANestedSandboxAndMeetsItsRules(t *testing.T) {
 }
 
 func TestPeerInANestedNetworkNamespaceIsRefused(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s := harness.Start(t)
 	supctl := harness.Binary(t, "supctl")
 	argv := []string{"unshare", "--map-current-user", "--net", "--pid", "--fork", "--cgroup", supctl, "--socket", s.Socket, "ls", "-q"}

@@ -31,6 +31,7 @@ func TestWorkspaceIsAtItsHostPathAndWorkspaceLeadsToIt(t *testing.T) {
 				WantOut(dir + "\nr\nmounted\ndata\nout\n")
 			box.Sh("pwd -P", "--cwd", "/workspace/out").WantOut(dir + "/out\n")
 			s.T(t).In(data).Supctl("cp", box.ID+":/workspace", "copy").OK()
+			box.Flush()
 			s.T(t).Host("cat", dir+"/out/f", data+"/copy/out/f").WantOut("r\nr\n")
 			if got := box.Inspect().Sandbox.GetSpec().GetWorkspace().GetTarget(); got != dir {
 				t.Errorf("the spec's target is %q", got)
@@ -47,6 +48,7 @@ func TestWorkspaceNamedThroughALinkHasBothItsPaths(t *testing.T) {
 	harness.Symlink(t, harness.Alice, dir, link)
 	box := s.Launch("--workspace", link, "--mount", link+"/sub/x:"+link+"/sub/x")
 	box.Sh("pwd -P; echo a >" + link + "/a; echo b >" + dir + "/b").WantOut(dir + "\n")
+	box.Flush()
 	s.Host("cat", dir+"/a", dir+"/b").WantOut("a\nb\n")
 
 	s.Kill()
@@ -69,6 +71,7 @@ func TestVirtualEnvironmentWorksOnBothSides(t *testing.T) {
 }
 
 func TestWritingBesideTheWorkspaceIsAnErrorAndNotALoss(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It lets a directory above a mount be renamed.
 	s, home := harness.Start(t), pathsHome(t)
 	for _, dir := range []string{"/src/app", "/.config/editor", "/go/src/module"} {
 		harness.Mkdir(t, harness.Alice, home+dir)

@@ -163,6 +163,7 @@ func TestAutoPicksTheMostSpecificAgentAndReportsATie(t *testing.T) {
 }
 
 func TestProfileProtectsWhatExistsAndHoldsWhatAppears(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	t.Parallel()
 	s := harness.Start(t)
 	user, _ := profileUser(s, harness.File{Name: ".config/cordon/profiles/mine.yaml", Content: "include: [host-hooks]\nprotect: [run.sh, later.sh]"})

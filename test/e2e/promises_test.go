@@ -173,6 +173,7 @@ func describeHost(t *testing.T, tree string) []string {
 }
 
 func TestPromiseReportsAreReadFromTheKernel(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	box := s.Launch("--pids", "50")
 	if report := box.Inspect().Isolation; report.GetStatus() != cordonv1.IsolationStatus_ISOLATION_STATUS_SANDBOXED ||

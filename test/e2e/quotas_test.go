@@ -31,6 +31,7 @@ func quotaShell(script string) *cordonv1.Command {
 }
 
 func TestCallersMemoryIsBoundedWhateverItsSandboxesAskFor(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnUse)
 	const touch96MiB = "exec dd if=/dev/zero of=/dev/null bs=96M count=1"
 	s := harness.Start(t, harness.Config("per_caller: {memory: 160MiB}"))
 	holder, box := s.Launch("--memory", "1GiB"), s.Launch("--memory", "1GiB")
@@ -47,6 +48,7 @@ func TestCallersMemoryIsBoundedWhateverItsSandboxesAskFor(t *testing.T) {
 }
 
 func TestCallersPidsAreBoundedWhateverItsSandboxesAskFor(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnUse)
 	const forks = "for i in $(seq 40); do sleep 600 & done"
 	s := harness.Start(t, harness.Config("per_caller: {pids: 64}"))
 	before := s.Footprint()

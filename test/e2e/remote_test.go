@@ -141,6 +141,7 @@ func TestSSHRemoteUsesTheAgentAndOnlyAKnownServer(t *testing.T) {
 }
 
 func TestRemotesPagesExampleWorks(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	page := harness.ReadPage(t, "docs/remotes.md")
 	onBothTransports(t, func(t *testing.T, s gitServer) {
 		s.gitShell.host("cd seed; git -c user.name=a -c user.email=a@a.test commit -q --allow-empty -m news; git push -q ../app.git main")

@@ -31,6 +31,7 @@ func TestRootChoosesTheWorkloadsUser(t *testing.T) {
 }
 
 func TestRootsOwnWorkspaceIsIDMappedAndNothingElseIs(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	root := s.As(harness.Root)
 	project := root.TempDir(harness.File{Name: "old", Content: "kept\n"})
@@ -44,6 +45,7 @@ func TestRootsOwnWorkspaceIsIDMappedAndNothingElseIs(t *testing.T) {
 }
 
 func TestNoWorkloadIsRootOnTheHost(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	root := s.As(harness.User{Groups: []uint32{0}})
 	for _, flags := range [][]string{{}, {"--user", "0"}, {"--user", "0:0"}, {"--workspace", root.TempDir()}} {

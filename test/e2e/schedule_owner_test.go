@@ -27,6 +27,7 @@ func scheduleCoverEtc(t *testing.T, name string) func(lines string) {
 }
 
 func TestScheduleHasOnlyTheGroupsAndTheAccessThatItsOwnerHasAtEachRun(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	harness.World(t)
 	setUsers, setGroups := scheduleCoverEtc(t, "passwd"), scheduleCoverEtc(t, "group")
 	const socketGroup, team = "sandboxers:x:43000:scheduler\n", "team:x:43001:scheduler\n"

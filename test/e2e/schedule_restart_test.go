@@ -31,6 +31,7 @@ func scheduleAwaitRun(t *testing.T, workspace string) {
 }
 
 func TestScheduledRunIsPickedUpAfterARestartAndNeverOverlapped(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, harness.Survivable())
 	dir := scheduleHeld(s)
 	waiting := s.Background("schedule", "run", "job")
@@ -53,6 +54,7 @@ func TestScheduledRunIsPickedUpAfterARestartAndNeverOverlapped(t *testing.T) {
 }
 
 func TestScheduledRunIsRecordedHoweverItEndsInAnOutage(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	for name, c := range map[string]struct {
 		outage      func(t *testing.T, s *harness.Supervisor, dir string)
 		stdout, why string
@@ -88,6 +90,7 @@ func TestScheduledRunIsRecordedHoweverItEndsInAnOutage(t *testing.T) {
 }
 
 func TestScheduledRunIsMaskedAfterARestartWithTheSecretsThatItWasGiven(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	t.Parallel()
 	s := harness.Start(t, harness.Survivable())
 	dir, keys := s.TempDir(), s.TempDir(harness.File{Name: "a", Content: "5ecret-one"}, harness.File{Name: "b", Content: "5ecret-two"})
@@ -106,6 +109,7 @@ func TestScheduledRunIsMaskedAfterARestartWithTheSecretsThatItWasGiven(t *testin
 }
 
 func TestSchedulesThatWereMissedRunOnceAndInTurn(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, harness.Survivable(), harness.Config("schedules: {max_running: 1}"))
 	dir, names := s.TempDir(), []string{"a", "b", "c", "disabled"}
 	for _, name := range names {
@@ -128,6 +132,7 @@ func TestSchedulesThatWereMissedRunOnceAndInTurn(t *testing.T) {
 }
 
 func TestScheduleThatIsDamagedIsSetAsideAndItsRunIsStillNotOverlapped(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t, harness.Survivable())
 	dir := scheduleHeld(s)
 	s.Supctl("schedule", "run", "job", "--no-wait").OK()
@@ -143,6 +148,7 @@ func TestScheduleThatIsDamagedIsSetAsideAndItsRunIsStillNotOverlapped(t *testing
 }
 
 func TestScheduleOnAFullDiskFailsOnlyTheRequest(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	disk := harness.TempDir(t, harness.Root)
 	harness.Check(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=1M,mode=700"))
 	t.Cleanup(func() { harness.Check(t, unix.Unmount(disk, unix.MNT_DETACH)) })

@@ -55,6 +55,7 @@ func scheduleZoneFile(offset int) string {
 }
 
 func TestScheduleRunsAsItsOwnerWhenTheClockReachesItsSlot(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	t.Parallel()
 	zones := harness.TempDir(t, harness.Root)
 	s := harness.Start(t, harness.Environment("ZONEINFO="+zones))
@@ -209,6 +210,7 @@ func TestScheduleIsHeldToThePolicyAsItStandsAtEachRun(t *testing.T) {
 }
 
 func TestSchedulesPagesExamplesWork(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	testenv.RequireTool(t, "make")
 	s, page := harness.Start(t), harness.ReadPage(t, "docs/schedules.md")
 	s.Reload(page.Block("yaml", "max_running"))

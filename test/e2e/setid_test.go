@@ -27,6 +27,7 @@ func wantNoSetIDFiles(s *harness.Supervisor, dirs ...string) {
 }
 
 func TestSetgidProjectBehavesAsItDoesOutside(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	testenv.RequireTool(t, "/usr/bin/python3")
 	testenv.RequireTool(t, "/usr/bin/git")
 	const work = `set -e; umask 022; PATH=/usr/bin:/bin
@@ -133,6 +134,7 @@ func TestNoSetuidOrSetgidFileReachesTheHost(t *testing.T) {
 }
 
 func TestImageRootKeepsSetuidProgramsInItsOwnLayer(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnKernel)
 	s, source := harness.Start(t), harness.TempDir(t, harness.Alice, harness.File{Name: "ids.c", Content: `#include <fcntl.h>
 		#include <stdio.h>
 		#include <unistd.h>
@@ -163,6 +165,7 @@ func TestImageRootKeepsSetuidProgramsInItsOwnLayer(t *testing.T) {
 }
 
 func TestGitCommitsInASharedRepository(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	const commit = "echo $0 >file; git add file; git -c user.name=a -c user.email=a@a.test commit -qm $0"
 	for _, mode := range []string{"sync", "private", "shared"} {

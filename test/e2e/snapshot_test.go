@@ -29,6 +29,7 @@ const (
 )
 
 func TestSnapshotIsExactImmutableAndPrivate(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It sets no extended attribute.
 	s := harness.Start(t)
 	box := s.Launch("--name", "dev", "--keep", "--disk", "64MiB")
 	const attribute = `python3 -c 'import os; print(os.getxattr("hard", "user.k"))'`

@@ -18,6 +18,7 @@ import (
 )
 
 func TestAStalledKeeperHoldsUpNoLookup(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	t.Parallel()
 	s := harness.Start(t, harness.Config("spares: 0"))
 	bob, root := s.As(harness.Bob), s.As(harness.Root)

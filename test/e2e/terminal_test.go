@@ -189,6 +189,7 @@ func TestTerminalGivesBashJobControl(t *testing.T) {
 }
 
 func TestTerminalRunsVim(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	testenv.RequireTool(t, "vim")
 	s := harness.Start(t)
 	dir := s.TempDir()

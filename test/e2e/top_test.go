@@ -11,6 +11,7 @@ import (
 )
 
 func TestTopShowsUseTrafficAndRefusalsOfTheCallersOwnSandboxes(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnUse)
 	s := harness.Start(t)
 	idle := s.Launch("--label", "kind=idle")
 	busy := s.Launch("--name", "busy", "--allow", "a.test", "--memory", "256MiB")

@@ -27,11 +27,18 @@ func listVolumes(c harness.Caller, flags ...string) []*cordonv1.Volume {
 func TestVolumeIsSharedByItsOwnersSandboxesAndOutlastsThem(t *testing.T) {
 	s := harness.Start(t)
 	first, second := s.Launch("--name", "first", "--volume", "data:/data"), s.Launch("--volume", "data:/other:ro")
-	first.Sh("ls -A /data; echo one >/data/f; grep ' /data ' /proc/mounts | grep -c rw,nosuid,nodev").WantOut("1\n")
+	options := "rw,nosuid,nodev"
+	if harness.UnderGVisor() {
+		options = "rw,nosuid" // Its devices are its own.
+	}
+	first.Sh("ls -A /data; echo one >/data/f; grep ' /data ' /proc/mounts | grep -c " + options).WantOut("1\n")
 	second.Sh("cat /other/f; ! touch /other/g").WantOut("one\n").WantErr("Read-only")
 	holder := first.Background("exec", "--", "flock", "/data/f", "sh", "-c", "echo locked; exec sleep 600")
 	holder.AwaitOut("locked")
-	second.Sh("flock -n /other/f true").WantCode(1)
+	// gVisor keeps its locks to itself.
+	if !harness.UnderGVisor() {
+		second.Sh("flock -n /other/f true").WantCode(1)
+	}
 	first.Supctl("inspect").WantOutHas("data at /data (rw)")
 	s.Supctl("volume", "rm", "data").WantCode(125).WantErr("in use", "first", second.ID)
 	s.Supctl("volume", "resize", "data", "5GiB").WantCode(125).WantErr("in use")
@@ -63,6 +70,7 @@ func TestVolumeIsSharedByItsOwnersSandboxesAndOutlastsThem(t *testing.T) {
 }
 
 func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It cannot chmod a directory that it may not read.
 	s := harness.Start(t)
 	host := s.TempDir()
 	harness.WriteFile(t, s.User, host+"/settings", "from the host\n")
@@ -93,6 +101,7 @@ func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
 }
 
 func TestVolumeAtHomeShowsALoginsCopyAndGitsSettingsWithoutKeepingThem(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	_, login := serveOAuth(t).logIn(s.Caller)
 	g := newGitShell(t, s.Caller, `repo w; mkdir w/node_modules`)

@@ -73,7 +73,7 @@ func (c Caller) binDir() string { return cmp.Or(c.bin, binDir(World(c.t))) }
 // Supctl runs supctl and waits for it to exit.
 func (c Caller) Supctl(args ...string) Result {
 	c.t.Helper()
-	return c.Background(args...).Wait()
+	return c.flush(c.Background(args...).Wait())
 }
 
 // Run runs supctl run with the given arguments.

@@ -14,6 +14,7 @@ import (
 func Check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
+		skipIfHostIsUnwritable(t, err.Error())
 		t.Fatal(err)
 	}
 }

@@ -146,9 +146,13 @@ func (s *Supervisor) AwaitFootprint(before Footprint) {
 	})
 }
 
-// Running counts the supervisor's descendants that have exactly this command line.
+// Running counts the supervisor's descendants that have exactly this command line, inside gVisor too.
 func (s *Supervisor) Running(command string) int {
-	return len(slices.DeleteFunc(s.Processes(), func(m Member) bool { return m.Command != command }))
+	var commands []string
+	for _, m := range s.Processes() {
+		commands = append(append(commands, m.Command), s.commandsInGVisor(m)...)
+	}
+	return len(slices.DeleteFunc(commands, func(c string) bool { return c != command }))
 }
 
 // Helper returns the process id of a sandbox's "init" or "gateway". It ends the test

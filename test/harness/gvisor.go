@@ -1,12 +1,19 @@
 package harness
 
 import (
+	"bytes"
 	"cmp"
+	"fmt"
 	"os"
+	"os/exec"
+	"regexp"
+	"strings"
 	"testing"
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/cordon/cordon/internal/model/initmsg"
+	"github.com/cordon/cordon/internal/model/runscmsg"
 	"github.com/cordon/cordon/test/testenv"
 )
 
@@ -19,6 +26,58 @@ const (
 
 // UnderGVisor reports whether every sandbox runs under gVisor, whatever the test asks for.
 func UnderGVisor() bool { return os.Getenv(isolationVariable) == "gvisor" }
+
+// A Difference is a reason for which a test cannot hold under gVisor. docs/gvisor.md has each of them.
+type Difference string
+
+const (
+	// WritesHost is also that of every test of the guard.
+	WritesHost Difference = "nothing on the host is writable, and there is no guard"
+	// HostsView is for a test that finds the commands in the host's /proc or cgroups, or reads their confinement there.
+	HostsView Difference = "the host's kernel sees runsc, and not the commands"
+	// OwnKernel is for a test of what Linux refuses a native sandbox, and gVisor grants within itself.
+	OwnKernel Difference = "namespaces, mounts, ids and capabilities are gVisor's own"
+	// OwnUse is for a test that counts on all of a limit being the commands'.
+	OwnUse Difference = "the host's limits count gVisor's own memory and threads, and end the whole sandbox"
+	// AlwaysALink is for a test that expects no eth0, or no IPv6.
+	AlwaysALink Difference = "every sandbox has a link, with IPv6"
+	// NotInRunsc is for a test of something that the tested runsc lacks or gets wrong. The test says what.
+	NotInRunsc Difference = "runsc does not behave as Linux does"
+)
+
+// NativeOnly skips a test if every sandbox runs under gVisor.
+func NativeOnly(t testing.TB, why Difference) {
+	t.Helper()
+	if UnderGVisor() {
+		testenv.RunsElsewhere(t, "test", "under gVisor "+string(why))
+	}
+}
+
+var unwritableHost = regexp.MustCompile("nothing on the host is writable|the workspace is copy-on-write, which keeps|is to be hidden, which with")
+
+// skipIfHostIsUnwritable is called with the text of a failure. It skips a test whose launch was refused for a
+// writable mount, a shared .git, a read-only workspace or a cover that needs the guard, so that such a test needs no NativeOnly.
+func skipIfHostIsUnwritable(t testing.TB, failure string) {
+	t.Helper()
+	if unwritableHost.MatchString(failure) {
+		NativeOnly(t, WritesHost)
+	}
+}
+
+// commandsInGVisor returns the command lines of a gVisor sandbox's processes, if m is its init. It asks
+// runsc, which needs no supervisor. A sandbox that is ending may have none.
+func (s *Supervisor) commandsInGVisor(m Member) []string {
+	if m.Command != initmsg.Role || !Exists(fmt.Sprint("/proc/", m.PID, "/root", runscmsg.StateDir)) {
+		return nil
+	}
+	const list = `for f in /proc/[0-9]*/cmdline; do cat $f; echo; done`
+	out, _ := exec.Command("nsenter", "--mount", "--pid", "--target", fmt.Sprint(m.PID), runscmsg.Runsc, "--root="+runscmsg.StateDir,
+		"exec", "--env=PATH=/usr/bin:/bin", "cordon", "/bin/sh", "-c", list).CombinedOutput()
+	if bytes.Contains(out, []byte("paused")) {
+		NativeOnly(s.t, HostsView)
+	}
+	return strings.Split(strings.NewReplacer("\x00\n", "\n", "\x00", " ").Replace(string(out)), "\n")
+}
 
 // HasRunsc reports whether the tests have been given a runsc.
 func HasRunsc() bool { return os.Getenv(runscVariable) != "" }
@@ -46,4 +105,31 @@ func withGVisor(t testing.TB, config string) string {
 	text, err := yaml.Marshal(keys)
 	Check(t, err)
 	return string(text)
+}
+
+// Flush is for a test that goes on to read a workspace on the host. Under gVisor it applies the sandbox's changes, which natively are there already.
+func (s Sandbox) Flush() {
+	s.caller.t.Helper()
+	if UnderGVisor() {
+		s.Supctl("diff").OK()
+		s.Supctl("apply").OK()
+	}
+}
+
+var (
+	impliedCopy = regexp.MustCompile("supctl: the operator requires gVisor, so the workspace is copy-on-write.*\n")
+	keptChanges = regexp.MustCompile("supctl: .* kept: review with .*`supctl apply (\\w+)`.*\n")
+)
+
+// flush is Flush for a supctl run whose test did not ask for copy-on-write. It takes the notices of that out of the result.
+func (c Caller) flush(r Result) Result {
+	c.t.Helper()
+	if !UnderGVisor() || !impliedCopy.MatchString(r.Stderr) {
+		return r
+	}
+	if kept := keptChanges.FindStringSubmatch(r.Stderr); kept != nil {
+		c.Supctl("apply", kept[1]) // The test finds out what has not arrived.
+	}
+	r.Stderr = keptChanges.ReplaceAllString(impliedCopy.ReplaceAllString(r.Stderr, ""), "")
+	return r
 }

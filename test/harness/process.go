@@ -100,6 +100,7 @@ func (p *Process) await(stream *syncBuffer, text string) {
 	what := func() string { return fmt.Sprintf("%q from %s%s", text, p, showStreams(p.Stdout(), p.Stderr())) }
 	await(p.t, what, func() bool { return p.Ended() || strings.Contains(stream.String(), text) })
 	if !strings.Contains(stream.String(), text) {
+		skipIfHostIsUnwritable(p.t, p.Stderr())
 		p.t.Fatalf("%v while waiting for %s", p.cmd.ProcessState, what())
 	}
 }

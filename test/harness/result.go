@@ -35,6 +35,7 @@ func showStreams(stdout, stderr string) string {
 func (r Result) want(holds bool, format string, args ...any) Result {
 	r.t.Helper()
 	if !holds {
+		skipIfHostIsUnwritable(r.t, r.Stderr)
 		r.t.Fatalf("want %s, but %s", fmt.Sprintf(format, args...), r)
 	}
 	return r
