@@ -32,7 +32,7 @@ tests-in = '^($(shell sed -n 's/^func \(Test[A-Za-z0-9_]*\)[^A-Za-z0-9_].*/\1/p'
 tool = @go version -m '$(TOOLS)/$(notdir $(1))' 2>/dev/null | grep -P '^\tmod\t\S+\t\Q$(2)\E\t' >/dev/null || \
 	{ echo 'installing $(notdir $(1)) $(2)'; GOBIN='$(TOOLS)' go install $(1)@$(2); }
 
-.PHONY: build demo test test-quick test-newer-git test-race test-packages test-bin test-faults soak test-clients test-agents test-debian test-vm fuzz bench lint generate check-generated cross clean \
+.PHONY: build demo test test-quick test-newer-git test-race test-packages test-bin test-faults soak test-clients test-agents test-debian test-vm test-arm64 fuzz bench lint generate check-generated cross clean \
 	buf golangci-lint protoc-plugins
 
 include cmd/build.mk
@@ -156,6 +156,13 @@ else
 	$(VM_TEST) $(VM_PKGS) $(TESTFLAGS)
 	$(VM_TEST) -run $(call tests-in,$(VM_E2E))'|$(VM_MORE)' ./test/e2e $(TESTFLAGS)
 endif
+
+ARM64_E2E := $(patsubst %,test/e2e/%_test.go,mainjob)
+
+test-arm64: cross
+	@scripts/need vm arm64
+	umask 022; GOARCH=arm64 CORDON_TEST_WORLDS=1 CORDON_TEST_BIN='$(CURDIR)/bin/arm64' \
+		go test -count=1 -timeout 1500s -exec "'$(CURDIR)/test/vm/run' --arm64 --timeout 1550" -run $(call tests-in,$(ARM64_E2E)) ./test/e2e $(TESTFLAGS)
 
 # ARCHES=amd64 narrows it, and VERSION=1.2.3 replaces what git says.
 ARCHES ?= amd64 arm64
