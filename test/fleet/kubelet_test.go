@@ -88,11 +88,11 @@ func pushImages(t *testing.T) {
 	pushImage(t, "base", v1.Config{Env: []string{"PATH=/bin"}}, base)
 }
 
-// slowValues suit the world and the VM, where gVisor does not start in time.
+// slowValues suit the world and the VM.
 const slowValues = `
 caConfigMap: world
 api: {stopGraceSeconds: 20}
-supervisor: {config: {gvisor: {required: false}, disks: {size: 128MiB}, spares: 0}}
+supervisor: {config: {disks: {size: 128MiB}, spares: 0}}
 `
 
 func TestUnderAKubeletThePageInstallsTheChartAndAnUpgradeKeepsSandboxes(t *testing.T) {

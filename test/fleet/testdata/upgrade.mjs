@@ -9,6 +9,7 @@ const slow = { requestTimeoutMs: 600_000, timeoutMs: 3_600_000 };
 const sandbox = await e2b.Sandbox.create({ ...slow, network: { allowOut: ["a.test"] } });
 const run = async (script, box = sandbox) => (await box.commands.run(script, slow)).stdout;
 assert.match(await run("whoami; wget -qO- http://a.test/"), /^user\na.test \//);
+assert.match(await run("dmesg"), /gVisor/);
 await assert.rejects(run("wget -qO- http://b.test/"), e2b.CommandExitError);
 await sandbox.files.write("says", "saved");
 const { snapshotId } = await sandbox.createSnapshot();
