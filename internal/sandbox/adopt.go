@@ -133,6 +133,7 @@ func (s *Sandbox) adopt(cfg *config.Config) {
 		}
 	}
 	err := fault.Run("adoption", []fault.Step{
+		{Name: "settle the saved memory", Do: func() error { return s.Disk().SettleMemory(s.life.Err() != nil && s.whyEnding().Suspended) }},
 		{Name: "adopt the broker's socket", Do: s.adoptBrokerSocket},
 		// Even a sandbox that has died since has counters to be read.
 		{Name: "adopt the network", Do: func() error { return s.adoptNetwork(cfg) }},

@@ -332,7 +332,11 @@ func (l *launch) commit(routes []route.Route) (err error) {
 		err = record.Launches.Save(l.bucket, l.Launched)
 	}
 	l.bucket.Sync()
-	if err = l.endStep("hand it to the keeper", err); err != nil {
+	// Not before the launch outlives the supervisor, since one that fails must leave the checkpoint.
+	if err = l.endStep("hand it to the keeper", err); err == nil {
+		err = l.Disk().SettleMemory(false)
+	}
+	if err != nil {
 		// A successor must see a launch that failed, as its caller does.
 		record.Launches.Delete(l.bucket)
 	}

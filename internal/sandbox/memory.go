@@ -58,7 +58,7 @@ func (s *Sandbox) suspend(ctx context.Context, reason events.Reason, message str
 	proceed, err := s.Disk().Suspend(ctx, save)
 	if err == nil {
 		s.stopping.Store(true)
-		s.cancel(&record.Ending{Reason: reason, Message: message + ", and its memory is saved"})
+		s.cancel(&record.Ending{Reason: reason, Message: message + ", and its memory is saved", Suspended: true})
 		proceed()
 	}
 	if s.life.Err() != nil {

@@ -35,6 +35,8 @@ type keptOperation struct {
 	points map[string][]string
 	// inRepository is the fault, if any, for which the workspace is a host's repository, copy-on-write, with a commit that waits.
 	inRepository string
+	// flags are further ones for the launch.
+	flags []string
 	// prepare, unless nil, brings a running sandbox to where the call starts from.
 	prepare func(box harness.Sandbox)
 	call    func(s *harness.Supervisor, box harness.Sandbox) harness.Result
@@ -62,7 +64,7 @@ func (op keptOperation) strike(t *testing.T, fault string, phases []string, inRe
 		}
 	})
 	flags, write := []string{"--name", "dev", "--keep", "--disk", "16MiB", "--allow", "a.test"}, writeUnsynced
-	if inRepository {
+	if flags = append(flags, op.flags...); inRepository {
 		flags = append(flags, "--workspace", newGitShell(t, s.Caller, "repo w").dir+"/w", "--git", "sync", "--cow")
 		write = gitCommit + "; git rev-parse HEAD >~/commit; " + write
 	}
@@ -243,4 +245,29 @@ func TestTeardownOfAKeptSandboxStruckAtAnyStepLeavesNothing(t *testing.T) {
 			wantEnded(t, box, cordonv1.EventReason_EVENT_REASON_TORN_DOWN)
 		},
 	}.run(t)
+}
+
+func TestUnderGVisorAKillAtAnyStepOfAStopOrAStartKeepsTheProcesses(t *testing.T) {
+	harness.Runsc(t)
+	t.Parallel()
+	check := func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
+		wantStruck(fault, result)
+		box.Supctl("start").OK()
+		box.Sh("cat /dev/shm/memory").WantOut("kept\n")
+		box.Supctl("stop", "--files-only").OK()
+		box.Supctl("start").OK()
+		box.Sh("test ! -e /dev/shm/memory").OK()
+		wantWholeAndEnd(box)
+	}
+	for verb, phases := range map[string][]string{"stop": {"stop", "undo"}, "start": {"launch"}} {
+		t.Run(verb, keptOperation{
+			points: map[string][]string{faultKill: phases}, flags: []string{"--isolation", "gvisor"}, check: check,
+			prepare: func(box harness.Sandbox) {
+				if box.Sh("echo kept >/dev/shm/memory").OK(); verb == "start" {
+					box.Supctl("stop").OK()
+				}
+			},
+			call: func(_ *harness.Supervisor, box harness.Sandbox) harness.Result { return box.Supctl(verb) },
+		}.run)
+	}
 }

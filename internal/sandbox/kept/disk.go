@@ -83,9 +83,11 @@ func (s *Store) loadDisk(dir directory, live bool) error {
 		layers, _ := fs.Glob(os.DirFS(dir.path), "layer-*") // fails only for a bad pattern
 		d.base.Layers = len(layers)
 	}
-	err := errors.Join(s.add(d).hold(d.base.Digest), memory.Abandon(d.path))
+	err := s.add(d).hold(d.base.Digest)
 	if live {
 		err = errors.Join(err, d.remount())
+	} else {
+		err = errors.Join(err, memory.Abandon(d.path))
 	}
 	if d.mount != nil && d.record != nil && d.record.Spec.DiskBytes == 0 {
 		d.shared.Store(s.host.Pool.Share(disk.Lasting(d.path), d.caller(), d.mount))

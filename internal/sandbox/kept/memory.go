@@ -62,3 +62,18 @@ func (d *Disk) Suspend(ctx context.Context, save memory.Saver) (proceed func(), 
 	d.suspended = true
 	return proceed, nil
 }
+
+// SettleMemory is for a run that has begun, whose files no longer fit an earlier checkpoint. It
+// deletes that, unless the run has been suspended, in which case Close keeps it. d may be nil.
+func (d *Disk) SettleMemory(suspended bool) error {
+	if d == nil {
+		return nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if suspended {
+		d.suspended = !d.HasMemory()
+		return nil
+	}
+	return errors.Join(memory.Remove(d.path), memory.Abandon(d.path))
+}

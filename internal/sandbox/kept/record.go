@@ -18,7 +18,6 @@ import (
 	"github.com/cordon/cordon/internal/model/scope"
 	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/sandbox/disk"
-	"github.com/cordon/cordon/internal/sandbox/memory"
 	"github.com/cordon/cordon/internal/sandbox/record"
 	"github.com/cordon/cordon/internal/sandbox/routes"
 	"github.com/cordon/cordon/internal/sandbox/state"
@@ -77,10 +76,6 @@ func (d *Disk) Keep(r Record) error {
 	// These belong to one run.
 	r.Status, r.Paused, r.Spec.Lifetime.EndsWithClient, r.Spec.Workspace.Journal = record.Status{}, false, false, ""
 	takeReserve(d.mount)
-	// Its files are about to differ from those that the saved processes knew.
-	if err := memory.Remove(d.path); err != nil {
-		return err
-	}
 	if _, has := d.Record(); has {
 		return d.Update(func(old *Record) { *old = clone(r) })
 	}

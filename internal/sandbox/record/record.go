@@ -139,6 +139,8 @@ type Ending struct {
 	Reason  events.Reason   `json:"reason"`
 	Message string          `json:"message"`
 	Advice  []advice.Advice `json:"advice,omitempty"`
+	// Suspended says that the processes are saved, and will never run again.
+	Suspended bool `json:"suspended,omitempty"`
 }
 
 func (e *Ending) Error() string { return e.Message }
