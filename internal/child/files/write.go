@@ -189,10 +189,17 @@ func (w *worker) writeTemp(p *place, req filesmsg.Request, owner *filesmsg.Owner
 	mode := defaultFileMode
 	if old != nil {
 		mode = old.mode()
+		if !w.inGuest {
+			w.keepAttributes(fd, old)
+		}
 		// Keep the old group, which the old mode was meant for. It fails unless the user is a member.
 		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
 		if w.isRoot && owner == nil {
 			_ = unix.Fchown(fd, int(old.stat.Uid), -1)
+		}
+		if !w.inGuest && !w.keepACL(fd, old) {
+			// Without the ACL, the other bits could let in users whom it kept out.
+			mode &= unix.S_IRWXU
 		}
 		// Sync before the rename, so that a crash of the host cannot lose both the old content and the new.
 		if err := file.Sync(); err != nil {
