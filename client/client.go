@@ -41,6 +41,8 @@ const (
 	socketBuffer     = 256 << 10
 	// chunkSize is the most input that one request carries.
 	chunkSize = 128 << 10
+	// fileChunkSize is the same for a file.
+	fileChunkSize = 256 << 10
 )
 
 // Client is a connection to a supervisor. It is safe for concurrent use, and

@@ -184,8 +184,8 @@ func sendContent(stream cordonv1.SupervisorService_WriteFileClient, content io.R
 		if n, readErr = content.Read(buffer); n > 0 {
 			sendErr = stream.Send(&cordonv1.WriteFileRequest{Request: &cordonv1.WriteFileRequest_Data{Data: buffer[:n]}})
 		}
-		if n == len(buffer) && n < chunkSize {
-			buffer = make([]byte, chunkSize)
+		if n == len(buffer) && n < fileChunkSize {
+			buffer = make([]byte, fileChunkSize)
 		}
 	}
 	if readErr == io.EOF { // An error that wraps it is a failure, not the end.

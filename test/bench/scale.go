@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cordon/cordon/client"
+	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/test/harness"
 )
 
@@ -102,7 +103,10 @@ func crowded() measurement {
 			for _, box := range boxes {
 				harness.Check(t, box.Command(t.Context(), "curl", "-sSf", "http://a.test/").Run())
 			}
-			describeIdle(t, s, "that have also used their network", empty)
+			used := time.Now()
+			describeIdle(t, s, "that have just used their network", empty)
+			time.Sleep(time.Until(used.Add(egress.DefaultIdleTimeout * 5 / 4)))
+			describeIdle(t, s, "whose gateways have ended", empty)
 			fmt.Printf("with %d:\n", crowd)
 			return contenders
 		},
@@ -112,8 +116,8 @@ func crowded() measurement {
 func describeIdle(t testing.TB, s *harness.Supervisor, which string, empty int64) {
 	time.Sleep(quiet)
 	each, held := float64(memoryInUse(t)-empty)/crowd/(1<<20), s.Footprint()
-	fmt.Printf("%d sandboxes %s: %.2f MiB each; %d descriptors in the supervisor and %d in its keeper; %v\n",
-		crowd, which, each, held.Descriptors, held.Kept, idleCPU(t, s))
+	fmt.Printf("%d sandboxes %s: %.2f MiB each; %d processes; %d descriptors in the supervisor and %d in its keeper; %v\n",
+		crowd, which, each, len(s.Processes()), held.Descriptors, held.Kept, idleCPU(t, s))
 }
 
 // idleCPU is the time that a supervisor and all its sandboxes use when left alone.

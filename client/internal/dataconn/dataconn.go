@@ -78,6 +78,7 @@ func (s *stream) count(size int) {
 		_ = conn.Close()
 		return
 	}
+	_ = conn.(*net.UnixConn).SetWriteBuffer(maxMessageBytes) // A failure only costs speed.
 	s.conn = conn
 }
 

@@ -70,7 +70,7 @@ func (p peerCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.Au
 		p.server.answerLifeline(unixConn, reader, conn)
 		_ = counted.Close()
 	case dataconn.Word[:1]:
-		p.server.answerData(raw, reader, conn)
+		p.server.answerData(unixConn, reader, conn)
 	default:
 		return counted, conn, nil
 	}

@@ -41,11 +41,12 @@ func (s *Server) refusal(conn connection, what string, err error) string {
 }
 
 // answerData hands a connection to the call that its first line names, or refuses and closes it.
-func (s *Server) answerData(raw net.Conn, reader io.Reader, conn connection) {
+func (s *Server) answerData(raw *net.UnixConn, reader io.Reader, conn connection) {
 	word, token, err := readLine(reader, conn)
 	if err == nil && word != dataconn.Word {
 		err = errors.New("want DATA and a token")
 	} else if err == nil {
+		_ = raw.SetWriteBuffer(dataconn.MaxMessageBytes) // A failure only costs speed.
 		// Closing the meter also gives back the connection's quota.
 		err = s.movable.Connect(conn.UID, token, struct {
 			io.ReadWriter

@@ -53,6 +53,10 @@ func startProcess(target Target, home cgroup.Placement, join []*os.File) (*proce
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
 	}
+	for _, fd := range fds {
+		// With room for a whole chunk, neither side is woken for a part of one. A failure only costs speed.
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, filesmsg.ChunkBytes)
+	}
 	// In the poller, so that Close wakes a call. It cannot fail on a new descriptor.
 	_ = unix.SetNonblock(fds[0], true)
 	data, peer := os.NewFile(uintptr(fds[0]), "data"), os.NewFile(uintptr(fds[1]), "data")

@@ -33,10 +33,10 @@ const (
 	tokenKey      = "cordon-data-token"
 	maxTokenBytes = 64
 	lengthBytes   = 4
-	// maxMessageBytes holds a full chunk of output or of a file.
-	maxMessageBytes = 257 << 10
+	// MaxMessageBytes holds a full chunk of output or of a file.
+	MaxMessageBytes = 257 << 10
 	// heldBytes stands for a connection's buffers, the kernel's included.
-	heldBytes = 3 * maxMessageBytes
+	heldBytes = 3 * MaxMessageBytes
 	// maxPerCaller keeps a caller's transfers from using up its per_caller.connections.
 	maxPerCaller = 32
 )
@@ -152,7 +152,7 @@ func (s *stream) RecvMsg(message any) error {
 		if !s.inbound || err != nil || proto.Size(message.(proto.Message)) > 0 || s.connection() == nil {
 			return err
 		}
-		s.buffer = make([]byte, maxMessageBytes)
+		s.buffer = make([]byte, MaxMessageBytes)
 	}
 	conn := s.connection()
 	if _, err := io.ReadFull(conn, s.buffer[:lengthBytes]); errors.Is(err, io.EOF) {
@@ -161,8 +161,8 @@ func (s *stream) RecvMsg(message any) error {
 		return s.broken()
 	}
 	size := binary.BigEndian.Uint32(s.buffer)
-	if size > maxMessageBytes {
-		return errdefs.New(errdefs.InvalidArgument, "data", "a message on a data connection has at most %d bytes, and this one has %d", maxMessageBytes, size)
+	if size > MaxMessageBytes {
+		return errdefs.New(errdefs.InvalidArgument, "data", "a message on a data connection has at most %d bytes, and this one has %d", MaxMessageBytes, size)
 	}
 	if _, err := io.ReadFull(conn, s.buffer[:size]); err != nil {
 		return s.broken()
