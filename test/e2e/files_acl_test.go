@@ -23,7 +23,7 @@ func aclForBob(t *testing.T) []byte {
 	}
 	const owner, user, group, mask, other, noID = 1, 2, 4, 0x10, 0x20, 1<<32 - 1
 	acl, err := binary.Append([]byte{2, 0, 0, 0}, binary.LittleEndian,
-		[]entry{{owner, 6, noID}, {user, 6, uint32(harness.Bob.UID)}, {group, 0, noID}, {mask, 6, noID}, {other, 0, noID}})
+		[]entry{{owner, 6, noID}, {user, 6, harness.Bob.UID}, {group, 0, noID}, {mask, 6, noID}, {other, 0, noID}})
 	harness.Check(t, err)
 	return acl
 }
