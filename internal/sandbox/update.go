@@ -60,8 +60,11 @@ func (s *Sandbox) reachEndTime() {
 				return
 			} else if err := s.suspend(ctx, events.EndTime, passed); err != nil {
 				s.log.Warn("cannot save a sandbox's memory at its end time", "error", err)
-				s.noticef("its memory could not be saved at its end time, so only its files are kept")
-				s.end(events.EndTime, passed)
+				s.freezeMu.Lock()
+				defer s.freezeMu.Unlock()
+				if s.noticef("its memory could not be saved at its end time, so it is paused instead"); s.setPaused(ctx, true, events.EndTime) != nil {
+					s.end(events.EndTime, passed)
+				}
 			}
 		}()
 		s.nextMu.Lock()

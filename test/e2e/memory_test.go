@@ -344,6 +344,15 @@ func TestMemoryCountsAgainstItsOwnersRoom(t *testing.T) {
 	s.Supctl("snapshot", "ls").WantOutHas("yes")
 	s.Supctl("snapshot", "save", box.ID, "second").WantCode(125).WantErr("no room for the memory")
 	box.Supctl("stop").WantCode(125).WantErr("runs on", "no room", "--files-only")
+	sandbox := s.Client().Sandbox(box.ID)
+	setLifetime := func(to *cordonv1.Lifetime) {
+		_, err := sandbox.Update(t.Context(), &cordonv1.UpdateSandboxRequest{Lifetime: to})
+		harness.Check(t, err)
+	}
+	setLifetime(&cordonv1.Lifetime{EndTime: timestamppb.Now(), EndAction: cordonv1.EndAction_END_ACTION_SUSPEND})
+	awaitState(t, s.Caller, box, cordonv1.SandboxState_SANDBOX_STATE_PAUSED)
+	setLifetime(&cordonv1.Lifetime{})
+	box.Supctl("resume").OK()
 	evaluate(box, "len(x) >> 20").WantOut("56")
 	s.Supctl("snapshot", "rm", "first").OK()
 	stopAndStart(box)
