@@ -141,12 +141,15 @@ func TestAFullNodeIsUnavailableUntilThereIsRoom(t *testing.T) {
 func TestAKeyThatFillsItsRoomLeavesTheOthersTheirs(t *testing.T) {
 	api := rig.StartOn(t, harness.Start(t, harness.Config("disks: {max_size_per_caller: 480MiB}")))
 	greedy := api.AddKey("greedy", "volume_size: 24MiB")
-	api.Supervisor.Sandbox(newSandbox(greedy, `{}`)).Sh(`
+	id := newSandbox(greedy, `{}`)
+	api.Supervisor.Sandbox(id).Sh(`
 		for try in $(seq 2000); do cat /dev/zero >>/big 2>/dev/null; test $(wc -c </big) -gt 300000000 && break; sleep 0.05; done
 		for try in $(seq 60); do cat /dev/zero >>/big 2>/dev/null; sleep 0.05; done; ls -l /big`).OK()
 	refusal := greedy.Call("POST", "/volumes", `{"name":"more"}`).Want(503, "there is no room")
 	if strings.Contains(refusal.Body, "RemoveVolume") {
 		t.Errorf("the refusal has the supervisor's advice: %s", refusal.Body)
 	}
+	greedy.Call("POST", "/sandboxes/"+id+"/pause", `{"memory":false}`).Want(204)
 	api.Supervisor.Sandbox(newSandbox(api, `{}`)).Sh("head -c 4M /dev/zero >/fits").OK()
+	greedy.Call("POST", "/sandboxes/"+id+"/connect", `{}`).Want(201)
 }

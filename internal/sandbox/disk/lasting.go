@@ -86,7 +86,7 @@ func (p *Pool) Mount(l Lasting, r Request) (m Mounted, err error) {
 		s.Asked = max(min(s.Asked, s.Left/2/r.Siblings), MinSize)
 	}
 	size, withheld, ok := s.Choose()
-	if !ok && size == s.Size && size > 0 && r.MayExceed() {
+	if !ok && size == s.Size && size > 0 && (s.Least() <= room.callers || r.MayExceed()) {
 		s.Left, s.Fixed = min(s.Least(), room.onHost), true
 		size, withheld, ok = s.Choose()
 	}

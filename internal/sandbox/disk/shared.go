@@ -318,7 +318,7 @@ func (p *Pool) mountShared(l Lasting, r Request, s Sizing) (m Mounted, err error
 	}
 	if room.left < min(need+leastFree, m.Size-s.Held) {
 		tables, need = 0, min(overhead(m.Size, usedTables), m.Size-s.Held)
-		if s.Size == 0 || room.onHost < need || room.left < need+leastFree && !r.MayExceed() {
+		if s.Size == 0 || room.onHost < need || room.callers < need+leastFree && !r.MayExceed() {
 			return m, &NoRoomError{Needed: need + leastShare, Left: room.left}
 		}
 		room.left = max(room.left, min(need+leastFree, room.onHost))
