@@ -21,6 +21,7 @@ import (
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/node"
 	"github.com/cordon/cordon/internal/remote/template"
+	"github.com/cordon/cordon/internal/remote/template/base"
 	"github.com/cordon/cordon/internal/remote/web"
 	"golang.org/x/sync/singleflight"
 )
@@ -156,8 +157,11 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) 
 	if err != nil {
 		return err
 	}
-	// Its top is root's, and the sandboxes' user has another id in some images.
+	// git refuses a directory that is another's. Anybody may write, since the sandboxes' user has another id in some images.
 	box, err := s.open(ctx, key, v)
+	if err == nil {
+		_, err = box.Chown(ctx, mountPoint, fmt.Sprintf("%[1]d:%[1]d", base.UID))
+	}
 	if err == nil {
 		_, err = box.Chmod(ctx, mountPoint, 0o777)
 	}

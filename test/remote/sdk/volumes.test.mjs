@@ -72,6 +72,7 @@ test("sandboxes and the API share a volume's files, which outlast the sandboxes"
   await volume.writeFile("/in", "from outside\n");
   await mounted(volume, async (sandbox, sh) => {
     assert.equal(await sh("cat in; echo more >>in; echo from inside >out"), "from outside\n");
+    assert.equal(await sh("git init -q; git status --short in"), "?? in\n");
     assert.equal(await volume.readFile("/out"), "from inside\n");
     await volume.writeFile("/out", "replaced\n", { force: true });
     assert.equal(await sh("cat out"), "replaced\n");
