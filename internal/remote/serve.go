@@ -27,6 +27,8 @@ const (
 	maxHeaderBytes = 64 << 10
 	// idleTimeout is longer than that of clients and load balancers, so that it is they who close.
 	idleTimeout = 11 * time.Minute
+	// endTimeout is how long a stream that is cut has to deliver what it has, and note how far that was.
+	endTimeout = 4 * time.Second
 )
 
 // serveOptions is the flags of `cordon-api serve`.
@@ -167,6 +169,9 @@ func newServer(log *slog.Logger) *http.Server {
 }
 
 func serveUntil(ctx context.Context, server *http.Server, listener net.Listener, stopGrace time.Duration) error {
+	requests, endRequests := context.WithCancelCause(context.Background())
+	defer endRequests(nil)
+	server.BaseContext = func(net.Listener) context.Context { return requests }
 	failed := make(chan error, 1)
 	go func() {
 		if server.TLSConfig != nil {
@@ -180,7 +185,8 @@ func serveUntil(ctx context.Context, server *http.Server, listener net.Listener,
 		return err
 	case <-ctx.Done():
 	}
-	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace)
+	defer time.AfterFunc(stopGrace, func() { endRequests(web.ErrStopping) }).Stop()
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopGrace+endTimeout)
 	defer cancel()
 	_ = server.Shutdown(grace) // Close ends what is left.
 	_ = server.Close()

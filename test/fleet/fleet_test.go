@@ -108,6 +108,22 @@ func TestThreeNodesServeAsOne(t *testing.T) {
 		c.cordon("uncordon", c.a)
 	})
 
+	step("the restart of a node loses no output that it was passing on", func(t *testing.T) {
+		c.cordon("cordon", c.a)
+		bob := c.sdk(t, rig.Newest)
+		follower := bob.Spawn(bob.Command("env", "node", "follow.mjs"))
+		follower.AwaitOut("\n")
+		id := strings.TrimSpace(follower.Stdout())
+		c.cordon("uncordon", c.a)
+		c.a.Process.Signal(syscall.SIGTERM)
+		c.a.Process.Wait().WantCode(0)
+		c.startAPI(c.a)
+		follower.AwaitOut("connected 1\n")
+		c.a.T(t).Node(`await (await Sandbox.connect("` + id + `")).files.write("stop", "")`).OK()
+		follower.Wait().OK()
+		kill(c.a.T(t), id)
+	})
+
 	step("a node with a supervisor and no API server is missed", func(t *testing.T) {
 		c.kubectl("delete", c.pods(c.b, "app.kubernetes.io/component=api")[0], "--force")
 		list := func() rig.Answer { return c.a.T(t).Call("GET", "/v2/sandboxes", "") }

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cordon/cordon/test/harness"
@@ -131,4 +132,22 @@ func TestAClientThatSendsAllBeforeItReadsHearsWhyItsUploadFailed(t *testing.T) {
 			t.Errorf("%.40s: got %v (%v), want %d", request, answer, err, want)
 		}
 	}
+}
+
+func TestARestartOfTheAPILosesNoOutputAndNoExitCode(t *testing.T) {
+	api := rig.Start(t, "--stop-grace", "200ms")
+	bob := api.SDK(rig.Newest)
+	node := bob.Spawn(bob.Command("env", "node", "follow.mjs"))
+	node.AwaitOut("\n")
+	box := api.Supervisor.Sandbox(strings.TrimSpace(node.Stdout()))
+	for cut := 1; cut <= 4; cut++ {
+		api.Process.Signal(syscall.SIGTERM)
+		api.Process.Wait().WantCode(0)
+		if cut == 4 {
+			box.Sh("touch /home/user/stop; while pgrep -f 'unti[l] ' >/dev/null; do sleep 0.01; done").OK()
+		}
+		api.Restart()
+		node.AwaitOut(fmt.Sprintln("connected", cut))
+	}
+	node.Wait().OK()
 }

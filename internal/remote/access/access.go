@@ -85,7 +85,7 @@ func Find(ctx context.Context, n *node.Node, id string, accepts func(*node.Sandb
 // one that is paused and has autoResume.
 func Running(ctx context.Context, n *node.Node, sandbox *node.Sandbox, wake bool) (*node.Sandbox, error) {
 	isRunning := func() bool { return sandbox.Info.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING }
-	sandbox, err := n.Refresh(ctx, sandbox)
+	sandbox, err := n.Settled(ctx, sandbox)
 	if err == nil && wake && !isRunning() {
 		sandbox, err = n.Wake(ctx, sandbox)
 	}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 
+	"connectrpc.com/connect"
 	"github.com/cordon/cordon/client"
 	"github.com/cordon/cordon/internal/remote/access"
 	"github.com/cordon/cordon/internal/remote/node"
@@ -121,6 +122,12 @@ func (s *Service) Serve(w http.ResponseWriter, r *http.Request, id string) error
 		web.AllowIdleBody(r)
 		// Or an error would wait for the end of the input.
 		_ = http.NewResponseController(w).EnableFullDuplex()
+	}
+	// Connect's own refusal would have the SDK advise trying again later.
+	if r.ContentLength > maxMessage && strings.HasSuffix(r.URL.Path, "/SendInput") {
+		web.Drain(r)
+		_ = connect.NewErrorWriter().Write(w, r, c.toConnect(r.Context(), web.Invalid("one call can have 6 MB of input; send it in parts"))) // The client has gone.
+		return nil
 	}
 	if r.Header.Get(timeoutHeader) == "0" {
 		r.Header.Del(timeoutHeader) // To the SDK it means none.

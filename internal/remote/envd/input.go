@@ -36,7 +36,7 @@ func (c *call) write(ctx context.Context, info *cordonv1.CommandInfo, input *env
 }
 
 func (c *call) sendInput(ctx context.Context, req *envdv1.SendInputRequest) (*envdv1.Empty, error) {
-	info, err := c.find(ctx, req.GetProcess())
+	info, err := c.find(ctx, req.GetProcess(), nil)
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +48,7 @@ func (c *call) streamInput(ctx context.Context, stream *connect.ClientStream[env
 	for err == nil && stream.Receive() {
 		switch req := stream.Msg(); {
 		case req.GetStart() != nil:
-			info, err = c.find(ctx, req.GetStart().GetProcess())
+			info, err = c.find(ctx, req.GetStart().GetProcess(), nil)
 		case info == nil:
 			err = web.Invalid("the first message must be a start")
 		case req.GetData() != nil:
@@ -62,7 +62,7 @@ func (c *call) streamInput(ctx context.Context, stream *connect.ClientStream[env
 }
 
 func (c *call) closeStdin(ctx context.Context, req *envdv1.ProcessRequest) (*envdv1.Empty, error) {
-	info, err := c.find(ctx, req.GetProcess())
+	info, err := c.find(ctx, req.GetProcess(), nil)
 	if err != nil {
 		return nil, err
 	} else if info.GetTerminal() {
@@ -72,7 +72,7 @@ func (c *call) closeStdin(ctx context.Context, req *envdv1.ProcessRequest) (*env
 }
 
 func (c *call) update(ctx context.Context, req *envdv1.UpdateRequest) (*envdv1.Empty, error) {
-	info, err := c.find(ctx, req.GetProcess())
+	info, err := c.find(ctx, req.GetProcess(), nil)
 	if err == nil && req.GetPty() != nil {
 		err = c.sandbox.Box.SendInput(ctx, info.GetId(), &cordonv1.Input{Input: &cordonv1.Input_Resize{Resize: sizeOf(req.GetPty())}})
 	}
@@ -84,7 +84,7 @@ func (c *call) sendSignal(ctx context.Context, req *envdv1.SendSignalRequest) (*
 	if signal != syscall.SIGKILL && signal != syscall.SIGTERM {
 		return nil, web.Unsupported("the signal "+req.GetSignal().String(), "only SIGKILL and SIGTERM can be sent")
 	}
-	info, err := c.find(ctx, req.GetProcess())
+	info, err := c.find(ctx, req.GetProcess(), nil)
 	if err == nil {
 		err = c.sandbox.Box.SignalCommand(ctx, info.GetId(), signal)
 	}

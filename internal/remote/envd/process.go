@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -18,6 +19,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	envdv1 "github.com/cordon/cordon/gen/envd/v1"
 	"github.com/cordon/cordon/internal/remote/access"
+	"github.com/cordon/cordon/internal/remote/node"
 	"github.com/cordon/cordon/internal/remote/web"
 )
 
@@ -47,11 +49,13 @@ func (s *Service) addProcess(prefix string) {
 // start starts a command that outlives the call. The call's deadline is also the command's.
 func (c *call) start(ctx context.Context, req *envdv1.StartRequest, out *sender[envdv1.ProcessResponse]) error {
 	var cmd *client.Cmd
+	var stdout, stderr *output
 	try := func() (_ *cordonv1.CommandInfo, err error) {
 		if cmd, err = c.command(ctx, req); err != nil {
 			return nil, err
 		}
-		cmd.Stdout, cmd.Stderr = output{out, cmd.Terminal != nil, false}, output{out, cmd.Terminal != nil, true}
+		stdout, stderr = outputsTo(out, cmd.Terminal != nil)
+		cmd.Stdout, cmd.Stderr = stdout, stderr
 		err = cmd.Start()
 		return cmd.Info, err
 	}
@@ -69,7 +73,9 @@ func (c *call) start(ctx context.Context, req *envdv1.StartRequest, out *sender[
 	} else if err != nil {
 		return err
 	}
-	err = cmd.Wait()
+	if err = cmd.Wait(); errors.Is(ctx.Err(), context.Canceled) {
+		return c.leave(ctx, cmd.Info, [2]uint64{stdout.sent, stderr.sent})
+	}
 	return c.end(ctx, out, cmd.Result, err)
 }
 
@@ -132,21 +138,41 @@ func describe(info *cordonv1.CommandInfo) *envdv1.ListResponse_Process {
 // text converts a name that need not be UTF-8.
 func text(name []byte) string { return strings.ToValidUTF8(string(name), "\uFFFD") }
 
-// connect joins a running command, at the first output that no client has been sent.
+// connect joins a command at the first output that no client has been sent. It must be running, unless its client left before its end.
 func (c *call) connect(ctx context.Context, req *envdv1.ProcessRequest, out *sender[envdv1.ProcessResponse]) error {
-	info, err := c.find(ctx, req.GetProcess())
+	unread := c.sandbox.Record.Unread
+	info, err := c.find(ctx, req.GetProcess(), unread)
 	if err != nil {
 		return err
 	}
+	from, wasLeft := unread[node.UnreadKey(info)]
+	if !wasLeft {
+		from = [2]uint64{info.GetStdoutOffset(), info.GetStderrOffset()}
+	}
 	a := c.sandbox.Box.Attach(ctx, info.GetId())
-	a.StdoutOffset, a.StderrOffset = info.GetStdoutOffset(), info.GetStderrOffset()
-	a.Stdout, a.Stderr = output{out, info.GetTerminal(), false}, output{out, info.GetTerminal(), true}
+	stdout, stderr := outputsTo(out, info.GetTerminal())
+	a.StdoutOffset, a.StderrOffset, a.Stdout, a.Stderr = from[0], from[1], stdout, stderr
 	if err := c.begin(out, func() (*cordonv1.CommandInfo, error) { return info, a.Start() }); err != nil {
 		return err
 	}
-	err = a.Wait()
+	if wasLeft {
+		// After a failure, a later client gets some output again.
+		_ = c.node.SetUnread(ctx, c.sandbox, info, nil)
+	}
+	if err = a.Wait(); errors.Is(ctx.Err(), context.Canceled) {
+		return c.leave(ctx, info, [2]uint64{a.StdoutOffset - stdout.unsent, a.StderrOffset - stderr.unsent})
+	}
 	return c.end(ctx, out, a.Result, err)
 }
+
+// leave notes how far a stream had come when it was cut, and returns its error.
+func (c *call) leave(ctx context.Context, command *cordonv1.CommandInfo, offsets [2]uint64) error {
+	// If the sandbox has stopped or gone, so has the command.
+	_ = c.node.SetUnread(context.WithoutCancel(ctx), c.sandbox, command, &offsets)
+	return connect.NewError(connect.CodeUnavailable, errLeft)
+}
+
+var errLeft = errors.New("the stream was cut, as by a restart of cordon-api; the command runs on, and connect goes on from here")
 
 func event(e *envdv1.ProcessEvent) *envdv1.ProcessResponse { return &envdv1.ProcessResponse{Event: e} }
 
@@ -166,16 +192,26 @@ func (c *call) begin(out *sender[envdv1.ProcessResponse], join func() (*cordonv1
 type output struct {
 	out                  *sender[envdv1.ProcessResponse]
 	isTerminal, isStderr bool
+	// unsent counts the bytes that came after the stream had been cut.
+	sent, unsent uint64
 }
 
-func (o output) Write(p []byte) (int, error) {
+func outputsTo(out *sender[envdv1.ProcessResponse], isTerminal bool) (stdout, stderr *output) {
+	return &output{out: out, isTerminal: isTerminal}, &output{out: out, isTerminal: isTerminal, isStderr: true}
+}
+
+func (o *output) Write(p []byte) (int, error) {
 	data := &envdv1.ProcessEvent_Data{Stream: &envdv1.ProcessEvent_Data_Stdout{Stdout: p}}
 	if o.isTerminal {
 		data.Stream = &envdv1.ProcessEvent_Data_Pty{Pty: p}
 	} else if o.isStderr {
 		data.Stream = &envdv1.ProcessEvent_Data_Stderr{Stderr: p}
 	}
-	o.out.send(event(&envdv1.ProcessEvent{Kind: &envdv1.ProcessEvent_Data_{Data: data}}))
+	if o.out.send(event(&envdv1.ProcessEvent{Kind: &envdv1.ProcessEvent_Data_{Data: data}})) {
+		o.sent += uint64(len(p))
+	} else {
+		o.unsent += uint64(len(p))
+	}
 	return len(p), nil
 }
 
@@ -206,27 +242,27 @@ func (c *call) end(ctx context.Context, out *sender[envdv1.ProcessResponse], res
 	return nil
 }
 
-// commands returns the commands that run, oldest first.
-func (c *call) commands(ctx context.Context) (running []*cordonv1.CommandInfo, _ error) {
+// commands returns the commands that run or are among unread, oldest first.
+func (c *call) commands(ctx context.Context, unread map[string][2]uint64) (running []*cordonv1.CommandInfo, _ error) {
 	all, err := c.sandbox.Box.Commands(ctx)
 	for _, info := range all {
-		if info.GetDetached() && info.GetResult() == nil && info.GetPid() != 0 {
+		if _, isUnread := unread[node.UnreadKey(info)]; info.GetDetached() && (info.GetResult() == nil || isUnread) && info.GetPid() != 0 {
 			running = append(running, info)
 		}
 	}
 	return running, err
 }
 
-func (c *call) find(ctx context.Context, selector *envdv1.Selector) (*cordonv1.CommandInfo, error) {
+func (c *call) find(ctx context.Context, selector *envdv1.Selector, unread map[string][2]uint64) (*cordonv1.CommandInfo, error) {
 	if selector.GetBy() == nil {
 		return nil, web.Invalid("process must have a pid or a tag")
 	}
-	running, err := c.commands(ctx)
+	running, err := c.commands(ctx, unread)
 	if err != nil {
 		return nil, err
 	}
 	tag := selector.GetTag()
-	for _, info := range running {
+	for _, info := range slices.Backward(running) {
 		if info.GetPid() == selector.GetPid() || tag != "" && describe(info).GetTag() == tag {
 			return info, nil
 		}
@@ -238,7 +274,7 @@ func (c *call) find(ctx context.Context, selector *envdv1.Selector) (*cordonv1.C
 }
 
 func (c *call) list(ctx context.Context, _ *envdv1.Empty) (*envdv1.ListResponse, error) {
-	running, err := c.commands(ctx)
+	running, err := c.commands(ctx, nil)
 	resp := &envdv1.ListResponse{}
 	for _, info := range running {
 		resp.Processes = append(resp.Processes, describe(info))

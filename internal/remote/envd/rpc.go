@@ -65,7 +65,7 @@ func streaming[Request, Response any](s *Service, path string, method func(*call
 		c, out := callIn(ctx), &sender[Response]{stream: stream}
 		out.ctx, out.cancel = context.WithCancelCause(ctx)
 		err := method(c, out.ctx, req, out)
-		if cause := context.Cause(out.ctx); err != nil && cause != nil {
+		if cause := context.Cause(out.ctx); err != nil && cause != nil && !errors.Is(err, errLeft) {
 			err = cause
 		}
 		out.cancel(nil)
@@ -83,19 +83,22 @@ type sender[Response any] struct {
 	stream  *connect.ServerStream[Response]
 }
 
-func (s *sender[Response]) send(resp *Response) {
+// send reports whether the response has gone out.
+func (s *sender[Response]) send(resp *Response) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sendLocked(resp)
+	return s.sendLocked(resp)
 }
 
-func (s *sender[Response]) sendLocked(resp *Response) {
+func (s *sender[Response]) sendLocked(resp *Response) bool {
 	if s.ctx.Err() != nil {
-		return
+		return false
 	}
-	if err := s.stream.Send(resp); err != nil {
+	err := s.stream.Send(resp)
+	if err != nil {
 		s.cancel(context.Canceled)
 	}
+	return err == nil
 }
 
 // keepAlive sends ping as often as the request asks, so that no proxy takes the stream for dead.

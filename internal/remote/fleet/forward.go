@@ -3,9 +3,12 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
 	"io"
 	"log/slog"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"strings"
 	"sync"
@@ -23,7 +26,9 @@ func (f *Fleet) forward(w http.ResponseWriter, r *http.Request, to *member) {
 	}
 	note := web.NoteOf(r)
 	note.Route = routeForwarded
-	transport, ctx, done, err := to.begin(r.Context())
+	ctx, release := drainingAtStop(r)
+	defer release()
+	transport, ctx, done, err := to.begin(ctx)
 	if err != nil {
 		fail(w, r, to.unreachable(err))
 		return
@@ -33,11 +38,11 @@ func (f *Fleet) forward(w http.ResponseWriter, r *http.Request, to *member) {
 	web.AllowIdleBody(r)
 	body := &clientBody{body: r.Body, control: http.NewResponseController(w)}
 	body.ended.Store(r.ContentLength == 0)
-	_ = body.control.EnableFullDuplex() // HTTP/2 always is.
+	_ = body.control.EnableFullDuplex() // It fails only for a writer that is not the server's.
 	defer body.abandon()
-	// An HTTP/1 connection with part of a body unread cannot take another request.
+	// A connection with part of a body unread cannot take another request.
 	closeIfUnread := func(header http.Header) {
-		if r.ProtoMajor == 1 && !body.ended.Load() {
+		if !body.ended.Load() {
 			header.Set("Connection", "close")
 		}
 	}
@@ -59,7 +64,7 @@ func (f *Fleet) forward(w http.ResponseWriter, r *http.Request, to *member) {
 			closeIfUnread(response.Header)
 			if response.Header["Content-Type"] == nil {
 				w.Header()["Content-Type"] = nil // Or one would be guessed.
-			} else if strings.HasPrefix(response.Header.Get("Content-Type"), "application/connect+") && response.ContentLength < 0 {
+			} else if isStream(response.Header) && response.ContentLength < 0 {
 				response.Body = &explainedStream{ReadCloser: response.Body, explain: explain}
 			}
 			return nil
@@ -69,6 +74,27 @@ func (f *Fleet) forward(w http.ResponseWriter, r *http.Request, to *member) {
 			fail(w, r, explain(err))
 		},
 	}).ServeHTTP(w, out)
+}
+
+// drainingAtStop returns the context for a forwarded request. When this server stops, a stream of
+// events is not cut here, which would lose those on their way: the other node is told to end it.
+func drainingAtStop(r *http.Request) (_ context.Context, release func()) {
+	if !isStream(r.Header) {
+		return r.Context(), func() {}
+	}
+	var conn atomic.Pointer[tls.Conn]
+	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context()))
+	stop := context.AfterFunc(r.Context(), func() {
+		if c := conn.Load(); c == nil || !errors.Is(context.Cause(r.Context()), web.ErrStopping) || c.CloseWrite() != nil {
+			cancel()
+		}
+	})
+	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { conn.Store(got.Conn.(*tls.Conn)) }}
+	return httptrace.WithClientTrace(ctx, trace), func() { stop(); cancel() }
+}
+
+func isStream(header http.Header) bool {
+	return strings.HasPrefix(header.Get("Content-Type"), "application/connect+")
 }
 
 // clientBody is a request's body, which the transport may still be reading when the answer has ended.

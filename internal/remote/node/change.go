@@ -45,7 +45,7 @@ func (n *Node) change(ctx context.Context, sandbox *Sandbox, apply func(context.
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), changeTimeout)
 	defer cancel()
-	now, err := n.settled(ctx, sandbox)
+	now, err := n.Settled(ctx, sandbox)
 	if err != nil {
 		return nil, err
 	}
@@ -55,9 +55,9 @@ func (n *Node) change(ctx context.Context, sandbox *Sandbox, apply func(context.
 	return n.Refresh(ctx, sandbox)
 }
 
-// settled returns a sandbox once it is neither starting nor ending. One that has timed
+// Settled returns a sandbox once it is neither starting nor ending. One that has timed
 // out is on its way to being stopped or gone, and only the end says which.
-func (n *Node) settled(ctx context.Context, sandbox *Sandbox) (*Sandbox, error) {
+func (n *Node) Settled(ctx context.Context, sandbox *Sandbox) (*Sandbox, error) {
 	for {
 		now, err := n.Refresh(ctx, sandbox)
 		if err != nil || now.Paused() || now.Info.GetState() == cordonv1.SandboxState_SANDBOX_STATE_RUNNING {

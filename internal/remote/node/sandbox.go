@@ -48,6 +48,8 @@ type Record struct {
 	// Idempotency is a digest of the Idempotency-Key that it was made with, and Request one of that request.
 	Idempotency string `json:"idempotency,omitzero"`
 	Request     string `json:"request,omitzero"`
+	// Unread has, for each command whose client has left or been cut off, where in stdout and stderr that was.
+	Unread map[string][2]uint64 `json:"unread,omitzero"`
 	// Unlisted marks one that works for the key, as in a build. It counts against the quota, and no request can name it.
 	Unlisted bool `json:"unlisted,omitzero"`
 }

@@ -82,7 +82,7 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, target access.Targ
 		return err
 	}
 	web.AllowIdleBody(r)
-	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is.
+	_ = http.NewResponseController(w).EnableFullDuplex() // It fails only for a writer that is not the server's.
 	if !target.ByHost {
 		w.Header().Set("Vary", access.IDHeader+", "+access.PortHeader)
 	}

@@ -113,17 +113,17 @@ type Handler func(w http.ResponseWriter, r *http.Request) error
 
 func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err := h(w, r); err != nil {
-		drain(r)
+		Drain(r)
 		Fail(w, r, err)
 	}
 }
 
-// maxDrained bounds what drain reads.
+// maxDrained bounds what Drain reads.
 const maxDrained = 1 << 30
 
-// drain reads the rest of a key's upload that has failed. Otherwise a client that is still
+// Drain reads the rest of a key's upload that has failed. Otherwise a client that is still
 // sending would get a broken connection in place of the reason.
-func drain(r *http.Request) {
+func Drain(r *http.Request) {
 	kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
 	isUpload := r.ContentLength > 0 || kind == "application/octet-stream" || kind == "multipart/form-data"
 	if body, ok := r.Body.(*timedBody); ok && isUpload && NoteOf(r).Key != "" && !body.failed {
@@ -137,3 +137,6 @@ func Fail(w http.ResponseWriter, r *http.Request, err error) {
 	failure := AsError(err)
 	_ = Reply(w, failure.Status, failure) // An Error always encodes.
 }
+
+// ErrStopping is the cause with which a request's context ends when the server will wait for it no longer.
+var ErrStopping = Errorf(http.StatusServiceUnavailable, "cordon-api is stopping")

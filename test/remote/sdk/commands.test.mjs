@@ -38,6 +38,7 @@ test("a background command takes input, is listed, and can be killed", async (t)
   const sleeper = await commands.run("exec sleep 600", { background: true });
   assert.deepEqual((await commands.list())[0], { pid: counter.pid, cmd: "/bin/bash", args: ["-l", "-c", "wc -c"], envs: { K: "v" }, cwd: "/tmp" });
   await commands.sendStdin(counter.pid, "x".repeat(3_000_000));
+  await assert.rejects(commands.sendStdin(counter.pid, "x".repeat(8_000_000)), (error) => error instanceof InvalidArgumentError && /in parts/.test(error.message));
   await commands.closeStdin(counter.pid);
   assert.equal((await counter.wait()).stdout, "3000000\n");
   await assert.rejects(commands.sendStdin(sleeper.pid, "x"), /stdin is closed/);

@@ -24,8 +24,12 @@ async function counting(t, options) {
 
 test("a pause, a fork and a snapshot carry the processes", async (t) => {
   const sandbox = await counting(t);
+  const waiting = await sandbox.commands.run("read -r", { background: true, stdin: true, timeoutMs: 0 });
+  const cut = assert.rejects(waiting.wait(), /paused/);
   await sandbox.pause();
+  await cut;
   await sandbox.connect();
+  await sandbox.commands.kill(waiting.pid);
   assert.equal(await next(sandbox), "2");
   const [fork] = await sandbox.fork();
   t.after(() => fork.kill());
