@@ -21,6 +21,7 @@ import (
 
 const (
 	home          = "/tmp/operator"
+	stateDir      = "/var/lib/cordon"
 	sandboxesUnit = "/sys/fs/cgroup/system.slice/cordon-sandboxes.service"
 )
 
@@ -46,6 +47,8 @@ func prepare(t *testing.T) {
 	harness.Check(t, os.Mkdir(home, 0o755))
 	harness.Check(t, os.WriteFile("/etc/sudoers", []byte("Defaults !fqdn,!pam_session,!pam_acct_mgmt\nolga ALL=(ALL) NOPASSWD: ALL\n"), 0o440))
 	as(t, "root", "useradd --no-log-init -U olga; chown olga: .; mkdir dist; cp "+harness.Checkout(t, "dist")+"/*{amd64.deb,x86_64.rpm} dist")
+	// Only /tmp is on a disk, which images and kept sandboxes need.
+	as(t, "root", "mkdir -m 700 /tmp/state "+stateDir+"; mount --bind /tmp/state "+stateDir)
 	t.Cleanup(func() {
 		if t.Failed() {
 			as(t, "root", "journalctl --no-pager -o cat -n 40 -u 'cordon*'")
@@ -156,7 +159,7 @@ func TestAnOperatorGetsFromThePackageToSandboxesThatOutliveRestarts(t *testing.T
 
 	step("a stop tears it down", func(t *testing.T) {
 		before := sandboxGroups()
-		as(t, "root", "systemctl stop cordon; test $(systemctl show -P Result cordon) = success")
+		as(t, "root", "systemctl stop cordon; test $(systemctl show -P Result cordon) = success; umount -l "+stateDir)
 		if after := sandboxGroups(); len(before) == 0 || len(after) > 0 {
 			t.Errorf("the cgroups went from %q to %q", before, after)
 		}
