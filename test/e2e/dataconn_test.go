@@ -121,7 +121,7 @@ func TestLargeFilesArriveWholeOrNotAtAllWithOrWithoutADataConnection(t *testing.
 	for _, config := range []string{"{}", "per_caller: {connections: 1}"} {
 		s := harness.Start(t, harness.Config(config))
 		ctx := harness.Context(t)
-		api, err := s.As(harness.Root).Client().Launch(ctx, &cordonv1.Spec{})
+		api, err := s.Client().Launch(ctx, &cordonv1.Spec{})
 		harness.Check(t, err)
 		b := filesBox{t: t, ctx: ctx, api: api}
 		harness.Check(t, b.write("f", string(content)))

@@ -11,11 +11,13 @@ const idleChecks = 4
 
 // leaveWhenIdle has the supervisor end a gateway that has gone unused, to free its memory.
 func (g *gateway) leaveWhenIdle() {
-	quiet := 0
+	// The count begins with the traffic that the gateway was started for, however long its listeners take to come.
+	quiet, begun := 0, false
 	for {
 		time.Sleep(g.config.IdleTimeout / idleChecks)
 		g.gate.WhileShut(func(used bool) {
-			if quiet++; used || g.isNeeded() {
+			begun = begun || used
+			if quiet++; !begun || used || g.isNeeded() {
 				quiet = 0
 			} else if quiet >= idleChecks {
 				g.reports.Flush()
