@@ -109,6 +109,7 @@ func TestBatchesHaveTheRightsOfOneUserAndCpFindsTheOthers(t *testing.T) {
 }
 
 func TestTheGuardHoldsWhatABatchWritesToAGuardedName(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
 	s := harness.Start(t)
 	dir := s.TempDir()
 	b := filesLaunch(t, s.In(dir), "--workspace", dir)

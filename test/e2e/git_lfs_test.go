@@ -98,6 +98,7 @@ func TestHostsLFSObjectsAreShownReadOnly(t *testing.T) {
 }
 
 func TestLFSStatusNeedsNoRoomForTheFiles(t *testing.T) {
+	harness.NativeOnly(t, harness.OwnUse)
 	testenv.RequireTool(t, "git-lfs")
 	g := newGitUser(t, harness.Start(t).Caller, `git lfs install --skip-repo; repo w; cd w
 		git lfs track '*.bin'; head -c 26M /dev/zero > a.bin; git add .; git commit -qm large; touch -d tomorrow a.bin`)

@@ -203,6 +203,7 @@ func TestCommitsSurviveEveryEnd(t *testing.T) {
 }
 
 func TestTeardownRemovesWhateverTheGitDirectoryHolds(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // It fails to make directories that are thousands deep.
 	s := harness.Start(t)
 	g := newGitShell(t, s.Caller, `repo w`)
 	g.inside(`cd .git; ln -s `+g.dir+`/w link; deep=$(yes d/ | head -1000 | tr -d '\n'); mkdir 1

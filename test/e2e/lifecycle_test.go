@@ -238,6 +238,7 @@ func TestForwardReachesAServerInsideThroughAPortOfTheClients(t *testing.T) {
 }
 
 func TestManyCommandsAtOnceEachGetTheirOwnOutputAndLeaveNothing(t *testing.T) {
+	harness.NativeOnly(t, harness.HostsView)
 	s := harness.Start(t)
 	box, ctx := s.Client().Sandbox(s.Launch().ID), harness.Context(t)
 	harness.Check(t, box.Command(ctx, "true").Run())
