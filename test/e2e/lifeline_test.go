@@ -72,9 +72,9 @@ func (b blockedSupctl) wantSeq(t *testing.T, lines, code int) {
 func TestABlockedOrSuspendedClientLosesNothingInRestarts(t *testing.T) {
 	s := impatient(t)
 	dir := s.TempDir()
-	box := s.Launch("--workspace", dir)
+	box := s.Launch("--mount", dir+":/gate")
 	const long = "seq 1000000; exit 3"
-	detached := box.Sh("echo 1; "+gated+"seq 2 1000000; exit 3", "--detach").OK()
+	detached := box.Sh("cd /gate; echo 1; "+gated+"seq 2 1000000; exit 3", "--detach").OK()
 	var clients []blockedSupctl
 	for _, suspend := range []bool{false, true} {
 		for _, args := range [][]string{{"run", "--", "sh", "-c", long}, {"exec", box.ID, "--", "sh", "-c", long}, {"attach", box.ID, detached}} {
