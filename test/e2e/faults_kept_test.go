@@ -250,7 +250,7 @@ func TestTeardownOfAKeptSandboxStruckAtAnyStepLeavesNothing(t *testing.T) {
 func TestUnderGVisorAKillAtAnyStepOfAStopOrAStartKeepsTheProcesses(t *testing.T) {
 	harness.Runsc(t)
 	t.Parallel()
-	check := func(t *testing.T, s *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
+	check := func(_ *testing.T, _ *harness.Supervisor, box harness.Sandbox, fault string, result harness.Result) {
 		wantStruck(fault, result)
 		box.Supctl("start").OK()
 		box.Sh("cat /dev/shm/memory").WantOut("kept\n")
