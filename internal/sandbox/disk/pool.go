@@ -229,17 +229,23 @@ func (p *Pool) findOrCreate(o *owner, dir string, limits Limits) (*pooled, error
 	if image.info, err = fresh.file.Stat(); err == nil {
 		err = fresh.Format()
 	}
+	// Only now does it get its name, so that a crash leaves no image that cannot be mounted.
+	name := fresh.file.Name()
 	if err == nil {
+		err = os.Rename(name, imagePath(dir))
+	}
+	if err == nil {
+		name = imagePath(dir)
 		image.mount, err = fresh.Mount()
 	}
 	if err != nil {
-		return nil, errors.Join(err, os.Remove(imagePath(dir)))
+		return nil, errors.Join(err, os.Remove(name))
 	}
 	o.images = append(o.images, image)
 	return image, nil
 }
 
-// reserve returns a new image in dir, or nil if dir is to share the caller's emptiest image.
+// reserve returns a new image in dir, under a temporary name, or nil if dir is to share the caller's emptiest image.
 func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	p.reserving.Lock()
 	defer p.reserving.Unlock()
@@ -254,7 +260,7 @@ func (p *Pool) reserve(dir string, r space, limits Limits) (*Image, error) {
 	case size == 0:
 		return nil, &FullError{Held: r.held, Free: r.free}
 	default:
-		return Reserve(imagePath(dir), size)
+		return Reserve(imagePath(dir)+".new", size)
 	}
 }
 

@@ -57,7 +57,7 @@ func layout() []entry {
 		file, dir, socket = 0, fs.ModeDir, fs.ModeSocket
 		id, uid           = `[0-9a-f]{16}`, `[0-9]+`
 	)
-	work := named(`record\.json(\.new)?|abandoned|disk\.img`, file)
+	work := named(`(record\.json|disk\.img)(\.new)?|abandoned`, file)
 	image := []entry{named(`rootfs`, dir), named(`image\.json`, file), leftover(`image\.json\.new`)}
 	inLayer := named(`files|plain|devices`, dir)
 	layer := named(`[0-9a-f]{64}`, dir, inLayer)
