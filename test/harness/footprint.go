@@ -47,6 +47,11 @@ func (s *Supervisor) Keeper() int {
 	return 0
 }
 
+// Helpers lists the processes that serve sandboxes from outside them.
+func (s *Supervisor) Helpers() []Member {
+	return slices.DeleteFunc(s.members(), func(m Member) bool { return !strings.Contains(m.Cgroup, "helpers/") })
+}
+
 // members lists every process in the supervisor's cgroup and beneath it.
 func (s *Supervisor) members() []Member {
 	var members []Member

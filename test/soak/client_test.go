@@ -45,16 +45,14 @@ func retry[Request, Response any](ctx context.Context, c *client, call func(cont
 func (c *client) cycle(ctx context.Context, n int) error {
 	ctx, cancel := context.WithTimeout(ctx, testenv.Patience)
 	defer cancel()
-	api, key, host := cordonv1.NewSupervisorServiceClient(c.conn), fmt.Sprint("n", n), hostOf(n)
+	api, key, host := cordonv1.NewSupervisorServiceClient(c.conn), keyOf(n), hostOf(n)
 
-	// A first lookup needs a supervisor and a new gateway. On a busy machine those can take longer
-	// than the 10 s that glibc waits by default, so let it wait as long as the cycle.
-	resolver := fmt.Sprintf("timeout:%.0f attempts:2", testenv.Patience.Seconds()/2)
-	spec := &cordonv1.Spec{Name: key, Env: map[string]string{"KEY": key, "RES_OPTIONS": resolver}}
+	spec := &cordonv1.Spec{Name: key, Env: map[string]string{"KEY": key}}
 	script, want := "echo $KEY >>/tmp/runs; echo $KEY", key+"\n"
 	if host != "" {
 		spec.Network = &cordonv1.Network{Allow: []string{host + ":80"}}
-		script += fmt.Sprintf(`; exec 3<>/dev/tcp/%s/80; printf 'GET / HTTP/1.0\r\nHost: %[1]s\r\n\r\n' >&3; read -r _ code _ <&3; echo $code`, host)
+		// The death of its gateway loses a lookup or resets a connection, and a first lookup waits for a supervisor.
+		script += fmt.Sprintf(`; for _ in {1..6}; do (exec 3<>/dev/tcp/%s/80; printf 'GET / HTTP/1.0\r\nHost: %[1]s\r\n\r\n' >&3; read -r _ code _ <&3 && echo $code) 2>/dev/null && break; done`, host)
 		want += "200\n"
 	}
 	launched, err := retry(ctx, c, api.Launch, &cordonv1.LaunchRequest{Spec: spec, RequestId: key})

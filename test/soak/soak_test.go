@@ -1,4 +1,4 @@
-// Package soak runs many life cycles while the supervisor is killed at random.
+// Package soak runs many life cycles while the supervisor, the keeper and the helpers are killed at random.
 // Its defaults suit an ordinary test run; `make soak` gives the full numbers.
 package soak
 
@@ -6,7 +6,6 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -19,28 +18,28 @@ import (
 	_ "github.com/cordon/cordon/internal/cli/mcpserver"
 	_ "github.com/cordon/cordon/internal/daemon"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/remote/rig"
 	"github.com/cordon/cordon/test/testenv"
 	"github.com/cordon/cordon/test/world"
 )
 
 var (
-	cycles  = flag.Int("cycles", 96, "life cycles in all")
-	clients = flag.Int("clients", 8, "clients that run them at once")
-	kills   = flag.Int("kills", 6, "kills of the supervisor")
-	seed    = flag.Uint64("seed", 0, "chooses the kills; 0 for any")
+	cycles   = flag.Int("cycles", 96, "life cycles in all")
+	clients  = flag.Int("clients", 8, "clients that run them at once")
+	kills    = flag.Int("kills", 8, "kills of the supervisor, the keeper or helpers")
+	jobEvery = flag.Int("job-every", 5, "one cycle in this many is a job of testdata's")
+	only     = flag.String("jobs", "", "the kinds of job, with commas; default: all")
+	seed     = flag.Uint64("seed", 0, "chooses the kills; 0 for any")
 )
-
-// maxOutage bounds the random time for which no supervisor runs.
-const maxOutage = 100 * time.Millisecond
 
 func TestMain(m *testing.M) { harness.Main(m) }
 
-func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
-	if *cycles < 1 || *clients < 1 || *kills < 0 {
-		t.Fatal("-cycles and -clients must be positive, and -kills not negative")
+func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
+	if *cycles < 1 || *clients < 1 || *jobEvery < 1 || *kills < 0 {
+		t.Fatal("-cycles, -clients and -job-every must be positive, and -kills not negative")
 	}
-	s := harness.Start(t, harness.Survivable())
-	packets := watchForbidden(t, s)
+	s := harness.Start(t, append(rig.Options(t, ""), harness.Survivable())...)
+	packets, scripts := watchForbidden(t, s), newJobs(t, s)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	before := s.Footprint()
@@ -55,7 +54,13 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 		running.Go(func() {
 			defer c.conn.Close()
 			for n := begun.Add(1); n <= int64(*cycles) && ctx.Err() == nil; n = begun.Add(1) {
-				if err := c.cycle(ctx, int(n)); err != nil && ctx.Err() == nil {
+				var err error
+				if scripts.kindOf(int(n)) != "" {
+					err = scripts.run(int(n))
+				} else {
+					err = c.cycle(ctx, int(n))
+				}
+				if err != nil && ctx.Err() == nil {
 					t.Errorf("cycle %d: %v", n, err)
 					cancel()
 				}
@@ -64,7 +69,7 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 			retries.Add(c.retries)
 		})
 	}
-	restarts := killAtRandom(ctx, t, s, &finished)
+	k := killAtRandom(ctx, t, s, &finished)
 	running.Wait()
 	took := time.Since(start)
 	if t.Failed() {
@@ -76,11 +81,18 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 	if records, _ := filepath.Glob(s.StateDir + "/sandboxes/*.json*"); len(records) > 0 || len(s.List()) > 0 {
 		t.Errorf("the records %q and the sandboxes %v are left", records, s.List())
 	}
-	requests := wantOnlyAllowedTraffic(t, s.World)
+	for _, pattern := range []string{"changes/*", "git/*/*", "kept/v1/*/*"} {
+		if left, _ := filepath.Glob(s.StateDir + "/" + pattern); len(left) > 0 {
+			t.Errorf("the state directory still has %d of %s, such as:\n%s", len(left), pattern, s.As(harness.Root).Host("sh", "-c", `find "$0"; cat "$0"/*.json`, left[0]))
+		}
+	}
+	requests := wantOnlyAllowedTraffic(t, s.World, scripts)
 	if n := packets.Load(); n > 0 {
 		t.Errorf("%d packets reached %s, which no sandbox was allowed", n, world.Spare)
 	}
-	t.Logf("%d life cycles from %d clients in %v, with %d kills and %d repeated calls", finished.Load(), *clients, took.Round(time.Millisecond), len(restarts), retries.Load())
+	t.Logf("%d life cycles from %d clients in %v, with %d repeated calls; among them %v", finished.Load(), *clients, took.Round(time.Millisecond), retries.Load(), scripts)
+	restarts := k.restarts
+	t.Logf("killed: %d supervisors, %d keepers, and the helpers %v", len(restarts), k.keepers, k.helpers)
 	t.Logf("%d allowed requests arrived, and %d forbidden packets", requests, packets.Load())
 	t.Logf("held before %+v, and after %+v", before, s.Footprint())
 	if slices.Sort(restarts); len(restarts) > 0 {
@@ -90,42 +102,12 @@ func TestNothingIsLostLeakedOrLetOutWhileTheSupervisorIsKilled(t *testing.T) {
 
 func wantNoErrorLogged(t *testing.T, s *harness.Supervisor) {
 	t.Helper()
-	if log := s.Log(); strings.Contains(log, "level=ERROR") {
-		t.Errorf("the supervisor logged an error:\n%s", log)
-	}
-}
-
-// killAtRandom spreads the kills over the cycles, and returns how long each restart took.
-func killAtRandom(ctx context.Context, t *testing.T, s *harness.Supervisor, finished *atomic.Int64) (restarts []time.Duration) {
-	t.Helper()
-	if *seed == 0 {
-		*seed = rand.Uint64()
-	}
-	t.Logf("-seed %d", *seed)
-	random := rand.New(rand.NewPCG(*seed, 0))
-	moments := make([]int64, *kills)
-	for i := range moments {
-		// Early enough for every client to be at work.
-		moments[i] = random.Int64N(int64(max(1, *cycles-*clients)))
-	}
-	slices.Sort(moments)
-	for _, moment := range moments {
-		// Each cycle has a deadline, so this ends.
-		for finished.Load() < moment && ctx.Err() == nil {
-			time.Sleep(time.Millisecond)
+	for line := range strings.Lines(s.Log()) {
+		// The death of a helper fails a launch, and its caller is told.
+		if strings.Contains(line, "level=ERROR") && !strings.Contains(line, `msg="a launch failed"`) {
+			t.Errorf("the supervisor logged an error: %s", line)
 		}
-		if ctx.Err() != nil {
-			break
-		}
-		time.Sleep(time.Duration(random.Int64N(int64(20 * time.Millisecond))))
-		s.Kill()
-		wantNoErrorLogged(t, s)
-		time.Sleep(time.Duration(random.Int64N(int64(maxOutage))))
-		began := time.Now()
-		s.Restart()
-		restarts = append(restarts, time.Since(began))
 	}
-	return restarts
 }
 
 // watchForbidden counts the TCP and UDP packets that reach the address which
@@ -156,8 +138,8 @@ func watchForbidden(t *testing.T, s *harness.Supervisor) *atomic.Int64 {
 	return &packets
 }
 
-// wantOnlyAllowedTraffic returns the number of requests, of which each cycle with a network makes one.
-func wantOnlyAllowedTraffic(t *testing.T, w *world.World) int {
+// wantOnlyAllowedTraffic returns the number of requests, of which each cycle with a network makes at least one.
+func wantOnlyAllowedTraffic(t *testing.T, w *world.World, scripts *jobs) int {
 	t.Helper()
 	seen := map[string]int{}
 	for _, request := range w.Requests() {
@@ -165,9 +147,9 @@ func wantOnlyAllowedTraffic(t *testing.T, w *world.World) int {
 	}
 	allowed := map[string]bool{}
 	for n := 1; n <= *cycles; n++ {
-		if host := hostOf(n); host != "" {
-			if allowed[host] = true; seen[host] != 1 {
-				t.Errorf("%s got %d requests, and not one", host, seen[host])
+		if kind, host := scripts.kindOf(n), keyOf(n)+".wild.test"; kind == "secret" || kind == "" && hostOf(n) != "" {
+			if allowed[host] = true; seen[host] == 0 {
+				t.Errorf("%s got no request", host)
 			}
 		}
 	}
@@ -187,5 +169,7 @@ func hostOf(n int) string {
 	if n%2 == 1 {
 		return ""
 	}
-	return fmt.Sprintf("n%d.wild.test", n)
+	return keyOf(n) + ".wild.test"
 }
+
+func keyOf(n int) string { return fmt.Sprint("n", n) }
