@@ -93,7 +93,7 @@ fuzz:
 test-race test-faults test-clients: export CORDON_TEST_WORLDS ?= 1
 
 # CI runs these beside the other end-to-end tests, so their binaries are kept apart.
-test-remote test-gvisor test-fleet: TEST_BIN := $(CURDIR)/.cache/remote-bin
+test-remote test-interpreter test-gvisor test-docker test-fleet test-fleet-vm: TEST_BIN := $(CURDIR)/.cache/remote-bin
 
 # The supervisor's fault points exist only under the build tag, so its binaries are kept apart.
 test-faults: TEST_BIN := $(CURDIR)/.cache/fault-bin
@@ -101,12 +101,12 @@ test-faults: test-packages
 	CGO_ENABLED=$(if $(RACE),1,0) go build $(RACE) -tags faults -o '$(TEST_BIN)/' ./cmd/...
 	$(GO_TEST) -tags faults -run $(call tests-in,$(wildcard test/e2e/faults*_test.go)) ./test/e2e $(TESTFLAGS)
 
-SOAKFLAGS ?= -cycles 10000 -clients 16 -kills 100
+SOAKFLAGS ?= -cycles 20000 -clients 16 -kills 200 -job-every 10
 
-soak: build
+soak: build runsc
 	@scripts/need test
-	umask 022; CGO_ENABLED=0 CORDON_TEST_BIN='$(CURDIR)/bin' \
-		go test -count=1 -timeout 60m -exec "'$(PRIVILEGED)'" ./test/soak -v -args $(SOAKFLAGS)
+	umask 022; CGO_ENABLED=0 $(WITH_RUNSC) CORDON_TEST_BIN='$(CURDIR)/bin' \
+		go test -count=1 -timeout 90m -exec "'$(PRIVILEGED)'" ./test/soak -v -args $(SOAKFLAGS)
 
 PNPM_VERSION := 10.34.10
 CLIENT_TESTS = $(shell grep -l '^//go:build clients' test/e2e/*_test.go)

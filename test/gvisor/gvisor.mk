@@ -31,6 +31,8 @@ test-gvisor: test-bin runsc remote-sdks
 	export $(WITH_RUNSC); $(GO_TEST) -tags remote -run UnderGVisor ./test/remote $(TESTFLAGS)
 	export $(WITH_RUNSC); $(GO_TEST) -run $(call e2e-tests,$(GVISOR_OWN)) ./test/e2e $(TESTFLAGS)
 	export $(WITH_RUNSC) CORDON_TEST_ISOLATION=gvisor; $(GO_TEST) $(GVISOR_SHARED) ./test/e2e $(TESTFLAGS)
+	go build -tags faults -o '$(TEST_BIN)-faults/' ./cmd/...
+	export $(WITH_RUNSC); $(subst $(TEST_BIN),$(TEST_BIN)-faults,$(GO_TEST)) -tags faults -run UnderGVisorAKill ./test/e2e $(TESTFLAGS)
 
 # It downloads a minimal Debian and Docker's packages.
 test-docker: test-bin runsc

@@ -21,7 +21,7 @@ bench-remote: test-bin remote-sdks
 .PHONY: test-interpreter
 test-interpreter: RACE :=
 test-interpreter: test-bin remote-sdks
-	@scripts/need debian
+	@scripts/need interpreter
 	scripts/as-root test/debian/fetch .cache/interpreter --no-install-recommends \
 		$$(sed -n '/aptInstall/,/\]/s/^ *"\(.*\)",$$/\1/p' deploy/templates/code-interpreter/build.mjs)
 	$(GO_TEST) -tags remote,debian -run CodeInterpreter ./test/remote $(TESTFLAGS)
