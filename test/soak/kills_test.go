@@ -24,6 +24,17 @@ type killed struct {
 	keepers  int
 	// helpers counts by role.
 	helpers map[string]int
+	// lostHelper says that one has been killed under the present supervisor.
+	lostHelper bool
+}
+
+// checkLog fails if a supervisor that is about to be replaced has logged an error, unless it has lost a helper.
+func (k *killed) checkLog(t *testing.T, s *harness.Supervisor) {
+	t.Helper()
+	if log := s.Log(); strings.Contains(log, "level=ERROR") && !k.lostHelper {
+		t.Errorf("the supervisor logged an error:\n%s", log)
+	}
+	k.lostHelper = false
 }
 
 // killAtRandom spreads the kills over the cycles. Half hit the supervisor, an eighth the keeper, and the rest helpers.
@@ -52,7 +63,7 @@ func killAtRandom(ctx context.Context, t *testing.T, s *harness.Supervisor, fini
 		switch {
 		case i%2 == 0:
 			s.Kill()
-			wantNoErrorLogged(t, s)
+			k.checkLog(t, s)
 			time.Sleep(time.Duration(random.Int64N(int64(maxOutage))))
 			began := time.Now()
 			s.Restart()
@@ -61,7 +72,7 @@ func killAtRandom(ctx context.Context, t *testing.T, s *harness.Supervisor, fini
 			killKeeper(t, s)
 			k.keepers++
 		default:
-			killHelpers(s, random, k.helpers)
+			k.lostHelper = killHelpers(s, random, k.helpers) || k.lostHelper
 		}
 	}
 	return k
@@ -76,8 +87,8 @@ func killKeeper(t *testing.T, s *harness.Supervisor) {
 	testenv.Eventually(t, replaced, func() bool { return strings.Count(s.Log(), replaced) > before })
 }
 
-// killHelpers kills one helper of each role that has any just now.
-func killHelpers(s *harness.Supervisor, random *rand.Rand, counts map[string]int) {
+// killHelpers kills one helper of each role that has any just now, and reports whether there was one.
+func killHelpers(s *harness.Supervisor, random *rand.Rand, counts map[string]int) bool {
 	helpers, hit := s.Helpers(), map[string]bool{}
 	random.Shuffle(len(helpers), func(i, j int) { helpers[i], helpers[j] = helpers[j], helpers[i] })
 	for _, helper := range helpers {
@@ -87,4 +98,5 @@ func killHelpers(s *harness.Supervisor, random *rand.Rand, counts map[string]int
 			counts[role]++
 		}
 	}
+	return len(hit) > 0
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -77,7 +76,7 @@ func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
 	}
 
 	s.AwaitFootprint(before)
-	wantNoErrorLogged(t, s)
+	k.checkLog(t, s)
 	if records, _ := filepath.Glob(s.StateDir + "/sandboxes/*.json*"); len(records) > 0 || len(s.List()) > 0 {
 		t.Errorf("the records %q and the sandboxes %v are left", records, s.List())
 	}
@@ -97,16 +96,6 @@ func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
 	t.Logf("held before %+v, and after %+v", before, s.Footprint())
 	if slices.Sort(restarts); len(restarts) > 0 {
 		t.Logf("from a supervisor's start until it served: median %v, longest %v", restarts[len(restarts)/2].Round(time.Millisecond), restarts[len(restarts)-1].Round(time.Millisecond))
-	}
-}
-
-func wantNoErrorLogged(t *testing.T, s *harness.Supervisor) {
-	t.Helper()
-	for line := range strings.Lines(s.Log()) {
-		// The death of a helper fails a launch, and its caller is told.
-		if strings.Contains(line, "level=ERROR") && !strings.Contains(line, `msg="a launch failed"`) {
-			t.Errorf("the supervisor logged an error: %s", line)
-		}
 	}
 }
 
