@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"testing"
 	"time"
 
@@ -141,6 +142,8 @@ func (p peers) runsc(argv ...string) func(args ...string) error {
 	for _, dir := range []string{"lib", "lib64"} {
 		harness.Check(p.t, os.Symlink("usr/"+dir, filepath.Join(rootfs, dir)))
 	}
+	// runsc leaves the network namespace of its file servers mounted there.
+	p.t.Cleanup(func() { _ = syscall.Unmount(filepath.Join(bundle, "state", "null-netns"), 0) })
 	flags := []string{"--root", filepath.Join(bundle, "state"), "--network=none", "--ignore-cgroups", "--overlay2=none"}
 	command := func(args []string) *exec.Cmd {
 		return p.root.In(bundle).Command(harness.Runsc(p.t), slices.Concat(flags, args)...)

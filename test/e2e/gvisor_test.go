@@ -41,10 +41,14 @@ func TestWithoutRunscALaunchUnderGVisorFailsAndSaysHowToGetIt(t *testing.T) {
 	s.Sh("echo ran", "--isolation=kvm").WantCode(125).WantErr("native", "gvisor")
 }
 
-func TestAProgramThatIsNotRunscStartsNoSandbox(t *testing.T) {
-	harness.Runsc(t) // The binaries must be static, as they are for gVisor's tests.
+func TestARunscWithoutItsKernelIsRefusedByName(t *testing.T) {
 	dir := harness.TempDir(t, harness.Root, harness.File{Name: "runsc", Content: "#!/bin/sh\n"})
 	s := harness.Start(t, harness.Config("gvisor: {runsc: "+dir+"/runsc}"))
+	s.Sh("echo ran", gVisor).WantCode(125).WantNowhere("ran\n").WantErr("too old", dir+"/gvisor-bin/gvisor_sentry", "make install-runsc")
+}
+
+func TestAProgramThatIsNotRunscStartsNoSandbox(t *testing.T) {
+	s := harness.Start(t, harness.Config("gvisor: {runsc: "+harness.ChangedRunsc(t, "runsc", func(string) string { return "#!/bin/sh\n" })+"}"))
 	s.Sh("echo ran", gVisor).WantCode(125).WantNowhere("ran\n").WantErr("runsc run has failed")
 }
 

@@ -319,7 +319,7 @@ func TestMemoryThatCannotGoOnIsRefusedAndItsFilesAreOffered(t *testing.T) {
 	upgraded := forkOnce(s.Caller, box)
 	evaluate(forkOnce(s.Caller, upgraded), "x").WantOut("4")
 
-	s.Reload(fmt.Sprintf("gvisor: {runsc: %s}", changedCopy(t, harness.Runsc(t))))
+	s.Reload(fmt.Sprintf("gvisor: {runsc: %s}", harness.ChangedRunsc(t, "gvisor-bin/gvisor_sentry", func(program string) string { return program + "\n" })))
 	box.Supctl("start").WantCode(125).WantErr("runsc has changed", "supctl start "+box.ID+" --files-only")
 	box.Supctl("fork").WantCode(125).WantErr("runsc has changed", "--files-only")
 	s.Supctl("launch", "--from", "warm").WantCode(125).WantErr("runsc has changed", "--files-only")

@@ -2,14 +2,12 @@
 
 .PHONY: runsc install-runsc test-gvisor test-docker
 
-RUNSC_VERSION := v0.0.0-20260224225140-573d5e7127a8
-
-# Builds the tested runsc in .tools, which takes some minutes.
 runsc:
-	$(call tool,gvisor.dev/gvisor/runsc,$(RUNSC_VERSION))
+	@test/gvisor/build-runsc '$(TOOLS)'
 
 install-runsc: runsc
-	scripts/as-root install -m 755 '$(TOOLS)/runsc' /usr/local/bin/runsc
+	scripts/as-root install -D -t /usr/local/bin/gvisor-bin '$(TOOLS)'/gvisor-bin/*
+	scripts/as-root install -t /usr/local/bin '$(TOOLS)/runsc'
 
 WITH_RUNSC = CORDON_TEST_RUNSC='$(TOOLS)/runsc'
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -89,6 +90,16 @@ func Runsc(t testing.TB) string {
 		testenv.RunsElsewhere(t, "test-gvisor", "it needs gVisor")
 	}
 	return os.Getenv(runscVariable)
+}
+
+// ChangedRunsc returns the path of a runsc whose installation is the tested one, but for a change to one program.
+func ChangedRunsc(t testing.TB, name string, change func(program string) string) string {
+	t.Helper()
+	from, to := filepath.Dir(Runsc(t)), TempDir(t, Root)
+	Check(t, os.CopyFS(filepath.Join(to, runscmsg.SidecarDir), os.DirFS(filepath.Join(from, runscmsg.SidecarDir))))
+	Check(t, os.WriteFile(filepath.Join(to, "runsc"), []byte(ReadFile(t, Runsc(t))), 0o755))
+	Check(t, os.WriteFile(filepath.Join(to, name), []byte(change(ReadFile(t, filepath.Join(from, name)))), 0))
+	return filepath.Join(to, "runsc")
 }
 
 // withGVisor adds the environment's gvisor key to a config that is valid and lacks one.

@@ -17,7 +17,6 @@ import (
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
 	"github.com/cordon/cordon/internal/model/spec"
-	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // stateBytes bounds runscmsg.StateDir, which has the OCI spec twice.
@@ -28,13 +27,14 @@ const rootCapabilities = 1<<(unix.CAP_CHECKPOINT_RESTORE+1) - 1
 
 // launch has the files that pass from one step of a launch to a later one.
 type launch struct {
-	runsc *os.File
+	programs installation
 	// stream is the guest's end of its connection.
 	stream *os.File
 }
 
 func (l *launch) close() {
-	ipc.CloseAll([]*os.File{l.runsc, l.stream})
+	l.programs.close()
+	_ = l.stream.Close() // It may be nil.
 	*l = launch{}
 }
 
@@ -44,7 +44,7 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 	if err := i.outer.Start(sandbox, user); err != nil {
 		return err
 	}
-	i.launch.runsc, err = OpenRunsc(i.backend.Config().GVisor.Runsc)
+	i.launch.programs, err = openInstallation(i.backend.Config().GVisor.Runsc)
 	return err
 }
 

@@ -28,7 +28,7 @@ import (
 )
 
 const (
-	// programsEntry, in guestBucket, has the runsc and the guest that a sandbox with a disk was started with.
+	// programsEntry, in guestBucket, has the kernel and the guest that a sandbox with a disk was started with.
 	programsEntry = "programs"
 	// imageDir is where a checkpoint to go on from lies in the enclosure. No workload sees it.
 	imageDir = runscmsg.BinDir + "/image"
@@ -38,8 +38,8 @@ const (
 
 // checkpoints is an instance's part in saving memory, and in going on from it.
 type checkpoints struct {
-	// runsc and guest are nil unless the sandbox has a disk.
-	runsc, guest *os.File
+	// kernel and guest are the programs. They are nil unless the sandbox has a disk.
+	kernel, guest *os.File
 	// restores says that the launch goes on from a checkpoint.
 	restores bool
 	// wasFrozen says that the sandbox was paused before the latest Checkpoint.
@@ -48,7 +48,7 @@ type checkpoints struct {
 
 // needs is backend.Checkpoint.Needs, a stored format.
 type needs struct {
-	// Runsc is the digest of the runsc that wrote the checkpoint, and Guest is guestmsg.Version.
+	// Runsc is the digest of the kernel that wrote the checkpoint, and Guest is guestmsg.Version.
 	Runsc string `json:"runsc"`
 	Guest int    `json:"guest"`
 	// Shape lists what gVisor cannot change in a kernel that it restores.
@@ -84,7 +84,7 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 	defer cancel()
 	root := i.outer.RootPlan()
 	n := needs{Guest: guestmsg.Version, Shape: shapeOf(i.sandbox.Spec, root.Account, root.Mounts)}
-	if n.Runsc, err = i.backend.Digests.of(i.checkpoints.runsc); err == nil {
+	if n.Runsc, err = i.backend.Digests.of(i.checkpoints.kernel); err == nil {
 		c.Digest, err = i.backend.Digests.of(i.checkpoints.guest)
 	}
 	// Without a pause, gVisor would let the processes change files before the disk is copied.
@@ -131,11 +131,11 @@ func (i *instance) prepareCheckpoints(plan *backend.Plan, self *os.File) (guest 
 	if !i.sandbox.Spec.HasDisk() {
 		return guest, nil
 	}
-	if c.runsc, err = reopen(i.launch.runsc); err == nil {
+	if c.kernel, err = reopen(i.launch.programs[runscmsg.Sentry]); err == nil {
 		c.guest, err = reopen(guest)
 	}
 	if err == nil {
-		err = i.sandbox.Bucket.Sub(guestBucket).Put(programsEntry, nil, c.runsc, c.guest)
+		err = i.sandbox.Bucket.Sub(guestBucket).Put(programsEntry, nil, c.kernel, c.guest)
 	}
 	return guest, err
 }
@@ -151,16 +151,16 @@ func imageMount(plan *backend.Plan) []backend.Mount {
 // adoptCheckpoints takes over what prepareCheckpoints has kept.
 func (i *instance) adoptCheckpoints() {
 	if files, _ := i.sandbox.Bucket.Sub(guestBucket).Get(programsEntry, nil); len(files) == 2 {
-		i.checkpoints.runsc, i.checkpoints.guest = files[0], files[1]
+		i.checkpoints.kernel, i.checkpoints.guest = files[0], files[1]
 	}
 }
 
-func (c *checkpoints) close() { ipc.CloseAll([]*os.File{c.runsc, c.guest}) }
+func (c *checkpoints) close() { ipc.CloseAll([]*os.File{c.kernel, c.guest}) }
 
 // checkNeeds says why a plan's memory cannot go on, or returns nil.
 func (i *instance) checkNeeds(plan *backend.Plan) error {
 	var n needs
-	runsc, err := i.backend.Digests.of(i.launch.runsc)
+	runsc, err := i.backend.Digests.of(i.launch.programs[runscmsg.Sentry])
 	switch err := errors.Join(err, json.Unmarshal(plan.Memory.Needs, &n)); {
 	case err != nil:
 		return err

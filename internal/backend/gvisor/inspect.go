@@ -54,10 +54,10 @@ func (i *instance) readKernel() (_ procfs.Status, differences []string, _ error)
 	return kernel, differences, nil
 }
 
-// findKernel returns the /proc directory of the enclosure's first process that runs the operator's runsc as a kernel.
+// findKernel returns the /proc directory of the enclosure's first process that runs the operator's kernel.
 func (i *instance) findKernel() (string, error) {
 	root := i.outer.Proc("root")
-	runsc, err := os.Stat(root + runscmsg.Runsc)
+	sentry, err := os.Stat(root + runscmsg.Sentry)
 	if err != nil {
 		return "", err
 	}
@@ -74,7 +74,7 @@ func (i *instance) findKernel() (string, error) {
 		}
 		dir := root + "/proc/" + name
 		args, _ := os.ReadFile(dir + "/cmdline") // The process may have ended.
-		if program, err := os.Stat(dir + "/exe"); err == nil && os.SameFile(program, runsc) && bytes.HasPrefix(args, []byte(runscmsg.SentryName+"\x00")) {
+		if program, err := os.Stat(dir + "/exe"); err == nil && os.SameFile(program, sentry) && bytes.HasPrefix(args, []byte(runscmsg.SentryName+"\x00")) {
 			return dir, nil
 		}
 	}

@@ -4,7 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -14,27 +17,48 @@ import (
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/process/ipc"
 )
 
 // ErrNoRunsc says that the operator has not installed runsc.
 var ErrNoRunsc = errors.New("gVisor's runsc is not installed")
 
-// OpenRunsc opens the operator's runsc: the configured one, or else one in the usual directories.
-func OpenRunsc(configured string) (*os.File, error) {
+// installation has the operator's programs, by their paths in an enclosure.
+type installation map[string]*os.File
+
+// openInstallation opens the configured runsc, or else one in the usual directories, and the programs that come with it.
+func openInstallation(configured string) (_ installation, err error) {
 	paths := []string{"/usr/local/bin/runsc", "/usr/bin/runsc"}
 	if configured != "" {
 		paths = []string{configured}
 	}
-	for _, path := range paths {
-		if file, err := openProgram(path); err == nil {
-			return file, nil
-		} else if !errors.Is(err, fs.ErrNotExist) {
-			return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField, "gVisor's runsc cannot be used: %w", err)
+	at := slices.IndexFunc(paths, func(path string) bool {
+		_, err := os.Stat(path)
+		return !errors.Is(err, fs.ErrNotExist)
+	})
+	if at < 0 {
+		return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField,
+			"%w at %s; the operator can get it with `make install-runsc` in Cordon's source, or name its path in gvisor.runsc", ErrNoRunsc, paths[0])
+	}
+	programs := installation{}
+	runsc, err := filepath.EvalSymlinks(paths[at])
+	if err == nil {
+		programs[runscmsg.Runsc], err = openProgram(runsc)
+	}
+	for _, name := range runscmsg.Sidecars() {
+		if name = filepath.Join(runscmsg.SidecarDir, name); err == nil {
+			programs[filepath.Join(runscmsg.BinDir, name)], err = openProgram(filepath.Join(filepath.Dir(runsc), name))
 		}
 	}
-	return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField,
-		"%w at %s; the operator can get it with `make install-runsc` in Cordon's source, or name its path in gvisor.runsc", ErrNoRunsc, paths[0])
+	if err != nil {
+		programs.close()
+		return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField,
+			"gVisor's runsc is too old or cannot be used: %w; the operator can get the tested one with `make install-runsc` in Cordon's source", err)
+	}
+	return programs, nil
 }
+
+func (programs installation) close() { ipc.CloseAll(slices.Collect(maps.Values(programs))) }
 
 // openProgram opens a file that every workload's user may run.
 func openProgram(path string) (*os.File, error) {
@@ -80,8 +104,10 @@ func (i *instance) programMounts(plan *backend.Plan) (mounts []backend.Mount, er
 	if err != nil {
 		return nil, err
 	}
-	for n, target := range []string{runscmsg.Runsc, runscmsg.BinDir + "/" + runscmsg.Role, guestmsg.Binary} {
-		tree, err := executableTree([]*os.File{i.launch.runsc, self, guest}[n])
+	programs := maps.Clone(i.launch.programs)
+	programs[runscmsg.BinDir+"/"+runscmsg.Role], programs[guestmsg.Binary] = self, guest
+	for _, target := range slices.Sorted(maps.Keys(programs)) {
+		tree, err := executableTree(programs[target])
 		if err != nil {
 			(&backend.Plan{Mounts: mounts}).Close()
 			return nil, fmt.Errorf("%s: %w", target, err)

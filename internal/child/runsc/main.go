@@ -72,6 +72,8 @@ func flags(request *runscmsg.Request) []string {
 		"ignore-cgroups", "host-settings=ignore",
 		// Writes go to the root that init built, so that disks, snapshots and change sets have them.
 		"overlay2=none",
+		// By default sandboxes share one, which is of no use where each has a state directory of its own.
+		"gofer-network-namespace=new",
 	}
 	if slices.ContainsFunc(request.Root.Mounts, isSocket) {
 		all = append(all, "host-uds=open")

@@ -12,11 +12,21 @@ const (
 	BinDir = rootplan.RunDir + "/bin"
 	// Runsc is the operator's runsc.
 	Runsc = BinDir + "/runsc"
+	// Sentry is gVisor's kernel. runsc looks for it, and for the other Sidecars, in SidecarDir beside itself.
+	Sentry = BinDir + "/" + SidecarDir + "/" + sentry
 	// Dockerd is where a workload that is root finds the program that starts Docker.
 	Dockerd = BinDir + "/cordon-dockerd"
 	// StateDir has runsc's bundle, state and control socket. No workload sees it.
 	StateDir = rootplan.RunDir + "/runsc"
 )
+
+// SidecarDir is the name of the directory that has the Sidecars.
+const SidecarDir = "gvisor-bin"
+
+const sentry = "gvisor_sentry"
+
+// Sidecars names the programs that runsc starts. The first is the kernel.
+func Sidecars() []string { return []string{sentry, "gvisor-sentry-prewarmer", "gvisor-proc-umounter"} }
 
 // SentryName is the first argument of the process that is gVisor's kernel.
 const SentryName = "runsc-sandbox"
