@@ -23,8 +23,7 @@ import (
 type Backend interface {
 	// New returns an instance on which nothing of the caller's has been built. It may be
 	// a spare. Its owner must call either Return or the steps of a teardown.
-	// id is empty, or that of an earlier instance which has been destroyed.
-	New(sp *spec.Spec, id string) Instance
+	New(Request) Instance
 	// Restore returns the instance that an earlier supervisor had for a sandbox, however
 	// little of it was saved. It can be adopted, or only torn down.
 	Restore(id string, sandbox Sandbox) (Instance, error)
@@ -32,6 +31,16 @@ type Backend interface {
 	Reload()
 	// Close frees the spares. Call it after the last New and Return. Instances outlive it.
 	Close()
+}
+
+// Request is what is known of a launch when its instance is chosen.
+type Request struct {
+	Owner uint32
+	Spec  *spec.Spec
+	// ID is empty, or that of an earlier instance which has been destroyed.
+	ID string
+	// Restores says that the plan will have Memory.
+	Restores bool
 }
 
 // Sandbox is what an instance knows of the sandbox that it isolates.

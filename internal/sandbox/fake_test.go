@@ -19,7 +19,6 @@ import (
 	"github.com/cordon/cordon/internal/model/httpproxy"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/policy"
-	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/process/caller"
 	"github.com/cordon/cordon/internal/process/keeper"
 	"github.com/cordon/cordon/internal/sandbox/network"
@@ -133,7 +132,7 @@ func (k *machine) instance(id string) *fakeInstance {
 	return k.instances[id]
 }
 
-func (k *machine) New(*spec.Spec, string) backend.Instance {
+func (k *machine) New(backend.Request) backend.Instance {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	i := &fakeInstance{machine: k, id: fmt.Sprintf("%016x", len(k.instances)+1)}

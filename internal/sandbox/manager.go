@@ -90,11 +90,11 @@ func NewManager(opts Options, cfg *config.Config, log *slog.Logger) (_ *Manager,
 		return nil, err
 	}
 	builder := egress.NewBuilder()
-	own, err := native.New(native.Host{Log: log, Config: m.Config, Cgroups: m.host.Cgroups, Networks: builder, RootMap: &m.host.RootMap})
+	own, err := gvisor.New(native.Host{Log: log, Config: m.Config, Cgroups: m.host.Cgroups, Networks: builder, RootMap: &m.host.RootMap})
 	if err != nil {
 		return nil, err
 	}
-	m.backend, m.networks = gvisor.Backend{Backend: own, Digests: new(gvisor.Digests)}, network.NewMaker(builder)
+	m.backend, m.networks = own, network.NewMaker(builder)
 	if err := m.takeOver(opts.StateDir, m.host.Cgroups.Sweep); err != nil {
 		return nil, fmt.Errorf("%s: %w", opts.StateDir, err)
 	}
@@ -192,7 +192,7 @@ func (m *Manager) start(owner caller.Identity, sp spec.Spec, opts LaunchOptions)
 	origin.Record.Begin(&sp)
 	m.admitting.RLock()
 	defer m.admitting.RUnlock()
-	instance := m.backend.New(&sp, id)
+	instance := m.backend.New(backend.Request{Owner: owner.UID, Spec: &sp, ID: id, Restores: origin.memory != nil})
 	fresh := newSandbox(m, instance.ID(), owner, sp, opts)
 	fresh.instance, fresh.status.Notices = instance, notices
 	s, err := m.records.Add(fresh.entry(), cfg.PerCaller.Sandboxes, func() { m.running.Go(func() { fresh.run(cfg, secrets, origin) }) })

@@ -49,7 +49,7 @@ func TestARunscWithoutItsKernelIsRefusedByName(t *testing.T) {
 
 func TestAProgramThatIsNotRunscStartsNoSandbox(t *testing.T) {
 	s := harness.Start(t, harness.Config("gvisor: {runsc: "+harness.ChangedRunsc(t, "runsc", func(string) string { return "#!/bin/sh\n" })+"}"))
-	s.Sh("echo ran", gVisor).WantCode(125).WantNowhere("ran\n").WantErr("runsc run has failed")
+	s.Sh("echo ran", gVisor).WantCode(125).WantNowhere("ran\n").WantErr("runsc has failed")
 }
 
 func TestTheReportSaysWhichKernelRuns(t *testing.T) {

@@ -102,7 +102,8 @@ func ChangedRunsc(t testing.TB, name string, change func(program string) string)
 	return filepath.Join(to, "runsc")
 }
 
-// withGVisor adds the environment's gvisor key to a config that is valid and lacks one.
+// withGVisor adds the environment's gvisor key to a config that is valid and lacks one. It keeps no spares,
+// which come and go with the launches, and so would blur what a test counts.
 func withGVisor(t testing.TB, config string) string {
 	t.Helper()
 	config = cmp.Or(config, "{}")
@@ -111,7 +112,7 @@ func withGVisor(t testing.TB, config string) string {
 		return config
 	}
 	var settings yaml.Node
-	Check(t, settings.Encode(map[string]any{"runsc": Runsc(t), "required": UnderGVisor()}))
+	Check(t, settings.Encode(map[string]any{"runsc": Runsc(t), "required": UnderGVisor(), "spares": 0}))
 	keys["gvisor"] = settings
 	text, err := yaml.Marshal(keys)
 	Check(t, err)

@@ -11,13 +11,9 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cordon/cordon/internal/backend"
-	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/policy"
@@ -30,8 +26,6 @@ import (
 const (
 	// programsEntry, in guestBucket, has the kernel and the guest that a sandbox with a disk was started with.
 	programsEntry = "programs"
-	// imageDir is where a checkpoint to go on from lies in the enclosure. No workload sees it.
-	imageDir = runscmsg.BinDir + "/image"
 
 	checkpointTimeout = 30 * time.Minute
 )
@@ -40,8 +34,6 @@ const (
 type checkpoints struct {
 	// kernel and guest are the programs. They are nil unless the sandbox has a disk.
 	kernel, guest *os.File
-	// restores says that the launch goes on from a checkpoint.
-	restores bool
 	// wasFrozen says that the sandbox was paused before the latest Checkpoint.
 	wasFrozen bool
 }
@@ -84,8 +76,8 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 	defer cancel()
 	root := i.outer.RootPlan()
 	n := needs{Guest: guestmsg.Version, Shape: shapeOf(i.sandbox.Spec, root.Account, root.Mounts)}
-	if n.Runsc, err = i.backend.Digests.of(i.checkpoints.kernel); err == nil {
-		c.Digest, err = i.backend.Digests.of(i.checkpoints.guest)
+	if n.Runsc, err = i.backend.digests.of(i.checkpoints.kernel); err == nil {
+		c.Digest, err = i.backend.digests.of(i.checkpoints.guest)
 	}
 	// Without a pause, gVisor would let the processes change files before the disk is copied.
 	if _, i.checkpoints.wasFrozen = i.loadPause(); err == nil && !i.checkpoints.wasFrozen {
@@ -96,7 +88,7 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 	}
 	paused, _ := i.loadPause()
 	n.Mapped = paused.Mapped
-	if err = i.runsc(ctx, dir, "checkpoint", "image-path=/proc/self/fd/0", "leave-running", "compression=none", "exclude-committed-zero-pages"); err != nil {
+	if err = i.runsc(ctx, dir, "checkpoint", "--image-path=/proc/self/fd/0", "--leave-running", "--compression=none", "--exclude-committed-zero-pages"); err != nil {
 		err = errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
 	} else if c.Needs, err = json.Marshal(n); err == nil {
 		c.Program, err = reopen(i.checkpoints.guest)
@@ -115,29 +107,24 @@ func (i *instance) Proceed(ctx context.Context) error {
 	return i.Thaw(ctx)
 }
 
-// prepareCheckpoints keeps what a later checkpoint needs, and checks that the plan's memory, if it has any, can go on
-// here. self is the supervisor's program. It returns the guest's, which stays its owner's.
-func (i *instance) prepareCheckpoints(plan *backend.Plan, self *os.File) (guest *os.File, err error) {
-	c := &i.checkpoints
-	if guest, c.restores = self, plan.Memory != nil; c.restores {
+// prepareCheckpoints keeps what a later checkpoint needs, and checks that the plan's memory, if it has any, can go on here.
+func (i *instance) prepareCheckpoints(plan *backend.Plan) (err error) {
+	if plan.Memory != nil {
 		if err := i.checkNeeds(plan); err != nil {
-			return nil, errdefs.New(errdefs.MemoryUnusable, "", "%w", err)
-		}
-		// The same file is shared with every other sandbox, and needs no executable state directory.
-		if digest, err := i.backend.Digests.of(self); err != nil || digest != plan.Memory.Digest {
-			guest = plan.Memory.Program
+			return errdefs.New(errdefs.MemoryUnusable, "", "%w", err)
 		}
 	}
 	if !i.sandbox.Spec.HasDisk() {
-		return guest, nil
+		return nil
 	}
-	if c.kernel, err = reopen(i.launch.programs[runscmsg.Sentry]); err == nil {
-		c.guest, err = reopen(guest)
+	c := &i.checkpoints
+	if c.kernel, err = reopen(i.programs[runscmsg.Sentry]); err == nil {
+		c.guest, err = reopen(i.programs[guestmsg.Binary])
 	}
-	if err == nil {
-		err = i.sandbox.Bucket.Sub(guestBucket).Put(programsEntry, nil, c.kernel, c.guest)
+	if err != nil {
+		return err
 	}
-	return guest, err
+	return i.sandbox.Bucket.Sub(guestBucket).Put(programsEntry, nil, c.kernel, c.guest)
 }
 
 // imageMount returns the mount of a plan's memory, if it has any. The file stays the plan's.
@@ -145,7 +132,7 @@ func imageMount(plan *backend.Plan) []backend.Mount {
 	if plan.Memory == nil {
 		return nil
 	}
-	return []backend.Mount{{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: imageDir, Field: spec.IsolationField}, File: plan.Memory.Dir}}
+	return []backend.Mount{{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: runscmsg.ImageDir, Field: spec.IsolationField}, File: plan.Memory.Dir}}
 }
 
 // adoptCheckpoints takes over what prepareCheckpoints has kept.
@@ -160,7 +147,7 @@ func (c *checkpoints) close() { ipc.CloseAll([]*os.File{c.kernel, c.guest}) }
 // checkNeeds says why a plan's memory cannot go on, or returns nil.
 func (i *instance) checkNeeds(plan *backend.Plan) error {
 	var n needs
-	runsc, err := i.backend.Digests.of(i.launch.programs[runscmsg.Sentry])
+	runsc, err := i.backend.digests.of(i.programs[runscmsg.Sentry])
 	switch err := errors.Join(err, json.Unmarshal(plan.Memory.Needs, &n)); {
 	case err != nil:
 		return err
@@ -192,41 +179,29 @@ func (i *instance) checkNeeds(plan *backend.Plan) error {
 	return nil
 }
 
-// boot starts gVisor's kernel, afresh or from the plan's memory.
-func (i *instance) boot(ctx context.Context) error {
-	if !i.checkpoints.restores {
-		return i.runsc(ctx, i.launch.stream, runscmsg.Run)
+// restore has a kernel that waits for the plan's memory go on from that.
+func (i *instance) restore(ctx context.Context) error {
+	if !i.boot.kernel.Restores {
+		return nil
 	}
-	err := i.runsc(ctx, i.launch.stream, runscmsg.Restore, "image-path="+imageDir)
+	err := i.runsc(ctx, nil, "restore", "--detach", "--bundle="+runscmsg.StateDir, "--image-path="+runscmsg.ImageDir)
 	if err != nil && ctx.Err() == nil {
 		return errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
 	}
 	return err
 }
 
-// executableTree returns a mount of a program that may lie where nothing is to be run, such as in the state directory.
-func executableTree(program *os.File) (*os.File, error) {
-	tree, err := detached.Tree(program, false)
-	if err != nil {
-		return nil, err
-	}
-	// If the kernel refuses, running the program says so.
-	_ = unix.MountSetattr(int(tree.Fd()), "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_NOEXEC})
-	return tree, nil
-}
-
 // reopen opens for reading the file that another descriptor refers to.
 func reopen(file *os.File) (*os.File, error) { return os.Open(fmt.Sprint("/proc/self/fd/", file.Fd())) }
 
-// Digests remembers the digests of programs, which take long to read. The zero value is ready.
-type Digests struct{ known sync.Map }
+// digests remembers the digests of programs, which take long to read. The zero value is ready.
+type digests struct{ known sync.Map }
 
-func (d *Digests) of(program *os.File) (string, error) {
-	var stat syscall.Stat_t
-	if err := syscall.Fstat(int(program.Fd()), &stat); err != nil {
-		return "", os.NewSyscallError("fstat", err)
+func (d *digests) of(program *os.File) (string, error) {
+	key, err := identityOf(program)
+	if err != nil {
+		return "", err
 	}
-	key := fmt.Sprint(stat.Dev, stat.Ino, stat.Size, stat.Ctim)
 	if digest, ok := d.known.Load(key); ok {
 		return fmt.Sprint(digest), nil
 	}

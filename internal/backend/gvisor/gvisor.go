@@ -14,20 +14,56 @@ import (
 // Backend adds gVisor to the native back end, for the specs that ask for it.
 type Backend struct {
 	*native.Backend
-	Digests *Digests
+	digests digests
+	// spares is nil unless some are kept.
+	spares *spares
+}
+
+// New returns a back end that keeps no spares yet.
+func New(host native.Host) (b *Backend, err error) {
+	b = new(Backend)
+	host.FreeIDs = func() { b.spares.clear() }
+	b.Backend, err = native.New(host)
+	return b, err
+}
+
+// KeepSpares is native's, for both kernels.
+func (b *Backend) KeepSpares() {
+	b.Backend.KeepSpares()
+	b.spares = newSpares(b)
 }
 
 // New implements backend.Backend.
-func (b Backend) New(sp *spec.Spec, id string) backend.Instance {
-	outer := b.Backend.New(sp, id)
-	if sp.Isolation != spec.GVisor {
-		return outer
+func (b *Backend) New(r backend.Request) backend.Instance {
+	if r.Spec.Isolation != spec.GVisor {
+		return b.Backend.New(r)
 	}
-	return newInstance(b, outer)
+	// A spare has an id of its own.
+	if r.ID != "" {
+		return newInstance(b, b.Backend.New(r))
+	}
+	i := b.spares.take(keyOf(r))
+	if i == nil {
+		i = newInstance(b, b.Backend.New(r))
+		i.key = keyOf(r)
+	}
+	return i
+}
+
+// Reload implements backend.Backend. A spare's cgroups and link follow the config that it was built under.
+func (b *Backend) Reload() {
+	b.Backend.Reload()
+	b.spares.clear()
+}
+
+// Close implements backend.Backend.
+func (b *Backend) Close() {
+	b.spares.close()
+	b.Backend.Close()
 }
 
 // Restore implements backend.Backend.
-func (b Backend) Restore(id string, sandbox backend.Sandbox) (backend.Instance, error) {
+func (b *Backend) Restore(id string, sandbox backend.Sandbox) (backend.Instance, error) {
 	outer, err := b.Backend.Restore(id, sandbox)
 	if sandbox.Spec.Isolation != spec.GVisor {
 		return outer, err

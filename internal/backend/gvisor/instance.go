@@ -22,7 +22,6 @@ const guestBucket = "guest"
 type fromOutside interface {
 	backend.Trees
 	ID() string
-	Return()
 	Connect(backend.Network) error
 	Limit() error
 	MayBeUnconfined() bool
@@ -39,10 +38,14 @@ type instance struct {
 	fromOutside
 	// Guest runs the commands and serves the files. It is nil until Configure or Adopt.
 	*guestproc.Guest
-	backend     Backend
-	outer       native.Enclosure
-	sandbox     backend.Sandbox
-	launch      launch
+	backend *Backend
+	// key is that of the launches that the instance is like. It is empty if those cannot use a spare.
+	key     string
+	outer   native.Enclosure
+	sandbox backend.Sandbox
+	// programs are open during the launch.
+	programs    installation
+	boot        boot
 	runs        runs
 	checkpoints checkpoints
 
@@ -51,11 +54,19 @@ type instance struct {
 	err      error
 }
 
-func newInstance(b Backend, outer backend.Instance) *instance {
-	return &instance{backend: b, fromOutside: outer, outer: outer.(native.Enclosure), lost: make(chan struct{})} //nolint:forcetypeassert // Every native instance is one.
+func newInstance(b *Backend, outer backend.Instance) *instance {
+	i := &instance{backend: b}
+	i.enclose(outer)
+	return i
+}
+
+// enclose gives the instance an enclosure in which nothing has begun.
+func (i *instance) enclose(outer backend.Instance) {
+	*i = instance{backend: i.backend, key: i.key, fromOutside: outer, outer: outer.(native.Enclosure), lost: make(chan struct{})} //nolint:forcetypeassert // Every native instance is one.
 }
 
 func (i *instance) Save() error {
+	i.backend.spares.expect(i)
 	return errors.Join(i.outer.Save(), i.Keep(i.sandbox.Bucket.Sub(guestBucket)))
 }
 
@@ -142,7 +153,8 @@ func (i *instance) Stop(ctx context.Context) error {
 }
 
 func (i *instance) Release(ctx context.Context) error {
-	i.launch.close()
+	i.closePrograms()
+	_ = i.boot.output.Close() // It is closed already, unless the launch failed.
 	if err := i.outer.Release(ctx); err != nil {
 		return err
 	}

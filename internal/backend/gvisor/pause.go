@@ -6,7 +6,6 @@ package gvisor
 import (
 	"context"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
@@ -75,11 +74,7 @@ func (i *instance) Terminate(ctx context.Context) error {
 func (i *instance) changeState(ctx context.Context, verb, state string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), pauseTimeout)
 	defer cancel()
-	null, err := os.Open(os.DevNull)
-	if err == nil {
-		defer null.Close()
-		err = i.runsc(ctx, null, verb)
-	}
+	err := i.runsc(ctx, nil, verb)
 	if err == nil || strings.Contains(err.Error(), "in state "+state) {
 		return nil
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/detached"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
@@ -92,27 +93,58 @@ func openSelf() (*os.File, error) {
 	return openProgram(path)
 }
 
-// programMounts shows runsc in an enclosure, and the supervisor's program as the launcher and as the guest.
-// A mount holds its file, so a sandbox keeps its programs when they are upgraded.
-func (i *instance) programMounts(plan *backend.Plan) (mounts []backend.Mount, err error) {
+// addGuestProgram adds the guest's program to the installation: the supervisor's own, or the one that saved some memory.
+func (i *instance) addGuestProgram(memory *backend.Memory) (err error) {
 	self, err := openSelf()
 	if err != nil {
-		return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField, "the supervisor's program cannot run inside gVisor: %w", err)
+		return errdefs.New(errdefs.HostUnsupported, spec.IsolationField, "the supervisor's program cannot run inside gVisor: %w", err)
+	}
+	if i.programs[guestmsg.Binary] = self; memory == nil {
+		return nil
+	}
+	// The same file is shared with every other sandbox, and needs no executable state directory.
+	if digest, err := i.backend.digests.of(self); err == nil && digest == memory.Digest {
+		return nil
 	}
 	defer self.Close()
-	guest, err := i.prepareCheckpoints(plan, self)
-	if err != nil {
-		return nil, err
-	}
-	programs := maps.Clone(i.launch.programs)
-	programs[runscmsg.BinDir+"/"+runscmsg.Role], programs[guestmsg.Binary] = self, guest
-	for _, target := range slices.Sorted(maps.Keys(programs)) {
-		tree, err := executableTree(programs[target])
+	i.programs[guestmsg.Binary], err = reopen(memory.Program)
+	return err
+}
+
+func (i *instance) closePrograms() {
+	i.programs.close()
+	i.programs = nil
+}
+
+// mounts returns a mount of each program. A mount holds its file, so a sandbox keeps its programs when they are upgraded.
+func (programs installation) mounts() (mounts []backend.Mount, _ error) {
+	for target, program := range programs {
+		tree, err := detached.Tree(program, false)
 		if err != nil {
 			(&backend.Plan{Mounts: mounts}).Close()
 			return nil, fmt.Errorf("%s: %w", target, err)
 		}
-		mounts = append(mounts, backend.Mount{Mount: rootplan.Mount{Kind: rootplan.Grant, Target: target, Field: spec.IsolationField}, File: tree})
+		// A program may lie where nothing is to be run, such as in the state directory. If the kernel refuses, running it says so.
+		_ = unix.MountSetattr(int(tree.Fd()), "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_NOEXEC})
+		mounts = append(mounts, backend.Mount{Mount: rootplan.Mount{Target: target}, File: tree})
 	}
 	return mounts, nil
+}
+
+// identity returns a text that changes when any of the programs does.
+func (programs installation) identity() (all string, _ error) {
+	for _, target := range slices.Sorted(maps.Keys(programs)) {
+		one, err := identityOf(programs[target])
+		if err != nil {
+			return "", err
+		}
+		all += one
+	}
+	return all, nil
+}
+
+func identityOf(program *os.File) (string, error) {
+	var stat unix.Stat_t
+	err := unix.Fstat(int(program.Fd()), &stat)
+	return fmt.Sprintln(stat.Dev, stat.Ino, stat.Size, stat.Ctim), os.NewSyscallError("fstat", err)
 }

@@ -2,8 +2,8 @@ package gvisor
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"sync/atomic"
@@ -12,9 +12,7 @@ import (
 
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/model/errdefs"
-	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
-	"github.com/cordon/cordon/internal/model/runscmsg"
 	"github.com/cordon/cordon/internal/model/spec"
 )
 
@@ -27,31 +25,23 @@ type runs struct{ count atomic.Uint64 }
 // nextID returns an id for a command of the enclosure. The time sets it apart from an earlier supervisor's.
 func (r *runs) nextID() uint64 { return uint64(initmsg.Now()) + r.count.Add(1) } //nolint:gosec // The clock is positive.
 
-// runsc runs one of runsc's subcommands in the enclosure, and waits for its end. options are its flags without their dashes.
+// runsc runs one of runsc's subcommands in the enclosure, and waits for its end. stdin may be nil.
 func (i *instance) runsc(ctx context.Context, stdin *os.File, verb string, options ...string) error {
-	request, err := memoryFile("request")
-	if err != nil {
-		return err
-	}
-	defer request.Close()
 	output, err := newOutput()
 	if err != nil {
 		return err
 	}
 	defer output.Close()
-	err = json.NewEncoder(request).Encode(runscmsg.Request{
-		Verb: verb, Options: options, Root: i.outer.RootPlan(), MemoryBytes: i.sandbox.Spec.Limits.MemoryBytes, Program: guestmsg.Binary, Env: guestmsg.Env(),
-	})
-	if err != nil {
-		return err
-	}
 	process, err := i.outer.NewProcess(i.runs.nextID(), backend.Timing{Began: initmsg.Now()})
 	if err != nil {
 		return err
 	}
 	defer process.Release()
-	launcher := initmsg.Program{Argv: [][]byte{[]byte(runscmsg.BinDir + "/" + runscmsg.Role)}, Dir: "/"}
-	if err := process.Start(launcher, [3]*os.File{stdin, request, output}); err != nil {
+	program := initmsg.Program{Dir: "/"}
+	for _, arg := range i.boot.kernel.Command(verb, options...) {
+		program.Argv = append(program.Argv, []byte(arg))
+	}
+	if err := process.Start(program, [3]*os.File{cmp.Or(stdin, output), output, output}); err != nil {
 		return err
 	}
 	exit, err := process.Wait(ctx, func(int) {})
@@ -61,28 +51,26 @@ func (i *instance) runsc(ctx context.Context, stdin *os.File, verb string, optio
 	if exit.Status == 0 {
 		return nil
 	}
+	return i.failure("runsc "+verb+" has failed", output)
+}
+
+// failure returns the error for a call of runsc that has failed, with what that has printed.
+func (i *instance) failure(what string, output *os.File) error {
 	if usage, err := i.outer.Usage(); err == nil && usage.OOMKills > 0 {
 		return errdefs.New(errdefs.LaunchFailed, "spec.limits.memory_bytes", "gVisor needs more: %s", i.outer.ExplainOOM())
 	}
 	text := make([]byte, outputBytes)
 	_, _ = output.ReadAt(text, 0) // Without the text, the error still names the call.
-	return errdefs.New(errdefs.LaunchFailed, spec.IsolationField, "runsc %s has failed: %q", verb, bytes.Trim(text, "\x00\n"))
-}
-
-func memoryFile(name string) (*os.File, error) {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
-	return os.NewFile(uintptr(fd), name), nil
+	return errdefs.New(errdefs.LaunchFailed, spec.IsolationField, "%s: %q", what, bytes.Trim(text, "\x00\n"))
 }
 
 // newOutput returns a file of outputBytes that cannot grow. A pipe would make checkpoints fail.
 func newOutput() (*os.File, error) {
-	file, err := memoryFile("output")
+	fd, err := unix.MemfdCreate("output", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
-		return nil, err
+		return nil, os.NewSyscallError("memfd_create", err)
 	}
+	file := os.NewFile(uintptr(fd), "output")
 	if err = file.Truncate(outputBytes); err == nil {
 		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}

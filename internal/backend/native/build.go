@@ -34,6 +34,9 @@ func (i *instance) Return() { i.backend.spares.put(i.spare) }
 
 func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err error) {
 	i.sandbox, i.Root.Account, i.InheritedFilters = sandbox, user, i.backend.ownFilters
+	if i.cgroup != nil {
+		return nil // It is an Enclosure that has booted ahead, for the same owner and user.
+	}
 	var unclaimed *cgroup.Unclaimed
 	if s := i.spare; s != nil {
 		unclaimed, i.init, s.cgroup, s.init = s.cgroup, s.init, nil, nil
@@ -47,7 +50,7 @@ func (i *instance) Start(sandbox backend.Sandbox, user backend.Account) (err err
 	if err == nil && i.init == nil {
 		i.init, err = startInit(i.cgroup.InitPlacement)
 	}
-	if err == nil && len(sandbox.Spec.Secrets) > 0 {
+	if err == nil && len(sandbox.Spec.Secrets) > 0 && !i.isEnclosure() {
 		i.expectTrust()
 	}
 	return err
@@ -154,8 +157,13 @@ func (i *instance) replaceUnfitSpare() error {
 	if i.spare == nil || i.Root.FitsBase() {
 		return nil
 	}
-	err := errors.Join(i.init.Stop(), i.spare.network.Close())
-	if i.spare = nil; err != nil {
+	network := i.spare.network
+	i.spare = nil
+	return errors.Join(network.Close(), i.replaceInit())
+}
+
+func (i *instance) replaceInit() error {
+	if err := i.init.Stop(); err != nil {
 		return err
 	}
 	fresh, err := startInit(i.cgroup.InitPlacement)
@@ -170,15 +178,20 @@ func (i *instance) Connect(network backend.Network) error {
 	if i.spare != nil {
 		return network.Use(i.spare.network)
 	}
+	if i.booted.network != nil {
+		return network.Use(i.booted.network)
+	}
 	namespace, err := i.NetworkNamespace()
 	if err != nil {
 		return err
 	}
-	_ = i.runtimeNetwork.Close() // It may be nil.
 	return network.Attach(namespace)
 }
 
 func (i *instance) Limit() error {
+	if i.isEnclosure() {
+		return nil // Boot has.
+	}
 	if err := i.cgroup.Limit(cgroup.Limits(i.hostLimits())); err != nil {
 		return err
 	}

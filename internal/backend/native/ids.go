@@ -62,7 +62,12 @@ func (i *instance) reserveIDs() error {
 		return errdefs.New(errdefs.HostUnsupported, rootField, "your ids lie among those that the supervisor reserves; the operator must move images.first_id")
 	}
 	var ok bool
-	if i.FirstID, ok = i.backend.idBlocks.take(pool); !ok {
+	// A spare has no bucket, and takes nothing from another.
+	if i.FirstID, ok = i.backend.idBlocks.take(pool); !ok && i.backend.FreeIDs != nil && i.sandbox.Bucket != nil {
+		i.backend.FreeIDs()
+		i.FirstID, ok = i.backend.idBlocks.take(pool)
+	}
+	if !ok {
 		return errdefs.New(errdefs.QuotaExceeded, rootField,
 			"%d sandboxes have it already; end some, or ask the operator to raise images.root_sandboxes", pool.RootSandboxes)
 	}

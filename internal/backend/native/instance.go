@@ -36,10 +36,9 @@ type instance struct {
 	cgroup  *cgroup.Sandbox
 	init    *initproc.Init
 	network backend.Network
-	// runtimeNetwork is an Enclosure's network namespace, until Connect.
-	runtimeNetwork *os.File
-	guard          guard
-	leaves         leafPool
+	booted  booted
+	guard   guard
+	leaves  leafPool
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
 	// earlyTrust delivers the helper for the first Trust. It may be nil.
@@ -135,7 +134,9 @@ func (i *instance) Release(ctx context.Context) error {
 		return err
 	}
 	i.guard.release(i.sandbox.Bucket)
-	_ = i.runtimeNetwork.Close() // It is nil or closed, unless the launch failed.
+	if unused := i.booted.network; unused != nil {
+		_ = unused.Close() // It is empty, unless the launch failed.
+	}
 	i.sandbox.Bucket.Sub(initBucket).Clear()
 	if i.FirstID != 0 {
 		i.backend.idBlocks.release(i.FirstID)

@@ -16,7 +16,6 @@ import (
 	"github.com/cordon/cordon/internal/cgroup"
 	"github.com/cordon/cordon/internal/egress"
 	"github.com/cordon/cordon/internal/model/config"
-	"github.com/cordon/cordon/internal/model/spec"
 	"github.com/cordon/cordon/internal/seccomp"
 )
 
@@ -29,6 +28,8 @@ type Host struct {
 	Networks *egress.Builder
 	// RootMap shows root's files as account.WorkloadID's.
 	RootMap *backend.RootMap
+	// FreeIDs, unless nil, is called when no block of ids is left, to remove the spares that have one.
+	FreeIDs func()
 }
 
 // Backend implements backend.Backend.
@@ -83,11 +84,11 @@ func New(host Host) (*Backend, error) {
 func (b *Backend) KeepSpares() { b.spares = newSparePool(b) }
 
 // New implements backend.Backend.
-func (b *Backend) New(sp *spec.Spec, id string) backend.Instance {
-	if id != "" {
-		return newInstance(b, id, nil)
+func (b *Backend) New(r backend.Request) backend.Instance {
+	if r.ID != "" {
+		return newInstance(b, r.ID, nil)
 	}
-	if spare := b.spares.take(sp); spare != nil {
+	if spare := b.spares.take(r.Spec); spare != nil {
 		return newInstance(b, spare.id, spare)
 	}
 	return newInstance(b, newID(), nil)

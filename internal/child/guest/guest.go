@@ -117,11 +117,13 @@ func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*m
 		}
 		host.Send(answer)
 	}
-	if g.spawner == nil && req.Op != guestmsg.Configure {
+	if g.spawner == nil && req.Op != guestmsg.Prepare && req.Op != guestmsg.Configure {
 		done(errors.New("the guest is not set up"))
 		return
 	}
 	switch req.Op {
+	case guestmsg.Prepare:
+		done(g.prepare())
 	case guestmsg.Configure:
 		done(g.configure(req.Setup))
 	case guestmsg.Start:
@@ -177,9 +179,26 @@ func closeAll(channels [3]*mux.Channel) {
 	}
 }
 
+// prepare does the part of the set-up that depends on no sandbox, once.
+func (g *guest) prepare() (err error) {
+	if g.groups != nil {
+		return nil
+	}
+	if g.groups, err = newGroups(); err != nil {
+		return fmt.Errorf("make the commands' cgroups: %w", err)
+	}
+	return nil
+}
+
 func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 	if g.spawner == nil {
 		g.setup = *setup
+		if err := g.prepare(); err != nil {
+			return err
+		}
+		if err := enterRoot(setup); err != nil {
+			return err
+		}
 		if g.staged, err = showStaged(&setup.Root); err != nil {
 			return err
 		}
@@ -188,9 +207,6 @@ func (g *guest) configure(setup *guestmsg.Setup) (err error) {
 			if err := unix.Mount(run, run, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
 				return fmt.Errorf("fix %s in place: %w", run, err)
 			}
-		}
-		if g.groups, err = newGroups(); err != nil {
-			return fmt.Errorf("make the commands' cgroups: %w", err)
 		}
 		if g.spawner, err = newSpawner(setup); err != nil {
 			return err

@@ -144,9 +144,9 @@ func (s *server) setUp() error {
 		return err
 	}
 	setup, files, err := s.receiveSetup()
-	build := rootfs.Build
-	if err == nil && setup.Spare {
-		if build, err = s.prepare(setup.Root); err == nil {
+	build := builderOf(rootfs.Build)
+	if err == nil && (setup.Spare || setup.Boot != nil) {
+		if build, err = s.prepare(&setup, files); err == nil {
 			setup, files, err = s.receiveSetup()
 		}
 	}
@@ -162,7 +162,7 @@ func (s *server) setUp() error {
 			return err
 		}
 	}
-	if err := build(setup.Root, files); err != nil {
+	if err := build(&setup, files); err != nil {
 		return err
 	}
 	if setup.BrokerListener != 0 {
@@ -175,13 +175,11 @@ func (s *server) setUp() error {
 			return err
 		}
 	}
+	runtime := s.spawner.runtime
 	if s.spawner, err = newSpawner(user.UID, setup.CommandFilter); err != nil {
 		return err
 	}
-	s.spawner.leafOwner = setup.LeafOwner
-	if s.spawner.runtime, err = keepRuntimeNamespaces(&setup, files); err != nil {
-		return err
-	}
+	s.spawner.leafOwner, s.spawner.runtime = setup.LeafOwner, runtime
 	if s.jobs, err = newJobs(s.guard.Reconcile); err != nil {
 		return err
 	}
@@ -209,7 +207,7 @@ func (s *server) confine(setup *initmsg.Setup, user account.User) error {
 	confinement.AllowSetuid = s.spawner.userns != nil
 	if s.guard.Listens() {
 		confinement.AfterFilter = func() error { return s.installGuardFilter(setup.GuardFilter) }
-	} else if s.listener = -1; setup.Runtime == nil {
+	} else if s.listener = -1; !setup.Root.Runtime {
 		confinement.Listener = &s.listener
 	}
 	// Init's real uid is not the workload's, so it needs a capability to reach a process's memory or stderr.
@@ -246,10 +244,20 @@ func (s *server) installGuardFilter(filter []byte) error {
 	return nil
 }
 
+// A builder builds or finishes the root of a set-up.
+type builder func(*initmsg.Setup, ipc.Files) error
+
+func builderOf(build func(rootplan.Plan, ipc.Files) error) builder {
+	return func(setup *initmsg.Setup, files ipc.Files) error { return build(setup.Root, files) }
+}
+
 // prepare does the part of the set-up that a spare init can do before its sandbox is known. It
 // returns the function that finishes the root.
-func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) error, error) {
-	base, err := rootfs.NewBase(plan)
+func (s *server) prepare(setup *initmsg.Setup, files ipc.Files) (builder, error) {
+	if setup.Boot != nil {
+		return s.boot(setup, files)
+	}
+	base, err := rootfs.NewBase(setup.Root)
 	if err != nil {
 		return nil, err
 	}
@@ -257,7 +265,7 @@ func (s *server) prepare(plan rootplan.Plan) (func(rootplan.Plan, ipc.Files) err
 		return nil, err
 	}
 	setName(initmsg.SpareName)
-	return base.Finish, s.conn.Send(initmsg.SetupReply{})
+	return builderOf(base.Finish), s.conn.Send(initmsg.SetupReply{})
 }
 
 // setName sets the name that ps shows, which would otherwise be "exe". A failure is harmless.

@@ -122,8 +122,7 @@ func (s spawner) becomeWorkload(script *script, user *passwd.Identity) {
 		ns.setGroups(script, user.Groups)
 	}
 	// Without no_new_privs this takes CAP_SYS_ADMIN, which is about to go.
-	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
-	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pointerTo(script, filter))
+	s.addFilter(script)
 	if ns == nil {
 		return
 	}
@@ -134,6 +133,12 @@ func (s spawner) becomeWorkload(script *script, user *passwd.Identity) {
 	}
 	script.add("become root", unix.SYS_SETRESUID, 0, 0, 0)
 	setCapabilities(script, ns.capabilities)
+}
+
+// addFilter adds the call that installs the spawner's filter.
+func (s spawner) addFilter(script *script) {
+	filter := sockFprog{uint16(len(s.filter)), pointerTo(script, s.filter...)} //nolint:gosec // It came from a uint16.
+	script.add("seccomp", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, pointerTo(script, filter))
 }
 
 // probe returns the pid of a child that took a command's credentials and exited. Until the child

@@ -47,8 +47,7 @@ func Build(plan rootplan.Plan, files ipc.Files) error {
 func enter(plan rootplan.Plan, files ipc.Files, system passwd.Accounts, etcWritten func() error) error {
 	var host *exposer
 	return runSteps([]step{
-		// First, or every later mount would propagate to the host.
-		{"make mounts private", func() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }},
+		{"make mounts private", makePrivate},
 		// Read the mount table before the new root covers /proc.
 		{"list the host's mounts", func() (err error) { host, err = newExposer(plan); return err }},
 		{"take the workload's groups", func() error { return unix.Setgroups(plan.Account.GIDs()) }},
@@ -66,6 +65,26 @@ func enter(plan rootplan.Plan, files ipc.Files, system passwd.Accounts, etcWritt
 		{"set the host name", func() error { return unix.Sethostname([]byte(plan.Hostname)) }},
 	})
 }
+
+// EnterEmpty is Build for a root that has only /dev, /proc and what its caller adds.
+func EnterEmpty() error {
+	return runSteps([]step{
+		{"make mounts private", makePrivate},
+		{"mount the root", func() error {
+			err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=64k")
+			if err != nil {
+				return err
+			}
+			return errors.Join(os.MkdirAll(stage+"/dev/pts", 0o755), os.Mkdir(stage+"/proc", 0o555))
+		}},
+		{"mount /dev", mountDev},
+		{"mount /proc", mountProc},
+		{"enter the root", pivot},
+	})
+}
+
+// makePrivate comes first, or every later mount would propagate to the host.
+func makePrivate() error { return unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") }
 
 type step struct {
 	name string

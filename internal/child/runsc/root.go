@@ -1,106 +1,108 @@
+// Package runsc builds the root in which gVisor's runsc runs, and later shows it the sandbox's root. It runs in
+// init, on the main thread, while that is still root and before any workload exists.
+//
+// runsc uses /tmp and /etc by path, and in the sandbox's root an earlier workload may have written those. So its own
+// has only its programs, its state, and the directories that its file server serves. Those are shared mounts:
+// what init attaches there reaches the file server, with its covers locked in place.
 package runsc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path"
-	"slices"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/child/rootfs"
+	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
+	"github.com/cordon/cordon/internal/process/ipc"
+	"github.com/cordon/cordon/internal/process/mounts"
 )
 
-// Paths in the launcher's root.
+// Paths in runsc's root.
 const (
-	// rootfs is the root that init built, as the file server is to serve it.
-	rootfs    = "/rootfs"
-	mapperDir = "/bin"
-	// stage is where that root is assembled: a directory of init's that the workload cannot replace.
-	stage = "/sys"
+	// Path is the directory in which runsc finds the programs that it runs by name.
+	Path = "/bin"
+	// bootRoot is the root that the kernel boots on. The views lie beside it, at their paths inside.
+	bootRoot = "/rootfs"
+	// stage is a private mount, on which the sandbox's root gets its covers before the file server sees it.
+	stage = "/stage"
 )
 
-// enterOwnRoot moves this thread to a small root in a mount namespace of its own. runsc uses /tmp
-// and /etc by path, and in init's root an earlier workload may have written those.
-func enterOwnRoot(request *runscmsg.Request) error {
-	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-		return os.NewSyscallError("unshare", err)
+// stateBytes bounds runscmsg.StateDir, which has the OCI spec twice.
+const stateBytes = 2 << 20
+
+// Root is the mount namespace of runsc's root.
+type Root struct{ namespace *os.File }
+
+// EnterRoot replaces the process's root with runsc's. programs are mounts of files, whose trees are among files.
+func EnterRoot(kernel runscmsg.Kernel, programs []rootplan.Mount, files ipc.Files) (*Root, error) {
+	defer unix.Umask(unix.Umask(0))
+	if err := rootfs.EnterEmpty(); err != nil {
+		return nil, err
 	}
-	trees := map[string]string{rootfs: "/", "/proc": "/proc", "/dev": "/dev", rootplan.RunDir: rootplan.RunDir}
-	clones := map[string]int{}
-	for target, source := range trees {
-		tree, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
-		if err != nil {
-			return fmt.Errorf("clone %s: %w", source, err)
-		}
-		clones[target] = tree
-	}
-	err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=64k")
-	for target, tree := range clones {
-		if err == nil {
-			err = errors.Join(os.MkdirAll(stage+target, 0o755), unix.MoveMount(tree, "", unix.AT_FDCWD, stage+target, unix.MOVE_MOUNT_F_EMPTY_PATH))
-		}
-	}
-	if err == nil {
-		err = errors.Join(unix.Chdir(stage), unix.PivotRoot(".", "."))
-	}
-	if err == nil {
-		err = errors.Join(unix.Unmount(".", unix.MNT_DETACH), unix.Chdir("/"))
-	}
-	if err == nil {
-		err = furnish(request.MemoryBytes)
-	}
-	if err == nil {
-		err = coverKernelFiles()
-	}
+	owner := rootplan.Account{UID: kernel.User.UID, Groups: []rootplan.Group{{GID: kernel.User.GID}}}
+	state, err := mounts.NewTmpfs(stateBytes, owner)
 	if err != nil {
-		return fmt.Errorf("make runsc's root: %w", err)
+		return nil, err
 	}
-	return nil
+	defer state.Close()
+	errs := []error{furnish(kernel), attach(state, runscmsg.StateDir)}
+	for _, m := range programs {
+		errs = append(errs, attach(files.Get(m.Tree), m.Target))
+	}
+	if err := cmp.Or(errors.Join(errs...), writeBundle(kernel)); err != nil {
+		return nil, err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_SHARED, ""); err != nil {
+		return nil, os.NewSyscallError("mount", err)
+	}
+	namespace, err := os.Open(ownNamespace)
+	return &Root{namespace}, err
 }
 
-// furnish adds what runsc expects of a host.
-func furnish(memoryBytes uint64) error {
-	const launcher, meminfo = runscmsg.BinDir + "/" + runscmsg.Role, "/meminfo"
-	return errors.Join(
-		os.Mkdir("/tmp", 0o755), os.Mkdir(mapperDir, 0o755),
-		os.Symlink(launcher, path.Join(mapperDir, uidMapper)), os.Symlink(launcher, path.Join(mapperDir, gidMapper)),
+// furnish adds what runsc expects of a host, and the mount points.
+func furnish(kernel runscmsg.Kernel) error {
+	const meminfo = "/meminfo"
+	var errs []error
+	dirs := []string{"/tmp", Path, stage, bootRoot + runscmsg.RootDir}
+	for view := range kernel.Views {
+		dirs = append(dirs, runscmsg.ViewDir(view), bootRoot+runscmsg.ViewDir(view))
+	}
+	for _, dir := range dirs {
+		errs = append(errs, os.MkdirAll(dir, 0o755))
+	}
+	return errors.Join(append(errs,
+		makeFile(bootRoot+guestmsg.Binary), makeFile(bootRoot+runscmsg.Dockerd),
+		os.Symlink(guestmsg.Binary, path.Join(Path, uidMapper)), os.Symlink(guestmsg.Binary, path.Join(Path, gidMapper)),
 		// runsc takes the size of its memory from here, and programs size their heaps by that.
-		os.WriteFile(meminfo, fmt.Appendf(nil, "MemTotal: %d kB\n", memoryBytes>>10), 0o444),
+		os.WriteFile(meminfo, fmt.Appendf(nil, "MemTotal: %d kB\n", kernel.MemoryBytes>>10), 0o444), //nolint:gosec // Any user may read it.
 		unix.Mount(meminfo, "/proc/meminfo", "", unix.MS_BIND, ""),
-	)
+		unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=700,size=4k"),
+	)...)
 }
 
-// coverKernelFiles hides from the file server the host kernel's filesystems, and runsc's state.
-// gVisor mounts its own over them, but a workload that is root can take those away. Through the
-// host's /proc it could then write to the memory of its kernel.
-func coverKernelFiles() error {
-	// This thread's table, since the others are in init's namespace still.
-	table, err := os.Open("/proc/thread-self/mountinfo")
+func makeFile(name string) error {
+	return errors.Join(os.MkdirAll(path.Dir(name), 0o755), unix.Mknod(name, unix.S_IFREG|0o444, 0))
+}
+
+// attach mounts a tree on a new file or directory. No workload can have written the path to that.
+func attach(tree *os.File, target string) error {
+	info, err := tree.Stat()
+	if err == nil && info.IsDir() {
+		err = os.MkdirAll(target, 0o755)
+	} else if err == nil {
+		err = makeFile(target)
+	}
+	if err == nil {
+		err = unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
+	}
 	if err != nil {
-		return err
-	}
-	defer table.Close()
-	procs, err := mountinfo.GetMountsFromReader(table, func(m *mountinfo.Info) (skip, stop bool) {
-		return m.FSType != "proc" || !rootplan.IsAtOrBeneath(m.Mountpoint, rootfs), false
-	})
-	if err != nil {
-		return err
-	}
-	covered := []string{rootfs + "/proc", rootfs + "/sys", rootfs + "/dev", rootfs + rootplan.RunDir}
-	for _, m := range procs {
-		if !slices.ContainsFunc(covered, func(dir string) bool { return rootplan.IsAtOrBeneath(m.Mountpoint, dir) }) {
-			return fmt.Errorf("%s is a part of the host's /proc, which gVisor must not be shown", m.Mountpoint[len(rootfs):])
-		}
-	}
-	for _, dir := range covered {
-		// Writable, since the file server makes mount points in them. gVisor shows none of it.
-		if err := unix.Mount("cordon", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=755,size=4k,nr_inodes=4096"); err != nil {
-			return fmt.Errorf("cover %s: %w", dir, err)
-		}
+		return fmt.Errorf("attach %s: %w", target, err)
 	}
 	return nil
 }

@@ -14,6 +14,8 @@ type GVisor struct {
 	Required       bool   `yaml:"required"`
 	RequiredUsers  []UID  `yaml:"required_users"`
 	RequiredGroups []GID  `yaml:"required_groups"`
+	// Spares, unless nil, takes the place of Config.Spares.
+	Spares *int `yaml:"spares"`
 }
 
 // IsRequiredOf reports whether all of a caller's sandboxes must run under gVisor.
@@ -23,6 +25,9 @@ func (g *GVisor) IsRequiredOf(uid uint32, gids []uint32) bool {
 }
 
 func (g *GVisor) check(problems *errdefs.Problems) {
+	if g.Spares != nil && (*g.Spares < 0 || *g.Spares > maxSpares) {
+		problems.Addf("gvisor.spares", "%d is not between 0 and %d", *g.Spares, maxSpares)
+	}
 	if g.Runsc != "" && !filepath.IsAbs(g.Runsc) {
 		problems.Addf("gvisor.runsc", "%q is not an absolute path", g.Runsc)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/runscmsg"
 )
 
 const (
@@ -52,6 +53,8 @@ type BridgeSetup struct {
 type Setup struct {
 	// Root is the plan that the sandbox was built from.
 	Root rootplan.Plan
+	// Mounts are what the guest adds to that root.
+	Mounts []runscmsg.Mount
 	// User is the workload, with the ids that it has inside.
 	User account.User
 	// Capabilities are those of a command that is root.
@@ -106,6 +109,8 @@ const (
 
 // These are calls, which the guest answers with Done.
 const (
+	// Prepare does ahead what the first Configure would.
+	Prepare Op = "prepare"
 	// Configure applies Setup.
 	Configure Op = "configure"
 	// Resize sets the terminal of the command ID to Size.

@@ -13,6 +13,7 @@ import (
 	"github.com/cordon/cordon/internal/model/descriptor"
 	"github.com/cordon/cordon/internal/model/guardmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/runscmsg"
 )
 
 // Role is the name under which the supervisor starts init.
@@ -23,6 +24,9 @@ const BrokerSocket = rootplan.RunDir + "/broker.sock"
 
 // SpareName is what ps calls an init that is prepared and has no sandbox yet.
 const SpareName = "cordon-spare"
+
+// GVisorSpareName is SpareName for an init whose kernel has booted.
+const GVisorSpareName = "cordon-booted"
 
 // Setup is init's first message.
 type Setup struct {
@@ -50,15 +54,27 @@ type Setup struct {
 	GuardFilter []byte `json:",omitempty"`
 	// Tells is set if init is to carry out RequestTell.
 	Tells bool `json:",omitempty"`
-	// Runtime, unless nil, says that the commands are gVisor's runsc.
-	Runtime *Runtime `json:",omitempty"`
+	// Boot, unless nil, asks only for gVisor's kernel, with RealUID and the two filters. Another Setup follows, which has Shown.
+	Boot  *Boot  `json:",omitempty"`
+	Shown *Shown `json:",omitempty"`
 }
 
-// Runtime has the namespaces that runsc enters. RealUID must own the user namespace, and that the network namespace.
-type Runtime struct {
+// Boot has what init needs to run runsc. From then on its only commands are runsc's further calls.
+type Boot struct {
+	Kernel runscmsg.Kernel
+	// Programs are mounts of files.
+	Programs []rootplan.Mount
+	// runsc enters these. RealUID must own the user namespace, and that the network namespace.
 	UserNamespace, NetworkNamespace descriptor.FD
-	// UID is the workload's in the user namespace.
-	UID int
+	// Files are those of a RequestStart.
+	Files []descriptor.FD
+}
+
+// Shown says how gVisor is shown the root.
+type Shown struct {
+	// HostMounts is the mount namespace to build the root from. A spare has long left its own copy, which would keep filesystems in use.
+	HostMounts descriptor.FD
+	Mounts     []runscmsg.Mount
 }
 
 // SetupReply is init's answer to Setup.

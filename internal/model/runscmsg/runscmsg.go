@@ -1,12 +1,17 @@
-// Package runscmsg has what the supervisor tells the launcher of gVisor's runsc. It is pure.
+// Package runscmsg has what the supervisor, init and the guest agree on about gVisor's kernel. It is pure.
+//
+// A kernel boots on a root that has nothing of any sandbox's, so it can do that ahead of a launch. Init later
+// attaches the sandbox's root and its mounts beneath that root, and the guest moves into them.
 package runscmsg
 
-import "github.com/cordon/cordon/internal/model/rootplan"
+import (
+	"slices"
 
-// Role is the name under which a sandbox's init starts the launcher.
-const Role = "cordon-runsc"
+	"github.com/cordon/cordon/internal/model/account"
+	"github.com/cordon/cordon/internal/model/rootplan"
+)
 
-// Paths in the root that init builds. The launcher's root has them too.
+// Paths in runsc's own root. The root that init builds has BinDir and StateDir too.
 const (
 	// BinDir has the programs, read-only.
 	BinDir = rootplan.RunDir + "/bin"
@@ -20,6 +25,9 @@ const (
 	StateDir = rootplan.RunDir + "/runsc"
 )
 
+// ImageDir, in the root that init builds, has a checkpoint to go on from. No workload sees it.
+const ImageDir = rootplan.RunDir + "/image"
+
 // SidecarDir is the name of the directory that has the Sidecars.
 const SidecarDir = "gvisor-bin"
 
@@ -31,23 +39,51 @@ func Sidecars() []string { return []string{sentry, "gvisor-sentry-prewarmer", "g
 // SentryName is the first argument of the process that is gVisor's kernel.
 const SentryName = "runsc-sandbox"
 
-// The launcher's verbs, beside which it passes any other on to runsc.
-const (
-	// Run starts the kernel, and returns once its first process runs.
-	Run = "run"
-	// Restore is Run from a checkpoint.
-	Restore = "restore"
-)
+// Container is runsc's name for every sandbox, since each has a state directory of its own.
+const Container = "cordon"
 
-// A Request is read from the launcher's descriptor 1. Its stdin becomes the first process's.
-type Request struct {
-	// Verb is runsc's subcommand, and Options are that one's flags without their dashes.
-	Verb    string
-	Options []string
-	Root    rootplan.Plan
+// Kernel is all that a kernel's boot depends on, beside its programs, its cgroups and its link.
+type Kernel struct {
+	// User is the workload on the host. If Root, it is uid 0 inside.
+	User account.User
+	Root bool
 	// MemoryBytes is the memory that the kernel is to report.
 	MemoryBytes uint64
-	// Program is the first process's file, whose last name is its first argument. Env is its environment.
-	Program string
-	Env     []string
+	// Views counts the connections to the file server, beside the root's. See Mount.View.
+	Views int
+	// CopyOnWrite says that the first view is a copy-on-write workspace.
+	CopyOnWrite bool
+	// HostSockets says that a mount is of one of the host's sockets.
+	HostSockets bool
+	// Restores says that the kernel starts no process, and waits for a checkpoint.
+	Restores bool
+}
+
+// Boot returns the command that boots the kernel. It ends once the guest runs, or the kernel waits.
+func (k Kernel) Boot() []string {
+	if k.Restores {
+		return k.Command("create", "--bundle="+StateDir)
+	}
+	return k.Command("run", "--detach", "--bundle="+StateDir)
+}
+
+// Command returns the command line of one of runsc's subcommands.
+func (k Kernel) Command(verb string, options ...string) []string {
+	argv := []string{
+		Runsc, "--root=" + StateDir, "--platform=systrap", "--network=sandbox",
+		// The sandbox's cgroups are the supervisor's, and the host's settings the operator's.
+		"--ignore-cgroups", "--host-settings=ignore",
+		// Writes go to the root that init built, so that disks, snapshots and change sets have them.
+		"--overlay2=none",
+		// By default sandboxes share one, which is of no use where each has a state directory of its own.
+		"--gofer-network-namespace=new",
+	}
+	if k.HostSockets {
+		argv = append(argv, "--host-uds=open")
+	}
+	if k.Root {
+		// A container engine needs raw sockets. Their packets meet the firewall like any other.
+		argv = append(argv, "--allow-suid", "--net-raw", "--allow-packet-socket-write")
+	}
+	return slices.Concat(argv, []string{verb}, options, []string{Container})
 }

@@ -102,7 +102,7 @@ func (c Confinement) dropPrivileges() error {
 	// of uid takes away, that change resets the dumpable flag, and the filter
 	// may forbid all of the others.
 	prepare := []step{
-		{"leave root's keyring", leaveKeyring},
+		{"leave root's keyring", LeaveKeyring},
 		{"empty the bounding set", EmptyBoundingSet},
 		{"setgroups", func() error { return syscall.Setgroups(id.Groups) }},
 	}
@@ -151,9 +151,9 @@ func AllowOOMKill() error {
 	return os.WriteFile(path, []byte("0"), 0)
 }
 
-// leaveKeyring joins an empty session keyring. Seccomp refuses keyctl, but network
-// filesystems take their credentials from the session keyring.
-func leaveKeyring() error {
+// LeaveKeyring joins an empty session keyring. Seccomp refuses keyctl, but network
+// filesystems take their credentials from the session keyring. Confine calls it.
+func LeaveKeyring() error {
 	_, err := unix.KeyctlInt(unix.KEYCTL_JOIN_SESSION_KEYRING, 0, 0, 0, 0)
 	if errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) {
 		// No keyrings in this kernel, or a container runtime took them away.

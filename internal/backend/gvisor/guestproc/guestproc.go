@@ -33,6 +33,9 @@ const (
 
 // Options say where the bridge runs.
 type Options struct {
+	// Stream is the bridge's end of the guest's stream.
+	Stream *os.File
+	User   account.User
 	// Network is the namespace on whose loopback the gateway listens.
 	Network   *os.File
 	Placement cgroup.Placement
@@ -41,8 +44,6 @@ type Options struct {
 // Config describes the sandbox.
 type Config struct {
 	Setup guestmsg.Setup
-	// Host is the user that the bridge runs as.
-	Host account.User
 	// Workspace is the directory that relative paths in the commands' variables start from.
 	Workspace string
 	// Notice tells the owner of something that is not as asked.
@@ -52,13 +53,10 @@ type Config struct {
 // Guest is the handle. Its owner must call Stop.
 type Guest struct {
 	bridge *reexec.Process
-	// stream is the bridge's end of the stream, until Configure. configured has the guest's answer to that.
-	stream     *os.File
-	configured *ipc.Conn
-	config     Config
-	sendMu     sync.Mutex
-	paused     atomic.Bool
-	died       atomic.Pointer[func() error]
+	config Config
+	sendMu sync.Mutex
+	paused atomic.Bool
+	died   atomic.Pointer[func() error]
 	// trusting lets one Trust run at a time.
 	trusting sync.Mutex
 	// counting is held while the guest owes a count, and pids is its last one.
@@ -81,21 +79,29 @@ type kept struct {
 
 func limits() ipc.Limits { return ipc.Limits{Bytes: guestmsg.MaxReportBytes} }
 
-// Start starts a bridge, which waits for Configure. It returns the socket that is to be the guest's stdin, for the caller to close.
-func Start(options Options) (_ *Guest, stdin *os.File, err error) {
-	g := &Guest{lost: make(chan struct{})}
-	if g.stream, stdin, err = socketPair(unix.SOCK_SEQPACKET); err != nil {
-		return nil, nil, err
+// NewStream returns the two ends of a guest's stream: the bridge's, and the guest's stdin.
+func NewStream() (bridge, guest *os.File, _ error) { return socketPair(unix.SOCK_SEQPACKET) }
+
+// Start starts a bridge. The options' files stay the caller's.
+func Start(options Options) (*Guest, error) {
+	filter, err := seccomp.Gateway()
+	if err != nil {
+		return nil, err
 	}
+	g := &Guest{lost: make(chan struct{})}
 	g.bridge, err = reexec.Start(guestmsg.BridgeRole, reexec.Options{
 		Env: []string{"GOMAXPROCS=1", "GOGC=50"}, Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC, Network: options.Network,
 		CgroupDir: options.Placement.Dir, CgroupTasks: options.Placement.Tasks, Limits: limits(),
 	})
 	if err != nil {
-		return nil, nil, errors.Join(err, g.stream.Close(), stdin.Close())
+		return nil, err
 	}
 	go g.watch()
-	return g, stdin, nil
+	var files ipc.Files
+	setup := guestmsg.BridgeSetup{User: options.User, Filter: filter, Stream: files.Add(options.Stream)}
+	setup.User.RealUID = account.InitID
+	_ = g.send(setup, files...) // If it fails the guest is lost, and its first call says why.
+	return g, nil
 }
 
 // socketPair returns two non-blocking sockets.
@@ -116,30 +122,21 @@ func (g *Guest) watch() {
 	g.Kill(err)
 }
 
-// Configure sets the bridge and the guest up, whether that is new or restored. It does not wait: see Ready.
-func (g *Guest) Configure(config Config) error {
-	defer g.stream.Close()
-	filter, err := seccomp.Gateway()
-	if err != nil {
-		return err
-	}
-	g.config = config
-	var files ipc.Files
-	setup := guestmsg.BridgeSetup{User: config.Host, Filter: filter, Stream: files.Add(g.stream)}
-	setup.User.RealUID = account.InitID
-	if err := g.send(setup, files...); err != nil {
-		return err
-	}
-	g.configured, err = g.ask(guestmsg.Request{Op: guestmsg.Configure, Setup: &config.Setup})
+// Prepare waits until a guest that has no sandbox yet has done what it can ahead.
+func (g *Guest) Prepare(ctx context.Context) error {
+	_, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Prepare})
 	return err
 }
 
-// Ready waits until commands can run.
-func (g *Guest) Ready(ctx context.Context) error {
-	defer g.configured.Close()
-	_, err := g.awaitDone(ctx, g.configured)
+// Configure sets the guest up, whether it is new or restored, and waits until commands can run. Init must have attached the root.
+func (g *Guest) Configure(ctx context.Context, config Config) error {
+	g.config = config
+	_, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Configure, Setup: &config.Setup})
 	return err
 }
+
+// Alive reports whether the bridge runs, which it does as long as the guest.
+func (g *Guest) Alive() bool { return g.bridge.Alive() }
 
 // Keep hands the bridge to the keeper, so that it outlives the supervisor. Kill undoes that.
 func (g *Guest) Keep(bucket *keeper.Bucket) error {
@@ -212,9 +209,6 @@ func (g *Guest) Kill(why error) {
 // Stop kills the bridge and waits until it has gone.
 func (g *Guest) Stop() error {
 	g.Kill(errors.New("the guest was stopped"))
-	if _ = g.stream.Close(); g.configured != nil {
-		_ = g.configured.Close()
-	}
 	return g.bridge.Stop()
 }
 

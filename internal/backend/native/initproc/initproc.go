@@ -87,6 +87,9 @@ func (i *Init) Prepare(ctx context.Context, base rootplan.Plan) error {
 	return i.awaitReply(ctx)
 }
 
+// Prepared waits for init's answer to a set-up that has a Boot.
+func (i *Init) Prepared(ctx context.Context) error { return i.awaitReply(ctx) }
+
 // Alive reports whether init is still running.
 func (i *Init) Alive() bool { return i.process.Alive() }
 
