@@ -245,7 +245,6 @@ func TestLaunchFailsIfASubmoduleCannotBeCovered(t *testing.T) {
 }
 
 func TestSubmodulesBeyondTheLimitAreShadowed(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It does not start with several hundred mounts.
 	g := newGitShell(t, harness.Start(t).Caller, `repo s --template=; repo w; cd w
 		for i in $(seq 100 229); do cp -r ../s $i; printf '[submodule "%s"]\npath = %s\n' $i $i; done > .gitmodules`)
 	g.inside("git -C 100 log -1 --format=%s; ls -A 229/.git;"+gitSearch, "--broker", "unix:"+g.dir+"/broker.sock").

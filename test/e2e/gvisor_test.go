@@ -48,7 +48,7 @@ func TestARunscWithoutItsKernelIsRefusedByName(t *testing.T) {
 }
 
 func TestAProgramThatIsNotRunscStartsNoSandbox(t *testing.T) {
-	s := harness.Start(t, harness.Config("gvisor: {runsc: "+harness.ChangedRunsc(t, "runsc", func(string) string { return "#!/bin/sh\n" })+"}"))
+	s := harness.Start(t, harness.Config("gvisor: {runsc: "+harness.ChangedRunsc(t, "runsc", func(string) string { return harness.ReadFile(t, harness.Binary(t, "supctl")) })+"}"))
 	s.Sh("echo ran", gVisor).WantCode(125).WantNowhere("ran\n").WantErr("runsc has failed")
 }
 
@@ -124,8 +124,8 @@ func TestRunscHasNoRightThatItsCallerLacks(t *testing.T) {
 func TestRootUnderGVisorFindsNothingOfTheHostsKernelBeneathItsMounts(t *testing.T) {
 	s := startWithRunsc(t)
 	box := s.Launch(gVisor, "--image", imageDirectory(t, s.User, imageBase(t)...), "--root")
-	box.Sh("mkdir /under && mount --bind / /under && cd /under && test -e bin/busybox && find proc sys dev run/cordon ! -type d | sort").
-		WantOut("run/cordon/bin/cordon-dockerd\nrun/cordon/bin/cordon-guest\n")
+	box.Sh("mkdir /under && mount --bind / /under && cd /under && test -e bin/busybox && find proc sys dev run/cordon").
+		WantOut("proc\nsys\ndev\nrun/cordon\n")
 }
 
 func TestUnderGVisorWhatReachesTheHostPassesApply(t *testing.T) {

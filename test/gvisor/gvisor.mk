@@ -14,7 +14,7 @@ WITH_RUNSC = CORDON_TEST_RUNSC='$(TOOLS)/runsc'
 # $(call e2e-tests,NAMES) is a pattern for the tests in those files of test/e2e.
 e2e-tests = $(call tests-in,$(patsubst %,test/e2e/%_test.go,$(1)))
 
-GVISOR_OWN := gvisor gvisor_guest memory
+GVISOR_OWN := gvisor gvisor_spares gvisor_guest memory
 # These files are wholly about a workspace that is written in place, or about spares. Elsewhere a
 # test that cannot hold under gVisor skips, for one of the reasons in test/harness/gvisor.go.
 NATIVE_ONLY := guard* git_sync git_sync_worktrees git_differential undo spares

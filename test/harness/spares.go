@@ -36,15 +36,31 @@ func (s *Supervisor) awaitSpares() (members []Member, spares []Spare) {
 	cfg := struct{ Spares int }{config.DefaultSpares}
 	Check(s.t, yaml.Unmarshal([]byte(s.config), &cfg))
 	await(s.t, func() string { return fmt.Sprintf("%d spares of each kind among %v", cfg.Spares, members) }, func() bool {
-		members, spares = s.members(), nil
-		for _, m := range members {
-			if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.PID)); string(name) == initmsg.SpareName+"\n" {
-				spares = append(spares, Spare{path.Base(path.Dir(m.Cgroup)), m.PID})
-			}
-		}
+		members = s.members()
+		spares = named(members, initmsg.SpareName)
 		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", s.PID()))
 		buildsNone := s.Ended() || strings.Contains(string(stat), ") T ") || strings.Contains(s.Log(), "launches will build their own parts")
 		return buildsNone || len(spares) == 2*cfg.Spares
 	})
 	return members, spares
+}
+
+// BootedSpares waits until the supervisor has n spares under gVisor, and returns them.
+func (s *Supervisor) BootedSpares(n int) (spares []Spare) {
+	s.t.Helper()
+	await(s.t, func() string { return fmt.Sprintf("%d spares under gVisor, and not %v", n, spares) }, func() bool {
+		spares = named(s.members(), initmsg.GVisorSpareName)
+		return len(spares) == n
+	})
+	return spares
+}
+
+// named returns the inits that ps shows under a name.
+func named(members []Member, name string) (spares []Spare) {
+	for _, m := range members {
+		if comm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", m.PID)); string(comm) == name+"\n" {
+			spares = append(spares, Spare{path.Base(path.Dir(m.Cgroup)), m.PID})
+		}
+	}
+	return spares
 }

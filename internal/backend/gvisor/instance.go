@@ -160,6 +160,9 @@ func (i *instance) Release(ctx context.Context) error {
 	}
 	i.sandbox.Bucket.Sub(guestBucket).Clear()
 	i.checkpoints.close()
+	if i.sandbox.Bucket != nil {
+		i.backend.spares.retry()
+	}
 	i.sandbox.HeldTree = nil // It would keep the config with the operator's secrets.
 	return nil
 }

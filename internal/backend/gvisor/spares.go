@@ -29,6 +29,8 @@ type demand struct {
 	key      string
 	launches int
 	last     time.Time
+	// failed says that a spare could not be built.
+	failed bool
 	// The rest describes the latest of them, and has nothing of its files, variables or secrets.
 	sandbox backend.Sandbox
 	account backend.Account
@@ -120,6 +122,25 @@ func (p *spares) expect(i *instance) {
 		p.demands = slices.Delete(p.demands, at, at+1)
 	}
 	p.demands = slices.Insert(p.demands, 0, d)
+	p.tendSoon()
+}
+
+// retry is called when a sandbox has ended, which may have left room for a spare that could not be built.
+func (p *spares) retry() {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for n := range p.demands {
+		if p.demands[n].failed {
+			p.demands[n].failed = false
+			p.tendSoon()
+		}
+	}
+}
+
+func (p *spares) tendSoon() {
 	time.AfterFunc(refillAfter, func() {
 		select {
 		case p.wake <- struct{}{}:
@@ -165,13 +186,13 @@ func (p *spares) review() (useless []*instance, missing *demand, expiry time.Tim
 		useless = append(useless, i)
 		return true
 	})
-	if at := slices.IndexFunc(p.demands, func(d demand) bool { return wanted[d.key] > 0 }); at >= 0 {
+	if at := slices.IndexFunc(p.demands, func(d demand) bool { return wanted[d.key] > 0 && !d.failed }); at >= 0 {
 		missing = new(p.demands[at])
 	}
 	return useless, missing, expiry
 }
 
-// build adds a spare. If it cannot, it forgets the demand until the next such launch.
+// build adds a spare. If it cannot, the demand waits for a retry, or for the next such launch.
 func (p *spares) build(ctx context.Context, d *demand) {
 	building, cancel := context.WithTimeout(ctx, spareTimeout)
 	defer cancel()
@@ -187,7 +208,9 @@ func (p *spares) build(ctx context.Context, d *demand) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.demands = slices.DeleteFunc(p.demands, func(other demand) bool { return other.key == d.key })
+	if at := slices.IndexFunc(p.demands, func(other demand) bool { return other.key == d.key }); at >= 0 {
+		p.demands[at].failed = true
+	}
 }
 
 func (i *instance) bootAhead(ctx context.Context, d *demand) error {
