@@ -73,7 +73,7 @@ func (s *Supervisor) commandsInGVisor(m Member) []string {
 	}
 	const list = `for f in /proc/[0-9]*/cmdline; do cat $f; echo; done`
 	out, _ := exec.Command("nsenter", "--mount", "--pid", "--target", fmt.Sprint(m.PID), runscmsg.Runsc, "--root="+runscmsg.StateDir,
-		"exec", "--env=PATH=/usr/bin:/bin", "cordon", "/bin/sh", "-c", list).CombinedOutput()
+		"exec", "--env=PATH=/usr/bin:/bin", runscmsg.Container, "/bin/sh", "-c", list).CombinedOutput()
 	if bytes.Contains(out, []byte("paused")) {
 		NativeOnly(s.t, HostsView)
 	}

@@ -151,7 +151,8 @@ func TestOnlyTheEdgesKnowProtobuf(t *testing.T) {
 func TestInitNeedsOnlyTheStandardLibraryAndXSys(t *testing.T) {
 	g := load(t)
 	for _, imported := range g.reach(t, "internal/child/pid1") {
-		if isThirdParty(imported) && !within("golang.org/x/sys", imported) {
+		// The OCI spec's package has only types, for runsc's bundle.
+		if isThirdParty(imported) && !within("golang.org/x/sys", imported) && !within("github.com/opencontainers/runtime-spec", imported) {
 			t.Errorf("init depends on %s", imported)
 		}
 		// Ready packages are initialised in the order of their names.

@@ -88,7 +88,7 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 	}
 	paused, _ := i.loadPause()
 	n.Mapped = paused.Mapped
-	if err = i.runsc(ctx, dir, "checkpoint", "--image-path=/proc/self/fd/0", "--leave-running", "--compression=none", "--exclude-committed-zero-pages"); err != nil {
+	if err = i.runsc(ctx, dir, "checkpoint", "image-path=/proc/self/fd/0", "leave-running", "compression=none", "exclude-committed-zero-pages"); err != nil {
 		err = errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
 	} else if c.Needs, err = json.Marshal(n); err == nil {
 		c.Program, err = reopen(i.checkpoints.guest)
@@ -184,7 +184,7 @@ func (i *instance) restore(ctx context.Context) error {
 	if !i.boot.kernel.Restores {
 		return nil
 	}
-	err := i.runsc(ctx, nil, "restore", "--detach", "--bundle="+runscmsg.StateDir, "--image-path="+runscmsg.ImageDir)
+	err := i.runsc(ctx, nil, "restore", "detach", "bundle="+runscmsg.StateDir, "image-path="+runscmsg.ImageDir)
 	if err != nil && ctx.Err() == nil {
 		return errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
 	}

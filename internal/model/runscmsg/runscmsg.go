@@ -62,28 +62,35 @@ type Kernel struct {
 // Boot returns the command that boots the kernel. It ends once the guest runs, or the kernel waits.
 func (k Kernel) Boot() []string {
 	if k.Restores {
-		return k.Command("create", "--bundle="+StateDir)
+		return k.Command("create", "bundle="+StateDir)
 	}
-	return k.Command("run", "--detach", "--bundle="+StateDir)
+	return k.Command("run", "detach", "bundle="+StateDir)
 }
 
-// Command returns the command line of one of runsc's subcommands.
+// Command returns the command line of one of runsc's subcommands. options are its flags without their dashes.
 func (k Kernel) Command(verb string, options ...string) []string {
-	argv := []string{
-		Runsc, "--root=" + StateDir, "--platform=systrap", "--network=sandbox",
+	global := []string{
+		"root=" + StateDir, "platform=systrap", "network=sandbox",
 		// The sandbox's cgroups are the supervisor's, and the host's settings the operator's.
-		"--ignore-cgroups", "--host-settings=ignore",
+		"ignore-cgroups", "host-settings=ignore",
 		// Writes go to the root that init built, so that disks, snapshots and change sets have them.
-		"--overlay2=none",
+		"overlay2=none",
 		// By default sandboxes share one, which is of no use where each has a state directory of its own.
-		"--gofer-network-namespace=new",
+		"gofer-network-namespace=new",
 	}
 	if k.HostSockets {
-		argv = append(argv, "--host-uds=open")
+		global = append(global, "host-uds=open")
 	}
 	if k.Root {
 		// A container engine needs raw sockets. Their packets meet the firewall like any other.
-		argv = append(argv, "--allow-suid", "--net-raw", "--allow-packet-socket-write")
+		global = append(global, "allow-suid", "net-raw", "allow-packet-socket-write")
 	}
-	return slices.Concat(argv, []string{verb}, options, []string{Container})
+	return slices.Concat([]string{Runsc}, dashed(global), []string{verb}, dashed(options), []string{Container})
+}
+
+func dashed(options []string) (args []string) {
+	for _, option := range options {
+		args = append(args, "--"+option)
+	}
+	return args
 }
