@@ -1,8 +1,11 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -14,10 +17,24 @@ import (
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/test/harness"
+	"github.com/cordon/cordon/test/testenv"
 )
 
 func invalidField(field string) harness.Refusal {
 	return harness.Refusal{Code: codes.InvalidArgument, Reason: "INVALID_ARGUMENT", Field: field}
+}
+
+// footprintOnceDisksAreFree waits for the one step that may outlast a teardown: the kernel's unmounting of a deleted disk.
+func footprintOnceDisksAreFree(t *testing.T, s *harness.Supervisor) harness.Footprint {
+	t.Helper()
+	testenv.Eventually(t, "the deleted disks to be closed", func() bool {
+		open, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", s.PID()))
+		return !slices.ContainsFunc(open, func(fd string) bool {
+			name, _ := os.Readlink(fd)
+			return strings.HasSuffix(name, "/disk.img (deleted)")
+		})
+	})
+	return s.Footprint()
 }
 
 func TestBadSpecNamesItsFieldAndLeavesNothing(t *testing.T) {
@@ -43,7 +60,7 @@ func TestBadSpecNamesItsFieldAndLeavesNothing(t *testing.T) {
 	harness.Check(t, err)
 	_, err = stub.Teardown(ctx, &cordonv1.TeardownRequest{Sandbox: launched.GetSandbox().GetId()})
 	harness.Check(t, err)
-	before := s.Footprint()
+	before := footprintOnceDisksAreFree(t, s)
 
 	type spec = cordonv1.Spec
 	for name, c := range map[string]struct {
@@ -74,12 +91,8 @@ func TestBadSpecNamesItsFieldAndLeavesNothing(t *testing.T) {
 			c.spoil(bad)
 			_, err := stub.Launch(harness.Context(t), &cordonv1.LaunchRequest{Spec: bad})
 			c.want.Check(t, err)
-			// No waiting: the answer comes after the clean-up. Under gVisor one descriptor closes a moment after it.
-			after := s.Footprint()
-			if harness.UnderGVisor() && max(after.Descriptors-before.Descriptors, before.Descriptors-after.Descriptors) == 1 {
-				after.Descriptors = before.Descriptors
-			}
-			if after != before {
+			// The answer comes after the rest of the clean-up.
+			if after := footprintOnceDisksAreFree(t, s); after != before {
 				t.Errorf("the supervisor went from %+v to %+v", before, after)
 			}
 		})

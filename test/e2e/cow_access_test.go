@@ -51,7 +51,6 @@ func TestCowKeepsTheACLOfTheWorkspaceItself(t *testing.T) {
 }
 
 func TestCowWorkloadCannotForgeADeletion(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It sets no extended attribute.
 	testenv.RequireTool(t, "python3")
 	s := harness.Start(t)
 	b := newCowBed(t, s.Caller, "mkdir d; touch d/f").launch("touch d/new")

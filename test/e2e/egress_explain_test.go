@@ -22,18 +22,13 @@ func TestARefusedProgramIsToldWhyOnItsOwnStderr(t *testing.T) {
 	box.Sh("curl -s http://b.test/ 2>&1; echo $?").WantOut(told + "6\n")
 	const logs = "{ echo before >&2; curl -s https://b.test/; echo after >&2; } "
 	box.Sh(logs + "2>>added; cat added").WantOut("before\n" + told + "after\n")
-	// gVisor lends no descriptor, and these two cannot be opened again to the same effect.
-	toldByDescriptor := told
-	if harness.UnderGVisor() {
-		toldByDescriptor = ""
-	}
-	box.Sh(logs + "2>log; cat log").WantOut("before\n" + toldByDescriptor + "after\n")
+	box.Sh(logs + "2>log; cat log").WantOut("before\n" + told + "after\n")
 	box.Exec("python3", "-c", `
 import socket, subprocess
 ours, theirs = socket.socketpair()
 subprocess.run(["getent", "ahosts", "b.test"], stderr=theirs, env={"RES_OPTIONS": "use-vc", "PATH": "/usr/bin"})
 theirs.close()
-print(ours.makefile().read(), end="")`).WantOut(toldByDescriptor)
+print(ours.makefile().read(), end="")`).WantOut(told)
 
 	// Only the process that asked is told, and only once.
 	box.Sh("sleep 600 2>other & curl -s http://b.test/ http://b.test/ 2>&1; kill $!; cat other").WantOut(told)

@@ -29,7 +29,7 @@ const (
 )
 
 func TestSnapshotIsExactImmutableAndPrivate(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It sets no extended attribute.
+	harness.NativeOnly(t, harness.NotInRunsc) // It keeps named pipes to itself.
 	s := harness.Start(t)
 	box := s.Launch("--name", "dev", "--keep", "--disk", "64MiB")
 	const attribute = `python3 -c 'import os; print(os.getxattr("hard", "user.k"))'`

@@ -45,7 +45,6 @@ type guest struct {
 	// staged has the writable paths of the Staged mounts.
 	staged      []string
 	relays      relays
-	keys        parking
 	memoryBytes atomic.Uint64
 	// teller is made by the first refusal.
 	teller *teller.Teller
@@ -66,7 +65,7 @@ func run() error {
 		return err
 	}
 	unix.Umask(0o022)
-	g := &guest{jobs: map[uint64]*job{}, keys: parking{own: map[int][len(signalKeys)]byte{}}}
+	g := &guest{jobs: map[uint64]*job{}}
 	var serving sync.Mutex
 	// The supervisor made the socket non-blocking, so it is in the poller.
 	return mux.Accept(os.Stdin, func(session *mux.Session) {

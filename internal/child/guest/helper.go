@@ -44,7 +44,7 @@ func (g *guest) runHelper(req *guestmsg.Request, channels [3]*mux.Channel, done 
 		attributes.Env = append(attributes.Env, fmt.Sprint(filesmsg.StagedVariable, "=", len(staged)))
 	}
 	exited := make(chan struct{})
-	pid, err := g.spawner.fork(guestmsg.Binary, []string{req.Role}, attributes, unlimitedPids, func(unix.WaitStatus, *unix.Rusage) { close(exited) })
+	pid, err := g.spawner.fork(guestmsg.Binary, []string{req.Role}, attributes, func(unix.WaitStatus, *unix.Rusage) { close(exited) })
 	for _, fd := range append(staged, theirs[:]...) {
 		_ = unix.Close(int(fd))
 	}

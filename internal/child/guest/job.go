@@ -56,7 +56,7 @@ func (g *guest) start(host *mux.Messages, req *guestmsg.Request, channels [3]*mu
 	j := &job{id: req.ID, host: host, launched: make(chan struct{})}
 	var err error
 	if j.group, err = g.groups.add(req.Program.Terminal); err == nil {
-		j.streams, err = openStreams(req, g.setup.Root.HasDisk(), &g.keys)
+		j.streams, err = openStreams(req, g.setup.Root.HasDisk())
 	}
 	if err != nil {
 		closeAll(channels)
@@ -172,18 +172,7 @@ func (j *job) resize(size unix.Winsize) error {
 	if j == nil {
 		return nil
 	}
-	changed, err := j.streams.resize(size)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if changed && j.pid != 0 {
-		// gVisor sends no signal, and tells only the session's own members which job is in the foreground.
-		for _, pid := range j.group.processes() {
-			if session, _ := unix.Getsid(pid); session == j.pid {
-				_ = unix.Kill(pid, unix.SIGWINCH) // It may be gone.
-			}
-		}
-	}
-	return err
+	return j.streams.resize(size)
 }
 
 // forget drops the commands that match, and kills those of them that still run. The background jobs of the others go on.

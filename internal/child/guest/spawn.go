@@ -161,7 +161,7 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 			return
 		}
 		var execErr error
-		switch err := g.within(func() { pid, execErr = s.fork(file, argv, attributes, g.perUser(), exited) }); {
+		switch err := g.within(func() { pid, execErr = s.fork(file, argv, attributes, exited) }); {
 		case errors.Is(err, unix.EAGAIN) || errors.Is(execErr, unix.EAGAIN):
 			failure = program.ForkError(unix.EAGAIN)
 		case err != nil:
@@ -173,13 +173,10 @@ func (s *spawner) command(p *initmsg.Program, stdio [3]int, g *group, exited fun
 	return pid, failure
 }
 
-// fork starts a program whose RLIMIT_NPROC is pids. The guest takes that limit too, and as root is exempt from it.
-func (s *spawner) fork(file string, argv []string, attributes *syscall.ProcAttr, pids uint64, exited func(unix.WaitStatus, *unix.Rusage)) (int, error) {
+// fork starts a program, and calls exited when it has ended.
+func (s *spawner) fork(file string, argv []string, attributes *syscall.ProcAttr, exited func(unix.WaitStatus, *unix.Rusage)) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := unix.Setrlimit(unix.RLIMIT_NPROC, rlimit(pids)); err != nil {
-		return 0, os.NewSyscallError("setrlimit", err)
-	}
 	pid, err := syscall.ForkExec(file, argv, attributes)
 	if err == nil {
 		s.waiting[pid] = exited

@@ -27,11 +27,11 @@ type streams struct {
 }
 
 // openStreams makes the streams that a Start asks for. If resumable, they keep the end of their output.
-func openStreams(req *guestmsg.Request, resumable bool, keys *parking) (*streams, error) {
+func openStreams(req *guestmsg.Request, resumable bool) (*streams, error) {
 	s := &streams{child: [3]int{-1, -1, -1}}
 	if req.Program.Terminal {
-		number, err := s.openTerminal(req.Size)
-		s.input, s.outputs = &input{file: s.master, keys: &keyboard{parking: keys, master: s.master, number: number}}, []*output{{file: s.master, resumable: resumable}}
+		err := s.openTerminal(req.Size)
+		s.input, s.outputs = &input{file: s.master, isTerminal: true}, []*output{{file: s.master, resumable: resumable}}
 		return s, err
 	}
 	var ours []*os.File
@@ -61,12 +61,11 @@ func openStreams(req *guestmsg.Request, resumable bool, keys *parking) (*streams
 	return s, nil
 }
 
-// openTerminal returns the new terminal's name in /dev/pts.
-func (s *streams) openTerminal(size unix.Winsize) (int, error) {
+func (s *streams) openTerminal(size unix.Winsize) error {
 	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
 	master, err := unix.Open("/dev/pts/ptmx", flags|unix.O_NONBLOCK, 0)
 	if err != nil {
-		return 0, fmt.Errorf("open a terminal: %w", err)
+		return fmt.Errorf("open a terminal: %w", err)
 	}
 	number, err := unix.IoctlGetUint32(master, unix.TIOCGPTN)
 	modes, modesErr := unix.IoctlGetTermios(master, unix.TCGETS)
@@ -79,10 +78,10 @@ func (s *streams) openTerminal(size unix.Winsize) (int, error) {
 		child, err = unix.Open(fmt.Sprint("/dev/pts/", number), flags, 0)
 	}
 	if err != nil {
-		return 0, errors.Join(fmt.Errorf("set up the terminal: %w", err), unix.Close(master))
+		return errors.Join(fmt.Errorf("set up the terminal: %w", err), unix.Close(master))
 	}
 	s.master, s.child = os.NewFile(uintptr(master), "terminal"), [3]int{child, child, child}
-	return int(number), nil
+	return nil
 }
 
 // started closes the command's ends of its pipes, once it has them. That of a terminal stays open
@@ -128,23 +127,21 @@ func (s *streams) finish() {
 	}
 }
 
-func (s *streams) resize(size unix.Winsize) (changed bool, err error) {
+func (s *streams) resize(size unix.Winsize) (err error) {
 	if s.master == nil {
-		return false, nil
+		return nil
 	}
 	// A terminal that is closed belongs to a command that has ended.
 	_ = mux.Control(s.master, func(fd int) error {
-		old, _ := unix.IoctlGetWinsize(fd, unix.TIOCGWINSZ)
-		changed, err = *old != size, unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &size)
+		err = unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &size)
 		return nil
 	})
-	return changed, err
+	return err
 }
 
 type input struct {
-	file *os.File
-	// keys is nil for a pipe.
-	keys *keyboard
+	file       *os.File
+	isTerminal bool
 	// The rest belongs to the goroutine that serves requests. channel is the latest, and fed is closed
 	// when that has been written. earlier counts the bytes of the others.
 	channel *mux.Channel
@@ -168,8 +165,8 @@ func (in *input) feed(channel *mux.Channel, before, fed chan struct{}) {
 		<-before
 	}
 	var to io.Writer = in.file
-	if in.keys != nil {
-		to = in.keys
+	if in.isTerminal {
+		to = keyboard{in.file}
 	}
 	if err := channel.To(to); !errors.Is(err, mux.ErrClosed) {
 		in.close()
@@ -177,7 +174,7 @@ func (in *input) feed(channel *mux.Channel, before, fed chan struct{}) {
 }
 
 func (in *input) close() {
-	if in.keys == nil {
+	if !in.isTerminal {
 		_ = in.file.Close() // It may be closed already.
 	} else {
 		_ = in.file.SetWriteDeadline(time.Now())

@@ -5,11 +5,7 @@
 package teller
 
 import (
-	"errors"
-	"fmt"
 	"os"
-	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -109,27 +105,11 @@ func (t *Teller) tell(what telling) {
 // a socket, and would not share a file's offset.
 func stderrOf(pid int) (int, error) {
 	process, err := unix.PidfdOpen(pid, 0)
-	if errors.Is(err, unix.ENOSYS) {
-		return reopenStderr("/proc/" + strconv.Itoa(pid))
-	} else if err != nil {
+	if err != nil {
 		return -1, err
 	}
 	defer unix.Close(process)
 	return unix.PidfdGetfd(process, unix.Stderr, 0)
-}
-
-// reopenStderr is stderrOf for gVisor, which has no pidfd. It refuses a file that the process does not append
-// to, since that would write over the text.
-func reopenStderr(proc string) (int, error) {
-	if info, err := os.Stat(proc + "/fd/2"); err == nil && info.Mode().IsRegular() {
-		text, _ := os.ReadFile(proc + "/fdinfo/2")
-		_, rest, _ := strings.Cut(string(text), "flags:")
-		var flags int
-		if _, err := fmt.Sscanf(rest, "%o", &flags); err != nil || flags&unix.O_APPEND == 0 {
-			return -1, unix.EINVAL
-		}
-	}
-	return unix.Open(proc+"/fd/2", unix.O_WRONLY|unix.O_APPEND|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
 }
 
 // takesMessages reports whether a line of text belongs on fd. It does not on a terminal in raw

@@ -52,7 +52,7 @@ func (in *installer) addToEtcInGuest() error {
 	return os.NewSyscallError("mount", unix.Mount("overlay", "/etc", "overlay", unix.MS_RDONLY|unix.MS_NOSUID, "lowerdir="+top+"/etc:/etc"))
 }
 
-// isFree is mayAdd for gVisor, which has no openat2.
+// isFree is mayAdd for gVisor, whose overlay shows the mounts beneath /etc too, and which knows no ACLs.
 func isFree(l link) bool {
 	for name := path.Dir(l.name); name != "/etc"; name = path.Dir(name) {
 		info, err := os.Lstat(name)
