@@ -29,7 +29,6 @@ func aclForBob(t *testing.T) []byte {
 }
 
 func TestReplacedFileKeepsItsACLAndItsAttributes(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It lists no extended attribute, so the helper cannot carry them over.
 	s, acl, got := harness.Start(t), aclForBob(t), make([]byte, 256)
 	dir := s.TempDir(harness.File{Name: "shared"}, harness.File{Name: "plain"})
 	harness.Check(t, errors.Join(unix.Setxattr(dir+"/shared", accessACL, acl, 0), unix.Setxattr(dir, "system.posix_acl_default", acl, 0)))

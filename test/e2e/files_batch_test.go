@@ -96,7 +96,6 @@ func TestCpCarriesManyBatchesOfMixedFiles(t *testing.T) {
 }
 
 func TestBatchesHaveTheRightsOfOneUserAndCpFindsTheOthers(t *testing.T) {
-	harness.NativeOnly(t, harness.OwnKernel) // The helper is root there, so a batch skips nothing.
 	s := harness.Start(t)
 	b := filesLaunchWithUsers(t, s)
 	b.Sh("mkdir -m 775 /t/shared; chown ann:root /t/shared").OK()

@@ -96,7 +96,7 @@ func (w *worker) writeMany(req filesmsg.Request) error {
 		f := &all[i]
 		f.Request, f.data = filesmsg.Request{Op: filesmsg.Write, Entry: entry, Temp: tempOf(req, i)}, content.Next(entry.Size)
 		// A write of its own would be made as the user who stands in the way, who would own the file.
-		if req.User == "" && w.uids != nil && w.ownerInTheWay(f.Request) != nil {
+		if req.User == "" && (w.uids != nil || w.inGuest && w.isRoot) && w.ownerInTheWay(f.Request) != nil {
 			continue
 		}
 		if len(run) > 0 && !f.mayJoin(run) {

@@ -49,11 +49,6 @@ func (w *worker) describe(n *node, path []byte) (info filesmsg.Info, err error) 
 
 // addAttributes adds the extended attributes that the helper may read.
 func (w *worker) addAttributes(info *filesmsg.Info, n *node) {
-	if w.inGuest {
-		if info.Outside = w.outsidePath(n); info.Outside != nil {
-			return
-		}
-	}
 	path := w.pathOf(n)
 	// Most files have none, and asking for the size spares the kernel a buffer.
 	size, err := unix.Listxattr(path, nil)
@@ -86,7 +81,7 @@ func (w *worker) addAttributes(info *filesmsg.Info, n *node) {
 // replySize is what a description counts towards filesmsg.BatchBytes. In JSON it takes at most half as much again.
 func replySize(info *filesmsg.Info) int {
 	const otherFields, escaped = 256, 6
-	size := otherFields + len(info.Path) + len(info.Target) + len(info.Outside) + escaped*(len(info.Owner)+len(info.Group))
+	size := otherFields + len(info.Path) + len(info.Target) + escaped*(len(info.Owner)+len(info.Group))
 	for _, a := range info.Attributes {
 		size += a.Size()
 	}

@@ -107,10 +107,8 @@ func (w *worker) do(req filesmsg.Request) ([]filesmsg.Info, error) {
 		return nil, w.watch(req)
 	case filesmsg.LookUp:
 		return nil, w.lookUp(req)
-	case filesmsg.FindAttributes:
-		return w.findAttributes(req.Paths), nil
-	case filesmsg.SetAttributes:
-		return nil, w.setAttributesAt(req)
+	case filesmsg.CopyACL:
+		return nil, w.copyACL(req)
 	}
 	return nil, unix.ENOSYS
 }
@@ -150,7 +148,7 @@ func (w *worker) setUpInGuest(user account.User) (err error) {
 	}
 	err = errors.Join(unix.Fchdir(w.self), syscall.Setgroups(user.Groups), syscall.Setresgid(user.GID, user.GID, user.GID))
 	if !w.isRoot {
-		// With another real uid, its threads use none of the workload's pids.
+		// With another real uid, the workload cannot signal it.
 		err = errors.Join(err, syscall.Setresuid(account.InitID, user.UID, account.InitID))
 	}
 	// Or the workload could open a staging directory through /proc.

@@ -36,7 +36,7 @@ func (w *worker) ownerInTheWay(req filesmsg.Request) *filesmsg.Owner {
 	switch {
 	case errors.Is(err, unix.EACCES):
 		closed = p.dir()
-	case req.Op == filesmsg.Change, req.Op == filesmsg.SetAttributes:
+	case req.Op == filesmsg.Change, req.Op == filesmsg.CopyACL:
 		closed = p.file
 	case changes && isDir && req.Op == filesmsg.Write:
 		// Only its owner can change its mode.

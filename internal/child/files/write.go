@@ -180,24 +180,27 @@ func (w *worker) writeTemp(p *place, req filesmsg.Request, owner *filesmsg.Owner
 	if err != nil {
 		return err
 	}
-	if err = setAttributes(fd, req.Attributes); errors.Is(err, unix.EOPNOTSUPP) && w.inGuest && named {
-		err = w.awaitAttributes(p.dir(), req.Temp)
-	}
-	if err != nil {
-		return err
+	for _, a := range req.Attributes {
+		if err := unix.Fsetxattr(fd, attributePrefix+string(a.Name), a.Value, 0); err != nil {
+			return err
+		}
 	}
 	mode := defaultFileMode
 	if old != nil {
 		mode = old.mode()
-		if !w.inGuest {
-			w.keepAttributes(fd, old)
-		}
+		w.keepAttributes(fd, old)
 		// Keep the old group, which the old mode was meant for. It fails unless the user is a member.
 		_ = unix.Fchown(fd, -1, int(old.stat.Gid))
 		if w.isRoot && owner == nil {
 			_ = unix.Fchown(fd, int(old.stat.Uid), -1)
 		}
-		if !w.inGuest && !w.keepACL(fd, old) {
+		var kept bool
+		if named && w.isOutside(old) {
+			kept = w.awaitACL(p, req.Temp)
+		} else {
+			kept = w.keepACL(fd, old)
+		}
+		if !kept {
 			// Without the ACL, the other bits could let in users whom it kept out.
 			mode &= unix.S_IRWXU
 		}

@@ -97,7 +97,7 @@ func (f *Failure) Explain(req Request) error {
 	}
 	verbs := map[Op]string{
 		Stat: "stat", Read: "read", List: "list", Remove: "remove", Write: "write", Rename: "rename", Change: "change", Watch: "watch",
-		ReadMany: "read", WriteMany: "write", LookUp: "find the user for", SetAttributes: "set the attributes of",
+		ReadMany: "read", WriteMany: "write", LookUp: "find the user for", CopyACL: "set the ACL of",
 	}
 	return errdefs.New(reason, field, "cannot %s %q: %w%s", verbs[req.Op], path, f.Cause(), detail)
 }

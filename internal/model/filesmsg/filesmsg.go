@@ -76,8 +76,6 @@ type Info struct {
 	Owner, Group   string      `json:",omitempty"`
 	Attributes     []Attribute `json:",omitempty"`
 	MoreAttributes bool        `json:",omitempty"`
-	// Outside is set by a helper in gVisor, which cannot list the attributes. It is the file's path in the enclosure.
-	Outside []byte `json:",omitempty"`
 }
 
 // Time is a time of a file's, which can be any.
@@ -212,10 +210,8 @@ const (
 	Watch
 	// LookUp asks for the Identity of the request's User.
 	LookUp
-	// FindAttributes names those of the request's Paths that may have extended attributes.
-	FindAttributes
-	// SetAttributes gives a regular file the request's Attributes.
-	SetAttributes
+	// CopyACL gives the regular file at Path the ACL of that at NewPath, which it is about to replace.
+	CopyACL
 	// ReadMany reads those of the request's Entries that it can. One reply announces their content.
 	ReadMany
 	// WriteMany writes those of the request's Entries that it can. Their content follows as that of one file does.
@@ -238,8 +234,7 @@ type Request struct {
 	// and makes a relative path absolute.
 	User    string
 	NewPath []byte
-	Paths   [][]byte `json:",omitempty"`
-	Entries []Entry  `json:",omitempty"`
+	Entries []Entry `json:",omitempty"`
 	// Offset and Length, unless 0, narrow a Read.
 	Offset, Length uint64
 	// Temp is the name that a write may use in the directory of its file.
@@ -277,20 +272,20 @@ type Reply struct {
 	Identity *Identity `json:",omitempty"`
 	// Sizes has the length of each of the request's Entries that was read or written, by its index.
 	Sizes map[uint32]uint32 `json:",omitempty"`
-	// Unfinished is the path in the enclosure of a file that a helper in gVisor is writing, and cannot
-	// give its attributes. The helper waits for a Piece, which says that the file has them.
-	Unfinished []byte `json:",omitempty"`
+	// Replacing has the paths, in the enclosure, of a file that a helper in gVisor is writing and of the one that it
+	// will replace. The helper waits for a Piece, whose End says that the first has the ACL of the second.
+	Replacing *[2][]byte `json:",omitempty"`
 }
 
 // Valid reports whether every number and length in a reply is within its range.
 func (r Reply) Valid() bool {
-	return r.Bytes >= 0 && r.Bytes <= ChunkBytes && len(r.Unfinished) <= MaxPath && !slices.ContainsFunc(r.Infos, Info.isBad) && !slices.ContainsFunc(r.Events, func(e Event) bool {
+	return r.Bytes >= 0 && r.Bytes <= ChunkBytes && (r.Replacing == nil || max(len(r.Replacing[0]), len(r.Replacing[1])) <= MaxPath) && !slices.ContainsFunc(r.Infos, Info.isBad) && !slices.ContainsFunc(r.Events, func(e Event) bool {
 		return e.Type < Created || e.Type > Changed || len(e.Name) > MaxPath || e.Info != nil && e.Info.isBad()
 	}) && (r.Identity == nil || len(r.Identity.Groups) > 0)
 }
 
 func (i Info) isBad() bool {
 	return i.Type < Regular || i.Type > Special || i.Mode > fs.ModePerm || max(i.Nanos, i.Accessed.Nanos, i.Changed.Nanos) >= uint32(time.Second) ||
-		max(len(i.Path), len(i.Target), len(i.Outside)) > MaxPath || max(len(i.Owner), len(i.Group)) > MaxName ||
+		max(len(i.Path), len(i.Target)) > MaxPath || max(len(i.Owner), len(i.Group)) > MaxName ||
 		slices.ContainsFunc(i.Attributes, func(a Attribute) bool { return !utf8.Valid(a.Name) })
 }

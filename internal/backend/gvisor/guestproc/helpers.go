@@ -45,7 +45,7 @@ func (g *Guest) startHelper(role string, limits ipc.Limits) (conn *ipc.Conn, std
 	return conn, stdin, err
 }
 
-// Files returns the service for the guest's files. It takes over enclosure, which serves their extended attributes.
+// Files returns the service for the guest's files. It takes over enclosure, which serves their ACLs.
 func (g *Guest) Files(enclosure backend.Files) backend.Files {
 	setup := filesmsg.Setup{InGuest: true, User: g.config.Setup.User}
 	if setup.User.UID == 0 {

@@ -107,7 +107,7 @@ func (s *Service) Do(ctx context.Context, req filesmsg.Request, stream backend.F
 	}
 	return s.withHelper(ctx, who, req, func(h *helper) error {
 		if s.target.Enclosure != nil {
-			stream.Reply = s.withAttributes(ctx, h, req, stream.Reply)
+			stream.Reply = s.withACLs(ctx, h, stream.Reply)
 		}
 		return h.finish(req, stream)
 	})
