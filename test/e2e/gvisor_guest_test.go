@@ -33,9 +33,9 @@ func TestUnderGVisorFileCallsKeepExtendedAttributes(t *testing.T) {
 			}
 		}
 		note := client.Attributes(map[string][]byte{"note": {0, 0xff}})
-		want(c.api.WriteFile(c.ctx, c.dir+"/noted", strings.NewReader("text"), note))
-		harness.Check(t, c.write(c.dir+"/replaced", "", note))
-		harness.Check(t, c.write(c.dir+"/replaced", ""))
+		want(c.api.WriteFile(c.ctx, c.dir+"/noted", strings.NewReader("first"), note))
+		harness.Check(t, c.write(c.dir+"/plain", ""))
+		want(c.api.WriteFile(c.ctx, c.dir+"/noted", strings.NewReader("text")))
 		want(c.api.Stat(c.ctx, c.dir+"/noted"))
 		want(c.api.Rename(c.ctx, c.dir+"/noted", c.dir+"/moved"))
 		listed := 0
@@ -66,6 +66,67 @@ func TestUnderGVisorARawTerminalDeliversTheKeysThatSignal(t *testing.T) {
 	attached.AwaitOut("cooked")
 	press("\x03")
 	attached.Wait().WantCode(130).WantOutHas("3000  03 1a 1c 00")
+}
+
+func TestUnderGVisorCtrlSpaceIsNotTakenForAKeyThatIsTurnedOff(t *testing.T) {
+	harness.Runsc(t)
+	u := supctlOnTerminal(t, harness.Start(t).Caller, "run", "-t", gVisor, "--", "sh", "-c",
+		`stty -icanon -echo quit undef susp undef; echo ready; echo "got:$(head -c 2 | od -An -tx1 | tr -d ' ')"`)
+	u.expect("ready")
+	u.press("\x00a")
+	u.expect("got:0061")
+}
+
+func TestUnderGVisorACommandCannotTakeTheGuestsDescriptorsOrLeaveItsLimit(t *testing.T) {
+	harness.Runsc(t)
+	const take = `import ctypes, os, subprocess
+libc, pidfd_getfd = ctypes.CDLL(None, use_errno=True), 438
+for pid in subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid, 1:
+    print("taken" if libc.syscall(pidfd_getfd, os.pidfd_open(pid), 0, 0) >= 0 else os.strerror(ctypes.get_errno()))`
+	box := harness.Start(t).Launch(gVisor, "--pids", "16")
+	box.Exec("python3", "-c", take).WantOut("taken\nOperation not permitted\n")
+	box.Exec("unshare", "-Ur", "python3", "-c", take).WantOut("taken\nOperation not permitted\n")
+	box.Exec("unshare", "-Urm", "sh", "-c", `mkdir /tmp/m; mount -t tmpfs none /tmp/m && echo mounted
+		mount -t cgroup -o pids none /tmp/m; echo $$ >/tmp/m/cgroup.procs; echo max >/tmp/m/cordon/pids.max
+		for i in $(seq 32); do sleep 600 & done`).WantFailure().WantOutHas("mounted").WantErr("limit of 16 processes")
+}
+
+func TestUnderGVisorAVolumeHasOneWriterUnlessOneNeedsNoLocks(t *testing.T) {
+	s := startWithRunsc(t)
+	const data, refused = "--volume=data:/data:16MiB", "first can write to the volume data"
+	first := s.Launch("--name", "first", data)
+	s.Sh("echo native >>/data/f", data).OK()
+	s.Sh("echo refused >>/data/f", data, gVisor).WantCode(125).WantErr(refused, "--volume NAME:DST:nolock")
+	first.Teardown()
+
+	first = s.Launch("--name", "first", data, gVisor, "--keep", "--disk", "32MiB")
+	first.Supctl("fork").WantCode(125).WantErr(refused)
+	s.Kill()
+	s.Restart()
+	s.Sh("echo refused >>/data/f", data).WantCode(125).WantErr(refused)
+	s.Sh("echo refused >>/data/f", data, gVisor).WantCode(125).WantErr(refused)
+	s.Sh("echo nolock >>/data/f", data+":nolock", gVisor).OK()
+	s.Sh("cat /data/f", data+":ro", gVisor).WantOut("native\nnolock\n")
+
+	first.Supctl("stop").OK()
+	second := s.Launch("--name", "second", data, gVisor)
+	first.Supctl("start").WantCode(125).WantErr("second can write to the volume data")
+	second.Teardown()
+	first.Supctl("start").OK()
+	first.Sh("cat /data/f").WantOut("native\nnolock\n")
+}
+
+func TestUnderGVisorASecondAgentInAProjectHasVolumesOfItsOwn(t *testing.T) {
+	s := harness.Start(t, harness.Config("disks: {size: 64MiB}\ngvisor: {runsc: "+harness.Runsc(t)+"}"))
+	user, home, _ := agentProject(s)
+	harness.WriteFile(t, s.User, home+"/.config/cordon/profiles/mine.yaml", "binary: sh")
+	note := func(text, then string) []string {
+		return []string{"agent", "mine", gVisor, "--", "-c", "for f in ~/note $XDG_CACHE_HOME/note; do echo " + text + " >>$f; cat $f; done; " + then}
+	}
+	first := user.Background(note("first", "echo ready; exec sleep 600")...)
+	first.AwaitOut("ready")
+	user.Supctl(note("second", "")...).WantOut("second\nsecond\n").WantErr("another run has the agent's home", ".home2.mine")
+	user.Supctl(note("third", "")...).WantOut("second\nthird\nsecond\nthird\n")
 }
 
 func TestUnderGVisorOnlyMemoryThatTheHostCannotTakeBackMeetsTheLimit(t *testing.T) {

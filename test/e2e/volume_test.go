@@ -35,7 +35,7 @@ func TestVolumeIsSharedByItsOwnersSandboxesAndOutlastsThem(t *testing.T) {
 	second.Sh("cat /other/f; ! touch /other/g").WantOut("one\n").WantErr("Read-only")
 	holder := first.Background("exec", "--", "flock", "/data/f", "sh", "-c", "echo locked; exec sleep 600")
 	holder.AwaitOut("locked")
-	// gVisor keeps its locks to itself.
+	// Under gVisor there is no second writer, whom a lock would have to keep out.
 	if !harness.UnderGVisor() {
 		second.Sh("flock -n /other/f true").WantCode(1)
 	}

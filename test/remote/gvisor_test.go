@@ -32,6 +32,18 @@ func TestUnderGVisorTheSDKReachesPorts(t *testing.T) {
 	rig.TestFile(t, startGVisor(t).SDK(rig.Newest), "ports.test.mjs")
 }
 
+func TestUnderGVisorASecondWriterOfAVolumeIsRefusedUnlessItNeedsNoLocks(t *testing.T) {
+	api := startGVisor(t)
+	api.Node(`const volume = await e2b.Volume.create("data");
+		await volume.writeFile("/in", "from the SDK");
+		const first = await Sandbox.create({ volumeMounts: { "/mnt/data": volume } });
+		await volume.writeFile("/in", "again", { force: true });
+		process.stdout.write((await first.commands.run("cat /mnt/data/in")).stdout);`).WantOut("again")
+	const mounts = `{"volumeMounts": [{"name": "data", "path": "/mnt/data"}]`
+	api.Call("POST", "/v2/sandboxes", mounts+`}`).Want(409, "shares no file locks", "cordon/nolock")
+	newSandbox(api, mounts+`, "metadata": {"cordon/nolock": "true"}}`)
+}
+
 func TestUnderGVisorThatTheSupervisorRequiresATimeoutSuspends(t *testing.T) {
 	api := rig.StartOn(t, harness.Start(t, rig.Options(t, "gvisor: {required: true, runsc: "+harness.Runsc(t)+"}")...))
 	newSandbox(api, `{"autoPause":true}`)

@@ -716,7 +716,7 @@ func (x *Tmpfs) GetSizeBytes() uint64 {
 }
 
 // One of the caller's volumes, which is made if it does not exist. Any number
-// of sandboxes may use it at once. Its files belong to the workload's user.
+// of sandboxes may use it at once, but see nolock. Its files belong to the workload's user.
 type VolumeMount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required. It has the syntax of a sandbox's name.
@@ -730,7 +730,10 @@ type VolumeMount struct {
 	// Default: the size that it was last given; with none, it grows between uses.
 	SizeBytes uint64 `protobuf:"varint,4,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	// Labels to replace the volume's, bounded as Spec.labels. Default: it keeps its own.
-	Labels        map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Write to it beside other sandboxes even where they cannot see this one's file locks and appends,
+	// which is so if either runs under gVisor. Default: the later launch fails with VOLUME_IN_USE.
+	Nolock        bool `protobuf:"varint,6,opt,name=nolock,proto3" json:"nolock,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -798,6 +801,13 @@ func (x *VolumeMount) GetLabels() map[string]string {
 		return x.Labels
 	}
 	return nil
+}
+
+func (x *VolumeMount) GetNolock() bool {
+	if x != nil {
+		return x.Nolock
+	}
+	return false
 }
 
 // The directories that agent runtimes exchange files through.
@@ -1912,14 +1922,15 @@ const file_cordon_v1_sandbox_proto_rawDesc = "" +
 	"\x05Tmpfs\x12\x16\n" +
 	"\x06target\x18\x01 \x01(\tR\x06target\x12\x1d\n" +
 	"\n" +
-	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\"\xec\x01\n" +
+	"size_bytes\x18\x02 \x01(\x04R\tsizeBytes\"\x84\x02\n" +
 	"\vVolumeMount\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x1b\n" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x04 \x01(\x04R\tsizeBytes\x12:\n" +
-	"\x06labels\x18\x05 \x03(\v2\".cordon.v1.VolumeMount.LabelsEntryR\x06labels\x1a9\n" +
+	"\x06labels\x18\x05 \x03(\v2\".cordon.v1.VolumeMount.LabelsEntryR\x06labels\x12\x16\n" +
+	"\x06nolock\x18\x06 \x01(\bR\x06nolock\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf9\x02\n" +

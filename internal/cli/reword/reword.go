@@ -34,6 +34,7 @@ func spelling(name string) string {
 		"unguarded":               "--unguarded",
 		"user":                    "--user",
 		"volumes":                 "--volume",
+		"volumes.nolock":          "--volume NAME:DST:nolock",
 		"workspace.copy_on_write": "--cow",
 		"workspace.git":           "--git",
 		"workspace.source":        "--workspace DIR",

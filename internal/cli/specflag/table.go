@@ -28,7 +28,7 @@ func table() []specFlag {
 		{"name", "name", "a `NAME` to use in place of the id", nil},
 		{"workspace", "workspace", "work in a host directory: `DIR[:DST][:ro]`, at its own path by default (default: an empty one, which only --keep keeps)", applyWorkspace},
 		{"mount", "mounts", "show a host path inside: `SRC[:DST][:ro|rw]`, read-only by default; repeatable", applyMount},
-		{"volume", "volumes", "keep a directory between sandboxes: `NAME:DST[:SIZE][:ro]`, where DST may start with ~; repeatable", applyVolume},
+		{"volume", "volumes", "keep a directory between sandboxes: `NAME:DST[:SIZE][:ro][:nolock]`, where DST may start with ~; repeatable", applyVolume},
 		{"tmpfs", "tmpfs", "add a private directory in memory: `DST:SIZE`; repeatable", applyTmpfs},
 		{"hide", "hide", "cover `PATH` with an empty one; relative to the workspace; repeatable", nil},
 		{"protect", "protect", "make `PATH` read-only; relative to the workspace; repeatable", nil},

@@ -24,7 +24,12 @@ type VolumeMount struct {
 	ReadOnly  bool              `json:"ReadOnly"`
 	SizeBytes uint64            `json:"SizeBytes"`
 	Labels    map[string]string `json:"Labels"`
+	// Nolock lets the sandbox write beside others that cannot see its locks.
+	Nolock bool `json:"Nolock"`
 }
+
+// NolockField names VolumeMount.Nolock in advice.
+const NolockField = "volumes.nolock"
 
 // VolumeField returns the path, in a request, of the volume at an index of Spec.Volumes.
 func VolumeField(index int) string { return fmt.Sprintf("spec.volumes[%d]", index) }

@@ -88,6 +88,9 @@ func (s *Service) create(w http.ResponseWriter, r *http.Request, key *keys.Key) 
 		if options.Volumes, err = s.Volumes(r.Context(), key, body.VolumeMounts); err != nil {
 			return err
 		}
+		for _, mount := range options.Volumes {
+			mount.Nolock = body.Metadata[web.NolockKey] == "true"
+		}
 	}
 	if options.IdempotencyKey = r.Header.Get("Idempotency-Key"); options.IdempotencyKey != "" {
 		text, _ := json.Marshal(body) // It came from JSON.

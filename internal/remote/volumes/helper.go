@@ -53,9 +53,12 @@ func (s *Service) launch(ctx context.Context, key *keys.Key, v volume) error {
 	if err != nil {
 		return err
 	}
+	// File calls take no lock, and replace a file whole.
+	mount := v.mount(mountPoint)
+	mount.Nolock = true
 	_, err = s.Node.Client.Launch(ctx, &cordonv1.Spec{
 		Name: v.helperName(), Labels: map[string]string{node.KeyLabel: key.Name},
-		Image: base.Spec.GetImage(), FromSnapshot: base.Spec.GetFromSnapshot(), Volumes: []*cordonv1.VolumeMount{v.mount(mountPoint)},
+		Image: base.Spec.GetImage(), FromSnapshot: base.Spec.GetFromSnapshot(), Volumes: []*cordonv1.VolumeMount{mount},
 		Limits: &cordonv1.Limits{MemoryBytes: helperMemory}, Lifetime: &cordonv1.Lifetime{IdleTimeout: durationpb.New(helperIdle)},
 	})
 	return err

@@ -9,10 +9,12 @@ import (
 	"io"
 	"mime"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
+	"github.com/cordon/cordon/internal/model/spec"
 )
 
 // Error is a failed request, in the form in which E2B's SDK reads it.
@@ -41,6 +43,9 @@ func Unsupported(option, why string) error {
 // statusClientGone is for the audit log and the metrics. No client is left to read it.
 const statusClientGone = 499
 
+// NolockKey is the metadata by which a sandbox writes to its volumes beside others that cannot see its locks.
+const NolockKey = "cordon/nolock"
+
 // AsError gives any error its status. The supervisor's limits are the whole node's, so
 // reaching one is 503, and 429 is left for a key's own quotas.
 func AsError(err error) *Error {
@@ -50,6 +55,9 @@ func AsError(err error) *Error {
 	status := http.StatusInternalServerError
 	if failure, ok := errors.AsType[*client.Error](err); ok {
 		status = statusOf(failure.Reason)
+		if slices.ContainsFunc(failure.Advice, func(a *cordonv1.Advice) bool { return a.GetValues()["field"] == spec.NolockField }) {
+			return &Error{status, fmt.Sprintf("%s; pause or kill that sandbox, or if no file has two writers create each with the metadata {%q: \"true\"}", Cause(err), NolockKey)}
+		}
 	}
 	switch {
 	case errors.Is(err, client.ErrUnreachable):

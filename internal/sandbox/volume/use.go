@@ -31,6 +31,10 @@ type user struct {
 	name string
 	// warned says that the sandbox has been told that the volume is nearly full.
 	warned bool
+	// needsLocks says that the sandbox may write, and relies on other writers' seeing its locks.
+	needsLocks bool
+	// ownKernel says that it runs under gVisor, which passes no lock to the host.
+	ownKernel bool
 }
 
 // each runs fn for all of the sandbox's volumes at once, with each locked, and returns the first error.
@@ -48,7 +52,20 @@ func (b Sandbox) each(fn func(index int, v *volume) error) error {
 	return cmp.Or(errs...)
 }
 
-func (b Sandbox) join(v *volume) { v.users[b.ID] = &user{name: cmp.Or(b.Spec.Name, b.ID)} }
+func (b Sandbox) userOf(m spec.VolumeMount) *user {
+	return &user{name: cmp.Or(b.Spec.Name, b.ID), needsLocks: !m.ReadOnly && !m.Nolock, ownKernel: b.Spec.Isolation == spec.GVisor}
+}
+
+// checkLocks refuses a further user if it and a present one could each overwrite what the other has locked.
+func (v *volume) checkLocks(further *user) error {
+	for _, present := range v.users {
+		if present.needsLocks && further.needsLocks && (present.ownKernel || further.ownKernel) {
+			return errdefs.New(errdefs.VolumeInUse, "", "the sandbox %s can write to the volume %s, and gVisor shares no file locks between sandboxes, so a second writer could corrupt it; "+
+				"wait for that sandbox, mount the volume read-only, or if no file has two writers use %w", present.name, v.Name, advice.Field(spec.NolockField, ""))
+		}
+	}
+	return nil
+}
 
 // AddMounts makes the volumes that do not exist yet, and adds each to a plan. Call Release even if it fails.
 func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) error {
@@ -74,9 +91,12 @@ func (b Sandbox) AddMounts(p *backend.Plan, trees backend.Trees) error {
 }
 
 func (b Sandbox) acquire(v *volume, m spec.VolumeMount, workload account.User) (err error) {
+	isFirst, self := len(v.users) == 0, b.userOf(m)
+	if err := v.checkLocks(self); err != nil {
+		return err
+	}
 	// The sandbox joins first, so that Release undoes whatever is done here.
-	isFirst := len(v.users) == 0
-	b.join(v)
+	v.users[b.ID] = self
 	if v.isNew = v.Version == 0; v.isNew {
 		if err = b.Store.create(v, m, workload, b.Notice); err != nil {
 			b.Store.warn(v, b.Store.remove(v))
@@ -113,12 +133,12 @@ func (b Sandbox) noteUse(v *volume) {
 
 // Hold counts a sandbox that an earlier supervisor launched as a user of its volumes.
 func (b Sandbox) Hold() {
-	_ = b.each(func(_ int, v *volume) error {
+	_ = b.each(func(i int, v *volume) error {
 		// A shrunk image is one that the sandbox had not opened yet, or had closed already.
 		if v.Version == 0 || disk.IsShrunk(v.dir) {
 			return nil
 		}
-		if b.join(v); v.unreadable == nil {
+		if v.users[b.ID] = b.userOf(b.Spec.Volumes[i]); v.unreadable == nil {
 			b.Store.warn(v, v.remount())
 		}
 		v.inUse = v.MountPoints

@@ -3,9 +3,11 @@ package agent
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -23,6 +25,7 @@ func (j *job) addVolumes(dirs map[string]string) {
 	if standalone, _ := j.cmd.Flags().GetBool("standalone"); standalone {
 		return
 	}
+	added := map[string]*cordonv1.VolumeMount{}
 	for _, kind := range slices.Sorted(maps.Keys(dirs)) {
 		target := dirs[kind]
 		if slices.ContainsFunc(s.GetVolumes(), func(v *cordonv1.VolumeMount) bool {
@@ -32,23 +35,60 @@ func (j *job) addVolumes(dirs map[string]string) {
 			slices.ContainsFunc(s.GetMounts(), func(m *cordonv1.Mount) bool { return m.GetTarget() == target }) {
 			continue
 		}
-		volume := &cordonv1.VolumeMount{Name: j.project.Key() + "." + kind, Target: target, Labels: j.labels()}
-		if kind == profile.HomeVolume {
-			volume.Name += "." + volumeSuffix(j.profile)
-		} else {
+		volume := &cordonv1.VolumeMount{Name: j.volumeName(kind, 1), Target: target, Labels: j.labels()}
+		if kind != profile.HomeVolume {
 			delete(volume.Labels, project.AgentLabel)
 		}
-		s.Volumes = append(s.Volumes, volume)
+		s.Volumes, added[kind] = append(s.Volumes, volume), volume
 	}
+	j.avoidBusyVolumes(added)
 }
 
-// volumeSuffix returns a profile's name, or a sum of it if it does not fit in a volume's.
-func volumeSuffix(name string) string {
+// volumeName returns the name of the project's nth volume of a kind. A home's ends in the profile's name, or in a sum of it if that does not fit.
+func (j *job) volumeName(kind string, n int) string {
 	const longest = 24
-	if len(name) > longest || strings.Contains(name, "+") {
-		return fmt.Sprintf("%.12x", sha256.Sum256([]byte(name)))
+	var number string
+	if n > 1 {
+		number = strconv.Itoa(n)
 	}
-	return name
+	name := j.project.Key() + "." + kind + number
+	switch {
+	case kind != profile.HomeVolume:
+		return name
+	case len(number+j.profile) > longest || strings.Contains(j.profile, "+"):
+		return fmt.Sprintf("%s.%.12x", name, sha256.Sum256([]byte(j.profile)))
+	}
+	return name + "." + j.profile
+}
+
+// avoidBusyVolumes has a run that may not share its volumes, as under gVisor, take the project's next free ones.
+func (j *job) avoidBusyVolumes(byKind map[string]*cordonv1.VolumeMount) {
+	// Runs that start together may choose the same ones again.
+	triesLeft := 8
+	j.plan.Retry = func(ctx context.Context, err error) bool {
+		if triesLeft--; triesLeft < 0 || !errors.Is(err, client.ErrVolumeInUse) {
+			return false
+		}
+		all, err := j.sess.Client.Volumes(ctx, &cordonv1.ListVolumesRequest{})
+		busy := map[string]bool{}
+		for _, v := range all {
+			busy[v.GetName()] = len(v.GetSandboxes()) > 0
+		}
+		for kind, volume := range byKind {
+			n := 1
+			for busy[j.volumeName(kind, n)] {
+				n++
+			}
+			volume.Name = j.volumeName(kind, n)
+		}
+		return err == nil
+	}
+	j.onLaunched(func(context.Context, *client.Sandbox) error {
+		if volume := byKind[profile.HomeVolume]; volume != nil && volume.GetName() != j.volumeName(profile.HomeVolume, 1) {
+			j.sess.SayAll([]string{"another run has the agent's home, which gVisor cannot share; this one keeps its sessions and settings in the volume " + volume.GetName()})
+		}
+		return nil
+	})
 }
 
 // fillHome has the home brought up to date before the program starts.

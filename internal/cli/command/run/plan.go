@@ -43,6 +43,8 @@ type Plan struct {
 
 	// Before is called just before the launch, with signals caught. An error ends the run.
 	Before func(context.Context) error
+	// Retry is called when the launch has failed. It may change Spec, and reports whether to launch again.
+	Retry func(context.Context, error) bool
 	// Launched is called before the command starts. An error ends the run.
 	Launched func(context.Context, *client.Sandbox) error
 	// After is called last if Before has succeeded, however the run ended. No signal

@@ -123,6 +123,9 @@ func (j *job) carryOut(ctx context.Context, plan *Plan, supctl string) jobResult
 func (j *job) inNewSandbox(ctx context.Context, plan *Plan, supctl string) jobResult {
 	spec, argv := plan.Spec, plan.Argv
 	sandbox, err := j.Launch(j.ctx, spec, false)
+	for err != nil && plan.Retry != nil && plan.Retry(j.ctx, err) {
+		sandbox, err = j.Launch(j.ctx, spec, false)
+	}
 	j.relay.awaitHandlers()
 	if err != nil {
 		return jobResult{err: j.cause(err)}

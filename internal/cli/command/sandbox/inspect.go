@@ -106,7 +106,7 @@ func describeRecord(t *output.Table, s *cordonv1.Sandbox) {
 		t.Field("Workspace", fmt.Sprintf("%s at %s (%s, git %s)", w.GetSource(), w.GetTarget(), output.Choose(w.GetReadOnly(), "ro", "rw"), output.EnumName(w.GetGit())))
 	}
 	t.Field("Volumes", output.Map(spec.GetVolumes(), func(v *cordonv1.VolumeMount) string {
-		return fmt.Sprintf("%s at %s (%s)", v.GetName(), v.GetTarget(), output.Choose(v.GetReadOnly(), "ro", "rw"))
+		return fmt.Sprintf("%s at %s (%s%s)", v.GetName(), v.GetTarget(), output.Choose(v.GetReadOnly(), "ro", "rw"), output.Choose(v.GetNolock(), ", nolock", ""))
 	})...)
 	t.Field("Mounts", output.Map(spec.GetMounts(), func(m *cordonv1.Mount) string {
 		return fmt.Sprintf("%s at %s (%s)", m.GetSource(), m.GetTarget(), output.Choose(m.GetWritable(), "rw", "ro"))
