@@ -108,7 +108,7 @@ func TestSparesUnderGVisorLeaveNothingAndTakeNoSandboxsIDs(t *testing.T) {
 
 	s.Launch(gVisor).Teardown()
 	s.BootedSpares(1)
-	s.Reload(config)
+	s.DropBootedSpares()
 	s.AwaitFootprint(before)
 
 	s.Launch(gVisor).Teardown()

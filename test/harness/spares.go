@@ -64,3 +64,9 @@ func named(members []Member, name string) (spares []Spare) {
 	}
 	return spares
 }
+
+// DropBootedSpares has the supervisor remove its spares under gVisor, as a reload does.
+func (s *Supervisor) DropBootedSpares() {
+	s.t.Helper()
+	s.Reload(s.config)
+}

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/http"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -26,13 +27,15 @@ type jobs struct {
 	mu sync.Mutex
 	// done and repeats count, by kind, the jobs and the steps in them that had to be repeated.
 	done, repeats map[string]int
+	// causes counts the messages that came just before a repeat, without their ids and numbers.
+	causes map[string]int
 }
 
 func newJobs(t *testing.T, s *harness.Supervisor) *jobs {
 	api := rig.StartOn(t, s)
 	j := &jobs{
 		user: s.Env("API="+api.URL, "API_KEY="+api.Key), world: s.World.Handle, dir: s.TempDir(),
-		kinds: []string{"guard", "sync", "secret", "kept", "remote"}, scripts: map[string]string{}, done: map[string]int{}, repeats: map[string]int{},
+		kinds: []string{"guard", "sync", "secret", "kept", "remote"}, scripts: map[string]string{}, done: map[string]int{}, repeats: map[string]int{}, causes: map[string]int{},
 	}
 	if harness.HasRunsc() {
 		j.kinds = append(j.kinds, "gvisor")
@@ -68,6 +71,9 @@ func (j *jobs) run(n int) error {
 	j.mu.Lock()
 	j.done[kind]++
 	j.repeats[kind] += strings.Count(string(out), "again: ")
+	for _, match := range beforeRepeat.FindAllSubmatch(out, -1) {
+		j.causes[fmt.Sprintf("%.140s", withDigit.ReplaceAll(match[1], []byte("N")))]++
+	}
 	j.mu.Unlock()
 	return os.RemoveAll(j.dir + "/" + key)
 }
@@ -78,4 +84,13 @@ func (j *jobs) String() string {
 		parts = append(parts, fmt.Sprintf("%d %s (%d steps repeated)", j.done[kind], kind, j.repeats[kind]))
 	}
 	return strings.Join(parts, ", ")
+}
+
+var beforeRepeat, withDigit = regexp.MustCompile(`(?m)^(supctl: .*)\n(?:\+.*\n)*again: `), regexp.MustCompile(`[\w/.-]*\d[\w/.-]*`)
+
+func (j *jobs) reasons() (lines string) {
+	for _, cause := range slices.SortedFunc(maps.Keys(j.causes), func(a, b string) int { return j.causes[b] - j.causes[a] }) {
+		lines += fmt.Sprintf("\n%6d %s", j.causes[cause], cause)
+	}
+	return lines
 }

@@ -37,7 +37,11 @@ func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
 	if *cycles < 1 || *clients < 1 || *jobEvery < 1 || *kills < 0 {
 		t.Fatal("-cycles, -clients and -job-every must be positive, and -kills not negative")
 	}
-	s := harness.Start(t, append(rig.Options(t, ""), harness.Survivable())...)
+	var withSpares string
+	if harness.HasRunsc() {
+		withSpares = "gvisor: {runsc: " + harness.Runsc(t) + "}"
+	}
+	s := harness.Start(t, append(rig.Options(t, withSpares), harness.Survivable())...)
 	packets, scripts := watchForbidden(t, s), newJobs(t, s)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -75,6 +79,7 @@ func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
 		return
 	}
 
+	s.DropBootedSpares()
 	s.AwaitFootprint(before)
 	k.checkLog(t, s)
 	if records, _ := filepath.Glob(s.StateDir + "/sandboxes/*.json*"); len(records) > 0 || len(s.List()) > 0 {
@@ -90,6 +95,7 @@ func TestNothingIsLostLeakedOrLetOutWhileProcessesAreKilled(t *testing.T) {
 		t.Errorf("%d packets reached %s, which no sandbox was allowed", n, world.Spare)
 	}
 	t.Logf("%d life cycles from %d clients in %v, with %d repeated calls; among them %v", finished.Load(), *clients, took.Round(time.Millisecond), retries.Load(), scripts)
+	t.Logf("why the scripts repeated steps:%s", scripts.reasons())
 	restarts := k.restarts
 	t.Logf("killed: %d supervisors, %d keepers, and the helpers %v", len(restarts), k.keepers, k.helpers)
 	t.Logf("%d allowed requests arrived, and %d forbidden packets", requests, packets.Load())
