@@ -72,7 +72,7 @@ func (j *jobs) run(n int) error {
 	j.done[kind]++
 	j.repeats[kind] += strings.Count(string(out), "again: ")
 	for _, match := range beforeRepeat.FindAllSubmatch(out, -1) {
-		j.causes[fmt.Sprintf("%.140s", withDigit.ReplaceAll(match[1], []byte("N")))]++
+		j.causes[fmt.Sprintf("%.300s", withDigit.ReplaceAll(match[1], []byte("N")))]++
 	}
 	j.mu.Unlock()
 	return os.RemoveAll(j.dir + "/" + key)
