@@ -133,7 +133,6 @@ func TestListFilesGivesRegularFilesUnlessAskedForAll(t *testing.T) {
 }
 
 func TestListFilesGoesOnPastAnUnreadableDirectoryAndNamesIt(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It cannot chmod a directory that it may not read.
 	b := filesLaunch(t, harness.Start(t).Caller)
 	b.Sh(`mkdir shut many && touch shut/f && chmod 0 shut && cd many && seq 3000 | xargs touch`).OK()
 	lines, err := b.list(".", false)

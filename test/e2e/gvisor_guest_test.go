@@ -91,6 +91,12 @@ for pid in subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=
 		for i in $(seq 32); do sleep 600 & done`).WantFailure().WantOutHas("mounted").WantErr("limit of 16 processes")
 }
 
+func TestUnderGVisorAFileThatIsClosedToItsOwnerCanBeOpenedAgain(t *testing.T) {
+	s := startWithRunsc(t)
+	const script = `for d in . /tmp /v; do mkdir -m 0 $d/d; echo text >$d/f; chmod 0 $d/f; ! cat $d/f && chmod 700 $d/d $d/f && cat $d/f && stat -c %a $d/d; done`
+	s.Launch(gVisor, "--workspace", s.TempDir(), "--volume", "v:/v:16MiB").Sh(script).WantOut(strings.Repeat("text\n700\n", 3))
+}
+
 func TestUnderGVisorAVolumeHasOneWriterUnlessOneNeedsNoLocks(t *testing.T) {
 	s := startWithRunsc(t)
 	const data, refused = "--volume=data:/data:16MiB", "first can write to the volume data"

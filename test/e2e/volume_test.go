@@ -70,7 +70,6 @@ func TestVolumeIsSharedByItsOwnersSandboxesAndOutlastsThem(t *testing.T) {
 }
 
 func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It cannot chmod a directory that it may not read.
 	s := harness.Start(t)
 	host := s.TempDir()
 	harness.WriteFile(t, s.User, host+"/settings", "from the host\n")

@@ -51,7 +51,8 @@ func openInstallation(configured string) (_ installation, err error) {
 			programs[filepath.Join(runscmsg.BinDir, name)], err = openProgram(filepath.Join(filepath.Dir(runsc), name))
 		}
 	}
-	if err != nil {
+	programs[runscmsg.Prewarmer] = programs[runscmsg.KernelStarter]
+	if delete(programs, runscmsg.KernelStarter); err != nil {
 		programs.close()
 		return nil, errdefs.New(errdefs.HostUnsupported, spec.IsolationField,
 			"gVisor's runsc is too old or cannot be used: %w; the operator can get the tested one with `make install-runsc` in Cordon's source", err)

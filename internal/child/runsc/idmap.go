@@ -7,6 +7,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/cordon/cordon/internal/model/runscmsg"
 )
 
 // A runsc that is not uid 0 runs these two to map the ids of its children. The real ones
@@ -23,6 +25,8 @@ func init() {
 		err = writeIDMap("uid_map", os.Args[1:])
 	case gidMapper:
 		err = writeIDMap("gid_map", os.Args[1:])
+	case runscmsg.SentryName:
+		err = startKernel(os.Args)
 	default:
 		return
 	}

@@ -69,14 +69,19 @@ func EnterRoot(kernel runscmsg.Kernel, programs []rootplan.Mount, files ipc.File
 func furnish(kernel runscmsg.Kernel) error {
 	const meminfo = "/meminfo"
 	var errs []error
-	dirs := []string{"/tmp", Path, stage, bootRoot + runscmsg.RootDir}
+	dirs := []string{"/tmp", Path, stage, bootRoot + runscmsg.RootDir, path.Dir(runscmsg.KernelStarter)}
 	for view := range kernel.Views {
 		dirs = append(dirs, runscmsg.ViewDir(view), bootRoot+runscmsg.ViewDir(view))
 	}
 	for _, dir := range dirs {
 		errs = append(errs, os.MkdirAll(dir, 0o755))
 	}
+	starter := guestmsg.Binary // See startKernel.
+	if kernel.Root {
+		starter = runscmsg.Prewarmer
+	}
 	return errors.Join(append(errs,
+		os.Symlink(starter, runscmsg.KernelStarter),
 		makeFile(bootRoot+guestmsg.Binary), makeFile(bootRoot+runscmsg.Dockerd),
 		os.Symlink(guestmsg.Binary, path.Join(Path, uidMapper)), os.Symlink(guestmsg.Binary, path.Join(Path, gidMapper)),
 		// runsc takes the size of its memory from here, and programs size their heaps by that.

@@ -19,6 +19,9 @@ const (
 	Runsc = BinDir + "/runsc"
 	// Sentry is gVisor's kernel. runsc looks for it, and for the other Sidecars, in SidecarDir beside itself.
 	Sentry = BinDir + "/" + SidecarDir + "/" + sentry
+	// Prewarmer is the sidecar that becomes the kernel. runsc starts it through the link KernelStarter.
+	Prewarmer     = BinDir + "/" + prewarmer
+	KernelStarter = BinDir + "/" + SidecarDir + "/" + prewarmer
 	// Dockerd is where a workload that is root finds the program that starts Docker.
 	Dockerd = BinDir + "/cordon-dockerd"
 	// StateDir has runsc's bundle, state and control socket. No workload sees it.
@@ -31,10 +34,10 @@ const ImageDir = rootplan.RunDir + "/image"
 // SidecarDir is the name of the directory that has the Sidecars.
 const SidecarDir = "gvisor-bin"
 
-const sentry = "gvisor_sentry"
+const sentry, prewarmer = "gvisor_sentry", "gvisor-sentry-prewarmer"
 
 // Sidecars names the programs that runsc starts. The first is the kernel.
-func Sidecars() []string { return []string{sentry, "gvisor-sentry-prewarmer", "gvisor-proc-umounter"} }
+func Sidecars() []string { return []string{sentry, prewarmer, "gvisor-proc-umounter"} }
 
 // SentryName is the first argument of the process that is gVisor's kernel.
 const SentryName = "runsc-sandbox"
