@@ -11,7 +11,6 @@ import (
 )
 
 func TestDirectoriesAboveANestedMountCannotBeMoved(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It lets a directory above a mount be renamed.
 	g := newGitShell(t, harness.Start(t).Caller, `mkdir -p w/a/b/c w/free source`)
 	for _, flags := range [][]string{{"--tmpfs", "/workspace/a/b/c:1MiB"}, {"--mount", "source:/workspace/a/b/c"}} {
 		g.inside(`for d in a a/b free; do if mv $d x 2>/dev/null; then mv x $d; echo $d; fi; done; touch a/b/file`, flags...).WantOut("free\n")

@@ -97,6 +97,16 @@ func TestUnderGVisorAFileThatIsClosedToItsOwnerCanBeOpenedAgain(t *testing.T) {
 	s.Launch(gVisor, "--workspace", s.TempDir(), "--volume", "v:/v:16MiB").Sh(script).WantOut(strings.Repeat("text\n700\n", 3))
 }
 
+func TestUnderGVisorAHiddenFileStaysInPlace(t *testing.T) {
+	s := startWithRunsc(t)
+	dir := s.TempDir(harness.File{Name: "d/key", Content: "secret"}, harness.File{Name: "d/other"}, harness.File{Name: "free/f"})
+	box := s.Launch(gVisor, "--workspace", dir, "--hide", "d/key")
+	for _, change := range []string{"rm -f d/key", "mv d/key d/moved", "mv -f d/other d/key", "mv d moved"} {
+		box.Sh(change).WantFailure().WantErr("busy")
+	}
+	box.Sh("mv free moved && rm d/other && cat d/key && ls d").WantOut("key\n")
+}
+
 func TestUnderGVisorAVolumeHasOneWriterUnlessOneNeedsNoLocks(t *testing.T) {
 	s := startWithRunsc(t)
 	const data, refused = "--volume=data:/data:16MiB", "first can write to the volume data"

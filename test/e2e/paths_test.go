@@ -71,7 +71,6 @@ func TestVirtualEnvironmentWorksOnBothSides(t *testing.T) {
 }
 
 func TestWritingBesideTheWorkspaceIsAnErrorAndNotALoss(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It lets a directory above a mount be renamed.
 	s, home := harness.Start(t), pathsHome(t)
 	for _, dir := range []string{"/src/app", "/.config/editor", "/go/src/module"} {
 		harness.Mkdir(t, harness.Alice, home+dir)
@@ -80,6 +79,7 @@ func TestWritingBesideTheWorkspaceIsAnErrorAndNotALoss(t *testing.T) {
 	box.Sh("mkdir ../sibling").WantFailure().WantErr("Permission denied")
 	box.Sh("mv ~/src ~/aside").WantFailure()
 	box.Sh("touch ~/private ~/src/app/kept; echo $HOME").WantOut(home + "\n")
+	box.Flush()
 	s.In(home).Host("ls", ".", "src/app").WantOut(".:\ngo\nsrc\n\nsrc/app:\nkept\n")
 
 	s.Sh("mkdir ~/.config/tool", "--workspace", home+"/.config/editor").OK()

@@ -73,9 +73,9 @@ func TestVolumeAtHomeKeepsNothingOfTheMountsOnItAndFollowsNoLink(t *testing.T) {
 	s := harness.Start(t)
 	host := s.TempDir()
 	harness.WriteFile(t, s.User, host+"/settings", "from the host\n")
-	home := []string{"--env", "HOME=/run/home", "--volume", "home:~"}
+	home := []string{"--env", "HOME=/run/home", "--volume", "home:~:nolock"}
 	all := append([]string{
-		"--volume", "cache:~/.cache/go", "--mount", host + "/settings:/run/home/.tool/deep/settings", "--mount", host + "/settings:/run/home/.rc",
+		"--volume", "cache:~/.cache/go:nolock", "--mount", host + "/settings:/run/home/.tool/deep/settings", "--mount", host + "/settings:/run/home/.rc",
 		"--mount", host + ":/run/home/.skills", "--tmpfs", "/run/home/tmp:1MiB",
 	}, home...)
 	const list = "cd; find . -mindepth 1 | sed 's/link-.*/link/' | sort | xargs"
@@ -131,7 +131,7 @@ func TestVolumesFilesBelongToEachLaterUser(t *testing.T) {
 	}
 
 	// The two sandboxes have different blocks of ids on the host.
-	flags := append(asRoot, "--volume", "home:/data")
+	flags := append(asRoot, "--volume", "home:/data:nolock")
 	root.Launch(flags...).Sh("mkdir /data/db && chown service:service /data/db").OK()
 	root.Sh("stat -c %U:%G /data/db", flags...).WantOut("service:service\n")
 	root.Sh("rmdir /data/db", "--volume", "home:/data").OK()
@@ -208,7 +208,7 @@ func TestVolumeSurvivesACrashAndAPowerFailure(t *testing.T) {
 	s.Kill()
 	s.Restart()
 	s.Supctl("volume", "rm", "data").WantCode(125).WantErr("writer")
-	s.Sh("echo after >>/data/f", "--volume", "data:/data").OK()
+	s.Sh("echo after >>/data/f", "--volume", "data:/data:nolock").OK()
 	box.Sh("touch /data/placeholder/f; sync /data/f /data; cat /data/f").WantOut("before\nafter\n")
 	awaitLoopDevices(t, s, 1)
 
@@ -292,6 +292,7 @@ func TestVolumesPagesExamplesWork(t *testing.T) {
 }
 
 func TestVolumeThatSandboxesMakeUseAndLeaveTogetherLosesNoWrite(t *testing.T) {
+	harness.NativeOnly(t, harness.NotInRunsc) // Its appends can overwrite another sandbox's, so a volume has one writer.
 	s := harness.Start(t)
 	const workers, rounds = 4, 5
 	var running []*harness.Process

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -34,7 +36,11 @@ func enterRoot(setup *guestmsg.Setup) error {
 	if err := unix.Mount("tmpfs", root+"/dev/shm", "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=1777,size=", setup.Root.PrivateBytes)); err != nil {
 		return fmt.Errorf("mount /dev/shm: %w", err)
 	}
-	for _, m := range setup.Mounts {
+	all, err := withPins(setup.Mounts)
+	if err != nil {
+		return err
+	}
+	for _, m := range all {
 		if err := mount(top, m, setup); err != nil {
 			return fmt.Errorf("mount %s: %w", m.Target, err)
 		}
@@ -45,8 +51,24 @@ func enterRoot(setup *guestmsg.Setup) error {
 	return os.NewSyscallError("pivot_root", err)
 }
 
+// withPins adds a mount with neither a source nor a size for each further path of runscmsg.PinsFile.
+func withPins(mounts []runscmsg.Mount) ([]runscmsg.Mount, error) {
+	pins, err := os.ReadFile(runscmsg.PinsFile)
+	mounts = slices.Clone(mounts)
+	for pin := range strings.FieldsFuncSeq(string(pins), func(r rune) bool { return r == 0 }) {
+		mounts = append(mounts, runscmsg.Mount{Target: pin})
+	}
+	slices.SortStableFunc(mounts, func(a, b runscmsg.Mount) int { return runscmsg.OutermostFirst(a.Target, b.Target) })
+	return slices.CompactFunc(mounts, func(a, b runscmsg.Mount) bool { return a.Target == b.Target }), err
+}
+
 // mount makes a mount beneath top. It follows no link, since another sandbox may be writing in a volume above the target.
 func mount(top int, m runscmsg.Mount, setup *guestmsg.Setup) error {
+	if m.Source == "" && m.Size == 0 {
+		// What is out of reach, as beneath a cover, cannot be moved either.
+		_ = atTarget(top, m.Target, func(target string) error { return unix.Mount(target, target, "", unix.MS_BIND|unix.MS_REC, "") })
+		return nil
+	}
 	if m.Source == "" {
 		return atTarget(top, m.Target, func(target string) error {
 			return unix.Mount("tmpfs", target, "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=755,size=", m.Size, ",uid=", setup.User.UID, ",gid=", setup.User.GID))

@@ -71,7 +71,7 @@ func EnterEmpty() error {
 	return runSteps([]step{
 		{"make mounts private", makePrivate},
 		{"mount the root", func() error {
-			err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=64k")
+			err := unix.Mount("cordon", stage, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755,size=16m")
 			if err != nil {
 				return err
 			}

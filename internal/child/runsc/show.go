@@ -1,9 +1,11 @@
 package runsc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"slices"
 	"strings"
 
@@ -40,7 +42,7 @@ func (r *Root) Build(host *os.File, plan rootplan.Plan, shown []runscmsg.Mount, 
 	if err := rootfs.Build(plan, files); err != nil {
 		return err
 	}
-	if err := r.show(shown); err != nil {
+	if err := r.show(shown, plan.Image != nil); err != nil {
 		return fmt.Errorf("show the root to gVisor: %w", err)
 	}
 	return errors.Join(attach(programs, runscmsg.BinDir), attach(state, runscmsg.StateDir))
@@ -51,8 +53,9 @@ func enter(namespace *os.File) error {
 }
 
 // show attaches a copy of the calling thread's root, and of each of its mounts, in runsc's root.
-func (r *Root) show(shown []runscmsg.Mount) (err error) {
-	if err := refuseProc(); err != nil {
+func (r *Root) show(shown []runscmsg.Mount, isImage bool) (err error) {
+	table, err := os.ReadFile(mounts.Table)
+	if err := cmp.Or(err, refuseProc(string(table))); err != nil {
 		return err
 	}
 	own, err := os.Open(ownNamespace)
@@ -81,7 +84,7 @@ func (r *Root) show(shown []runscmsg.Mount) (err error) {
 		}
 		return err
 	}
-	err = showAll(true)
+	err = cmp.Or(os.WriteFile(runscmsg.PinsFile, pins(string(table), isImage), 0o444), showAll(true)) //nolint:gosec // The workload may list its mounts.
 	for _, dir := range covered() {
 		if err == nil {
 			err = unix.Mount("cordon", staged+dir, "tmpfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=755,size=4k")
@@ -125,14 +128,33 @@ func showMount(root *os.File, m runscmsg.Mount) error {
 	return errors.Join(err, attach(tree, m.Source))
 }
 
-// refuseProc fails if the calling thread's root has a part of the host's /proc that no cover hides.
-func refuseProc() error {
-	table, err := os.ReadFile(mounts.Table)
-	for line := range strings.Lines(string(table)) {
-		point := mounts.Point(line)
-		if strings.Contains(line, " - proc ") && !slices.ContainsFunc(covered(), func(dir string) bool { return rootplan.IsAtOrBeneath(point, dir) }) {
+func isCovered(point string) bool {
+	return slices.ContainsFunc(covered(), func(dir string) bool { return rootplan.IsAtOrBeneath(point, dir) })
+}
+
+// refuseProc fails if a mount table has a part of the host's /proc that no cover hides.
+func refuseProc(table string) error {
+	for line := range strings.Lines(table) {
+		if point := mounts.Point(line); strings.Contains(line, " - proc ") && !isCovered(point) {
 			return fmt.Errorf("%s is a part of the host's /proc, which gVisor must not be shown", point)
 		}
 	}
-	return err
+	return nil
+}
+
+// pins returns the text of runscmsg.PinsFile for a mount table. Only in an image can the workload write to / itself.
+func pins(table string, isImage bool) (text []byte) {
+	const id, parent, options = 0, 1, 5
+	writable := map[string]bool{}
+	for line := range strings.Lines(table) {
+		fields := strings.Split(line, " ")
+		writable[fields[id]] = strings.HasPrefix(fields[options], "rw")
+	}
+	for line := range strings.Lines(table) {
+		point := mounts.Point(line)
+		if writable[strings.Split(line, " ")[parent]] && point != "/" && (isImage || path.Dir(point) != "/") && !isCovered(point) {
+			text = append(append(text, point...), 0)
+		}
+	}
+	return text
 }

@@ -18,6 +18,9 @@ const (
 	ViewsDir = "/views"
 	// NoExecSuffix, after a mount's Source, names a file which says that the host runs no program from the mount.
 	NoExecSuffix = ".noexec"
+	// PinsFile lists the host's mount points that lie in a writable mount, each with a NUL after it. The host keeps those
+	// from being moved or removed only in their own namespace, which is not the kernel's. So the guest mounts on them too.
+	PinsFile = ViewsDir + "/0/pins"
 )
 
 // maxViews stays well below the descriptors that runsc can pass in one message.
@@ -56,9 +59,7 @@ func Mounts(plan *rootplan.Plan, workspace string) []Mount {
 		}
 	}
 	// A mount brings along those beneath it, so a cover stays in place. But it would hide an earlier one of this list.
-	targets := slices.SortedFunc(maps.Keys(byTarget), func(a, b string) int {
-		return cmp.Or(strings.Count(a, "/")-strings.Count(b, "/"), strings.Compare(a, b))
-	})
+	targets := slices.SortedFunc(maps.Keys(byTarget), OutermostFirst)
 	var first, others int
 	if workspace != "" {
 		first = 1
@@ -76,6 +77,11 @@ func Mounts(plan *rootplan.Plan, workspace string) []Mount {
 		mounts[n] = m
 	}
 	return mounts
+}
+
+// OutermostFirst orders paths so that each follows those above it.
+func OutermostFirst(a, b string) int {
+	return cmp.Or(strings.Count(a, "/")-strings.Count(b, "/"), strings.Compare(a, b))
 }
 
 // CountViews returns how many views some mounts need.
