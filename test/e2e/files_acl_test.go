@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -58,4 +59,55 @@ func TestReplacedFileIsItsOwnersAloneIfItsACLCannotBeKept(t *testing.T) {
 	// A call as root is made in a user namespace, which has no id for Bob.
 	harness.Check(t, errors.Join(b.write("/m/plain", "new"), b.as("root").write("/m/roots", "new")))
 	s.In(dir).Host("sh", "-c", "stat -c %a plain roots; cat roots").WantOut("660\n600\nnew")
+}
+
+// wantACL compares a file's mode and ACL, which is nil for none.
+func wantACL(t *testing.T, name string, mode os.FileMode, acl []byte) {
+	t.Helper()
+	info, err := os.Stat(name)
+	harness.Check(t, err)
+	got := make([]byte, 256)
+	n, _ := unix.Getxattr(name, accessACL, got)
+	if got = got[:max(n, 0)]; info.Mode().Perm() != mode || !bytes.Equal(got, acl) {
+		t.Errorf("%s has the mode %o and the ACL %x, want %o and %x", name, info.Mode().Perm(), got, mode, acl)
+	}
+}
+
+func TestAppliedFileKeepsItsACLAndItsAttributes(t *testing.T) {
+	b, acl := newCowBed(t, harness.Start(t).Caller, "echo old | tee shared >plain"), aclForBob(t)
+	harness.Check(t, errors.Join(unix.Setxattr(b.dir+"/shared", accessACL, acl, 0), unix.Setxattr(b.dir+"/shared", "user.tag", []byte("red"), 0),
+		unix.Setxattr(b.dir, "system.posix_acl_default", acl, 0)))
+	b.launch("echo new | tee shared >plain").box.Supctl("apply").OK()
+	wantACL(t, b.dir+"/shared", 0o660, acl)
+	wantACL(t, b.dir+"/plain", 0o644, nil)
+	tag := make([]byte, 3)
+	if _, err := unix.Getxattr(b.dir+"/shared", "user.tag", tag); err != nil || string(tag) != "red" || b.onHost("cat shared") != "new" {
+		t.Errorf("the attribute is %q (%v), and the content %q", tag, err, b.onHost("cat shared"))
+	}
+}
+
+func TestUndoBringsFilesBackWithTheirACLs(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
+	user, _, dir := agentProject(harness.Start(t), harness.File{Name: "edited", Content: "old"}, harness.File{Name: "gone/file", Content: "old"})
+	acl, names := aclForBob(t), []string{"/edited", "/gone/file"}
+	for _, name := range append(names, "/gone") {
+		harness.Check(t, unix.Setxattr(dir+name, accessACL, acl, 0))
+	}
+	harness.Check(t, os.Chmod(dir+"/gone", 0o760))
+	user.Supctl("shell", "--", "-c", "echo new >edited; rm -r gone").WantCode(0)
+	user.Supctl("undo").WantCode(0)
+	for _, name := range names {
+		wantACL(t, dir+name, 0o660, acl)
+	}
+	acl[6] = 7 // The owner's rights.
+	wantACL(t, dir+"/gone", 0o760, acl)
+}
+
+func TestFileThatTheGuardCopiesKeepsItsACL(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
+	s, acl := harness.Start(t), aclForBob(t)
+	dir := s.TempDir(harness.File{Name: "linked", Content: "old\n"})
+	harness.Check(t, errors.Join(unix.Setxattr(dir+"/linked", accessACL, acl, 0), os.Link(dir+"/linked", dir+"/other")))
+	s.Sh("echo new >>linked; cat linked other", "--workspace", dir).WantOut("old\nnew\nold\n")
+	wantACL(t, dir+"/linked", 0o660, acl)
 }

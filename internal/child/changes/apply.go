@@ -11,6 +11,7 @@ import (
 
 	"github.com/cordon/cordon/internal/model/changesmsg"
 	"github.com/cordon/cordon/internal/model/errdefs"
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"github.com/cordon/cordon/internal/model/sparse"
 )
 
@@ -144,7 +145,7 @@ func (h *helper) create(dir *handle, name string, d *difference) (err error) {
 	if d.new.isLink() {
 		err = unix.Symlinkat(d.new.target, dir.fd, h.tempName)
 	} else {
-		err = h.copyToTemp(dir, d)
+		err = h.copyToTemp(dir, name, d)
 	}
 	if err == nil {
 		err = recheck(dir, name, d.old)
@@ -160,7 +161,7 @@ func (h *helper) create(dir *handle, name string, d *difference) (err error) {
 	return nil
 }
 
-func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
+func (h *helper) copyToTemp(dir *handle, name string, d *difference) (err error) {
 	fd, err := unix.Openat(dir.fd, h.tempName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return err
@@ -185,10 +186,35 @@ func (h *helper) copyToTemp(dir *handle, d *difference) (err error) {
 	if copied.state != d.new.state {
 		return errdefs.New(errdefs.Conflict, "", "it has just changed in the sandbox")
 	}
+	mode := d.new.perm()
 	if d.old.isFile() {
 		_ = unix.Fchown(fd, -1, int(d.old.gid)) // It fails unless the user is in that group.
+		if !inherit(fd, dir, name) {
+			mode &= unix.S_IRWXU
+		}
 	}
-	return unix.Fchmod(fd, d.new.perm())
+	return unix.Fchmod(fd, mode)
+}
+
+// inherit gives a new file the user's attributes and the ACL of the host's file that it replaces. It reports whether the ACL is kept.
+func inherit(fd int, dir *handle, name string) bool {
+	located, err := unix.Openat(dir.fd, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(located)
+	old := pathOf(located)
+	if size, _ := unix.Listxattr(old, nil); size > 0 {
+		const most = 64 << 10
+		names, value := make([]byte, most), make([]byte, most)
+		size, _ = unix.Listxattr(old, names)
+		for attribute := range strings.SplitSeq(string(names[:max(size, 0)]), "\x00") {
+			if size, err := unix.Getxattr(old, attribute, value); err == nil && strings.HasPrefix(attribute, "user.") {
+				_ = unix.Fsetxattr(fd, attribute, value[:size], 0) // The old file had room for it.
+			}
+		}
+	}
+	return fileacl.Copy(fd, old)
 }
 
 func (h *helper) setMode(dir *handle, name string, d *difference) error {

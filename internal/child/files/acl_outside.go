@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
@@ -17,7 +18,7 @@ func (w *worker) isOutside(n *node) bool {
 	return w.inGuest && unix.Fstatfs(n.fd, &filesystem) == nil && filesystem.Type == unix.V9FS_MAGIC
 }
 
-// awaitACL is keepACL for a file that is being written beside p's, under the name temp.
+// awaitACL is fileacl.Copy for a file that is being written beside p's, under the name temp.
 // That name is random, so no other file can be taken for it.
 func (w *worker) awaitACL(p *place, temp string) bool {
 	size, err := unix.Readlinkat(w.self, strconv.Itoa(p.dir().fd), w.buffer[:filesmsg.MaxPath])
@@ -58,7 +59,7 @@ func (w *worker) copyACL(req filesmsg.Request) error {
 		return err
 	}
 	defer unix.Close(fd)
-	if !w.keepACL(fd, old.file) {
+	if !fileacl.Copy(fd, w.pathOf(old.file)) {
 		return unix.EPERM
 	}
 	return nil

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 	"github.com/cordon/cordon/internal/model/sparse"
 )
@@ -198,7 +199,7 @@ func (w *worker) writeTemp(p *place, req filesmsg.Request, owner *filesmsg.Owner
 		if named && w.isOutside(old) {
 			kept = w.awaitACL(p, req.Temp)
 		} else {
-			kept = w.keepACL(fd, old)
+			kept = fileacl.Copy(fd, w.pathOf(old))
 		}
 		if !kept {
 			// Without the ACL, the other bits could let in users whom it kept out.

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"github.com/cordon/cordon/internal/model/obeyed"
 )
 
@@ -68,11 +69,18 @@ func (h *Handle) CopyContent(to *os.File) error {
 	return err
 }
 
-// NewFileLike returns a CreateFunc for a regular file that has this file's mode, group and times,
+// NewFileLike returns a CreateFunc for a regular file that has this file's mode, ACL, group and times,
 // and the content that fill writes.
 func (h *Handle) NewFileLike(fill func(*os.File) error) CreateFunc {
 	return func(dir int, name string) error {
-		if err := NewFile(Permissions(&h.Stat), fill)(dir, name); err != nil {
+		err := newFile(dir, name, func(file *os.File) error {
+			permissions := Permissions(&h.Stat)
+			if !fileacl.Copy(int(file.Fd()), ProcLink(h.FD)) {
+				permissions &= unix.S_IRWXU
+			}
+			return errors.Join(fill(file), unix.Fchmod(int(file.Fd()), permissions))
+		})
+		if err != nil {
 			return err
 		}
 		_ = unix.Fchownat(dir, name, -1, int(h.Stat.Gid), unix.AT_SYMLINK_NOFOLLOW) // Only a member can keep the group.
@@ -84,13 +92,17 @@ func (h *Handle) NewFileLike(fill func(*os.File) error) CreateFunc {
 // NewFile returns a CreateFunc for a regular file with the content that fill writes.
 func NewFile(permissions uint32, fill func(*os.File) error) CreateFunc {
 	return func(dir int, name string) error {
-		fd, err := unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-		if err != nil {
-			return err
-		}
-		file := os.NewFile(uintptr(fd), name)
-		return errors.Join(fill(file), unix.Fchmod(fd, permissions), file.Close())
+		return newFile(dir, name, func(file *os.File) error { return errors.Join(fill(file), unix.Fchmod(int(file.Fd()), permissions)) })
 	}
+}
+
+func newFile(dir int, name string, finish func(*os.File) error) error {
+	fd, err := unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return err
+	}
+	file := os.NewFile(uintptr(fd), name)
+	return errors.Join(finish(file), file.Close())
 }
 
 // WithText returns a fill function that writes text.

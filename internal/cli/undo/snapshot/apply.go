@@ -100,7 +100,7 @@ func (p *Plan) Apply() error {
 		if step.To.IsDir() {
 			errs = append(errs, p.in(step.Path+"/.", false, func(d *dir, _ string) error {
 				d.widened = false
-				return d.fail("chmod", ".", unix.Fchmod(d.fd, step.To.Mode&0o7777))
+				return d.fail("chmod", ".", setAccess(d.fd, step))
 			}))
 		}
 	}
@@ -148,7 +148,9 @@ func (p *Plan) in(name string, create bool, do func(d *dir, name string) error) 
 func (d *dir) mkdir(name string, e *Entry) error {
 	mode := uint32(0o777)
 	if e != nil {
-		mode = e.Mode&0o777 | toChange
+		if mode = e.Mode&0o777 | toChange; e.ACL != "" {
+			mode &= 0o700 // Until it has that.
+		}
 	}
 	if err := unix.Mkdirat(d.fd, name, mode); errors.Is(err, unix.EEXIST) {
 		return nil
@@ -269,6 +271,16 @@ func (p *Plan) put(d *dir, name string, step Step) error {
 	return err
 }
 
+// setAccess gives a file the ACL and the mode of a step.
+func setAccess(fd int, step Step) error {
+	mode := step.To.Mode & 0o7777
+	// A directory that was there keeps its ACL, and git's files take theirs from their directory.
+	if kept := step.GitDir != "" || step.From.IsDir() && step.To.IsDir(); !kept && !step.To.ACL.Give(fd) {
+		mode &^= 0o077
+	}
+	return unix.Fchmod(fd, mode)
+}
+
 // writeDraft makes a regular file or a FIFO.
 func (p *Plan) writeDraft(d *dir, draft string, step Step) error {
 	e, flags := step.To, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL
@@ -291,7 +303,7 @@ func (p *Plan) writeDraft(d *dir, draft string, step Step) error {
 		}
 	}
 	d.giveBack(draft, e)
-	err = errors.Join(err, unix.Fchmod(fd, e.Mode&0o7777), file.Close())
+	err = errors.Join(err, setAccess(fd, step), file.Close())
 	// A source file gets the present time, so that builds notice the change. A build's product must not
 	// look newer than its sources, nor an index newer than the edits that it has not seen.
 	if err == nil && (e.Ignored || step.GitDir != "" && step.Name == "index") {

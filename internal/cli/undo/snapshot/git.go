@@ -8,7 +8,6 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path"
@@ -18,6 +17,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/cordon/cordon/internal/cli/undo/coprocess"
 )
 
 // gitPatience bounds the wait for one answer from git.
@@ -131,37 +132,6 @@ func isHexOf(text, sum string) bool {
 	return text != "" && text == string(hex.AppendEncode(buffer[:0], []byte(sum)))
 }
 
-// coprocess is a git command that answers requests on its standard input.
-type coprocess struct {
-	cmd *exec.Cmd
-	in  io.WriteCloser
-	out *bufio.Reader
-}
-
-func startCoprocess(cmd *exec.Cmd) (*coprocess, error) {
-	in, inErr := cmd.StdinPipe()
-	out, outErr := cmd.StdoutPipe()
-	if err := errors.Join(inErr, outErr); err != nil {
-		return nil, err
-	}
-	return &coprocess{cmd, in, bufio.NewReader(out)}, cmd.Start()
-}
-
-// ask sends a request, and calls read for the answer. It kills a git that takes too long.
-func (c *coprocess) ask(request []byte, read func() error) error {
-	defer time.AfterFunc(gitPatience, func() { _ = c.cmd.Process.Kill() }).Stop()
-	var writer sync.WaitGroup
-	defer writer.Wait()
-	// A failed write shows as a failed read.
-	writer.Go(func() { _, _ = c.in.Write(request) })
-	return read()
-}
-
-func (c *coprocess) stop() {
-	_ = c.cmd.Process.Kill()
-	_ = c.cmd.Wait()
-}
-
 // ignoreRules asks git which paths of a working tree are ignored. Git starts at the first question.
 type ignoreRules struct {
 	store *Store
@@ -170,7 +140,7 @@ type ignoreRules struct {
 	exclude     *Entry
 
 	mu     sync.Mutex
-	git    *coprocess
+	git    *coprocess.Process
 	failed bool
 }
 
@@ -191,11 +161,11 @@ func (r *ignoreRules) ignored(ctx context.Context, names []string) map[string]bo
 		request.WriteString("./" + rest + "\x00")
 	}
 	ignored := map[string]bool{}
-	r.failed = r.git.ask(request.Bytes(), func() (err error) {
+	r.failed = r.git.Ask(request.Bytes(), gitPatience, func(out *bufio.Reader) (err error) {
 		for _, name := range names {
 			var fields [4]string // The source, its line, the pattern and the path.
 			for i := range fields {
-				if fields[i], err = r.git.out.ReadString(0); err != nil {
+				if fields[i], err = out.ReadString(0); err != nil {
 					return err
 				}
 			}
@@ -213,10 +183,7 @@ func (r *ignoreRules) start(ctx context.Context) error {
 	}
 	cmd := scratch.command(ctx, nil, "--work-tree", r.onHost, "check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
 	cmd.Dir = r.onHost
-	git, err := startCoprocess(cmd)
-	if err == nil {
-		r.git = git
-	}
+	r.git, err = coprocess.Start(cmd)
 	return err
 }
 
@@ -243,18 +210,18 @@ func (s *Store) extract(ctx context.Context, objects []string, files []*Entry) e
 	if err != nil {
 		return err
 	}
-	git, err := startCoprocess(scratch.command(ctx, objects, "cat-file", "--batch=%(objectsize)"))
+	git, err := coprocess.Start(scratch.command(ctx, objects, "cat-file", "--batch=%(objectsize)"))
 	if err != nil {
 		return err
 	}
-	defer git.stop()
+	defer git.Stop()
 	for _, e := range files {
-		err := git.ask(fmt.Appendf(nil, "%x\n", e.Sum), func() error {
-			if size, _ := git.out.ReadString('\n'); size != strconv.FormatInt(e.Stamp.Size, 10)+"\n" {
+		err := git.Ask(fmt.Appendf(nil, "%x\n", e.Sum), gitPatience, func(out *bufio.Reader) error {
+			if size, _ := out.ReadString('\n'); size != strconv.FormatInt(e.Stamp.Size, 10)+"\n" {
 				return fmt.Errorf("git no longer has the object %x", e.Sum)
 			}
-			_, err := s.addContent(git.out, e.Stamp.Size, len(e.Sum))
-			_, _ = git.out.ReadByte() // A newline follows the content.
+			_, err := s.addContent(out, e.Stamp.Size, len(e.Sum))
+			_, _ = out.ReadByte() // A newline follows the content.
 			return err
 		})
 		if err != nil {

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"golang.org/x/sys/unix"
 )
 
@@ -145,7 +146,7 @@ func (c *scan) project() error {
 	c.walk(top, names, worktree{length: sha1.Size, plain: true}, 0)
 	for _, rules := range c.rules {
 		if rules.git != nil {
-			rules.git.stop()
+			rules.git.Stop()
 		}
 	}
 	return context.Cause(c.ctx)
@@ -199,6 +200,7 @@ func (c *scan) walk(d *dir, names []string, tree worktree, depth int) {
 		case name == ".gitignore" && tree.plain && tree.rules == nil:
 			tree.rules = c.newRules(d.path, nil)
 		}
+		c.addACL(d, name, &e)
 		entries = append(entries, e)
 	}
 	c.markIgnored(entries, tree)
@@ -227,6 +229,15 @@ func (c *scan) walk(d *dir, names []string, tree worktree, depth int) {
 		}
 	}
 	c.add(files...)
+}
+
+// addACL reads an entry's ACL, unless the file is unchanged or its mode lets in nobody but its owner.
+func (c *scan) addACL(d *dir, name string, e *Entry) {
+	if old := c.latest().at(e.Path); old != nil && old.Stamp == e.Stamp && !old.Fresh && !e.IsDir() {
+		e.ACL = old.ACL
+	} else if !e.is(unix.S_IFLNK) && e.Mode&0o077 != 0 {
+		e.ACL, _ = fileacl.Of(handlePath(d.fd) + "/" + name) // Reading the file says whether it has gone.
+	}
 }
 
 // check ends the scan, unless the error only says that a file has gone meanwhile.
@@ -388,7 +399,7 @@ func (c *scan) read(d *dir, e *Entry, consume func(io.Reader) (string, error)) e
 		return err
 	}
 	defer file.Close()
-	current.Ignored, current.Fresh = e.Ignored, isFresh(current.Stamp, opened)
+	current.Ignored, current.ACL, current.Fresh = e.Ignored, e.ACL, isFresh(current.Stamp, opened)
 	*e = current
 	e.Sum, err = consume(file)
 	return err

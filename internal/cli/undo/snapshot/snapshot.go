@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cordon/cordon/internal/model/fileacl"
 	"golang.org/x/sys/unix"
 )
 
@@ -48,6 +49,8 @@ type Entry struct {
 	// Mode is st_mode, with the file's type.
 	Mode, UID, GID uint32
 	Stamp          Stamp
+	// ACL is read only in a working tree.
+	ACL fileacl.ACL
 	// Sum is the hash that git would give a file's bytes, in binary, or a link's target.
 	Sum string
 	// Repository is the git directory whose objects have the file's content, or "" if the store has a copy.
