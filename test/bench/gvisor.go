@@ -16,7 +16,11 @@ import (
 	"github.com/cordon/cordon/test/harness"
 )
 
-const idleKernels = 100
+const (
+	idleKernels = 100
+	// spareBoots is a rest in which the supervisor has replaced a spare.
+	spareBoots = 6 * settle
+)
 
 // gVisorCosts compare Cordon under gVisor with runsc alone, and with its own native back end. They need CORDON_TEST_RUNSC.
 func gVisorCosts() []measurement {
@@ -24,14 +28,15 @@ func gVisorCosts() []measurement {
 		return nil
 	}
 	return []measurement{
-		{name: "gvisor-start", about: "make a sandbox with a kernel of its own, and run true in it", rounds: 40, rest: 4 * settle, prepare: func(t testing.TB) []contender {
+		{name: "gvisor-start", about: "make a sandbox with a kernel of its own, and run true in it", rounds: 40, rest: spareBoots, prepare: func(t testing.TB) []contender {
 			s := harness.Start(t)
-			l := lifeCycleOn(t, s)
-			l.spec = gVisorSpec()
+			cold, warm := lifeCycleOn(t, s), lifeCycleOn(t, startWithBootedSpares(t))
+			cold.spec, warm.spec = gVisorSpec(), gVisorSpec()
 			runsc := peersOf(t, s).runsc("true")
 			return []contender{
 				{name: "runsc run (no network or limits)", run: func() error { return runsc("run", "bench") }},
-				{name: "Cordon: Launch + Exec", run: inTurn(l.launch, l.exec), after: l.teardown},
+				{name: "Cordon: Launch + Exec", run: inTurn(warm.launch, warm.exec), after: warm.teardown},
+				{name: "Cordon: Launch + Exec with no spares", run: inTurn(cold.launch, cold.exec), after: cold.teardown},
 			}
 		}},
 		{name: "gvisor-exec", about: "run true in a sandbox that is there", rounds: 100, rest: settle, prepare: func(t testing.TB) []contender {
@@ -45,15 +50,35 @@ func gVisorCosts() []measurement {
 			return []contender{
 				{name: "runsc exec", run: func() error { return runsc("exec", "bench", "true") }},
 				{name: "Cordon: Exec", run: l.exec},
+				{name: "a shell that already runs inside", run: shellIn(t, launched(t, s.As(harness.Root).Client(), gVisorSpec()), "/bin/true")},
 			}
 		}},
-		{name: "gvisor-fork", about: "copy a small Python process, which runs on", rounds: 15, rest: 4 * settle, prepare: forkUnderGVisor},
+		{name: "gvisor-fork", about: "copy a small Python process, which runs on", rounds: 15, rest: spareBoots, prepare: forkUnderGVisor},
 		{name: "gvisor-idle", about: fmt.Sprint("a command in one of ", idleKernels, " idle sandboxes, and what those cost"), rounds: 20, rest: settle, prepare: idleUnderGVisor},
 		againstNative("gvisor-compute", "a loop in Python", `python3 -c 'sum(n * n for n in range(20_000_000))'`),
 		againstNative("gvisor-files", "write, list, read and remove 2,000 small files",
 			`mkdir out; cd out; python3 -c 'for n in range(2000): open(f"f{n}", "wb").write(bytes(15000))'; ls -l >/dev/null; cat * >/dev/null; cd ..; rm -r out`),
 		againstNative("gvisor-processes", "start 200 processes", `for n in $(seq 200); do /bin/true; done`),
 		againstNative("gvisor-download", "download 256 MiB", `curl -sSf -o /dev/null http://a.test/mb/256`),
+	}
+}
+
+// startWithBootedSpares starts a supervisor with the default spares under gVisor, which the harness leaves out.
+func startWithBootedSpares(t testing.TB) *harness.Supervisor {
+	return harness.Start(t, harness.Config("gvisor: {runsc: "+harness.Runsc(t)+"}"))
+}
+
+// shellIn starts a shell, and returns a function that has it run a program and waits for that. No way of starting a command can be much faster.
+func shellIn(t testing.TB, box *client.Sandbox, program string) func() error {
+	stdin, commands, inErr := os.Pipe()
+	answers, stdout, outErr := os.Pipe()
+	shell := box.Command(t.Context(), "sh")
+	shell.Stdin, shell.Stdout = stdin, stdout
+	harness.Check(t, errors.Join(inErr, outErr, shell.Start()))
+	return func() error {
+		_, writeErr := fmt.Fprintln(commands, program+"; echo")
+		_, readErr := answers.Read(make([]byte, 1))
+		return errors.Join(writeErr, readErr)
 	}
 }
 
@@ -82,7 +107,7 @@ func againstNative(name, about, script string) measurement {
 
 func forkUnderGVisor(t testing.TB) []contender {
 	const python = "import time; numbers = list(range(100000)); time.sleep(3600)"
-	s := harness.Start(t)
+	s := startWithBootedSpares(t)
 	api, spec := s.As(harness.Root).Client(), gVisorSpec()
 	spec.DiskBytes = 64 << 20
 	box := launched(t, api, spec)
