@@ -80,3 +80,17 @@ func TestCopyKeepsHolesBothWays(t *testing.T) {
 	host.Supctl("cp", box.ID+":/tmp/in", "back").OK()
 	host.Host("sh", "-ec", "cd back"+checkSparse).OK()
 }
+
+func TestCopyOutLeavesOutTheSandboxsStandInsWhateverLinkLeadsToThem(t *testing.T) {
+	s := harness.Start(t)
+	dir := s.TempDir(harness.File{Name: "conf/key", Content: "secret"}, harness.File{Name: "conf/plain", Content: "plain"})
+	box := s.Launch("--workspace", dir, "--hide", "conf/key")
+	box.Sh("ln -s /workspace /tmp/top; ln -s ../tmp/top/conf /tmp/conf; ln -s conf/key /tmp/key").OK()
+	for _, src := range []string{"conf/.", "/workspace/conf/.", "/tmp/top/conf/.", "/tmp/conf/."} {
+		out := s.TempDir(harness.File{Name: "key", Content: "secret"})
+		s.Supctl("cp", box.ID+":"+src, out).WantCode(0).WantErr("hidden from the sandbox")
+		s.In(out).Host("cat", "key", "plain").WantOut("secretplain")
+	}
+	s.Supctl("cp", "-L", box.ID+":/tmp/key", s.TempDir()).WantCode(125).WantErr("empty stand-in")
+	s.Supctl("cp", box.ID+":/tmp/key", s.TempDir()).WantCode(0)
+}

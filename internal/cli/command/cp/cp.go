@@ -18,6 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cordon/cordon/client"
+	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/cli/cmdline"
 	"github.com/cordon/cordon/internal/cli/session"
 )
@@ -190,7 +191,12 @@ func (c *copier) copyOut(ctx context.Context, from remoteTree, src, dst string) 
 	if err != nil {
 		return err
 	}
-	if from.top = string(info.GetPath()); from.hides(from.top) {
+	if from.top = string(info.GetPath()); info.GetType() != cordonv1.FileType_FILE_TYPE_SYMLINK {
+		if from.real, err = from.resolve(ctx, from.top); err != nil {
+			return err
+		}
+	}
+	if from.hides(from.real) {
 		return fmt.Errorf("%s is hidden from the sandbox, which has only an empty stand-in", src)
 	}
 	top := remoteEntry(".", info)

@@ -20,8 +20,43 @@ import (
 type remoteTree struct {
 	box *client.Sandbox
 	top string
-	// spec is set for a tree that is read.
+	// spec and real, which is top with no link, are set for a tree that is read.
 	spec *cordonv1.Spec
+	real string
+}
+
+// resolve returns an absolute path with the links in it followed, if the sandbox has anything to leave out.
+func (t remoteTree) resolve(ctx context.Context, name string) (string, error) {
+	const maxLinks = 40
+	if len(t.spec.GetHide()) == 0 && t.spec.GetWorkspace().GetSource() == "" {
+		return name, nil
+	}
+	resolved, rest := "/", strings.Split(name, "/")
+	for links := 0; len(rest) > 0; {
+		next := path.Join(resolved, rest[0])
+		rest = rest[1:]
+		// No link leads to the workspace's target.
+		if strings.HasPrefix(t.spec.GetWorkspace().GetTarget()+"/", strings.TrimSuffix(next, "/")+"/") {
+			resolved = next
+			continue
+		}
+		info, err := t.box.Lstat(ctx, next)
+		target := string(info.GetLinkTarget())
+		switch {
+		case err != nil:
+			return "", err
+		case target == "":
+			resolved = string(info.GetPath()) // The supervisor takes /workspace for the workspace's target.
+			continue
+		case path.IsAbs(target):
+			resolved = "/"
+		}
+		if links++; links > maxLinks {
+			return "", fmt.Errorf("%s leads through too many links", name)
+		}
+		rest = append(strings.Split(target, "/"), rest...)
+	}
+	return resolved, nil
 }
 
 func (t remoteTree) hides(name string) bool { return slices.Contains(t.spec.GetHide(), name) }
@@ -77,7 +112,7 @@ func (t remoteTree) walk(ctx context.Context) iter.Seq2[entry, error] {
 				continue
 			}
 			e := remoteEntry(name, info)
-			if e.leftOut = t.whyLeftOut(string(info.GetPath())); e.leftOut != "" {
+			if e.leftOut = t.whyLeftOut(path.Join(t.real, name)); e.leftOut != "" {
 				leftOut = name + "/"
 			}
 			if !yield(e, err) {
