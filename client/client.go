@@ -141,7 +141,8 @@ func NoWait() LaunchOption {
 	return func(r *cordonv1.LaunchRequest) { r.NoWait = true }
 }
 
-// RequestID makes Launch safe to retry: the same id and spec give the same sandbox.
+// RequestID makes Launch safe to call again: the same id and spec give the same sandbox.
+// A single call needs none to ride through a restart of the supervisor.
 func RequestID(id string) LaunchOption {
 	return func(r *cordonv1.LaunchRequest) { r.RequestId = id }
 }
@@ -154,9 +155,12 @@ func (c *Client) Launch(ctx context.Context, spec *cordonv1.Spec, options ...Lau
 		option(req)
 	}
 	connections := c.connections.Load()
-	resp, err := c.rpc.Launch(ctx, req)
-	if err != nil {
-		return nil, c.translate(ctx, err)
+	var resp *cordonv1.LaunchResponse
+	if err := c.withRequestID(&req.RequestId, func() (err error) {
+		resp, err = c.rpc.Launch(ctx, req)
+		return c.translate(ctx, err)
+	}); err != nil {
+		return nil, err
 	}
 	if spec.GetLifetime().GetEndsWithClient() {
 		c.own(ctx, resp.GetSandbox().GetId(), connections)

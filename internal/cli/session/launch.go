@@ -3,7 +3,6 @@ package session
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"io"
 	"os"
@@ -72,8 +71,6 @@ func (s *Session) Launch(ctx context.Context, spec *cordonv1.Spec, noWait bool, 
 	} else if err := s.pullWithProgress(ctx, spec); err != nil {
 		return nil, err
 	}
-	// A request id lets the launch be repeated if the supervisor restarts. The caller's own is applied later, and wins.
-	options = append([]client.LaunchOption{client.RequestID(rand.Text())}, options...)
 	sandbox, err := s.Client.Launch(ctx, spec, options...)
 	if err == nil {
 		s.SayAll(sandbox.Notices())

@@ -3,14 +3,12 @@ package node
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"maps"
 	"net/http"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/cordon/cordon/client"
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/remote/keys"
 	"github.com/cordon/cordon/internal/remote/template/guest"
@@ -75,7 +73,7 @@ func (n *Node) launch(ctx context.Context, key *keys.Key, template *Template, op
 	defer release()
 	// A launch that was cut off would leave a sandbox whose id nobody has.
 	ctx = context.WithoutCancel(ctx)
-	box, err := n.Client.Launch(ctx, spec, client.RequestID(rand.Text()))
+	box, err := n.Client.Launch(ctx, spec)
 	if err != nil {
 		return nil, ExplainMemory(err, "a template that is built on it with fromTemplate")
 	}

@@ -3,9 +3,7 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -41,7 +39,7 @@ func LaunchCommand(sess *session.Session) *cobra.Command {
 		if spec.GetLifetime().GetEndsWithClient() {
 			return cmdline.Usagef("%s: ends_with_client would end the sandbox as soon as launch returns; remove it, or use run", flags.File())
 		}
-		sandbox, err := sess.Launch(cmd.Context(), spec, *noWait, client.RequestID(cmp.Or(requestID, rand.Text())))
+		sandbox, err := sess.Launch(cmd.Context(), spec, *noWait, client.RequestID(requestID))
 		if err != nil {
 			return err
 		}
