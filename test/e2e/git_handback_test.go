@@ -147,6 +147,25 @@ func TestHostMayRewriteAndPruneWhatASandboxBuildsOn(t *testing.T) {
 	})
 }
 
+func TestStagedFilesArePinnedWhateverTheIndexSaysOfItsTree(t *testing.T) {
+	s := harness.Start(t)
+	const loose = `loose() { echo .git/objects/$(echo $1 | sed 's|..|&/|'); };`
+	for name, script := range map[string]string{
+		"it names the tree":           `git write-tree`,
+		"it names an older one":       `git write-tree; echo staged > s; git add s`,
+		"the host has lost that tree": loose + `rm -f $(loose $(git write-tree))`,
+		"a ref leads nowhere":         `git write-tree; git rev-parse HEAD | tr 0-9a-f 1-9a-f0 > .git/refs/tags/broken`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			g := newGitShell(t, s.Caller, `repo w; cd w; echo `+name+` > s; git add s;`+script)
+			staged := g.host("git -C w show :s")
+			box := g.launch("--git", "private")
+			g.host(`cd w; rm -f .git/refs/tags/broken; git rm -q --cached s;` + gitPrune)
+			box.Sh("git show :s").WantOut(staged + "\n")
+		})
+	}
+}
+
 func TestMergeAdviceWorksAfterTheHostHasMovedOn(t *testing.T) {
 	g := newGitShell(t, harness.Start(t).Caller, `repo w`)
 	box := g.launch("--git", "private")

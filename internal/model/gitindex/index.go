@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -110,6 +111,18 @@ func Parse(text string, sha256 bool, readBeside func(name string) (string, error
 		return Index{sha256: sha256}, err
 	}
 	return x, nil
+}
+
+// Tree returns the id of the tree that has the entries, if git has noted it in the index, and otherwise "".
+func (x Index) Tree() string {
+	in := indexReader{rest: x.extensions["TREE"]}
+	name := in.name()
+	entries, _, _ := strings.Cut(in.take(strings.IndexByte(in.rest, '\n')), " ")
+	in.take(1)
+	if id := in.take(x.idBytes()); in.err == nil && name == "" && entries == strconv.Itoa(len(x.Entries)) {
+		return hex.EncodeToString([]byte(id))
+	}
+	return ""
 }
 
 func (x *Index) idBytes() int {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cordon/cordon/internal/child/git/gitdir"
 	"github.com/cordon/cordon/internal/model/gitmsg"
 )
 
@@ -20,15 +21,26 @@ const (
 // pin makes refs on the host for everything that the sandbox's refs and index reach.
 // No workload has run yet, so those are still copies of the host's.
 func (t *transfer) pin(w *sandboxRepo) error {
-	var wanted []string
+	var tree string
 	var indexErr error
 	if w.Has("index") {
-		var tree string
-		if tree, indexErr = t.indexTree(t.hostObjects(), w, "."); indexErr == nil {
-			wanted = append(wanted, tree)
+		// Each run of git takes milliseconds, and most indexes name their tree. The host may have lost it.
+		if index, err := gitdir.ReadIndex(w.Dir, "index", t.host.SHA256()); err == nil && index.Tree() != "" && t.pinAll(w, index.Tree(), false) == nil {
+			return nil
 		}
+		tree, indexErr = t.indexTree(t.hostObjects(), w, ".")
 	}
-	wanted = append(wanted, w.idsIn("MERGE_HEAD")...)
+	err := t.pinAll(w, tree, false)
+	if err != nil {
+		err = t.pinAll(w, tree, true)
+	}
+	return errors.Join(err, indexErr)
+}
+
+// pinAll pins a tree, if there is one, and the sandbox's refs. Git refuses them all if the host lacks
+// an object that is to get a ref of its own, unless skipMissing is set.
+func (t *transfer) pinAll(w *sandboxRepo, tree string, skipMissing bool) (err error) {
+	wanted := append([]string{tree}, w.idsIn("MERGE_HEAD")...)
 	for _, name := range slices.SortedFunc(maps.Keys(w.refs), func(a, b string) int { return cmp.Or(pinOrder(a)-pinOrder(b), strings.Compare(a, b)) }) {
 		wanted = append(wanted, w.refs[name])
 	}
@@ -38,12 +50,14 @@ func (t *transfer) pin(w *sandboxRepo) error {
 		return drop
 	})
 	if len(wanted) == 0 {
-		return indexErr
+		return nil
 	}
 	count := min(len(wanted), maxPins)
-	pinned, err := t.existing(wanted[:count], "")
-	if err != nil {
-		return err
+	pinned := slices.Clone(wanted[:count])
+	if skipMissing {
+		if pinned, err = t.existing(pinned, ""); err != nil {
+			return err
+		}
 	}
 	rest, err := t.existing(wanted[count:], "^{commit}")
 	if len(rest) > 0 {
@@ -59,7 +73,7 @@ func (t *transfer) pin(w *sandboxRepo) error {
 	for n, id := range pinned {
 		refs = append(refs, gitmsg.Ref{Name: fmt.Sprint(t.PinPrefix(), n), ID: id})
 	}
-	return errors.Join(t.updateRefs(refs), indexErr)
+	return t.updateRefs(refs)
 }
 
 // pinOrder puts tags before remote-tracking refs, since only a ref of its own keeps a tag object.
