@@ -158,6 +158,9 @@ func (d *Dirs) Finish(ctx context.Context, launchFailed, tornDown bool) (notices
 	closeGroup := sync.OnceFunc(g.close)
 	defer closeGroup()
 	if !d.recorded {
+		if filepath.Base(filepath.Dir(d.dir)) == viewsDir {
+			removeSmallView(d.dir)
+		}
 		return nil, s.remove(d.dir)
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, teardownTimeout, errors.New("it takes longer than a teardown waits"))
