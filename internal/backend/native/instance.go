@@ -148,6 +148,9 @@ func (i *instance) Release(ctx context.Context) error {
 }
 
 func (i *instance) Destroy(ctx context.Context) error {
+	if i.spare != nil {
+		i.backend.spares.tendWithin(refillAfterEnd)
+	}
 	if i.cgroup == nil {
 		return nil
 	}

@@ -14,9 +14,10 @@ import (
 )
 
 const (
-	// A spare is replaced refillAfter after the launch that took it, which keeps the building out of the way
-	// of that launch and of a short command, and after refillAtLatest in any case. The last one is replaced at once.
-	refillAfter    = 20 * time.Millisecond
+	// A spare is replaced refillAfter after the launch that took it, or refillAfterEnd after its sandbox's end, which keeps the
+	// building out of the way of a short run, and after refillAtLatest in any case. The last one is replaced at once.
+	refillAfter    = 200 * time.Millisecond
+	refillAfterEnd = 3 * time.Millisecond
 	refillAtLatest = 500 * time.Millisecond
 	// recheckAfter spaces out the reading of a mount table that keeps changing.
 	recheckAfter = time.Second
