@@ -114,7 +114,7 @@ func (n *Network) commit(next *ruleset.Set, requested []policy.Rule, changes []e
 		opened, err = n.install(next, requested)
 	}
 	if err != nil {
-		err = errors.Join(err, n.saveRules(n.rules))
+		err = errors.Join(err, n.saveRules(n.rules), n.countPorts(len(n.rules.Policy().LoopbackPorts()), false))
 		n.mu.Unlock()
 		n.store.Sync()
 		return errors.Join(err, n.relayPorts(old, nil))
@@ -170,7 +170,25 @@ func (n *Network) openLoopback(rules *ruleset.Set, requested []policy.Rule) ([]l
 	if n.listeners == nil {
 		return nil, nil
 	}
-	return n.listeners.OpenPorts(n.sandbox, rules.Policy().LoopbackPorts(), n.store.Bucket(), func(port uint16) error { return n.portInUse(port, requested) })
+	ports := rules.Policy().LoopbackPorts()
+	if err := n.countPorts(len(ports), len(requested) > 0); err != nil {
+		return nil, err
+	}
+	return n.listeners.OpenPorts(n.sandbox, ports, n.store.Bucket(), func(port uint16) error { return n.portInUse(port, requested) })
+}
+
+// countPorts sets the number of loopback ports that count against the owner's descriptors. The caller holds n.mu.
+func (n *Network) countPorts(ports int, mustFit bool) error {
+	if n.cfg.CountDescriptors == nil {
+		return nil
+	}
+	// Each has a listener in both families, and the first brings the log of their SYNs.
+	descriptors := func(ports int) int { return ports*len(listeners.LoopbackAddrs()) + min(ports, 1) }
+	err := n.cfg.CountDescriptors(descriptors(ports)-descriptors(n.countedPorts), mustFit)
+	if err == nil {
+		n.countedPorts = ports
+	}
+	return err
 }
 
 func (n *Network) portInUse(port uint16, requested []policy.Rule) error {

@@ -91,6 +91,13 @@ type Config struct {
 	// Cgroup is called at each start of the gateway.
 	Cgroup func() (cgroup.Placement, error)
 
+	// CountDescriptors, unless nil, is told of each change in the descriptors of the loopback ports.
+	// It may refuse a rise if mustFit is set.
+	CountDescriptors func(n int, mustFit bool) error
+	// OneRun says that the sandbox is for one run of a program. If the last such sandbox of User's used
+	// its gateway, this one's starts with Serve, while the program loads.
+	OneRun bool
+
 	// Broker is nil if the sandbox has none.
 	Broker *Broker
 	// Routes are the routes and then the secrets. A route needs a Broker, whose Upstream may then be empty.

@@ -12,6 +12,7 @@ import (
 	"github.com/cordon/cordon/internal/egress/listeners"
 	"github.com/cordon/cordon/internal/model/events"
 	"github.com/cordon/cordon/internal/model/gatewaymsg"
+	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/process/ipc"
 )
 
@@ -28,6 +29,9 @@ var errIdle = errors.New("the gateway was idle")
 // supervise runs one gateway after another, each when there is traffic for it.
 // The first may be running already.
 func (n *Network) supervise(running *gatewayproc.Gateway) {
+	if running == nil {
+		running = n.startEarly()
+	}
 	pause := backoff.Backoff{Min: minBackoff, Max: maxBackoff}
 	for ; ; running = nil {
 		var err error
@@ -62,6 +66,23 @@ func (n *Network) reportDeath(err error) {
 		message = "the gateway crashed or misbehaved, and its connections ended with it; the supervisor's log has details"
 	}
 	n.cfg.Record(events.Event{Type: events.GatewayDied, Message: message})
+}
+
+// startEarly starts a gateway if one is expected, and otherwise returns nil. Each run that has used
+// its gateway leads to one early start at most, so a crowd of idle sandboxes gets none.
+func (n *Network) startEarly() *gatewayproc.Gateway {
+	if !n.cfg.OneRun || n.Mode() == policy.None {
+		return nil
+	}
+	if _, expected := n.cfg.Builder.expected.LoadAndDelete(n.cfg.User.UID); !expected {
+		return nil
+	}
+	g, err := n.startGateway()
+	if err != nil {
+		return nil // The start on traffic says why, if it fails too.
+	}
+	n.connect(g)
+	return g
 }
 
 // startOnTraffic waits for the workload to use a listener, and then starts a gateway.

@@ -271,6 +271,44 @@ func TestASpareAllowsNothingAndServesOnce(t *testing.T) {
 	}
 }
 
+func TestARunThatUsedItsGatewayHasTheNextRunsStartedEarly(t *testing.T) {
+	builder := NewBuilder()
+	begin := func(oneRun bool) *fixture {
+		cfg := allowing("a.test")
+		cfg.Builder, cfg.OneRun = builder, oneRun
+		return newFixture(t, cfg)
+	}
+	// expected reports whether the next run would start its gateway early.
+	expected := func() bool { _, ok := builder.expected.Load(gatewayUID); return ok }
+	end := func(b *fixture, want bool) {
+		t.Helper()
+		if check(t, b.Close()); expected() != want {
+			t.Fatalf("a gateway is expected: %t, want %t", !want, want)
+		}
+	}
+	early := func() *fixture {
+		b := begin(true)
+		testenv.Eventually(t, "a gateway with no traffic", func() bool { return b.pid() != 0 })
+		return b
+	}
+
+	lasting := begin(false)
+	lasting.reaches("a.test:80", world.ServerA)
+	end(lasting, false)
+	first := begin(true)
+	first.reaches("a.test:80", world.ServerA)
+	end(first, true)
+	end(begin(false), true)
+
+	second := early()
+	second.reaches("a.test:80", world.ServerA)
+	second.cannotReach("c.test:80")
+	end(second, true)
+	unused := early()
+	unused.Sync(t.Context())
+	end(unused, false)
+}
+
 func TestAnIdleNetworkHoldsFewDescriptors(t *testing.T) {
 	world.Get(t)
 	before := countFiles(t, os.Getpid(), "") + 1 // and the fixture's own

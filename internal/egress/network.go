@@ -18,6 +18,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cordon/cordon/internal/egress/authority"
@@ -53,6 +54,8 @@ type Network struct {
 	cancel    context.CancelFunc
 	workers   sync.WaitGroup
 	closeOnce func() error
+	// used says that a gateway has had something to do.
+	used atomic.Bool
 
 	// changeMu orders policy changes, each from its checks until the gateway has
 	// acknowledged it. drainMu orders reads of the kernel's refusals. They are
@@ -71,6 +74,8 @@ type Network struct {
 	rules   *ruleset.Set
 	expiry  *time.Timer
 	asks    askTable
+	// countedPorts is how many loopback ports Config.CountDescriptors has been told of.
+	countedPorts int
 	// loggedPorts has the loopback ports whose SYNs are logged, if they are known.
 	loggedPorts *[]uint16
 	// authority, like the routes, changes only under changeMu too.
@@ -302,6 +307,9 @@ func (n *Network) close() error {
 	}
 	n.mu.Unlock()
 	n.workers.Wait()
+	if n.cfg.OneRun && n.used.Load() {
+		n.cfg.Builder.expected.Store(n.cfg.User.UID, nil)
+	}
 
 	n.changeMu.Lock()
 	defer n.changeMu.Unlock()
@@ -312,7 +320,7 @@ func (n *Network) close() error {
 	if b := n.cfg.Broker; b != nil && n.sandbox == nil {
 		_ = b.Listener.Close() // nothing is buffered
 	}
-	err := errors.Join(n.resources.release(), n.meter.Close())
+	err := errors.Join(n.resources.release(), n.meter.Close(), n.countPorts(0, false))
 	// A closed Network is kept for Rules and Suggest, which need none of this.
 	n.firewall.Forget()
 	n.cfg, n.asks, n.authority = Config{StandIns: n.cfg.StandIns}, askTable{}, authority.Authority{}

@@ -26,6 +26,9 @@ const brokerDialTimeout = 10 * time.Second
 // gateway. A request that the policy refuses is no error, since the gateway's copy of
 // the policy may be a moment old.
 func (n *Network) handle(session *gatewayproc.Session, r gatewaymsg.Request) error {
+	if r.Op != gatewaymsg.OpIdle {
+		n.used.Store(true)
+	}
 	switch r.Op {
 	case gatewaymsg.OpReport:
 		return n.takeReports(session, r)

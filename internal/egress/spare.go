@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"sync"
 
 	"github.com/cordon/cordon/internal/egress/firewall"
 	"github.com/cordon/cordon/internal/egress/listeners"
@@ -59,11 +60,13 @@ type resources struct {
 type Builder struct {
 	firewall *nft.Template
 	sinks    map[bool]*nft.SinkTemplate // by whether the sandbox has a link
+	// expected has a key for each uid whose next run is likely to need a gateway. See Config.OneRun.
+	expected sync.Map
 }
 
 // NewBuilder does no work until the first spare is built.
 func NewBuilder() *Builder {
-	return &Builder{nft.NewTemplate(firewall.BaseConfig()), map[bool]*nft.SinkTemplate{
+	return &Builder{firewall: nft.NewTemplate(firewall.BaseConfig()), sinks: map[bool]*nft.SinkTemplate{
 		false: nft.NewSinkTemplate(netns.LocalAddresses(false)),
 		true:  nft.NewSinkTemplate(netns.LocalAddresses(true)),
 	}}

@@ -38,11 +38,11 @@ func (s *Sandbox) egressConfig(operator *config.Config, credentials []route.Rout
 		Ask: n.Ask, AskTimeout: n.AskTimeout, MaxSendBytes: n.MaxSendBytes, MaxSendBytesPerHost: n.MaxSendBytesPerHost,
 		RealAddresses: n.RealAddresses, Quiet: n.QuietHosts, OwnStack: s.spec.Isolation == spec.GVisor,
 		Earlier: s.Earlier, StandIns: s.StandIns, Proxy: operator.Network.Proxy,
-		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway,
+		User: s.Account.User(), Filter: s.manager.host.Filters.Gateway, OneRun: s.spec.Lifetime.EndsWithClient,
 		Cgroup: func() (cgroup.Placement, error) {
 			return instance.GatewayPlacement(cgroup.Limits{MemoryBytes: gatewayMemory, Pids: gatewayPids})
 		},
-		Bucket: s.bucket.Sub(record.NetworkBucket), Record: s.events.Record, Log: s.log,
+		Bucket: s.bucket.Sub(record.NetworkBucket), Record: s.events.Record, Log: s.log, CountDescriptors: s.manager.quotas.DescriptorCounter(s.owner.UID),
 	}
 	// A gateway that holds an operator's secret gets a real uid that is not the caller's, who
 	// can then neither signal it nor, whatever fs.suid_dumpable says, attach to it.

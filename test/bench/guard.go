@@ -40,7 +40,8 @@ func guardCosts() []measurement {
 					return c.Command(harness.Binary(t, "supctl"), "exec", box.ID, "--", "sh", "-ec", script)
 				})
 			}
-			all := []contender{inside("--unguarded", "--unguarded").asBaseline("× unguarded"), inside("guarded"), program("the host", func() *exec.Cmd { return shell(script) })}
+			all := []contender{inside("--unguarded", "--unguarded").asBaseline("× unguarded"), inside("guarded"),
+				program("the host", func() *exec.Cmd { return shell(script) }).asBaseline("× the host")}
 			for i := range all {
 				all[i].after = func() error { return shell(clearUp).Run() }
 			}
@@ -50,6 +51,8 @@ func guardCosts() []measurement {
 	return []measurement{
 		job("status", "git status of 5,000 files, ten times", 40, guardRepository, "for n in $(seq 10); do git --no-optional-locks status; done >/dev/null", ":"),
 		job("read", "grep through 5,000 files", 60, guardRepository, "grep -rc nothing p* >/dev/null || :", ":"),
+		job("mixed", "copy 5,000 files, then git status, grep and delete them", 15, guardRepository+"; mkdir tree; git mv p* tree; git -c user.name=A -c user.email=a@a.test commit -qm moved",
+			"cp -r tree copy; git --no-optional-locks status -uall >/dev/null; grep -rc nothing copy >/dev/null || :; rm -r copy", "sync -f ."),
 		job("unpack", "unpack 20,000 files", 8, guardTree+"tree out 20000; tar cf all.tar out; rm -r out", "tar xf all.tar", "rm -r out; sync -f ."),
 		job("npm", "npm ci of 50 packages with 5,000 files", 8, guardPackages, "HOME=$PWD npm ci --offline --no-audit >/dev/null", "rm -r node_modules; sync -f ."),
 		{name: "guard-launch", about: "run a command in a new sandbox with a workspace", rounds: 200, rest: settle, prepare: func(t testing.TB) []contender {

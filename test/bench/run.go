@@ -44,7 +44,11 @@ func wholeRuns() []measurement {
 			onHostNetwork := program("bwrap, on the host's network", func() *exec.Cmd {
 				return peersOf(t, s).bwrap(append([]string{"--share-net"}, curl...)...)
 			})
-			return []contender{onHostNetwork.asBaseline("bwrap"), run(t, s, "supctl run", curl...)}
+			// A run that does not use its gateway has the next one's start only on its first packet.
+			other := harness.Start(t)
+			unexpected := run(t, other, "the same, after a run with no traffic", curl...)
+			unexpected.after = run(t, other, "", "--", "true").run
+			return []contender{onHostNetwork.asBaseline("bwrap"), run(t, s, "supctl run", curl...), unexpected}
 		},
 	}}
 }

@@ -84,7 +84,7 @@ func crowded() measurement {
 	return measurement{
 		name: "crowd", about: fmt.Sprint("launches beside ", crowd, " live sandboxes, and what those cost"), rounds: 100, rest: settle,
 		prepare: func(t testing.TB) []contender {
-			s := harness.Start(t, harness.Wrapper("prlimit", "--nofile=20000:20000"))
+			s := harness.Start(t, harness.Wrapper("prlimit", "--nofile=20000:20000"), harness.Config("per_caller: {descriptors: 19000}"))
 			contenders := []contender{launchAndExec(t, "Launch + Exec", s), peersOf(t, s).bwrapTrue()}
 			fmt.Println("with none:")
 			results, err := interleave(t.Context(), contenders, 100, settle)

@@ -18,6 +18,7 @@ import (
 	cordonv1 "github.com/cordon/cordon/gen/cordon/v1"
 	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/spec"
+	"github.com/cordon/cordon/internal/sandbox/quota"
 	"github.com/cordon/cordon/test/harness"
 	"github.com/cordon/cordon/test/testenv"
 )
@@ -294,6 +295,50 @@ func TestCallerCannotMakeTheSupervisorHoldMoreThanItsDescriptors(t *testing.T) {
 		s.Supctl(append([]string{"teardown"}, boxes...)...).OK()
 		boxes = nil
 	}
+}
+
+func TestASandboxIsChargedForEveryDescriptorThatItHolds(t *testing.T) {
+	harness.NativeOnly(t, harness.WritesHost)
+	in := func(mode spec.GitMode) spec.Workspace { return spec.Workspace{Source: "/w", Git: mode} }
+	for name, c := range map[string]struct {
+		flags []string
+		// priced has what the charge depends on.
+		priced spec.Spec
+	}{
+		"a gateway":              {},
+		"a copy":                 {[]string{"--workspace", "w", "--cow"}, spec.Spec{Workspace: in(spec.GitReadOnly)}},
+		"private git":            {[]string{"--workspace", "w", "--git", "private"}, spec.Spec{Workspace: in(spec.GitPrivate)}},
+		"synced git and a route": {append(routeFlags(t, "https://b.test"), "--workspace", "w", "--git", "sync"), spec.Spec{Workspace: in(spec.GitSync), Routes: make([]spec.Route, 1)}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			// Spares would come and go between the counts.
+			s := harness.Start(t, harness.Config("{spares: 0, disks: {size: 16MiB}}"))
+			g := newGitShell(t, routeCaller(s), `repo w`)
+			const sandboxes = 2
+			before := s.Footprint().Descriptors
+			for range sandboxes {
+				g.Launch(append([]string{"--allow", "a.test"}, c.flags...)...).Sh("curl -sS http://a.test/").OK()
+			}
+			charged := sandboxes * quota.SandboxDescriptors(&c.priced)
+			testenv.Eventually(t, fmt.Sprint("at most ", charged, " more descriptors"), func() bool { return s.Footprint().Descriptors-before <= charged })
+		})
+	}
+}
+
+func TestLoopbackPortsCountAgainstTheCallersDescriptors(t *testing.T) {
+	s := harness.Start(t, harness.Config("per_caller: {descriptors: 140}"))
+	const many, few = "localhost:20001-20064", "localhost:20001-20032"
+	refused := func(r harness.Result) { r.WantCode(125).WantErr("per_caller.descriptors") }
+	refused(s.Supctl("launch", "--allow", many))
+	box := s.Launch("--allow", few)
+	refused(s.Supctl("launch", "--allow", few))
+	refused(box.Supctl("allow", many))
+
+	box.Supctl("revoke", few).OK()
+	other := s.Launch("--allow", few)
+	refused(box.Supctl("allow", few))
+	other.Teardown()
+	box.Supctl("allow", few).OK()
 }
 
 func TestSandboxAtItsLimitsStopsNobodyElsesCommands(t *testing.T) {

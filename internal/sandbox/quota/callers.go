@@ -11,10 +11,14 @@ import (
 // What each thing counts towards per_caller.descriptors. These are upper estimates, and an
 // end-to-end test compares them with the real numbers.
 const (
-	sandboxDescriptors = 14
+	sandboxDescriptors = 15 // with a gateway
 	// A guard has its connection, its fanotify group and a disk.
 	guardDescriptors   = 3
 	commandDescriptors = 4
+	// A broker has its two listeners and the directory of its socket.
+	brokerDescriptors = 3
+	// Git directories that can commit have a disk, and a helper with its cgroups and its two directories.
+	gitDescriptors = 10
 	// gVisor's bridge has its connection and its pidfd, and with a disk the two programs are kept open.
 	gVisorDescriptors = 4
 	// HelperDescriptors is the cost of a call that has a helper process.
@@ -29,11 +33,17 @@ const (
 	snapshotDescriptors = 20
 )
 
-// SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives.
+// SandboxDescriptors returns the descriptors charged for a sandbox for as long as it lives. Its network counts its loopback ports itself.
 func SandboxDescriptors(sp *spec.Spec) int {
 	n := sandboxDescriptors + len(sp.Volumes)
 	if len(sp.Grants())+len(sp.Hide)+len(sp.Routes)+len(sp.Secrets) > 0 {
 		n += guardDescriptors
+	}
+	if sp.HasBroker() {
+		n += brokerDescriptors
+	}
+	if sp.Workspace.Git.Commits() {
+		n += gitDescriptors
 	}
 	if sp.Isolation == spec.GVisor {
 		n += gVisorDescriptors
@@ -77,6 +87,19 @@ func (c *Callers) TakeDescriptors(uid uint32, n int) (release func(), err error)
 func (c *Callers) ChargeDescriptors(uid uint32, n int) (release func()) {
 	c.Descriptors.Add(uid, n)
 	return func() { c.Descriptors.Add(uid, -n) }
+}
+
+// DescriptorCounter returns a function that adds n, which may be negative, to uid's descriptors.
+// With mustFit it fails as TakeDescriptors does.
+func (c *Callers) DescriptorCounter(uid uint32) func(n int, mustFit bool) error {
+	return func(n int, mustFit bool) (err error) {
+		if mustFit && n > 0 {
+			_, err = c.TakeDescriptors(uid, n) // A negative n gives them back.
+		} else {
+			c.Descriptors.Add(uid, n)
+		}
+		return err
+	}
 }
 
 // TakeCommand counts a command, with its descriptors.
