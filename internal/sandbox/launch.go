@@ -253,7 +253,7 @@ func (l *launch) treeOf(g plan.Grant) (*os.File, error) {
 	l.hasOverlay = true
 	return l.manager.Changes.NewOverlay(l.ctx, l.forChanges(l.cfg, g.PatternsIn(l.Hold), 0), changes.Overlay{
 		Path: g.Source, Source: g.File, Lower: tree, MapUpper: l.instance.UpperLayerMapper(), SurveyCgroup: l.instance.HelperPlacement, Life: l.life,
-		Masking: changes.Masking{Wanted: l.spec.OutOfGuardsReach(), Target: g.Target, Hidden: l.Hidden, Redact: l.redact},
+		Masking: changes.Masking{Wanted: l.spec.OutOfGuardsReach(), RefuseTwins: l.spec.Isolation == spec.GVisor, Target: g.Target, Hidden: l.Hidden, Redact: l.redact},
 	})
 }
 

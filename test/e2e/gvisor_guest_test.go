@@ -107,6 +107,36 @@ func TestUnderGVisorAHiddenFileStaysInPlace(t *testing.T) {
 	box.Sh("mv free moved && rm d/other && cat d/key && ls d").WantOut("key\n")
 }
 
+func TestUnderGVisorEmptyFilesFillATmpfs(t *testing.T) {
+	startWithRunsc(t).Sh("cd /t; seq 100 | xargs touch && echo fits; seq 1000 | xargs touch", gVisor, "--tmpfs", "/t:1MiB").WantFailure().WantOutHas("fits").WantErr("No space left")
+}
+
+func TestUnderGVisorFilesThatItWouldConfuseAreRefused(t *testing.T) {
+	harness.Runsc(t)
+	// Each tmpfs numbers its files from the start.
+	const layers = `cd "$SCRATCH"; mkdir one two plain xino
+		for name in one two; do mount -t tmpfs -o mode=755 none $name; mkdir $name/$name; echo $name >$name/$name/f; done
+		mount -t overlay -o lowerdir=one:two,xino=off none plain; mount -t overlay -o lowerdir=one:two,xino=on none xino
+		cd /; exec "$@"`
+	dir := harness.TempDir(t, harness.Alice)
+	s := harness.Start(t, harness.Environment("SCRATCH="+dir), harness.Wrapper("unshare", "--mount", "sh", "-ec", layers, "sh"))
+	const readBoth = "exec 3<one/f; cat one/f two/f"
+	s.Sh(readBoth, gVisor, "--workspace", dir+"/xino").WantOut("one\ntwo\n")
+	s.Sh(readBoth, gVisor, "--workspace", dir+"/plain").WantCode(125).WantErr(`"one/f" and "two/f" have one inode number`)
+	s.Sh("cat one/f", gVisor, "--workspace", dir+"/plain", "--hide", "two").WantOut("one\n")
+
+	for xino, code := range map[string]int{"on": 0, "off": 125} {
+		etc := strings.Replace(layers, "cd /;", "mount -t overlay -o lowerdir=one:two:/etc,xino="+xino+" none /etc; cd /;", 1)
+		s := harness.Start(t, harness.Environment("SCRATCH="+harness.TempDir(t, harness.Root)), harness.Wrapper("unshare", "--mount", "sh", "-ec", etc, "sh"))
+		s.Sh("cd /etc; " + readBoth).WantOut("one\ntwo\n")
+		if got := s.Sh("cd /etc; "+readBoth, gVisor).WantCode(code); code == 0 {
+			got.WantOut("one\ntwo\n")
+		} else {
+			got.WantErr("have one inode number", "xino=on")
+		}
+	}
+}
+
 func TestUnderGVisorAVolumeHasOneWriterUnlessOneNeedsNoLocks(t *testing.T) {
 	s := startWithRunsc(t)
 	const data, refused = "--volume=data:/data:16MiB", "first can write to the volume data"

@@ -11,7 +11,6 @@ import (
 const manyFiles = `long=$(printf %0245d 0); i=0; while [ $i -lt 200000 ]; do : >$d/$long$i; i=$((i+1)); done`
 
 func TestEmptyFilesRunOutOfSpaceAndCanBeRemoved(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // Its tmpfs has no limit of inodes.
 	s := harness.Start(t)
 	for name, c := range map[string]struct {
 		dirs  []string

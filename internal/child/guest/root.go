@@ -33,7 +33,7 @@ func enterRoot(setup *guestmsg.Setup) error {
 			return fmt.Errorf("mount %s: %w", dir, err)
 		}
 	}
-	if err := unix.Mount("tmpfs", root+"/dev/shm", "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=1777,size=", setup.Root.PrivateBytes)); err != nil {
+	if err := unix.Mount("tmpfs", root+"/dev/shm", "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=1777,", bounds(setup.Root.PrivateBytes))); err != nil {
 		return fmt.Errorf("mount /dev/shm: %w", err)
 	}
 	all, err := withPins(setup.Mounts)
@@ -71,7 +71,7 @@ func mount(top int, m runscmsg.Mount, setup *guestmsg.Setup) error {
 	}
 	if m.Source == "" {
 		return atTarget(top, m.Target, func(target string) error {
-			return unix.Mount("tmpfs", target, "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=755,size=", m.Size, ",uid=", setup.User.UID, ",gid=", setup.User.GID))
+			return unix.Mount("tmpfs", target, "tmpfs", unix.MS_NOSUID, fmt.Sprint("mode=755,", bounds(m.Size), ",uid=", setup.User.UID, ",gid=", setup.User.GID))
 		})
 	}
 	source, err := os.Lstat(m.Source)
@@ -96,6 +96,11 @@ func mount(top int, m runscmsg.Mount, setup *guestmsg.Setup) error {
 	return atTarget(top, m.Target, func(target string) error {
 		return unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOSUID|flags, "")
 	})
+}
+
+// bounds returns the options that limit a tmpfs, whose empty files take memory too.
+func bounds(bytes uint64) string {
+	return fmt.Sprint("size=", bytes, ",nr_inodes=", rootplan.MaxFiles(bytes))
 }
 
 // atTarget calls do with a path to a name beneath top that cannot be redirected.

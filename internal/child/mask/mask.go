@@ -48,25 +48,30 @@ func serve(supervisor *ipc.Conn) error {
 	}
 	f := &finder{supervisor: supervisor, done: map[string]bool{}, linked: map[uint64]maskmsg.Mask{}}
 	var last maskmsg.Reply
-	if err := f.find(files.Get(req.Workspace), req.Hidden); err != nil {
+	if err := f.find(files.Get(req.Workspace), req); err != nil {
 		last.Error = err.Error()
 	}
 	return supervisor.Send(last)
 }
 
-func (f *finder) find(workspace *os.File, hidden []string) error {
+func (f *finder) find(workspace *os.File, req maskmsg.Request) error {
 	top, err := os.OpenRoot("/proc/self/fd/" + strconv.Itoa(int(workspace.Fd())))
 	if err != nil {
 		return err
 	}
 	defer top.Close()
-	for _, name := range hidden {
+	for _, name := range req.Hidden {
 		if err := f.hide(top, name); err != nil {
 			return err
 		}
 	}
 	// The sandbox has a git directory of its own in place of the workspace's.
 	f.done[".git"] = true
+	if req.RefuseTwins {
+		if err := f.findTwins(workspace, top); err != nil {
+			return err
+		}
+	}
 	if err := f.walk(top, "", false, f.maskSecrets); err != nil || len(f.linked) == 0 {
 		return err
 	}

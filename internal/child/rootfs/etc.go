@@ -21,6 +21,11 @@ func mountEtc(plan rootplan.Plan, system passwd.Accounts, written func() error) 
 	if plan.Image != nil {
 		return nil
 	}
+	if plan.Runtime {
+		if err := refuseTwins("/etc"); err != nil {
+			return err
+		}
+	}
 	const etc = stage + "/etc"
 	for name, text := range etcFiles(plan, system) {
 		if err := os.WriteFile(etc+"/"+name, []byte(text), 0o644); err != nil {

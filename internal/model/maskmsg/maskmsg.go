@@ -21,6 +21,8 @@ type Request struct {
 	Workspace descriptor.FD
 	// Hidden are paths in the workspace.
 	Hidden []string
+	// RefuseTwins asks for Reply.Twins.
+	RefuseTwins bool
 }
 
 // Reply is a message from the helper. One with neither Mask nor Redact is its last.
@@ -28,7 +30,9 @@ type Reply struct {
 	Mask *Mask `json:",omitempty"`
 	// Redact is a text that may hold a secret of the supervisor's, which answers with a Redacted.
 	Redact []byte `json:",omitempty"`
-	Error  string `json:",omitempty"`
+	// Twins are the paths of two files that have the same inode number on different devices.
+	Twins *[2][]byte `json:",omitempty"`
+	Error string     `json:",omitempty"`
 }
 
 // Redacted answers Reply.Redact.

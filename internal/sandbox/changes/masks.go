@@ -35,6 +35,8 @@ const maskDir = "masks"
 // no name in the overlay leads to them, whatever is mounted or renamed there.
 type Masking struct {
 	Wanted bool
+	// RefuseTwins is for a kernel that knows files by their inode numbers alone.
+	RefuseTwins bool
 	// Target is the workspace's path in the sandbox, and Hidden are the sandbox's hidden paths.
 	Target string
 	Hidden []string
@@ -58,7 +60,7 @@ func (st *Store) findMasks(ctx context.Context, user account.User, o Overlay) (m
 	}
 	defer placement.Close()
 	var files ipc.Files
-	req := maskmsg.Request{User: user, Filter: st.host.Filter, Workspace: files.Add(tree)}
+	req := maskmsg.Request{User: user, Filter: st.host.Filter, Workspace: files.Add(tree), RefuseTwins: o.Masking.RefuseTwins}
 	for _, name := range o.Masking.Hidden {
 		if inner, ok := strings.CutPrefix(name, o.Masking.Target+"/"); ok {
 			req.Hidden = append(req.Hidden, inner)
@@ -72,6 +74,9 @@ func (st *Store) findMasks(ctx context.Context, user account.User, o Overlay) (m
 		switch {
 		case r.Error != "":
 			return true, fmt.Errorf("search the workspace for secrets: %.1000q", r.Error)
+		case r.Twins != nil:
+			return true, errdefs.New(errdefs.InvalidArgument, spec.WorkspaceField, "%.300q and %.300q have one inode number on two filesystems, and gVisor would take them for one file; "+
+				"hide the directory of one, or choose a workspace with no btrfs subvolume in it and on no overlay that lacks xino", r.Twins[0], r.Twins[1])
 		case r.Redact != nil:
 			text, err := o.Masking.Redact(r.Redact)
 			if err != nil {
