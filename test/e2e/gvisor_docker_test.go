@@ -54,6 +54,8 @@ func TestDockerRunsInsideUnderTheSandboxsRules(t *testing.T) {
 	daemon.AwaitErr("API listen on")
 	sh("docker pull $BASE").OK()
 
+	// A container stays in the group that has the sandbox's limit on processes.
+	sh("docker run --rm $BASE cat /proc/self/cgroup").WantOutHas(":pids:/cordon\n")
 	sh("docker run --rm $BASE curl -sS -o /dev/null http://a.test/mb/2").OK()
 	if got := harness.HostCounters(box.Counters(), "a.test").GetRxBytes(); got < 2<<20 {
 		t.Errorf("a container's download of 2 MiB was counted as %d bytes", got)

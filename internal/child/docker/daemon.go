@@ -24,8 +24,6 @@ const (
 	dataDir = "/var/lib/docker"
 	// wrapperDir comes first in dockerd's PATH, and has this program under the name runc.
 	wrapperDir = rootplan.RunDir + "/docker"
-	// cgroupParent is the guest's group for commands, which has the sandbox's limit on processes.
-	cgroupParent = "/cordon"
 )
 
 func init() {
@@ -63,7 +61,7 @@ func runDaemon(args []string) error {
 		return err
 	}
 	// gVisor's netfilter lacks most of what dockerd would ask of it. Published ports go through its proxy instead.
-	own := []string{"--iptables=false", "--ip6tables=false", "--dns=" + containersResolver, "--cgroup-parent=" + cgroupParent}
+	own := []string{"--iptables=false", "--ip6tables=false", "--dns=" + containersResolver}
 	dockerd := exec.Command("dockerd", slices.Concat(own, args)...) //nolint:noctx,gosec // It is the workload's own.
 	dockerd.Env = append(os.Environ(), "PATH="+wrapperDir+":"+os.Getenv("PATH"))
 	dockerd.Stdout, dockerd.Stderr = os.Stdout, os.Stderr
@@ -111,9 +109,10 @@ func mountOnce(kind, dir, options string) (bool, error) {
 	return true, nil
 }
 
+// mountCgroups leaves pids out. gVisor charges a process to its own group alone, so one in a container's would escape the sandbox's limit.
 func mountCgroups() error {
 	_, err := mountOnce("tmpfs", rootplan.CgroupDir, "mode=755")
-	for _, controller := range []string{"cpu", "cpuacct", "cpuset", "devices", "memory", "pids"} {
+	for _, controller := range []string{"cpu", "cpuacct", "cpuset", "devices", "memory"} {
 		if err == nil {
 			_, err = mountOnce("cgroup", path.Join(rootplan.CgroupDir, controller), controller)
 		}
@@ -121,7 +120,7 @@ func mountCgroups() error {
 	return err
 }
 
-// mountData gives dockerd a tmpfs, the only filesystem on which gVisor makes overlays.
+// mountData gives dockerd a tmpfs, since the sandbox's root is an overlay, in which another cannot mark a deletion.
 func mountData() error {
 	if kept, _ := os.ReadDir(dataDir); len(kept) > 0 {
 		return nil
