@@ -14,7 +14,7 @@ import (
 func refuseTwins(dir string) error {
 	var filesystem unix.Statfs_t
 	if unix.Statfs(dir, &filesystem) != nil || filesystem.Type != unix.OVERLAYFS_SUPER_MAGIC {
-		return nil
+		return nil //nolint:nilerr // The overlay fails too, and says why.
 	}
 	type file struct {
 		device uint64
