@@ -29,11 +29,17 @@ func covered() []string { return []string{"/proc", "/sys", "/dev", rootplan.RunD
 func (r *Root) Build(host *os.File, plan rootplan.Plan, shown []runscmsg.Mount, files ipc.Files) error {
 	defer r.namespace.Close()
 	defer unix.Umask(unix.Umask(0))
-	programs, programsErr := mounts.Clone(unix.AT_FDCWD, runscmsg.BinDir, mounts.Restrictions(false))
+	programs, err := mounts.Clone(unix.AT_FDCWD, runscmsg.BinDir, mounts.Restrictions(false))
+	if err != nil {
+		return err
+	}
 	defer programs.Close()
-	state, stateErr := mounts.Clone(unix.AT_FDCWD, runscmsg.StateDir, mounts.Restrictions(true))
+	state, err := mounts.Clone(unix.AT_FDCWD, runscmsg.StateDir, mounts.Restrictions(true))
+	if err != nil {
+		return err
+	}
 	defer state.Close()
-	if err := errors.Join(programsErr, stateErr, unix.Unshare(unix.CLONE_FS), enter(host)); err != nil {
+	if err := errors.Join(unix.Unshare(unix.CLONE_FS), enter(host)); err != nil {
 		return err
 	}
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {

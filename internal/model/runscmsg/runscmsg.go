@@ -28,7 +28,7 @@ const (
 	StateDir = rootplan.RunDir + "/runsc"
 )
 
-// ImageDir, in the root that init builds, has a checkpoint to go on from. No workload sees it.
+// ImageDir has a checkpoint to go on from, in the root that init builds. No workload sees it.
 const ImageDir = rootplan.RunDir + "/image"
 
 // SidecarDir is the name of the directory that has the Sidecars.
