@@ -11,6 +11,7 @@ import (
 	"github.com/cordon/cordon/internal/backend"
 	"github.com/cordon/cordon/internal/backend/native/procfs"
 	"github.com/cordon/cordon/internal/model/runscmsg"
+	"golang.org/x/sys/unix"
 )
 
 // Inspect reports on the enclosure, since the host's kernel can vouch only for that, and on the
@@ -47,7 +48,14 @@ func (i *instance) readKernel() (_ procfs.Status, differences []string, _ error)
 	if len(own) == 0 {
 		differences = append(differences, "gVisor is in the host's user namespace")
 	}
-	// It inherits init's filters, and one for commands.
+	if !slices.Equal(kernel.Groups, init.Groups) || !kernel.NoNewPrivs {
+		differences = append(differences, fmt.Sprintf("gVisor has the groups %v, and no_new_privs is %v", kernel.Groups, kernel.NoNewPrivs))
+	}
+	// It begins with every capability of its user namespace, and has to give up those that it needed to make its own root.
+	if kernel.Capabilities&(1<<unix.CAP_SYS_ADMIN|1<<unix.CAP_NET_ADMIN) != 0 {
+		differences = append(differences, fmt.Sprintf("gVisor has kept the capabilities %#x", kernel.Capabilities))
+	}
+	// It has init's filters, and one for commands.
 	if kernel.SeccompFilters <= init.SeccompFilters+1 {
 		differences = append(differences, "gVisor has installed no seccomp filter")
 	}
