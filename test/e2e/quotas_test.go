@@ -101,8 +101,10 @@ func TestInitsAndHelpersAreBoundedApartFromTheCommands(t *testing.T) {
 
 	// With no room in the total, no kind of helper starts, though commands do.
 	s.Reload("per_caller: {helper_pids: 1}")
+	// Under gVisor only a call that replaces a file needs a helper outside.
+	other := s.TempDir(harness.File{Name: "f", Content: "new"})
 	needHelpers := func() []harness.Result {
-		return []harness.Result{s.Sh("true", "--workspace", repository), s.Supctl("cp", box.ID+":f", s.TempDir()), box.Supctl("diff")}
+		return []harness.Result{s.Sh("true", "--workspace", repository), s.Supctl("cp", other+"/f", box.ID+":f"), box.Supctl("diff")}
 	}
 	for _, result := range needHelpers() {
 		result.WantCode(125).WantErr("per_caller.helper_pids")
@@ -110,9 +112,11 @@ func TestInitsAndHelpersAreBoundedApartFromTheCommands(t *testing.T) {
 	stub, ctx := s.Stub(), harness.Context(t)
 	_, err := stub.Launch(ctx, &cordonv1.LaunchRequest{Spec: &cordonv1.Spec{Workspace: &cordonv1.Workspace{Source: repository}}})
 	quotaRefusal("", "per_caller.helper_pids").Check(t, err)
-	_, err = stub.Stat(ctx, &cordonv1.StatRequest{Sandbox: box.ID, Path: []byte("f")})
-	quotaRefusal("", "per_caller.helper_pids").Check(t, err)
-	box.Exec("true").OK()
+	if !harness.UnderGVisor() {
+		_, err = stub.Stat(ctx, &cordonv1.StatRequest{Sandbox: box.ID, Path: []byte("f")})
+		quotaRefusal("", "per_caller.helper_pids").Check(t, err)
+	}
+	box.Sh("cat f").WantOutHas("a.test")
 	s.Reload("{}")
 	for _, result := range needHelpers() {
 		result.OK()

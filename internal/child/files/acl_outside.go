@@ -20,18 +20,18 @@ func (w *worker) isOutside(n *node) bool {
 
 // awaitACL is fileacl.Copy for a file that is being written beside p's, under the name temp.
 // That name is random, so no other file can be taken for it.
-func (w *worker) awaitACL(p *place, temp string) bool {
+func (w *worker) awaitACL(p *place, temp string) (kept bool, _ error) {
 	size, err := unix.Readlinkat(w.self, strconv.Itoa(p.dir().fd), w.buffer[:filesmsg.MaxPath])
 	if err != nil || size+len("/")+max(len(temp), len(p.name)) > filesmsg.MaxPath {
-		return false
+		return false, err
 	}
 	dir := string(w.buffer[:size])
-	if w.conn.Send(filesmsg.Reply{Replacing: &[2][]byte{[]byte(join(dir, temp)), []byte(join(dir, p.name))}}) != nil {
-		return false
+	if err := w.conn.Send(filesmsg.Reply{Replacing: &[2][]byte{[]byte(join(dir, temp)), []byte(join(dir, p.name))}}); err != nil {
+		return false, err
 	}
 	var answer filesmsg.Piece
 	_, err = w.conn.Recv(&answer)
-	return err == nil && answer.End
+	return answer.End, err
 }
 
 // copyACL is the enclosure's part of awaitACL.

@@ -197,7 +197,9 @@ func (w *worker) writeTemp(p *place, req filesmsg.Request, owner *filesmsg.Owner
 		}
 		var kept bool
 		if named && w.isOutside(old) {
-			kept = w.awaitACL(p, req.Temp)
+			if kept, err = w.awaitACL(p, req.Temp); err != nil {
+				return err
+			}
 		} else {
 			kept = fileacl.Copy(fd, w.pathOf(old))
 		}

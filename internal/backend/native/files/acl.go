@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/filesmsg"
 )
 
@@ -24,6 +25,10 @@ func (s *Service) withACLs(ctx context.Context, h *helper, next func(filesmsg.Re
 		err := s.target.Enclosure.Do(ctx, req, backend.FileStream{Reply: ignore})
 		if req.User = rootUser; err != nil && s.target.hasUsers() {
 			err = s.target.Enclosure.Do(ctx, req, backend.FileStream{Reply: ignore})
+		}
+		// A helper that could not run says nothing about the ACL, and is no reason to close the file to others.
+		if reason := errdefs.ReasonOf(err); err != nil && reason != errdefs.PermissionDenied && reason != errdefs.PathNotFound && reason != errdefs.FileFailed {
+			return err
 		}
 		h.send(filesmsg.Piece{End: err == nil})
 		return nil
