@@ -38,7 +38,7 @@ func TestDockerRunsInsideUnderTheSandboxsRules(t *testing.T) {
 	up, registry := routeServe(t, nil), newImageRegistry(t, "")
 	base := registry.push("base", imageOf(t, curlLayer(t)))
 	// A rule with a method has the gateway end TLS, so dockerd and the containers must trust the sandbox's CA.
-	launch := user.Background("launch", gVisor, "--image", image, "--root", "--allow", "GET https://"+registry.host+"/**", "--allow", "HEAD https://"+registry.host+"/**", "--allow", "a.test", up.secret())
+	launch := user.Background("launch", gVisor, "--image", image, "--root", "--disk", "256MiB", "--allow", "GET https://"+registry.host+"/**", "--allow", "HEAD https://"+registry.host+"/**", "--allow", "a.test", up.secret())
 	box := user.Sandbox(strings.TrimSpace(launch.WaitFor(dockerPatience).OK()))
 	sh := func(script string) harness.Result {
 		t.Helper()
@@ -79,4 +79,7 @@ func TestDockerRunsInsideUnderTheSandboxsRules(t *testing.T) {
 	forward := box.Background("forward", "0:8080")
 	forward.AwaitOut("\n")
 	s.Host("sh", "-c", retried+forward.Stdout()).WantOutHas("/build via")
+
+	box.Supctl("fork").WantCode(125).WantErr("a network of its own making", "--files-only")
+	sh(retried + "http://127.0.0.1:8080/").WantOutHas("/build via")
 }

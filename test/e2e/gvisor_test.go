@@ -128,6 +128,10 @@ func TestRootUnderGVisorFindsNothingOfTheHostsKernelBeneathItsMounts(t *testing.
 		WantOut("proc\nsys\ndev\nrun/cordon\n")
 }
 
+func TestDockerWithoutRootSaysWhatItNeeds(t *testing.T) {
+	startWithRunsc(t).Sh("/run/cordon/bin/cordon-dockerd", gVisor).WantCode(1).WantErr("--root")
+}
+
 func TestUnderGVisorWhatReachesTheHostPassesApply(t *testing.T) {
 	s := startWithRunsc(t)
 	dir := s.TempDir(harness.File{Name: "file", Content: "old\n"}, harness.File{Name: "key", Content: "secret\n"}, harness.File{Name: "fixed", Content: "old\n"})
@@ -172,4 +176,18 @@ func TestUnderGVisorASandboxKeepsItsProcessesAndNetworkThroughARestart(t *testin
 	box.Sh("kill -0 $(cat /tmp/pid) && curl -sS http://a.test/ 'http://[2001:db8::10]/'").WantOutHas("via 192.0.2.10", "via 2001:db8::10")
 	box.Sh("curl -sS http://b.test/").WantCode(6).WantErr("refused b.test")
 	wantKernel(t, box, cordonv1.IsolationMode_ISOLATION_MODE_GVISOR)
+}
+
+func TestUnderGVisorPrivateFilesCountTowardsTheMemoryAtWhichACommandIsKilled(t *testing.T) {
+	s := startWithRunsc(t)
+	const grow = `import time
+held = []
+for _ in range(150):
+    held.append(b"x" * 2**20); time.sleep(0.002)`
+	box := s.Launch(gVisor, "--memory", "256MiB")
+	box.Exec("python3", "-c", grow).WantCode(0)
+	box.Sh("cat /dev/zero >/tmp/full").WantErr("No space left")
+	box.Exec("python3", "-c", grow).WantCode(137).WantErr("out of memory")
+	box.Sh("rm /tmp/full").OK()
+	box.Exec("python3", "-c", grow).WantCode(0)
 }

@@ -416,3 +416,69 @@ func TestTheGuestEnforcesTheLimitsAndTheSandboxRunsOn(t *testing.T) {
 	box.Sh("for n in $(seq 32); do sleep 600 & done").WantFailure().WantErr("limit of 16 processes")
 	testenv.Eventually(t, "another command runs", func() bool { return box.Exec("true").Code == 0 })
 }
+
+func TestMemoryIsNotSavedWithANetworkThatGVisorCannotRestore(t *testing.T) {
+	s := harness.Start(t)
+	box := s.Launch(underGVisor(t, "--image", imageDirectory(t, s.User, imageBase(t)...), "--root")...)
+	inNamespace := func(setUp string) (id string) {
+		id = detachIn(box, "busybox", "unshare", "-n", "sh", "-ec", setUp+"; touch /ready; exec sleep 1000")
+		box.Sh("until rm /ready; do sleep 0.05; done", "--timeout", "1m").OK()
+		return id
+	}
+	wantRefused := func() {
+		t.Helper()
+		box.Supctl("stop").WantCode(125).WantErr("runs on", "a network of its own making", "--files-only")
+		box.Supctl("fork").WantCode(125).WantErr("a network of its own making", "--files-only")
+		box.Supctl("pause").OK()
+		s.Supctl("snapshot", "save", box.ID, "warm").WantCode(125).WantErr("a network of its own making", "--files-only")
+		box.Supctl("resume").OK()
+	}
+	wantSaved := func() {
+		t.Helper()
+		box.Supctl("stop").OK()
+		box.Supctl("start").OK()
+	}
+	// Chromium's sandbox makes a namespace with nothing in it.
+	inNamespace("true")
+	wantSaved()
+	id := inNamespace("busybox ip link set lo up")
+	wantRefused()
+	box.Supctl("kill", id).OK()
+	box.Supctl("wait", id)
+	wantSaved()
+	box.Sh("busybox ip address add 192.0.0.9/32 dev lo").OK()
+	wantRefused()
+	box.Supctl("stop", "--files-only").OK()
+}
+
+func TestFilesFromUnderGVisorStayUnderItUnlessTheSpecSaysOtherwise(t *testing.T) {
+	s := harness.Start(t)
+	box := s.Launch(underGVisor(t)...)
+	s.Supctl("snapshot", "save", box.ID, "warm").OK()
+	s.Supctl("snapshot", "save", box.ID, "cold", "--files-only").OK()
+	for _, flags := range [][]string{{"--from", "warm", "--files-only"}, {"--from", "cold", "--workspace", s.TempDir()}} {
+		wantKernel(t, s.Launch(flags...), cordonv1.IsolationMode_ISOLATION_MODE_GVISOR)
+	}
+	wantKernel(t, s.Launch("--from", "cold", "--isolation", "native"), cordonv1.IsolationMode_ISOLATION_MODE_NATIVE)
+}
+
+func TestMemoryGoesOnWithANetworkOrWithout(t *testing.T) {
+	s := harness.Start(t)
+	const fetch = "import urllib.request\nurllib.request.urlopen('http://a.test/').read()"
+	closed := s.Launch(underGVisor(t)...)
+	startKernel(closed)
+	s.Supctl("snapshot", "save", closed.ID, "closed").OK()
+	open := s.Launch("--from", "closed", "--disk", "32MiB", "--allow", "a.test")
+	evaluate(open, fetch).WantOutHas("a.test / via")
+	s.Supctl("snapshot", "save", open.ID, "open").OK()
+	evaluate(s.Launch("--from", "open"), fetch).WantOutHas("URLError")
+}
+
+func TestAForkNamesTheOpenFileThatItLacks(t *testing.T) {
+	s := harness.Start(t)
+	dir := s.TempDir()
+	box := s.Launch(underGVisor(t, "--workspace", dir)...)
+	startKernel(box)
+	evaluate(box, "log = open('server.log', 'w')\n1").WantOut("1")
+	box.Supctl("fork").WantCode(125).WantErr("a process has "+dir+"/server.log open", "--files-only")
+}

@@ -9,14 +9,16 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/cordon/cordon/internal/backend"
+	"github.com/cordon/cordon/internal/backend/native"
 	"github.com/cordon/cordon/internal/model/errdefs"
 	"github.com/cordon/cordon/internal/model/guestmsg"
-	"github.com/cordon/cordon/internal/model/policy"
 	"github.com/cordon/cordon/internal/model/rootplan"
 	"github.com/cordon/cordon/internal/model/runscmsg"
 	"github.com/cordon/cordon/internal/model/spec"
@@ -49,12 +51,9 @@ type needs struct {
 	Mapped []guestmsg.File `json:"mapped,omitempty"`
 }
 
-// shapeOf describes a sandbox's user, network and mounts in words that complete "it has".
-func shapeOf(sp *spec.Spec, user backend.Account, mounts []rootplan.Mount) []string {
+// shapeOf describes a sandbox's user and mounts in words that complete "it has".
+func shapeOf(user backend.Account, mounts []rootplan.Mount) []string {
 	shape := []string{fmt.Sprintf("the user %d with the groups %v", user.UID, user.GIDs())}
-	if *sp.Network.Mode != policy.None {
-		shape = append(shape, "a network")
-	}
 	for n, m := range mounts {
 		switch {
 		case m.Field == spec.IsolationField:
@@ -75,7 +74,7 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 	ctx, cancel := context.WithTimeout(ctx, checkpointTimeout)
 	defer cancel()
 	root := i.outer.RootPlan()
-	n := needs{Guest: guestmsg.Version, Shape: shapeOf(i.sandbox.Spec, root.Account, root.Mounts)}
+	n := needs{Guest: guestmsg.Version, Shape: shapeOf(root.Account, root.Mounts)}
 	if n.Runsc, err = i.backend.digests.of(i.checkpoints.kernel); err == nil {
 		c.Digest, err = i.backend.digests.of(i.checkpoints.guest)
 	}
@@ -87,8 +86,9 @@ func (i *instance) Checkpoint(ctx context.Context, dir *os.File) (c backend.Chec
 		return c, err
 	}
 	paused, _ := i.loadPause()
-	n.Mapped = paused.Mapped
-	if err = i.runsc(ctx, dir, "checkpoint", "image-path=/proc/self/fd/0", "leave-running", "compression=none", "exclude-committed-zero-pages"); err != nil {
+	if n.Mapped = paused.Mapped; paused.OwnNetwork {
+		err = errdefs.New(errdefs.MemoryUnusable, "", "it has a network of its own making, as Docker's or one in a further network namespace, which gVisor cannot restore")
+	} else if err = i.runsc(ctx, dir, "checkpoint", "image-path=/proc/self/fd/0", "leave-running", "compression=none", "exclude-committed-zero-pages"); err != nil {
 		err = errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
 	} else if c.Needs, err = json.Marshal(n); err == nil {
 		c.Program, err = reopen(i.checkpoints.guest)
@@ -160,7 +160,7 @@ func (i *instance) checkNeeds(plan *backend.Plan) error {
 	for _, m := range plan.Mounts {
 		mounts = append(mounts, m.Mount)
 	}
-	shape := shapeOf(i.sandbox.Spec, plan.Account, mounts)
+	shape := shapeOf(plan.Account, mounts)
 	if at := slices.IndexFunc(n.Shape, func(part string) bool { return !slices.Contains(shape, part) }); at >= 0 {
 		return fmt.Errorf("its sandbox had %s, and this one has not", n.Shape[at])
 	}
@@ -185,10 +185,25 @@ func (i *instance) restore(ctx context.Context) error {
 		return nil
 	}
 	err := i.runsc(ctx, nil, "restore", "detach", "bundle="+runscmsg.StateDir, "image-path="+runscmsg.ImageDir)
-	if err != nil && ctx.Err() == nil {
-		return errdefs.New(errdefs.MemoryUnusable, "", "%s", err.Error())
+	if err != nil && (ctx.Err() == nil || errors.Is(context.Cause(ctx), context.DeadlineExceeded)) {
+		return errdefs.New(errdefs.MemoryUnusable, "", "%s", i.nameMissingFile(err.Error()))
 	}
 	return err
+}
+
+// nameMissingFile returns the text of a failed restore, or a better one if that is about a file which has gone.
+func (i *instance) nameMissingFile(text string) string {
+	found := regexp.MustCompile(`failed to walk \\+"(.*?)\\+" of type \S+ in mount \\+".*?:(/.*?)\\+"`).FindStringSubmatch(text)
+	if found == nil {
+		return text
+	}
+	root, name := i.outer.RootPlan(), path.Join(found[2], found[1])
+	for _, m := range append(native.ShownMounts(&root, i.sandbox.Spec), runscmsg.Mount{Target: "/", Source: runscmsg.RootDir}) {
+		if m.Source != "" && rootplan.IsAtOrBeneath(name, m.Source) {
+			return fmt.Sprintf("a process has %s open, which this sandbox does not have", path.Join(m.Target, name[len(m.Source):]))
+		}
+	}
+	return text
 }
 
 // reopen opens for reading the file that another descriptor refers to.

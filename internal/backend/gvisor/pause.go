@@ -9,36 +9,31 @@ import (
 	"strings"
 	"time"
 
-	"github.com/cordon/cordon/internal/model/guestmsg"
+	"github.com/cordon/cordon/internal/backend/gvisor/guestproc"
 	"github.com/cordon/cordon/internal/process/keeper"
 )
 
 const (
-	// mappedPatience is how long a pause waits for the guest's list of files.
-	mappedPatience = 10 * time.Second
+	// surveyPatience is how long a pause waits for the guest's survey.
+	surveyPatience = 10 * time.Second
 	pauseTimeout   = 2 * time.Minute
 )
 
 // pauseRecord, in guestBucket, is there from just before a pause until just after its end.
-var pauseRecord = keeper.Record[pause]{Name: "pause", Version: 1}
+var pauseRecord = keeper.Record[guestproc.Survey]{Name: "pause", Version: 1}
 
-type pause struct {
-	// Mapped are the host's files that the processes run, for a checkpoint.
-	Mapped []guestmsg.File `json:"mapped,omitempty"`
-}
-
-func (i *instance) loadPause() (_ pause, isPaused bool) {
+func (i *instance) loadPause() (_ guestproc.Survey, isPaused bool) {
 	p, _, err := pauseRecord.Load(i.sandbox.Bucket.Sub(guestBucket))
 	return p, err == nil
 }
 
 func (i *instance) Freeze(ctx context.Context) (err error) {
 	p, isPaused := i.loadPause()
-	if !isPaused && i.sandbox.Spec.HasDisk() && i.sandbox.Spec.Image == nil {
-		asking, cancel := context.WithTimeout(ctx, mappedPatience)
+	if !isPaused && i.sandbox.Spec.HasDisk() {
+		asking, cancel := context.WithTimeout(ctx, surveyPatience)
 		defer cancel()
 		// A guest that does not answer must not be able to prevent a pause.
-		p.Mapped, _ = i.MappedFiles(asking)
+		p, _ = i.Survey(asking)
 	}
 	bucket := i.sandbox.Bucket.Sub(guestBucket)
 	if err := pauseRecord.Save(bucket, p); err != nil {

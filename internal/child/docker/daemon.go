@@ -47,6 +47,9 @@ func init() {
 
 // runDaemon returns when dockerd has ended.
 func runDaemon(args []string) error {
+	if os.Geteuid() != 0 {
+		return errors.New("it must run as root: launch the sandbox with --image and --root")
+	}
 	if _, err := exec.LookPath("dockerd"); err != nil {
 		return errors.New("the image has no dockerd; install Docker in it first")
 	}

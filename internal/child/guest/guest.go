@@ -24,6 +24,7 @@ import (
 	"github.com/cordon/cordon/internal/model/guestmsg"
 	"github.com/cordon/cordon/internal/model/initmsg"
 	"github.com/cordon/cordon/internal/model/rootplan"
+	"github.com/cordon/cordon/internal/model/runscmsg"
 )
 
 func init() {
@@ -42,6 +43,10 @@ type guest struct {
 	setup   guestmsg.Setup
 	groups  *groups
 	spawner *spawner
+	// links and addresses count those that the kernel has booted with.
+	links, addresses int
+	// emptyNetworks has the names of the network namespaces that were not set up at the last survey.
+	emptyNetworks sync.Map
 	// staged has the writable paths of the Staged mounts.
 	staged      []string
 	relays      relays
@@ -154,9 +159,14 @@ func (g *guest) handle(host *mux.Messages, req *guestmsg.Request, channels [3]*m
 	case guestmsg.Count:
 		answer.Numbers = []uint64{uint64(g.groups.usedPids())} //nolint:gosec // It is a count.
 		done(nil)
-	case guestmsg.Mapped:
+	case guestmsg.Survey:
 		go func() {
-			answer.Files = mappedFiles()
+			if g.setup.Root.Image == nil {
+				answer.Files = mappedFiles()
+			}
+			if g.hasOwnNetwork() {
+				answer.Numbers = []uint64{guestmsg.OwnNetwork}
+			}
 			done(nil)
 		}()
 	case guestmsg.Dial:
@@ -186,7 +196,8 @@ func (g *guest) prepare() (err error) {
 	if g.groups, err = newGroups(); err != nil {
 		return fmt.Errorf("make the commands' cgroups: %w", err)
 	}
-	return nil
+	g.links, g.addresses = networkParts()
+	return os.Symlink(guestmsg.Binary, runscmsg.Dockerd)
 }
 
 func (g *guest) configure(setup *guestmsg.Setup) (err error) {

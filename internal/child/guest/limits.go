@@ -30,12 +30,22 @@ func (g *guest) watchMemory() {
 			continue
 		}
 		allowed := limit - limit/kernelShare
-		used := usedMemory(allowed)
+		files := g.privateFiles()
+		used := files + usedMemory(allowed-min(allowed, files))
 		if used > allowed {
-			g.killLargest(used)
+			g.killLargest(used, files)
 		}
 		time.Sleep(min(max(time.Duration(float64(allowed-min(allowed, used))/fastestGrowth*float64(time.Second)), soonestLook), latestLook))
 	}
+}
+
+// privateFiles returns the bytes in the host's tmpfs beneath the root, which gVisor does not count.
+func (g *guest) privateFiles() uint64 {
+	var root unix.Statfs_t
+	if plan := &g.setup.Root; plan.Image != nil && plan.HasDisk() || unix.Statfs("/", &root) != nil {
+		return 0
+	}
+	return (root.Blocks - root.Bfree) * uint64(root.Bsize) //nolint:gosec // It is positive.
 }
 
 // usedMemory returns the bytes in use. gVisor's quick count includes the files that it has read, whose pages
@@ -59,7 +69,7 @@ func usedMemory(enough uint64) uint64 {
 }
 
 // killLargest kills the process that has the most memory, and waits until that is free.
-func (g *guest) killLargest(used uint64) {
+func (g *guest) killLargest(used, files uint64) {
 	var victim int
 	var largest, total uint64
 	for _, pid := range processes() {
@@ -71,7 +81,7 @@ func (g *guest) killLargest(used uint64) {
 		}
 	}
 	// Files in memory have taken it. No kill would free those, and the command that removes them must be able to run.
-	if total*uint64(os.Getpagesize()) < used/4 { //nolint:gosec // It is positive.
+	if total*uint64(os.Getpagesize()) < used/8 { //nolint:gosec // It is positive.
 		time.Sleep(latestLook / 10)
 		return
 	}
@@ -86,7 +96,7 @@ func (g *guest) killLargest(used uint64) {
 	// gVisor frees pages in the background.
 	for waited := time.Duration(0); waited < latestLook; waited += 5 * soonestLook {
 		time.Sleep(5 * soonestLook)
-		if usedMemory(0)+largest*uint64(os.Getpagesize())/2 < used { //nolint:gosec // Likewise.
+		if files+usedMemory(0)+largest*uint64(os.Getpagesize())/2 < used { //nolint:gosec // Likewise.
 			return
 		}
 	}

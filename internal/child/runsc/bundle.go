@@ -66,9 +66,6 @@ func ociMounts(kernel runscmsg.Kernel) []specs.Mount {
 		own("proc", "/proc"), own("sysfs", "/sys", "ro"), own("tmpfs", "/dev", "mode=755"), own("devpts", "/dev/pts"),
 		own("tmpfs", rootplan.RunDir, "mode=755"), bind(guestmsg.Binary, guestmsg.Binary, "ro"),
 	}
-	if kernel.Root {
-		mounts = append(mounts, bind(guestmsg.Binary, runscmsg.Dockerd, "ro"))
-	}
 	for view := range kernel.Views {
 		options := []string{"rw", "rslave"}
 		// A write to a copy-on-write workspace parts a file from its hard links. If gVisor remembered

@@ -82,7 +82,7 @@ func furnish(kernel runscmsg.Kernel) error {
 	}
 	return errors.Join(append(errs,
 		os.Symlink(starter, runscmsg.KernelStarter),
-		makeFile(bootRoot+guestmsg.Binary), makeFile(bootRoot+runscmsg.Dockerd),
+		makeFile(bootRoot+guestmsg.Binary),
 		os.Symlink(guestmsg.Binary, path.Join(Path, uidMapper)), os.Symlink(guestmsg.Binary, path.Join(Path, gidMapper)),
 		// runsc takes the size of its memory from here, and programs size their heaps by that.
 		os.WriteFile(meminfo, fmt.Appendf(nil, "MemTotal: %d kB\n", kernel.MemoryBytes>>10), 0o444), //nolint:gosec // Any user may read it.

@@ -23,7 +23,7 @@ func checkBundle() (string, error) {
 	if err == nil && len(cacerts.Only(text)) == 0 {
 		err = fmt.Errorf("no route can verify its upstream: %s holds no PEM certificate", bundle)
 	}
-	if extra := os.Getenv("SSL_CERT_FILE"); extra != "" && err == nil {
+	if extra := os.Getenv("SSL_CERT_FILE"); extra != "" && extra != bundle && err == nil {
 		if text, err = os.ReadFile(extra); len(cacerts.Only(text)) == 0 {
 			return "", errors.Join(fmt.Errorf("no route can verify its upstream: SSL_CERT_FILE names %s, which holds no PEM certificate", extra), err)
 		}

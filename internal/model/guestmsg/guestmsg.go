@@ -117,8 +117,8 @@ const (
 	Resize Op = "resize"
 	// Count has one of Numbers: the commands' processes and threads.
 	Count Op = "count"
-	// Mapped lists the Files that processes have mapped.
-	Mapped Op = "mapped"
+	// Survey comes before a checkpoint. It lists the host's Files that processes have mapped, and may have OwnNetwork among its Numbers.
+	Survey Op = "mapped"
 	// Claim is Retain in a restored guest. Its Numbers are pairs: a command, and how much input that has had.
 	Claim Op = "claim"
 	// Listen replaces Setup.Listen. Its Numbers are the ports that the workload has taken.
@@ -132,6 +132,9 @@ const (
 	// Tell writes a Refusal to the stderr of the process that was refused.
 	Tell Op = "tell"
 )
+
+// OwnNetwork says that the workload has set up a network which a checkpoint would not hold.
+const OwnNetwork = 1
 
 // The bridge answers Accepted and Datagram with these.
 const (

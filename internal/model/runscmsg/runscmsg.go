@@ -22,7 +22,7 @@ const (
 	// Prewarmer is the sidecar that becomes the kernel. runsc starts it through the link KernelStarter.
 	Prewarmer     = BinDir + "/" + prewarmer
 	KernelStarter = BinDir + "/" + SidecarDir + "/" + prewarmer
-	// Dockerd is where a workload that is root finds the program that starts Docker.
+	// Dockerd is where a workload finds the program that starts Docker.
 	Dockerd = BinDir + "/cordon-dockerd"
 	// StateDir has runsc's bundle, state and control socket. No workload sees it.
 	StateDir = rootplan.RunDir + "/runsc"

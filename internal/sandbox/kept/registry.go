@@ -75,7 +75,7 @@ func (s *Snapshot) flatten(ctx context.Context, owner caller.Identity) (*Snapsho
 	return s.store.newSnapshot(s.owner, s.Source, func(flat *Snapshot) error {
 		return s.withTree(func(tree image.Tree) (err error) {
 			if flat.lease, err = host.Images.Import(ctx, host.Config(), owner, tree, host.PlaceHelper); err == nil {
-				flat.Base, flat.imageBytes = Base{Image: s.Base.Image, Digest: flat.lease.Digest}, flat.lease.Bytes
+				flat.Base, flat.imageBytes = Base{Image: s.Base.Image, Digest: flat.lease.Digest, GVisor: s.Base.GVisor}, flat.lease.Bytes
 				err = memory.Share(s.path, flat.path)
 			}
 			return err

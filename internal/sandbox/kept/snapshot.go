@@ -89,7 +89,10 @@ func (s *Store) Resolve(owner uint32, sp *spec.Spec) (*Snapshot, error) {
 	case asked.Root && (own == nil || !own.Root):
 		return nil, errdefs.New(errdefs.InvalidArgument, spec.ImageField+".root", "the snapshot %s is of a sandbox that did not have this; leave it out", snapshot.Name)
 	}
-	sp.Image = clone(snapshot.Base.Image)
+	// What was kept from the host's kernel stays so, unless the spec says otherwise.
+	if sp.Image = clone(snapshot.Base.Image); snapshot.Base.GVisor {
+		sp.Isolation = cmp.Or(sp.Isolation, spec.GVisor)
+	}
 	return snapshot, nil
 }
 
@@ -295,6 +298,8 @@ func (d *Disk) copyTo(ctx context.Context, s *Snapshot, contents Contents) error
 	defer os.Remove(mark)
 	s.Base = d.base
 	s.Base.Layers++
+	r, _ := d.Record()
+	s.Base.GVisor = r.Spec.Isolation == spec.GVisor
 	atInstant := func() (taken int64, _ error) { return 0, nil }
 	switch {
 	case contents.FilesOnly:
@@ -308,7 +313,9 @@ func (d *Disk) copyTo(ctx context.Context, s *Snapshot, contents Contents) error
 		defer func() { go proceed() }()
 		atInstant = func() (int64, error) {
 			goOn, err := s.saveMemory(ctx, d.ID, contents.Running)
-			if err != nil {
+			if errdefs.ReasonOf(err) == errdefs.MemoryUnusable {
+				return 0, errdefs.New(errdefs.MemoryUnusable, "", "the sandbox's memory cannot be saved: %w; to copy its files alone, use %w", err, advice.Field("files_only", ""))
+			} else if err != nil {
 				return 0, err
 			}
 			proceed, err = goOn, memory.Commit(s.path)

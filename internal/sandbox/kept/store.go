@@ -87,6 +87,8 @@ type Base struct {
 	// Digest names the stored image beneath the layers, if there is one. Without Image, that holds private directories.
 	Digest string `json:"digest,omitempty"`
 	Layers int    `json:"layers,omitempty"`
+	// GVisor says that the top layer was written under gVisor.
+	GVisor bool `json:"gvisor,omitempty"`
 }
 
 // holder is whose room a directory takes.

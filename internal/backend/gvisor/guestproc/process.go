@@ -240,8 +240,17 @@ func (g *Guest) Pids() uint64 {
 	return g.pids.Load()
 }
 
-// MappedFiles returns the files of the host's system that the guest says its processes have mapped.
-func (g *Guest) MappedFiles(ctx context.Context) ([]guestmsg.File, error) {
-	r, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Mapped})
-	return slices.DeleteFunc(r.Files, func(f guestmsg.File) bool { return f.Path != path.Clean(f.Path) || !rootplan.IsSystemFile(f.Path) }), err
+// A Survey is what the guest says that a checkpoint would depend on. The keeper stores it.
+type Survey struct {
+	// Mapped are the files of the host's system that processes run.
+	Mapped []guestmsg.File `json:"mapped,omitempty"`
+	// OwnNetwork is guestmsg.OwnNetwork.
+	OwnNetwork bool `json:"own_network,omitempty"`
+}
+
+// Survey asks the guest for that.
+func (g *Guest) Survey(ctx context.Context) (Survey, error) {
+	r, err := g.call(ctx, guestmsg.Request{Op: guestmsg.Survey})
+	isElsewhere := func(f guestmsg.File) bool { return f.Path != path.Clean(f.Path) || !rootplan.IsSystemFile(f.Path) }
+	return Survey{slices.DeleteFunc(r.Files, isElsewhere), slices.Contains(r.Numbers, guestmsg.OwnNetwork)}, err
 }
