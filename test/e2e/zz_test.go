@@ -126,3 +126,13 @@ func TestZE(t *testing.T) {
 	iw.Close()
 	c.Wait()
 }
+func TestZD(t *testing.T){
+ vs,_:=os.ReadDir("/tmp/zv")
+ for _,v:=range vs {
+ s:=harness.Start(t, harness.Release("/tmp/zv/"+v.Name()))
+ b:=s.Launch(gVisor,"--allow","a.test")
+ fmt.Println(v.Name(), b.Sh(`for i in 1 2 3; do curl -s -o /dev/null -w '%{time_total} ' http://a.test/mb/64; done`).Stdout)
+ if v.Name()=="base" { fmt.Println(b.Sh(`grep Tcp /proc/net/snmp; cat /proc/net/dev /proc/sys/net/ipv4/tcp_rmem; ip link`).Stdout); for _,m:=range s.Processes() { if len(m.Command)>13 && m.Command[:13]=="runsc-sandbox" { fmt.Println(s.As(harness.Root).Host("nsenter","-n","-t",fmt.Sprint(m.PID),"sh","-c","ss -0 -m -e; ip -s link").Stdout); break}} }
+ s.Stop()
+ }
+}

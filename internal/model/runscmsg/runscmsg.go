@@ -80,6 +80,8 @@ func (k Kernel) Command(verb string, options ...string) []string {
 		"overlay2=none",
 		// By default sandboxes share one, which is of no use where each has a state directory of its own.
 		"gofer-network-namespace=new",
+		// With the link's large packets, the gateway would wait for each delayed ACK, and downloads take ten times as long.
+		"tcp-delayed-ack=disabled",
 	}
 	if k.HostSockets {
 		global = append(global, "host-uds=open")
