@@ -94,3 +94,22 @@ func TestCopyOutLeavesOutTheSandboxsStandInsWhateverLinkLeadsToThem(t *testing.T
 	s.Supctl("cp", "-L", box.ID+":/tmp/key", s.TempDir()).WantCode(125).WantErr("empty stand-in")
 	s.Supctl("cp", box.ID+":/tmp/key", s.TempDir()).WantCode(0)
 }
+
+func TestCopyOutDoesNotReplaceKeysByTheirPlaceholders(t *testing.T) {
+	s := harness.Start(t)
+	env := harness.File{Name: ".env", Content: "KEY=" + routeSecret + "\n"}
+	key := s.TempDir(harness.File{Name: "key", Content: routeSecret}) + "/key"
+	box := s.Launch("--workspace", s.TempDir(env, harness.File{Name: ".env.plain", Content: "new\n"}), "--route", "name=api,url=https://a.test,file="+key)
+
+	out := s.TempDir(env, harness.File{Name: ".env.plain", Content: "old\n"})
+	for _, src := range []string{".", ".env"} {
+		s.Supctl("cp", box.ID+":"+src, out).WantCode(125).WantErr(".env: ", "would replace a key")
+		s.In(out).Host("sh", "-c", "cat .env .env.plain; ls -A").WantOut(env.Content + "new\n.env\n.env.plain\n")
+	}
+	// A first copy has no key to lose, and nor has the next.
+	out = s.TempDir()
+	for range 2 {
+		s.Supctl("cp", box.ID+":.", out).OK()
+	}
+	s.In(out).Host("cat", ".env").WantOut("KEY=cordon-placeholder\n")
+}

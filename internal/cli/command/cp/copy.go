@@ -172,7 +172,7 @@ func (c *copier) plan(ctx context.Context, from source, top entry) ([]entry, err
 // reportIfPerFile prints and counts an error that concerns one file, and returns nil so
 // that the copy goes on. It returns any other error.
 func (c *copier) reportIfPerFile(err error) error {
-	local := []error{fs.ErrPermission, fs.ErrNotExist, syscall.EISDIR, client.ErrPermissionDenied, client.ErrPathNotFound, client.ErrFileFailed}
+	local := []error{fs.ErrPermission, fs.ErrNotExist, syscall.EISDIR, errWouldLoseKey, client.ErrPermissionDenied, client.ErrPathNotFound, client.ErrFileFailed}
 	if errors.Is(err, client.ErrUnreachable) || !slices.ContainsFunc(local, func(kind error) bool { return errors.Is(err, kind) }) {
 		return err
 	}

@@ -215,7 +215,10 @@ func (t *localTree) write(_ context.Context, e entry, content io.Reader) error {
 			// The wrapper hides ReadFrom, which would copy in pieces of 32 KiB.
 			_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, buffer)
 		}
-		return t.explain(e.name, errors.Join(err, file.Close()))
+		if err = errors.Join(err, file.Close()); err == nil {
+			err = t.checkKeysStay(path.Join(t.top, e.name), temp)
+		}
+		return t.explain(e.name, err)
 	})
 }
 
