@@ -21,19 +21,26 @@ func snapshotNames(c harness.Caller) (names []string) {
 
 // oneOfEach makes what a careless copy would change, and describeFiles prints it.
 const (
-	oneOfEach = `set -e; mkdir -p d/e gone; echo data >d/e/f; ln d/e/f hard; ln -s nowhere link; mkfifo fifo; touch gone/x; chmod 2750 d
+	oneOfEach = `set -e; mkdir -p d/e gone; echo data >d/e/f; ln d/e/f hard; ln -s nowhere link; touch gone/x; chmod 2750 d
 		truncate -s 1G sparse; echo end >>sparse; touch -d 2001-02-03 hard; echo home >~/f`
 	describeFiles = `find . ! -name . | sort | while read -r f; do
 		if test -d "$f"; then stat -c '%n %a %u:%g' "$f"; else stat -c '%n %f %u:%g %h %s %Y' "$f"; fi; done
 		cat hard ~/f; test $(stat -c %b sparse) -lt 1000`
 )
 
+// aPipe adds a named pipe to oneOfEach, except under gVisor, which keeps those off the disk.
+func aPipe() string {
+	if harness.UnderGVisor() {
+		return ""
+	}
+	return "; mkfifo fifo"
+}
+
 func TestSnapshotIsExactImmutableAndPrivate(t *testing.T) {
-	harness.NativeOnly(t, harness.NotInRunsc) // It keeps named pipes to itself.
 	s := harness.Start(t)
 	box := s.Launch("--name", "dev", "--keep", "--disk", "64MiB")
 	const attribute = `python3 -c 'import os; print(os.getxattr("hard", "user.k"))'`
-	box.Sh(oneOfEach + `; python3 -c 'import os; os.setxattr("hard", "user.k", b"v")'`).OK()
+	box.Sh(oneOfEach + aPipe() + `; python3 -c 'import os; os.setxattr("hard", "user.k", b"v")'`).OK()
 	want := box.Sh(describeFiles + "; " + attribute).WantOutHas("b'v'").Stdout
 	s.Supctl("snapshot", "save", "dev", "ready").WantOut("")
 	s.Supctl("snapshot", "save", "dev", "ready").WantCode(125).WantErr("never changes")
@@ -62,7 +69,7 @@ func TestSnapshotIsExactImmutableAndPrivate(t *testing.T) {
 	child.Sh(describeFiles + "; " + attribute).WantOut(want)
 
 	// Changes to a lower layer: through one of two hard links, a deletion, a directory that is moved, and one that is replaced.
-	child.Sh("set -e; echo more >>hard; rm fifo; mv d moved; rm -r gone; mkdir gone; cmp hard moved/e/f").OK()
+	child.Sh("set -e; echo more >>hard; rm -f fifo; mv d moved; rm -r gone; mkdir gone; cmp hard moved/e/f").OK()
 	want = child.Sh(describeFiles + "; cat moved/e/f").Stdout
 	s.Supctl("snapshot", "save", child.ID, "second").OK()
 	child.Supctl("stop").OK()
@@ -140,7 +147,7 @@ func TestForksStartAlikeAndThenDiffer(t *testing.T) {
 func TestALongLineOfForksLosesNothing(t *testing.T) {
 	s := harness.Start(t)
 	box := s.Launch("--disk", "16MiB")
-	box.Sh(oneOfEach).OK()
+	box.Sh(oneOfEach + aPipe()).OK()
 	const generations = 19
 	for n := range generations {
 		box.Sh(fmt.Sprintf("echo %d >>hard; mv gone/* gone/%[1]d", n)).OK()
@@ -162,7 +169,7 @@ func TestSnapshotTravelsThroughARegistry(t *testing.T) {
 	for name, flags := range map[string][]string{"host": nil, "image": {"--image", imageArchive(t, imageSaying(t, "")), "--root"}} {
 		from, to := imageSupervisor(t, ""), imageSupervisor(t, "").As(harness.Bob)
 		box := from.Launch(append(flags, "--disk", "32MiB")...)
-		box.Sh(oneOfEach).OK()
+		box.Sh(oneOfEach + aPipe()).OK()
 		describe := strings.ReplaceAll(describeFiles, " %u:%g", "")
 		if name == "image" {
 			box.Sh("chown -h 100:101 link hard; chmod 4755 hard; rm /bin/yes").OK()
