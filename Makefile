@@ -139,7 +139,7 @@ test-nested: test-bin
 # What depends on the kernel's version or on the cgroup layout. VM=all runs everything.
 VM_PKGS := ./internal/cgroup ./internal/netns ./internal/nft
 VM_E2E := $(patsubst %,test/e2e/%_test.go,mainjob callers root limits lifetime cgroup_reach)
-VM_MORE := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken|CAReachesARunningSandbox|SnapshotIsExact
+VM_MORE := CheckoutOfBranches|HeldFilesCanBeListed|NestedRepositorysToken|CAReachesARunningSandbox|SnapshotIsExact|OverlayOfTmpfs
 VM_SECONDS := $(if $(filter all,$(VM)),14400,1500)
 # The VM outlives the tests' own timeout, so that a test that hangs shows its stacks.
 # It is too slow to run several worlds at once.

@@ -70,9 +70,14 @@ func attach(file *os.File) (*os.File, error) {
 		return nil, err
 	}
 	defer control.Close()
-	// Direct I/O keeps the host from caching each page a second time.
 	config := unix.LoopConfig{Fd: uint32(file.Fd()), Size: ext4.BlockSize} //nolint:gosec // It is a descriptor.
-	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO
+	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR
+	// Direct I/O keeps the host from caching each page a second time. The driver's own check
+	// believes an overlay, which offers it even if the filesystem beneath does not.
+	if direct, err := os.OpenFile(fdPath(file), os.O_RDONLY|unix.O_DIRECT, 0); err == nil {
+		_ = direct.Close()
+		config.Info.Flags |= unix.LO_FLAGS_DIRECT_IO
+	}
 	for deadline := time.Now().Add(deviceTimeout); ; {
 		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
 		if err != nil {
