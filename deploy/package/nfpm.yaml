@@ -29,6 +29,7 @@ contents:
   - {src: docs/guide, dst: /usr/share/doc/cordon/guide, type: tree}
   - {src: docs/generated, dst: /usr/share/doc/cordon/generated, type: tree}
   - {src: docs/internals, dst: /usr/share/doc/cordon/internals, type: tree}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/cordon/CHANGELOG.md}
   - {src: LICENSE, dst: /usr/share/doc/cordon/copyright}
   - {dst: /usr/share/doc/cordon, type: dir}
 scripts:

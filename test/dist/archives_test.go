@@ -45,7 +45,7 @@ func TestEachPackageHasStaticBinariesForItsArchitectureAndTheirManuals(t *testin
 	files := append(manPages(cli.Commands()), "/usr/share/man/man8/supervisor.8.gz", "/usr/bin/supervisor", "/etc/cordon/config.yaml",
 		"/usr/lib/systemd/system/cordon.service", "/usr/share/bash-completion/completions/supctl", "/_supctl", "/supctl.fish",
 		"/usr/lib/systemd/system/cordon-api.service", "/usr/share/man/man8/cordon-api-serve.8.gz",
-		"/usr/share/doc/cordon/supervisor.md", "/usr/share/doc/cordon/guide/install.md", "/usr/share/doc/cordon/generated/spec.md")
+		"/usr/share/doc/cordon/CHANGELOG.md", "/usr/share/doc/cordon/supervisor.md", "/usr/share/doc/cordon/guide/install.md", "/usr/share/doc/cordon/generated/spec.md")
 	for _, arch := range []struct {
 		name, rpm string
 		machine   elf.Machine
