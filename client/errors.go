@@ -119,16 +119,16 @@ func (c *Client) unreachable(st *status.Status) error {
 	if errno, ok := errors.AsType[syscall.Errno](cause); ok {
 		cause = errno
 	}
-	start := "sudo supervisor --socket-group $(id -g)"
+	start, service := "sudo supervisor --socket-group $(id -g)", " (if the package is installed, with `sudo systemctl start cordon` instead)"
 	if c.socket != DefaultSocket {
-		start += " --socket " + c.socket
+		start, service = start+" --socket "+c.socket, ""
 	}
 	switch {
 	case cause == nil:
 		return fmt.Errorf("%w: the connection to %s was lost (%s)", ErrUnreachable, c.socket, st.Message())
 	case errors.Is(cause, fs.ErrNotExist):
-		return fmt.Errorf("%w: %s: %w; start one with `%s`, or set CORDON_SOCKET if it listens elsewhere",
-			ErrUnreachable, c.socket, cause, start)
+		return fmt.Errorf("%w: %s: %w; start one with `%s`%s, or set CORDON_SOCKET if it listens elsewhere",
+			ErrUnreachable, c.socket, cause, start, service)
 	case errors.Is(cause, syscall.ECONNREFUSED):
 		return fmt.Errorf("%w: %s: %w, so nothing listens there any more; start it again as it was started before, "+
 			"since it finds its sandboxes by its --state-dir", ErrUnreachable, c.socket, cause)

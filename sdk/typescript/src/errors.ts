@@ -57,7 +57,9 @@ function why(details: string, socket: string): string {
   if (!existsSync(socket)) {
     const word = /^[\w/.-]+$/.test(socket) ? socket : `'${socket.replaceAll("'", "'\\''")}'`;
     const start = `sudo supervisor --socket-group $(id -g)${socket === DEFAULT_SOCKET ? "" : ` --socket ${word}`}`;
-    return `nothing listens there; start one with \`${start}\`, or set CORDON_SOCKET if it listens elsewhere`;
+    const service =
+      socket === DEFAULT_SOCKET ? " (if the package is installed, with `sudo systemctl start cordon` instead)" : "";
+    return `nothing listens there; start one with \`${start}\`${service}, or set CORDON_SOCKET if it listens elsewhere`;
   }
   if (details.includes("ECONNREFUSED")) {
     return "nothing listens there any more; start it again as it was started before, since it finds its sandboxes by its --state-dir";

@@ -53,9 +53,10 @@ def _why(message: str, socket: str) -> str:
         return "permission denied; join the socket's group and log in again"
     if not os.path.exists(socket):
         start = "sudo supervisor --socket-group $(id -g)"
+        service = " (if the package is installed, with `sudo systemctl start cordon` instead)"
         if socket != DEFAULT_SOCKET:
-            start += f" --socket {shlex.quote(socket)}"
-        return f"nothing listens there; start one with `{start}`, or set CORDON_SOCKET if it listens elsewhere"
+            start, service = f"{start} --socket {shlex.quote(socket)}", ""
+        return f"nothing listens there; start one with `{start}`{service}, or set CORDON_SOCKET if it listens elsewhere"
     if "Connection refused" in message:
         return (
             "nothing listens there any more; start it again as it was started before, "
